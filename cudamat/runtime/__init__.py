@@ -1,0 +1,1 @@
+"""Devices, memory, kernel compilation and launching. Internal: it may change between releases."""

@@ -1,0 +1,89 @@
+"""Chooses the device: the one asked for, else CUDAMAT_DEVICE, else the first GPU, else the CPU."""
+
+import ctypes
+import functools
+import os
+import re
+import sys
+import threading
+
+from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.host import Cpu
+from cudamat.runtime.memory import Device
+
+_opening = threading.RLock()
+
+
+def get_device(name: str | None = None) -> Device:
+    """Opens `cpu`, `cuda` or `cuda:N`, once per process. A GPU that is asked for and missing is an error."""
+    asked = name or os.environ.get("CUDAMAT_DEVICE", "").strip()
+    with _opening:
+        if not asked:
+            return _best_device()
+        match = re.fullmatch(r"cpu|cuda(?::(\d{1,6}))?", asked.lower())
+        if not match:
+            origin = "" if name else " in CUDAMAT_DEVICE"
+            raise DeviceError(f"Unknown device '{asked}'{origin}; use cpu, cuda or cuda:N.")
+        if match[0] == "cpu":
+            return _cpu()
+        try:
+            return _gpu(int(match[1] or 0))
+        except DeviceError as error:
+            raise DeviceError(f"Cannot use {asked}: {error} The device 'cpu' needs no GPU.") from None
+
+
+@functools.cache
+def _best_device() -> Device:
+    try:
+        return _gpu(0)
+    except DeviceError as error:
+        if _gpu_problem() is None:  # a usable GPU that failed to open must not pass for a missing one
+            raise DeviceError(f"Cannot use cuda:0: {error} CUDAMAT_DEVICE=cpu runs without it.") from None
+        print(f"cudamat: running on the CPU, because {error}", file=sys.stderr)
+        return _cpu()
+
+
+@functools.cache
+def _cpu() -> Device:
+    return Cpu()
+
+
+@functools.cache
+def _gpu(index: int) -> Device:
+    if problem := _gpu_problem():
+        raise DeviceError(problem)
+    from cudamat.runtime.driver import call
+    from cudamat.runtime.gpu import CudaGpu
+
+    if index >= (count := call("cuDeviceGetCount")):
+        raise DeviceError(f"this machine has {count} GPU(s), numbered from 0.")
+    return CudaGpu(index)
+
+
+@functools.cache
+def _gpu_problem() -> str | None:
+    """Why this machine cannot run our kernels, or None if it can."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver is installed."
+    try:
+        from cudamat.runtime import compiler
+        from cudamat.runtime.driver import call, cu
+        from cudamat.runtime.gpu import OLDEST_CAPABILITY
+
+        call("cuInit", 0)
+        driver_major, nvrtc_major = call("cuDriverGetVersion") // 1000, compiler.version()[0]
+        major, minor = (
+            call("cuDeviceGetAttribute", getattr(cu.CUdevice_attribute, key), call("cuDeviceGet", 0))
+            for key in ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR", "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR")
+        )
+    except (ImportError, RuntimeError):
+        return "the CUDA libraries are not installed: run `pip install '.[cuda]'` in the project's folder."
+    except DeviceError as error:
+        return f"the NVIDIA driver offers no GPU: {error}."
+    if driver_major < nvrtc_major:
+        return f"the NVIDIA driver is for CUDA {driver_major} and NVRTC for CUDA {nvrtc_major}: update the driver."
+    if 10 * major + minor < OLDEST_CAPABILITY:
+        return f"the GPU has compute capability {major}.{minor}, and 7.5 or later is needed."
+    return None

@@ -1,0 +1,29 @@
+"""Checked calls into the CUDA driver. Importing this module needs the `cuda` extra, but no driver."""
+
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from cudamat.runtime.errors import DeviceError
+
+__all__ = ["call", "cu", "entry_point", "fail"]
+
+
+def fail(status: int, function: str) -> None:
+    _, text = cu.cuGetErrorString(cu.CUresult(status))
+    raise DeviceError(f"CUDA error: {(text or b'unknown error').decode()} (code {int(status)}, in {function})")
+
+
+def call(function: str, *arguments: Any) -> Any:
+    """Calls a driver function by name and returns its results: nothing, one, or a list."""
+    status, *results = getattr(cu, function)(*arguments)
+    if status:
+        fail(status, function)
+    return results[0] if len(results) == 1 else results
+
+
+def entry_point(function: str) -> int:
+    address, _ = call("cuGetProcAddress", function.encode(), 12000, 0)
+    if not address:
+        raise DeviceError(f"The NVIDIA driver lacks {function}; update the driver.")
+    return int(address)

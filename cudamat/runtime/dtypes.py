@@ -1,0 +1,42 @@
+"""Element types of buffers, and their conversion to and from NumPy, which has no bfloat16."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class DType(NamedTuple):
+    name: str
+    c_name: str
+    storage: np.dtype
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def itemsize(self) -> int:
+        return self.storage.itemsize
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """`values` as this type's bits, rounded to nearest even."""
+        if self is not BFLOAT16:
+            return np.asarray(values, self.storage)
+        floats = np.asarray(values, np.float32)
+        bits = floats.view(np.uint32)
+        rounded = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
+        return np.where(np.isnan(floats), 0x7FC0, rounded).astype(np.uint16)
+
+    def decode(self, stored: np.ndarray) -> np.ndarray:
+        """The values of stored bits; both 16-bit floats widen to float32."""
+        if self is BFLOAT16:
+            return (stored.astype(np.uint32) << 16).view(np.float32)
+        return stored.astype(np.float32) if self is FLOAT16 else stored
+
+
+FLOAT64 = DType("float64", "double", np.dtype(np.float64))
+FLOAT32 = DType("float32", "float", np.dtype(np.float32))
+FLOAT16 = DType("float16", "f16", np.dtype(np.float16))
+BFLOAT16 = DType("bfloat16", "bf16", np.dtype(np.uint16))
+UINT8 = DType("uint8", "u8", np.dtype(np.uint8))
+INT32 = DType("int32", "int", np.dtype(np.int32))
+INT64 = DType("int64", "i64", np.dtype(np.int64))

@@ -1,0 +1,183 @@
+"""GPUs as devices: real ones, and described ones, for which networks can be planned and compiled but not run."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterable
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cudamat.runtime import compiler
+from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.function import Context, Function
+from cudamat.runtime.kernel import Kernel
+from cudamat.runtime.memory import Device
+
+OLDEST_CAPABILITY = 75
+
+
+class Tier(Enum):
+    """The instructions that a convolution multiplies with."""
+
+    WGMMA = "wgmma"
+    MMA = "mma"
+    FMA = "fma"
+
+
+class Chip(NamedTuple):
+    name: str
+    capability: int  # 90 for compute capability 9.0
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may have
+
+    @property
+    def architecture(self) -> str:
+        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+    @property
+    def tiers(self) -> list[Tier]:
+        """What it can run, fastest first."""
+        return [Tier.WGMMA] * (self.capability == 90) + [Tier.MMA] * (self.capability >= 80) + [Tier.FMA]
+
+
+KNOWN_CHIPS = {
+    chip.architecture: chip
+    for chip in [
+        Chip("T4", 75, 40, 64 << 10),
+        Chip("A100", 80, 108, 163 << 10),
+        Chip("H100", 90, 132, 227 << 10),
+        Chip("RTX 5090", 120, 170, 99 << 10),
+    ]
+}
+
+
+class Gpu(Device):
+    """What ops consult to pick a kernel."""
+
+    def __init__(self, chip: Chip) -> None:
+        super().__init__(True, sys.maxsize)
+        self.chip = chip
+        self.forced_tier: Tier | None = None
+        if name := os.environ.get("CUDAMAT_TIER", "").strip().lower():
+            tiers = {tier.value: tier for tier in chip.tiers}
+            if name not in tiers:
+                raise DeviceError(f"CUDAMAT_TIER is '{name}', but {chip.name} runs only: {', '.join(tiers)}.")
+            self.forced_tier = tiers[name]
+
+    def compile(self, kernels: Iterable[Kernel]) -> dict[Kernel, bytes]:
+        return compiler.compile_all(kernels, self.chip.architecture)
+
+
+class DescribedGpu(Gpu):
+    """A GPU that is not there. Its memory has addresses but no contents."""
+
+    def __init__(self, architecture: str) -> None:
+        super().__init__(KNOWN_CHIPS[architecture])
+        self._addresses = itertools.count(1 << 40, 1 << 40)
+
+    def __str__(self) -> str:
+        return f"a described {self.chip.name}"
+
+    def reserve(self, nbytes: int) -> int:
+        return next(self._addresses)
+
+    def release(self, address: int) -> None:
+        pass
+
+    def free_bytes(self) -> int:
+        return 1 << 40
+
+    def clear(self, address: int, nbytes: int) -> None:
+        pass
+
+    def copy_in(self, address: int, array: np.ndarray) -> None:
+        pass
+
+    def copy_out(self, array: np.ndarray, address: int) -> None:
+        raise DeviceError(f"Nothing can be read from {self}.")
+
+    def synchronize(self) -> None:
+        pass
+
+
+class CudaGpu(Gpu):
+    """A GPU's primary context, with one stream that orders all work on it."""
+
+    def __init__(self, index: int) -> None:
+        from cudamat.runtime import driver
+
+        self.index, self._driver = index, driver
+        handle = driver.call("cuDeviceGet", index)
+
+        def attribute(name: str) -> int:
+            key = getattr(driver.cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return driver.call("cuDeviceGetAttribute", key, handle)
+
+        chip = Chip(
+            driver.call("cuDeviceGetName", 128, handle).split(b"\0")[0].decode(),
+            10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+            attribute("MULTIPROCESSOR_COUNT"),
+            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        if chip.capability < OLDEST_CAPABILITY:
+            raise DeviceError(f"{chip.name} has compute capability {chip.capability / 10}; 7.5 or later is needed.")
+        super().__init__(chip)
+        context = driver.call("cuDevicePrimaryCtxRetain", handle)
+        driver.call("cuCtxSetCurrent", context)
+        self.stream = int(driver.call("cuStreamCreate", driver.cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.context = Context(int(context), self.stream, driver.entry_point, driver.fail)
+        self._functions: dict[Kernel, Function] = {}
+
+    def __str__(self) -> str:
+        return f"cuda:{self.index} ({self.chip.name})"
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """A checked driver call in this GPU's context."""
+        self.context.activate()
+        return self._driver.call(function, *arguments)
+
+    def reserve(self, nbytes: int) -> int:
+        self.context.activate()
+        status, address = self._driver.cu.cuMemAlloc(nbytes)
+        if status == self._driver.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            return 0
+        if status:
+            self._driver.fail(status, "cuMemAlloc")
+        return int(address)
+
+    def release(self, address: int) -> None:
+        self.synchronize()
+        self.call("cuMemFree", address)
+
+    def free_bytes(self) -> int:
+        return self.call("cuMemGetInfo")[0]
+
+    def clear(self, address: int, nbytes: int) -> None:
+        self.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
+
+    def copy_in(self, address: int, array: np.ndarray) -> None:
+        # The driver has read pageable memory by the time this returns, even if the copy is still queued.
+        self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
+
+    def copy_out(self, array: np.ndarray, address: int) -> None:
+        self.call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        self.call("cuStreamSynchronize", self.stream)
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Compiles, in parallel, and loads those that are not loaded yet."""
+        shared_limit = self._driver.cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for kernel, cubin in self.compile(k for k in kernels if k not in self._functions).items():
+            handle = self.call("cuModuleGetFunction", self.call("cuModuleLoadData", cubin), kernel.name.encode())
+            if kernel.shared_bytes:
+                self.call("cuFuncSetAttribute", handle, shared_limit, kernel.shared_bytes)
+            self._functions[kernel] = Function(self.context, int(handle))
+
+    def function(self, kernel: Kernel) -> Function:
+        if kernel not in self._functions:
+            self.load([kernel])
+        return self._functions[kernel]

@@ -1,0 +1,4 @@
+from cudamat.runtime.memory import Device
+
+class Cpu(Device):
+    def __init__(self) -> None: ...

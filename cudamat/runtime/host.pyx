@@ -1,0 +1,52 @@
+"""The CPU as a device."""
+
+from libc.string cimport memmove, memset
+
+import os
+
+import numpy as np
+
+from cudamat.runtime.memory import Device
+
+ALIGNMENT = 64
+CACHE_LIMIT = 256 << 20  # the rest of the program shares this memory, and cannot ask the pool for it
+
+
+class Cpu(Device):
+    def __init__(self):
+        super().__init__(False, CACHE_LIMIT)
+        self._blocks = {}
+
+    def __str__(self):
+        return "cpu"
+
+    def reserve(self, nbytes):
+        try:
+            block = np.empty(nbytes + ALIGNMENT, np.uint8)
+        except MemoryError:
+            return 0
+        address = -(-block.ctypes.data // ALIGNMENT) * ALIGNMENT
+        self._blocks[address] = block
+        return address
+
+    def release(self, address):
+        del self._blocks[address]
+
+    def free_bytes(self):
+        try:
+            with open("/proc/meminfo") as lines:
+                return next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable"))
+        except (OSError, StopIteration):
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else 4 << 30
+
+    def clear(self, size_t address, size_t nbytes):
+        memset(<void*>address, 0, nbytes)
+
+    def copy_in(self, size_t address, array):
+        memmove(<void*>address, <void*><size_t>array.ctypes.data, array.nbytes)
+
+    def copy_out(self, array, size_t address):
+        memmove(<void*><size_t>array.ctypes.data, <void*>address, array.nbytes)
+
+    def synchronize(self):
+        """Nothing to wait for: CPU ops finish before they return."""

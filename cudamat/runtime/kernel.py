@@ -1,0 +1,38 @@
+"""A kernel as the compiler sees it: a `.cu` file and the constants that specialise it."""
+
+import math
+from enum import Enum
+from typing import NamedTuple
+
+from cudamat.runtime.dtypes import DType
+
+Constant = bool | int | float | DType | Enum
+
+
+class Kernel(NamedTuple):
+    """The function `name` in `kernels/<name>.cu`. `shared_bytes` is its dynamic shared memory."""
+
+    name: str
+    source: str
+    shared_bytes: int
+
+
+def specialise(name: str, shared_bytes: int = 0, /, **constants: Constant) -> Kernel:
+    """`SHARED_BYTES` is declared too, so that a kernel can assert the size it is launched with."""
+    constants["SHARED_BYTES"] = shared_bytes
+    declarations = "".join(_declare(key, value) for key, value in constants.items())
+    return Kernel(name, f'#include "types.cuh"\n{declarations}#include "{name}.cu"\n', shared_bytes)
+
+
+def _declare(name: str, value: Constant) -> str:
+    if isinstance(value, DType):
+        return f"using {name} = {value.c_name};\n"
+    if isinstance(value, Enum):
+        return _declare(name, value.value)
+    if isinstance(value, bool):
+        return f"constexpr bool {name} = {str(value).lower()};\n"
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(f"The kernel constant {name} is {value}.")
+        return f"constexpr float {name} = {value!r};\n"
+    return f"constexpr {'int' if abs(value) < 2**31 else 'i64'} {name} = {int(value)};\n"

@@ -1,0 +1,174 @@
+"""Device memory: the pool, its blocks, and the typed buffer that matrices and networks share."""
+
+cimport cython
+
+import gc
+
+import numpy as np
+
+from cudamat.runtime.errors import OutOfMemoryError, ShapeError
+
+
+cdef class Pool:
+    """Keeps freed blocks by size class and hands them out again without waiting for the device.
+
+    That is safe because all work of a device is ordered on its one stream: whatever still uses a freed block
+    runs before whatever uses it next. `source` has `reserve`, `release` and `free_bytes`, as a Device has.
+    """
+
+    def __init__(self, source, size_t cache_limit):
+        self.source, self.cache_limit, self.cache = source, cache_limit, {}
+
+    cdef size_t block_size(self, size_t nbytes) noexcept:
+        """Rounds up by at most an eighth, or by 2 MiB. `exact` leaves no slack to hide an overrun from a checker."""
+        cdef size_t step = 512
+        if self.exact:
+            return max(nbytes, <size_t>1)
+        while step * 16 < nbytes and step < (2 << 20):
+            step *= 2
+        return max((nbytes + step - 1) // step * step, step)
+
+    cdef size_t take(self, size_t size) except 0:
+        cdef list blocks = self.cache.get(size)
+        cdef size_t address
+        if blocks:
+            address = blocks.pop()
+            self.cached -= size
+        else:
+            address = self.source.reserve(size)
+        if not address:
+            gc.collect()
+            self.release()
+            address = self.source.reserve(size)
+        if not address:
+            raise OutOfMemoryError(
+                f"Out of memory on {self.source}: {size:,} bytes wanted, {self.source.free_bytes():,} free, "
+                f"{self.used:,} in use by this process."
+            )
+        self.used += size
+        self.peak = max(self.peak, self.used)
+        return address
+
+    cdef give(self, size_t address, size_t size):
+        self.used -= size
+        if self.cached + size > self.cache_limit:
+            self.source.release(address)
+        else:
+            self.cache.setdefault(size, []).append(address)
+            self.cached += size
+
+    def release(self):
+        """Returns every cached block to the system."""
+        cache, self.cache, self.cached = self.cache, {}, 0
+        for blocks in cache.values():
+            for address in blocks:
+                self.source.release(address)
+
+
+@cython.no_gc_clear
+cdef class Memory:
+    """`nbytes` on a device. It has no address until it is allocated, or placed inside an arena by a memory plan."""
+
+    def __init__(self, Pool pool, size_t nbytes):
+        self.pool, self.nbytes = pool, nbytes
+
+    cpdef allocate(self):
+        if not self.address:
+            size = self.pool.block_size(self.nbytes)
+            self.address = self.pool.take(size)
+            self.block = size
+
+    def place(self, Memory arena, size_t offset):
+        if self.address or offset + self.nbytes > arena.nbytes:
+            raise ValueError("This memory is placed already, or does not fit the arena.")
+        arena.allocate()
+        self.arena, self.address = arena, arena.address + offset
+
+    def __dealloc__(self):
+        if self.block:
+            self.pool.give(self.address, self.block)
+
+
+@cython.no_gc_clear
+cdef class Device:
+    """What every back end has. Subclasses supply the methods listed in `memory.pyi`."""
+
+    def __init__(self, bint is_gpu, size_t cache_limit):
+        self.is_gpu, self.pool, self.matrix_kernels = is_gpu, Pool(self, cache_limit), {}
+
+    def temporary(self, shape, dtype, pitch=None):
+        """A buffer whose memory is chosen later: by a Program's plan, or else on first use."""
+        return Buffer(self, shape, dtype, pitch)
+
+    def empty(self, shape, dtype, pitch=None):
+        cdef Buffer buffer = Buffer(self, shape, dtype, pitch)
+        buffer.memory.allocate()
+        return buffer
+
+    def zeros(self, shape, dtype, pitch=None):
+        buffer = self.empty(shape, dtype, pitch)
+        buffer.zero()
+        return buffer
+
+    def array(self, values, dtype, pitch=None):
+        buffer = self.empty(np.shape(values), dtype, pitch)
+        buffer.upload(values)
+        return buffer
+
+
+cdef class Buffer:
+    """A row-major array on a device, whose last axis is padded to `pitch` elements. `length` counts the padding."""
+
+    def __init__(self, Device device, shape, dtype, pitch=None, Memory memory=None, size_t offset=0):
+        self.device, self.shape, self.dtype, self.offset = device, tuple(shape), dtype, offset
+        length = self.shape[-1] if pitch is None else pitch
+        if min(self.shape) < 0 or length < self.shape[-1]:
+            raise ShapeError(f"No buffer has shape {self.shape} and pitch {length}.")
+        row = length
+        for size in self.shape[:-1]:
+            length *= int(size)
+        if length >> 56:
+            raise OutOfMemoryError(f"Out of memory on {device}: a buffer of shape {self.shape} is too large.")
+        self.pitch, self.length, self.nbytes = row, length, length * dtype.itemsize
+        self.memory = Memory(device.pool, self.nbytes) if memory is None else memory
+        if offset + self.nbytes > self.memory.nbytes:
+            raise ShapeError(f"A view of {self.nbytes} bytes at {offset} leaves its {self.memory.nbytes} bytes.")
+
+    def __repr__(self):
+        return f"{self.dtype}{list(self.shape)}"
+
+    cdef void* pointer(self) except NULL:
+        if not self.memory.address:
+            self.memory.allocate()
+        return <void*>(self.memory.address + self.offset)
+
+    @property
+    def address(self):
+        return <size_t>self.pointer()
+
+    def view(self, shape, pitch=None, start=0):
+        """The same memory under another shape, from element `start` on."""
+        return Buffer(self.device, shape, self.dtype, pitch, self.memory, self.offset + start * self.dtype.itemsize)
+
+    def zero(self):
+        if self.nbytes:
+            self.device.clear(self.address, self.nbytes)
+
+    def upload(self, values):
+        """Copies `values` in, after the work queued so far, and zeroes the padding. They may change on return."""
+        if np.shape(values) != self.shape:
+            raise ShapeError(f"Cannot upload an array of shape {np.shape(values)} into {self}.")
+        stored = self.dtype.encode(values)
+        if self.pitch != self.shape[-1]:
+            padded = np.zeros((*self.shape[:-1], self.pitch), stored.dtype)
+            padded[..., :self.shape[-1]] = stored
+            stored = padded
+        if self.nbytes:
+            self.device.copy_in(self.address, np.ascontiguousarray(stored))
+
+    def download(self):
+        """Waits for the work queued so far and returns a copy, without the padding."""
+        stored = np.empty((*self.shape[:-1], self.pitch), self.dtype.storage)
+        if self.nbytes:
+            self.device.copy_out(stored, self.address)
+        return self.dtype.decode(stored[..., :self.shape[-1]])

@@ -1,0 +1,42 @@
+"""Packs a program's temporaries into one arena, where those that are never live together share bytes."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from cudamat.runtime.launch import Launch
+from cudamat.runtime.memory import Memory
+
+ALIGNMENT = 1024
+# Sharing bytes makes one launch wait for another. Small buffers save too little to be worth that.
+SMALLEST_SHARED = 8 << 20
+
+
+class Plan(NamedTuple):
+    offsets: dict[Memory, int]
+    nbytes: int
+
+
+def plan_memory(launches: Sequence[Launch], keep: Collection[Memory], smallest_shared: int = SMALLEST_SHARED) -> Plan:
+    """Offsets for all memory that has no address yet. What is in `keep` outlives the last launch."""
+    lives: dict[Memory, list[int]] = {}
+    for position, launch in enumerate(launches):
+        for buffer in launch.reads + launch.writes:
+            if not buffer.memory.address:
+                lives.setdefault(buffer.memory, [position, position])[1] = position
+    for memory, life in lives.items():
+        if memory in keep:
+            life[1] = len(launches)
+        if memory.nbytes < smallest_shared:
+            life[:] = 0, len(launches)
+
+    offsets: dict[Memory, int] = {}
+    for memory in sorted(lives, key=lambda memory: -memory.nbytes):
+        first, last = lives[memory]
+        rivals = [other for other in offsets if lives[other][0] <= last and first <= lives[other][1]]
+        offset = 0
+        for rival in sorted(rivals, key=offsets.__getitem__):
+            if offset + memory.nbytes <= offsets[rival]:
+                break
+            offset = max(offset, -(-(offsets[rival] + rival.nbytes) // ALIGNMENT) * ALIGNMENT)
+        offsets[memory] = offset
+    return Plan(offsets, max((offset + memory.nbytes for memory, offset in offsets.items()), default=0))

@@ -1,0 +1,65 @@
+"""Descriptors for Hopper's tensor copy engine (TMA), over 16-bit elements, with the 128-byte swizzle."""
+
+import ctypes
+import itertools
+import math
+import operator
+from typing import NamedTuple
+
+import numpy as np
+
+from cudamat.runtime.memory import Buffer
+
+MAP_BYTES, ITEMSIZE = 128, 2
+CORNER_RANGE, MAX_STRIDE, MAX_TAP = range(-128, 128), 8, 255  # what an im2col map of four axes can express
+
+
+class Traversal(NamedTuple):
+    """How an im2col map walks an image; each field is (x, y)."""
+
+    lower: tuple[int, int]  # the first window's corner
+    upper: tuple[int, int]  # the last window's corner, from the image's last pixel
+    stride: tuple[int, int]
+
+    @property
+    def is_expressible(self) -> bool:
+        return all(corner in CORNER_RANGE for corner in self.lower + self.upper) and max(self.stride) <= MAX_STRIDE
+
+
+class TensorMap(NamedTuple):
+    """`sizes` run from the fastest axis. `box` is what one copy moves: (channels, pixels) with a traversal."""
+
+    buffer: Buffer
+    sizes: tuple[int, ...]
+    box: tuple[int, ...]
+    traversal: Traversal | None = None
+
+    def encode(self) -> bytes:
+        from cudamat.runtime.driver import call, cu
+
+        rank = len(self.sizes)
+        strides = [ITEMSIZE * stride for stride in itertools.accumulate(self.sizes[:-1], operator.mul)]
+        tensor = (
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            rank,
+            self.buffer.address,
+            [*map(cu.cuuint64_t, self.sizes)],
+            [*map(cu.cuuint64_t, strides)],
+        )
+        modes = (
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        if walk := self.traversal:
+            steps = [*map(cu.cuuint32_t, (1, *walk.stride, 1))]
+            made = call("cuTensorMapEncodeIm2col", *tensor, [*walk.lower], [*walk.upper], *self.box, steps, *modes)
+        else:
+            box, steps = [*map(cu.cuuint32_t, self.box)], [cu.cuuint32_t(1)] * rank
+            made = call("cuTensorMapEncodeTiled", *tensor, box, steps, *modes)
+        words = np.frombuffer(ctypes.string_at(made.getPtr(), MAP_BYTES), np.uint64).copy()
+        # Drivers up to CUDA 13.1 set a bit that makes the engine fault on some tensors under 128 KiB.
+        if ITEMSIZE * math.prod(self.sizes) < 128 << 10 and call("cuDriverGetVersion") <= 13010:
+            words[1] &= ~np.uint64(1 << 21)
+        return words.tobytes()

@@ -1,0 +1,40 @@
+"""Builds the Cython extensions. Needs a C++ compiler, and nothing of CUDA: kernels are compiled at run time."""
+
+import os
+import sys
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+if sys.platform == "win32":
+    FLAGS, OPENMP = ["/O2", "/std:c++17"], ["/openmp"]
+else:
+    FLAGS = ["-std=c++17", "-g0", "-fno-math-errno", "-fno-trapping-math", "-Wno-unknown-pragmas"]
+    OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's compiler ships without it
+HEADERS = [str(path) for pattern in ("kernels/*.h", "cpu/*.hpp") for path in Path("cudamat").glob(pattern)]
+
+
+def extension(source: Path) -> Extension:
+    """A module made of `source` and, for the CPU back end, the C++ files beside it."""
+    loops = sorted(str(path) for path in source.parent.glob("*.cpp"))
+    level = [] if sys.platform == "win32" else ["-O3" if loops else "-O2"]
+    return Extension(
+        ".".join(source.with_suffix("").parts),
+        [str(source), *loops],
+        language="c++",
+        depends=HEADERS,
+        include_dirs=["cudamat/kernels", "cudamat/cpu"],
+        extra_compile_args=FLAGS + level + (OPENMP if loops else []),
+        extra_link_args=OPENMP if loops and sys.platform != "win32" else [],
+    )
+
+
+setup(
+    ext_modules=cythonize(
+        [extension(source) for source in sorted(Path("cudamat").rglob("*.pyx"))],
+        build_dir="build/cython",
+        compiler_directives={"language_level": 3},
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
