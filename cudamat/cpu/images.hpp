@@ -1,0 +1,69 @@
+// The operands of the CPU's network ops: float32, channels last, without padding.
+#pragma once
+#include <string.h>
+
+#include "activation.h"
+
+struct Images {
+  float* data;
+  int count, height, width, channels;
+
+  i64 pixels() const { return i64(count) * height * width; }
+  i64 case_size() const { return i64(height) * width * channels; }
+  float* at(i64 image, i64 y, i64 x) const { return data + ((image * height + y) * width + x) * channels; }
+};
+
+struct Window { int height, width, stride_y, stride_x, pad_y, pad_x; };
+
+// As in kernels/epilogue.cuh. An op writes its plain result to `out`, then finishes each piece while it is in cache.
+struct Output : Images {
+  float scale, drop_scale, kept;
+  const float *bias, *addend, *gate;
+  i64 bias_size;
+  int activation, gate_activation;
+  u32 drop_threshold;
+  u64 key, step;
+
+  void finish(i64 first, i64 length) const {
+    constexpr i64 PIECE = 2048;
+    for (i64 done = 0; done < length; done += PIECE) finish_piece(first + done, smaller(PIECE, length - done));
+  }
+
+ private:
+  void finish_piece(i64 first, i64 length) const {
+    float* __restrict__ values = data + first;
+    const auto update = [&](auto formula) {
+      for (i64 i = 0; i < length; ++i) values[i] = formula(values[i], first + i);
+    };
+    if (scale != 1) update([scale = scale](float x, i64) { return scale * x; });
+    for (i64 done = 0, at = bias ? first % bias_size : 0; bias && done < length; done += bias_size - at, at = 0)
+      for (i64 i = 0, run = smaller(bias_size - at, length - done); i < run; ++i) values[done + i] += bias[at + i];
+    if (addend) update([&](float x, i64 at) { return x + addend[at]; });
+    if (activation == RELU) update([](float x, i64) { return activate(RELU, x); });
+    if (activation == LOGISTIC) update([](float x, i64) { return activate(LOGISTIC, x); });
+    if (drop_threshold) drop(values, first, length);
+    if (gate_activation == RELU)
+      update([&, kept = kept](float x, i64 at) { return through_activation(RELU, x, gate[at], kept); });
+    if (gate_activation == LOGISTIC)
+      update([&, kept = kept](float x, i64 at) { return through_activation(LOGISTIC, x, gate[at], kept); });
+  }
+
+  void drop(float* values, i64 first, i64 length) const {
+    i64 pixel = first / channels;
+    int channel = first % channels;
+    for (i64 done = 0; done < length;) {
+      const RandomBits bits = dropout_bits(key, step, pixel, channels, channel);
+      const int run = smaller<i64>(smaller(8 - channel % 8, channels - channel), length - done);
+      for (int i = 0; i < run; ++i, ++channel, ++done) {
+        // A mask instead of a branch, which would be mispredicted half the time.
+        const u32 mask = u32(is_dropped(bits.word[channel % 8 / 2], channel, drop_threshold)) - 1;
+        float scaled = values[done] * drop_scale;
+        u32 word;
+        memcpy(&word, &scaled, sizeof word);
+        word &= mask;
+        memcpy(values + done, &word, sizeof word);
+      }
+      if (channel == channels) channel = 0, ++pixel;
+    }
+  }
+};

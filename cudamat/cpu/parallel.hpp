@@ -1,0 +1,89 @@
+// Threads, vector instructions and the BLAS: what all CPU loops run on.
+#pragma once
+#include <atomic>
+#include <new>
+#include <vector>
+
+#include "portable.h"
+
+#if defined(__GNUC__) && !defined(__clang__) && defined(__x86_64__) && defined(__GLIBC__)
+#define FOR_EACH_INSTRUCTION_SET __attribute__((target_clones("avx2", "default"), flatten))
+#else
+#define FOR_EACH_INSTRUCTION_SET
+#endif
+
+using Sgemm = void (*)(const char*, const char*, int*, int*, int*, float*, const float*, int*, const float*, int*,
+                       float*, float*, int*);
+
+// Set by loops.pyx. The BLAS runs on one thread, inside ours: two pools would spin against each other.
+inline int thread_count = 1;
+inline Sgemm sgemm = nullptr;
+
+constexpr i64 WORK_PER_THREAD = 1 << 15;  // in simple operations; less is not worth waking a thread
+
+// GCC cannot pass an exception out of a cloned function, so a failed allocation is returned.
+template <class Body> FOR_EACH_INSTRUCTION_SET bool run_range(const Body& body, i64 first, i64 last) {
+  try {
+    body(first, last);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+// Calls body(first, last) on even shares of [0, count), where an item takes about `cost` operations.
+template <class Body> void parallel_for(i64 count, i64 cost, const Body& body) {
+  const double worthwhile = double(count) * cost / WORK_PER_THREAD;
+  const int shares = int(larger(1.0, smaller(worthwhile, double(smaller<i64>(thread_count, count)))));
+  std::atomic<bool> succeeded = true;
+  if (shares == 1) {
+    succeeded = run_range(body, 0, count);
+  } else {
+#pragma omp parallel for num_threads(thread_count) schedule(static, 1)
+    for (int share = 0; share < shares; ++share)
+      if (!run_range(body, count * share / shares, count * (share + 1) / shares)) succeeded = false;
+  }
+  if (!succeeded) throw std::bad_alloc();
+}
+
+// Room for `size` floats that belongs to the calling thread, until its next call.
+inline float* scratch(i64 size) {
+  static thread_local std::vector<float> room;
+  if (i64(room.size()) < size) room.resize(size);
+  return room.data();
+}
+
+// A row-major matrix whose rows lie `pitch` apart, or its transpose.
+struct Factor {
+  const float* data;
+  i64 pitch;
+  bool transposed = false;
+
+  Factor from(i64 row, i64 column) const {
+    return {data + (transposed ? column * pitch + row : row * pitch + column), pitch, transposed};
+  }
+};
+
+// c (rows x columns, row-major) = alpha * a * b + beta * c, on the calling thread.
+inline void multiply(Factor a, Factor b, float* c, int c_pitch, int rows, int columns, int depth, float alpha = 1,
+                     float beta = 0) {
+  int a_pitch = larger<i64>(a.pitch, 1), b_pitch = larger<i64>(b.pitch, 1);
+  sgemm(b.transposed ? "T" : "N", a.transposed ? "T" : "N", &columns, &rows, &depth, &alpha, b.data, &b_pitch, a.data,
+        &a_pitch, &beta, c, &c_pitch);
+}
+
+// Calls body(row, rows, column, columns) for tiles of a product, of at most `most_rows` rows, enough for all threads.
+template <class Body> void for_each_tile(i64 rows, i64 columns, i64 depth, i64 most_rows, const Body& body) {
+  if (!rows || !columns) return;
+  i64 down = ceil_div(rows, most_rows), across = 1;
+  const bool is_large = double(rows) * columns * depth > 32 * WORK_PER_THREAD;
+  while (is_large && down * across < 4 * thread_count && down * across % thread_count && down * across < rows * columns)
+    ++(rows / down >= columns / across && down < rows ? down : across);
+  down = smaller(down, rows), across = smaller(across, columns);
+  parallel_for(down * across, rows / down * (columns / across) * (depth / 16 + 1), [&](i64 first, i64 last) {
+    for (i64 tile = first; tile < last; ++tile) {
+      const i64 i = tile / across, j = tile % across, row = rows * i / down, column = columns * j / across;
+      body(row, rows * (i + 1) / down - row, column, columns * (j + 1) / across - column);
+    }
+  });
+}

@@ -1,0 +1,75 @@
+// Max and average pooling, with the channels of a pixel in the innermost loop.
+#include <algorithm>
+
+#include "loops.hpp"
+
+namespace {
+
+// The part of one window that lies in the image.
+struct Cut {
+  int top, bottom, left, right;
+
+  Cut(const Images& image, Window window, int p, int q) {
+    const int y = p * window.stride_y - window.pad_y, x = q * window.stride_x - window.pad_x;
+    top = larger(y, 0), bottom = smaller(y + window.height, image.height);
+    left = larger(x, 0), right = smaller(x + window.width, image.width);
+  }
+
+  float share() const { return 1.f / ((bottom - top) * (right - left)); }
+
+  template <class Visit> void for_each_pixel(Visit visit) const {
+    for (int y = top; y < bottom; ++y)
+      for (int x = left; x < right; ++x) visit(y, x);
+  }
+};
+
+}  // namespace
+
+void cpu::pool_forward(Images x, const Output& y, Window window, bool average) {
+  const i64 line = i64(y.width) * y.channels;
+  const int channels = y.channels;
+  parallel_for(i64(y.count) * y.height, line * window.height * window.width / 4, [&](i64 first, i64 last) {
+    for (i64 row = first; row < last; ++row) {
+      for (int q = 0; q < y.width; ++q) {
+        const Cut cut(x, window, row % y.height, q);
+        float* __restrict__ out = y.data + row * line + i64(q) * channels;
+        std::fill_n(out, channels, average ? 0.f : -INFINITY);
+        cut.for_each_pixel([&, image = row / y.height](int r, int s) {
+          const float* __restrict__ in = x.at(image, r, s);
+          if (average) for (int c = 0; c < channels; ++c) out[c] += in[c];
+          else for (int c = 0; c < channels; ++c) out[c] = larger(out[c], in[c]);
+        });
+        if (const float share = cut.share(); average)
+          for (int c = 0; c < channels; ++c) out[c] *= share;
+      }
+      y.finish(row * line, line);
+    }
+  });
+}
+
+void cpu::pool_backward(Images dy, const float* x, const float* y, const Output& dx, Window window, bool average) {
+  const int channels = dy.channels;
+  parallel_for(dy.count, dy.case_size() * window.height * window.width / 4, [&](i64 first, i64 last) {
+    for (i64 image = first; image < last; ++image) {
+      std::fill_n(dx.at(image, 0, 0), dx.case_size(), 0.f);
+      for (int p = 0; p < dy.height; ++p)
+        for (int q = 0; q < dy.width; ++q) {
+          const Cut cut(dx, window, p, q);
+          const float* __restrict__ gradient = dy.at(image, p, q);
+          cut.for_each_pixel([&, share = cut.share()](int r, int s) {
+            float* __restrict__ out = dx.at(image, r, s);
+            if (average) {
+              for (int c = 0; c < channels; ++c) out[c] += share * gradient[c];
+              return;
+            }
+            const float *own = x + (out - dx.data), *maximum = y + (gradient - dy.data);
+            for (int c = 0; c < channels; ++c) {
+              const float whole = gradient[c];
+              out[c] += own[c] == maximum[c] ? whole : 0;
+            }
+          });
+        }
+      dx.finish(image * dx.case_size(), dx.case_size());
+    }
+  });
+}

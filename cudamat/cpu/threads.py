@@ -1,0 +1,55 @@
+"""How many threads the CPU loops use, and the single-threaded BLAS that they call."""
+
+import functools
+import math
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+
+def usable_cores() -> int:
+    """OMP_NUM_THREADS, or else the cores this process may use. More threads than a container's quota would crawl."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+class SerialBlas:
+    """While any thread is inside `with`, the BLAS libraries of the process start no threads of their own."""
+
+    def __init__(self) -> None:
+        from scipy.linalg import cython_blas
+        from threadpoolctl import ThreadpoolController
+
+        self.sgemm_capsule: Any = cython_blas.__pyx_capi__["sgemm"]
+        self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        self._lock, self._users = threading.Lock(), 0
+        self._counts: list[int] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._counts = [library.get_num_threads() for library in self._libraries]
+                for library in self._libraries:
+                    library.set_num_threads(1)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for library, count in zip(self._libraries, self._counts, strict=True):
+                    library.set_num_threads(count)
+
+
+@functools.cache
+def serial_blas() -> SerialBlas:
+    """Loaded on first use: SciPy takes longer to import than all of cudamat."""
+    return SerialBlas()

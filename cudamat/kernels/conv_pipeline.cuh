@@ -1,0 +1,124 @@
+// Brings both operands into shared memory, STAGES steps of BK ahead, for the `mma` and `fma` tiers.
+// Constants: those of conv_product.cuh, In, BK, STAGES and THREADS.
+#pragma once
+#include "conv_product.cuh"
+
+constexpr int DEPTH = MODE == WEIGHT_GRADIENT ? POINTS : TAPS * C;
+using BlockTile = Tile<COLUMNS, ceil_div(DEPTH, BK)>;
+
+// SIZE x BK elements of an operand, in the order they have in memory. Lines are padded to spread them over the banks.
+template <int SIZE, bool IS_TRANSPOSED> struct Panel {
+  static constexpr bool TRANSPOSED = IS_TRANSPOSED;
+  static constexpr int LINES = TRANSPOSED ? BK : SIZE, LENGTH = TRANSPOSED ? SIZE : BK;
+  static constexpr int PITCH = LENGTH + (TRANSPOSED ? 8 : 16 / sizeof(In));
+  alignas(16) In lines[LINES][PITCH];
+
+  const In* at(int index, int depth) const { return TRANSPOSED ? &lines[depth][index] : &lines[index][depth]; }
+};
+
+struct Stage {
+  Panel<BM, A_TRANSPOSED> a;
+  Panel<BN, B_TRANSPOSED> b;
+};
+static_assert(sizeof(Stage) * STAGES == SHARED_BYTES);
+
+// An operand's element, or a zero where `exists` is false.
+struct Source { i64 offset; bool exists; };
+
+template <int V> inline void copy_async(In* to, const In* operand, Source source) {
+  constexpr int BYTES = V * sizeof(In);
+#if __CUDA_ARCH__ >= 800
+  const In* from = source.exists ? operand + source.offset : operand;
+  const int size = source.exists ? BYTES : 0;
+  // Neighbouring windows of a thin image share cache lines, so those go through L1.
+  if constexpr (BYTES == 16 && C >= 32)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(size));
+#else
+  *reinterpret_cast<Vector<In, V>*>(to) = source.exists ? load<V>(operand + source.offset) : Vector<In, V>{};
+#endif
+}
+
+inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int STILL_PENDING> inline void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+#endif
+}
+
+// Fills a panel from `source(line, position)`, in vectors that do not straddle a run of RUN contiguous elements.
+// A thread keeps one position for all its lines, so that what follows from the position is computed once.
+template <int RUN, class Destination, class Locate>
+inline void fill(Destination& panel, const In* operand, int first_line, int first_position, Locate source) {
+  constexpr int V = RUN % 8 == 0 && sizeof(In) == 2 ? 8 : 4;
+  constexpr int ACROSS = Destination::LENGTH / V, DOWN = THREADS / ACROSS;
+  const int position = threadIdx.x % ACROSS * V, own_line = threadIdx.x / ACROSS;
+  if (THREADS % ACROSS && own_line >= DOWN) return;
+#pragma unroll
+  for (int i = 0; i < ceil_div(Destination::LINES, DOWN); ++i) {
+    const int line = own_line + i * DOWN;
+    if ((i + 1) * DOWN <= Destination::LINES || line < Destination::LINES)
+      copy_async<V>(&panel.lines[line][position], operand, source(first_line + line, first_position + position));
+  }
+}
+
+inline Source patch_element(u32 point, u32 index) {
+  const Corner corner = window_corner(point);
+  const int tap = index / C, dy = tap / S, dx = tap % S;
+  constexpr bool ROWS_INSIDE = ORIGIN_Y >= 0 && ORIGIN_Y + (P - 1) * STRIDE_Y + R <= H;
+  constexpr bool COLUMNS_INSIDE = ORIGIN_X >= 0 && ORIGIN_X + (Q - 1) * STRIDE_X + S <= W;
+  const bool inside = (ROWS_INSIDE || u32(corner.y + dy) < H) & (COLUMNS_INSIDE || u32(corner.x + dx) < W);
+  const u32 pixel = (u32(corner.image) * H + corner.y) * W + corner.x + (dy * W + dx);
+  return {i64(pixel) * C + index % C, bool(inside & (point < POINTS) & (index < TAPS * C))};
+}
+
+template <int LINES, int LENGTH> inline Source matrix_element(u32 line, u32 position) {
+  return {i64(line) * LENGTH + position, bool((line < LINES) & (position < LENGTH))};
+}
+
+inline Source mirrored_filter_element(u32 index, u32 column) {
+  const u32 filter = index % C;
+  return {(i64(filter) * FILTER_TAPS + filter_tap(index / C)) * COLUMNS + column,
+          bool((index < DEPTH) & (filter < FILTERS) & (column < COLUMNS))};
+}
+
+inline void fill_stage(Stage& stage, const In* image, const In* other, const BlockTile& tile, int depth) {
+  const auto patches = [](u32 point, u32 index) { return patch_element(point, index); };
+  if constexpr (MODE == WEIGHT_GRADIENT) {
+    fill<DY_PITCH>(stage.a, other, depth, tile.row, [](u32 i, u32 j) { return matrix_element<POINTS, DY_PITCH>(i, j); });
+    fill<C>(stage.b, image, depth, tile.column, patches);
+    return;
+  }
+  fill<C>(stage.a, image, tile.row, depth, patches);
+  if constexpr (MODE == FORWARD)
+    fill<DEPTH>(stage.b, other, tile.column, depth, [](u32 i, u32 j) { return matrix_element<FILTERS, DEPTH>(i, j); });
+  else
+    fill<COLUMNS>(stage.b, other, depth, tile.column, [](u32 i, u32 j) { return mirrored_filter_element(i, j); });
+}
+
+// Calls `multiply(stage)` for each step of the tile's share of the depth.
+template <class Multiply>
+inline void for_each_stage(const In* image, const In* other, const BlockTile& tile, Multiply multiply) {
+  extern __shared__ Stage stages[];
+#pragma unroll
+  for (int ahead = 0; ahead < STAGES - 1; ++ahead) {
+    if (tile.first + ahead < tile.last) fill_stage(stages[ahead], image, other, tile, (tile.first + ahead) * BK);
+    commit_copies();
+  }
+  int current = 0, vacant = STAGES - 1;
+#pragma unroll 1
+  for (int step = tile.first; step < tile.last; ++step) {
+    await_copies<STAGES - 2>();
+    __syncthreads();  // the current stage has arrived for all, and all have left the vacant one
+    if (step + STAGES - 1 < tile.last) fill_stage(stages[vacant], image, other, tile, (step + STAGES - 1) * BK);
+    commit_copies();
+    multiply(stages[current]);
+    vacant = current, current = current + 1 == STAGES ? 0 : current + 1;
+  }
+}

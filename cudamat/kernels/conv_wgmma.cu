@@ -1,0 +1,125 @@
+// Convolution on Hopper, in 16-bit floats. One thread feeds a ring of STAGES stages through the copy engine, while
+// GROUPS warpgroups multiply. Blocks stay for many tiles, so the next tile's operands arrive during the epilogue.
+//
+// Channels go in slabs of 64, and a short last slab arrives padded with zeros. Where every window is one pixel
+// (POINTWISE), the image is read as a plain matrix.
+#include "fragments.cuh"
+#include "hopper.cuh"
+
+constexpr int SLABS = ceil_div(C, LINE), STRIPS = BM / 64 / GROUPS;
+constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
+constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
+constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || SLABS > 1 ? LINE : C;  // the rest of a step is all zeros
+static_assert(STAGES * (STAGE_BYTES + 16) == SHARED_BYTES);
+static_assert(MODE != WEIGHT_GRADIENT || BN % LINE == 0);
+
+using BlockTile = Choice<MODE == WEIGHT_GRADIENT, Tile<TAPS * SLABS * LINE, ceil_div(POINTS, LINE)>,
+                         Tile<COLUMNS, TAPS * SLABS>>::Type;
+
+// A position in the ring. `full` completes when a stage has arrived, and `empty` when every warpgroup has left it.
+struct Ring {
+  u32 base, stage = 0, phase = 0;
+
+  u32 a() const { return base + stage * STAGE_BYTES; }
+  u32 b() const { return a() + A_BYTES; }
+  u32 full() const { return base + STAGES * STAGE_BYTES + 16 * stage; }
+  u32 empty() const { return full() + 8; }
+  void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+};
+
+// One slab (counted over all taps) of the windows from `point` on.
+inline void copy_patches(u32 to, const TensorMap& image, u32 barrier, u32 point, u32 slab) {
+  const u32 tap = slab / SLABS, channel = slab % SLABS * LINE;
+  const Corner corner = window_corner(point);
+  if constexpr (POINTWISE) copy_box(to, image, barrier, channel, point);
+  else copy_windows(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S, tap / S);
+}
+
+inline void copy_stage(const Ring& ring, const TensorMap& image, const TensorMap& other, const BlockTile& tile, u32 step) {
+  if constexpr (MODE == WEIGHT_GRADIENT) {
+    for (int box = 0; box < BM / LINE; ++box)
+      copy_box(ring.a() + box * BOX_BYTES, other, ring.full(), tile.row + box * LINE, step * LINE);
+    for (int box = 0; box < BN / LINE; ++box)
+      copy_patches(ring.b() + box * BOX_BYTES, image, ring.full(), step * LINE, smaller(tile.column / LINE + box, TAPS * SLABS - 1));
+    return;
+  }
+  const u32 tap = step / SLABS, channel = step % SLABS * LINE;
+  copy_patches(ring.a(), image, ring.full(), tile.row, step);
+  if constexpr (MODE == FORWARD) {
+    copy_box(ring.b(), other, ring.full(), channel, tap, tile.column);
+  } else {
+    for (int box = 0; box < ceil_div(BN, LINE); ++box)
+      copy_box(ring.b() + box * BOX_BYTES, other, ring.full(), tile.column + box * LINE, filter_tap(tap), channel);
+  }
+}
+
+inline void produce(Ring ring, const TensorMap& image, const TensorMap& other) {
+  for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
+    const BlockTile tile(number);
+#pragma unroll 1
+    for (int step = tile.first; step < tile.last; ++step, ring.advance()) {
+      await(ring.empty(), ring.phase ^ 1);
+      arrive_expecting(ring.full(), STAGE_BYTES);
+      copy_stage(ring, image, other, tile, step);
+    }
+  }
+}
+
+// A weight gradient's tiles count columns in whole slabs; the product has none for a slab's padding.
+inline int product_column(u32 column) {
+  if constexpr (MODE != WEIGHT_GRADIENT || C % LINE == 0) return column;
+  const u32 tap = column / (SLABS * LINE), channel = column % (SLABS * LINE);
+  return channel < C ? tap * C + channel : COLUMNS;
+}
+
+inline void consume(Ring ring, const Epilogue& epilogue) {
+  const int first_strip = threadIdx.x / 128 * STRIPS;
+  const bool is_leader = threadIdx.x % 128 == 0;
+  float sums[STRIPS][BN / 2];
+  for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
+    const BlockTile tile(number);
+    u32 previous = 0;
+#pragma unroll 1
+    for (int step = tile.first; step < tile.last; ++step, ring.advance()) {
+      await(ring.full(), ring.phase);
+      begin_products();
+#pragma unroll
+      for (int depth = 0; depth < STEP_DEPTH; depth += 16)
+#pragma unroll
+        for (int strip = 0; strip < STRIPS; ++strip) {
+          const u32 a = ring.a() + (first_strip + strip) * BOX_BYTES + depth * (A_TRANSPOSED ? LINE_BYTES : 2);
+          const u32 b = ring.b() + depth * (B_TRANSPOSED ? LINE_BYTES : 2);
+          wgmma<In, BN, A_TRANSPOSED, B_TRANSPOSED>(sums[strip], operand_descriptor(a), operand_descriptor(b),
+                                                    depth || step > tile.first);
+        }
+      commit_products();
+      await_products<1>();
+      if (is_leader && step > tile.first) arrive(previous);
+      previous = ring.empty();
+    }
+    await_products<0>();
+    if (is_leader) arrive(previous);
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      pin(sums[strip]);
+      write_strip<BN>(epilogue, sums[strip], tile.row + (first_strip + strip) * 64 + threadIdx.x / 32 % 4 * 16, tile.split,
+                      [&](int offset) { return product_column(tile.column + offset); });
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(128 * GROUPS + 32, RESIDENT_BLOCKS) void conv_wgmma(
+    const __grid_constant__ TensorMap image, const __grid_constant__ TensorMap other, const Epilogue epilogue) {
+  extern __shared__ __align__(1024) char shared[];
+  const Ring ring{shared_address(shared)};
+  if (threadIdx.x < STAGES) {
+    const Ring own{ring.base, threadIdx.x};
+    init_barrier(own.full(), 1), init_barrier(own.empty(), GROUPS);
+    publish_barriers();
+  }
+  __syncthreads();
+  if (threadIdx.x < 128 * GROUPS) consume(ring, epilogue);
+  else if (threadIdx.x == 128 * GROUPS) produce(ring, image, other);
+}

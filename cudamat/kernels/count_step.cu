@@ -1,0 +1,1 @@
+extern "C" __global__ void count_step(i64* step) { ++*step; }

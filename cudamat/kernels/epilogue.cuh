@@ -1,0 +1,66 @@
+// How every image kernel writes its result: out = gate(dropout(activate(SCALE * value + bias + addend))).
+// The constants and the struct's fields come from ops/epilogue.py. Padding channels are written as zeros.
+#pragma once
+#include "activation.h"
+
+// The channels that one thread handles, where it is free to choose.
+constexpr int OUT_VECTOR = OUT_PITCH % 8 == 0 && sizeof(Out) == 2 ? 8 : 4;
+
+struct Epilogue {
+  Out* out;
+  const float* bias;
+  const Out* addend;
+  const Out* gate;
+  const i64* step;
+  u64 dropout_key;
+
+  template <int V> struct Operands { Vector<Out, V> addend, gate; };
+
+  // Apart from `write`, so that a kernel can start several fetches before it needs the first.
+  template <int V> Operands<V> fetch(int pixel, int channel) const {
+    Operands<V> operands = {};
+    const i64 at = i64(pixel) * OUT_PITCH + channel;
+    if constexpr (HAS_ADDEND) operands.addend = load<V>(addend + at);
+    if constexpr (GATE != LINEAR) operands.gate = load<V>(gate + at);
+    return operands;
+  }
+
+  template <int V> void write(int pixel, int channel, float (&values)[V], const Operands<V>& operands) const {
+    static_assert(OUT_PITCH % V == 0 && (V == 4 || V == 8));
+    Vector<float, V> biases;
+    if constexpr (BIAS_PIXELS > 0) biases = load<V>(bias + i64(u32(pixel) % BIAS_PIXELS) * OUT_PITCH + channel);
+    RandomBits bits;
+    if constexpr (DROP_THRESHOLD > 0) {
+      bits = dropout_bits(dropout_key, *step, pixel, OUT_CHANNELS, channel);
+      if (V == 4 && channel % 8) bits.word[0] = bits.word[2], bits.word[1] = bits.word[3];
+    }
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      float value = SCALE * values[i];
+      if constexpr (BIAS_PIXELS > 0) value += biases[i];
+      if constexpr (HAS_ADDEND) value += operands.addend[i];
+      value = activate(ACTIVATION, value);
+      if constexpr (DROP_THRESHOLD > 0) value = is_dropped(bits.word[i / 2], i, DROP_THRESHOLD) ? 0 : value * DROP_SCALE;
+      if constexpr (GATE != LINEAR) value = through_activation(GATE, value, operands.gate[i], GATE_KEPT);
+      values[i] = OUT_CHANNELS == OUT_PITCH || channel + i < OUT_CHANNELS ? value : 0;
+    }
+    store<V>(out + i64(pixel) * OUT_PITCH + channel, values);
+  }
+
+  template <int V> void write(int pixel, int channel, float (&values)[V]) const {
+    write(pixel, channel, values, fetch<V>(pixel, channel));
+  }
+};
+
+// The pixel and first channel of this thread, in a kernel with a thread per V channels of each of PIXELS pixels.
+template <int PIXELS, int V> struct Item {
+  static constexpr int PER_PIXEL = OUT_PITCH / V;
+  static constexpr i64 COUNT = i64(PIXELS) * PER_PIXEL;
+  u32 pixel, channel;
+  bool exists;
+
+  Item() {
+    const auto number = thread_number<COUNT + 1024>();
+    pixel = number / PER_PIXEL, channel = number % PER_PIXEL * V, exists = number < COUNT;
+  }
+};

@@ -1,0 +1,96 @@
+// Hopper's instructions: barriers in shared memory, the tensor copy engine (TMA), and warpgroup products (wgmma).
+#pragma once
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+// The engine lays a box out as lines of 64 16-bit elements, swizzled in groups of eight lines.
+constexpr int LINE = 64, LINE_BYTES = 128, BOX_BYTES = 64 * LINE_BYTES;
+
+inline void init_barrier(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+inline void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+inline void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+inline void arrive_expecting(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+inline void await(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// Copies count their bytes towards `barrier`. Whatever lies outside the tensor arrives as zeros.
+inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y) : "memory");
+}
+inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z) : "memory");
+}
+// A line per window, from the one with its corner at (x, y) on: the pixel at (dx, dy) within each.
+inline void copy_windows(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx, u16 dy) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(dx), "h"(dy) : "memory");
+}
+
+// 128-byte swizzle; 1024 bytes between groups of eight lines; BOX_BYTES between the boxes of a transposed operand.
+inline u64 operand_descriptor(u32 address) {
+  return (address & 0x3FFFF) >> 4 | u64(BOX_BYTES / 16) << 16 | 64ull << 32 | 1ull << 62;
+}
+
+inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int STILL_PENDING> inline void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_PENDING) : "memory");
+}
+// Keeps the compiler from reading sums before the wait that completes them.
+template <int N> inline void pin(float (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// The instruction names every register of its sums, so each width has an operand list of its own.
+#define SUMS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define SUMS_64 SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SUMS_96 SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define SUMS_128 SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_160 SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define SUMS_192 SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SUMS_224 SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define SUMS_256 SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define FOUR(I) "+f"(sums[I]), "+f"(sums[I + 1]), "+f"(sums[I + 2]), "+f"(sums[I + 3])
+#define SIXTEEN(I) FOUR(I), FOUR(I + 4), FOUR(I + 8), FOUR(I + 12)
+#define OPERANDS_32 SIXTEEN(0)
+#define OPERANDS_64 OPERANDS_32, SIXTEEN(16)
+#define OPERANDS_96 OPERANDS_64, SIXTEEN(32)
+#define OPERANDS_128 OPERANDS_96, SIXTEEN(48)
+#define OPERANDS_160 OPERANDS_128, SIXTEEN(64)
+#define OPERANDS_192 OPERANDS_160, SIXTEEN(80)
+#define OPERANDS_224 OPERANDS_192, SIXTEEN(96)
+#define OPERANDS_256 OPERANDS_224, SIXTEEN(112)
+#define WGMMA(N, TYPE, DESCRIPTORS, FLAG, TRANSPOSES)                                                        \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " FLAG ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE \
+               "." TYPE " {" SUMS_##N "}, " DESCRIPTORS ", p, 1, 1, " TRANSPOSES ";}"                          \
+               : OPERANDS_##N : "l"(a), "l"(b), "r"(accumulate))
+#define WGMMA_OF_TYPE(N, TYPE, DESCRIPTORS, FLAG)                      \
+  if constexpr (TRANSPOSE_A) WGMMA(N, TYPE, DESCRIPTORS, FLAG, "1, 1");      \
+  else if constexpr (TRANSPOSE_B) WGMMA(N, TYPE, DESCRIPTORS, FLAG, "0, 1"); \
+  else WGMMA(N, TYPE, DESCRIPTORS, FLAG, "0, 0");
+#define WGMMA_OF_WIDTH(N, DESCRIPTORS, FLAG)                                                      \
+  if constexpr (WIDTH == N && is_same<T, bf16>) { WGMMA_OF_TYPE(N, "bf16", DESCRIPTORS, FLAG) } \
+  if constexpr (WIDTH == N && is_same<T, f16>) { WGMMA_OF_TYPE(N, "f16", DESCRIPTORS, FLAG) }
+
+// Starts sums (64 x WIDTH) = a (64 x 16) * b (16 x WIDTH), plus the old sums if `accumulate`.
+template <class T, int WIDTH, bool TRANSPOSE_A, bool TRANSPOSE_B>
+inline void wgmma(float (&sums)[WIDTH / 2], u64 a, u64 b, int accumulate) {
+  static_assert(TRANSPOSE_B || !TRANSPOSE_A);
+  static_assert(WIDTH % 32 == 0 && WIDTH <= 256 && WIDTH != 160 && WIDTH != 224);
+  WGMMA_OF_WIDTH(32, "%16, %17", "%18")
+  WGMMA_OF_WIDTH(64, "%32, %33", "%34")
+  WGMMA_OF_WIDTH(96, "%48, %49", "%50")
+  WGMMA_OF_WIDTH(128, "%64, %65", "%66")
+  WGMMA_OF_WIDTH(192, "%96, %97", "%98")
+  WGMMA_OF_WIDTH(256, "%128, %129", "%130")
+}

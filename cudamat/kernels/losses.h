@@ -1,0 +1,71 @@
+// Losses and metrics of one case. A team (a warp on the GPU, one thread on the CPU) shares the case's units.
+#pragma once
+#include "portable.h"
+
+enum Loss {  // as in ops/losses.py
+  SQUARED_ERROR, LINEAR_ERROR, CROSS_ENTROPY_MULTINOMIAL, CROSS_ENTROPY_BINARY, CROSS_ENTROPY_DISTRIBUTED,
+  CLASSIFICATION_MULTINOMIAL, CLASSIFICATION_BINARY, NO_LOSS = -1
+};
+
+constexpr float LOG_FLOOR = 1e-10f;
+
+// What one unit with output y and target t adds to the value. A class label counts as a one-hot target.
+inline float loss_term(int loss, float y, float t) {
+  switch (loss) {
+    case SQUARED_ERROR: return 0.5f * (y - t) * (y - t);
+    case LINEAR_ERROR: return y - t;
+    case CROSS_ENTROPY_MULTINOMIAL:
+    case CROSS_ENTROPY_DISTRIBUTED: return t == 0 ? 0 : -t * logf(y + LOG_FLOOR);
+    case CROSS_ENTROPY_BINARY:
+      return t < 0 ? 0 : -t * logf(larger(y, 0.f) + LOG_FLOOR) - (1 - t) * logf(larger(1 - y, 0.f) + LOG_FLOOR);
+    case CLASSIFICATION_BINARY: return t >= 0 && (y >= 0.5f) == (t >= 0.5f);
+    default: return 0;
+  }
+}
+
+// With respect to the unit's input, whatever its activation.
+inline float loss_gradient(int loss, float y, float t) {
+  if (loss == CLASSIFICATION_MULTINOMIAL || loss == CLASSIFICATION_BINARY) return 0;
+  if (loss == LINEAR_ERROR) return 1;
+  return loss == CROSS_ENTROPY_BINARY && t < 0 ? 0 : y - t;
+}
+
+struct Scoring {
+  int units;
+  bool softmax, labelled;  // a labelled case has one target: the index of its class
+  int loss, metric;
+  float gradient_scale;
+};
+
+// `input(unit)` reads the case and `emit(unit, output, gradient)` takes the results. `totals` gains loss and metric.
+template <class Team, class Input, class Emit>
+inline void score_case(Scoring how, Team team, Input input, const float* targets, Emit emit, double* totals) {
+  float top = -LARGEST_FLOAT, normaliser = 1;
+  int winner = how.units;  // the first of the largest
+  if (how.softmax) {
+    float own_top = -LARGEST_FLOAT, sum = 0;
+    for (int unit = team.rank; unit < how.units; unit += team.size)
+      if (const float x = input(unit); x > own_top) own_top = x, winner = unit;
+    top = team.max(own_top);
+    winner = team.min(own_top == top ? winner : how.units);
+    for (int unit = team.rank; unit < how.units; unit += team.size) sum += expf(input(unit) - top);
+    normaliser = 1 / team.sum(sum);
+  }
+  const bool scored = how.loss != NO_LOSS;
+  const int label = scored && how.labelled ? int(targets[0]) : -1;
+  float loss = 0, metric = 0, counted = 0;
+  for (int unit = team.rank; unit < how.units; unit += team.size) {
+    const float y = how.softmax ? expf(input(unit) - top) * normaliser : input(unit);
+    const float t = !scored || how.labelled ? float(unit == label) : targets[unit];
+    emit(unit, y, how.gradient_scale * loss_gradient(how.loss, y, t));
+    loss += loss_term(how.loss, y, t), metric += loss_term(how.metric, y, t), counted += t >= 0;
+  }
+  if (!scored) return;
+  loss = team.sum(loss), metric = team.sum(metric);
+  if (how.loss == CLASSIFICATION_BINARY || how.metric == CLASSIFICATION_BINARY) counted = team.sum(counted);
+  const auto value = [&](int kind, float sum) {
+    if (kind == CLASSIFICATION_MULTINOMIAL) return float(winner == label);
+    return kind == CLASSIFICATION_BINARY ? sum / larger(counted, 1.f) : sum;
+  };
+  if (team.rank == 0) totals[0] += value(how.loss, loss), totals[1] += value(how.metric, metric);
+}

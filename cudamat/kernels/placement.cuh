@@ -1,0 +1,17 @@
+// Where an element of a ROWS x COLUMNS product belongs in the output image.
+//
+// A row covers COLUMNS / OUT_PITCH pixels: several where a whole filter or image was flattened into it.
+// Where SCATTER is set, rows form a GRID_HEIGHT x GRID_WIDTH grid that takes every OUT_STEP-th pixel of the image.
+#pragma once
+#include "epilogue.cuh"
+
+struct Place { int pixel, channel; };
+
+inline Place place(u32 row, u32 column) {
+  if constexpr (SCATTER) {
+    const u32 image = row / (GRID_HEIGHT * GRID_WIDTH), y = row / GRID_WIDTH % GRID_HEIGHT, x = row % GRID_WIDTH;
+    row = (image * OUT_HEIGHT + OUT_TOP + y * OUT_STEP_Y) * OUT_WIDTH + OUT_LEFT + x * OUT_STEP_X;
+  }
+  if constexpr (COLUMNS == OUT_PITCH) return {int(row), int(column)};
+  return {int(row * (COLUMNS / OUT_PITCH) + column / OUT_PITCH), int(column % OUT_PITCH)};
+}

@@ -1,0 +1,12 @@
+// An epilogue on its own. Constants: In, PIXELS, V.
+#include "epilogue.cuh"
+
+extern "C" __global__ void pointwise(const In* x, const Epilogue epilogue) {
+  const Item<PIXELS, V> item;
+  if (!item.exists) return;
+  const auto loaded = load<V>(x + i64(item.pixel) * OUT_PITCH + item.channel);
+  float values[V];
+#pragma unroll
+  for (int i = 0; i < V; ++i) values[i] = loaded[i];
+  epilogue.write(item.pixel, item.channel, values);
+}

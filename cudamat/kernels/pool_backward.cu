@@ -1,0 +1,37 @@
+// A thread per V channels of an input pixel gathers from the windows that cover it, so no atomics are needed.
+#include "pool.cuh"
+
+constexpr int DOWN = smaller(ceil_div(R, STRIDE_Y), P), ACROSS = smaller(ceil_div(S, STRIDE_X), Q);
+
+extern "C" __global__ void pool_backward(const In* __restrict__ dy, const In* __restrict__ x, const In* __restrict__ y,
+                                         const Winner* __restrict__ winners, const Epilogue epilogue) {
+  const Item<IMAGES * H * W, V> item;
+  if (!item.exists) return;
+  const int image = item.pixel / (H * W), row = item.pixel / W % H + PAD_Y, column = item.pixel % W + PAD_X;
+  const auto operands = epilogue.fetch<V>(item.pixel, item.channel);
+  Vector<In, V> own;
+  if constexpr (KIND == EVERY_MAXIMUM) own = load<V>(x + i64(item.pixel) * OUT_PITCH + item.channel);
+  float sums[V] = {};
+#pragma unroll UNROLLED
+  for (int window = 0; window < DOWN * ACROSS; ++window) {
+    const int p = smaller(int(u32(row) / STRIDE_Y), P - 1) - window / ACROSS;
+    const int q = smaller(int(u32(column) / STRIDE_X), Q - 1) - window % ACROSS;
+    const int r = row - p * STRIDE_Y, s = column - q * STRIDE_X;
+    const bool covers = (p >= 0) & (q >= 0) & (r < R) & (s < S);
+    const i64 at = i64((image * P + p) * Q + q) * OUT_PITCH + item.channel;
+    Vector<In, V> gradient = {}, maximum = {};
+    Winners found = {};
+    if (covers) {
+      gradient = load<V>(dy + at);
+      if constexpr (KIND == EVERY_MAXIMUM) maximum = load<V>(y + at);
+      if constexpr (KIND == FIRST_MAXIMUM) found = *reinterpret_cast<const Winners*>(winners + at);
+    }
+    const float share = KIND == AVERAGE && covers ? 1 / window_area(p, q) : 0;
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      if constexpr (KIND == AVERAGE) sums[i] += share * gradient[i];
+      else if (KIND == EVERY_MAXIMUM ? own[i] == maximum[i] : found.tap[i] == r * S + s) sums[i] += gradient[i];
+    }
+  }
+  epilogue.write(item.pixel, item.channel, sums, operands);
+}

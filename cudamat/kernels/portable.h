@@ -1,0 +1,17 @@
+// The `.h` files here hold arithmetic that both back ends compile: NVRTC for the GPU, and the C++ compiler for the CPU.
+#pragma once
+#ifndef __CUDACC_RTC__
+#include <math.h>
+#endif
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+constexpr float LARGEST_FLOAT = 3.402823466e38f;
+
+template <class T> constexpr T smaller(T a, T b) { return b < a ? b : a; }
+template <class T> constexpr T larger(T a, T b) { return a < b ? b : a; }
+template <class T> constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }

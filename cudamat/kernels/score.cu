@@ -1,0 +1,26 @@
+// Softmax, loss, metric and gradient in one pass, a block per case. Units are numbered [channel][pixel], as in
+// data files. The constants come from ops/losses.py.
+#include "losses.h"
+
+struct Block {
+  static constexpr int size = THREADS;
+  int rank;
+
+  float sum(float value) const { return across_block<THREADS>(value, [](float a, float b) { return a + b; }); }
+  float max(float value) const { return across_block<THREADS>(value, [](float a, float b) { return larger(a, b); }); }
+  int min(int value) const { return across_block<THREADS>(value, [](int a, int b) { return smaller(a, b); }); }
+};
+
+extern "C" __global__ __launch_bounds__(THREADS) void score(const In* __restrict__ x, const float* __restrict__ targets,
+                                                            In* output, Gradient* gradient, double* totals) {
+  constexpr int UNITS = CHANNELS * PIXELS;
+  const i64 row = blockIdx.x;
+  const auto offset = [&](u32 unit) { return (row * PIXELS + unit % PIXELS) * PITCH + unit / PIXELS; };
+  const auto emit = [&](int unit, float y, float dx) {
+    if constexpr (HAS_OUTPUT) output[offset(unit)] = narrow<In>(y);
+    if constexpr (HAS_GRADIENT) gradient[offset(unit)] = narrow<Gradient>(dx);
+  };
+  for (int padding = UNITS + threadIdx.x; padding < PITCH * PIXELS; padding += THREADS) emit(padding, 0, 0);
+  score_case({UNITS, SOFTMAX, LABELLED, LOSS, METRIC, GRADIENT_SCALE}, Block{int(threadIdx.x)},
+             [&](int unit) { return widen(x[offset(unit)]); }, targets + row * TARGET_PITCH, emit, totals + 2 * row);
+}

@@ -1,0 +1,35 @@
+// Adds up PARTS matrices of ROWS x COLUMNS, always in the same order. With no parts, the sum is zero.
+// Each of GROUPS (blockIdx.y) takes a share of the parts and writes ROWS rows of its own.
+// A block is ACROSS threads of V columns each, by DOWN threads that share the parts. Constants: those, and In.
+#include "placement.cuh"
+
+constexpr i64 ITEMS = i64(ROWS) * (COLUMNS / V);
+
+extern "C" __global__ __launch_bounds__(ACROSS * DOWN) void sum_parts(const In* __restrict__ parts, const Epilogue epilogue) {
+  const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
+  const auto item = Count<ITEMS + ACROSS>(blockIdx.x) * ACROSS + across;
+  const int first = i64(PARTS) * blockIdx.y / GROUPS, last = i64(PARTS) * (blockIdx.y + 1) / GROUPS;
+  float sums[V] = {};
+  if (item < ITEMS) {
+#pragma unroll 8
+    for (int part = first + down; part < last; part += DOWN) {
+      const auto loaded = load<V>(parts + (part * ITEMS + item) * V);
+#pragma unroll
+      for (int i = 0; i < V; ++i) sums[i] += loaded[i];
+    }
+  }
+  if constexpr (DOWN > 1) {
+    __shared__ float shared[V][DOWN * ACROSS];
+#pragma unroll
+    for (int half = DOWN / 2; half; half /= 2) {  // DOWN is a power of two; each round writes slots of its own
+      if (down >= half && down < 2 * half)
+        for (int i = 0; i < V; ++i) shared[i][threadIdx.x] = sums[i];
+      __syncthreads();
+      if (down < half)
+        for (int i = 0; i < V; ++i) sums[i] += shared[i][threadIdx.x + half * ACROSS];
+    }
+  }
+  if (down || item >= ITEMS) return;
+  const Place at = place(blockIdx.y * ROWS + item / (COLUMNS / V), item % (COLUMNS / V) * V);
+  epilogue.write(at.pixel, at.channel, sums);
+}

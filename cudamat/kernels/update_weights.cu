@@ -1,0 +1,42 @@
+// One optimizer step for many tensors, a block per span. It also writes the 16-bit weights for the next step.
+// Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, and Rounded, which is float where there is no 16-bit copy.
+#include "update_rule.h"
+
+extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
+    const Span* spans, const Rule* rules, const Pace* paces, const float* __restrict__ gradients,
+    float* __restrict__ weights, float* __restrict__ velocities, float* __restrict__ histories, Rounded* __restrict__ rounded) {
+  const Span span = spans[blockIdx.x];
+  const Rule rule = rules[span.tensor];
+  const Pace pace = paces[span.tensor];
+  const int method = HAS_HISTORY ? rule.method : SGD;
+  const i64 first = span.start + 4 * threadIdx.x, end = span.start + span.length;
+  const auto write_weights = [&](i64 at, const float (&values)[4]) {
+    store(weights + at, values);
+    if constexpr (!is_same<Rounded, float>) store(rounded + at, values);
+  };
+  float squares = 0;
+#pragma unroll 2
+  for (i64 at = first; at < end; at += 4 * THREADS) {
+    const auto old_weights = load<4>(weights + at), old_velocities = load<4>(velocities + at);
+    const auto gradient = LOOK_AHEAD ? Vector<float, 4>{} : load<4>(gradients + at);
+    const auto old_histories = method == SGD ? Vector<float, 4>{} : load<4>(histories + at);
+    float weight[4], velocity[4], history[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      weight[i] = old_weights[i], velocity[i] = old_velocities[i], history[i] = old_histories[i];
+      if constexpr (LOOK_AHEAD) look_ahead(pace, weight[i], velocity[i]);
+      else update(method, rule, pace, gradient[i], weight[i], velocity[i], history[i]);
+      squares += weight[i] * weight[i];
+    }
+    write_weights(at, weight);
+    store(velocities + at, velocity);
+    if (method != SGD) store(histories + at, history);
+  }
+  if (LOOK_AHEAD || !bounds_norm(rule, pace)) return;
+  const float factor = norm_factor(rule, across_block<THREADS>(squares, [](float a, float b) { return a + b; }));
+  if (factor == 1) return;
+  for (i64 at = first; at < end; at += 4 * THREADS) {
+    const auto unscaled = load<4>(weights + at);
+    write_weights(at, {factor * unscaled[0], factor * unscaled[1], factor * unscaled[2], factor * unscaled[3]});
+  }
+}

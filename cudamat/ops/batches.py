@@ -1,0 +1,91 @@
+"""Makes each step's batch from rows kept on the device, so that the host has nothing to do per step."""
+
+import math
+from typing import NamedTuple
+
+from cudamat.cpu import loops
+from cudamat.ops.epilogue import PLAIN, Epilogue
+from cudamat.ops.images import THREADS, blocks_for, check_images, vector_width
+from cudamat.runtime.dtypes import FLOAT32, INT32, UINT8
+from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.kernel import specialise
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
+
+
+class Cropping(NamedTuple):
+    """A stored row is [channel][y][x]. Its centre is cut out, or a random place; `flip` mirrors half the cases."""
+
+    channels: int
+    stored_height: int
+    stored_width: int
+    height: int
+    width: int
+    translate: bool = False
+    flip: bool = False
+
+
+class Source(NamedTuple):
+    """Step s takes the `rows` listed in line s % lines of `order`, and makes them (x - mean) / deviation.
+
+    The two statistics have a value per channel, or per stored element. `key` seeds the crops.
+    """
+
+    rows: Buffer
+    order: Buffer
+    step: Buffer
+    cropping: Cropping
+    mean: Buffer | None = None
+    deviation: Buffer | None = None
+    key: int = 0
+
+
+def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
+    """`out` has the crop's shape, or is flat: (cases, 1, 1, size), in the stored order."""
+    rows, order, step, cropping, mean, deviation, key = source
+    _check(source, out)
+    epilogue.check("batch", out)
+    per_channel = mean is not None and mean.length == cropping.channels
+    if not out.device.is_gpu:
+        return [HostLaunch(loops.gather_batch, (source, per_channel, out, epilogue), [out])]
+    vector = vector_width(out)
+    kernel = specialise(
+        "gather_batch",
+        In=rows.dtype,
+        V=vector,
+        BATCH=out.shape[0],
+        OUT_PIXELS=out.shape[1] * out.shape[2],
+        NORMALISED=mean is not None,
+        PER_CHANNEL=per_channel,
+        **{name.upper(): value for name, value in cropping._asdict().items()},
+        **epilogue.constants(out),
+    )
+    arguments = rows, order, order.shape[0], step, mean, deviation, key, epilogue.argument(out)
+    return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, arguments, [out])]
+
+
+def count_step(step: Buffer) -> list[Launch]:
+    """Adds 1 to the int64 counter that batches and dropout masks follow."""
+    if not step.device.is_gpu:
+        return [HostLaunch(loops.count_step, (step,), [step])]
+    return [KernelLaunch(specialise("count_step"), 1, 1, (step,), [step])]
+
+
+def _check(source: Source, out: Buffer) -> None:
+    channels, stored_height, stored_width, height, width = source.cropping[:5]
+    cases, stored_size = source.order.shape[1], math.prod(source.cropping[:3])
+    is_flat = out.shape[1:3] == (1, 1)
+    check_images(
+        "batch", out, (cases, 1, 1, channels * height * width) if is_flat else (cases, height, width, channels)
+    )
+    if (
+        source.rows.shape[1:] != (stored_size,)
+        or source.rows.dtype not in (UINT8, FLOAT32)
+        or source.order.dtype is not INT32
+    ):
+        raise ShapeError(f"batch: rows {source.rows} in the order {source.order} do not fit {source.cropping}")
+    if height > stored_height or width > stored_width:
+        raise ShapeError(f"batch: a {height}x{width} crop does not fit a {stored_height}x{stored_width} image")
+    sizes = {statistic and statistic.length for statistic in (source.mean, source.deviation)}
+    if sizes not in ({None}, {channels}, {stored_size}):
+        raise ShapeError(f"batch: mean {source.mean} and deviation {source.deviation} do not fit {source.cropping}")

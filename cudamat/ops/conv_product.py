@@ -1,0 +1,80 @@
+"""A convolution or one of its gradients, described as the matrix product of `conv_product.cuh`."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from cudamat.ops.sums import Target
+from cudamat.runtime.kernel import Constant
+from cudamat.runtime.memory import Buffer
+from cudamat.runtime.tensor_map import Traversal
+
+
+class Mode(IntEnum):
+    FORWARD = 0
+    INPUT_GRADIENT = 1
+    WEIGHT_GRADIENT = 2
+
+
+class Patches(NamedTuple):
+    """Windows of `size` on `image`, one for each point of `grid`, the first at `origin`; each pair is (y, x)."""
+
+    image: Buffer
+    grid: tuple[int, int]
+    size: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    origin: tuple[int, int] = (0, 0)
+
+    @property
+    def points(self) -> int:
+        return self.image.shape[0] * self.grid[0] * self.grid[1]
+
+    @property
+    def taps(self) -> int:
+        return self.size[0] * self.size[1]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether the patches are just the image's pixels."""
+        return self[1:] == (self.image.shape[1:3], (1, 1), (1, 1), (0, 0))
+
+    @property
+    def traversal(self) -> Traversal:
+        upper_y, upper_x = (
+            self.origin[axis] + (self.grid[axis] - 1) * self.stride[axis] - (self.image.shape[1 + axis] - 1)
+            for axis in (0, 1)
+        )
+        return Traversal(self.origin[::-1], (upper_x, upper_y), self.stride[::-1])
+
+
+class Taps(NamedTuple):
+    """Which of a filter's `count` taps an input gradient uses: `first`, and steps from it."""
+
+    count: int = 1
+    first: int = 0
+    step_y: int = 0
+    step_x: int = 0
+
+
+class Product(NamedTuple):
+    """`other` is the filters or, for a weight gradient, the output's gradient."""
+
+    mode: Mode
+    patches: Patches
+    other: Buffer
+    target: Target
+    filter_taps: Taps = Taps()
+
+    def constants(self) -> dict[str, Constant]:
+        image, grid, size, stride, origin = self.patches
+        names = ("IMAGES", "H", "W", "C", "P", "Q", "R", "S", "STRIDE_Y", "STRIDE_X", "ORIGIN_Y", "ORIGIN_X")
+        sizes = (*image.shape[:3], image.pitch, *grid, *size, *stride, *origin)
+        has_filters = self.mode is not Mode.WEIGHT_GRADIENT
+        return {
+            "MODE": self.mode,
+            "In": image.dtype,
+            **dict(zip(names, sizes, strict=True)),
+            **dict(zip(("FILTER_TAPS", "FIRST_TAP", "TAP_STEP_Y", "TAP_STEP_X"), self.filter_taps, strict=True)),
+            "FILTERS": self.other.shape[0] if has_filters else self.target.rows,
+            "DY_PITCH": 4 if has_filters else self.other.pitch,
+            **self.target.constants(),
+        }

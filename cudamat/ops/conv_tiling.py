@@ -1,0 +1,132 @@
+"""Chooses a convolution's tier, tile and split, by an estimate of its time in clock cycles."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cudamat.ops.conv_product import Mode, Product
+from cudamat.ops.images import ceil_div
+from cudamat.runtime.gpu import Gpu, Tier
+from cudamat.runtime.tensor_map import MAX_TAP
+
+SLAB = 64  # the depth of a wgmma step, and the width of a box of the copy engine
+FEWEST_WGMMA_CHANNELS = 32  # with fewer, most of a slab is padding and `mma` is faster
+MOST_STAGES = 8
+RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
+
+# (rows, columns), and for `mma` how many of the four warps lie side by side. A warp's width is a multiple of 32.
+WGMMA_TILES = [(r, c) for r in (64, 128, 256) for c in (32, 64, 96, 128, 192, 256) if r * c <= 128 * 256]
+MMA_TILES = {
+    **{(128, 128): 2, (128, 96): 1, (128, 64): 1, (128, 32): 1, (96, 128): 2, (96, 64): 2},
+    **{(64, 128): 2, (64, 96): 1, (64, 64): 2, (64, 32): 1, (32, 128): 4, (32, 64): 2, (16, 128): 4},
+}
+FMA_TILES = [(128, 128), (128, 64), (64, 128), (64, 64)]
+
+# Rough rates of one multiprocessor, per cycle, and fixed costs in cycles. Only their ratios matter.
+PRODUCTS_PER_CYCLE = {Tier.WGMMA: 1800, Tier.MMA: 1000, Tier.FMA: 100}
+LOADED_BYTES_PER_CYCLE = {Tier.WGMMA: 45, Tier.MMA: 25, Tier.FMA: 25}
+WRITTEN_PER_CYCLE, SUMMED_BYTES_PER_CYCLE = 10, 12
+SHORTEST_STEP, TILE_START, EXTRA_LAUNCH = 200, 1200, 4000
+
+
+class Tiling(NamedTuple):
+    tier: Tier
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    stage_bytes: int
+    resident: int = 1  # blocks per multiprocessor, where the kernel is persistent
+    splits: int = 1
+
+    def extent(self, product: Product) -> tuple[int, int]:
+        """The tiles in one split, and the steps through the whole depth."""
+        patches, target = product.patches, product.target
+        channels = patches.image.pitch
+        length = patches.taps * (ceil_div(channels, SLAB) * SLAB if self.tier is Tier.WGMMA else channels)
+        columns, depth = (length, patches.points) if product.mode is Mode.WEIGHT_GRADIENT else (target.columns, length)
+        return ceil_div(target.rows, self.rows) * ceil_div(columns, self.columns), ceil_div(depth, self.depth)
+
+
+def choose_tiling(gpu: Gpu, product: Product, tf32: bool) -> Tiling:
+    return min(tilings(gpu, product, tf32), key=lambda tiling: _cycles(gpu, product, tiling))
+
+
+def tilings(gpu: Gpu, product: Product, tf32: bool) -> Iterator[Tiling]:
+    """Every tiling worth considering."""
+    tier = _tier(gpu, product, tf32)
+    for tiling in _wgmma_tilings(gpu, product) if tier is Tier.WGMMA else _panel_tilings(gpu, product, tier):
+        tiles, steps = tiling.extent(product)
+        filling = {blocks * gpu.chip.multiprocessors // tiles for blocks in (1, 2, 3, 4)}
+        for splits in sorted({1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64} | filling):
+            if splits == 1 or 1 < splits <= min(steps // 2, max(filling)):
+                yield tiling._replace(splits=splits)
+
+
+def _tier(gpu: Gpu, product: Product, tf32: bool) -> Tier:
+    """The forced tier, or else the fastest; but a slower one where that cannot do this product."""
+    allowed = gpu.chip.tiers[gpu.chip.tiers.index(gpu.forced_tier) :] if gpu.forced_tier else gpu.chip.tiers
+    image = product.patches.image
+    if image.dtype.itemsize == 4:
+        return Tier.MMA if tf32 and Tier.MMA in allowed else Tier.FMA
+    is_worthwhile = gpu.forced_tier or image.pitch >= FEWEST_WGMMA_CHANNELS
+    if allowed[0] is Tier.WGMMA and not (is_worthwhile and _suits_copy_engine(product)):
+        return Tier.MMA
+    return allowed[0]
+
+
+def _suits_copy_engine(product: Product) -> bool:
+    patches = product.patches
+    other_line = {
+        Mode.FORWARD: patches.image.pitch,
+        Mode.INPUT_GRADIENT: product.target.columns,
+        Mode.WEIGHT_GRADIENT: product.other.pitch,
+    }[product.mode]
+    is_aligned = patches.image.pitch % 8 == 0 and other_line % 8 == 0
+    return is_aligned and patches.traversal.is_expressible and max(patches.size) <= MAX_TAP
+
+
+def _wgmma_tilings(gpu: Gpu, product: Product) -> Iterator[Tiling]:
+    for rows, columns in WGMMA_TILES:
+        if product.mode is Mode.WEIGHT_GRADIENT and columns % SLAB:
+            continue
+        loaded_columns = columns if product.mode is Mode.FORWARD else ceil_div(columns, SLAB) * SLAB
+        stage_bytes = (rows + loaded_columns) * SLAB * 2 + 16  # and two barriers
+        resident = 2 if rows * columns <= 128 * 64 else 1
+        room = (gpu.chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+        if room // stage_bytes >= 3:
+            yield Tiling(Tier.WGMMA, rows, columns, SLAB, min(room // stage_bytes, MOST_STAGES), stage_bytes, resident)
+
+
+def _panel_tilings(gpu: Gpu, product: Product, tier: Tier) -> Iterator[Tiling]:
+    itemsize = product.patches.image.dtype.itemsize
+    depth = 64 // itemsize
+    stages = 3 if gpu.chip.capability >= 80 else 2
+
+    def panel_bytes(size: int, transposed: bool) -> int:
+        return depth * (size + 8) * itemsize if transposed else size * (depth * itemsize + 16)
+
+    for rows, columns in MMA_TILES if tier is Tier.MMA else FMA_TILES:
+        a, b = (
+            panel_bytes(rows, product.mode is Mode.WEIGHT_GRADIENT),
+            panel_bytes(columns, product.mode is not Mode.FORWARD),
+        )
+        yield Tiling(tier, rows, columns, depth, stages, a + b)
+
+
+def _cycles(gpu: Gpu, product: Product, tiling: Tiling) -> float:
+    tiles, steps = tiling.extent(product)
+    itemsize, area, cores = product.patches.image.dtype.itemsize, tiling.rows * tiling.columns, gpu.chip.multiprocessors
+    multiplying = area * tiling.depth / PRODUCTS_PER_CYCLE[tiling.tier]
+    loading = (tiling.rows + tiling.columns) * tiling.depth * itemsize / LOADED_BYTES_PER_CYCLE[tiling.tier]
+    if tiling.tier is Tier.WGMMA:
+        step, together = max(multiplying, loading), tiling.resident
+    else:  # the same threads load and multiply, and several blocks hide each other's waits
+        step, together = multiplying + loading / 2, 2 if area > 64 * 128 else 4
+    waves, own_steps = ceil_div(tiles * tiling.splits, cores), ceil_div(steps, tiling.splits)
+    busy = waves * (own_steps * step + area / WRITTEN_PER_CYCLE)
+    waiting = ceil_div(waves, together) * (
+        TILE_START + own_steps * max(SHORTEST_STEP * (1 if tiling.tier is Tier.WGMMA else 2) - step, 0)
+    )
+    part_bytes = 4 * product.target.rows * product.target.columns
+    summing = EXTRA_LAUNCH + 2 * tiling.splits * part_bytes / (SUMMED_BYTES_PER_CYCLE * cores)
+    return busy + waiting + (summing if tiling.splits > 1 else 0)

@@ -1,0 +1,77 @@
+"""How network ops lay out their operands: (images, height, width, channels), filters included.
+
+On a GPU the channels are padded, so that every pixel can be read in wide vectors. Every op writes zeros there.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cudamat.runtime.dtypes import FLOAT32, DType
+from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.memory import Buffer, Device
+
+MOST_PIXELS = 2**31 - 2**16  # pixel numbers and offsets within a case are 32-bit; all other offsets are 64-bit
+THREADS = 256  # per block, in kernels that have a thread per vector
+
+
+class Window(NamedTuple):
+    """A sliding window; each field is (y, x). A ragged remainder of the image is dropped."""
+
+    size: tuple[int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+
+    def positions(self, height: int, width: int) -> tuple[int, int]:
+        if min(self.size + self.stride) < 1 or min(self.padding) < 0:
+            raise ShapeError(
+                f"size {self.size} and stride {self.stride} must be positive, and padding {self.padding} 0 or more"
+            )
+        rows, columns = (
+            (extent + 2 * padding - size) // stride + 1
+            for extent, size, stride, padding in zip((height, width), *self, strict=True)
+        )
+        if min(rows, columns) < 1:
+            raise ShapeError(
+                f"a {self.size[0]}x{self.size[1]} window with padding {self.padding} does not fit a {height}x{width} image"
+            )
+        return rows, columns
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def pitch_of(device: Device, channels: int) -> int:
+    if not device.is_gpu:
+        return channels
+    return 4 if channels <= 4 else ceil_div(channels, 8) * 8
+
+
+def images(device: Device, shape: Sequence[int], dtype: DType) -> Buffer:
+    """A temporary in this layout."""
+    return device.temporary(shape, dtype, pitch_of(device, shape[-1]))
+
+
+def pixels_of(buffer: Buffer) -> int:
+    return math.prod(buffer.shape[:-1])
+
+
+def vector_width(*buffers: Buffer) -> int:
+    """The channels per thread that make 16 bytes of the narrowest of these buffers, if the pitch allows."""
+    return 8 if buffers[0].pitch % 8 == 0 and min(buffer.dtype.itemsize for buffer in buffers) <= 2 else 4
+
+
+def blocks_for(out: Buffer, vector: int) -> int:
+    return ceil_div(out.length // vector, THREADS)
+
+
+def check_images(op: str, buffer: Buffer, shape: Sequence[int] | None = None, dtype: DType | None = None) -> None:
+    if len(buffer.shape) != 4 or min(buffer.shape) < 1 or buffer.pitch != pitch_of(buffer.device, buffer.shape[3]):
+        raise ShapeError(f"{op}: {buffer} with pitch {buffer.pitch} is not a batch of images")
+    if (shape and buffer.shape != tuple(shape)) or (dtype and buffer.dtype is not dtype):
+        raise ShapeError(f"{op}: expected {dtype or buffer.dtype}{list(shape or buffer.shape)}, but got {buffer}")
+    if max(pixels_of(buffer), buffer.length // buffer.shape[0]) > MOST_PIXELS:
+        raise ShapeError(f"{op}: {buffer} has over {MOST_PIXELS:,} pixels in all, or values in one case")
+    if not buffer.device.is_gpu and buffer.dtype is not FLOAT32:
+        raise ShapeError(f"{op}: the CPU computes in float32, not {buffer.dtype}")

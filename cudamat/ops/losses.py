@@ -1,0 +1,89 @@
+"""Softmax, losses and metrics. They span a whole case, whose units are numbered [channel][y][x] as in data files."""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+from cudamat.cpu import loops
+from cudamat.ops.images import check_images
+from cudamat.runtime.dtypes import FLOAT32, FLOAT64
+from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.kernel import specialise
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
+
+
+class Loss(IntEnum):
+    """Any of these serves as a loss or as a metric. The classification ones have no gradient."""
+
+    NONE = -1
+    SQUARED_ERROR = 0
+    LINEAR_ERROR = 1
+    CROSS_ENTROPY_MULTINOMIAL = 2
+    CROSS_ENTROPY_BINARY = 3
+    CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED = 4
+    CLASSIFICATION_MULTINOMIAL = 5
+    CLASSIFICATION_BINARY = 6
+
+
+class Scoring(NamedTuple):
+    """A `labelled` case has one target, the index of its class; any other has one for each unit."""
+
+    softmax: bool
+    labelled: bool = False
+    loss: Loss = Loss.NONE
+    metric: Loss = Loss.NONE
+    gradient_scale: float = 1.0
+
+
+def softmax(x: Buffer, y: Buffer) -> list[Launch]:
+    check_images("softmax", y, x.shape, x.dtype)
+    return _launches(x, None, y, None, None, Scoring(softmax=True))
+
+
+def score(x: Buffer, targets: Buffer, totals: Buffer, scoring: Scoring, gradient: Buffer | None = None) -> list[Launch]:
+    """Adds each case's loss and metric to its row of `totals`, and writes the gradient.
+
+    `x` is the softmax's input if there is one, and else the layer's output. `targets` is (cases, 1, 1, width).
+    """
+    check_images("loss", targets, (x.shape[0], 1, 1, 1 if scoring.labelled else math.prod(x.shape[1:])), FLOAT32)
+    if totals.shape != (x.shape[0], 2) or totals.dtype is not FLOAT64:
+        raise ShapeError(f"loss: expected totals of float64[{x.shape[0]}, 2], but got {totals}")
+    if Loss.CLASSIFICATION_MULTINOMIAL in (scoring.loss, scoring.metric) and not (scoring.softmax and scoring.labelled):
+        raise ShapeError("loss: accuracy needs a softmax and class labels")
+    if gradient:
+        check_images("loss", gradient, x.shape)
+    return _launches(x, targets, None, gradient, totals, scoring)
+
+
+def _launches(
+    x: Buffer,
+    targets: Buffer | None,
+    y: Buffer | None,
+    gradient: Buffer | None,
+    totals: Buffer | None,
+    scoring: Scoring,
+) -> list[Launch]:
+    check_images("loss", x)
+    buffers, writes = (x, targets, y, gradient, totals), (y, gradient, totals)
+    if not x.device.is_gpu:
+        return [HostLaunch(loops.score, (*buffers, scoring), writes)]
+    threads = 32 if math.prod(x.shape[1:]) <= 128 else 256
+    kernel = specialise(
+        "score",
+        In=x.dtype,
+        Gradient=(gradient or x).dtype,
+        PIXELS=x.shape[1] * x.shape[2],
+        CHANNELS=x.shape[3],
+        PITCH=x.pitch,
+        TARGET_PITCH=targets.pitch if targets else 0,
+        THREADS=threads,
+        HAS_OUTPUT=y is not None,
+        HAS_GRADIENT=gradient is not None,
+        SOFTMAX=scoring.softmax,
+        LABELLED=scoring.labelled,
+        LOSS=scoring.loss,
+        METRIC=scoring.metric,
+        GRADIENT_SCALE=float(scoring.gradient_scale),
+    )
+    return [KernelLaunch(kernel, x.shape[0], threads, buffers, writes)]

@@ -1,0 +1,139 @@
+"""One optimizer for all of a network's tensors, with its schedules on the device. See `update_rule.h`."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from cudamat.cpu import loops
+from cudamat.ops.images import THREADS, ceil_div
+from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
+from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.kernel import specialise
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
+
+SPAN_LENGTH = 2048
+PACE_FIELDS = 4
+
+
+class Method(IntEnum):
+    SGD = 0
+    ADAGRAD = 1
+    RMSPROP = 2
+
+
+class Decay(IntEnum):
+    NONE = 0
+    INVERSE_T = 1
+    EXPONENTIAL = 2
+    LINEAR = 3
+    EXPONENTIAL_STEP = 4
+
+
+class Rule(NamedTuple):
+    """The fields of the C struct, in its order: the integers, then the floats."""
+
+    method: Method = Method.SGD
+    nesterov: bool = False
+    start_after: int = 0
+    decay: Decay = Decay.NONE
+    decay_timescale: int = 0
+    momentum_timescale: int = 0
+    rate: float = 0.0
+    minimum_rate: float = 0.0
+    decay_factor: float = 1.0
+    initial_momentum: float = 0.0
+    final_momentum: float = 0.0
+    l2_decay: float = 0.0
+    gradient_clip: float = 0.0
+    norm_limit: float = 0.0
+    norm_constraint: float = 0.0
+    adagrad_delta: float = 1.0
+    rms_factor: float = 0.0
+
+    def words(self) -> np.ndarray:
+        integers = self._fields.index("rate")
+        return np.concatenate(
+            [np.array(self[:integers], np.int32), np.array(self[integers:], np.float32).view(np.int32)]
+        )
+
+
+class Tensor(NamedTuple):
+    """`units` runs of `unit_length` elements from `start` on. A norm limit applies to each run."""
+
+    start: int
+    units: int
+    unit_length: int
+    rule: Rule
+
+
+class State(NamedTuple):
+    """Flat float32 buffers of one layout. `histories` is for Adagrad and RMSProp; `rounded` is a 16-bit copy."""
+
+    gradients: Buffer
+    weights: Buffer
+    velocities: Buffer
+    histories: Buffer | None = None
+    rounded: Buffer | None = None
+
+
+class Optimizer:
+    """`steps` counts each tensor's steps, which its schedules follow."""
+
+    def __init__(self, state: State, tensors: Sequence[Tensor]) -> None:
+        self.state, self.tensors = state, list(tensors)
+        self._device = device = state.weights.device
+        for start, units, unit_length, rule in tensors:
+            is_aligned = not device.is_gpu or start % 4 == unit_length % 4 == 0
+            if start + units * unit_length > state.weights.length or not is_aligned:
+                raise ShapeError(f"optimizer: {units} x {unit_length} elements at {start} do not fit {state.weights}")
+            if rule.method is not Method.SGD and state.histories is None:
+                raise ShapeError(f"optimizer: {rule.method.name} needs a history buffer")
+        self.steps = device.zeros((len(tensors),), INT64)
+        self._paces = device.empty((len(tensors), PACE_FIELDS), FLOAT32)
+        self._rules = device.empty((len(tensors), len(Rule._fields)), INT32)
+        self.scale_rates(1.0)
+
+    def scale_rates(self, factor: float) -> None:
+        """From the next step on, every base rate is `factor` times the one in its rule."""
+        rules = [tensor.rule._replace(rate=tensor.rule.rate * factor) for tensor in self.tensors]
+        self._rules.upload(np.stack([rule.words() for rule in rules]))
+
+    def begin_step(self) -> list[Launch]:
+        """What comes before the forward pass: the schedules, and Nesterov's move."""
+        count, writes = len(self.tensors), (self.steps, self._paces)
+        arguments = self._rules, count, self.steps, self._paces
+        schedules: Launch
+        if self._device.is_gpu:
+            schedules = KernelLaunch(specialise("advance_schedules"), ceil_div(count, 32), 32, arguments, writes)
+        else:
+            schedules = HostLaunch(loops.advance_schedules, arguments, writes)
+        looking = [index for index, tensor in enumerate(self.tensors) if tensor.rule.nesterov]
+        return [schedules, *(self._update(looking, look_ahead=True) if looking else [])]
+
+    def finish_step(self) -> list[Launch]:
+        return self._update(range(len(self.tensors)), look_ahead=False)
+
+    def _update(self, indices: Sequence[int], look_ahead: bool) -> list[Launch]:
+        spans = self._device.array(np.concatenate([self._spans(index) for index in indices]), INT64)
+        state = self.state
+        arguments, writes = (spans, self._rules, self._paces, *state), state[1:]
+        if not self._device.is_gpu:
+            return [HostLaunch(loops.update_weights, (*arguments[:-1], look_ahead), writes)]
+        kernel = specialise(
+            "update_weights",
+            THREADS=THREADS,
+            LOOK_AHEAD=look_ahead,
+            HAS_HISTORY=state.histories is not None,
+            Rounded=(state.rounded or state.weights).dtype,
+        )
+        return [KernelLaunch(kernel, spans.shape[0], THREADS, arguments, writes)]
+
+    def _spans(self, index: int) -> np.ndarray:
+        start, units, unit_length, rule = self.tensors[index]
+        length = unit_length if rule.norm_limit > 0 or rule.norm_constraint > 0 else SPAN_LENGTH
+        end = start + units * unit_length
+        starts = np.arange(start, end, length, dtype=np.int64)
+        return np.stack([np.full_like(starts, index), starts, np.minimum(length, end - starts)], axis=1)

@@ -1,0 +1,112 @@
+"""Max and average pooling. Windows are cut to the image: padding never wins, and an average counts real pixels."""
+
+from enum import IntEnum
+
+from cudamat.cpu import loops
+from cudamat.ops.epilogue import PLAIN, Epilogue
+from cudamat.ops.images import THREADS, Window, blocks_for, check_images, images, vector_width
+from cudamat.runtime.dtypes import INT32, UINT8, DType
+from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.kernel import Kernel, specialise
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
+
+
+class Kind(IntEnum):
+    """What a window yields, and so which of its pixels get the gradient."""
+
+    AVERAGE = 0
+    EVERY_MAXIMUM = 1
+    FIRST_MAXIMUM = 2  # GPU only: for 16-bit floats, where rounding makes false ties
+
+
+def positions(window: Window, height: int, width: int) -> tuple[int, int]:
+    result = window.positions(height, width)
+    if any(padding >= size for padding, size in zip(window.padding, window.size, strict=True)):
+        raise ShapeError(f"a pool's padding {window.padding} must be smaller than its window {window.size}")
+    return result
+
+
+def winners_for(y: Buffer, window: Window) -> Buffer:
+    """A temporary in which FIRST_MAXIMUM notes where each maximum was."""
+    return images(y.device, y.shape, _winner_type(window))
+
+
+def forward(
+    x: Buffer,
+    y: Buffer,
+    window: Window,
+    kind: Kind,
+    winners: Buffer | None = None,
+    positive_only: bool = False,
+    epilogue: Epilogue = PLAIN,
+) -> list[Launch]:
+    """With `positive_only`, a maximum of 0 or less has no winner: the backward pass then includes a ReLU's."""
+    _check("pool", x, y, window, kind, winners)
+    epilogue.check("pool", y)
+    if not y.device.is_gpu:
+        return [HostLaunch(loops.pool_forward, (x, y, window, kind is Kind.AVERAGE, epilogue), [y])]
+    kernel, vector = _kernel("pool_forward", x, y, x, y, window, kind, positive_only, epilogue)
+    return [KernelLaunch(kernel, blocks_for(y, vector), THREADS, (x, winners, epilogue.argument(y)), [y, winners])]
+
+
+def backward(
+    dy: Buffer,
+    dx: Buffer,
+    window: Window,
+    kind: Kind,
+    x: Buffer | None = None,
+    y: Buffer | None = None,
+    winners: Buffer | None = None,
+    epilogue: Epilogue = PLAIN,
+) -> list[Launch]:
+    """EVERY_MAXIMUM needs `x` and `y`, as they were before any epilogue; FIRST_MAXIMUM needs `winners`."""
+    _check("pool gradient", dx, dy, window, kind, winners)
+    epilogue.check("pool gradient", dx)
+    if kind is Kind.EVERY_MAXIMUM:
+        assert x and y
+        check_images("pool gradient", x, dx.shape, dy.dtype)
+        check_images("pool gradient", y, dy.shape, dy.dtype)
+    if not dx.device.is_gpu:
+        return [HostLaunch(loops.pool_backward, (dy, x, y, dx, window, kind is Kind.AVERAGE, epilogue), [dx])]
+    kernel, vector = _kernel("pool_backward", dx, dy, dy, dx, window, kind, False, epilogue)
+    return [KernelLaunch(kernel, blocks_for(dx, vector), THREADS, (dy, x, y, winners, epilogue.argument(dx)), [dx])]
+
+
+def _winner_type(window: Window) -> DType:
+    return UINT8 if window.size[0] * window.size[1] < 256 else INT32
+
+
+def _check(op: str, large: Buffer, small: Buffer, window: Window, kind: Kind, winners: Buffer | None) -> None:
+    check_images(op, large)
+    check_images(op, small, (large.shape[0], *positions(window, *large.shape[1:3]), large.shape[3]))
+    if kind is Kind.FIRST_MAXIMUM:
+        assert winners
+        check_images(op, winners, small.shape, _winner_type(window))
+
+
+def _kernel(
+    name: str,
+    large: Buffer,
+    small: Buffer,
+    source: Buffer,
+    out: Buffer,
+    window: Window,
+    kind: Kind,
+    positive_only: bool,
+    epilogue: Epilogue,
+) -> tuple[Kernel, int]:
+    vector = vector_width(source, out)
+    names = ("IMAGES", "H", "W", "P", "Q", "R", "S", "STRIDE_Y", "STRIDE_X", "PAD_Y", "PAD_X")
+    sizes = (*large.shape[:3], *small.shape[1:3], *window.size, *window.stride, *window.padding)
+    kernel = specialise(
+        name,
+        In=source.dtype,
+        Winner=_winner_type(window),
+        V=vector,
+        KIND=kind,
+        POSITIVE_ONLY=positive_only,
+        **dict(zip(names, sizes, strict=True)),
+        **epilogue.constants(out),
+    )
+    return kernel, vector

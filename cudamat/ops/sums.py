@@ -1,0 +1,86 @@
+"""Sums of equal parts on the GPU, in a fixed order: what finishes a split product, and bias gradients."""
+
+from typing import NamedTuple
+
+from cudamat.ops.epilogue import PLAIN, Epilogue
+from cudamat.ops.images import THREADS, ceil_div
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.gpu import Gpu
+from cudamat.runtime.kernel import Constant, specialise
+from cudamat.runtime.launch import KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
+
+LOADS_PER_THREAD = 8  # in flight together; more parts than this are shared among threads
+
+
+class Scatter(NamedTuple):
+    """A `grid` of pixels that takes every `step`-th one of the output from `first` on; each is (y, x)."""
+
+    grid: tuple[int, int]
+    first: tuple[int, int]
+    step: tuple[int, int]
+
+
+class Target(NamedTuple):
+    """Where a rows x columns matrix goes: through `epilogue` into `out`. Columns count the padding."""
+
+    out: Buffer
+    rows: int
+    columns: int
+    epilogue: Epilogue = PLAIN
+    scatter: Scatter | None = None
+
+    def constants(self) -> dict[str, Constant]:
+        """For `placement.cuh`."""
+        grid, first, step = self.scatter or Scatter((1, 1), (0, 0), (1, 1))
+        names = (
+            "GRID_HEIGHT",
+            "GRID_WIDTH",
+            "OUT_TOP",
+            "OUT_LEFT",
+            "OUT_STEP_Y",
+            "OUT_STEP_X",
+            "OUT_HEIGHT",
+            "OUT_WIDTH",
+        )
+        image = self.out.shape[1:3] if self.scatter else (1, 1)
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "SCATTER": self.scatter is not None,
+            **dict(zip(names, grid + first + step + image, strict=True)),
+            **self.epilogue.constants(self.out),
+        }
+
+    def argument(self) -> tuple[object, ...]:
+        return self.epilogue.argument(self.out)
+
+    def in_parts(self, count: int) -> "Target":
+        """A float32 temporary for `count` partial sums of this matrix, one under the other."""
+        parts = self.out.device.temporary((count * self.rows, self.columns), FLOAT32)
+        return Target(parts, self.rows, self.columns)
+
+
+def sum_parts(parts: Buffer | None, count: int, target: Target) -> list[Launch]:
+    """target = the sum of the `count` matrices that lie one after another in `parts`."""
+    device = target.out.device
+    assert isinstance(device, Gpu)
+    vector = 8 if parts and parts.dtype.itemsize == 2 and target.out.pitch % 8 == 0 else 4
+    items = target.rows * target.columns // vector
+    enough_blocks = 4 * device.chip.multiprocessors
+    down = 1
+    while (
+        down * LOADS_PER_THREAD < count and down < THREADS // min(items, 8) and items * down < enough_blocks * THREADS
+    ):
+        down *= 2
+    across = min(items, max(THREADS // down, 1))
+    across = ceil_div(items, ceil_div(items, across))
+    blocks = ceil_div(items, across)
+    groups = min(enough_blocks // blocks, count // (down * LOADS_PER_THREAD))
+    groups = groups if groups >= 4 else 1
+
+    written = target.in_parts(groups) if groups > 1 else target
+    sizes = {"PARTS": count, "GROUPS": groups, "ACROSS": across, "DOWN": down, "V": vector}
+    kernel = specialise("sum_parts", In=parts.dtype if parts else FLOAT32, **sizes, **written.constants())
+    launch = KernelLaunch(kernel, (blocks, groups), across * down, (parts, written.argument()), [written.out])
+    return [launch, *(sum_parts(written.out, groups, target) if groups > 1 else [])]

@@ -1,0 +1,67 @@
+"""The ways an op can run, and what its tests need: operands, poisoned outputs, and a comparison that NaN fails."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+
+from cudamat.ops.images import pitch_of
+from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from cudamat.runtime.program import Program
+
+ROUNDING = {FLOAT32: 2.0**-23, FLOAT16: 2.0**-11, BFLOAT16: 2.0**-8}
+
+
+class Engine(NamedTuple):
+    device: Any
+    dtype: Any
+    tier: str = ""
+    tf32: bool = False
+
+    def __str__(self):
+        return "-".join(filter(None, [str(self.device), "tf32" if self.tf32 else self.dtype.name, self.tier]))
+
+    def put(self, values, dtype=None):
+        return self.device.array(values, dtype or self.dtype, pitch_of(self.device, values.shape[-1]))
+
+    def random(self, rng, shape, dtype=None):
+        """A buffer of normal numbers, and exactly those numbers in float64."""
+        dtype = dtype or self.dtype
+        values = dtype.decode(dtype.encode(rng.standard_normal(shape))).astype(np.float64)
+        return self.put(values, dtype), values
+
+    def poisoned(self, shape, dtype=None):
+        """All NaN, the padding too."""
+        dtype, pitch = dtype or self.dtype, pitch_of(self.device, shape[-1])
+        return self.device.array(np.full((*shape[:-1], pitch), np.nan), dtype).view(shape, pitch)
+
+
+CPU = Engine("cpu", FLOAT32)
+GPU_FLOAT32, GPU_BFLOAT16 = Engine("cuda", FLOAT32, "fma"), Engine("cuda", BFLOAT16, "fma")
+GPU_FLOAT16 = Engine("cuda", FLOAT16, "fma")
+ENGINES = [
+    CPU,
+    GPU_FLOAT32,
+    GPU_BFLOAT16,
+    Engine("cuda", FLOAT32, "mma", tf32=True),
+    *(Engine("cuda", dtype, tier) for dtype in (BFLOAT16, FLOAT16) for tier in ("mma", "wgmma")),
+]
+# For ops that have no tiers.
+each_type = pytest.mark.parametrize("engine", [CPU, GPU_FLOAT32, GPU_BFLOAT16, GPU_FLOAT16], indirect=True, ids=str)
+
+
+def run(launches):
+    Program(launches)()
+
+
+def assert_matches(buffer, expected, noise=2e-5):
+    """Right but for one rounding to the buffer's type, and `noise` of the typical value. Padding must be zero."""
+    whole = buffer.view((*buffer.shape[:-1], buffer.pitch)).download()
+    actual, padding = np.split(whole, [buffer.shape[-1]], axis=-1)
+    typical = np.sqrt(np.mean(np.square(expected)))
+    assert actual.shape == expected.shape
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(
+        actual, expected, rtol=1.01 * ROUNDING[buffer.dtype] + noise, atol=noise * typical + 1e-7
+    )
+    assert (padding == 0).all()
