@@ -1,0 +1,9 @@
+from cudamat.matrix.storage cimport Storage
+
+cdef Storage unary(int formula, Storage x, target, float scalar=*)
+cdef Storage binary(int formula, Storage x, val, target, float a=*, float keep=*, refusal=*)
+cdef Storage broadcast(int formula, int spread, Storage x, Storage vec, target, float a=*, float keep=*)
+cdef Storage reduction(int reducer, mat, axis, target, float scale=*, float keep=*, bint wants_index=*)
+cdef double total(int reducer, Storage x, Storage y=*) except? -1
+cdef Storage product(m1, m2, target, float alpha, float beta)
+cdef either(str name, value, str alias, other, default)

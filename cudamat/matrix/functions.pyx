@@ -1,0 +1,205 @@
+"""The functions of the cudamat API, and the checked operations that CUDAMatrix's methods share with them."""
+
+from cudamat.kernels cimport arguments as k
+from cudamat.kernels.arguments cimport Elementwise, Reduction, i64
+from cudamat.matrix.storage cimport Storage, TransposedCUDAMatrix
+from cudamat.ops cimport matrices
+
+from numbers import Real
+
+from cudamat.matrix import errors
+
+
+cdef inline bint is_real(value):
+    return isinstance(value, (float, int)) or isinstance(value, Real)
+
+
+cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, target, float a, float keep):
+    """An operand may be the target itself. One that only overlaps it is copied first."""
+    cdef Storage out = x if target is None else x.as_target(target, x.rows, x.columns)
+    if x.data() != out.data():
+        x = x.apart_from(out)
+    if v is not None and (spread != k.MATRIX or v.data() != out.data()):
+        v = v.apart_from(out)
+    cdef Elementwise op = Elementwise(x.data(), NULL, out.data(), x.rows, x.rows * x.columns, scalar, a, keep)
+    if v is not None:
+        op.v = v.data()
+    matrices.elementwise(x.device, formula, spread, op)
+    return out
+
+
+cdef Storage unary(int formula, Storage x, target, float scalar=0):
+    return apply(formula, k.SCALAR, x, None, scalar, target, 0, 0)
+
+
+cdef Storage binary(int formula, Storage x, val, target, float a=0, float keep=0, refusal=ValueError):
+    """`val` is a matrix or a number. The original raised `refusal` for anything else."""
+    if isinstance(val, Storage):
+        x.expect(val, x.rows, x.columns)
+        if formula != k.ASSIGN and x._transposed != (<Storage>val)._transposed:
+            raise errors.generate_exception(errors.TRANSPOSEDNESS)
+        return apply(formula, k.MATRIX, x, val, 0, target, a, keep)
+    if not is_real(val):
+        raise refusal(f"Value must be a CUDAMatrix or a real number, not {type(val).__name__}.")
+    return apply(formula, k.SCALAR, x, None, val, target, a, keep)
+
+
+cdef Storage broadcast(int formula, int spread, Storage x, Storage vec, target, float a=0, float keep=0):
+    x.refuse_transposed()
+    x.expect(vec, x.rows if spread == k.COLUMN else 1, 1 if spread == k.COLUMN else x.columns)
+    return apply(formula, spread, x, vec, 0, target, a, keep)
+
+
+cdef Storage stored(mat):
+    """The matrix behind a matrix or its `T`."""
+    if isinstance(mat, TransposedCUDAMatrix):
+        return (<TransposedCUDAMatrix>mat).parent
+    if not isinstance(mat, Storage):
+        raise TypeError(f"Expected a CUDAMatrix, but got {type(mat).__name__}.")
+    return mat
+
+
+cdef bint is_transposed(mat) noexcept:
+    return isinstance(mat, TransposedCUDAMatrix) or (<Storage>mat)._transposed
+
+
+cdef Storage reduction(int reducer, mat, axis, target, float scale=1, float keep=0, bint wants_index=False):
+    cdef Storage x = stored(mat)
+    if axis != 0 and axis != 1:
+        raise ValueError(f"The axis must be 0 or 1, not {axis!r}.")
+    if reducer != k.SUM:
+        x.refuse_transposed()
+    cdef bint of_columns = (axis == 0) != is_transposed(mat)
+    cdef i64 count = x.columns if of_columns else x.rows, length = x.rows if of_columns else x.columns
+    cdef Storage out = x.as_target(target, 1 if axis == 0 else count, count if axis == 0 else 1)
+    x = x.apart_from(out)
+    cdef Reduction op = Reduction(x.data(), NULL, out.data(), count, length, x.rows if of_columns else 1,
+                                  1 if of_columns else x.rows, scale, keep, wants_index)
+    matrices.reduce(x.device, reducer, op)
+    return out
+
+
+cdef double total(int reducer, Storage x, Storage y=None) except? -1:
+    cdef Storage out = x.blank(1, 1)
+    cdef Reduction op = Reduction(x.data(), NULL, out.data(), 1, x.rows * x.columns, 0, 1, 1, 0, False)
+    if y is not None:
+        op.y = y.data()
+    matrices.reduce(x.device, reducer, op)
+    return out.asarray().item()
+
+
+cdef Storage product(m1, m2, target, float alpha, float beta):
+    cdef Storage a = stored(m1), b = stored(m2)
+    cdef bint flip_a = is_transposed(m1), flip_b = is_transposed(m2)
+    cdef i64 m = a.columns if flip_a else a.rows, depth = a.rows if flip_a else a.columns
+    cdef i64 n = b.rows if flip_b else b.columns
+    a.expect(b, n if flip_b else depth, depth if flip_b else n)
+    cdef Storage out = a.as_target(target, m, n)
+    a, b = a.apart_from(out), b.apart_from(out)
+    matrices.gemm(a.device, flip_a, flip_b, m, n, depth, alpha, a.data(), b.data(), 0 if target is None else beta, out.data())
+    return out
+
+
+cdef either(str name, value, str alias, other, default):
+    """An argument that the two originals spell differently."""
+    if value is not None and other is not None:
+        raise TypeError(f"'{name}' and '{alias}' are the same argument; give only one.")
+    return value if value is not None else other if other is not None else default
+
+
+def dot(m1, m2, *arguments, **keywords):
+    """dot(m1, m2, target=None, beta=0, alpha=1), or the fork's dot(m1, m2, mult=1, target=None, scale_targets=0).
+
+    Returns beta * target + alpha * m1 * m2, in `target` or a new matrix.
+    """
+    is_forks = arguments and is_real(arguments[0])
+    return (forks_dot if is_forks else upstream_dot)(m1, m2, *arguments, **keywords)
+
+
+def upstream_dot(m1, m2, target=None, beta=None, alpha=None, *, mult=None, scale_targets=None):
+    return product(m1, m2, target, either("alpha", alpha, "mult", mult, 1), either("beta", beta, "scale_targets", scale_targets, 0))
+
+
+def forks_dot(m1, m2, mult, target=None, scale_targets=None, *, alpha=None, beta=None):
+    return upstream_dot(m1, m2, target, beta, alpha, mult=mult, scale_targets=scale_targets)
+
+
+def vdot(m1, m2):
+    """The sum of the elementwise products of two matrices with equally many elements."""
+    cdef Storage x = stored(m1), y = stored(m2)
+    if is_transposed(m1) != is_transposed(m2):
+        raise errors.generate_exception(errors.TRANSPOSEDNESS)
+    if x.rows * x.columns == y.rows * y.columns:
+        x.expect(y, y.rows, y.columns)
+    else:
+        x.expect(y, x.rows, x.columns)
+    return total(k.SUM_OF_PRODUCTS, x, y)
+
+
+def sum(mat, axis, target=None, mult=1.0):
+    """`mult` times the sums of the columns (axis 0) or of the rows (axis 1)."""
+    return reduction(k.SUM, mat, axis, target, mult)
+
+
+def mean(mat, axis, target=None):
+    cdef Storage x = stored(mat)
+    length = x.rows if (axis == 0) != is_transposed(mat) else x.columns
+    return reduction(k.SUM, mat, axis, target, 1.0 / length if length else float("nan"))
+
+
+def log(Storage mat not None, *arguments, **keywords):
+    """log(mat, target=None), or the fork's log(mat, tiny=0, target=None), which is ln(mat + tiny)."""
+    return (forks_log if arguments and is_real(arguments[0]) else upstream_log)(mat, *arguments, **keywords)
+
+
+def upstream_log(mat, target=None, *, tiny=0.0):
+    return unary(k.LOG, mat, target, tiny)
+
+
+def forks_log(mat, tiny, target=None):
+    return unary(k.LOG, mat, target, tiny)
+
+
+def log_1_plus_exp(Storage mat not None, target=None, exact=False):
+    """Softplus. It never overflows, and is always exact."""
+    return unary(k.SOFTPLUS, mat, target)
+
+
+def pow(Storage mat not None, p, target=None):
+    return binary(k.POWER, mat, p, target)
+
+
+def abs(Storage mat not None, target=None):
+    return unary(k.ABSOLUTE, mat, target)
+
+
+def ceil(Storage mat not None, target=None):
+    return unary(k.ROUND_UP, mat, target)
+
+
+def floor(Storage mat not None, target=None):
+    return unary(k.ROUND_DOWN, mat, target)
+
+
+def sqrt(Storage mat not None, target=None):
+    return unary(k.SQUARE_ROOT, mat, target)
+
+
+def exp(Storage mat not None, target=None):
+    return unary(k.EXP, mat, target)
+
+
+def sigmoid(Storage mat not None, target=None):
+    return unary(k.SIGMOID, mat, target)
+
+
+def tanh(Storage mat not None, target=None):
+    return unary(k.TANH, mat, target)
+
+
+def sin(Storage mat not None, target=None):
+    return unary(k.SINE, mat, target)
+
+
+def cos(Storage mat not None, target=None):
+    return unary(k.COSINE, mat, target)

@@ -1,0 +1,29 @@
+from cudamat.kernels.arguments cimport i64
+from cudamat.runtime.memory cimport Buffer, Device
+
+
+cdef class Storage:
+    cdef dict __dict__
+    cdef object __weakref__
+    cdef Device device
+    cdef readonly Buffer _buffer
+    cdef readonly bint _transposed
+    cdef i64 rows, columns
+    cdef bint host_is_transposed
+    cdef float* data(self) except NULL
+    cdef Storage sibling(self)
+    cdef Storage blank(self, i64 rows, i64 columns)
+    cdef Storage view(self, i64 start, i64 rows, i64 columns)
+    cdef Storage duplicate(self)
+    cdef Storage apart_from(self, Storage target)
+    cdef Storage as_target(self, target, i64 rows, i64 columns)
+    cdef expect(self, Storage other, i64 rows, i64 columns)
+    cdef refuse_transposed(self)
+    cdef bind(self, array, bint transpose, bint copy)
+
+
+cdef class TransposedCUDAMatrix:
+    cdef Storage parent
+
+
+cdef Device current_device()
