@@ -6,7 +6,22 @@ from cudamat.matrix import cudamatrix, storage
 from cudamat.matrix.cudamatrix import CUDAMatrix, empty
 from cudamat.matrix.errors import generate_exception
 from cudamat.matrix.functions import (
-    abs, ceil, cos, dot, exp, floor, log, log_1_plus_exp, mean, pow, sigmoid, sin, sqrt, sum, tanh, vdot,
+    abs,
+    ceil,
+    cos,
+    dot,
+    exp,
+    floor,
+    log,
+    log_1_plus_exp,
+    mean,
+    pow,
+    sigmoid,
+    sin,
+    sqrt,
+    sum,
+    tanh,
+    vdot,
 )  # fmt: skip
 from cudamat.matrix.storage import TransposedCUDAMatrix, reformat
 from cudamat.runtime.devices import get_device

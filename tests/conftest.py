@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from engines import ENGINES
 
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.gpu import Tier
-from engines import ENGINES
 
 
 def pytest_addoption(parser):
@@ -39,6 +39,11 @@ def _device(name, config):
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return _device(request.param, request.config)
+
+
+@pytest.fixture
+def device_name(device):
+    return "cuda" if device.is_gpu else "cpu"
 
 
 @pytest.fixture

@@ -58,4 +58,4 @@ def _other_map(product: Product, tiling: Tiling) -> TensorMap:
         return TensorMap(other, (other.pitch, patches.points), (SLAB, SLAB))
     if product.mode is Mode.FORWARD:
         return TensorMap(other, (patches.image.pitch, patches.taps, other.shape[0]), (SLAB, 1, tiling.columns))
-    return TensorMap(other, (product.target.columns, product.filter_taps.count, other.shape[0]), (SLAB, 1, SLAB))
+    return TensorMap(other, (product.target.columns, product.filter_taps.total, other.shape[0]), (SLAB, 1, SLAB))

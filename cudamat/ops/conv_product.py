@@ -47,9 +47,9 @@ class Patches(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """Which of a filter's `count` taps an input gradient uses: `first`, and steps from it."""
+    """Which of a filter's `total` taps an input gradient uses: `first`, and steps from it."""
 
-    count: int = 1
+    total: int = 1
     first: int = 0
     step_y: int = 0
     step_x: int = 0

@@ -55,7 +55,7 @@ class Epilogue(NamedTuple):
         own, others = self._stages(), later._stages()
         if own and others and max(own) >= min(others):
             return None
-        return self._replace(**{self._fields[stage]: later[stage] for stage in others})
+        return Epilogue._make(later[stage] if stage in others else value for stage, value in enumerate(self))
 
     def _stages(self) -> list[int]:
         return [stage for stage, (value, idle) in enumerate(zip(self, PLAIN, strict=True)) if value != idle]

@@ -33,7 +33,7 @@ class Window(NamedTuple):
         )
         if min(rows, columns) < 1:
             raise ShapeError(
-                f"a {self.size[0]}x{self.size[1]} window with padding {self.padding} does not fit a {height}x{width} image"
+                f"a {self.size[0]}x{self.size[1]} window padded by {self.padding} does not fit a {height}x{width} image"
             )
         return rows, columns
 

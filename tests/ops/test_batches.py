@@ -2,12 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
-
 import reference
+from engines import assert_matches, each_type, run
+
 from cudamat.ops import batches
 from cudamat.ops.batches import Cropping, Source
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64, UINT8
-from engines import assert_matches, each_type, run
 
 
 @each_type

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-
 import reference
+from engines import ENGINES, assert_matches, run
+
 from cudamat.ops import conv, conv_launch, conv_tiling
 from cudamat.ops.epilogue import Activation, Epilogue, Gate
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
-from engines import ENGINES, assert_matches, run
 
 # The image's shape, the number of filters, and the window.
 CASES = {

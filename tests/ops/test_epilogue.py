@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-
 import reference
+from engines import Engine, assert_matches, each_type, run
+
 from cudamat.ops.epilogue import Activation, Dropout, Epilogue, Gate, pointwise
 from cudamat.runtime.dtypes import FLOAT32, INT64
-from engines import Engine, assert_matches, each_type, run
 
 
 def dropped_ones(engine, shape, probability, key=7, step=0):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-
 import reference
+from engines import assert_matches, each_type, run
+
 from cudamat.ops import losses
 from cudamat.ops.losses import Loss, Scoring
 from cudamat.runtime.dtypes import FLOAT32, FLOAT64
-from engines import assert_matches, each_type, run
 
 shapes = pytest.mark.parametrize("shape", [(7, 1, 1, 10), (3, 2, 3, 5), (2, 1, 1, 1001), (4, 1, 1, 1)], ids=str)
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-
 import reference
+from engines import assert_matches, each_type, run
+
 from cudamat.ops import norm
 from cudamat.ops.norm import ResponseNorm
-from engines import assert_matches, each_type, run
 
 CASES = [
     ((3, 5, 7, 96), ResponseNorm(24, 0.05, 0.75)),

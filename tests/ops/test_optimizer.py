@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from engines import assert_matches, each_type
 
 from cudamat.ops.optimizer import Decay, Method, Optimizer, Rule, State, Tensor
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.program import Program
-from engines import assert_matches, each_type
 
 BASE = Rule(rate=0.1, final_momentum=0.9, l2_decay=0.01)
 RULES = [

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-
 import reference
+from engines import GPU_BFLOAT16, assert_matches, each_type, run
+
 from cudamat.ops import pool
 from cudamat.ops.images import Window
 from cudamat.ops.pool import Kind
 from cudamat.runtime.errors import ShapeError
-from engines import GPU_BFLOAT16, assert_matches, each_type, run
 
 CASES = {
     "overlapping": ((3, 25, 25, 48), Window((4, 4), (2, 2))),

@@ -1,0 +1,15 @@
+"""What the subcommands share."""
+
+from argparse import Namespace
+from collections.abc import Iterable
+
+from convnet.config import schema
+from convnet.config.reader import read_config
+from convnet.config.schema import Config
+
+
+def read_model(arguments: Namespace, unused: Iterable[str]) -> Config:
+    model = read_config(arguments.model, schema.Model, unused)
+    if arguments.precision:
+        model.precision = schema.Model.Precision.Value(arguments.precision.upper())
+    return model

@@ -1,0 +1,83 @@
+"""`convnet train`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from rich.console import Console
+
+from convnet import checkpoint, runs, summary
+from convnet.commands.common import read_model
+from convnet.config import schema
+from convnet.config.reader import read_config
+from convnet.config.schema import Config
+from convnet.errors import ConvnetError, concerning
+from convnet.initialization import initialize
+from convnet.training.loop import TrainingLoop
+from convnet.training.plateau import PlateauRule
+from convnet.training.progress import Progress
+from convnet.training.trainer import Origins, Trainer
+from cudamat.runtime.devices import get_device
+
+
+def run(arguments: Namespace) -> int:
+    console, (model, origins) = summary.open_console(), _read_configs(arguments)
+    start = _starting_checkpoint(model, arguments, console)
+    trainer = Trainer(model, get_device(arguments.device), origins)
+    position = checkpoint.load(start, trainer.store) if start else checkpoint.Position()
+    with concerning(arguments.model):
+        plateau = PlateauRule(trainer.network)
+        if not start:
+            initialize(trainer.store, model.seed)
+        if position.iteration >= model.max_iter:
+            console.print(f"{start} is at step {position.iteration} already; to go on, raise --max-iter.")
+            return 0
+        files = runs.RunFiles(trainer.network, start.parent if start else Path(model.checkpoint_dir))
+
+    console.print(summary.layer_table(trainer.network))
+    with Progress(console, trainer.tallies, trainer.feed.batch_size, position.iteration, model.max_iter) as progress:
+        progress.say(summary.device_line(trainer.device, trainer.precision))
+        if start:
+            progress.say(f"Resuming from step {position.iteration} of {start}.")
+        if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):
+            progress.say("Every learning rate is 0, so nothing will change: set epsilon in default_weight_optimizer.")
+        loop = TrainingLoop(trainer, plateau, position, files, progress)
+        signal = loop.run()
+        progress.say(
+            f"Saved step {loop.position.iteration} in {files.checkpoint}; {files.model.name} beside it loads it."
+        )
+        if signal:
+            progress.say("Stopped early. To go on, run the same command with --resume.")
+    return 128 + signal if signal else 0
+
+
+def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
+    """The model, with what the command line says put into it."""
+    paths = {"train_dataset": arguments.train, "valid_dataset": arguments.valid}
+    model, origins = read_model(arguments, unused=filter(paths.get, paths)), [str(arguments.model)]
+    for field, path in paths.items():
+        origins.append(str(path or f"{arguments.model}: {field}"))
+        if path:
+            getattr(model, field).CopyFrom(read_config(path, schema.DatasetConfig))
+            getattr(model, field).SetInParent()
+    if arguments.max_iter:
+        model.max_iter = arguments.max_iter
+    if model.max_iter < 1:
+        raise ConvnetError(
+            f"{arguments.model}: how long to train? Set max_iter to a number of batches, or give --max-iter."
+        )
+    return model, Origins(*origins)
+
+
+def _starting_checkpoint(model: Config, arguments: Namespace, console: Console) -> Path | None:
+    if not arguments.resume:
+        return runs.own_checkpoint(model, arguments.model)
+    folder = arguments.model.parent if model.timestamp else Path(model.checkpoint_dir)
+    saved = runs.saved_runs(model, folder) or runs.saved_runs(model, Path(model.checkpoint_dir))
+    if not saved:
+        if not model.timestamp:
+            console.print(f"'{folder}' has no checkpoint of '{model.name}' to resume: starting afresh.", soft_wrap=True)
+        return runs.own_checkpoint(model, arguments.model)
+    stamp, path = saved.popitem()
+    earlier = path.with_suffix(".pbtxt")
+    model.timestamp[:] = read_config(earlier, schema.Model).timestamp if earlier.is_file() else [stamp]
+    return path

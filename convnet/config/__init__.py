@@ -1,0 +1,1 @@
+"""The schema, and the reading of files written in it."""

@@ -1,0 +1,105 @@
+"""Reads model, data and feature files, as people save them."""
+
+import codecs
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+
+from convnet.config import schema
+from convnet.config.schema import Config
+from convnet.config.unbuilt import refuse_unbuilt
+from convnet.errors import ConvnetError, concerning, suggestion
+
+MOST_BYTES = 16 << 20
+INPUT_PATHS = ("file_pattern", "mean_file", "pretrained_model")
+KINDS = {"Model": "a model", "DatasetConfig": "a data config", "FeatureExtractorConfig": "a feature config"}
+
+_FIELDS = [field for message in schema.FILE.message_types_by_name.values() for field in message.fields]
+_CASE_OF_VALUE = {
+    f.name: str.upper if f.enum_type else str.lower for f in _FIELDS if f.enum_type or f.type == f.TYPE_BOOL
+}
+# Strings and comments are matched too, so that nothing inside them is taken for a field or a space.
+_TOKEN = re.compile(
+    r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#.*|\b(\w+)(\s*:\s*)([A-Za-z]\w*)|([^\S\n]|[\u200b\ufeff])"""
+)
+
+
+def read_config(path: str | Path, kind: Any, unused: Iterable[str] = ()) -> Config:
+    """The message of class `kind` in a text file, checked, with its input paths found. `unused` fields are cleared."""
+    path = Path(path)
+    config = kind()
+    text = _TOKEN.sub(_standard_spelling, _read_text(path))
+    try:
+        text_format.Parse(text, config)
+    except text_format.ParseError as error:
+        line = error.GetLine() or text.rstrip().count("\n") + 1
+        raise ConvnetError(f"{path}, line {line}: {_explain(error, kind)}") from None
+    for name in unused:
+        config.ClearField(name)
+    with concerning(path):
+        if missing := config.FindInitializationErrors():
+            raise ConvnetError(f"{KINDS[kind.DESCRIPTOR.name]} needs these fields; add them: {', '.join(missing[:8])}.")
+        for place, message, field, value in schema.set_fields(config):
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ConvnetError(f"{place}{field.name} is {value}; give a number within float32's range.")
+            if isinstance(value, str) and "\0" in value:
+                raise ConvnetError(f"{place}{field.name} holds a null character; write paths with / instead of \\.")
+            if field.name in INPUT_PATHS and value:
+                setattr(message, field.name, _find(value, path.parent))
+        refuse_unbuilt(config)
+    return config
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise ConvnetError(f"cannot read {path}: {error.strerror}.") from None
+    if data.startswith(b"\x89HDF") or len(data) > MOST_BYTES:
+        raise ConvnetError(f"{path} is HDF5, or over {MOST_BYTES >> 20} MiB; a .pbtxt file is expected here.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"
+    text = re.sub(r"\r+\n|\r", "\n", data.decode(encoding, "replace")).rstrip("\x1a")
+    for token in re.finditer(r""""(?:[^"\\\n]|\\.)*"|#.*|\ufffd""", text):
+        if "\ufffd" in token[0] and not token[0].startswith("#"):  # a comment may be in any encoding
+            raise ConvnetError(
+                f"{path}, line {text.count(chr(10), 0, token.start()) + 1}: this is not UTF-8; save it as such."
+            )
+    return text
+
+
+def _standard_spelling(token: re.Match[str]) -> str:
+    field, colon, value, space = token.groups()
+    if space:
+        return " "
+    return field + colon + _CASE_OF_VALUE[field](value) if field in _CASE_OF_VALUE else token[0]
+
+
+def _explain(error: text_format.ParseError, kind: Any) -> str:
+    """The parser's message without its position and its copy of the line, and with the nearest valid name."""
+    message = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
+    if unknown := re.search(r'Message type "([\w.]+)" has no field named "(.*)"', message):
+        owner = schema.POOL.FindMessageTypeByName(unknown[1])
+        for name, words in KINDS.items():
+            if owner is kind.DESCRIPTOR and unknown[2] in schema.FILE.message_types_by_name[name].fields_by_name:
+                return f"'{unknown[2]}' belongs in {words}, not {KINDS[owner.name]}; check the order of the files."
+        return f"{owner.name} has no field '{unknown[2]}'. {suggestion(unknown[2], owner.fields_by_name)}"
+    if unknown := re.search(r'Enum type "([\w.]+)" has no value (?:named|with number) (.*)\.', message):
+        values = schema.POOL.FindEnumTypeByName(unknown[1]).values_by_name
+        return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. {suggestion(unknown[2], values)}"
+    return message[:300]
+
+
+def _find(name: str, folder: Path) -> str:
+    """A path is tried from the working directory, then from `folder`."""
+    try:
+        return name if Path(name).exists() or not (folder / name).exists() else str(folder / name)
+    except OSError as error:
+        raise ConvnetError(f"cannot look for '{name[:200]}': {error.strerror}.") from None

@@ -1,0 +1,53 @@
+"""The messages of proto/convnet_config.proto.
+
+They are built from its compiled descriptor, which any version of protobuf reads, and live in a pool of their own, so
+that a program may load the original's schema too.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import Message
+
+Config: TypeAlias = Any  # any of the messages; their fields exist only at run time
+
+POOL = descriptor_pool.DescriptorPool()
+POOL.Add(descriptor_pb2.FileDescriptorSet.FromString(Path(__file__).with_name("schema.desc").read_bytes()).file[0])
+FILE: Any = POOL.FindFileByName("convnet_config.proto")
+
+
+def _message_class(name: str) -> Any:
+    return message_factory.GetMessageClass(FILE.message_types_by_name[name])
+
+
+Model = _message_class("Model")
+Layer = _message_class("Layer")
+Edge = _message_class("Edge")
+Optimizer = _message_class("Optimizer")
+DatasetConfig = _message_class("DatasetConfig")
+FeatureExtractorConfig = _message_class("FeatureExtractorConfig")
+
+
+def enum_name(message: Config, field: str) -> str:
+    return message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number[getattr(message, field)].name
+
+
+def for_axis(message: Config, field: str, axis: str) -> int:
+    """A field such as `stride_y` if it is set, and else `stride`."""
+    return getattr(message, f"{field}_{axis}" if message.HasField(f"{field}_{axis}") else field)
+
+
+def set_fields(message: Config, place: str = "") -> Iterator[tuple[str, Config, Any, Any]]:
+    """Every field that is set, at any depth: where it is in words, its message, its descriptor, and its value."""
+    for field, value in message.ListFields():
+        yield place, message, field, value
+        if field.message_type:
+            for child in [value] if isinstance(value, Message) else value:
+                yield from set_fields(child, f"{place}{field.name}{_identity(child)}: ")
+
+
+def _identity(message: Config) -> str:
+    keys = [key for key in ("name", "source", "dest", "layer_name", "layer") if hasattr(message, key)]
+    return " '" + ":".join(getattr(message, key) for key in keys) + "'" if keys else ""

@@ -1,0 +1,1 @@
+"""From files to batches: reading rows, choosing their order, and keeping them on the device."""

@@ -1,0 +1,150 @@
+"""Keeps a dataset's rows on the device: all of them where they fit, and otherwise a chunk at a time."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from convnet.config.schema import Config
+from convnet.data.order import Order
+from convnet.data.stream import Stream
+from convnet.errors import ConvnetError, concerning
+from convnet.network import Layer, Network
+from convnet.seeds import key_for
+from cudamat.ops.batches import Source
+from cudamat.ops.images import ceil_div
+from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
+from cudamat.runtime.memory import Device
+
+RESIDENT_SHARE = 0.5  # of the device's free memory; activations need the rest
+CHUNK_BYTES = 1 << 30  # of a chunk whose size we choose
+SLAB_BYTES = 64 << 20  # what passes through the host at a time
+STREAMED_RUN_BYTES = 256 << 10  # shorter reads at random places are slow
+
+
+class Feed:
+    """Feeds `layers` from the streams of `config`. With `once_in_order`, step s gets rows from s * batch_size on."""
+
+    def __init__(
+        self, device: Device, network: Network, config: Config, layers: Sequence[Layer], once_in_order: bool = False
+    ) -> None:
+        self._network, self.batch_size = network, config.batch_size
+        self._streams = _open_streams(network, config, layers)
+        self.rows = _common_length(list(self._streams.values()), config.max_dataset_size)
+        row_bytes = sum(stream.rows.width * stream.rows.dtype.itemsize for stream in self._streams.values())
+        room = int(device.free_bytes() * RESIDENT_SHARE)
+        self.is_resident = not once_in_order and self.rows * row_bytes <= room
+        if config.batch_size < 1:
+            raise ConvnetError(f"batch_size is {config.batch_size}; it must be 1 or more.")
+        if once_in_order:
+            self.batch_size = min(config.batch_size, self.rows)
+            steps = min(max(SLAB_BYTES // row_bytes // self.batch_size, 1), ceil_div(self.rows, self.batch_size))
+            self._order = Order(self.rows, self.batch_size, steps * self.batch_size)
+        else:
+            self._order = self._choose_order(config, row_bytes, room)
+
+        held = self.rows if self.is_resident else self._order.chunk_size
+        self.step = device.zeros((1,), INT64)
+        self._positions = device.empty((self._order.steps_per_pass, self.batch_size), INT32)
+        self._buffers = {name: device.empty((held, s.rows.width), s.rows.dtype) for name, s in self._streams.items()}
+        self._statistics = {name: [device.array(x, FLOAT32) for x in s.statistics] for name, s in self._streams.items()}
+        self._next_step, self._pass, self._chunk = 0, -1, -1
+        self._reader = ThreadPoolExecutor(1) if config.pipeline_loads else None
+        self._ahead: dict[int, Future[list[np.ndarray]]] = {}
+        if self.is_resident:
+            self._load_all(max(SLAB_BYTES // row_bytes, 1))
+
+    def source(self, layer: Layer) -> Source:
+        owner = self._network.data_owner(layer).name
+        mean, deviation = self._statistics[owner] or (None, None)
+        cropping, key = self._streams[owner].croppings[layer.name], key_for(self._network.model.seed, "crop", owner)
+        return Source(self._buffers[owner], self._positions, self.step, cropping, mean, deviation, key)
+
+    def seek(self, step: int) -> None:
+        self._next_step = step
+        self.step.upload(np.array([step]))
+
+    def run(self, program: Callable[[], None], steps: int) -> None:
+        """Queues `program`, which must count `step`, so many times. The host acts only between passes."""
+        end, per_pass = self._next_step + steps, self._order.steps_per_pass
+        while self._next_step < end:
+            self._prepare(self._next_step // per_pass)
+            count = min(end, (self._pass + 1) * per_pass) - self._next_step
+            for _ in range(count):
+                program()
+            self._next_step += count
+
+    def _choose_order(self, config: Config, row_bytes: int, room: int) -> Order:
+        chunk_size = config.chunk_size if 0 < config.chunk_size < self.rows else self.rows
+        run_length = max(config.random_access_chunk_size, 1) if config.randomize_cpu else 0
+        if chunk_size < self.batch_size:
+            limit = (
+                f"the data has only {self.rows} rows" if chunk_size == self.rows else f"chunk_size is only {chunk_size}"
+            )
+            raise ConvnetError(f"batch_size is {self.batch_size}, but {limit}; lower batch_size.")
+        if chunk_size * row_bytes > room:
+            chunk_size = max(min(room, CHUNK_BYTES) // row_bytes // self.batch_size, 1) * self.batch_size
+            if (
+                config.randomize_gpu and not run_length
+            ):  # shuffling within our chunks alone would leave sorted data sorted
+                run_length = max(min(STREAMED_RUN_BYTES // row_bytes, chunk_size // 256), 1)
+        passes = 1 + max(config.max_reuse_count, 0)
+        return Order(
+            self.rows, self.batch_size, chunk_size, passes, run_length, config.randomize_gpu, self._network.model.seed
+        )
+
+    def _load_all(self, slab: int) -> None:
+        for first in range(0, self.rows, slab):
+            self._upload(self._read(np.arange(first, min(first + slab, self.rows))), first)
+
+    def _prepare(self, pass_number: int) -> None:
+        if pass_number == self._pass:
+            return
+        chunk, positions = pass_number // self._order.passes_per_chunk, self._order.positions(pass_number)
+        if self.is_resident:
+            positions = self._order.chunk(chunk)[positions]
+        elif chunk != self._chunk:
+            ahead = self._ahead.get(chunk)
+            self._upload(ahead.result() if ahead else self._read(self._order.chunk(chunk)), 0)
+            if self._reader:
+                self._ahead = {chunk + 1: self._reader.submit(self._read, self._order.chunk(chunk + 1))}
+        self._positions.upload(positions)
+        self._pass, self._chunk = pass_number, chunk
+
+    def _read(self, rows: np.ndarray) -> list[np.ndarray]:
+        return [stream.read(rows) for stream in self._streams.values()]
+
+    def _upload(self, arrays: list[np.ndarray], first_row: int) -> None:
+        for buffer, values in zip(self._buffers.values(), arrays, strict=True):
+            buffer.view(values.shape, start=first_row * buffer.pitch).upload(values)
+
+
+def _open_streams(network: Network, config: Config, layers: Sequence[Layer]) -> dict[str, Stream]:
+    """By the name of the layer that each names. Streams that none of `layers` needs are left closed."""
+    configs: dict[str, Config] = {}
+    for stream in config.data_config:
+        layer = network.layer(stream.layer_name)
+        if layer.name in configs or layer.config.tied_data or not (layer.is_input or layer.is_output):
+            raise ConvnetError(f"{layer.label} is hidden, is tied, or has a stream already; remove this data_config.")
+        configs[layer.name] = stream
+    fed: dict[str, list[Layer]] = {}
+    for layer in layers:
+        fed.setdefault(network.data_owner(layer).name, []).append(layer)
+    streams = {}
+    for name, takers in fed.items():
+        if name not in configs:
+            needs = "data" if takers[0].is_input else "targets"
+            raise ConvnetError(f"layer '{name}' gets no {needs}; add a data_config with layer_name: \"{name}\".")
+        with concerning(f"data_config '{name}'"):
+            streams[name] = Stream(configs[name], takers)
+    return streams
+
+
+def _common_length(streams: Sequence[Stream], limit: int) -> int:
+    first, *others = (stream.rows for stream in streams)
+    for other in others:
+        if other.count != first.count and not 0 < limit <= min(first.count, other.count):
+            raise ConvnetError(
+                f"{first.name} has {first.count} rows, but {other.name} has {other.count}; they must be equal."
+            )
+    return min(first.count, limit) if limit > 0 else first.count

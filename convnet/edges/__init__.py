@@ -1,0 +1,15 @@
+"""The edge types. A new one is a subclass of `Edge` in a module here, and a line below."""
+
+from convnet.edges.base import Edge
+from convnet.edges.norm import ResponseNormEdge
+from convnet.edges.pool import AveragePool, MaxPool
+from convnet.edges.weighted import Convolution, FullyConnected, OneToOne
+
+EDGE_TYPES: dict[str, type[Edge]] = {
+    "FC": FullyConnected,
+    "CONVOLUTIONAL": Convolution,
+    "CONV_ONETOONE": OneToOne,
+    "MAXPOOL": MaxPool,
+    "AVERAGE_POOL": AveragePool,
+    "RESPONSE_NORM": ResponseNormEdge,
+}

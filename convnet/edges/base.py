@@ -1,0 +1,71 @@
+"""What every edge type provides."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from convnet.config.schema import Config, for_axis
+from convnet.graph.graph import Graph
+from convnet.parameters import Parameter, ParameterStore
+from cudamat.ops.images import Window
+from cudamat.runtime.memory import Buffer
+
+# From the gradient of an edge's output to that of its input. It also adds the nodes for the edge's own parameters.
+Backward = Callable[[Buffer], Buffer]
+
+
+class Shape(NamedTuple):
+    """Of one case, in the order of memory."""
+
+    height: int
+    width: int
+    channels: int
+
+    def __str__(self) -> str:
+        return f"{self.channels}x{self.height}x{self.width}"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self)
+
+
+class Edge:
+    """A subclass's `resolve` checks the config, and fills in `parameters` and `flops` where it has any."""
+
+    needs_geometry = True  # False if a source may be stored flat for it
+
+    def __init__(self, config: Config, source: Shape, channels: int) -> None:
+        """`channels` is what the destination declares, or 0."""
+        self.config, self.source = config, source
+        self.name = f"{config.source}:{config.dest}"
+        self.label = f"edge '{self.name}'"
+        self.parameters: list[Parameter] = []
+        self.flops = 0  # of its products, for one case's forward pass
+        self.shape = self.resolve(channels)
+
+    def resolve(self, channels: int) -> Shape:
+        """Returns the shape of the output."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
+        """Adds the nodes that compute `out` from `x`."""
+        raise NotImplementedError
+
+
+def window_of(config: Config) -> Window:
+    size, stride, padding = (
+        (for_axis(config, field, "y"), for_axis(config, field, "x")) for field in ("kernel_size", "stride", "padding")
+    )
+    return Window(size, stride, padding)
+
+
+def describe_window(window: Window) -> str:
+    def pair(values: tuple[int, int]) -> str:
+        return str(values[0]) if values[0] == values[1] else f"{values[0]}x{values[1]}"
+
+    stride = f" /{pair(window.stride)}" if window.stride != (1, 1) else ""
+    padding = f" pad {pair(window.padding)}" if window.padding != (0, 0) else ""
+    return f"{window.size[0]}x{window.size[1]}{stride}{padding}"

@@ -1,0 +1,79 @@
+"""FC, CONVOLUTIONAL and CONV_ONETOONE edges: all are convolutions, with different windows."""
+
+import math
+
+from convnet.edges.base import Backward, Edge, Shape, describe_window, window_of
+from convnet.errors import ConvnetError
+from convnet.graph.graph import Graph
+from convnet.graph.nodes import ImageOp
+from convnet.parameters import Parameter, ParameterStore
+from cudamat.ops import conv
+from cudamat.ops.epilogue import Epilogue
+from cudamat.ops.images import Window
+from cudamat.runtime.memory import Buffer
+
+
+class Convolution(Edge):
+    def choose_window(self) -> Window:
+        window = window_of(self.config)
+        if min(window.size) < 1:
+            raise ConvnetError("a CONVOLUTIONAL edge needs a kernel_size of 1 or more.")
+        return window
+
+    def shares_bias(self) -> bool:
+        return self.config.shared_bias
+
+    def describe(self) -> str:
+        return f"conv {describe_window(self.window)}"
+
+    def resolve(self, channels: int) -> Shape:
+        if not channels:
+            raise ConvnetError(f"layer '{self.config.dest}' needs num_channels.")
+        self.window = self.choose_window()
+        shape = Shape(*self.window.positions(self.source.height, self.source.width), channels)
+        self.weight = Parameter(self.config, "weight", (channels, *self.window.size, self.source.channels))
+        bias_shape = (1, 1, 1, channels) if self.shares_bias() else (1, *shape)
+        self.bias = None if self.config.has_no_bias else Parameter(self.config, "bias", bias_shape)
+        self.parameters = [self.weight, self.bias] if self.bias else [self.weight]
+        self.flops = 2 * shape.size * math.prod(self.weight.shape[1:])
+        return shape
+
+    def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
+        label, window, tf32, filters = self.label, self.window, graph.precision.tf32, store.operand(self.weight)
+        biased = Epilogue(bias=store.value(self.bias) if self.bias else None)
+        graph.add(ImageOp(label, [x], out, lambda y, ending: conv.forward(x, filters, y, window, ending, tf32), biased))
+
+        def backward(dy: Buffer) -> Buffer:
+            dx, dw = graph.temporary(x.shape), store.gradient(self.weight)
+            scaled = Epilogue(scale=self.config.scale_gradients / x.shape[0])
+            graph.add(
+                ImageOp(
+                    label, [x, dy], dw, lambda to, ending: conv.weight_gradient(x, dy, to, window, ending, tf32), scaled
+                )
+            )
+            if self.bias:
+                db = store.gradient(self.bias)
+                graph.add(ImageOp(label, [dy], db, lambda to, ending: conv.bias_gradient(dy, to, ending), scaled))
+            return graph.add(
+                ImageOp(label, [dy], dx, lambda to, ending: conv.input_gradient(dy, filters, to, window, ending, tf32))
+            )
+
+        return backward
+
+
+class FullyConnected(Convolution):
+    needs_geometry = False
+
+    def choose_window(self) -> Window:
+        return Window((self.source.height, self.source.width))
+
+    def describe(self) -> str:
+        return "fc"
+
+
+class OneToOne(Convolution):
+    def choose_window(self) -> Window:
+        return Window((1, 1))
+
+    def shares_bias(self) -> bool:
+        return True

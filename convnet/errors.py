@@ -1,0 +1,31 @@
+"""Mistakes that a user can mend. The command line shows them without a traceback."""
+
+import contextlib
+import difflib
+from collections.abc import Iterable, Iterator
+
+from cudamat.runtime.errors import ShapeError
+
+MOST_LISTED = 12
+
+
+class ConvnetError(Exception):
+    """Its message names the file, line or layer, and the remedy."""
+
+
+@contextlib.contextmanager
+def concerning(subject: object) -> Iterator[None]:
+    """Puts `subject` before the message of any such mistake inside."""
+    try:
+        yield
+    except (ConvnetError, ShapeError) as error:
+        raise ConvnetError(f"{subject}: {error}") from None
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or else lists them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower_case):
+        return "Did you mean " + " or ".join(f"'{by_lower_case[choice]}'" for choice in nearest) + "?"
+    listed = [*by_lower_case.values()]
+    return f"The choices are: {', '.join(listed[:MOST_LISTED]) or 'none'}{', ...' * (len(listed) > MOST_LISTED)}."

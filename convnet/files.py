@@ -1,0 +1,62 @@
+"""Opens HDF5 files with errors that a user can act on, and writes them whole or not at all."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from convnet.errors import ConvnetError, suggestion
+
+
+def open_hdf5(path: str | Path) -> h5py.File:
+    if not Path(path).is_file():
+        raise ConvnetError(f"there is no file '{path}' (the working directory is {Path.cwd()}).")
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        raise ConvnetError(f"{path} cannot be read as HDF5; is it whole, and the right file? {error}") from None
+
+
+def numeric_dataset(file: h5py.File, name: str) -> h5py.Dataset:
+    dataset = file.get(name) if name else None
+    if not isinstance(dataset, h5py.Dataset):
+        raise ConvnetError(f"{file.filename} has no dataset '{name}'. {suggestion(name, file)}")
+    if dataset.dtype.kind not in "biuf" or dataset.shape is None:
+        raise ConvnetError(f"'{name}' in {file.filename} holds {dataset.dtype}; it must hold integers or floats.")
+    return dataset
+
+
+def read_floats(file: h5py.File, name: str) -> np.ndarray:
+    """A whole dataset, flat and finite."""
+    try:
+        with np.errstate(over="ignore"):
+            values = np.asarray(numeric_dataset(file, name)[()], np.float32).ravel()
+    except OSError as error:
+        raise ConvnetError(f"'{name}' in {file.filename} is damaged: {error}") from None
+    if not np.isfinite(values).all():
+        raise ConvnetError(f"'{name}' in {file.filename} holds NaN or infinite values; use another file.")
+    return values
+
+
+@contextlib.contextmanager
+def replacing_hdf5(path: Path) -> Iterator[h5py.File]:
+    """A new file that takes the place of `path` once it is complete and on the disk."""
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Through Python's file object, a full disk is an ordinary OSError.
+        with open(partial, "w+b") as raw:
+            with h5py.File(raw, "w") as file:
+                yield file
+            raw.flush()
+            os.fsync(raw.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise ConvnetError(f"cannot write {path}: {error.strerror or error}. Any earlier file is unharmed.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

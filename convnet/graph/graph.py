@@ -1,0 +1,54 @@
+"""Collects a forward pass, and derives its backward pass."""
+
+from collections.abc import Callable, Sequence
+
+from convnet.graph.nodes import Node, Pointwise
+from convnet.precision import Precision
+from cudamat.ops.epilogue import Epilogue
+from cudamat.ops.images import images
+from cudamat.runtime.dtypes import DType
+from cudamat.runtime.memory import Buffer, Device
+
+
+class Graph:
+    """Nodes in the order they run. Gradients that nothing needs may be added freely: a pass removes them."""
+
+    def __init__(self, device: Device, precision: Precision, training: bool) -> None:
+        self.device, self.precision, self.training = device, precision, training
+        self.nodes: list[Node] = []
+        self._tape: list[tuple[Buffer, Callable[[Buffer], None]]] = []
+        self._gradients: dict[Buffer, Buffer] = {}
+
+    def temporary(self, shape: Sequence[int], dtype: DType | None = None) -> Buffer:
+        return images(self.device, shape, dtype or self.precision.dtype)
+
+    def add(self, node: Node) -> Buffer:
+        """Returns the node's first output."""
+        self.nodes.append(node)
+        return node.outputs[0]
+
+    def pointwise(self, label: str, x: Buffer, epilogue: Epilogue) -> Buffer:
+        return self.add(Pointwise(label, x, self.temporary(x.shape, x.dtype), epilogue))
+
+    def sum(self, label: str, first: Buffer, second: Buffer) -> Buffer:
+        def backward(gradient: Buffer) -> None:
+            self.add_gradient(label, first, gradient)
+            self.add_gradient(label, second, gradient)
+
+        total = self.pointwise(label, second, Epilogue(addend=first))
+        self.on_gradient(total, backward)
+        return total
+
+    def on_gradient(self, value: Buffer, backward: Callable[[Buffer], None]) -> None:
+        """`backward` will get the whole gradient of `value`, if it has any, to pass on with `add_gradient`."""
+        self._tape.append((value, backward))
+
+    def add_gradient(self, label: str, value: Buffer, gradient: Buffer) -> None:
+        if earlier := self._gradients.get(value):
+            gradient = self.pointwise(label, gradient, Epilogue(addend=earlier))
+        self._gradients[value] = gradient
+
+    def add_backward_pass(self) -> None:
+        for value, backward in reversed(self._tape):
+            if gradient := self._gradients.get(value):
+                backward(gradient)

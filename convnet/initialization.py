@@ -1,0 +1,39 @@
+"""Gives parameters their first values: drawn from the seed, or taken from a pretrained checkpoint."""
+
+import numpy as np
+
+from convnet import checkpoint
+from convnet.config.schema import enum_name
+from convnet.errors import ConvnetError, concerning
+from convnet.parameters import Parameter, ParameterStore, Values
+from convnet.seeds import generator_for
+
+
+def initialize(store: ParameterStore, seed: int) -> None:
+    for parameter in store.parameters:
+        edge = parameter.edge
+        if not is_pretrained(parameter):
+            store.write(parameter, Values(_draw(parameter, seed)))
+            continue
+        with concerning(f"edge '{edge.source}:{edge.dest}'"):
+            if not edge.pretrained_model:
+                raise ConvnetError("it is PRETRAINED; name the checkpoint in pretrained_model.")
+            name = f"{edge.pretrained_edge_name}:{parameter.role}" if edge.pretrained_edge_name else parameter.name
+            with checkpoint.opened(edge.pretrained_model) as file:
+                checkpoint.load_parameter(file, name, store, parameter)
+
+
+def is_pretrained(parameter: Parameter) -> bool:
+    return enum_name(parameter.edge, "initialization") == "PRETRAINED"
+
+
+def _draw(parameter: Parameter, seed: int) -> np.ndarray:
+    edge, shape, kind = parameter.edge, parameter.file_shape, enum_name(parameter.edge, "initialization")
+    if parameter.role == "bias" or kind == "CONSTANT":
+        return np.full(shape, edge.init_bias if parameter.role == "bias" else edge.init_wt, np.float32)
+    generator, fan_in = generator_for(seed, "initial", parameter.name), shape[0]
+    if "GAUSSIAN" in kind:
+        scale = edge.init_wt * (fan_in**-0.5 if "FAN_IN" in kind else 1)
+        return scale * generator.standard_normal(shape, np.float32)
+    scale = edge.init_wt * ((3 / fan_in) ** 0.5 if "FAN_IN" in kind else 1)
+    return scale * (2 * generator.random(shape, np.float32) - 1)

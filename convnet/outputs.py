@@ -1,0 +1,50 @@
+"""How an output layer is scored: its loss, its metric, and their running totals on the device."""
+
+from typing import NamedTuple
+
+from convnet.config.schema import enum_name
+from convnet.errors import ConvnetError
+from convnet.network import Layer
+from cudamat.ops.losses import Loss, Scoring
+from cudamat.runtime.dtypes import FLOAT64
+from cudamat.runtime.memory import Device
+
+LOSSES = {loss.name: loss for loss in Loss}
+NEED_LABELS = (Loss.CROSS_ENTROPY_MULTINOMIAL, Loss.CLASSIFICATION_MULTINOMIAL)
+ACCURACIES = (Loss.CLASSIFICATION_MULTINOMIAL, Loss.CLASSIFICATION_BINARY)
+
+
+class Score(NamedTuple):
+    """Means per case."""
+
+    loss: float
+    metric: float
+
+
+def scoring_of(layer: Layer) -> Scoring:
+    config = layer.config
+    loss, metric = (LOSSES[enum_name(config, field)] for field in ("loss_function", "performance_metric"))
+    if not layer.has_labels and not config.HasField("performance_metric"):
+        metric = loss
+    for field, chosen in (("loss_function", loss), ("performance_metric", metric)):
+        if chosen in NEED_LABELS and not layer.has_labels:
+            raise ConvnetError(
+                f"{layer.label} is an output, and its {field} {chosen.name} needs 'activation: SOFTMAX'; "
+                f"set that, or another {field}."
+            )
+    return Scoring(layer.activation.startswith("SOFTMAX"), layer.has_labels, loss, metric, config.loss_function_weight)
+
+
+class Tally:
+    """One output's totals since the last reset, kept per position in the batch so that no atomics are needed."""
+
+    def __init__(self, device: Device, layer: Layer, batch_size: int) -> None:
+        self.layer, self.scoring = layer, scoring_of(layer)
+        self.totals = device.zeros((batch_size, 2), FLOAT64)
+
+    def mean(self, steps: int) -> Score:
+        """Waits for the device."""
+        return Score(*(self.totals.download().mean(axis=0) / steps).tolist())
+
+    def reset(self) -> None:
+        self.totals.zero()

@@ -1,0 +1,135 @@
+"""A network's weights and their optimizer state on a device, in flat buffers that one kernel updates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from convnet.config.schema import Config
+from convnet.precision import Precision
+from cudamat.ops.images import ceil_div, pitch_of
+from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.memory import Buffer, Device
+
+ALIGNMENT = 64  # elements
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """An edge's "weight", (filters, height, width, channels), or its "bias", (1, height, width, channels)."""
+
+    edge: Config
+    role: str
+    shape: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.edge.source}:{self.edge.dest}:{self.role}"
+
+    @property
+    def file_shape(self) -> tuple[int, int]:
+        """Files have a column per filter, ordered [channel][y][x]."""
+        return math.prod(self.shape[1:]), self.shape[0]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Values(NamedTuple):
+    """One parameter's state, in the layout of files. What is None is at its start."""
+
+    value: np.ndarray
+    velocity: np.ndarray | None = None
+    history: np.ndarray | None = None
+    step: int = 0
+
+
+class ParameterStore:
+    """The weights alone, for inference."""
+
+    def __init__(self, device: Device, parameters: Sequence[Parameter], precision: Precision) -> None:
+        self.device, self.parameters = device, list(parameters)
+        self._starts: dict[Parameter, int] = {}
+        self._length = 0
+        for parameter in parameters:
+            self._starts[parameter] = self._length
+            self._length += ceil_div(parameter.shape[0] * self._unit_length(parameter), ALIGNMENT) * ALIGNMENT
+        self._weights = device.zeros((self._length,), FLOAT32)
+        self._rounded = None if precision.dtype is FLOAT32 else device.zeros((self._length,), precision.dtype)
+
+    def value(self, parameter: Parameter) -> Buffer:
+        return self._view(self._weights, parameter)
+
+    def operand(self, parameter: Parameter) -> Buffer:
+        """The value in the type of the activations."""
+        return self._view(self._rounded or self._weights, parameter)
+
+    def gradient(self, parameter: Parameter) -> Buffer:
+        raise TypeError("A store for inference has no gradients.")
+
+    def write(self, parameter: Parameter, values: Values) -> None:
+        for flat in filter(None, (self._weights, self._rounded)):
+            self._upload(flat, parameter, values.value)
+
+    def _unit_length(self, parameter: Parameter) -> int:
+        return math.prod(parameter.shape[1:3]) * pitch_of(self.device, parameter.shape[3])
+
+    def _view(self, flat: Buffer, parameter: Parameter) -> Buffer:
+        return flat.view(parameter.shape, pitch_of(self.device, parameter.shape[3]), self._starts[parameter])
+
+    def _upload(self, flat: Buffer, parameter: Parameter, array: np.ndarray) -> None:
+        filters, height, width, channels = parameter.shape
+        self._view(flat, parameter).upload(array.reshape(channels, height, width, filters).transpose(3, 1, 2, 0))
+
+    def _download(self, flat: Buffer, parameter: Parameter) -> np.ndarray:
+        return self._view(flat, parameter).download().transpose(3, 1, 2, 0).reshape(parameter.file_shape)
+
+
+class TrainingStore(ParameterStore):
+    """With gradients and an optimizer. `rules` has every parameter; those of blocked edges never step."""
+
+    def __init__(self, device: Device, rules: dict[Parameter, Rule], precision: Precision) -> None:
+        super().__init__(device, list(rules), precision)
+        self.rules = rules
+        gradients, velocities = (device.zeros((self._length,), FLOAT32) for _ in range(2))
+        has_history = any(rule.method is not Method.SGD for rule in rules.values())
+        histories = device.zeros((self._length,), FLOAT32) if has_history else None
+        self._state = State(gradients, self._weights, velocities, histories, self._rounded)
+        learning = [parameter for parameter in rules if not parameter.edge.block_backprop]
+        self.optimizer = Optimizer(
+            self._state, [Tensor(self._starts[p], p.shape[0], self._unit_length(p), rules[p]) for p in learning]
+        )
+        self._steps = {parameter: self.optimizer.steps.view((1,), start=i) for i, parameter in enumerate(learning)}
+        for frozen in rules.keys() - self._steps.keys():
+            self._steps[frozen] = device.zeros((1,), self.optimizer.steps.dtype)
+
+    def gradient(self, parameter: Parameter) -> Buffer:
+        return self._view(self._state.gradients, parameter)
+
+    def write(self, parameter: Parameter, values: Values) -> None:
+        super().write(parameter, values)
+        self._steps[parameter].upload(np.array([values.step]))
+        if values.velocity is None:
+            self._view(self._state.velocities, parameter).zero()
+        else:
+            self._upload(self._state.velocities, parameter, values.velocity)
+        if histories := self._histories(parameter):
+            rule = self.rules[parameter]
+            start = np.full(parameter.size, rule.adagrad_delta if rule.method is Method.ADAGRAD else 1, np.float32)
+            self._upload(histories, parameter, start if values.history is None else values.history)
+
+    def read(self, parameter: Parameter) -> Values:
+        histories = self._histories(parameter)
+        return Values(
+            self._download(self._weights, parameter),
+            self._download(self._state.velocities, parameter),
+            self._download(histories, parameter) if histories else None,
+            int(self._steps[parameter].download()[0]),
+        )
+
+    def _histories(self, parameter: Parameter) -> Buffer | None:
+        return None if self.rules[parameter].method is Method.SGD else self._state.histories

@@ -1,0 +1,249 @@
+import operator
+
+import numpy as np
+import pytest
+
+import cudamat as cm
+from cudamat import CUDAMatException, CUDAMatrix
+
+SHAPES = [(1, 1), (7, 5), (1, 130), (64, 16), (301, 257)]
+
+
+def pair(rng, shape, low=-3, high=3):
+    """A matrix, and its values in float64."""
+    values = rng.uniform(low, high, shape).astype(np.float32)
+    return CUDAMatrix(values), values.astype(np.float64)
+
+
+def poisoned(shape):
+    return CUDAMatrix(np.full(shape, np.nan))
+
+
+def assert_holds(matrix, expected, tolerance=1e-5):
+    assert matrix.shape == np.shape(expected)
+    np.testing.assert_allclose(matrix.asarray(), expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+BINARY = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "mult": operator.mul,
+    "divide": operator.truediv,
+    "less_than": operator.lt,
+    "less_than_eq": operator.le,
+    "greater_than": operator.gt,
+    "greater_than_eq": operator.ge,
+    "equals": operator.eq,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "upper_bound": np.minimum,
+    "lower_bound": np.maximum,
+}
+
+
+@pytest.mark.parametrize("name", BINARY)
+def test_with_a_matrix_or_a_number(rng, name):
+    for shape in SHAPES:
+        x, v = rng.choice([-2.0, 0.5, 3.0], (2, *shape))
+        for val, values in ((CUDAMatrix(v), v), (0.5, 0.5), (np.float32(3), 3), (-2, -2)):
+            matrix, target = CUDAMatrix(x), poisoned(shape)
+            assert getattr(matrix, name)(val, target) is target
+            assert_holds(matrix, x)
+            assert getattr(matrix, name)(val) is matrix
+            for result in (target, matrix):
+                assert_holds(result, BINARY[name](x, values).astype(float))
+
+
+UNARY = [
+    (cm.abs, np.abs),
+    (cm.ceil, np.ceil),
+    (cm.floor, np.floor),
+    (cm.exp, np.exp),
+    (cm.log_1_plus_exp, lambda x: np.logaddexp(0, x)),
+    (CUDAMatrix.reciprocal, np.reciprocal),
+    *((function, lambda x: 1 / (1 + np.exp(-x))) for function in (cm.sigmoid, CUDAMatrix.apply_sigmoid)),
+    *((function, np.tanh) for function in (cm.tanh, CUDAMatrix.apply_tanh)),
+    *((function, np.sin) for function in (cm.sin, CUDAMatrix.apply_sin)),
+    *((function, np.cos) for function in (cm.cos, CUDAMatrix.apply_cos)),
+    (cm.sqrt, np.sqrt),
+    (cm.log, np.log),
+]
+
+
+@pytest.mark.parametrize(("function", "expected"), UNARY, ids=[function.__name__ for function, _ in UNARY])
+def test_functions(rng, function, expected):
+    for shape in SHAPES:
+        matrix, values = pair(rng, shape, 0.01 if expected in (np.sqrt, np.log) else -3)
+        assert_holds(function(matrix, poisoned(shape)), expected(values))
+        assert function(matrix) is matrix
+        assert_holds(matrix, expected(values))
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_row_and_column_vectors(rng, shape):
+    matrix, x = pair(rng, shape)
+    for side, vector_shape in (("col", (shape[0], 1)), ("row", (1, shape[1]))):
+        vector, v = pair(rng, vector_shape, 0.5)
+        for name, expected in ((f"add_{side}_vec", x + v), (f"mult_by_{side}", x * v), (f"div_by_{side}", x / v)):
+            assert_holds(getattr(matrix, name)(vector, poisoned(shape)), expected)
+        assert_holds(getattr(matrix.copy(), f"add_{side}_mult")(vector, -2), x - 2 * v)
+    assert_holds(matrix.mult_by_row(vector, matrix.copy(), 0.5), x * v + 0.5 * x)
+
+
+def test_coefficients_in_both_dialects(rng):
+    (matrix, x), (other, y) = pair(rng, (9, 7), 0.1), pair(rng, (9, 7))
+    assert_holds(matrix.copy().add_mult(other, 2), x + 2 * y)
+    assert_holds(matrix.copy().subtract_mult(other, mult=2), x - 2 * y)
+    assert_holds(matrix.copy().subtract_mult(other), x - y)
+    assert_holds(matrix.copy().add_mult_sign(other, 3), x + 3 * np.sign(y))
+    assert_holds(matrix.mult(other, other.copy(), scale_targets=2), x * y + 2 * y)
+    assert_holds(cm.log(matrix, 0.5, poisoned(x.shape)), np.log(x + 0.5))
+    assert_holds(cm.log(matrix.copy(), tiny=0.5), np.log(x + 0.5))
+    assert_holds(cm.pow(matrix, other, poisoned(x.shape)), x**y)
+    assert_holds(cm.pow(other.copy(), 2), y**2)
+    assert_holds(other.copy().upper_bound_mod(1.5), np.clip(y, -1.5, 1.5))
+    assert_holds(other.copy().upper_bound_mod(matrix), np.minimum(y, x))
+    assert_holds(other.sign(), np.sign(y))
+    assert_holds(other, y)
+    with pytest.raises(TypeError, match="same argument"):
+        matrix.add_mult(other, 1, mult=1)
+
+
+def test_deprecated_spellings():
+    matrix = poisoned((2, 2))
+    with pytest.warns(DeprecationWarning) as caught:
+        matrix.assign_scalar(3).add_scalar(1).mult_by_scalar(3).div_by_scalar(2)
+    assert len(caught) == 4
+    assert_holds(matrix, np.full((2, 2), 6))
+
+
+def test_nan_and_overflow():
+    matrix = CUDAMatrix(np.array([[np.nan, 200, -200]]))
+    np.testing.assert_array_equal(matrix.copy().minimum(1).asarray(), [[1, 1, -200]])
+    np.testing.assert_array_equal(matrix.copy().upper_bound(1).asarray(), [[np.nan, 1, -200]])
+    np.testing.assert_array_equal(cm.log_1_plus_exp(matrix.copy()).asarray(), [[np.nan, 200, 0]])
+    np.testing.assert_array_equal(cm.sigmoid(matrix.copy()).asarray(), [[np.nan, 1, 0]])
+
+
+def test_views_at_any_offset_and_operands_that_overlap_the_target(rng):
+    matrix, x = pair(rng, (301, 400))
+    matrix.slice(1, 400).add(matrix.slice(0, 399))
+    x[:, 1:] = x[:, 1:] + x[:, :-1]
+    assert_holds(matrix, x)
+    assert_holds(matrix.add_col_vec(matrix.slice(0, 1)), x + x[:, :1])
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (7, 3, 5), (1, 300, 130), (257, 190, 301), (3, 0, 2)])
+def test_products(rng, m, k, n):
+    (a, x), (b, y), (c, z) = pair(rng, (m, k)), pair(rng, (k, n)), pair(rng, (m, n))
+    for left in (a, CUDAMatrix(x.T).T):
+        for right in (b, CUDAMatrix(y.T).T):
+            assert_holds(cm.dot(left, right, poisoned((m, n))), x @ y, 2e-4)
+    for result, expected in [
+        (a.dot(b), x @ y),
+        (a.dot(b, 2.0, poisoned((m, n))), 2 * x @ y),
+        (cm.dot(a, b, c.copy(), 0.5, 2), 0.5 * z + 2 * x @ y),
+        (cm.dot(a, b, 2, c.copy(), 0.5), 0.5 * z + 2 * x @ y),
+        (cm.dot(a, b, target=c.copy(), mult=2, scale_targets=0.5), 0.5 * z + 2 * x @ y),
+        (c.copy().add_dot(a, b), z + x @ y),
+        (c.copy().subtract_dot(a, b, 2, 3), 3 * z - 2 * x @ y),
+    ]:
+        assert_holds(result, expected, 4e-4)
+
+
+def test_a_product_into_its_own_operand(rng):
+    matrix, x = pair(rng, (150, 150))
+    matrix.set_trans(True)
+    assert_holds(cm.dot(matrix, matrix, matrix), x.T @ x.T, 2e-4)
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (3, 40_000), (40_000, 3)], ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_reductions(rng, shape, axis):
+    matrix, x = pair(rng, shape, -1)
+    total, squares = x.sum(axis, keepdims=True), (x**2).sum(axis, keepdims=True)
+    start, s = pair(rng, total.shape)
+    assert_holds(matrix.sum(axis, poisoned(total.shape), 2), 2 * total)
+    assert_holds(cm.sum(matrix.T, 1 - axis), total.T)
+    assert_holds(matrix.sum_along_cols(), x.sum(1, keepdims=True))
+    assert_holds(matrix.mean(axis), total / shape[axis])
+    assert_holds(cm.mean(matrix.T, 1 - axis), total.T / shape[axis])
+    assert_holds(matrix.sqsum(axis, mult=0.5), squares / 2)
+    assert_holds(start.copy().add_sums(matrix, axis, 2, 3), 3 * s + 2 * total)
+    assert start.add_sqsums(matrix, axis, 2, 3) is None
+    assert_holds(start, 3 * s + 2 * squares, 3e-5)
+    tied = np.round(x * 20)
+    for name in ("max", "min", "argmax", "argmin"):
+        result = getattr(CUDAMatrix(tied), name)(axis, poisoned(total.shape))
+        np.testing.assert_array_equal(result.asarray(), getattr(np, name)(tied, axis, keepdims=True))
+
+
+def test_extremes_skip_nan():
+    matrix, largest = CUDAMatrix(np.array([[np.nan, np.nan], [-5, np.nan], [-2, np.nan]])), np.finfo(np.float32).max
+    assert matrix.max(0).asarray().tolist() == [[-2, -largest]]
+    assert matrix.min(0).asarray().tolist() == [[-5, largest]]
+    assert matrix.argmax(0).asarray().tolist() == [[2, 0]]
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 5), (1001, 703)], ids=str)
+def test_totals(rng, shape):
+    (a, x), (b, y) = pair(rng, shape, 0), pair(rng, shape, 0)
+    assert a.sum(mult=2) == pytest.approx(2 * x.sum(), rel=1e-5)
+    assert cm.vdot(a, b) == cm.vdot(a.T, b.T) == pytest.approx((x * y).sum(), rel=1e-5)
+    assert a.copy().mult(-1).manhattan_norm() == pytest.approx(x.sum(), rel=1e-5)
+    for scale in (1, 1e25, 1e-25):
+        assert a.copy().mult(scale).euclid_norm() / scale == pytest.approx(np.linalg.norm(x), rel=1e-5)
+    assert a.allfinite()
+    assert not a.divide(0).allfinite()
+
+
+def test_random_fills(cpu):
+    from scipy import stats
+
+    from cudamat.matrix import storage
+
+    def draws(seed):
+        CUDAMatrix.init_random(seed)
+        fills = (CUDAMatrix.fill_with_rand, CUDAMatrix.fill_with_rand, CUDAMatrix.fill_with_randn)
+        return np.array([fill(poisoned((301, 303)).slice(1, 302)).asarray().ravel() for fill in fills])
+
+    first = draws(5)
+    assert CUDAMatrix.rndInitialized == 1
+    assert 0 < first[0].min() < first[0].max() <= 1
+    assert stats.kstest(first[0], "uniform").pvalue > 0.001
+    assert stats.kstest(first[2], "norm").pvalue > 0.001
+    assert np.abs(np.corrcoef([*first, draws(6)[0], np.roll(first[2], 1)]) - np.eye(5)).max() < 0.02
+    np.testing.assert_array_equal(draws(5), first)
+    storage.use_device(cpu)
+    np.testing.assert_allclose(draws(5), first, atol=1e-5)
+
+
+def test_errors():
+    matrix, flagged = cm.empty((3, 4)), cm.empty((3, 4))
+    flagged.set_trans(True)
+    for message, mistakes in {
+        "Incompatible matrix dimensions.": [
+            lambda: matrix.add(cm.empty((4, 3))),
+            lambda: matrix.add(1, cm.empty((4, 3))),
+            lambda: matrix.add_row_vec(cm.empty((4, 1))),
+            lambda: matrix.dot(matrix),
+            lambda: matrix.sum(0, cm.empty((3, 1))),
+            lambda: cm.vdot(matrix, cm.empty((3, 3))),
+        ],
+        "Incompatible transposedness.": [lambda: matrix.add(flagged), lambda: cm.vdot(matrix, matrix.T)],
+        "Operation not supported on transposed matrices.": [lambda: flagged.max(0), lambda: flagged.slice(0, 1)],
+    }.items():
+        for mistake in mistakes:
+            with pytest.raises(CUDAMatException) as caught:
+                mistake()
+            assert str(caught.value) == message
+    for error, mistake in [
+        (ValueError, lambda: matrix.add("1")),
+        (ValueError, lambda: matrix.sum(2)),
+        (TypeError, lambda: matrix.add_col_vec(None)),
+        (TypeError, lambda: matrix.add(1, np.zeros((3, 4)))),
+        (TypeError, lambda: cm.dot(matrix, None)),
+        (TypeError, lambda: cm.exp(None)),
+    ]:
+        with pytest.raises(error):
+            mistake()

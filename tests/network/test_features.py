@@ -1,0 +1,66 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+from project import ROWS, assert_same, read
+
+from convnet.data import feed
+
+
+def expected_features(images, saved):
+    x = reference.unflat(images.astype(float), (ROWS, 6, 5, 2))
+    filters = reference.unflat(saved["input:conv:weight"].T, (4, 3, 3, 2))
+    conv = np.maximum(reference.conv(x, filters, ((3, 3), (1, 1), (0, 0))) + saved["input:conv:bias"].ravel(), 0)
+    pool = reference.flat(reference.pool(conv, ((2, 2), (1, 1), (0, 0)), False))
+    logits = pool @ saved["pool:output:weight"] + saved["pool:output:bias"].ravel()
+    return {"pool": pool, "output": reference.softmax(logits[:, None, None])[:, 0, 0]}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("float16", 5e-3), ("bfloat16", 4e-2)])
+def test_every_row_once_in_order_without_dropout(project, device_name, monkeypatch, precision, tolerance):
+    project.train()
+    project.edit("features.pbtxt", "batch_size", "randomize_gpu: true chunk_size: 9 batch_size")
+    monkeypatch.setattr(feed, "SLAB_BYTES", 20 * 60 * 4)
+    assert "43 rows" in project.extract("--precision", precision, model=project.newest(".pbtxt"), device=device_name)
+    features, expected = read("features.h5"), expected_features(project.images, read(project.newest()))
+    assert features.keys() == expected.keys()
+    for name, values in features.items():
+        assert (values.dtype, values.shape) == (np.float32, expected[name].shape)
+        np.testing.assert_allclose(values, expected[name], rtol=tolerance, atol=tolerance)
+
+
+def test_the_ways_to_name_weights_agree_even_after_the_run_is_moved(project):
+    project.train("--max-iter", 3)
+    project.train()
+    project.extract("--weights", project.newest())
+    project.extract("--weights", "runs", "--output", "new folder/newest.h5")
+    model = project.newest(".pbtxt").name
+    shutil.move("runs", "elsewhere")
+    project.extract("--output", "moved.h5", model=f"elsewhere/{model}")
+    for other in ("new folder/newest.h5", "moved.h5"):
+        assert_same(read("features.h5"), read(other))
+
+
+def test_an_untrained_model_gets_a_warning(project):
+    assert "untrained" in project.extract()
+
+
+def test_a_failed_run_keeps_the_earlier_output(project, monkeypatch):
+    project.extract()
+    before = read("features.h5")
+    project.images[40, 7] = np.nan
+    project.store(images=project.images)
+    monkeypatch.setattr(feed, "SLAB_BYTES", 1)
+    assert "row 40 (from 0) of 'images' in data.h5 holds nan" in project.extract(status=1)
+    assert_same(read("features.h5"), before)
+    assert not list(Path().glob("*.partial"))
+
+
+def test_mistakes(project):
+    assert "also an input" in project.extract("--output", "data.h5", status=1)
+    assert "no checkpoint named net_" in project.extract("--weights", ".", status=1)
+    assert "cannot be read as HDF5" in project.extract("--weights", "net.pbtxt", status=1)
+    project.edit("features.pbtxt", '"pool"', '"Pol"')
+    assert "features.pbtxt: the model has no layer 'Pol'. Did you mean 'pool'?" in project.extract(status=1)

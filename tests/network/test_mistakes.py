@@ -1,0 +1,102 @@
+"""Each mistake gets one line that names the place and the remedy, before any file is written."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from project import LABELS, ROWS
+
+LAST_EDGE = 'edge { source: "pool" dest: "output" edge_type: FC }'
+IN_THE_MODEL = [
+    ("kernel_size: 3", "kernal_size: 3", r", line 8: Edge has no field 'kernal_size'\. Did you mean 'kernel_size'"),
+    ("RECTIFIED_LINEAR", "RELU", ", line 5: RELU is no Activation. The choices are: .*RECTIFIED_LINEAR"),
+    ("num_channels: 4", "num_channels: 4.5", ", line 5: .*integer"),
+    ("edge_type: FC }", "edge_type: FC", r", line 10: Expected \"}\""),
+    ("seed: 3", "", "add them: seed"),
+    ("max_iter: 20", "", "--max-iter"),
+    ("epsilon: 0.05", "epsilon: 1e99", "default_weight_optimizer: epsilon is inf"),
+    ("epsilon: 0.05", "epsilon_decay_timescale: 5", "edge 'input:conv': weight_optimizer: .*choose an epsilon_decay"),
+    ("seed: 3", "seed: 3 precision: FLOAT16", "train in BFLOAT16"),
+    ("seed: 3", 'seed: 3 timestamp: "1"', r"names the checkpoint net_1\.h5"),
+    ("seed: 3", 'seed: 3 reduce_lr_layer_name: "pool"', "not an output layer"),
+    ('"runs"', '"data.h5/runs"', "change checkpoint_dir"),
+    ('dest: "conv"', 'dest: "conv1"', "edge 'input:conv1': there is no layer 'conv1'. Did you mean 'conv'"),
+    ('name: "pool"', 'name: "conv"', "two layers are named 'conv'"),
+    (LAST_EDGE, LAST_EDGE * 2, "both be saved as 'pool:output:weight'"),
+    (LAST_EDGE, LAST_EDGE + 'edge { source: "pool" dest: "conv" }', "cycle, conv -> pool -> conv"),
+    (
+        LAST_EDGE,
+        LAST_EDGE + 'edge { source: "input" dest: "pool" edge_type: MAXPOOL }',
+        "4x3x2, but edge 'input:pool' gives 2x1x1",
+    ),
+    (LAST_EDGE, LAST_EDGE + 'layer { name: "stray" }', "layer 'stray': no edge"),
+    ("kernel_size: 3", "kernel_size: 7", "edge 'input:conv': a 7x7 window .* does not fit a 6x5 image"),
+    ("kernel_size: 3", "", "edge 'input:conv': .*needs a kernel_size"),
+    ("kernel_size: 3", "kernel_size: 3 stride: 0", "edge 'input:conv': .*must be positive"),
+    ("MAXPOOL", "RESPONSE_NORM", "edge 'conv:pool': frac_of_filters_response_norm is 0"),
+    ("num_channels: 4", "", "layer 'conv' needs num_channels"),
+    ("dropprob: 0.1", "num_channels: 5", "layer 'pool': num_channels is 5, but edge 'conv:pool' gives 4"),
+    ("dropprob: 0.1", "dropprob: 1", "layer 'pool': dropprob is 1"),
+    ("dropprob: 0.1", 'tied_data: "input"', "layer 'pool': tied_data"),
+    ("RECTIFIED_LINEAR", "SOFTMAX", "layer 'conv': a softmax cannot be trained through"),
+    ("SOFTMAX", "LINEAR", "layer 'output' .* needs 'activation: SOFTMAX'"),
+    ("edge_type: FC", "initialization: PRETRAINED", "edge 'pool:output': .*pretrained_model"),
+    ("edge_type: FC", "edge_type: LOCAL", "edge 'pool:output': 'edge_type: LOCAL' is not supported yet"),
+]
+IN_THE_DATA_CONFIG = [
+    ('"data.h5"', '"date.h5"', "data_config 'input': there is no file 'date.h5'"),
+    ('"images"', '"image"', "has no dataset 'image'. Did you mean 'images'"),
+    ('"images"', '"labels"', "has 1 values per row, and layer 'input' takes 60"),
+    ('"labels"', '"images"', "a SOFTMAX layer takes one class index"),
+    ('"images"', '"images" normalize: true', "mean_file"),
+    ('"input"', '"pool"', "layer 'pool' is hidden"),
+    (LABELS, "", "layer 'output' gets no targets"),
+    ("batch_size: 8", "batch_size: 44", "only 43 rows"),
+    ("batch_size: 8", "batch_size: 0", "batch_size is 0"),
+    ("batch_size: 8", 'name: "net"', "line 3: 'name' belongs in a model"),
+]
+
+
+def assert_refused(project, pattern):
+    printed = project.train(status=1)
+    assert re.fullmatch(f"error: {pattern}.*\n", printed), printed
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [("net.pbtxt", *case) for case in IN_THE_MODEL] + [("train.pbtxt", *case) for case in IN_THE_DATA_CONFIG],
+    ids=[case[2][-40:] for case in IN_THE_MODEL + IN_THE_DATA_CONFIG],
+)
+def test_in_a_config(project, name, old, new, message):
+    project.edit(name, old, new)
+    assert_refused(project, f"{name}.*{message}")
+
+
+@pytest.mark.parametrize(
+    ("datasets", "message"),
+    [
+        ({"labels": np.arange(ROWS)}, r"row 3 \(from 0\) of 'labels' in data.h5 holds 3, but .* from 0 to 2"),
+        ({"labels": np.full(ROWS, 0.5)}, "row 0 .* holds 0.5"),
+        ({"labels": np.zeros(40)}, "'images' in data.h5 has 43 rows, but 'labels' in data.h5 has 40"),
+        ({"labels": [b"cat"] * ROWS}, "must hold integers or floats"),
+        ({"images": np.zeros((ROWS, 6, 5, 2))}, r"\(channels, height, width\) = \(2, 6, 5\); transpose"),
+        ({"images": np.full((ROWS, 60), 1e300)}, "must be finite"),
+        ({"images": np.zeros((0, 60))}, "needs a row for each case"),
+    ],
+)
+def test_in_the_data(project, datasets, message):
+    project.store(**datasets)
+    assert_refused(project, f"train.pbtxt.*{message}")
+
+
+def test_a_missing_file(project):
+    Path("valid.pbtxt").unlink()
+    assert_refused(project, "cannot read valid.pbtxt: No such file")
+
+
+def test_a_model_too_large_for_memory(project):
+    project.edit("net.pbtxt", "num_channels: 4", "num_channels: 2000000000")
+    project.edit("net.pbtxt", "num_channels: 3", "num_channels: 1000000")
+    assert_refused(project, "Out of memory")

@@ -1,0 +1,175 @@
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from project import assert_same, read
+
+from convnet import checkpoint
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
+def test_a_run_learns_and_leaves_the_originals_files(project, device_name, precision):
+    printed = project.train("--max-iter", 62, "--precision", precision, device=device_name)
+    assert re.search(r"conv +conv 3x3, relu +4x4x3 +76 +1.7 k", printed)
+    assert re.search(r"step 60  train  loss [\d.]+  accuracy [\d.]+%  [\d,]+ images/s  0:00:\d\d left", printed)
+    assert re.search(r"step 62  valid  loss [\d.]+  accuracy 100.00%", printed)
+    assert ("tensor cores" in printed) == (device_name == "cuda" and precision == "float32")
+    assert np.loadtxt(project.newest("_train.log")).shape == (12, 3)
+    assert np.loadtxt(project.newest("_valid.log"))[-1].tolist() == [60, 1]
+    saved = read(project.newest())
+    assert saved["input:conv:weight"].shape == saved["input:conv:weight_gradient_history"].shape == (18, 4)
+    assert saved["pool:output:bias"].shape == (3, 1)
+    assert saved["__current_iter__"] == saved["pool:output:bias_step"] == 62
+    assert len(list(Path("runs").iterdir())) == 4
+
+
+@pytest.mark.parametrize("how", ["--resume", "the saved model"])
+def test_a_resumed_run_equals_a_straight_one_bit_for_bit(project, device_name, how):
+    project.edit("net.pbtxt", "epsilon: 0.05 }", "epsilon: 0.05 optimizer_type: RMSPROP_SGD rms_prop_factor: 0.9 }")
+    stalling = "reduce_lr_factor: 0.5 reduce_lr_num_steps: 2 reduce_lr_max: 3 reduce_lr_threshold: 9"
+    project.edit("net.pbtxt", "validate_after: 5", f"validate_after: 2 {stalling}")
+    project.edit("train.pbtxt", '"images"', '"images" can_flip: true')
+    project.edit("train.pbtxt", "batch_size", "randomize_cpu: true chunk_size: 20 batch_size")
+    project.train(device=device_name)
+    straight = read(project.newest())
+    assert straight["__lr_reduce_counter__"] == 2
+    shutil.rmtree("runs")
+    project.train("--max-iter", 7, device=device_name)
+    first, before = project.newest(), read(project.newest())
+    if how == "--resume":
+        printed = project.train("--resume", device=device_name)
+    else:
+        printed = project.run("train", project.newest(".pbtxt"), "--max-iter", 20, device=device_name)
+    assert "Resuming from step 7" in printed
+    assert_same(read(project.newest()), straight)
+    assert_same(read(first), before)
+    assert project.newest(".pbtxt").read_text().count("timestamp") == 2
+    assert "at step 20 already" in project.train("--resume", device=device_name)
+
+
+def test_resuming_nothing_starts_afresh_and_says_so(project):
+    assert "starting afresh" in project.train("--resume")
+
+
+def test_the_seed_decides_the_run(project):
+    runs = []
+    for seed in ("seed: 3", "seed: 3", "seed: 4"):
+        project.edit("net.pbtxt", "seed: 3", seed)
+        project.train()
+        runs.append(read(project.newest())["input:conv:weight"])
+    assert (runs[0] == runs[1]).all()
+    assert (runs[0] != runs[2]).all()
+
+
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(project, device_name):
+    project.edit("net.pbtxt", "epsilon: 0.05 f", "epsilon: 1e30 l2_decay: 1 start_optimization_after: 6 f")
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 save_after: 5")
+    assert re.search(r"stopped being finite in steps .* keeps step 5", project.train(device=device_name, status=1))
+    assert read(project.newest())["__current_iter__"] == 5
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(project, number):
+    command = [
+        sys.executable,
+        ROOT / "run_convnet.py",
+        "net.pbtxt",
+        "--max-iter",
+        "2000000000",
+        "train.pbtxt",
+        "--device",
+        "cpu",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        assert any("images/s" in line for line in process.stdout)
+        process.send_signal(number)
+        assert "--resume" in process.stdout.read()
+    assert process.returncode == 128 + number
+    assert read(project.newest())["__current_iter__"] >= 5
+
+
+def test_a_terminal_gets_a_progress_bar(project, monkeypatch):
+    assert "\x1b" not in project.train()
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert re.search(r"20/20.*━.*loss [\d.]+  [\d,]+ images/s  0:00:00 left", project.train())
+
+
+def test_a_failed_save_harms_no_earlier_checkpoint(project, monkeypatch):
+    def sync_once(_):
+        if list(Path("runs").glob("*.h5")):
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", sync_once)
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 save_after: 5")
+    assert "No space left" in project.train(status=1)
+    assert read(project.newest())["__current_iter__"] == 5
+    assert not list(Path("runs").glob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "deviation", "bound"),
+    [
+        ("DENSE_GAUSSIAN", 2, None),
+        ("DENSE_GAUSSIAN_SQRT_FAN_IN", 2 / 18**0.5, None),
+        ("DENSE_UNIFORM", 2 / 3**0.5, 2),
+        ("DENSE_UNIFORM_SQRT_FAN_IN", 2 / 18**0.5, 2 * (3 / 18) ** 0.5),
+        ("CONSTANT", 0, 2),
+    ],
+)
+def test_initial_weights(project, kind, deviation, bound):
+    project.edit("net.pbtxt", "num_channels: 4", "num_channels: 1000")
+    project.edit(
+        "net.pbtxt",
+        "kernel_size: 3",
+        f"kernel_size: 3 block_backprop: true initialization: {kind} init_wt: 2 init_bias: 0.5",
+    )
+    project.train("--max-iter", 1)
+    saved = read(project.newest())
+    weights = saved["input:conv:weight"]
+    assert weights.std() == pytest.approx(deviation, rel=0.02)
+    assert weights.mean() == pytest.approx(0 if deviation else 2, abs=0.03 * deviation)
+    assert abs(weights).max() == pytest.approx(bound, rel=0.01) if bound else abs(weights).max() > 3 * deviation
+    assert (saved["input:conv:bias"] == 0.5).all()
+
+
+def test_pretrained_edges_need_no_optimizer_state_and_may_be_renamed(project):
+    with h5py.File("old.h5", "w") as file:
+        file["a:b:weight"], file["a:b:bias"] = np.arange(72) / 100, np.zeros(4)
+    settings = 'initialization: PRETRAINED pretrained_model: "old.h5" pretrained_edge_name: "a:b" block_backprop: true'
+    project.edit("net.pbtxt", "kernel_size: 3", f"kernel_size: 3 {settings}")
+    project.train()
+    np.testing.assert_allclose(read(project.newest())["input:conv:weight"].ravel(), np.arange(72) / 100)
+
+
+def test_a_checkpoint_of_format_1_opens_whole(project):
+    """tests/formats/v1.h5 was written by this model at step 7. It must never be written again."""
+    project.edit("net.pbtxt", "epsilon: 0.05 }", "optimizer_type: RMSPROP_SGD start_optimization_after: 99 }")
+    project.edit("net.pbtxt", "final_momentum: 0.9", "start_optimization_after: 99")
+    Path("runs").mkdir()
+    shutil.copyfile(ROOT / "tests" / "formats" / "v1.h5", "runs/net_20200101000000.h5")
+    expected = read(project.newest())
+    assert expected["__format_version__"] == 1
+    project.train("--resume", "--max-iter", 8)
+    expected |= {name: 8 for name in expected if name.endswith(("_step", "__current_iter__"))}
+    assert_same(read(project.newest()), expected | {"__format_version__": checkpoint.FORMAT_VERSION})
+
+
+def test_a_newer_or_mismatched_checkpoint_is_refused(project):
+    project.train()
+    project.edit("net.pbtxt", "num_channels: 4", "num_channels: 5")
+    assert re.search(
+        r"'input:conv:weight' in .* \(18, 4\), but the model needs \(18, 5\)", project.train("--resume", status=1)
+    )
+    with h5py.File(project.newest(), "a") as file:
+        file.attrs["__format_version__"] = checkpoint.FORMAT_VERSION + 1
+    assert "upgrade" in project.train("--resume", status=1)

@@ -1,0 +1,49 @@
+import pytest
+
+from cudamat.runtime import cache, compiler
+from cudamat.runtime.errors import CompileError
+from cudamat.runtime.kernel import specialise
+
+KERNEL = specialise("random_fill", NORMAL=False)
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """The kernels that NVRTC is asked for, with an empty cache in `tmp_path`."""
+    try:
+        compiler.version()
+    except (ImportError, RuntimeError):
+        pytest.skip("needs NVRTC, which the extra `nvrtc` installs")
+    monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path / "cache"))
+    asked, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda kernel, *rest: asked.append(kernel) or build(kernel, *rest))
+    return asked
+
+
+def test_a_kernel_is_compiled_once_for_each_source_and_architecture(builds):
+    other = specialise("random_fill", NORMAL=True)
+    first = compiler.compile_all([KERNEL, other, KERNEL], "sm_80")
+    assert compiler.compile_all([KERNEL, other], "sm_80") == first
+    assert len(builds) == 2
+    assert len({*first.values(), compiler.compile_all([KERNEL], "sm_75")[KERNEL]}) == 3
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: b"", lambda data: data[:99] + b"\xff?" + data[101:]]
+)
+def test_a_damaged_entry_is_rebuilt(builds, damage):
+    good = compiler.compile_all([KERNEL], "sm_80")
+    (entry,) = cache.folder().iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert compiler.compile_all([KERNEL], "sm_80") == compiler.compile_all([KERNEL], "sm_80") == good
+    assert len(builds) == 2
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(builds):
+    cache.folder().write_text("a file is in the way")
+    assert compiler.compile_all([KERNEL], "sm_80")[KERNEL].startswith(b"\x7fELF")
+
+
+def test_a_failed_compile_shows_the_log(builds):
+    with pytest.raises(CompileError, match=r'(?s)random_fill\.cu for sm_80.*"NORMAL" is undefined'):
+        compiler.compile_all([specialise("random_fill")], "sm_80")

@@ -1,0 +1,59 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from cudamat.runtime.devices import get_device
+from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.gpu import DescribedGpu, Tier
+
+SUM = "import cudamat as cm; print(cm.empty((2, 3)).add(1).sum(), cm.empty((1, 1)).sum())"
+
+
+def python(code, device="", **environment):
+    environment = os.environ | {"CUDAMAT_DEVICE": device} | environment
+    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=100)
+
+
+def test_the_cpu_is_announced_once_and_only_if_it_was_not_asked_for():
+    unasked, asked = (python(SUM, device, CUDA_VISIBLE_DEVICES="") for device in ("", "cpu"))
+    assert unasked.stdout == asked.stdout == "6.0 0.0\n"
+    assert unasked.stderr.count("running on the CPU, because") == 1
+    assert not asked.stderr
+
+
+def test_a_gpu_is_used_unasked(gpu):
+    result = python(SUM + "; print(cm.matrix.storage.use_device())")
+    assert (result.stdout, result.stderr) == (f"6.0 0.0\n{gpu}\n", "")
+
+
+def test_importing_loads_nothing_heavy():
+    result = python("import sys, cudamat; print(*{name.split('.')[0] for name in sys.modules})")
+    assert "cudamat" in result.stdout.split()
+    assert not {"scipy", "h5py", "convnet"} & set(result.stdout.split())
+
+
+def test_a_forked_child_can_compute():
+    code = """if True:
+        import os, cudamat as cm
+        x = cm.empty((1000, 1000)).add(1)
+        if not os.fork():
+            os._exit(int(x.add(1).sum() / 1e6))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))"""
+    assert python(code, "cpu", OMP_NUM_THREADS="2").stdout == "2\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("cuda:99", "Cannot use cuda:99: .+ 'cpu'"), ("gpu", "use cpu, cuda or")]
+)
+def test_a_device_that_is_not_there_is_an_error(name, message):
+    with pytest.raises(DeviceError, match=message):
+        get_device(name)
+
+
+def test_a_tier_is_forced_only_where_the_chip_has_it(monkeypatch):
+    monkeypatch.setenv("CUDAMAT_TIER", "MMA")
+    assert DescribedGpu("sm_90a").forced_tier is Tier.MMA
+    with pytest.raises(DeviceError, match="T4 runs only: fma"):
+        DescribedGpu("sm_75")
