@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV_PYTHON := $(CURDIR)/.venv/bin/python
+COMPILED := $(wildcard cudamat/*/*.pyx cudamat/*/*.pxd cudamat/cpu/*pp cudamat/kernels/*.h)
+
+.PHONY: demo test lint kernels
+
+demo: .venv/ready
+	cd examples/digits && "$(VENV_PYTHON)" prepare.py
+	cd examples/digits && "$(VENV_PYTHON)" ../../run_convnet.py net.pbtxt train.pbtxt test.pbtxt
+	cd examples/digits && "$(VENV_PYTHON)" ../../extract_features.py net.pbtxt --weights runs --feature-config features.pbtxt
+
+# Test processes share the cores, so their idle threads must sleep.
+test: .venv/ready
+	OMP_WAIT_POLICY=passive .venv/bin/python -m pytest -n auto --maxprocesses 12 $(TESTS)
+
+lint: .venv/ready-dev
+	.venv/bin/python -m ruff check .
+	.venv/bin/python -m ruff format --check .
+	.venv/bin/python -m mypy
+
+kernels: .venv/ready-dev
+	.venv/bin/python scripts/compile_kernels.py
+
+.venv/ready: pyproject.toml setup.py $(COMPILED)
+	$(PYTHON) scripts/set_up_venv.py test
+	touch $@
+
+.venv/ready-dev: pyproject.toml setup.py $(COMPILED)
+	$(PYTHON) scripts/set_up_venv.py dev
+	touch $@ .venv/ready

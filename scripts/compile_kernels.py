@@ -1,0 +1,90 @@
+"""Compiles the kernel library for each architecture named (default: all that we know), with no GPU and no cache."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from cudamat.ops import batches, conv, losses, matrices, norm, pool
+from cudamat.ops.epilogue import Activation, Dropout, Epilogue, Gate, pointwise
+from cudamat.ops.images import Window, images
+from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
+from cudamat.runtime import compiler
+from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from cudamat.runtime.gpu import KNOWN_CHIPS, DescribedGpu
+from cudamat.runtime.kernel import Kernel
+from cudamat.runtime.launch import KernelLaunch, Launch
+
+CASES, SIDE, CHANNELS = 8, 12, 64
+
+
+def convolutions(gpu: DescribedGpu, dtype: DType, tf32: bool) -> list[Launch]:
+    window, shape = Window((3, 3), (1, 1), (1, 1)), (CHANNELS, 3, 3, CHANNELS)
+    x, y = (images(gpu, (CASES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
+    filters, dw, bias = (
+        images(gpu, shape, dtype),
+        images(gpu, shape, FLOAT32),
+        images(gpu, (1, 1, 1, CHANNELS), FLOAT32),
+    )
+    return [
+        *conv.forward(x, filters, y, window, Epilogue(bias=bias, activation=Activation.RELU), tf32),
+        *conv.input_gradient(y, filters, x, window, Epilogue(gate=Gate(Activation.RELU, y)), tf32),
+        *conv.weight_gradient(x, y, dw, window, tf32=tf32),
+        *conv.bias_gradient(y, bias),
+    ]
+
+
+def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
+    x, y = (images(gpu, (CASES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
+    step, window, settings = gpu.zeros((1,), INT64), Window((3, 3), (1, 1), (1, 1)), norm.ResponseNorm(5, 0.1, 0.75)
+    rows, order = gpu.empty((CASES, CHANNELS * SIDE * SIDE), UINT8), gpu.empty((1, CASES), INT32)
+    source = batches.Source(rows, order, step, batches.Cropping(CHANNELS, SIDE, SIDE, SIDE, SIDE, True, True))
+    scoring = losses.Scoring(True, True, losses.Loss.CROSS_ENTROPY_MULTINOMIAL, losses.Loss.CLASSIFICATION_MULTINOMIAL)
+    state = State(*(gpu.empty((64,), FLOAT32) for _ in range(4)))._replace(rounded=gpu.empty((64,), dtype))
+    optimizer = Optimizer(state, [Tensor(0, 1, 64, Rule(Method.RMSPROP, nesterov=True))])
+    launches = [
+        *batches.gather(source, x),
+        *batches.count_step(step),
+        *pointwise(x, y, Epilogue(activation=Activation.LOGISTIC, dropout=Dropout(0.5, 1, step))),
+        *norm.forward(x, y, settings),
+        *norm.backward(x, x, y, settings),
+        *losses.score(x, images(gpu, (CASES, 1, 1, 1), FLOAT32), gpu.empty((CASES, 2), FLOAT64), scoring, y),
+        *optimizer.begin_step(),
+        *optimizer.finish_step(),
+    ]
+    for kind in pool.Kind:
+        winners = pool.winners_for(y, window)
+        launches += pool.forward(x, y, window, kind, winners) + pool.backward(y, x, window, kind, x, y, winners)
+    return launches
+
+
+def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
+    launches = (
+        other_network_ops(gpu, FLOAT32) + other_network_ops(gpu, BFLOAT16) + convolutions(gpu, FLOAT32, tf32=True)
+    )
+    for tier, dtype in itertools.product(gpu.chip.tiers, (FLOAT32, BFLOAT16, FLOAT16)):
+        gpu.forced_tier = tier
+        launches += convolutions(gpu, dtype, tf32=False)
+    yield from (launch.kernel for launch in launches if isinstance(launch, KernelLaunch))
+    for name, counts in matrices.CONSTANTS.items():  # every value of each constant, though not every combination
+        for i in range(max(counts.values())):
+            yield matrices.kernel(name, *(i % count for count in counts.values()))
+
+
+def main(architectures: list[str]) -> None:
+    if unknown := set(architectures) - set(KNOWN_CHIPS):
+        sys.exit(f"error: unknown architecture {unknown.pop()}; choose from {', '.join(KNOWN_CHIPS)}.")
+    for architecture in architectures or KNOWN_CHIPS:
+        kernels = set(kernels_for(DescribedGpu(architecture)))
+        expected = {path.stem for path in compiler.KERNEL_FOLDER.glob("*.cu")}
+        expected -= {"conv_mma", "conv_wgmma"} - {f"conv_{tier.value}" for tier in KNOWN_CHIPS[architecture].tiers}
+        if missed := expected - {kernel.name for kernel in kernels}:
+            sys.exit(f"error: nothing here compiles {', '.join(sorted(missed))}; add a use of each to this script.")
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            built = list(threads.map(compiler.build, kernels, itertools.repeat(architecture)))
+        print(f"{architecture}: compiled {len(built)} variants of {len(expected)} kernels", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

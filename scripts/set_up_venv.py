@@ -1,0 +1,64 @@
+"""Makes .venv and installs the project into it, with the extra named, and with `cuda` if there is an NVIDIA driver.
+
+Where no package index can be reached, .venv borrows the packages of the Python that runs this script.
+"""
+
+import ctypes
+import importlib.util
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PYTHON = ROOT / ".venv" / "bin" / "python"
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def pip(*arguments: str, silent: bool = False) -> bool:
+    command = [str(PYTHON), "-m", "pip", "--disable-pip-version-check", "--quiet", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=silent).returncode == 0
+
+
+def borrow_packages() -> None:
+    (packages,) = (ROOT / ".venv" / "lib").glob(f"python{sys.version_info[0]}.{sys.version_info[1]}/site-packages")
+    folders = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
+    lines = [f"import site; site.addsitedir({folder!r})\n" for folder in folders if Path(folder) != packages]
+    if lines:
+        (packages / "borrowed.pth").write_text("".join(lines))
+
+
+def main(extra: str) -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("error: Python 3.11 or later is needed; name one, as in `make demo PYTHON=python3.12`.")
+    has_own_pip = importlib.util.find_spec("ensurepip") is not None
+    if not PYTHON.exists():
+        venv.create(ROOT / ".venv", symlinks=True, with_pip=has_own_pip)
+    if not has_own_pip:
+        borrow_packages()
+    if not pip("--version", silent=True):
+        sys.exit("error: this Python has no pip; install it (on Debian, python3-venv), remove .venv, and try again.")
+    extras = f"{extra},cuda" if has_nvidia_driver() else extra
+    if pip("install", "--dry-run", "--ignore-installed", "--retries", "1", "setuptools", silent=True):
+        print(f"Installing .[{extras}] into .venv; this takes a minute or two.", flush=True)
+        succeeded = pip("install", "-e", f".[{extras}]")
+    else:
+        print(f"No package index answers: building in .venv with the packages of {sys.executable}.", flush=True)
+        borrow_packages()
+        succeeded = pip("install", "--no-build-isolation", "--no-deps", "-e", ".")
+    if not succeeded:
+        sys.exit(
+            "error: the set-up failed. It needs a C++ compiler, Python's headers, and the packages in pyproject.toml."
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,129 @@
+import gzip
+import hashlib
+import importlib.util
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from project import read
+
+from convnet.cli import main
+from convnet.errors import ConvnetError
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def python(*arguments, cwd=None):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_demo_reaches_97_percent_and_writes_features(tmp_path, device_name):
+    folder = shutil.copytree(
+        ROOT / "examples" / "digits", tmp_path / "digits", ignore=shutil.ignore_patterns("*.h5", "runs")
+    )
+    python("prepare.py", cwd=folder)
+    printed = python(
+        ROOT / "run_convnet.py", "net.pbtxt", "train.pbtxt", "test.pbtxt", "--device", device_name, cwd=folder
+    )
+    flags = "--weights", "runs", "--feature-config", "features.pbtxt", "--device", device_name
+    python(ROOT / "extract_features.py", "net.pbtxt", *flags, cwd=folder)
+    features = read(folder / "features.h5")
+    accuracy = np.mean(features["output"].argmax(1) == read(folder / "digits.h5")["test_labels"])
+    assert features["hidden"].shape == (360, 128)
+    assert accuracy >= 0.97
+    assert float(re.findall(r"valid .* accuracy ([\d.]+)%", printed)[-1]) == pytest.approx(100 * accuracy, abs=0.3)
+
+
+def test_the_benchmark_prints_its_figures(device_name):
+    result = json.loads(python(ROOT / "benchmarks" / "run.py", "lenet", "--device", device_name))
+    assert result["workload"] == "lenet"
+    assert min(result["ms"], result["first_step_s"], result["peak_mib"]) > 0
+
+
+@pytest.fixture
+def prepare():
+    specification = importlib.util.spec_from_file_location("prepare", ROOT / "examples" / "mnist" / "prepare.py")
+    module = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def idx_folder(tmp_path, prepare, rng):
+    """Four IDX files in which class k has a bright k-th band."""
+    folder = tmp_path / "idx"
+    folder.mkdir()
+    for images_name, labels_name, count in ((*prepare.NAMES[:2], 600), (*prepare.NAMES[2:], 100)):
+        labels = rng.integers(10, size=count)
+        images = rng.integers(50, size=(count, 28, 28)) + 200 * (
+            np.arange(28)[:, None] // 2 - 4 == labels[:, None, None]
+        )
+        for name, values in ((images_name, images), (labels_name, labels)):
+            header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
+            (folder / f"{name}.gz").write_bytes(gzip.compress(header + values.astype(np.uint8).tobytes(), 1))
+    return folder
+
+
+def test_idx_files_are_converted_whether_gzipped_or_not(prepare, idx_folder, tmp_path):
+    packed = idx_folder / "t10k-images-idx3-ubyte.gz"
+    unpacked, data = idx_folder / "t10k-images.idx3-ubyte", gzip.decompress(packed.read_bytes())
+    unpacked.write_bytes(data)
+    packed.unlink()
+    prepare.convert(idx_folder, tmp_path / "mnist.h5")
+    datasets = read(tmp_path / "mnist.h5")
+    np.testing.assert_allclose(datasets["test"].ravel() * 255, list(data[16:]), atol=1e-4)
+    np.testing.assert_array_equal(np.concatenate([datasets["train"], datasets["validation"]]), datasets["train_full"])
+    assert datasets["validation_labels"].shape == (100, 1)
+    unpacked.write_bytes(data[:-1])
+    with pytest.raises(ConvnetError, match="cut short"):
+        prepare.convert(idx_folder, tmp_path / "mnist.h5")
+
+
+def test_a_download_is_kept_only_if_its_checksum_is_right(prepare, idx_folder, tmp_path):
+    md5s = [hashlib.md5((idx_folder / f"{name}.gz").read_bytes()).hexdigest() for name in prepare.NAMES]
+    with pytest.raises(ConvnetError, match="checksum"):
+        prepare.download(prepare.Download(idx_folder.as_uri(), (*md5s[:3], "0" * 32)), tmp_path / "got")
+    assert len(list((tmp_path / "got").iterdir())) == 3
+    prepare.download(prepare.Download(idx_folder.as_uri(), md5s), tmp_path / "got")
+    assert len(list((tmp_path / "got").iterdir())) == 4
+
+
+@pytest.mark.parametrize("example", ["mnist-conv", "mnist-ff"])
+def test_the_originals_examples_train_unchanged(
+    shared, prepare, idx_folder, tmp_path, monkeypatch, device_name, example
+):
+    prepare.convert(idx_folder, tmp_path / "data" / "mnist.h5")
+    (tmp_path / example).mkdir()
+    monkeypatch.chdir(tmp_path / example)
+    configs = [
+        str(shared / "golden" / "convnet-examples" / example / f"{name}.pbtxt")
+        for name in ("net", "train_data", "val_data")
+    ]
+    assert main(["train", *configs, "--max-iter", "100", "--device", device_name]) == 0
+    Path("features.pbtxt").write_text(
+        (ROOT / "examples/mnist/features.pbtxt")
+        .read_text()
+        .replace('"pool2"', '"input"')
+        .replace("mnist.h5", "../data/mnist.h5")
+    )
+    assert (
+        main(
+            [
+                "extract",
+                configs[0],
+                "--weights",
+                "checkpoint_dir",
+                "--feature-config",
+                "features.pbtxt",
+                "--device",
+                device_name,
+            ]
+        )
+        == 0
+    )
+    assert np.mean(read("features.h5")["output"].argmax(1) == read("../data/mnist.h5")["test_labels"].ravel()) > 0.5
