@@ -28,7 +28,7 @@ struct Epilogue {
   template <int V> void write(int pixel, int channel, float (&values)[V], const Operands<V>& operands) const {
     static_assert(OUT_PITCH % V == 0 && (V == 4 || V == 8));
     Vector<float, V> biases;
-    if constexpr (BIAS_PIXELS > 0) biases = load<V>(bias + i64(u32(pixel) % BIAS_PIXELS) * OUT_PITCH + channel);
+    if constexpr (BIAS_PIXELS > 0) biases = load<V>(bias + i64(u32(pixel) % larger(BIAS_PIXELS, 1)) * OUT_PITCH + channel);
     RandomBits bits;
     if constexpr (DROP_THRESHOLD > 0) {
       bits = dropout_bits(dropout_key, *step, pixel, OUT_CHANNELS, channel);

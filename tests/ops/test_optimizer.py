@@ -49,7 +49,7 @@ def test_six_steps_of_every_rule_in_one_optimizer(engine, rng):
     shape = len(RULES), 5, 1100
     weights, velocities, histories = rng.standard_normal(shape), np.zeros(shape), np.ones(shape)
     flat = [engine.device.array(values.ravel(), FLOAT32) for values in (velocities, weights, velocities, histories)]
-    state = State(*flat, None if engine.dtype is FLOAT32 else engine.poisoned((weights.size,)))
+    state = State(*flat, None if engine.dtype is FLOAT32 else engine.device.zeros((weights.size,), engine.dtype))
     optimizer = Optimizer(state, [Tensor(i * 5 * 1100, 5, 1100, rule) for i, rule in enumerate(RULES)])
     step = Program(optimizer.begin_step() + optimizer.finish_step())
     for t in range(6):
