@@ -21,11 +21,24 @@ MMA_TILES = {
 }
 FMA_TILES = [(128, 128), (128, 64), (64, 128), (64, 64)]
 
-# Rough rates of one multiprocessor, per cycle, and fixed costs in cycles. Only their ratios matter.
-PRODUCTS_PER_CYCLE = {Tier.WGMMA: 1800, Tier.MMA: 1000, Tier.FMA: 100}
-LOADED_BYTES_PER_CYCLE = {Tier.WGMMA: 45, Tier.MMA: 25, Tier.FMA: 25}
-WRITTEN_PER_CYCLE, SUMMED_BYTES_PER_CYCLE = 10, 12
-SHORTEST_STEP, TILE_START, EXTRA_LAUNCH = 200, 1200, 4000
+
+class Costs(NamedTuple):
+    """One multiprocessor's rates per cycle, then two waits in cycles. Fitted to timings of many tilings on Hopper."""
+
+    products: int
+    loaded_bytes: int
+    written: int
+    summed_bytes: int
+    step_wait: int
+    tile_wait: int
+
+
+COSTS = {
+    Tier.WGMMA: Costs(1800, 50, 10, 25, 200, 1400),
+    Tier.MMA: Costs(1400, 50, 10, 50, 400, 500),
+    Tier.FMA: Costs(125, 55, 25, 25, 500, 1000),
+}
+LAUNCH_CYCLES = 4000
 
 
 class Tiling(NamedTuple):
@@ -114,19 +127,20 @@ def _panel_tilings(gpu: Gpu, product: Product, tier: Tier) -> Iterator[Tiling]:
 
 
 def _cycles(gpu: Gpu, product: Product, tiling: Tiling) -> float:
-    tiles, steps = tiling.extent(product)
-    itemsize, area, cores = product.patches.image.dtype.itemsize, tiling.rows * tiling.columns, gpu.chip.multiprocessors
-    multiplying = area * tiling.depth / PRODUCTS_PER_CYCLE[tiling.tier]
-    loading = (tiling.rows + tiling.columns) * tiling.depth * itemsize / LOADED_BYTES_PER_CYCLE[tiling.tier]
+    costs, area, cores = COSTS[tiling.tier], tiling.rows * tiling.columns, gpu.chip.multiprocessors
+    multiplying = area * tiling.depth / costs.products
     if tiling.tier is Tier.WGMMA:
-        step, together = max(multiplying, loading), tiling.resident
-    else:  # the same threads load and multiply, and several blocks hide each other's waits
-        step, together = multiplying + loading / 2, 2 if area > 64 * 128 else 4
+        step = max(multiplying, tiling.stage_bytes / costs.loaded_bytes)
+        step_wait, together = max(costs.step_wait - step, 0), tiling.resident
+    else:  # the same threads load and multiply, and only other blocks hide their waits
+        step_bytes = (tiling.rows + tiling.columns) * tiling.depth * product.patches.image.dtype.itemsize
+        step, step_wait = multiplying + step_bytes / costs.loaded_bytes, costs.step_wait
+        is_large = area > 64 * 128
+        together = (2 if is_large else 4) if tiling.tier is Tier.MMA else 1 if is_large else 2 if area > 64 * 64 else 3
+    tiles, steps = tiling.extent(product)
     waves, own_steps = ceil_div(tiles * tiling.splits, cores), ceil_div(steps, tiling.splits)
-    busy = waves * (own_steps * step + area / WRITTEN_PER_CYCLE)
-    waiting = ceil_div(waves, together) * (
-        TILE_START + own_steps * max(SHORTEST_STEP * (1 if tiling.tier is Tier.WGMMA else 2) - step, 0)
-    )
+    busy = waves * (own_steps * step + area / costs.written)
+    waiting = ceil_div(waves, together) * (costs.tile_wait + own_steps * step_wait)
     part_bytes = 4 * product.target.rows * product.target.columns
-    summing = EXTRA_LAUNCH + 2 * tiling.splits * part_bytes / (SUMMED_BYTES_PER_CYCLE * cores)
+    summing = LAUNCH_CYCLES + 2 * tiling.splits * part_bytes / (costs.summed_bytes * cores)
     return busy + waiting + (summing if tiling.splits > 1 else 0)
