@@ -58,6 +58,14 @@ def load(path: Path, store: ParameterStore) -> Position:
         )
 
 
+def is_checkpoint(path: Path) -> bool:
+    try:
+        with open_hdf5(path) as file:
+            return "__current_iter__" in file.attrs
+    except ConvnetError:
+        return False
+
+
 @contextlib.contextmanager
 def opened(path: str | Path) -> Iterator[h5py.File]:
     with open_hdf5(path) as file:

@@ -34,7 +34,7 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
     try:
         return importlib.import_module(f"convnet.commands.{command}").run(arguments)
     except MemoryError as error:
-        problem = f"{error or 'Out of memory.'} Lower batch_size, or make the model smaller."
+        problem = f"{str(error) or 'Out of memory.'} Lower batch_size, or make the model smaller."
     except (ConvnetError, CUDAMatException) as error:
         problem = str(error)
     except BrokenPipeError:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 from convnet import compiler
@@ -29,7 +30,7 @@ def write_features(
     """Yields the number of rows of each batch as it is written. `path` appears only if all are."""
     program, results = compiler.feature_step(network, store, feed, precision, layers)
     with replacing_hdf5(path) as file:
-        datasets = [file.create_dataset(layer.name, (feed.rows, layer.shape.size), np.float32) for layer in layers]
+        datasets = [_create_dataset(file, layer, feed.rows) for layer in layers]
         for first in range(0, feed.rows, feed.batch_size):
             count = min(feed.batch_size, feed.rows - first)
             feed.run(program, 1)
@@ -42,3 +43,12 @@ def write_features(
                     )
                 dataset[first : first + count] = rows
             yield count
+
+
+def _create_dataset(file: h5py.File, layer: Layer, rows: int) -> h5py.Dataset:
+    try:
+        return file.create_dataset(layer.name, (rows, layer.shape.size), np.float32)
+    except (ValueError, TypeError):
+        raise ConvnetError(
+            f"{layer.label}: HDF5 reads its name as a path, which is taken; extract it alone, or rename it."
+        ) from None

@@ -24,8 +24,9 @@ def rule_for(model: Config, parameter: Parameter) -> Rule:
             raise ConvnetError("epsilon_decay_timescale is set; choose an epsilon_decay too.")
         if config.epsilon < 0:
             raise ConvnetError(f"epsilon is {config.epsilon:g}; a learning rate cannot be negative.")
-        if not 0 <= config.rms_prop_factor <= 1:
-            raise ConvnetError(f"rms_prop_factor is {config.rms_prop_factor:g}; it must be from 0 to 1.")
+        for field in ("initial_momentum", "final_momentum", "rms_prop_factor"):
+            if not 0 <= getattr(config, field) <= 1:
+                raise ConvnetError(f"{field} is {getattr(config, field):g}; it must be from 0 to 1.")
     return Rule(
         method=METHODS[enum_name(config, "optimizer_type")],
         nesterov=config.nesterov_momentum,

@@ -11,6 +11,7 @@ from cudamat.runtime.memory import Device
 
 LOSSES = {loss.name: loss for loss in Loss}
 NEED_LABELS = (Loss.CROSS_ENTROPY_MULTINOMIAL, Loss.CLASSIFICATION_MULTINOMIAL)
+USUAL_LOSSES = {"SOFTMAX_DIST": Loss.CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED, "LOGISTIC": Loss.CROSS_ENTROPY_BINARY}
 ACCURACIES = (Loss.CLASSIFICATION_MULTINOMIAL, Loss.CLASSIFICATION_BINARY)
 
 
@@ -26,11 +27,12 @@ def scoring_of(layer: Layer) -> Scoring:
     loss, metric = (LOSSES[enum_name(config, field)] for field in ("loss_function", "performance_metric"))
     if not layer.has_labels and not config.HasField("performance_metric"):
         metric = loss
+    instead = USUAL_LOSSES.get(layer.activation, Loss.SQUARED_ERROR)
     for field, chosen in (("loss_function", loss), ("performance_metric", metric)):
         if chosen in NEED_LABELS and not layer.has_labels:
             raise ConvnetError(
                 f"{layer.label} is an output, and its {field} {chosen.name} needs 'activation: SOFTMAX'; "
-                f"set that, or another {field}."
+                f"set that, or a {field} such as {instead.name}."
             )
     return Scoring(layer.activation.startswith("SOFTMAX"), layer.has_labels, loss, metric, config.loss_function_weight)
 

@@ -1,5 +1,6 @@
 """A run's files, `<checkpoint_dir>/<name>_<timestamp>` with four endings: finding old ones, and starting new ones."""
 
+import copy
 import datetime
 import re
 from collections.abc import Iterable
@@ -82,13 +83,14 @@ def _one_second_after(stamp: str) -> str:
 
 def _as_trained(network: Network, stamp: str) -> Config:
     """A copy of the model, with optimizer defaults merged into its edges and the timestamp appended."""
-    model = type(network.model)()
-    model.CopyFrom(network.model)
+    model = copy.deepcopy(network.model)
     parameters = {parameter.name: parameter for parameter in network.parameters}
     for edge in model.edge:
         for role in ("weight", "bias"):
             if parameter := parameters.get(f"{edge.source}:{edge.dest}:{role}"):
                 getattr(edge, f"{role}_optimizer").CopyFrom(merged_optimizer(model, parameter))
+    for role in ("weight", "bias"):
+        model.ClearField(f"default_{role}_optimizer")  # or editing it would seem to change the rates
     model.timestamp.append(stamp)
     return model
 

@@ -24,7 +24,7 @@ from cudamat.matrix.functions import (
     vdot,
 )  # fmt: skip
 from cudamat.matrix.storage import TransposedCUDAMatrix, reformat
-from cudamat.runtime.devices import get_device
+from cudamat.runtime.devices import get_device, may_use_gpus
 from cudamat.runtime.errors import CUDAMatException, DeviceError
 
 __all__ = [
@@ -37,7 +37,7 @@ __all__ = [
 def cuda_set_device(dev_id: int) -> None:
     """Chooses the GPU for new matrices. Where cudamat runs on the CPU, that is device 0."""
     try:
-        if get_device().is_gpu:
+        if may_use_gpus() and (dev_id != 0 or get_device().is_gpu):
             storage.use_device(get_device(f"cuda:{dev_id}"))
         elif dev_id != 0:
             raise DeviceError(f"there is no device {dev_id}: cudamat is running on the CPU, which is device 0.")

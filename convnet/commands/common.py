@@ -1,9 +1,11 @@
 """What the subcommands share."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Iterable
 
 from convnet.config import schema
+from convnet.config.idle import idle_settings
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
 
@@ -13,3 +15,12 @@ def read_model(arguments: Namespace, unused: Iterable[str]) -> Config:
     if arguments.precision:
         model.precision = schema.Model.Precision.Value(arguments.precision.upper())
     return model
+
+
+def warn(problem: str) -> None:
+    print(f"warning: {problem}", file=sys.stderr)
+
+
+def warn_of_idle_settings(config: Config) -> None:
+    for sentence in idle_settings(config):
+        warn(sentence)

@@ -1,13 +1,16 @@
 """`convnet extract`."""
 
+import contextlib
+import signal
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 import rich.progress
 
 from convnet import checkpoint, features, runs, summary
-from convnet.commands.common import read_model
+from convnet.commands.common import read_model, warn, warn_of_idle_settings
 from convnet.config import schema
 from convnet.config.reader import INPUT_PATHS, read_config
 from convnet.config.schema import Config
@@ -44,22 +47,32 @@ def run(arguments: Namespace) -> int:
         with concerning(arguments.model):
             initialize(store, model.seed)
         if not all(map(is_pretrained, network.parameters)):
-            print(
-                f"warning: {arguments.model} is untrained, so its weights are the initial ones; see --weights.",
-                file=sys.stderr,
-            )
+            warn(f"{arguments.model} is untrained, so its weights are the initial ones; see --weights.")
 
+    warn_of_idle_settings(config)
     console.print(summary.device_line(device, precision), soft_wrap=True)
     batches = features.write_features(network, store, feed, precision, layers, output)
     if console.is_terminal:
         batches = iter(
             rich.progress.track(batches, "", -(-feed.rows // feed.batch_size), console=console, transient=True)
         )
-    rows, written = sum(batches), ", ".join(f"{layer.name} ({layer.shape.size})" for layer in layers)
+    with _exiting_on_sigterm():
+        rows = sum(batches)
+    written = ", ".join(f"{layer.name} ({layer.shape.size})" for layer in layers)
     console.print(
         f"Wrote {rows:,} rows of {written} to {output}{f', from {weights}' if weights else ''}.", soft_wrap=True
     )
     return 0
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """So that the half-written file is removed."""
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
 
 
 def _find_weights(model: Config, arguments: Namespace) -> Path | None:
@@ -83,3 +96,5 @@ def _check_output(output: Path, inputs: list[Path | None]) -> None:
         raise ConvnetError(f"the output '{output}' is a folder; name a file.")
     if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
         raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
+    if checkpoint.is_checkpoint(output):
+        raise ConvnetError(f"the output {output} is a checkpoint, and would be lost; name another file.")

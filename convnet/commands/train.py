@@ -1,12 +1,13 @@
 """`convnet train`."""
 
+import contextlib
 from argparse import Namespace
 from pathlib import Path
 
 from rich.console import Console
 
 from convnet import checkpoint, runs, summary
-from convnet.commands.common import read_model
+from convnet.commands.common import read_model, warn, warn_of_idle_settings
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
@@ -31,15 +32,16 @@ def run(arguments: Namespace) -> int:
         if position.iteration >= model.max_iter:
             console.print(f"{start} is at step {position.iteration} already; to go on, raise --max-iter.")
             return 0
-        files = runs.RunFiles(trainer.network, start.parent if start else Path(model.checkpoint_dir))
+        files = runs.RunFiles(trainer.network, Path(model.checkpoint_dir))
 
+    warn_of_idle_settings(model)
+    if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):
+        warn("every learning rate is 0, so nothing will change; set epsilon in default_weight_optimizer.")
     console.print(summary.layer_table(trainer.network))
     with Progress(console, trainer.tallies, trainer.feed.batch_size, position.iteration, model.max_iter) as progress:
         progress.say(summary.device_line(trainer.device, trainer.precision))
         if start:
             progress.say(f"Resuming from step {position.iteration} of {start}.")
-        if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):
-            progress.say("Every learning rate is 0, so nothing will change: set epsilon in default_weight_optimizer.")
         loop = TrainingLoop(trainer, plateau, position, files, progress)
         signal = loop.run()
         progress.say(
@@ -71,13 +73,14 @@ def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
 def _starting_checkpoint(model: Config, arguments: Namespace, console: Console) -> Path | None:
     if not arguments.resume:
         return runs.own_checkpoint(model, arguments.model)
-    folder = arguments.model.parent if model.timestamp else Path(model.checkpoint_dir)
-    saved = runs.saved_runs(model, folder) or runs.saved_runs(model, Path(model.checkpoint_dir))
+    folder = Path(model.checkpoint_dir)
+    saved = (runs.saved_runs(model, arguments.model.parent) if model.timestamp else {}) | runs.saved_runs(model, folder)
     if not saved:
         if not model.timestamp:
             console.print(f"'{folder}' has no checkpoint of '{model.name}' to resume: starting afresh.", soft_wrap=True)
         return runs.own_checkpoint(model, arguments.model)
-    stamp, path = saved.popitem()
-    earlier = path.with_suffix(".pbtxt")
-    model.timestamp[:] = read_config(earlier, schema.Model).timestamp if earlier.is_file() else [stamp]
+    stamp, path = max(saved.items())
+    model.timestamp[:] = [stamp]
+    with contextlib.suppress(ConvnetError):  # the timestamps before it only say which logs belong together
+        model.timestamp[:] = read_config(path.with_suffix(".pbtxt"), schema.Model).timestamp
     return path

@@ -1,7 +1,9 @@
 """Reads model, data and feature files, as people save them."""
 
 import codecs
+import copy
 import math
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +18,7 @@ from convnet.errors import ConvnetError, concerning, suggestion
 
 MOST_BYTES = 16 << 20
 INPUT_PATHS = ("file_pattern", "mean_file", "pretrained_model")
+OUTPUT_PATHS = ("checkpoint_dir", "output_file")
 KINDS = {"Model": "a model", "DatasetConfig": "a data config", "FeatureExtractorConfig": "a feature config"}
 
 _FIELDS = [field for message in schema.FILE.message_types_by_name.values() for field in message.fields]
@@ -29,7 +32,7 @@ _TOKEN = re.compile(
 
 
 def read_config(path: str | Path, kind: Any, unused: Iterable[str] = ()) -> Config:
-    """The message of class `kind` in a text file, checked, with its input paths found. `unused` fields are cleared."""
+    """The message of class `kind` in a text file, checked, with its paths found. `unused` fields may be unbuilt."""
     path = Path(path)
     config = kind()
     text = _TOKEN.sub(_standard_spelling, _read_text(path))
@@ -38,8 +41,6 @@ def read_config(path: str | Path, kind: Any, unused: Iterable[str] = ()) -> Conf
     except text_format.ParseError as error:
         line = error.GetLine() or text.rstrip().count("\n") + 1
         raise ConvnetError(f"{path}, line {line}: {_explain(error, kind)}") from None
-    for name in unused:
-        config.ClearField(name)
     with concerning(path):
         if missing := config.FindInitializationErrors():
             raise ConvnetError(f"{KINDS[kind.DESCRIPTOR.name]} needs these fields; add them: {', '.join(missing[:8])}.")
@@ -49,8 +50,13 @@ def read_config(path: str | Path, kind: Any, unused: Iterable[str] = ()) -> Conf
             if isinstance(value, str) and "\0" in value:
                 raise ConvnetError(f"{place}{field.name} holds a null character; write paths with / instead of \\.")
             if field.name in INPUT_PATHS and value:
-                setattr(message, field.name, _find(value, path.parent))
-        refuse_unbuilt(config)
+                setattr(message, field.name, _find(os.path.expanduser(value), path.parent))
+            elif field.name in OUTPUT_PATHS:
+                setattr(message, field.name, os.path.expanduser(value))
+        used = copy.deepcopy(config)
+        for name in unused:
+            used.ClearField(name)
+        refuse_unbuilt(used)
     return config
 
 

@@ -48,11 +48,15 @@ class Feed:
         self._positions = device.empty((self._order.steps_per_pass, self.batch_size), INT32)
         self._buffers = {name: device.empty((held, s.rows.width), s.rows.dtype) for name, s in self._streams.items()}
         self._statistics = {name: [device.array(x, FLOAT32) for x in s.statistics] for name, s in self._streams.items()}
-        self._next_step, self._pass, self._chunk = 0, -1, -1
+        self.next_step, self._pass, self._chunk = 0, -1, -1
         self._reader = ThreadPoolExecutor(1) if config.pipeline_loads else None
         self._ahead: dict[int, Future[list[np.ndarray]]] = {}
         if self.is_resident:
             self._load_all(max(SLAB_BYTES // row_bytes, 1))
+        else:  # labels are small, and a bad one should not wait hours to be found
+            for layer in layers:
+                if layer.has_labels:
+                    self._streams[network.data_owner(layer).name].read(np.arange(self.rows))
 
     def source(self, layer: Layer) -> Source:
         owner = self._network.data_owner(layer).name
@@ -61,18 +65,18 @@ class Feed:
         return Source(self._buffers[owner], self._positions, self.step, cropping, mean, deviation, key)
 
     def seek(self, step: int) -> None:
-        self._next_step = step
+        self.next_step = step
         self.step.upload(np.array([step]))
 
     def run(self, program: Callable[[], None], steps: int) -> None:
         """Queues `program`, which must count `step`, so many times. The host acts only between passes."""
-        end, per_pass = self._next_step + steps, self._order.steps_per_pass
-        while self._next_step < end:
-            self._prepare(self._next_step // per_pass)
-            count = min(end, (self._pass + 1) * per_pass) - self._next_step
+        end, per_pass = self.next_step + steps, self._order.steps_per_pass
+        while self.next_step < end:
+            self._prepare(self.next_step // per_pass)
+            count = min(end, (self._pass + 1) * per_pass) - self.next_step
             for _ in range(count):
                 program()
-            self._next_step += count
+            self.next_step += count
 
     def _choose_order(self, config: Config, row_bytes: int, room: int) -> Order:
         chunk_size = config.chunk_size if 0 < config.chunk_size < self.rows else self.rows

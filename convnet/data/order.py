@@ -1,5 +1,6 @@
 """Which rows each step gets. It is a function of the seed and the step alone, so a resumed run sees the same data."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +32,9 @@ class Order:
         if not self.run_length:
             return np.arange(first, end) % self.rows
         epochs = range(first // self.rows, (end - 1) // self.rows + 1)
-        return np.concatenate([self._epoch(epoch) for epoch in epochs])[first % self.rows :][: self.chunk_size]
+        return np.concatenate(
+            [_epoch(self, epoch)[max(first - epoch * self.rows, 0) : end - epoch * self.rows] for epoch in epochs]
+        )
 
     def positions(self, pass_number: int) -> np.ndarray:
         """A line for each step of the pass, of positions in its chunk."""
@@ -40,7 +43,9 @@ class Order:
             generator_for(self.seed, "shuffle", pass_number).shuffle(positions)
         return positions[: self.steps_per_pass * self.batch_size].reshape(-1, self.batch_size)
 
-    def _epoch(self, number: int) -> np.ndarray:
-        starts = generator_for(self.seed, "epoch", number).permutation(np.arange(0, self.rows, self.run_length))
-        rows = (starts[:, None] + np.arange(min(self.run_length, self.rows))).ravel()
-        return rows[rows < self.rows]
+
+@functools.lru_cache(maxsize=2)
+def _epoch(order: Order, number: int) -> np.ndarray:
+    starts = generator_for(order.seed, "epoch", number).permutation(np.arange(0, order.rows, order.run_length))
+    rows = (starts[:, None] + np.arange(min(order.run_length, order.rows))).ravel()
+    return rows[rows < order.rows]

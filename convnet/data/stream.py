@@ -42,6 +42,9 @@ class Stream:
                     f"{self.rows.name} has {self.rows.width} values per row, but a SOFTMAX layer takes one "
                     "class index; for a row of probabilities, use SOFTMAX_DIST."
                 )
+            for field in ("normalize", "pixelwise_normalize", "can_flip", "can_translate"):
+                if getattr(self.config, field):
+                    raise ConvnetError(f"these rows are class labels, to which {field} cannot apply; remove it.")
             return Cropping(1, 1, 1, 1, 1)
         config, shape = self.config, layer.shape
         stored = [for_axis(config, "image_size", axis) or own for axis, own in zip("yx", shape, strict=False)]
@@ -80,7 +83,9 @@ class Stream:
         with open_hdf5(config.mean_file) as file:
             mean, deviation = (read_floats(file, name) for name in names)
         channels = {cropping.channels for cropping in self.croppings.values()}
-        colours = {config.num_colors} if config.HasField("num_colors") else {*channels, config.num_colors, 1}
+        colours = {config.num_colors} if config.HasField("num_colors") else {*channels, 1}
+        if all(width in cropping[:3] for cropping in self.croppings.values()):  # a flat layer says nothing of colours
+            colours.add(config.num_colors)
         sizes = {size for size in colours if size > 0 and width % size == 0} if config.pixelwise_normalize else {width}
         if mean.size != deviation.size or mean.size not in sizes:
             unit = "colour (see num_colors)" if config.pixelwise_normalize else f"element of a row ({width})"

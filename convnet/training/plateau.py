@@ -8,7 +8,7 @@ import numpy as np
 from convnet.checkpoint import Position
 from convnet.errors import ConvnetError, suggestion
 from convnet.network import Network
-from convnet.outputs import Score
+from convnet.outputs import ACCURACIES, Score, scoring_of
 
 
 class PlateauRule:
@@ -25,7 +25,10 @@ class PlateauRule:
             raise ConvnetError(
                 "to reduce rates, reduce_lr_num_steps must be 2 or more, and reduce_lr_factor not negative."
             )
-        self._watched = outputs.index(watched)
+        self._watched, self._smaller_is_better = outputs.index(watched), model.smaller_is_better
+        layer = network.outputs[self._watched]
+        if not layer.config.HasField("performance_metric") and not model.HasField("smaller_is_better"):
+            self._smaller_is_better = scoring_of(layer).metric not in ACCURACIES
 
     def rate_factor(self, position: Position) -> float:
         return min(self._model.reduce_lr_factor, 1) ** position.reductions
@@ -40,7 +43,7 @@ class PlateauRule:
         if len(recent) < count or position.reductions >= model.reduce_lr_max:
             return position
         gain = fmean(recent[count // 2 :]) - fmean(recent[: count // 2])
-        if (-gain if model.smaller_is_better else gain) >= model.reduce_lr_threshold:
+        if (-gain if self._smaller_is_better else gain) >= model.reduce_lr_threshold:
             return position
         if position.stalls_to_skip:
             return position._replace(stalls_to_skip=position.stalls_to_skip - 1)

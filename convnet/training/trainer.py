@@ -1,5 +1,6 @@
 """A network compiled for training on a device, with its data."""
 
+import copy
 from typing import NamedTuple
 
 from convnet import compiler
@@ -38,7 +39,7 @@ class Trainer:
             self.program = compiler.training_step(network, self.store, self.feed, self.precision, self.tallies, fuse)
         self.can_validate = model.HasField("valid_dataset")
         if self.can_validate:
-            self._valid_feed, self._valid_tallies = self._open(model.valid_dataset, origins.valid)
+            self._valid_feed, self._valid_tallies = self._open(_in_order(model.valid_dataset), origins.valid)
             self._validation = compiler.validation_step(
                 network, self.store, self._valid_feed, self.precision, self._valid_tallies
             )
@@ -60,6 +61,14 @@ class Trainer:
         with concerning(origin):
             feed = Feed(self.device, self.network, dataset, self.network.inputs + self.network.outputs)
         return feed, [Tally(self.device, layer, feed.batch_size) for layer in self.network.outputs]
+
+
+def _in_order(dataset: Config) -> Config:
+    """A copy without the settings that would score some rows twice and others never."""
+    plain = copy.deepcopy(dataset)
+    for field in ("chunk_size", "max_reuse_count", "randomize_cpu", "randomize_gpu"):
+        plain.ClearField(field)
+    return plain
 
 
 def _check_trainable(network: Network) -> None:

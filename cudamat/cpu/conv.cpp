@@ -83,10 +83,12 @@ void cpu::conv_input_gradient(Images dy, const float* filters, const Output& dx,
   const i64 depth = patches.depth(), per_image = i64(dy.height) * dy.width;
   const Factor gradient{dy.data, dy.channels}, weights{filters, depth};
   if (patches.is_image())
-    return for_each_tile(patches.points(), depth, dy.channels, BLOCK_POINTS, [&](i64 row, i64 rows, i64 column, i64 columns) {
-      multiply(gradient.from(row, 0), weights.from(0, column), dx.data + row * depth + column, depth, rows, columns, dy.channels);
-      finish_tile(dx, depth, row, rows, column, columns);
-    });
+    return for_each_tile(patches.points(), depth, dy.channels, BLOCK_POINTS,
+                         [&](i64 row, i64 rows, i64 column, i64 columns) {
+                           multiply(gradient.from(row, 0), weights.from(0, column), dx.data + row * depth + column,
+                                    depth, rows, columns, dy.channels);
+                           finish_tile(dx, depth, row, rows, column, columns);
+                         });
   const i64 group = larger<i64>(BLOCK_POINTS / per_image, 1);
   parallel_for(dx.count, per_image * depth * (dy.channels / 16 + 1), [&](i64 first, i64 last) {
     float* block = scratch(BLOCK_POINTS * depth);
@@ -109,7 +111,8 @@ void cpu::conv_input_gradient(Images dy, const float* filters, const Output& dx,
 void cpu::conv_weight_gradient(Images x, Images dy, const Output& dw, Window window) {
   const Patches patches{x, window, dy.height, dy.width};
   const i64 depth = patches.depth(), points = patches.points(), filters = dy.channels, size = filters * depth;
-  const i64 shares = larger<i64>(smaller<i64>(smaller(points / BLOCK_POINTS, MOST_PARTIAL_SUMS / size), thread_count), 1);
+  const i64 shares =
+      larger<i64>(smaller<i64>(smaller(points / BLOCK_POINTS, MOST_PARTIAL_SUMS / size), thread_count), 1);
   const i64 slices = smaller(thread_count / shares, filters);
   std::vector<float> parts((shares - 1) * size);
   parallel_for(shares * slices, points / shares * (size / slices / 16 + 1), [&](i64 first, i64 last) {

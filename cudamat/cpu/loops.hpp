@@ -21,7 +21,8 @@ void pool_forward(Images x, const Output& y, Window window, bool average);
 void pool_backward(Images dy, const float* x, const float* y, const Output& dx, Window window, bool average);
 
 // norm.cpp. `dy` is null for the forward pass.
-void response_norm(const float* x, const float* dy, const Output& out, int size, float add_scale, float power, bool blocked);
+void response_norm(const float* x, const float* dy, const Output& out, int size, float add_scale, float power,
+                   bool blocked);
 
 // step.cpp
 struct Rows {
@@ -36,7 +37,8 @@ struct Parameters {
 void pointwise(const float* x, const Output& out);
 void gather_batch(Rows rows, const int* order, Cropping cropping, u64 key, u64 step, const Output& out);
 void score(Images x, const float* targets, float* y, float* gradient, double* totals, Scoring scoring);
-void update_weights(const Span* spans, i64 count, const Rule* rules, const Pace* paces, Parameters state, bool looking_ahead);
+void update_weights(const Span* spans, i64 count, const Rule* rules, const Pace* paces, Parameters state,
+                    bool looking_ahead);
 
 // matrix.cpp, on column-major matrices
 void elementwise(int formula, int spread, const Elementwise& op);

@@ -165,11 +165,15 @@ def advance_schedules(Buffer rules, int count, Buffer steps, Buffer paces):
     cdef i64* counters = <i64*>steps.pointer()
     cdef int tensor
     for tensor in range(count):
-        (<native.Pace*>paces.pointer())[tensor] = native.pace_at((<native.Rule*>rules.pointer())[tensor], counters[tensor])
+        (<native.Pace*>paces.pointer())[tensor] = native.pace_at(
+            (<native.Rule*>rules.pointer())[tensor], counters[tensor]
+        )
         counters[tensor] += 1
 
 
-def update_weights(Buffer spans, Buffer rules, Buffer paces, gradients, weights, velocities, histories, bint look_ahead):
+def update_weights(
+    Buffer spans, Buffer rules, Buffer paces, gradients, weights, velocities, histories, bint look_ahead
+):
     cdef native.Parameters state
     state.gradients, state.weights = floats(gradients), floats(weights)
     state.velocities, state.histories = floats(velocities), floats(histories)

@@ -87,7 +87,8 @@ void cpu::random_fill(bool normal, float* out, i64 size, u64 seed, u64 draw) {
   });
 }
 
-void cpu::copy_block(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 rows, i64 columns, bool transpose) {
+void cpu::copy_block(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 rows, i64 columns,
+                     bool transpose) {
   constexpr i64 STRIP = 16;
   parallel_for(ceil_div(columns, STRIP), STRIP * rows, [&](i64 first, i64 last) {
     for (i64 left = first * STRIP; left < last * STRIP; left += STRIP) {
@@ -106,7 +107,7 @@ void cpu::copy_block(const float* from, i64 from_pitch, float* to, i64 to_pitch,
 void cpu::gemm(bool transpose_a, bool transpose_b, i64 m, i64 n, i64 k, float alpha, const float* a, i64 lda,
                const float* b, i64 ldb, float beta, float* c) {
   for_each_tile(n, m, k, n, [&](i64 row, i64 rows, i64 column, i64 columns) {
-    multiply(Factor{b, ldb, transpose_b}.from(row, 0), Factor{a, lda, transpose_a}.from(0, column), c + row * m + column, m,
-             rows, columns, k, alpha, beta);
+    multiply(Factor{b, ldb, transpose_b}.from(row, 0), Factor{a, lda, transpose_a}.from(0, column),
+             c + row * m + column, m, rows, columns, k, alpha, beta);
   });
 }

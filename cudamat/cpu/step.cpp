@@ -42,7 +42,8 @@ template <int METHOD> void update_span(const Rule rule, const Pace pace, const c
   float *__restrict__ weights = state.weights + span.start, *__restrict__ velocities = state.velocities + span.start;
   for (i64 i = 0; i < span.length; ++i) {
     float unused = 0;
-    update(METHOD, rule, pace, gradients[i], weights[i], velocities[i], METHOD == SGD ? unused : state.histories[span.start + i]);
+    update(METHOD, rule, pace, gradients[i], weights[i], velocities[i],
+           METHOD == SGD ? unused : state.histories[span.start + i]);
   }
   if (!bounds_norm(rule, pace)) return;
   double squares = 0;
@@ -68,7 +69,8 @@ void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 s
     for (i64 position = first; position < last; ++position) {
       const Crop crop(how, key, step, position);
       const i64 start = order[position] * stored_size;
-      if (rows.are_bytes) cut_case(static_cast<const u8*>(rows.data) + start, rows, how, crop, flat, out.at(position, 0, 0));
+      if (rows.are_bytes)
+        cut_case(static_cast<const u8*>(rows.data) + start, rows, how, crop, flat, out.at(position, 0, 0));
       else cut_case(static_cast<const float*>(rows.data) + start, rows, how, crop, flat, out.at(position, 0, 0));
       out.finish(position * out.case_size(), out.case_size());
     }
@@ -84,8 +86,10 @@ void cpu::score(Images x, const float* targets, float* y, float* gradient, doubl
         if (y) y[offset(unit)] = output;
         if (gradient) gradient[offset(unit)] = dx;
       };
-      score_case(how, OneThread{}, [&](int unit) { return x.data[offset(unit)]; },
-                 targets ? targets + row * (how.labelled ? 1 : how.units) : nullptr, emit, totals ? totals + 2 * row : nullptr);
+      score_case(
+          how, OneThread{}, [&](int unit) { return x.data[offset(unit)]; },
+          targets ? targets + row * (how.labelled ? 1 : how.units) : nullptr, emit,
+          totals ? totals + 2 * row : nullptr);
     }
   });
 }
@@ -98,7 +102,8 @@ void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const 
       const Rule& rule = rules[span->tensor];
       const Pace& pace = paces[span->tensor];
       if (looking_ahead)
-        for (i64 i = span->start; i < span->start + span->length; ++i) look_ahead(pace, state.weights[i], state.velocities[i]);
+        for (i64 i = span->start; i < span->start + span->length; ++i)
+          look_ahead(pace, state.weights[i], state.velocities[i]);
       else if (rule.method == SGD) update_span<SGD>(rule, pace, state, *span);
       else if (rule.method == ADAGRAD) update_span<ADAGRAD>(rule, pace, state, *span);
       else update_span<RMSPROP>(rule, pace, state, *span);

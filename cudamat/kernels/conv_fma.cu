@@ -6,7 +6,8 @@ static_assert(THREADS == 256 && BM % 64 == 0 && BN % 64 == 0);
 constexpr int ROW_PIECES = BM / 64, COLUMN_PIECES = BN / 64;
 
 // Four rows or columns, `step` apart, by four of the depth. A transposed panel needs a step of 1.
-template <class Source> inline void load_piece(const Source& panel, int first, int step, int depth, float (&piece)[4][4]) {
+template <class Source>
+inline void load_piece(const Source& panel, int first, int step, int depth, float (&piece)[4][4]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const auto loaded = load<4>(Source::TRANSPOSED ? panel.at(first, depth + i) : panel.at(first + i * step, depth));
@@ -15,7 +16,8 @@ template <class Source> inline void load_piece(const Source& panel, int first, i
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void conv_fma(const In* image, const In* other, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(THREADS) void conv_fma(const In* image, const In* other,
+                                                               const Epilogue epilogue) {
   const BlockTile tile(blockIdx.x);
   // Eight neighbouring lanes share their columns and read different banks for their rows.
   const int down = threadIdx.x % 8 + threadIdx.x / 32 % 2 * 8, across = threadIdx.x / 8 % 4 + threadIdx.x / 64 * 4;
@@ -45,7 +47,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void conv_fma(const In* image, 
   for (int i = 0; i < ROW_PIECES * 4; ++i)
 #pragma unroll
     for (int piece = 0; piece < COLUMN_PIECES; ++piece) {
-      const int own_row = tile.row + row + i / 4 * 64 + i % 4 * ROW_STEP, own_column = tile.column + column + 64 * piece;
+      const int own_row = tile.row + row + i / 4 * 64 + i % 4 * ROW_STEP,
+                own_column = tile.column + column + 64 * piece;
       const Place at = place(tile.split * ROWS + own_row, own_column);
       if (own_row < ROWS && own_column < COLUMNS) epilogue.write(at.pixel, at.channel, sums[i][piece]);
     }

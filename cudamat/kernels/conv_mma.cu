@@ -37,7 +37,8 @@ inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (is_same<In, f16>) MMA("m16n8k16", "f16");
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void conv_mma(const In* image, const In* other, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(THREADS) void conv_mma(const In* image, const In* other,
+                                                               const Epilogue epilogue) {
   const BlockTile tile(blockIdx.x);
   const int warp = threadIdx.x / 32, row = warp / WARPS_ACROSS * WARP_ROWS, column = warp % WARPS_ACROSS * WARP_COLUMNS;
   float sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};

@@ -34,7 +34,8 @@ template <int V> inline void copy_async(In* to, const In* operand, Source source
   if constexpr (BYTES == 16 && C >= 32)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(size));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES),
+                 "r"(size));
 #else
   *reinterpret_cast<Vector<In, V>*>(to) = source.exists ? load<V>(operand + source.offset) : Vector<In, V>{};
 #endif
@@ -91,7 +92,8 @@ inline Source mirrored_filter_element(u32 index, u32 column) {
 inline void fill_stage(Stage& stage, const In* image, const In* other, const BlockTile& tile, int depth) {
   const auto patches = [](u32 point, u32 index) { return patch_element(point, index); };
   if constexpr (MODE == WEIGHT_GRADIENT) {
-    fill<DY_PITCH>(stage.a, other, depth, tile.row, [](u32 i, u32 j) { return matrix_element<POINTS, DY_PITCH>(i, j); });
+    fill<DY_PITCH>(stage.a, other, depth, tile.row,
+                   [](u32 i, u32 j) { return matrix_element<POINTS, DY_PITCH>(i, j); });
     fill<C>(stage.b, image, depth, tile.column, patches);
     return;
   }

@@ -8,7 +8,8 @@
 //   INPUT_GRADIENT    patches of dy * filters        FILTERS x FILTER_TAPS x COLUMNS, of which `filter_tap` picks R x S
 //   WEIGHT_GRADIENT   dy^T * patches                 (IMAGES P Q) x DY_PITCH
 //
-// A block multiplies BM x BN tiles. With SPLITS > 1 the depth is shared out, and each share writes ROWS rows of its own.
+// A block multiplies BM x BN tiles. With SPLITS > 1 the depth is shared out, and each share writes ROWS rows of its
+// own.
 #pragma once
 #include "placement.cuh"
 

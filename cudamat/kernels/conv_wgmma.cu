@@ -37,12 +37,14 @@ inline void copy_patches(u32 to, const TensorMap& image, u32 barrier, u32 point,
   else copy_windows(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S, tap / S);
 }
 
-inline void copy_stage(const Ring& ring, const TensorMap& image, const TensorMap& other, const BlockTile& tile, u32 step) {
+inline void copy_stage(const Ring& ring, const TensorMap& image, const TensorMap& other, const BlockTile& tile,
+                       u32 step) {
   if constexpr (MODE == WEIGHT_GRADIENT) {
     for (int box = 0; box < BM / LINE; ++box)
       copy_box(ring.a() + box * BOX_BYTES, other, ring.full(), tile.row + box * LINE, step * LINE);
     for (int box = 0; box < BN / LINE; ++box)
-      copy_patches(ring.b() + box * BOX_BYTES, image, ring.full(), step * LINE, smaller(tile.column / LINE + box, TAPS * SLABS - 1));
+      copy_patches(ring.b() + box * BOX_BYTES, image, ring.full(), step * LINE,
+                   smaller(tile.column / LINE + box, TAPS * SLABS - 1));
     return;
   }
   const u32 tap = step / SLABS, channel = step % SLABS * LINE;
@@ -104,8 +106,8 @@ inline void consume(Ring ring, const Epilogue& epilogue) {
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
       pin(sums[strip]);
-      write_strip<BN>(epilogue, sums[strip], tile.row + (first_strip + strip) * 64 + threadIdx.x / 32 % 4 * 16, tile.split,
-                      [&](int offset) { return product_column(tile.column + offset); });
+      write_strip<BN>(epilogue, sums[strip], tile.row + (first_strip + strip) * 64 + threadIdx.x / 32 % 4 * 16,
+                      tile.split, [&](int offset) { return product_column(tile.column + offset); });
     }
   }
 }

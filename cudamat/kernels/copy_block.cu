@@ -1,6 +1,7 @@
 // Copies a rows x columns block of a column-major matrix, a 32 x 32 tile per block of 256 threads.
 // With TRANSPOSE, the tile turns in shared memory, so that reads and writes both run along columns.
-extern "C" __global__ void copy_block(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 rows, i64 columns) {
+extern "C" __global__ void copy_block(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 rows,
+                                      i64 columns) {
   __shared__ float tile[32][33];
   const u32 down = ceil_div(rows, 32ll);
   const i64 top = i64(blockIdx.x % down) * 32, left = i64(blockIdx.x / down) * 32;

@@ -21,6 +21,7 @@ struct Crop {
 
   // The index in the stored row of a pixel of the crop. The image is mirrored first, then cut.
   int source(Cropping how, int channel, int y, int x) const {
-    return (channel * how.stored_height + top + y) * how.stored_width + (mirrored ? how.stored_width - 1 - left - x : left + x);
+    return (channel * how.stored_height + top + y) * how.stored_width +
+           (mirrored ? how.stored_width - 1 - left - x : left + x);
   }
 };

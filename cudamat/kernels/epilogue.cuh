@@ -28,7 +28,8 @@ struct Epilogue {
   template <int V> void write(int pixel, int channel, float (&values)[V], const Operands<V>& operands) const {
     static_assert(OUT_PITCH % V == 0 && (V == 4 || V == 8));
     Vector<float, V> biases;
-    if constexpr (BIAS_PIXELS > 0) biases = load<V>(bias + i64(u32(pixel) % larger(BIAS_PIXELS, 1)) * OUT_PITCH + channel);
+    if constexpr (BIAS_PIXELS > 0)
+      biases = load<V>(bias + i64(u32(pixel) % larger(BIAS_PIXELS, 1)) * OUT_PITCH + channel);
     RandomBits bits;
     if constexpr (DROP_THRESHOLD > 0) {
       bits = dropout_bits(dropout_key, *step, pixel, OUT_CHANNELS, channel);
@@ -40,7 +41,8 @@ struct Epilogue {
       if constexpr (BIAS_PIXELS > 0) value += biases[i];
       if constexpr (HAS_ADDEND) value += operands.addend[i];
       value = activate(ACTIVATION, value);
-      if constexpr (DROP_THRESHOLD > 0) value = is_dropped(bits.word[i / 2], i, DROP_THRESHOLD) ? 0 : value * DROP_SCALE;
+      if constexpr (DROP_THRESHOLD > 0)
+        value = is_dropped(bits.word[i / 2], i, DROP_THRESHOLD) ? 0 : value * DROP_SCALE;
       if constexpr (GATE != LINEAR) value = through_activation(GATE, value, operands.gate[i], GATE_KEPT);
       values[i] = OUT_CHANNELS == OUT_PITCH || channel + i < OUT_CHANNELS ? value : 0;
     }

@@ -10,7 +10,8 @@ extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* 
   if (!item.exists) return;
   constexpr Cropping HOW{CHANNELS, STORED_HEIGHT, STORED_WIDTH, HEIGHT, WIDTH, TRANSLATE, FLIP};
   const int position = item.pixel / OUT_PIXELS;
-  const In* row = rows + i64(order[u32(*step) % u32(batches) * BATCH + position]) * (CHANNELS * STORED_HEIGHT * STORED_WIDTH);
+  const In* row =
+      rows + i64(order[u32(*step) % u32(batches) * BATCH + position]) * (CHANNELS * STORED_HEIGHT * STORED_WIDTH);
   const Crop crop(HOW, key, *step, position);
   float values[V] = {};
 #pragma unroll
@@ -18,7 +19,8 @@ extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* 
     const u32 own_channel = smaller<u32>(item.channel + i, OUT_CHANNELS - 1);
     const u32 channel = OUT_PIXELS == 1 ? own_channel / (HEIGHT * WIDTH) : own_channel;
     const u32 pixel = OUT_PIXELS == 1 ? own_channel % (HEIGHT * WIDTH) : item.pixel % OUT_PIXELS;
-    const int source = crop.source(HOW, channel, pixel / WIDTH, pixel % WIDTH), statistic = PER_CHANNEL ? channel : source;
+    const int source = crop.source(HOW, channel, pixel / WIDTH, pixel % WIDTH),
+              statistic = PER_CHANNEL ? channel : source;
     values[i] = widen(row[source]);
     if constexpr (NORMALISED) values[i] = (values[i] - mean[statistic]) / deviation[statistic];
   }

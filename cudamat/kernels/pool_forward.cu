@@ -14,7 +14,8 @@ extern "C" __global__ void pool_forward(const In* __restrict__ x, Winner* winner
     const int row = p * STRIDE_Y - PAD_Y + tap / S, column = q * STRIDE_X - PAD_X + tap % S;
     const bool inside = (PAD_Y == 0 || u32(row) < H) & (PAD_X == 0 || u32(column) < W);
     // Loading from a safe place, instead of branching, lets all the window's loads be in flight together.
-    const auto loaded = load<V>(x + i64(inside ? (image * H + row) * W + column : image * H * W) * OUT_PITCH + item.channel);
+    const auto loaded =
+        load<V>(x + i64(inside ? (image * H + row) * W + column : image * H * W) * OUT_PITCH + item.channel);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       if constexpr (KIND == AVERAGE) values[i] += inside ? loaded[i] : 0;

@@ -58,7 +58,10 @@ template <class T, int V> struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16
   }
 };
 
-template <int V, class T> inline Vector<T, V> load(const T* from) { return *reinterpret_cast<const Vector<T, V>*>(from); }
+template <int V, class T>
+inline Vector<T, V> load(const T* from) {
+  return *reinterpret_cast<const Vector<T, V>*>(from);
+}
 
 template <int V, class T> inline void store(T* to, const float (&values)[V]) {
   Vector<T, V> packed;

@@ -33,7 +33,9 @@ inline Pace pace_at(const Rule& rule, i64 step) {
 }
 
 // Nesterov's move, made before the forward pass.
-inline void look_ahead(const Pace& pace, float& weight, float& velocity) { velocity *= pace.momentum, weight -= velocity; }
+inline void look_ahead(const Pace& pace, float& weight, float& velocity) {
+  velocity *= pace.momentum, weight -= velocity;
+}
 
 // `history` matters to Adagrad and RMSProp only. It is 0 for padding, whose gradient is 0 too.
 inline void update(int method, const Rule& rule, const Pace& pace, float gradient, float& weight, float& velocity,

@@ -4,7 +4,8 @@
 
 extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
     const Span* spans, const Rule* rules, const Pace* paces, const float* __restrict__ gradients,
-    float* __restrict__ weights, float* __restrict__ velocities, float* __restrict__ histories, Rounded* __restrict__ rounded) {
+    float* __restrict__ weights, float* __restrict__ velocities, float* __restrict__ histories,
+    Rounded* __restrict__ rounded) {
   const Span span = spans[blockIdx.x];
   const Rule rule = rules[span.tensor];
   const Pace pace = paces[span.tensor];

@@ -17,6 +17,8 @@ cdef inline bint is_real(value):
 cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, target, float a, float keep):
     """An operand may be the target itself. One that only overlaps it is copied first."""
     cdef Storage out = x if target is None else x.as_target(target, x.rows, x.columns)
+    if x._transposed != out._transposed and (formula == k.SIGN or (v is None and k.LESS <= formula <= k.CLIP)):
+        raise errors.generate_exception(errors.TRANSPOSEDNESS)
     if x.data() != out.data():
         x = x.apart_from(out)
     if v is not None and (spread != k.MATRIX or v.data() != out.data()):
@@ -96,7 +98,9 @@ cdef Storage product(m1, m2, target, float alpha, float beta):
     a.expect(b, n if flip_b else depth, depth if flip_b else n)
     cdef Storage out = a.as_target(target, m, n)
     a, b = a.apart_from(out), b.apart_from(out)
-    matrices.gemm(a.device, flip_a, flip_b, m, n, depth, alpha, a.data(), b.data(), 0 if target is None else beta, out.data())
+    matrices.gemm(
+        a.device, flip_a, flip_b, m, n, depth, alpha, a.data(), b.data(), 0 if target is None else beta, out.data()
+    )
     return out
 
 
@@ -117,7 +121,9 @@ def dot(m1, m2, *arguments, **keywords):
 
 
 def upstream_dot(m1, m2, target=None, beta=None, alpha=None, *, mult=None, scale_targets=None):
-    return product(m1, m2, target, either("alpha", alpha, "mult", mult, 1), either("beta", beta, "scale_targets", scale_targets, 0))
+    return product(
+        m1, m2, target, either("alpha", alpha, "mult", mult, 1), either("beta", beta, "scale_targets", scale_targets, 0)
+    )
 
 
 def forks_dot(m1, m2, mult, target=None, scale_targets=None, *, alpha=None, beta=None):

@@ -62,7 +62,9 @@ cdef class Storage:
 
     cdef Storage duplicate(self):
         cdef Storage result = self.blank(self.rows, self.columns)
-        cdef Elementwise op = Elementwise(self.data(), self.data(), result.data(), self.rows, self.rows * self.columns, 0, 0, 0)
+        cdef Elementwise op = Elementwise(
+            self.data(), self.data(), result.data(), self.rows, self.rows * self.columns, 0, 0, 0
+        )
         matrices.elementwise(self.device, ASSIGN, MATRIX, op)
         result._transposed = self._transposed
         return result
@@ -149,7 +151,9 @@ cdef class Storage:
             host = self.numpy_array = np.empty(self.shape, np.float32, "F")
             self.host_is_transposed = False
         host = host.T if self.host_is_transposed else host
-        landing = host if host.flags.f_contiguous and host.dtype == np.float32 else np.empty(host.shape, np.float32, "F")
+        landing = host if host.flags.f_contiguous and host.dtype == np.float32 else np.empty(
+            host.shape, np.float32, "F"
+        )
         if host.size:
             self.device.copy_out(landing, address)
         if landing is not host:
@@ -187,13 +191,13 @@ cdef class Storage:
             result.numpy_array, result.host_is_transposed = self.numpy_array.copy("K"), self.host_is_transposed
         return result
 
-    def col_slice(self, first_col, last_col):
+    def col_slice(self, i64 first_col, i64 last_col):
         """A view of columns [first_col, last_col)."""
         self.refuse_transposed()
         check_range(first_col, last_col, self.columns)
         return self.view(first_col * self.rows, self.rows, last_col - first_col)
 
-    def slice(self, first_col, last_col, include_host=False):
+    def slice(self, i64 first_col, i64 last_col, include_host=False):
         """A view of columns [first_col, last_col); of a column vector, those rows."""
         cdef bint by_rows = self.columns == 1 and self.rows > 1
         if by_rows:
@@ -209,14 +213,18 @@ cdef class Storage:
         """A copy of rows [start, end)."""
         check_range(start, end, self.rows)
         cdef Storage out = self.as_target(target, end - start, self.columns), source = self.apart_from(out)
-        matrices.copy_block(self.device, source.data() + start, self.rows, out.data(), out.rows, out.rows, out.columns, False)
+        matrices.copy_block(
+            self.device, source.data() + start, self.rows, out.data(), out.rows, out.rows, out.columns, False
+        )
         return out
 
     def set_row_slice(self, i64 start, i64 end, Storage mat):
         check_range(start, end, self.rows)
         self.expect(mat, end - start, self.columns)
         mat = mat.apart_from(self)
-        matrices.copy_block(self.device, mat.data(), mat.rows, self.data() + start, self.rows, mat.rows, mat.columns, False)
+        matrices.copy_block(
+            self.device, mat.data(), mat.rows, self.data() + start, self.rows, mat.rows, mat.columns, False
+        )
         return self
 
     def transpose(self, target=None):

@@ -48,7 +48,9 @@ cdef elementwise(Device device, int formula, int spread, Elementwise op):
         return
     if not device.is_gpu:
         return loops.elementwise(formula, spread, op)
-    function(device, "elementwise", formula, spread).launch(ceil_div(op.size, 4 * THREADS), 1, THREADS, 0, 0, &arguments)
+    function(device, "elementwise", formula, spread).launch(
+        ceil_div(op.size, 4 * THREADS), 1, THREADS, 0, 0, &arguments
+    )
 
 
 cdef reduce(Device device, int reducer, Reduction op):
@@ -59,13 +61,17 @@ cdef reduce(Device device, int reducer, Reduction op):
         return loops.reduce(reducer, op)
     cdef bint by_warps = op.along == 1 and op.length >= WARP // 2
     cdef i64 team = WARP if by_warps else 1
-    cdef i64 shares = min(THREADS_TO_FILL_A_GPU // (op.count * team), op.length // (team * TERMS_PER_THREAD), MOST_SHARES)
+    cdef i64 shares = min(
+        THREADS_TO_FILL_A_GPU // (op.count * team), op.length // (team * TERMS_PER_THREAD), MOST_SHARES
+    )
     cdef Buffer parts = device.empty((shares * op.count * PARTIAL_BYTES,), UINT8) if shares > 1 else None
     cdef void* address = parts.pointer() if shares > 1 else NULL
     cdef void* arguments[3]
     shares = max(shares, 1)
     arguments[:] = [<void*>&op, <void*>&address, <void*>&shares]
-    function(device, "reduce", reducer, by_warps).launch(ceil_div(op.count * team, THREADS), shares, THREADS, 0, 0, arguments)
+    function(device, "reduce", reducer, by_warps).launch(
+        ceil_div(op.count * team, THREADS), shares, THREADS, 0, 0, arguments
+    )
     if shares > 1:
         function(device, "reduce", reducer, 2).launch(ceil_div(op.count * WARP, THREADS), 1, THREADS, 0, 0, arguments)
 
@@ -90,7 +96,9 @@ cdef copy_block(Device device, const float* source, i64 source_pitch, float* to,
         return loops.copy_block(source, source_pitch, to, to_pitch, rows, columns, transpose)
     arguments[:] = [<void*>&source, <void*>&source_pitch, <void*>&to, <void*>&to_pitch, <void*>&rows, <void*>&columns]
     if rows and columns:
-        function(device, "copy_block", transpose).launch(ceil_div(rows, 32) * ceil_div(columns, 32), 1, THREADS, 0, 0, arguments)
+        function(device, "copy_block", transpose).launch(
+            ceil_div(rows, 32) * ceil_div(columns, 32), 1, THREADS, 0, 0, arguments
+        )
 
 
 cdef gemm(Device device, bint transpose_a, bint transpose_b, i64 m, i64 n, i64 k, float alpha, const float* a,

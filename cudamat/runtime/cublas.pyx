@@ -24,7 +24,7 @@ cdef class Cublas:
         try:
             library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         except (OSError, RuntimeError) as error:
-            raise DeviceError("cuBLAS is not installed: run `pip install '.[cuda]'` in the project's folder.") from error
+            raise DeviceError("cuBLAS is missing: run `pip install '.[cuda]'` in the project's folder.") from error
         handle = ctypes.c_void_p()
         context.activate()
         check(library.cublasCreate_v2(ctypes.byref(handle)), "cublasCreate")

@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 
-from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.errors import DeviceError, OldGpuError
 from cudamat.runtime.host import Cpu
 from cudamat.runtime.memory import Device
 
@@ -32,12 +32,19 @@ def get_device(name: str | None = None) -> Device:
             raise DeviceError(f"Cannot use {asked}: {error} The device 'cpu' needs no GPU.") from None
 
 
+def may_use_gpus() -> bool:
+    """Whether a GPU would be tried first. It opens none."""
+    asked = os.environ.get("CUDAMAT_DEVICE", "").strip().lower()
+    return asked.startswith("cuda") if asked else _gpu_problem() is None
+
+
 @functools.cache
 def _best_device() -> Device:
     try:
         return _gpu(0)
     except DeviceError as error:
-        if _gpu_problem() is None:  # a usable GPU that failed to open must not pass for a missing one
+        # A usable GPU that failed to open must not pass for a missing one.
+        if _gpu_problem() is None and not isinstance(error, OldGpuError):
             raise DeviceError(f"Cannot use cuda:0: {error} CUDAMAT_DEVICE=cpu runs without it.") from None
         print(f"cudamat: running on the CPU, because {error}", file=sys.stderr)
         return _cpu()
@@ -69,21 +76,14 @@ def _gpu_problem() -> str | None:
         return "no NVIDIA driver is installed."
     try:
         from cudamat.runtime import compiler
-        from cudamat.runtime.driver import call, cu
-        from cudamat.runtime.gpu import OLDEST_CAPABILITY
+        from cudamat.runtime.driver import call
 
         call("cuInit", 0)
         driver_major, nvrtc_major = call("cuDriverGetVersion") // 1000, compiler.version()[0]
-        major, minor = (
-            call("cuDeviceGetAttribute", getattr(cu.CUdevice_attribute, key), call("cuDeviceGet", 0))
-            for key in ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR", "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR")
-        )
     except (ImportError, RuntimeError):
         return "the CUDA libraries are not installed: run `pip install '.[cuda]'` in the project's folder."
     except DeviceError as error:
         return f"the NVIDIA driver offers no GPU: {error}."
     if driver_major < nvrtc_major:
         return f"the NVIDIA driver is for CUDA {driver_major} and NVRTC for CUDA {nvrtc_major}: update the driver."
-    if 10 * major + minor < OLDEST_CAPABILITY:
-        return f"the GPU has compute capability {major}.{minor}, and 7.5 or later is needed."
     return None

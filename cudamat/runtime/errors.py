@@ -9,6 +9,10 @@ class DeviceError(CUDAMatException):
     """A device that cannot be used, or a CUDA call that failed."""
 
 
+class OldGpuError(DeviceError):
+    """A GPU that our kernels cannot run on."""
+
+
 class CompileError(CUDAMatException):
     """NVRTC refused a kernel."""
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cudamat.runtime import compiler
-from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.errors import DeviceError, OldGpuError
 from cudamat.runtime.function import Context, Function
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.memory import Device
@@ -122,7 +122,7 @@ class CudaGpu(Gpu):
             attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
         if chip.capability < OLDEST_CAPABILITY:
-            raise DeviceError(f"{chip.name} has compute capability {chip.capability / 10}; 7.5 or later is needed.")
+            raise OldGpuError(f"{chip.name} has compute capability {chip.capability / 10}; 7.5 or later is needed.")
         super().__init__(chip)
         context = driver.call("cuDevicePrimaryCtxRetain", handle)
         driver.call("cuCtxSetCurrent", context)

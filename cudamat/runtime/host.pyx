@@ -3,6 +3,7 @@
 from libc.string cimport memmove, memset
 
 import os
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from cudamat.runtime.memory import Device
 
 ALIGNMENT = 64
 CACHE_LIMIT = 256 << 20  # the rest of the program shares this memory, and cannot ask the pool for it
+
+
+def _number_after(key, path):
+    words = Path(path).read_text().split()
+    return int(words[words.index(key) + 1])
 
 
 class Cpu(Device):
@@ -34,10 +40,14 @@ class Cpu(Device):
 
     def free_bytes(self):
         try:
-            with open("/proc/meminfo") as lines:
-                return next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable"))
-        except (OSError, StopIteration):
+            available = _number_after("MemAvailable:", "/proc/meminfo") << 10
+        except (OSError, ValueError):
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else 4 << 30
+        try:  # a container may allow less than the machine has
+            limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+            return min(available, max(limit - _number_after("anon", "/sys/fs/cgroup/memory.stat"), 0))
+        except (OSError, ValueError):
+            return available
 
     def clear(self, size_t address, size_t nbytes):
         memset(<void*>address, 0, nbytes)

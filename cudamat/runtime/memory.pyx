@@ -9,6 +9,7 @@ import numpy as np
 from cudamat.runtime.errors import OutOfMemoryError, ShapeError
 
 
+@cython.no_gc_clear
 cdef class Pool:
     """Keeps freed blocks by size class and hands them out again without waiting for the device.
 

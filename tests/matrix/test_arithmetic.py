@@ -230,7 +230,11 @@ def test_errors():
             lambda: matrix.sum(0, cm.empty((3, 1))),
             lambda: cm.vdot(matrix, cm.empty((3, 3))),
         ],
-        "Incompatible transposedness.": [lambda: matrix.add(flagged), lambda: cm.vdot(matrix, matrix.T)],
+        "Incompatible transposedness.": [
+            lambda: matrix.add(flagged),
+            lambda: matrix.less_than(1, flagged),
+            lambda: cm.vdot(matrix, matrix.T),
+        ],
         "Operation not supported on transposed matrices.": [lambda: flagged.max(0), lambda: flagged.slice(0, 1)],
     }.items():
         for mistake in mistakes:

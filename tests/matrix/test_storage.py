@@ -83,6 +83,11 @@ def test_slices_are_views_that_keep_their_memory(device):
     assert device.pool.used == before
 
 
+def test_slices_by_narrow_integers():
+    matrix = CUDAMatrix(np.arange(1000).reshape((200, 5), order="F"))
+    assert matrix.slice(np.uint8(2), np.uint8(3)).asarray()[0, 0] == 400
+
+
 @pytest.mark.parametrize("shape", [(3, 1), (33, 65), (300, 257)], ids=str)
 def test_transposes_and_rows(rng, shape):
     values = rng.standard_normal(shape).astype(np.float32)

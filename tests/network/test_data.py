@@ -40,7 +40,7 @@ def test_streamed_chunks_train_exactly_as_resident_ones(project, device, device_
     monkeypatch.setattr(type(device), "free_bytes", lambda _: 2 * 25 * 244)
     monkeypatch.setattr(feed.Feed, "_read", lambda self, rows: reads.append(len(rows)) or read_rows(self, rows))
     project.train(device=device_name)
-    assert max(reads) == 20
+    assert reads.count(20) > 3
     assert_same(read(project.newest()), resident)
 
 

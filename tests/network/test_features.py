@@ -62,5 +62,7 @@ def test_mistakes(project):
     assert "also an input" in project.extract("--output", "data.h5", status=1)
     assert "no checkpoint named net_" in project.extract("--weights", ".", status=1)
     assert "cannot be read as HDF5" in project.extract("--weights", "net.pbtxt", status=1)
+    project.train()
+    assert "is a checkpoint" in project.extract("--output", project.newest(), status=1)
     project.edit("features.pbtxt", '"pool"', '"Pol"')
     assert "features.pbtxt: the model has no layer 'Pol'. Did you mean 'pool'?" in project.extract(status=1)

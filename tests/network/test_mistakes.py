@@ -17,6 +17,7 @@ IN_THE_MODEL = [
     ("max_iter: 20", "", "--max-iter"),
     ("epsilon: 0.05", "epsilon: 1e99", "default_weight_optimizer: epsilon is inf"),
     ("epsilon: 0.05", "epsilon_decay_timescale: 5", "edge 'input:conv': weight_optimizer: .*choose an epsilon_decay"),
+    ("final_momentum: 0.9", "final_momentum: 9", "final_momentum is 9; it must be from 0 to 1"),
     ("seed: 3", "seed: 3 precision: FLOAT16", "train in BFLOAT16"),
     ("seed: 3", 'seed: 3 timestamp: "1"', r"names the checkpoint net_1\.h5"),
     ("seed: 3", 'seed: 3 reduce_lr_layer_name: "pool"', "not an output layer"),
@@ -50,6 +51,7 @@ IN_THE_DATA_CONFIG = [
     ('"images"', '"labels"', "has 1 values per row, and layer 'input' takes 60"),
     ('"labels"', '"images"', "a SOFTMAX layer takes one class index"),
     ('"images"', '"images" normalize: true', "mean_file"),
+    ('"labels"', '"labels" normalize: true', "class labels, to which normalize cannot apply"),
     ('"input"', '"pool"', "layer 'pool' is hidden"),
     (LABELS, "", "layer 'output' gets no targets"),
     ("batch_size: 8", "batch_size: 44", "only 43 rows"),
@@ -89,6 +91,12 @@ def test_in_a_config(project, name, old, new, message):
 def test_in_the_data(project, datasets, message):
     project.store(**datasets)
     assert_refused(project, f"train.pbtxt.*{message}")
+
+
+def test_statistics_for_other_colours(project):
+    project.store(pixel_mean=np.zeros(3), pixel_std=np.ones(3))
+    project.edit("train.pbtxt", '"images"', '"images" pixelwise_normalize: true mean_file: "data.h5"')
+    assert_refused(project, "train.pbtxt.*have 3 and 3 values; each needs one per colour")
 
 
 def test_a_missing_file(project):

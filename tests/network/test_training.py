@@ -12,6 +12,7 @@ import pytest
 from project import assert_same, read
 
 from convnet import checkpoint
+from convnet.data import feed
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -77,8 +78,8 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(project, de
     assert read(project.newest())["__current_iter__"] == 5
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_stops(project, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, None])
+def test_a_signal_or_a_closed_output_saves_and_stops(project, number):
     command = [
         sys.executable,
         ROOT / "run_convnet.py",
@@ -89,12 +90,59 @@ def test_a_signal_saves_and_stops(project, number):
         "--device",
         "cpu",
     ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+    heed = number and (lambda: signal.signal(number, signal.SIG_DFL))  # the tests may run with it ignored
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         assert any("images/s" in line for line in process.stdout)
-        process.send_signal(number)
-        assert "--resume" in process.stdout.read()
-    assert process.returncode == 128 + number
+        if number:
+            process.send_signal(number)
+            assert "--resume" in process.stdout.read()
+    assert process.returncode == (128 + number if number else 1)
     assert read(project.newest())["__current_iter__"] >= 5
+
+
+def test_a_bad_row_found_late_costs_no_training(project, monkeypatch):
+    project.images[30, 0] = np.inf
+    project.store(images=project.images)
+    project.edit("train.pbtxt", "randomize_gpu: true", "")
+    monkeypatch.setattr(feed, "RESIDENT_SHARE", 0)
+    assert re.search("row 30 .* keeps step 3", project.train(status=1))
+    saved = read(project.newest())
+    assert saved["__current_iter__"] == saved["pool:output:bias_step"] == 3
+
+
+def test_validation_scores_each_row_once_whatever_its_config_says(project):
+    project.edit("net.pbtxt", "SOFTMAX", "SOFTMAX performance_metric: CROSS_ENTROPY_MULTINOMIAL")
+    project.train()
+    plain = project.newest("_valid.log").read_text()
+    project.edit("valid.pbtxt", "batch_size", "chunk_size: 10 max_reuse_count: 3 randomize_gpu: true batch_size")
+    project.train()
+    assert project.newest("_valid.log").read_text() == plain
+
+
+def test_a_falling_loss_is_no_stall(project):
+    project.store(labels=np.eye(3)[project.labels])
+    project.edit("net.pbtxt", "SOFTMAX", "LOGISTIC loss_function: CROSS_ENTROPY_BINARY")
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 reduce_lr_factor: 0.1 reduce_lr_num_steps: 2 reduce_lr_max: 9")
+    assert "stalled" not in project.train()
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 smaller_is_better: false")
+    assert "stalled" in project.train()
+
+
+def test_settings_without_effect_get_a_warning(project):
+    assert "warning" not in project.train()
+    project.edit("net.pbtxt", "edge_type: FC", 'kernel_size: 3 pretrained_model: "old.h5"')
+    printed = project.train()
+    assert "warning: edge 'pool:output': kernel_size has no effect with edge_type FC." in printed
+    assert "pretrained_model has no effect without 'initialization: PRETRAINED'" in printed
+
+
+def test_a_continued_run_goes_to_its_own_checkpoint_dir(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path("home").resolve()))
+    project.train()
+    project.edit(project.newest(".pbtxt"), '"runs"', '"~/tuned"')
+    project.run("train", project.newest(".pbtxt"), "--max-iter", 21)
+    (saved,) = Path("home/tuned").glob("*.h5")
+    assert read(saved)["__current_iter__"] == 21
 
 
 def test_a_terminal_gets_a_progress_bar(project, monkeypatch):
