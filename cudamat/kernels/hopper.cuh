@@ -25,20 +25,14 @@ inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
                ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y) : "memory");
 }
 inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];" ::
-          "r"(to),
-      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z) : "memory");
 }
 // A line per window, from the one with its corner at (x, y) on: the pixel at (dx, dy) within each.
-inline void copy_windows(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx,
-                         u16 dy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
-      "l"(&map), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(dx), "h"(dy)
-      : "memory");
+inline void copy_windows(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx, u16 dy) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(dx), "h"(dy) : "memory");
 }
 
 // 128-byte swizzle; 1024 bytes between groups of eight lines; BOX_BYTES between the boxes of a transposed operand.
