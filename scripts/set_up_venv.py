@@ -52,6 +52,8 @@ def main(extra: str) -> None:
         succeeded = pip("install", "-e", f".[{extras}]")
     else:
         print(f"No package index answers: building in .venv with the packages of {sys.executable}.", flush=True)
+        if has_own_pip:  # Python 3.11 seeds .venv with a setuptools that is too old, and would hide the borrowed one
+            pip("uninstall", "--yes", "setuptools", silent=True)
         borrow_packages()
         succeeded = pip("install", "--no-build-isolation", "--no-deps", "-e", ".")
     if not succeeded:
