@@ -129,6 +129,7 @@ class CudaGpu(Gpu):
         self.stream = int(driver.call("cuStreamCreate", driver.cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.context = Context(int(context), self.stream, driver.entry_point, driver.fail)
         self._functions: dict[Kernel, Function] = {}
+        self._total_bytes = driver.call("cuDeviceTotalMem", handle)
 
     def __str__(self) -> str:
         return f"cuda:{self.index} ({self.chip.name})"
@@ -139,6 +140,8 @@ class CudaGpu(Gpu):
         return self._driver.call(function, *arguments)
 
     def reserve(self, nbytes: int) -> int:
+        if nbytes > self._total_bytes:
+            return 0
         self.context.activate()
         status, address = self._driver.cu.cuMemAlloc(nbytes)
         if status == self._driver.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
