@@ -9,6 +9,7 @@ from convnet.graph import passes
 from convnet.graph.graph import Graph
 from convnet.graph.nodes import Call, ImageOp
 from convnet.network import Layer, Network
+from convnet.options import USUAL, Options
 from convnet.outputs import Tally
 from convnet.parameters import ParameterStore, TrainingStore
 from convnet.precision import Precision
@@ -29,22 +30,27 @@ def training_step(
     feed: Feed,
     precision: Precision,
     tallies: Sequence[Tally],
-    fuse: bool = True,
+    options: Options = USUAL,
 ) -> Program:
     forward = _ForwardPass(network, store, feed, Graph(store.device, precision, training=True))
     for tally in tallies:
         forward.score(tally)
     forward.graph.add_backward_pass()
-    return Program(store.optimizer.begin_step() + forward.launches(fuse=fuse) + store.optimizer.finish_step())
+    return Program(store.optimizer.begin_step() + forward.launches(fuse=options.fuse) + store.optimizer.finish_step())
 
 
 def validation_step(
-    network: Network, store: ParameterStore, feed: Feed, precision: Precision, tallies: Sequence[Tally]
+    network: Network,
+    store: ParameterStore,
+    feed: Feed,
+    precision: Precision,
+    tallies: Sequence[Tally],
+    options: Options = USUAL,
 ) -> Program:
     forward = _ForwardPass(network, store, feed, Graph(store.device, precision, training=False))
     for tally in tallies:
         forward.score(tally)
-    return Program(forward.launches())
+    return Program(forward.launches(fuse=options.fuse))
 
 
 def feature_step(

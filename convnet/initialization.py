@@ -11,11 +11,11 @@ from convnet.seeds import generator_for
 
 def initialize(store: ParameterStore, seed: int) -> None:
     for parameter in store.parameters:
-        edge = parameter.edge
+        edge = parameter.owner
         if not is_pretrained(parameter):
             store.write(parameter, Values(_draw(parameter, seed)))
             continue
-        with concerning(f"edge '{edge.source}:{edge.dest}'"):
+        with concerning(parameter.owner_label):
             if not edge.pretrained_model:
                 raise ConvnetError("it is PRETRAINED; name the checkpoint in pretrained_model.")
             name = f"{edge.pretrained_edge_name}:{parameter.role}" if edge.pretrained_edge_name else parameter.name
@@ -24,11 +24,14 @@ def initialize(store: ParameterStore, seed: int) -> None:
 
 
 def is_pretrained(parameter: Parameter) -> bool:
-    return enum_name(parameter.edge, "initialization") == "PRETRAINED"
+    return parameter.is_of_edge and enum_name(parameter.owner, "initialization") == "PRETRAINED"
 
 
 def _draw(parameter: Parameter, seed: int) -> np.ndarray:
-    edge, shape, kind = parameter.edge, parameter.file_shape, enum_name(parameter.edge, "initialization")
+    if not parameter.is_of_edge:
+        start = {"gamma": parameter.owner.init_gamma, "beta": 0, "running_mean": 0}.get(parameter.role, 1)
+        return np.full(parameter.file_shape, start, np.float32)
+    edge, shape, kind = parameter.owner, parameter.file_shape, enum_name(parameter.owner, "initialization")
     if parameter.role == "bias" or kind == "CONSTANT":
         return np.full(shape, edge.init_bias if parameter.role == "bias" else edge.init_wt, np.float32)
     generator, fan_in = generator_for(seed, "initial", parameter.name), shape[0]

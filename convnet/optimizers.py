@@ -11,15 +11,18 @@ METHODS = {"STOCHASTIC_GRADIENT_DESCENT": Method.SGD, "ADAGRAD_SGD": Method.ADAG
 
 def merged_optimizer(model: Config, parameter: Parameter) -> Config:
     merged = schema.Optimizer()
-    merged.MergeFrom(getattr(model, f"default_{parameter.role}_optimizer"))
-    merged.MergeFrom(getattr(parameter.edge, f"{parameter.role}_optimizer"))
+    is_weight = parameter.role in ("weight", "gamma")
+    merged.MergeFrom(model.default_weight_optimizer if is_weight else model.default_bias_optimizer)
+    merged.MergeFrom(getattr(parameter.owner, f"{parameter.role}_optimizer"))
     return merged
 
 
 def rule_for(model: Config, parameter: Parameter) -> Rule:
+    if parameter.is_statistic:
+        return Rule()
     config = merged_optimizer(model, parameter)
     decay = Decay[enum_name(config, "epsilon_decay")]
-    with concerning(f"edge '{parameter.edge.source}:{parameter.edge.dest}': {parameter.role}_optimizer"):
+    with concerning(f"{parameter.owner_label}: {parameter.role}_optimizer"):
         if config.epsilon_decay_timescale > 0 and decay is Decay.NONE:
             raise ConvnetError("epsilon_decay_timescale is set; choose an epsilon_decay too.")
         if config.epsilon < 0:

@@ -19,15 +19,39 @@ ALIGNMENT = 64  # elements
 
 @dataclass(frozen=True, eq=False)
 class Parameter:
-    """An edge's "weight", (filters, height, width, channels), or its "bias", (1, height, width, channels)."""
+    """An edge's "weight", (filters, height, width, channels), or its "bias", (1, height, width, channels).
 
-    edge: Config
+    Or one of a layer's batch norm, (1, 1, 1, channels): "gamma", "beta", or a statistic whose role starts "running_".
+    """
+
+    owner: Config
     role: str
     shape: tuple[int, ...]
 
     @property
+    def is_of_edge(self) -> bool:
+        return self.role in ("weight", "bias")
+
+    @property
+    def is_statistic(self) -> bool:
+        """If so, the forward pass updates it, and it has no optimizer."""
+        return self.role.startswith("running_")
+
+    @property
+    def learns(self) -> bool:
+        return not (self.owner.block_backprop if self.is_of_edge else self.is_statistic)
+
+    @property
     def name(self) -> str:
-        return f"{self.edge.source}:{self.edge.dest}:{self.role}"
+        return f"{self._owner_name}:{self.role}"
+
+    @property
+    def owner_label(self) -> str:
+        return f"{'edge' if self.is_of_edge else 'layer'} '{self._owner_name}'"
+
+    @property
+    def _owner_name(self) -> str:
+        return f"{self.owner.source}:{self.owner.dest}" if self.is_of_edge else self.owner.name
 
     @property
     def file_shape(self) -> tuple[int, int]:
@@ -90,7 +114,7 @@ class ParameterStore:
 
 
 class TrainingStore(ParameterStore):
-    """With gradients and an optimizer. `rules` has every parameter; those of blocked edges never step."""
+    """With gradients and an optimizer. `rules` has every parameter; those that do not learn never step."""
 
     def __init__(self, device: Device, rules: dict[Parameter, Rule], precision: Precision) -> None:
         super().__init__(device, list(rules), precision)
@@ -99,7 +123,7 @@ class TrainingStore(ParameterStore):
         has_history = any(rule.method is not Method.SGD for rule in rules.values())
         histories = device.zeros((self._length,), FLOAT32) if has_history else None
         self._state = State(gradients, self._weights, velocities, histories, self._rounded)
-        learning = [parameter for parameter in rules if not parameter.edge.block_backprop]
+        learning = [parameter for parameter in rules if parameter.learns]
         self.optimizer = Optimizer(
             self._state, [Tensor(self._starts[p], p.shape[0], self._unit_length(p), rules[p]) for p in learning]
         )

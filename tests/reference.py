@@ -1,25 +1,52 @@
 """Each op in plain float64 NumPy, from its definition. Images are (cases, height, width, channels)."""
 
+from typing import NamedTuple
+
 import numpy as np
+
+
+class Geometry(NamedTuple):
+    """The fields of a window, of which a plain tuple may give the first few."""
+
+    size: tuple
+    stride: tuple
+    padding: tuple
+    end_padding: tuple | None = None
+    dilation: tuple = (1, 1)
+    ceil: bool = False
+
+
+def _axes(shape, window):
+    """For each axis: the padding before and after the image, what hangs over that, and where each window starts."""
+    window = Geometry(*window)
+    for axis, extent in enumerate(shape[1:3]):
+        before, after, stride = window.padding[axis], (window.end_padding or window.padding)[axis], window.stride[axis]
+        last = before + extent + after - window.dilation[axis] * (window.size[axis] - 1) - 1
+        starts = list(range(0, last + 1, stride))
+        if window.ceil and last not in starts and len(starts) * stride < before + extent:
+            starts.append(len(starts) * stride)
+        yield before, after, max(starts[-1] - last, 0), starts
 
 
 def _taps(shape, window):
     """For each tap: its position, and the slice of the padded image that it meets."""
-    (height, width), (down, across), (pad_y, pad_x) = window
-    rows, columns = (shape[1] + 2 * pad_y - height) // down + 1, (shape[2] + 2 * pad_x - width) // across + 1
+    (height, width), (down, across), _, _, (gap_y, gap_x), _ = Geometry(*window)
+    bottom, right = (starts[-1] + 1 for *_, starts in _axes(shape, window))
     for r in range(height):
         for s in range(width):
-            yield r, s, np.s_[:, r : r + (rows - 1) * down + 1 : down, s : s + (columns - 1) * across + 1 : across]
+            yield r, s, np.s_[:, r * gap_y : r * gap_y + bottom : down, s * gap_x : s * gap_x + right : across]
 
 
-def _pad(x, window, value=0.0):
-    pad_y, pad_x = window[2]
-    return np.pad(x, [(0, 0), (pad_y, pad_y), (pad_x, pad_x), (0, 0)], constant_values=value)
+def _pad(x, window, value=0.0, overhang_value=None):
+    axes = list(_axes(x.shape, window))
+    padded = np.pad(x, [(0, 0), *(axis[:2] for axis in axes), (0, 0)], constant_values=value)
+    overhang_value = value if overhang_value is None else overhang_value
+    return np.pad(padded, [(0, 0), *((0, axis[2]) for axis in axes), (0, 0)], constant_values=overhang_value)
 
 
-def _unpad(x, window):
-    pad_y, pad_x = window[2]
-    return x[:, pad_y : x.shape[1] - pad_y, pad_x : x.shape[2] - pad_x]
+def _unpad(padded, window, shape):
+    top, left = window[2]
+    return padded[:, top : top + shape[1], left : left + shape[2]]
 
 
 def conv(x, filters, window):
@@ -33,7 +60,7 @@ def conv_gradients(x, filters, dy, window):
     for r, s, met in _taps(x.shape, window):
         dx[met] += dy @ filters[:, r, s]
         dw[:, r, s] = np.tensordot(dy, padded[met], [(0, 1, 2), (0, 1, 2)])
-    return _unpad(dx, window), dw
+    return _unpad(dx, window, x.shape), dw
 
 
 def _windows(x, window, value):
@@ -55,7 +82,7 @@ def pool_gradient(x, dy, window, average, first_only=False):
     dx = np.zeros_like(_pad(x, window))
     for share, (_, _, met) in zip(shares, _taps(x.shape, window), strict=True):
         dx[met] += share * dy
-    return _unpad(dx, window)
+    return _unpad(dx, window, x.shape)
 
 
 def _neighbours(channels, size, blocked):

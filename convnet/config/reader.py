@@ -99,7 +99,8 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
         return f"{owner.name} has no field '{unknown[2]}'. {suggestion(unknown[2], owner.fields_by_name)}"
     if unknown := re.search(r'Enum type "([\w.]+)" has no value (?:named|with number) (.*)\.', message):
         values = schema.POOL.FindEnumTypeByName(unknown[1]).values_by_name
-        return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. {suggestion(unknown[2], values)}"
+        # All are listed, as the nearest name misleads: RELU is RECTIFIED_LINEAR, not RELU6.
+        return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. The choices are: {', '.join(values)}."
     return message[:300]
 
 

@@ -5,10 +5,9 @@ from convnet.errors import ConvnetError
 
 FIELDS = {
     "Model": "localizer print_weights display polyak_after polyak_queue_size subnet",
-    "Layer": """gaussian_dropout max_act_gaussian_dropout gpu_id layer_slice image_size_t batch_normalize bn_f
-        bn_epsilon gamma_optimizer beta_optimizer""",
-    "Edge": """tied_to sample_factor gpu_id source_slice dest_slice grad_check grad_check_num_params grad_check_epsilon
-        kernel_size_t stride_t padding_t""",
+    "Layer": "gaussian_dropout max_act_gaussian_dropout gpu_id image_size_t",
+    "Edge": """tied_to sample_factor gpu_id grad_check grad_check_num_params grad_check_epsilon kernel_size_t stride_t
+        padding_t""",
     "Optimizer": "lbfgs_memory shared_prior shared_prior_cost shared_prior_file",
     "DatasetConfig": "multiplicity",
     "DataStreamConfig": """raw_image_size pca_noise_stddev gpu_id stride parallel_disk_access jitter_raw_image

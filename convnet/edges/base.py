@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from convnet.config.schema import Config, for_axis
+from convnet.config.schema import Config, enum_name, for_axis
+from convnet.errors import ConvnetError
 from convnet.graph.graph import Graph
 from convnet.parameters import Parameter, ParameterStore
 from cudamat.ops.images import Window
@@ -56,10 +57,21 @@ class Edge:
 
 
 def window_of(config: Config) -> Window:
-    size, stride, padding = (
-        (for_axis(config, field, "y"), for_axis(config, field, "x")) for field in ("kernel_size", "stride", "padding")
+    """Of a pool or a convolution, without the fields that only the other takes."""
+    size, stride, padding, dilation = (
+        (for_axis(config, field, "y"), for_axis(config, field, "x"))
+        for field in ("kernel_size", "stride", "padding", "dilation")
     )
-    return Window(size, stride, padding)
+    bottom, right = (
+        getattr(config, field) if config.HasField(field) else usual
+        for field, usual in zip(("padding_bottom", "padding_right"), padding, strict=True)
+    )
+    window = Window(size, stride, padding, None if (bottom, right) == padding else (bottom, right))
+    if enum_name(config, "edge_type") == "CONVOLUTIONAL":
+        return window._replace(dilation=dilation)
+    if dilation != (1, 1):
+        raise ConvnetError("only a CONVOLUTIONAL edge can have a dilation; remove it.")
+    return window._replace(ceil=config.ceil_mode)
 
 
 def describe_window(window: Window) -> str:
@@ -68,4 +80,7 @@ def describe_window(window: Window) -> str:
 
     stride = f" /{pair(window.stride)}" if window.stride != (1, 1) else ""
     padding = f" pad {pair(window.padding)}" if window.padding != (0, 0) else ""
-    return f"{window.size[0]}x{window.size[1]}{stride}{padding}"
+    if window.end_padding:
+        padding = f" pad {pair(window.padding)}+{pair(window.end_padding)}"
+    dilation = f" dilation {pair(window.dilation)}" if window.dilation != (1, 1) else ""
+    return f"{window.size[0]}x{window.size[1]}{stride}{padding}{dilation}{' ceil' * window.ceil}"

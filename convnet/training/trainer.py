@@ -9,6 +9,7 @@ from convnet.data.feed import Feed
 from convnet.errors import ConvnetError, concerning
 from convnet.network import Network
 from convnet.optimizers import rule_for
+from convnet.options import USUAL, Options
 from convnet.outputs import Score, Tally, scoring_of
 from convnet.parameters import TrainingStore
 from convnet.precision import precision_on
@@ -26,7 +27,7 @@ class Origins(NamedTuple):
 class Trainer:
     """Its weights start as zeros: initialise `store`, or load a checkpoint into it. The data is the model's own."""
 
-    def __init__(self, model: Config, device: Device, origins: Origins | None = None, fuse: bool = True) -> None:
+    def __init__(self, model: Config, device: Device, origins: Origins | None = None, options: Options = USUAL) -> None:
         self.model, self.device, self.precision = model, device, precision_on(device, model)
         origins = origins or Origins()
         with concerning(origins.model):
@@ -36,12 +37,12 @@ class Trainer:
         self.store = TrainingStore(device, rules, self.precision)
         self.feed, self.tallies = self._open(model.train_dataset, origins.train)
         with concerning(origins.model):
-            self.program = compiler.training_step(network, self.store, self.feed, self.precision, self.tallies, fuse)
+            self.program = compiler.training_step(network, self.store, self.feed, self.precision, self.tallies, options)
         self.can_validate = model.HasField("valid_dataset")
         if self.can_validate:
             self._valid_feed, self._valid_tallies = self._open(_in_order(model.valid_dataset), origins.valid)
             self._validation = compiler.validation_step(
-                network, self.store, self._valid_feed, self.precision, self._valid_tallies
+                network, self.store, self._valid_feed, self.precision, self._valid_tallies, options
             )
 
     def train(self, steps: int) -> None:
@@ -77,7 +78,7 @@ def _check_trainable(network: Network) -> None:
         raise ConvnetError("FLOAT16 is for extraction only, as small gradients vanish in it; train in BFLOAT16.")
     if not model.HasField("train_dataset"):
         raise ConvnetError("there is no training data; name a data config after the model, or add train_dataset to it.")
-    if all(parameter.edge.block_backprop for parameter in network.parameters):
+    if not any(parameter.learns for parameter in network.parameters):
         raise ConvnetError("nothing can learn: every edge has block_backprop, or no weights.")
     for layer in network.outputs:
         scoring_of(layer)

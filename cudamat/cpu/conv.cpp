@@ -1,7 +1,7 @@
 // Convolution as matrix products over blocks of patches, each small enough to stay in its thread's cache.
 #include <algorithm>
 
-#include "loops.hpp"
+#include "conv.hpp"
 
 namespace {
 

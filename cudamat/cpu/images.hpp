@@ -13,7 +13,7 @@ struct Images {
   float* at(i64 image, i64 y, i64 x) const { return data + ((image * height + y) * width + x) * channels; }
 };
 
-struct Window { int height, width, stride_y, stride_x, pad_y, pad_x; };
+struct Window { int height, width, stride_y, stride_x, pad_y, pad_x, pad_bottom, pad_right, dilation_y, dilation_x; };
 
 // As in kernels/epilogue.cuh. An op writes its plain result to `out`, then finishes each piece while it is in cache.
 struct Output : Images {

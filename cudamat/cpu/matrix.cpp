@@ -1,7 +1,11 @@
 // The loops of CUDAMatrix.
 #include <utility>
 
-#include "loops.hpp"
+#include "matrix.hpp"
+
+#include <string.h>
+
+#include "philox.h"
 
 namespace {
 

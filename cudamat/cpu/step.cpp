@@ -1,5 +1,5 @@
 // The loops around arithmetic that the GPU shares: batches, losses and updates.
-#include "loops.hpp"
+#include "step.hpp"
 
 #ifdef __SSE2__
 #include <xmmintrin.h>
@@ -54,13 +54,6 @@ template <int METHOD> void update_span(const Rule rule, const Pace pace, const c
 }
 
 }  // namespace
-
-void cpu::pointwise(const float* x, const Output& out) {
-  parallel_for(out.pixels() * out.channels, 1, [&](i64 first, i64 last) {
-    memcpy(out.data + first, x + first, (last - first) * sizeof(float));
-    out.finish(first, last - first);
-  });
-}
 
 void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 step, const Output& out) {
   const i64 stored_size = i64(how.channels) * how.stored_height * how.stored_width;

@@ -71,9 +71,9 @@ inline void fill(Destination& panel, const In* operand, int first_line, int firs
 
 inline Source patch_element(u32 point, u32 index) {
   const Corner corner = window_corner(point);
-  const int tap = index / C, dy = tap / S, dx = tap % S;
-  constexpr bool ROWS_INSIDE = ORIGIN_Y >= 0 && ORIGIN_Y + (P - 1) * STRIDE_Y + R <= H;
-  constexpr bool COLUMNS_INSIDE = ORIGIN_X >= 0 && ORIGIN_X + (Q - 1) * STRIDE_X + S <= W;
+  const int tap = index / C, dy = tap / S * DILATION_Y, dx = tap % S * DILATION_X;
+  constexpr bool ROWS_INSIDE = ORIGIN_Y >= 0 && ORIGIN_Y + (P - 1) * STRIDE_Y + (R - 1) * DILATION_Y < H;
+  constexpr bool COLUMNS_INSIDE = ORIGIN_X >= 0 && ORIGIN_X + (Q - 1) * STRIDE_X + (S - 1) * DILATION_X < W;
   const bool inside = (ROWS_INSIDE || u32(corner.y + dy) < H) & (COLUMNS_INSIDE || u32(corner.x + dx) < W);
   const u32 pixel = (u32(corner.image) * H + corner.y) * W + corner.x + (dy * W + dx);
   return {i64(pixel) * C + index % C, bool(inside & (point < POINTS) & (index < TAPS * C))};

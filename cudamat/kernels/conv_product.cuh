@@ -2,6 +2,7 @@
 //
 // Patches are R x S windows of an IMAGES x H x W x C image (C is the pitch), one for each point of a P x Q grid.
 // The first starts at (ORIGIN_Y, ORIGIN_X), the rest STRIDE_Y and STRIDE_X apart; outside the image they are zero.
+// Their taps are DILATION_Y and DILATION_X apart.
 //
 //   MODE              product                        the other operand
 //   FORWARD           patches * filters^T            FILTERS x (R S C)

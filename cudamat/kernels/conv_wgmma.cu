@@ -34,7 +34,8 @@ inline void copy_patches(u32 to, const TensorMap& image, u32 barrier, u32 point,
   const u32 tap = slab / SLABS, channel = slab % SLABS * LINE;
   const Corner corner = window_corner(point);
   if constexpr (POINTWISE) copy_box(to, image, barrier, channel, point);
-  else copy_windows(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S, tap / S);
+  else copy_windows(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S * DILATION_X,
+                    tap / S * DILATION_Y);
 }
 
 inline void copy_stage(const Ring& ring, const TensorMap& image, const TensorMap& other, const BlockTile& tile,

@@ -93,7 +93,7 @@ def _phase_gradient(
     """
 
     def along(axis: int) -> tuple[int, int, int, int]:
-        size, stride, padding = (field[axis] for field in window)
+        size, stride, padding = (field[axis] for field in (window.size, window.stride, window.padding))
         nearest_window, first_tap = divmod(phase[axis] + padding, stride)
         taps = ceil_div(size - first_tap, stride)
         return (

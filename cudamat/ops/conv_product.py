@@ -23,6 +23,7 @@ class Patches(NamedTuple):
     size: tuple[int, int]
     stride: tuple[int, int] = (1, 1)
     origin: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
 
     @property
     def points(self) -> int:
@@ -35,7 +36,7 @@ class Patches(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         """Whether the patches are just the image's pixels."""
-        return self[1:] == (self.image.shape[1:3], (1, 1), (1, 1), (0, 0))
+        return self[1:5] == (self.image.shape[1:3], (1, 1), (1, 1), (0, 0))
 
     @property
     def traversal(self) -> Traversal:
@@ -65,12 +66,14 @@ class Product(NamedTuple):
     filter_taps: Taps = Taps()
 
     def constants(self) -> dict[str, Constant]:
-        image, grid, size, stride, origin = self.patches
+        image, grid, size, stride, origin, dilation = self.patches
         names = ("IMAGES", "H", "W", "C", "P", "Q", "R", "S", "STRIDE_Y", "STRIDE_X", "ORIGIN_Y", "ORIGIN_X")
         sizes = (*image.shape[:3], image.pitch, *grid, *size, *stride, *origin)
         has_filters = self.mode is not Mode.WEIGHT_GRADIENT
         return {
             "MODE": self.mode,
+            "DILATION_Y": dilation[0],
+            "DILATION_X": dilation[1],
             "In": image.dtype,
             **dict(zip(names, sizes, strict=True)),
             **dict(zip(("FILTER_TAPS", "FIRST_TAP", "TAP_STEP_Y", "TAP_STEP_X"), self.filter_taps, strict=True)),

@@ -95,7 +95,8 @@ def _suits_copy_engine(product: Product) -> bool:
         Mode.WEIGHT_GRADIENT: product.other.pitch,
     }[product.mode]
     is_aligned = patches.image.pitch % 8 == 0 and other_line % 8 == 0
-    return is_aligned and patches.traversal.is_expressible and max(patches.size) <= MAX_TAP
+    reach = max(size * dilation for size, dilation in zip(patches.size, patches.dilation, strict=True))
+    return is_aligned and patches.traversal.is_expressible and reach <= MAX_TAP
 
 
 def _wgmma_tilings(gpu: Gpu, product: Product) -> Iterator[Tiling]:

@@ -16,26 +16,41 @@ THREADS = 256  # per block, in kernels that have a thread per vector
 
 
 class Window(NamedTuple):
-    """A sliding window; each field is (y, x). A ragged remainder of the image is dropped."""
+    """A sliding window; each pair is (y, x). `end_padding`, if given, replaces `padding` at the bottom and right.
+
+    A ragged remainder of the image is dropped or, with `ceil`, gets a window if that starts within the image.
+    """
 
     size: tuple[int, int]
     stride: tuple[int, int] = (1, 1)
     padding: tuple[int, int] = (0, 0)
+    end_padding: tuple[int, int] | None = None
+    dilation: tuple[int, int] = (1, 1)
+    ceil: bool = False
+
+    @property
+    def padding_after(self) -> tuple[int, int]:
+        return self.end_padding or self.padding
 
     def positions(self, height: int, width: int) -> tuple[int, int]:
-        if min(self.size + self.stride) < 1 or min(self.padding) < 0:
-            raise ShapeError(
-                f"size {self.size} and stride {self.stride} must be positive, and padding {self.padding} 0 or more"
-            )
-        rows, columns = (
-            (extent + 2 * padding - size) // stride + 1
-            for extent, size, stride, padding in zip((height, width), *self, strict=True)
-        )
+        if min(self.size + self.stride + self.dilation) < 1:
+            raise ShapeError(f"size {self.size}, stride {self.stride} and dilation {self.dilation} must be positive")
+        if min(self.padding + self.padding_after) < 0:
+            raise ShapeError(f"padding {min(self.padding + self.padding_after)} must be 0 or more")
+        rows, columns = self._count(0, height), self._count(1, width)
         if min(rows, columns) < 1:
+            dilated = f" dilated by {self.dilation} and" * (self.dilation != (1, 1))
             raise ShapeError(
-                f"a {self.size[0]}x{self.size[1]} window padded by {self.padding} does not fit a {height}x{width} image"
+                f"a {self.size[0]}x{self.size[1]} window{dilated} padded by {self.padding} "
+                f"does not fit a {height}x{width} image"
             )
         return rows, columns
+
+    def _count(self, axis: int, extent: int) -> int:
+        stride, end = self.stride[axis], self.padding[axis] + extent
+        slack = end + self.padding_after[axis] - self.dilation[axis] * (self.size[axis] - 1) - 1
+        whole = slack // stride + 1
+        return whole + (self.ceil and slack % stride > 0 and whole * stride < end)
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -32,10 +32,10 @@ def test_exactly_what_the_proto_marks_as_unbuilt_is_refused():
 
 
 def test_an_unbuilt_field_may_hold_its_default(project):
-    project.edit("net.pbtxt", "dropprob: 0.1", "bn_f: 0.98 batch_normalize: false image_size_t: 1")
-    assert read_config("net.pbtxt", schema.Model).layer[2].HasField("bn_f")
-    project.edit("net.pbtxt", "0.98", "0.9")
-    with pytest.raises(ConvnetError, match="layer 'pool': the field 'bn_f' is not supported yet"):
+    project.edit("net.pbtxt", "dropprob: 0.1", "gpu_id: 0 gaussian_dropout: false image_size_t: 1")
+    assert read_config("net.pbtxt", schema.Model).layer[2].HasField("gpu_id")
+    project.edit("net.pbtxt", "gpu_id: 0", "gpu_id: 1")
+    with pytest.raises(ConvnetError, match="layer 'pool': the field 'gpu_id' is not supported yet"):
         read_config("net.pbtxt", schema.Model)
 
 

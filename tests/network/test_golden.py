@@ -16,14 +16,11 @@ CASES = """
     rnorm_blocked rnorm_sliding tied_data two_edges
 """.split()  # noqa: SIM905
 REFUSED = {
-    "batchnorm_linear": "batch_normalize",
-    "batchnorm_relu": "batch_normalize",
     "data_images": "IMAGE_RAW",
     "data_normalize_chunks": "TXT",
     "data_sequences": "image_size_t",
     "opt_shared_prior": "shared_prior",
     "polyak": "polyak_after",
-    "slices": "layer_slice",
     "subnet": "subnet",
     "tied_edges": "tied_to",
     "upsample": "UPSAMPLE",

@@ -8,6 +8,7 @@ from engines import ENGINES
 
 from convnet.config import schema
 from convnet.initialization import initialize
+from convnet.options import Options
 from convnet.training.trainer import Trainer
 from cudamat.runtime import memory_plan, program
 
@@ -79,7 +80,7 @@ def reference_edge(edge, x, weights):
 
 def one_step(model, device, fuse=True):
     """The weights before it, its loss, its gradients, and how many launches it has."""
-    trainer = Trainer(model, device, fuse=fuse)
+    trainer = Trainer(model, device, options=Options(fuse=fuse))
     initialize(trainer.store, model.seed)
     before = {p.name: trainer.store.read(p).value.astype(float) for p in trainer.network.parameters}
     trainer.train(1)

@@ -1,0 +1,13 @@
+"""How a network is compiled. These choices change results by rounding alone."""
+
+from typing import NamedTuple
+
+
+class Options(NamedTuple):
+    """`deterministic` picks tiles without timing them, so that every run on one model of GPU adds in the same order."""
+
+    fuse: bool = True
+    deterministic: bool = False
+
+
+USUAL = Options()

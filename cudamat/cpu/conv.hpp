@@ -1,0 +1,13 @@
+// Convolution. Each function has the contract of its op in cudamat/ops.
+#pragma once
+#include "images.hpp"
+#include "parallel.hpp"
+
+namespace cpu {
+
+void conv_forward(Images x, const float* filters, const Output& y, Window window);
+void conv_input_gradient(Images dy, const float* filters, const Output& dx, Window window);
+void conv_weight_gradient(Images x, Images dy, const Output& dw, Window window);
+void bias_gradient(Images dy, const Output& db);
+
+}  // namespace cpu

@@ -1,0 +1,57 @@
+# The operands of images.hpp, from buffers, epilogues and windows.
+
+cdef extern from "images.hpp" nogil:
+    cppclass Images:
+        float* data
+        int count, height, width, channels
+    cppclass Output(Images):
+        float scale, drop_scale, kept
+        const float* bias
+        const float* addend
+        const float* gate
+        i64 bias_size
+        int activation, gate_activation
+        unsigned drop_threshold
+        u64 key, step
+    struct Window:
+        int height, width, stride_y, stride_x, pad_y, pad_x, pad_bottom, pad_right, dilation_y, dilation_x
+
+
+cdef float* floats(Buffer buffer) except? NULL:
+    return <float*>(NULL if buffer is None else buffer.pointer())
+
+
+cdef u64 counter(Buffer step) except? 0:
+    return (<u64*>step.pointer())[0]
+
+
+cdef describe(Images* images, Buffer buffer):
+    images.data = floats(buffer)
+    images.count, images.height, images.width, images.channels = buffer.shape
+
+
+cdef Images images_of(Buffer buffer) except *:
+    cdef Images images
+    describe(&images, buffer)
+    return images
+
+
+cdef Output output_of(Buffer buffer, epilogue) except *:
+    cdef Output out
+    describe(&out, buffer)
+    out.scale, bias, addend, out.activation, dropout, gate = epilogue
+    out.bias, out.bias_size, out.addend = floats(bias), bias.length if bias else 0, floats(addend)
+    out.drop_threshold, out.gate_activation = 0, 0
+    if dropout:
+        out.drop_threshold, out.drop_scale = dropout.threshold, 1 / (1 - dropout.probability)
+        out.key, out.step = dropout.key, counter(dropout.step)
+    if gate:
+        out.gate_activation, out.gate, out.kept = gate.activation, floats(gate.output), gate.kept
+    return out
+
+
+cdef Window window_of(window) except *:
+    cdef Window result
+    (result.height, result.width), (result.stride_y, result.stride_x), (result.pad_y, result.pad_x) = window[:3]
+    (result.pad_bottom, result.pad_right), (result.dilation_y, result.dilation_x) = window.padding_after, window.dilation
+    return result
