@@ -56,6 +56,10 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, help="overrides the model's")
 
 
+def _add_no_fuse(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-fuse", action="store_true", help="run each operation on its own, which is slower")
+
+
 def _add_train(parser: argparse.ArgumentParser) -> None:
     _add_common(parser)
     parser.add_argument(
@@ -64,6 +68,10 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("valid", type=Path, nargs="?", metavar="VALID.pbtxt", help="the data to validate on")
     parser.add_argument("--max-iter", type=_step_count, metavar="N", help="batches in all; overrides the model's")
     parser.add_argument("--resume", action="store_true", help="go on from the model's newest checkpoint, if it has one")
+    parser.add_argument(
+        "--deterministic", action="store_true", help="pick tiles without timing them, so that runs repeat bit for bit"
+    )
+    _add_no_fuse(parser)
 
 
 def _add_extract(parser: argparse.ArgumentParser) -> None:
