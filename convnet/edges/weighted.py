@@ -24,14 +24,23 @@ class Convolution(Edge):
         return self.config.shared_bias
 
     def describe(self) -> str:
-        return f"conv {describe_window(self.window)}"
+        return f"conv {describe_window(self.window)}" + f" groups {self.config.groups}" * (self.config.groups > 1)
+
+    def channels_per_group(self, filters: int) -> int:
+        groups, channels = self.config.groups, self.source.channels
+        if groups < 1 or channels % groups or filters % groups:
+            raise ConvnetError(
+                f"groups is {groups}; use a positive number that divides both the source's {channels} channels and "
+                f"the destination's {filters}."
+            )
+        return channels // groups
 
     def resolve(self, channels: int) -> Shape:
         if not channels:
             raise ConvnetError(f"layer '{self.config.dest}' needs num_channels.")
         self.window = self.choose_window()
         shape = Shape(*self.window.positions(self.source.height, self.source.width), channels)
-        self.weight = Parameter(self.config, "weight", (channels, *self.window.size, self.source.channels))
+        self.weight = Parameter(self.config, "weight", (channels, *self.window.size, self.channels_per_group(channels)))
         bias_shape = (1, 1, 1, channels) if self.shares_bias() else (1, *shape)
         self.bias = None if self.config.has_no_bias else Parameter(self.config, "bias", bias_shape)
         self.parameters = [self.weight, self.bias] if self.bias else [self.weight]
@@ -69,6 +78,11 @@ class FullyConnected(Convolution):
 
     def describe(self) -> str:
         return "fc"
+
+    def channels_per_group(self, filters: int) -> int:
+        if self.config.groups != 1:
+            raise ConvnetError("an FC edge cannot have groups; remove them, or use a CONVOLUTIONAL edge.")
+        return self.source.channels
 
 
 class OneToOne(Convolution):

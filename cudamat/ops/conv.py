@@ -1,6 +1,7 @@
 """Convolution (cross-correlation with zero padding) and its gradients. Filters are (filters, height, width, channels).
 
-A filter as large as the image makes a fully connected layer. `tf32` lets float32 operands be rounded for tensor cores.
+A filter as large as the image makes a fully connected layer. Filters with 1/n of the image's channels make n groups:
+the i-th run of filters sees only the i-th run of channels. `tf32` lets float32 operands be rounded for tensor cores.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import Window, ceil_div, check_images, pixels_of
 from cudamat.ops.sums import Scatter, Target, sum_parts
 from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.launch import HostLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -70,7 +72,11 @@ def bias_gradient(dy: Buffer, db: Buffer, epilogue: Epilogue = PLAIN) -> list[La
 
 def _check(op: str, x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:
     check_images(op, x)
-    check_images(op, filters, (filters.shape[0], *window.size, x.shape[3]))
+    check_images(op, filters)
+    groups, remainder = divmod(x.shape[3], filters.shape[3])
+    if remainder or filters.shape[0] % groups:
+        raise ShapeError(f"{op}: the filters {filters} do not cut themselves and the channels of {x} into equal groups")
+    check_images(op, filters, (filters.shape[0], *window.size, filters.shape[3]))
     check_images(op, y, (x.shape[0], *window.positions(*x.shape[1:3]), filters.shape[0]))
 
 
