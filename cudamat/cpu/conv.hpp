@@ -5,8 +5,8 @@
 
 namespace cpu {
 
-void conv_forward(Images x, const float* filters, const Output& y, Window window);
-void conv_input_gradient(Images dy, const float* filters, const Output& dx, Window window);
+void conv_forward(Images x, Images filters, const Output& y, Window window);
+void conv_input_gradient(Images dy, Images filters, const Output& dx, Window window);
 void conv_weight_gradient(Images x, Images dy, const Output& dw, Window window);
 void bias_gradient(Images dy, const Output& db);
 

@@ -1,8 +1,8 @@
 # Convolution.
 
 cdef extern from "conv.hpp" nogil:
-    void cpu_conv_forward "cpu::conv_forward"(Images, const float*, const Output&, Window) except +
-    void cpu_conv_input_gradient "cpu::conv_input_gradient"(Images, const float*, const Output&, Window) except +
+    void cpu_conv_forward "cpu::conv_forward"(Images, Images, const Output&, Window) except +
+    void cpu_conv_input_gradient "cpu::conv_input_gradient"(Images, Images, const Output&, Window) except +
     void cpu_conv_weight_gradient "cpu::conv_weight_gradient"(Images, Images, const Output&, Window) except +
     void cpu_bias_gradient "cpu::bias_gradient"(Images, const Output&) except +
 
@@ -12,7 +12,7 @@ def conv_forward(x, filters, y, window, epilogue):
     cdef Output out = output_of(y, epilogue)
     cdef Window geometry = window_of(window)
     with serial_blas(), nogil:
-        cpu_conv_forward(source, weights.data, out, geometry)
+        cpu_conv_forward(source, weights, out, geometry)
 
 
 def conv_input_gradient(dy, filters, dx, window, epilogue):
@@ -20,7 +20,7 @@ def conv_input_gradient(dy, filters, dx, window, epilogue):
     cdef Output out = output_of(dx, epilogue)
     cdef Window geometry = window_of(window)
     with serial_blas(), nogil:
-        cpu_conv_input_gradient(source, weights.data, out, geometry)
+        cpu_conv_input_gradient(source, weights, out, geometry)
 
 
 def conv_weight_gradient(x, dy, dw, window, epilogue):
