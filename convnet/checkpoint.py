@@ -14,7 +14,7 @@ from convnet.parameters import Parameter, ParameterStore, TrainingStore, Values
 from cudamat.ops.optimizer import Method
 
 FORMAT_VERSION = 1  # the original's files have none, and count as 0
-HISTORY_SUFFIXES = {Method.ADAGRAD: "_adagrad_history", Method.RMSPROP: "_rms_history"}
+HISTORY_SUFFIXES = {Method.ADAGRAD: "_adagrad_history", Method.RMSPROP: "_rms_history", Method.ADAM: "_adam_square"}
 
 
 class Position(NamedTuple):

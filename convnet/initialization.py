@@ -34,9 +34,10 @@ def _draw(parameter: Parameter, seed: int) -> np.ndarray:
     edge, shape, kind = parameter.owner, parameter.file_shape, enum_name(parameter.owner, "initialization")
     if parameter.role == "bias" or kind == "CONSTANT":
         return np.full(shape, edge.init_bias if parameter.role == "bias" else edge.init_wt, np.float32)
-    generator, fan_in = generator_for(seed, "initial", parameter.name), shape[0]
-    if "GAUSSIAN" in kind:
-        scale = edge.init_wt * (fan_in**-0.5 if "FAN_IN" in kind else 1)
-        return scale * generator.standard_normal(shape, np.float32)
-    scale = edge.init_wt * ((3 / fan_in) ** 0.5 if "FAN_IN" in kind else 1)
-    return scale * (2 * generator.random(shape, np.float32) - 1)
+    generator, fan = generator_for(seed, "initial", parameter.name), shape[0]
+    if kind.endswith("FAN_OUT"):
+        fan = shape[1] * (1 if enum_name(edge, "edge_type") == "FC" else parameter.shape[1] * parameter.shape[2])
+    gain = 2 if kind.startswith("KAIMING") else 1 if kind.endswith("FAN_IN") else 0
+    if "UNIFORM" not in kind:
+        return edge.init_wt * ((gain / fan) ** 0.5 if gain else 1) * generator.standard_normal(shape, np.float32)
+    return edge.init_wt * ((3 * gain / fan) ** 0.5 if gain else 1) * (2 * generator.random(shape, np.float32) - 1)

@@ -34,7 +34,18 @@ def scoring_of(layer: Layer) -> Scoring:
                 f"{layer.label} is an output, and its {field} {chosen.name} needs 'activation: SOFTMAX'; "
                 f"set that, or a {field} such as {instead.name}."
             )
-    return Scoring(layer.activation.startswith("SOFTMAX"), layer.has_labels, loss, metric, config.loss_function_weight)
+    scoring = Scoring(
+        layer.activation.startswith("SOFTMAX"), layer.has_labels, loss, metric, config.loss_function_weight
+    )
+    if not layer.has_labels:
+        return scoring
+    if not 0 <= config.label_smoothing <= 1:
+        raise ConvnetError(f"{layer.label}: label_smoothing is {config.label_smoothing:g}; it must be from 0 to 1.")
+    if not 1 <= config.top_k <= layer.shape.size:
+        raise ConvnetError(
+            f"{layer.label}: top_k is {config.top_k}; it must be from 1 to its {layer.shape.size} classes."
+        )
+    return scoring._replace(smoothing=config.label_smoothing, top_k=config.top_k)
 
 
 class Tally:

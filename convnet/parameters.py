@@ -70,6 +70,7 @@ class Values(NamedTuple):
     velocity: np.ndarray | None = None
     history: np.ndarray | None = None
     step: int = 0
+    adam_step: int = 0
 
 
 class ParameterStore:
@@ -127,23 +128,26 @@ class TrainingStore(ParameterStore):
         self.optimizer = Optimizer(
             self._state, [Tensor(self._starts[p], p.shape[0], self._unit_length(p), rules[p]) for p in learning]
         )
-        self._steps = {parameter: self.optimizer.steps.view((1,), start=i) for i, parameter in enumerate(learning)}
-        for frozen in rules.keys() - self._steps.keys():
-            self._steps[frozen] = device.zeros((1,), self.optimizer.steps.dtype)
+        counters = self.optimizer.steps, self.optimizer.adam_steps
+        self._counters = {p: [flat.view((1,), start=i) for flat in counters] for i, p in enumerate(learning)}
+        for frozen in rules.keys() - self._counters.keys():
+            self._counters[frozen] = [device.zeros((1,), flat.dtype) for flat in counters]
 
     def gradient(self, parameter: Parameter) -> Buffer:
         return self._view(self._state.gradients, parameter)
 
     def write(self, parameter: Parameter, values: Values) -> None:
         super().write(parameter, values)
-        self._steps[parameter].upload(np.array([values.step]))
+        for counter, count in zip(self._counters[parameter], (values.step, values.adam_step), strict=True):
+            counter.upload(np.array([count]))
         if values.velocity is None:
             self._view(self._state.velocities, parameter).zero()
         else:
             self._upload(self._state.velocities, parameter, values.velocity)
         if histories := self._histories(parameter):
             rule = self.rules[parameter]
-            start = np.full(parameter.size, rule.adagrad_delta if rule.method is Method.ADAGRAD else 1, np.float32)
+            first = {Method.ADAGRAD: rule.adagrad_delta, Method.RMSPROP: 1, Method.ADAM: 0}[rule.method]
+            start = np.full(parameter.size, first, np.float32)
             self._upload(histories, parameter, start if values.history is None else values.history)
 
     def read(self, parameter: Parameter) -> Values:
@@ -152,7 +156,7 @@ class TrainingStore(ParameterStore):
             self._download(self._weights, parameter),
             self._download(self._state.velocities, parameter),
             self._download(histories, parameter) if histories else None,
-            int(self._steps[parameter].download()[0]),
+            *(int(counter.download()[0]) for counter in self._counters[parameter]),
         )
 
     def _histories(self, parameter: Parameter) -> Buffer | None:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
+from convnet.config.defaults import merged_optimizer
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError
 from convnet.network import Network
-from convnet.optimizers import merged_optimizer
 
 TIMESTAMP = "%Y%m%d%H%M%S"
 
@@ -82,13 +82,14 @@ def _one_second_after(stamp: str) -> str:
 
 
 def _as_trained(network: Network, stamp: str) -> Config:
-    """A copy of the model, with optimizer defaults merged into its edges and the timestamp appended."""
+    """A copy of the model, with optimizer defaults merged into its edges and layers, and the timestamp appended."""
     model = copy.deepcopy(network.model)
-    parameters = {parameter.name: parameter for parameter in network.parameters}
-    for edge in model.edge:
-        for role in ("weight", "bias"):
-            if parameter := parameters.get(f"{edge.source}:{edge.dest}:{role}"):
-                getattr(edge, f"{role}_optimizer").CopyFrom(merged_optimizer(model, parameter))
+    names = {parameter.name for parameter in network.parameters}
+    owners = [(edge, f"{edge.source}:{edge.dest}", role) for edge in model.edge for role in ("weight", "bias")]
+    owners += [(layer, layer.name, role) for layer in model.layer for role in ("gamma", "beta")]
+    for owner, name, role in owners:
+        if f"{name}:{role}" in names:
+            getattr(owner, f"{role}_optimizer").CopyFrom(merged_optimizer(model, owner, role))
     for role in ("weight", "bias"):
         model.ClearField(f"default_{role}_optimizer")  # or editing it would seem to change the rates
     model.timestamp.append(stamp)

@@ -13,6 +13,7 @@ from convnet.config.reader import read_config
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError, concerning
 from convnet.initialization import initialize
+from convnet.options import Options
 from convnet.training.loop import TrainingLoop
 from convnet.training.plateau import PlateauRule
 from convnet.training.progress import Progress
@@ -21,9 +22,11 @@ from cudamat.runtime.devices import get_device
 
 
 def run(arguments: Namespace) -> int:
-    console, (model, origins) = summary.open_console(), _read_configs(arguments)
-    start = _starting_checkpoint(model, arguments, console)
-    trainer = Trainer(model, get_device(arguments.device), origins)
+    console, (written, origins) = summary.open_console(), _read_configs(arguments)
+    start = _starting_checkpoint(written, arguments, console)
+    options = Options(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
+    trainer = Trainer(written, get_device(arguments.device), origins, options)
+    model = trainer.model
     position = checkpoint.load(start, trainer.store) if start else checkpoint.Position()
     with concerning(arguments.model):
         plateau = PlateauRule(trainer.network)
@@ -34,7 +37,7 @@ def run(arguments: Namespace) -> int:
             return 0
         files = runs.RunFiles(trainer.network, Path(model.checkpoint_dir))
 
-    warn_of_idle_settings(model)
+    warn_of_idle_settings(written)
     if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):
         warn("every learning rate is 0, so nothing will change; set epsilon in default_weight_optimizer.")
     console.print(summary.layer_table(trainer.network))
@@ -63,9 +66,10 @@ def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
             getattr(model, field).SetInParent()
     if arguments.max_iter:
         model.max_iter = arguments.max_iter
-    if model.max_iter < 1:
+        model.ClearField("max_epochs")
+    if model.max_iter < 1 and model.max_epochs <= 0:
         raise ConvnetError(
-            f"{arguments.model}: how long to train? Set max_iter to a number of batches, or give --max-iter."
+            f"{arguments.model}: how long to train? Set max_epochs or max_iter (in batches), or give --max-iter."
         )
     return model, Origins(*origins)
 

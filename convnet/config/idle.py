@@ -27,6 +27,8 @@ def _why_idle(message: Config, field: str, value: object) -> str | None:
             return "without 'initialization: PRETRAINED'"
     if field == "mean_file" and not (message.normalize or message.pixelwise_normalize):
         return "without normalize or pixelwise_normalize"
-    if field == "reduce_lr_factor" and not (message.HasField("valid_dataset") and message.validate_after > 0):
+    if field == "reduce_lr_factor" and not (
+        message.HasField("valid_dataset") and max(message.validate_after, message.validate_after_epochs) > 0
+    ):
         return "without validation data and validate_after"
     return None

@@ -123,6 +123,12 @@ class Feed:
             buffer.view(values.shape, start=first_row * buffer.pitch).upload(values)
 
 
+def steps_per_epoch(network: Network, config: Config) -> int:
+    """The whole batches in training data. Chunks play no part, so that a schedule does not depend on free memory."""
+    streams = _open_streams(network, config, network.inputs + network.outputs)
+    return max(_common_length(list(streams.values()), config.max_dataset_size) // max(config.batch_size, 1), 1)
+
+
 def _open_streams(network: Network, config: Config, layers: Sequence[Layer]) -> dict[str, Stream]:
     """By the name of the layer that each names. Streams that none of `layers` needs are left closed."""
     configs: dict[str, Config] = {}

@@ -42,21 +42,30 @@ class Stream:
                     f"{self.rows.name} has {self.rows.width} values per row, but a SOFTMAX layer takes one "
                     "class index; for a row of probabilities, use SOFTMAX_DIST."
                 )
-            for field in ("normalize", "pixelwise_normalize", "can_flip", "can_translate"):
+            for field in ("normalize", "pixelwise_normalize", "can_flip", "can_translate", "crop_padding"):
                 if getattr(self.config, field):
                     raise ConvnetError(f"these rows are class labels, to which {field} cannot apply; remove it.")
             return Cropping(1, 1, 1, 1, 1)
-        config, shape = self.config, layer.shape
+        config, shape, padding = self.config, layer.shape, self.config.crop_padding
         stored = [for_axis(config, "image_size", axis) or own for axis, own in zip("yx", shape, strict=False)]
         is_cut = self.rows.width != shape.size
         crop = [
             getattr(config, f"gpu_image_size_{axis}") or (shape if is_cut else stored)[i] for i, axis in enumerate("yx")
         ]
-        if not is_cut and crop == stored and not config.can_flip:
+        if not is_cut and crop == stored and not (config.can_flip or padding):
             stored = crop = [shape.height, shape.width]  # rows pass unchanged, whatever they are said to be
+        if padding and not 0 < padding < min(crop):
+            raise ConvnetError(
+                f"crop_padding is {padding}; it must be at least 0, and less than the sides of the crop, which is "
+                f"{crop[0]}x{crop[1]}. For a flat layer, give the stream's image_size."
+            )
         channels, remainder = divmod(self.rows.width, max(stored[0] * stored[1], 1))
         fits = (*crop, channels) == shape or (layer.stored[:2] == (1, 1) and channels * crop[0] * crop[1] == shape.size)
-        if remainder or not fits or not all(0 < cut <= whole for cut, whole in zip(crop, stored, strict=True)):
+        if (
+            remainder
+            or not fits
+            or not all(0 < cut <= whole + 2 * padding for cut, whole in zip(crop, stored, strict=True))
+        ):
             raise ConvnetError(
                 f"{self.rows.name} has {self.rows.width} values per row, and {layer.label} takes {shape.size} "
                 f"({shape}). Rows of {stored[0]}x{stored[1]} pixels cropped to {crop[0]}x{crop[1]} do not "
@@ -68,9 +77,11 @@ class Stream:
                 f"{self.rows.name} has rows of shape {tuple(self.rows.row_shape)}, but they must be flat or "
                 f"(channels, height, width) = {(channels, *stored)}; transpose them."
             )
-        if config.HasField("num_colors") and (is_cut or config.can_flip) and config.num_colors != channels:
+        if config.HasField("num_colors") and (is_cut or config.can_flip or padding) and config.num_colors != channels:
             raise ConvnetError(f"num_colors is {config.num_colors}, but {self.rows.name} has {channels}; correct it.")
-        return Cropping(channels, stored[0], stored[1], crop[0], crop[1], config.can_translate, config.can_flip)
+        return Cropping(
+            channels, stored[0], stored[1], crop[0], crop[1], config.can_translate, config.can_flip, padding
+        )
 
     def _statistics(self) -> tuple[np.ndarray, ...]:
         """The mean and the deviation, per channel or per element; or nothing."""

@@ -9,6 +9,7 @@ import rich.progress
 from rich.console import Console
 
 from convnet.outputs import ACCURACIES, Score, Tally
+from cudamat.ops.losses import Loss
 
 QUIET_SECONDS = 30  # off a terminal, a line appears at least this often
 RATE_BURSTS = 20
@@ -76,7 +77,8 @@ class Progress:
         for tally, score in zip(self._tallies, scores, strict=True):
             parts += [f"{tally.layer.name}:"] * (len(scores) > 1) + [f"loss {score.loss:.4f}"]
             if (metric := tally.scoring.metric) in ACCURACIES:
-                parts.append(f"accuracy {score.metric:.2%}")
+                ranks = metric is Loss.CLASSIFICATION_MULTINOMIAL and tally.scoring.top_k > 1
+                parts += [f"top-{tally.scoring.top_k} " * ranks + f"accuracy {score.metric:.2%}"]
             elif metric is not tally.scoring.loss:
                 parts.append(f"{metric.name.lower()} {score.metric:.4f}")
         return "  ".join(parts)

@@ -4,8 +4,9 @@ import copy
 from typing import NamedTuple
 
 from convnet import compiler
+from convnet.config.epochs import convert_epochs
 from convnet.config.schema import Config, enum_name
-from convnet.data.feed import Feed
+from convnet.data.feed import Feed, steps_per_epoch
 from convnet.errors import ConvnetError, concerning
 from convnet.network import Network
 from convnet.optimizers import rule_for
@@ -25,14 +26,22 @@ class Origins(NamedTuple):
 
 
 class Trainer:
-    """Its weights start as zeros: initialise `store`, or load a checkpoint into it. The data is the model's own."""
+    """Its weights start as zeros: initialise `store`, or load a checkpoint into it. The data is the model's own.
+
+    `model` is a copy of the one given, with its lengths in epochs turned into steps.
+    """
 
     def __init__(self, model: Config, device: Device, origins: Origins | None = None, options: Options = USUAL) -> None:
-        self.model, self.device, self.precision = model, device, precision_on(device, model)
+        self.model = model = copy.deepcopy(model)
+        self.device, self.precision = device, precision_on(device, model)
         origins = origins or Origins()
         with concerning(origins.model):
             self.network = network = Network(model)
             _check_trainable(network)
+        with concerning(origins.train):
+            self.steps_per_epoch = steps_per_epoch(network, model.train_dataset)
+        with concerning(origins.model):
+            convert_epochs(model, self.steps_per_epoch)
             rules = {parameter: rule_for(model, parameter) for parameter in network.parameters}
         self.store = TrainingStore(device, rules, self.precision)
         self.feed, self.tallies = self._open(model.train_dataset, origins.train)
@@ -65,10 +74,13 @@ class Trainer:
 
 
 def _in_order(dataset: Config) -> Config:
-    """A copy without the settings that would score some rows twice and others never."""
+    """A copy without the settings that would score some rows twice and others never, or shift them into padding."""
     plain = copy.deepcopy(dataset)
     for field in ("chunk_size", "max_reuse_count", "randomize_cpu", "randomize_gpu"):
         plain.ClearField(field)
+    for stream in plain.data_config:
+        if stream.crop_padding:
+            stream.ClearField("can_translate")
     return plain
 
 

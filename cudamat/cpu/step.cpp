@@ -32,7 +32,9 @@ void cut_case(const Stored* row, const cpu::Rows& rows, Cropping how, Crop crop,
       float* line = out + (flat ? (i64(channel) * how.height + y) * how.width : i64(y) * how.width * step + channel);
       for (int x = 0; x < how.width; ++x) {
         const int source = crop.source(how, channel, y, x), statistic = rows.per_channel ? channel : source;
-        line[x * step] = rows.mean ? (row[source] - rows.mean[statistic]) / rows.deviation[statistic] : row[source];
+        if (crop.is_padding(how, y, x)) line[x * step] = 0;
+        else if (rows.mean) line[x * step] = (row[source] - rows.mean[statistic]) / rows.deviation[statistic];
+        else line[x * step] = row[source];
       }
     }
 }
@@ -99,6 +101,7 @@ void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const 
           look_ahead(pace, state.weights[i], state.velocities[i]);
       else if (rule.method == SGD) update_span<SGD>(rule, pace, state, *span);
       else if (rule.method == ADAGRAD) update_span<ADAGRAD>(rule, pace, state, *span);
+      else if (rule.method == ADAM) update_span<ADAM>(rule, pace, state, *span);
       else update_span<RMSPROP>(rule, pace, state, *span);
     }
   });

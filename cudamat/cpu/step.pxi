@@ -4,18 +4,20 @@ cdef extern from "step.hpp" nogil:
     struct Cropping:
         int channels, stored_height, stored_width, height, width
         bint translate, flip
+        int padding
     struct Scoring:
         int units
         bint softmax, labelled
         int loss, metric
-        float gradient_scale
+        float gradient_scale, smoothing
+        int top_k
     struct Rule:
         pass
     struct Pace:
         pass
     struct Span:
         pass
-    Pace pace_at(const Rule&, i64)
+    Pace next_pace(const Rule&, i64&, i64&, const int*, int)
     struct Rows "cpu::Rows":
         const void* data
         bint are_bytes, per_channel
@@ -40,7 +42,8 @@ def gather_batch(source, bint per_channel, result, epilogue):
     rows.data, rows.are_bytes, rows.per_channel = floats(source.rows), source.rows.dtype.itemsize == 1, per_channel
     rows.mean, rows.deviation = floats(source.mean), floats(source.deviation)
     cdef Cropping how
-    how.channels, how.stored_height, how.stored_width, how.height, how.width, how.translate, how.flip = source.cropping
+    how.channels, how.stored_height, how.stored_width, how.height, how.width = source.cropping[:5]
+    how.translate, how.flip, how.padding = source.cropping[5:]
     with nogil:
         cpu_gather_batch(rows, order, how, key, step, out)
 
@@ -53,18 +56,22 @@ def score(x, targets, y, gradient, totals, scoring):
     cdef Images cases = images_of(x)
     cdef Scoring how
     how.units = cases.height * cases.width * cases.channels
-    how.softmax, how.labelled, how.loss, how.metric, how.gradient_scale = scoring
+    how.softmax, how.labelled, how.loss, how.metric, how.gradient_scale, how.smoothing, how.top_k = scoring
     cpu_score(cases, floats(targets), floats(y), floats(gradient), <double*>floats(totals), how)
 
 
-def advance_schedules(Buffer rules, int count, Buffer steps, Buffer paces):
-    cdef i64* counters = <i64*>steps.pointer()
+def advance_schedules(
+    Buffer rules, int count, Buffer milestones, int milestone_count, Buffer steps, Buffer adam_steps, Buffer paces
+):
     cdef int tensor
     for tensor in range(count):
-        (<Pace*>paces.pointer())[tensor] = pace_at(
-            (<Rule*>rules.pointer())[tensor], counters[tensor]
+        (<Pace*>paces.pointer())[tensor] = next_pace(
+            (<Rule*>rules.pointer())[tensor],
+            (<i64*>steps.pointer())[tensor],
+            (<i64*>adam_steps.pointer())[tensor],
+            <int*>milestones.pointer() + tensor * milestone_count,
+            milestone_count,
         )
-        counters[tensor] += 1
 
 
 def update_weights(

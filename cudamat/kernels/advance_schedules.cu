@@ -1,7 +1,11 @@
 // A thread per tensor: this step's rate and momentum. Counts the step.
 #include "update_rule.h"
 
-extern "C" __global__ void advance_schedules(const Rule* rules, i64 tensors, i64* steps, Pace* paces) {
+extern "C" __global__ void advance_schedules(const Rule* rules, i64 tensors, const int* milestones, i64 milestone_count,
+                                             i64* steps, i64* adam_steps, Pace* paces) {
   const int tensor = blockIdx.x * blockDim.x + threadIdx.x;
-  if (tensor < tensors) paces[tensor] = pace_at(rules[tensor], steps[tensor]++);
+  if (tensor >= tensors) return;
+  const Rule rule = rules[tensor];
+  paces[tensor] =
+      next_pace(rule, steps[tensor], adam_steps[tensor], milestones + tensor * milestone_count, milestone_count);
 }

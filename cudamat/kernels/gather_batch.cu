@@ -1,4 +1,4 @@
-// Makes a batch from stored rows: picks, crops, mirrors, normalises, and moves channels last.
+// Makes a batch from stored rows: picks, pads, crops, mirrors, normalises, and moves channels last.
 // Constants: In, V, BATCH, OUT_PIXELS (per case), NORMALISED, PER_CHANNEL, and Cropping's.
 #include "crop.h"
 #include "epilogue.cuh"
@@ -8,7 +8,7 @@ extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* 
                                         const float* __restrict__ deviation, u64 key, const Epilogue epilogue) {
   const Item<BATCH * OUT_PIXELS, V> item;
   if (!item.exists) return;
-  constexpr Cropping HOW{CHANNELS, STORED_HEIGHT, STORED_WIDTH, HEIGHT, WIDTH, TRANSLATE, FLIP};
+  constexpr Cropping HOW{CHANNELS, STORED_HEIGHT, STORED_WIDTH, HEIGHT, WIDTH, TRANSLATE, FLIP, PADDING};
   const int position = item.pixel / OUT_PIXELS;
   const In* row =
       rows + i64(order[u32(*step) % u32(batches) * BATCH + position]) * (CHANNELS * STORED_HEIGHT * STORED_WIDTH);
@@ -19,6 +19,7 @@ extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* 
     const u32 own_channel = smaller<u32>(item.channel + i, OUT_CHANNELS - 1);
     const u32 channel = OUT_PIXELS == 1 ? own_channel / (HEIGHT * WIDTH) : own_channel;
     const u32 pixel = OUT_PIXELS == 1 ? own_channel % (HEIGHT * WIDTH) : item.pixel % OUT_PIXELS;
+    if (crop.is_padding(HOW, pixel / WIDTH, pixel % WIDTH)) continue;
     const int source = crop.source(HOW, channel, pixel / WIDTH, pixel % WIDTH),
               statistic = PER_CHANNEL ? channel : source;
     values[i] = widen(row[source]);

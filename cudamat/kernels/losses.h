@@ -34,8 +34,11 @@ struct Scoring {
   int units;
   bool softmax, labelled;  // a labelled case has one target: the index of its class
   int loss, metric;
-  float gradient_scale;
+  float gradient_scale, smoothing;
+  int top_k;
 };
+
+inline bool is_cross_entropy(int loss) { return loss == CROSS_ENTROPY_MULTINOMIAL || loss == CROSS_ENTROPY_DISTRIBUTED; }
 
 // `input(unit)` reads the case and `emit(unit, output, gradient)` takes the results. `totals` gains loss and metric.
 template <class Team, class Input, class Emit>
@@ -53,18 +56,27 @@ inline void score_case(Scoring how, Team team, Input input, const float* targets
   }
   const bool scored = how.loss != NO_LOSS;
   const int label = scored && how.labelled ? int(targets[0]) : -1;
-  float loss = 0, metric = 0, counted = 0;
+  const bool smooths = how.smoothing > 0, ranks = how.top_k > 1;
+  const float log_normaliser = smooths ? logf(normaliser) : 0, labels_input = ranks ? input(label) : 0;
+  float loss = 0, metric = 0, counted = 0, ahead_of_label = 0;
   for (int unit = team.rank; unit < how.units; unit += team.size) {
-    const float y = how.softmax ? expf(input(unit) - top) * normaliser : input(unit);
+    const float x = input(unit), y = how.softmax ? expf(x - top) * normaliser : x;
     const float t = !scored || how.labelled ? float(unit == label) : targets[unit];
-    emit(unit, y, how.gradient_scale * loss_gradient(how.loss, y, t));
-    loss += loss_term(how.loss, y, t), metric += loss_term(how.metric, y, t), counted += t >= 0;
+    const float smooth_t = (1 - how.smoothing) * t + how.smoothing / how.units;
+    const auto term = [&](int kind) {  // smoothing weighs the least likely classes too, so LOG_FLOOR would show
+      return smooths && is_cross_entropy(kind) ? -smooth_t * (x - top + log_normaliser) : loss_term(kind, y, t);
+    };
+    const float wanted = smooths && is_cross_entropy(how.loss) ? smooth_t : t;
+    emit(unit, y, how.gradient_scale * loss_gradient(how.loss, y, wanted));
+    loss += term(how.loss), metric += term(how.metric), counted += t >= 0;
+    if (ranks) ahead_of_label += unit < label ? !(x < labels_input) : unit > label && !(x <= labels_input);
   }
   if (!scored) return;
   loss = team.sum(loss), metric = team.sum(metric);
   if (how.loss == CLASSIFICATION_BINARY || how.metric == CLASSIFICATION_BINARY) counted = team.sum(counted);
+  if (ranks) ahead_of_label = team.sum(ahead_of_label);
   const auto value = [&](int kind, float sum) {
-    if (kind == CLASSIFICATION_MULTINOMIAL) return float(winner == label);
+    if (kind == CLASSIFICATION_MULTINOMIAL) return float(ranks ? ahead_of_label < how.top_k : winner == label);
     return kind == CLASSIFICATION_BINARY ? sum / larger(counted, 1.f) : sum;
   };
   if (team.rank == 0) totals[0] += value(how.loss, loss), totals[1] += value(how.metric, metric);

@@ -21,6 +21,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void score(const In* __restrict
     if constexpr (HAS_GRADIENT) gradient[offset(unit)] = narrow<Gradient>(dx);
   };
   for (int padding = UNITS + threadIdx.x; padding < PITCH * PIXELS; padding += THREADS) emit(padding, 0, 0);
-  score_case({UNITS, SOFTMAX, LABELLED, LOSS, METRIC, GRADIENT_SCALE}, Block{int(threadIdx.x)},
+  score_case({UNITS, SOFTMAX, LABELLED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K}, Block{int(threadIdx.x)},
              [&](int unit) { return widen(x[offset(unit)]); }, targets + row * TARGET_PITCH, emit, totals + 2 * row);
 }

@@ -14,7 +14,10 @@ from cudamat.runtime.memory import Buffer
 
 
 class Cropping(NamedTuple):
-    """A stored row is [channel][y][x]. Its centre is cut out, or a random place; `flip` mirrors half the cases."""
+    """A stored row is [channel][y][x]. Its centre is cut out, or a random place; `flip` mirrors half the cases.
+
+    The cut may reach into `padding` zeros on each side, which are not normalised.
+    """
 
     channels: int
     stored_height: int
@@ -23,6 +26,7 @@ class Cropping(NamedTuple):
     width: int
     translate: bool = False
     flip: bool = False
+    padding: int = 0
 
 
 class Source(NamedTuple):
@@ -84,8 +88,11 @@ def _check(source: Source, out: Buffer) -> None:
         or source.order.dtype is not INT32
     ):
         raise ShapeError(f"batch: rows {source.rows} in the order {source.order} do not fit {source.cropping}")
-    if height > stored_height or width > stored_width:
-        raise ShapeError(f"batch: a {height}x{width} crop does not fit a {stored_height}x{stored_width} image")
+    padding = source.cropping.padding
+    if padding < 0 or height > stored_height + 2 * padding or width > stored_width + 2 * padding:
+        raise ShapeError(
+            f"batch: a {height}x{width} crop does not fit a {stored_height}x{stored_width} image padded by {padding}"
+        )
     sizes = {statistic and statistic.length for statistic in (source.mean, source.deviation)}
     if sizes not in ({None}, {channels}, {stored_size}):
         raise ShapeError(f"batch: mean {source.mean} and deviation {source.deviation} do not fit {source.cropping}")

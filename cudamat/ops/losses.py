@@ -27,13 +27,19 @@ class Loss(IntEnum):
 
 
 class Scoring(NamedTuple):
-    """A `labelled` case has one target, the index of its class; any other has one for each unit."""
+    """A `labelled` case has one target, the index of its class; any other has one for each unit.
+
+    Cross-entropy spreads `smoothing` of a label over all classes. Accuracy looks among the `top_k` likeliest classes,
+    where the first of equals comes first.
+    """
 
     softmax: bool
     labelled: bool = False
     loss: Loss = Loss.NONE
     metric: Loss = Loss.NONE
     gradient_scale: float = 1.0
+    smoothing: float = 0.0
+    top_k: int = 1
 
 
 def softmax(x: Buffer, y: Buffer) -> list[Launch]:
@@ -51,6 +57,8 @@ def score(x: Buffer, targets: Buffer, totals: Buffer, scoring: Scoring, gradient
         raise ShapeError(f"loss: expected totals of float64[{x.shape[0]}, 2], but got {totals}")
     if Loss.CLASSIFICATION_MULTINOMIAL in (scoring.loss, scoring.metric) and not (scoring.softmax and scoring.labelled):
         raise ShapeError("loss: accuracy needs a softmax and class labels")
+    if (scoring.smoothing or scoring.top_k != 1) and not (scoring.softmax and scoring.labelled):
+        raise ShapeError("loss: smoothing and top_k need a softmax and class labels")
     if gradient:
         check_images("loss", gradient, x.shape)
     return _launches(x, targets, None, gradient, totals, scoring)
@@ -85,5 +93,7 @@ def _launches(
         LOSS=scoring.loss,
         METRIC=scoring.metric,
         GRADIENT_SCALE=float(scoring.gradient_scale),
+        SMOOTHING=float(scoring.smoothing),
+        TOP_K=scoring.top_k,
     )
     return [KernelLaunch(kernel, x.shape[0], threads, buffers, writes)]

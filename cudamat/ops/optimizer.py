@@ -15,13 +15,14 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 SPAN_LENGTH = 2048
-PACE_FIELDS = 4
+PACE_FIELDS = 8
 
 
 class Method(IntEnum):
     SGD = 0
     ADAGRAD = 1
     RMSPROP = 2
+    ADAM = 3
 
 
 class Decay(IntEnum):
@@ -30,17 +31,25 @@ class Decay(IntEnum):
     EXPONENTIAL = 2
     LINEAR = 3
     EXPONENTIAL_STEP = 4
+    COSINE = 5
+    MILESTONES = 6
 
 
 class Rule(NamedTuple):
-    """The fields of the C struct, in its order: the integers, then the floats."""
+    """The fields of the C struct, in its order: the integers, then the floats. `milestones` travel apart.
+
+    Adam heeds none of the fields of momentum, and it alone heeds `decouples_decay`, which makes it AdamW.
+    """
 
     method: Method = Method.SGD
     nesterov: bool = False
+    standard_momentum: bool = False
+    decouples_decay: bool = False
     start_after: int = 0
     decay: Decay = Decay.NONE
     decay_timescale: int = 0
     momentum_timescale: int = 0
+    warmup_steps: int = 0
     rate: float = 0.0
     minimum_rate: float = 0.0
     decay_factor: float = 1.0
@@ -52,11 +61,19 @@ class Rule(NamedTuple):
     norm_constraint: float = 0.0
     adagrad_delta: float = 1.0
     rms_factor: float = 0.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    milestones: tuple[int, ...] = ()
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self.nesterov and not self.standard_momentum and self.method is not Method.ADAM
 
     def words(self) -> np.ndarray:
         integers = self._fields.index("rate")
         return np.concatenate(
-            [np.array(self[:integers], np.int32), np.array(self[integers:], np.float32).view(np.int32)]
+            [np.array(self[:integers], np.int32), np.array(self[integers:-1], np.float32).view(np.int32)]
         )
 
 
@@ -70,7 +87,7 @@ class Tensor(NamedTuple):
 
 
 class State(NamedTuple):
-    """Flat float32 buffers of one layout. `histories` is for Adagrad and RMSProp; `rounded` is a 16-bit copy."""
+    """Flat float32 buffers of one layout. Plain SGD needs no `histories`; `rounded` is a 16-bit copy."""
 
     gradients: Buffer
     weights: Buffer
@@ -80,7 +97,7 @@ class State(NamedTuple):
 
 
 class Optimizer:
-    """`steps` counts each tensor's steps, which its schedules follow."""
+    """`steps` counts each tensor's steps, which its schedules follow, and `adam_steps` those that Adam has seen."""
 
     def __init__(self, state: State, tensors: Sequence[Tensor]) -> None:
         self.state, self.tensors = state, list(tensors)
@@ -91,9 +108,12 @@ class Optimizer:
                 raise ShapeError(f"optimizer: {units} x {unit_length} elements at {start} do not fit {state.weights}")
             if rule.method is not Method.SGD and state.histories is None:
                 raise ShapeError(f"optimizer: {rule.method.name} needs a history buffer")
-        self.steps = device.zeros((len(tensors),), INT64)
+        self.steps, self.adam_steps = (device.zeros((len(tensors),), INT64) for _ in range(2))
+        lists = [tensor.rule.milestones for tensor in tensors]
+        longest = max(1, *map(len, lists))
+        self._milestones = device.array(np.array([row + (-1,) * (longest - len(row)) for row in lists]), INT32)
         self._paces = device.empty((len(tensors), PACE_FIELDS), FLOAT32)
-        self._rules = device.empty((len(tensors), len(Rule._fields)), INT32)
+        self._rules = device.empty((len(tensors), len(Rule().words())), INT32)
         self.scale_rates(1.0)
 
     def scale_rates(self, factor: float) -> None:
@@ -103,14 +123,14 @@ class Optimizer:
 
     def begin_step(self) -> list[Launch]:
         """What comes before the forward pass: the schedules, and Nesterov's move."""
-        count, writes = len(self.tensors), (self.steps, self._paces)
-        arguments = self._rules, count, self.steps, self._paces
+        count, writes = len(self.tensors), (self.steps, self.adam_steps, self._paces)
+        arguments = self._rules, count, self._milestones, self._milestones.shape[1], *writes
         schedules: Launch
         if self._device.is_gpu:
             schedules = KernelLaunch(specialise("advance_schedules"), ceil_div(count, 32), 32, arguments, writes)
         else:
             schedules = HostLaunch(loops.advance_schedules, arguments, writes)
-        looking = [index for index, tensor in enumerate(self.tensors) if tensor.rule.nesterov]
+        looking = [index for index, tensor in enumerate(self.tensors) if tensor.rule.looks_ahead]
         return [schedules, *(self._update(looking, look_ahead=True) if looking else [])]
 
     def finish_step(self) -> list[Launch]:

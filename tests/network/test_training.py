@@ -171,6 +171,9 @@ def test_a_failed_save_harms_no_earlier_checkpoint(project, monkeypatch):
         ("DENSE_GAUSSIAN_SQRT_FAN_IN", 2 / 18**0.5, None),
         ("DENSE_UNIFORM", 2 / 3**0.5, 2),
         ("DENSE_UNIFORM_SQRT_FAN_IN", 2 / 18**0.5, 2 * (3 / 18) ** 0.5),
+        ("KAIMING_NORMAL", 2 * (2 / 18) ** 0.5, None),
+        ("KAIMING_UNIFORM", 2 * (2 / 18) ** 0.5, 2 * (6 / 18) ** 0.5),
+        ("KAIMING_NORMAL_FAN_OUT", 2 * (2 / 9000) ** 0.5, None),
         ("CONSTANT", 0, 2),
     ],
 )

@@ -45,3 +45,23 @@ def test_random_crops_cover_every_place_and_mirror_evenly(engine):
     ]
     assert sum(counts) == cases
     assert 150 < min(counts) <= max(counts) < 250
+
+
+@each_type
+@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize("is_random", [False, True])
+def test_padding_is_zeros_round_the_normalised_image(engine, is_flat, is_random):
+    device, image, cases = engine.device, np.arange(40).reshape(2, 4, 5), 2400
+    order, step = device.zeros((1, cases), INT32), device.zeros((1,), INT64)
+    statistics = (device.array(values, FLOAT32) for values in (-1 - image.ravel(), np.full(40, 2)))
+    cropping = Cropping(2, 4, 5, 7, 6, is_random, is_random, padding=2)
+    out = engine.poisoned((cases, 1, 1, 84) if is_flat else (cases, 7, 6, 2))
+    run(batches.gather(Source(device.array(image.reshape(1, -1), UINT8), order, step, cropping, *statistics), out))
+    crops, padded = reference.flat(out.download()), np.pad(image + 0.5, [(0, 0), (2, 2), (2, 2)])
+    places = itertools.product((1, -1), range(2), range(4)) if is_random else [(1, 0, 1)]
+    counts = [
+        (crops == padded[..., ::direction][:, top : top + 7, left : left + 6].ravel()).all(1).sum()
+        for direction, top, left in places
+    ]
+    assert sum(counts) == cases
+    assert min(counts) > 0.7 * cases / len(counts)

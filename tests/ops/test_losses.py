@@ -70,3 +70,19 @@ def test_cross_entropy_against_distributions(engine, rng):
     y = reference.flat(reference.softmax(x))
     assert_matches(gradient, reference.unflat(y - targets, x.shape))
     np.testing.assert_allclose(loss, -(targets * np.log(y)).sum(1), rtol=1e-5)
+
+
+@each_type
+@shapes
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_label_smoothing_and_top_k(engine, rng, shape, top_k):
+    x = 15.0 * rng.integers(-2, 3, shape)  # ties, and probabilities far below the logarithm's floor
+    y = reference.flat(reference.softmax(x))
+    places = (np.arange(len(x)) + top_k - 1) % min(5, y.shape[1])
+    labels = np.argsort(-y, kind="stable")[np.arange(len(x)), places]
+    scoring = Scoring(True, True, Loss.CROSS_ENTROPY_MULTINOMIAL, Loss.CLASSIFICATION_MULTINOMIAL, 0.5, 0.25, top_k)
+    gradient, loss, accuracy = scored(engine, x, labels[:, None], scoring)
+    targets = 0.75 * np.eye(y.shape[1])[labels] + 0.25 / y.shape[1]
+    assert_matches(gradient, reference.unflat(0.5 * (y - targets), shape))
+    np.testing.assert_allclose(loss, -(targets * np.log(y)).sum(1), rtol=2e-5, atol=1e-6)
+    np.testing.assert_array_equal(accuracy, places < top_k)
