@@ -1,34 +1,32 @@
-"""Trains each workload by its recipe, on real data, and prints its accuracy on the test set."""
+"""Trains each workload by its example's recipe, on real data, and prints its accuracy on the test set."""
 
 import argparse
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import workloads
 
-NAMES = ["lenet"]
+NAMES = ["lenet", "resnet20", "vgg-bn"]
 
 
-def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> dict[str, object]:
-    data, batch_size = scratch / "mnist.h5", workloads.WORKLOADS[name].batch_size
-    prepare = [sys.executable, str(workloads.ROOT / "examples" / "mnist" / "prepare.py"), f"--output={data}"]
-    prepare += filter(None, [arguments.fashion_mnist])
-    if status := subprocess.run(prepare, stdout=sys.stderr).returncode:
-        sys.exit(status)
+def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
     model = workloads.read_model(name, arguments.precision)
     model.seed = arguments.seed
-    workloads.use_data(model.train_dataset, data, "train_full", batch_size)
-    workloads.use_data(model.valid_dataset, data, "test", batch_size)
-    model.train_dataset.randomize_gpu = True
-    trainer = workloads.start(model, arguments.device)
+    if name == "lenet":
+        data = workloads.prepared("mnist", arguments.fashion_mnist, scratch)
+        workloads.use_data(model.train_dataset, data, "train_full", workloads.WORKLOADS[name].batch_size)
+        workloads.use_data(model.valid_dataset, data, "test", workloads.WORKLOADS[name].batch_size)
+        model.train_dataset.randomize_gpu = True
+    else:
+        workloads.use_file(model, workloads.prepared("cifar10", arguments.cifar10, scratch))
+    trainer = workloads.start(model, arguments)
     began = time.perf_counter()
-    trainer.train(model.max_iter)
+    trainer.train(trainer.model.max_iter)
     (score,) = trainer.validate()
     seconds = round(time.perf_counter() - began, 2)
     return {
         "accuracy": round(score.metric, 4),
+        "steps": trainer.model.max_iter,
         "seconds": seconds,
         "device": str(trainer.device),
         "precision": str(trainer.precision),
@@ -38,5 +36,6 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> dict[str
 if __name__ == "__main__":
     parser = workloads.parser_for(__doc__, NAMES)
     parser.add_argument("--fashion-mnist", metavar="FOLDER", help="its IDX files (default: Debian's, or a download)")
+    parser.add_argument("--cifar10", metavar="PATH", help="what its prepare.py reads or writes (default: a download)")
     parser.add_argument("--seed", type=int, default=1)
     workloads.report(parser, NAMES, measure)

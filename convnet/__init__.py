@@ -1,1 +1,1 @@
-"""Trains convolutional networks and extracts their features. The command line, `convnet`, is the public interface."""
+"""Trains convolutional networks and extracts their features. The `convnet` command and `convnet.builder` are public."""

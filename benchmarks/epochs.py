@@ -1,0 +1,52 @@
+"""Times whole CIFAR-10 epochs through run_convnet.py, shuffled, shifted and mirrored, against run.py's bare step.
+
+The time is the clock's, between the lines of the log. The first epoch is left out. `share_of_bare_rate` is 1 where
+the loop and the data cost nothing.
+"""
+
+import argparse
+from pathlib import Path
+
+import run
+import workloads
+
+from convnet.data.feed import steps_per_epoch
+from convnet.network import Network
+
+NAMES = ["resnet20", "vgg-bn"]
+
+
+def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
+    model, data = workloads.read_model(name, arguments.precision), scratch / "random.h5"
+    if arguments.cifar10:
+        data = workloads.prepared("cifar10", arguments.cifar10, scratch)
+    else:
+        workloads.write_random_images(model, data, {"train": 50_000, "test": 10_000})
+    workloads.use_file(model, data)
+    if not arguments.validate:
+        model.ClearField("valid_dataset")
+        model.ClearField("validate_after_epochs")
+    model.ClearField("print_after_epochs")
+    model.print_after = steps = steps_per_epoch(Network(model), model.train_dataset)
+    model.max_epochs = 1 + arguments.epochs
+    times = workloads.times_of_log_lines(model, arguments, scratch)
+    seconds, bare = (times[-1] - times[0]) / arguments.epochs, run.measure(name, arguments, scratch)
+    assert isinstance(bare["ms"], float)
+    return {
+        "epoch_s": round(seconds, 4),
+        "ms": round(1e3 * seconds / steps, 4),
+        "bare_ms": bare["ms"],
+        "share_of_bare_rate": round(bare["ms"] * steps / (1e3 * seconds), 3),
+        "device": bare["device"],
+        "precision": bare["precision"],
+    }
+
+
+if __name__ == "__main__":
+    parser = workloads.parser_for(__doc__, NAMES)
+    parser.add_argument(
+        "--cifar10", metavar="PATH", help="what its prepare.py reads or writes (default: random images)"
+    )
+    parser.add_argument("--epochs", type=workloads.positive, default=5, help="how many to time")
+    parser.add_argument("--validate", action="store_true", help="count a validation after each epoch too")
+    workloads.report(parser, NAMES, measure)

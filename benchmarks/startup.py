@@ -1,0 +1,26 @@
+"""Times run_convnet.py from its launch to the end of its first step, with an empty kernel cache and with a warm one."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+import workloads
+
+
+def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
+    model = workloads.timed_model(name, arguments.precision)
+    model.max_iter = model.print_after = 1
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        workloads.add_random_data(model, workloads.WORKLOADS[name].batch_size, Path(folder, "data.h5"))
+        empty, *warm = (
+            workloads.times_of_log_lines(model, arguments, Path(folder), CUDAMAT_CACHE_DIR=f"{folder}/cache")[0]
+            for _ in range(1 + arguments.repeats)
+        )
+    return {"empty_cache_s": round(empty, 2), "warm_cache_s": round(statistics.median(warm), 2)}
+
+
+if __name__ == "__main__":
+    parser = workloads.parser_for(__doc__, workloads.WORKLOADS)
+    parser.add_argument("--repeats", type=workloads.positive, default=3, help="warm runs, of which the median counts")
+    workloads.report(parser, workloads.WORKLOADS, measure)

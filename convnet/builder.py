@@ -1,0 +1,222 @@
+"""Writes model files from Python, for networks too long to type. See docs/models.md."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from convnet.config import schema
+from convnet.config.schema import Config, enum_name
+from convnet.config.unbuilt import refuse_unbuilt
+from convnet.errors import ConvnetError, concerning, suggestion
+from convnet.network import Network
+
+__all__ = ["Builder"]
+
+_LAYER_FIELDS, _EDGE_FIELDS = schema.Layer.DESCRIPTOR.fields_by_name, schema.Edge.DESCRIPTOR.fields_by_name
+_SYNONYMS = {"RELU": "RECTIFIED_LINEAR"}
+
+
+class Builder:
+    """Each method adds the layer `name` and the edges into it, and returns that name, to be a later layer's source.
+
+    Further keywords are fields of the schema: here of Model, and in the methods of Layer or Edge. A message is given
+    as a dict, and an enum's value by its name, in any case. `model` is the Model so far, and may be edited.
+    """
+
+    def __init__(self, name: str, *, optimizer: Mapping[str, Any] | None = None, **fields: Any) -> None:
+        """`optimizer` is the default for both weights and biases."""
+        self.model: Config = schema.Model()
+        self._channels: dict[str, int] = {}
+        with concerning(f"model '{name}'"):
+            if optimizer:
+                _set(self.model, {"default_weight_optimizer": optimizer, "default_bias_optimizer": optimizer})
+            _set(self.model, {"name": name, "seed": 1} | fields)
+
+    def input(self, name: str, channels: int, height: int = 1, width: int = 1, **fields: Any) -> str:
+        return self._add(name, [], {"num_channels": channels, "image_size_y": height, "image_size_x": width} | fields)
+
+    def conv(self, name: str, source: str, channels: int, kernel_size: int, **fields: Any) -> str:
+        edge = {"source": source, "edge_type": "CONVOLUTIONAL", "kernel_size": kernel_size}
+        return self._add(name, [edge], {"num_channels": channels} | fields)
+
+    def fc(self, name: str, source: str, channels: int, **fields: Any) -> str:
+        return self._add(name, [{"source": source, "edge_type": "FC"}], {"num_channels": channels} | fields)
+
+    def max_pool(self, name: str, source: str, kernel_size: int | None = None, **fields: Any) -> str:
+        """The stride is the window's size unless given. Without a size, the window is the whole image."""
+        return self._add(name, [_pool(source, "MAXPOOL", kernel_size)], fields)
+
+    def average_pool(self, name: str, source: str, kernel_size: int | None = None, **fields: Any) -> str:
+        """Likewise."""
+        return self._add(name, [_pool(source, "AVERAGE_POOL", kernel_size)], fields)
+
+    def response_norm(
+        self, name: str, source: str, size: int, alpha: float = 1e-4, beta: float = 0.75, **fields: Any
+    ) -> str:
+        """x * (1 + alpha / size * the sum of x^2 over `size` channels)^-beta."""
+        with concerning(f"layer '{name}'"):
+            share = _share_for(size, self._channels_read(source, fields.get("source_slice", "")))
+        edge = {"edge_type": "RESPONSE_NORM", "add_scale": alpha / size, "pow_scale": beta}
+        return self._add(name, [edge | {"source": source, "frac_of_filters_response_norm": share}], fields)
+
+    def batch_norm(self, name: str, source: str, **fields: Any) -> str:
+        """As a layer of its own. Any other layer takes `batch_normalize=True`."""
+        return self.add(name, [source], batch_normalize=True, **fields)
+
+    def dropout(self, name: str, source: str, dropprob: float, **fields: Any) -> str:
+        """As a layer of its own. Any other layer takes `dropprob`."""
+        return self.add(name, [source], dropprob=dropprob, **fields)
+
+    def add(self, name: str, sources: Sequence[str], **fields: Any) -> str:
+        return self._add(name, _identities(name, sources), fields)
+
+    def concat(self, name: str, sources: Sequence[str], **fields: Any) -> str:
+        """Joins the channels, in the order given."""
+        edges, slices = _identities(name, sources), []
+        for place, edge in enumerate(edges):
+            edge["dest_slice"] = f"{place:0{len(str(len(edges) - 1))}}_{edge['source']}"  # slices lie in order of name
+            with concerning(f"layer '{name}'"):
+                channels = self._channels_read(edge["source"], fields.get("source_slice", ""))
+            slices.append({"name": edge["dest_slice"], "num_channels": channels})
+        return self._add(name, edges, {"layer_slice": slices} | fields)
+
+    def text(self, comment: str = "") -> str:
+        """The file: a line for each layer, and under it one for each edge that enters it."""
+        lines = [f"# {line}".rstrip() for line in comment.splitlines()]
+        for field, value in sorted(self.model.ListFields(), key=lambda pair: pair[0].message_type is not None):
+            if field.name.endswith("_dataset"):
+                lines += [f"{field.name} {{", *(f"  {line}" for line in _field_lines(value)), "}"]
+            elif field.name not in ("layer", "edge"):
+                lines += _field_lines(schema.Model(**{field.name: value}))
+        lines.append("")
+        for layer in self.model.layer:
+            lines.append(f"layer {{ {_one_line(layer)} }}")
+            lines += [f"  edge {{ {_one_line(edge)} }}" for edge in self.model.edge if edge.dest == layer.name]
+        names = {layer.name for layer in self.model.layer}
+        lines += [f"edge {{ {_one_line(edge)} }}" for edge in self.model.edge if edge.dest not in names]
+        return "\n".join(lines) + "\n"
+
+    def write(self, path: str | Path, comment: str = "") -> None:
+        """Checks the network's shapes, and saves `text`."""
+        with concerning(f"model '{self.model.name}'"):
+            refuse_unbuilt(self.model)
+            Network(self.model)
+        Path(path).write_text(self.text(comment), encoding="utf-8")
+
+    def _add(self, name: str, edge_fields: Sequence[Mapping[str, Any]], fields: Mapping[str, Any]) -> str:
+        layer, edges = schema.Layer(), [schema.Edge() for _ in edge_fields]
+        known = {*_LAYER_FIELDS, *(_EDGE_FIELDS if edges else ())}
+        with concerning(f"layer '{name}'"):
+            if unknown := [field for field in fields if field not in known]:
+                raise ConvnetError(f"it has no field '{unknown[0]}'. {suggestion(unknown[0], sorted(known))}")
+            _set(layer, {"name": name} | {field: fields[field] for field in fields if field in _LAYER_FIELDS})
+            if name in self._channels:
+                raise ConvnetError("there is a layer of that name already; choose another.")
+            if layer.batch_normalize:
+                _set_unless_given(layer, bn_form="STANDARD", bn_f=0.9)
+            for edge, own in zip(edges, edge_fields, strict=True):
+                _set(edge, {"dest": name, **own} | {field: fields[field] for field in fields if field in _EDGE_FIELDS})
+                if enum_name(edge, "edge_type") in ("CONVOLUTIONAL", "FC"):
+                    _complete_weighted(edge, layer)
+            read = [self._channels_read(edge.source, edge.source_slice) for edge in edges]
+        declared = layer.num_channels + sum(part.num_channels for part in layer.layer_slice)
+        self._channels[name] = declared or max(read, default=0)
+        self.model.layer.append(layer)
+        self.model.edge.extend(edges)
+        return name
+
+    def _channels_read(self, source: str, slice_name: str) -> int:
+        if source not in self._channels:
+            raise ConvnetError(f"there is no layer '{source}' yet. {suggestion(str(source), self._channels)}")
+        if not slice_name:
+            return self._channels[source]
+        (layer,) = (layer for layer in self.model.layer if layer.name == source)
+        slices = {part.name: part.num_channels for part in layer.layer_slice}
+        if slice_name not in slices:
+            raise ConvnetError(f"layer '{source}' has no slice '{slice_name}'. {suggestion(slice_name, slices)}")
+        return slices[slice_name]
+
+
+def _pool(source: str, kind: str, size: int | None) -> dict[str, Any]:
+    return {"source": source, "edge_type": kind} | ({} if size is None else {"kernel_size": size, "stride": size})
+
+
+def _identities(name: str, sources: Sequence[str]) -> list[dict[str, Any]]:
+    if isinstance(sources, str) or not sources:
+        raise ConvnetError(f"layer '{name}': give its sources as a list of one or more layers.")
+    return [{"source": source, "edge_type": "IDENTITY"} for source in sources]
+
+
+def _share_for(size: int, channels: int) -> float:
+    """The shortest decimal that gives so many of the channels once it is multiplied in float32 and rounded down."""
+    if not 1 <= size <= channels or size % 1:
+        raise ConvnetError(f"size is {size}; it must be a whole number from 1 to the source's {channels} channels.")
+    shares = ((math.ceil(size * 10**digits / channels) + up) / 10**digits for digits in range(9) for up in (0, 1))
+    return next(share for share in shares if int(np.float32(share) * np.float32(channels)) == size)
+
+
+def _complete_weighted(edge: Config, layer: Config) -> None:
+    if not enum_name(layer, "activation").startswith("SOFTMAX"):  # Kaiming's gain would start it overconfident
+        _set_unless_given(edge, initialization="KAIMING_NORMAL")
+    if layer.batch_normalize:
+        _set_unless_given(edge, has_no_bias=True)
+    if enum_name(edge, "edge_type") == "CONVOLUTIONAL" and not edge.has_no_bias:
+        _set_unless_given(edge, shared_bias=True)
+    for field, idle in (("stride", 1), ("padding", 0)):
+        if getattr(edge, field) == idle:
+            edge.ClearField(field)
+
+
+def _set_unless_given(message: Config, **fields: Any) -> None:
+    _set(message, {name: value for name, value in fields.items() if not message.HasField(name)})
+
+
+def _set(message: Config, fields: Mapping[str, Any]) -> None:
+    """A dict is merged onto its message, a list replaces its field, and None leaves a field unset."""
+    known = message.DESCRIPTOR.fields_by_name
+    for name, value in fields.items():
+        if name not in known:
+            raise ConvnetError(f"{message.DESCRIPTOR.name} has no field '{name}'. {suggestion(name, known)}")
+        field, current = known[name], getattr(message, name)
+        try:
+            if value is None:
+                message.ClearField(name)
+            elif isinstance(current, Message):
+                current.SetInParent()
+                _set(current, dict(value))
+            elif hasattr(current, "extend"):
+                if isinstance(value, str | Mapping):
+                    raise TypeError("it takes a list")
+                message.ClearField(name)
+                for item in value:
+                    items = getattr(message, name)
+                    _set(items.add(), dict(item)) if field.message_type else items.append(item)
+            elif field.enum_type:
+                choices, word = field.enum_type.values_by_name, str(value).upper()
+                if (word := _SYNONYMS.get(word, word)) not in choices:
+                    raise ValueError(f"the choices are {', '.join(choices)}")
+                setattr(message, name, choices[word].number)
+            else:
+                setattr(message, name, value)
+        except (TypeError, ValueError) as error:
+            raise ConvnetError(f"{name} cannot be {value!r}: {error}.") from None
+
+
+def _one_line(message: Config) -> str:
+    return text_format.MessageToString(message, as_one_line=True, as_utf8=True, use_short_repeated_primitives=True)
+
+
+def _field_lines(message: Config) -> list[str]:
+    """A line for each field, and for each message of a repeated one."""
+    lines = []
+    for field, value in message.ListFields():
+        if field.message_type:
+            lines += [f"{field.name} {{ {_one_line(m)} }}" for m in ([value] if isinstance(value, Message) else value)]
+        else:
+            lines.append(_one_line(type(message)(**{field.name: value})))
+    return lines

@@ -1,0 +1,101 @@
+"""Writes alexnet.pbtxt and resnet50.pbtxt: two networks for ImageNet, or any photos that prepare.py has converted."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from convnet.builder import Builder
+from convnet.errors import ConvnetError
+
+COMMENT = "Written by build.py. Run prepare.py for the data."
+
+
+def dataset(split: str, batch_size: int, normalization: str, is_random: bool = False) -> dict[str, Any]:
+    images = {"layer_name": "input", "dataset_name": split, "image_size": 256}
+    images |= {normalization: True, "mean_file": "imagenet.h5"}
+    labels = {"layer_name": "output", "dataset_name": f"{split}_labels"}
+    if is_random:
+        images |= {"can_translate": True, "can_flip": True}
+    streams = [stream | {"file_pattern": "imagenet.h5"} for stream in (images, labels)]
+    return {
+        "data_config": streams,
+        "batch_size": batch_size,
+        "pipeline_loads": True,
+        "randomize_gpu": is_random or None,
+    }
+
+
+def start(name: str, normalization: str, optimizer: dict[str, Any], **fields: Any) -> Builder:
+    return Builder(
+        name,
+        precision="BFLOAT16",
+        checkpoint_dir="runs",
+        max_epochs=90,
+        print_after_epochs=1,
+        validate_after_epochs=1,
+        save_after_epochs=10,
+        optimizer={"final_momentum": 0.9, "decay_factor": 0.1} | optimizer,
+        train_dataset=dataset("train", 256, normalization, is_random=True),
+        valid_dataset=dataset("validation", 50, normalization),
+        **fields,
+    )
+
+
+def alexnet(classes: int) -> Builder:
+    """Krizhevsky, Sutskever and Hinton's, in one tower and with the recipe of Apache SINGA's example."""
+    optimizer = {"epsilon": 0.01, "l2_decay": 5e-4, "epsilon_decay": "EXPONENTIAL_STEP", "epsilon_decay_epochs": 20}
+    net = start("alexnet", "normalize", optimizer, default_bias_optimizer={"epsilon": 0.02, "l2_decay": None})
+    conv: dict[str, Any] = {"activation": "relu", "initialization": "DENSE_GAUSSIAN", "init_wt": 0.01}
+    fc = conv | {"init_wt": 0.005, "init_bias": 1, "dropprob": 0.5}
+    x = net.conv("conv1", net.input("input", 3, 227, 227), 96, 11, stride=4, **conv)
+    x = net.response_norm("norm1", net.max_pool("pool1", x, 3, stride=2), 5)
+    x = net.conv("conv2", x, 256, 5, padding=2, init_bias=1, **conv)
+    x = net.response_norm("norm2", net.max_pool("pool2", x, 3, stride=2), 5)
+    x = net.conv("conv3", x, 384, 3, padding=1, **conv)
+    x = net.conv("conv4", x, 384, 3, padding=1, init_bias=1, **conv)
+    x = net.conv("conv5", x, 256, 3, padding=1, init_bias=1, **conv)
+    x = net.fc("fc6", net.max_pool("pool5", x, 3, stride=2), 4096, **fc)
+    x = net.fc("fc7", x, 4096, **fc)
+    net.fc("output", x, classes, activation="softmax", initialization="DENSE_GAUSSIAN", init_wt=0.01)
+    return net
+
+
+def resnet50(classes: int) -> Builder:
+    """He, Zhang, Ren and Sun's, in torchvision's form (v1.5): a block's stride is in its 3x3 convolution."""
+    optimizer = {"epsilon": 0.1, "l2_decay": 1e-4, "momentum_form": "STANDARD"}
+    optimizer |= {"epsilon_decay": "MILESTONES", "milestone_epochs": [30, 60]}
+    net = start("resnet50", "pixelwise_normalize", optimizer)
+
+    def conv_bn(name: str, x: str, channels: int, size: int, **fields: Any) -> str:
+        fields |= {"padding": size // 2, "batch_normalize": True, "initialization": "KAIMING_NORMAL_FAN_OUT"}
+        return net.conv(name, x, channels, size, **fields)
+
+    x = conv_bn("stem", net.input("input", 3, 224, 224), 64, 7, stride=2, activation="relu")
+    x = net.max_pool("stem_pool", x, 3, stride=2, padding=1)
+    for stage, (channels, blocks) in enumerate([(64, 3), (128, 4), (256, 6), (512, 3)], 1):
+        for block in range(1, blocks + 1):
+            name, stride = f"block{stage}_{block}", 2 if stage > 1 and block == 1 else 1
+            y = conv_bn(f"{name}a", x, channels, 1, activation="relu")
+            y = conv_bn(f"{name}b", y, channels, 3, stride=stride, activation="relu")
+            y = conv_bn(f"{name}c", y, 4 * channels, 1)
+            if block == 1:
+                x = conv_bn(f"{name}skip", x, 4 * channels, 1, stride=stride)
+            x = net.add(name, [y, x], activation="relu")
+    x = net.average_pool("pool", x)
+    net.fc("output", x, classes, activation="softmax", initialization="KAIMING_UNIFORM", init_wt=0.408)
+    return net
+
+
+def networks(classes: int = 1000) -> list[Builder]:
+    return [alexnet(classes), resnet50(classes)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--classes", type=int, default=1000)
+    try:
+        for network in networks(parser.parse_args().classes):
+            network.write(Path(__file__).with_name(f"{network.model.name}.pbtxt"), COMMENT)
+    except ConvnetError as error:
+        sys.exit(f"error: {error}")
