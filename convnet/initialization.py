@@ -1,43 +1,114 @@
 """Gives parameters their first values: drawn from the seed, or taken from a pretrained checkpoint."""
 
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
 import numpy as np
 
 from convnet import checkpoint
-from convnet.config.schema import enum_name
+from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError, concerning
-from convnet.parameters import Parameter, ParameterStore, Values
+from convnet.notices import warn
+from convnet.parameters import Parameter, ParameterStore, TrainingStore, Values
 from convnet.seeds import generator_for
+from cudamat.cpu.threads import usable_cores
+from cudamat.ops.optimizer import Decay
+
+BLOCK_SIZE = 1 << 18  # about so many weights share a random stream; a change gives every seed other weights
 
 
 def initialize(store: ParameterStore, seed: int) -> None:
+    drawn = []
     for parameter in store.parameters:
-        edge = parameter.owner
-        if not is_pretrained(parameter):
-            store.write(parameter, Values(_draw(parameter, seed)))
-            continue
-        with concerning(parameter.owner_label):
-            if not edge.pretrained_model:
-                raise ConvnetError("it is PRETRAINED; name the checkpoint in pretrained_model.")
-            name = f"{edge.pretrained_edge_name}:{parameter.role}" if edge.pretrained_edge_name else parameter.name
-            with checkpoint.opened(edge.pretrained_model) as file:
-                checkpoint.load_parameter(file, name, store, parameter)
+        if is_pretrained(parameter):
+            _load_edge(store, parameter)
+        elif parameter.role == "weight" and enum_name(parameter.owner, "initialization") != "CONSTANT":
+            drawn.append(parameter)
+            store.write_optimizer_state(parameter)
+        else:
+            store.write(parameter, Values(parameter.constant_start))
+    _load_batch_norms(store)
+    _draw(store, drawn, seed)
 
 
 def is_pretrained(parameter: Parameter) -> bool:
     return parameter.is_of_edge and enum_name(parameter.owner, "initialization") == "PRETRAINED"
 
 
-def _draw(parameter: Parameter, seed: int) -> np.ndarray:
-    if not parameter.is_of_edge:
-        start = {"gamma": parameter.owner.init_gamma, "beta": 0, "running_mean": 0}.get(parameter.role, 1)
-        return np.full(parameter.file_shape, start, np.float32)
-    edge, shape, kind = parameter.owner, parameter.file_shape, enum_name(parameter.owner, "initialization")
-    if parameter.role == "bias" or kind == "CONSTANT":
-        return np.full(shape, edge.init_bias if parameter.role == "bias" else edge.init_wt, np.float32)
-    generator, fan = generator_for(seed, "initial", parameter.name), shape[0]
-    if kind.endswith("FAN_OUT"):
-        fan = shape[1] * (1 if enum_name(edge, "edge_type") == "FC" else parameter.shape[1] * parameter.shape[2])
-    gain = 2 if kind.startswith("KAIMING") else 1 if kind.endswith("FAN_IN") else 0
-    if "UNIFORM" not in kind:
-        return edge.init_wt * ((gain / fan) ** 0.5 if gain else 1) * generator.standard_normal(shape, np.float32)
-    return edge.init_wt * ((3 * gain / fan) ** 0.5 if gain else 1) * (2 * generator.random(shape, np.float32) - 1)
+def _draw(store: ParameterStore, weights: Sequence[Parameter], seed: int) -> None:
+    """In blocks of whole filters, whose numbers depend on neither the device nor the threads."""
+    blocks = []
+    for weight in weights:
+        filters, count = weight.shape[0], max(BLOCK_SIZE // weight.file_shape[0], 1)
+        blocks += [(weight, first, min(count, filters - first)) for first in range(0, filters, count)]
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        results = threads.map(lambda block: _draw_filters(seed, *block), blocks)
+        for (weight, first, _), values in zip(blocks, results, strict=True):
+            store.write_filters(weight, first, values)
+
+
+def _draw_filters(seed: int, weight: Parameter, first: int, count: int) -> np.ndarray:
+    """Drawn in the order of files. A block is small enough to be transposed within the cache."""
+    edge, shape, kind = weight.owner, (weight.file_shape[0], count), enum_name(weight.owner, "initialization")
+    generator = generator_for(seed, "initial", weight.name, *([first] if first else []))
+    if "UNIFORM" in kind:
+        values = 2 * generator.random(shape, np.float32) - 1
+        values *= edge.init_wt * (1 if kind == "DENSE_UNIFORM" else math.sqrt(3 * _variance(kind, weight)))
+    else:
+        values = generator.standard_normal(shape, np.float32)
+        values *= edge.init_wt * (1 if kind == "DENSE_GAUSSIAN" else math.sqrt(_variance(kind, weight)))
+    return weight.channels_last(values)
+
+
+def _variance(kind: str, weight: Parameter) -> float:
+    """For the kinds that follow a fan. An FC edge has no kernel, though it is computed with one."""
+    filters, height, width, channels = weight.shape
+    if kind == "KAIMING_NORMAL_FAN_OUT":
+        return 2 / (filters if enum_name(weight.owner, "edge_type") == "FC" else filters * height * width)
+    return (2 if kind.startswith("KAIMING") else 1) / (height * width * channels)
+
+
+def _load_edge(store: ParameterStore, parameter: Parameter) -> None:
+    edge = parameter.owner
+    with concerning(parameter.owner_label):
+        if not edge.pretrained_model:
+            raise ConvnetError("it is PRETRAINED; name the checkpoint in pretrained_model.")
+        with checkpoint.opened(edge.pretrained_model) as file:
+            _load(file, edge.pretrained_edge_name or parameter.owner_name, store, parameter)
+
+
+def _load_batch_norms(store: ParameterStore) -> None:
+    """A layer's comes with the first PRETRAINED edge into it whose checkpoint has one of that size."""
+    edges = [p.owner for p in store.parameters if p.role == "weight" and is_pretrained(p)]
+    missed = []
+    for gamma in (parameter for parameter in store.parameters if parameter.role == "gamma"):
+        entering = [edge for edge in edges if edge.dest == gamma.owner_name]
+        with concerning(gamma.owner_label):
+            if entering and not any(_load_batch_norm(store, gamma, edge) for edge in entering):
+                missed.append(f"{entering[0].pretrained_model} has no batch norm that fits {gamma.owner_label}")
+    if missed:
+        warn(f"{missed[0]}; it gets its starting values, here and wherever else that is so.")
+
+
+def _load_batch_norm(store: ParameterStore, gamma: Parameter, edge: Config) -> bool:
+    words = edge.pretrained_edge_name.split(":")  # a layer's name may hold a colon too
+    names = [":".join(words[cut:]) for cut in range(1, len(words))] or [edge.dest]
+    with checkpoint.opened(edge.pretrained_model) as file:
+        layer = next((name for name in names if getattr(file.get(f"{name}:gamma"), "size", 0) == gamma.size), None)
+        if layer is None:
+            return False
+        for parameter in store.parameters:
+            if not parameter.is_of_edge and parameter.owner_name == edge.dest:
+                _load(file, layer, store, parameter)
+    return True
+
+
+def _load(file: h5py.File, owner: str, store: ParameterStore, parameter: Parameter) -> None:
+    values = checkpoint.read_parameter(file, owner, store, parameter)
+    if isinstance(store, TrainingStore):
+        rule = store.rules[parameter]
+        if rule.warmup_steps or rule.decay in (Decay.COSINE, Decay.MILESTONES):  # the old step would be past them
+            values = values._replace(step=0)
+    store.write(parameter, values)

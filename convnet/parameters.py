@@ -43,14 +43,14 @@ class Parameter:
 
     @property
     def name(self) -> str:
-        return f"{self._owner_name}:{self.role}"
+        return f"{self.owner_name}:{self.role}"
 
     @property
     def owner_label(self) -> str:
-        return f"{'edge' if self.is_of_edge else 'layer'} '{self._owner_name}'"
+        return f"{'edge' if self.is_of_edge else 'layer'} '{self.owner_name}'"
 
     @property
-    def _owner_name(self) -> str:
+    def owner_name(self) -> str:
         return f"{self.owner.source}:{self.owner.dest}" if self.is_of_edge else self.owner.name
 
     @property
@@ -61,6 +61,18 @@ class Parameter:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def constant_start(self) -> np.ndarray:
+        """Its first value, unless it is drawn at random."""
+        field = {"weight": "init_wt", "bias": "init_bias", "gamma": "init_gamma"}.get(self.role)
+        value = getattr(self.owner, field) if field else self.role not in ("beta", "running_mean")
+        return np.full(self.file_shape, value, np.float32)
+
+    def channels_last(self, columns: np.ndarray) -> np.ndarray:
+        """Some or all filters, from the layout of files to that of `shape`."""
+        _, height, width, channels = self.shape
+        return np.ascontiguousarray(columns.reshape(channels, height, width, -1).transpose(3, 1, 2, 0))
 
 
 class Values(NamedTuple):
@@ -97,18 +109,30 @@ class ParameterStore:
         raise TypeError("A store for inference has no gradients.")
 
     def write(self, parameter: Parameter, values: Values) -> None:
+        self.write_filters(parameter, 0, parameter.channels_last(values.value))
+        self.write_optimizer_state(parameter, *values[1:])
+
+    def write_filters(self, parameter: Parameter, first: int, filters: np.ndarray) -> None:
+        """Part of the value, in the parameter's own layout."""
+        start = self._starts[parameter] + first * self._unit_length(parameter)
         for flat in filter(None, (self._weights, self._rounded)):
-            self._upload(flat, parameter, values.value)
+            flat.view(filters.shape, pitch_of(self.device, parameter.shape[3]), start).upload(filters)
+
+    def write_optimizer_state(
+        self,
+        parameter: Parameter,
+        velocity: np.ndarray | None = None,
+        history: np.ndarray | None = None,
+        step: int = 0,
+        adam_step: int = 0,
+    ) -> None:
+        """Inference needs none."""
 
     def _unit_length(self, parameter: Parameter) -> int:
         return math.prod(parameter.shape[1:3]) * pitch_of(self.device, parameter.shape[3])
 
     def _view(self, flat: Buffer, parameter: Parameter) -> Buffer:
         return flat.view(parameter.shape, pitch_of(self.device, parameter.shape[3]), self._starts[parameter])
-
-    def _upload(self, flat: Buffer, parameter: Parameter, array: np.ndarray) -> None:
-        filters, height, width, channels = parameter.shape
-        self._view(flat, parameter).upload(array.reshape(channels, height, width, filters).transpose(3, 1, 2, 0))
 
     def _download(self, flat: Buffer, parameter: Parameter) -> np.ndarray:
         return self._view(flat, parameter).download().transpose(3, 1, 2, 0).reshape(parameter.file_shape)
@@ -128,36 +152,53 @@ class TrainingStore(ParameterStore):
         self.optimizer = Optimizer(
             self._state, [Tensor(self._starts[p], p.shape[0], self._unit_length(p), rules[p]) for p in learning]
         )
-        counters = self.optimizer.steps, self.optimizer.adam_steps
-        self._counters = {p: [flat.view((1,), start=i) for flat in counters] for i, p in enumerate(learning)}
-        for frozen in rules.keys() - self._counters.keys():
-            self._counters[frozen] = [device.zeros((1,), flat.dtype) for flat in counters]
+        self._indices = {parameter: index for index, parameter in enumerate(learning)}
+        self._frozen_counts = {parameter: (0, 0) for parameter in rules if not parameter.learns}
 
     def gradient(self, parameter: Parameter) -> Buffer:
         return self._view(self._state.gradients, parameter)
 
-    def write(self, parameter: Parameter, values: Values) -> None:
-        super().write(parameter, values)
-        for counter, count in zip(self._counters[parameter], (values.step, values.adam_step), strict=True):
-            counter.upload(np.array([count]))
-        if values.velocity is None:
-            self._view(self._state.velocities, parameter).zero()
+    def write_optimizer_state(
+        self,
+        parameter: Parameter,
+        velocity: np.ndarray | None = None,
+        history: np.ndarray | None = None,
+        step: int = 0,
+        adam_step: int = 0,
+    ) -> None:
+        if parameter.learns:
+            for counter, count in zip(self._counters(parameter), (step, adam_step), strict=True):
+                counter.upload(np.array([count]))
         else:
-            self._upload(self._state.velocities, parameter, values.velocity)
+            self._frozen_counts[parameter] = step, adam_step
+        self._set(self._state.velocities, parameter, velocity, 0)
         if histories := self._histories(parameter):
             rule = self.rules[parameter]
-            first = {Method.ADAGRAD: rule.adagrad_delta, Method.RMSPROP: 1, Method.ADAM: 0}[rule.method]
-            start = np.full(parameter.size, first, np.float32)
-            self._upload(histories, parameter, start if values.history is None else values.history)
+            start = {Method.ADAGRAD: rule.adagrad_delta, Method.RMSPROP: 1, Method.ADAM: 0}[rule.method]
+            self._set(histories, parameter, history, start)
 
     def read(self, parameter: Parameter) -> Values:
         histories = self._histories(parameter)
+        counts = self._frozen_counts.get(parameter) or [int(c.download()[0]) for c in self._counters(parameter)]
         return Values(
             self._download(self._weights, parameter),
             self._download(self._state.velocities, parameter),
             self._download(histories, parameter) if histories else None,
-            *(int(counter.download()[0]) for counter in self._counters[parameter]),
+            *counts,
         )
+
+    def _set(self, flat: Buffer, parameter: Parameter, array: np.ndarray | None, otherwise: float) -> None:
+        view = self._view(flat, parameter)
+        if array is not None:
+            view.upload(parameter.channels_last(array))
+        elif otherwise:
+            view.upload(np.full(parameter.shape, otherwise, np.float32))
+        else:
+            view.zero()
+
+    def _counters(self, parameter: Parameter) -> list[Buffer]:
+        counters = self.optimizer.steps, self.optimizer.adam_steps
+        return [flat.view((1,), start=self._indices[parameter]) for flat in counters]
 
     def _histories(self, parameter: Parameter) -> Buffer | None:
         return None if self.rules[parameter].method is Method.SGD else self._state.histories

@@ -1,6 +1,5 @@
 """What the subcommands share."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Iterable
 
@@ -8,6 +7,7 @@ from convnet.config import schema
 from convnet.config.idle import idle_settings
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
+from convnet.notices import warn
 
 
 def read_model(arguments: Namespace, unused: Iterable[str]) -> Config:
@@ -15,10 +15,6 @@ def read_model(arguments: Namespace, unused: Iterable[str]) -> Config:
     if arguments.precision:
         model.precision = schema.Model.Precision.Value(arguments.precision.upper())
     return model
-
-
-def warn(problem: str) -> None:
-    print(f"warning: {problem}", file=sys.stderr)
 
 
 def warn_of_idle_settings(config: Config) -> None:

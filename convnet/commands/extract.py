@@ -10,7 +10,7 @@ from pathlib import Path
 import rich.progress
 
 from convnet import checkpoint, features, runs, summary
-from convnet.commands.common import read_model, warn, warn_of_idle_settings
+from convnet.commands.common import read_model, warn_of_idle_settings
 from convnet.config import schema
 from convnet.config.reader import INPUT_PATHS, read_config
 from convnet.config.schema import Config
@@ -18,6 +18,7 @@ from convnet.data.feed import Feed
 from convnet.errors import ConvnetError, concerning
 from convnet.initialization import initialize, is_pretrained
 from convnet.network import Network
+from convnet.notices import warn
 from convnet.parameters import ParameterStore
 from convnet.precision import precision_on
 from cudamat.runtime.devices import get_device
@@ -46,7 +47,7 @@ def run(arguments: Namespace) -> int:
     else:
         with concerning(arguments.model):
             initialize(store, model.seed)
-        if not all(map(is_pretrained, network.parameters)):
+        if not all(is_pretrained(parameter) for parameter in network.parameters if parameter.is_of_edge):
             warn(f"{arguments.model} is untrained, so its weights are the initial ones; see --weights.")
 
     warn_of_idle_settings(config)

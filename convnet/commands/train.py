@@ -7,12 +7,13 @@ from pathlib import Path
 from rich.console import Console
 
 from convnet import checkpoint, runs, summary
-from convnet.commands.common import read_model, warn, warn_of_idle_settings
+from convnet.commands.common import read_model, warn_of_idle_settings
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError, concerning
 from convnet.initialization import initialize
+from convnet.notices import warn
 from convnet.options import Options
 from convnet.training.loop import TrainingLoop
 from convnet.training.plateau import PlateauRule

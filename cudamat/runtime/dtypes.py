@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+CACHED_ELEMENTS = 1 << 16  # several passes over so many stay in the cache
+
 
 class DType(NamedTuple):
     name: str
@@ -22,15 +24,27 @@ class DType(NamedTuple):
         if self is not BFLOAT16:
             return np.asarray(values, self.storage)
         floats = np.asarray(values, np.float32)
-        bits = floats.view(np.uint32)
-        rounded = (bits + (0x7FFF + (bits >> 16 & 1))) >> 16
-        return np.where(np.isnan(floats), 0x7FC0, rounded).astype(np.uint16)
+        flat, stored = floats.ravel(), np.empty(floats.size, np.uint16)
+        for start in range(0, flat.size, CACHED_ELEMENTS):
+            _round_to_bfloat16(flat[start : start + CACHED_ELEMENTS], stored[start : start + CACHED_ELEMENTS])
+        return stored.reshape(floats.shape)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         """The values of stored bits; both 16-bit floats widen to float32."""
         if self is BFLOAT16:
             return (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(np.float32) if self is FLOAT16 else stored
+
+
+def _round_to_bfloat16(floats: np.ndarray, stored: np.ndarray) -> None:
+    bits = floats.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    stored[:] = rounded
+    stored[np.isnan(floats)] = 0x7FC0
 
 
 FLOAT64 = DType("float64", "double", np.dtype(np.float64))
