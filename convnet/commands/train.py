@@ -2,6 +2,7 @@
 
 import contextlib
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
 from rich.console import Console
@@ -9,12 +10,14 @@ from rich.console import Console
 from convnet import checkpoint, runs, summary
 from convnet.commands.common import read_model, warn_of_idle_settings
 from convnet.config import schema
+from convnet.config.defaults import merged_optimizer
 from convnet.config.reader import read_config
-from convnet.config.schema import Config
+from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError, concerning
 from convnet.initialization import initialize
 from convnet.notices import warn
 from convnet.options import Options
+from convnet.parameters import Parameter
 from convnet.training.loop import TrainingLoop
 from convnet.training.plateau import PlateauRule
 from convnet.training.progress import Progress
@@ -39,6 +42,8 @@ def run(arguments: Namespace) -> int:
         files = runs.RunFiles(trainer.network, Path(model.checkpoint_dir))
 
     warn_of_idle_settings(written)
+    if start:
+        _warn_if_a_cosine_moves(model, trainer.network.parameters, start)
     if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):
         warn("every learning rate is 0, so nothing will change; set epsilon in default_weight_optimizer.")
     console.print(summary.layer_table(trainer.network))
@@ -73,6 +78,15 @@ def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
             f"{arguments.model}: how long to train? Set max_epochs or max_iter (in batches), or give --max-iter."
         )
     return model, Origins(*origins)
+
+
+def _warn_if_a_cosine_moves(model: Config, parameters: Iterable[Parameter], start: Path) -> None:
+    optimizers = (merged_optimizer(model, p.owner, p.role) for p in parameters if p.learns)
+    if any(enum_name(o, "epsilon_decay") == "COSINE" and o.epsilon_decay_timescale <= 0 for o in optimizers):
+        with contextlib.suppress(ConvnetError):  # the checkpoint may have been moved without its model
+            end = read_config(start.with_suffix(".pbtxt"), schema.Model).max_iter
+            if end != model.max_iter:
+                warn(f"the COSINE was to end at step {end}, and now ends at step {model.max_iter}, so the rate jumps.")
 
 
 def _starting_checkpoint(model: Config, arguments: Namespace, console: Console) -> Path | None:
