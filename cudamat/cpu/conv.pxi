@@ -6,6 +6,17 @@ cdef extern from "conv.hpp" nogil:
     void cpu_conv_weight_gradient "cpu::conv_weight_gradient"(Images, Images, const Output&, Window) except +
     void cpu_bias_gradient "cpu::bias_gradient"(Images, const Output&) except +
 
+cdef extern from "gathered.hpp":
+    int lane_limit
+    int lanes_of_processor()
+
+
+def limit_vector_lanes(int lanes):
+    """For tests: keeps convolutions to vectors of so many floats. Returns whether the processor has them."""
+    global lane_limit
+    lane_limit = max(lanes, 1)
+    return lanes <= lanes_of_processor()
+
 
 def conv_forward(x, filters, y, window, epilogue):
     cdef Images source = images_of(x), weights = images_of(filters)

@@ -1,6 +1,7 @@
 // Threads, vector instructions and the BLAS: what all CPU loops run on.
 #pragma once
 #include <atomic>
+#include <cstdint>
 #include <new>
 #include <vector>
 
@@ -46,11 +47,12 @@ template <class Body> void parallel_for(i64 count, i64 cost, const Body& body) {
   if (!succeeded) throw std::bad_alloc();
 }
 
-// Room for `size` floats that belongs to the calling thread, until its next call.
+// Room for `size` floats that belongs to the calling thread, until its next call. It starts a cache line.
 inline float* scratch(i64 size) {
+  constexpr i64 LINE = 16;
   static thread_local std::vector<float> room;
-  if (i64(room.size()) < size) room.resize(size);
-  return room.data();
+  if (i64(room.size()) < size + LINE) room = std::vector<float>(size + LINE);
+  return room.data() + -(reinterpret_cast<std::uintptr_t>(room.data()) / sizeof(float)) % LINE;
 }
 
 // A row-major matrix whose rows lie `pitch` apart, or its transpose.

@@ -1,0 +1,253 @@
+// The pixels of the result fall into regions, within which the same taps of the filter meet the source. A region is one
+// gathered product of its pixels and its taps, so no work goes to padding, or to the gaps that a stride leaves.
+#include <algorithm>
+#include <utility>
+
+#include "direct_conv.hpp"
+#include "gathered.hpp"
+
+namespace {
+
+// A block's share of the source and the result stays in the second-level cache, and a pass's steps in the first.
+constexpr i64 BLOCK_FLOATS = 1 << 17, LEAST_BLOCK_PIXELS = 256, PASS_FLOATS = 6 << 10, MOST_PASS_STEPS = 160;
+constexpr i64 MOST_PARTIAL_SUMS = 1 << 24;
+
+using Table = std::vector<Offsets>;
+
+// A region, along one axis. A position and a tap meet the source at the sum of their `a`; `other` is their own index.
+struct Band { Table positions, taps; };
+
+struct Axis { int taps, stride, padding, dilation; };
+
+// The longest comes first, as it reads memory in the order that the processor foresees.
+std::vector<Band> bands_along(Axis axis, i64 source_size, i64 result_size, bool is_backward) {
+  std::vector<Band> bands;
+  for (i64 position = 0; position < result_size; ++position) {
+    Table taps;
+    for (i64 tap = 0; tap < axis.taps; ++tap) {
+      const i64 shift = tap * axis.dilation - axis.padding;
+      if (is_backward && (position - shift) % axis.stride) continue;
+      const i64 met = is_backward ? (position - shift) / axis.stride : position * axis.stride + shift;
+      if (met >= 0 && met < source_size) taps.push_back({met, tap});
+    }
+    const i64 origin = taps.empty() ? 0 : taps[0].a;
+    for (Offsets& tap : taps) tap.a -= origin;
+    auto band = std::find_if(bands.begin(), bands.end(), [&](const Band& known) { return known.taps == taps; });
+    if (band == bands.end()) band = bands.insert(band, {{}, taps});
+    band->positions.push_back({origin, position});
+  }
+  const auto is_shorter = [](const Band& a, const Band& b) { return a.positions.size() < b.positions.size(); };
+  std::iter_swap(bands.begin(), std::max_element(bands.begin(), bands.end(), is_shorter));
+  return bands;
+}
+
+// The channels of the result that one kernel computes, and the first channel of the source that they read.
+struct Panel {
+  i64 column, width, channel;
+  void (*multiply)(const GatheredProduct&);
+};
+
+// A thread's task is a share of the result's lines, counted through the batch, by a slice of the panels.
+struct Division { i64 shares, slices; };
+struct Task { i64 share, first_line, last_line, first_panel, last_panel; };
+
+// The filters are seen as a matrix with a row for each tap and channel of a group, and a column for each of the result.
+struct Convolution {
+  Images source, result;
+  Window window;
+  i64 channels, columns;  // of the source and of the result, in one group
+  i64 depth, pitch;       // of that matrix
+  i64 overhang = 0;       // how far the kernels read past the end of a row of b
+  std::vector<Band> down, across;
+  std::vector<Panel> panels;
+
+  Convolution(Images source, Images result, Window w, int groups, bool is_backward)
+      : source(source), result(result), window(w), channels(source.channels / groups),
+        columns(result.channels / groups), depth(channels * w.height * w.width),
+        pitch((ceil_div(result.channels, 16) | 1) * 16),  // an odd number of cache lines spreads rows over the cache
+        down(bands_along({w.height, w.stride_y, w.pad_y, w.dilation_y}, source.height, result.height, is_backward)),
+        across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, source.width, result.width, is_backward)) {
+    const bool is_depthwise = channels == 1 && columns == 1;
+    for (i64 column = 0; column < result.channels; column += panels.back().width) {
+      const i64 left = is_depthwise ? result.channels - column : columns - column % columns;
+      const GatheredKernel& kernel = kernel_for(left, !is_depthwise);
+      panels.push_back({column, smaller<i64>(kernel.width, left), column / columns * channels,
+                        is_depthwise ? kernel.depthwise : kernel.dense});
+      overhang = larger(overhang, column + kernel.width - result.channels);
+    }
+  }
+
+  i64 lines() const { return i64(result.count) * result.height; }
+
+  // The division among threads whose largest task is cheapest. Fetching a filter costs about as much as applying it to
+  // 64 pixels, and fetching a patch as applying 16 filters.
+  Division divide(i64 most_shares) const {
+    Division best{1, 1};
+    double least = INFINITY;
+    for (i64 slices = 1, count = panels.size(); slices <= smaller<i64>(count, thread_count); ++slices) {
+      const i64 shares = larger<i64>(smaller(smaller(lines(), most_shares), thread_count / slices), 1);
+      const i64 width = smaller<i64>(ceil_div(count, slices) * panels[0].width, result.channels);
+      const double cost = (ceil_div(lines(), shares) * result.width + 64.0) * (width + 16);
+      if (cost < least) least = cost, best = {shares, slices};
+    }
+    return best;
+  }
+
+  template <class Body> void for_each_task(Division division, const Body& body) const {
+    const i64 count = panels.size(), shares = division.shares, slices = division.slices;
+    const i64 cost = result.pixels() / shares * (depth * result.channels / slices / 16 + 1);
+    parallel_for(shares * slices, cost, [&](i64 first, i64 last) {
+      for (i64 task = first; task < last; ++task) {
+        const i64 share = task / slices, slice = task % slices;
+        body(Task{share, lines() * share / shares, lines() * (share + 1) / shares, count * slice / slices,
+                  count * (slice + 1) / slices});
+      }
+    });
+  }
+
+  // Cuts the task into blocks. Calls visit(pixels, taps) on each region of one, then finish(block).
+  template <class Visit, class Finish> void for_each_region(Task task, Visit visit, Finish finish) const {
+    const i64 fitting = BLOCK_FLOATS * result.height / (source.case_size() + result.case_size());
+    const i64 count = task.last_line - task.first_line;
+    const i64 blocks = ceil_div(count, larger(fitting, ceil_div<i64>(LEAST_BLOCK_PIXELS, result.width)));
+    Table pixels, taps;
+    for (i64 i = 0; i < blocks; ++i) {
+      Task block = task;
+      block.first_line += count * i / blocks, block.last_line = task.first_line + count * (i + 1) / blocks;
+      for (const Band& y : down)
+        for (const Band& x : across) {
+          list_pixels(y, x, block, pixels);
+          if (pixels.empty()) break;
+          list_taps(y, x, taps);
+          visit(pixels, taps);
+        }
+      finish(block);
+    }
+  }
+
+  void list_pixels(const Band& y, const Band& x, Task block, Table& pixels) const {
+    pixels.clear();
+    for (i64 image = block.first_line / result.height; image * result.height < block.last_line; ++image)
+      for (const Offsets& row : y.positions) {
+        const i64 line = image * result.height + row.other, source_line = image * source.height + row.a;
+        if (line < block.first_line || line >= block.last_line) continue;
+        pixels.resize(pixels.size() + x.positions.size());
+        std::transform(x.positions.begin(), x.positions.end(), pixels.end() - x.positions.size(), [&](Offsets column) {
+          return Offsets{(source_line * source.width + column.a) * source.channels,
+                         (line * result.width + column.other) * result.channels};
+        });
+      }
+  }
+
+  void list_taps(const Band& y, const Band& x, Table& taps) const {
+    taps.resize(y.taps.size() * x.taps.size() * channels);
+    Offsets* next = taps.data();
+    for (const Offsets& row : y.taps)
+      for (const Offsets& column : x.taps) {
+        const i64 a = (row.a * source.width + column.a) * source.channels;
+        const i64 first = (row.other * window.width + column.other) * channels;
+        for (i64 channel = 0, count = channels, step = pitch; channel < count; ++channel)
+          *next++ = {a + channel, (first + channel) * step};
+      }
+  }
+
+  // The task's panels of the product of the source and b.
+  void multiply(Task task, const Table& rows, const Table& steps, const float* b, float* c, bool adds_to_c) const {
+    const i64 count = steps.size(), most = smaller(MOST_PASS_STEPS, PASS_FLOATS / panels[0].width);
+    const i64 passes = larger<i64>(ceil_div(count, most), 1);
+    for (i64 pass = 0; pass < passes; ++pass) {
+      const i64 first = count * pass / passes, last = count * (pass + 1) / passes;
+      for (i64 i = task.first_panel; i < task.last_panel; ++i) {
+        const Panel& panel = panels[i];
+        panel.multiply({source.data + panel.channel, b + panel.column, c + panel.column, rows.data(),
+                        steps.data() + first, i64(rows.size()), last - first, panel.width, adds_to_c || pass > 0});
+      }
+    }
+  }
+
+  void apply(const float* matrix, const Output& out) const {
+    const auto finish = [&](Task block) {
+      const Panel &first = panels[block.first_panel], &last = panels[block.last_panel - 1];
+      finish_tile(out, out.channels, block.first_line * out.width, (block.last_line - block.first_line) * out.width,
+                      first.column, last.column + last.width - first.column);
+    };
+    for_each_task(divide(thread_count), [&](Task task) {
+      for_each_region(
+          task, [&](const Table& pixels, const Table& taps) { multiply(task, pixels, taps, matrix, out.data, false); },
+          finish);
+    });
+  }
+};
+
+// to (columns x rows) = the transpose of from (rows x columns).
+void transpose(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 rows, i64 columns) {
+  constexpr i64 SIDE = 16;
+  for (i64 top = 0; top < rows; top += SIDE)
+    for (i64 left = 0; left < columns; left += SIDE) {
+      const float* corner = from + top * from_pitch + left;
+      const i64 height = smaller(SIDE, rows - top), width = smaller(SIDE, columns - left);
+      float tile[SIDE][SIDE];
+      const auto move = [&](i64 height, i64 width) {
+        for (i64 i = 0; i < height; ++i)
+          for (i64 j = 0; j < width; ++j) tile[i][j] = corner[i * from_pitch + j];
+        for (i64 j = 0; j < width; ++j)
+          for (i64 i = 0; i < height; ++i) to[(left + j) * to_pitch + top + i] = tile[i][j];
+      };
+      if (height == SIDE && width == SIDE) move(SIDE, SIDE);  // constant sizes let it use vectors
+      else move(height, width);
+    }
+}
+
+}  // namespace
+
+void direct::forward(Images x, Images filters, const Output& y, Window window) {
+  const Convolution conv(x, y, window, x.channels / filters.channels, false);
+  float* matrix = scratch(conv.depth * conv.pitch + conv.overhang);
+  parallel_for(conv.depth, 4 * filters.count, [&](i64 first, i64 last) {
+    transpose(filters.data + first, conv.depth, matrix + first * conv.pitch, conv.pitch, filters.count, last - first);
+  });
+  conv.apply(matrix, y);
+}
+
+void direct::input_gradient(Images dy, Images filters, const Output& dx, Window window) {
+  const int groups = dx.channels / filters.channels;
+  const Convolution conv(dy, dx, window, groups, true);
+  float* matrix = scratch(conv.depth * conv.pitch + conv.overhang);
+  parallel_for(conv.depth, dx.channels, [&](i64 first, i64 last) {
+    for (i64 row = first; row < last; ++row)
+      for (i64 group = 0, tap = row / conv.channels, filter = row % conv.channels; group < groups; ++group)
+        std::copy_n(filters.at(group * conv.channels + filter, 0, tap), conv.columns,
+                    matrix + row * conv.pitch + group * conv.columns);
+  });
+  conv.apply(matrix, dx);
+}
+
+// Taps and pixels change places in the product. Each share of the lines has sums of its own, which are added in order.
+void direct::weight_gradient(Images x, Images dy, const Output& dw, Window window) {
+  const Convolution conv(x, dy, window, x.channels / dw.channels, false);
+  const i64 size = conv.depth * conv.pitch, dy_size = dy.pixels() * dy.channels;
+  const Division division = conv.divide(MOST_PARTIAL_SUMS / size);
+  const i64 shares = division.shares;
+  float* parts = scratch(shares * size + (conv.overhang ? dy_size + conv.overhang : 0));
+  if (conv.overhang) {  // dy has no room after it
+    const float* original = std::exchange(dy.data, parts + shares * size);
+    parallel_for(dy_size, 1,
+                 [&](i64 first, i64 last) { std::copy_n(original + first, last - first, dy.data + first); });
+  }
+  conv.for_each_task(division, [&](Task task) {
+    float* sums = parts + task.share * size;
+    const Panel &first = conv.panels[task.first_panel], &last = conv.panels[task.last_panel - 1];
+    for (float* row = sums; row < sums + size; row += conv.pitch)
+      std::fill(row + first.column, row + last.column + last.width, 0.f);
+    conv.for_each_region(
+        task, [&](const Table& pixels, const Table& taps) { conv.multiply(task, taps, pixels, dy.data, sums, true); },
+        [](Task) {});
+  });
+  parallel_for(conv.depth, (shares + 4) * dw.count, [&](i64 first, i64 last) {
+    for (i64 row = first; row < last; ++row)
+      for (i64 share = 1; share < shares; ++share)
+        for (i64 i = row * conv.pitch; i < row * conv.pitch + dw.count; ++i) parts[i] += parts[share * size + i];
+    transpose(parts + first * conv.pitch, conv.pitch, dw.data + first, conv.depth, last - first, dw.count);
+    finish_tile(dw, conv.depth, 0, dw.count, first, last - first);
+  });
+}

@@ -1,0 +1,107 @@
+// The kernels of a gathered product: one loop that keeps a tile of sums in registers, built for each instruction set.
+#include <string.h>
+
+#include "gathered.hpp"
+
+#ifdef __GNUC__
+#define INLINED inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#else
+#define INLINED inline
+#define UNROLLED
+#endif
+
+namespace {
+
+template <int LANES> struct Floats;
+template <> struct Floats<1> { using Vector = float; };
+#ifdef __GNUC__
+template <int LANES> struct Floats { typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4))); };
+#endif
+
+template <class Vector> INLINED void write_part(const Vector& vector, float* c, const GatheredProduct& product) {
+  const Vector sums = vector;  // a copy, as taking the address of the tile would keep it out of registers
+  float values[sizeof sums / sizeof(float)];
+  memcpy(values, &sums, sizeof sums);
+  for (i64 j = 0; j < product.columns; ++j) c[j] = product.adds_to_c ? c[j] + values[j] : values[j];
+}
+
+// The ROWS rows from `first`, or as many as are left.
+template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>
+INLINED void multiply_tile(const GatheredProduct& product, i64 first) {
+  using Vector = typename Floats<LANES>::Vector;
+  const Offsets* rows = product.rows + first;
+  const i64 count = product.row_count - first;
+  const float* a[ROWS];
+  Vector sums[ROWS][VECTORS];
+  UNROLLED for (int i = 0; i < ROWS; ++i) {
+    a[i] = product.a + rows[i < count ? i : 0].a;
+    UNROLLED for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
+  }
+  for (const Offsets *step = product.steps, *end = step + product.step_count; step != end; ++step) {
+    const Vector* b = reinterpret_cast<const Vector*>(product.b + step->other);
+    UNROLLED for (int i = 0; i < ROWS; ++i)
+      UNROLLED for (int j = 0; j < VECTORS; ++j) {
+        if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + step->a)[j] * b[j];
+        else sums[i][j] += a[i][step->a] * b[j];
+      }
+  }
+  UNROLLED for (int i = 0; i < ROWS; ++i) {
+    if (i >= count) break;
+    Vector* c = reinterpret_cast<Vector*>(product.c + rows[i].other);
+    if (VECTORS == 1 && product.columns < LANES) write_part(sums[i][0], product.c + rows[i].other, product);
+    else UNROLLED for (int j = 0; j < VECTORS; ++j) c[j] = product.adds_to_c ? c[j] + sums[i][j] : sums[i][j];
+  }
+}
+
+template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> INLINED void multiply_rows(GatheredProduct product) {
+  i64 first = 0;
+  for (; product.row_count - first > ROWS / 2; first += ROWS)
+    multiply_tile<LANES, VECTORS, ROWS, DEPTHWISE>(product, first);
+  if (first < product.row_count) multiply_tile<LANES, VECTORS, ROWS / 2, DEPTHWISE>(product, first);
+}
+
+// Defines NAME<lanes, vectors, rows>, a kernel whose functions have the given attributes.
+#define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                                \
+  template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                          \
+  ATTRIBUTES void multiply_##NAME(const GatheredProduct& product) {                                    \
+    multiply_rows<LANES, VECTORS, ROWS, DEPTHWISE>(product);                                           \
+  }                                                                                                    \
+  template <int LANES, int VECTORS, int ROWS>                                                          \
+  constexpr GatheredKernel NAME{LANES * VECTORS, LANES, multiply_##NAME<LANES, VECTORS, ROWS, false>,  \
+                                multiply_##NAME<LANES, VECTORS, 4, true>};
+
+DEFINE_KERNEL(portable, )
+
+#if defined(__GNUC__) && defined(__x86_64__)
+DEFINE_KERNEL(avx2, __attribute__((target("avx2,fma"))))
+DEFINE_KERNEL(avx512, __attribute__((target("avx512f,fma"))))
+#endif
+
+// In order of preference. The sums of a tile, a row of b and a value of a fit in the registers.
+constexpr GatheredKernel KERNELS[] = {
+#if defined(__GNUC__) && defined(__x86_64__)
+    avx512<16, 4, 6>, avx512<16, 3, 8>, avx512<16, 2, 8>, avx512<16, 1, 8>, avx2<8, 2, 6>, avx2<8, 1, 8>,
+#endif
+#ifdef __GNUC__
+    portable<4, 2, 6>, portable<4, 1, 8>,
+#endif
+    portable<1, 1, 8>};
+
+}  // namespace
+
+int lanes_of_processor() {
+#if defined(__GNUC__) && defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) return 16;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 8;
+#endif
+  return 4;
+}
+
+const GatheredKernel& kernel_for(i64 columns, bool may_overhang) {
+  const int lanes = smaller(lanes_of_processor(), lane_limit);
+  if (may_overhang && columns < lanes) columns = columns > 8 ? lanes : smaller(lanes, 8);
+  const GatheredKernel* kernel = KERNELS;
+  while (kernel->width > columns || kernel->lanes > lanes) ++kernel;
+  return *kernel;
+}
