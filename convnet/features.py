@@ -10,7 +10,8 @@ from convnet import compiler
 from convnet.data.feed import Feed
 from convnet.errors import ConvnetError
 from convnet.files import replacing_hdf5
-from convnet.network import Layer, Network
+from convnet.layer import Layer
+from convnet.network import Network
 from convnet.parameters import ParameterStore
 from convnet.precision import Precision
 

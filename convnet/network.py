@@ -1,45 +1,13 @@
 """A model's layers and edges, checked, in order, and with every shape known. Needs no device."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
 
 from convnet.config.schema import Config, enum_name
 from convnet.edges import EDGE_TYPES
-from convnet.edges.base import Edge, Shape
+from convnet.edges.base import Edge, Shape, edge_name
 from convnet.errors import ConvnetError, concerning, suggestion
+from convnet.layer import Layer, check_settings, declared_channels, slice_of, slices_of
 from convnet.parameters import Parameter
-
-
-@dataclass(eq=False)
-class Layer:
-    """`stored` is `shape`, or its flat form for an input that only FC edges read, which then needs no padding."""
-
-    config: Config
-    shape: Shape
-    stored: Shape
-    is_output: bool
-    incoming: list[Edge] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.config.name
-
-    @property
-    def label(self) -> str:
-        return f"layer '{self.name}'"
-
-    @property
-    def is_input(self) -> bool:
-        return not self.incoming
-
-    @property
-    def activation(self) -> str:
-        return "LINEAR" if self.is_input else enum_name(self.config, "activation")
-
-    @property
-    def has_labels(self) -> bool:
-        """Whether its target is a class index."""
-        return self.activation == "SOFTMAX"
 
 
 class Network:
@@ -59,9 +27,14 @@ class Network:
         self.inputs = [layer for layer in self.layers.values() if layer.is_input]
         self.outputs = [layer for layer in self.layers.values() if layer.is_output]
         self.edges = [edge for layer in self.layers.values() for edge in layer.incoming]
-        self.parameters: list[Parameter] = [parameter for edge in self.edges for parameter in edge.parameters]
+        self.parameters: list[Parameter] = []
+        for layer in self.layers.values():
+            self.parameters += [parameter for edge in layer.incoming for parameter in edge.parameters]
+            self.parameters += layer.parameters
         if twice := _repeated([parameter.name for parameter in self.parameters]):
-            raise ConvnetError(f"two edges would both be saved as '{twice}'; remove one.")
+            raise ConvnetError(
+                f"two edges would both be saved as '{twice}'; remove one, or give it a layer of its own."
+            )
         for layer in self.layers.values():
             self.data_owner(layer)
 
@@ -82,28 +55,35 @@ class Network:
         return owner
 
     def _resolve(self, config: Config, entering: list[Config], leaving: list[Config]) -> Layer:
-        edges = []
-        for edge in entering:
-            with concerning(f"edge '{edge.source}:{edge.dest}'"):
-                edges.append(_edge_type(edge)(edge, self.layers[edge.source].stored, max(config.num_channels, 0)))
-        with concerning(f"layer '{config.name}'"):
+        label = f"layer '{config.name}'"
+        with concerning(label):
+            check_settings(config)
+        edges = [self._edge(edge, config) for edge in entering]
+        with concerning(label):
             if not entering and not leaving:
                 raise ConvnetError("no edge enters or leaves it; connect it, or remove it.")
-            if not 0 <= config.dropprob < 1:
-                raise ConvnetError(f"dropprob is {config.dropprob:g}; it must be at least 0, and below 1.")
             shape = _common_shape(config, edges) if edges else self._input_shape(config)
-        is_flat = not edges and not any(_edge_type(edge).needs_geometry for edge in leaving)
-        return Layer(config, shape, Shape(1, 1, shape.size) if is_flat else shape, not leaving, edges)
+        needs_geometry = config.batch_normalize or any(e.source_slice or _edge_type(e).needs_geometry for e in leaving)
+        return Layer(config, shape, shape if edges or needs_geometry else Shape(1, 1, shape.size), not leaving, edges)
+
+    def _edge(self, config: Config, dest: Config) -> Edge:
+        source = self.layers[config.source]
+        with concerning(f"edge '{edge_name(config)}'"):
+            shape = source.stored
+            if config.source_slice:
+                shape = shape._replace(channels=len(slice_of(source.config, config.source_slice)))
+            channels = len(slice_of(dest, config.dest_slice)) if config.dest_slice else declared_channels(dest)
+            return _edge_type(config)(config, shape, channels)
 
     def _input_shape(self, config: Config) -> Shape:
         height, width = (
             size if size > 0 else self.model.patch_size for size in (config.image_size_y, config.image_size_x)
         )
-        if min(height, width, config.num_channels) < 1:
+        if min(height, width, declared_channels(config)) < 1:
             raise ConvnetError(
                 "no edge enters it, so as an input it needs positive num_channels, image_size_y and image_size_x."
             )
-        return Shape(height, width, config.num_channels)
+        return Shape(height, width, declared_channels(config))
 
 
 def _edge_type(config: Config) -> type[Edge]:
@@ -151,15 +131,23 @@ def _breadth_first(model: Config, entering: dict[str, list[Config]], leaving: di
 
 
 def _common_shape(config: Config, edges: list[Edge]) -> Shape:
-    first = edges[0]
+    first, slices, declared = edges[0], slices_of(config), declared_channels(config)
     for edge in edges:
-        if config.num_channels and edge.shape.channels != config.num_channels:
+        name = edge.config.dest_slice
+        wanted = len(slices[name]) if name else declared
+        if wanted and edge.shape.channels != wanted:
+            whose = f" of the slice '{name}'" if name else ", with the slices'," if slices else ""
             raise ConvnetError(
-                f"num_channels is {config.num_channels}, but {edge.label} gives {edge.shape.channels}; make them equal."
+                f"num_channels{whose} is {wanted}, but {edge.label} gives {edge.shape.channels}; make them equal."
             )
-        if edge.shape != first.shape:
+        if edge.shape[:2] != first.shape[:2] or (not declared and edge.shape != first.shape):
             raise ConvnetError(
                 f"{first.label} gives {first.shape}, but {edge.label} gives {edge.shape}; "
-                "edges into one layer are summed, so change a kernel, stride or padding."
+                f"edges into one layer are {'joined' if slices else 'summed'}, so change a kernel, stride or padding."
             )
-    return first.shape
+    if "" not in (fed := {edge.config.dest_slice for edge in edges}):
+        if unfed := [name for name in slices if name not in fed]:
+            raise ConvnetError(f"no edge enters its slice '{unfed[0]}'; add one with that dest_slice, or remove it.")
+        if config.num_channels > 0:
+            raise ConvnetError("num_channels adds channels beside its slices, but no edge enters those; remove it.")
+    return first.shape._replace(channels=declared or first.shape.channels)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from convnet.config.schema import enum_name
 from convnet.errors import ConvnetError
-from convnet.network import Layer
+from convnet.layer import Layer
 from cudamat.ops.losses import Loss, Scoring
 from cudamat.runtime.dtypes import FLOAT64
 from cudamat.runtime.memory import Device

@@ -4,7 +4,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from convnet.network import Layer, Network
+from convnet.layer import Layer
+from convnet.network import Network
 from convnet.precision import Precision, leaves_tensor_cores_idle
 from cudamat.runtime.memory import Device
 

@@ -9,7 +9,8 @@ from convnet.config.schema import Config
 from convnet.data.order import Order
 from convnet.data.stream import Stream
 from convnet.errors import ConvnetError, concerning
-from convnet.network import Layer, Network
+from convnet.layer import Layer
+from convnet.network import Network
 from convnet.seeds import key_for
 from cudamat.ops.batches import Source
 from cudamat.ops.images import ceil_div

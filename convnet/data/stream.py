@@ -6,7 +6,7 @@ from convnet.config.schema import Config, for_axis
 from convnet.data.hdf5 import Hdf5Rows
 from convnet.errors import ConvnetError
 from convnet.files import open_hdf5, read_floats
-from convnet.network import Layer
+from convnet.layer import Layer
 from cudamat.ops.batches import Cropping
 
 

@@ -1,6 +1,7 @@
 """The edge types. A new one is a subclass of `Edge` in a module here, and a line below."""
 
 from convnet.edges.base import Edge
+from convnet.edges.identity import Identity
 from convnet.edges.norm import ResponseNormEdge
 from convnet.edges.pool import AveragePool, MaxPool
 from convnet.edges.weighted import Convolution, FullyConnected, OneToOne
@@ -12,4 +13,5 @@ EDGE_TYPES: dict[str, type[Edge]] = {
     "MAXPOOL": MaxPool,
     "AVERAGE_POOL": AveragePool,
     "RESPONSE_NORM": ResponseNormEdge,
+    "IDENTITY": Identity,
 }

@@ -36,9 +36,9 @@ class Edge:
     needs_geometry = True  # False if a source may be stored flat for it
 
     def __init__(self, config: Config, source: Shape, channels: int) -> None:
-        """`channels` is what the destination declares, or 0."""
+        """`source` and `channels`, which is what the destination declares or 0, are those of any slices."""
         self.config, self.source = config, source
-        self.name = f"{config.source}:{config.dest}"
+        self.name = edge_name(config)
         self.label = f"edge '{self.name}'"
         self.parameters: list[Parameter] = []
         self.flops = 0  # of its products, for one case's forward pass
@@ -54,6 +54,11 @@ class Edge:
     def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
         """Adds the nodes that compute `out` from `x`."""
         raise NotImplementedError
+
+
+def edge_name(config: Config) -> str:
+    ends = (config.source, config.source_slice), (config.dest, config.dest_slice)
+    return ":".join("_".join(filter(None, end)) for end in ends)
 
 
 def window_of(config: Config) -> Window:

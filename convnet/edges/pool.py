@@ -1,8 +1,9 @@
 """MAXPOOL and AVERAGE_POOL edges."""
 
 from convnet.edges.base import Backward, Edge, Shape, describe_window, window_of
+from convnet.graph.batch_norm import Affine
 from convnet.graph.graph import Graph
-from convnet.graph.nodes import ImageOp, Pointwise
+from convnet.graph.nodes import ImageOp, Node, Pointwise
 from convnet.parameters import ParameterStore
 from cudamat.ops import pool
 from cudamat.ops.epilogue import PLAIN, Activation, Epilogue, Gate
@@ -11,13 +12,15 @@ from cudamat.ops.pool import Kind
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 
+RELU = Epilogue(activation=Activation.RELU)
+
 
 class AveragePool(Edge):
     def describe(self) -> str:
         return f"average {describe_window(self.window)}"
 
     def kind(self, graph: Graph) -> Kind:
-        return Kind.AVERAGE
+        return Kind.PADDED_AVERAGE if self.config.average_counts_padding else Kind.AVERAGE
 
     def resolve(self, channels: int) -> Shape:
         window, (height, width, _) = window_of(self.config), self.source
@@ -45,9 +48,17 @@ class Pooling(ImageOp):
         self.x, self.y, self.window, self.kind, self.positive_only = x, y, window, kind, False
         self.winners = pool.winners_for(y, window) if kind is Kind.FIRST_MAXIMUM else None
         self.outputs += filter(None, [self.winners])
+        self._table: Buffer | None = None
+
+    def absorb_earlier(self, earlier: Node) -> bool:
+        """A batch norm and its ReLU, whose large output is then never written."""
+        if not (self.winners and isinstance(earlier, Affine) and earlier.epilogue == RELU):
+            return False
+        self.x, self._table = self.inputs = earlier.inputs
+        return True
 
     def _forward(self, y: Buffer, epilogue: Epilogue) -> list[Launch]:
-        return pool.forward(self.x, y, self.window, self.kind, self.winners, self.positive_only, epilogue)
+        return pool.forward(self.x, y, self.window, self.kind, self.winners, self.positive_only, epilogue, self._table)
 
 
 class PoolingGradient(ImageOp):

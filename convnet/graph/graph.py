@@ -27,8 +27,8 @@ class Graph:
         self.nodes.append(node)
         return node.outputs[0]
 
-    def pointwise(self, label: str, x: Buffer, epilogue: Epilogue) -> Buffer:
-        return self.add(Pointwise(label, x, self.temporary(x.shape, x.dtype), epilogue))
+    def pointwise(self, label: str, x: Buffer, epilogue: Epilogue, dtype: DType | None = None) -> Buffer:
+        return self.add(Pointwise(label, x, self.temporary(x.shape, dtype or x.dtype), epilogue))
 
     def sum(self, label: str, first: Buffer, second: Buffer) -> Buffer:
         def backward(gradient: Buffer) -> None:

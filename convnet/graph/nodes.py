@@ -24,6 +24,10 @@ class Node:
         """Takes over the work and the output of `later`, the only reader of this node's first output, if it can."""
         return False
 
+    def absorb_earlier(self, earlier: "Node") -> bool:
+        """Takes over the work of `earlier`, whose first output is this node's first input and no other's, if it can."""
+        return False
+
 
 class Call(Node):
     """An op without an epilogue. `emit` is called only if the node's results are needed."""
@@ -57,7 +61,8 @@ class ImageOp(Node):
         self._emit, self.epilogue = emit, epilogue
 
     def reads(self) -> list[Buffer]:
-        return [*self.inputs, *buffers_in(self.epilogue)]
+        paired = self.epilogue.sums and self.epilogue.sums.paired
+        return [*self.inputs, *buffers_in((self.epilogue, paired))]
 
     def launches(self) -> list[Launch]:
         return self._emit(self.outputs[0], self.epilogue)
@@ -75,3 +80,10 @@ class Pointwise(ImageOp):
 
     def __init__(self, label: str, x: Buffer, out: Buffer, epilogue: Epilogue) -> None:
         super().__init__(label, [x], out, lambda out, epilogue: pointwise(x, out, epilogue), epilogue)
+
+    def orders(self) -> list["Pointwise"]:
+        """Itself and, if it is a plain sum, the same with its operands swapped."""
+        addend, (x,), (out,) = self.epilogue.addend, self.inputs, self.outputs
+        if addend and self.epilogue == Epilogue(addend=addend) and x.dtype is out.dtype:
+            return [self, Pointwise(self.label, addend, out, Epilogue(addend=x))]
+        return [self]

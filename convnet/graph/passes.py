@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from convnet.errors import concerning
-from convnet.graph.nodes import Node, Pointwise
+from convnet.graph.batch_norm import Affine, Measuring
+from convnet.graph.nodes import ImageOp, Node, Pointwise
+from cudamat.ops.epilogue import Activation, signs_for
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 
@@ -20,19 +22,68 @@ def prune(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
 
 
 def fuse(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
+    """Saves passes over memory. Results change by rounding alone."""
+    nodes = _absorb_earlier(_absorb_pointwise(nodes, keep), keep)
+    _gate_by_signs(nodes)
+    _sum_on_the_way(nodes)
+    return nodes
+
+
+def _absorb_pointwise(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     """Moves each pointwise node into the op before it, where nothing else reads what lies between them."""
-    readers = Counter([*keep, *(buffer for node in nodes for buffer in node.reads())])
+    readers = _readers(nodes, keep)
     producers: dict[Buffer, Node] = {}
     fused: dict[Node, None] = {}  # an ordered set
     for node in nodes:
-        if isinstance(node, Pointwise) and readers[node.inputs[0]] == 1:
-            producer = producers.get(node.inputs[0])
-            if producer and producer.absorb(node):
+        for later in node.orders() if isinstance(node, Pointwise) else ():
+            producer = producers.get(later.inputs[0])
+            if producer and readers[later.inputs[0]] == 1 and producer.absorb(later):
                 del fused[producer]  # it takes the later place, where the epilogue's operands are ready
                 node = producer
+                break
         fused[node] = None
         producers[node.outputs[0]] = node
     return list(fused)
+
+
+def _absorb_earlier(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
+    """Lets a node compute its input as it reads it, where nothing else reads that."""
+    readers, producers, absorbed = _readers(nodes, keep), _producers(nodes), set()
+    for node in nodes:
+        earlier = producers.get(node.inputs[0]) if node.inputs and readers[node.inputs[0]] == 1 else None
+        if earlier and node.absorb_earlier(earlier):
+            absorbed.add(earlier)
+    return [node for node in nodes if node not in absorbed]
+
+
+def _gate_by_signs(nodes: Sequence[Node]) -> None:
+    """A ReLU's gradient reads a bit for each unit, and not its value, where the forward pass can write those."""
+    producers = _producers(nodes)
+    for node in nodes:
+        if isinstance(node, ImageOp) and (gate := node.epilogue.gate) and gate.activation is Activation.RELU:
+            producer = producers.get(gate.operand)
+            if isinstance(producer, Affine) and (signs := signs_for(gate.operand)):
+                producer.outputs[1:] = producer.outputs[1:] or [signs]
+                node.epilogue = node.epilogue._replace(gate=gate._replace(operand=producer.outputs[1]))
+
+
+def _sum_on_the_way(nodes: Sequence[Node]) -> None:
+    """Asks the op that writes what a batch norm measures to add it up too."""
+    producers, written = _producers(nodes), {node.outputs[0]: position for position, node in enumerate(nodes)}
+    for node in nodes:
+        if isinstance(node, Measuring) and isinstance(producer := producers.get(node.inputs[0]), ImageOp):
+            measured, paired = node.inputs[0], node.sums.paired
+            can_pair = not paired or (paired.dtype is measured.dtype and written[paired] < written[measured])
+            if can_pair and not producer.epilogue.sums:
+                producer.epilogue = producer.epilogue._replace(sums=node.sums)
+
+
+def _readers(nodes: Sequence[Node], keep: Collection[Buffer]) -> Counter[Buffer]:
+    return Counter([*keep, *(buffer for node in nodes for buffer in node.reads())])
+
+
+def _producers(nodes: Sequence[Node]) -> dict[Buffer, Node]:
+    return {node.outputs[0]: node for node in nodes}
 
 
 def lower(nodes: Sequence[Node]) -> list[Launch]:

@@ -2,6 +2,8 @@
 #pragma once
 #include <string.h>
 
+#include <type_traits>
+
 #include "activation.h"
 
 struct Images {
@@ -17,7 +19,7 @@ struct Window { int height, width, stride_y, stride_x, pad_y, pad_x, pad_bottom,
 
 // As in kernels/epilogue.cuh. An op writes its plain result to `out`, then finishes each piece while it is in cache.
 struct Output : Images {
-  float scale, drop_scale, kept;
+  float scale, slope, drop_scale, kept, gate_slope;
   const float *bias, *addend, *gate;
   i64 bias_size;
   int activation, gate_activation;
@@ -39,13 +41,23 @@ struct Output : Images {
     for (i64 done = 0, at = bias ? first % bias_size : 0; bias && done < length; done += bias_size - at, at = 0)
       for (i64 i = 0, run = smaller(bias_size - at, length - done); i < run; ++i) values[done + i] += bias[at + i];
     if (addend) update([&](float x, i64 at) { return x + addend[at]; });
-    if (activation == RELU) update([](float x, i64) { return activate(RELU, x); });
-    if (activation == LOGISTIC) update([](float x, i64) { return activate(LOGISTIC, x); });
+    unless_linear(activation, [&](auto kind) {
+      update([=, slope = slope](float x, i64) { return activate(kind, x, slope); });
+    });
     if (drop_threshold) drop(values, first, length);
-    if (gate_activation == RELU)
-      update([&, kept = kept](float x, i64 at) { return through_activation(RELU, x, gate[at], kept); });
-    if (gate_activation == LOGISTIC)
-      update([&, kept = kept](float x, i64 at) { return through_activation(LOGISTIC, x, gate[at], kept); });
+    unless_linear(gate_activation, [&](auto kind) {
+      update([=, gate = gate, kept = kept, slope = gate_slope](float x, i64 at) {
+        return through_activation(kind, x, gate[at], kept, slope);
+      });
+    });
+  }
+
+  // Calls `use` with the activation: as a constant, so that its loop is vectorised, unless it needs the C library.
+  template <class Use> static void unless_linear(int kind, Use use) {
+    if (kind == RELU) use(std::integral_constant<int, RELU>());
+    else if (kind == LEAKY_RELU) use(std::integral_constant<int, LEAKY_RELU>());
+    else if (kind == RELU6) use(std::integral_constant<int, RELU6>());
+    else if (kind != LINEAR) use(kind);
   }
 
   void drop(float* values, i64 first, i64 length) const {

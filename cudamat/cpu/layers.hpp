@@ -1,19 +1,29 @@
 // The image ops without weights. Each function has the contract of its op in cudamat/ops.
 #pragma once
+#include "batch_norm.h"
 #include "images.hpp"
 #include "parallel.hpp"
 
 namespace cpu {
 
 // pool.cpp
-void pool_forward(Images x, const Output& y, Window window, bool average);
-void pool_backward(Images dy, const float* x, const float* y, const Output& dx, Window window, bool average);
+void pool_forward(Images x, const Output& y, Window window, int kind);
+void pool_backward(Images dy, const float* x, const float* y, const Output& dx, Window window, int kind);
 
 // norm.cpp. `dy` is null for the forward pass.
 void response_norm(const float* x, const float* dy, const Output& out, int size, float add_scale, float power,
                    bool blocked);
 
+// batch_norm.cpp. For RECALL, `x` has only its channels. `dy` and `second` are null in the forward pass.
+void settle_channels(Normalisation how, Images x, const float* dy, ChannelInputs inputs, ChannelOutputs outputs);
+void affine(const float* x, const float* second, const float* table, const Output& out);
+
 // pointwise.cpp
+struct Piece {
+  const float* source;
+  int source_channels, first, count;
+};
+void assemble(const std::vector<Piece>& pieces, const Output& out);
 void pointwise(const float* x, const Output& out);
 
 }  // namespace cpu

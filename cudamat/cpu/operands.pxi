@@ -5,7 +5,7 @@ cdef extern from "images.hpp" nogil:
         float* data
         int count, height, width, channels
     cppclass Output(Images):
-        float scale, drop_scale, kept
+        float scale, slope, drop_scale, kept, gate_slope
         const float* bias
         const float* addend
         const float* gate
@@ -39,14 +39,15 @@ cdef Images images_of(Buffer buffer) except *:
 cdef Output output_of(Buffer buffer, epilogue) except *:
     cdef Output out
     describe(&out, buffer)
-    out.scale, bias, addend, out.activation, dropout, gate = epilogue
+    out.scale, bias, addend, out.activation, out.slope, dropout, gate, _ = epilogue
     out.bias, out.bias_size, out.addend = floats(bias), bias.length if bias else 0, floats(addend)
     out.drop_threshold, out.gate_activation = 0, 0
     if dropout:
         out.drop_threshold, out.drop_scale = dropout.threshold, 1 / (1 - dropout.probability)
         out.key, out.step = dropout.key, counter(dropout.step)
     if gate:
-        out.gate_activation, out.gate, out.kept = gate.activation, floats(gate.output), gate.kept
+        out.gate_activation, out.gate, out.kept = gate.activation, floats(gate.operand), gate.kept
+        out.gate_slope = gate.slope
     return out
 
 

@@ -2,20 +2,23 @@
 #include <algorithm>
 
 #include "layers.hpp"
+#include "pool_window.h"
 
 namespace {
 
 // The part of one window that lies in the image.
 struct Cut {
-  int top, bottom, left, right;
+  int top, bottom, left, right, counted;
 
-  Cut(const Images& image, Window window, int p, int q) {
+  Cut(const Images& image, Window window, int kind, int p, int q) {
     const int y = p * window.stride_y - window.pad_y, x = q * window.stride_x - window.pad_x;
     top = larger(y, 0), bottom = smaller(y + window.height, image.height);
     left = larger(x, 0), right = smaller(x + window.width, image.width);
+    counted = counted_taps(kind, y, window.height, image.height, window.pad_bottom) *
+              counted_taps(kind, x, window.width, image.width, window.pad_right);
   }
 
-  float share() const { return 1.f / ((bottom - top) * (right - left)); }
+  float share() const { return 1.f / counted; }
 
   template <class Visit> void for_each_pixel(Visit visit) const {
     for (int y = top; y < bottom; ++y)
@@ -25,13 +28,14 @@ struct Cut {
 
 }  // namespace
 
-void cpu::pool_forward(Images x, const Output& y, Window window, bool average) {
+void cpu::pool_forward(Images x, const Output& y, Window window, int kind) {
+  const bool average = is_average(kind);
   const i64 line = i64(y.width) * y.channels;
   const int channels = y.channels;
   parallel_for(i64(y.count) * y.height, line * window.height * window.width / 4, [&](i64 first, i64 last) {
     for (i64 row = first; row < last; ++row) {
       for (int q = 0; q < y.width; ++q) {
-        const Cut cut(x, window, row % y.height, q);
+        const Cut cut(x, window, kind, row % y.height, q);
         float* __restrict__ out = y.data + row * line + i64(q) * channels;
         std::fill_n(out, channels, average ? 0.f : -INFINITY);
         cut.for_each_pixel([&, image = row / y.height](int r, int s) {
@@ -47,14 +51,15 @@ void cpu::pool_forward(Images x, const Output& y, Window window, bool average) {
   });
 }
 
-void cpu::pool_backward(Images dy, const float* x, const float* y, const Output& dx, Window window, bool average) {
+void cpu::pool_backward(Images dy, const float* x, const float* y, const Output& dx, Window window, int kind) {
+  const bool average = is_average(kind);
   const int channels = dy.channels;
   parallel_for(dy.count, dy.case_size() * window.height * window.width / 4, [&](i64 first, i64 last) {
     for (i64 image = first; image < last; ++image) {
       std::fill_n(dx.at(image, 0, 0), dx.case_size(), 0.f);
       for (int p = 0; p < dy.height; ++p)
         for (int q = 0; q < dy.width; ++q) {
-          const Cut cut(dx, window, p, q);
+          const Cut cut(dx, window, kind, p, q);
           const float* __restrict__ gradient = dy.at(image, p, q);
           cut.for_each_pixel([&, share = cut.share()](int r, int s) {
             float* __restrict__ out = dx.at(image, r, s);

@@ -2,19 +2,40 @@
 #pragma once
 #include "philox.h"
 
-enum Activation { LINEAR, LOGISTIC, RELU };  // as in ops/epilogue.py
+// As in ops/epilogue.py. TANGENT is tanh, whose usual name formulas.h has.
+enum Activation { LINEAR, LOGISTIC, RELU, LEAKY_RELU, RELU6, TANGENT, GELU, SILU };
 
-// A NaN stays a NaN, so that a diverged network shows.
-inline float activate(int activation, float x) {
-  if (activation == RELU) return x < 0 ? 0 : x;
-  return activation == LOGISTIC ? 1 / (1 + expf(-x)) : x;
+inline float logistic_of(float x) { return 1 / (1 + expf(-x)); }
+inline float normal_below(float x) { return 0.5f * erfcf(-0.707106781f * x); }
+
+// A NaN stays a NaN, so that a diverged network shows. `slope` is LEAKY_RELU's.
+inline float activate(int activation, float x, float slope) {
+  switch (activation) {
+    case LOGISTIC: return logistic_of(x);
+    case RELU: return x < 0 ? 0 : x;
+    case LEAKY_RELU: return x < 0 ? slope * x : x;
+    case RELU6: return x < 0 ? 0 : x > 6 ? 6 : x;
+    case TANGENT: return tanhf(x);
+    case GELU: return x * normal_below(x);
+    case SILU: return x * logistic_of(x);
+    default: return x;
+  }
 }
 
-// The gradient before the activation, from y = dropout(activate(x)) and the share `kept` of dropout.
-// A dropped unit has y = 0, where both slopes are 0, so no mask is needed.
-inline float through_activation(int activation, float gradient, float y, float kept) {
-  if (activation == RELU) return y > 0 ? gradient * (1 / kept) : 0;
-  return gradient * y * (1 - y * kept);
+// The gradient before the activation. `at` is its input for GELU and SILU, and its output for the rest.
+// LOGISTIC and RELU may have been followed by a dropout that kept the share `kept`: a dropped unit has the output 0,
+// where both slopes are 0, so no mask is needed.
+inline float through_activation(int activation, float gradient, float at, float kept, float slope) {
+  switch (activation) {
+    case LOGISTIC: return gradient * at * (1 - at * kept);
+    case RELU: return at > 0 ? gradient * (1 / kept) : 0;
+    case LEAKY_RELU: return at > 0 ? gradient : slope * gradient;
+    case RELU6: return at > 0 && at < 6 ? gradient : 0;
+    case TANGENT: return gradient * (1 - at * at);
+    case GELU: return gradient * (normal_below(at) + at * 0.398942280f * expf(-0.5f * at * at));
+    case SILU: return gradient * logistic_of(at) * (1 + at * logistic_of(-at));
+    default: return gradient;
+  }
 }
 
 // One draw decides eight channels of a pixel, with 16 bits each. The pitch plays no part, so both back ends drop

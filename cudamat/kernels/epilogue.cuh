@@ -10,21 +10,23 @@ struct Epilogue {
   Out* out;
   const float* bias;
   const Out* addend;
-  const Out* gate;
+  const Out* gate;  // or, with GATE_BITS, a byte for every eight channels
   const i64* step;
   u64 dropout_key;
 
-  template <int V> struct Operands { Vector<Out, V> addend, gate; };
+  template <int V> struct Operands { Vector<Out, V> addend, gate; u32 bits; };
 
   // Apart from `write`, so that a kernel can start several fetches before it needs the first.
   template <int V> Operands<V> fetch(int pixel, int channel) const {
     Operands<V> operands = {};
     const i64 at = i64(pixel) * OUT_PITCH + channel;
     if constexpr (HAS_ADDEND) operands.addend = load<V>(addend + at);
-    if constexpr (GATE != LINEAR) operands.gate = load<V>(gate + at);
+    if constexpr (GATE_BITS) operands.bits = reinterpret_cast<const u8*>(gate)[u64(at) / 8];
+    else if constexpr (GATE != LINEAR) operands.gate = load<V>(gate + at);
     return operands;
   }
 
+  // Leaves the results in `values` too.
   template <int V> void write(int pixel, int channel, float (&values)[V], const Operands<V>& operands) const {
     static_assert(OUT_PITCH % V == 0 && (V == 4 || V == 8));
     Vector<float, V> biases;
@@ -35,15 +37,17 @@ struct Epilogue {
       bits = dropout_bits(dropout_key, *step, pixel, OUT_CHANNELS, channel);
       if (V == 4 && channel % 8) bits.word[0] = bits.word[2], bits.word[1] = bits.word[3];
     }
+    const u32 open = V == 4 ? operands.bits >> channel % 8 : operands.bits;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       float value = SCALE * values[i];
       if constexpr (BIAS_PIXELS > 0) value += biases[i];
       if constexpr (HAS_ADDEND) value += operands.addend[i];
-      value = activate(ACTIVATION, value);
+      value = activate(ACTIVATION, value, SLOPE);
       if constexpr (DROP_THRESHOLD > 0)
         value = is_dropped(bits.word[i / 2], i, DROP_THRESHOLD) ? 0 : value * DROP_SCALE;
-      if constexpr (GATE != LINEAR) value = through_activation(GATE, value, operands.gate[i], GATE_KEPT);
+      if constexpr (GATE_BITS) value = open & 1 << i ? value * (1 / GATE_KEPT) : 0;
+      else value = through_activation(GATE, value, operands.gate[i], GATE_KEPT, GATE_SLOPE);
       values[i] = OUT_CHANNELS == OUT_PITCH || channel + i < OUT_CHANNELS ? value : 0;
     }
     store<V>(out + i64(pixel) * OUT_PITCH + channel, values);

@@ -3,8 +3,9 @@
 
 constexpr int DOWN = smaller(ceil_div(R, STRIDE_Y), P), ACROSS = smaller(ceil_div(S, STRIDE_X), Q);
 
-extern "C" __global__ void pool_backward(const In* __restrict__ dy, const In* __restrict__ x, const In* __restrict__ y,
-                                         const Winner* __restrict__ winners, const Epilogue epilogue) {
+extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y,
+                                         const Winner* winners, const Epilogue epilogue) {
+  await_earlier_kernels();
   const Item<IMAGES * H * W, V> item;
   if (!item.exists) return;
   const int image = item.pixel / (H * W), row = item.pixel / W % H + PAD_Y, column = item.pixel % W + PAD_X;
@@ -26,10 +27,10 @@ extern "C" __global__ void pool_backward(const In* __restrict__ dy, const In* __
       if constexpr (KIND == EVERY_MAXIMUM) maximum = load<V>(y + at);
       if constexpr (KIND == FIRST_MAXIMUM) found = *reinterpret_cast<const Winners*>(winners + at);
     }
-    const float share = KIND == AVERAGE && covers ? 1 / window_area(p, q) : 0;
+    const float share = is_average(KIND) && covers ? 1 / window_area(p, q) : 0;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      if constexpr (KIND == AVERAGE) sums[i] += share * gradient[i];
+      if constexpr (is_average(KIND)) sums[i] += share * gradient[i];
       else if (KIND == EVERY_MAXIMUM ? own[i] == maximum[i] : found.tap[i] == r * S + s) sums[i] += gradient[i];
     }
   }

@@ -1,26 +1,41 @@
-// A thread per V channels of an output pixel.
+// A thread per V channels of an output pixel. With NORMALISED, it pools the ReLU of batch norm's map of x.
+#include "batch_norm.h"
 #include "pool.cuh"
 
-extern "C" __global__ void pool_forward(const In* __restrict__ x, Winner* winners, const Epilogue epilogue) {
+constexpr bool ROWS_INSIDE = PAD_Y == 0 && (P - 1) * STRIDE_Y + R <= H;
+constexpr bool COLUMNS_INSIDE = PAD_X == 0 && (Q - 1) * STRIDE_X + S <= W;
+
+extern "C" __global__ void pool_forward(const In* x, const float* table, Winner* winners, const Epilogue epilogue) {
+  await_earlier_kernels();
   const Item<IMAGES * P * Q, V> item;
   if (!item.exists) return;
   const int image = item.pixel / (P * Q), p = item.pixel / Q % P, q = item.pixel % Q;
+  Vector<float, V> scale, shift;
+  if constexpr (NORMALISED) {
+    scale = load<V>(table + SCALE_ROW * OUT_PITCH + item.channel);
+    shift = load<V>(table + SHIFT_ROW * OUT_PITCH + item.channel);
+  }
   float values[V];
   int best[V];
 #pragma unroll
-  for (int i = 0; i < V; ++i) values[i] = KIND == AVERAGE ? 0 : __uint_as_float(0xFF800000), best[i] = NO_WINNER;
+  for (int i = 0; i < V; ++i) values[i] = is_average(KIND) ? 0 : __uint_as_float(0xFF800000), best[i] = NO_WINNER;
 #pragma unroll UNROLLED
   for (int tap = 0; tap < R * S; ++tap) {
     const int row = p * STRIDE_Y - PAD_Y + tap / S, column = q * STRIDE_X - PAD_X + tap % S;
-    const bool inside = (PAD_Y == 0 || u32(row) < H) & (PAD_X == 0 || u32(column) < W);
+    const bool inside = (ROWS_INSIDE || u32(row) < H) & (COLUMNS_INSIDE || u32(column) < W);
     // Loading from a safe place, instead of branching, lets all the window's loads be in flight together.
     const auto loaded =
         load<V>(x + i64(inside ? (image * H + row) * W + column : image * H * W) * OUT_PITCH + item.channel);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      if constexpr (KIND == AVERAGE) values[i] += inside ? loaded[i] : 0;
-      else if (inside && loaded[i] > values[i]) values[i] = loaded[i], best[i] = tap;
+      const float value = NORMALISED ? fmaf(scale[i], loaded[i], shift[i]) : loaded[i];
+      if constexpr (is_average(KIND)) values[i] += inside ? value : 0;
+      else if (inside && value > values[i]) values[i] = value, best[i] = tap;
     }
+  }
+  if constexpr (NORMALISED) {  // a ReLU and a maximum can trade places; a window of NaNs has no maximum
+#pragma unroll
+    for (int i = 0; i < V; ++i) values[i] = best[i] == NO_WINNER ? __uint_as_float(0x7FC00000) : larger(values[i], 0.f);
   }
   if constexpr (KIND == FIRST_MAXIMUM) {
     Winners found;
@@ -28,7 +43,7 @@ extern "C" __global__ void pool_forward(const In* __restrict__ x, Winner* winner
     for (int i = 0; i < V; ++i) found.tap[i] = POSITIVE_ONLY && values[i] <= 0 ? NO_WINNER : Winner(best[i]);
     *reinterpret_cast<Winners*>(winners + i64(item.pixel) * OUT_PITCH + item.channel) = found;
   }
-  if constexpr (KIND == AVERAGE) {
+  if constexpr (is_average(KIND)) {
     const float share = 1 / window_area(p, q);
 #pragma unroll
     for (int i = 0; i < V; ++i) values[i] *= share;

@@ -5,8 +5,8 @@
 
 constexpr i64 ITEMS = i64(ROWS) * (COLUMNS / V);
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void sum_parts(const In* __restrict__ parts,
-                                                                     const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void sum_parts(const In* parts, const Epilogue epilogue) {
+  await_earlier_kernels();
   const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
   const auto item = Count<ITEMS + ACROSS>(blockIdx.x) * ACROSS + across;
   const int first = i64(PARTS) * blockIdx.y / GROUPS, last = i64(PARTS) * (blockIdx.y + 1) / GROUPS;

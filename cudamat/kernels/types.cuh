@@ -63,14 +63,27 @@ inline Vector<T, V> load(const T* from) {
   return *reinterpret_cast<const Vector<T, V>*>(from);
 }
 
-template <int V, class T> inline void store(T* to, const float (&values)[V]) {
+template <class T, int V> inline Vector<T, V> pack(const float (&values)[V]) {
   Vector<T, V> packed;
 #pragma unroll
   for (int i = 0; i < int(sizeof(packed) / 4); ++i) {
     if constexpr (sizeof(T) == 4) packed.word[i] = __float_as_uint(values[i]);
     else packed.word[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
   }
-  *reinterpret_cast<Vector<T, V>*>(to) = packed;
+  return packed;
+}
+
+template <int V, class T> inline void store(T* to, const float (&values)[V]) {
+  *reinterpret_cast<Vector<T, V>*>(to) = pack<T>(values);
+}
+
+// A kernel that calls this, before it touches global memory, may start while those before it still run. Its pointers
+// must not be __restrict__, or the compiler may move their loads above the wait.
+inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

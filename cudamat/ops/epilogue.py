@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cudamat.cpu import loops
 from cudamat.ops.images import THREADS, blocks_for, check_images, pixels_of, vector_width
-from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.dtypes import FLOAT32, UINT8
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.kernel import Constant, specialise
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
@@ -18,6 +18,11 @@ class Activation(IntEnum):
     LINEAR = 0
     LOGISTIC = 1
     RELU = 2
+    LEAKY_RELU = 3
+    RELU6 = 4
+    TANH = 5
+    GELU = 6
+    SILU = 7
 
 
 class Dropout(NamedTuple):
@@ -33,11 +38,30 @@ class Dropout(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """Takes a gradient back through a ReLU or logistic, and the dropout after it, given their `output`."""
+    """Takes a gradient back through an activation. `operand` is its input for GELU and SiLU, and else its output.
+
+    A logistic's or ReLU's may be the output of a dropout after it, which kept the share `kept`; a ReLU's, `signs`.
+    """
 
     activation: Activation
-    output: Buffer
+    operand: Buffer
     kept: float = 1.0
+    slope: float = 0.0
+
+    @property
+    def has_signs(self) -> bool:
+        return self.operand.dtype is UINT8
+
+
+class ChannelSums:
+    """Asks an op for each channel's sum of out, and of out * paired; `paired` is by default `out` itself.
+
+    An op that can add them up on its way sets `parts` to a float32 (count, 2 * pitch), whose rows add up to them.
+    """
+
+    def __init__(self, paired: Buffer | None = None) -> None:
+        self.paired = paired
+        self.parts: Buffer | None = None
 
 
 class Epilogue(NamedTuple):
@@ -47,8 +71,10 @@ class Epilogue(NamedTuple):
     bias: Buffer | None = None
     addend: Buffer | None = None
     activation: Activation = Activation.LINEAR
+    slope: float = 0.0  # of LEAKY_RELU
     dropout: Dropout | None = None
     gate: Gate | None = None
+    sums: ChannelSums | None = None
 
     def then(self, later: "Epilogue") -> "Epilogue | None":
         """One epilogue that does this and then `later`, or None if the stages' order does not allow it."""
@@ -62,7 +88,10 @@ class Epilogue(NamedTuple):
 
     def check(self, op: str, out: Buffer) -> None:
         check_images(op, out)
-        for operand in (self.addend, self.gate and self.gate.output):
+        has_signs = self.gate and self.gate.has_signs
+        if self.gate and has_signs:
+            check_signs(op, self.gate.operand, out)
+        for operand in (self.addend, self.gate and not has_signs and self.gate.operand, self.sums and self.sums.paired):
             if operand:
                 check_images(op, operand, out.shape, out.dtype)
         if self.bias:
@@ -81,19 +110,36 @@ class Epilogue(NamedTuple):
             "BIAS_PIXELS": pixels_of(self.bias) if self.bias else 0,
             "HAS_ADDEND": self.addend is not None,
             "ACTIVATION": self.activation,
+            "SLOPE": float(self.slope),
             "DROP_THRESHOLD": self.dropout.threshold if self.dropout else 0,
             "DROP_SCALE": 1 / (1 - self.dropout.probability) if self.dropout else 1.0,
             "GATE": self.gate.activation if self.gate else Activation.LINEAR,
             "GATE_KEPT": float(self.gate.kept) if self.gate else 1.0,
+            "GATE_SLOPE": float(self.gate.slope) if self.gate else 0.0,
+            "GATE_BITS": bool(self.gate and self.gate.has_signs),
         }
 
     def argument(self, out: Buffer) -> tuple[Any, ...]:
         """The struct of `epilogue.cuh`."""
         step, key = (self.dropout.step, self.dropout.key) if self.dropout else (None, 0)
-        return out, self.bias, self.addend, self.gate and self.gate.output, step, key
+        return out, self.bias, self.addend, self.gate and self.gate.operand, step, key
 
 
 PLAIN = Epilogue()
+
+
+def signs_for(out: Buffer) -> Buffer | None:
+    """A temporary with a bit for each element of `out`, if its layout allows one."""
+    return out.device.temporary((pixels_of(out), out.pitch // 8), UINT8) if _can_have_signs(out) else None
+
+
+def check_signs(op: str, signs: Buffer, out: Buffer) -> None:
+    if not _can_have_signs(out) or signs.shape != (pixels_of(out), out.pitch // 8) or signs.dtype is not UINT8:
+        raise ShapeError(f"{op}: {signs} cannot hold the signs of {out}")
+
+
+def _can_have_signs(out: Buffer) -> bool:
+    return vector_width(out) == 8
 
 
 def pointwise(x: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:

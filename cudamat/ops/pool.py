@@ -1,11 +1,12 @@
-"""Max and average pooling. Windows are cut to the image: padding never wins, and an average counts real pixels."""
+"""Max and average pooling. Windows are cut to the image, so padding never wins."""
 
 from enum import IntEnum
 
 from cudamat.cpu import loops
+from cudamat.ops.batch_norm import TABLE_ROWS
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import THREADS, Window, blocks_for, check_images, images, vector_width
-from cudamat.runtime.dtypes import INT32, UINT8, DType
+from cudamat.runtime.dtypes import FLOAT32, INT32, UINT8, DType
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.kernel import Kernel, specialise
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
@@ -15,15 +16,19 @@ from cudamat.runtime.memory import Buffer
 class Kind(IntEnum):
     """What a window yields, and so which of its pixels get the gradient."""
 
-    AVERAGE = 0
+    AVERAGE = 0  # of the real pixels
     EVERY_MAXIMUM = 1
     FIRST_MAXIMUM = 2  # GPU only: for 16-bit floats, where rounding makes false ties
+    PADDED_AVERAGE = 3  # counts the padding as zeros
 
 
 def positions(window: Window, height: int, width: int) -> tuple[int, int]:
     result = window.positions(height, width)
-    if any(padding >= size for padding, size in zip(window.padding, window.size, strict=True)):
-        raise ShapeError(f"a pool's padding {window.padding} must be smaller than its window {window.size}")
+    for padding in (window.padding, window.padding_after):
+        if any(pixels >= size for pixels, size in zip(padding, window.size, strict=True)):
+            raise ShapeError(f"a pool's padding {padding} must be smaller than its window {window.size}")
+    if window.dilation != (1, 1):
+        raise ShapeError("a pool cannot be dilated")
     return result
 
 
@@ -40,14 +45,22 @@ def forward(
     winners: Buffer | None = None,
     positive_only: bool = False,
     epilogue: Epilogue = PLAIN,
+    table: Buffer | None = None,
 ) -> list[Launch]:
-    """With `positive_only`, a maximum of 0 or less has no winner: the backward pass then includes a ReLU's."""
+    """With `positive_only`, a maximum of 0 or less has no winner: the backward pass then includes a ReLU's.
+
+    With batch norm's `table`, FIRST_MAXIMUM first applies that, and a ReLU.
+    """
+    if table:
+        assert kind is Kind.FIRST_MAXIMUM
+        check_images("pool", table, (1, 1, TABLE_ROWS, x.shape[3]), FLOAT32)
     _check("pool", x, y, window, kind, winners)
     epilogue.check("pool", y)
     if not y.device.is_gpu:
-        return [HostLaunch(loops.pool_forward, (x, y, window, kind is Kind.AVERAGE, epilogue), [y])]
-    kernel, vector = _kernel("pool_forward", x, y, x, y, window, kind, positive_only, epilogue)
-    return [KernelLaunch(kernel, blocks_for(y, vector), THREADS, (x, winners, epilogue.argument(y)), [y, winners])]
+        return [HostLaunch(loops.pool_forward, (x, y, window, kind, epilogue), [y])]
+    kernel, vector = _kernel("pool_forward", x, y, x, y, window, kind, positive_only, epilogue, table is not None)
+    arguments = x, table, winners, epilogue.argument(y)
+    return [KernelLaunch(kernel, blocks_for(y, vector), THREADS, arguments, [y, winners])]
 
 
 def backward(
@@ -68,7 +81,7 @@ def backward(
         check_images("pool gradient", x, dx.shape, dy.dtype)
         check_images("pool gradient", y, dy.shape, dy.dtype)
     if not dx.device.is_gpu:
-        return [HostLaunch(loops.pool_backward, (dy, x, y, dx, window, kind is Kind.AVERAGE, epilogue), [dx])]
+        return [HostLaunch(loops.pool_backward, (dy, x, y, dx, window, kind, epilogue), [dx])]
     kernel, vector = _kernel("pool_backward", dx, dy, dy, dx, window, kind, False, epilogue)
     return [KernelLaunch(kernel, blocks_for(dx, vector), THREADS, (dy, x, y, winners, epilogue.argument(dx)), [dx])]
 
@@ -95,16 +108,32 @@ def _kernel(
     kind: Kind,
     positive_only: bool,
     epilogue: Epilogue,
+    normalised: bool = False,
 ) -> tuple[Kernel, int]:
     vector = vector_width(source, out)
-    names = ("IMAGES", "H", "W", "P", "Q", "R", "S", "STRIDE_Y", "STRIDE_X", "PAD_Y", "PAD_X")
-    sizes = (*large.shape[:3], *small.shape[1:3], *window.size, *window.stride, *window.padding)
+    names = (
+        "IMAGES",
+        "H",
+        "W",
+        "P",
+        "Q",
+        "R",
+        "S",
+        "STRIDE_Y",
+        "STRIDE_X",
+        "PAD_Y",
+        "PAD_X",
+        "PAD_BOTTOM",
+        "PAD_RIGHT",
+    )
+    sizes = (*large.shape[:3], *small.shape[1:3], *window.size, *window.stride, *window.padding, *window.padding_after)
     kernel = specialise(
         name,
         In=source.dtype,
         Winner=_winner_type(window),
         V=vector,
         KIND=kind,
+        NORMALISED=normalised,
         POSITIVE_ONLY=positive_only,
         **dict(zip(names, sizes, strict=True)),
         **epilogue.constants(out),

@@ -56,9 +56,15 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+@functools.cache
+def awaits_earlier_kernels(name: str) -> bool:
+    """Whether the kernel waits by itself, and so may be started early. See `types.cuh`."""
+    return b"await_earlier_kernels();" in _library()[f"{name}.cu".encode()]
+
+
 def _key(kernel: Kernel, architecture: str) -> str:
     return hashlib.sha256(
-        repr((kernel.source, _library_digest(), OPTIONS, architecture, version())).encode()
+        repr((kernel.source, library_digest(), OPTIONS, architecture, version())).encode()
     ).hexdigest()
 
 
@@ -69,7 +75,7 @@ def _library() -> dict[bytes, bytes]:
 
 
 @functools.cache
-def _library_digest() -> str:
+def library_digest() -> str:
     return hashlib.sha256(repr(_library()).encode()).hexdigest()
 
 

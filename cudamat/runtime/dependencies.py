@@ -6,6 +6,8 @@ import numpy as np
 
 from cudamat.runtime.launch import Launch
 
+URGENT_SLACK = 2  # launches
+
 
 def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
     """For each launch, the earlier ones that it waits for, latest first, less those that another already implies."""
@@ -32,3 +34,27 @@ def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
         waits.append(direct)
         ancestors.append(implied)
     return waits
+
+
+class Schedule:
+    """Tells the longest chain of launches, which the step waits for, from side branches such as weight gradients."""
+
+    def __init__(self, waits: Sequence[Sequence[int]]) -> None:
+        self._waits = waits
+        self._before: list[int] = []  # the longest chains on each side of a launch
+        for earlier in waits:
+            self._before.append(max((self._before[other] + 1 for other in earlier), default=0))
+        self._after, self._heirs = [0] * len(waits), [-1] * len(waits)
+        for position in reversed(range(len(waits))):
+            for other in waits[position]:
+                if self._after[position] >= self._after[other]:
+                    self._after[other], self._heirs[other] = self._after[position] + 1, position
+        self._longest = max(self._before)
+
+    def is_urgent(self, position: int) -> bool:
+        return self._before[position] + self._after[position] >= self._longest - URGENT_SLACK
+
+    def leader(self, position: int) -> int | None:
+        """The launch that this one is likeliest to follow at once, if no other needs to follow that more."""
+        last = max(self._waits[position], key=self._before.__getitem__, default=None)
+        return last if last is not None and self._heirs[last] == position else None

@@ -8,6 +8,7 @@ class Context:
     def activate(self) -> None: ...
 
 class Function:
+    address: int
     def __init__(self, context: Context, handle: int) -> None: ...
     def __call__(
         self, grid: tuple[int, int], threads: int, shared: int, stream: int, arguments: list[bytes]

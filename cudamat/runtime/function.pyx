@@ -34,6 +34,10 @@ cdef class Function:
     def __init__(self, Context context, size_t handle):
         self.context, self.handle = context, <void*>handle
 
+    @property
+    def address(self):
+        return <size_t>self.handle
+
     cdef launch(self, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared, size_t stream,
                 void** arguments):
         """Stream 0 stands for the context's own."""

@@ -3,7 +3,7 @@
 import itertools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -170,6 +170,11 @@ class CudaGpu(Gpu):
 
     def synchronize(self) -> None:
         self.call("cuStreamSynchronize", self.stream)
+
+    def time_launches(self, launches: Sequence[Any]) -> float:
+        from cudamat.runtime.graphs import time_launches
+
+        return time_launches(self, launches)
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compiles, in parallel, and loads those that are not loaded yet."""

@@ -3,6 +3,7 @@
 from libc.string cimport memmove, memset
 
 import os
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -60,3 +61,6 @@ class Cpu(Device):
 
     def synchronize(self):
         """Nothing to wait for: CPU ops finish before they return."""
+
+    def time_launches(self, launches):
+        return min(timeit.repeat(lambda: [launch() for launch in launches], number=1, repeat=2))

@@ -22,6 +22,7 @@ class Launch:
         self.writes = [buffer for buffer in writes if buffer is not None]
         self.device = self.writes[0].device
         self.label = ""
+        self.flops = 0  # of its products, two for each multiply-add
         if any(buffer.device is not self.device for buffer in self.reads):
             raise ValueError("The operands of one op are on different devices.")
 

@@ -7,8 +7,9 @@ from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Memory
 
 ALIGNMENT = 1024
-# Sharing bytes makes one launch wait for another. Small buffers save too little to be worth that.
-SMALLEST_SHARED = 8 << 20
+# Sharing bytes makes one launch wait for another. The smallest buffers save too little to be worth that, and all but
+# the largest are held for some more launches, which lets a side branch that reads them fall behind.
+SMALLEST_SHARED, LARGEST_HELD, HELD_LAUNCHES = 256 << 10, 32 << 20, 8
 
 
 class Plan(NamedTuple):
@@ -24,6 +25,8 @@ def plan_memory(launches: Sequence[Launch], keep: Collection[Memory], smallest_s
             if not buffer.memory.address:
                 lives.setdefault(buffer.memory, [position, position])[1] = position
     for memory, life in lives.items():
+        if smallest_shared and memory.nbytes <= LARGEST_HELD:
+            life[1] += HELD_LAUNCHES
         if memory in keep:
             life[1] = len(launches)
         if memory.nbytes < smallest_shared:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from cudamat.runtime.dependencies import dependencies
 from cudamat.runtime.gpu import CudaGpu, Gpu
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer, Memory
@@ -22,10 +23,10 @@ class Program:
                 memory.place(arena, offset)
         self._graph: Callable[[], None] | None = None
         if isinstance(device, CudaGpu):
-            from cudamat.runtime.capture import CapturedGraph
+            from cudamat.runtime.graphs import CudaGraph
 
             device.load(self.kernels)
-            self._graph = CapturedGraph(device, self.launches)
+            self._graph = CudaGraph(device, self.launches, dependencies(self.launches))
         elif isinstance(device, Gpu):
             device.compile(self.kernels)
 

@@ -13,7 +13,7 @@ CASES = """
     avgpool_padded conv_onetoone conv_rect_unshared conv_stride_pad fc_activations frozen_no_bias losses maxpool_ragged
     opt_adagrad opt_clip_delay opt_decay_exponential opt_decay_exponential_step opt_decay_inverse_t opt_decay_linear
     opt_momentum_l2 opt_nesterov opt_norms opt_rmsprop opt_warm_start output_no_derivative pool_rect_global reduce_lr
-    rnorm_blocked rnorm_sliding tied_data two_edges
+    rnorm_blocked rnorm_sliding tied_data two_edges batchnorm_linear batchnorm_relu slices
 """.split()  # noqa: SIM905
 REFUSED = {
     "data_images": "IMAGE_RAW",
@@ -62,7 +62,8 @@ def test_training(device_name, case):
     assert main([*TRAIN, "--device", device_name]) == 0
     (path,) = Path().glob("net_2*.h5")
     with h5py.File(path) as ours, h5py.File("net_golden.h5") as golden:
-        assert {name for name in ours if not name.startswith("__")} == set(golden)
+        unsaved = ("__", ":gamma", ":beta", ":running_")  # the original loses its batch norm
+        assert {name for name in ours if not any(part in name for part in unsaved)} == set(golden)
         for name in golden:
             if not name.endswith(("_adagrad_history", "_rms_history")):  # the original saves the wrong array there
                 assert_close(ours[name][()], golden[name][()], name)

@@ -1,0 +1,35 @@
+"""A layer's activation and dropout as nodes."""
+
+from convnet.graph.graph import Graph
+from cudamat.ops.epilogue import PLAIN, Activation, Dropout, Epilogue, Gate
+from cudamat.runtime.memory import Buffer
+
+FLAT_AT_ZERO = (Activation.LOGISTIC, Activation.RELU)  # their slope is 0 where their output is
+NEED_THEIR_INPUT = (Activation.GELU, Activation.SILU)  # their output does not tell their slope
+
+
+def activate(
+    graph: Graph, label: str, x: Buffer, activation: Activation, slope: float, dropout: Dropout | None
+) -> Buffer:
+    """`slope` is a leaky ReLU's."""
+    forward = Epilogue(activation=activation, slope=slope, dropout=dropout)
+    if forward == PLAIN:
+        return x
+    if activation is Activation.LINEAR:
+        out, backward = graph.pointwise(label, x, forward), forward
+    elif activation in FLAT_AT_ZERO:
+        out = graph.pointwise(label, x, forward)
+        backward = Epilogue(gate=Gate(activation, out, 1 - dropout.probability if dropout else 1))
+    else:
+        active = graph.pointwise(label, x, forward._replace(dropout=None))
+        out = graph.pointwise(label, active, Epilogue(dropout=dropout)) if dropout else active
+        gate = Gate(activation, x if activation in NEED_THEIR_INPUT else active, slope=slope)
+        backward = Epilogue(dropout=dropout, gate=gate)
+
+    def on_gradient(dy: Buffer) -> None:
+        dx = graph.pointwise(label, dy, backward)
+        is_wide = dx.dtype is not graph.precision.dtype  # at an output layer
+        graph.add_gradient(label, x, graph.pointwise(label, dx, PLAIN, graph.precision.dtype) if is_wide else dx)
+
+    graph.on_gradient(out, on_gradient)
+    return out

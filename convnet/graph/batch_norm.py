@@ -1,0 +1,69 @@
+"""Batch norm as nodes: one that makes each channel's coefficients, and one that applies them."""
+
+from collections.abc import Callable, Sequence
+
+from convnet.graph.graph import Graph
+from convnet.graph.nodes import Call, ImageOp, Node
+from cudamat.ops import batch_norm
+from cudamat.ops.batch_norm import BatchNorm
+from cudamat.ops.epilogue import ChannelSums, Epilogue
+from cudamat.ops.images import pixels_of
+from cudamat.runtime.launch import Launch
+from cudamat.runtime.memory import Buffer
+
+
+class Measuring(Node):
+    """Makes a table from the `sums` of its first input. `emit(parts)` gets them if that input's producer made them."""
+
+    def __init__(
+        self,
+        label: str,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        sums: ChannelSums,
+        emit: Callable[[Buffer | None], list[Launch]],
+    ) -> None:
+        super().__init__(label, inputs, outputs)
+        self.sums, self._emit = sums, emit
+
+    def launches(self) -> list[Launch]:
+        return self._emit(self.sums.parts)
+
+
+class Affine(ImageOp):
+    """Its second output, if it is given one, has the signs of its first."""
+
+    def __init__(self, label: str, x: Buffer, table: Buffer, out: Buffer, second: Buffer | None = None) -> None:
+        def emit(to: Buffer, epilogue: Epilogue) -> list[Launch]:
+            return batch_norm.affine(x, table, to, epilogue, second, *self.outputs[1:])
+
+        super().__init__(label, [x, table, second], out, emit)
+
+
+def normalise(
+    graph: Graph, label: str, x: Buffer, norm: BatchNorm, gradients: Callable[[], tuple[Buffer, Buffer]]
+) -> Buffer:
+    """`gradients` gives the places for gamma's and beta's."""
+    table = batch_norm.table_for(x)
+
+    def forward(parts: Buffer | None) -> list[Launch]:
+        return batch_norm.measure(x, norm, table, parts) if graph.training else batch_norm.recall(norm, table)
+
+    if graph.training:
+        graph.add(Measuring(label, [x], [table, norm.running_mean, norm.running_spread], ChannelSums(), forward))
+    else:
+        graph.add(Call(label, [], [table], lambda: forward(None)))
+    y = graph.add(Affine(label, x, table, graph.temporary(x.shape, x.dtype)))
+
+    def backward(dy: Buffer) -> None:
+        back_table, places = batch_norm.table_for(x), gradients()
+        scale = 1 / (x.shape[0] if norm.standard else pixels_of(x))
+
+        def emit(parts: Buffer | None) -> list[Launch]:
+            return batch_norm.measure_gradient(x, dy, table, back_table, places, scale, parts)
+
+        graph.add(Measuring(label, [dy, x, table], [back_table, *places], ChannelSums(x), emit))
+        graph.add_gradient(label, x, graph.add(Affine(label, dy, back_table, graph.temporary(x.shape), x)))
+
+    graph.on_gradient(y, backward)
+    return y

@@ -1,0 +1,87 @@
+"""A layer: its shape, its slices and its batch norm's parameters."""
+
+import math
+from dataclasses import dataclass, field
+
+from convnet.config.schema import Config, enum_name
+from convnet.edges.base import Edge, Shape
+from convnet.errors import ConvnetError, suggestion
+from convnet.parameters import Parameter
+
+
+@dataclass(eq=False)
+class Layer:
+    """`stored` is `shape`, or its flat form for an input that only FC edges read, which then needs no padding."""
+
+    config: Config
+    shape: Shape
+    stored: Shape
+    is_output: bool
+    incoming: list[Edge] = field(default_factory=list)
+    parameters: list[Parameter] = field(init=False)  # gamma, beta, and the running mean and spread; or none
+
+    def __post_init__(self) -> None:
+        spread = "running_variance" if self.has_standard_norm else "running_deviation"
+        roles = ("gamma", "beta", "running_mean", spread) if self.config.batch_normalize else ()
+        self.parameters = [Parameter(self.config, role, (1, 1, 1, self.shape.channels)) for role in roles]
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def label(self) -> str:
+        return f"layer '{self.name}'"
+
+    @property
+    def is_input(self) -> bool:
+        return not self.incoming
+
+    @property
+    def activation(self) -> str:
+        return "LINEAR" if self.is_input else enum_name(self.config, "activation")
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether its target is a class index."""
+        return self.activation == "SOFTMAX"
+
+    @property
+    def has_standard_norm(self) -> bool:
+        return enum_name(self.config, "bn_form") == "STANDARD"
+
+
+def check_settings(config: Config) -> None:
+    if not 0 <= config.dropprob < 1:
+        raise ConvnetError(f"dropprob is {config.dropprob:g}; it must be at least 0, and below 1.")
+    if not 0 <= config.bn_f <= 1:
+        raise ConvnetError(f"bn_f is {config.bn_f:g}; it must be from 0 to 1.")
+    for name in ("bn_epsilon", "leaky_slope"):
+        if not 0 <= getattr(config, name) < math.inf:
+            raise ConvnetError(f"{name} is {getattr(config, name):g}; it must be 0 or more.")
+    names = [part.name for part in config.layer_slice]
+    for part in config.layer_slice:
+        if not part.name or names.count(part.name) > 1:
+            raise ConvnetError(f"each layer_slice needs a name of its own; rename '{part.name}'.")
+        if part.num_channels < 1:
+            raise ConvnetError(f"its layer_slice '{part.name}' needs num_channels.")
+
+
+def slices_of(config: Config) -> dict[str, range]:
+    """The channels of each slice, in their order. The layer's own follow them."""
+    slices, start = {}, 0
+    for part in sorted(config.layer_slice, key=lambda part: part.name.encode()):
+        slices[part.name] = range(start, start + part.num_channels)
+        start += part.num_channels
+    return slices
+
+
+def slice_of(config: Config, name: str) -> range:
+    if name not in (slices := slices_of(config)):
+        raise ConvnetError(f"layer '{config.name}' has no layer_slice '{name}'. {suggestion(name, slices)}")
+    return slices[name]
+
+
+def declared_channels(config: Config) -> int:
+    """0 leaves them to the edges."""
+    return max(config.num_channels, 0) + sum(part.num_channels for part in config.layer_slice)

@@ -1,0 +1,79 @@
+// Batch norm's sums and its map. The arithmetic between them is in kernels/batch_norm.h.
+#include "layers.hpp"
+
+namespace {
+
+// Pixels are taken in lines of at least this many values, so that loops over few channels still fill the vectors.
+constexpr int SHORTEST_LINE = 128;
+constexpr int LINES_IN_FLOAT = 32, MOST_SHARES = 64;
+
+int pixels_per_line(int channels) { return ceil_div(SHORTEST_LINE, channels); }
+
+std::vector<float> repeated(const float* values, int channels) {
+  std::vector<float> line(i64(pixels_per_line(channels)) * channels);
+  for (size_t i = 0; i < line.size(); ++i) line[i] = values[i % channels];
+  return line;
+}
+
+// As kernels/channel_sums.cu: all the sums, then all the products. The order of adding does not depend on the threads.
+std::vector<double> channel_sums(Images x, const float* dy) {
+  const int channels = x.channels;
+  const std::vector<float> pivots = repeated(x.data, channels);
+  const i64 line = pivots.size(), size = x.pixels() * channels, piece = LINES_IN_FLOAT * line;
+  const i64 pieces = ceil_div(size, piece), shares = smaller<i64>(pieces, MOST_SHARES);
+  std::vector<double> totals(shares * 2 * channels);
+  parallel_for(shares, size / shares, [&](i64 first, i64 last) {
+    float *__restrict__ sums = scratch(2 * line), *__restrict__ products = sums + line;
+    const float* __restrict__ pivot = pivots.data();
+    for (i64 share = first; share < last; ++share)
+      for (i64 number = pieces * share / shares; number < pieces * (share + 1) / shares; ++number) {
+        for (i64 i = 0; i < line; ++i) sums[i] = products[i] = 0;
+        for (i64 at = number * piece; at < smaller(size, (number + 1) * piece); at += line) {
+          const float *values = x.data + at, *gradients = dy ? dy + at : nullptr;
+          for (i64 i = 0, length = smaller(line, size - at); i < length; ++i) {
+            const float d = values[i] - pivot[i], a = gradients ? gradients[i] : d;
+            sums[i] += a, products[i] += a * d;
+          }
+        }
+        double* total = &totals[share * 2 * channels];
+        for (i64 at = 0; at < line; at += channels)
+          for (int c = 0; c < channels; ++c) total[c] += sums[at + c], total[channels + c] += products[at + c];
+      }
+  });
+  for (i64 share = 1; share < shares; ++share)
+    for (int i = 0; i < 2 * channels; ++i) totals[i] += totals[share * 2 * channels + i];
+  return totals;
+}
+
+}  // namespace
+
+void cpu::settle_channels(Normalisation how, Images x, const float* dy, ChannelInputs inputs, ChannelOutputs outputs) {
+  const int channels = x.channels;
+  const std::vector<double> totals = x.data ? channel_sums(x, dy) : std::vector<double>(2 * channels);
+  for (int c = 0; c < channels; ++c) {
+    const float in[4] = {inputs.of[0][c], inputs.of[1][c], inputs.of[2][c], inputs.of[3][c]};
+    settle_channel(how, in, totals[c], totals[channels + c], x.data ? x.data[c] : 0, outputs, c, channels);
+  }
+}
+
+void cpu::affine(const float* x, const float* second, const float* table, const Output& out) {
+  const auto row = [&](int number) { return repeated(table + i64(number) * out.channels, out.channels); };
+  const std::vector<float> scales = row(SCALE_ROW), shifts = row(SHIFT_ROW), second_scales = row(SECOND_SCALE_ROW);
+  const i64 line = scales.size(), size = out.pixels() * out.channels, piece = ceil_div<i64>(2048, line) * line;
+  parallel_for(ceil_div(size, piece), piece, [&](i64 first, i64 last) {
+    const float *scale = scales.data(), *shift = shifts.data(), *second_scale = second_scales.data();
+    for (i64 start = first * piece; start < last * piece; start += piece) {
+      const i64 end = smaller(start + piece, size);
+      for (i64 at = start; at < end; at += line) {
+        float* __restrict__ result = out.data + at;
+        const i64 length = smaller(line, end - at);
+        if (second)
+          for (i64 i = 0; i < length; ++i)
+            result[i] = scale[i] * x[at + i] + (second_scale[i] * second[at + i] + shift[i]);
+        else
+          for (i64 i = 0; i < length; ++i) result[i] = scale[i] * x[at + i] + shift[i];
+      }
+      out.finish(start, end - start);
+    }
+  });
+}

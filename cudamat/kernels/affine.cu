@@ -1,0 +1,42 @@
+// out = epilogue(scale * x + shift + second_scale * second), from a table of coefficients per channel.
+// A block is ACROSS threads of V channels each, by DOWN threads of EACH pixels.
+// Constants: those, In, Second, PIXELS, HAS_SECOND, and HAS_SIGNS, to note which results are positive.
+#include "batch_norm.h"
+#include "epilogue.cuh"
+
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, const Second* second, const float* table,
+                                                                  u8* signs, const Epilogue epilogue) {
+  await_earlier_kernels();
+  // From the end: the cache still has what the kernel before wrote last, and keeps what the next one reads first.
+  const u32 first = (gridDim.x - 1 - blockIdx.x) * (DOWN * EACH) + threadIdx.x / ACROSS;
+  const int channel = (blockIdx.y * ACROSS + threadIdx.x % ACROSS) * V;
+  if (OUT_PITCH % (ACROSS * V) && channel >= OUT_PITCH) return;
+  const auto exists = [&](int i) { return PIXELS % (DOWN * EACH) == 0 || first + i * DOWN < PIXELS; };
+  Vector<In, V> xs[EACH];
+  Vector<Second, V> seconds[EACH];
+  Epilogue::Operands<V> operands[EACH];
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) {
+    if (!exists(i)) continue;
+    const i64 at = i64(first + i * DOWN) * OUT_PITCH + channel;
+    xs[i] = load<V>(x + at), operands[i] = epilogue.fetch<V>(first + i * DOWN, channel);
+    if constexpr (HAS_SECOND) seconds[i] = load<V>(second + at);
+  }
+  const auto row = [&](int number) { return load<V>(table + number * OUT_PITCH + channel); };
+  const auto scale = row(SCALE_ROW), shift = row(SHIFT_ROW), second_scale = row(SECOND_SCALE_ROW);
+#pragma unroll
+  for (int i = 0; i < EACH; ++i) {
+    if (!exists(i)) continue;
+    float values[V];
+#pragma unroll
+    for (int j = 0; j < V; ++j)
+      values[j] = fmaf(scale[j], xs[i][j], HAS_SECOND ? fmaf(second_scale[j], seconds[i][j], shift[j]) : shift[j]);
+    epilogue.write(first + i * DOWN, channel, values, operands[i]);
+    if constexpr (HAS_SIGNS) {
+      u32 bits = 0;
+#pragma unroll
+      for (int j = 0; j < V; ++j) bits |= (values[j] > 0) << j;
+      signs[i64(first + i * DOWN) * (OUT_PITCH / 8) + channel / 8] = bits;
+    }
+  }
+}

@@ -1,0 +1,41 @@
+// Lays runs of other images' channels side by side. Constants: In, PIXELS, V, PIECES, and ALIGNED, if no vector
+// of the output straddles two runs, or two vectors of its source.
+#include "epilogue.cuh"
+
+// The output's channels [start, end) are the source's from `first` on.
+struct Piece {
+  const In* source;
+  i64 pitch, first, start, end;
+};
+struct Pieces { Piece of[PIECES]; };
+
+inline const In* locate(const Pieces& pieces, u32 pixel, int channel) {
+  const In* found = nullptr;
+#pragma unroll
+  for (int i = 0; i < PIECES; ++i) {
+    const Piece& piece = pieces.of[i];
+    if (int(piece.start) <= channel && channel < int(piece.end))
+      found = piece.source + (pixel * piece.pitch + piece.first + (channel - piece.start));
+  }
+  return found;
+}
+
+extern "C" __global__ void assemble(const Pieces pieces, const Epilogue epilogue) {
+  await_earlier_kernels();
+  const Item<PIXELS, V> item;
+  if (!item.exists) return;
+  float values[V];
+  if constexpr (ALIGNED) {
+    const In* from = locate(pieces, item.pixel, item.channel);
+    const auto loaded = from ? load<V>(from) : Vector<In, V>{};
+#pragma unroll
+    for (int i = 0; i < V; ++i) values[i] = loaded[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const In* from = locate(pieces, item.pixel, item.channel + i);
+      values[i] = from ? widen(*from) : 0;
+    }
+  }
+  epilogue.write(item.pixel, item.channel, values);
+}

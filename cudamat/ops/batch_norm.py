@@ -1,0 +1,177 @@
+"""Batch norm. Each pass makes a table of coefficients per channel, which `affine` then applies. See `batch_norm.h`."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from cudamat.cpu import loops
+from cudamat.ops.epilogue import PLAIN, Epilogue, check_signs
+from cudamat.ops.images import THREADS, ceil_div, check_images, images, pixels_of, vector_width
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.gpu import Gpu
+from cudamat.runtime.kernel import specialise
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
+
+TABLE_ROWS = 4
+LOADS_IN_FLIGHT = 4  # per thread
+
+
+class Pass(IntEnum):
+    MEASURE = 0
+    RECALL = 1
+    MEASURE_GRADIENT = 2
+
+
+class BatchNorm(NamedTuple):
+    """The buffers are float32 (1, 1, 1, channels). Each step keeps the share `kept` of the running ones.
+
+    The spread is the unbiased variance if `standard`, and else the root of epsilon plus the biased one.
+    """
+
+    gamma: Buffer
+    beta: Buffer
+    running_mean: Buffer
+    running_spread: Buffer
+    epsilon: float
+    kept: float
+    standard: bool
+
+
+class _Normalisation(NamedTuple):
+    """The C struct."""
+
+    kind: Pass
+    standard: bool = False
+    values: float = 1.0
+    epsilon: float = 0.0
+    kept: float = 0.0
+    gradient_scale: float = 1.0
+
+
+def table_for(x: Buffer) -> Buffer:
+    return images(x.device, (1, 1, TABLE_ROWS, x.shape[3]), FLOAT32)
+
+
+def measure(x: Buffer, norm: BatchNorm, table: Buffer, parts: Buffer | None = None) -> list[Launch]:
+    """From the batch, which also moves the running statistics. `parts` is from x's ChannelSums, if those were made."""
+    if pixels_of(x) < 2:
+        raise ShapeError("batch norm needs two or more values of each channel to train on; raise batch_size.")
+    how = _Normalisation(Pass.MEASURE, norm.standard, pixels_of(x), norm.epsilon, norm.kept)
+    return _settle(how, x, None, parts, norm[:4], (table, norm.running_mean, norm.running_spread))
+
+
+def recall(norm: BatchNorm, table: Buffer) -> list[Launch]:
+    """From the running statistics."""
+    how = _Normalisation(Pass.RECALL, norm.standard, epsilon=norm.epsilon)
+    return _settle(how, None, None, None, norm[:4], (table, None, None))
+
+
+def measure_gradient(
+    x: Buffer,
+    dy: Buffer,
+    forward_table: Buffer,
+    table: Buffer,
+    gradients: tuple[Buffer, Buffer],
+    scale: float,
+    parts: Buffer | None = None,
+) -> list[Launch]:
+    """Writes `scale` times the `gradients` of gamma and beta, and the table with which dx = affine(dy, second=x)."""
+    check_images("batch norm", dy, x.shape)
+    check_images("batch norm", forward_table, table.shape, FLOAT32)
+    scales, _, means, inverses = (
+        forward_table.view((1, 1, 1, x.shape[3]), x.pitch, row * x.pitch) for row in range(TABLE_ROWS)
+    )
+    how = _Normalisation(Pass.MEASURE_GRADIENT, values=pixels_of(x), gradient_scale=scale)
+    return _settle(how, x, dy, parts, (scales, means, inverses, inverses), (table, *gradients))
+
+
+def affine(
+    x: Buffer,
+    table: Buffer,
+    out: Buffer,
+    epilogue: Epilogue = PLAIN,
+    second: Buffer | None = None,
+    signs: Buffer | None = None,
+) -> list[Launch]:
+    """out = epilogue(scale * x + shift + second_scale * second). `signs` notes which results are positive."""
+    for operand in filter(None, (x, second)):
+        check_images("batch norm", operand, out.shape)
+    check_images("batch norm", table, (1, 1, TABLE_ROWS, out.shape[3]), FLOAT32)
+    epilogue.check("batch norm", out)
+    if signs:
+        check_signs("batch norm", signs, out)
+    gpu = out.device
+    if not isinstance(gpu, Gpu):
+        return [HostLaunch(loops.affine, (x, second, table, out, epilogue), [out])]
+    vector = vector_width(x, out)
+    across, down, columns = _block(out.pitch // vector, THREADS)
+    each = max(min(pixels_of(out) // down * columns // (3 * gpu.chip.multiprocessors), LOADS_IN_FLIGHT), 1)
+    each = 1 << each.bit_length() - 1
+    kernel = specialise(
+        "affine",
+        In=x.dtype,
+        Second=(second or x).dtype,
+        V=vector,
+        PIXELS=pixels_of(out),
+        ACROSS=across,
+        DOWN=down,
+        EACH=each,
+        HAS_SECOND=second is not None,
+        HAS_SIGNS=signs is not None,
+        **epilogue.constants(out),
+    )
+    grid = ceil_div(pixels_of(out), down * each), columns
+    return [KernelLaunch(kernel, grid, across * down, (x, second, table, signs, epilogue.argument(out)), [out, signs])]
+
+
+def _settle(
+    how: _Normalisation,
+    x: Buffer | None,
+    dy: Buffer | None,
+    parts: Buffer | None,
+    inputs: tuple[Buffer, ...],
+    outputs: tuple[Buffer, Buffer | None, Buffer | None],
+) -> list[Launch]:
+    table = outputs[0]
+    channels = (x or table).shape[3]
+    check_images("batch norm", table, (1, 1, TABLE_ROWS, channels), FLOAT32)
+    for vector in filter(None, inputs + outputs[1:]):
+        check_images("batch norm", vector, (1, 1, 1, channels), FLOAT32)
+    if not table.device.is_gpu:
+        return [HostLaunch(loops.settle_channels, (how, x, dy, inputs, outputs), outputs)]
+    summing = [_channel_sums(x, dy)] if x and not parts else []
+    parts, pivots = (summing[0].writes[0], x) if summing else (parts, None)
+    count = parts.shape[0] if parts else 0
+    threads = min(max(1 << (count // 2).bit_length(), 32), 1024)
+    kernel = specialise(
+        "settle_channels",
+        Pivot=(pivots or table).dtype,
+        PARTS=count,
+        THREADS=threads,
+        CHANNELS=channels,
+        PITCH=table.pitch,
+        PASS=how.kind,
+        STANDARD=how.standard,
+        **dict(zip(("COUNT", "EPSILON", "KEPT", "GRADIENT_SCALE"), map(float, how[2:]), strict=True)),
+    )
+    first_pixel = pivots and pivots.view((pivots.pitch,))
+    return [*summing, KernelLaunch(kernel, table.pitch // 4, threads, (parts, first_pixel, inputs, outputs), outputs)]
+
+
+def _channel_sums(x: Buffer, dy: Buffer | None) -> Launch:
+    gpu, vector = x.device, vector_width(x, dy or x)
+    assert isinstance(gpu, Gpu)
+    across, down, columns = _block(x.pitch // vector, 16)
+    count = min(ceil_div(pixels_of(x), down * LOADS_IN_FLIGHT), ceil_div(3 * gpu.chip.multiprocessors, columns))
+    parts = gpu.temporary((count, 2 * x.pitch), FLOAT32)
+    sizes = {"V": vector, "PIXELS": pixels_of(x), "PITCH": x.pitch, "ACROSS": across, "DOWN": down}
+    kernel = specialise("channel_sums", In=x.dtype, Gradient=(dy or x).dtype, HAS_DY=dy is not None, **sizes)
+    return KernelLaunch(kernel, (count, columns), across * down, (x, dy, parts), [parts])
+
+
+def _block(vectors: int, most_across: int) -> tuple[int, int, int]:
+    """Threads across a pixel's vectors and down the pixels, and how many blocks lie side by side."""
+    columns = ceil_div(vectors, most_across)
+    across = ceil_div(vectors, columns)
+    return across, THREADS // across, columns

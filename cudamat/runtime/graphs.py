@@ -1,0 +1,86 @@
+"""Kernel launches as one CUDA graph, whose branches are the launches that do not depend on each other."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from cudamat.runtime import compiler
+from cudamat.runtime.dependencies import Schedule
+from cudamat.runtime.driver import cu
+from cudamat.runtime.gpu import CudaGpu
+from cudamat.runtime.launch import KernelLaunch, Launch
+
+SAMPLE_SECONDS, MOST_REPEATS, SAMPLES = 3e-4, 16, 3
+
+
+class CudaGraph:
+    """Calling it queues the whole graph on the device's stream. `waits` is as from `dependencies`."""
+
+    def __init__(self, gpu: CudaGpu, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> None:
+        self._gpu = gpu
+        graph = gpu.call("cuGraphCreate", 0)
+        try:
+            _fill(gpu, graph, [launch for launch in launches if isinstance(launch, KernelLaunch)], waits)
+            flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+            self._executable = gpu.call("cuGraphInstantiate", graph, int(flags))
+        finally:
+            gpu.call("cuGraphDestroy", graph)
+        weakref.finalize(self, gpu.call, "cuGraphExecDestroy", self._executable).atexit = False
+
+    def __call__(self) -> None:
+        self._gpu.call("cuGraphLaunch", self._executable, self._gpu.stream)
+
+
+def time_launches(gpu: CudaGpu, launches: Sequence[Launch]) -> float:
+    """Seconds for one run of the launches in their order, among many in a row."""
+    began, ended = (gpu.call("cuEventCreate", 0) for _ in range(2))
+
+    def sample(repeats: int, count: int) -> float:
+        chain = [*launches] * repeats
+        graph, times = CudaGraph(gpu, chain, [[i - 1] if i else [] for i in range(len(chain))]), []
+        for _ in range(count):
+            graph()  # keeps the GPU busy while the timed run is queued
+            gpu.call("cuEventRecord", began, gpu.stream)
+            graph()
+            gpu.call("cuEventRecord", ended, gpu.stream)
+            gpu.synchronize()
+            times.append(gpu.call("cuEventElapsedTime", began, ended) / 1e3 / repeats)
+        return min(times)
+
+    try:
+        return sample(min(int(SAMPLE_SECONDS / sample(1, 1)) + 1, MOST_REPEATS), SAMPLES)
+    finally:
+        gpu.call("cuEventDestroy", began)
+        gpu.call("cuEventDestroy", ended)
+
+
+def _fill(gpu: CudaGpu, graph: Any, launches: Sequence[KernelLaunch], waits: Sequence[Sequence[int]]) -> None:
+    schedule = Schedule(waits)
+    nodes: list[Any] = []
+    urgent = cu.CUkernelNodeAttrValue()
+    _, urgent.priority = gpu.call("cuCtxGetStreamPriorityRange")
+    early = cu.CUgraphEdgeData()
+    early.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    early.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    for position, (launch, earlier) in enumerate(zip(launches, waits, strict=True)):
+        can_start_early = gpu.chip.capability >= 90 and compiler.awaits_earlier_kernels(launch.kernel.name)
+        leader = schedule.leader(position) if can_start_early else None
+        nodes.append(_add_node(gpu, graph, launch, [nodes[other] for other in earlier if other != leader]))
+        if leader is not None:
+            gpu.call("cuGraphAddDependencies", graph, [nodes[leader]], [nodes[-1]], [early], 1)
+        if schedule.is_urgent(position):
+            priority = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY
+            gpu.call("cuGraphKernelNodeSetAttribute", nodes[-1], priority, urgent)
+
+
+def _add_node(gpu: CudaGpu, graph: Any, launch: KernelLaunch, awaited: list[Any]) -> Any:
+    gpu.context.activate()  # encoding a tensor map needs it
+    arguments = launch.packed_arguments
+    pointers = (ctypes.c_char_p * len(arguments))(*arguments)
+    node = cu.CUDA_KERNEL_NODE_PARAMS()
+    node.func, node.kernelParams = gpu.function(launch.kernel).address, ctypes.addressof(pointers)
+    node.gridDimX, node.gridDimY, node.gridDimZ = *launch.grid, 1
+    node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
+    node.sharedMemBytes = launch.kernel.shared_bytes
+    return gpu.call("cuGraphAddKernelNode", graph, awaited, len(awaited), node)
