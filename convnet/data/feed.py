@@ -19,7 +19,7 @@ from cudamat.runtime.memory import Device
 
 RESIDENT_SHARE = 0.5  # of the device's free memory; activations need the rest
 CHUNK_BYTES = 1 << 30  # of a chunk whose size we choose
-SLAB_BYTES = 64 << 20  # what passes through the host at a time
+SLAB_BYTES = 16 << 20  # what passes through the host at a time; malloc reuses blocks this small
 STREAMED_RUN_BYTES = 256 << 10  # shorter reads at random places are slow
 
 

@@ -24,12 +24,17 @@ class Hdf5Rows:
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         """Those rows, flat, with one read for each run of neighbours."""
-        result = np.empty((len(rows), self.width), self.dtype.storage)
         starts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]
         try:
             with np.errstate(over="ignore"):
+                if len(starts) == 1:  # spares a copy
+                    return self._run(rows).astype(self.dtype.storage, copy=False)
+                result = np.empty((len(rows), self.width), self.dtype.storage)
                 for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
-                    result[start:end] = self._dataset[rows[start] : rows[end - 1] + 1].reshape(end - start, -1)
+                    result[start:end] = self._run(rows[start:end])
         except OSError as error:
             raise ConvnetError(f"{self.name} is damaged: {error}") from None
         return result
+
+    def _run(self, rows: np.ndarray) -> np.ndarray:
+        return self._dataset[rows[0] : rows[-1] + 1].reshape(len(rows), -1)
