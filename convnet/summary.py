@@ -4,7 +4,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from convnet.layer import Layer
+from convnet.edges.base import Edge
+from convnet.edges.identity import Identity
+from convnet.layer import Layer, slices_of
 from convnet.network import Network
 from convnet.precision import Precision, leaves_tensor_cores_idle
 from cudamat.runtime.memory import Device
@@ -21,19 +23,24 @@ def open_console() -> Console:
 
 
 def layer_table(network: Network) -> Table:
-    """FLOPs are those of the products in one case's forward pass, two for each multiply-add."""
+    """FLOPs are those of the products in one case's forward pass, two for each multiply-add.
+
+    Batch norm's running statistics do not count as parameters.
+    """
     table = Table(
         *(Column(title, overflow="fold") for title in ("Layer", "From", "Shape")),
-        Column("Parameters", f"{sum(parameter.size for parameter in network.parameters):,}", justify="right"),
+        Column("Parameters", f"{sum(map(_parameter_count, network.layers.values())):,}", justify="right"),
         Column("FLOPs", _abbreviated(sum(edge.flops for edge in network.edges)), justify="right"),
         box=box.SIMPLE,
         show_edge=False,
         show_footer=True,
     )
+    above = ""
     for layer in network.layers.values():
-        count = sum(parameter.size for edge in layer.incoming for parameter in edge.parameters)
-        flops = sum(edge.flops for edge in layer.incoming)
-        table.add_row(layer.name, _recipe(layer), str(layer.shape), f"{count:,}" if count else "", _abbreviated(flops))
+        count, flops = _parameter_count(layer), sum(edge.flops for edge in layer.incoming)
+        recipe = _recipe(layer, above)
+        table.add_row(layer.name, recipe, str(layer.shape), f"{count:,}" if count else "", _abbreviated(flops))
+        above = layer.name
     return table
 
 
@@ -42,13 +49,34 @@ def device_line(device: Device, precision: Precision) -> str:
     return f"Running on {device} in {precision}.{hint if leaves_tensor_cores_idle(device, precision) else ''}"
 
 
-def _recipe(layer: Layer) -> str:
-    is_join = len(layer.incoming) > 1
-    edges = " + ".join(edge.describe() + f" of {edge.config.source}" * is_join for edge in layer.incoming)
-    dropout = f"dropout {layer.config.dropprob:g}" if layer.config.dropprob else ""
-    return ", ".join(
-        filter(None, [edges or "data", ACTIVATION_WORDS.get(layer.activation, layer.activation.lower()), dropout])
-    )
+def _parameter_count(layer: Layer) -> int:
+    parameters = [*layer.parameters, *(parameter for edge in layer.incoming for parameter in edge.parameters)]
+    return sum(parameter.size for parameter in parameters if not parameter.is_statistic)
+
+
+def _recipe(layer: Layer, above: str) -> str:
+    """`a + b` is a sum, and `[a | b]` joins slices. A lone edge from the layer `above` goes without its source."""
+
+    def into(name: str) -> str:
+        edges = [edge for edge in layer.incoming if edge.config.dest_slice == name]
+        return " + ".join(_term(edge, above if len(layer.incoming) == 1 else "") for edge in edges)
+
+    parts = [into(name) for name in slices_of(layer.config)]
+    joined = f"[{' | '.join(part or '0' for part in parts)}]" if any(parts) else ""
+    stages = [
+        " + ".join(filter(None, [into(""), joined])) or "data",
+        "batch norm" if layer.config.batch_normalize else "",
+        ACTIVATION_WORDS.get(layer.activation, layer.activation.lower().replace("_", " ")),
+        f"dropout {layer.config.dropprob:g}" if layer.config.dropprob else "",
+    ]
+    return ", ".join(filter(None, stages))
+
+
+def _term(edge: Edge, implied_source: str) -> str:
+    source = edge.config.source + (f"[{edge.config.source_slice}]" if edge.config.source_slice else "")
+    if isinstance(edge, Identity):
+        return source
+    return edge.describe() if source == implied_source else f"{edge.describe()} of {source}"
 
 
 def _abbreviated(count: int) -> str:
