@@ -56,7 +56,10 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, help="overrides the model's")
 
 
-def _add_no_fuse(parser: argparse.ArgumentParser) -> None:
+def _add_compiler_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--deterministic", action="store_true", help="pick tiles without timing them, so that runs repeat bit for bit"
+    )
     parser.add_argument("--no-fuse", action="store_true", help="run each operation on its own, which is slower")
 
 
@@ -66,12 +69,17 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         "train", type=Path, nargs="?", metavar="TRAIN.pbtxt", help="the data (default: the model's own)"
     )
     parser.add_argument("valid", type=Path, nargs="?", metavar="VALID.pbtxt", help="the data to validate on")
-    parser.add_argument("--max-iter", type=_step_count, metavar="N", help="batches in all; overrides the model's")
+    parser.add_argument("--max-iter", type=_count, metavar="N", help="batches in all; overrides the model's")
     parser.add_argument("--resume", action="store_true", help="go on from the model's newest checkpoint, if it has one")
-    parser.add_argument(
-        "--deterministic", action="store_true", help="pick tiles without timing them, so that runs repeat bit for bit"
-    )
-    _add_no_fuse(parser)
+    _add_compiler_options(parser)
+
+
+def _add_profile(parser: argparse.ArgumentParser) -> None:
+    _add_common(parser)
+    parser.add_argument("train", type=Path, nargs="?", metavar="TRAIN.pbtxt", help="the data (default: random)")
+    parser.add_argument("--batch-size", type=_count, metavar="N", help="default: the data's, the model's, or 128")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+    _add_compiler_options(parser)
 
 
 def _add_extract(parser: argparse.ArgumentParser) -> None:
@@ -85,7 +93,7 @@ def _add_extract(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="OUT.h5", help="overrides the feature config's output_file")
 
 
-def _step_count(text: str) -> int:
+def _count(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 2**31):
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 to {2**31 - 1}")
     return int(text)
@@ -94,4 +102,5 @@ def _step_count(text: str) -> int:
 COMMANDS = {
     "train": ("Train a network.", _add_train),
     "extract": ("Write the activations of a network's layers into an HDF5 file.", _add_extract),
+    "profile": ("Time each kernel of a network's training step.", _add_profile),
 }

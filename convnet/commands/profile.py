@@ -1,0 +1,130 @@
+"""`convnet profile`."""
+
+import json
+import math
+import tempfile
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich import box
+from rich.table import Column, Table
+
+from convnet import profiling, summary
+from convnet.commands.common import read_model
+from convnet.config import schema
+from convnet.config.reader import read_config
+from convnet.config.schema import Config
+from convnet.data.synthetic import random_dataset
+from convnet.errors import concerning
+from convnet.initialization import initialize
+from convnet.network import Network
+from convnet.notices import warn
+from convnet.options import Options
+from convnet.profiling import Cost, Profile
+from convnet.training.trainer import Origins, Trainer
+from cudamat.runtime.devices import get_device
+
+USUAL_BATCH_SIZE = 128
+FIGURES = ("Time (us)", "Share", "Floor (us)", "Floor/time", "TFLOP/s", "GB/s")
+
+
+def run(arguments: Namespace) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = _start(arguments, Path(folder))
+        profile = profiling.profile(trainer)
+    if not all(math.isfinite(tally.mean(1).loss) for tally in trainer.tallies):
+        warn("the loss is not finite, which may change the times; normalise the data, or lower init_wt.")
+    if arguments.json:
+        print(json.dumps(_as_json(trainer, profile)))
+    else:
+        _show(trainer, profile)
+    return 0
+
+
+def _start(arguments: Namespace, folder: Path) -> Trainer:
+    """A trainer that repeats one batch, and learns nothing."""
+    model, device = read_model(arguments, unused=["train_dataset", "valid_dataset"]), get_device(arguments.device)
+    dataset = read_config(arguments.train, schema.DatasetConfig) if arguments.train else model.train_dataset
+    own_size = dataset.batch_size if arguments.train or dataset.HasField("batch_size") else USUAL_BATCH_SIZE
+    batch_size = arguments.batch_size or own_size
+    if not arguments.train:
+        with concerning(arguments.model):
+            dataset = random_dataset(Network(model), batch_size, int(batch_size > 0), folder)
+    model.train_dataset.CopyFrom(dataset)
+    model.train_dataset.batch_size = model.train_dataset.max_dataset_size = batch_size
+    _drop_the_run(model)
+    origins = Origins(str(arguments.model), str(arguments.train or f"{arguments.model}: train_dataset"))
+    options = Options(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
+    trainer = Trainer(model, device, origins, options)
+    with concerning(arguments.model):
+        initialize(trainer.store, model.seed)
+    trainer.store.optimizer.scale_rates(0)
+    return trainer
+
+
+def _drop_the_run(model: Config) -> None:
+    for _, message, field, _ in list(schema.set_fields(model)):
+        if field.name in ("valid_dataset", "max_epochs", "minimum_epsilon"):
+            message.ClearField(field.name)
+    model.max_iter = 2**31 - 1  # a schedule may need an end
+
+
+def _as_json(trainer: Trainer, profile: Profile) -> dict[str, object]:
+    def figures(cost: Cost) -> dict[str, object]:
+        times = {"us": round(1e6 * cost.seconds, 3), "floor_us": round(1e6 * cost.floor, 3)}
+        return {"kernel": cost.kernel, **times, **rates(cost.flops / cost.seconds, cost.bytes / cost.seconds)}
+
+    def rates(flops: float, moved: float) -> dict[str, float]:
+        return {"tflops": round(flops / 1e12, 4), "gbps": round(moved / 1e9, 2)}
+
+    return {
+        "model": trainer.model.name,
+        "device": str(trainer.device),
+        "precision": str(trainer.precision),
+        "batch_size": trainer.feed.batch_size,
+        "step_us": round(1e6 * profile.step_seconds, 3),
+        "ceilings": rates(*profile.ceilings),
+        "launches": [{"layer": c.layer, **figures(c), "flops": c.flops, "bytes": c.bytes} for c in profile.costs],
+        "kernels": [figures(cost) | {"launches": cost.launches} for cost in profile.by_kernel()],
+    }
+
+
+def _show(trainer: Trainer, profile: Profile) -> None:
+    console, whole, ceilings = summary.open_console(), profiling.total(profile.costs), profile.ceilings
+    launches = [(str(place), cost.layer, cost.kernel) for place, cost in enumerate(profile.costs)]
+    console.print(_table(("#", "Layer", "Kernel"), launches, profile.costs, whole))
+    kernels = profile.by_kernel()
+    console.print(
+        "", _table(("Kernel", "Launches"), [(c.kernel, str(c.launches)) for c in kernels], kernels, whole), ""
+    )
+    for line in (
+        summary.device_line(trainer.device, trainer.precision),
+        f"Its measured ceilings are {ceilings.flops / 1e12:.3g} TFLOP/s and {ceilings.bytes / 1e9:,.0f} GB/s.",
+        f"A step of {trainer.feed.batch_size} cases takes {1e3 * profile.step_seconds:,.3f} ms. Its {whole.launches} "
+        f"launches take {1e3 * whole.seconds:,.3f} ms one by one, and their floors {1e3 * whole.floor:,.3f} ms.",
+    ):
+        console.print(line, soft_wrap=True)
+
+
+def _table(titles: Sequence[str], names: Sequence[Sequence[str]], costs: Sequence[Cost], whole: Cost) -> Table:
+    def cells(cost: Cost) -> list[str]:
+        return [
+            f"{1e6 * cost.seconds:,.1f}",
+            f"{cost.seconds / whole.seconds:.1%}",
+            f"{1e6 * cost.floor:,.1f}",
+            f"{cost.floor / cost.seconds:.0%}",
+            f"{cost.flops / cost.seconds / 1e12:.3g}" if cost.flops else "",
+            f"{cost.bytes / cost.seconds / 1e9:,.1f}",
+        ]
+
+    table = Table(
+        *(Column(title, overflow="fold") for title in titles),
+        *(Column(title, footer, justify="right") for title, footer in zip(FIGURES, cells(whole), strict=True)),
+        box=box.SIMPLE,
+        show_edge=False,
+        show_footer=True,
+    )
+    for name, cost in zip(names, costs, strict=True):
+        table.add_row(*name, *cells(cost))
+    return table

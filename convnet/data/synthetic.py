@@ -1,0 +1,39 @@
+"""Random data of the shapes that a network takes, for timing it."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from convnet.config import schema
+from convnet.config.schema import Config
+from convnet.network import Layer, Network
+
+BYTE_MEAN, BYTE_DEVIATION = 127.5, 73.9
+
+
+def random_dataset(network: Network, batch_size: int, batches: int, folder: Path) -> Config:
+    """A DatasetConfig whose files are in `folder`. Inputs are bytes that each step normalises, as it would photos."""
+    dataset = schema.DatasetConfig(batch_size=batch_size, randomize_gpu=True)
+    generator, rows = np.random.default_rng(0), batch_size * batches
+    for number, layer in enumerate(network.inputs + network.outputs):
+        if layer.config.tied_data:
+            continue
+        path = str(folder / f"{number}.h5")
+        stream = dataset.data_config.add(layer_name=layer.name, file_pattern=path, dataset_name="rows")
+        with h5py.File(path, "w") as file:
+            if layer.is_input:
+                file["rows"] = generator.integers(256, size=(rows, layer.shape.size), dtype=np.uint8)
+                file["pixel_mean"] = np.full(layer.shape.channels, BYTE_MEAN)
+                file["pixel_std"] = np.full(layer.shape.channels, BYTE_DEVIATION)
+                stream.pixelwise_normalize, stream.mean_file = True, path
+            else:
+                file["rows"] = random_targets(layer, rows, generator)
+    return dataset
+
+
+def random_targets(layer: Layer, rows: int, generator: np.random.Generator) -> np.ndarray:
+    """Class indices, or for any other layer a distribution over its units."""
+    if layer.has_labels:
+        return generator.integers(layer.shape.size, size=rows)
+    return generator.dirichlet(np.ones(layer.shape.size), rows).astype(np.float32)

@@ -1,0 +1,45 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+
+def test_the_figures_follow_from_the_network_and_the_times(project, device_name):
+    result = json.loads(project.run("profile", "net.pbtxt", "--batch-size", 16, "--json", device=device_name))
+    launches, ceilings = result["launches"], result["ceilings"]
+    assert result["batch_size"] == 16 and result["step_us"] > 0
+    assert {"edge 'input:conv'", "edge 'conv:pool'", "layer 'output'"} <= {launch["layer"] for launch in launches}
+    for launch in launches:
+        floor = max(launch["flops"] / ceilings["tflops"] / 1e6, launch["bytes"] / ceilings["gbps"] / 1e3)
+        assert launch["floor_us"] == pytest.approx(floor, rel=0.02, abs=1e-3)
+        assert launch["gbps"] == pytest.approx(launch["bytes"] / launch["us"] / 1e3, rel=0.02, abs=0.01)
+    times = [kernel["us"] for kernel in result["kernels"]]
+    assert times == sorted(times, reverse=True)
+    assert sum(times) == pytest.approx(sum(launch["us"] for launch in launches), rel=0.01)
+    assert sum(kernel["launches"] for kernel in result["kernels"]) == len(launches)
+    assert not Path("runs").exists()
+
+
+def test_a_convolution_counts_its_products_and_operands(project):
+    launches = json.loads(project.run("profile", "net.pbtxt", "train.pbtxt", "--json"))["launches"]
+    own = {launch["kernel"]: launch for launch in launches if launch["layer"] == "edge 'input:conv'"}
+    results, taps = 8 * 4 * 3 * 4, 3 * 3 * 2
+    assert {name: launch["flops"] for name, launch in own.items()} == {
+        "conv_forward": 2 * results * taps,
+        "conv_weight_gradient": 2 * results * taps,
+        "bias_gradient": 0,
+    }
+    assert own["conv_forward"]["bytes"] == 4 * (8 * 60 + 4 * taps + 4 + results)
+
+
+def test_the_tables_show_the_launches_that_fusion_saves(project):
+    fused, apart = (project.run("profile", "net.pbtxt", *flags) for flags in ([], ["--no-fuse"]))
+    assert re.search(r"Layer +Kernel +Time \(us\) +Share +Floor \(us\) +Floor/time +TFLOP/s +GB/s", fused)
+    counts = [int(re.search(r"A step of 128 cases .* Its (\d+) launches", printed)[1]) for printed in (fused, apart)]
+    assert counts[0] < counts[1]
+
+
+def test_a_batch_larger_than_the_data_is_refused(project):
+    printed = project.run("profile", "net.pbtxt", "train.pbtxt", "--batch-size", 50, status=1)
+    assert "train.pbtxt: batch_size is 50, but the data has only 43 rows" in printed
