@@ -12,6 +12,9 @@ NAMES = ["lenet", "resnet20", "vgg-bn"]
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
     model = workloads.read_model(name, arguments.precision)
     model.seed = arguments.seed
+    if arguments.max_iter:
+        model.ClearField("max_epochs")
+        model.max_iter = arguments.max_iter
     if name == "lenet":
         data = workloads.prepared("mnist", arguments.fashion_mnist, scratch)
         workloads.use_data(model.train_dataset, data, "train_full", workloads.WORKLOADS[name].batch_size)
@@ -19,6 +22,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
         model.train_dataset.randomize_gpu = True
     else:
         workloads.use_file(model, workloads.prepared("cifar10", arguments.cifar10, scratch))
+    model.train_dataset.batch_size = arguments.batch_size or model.train_dataset.batch_size
     trainer = workloads.start(model, arguments)
     began = time.perf_counter()
     trainer.train(trainer.model.max_iter)
@@ -35,7 +39,10 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
 
 if __name__ == "__main__":
     parser = workloads.parser_for(__doc__, NAMES)
+    workloads.add_precision(parser)
     parser.add_argument("--fashion-mnist", metavar="FOLDER", help="its IDX files (default: Debian's, or a download)")
     parser.add_argument("--cifar10", metavar="PATH", help="what its prepare.py reads or writes (default: a download)")
+    parser.add_argument("--max-iter", type=workloads.positive, metavar="N", help="overrides the recipe's length")
+    parser.add_argument("--batch-size", type=workloads.positive, metavar="N", help="overrides the recipe's")
     parser.add_argument("--seed", type=int, default=1)
     workloads.report(parser, NAMES, measure)

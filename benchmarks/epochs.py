@@ -7,13 +7,26 @@ the loop and the data cost nothing.
 import argparse
 from pathlib import Path
 
+import h5py
+import numpy as np
 import run
 import workloads
 
 from convnet.data.feed import steps_per_epoch
+from convnet.data.synthetic import BYTE_DEVIATION, BYTE_MEAN
 from convnet.network import Network
 
 NAMES = ["resnet20", "vgg-bn"]
+
+
+def write_random_images(path: Path) -> None:
+    """As many as CIFAR-10 has."""
+    generator = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        for name, rows in (("train", 50_000), ("test", 10_000)):
+            file[name] = generator.integers(256, size=(rows, 3, 32, 32), dtype=np.uint8)
+            file[f"{name}_labels"] = generator.integers(10, size=rows)
+        file["pixel_mean"], file["pixel_std"] = np.full(3, BYTE_MEAN), np.full(3, BYTE_DEVIATION)
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
@@ -21,7 +34,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
     if arguments.cifar10:
         data = workloads.prepared("cifar10", arguments.cifar10, scratch)
     else:
-        workloads.write_random_images(model, data, {"train": 50_000, "test": 10_000})
+        write_random_images(data)
     workloads.use_file(model, data)
     if not arguments.validate:
         model.ClearField("valid_dataset")
@@ -44,6 +57,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
 
 if __name__ == "__main__":
     parser = workloads.parser_for(__doc__, NAMES)
+    workloads.add_precision(parser)
     parser.add_argument(
         "--cifar10", metavar="PATH", help="what its prepare.py reads or writes (default: random images)"
     )

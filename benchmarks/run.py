@@ -24,8 +24,8 @@ def seconds_per_step(trainer: Trainer, steps: int) -> float:
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
-    model, batch_size = workloads.timed_model(name, arguments.precision), workloads.WORKLOADS[name].batch_size
-    stored_bytes = workloads.add_random_data(model, batch_size, scratch / f"{name}.h5")
+    model, batch_size = workloads.bare_model(name, arguments.precision), workloads.batch_size_of(name, arguments)
+    stored_bytes = workloads.add_random_data(model, batch_size, scratch)
     gc.collect()
     pool = get_device(arguments.device).pool
     pool.peak = used_before = pool.used
@@ -47,4 +47,6 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
 
 
 if __name__ == "__main__":
-    workloads.report(workloads.parser_for(__doc__, workloads.WORKLOADS), workloads.WORKLOADS, measure)
+    parser = workloads.parser_for(__doc__, workloads.WORKLOADS, any_model=True)
+    workloads.add_precision(parser)
+    workloads.report(parser, workloads.WORKLOADS, measure)

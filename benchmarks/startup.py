@@ -9,10 +9,10 @@ import workloads
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
-    model = workloads.timed_model(name, arguments.precision)
+    model = workloads.bare_model(name, arguments.precision)
     model.max_iter = model.print_after = 1
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        workloads.add_random_data(model, workloads.WORKLOADS[name].batch_size, Path(folder, "data.h5"))
+        workloads.add_random_data(model, workloads.batch_size_of(name, arguments), Path(folder))
         empty, *warm = (
             workloads.times_of_log_lines(model, arguments, Path(folder), CUDAMAT_CACHE_DIR=f"{folder}/cache")[0]
             for _ in range(1 + arguments.repeats)
@@ -21,6 +21,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
 
 
 if __name__ == "__main__":
-    parser = workloads.parser_for(__doc__, workloads.WORKLOADS)
+    parser = workloads.parser_for(__doc__, workloads.WORKLOADS, any_model=True)
+    workloads.add_precision(parser)
     parser.add_argument("--repeats", type=workloads.positive, default=3, help="warm runs, of which the median counts")
     workloads.report(parser, workloads.WORKLOADS, measure)

@@ -7,18 +7,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import h5py
-import numpy as np
 from google.protobuf import text_format
 
 from convnet.cli import PRECISIONS
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
+from convnet.data.synthetic import random_dataset
 from convnet.errors import ConvnetError
 from convnet.initialization import initialize
 from convnet.network import Network
@@ -50,20 +50,30 @@ WORKLOADS = {
 
 
 def read_model(name: str, precision: str | None = None) -> Config:
-    """With its own recipe."""
-    model = read_config(WORKLOADS[name].model, schema.Model)
+    """A workload or a model file, with its own recipe."""
+    model = read_config(WORKLOADS[name].model if name in WORKLOADS else name, schema.Model)
     if precision:
         model.precision = schema.Model.Precision.Value(precision.upper())
     return model
 
 
-def timed_model(name: str, precision: str | None = None) -> Config:
+def bare_model(name: str, precision: str | None = None, optimizer: Config = TIMED_OPTIMIZER) -> Config:
     """The network alone, with one optimizer for every parameter."""
     own = read_model(name, precision)
     model = schema.Model(name=own.name, seed=own.seed, precision=own.precision, layer=own.layer, edge=own.edge)
-    model.default_weight_optimizer.CopyFrom(TIMED_OPTIMIZER)
-    model.default_bias_optimizer.CopyFrom(TIMED_OPTIMIZER)
+    model.patch_size = own.patch_size
+    for _, message, field, _ in list(schema.set_fields(model)):
+        if field.name.endswith("_optimizer"):
+            message.ClearField(field.name)
+    model.default_weight_optimizer.CopyFrom(optimizer)
+    model.default_bias_optimizer.CopyFrom(optimizer)
     return model
+
+
+def batch_size_of(name: str, arguments: argparse.Namespace) -> int:
+    if not arguments.batch_size and name not in WORKLOADS:
+        raise ConvnetError("a model file needs --batch-size.")
+    return arguments.batch_size or WORKLOADS[name].batch_size
 
 
 def use_data(dataset: Config, path: Path, name: str, batch_size: int) -> None:
@@ -81,27 +91,13 @@ def use_file(model: Config, path: Path) -> None:
             stream.mean_file = str(path)
 
 
-def write_random_images(model: Config, path: Path, rows: Mapping[str, int]) -> None:
-    """So many rows in each dataset, with their labels and statistics."""
-    network, generator = Network(model), np.random.default_rng(0)
-    shape, classes = network.inputs[0].shape, network.outputs[0].shape.size
-    with h5py.File(path, "w") as file:
-        for name, count in rows.items():
-            file[name] = generator.integers(256, size=(count, shape.size), dtype=np.uint8)
-            file[f"{name}_labels"] = generator.integers(classes, size=count)
-        file["pixel_mean"], file["pixel_std"] = np.full(shape.channels, 127.5), np.full(shape.channels, 73.9)
-
-
-def add_random_data(model: Config, batch_size: int, path: Path) -> int:
+def add_random_data(model: Config, batch_size: int, scratch: Path) -> int:
     """Bytes that each step shuffles and normalises, as it would photos. Returns the size of all but one batch."""
-    row_bytes = Network(model).inputs[0].shape.size
-    rows = max(DATA_BYTES // (row_bytes * batch_size), 2) * batch_size
-    write_random_images(model, path, {"train": rows})
-    use_data(model.train_dataset, path, "train", batch_size)
-    model.train_dataset.randomize_gpu = True
-    images = model.train_dataset.data_config[0]
-    images.pixelwise_normalize, images.mean_file = True, str(path)
-    return (rows - batch_size) * row_bytes
+    network = Network(model)
+    batch_bytes = batch_size * sum(layer.shape.size for layer in network.inputs if not layer.config.tied_data)
+    batches = max(DATA_BYTES // batch_bytes, 2)
+    model.train_dataset.CopyFrom(random_dataset(network, batch_size, batches, Path(tempfile.mkdtemp(dir=scratch))))
+    return (batches - 1) * batch_bytes
 
 
 def prepared(example: str, source: str | None, scratch: Path) -> Path:
@@ -126,9 +122,7 @@ def times_of_log_lines(model: Config, arguments: argparse.Namespace, folder: Pat
     """Trains through run_convnet.py. Returns the seconds from its launch to each line of its training log."""
     path = folder / "model.pbtxt"
     path.write_text(text_format.MessageToString(model))
-    command = [sys.executable, str(ROOT / "run_convnet.py"), str(path)]
-    command += ["--deterministic"] * arguments.deterministic + ["--no-fuse"] * arguments.no_fuse
-    command += ["--device", arguments.device] if arguments.device else []
+    command = [sys.executable, str(ROOT / "run_convnet.py"), str(path), *flags_of(arguments)]
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0"} | variables
     began, period, times = time.perf_counter(), model.print_after, []
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True) as process:
@@ -141,15 +135,27 @@ def times_of_log_lines(model: Config, arguments: argparse.Namespace, folder: Pat
     return times
 
 
-def parser_for(description: str | None, names: Collection[str], runs_ours: bool = True) -> argparse.ArgumentParser:
+def parser_for(description: str | None, names: Collection[str], any_model: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(names)} (default: all)")
+    choices = f"any of {', '.join(names)} (default: all){', or a model file' * any_model}"
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=choices)
     parser.add_argument("--device", help="cpu, cuda or cuda:N")
-    if runs_ours:
-        parser.add_argument("--precision", choices=PRECISIONS, help="default: bfloat16")
-        parser.add_argument("--deterministic", action="store_true", help="as for run_convnet.py")
-        parser.add_argument("--no-fuse", action="store_true", help="likewise")
+    parser.add_argument("--deterministic", action="store_true", help="as for run_convnet.py")
+    parser.add_argument("--no-fuse", action="store_true", help="likewise")
+    if any_model:
+        parser.add_argument("--batch-size", type=positive, metavar="N", help="overrides the workload's")
+    parser.set_defaults(any_model=any_model, batch_size=None, precision=None)
     return parser
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precision", choices=PRECISIONS, help="default: the model's, which is bfloat16 in a workload")
+
+
+def flags_of(arguments: argparse.Namespace) -> list[str]:
+    """What a child process needs in order to compile in the same way."""
+    flags = ["--deterministic"] * arguments.deterministic + ["--no-fuse"] * arguments.no_fuse
+    return flags + (["--device", arguments.device] if arguments.device else [])
 
 
 def positive(text: str) -> int:
@@ -166,7 +172,8 @@ def report(
 ) -> None:
     """Prints a JSON line for each result of each chosen workload. `measure` gets a scratch folder, which they share."""
     arguments = parser.parse_intermixed_args()
-    if unknown := [name for name in arguments.workloads if name not in names]:
+    files = [name for name in arguments.workloads if arguments.any_model and Path(name).is_file()]
+    if unknown := [name for name in arguments.workloads if name not in (*names, *files)]:
         parser.error(f"there is no workload '{unknown[0]}'; choose from {', '.join(names)}")
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.workloads or names:

@@ -1,7 +1,6 @@
 import gzip
 import hashlib
 import importlib.util
-import json
 import re
 import shutil
 import subprocess
@@ -37,12 +36,6 @@ def test_the_demo_reaches_97_percent_and_writes_features(tmp_path, device_name):
     assert features["hidden"].shape == (360, 128)
     assert accuracy >= 0.97
     assert float(re.findall(r"valid .* accuracy ([\d.]+)%", printed)[-1]) == pytest.approx(100 * accuracy, abs=0.3)
-
-
-def test_the_benchmark_prints_its_figures(device_name):
-    result = json.loads(python(ROOT / "benchmarks" / "run.py", "lenet", "--device", device_name))
-    assert result["workload"] == "lenet"
-    assert min(result["ms"], result["first_step_s"], result["peak_mib"]) > 0
 
 
 @pytest.fixture

@@ -1,0 +1,166 @@
+"""Times a training step of each workload here and in PyTorch, on the same device. Prints a JSON line for each mode.
+
+The mode `convnet` is run.py. On a GPU, PyTorch has bfloat16 autocast, channels-last tensors, cuDNN's autotuning, fused
+SGD and its batch in place. `graph` replays its whole step as one CUDA graph, `compiled` adds torch.compile, and
+`autotuned` that with max-autotune. On the CPU it runs `eager` in float32, in the faster of its two memory formats.
+"""
+
+import argparse
+import gc
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import run
+import workloads
+from torch_network import TorchNetwork, torch
+
+from convnet.data.synthetic import random_targets
+from convnet.errors import ConvnetError
+from convnet.network import Network
+
+MODES = ("convnet", "eager", "graph", "compiled", "autotuned")
+
+
+def make_step(
+    network: Network, batch_size: int, device: torch.device, mode: str, layout: torch.memory_format
+) -> Callable[[], torch.Tensor]:
+    on_gpu, rule, generator = device.type == "cuda", workloads.TIMED_OPTIMIZER, np.random.default_rng(0)
+    module = TorchNetwork(network).to(device, memory_format=layout)
+    shapes = [(batch_size, layer.shape.channels, *layer.shape[:2]) for layer in network.inputs]
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    inputs = [torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=layout) for shape in shapes]
+    targets = [torch.from_numpy(random_targets(layer, batch_size, generator)).to(device) for layer in network.outputs]
+    learning = [tensor for tensor in module.parameters() if tensor.requires_grad]
+    optimizer = torch.optim.SGD(learning, rule.epsilon, rule.final_momentum, weight_decay=rule.l2_decay, fused=True)
+
+    def objective() -> torch.Tensor:
+        with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+            return module.objective(module(inputs, targets))
+
+    if mode in ("compiled", "autotuned"):
+        objective = torch.compile(objective, mode="max-autotune-no-cudagraphs" if mode == "autotuned" else None)
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = objective()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def median_ms(step: Callable[[], object], wait: Callable[[], None]) -> float:
+    """Sampled as run.py samples."""
+
+    def mean_of(steps: int) -> float:
+        wait()
+        began = time.perf_counter()
+        for _ in range(steps):
+            step()
+        wait()
+        return (time.perf_counter() - began) / steps
+
+    steps = math.ceil(run.SAMPLE_SECONDS / mean_of(2))
+    return round(1e3 * statistics.median(mean_of(steps) for _ in range(run.SAMPLES)), 4)
+
+
+def time_on_gpu(network: Network, batch_size: int, device: torch.device, mode: str) -> workloads.Figures:
+    used_before, began = torch.cuda.memory_allocated(), time.perf_counter()
+    with torch.cuda.stream(torch.cuda.Stream()):  # what is captured later must first run off the default stream
+        step = make_step(network, batch_size, device, mode, torch.channels_last)
+        step()
+        torch.cuda.synchronize()
+        first_step = time.perf_counter() - began
+        torch.cuda.reset_peak_memory_stats()  # autotuning's workspaces do not count
+        for _ in range(2):
+            step()
+        peak = torch.cuda.max_memory_allocated() - used_before
+    torch.cuda.synchronize()
+    if mode != "eager":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+    return {
+        "ms": median_ms(step if mode == "eager" else graph.replay, torch.cuda.synchronize),
+        "first_step_s": round(first_step, 2),
+        "peak_mib": math.ceil(peak / 2**20),
+        "device": f"cuda:{torch.cuda.current_device()} ({torch.cuda.get_device_name()})",
+        "precision": "bfloat16",
+    }
+
+
+def time_on_cpu(network: Network, batch_size: int, device: torch.device, mode: str) -> workloads.Figures:
+    results = []
+    for layout in (torch.contiguous_format, torch.channels_last):
+        began = time.perf_counter()
+        step = make_step(network, batch_size, device, mode, layout)
+        step()
+        first_step = round(time.perf_counter() - began, 2)
+        results.append((median_ms(step, lambda: None), first_step, str(layout).removeprefix("torch.")))
+    figures: workloads.Figures = dict(zip(("ms", "first_step_s", "memory_format"), min(results), strict=True))
+    return figures | {"device": "cpu", "precision": "float32", "threads": torch.get_num_threads()}
+
+
+def time_ours(name: str, arguments: argparse.Namespace) -> workloads.Figures:
+    """In a process of its own, which shares no libraries or threads with PyTorch."""
+    command = [sys.executable, run.__file__, name, *workloads.flags_of(arguments), "--precision=bfloat16"]
+    command.append(f"--batch-size={workloads.batch_size_of(name, arguments)}")
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(arguments.threads))
+    child = subprocess.run(command, env=os.environ | threads, stdout=subprocess.PIPE)
+    if child.returncode:
+        sys.exit(child.returncode)
+    return json.loads(child.stdout)
+
+
+def choose_device(name: str | None) -> torch.device:
+    name = name or os.environ.get("CUDAMAT_DEVICE") or ("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in (choices := ["cpu", *["cuda"] * bool(gpus), *gpus]):
+        raise ConvnetError(f"this PyTorch has no device '{name}'; choose from {', '.join(choices)}.")
+    if name in gpus:
+        torch.cuda.set_device(name)
+    return torch.device(name)
+
+
+def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator[workloads.Figures]:
+    device, network = choose_device(arguments.device), Network(workloads.bare_model(name))
+    arguments.device, on_gpu = str(device), device.type == "cuda"
+    modes = arguments.modes or (MODES[:4] if on_gpu else MODES[:2])
+    if "graph" in modes and not on_gpu:
+        raise ConvnetError("the mode 'graph' needs a GPU.")
+    torch.set_num_threads(arguments.threads)
+    torch.backends.cudnn.benchmark = True
+    for mode in modes:
+        if mode == "convnet":
+            yield {"mode": mode, **time_ours(name, arguments)}
+            continue
+        time_step = time_on_gpu if on_gpu else time_on_cpu
+        figures = time_step(network, workloads.batch_size_of(name, arguments), device, mode)
+        yield {"mode": mode, **figures, "torch": torch.__version__}
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def list_of_modes(text: str) -> list[str]:
+    if not set(modes := text.split(",")) <= set(MODES):
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(MODES)}, with commas between them")
+    return modes
+
+
+if __name__ == "__main__":
+    parser = workloads.parser_for(__doc__, workloads.WORKLOADS, any_model=True)
+    parser.add_argument("--modes", type=list_of_modes, help="default: all but autotuned; on the CPU, convnet,eager")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    parser.add_argument(
+        "--threads", type=workloads.positive, default=cores, help="for both sides (default: every core)"
+    )
+    workloads.report(parser, workloads.WORKLOADS, measure)

@@ -1,0 +1,95 @@
+"""The benchmark scripts, on small batches. Those that compare with PyTorch skip without it."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from convnet.builder import Builder
+
+BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
+
+
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}: the benchmarks extra")
+
+
+def launch(script, *arguments):
+    return subprocess.run([sys.executable, BENCHMARKS / script, *map(str, arguments)], capture_output=True, text=True)
+
+
+def figures_of(script, *arguments):
+    process = launch(script, *arguments)
+    assert process.returncode == 0, process.stderr
+    return [json.loads(line) for line in process.stdout.splitlines()]
+
+
+@pytest.fixture
+def one_batch_of_cifar(tmp_path, rng):
+    """Each class has a colour of its own."""
+    path, colours = tmp_path / "cifar10.h5", rng.integers(200, size=(10, 3, 1, 1))
+    with h5py.File(path, "w") as file:
+        for split in ("train", "test"):
+            file[f"{split}_labels"] = labels = rng.integers(10, size=256)
+            file[split] = (colours[labels] + rng.integers(50, size=(256, 3, 32, 32))).astype(np.uint8)
+        file["pixel_mean"], file["pixel_std"] = [125.0] * 3, [60.0] * 3
+    return path
+
+
+def test_run_prints_a_line_for_each_workload(device_name):
+    results = figures_of("run.py", "lenet", "resnet20", "--batch-size", 4, "--device", device_name)
+    assert [result["workload"] for result in results] == ["lenet", "resnet20"]
+    assert all(min(result["ms"], result["first_step_s"], result["peak_mib"]) > 0 for result in results)
+
+
+def test_startup_times_both_states_of_the_cache(device_name):
+    (result,) = figures_of("startup.py", "lenet", "--repeats", 1, "--device", device_name)
+    assert min(result["empty_cache_s"], result["warm_cache_s"]) > 0
+
+
+def test_resnet20_learns_by_its_recipe(one_batch_of_cifar, device_name):
+    flags = "--cifar10", one_batch_of_cifar, "--max-iter", 120, "--batch-size", 16, "--device", device_name
+    (result,) = figures_of("converge.py", "resnet20", *flags)
+    assert result["steps"] == 120
+    assert result["accuracy"] > 0.4  # chance is 0.1
+
+
+def test_epochs_are_timed_against_the_bare_step(one_batch_of_cifar):
+    (result,) = figures_of("epochs.py", "resnet20", "--cifar10", one_batch_of_cifar, "--epochs", 2, "--device", "cpu")
+    assert result["ms"] == pytest.approx(1e3 * result["epoch_s"], rel=0.01)
+    assert result["share_of_bare_rate"] == pytest.approx(result["bare_ms"] / result["ms"], rel=0.02)
+
+
+def test_an_unknown_workload_is_refused_with_the_choices():
+    process = launch("run.py", "resnet18")
+    assert process.returncode == 2
+    assert "there is no workload 'resnet18'; choose from lenet, resnet20" in process.stderr
+
+
+@needs("torch")
+def test_gradients_agree_with_pytorch(tmp_path, device_name):
+    net, halves = Builder("net"), [{"name": "low", "num_channels": 3}, {"name": "high", "num_channels": 5}]
+    x = net.input("input", 3, 11, 9)
+    x = net.conv("stem", x, 0, 3, padding=1, batch_normalize=True, activation="relu", layer_slice=halves)
+    y = net.conv("wide", x, 8, 3, padding=2, dilation=2, groups=2, batch_normalize=True, bn_form="ORIGINAL")
+    z = net.conv("part", x, 4, 2, source_slice="low", padding_bottom=1, padding_right=1, activation="gelu")
+    x = net.concat("both", [net.add("sum", [y, x], activation="leaky_relu"), z])
+    x = net.average_pool("mean", net.max_pool("max", x, 2, ceil_mode=True), 3, stride=2, padding=1)
+    x = net.fc("hidden", x, 16, batch_normalize=True, activation="tanh")
+    net.fc("output", x, 5, activation="softmax", label_smoothing=0.1)
+    net.write(tmp_path / "net.pbtxt")
+    (result,) = figures_of("agreement.py", tmp_path / "net.pbtxt", "--batch-size", 8, "--device", device_name)
+    assert result["tensors"] == 13
+    assert max(result["float32"]["loss"]["ours"], result["float32"]["worst"]["ours"]) < 2e-5
+
+
+@needs("torch")
+def test_the_peer_is_timed_beside_us():
+    results = figures_of("peer.py", "lenet", "--batch-size", 4, "--device", "cpu")
+    assert [result["mode"] for result in results] == ["convnet", "eager"]
+    assert all(result["ms"] > 0 and result["device"] == "cpu" for result in results)
