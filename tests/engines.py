@@ -54,13 +54,19 @@ def run(launches):
     Program(launches)()
 
 
-def assert_matches(buffer, expected, noise=2e-5):
-    """Right but for one rounding to the buffer's type, and `noise` of the typical value. Padding must be zero."""
+def assert_matches(buffer, expected, noise=2e-5, rounded=None):
+    """Right but for one rounding to the buffer's type, and `noise` of the typical value. Padding must be zero.
+
+    `rounded` is a term of `expected` that may have been rounded on its own too.
+    """
     whole = buffer.view((*buffer.shape[:-1], buffer.pitch)).download()
     actual, padding = np.split(whole, [buffer.shape[-1]], axis=-1)
     typical = np.sqrt(np.mean(np.square(expected)))
     assert actual.shape == expected.shape
     assert np.isfinite(expected).all()
+    if rounded is not None:
+        allowed = 1.01 * ROUNDING[buffer.dtype] * np.abs(rounded)
+        actual = actual - np.clip(actual - expected, -allowed, allowed)
     np.testing.assert_allclose(
         actual, expected, rtol=1.01 * ROUNDING[buffer.dtype] + noise, atol=noise * typical + 1e-7
     )

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
 
 class Geometry(NamedTuple):
@@ -72,6 +73,12 @@ def pool(x, window, average):
     return np.nanmean(_windows(x, window, np.nan), 0) if average else _windows(x, window, -np.inf).max(0)
 
 
+def padded_average(x, window):
+    """The padding counts as zeros, but what a last window hangs over that does not count."""
+    padded = _pad(x, window, 0.0, np.nan)
+    return np.nanmean([padded[met] for _, _, met in _taps(x.shape, window)], 0)
+
+
 def pool_gradient(x, dy, window, average, first_only=False):
     values = _windows(x, window, np.nan)
     if average:
@@ -118,3 +125,21 @@ def softmax(x):
 
 def logistic(x):
     return 1 / (1 + np.exp(-x))
+
+
+def standardise(x, epsilon):
+    return (x - x.mean((0, 1, 2))) / np.sqrt(x.var((0, 1, 2)) + epsilon)
+
+
+def activate(name, x, slope=0.0):
+    return {
+        "LINEAR": lambda: x,
+        "LOGISTIC": lambda: logistic(x),
+        "RELU": lambda: np.maximum(x, 0),
+        "LEAKY_RELU": lambda: np.where(x > 0, x, slope * x),
+        "RELU6": lambda: np.clip(x, 0, 6),
+        "TANH": lambda: np.tanh(x),
+        "GELU": lambda: x * ndtr(x),
+        "SILU": lambda: x * logistic(x),
+        "SOFTMAX": lambda: softmax(x),
+    }[name.replace("RECTIFIED_LINEAR", "RELU")]()

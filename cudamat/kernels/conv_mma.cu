@@ -2,11 +2,12 @@
 // The block's warps form a grid WARPS_ACROSS wide.
 #include "conv_pipeline.cuh"
 #include "fragments.cuh"
+#include "mma.cuh"
 
 constexpr int WARP_ROWS = BM / (THREADS / 32 / WARPS_ACROSS), WARP_COLUMNS = BN / WARPS_ACROSS;
 constexpr int MMA_DEPTH = 32 / sizeof(In);
 
-// 16 rows or columns by MMA_DEPTH. Register i has the half i % 2 of the 16, and the half i / 2 of the depth.
+// 16 rows or columns by MMA_DEPTH.
 template <class Source> inline void load_fragment(const Source& panel, int first, int depth, u32 (&fragment)[4]) {
   const int lane = threadIdx.x % 32;
   if constexpr (sizeof(In) == 4) {
@@ -16,29 +17,15 @@ template <class Source> inline void load_fragment(const Source& panel, int first
       asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment[i]) : "f"(value));
     }
   } else if constexpr (Source::TRANSPOSED) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-                 : "r"(shared_address(panel.at(first + lane / 8 % 2 * 8, depth + lane / 16 * 8 + lane % 8))));
+    load_matrices<true>(shared_address(panel.at(first + lane / 8 % 2 * 8, depth + lane / 16 * 8 + lane % 8)), fragment);
   } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-                 : "r"(shared_address(panel.at(first + lane % 16, depth + lane / 16 * 8))));
+    load_matrices<false>(shared_address(panel.at(first + lane % 16, depth + lane / 16 * 8)), fragment);
   }
-}
-
-inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(SHAPE, TYPE)                                                                                       \
-  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}," \
-      " {%0, %1, %2, %3};"                                                                                     \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (is_same<In, float>) MMA("m16n8k8", "tf32");
-  if constexpr (is_same<In, bf16>) MMA("m16n8k16", "bf16");
-  if constexpr (is_same<In, f16>) MMA("m16n8k16", "f16");
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void conv_mma(const In* image, const In* other,
                                                                const Epilogue epilogue) {
+  await_earlier_kernels();
   const BlockTile tile(blockIdx.x);
   const int warp = threadIdx.x / 32, row = warp / WARPS_ACROSS * WARP_ROWS, column = warp % WARPS_ACROSS * WARP_COLUMNS;
   float sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};
@@ -53,10 +40,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void conv_mma(const In* image, 
         u32 b[4];
         load_fragment(stage.b, column + 16 * j, depth, b);
 #pragma unroll
-        for (int i = 0; i < WARP_ROWS / 16; ++i) {
-          mma(sums[i] + 8 * j, a[i], b[0], b[2]);
-          mma(sums[i] + 8 * j + 4, a[i], b[1], b[3]);
-        }
+        for (int i = 0; i < WARP_ROWS / 16; ++i) multiply_fragments(sums[i] + 8 * j, a[i], b);
       }
     }
   });

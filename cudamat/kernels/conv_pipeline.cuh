@@ -4,6 +4,7 @@
 #include "conv_product.cuh"
 
 constexpr int DEPTH = MODE == WEIGHT_GRADIENT ? POINTS : TAPS * C;
+constexpr bool THROUGH_L1 = C < 32;  // neighbouring windows of a thin image share cache lines
 using BlockTile = Tile<COLUMNS, ceil_div(DEPTH, BK)>;
 
 // SIZE x BK elements of an operand, in the order they have in memory. Lines are padded to spread them over the banks.
@@ -22,37 +23,6 @@ struct Stage {
 };
 static_assert(sizeof(Stage) * STAGES == SHARED_BYTES);
 
-// An operand's element, or a zero where `exists` is false.
-struct Source { i64 offset; bool exists; };
-
-template <int V> inline void copy_async(In* to, const In* operand, Source source) {
-  constexpr int BYTES = V * sizeof(In);
-#if __CUDA_ARCH__ >= 800
-  const In* from = source.exists ? operand + source.offset : operand;
-  const int size = source.exists ? BYTES : 0;
-  // Neighbouring windows of a thin image share cache lines, so those go through L1.
-  if constexpr (BYTES == 16 && C >= 32)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES),
-                 "r"(size));
-#else
-  *reinterpret_cast<Vector<In, V>*>(to) = source.exists ? load<V>(operand + source.offset) : Vector<In, V>{};
-#endif
-}
-
-inline void commit_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-template <int STILL_PENDING> inline void await_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
-#endif
-}
-
 // Fills a panel from `source(line, position)`, in vectors that do not straddle a run of RUN contiguous elements.
 // A thread keeps one position for all its lines, so that what follows from the position is computed once.
 template <int RUN, class Destination, class Locate>
@@ -65,7 +35,8 @@ inline void fill(Destination& panel, const In* operand, int first_line, int firs
   for (int i = 0; i < ceil_div(Destination::LINES, DOWN); ++i) {
     const int line = own_line + i * DOWN;
     if ((i + 1) * DOWN <= Destination::LINES || line < Destination::LINES)
-      copy_async<V>(&panel.lines[line][position], operand, source(first_line + line, first_position + position));
+      copy_async<V, THROUGH_L1>(&panel.lines[line][position], operand,
+                                source(first_line + line, first_position + position));
   }
 }
 
@@ -77,16 +48,6 @@ inline Source patch_element(u32 point, u32 index) {
   const bool inside = (ROWS_INSIDE || u32(corner.y + dy) < H) & (COLUMNS_INSIDE || u32(corner.x + dx) < W);
   const u32 pixel = (u32(corner.image) * H + corner.y) * W + corner.x + (dy * W + dx);
   return {i64(pixel) * C + index % C, bool(inside & (point < POINTS) & (index < TAPS * C))};
-}
-
-template <int LINES, int LENGTH> inline Source matrix_element(u32 line, u32 position) {
-  return {i64(line) * LENGTH + position, bool((line < LINES) & (position < LENGTH))};
-}
-
-inline Source mirrored_filter_element(u32 index, u32 column) {
-  const u32 filter = index % C;
-  return {(i64(filter) * FILTER_TAPS + filter_tap(index / C)) * COLUMNS + column,
-          bool((index < DEPTH) & (filter < FILTERS) & (column < COLUMNS))};
 }
 
 inline void fill_stage(Stage& stage, const In* image, const In* other, const BlockTile& tile, int depth) {

@@ -12,6 +12,7 @@
 // A block multiplies BM x BN tiles. With SPLITS > 1 the depth is shared out, and each share writes ROWS rows of its
 // own.
 #pragma once
+#include "async_copy.cuh"
 #include "placement.cuh"
 
 enum Mode { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT };  // as in ops/conv_product.py
@@ -27,6 +28,13 @@ inline Corner window_corner(u32 point) {
 }
 
 inline int filter_tap(u32 tap) { return FIRST_TAP + int(tap / S) * TAP_STEP_Y + int(tap % S) * TAP_STEP_X; }
+
+// Of an input gradient's other operand, at `index` through the depth.
+inline Source mirrored_filter_element(u32 index, u32 column) {
+  const u32 filter = index % C;
+  return {(i64(filter) * FILTER_TAPS + filter_tap(index / C)) * COLUMNS + column,
+          bool((index < TAPS * C) & (filter < FILTERS) & (column < COLUMNS))};
+}
 
 // A tile's position, and its share [first, last) of STEPS steps through the depth. No share is empty.
 template <int TILE_COLUMNS, int STEPS> struct Tile {

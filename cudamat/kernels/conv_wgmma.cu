@@ -1,16 +1,19 @@
 // Convolution on Hopper, in 16-bit floats. One thread feeds a ring of STAGES stages through the copy engine, while
 // GROUPS warpgroups multiply. Blocks stay for many tiles, so the next tile's operands arrive during the epilogue.
+// With WRITERS, so many more warpgroups run the epilogue, and the next tile's products do not wait for it either.
 //
 // Channels go in slabs of 64, and a short last slab arrives padded with zeros. Where every window is one pixel
 // (POINTWISE), the image is read as a plain matrix.
 #include "fragments.cuh"
 #include "hopper.cuh"
+#include "staging.cuh"
 
 constexpr int SLABS = ceil_div(C, LINE), STRIPS = BM / 64 / GROUPS;
 constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
 constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
 constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || SLABS > 1 ? LINE : C;  // the rest of a step is all zeros
-static_assert(STAGES * (STAGE_BYTES + 16) == SHARED_BYTES);
+constexpr int RING_BYTES = STAGES * (STAGE_BYTES + 16);
+static_assert(RING_BYTES + (WRITERS ? sizeof(StagedTile) : 0) == SHARED_BYTES);
 static_assert(MODE != WEIGHT_GRADIENT || BN % LINE == 0);
 
 using BlockTile = Choice<MODE == WEIGHT_GRADIENT, Tile<TAPS * SLABS * LINE, ceil_div(POINTS, LINE)>,
@@ -77,7 +80,7 @@ inline int product_column(u32 column) {
   return channel < C ? tap * C + channel : COLUMNS;
 }
 
-inline void consume(Ring ring, const Epilogue& epilogue) {
+inline void consume(Ring ring, StagedTile& staged, const Epilogue& epilogue) {
   const int first_strip = threadIdx.x / 128 * STRIPS;
   const bool is_leader = threadIdx.x % 128 == 0;
   float sums[STRIPS][BN / 2];
@@ -104,17 +107,33 @@ inline void consume(Ring ring, const Epilogue& epilogue) {
     }
     await_products<0>();
     if (is_leader) arrive(previous);
+    if (WRITERS && number != blockIdx.x) meet<DRAINED, STAGING_THREADS>();
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
+      const int row = (first_strip + strip) * 64 + threadIdx.x / 32 % 4 * 16;
       pin(sums[strip]);
-      write_strip<BN>(epilogue, sums[strip], tile.row + (first_strip + strip) * 64 + threadIdx.x / 32 % 4 * 16,
-                      tile.split, [&](int offset) { return product_column(tile.column + offset); });
+      if constexpr (WRITERS > 0) staged.put(sums[strip], row);
+      else write_strip<BN>(epilogue, sums[strip], tile.row + row, tile.split,
+                           [&](int offset) { return product_column(tile.column + offset); });
     }
+    if constexpr (WRITERS > 0) pass<STAGED, STAGING_THREADS>();
   }
 }
 
-extern "C" __global__ __launch_bounds__(128 * GROUPS + 32, RESIDENT_BLOCKS) void conv_wgmma(
-    const __grid_constant__ TensorMap image, const __grid_constant__ TensorMap other, const Epilogue epilogue) {
+// Where the feeding thread has a whole warpgroup, the roles share out the block's registers by their needs.
+constexpr bool TRADES_REGISTERS = THREADS % 128 == 0;
+constexpr int EQUAL_SHARE = 65536 / THREADS / 8 * 8, FEEDING = THREADS > 512 ? 32 : 40;
+constexpr int MULTIPLYING = !WRITERS ? 232 : THREADS > 512 ? 96 : 168;
+constexpr int WRITING = (THREADS / 128 * EQUAL_SHARE - FEEDING - GROUPS * MULTIPLYING) / larger(WRITERS, 1) / 8 * 8;
+static_assert(!TRADES_REGISTERS || (WRITING >= 0 && RESIDENT_BLOCKS == 1 && THREADS == 128 * (GROUPS + WRITERS + 1)));
+
+template <int REGISTERS> inline void take_role() {
+  if constexpr (TRADES_REGISTERS) change_registers<EQUAL_SHARE, REGISTERS>();
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_wgmma(
+    const __grid_constant__ TensorMap image, const __grid_constant__ TensorMap other, const Epilogue epilogue,
+    const ChannelSums sums) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
   if (threadIdx.x < STAGES) {
@@ -122,7 +141,19 @@ extern "C" __global__ __launch_bounds__(128 * GROUPS + 32, RESIDENT_BLOCKS) void
     init_barrier(own.full(), 1), init_barrier(own.empty(), GROUPS);
     publish_barriers();
   }
+  constexpr int FEEDER = 128 * (GROUPS + WRITERS);
+  if (threadIdx.x == FEEDER) prefetch(image), prefetch(other);
   __syncthreads();
-  if (threadIdx.x < 128 * GROUPS) consume(ring, epilogue);
-  else if (threadIdx.x == 128 * GROUPS) produce(ring, image, other);
+  await_earlier_kernels();
+  StagedTile& staged = *reinterpret_cast<StagedTile*>(shared + RING_BYTES);
+  if (threadIdx.x < 128 * GROUPS) {
+    take_role<MULTIPLYING>();
+    consume(ring, staged, epilogue);
+  } else if (threadIdx.x >= FEEDER) {
+    take_role<FEEDING>();
+    if (threadIdx.x == FEEDER) produce(ring, image, other);
+  } else if constexpr (WRITERS > 0) {
+    take_role<WRITING>();
+    write_staged_tiles<BlockTile>(staged, reinterpret_cast<float*>(shared), epilogue, sums);
+  }
 }

@@ -26,8 +26,8 @@ struct Epilogue {
     return operands;
   }
 
-  // Leaves the results in `values` too.
-  template <int V> void write(int pixel, int channel, float (&values)[V], const Operands<V>& operands) const {
+  // Returns what it wrote, and leaves the same in `values` before rounding.
+  template <int V> Vector<Out, V> write(int pixel, int channel, float (&values)[V], const Operands<V>& operands) const {
     static_assert(OUT_PITCH % V == 0 && (V == 4 || V == 8));
     Vector<float, V> biases;
     if constexpr (BIAS_PIXELS > 0)
@@ -50,7 +50,9 @@ struct Epilogue {
       else value = through_activation(GATE, value, operands.gate[i], GATE_KEPT, GATE_SLOPE);
       values[i] = OUT_CHANNELS == OUT_PITCH || channel + i < OUT_CHANNELS ? value : 0;
     }
-    store<V>(out + i64(pixel) * OUT_PITCH + channel, values);
+    const auto rounded = pack<Out>(values);
+    *reinterpret_cast<Vector<Out, V>*>(out + i64(pixel) * OUT_PITCH + channel) = rounded;
+    return rounded;
   }
 
   template <int V> void write(int pixel, int channel, float (&values)[V]) const {

@@ -19,6 +19,22 @@ inline void await(u32 barrier, u32 parity) {
                ::"r"(barrier), "r"(parity) : "memory");
 }
 
+// Barriers among THREADS threads, numbered from 1. Threads that only `pass` do not wait for the others.
+template <int NUMBER, int THREADS> inline void meet() {
+  asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory");
+}
+template <int NUMBER, int THREADS> inline void pass() {
+  asm volatile("bar.arrive %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory");
+}
+
+// A warpgroup that started with FROM registers for each thread gives some up, or waits for those that others gave up.
+template <int FROM, int TO> inline void change_registers() {
+  if constexpr (TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(TO));
+  if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TO));
+}
+
+inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
 // Copies count their bytes towards `barrier`. Whatever lies outside the tensor arrives as zeros.
 inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"

@@ -140,7 +140,7 @@ def _settle(
         check_images("batch norm", vector, (1, 1, 1, channels), FLOAT32)
     if not table.device.is_gpu:
         return [HostLaunch(loops.settle_channels, (how, x, dy, inputs, outputs), outputs)]
-    summing = [_channel_sums(x, dy)] if x and not parts else []
+    summing = [channel_sums(x, dy)] if x and not parts else []
     parts, pivots = (summing[0].writes[0], x) if summing else (parts, None)
     count = parts.shape[0] if parts else 0
     threads = min(max(1 << (count // 2).bit_length(), 32), 1024)
@@ -159,7 +159,8 @@ def _settle(
     return [*summing, KernelLaunch(kernel, table.pitch // 4, threads, (parts, first_pixel, inputs, outputs), outputs)]
 
 
-def _channel_sums(x: Buffer, dy: Buffer | None) -> Launch:
+def channel_sums(x: Buffer, dy: Buffer | None) -> Launch:
+    """On a GPU, the sums that no other kernel took. It writes their parts."""
     gpu, vector = x.device, vector_width(x, dy or x)
     assert isinstance(gpu, Gpu)
     across, down, columns = _block(x.pitch // vector, 16)

@@ -7,7 +7,7 @@ the i-th run of filters sees only the i-th run of channels. `tf32` lets float32 
 import itertools
 
 from cudamat.cpu import loops
-from cudamat.ops.conv_launch import multiply
+from cudamat.ops.conv_choice import multiply
 from cudamat.ops.conv_product import Mode, Patches, Product, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import Window, ceil_div, check_images, pixels_of

@@ -1,47 +1,45 @@
-"""Turns a convolution's product into launches of one tier's kernel."""
+"""Turns a convolution's product and its tiling into launches of one tier's kernel."""
 
-from cudamat.ops.conv_product import Mode, Product
-from cudamat.ops.conv_tiling import MMA_TILES, SLAB, Tiling, choose_tiling
-from cudamat.ops.sums import sum_parts
+from cudamat.ops.conv_product import Lowered, Mode, Product
+from cudamat.ops.conv_tiling import MMA_TILES, SLAB, Tiling
+from cudamat.ops.sums import Summing, sum_parts
 from cudamat.runtime.gpu import Gpu, Tier
 from cudamat.runtime.kernel import Constant, specialise
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.tensor_map import TensorMap
 
 
-def multiply(product: Product, tf32: bool) -> list[Launch]:
-    gpu = product.other.device
-    assert isinstance(gpu, Gpu)
-    tiling = choose_tiling(gpu, product, tf32)
-    if tiling.splits == 1:
-        return [_launch(gpu, product, tiling)]
-    parts = product.target.in_parts(tiling.splits)
-    return [_launch(gpu, product._replace(target=parts), tiling), *sum_parts(parts.out, tiling.splits, product.target)]
+def lower(gpu: Gpu, product: Product, tiling: Tiling) -> Lowered:
+    target = product.target
+    if tiling.splits > 1:
+        parts = target.in_parts(tiling.splits)
+        launch = _launch(gpu, product._replace(target=parts), tiling, Summing())
+        return Lowered([launch, *sum_parts(parts.out, tiling.splits, target)])
+    count = tiling.blocks(gpu, product) // tiling.across(product)
+    sums = target.summing(count) if tiling.takes_sums(gpu, product) else Summing()
+    return Lowered([_launch(gpu, product, tiling, sums)], sums.parts)
 
 
-def _launch(gpu: Gpu, product: Product, tiling: Tiling) -> Launch:
-    blocks = tiling.extent(product)[0] * tiling.splits
+def _launch(gpu: Gpu, product: Product, tiling: Tiling, sums: Summing) -> Launch:
     constants: dict[str, Constant] = {
         "BM": tiling.rows,
         "BN": tiling.columns,
         "STAGES": tiling.stages,
         "SPLITS": tiling.splits,
+        "THREADS": tiling.threads,
     }
-    operands: tuple[object, object] = product.patches.image, product.other
+    arguments: tuple[object, ...] = product.patches.image, product.other, product.target.argument()
     if tiling.tier is Tier.WGMMA:
-        groups = min(tiling.rows // 64, 2)
-        threads, blocks = 128 * groups + 32, min(blocks, tiling.resident * gpu.chip.multiprocessors)
-        constants |= {"GROUPS": groups, "RESIDENT_BLOCKS": tiling.resident, "POINTWISE": product.patches.is_pointwise}
-        operands = _image_map(product, tiling), _other_map(product, tiling)
+        constants |= {"GROUPS": tiling.groups, "WRITERS": tiling.writers, "RESIDENT_BLOCKS": tiling.resident}
+        constants |= {"POINTWISE": product.patches.is_pointwise, "SUMMED": sums.summed}
+        arguments = _image_map(product, tiling), _other_map(product, tiling), arguments[2], sums.argument()
     else:
-        threads = 128 if tiling.tier is Tier.MMA else 256
-        constants |= {"BK": tiling.depth, "THREADS": threads}
+        constants["BK"] = tiling.depth
         if tiling.tier is Tier.MMA:
             constants["WARPS_ACROSS"] = MMA_TILES[tiling.rows, tiling.columns]
-    kernel = specialise(
-        f"conv_{tiling.tier.value}", tiling.stages * tiling.stage_bytes, **constants, **product.constants()
-    )
-    return KernelLaunch(kernel, blocks, threads, (*operands, product.target.argument()), [product.target.out])
+    kernel = specialise(f"conv_{tiling.tier.value}", tiling.shared_bytes, **constants, **product.constants())
+    blocks = tiling.blocks(gpu, product)
+    return KernelLaunch(kernel, blocks, tiling.threads, arguments, [product.target.out, sums.parts])
 
 
 def _image_map(product: Product, tiling: Tiling) -> TensorMap:

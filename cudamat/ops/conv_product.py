@@ -1,10 +1,12 @@
 """A convolution or one of its gradients, described as the matrix product of `conv_product.cuh`."""
 
+import math
 from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.ops.sums import Target
 from cudamat.runtime.kernel import Constant
+from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 from cudamat.runtime.tensor_map import Traversal
 
@@ -56,6 +58,13 @@ class Taps(NamedTuple):
     step_x: int = 0
 
 
+class Lowered(NamedTuple):
+    """A product's launches, and the parts of its channel sums if they take those."""
+
+    launches: list[Launch]
+    parts: Buffer | None = None
+
+
 class Product(NamedTuple):
     """`other` is the filters or, for a weight gradient, the output's gradient."""
 
@@ -64,6 +73,15 @@ class Product(NamedTuple):
     other: Buffer
     target: Target
     filter_taps: Taps = Taps()
+
+    @property
+    def flops(self) -> int:
+        """Two for each multiply-add, less those of padding channels."""
+        patches, out = self.patches, self.target.out
+        if self.mode is Mode.WEIGHT_GRADIENT:
+            return 2 * patches.points * math.prod(out.shape)
+        columns = self.target.columns // out.pitch * out.shape[-1]
+        return 2 * patches.points * patches.taps * patches.image.shape[3] * columns
 
     def constants(self) -> dict[str, Constant]:
         image, grid, size, stride, origin, dilation = self.patches

@@ -1,4 +1,4 @@
-"""Chooses a convolution's tier, tile and split, by an estimate of its time in clock cycles."""
+"""A convolution's tiers, tiles and splits, and an estimate of the time that each takes, in clock cycles."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -28,17 +28,17 @@ class Costs(NamedTuple):
     products: int
     loaded_bytes: int
     written: int
-    summed_bytes: int
     step_wait: int
     tile_wait: int
 
 
 COSTS = {
-    Tier.WGMMA: Costs(1800, 50, 10, 25, 200, 1400),
-    Tier.MMA: Costs(1400, 50, 10, 50, 400, 500),
-    Tier.FMA: Costs(125, 55, 25, 25, 500, 1000),
+    Tier.WGMMA: Costs(1800, 50, 10, 200, 1400),
+    Tier.MMA: Costs(1400, 50, 10, 400, 500),
+    Tier.FMA: Costs(125, 55, 25, 500, 1000),
 }
-LAUNCH_CYCLES = 4000
+LAUNCH_CYCLES, STAGING_WAIT = 4000, 300
+MEMORY_BYTES, SUMMED_BYTES, STAGED = 13, 25, 50  # per multiprocessor and cycle
 
 
 class Tiling(NamedTuple):
@@ -50,6 +50,48 @@ class Tiling(NamedTuple):
     stage_bytes: int
     resident: int = 1  # blocks per multiprocessor, where the kernel is persistent
     splits: int = 1
+    writers: int = 0  # warpgroups that only run the epilogue
+
+    @property
+    def family(self) -> object:
+        return self.rows, self.columns, self.writers, self.splits > 1
+
+    @property
+    def groups(self) -> int:
+        """The warpgroups that multiply."""
+        return min(self.rows // 64, 2)
+
+    @property
+    def threads(self) -> int:
+        if self.tier is not Tier.WGMMA:
+            return 128 if self.tier is Tier.MMA else 256
+        trades_registers = self.writers or (self.groups == 2 and self.rows * self.columns > 128 * 128)
+        return 128 * (self.groups + self.writers) + (128 if trades_registers else 32)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + (2 * self.rows * (self.columns + 8) if self.writers else 0)
+
+    def across(self, product: Product) -> int:
+        return ceil_div(product.target.columns, self.columns)
+
+    def takes_sums(self, gpu: Gpu, product: Product) -> bool:
+        return bool(self.writers and product.target.summed) and self.across(product) <= gpu.chip.multiprocessors
+
+    def blocks(self, gpu: Gpu, product: Product) -> int:
+        tiles, most = self.extent(product)[0] * self.splits, self.resident * gpu.chip.multiprocessors
+        if self.takes_sums(gpu, product):
+            most -= most % self.across(product)
+        return min(tiles, most) if self.tier is Tier.WGMMA else tiles
+
+    def cycles(self, gpu: Gpu, product: Product) -> float:
+        cycles = (_staged_cycles if self.writers else _direct_cycles)(gpu, product, self)
+        if self.splits > 1:
+            cycles += summing_cycles(gpu, product, self.splits)
+        if product.target.summed and not self.takes_sums(gpu, product):
+            summed_bytes = product.target.summed * product.target.out.nbytes
+            cycles += LAUNCH_CYCLES + summed_bytes / (MEMORY_BYTES * gpu.chip.multiprocessors)
+        return cycles
 
     def extent(self, product: Product) -> tuple[int, int]:
         """The tiles in one split, and the steps through the whole depth."""
@@ -60,10 +102,6 @@ class Tiling(NamedTuple):
         return ceil_div(target.rows, self.rows) * ceil_div(columns, self.columns), ceil_div(depth, self.depth)
 
 
-def choose_tiling(gpu: Gpu, product: Product, tf32: bool) -> Tiling:
-    return min(tilings(gpu, product, tf32), key=lambda tiling: _cycles(gpu, product, tiling))
-
-
 def tilings(gpu: Gpu, product: Product, tf32: bool) -> Iterator[Tiling]:
     """Every tiling worth considering."""
     tier = _tier(gpu, product, tf32)
@@ -71,14 +109,22 @@ def tilings(gpu: Gpu, product: Product, tf32: bool) -> Iterator[Tiling]:
         tiles, steps = tiling.extent(product)
         filling = {blocks * gpu.chip.multiprocessors // tiles for blocks in (1, 2, 3, 4)}
         for splits in sorted({1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64} | filling):
-            if splits == 1 or 1 < splits <= min(steps // 2, max(filling)):
+            if splits == 1 or (1 < splits <= min(steps // 2, max(filling)) and not tiling.writers):
                 yield tiling._replace(splits=splits)
+
+
+def allowed_tiers(gpu: Gpu) -> list[Tier]:
+    return gpu.chip.tiers[gpu.chip.tiers.index(gpu.forced_tier) :] if gpu.forced_tier else gpu.chip.tiers
+
+
+def summing_cycles(gpu: Gpu, product: Product, parts: int) -> float:
+    moved = 2 * parts * 4 * product.target.rows * product.target.columns
+    return LAUNCH_CYCLES + moved / (SUMMED_BYTES * gpu.chip.multiprocessors)
 
 
 def _tier(gpu: Gpu, product: Product, tf32: bool) -> Tier:
     """The forced tier, or else the fastest; but a slower one where that cannot do this product."""
-    allowed = gpu.chip.tiers[gpu.chip.tiers.index(gpu.forced_tier) :] if gpu.forced_tier else gpu.chip.tiers
-    image = product.patches.image
+    allowed, image = allowed_tiers(gpu), product.patches.image
     if image.dtype.itemsize == 4:
         return Tier.MMA if tf32 and Tier.MMA in allowed else Tier.FMA
     is_worthwhile = gpu.forced_tier or image.pitch >= FEWEST_WGMMA_CHANNELS
@@ -100,6 +146,8 @@ def _suits_copy_engine(product: Product) -> bool:
 
 
 def _wgmma_tilings(gpu: Gpu, product: Product) -> Iterator[Tiling]:
+    out = product.target.out
+    can_stage = product.mode is not Mode.WEIGHT_GRADIENT and out.dtype is product.other.dtype and out.pitch % 8 == 0
     for rows, columns in WGMMA_TILES:
         if product.mode is Mode.WEIGHT_GRADIENT and columns % SLAB:
             continue
@@ -109,6 +157,10 @@ def _wgmma_tilings(gpu: Gpu, product: Product) -> Iterator[Tiling]:
         room = (gpu.chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
         if room // stage_bytes >= 3:
             yield Tiling(Tier.WGMMA, rows, columns, SLAB, min(room // stage_bytes, MOST_STAGES), stage_bytes, resident)
+        if can_stage and columns.bit_count() == 1:
+            staged = Tiling(Tier.WGMMA, rows, columns, SLAB, 0, stage_bytes, writers=1 + (rows * columns <= 128 * 128))
+            stages = (gpu.chip.shared_bytes - staged.shared_bytes) // stage_bytes
+            yield staged._replace(stages=min(stages, MOST_STAGES))
 
 
 def _panel_tilings(gpu: Gpu, product: Product, tier: Tier) -> Iterator[Tiling]:
@@ -127,7 +179,16 @@ def _panel_tilings(gpu: Gpu, product: Product, tier: Tier) -> Iterator[Tiling]:
         yield Tiling(tier, rows, columns, depth, stages, a + b)
 
 
-def _cycles(gpu: Gpu, product: Product, tiling: Tiling) -> float:
+def _staged_cycles(gpu: Gpu, product: Product, tiling: Tiling) -> float:
+    costs, area, (tiles, steps) = COSTS[Tier.WGMMA], tiling.rows * tiling.columns, tiling.extent(product)
+    step = max(area * tiling.depth / costs.products, tiling.stage_bytes / costs.loaded_bytes, costs.step_wait)
+    multiplying = steps * step + area / STAGED + STAGING_WAIT
+    writing = area * (1 + product.target.fetched) / (tiling.writers * costs.written) + STAGING_WAIT
+    waves = ceil_div(tiles, tiling.blocks(gpu, product))
+    return waves * max(multiplying, writing) + min(multiplying, writing) + costs.tile_wait
+
+
+def _direct_cycles(gpu: Gpu, product: Product, tiling: Tiling) -> float:
     costs, area, cores = COSTS[tiling.tier], tiling.rows * tiling.columns, gpu.chip.multiprocessors
     multiplying = area * tiling.depth / costs.products
     if tiling.tier is Tier.WGMMA:
@@ -140,8 +201,6 @@ def _cycles(gpu: Gpu, product: Product, tiling: Tiling) -> float:
         together = (2 if is_large else 4) if tiling.tier is Tier.MMA else 1 if is_large else 2 if area > 64 * 64 else 3
     tiles, steps = tiling.extent(product)
     waves, own_steps = ceil_div(tiles * tiling.splits, cores), ceil_div(steps, tiling.splits)
-    busy = waves * (own_steps * step + area / costs.written)
+    busy = waves * (own_steps * step + area * (1 + product.target.fetched / tiling.splits) / costs.written)
     waiting = ceil_div(waves, together) * (costs.tile_wait + own_steps * step_wait)
-    part_bytes = 4 * product.target.rows * product.target.columns
-    summing = LAUNCH_CYCLES + 2 * tiling.splits * part_bytes / (costs.summed_bytes * cores)
-    return busy + waiting + (summing if tiling.splits > 1 else 0)
+    return busy + waiting

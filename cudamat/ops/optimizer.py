@@ -15,6 +15,7 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 SPAN_LENGTH = 2048
+SHORTEST_RUN = 1 << 19  # elements that are worth a launch of their own
 PACE_FIELDS = 8
 
 
@@ -85,6 +86,10 @@ class Tensor(NamedTuple):
     unit_length: int
     rule: Rule
 
+    @property
+    def end(self) -> int:
+        return self.start + self.units * self.unit_length
+
 
 class State(NamedTuple):
     """Flat float32 buffers of one layout. Plain SGD needs no `histories`; `rounded` is a 16-bit copy."""
@@ -134,11 +139,22 @@ class Optimizer:
         return [schedules, *(self._update(looking, look_ahead=True) if looking else [])]
 
     def finish_step(self) -> list[Launch]:
-        return self._update(range(len(self.tensors)), look_ahead=False)
+        """On a GPU, in runs of tensors: each may be updated while the backward pass works on earlier layers."""
+        runs: list[list[int]] = []
+        length = 0
+        for index, tensor in enumerate(self.tensors):
+            if not runs or (self._device.is_gpu and length >= SHORTEST_RUN and tensor.units > 1):
+                runs.append([index])
+                length = 0
+            else:
+                runs[-1].append(index)
+            length += tensor.end - tensor.start
+        return [launch for run in runs for launch in self._update(run, look_ahead=False)]
 
     def _update(self, indices: Sequence[int], look_ahead: bool) -> list[Launch]:
-        spans = self._device.array(np.concatenate([self._spans(index) for index in indices]), INT64)
-        state = self.state
+        start, end = min(self.tensors[i].start for i in indices), max(self.tensors[i].end for i in indices)
+        spans = self._device.array(np.concatenate([self._spans(index) for index in indices]) - (0, start, 0), INT64)
+        state = State._make(flat and flat.view((end - start,), start=start) for flat in self.state)
         arguments, writes = (spans, self._rules, self._paces, *state), state[1:]
         if not self._device.is_gpu:
             return [HostLaunch(loops.update_weights, (*arguments[:-1], look_ahead), writes)]
@@ -152,8 +168,8 @@ class Optimizer:
         return [KernelLaunch(kernel, spans.shape[0], THREADS, arguments, writes)]
 
     def _spans(self, index: int) -> np.ndarray:
-        start, units, unit_length, rule = self.tensors[index]
+        start, _, unit_length, rule = self.tensors[index]
         length = unit_length if rule.norm_limit > 0 or rule.norm_constraint > 0 else SPAN_LENGTH
-        end = start + units * unit_length
+        end = self.tensors[index].end
         starts = np.arange(start, end, length, dtype=np.int64)
         return np.stack([np.full_like(starts, index), starts, np.minimum(length, end - starts)], axis=1)

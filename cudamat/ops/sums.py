@@ -1,9 +1,10 @@
 """Sums of equal parts on the GPU, in a fixed order: what finishes a split product, and bias gradients."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.ops.epilogue import PLAIN, Epilogue
-from cudamat.ops.images import THREADS, ceil_div
+from cudamat.ops.images import THREADS, ceil_div, pixels_of
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import Constant, specialise
@@ -19,6 +20,25 @@ class Scatter(NamedTuple):
     grid: tuple[int, int]
     first: tuple[int, int]
     step: tuple[int, int]
+
+
+class Summed(IntEnum):
+    """What each channel's values are multiplied by, for the second of its `ChannelSums`."""
+
+    NOTHING = 0
+    WITH_ITSELF = 1
+    WITH_PAIRED = 2
+
+
+class Summing(NamedTuple):
+    """For `channel_sums.cuh`."""
+
+    summed: Summed = Summed.NOTHING
+    paired: Buffer | None = None
+    parts: Buffer | None = None
+
+    def argument(self) -> tuple[object, ...]:
+        return self.paired, self.parts
 
 
 class Target(NamedTuple):
@@ -54,6 +74,27 @@ class Target(NamedTuple):
 
     def argument(self) -> tuple[object, ...]:
         return self.epilogue.argument(self.out)
+
+    @property
+    def summed(self) -> Summed:
+        """The sums that the kernel may take. Float32 needs the guard against cancellation in `channel_sums.cu`."""
+        sums, out = self.epilogue.sums, self.out
+        if not sums or out.dtype.itemsize != 2 or (self.rows, self.columns) != (pixels_of(out), out.pitch):
+            return Summed.NOTHING
+        return Summed.WITH_PAIRED if sums.paired else Summed.WITH_ITSELF
+
+    @property
+    def fetched(self) -> int:
+        """How many images as large as the output its kernel reads."""
+        addend, gate = self.epilogue.addend, self.epilogue.gate
+        return bool(addend) + bool(gate and not gate.has_signs) + (self.summed is Summed.WITH_PAIRED)
+
+    def summing(self, count: int) -> Summing:
+        """Room for `count` parts of those sums."""
+        if not (self.summed and self.epilogue.sums):
+            return Summing()
+        parts = self.out.device.temporary((count, 2 * self.out.pitch), FLOAT32)
+        return Summing(self.summed, self.epilogue.sums.paired, parts)
 
     def in_parts(self, count: int) -> "Target":
         """A float32 temporary for `count` partial sums of this matrix, one under the other."""

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import reference
-from engines import ENGINES, assert_matches, run
+from engines import assert_matches, run
 
-from cudamat.ops import conv, conv_launch, conv_tiling
+from cudamat.ops import conv
 from cudamat.ops.epilogue import Activation, Epilogue, Gate
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32
@@ -56,17 +56,6 @@ def test_random_shapes(engine, seed):
     size, stride, padding = (tuple(rng.integers(low, high, 2).tolist()) for low, high in [(1, 6), (1, 3), (0, 3)])
     shape = rng.integers([1, *size, 1], [9, 15, 15, 90]).tolist()
     check_all_three(engine, rng, tuple(shape), int(rng.integers(1, 150)), Window(size, stride, padding))
-
-
-@pytest.mark.parametrize("engine", [e for e in ENGINES if e.tier and e.dtype.name != "float16"], indirect=True, ids=str)
-@pytest.mark.parametrize("position", range(max(len(conv_tiling.WGMMA_TILES), len(conv_tiling.MMA_TILES))))
-def test_every_tile(engine, rng, monkeypatch, position):
-    def choose(gpu, product, tf32):
-        tiles = [tiling for tiling in conv_tiling.tilings(gpu, product, tf32) if tiling.splits == 1]
-        return tiles[position % len(tiles)]._replace(splits=1 + position % 2)
-
-    monkeypatch.setattr(conv_launch, "choose_tiling", choose)
-    check_all_three(engine, rng, (40, 19, 19, 72), 264, Window((2, 2)))
 
 
 @pytest.mark.parametrize("case", ["odd channels", "ragged slabs", "fully connected", "stride past the window"])

@@ -28,6 +28,24 @@ def test_logistic_and_its_gate(engine, rng, shape):
 
 
 @each_type
+@pytest.mark.parametrize("activation", [a for a in Activation if a > Activation.RELU], ids=lambda a: a.name)
+def test_activations_and_their_gates(engine, rng, activation):
+    shape = (3, 4, 5, 11)
+    values, (dy, dy_values) = (rng.integers(-40, 40, shape) + 0.5) / 4, engine.random(rng, shape)
+    values.flat[:2] = -100, 100
+    ahead, expected, behind = (reference.activate(activation.name, values + h, 0.25) for h in (1e-6, 0, -1e-6))
+    x, y, dx = engine.put(values), engine.poisoned(shape), engine.poisoned(shape)
+    operand = x if activation in (Activation.GELU, Activation.SILU) else y
+    run(
+        pointwise(x, y, Epilogue(activation=activation, slope=0.25))
+        + pointwise(dy, dx, Epilogue(gate=Gate(activation, operand, slope=0.25)))
+    )
+    assert_matches(y, expected)
+    from_rounded_output = 2 * dy_values if activation is Activation.TANH else None
+    assert_matches(dx, dy_values * (ahead - behind) / 2e-6, rounded=from_rounded_output)
+
+
+@each_type
 def test_relu_keeps_a_nan(engine):
     out = engine.poisoned((1, 1, 1, 3))
     run(pointwise(engine.put(np.array([[[[-1, np.nan, 2]]]])), out, Epilogue(activation=Activation.RELU)))

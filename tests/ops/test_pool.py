@@ -13,6 +13,8 @@ CASES = {
     "padded and ragged": ((2, 8, 11, 5), Window((3, 3), (2, 2), (1, 1))),
     "oblong": ((2, 9, 7, 3), Window((2, 4), (3, 1), (0, 2))),
     "global": ((3, 17, 16, 9), Window((17, 16))),
+    "ceil": ((2, 8, 10, 11), Window((3, 3), (2, 2), ceil=True)),
+    "ceil and unequal padding": ((2, 7, 9, 8), Window((3, 4), (3, 2), (1, 0), (0, 2), ceil=True)),
     "one pixel": ((1, 1, 1, 1), Window((1, 1))),
 }
 
@@ -34,6 +36,23 @@ def test_forward_and_backward(engine, rng, case, kind):
     run(pool.forward(x, y, window, kind) + pool.backward(dy, dx, window, kind, x, y))
     assert_matches(y, expected)
     assert_matches(dx, reference.pool_gradient(values, dy_values, window, kind is Kind.AVERAGE))
+
+
+@each_type
+@pytest.mark.parametrize("case", ["padded and ragged", "ceil and unequal padding"])
+def test_an_average_can_count_the_padding(engine, rng, case):
+    (_, *shape), window = CASES[case]
+    x, values = engine.random(rng, (1, *shape))
+    expected = reference.padded_average(values, window)
+    (dy, dy_values), y, dx = (
+        engine.random(rng, expected.shape),
+        engine.poisoned(expected.shape),
+        engine.poisoned(x.shape),
+    )
+    run(pool.forward(x, y, window, Kind.PADDED_AVERAGE) + pool.backward(dy, dx, window, Kind.PADDED_AVERAGE))
+    assert_matches(y, expected)
+    impulses = np.eye(shape[0] * shape[1]).reshape(-1, *shape[:2], 1)
+    assert_matches(dx, (reference.padded_average(impulses, window) * dy_values).sum((1, 2)).reshape(x.shape))
 
 
 @pytest.mark.parametrize("engine", [GPU_BFLOAT16], indirect=True, ids=str)

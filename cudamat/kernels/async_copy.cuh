@@ -1,0 +1,36 @@
+// Copies from global to shared memory that, from sm_80 on, no thread waits for until it asks to.
+#pragma once
+
+// An operand's element, or a zero where `exists` is false.
+struct Source { i64 offset; bool exists; };
+
+template <int LINES, int LENGTH> inline Source matrix_element(u32 line, u32 position) {
+  return {i64(line) * LENGTH + position, bool((line < LINES) & (position < LENGTH))};
+}
+
+template <int V, bool THROUGH_L1 = false, class T> inline void copy_async(T* to, const T* operand, Source source) {
+  constexpr int BYTES = V * sizeof(T);
+#if __CUDA_ARCH__ >= 800
+  const T* from = source.exists ? operand + source.offset : operand;
+  const int size = source.exists ? BYTES : 0;
+  if constexpr (BYTES == 16 && !THROUGH_L1)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES),
+                 "r"(size));
+#else
+  *reinterpret_cast<Vector<T, V>*>(to) = source.exists ? load<V>(operand + source.offset) : Vector<T, V>{};
+#endif
+}
+
+inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int STILL_PENDING> inline void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+#endif
+}

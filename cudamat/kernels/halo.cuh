@@ -1,0 +1,75 @@
+// For images with few channels: a band of BAND whole rows of the grid, whose pixels come into shared memory once,
+// with the halo that their windows need. Tensor cores then read every window in place. 16-bit floats only.
+//
+// A window is read in units of eight elements. The halo has a slot for each pixel or, with four channels, for each
+// pixel at which a unit can start; such a slot holds the next pixel too. As in ops/conv_halo.py.
+#pragma once
+#include "conv_product.cuh"
+#include "mma.cuh"
+
+constexpr bool IS_THIN = C == 4;
+constexpr int PIXELS_PER_SLOT = IS_THIN && STRIDE_X % 2 == 0 ? 2 : 1;
+constexpr int SLOT = IS_THIN ? 8 : (C / 8 | 1) * 8;  // elements; an odd number of units spreads slots over the banks
+constexpr int ROW_UNITS = ceil_div(S * C, 8), UNITS = R * ROW_UNITS, STEPS = ceil_div(UNITS, 2);
+constexpr int HALO_HEIGHT = (BAND - 1) * STRIDE_Y + (R - 1) * DILATION_Y + 1;
+constexpr int HALO_WIDTH =
+    ((Q - 1) * STRIDE_X + (IS_THIN ? 2 * (ROW_UNITS - 1) : (S - 1) * DILATION_X)) / PIXELS_PER_SLOT + 1;
+constexpr int BANDS_PER_IMAGE = ceil_div(P, BAND), BANDS = IMAGES * BANDS_PER_IMAGE, BAND_POINTS = BAND * Q;
+static_assert(sizeof(In) == 2 && (!IS_THIN || DILATION_X == 1));
+
+struct Band {
+  int image, top, first_point, points;
+
+  explicit Band(u32 number)
+      : image(number / BANDS_PER_IMAGE), top(number % BANDS_PER_IMAGE * BAND), first_point((image * P + top) * Q),
+        points(P % BAND ? smaller(BAND, P - top) * Q : BAND_POINTS) {}
+};
+
+struct Halo {
+  alignas(16) In slots[HALO_HEIGHT * HALO_WIDTH][SLOT];
+
+  void fill(const In* image, const Band& band) {
+    constexpr int V = IS_THIN ? 4 : 8, PIECES = IS_THIN ? 2 : C / 8;
+#pragma unroll 4
+    for (u32 i = threadIdx.x; i < HALO_HEIGHT * HALO_WIDTH * PIECES; i += THREADS) {
+      const u32 slot = i / PIECES, piece = i % PIECES, y = band.top * STRIDE_Y + ORIGIN_Y + slot / HALO_WIDTH;
+      const u32 x = ORIGIN_X + int(slot % HALO_WIDTH) * PIXELS_PER_SLOT + (IS_THIN ? piece : 0);
+      const i64 offset = i64((band.image * H + y) * W + x) * C + (IS_THIN ? 0 : piece * V);
+      copy_async<V>(&slots[slot][piece * V], image, {offset, bool((y < H) & (x < W))});
+    }
+  }
+};
+
+// These two add up to a unit's offset in a halo, in bytes. Past the last point or unit, they repeat it.
+inline u32 point_offset(u32 point) {
+  point = smaller<u32>(point, BAND_POINTS - 1);
+  return (point / Q * STRIDE_Y * HALO_WIDTH + point % Q * (STRIDE_X / PIXELS_PER_SLOT)) * SLOT * 2;
+}
+inline u32 unit_offset(u32 unit) {
+  unit = smaller<u32>(unit, UNITS - 1);
+  const u32 element = unit % ROW_UNITS * 8, slot = element / C * DILATION_X / PIXELS_PER_SLOT;
+  return ((unit / ROW_UNITS * DILATION_Y * HALO_WIDTH + slot) * SLOT + element % C) * 2;
+}
+
+// Where an element of the units lies in a filter, or TAPS * C for one that only pads them.
+inline u32 filter_index(u32 element) {
+  const u32 row = element / (8 * ROW_UNITS), within = element % (8 * ROW_UNITS);
+  return row < R && within < S * C ? row * S * C + within : TAPS * C;
+}
+
+// Calls `fill(stage, band)` and later `use(stage, band)` for this block's bands, filling one stage while the other is
+// in use. `meanwhile()` runs while the first arrives. All threads have left both stages when it returns.
+template <class Fill, class Meanwhile, class Use> inline void for_each_band(Fill fill, Meanwhile meanwhile, Use use) {
+  fill(0, Band(blockIdx.x));
+  meanwhile();
+  commit_copies();
+#pragma unroll 1
+  for (int number = blockIdx.x, stage = 0; number < BANDS; number += gridDim.x, stage ^= STAGES - 1) {
+    await_copies<0>();
+    __syncthreads();  // this stage has arrived for all, and all have left the other
+    if (STAGES > 1 && number + gridDim.x < BANDS) fill(stage ^ 1, Band(number + gridDim.x));
+    commit_copies();
+    use(stage, Band(number));
+  }
+  __syncthreads();
+}

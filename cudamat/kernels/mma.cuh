@@ -1,0 +1,29 @@
+// A warp's tensor-core instructions on sm_80 and later, for operands of the type In.
+#pragma once
+
+// Four 8 x 8 matrices of 16-bit floats. Each lane gives the address of one line, eight lanes to a matrix.
+template <bool TRANSPOSED> inline void load_matrices(u32 line, u32 (&fragment)[4]) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(line));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(line));
+}
+
+inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(SHAPE, TYPE)                                                                                       \
+  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}," \
+      " {%0, %1, %2, %3};"                                                                                     \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (is_same<In, float>) MMA("m16n8k8", "tf32");
+  if constexpr (is_same<In, bf16>) MMA("m16n8k16", "bf16");
+  if constexpr (is_same<In, f16>) MMA("m16n8k16", "f16");
+}
+
+// Adds to 16 x 16 sums. Register i of an operand has the half i % 2 of its 16, and the half i / 2 of the depth.
+inline void multiply_fragments(float* sums, const u32 (&a)[4], const u32 (&b)[4]) {
+  mma(sums, a, b[0], b[2]);
+  mma(sums + 4, a, b[1], b[3]);
+}

@@ -1,0 +1,74 @@
+// Hands tiles, rounded to 16 bits, from the GROUPS warpgroups that multiply to the WRITERS that run the epilogue.
+// A writer keeps to eight columns, so its reads and writes cover whole lines and its channel sums are few.
+#pragma once
+#include "channel_sums.cuh"
+#include "conv_product.cuh"
+#include "hopper.cuh"
+
+enum Barrier { STAGED = 1, DRAINED, SUMS_SHARED };
+constexpr int STAGING_THREADS = 128 * (GROUPS + WRITERS);
+
+struct StagedTile {
+  alignas(16) In rows[BM][BN + 8];  // the padding spreads them over the banks
+
+  // A warp's 16 rows, as `fragments.cuh` describes them.
+  void put(const float (&strip)[BN / 2], int first_row) {
+    const u32 own = shared_address(&rows[first_row + threadIdx.x % 16][threadIdx.x / 16 % 2 * 8]);
+#pragma unroll
+    for (int column = 0; column < BN; column += 16) {
+      const auto pair = [&](int i) { return narrow_pair<In>(strip[column / 2 + 2 * i], strip[column / 2 + 2 * i + 1]); };
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                   ::"r"(own + 2 * column), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory");
+    }
+  }
+};
+
+// To take channel sums, a block must keep its columns, so the grid is a multiple of the tiles across.
+// `scratch` is shared memory that is free once the last tile is staged.
+template <class BlockTile, int V = 8>
+inline void write_staged_tiles(const StagedTile& staged, float* scratch, const Epilogue& epilogue,
+                               const ChannelSums& sums) {
+  constexpr int WRITING_THREADS = 128 * larger(WRITERS, 1), ACROSS = BN / V, DOWN = WRITING_THREADS / ACROSS;
+  constexpr int FETCHED = HAS_ADDEND + (GATE != LINEAR && !GATE_BITS) + (SUMMED == WITH_PAIRED);
+  constexpr int BATCH = smaller(BM / DOWN, FETCHED > 2 || SCATTER || DROP_THRESHOLD ? 4 : 8);
+  static_assert(WRITING_THREADS % ACROSS == 0 && BM % (DOWN * BATCH) == 0 && sizeof(Out) * V == 16);
+  const int thread = threadIdx.x - 128 * GROUPS, own_row = thread / ACROSS, own_column = thread % ACROSS * V;
+  float own_sums[2 * V] = {};
+  for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
+    const BlockTile tile(number);
+    const int column = tile.column + own_column;
+#pragma unroll 1
+    for (int first = 0; first < BM; first += BATCH * DOWN) {
+      const auto row = [&](int i) { return first + own_row + i * DOWN; };
+      const auto is_inside = [&](int i) {
+        return (ROWS % BM == 0 || tile.row + row(i) < ROWS) && (COLUMNS % BN == 0 || column < COLUMNS);
+      };
+      Epilogue::Operands<V> operands[BATCH];
+      Vector<Out, V> paired[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const Place at = place(tile.row + row(i), column);
+        if (is_inside(i))
+          operands[i] = epilogue.fetch<V>(at.pixel, at.channel), paired[i] = sums.fetch<V>(at.pixel, at.channel);
+      }
+      if (first == 0) meet<STAGED, STAGING_THREADS>();
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) {
+        const auto product = load<V>(&staged.rows[row(i)][own_column]);
+        if (!is_inside(i)) continue;
+        float values[V];
+#pragma unroll
+        for (int j = 0; j < V; ++j) values[j] = product[j];
+        const Place at = place(tile.row + row(i), column);
+        ChannelSums::add(own_sums, epilogue.write(at.pixel, at.channel, values, operands[i]), paired[i]);
+      }
+    }
+    if (number + gridDim.x < BlockTile::COUNT) pass<DRAINED, STAGING_THREADS>();
+  }
+  if constexpr (SUMMED != NOTHING) {
+    store(scratch + 2 * V * thread, own_sums);
+    meet<SUMS_SHARED, WRITING_THREADS>();
+    sums.finish<DOWN, BN>(scratch, thread, WRITING_THREADS, blockIdx.x / BlockTile::ACROSS,
+                          blockIdx.x % BlockTile::ACROSS * BN);
+  }
+}

@@ -1,0 +1,55 @@
+"""Chooses how to compute a convolution's product: by its estimated time, or by timing the best few estimates."""
+
+from cudamat.ops import conv_launch
+from cudamat.ops.batch_norm import channel_sums
+from cudamat.ops.conv_halo import Banding, bandings
+from cudamat.ops.conv_product import Lowered, Product
+from cudamat.ops.conv_tiling import Tiling, tilings
+from cudamat.runtime import tuning
+from cudamat.runtime.gpu import Gpu
+from cudamat.runtime.launch import Launch
+
+Plan = Tiling | Banding
+MOST_TIMED, SLOWEST_TIMED = 4, 1.5  # the second is relative to the best estimate
+
+_shortlists: dict[object, list[Plan]] = {}
+
+
+def multiply(product: Product, tf32: bool) -> list[Launch]:
+    gpu, sums = product.other.device, product.target.epilogue.sums
+    assert isinstance(gpu, Gpu)
+    job = gpu.chip, gpu.forced_tier, tf32, product.target.summed, *product.constants().items()
+    plans = _shortlists.get(job) or _shortlists.setdefault(job, shortlist(gpu, product, tf32))
+    chosen = tuning.choose((job, plans), len(plans), lambda number: with_sums(gpu, product, plans[number]))
+    launches, parts = lower(gpu, product, plans[chosen])
+    launches[0].flops = product.flops
+    if sums:
+        sums.parts = parts
+    return launches
+
+
+def all_plans(gpu: Gpu, product: Product, tf32: bool) -> list[Plan]:
+    return [*tilings(gpu, product, tf32), *bandings(gpu, product)]
+
+
+def shortlist(gpu: Gpu, product: Product, tf32: bool) -> list[Plan]:
+    """Best first. Estimates err alike within a family, so each has one place."""
+    cycles = {plan: plan.cycles(gpu, product) for plan in all_plans(gpu, product, tf32)}
+    best: dict[object, Plan] = {}
+    for plan in sorted(cycles, key=cycles.__getitem__):
+        best.setdefault(plan.family, plan)
+    limit = SLOWEST_TIMED * min(cycles.values())
+    return [plan for plan in best.values() if cycles[plan] <= limit][:MOST_TIMED]
+
+
+def lower(gpu: Gpu, product: Product, plan: Plan) -> Lowered:
+    return plan.lower(gpu, product) if isinstance(plan, Banding) else conv_launch.lower(gpu, product, plan)
+
+
+def with_sums(gpu: Gpu, product: Product, plan: Plan) -> list[Launch]:
+    """For timing: a plan that leaves the channel sums to a later kernel is charged for that."""
+    (launches, parts), target = lower(gpu, product, plan), product.target
+    if parts or not (target.summed and target.epilogue.sums):
+        return launches
+    paired = target.epilogue.sums.paired
+    return [*launches, channel_sums(paired, target.out) if paired else channel_sums(target.out, None)]

@@ -1,0 +1,133 @@
+"""Any plan that the cost model or the timing could pick gives the same result, with the epilogues of batch norm."""
+
+import numpy as np
+import pytest
+import reference
+from engines import ENGINES, assert_matches, run
+
+from cudamat.ops import conv, conv_choice
+from cudamat.ops.conv_halo import Banding
+from cudamat.ops.conv_tiling import MMA_TILES, WGMMA_TILES
+from cudamat.ops.epilogue import Activation, ChannelSums, Epilogue, Gate
+from cudamat.ops.images import Window, pitch_of
+from cudamat.runtime.dtypes import FLOAT32, UINT8
+
+SAME = Window((3, 3), (1, 1), (1, 1))
+FEW_CHANNELS = {
+    "sixteen": ((9, 16, 16, 16), 16, SAME),
+    "thirty-two": ((7, 8, 16, 32), 32, SAME),
+    "ragged": ((5, 13, 11, 21), 37, SAME),
+    "strided stem": ((3, 29, 31, 3), 64, Window((7, 7), (2, 2), (3, 3))),
+    "stem": ((4, 12, 13, 1), 48, Window((4, 4))),
+    "odd stride and few filters": ((3, 28, 31, 4), 3, Window((5, 3), (3, 3), (2, 0))),
+    "strided": ((3, 19, 20, 8), 90, Window((3, 3), (2, 2), (1, 1))),
+    "pointwise": ((6, 9, 9, 64), 24, Window((1, 1))),
+    "dilated": ((4, 11, 12, 8), 16, Window((3, 2), (1, 1), (2, 0), (1, 3), (2, 3))),
+}
+
+
+def engines(*tiers, dtypes=("bfloat16",)):
+    chosen = [e for e in ENGINES if e.tier in tiers and e.dtype.name in dtypes]
+    return pytest.mark.parametrize("engine", chosen, indirect=True, ids=str)
+
+
+@pytest.fixture
+def pick(monkeypatch):
+    """`pick(choose)` makes every product use `choose(all its plans)`, on a GPU so small that blocks take many turns."""
+
+    def use(gpu, choose):
+        monkeypatch.setattr(gpu, "chip", gpu.chip._replace(multiprocessors=5))
+        monkeypatch.setattr(conv_choice, "_shortlists", {})
+        monkeypatch.setattr(conv_choice, "shortlist", lambda *job: [choose(conv_choice.all_plans(*job))])
+
+    return use
+
+
+def signs_of(engine, positive):
+    padding = pitch_of(engine.device, positive.shape[3]) - positive.shape[3]
+    bits = np.packbits(np.pad(positive, [(0, 0)] * 3 + [(0, padding)]), -1, "little")
+    return engine.device.array(bits.reshape(-1, bits.shape[3]), UINT8)
+
+
+def check_layer(engine, rng, shape, count, window):
+    """Returns how many of the two ops took their channel sums."""
+    noise = 8e-3 if engine.tf32 else 1e-4
+    (x, x_values), (filters, filter_values) = (engine.random(rng, s) for s in (shape, (count, *window.size, shape[3])))
+    plain = reference.conv(x_values, filter_values, window)
+    (dy, dy_values), (bias, bias_values) = (
+        engine.random(rng, plain.shape),
+        engine.random(rng, (1, 1, 1, count), FLOAT32),
+    )
+    (addend, addend_values), (paired, paired_values) = (engine.random(rng, shape) for _ in range(2))
+    y, dx, dw = engine.poisoned(dy.shape), engine.poisoned(shape), engine.poisoned(filters.shape, FLOAT32)
+    gate = Gate(Activation.RELU, signs_of(engine, x_values > 0) if engine.dtype.itemsize == 2 and shape[3] > 4 else x)
+    sums = ChannelSums(), ChannelSums(paired)
+    launches = [
+        *conv.forward(x, filters, y, window, Epilogue(bias=bias, sums=sums[0]), engine.tf32),
+        *conv.input_gradient(dy, filters, dx, window, Epilogue(addend=addend, gate=gate, sums=sums[1]), engine.tf32),
+        *conv.weight_gradient(x, dy, dw, window, tf32=engine.tf32),
+    ]
+    taken = [each.parts for each in sums if each.parts]
+    for parts in taken:
+        parts.memory.allocate()
+        parts.upload(np.full(parts.shape, np.nan, np.float32))
+    run(launches)
+    plain_dx, plain_dw = reference.conv_gradients(x_values, filter_values, dy_values, window)
+    assert_matches(y, plain + bias_values, noise, plain)
+    assert_matches(dx, (plain_dx + addend_values) * (x_values > 0), noise * np.prod(window.stride), plain_dx)
+    assert_matches(dw, plain_dw, noise)
+    for asked, out, other in zip(sums, (y, dx), (None, paired_values), strict=True):
+        if asked.parts:
+            written = out.download().astype(float)
+            terms = np.stack([written, written * (written if other is None else other)], -1).reshape(
+                -1, 2 * out.shape[3]
+            )
+            totals, padding = np.split(asked.parts.download().sum(0, float), [terms.shape[1]])
+            assert (np.abs(totals - terms.sum(0)) <= 1e-5 * np.abs(terms).sum(0)).all()
+            assert (padding == 0).all()
+    return len(taken)
+
+
+@engines("wgmma", "mma", "fma", dtypes=("bfloat16", "float32"))
+@pytest.mark.parametrize("position", range(max(len(WGMMA_TILES), len(MMA_TILES))))
+def test_every_tile(engine, rng, pick, position):
+    def choose(plans):
+        tiles = [plan for plan in plans if not isinstance(plan, Banding) and plan.splits == 1 and not plan.writers]
+        return tiles[position % len(tiles)]._replace(splits=1 + position % 2)
+
+    pick(engine.device, choose)
+    check_layer(engine, rng, (5, 17, 17, 72), 264, Window((2, 2)))
+
+
+@engines("wgmma")
+@pytest.mark.parametrize("tile", [tile for tile in WGMMA_TILES if tile[1].bit_count() == 1], ids=str)
+def test_every_staged_tile_takes_the_sums(engine, rng, pick, tile):
+    def choose(plans):
+        return next((plan for plan in plans if plan.writers and (plan.rows, plan.columns) == tile), plans[0])
+
+    pick(engine.device, choose)
+    assert check_layer(engine, rng, (7, 17, 17, 69), 136, Window((2, 2))) == 2
+
+
+@engines("wgmma", dtypes=("bfloat16", "float16"))
+@pytest.mark.parametrize("window", [Window((1, 1)), Window((3, 3), (2, 2), (1, 1)), Window((8, 8))], ids=str)
+def test_staged_tiles_are_placed_like_any(engine, rng, pick, window):
+    pick(engine.device, lambda plans: next((plan for plan in plans if plan.writers), plans[0]))
+    assert check_layer(engine, rng, (12, 8, 8, 64), 128, window) >= 1
+
+
+@engines("mma", dtypes=("bfloat16", "float16"))
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("case", FEW_CHANNELS)
+def test_bands(engine, pick, case, seed):
+    rng, used = np.random.default_rng([seed, engine.dtype.name == "float16"]), []
+
+    def choose(plans):
+        bandings = [plan for plan in plans if isinstance(plan, Banding)]
+        used.append(bool(bandings))
+        return bandings[rng.integers(len(bandings))] if bandings else plans[0]
+
+    pick(engine.device, choose)
+    assert check_layer(engine, rng, *FEW_CHANNELS[case]) >= 1
+    assert used[0]
+    assert used[-1]
