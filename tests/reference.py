@@ -51,11 +51,18 @@ def _unpad(padded, window, shape):
 
 
 def conv(x, filters, window):
+    if (groups := x.shape[3] // filters.shape[3]) > 1:
+        parts = zip(np.split(x, groups, 3), np.split(filters, groups), strict=True)
+        return np.concatenate([conv(*part, window) for part in parts], 3)
     padded = _pad(x, window)
     return sum(padded[met] @ filters[:, r, s].T for r, s, met in _taps(x.shape, window))
 
 
 def conv_gradients(x, filters, dy, window):
+    if (groups := x.shape[3] // filters.shape[3]) > 1:
+        parts = zip(np.split(x, groups, 3), np.split(filters, groups), np.split(dy, groups, 3), strict=True)
+        dx, dw = zip(*(conv_gradients(*part, window) for part in parts), strict=True)
+        return np.concatenate(dx, 3), np.concatenate(dw)
     padded = _pad(x, window)
     dx, dw = np.zeros_like(padded), np.zeros_like(filters)
     for r, s, met in _taps(x.shape, window):

@@ -5,9 +5,11 @@ the i-th run of filters sees only the i-th run of channels. `tf32` lets float32 
 """
 
 import itertools
+import math
 
 from cudamat.cpu import loops
-from cudamat.ops.conv_choice import multiply
+from cudamat.ops import conv_choice, conv_groups
+from cudamat.ops.conv_groups import Groups
 from cudamat.ops.conv_product import Mode, Patches, Product, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import Window, ceil_div, check_images, pixels_of
@@ -26,9 +28,8 @@ def forward(
     epilogue.check("convolution", y)
     if not y.device.is_gpu:
         return [HostLaunch(loops.conv_forward, (x, filters, y, window, epilogue), [y])]
-    return multiply(
-        Product(Mode.FORWARD, _patches(x, y, window), filters, Target(y, pixels_of(y), y.pitch, epilogue)), tf32
-    )
+    product = Product(Mode.FORWARD, _patches(x, filters, window), filters, Target(y, pixels_of(y), y.pitch, epilogue))
+    return _multiply([product], Groups.of(x, filters), tf32)
 
 
 def input_gradient(
@@ -39,11 +40,14 @@ def input_gradient(
     epilogue.check("input gradient", dx)
     if not dx.device.is_gpu:
         return [HostLaunch(loops.conv_input_gradient, (dy, filters, dx, window, epilogue), [dx])]
-    if _is_fully_connected(dx, window):
+    if _is_fully_connected(dx, filters, window):
         target = Target(dx, dx.shape[0], dx.length // dx.shape[0], epilogue)
-        return multiply(Product(Mode.INPUT_GRADIENT, Patches(dy, (1, 1), (1, 1)), filters, target), tf32)
+        return conv_choice.multiply(Product(Mode.INPUT_GRADIENT, Patches(dy, (1, 1), (1, 1)), filters, target), tf32)
     phases = itertools.product(*(range(min(window.stride[axis], dx.shape[1 + axis])) for axis in (0, 1)))
-    return [launch for y, x in phases for launch in _phase_gradient(dy, filters, dx, window, (y, x), epilogue, tf32)]
+    products = [_phase_gradient(dy, filters, dx, window, (y, x), epilogue) for y, x in phases]
+    launches = _multiply([product for product in products if product.patches.taps], Groups.of(dx, filters), tf32)
+    untouched = [product.target for product in products if not product.patches.taps]
+    return launches + [launch for target in untouched for launch in sum_parts(None, 0, target)]
 
 
 def weight_gradient(
@@ -57,7 +61,7 @@ def weight_gradient(
     if not dw.device.is_gpu:
         return [HostLaunch(loops.conv_weight_gradient, (x, dy, dw, window, epilogue), [dw])]
     target = Target(dw, dw.shape[0], dw.length // dw.shape[0], epilogue)
-    return multiply(Product(Mode.WEIGHT_GRADIENT, _patches(x, dy, window), dy, target), tf32)
+    return _multiply([Product(Mode.WEIGHT_GRADIENT, _patches(x, dw, window), dy, target)], Groups.of(x, dw), tf32)
 
 
 def bias_gradient(dy: Buffer, db: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
@@ -80,40 +84,42 @@ def _check(op: str, x: Buffer, filters: Buffer, y: Buffer, window: Window) -> No
     check_images(op, y, (x.shape[0], *window.positions(*x.shape[1:3]), filters.shape[0]))
 
 
-def _is_fully_connected(x: Buffer, window: Window) -> bool:
-    return window.size == x.shape[1:3] and window.padding == (0, 0)
+def _multiply(products: list[Product], groups: Groups, tf32: bool) -> list[Launch]:
+    if products and groups.number > 1:
+        return conv_groups.multiply(products, groups, tf32)
+    return [launch for product in products for launch in conv_choice.multiply(product, tf32)]
 
 
-def _patches(x: Buffer, y: Buffer, window: Window) -> Patches:
-    if _is_fully_connected(x, window):
+def _is_fully_connected(x: Buffer, filters: Buffer, window: Window) -> bool:
+    is_plain = window.padding == window.padding_after == (0, 0) and window.dilation == (1, 1)
+    return is_plain and filters.shape[1:] == x.shape[1:]
+
+
+def _patches(x: Buffer, filters: Buffer, window: Window) -> Patches:
+    if _is_fully_connected(x, filters, window):
         return Patches(x.view((x.shape[0], 1, 1, x.length // x.shape[0])), (1, 1), (1, 1))
-    return Patches(x, (y.shape[1], y.shape[2]), window.size, window.stride, (-window.padding[0], -window.padding[1]))
+    origin = -window.padding[0], -window.padding[1]
+    return Patches(x, window.positions(*x.shape[1:3]), window.size, window.stride, origin, window.dilation)
 
 
 def _phase_gradient(
-    dy: Buffer, filters: Buffer, dx: Buffer, window: Window, phase: tuple[int, int], epilogue: Epilogue, tf32: bool
-) -> list[Launch]:
+    dy: Buffer, filters: Buffer, dx: Buffer, window: Window, phase: tuple[int, int], epilogue: Epilogue
+) -> Product:
     """The gradient of the pixels at `phase` modulo the stride.
 
-    They all meet the same taps, a stride apart, so theirs is a dense convolution of `dy` with those taps in reverse.
+    They all meet the same evenly spaced taps, if any, so theirs is a convolution of `dy` with those taps in reverse.
     """
 
-    def along(axis: int) -> tuple[int, int, int, int]:
-        size, stride, padding = (field[axis] for field in (window.size, window.stride, window.padding))
-        nearest_window, first_tap = divmod(phase[axis] + padding, stride)
-        taps = ceil_div(size - first_tap, stride)
-        return (
-            ceil_div(dx.shape[1 + axis] - phase[axis], stride),
-            taps,
-            nearest_window - taps + 1,
-            first_tap + stride * (taps - 1),
-        )
+    def along(axis: int) -> tuple[int, int, int, int, int, int]:
+        stride, dilation, position = window.stride[axis], window.dilation[axis], phase[axis] + window.padding[axis]
+        met = [tap for tap in range(window.size[axis]) if (position - tap * dilation) % stride == 0]
+        last_tap, common = max(met, default=0), math.gcd(stride, dilation)
+        pixels, origin = ceil_div(dx.shape[1 + axis] - phase[axis], stride), (position - last_tap * dilation) // stride
+        return pixels, len(met), origin, dilation // common, last_tap, stride // common
 
-    grid, taps, origin, last_tap = zip(along(0), along(1), strict=True)
+    grid, taps, origin, spacing, last_tap, tap_step = zip(along(0), along(1), strict=True)
     scatter = Scatter(grid, phase, window.stride) if window.stride != (1, 1) else None
     target = Target(dx, dx.shape[0] * grid[0] * grid[1], dx.pitch, epilogue, scatter)
-    if min(taps) < 1:
-        return sum_parts(None, 0, target)
     height, width = window.size
-    used = Taps(height * width, last_tap[0] * width + last_tap[1], -window.stride[0] * width, -window.stride[1])
-    return multiply(Product(Mode.INPUT_GRADIENT, Patches(dy, grid, taps, (1, 1), origin), filters, target, used), tf32)
+    used = Taps(height * width, last_tap[0] * width + last_tap[1], -tap_step[0] * width, -tap_step[1])
+    return Product(Mode.INPUT_GRADIENT, Patches(dy, grid, taps, (1, 1), origin, spacing), filters, target, used)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import reference
-from engines import assert_matches, run
+from engines import ENGINES, assert_matches, run
 
 from cudamat.ops import conv
-from cudamat.ops.epilogue import Activation, Epilogue, Gate
+from cudamat.ops.epilogue import Activation, ChannelSums, Dropout, Epilogue, Gate, pointwise
 from cudamat.ops.images import Window
-from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.dtypes import FLOAT32, INT64, UINT8
 from cudamat.runtime.errors import ShapeError
 
 # The image's shape, the number of filters, and the window.
@@ -24,13 +24,35 @@ CASES = {
     "fully connected": ((37, 3, 3, 50), 10, Window((3, 3))),
     "deep and narrow": ((5, 1, 1, 3001), 70, Window((1, 1))),
     "many points": ((33, 30, 31, 16), 3, Window((3, 3), (1, 1), (1, 1))),
+    "dilated": ((3, 11, 13, 40), 24, Window((3, 3), (1, 1), (2, 3), dilation=(2, 3))),
+    "dilated and strided": ((2, 15, 16, 32), 40, Window((3, 4), (2, 4), (1, 3), dilation=(3, 2))),
+    "dilated past the copy engine": ((1, 2, 140, 32), 8, Window((1, 3), (1, 1), (0, 130), dilation=(1, 130))),
+    "unequal padding": ((3, 8, 9, 40), 16, Window((3, 3), (2, 1), (0, 2), (1, 0))),
+    "as large as the image, but padded after it": ((3, 3, 2, 8), 5, Window((3, 2), end_padding=(2, 1))),
+    "only padding is seen": ((2, 1, 1, 8), 8, Window((1, 1), (2, 2), (1, 1))),
 }
+# The same, and the number of groups.
+GROUPED_CASES = {
+    "depthwise": ((3, 14, 9, 40), 40, Window((3, 3), (1, 1), (1, 1)), 40),
+    "depthwise and strided": ((2, 12, 11, 19), 19, Window((5, 3), (2, 2), (1, 0), (2, 1)), 19),
+    "depthwise and dilated": ((2, 11, 9, 3), 3, Window((3, 2), (2, 1), (2, 2), dilation=(2, 3)), 3),
+    "depthwise over the whole image": ((5, 7, 7, 16), 16, Window((7, 7)), 16),
+    "multiplier": ((2, 6, 7, 7), 21, Window((3, 3), (1, 1), (1, 1)), 7),
+    "many groups of fours": ((2, 7, 6, 68), 204, Window((3, 3), (1, 2), (1, 1)), 17),
+    "tall groups of fours": ((2, 9, 5, 52), 52, Window((5, 2), (2, 1), (2, 0)), 13),
+    "many odd groups": ((2, 5, 6, 39), 26, Window((2, 3), (1, 1), (1, 0)), 13),
+    "few odd groups": ((3, 6, 5, 15), 21, Window((3, 3), (1, 1), (1, 1)), 3),
+    "two wide groups": ((3, 9, 8, 96), 144, Window((3, 3), (1, 1), (2, 1), dilation=(1, 2)), 2),
+    "bundles of groups": ((2, 7, 6, 256), 256, Window((3, 3), (1, 2), (1, 1)), 32),
+    "pointwise groups": ((4, 3, 5, 48), 216, Window((1, 1)), 3),
+}
+EVERY_CASE = {name: (*case, 1) for name, case in CASES.items()} | GROUPED_CASES
 
 
-def check_all_three(engine, rng, shape, count, window):
+def check_all_three(engine, rng, shape, count, window, groups=1):
     noise = 4e-3 if engine.tf32 else 5e-5
     x, x_values = engine.random(rng, shape)
-    filters, filter_values = engine.random(rng, (count, *window.size, shape[3]))
+    filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
     expected = reference.conv(x_values, filter_values, window)
     dy, dy_values = engine.random(rng, expected.shape)
     y, dx, dw = engine.poisoned(dy.shape), engine.poisoned(shape), engine.poisoned(filters.shape, FLOAT32)
@@ -45,9 +67,9 @@ def check_all_three(engine, rng, shape, count, window):
     assert_matches(dw, expected_dw, noise)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EVERY_CASE)
 def test_awkward_shapes(engine, rng, case):
-    check_all_three(engine, rng, *CASES[case])
+    check_all_three(engine, rng, *EVERY_CASE[case])
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -58,12 +80,36 @@ def test_random_shapes(engine, seed):
     check_all_three(engine, rng, tuple(shape), int(rng.integers(1, 150)), Window(size, stride, padding))
 
 
-@pytest.mark.parametrize("case", ["odd channels", "ragged slabs", "fully connected", "stride past the window"])
+@pytest.mark.parametrize("seed", range(6))
+def test_random_groups_and_windows(engine, seed):
+    rng = np.random.default_rng(seed)
+    ranges = [(1, 4), (1, 3), (0, 3), (0, 3), (1, 4)]
+    window = Window(*(tuple(rng.integers(low, high, 2).tolist()) for low, high in ranges))
+    groups, channels, count = (int(rng.choice(sizes)) for sizes in ([1, 2, 6, 16], [1, 3, 4, 32], [1, 5, 8, 32]))
+    shape = (*rng.integers([1, 7, 7], [4, 12, 12]).tolist(), groups * channels)
+    check_all_three(engine, rng, shape, groups * count, window, groups)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "odd channels",
+        "ragged slabs",
+        "fully connected",
+        "stride past the window",
+        "depthwise and strided",
+        "two wide groups",
+        "pointwise groups",
+    ],
+)
 def test_epilogues(engine, rng, case):
-    shape, count, window = CASES[case]
-    (x, x_values), (filters, filter_values) = (engine.random(rng, s) for s in (shape, (count, *window.size, shape[3])))
+    shape, count, window, groups = EVERY_CASE[case]
+    x, x_values = engine.random(rng, shape)
+    filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
     plain = reference.conv(x_values, filter_values, window)
-    bias, bias_values = engine.random(rng, (1, *plain.shape[1:]) if count % 2 else (1, 1, 1, count), FLOAT32)
+    bias, bias_values = engine.random(
+        rng, (1, *plain.shape[1:]) if count % 2 or groups == 3 else (1, 1, 1, count), FLOAT32
+    )
     (dy, dy_values), (addend, addend_values) = engine.random(rng, plain.shape), engine.random(rng, shape)
     y, dx = engine.poisoned(plain.shape), engine.poisoned(shape)
     forward = Epilogue(0.5, bias, dy, Activation.RELU)
@@ -76,6 +122,48 @@ def test_epilogues(engine, rng, case):
     assert_matches(y, np.maximum(0.5 * plain + bias_values + dy_values, 0), noise)
     plain_dx = reference.conv_gradients(x_values, filter_values, dy_values, window)[0]
     assert_matches(dx, 2 * (plain_dx + addend_values) * (x_values > 0), noise)
+
+
+@pytest.mark.parametrize("case", ["multiplier", "pointwise groups"])
+def test_groups_drop_the_units_that_any_other_op_would(engine, case):
+    shape, count, window, groups = GROUPED_CASES[case]
+    x, filters = engine.put(np.ones(shape)), engine.put(np.ones((count, *window.size, shape[3] // groups)))
+    plain, fused, apart = (engine.poisoned((*shape[:3], count)) for _ in range(3))
+    dropping = Epilogue(dropout=Dropout(0.5, 7, engine.device.zeros((1,), INT64)))
+    run(
+        conv.forward(x, filters, fused, window, dropping, engine.tf32)
+        + conv.forward(x, filters, plain, window, tf32=engine.tf32)
+        + pointwise(plain, apart, dropping)
+    )
+    assert 0.4 < np.mean(apart.download() == 0) < 0.6
+    assert_matches(fused, apart.download())
+
+
+@pytest.mark.parametrize("engine", [e for e in ENGINES if e.dtype.name == "bfloat16"], indirect=True, ids=str)
+@pytest.mark.parametrize("case", ["depthwise", "many groups of fours", "two wide groups", "bundles of groups"])
+def test_groups_are_gated_by_signs_and_leave_sums_to_others(engine, rng, case):
+    shape, count, window, groups = GROUPED_CASES[case]
+    filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
+    dy, dy_values = engine.random(rng, (shape[0], *window.positions(*shape[1:3]), count))
+    dx, sums = engine.poisoned(shape), ChannelSums()
+    is_open = rng.random((*shape[:3], dx.pitch)) < 0.5
+    signs = engine.device.array(np.packbits(is_open.reshape(-1, dx.pitch), 1, bitorder="little"), UINT8)
+    run(conv.input_gradient(dy, filters, dx, window, Epilogue(gate=Gate(Activation.RELU, signs), sums=sums)))
+    plain = reference.conv_gradients(np.zeros(shape), filter_values, dy_values, window)[0]
+    assert_matches(dx, plain * is_open[..., : shape[3]], 5e-5)
+    assert sums.parts is None
+
+
+@pytest.mark.parametrize("case", ["depthwise", "two wide groups"])
+def test_the_weight_gradient_of_groups_has_an_epilogue(engine, rng, case):
+    shape, count, window, groups = GROUPED_CASES[case]
+    x, x_values = engine.random(rng, shape)
+    dy, dy_values = engine.random(rng, (shape[0], *window.positions(*shape[1:3]), count))
+    addend, addend_values = engine.random(rng, (count, *window.size, shape[3] // groups), FLOAT32)
+    dw = engine.poisoned(addend.shape, FLOAT32)
+    run(conv.weight_gradient(x, dy, dw, window, Epilogue(0.25, addend=addend), engine.tf32))
+    plain = reference.conv_gradients(x_values, addend_values, dy_values, window)[1]
+    assert_matches(dw, 0.25 * plain + addend_values, 4e-3 if engine.tf32 else 5e-5)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (7, 3, 5, 13), (100, 25, 25, 48), (3, 1, 1, 5000)], ids=str)
@@ -92,3 +180,10 @@ def test_shapes_that_do_not_fit_are_named(engine):
     x, filters, y = (engine.poisoned(shape) for shape in [(2, 5, 5, 3), (4, 3, 3, 3), (2, 4, 3, 4)])
     with pytest.raises(ShapeError, match=r"expected \w+\[2, 3, 3, 4\], but got \w+\[2, 4, 3, 4\]"):
         conv.forward(x, filters, y, Window((3, 3)))
+
+
+@pytest.mark.parametrize(("count", "channels"), [(4, 4), (4, 2), (4, 12)])
+def test_groups_must_be_equal(engine, count, channels):
+    x, filters, y = (engine.poisoned(shape) for shape in [(2, 3, 3, 6), (count, 1, 1, channels), (2, 3, 3, count)])
+    with pytest.raises(ShapeError, match="equal groups"):
+        conv.forward(x, filters, y, Window((1, 1)))

@@ -42,16 +42,6 @@ def set_thread_count():
     loops.set_thread_count(threads.usable_cores())
 
 
-def by_groups(x, filters, dy, window):
-    groups = x.shape[3] // filters.shape[3]
-    parts = zip(np.split(x, groups, 3), np.split(filters, groups), np.split(dy, groups, 3), strict=True)
-    y, dx, dw = zip(
-        *((reference.conv(x, w, window), *reference.conv_gradients(x, w, dy, window)) for x, w, dy in parts),
-        strict=True,
-    )
-    return np.concatenate(y, 3), np.concatenate(dx, 3), np.concatenate(dw)
-
-
 def check_all_three(cpu, rng, shape, count, groups, window):
     """The epilogues show whether each value is finished exactly once."""
     engine = CPU._replace(device=cpu)
@@ -66,7 +56,8 @@ def check_all_three(cpu, rng, shape, count, groups, window):
         + conv.weight_gradient(x, dy, dw, window, Epilogue(0.5))
     )
     run(launches)
-    plain_y, plain_dx, plain_dw = by_groups(x_values, filter_values, dy_values, window)
+    plain_y = reference.conv(x_values, filter_values, window)
+    plain_dx, plain_dw = reference.conv_gradients(x_values, filter_values, dy_values, window)
     assert_matches(y, np.maximum(plain_y + bias_values, 0), 5e-5)
     assert_matches(dx, plain_dx + x_values, 5e-5)
     assert_matches(dw, 0.5 * plain_dw, 5e-5)

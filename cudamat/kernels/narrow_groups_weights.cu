@@ -1,0 +1,36 @@
+// The gradient of packed filters. Each of SHARES shares of the strips writes ROWS rows of its own, with a thread for
+// every RUN x V weights of a column of the window.
+#include "narrow_groups.cuh"
+
+constexpr int RUNS = IN_GROUP / RUN, PER_SHARE = VECTORS * S * RUNS;
+constexpr i64 ITEMS = i64(SHARES) * PER_SHARE;
+
+extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups_weights(const In* image, const In* dy,
+                                                                               const Epilogue epilogue) {
+  await_earlier_kernels();
+  const auto item = thread_number<ITEMS + THREADS>();
+  if (item >= ITEMS) return;
+  const int column = item % VECTORS * V, s = item / VECTORS % S, first = item / (VECTORS * S) % RUNS * RUN;
+  const int share = item / PER_SHARE, last = i64(STRIPS) * (share + 1) / SHARES;
+  float sums[R][RUN][V] = {};
+#pragma unroll 1
+  for (int number = i64(STRIPS) * share / SHARES; number < last; ++number) {
+    const Strip strip(number);
+    const In* top = dy + i64(strip.point(0)) * COLUMNS + column;
+    Vector<In, V> gradients[STRIP];
+#pragma unroll
+    for (int i = 0; i < STRIP; ++i) gradients[i] = load_or_zero<V>(top + i64(i) * Q * COLUMNS, strip.has(i));
+    down_column(image, strip, s, column, first, [&](int r, const Inputs (&inputs)[STRIP]) {
+#pragma unroll
+      for (int i = 0; i < STRIP; ++i)
+#pragma unroll
+        for (int c = 0; c < RUN; ++c)
+#pragma unroll
+          for (int v = 0; v < V; ++v) sums[r][c][v] = fmaf(inputs[i].at[c][v], gradients[i][v], sums[r][c][v]);
+    });
+  }
+#pragma unroll
+  for (int r = 0; r < R; ++r)
+#pragma unroll
+    for (int c = 0; c < RUN; ++c) epilogue.write(share * ROWS + (r * S + s) * IN_GROUP + first + c, column, sums[r][c]);
+}
