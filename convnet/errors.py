@@ -28,4 +28,6 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name.lower(), by_lower_case):
         return "Did you mean " + " or ".join(f"'{by_lower_case[choice]}'" for choice in nearest) + "?"
     listed = [*by_lower_case.values()]
-    return f"The choices are: {', '.join(listed[:MOST_LISTED]) or 'none'}{', ...' * (len(listed) > MOST_LISTED)}."
+    if not listed:
+        return "It has none."
+    return f"The choices are: {', '.join(listed[:MOST_LISTED])}{', ...' * (len(listed) > MOST_LISTED)}."

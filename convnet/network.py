@@ -141,9 +141,12 @@ def _common_shape(config: Config, edges: list[Edge]) -> Shape:
                 f"num_channels{whose} is {wanted}, but {edge.label} gives {edge.shape.channels}; make them equal."
             )
         if edge.shape[:2] != first.shape[:2] or (not declared and edge.shape != first.shape):
+            remedy = "change a kernel, stride or padding"
+            if edge.shape[:2] == first.shape[:2]:
+                remedy = "match their channels with a 1x1 convolution, or join them with a layer_slice for each"
             raise ConvnetError(
                 f"{first.label} gives {first.shape}, but {edge.label} gives {edge.shape}; "
-                f"edges into one layer are {'joined' if slices else 'summed'}, so change a kernel, stride or padding."
+                f"edges into one layer are {'joined' if slices else 'summed'}, so {remedy}."
             )
     if "" not in (fed := {edge.config.dest_slice for edge in edges}):
         if unfed := [name for name in slices if name not in fed]:

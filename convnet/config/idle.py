@@ -67,7 +67,7 @@ def _why_idle_in_edge(edge: Config, field: str, value: object) -> str | None:
     is_kaiming = field == "initialization" and enum_name(edge, field).startswith("KAIMING")
     if kind not in TYPES_WITH_WEIGHTS and is_kaiming:
         return f"with edge_type {kind}"
-    if kind == "IDENTITY" and field.startswith(("init", "weight_optimizer", "bias_optimizer")):
+    if kind == "IDENTITY" and field.startswith(("init", "weight_optimizer", "bias_optimizer", "scale_gradients")):
         return f"with edge_type {kind}"
     if field.startswith("pretrained_") and enum_name(edge, "initialization") != "PRETRAINED":
         return "without 'initialization: PRETRAINED'"
@@ -79,6 +79,8 @@ def _why_idle_in_layer(model: Config, layer: Config, field: str) -> str | None:
         return "without batch_normalize"
     if field == "leaky_slope" and enum_name(layer, "activation") != "LEAKY_RELU":
         return "without 'activation: LEAKY_RELU'"
+    if field == "activation" and all(edge.dest != layer.name for edge in model.edge):
+        return "on an input layer"
     if field not in ("label_smoothing", "top_k"):
         return None
     if enum_name(layer, "activation") != "SOFTMAX" or any(edge.source == layer.name for edge in model.edge):

@@ -93,6 +93,8 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
     message = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
     if unknown := re.search(r'Message type "([\w.]+)" has no field named "(.*)"', message):
         owner = schema.POOL.FindMessageTypeByName(unknown[1])
+        if unknown[2][:1].isdecimal():
+            return f"'{unknown[2]}' follows no field's name. Write a number as 1000.5, without commas or spaces."
         for name, words in KINDS.items():
             if owner is kind.DESCRIPTOR and unknown[2] in schema.FILE.message_types_by_name[name].fields_by_name:
                 return f"'{unknown[2]}' belongs in {words}, not {KINDS[owner.name]}; check the order of the files."
@@ -101,6 +103,8 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
         values = schema.POOL.FindEnumTypeByName(unknown[1]).values_by_name
         # All are listed, as the nearest name misleads: RELU is RECTIFIED_LINEAR, not RELU6.
         return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. The choices are: {', '.join(values)}."
+    if re.fullmatch(r"Couldn't parse integer: [\[(]", message):
+        return "this field takes one integer. A window's axes have fields of their own, such as stride_y and stride_x."
     return message[:300]
 
 

@@ -37,7 +37,8 @@ class Convolution(Edge):
 
     def resolve(self, channels: int) -> Shape:
         if not channels:
-            raise ConvnetError(f"layer '{self.config.dest}' needs num_channels.")
+            hint = "" if self.config.HasField("edge_type") else " An edge without an edge_type is FC."
+            raise ConvnetError(f"layer '{self.config.dest}' needs num_channels.{hint}")
         self.window = self.choose_window()
         shape = Shape(*self.window.positions(self.source.height, self.source.width), channels)
         self.weight = Parameter(self.config, "weight", (channels, *self.window.size, self.channels_per_group(channels)))

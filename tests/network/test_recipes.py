@@ -171,6 +171,8 @@ IDLE = [
         ("label_smoothing: 0.1", "except on an output layer"),
     ]
 ] + [
+    ("num_channels: 2", "num_channels: 2 activation: TANH", "activation has no effect on an input layer"),
+    ("MAXPOOL kernel_size: 2", "IDENTITY scale_gradients: 2", "scale_gradients has no effect with edge_type IDENTITY"),
     ("SOFTMAX", "SOFTMAX top_k: 2 performance_metric: SQUARED_ERROR", "top_k has no effect without the metric"),
     ("SOFTMAX", "SOFTMAX label_smoothing: 0.1 loss_function: SQUARED_ERROR", "label_smoothing .* without the loss"),
     ("kernel_size: 3", "kernel_size: 3 ceil_mode: true", "ceil_mode has no effect with edge_type CONVOLUTIONAL"),
