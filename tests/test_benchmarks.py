@@ -93,3 +93,32 @@ def test_the_peer_is_timed_beside_us():
     results = figures_of("peer.py", "lenet", "--batch-size", 4, "--device", "cpu")
     assert [result["mode"] for result in results] == ["convnet", "eager"]
     assert all(result["ms"] > 0 and result["device"] == "cpu" for result in results)
+
+
+OUR_LINE = '{"workload": "lenet", "ms": 0.1, "device": "cuda:0 (Card)", "precision": "bfloat16"}\n'
+PEER_LINES = '{"workload": "lenet", "mode": "eager", "ms": 1.5}\n{"workload": "lenet", "mode": "graph", "ms": 0.25}\n'
+
+
+@needs("matplotlib")
+def test_the_chart_compares_us_with_the_peers_best_mode(tmp_path):
+    (tmp_path / "times").write_text(f"{OUR_LINE}warning: not a figure\n{PEER_LINES}")
+    assert launch("chart.py", tmp_path / "times", "--output", tmp_path / "speed.svg").returncode == 0
+    chart = (tmp_path / "speed.svg").read_text()
+    assert all(words in chart for words in ("lenet: 2.50x", "(Card, bfloat16)", "PyTorch, eager", "0.250"))
+
+
+@needs("matplotlib")
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("", "there are no figures"),
+        (OUR_LINE, "lenet has only convnet; add the output of `peer.py lenet`"),
+        (OUR_LINE + '{"workload": "lenet", "accuracy": 0.9}', "line 2: this is not a line of run.py"),
+        (OUR_LINE + OUR_LINE.replace("Card", "Other") + PEER_LINES, "draw one device"),
+    ],
+)
+def test_the_chart_refuses_figures_that_cannot_be_compared(tmp_path, lines, message):
+    (tmp_path / "times").write_text(lines)
+    process = launch("chart.py", tmp_path / "times", "--output", tmp_path / "speed.svg")
+    assert process.stderr.startswith("error: ") and message in process.stderr
+    assert not (tmp_path / "speed.svg").exists()
