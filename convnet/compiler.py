@@ -31,6 +31,11 @@ def training_step(
     for tally in tallies:
         forward.score(tally)
     forward.graph.add_backward_pass()
+    written = {buffer for node in forward.graph.nodes for buffer in node.outputs}
+    for tensor in store.optimizer.tensors:
+        if tensor.gradient and tensor.gradient not in written:  # no loss depends on it
+            tensor.gradient.memory.allocate()
+            tensor.gradient.zero()
     return _program(forward, options, before=store.optimizer.begin_step(), after=store.optimizer.finish_step())
 
 
@@ -65,8 +70,10 @@ def _program(
     after: Sequence[Launch] = (),
 ) -> Program:
     """Only training is worth the time that tuning takes."""
-    nodes = passes.prune(forward.graph.nodes, keep)
-    nodes = passes.fuse(nodes, keep) if options.fuse else nodes
+    read_later = {buffer.memory for launch in after for buffer in launch.reads}
+    results = [*keep, *(out for node in forward.graph.nodes for out in node.outputs if out.memory in read_later)]
+    nodes = passes.prune(forward.graph.nodes, results)
+    nodes = passes.fuse(nodes, results) if options.fuse else nodes
     is_tuned = forward.graph.training and not options.deterministic
     launches = tuned(forward.graph.device, lambda: passes.lower(nodes)) if is_tuned else passes.lower(nodes)
     return Program([*before, *launches, *batches.count_step(forward.feed.step), *after], keep)

@@ -1,4 +1,4 @@
-"""A network's weights and their optimizer state on a device, in flat buffers that one kernel updates."""
+"""A network's weights and their optimizer state on a device, in flat buffers, the large weights last."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,13 @@ import numpy as np
 
 from convnet.config.schema import Config
 from convnet.precision import Precision
-from cudamat.ops.images import ceil_div, pitch_of
+from cudamat.ops.images import ceil_div, images, pitch_of
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.memory import Buffer, Device
 
 ALIGNMENT = 64  # elements
+LARGE = 1 << 19  # elements that are worth an update launch of their own
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,10 @@ class Parameter:
         return math.prod(self.shape)
 
     @property
+    def is_large(self) -> bool:
+        return self.role == "weight" and self.size >= LARGE
+
+    @property
     def constant_start(self) -> np.ndarray:
         """Its first value, unless it is drawn at random."""
         field = {"weight": "init_wt", "bias": "init_bias", "gamma": "init_gamma"}.get(self.role)
@@ -92,7 +97,7 @@ class ParameterStore:
         self.device, self.parameters = device, list(parameters)
         self._starts: dict[Parameter, int] = {}
         self._length = 0
-        for parameter in parameters:
+        for parameter in sorted(parameters, key=lambda parameter: parameter.is_large):
             self._starts[parameter] = self._length
             self._length += ceil_div(parameter.shape[0] * self._unit_length(parameter), ALIGNMENT) * ALIGNMENT
         self._weights = device.zeros((self._length,), FLOAT32)
@@ -144,19 +149,24 @@ class TrainingStore(ParameterStore):
     def __init__(self, device: Device, rules: dict[Parameter, Rule], precision: Precision) -> None:
         super().__init__(device, list(rules), precision)
         self.rules = rules
-        gradients, velocities = (device.zeros((self._length,), FLOAT32) for _ in range(2))
+        small_end = min((start for p, start in self._starts.items() if p.is_large), default=self._length)
+        gradients, velocities = (device.zeros((length,), FLOAT32) for length in (max(small_end, 1), self._length))
+        self._large_gradients = {p: images(device, p.shape, FLOAT32) for p in rules if p.is_large and p.learns}
         has_history = any(rule.method is not Method.SGD for rule in rules.values())
         histories = device.zeros((self._length,), FLOAT32) if has_history else None
         self._state = State(gradients, self._weights, velocities, histories, self._rounded)
         learning = [parameter for parameter in rules if parameter.learns]
-        self.optimizer = Optimizer(
-            self._state, [Tensor(self._starts[p], p.shape[0], self._unit_length(p), rules[p]) for p in learning]
-        )
+        tensors = [
+            Tensor(self._starts[p], p.shape[0], self._unit_length(p), rules[p], self._large_gradients.get(p))
+            for p in learning
+        ]
+        self.optimizer = Optimizer(self._state, tensors)
         self._indices = {parameter: index for index, parameter in enumerate(learning)}
         self._frozen_counts = {parameter: (0, 0) for parameter in rules if not parameter.learns}
 
     def gradient(self, parameter: Parameter) -> Buffer:
-        return self._view(self._state.gradients, parameter)
+        """A large parameter's is a temporary, which takes no room until the backward pass has freed some."""
+        return self._large_gradients.get(parameter) or self._view(self._state.gradients, parameter)
 
     def write_optimizer_state(
         self,

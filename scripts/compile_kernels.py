@@ -6,32 +6,49 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from cudamat.ops import batches, conv, losses, matrices, norm, pool
-from cudamat.ops.epilogue import Activation, Dropout, Epilogue, Gate, pointwise
+from cudamat.ops import batch_norm, batches, conv, losses, matrices, norm, pool, sums
+from cudamat.ops.channels import Piece, assemble
+from cudamat.ops.epilogue import Activation, ChannelSums, Dropout, Epilogue, Gate, pointwise, signs_for
 from cudamat.ops.images import Window, images
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
 from cudamat.runtime import compiler
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
-from cudamat.runtime.gpu import KNOWN_CHIPS, DescribedGpu
+from cudamat.runtime.gpu import KNOWN_CHIPS, DescribedGpu, Tier
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.launch import KernelLaunch, Launch
 
-CASES, SIDE, CHANNELS = 8, 12, 64
+CASES, SIDE, CHANNELS = 128, 16, 128
+NEEDED_TIERS = {"conv_wgmma": Tier.WGMMA, "conv_mma": Tier.MMA, "conv_halo": Tier.MMA, "conv_halo_weights": Tier.MMA}
 
 
-def convolutions(gpu: DescribedGpu, dtype: DType, tf32: bool) -> list[Launch]:
-    window, shape = Window((3, 3), (1, 1), (1, 1)), (CHANNELS, 3, 3, CHANNELS)
-    x, y = (images(gpu, (CASES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
-    filters, dw, bias = (
-        images(gpu, shape, dtype),
-        images(gpu, shape, FLOAT32),
-        images(gpu, (1, 1, 1, CHANNELS), FLOAT32),
-    )
+def convolutions(
+    gpu: DescribedGpu, dtype: DType, tf32: bool, channels: int = CHANNELS, groups: int = 1
+) -> list[Launch]:
+    window, shape = Window((3, 3), (1, 1), (1, 1)), (channels, 3, 3, channels // groups)
+    x, y = (images(gpu, (CASES, SIDE, SIDE, channels), dtype) for _ in range(2))
+    filters, dw = images(gpu, shape, dtype), images(gpu, shape, FLOAT32)
+    bias = images(gpu, (1, 1, 1, channels), FLOAT32)
     return [
         *conv.forward(x, filters, y, window, Epilogue(bias=bias, activation=Activation.RELU), tf32),
-        *conv.input_gradient(y, filters, x, window, Epilogue(gate=Gate(Activation.RELU, y)), tf32),
+        *conv.input_gradient(y, filters, x, window, Epilogue(gate=Gate(Activation.RELU, y), sums=ChannelSums(y)), tf32),
         *conv.weight_gradient(x, y, dw, window, tf32=tf32),
         *conv.bias_gradient(y, bias),
+    ]
+
+
+def batch_norms(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
+    x, y = (images(gpu, (CASES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
+    vector, table, window = images(gpu, (1, 1, 1, CHANNELS), FLOAT32), batch_norm.table_for(x), Window((1, 1))
+    winners, kind = pool.winners_for(y, window), pool.Kind.FIRST_MAXIMUM
+    target = sums.Target(y, CASES * SIDE * SIDE, CHANNELS, Epilogue(sums=ChannelSums(x)))
+    return [
+        *batch_norm.measure(x, batch_norm.BatchNorm(vector, vector, vector, vector, 1e-5, 0.9, True), table),
+        *batch_norm.measure_gradient(x, y, table, table, (vector, vector), 1.0),
+        *batch_norm.affine(x, table, y, Epilogue(activation=Activation.GELU), x, signs_for(y)),
+        *pool.forward(x, y, window, kind, winners, table=table),
+        *pool.gradient_sums(y, x, window, winners)[0],
+        *pool.backward(y, x, window, kind, x, None, winners, table=table),
+        *sums.sum_parts_measuring(target.in_parts(2).out, 2, target)[0],
     ]
 
 
@@ -47,6 +64,7 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         *batches.gather(source, x),
         *batches.count_step(step),
         *pointwise(x, y, Epilogue(activation=Activation.LOGISTIC, dropout=Dropout(0.5, 1, step))),
+        *assemble([Piece(x, 3, 5), Piece(None, 0, CHANNELS - 5)], y),
         *norm.forward(x, y, settings),
         *norm.backward(x, x, y, settings),
         *losses.score(x, images(gpu, (CASES, 1, 1, 1), FLOAT32), gpu.empty((CASES, 2), FLOAT64), scoring, y),
@@ -60,9 +78,10 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
 
 
 def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
-    launches = (
-        other_network_ops(gpu, FLOAT32) + other_network_ops(gpu, BFLOAT16) + convolutions(gpu, FLOAT32, tf32=True)
-    )
+    launches = convolutions(gpu, FLOAT32, tf32=True) + convolutions(gpu, BFLOAT16, tf32=False, channels=16)
+    for dtype in (FLOAT32, BFLOAT16):
+        launches += other_network_ops(gpu, dtype) + batch_norms(gpu, dtype)
+        launches += convolutions(gpu, dtype, tf32=False, groups=CHANNELS)
     for tier, dtype in itertools.product(gpu.chip.tiers, (FLOAT32, BFLOAT16, FLOAT16)):
         gpu.forced_tier = tier
         launches += convolutions(gpu, dtype, tf32=False)
@@ -78,7 +97,7 @@ def main(architectures: list[str]) -> None:
     for architecture in architectures or KNOWN_CHIPS:
         kernels = set(kernels_for(DescribedGpu(architecture)))
         expected = {path.stem for path in compiler.KERNEL_FOLDER.glob("*.cu")}
-        expected -= {"conv_mma", "conv_wgmma"} - {f"conv_{tier.value}" for tier in KNOWN_CHIPS[architecture].tiers}
+        expected -= {name for name, tier in NEEDED_TIERS.items() if tier not in KNOWN_CHIPS[architecture].tiers}
         if missed := expected - {kernel.name for kernel in kernels}:
             sys.exit(f"error: nothing here compiles {', '.join(sorted(missed))}; add a use of each to this script.")
         with ThreadPoolExecutor(os.cpu_count()) as threads:

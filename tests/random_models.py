@@ -51,10 +51,11 @@ def modern_model(rng, engine, path):
         return dest
 
     channels = int(rng.choice([6, 16, 40]))
+    strides = iter([2])  # once only: in a tiny layer, one ReLU that rounding flips would swamp every gradient
     last = conv("input", layer(channels))
     for block in rng.permutation(["residual", "projected", "pooled", "joined", "grouped"])[:4]:
         if block in ("residual", "projected"):
-            stride = int(rng.integers(1, 3)) if block == "projected" else 1
+            stride = next(strides, 1) if block == "projected" else 1
             body = conv(conv(last, layer(channels), stride=stride), layer(channels, activation="LINEAR"))
             skip = conv(last, layer(channels, activation="LINEAR"), 1, stride=stride) if block == "projected" else last
             last = layer(channels, False)
@@ -65,7 +66,9 @@ def modern_model(rng, engine, path):
                 conv(last, layer(channels, activation="RECTIFIED_LINEAR")),
                 layer(0, False, activation="LINEAR"),
             )
-            model.edge.add(source=source, dest=last, edge_type="MAXPOOL", kernel_size=3, stride=2, padding=1)
+            model.edge.add(
+                source=source, dest=last, edge_type="MAXPOOL", kernel_size=3, stride=next(strides, 1), padding=1
+            )
         elif block == "joined":
             slices = [{"name": "a", "num_channels": channels}, {"name": "b", "num_channels": 3}]
             side, joined = conv(last, layer(8), 1), layer(0, layer_slice=slices)
@@ -75,7 +78,7 @@ def modern_model(rng, engine, path):
             model.edge.add(source=joined, source_slice="a", dest=last, edge_type="IDENTITY")
         else:
             last = conv(last, layer(channels), groups=int(rng.choice([2, channels])), dilation=2, padding=2)
-    model.edge.add(source=last, dest=layer(11), has_no_bias=True)
+    model.edge.add(source=last, dest=layer(11, activation="SILU"), has_no_bias=True)
     return _finish(model, rng, path)
 
 

@@ -24,10 +24,10 @@ class Measuring(Node):
         emit: Callable[[Buffer | None], list[Launch]],
     ) -> None:
         super().__init__(label, inputs, outputs)
-        self.sums, self._emit = sums, emit
+        self.sums, self.emit = sums, emit
 
     def launches(self) -> list[Launch]:
-        return self._emit(self.sums.parts)
+        return self.emit(self.sums.parts)
 
 
 class Affine(ImageOp):
@@ -60,7 +60,7 @@ def normalise(
         scale = 1 / (x.shape[0] if norm.standard else pixels_of(x))
 
         def emit(parts: Buffer | None) -> list[Launch]:
-            return batch_norm.measure_gradient(x, dy, table, back_table, places, scale, parts)
+            return batch_norm.measure_gradient(x, None if parts else dy, table, back_table, places, scale, parts)
 
         graph.add(Measuring(label, [dy, x, table], [back_table, *places], ChannelSums(x), emit))
         graph.add_gradient(label, x, graph.add(Affine(label, dy, back_table, graph.temporary(x.shape), x)))

@@ -1,11 +1,12 @@
 """Passes from a graph's nodes to launches. `keep` has the temporaries that are read after the program has run."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from convnet.errors import concerning
 from convnet.graph.batch_norm import Affine, Measuring
 from convnet.graph.nodes import ImageOp, Node, Pointwise
+from convnet.graph.pooling import PoolingGradient
 from cudamat.ops.epilogue import Activation, signs_for
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
@@ -24,6 +25,7 @@ def prune(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
 def fuse(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     """Saves passes over memory. Results change by rounding alone."""
     nodes = _absorb_earlier(_absorb_pointwise(nodes, keep), keep)
+    nodes = _skip_pool_gradients(nodes)
     _gate_by_signs(nodes)
     _sum_on_the_way(nodes)
     return nodes
@@ -54,6 +56,20 @@ def _absorb_earlier(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Nod
         if earlier and node.absorb_earlier(earlier):
             absorbed.add(earlier)
     return [node for node in nodes if node not in absorbed]
+
+
+def _skip_pool_gradients(nodes: Sequence[Node]) -> list[Node]:
+    """A max pool's gradient is large and mostly zeros. Where only a batch norm reads it, it is never written."""
+    readers: dict[Buffer, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for buffer in node.reads():
+            readers[buffer].append(node)
+    replacements: dict[Node, Node | None] = {}
+    for node in nodes:
+        own = readers[node.outputs[0]]
+        if isinstance(node, PoolingGradient) and len(own) == 2 and (merged := node.merged_with(*own)):
+            replacements |= {node: None, **dict(zip(own, merged, strict=True))}
+    return [*filter(None, (replacements.get(node, node) for node in nodes))]
 
 
 def _gate_by_signs(nodes: Sequence[Node]) -> None:

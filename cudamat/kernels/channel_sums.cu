@@ -1,12 +1,13 @@
 // A row of `parts` per blockIdx.x: each channel's sums, over a share of the PIXELS, of a and a * d, where d is x less
 // its first pixel, which keeps a large mean from cancelling. `a` is dy if there is one, and else d.
 // A block is ACROSS threads of V channels each, by DOWN. Constants: those, In, Gradient, PITCH, HAS_DY.
+#include "block_sums.cuh"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void channel_sums(const In* x, const Gradient* dy, float* parts) {
   await_earlier_kernels();
   constexpr int IN_FLIGHT = 4;
-  const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS, channel = (blockIdx.y * ACROSS + across) * V;
-  float sums[2 * V] = {};
+  SummingThread<ACROSS, DOWN, V, PITCH> own;
+  const int down = own.down, channel = own.channel;
   if (channel < PITCH) {
     const auto pivot = load<V>(x + channel);
     for (u32 first = blockIdx.x * DOWN * IN_FLIGHT + down; first < PIXELS; first += gridDim.x * DOWN * IN_FLIGHT) {
@@ -24,19 +25,9 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void channel_sums(const In
 #pragma unroll
         for (int j = 0; j < V; ++j) {
           const float d = values[i][j] - pivot[j], a = HAS_DY ? gradients[i][j] : d;
-          sums[2 * j] += a, sums[2 * j + 1] += a * d;
+          own.sums[2 * j] += a, own.sums[2 * j + 1] += a * d;
         }
     }
   }
-  // Each thread then adds up one of the sums, over the DOWN threads that have it.
-  constexpr int SUMS = ACROSS * 2 * V;
-  __shared__ __align__(16) float shared[DOWN][SUMS];
-  store(&shared[down][across * 2 * V], sums);
-  __syncthreads();
-  for (int i = threadIdx.x; i < SUMS; i += ACROSS * DOWN) {
-    float total = 0;
-#pragma unroll 16
-    for (int row = 0; row < DOWN; ++row) total += shared[row][i];
-    if (blockIdx.y * SUMS + i < 2 * PITCH) parts[i64(blockIdx.x) * 2 * PITCH + blockIdx.y * SUMS + i] = total;
-  }
+  own.finish(parts);
 }

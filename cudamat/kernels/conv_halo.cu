@@ -93,7 +93,7 @@ inline void finish_sums(const ChannelSums& sums, float (&own)[SPANS][2 * V], flo
     if (threadIdx.x % 32 < 4) store(scratch + 2 * (threadIdx.x / 32 * BN + span * SPAN + threadIdx.x % 4 * V), own[span]);
   }
   __syncthreads();
-  sums.finish<WARPS, BN>(scratch, threadIdx.x, THREADS, blockIdx.x, 0);
+  write_part<WARPS, BN, OUT_PITCH>(sums.parts, blockIdx.x, 0, scratch, threadIdx.x, THREADS);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void conv_halo(const In* image, const In* filters,

@@ -1,6 +1,6 @@
 // Convolution on Hopper, in 16-bit floats. One thread feeds a ring of STAGES stages through the copy engine, while
 // GROUPS warpgroups multiply. Blocks stay for many tiles, so the next tile's operands arrive during the epilogue.
-// With WRITERS, so many more warpgroups run the epilogue, and the next tile's products do not wait for it either.
+// With WRITERS, so many more warps run the epilogue, and the next tile's products do not wait for it either.
 //
 // Channels go in slabs of 64, and a short last slab arrives padded with zeros. Where every window is one pixel
 // (POINTWISE), the image is read as a plain matrix.
@@ -121,11 +121,13 @@ inline void consume(Ring ring, StagedTile& staged, const Epilogue& epilogue) {
 }
 
 // Where the feeding thread has a whole warpgroup, the roles share out the block's registers by their needs.
-constexpr bool TRADES_REGISTERS = THREADS % 128 == 0;
+constexpr int FEEDER = STAGING_THREADS;
+constexpr bool TRADES_REGISTERS = THREADS == FEEDER + 128;
 constexpr int EQUAL_SHARE = 65536 / THREADS / 8 * 8, FEEDING = THREADS > 512 ? 32 : 40;
 constexpr int MULTIPLYING = !WRITERS ? 232 : THREADS > 512 ? 96 : 168;
-constexpr int WRITING = (THREADS / 128 * EQUAL_SHARE - FEEDING - GROUPS * MULTIPLYING) / larger(WRITERS, 1) / 8 * 8;
-static_assert(!TRADES_REGISTERS || (WRITING >= 0 && RESIDENT_BLOCKS == 1 && THREADS == 128 * (GROUPS + WRITERS + 1)));
+constexpr int LEFT_OVER = THREADS / 128 * EQUAL_SHARE - FEEDING - GROUPS * MULTIPLYING;
+constexpr int WRITING = smaller(LEFT_OVER / larger(WRITERS / 4, 1) / 8 * 8, 232);
+static_assert(!TRADES_REGISTERS || (WRITING >= 0 && RESIDENT_BLOCKS == 1 && WRITERS % 4 == 0));
 
 template <int REGISTERS> inline void take_role() {
   if constexpr (TRADES_REGISTERS) change_registers<EQUAL_SHARE, REGISTERS>();
@@ -141,7 +143,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_wgmm
     init_barrier(own.full(), 1), init_barrier(own.empty(), GROUPS);
     publish_barriers();
   }
-  constexpr int FEEDER = 128 * (GROUPS + WRITERS);
   if (threadIdx.x == FEEDER) prefetch(image), prefetch(other);
   __syncthreads();
   await_earlier_kernels();

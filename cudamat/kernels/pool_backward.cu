@@ -1,17 +1,19 @@
 // A thread per V channels of an input pixel gathers from the windows that cover it, so no atomics are needed.
+// With NORMALISED, it goes on through batch norm, whose input was x and whose backward pass made `table`.
+#include "batch_norm.h"
 #include "pool.cuh"
 
 constexpr int DOWN = smaller(ceil_div(R, STRIDE_Y), P), ACROSS = smaller(ceil_div(S, STRIDE_X), Q);
 
-extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y,
-                                         const Winner* winners, const Epilogue epilogue) {
+extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y, const Winner* winners,
+                                         const float* table, const Epilogue epilogue) {
   await_earlier_kernels();
   const Item<IMAGES * H * W, V> item;
   if (!item.exists) return;
   const int image = item.pixel / (H * W), row = item.pixel / W % H + PAD_Y, column = item.pixel % W + PAD_X;
   const auto operands = epilogue.fetch<V>(item.pixel, item.channel);
   Vector<In, V> own;
-  if constexpr (KIND == EVERY_MAXIMUM) own = load<V>(x + i64(item.pixel) * OUT_PITCH + item.channel);
+  if constexpr (KIND == EVERY_MAXIMUM || NORMALISED) own = load<V>(x + i64(item.pixel) * OUT_PITCH + item.channel);
   float sums[V] = {};
 #pragma unroll UNROLLED
   for (int window = 0; window < DOWN * ACROSS; ++window) {
@@ -33,6 +35,12 @@ extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y,
       if constexpr (is_average(KIND)) sums[i] += share * gradient[i];
       else if (KIND == EVERY_MAXIMUM ? own[i] == maximum[i] : found.tap[i] == r * S + s) sums[i] += gradient[i];
     }
+  }
+  if constexpr (NORMALISED) {
+    const auto line = [&](int number) { return load<V>(table + number * OUT_PITCH + item.channel); };
+    const auto scale = line(SCALE_ROW), shift = line(SHIFT_ROW), second_scale = line(SECOND_SCALE_ROW);
+#pragma unroll
+    for (int i = 0; i < V; ++i) sums[i] = fmaf(scale[i], sums[i], fmaf(second_scale[i], own[i], shift[i]));
   }
   epilogue.write(item.pixel, item.channel, sums, operands);
 }

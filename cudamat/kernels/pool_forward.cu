@@ -2,14 +2,10 @@
 #include "batch_norm.h"
 #include "pool.cuh"
 
-constexpr bool ROWS_INSIDE = PAD_Y == 0 && (P - 1) * STRIDE_Y + R <= H;
-constexpr bool COLUMNS_INSIDE = PAD_X == 0 && (Q - 1) * STRIDE_X + S <= W;
-
 extern "C" __global__ void pool_forward(const In* x, const float* table, Winner* winners, const Epilogue epilogue) {
   await_earlier_kernels();
   const Item<IMAGES * P * Q, V> item;
   if (!item.exists) return;
-  const int image = item.pixel / (P * Q), p = item.pixel / Q % P, q = item.pixel % Q;
   Vector<float, V> scale, shift;
   if constexpr (NORMALISED) {
     scale = load<V>(table + SCALE_ROW * OUT_PITCH + item.channel);
@@ -19,20 +15,14 @@ extern "C" __global__ void pool_forward(const In* x, const float* table, Winner*
   int best[V];
 #pragma unroll
   for (int i = 0; i < V; ++i) values[i] = is_average(KIND) ? 0 : __uint_as_float(0xFF800000), best[i] = NO_WINNER;
-#pragma unroll UNROLLED
-  for (int tap = 0; tap < R * S; ++tap) {
-    const int row = p * STRIDE_Y - PAD_Y + tap / S, column = q * STRIDE_X - PAD_X + tap % S;
-    const bool inside = (ROWS_INSIDE || u32(row) < H) & (COLUMNS_INSIDE || u32(column) < W);
-    // Loading from a safe place, instead of branching, lets all the window's loads be in flight together.
-    const auto loaded =
-        load<V>(x + i64(inside ? (image * H + row) * W + column : image * H * W) * OUT_PITCH + item.channel);
+  for_each_tap(x, item.pixel, item.channel, [&](int tap, bool inside, const Vector<In, V>& loaded) {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const float value = NORMALISED ? fmaf(scale[i], loaded[i], shift[i]) : loaded[i];
       if constexpr (is_average(KIND)) values[i] += inside ? value : 0;
       else if (inside && value > values[i]) values[i] = value, best[i] = tap;
     }
-  }
+  });
   if constexpr (NORMALISED) {  // a ReLU and a maximum can trade places; a window of NaNs has no maximum
 #pragma unroll
     for (int i = 0; i < V; ++i) values[i] = best[i] == NO_WINNER ? __uint_as_float(0x7FC00000) : larger(values[i], 0.f);
@@ -44,7 +34,7 @@ extern "C" __global__ void pool_forward(const In* x, const float* table, Winner*
     *reinterpret_cast<Winners*>(winners + i64(item.pixel) * OUT_PITCH + item.channel) = found;
   }
   if constexpr (is_average(KIND)) {
-    const float share = 1 / window_area(p, q);
+    const float share = 1 / window_area(item.pixel / Q % P, item.pixel % Q);
 #pragma unroll
     for (int i = 0; i < V; ++i) values[i] *= share;
   }

@@ -1,4 +1,4 @@
-// Hands tiles, rounded to 16 bits, from the GROUPS warpgroups that multiply to the WRITERS that run the epilogue.
+// Hands tiles, rounded to 16 bits, from the GROUPS warpgroups that multiply to WRITERS warps, which run the epilogue.
 // A writer keeps to eight columns, so its reads and writes cover whole lines and its channel sums are few.
 #pragma once
 #include "channel_sums.cuh"
@@ -6,7 +6,7 @@
 #include "hopper.cuh"
 
 enum Barrier { STAGED = 1, DRAINED, SUMS_SHARED };
-constexpr int STAGING_THREADS = 128 * (GROUPS + WRITERS);
+constexpr int STAGING_THREADS = 128 * GROUPS + 32 * WRITERS;
 
 struct StagedTile {
   alignas(16) In rows[BM][BN + 8];  // the padding spreads them over the banks
@@ -28,10 +28,10 @@ struct StagedTile {
 template <class BlockTile, int V = 8>
 inline void write_staged_tiles(const StagedTile& staged, float* scratch, const Epilogue& epilogue,
                                const ChannelSums& sums) {
-  constexpr int WRITING_THREADS = 128 * larger(WRITERS, 1), ACROSS = BN / V, DOWN = WRITING_THREADS / ACROSS;
+  constexpr int WRITING_THREADS = 32 * larger(WRITERS, 1), ACROSS = BN / V, DOWN = WRITING_THREADS / ACROSS;
   constexpr int FETCHED = HAS_ADDEND + (GATE != LINEAR && !GATE_BITS) + (SUMMED == WITH_PAIRED);
   constexpr int BATCH = smaller(BM / DOWN, FETCHED > 2 || SCATTER || DROP_THRESHOLD ? 4 : 8);
-  static_assert(WRITING_THREADS % ACROSS == 0 && BM % (DOWN * BATCH) == 0 && sizeof(Out) * V == 16);
+  static_assert(WRITING_THREADS % ACROSS == 0 && sizeof(Out) * V == 16);
   const int thread = threadIdx.x - 128 * GROUPS, own_row = thread / ACROSS, own_column = thread % ACROSS * V;
   float own_sums[2 * V] = {};
   for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
@@ -41,7 +41,8 @@ inline void write_staged_tiles(const StagedTile& staged, float* scratch, const E
     for (int first = 0; first < BM; first += BATCH * DOWN) {
       const auto row = [&](int i) { return first + own_row + i * DOWN; };
       const auto is_inside = [&](int i) {
-        return (ROWS % BM == 0 || tile.row + row(i) < ROWS) && (COLUMNS % BN == 0 || column < COLUMNS);
+        return (BM % (DOWN * BATCH) == 0 || row(i) < BM) && (ROWS % BM == 0 || tile.row + row(i) < ROWS) &&
+               (COLUMNS % BN == 0 || column < COLUMNS);
       };
       Epilogue::Operands<V> operands[BATCH];
       Vector<Out, V> paired[BATCH];
@@ -54,8 +55,8 @@ inline void write_staged_tiles(const StagedTile& staged, float* scratch, const E
       if (first == 0) meet<STAGED, STAGING_THREADS>();
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const auto product = load<V>(&staged.rows[row(i)][own_column]);
         if (!is_inside(i)) continue;
+        const auto product = load<V>(&staged.rows[row(i)][own_column]);
         float values[V];
 #pragma unroll
         for (int j = 0; j < V; ++j) values[j] = product[j];
@@ -68,7 +69,7 @@ inline void write_staged_tiles(const StagedTile& staged, float* scratch, const E
   if constexpr (SUMMED != NOTHING) {
     store(scratch + 2 * V * thread, own_sums);
     meet<SUMS_SHARED, WRITING_THREADS>();
-    sums.finish<DOWN, BN>(scratch, thread, WRITING_THREADS, blockIdx.x / BlockTile::ACROSS,
-                          blockIdx.x % BlockTile::ACROSS * BN);
+    write_part<DOWN, BN, OUT_PITCH>(sums.parts, blockIdx.x / BlockTile::ACROSS, blockIdx.x % BlockTile::ACROSS * BN,
+                                    scratch, thread, WRITING_THREADS);
   }
 }

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from cudamat.cpu import loops
 from cudamat.ops.epilogue import PLAIN, Epilogue, check_signs
-from cudamat.ops.images import THREADS, ceil_div, check_images, images, pixels_of, vector_width
+from cudamat.ops.images import THREADS, block_shape, ceil_div, check_images, images, pixels_of, vector_width
+from cudamat.ops.sums import SummingBlocks
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.gpu import Gpu
@@ -69,15 +70,19 @@ def recall(norm: BatchNorm, table: Buffer) -> list[Launch]:
 
 def measure_gradient(
     x: Buffer,
-    dy: Buffer,
+    dy: Buffer | None,
     forward_table: Buffer,
     table: Buffer,
     gradients: tuple[Buffer, Buffer],
     scale: float,
     parts: Buffer | None = None,
 ) -> list[Launch]:
-    """Writes `scale` times the `gradients` of gamma and beta, and the table with which dx = affine(dy, second=x)."""
-    check_images("batch norm", dy, x.shape)
+    """Writes `scale` times the `gradients` of gamma and beta, and the table with which dx = affine(dy, second=x).
+
+    A GPU needs no `dy` if it has the `parts` of its sums.
+    """
+    assert dy or parts
+    check_images("batch norm", dy or x, x.shape)
     check_images("batch norm", forward_table, table.shape, FLOAT32)
     scales, _, means, inverses = (
         forward_table.view((1, 1, 1, x.shape[3]), x.pitch, row * x.pitch) for row in range(TABLE_ROWS)
@@ -105,7 +110,7 @@ def affine(
     if not isinstance(gpu, Gpu):
         return [HostLaunch(loops.affine, (x, second, table, out, epilogue), [out])]
     vector = vector_width(x, out)
-    across, down, columns = _block(out.pitch // vector, THREADS)
+    across, down, columns = block_shape(out.pitch // vector, THREADS)
     each = max(min(pixels_of(out) // down * columns // (3 * gpu.chip.multiprocessors), LOADS_IN_FLIGHT), 1)
     each = 1 << each.bit_length() - 1
     kernel = specialise(
@@ -161,18 +166,8 @@ def _settle(
 
 def channel_sums(x: Buffer, dy: Buffer | None) -> Launch:
     """On a GPU, the sums that no other kernel took. It writes their parts."""
-    gpu, vector = x.device, vector_width(x, dy or x)
-    assert isinstance(gpu, Gpu)
-    across, down, columns = _block(x.pitch // vector, 16)
-    count = min(ceil_div(pixels_of(x), down * LOADS_IN_FLIGHT), ceil_div(3 * gpu.chip.multiprocessors, columns))
-    parts = gpu.temporary((count, 2 * x.pitch), FLOAT32)
-    sizes = {"V": vector, "PIXELS": pixels_of(x), "PITCH": x.pitch, "ACROSS": across, "DOWN": down}
+    vector = vector_width(x, dy or x)
+    blocks = SummingBlocks.of(x, vector, LOADS_IN_FLIGHT)
+    parts, sizes = blocks.parts_for(x), {"PIXELS": pixels_of(x), "PITCH": x.pitch, **blocks.constants()}
     kernel = specialise("channel_sums", In=x.dtype, Gradient=(dy or x).dtype, HAS_DY=dy is not None, **sizes)
-    return KernelLaunch(kernel, (count, columns), across * down, (x, dy, parts), [parts])
-
-
-def _block(vectors: int, most_across: int) -> tuple[int, int, int]:
-    """Threads across a pixel's vectors and down the pixels, and how many blocks lie side by side."""
-    columns = ceil_div(vectors, most_across)
-    across = ceil_div(vectors, columns)
-    return across, THREADS // across, columns
+    return KernelLaunch(kernel, blocks.grid, blocks.threads, (x, dy, parts), [parts])

@@ -2,7 +2,7 @@
 
 from cudamat.ops.conv_product import Lowered, Mode, Product
 from cudamat.ops.conv_tiling import MMA_TILES, SLAB, Tiling
-from cudamat.ops.sums import Summing, sum_parts
+from cudamat.ops.sums import Summing, sum_parts, sum_parts_measuring
 from cudamat.runtime.gpu import Gpu, Tier
 from cudamat.runtime.kernel import Constant, specialise
 from cudamat.runtime.launch import KernelLaunch, Launch
@@ -14,6 +14,9 @@ def lower(gpu: Gpu, product: Product, tiling: Tiling) -> Lowered:
     if tiling.splits > 1:
         parts = target.in_parts(tiling.splits)
         launch = _launch(gpu, product._replace(target=parts), tiling, Summing())
+        if tiling.takes_sums(gpu, product):
+            summing, channel_parts = sum_parts_measuring(parts.out, tiling.splits, target)
+            return Lowered([launch, *summing], channel_parts)
         return Lowered([launch, *sum_parts(parts.out, tiling.splits, target)])
     count = tiling.blocks(gpu, product) // tiling.across(product)
     sums = target.summing(count) if tiling.takes_sums(gpu, product) else Summing()

@@ -10,7 +10,7 @@ from cudamat.runtime.tensor_map import MAX_TAP
 
 SLAB = 64  # the depth of a wgmma step, and the width of a box of the copy engine
 FEWEST_WGMMA_CHANNELS = 32  # with fewer, most of a slab is padding and `mma` is faster
-MOST_STAGES = 8
+MOST_STAGES, MOST_MEASURED_SPLITS = 8, 16
 RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block
 
 # (rows, columns), and for `mma` how many of the four warps lie side by side. A warp's width is a multiple of 32.
@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
     stage_bytes: int
     resident: int = 1  # blocks per multiprocessor, where the kernel is persistent
     splits: int = 1
-    writers: int = 0  # warpgroups that only run the epilogue
+    writers: int = 0  # warps that only run the epilogue
 
     @property
     def family(self) -> object:
@@ -65,8 +65,9 @@ class Tiling(NamedTuple):
     def threads(self) -> int:
         if self.tier is not Tier.WGMMA:
             return 128 if self.tier is Tier.MMA else 256
-        trades_registers = self.writers or (self.groups == 2 and self.rows * self.columns > 128 * 128)
-        return 128 * (self.groups + self.writers) + (128 if trades_registers else 32)
+        is_large = self.groups == 2 and self.rows * self.columns > 128 * 128
+        trades_registers = self.writers % 4 == 0 if self.writers else is_large
+        return 128 * self.groups + 32 * self.writers + (128 if trades_registers else 32)
 
     @property
     def shared_bytes(self) -> int:
@@ -76,11 +77,12 @@ class Tiling(NamedTuple):
         return ceil_div(product.target.columns, self.columns)
 
     def takes_sums(self, gpu: Gpu, product: Product) -> bool:
-        return bool(self.writers and product.target.summed) and self.across(product) <= gpu.chip.multiprocessors
+        can_stage = self.writers > 0 and self.across(product) <= gpu.chip.multiprocessors
+        return bool(product.target.summed) and (can_stage or 1 < self.splits <= MOST_MEASURED_SPLITS)
 
     def blocks(self, gpu: Gpu, product: Product) -> int:
         tiles, most = self.extent(product)[0] * self.splits, self.resident * gpu.chip.multiprocessors
-        if self.takes_sums(gpu, product):
+        if self.writers and self.takes_sums(gpu, product):
             most -= most % self.across(product)
         return min(tiles, most) if self.tier is Tier.WGMMA else tiles
 
@@ -158,9 +160,16 @@ def _wgmma_tilings(gpu: Gpu, product: Product) -> Iterator[Tiling]:
         if room // stage_bytes >= 3:
             yield Tiling(Tier.WGMMA, rows, columns, SLAB, min(room // stage_bytes, MOST_STAGES), stage_bytes, resident)
         if can_stage and columns.bit_count() == 1:
-            staged = Tiling(Tier.WGMMA, rows, columns, SLAB, 0, stage_bytes, writers=1 + (rows * columns <= 128 * 128))
+            staged = Tiling(Tier.WGMMA, rows, columns, SLAB, 0, stage_bytes, writers=_writers(rows, columns))
             stages = (gpu.chip.shared_bytes - staged.shared_bytes) // stage_bytes
             yield staged._replace(stages=min(stages, MOST_STAGES))
+
+
+def _writers(rows: int, columns: int) -> int:
+    """As many as there are registers for. The widest instruction compiles only in a block of three warpgroups."""
+    if columns == 256:
+        return 3 if rows > 64 else 4
+    return 4 if rows * columns > 128 * 128 else 8
 
 
 def _panel_tilings(gpu: Gpu, product: Product, tier: Tier) -> Iterator[Tiling]:
@@ -183,7 +192,7 @@ def _staged_cycles(gpu: Gpu, product: Product, tiling: Tiling) -> float:
     costs, area, (tiles, steps) = COSTS[Tier.WGMMA], tiling.rows * tiling.columns, tiling.extent(product)
     step = max(area * tiling.depth / costs.products, tiling.stage_bytes / costs.loaded_bytes, costs.step_wait)
     multiplying = steps * step + area / STAGED + STAGING_WAIT
-    writing = area * (1 + product.target.fetched) / (tiling.writers * costs.written) + STAGING_WAIT
+    writing = area * (1 + product.target.fetched) / (tiling.writers / 4 * costs.written) + STAGING_WAIT
     waves = ceil_div(tiles, tiling.blocks(gpu, product))
     return waves * max(multiplying, writing) + min(multiplying, writing) + costs.tile_wait
 

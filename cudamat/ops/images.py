@@ -81,6 +81,13 @@ def blocks_for(out: Buffer, vector: int) -> int:
     return ceil_div(out.length // vector, THREADS)
 
 
+def block_shape(vectors: int, most_across: int) -> tuple[int, int, int]:
+    """Threads across a pixel's vectors and down the pixels, and how many blocks lie side by side."""
+    columns = ceil_div(vectors, most_across)
+    across = ceil_div(vectors, columns)
+    return across, THREADS // across, columns
+
+
 def check_images(op: str, buffer: Buffer, shape: Sequence[int] | None = None, dtype: DType | None = None) -> None:
     if len(buffer.shape) != 4 or min(buffer.shape) < 1 or buffer.pitch != pitch_of(buffer.device, buffer.shape[3]):
         raise ShapeError(f"{op}: {buffer} with pitch {buffer.pitch} is not a batch of images")

@@ -15,7 +15,6 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 SPAN_LENGTH = 2048
-SHORTEST_RUN = 1 << 19  # elements that are worth a launch of their own
 PACE_FIELDS = 8
 
 
@@ -79,12 +78,16 @@ class Rule(NamedTuple):
 
 
 class Tensor(NamedTuple):
-    """`units` runs of `unit_length` elements from `start` on. A norm limit applies to each run."""
+    """`units` runs of `unit_length` elements from `start` on. A norm limit applies to each run.
+
+    `gradient` replaces its part of the state's, which then need not reach that far.
+    """
 
     start: int
     units: int
     unit_length: int
     rule: Rule
+    gradient: Buffer | None = None
 
     @property
     def end(self) -> int:
@@ -107,7 +110,7 @@ class Optimizer:
     def __init__(self, state: State, tensors: Sequence[Tensor]) -> None:
         self.state, self.tensors = state, list(tensors)
         self._device = device = state.weights.device
-        for start, units, unit_length, rule in tensors:
+        for start, units, unit_length, rule, _ in tensors:
             is_aligned = not device.is_gpu or start % 4 == unit_length % 4 == 0
             if start + units * unit_length > state.weights.length or not is_aligned:
                 raise ShapeError(f"optimizer: {units} x {unit_length} elements at {start} do not fit {state.weights}")
@@ -139,22 +142,18 @@ class Optimizer:
         return [schedules, *(self._update(looking, look_ahead=True) if looking else [])]
 
     def finish_step(self) -> list[Launch]:
-        """On a GPU, in runs of tensors: each may be updated while the backward pass works on earlier layers."""
-        runs: list[list[int]] = []
-        length = 0
-        for index, tensor in enumerate(self.tensors):
-            if not runs or (self._device.is_gpu and length >= SHORTEST_RUN and tensor.units > 1):
-                runs.append([index])
-                length = 0
-            else:
-                runs[-1].append(index)
-            length += tensor.end - tensor.start
-        return [launch for run in runs for launch in self._update(run, look_ahead=False)]
+        """A tensor with a gradient of its own may be updated while the backward pass works on earlier layers."""
+        together = [index for index, tensor in enumerate(self.tensors) if not tensor.gradient]
+        runs = [[index] for index, tensor in enumerate(self.tensors) if tensor.gradient] + [together]
+        return [launch for run in runs if run for launch in self._update(run, look_ahead=False)]
 
     def _update(self, indices: Sequence[int], look_ahead: bool) -> list[Launch]:
         start, end = min(self.tensors[i].start for i in indices), max(self.tensors[i].end for i in indices)
         spans = self._device.array(np.concatenate([self._spans(index) for index in indices]) - (0, start, 0), INT64)
-        state = State._make(flat and flat.view((end - start,), start=start) for flat in self.state)
+        views = State._make(
+            flat and flat.view((end - start,), start=start) for flat in (self.state.weights, *self.state[1:])
+        )
+        state = views if look_ahead else views._replace(gradients=self._gradients(indices[0], start, end))
         arguments, writes = (spans, self._rules, self._paces, *state), state[1:]
         if not self._device.is_gpu:
             return [HostLaunch(loops.update_weights, (*arguments[:-1], look_ahead), writes)]
@@ -167,8 +166,12 @@ class Optimizer:
         )
         return [KernelLaunch(kernel, spans.shape[0], THREADS, arguments, writes)]
 
+    def _gradients(self, index: int, start: int, end: int) -> Buffer:
+        own = self.tensors[index].gradient
+        return own.view((end - start,)) if own else self.state.gradients.view((end - start,), start=start)
+
     def _spans(self, index: int) -> np.ndarray:
-        start, _, unit_length, rule = self.tensors[index]
+        start, _, unit_length, rule, _ = self.tensors[index]
         length = unit_length if rule.norm_limit > 0 or rule.norm_constraint > 0 else SPAN_LENGTH
         end = self.tensors[index].end
         starts = np.arange(start, end, length, dtype=np.int64)

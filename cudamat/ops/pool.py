@@ -6,6 +6,7 @@ from cudamat.cpu import loops
 from cudamat.ops.batch_norm import TABLE_ROWS
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import THREADS, Window, blocks_for, check_images, images, vector_width
+from cudamat.ops.sums import SummingBlocks
 from cudamat.runtime.dtypes import FLOAT32, INT32, UINT8, DType
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.kernel import Kernel, specialise
@@ -72,8 +73,16 @@ def backward(
     y: Buffer | None = None,
     winners: Buffer | None = None,
     epilogue: Epilogue = PLAIN,
+    table: Buffer | None = None,
 ) -> list[Launch]:
-    """EVERY_MAXIMUM needs `x` and `y`, as they were before any epilogue; FIRST_MAXIMUM needs `winners`."""
+    """EVERY_MAXIMUM needs `x` and `y`, as they were before any epilogue; FIRST_MAXIMUM needs `winners`.
+
+    With the `table` of batch norm's backward pass, FIRST_MAXIMUM goes on through that, whose input was `x`.
+    """
+    if table:
+        assert x and kind is Kind.FIRST_MAXIMUM
+        check_images("pool gradient", x, dx.shape, dy.dtype)
+        check_images("pool gradient", table, (1, 1, TABLE_ROWS, x.shape[3]), FLOAT32)
     _check("pool gradient", dx, dy, window, kind, winners)
     epilogue.check("pool gradient", dx)
     if kind is Kind.EVERY_MAXIMUM:
@@ -82,8 +91,19 @@ def backward(
         check_images("pool gradient", y, dy.shape, dy.dtype)
     if not dx.device.is_gpu:
         return [HostLaunch(loops.pool_backward, (dy, x, y, dx, window, kind, epilogue), [dx])]
-    kernel, vector = _kernel("pool_backward", dx, dy, dy, dx, window, kind, False, epilogue)
-    return [KernelLaunch(kernel, blocks_for(dx, vector), THREADS, (dy, x, y, winners, epilogue.argument(dx)), [dx])]
+    kernel, vector = _kernel("pool_backward", dx, dy, dy, dx, window, kind, False, epilogue, table is not None)
+    arguments = dy, x, y, winners, table, epilogue.argument(dx)
+    return [KernelLaunch(kernel, blocks_for(dx, vector), THREADS, arguments, [dx])]
+
+
+def gradient_sums(dy: Buffer, x: Buffer, window: Window, winners: Buffer) -> tuple[list[Launch], Buffer]:
+    """The parts of the `ChannelSums`, paired with `x`, of what FIRST_MAXIMUM's backward pass would write."""
+    _check("pool gradient", x, dy, window, Kind.FIRST_MAXIMUM, winners)
+    check_images("pool gradient", x, dtype=dy.dtype)
+    blocks = SummingBlocks.of(dy, vector_width(dy))
+    sizes, parts = {"ACROSS": blocks.across, "DOWN": blocks.down}, blocks.parts_for(dy)
+    kernel, _ = _kernel("pool_sums", x, dy, dy, x, window, Kind.FIRST_MAXIMUM, False, PLAIN, False, **sizes)
+    return [KernelLaunch(kernel, blocks.grid, blocks.threads, (dy, x, winners, parts), [parts])], parts
 
 
 def _winner_type(window: Window) -> DType:
@@ -109,6 +129,7 @@ def _kernel(
     positive_only: bool,
     epilogue: Epilogue,
     normalised: bool = False,
+    **others: int,
 ) -> tuple[Kernel, int]:
     vector = vector_width(source, out)
     names = (
@@ -137,5 +158,6 @@ def _kernel(
         POSITIVE_ONLY=positive_only,
         **dict(zip(names, sizes, strict=True)),
         **epilogue.constants(out),
+        **others,
     )
     return kernel, vector

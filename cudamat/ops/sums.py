@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.ops.epilogue import PLAIN, Epilogue
-from cudamat.ops.images import THREADS, ceil_div, pixels_of
+from cudamat.ops.images import THREADS, block_shape, ceil_div, pixels_of
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import Constant, specialise
@@ -39,6 +39,33 @@ class Summing(NamedTuple):
 
     def argument(self) -> tuple[object, ...]:
         return self.paired, self.parts
+
+
+class SummingBlocks(NamedTuple):
+    """The threads of a kernel that goes through an image for its channel sums. See `block_sums.cuh`."""
+
+    vector: int
+    across: int
+    down: int
+    grid: tuple[int, int]
+
+    @classmethod
+    def of(cls, image: Buffer, vector: int, fewest_pixels: int = 1) -> "SummingBlocks":
+        """Each thread gets at least `fewest_pixels`."""
+        gpu, (across, down, columns) = image.device, block_shape(image.pitch // vector, 16)
+        assert isinstance(gpu, Gpu)
+        count = min(ceil_div(pixels_of(image), down * fewest_pixels), ceil_div(3 * gpu.chip.multiprocessors, columns))
+        return cls(vector, across, down, (count, columns))
+
+    @property
+    def threads(self) -> int:
+        return self.across * self.down
+
+    def constants(self) -> dict[str, int]:
+        return {"V": self.vector, "ACROSS": self.across, "DOWN": self.down}
+
+    def parts_for(self, image: Buffer) -> Buffer:
+        return image.device.temporary((self.grid[0], 2 * image.pitch), FLOAT32)
 
 
 class Target(NamedTuple):
@@ -125,3 +152,12 @@ def sum_parts(parts: Buffer | None, count: int, target: Target) -> list[Launch]:
     kernel = specialise("sum_parts", In=parts.dtype if parts else FLOAT32, **sizes, **written.constants())
     launch = KernelLaunch(kernel, (blocks, groups), across * down, (parts, written.argument()), [written.out])
     return [launch, *(sum_parts(written.out, groups, target) if groups > 1 else [])]
+
+
+def sum_parts_measuring(parts: Buffer, count: int, target: Target) -> tuple[list[Launch], Buffer | None]:
+    """`sum_parts` of a few float32 parts, and the parts of the target's channel sums."""
+    blocks = SummingBlocks.of(target.out, 4)
+    sums = target.summing(blocks.grid[0])
+    constants = {"PARTS": count, "SUMMED": sums.summed, **blocks.constants(), **target.constants()}
+    kernel, arguments = specialise("sum_parts_measuring", **constants), (parts, target.argument(), sums.argument())
+    return [KernelLaunch(kernel, blocks.grid, blocks.threads, arguments, [target.out, sums.parts])], sums.parts

@@ -9,7 +9,7 @@ from cudamat.runtime.memory import Memory
 ALIGNMENT = 1024
 # Sharing bytes makes one launch wait for another. The smallest buffers save too little to be worth that, and all but
 # the largest are held for some more launches, which lets a side branch that reads them fall behind.
-SMALLEST_SHARED, LARGEST_HELD, HELD_LAUNCHES = 256 << 10, 32 << 20, 8
+SMALLEST_SHARED, LARGEST_HELD, HELD_LAUNCHES = 256 << 10, 16 << 20, 8
 
 
 class Plan(NamedTuple):

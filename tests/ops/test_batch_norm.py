@@ -108,3 +108,27 @@ def test_a_max_pool_can_normalise_as_it_reads(engine, rng):
     )
     assert_matches(y, expected)
     assert_matches(dx, reference.pool_gradient(active, dy_values, window, False, first_only=True) * (active > 0))
+
+
+@pytest.mark.parametrize("engine", [GPU_BFLOAT16], indirect=True, ids=str)
+@pytest.mark.parametrize("shape", [(3, 9, 8, 3), (9, 21, 20, 21), (2, 5, 4, 300)], ids=str)
+def test_a_max_pool_can_go_back_through_batch_norm(engine, rng, shape):
+    window, kind = Window((3, 2), (2, 2), (1, 0)), pool.Kind.FIRST_MAXIMUM
+    (x, values), (norm, (gamma, beta, *_)) = engine.random(rng, shape), random_norm(engine, rng, shape[3])
+    normalised = reference.standardise(values, EPSILON)
+    active = np.maximum(gamma * normalised + beta, 0)
+    dy, dy_values = engine.random(rng, reference.pool(active, window, False).shape)
+    y, dx, tables = engine.poisoned(dy.shape), engine.poisoned(shape), [batch_norm.table_for(x) for _ in range(2)]
+    winners, gradients = pool.winners_for(y, window), [engine.random(rng, gamma.shape, FLOAT32)[0] for _ in range(2)]
+    summing, parts = pool.gradient_sums(dy, x, window, winners)
+    run(
+        batch_norm.measure(x, norm, tables[0])
+        + pool.forward(x, y, window, kind, winners, True, table=tables[0])
+        + summing
+        + batch_norm.measure_gradient(x, None, *tables, gradients, 1, parts)
+        + pool.backward(dy, dx, window, kind, x, None, winners, table=tables[1])
+    )
+    sent = reference.pool_gradient(active, dy_values, window, False, first_only=True) * (active > 0)
+    assert_matches(gradients[0], (sent * normalised).sum(AXES, keepdims=True))
+    centred = sent - sent.mean(AXES) - normalised * (sent * normalised).mean(AXES)
+    assert_matches(dx, gamma / np.sqrt(values.var(AXES) + EPSILON) * centred)

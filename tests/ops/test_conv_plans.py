@@ -96,7 +96,8 @@ def test_every_tile(engine, rng, pick, position):
         return tiles[position % len(tiles)]._replace(splits=1 + position % 2)
 
     pick(engine.device, choose)
-    check_layer(engine, rng, (5, 17, 17, 72), 264, Window((2, 2)))
+    taken = check_layer(engine, rng, (5, 17, 17, 72), 264, Window((2, 2)))
+    assert taken == (2 if position % 2 and engine.dtype.itemsize == 2 else 0)
 
 
 @engines("wgmma")

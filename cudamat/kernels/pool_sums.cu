@@ -1,0 +1,26 @@
+// The sums that batch norm's backward pass needs, of the gradient that a max pool sends to x and of that times x.
+// Only winners get any, so they are taken over the pool's output. Constants: also ACROSS and DOWN.
+#include "block_sums.cuh"
+#include "pool.cuh"
+
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void pool_sums(const In* dy, const In* x, const Winner* winners,
+                                                                     float* parts) {
+  await_earlier_kernels();
+  SummingThread<ACROSS, DOWN, V, OUT_PITCH> own;
+  for (u32 pixel = blockIdx.x * DOWN + own.down; pixel < IMAGES * P * Q && own.channel < OUT_PITCH;
+       pixel += gridDim.x * DOWN) {
+    const auto gradient = load<V>(dy + i64(pixel) * OUT_PITCH + own.channel);
+    const Winners found = *reinterpret_cast<const Winners*>(winners + i64(pixel) * OUT_PITCH + own.channel);
+    float chosen[V] = {};
+    for_each_tap(x, pixel, own.channel, [&](int tap, bool, const Vector<In, V>& loaded) {
+#pragma unroll
+      for (int i = 0; i < V; ++i) chosen[i] = found.tap[i] == tap ? loaded[i] : chosen[i];
+    });
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const float sent = found.tap[i] == NO_WINNER ? 0 : gradient[i];
+      own.sums[2 * i] += sent, own.sums[2 * i + 1] += sent * chosen[i];
+    }
+  }
+  own.finish(parts);
+}

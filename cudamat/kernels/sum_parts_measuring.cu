@@ -1,0 +1,22 @@
+// Adds up PARTS float32 matrices of ROWS x COLUMNS in order, as `sum_parts.cu` does, and takes the result's channel
+// sums. A row is a pixel. Constants: also ACROSS, DOWN and V.
+#include "channel_sums.cuh"
+
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void sum_parts_measuring(const float* parts, const Epilogue epilogue,
+                                                                               const ChannelSums sums) {
+  await_earlier_kernels();
+  SummingThread<ACROSS, DOWN, V, COLUMNS> own;
+  for (u32 row = blockIdx.x * DOWN + own.down; row < ROWS && own.channel < COLUMNS; row += gridDim.x * DOWN) {
+    const auto operands = epilogue.fetch<V>(row, own.channel);
+    const auto paired = sums.fetch<V>(row, own.channel);
+    float total[V] = {};
+#pragma unroll 8
+    for (int part = 0; part < PARTS; ++part) {
+      const auto loaded = load<V>(parts + (i64(part) * ROWS + row) * COLUMNS + own.channel);
+#pragma unroll
+      for (int i = 0; i < V; ++i) total[i] += loaded[i];
+    }
+    ChannelSums::add(own.sums, epilogue.write(row, own.channel, total, operands), paired);
+  }
+  own.finish(sums.parts);
+}
