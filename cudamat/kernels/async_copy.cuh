@@ -8,6 +8,10 @@ template <int LINES, int LENGTH> inline Source matrix_element(u32 line, u32 posi
   return {i64(line) * LENGTH + position, bool((line < LINES) & (position < LENGTH))};
 }
 
+template <int V, class T> inline Vector<T, V> load_or_zeros(const T* operand, Source source) {
+  return source.exists ? load<V>(operand + source.offset) : Vector<T, V>{};
+}
+
 template <int V, bool THROUGH_L1 = false, class T> inline void copy_async(T* to, const T* operand, Source source) {
   constexpr int BYTES = V * sizeof(T);
 #if __CUDA_ARCH__ >= 800
@@ -19,7 +23,7 @@ template <int V, bool THROUGH_L1 = false, class T> inline void copy_async(T* to,
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES),
                  "r"(size));
 #else
-  *reinterpret_cast<Vector<T, V>*>(to) = source.exists ? load<V>(operand + source.offset) : Vector<T, V>{};
+  *reinterpret_cast<Vector<T, V>*>(to) = load_or_zeros<V>(operand, source);
 #endif
 }
 

@@ -13,23 +13,24 @@ struct Filters {
   static constexpr int DEPTH = 16 * STEPS, LINES = B_TRANSPOSED ? DEPTH : BN, PITCH = (B_TRANSPOSED ? BN : DEPTH) + 8;
   alignas(16) In lines[LINES][PITCH];
 
+  // Every block reads the same few lines at once, and plain loads ask the cache for each far less often than copies.
   void fill(const In* filters) {
     if constexpr (B_TRANSPOSED) {
 #pragma unroll 5
       for (u32 i = threadIdx.x; i < DEPTH * (BN / V); i += THREADS) {
         const u32 element = i / (BN / V), channel = i % (BN / V) * V;
-        const Source source = mirrored_filter_element(filter_index(element), channel);
-        const auto pairs = source.exists ? load<V>(filters + source.offset) : Vector<In, V>{};
+        const auto pairs = load_or_zeros<V>(filters, mirrored_filter_element(filter_index(element), channel));
 #pragma unroll
         for (int j = 0; j < V / 2; ++j)
           *reinterpret_cast<u32*>(&lines[element][position_of(channel) + 8 * j]) = pairs.word[j];
       }
     } else {
       constexpr int RUN = IS_THIN ? 4 : 8;
+#pragma unroll 5
       for (u32 i = threadIdx.x; i < BN * (DEPTH / RUN); i += THREADS) {
         const u32 filter = i / (DEPTH / RUN), element = i % (DEPTH / RUN) * RUN;
-        copy_async<RUN>(&lines[position_of(filter)][element], filters,
-                        matrix_element<FILTERS, TAPS * C>(filter, filter_index(element)));
+        *reinterpret_cast<Vector<In, RUN>*>(&lines[position_of(filter)][element]) =
+            load_or_zeros<RUN>(filters, matrix_element<FILTERS, TAPS * C>(filter, filter_index(element)));
       }
     }
   }
@@ -96,8 +97,8 @@ inline void finish_sums(const ChannelSums& sums, float (&own)[SPANS][2 * V], flo
   write_part<WARPS, BN, OUT_PITCH>(sums.parts, blockIdx.x, 0, scratch, threadIdx.x, THREADS);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 2) void conv_halo(const In* image, const In* filters,
-                                                                   const Epilogue epilogue, const ChannelSums sums) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo(
+    const In* image, const In* filters, const Epilogue epilogue, const ChannelSums sums) {
   extern __shared__ __align__(16) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   float own_sums[SPANS][2 * V] = {};

@@ -10,7 +10,7 @@ from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.launch import Launch
 
 Plan = Tiling | Banding
-MOST_TIMED, SLOWEST_TIMED = 4, 1.5  # the second is relative to the best estimate
+MOST_TIMED, SLOWEST_TIMED = 3, 1.5  # the second is relative to the best estimate
 
 _shortlists: dict[object, list[Plan]] = {}
 

@@ -12,10 +12,12 @@ from cudamat.runtime.kernel import Constant, specialise
 from cudamat.runtime.launch import KernelLaunch
 
 MOST_CHANNELS, MOST_FILTERS, MOST_STEPS, FEWEST_POINTS = 64, 96, 40, 64
-MOST_BAND_POINTS, MOST_WARPS, MOST_SUMS = 1024, 8, 64  # the last is per thread
-RESIDENT = 2  # blocks per multiprocessor, as the kernels' launch bounds say
+MOST_BAND_POINTS, MOST_WARPS, MOST_SUMS = 1024, 8, 96
+MOST_SHARING_SUMS = 64  # both limits are per thread; this one holds where blocks share a multiprocessor
+RESIDENT = 2  # the most blocks per multiprocessor
 # One multiprocessor's bytes per cycle, cycles for a fragment's load and for its product, and a wait for each band.
-LOADED_BYTES, WRITTEN, FRAGMENT_CYCLES, PRODUCT_CYCLES, BAND_WAIT = 25, 12, 4, 1.6, 500
+LOADED_BYTES, WRITTEN, FRAGMENT_CYCLES, PRODUCT_CYCLES, BAND_WAIT = 20, 6.4, 3.3, 1.6, 750
+ENOUGH_WARPS = 15
 
 
 class Units(NamedTuple):
@@ -48,7 +50,7 @@ class Banding(NamedTuple):
 
     @property
     def family(self) -> object:
-        return "halo", self.rows
+        return "halo", self.rows, self.blocks
 
     def cycles(self, gpu: Gpu, product: Product) -> float:
         units, points, cores = Units.of(product), self.rows * product.patches.grid[1], gpu.chip.multiprocessors
@@ -66,7 +68,7 @@ class Banding(NamedTuple):
             once = units.filters * units.steps * 32 / LOADED_BYTES
         loading, multiplying = self._stage_bytes(product) / LOADED_BYTES, turn * (turns + busy_turns) / 2
         together, rounds = ceil_div(self.blocks, cores), ceil_div(bands, self.blocks)
-        hidden = min(together * self.warps / 16, 1) ** 0.3  # few warps hide less of each other's waits
+        hidden = min(together * self.warps / ENOUGH_WARPS, 1) ** 0.5  # few warps hide less of each other's waits
         busy = ceil_div(bands, cores) * max(loading, multiplying / hidden) + together * (
             once + min(loading, multiplying)
         )
@@ -76,7 +78,7 @@ class Banding(NamedTuple):
     def lower(self, gpu: Gpu, product: Product) -> Lowered:
         filters, threads, target = Units.of(product).filters, 32 * self.warps, product.target
         constants: dict[str, Constant] = {"BAND": self.rows, "THREADS": threads, "STAGES": self._stages(product)}
-        constants |= {"BM": filters, "BN": filters, "SPLITS": 1}
+        constants |= {"BM": filters, "BN": filters, "SPLITS": 1, "RESIDENT_BLOCKS": self.most_resident(product)}
         operands, shared_bytes = (product.patches.image, product.other), self.shared_bytes(product)
         if product.mode is Mode.WEIGHT_GRADIENT:
             parts = target.in_parts(self.blocks)
@@ -89,6 +91,14 @@ class Banding(NamedTuple):
         kernel = specialise("conv_halo", shared_bytes, STRIPS=self.share, SUMMED=sums.summed, **constants)
         arguments = *operands, target.argument(), sums.argument()
         return Lowered([KernelLaunch(kernel, self.blocks, threads, arguments, [target.out, sums.parts])], sums.parts)
+
+    def most_resident(self, product: Product) -> int:
+        """How many blocks the registers of a multiprocessor hold."""
+        steps, _, filters = Units.of(product)
+        is_large = (
+            product.mode is Mode.WEIGHT_GRADIENT and ceil_div(steps, self.share) * filters > 2 * MOST_SHARING_SUMS
+        )
+        return 1 if is_large else RESIDENT
 
     def shared_bytes(self, product: Product) -> int:
         (steps, _, filters), stages = Units.of(product), self._stages(product) * self._stage_bytes(product)
@@ -121,7 +131,8 @@ def bandings(gpu: Gpu, product: Product) -> Iterator[Banding]:
             for resident in range(1, RESIDENT + 1):
                 banding = Banding(rows, warps, share, min(_bands(product, rows), resident * cores))
                 room = (gpu.chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
-                if banding.shared_bytes(product) <= room and banding.blocks > (resident - 1) * cores:
+                fits = banding.shared_bytes(product) <= room and resident <= banding.most_resident(product)
+                if fits and banding.blocks > (resident - 1) * cores:
                     yield banding
 
 
@@ -148,7 +159,7 @@ def _teams(product: Product, points: int) -> Iterator[tuple[int, int]]:
                 yield across * min(MOST_WARPS // across, ceil_div(points, 16)), across
         return
     for strips in (1, 2, 4):
-        if strips == 1 or strips * filters * (2 + product.target.fetched) <= 4 * MOST_SUMS:
+        if strips == 1 or strips * filters * (2 + product.target.fetched) <= 4 * MOST_SHARING_SUMS:
             turns = ceil_div(points, 16 * strips)
             yield ceil_div(turns, ceil_div(turns, 8)), strips
 

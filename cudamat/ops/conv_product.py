@@ -83,6 +83,13 @@ class Product(NamedTuple):
         columns = self.target.columns // out.pitch * out.shape[-1]
         return 2 * patches.points * patches.taps * patches.image.shape[3] * columns
 
+    @property
+    def moved_bytes(self) -> int:
+        """Each operand once."""
+        target = self.target
+        written = target.rows * target.columns * target.out.dtype.itemsize
+        return self.patches.image.nbytes + self.other.nbytes + (1 + target.fetched) * written
+
     def constants(self) -> dict[str, Constant]:
         image, grid, size, stride, origin, dilation = self.patches
         names = ("IMAGES", "H", "W", "C", "P", "Q", "R", "S", "STRIDE_Y", "STRIDE_X", "ORIGIN_Y", "ORIGIN_X")

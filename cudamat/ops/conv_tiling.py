@@ -33,12 +33,13 @@ class Costs(NamedTuple):
 
 
 COSTS = {
-    Tier.WGMMA: Costs(1800, 50, 10, 200, 1400),
+    Tier.WGMMA: Costs(1800, 50, 6, 300, 1750),
     Tier.MMA: Costs(1400, 50, 10, 400, 500),
     Tier.FMA: Costs(125, 55, 25, 500, 1000),
 }
-LAUNCH_CYCLES, STAGING_WAIT = 4000, 300
-MEMORY_BYTES, SUMMED_BYTES, STAGED = 13, 25, 50  # per multiprocessor and cycle
+LAUNCH_CYCLES, STAGING_WAIT = 4000, 430
+MEMORY_BYTES, SUMMED_BYTES, STAGED = 13, 19, 18  # per multiprocessor and cycle
+UNHIDDEN = 0.2  # the share of the shorter of computing and moving that adds to the longer
 
 
 class Tiling(NamedTuple):
@@ -88,6 +89,8 @@ class Tiling(NamedTuple):
 
     def cycles(self, gpu: Gpu, product: Product) -> float:
         cycles = (_staged_cycles if self.writers else _direct_cycles)(gpu, product, self)
+        moving = product.moved_bytes / (MEMORY_BYTES * gpu.chip.multiprocessors)
+        cycles = max(cycles, moving) + UNHIDDEN * min(cycles, moving)
         if self.splits > 1:
             cycles += summing_cycles(gpu, product, self.splits)
         if product.target.summed and not self.takes_sums(gpu, product):
