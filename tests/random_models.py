@@ -18,7 +18,7 @@ def classic_model(rng, engine, path):
     for number in range(6):
         name, source = f"hidden{number}", list(shapes)[-1 - rng.integers(min(len(shapes), 2))]
         kinds[name] = kind = rng.choice(KINDS) if number else "CONVOLUTIONAL"
-        if kind == "MAXPOOL" and "CONV" not in kinds[source]:  # pools leave ties, where there is no true gradient
+        if kind == "MAXPOOL" and "CONV" not in kinds[source]:  # pools leave ties, which the original counts twice
             kinds[name] = kind = "CONVOLUTIONAL"
         stride = int(rng.integers(1, 3)) if kind in ("CONVOLUTIONAL", "MAXPOOL", "AVERAGE_POOL") else 1
         side, channels = shapes[source]
@@ -62,13 +62,11 @@ def modern_model(rng, engine, path):
             for source in (body, skip):
                 model.edge.add(source=source, dest=last, edge_type="IDENTITY")
         elif block == "pooled":
-            source, last = (
-                conv(last, layer(channels, activation="RECTIFIED_LINEAR")),
-                layer(0, False, activation="LINEAR"),
-            )
-            model.edge.add(
-                source=source, dest=last, edge_type="MAXPOOL", kernel_size=3, stride=next(strides, 1), padding=1
-            )
+            last = conv(last, layer(channels, activation="RECTIFIED_LINEAR"))
+            for stride in (next(strides, 1), 1)[: rng.integers(1, 3)]:  # a pool of a pool is full of ties
+                window = {"kernel_size": 3, "stride": stride, "padding": 1, "first_maximum_only": True}
+                source, last = last, layer(0, False, activation="LINEAR")
+                model.edge.add(source=source, dest=last, edge_type="MAXPOOL", **window)
         elif block == "joined":
             slices = [{"name": "a", "num_channels": channels}, {"name": "b", "num_channels": 3}]
             side, joined = conv(last, layer(8), 1), layer(0, layer_slice=slices)

@@ -16,6 +16,7 @@ TYPES_THAT_HEED = {
     "groups": ("CONVOLUTIONAL", "CONV_ONETOONE"),
     "ceil_mode": ("MAXPOOL", "AVERAGE_POOL"),
     "average_counts_padding": ("AVERAGE_POOL",),
+    "first_maximum_only": ("MAXPOOL",),
 }
 BATCH_NORM_FIELDS = ("bn_f", "bn_epsilon", "bn_form", "init_gamma", "gamma_optimizer", "beta_optimizer")
 MOMENTUM_FIELDS = (

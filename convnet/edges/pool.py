@@ -33,4 +33,7 @@ class MaxPool(AveragePool):
         return f"max {describe_window(self.window)}"
 
     def kind(self, graph: Graph) -> Kind:
-        return Kind.FIRST_MAXIMUM if graph.training and graph.precision.dtype.itemsize == 2 else Kind.EVERY_MAXIMUM
+        is_first_only = (
+            self.config.first_maximum_only or graph.precision.dtype.itemsize == 2
+        )  # rounding makes false ties
+        return Kind.FIRST_MAXIMUM if graph.training and is_first_only else Kind.EVERY_MAXIMUM

@@ -16,7 +16,7 @@ class Pooling(ImageOp):
     def __init__(self, label: str, x: Buffer, y: Buffer, window: Window, kind: Kind) -> None:
         super().__init__(label, [x], y, self._forward)
         self.x, self.y, self.window, self.kind, self.positive_only = x, y, window, kind, False
-        self.winners = pool.winners_for(y, window) if kind is Kind.FIRST_MAXIMUM else None
+        self.winners = pool.winners_for(y, window) if pool.has_winners(y, kind) else None
         self.outputs += filter(None, [self.winners])
         self._table: Buffer | None = None
 
@@ -33,7 +33,7 @@ class Pooling(ImageOp):
 
 class PoolingGradient(ImageOp):
     def __init__(self, pooling: Pooling, dy: Buffer, dx: Buffer) -> None:
-        x, y = (pooling.x, pooling.y) if pooling.kind is Kind.EVERY_MAXIMUM else (None, None)
+        x, y = (pooling.x, pooling.y) if pool.needs_values(dx, pooling.kind) else (None, None)
 
         def emit(out: Buffer, epilogue: Epilogue) -> list[Launch]:
             return pool.backward(dy, out, pooling.window, pooling.kind, x, y, pooling.winners, epilogue)
@@ -56,6 +56,8 @@ class PoolingGradient(ImageOp):
             return None
         x, table = measuring.sums.paired, measuring.outputs[0]
         if x is not pooling.x or affine.inputs != [self.outputs[0], table, x] or x.dtype is not dy.dtype:
+            return None
+        if x.dtype.itemsize != 2:  # see Target.summed
             return None
 
         def measure() -> list[Launch]:

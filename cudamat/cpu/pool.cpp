@@ -1,5 +1,6 @@
 // Max and average pooling, with the channels of a pixel in the innermost loop.
 #include <algorithm>
+#include <vector>
 
 #include "layers.hpp"
 #include "pool_window.h"
@@ -55,12 +56,16 @@ void cpu::pool_backward(Images dy, const float* x, const float* y, const Output&
   const bool average = is_average(kind);
   const int channels = dy.channels;
   parallel_for(dy.count, dy.case_size() * window.height * window.width / 4, [&](i64 first, i64 last) {
+    std::vector<float> scratch(channels);
+    float* __restrict__ unsent = scratch.data();  // of a window's gradient
+    const float left_by_a_maximum = kind == FIRST_MAXIMUM ? 0 : 1;
     for (i64 image = first; image < last; ++image) {
       std::fill_n(dx.at(image, 0, 0), dx.case_size(), 0.f);
       for (int p = 0; p < dy.height; ++p)
         for (int q = 0; q < dy.width; ++q) {
           const Cut cut(dx, window, kind, p, q);
           const float* __restrict__ gradient = dy.at(image, p, q);
+          std::copy_n(gradient, channels, unsent);
           cut.for_each_pixel([&, share = cut.share()](int r, int s) {
             float* __restrict__ out = dx.at(image, r, s);
             if (average) {
@@ -69,8 +74,9 @@ void cpu::pool_backward(Images dy, const float* x, const float* y, const Output&
             }
             const float *own = x + (out - dx.data), *maximum = y + (gradient - dy.data);
             for (int c = 0; c < channels; ++c) {
-              const float whole = gradient[c];
+              const float whole = unsent[c];
               out[c] += own[c] == maximum[c] ? whole : 0;
+              unsent[c] = own[c] == maximum[c] ? left_by_a_maximum * whole : whole;
             }
           });
         }

@@ -19,7 +19,7 @@ class Kind(IntEnum):
 
     AVERAGE = 0  # of the real pixels
     EVERY_MAXIMUM = 1
-    FIRST_MAXIMUM = 2  # GPU only: for 16-bit floats, where rounding makes false ties
+    FIRST_MAXIMUM = 2
     PADDED_AVERAGE = 3  # counts the padding as zeros
 
 
@@ -33,8 +33,17 @@ def positions(window: Window, height: int, width: int) -> tuple[int, int]:
     return result
 
 
+def has_winners(y: Buffer, kind: Kind) -> bool:
+    return kind is Kind.FIRST_MAXIMUM and y.device.is_gpu
+
+
+def needs_values(y: Buffer, kind: Kind) -> bool:
+    """Whether the backward pass finds the maxima again, from `x` and `y` as they were before any epilogue."""
+    return kind in (Kind.EVERY_MAXIMUM, Kind.FIRST_MAXIMUM) and not has_winners(y, kind)
+
+
 def winners_for(y: Buffer, window: Window) -> Buffer:
-    """A temporary in which FIRST_MAXIMUM notes where each maximum was."""
+    """A temporary in which a GPU's FIRST_MAXIMUM notes where each maximum was."""
     return images(y.device, y.shape, _winner_type(window))
 
 
@@ -50,10 +59,10 @@ def forward(
 ) -> list[Launch]:
     """With `positive_only`, a maximum of 0 or less has no winner: the backward pass then includes a ReLU's.
 
-    With batch norm's `table`, FIRST_MAXIMUM first applies that, and a ReLU.
+    With batch norm's `table`, it first applies that, and a ReLU. Both are for pools that have winners.
     """
     if table:
-        assert kind is Kind.FIRST_MAXIMUM
+        assert has_winners(y, kind)
         check_images("pool", table, (1, 1, TABLE_ROWS, x.shape[3]), FLOAT32)
     _check("pool", x, y, window, kind, winners)
     epilogue.check("pool", y)
@@ -75,17 +84,17 @@ def backward(
     epilogue: Epilogue = PLAIN,
     table: Buffer | None = None,
 ) -> list[Launch]:
-    """EVERY_MAXIMUM needs `x` and `y`, as they were before any epilogue; FIRST_MAXIMUM needs `winners`.
+    """A max pool needs `winners` or, if it `needs_values`, `x` and `y`.
 
-    With the `table` of batch norm's backward pass, FIRST_MAXIMUM goes on through that, whose input was `x`.
+    With the `table` of batch norm's backward pass, one with winners goes on through that, whose input was `x`.
     """
     if table:
-        assert x and kind is Kind.FIRST_MAXIMUM
+        assert x and has_winners(dy, kind)
         check_images("pool gradient", x, dx.shape, dy.dtype)
         check_images("pool gradient", table, (1, 1, TABLE_ROWS, x.shape[3]), FLOAT32)
     _check("pool gradient", dx, dy, window, kind, winners)
     epilogue.check("pool gradient", dx)
-    if kind is Kind.EVERY_MAXIMUM:
+    if needs_values(dy, kind):
         assert x and y
         check_images("pool gradient", x, dx.shape, dy.dtype)
         check_images("pool gradient", y, dy.shape, dy.dtype)
@@ -113,7 +122,7 @@ def _winner_type(window: Window) -> DType:
 def _check(op: str, large: Buffer, small: Buffer, window: Window, kind: Kind, winners: Buffer | None) -> None:
     check_images(op, large)
     check_images(op, small, (large.shape[0], *positions(window, *large.shape[1:3]), large.shape[3]))
-    if kind is Kind.FIRST_MAXIMUM:
+    if has_winners(small, kind):
         assert winners
         check_images(op, winners, small.shape, _winner_type(window))
 

@@ -23,6 +23,12 @@ def one_step(model, device, fuse=True):
     return before, trainer.tallies[0].mean(1).loss, gradients, len(trainer.program.launches)
 
 
+def lengths_of(gradients):
+    """With a floor, as a shift just before a batch norm has no gradient but rounding."""
+    lengths = {name: float(np.linalg.norm(gradient)) for name, gradient in gradients.items()}
+    return {name: max(length, max(lengths.values()) / 1000) for name, length in lengths.items()}
+
+
 @pytest.fixture(autouse=True)
 def small_buffers_are_treated_as_large(monkeypatch):
     monkeypatch.setattr("convnet.training.trainer._check_trainable", lambda network: None)  # it refuses float16
@@ -49,8 +55,8 @@ def test_loss_and_gradients(engine, tmp_path, random_model, seed):
     # Rounding flips a few ReLUs and maxima, each of which moves the gradient by a whole term.
     tolerance = 0.15 if engine.dtype.itemsize == 2 else 0.1 if engine.tf32 else 2e-4
     assert loss == pytest.approx(reference_loss(model, weights, path), rel=tolerance / 10)
-    for name, gradient in gradients.items():
-        length = float(np.linalg.norm(gradient))
+    for name, length in lengths_of(gradients).items():
+        gradient = gradients[name]
         for direction in (gradient / length, rng.standard_normal(gradient.shape)):
             ahead, behind = (
                 reference_loss(model, weights | {name: weights[name] + h * direction}, path) for h in (1e-7, -1e-7)
@@ -72,8 +78,8 @@ def test_fusion_saves_launches_and_changes_no_result(engine, tmp_path, random_mo
     tolerance = 0.15 if engine.dtype.itemsize == 2 else 0.05 if engine.tf32 else 1e-4
     assert launches < plain_launches
     assert loss == pytest.approx(plain_loss, rel=tolerance / 10)
-    for name, gradient in gradients.items():
-        assert np.linalg.norm(gradient - plain[name]) < tolerance * np.linalg.norm(plain[name]), name
+    for name, length in lengths_of(plain).items():
+        assert np.linalg.norm(gradients[name] - plain[name]) < tolerance * length, name
 
 
 @pytest.mark.parametrize("engine", [e for e in ENGINES if e.dtype.itemsize == 4 and not e.tf32], indirect=True, ids=str)

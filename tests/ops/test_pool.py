@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import reference
-from engines import GPU_BFLOAT16, assert_matches, each_type, run
+from engines import CPU, GPU_BFLOAT16, GPU_FLOAT32, assert_matches, each_type, run
 
 from cudamat.ops import pool
 from cudamat.ops.images import Window
@@ -55,8 +55,12 @@ def test_an_average_can_count_the_padding(engine, rng, case):
     assert_matches(dx, (reference.padded_average(impulses, window) * dy_values).sum((1, 2)).reshape(x.shape))
 
 
-@pytest.mark.parametrize("engine", [GPU_BFLOAT16], indirect=True, ids=str)
-@pytest.mark.parametrize("positive_only", [False, True])
+@pytest.mark.parametrize(
+    ("engine", "positive_only"),
+    [(CPU, False), (GPU_FLOAT32, True), (GPU_BFLOAT16, False), (GPU_BFLOAT16, True)],
+    indirect=["engine"],
+    ids=str,
+)
 @pytest.mark.parametrize("case", CASES)
 def test_only_the_first_maximum_gets_the_gradient(engine, rng, case, positive_only):
     shape, window = CASES[case]
@@ -66,7 +70,7 @@ def test_only_the_first_maximum_gets_the_gradient(engine, rng, case, positive_on
     (dy, dy_values), winners = engine.random(rng, expected.shape), pool.winners_for(y, window)
     run(
         pool.forward(x, y, window, Kind.FIRST_MAXIMUM, winners, positive_only)
-        + pool.backward(dy, dx, window, Kind.FIRST_MAXIMUM, winners=winners)
+        + pool.backward(dy, dx, window, Kind.FIRST_MAXIMUM, x, y, winners)
     )
     assert_matches(y, expected)
     gradient = reference.pool_gradient(values, dy_values, window, False, first_only=True)
