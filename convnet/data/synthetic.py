@@ -7,7 +7,8 @@ import numpy as np
 
 from convnet.config import schema
 from convnet.config.schema import Config
-from convnet.network import Layer, Network
+from convnet.layer import Layer
+from convnet.network import Network
 
 BYTE_MEAN, BYTE_DEVIATION = 127.5, 73.9
 

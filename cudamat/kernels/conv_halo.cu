@@ -13,7 +13,7 @@ struct Filters {
   static constexpr int DEPTH = 16 * STEPS, LINES = B_TRANSPOSED ? DEPTH : BN, PITCH = (B_TRANSPOSED ? BN : DEPTH) + 8;
   alignas(16) In lines[LINES][PITCH];
 
-  // Every block reads the same few lines at once, and plain loads ask the cache for each far less often than copies.
+  // Every block reads the same few lines at once, which is faster by plain loads than by copies that skip L1.
   void fill(const In* filters) {
     if constexpr (B_TRANSPOSED) {
 #pragma unroll 5

@@ -16,7 +16,8 @@ struct Stage {
     for (u32 i = threadIdx.x; i < POINTS * (BM / V); i += THREADS) {
       const u32 point = i / (BM / V), filter = i % (BM / V) * V;
       const bool exists = (point < band.points) & (filter < DY_PITCH);
-      copy_async<V>(&dy[point][filter], gradient, {i64(band.first_point + point) * DY_PITCH + filter, exists});
+      const i64 offset = i64(band.first_point + point) * DY_PITCH + filter;
+      copy_async<V, THROUGH_L1>(&dy[point][filter], gradient, {offset, exists});
     }
   }
 };

@@ -15,6 +15,7 @@ constexpr int HALO_HEIGHT = (BAND - 1) * STRIDE_Y + (R - 1) * DILATION_Y + 1;
 constexpr int HALO_WIDTH =
     ((Q - 1) * STRIDE_X + (IS_THIN ? 2 * (ROW_UNITS - 1) : (S - 1) * DILATION_X)) / PIXELS_PER_SLOT + 1;
 constexpr int BANDS_PER_IMAGE = ceil_div(P, BAND), BANDS = IMAGES * BANDS_PER_IMAGE, BAND_POINTS = BAND * Q;
+constexpr bool THROUGH_L1 = true;  // which is faster for copies into padded lines
 static_assert(sizeof(In) == 2 && (!IS_THIN || DILATION_X == 1));
 
 struct Band {
@@ -35,7 +36,7 @@ struct Halo {
       const u32 slot = i / PIECES, piece = i % PIECES, y = band.top * STRIDE_Y + ORIGIN_Y + slot / HALO_WIDTH;
       const u32 x = ORIGIN_X + int(slot % HALO_WIDTH) * PIXELS_PER_SLOT + (IS_THIN ? piece : 0);
       const i64 offset = i64((band.image * H + y) * W + x) * C + (IS_THIN ? 0 : piece * V);
-      copy_async<V>(&slots[slot][piece * V], image, {offset, bool((y < H) & (x < W))});
+      copy_async<V, THROUGH_L1>(&slots[slot][piece * V], image, {offset, bool((y < H) & (x < W))});
     }
   }
 };

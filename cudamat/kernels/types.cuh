@@ -77,12 +77,12 @@ template <int V, class T> inline void store(T* to, const float (&values)[V]) {
   *reinterpret_cast<Vector<T, V>*>(to) = pack<T>(values);
 }
 
-// A kernel that calls this, before it touches global memory, may start while those before it still run. Its pointers
-// must not be __restrict__, or the compiler may move their loads above the wait.
+// A kernel that calls this, before it touches global memory, may start before the writes of the one before it have
+// landed. Its pointers must not be __restrict__, or the compiler may move their loads above the wait.
+// No kernel releases its successor sooner than its own end: that was slower.
 inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
