@@ -9,7 +9,8 @@ import numpy as np
 from convnet.config.schema import Config, enum_name
 from convnet.edges.base import Edge, window_of
 from convnet.errors import ConvnetError
-from convnet.network import Layer, Network
+from convnet.layer import Layer
+from convnet.network import Network
 from convnet.parameters import Parameter
 
 try:
