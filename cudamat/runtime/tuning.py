@@ -1,6 +1,7 @@
 """Chooses among ways to do one job by timing them, once: the choice is kept in the kernel cache."""
 
 import contextvars
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -76,17 +77,19 @@ def _moved(way: Way, arena: Memory) -> Way:
     offsets, end = {}, 0
     for memory in _memories(way):
         offsets[memory], end = end, end + _room(memory)
-
-    def move(argument: Any) -> Any:
-        if isinstance(argument, Buffer):
-            offset = offsets[argument.memory] + argument.offset
-            return Buffer(argument.device, argument.shape, argument.dtype, argument.pitch, arena, offset)
-        if isinstance(argument, tuple):
-            return getattr(argument, "_make", tuple)(map(move, argument))
-        return argument
-
+    move = functools.partial(_move, arena=arena, offsets=offsets)
     return [
         KernelLaunch(launch.kernel, launch.grid, launch.threads, move(launch.arguments), map(move, launch.writes))
         for launch in way
         if isinstance(launch, KernelLaunch)
     ]
+
+
+def _move(argument: Any, arena: Memory, offsets: dict[Memory, int]) -> Any:
+    """Not a closure: one that calls itself is a cycle, which would keep the arena until a garbage collection."""
+    if isinstance(argument, Buffer):
+        offset = offsets[argument.memory] + argument.offset
+        return Buffer(argument.device, argument.shape, argument.dtype, argument.pitch, arena, offset)
+    if isinstance(argument, tuple):
+        return getattr(argument, "_make", tuple)(_move(member, arena, offsets) for member in argument)
+    return argument

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 
@@ -9,12 +11,12 @@ from cudamat.runtime.dtypes import FLOAT32
 
 @pytest.fixture
 def timed(gpu, monkeypatch, tmp_path):
-    """The ways that were timed. They do run, but each is said to take a second per launch."""
+    """The lengths of the ways that were timed. They do run, but each is said to take a second per launch."""
     ways, time_launches = [], gpu.time_launches
 
     def count_launches(launches):
         assert time_launches(launches) > 0
-        ways.append(launches)
+        ways.append(len(launches))
         return len(launches)
 
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path))
@@ -39,6 +41,18 @@ def test_the_fastest_way_is_found_once_and_without_touching_the_operands(gpu, ti
     assert len(tuning.tuned(gpu, lower)) == 1
     assert len(timed) == 3
     assert len(lower()) == 3
+
+
+def test_timing_gives_its_memory_back_at_once(gpu, timed):
+    x, y = (gpu.array(np.ones((1, 1, 1, 8)), FLOAT32) for _ in range(2))
+    gc.collect()
+    used = gpu.pool.used
+    gc.disable()
+    try:
+        tuning.tuned(gpu, lambda: pointwise(x, y) * (1 + tuning.choose("copying", 2, lambda _: pointwise(x, y))))
+        assert (len(timed), gpu.pool.used) == (2, used)
+    finally:
+        gc.enable()
 
 
 def test_a_side_branch_is_not_urgent():
