@@ -77,7 +77,7 @@ def draw(times: Times, setting: str) -> Figure:
         bars = panel.barh([LABELS[mode] for mode in shown], [modes[mode] for mode in shown], color=colours)
         panel.bar_label(bars, [three_digits(modes[mode]) for mode in shown], padding=3)
         speed = min(ms for mode, ms in modes.items() if mode != OURS) / modes[OURS]
-        title = f"{workload}: {speed:.2f}x the speed of PyTorch's best"
+        title = f"{workload}: {speed:.2f}x the speed of the fastest peer shown"
         panel.set_title(title, loc="left", fontsize="medium", fontweight="bold", pad=3, parse_math=False)
         panel.set(xticks=[], xlim=(0, 1.1 * max(modes.values())), frame_on=False)
         panel.tick_params(length=0)
