@@ -2,12 +2,13 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from project import ROWS, assert_same, read
 
-from convnet import initialization
+from convnet import checkpoint, initialization
 from convnet.config import schema
 from convnet.config.idle import idle_settings
 from convnet.config.reader import read_config
@@ -204,3 +205,18 @@ def test_a_default_that_one_edge_heeds_is_not_idle(project):
 def test_padding_that_no_crop_reaches_is_idle(project):
     project.edit("train.pbtxt", '"images"', '"images" crop_padding: 2')
     assert "crop_padding has no effect without can_translate" in project.train()
+
+
+def test_format_1_with_batch_norm_and_adam_opens_whole(project, device):
+    """tests/formats/v1_batch_norm.h5 was written by this model at step 7. It must never be written again."""
+    project.edit("net.pbtxt", WEIGHTS, ADAM)
+    project.edit("net.pbtxt", "{ epsilon: 0.05 }", f"{{ {STANDARD} }}")
+    project.edit("net.pbtxt", "RECTIFIED_LINEAR", "RECTIFIED_LINEAR batch_normalize: true bn_form: STANDARD")
+    project.edit("net.pbtxt", "dropprob: 0.1", "batch_normalize: true")
+    stored, store = Path(__file__).parents[1] / "formats" / "v1_batch_norm.h5", Trainer(whole_model(), device).store
+    checkpoint.save(Path("again.h5"), store, checkpoint.load(stored, store))
+    expected = read(stored)
+    assert {"conv:running_variance", "pool:running_deviation", "conv:gamma_adam_mean", "pool:beta_momentum"} < {
+        *expected
+    }
+    assert_same(read("again.h5"), expected | {"__format_version__": checkpoint.FORMAT_VERSION})
