@@ -85,7 +85,7 @@ def our_step(
 ) -> Step:
     """With a rate of 1 and no momentum, the velocity after a step is the gradient that the optimizer was given."""
     model.precision = schema.Model.Precision.Value(precision.upper())
-    options = Options(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
+    options = Options.from_flags(arguments)
     trainer = Trainer(model, get_device(arguments.device), options=options)
     counterparts, gradients = {parameter.name: parameter for parameter in module.tensors}, {}
     for parameter in trainer.network.parameters:

@@ -10,7 +10,6 @@ import gc
 import json
 import math
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -59,18 +58,11 @@ def make_step(
 
 
 def median_ms(step: Callable[[], object], wait: Callable[[], None]) -> float:
-    """Sampled as run.py samples."""
-
-    def mean_of(steps: int) -> float:
-        wait()
-        began = time.perf_counter()
+    def queue(steps: int) -> None:
         for _ in range(steps):
             step()
-        wait()
-        return (time.perf_counter() - began) / steps
 
-    steps = math.ceil(run.SAMPLE_SECONDS / mean_of(2))
-    return round(1e3 * statistics.median(mean_of(steps) for _ in range(run.SAMPLES)), 4)
+    return run.median_ms(queue, wait)
 
 
 def time_on_gpu(network: Network, batch_size: int, device: torch.device, mode: str) -> workloads.Figures:

@@ -5,22 +5,29 @@ import gc
 import math
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import workloads
 
 from convnet.errors import ConvnetError
-from convnet.training.trainer import Trainer
 from cudamat.runtime.devices import get_device
 
 SAMPLE_SECONDS, SAMPLES = 0.3, 5
 
 
-def seconds_per_step(trainer: Trainer, steps: int) -> float:
-    began = time.perf_counter()
-    trainer.train(steps)
-    trainer.device.synchronize()
-    return (time.perf_counter() - began) / steps
+def median_ms(queue: Callable[[int], object], wait: Callable[[], None]) -> float:
+    """Of one step, for us and for the peer. `queue` starts so many steps, and `wait` lets them finish."""
+
+    def mean_of(steps: int) -> float:
+        wait()
+        began = time.perf_counter()
+        queue(steps)
+        wait()
+        return (time.perf_counter() - began) / steps
+
+    steps = math.ceil(SAMPLE_SECONDS / mean_of(2))
+    return round(1e3 * statistics.median(mean_of(steps) for _ in range(SAMPLES)), 4)
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
@@ -31,14 +38,14 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
     pool.peak = used_before = pool.used
     began = time.perf_counter()
     trainer = workloads.start(model, arguments)
-    seconds_per_step(trainer, 1)
+    trainer.train(1)
+    trainer.device.synchronize()
     first_step = time.perf_counter() - began
-    steps = math.ceil(SAMPLE_SECONDS / seconds_per_step(trainer, 2))
-    seconds = statistics.median(seconds_per_step(trainer, steps) for _ in range(SAMPLES))
+    ms = median_ms(trainer.train, trainer.device.synchronize)
     if not math.isfinite(trainer.tallies[0].mean(1).loss):
         raise ConvnetError("the loss is not finite, so the time would mean nothing.")
     return {
-        "ms": round(1e3 * seconds, 4),
+        "ms": ms,
         "first_step_s": round(first_step, 2),
         "peak_mib": math.ceil((pool.peak - used_before - stored_bytes) / 2**20),
         "device": str(trainer.device),

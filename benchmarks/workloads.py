@@ -112,7 +112,7 @@ def prepared(example: str, source: str | None, scratch: Path) -> Path:
 
 
 def start(model: Config, arguments: argparse.Namespace) -> Trainer:
-    options = Options(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
+    options = Options.from_flags(arguments)
     trainer = Trainer(model, get_device(arguments.device), options=options)
     initialize(trainer.store, model.seed)
     return trainer

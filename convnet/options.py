@@ -1,5 +1,6 @@
 """How a network is compiled. These choices change results by rounding alone."""
 
+from argparse import Namespace
 from typing import NamedTuple
 
 
@@ -8,6 +9,10 @@ class Options(NamedTuple):
 
     fuse: bool = True
     deterministic: bool = False
+
+    @classmethod
+    def from_flags(cls, arguments: Namespace) -> "Options":
+        return cls(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
 
 
 USUAL = Options()

@@ -21,6 +21,7 @@ from convnet.network import Network
 from convnet.notices import warn
 from convnet.parameters import ParameterStore
 from convnet.precision import precision_on
+from cudamat.ops.images import ceil_div
 from cudamat.runtime.devices import get_device
 
 
@@ -55,7 +56,7 @@ def run(arguments: Namespace) -> int:
     batches = features.write_features(network, store, feed, precision, layers, output)
     if console.is_terminal:
         batches = iter(
-            rich.progress.track(batches, "", -(-feed.rows // feed.batch_size), console=console, transient=True)
+            rich.progress.track(batches, "", ceil_div(feed.rows, feed.batch_size), console=console, transient=True)
         )
     with _exiting_on_sigterm():
         rows = sum(batches)

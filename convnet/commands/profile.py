@@ -55,7 +55,7 @@ def _start(arguments: Namespace, folder: Path) -> Trainer:
     model.train_dataset.batch_size = model.train_dataset.max_dataset_size = batch_size
     _drop_the_run(model)
     origins = Origins(str(arguments.model), str(arguments.train or f"{arguments.model}: train_dataset"))
-    options = Options(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
+    options = Options.from_flags(arguments)
     trainer = Trainer(model, device, origins, options)
     with concerning(arguments.model):
         initialize(trainer.store, model.seed)

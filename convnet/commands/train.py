@@ -28,7 +28,7 @@ from cudamat.runtime.devices import get_device
 def run(arguments: Namespace) -> int:
     console, (written, origins) = summary.open_console(), _read_configs(arguments)
     start = _starting_checkpoint(written, arguments, console)
-    options = Options(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
+    options = Options.from_flags(arguments)
     trainer = Trainer(written, get_device(arguments.device), origins, options)
     model = trainer.model
     position = checkpoint.load(start, trainer.store) if start else checkpoint.Position()

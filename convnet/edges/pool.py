@@ -33,7 +33,6 @@ class MaxPool(AveragePool):
         return f"max {describe_window(self.window)}"
 
     def kind(self, graph: Graph) -> Kind:
-        is_first_only = (
-            self.config.first_maximum_only or graph.precision.dtype.itemsize == 2
-        )  # rounding makes false ties
+        has_false_ties = graph.precision.dtype.itemsize == 2  # from rounding
+        is_first_only = self.config.first_maximum_only or has_false_ties
         return Kind.FIRST_MAXIMUM if graph.training and is_first_only else Kind.EVERY_MAXIMUM

@@ -1,6 +1,5 @@
 // Max and average pooling, with the channels of a pixel in the innermost loop.
 #include <algorithm>
-#include <vector>
 
 #include "layers.hpp"
 #include "pool_window.h"
@@ -56,8 +55,7 @@ void cpu::pool_backward(Images dy, const float* x, const float* y, const Output&
   const bool average = is_average(kind);
   const int channels = dy.channels;
   parallel_for(dy.count, dy.case_size() * window.height * window.width / 4, [&](i64 first, i64 last) {
-    std::vector<float> scratch(channels);
-    float* __restrict__ unsent = scratch.data();  // of a window's gradient
+    float* __restrict__ unsent = scratch(channels);  // of a window's gradient
     const float left_by_a_maximum = kind == FIRST_MAXIMUM ? 0 : 1;
     for (i64 image = first; image < last; ++image) {
       std::fill_n(dx.at(image, 0, 0), dx.case_size(), 0.f);

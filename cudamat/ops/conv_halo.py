@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudamat.ops.conv_product import Lowered, Mode, Product
-from cudamat.ops.conv_tiling import LAUNCH_CYCLES, RESERVED_SHARED_BYTES, allowed_tiers, summing_cycles
+from cudamat.ops.conv_tiling import LAUNCH_CYCLES, allowed_tiers, shared_room, summing_cycles
 from cudamat.ops.images import ceil_div
 from cudamat.ops.sums import sum_parts
 from cudamat.runtime.gpu import Gpu, Tier
@@ -130,7 +130,7 @@ def bandings(gpu: Gpu, product: Product) -> Iterator[Banding]:
         for warps, share in _teams(product, rows * width):
             for resident in range(1, RESIDENT + 1):
                 banding = Banding(rows, warps, share, min(_bands(product, rows), resident * cores))
-                room = (gpu.chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+                room = shared_room(gpu, resident)
                 fits = banding.shared_bytes(product) <= room and resident <= banding.most_resident(product)
                 if fits and banding.blocks > (resident - 1) * cores:
                     yield banding
@@ -161,7 +161,7 @@ def _teams(product: Product, points: int) -> Iterator[tuple[int, int]]:
     for strips in (1, 2, 4):
         if strips == 1 or strips * filters * (2 + product.target.fetched) <= 4 * MOST_SHARING_SUMS:
             turns = ceil_div(points, 16 * strips)
-            yield ceil_div(turns, ceil_div(turns, 8)), strips
+            yield ceil_div(turns, ceil_div(turns, MOST_WARPS)), strips
 
 
 def _bands(product: Product, rows: int) -> int:

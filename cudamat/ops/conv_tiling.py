@@ -122,6 +122,11 @@ def allowed_tiers(gpu: Gpu) -> list[Tier]:
     return gpu.chip.tiers[gpu.chip.tiers.index(gpu.forced_tier) :] if gpu.forced_tier else gpu.chip.tiers
 
 
+def shared_room(gpu: Gpu, resident: int) -> int:
+    """The bytes for each of so many blocks on one multiprocessor."""
+    return (gpu.chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+
+
 def summing_cycles(gpu: Gpu, product: Product, parts: int) -> float:
     moved = 2 * parts * 4 * product.target.rows * product.target.columns
     return LAUNCH_CYCLES + moved / (SUMMED_BYTES * gpu.chip.multiprocessors)
@@ -159,7 +164,7 @@ def _wgmma_tilings(gpu: Gpu, product: Product) -> Iterator[Tiling]:
         loaded_columns = columns if product.mode is Mode.FORWARD else ceil_div(columns, SLAB) * SLAB
         stage_bytes = (rows + loaded_columns) * SLAB * 2 + 16  # and two barriers
         resident = 2 if rows * columns <= 128 * 64 else 1
-        room = (gpu.chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+        room = shared_room(gpu, resident)
         if room // stage_bytes >= 3:
             yield Tiling(Tier.WGMMA, rows, columns, SLAB, min(room // stage_bytes, MOST_STAGES), stage_bytes, resident)
         if can_stage and columns.bit_count() == 1:

@@ -49,7 +49,7 @@ cdef elementwise(Device device, int formula, int spread, Elementwise op):
     if not device.is_gpu:
         return loops.elementwise(formula, spread, op)
     function(device, "elementwise", formula, spread).launch(
-        ceil_div(op.size, 4 * THREADS), 1, THREADS, 0, 0, &arguments
+        ceil_div(op.size, 4 * THREADS), 1, THREADS, 0, &arguments
     )
 
 
@@ -70,10 +70,10 @@ cdef reduce(Device device, int reducer, Reduction op):
     shares = max(shares, 1)
     arguments[:] = [<void*>&op, <void*>&address, <void*>&shares]
     function(device, "reduce", reducer, by_warps).launch(
-        ceil_div(op.count * team, THREADS), shares, THREADS, 0, 0, arguments
+        ceil_div(op.count * team, THREADS), shares, THREADS, 0, arguments
     )
     if shares > 1:
-        function(device, "reduce", reducer, 2).launch(ceil_div(op.count * WARP, THREADS), 1, THREADS, 0, 0, arguments)
+        function(device, "reduce", reducer, 2).launch(ceil_div(op.count * WARP, THREADS), 1, THREADS, 0, arguments)
 
 
 cdef random_fill(Device device, bint normal, float* out, i64 size):
@@ -85,7 +85,7 @@ cdef random_fill(Device device, bint normal, float* out, i64 size):
         return loops.random_fill(normal, out, size, seed, draw)
     arguments[:] = [<void*>&out, <void*>&size, <void*>&seed, <void*>&draw]
     if size:
-        function(device, "random_fill", normal).launch(ceil_div(size, 4 * THREADS), 1, THREADS, 0, 0, arguments)
+        function(device, "random_fill", normal).launch(ceil_div(size, 4 * THREADS), 1, THREADS, 0, arguments)
 
 
 cdef copy_block(Device device, const float* source, i64 source_pitch, float* to, i64 to_pitch, i64 rows, i64 columns,
@@ -97,7 +97,7 @@ cdef copy_block(Device device, const float* source, i64 source_pitch, float* to,
     arguments[:] = [<void*>&source, <void*>&source_pitch, <void*>&to, <void*>&to_pitch, <void*>&rows, <void*>&columns]
     if rows and columns:
         function(device, "copy_block", transpose).launch(
-            ceil_div(rows, 32) * ceil_div(columns, 32), 1, THREADS, 0, 0, arguments
+            ceil_div(rows, 32) * ceil_div(columns, 32), 1, THREADS, 0, arguments
         )
 
 

@@ -11,5 +11,4 @@ cdef class Context:
 cdef class Function:
     cdef Context context
     cdef void* handle
-    cdef launch(self, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared, size_t stream,
-                void** arguments)
+    cdef launch(self, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared, void** arguments)

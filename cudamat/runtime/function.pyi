@@ -10,6 +10,3 @@ class Context:
 class Function:
     address: int
     def __init__(self, context: Context, handle: int) -> None: ...
-    def __call__(
-        self, grid: tuple[int, int], threads: int, shared: int, stream: int, arguments: list[bytes]
-    ) -> None: ...

@@ -5,9 +5,6 @@ ctypedef int (*SetCurrent)(void*) noexcept nogil
 ctypedef int (*LaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
                              void**, void**) noexcept nogil
 
-cdef enum:
-    MAX_ARGUMENTS = 32
-
 
 cdef class Context:
     """A CUDA context and its stream. `entry_point(name)` finds a driver function; `fail(status, call)` raises."""
@@ -38,21 +35,9 @@ cdef class Function:
     def address(self):
         return <size_t>self.handle
 
-    cdef launch(self, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared, size_t stream,
-                void** arguments):
-        """Stream 0 stands for the context's own."""
+    cdef launch(self, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared, void** arguments):
         self.context.activate()
         cdef int status = (<LaunchKernel>self.context.launch_kernel)(
-            self.handle, blocks_x, blocks_y, 1, threads, 1, 1, shared, <void*>(stream or self.context.stream),
-            arguments, NULL)
+            self.handle, blocks_x, blocks_y, 1, threads, 1, 1, shared, <void*>self.context.stream, arguments, NULL)
         if status:
             self.context.fail(status, "cuLaunchKernel")
-
-    def __call__(self, tuple grid, unsigned threads, unsigned shared, size_t stream, list arguments):
-        """`arguments` has the bytes of each kernel parameter."""
-        cdef void* pointers[MAX_ARGUMENTS]
-        if len(arguments) > MAX_ARGUMENTS:
-            raise ValueError(f"A kernel takes at most {MAX_ARGUMENTS} arguments.")
-        for i in range(len(arguments)):
-            pointers[i] = <char*><bytes?>arguments[i]
-        self.launch(grid[0], grid[1], threads, shared, stream, pointers)

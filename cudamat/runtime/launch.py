@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cudamat.runtime.gpu import CudaGpu
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.memory import Buffer
 from cudamat.runtime.tensor_map import TensorMap
@@ -26,7 +25,8 @@ class Launch:
         if any(buffer.device is not self.device for buffer in self.reads):
             raise ValueError("The operands of one op are on different devices.")
 
-    def __call__(self, stream: int = 0) -> None:
+    def __call__(self) -> None:
+        """Only the host's run on their own. Kernels run in a graph."""
         raise NotImplementedError
 
 
@@ -37,7 +37,7 @@ class HostLaunch(Launch):
         super().__init__(arguments, writes)
         self.function = function
 
-    def __call__(self, stream: int = 0) -> None:
+    def __call__(self) -> None:
         self.function(*self.arguments)
 
 
@@ -59,12 +59,6 @@ class KernelLaunch(Launch):
     @functools.cached_property
     def packed_arguments(self) -> list[bytes]:
         return [_pack(argument) for argument in self.arguments]
-
-    def __call__(self, stream: int = 0) -> None:
-        assert isinstance(self.device, CudaGpu), f"{self.device} cannot run kernels"
-        function = self.device.function(self.kernel)
-        self.device.context.activate()  # encoding a tensor map needs it
-        function(self.grid, self.threads, self.kernel.shared_bytes, stream, self.packed_arguments)
 
 
 def buffers_in(argument: Any) -> Iterator[Buffer]:

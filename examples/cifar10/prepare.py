@@ -6,8 +6,6 @@ and test (bytes), each with its `_labels`, and the training images' pixel_mean a
 """
 
 import argparse
-import hashlib
-import http.client
 import io
 import lzma
 import os
@@ -15,7 +13,6 @@ import pickle
 import re
 import sys
 import tarfile
-import urllib.request
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -23,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from convnet.downloads import fetch
 from convnet.errors import ConvnetError, concerning
 from convnet.files import replacing_hdf5
 
@@ -155,30 +153,16 @@ def convert(source: Path, output: Path) -> None:
     print(f"Wrote {train:,} training and {test:,} test images from {source} to {output}.")
 
 
-def download(url: str, md5: str, folder: Path) -> Path:
-    path = folder / url.rsplit("/", 1)[-1]
-    if path.is_file() and hashlib.md5(path.read_bytes()).hexdigest() == md5:
-        return path
-    print(f"Downloading {url}")
-    try:
-        with urllib.request.urlopen(url, timeout=60) as response:
-            data = response.read()
-    except (OSError, http.client.HTTPException) as error:
-        raise ConvnetError(f"cannot download {url} ({error}); give the path of a copy of CIFAR-10.") from None
-    if hashlib.md5(data).hexdigest() != md5:
-        raise ConvnetError(f"{url} does not have the checksum {md5}; try again, or give the path of a copy.")
-    folder.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-    return path
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, nargs="?", metavar="SOURCE", help="an archive or a folder")
     parser.add_argument("--output", type=Path, default=HERE / "cifar10.h5")
     arguments = parser.parse_args()
     try:
-        convert(arguments.source or download(URL, MD5, HERE / "downloads"), arguments.output)
+        convert(
+            arguments.source or fetch(URL, MD5, HERE / "downloads", "give the path of a copy of CIFAR-10"),
+            arguments.output,
+        )
     except (ConvnetError, OSError) as error:
         sys.exit(f"error: {error}")
 

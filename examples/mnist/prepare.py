@@ -7,17 +7,15 @@ Toronto ConvNet's examples expect. Pixels run from 0 to 1.
 
 import argparse
 import gzip
-import hashlib
-import http.client
 import math
 import sys
-import urllib.request
 import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from convnet.downloads import fetch
 from convnet.errors import ConvnetError
 from convnet.files import replacing_hdf5
 
@@ -56,22 +54,8 @@ DOWNLOADS = {
 
 
 def download(source: Download, folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
     for name, md5 in zip(NAMES, source.md5s, strict=True):
-        path, url = folder / f"{name}.gz", f"{source.url}/{name}.gz"
-        if path.is_file() and hashlib.md5(path.read_bytes()).hexdigest() == md5:
-            continue
-        print(f"Downloading {url}")
-        try:
-            with urllib.request.urlopen(url, timeout=60) as response:
-                data = response.read()
-        except (OSError, http.client.HTTPException) as error:
-            raise ConvnetError(f"cannot download {url} ({error}); give a folder that has the four IDX files.") from None
-        if hashlib.md5(data).hexdigest() != md5:
-            raise ConvnetError(
-                f"{url} does not have the checksum {md5}; try again, or give a folder that has the files."
-            )
-        path.write_bytes(data)
+        fetch(f"{source.url}/{name}.gz", md5, folder, "give a folder that has the four IDX files")
     return folder
 
 
