@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV_PYTHON := $(CURDIR)/.venv/bin/python
-COMPILED := $(wildcard cudamat/*/*.pyx cudamat/*/*.px[di] cudamat/cpu/*pp cudamat/kernels/*.h)
+COMPILED := $(wildcard cudamat/*/*.pyx cudamat/*/*.px[di] cudamat/cpu/*pp cudamat/kernels/*.h cudamat/kernels/*/*.h)
 
 .PHONY: demo test lint kernels
 

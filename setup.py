@@ -10,9 +10,16 @@ from setuptools import Extension, setup
 if sys.platform == "win32":
     FLAGS, OPENMP = ["/O2", "/std:c++17"], ["/openmp"]
 else:
-    FLAGS = ["-std=c++17", "-g0", "-fno-math-errno", "-fno-trapping-math", "-Wno-unknown-pragmas"]
+    FLAGS = [
+        "-std=c++17",
+        "-g0",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+        "-Wno-unknown-pragmas",
+        "-Wno-unused-function",
+    ]
     OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's compiler ships without it
-HEADERS = [str(path) for pattern in ("kernels/*.h", "cpu/*.hpp") for path in Path("cudamat").glob(pattern)]
+HEADERS = [str(path) for pattern in ("kernels/**/*.h", "cpu/*.hpp") for path in Path("cudamat").glob(pattern)]
 
 
 def extension(source: Path) -> Extension:

@@ -16,7 +16,7 @@ from cudamat.runtime.devices import get_device
 SAMPLE_SECONDS, SAMPLES = 0.3, 5
 
 
-def median_ms(queue: Callable[[int], object], wait: Callable[[], None]) -> float:
+def median_seconds(queue: Callable[[int], object], wait: Callable[[], None], sample_seconds: float) -> float:
     """Of one step, for us and for the peer. `queue` starts so many steps, and `wait` lets them finish."""
 
     def mean_of(steps: int) -> float:
@@ -26,8 +26,12 @@ def median_ms(queue: Callable[[int], object], wait: Callable[[], None]) -> float
         wait()
         return (time.perf_counter() - began) / steps
 
-    steps = math.ceil(SAMPLE_SECONDS / mean_of(2))
-    return round(1e3 * statistics.median(mean_of(steps) for _ in range(SAMPLES)), 4)
+    steps = math.ceil(sample_seconds / mean_of(2))
+    return statistics.median(mean_of(steps) for _ in range(SAMPLES))
+
+
+def median_ms(queue: Callable[[int], object], wait: Callable[[], None]) -> float:
+    return round(1e3 * median_seconds(queue, wait, SAMPLE_SECONDS), 4)
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:

@@ -1,37 +1,92 @@
 """The cudamat API: everything that `import cudamat` offers."""
 
+import ctypes as ct
+import os
+
 import numpy as np
 
+from cudamat.images.descriptions import (
+    ConvDesc,
+    GetConvDesc,
+    GetConvDescTuple,
+    GetConvDescTuple3D,
+    GetInputSize,
+    GetOutputShape,
+    GetOutputShape4D,
+    GetOutputShape5D,
+    GetOutputSize,
+    GetWShape,
+)
 from cudamat.matrix import cudamatrix, storage
+from cudamat.matrix.capture import capture
+from cudamat.matrix.controls import (
+    get_texture_limit,
+    memory_stats,
+    release_memory,
+    set_memory_limit,
+    set_texture_limit,
+    set_tf32,
+)
 from cudamat.matrix.cudamatrix import CUDAMatrix, empty
 from cudamat.matrix.errors import generate_exception
+from cudamat.matrix.exchange import from_cuda_array_interface, from_dlpack
 from cudamat.matrix.functions import (
     abs,
     ceil,
+    correct_preds,
     cos,
+    cross_entropy,
+    cross_entropy_bernoulli,
     dot,
     exp,
     floor,
+    gamma,
+    lgamma,
     log,
     log_1_plus_exp,
     mean,
     pow,
     sigmoid,
     sin,
+    soft_threshold,
     sqrt,
     sum,
     tanh,
     vdot,
-)  # fmt: skip
+)
+from cudamat.matrix.indexing import where
+from cudamat.matrix.lstm import (
+    lstm_bprop,
+    lstm_bprop2,
+    lstm_bprop2_init,
+    lstm_fprop,
+    lstm_fprop2,
+    lstm_fprop2_init,
+    lstm_outp,
+)
+from cudamat.matrix.patches import capsulify, correlate, extract_patches, extract_patches_col
+from cudamat.matrix.softmax import softmax
+from cudamat.matrix.sparse import SparseCUDAMatrix, sparse_dot
 from cudamat.matrix.storage import TransposedCUDAMatrix, reformat
 from cudamat.runtime.devices import get_device, may_use_gpus
 from cudamat.runtime.errors import CUDAMatException, DeviceError
 
 __all__ = [
-    "CUDAMatException", "CUDAMatrix", "TransposedCUDAMatrix", "abs", "ceil", "cos", "cublas_init", "cublas_shutdown",
-    "cuda_set_device", "cuda_sync_threads", "dot", "empty", "empty_like", "exp", "floor", "generate_exception", "init",
-    "log", "log_1_plus_exp", "mean", "pow", "reformat", "shutdown", "sigmoid", "sin", "sqrt", "sum", "tanh", "vdot",
+    "MAX_ONES", "CUDAMatException", "CUDAMatrix", "ConvDesc", "GetConvDesc", "GetConvDescTuple", "GetConvDescTuple3D",
+    "GetInputSize", "GetOutputShape", "GetOutputShape4D", "GetOutputShape5D", "GetOutputSize", "GetWShape",
+    "SparseCUDAMatrix", "TransposedCUDAMatrix", "abs", "capsulify", "capture", "ceil", "check_ones_matrix",
+    "correct_preds", "correlate", "cos", "cross_entropy", "cross_entropy_bernoulli", "cublas_init", "cublas_shutdown",
+    "cuda_set_device", "cuda_sync_threads", "dot", "empty", "empty_like", "exp", "extract_patches",
+    "extract_patches_col", "floor", "from_cuda_array_interface", "from_dlpack", "gamma", "generate_exception",
+    "get_last_clib_error", "get_last_cuda_error", "get_texture_limit", "init", "lgamma", "log", "log_1_plus_exp",
+    "lstm_bprop", "lstm_bprop2", "lstm_bprop2_init", "lstm_fprop", "lstm_fprop2", "lstm_fprop2_init", "lstm_outp",
+    "mean", "memory_stats", "pow", "reformat", "release_memory", "set_memory_limit", "set_texture_limit", "set_tf32",
+    "shutdown", "sigmoid", "sin", "soft_threshold", "softmax", "sparse_dot", "sqrt", "sum", "tanh", "vdot", "where",
 ]  # fmt: skip
+
+MAX_ONES = 1 << 25  # the fork's limit on the length of a sum. There is none here
+
+_cudamat = object()  # the original's C library, which gnumpy probes for kernels of its own
 
 
 def cuda_set_device(dev_id: int) -> None:
@@ -55,15 +110,38 @@ def cublas_init(max_ones: int = 256 * 1024) -> None:
     cudamatrix.set_class_attribute("ones", CUDAMatrix(np.ones((max_ones, 1), np.float32)))
 
 
+def check_ones_matrix(min_size: int) -> None:
+    """Makes `CUDAMatrix.ones` at least so long."""
+    ones = getattr(CUDAMatrix, "ones", None)
+    if not ones or ones.shape[0] < min_size:
+        cublas_init(min_size)
+
+
 def cublas_shutdown() -> None:
     """Drops `CUDAMatrix.ones` and returns unused memory to the system. Other matrices stay usable."""
     cudamatrix.set_class_attribute("ones", 0)
-    storage.use_device().pool.release()
+    release_memory()
 
 
 def empty_like(m: CUDAMatrix) -> CUDAMatrix:
-    """Zeros of the same shape."""
-    return empty(m.shape)
+    """Zeros of the same shape and shape4d."""
+    result = empty(m.shape)
+    result._shape4d = getattr(m, "shape4d", None)
+    return result
+
+
+def get_last_cuda_error() -> str:
+    """The driver's words for the last call that failed, which raised as well; or "no error"."""
+    return DeviceError.last_cuda_error
+
+
+def get_last_clib_error() -> str:
+    return os.strerror(ct.get_errno())
+
+
+def _blank_matrix(kind: type[CUDAMatrix] = CUDAMatrix) -> CUDAMatrix:
+    """Pickles name this function, so it must stay here."""
+    return kind.__new__(kind)
 
 
 init, shutdown = cublas_init, cublas_shutdown

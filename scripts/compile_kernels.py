@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from cudamat.ops import batch_norm, batches, conv, losses, matrices, norm, pool, sums
+from cudamat.cpu import loops
+from cudamat.ops import batch_norm, batches, conv, losses, matrices, norm, normalisation, pool, routines, sums
 from cudamat.ops.channels import Piece, assemble
 from cudamat.ops.epilogue import Activation, ChannelSums, Dropout, Epilogue, Gate, pointwise, signs_for
 from cudamat.ops.images import Window, images
@@ -86,6 +87,8 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
         gpu.forced_tier = tier
         launches += convolutions(gpu, dtype, tf32=False)
     yield from (launch.kernel for launch in launches if isinstance(launch, KernelLaunch))
+    yield from normalisation.sample_kernels()
+    yield from map(routines.kernel, loops.routine_names())
     for name, counts in matrices.CONSTANTS.items():  # every value of each constant, though not every combination
         for i in range(max(counts.values())):
             yield matrices.kernel(name, *(i % count for count in counts.values()))

@@ -120,3 +120,16 @@ def test_the_originals_examples_train_unchanged(
         == 0
     )
     assert np.mean(read("features.h5")["output"].argmax(1) == read("../data/mnist.h5")["test_labels"].ravel()) > 0.5
+
+
+def test_the_rbm_learns_alike_with_and_without_capture(tmp_path, device_name, monkeypatch):
+    monkeypatch.setenv("CUDAMAT_DEVICE", device_name)
+    shutil.copy(ROOT / "examples" / "digits" / "prepare.py", tmp_path)
+    python("prepare.py", cwd=tmp_path)
+    command = ROOT / "examples" / "rbm" / "rbm.py", tmp_path / "digits.h5", "--hiddens=40", "--batch-size=10"
+    captured, plain = (
+        [float(error) for error in re.findall(r"error (\S+)", python(*command, *flags))]
+        for flags in ([], ["--no-capture"])
+    )
+    assert captured == pytest.approx(plain, rel=0.02)
+    assert captured[-1] < 0.5 * captured[0]

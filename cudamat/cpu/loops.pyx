@@ -6,8 +6,9 @@ Network ops run without the GIL. Matrix ops keep it, so that no other thread can
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 
 from cudamat.cpu cimport native
-from cudamat.kernels.arguments cimport Elementwise, Reduction, i64, u64
+from cudamat.kernels.arguments cimport Block, Call, Elementwise, LocalNorm, Product, Reduction, i64, u64
 from cudamat.runtime.memory cimport Buffer
+from cudamat.runtime.work cimport Grid, Work
 
 import os
 
@@ -33,27 +34,4 @@ include "operands.pxi"
 include "conv.pxi"
 include "layers.pxi"
 include "step.pxi"
-
-
-cdef elementwise(int formula, int spread, const Elementwise& op):
-    native.elementwise(formula, spread, op)
-
-
-cdef reduce(int reducer, const Reduction& op):
-    native.reduce(reducer, op)
-
-
-cdef random_fill(bint normal, float* out, i64 size, u64 seed, u64 draw):
-    native.random_fill(normal, out, size, seed, draw)
-
-
-cdef copy_block(const float* source, i64 source_pitch, float* to, i64 to_pitch, i64 rows, i64 columns, bint transpose):
-    native.copy_block(source, source_pitch, to, to_pitch, rows, columns, transpose)
-
-
-cdef gemm(bint transpose_a, bint transpose_b, i64 m, i64 n, i64 k, float alpha, const float* a, i64 lda,
-          const float* b, i64 ldb, float beta, float* c):
-    if max(m, n, k, lda, ldb) >> 31:
-        raise ValueError("On the CPU, each side of a product's matrices must be under 2^31.")
-    with serial_blas():
-        native.gemm(transpose_a, transpose_b, m, n, k, alpha, a, lda, b, ldb, beta, c)
+include "matrix.pxi"

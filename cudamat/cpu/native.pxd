@@ -1,6 +1,9 @@
-# The declarations of parallel.hpp and matrix.hpp.
+# The declarations of parallel.hpp, matrix.hpp and routine_list.hpp.
 
-from cudamat.kernels.arguments cimport Elementwise, Reduction, i64, u64
+from libcpp.map cimport map
+from libcpp.string cimport string
+
+from cudamat.kernels.arguments cimport Block, Call, Elementwise, LocalNorm, Product, Reduction
 
 cdef extern from "parallel.hpp" nogil:
     ctypedef void* Sgemm
@@ -10,6 +13,13 @@ cdef extern from "parallel.hpp" nogil:
 cdef extern from "matrix.hpp" namespace "cpu" nogil:
     void elementwise(int, int, const Elementwise&) except +
     void reduce(int, const Reduction&) except +
-    void random_fill(bint, float*, i64, u64, u64) except +
-    void copy_block(const float*, i64, float*, i64, i64, i64, bint) except +
-    void gemm(bint, bint, i64, i64, i64, float, const float*, i64, const float*, i64, float, float*) except +
+    void copy_block(const Block&) except +
+    void gemm(const Product&) except +
+    void normalise(const LocalNorm&) except +
+
+cdef extern from "routine_list.hpp" namespace "cpu" nogil:
+    cppclass Routine:
+        string file, signature
+        bint by_teams
+        void run(const Call&) except +
+    map[string, Routine]& listed_routines()

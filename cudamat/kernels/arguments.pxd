@@ -5,18 +5,28 @@ ctypedef unsigned long long u64
 
 cdef extern from "formulas.h":
     enum Formula:
-        ASSIGN, ADD, SUBTRACT, MULTIPLY, DIVIDE, ADD_MULTIPLE, ADD_SIGN, POWER
+        ASSIGN, ADD, SUBTRACT, MULTIPLY, DIVIDE, ADD_MULTIPLE, ADD_SIGN
         LESS, LESS_OR_EQUAL, GREATER, GREATER_OR_EQUAL, EQUAL, MINIMUM, MAXIMUM, UPPER_BOUND, LOWER_BOUND, CLIP
-        SIGN, RECIPROCAL, ABSOLUTE, ROUND_UP, ROUND_DOWN, SQUARE_ROOT, EXP, LOG, SIGMOID, TANH, SINE, COSINE, SOFTPLUS
+        SIGN, RECIPROCAL, ABSOLUTE, ROUND_UP, ROUND_DOWN, SQUARE_ROOT, SUBTRACT_FROM, DIVIDE_INTO, SOFT_THRESHOLD
+        LOGISTIC_SLOPE, TANH_SLOPE, RELU_SLOPE, CORRECT, ROOT_MEAN_SQUARE, DROP, ABOVE_DRAW, BELOW_HALF_RAISED
+        POWER, EXP, LOG, SIGMOID, TANH, SINE, COSINE, SOFTPLUS, GAMMA, LOG_GAMMA, SOFTPLUS_SLOPE, SINE_SLOPE
+        COSINE_SLOPE, SQUASH, CROSS_ENTROPY, BERNOULLI_CROSS_ENTROPY, ADD_GUMBEL, DIVIDE_BY_EXPONENTIAL
         FORMULA_COUNT
     enum Spread:
-        SCALAR, MATRIX, COLUMN, ROW, SPREAD_COUNT
+        SCALAR, MATRIX, COLUMN, ROW, UNIFORM, NORMAL, SPREAD_COUNT
+    struct Random:
+        const u64* state
+        u64 seed, draw
+    struct Coefficients:
+        float a, b, c
     struct Elementwise:
         const float* x
         const float* v
         float* out
         i64 rows, size
-        float scalar, a, keep
+        float scalar, keep
+        Coefficients coefficients
+        Random random
 
 cdef extern from "reductions.h":
     enum Reducer:
@@ -27,4 +37,41 @@ cdef extern from "reductions.h":
         float* out
         i64 count, length, across, along
         float scale, keep
-        int wants_index
+        int wants_index, team
+        i64 shares
+        void* parts
+
+cdef extern from "blocks.h":
+    struct Block:
+        const float* source
+        float* to
+        i64 source_pitch, to_pitch, rows, columns
+        int transpose
+    struct Product:
+        const float* a
+        const float* b
+        float* c
+        i64 m, n, k, a_pitch, b_pitch, c_pitch, count, a_step, b_step, c_step
+        float alpha, beta
+        int transpose_a, transpose_b, tf32
+
+cdef extern from "normalisation.h":
+    enum NormPass:
+        ACROSS_FORWARD, ACROSS_BACKWARD, FORWARD, SHARES, BACKWARD, PASS_COUNT
+    struct Source:
+        const float* data
+        u64 texture
+    struct LocalNorm:
+        Source x, m, g, known_denominators
+        float* out
+        float* denominators
+        i64 maps, height, width, run
+        int size_y, size_x, blocked, kind
+        float add_scale, power, min_div
+
+cdef extern from "routine.h":
+    enum:
+        MOST_WORDS
+    struct Call:
+        i64 rows, columns, cost, team_size
+        u64 words[MOST_WORDS]

@@ -1,17 +1,47 @@
-// Copies a rows x columns block of a column-major matrix, a 32 x 32 tile per block of 256 threads.
-// With TRANSPOSE, the tile turns in shared memory, so that reads and writes both run along columns.
-extern "C" __global__ void copy_block(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 rows,
-                                      i64 columns) {
-  __shared__ float tile[32][33];
-  const u32 down = ceil_div(rows, 32ll);
-  const i64 top = i64(blockIdx.x % down) * 32, left = i64(blockIdx.x / down) * 32;
-  const int lane = threadIdx.x % 32;
-  for (int i = threadIdx.x / 32; i < 32; i += 8)
-    if (top + lane < rows && left + i < columns)
-      (TRANSPOSE ? tile[i][lane] : to[(left + i) * to_pitch + top + lane]) = from[(left + i) * from_pitch + top + lane];
-  if constexpr (TRANSPOSE) {
-    __syncthreads();
-    for (int i = threadIdx.x / 32; i < 32; i += 8)
-      if (top + i < rows && left + lane < columns) to[(top + i) * to_pitch + left + lane] = tile[lane][i];
+// Copies a block of a matrix with 256 threads to a block. Constant: TILED.
+#include "blocks.h"
+
+constexpr int SIDE = 64, STEP = 256 / SIDE;
+
+// A tile turns in shared memory, so that reads and writes both run along columns.
+inline void transpose_tile(const Block& op) {
+  __shared__ float tile[SIDE][SIDE + 1];
+  const u32 down = ceil_div(op.rows, i64(SIDE));
+  const i64 top = i64(blockIdx.x % down) * SIDE, left = i64(blockIdx.x / down) * SIDE;
+  const int height = smaller<i64>(op.rows - top, SIDE), width = smaller<i64>(op.columns - left, SIDE);
+  const int lane = threadIdx.x % SIDE, first = threadIdx.x / SIDE;
+  const float* source = op.source + (left + first) * op.source_pitch + top + lane;
+  float* to = op.to + (top + first) * op.to_pitch + left + lane;
+  float held[SIDE / STEP];
+#pragma unroll
+  for (int i = 0; i < SIDE; i += STEP)
+    held[i / STEP] = lane < height && first + i < width ? source[i * op.source_pitch] : 0;
+#pragma unroll
+  for (int i = 0; i < SIDE; i += STEP) tile[first + i][lane] = held[i / STEP];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < SIDE; i += STEP)
+    if (first + i < height && lane < width) to[i * op.to_pitch] = tile[lane][first + i];
+}
+
+// A thread for every 256th of 1024 elements, in the order in which they are written.
+inline void copy_elements(const Block& op) {
+  const i64 size = op.rows * op.columns, height = op.transpose ? op.columns : op.rows;
+  float held[4];
+  i64 places[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const i64 at = smaller(i64(blockIdx.x) * 1024 + i * 256 + threadIdx.x, size - 1);
+    const i64 column = size >> 32 ? at / height : u32(at) / u32(height), row = at - column * height;
+    held[i] = op.source[op.transpose ? row * op.source_pitch + column : column * op.source_pitch + row];
+    places[i] = column * op.to_pitch + row;
   }
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (i64(blockIdx.x) * 1024 + i * 256 + threadIdx.x < size) op.to[places[i]] = held[i];
+}
+
+extern "C" __global__ __launch_bounds__(256) void copy_block(const Block op) {
+  if constexpr (TILED) transpose_tile(op);
+  else copy_elements(op);
 }

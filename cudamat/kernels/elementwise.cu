@@ -1,32 +1,48 @@
 // A thread per four elements of a matrix whose size is known only at run time. Constants: FORMULA and SPREAD.
 #include "formulas.h"
 
-inline float operand(const Elementwise& op, i64 at) {
-  if constexpr (SPREAD == SCALAR) return op.scalar;
-  if constexpr (SPREAD == MATRIX) return op.v[at];
-  const i64 column = op.size >> 32 ? at / op.rows : u32(at) / u32(op.rows);
-  return op.v[SPREAD == ROW ? column : at - column * op.rows];
+// Moves elements [first, first + count) in one instruction where that is possible.
+inline void read(const float* from, i64 first, int count, float (&values)[4]) {
+  if (count == 4 && u64(from) % 16 == 0) {
+    const auto vector = load<4>(from + first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = vector[i];
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = i < count ? from[first + i] : 0;
+  }
 }
 
-extern "C" __global__ void elementwise(const Elementwise op) {
-  const i64 first = 4 * (i64(blockIdx.x) * blockDim.x + threadIdx.x);
-  const bool aligned = (u64(op.x) | u64(op.out) | (SPREAD == MATRIX ? u64(op.v) : 0)) % 16 == 0;
-  if (!aligned || first + 4 > op.size) {
-    for (i64 at = first; at < smaller(first + 4, op.size); ++at) {
-      const float result = apply_formula(FORMULA, op.x[at], operand(op, at), op.a);
-      op.out[at] = op.keep == 0 ? result : result + op.keep * op.out[at];
+inline void read_operand(const Elementwise& op, i64 first, int count, float (&v)[4]) {
+  if constexpr (SPREAD == MATRIX) {
+    read(op.v, first, count, v);
+  } else if constexpr (SPREAD == UNIFORM || SPREAD == NORMAL) {
+    draw_four(SPREAD == NORMAL, op.random.bits(first / 4), v);
+  } else {
+    i64 column = op.size >> 32 ? first / op.rows : u32(first) / u32(op.rows), row = first - column * op.rows;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      v[i] = SPREAD == SCALAR || i >= count ? op.scalar : op.v[SPREAD == ROW ? column : row];
+      if (++row == op.rows) row = 0, ++column;
     }
-    return;
   }
-  const auto x = load<4>(op.x + first);
-  Vector<float, 4> v, old;
-  if constexpr (SPREAD == MATRIX) v = load<4>(op.v + first);
-  if (op.keep != 0) old = load<4>(op.out + first);
-  float results[4];
+}
+
+extern "C" __global__ __launch_bounds__(256) void elementwise(const Elementwise op) {
+  const i64 first = 4 * (i64(blockIdx.x) * blockDim.x + threadIdx.x);
+  if (first >= op.size) return;
+  const int count = smaller(op.size - first, 4ll);
+  float x[4] = {}, v[4], old[4], results[4];
+  if constexpr (FORMULA != ASSIGN) read(op.x, first, count, x);
+  read_operand(op, first, count, v);
+  if (op.keep != 0) read(op.out, first, count, old);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    results[i] = apply_formula(FORMULA, x[i], SPREAD == MATRIX ? v[i] : operand(op, first + i), op.a);
+    results[i] = apply_formula(FORMULA, x[i], v[i], op.coefficients);
     if (op.keep != 0) results[i] += op.keep * old[i];
   }
-  store(op.out + first, results);
+  if (count == 4 && u64(op.out) % 16 == 0) return store(op.out + first, results);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (i < count) op.out[first + i] = results[i];
 }

@@ -1,20 +1,30 @@
-// The elementwise formulas of matrices: x and v are the operands, and `a` is a coefficient.
+// The elementwise formulas of matrices: x and v are the operands, and a, b and c are coefficients.
 #pragma once
-#include "portable.h"
+#include "philox.h"
 
 enum Formula {
-  ASSIGN, ADD, SUBTRACT, MULTIPLY, DIVIDE, ADD_MULTIPLE, ADD_SIGN, POWER,
+  ASSIGN, ADD, SUBTRACT, MULTIPLY, DIVIDE, ADD_MULTIPLE, ADD_SIGN,
   LESS, LESS_OR_EQUAL, GREATER, GREATER_OR_EQUAL, EQUAL, MINIMUM, MAXIMUM, UPPER_BOUND, LOWER_BOUND, CLIP,
-  SIGN, RECIPROCAL, ABSOLUTE, ROUND_UP, ROUND_DOWN, SQUARE_ROOT, EXP, LOG, SIGMOID, TANH, SINE, COSINE, SOFTPLUS,
+  SIGN, RECIPROCAL, ABSOLUTE, ROUND_UP, ROUND_DOWN, SQUARE_ROOT, SUBTRACT_FROM, DIVIDE_INTO, SOFT_THRESHOLD,
+  LOGISTIC_SLOPE, TANH_SLOPE, RELU_SLOPE, CORRECT, ROOT_MEAN_SQUARE, DROP, ABOVE_DRAW, BELOW_HALF_RAISED,
+  // These cost several times as much as those above.
+  POWER, EXP, LOG, SIGMOID, TANH, SINE, COSINE, SOFTPLUS, GAMMA, LOG_GAMMA, SOFTPLUS_SLOPE, SINE_SLOPE, COSINE_SLOPE,
+  SQUASH, CROSS_ENTROPY, BERNOULLI_CROSS_ENTROPY, ADD_GUMBEL, DIVIDE_BY_EXPONENTIAL,
   FORMULA_COUNT
 };
 
-// What v is: one number, a matrix like x, or a vector that serves every column or every row.
-enum Spread { SCALAR, MATRIX, COLUMN, ROW, SPREAD_COUNT };
+// What v is: one number, a matrix like x, a vector that serves every column or every row, or random numbers.
+enum Spread { SCALAR, MATRIX, COLUMN, ROW, UNIFORM, NORMAL, SPREAD_COUNT };
+
+struct Coefficients { float a, b, c; };
+
+// An exponential variate from a uniform one. It is never 0, though u may be 1.
+inline float exponential(float u) { return -logf(smaller(u, 1 - 0x1p-24f)); }
 
 inline float sign_of(float x) { return float(x > 0) - float(x < 0); }
 
-inline float apply_formula(int formula, float x, float v, float a) {
+inline float apply_formula(int formula, float x, float v, Coefficients coefficients) {
+  const float a = coefficients.a;
   switch (formula) {
     case ASSIGN: return v;
     case ADD: return x + v;
@@ -23,7 +33,6 @@ inline float apply_formula(int formula, float x, float v, float a) {
     case DIVIDE: return x / v;
     case ADD_MULTIPLE: return x + a * v;
     case ADD_SIGN: return x + a * sign_of(v);
-    case POWER: return powf(x, v);
     case LESS: return x < v;
     case LESS_OR_EQUAL: return x <= v;
     case GREATER: return x > v;
@@ -40,21 +49,45 @@ inline float apply_formula(int formula, float x, float v, float a) {
     case ROUND_UP: return ceilf(x);
     case ROUND_DOWN: return floorf(x);
     case SQUARE_ROOT: return sqrtf(x);
+    case SUBTRACT_FROM: return v - x;
+    case DIVIDE_INTO: return v / x;
+    case SOFT_THRESHOLD: return sign_of(x) * larger(fabsf(x) - v, 0.f);
+    case LOGISTIC_SLOPE: return x * v * (1 - v);
+    case TANH_SLOPE: return x * (1 - v * v);
+    case RELU_SLOPE: return x * (v > 0);
+    case CORRECT: return x * (v >= a) + (1 - x) * (v < a);
+    case ROOT_MEAN_SQUARE: return sqrtf(a * x * x + (1 - a) * v * v);
+    case DROP: return v > a ? coefficients.c * x : coefficients.b;
+    case ABOVE_DRAW: return v <= x;  // a draw may be 1, and a probability of 1 must hold even then
+    case BELOW_HALF_RAISED: return v <= (1 + x) / 2;
+    case POWER: return powf(x, v);
     case EXP: return expf(x);
     case LOG: return logf(x + v);
     case SIGMOID: return 1 / (1 + expf(-x));
     case TANH: return tanhf(x);
     case SINE: return sinf(x);
     case COSINE: return cosf(x);
+    case GAMMA: return tgammaf(x);
+    case LOG_GAMMA: return lgammaf(x);
+    case SOFTPLUS_SLOPE: return x * -expm1f(-v);
+    case SINE_SLOPE: return x * cosf(v);
+    case COSINE_SLOPE: return x * -sinf(v);
+    case SQUASH: return tanhf(v * x / 2);
+    case CROSS_ENTROPY: return -x * logf(v + a);
+    case BERNOULLI_CROSS_ENTROPY: return -x * logf(v + a) - (1 - x) * logf(1 - v + a);
+    case ADD_GUMBEL: return x - logf(exponential(v));
+    case DIVIDE_BY_EXPONENTIAL: return x / exponential(v);
     default: return (x > 0 ? x : 0) + log1pf(expf(-fabsf(x)));
   }
 }
 
-// out = formula(x, v, a) + keep * out, over a column-major matrix. With keep = 0, out is not read.
-// `v` is null for a SCALAR, which is `scalar`. Any operand may be `out` itself.
+// out = formula(x, v) + keep * out, over a column-major matrix. With keep = 0, out is not read.
+// The spread says which of `v`, `scalar` and `random` gives v. Any operand may be `out` itself.
 struct Elementwise {
   const float *x, *v;
   float* out;
   i64 rows, size;
-  float scalar, a, keep;
+  float scalar, keep;
+  Coefficients coefficients;
+  Random random;
 };

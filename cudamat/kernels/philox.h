@@ -15,6 +15,14 @@ inline RandomBits philox(u64 key, u64 draw, u64 index) {
   return {{a, b, c, d}};
 }
 
+// One draw from the matrices' stream. Recorded work has a `state`: the seed, and the draws made before this replay.
+struct Random {
+  const u64* state;
+  u64 seed, draw;
+
+  RandomBits bits(u64 index) const { return philox(state ? state[0] : seed, state ? state[1] + draw : draw, index); }
+};
+
 // On (0, 1].
 inline float uniform(u32 bits) { return float((bits >> 8) + 1) * 0x1p-24f; }
 

@@ -2,6 +2,7 @@
 #pragma once
 #ifndef __CUDACC_RTC__
 #include <math.h>
+#include <string.h>
 #endif
 
 typedef unsigned char u8;

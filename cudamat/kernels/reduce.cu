@@ -1,34 +1,58 @@
-// A team (one thread, or a warp) reduces one of gridDim.y shares of one result. With several shares, each is left in
-// `parts`, and a second launch joins them. Constants: REDUCER and VARIANT.
+// op.team threads, a power of two, reduce one of op.shares shares of one result. With several shares, each is left in
+// op.parts, and a second launch joins them. Constants: REDUCER and JOINING.
 #include "reductions.h"
 
-enum Variant { BY_THREADS, BY_WARPS, JOINING_PARTS };
-constexpr int TEAM = VARIANT == BY_THREADS ? 1 : 32;
-constexpr bool FROM_PARTS = VARIANT == JOINING_PARTS;
+constexpr int THREADS = 256, IN_FLIGHT = 8;
 
 using Result = Partial<REDUCER, float>;
 static_assert(sizeof(Result) == 16);  // as ops/matrices.pyx allocates
 
-extern "C" __global__ void reduce(const Reduction op, Result* parts, i64 shares) {
-  const i64 j = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / TEAM;
-  const int rank = threadIdx.x % TEAM;
-  if (j >= op.count) return;
-  Result result;
-  if constexpr (FROM_PARTS) {
-    for (i64 share = rank; share < shares; share += TEAM)
-      result.take(parts[share * op.count + j].value, parts[share * op.count + j].index);
-  } else {
-    const i64 stretch = ceil_div(ceil_div(op.length, shares), i64(TEAM)) * TEAM;
-    const i64 last = smaller(stretch * (blockIdx.y + 1), op.length);
-#pragma unroll 8
-    for (i64 i = stretch * blockIdx.y + rank; i < last; i += TEAM)
-      result.take(Result::term(op, j * op.across + i * op.along), i);
+inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
+  const i64 stretch = ceil_div(ceil_div(op.length, op.shares), i64(THREADS)) * THREADS;
+  const i64 last = smaller(stretch * (blockIdx.y + 1), op.length), step = op.team * op.along;
+  i64 i = stretch * blockIdx.y + rank, at = j * op.across + i * op.along;
+  for (; i < last; i += IN_FLIGHT * op.team, at += IN_FLIGHT * step) {
+    const int left = smaller<i64>(last - i, IN_FLIGHT * THREADS);
+    float terms[IN_FLIGHT];
+#pragma unroll
+    for (int n = 0; n < IN_FLIGHT; ++n) terms[n] = n * op.team < left ? Result::term(op, at + n * step) : 0;
+#pragma unroll
+    for (int n = 0; n < IN_FLIGHT; ++n)
+      if (Result::IS_SUM || n * op.team < left) result.take(terms[n], i + n * op.team);
   }
-  for (int distance = TEAM / 2; distance; distance /= 2) {
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void reduce(const Reduction op) {
+  __shared__ float values[THREADS];
+  __shared__ i64 indices[Result::IS_SUM ? 1 : THREADS];
+  Result* const parts = static_cast<Result*>(op.parts);
+  // Neighbouring threads read neighbouring elements. Those of one team lie `gap` apart.
+  const int width = THREADS / op.team, gap = !JOINING && op.along == 1 ? 1 : width;
+  const int rank = threadIdx.x / gap % op.team;
+  const i64 j = i64(blockIdx.x) * width + (gap == 1 ? threadIdx.x / op.team : threadIdx.x % width);
+  Result result;
+  if (j < op.count) {
+    if constexpr (JOINING) {
+#pragma unroll 4
+      for (i64 share = rank; share < op.shares; share += op.team)
+        result.take(parts[share * op.count + j].value, parts[share * op.count + j].index);
+    } else {
+      take_terms(op, j, rank, result);
+    }
+  }
+  for (int distance = gap; distance < smaller(gap * op.team, 32); distance *= 2) {
     const i64 index = Result::IS_SUM ? 0 : __shfl_xor_sync(ALL_LANES, result.index, distance);
     result.take(__shfl_xor_sync(ALL_LANES, result.value, distance), index);
   }
-  if (rank) return;
-  if (FROM_PARTS || shares == 1) result.finish(op, j);
+  const int between_warps = larger(gap, 32);
+  if (gap * op.team > between_warps) {
+    values[threadIdx.x] = result.value;
+    if constexpr (!Result::IS_SUM) indices[threadIdx.x] = result.index;
+    __syncthreads();
+    for (int distance = between_warps; !rank && distance < gap * op.team; distance += between_warps)
+      result.take(values[threadIdx.x + distance], Result::IS_SUM ? 0 : indices[threadIdx.x + distance]);
+  }
+  if (rank || j >= op.count) return;
+  if (JOINING || op.shares == 1) result.finish(op, j);
   else parts[blockIdx.y * op.count + j] = result;
 }

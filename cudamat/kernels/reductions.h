@@ -12,6 +12,9 @@ struct Reduction {
   i64 count, length, across, along;
   float scale, keep;
   int wants_index;
+  int team;  // this and the rest are for reduce.cu
+  i64 shares;
+  void* parts;
 };
 
 // The result so far. NaN never becomes an extreme, and the first of equals wins.

@@ -3,25 +3,27 @@
 from cpython.object cimport PyObject
 
 from cudamat.kernels cimport arguments as k
-from cudamat.matrix.functions cimport binary, broadcast, either, product, reduction, total, unary
-from cudamat.matrix.storage cimport Storage, current_device
-from cudamat.ops cimport matrices
+from cudamat.matrix.functions cimport (
+    binary, broadcast, either, is_real, product, reduction, total, unary, with_matrix, with_random
+)
+from cudamat.matrix.storage cimport Storage, TransposedCUDAMatrix, current_device, matrix_on
 
 import math
-import operator
 import warnings
 
 import numpy as np
 
-from cudamat.matrix import errors, functions
+from cudamat.matrix import capsules, exchange, functions, indexing, lines, patches, pickling, sampling, softmax, storage
+from cudamat.ops import matrices
 from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.work import refuse_while_recording
 
 cdef extern from "Python.h":
     ctypedef struct TypeWithDict "PyTypeObject":
         PyObject* tp_dict
     void PyType_Modified(TypeWithDict*)
 
-cdef object seed_given = None
+LARGEST_PRINTED = 1000  # elements
 
 
 def set_class_attribute(name, value):
@@ -31,13 +33,15 @@ def set_class_attribute(name, value):
 
 
 def empty(shape):
-    """A matrix of zeros on the device."""
-    cdef CUDAMatrix result = CUDAMatrix.__new__(CUDAMatrix)
-    rows, columns = map(operator.index, shape)
-    if min(rows, columns) < 0:
-        raise errors.dimension_error(f"No matrix has shape {shape}.")
-    result._buffer = result.device.zeros((rows * columns,), FLOAT32)
-    result.rows, result.columns = rows, columns
+    """A matrix of zeros on the device. Four or five sizes make one with a row for each case, and set its shape4d."""
+    shape4d = storage.as_shape4d(shape)
+    cdef Storage result = matrix_on(
+        current_device().empty((math.prod(shape4d),), FLOAT32), (shape4d[0], math.prod(shape4d[1:]))
+    )
+    result._shape4d = shape4d
+    if result.device.tapes:  # each replay must clear it
+        return result.assign(0)
+    result._buffer.zero()
     return result
 
 
@@ -45,12 +49,18 @@ cdef deprecated(str old, str new):
     warnings.warn(f"{old} is deprecated; use {new}.", DeprecationWarning, stacklevel=1)
 
 
-cdef Storage fill_randomly(Storage x, bint normal):
-    if seed_given is None:
-        raise AttributeError("Call CUDAMatrix.init_random(seed) before drawing random numbers.")
-    x.device.random_seed = seed_given
-    matrices.random_fill(x.device, normal, x.data(), x.rows * x.columns)
-    return x
+cdef decline(other):
+    """Left to NumPy, an operator would quietly download the matrix and give an array."""
+    if isinstance(other, np.ndarray):
+        raise TypeError("An operator cannot mix a CUDAMatrix with a NumPy array: use CUDAMatrix(array).")
+    return NotImplemented
+
+
+cdef operate(int formula, Storage x, other, bint in_place):
+    if not (isinstance(other, Storage) or is_real(other)):
+        return decline(other)
+    x.refuse_transposed()
+    return binary(formula, x, other, None if in_place else x.blank(x.rows, x.columns))
 
 
 cdef class CUDAMatrix(Storage):
@@ -60,32 +70,118 @@ cdef class CUDAMatrix(Storage):
     products, reductions, `sign` and `transpose` return a new matrix. `val` is a matrix of equal shape, or a number.
     """
 
+    __array_priority__ = 100  # NumPy's scalars and arrays leave their operators to ours
+
     def __cinit__(self):
         self.device = current_device()
 
-    def __init__(self, array, copy_to_device=True, copy_on_host=True, *, transpose=False):
-        self._buffer = None
+    def __init__(self, array, copy_to_device=True, copy_on_host=True, *, transpose=False, shape=None):
+        self._buffer, self._shape4d, self.device = None, None, current_device()
         self.bind(array, transpose, copy_on_host)
+        if shape is not None:
+            self.set_shape4d(shape)
         if copy_to_device:
             self.copy_to_device()
 
-    cdef Storage sibling(self):
-        return CUDAMatrix.__new__(CUDAMatrix)
+    def __repr__(self):
+        facts = f"shape={self.shape}, device='{self.device}'" + ", transposed=True" * self._transposed
+        if self._buffer is None:
+            return f"CUDAMatrix({facts}, on_device=False)"
+        if self.device.tapes or not 0 < self.rows * self.columns <= LARGEST_PRINTED:
+            return f"CUDAMatrix({facts})"
+        return f"CUDAMatrix({np.array2string(self.__array__(), separator=', ', prefix='CUDAMatrix(')}, {facts})"
+
+    def __reduce__(self):
+        return pickling.reduce(self)
+
+    def __setstate__(self, state):
+        pickling.restore(self, state)
+
+    @property
+    def __cuda_array_interface__(self):
+        return exchange.cuda_array_interface(self)
+
+    def __add__(self, other):
+        return operate(k.ADD, self, other, False)
+
+    def __radd__(self, other):
+        return operate(k.ADD, self, other, False)
+
+    def __iadd__(self, other):
+        return operate(k.ADD, self, other, True)
+
+    def __sub__(self, other):
+        return operate(k.SUBTRACT, self, other, False)
+
+    def __rsub__(self, other):
+        return operate(k.SUBTRACT_FROM, self, other, False)
+
+    def __isub__(self, other):
+        return operate(k.SUBTRACT, self, other, True)
+
+    def __mul__(self, other):
+        return operate(k.MULTIPLY, self, other, False)
+
+    def __rmul__(self, other):
+        return operate(k.MULTIPLY, self, other, False)
+
+    def __imul__(self, other):
+        return operate(k.MULTIPLY, self, other, True)
+
+    def __truediv__(self, other):
+        return operate(k.DIVIDE, self, other, False)
+
+    def __rtruediv__(self, other):
+        return operate(k.DIVIDE_INTO, self, other, False)
+
+    def __itruediv__(self, other):
+        return operate(k.DIVIDE, self, other, True)
+
+    def __neg__(self):
+        return operate(k.MULTIPLY, self, -1, False)
+
+    def __matmul__(self, other):
+        return CUDAMatrix._product(self, other)
+
+    @staticmethod
+    def _product(left, right):
+        is_matrix = isinstance(right, (Storage, TransposedCUDAMatrix))
+        return product(left, right, None, 1, 0) if is_matrix else decline(right)
 
     @staticmethod
     def init_random(seed=0):
         """Starts the one stream of random numbers afresh."""
-        global seed_given
-        seed_given = int(seed) % 2**64
-        current_device().random_draws = 0
+        refuse_while_recording(current_device(), "seed the random numbers")
+        matrices.start_random_stream(int(seed) % 2**64)
         set_class_attribute("rndInitialized", 1)
 
     def fill_with_rand(self):
         """Uniform on (0, 1]."""
-        return fill_randomly(self, False)
+        return with_random(k.ASSIGN, k.UNIFORM, self, None)
 
     def fill_with_randn(self):
-        return fill_randomly(self, True)
+        return with_random(k.ASSIGN, k.NORMAL, self, None)
+
+    def dropout(self, dropprob, val=0.0, scale=1.0):
+        """Sets each element to `val` with this probability, and scales the others."""
+        return with_random(k.DROP, k.UNIFORM, self, None, dropprob, val, scale)
+
+    def sample_bernoulli(self, target=None):
+        """1 with probability x, else 0. This and the other samplers return x, even when given a target."""
+        return with_random(k.ABOVE_DRAW, k.UNIFORM, self, target)
+
+    def sample_bernoulli_tanh(self, target=None):
+        """1 with probability (1 + x) / 2, else 0."""
+        return with_random(k.BELOW_HALF_RAISED, k.UNIFORM, self, target)
+
+    def sample_gaussian(self, mult=1.0, target=None):
+        return with_random(k.ADD_MULTIPLE, k.NORMAL, self, target, mult)
+
+    def perturb_energy_for_softmax_sampling(self, target=None):
+        return with_random(k.ADD_GUMBEL, k.UNIFORM, self, target)
+
+    def perturb_prob_for_softmax_sampling(self, target=None):
+        return with_random(k.DIVIDE_BY_EXPONENTIAL, k.UNIFORM, self, target)
 
     def assign(self, val):
         return binary(k.ASSIGN, self, val, None)
@@ -202,6 +298,39 @@ cdef class CUDAMatrix(Storage):
     def apply_cos(self, target=None):
         return unary(k.COSINE, self, target)
 
+    def apply_soft_threshold(self, alpha, target=None):
+        return binary(k.SOFT_THRESHOLD, self, alpha, target)
+
+    def apply_relu_squash(self, target=None, lambdaa=2.0):
+        """2 / (1 + exp(-lambdaa * x)) - 1."""
+        return unary(k.SQUASH, self, target, lambdaa)
+
+    def apply_logistic_deriv(self, val, target=None):
+        return with_matrix(k.LOGISTIC_SLOPE, self, val, target)
+
+    def apply_tanh_deriv(self, val, target=None):
+        return with_matrix(k.TANH_SLOPE, self, val, target)
+
+    def apply_rectified_linear_deriv(self, val, target=None):
+        return with_matrix(k.RELU_SLOPE, self, val, target)
+
+    def apply_rectified_linear_smooth_deriv(self, val, target=None):
+        return with_matrix(k.SOFTPLUS_SLOPE, self, val, target)
+
+    def apply_sin_deriv(self, val, target=None):
+        return with_matrix(k.SINE_SLOPE, self, val, target)
+
+    def apply_cos_deriv(self, val, target=None):
+        return with_matrix(k.COSINE_SLOPE, self, val, target)
+
+    def rms_prop(self, Storage gradient not None, factor):
+        """x = sqrt(factor * x^2 + (1 - factor) * gradient^2). Only their counts of elements must match."""
+        cdef bint fits = gradient.rows * gradient.columns == self.rows * self.columns
+        cdef Storage alike = gradient.view(0, self.rows, self.columns) if fits else gradient
+        if fits:
+            alike._transposed = self._transposed
+        return binary(k.ROOT_MEAN_SQUARE, self, alike, None, factor)
+
     def upper_bound_mod(self, val, target=None):
         """Clips to [-val, val]. With a matrix, as in the original, only from above."""
         return binary(k.UPPER_BOUND if isinstance(val, Storage) else k.CLIP, self, val, target, 0, 0, AttributeError)
@@ -266,3 +395,40 @@ cdef class CUDAMatrix(Storage):
 
     def allfinite(self):
         return math.isfinite(total(k.SUM_OF_MAGNITUDES, self))
+
+    apply_softmax = softmax.apply_softmax
+    apply_softmax_row_major = softmax.apply_softmax_row_major
+    apply_softmax_grad = softmax.apply_softmax_grad
+    apply_softmax_grad_row_major = softmax.apply_softmax_grad_row_major
+    get_softmax_cross_entropy = softmax.get_softmax_cross_entropy
+    get_softmax_cross_entropy_row_major = softmax.get_softmax_cross_entropy_row_major
+    get_softmax_correct = softmax.get_softmax_correct
+    get_softmax_correct_row_major = softmax.get_softmax_correct_row_major
+    choose_max = softmax.choose_max
+    choose_max_and_accumulate = softmax.choose_max_and_accumulate
+    select_columns = indexing.select_columns
+    set_selected_columns = indexing.set_selected_columns
+    swap_columns = indexing.swap_columns
+    shuffle_columns = indexing.shuffle_columns
+    expand = indexing.expand
+    expand_and_add = indexing.expand_and_add
+    accumulate_columns = indexing.accumulate_columns
+    blockify = indexing.blockify
+    generate_translations = patches.generate_translations
+    add_diagonal = lines.add_diagonal
+    mult_diagonal = lines.mult_diagonal
+    norm_limit = lines.norm_limit
+    normalize_backprop = lines.normalize_backprop
+    cumsum = lines.cumsum
+    sample_poisson = sampling.sample_poisson
+    sample_vmf = sampling.sample_vmf
+    apply_bessel_ratio_activation = capsules.apply_bessel_ratio_activation
+    apply_bessel_ratio_activation_continued_fraction = capsules.apply_bessel_ratio_activation_continued_fraction
+    apply_capsule_activation = capsules.apply_capsule_activation
+    apply_capsule_derivative_of_activation = capsules.apply_capsule_derivative_of_activation
+    __array__ = exchange.to_numpy
+    __dlpack__ = exchange.to_dlpack
+    __dlpack_device__ = exchange.dlpack_device
+
+
+storage.matrix_class = CUDAMatrix

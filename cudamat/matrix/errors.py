@@ -1,23 +1,24 @@
 """The errors of the original cudamat, by their codes."""
 
-from cudamat.runtime.errors import CUDAMatException
+from cudamat.runtime.errors import CUDAMatException, DeviceError
 
-DIMENSIONS, TRANSPOSED, TRANSPOSEDNESS, NOT_ON_DEVICE = -1, -5, -7, -8
+DIMENSIONS, TRANSPOSED, TRANSPOSEDNESS, NOT_ON_DEVICE, UNSUPPORTED = -1, -5, -7, -8, -9
 
 _MESSAGES = {
     DIMENSIONS: "Incompatible matrix dimensions.",
     -2: "CUBLAS error.",
-    -3: "CUDA error: no error",
     -4: "Operation not supported on views.",
     TRANSPOSED: "Operation not supported on transposed matrices.",
     TRANSPOSEDNESS: "Incompatible transposedness.",
     NOT_ON_DEVICE: "Matrix is not in device memory.",
-    -9: "Operation not supported.",
+    UNSUPPORTED: "Operation not supported.",
 }
 
 
 def generate_exception(err_code: int) -> CUDAMatException:
     """The exception for one of the original's error codes."""
+    if err_code == -3:
+        return CUDAMatException(f"CUDA error: {DeviceError.last_cuda_error}")
     return CUDAMatException(_MESSAGES.get(err_code, ""))
 
 

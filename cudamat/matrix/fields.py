@@ -32,3 +32,13 @@ class Fields:
     @property
     def is_trans(self) -> int:
         return int(self._flipped or self._matrix._transposed)
+
+
+class Pointer:
+    """`matrix.p_mat`. It reads as a ctypes pointer does, but no C function can take it."""
+
+    def __init__(self, contents: Fields) -> None:
+        self.contents = contents
+
+    def __getitem__(self, index: int) -> Fields:
+        return [self.contents][index]

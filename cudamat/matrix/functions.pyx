@@ -1,7 +1,7 @@
 """The functions of the cudamat API, and the checked operations that CUDAMatrix's methods share with them."""
 
 from cudamat.kernels cimport arguments as k
-from cudamat.kernels.arguments cimport Elementwise, Reduction, i64
+from cudamat.kernels.arguments cimport Coefficients, Elementwise, Product, Random, Reduction, i64
 from cudamat.matrix.storage cimport Storage, TransposedCUDAMatrix
 from cudamat.ops cimport matrices
 
@@ -10,11 +10,11 @@ from numbers import Real
 from cudamat.matrix import errors
 
 
-cdef inline bint is_real(value):
+cdef bint is_real(value) except -1:
     return isinstance(value, (float, int)) or isinstance(value, Real)
 
 
-cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, target, float a, float keep):
+cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, target, Coefficients by, float keep):
     """An operand may be the target itself. One that only overlaps it is copied first."""
     cdef Storage out = x if target is None else x.as_target(target, x.rows, x.columns)
     if x._transposed != out._transposed and (formula == k.SIGN or (v is None and k.LESS <= formula <= k.CLIP)):
@@ -23,7 +23,10 @@ cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, 
         x = x.apart_from(out)
     if v is not None and (spread != k.MATRIX or v.data() != out.data()):
         v = v.apart_from(out)
-    cdef Elementwise op = Elementwise(x.data(), NULL, out.data(), x.rows, x.rows * x.columns, scalar, a, keep)
+    held = x._buffer, out._buffer, None if v is None else v._buffer  # other threads run while a kernel compiles
+    cdef Elementwise op = Elementwise(
+        x.data(), NULL, out.data(), x.rows, x.rows * x.columns, scalar, keep, by, Random(NULL, 0, 0)
+    )
     if v is not None:
         op.v = v.data()
     matrices.elementwise(x.device, formula, spread, op)
@@ -31,7 +34,7 @@ cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, 
 
 
 cdef Storage unary(int formula, Storage x, target, float scalar=0):
-    return apply(formula, k.SCALAR, x, None, scalar, target, 0, 0)
+    return apply(formula, k.SCALAR, x, None, scalar, target, Coefficients(0, 0, 0), 0)
 
 
 cdef Storage binary(int formula, Storage x, val, target, float a=0, float keep=0, refusal=ValueError):
@@ -40,16 +43,28 @@ cdef Storage binary(int formula, Storage x, val, target, float a=0, float keep=0
         x.expect(val, x.rows, x.columns)
         if formula != k.ASSIGN and x._transposed != (<Storage>val)._transposed:
             raise errors.generate_exception(errors.TRANSPOSEDNESS)
-        return apply(formula, k.MATRIX, x, val, 0, target, a, keep)
+        return apply(formula, k.MATRIX, x, val, 0, target, Coefficients(a, 0, 0), keep)
     if not is_real(val):
         raise refusal(f"Value must be a CUDAMatrix or a real number, not {type(val).__name__}.")
-    return apply(formula, k.SCALAR, x, None, val, target, a, keep)
+    return apply(formula, k.SCALAR, x, None, val, target, Coefficients(a, 0, 0), keep)
 
 
 cdef Storage broadcast(int formula, int spread, Storage x, Storage vec, target, float a=0, float keep=0):
     x.refuse_transposed()
     x.expect(vec, x.rows if spread == k.COLUMN else 1, 1 if spread == k.COLUMN else x.columns)
-    return apply(formula, spread, x, vec, 0, target, a, keep)
+    return apply(formula, spread, x, vec, 0, target, Coefficients(a, 0, 0), keep)
+
+
+cdef Storage with_matrix(int formula, Storage x, val, target, float a=0):
+    if not isinstance(val, Storage):
+        raise ValueError(f"Value must be a CUDAMatrix, not {type(val).__name__}.")
+    return binary(formula, x, val, target, a)
+
+
+cdef Storage with_random(int formula, int spread, Storage x, target, float a=0, float b=0, float c=0):
+    """As in the original, this returns x even when it writes to a target."""
+    apply(formula, spread, x, None, 0, target, Coefficients(a, b, c), 0)
+    return x
 
 
 cdef Storage stored(mat):
@@ -76,14 +91,16 @@ cdef Storage reduction(int reducer, mat, axis, target, float scale=1, float keep
     cdef Storage out = x.as_target(target, 1 if axis == 0 else count, count if axis == 0 else 1)
     x = x.apart_from(out)
     cdef Reduction op = Reduction(x.data(), NULL, out.data(), count, length, x.rows if of_columns else 1,
-                                  1 if of_columns else x.rows, scale, keep, wants_index)
+                                  1 if of_columns else x.rows, scale, keep, wants_index, 1, 1, NULL)
+    held = x._buffer, out._buffer
     matrices.reduce(x.device, reducer, op)
     return out
 
 
 cdef double total(int reducer, Storage x, Storage y=None) except? -1:
     cdef Storage out = x.blank(1, 1)
-    cdef Reduction op = Reduction(x.data(), NULL, out.data(), 1, x.rows * x.columns, 0, 1, 1, 0, False)
+    cdef Reduction op = Reduction(x.data(), NULL, out.data(), 1, x.rows * x.columns, 0, 1, 1, 0, False, 1, 1, NULL)
+    held = x._buffer, None if y is None else y._buffer
     if y is not None:
         op.y = y.data()
     matrices.reduce(x.device, reducer, op)
@@ -98,9 +115,11 @@ cdef Storage product(m1, m2, target, float alpha, float beta):
     a.expect(b, n if flip_b else depth, depth if flip_b else n)
     cdef Storage out = a.as_target(target, m, n)
     a, b = a.apart_from(out), b.apart_from(out)
-    matrices.gemm(
-        a.device, flip_a, flip_b, m, n, depth, alpha, a.data(), b.data(), 0 if target is None else beta, out.data()
-    )
+    held = a._buffer, b._buffer, out._buffer
+    matrices.gemm(a.device, Product(
+        a.data(), b.data(), out.data(), m, n, depth, a.rows, b.rows, m, 1, 0, 0, 0, alpha,
+        0 if target is None else beta, flip_a, flip_b, False
+    ))
     return out
 
 
@@ -209,3 +228,31 @@ def sin(Storage mat not None, target=None):
 
 def cos(Storage mat not None, target=None):
     return unary(k.COSINE, mat, target)
+
+
+def gamma(Storage mat not None, target=None):
+    return unary(k.GAMMA, mat, target)
+
+
+def lgamma(Storage mat not None, target=None):
+    return unary(k.LOG_GAMMA, mat, target)
+
+
+def soft_threshold(Storage mat not None, alpha, target=None):
+    """sign(mat) * max(0, |mat| - alpha)."""
+    return binary(k.SOFT_THRESHOLD, mat, alpha, target)
+
+
+def cross_entropy(Storage mat not None, p, target=None, tiny=1e-10):
+    """-mat * ln(p + tiny)."""
+    return binary(k.CROSS_ENTROPY, mat, p, target, tiny)
+
+
+def cross_entropy_bernoulli(Storage mat not None, p, target=None, tiny=1e-10):
+    """-mat * ln(p + tiny) - (1 - mat) * ln(1 - p + tiny)."""
+    return binary(k.BERNOULLI_CROSS_ENTROPY, mat, p, target, tiny)
+
+
+def correct_preds(Storage mat not None, p, target=None, cutoff=0.5):
+    """mat where p >= cutoff, and 1 - mat elsewhere."""
+    return binary(k.CORRECT, mat, p, target, cutoff)

@@ -10,8 +10,8 @@ cdef class Storage:
     cdef readonly bint _transposed
     cdef i64 rows, columns
     cdef bint host_is_transposed
+    cdef public tuple _shape4d  # None until it is set, or the shape changes
     cdef float* data(self) except NULL
-    cdef Storage sibling(self)
     cdef Storage blank(self, i64 rows, i64 columns)
     cdef Storage view(self, i64 start, i64 rows, i64 columns)
     cdef Storage duplicate(self)
@@ -19,6 +19,7 @@ cdef class Storage:
     cdef Storage as_target(self, target, i64 rows, i64 columns)
     cdef expect(self, Storage other, i64 rows, i64 columns)
     cdef refuse_transposed(self)
+    cdef change_shape(self, i64 rows, i64 columns)
     cdef bind(self, array, bint transpose, bint copy)
 
 
@@ -27,3 +28,4 @@ cdef class TransposedCUDAMatrix:
 
 
 cdef Device current_device()
+cpdef Storage matrix_on(Buffer buffer, shape)

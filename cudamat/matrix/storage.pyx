@@ -1,19 +1,22 @@
 """The half of CUDAMatrix that holds numbers: shape, device memory, the host copy, and views."""
 
-from cudamat.kernels.arguments cimport ASSIGN, MATRIX, Elementwise, i64
+from cudamat.kernels.arguments cimport Block, i64
 from cudamat.ops cimport matrices
 from cudamat.runtime.memory cimport Buffer, Device
 
+import math
 import operator
 
 import numpy as np
 
 from cudamat.matrix import errors
-from cudamat.matrix.fields import Fields
+from cudamat.matrix.fields import Fields, Pointer
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.work import refuse_while_recording
 
 cdef Device chosen = None
+matrix_class = None  # CUDAMatrix, once that is defined
 
 
 cdef Device current_device():
@@ -30,6 +33,23 @@ def use_device(Device device=None):
     return current_device()
 
 
+cpdef Storage matrix_on(Buffer buffer, shape):
+    """A matrix whose elements are those of a flat buffer."""
+    cdef Storage result = matrix_class.__new__(matrix_class)
+    result._buffer, result.device = buffer, buffer.device
+    result.rows, result.columns = shape
+    return result
+
+
+def as_shape4d(shape):
+    sizes = tuple(map(operator.index, shape))
+    if len(sizes) not in (2, 4, 5):
+        raise ValueError(f"A shape has 2, 4 or 5 sizes, and cannot be {shape}.")
+    if min(sizes) < 0:
+        raise errors.dimension_error(f"No matrix has shape {shape}.")
+    return (sizes[0], 1, 1, sizes[1]) if len(sizes) == 2 else (*sizes[:3], math.prod(sizes[3:]))
+
+
 def reformat(array, copy=True):
     """`array` as float32 in Fortran order. With `copy=False` it is copied only if it must be."""
     return (np.array if copy else np.asarray)(array, dtype=np.float32, order="F")
@@ -41,32 +61,20 @@ cdef class Storage:
             raise errors.generate_exception(errors.NOT_ON_DEVICE)
         return <float*>self._buffer.pointer()
 
-    cdef Storage sibling(self):
-        """A new matrix without contents. CUDAMatrix makes it one of its own kind."""
-        return Storage.__new__(Storage)
-
     cdef Storage blank(self, i64 rows, i64 columns):
         """A matrix on the same device, with arbitrary values."""
-        cdef Storage result = self.sibling()
-        result._buffer = self.device.empty((<object>rows * columns,), FLOAT32)
-        result.device, result.rows, result.columns = self.device, rows, columns
-        return result
+        return matrix_on(self.device.empty((<object>rows * columns,), FLOAT32), (rows, columns))
 
     cdef Storage view(self, i64 start, i64 rows, i64 columns):
-        cdef Storage result = self.sibling()
         self.data()
-        result._buffer = self._buffer.view((rows * columns,), None, start)
-        result.device, result.rows, result.columns = self.device, rows, columns
+        cdef Storage result = matrix_on(self._buffer.view((rows * columns,), None, start), (rows, columns))
         result.sliceof = getattr(self, "sliceof", self)
         return result
 
     cdef Storage duplicate(self):
         cdef Storage result = self.blank(self.rows, self.columns)
-        cdef Elementwise op = Elementwise(
-            self.data(), self.data(), result.data(), self.rows, self.rows * self.columns, 0, 0, 0
-        )
-        matrices.elementwise(self.device, ASSIGN, MATRIX, op)
-        result._transposed = self._transposed
+        matrices.copy(self.device, self.data(), result.data(), self.rows * self.columns)
+        result._transposed, result._shape4d = self._transposed, self._shape4d
         return result
 
     cdef Storage apart_from(self, Storage target):
@@ -109,6 +117,15 @@ cdef class Storage:
         self.rows, self.columns = array.shape[::-1] if transpose else array.shape
         self.host_is_transposed = transpose
 
+    cdef change_shape(self, i64 rows, i64 columns):
+        """`shape4d` stays as it is, and a host copy of the same size follows."""
+        self._shape4d = self.shape4d
+        self.rows, self.columns = rows, columns
+        host = getattr(self, "numpy_array", None)
+        if host is not None and host.size == rows * columns:
+            self.numpy_array = (host.T if self.host_is_transposed else host).reshape((rows, columns), order="F")
+            self.host_is_transposed = False
+
     @property
     def shape(self):
         return self.rows, self.columns
@@ -123,6 +140,22 @@ cdef class Storage:
         return Fields(self)
 
     @property
+    def p_mat(self):
+        return Pointer(self.mat)
+
+    @property
+    def shape4d(self):
+        """(cases, width, height, channels), for the convolution modules."""
+        return self._shape4d or (self.rows, 1, 1, self.columns)
+
+    def set_shape4d(self, shape):
+        shape4d = as_shape4d(shape)
+        if len(shape) > 2 and math.prod(shape4d) != self.rows * self.columns:
+            raise AssertionError(f"A matrix of shape {self.shape} cannot hold {tuple(shape)}.")
+        self._shape4d = shape4d
+        return self
+
+    @property
     def T(self):
         """The same memory, read as the transpose by products and sums."""
         cdef TransposedCUDAMatrix result = TransposedCUDAMatrix.__new__(TransposedCUDAMatrix)
@@ -135,17 +168,24 @@ cdef class Storage:
 
     def copy_to_device(self):
         """Uploads `numpy_array`, allocating device memory if there is none."""
-        host = np.asarray(self.numpy_array, np.float32)
-        if host.size != self.rows * self.columns:
+        if self.device.tapes:
+            refuse_while_recording(self.device, "upload a matrix")
+        host, count = np.asarray(self.numpy_array, np.float32), self.rows * self.columns
+        room = count if self._buffer is None else self._buffer.length  # more, if set_shape has shrunk the matrix
+        if host.size not in (count, room):
             raise errors.dimension_error(f"numpy_array has shape {host.shape}, and the matrix {self.shape}.")
         if self._buffer is None:
-            self._buffer = self.device.empty((host.size,), FLOAT32)
-        if host.size:
-            self.device.copy_in(<size_t>self.data(), host.ravel("C" if self.host_is_transposed else "F"))
+            self._buffer = self.device.empty((count,), FLOAT32)
+        buffer = self._buffer  # held, as other threads run during the copy
+        if count:
+            self.device.copy_in(buffer.address, host.ravel("C" if self.host_is_transposed else "F")[:count])
 
     def copy_to_host(self):
         """Downloads into `numpy_array`, which is made on first use and overwritten after."""
-        cdef size_t address = <size_t>self.data()
+        if self.device.tapes:
+            refuse_while_recording(self.device, "read a matrix, or a number computed from one,")
+        self.data()
+        buffer = self._buffer
         host = getattr(self, "numpy_array", None)
         if host is None or host.size != self.rows * self.columns or not host.flags.writeable:
             host = self.numpy_array = np.empty(self.shape, np.float32, "F")
@@ -155,7 +195,7 @@ cdef class Storage:
             host.shape, np.float32, "F"
         )
         if host.size:
-            self.device.copy_out(landing, address)
+            self.device.copy_out(landing, buffer.address)
         if landing is not host:
             host[...] = landing
 
@@ -178,11 +218,43 @@ cdef class Storage:
             rows, columns = (count // columns, columns) if rows == -1 else (rows, count // rows)
         if rows * columns != count or min(rows, columns) < 0:
             raise errors.dimension_error(f"Cannot reshape {self.shape} to {shape}.")
-        self.rows, self.columns = rows, columns
-        host = getattr(self, "numpy_array", None)
-        if host is not None and host.size == count:
-            self.numpy_array = (host.T if self.host_is_transposed else host).reshape((rows, columns), order="F")
-            self.host_is_transposed = False
+        self.change_shape(rows, columns)
+        return self
+
+    def set_shape(self, shape):
+        """As `reshape`, to any shape that fits the matrix's memory."""
+        rows, columns = map(operator.index, shape)
+        room = self.rows * self.columns if self._buffer is None else self._buffer.length
+        if min(rows, columns) < 0 or rows * columns > room:
+            raise errors.dimension_error(f"Memory for {room} elements cannot hold shape {shape}.")
+        self.change_shape(rows, columns)
+        return self
+
+    def overwrite(self, array, copy_to_device=True, transpose=False):
+        """Takes the shape and contents of an array that is no larger, in the same device memory."""
+        if not isinstance(array, np.ndarray) or array.size > self.rows * self.columns:
+            raise AssertionError(f"Expected a NumPy array of at most {self.rows * self.columns} elements.")
+        if copy_to_device:
+            refuse_while_recording(self.device, "upload a matrix")
+        self._shape4d = self.shape4d
+        self.bind(array, transpose, True)
+        if copy_to_device:
+            self.copy_to_device()
+
+    def _host_values(self):
+        host = self.numpy_array.T if self.host_is_transposed else self.numpy_array
+        return host.ravel("F")[:self.rows * self.columns].reshape(self.shape, order="F")
+
+    def _element(self, i64 row, i64 col):
+        if not (0 <= row < self.rows and 0 <= col < self.columns):
+            raise errors.dimension_error(f"A matrix of shape {self.shape} has no element {(row, col)}.")
+        return self.view(row + self.rows * col, 1, 1)
+
+    def read_value(self, row, col):
+        return self._element(row, col).asarray().item()
+
+    def write_value(self, row, col, val):
+        self._element(row, col).assign(val)
         return self
 
     def copy(self, include_host=False):
@@ -214,7 +286,7 @@ cdef class Storage:
         check_range(start, end, self.rows)
         cdef Storage out = self.as_target(target, end - start, self.columns), source = self.apart_from(out)
         matrices.copy_block(
-            self.device, source.data() + start, self.rows, out.data(), out.rows, out.rows, out.columns, False
+            self.device, Block(source.data() + start, out.data(), self.rows, out.rows, out.rows, out.columns, False)
         )
         return out
 
@@ -223,14 +295,16 @@ cdef class Storage:
         self.expect(mat, end - start, self.columns)
         mat = mat.apart_from(self)
         matrices.copy_block(
-            self.device, mat.data(), mat.rows, self.data() + start, self.rows, mat.rows, mat.columns, False
+            self.device, Block(mat.data(), self.data() + start, mat.rows, self.rows, mat.rows, mat.columns, False)
         )
         return self
 
     def transpose(self, target=None):
         """A transposed copy."""
         cdef Storage out = self.as_target(target, self.columns, self.rows), source = self.apart_from(out)
-        matrices.copy_block(self.device, source.data(), self.rows, out.data(), out.rows, self.rows, self.columns, True)
+        matrices.copy_block(
+            self.device, Block(source.data(), out.data(), self.rows, out.rows, self.rows, self.columns, True)
+        )
         return out
 
 
@@ -243,6 +317,13 @@ cdef class TransposedCUDAMatrix:
     @property
     def mat(self):
         return Fields(self.parent, flipped=True)
+
+    @property
+    def p_mat(self):
+        return Pointer(self.mat)
+
+    def __matmul__(self, other):
+        return matrix_class._product(self, other)
 
 
 cdef check_range(i64 first, i64 last, i64 size):

@@ -1,10 +1,14 @@
-from cudamat.kernels.arguments cimport Elementwise, Reduction, i64
-from cudamat.runtime.memory cimport Device
+from cudamat.kernels.arguments cimport Block, Elementwise, Product, Random, Reduction, i64
+from cudamat.runtime.memory cimport Buffer, Device
 
+cdef Random next_draw(Device device) except *
 cdef elementwise(Device device, int formula, int spread, Elementwise op)
+cdef copy(Device device, const float* source, float* to, i64 size)
 cdef reduce(Device device, int reducer, Reduction op)
-cdef random_fill(Device device, bint normal, float* out, i64 size)
-cdef copy_block(Device device, const float* source, i64 source_pitch, float* to, i64 to_pitch, i64 rows, i64 columns,
-                bint transpose)
-cdef gemm(Device device, bint transpose_a, bint transpose_b, i64 m, i64 n, i64 k, float alpha, const float* a,
-          const float* b, float beta, float* c)
+cdef copy_block(Device device, Block op)
+cdef gemm(Device device, Product op)
+cpdef Buffer apart_from(Buffer buffer, outputs)
+
+
+cdef inline i64 ceil_div(i64 numerator, i64 denominator) noexcept:
+    return (numerator + denominator - 1) // denominator

@@ -1,12 +1,16 @@
 """Ops on column-major float32 matrices. Sizes are run-time arguments, so a new shape costs no compile."""
 
-from cudamat.cpu cimport loops
-from cudamat.kernels.arguments cimport FORMULA_COUNT, REDUCER_COUNT, SPREAD_COUNT, Elementwise, Reduction, i64, u64
-from cudamat.runtime.cublas cimport Cublas
-from cudamat.runtime.function cimport Function
+from cudamat.kernels cimport arguments as k
+from cudamat.kernels.arguments cimport Block, Elementwise, Product, Random, Reduction, i64, u64
 from cudamat.runtime.memory cimport Buffer, Device
+from cudamat.runtime.work cimport Grid, Tape, Work, submit, tape_of
 
+from collections import namedtuple
+
+from cudamat.cpu import loops
+from cudamat.runtime.cublas import Cublas
 from cudamat.runtime.dtypes import UINT8
+from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.kernel import specialise
 
 cdef enum:
@@ -14,101 +18,167 @@ cdef enum:
     WARP = 32
     PARTIAL_BYTES = 16
     THREADS_TO_FILL_A_GPU = 1 << 18
-    TERMS_PER_THREAD = 32
-    MOST_SHARES = 8192
+    ENOUGH_BLOCKS = 8192  # so many waves that the last, unfilled one does not matter
+    TERMS_IN_FLIGHT = 8
+    TERMS_WORTH_A_SHARE = 32
+    TILE_SIDE = 64
+    THINNEST_TILED = 12
 
-# The constants of each kernel, and how many values each takes.
+cdef enum Kind:
+    ELEMENTWISE, REDUCE, COPY_BLOCK, PRODUCT
+
+# The constants of each kernel, and how many values each takes. In the order of Kind.
 CONSTANTS = {
-    "elementwise": {"FORMULA": FORMULA_COUNT, "SPREAD": SPREAD_COUNT},
-    "reduce": {"REDUCER": REDUCER_COUNT, "VARIANT": 3},
-    "random_fill": {"NORMAL": 2},
-    "copy_block": {"TRANSPOSE": 2},
+    "elementwise": {"FORMULA": k.FORMULA_COUNT, "SPREAD": k.SPREAD_COUNT},
+    "reduce": {"REDUCER": k.REDUCER_COUNT, "JOINING": 2},
+    "copy_block": {"TILED": 2},
 }
+
+# A matrix inside a buffer: where it starts, the distance between its columns, and that to the next product's.
+Part = namedtuple("Part", "buffer start pitch step transposed", defaults=(0, False))
+
+cdef bint is_seeded = False, tf32_allowed = False
+cdef u64 seed = 0, draws = 0
 
 
 def kernel(name, *values):
     return specialise(name, **dict(zip(CONSTANTS[name], values)))
 
 
-cdef Function function(Device device, str name, int first, int second=0):
-    key = name, first, second
+cdef Work work(Device device, Kind kind, int first=0, int second=0):
+    key = kind << 16 | first << 8 | second
     found = device.matrix_kernels.get(key)
-    if found is None:
-        found = device.matrix_kernels[key] = device.function(kernel(name, first, second))
-    return found
+    if found is not None:
+        return found
+    if device.is_gpu:
+        found = Cublas(device) if kind == PRODUCT else device.function(kernel(list(CONSTANTS)[kind], first, second))
+    elif kind == ELEMENTWISE:
+        found = loops.ElementwiseLoop(first, second)
+    elif kind == REDUCE:
+        found = loops.ReductionLoop(first)
+    else:
+        found = loops.BlockLoop() if kind == COPY_BLOCK else loops.ProductLoop()
+    return device.matrix_kernels.setdefault(key, found)
 
 
-cdef inline i64 ceil_div(i64 numerator, i64 denominator) noexcept:
-    return (numerator + denominator - 1) // denominator
+def start_random_stream(u64 new_seed):
+    """One stream serves all devices. It gives the same numbers on either back end, but for rounding."""
+    global is_seeded, seed, draws
+    is_seeded, seed, draws = True, new_seed, 0
+
+
+def take_draws(u64 count):
+    """Sets so many draws aside. Returns the seed, and the number of the first."""
+    global draws
+    draws += count
+    return seed, draws - count
+
+
+cdef Random next_draw(Device device) except *:
+    global draws
+    cdef Tape tape = tape_of(device)
+    if not is_seeded:
+        raise AttributeError("Call CUDAMatrix.init_random(seed) before drawing random numbers.")
+    if tape is None:
+        draws += 1
+        return Random(NULL, seed, draws - 1)
+    tape.draws += 1
+    return Random(<u64*>tape.random_state.pointer(), 0, tape.draws - 1)
+
+
+def allow_tf32(enabled=None):
+    """Sets whether products may use TF32, if that is given. Returns the setting as it was."""
+    global tf32_allowed
+    before, tf32_allowed = tf32_allowed, tf32_allowed if enabled is None else bool(enabled)
+    return before
 
 
 cdef elementwise(Device device, int formula, int spread, Elementwise op):
-    cdef void* arguments = &op
-    if not op.size:
-        return
-    if not device.is_gpu:
-        return loops.elementwise(formula, spread, op)
-    function(device, "elementwise", formula, spread).launch(
-        ceil_div(op.size, 4 * THREADS), 1, THREADS, 0, &arguments
-    )
+    if spread == k.UNIFORM or spread == k.NORMAL:
+        op.random = next_draw(device)
+    if op.size:
+        submit(device, work(device, ELEMENTWISE, formula, spread), &op, sizeof(op),
+               Grid(ceil_div(op.size, 4 * THREADS), 1, THREADS, 0))
+
+
+cdef copy(Device device, const float* source, float* to, i64 size):
+    cdef Elementwise op = Elementwise(source, source, to, size, size, 0, 0, k.Coefficients(0, 0, 0), Random(NULL, 0, 0))
+    elementwise(device, k.ASSIGN, k.MATRIX, op)
+
+
+cpdef Buffer apart_from(Buffer buffer, outputs):
+    """A buffer of floats or, if writing one of `outputs` would change it, a copy."""
+    cdef size_t start = <size_t>buffer.pointer()
+    cdef Buffer output, duplicate
+    for output in outputs:
+        if start < <size_t>output.pointer() + output.nbytes and <size_t>output.pointer() < start + buffer.nbytes:
+            duplicate = buffer.device.empty(buffer.shape, buffer.dtype)
+            copy(buffer.device, <float*>start, <float*>duplicate.pointer(), buffer.length)
+            return duplicate
+    return buffer
+
+
+cdef int team_for(i64 count, i64 length, bint terms_are_neighbours) noexcept:
+    """How many threads share one result: enough to fill the GPU, and for each warp to read whole lines."""
+    cdef int team = 1
+    while team < THREADS and length > team * TERMS_IN_FLIGHT:
+        if terms_are_neighbours:
+            if team >= WARP and count * team >= THREADS_TO_FILL_A_GPU and length <= 2 * team * TERMS_WORTH_A_SHARE:
+                break
+        elif count * team >= THREADS_TO_FILL_A_GPU or THREADS // (2 * team) < min(count, WARP):
+            break
+        team *= 2
+    return team
 
 
 cdef reduce(Device device, int reducer, Reduction op):
     """Either `op.along` or `op.across` is 1."""
+    cdef Buffer parts
     if not op.count:
         return
-    if not device.is_gpu:
-        return loops.reduce(reducer, op)
-    cdef bint by_warps = op.along == 1 and op.length >= WARP // 2
-    cdef i64 team = WARP if by_warps else 1
-    cdef i64 shares = min(
-        THREADS_TO_FILL_A_GPU // (op.count * team), op.length // (team * TERMS_PER_THREAD), MOST_SHARES
-    )
-    cdef Buffer parts = device.empty((shares * op.count * PARTIAL_BYTES,), UINT8) if shares > 1 else None
-    cdef void* address = parts.pointer() if shares > 1 else NULL
-    cdef void* arguments[3]
-    shares = max(shares, 1)
-    arguments[:] = [<void*>&op, <void*>&address, <void*>&shares]
-    function(device, "reduce", reducer, by_warps).launch(
-        ceil_div(op.count * team, THREADS), shares, THREADS, 0, arguments
-    )
-    if shares > 1:
-        function(device, "reduce", reducer, 2).launch(ceil_div(op.count * WARP, THREADS), 1, THREADS, 0, arguments)
+    op.team = team_for(op.count, op.length, op.along == 1)
+    cdef i64 blocks = ceil_div(op.count * op.team, THREADS)
+    cdef i64 worthwhile = op.length // max(op.team * TERMS_WORTH_A_SHARE, THREADS)
+    op.shares = max(min(ENOUGH_BLOCKS // blocks, worthwhile), 1) if device.is_gpu else 1
+    if op.shares > 1:
+        parts = device.empty((op.shares * op.count * PARTIAL_BYTES,), UINT8)
+        op.parts = parts.pointer()
+    submit(device, work(device, REDUCE, reducer), &op, sizeof(op), Grid(blocks, op.shares, THREADS, 0))
+    if op.shares > 1:
+        op.team = team_for(op.count, op.shares, False)
+        submit(device, work(device, REDUCE, reducer, True), &op, sizeof(op),
+               Grid(ceil_div(op.count * op.team, THREADS), 1, THREADS, 0))
 
 
-cdef random_fill(Device device, bint normal, float* out, i64 size):
-    """The device's next draw: the same numbers on either back end, but for rounding."""
-    cdef u64 seed = device.random_seed, draw = device.random_draws
-    cdef void* arguments[4]
-    device.random_draws += 1
-    if not device.is_gpu:
-        return loops.random_fill(normal, out, size, seed, draw)
-    arguments[:] = [<void*>&out, <void*>&size, <void*>&seed, <void*>&draw]
-    if size:
-        function(device, "random_fill", normal).launch(ceil_div(size, 4 * THREADS), 1, THREADS, 0, arguments)
+cdef copy_block(Device device, Block op):
+    cdef bint tiled = op.transpose and min(op.rows, op.columns) >= THINNEST_TILED
+    cdef i64 blocks = ceil_div(op.rows * op.columns, 4 * THREADS)
+    if tiled:
+        blocks = ceil_div(op.rows, TILE_SIDE) * ceil_div(op.columns, TILE_SIDE)
+    if blocks:
+        submit(device, work(device, COPY_BLOCK, tiled), &op, sizeof(op), Grid(blocks, 1, THREADS, 0))
 
 
-cdef copy_block(Device device, const float* source, i64 source_pitch, float* to, i64 to_pitch, i64 rows, i64 columns,
-                bint transpose):
-    """`rows` and `columns` are the source's. A pitch is the distance between columns."""
-    cdef void* arguments[6]
-    if not device.is_gpu:
-        return loops.copy_block(source, source_pitch, to, to_pitch, rows, columns, transpose)
-    arguments[:] = [<void*>&source, <void*>&source_pitch, <void*>&to, <void*>&to_pitch, <void*>&rows, <void*>&columns]
-    if rows and columns:
-        function(device, "copy_block", transpose).launch(
-            ceil_div(rows, 32) * ceil_div(columns, 32), 1, THREADS, 0, arguments
-        )
+cdef gemm(Device device, Product op):
+    op.tf32, op.a_pitch, op.b_pitch = tf32_allowed, max(op.a_pitch, 1), max(op.b_pitch, 1)
+    if not device.is_gpu and max(op.m, op.n, op.k, op.a_pitch, op.b_pitch, op.c_pitch) >> 31:
+        raise ValueError("On the CPU, each side of a product's matrices must be under 2^31.")
+    if op.m and op.n and op.count:
+        submit(device, work(device, PRODUCT), &op, sizeof(op), Grid(0, 0, 0, 0))
 
 
-cdef gemm(Device device, bint transpose_a, bint transpose_b, i64 m, i64 n, i64 k, float alpha, const float* a,
-          const float* b, float beta, float* c):
-    """c (m x n) = alpha * a * b + beta * c, in true float32."""
-    cdef i64 lda = max(k if transpose_a else m, 1), ldb = max(n if transpose_b else k, 1)
-    if not m or not n:
-        return
-    if not device.is_gpu:
-        return loops.gemm(transpose_a, transpose_b, m, n, k, alpha, a, lda, b, ldb, beta, c)
-    if "cublas" not in device.matrix_kernels:
-        device.matrix_kernels["cublas"] = Cublas(device.context)
-    (<Cublas>device.matrix_kernels["cublas"]).gemm(transpose_a, transpose_b, m, n, k, alpha, a, lda, b, ldb, beta, c)
+def multiply(a, b, c, sizes, float alpha, float beta, i64 count=1):
+    """c = alpha * a * b + beta * c for `count` products of (m, n, k) `sizes`, whose operands are Parts."""
+    m, n, depth = sizes
+    if count and m and n and depth:
+        gemm(c.buffer.device, Product(
+            start_of(a, m, depth, count), start_of(b, depth, n, count), start_of(c, m, n, count), m, n, depth, a.pitch,
+            b.pitch, c.pitch, count, a.step, b.step, c.step, alpha, beta, a.transposed, b.transposed, False
+        ))
+
+
+cdef float* start_of(part, rows, columns, count) except NULL:
+    rows, columns = (columns, rows) if part.transposed else (rows, columns)
+    if part.start + (count - 1) * part.step + (columns - 1) * part.pitch + rows > part.buffer.length:
+        raise ShapeError(f"{count} matrices of {rows}x{columns} do not fit {part}.")
+    return <float*>(<Buffer>part.buffer).pointer() + <i64>part.start

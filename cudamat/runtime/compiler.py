@@ -70,8 +70,8 @@ def _key(kernel: Kernel, architecture: str) -> str:
 
 @functools.cache
 def _library() -> dict[bytes, bytes]:
-    paths = sorted(path for path in KERNEL_FOLDER.iterdir() if path.suffix in (".cu", ".cuh", ".h"))
-    return {path.name.encode(): path.read_bytes() for path in paths}
+    paths = sorted(path for path in KERNEL_FOLDER.rglob("*") if path.suffix in (".cu", ".cuh", ".h"))
+    return {path.relative_to(KERNEL_FOLDER).as_posix().encode(): path.read_bytes() for path in paths}
 
 
 @functools.cache

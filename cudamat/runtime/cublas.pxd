@@ -1,9 +1,12 @@
 from cudamat.runtime.function cimport Context
+from cudamat.runtime.work cimport Work
 
 
-cdef class Cublas:
+cdef class Cublas(Work):
     cdef Context context
     cdef void* handle
-    cdef void* sgemm
-    cdef gemm(self, bint transpose_a, bint transpose_b, long long m, long long n, long long k, float alpha,
-              const float* a, long long lda, const float* b, long long ldb, float beta, float* c)
+    cdef void* multiply
+    cdef void* multiply_many
+    cdef void* set_stream
+    cdef void* set_workspace
+    cdef size_t stream, workspace

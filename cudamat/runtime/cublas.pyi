@@ -1,4 +1,5 @@
-from cudamat.runtime.function import Context
+from cudamat.runtime.gpu import CudaGpu
+from cudamat.runtime.work import Work
 
-class Cublas:
-    def __init__(self, context: Context) -> None: ...
+class Cublas(Work):
+    def __init__(self, gpu: CudaGpu) -> None: ...

@@ -1,13 +1,25 @@
 """cuBLAS, loaded on first use: it is large, and networks do not need it."""
 
-from cudamat.runtime.function cimport Context
+from cudamat.kernels.arguments cimport Product, i64
+from cudamat.runtime.work cimport Grid, Work
 
 import ctypes
 
-from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.errors import DeviceError, OutOfMemoryError
 
-ctypedef int (*Sgemm)(void*, int, int, long long, long long, long long, const float*, const float*, long long,
-                      const float*, long long, const float*, float*, long long) noexcept nogil
+cdef enum:
+    WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper. Without one, cuBLAS would allocate inside a graph
+    REAL_32 = 0
+    COMPUTE_32 = 68
+    COMPUTE_TF32 = 77
+    DEFAULT_ALGORITHM = -1
+
+ctypedef int (*SetStream)(void*, void*) noexcept nogil
+ctypedef int (*SetWorkspace)(void*, void*, size_t) noexcept nogil
+ctypedef int (*Multiply)(void*, int, int, i64, i64, i64, const float*, const float*, int, i64, const float*, int, i64,
+                         const float*, float*, int, i64, int, int) noexcept nogil
+ctypedef int (*MultiplyMany)(void*, int, int, i64, i64, i64, const float*, const float*, int, i64, i64, const float*,
+                             int, i64, i64, const float*, float*, int, i64, i64, i64, int, int) noexcept nogil
 
 
 cdef check(int status, str function):
@@ -15,25 +27,52 @@ cdef check(int status, str function):
         raise DeviceError(f"CUBLAS error. ({function} returned {status})")
 
 
-cdef class Cublas:
-    """A handle on one GPU's stream. Its default math mode is true float32."""
+cdef void* address_of(function) except NULL:
+    return <void*><size_t>ctypes.cast(function, ctypes.c_void_p).value
 
-    def __init__(self, Context context):
+
+cdef class Cublas(Work):
+    """Runs a Product on one GPU."""
+
+    def __init__(self, gpu):
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         try:
             library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         except (OSError, RuntimeError) as error:
             raise DeviceError("cuBLAS is missing: run `pip install '.[cuda]'` in the project's folder.") from error
+        self.workspace = gpu.reserve(WORKSPACE_BYTES)
+        if not self.workspace:
+            gpu.pool.release()
+            self.workspace = gpu.reserve(WORKSPACE_BYTES)
+        if not self.workspace:
+            raise OutOfMemoryError(
+                f"Out of memory on {gpu}: {WORKSPACE_BYTES:,} bytes wanted for cuBLAS, {gpu.free_bytes():,} free."
+            )
         handle = ctypes.c_void_p()
-        context.activate()
         check(library.cublasCreate_v2(ctypes.byref(handle)), "cublasCreate")
-        check(library.cublasSetStream_v2(handle, ctypes.c_void_p(context.stream)), "cublasSetStream")
-        self.context, self.handle = context, <void*><size_t>handle.value
-        self.sgemm = <void*><size_t>ctypes.cast(library.cublasSgemm_v2_64, ctypes.c_void_p).value
+        self.context, self.handle = gpu.context, <void*><size_t>handle.value
+        self.multiply = address_of(library.cublasGemmEx_64)
+        self.multiply_many = address_of(library.cublasGemmStridedBatchedEx_64)
+        self.set_stream = address_of(library.cublasSetStream_v2)
+        self.set_workspace = address_of(library.cublasSetWorkspace_v2)
 
-    cdef gemm(self, bint transpose_a, bint transpose_b, long long m, long long n, long long k, float alpha,
-              const float* a, long long lda, const float* b, long long ldb, float beta, float* c):
+    cdef run(self, void* arguments, Grid grid, size_t stream):
+        cdef Product* op = <Product*>arguments
         self.context.activate()
-        check((<Sgemm>self.sgemm)(self.handle, transpose_a, transpose_b, m, n, k, &alpha, a, lda, b, ldb, &beta, c, m),
-              "cublasSgemm")
+        if stream != self.stream:  # setting the stream resets the workspace
+            check((<SetStream>self.set_stream)(self.handle, <void*>stream), "cublasSetStream")
+            check((<SetWorkspace>self.set_workspace)(self.handle, <void*>self.workspace, WORKSPACE_BYTES),
+                  "cublasSetWorkspace")
+            self.stream = stream
+        cdef int compute = COMPUTE_TF32 if op.tf32 else COMPUTE_32
+        if op.count == 1:
+            return check((<Multiply>self.multiply)(
+                self.handle, op.transpose_a, op.transpose_b, op.m, op.n, op.k, &op.alpha, op.a, REAL_32, op.a_pitch,
+                op.b, REAL_32, op.b_pitch, &op.beta, op.c, REAL_32, op.c_pitch, compute, DEFAULT_ALGORITHM
+            ), "cublasGemmEx")
+        check((<MultiplyMany>self.multiply_many)(
+            self.handle, op.transpose_a, op.transpose_b, op.m, op.n, op.k, &op.alpha, op.a, REAL_32, op.a_pitch,
+            op.a_step, op.b, REAL_32, op.b_pitch, op.b_step, &op.beta, op.c, REAL_32, op.c_pitch, op.c_step, op.count,
+            compute, DEFAULT_ALGORITHM
+        ), "cublasGemmStridedBatchedEx")

@@ -38,6 +38,15 @@ def may_use_gpus() -> bool:
     return asked.startswith("cuda") if asked else _gpu_problem() is None
 
 
+def gpu_count() -> int:
+    """How many GPUs matrices may use. It opens none."""
+    if not may_use_gpus() or _gpu_problem():
+        return 0
+    from cudamat.runtime.driver import call
+
+    return call("cuDeviceGetCount")
+
+
 @functools.cache
 def _best_device() -> Device:
     try:

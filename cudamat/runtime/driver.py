@@ -11,7 +11,8 @@ __all__ = ["call", "cu", "entry_point", "fail"]
 
 def fail(status: int, function: str) -> None:
     _, text = cu.cuGetErrorString(cu.CUresult(status))
-    raise DeviceError(f"CUDA error: {(text or b'unknown error').decode()} (code {int(status)}, in {function})")
+    DeviceError.last_cuda_error = (text or b"unknown error").decode()
+    raise DeviceError(f"CUDA error: {DeviceError.last_cuda_error} (code {int(status)}, in {function})")
 
 
 def call(function: str, *arguments: Any) -> Any:

@@ -8,6 +8,8 @@ class CUDAMatException(Exception):
 class DeviceError(CUDAMatException):
     """A device that cannot be used, or a CUDA call that failed."""
 
+    last_cuda_error = "no error"
+
 
 class OldGpuError(DeviceError):
     """A GPU that our kernels cannot run on."""
@@ -19,6 +21,10 @@ class CompileError(CUDAMatException):
 
 class OutOfMemoryError(CUDAMatException, MemoryError):
     """An allocation that failed even after the pool gave up its cache."""
+
+
+class CaptureError(CUDAMatException):
+    """Something that cannot be recorded, or a capture used out of turn."""
 
 
 class ShapeError(CUDAMatException, ValueError):

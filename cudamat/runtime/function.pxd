@@ -1,6 +1,8 @@
+from cudamat.runtime.work cimport Grid, Work
+
+
 cdef class Context:
     cdef void* handle
-    cdef readonly size_t stream
     cdef void* get_current
     cdef void* set_current
     cdef void* launch_kernel
@@ -8,7 +10,7 @@ cdef class Context:
     cpdef activate(self)
 
 
-cdef class Function:
+cdef class Function(Work):
     cdef Context context
     cdef void* handle
-    cdef launch(self, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared, void** arguments)
+    cdef launch(self, Grid grid, void** arguments, size_t stream)

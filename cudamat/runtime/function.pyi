@@ -1,12 +1,14 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from cudamat.runtime.work import Work
 
 class Context:
-    stream: int
-    def __init__(
-        self, handle: int, stream: int, entry_point: Callable[[str], int], fail: Callable[[int, str], None]
-    ) -> None: ...
+    def __init__(self, handle: int, entry_point: Callable[[str], int], fail: Callable[[int, str], None]) -> None: ...
     def activate(self) -> None: ...
 
-class Function:
+class Function(Work):
     address: int
     def __init__(self, context: Context, handle: int) -> None: ...
+    def launch_packed(
+        self, blocks: tuple[int, int], threads: int, shared_bytes: int, arguments: Sequence[bytes], stream: int
+    ) -> None: ...

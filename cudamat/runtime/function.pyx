@@ -1,5 +1,10 @@
 """The per-call path to the GPU: launches that go to the driver with no Python in between."""
 
+from cudamat.runtime.work cimport Grid, Work
+
+cdef enum:
+    MOST_ARGUMENTS = 32
+
 ctypedef int (*GetCurrent)(void**) noexcept nogil
 ctypedef int (*SetCurrent)(void*) noexcept nogil
 ctypedef int (*LaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
@@ -7,10 +12,10 @@ ctypedef int (*LaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsi
 
 
 cdef class Context:
-    """A CUDA context and its stream. `entry_point(name)` finds a driver function; `fail(status, call)` raises."""
+    """A CUDA context. `entry_point(name)` finds a driver function; `fail(status, call)` raises."""
 
-    def __init__(self, size_t handle, size_t stream, entry_point, fail):
-        self.handle, self.stream, self.fail = <void*>handle, stream, fail
+    def __init__(self, size_t handle, entry_point, fail):
+        self.handle, self.fail = <void*>handle, fail
         self.get_current = <void*><size_t>entry_point("cuCtxGetCurrent")
         self.set_current = <void*><size_t>entry_point("cuCtxSetCurrent")
         self.launch_kernel = <void*><size_t>entry_point("cuLaunchKernel")
@@ -25,7 +30,7 @@ cdef class Context:
             self.fail(status, "cuCtxSetCurrent")
 
 
-cdef class Function:
+cdef class Function(Work):
     """A loaded kernel."""
 
     def __init__(self, Context context, size_t handle):
@@ -35,9 +40,22 @@ cdef class Function:
     def address(self):
         return <size_t>self.handle
 
-    cdef launch(self, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared, void** arguments):
+    cdef run(self, void* arguments, Grid grid, size_t stream):
+        self.launch(grid, &arguments, stream)
+
+    def launch_packed(self, blocks, threads, shared_bytes, arguments, stream):
+        """For a kernel with several parameters, given the bytes of each."""
+        cdef void* pointers[MOST_ARGUMENTS]
+        if len(arguments) > MOST_ARGUMENTS:
+            raise ValueError(f"A kernel takes at most {MOST_ARGUMENTS} arguments.")
+        for i in range(len(arguments)):
+            pointers[i] = <char*><bytes?>arguments[i]
+        self.launch(Grid(blocks[0], blocks[1], threads, shared_bytes), pointers, stream)
+
+    cdef launch(self, Grid grid, void** arguments, size_t stream):
         self.context.activate()
         cdef int status = (<LaunchKernel>self.context.launch_kernel)(
-            self.handle, blocks_x, blocks_y, 1, threads, 1, 1, shared, <void*>self.context.stream, arguments, NULL)
+            self.handle, grid.blocks_x, grid.blocks_y, 1, grid.threads, 1, 1, grid.shared_bytes, <void*>stream,
+            arguments, NULL)
         if status:
             self.context.fail(status, "cuLaunchKernel")

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from cudamat.runtime.errors import DeviceError, OldGpuError
 from cudamat.runtime.function import Context, Function
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.memory import Device
+from cudamat.runtime.staging import SMALLEST_STAGED, Staging
 
 OLDEST_CAPABILITY = 75
 
@@ -103,10 +105,14 @@ class DescribedGpu(Gpu):
 
 
 class CudaGpu(Gpu):
-    """A GPU's primary context, with one stream that orders all work on it."""
+    """A GPU's primary context, with one stream that orders all our work on it.
+
+    That stream and the default stream, which other libraries use unless told otherwise, wait for each other.
+    """
 
     def __init__(self, index: int) -> None:
         from cudamat.runtime import driver
+        from cudamat.runtime.textures import Textures
 
         self.index, self._driver = index, driver
         handle = driver.call("cuDeviceGet", index)
@@ -126,10 +132,16 @@ class CudaGpu(Gpu):
         super().__init__(chip)
         context = driver.call("cuDevicePrimaryCtxRetain", handle)
         driver.call("cuCtxSetCurrent", context)
-        self.stream = int(driver.call("cuStreamCreate", driver.cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self.context = Context(int(context), self.stream, driver.entry_point, driver.fail)
+        self.stream = int(driver.call("cuStreamCreate", driver.cu.CUstream_flags.CU_STREAM_DEFAULT))
+        self.context = Context(int(context), driver.entry_point, driver.fail)
         self._functions: dict[Kernel, Function] = {}
         self._total_bytes = driver.call("cuDeviceTotalMem", handle)
+        self.staging = Staging(self)
+        texels = driver.call(
+            "cuDeviceGetTexture1DLinearMaxWidth", driver.cu.CUarray_format.CU_AD_FORMAT_FLOAT, 1, handle
+        )
+        self.textures = Textures(self, 4 * min(texels, 2**31 - 1), attribute("TEXTURE_ALIGNMENT"))
+        self.capture_lock = threading.RLock()  # a call that waits for the whole device would break a stream capture
 
     def __str__(self) -> str:
         return f"cuda:{self.index} ({self.chip.name})"
@@ -151,8 +163,13 @@ class CudaGpu(Gpu):
         return int(address)
 
     def release(self, address: int) -> None:
-        self.synchronize()
-        self.call("cuMemFree", address)
+        self.textures.forget(address)
+        self.free("cuMemFree", address)
+
+    def free(self, function: str, address: int) -> None:
+        with self.capture_lock:
+            self.synchronize_all_streams()
+            self.call(function, address)
 
     def free_bytes(self) -> int:
         return self.call("cuMemGetInfo")[0]
@@ -161,15 +178,41 @@ class CudaGpu(Gpu):
         self.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
 
     def copy_in(self, address: int, array: np.ndarray) -> None:
-        # The driver has read pageable memory by the time this returns, even if the copy is still queued.
-        self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
+        if array.nbytes >= SMALLEST_STAGED:
+            self.staging.upload(address, array.ctypes.data, array.nbytes)
+        else:  # the driver has read pageable memory by the time this returns, even if the copy is still queued
+            self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
 
     def copy_out(self, array: np.ndarray, address: int) -> None:
-        self.call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
-        self.synchronize()
+        if array.nbytes >= SMALLEST_STAGED:
+            self.staging.download(array.ctypes.data, address, array.nbytes)
+        else:
+            self.call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
+            self.synchronize()
 
     def synchronize(self) -> None:
         self.call("cuStreamSynchronize", self.stream)
+
+    def synchronize_all_streams(self) -> None:
+        with self.capture_lock:
+            self.call("cuCtxSynchronize")
+
+    def new_event(self) -> Any:
+        return self.call("cuEventCreate", self._driver.cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+
+    def order(self, earlier: int, later: int) -> None:
+        """Makes the stream `later` wait for what is queued on the stream `earlier`."""
+        event = self.new_event()
+        try:
+            self.call("cuEventRecord", event, earlier)
+            self.call("cuStreamWaitEvent", later, event, 0)
+        finally:
+            self.call("cuEventDestroy", event)
+
+    def index_of_owner(self, address: int) -> int:
+        """Which GPU an address is on."""
+        ordinal = self._driver.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return int(self.call("cuPointerGetAttribute", ordinal, address))
 
     def time_launches(self, launches: Sequence[Any]) -> float:
         from cudamat.runtime.graphs import time_launches
@@ -183,7 +226,7 @@ class CudaGpu(Gpu):
             handle = self.call("cuModuleGetFunction", self.call("cuModuleLoadData", cubin), kernel.name.encode())
             if kernel.shared_bytes:
                 self.call("cuFuncSetAttribute", handle, shared_limit, kernel.shared_bytes)
-            self._functions[kernel] = Function(self.context, int(handle))
+            self._functions.setdefault(kernel, Function(self.context, int(handle)))
 
     def function(self, kernel: Kernel) -> Function:
         if kernel not in self._functions:

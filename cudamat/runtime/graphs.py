@@ -1,5 +1,6 @@
-"""Kernel launches as one CUDA graph, whose branches are the launches that do not depend on each other."""
+"""CUDA graphs: of launches, with branches where those do not depend on each other; or of a tape."""
 
+import contextlib
 import ctypes
 import weakref
 from collections.abc import Sequence
@@ -10,26 +11,46 @@ from cudamat.runtime.dependencies import Schedule
 from cudamat.runtime.driver import cu
 from cudamat.runtime.gpu import CudaGpu
 from cudamat.runtime.launch import KernelLaunch, Launch
+from cudamat.runtime.work import Tape
 
 SAMPLE_SECONDS, MOST_REPEATS, SAMPLES = 3e-4, 16, 3
 
 
-class CudaGraph:
-    """Calling it queues the whole graph on the device's stream. `waits` is as from `dependencies`."""
+class Executable:
+    """Calling it queues the whole graph on the device's stream."""
 
-    def __init__(self, gpu: CudaGpu, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> None:
-        self._gpu = gpu
-        graph = gpu.call("cuGraphCreate", 0)
-        try:
-            _fill(gpu, graph, [launch for launch in launches if isinstance(launch, KernelLaunch)], waits)
-            flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
-            self._executable = gpu.call("cuGraphInstantiate", graph, int(flags))
-        finally:
-            gpu.call("cuGraphDestroy", graph)
+    def __init__(self, gpu: CudaGpu, graph: Any) -> None:
+        flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+        self._gpu, self._executable = gpu, gpu.call("cuGraphInstantiate", graph, int(flags))
         weakref.finalize(self, gpu.call, "cuGraphExecDestroy", self._executable).atexit = False
 
     def __call__(self) -> None:
         self._gpu.call("cuGraphLaunch", self._executable, self._gpu.stream)
+
+
+def graph_of_launches(gpu: CudaGpu, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> Executable:
+    """`waits` is as from `dependencies`."""
+    graph = gpu.call("cuGraphCreate", 0)
+    try:
+        _fill(gpu, graph, [launch for launch in launches if isinstance(launch, KernelLaunch)], waits)
+        return Executable(gpu, graph)
+    finally:
+        gpu.call("cuGraphDestroy", graph)
+
+
+def graph_of_tape(gpu: CudaGpu, tape: Tape) -> Executable:
+    """Captured on a stream of its own, so that other threads' work stays out of it."""
+    with contextlib.ExitStack() as cleanup:
+        stream = gpu.call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        cleanup.callback(gpu.call, "cuStreamDestroy", stream)
+        with gpu.capture_lock:
+            gpu.call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                tape.play(int(stream))
+            finally:
+                graph = gpu.call("cuStreamEndCapture", stream)
+                cleanup.callback(gpu.call, "cuGraphDestroy", graph)
+        return Executable(gpu, graph)
 
 
 def time_launches(gpu: CudaGpu, launches: Sequence[Launch]) -> float:
@@ -38,7 +59,7 @@ def time_launches(gpu: CudaGpu, launches: Sequence[Launch]) -> float:
 
     def sample(repeats: int, count: int) -> float:
         chain = [*launches] * repeats
-        graph, times = CudaGraph(gpu, chain, [[i - 1] if i else [] for i in range(len(chain))]), []
+        graph, times = graph_of_launches(gpu, chain, [[i - 1] if i else [] for i in range(len(chain))]), []
         for _ in range(count):
             graph()  # keeps the GPU busy while the timed run is queued
             gpu.call("cuEventRecord", began, gpu.stream)

@@ -19,6 +19,13 @@ def _number_after(key, path):
     return int(words[words.index(key) + 1])
 
 
+def _free_swap():
+    try:
+        return _number_after("SwapFree:", "/proc/meminfo") << 10
+    except (OSError, ValueError):
+        return 1 << 60
+
+
 class Cpu(Device):
     def __init__(self):
         super().__init__(False, CACHE_LIMIT)
@@ -28,6 +35,8 @@ class Cpu(Device):
         return "cpu"
 
     def reserve(self, nbytes):
+        if nbytes > CACHE_LIMIT and nbytes > self.free_bytes() + _free_swap():
+            return 0  # the system would promise it, and then kill the process for using it
         try:
             block = np.empty(nbytes + ALIGNMENT, np.uint8)
         except MemoryError:
@@ -61,6 +70,8 @@ class Cpu(Device):
 
     def synchronize(self):
         """Nothing to wait for: CPU ops finish before they return."""
+
+    synchronize_all_streams = synchronize
 
     def time_launches(self, launches):
         return min(timeit.repeat(lambda: [launch() for launch in launches], number=1, repeat=2))

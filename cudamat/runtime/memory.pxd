@@ -1,18 +1,22 @@
 cdef class Pool:
     cdef dict cache
+    cdef list lent
     cdef object source
     cdef size_t cache_limit
-    cdef readonly size_t used, cached
-    cdef public size_t peak
+    cdef readonly size_t used, cached, reservations, reuses
+    cdef public size_t peak, limit
     cdef public bint exact
     cdef size_t block_size(self, size_t nbytes) noexcept
     cdef size_t take(self, size_t size) except 0
-    cdef give(self, size_t address, size_t size)
+    cdef size_t reserve(self, size_t size) except? 0
+    cdef give(self, size_t address, size_t size, bint was_lent)
+    cdef reclaim(self)
 
 
 cdef class Memory:
     cdef Pool pool
-    cdef Memory arena
+    cdef object owner
+    cdef public bint is_lent
     cdef size_t block
     cdef readonly size_t nbytes, address
     cpdef allocate(self)
@@ -22,7 +26,8 @@ cdef class Device:
     cdef readonly Pool pool
     cdef readonly bint is_gpu
     cdef readonly dict matrix_kernels
-    cdef public unsigned long long random_seed, random_draws
+    cdef dict tapes
+    cdef public size_t stream
 
 
 cdef class Buffer:

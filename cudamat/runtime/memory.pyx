@@ -1,8 +1,10 @@
 """Device memory: the pool, its blocks, and the typed buffer that matrices and networks share."""
 
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
 
 import gc
+import sys
 
 import numpy as np
 
@@ -14,11 +16,12 @@ cdef class Pool:
     """Keeps freed blocks by size class and hands them out again without waiting for the device.
 
     That is safe because all work of a device is ordered on its one stream: whatever still uses a freed block
-    runs before whatever uses it next. `source` has `reserve`, `release` and `free_bytes`, as a Device has.
+    runs before whatever uses it next. Only a block that was lent to another library waits for all streams first.
+    `used` and `cached` together stay within `limit`. `source` has the methods of a Device that this calls.
     """
 
     def __init__(self, source, size_t cache_limit):
-        self.source, self.cache_limit, self.cache = source, cache_limit, {}
+        self.source, self.cache_limit, self.limit, self.cache, self.lent = source, cache_limit, sys.maxsize, {}, []
 
     cdef size_t block_size(self, size_t nbytes) noexcept:
         """Rounds up by at most an eighth, or by 2 MiB. `exact` leaves no slack to hide an overrun from a checker."""
@@ -30,39 +33,71 @@ cdef class Pool:
         return max((nbytes + step - 1) // step * step, step)
 
     cdef size_t take(self, size_t size) except 0:
+        if self.lent:
+            self.reclaim()
         cdef list blocks = self.cache.get(size)
         cdef size_t address
         if blocks:
             address = blocks.pop()
-            self.cached -= size
+            self.cached, self.used, self.reuses = self.cached - size, self.used + size, self.reuses + 1
         else:
-            address = self.source.reserve(size)
+            address = self.reserve(size)
+        if not address:
+            self.release()
+            address = self.reserve(size)
         if not address:
             gc.collect()
             self.release()
-            address = self.source.reserve(size)
+            address = self.reserve(size)
         if not address:
+            free, allowed = self.source.free_bytes(), self.limit - min(self.used, self.limit)
+            within = f" within the limit of {self.limit:,}" if allowed < free else ""
             raise OutOfMemoryError(
-                f"Out of memory on {self.source}: {size:,} bytes wanted, {self.source.free_bytes():,} free, "
+                f"Out of memory on {self.source}: {size:,} bytes wanted, {min(free, allowed):,} free{within}, "
                 f"{self.used:,} in use by this process."
             )
-        self.used += size
         self.peak = max(self.peak, self.used)
         return address
 
-    cdef give(self, size_t address, size_t size):
+    cdef size_t reserve(self, size_t size) except? 0:
+        cdef size_t address = 0
+        if self.used + self.cached + size > self.limit:
+            return 0
+        self.used += size  # first, as other threads run while the source works
+        try:
+            address = self.source.reserve(size)
+        finally:
+            if address:
+                self.reservations += 1
+            else:
+                self.used -= size
+        return address
+
+    cdef give(self, size_t address, size_t size, bint was_lent):
         self.used -= size
-        if self.cached + size > self.cache_limit:
+        if self.cached + size > self.cache_limit or self.used + self.cached + size > self.limit:
             self.source.release(address)
+            return
+        self.cached += size
+        if was_lent:
+            self.lent.append((address, size))
         else:
             self.cache.setdefault(size, []).append(address)
-            self.cached += size
+
+    cdef reclaim(self):
+        lent, self.lent = self.lent, []
+        self.source.synchronize_all_streams()
+        for address, size in lent:
+            self.cache.setdefault(size, []).append(address)
 
     def release(self):
         """Returns every cached block to the system."""
-        cache, self.cache, self.cached = self.cache, {}, 0
-        for blocks in cache.values():
+        if self.lent:
+            self.reclaim()
+        cache, self.cache = self.cache, {}
+        for size, blocks in cache.items():
             for address in blocks:
+                self.cached -= size
                 self.source.release(address)
 
 
@@ -83,11 +118,15 @@ cdef class Memory:
         if self.address or offset + self.nbytes > arena.nbytes:
             raise ValueError("This memory is placed already, or does not fit the arena.")
         arena.allocate()
-        self.arena, self.address = arena, arena.address + offset
+        self.owner, self.address = arena, arena.address + offset
+
+    def borrow(self, size_t address, owner):
+        """Stands for another library's memory, which stays valid while `owner` lives."""
+        self.owner, self.address = owner, address
 
     def __dealloc__(self):
         if self.block:
-            self.pool.give(self.address, self.block)
+            self.pool.give(self.address, self.block, self.is_lent)
 
 
 @cython.no_gc_clear
@@ -95,7 +134,7 @@ cdef class Device:
     """What every back end has. Subclasses supply the methods listed in `memory.pyi`."""
 
     def __init__(self, bint is_gpu, size_t cache_limit):
-        self.is_gpu, self.pool, self.matrix_kernels = is_gpu, Pool(self, cache_limit), {}
+        self.is_gpu, self.pool, self.matrix_kernels, self.tapes = is_gpu, Pool(self, cache_limit), {}, {}
 
     def temporary(self, shape, dtype, pitch=None):
         """A buffer whose memory is chosen later: by a Program's plan, or else on first use."""
@@ -141,6 +180,8 @@ cdef class Buffer:
     cdef void* pointer(self) except NULL:
         if not self.memory.address:
             self.memory.allocate()
+        if self.device.tapes and PyThread_get_thread_ident() in self.device.tapes:
+            self.device.tapes[PyThread_get_thread_ident()].kept.add(self.memory)
         return <void*>(self.memory.address + self.offset)
 
     @property

@@ -23,10 +23,10 @@ class Program:
                 memory.place(arena, offset)
         self._graph: Callable[[], None] | None = None
         if isinstance(device, CudaGpu):
-            from cudamat.runtime.graphs import CudaGraph
+            from cudamat.runtime.graphs import graph_of_launches
 
             device.load(self.kernels)
-            self._graph = CudaGraph(device, self.launches, dependencies(self.launches))
+            self._graph = graph_of_launches(device, self.launches, dependencies(self.launches))
         elif isinstance(device, Gpu):
             device.compile(self.kernels)
 

@@ -2,27 +2,11 @@ import operator
 
 import numpy as np
 import pytest
+from matrices import SHAPES, assert_holds, pair, poisoned
+from scipy import special
 
 import cudamat as cm
 from cudamat import CUDAMatException, CUDAMatrix
-
-SHAPES = [(1, 1), (7, 5), (1, 130), (64, 16), (301, 257)]
-
-
-def pair(rng, shape, low=-3, high=3):
-    """A matrix, and its values in float64."""
-    values = rng.uniform(low, high, shape).astype(np.float32)
-    return CUDAMatrix(values), values.astype(np.float64)
-
-
-def poisoned(shape):
-    return CUDAMatrix(np.full(shape, np.nan))
-
-
-def assert_holds(matrix, expected, tolerance=1e-5):
-    assert matrix.shape == np.shape(expected)
-    np.testing.assert_allclose(matrix.asarray(), expected, rtol=tolerance, atol=tolerance, equal_nan=False)
-
 
 BINARY = {
     "add": operator.add,
@@ -65,6 +49,9 @@ UNARY = [
     *((function, np.tanh) for function in (cm.tanh, CUDAMatrix.apply_tanh)),
     *((function, np.sin) for function in (cm.sin, CUDAMatrix.apply_sin)),
     *((function, np.cos) for function in (cm.cos, CUDAMatrix.apply_cos)),
+    (cm.gamma, special.gamma),
+    (cm.lgamma, special.gammaln),
+    (CUDAMatrix.apply_relu_squash, lambda x: 2 / (1 + np.exp(-2 * x)) - 1),
     (cm.sqrt, np.sqrt),
     (cm.log, np.log),
 ]
@@ -107,6 +94,92 @@ def test_coefficients_in_both_dialects(rng):
     assert_holds(other, y)
     with pytest.raises(TypeError, match="same argument"):
         matrix.add_mult(other, 1, mult=1)
+
+
+SLOPES = {
+    "logistic": lambda v: v * (1 - v),
+    "tanh": lambda v: 1 - v**2,
+    "rectified_linear": lambda v: v > 0,
+    "rectified_linear_smooth": lambda v: 1 - np.exp(-v),
+    "sin": np.cos,
+    "cos": lambda v: -np.sin(v),
+}
+
+
+@pytest.mark.parametrize("name", SLOPES)
+def test_derivatives(rng, name):
+    for shape in SHAPES:
+        (matrix, x), (val, v) = pair(rng, shape), pair(rng, shape)
+        method = getattr(matrix, f"apply_{name}_deriv")
+        assert_holds(method(val, poisoned(shape)), x * SLOPES[name](v))
+        assert method(val) is matrix
+        assert_holds(matrix, x * SLOPES[name](v))
+    with pytest.raises(ValueError, match="must be a CUDAMatrix"):
+        method(1.0)
+
+
+def test_learn(rng):
+    (target, x), (acts, v) = pair(rng, (9, 7)), pair(rng, (9, 7))
+    assert cm.learn.mult_by_sigmoid_deriv(target, acts) is None
+    assert_holds(target, x * v * (1 - v))
+    acts.set_trans(True)
+    with pytest.raises(CUDAMatException, match="not supported on transposed"):
+        cm.learn.mult_by_sigmoid_deriv(target, acts)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_losses_thresholds_and_running_scales(rng, shape):
+    (matrix, x), (other, p) = pair(rng, shape), pair(rng, shape, 0.01, 0.99)
+    assert_holds(cm.cross_entropy(matrix, other, poisoned(shape), 0.1), -x * np.log(p + 0.1))
+    assert_holds(cm.cross_entropy_bernoulli(matrix.copy(), other), -x * np.log(p) - (1 - x) * np.log(1 - p))
+    assert_holds(cm.correct_preds(matrix.copy(), other, cutoff=0.25), np.where(p >= 0.25, x, 1 - x))
+    assert_holds(cm.soft_threshold(matrix, 1.5, poisoned(shape)), np.sign(x) * np.maximum(0, abs(x) - 1.5))
+    assert_holds(matrix.copy().apply_soft_threshold(other), np.sign(x) * np.maximum(0, abs(x) - p))
+    assert_holds(matrix.apply_relu_squash(poisoned(shape), 0.7), 2 / (1 + np.exp(-0.7 * x)) - 1)
+    assert matrix.rms_prop(other.reshape((-1, 1)), 0.9) is matrix
+    assert_holds(matrix, np.sqrt(0.9 * x**2 + 0.1 * p**2))
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv"])
+def test_operators(rng, name):
+    (a, x), (b, y) = pair(rng, (33, 7), 0.5), pair(rng, (33, 7), 0.5)
+    apply, apply_in_place = getattr(operator, name), getattr(operator, f"i{name}")
+    assert_holds(apply(a, b), apply(x, y))
+    for number in (3, 0.5, np.float32(2), np.int64(-4)):
+        assert_holds(apply(a, number), apply(x, number))
+        assert_holds(apply(number, a), apply(number, x))
+    assert_holds(a, x)
+    assert apply_in_place(a, b) is a
+    assert_holds(a, apply(x, y))
+    for mistake in (lambda: apply(a, "1"), lambda: apply(a, x), lambda: apply(x, a)):
+        with pytest.raises(TypeError):
+            mistake()
+    with pytest.raises(CUDAMatException, match="dimensions"):
+        apply(a, cm.empty((33, 1)))
+
+
+def test_negation_and_the_product_operator(rng):
+    (a, x), (b, y) = pair(rng, (6, 7)), pair(rng, (7, 6))
+    for result, expected in [(-a, -x), (a @ b, x @ y), (a.T @ a, x.T @ x), (a @ a.T, x @ x.T), (a.T @ b.T, x.T @ y.T)]:
+        assert_holds(result, expected)
+    with pytest.raises(TypeError):
+        a @ 2
+    assert a and cm.empty((0, 0)) and a != a.copy()
+
+
+def test_tf32_is_opt_in(rng, device):
+    (a, x), (b, y) = pair(rng, (256, 512)), pair(rng, (512, 256))
+
+    def error():
+        return np.linalg.norm((a @ b).asarray() - x @ y) / np.linalg.norm(x @ y)
+
+    assert cm.set_tf32(True) is False
+    try:
+        rounded = error()
+    finally:
+        assert cm.set_tf32(False) is True
+    assert error() < 2e-6
+    assert 2e-5 < rounded < 2e-3 if device.is_gpu and device.chip.capability >= 80 else rounded < 2e-6
 
 
 def test_deprecated_spellings():
@@ -157,7 +230,7 @@ def test_a_product_into_its_own_operand(rng):
     assert_holds(cm.dot(matrix, matrix, matrix), x.T @ x.T, 2e-4)
 
 
-@pytest.mark.parametrize("shape", [*SHAPES, (3, 40_000), (40_000, 3)], ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES, (3, 40_000), (40_000, 3), (40, 3001), (9000, 19), (1, 70_001)], ids=str)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_reductions(rng, shape, axis):
     matrix, x = pair(rng, shape, -1)
@@ -195,27 +268,6 @@ def test_totals(rng, shape):
         assert a.copy().mult(scale).euclid_norm() / scale == pytest.approx(np.linalg.norm(x), rel=1e-5)
     assert a.allfinite()
     assert not a.divide(0).allfinite()
-
-
-def test_random_fills(cpu):
-    from scipy import stats
-
-    from cudamat.matrix import storage
-
-    def draws(seed):
-        CUDAMatrix.init_random(seed)
-        fills = (CUDAMatrix.fill_with_rand, CUDAMatrix.fill_with_rand, CUDAMatrix.fill_with_randn)
-        return np.array([fill(poisoned((301, 303)).slice(1, 302)).asarray().ravel() for fill in fills])
-
-    first = draws(5)
-    assert CUDAMatrix.rndInitialized == 1
-    assert 0 < first[0].min() < first[0].max() <= 1
-    assert stats.kstest(first[0], "uniform").pvalue > 0.001
-    assert stats.kstest(first[2], "norm").pvalue > 0.001
-    assert np.abs(np.corrcoef([*first, draws(6)[0], np.roll(first[2], 1)]) - np.eye(5)).max() < 0.02
-    np.testing.assert_array_equal(draws(5), first)
-    storage.use_device(cpu)
-    np.testing.assert_allclose(draws(5), first, atol=1e-5)
 
 
 def test_errors():

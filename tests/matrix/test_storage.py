@@ -1,5 +1,9 @@
 import gc
+import pickle
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,7 +92,7 @@ def test_slices_by_narrow_integers():
     assert matrix.slice(np.uint8(2), np.uint8(3)).asarray()[0, 0] == 400
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (33, 65), (300, 257)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 1), (33, 65), (300, 257), (2000, 5), (5, 2000)], ids=str)
 def test_transposes_and_rows(rng, shape):
     values = rng.standard_normal(shape).astype(np.float32)
     matrix = CUDAMatrix(values)
@@ -110,12 +114,123 @@ def test_set_up_calls():
         cm.cuda_set_device(99)
 
 
-def test_another_thread_can_use_a_matrix():
+def test_the_rest_of_the_set_up_names():
+    cm.init()
+    cm.check_ones_matrix(300_000)
+    cm.check_ones_matrix(5)
+    assert CUDAMatrix.ones.sum() == 300_000
+    cm.cublas_shutdown()
+    assert cm.MAX_ONES == 2**25
+    assert str(cm.generate_exception(-3)) == f"CUDA error: {cm.get_last_cuda_error()}"
+    before = cm.ct.set_errno(2)
+    assert cm.get_last_clib_error() == "No such file or directory"
+    cm.ct.set_errno(before)
+    assert not hasattr(cm._cudamat, "apply_sigmoid")
+
+
+def test_shape4d():
+    matrix = cm.empty((2, 3, 4, 5, 6))
+    assert (matrix.shape, matrix.shape4d) == ((2, 360), (2, 3, 4, 30))
+    assert matrix.reshape((4, 180)).shape4d == cm.empty_like(matrix).shape4d == matrix.copy().shape4d == (2, 3, 4, 30)
+    assert matrix.slice(1, 3).shape4d == (4, 1, 1, 2)
+    assert matrix.set_shape4d((7, 9)).shape4d == (7, 1, 1, 9)
+    assert CUDAMatrix(VALUES, shape=(3, 2, 1, 2)).shape4d == (3, 2, 1, 2)
+    assert CUDAMatrix(VALUES).reshape((6, 2)).shape4d == (3, 1, 1, 4)
+    with pytest.raises(AssertionError):
+        matrix.set_shape4d((2, 3, 4, 5))
+    with pytest.raises(ValueError, match="2, 4 or 5"):
+        cm.empty((2, 3, 4))
+
+
+def test_shrinking_and_growing_back_within_the_same_memory():
     matrix = CUDAMatrix(VALUES)
-    thread = threading.Thread(target=lambda: matrix.assign(cm.dot(CUDAMatrix(2 * np.eye(3)), matrix)))
-    thread.start()
-    thread.join()
-    np.testing.assert_array_equal(matrix.asarray(), 2 * VALUES)
+    address = matrix.mat.data_device
+    assert matrix.set_shape((3, 2)).add(100).sum() == VALUES[:, :2].sum() + 600
+    matrix.copy_to_device()
+    np.testing.assert_array_equal(np.asarray(matrix), VALUES[:, :2])
+    np.testing.assert_array_equal(matrix.mult(2).set_shape((3, 4)).asarray(), VALUES * [2, 2, 1, 1])
+    assert matrix.overwrite(np.ones((5, 2))) is None
+    np.testing.assert_array_equal(matrix.copy().asarray(), np.ones((5, 2)))
+    matrix.overwrite(np.float32([[1, 2, 3]]), transpose=True)
+    assert (matrix.copy().asarray().tolist(), matrix.mat.data_device) == ([[1], [2], [3]], address)
+    with pytest.raises(AssertionError):
+        matrix.overwrite(np.ones((2, 2)))
+    with pytest.raises(CUDAMatException, match="dimensions"):
+        matrix.set_shape((13, 1))
+
+
+def test_single_values_and_the_pointer():
+    matrix = CUDAMatrix(VALUES)
+    assert matrix.write_value(2, 1, -7) is matrix
+    assert [matrix.read_value(*at) for at in [(2, 1), (1, 2)]] == [-7, 6]
+    assert (matrix.p_mat.contents.size, matrix.T.p_mat[0].is_trans) == ((3, 4), 1)
+    for at in [(3, 0), (0, 4), (-1, 0)]:
+        for mistake, arguments in [(matrix.read_value, at), (matrix.write_value, (*at, 1))]:
+            with pytest.raises(CUDAMatException, match="dimensions"):
+                mistake(*arguments)
+
+
+@pytest.mark.parametrize("count", [1 << 18, (5 << 19) + 3], ids=["one piece", "more pieces than buffers"])
+def test_large_transfers(rng, device, count):
+    arrays = rng.standard_normal((2, count, 1), np.float32)
+    for array, matrix in zip(arrays, [CUDAMatrix(array) for array in arrays], strict=True):
+        np.testing.assert_array_equal(np.asarray(matrix), array)
+    assert cm.memory_stats().staging == device.is_gpu * (8 << 20)
+
+
+def test_repr_and_conversion_leave_the_host_copy_alone(device):
+    matrix = CUDAMatrix(np.array([[1, 2]])).add(1)
+    assert repr(matrix) == f"CUDAMatrix([[2., 3.]], shape=(1, 2), device='{device}')"
+    assert np.asarray(matrix, np.int8).tolist() == np.array(matrix).tolist() == [[2, 3]]
+    assert matrix.numpy_array.tolist() == [[1, 2]]
+    assert repr(cm.empty((50, 50))) == f"CUDAMatrix(shape=(50, 50), device='{device}')"
+    matrix.free_device_memory()
+    assert "on_device=False" in repr(matrix)
+
+
+class Weights(CUDAMatrix):
+    pass
+
+
+def test_pickling():
+    matrix = Weights(VALUES, shape=(3, 2, 2, 1)).add(1)
+    matrix.name = "w"
+    restored, view, absent = pickle.loads(pickle.dumps([matrix, matrix.slice(1, 2), CUDAMatrix(VALUES, False)]))
+    assert (type(restored), restored.name, restored.shape4d) == (Weights, "w", (3, 2, 2, 1))
+    np.testing.assert_array_equal(restored.asarray(), VALUES + 1)
+    assert (view.mat.owns_data, view.sum(), absent.mat.on_device) == (1, 18, 0)
+    np.testing.assert_array_equal(absent.numpy_array, VALUES)
+
+
+def test_a_stored_pickle_still_opens():
+    matrix = pickle.loads((Path(__file__).parents[1] / "formats" / "matrix_v1.pickle").read_bytes())
+    np.testing.assert_array_equal(matrix.copy().asarray(), VALUES)
+    assert (matrix.shape4d, matrix.mat.is_trans) == ((3, 2, 2, 1), 1)
+
+
+def test_threads_share_a_device():
+    shared, results = CUDAMatrix(2 * np.eye(3)), {}
+
+    def work(number):
+        matrix = CUDAMatrix(VALUES)
+        for _ in range(40):
+            matrix = (shared @ CUDAMatrix(matrix.asarray())) / 2 + number
+            cm.release_memory() if number == 3 else matrix.sum()
+        results[number] = matrix.asarray()
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    np.testing.assert_array_equal([results[n] for n in range(4)], [VALUES + 40 * n for n in range(4)])
+
+
+def test_importing_loads_nothing_heavy_and_no_driver():
+    program = "import sys, cudamat; print(*sys.modules, open('/proc/self/maps').read())"
+    words = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"cuda", "scipy", "h5py"} & set(words)
+    assert not [word for word in words if "libcuda" in word or "libnvrtc" in word]
 
 
 def test_errors():

@@ -1,0 +1,5 @@
+// The routines of the convolution modules.
+#include "routine_list.hpp"
+
+#include "routines/convolution.h"
+#include "routines/pooling.h"

@@ -1,0 +1,178 @@
+"""A convolution and its gradients as matrix products with patches, which are gathered a band of windows at a time.
+
+In the original's layout the products need no transposes, and since sizes are arguments, a new shape costs no compile.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cudamat.images.descriptions import ConvDesc, input_channels, output_channels
+from cudamat.images.geometry import expect_shape4d, geometry_of
+from cudamat.matrix import errors
+from cudamat.matrix.cudamatrix import CUDAMatrix
+from cudamat.matrix.operands import blank, buffer_of, buffers_of, run
+from cudamat.ops import routines
+from cudamat.ops.matrices import Part, apart_from, multiply
+from cudamat.runtime.memory import Buffer
+
+GPU_PATCH_VALUES, CPU_PATCH_VALUES = 1 << 26, 1 << 21  # in a band, unless one row of windows has more
+
+
+class Band(NamedTuple):
+    frame: int
+    first_row: int
+    rows: int
+    first_channel: int
+    channels: int
+
+
+class Convolution:
+    """Checks that the operands agree. `local` gives each window filters of its own."""
+
+    def __init__(
+        self, images: CUDAMatrix, outputs: CUDAMatrix, desc: ConvDesc, has_time: bool = False, local: bool = False
+    ) -> None:
+        if desc.num_groups > 1:
+            error = errors.generate_exception(errors.UNSUPPORTED)
+            error.add_note("For groups, make a call for each, with its ranges of input and output channels.")
+            raise error
+        self.images, self.outputs, self.local = images, outputs, local
+        self.geometry = g = geometry_of(images, outputs, desc, desc.num_output_channels, has_time)
+        self.inputs, self.filters, self.maps = (
+            input_channels(desc),
+            output_channels(desc),
+            int(desc.num_output_channels),
+        )
+        for chosen, count in ((self.inputs, g.channels), (self.filters, self.maps)):
+            if not 0 <= chosen.start < chosen.stop <= count:
+                raise errors.dimension_error(f"Channels [{chosen.start}, {chosen.stop}) are not among {count}.")
+        self.taps = g.x.kernel * g.y.kernel * g.t.kernel * len(self.inputs)
+        self.windows, self.filter_values = g.x.count * g.y.count, len(self.filters) * self.taps
+        if self.taps * g.x.count >> 31:
+            raise errors.dimension_error(f"One row of windows may have 2^31 taps, and has {self.taps * g.x.count:,}.")
+
+    def expect_filters(self, filters: CUDAMatrix, sets: int | None = None) -> None:
+        g, sets = self.geometry, sets or (self.windows if self.local else 1)
+        depth = len(self.inputs) * g.t.kernel * sets
+        expect_shape4d("filters", filters, (len(self.filters), g.x.kernel, g.y.kernel, depth))
+
+    def forward(self, filters: CUDAMatrix, keep: float) -> None:
+        self.expect_filters(filters)
+        out, images, weights = _separated(self.outputs, self.images, filters)
+        for band, patches in self._bands(images):
+            rows, count = self._split(band)
+            left, right = self._patches(patches, band), self._filters(weights, band)._replace(transposed=True)
+            multiply(left, right, self._outputs(out, band), (rows, len(self.filters), self.taps), 1, keep, count)
+
+    def input_gradient(self, filters: CUDAMatrix, keep: float) -> None:
+        self.expect_filters(filters)
+        g = self.geometry
+        out, gradients, weights = _separated(self.images, self.outputs, filters)
+        scale(self.images, keep)
+        for band, patches in self._bands(None):
+            rows, count = self._split(band)
+            left, right = self._outputs(gradients, band), self._filters(weights, band)
+            multiply(left, right, self._patches(patches, band), (rows, self.taps, len(self.filters)), 1, 0, count)
+            start = band.first_row * g.y.stride - g.y.padding
+            top, bottom = max(start, 0), min(start + (band.rows - 1) * g.y.stride + g.y.kernel, g.y.size)
+            shape = g.cases, g.x.size * max(bottom - top, 0) * band.channels * g.t.kernel
+            routines.run("scatter_patches", shape, patches, out, g.words, band, top, bottom - top, cost=g.x.kernel)
+
+    def filter_gradient(
+        self, target: CUDAMatrix, keep: float, factor: float = 1.0, tile: tuple[int, int] | None = None
+    ) -> None:
+        """With a `tile` of (across, down) windows, each tile's gradient is kept apart, as each window's is if local."""
+        g, tile = self.geometry, (1, 1) if self.local else tile
+        self.expect_filters(target, tile and math.ceil(g.x.count / tile[0]) * math.ceil(g.y.count / tile[1]))
+        out, images, gradients = _separated(target, self.images, self.outputs)
+        if not g.cases:
+            return scale(target, keep)
+        for band, patches in self._bands(images):
+            left = self._outputs(gradients, band)._replace(transposed=True)
+            right = self._patches(patches, band)
+            for first, windows, count, destination, is_first in self._pieces(band, tile):
+                offset, step = first * g.cases, windows * g.cases
+                operands = (part._replace(start=part.start + offset, step=step) for part in (left, right))
+                result = Part(out, destination * self.filter_values, len(self.filters), self.filter_values)
+                sizes = len(self.filters), self.taps, step
+                multiply(next(operands), next(operands), result, sizes, factor, keep if is_first else 1, count)
+
+    def tap_products(self) -> CUDAMatrix:
+        """A column for each tap, whose sum is that of the tap's pixels times the outputs of the same channel."""
+        g = self.geometry
+        if len(self.inputs) != len(self.filters):
+            raise errors.dimension_error(f"{len(self.inputs)} input channels cannot pair with {len(self.filters)}.")
+        parts = blank(self.images, (g.y.count * len(self.inputs), g.x.kernel * g.y.kernel))
+        start, gradients = self.filters.start * self.windows * g.cases, buffer_of(self.outputs)
+        hidden, band = gradients.view((gradients.length - start,), None, start), self._band(0, 0, g.y.count)
+        run(
+            "tap_products", (g.cases, math.prod(parts.shape)), self.images, hidden, parts, g.words, band, cost=g.x.count
+        )
+        return parts
+
+    def _band(self, frame: int, first_row: int, rows: int) -> Band:
+        return Band(frame, first_row, rows, self.inputs.start, len(self.inputs))
+
+    def _bands(self, images: Buffer | None) -> Iterator[tuple[Band, Buffer]]:
+        """Each band, and room for its patches, which are gathered if `images` are given."""
+        g, is_gpu = self.geometry, buffer_of(self.images).device.is_gpu
+        row_values = max(g.cases, 1) * g.x.count * self.taps
+        most_rows = max((GPU_PATCH_VALUES if is_gpu else CPU_PATCH_VALUES) // row_values, 1)
+        rows = math.ceil(g.y.count / math.ceil(g.y.count / most_rows))
+        patches = buffer_of(blank(self.images, (row_values, rows)))
+        for frame in range(g.t.count):
+            for first_row in range(0, g.y.count, rows):
+                band = self._band(frame, first_row, min(rows, g.y.count - first_row))
+                if images is not None:
+                    shape = g.cases, g.x.count * band.rows * self.taps
+                    routines.run("gather_patches", shape, images, patches, g.words, band, cost=1)
+                yield band, patches
+
+    def _split(self, band: Band) -> tuple[int, int]:
+        """The rows in each of a band's products, and how many products there are."""
+        windows, cases = band.rows * self.geometry.x.count, self.geometry.cases
+        return (cases, windows) if self.local else (cases * windows, 1)
+
+    def _pieces(self, band: Band, tile: tuple[int, int] | None) -> Iterator[tuple[int, int, int, int, bool]]:
+        """Runs of equal stretches of a band's windows, each for the next tile.
+
+        Gives the first window, the windows in a stretch, the stretches, the first tile, and whether these start it.
+        """
+        width = self.geometry.x.count
+        if tile is None:
+            yield 0, band.rows * width, 1, 0, band.frame == band.first_row == 0
+        elif tile == (1, 1):
+            yield 0, 1, band.rows * width, band.first_row * width, True
+        else:
+            whole, rest = divmod(width, tile[0])
+            for row in range(band.rows):
+                tile_row, within = divmod(band.first_row + row, tile[1])
+                first_tile = tile_row * (whole + bool(rest))
+                yield row * width, tile[0], whole, first_tile, within == 0
+                yield row * width + whole * tile[0], rest, 1, first_tile + whole, within == 0
+
+    def _patches(self, buffer: Buffer, band: Band) -> Part:
+        g = self.geometry
+        return Part(buffer, 0, g.cases * g.x.count * band.rows, g.cases)
+
+    def _outputs(self, buffer: Buffer, band: Band) -> Part:
+        g, first_map = self.geometry, band.frame * self.maps + self.filters.start
+        start = g.cases * (first_map * self.windows + band.first_row * g.x.count)
+        return Part(buffer, start, g.cases * self.windows, g.cases)
+
+    def _filters(self, buffer: Buffer, band: Band) -> Part:
+        first_window = band.first_row * self.geometry.x.count if self.local else 0
+        return Part(buffer, first_window * self.filter_values, len(self.filters), self.filter_values)
+
+
+def scale(matrix: CUDAMatrix, keep: float) -> None:
+    if keep == 0:
+        matrix.assign(0)
+    elif keep != 1:
+        matrix.mult(keep)
+
+
+def _separated(target: CUDAMatrix, *inputs: CUDAMatrix) -> list[Buffer]:
+    out, *buffers = buffers_of(target, *inputs)
+    return [out, *(apart_from(buffer, [out]) for buffer in buffers)]

@@ -1,0 +1,103 @@
+// A routine is a function that is written once, in kernels/routines, and run by either back end over a matrix.
+//
+//   namespace routines {
+//   inline void scale(Cell cell, Reusable x, float* out, float factor) { out[cell.at] = factor * x[cell.at]; }
+//   ROUTINE(scale);
+//   }
+//
+// Its first parameter is a Cell or a Team. The others are i64, float, a struct of i64s, a pointer (to const for an
+// input) and, last of all, Random. An input that overlaps an output is copied first, unless it is Reusable.
+#pragma once
+#include "philox.h"
+
+#define ROUTINE(name)  // the CPU back end redefines this, to list it
+
+// One element of the rows x columns that a routine is run over. `at` is row + rows * column.
+struct Cell { i64 row, column, at; };
+
+// The threads that share one column's work: up to a warp, or on the CPU one. All call `sum` and `largest` together.
+struct Team {
+  i64 column;
+  int rank;
+#ifdef __CUDACC_RTC__
+  int size;
+  using Sum = float;  // one thread adds a whole column on the CPU, and needs more bits
+  static constexpr int AT_ONCE = 4;
+
+  template <class T, class Combine> T across(T x, Combine combine) const {
+    const u32 members = ALL_LANES >> (32 - size) << (threadIdx.x % 32 - rank);
+    for (int distance = size / 2; distance; distance /= 2) x = combine(x, __shfl_xor_sync(members, x, distance));
+    return x;
+  }
+
+  template <class Body> static void repeat(int count, Body body) {
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i)
+      if (i < count) body(i);
+  }
+#else
+  using Sum = double;
+  static constexpr int size = 1, AT_ONCE = 128;
+
+  template <class T, class Combine> T across(T x, Combine) const { return x; }
+
+  template <class Body> static void repeat(int count, Body body) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) body(i);
+  }
+#endif
+
+  template <class T> T sum(T x) const { return across(x, [](T a, T b) { return a + b; }); }
+  template <class T> T largest(T x) const { return across(x, [](T a, T b) { return larger(a, b); }); }
+
+  // For each row, folds some steps into a total and calls finish(row, total). `steps(take)` calls take(step) for each,
+  // where step(total, row) gives the next total. Several rows go at once, which shares the work of finding the steps.
+  template <class Steps, class Finish> void fold(i64 rows, float start, Steps steps, Finish finish) const {
+    for (i64 first = rank; first < rows; first += AT_ONCE * size) {
+      const int count = ceil_div(int(smaller<i64>(rows - first, AT_ONCE * size)), int(size));
+      float totals[AT_ONCE];
+      repeat(count, [&](int i) { totals[i] = start; });
+      steps([&](auto step) { repeat(count, [&](int i) { totals[i] = step(totals[i], first + i * size); }); });
+      repeat(count, [&](int i) { finish(first + i * size, totals[i]); });
+    }
+  }
+};
+
+// An input that may be an output itself, because no element is read after it is written, or by another thread.
+struct Reusable {
+  const float* data;
+  operator const float*() const { return data; }
+};
+
+inline float not_a_number() { return nanf(""); }
+
+// A float as an index, truncated. NaN and the infinities give one that is out of any range.
+inline i64 index_of(float value) { return fabsf(value) < 0x1p60f ? i64(value) : 1ll << 60; }
+
+inline bool is_within(i64 index, i64 count) { return u64(index) < u64(count); }
+
+// keep * old + value. With keep = 0, `old` is not read.
+inline void blend(float& old, float keep, float value) { old = keep == 0 ? value : keep * old + value; }
+
+constexpr int MOST_WORDS = 40;
+
+// `cost` is roughly the operations for each cell, which tells the CPU how many threads to wake.
+struct Call {
+  i64 rows, columns, cost, team_size;
+  u64 words[MOST_WORDS];
+};
+
+template <class... T> struct Types {};
+template <class T> constexpr int words_in = (sizeof(T) + 7) / 8;
+
+// Calls body with the arguments that `words` holds, each starting a word.
+template <class Body, class... Known> inline void unpack(Types<>, const u64*, Body body, Known... known) {
+  body(known...);
+}
+
+template <class Next, class... Rest, class Body, class... Known>
+inline void unpack(Types<Next, Rest...>, const u64* words, Body body, Known... known) {
+  Next next;
+  memcpy(&next, words, sizeof(Next));
+  unpack(Types<Rest...>(), words + words_in<Next>, body, known..., next);
+}

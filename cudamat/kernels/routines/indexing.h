@@ -1,0 +1,67 @@
+// Moving columns and rows by index. An index that is out of range is read as NaN, and is never written.
+#pragma once
+#include "routine.h"
+
+namespace routines {
+
+inline i64 wrapped(i64 index, i64 count) { return index < 0 ? index + count : index; }
+
+inline float element_or_nan(const float* x, i64 row, i64 column, i64 rows, i64 columns) {
+  return is_within(column, columns) ? x[row + rows * column] : not_a_number();
+}
+
+inline void gather_columns(Cell cell, const float* x, const float* indices, float* out, i64 rows, i64 columns,
+                           i64 wraps) {
+  const i64 index = index_of(indices[cell.column]);
+  out[cell.at] = element_or_nan(x, cell.row, wraps ? wrapped(index, columns) : index, rows, columns);
+}
+ROUTINE(gather_columns);
+
+inline void add_gathered_columns(Cell cell, Reusable x, const float* v, const float* indices, float* out, i64 rows,
+                                 i64 columns, float mult) {
+  out[cell.at] = x[cell.at] + mult * element_or_nan(v, cell.row, index_of(indices[cell.column]), rows, columns);
+}
+ROUTINE(add_gathered_columns);
+
+inline void scatter_columns(Cell cell, const float* source, const float* indices, float* x, i64 rows, i64 columns) {
+  const i64 column = wrapped(index_of(indices[cell.column]), columns);
+  if (is_within(column, columns)) x[cell.row + rows * column] = source[cell.at];
+}
+ROUTINE(scatter_columns);
+
+// The second index of pair j is others[j * step + step - 1], so that one list can hold both.
+inline void swap_columns(Cell cell, float* x, float* y, const float* ones, const float* others, i64 step, i64 rows,
+                         i64 x_columns, i64 y_columns) {
+  const i64 one = index_of(ones[cell.column * step]), other = index_of(others[cell.column * step + step - 1]);
+  if (!is_within(one, x_columns) || !is_within(other, y_columns)) return;
+  const float held = x[cell.row + rows * one];
+  x[cell.row + rows * one] = y[cell.row + rows * other], y[cell.row + rows * other] = held;
+}
+ROUTINE(swap_columns);
+
+// Each column of `out` looks through all indices, so that it adds in a fixed order.
+inline void accumulate_columns(Team team, const float* x, const float* indices, float* out, i64 rows, i64 columns,
+                               float mult, i64 averages) {
+  i64 matches = 0;
+  team.fold(rows, 0, [&](auto take) {
+    matches = 0;
+    for (i64 j = 0; j < columns; ++j) {
+      if (index_of(indices[j]) != team.column) continue;
+      ++matches;
+      take([&](float sum, i64 row) { return sum + x[row + rows * j]; });
+    }
+  }, [&](i64 row, float sum) { out[row + rows * team.column] = mult * (averages && matches ? sum / matches : sum); });
+}
+ROUTINE(accumulate_columns);
+
+inline void repeat_rows(Cell cell, const float* x, float* out, i64 block) {
+  out[cell.at] = x[cell.at - cell.row % block];
+}
+ROUTINE(repeat_rows);
+
+inline void choose(Cell cell, Reusable condition, Reusable yes, Reusable no, float* out) {
+  out[cell.at] = condition[cell.at] != 0 ? yes[cell.at] : no[cell.at];
+}
+ROUTINE(choose);
+
+}  // namespace routines

@@ -1,0 +1,97 @@
+"""Choosing elements, columns and rows. Indices are row vectors of floats, which are truncated.
+
+An index that is out of range gives NaN where it is read from, and is skipped where it would be written to.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+from cudamat.matrix import errors
+from cudamat.matrix.operands import assert_shape, expect, in_place, run, shape_of
+
+if TYPE_CHECKING:
+    from cudamat.matrix.cudamatrix import CUDAMatrix
+
+
+def where(
+    condition_mat: CUDAMatrix, if_mat: CUDAMatrix, else_mat: CUDAMatrix, target: CUDAMatrix | None = None
+) -> CUDAMatrix:
+    """`if_mat` where the condition is not 0, and `else_mat` elsewhere. The default target is the condition."""
+    out = in_place(condition_mat, target)
+    run("choose", out.shape, condition_mat, expect(if_mat, out.shape), expect(else_mat, out.shape), out)
+    return out
+
+
+def select_columns(x: CUDAMatrix, indices: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
+    """target[:, j] = x[:, indices[j]]. Negative indices count from the end."""
+    return _gather(x, indices, target, wraps=True)
+
+
+def expand(x: CUDAMatrix, expansion_indices: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
+    """As `select_columns`, but negative indices are out of range."""
+    return _gather(x, expansion_indices, target, wraps=False)
+
+
+def expand_and_add(
+    x: CUDAMatrix, val: CUDAMatrix, expansion_indices: CUDAMatrix, target: CUDAMatrix | None = None, mult: float = 1.0
+) -> CUDAMatrix:
+    """x[:, j] + mult * val[:, expansion_indices[j]]."""
+    out, indices = in_place(x, target), expect(expansion_indices, (1, x.shape[1]))
+    run("add_gathered_columns", x.shape, x, _as_tall_as(x, val), indices, out, *val.shape, mult)
+    return out
+
+
+def set_selected_columns(x: CUDAMatrix, indices: CUDAMatrix, source: CUDAMatrix) -> CUDAMatrix:
+    """x[:, indices[j]] = source[:, j]. Negative indices count from the end. Repeated ones race."""
+    shape = x.shape[0], _length_of(indices)
+    run("scatter_columns", shape, expect(source, shape), indices, x, *x.shape)
+    return x
+
+
+def swap_columns(x: CUDAMatrix, indices1: CUDAMatrix, indices2: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
+    """Exchanges x[:, indices1[j]] with target[:, indices2[j]]. `target` may be x."""
+    assert_shape(indices2, shape_of(indices1))
+    shape = x.shape[0], _length_of(indices1)
+    run("swap_columns", shape, x, _as_tall_as(x, target), indices1, indices2, 1, *x.shape, target.shape[1])
+    return target
+
+
+def shuffle_columns(x: CUDAMatrix, rand_per_indices: CUDAMatrix) -> None:
+    """Exchanges the columns that the first two indices name, those of the next two, and so on."""
+    (rows, columns), indices = x.shape, expect(rand_per_indices, (1, x.shape[1]))
+    run("swap_columns", (rows, columns // 2), x, x, indices, indices, 2, rows, columns, columns)
+
+
+def accumulate_columns(
+    x: CUDAMatrix, indices: CUDAMatrix, target: CUDAMatrix, mult: float = 1.0, avg: bool = False
+) -> CUDAMatrix:
+    """target[:, k] = mult * the sum, or the mean, of the columns whose index is k; 0 if there are none."""
+    expect(indices, (1, x.shape[1]))
+    cost = 1 + x.shape[1] // 16
+    run("accumulate_columns", _as_tall_as(x, target).shape, x, indices, target, *x.shape, mult, bool(avg), cost=cost)
+    return target
+
+
+def blockify(x: CUDAMatrix, blocksize: int, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    """Each block of rows becomes copies of its first."""
+    if operator.index(blocksize) < 1:
+        raise errors.dimension_error(f"A block cannot have {blocksize} rows.")
+    out = in_place(x, target)
+    run("repeat_rows", x.shape, x, out, blocksize)
+    return out
+
+
+def _gather(x: CUDAMatrix, indices: CUDAMatrix, target: CUDAMatrix, wraps: bool) -> CUDAMatrix:
+    shape = x.shape[0], _length_of(indices)
+    run("gather_columns", shape, x, indices, expect(target, shape), *x.shape, wraps)
+    return target
+
+
+def _length_of(indices: CUDAMatrix) -> int:
+    return expect(indices, (1, shape_of(indices)[1])).shape[1]
+
+
+def _as_tall_as(x: CUDAMatrix, other: CUDAMatrix) -> CUDAMatrix:
+    return expect(other, (x.shape[0], shape_of(other)[1]))

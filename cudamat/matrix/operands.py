@@ -1,0 +1,96 @@
+"""The checks that operations written in Python share, and their way to the routines of kernels/routines."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from cudamat.matrix import errors, storage
+from cudamat.matrix.storage import Storage
+from cudamat.ops import routines
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.memory import Buffer
+
+if TYPE_CHECKING:
+    from cudamat.matrix.cudamatrix import CUDAMatrix
+
+Shape = tuple[int, int]
+
+
+def buffer_of(matrix: Storage) -> Buffer:
+    """Its elements, flat."""
+    count, buffer = count_of(matrix), matrix._buffer
+    if buffer is None:
+        raise errors.generate_exception(errors.NOT_ON_DEVICE)
+    return buffer if buffer.length == count else buffer.view((count,))
+
+
+def buffers_of(*matrices: Storage) -> list[Buffer]:
+    buffers = [buffer_of(matrix) for matrix in matrices]
+    _expect_one_device(buffers)
+    return buffers
+
+
+def shape_of(matrix: Storage) -> Shape:
+    if not isinstance(matrix, Storage):
+        raise TypeError(f"Expected a CUDAMatrix, but got {type(matrix).__name__}.")
+    return matrix.shape
+
+
+def count_of(matrix: Storage) -> int:
+    return math.prod(shape_of(matrix))
+
+
+def view_of(matrix: Storage, shape: Shape, start: int = 0) -> CUDAMatrix:
+    """The same memory from element `start` on, under another shape."""
+    return storage.matrix_on(buffer_of(matrix).view((math.prod(shape),), None, start), shape)
+
+
+def blank(beside: Storage, shape: Shape) -> CUDAMatrix:
+    """A matrix on the same device, with arbitrary values."""
+    return storage.matrix_on(buffer_of(beside).device.empty((math.prod(shape),), FLOAT32), shape)
+
+
+def expect(matrix: CUDAMatrix, shape: Shape) -> CUDAMatrix:
+    if shape_of(matrix) != shape:
+        raise errors.dimension_error(f"Expected shape {shape}, but got {matrix.shape}.")
+    return matrix
+
+
+def expect_count(matrix: Storage, count: int) -> None:
+    if count_of(matrix) != count:
+        raise errors.dimension_error(f"Expected {count} elements, but got shape {matrix.shape}.")
+
+
+def assert_shape(matrix: Storage, shape: Shape) -> None:
+    """Where the original asserted. Unlike `assert`, this holds under `python -O`."""
+    if shape_of(matrix) != shape:
+        raise AssertionError(f"Expected shape {shape}, but got {matrix.shape}.")
+
+
+def in_place(x: CUDAMatrix, target: CUDAMatrix | None) -> CUDAMatrix:
+    """Where the result goes, for an operation that by default overwrites x."""
+    return expect(x if target is None else target, shape_of(x))
+
+
+def new_or(target: CUDAMatrix | None, beside: Storage, shape: Shape) -> CUDAMatrix:
+    return blank(beside, shape) if target is None else expect(target, shape)
+
+
+def refuse_transposed(matrix: Storage) -> None:
+    shape_of(matrix)
+    if matrix._transposed:
+        raise errors.generate_exception(errors.TRANSPOSED)
+
+
+def run(routine: str, shape: Shape, *arguments: Any, cost: int = 4) -> None:
+    """`routines.run`, with matrices for buffers."""
+    given = [buffer_of(value) if isinstance(value, Storage) else value for value in arguments]
+    _expect_one_device([value for value in given if isinstance(value, Buffer)])
+    routines.run(routine, shape, *given, cost=cost)
+
+
+def _expect_one_device(buffers: list[Buffer]) -> None:
+    for buffer in buffers:
+        if buffer.device is not buffers[0].device:
+            raise errors.CUDAMatException(f"One matrix is on {buffers[0].device} and another on {buffer.device}.")

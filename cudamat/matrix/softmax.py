@@ -1,0 +1,117 @@
+"""Softmax and its losses. A case is a column, with labels (1, n), or in the `_row_major` forms a row, with (m, 1)."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+from cudamat.matrix import errors
+from cudamat.matrix.operands import assert_shape, count_of, expect, in_place, refuse_transposed, run
+
+if TYPE_CHECKING:
+    from cudamat.matrix.cudamatrix import CUDAMatrix
+
+
+def softmax(mat: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    refuse_transposed(mat)
+    rows, out = mat.shape[0], in_place(mat, target)
+    run("softmax", mat.shape, mat, out, (rows, rows, 1), cost=32)
+    return out
+
+
+def apply_softmax(x: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    return softmax(x, target)
+
+
+def apply_softmax_row_major(
+    x: CUDAMatrix, target: CUDAMatrix | None = None, num_slices: int | None = None
+) -> CUDAMatrix:
+    """With `num_slices`, the elements are read as a matrix of so many columns."""
+    refuse_transposed(x)
+    (cases, classes), out = x.shape, in_place(x, target)
+    if num_slices is not None:
+        classes = operator.index(num_slices)
+        if classes < 1 or count_of(x) % classes:
+            raise errors.dimension_error(f"A matrix of shape {x.shape} cannot be cut into {classes} slices.")
+        cases = count_of(x) // classes
+    run("softmax", (classes, cases), x, out, (classes, 1, cases), cost=32)
+    return out
+
+
+def apply_softmax_grad(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    """x - onehot(labels)."""
+    return _gradient(x, labels, target, by_rows=False)
+
+
+def apply_softmax_grad_row_major(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    return _gradient(x, labels, target, by_rows=True)
+
+
+def get_softmax_cross_entropy(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix, tiny: float = 1e-10) -> CUDAMatrix:
+    """-ln(x[label] + tiny) for each case, and NaN for a label that is no class."""
+    return _cross_entropy(x, labels, target, tiny, by_rows=False)
+
+
+def get_softmax_cross_entropy_row_major(
+    x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix, tiny: float = 1e-10
+) -> CUDAMatrix:
+    return _cross_entropy(x, labels, target, tiny, by_rows=True)
+
+
+def get_softmax_correct(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
+    """1 for each case whose `argmax` is its label."""
+    return _correct(x, labels, target, by_rows=False)
+
+
+def get_softmax_correct_row_major(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
+    return _correct(x, labels, target, by_rows=True)
+
+
+def choose_max(x: CUDAMatrix, axis: int, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    """1 at each column's `argmax`, and 0 elsewhere."""
+    if axis != 0:
+        raise AssertionError(f"choose_max works along axis 0, not {axis!r}.")
+    out = in_place(x, target)
+    run("add_one_hot", x.shape, out, x.argmax(0), out, False, 0, 1)
+    return out
+
+
+def choose_max_and_accumulate(x: CUDAMatrix, acc: CUDAMatrix) -> CUDAMatrix:
+    """Adds 1 to `acc` at each column's `argmax`."""
+    run("add_one_hot", x.shape, expect(acc, x.shape), x.argmax(0), acc, False, 1, 1)
+    return acc
+
+
+def _check(x: CUDAMatrix, by_rows: bool, *per_case: CUDAMatrix) -> None:
+    refuse_transposed(x)
+    for vector in per_case:
+        assert_shape(vector, (x.shape[0], 1) if by_rows else (1, x.shape[1]))
+
+
+def _gradient(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix | None, by_rows: bool) -> CUDAMatrix:
+    _check(x, by_rows, labels)
+    out = x if target is None else target
+    assert_shape(out, x.shape)
+    run("add_one_hot", x.shape, x, labels, out, by_rows, 1, -1)
+    return out
+
+
+def _cross_entropy(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix, tiny: float, by_rows: bool) -> CUDAMatrix:
+    _check(x, by_rows, labels, target)
+    rows, columns = x.shape
+    run(
+        "cross_entropy_of_labels",
+        labels.shape,
+        x,
+        labels,
+        target,
+        (columns, 1, rows) if by_rows else (rows, rows, 1),
+        tiny,
+    )
+    return target
+
+
+def _correct(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix, by_rows: bool) -> CUDAMatrix:
+    _check(x, by_rows, labels, target)
+    run("match_labels", labels.shape, x.argmax(int(by_rows)), labels, target)
+    return target

@@ -1,0 +1,86 @@
+"""Runs the routines of kernels/routines, whose arguments it packs by their C++ types. See kernels/routine.h."""
+
+from libc.string cimport memcpy, memset
+
+from cudamat.kernels.arguments cimport Call, Random, i64, u64
+from cudamat.ops.matrices cimport apart_from, ceil_div, next_draw
+from cudamat.runtime.memory cimport Buffer, Device
+from cudamat.runtime.work cimport Grid, Work, submit
+
+import functools
+import operator
+import re
+
+from cudamat.cpu import loops
+from cudamat.runtime.kernel import Kernel
+
+cdef enum:
+    THREADS = 256
+    WARP = 32
+    SECTOR = 8  # floats
+    ROWS_AT_ONCE = 4
+
+
+def kernel(name):
+    lines = '#include "types.cuh"', f'#include "{describe(name)[0].header}"', f"#define CHOSEN routines::{name}"
+    return Kernel("routine", "\n".join((*lines, '#include "routine.cu"\n')), 0)
+
+
+@functools.cache
+def describe(name):
+    """Its loop, the kinds of the parameters that a caller gives, and whether a Random follows them."""
+    loop = loops.RoutineLoop(name)
+    kinds = re.findall(r"\(i+\)|.", loop.signature.decode())
+    return loop, [kind for kind in kinds if kind != "n"], "n" in kinds
+
+
+cdef Work work(Device device, str name):
+    if name not in device.matrix_kernels:
+        device.matrix_kernels[name] = device.function(kernel(name)) if device.is_gpu else describe(name)[0]
+    return device.matrix_kernels[name]
+
+
+def run(str name, shape, *arguments, i64 cost=4):
+    """Runs a routine for each cell of `shape` or, if it takes a Team, for each column.
+
+    A pointer is given as a Buffer or None, and a struct as a tuple. A Random comes last, and is not given.
+    """
+    cdef Call call
+    cdef Buffer buffer
+    cdef Random random
+    cdef float number
+    cdef int at = 0
+    loop, kinds, is_random = describe(name)
+    given = list(zip(kinds, arguments, strict=True))
+    cdef list outputs = [value for kind, value in given if kind == "w" and value is not None], held = []
+    cdef Device device = outputs[0].device
+    memset(&call, 0, sizeof(call))
+    call.rows, call.columns = shape
+    call.cost, call.team_size = cost, 1
+    while call.team_size < WARP and call.rows > call.team_size * (1 if call.team_size < SECTOR else ROWS_AT_ONCE):
+        call.team_size *= 2
+    for kind, value in given:
+        if kind == "f":
+            number = value
+            memcpy(&call.words[at], &number, sizeof(number))
+        elif kind == "i":
+            call.words[at] = <i64>operator.index(value)
+        elif kind[0] == "(":
+            for _, member in zip(kind[1:-1], value, strict=True):
+                call.words[at] = <i64>operator.index(member)
+                at += 1
+            continue
+        elif value is not None:
+            buffer = value
+            if kind != "w":
+                others = outputs if kind == "r" else [output for output in outputs if output.address != buffer.address]
+                buffer = apart_from(buffer, others)
+                held.append(buffer)
+            call.words[at] = <u64>buffer.pointer()
+        at += 1
+    if is_random:
+        random = next_draw(device)
+        memcpy(&call.words[at], &random, sizeof(random))
+    cdef i64 threads = call.columns * (call.team_size if loop.by_teams else call.rows)
+    if threads:
+        submit(device, work(device, name), &call, sizeof(call), Grid(ceil_div(threads, THREADS), 1, THREADS, 0))

@@ -1,0 +1,91 @@
+"""How matrix ops reach a device: at once or, while their thread is recording, onto a tape."""
+
+from cpython.pythread cimport PyThread_get_thread_ident
+
+from cudamat.runtime.memory cimport Device
+
+from cudamat.runtime.dtypes import INT64
+from cudamat.runtime.errors import CaptureError
+
+
+cdef class Work:
+    """A kernel, a loop or a library call, which takes one struct. Only a GPU's has use for `grid` and `stream`."""
+
+    cdef run(self, void* arguments, Grid grid, size_t stream):
+        raise NotImplementedError
+
+
+cdef class Callback(Work):
+    cdef object function
+
+    cdef run(self, void* arguments, Grid grid, size_t stream):
+        self.function(stream)
+
+
+cdef class Step:
+    cdef Work work
+    cdef bytearray arguments
+    cdef Grid grid
+
+
+cdef class Tape:
+    """Work to be run later. `kept` holds whatever it needs alive: a buffer joins when its address is taken.
+
+    Its `draws` of random numbers count on from `random_state`, which holds a seed and a number of draws.
+    """
+
+    def __init__(self, Device device):
+        self.device, self.kept, self.steps = device, set(), []
+        self.random_state = device.empty((2,), INT64)
+
+    def __len__(self):
+        return len(self.steps)
+
+    def start(self):
+        """Records what the calling thread submits to the device, until `stop`."""
+        if tape_of(self.device) is not None:
+            raise CaptureError("Captures cannot be nested: end one before starting the next.")
+        self.device.tapes[PyThread_get_thread_ident()] = self
+
+    def stop(self):
+        for thread, tape in list(self.device.tapes.items()):
+            if tape is self:
+                del self.device.tapes[thread]
+
+    def play(self, size_t stream):
+        cdef Step step
+        for step in self.steps:
+            step.work.run(<char*>step.arguments, step.grid, stream)
+
+
+cdef Tape tape_of(Device device):
+    return device.tapes.get(PyThread_get_thread_ident()) if device.tapes else None
+
+
+cdef submit(Device device, Work work, void* arguments, size_t nbytes, Grid grid):
+    cdef Tape tape = tape_of(device)
+    if tape is None:
+        return work.run(arguments, grid, device.stream)
+    cdef Step step = Step.__new__(Step)
+    step.work, step.arguments, step.grid = work, bytearray((<char*>arguments)[:nbytes]), grid
+    tape.steps.append(step)
+
+
+def submit_call(Device device, function):
+    """`function(stream)` does its work on the CPU, or queues it on that stream. It may allocate nothing."""
+    cdef Callback work = Callback.__new__(Callback)
+    cdef char nothing = 0
+    work.function = function
+    submit(device, work, &nothing, 0, Grid(0, 0, 0, 0))
+
+
+def keep_alive(Device device, thing):
+    """For something other than memory that submitted work uses."""
+    cdef Tape tape = tape_of(device)
+    if tape is not None:
+        tape.kept.add(thing)
+
+
+def refuse_while_recording(Device device, str action):
+    if tape_of(device) is not None:
+        raise CaptureError(f"Cannot {action} inside capture(), which only records: do it between replays.")
