@@ -1,4 +1,4 @@
-"""Times CUDAMatrix beside PyTorch and CuPy on one GPU, on the same memory. Prints a JSON line for each measurement.
+"""Times CUDAMatrix beside PyTorch and CuPy on one GPU. Prints a JSON line for each measurement.
 
 Times are microseconds for one call among many. `of_copy` is our bandwidth, counting each operand once, over that of
 the driver's own copy of 1 GiB.
@@ -37,8 +37,12 @@ def microseconds(call: Callable[[], object], seconds: float = 0.01) -> float:
         for _ in range(calls):
             call()
 
+    def wait() -> None:
+        cm.cuda_sync_threads()
+        torch.cuda.synchronize()
+
     queue(2)
-    return 1e6 * run.median_seconds(queue, torch.cuda.synchronize, seconds)
+    return 1e6 * run.median_seconds(queue, wait, seconds)
 
 
 def times(seconds: float = 0.01, **calls: Callable[[], object]) -> dict[str, float]:
@@ -67,11 +71,11 @@ def with_share(nbytes: int, figures: dict[str, float]) -> dict[str, float]:
 
 def calls() -> Rows:
     a, b, c = (random(128, 128) for _ in range(3))
-    (ta, tb, tc), (ca, cb, cc) = views(a, b, c)
-    yield "add into a target", times(
-        0.1, ours=lambda: a.add(b, c), torch=lambda: torch.add(ta, tb, out=tc), cupy=lambda: cupy.add(ca, cb, out=cc)
-    )  # fmt: skip
-    yield "add in place", times(0.1, ours=lambda: a.add(b), torch=lambda: ta.add_(tb), cupy=lambda: ca.__iadd__(cb))
+    shared = a.copy(), b.copy(), c.copy()
+    (ta, tb, tc), (ca, cb, cc) = views(*shared)
+    peers = {"torch": lambda: torch.add(ta, tb, out=tc), "cupy": lambda: cupy.add(ca, cb, out=cc)}
+    yield "add into a target", times(0.1, ours=lambda: a.add(b, c), **peers)
+    yield "add, a launch each", times(0.1, ours=lambda: shared[0].add(shared[1], shared[2]))  # as on shared memory
     yield "a + b", times(0.1, ours=lambda: a + b, torch=lambda: ta + tb, cupy=lambda: ca + cb)
     yield "dot", times(0.1, ours=lambda: a @ b, torch=lambda: tb @ ta, cupy=lambda: cb @ ca)
 
@@ -111,7 +115,7 @@ def norms() -> Rows:
     for side, channels, sizes in [
         (55, 96, (5, 24, 96)),
         (55, 256, (1, 3, 5, 8, 9, 16, 64, 255, 512)),
-        (14, 1024, (5, 256)),
+        (20, 1024, (5, 256)),
     ]:
         x, m, g, y, denoms = (random(128, side, side, channels) for _ in range(5))
         nbytes, forward, backward = (
@@ -194,7 +198,7 @@ def rbm() -> Rows:
         sizes, steps = (784, hiddens, batch_size), 200
         data = cm.empty((784, steps * batch_size)).fill_with_rand().less_than(0.2)
         peer = CupyRbm(*sizes, example["RATE"], example["MOMENTUM"])
-        epochs = {"cupy": partial(peer.run_epoch, cupy.from_dlpack(data))}
+        epochs = {"cupy": partial(peer.run_epoch, cupy.from_dlpack(data).T)}
         for name, captured in (("ours", False), ("captured", True)):
             model = example["Rbm"](*sizes)
             epochs[name] = partial(example["run_epoch"], model, example["step_of"](model, captured), data)

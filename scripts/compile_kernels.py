@@ -7,7 +7,19 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from cudamat.cpu import loops
-from cudamat.ops import batch_norm, batches, conv, losses, matrices, norm, normalisation, pool, routines, sums
+from cudamat.ops import (
+    batch_norm,
+    batches,
+    conv,
+    elementwise_batch,
+    losses,
+    matrices,
+    norm,
+    normalisation,
+    pool,
+    routines,
+    sums,
+)
 from cudamat.ops.channels import Piece, assemble
 from cudamat.ops.epilogue import Activation, ChannelSums, Dropout, Epilogue, Gate, pointwise, signs_for
 from cudamat.ops.images import Window, images
@@ -87,6 +99,7 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
         gpu.forced_tier = tier
         launches += convolutions(gpu, dtype, tf32=False)
     yield from (launch.kernel for launch in launches if isinstance(launch, KernelLaunch))
+    yield elementwise_batch.KERNEL
     yield from normalisation.sample_kernels()
     yield from map(routines.kernel, loops.routine_names())
     for name, counts in matrices.CONSTANTS.items():  # every value of each constant, though not every combination

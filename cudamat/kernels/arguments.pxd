@@ -27,6 +27,13 @@ cdef extern from "formulas.h":
         float scalar, keep
         Coefficients coefficients
         Random random
+    enum:
+        MOST_BATCHED
+    struct Batch:
+        int count
+        unsigned char formulas[MOST_BATCHED]
+        unsigned char spreads[MOST_BATCHED]
+        Elementwise ops[MOST_BATCHED]
 
 cdef extern from "reductions.h":
     enum Reducer:
@@ -38,7 +45,7 @@ cdef extern from "reductions.h":
         i64 count, length, across, along
         float scale, keep
         int wants_index, team
-        i64 shares
+        i64 shares, stretch
         void* parts
 
 cdef extern from "blocks.h":

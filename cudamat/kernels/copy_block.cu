@@ -1,27 +1,32 @@
-// Copies a block of a matrix with 256 threads to a block. Constant: TILED.
+// Copies a block of a matrix with 256 threads to a block. Constant: WAY.
 #include "blocks.h"
 
-constexpr int SIDE = 64, STEP = 256 / SIDE;
+enum Way { FLAT, TILED, SKEWED };
 
-// A tile turns in shared memory, so that reads and writes both run along columns.
+constexpr int SIDE = 64, STEP = 256 / SIDE, SECTOR = 8, HALO = WAY == SKEWED ? SECTOR : 0;
+
+// A tile turns in shared memory, so that reads and writes both run along columns. Writing part of a sector is slow,
+// so where the result's columns do not start at one, a SKEWED tile moves each of its stretches up to the last start.
 inline void transpose_tile(const Block& op) {
-  __shared__ float tile[SIDE][SIDE + 1];
+  __shared__ float tile[HALO + SIDE][SIDE + 1];
   const u32 down = ceil_div(op.rows, i64(SIDE));
   const i64 top = i64(blockIdx.x % down) * SIDE, left = i64(blockIdx.x / down) * SIDE;
   const int height = smaller<i64>(op.rows - top, SIDE), width = smaller<i64>(op.columns - left, SIDE);
-  const int lane = threadIdx.x % SIDE, first = threadIdx.x / SIDE;
+  const int lane = threadIdx.x % SIDE, first = threadIdx.x / SIDE, lowest = left ? -HALO : 0;
   const float* source = op.source + (left + first) * op.source_pitch + top + lane;
-  float* to = op.to + (top + first) * op.to_pitch + left + lane;
-  float held[SIDE / STEP];
+  float held[(HALO + SIDE) / STEP];
 #pragma unroll
-  for (int i = 0; i < SIDE; i += STEP)
-    held[i / STEP] = lane < height && first + i < width ? source[i * op.source_pitch] : 0;
+  for (int i = -HALO; i < SIDE; i += STEP)
+    held[(HALO + i) / STEP] = lane < height && i >= lowest && first + i < width ? source[i * op.source_pitch] : 0;
 #pragma unroll
-  for (int i = 0; i < SIDE; i += STEP) tile[first + i][lane] = held[i / STEP];
+  for (int i = 0; i < HALO + SIDE; i += STEP) tile[first + i][lane] = held[i / STEP];
   __syncthreads();
+  float* to = op.to + (top + first) * op.to_pitch + left;
 #pragma unroll
-  for (int i = 0; i < SIDE; i += STEP)
-    if (first + i < height && lane < width) to[i * op.to_pitch] = tile[lane][first + i];
+  for (int i = 0; i < SIDE; i += STEP, to += STEP * op.to_pitch) {
+    const int at = lane - (WAY == SKEWED ? int(u64(to) / sizeof(float) % SECTOR) : 0);
+    if (first + i < height && at >= lowest && at < width) to[at] = tile[HALO + at][first + i];
+  }
 }
 
 // A thread for every 256th of 1024 elements, in the order in which they are written.
@@ -42,6 +47,6 @@ inline void copy_elements(const Block& op) {
 }
 
 extern "C" __global__ __launch_bounds__(256) void copy_block(const Block op) {
-  if constexpr (TILED) transpose_tile(op);
-  else copy_elements(op);
+  if constexpr (WAY == FLAT) copy_elements(op);
+  else transpose_tile(op);
 }

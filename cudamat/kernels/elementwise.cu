@@ -20,6 +20,7 @@ inline void read_operand(const Elementwise& op, i64 first, int count, float (&v)
     draw_four(SPREAD == NORMAL, op.random.bits(first / 4), v);
   } else {
     i64 column = op.size >> 32 ? first / op.rows : u32(first) / u32(op.rows), row = first - column * op.rows;
+    if (SPREAD == COLUMN && row + 4 <= op.rows) return read(op.v + row, 0, 4, v);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       v[i] = SPREAD == SCALAR || i >= count ? op.scalar : op.v[SPREAD == ROW ? column : row];

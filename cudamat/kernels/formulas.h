@@ -91,3 +91,11 @@ struct Elementwise {
   Coefficients coefficients;
   Random random;
 };
+
+constexpr int MOST_BATCHED = 12;
+
+struct Batch {
+  int count;
+  u8 formulas[MOST_BATCHED], spreads[MOST_BATCHED];
+  Elementwise ops[MOST_BATCHED];
+};

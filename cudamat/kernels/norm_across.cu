@@ -1,7 +1,7 @@
-// The ACROSS passes of normalisation.h. A block takes all channels of a few neighbouring positions, and a thread
-// STRETCH channels of one. Each input is read once, the cost hardly depends on the window, and nothing is subtracted,
-// so a large value cannot spoil the sums that it has left.
-// Constants: PASS, TEXTURED, CONTRAST (m is not x), WINDOW, STRETCH, LANES (the positions in a block) and REGISTERS.
+// The ACROSS passes of normalisation.h. A block takes all channels of LANES neighbouring positions, and a thread STRETCH
+// channels of one. Each input is read once, the cost hardly depends on the window, and nothing is subtracted, so a large
+// value cannot spoil the sums that it has left.
+// Constants: those two, PASS, TEXTURED, CONTRAST (m is not x), WINDOW and REGISTERS.
 #include "norm_reads.cuh"
 
 static_assert(STRETCH % 2, "an odd stretch keeps the threads of a warp on different banks");
@@ -10,114 +10,137 @@ enum Window { SHORT, LONG, BLOCKED };  // a SHORT one is shorter than a stretch
 
 using Stretch = float[STRETCH];
 
-// One position's values in shared memory, by channel, and the total of each stretch. Both lie LANES apart.
+// One position's share of shared memory, whose entries lie LANES apart: a value for each channel, with a stretch of
+// zeros on either side, and a total for each stretch.
 struct Column {
   float *values, *totals;
-  int channels, first;  // `first` is the calling thread's first channel
+  int stretches, own_stretch;
+
+  int first() const { return own_stretch * STRETCH; }
+
+  void clear_margins() const {
+#pragma unroll
+    for (int i = 0; i < STRETCH; ++i) {
+      if (own_stretch == 0) values[(i - STRETCH) * LANES] = 0;
+      if (own_stretch == stretches - 1) values[(first() + STRETCH + i) * LANES] = 0;
+    }
+  }
 
   void publish(const Stretch& own) const {
     float total = 0;
 #pragma unroll
-    for (int i = 0; i < STRETCH; ++i) values[(first + i) * LANES] = own[i], total += own[i];
-    totals[first / STRETCH * LANES] = total;
+    for (int i = 0; i < STRETCH; ++i) values[(first() + i) * LANES] = own[i], total += own[i];
+    if constexpr (WINDOW == LONG) totals[own_stretch * LANES] = total;
     __syncthreads();
   }
 
-  float at(int channel) const { return u32(channel) < u32(channels) ? values[channel * LANES] : 0; }
+  // Up to a stretch of values from any channel on.
+  const float* from(int channel) const { return values + smaller(larger(channel, -STRETCH), stretches * STRETCH) * LANES; }
 
-  // Of channels [from, to).
-  float sum(int from, int to) const {
-    from = larger(from, 0), to = larger(from, smaller(to, channels));
-    const int whole_from = u32(from + STRETCH - 1) / STRETCH, whole_to = u32(to) / STRETCH;
-    const int head_end = smaller(whole_from * STRETCH, to), tail = larger(whole_to * STRETCH, head_end);
-    float total = 0;
-#pragma unroll
-    for (int i = 0; i < STRETCH - 1; ++i) {
-      if (from + i < head_end) total += values[(from + i) * LANES];
-      if (tail + i < to) total += values[(tail + i) * LANES];
-    }
+  float sum_of(const float* entries, int begin, int end) const {
+    float sum = 0;
 #pragma unroll 4
-    for (int stretch = whole_from; stretch < whole_to; ++stretch) total += totals[stretch * LANES];
-    return total;
+    for (int i = larger(begin, 0); i < smaller(end, stretches); ++i) sum += entries[i * LANES];
+    return sum;
   }
 
-  void short_window_sums(int start, int size, Stretch& sums) const {
+  void short_window_sums(const Stretch& own, int before, int size, Stretch& sums) const {
+    publish(own);
+    const float* start = values + (first() - before) * LANES;
     float near[2 * STRETCH - 2];
 #pragma unroll
-    for (int i = 0; i < STRETCH; ++i) sums[i] = near[i] = at(start + i);
+    for (int i = 0; i < STRETCH; ++i) sums[i] = near[i] = start[i * LANES];
 #pragma unroll
     for (int shift = 1; shift < STRETCH - 1; ++shift) {
       if (shift >= size) break;
-      near[STRETCH - 1 + shift] = at(start + STRETCH - 1 + shift);
+      near[STRETCH - 1 + shift] = start[(STRETCH - 1 + shift) * LANES];
 #pragma unroll
       for (int i = 0; i < STRETCH; ++i) sums[i] += near[i + shift];
     }
   }
 
-  // The windows share a core, and each adds some of the channels on either side of it.
-  void long_window_sums(int start, int size, Stretch& sums) const {
-    sums[STRETCH - 1] = sum(start + STRETCH - 1, start + size);
+  // The windows share a core: a head, whole stretches and a tail. Each adds some of the channels on either side of it.
+  void long_window_sums(const Stretch& own, int before, int size, Stretch& sums) const {
+    publish(own);
+    const int core = size - STRETCH + 1, head = smaller<int>(u32(before + 1) % STRETCH, core);
+    const int whole = u32(core - head) / STRETCH, tail = core - head - whole * STRETCH;
+    const int start = first() - before, end = start + size, first_whole = own_stretch + 1 - u32(before + 1) / STRETCH;
+    const float *below = from(start), *heads = from(start + STRETCH - 1), *tails = from(end - tail), *above = from(end);
+    float sum = sum_of(totals, first_whole, first_whole + whole);
 #pragma unroll
-    for (int i = STRETCH - 2; i >= 0; --i) sums[i] = sums[i + 1] + at(start + i);
-    float above = 0;
+    for (int i = 0; i < STRETCH - 1; ++i) {
+      if (i < head) sum += heads[i * LANES];
+      if (i < tail) sum += tails[i * LANES];
+    }
+    sums[STRETCH - 1] = sum, sum = 0;
 #pragma unroll
-    for (int i = 1; i < STRETCH; ++i) sums[i] += above += at(start + size + i - 1);
+    for (int i = STRETCH - 2; i >= 0; --i) sums[i] = sums[i + 1] + below[i * LANES];
+#pragma unroll
+    for (int i = 1; i < STRETCH; ++i) sums[i] += sum += above[(i - 1) * LANES];
   }
 
-  // A running sum that starts afresh with each block, whose last value is then handed back down the block.
+  // A thread sums the pieces of blocks in its stretch, and shares the first and the last, which may go on in others.
   void block_sums(const Stretch& own, int size, Stretch& sums) const {
-    int place = u32(first) % u32(size);
-    float running = sum(first - place, first);
+    const int before = u32(first()) % u32(size);
     u32 ends = 0;
+    int end = size - before;
+    for (; end <= STRETCH; end += size) ends |= 1u << (end - 1);
+    float running = 0;
 #pragma unroll
-    for (int i = 0; i < STRETCH; ++i) {
-      sums[i] = running += own[i];
-      if (++place == size) place = 0, running = 0, ends |= 1u << i;
-    }
-    if (place) sums[STRETCH - 1] += sum(first + STRETCH, first + STRETCH + size - place);
+    for (int i = 0; i < STRETCH; ++i) sums[i] = running + own[i], running = ends >> i & 1 ? 0 : sums[i];
 #pragma unroll
     for (int i = STRETCH - 2; i >= 0; --i) sums[i] = ends >> i & 1 ? sums[i] : sums[i + 1];
+    values[own_stretch * LANES] = sums[0], totals[own_stretch * LANES] = running;
+    __syncthreads();
+    const float below = sum_of(totals, u32(first() - before) / STRETCH, own_stretch);
+    const float above = sum_of(values, own_stretch + 1, u32(first() + end - 1) / STRETCH + 1);
+#pragma unroll
+    for (int i = 0; i < STRETCH; ++i) {
+      if (!(ends & ((1u << i) - 1))) sums[i] += below;
+      if (!(ends >> i)) sums[i] += above;
+    }
   }
 
-  void window_sums(const LocalNorm& op, const Stretch& own, int before, Stretch& sums) const {
-    publish(own);
-    if constexpr (WINDOW == BLOCKED) block_sums(own, op.size_x, sums);
-    else if constexpr (WINDOW == SHORT) short_window_sums(first - before, op.size_x, sums);
-    else long_window_sums(first - before, op.size_x, sums);
+  void window_sums(const Stretch& own, int before, int size, Stretch& sums) const {
+    if constexpr (WINDOW == BLOCKED) block_sums(own, size, sums);
+    else if constexpr (WINDOW == SHORT) short_window_sums(own, before, size, sums);
+    else long_window_sums(own, before, size, sums);
   }
 };
 
 extern "C" __global__ __maxnreg__(REGISTERS) void norm_across(const LocalNorm op) {
   extern __shared__ float shared[];
-  const int lane = threadIdx.x % LANES, first = threadIdx.x / LANES * STRETCH;
-  const Column column{shared + lane, shared + blockDim.x * STRETCH + lane, int(op.width), first};
-  const i64 position = i64(blockIdx.x) * LANES + lane, start = first * op.run + position;
-  const int count = position < op.run ? column.channels - first : 0;
+  float* const values = shared + STRETCH * LANES + threadIdx.x % LANES;
+  const Column column{values, values + (blockDim.x + LANES) * STRETCH, int(blockDim.x / LANES), int(threadIdx.x / LANES)};
+  const u32 run = op.run, position = blockIdx.x * LANES + threadIdx.x % LANES;
+  const i64 start = u64(run) * u32(column.first()) + position;
+  const int count = position < run ? int(op.width) - column.first() : 0;
+  const auto at = [&](int i) { return start + u64(run) * u32(i); };
   Stretch x, m, g, own, sums;
 #pragma unroll
   for (int i = 0; i < STRETCH; ++i) {
-    x[i] = i < count ? read(op.x, start + i * op.run) : 0;
-    m[i] = !CONTRAST ? x[i] : i < count ? read(op.m, start + i * op.run) : 0;
-    if constexpr (PASS == ACROSS_BACKWARD) g[i] = i < count ? read(op.g, start + i * op.run) : 0;
+    x[i] = i < count ? read(op.x, at(i)) : 0;
+    m[i] = !CONTRAST ? x[i] : i < count ? read(op.m, at(i)) : 0;
+    if constexpr (PASS == ACROSS_BACKWARD) g[i] = i < count ? read(op.g, at(i)) : 0;
   }
+  if constexpr (WINDOW != BLOCKED) column.clear_margins();
 #pragma unroll
   for (int i = 0; i < STRETCH; ++i) own[i] = m[i] * m[i];
-  column.window_sums(op, own, op.size_x / 2, sums);
+  column.window_sums(own, op.size_x / 2, op.size_x, sums);
 #pragma unroll
   for (int i = 0; i < STRETCH; ++i) {
-    const float denominator = op.min_div + op.add_scale * sums[i], factor = factor_of(denominator, op.power);
-    if constexpr (PASS == ACROSS_FORWARD) {
-      if (i < count) op.out[start + i * op.run] = x[i] * factor;
-    } else {
-      g[i] *= factor;
-      own[i] = i < count ? __fdividef(g[i] * x[i], denominator) : 0;
-    }
+    const float logarithm = quick_log2(op.min_div + op.add_scale * sums[i]), factor = quick_exp2(-op.power * logarithm);
+    if constexpr (PASS == ACROSS_FORWARD) sums[i] = x[i] * factor;
+    else g[i] *= factor, own[i] = i < count ? g[i] * x[i] * quick_exp2(-logarithm) : 0;
   }
   if constexpr (PASS == ACROSS_BACKWARD) {
     __syncthreads();
-    column.window_sums(op, own, (op.size_x - 1) / 2, sums);
+    column.window_sums(own, (op.size_x - 1) / 2, op.size_x, sums);
 #pragma unroll
-    for (int i = 0; i < STRETCH; ++i)
-      if (i < count) op.out[start + i * op.run] = g[i] - 2 * op.add_scale * op.power * m[i] * sums[i];
+    for (int i = 0; i < STRETCH; ++i) sums[i] = g[i] - 2 * op.add_scale * op.power * m[i] * sums[i];
   }
+  float* out = op.out + start;
+#pragma unroll
+  for (int i = 0; i < STRETCH; ++i, out += run)
+    if (i < count) *out = sums[i];
 }

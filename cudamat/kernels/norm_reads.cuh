@@ -7,7 +7,17 @@ inline float read(const Source& source, i64 at) {
   else return __ldg(source.data + at);
 }
 
-// D^-power, to about 1e-6. powf would take longer than moving the data does.
+// Powers come from these two, to about 1e-6. powf would take longer than moving the data does.
+inline float quick_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
+
+inline float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
+
 inline float factor_of(float denominator, float power) {
-  return power == 0 ? 1 : exp2f(-power * __log2f(denominator));
+  return power == 0 ? 1 : quick_exp2(-power * quick_log2(denominator));
 }

@@ -1,34 +1,54 @@
-// The passes FORWARD, SHARES and BACKWARD of normalisation.h, with a thread for each element.
-// Constants: PASS and TEXTURED.
+// The passes FORWARD, SHARES and BACKWARD of normalisation.h. A thread takes DOWN pixels of a column, which share most
+// of their windows' rows. Constants: PASS, TEXTURED and DOWN.
 #include "norm_reads.cuh"
 
-inline float window_sum(const LocalNorm& op, i64 at) {
-  const i64 pixel = at / op.run, line = pixel / op.width, x = pixel - line * op.width, y = line % op.height;
+// `start` is the element at (top, x).
+inline void sum_windows(const LocalNorm& op, i64 start, int top, int x, float (&sums)[DOWN]) {
   const Reach across = window_of(x, op.width, op.size_x, op.blocked, PASS == BACKWARD);
-  const Reach down = window_of(y, op.height, op.size_y, false, PASS == BACKWARD);
-  const int width = across.last - across.first, height = down.last - down.first;
-  i64 start = at + ((down.first - y) * op.width + across.first - x) * op.run;
-  float sum = 0;
-  for (int j = 0; j < height; ++j, start += op.width * op.run)
+  const int above = top - (op.size_y - (PASS == BACKWARD)) / 2, width = across.last - across.first;
+  const int first = larger(above, 0), last = smaller(above + op.size_y + DOWN - 1, int(op.height));
+  start += ((first - top) * op.width + across.first - x) * op.run;
+  for (int y = first; y < last; ++y, start += op.width * op.run) {
+    float sum = 0;
 #pragma unroll 4
     for (int i = 0; i < width; ++i) {
       const float value = read(PASS == BACKWARD ? op.x : op.m, start + i * op.run);
       sum += PASS == BACKWARD ? value : value * value;
     }
-  return sum;
+#pragma unroll
+    for (int j = 0; j < DOWN; ++j)
+      if (u32(y - above - j) < u32(op.size_y)) sums[j] += sum;
+  }
 }
 
 extern "C" __global__ __launch_bounds__(256) void norm_window(const LocalNorm op) {
-  const i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (at >= op.maps * op.height * op.width * op.run) return;
-  if constexpr (PASS == FORWARD) {
-    const float x = read(op.x, at), denominator = op.min_div + op.add_scale * window_sum(op, at);
-    if (op.denominators) op.denominators[at] = denominator;
-    op.out[at] = x * factor_of(denominator, op.power);
-  } else if constexpr (PASS == SHARES) {  // y may be the output, which rules out the read-only paths
-    op.out[at] = share_of(op, read(op.g, at), op.x.data[at], read(op.known_denominators, at));
-  } else {
-    const float g = read(op.g, at), m = read(op.m, at), denominator = read(op.known_denominators, at);
-    op.out[at] = g * factor_of(denominator, op.power) + m * window_sum(op, at);
+  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, line = op.width * op.run;
+  const i64 bands = ceil_div(int(op.height), DOWN), band = thread / line, map = band / bands, within = thread - band * line;
+  if (map >= op.maps) return;
+  const int top = (band - map * bands) * DOWN, rows = op.height - top;
+  const i64 start = (map * op.height + top) * line + within;
+  float first[DOWN], second[DOWN], denominators[DOWN], sums[DOWN] = {};
+  if constexpr (PASS != SHARES) sum_windows(op, start, top, within / op.run, sums);
+#pragma unroll
+  for (int j = 0; j < DOWN; ++j) {
+    const i64 at = start + smaller(j, rows - 1) * line;
+    first[j] = read(PASS == FORWARD ? op.x : op.g, at);
+    if constexpr (PASS == FORWARD) continue;
+    second[j] = PASS == SHARES ? op.x.data[at] : read(op.m, at);  // y may be the output, so it is read plainly
+    denominators[j] = read(op.known_denominators, at);
+  }
+#pragma unroll
+  for (int j = 0; j < DOWN; ++j) {
+    if (j >= rows) break;
+    const i64 at = start + j * line;
+    if constexpr (PASS == FORWARD) {
+      const float denominator = op.min_div + op.add_scale * sums[j];
+      if (op.denominators) op.denominators[at] = denominator;
+      op.out[at] = first[j] * factor_of(denominator, op.power);
+    } else if constexpr (PASS == SHARES) {
+      op.out[at] = share_of(op, first[j], second[j], denominators[j]);
+    } else {
+      op.out[at] = first[j] * factor_of(denominators[j], op.power) + second[j] * sums[j];
+    }
   }
 }

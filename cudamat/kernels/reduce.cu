@@ -1,5 +1,5 @@
-// op.team threads, a power of two, reduce one of op.shares shares of one result. With several shares, each is left in
-// op.parts, and a second launch joins them. Constants: REDUCER and JOINING.
+// op.team threads, a power of two, reduce op.stretch terms of one result. If that has several such shares, each is
+// left in op.parts, and a second launch joins them. Constants: REDUCER and JOINING.
 #include "reductions.h"
 
 constexpr int THREADS = 256, IN_FLIGHT = 8;
@@ -8,9 +8,8 @@ using Result = Partial<REDUCER, float>;
 static_assert(sizeof(Result) == 16);  // as ops/matrices.pyx allocates
 
 inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
-  const i64 stretch = ceil_div(ceil_div(op.length, op.shares), i64(THREADS)) * THREADS;
-  const i64 last = smaller(stretch * (blockIdx.y + 1), op.length), step = op.team * op.along;
-  i64 i = stretch * blockIdx.y + rank, at = j * op.across + i * op.along;
+  const i64 last = smaller(op.stretch * (blockIdx.y + 1), op.length), step = op.team * op.along;
+  i64 i = op.stretch * blockIdx.y + rank, at = j * op.across + i * op.along;
   for (; i < last; i += IN_FLIGHT * op.team, at += IN_FLIGHT * step) {
     const int left = smaller<i64>(last - i, IN_FLIGHT * THREADS);
     float terms[IN_FLIGHT];
@@ -27,15 +26,15 @@ extern "C" __global__ __launch_bounds__(THREADS) void reduce(const Reduction op)
   __shared__ i64 indices[Result::IS_SUM ? 1 : THREADS];
   Result* const parts = static_cast<Result*>(op.parts);
   // Neighbouring threads read neighbouring elements. Those of one team lie `gap` apart.
-  const int width = THREADS / op.team, gap = !JOINING && op.along == 1 ? 1 : width;
-  const int rank = threadIdx.x / gap % op.team;
-  const i64 j = i64(blockIdx.x) * width + (gap == 1 ? threadIdx.x / op.team : threadIdx.x % width);
+  const int team_bits = __ffs(op.team) - 1, width = THREADS >> team_bits, gap = JOINING || op.along == 1 ? 1 : width;
+  const int rank = threadIdx.x >> (__ffs(gap) - 1) & (op.team - 1);
+  const i64 j = i64(blockIdx.x) * width + (gap == 1 ? threadIdx.x >> team_bits : threadIdx.x & (width - 1));
   Result result;
   if (j < op.count) {
     if constexpr (JOINING) {
 #pragma unroll 4
       for (i64 share = rank; share < op.shares; share += op.team)
-        result.take(parts[share * op.count + j].value, parts[share * op.count + j].index);
+        result.take(parts[j * op.shares + share].value, parts[j * op.shares + share].index);
     } else {
       take_terms(op, j, rank, result);
     }
@@ -54,5 +53,5 @@ extern "C" __global__ __launch_bounds__(THREADS) void reduce(const Reduction op)
   }
   if (rank || j >= op.count) return;
   if (JOINING || op.shares == 1) result.finish(op, j);
-  else parts[blockIdx.y * op.count + j] = result;
+  else parts[j * op.shares + blockIdx.y] = result;
 }

@@ -13,7 +13,7 @@ struct Reduction {
   float scale, keep;
   int wants_index;
   int team;  // this and the rest are for reduce.cu
-  i64 shares;
+  i64 shares, stretch;
   void* parts;
 };
 

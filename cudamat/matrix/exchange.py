@@ -73,7 +73,7 @@ def cuda_array_interface(x: CUDAMatrix) -> dict[str, Any]:
 def _lend(x: CUDAMatrix) -> Buffer:
     buffer = buffer_of(x)
     refuse_while_recording(buffer.device, "share a matrix")
-    buffer.memory.is_lent = True
+    buffer.lend()
     return buffer
 
 
@@ -101,7 +101,9 @@ def from_dlpack(array: Any, copy: bool = False) -> CUDAMatrix:
         capsule = array.__dlpack__(stream=stream)
     tensor = dlpack.Import(capsule)
     _check(tensor.is_float32, tensor.is_read_only, copy)
-    matrix = _adopt(device, tensor.address, tensor.shape, tensor.strides, tensor, copy)
+    # CuPy divides a negative stride in bytes as if it were unsigned.
+    strides = tensor.strides and tuple((stride + 2**61) % 2**62 - 2**61 for stride in tensor.strides)
+    matrix = _adopt(device, tensor.address, tensor.shape, strides, tensor, copy)
     return matrix if device.is_gpu or not storage.use_device().is_gpu else _uploaded(matrix)
 
 

@@ -23,7 +23,7 @@ class Fields:
 
     @property
     def data_device(self) -> int:
-        return self._matrix._buffer.address if self.on_device else 0
+        return self._matrix._buffer.lend() if self.on_device else 0
 
     @property
     def owns_data(self) -> int:

@@ -29,7 +29,8 @@ cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, 
     )
     if v is not None:
         op.v = v.data()
-    matrices.elementwise(x.device, formula, spread, op)
+    cdef bint is_lent = x._buffer.memory.is_lent or out._buffer.memory.is_lent
+    matrices.elementwise(x.device, formula, spread, op, not (is_lent or (v is not None and v._buffer.memory.is_lent)))
     return out
 
 
@@ -91,7 +92,7 @@ cdef Storage reduction(int reducer, mat, axis, target, float scale=1, float keep
     cdef Storage out = x.as_target(target, 1 if axis == 0 else count, count if axis == 0 else 1)
     x = x.apart_from(out)
     cdef Reduction op = Reduction(x.data(), NULL, out.data(), count, length, x.rows if of_columns else 1,
-                                  1 if of_columns else x.rows, scale, keep, wants_index, 1, 1, NULL)
+                                  1 if of_columns else x.rows, scale, keep, wants_index, 1, 1, 0, NULL)
     held = x._buffer, out._buffer
     matrices.reduce(x.device, reducer, op)
     return out
@@ -99,7 +100,7 @@ cdef Storage reduction(int reducer, mat, axis, target, float scale=1, float keep
 
 cdef double total(int reducer, Storage x, Storage y=None) except? -1:
     cdef Storage out = x.blank(1, 1)
-    cdef Reduction op = Reduction(x.data(), NULL, out.data(), 1, x.rows * x.columns, 0, 1, 1, 0, False, 1, 1, NULL)
+    cdef Reduction op = Reduction(x.data(), NULL, out.data(), 1, x.rows * x.columns, 0, 1, 1, 0, False, 1, 1, 0, NULL)
     held = x._buffer, None if y is None else y._buffer
     if y is not None:
         op.y = y.data()

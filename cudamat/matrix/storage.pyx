@@ -63,7 +63,9 @@ cdef class Storage:
 
     cdef Storage blank(self, i64 rows, i64 columns):
         """A matrix on the same device, with arbitrary values."""
-        return matrix_on(self.device.empty((<object>rows * columns,), FLOAT32), (rows, columns))
+        if (rows | columns) >> 27:  # their product might overflow
+            return matrix_on(self.device.empty((<object>rows * columns,), FLOAT32), (rows, columns))
+        return matrix_on(self.device.floats(rows * columns), (rows, columns))
 
     cdef Storage view(self, i64 start, i64 rows, i64 columns):
         self.data()

@@ -2,7 +2,7 @@ from cudamat.kernels.arguments cimport Block, Elementwise, Product, Random, Redu
 from cudamat.runtime.memory cimport Buffer, Device
 
 cdef Random next_draw(Device device) except *
-cdef elementwise(Device device, int formula, int spread, Elementwise op)
+cdef elementwise(Device device, int formula, int spread, Elementwise op, bint is_private)
 cdef copy(Device device, const float* source, float* to, i64 size)
 cdef reduce(Device device, int reducer, Reduction op)
 cdef copy_block(Device device, Block op)

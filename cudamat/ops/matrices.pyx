@@ -2,6 +2,7 @@
 
 from cudamat.kernels cimport arguments as k
 from cudamat.kernels.arguments cimport Block, Elementwise, Product, Random, Reduction, i64, u64
+from cudamat.ops.elementwise_batch cimport hold_back
 from cudamat.runtime.memory cimport Buffer, Device
 from cudamat.runtime.work cimport Grid, Tape, Work, submit, tape_of
 
@@ -23,6 +24,10 @@ cdef enum:
     TERMS_WORTH_A_SHARE = 32
     TILE_SIDE = 64
     THINNEST_TILED = 12
+    SECTOR = 8  # floats
+
+cdef enum Way:  # as in copy_block.cu
+    FLAT, TILED, SKEWED
 
 cdef enum Kind:
     ELEMENTWISE, REDUCE, COPY_BLOCK, PRODUCT
@@ -31,7 +36,7 @@ cdef enum Kind:
 CONSTANTS = {
     "elementwise": {"FORMULA": k.FORMULA_COUNT, "SPREAD": k.SPREAD_COUNT},
     "reduce": {"REDUCER": k.REDUCER_COUNT, "JOINING": 2},
-    "copy_block": {"TILED": 2},
+    "copy_block": {"WAY": 3},
 }
 
 # A matrix inside a buffer: where it starts, the distance between its columns, and that to the next product's.
@@ -93,17 +98,21 @@ def allow_tf32(enabled=None):
     return before
 
 
-cdef elementwise(Device device, int formula, int spread, Elementwise op):
+cdef elementwise(Device device, int formula, int spread, Elementwise op, bint is_private):
+    """`is_private` says that no other library can see the operands."""
     if spread == k.UNIFORM or spread == k.NORMAL:
         op.random = next_draw(device)
-    if op.size:
-        submit(device, work(device, ELEMENTWISE, formula, spread), &op, sizeof(op),
-               Grid(ceil_div(op.size, 4 * THREADS), 1, THREADS, 0))
+    if not op.size:
+        return
+    cdef Work alone = work(device, ELEMENTWISE, formula, spread)
+    cdef Grid grid = Grid(ceil_div(op.size, 4 * THREADS), 1, THREADS, 0)
+    if not (device.is_gpu and is_private and hold_back(device, alone, grid, formula, spread, &op)):
+        submit(device, alone, &op, sizeof(op), grid)
 
 
 cdef copy(Device device, const float* source, float* to, i64 size):
     cdef Elementwise op = Elementwise(source, source, to, size, size, 0, 0, k.Coefficients(0, 0, 0), Random(NULL, 0, 0))
-    elementwise(device, k.ASSIGN, k.MATRIX, op)
+    elementwise(device, k.ASSIGN, k.MATRIX, op, False)
 
 
 cpdef Buffer apart_from(Buffer buffer, outputs):
@@ -123,7 +132,7 @@ cdef int team_for(i64 count, i64 length, bint terms_are_neighbours) noexcept:
     cdef int team = 1
     while team < THREADS and length > team * TERMS_IN_FLIGHT:
         if terms_are_neighbours:
-            if team >= WARP and count * team >= THREADS_TO_FILL_A_GPU and length <= 2 * team * TERMS_WORTH_A_SHARE:
+            if count * team >= THREADS_TO_FILL_A_GPU and team >= SECTOR and length <= 2 * team * min(team, WARP):
                 break
         elif count * team >= THREADS_TO_FILL_A_GPU or THREADS // (2 * team) < min(count, WARP):
             break
@@ -140,23 +149,25 @@ cdef reduce(Device device, int reducer, Reduction op):
     cdef i64 blocks = ceil_div(op.count * op.team, THREADS)
     cdef i64 worthwhile = op.length // max(op.team * TERMS_WORTH_A_SHARE, THREADS)
     op.shares = max(min(ENOUGH_BLOCKS // blocks, worthwhile), 1) if device.is_gpu else 1
+    op.stretch = ceil_div(ceil_div(op.length, op.shares), THREADS) * THREADS
     if op.shares > 1:
         parts = device.empty((op.shares * op.count * PARTIAL_BYTES,), UINT8)
         op.parts = parts.pointer()
     submit(device, work(device, REDUCE, reducer), &op, sizeof(op), Grid(blocks, op.shares, THREADS, 0))
     if op.shares > 1:
-        op.team = team_for(op.count, op.shares, False)
+        op.team = team_for(op.count, op.shares, True)
         submit(device, work(device, REDUCE, reducer, True), &op, sizeof(op),
                Grid(ceil_div(op.count * op.team, THREADS), 1, THREADS, 0))
 
 
 cdef copy_block(Device device, Block op):
-    cdef bint tiled = op.transpose and min(op.rows, op.columns) >= THINNEST_TILED
+    cdef Way way = FLAT
     cdef i64 blocks = ceil_div(op.rows * op.columns, 4 * THREADS)
-    if tiled:
-        blocks = ceil_div(op.rows, TILE_SIDE) * ceil_div(op.columns, TILE_SIDE)
+    if op.transpose and min(op.rows, op.columns) >= THINNEST_TILED:
+        way = SKEWED if op.columns > 4 * TILE_SIDE and (op.to_pitch | <size_t>op.to // sizeof(float)) % SECTOR else TILED
+        blocks = ceil_div(op.rows, TILE_SIDE) * ceil_div(op.columns + (SECTOR - 1) * (way == SKEWED), TILE_SIDE)
     if blocks:
-        submit(device, work(device, COPY_BLOCK, tiled), &op, sizeof(op), Grid(blocks, 1, THREADS, 0))
+        submit(device, work(device, COPY_BLOCK, way), &op, sizeof(op), Grid(blocks, 1, THREADS, 0))
 
 
 cdef gemm(Device device, Product op):

@@ -11,6 +11,7 @@ from cudamat.ops.matrices cimport apart_from, ceil_div
 from cudamat.runtime.memory cimport Buffer, Device
 from cudamat.runtime.work cimport Grid, submit
 
+import functools
 import itertools
 import sys
 from collections import namedtuple
@@ -21,34 +22,38 @@ from cudamat.runtime.work import keep_alive
 
 Layout = namedtuple("Layout", "maps height width run")
 Settings = namedtuple("Settings", "size add_scale power min_div blocked", defaults=(1.0, False))
+Tile = namedtuple("Tile", "WINDOW STRETCH LANES REGISTERS")  # constants of norm_across.cu
 
-STRETCH = 9  # channels for each thread of norm_across.cu
-FEWEST_THREADS, USUAL_THREADS, MOST_THREADS, FEWEST_LANES = 256, 512, 1024, 16
+STRETCHES, MOST_THREADS = (3, 9, 17), 512  # of norm_across.cu
+DOWN = 8  # pixels for each thread of norm_window.cu
 SHORT, LONG, BLOCKED = range(3)
 
 texture_limit = sys.maxsize  # in bytes; each GPU has its own limit as well
 
 
-def kernel(int kind, bint textured, bint contrast=False, window=None, tile=None):
+def kernel(int kind, bint textured, bint contrast=False, tile=None):
     if kind > k.ACROSS_BACKWARD:
-        return specialise("norm_window", PASS=kind, TEXTURED=textured)
-    sizes = dict(zip(("STRETCH", "LANES", "REGISTERS"), tile))
-    return specialise("norm_across", PASS=kind, TEXTURED=textured, CONTRAST=contrast, WINDOW=window, **sizes)
+        return specialise("norm_window", PASS=kind, TEXTURED=textured, DOWN=DOWN)
+    return specialise("norm_across", PASS=kind, TEXTURED=textured, CONTRAST=contrast, **tile._asdict())
 
 
 def sample_kernels():
     """Every pass in both variants, and every kind of window."""
-    choices = itertools.product(range(k.PASS_COUNT), (False, True), (SHORT, LONG, BLOCKED))
-    return {kernel(kind, textured, window == LONG, window, tile_for(kind, 96)) for kind, textured, window in choices}
+    choices = itertools.product(range(k.PASS_COUNT), (False, True), ((5, False), (50, False), (5, True)))
+    return {kernel(kind, textured, textured, tile_for(kind, 96, *window)) for kind, textured, window in choices}
 
 
-def tile_for(kind, channels):
-    """For norm_across.cu: channels for each thread, positions for each block, and the most registers."""
-    stretches, lanes = ceil_div(channels, STRETCH), 1
-    for most_lanes, most_threads in ((FEWEST_LANES, MOST_THREADS), (32, USUAL_THREADS), (256, FEWEST_THREADS)):
+@functools.lru_cache
+def tile_for(kind, channels, size, blocked):
+    """Wide blocks read whole lines, but several must fit a multiprocessor, so that some load while others add."""
+    stretch = min([stretch for stretch in STRETCHES if stretch >= channels], default=STRETCHES[-1])
+    stretches, lanes = ceil_div(channels, stretch), 1
+    for most_lanes, most_threads in ((8 if kind == k.ACROSS_BACKWARD else 32, MOST_THREADS), (128, MOST_THREADS // 2)):
         while lanes < most_lanes and 2 * lanes * stretches <= most_threads:
             lanes *= 2
-    return STRETCH, lanes, 64
+    window = BLOCKED if blocked else SHORT if size < stretch else LONG
+    has_more_registers = kind == k.ACROSS_BACKWARD and (window == SHORT or lanes * stretches <= MOST_THREADS // 2)
+    return Tile(window, stretch, lanes, 80 if has_more_registers else 64)
 
 
 def within_map(x, m, denominators, y, layout, settings):
@@ -75,7 +80,7 @@ def across_maps_gradient(g, x, m, dx, channels, settings):
 
 
 cdef fits_a_block(x, channels):
-    return not x.device.is_gpu or channels <= STRETCH * MOST_THREADS
+    return not x.device.is_gpu or (channels <= STRETCHES[-1] * MOST_THREADS and x.length < channels << 31)
 
 
 cdef gradient_in_two_passes(g, denominators, m, y, dx, layout, size_y, settings):
@@ -108,15 +113,17 @@ cdef run_pass(int kind, layout, size_y, settings, tuple inputs, Buffer out, Buff
     op.maps, op.height, op.width, op.run = layout
     op.size_y, op.size_x = min(size_y, 2 * op.height), min(settings.size, 2 * op.width)  # more changes nothing
     op.add_scale, op.power, op.min_div = settings.add_scale, settings.power, settings.min_div
+    if kind <= k.ACROSS_BACKWARD and op.power == 0:  # D^0 is 1, though the kernel would find 0 * log(0)
+        op.add_scale, op.min_div = 0, 1
     op.kind, op.blocked = kind, bool(settings.blocked)
 
-    cdef Grid grid = Grid(ceil_div(out.length, 256), 1, 256, 0)
+    cdef Grid grid = Grid(ceil_div(op.maps * ceil_div(op.height, DOWN) * op.width * op.run, 256), 1, 256, 0)
     key = kind, bool(textures)
     if kind <= k.ACROSS_BACKWARD:
-        stretch, lanes, _ = tile = tile_for(kind, op.width)
+        _, stretch, lanes, _ = tile = tile_for(kind, op.width, op.size_x, op.blocked)
         grid.blocks_x, grid.threads = ceil_div(op.run, lanes), lanes * ceil_div(op.width, stretch)
-        grid.shared_bytes = grid.threads * (stretch + 1) * sizeof(float)
-        key += inputs[1] is not inputs[0], BLOCKED if op.blocked else SHORT if op.size_x < stretch else LONG, tile
+        grid.shared_bytes = (grid.threads * (stretch + 1) + 2 * stretch * lanes) * sizeof(float)
+        key += inputs[1] is not inputs[0], tile
     if key not in device.matrix_kernels:
         device.matrix_kernels[key] = device.function(kernel(*key)) if device.is_gpu else loops.LocalNormLoop()
     submit(device, device.matrix_kernels[key], &op, sizeof(op), grid)

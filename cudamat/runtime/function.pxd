@@ -1,4 +1,4 @@
-from cudamat.runtime.work cimport Grid, Work
+from cudamat.runtime.work cimport Work
 
 
 cdef class Context:
@@ -13,4 +13,3 @@ cdef class Context:
 cdef class Function(Work):
     cdef Context context
     cdef void* handle
-    cdef launch(self, Grid grid, void** arguments, size_t stream)

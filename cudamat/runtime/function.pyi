@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from cudamat.runtime.work import Work
 
@@ -9,6 +9,3 @@ class Context:
 class Function(Work):
     address: int
     def __init__(self, context: Context, handle: int) -> None: ...
-    def launch_packed(
-        self, blocks: tuple[int, int], threads: int, shared_bytes: int, arguments: Sequence[bytes], stream: int
-    ) -> None: ...

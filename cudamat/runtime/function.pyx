@@ -2,9 +2,6 @@
 
 from cudamat.runtime.work cimport Grid, Work
 
-cdef enum:
-    MOST_ARGUMENTS = 32
-
 ctypedef int (*GetCurrent)(void**) noexcept nogil
 ctypedef int (*SetCurrent)(void*) noexcept nogil
 ctypedef int (*LaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
@@ -31,7 +28,7 @@ cdef class Context:
 
 
 cdef class Function(Work):
-    """A loaded kernel."""
+    """A loaded kernel. Only one that takes a single struct can be run as Work; others go into graphs."""
 
     def __init__(self, Context context, size_t handle):
         self.context, self.handle = context, <void*>handle
@@ -41,21 +38,9 @@ cdef class Function(Work):
         return <size_t>self.handle
 
     cdef run(self, void* arguments, Grid grid, size_t stream):
-        self.launch(grid, &arguments, stream)
-
-    def launch_packed(self, blocks, threads, shared_bytes, arguments, stream):
-        """For a kernel with several parameters, given the bytes of each."""
-        cdef void* pointers[MOST_ARGUMENTS]
-        if len(arguments) > MOST_ARGUMENTS:
-            raise ValueError(f"A kernel takes at most {MOST_ARGUMENTS} arguments.")
-        for i in range(len(arguments)):
-            pointers[i] = <char*><bytes?>arguments[i]
-        self.launch(Grid(blocks[0], blocks[1], threads, shared_bytes), pointers, stream)
-
-    cdef launch(self, Grid grid, void** arguments, size_t stream):
         self.context.activate()
         cdef int status = (<LaunchKernel>self.context.launch_kernel)(
             self.handle, grid.blocks_x, grid.blocks_y, 1, grid.threads, 1, 1, grid.shared_bytes, <void*>stream,
-            arguments, NULL)
+            &arguments, NULL)
         if status:
             self.context.fail(status, "cuLaunchKernel")

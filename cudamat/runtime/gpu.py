@@ -147,7 +147,8 @@ class CudaGpu(Gpu):
         return f"cuda:{self.index} ({self.chip.name})"
 
     def call(self, function: str, *arguments: Any) -> Any:
-        """A checked driver call in this GPU's context."""
+        """A checked driver call in this GPU's context, after any work that was held back."""
+        self.flush()
         self.context.activate()
         return self._driver.call(function, *arguments)
 
@@ -179,13 +180,13 @@ class CudaGpu(Gpu):
 
     def copy_in(self, address: int, array: np.ndarray) -> None:
         if array.nbytes >= SMALLEST_STAGED:
-            self.staging.upload(address, array.ctypes.data, array.nbytes)
+            self.staging.upload(address, array)
         else:  # the driver has read pageable memory by the time this returns, even if the copy is still queued
             self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
 
     def copy_out(self, array: np.ndarray, address: int) -> None:
         if array.nbytes >= SMALLEST_STAGED:
-            self.staging.download(array.ctypes.data, address, array.nbytes)
+            self.staging.download(array, address)
         else:
             self.call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
             self.synchronize()

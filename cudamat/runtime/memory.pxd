@@ -16,10 +16,18 @@ cdef class Pool:
 cdef class Memory:
     cdef Pool pool
     cdef object owner
-    cdef public bint is_lent
+    cdef bint is_lent  # another library may use it
     cdef size_t block
     cdef readonly size_t nbytes, address
     cpdef allocate(self)
+
+
+cdef class Buffer
+
+
+cdef class Backlog:
+    cdef int count
+    cdef launch(self, size_t stream)
 
 
 cdef class Device:
@@ -28,6 +36,9 @@ cdef class Device:
     cdef readonly dict matrix_kernels
     cdef dict tapes
     cdef public size_t stream
+    cdef Backlog backlog
+    cpdef flush(self)
+    cdef Buffer floats(self, long long count)
 
 
 cdef class Buffer:

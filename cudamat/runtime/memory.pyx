@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 
+from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import OutOfMemoryError, ShapeError
 
 
@@ -122,11 +123,18 @@ cdef class Memory:
 
     def borrow(self, size_t address, owner):
         """Stands for another library's memory, which stays valid while `owner` lives."""
-        self.owner, self.address = owner, address
+        self.owner, self.address, self.is_lent = owner, address, True
 
     def __dealloc__(self):
         if self.block:
             self.pool.give(self.address, self.block, self.is_lent)
+
+
+cdef class Backlog:
+    """`count` ops that were submitted, and are held back so that they can share a launch."""
+
+    cdef launch(self, size_t stream):
+        raise NotImplementedError
 
 
 @cython.no_gc_clear
@@ -136,12 +144,27 @@ cdef class Device:
     def __init__(self, bint is_gpu, size_t cache_limit):
         self.is_gpu, self.pool, self.matrix_kernels, self.tapes = is_gpu, Pool(self, cache_limit), {}, {}
 
+    cpdef flush(self):
+        """Must come before anything else is put on the stream, or waits for it."""
+        if self.backlog is not None and self.backlog.count:
+            self.backlog.launch(self.stream)
+
     def temporary(self, shape, dtype, pitch=None):
         """A buffer whose memory is chosen later: by a Program's plan, or else on first use."""
         return Buffer(self, shape, dtype, pitch)
 
     def empty(self, shape, dtype, pitch=None):
         cdef Buffer buffer = Buffer(self, shape, dtype, pitch)
+        buffer.memory.allocate()
+        return buffer
+
+    cdef Buffer floats(self, long long count):
+        """`empty((count,), FLOAT32)`, several times as quick, for a count that is known to be sane."""
+        cdef Buffer buffer = Buffer.__new__(Buffer)
+        buffer.device, buffer.shape, buffer.dtype, buffer.memory = self, (count,), FLOAT32, Memory.__new__(Memory)
+        buffer.pitch = buffer.length = count
+        buffer.nbytes = buffer.memory.nbytes = count * sizeof(float)
+        buffer.memory.pool = self.pool
         buffer.memory.allocate()
         return buffer
 
@@ -191,6 +214,12 @@ cdef class Buffer:
     def view(self, shape, pitch=None, start=0):
         """The same memory under another shape, from element `start` on."""
         return Buffer(self.device, shape, self.dtype, pitch, self.memory, self.offset + start * self.dtype.itemsize)
+
+    def lend(self):
+        """Its address, for code that is not ours and may use it on any stream."""
+        self.memory.is_lent = True
+        self.device.flush()
+        return self.address
 
     def zero(self):
         if self.nbytes:

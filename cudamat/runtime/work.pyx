@@ -15,13 +15,6 @@ cdef class Work:
         raise NotImplementedError
 
 
-cdef class Callback(Work):
-    cdef object function
-
-    cdef run(self, void* arguments, Grid grid, size_t stream):
-        self.function(stream)
-
-
 cdef class Step:
     cdef Work work
     cdef bytearray arguments
@@ -65,18 +58,11 @@ cdef Tape tape_of(Device device):
 cdef submit(Device device, Work work, void* arguments, size_t nbytes, Grid grid):
     cdef Tape tape = tape_of(device)
     if tape is None:
+        device.flush()
         return work.run(arguments, grid, device.stream)
     cdef Step step = Step.__new__(Step)
     step.work, step.arguments, step.grid = work, bytearray((<char*>arguments)[:nbytes]), grid
     tape.steps.append(step)
-
-
-def submit_call(Device device, function):
-    """`function(stream)` does its work on the CPU, or queues it on that stream. It may allocate nothing."""
-    cdef Callback work = Callback.__new__(Callback)
-    cdef char nothing = 0
-    work.function = function
-    submit(device, work, &nothing, 0, Grid(0, 0, 0, 0))
 
 
 def keep_alive(Device device, thing):

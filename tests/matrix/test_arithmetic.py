@@ -303,3 +303,30 @@ def test_errors():
     ]:
         with pytest.raises(error):
             mistake()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_runs_of_small_ops_on_overlapping_views_keep_their_order(seed):
+    """On a GPU they share launches, where no thread needs another's result."""
+    rng = np.random.default_rng(seed)
+    matrix, x = pair(rng, (300, 24))
+    for _ in range(150):
+        width = rng.choice([1, 6])
+        (a, u), (b, v), (out, w) = (
+            (matrix.col_slice(start, start + width), x[:, start : start + width])
+            for start in rng.choice([0, 0, 6, 6, 12, 12, 18, 5], 3)
+        )
+        choice = rng.integers(5)
+        if choice == 0:
+            a.add_col_mult(b.col_slice(0, 1), -0.5, out)
+            w[:] = u - 0.5 * v[:, :1]
+        elif choice == 1:
+            a.add_row_mult(b.col_slice(0, 1).slice(0, width).reshape((1, width)), 0.5, out)
+            w[:] = u + 0.5 * v[:width, 0]
+        elif choice == 2:
+            (a * 0.25).mult(cm.sin(b.copy()), out, 0.5)
+            w[:] = u * 0.25 * np.sin(v) + 0.5 * w
+        else:
+            cm.tanh(a.subtract(b, out)).add(0.5)
+            w[:] = np.tanh(u - v) + 0.5
+    assert_holds(matrix, x, 1e-4)

@@ -42,6 +42,13 @@ def test_random_fills(cpu):
     np.testing.assert_allclose(draws(5), first, atol=1e-5)
 
 
+def test_a_draw_does_not_depend_on_the_matrixs_size_or_on_the_ops_around_it():
+    large = poisoned((1 << 18, 1)).fill_with_randn().asarray()
+    small = poisoned((1001, 1))
+    CUDAMatrix.init_random(1)
+    np.testing.assert_allclose(small.assign(3).sample_gaussian().subtract(3).asarray(), large[:1001], atol=1e-6)
+
+
 def test_drawing_needs_a_seed(device_name, monkeypatch):
     monkeypatch.setenv("CUDAMAT_DEVICE", device_name)
     command = [sys.executable, "-c", "import cudamat; cudamat.empty((1, 1)).sample_bernoulli()"]

@@ -92,7 +92,7 @@ def test_slices_by_narrow_integers():
     assert matrix.slice(np.uint8(2), np.uint8(3)).asarray()[0, 0] == 400
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (33, 65), (300, 257), (2000, 5), (5, 2000)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 1), (33, 65), (300, 257), (2000, 5), (5, 2000), (136, 128), (70, 127)], ids=str)
 def test_transposes_and_rows(rng, shape):
     values = rng.standard_normal(shape).astype(np.float32)
     matrix = CUDAMatrix(values)
@@ -170,12 +170,12 @@ def test_single_values_and_the_pointer():
                 mistake(*arguments)
 
 
-@pytest.mark.parametrize("count", [1 << 18, (5 << 19) + 3], ids=["one piece", "more pieces than buffers"])
+@pytest.mark.parametrize("count", [1 << 22, (13 << 19) + 3], ids=["whole pieces", "a ragged end"])
 def test_large_transfers(rng, device, count):
     arrays = rng.standard_normal((2, count, 1), np.float32)
     for array, matrix in zip(arrays, [CUDAMatrix(array) for array in arrays], strict=True):
         np.testing.assert_array_equal(np.asarray(matrix), array)
-    assert cm.memory_stats().staging == device.is_gpu * (8 << 20)
+    assert (cm.memory_stats().staging >= 8 << 20) == device.is_gpu
 
 
 def test_repr_and_conversion_leave_the_host_copy_alone(device):

@@ -4,7 +4,7 @@ from cudamat.runtime import cache, compiler
 from cudamat.runtime.errors import CompileError
 from cudamat.runtime.kernel import specialise
 
-KERNEL = specialise("copy_block", TILED=False)
+KERNEL = specialise("copy_block", WAY=0)
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def builds(tmp_path, monkeypatch):
 
 
 def test_a_kernel_is_compiled_once_for_each_source_and_architecture(builds):
-    other = specialise("copy_block", TILED=True)
+    other = specialise("copy_block", WAY=1)
     first = compiler.compile_all([KERNEL, other, KERNEL], "sm_80")
     assert compiler.compile_all([KERNEL, other], "sm_80") == first
     assert len(builds) == 2
@@ -45,5 +45,5 @@ def test_a_cache_that_cannot_be_written_is_no_error(builds):
 
 
 def test_a_failed_compile_shows_the_log(builds):
-    with pytest.raises(CompileError, match=r'(?s)copy_block\.cu for sm_80.*"TILED" is undefined'):
+    with pytest.raises(CompileError, match=r'(?s)copy_block\.cu for sm_80.*"WAY" is undefined'):
         compiler.compile_all([specialise("copy_block")], "sm_80")

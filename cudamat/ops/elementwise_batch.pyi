@@ -1,0 +1,3 @@
+from cudamat.runtime.kernel import Kernel
+
+KERNEL: Kernel
