@@ -1,18 +1,22 @@
-"""The snippets of docs/models.md work as they stand."""
+"""The docs' snippets work as they stand, and the reference is whole."""
 
 import re
 from pathlib import Path
 
+import pytest
+
+import cudamat
 from convnet.cli import main
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.network import Network
+from cudamat.matrix import storage
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "models.md"
+DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
-def snippets(language):
-    return "".join(re.findall(f"```{language}\n(.*?)```", PAGE.read_text(), re.DOTALL))
+def snippets(language, page="models.md"):
+    return "".join(re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
 
 
 def test_the_model_snippets_make_one_network(tmp_path):
@@ -27,3 +31,18 @@ def test_the_builders_network_runs_with_its_sum_fused(tmp_path, monkeypatch, cap
     assert main(["profile", "small.pbtxt", "--batch-size", "2", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
     assert "layer 'branch'" in printed and "pointwise" not in printed
+
+
+@pytest.mark.parametrize("page", ["cudamat.md", "cudamat-images.md"])
+def test_the_matrix_snippets_compute_something(device, page):
+    storage.use_device(device)
+    exec(snippets("python", page), names := {})
+    assert names["weights" if page == "cudamat.md" else "pooled"].manhattan_norm() > 0
+
+
+def test_every_public_name_of_cudamat_is_documented():
+    modules = cudamat, cudamat.learn, cudamat.cudamat_conv, cudamat.cudamat_conv_gemm, cudamat.gpu_lock2
+    names = {name for module in modules for name in module.__all__}
+    names |= {name for name in dir(cudamat.CUDAMatrix) if not name.startswith("_")}
+    code = " ".join(re.findall("`[^`\n]+`", "".join(page.read_text() for page in DOCS.glob("cudamat*.md"))))
+    assert not names - set(re.findall(r"\w+", code))

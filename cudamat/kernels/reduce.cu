@@ -1,11 +1,14 @@
 // op.team threads, a power of two, reduce op.stretch terms of one result. If that has several such shares, each is
-// left in op.parts, and a second launch joins them. Constants: REDUCER and JOINING.
+// left in op.parts, and a second launch joins them. Constants: REDUCER and WAY.
 #include "reductions.h"
 
-constexpr int THREADS = 256, IN_FLIGHT = 8;
+enum Way { APART, NEIGHBOURS, JOINING };  // how one result's terms lie
 
 using Result = Partial<REDUCER, float>;
 static_assert(sizeof(Result) == 16);  // as ops/matrices.pyx allocates
+
+constexpr bool IS_LIGHT = WAY == NEIGHBOURS && REDUCER < SUM_OF_PRODUCTS;
+constexpr int THREADS = 256, IN_FLIGHT = IS_LIGHT ? 16 : 8;
 
 inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
   const i64 last = smaller(op.stretch * (blockIdx.y + 1), op.length), step = op.team * op.along;
@@ -21,17 +24,17 @@ inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void reduce(const Reduction op) {
+extern "C" __global__ __maxnreg__(IS_LIGHT ? 40 : Result::IS_SUM ? 48 : 64) void reduce(const Reduction op) {
   __shared__ float values[THREADS];
   __shared__ i64 indices[Result::IS_SUM ? 1 : THREADS];
   Result* const parts = static_cast<Result*>(op.parts);
   // Neighbouring threads read neighbouring elements. Those of one team lie `gap` apart.
-  const int team_bits = __ffs(op.team) - 1, width = THREADS >> team_bits, gap = JOINING || op.along == 1 ? 1 : width;
+  const int team_bits = __ffs(op.team) - 1, width = THREADS >> team_bits, gap = WAY == APART ? width : 1;
   const int rank = threadIdx.x >> (__ffs(gap) - 1) & (op.team - 1);
   const i64 j = i64(blockIdx.x) * width + (gap == 1 ? threadIdx.x >> team_bits : threadIdx.x & (width - 1));
   Result result;
   if (j < op.count) {
-    if constexpr (JOINING) {
+    if constexpr (WAY == JOINING) {
 #pragma unroll 4
       for (i64 share = rank; share < op.shares; share += op.team)
         result.take(parts[j * op.shares + share].value, parts[j * op.shares + share].index);
@@ -52,6 +55,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void reduce(const Reduction op)
       result.take(values[threadIdx.x + distance], Result::IS_SUM ? 0 : indices[threadIdx.x + distance]);
   }
   if (rank || j >= op.count) return;
-  if (JOINING || op.shares == 1) result.finish(op, j);
+  if (WAY == JOINING || op.shares == 1) result.finish(op, j);
   else parts[j * op.shares + blockIdx.y] = result;
 }

@@ -63,6 +63,7 @@ class Capture:
 def capture() -> Capture:
     """Inside `with capture() as step:`, this thread's operations are recorded and not run. `step.replay()` runs them.
 
-    Shapes, slices and Python numbers are fixed as recorded. Transfers to and from the host are refused inside.
+    Shapes, slices and Python numbers are fixed as recorded, and a replay binds no names: write `w += g`, and not
+    `w = w + g`. Transfers to and from the host are refused inside.
     """
     return Capture()

@@ -1,3 +1,5 @@
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic, auto_pickle=False
+# With Cython's own binding, a method that is called through its class would not check the type of `self`.
 """CUDAMatrix: the methods that compute, on top of Storage."""
 
 from cpython.object cimport PyObject
@@ -39,10 +41,8 @@ def empty(shape):
         current_device().empty((math.prod(shape4d),), FLOAT32), (shape4d[0], math.prod(shape4d[1:]))
     )
     result._shape4d = shape4d
-    if result.device.tapes:  # each replay must clear it
-        return result.assign(0)
     result._buffer.zero()
-    return result
+    return result.assign(0) if result.device.tapes else result  # each replay must clear it too
 
 
 cdef deprecated(str old, str new):

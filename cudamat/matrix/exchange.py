@@ -63,7 +63,7 @@ def cuda_array_interface(x: CUDAMatrix) -> dict[str, Any]:
     """It waits for the queued work, because PyTorch would ignore a stream named here."""
     if x._buffer is None or not x._buffer.device.is_gpu:
         raise AttributeError("Only a matrix on a GPU has a __cuda_array_interface__.")
-    buffer = _lend(x)
+    buffer = x._lent = _lend(x)
     buffer.device.synchronize()
     data = buffer.address if buffer.nbytes else 0, False
     strides = 4, 4 * x.shape[0]

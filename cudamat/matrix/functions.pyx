@@ -70,11 +70,10 @@ cdef Storage with_random(int formula, int spread, Storage x, target, float a=0, 
 
 cdef Storage stored(mat):
     """The matrix behind a matrix or its `T`."""
-    if isinstance(mat, TransposedCUDAMatrix):
-        return (<TransposedCUDAMatrix>mat).parent
-    if not isinstance(mat, Storage):
-        raise TypeError(f"Expected a CUDAMatrix, but got {type(mat).__name__}.")
-    return mat
+    matrix = (<TransposedCUDAMatrix>mat).parent if isinstance(mat, TransposedCUDAMatrix) else mat
+    if not isinstance(matrix, Storage):
+        raise TypeError(f"Expected a CUDAMatrix, but got {type(matrix).__name__}.")
+    return matrix
 
 
 cdef bint is_transposed(mat) noexcept:

@@ -7,6 +7,7 @@ cdef class Storage:
     cdef object __weakref__
     cdef Device device
     cdef readonly Buffer _buffer
+    cdef public Buffer _lent  # outlives free_device_memory, for borrowers that hold only the matrix
     cdef readonly bint _transposed
     cdef i64 rows, columns
     cdef bint host_is_transposed

@@ -20,6 +20,7 @@ class TransposedCUDAMatrix:
 
 class Storage:
     _buffer: Buffer | None
+    _lent: Buffer | None
     _transposed: bool
     _shape4d: tuple[int, int, int, int] | None
     numpy_array: np.ndarray

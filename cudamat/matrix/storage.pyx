@@ -1,3 +1,5 @@
+# cython: binding=False, embedsignature=True, embedsignature.format=clinic, auto_pickle=False
+# With Cython's own binding, a method that is called through its class would not check the type of `self`.
 """The half of CUDAMatrix that holds numbers: shape, device memory, the host copy, and views."""
 
 from cudamat.kernels.arguments cimport Block, i64
@@ -75,6 +77,7 @@ cdef class Storage:
 
     cdef Storage duplicate(self):
         cdef Storage result = self.blank(self.rows, self.columns)
+        held = self._buffer  # other threads run while a kernel compiles
         matrices.copy(self.device, self.data(), result.data(), self.rows * self.columns)
         result._transposed, result._shape4d = self._transposed, self._shape4d
         return result
@@ -287,6 +290,7 @@ cdef class Storage:
         """A copy of rows [start, end)."""
         check_range(start, end, self.rows)
         cdef Storage out = self.as_target(target, end - start, self.columns), source = self.apart_from(out)
+        held = source._buffer, out._buffer
         matrices.copy_block(
             self.device, Block(source.data() + start, out.data(), self.rows, out.rows, out.rows, out.columns, False)
         )
@@ -296,6 +300,7 @@ cdef class Storage:
         check_range(start, end, self.rows)
         self.expect(mat, end - start, self.columns)
         mat = mat.apart_from(self)
+        held = mat._buffer, self._buffer
         matrices.copy_block(
             self.device, Block(mat.data(), self.data() + start, mat.rows, self.rows, mat.rows, mat.columns, False)
         )
@@ -304,6 +309,7 @@ cdef class Storage:
     def transpose(self, target=None):
         """A transposed copy."""
         cdef Storage out = self.as_target(target, self.columns, self.rows), source = self.apart_from(out)
+        held = source._buffer, out._buffer
         matrices.copy_block(
             self.device, Block(source.data(), out.data(), self.rows, out.rows, self.rows, self.columns, True)
         )

@@ -26,8 +26,11 @@ cdef enum:
     THINNEST_TILED = 12
     SECTOR = 8  # floats
 
-cdef enum Way:  # as in copy_block.cu
+cdef enum:  # the ways of copy_block.cu
     FLAT, TILED, SKEWED
+
+cdef enum:  # and those of reduce.cu
+    APART, NEIGHBOURS, JOINING
 
 cdef enum Kind:
     ELEMENTWISE, REDUCE, COPY_BLOCK, PRODUCT
@@ -35,7 +38,7 @@ cdef enum Kind:
 # The constants of each kernel, and how many values each takes. In the order of Kind.
 CONSTANTS = {
     "elementwise": {"FORMULA": k.FORMULA_COUNT, "SPREAD": k.SPREAD_COUNT},
-    "reduce": {"REDUCER": k.REDUCER_COUNT, "JOINING": 2},
+    "reduce": {"REDUCER": k.REDUCER_COUNT, "WAY": 3},
     "copy_block": {"WAY": 3},
 }
 
@@ -153,15 +156,16 @@ cdef reduce(Device device, int reducer, Reduction op):
     if op.shares > 1:
         parts = device.empty((op.shares * op.count * PARTIAL_BYTES,), UINT8)
         op.parts = parts.pointer()
-    submit(device, work(device, REDUCE, reducer), &op, sizeof(op), Grid(blocks, op.shares, THREADS, 0))
+    submit(device, work(device, REDUCE, reducer, NEIGHBOURS if op.along == 1 else APART), &op, sizeof(op),
+           Grid(blocks, op.shares, THREADS, 0))
     if op.shares > 1:
         op.team = team_for(op.count, op.shares, True)
-        submit(device, work(device, REDUCE, reducer, True), &op, sizeof(op),
+        submit(device, work(device, REDUCE, reducer, JOINING), &op, sizeof(op),
                Grid(ceil_div(op.count * op.team, THREADS), 1, THREADS, 0))
 
 
 cdef copy_block(Device device, Block op):
-    cdef Way way = FLAT
+    cdef int way = FLAT
     cdef i64 blocks = ceil_div(op.rows * op.columns, 4 * THREADS)
     if op.transpose and min(op.rows, op.columns) >= THINNEST_TILED:
         way = SKEWED if op.columns > 4 * TILE_SIDE and (op.to_pitch | <size_t>op.to // sizeof(float)) % SECTOR else TILED

@@ -40,11 +40,11 @@ def kernel(int kind, bint textured, bint contrast=False, tile=None):
 def sample_kernels():
     """Every pass in both variants, and every kind of window."""
     choices = itertools.product(range(k.PASS_COUNT), (False, True), ((5, False), (50, False), (5, True)))
-    return {kernel(kind, textured, textured, tile_for(kind, 96, *window)) for kind, textured, window in choices}
+    return {kernel(kind, textured, textured, tile_for(kind, textured, 96, *window)) for kind, textured, window in choices}
 
 
 @functools.lru_cache
-def tile_for(kind, channels, size, blocked):
+def tile_for(kind, contrast, channels, size, blocked):
     """Wide blocks read whole lines, but several must fit a multiprocessor, so that some load while others add."""
     stretch = min([stretch for stretch in STRETCHES if stretch >= channels], default=STRETCHES[-1])
     stretches, lanes = ceil_div(channels, stretch), 1
@@ -53,7 +53,7 @@ def tile_for(kind, channels, size, blocked):
             lanes *= 2
     window = BLOCKED if blocked else SHORT if size < stretch else LONG
     has_more_registers = kind == k.ACROSS_BACKWARD and (window == SHORT or lanes * stretches <= MOST_THREADS // 2)
-    return Tile(window, stretch, lanes, 80 if has_more_registers else 64)
+    return Tile(window, stretch, lanes, 128 if contrast and kind == k.ACROSS_BACKWARD else 80 if has_more_registers else 64)
 
 
 def within_map(x, m, denominators, y, layout, settings):
@@ -120,10 +120,11 @@ cdef run_pass(int kind, layout, size_y, settings, tuple inputs, Buffer out, Buff
     cdef Grid grid = Grid(ceil_div(op.maps * ceil_div(op.height, DOWN) * op.width * op.run, 256), 1, 256, 0)
     key = kind, bool(textures)
     if kind <= k.ACROSS_BACKWARD:
-        _, stretch, lanes, _ = tile = tile_for(kind, op.width, op.size_x, op.blocked)
+        contrast = inputs[1] is not inputs[0]
+        _, stretch, lanes, _ = tile = tile_for(kind, contrast, op.width, op.size_x, op.blocked)
         grid.blocks_x, grid.threads = ceil_div(op.run, lanes), lanes * ceil_div(op.width, stretch)
         grid.shared_bytes = (grid.threads * (stretch + 1) + 2 * stretch * lanes) * sizeof(float)
-        key += inputs[1] is not inputs[0], tile
+        key += contrast, tile
     if key not in device.matrix_kernels:
         device.matrix_kernels[key] = device.function(kernel(*key)) if device.is_gpu else loops.LocalNormLoop()
     submit(device, device.matrix_kernels[key], &op, sizeof(op), grid)

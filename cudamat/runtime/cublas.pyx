@@ -41,10 +41,8 @@ cdef class Cublas(Work):
             library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         except (OSError, RuntimeError) as error:
             raise DeviceError("cuBLAS is missing: run `pip install '.[cuda]'` in the project's folder.") from error
+        gpu.pool.release()  # cuBLAS takes memory of its own, and cannot ask the pool for it
         self.workspace = gpu.reserve(WORKSPACE_BYTES)
-        if not self.workspace:
-            gpu.pool.release()
-            self.workspace = gpu.reserve(WORKSPACE_BYTES)
         if not self.workspace:
             raise OutOfMemoryError(
                 f"Out of memory on {gpu}: {WORKSPACE_BYTES:,} bytes wanted for cuBLAS, {gpu.free_bytes():,} free."

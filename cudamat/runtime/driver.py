@@ -4,7 +4,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.errors import DeviceError, ExhaustedError
 
 __all__ = ["call", "cu", "entry_point", "fail"]
 
@@ -12,7 +12,8 @@ __all__ = ["call", "cu", "entry_point", "fail"]
 def fail(status: int, function: str) -> None:
     _, text = cu.cuGetErrorString(cu.CUresult(status))
     DeviceError.last_cuda_error = (text or b"unknown error").decode()
-    raise DeviceError(f"CUDA error: {DeviceError.last_cuda_error} (code {int(status)}, in {function})")
+    kind = ExhaustedError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+    raise kind(f"CUDA error: {DeviceError.last_cuda_error} (code {int(status)}, in {function})")
 
 
 def call(function: str, *arguments: Any) -> Any:

@@ -11,6 +11,10 @@ class DeviceError(CUDAMatException):
     last_cuda_error = "no error"
 
 
+class ExhaustedError(DeviceError):
+    """A CUDA call that found no memory for its own needs."""
+
+
 class OldGpuError(DeviceError):
     """A GPU that our kernels cannot run on."""
 

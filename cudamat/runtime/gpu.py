@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cudamat.runtime import compiler
-from cudamat.runtime.errors import DeviceError, OldGpuError
+from cudamat.runtime.errors import DeviceError, ExhaustedError, OldGpuError
 from cudamat.runtime.function import Context, Function
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.memory import Device
@@ -150,6 +150,12 @@ class CudaGpu(Gpu):
         """A checked driver call in this GPU's context, after any work that was held back."""
         self.flush()
         self.context.activate()
+        try:
+            return self._driver.call(function, *arguments)
+        except ExhaustedError:
+            if not self.pool.cached:
+                raise
+        self.pool.release()
         return self._driver.call(function, *arguments)
 
     def reserve(self, nbytes: int) -> int:

@@ -1,7 +1,7 @@
 cdef class Pool:
     cdef dict cache
     cdef list lent
-    cdef object source
+    cdef object source, releasing
     cdef size_t cache_limit
     cdef readonly size_t used, cached, reservations, reuses
     cdef public size_t peak, limit

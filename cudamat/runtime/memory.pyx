@@ -5,11 +5,14 @@ from cpython.pythread cimport PyThread_get_thread_ident
 
 import gc
 import sys
+import threading
 
 import numpy as np
 
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import OutOfMemoryError, ShapeError
+
+cdef dict TAPES = {}  # by the thread that is recording each. See work.pyx
 
 
 @cython.no_gc_clear
@@ -23,6 +26,7 @@ cdef class Pool:
 
     def __init__(self, source, size_t cache_limit):
         self.source, self.cache_limit, self.limit, self.cache, self.lent = source, cache_limit, sys.maxsize, {}, []
+        self.releasing = threading.RLock()  # so that a thread that is short of memory waits for another's release
 
     cdef size_t block_size(self, size_t nbytes) noexcept:
         """Rounds up by at most an eighth, or by 2 MiB. `exact` leaves no slack to hide an overrun from a checker."""
@@ -86,20 +90,22 @@ cdef class Pool:
             self.cache.setdefault(size, []).append(address)
 
     cdef reclaim(self):
-        lent, self.lent = self.lent, []
-        self.source.synchronize_all_streams()
-        for address, size in lent:
-            self.cache.setdefault(size, []).append(address)
+        with self.releasing:
+            lent, self.lent = self.lent, []
+            self.source.synchronize_all_streams()
+            for address, size in lent:
+                self.cache.setdefault(size, []).append(address)
 
     def release(self):
         """Returns every cached block to the system."""
-        if self.lent:
-            self.reclaim()
-        cache, self.cache = self.cache, {}
-        for size, blocks in cache.items():
-            for address in blocks:
-                self.cached -= size
-                self.source.release(address)
+        with self.releasing:
+            if self.lent:
+                self.reclaim()
+            cache, self.cache = self.cache, {}
+            for size, blocks in cache.items():
+                for address in blocks:
+                    self.cached -= size
+                    self.source.release(address)
 
 
 @cython.no_gc_clear
@@ -142,7 +148,7 @@ cdef class Device:
     """What every back end has. Subclasses supply the methods listed in `memory.pyi`."""
 
     def __init__(self, bint is_gpu, size_t cache_limit):
-        self.is_gpu, self.pool, self.matrix_kernels, self.tapes = is_gpu, Pool(self, cache_limit), {}, {}
+        self.is_gpu, self.pool, self.matrix_kernels, self.tapes = is_gpu, Pool(self, cache_limit), {}, TAPES
 
     cpdef flush(self):
         """Must come before anything else is put on the stream, or waits for it."""

@@ -35,8 +35,8 @@ cdef class Tape:
         return len(self.steps)
 
     def start(self):
-        """Records what the calling thread submits to the device, until `stop`."""
-        if tape_of(self.device) is not None:
+        """Records what the calling thread submits, until `stop`."""
+        if PyThread_get_thread_ident() in self.device.tapes:
             raise CaptureError("Captures cannot be nested: end one before starting the next.")
         self.device.tapes[PyThread_get_thread_ident()] = self
 
@@ -52,7 +52,10 @@ cdef class Tape:
 
 
 cdef Tape tape_of(Device device):
-    return device.tapes.get(PyThread_get_thread_ident()) if device.tapes else None
+    cdef Tape tape = device.tapes.get(PyThread_get_thread_ident()) if device.tapes else None
+    if tape is not None and tape.device is not device:
+        raise CaptureError(f"A capture records work on {tape.device} alone, and this matrix is on {device}.")
+    return tape
 
 
 cdef submit(Device device, Work work, void* arguments, size_t nbytes, Grid grid):
@@ -73,5 +76,5 @@ def keep_alive(Device device, thing):
 
 
 def refuse_while_recording(Device device, str action):
-    if tape_of(device) is not None:
+    if PyThread_get_thread_ident() in device.tapes:
         raise CaptureError(f"Cannot {action} inside capture(), which only records: do it between replays.")

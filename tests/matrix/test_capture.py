@@ -7,6 +7,8 @@ from matrices import assert_holds, image_pair, pair
 
 import cudamat as cm
 from cudamat import CUDAMatException, CUDAMatrix, cudamat_conv
+from cudamat.matrix import storage
+from cudamat.runtime.dtypes import FLOAT32
 
 
 def training_loop(seed):
@@ -82,6 +84,15 @@ def test_other_threads_are_not_recorded():
     assert (ours.sum(), theirs.numpy_array.sum(), theirs.sum()) == (8, 4, 4)
 
 
+def test_work_on_another_device_is_refused(device, cpu):
+    if not device.is_gpu:
+        pytest.skip("needs two devices")
+    elsewhere = storage.matrix_on(cpu.zeros((1,), FLOAT32), (1, 1))
+    with pytest.raises(CUDAMatException, match="this matrix is on cpu"), cm.capture():
+        elsewhere.add(1)
+    assert elsewhere.sum() == 0
+
+
 def test_what_cannot_be_recorded():
     matrix = CUDAMatrix(np.ones((2, 2)))
     with cm.capture() as nothing:
@@ -90,6 +101,7 @@ def test_what_cannot_be_recorded():
     for mistake in [
         matrix.asarray, matrix.copy_to_device, matrix.euclid_norm, matrix.__array__, matrix.__dlpack__, nothing.replay,
         CUDAMatrix.init_random, lambda: CUDAMatrix(np.ones((1, 1))), lambda: cm.capture().__enter__(),
+        lambda: cm.from_dlpack(np.ones(1, np.float32), copy=True),
     ]:  # fmt: skip
         with pytest.raises(CUDAMatException, match=r"inside capture\(\)|nested"), cm.capture() as step:
             matrix.add(1)

@@ -153,3 +153,7 @@ def test_an_array_with_only_the_cuda_interface(device):
     if device.is_gpu:
         cm.from_cuda_array_interface(SimpleNamespace(__cuda_array_interface__=matrix.__cuda_array_interface__)).add(1)
         assert_holds(matrix, VALUES + 1)
+        borrower = cm.from_cuda_array_interface(matrix)
+        matrix.free_device_memory()
+        cm.empty(VALUES.shape).assign(np.nan)
+        assert_holds(borrower, VALUES + 1)

@@ -1,4 +1,5 @@
 import gc
+import inspect
 import pickle
 import subprocess
 import sys
@@ -58,6 +59,10 @@ def test_binding_ones_own_array_as_gnumpy_does():
     matrix.copy_to_device()
     np.testing.assert_array_equal(CUDAMatrix.sum(matrix, 0, cm.empty((1, 4))).asarray(), [VALUES.sum(0)])
     assert (matrix.mat.on_device, matrix.mat.owns_data, matrix.mat.is_trans, matrix.T.mat.is_trans) == (1, 1, 0, 1)
+
+
+def test_methods_have_signatures():
+    assert list(inspect.signature(cm.empty((1, 1)).add_dot).parameters) == ["m1", "m2", "mult", "beta"]
 
 
 def test_reshape_is_in_place_and_in_fortran_order():
@@ -244,6 +249,9 @@ def test_errors():
         (CUDAMatException, "dimensions", lambda: matrix.reshape((5, 2))),
         (CUDAMatException, "dimensions", lambda: cm.empty((-1, 2))),
         (CUDAMatException, "Out of memory.*bytes wanted", lambda: cm.empty((2**25, 2**25))),
+        (TypeError, "ndarray", lambda: CUDAMatrix.apply_sigmoid(VALUES)),
+        (TypeError, "Transposed", lambda: CUDAMatrix.reshape(matrix.T, (4, 3))),
+        (TypeError, "attribute T", cm.TransposedCUDAMatrix),
         (TypeError, "NumPy array", lambda: CUDAMatrix([[1.0]])),
         (IndexError, "2-D", lambda: CUDAMatrix(np.zeros(3))),
     ]:

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from cudamat.runtime.devices import get_device
-from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.errors import DeviceError, ExhaustedError
 from cudamat.runtime.gpu import DescribedGpu, Tier
 
 SUM = "import cudamat as cm; print(cm.empty((2, 3)).add(1).sum(), cm.empty((1, 1)).sum())"
@@ -57,3 +58,16 @@ def test_a_tier_is_forced_only_where_the_chip_has_it(monkeypatch):
     assert DescribedGpu("sm_90a").forced_tier is Tier.MMA
     with pytest.raises(DeviceError, match="T4 runs only: fma"):
         DescribedGpu("sm_75")
+
+
+def test_a_driver_call_that_finds_no_memory_gets_the_pools_cache(gpu, monkeypatch):
+    from cudamat.runtime import driver
+
+    def call(function, *arguments, real=driver.call):
+        if function == "cuMemGetInfo" and gpu.pool.cached:
+            raise ExhaustedError("out of memory")
+        return real(function, *arguments)
+
+    gpu.empty((5,), FLOAT32)
+    monkeypatch.setattr(driver, "call", call)
+    assert gpu.pool.cached and gpu.free_bytes() and not gpu.pool.cached

@@ -1,4 +1,6 @@
 import itertools
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -43,6 +45,19 @@ def test_the_pool_reuses_blocks_and_gives_up_its_cache_before_failing():
     assert (pool.used, pool.cached) == (held.nbytes, 0)
     with pytest.raises(OutOfMemoryError, match="4,096 bytes wanted, 2,048 free"):
         allocated(pool, 4096)
+
+
+def test_a_thread_that_is_short_of_memory_waits_for_anothers_release():
+    source, begun, found = SmallSource(4096), threading.Event(), []
+    pool, release = Pool(source, 1 << 20), source.release
+    [allocated(pool, 512) for _ in range(8)]
+    source.release = lambda address: (begun.set(), time.sleep(0.05), release(address))
+    thread = threading.Thread(target=lambda: found.append(allocated(pool, 2048)))
+    thread.start()
+    begun.wait()
+    found.append(allocated(pool, 2048))
+    thread.join()
+    assert (len(found), pool.used, pool.cached) == (2, 4096, 0)
 
 
 def test_a_view_cannot_leave_its_memory(device):
