@@ -17,7 +17,7 @@ from cudamat.images.descriptions import (
     GetOutputSize,
     GetWShape,
 )
-from cudamat.matrix import cudamatrix, storage
+from cudamat.matrix import storage
 from cudamat.matrix.capture import capture
 from cudamat.matrix.controls import (
     get_texture_limit,
@@ -107,7 +107,7 @@ def cuda_sync_threads() -> None:
 
 def cublas_init(max_ones: int = 256 * 1024) -> None:
     """Makes `CUDAMatrix.ones`, a column of ones. Nothing else needs this call."""
-    cudamatrix.set_class_attribute("ones", CUDAMatrix(np.ones((max_ones, 1), np.float32)))
+    CUDAMatrix.ones = CUDAMatrix(np.ones((max_ones, 1), np.float32))
 
 
 def check_ones_matrix(min_size: int) -> None:
@@ -119,7 +119,7 @@ def check_ones_matrix(min_size: int) -> None:
 
 def cublas_shutdown() -> None:
     """Drops `CUDAMatrix.ones` and returns unused memory to the system. Other matrices stay usable."""
-    cudamatrix.set_class_attribute("ones", 0)
+    CUDAMatrix.ones = 0  # type: ignore[assignment]
     release_memory()
 
 

@@ -36,7 +36,7 @@ def GetConvDesc(
     """A channel end of 0 stands for the number of channels."""
     return ConvDesc(
         num_input_channels, num_output_channels, kernel_size_y, kernel_size_x, kernel_size_t,
-        stride_y, stride_x, stride_t, -padding_y, -padding_x, -padding_t,
+        stride_y, stride_x, stride_t, -int(padding_y), -int(padding_x), -int(padding_t),
         input_channel_begin, input_channel_end or num_input_channels,
         output_channel_begin, output_channel_end or num_output_channels, num_groups,
     )  # fmt: skip

@@ -114,8 +114,6 @@ def ResponseNormCrossMapRprop(
 def _settings(size: int, add_scale: float, power: float, min_div: float = 1.0, blocked: bool = False) -> Settings:
     if operator.index(size) < 1:
         raise errors.dimension_error(f"A window cannot have size {size}.")
-    if not (add_scale >= 0 and min_div >= 0):
-        raise ValueError(f"addScale and minDiv cannot be negative, and are {add_scale} and {min_div}.")
     return Settings(int(size), float(add_scale), float(power), float(min_div), bool(blocked))
 
 

@@ -4,6 +4,7 @@ import math
 
 from cudamat.images.descriptions import ConvDesc
 from cudamat.images.geometry import expect_shape4d, geometry_of
+from cudamat.matrix import errors
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import run
 
@@ -46,6 +47,8 @@ def _pool(
 ) -> None:  # fmt: skip
     """The last operand is the target. `alike` are two more, which have the shapes of the images and of the outputs."""
     g = geometry_of(images, outputs, desc, desc.num_input_channels, has_time=True)
+    if g.t.size != g.t.count and (g.t.kernel, g.t.stride, g.t.padding) == (1, 1, 0):
+        raise errors.dimension_error(f"Images {images.shape4d} and outputs {outputs.shape4d} differ in channels.")
     if alike:
         expect_shape4d("second images", alike[0], images.shape4d)
         expect_shape4d("maxes", alike[1], outputs.shape4d)

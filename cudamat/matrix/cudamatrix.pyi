@@ -7,7 +7,6 @@ from cudamat.matrix import capsules, exchange, indexing, lines, patches, samplin
 from cudamat.matrix.functions import Operand
 from cudamat.matrix.storage import Storage
 
-def set_class_attribute(name: str, value: object) -> None: ...
 def empty(shape: Sequence[int]) -> CUDAMatrix: ...
 
 class CUDAMatrix(Storage):

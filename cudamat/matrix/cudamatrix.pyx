@@ -1,8 +1,8 @@
 # cython: binding=False, embedsignature=True, embedsignature.format=clinic, auto_pickle=False
-# With Cython's own binding, a method that is called through its class would not check the type of `self`.
+# distutils: define_macros=CYTHON_USE_TYPE_SPECS=1
+# With Cython's own binding, a method that is called through its class would not check the type of `self`. Type specs
+# let programs assign to the class, as they did to the original's.
 """CUDAMatrix: the methods that compute, on top of Storage."""
-
-from cpython.object cimport PyObject
 
 from cudamat.kernels cimport arguments as k
 from cudamat.matrix.functions cimport (
@@ -20,18 +20,7 @@ from cudamat.ops import matrices
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.work import refuse_while_recording
 
-cdef extern from "Python.h":
-    ctypedef struct TypeWithDict "PyTypeObject":
-        PyObject* tp_dict
-    void PyType_Modified(TypeWithDict*)
-
 LARGEST_PRINTED = 1000  # elements
-
-
-def set_class_attribute(name, value):
-    """The original keeps `ones` and `rndInitialized` on the class, and Python cannot assign to a compiled one."""
-    (<dict>(<TypeWithDict*>CUDAMatrix).tp_dict)[name] = value
-    PyType_Modified(<TypeWithDict*>CUDAMatrix)
 
 
 def empty(shape):
@@ -153,7 +142,7 @@ cdef class CUDAMatrix(Storage):
         """Starts the one stream of random numbers afresh."""
         refuse_while_recording(current_device(), "seed the random numbers")
         matrices.start_random_stream(int(seed) % 2**64)
-        set_class_attribute("rndInitialized", 1)
+        setattr(CUDAMatrix, "rndInitialized", 1)
 
     def fill_with_rand(self):
         """Uniform on (0, 1]."""
@@ -211,7 +200,7 @@ cdef class CUDAMatrix(Storage):
         return binary(k.ADD_MULTIPLE, self, mat2, None, either("alpha", alpha, "mult", mult, 1))
 
     def subtract_mult(self, Storage mat2 not None, alpha=None, *, mult=None):
-        return binary(k.ADD_MULTIPLE, self, mat2, None, -either("alpha", alpha, "mult", mult, 1))
+        return binary(k.ADD_MULTIPLE, self, mat2, None, -<float>either("alpha", alpha, "mult", mult, 1))
 
     def add_mult_sign(self, Storage mat2 not None, mult=1.0):
         return binary(k.ADD_SIGN, self, mat2, None, mult)
@@ -346,11 +335,11 @@ cdef class CUDAMatrix(Storage):
         return product(m1, m2, self, mult, beta)
 
     def subtract_dot(self, m1, m2, mult=1.0, beta=1.0):
-        return product(m1, m2, self, -mult, beta)
+        return product(m1, m2, self, -<float>mult, beta)
 
     def sum(self, axis=None, target=None, mult=1.0):
         """Axis 0 gives a row, axis 1 a column, and no axis a float."""
-        return mult * total(k.SUM, self) if axis is None else reduction(k.SUM, self, axis, target, mult)
+        return float(mult) * total(k.SUM, self) if axis is None else reduction(k.SUM, self, axis, target, mult)
 
     def sum_along_cols(self, target=None, mult=1.0):
         return reduction(k.SUM, self, 1, target, mult)

@@ -1,21 +1,77 @@
 """Stands in for the C struct that the original kept as `matrix.mat`, whose fields programs read and set."""
 
 import ctypes
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 
+class Size(tuple):
+    """A matrix's shape that follows it through `reshape`, as the original's C array did."""
+
+    _matrix: weakref.ref
+
+    def __new__(cls, matrix: Any) -> "Size":
+        size = super().__new__(cls, matrix.shape)
+        size._matrix = weakref.ref(matrix)
+        return size
+
+    def _now(self) -> tuple[int, ...]:
+        matrix = self._matrix()
+        return tuple(super().__iter__()) if matrix is None else matrix.shape
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._now()[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._now())
+
+    def __eq__(self, other: object) -> bool:
+        return self._now() == other
+
+    def __ne__(self, other: object) -> bool:
+        return self._now() != other
+
+    def __hash__(self) -> int:
+        return hash(self._now())
+
+    def __repr__(self) -> str:
+        return repr(self._now())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (self._now(),)
+
+
 class Fields:
-    """`data_host` and `on_host` may be set, to no effect: transfers use whatever array `numpy_array` names."""
+    """`data_host` and `on_host` may be set, but `numpy_array` overrules them: transfers use whatever that names."""
+
+    _matrix: Any
+    _flipped: bool
 
     def __init__(self, matrix: Any, flipped: bool = False) -> None:
-        self._matrix, self._flipped = matrix, flipped
-        host = getattr(matrix, "numpy_array", None)
-        self.on_host = int(host is not None)
-        self.data_host = ctypes.cast(0 if host is None else host.ctypes.data, ctypes.POINTER(ctypes.c_float))
+        vars(self).update(_matrix=matrix, _flipped=flipped)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "is_trans" and not self._flipped:
+            self._matrix.set_trans(value)
+        elif name in ("data_host", "on_host"):
+            self._matrix._host_fields = (self._matrix._host_fields or {}) | {name: value}
+        else:
+            raise AttributeError(f"The field '{name}' cannot be set.")
 
     @property
-    def size(self) -> tuple[int, int]:
-        return self._matrix.shape
+    def on_host(self) -> int:
+        return 1 if hasattr(self._matrix, "numpy_array") else (self._matrix._host_fields or {}).get("on_host", 0)
+
+    @property
+    def data_host(self) -> Any:
+        host = getattr(self._matrix, "numpy_array", None)
+        pointer = ctypes.cast(0 if host is None else host.ctypes.data, ctypes.POINTER(ctypes.c_float))
+        return pointer or (self._matrix._host_fields or {}).get("data_host", pointer)
+
+    @property
+    def size(self) -> Size:
+        return Size(self._matrix)
 
     @property
     def on_device(self) -> int:

@@ -7,11 +7,13 @@ from cudamat.ops cimport matrices
 
 from numbers import Real
 
+import numpy as np
+
 from cudamat.matrix import errors
 
 
 cdef bint is_real(value) except -1:
-    return isinstance(value, (float, int)) or isinstance(value, Real)
+    return isinstance(value, (float, int)) or isinstance(value, (Real, np.bool_))
 
 
 cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, target, Coefficients by, float keep):

@@ -20,7 +20,9 @@ def where(
 ) -> CUDAMatrix:
     """`if_mat` where the condition is not 0, and `else_mat` elsewhere. The default target is the condition."""
     out = in_place(condition_mat, target)
-    run("choose", out.shape, condition_mat, expect(if_mat, out.shape), expect(else_mat, out.shape), out)
+    if any(expect(choice, out.shape)._transposed != condition_mat._transposed for choice in (if_mat, else_mat)):
+        raise errors.generate_exception(errors.TRANSPOSEDNESS)
+    run("choose", out.shape, condition_mat, if_mat, else_mat, out)
     return out
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def softmax(mat: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
     refuse_transposed(mat)
-    rows, out = mat.shape[0], in_place(mat, target)
+    rows, out = mat.shape[0], _output(mat, target)
     run("softmax", mat.shape, mat, out, (rows, rows, 1), cost=32)
     return out
 
@@ -28,7 +28,7 @@ def apply_softmax_row_major(
 ) -> CUDAMatrix:
     """With `num_slices`, the elements are read as a matrix of so many columns."""
     refuse_transposed(x)
-    (cases, classes), out = x.shape, in_place(x, target)
+    (cases, classes), out = x.shape, _output(x, target)
     if num_slices is not None:
         classes = operator.index(num_slices)
         if classes < 1 or count_of(x) % classes:
@@ -82,6 +82,12 @@ def choose_max_and_accumulate(x: CUDAMatrix, acc: CUDAMatrix) -> CUDAMatrix:
     return acc
 
 
+def _output(x: CUDAMatrix, target: CUDAMatrix | None) -> CUDAMatrix:
+    out = x if target is None else target
+    assert_shape(out, x.shape)
+    return out
+
+
 def _check(x: CUDAMatrix, by_rows: bool, *per_case: CUDAMatrix) -> None:
     refuse_transposed(x)
     for vector in per_case:
@@ -90,8 +96,7 @@ def _check(x: CUDAMatrix, by_rows: bool, *per_case: CUDAMatrix) -> None:
 
 def _gradient(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix | None, by_rows: bool) -> CUDAMatrix:
     _check(x, by_rows, labels)
-    out = x if target is None else target
-    assert_shape(out, x.shape)
+    out = _output(x, target)
     run("add_one_hot", x.shape, x, labels, out, by_rows, 1, -1)
     return out
 

@@ -11,6 +11,7 @@ cdef class Storage:
     cdef readonly bint _transposed
     cdef i64 rows, columns
     cdef bint host_is_transposed
+    cdef public dict _host_fields  # see Fields
     cdef public tuple _shape4d  # None until it is set, or the shape changes
     cdef float* data(self) except NULL
     cdef Storage blank(self, i64 rows, i64 columns)
@@ -20,6 +21,7 @@ cdef class Storage:
     cdef Storage as_target(self, target, i64 rows, i64 columns)
     cdef expect(self, Storage other, i64 rows, i64 columns)
     cdef refuse_transposed(self)
+    cdef oriented(self, host)
     cdef change_shape(self, i64 rows, i64 columns)
     cdef bind(self, array, bint transpose, bint copy)
 

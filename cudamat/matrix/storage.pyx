@@ -12,7 +12,7 @@ import operator
 import numpy as np
 
 from cudamat.matrix import errors
-from cudamat.matrix.fields import Fields, Pointer
+from cudamat.matrix.fields import Fields, Pointer, Size
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.work import refuse_while_recording
@@ -122,14 +122,20 @@ cdef class Storage:
         self.rows, self.columns = array.shape[::-1] if transpose else array.shape
         self.host_is_transposed = transpose
 
+    cdef oriented(self, host):
+        """A view of a host copy whose Fortran order is the matrix's. Programs may have bound any array as that."""
+        is_turned = host.shape != self.shape or (self.host_is_transposed and self.rows == self.columns)
+        return host.T if is_turned and host.flags.c_contiguous else host
+
     cdef change_shape(self, i64 rows, i64 columns):
         """`shape4d` stays as it is, and a host copy of the same size follows."""
         self._shape4d = self.shape4d
-        self.rows, self.columns = rows, columns
         host = getattr(self, "numpy_array", None)
-        if host is not None and host.size == rows * columns:
-            self.numpy_array = (host.T if self.host_is_transposed else host).reshape((rows, columns), order="F")
+        if host is not None and host.size in (rows * columns, self.rows * self.columns):
+            host = self.oriented(host)
+            self.numpy_array = host.reshape((rows, columns), order="F") if host.size == rows * columns else host
             self.host_is_transposed = False
+        self.rows, self.columns = rows, columns
 
     @property
     def shape(self):
@@ -138,7 +144,7 @@ cdef class Storage:
     @property
     def size(self):
         """The shape, as in the original: not a count."""
-        return self.rows, self.columns
+        return Size(self)
 
     @property
     def mat(self):
@@ -183,7 +189,7 @@ cdef class Storage:
             self._buffer = self.device.empty((count,), FLOAT32)
         buffer = self._buffer  # held, as other threads run during the copy
         if count:
-            self.device.copy_in(buffer.address, host.ravel("C" if self.host_is_transposed else "F")[:count])
+            self.device.copy_in(buffer.address, self.oriented(host).ravel("F")[:count])
 
     def copy_to_host(self):
         """Downloads into `numpy_array`, which is made on first use and overwritten after."""
@@ -195,7 +201,7 @@ cdef class Storage:
         if host is None or host.size != self.rows * self.columns or not host.flags.writeable:
             host = self.numpy_array = np.empty(self.shape, np.float32, "F")
             self.host_is_transposed = False
-        host = host.T if self.host_is_transposed else host
+        host = self.oriented(host)
         landing = host if host.flags.f_contiguous and host.dtype == np.float32 else np.empty(
             host.shape, np.float32, "F"
         )
@@ -247,7 +253,7 @@ cdef class Storage:
             self.copy_to_device()
 
     def _host_values(self):
-        host = self.numpy_array.T if self.host_is_transposed else self.numpy_array
+        host = self.oriented(self.numpy_array)
         return host.ravel("F")[:self.rows * self.columns].reshape(self.shape, order="F")
 
     def _element(self, i64 row, i64 col):
@@ -282,7 +288,7 @@ cdef class Storage:
             check_range(first_col, last_col, self.rows)
         result = self.view(first_col, last_col - first_col, 1) if by_rows else self.col_slice(first_col, last_col)
         if include_host and hasattr(self, "numpy_array"):
-            host = self.numpy_array.T if self.host_is_transposed else self.numpy_array
+            host = self.oriented(self.numpy_array)
             result.numpy_array = host[first_col:last_col] if by_rows else host[:, first_col:last_col]
         return result
 

@@ -80,7 +80,7 @@ def test_row_and_column_vectors(rng, shape):
 def test_coefficients_in_both_dialects(rng):
     (matrix, x), (other, y) = pair(rng, (9, 7), 0.1), pair(rng, (9, 7))
     assert_holds(matrix.copy().add_mult(other, 2), x + 2 * y)
-    assert_holds(matrix.copy().subtract_mult(other, mult=2), x - 2 * y)
+    assert_holds(matrix.copy().subtract_mult(other, mult=np.uint8(2)), x - 2 * y)
     assert_holds(matrix.copy().subtract_mult(other), x - y)
     assert_holds(matrix.copy().add_mult_sign(other, 3), x + 3 * np.sign(y))
     assert_holds(matrix.mult(other, other.copy(), scale_targets=2), x * y + 2 * y)
@@ -219,7 +219,7 @@ def test_products(rng, m, k, n):
         (cm.dot(a, b, 2, c.copy(), 0.5), 0.5 * z + 2 * x @ y),
         (cm.dot(a, b, target=c.copy(), mult=2, scale_targets=0.5), 0.5 * z + 2 * x @ y),
         (c.copy().add_dot(a, b), z + x @ y),
-        (c.copy().subtract_dot(a, b, 2, 3), 3 * z - 2 * x @ y),
+        (c.copy().subtract_dot(a, b, np.uint8(2), 3), 3 * z - 2 * x @ y),
     ]:
         assert_holds(result, expected, 4e-4)
 
@@ -286,6 +286,7 @@ def test_errors():
             lambda: matrix.add(flagged),
             lambda: matrix.less_than(1, flagged),
             lambda: cm.vdot(matrix, matrix.T),
+            lambda: cm.where(matrix, matrix, flagged),
         ],
         "Operation not supported on transposed matrices.": [lambda: flagged.max(0), lambda: flagged.slice(0, 1)],
     }.items():

@@ -169,7 +169,6 @@ def test_mistakes():
         (CUDAMatException, lambda: conv.ResponseNormCrossMap(images, images, 0, 1, 1, False)),
         (CUDAMatException, lambda: conv.ResponseNorm(images, images.copy(), images.copy(), 3, 3, 1, 1)),
         (AssertionError, lambda: conv.ResponseNorm(images, cm.empty((2, 35)), images.copy(), 4, 3, 1, 1)),
-        (ValueError, lambda: conv.ResponseNormCrossMap(images, images, 3, -1, 1, False)),
         (ValueError, lambda: cm.set_texture_limit(-1)),
     ]:
         with pytest.raises(error):

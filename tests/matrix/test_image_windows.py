@@ -249,6 +249,7 @@ def test_operands_that_do_not_agree():
         lambda: conv.localOutp(images, outputs, filters, desc()),
         lambda: conv.convOutp(images, outputs, filters, desc(), 0, 1, 1, filters.copy()),
         lambda: conv.MaxPool(images, outputs, desc()),
+        lambda: conv.AvgPool(images, cm.empty((2, 2, 2, 6)), desc()),
         lambda: conv.MaxPoolUndo(images, images, outputs, images, desc()),
         lambda: conv.AddAtAllLocs(images, cm.empty((1, 1))),
         lambda: cudamat_conv_gemm.convInnerp(images, outputs, cm.empty((1, 3, 3, 1)), desc()),

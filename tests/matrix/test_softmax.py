@@ -38,6 +38,8 @@ def test_softmax_in_slices(rng):
     assert_holds(matrix.apply_softmax_row_major(num_slices=3), expected)
     with pytest.raises(CUDAMatException, match="dimensions"):
         matrix.apply_softmax_row_major(num_slices=7)
+    with pytest.raises(AssertionError):
+        cm.softmax(matrix, cm.empty((12, 5)))
     matrix.set_trans(True)
     with pytest.raises(CUDAMatException, match="transposed"):
         cm.softmax(matrix)

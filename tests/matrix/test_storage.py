@@ -61,6 +61,26 @@ def test_binding_ones_own_array_as_gnumpy_does():
     assert (matrix.mat.on_device, matrix.mat.owns_data, matrix.mat.is_trans, matrix.T.mat.is_trans) == (1, 1, 0, 1)
 
 
+@pytest.mark.parametrize("born_transposed", [False, True])
+@pytest.mark.parametrize("host", [VALUES, np.asfortranarray(VALUES), VALUES.T.copy()], ids=["C", "F", "turned"])
+def test_transfers_use_the_array_that_is_bound_now(host, born_transposed):
+    matrix = CUDAMatrix(np.zeros((4, 3)), transpose=True) if born_transposed else cm.empty((3, 4))
+    matrix.numpy_array = host.copy("K")
+    matrix.copy_to_device()
+    np.testing.assert_array_equal(np.asarray(matrix), VALUES)
+    np.testing.assert_array_equal(matrix.add(1).asarray(), host + 1)
+
+
+def test_fields_and_sizes_are_live_and_the_class_is_open(monkeypatch):
+    matrix = cm.empty((3, 4))
+    size, matrix.mat.on_host, matrix.mat.is_trans = matrix.size, 1, 1
+    matrix.reshape((6, 2))
+    assert (size, size[0], [*size], pickle.loads(pickle.dumps(size))) == ((6, 2), 6, [6, 2], (6, 2))
+    assert (matrix.mat.on_host, matrix.sum(0).shape) == (1, (1, 6))
+    monkeypatch.setattr(CUDAMatrix, "doubled", lambda self: self * 2, raising=False)
+    assert CUDAMatrix(VALUES).doubled().sum() == 2 * VALUES.sum()
+
+
 def test_methods_have_signatures():
     assert list(inspect.signature(cm.empty((1, 1)).add_dot).parameters) == ["m1", "m2", "mult", "beta"]
 
