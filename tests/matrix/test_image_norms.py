@@ -7,7 +7,6 @@ from reference_norms import across_maps, within_map
 
 import cudamat as cm
 from cudamat import CUDAMatException, CUDAMatrix, cudamat_conv, cudamat_conv_gemm
-from cudamat.runtime import textures as texture_module
 
 
 @pytest.fixture(autouse=True)
@@ -147,7 +146,7 @@ def test_textures_neither_go_stale_nor_leak(rng, device, textures_read, monkeypa
     gc.collect()
     cm.release_memory()
     before, made = cm.memory_stats().textures, []
-    monkeypatch.setattr(texture_module, "MOST_CACHED", before + 4)
+    monkeypatch.setattr("cudamat.runtime.textures.MOST_CACHED", before + 4)
     monkeypatch.setattr(device, "call", lambda name, *given, call=device.call: made.append(name) or call(name, *given))
     for cases in [3, 3, 2, 5, 4, 1, 6, 3]:  # all in one size class of the pool
         images, x = image_pair(rng, (5, 2, 2, cases))
