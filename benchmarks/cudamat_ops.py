@@ -6,6 +6,7 @@ the driver's own copy of 1 GiB.
 
 import argparse
 import json
+import math
 import runpy
 import sys
 from collections import namedtuple
@@ -30,6 +31,7 @@ except ImportError as error:
 
 Rows = Iterator[tuple[str, dict[str, float]]]
 LARGE = 16384
+SCALE, POWER = 1e-3, 0.75  # of the norms
 
 
 def microseconds(call: Callable[[], object], seconds: float = 0.01) -> float:
@@ -105,40 +107,39 @@ def bandwidth_at(rows: int, columns: int) -> Rows:
         yield f"{name}, {rows}x{columns}", with_share(4 * passes * rows * columns, figures)
 
 
-def in_both_variants(name: str, nbytes: int, call: Callable[[], object]) -> Rows:
+def in_both_variants(name: str, passes: int, norm: Callable[..., None], *arguments: Any) -> Rows:
+    nbytes = 4 * passes * math.prod(arguments[0].shape)
     for variant, limit in (("plain", 0), ("textures", None)):
         cm.set_texture_limit(limit)
-        yield f"{name}, {variant}", with_share(nbytes, times(ours=call))
+        yield f"{name}, {variant}", with_share(nbytes, times(ours=partial(norm, *arguments)))
 
 
 def norms() -> Rows:
-    for side, channels, sizes in [
-        (55, 96, (5, 24, 96)),
-        (55, 256, (1, 3, 5, 8, 9, 16, 64, 255, 512)),
-        (20, 1024, (5, 256)),
-    ]:
-        x, m, g, y, denoms = (random(128, side, side, channels) for _ in range(5))
-        nbytes, forward, backward = (
-            4 * x.shape[0] * x.shape[1],
-            gemm.ResponseNormCrossMap,
-            gemm.ResponseNormCrossMapUndo,
-        )
-        for size, blocked in [*((size, False) for size in sizes), (5, True), (64, True)]:
-            name, settings = f"{channels} maps, {'block' if blocked else 'window'} {size}", (size, 1e-3, 0.75, blocked)
-            yield from in_both_variants(f"across {name}", 2 * nbytes, partial(forward, x, y, *settings))
-            yield from in_both_variants(f"undo across {name}", 3 * nbytes, partial(backward, g, x, y, *settings))
-        if channels == 256:
-            across, within = (5, 1e-3, 0.75, False), (channels, 5, 1e-3, 0.75)
-            for name, passes, call in [
-                ("contrast across", 3, partial(gemm.ContrastNormCrossMap, x, m, y, *across)),
-                ("undo contrast across", 4, partial(gemm.ContrastNormCrossMapUndo, g, x, m, y, *across)),
-                ("within", 3, partial(cudamat_conv.ResponseNorm, x, denoms, y, *within)),
-                ("undo within", 6, partial(cudamat_conv.ResponseNormUndo, g, denoms, x, y, m, *within)),
-            ]:
-                yield from in_both_variants(f"{name} 256 maps, window 5", passes * nbytes, call)
-            tensor = torch.randn(128, channels, side, side, device="cuda")
-            peer = partial(torch.nn.functional.local_response_norm, tensor, 5, 5e-3)
-            yield "across 256 maps, window 5", times(torch=peer)
+    yield from across_maps(96, 55, [5, 24, 96])
+    yield from across_maps(256, 55, [1, 3, 5, 8, 9, 16, 64, 255, 512])
+    yield from across_maps(1024, 20, [5, 256])
+    yield from across_maps(2048, 14, [5])
+    yield from other_norms(256, 55)
+
+
+def across_maps(channels: int, side: int, sizes: list[int]) -> Rows:
+    x, g, y = (random(128, side, side, channels) for _ in range(3))
+    for size, blocked in [*((size, False) for size in sizes), (5, True), (64, True)]:
+        name, settings = f"{channels} maps, {'block' if blocked else 'window'} {size}", (size, SCALE, POWER, blocked)
+        yield from in_both_variants(f"across {name}", 2, gemm.ResponseNormCrossMap, x, y, *settings)
+        yield from in_both_variants(f"undo across {name}", 3, gemm.ResponseNormCrossMapUndo, g, x, y, *settings)
+
+
+def other_norms(channels: int, side: int) -> Rows:
+    x, m, g, y, denoms = (random(128, side, side, channels) for _ in range(5))
+    across, within = (5, SCALE, POWER, False), (channels, 5, SCALE, POWER)
+    yield from in_both_variants("contrast across", 3, gemm.ContrastNormCrossMap, x, m, y, *across)
+    yield from in_both_variants("undo contrast across", 4, gemm.ContrastNormCrossMapUndo, g, x, m, y, *across)
+    yield from in_both_variants("within", 3, cudamat_conv.ResponseNorm, x, denoms, y, *within)
+    denoms.divide(2 * SCALE * POWER, g)  # so that y, which each call overwrites, does not fade to zeros
+    yield from in_both_variants("undo within", 6, cudamat_conv.ResponseNormUndo, g, denoms, x, y, m, *within)
+    tensor = torch.randn(128, channels, side, side, device="cuda")
+    yield f"across {channels} maps", times(torch=partial(torch.nn.functional.local_response_norm, tensor, 5, 5 * SCALE))
 
 
 def products() -> Rows:

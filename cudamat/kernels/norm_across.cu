@@ -1,6 +1,6 @@
-// The ACROSS passes of normalisation.h. A block takes all channels of LANES neighbouring positions, and a thread STRETCH
-// channels of one. Each input is read once, the cost hardly depends on the window, and nothing is subtracted, so a large
-// value cannot spoil the sums that it has left.
+// The ACROSS passes of normalisation.h. A block takes all channels of LANES neighbouring positions, and a thread
+// STRETCH channels of one. Each input is read once, the cost hardly depends on the window, and nothing is subtracted,
+// so a large value cannot spoil the sums that it has left.
 // Constants: those two, PASS, TEXTURED, CONTRAST (m is not x), WINDOW and REGISTERS.
 #include "norm_reads.cuh"
 
@@ -35,7 +35,9 @@ struct Column {
   }
 
   // Up to a stretch of values from any channel on.
-  const float* from(int channel) const { return values + smaller(larger(channel, -STRETCH), stretches * STRETCH) * LANES; }
+  const float* from(int channel) const {
+    return values + smaller(larger(channel, -STRETCH), stretches * STRETCH) * LANES;
+  }
 
   float sum_of(const float* entries, int begin, int end) const {
     float sum = 0;
@@ -111,7 +113,8 @@ struct Column {
 extern "C" __global__ __maxnreg__(REGISTERS) void norm_across(const LocalNorm op) {
   extern __shared__ float shared[];
   float* const values = shared + STRETCH * LANES + threadIdx.x % LANES;
-  const Column column{values, values + (blockDim.x + LANES) * STRETCH, int(blockDim.x / LANES), int(threadIdx.x / LANES)};
+  float* const totals = values + (blockDim.x + LANES) * STRETCH;
+  const Column column{values, totals, int(blockDim.x / LANES), int(threadIdx.x / LANES)};
   const u32 run = op.run, position = blockIdx.x * LANES + threadIdx.x % LANES;
   const i64 start = u64(run) * u32(column.first()) + position;
   const int count = position < run ? int(op.width) - column.first() : 0;

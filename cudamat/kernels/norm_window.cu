@@ -23,7 +23,8 @@ inline void sum_windows(const LocalNorm& op, i64 start, int top, int x, float (&
 
 extern "C" __global__ __launch_bounds__(256) void norm_window(const LocalNorm op) {
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, line = op.width * op.run;
-  const i64 bands = ceil_div(int(op.height), DOWN), band = thread / line, map = band / bands, within = thread - band * line;
+  const i64 bands = ceil_div(int(op.height), DOWN), band = thread / line, map = band / bands;
+  const i64 within = thread - band * line;
   if (map >= op.maps) return;
   const int top = (band - map * bands) * DOWN, rows = op.height - top;
   const i64 start = (map * op.height + top) * line + within;

@@ -24,7 +24,7 @@ inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
   }
 }
 
-extern "C" __global__ __maxnreg__(IS_LIGHT ? 40 : Result::IS_SUM ? 48 : 64) void reduce(const Reduction op) {
+extern "C" __global__ __launch_bounds__(THREADS, IS_LIGHT ? 6 : 0) void reduce(const Reduction op) {
   __shared__ float values[THREADS];
   __shared__ i64 indices[Result::IS_SUM ? 1 : THREADS];
   Result* const parts = static_cast<Result*>(op.parts);

@@ -168,7 +168,8 @@ cdef copy_block(Device device, Block op):
     cdef int way = FLAT
     cdef i64 blocks = ceil_div(op.rows * op.columns, 4 * THREADS)
     if op.transpose and min(op.rows, op.columns) >= THINNEST_TILED:
-        way = SKEWED if op.columns > 4 * TILE_SIDE and (op.to_pitch | <size_t>op.to // sizeof(float)) % SECTOR else TILED
+        starts_mid_sector = (op.to_pitch | <size_t>op.to // sizeof(float)) % SECTOR
+        way = SKEWED if starts_mid_sector and op.columns > 4 * TILE_SIDE else TILED
         blocks = ceil_div(op.rows, TILE_SIDE) * ceil_div(op.columns + (SECTOR - 1) * (way == SKEWED), TILE_SIDE)
     if blocks:
         submit(device, work(device, COPY_BLOCK, way), &op, sizeof(op), Grid(blocks, 1, THREADS, 0))

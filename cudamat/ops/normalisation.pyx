@@ -39,8 +39,11 @@ def kernel(int kind, bint textured, bint contrast=False, tile=None):
 
 def sample_kernels():
     """Every pass in both variants, and every kind of window."""
-    choices = itertools.product(range(k.PASS_COUNT), (False, True), ((5, False), (50, False), (5, True)))
-    return {kernel(kind, textured, textured, tile_for(kind, textured, 96, *window)) for kind, textured, window in choices}
+    kernels, windows = set(), [(5, False), (50, False), (5, True)]
+    for kind, textured, window in itertools.product(range(k.PASS_COUNT), (False, True), windows):
+        contrast = not textured
+        kernels.add(kernel(kind, textured, contrast, tile_for(kind, contrast, 96, *window)))
+    return kernels
 
 
 @functools.lru_cache
@@ -52,8 +55,10 @@ def tile_for(kind, contrast, channels, size, blocked):
         while lanes < most_lanes and 2 * lanes * stretches <= most_threads:
             lanes *= 2
     window = BLOCKED if blocked else SHORT if size < stretch else LONG
-    has_more_registers = kind == k.ACROSS_BACKWARD and (window == SHORT or lanes * stretches <= MOST_THREADS // 2)
-    return Tile(window, stretch, lanes, 128 if contrast and kind == k.ACROSS_BACKWARD else 80 if has_more_registers else 64)
+    registers = 64
+    if kind == k.ACROSS_BACKWARD:  # it would spill, which costs more than fewer blocks do
+        registers = 128 if contrast else 80 if window == SHORT or lanes * stretches <= MOST_THREADS // 2 else 64
+    return Tile(window, stretch, lanes, registers)
 
 
 def within_map(x, m, denominators, y, layout, settings):

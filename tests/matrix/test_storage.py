@@ -252,9 +252,15 @@ def test_threads_share_a_device():
 
 
 def test_importing_loads_nothing_heavy_and_no_driver():
-    program = "import sys, cudamat; print(*sys.modules, open('/proc/self/maps').read())"
+    program = """
+import sys
+loaded = lambda: {*sys.modules, *open("/proc/self/maps").read().split()}
+before = loaded()
+import cudamat
+print(*loaded() - before)
+"""
     words = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"cuda", "scipy", "h5py"} & set(words)
+    assert {"cudamat", "cuda", "scipy", "h5py"} & set(words) == {"cudamat"}
     assert not [word for word in words if "libcuda" in word or "libnvrtc" in word]
 
 
