@@ -1,5 +1,6 @@
 """Matrices at the GPU's own texture limit, and of over 2^31 elements. Samples of each result are checked."""
 
+import fcntl
 import gc
 import math
 
@@ -26,10 +27,13 @@ def random_matrices(device, count, shape):
 
 
 @pytest.fixture(autouse=True)
-def memory_returned():
-    yield
-    gc.collect()
-    cm.release_memory()
+def one_at_a_time(tmp_path_factory):
+    """Each needs most of the GPU's memory, and other test processes share that."""
+    with open(tmp_path_factory.getbasetemp().parent / "large.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        gc.collect()
+        cm.release_memory()
 
 
 def columns_of(matrix, indices):
