@@ -35,14 +35,11 @@ SCALE, POWER = 1e-3, 0.75  # of the norms
 
 
 def microseconds(call: Callable[[], object], seconds: float = 0.01) -> float:
-    def queue(calls: int) -> None:
-        for _ in range(calls):
-            call()
-
     def wait() -> None:
         cm.cuda_sync_threads()
         torch.cuda.synchronize()
 
+    queue = run.repeating(call)
     queue(2)
     return 1e6 * run.median_seconds(queue, wait, seconds)
 

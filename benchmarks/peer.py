@@ -58,11 +58,7 @@ def make_step(
 
 
 def median_ms(step: Callable[[], object], wait: Callable[[], None]) -> float:
-    def queue(steps: int) -> None:
-        for _ in range(steps):
-            step()
-
-    return run.median_ms(queue, wait)
+    return run.median_ms(run.repeating(step), wait)
 
 
 def time_on_gpu(network: Network, batch_size: int, device: torch.device, mode: str) -> workloads.Figures:

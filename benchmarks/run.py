@@ -16,6 +16,14 @@ from cudamat.runtime.devices import get_device
 SAMPLE_SECONDS, SAMPLES = 0.3, 5
 
 
+def repeating(step: Callable[[], object]) -> Callable[[int], None]:
+    def queue(steps: int) -> None:
+        for _ in range(steps):
+            step()
+
+    return queue
+
+
 def median_seconds(queue: Callable[[int], object], wait: Callable[[], None], sample_seconds: float) -> float:
     """Of one step, for us and for the peer. `queue` starts so many steps, and `wait` lets them finish."""
 

@@ -43,9 +43,9 @@ def convOutp_in_tiles(
     tile = operator.index(partialSumX) or across, operator.index(partialSumY) or down
     if min(tile) < 0:
         raise errors.dimension_error(f"A tile cannot have {tile} outputs.")
-    tiles = math.ceil(across / tile[0]) * math.ceil(down / tile[1])
     if temp is None:
         return convolution.filter_gradient(targets, scaleTargets)
+    tiles = convolution.tile_count(tile)
     convolution.expect_filters(targets)
     convolution.expect_filters(temp, tiles)
     total, parts = view_of(targets, (count_of(targets), 1)), view_of(temp, (count_of(targets), tiles))

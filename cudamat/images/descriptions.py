@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from cudamat.ops.images import ceil_div
+
 
 class ConvDesc:
     """The fields are as the original stored them: paddings are negated. `GetConvDesc` takes them as they are."""
@@ -91,7 +93,7 @@ def GetOutputSize(cd: ConvDesc) -> int:
 
 
 def DivUp(a: int, b: int) -> int:
-    return -(-a // b)
+    return ceil_div(a, b)
 
 
 def input_channels(cd: ConvDesc) -> range:

@@ -53,12 +53,16 @@ def geometry_of(
     """As in the original, the number of windows is the outputs', whatever it is."""
     (cases, width, height, maps), (output_cases, across, down, output_maps) = shape4d_of(images), shape4d_of(outputs)
     channels = operator.index(desc.num_input_channels)
-    facts = f"Images {images.shape4d} and outputs {outputs.shape4d} do not fit {desc}."
+
+    def misfit(limits: str = "") -> errors.CUDAMatException:
+        facts = f"Images {images.shape4d} and outputs {outputs.shape4d} do not fit {desc}."
+        return errors.dimension_error(facts + limits)
+
     if min(channels, output_channels, width, height, maps, across, down, output_maps) < 1 or cases != output_cases:
-        raise errors.dimension_error(facts)
+        raise misfit()
     (frames, spare), (moments, output_spare) = divmod(maps, channels), divmod(output_maps, int(output_channels))
     if spare or output_spare or not (has_time or frames == moments == 1):
-        raise errors.dimension_error(facts)
+        raise misfit()
     # A ConvDesc that was made for two axes may have zeros for time.
     time = (desc.kernel_size_t or 1, desc.stride_t or 1, -desc.padding_t) if has_time else (1, 1, 0)
     axes = [
@@ -67,8 +71,8 @@ def geometry_of(
         Axis(*map(operator.index, (frames, moments, *time))),
     ]
     if any(min(axis.kernel, axis.stride) < 1 for axis in axes):
-        raise errors.dimension_error(facts)
+        raise misfit()
     reach = max(max(axis.size, axis.count * axis.stride, axis.kernel, abs(axis.padding)) for axis in axes)
     if reach > LARGEST_SIDE or max(width * height * maps, across * down * output_maps) >> 31:
-        raise errors.dimension_error(f"{facts} A side may span 2^29 pixels, and one case may have 2^31 values.")
+        raise misfit(" A side may span 2^29 pixels, and one case may have 2^31 values.")
     return Geometry(cases, channels, *axes)

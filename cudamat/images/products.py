@@ -13,6 +13,7 @@ from cudamat.matrix import errors
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import blank, buffer_of, buffers_of, run
 from cudamat.ops import routines
+from cudamat.ops.images import ceil_div
 from cudamat.ops.matrices import Part, apart_from, multiply
 from cudamat.runtime.memory import Buffer
 
@@ -52,6 +53,10 @@ class Convolution:
         if self.taps * g.x.count >> 31:
             raise errors.dimension_error(f"One row of windows may have 2^31 taps, and has {self.taps * g.x.count:,}.")
 
+    def tile_count(self, tile: tuple[int, int]) -> int:
+        """Of (across, down) windows each, with ragged ones at the edges."""
+        return ceil_div(self.geometry.x.count, tile[0]) * ceil_div(self.geometry.y.count, tile[1])
+
     def expect_filters(self, filters: CUDAMatrix, sets: int | None = None) -> None:
         g, sets = self.geometry, sets or (self.windows if self.local else 1)
         depth = len(self.inputs) * g.t.kernel * sets
@@ -84,7 +89,7 @@ class Convolution:
     ) -> None:
         """With a `tile` of (across, down) windows, each tile's gradient is kept apart, as each window's is if local."""
         g, tile = self.geometry, (1, 1) if self.local else tile
-        self.expect_filters(target, tile and math.ceil(g.x.count / tile[0]) * math.ceil(g.y.count / tile[1]))
+        self.expect_filters(target, tile and self.tile_count(tile))
         out, images, gradients = _separated(target, self.images, self.outputs)
         if not g.cases:
             return scale(target, keep)
@@ -93,10 +98,10 @@ class Convolution:
             right = self._patches(patches, band)
             for first, windows, count, destination, is_first in self._pieces(band, tile):
                 offset, step = first * g.cases, windows * g.cases
-                operands = (part._replace(start=part.start + offset, step=step) for part in (left, right))
+                a, b = (part._replace(start=part.start + offset, step=step) for part in (left, right))
                 result = Part(out, destination * self.filter_values, len(self.filters), self.filter_values)
                 sizes = len(self.filters), self.taps, step
-                multiply(next(operands), next(operands), result, sizes, factor, keep if is_first else 1, count)
+                multiply(a, b, result, sizes, factor, keep if is_first else 1, count)
 
     def tap_products(self) -> CUDAMatrix:
         """A column for each tap, whose sum is that of the tap's pixels times the outputs of the same channel."""
@@ -119,7 +124,7 @@ class Convolution:
         g, is_gpu = self.geometry, buffer_of(self.images).device.is_gpu
         row_values = max(g.cases, 1) * g.x.count * self.taps
         most_rows = max((GPU_PATCH_VALUES if is_gpu else CPU_PATCH_VALUES) // row_values, 1)
-        rows = math.ceil(g.y.count / math.ceil(g.y.count / most_rows))
+        rows = ceil_div(g.y.count, ceil_div(g.y.count, most_rows))
         patches = buffer_of(blank(self.images, (row_values, rows)))
         for frame in range(g.t.count):
             for first_row in range(0, g.y.count, rows):

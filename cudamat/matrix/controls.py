@@ -62,7 +62,7 @@ def get_texture_limit() -> int:
 
 def set_tf32(enabled: bool) -> bool:
     """Lets products and convolutions on a GPU round their factors to 10 bits. Returns the setting as it was."""
-    return matrices.allow_tf32(bool(enabled))
+    return matrices.allow_tf32(enabled)
 
 
 def _limit_of(nbytes: int | None) -> int:

@@ -58,10 +58,10 @@ cdef Storage broadcast(int formula, int spread, Storage x, Storage vec, target, 
     return apply(formula, spread, x, vec, 0, target, Coefficients(a, 0, 0), keep)
 
 
-cdef Storage with_matrix(int formula, Storage x, val, target, float a=0):
+cdef Storage with_matrix(int formula, Storage x, val, target):
     if not isinstance(val, Storage):
         raise ValueError(f"Value must be a CUDAMatrix, not {type(val).__name__}.")
-    return binary(formula, x, val, target, a)
+    return binary(formula, x, val, target)
 
 
 cdef Storage with_random(int formula, int spread, Storage x, target, float a=0, float b=0, float c=0):

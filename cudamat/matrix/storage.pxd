@@ -21,6 +21,7 @@ cdef class Storage:
     cdef Storage as_target(self, target, i64 rows, i64 columns)
     cdef expect(self, Storage other, i64 rows, i64 columns)
     cdef refuse_transposed(self)
+    cdef i64 room(self) noexcept
     cdef oriented(self, host)
     cdef change_shape(self, i64 rows, i64 columns)
     cdef bind(self, array, bint transpose, bint copy)

@@ -122,6 +122,10 @@ cdef class Storage:
         self.rows, self.columns = array.shape[::-1] if transpose else array.shape
         self.host_is_transposed = transpose
 
+    cdef i64 room(self) noexcept:
+        """The elements that its memory holds: more than it has, if `set_shape` or `overwrite` has shrunk it."""
+        return self.rows * self.columns if self._buffer is None else self._buffer.length
+
     cdef oriented(self, host):
         """A view of a host copy whose Fortran order is the matrix's. Programs may have bound any array as that."""
         is_turned = host.shape != self.shape or (self.host_is_transposed and self.rows == self.columns)
@@ -182,8 +186,7 @@ cdef class Storage:
         if self.device.tapes:
             refuse_while_recording(self.device, "upload a matrix")
         host, count = np.asarray(self.numpy_array, np.float32), self.rows * self.columns
-        room = count if self._buffer is None else self._buffer.length  # more, if set_shape has shrunk the matrix
-        if host.size not in (count, room):
+        if host.size not in (count, self.room()):
             raise errors.dimension_error(f"numpy_array has shape {host.shape}, and the matrix {self.shape}.")
         if self._buffer is None:
             self._buffer = self.device.empty((count,), FLOAT32)
@@ -235,9 +238,8 @@ cdef class Storage:
     def set_shape(self, shape):
         """As `reshape`, to any shape that fits the matrix's memory."""
         rows, columns = map(operator.index, shape)
-        room = self.rows * self.columns if self._buffer is None else self._buffer.length
-        if min(rows, columns) < 0 or rows * columns > room:
-            raise errors.dimension_error(f"Memory for {room} elements cannot hold shape {shape}.")
+        if min(rows, columns) < 0 or rows * columns > self.room():
+            raise errors.dimension_error(f"Memory for {self.room()} elements cannot hold shape {shape}.")
         self.change_shape(rows, columns)
         return self
 

@@ -94,10 +94,10 @@ cdef Random next_draw(Device device) except *:
     return Random(<u64*>tape.random_state.pointer(), 0, tape.draws - 1)
 
 
-def allow_tf32(enabled=None):
-    """Sets whether products may use TF32, if that is given. Returns the setting as it was."""
+def allow_tf32(bint enabled):
+    """Sets whether products may use TF32. Returns the setting as it was."""
     global tf32_allowed
-    before, tf32_allowed = tf32_allowed, tf32_allowed if enabled is None else bool(enabled)
+    before, tf32_allowed = tf32_allowed, enabled
     return before
 
 

@@ -13,8 +13,8 @@ class Settings(NamedTuple):
     size: int
     add_scale: float
     power: float
-    min_div: float = 1.0
-    blocked: bool = False
+    min_div: float
+    blocked: bool
 
 texture_limit: int
 

@@ -21,7 +21,7 @@ from cudamat.runtime.kernel import specialise
 from cudamat.runtime.work import keep_alive
 
 Layout = namedtuple("Layout", "maps height width run")
-Settings = namedtuple("Settings", "size add_scale power min_div blocked", defaults=(1.0, False))
+Settings = namedtuple("Settings", "size add_scale power min_div blocked")
 Tile = namedtuple("Tile", "WINDOW STRETCH LANES REGISTERS")  # constants of norm_across.cu
 
 STRETCHES, MOST_THREADS = (3, 9, 17), 512  # of norm_across.cu
@@ -71,12 +71,12 @@ def within_map_gradient(g, denominators, m, y, dx, layout, settings):
 
 
 def across_maps(x, m, y, channels, settings):
-    layout = Layout(1, 1, channels, x.length // max(channels, 1))
+    layout = Layout(1, 1, channels, x.length // channels)
     run_pass(k.ACROSS_FORWARD if fits_a_block(x, channels) else k.FORWARD, layout, 1, settings, (x, m, None, None), y)
 
 
 def across_maps_gradient(g, x, m, dx, channels, settings):
-    layout = Layout(1, 1, channels, x.length // max(channels, 1))
+    layout = Layout(1, 1, channels, x.length // channels)
     if fits_a_block(x, channels):
         return run_pass(k.ACROSS_BACKWARD, layout, 1, settings, (x, m, g, None), dx)
     y, denominators = x.device.empty(x.shape, x.dtype), x.device.empty(x.shape, x.dtype)
