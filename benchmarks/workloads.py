@@ -114,7 +114,7 @@ def prepared(example: str, source: str | None, scratch: Path) -> Path:
 def start(model: Config, arguments: argparse.Namespace) -> Trainer:
     options = Options.from_flags(arguments)
     trainer = Trainer(model, get_device(arguments.device), options=options)
-    initialize(trainer.store, model.seed)
+    initialize(trainer.store, model)
     return trainer
 
 

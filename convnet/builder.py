@@ -1,24 +1,20 @@
 """Writes model files from Python, for networks too long to type. See docs/models.md."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from google.protobuf import text_format
-from google.protobuf.message import Message
-
 from convnet.config import schema
 from convnet.config.schema import Config, enum_name
 from convnet.config.unbuilt import refuse_unbuilt
+from convnet.config.writer import model_text, set_from
+from convnet.edges.norm import share_for
 from convnet.errors import ConvnetError, concerning, suggestion
 from convnet.network import Network
 
 __all__ = ["Builder"]
 
 _LAYER_FIELDS, _EDGE_FIELDS = schema.Layer.DESCRIPTOR.fields_by_name, schema.Edge.DESCRIPTOR.fields_by_name
-_SYNONYMS = {"RELU": "RECTIFIED_LINEAR"}
 
 
 class Builder:
@@ -34,8 +30,8 @@ class Builder:
         self._channels: dict[str, int] = {}
         with concerning(f"model '{name}'"):
             if optimizer:
-                _set(self.model, {"default_weight_optimizer": optimizer, "default_bias_optimizer": optimizer})
-            _set(self.model, {"name": name, "seed": 1} | fields)
+                set_from(self.model, {"default_weight_optimizer": optimizer, "default_bias_optimizer": optimizer})
+            set_from(self.model, {"name": name, "seed": 1} | fields)
 
     def input(self, name: str, channels: int, height: int = 1, width: int = 1, **fields: Any) -> str:
         return self._add(name, [], {"num_channels": channels, "image_size_y": height, "image_size_x": width} | fields)
@@ -60,7 +56,12 @@ class Builder:
     ) -> str:
         """x * (1 + alpha / size * the sum of x^2 over `size` channels)^-beta."""
         with concerning(f"layer '{name}'"):
-            share = _share_for(size, self._channels_read(source, fields.get("source_slice", "")))
+            channels = self._channels_read(source, fields.get("source_slice", ""))
+            if not 1 <= size <= channels or size % 1:
+                raise ConvnetError(
+                    f"size is {size}; it must be a whole number from 1 to the source's {channels} channels."
+                )
+            share = share_for(size, channels)
         edge = {"edge_type": "RESPONSE_NORM", "add_scale": alpha / size, "pow_scale": beta}
         return self._add(name, [edge | {"source": source, "frac_of_filters_response_norm": share}], fields)
 
@@ -87,19 +88,7 @@ class Builder:
 
     def text(self, comment: str = "") -> str:
         """The file: a line for each layer, and under it one for each edge that enters it."""
-        lines = [f"# {line}".rstrip() for line in comment.splitlines()]
-        for field, value in sorted(self.model.ListFields(), key=lambda pair: pair[0].message_type is not None):
-            if field.name.endswith("_dataset"):
-                lines += [f"{field.name} {{", *(f"  {line}" for line in _field_lines(value)), "}"]
-            elif field.name not in ("layer", "edge"):
-                lines += _field_lines(schema.Model(**{field.name: value}))
-        lines.append("")
-        for layer in self.model.layer:
-            lines.append(f"layer {{ {_one_line(layer)} }}")
-            lines += [f"  edge {{ {_one_line(edge)} }}" for edge in self.model.edge if edge.dest == layer.name]
-        names = {layer.name for layer in self.model.layer}
-        lines += [f"edge {{ {_one_line(edge)} }}" for edge in self.model.edge if edge.dest not in names]
-        return "\n".join(lines) + "\n"
+        return model_text(self.model, comment)
 
     def write(self, path: str | Path, comment: str = "") -> None:
         """Checks the network's shapes, and saves `text`."""
@@ -114,13 +103,13 @@ class Builder:
         with concerning(f"layer '{name}'"):
             if unknown := [field for field in fields if field not in known]:
                 raise ConvnetError(f"it has no field '{unknown[0]}'. {suggestion(unknown[0], sorted(known))}")
-            _set(layer, {"name": name} | {field: fields[field] for field in fields if field in _LAYER_FIELDS})
+            set_from(layer, {"name": name} | {field: fields[field] for field in fields if field in _LAYER_FIELDS})
             if name in self._channels:
                 raise ConvnetError("there is a layer of that name already; choose another.")
             if layer.batch_normalize:
                 _set_unless_given(layer, bn_form="STANDARD", bn_f=0.9)
             for edge, own in zip(edges, edge_fields, strict=True):
-                _set(edge, {"dest": name, **own} | {field: fields[field] for field in fields if field in _EDGE_FIELDS})
+                set_from(edge, {"dest": name, **own} | {field: fields[field] for field in fields if field in _EDGE_FIELDS})
                 if enum_name(edge, "edge_type") in ("CONVOLUTIONAL", "FC"):
                     _complete_weighted(edge, layer)
             read = [self._channels_read(edge.source, edge.source_slice) for edge in edges]
@@ -152,14 +141,6 @@ def _identities(name: str, sources: Sequence[str]) -> list[dict[str, Any]]:
     return [{"source": source, "edge_type": "IDENTITY"} for source in sources]
 
 
-def _share_for(size: int, channels: int) -> float:
-    """The shortest decimal that gives so many of the channels once it is multiplied in float32 and rounded down."""
-    if not 1 <= size <= channels or size % 1:
-        raise ConvnetError(f"size is {size}; it must be a whole number from 1 to the source's {channels} channels.")
-    shares = ((math.ceil(size * 10**digits / channels) + up) / 10**digits for digits in range(9) for up in (0, 1))
-    return next(share for share in shares if int(np.float32(share) * np.float32(channels)) == size)
-
-
 def _complete_weighted(edge: Config, layer: Config) -> None:
     if not enum_name(layer, "activation").startswith("SOFTMAX"):  # Kaiming's gain would start it overconfident
         _set_unless_given(edge, initialization="KAIMING_NORMAL")
@@ -173,50 +154,4 @@ def _complete_weighted(edge: Config, layer: Config) -> None:
 
 
 def _set_unless_given(message: Config, **fields: Any) -> None:
-    _set(message, {name: value for name, value in fields.items() if not message.HasField(name)})
-
-
-def _set(message: Config, fields: Mapping[str, Any]) -> None:
-    """A dict is merged onto its message, a list replaces its field, and None leaves a field unset."""
-    known = message.DESCRIPTOR.fields_by_name
-    for name, value in fields.items():
-        if name not in known:
-            raise ConvnetError(f"{message.DESCRIPTOR.name} has no field '{name}'. {suggestion(name, known)}")
-        field, current = known[name], getattr(message, name)
-        try:
-            if value is None:
-                message.ClearField(name)
-            elif isinstance(current, Message):
-                current.SetInParent()
-                _set(current, dict(value))
-            elif hasattr(current, "extend"):
-                if isinstance(value, str | Mapping):
-                    raise TypeError("it takes a list")
-                message.ClearField(name)
-                for item in value:
-                    items = getattr(message, name)
-                    _set(items.add(), dict(item)) if field.message_type else items.append(item)
-            elif field.enum_type:
-                choices, word = field.enum_type.values_by_name, str(value).upper()
-                if (word := _SYNONYMS.get(word, word)) not in choices:
-                    raise ValueError(f"the choices are {', '.join(choices)}")
-                setattr(message, name, choices[word].number)
-            else:
-                setattr(message, name, value)
-        except (TypeError, ValueError) as error:
-            raise ConvnetError(f"{name} cannot be {value!r}: {error}.") from None
-
-
-def _one_line(message: Config) -> str:
-    return text_format.MessageToString(message, as_one_line=True, as_utf8=True, use_short_repeated_primitives=True)
-
-
-def _field_lines(message: Config) -> list[str]:
-    """A line for each field, and for each message of a repeated one."""
-    lines = []
-    for field, value in message.ListFields():
-        if field.message_type:
-            lines += [f"{field.name} {{ {_one_line(m)} }}" for m in ([value] if isinstance(value, Message) else value)]
-        else:
-            lines.append(_one_line(type(message)(**{field.name: value})))
-    return lines
+    set_from(message, {name: value for name, value in fields.items() if not message.HasField(name)})

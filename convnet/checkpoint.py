@@ -12,7 +12,8 @@ from convnet.config.schema import enum_name
 from convnet.errors import ConvnetError
 from convnet.files import open_hdf5, read_floats, replacing_hdf5
 from convnet.notices import warn
-from convnet.parameters import Parameter, ParameterStore, TrainingStore, Values
+from convnet.parameters import Parameter, TrainingStore, Values
+from convnet.weights import Weights
 from cudamat.ops.optimizer import Method, Rule
 
 FORMAT_VERSION = 1  # the original's files have none, and count as 0
@@ -20,6 +21,8 @@ HISTORY_SUFFIXES = {Method.ADAGRAD: "_adagrad_history", Method.RMSPROP: "_rms_hi
 # Each kind of velocity means something else, so each has a name of its own.
 ORIGINAL_VELOCITY, STANDARD_VELOCITY, ADAM_MEAN = VELOCITY_SUFFIXES = "_gradient_history", "_momentum", "_adam_mean"
 SPREADS = ("running_deviation", "running_variance")  # batch norm has one or the other, by its bn_form
+
+Destination = TrainingStore | Weights
 
 
 class Position(NamedTuple):
@@ -57,7 +60,14 @@ def save(path: Path, store: TrainingStore, position: Position) -> None:
             file["__lr_recent_metrics__"] = np.array(position.recent_metrics, np.float32)
 
 
-def load(path: Path, store: ParameterStore) -> Position:
+def write_weights(file: h5py.File, weights: Weights) -> None:
+    """Makes `file` a checkpoint of step 0, without optimizer state."""
+    for parameter in weights.parameters:
+        file[parameter.name] = parameter.as_columns(weights[parameter.name])
+    file.attrs["__current_iter__"], file.attrs["__format_version__"] = np.int32(0), np.int32(FORMAT_VERSION)
+
+
+def load(path: Path, store: Destination) -> Position:
     with opened(path) as file:
         _load_parameters(file, store)
         return Position(
@@ -86,7 +96,7 @@ def opened(path: str | Path) -> Iterator[h5py.File]:
         yield file
 
 
-def read_parameter(file: h5py.File, owner: str, store: ParameterStore, parameter: Parameter) -> Values:
+def read_parameter(file: h5py.File, owner: str, store: Destination, parameter: Parameter) -> Values:
     """From the edge or layer that the file calls `owner`. Optimizer state that is missing or foreign starts afresh."""
     name, is_converted = f"{owner}:{parameter.role}", _has_other_bn_form(file, owner, parameter)
 
@@ -125,7 +135,7 @@ def has_batch_norm(file: h5py.File, layer: str) -> bool:
     return any(f"{layer}:{role}" in file for role in ("gamma", "beta", "running_mean", *SPREADS))
 
 
-def _load_parameters(file: h5py.File, store: ParameterStore) -> None:
+def _load_parameters(file: h5py.File, store: Destination) -> None:
     """Warns once of each kind of state that the file cannot give as it is."""
     problems: dict[str, Parameter] = {}
     for parameter in store.parameters:

@@ -1,10 +1,11 @@
-"""Opens HDF5 files with errors that a user can act on, and writes them whole or not at all."""
+"""Opens HDF5 files with errors that a user can act on, and writes any files whole or not at all."""
 
 import contextlib
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import h5py
 import numpy as np
@@ -43,20 +44,33 @@ def read_floats(file: h5py.File, name: str) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def replacing_hdf5(path: Path) -> Iterator[h5py.File]:
-    """A new file that takes the place of `path` once it is complete and on the disk."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
+    """New files that take the places of `paths` once all are complete and on the disk."""
+    partials = [path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial") for path in paths]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Through Python's file object, a full disk is an ordinary OSError.
-        with open(partial, "w+b") as raw:
-            with h5py.File(raw, "w") as file:
-                yield file
-            raw.flush()
-            os.fsync(raw.fileno())
-        partial.replace(path)
+        with contextlib.ExitStack() as stack:
+            for path in paths:
+                if path.is_dir():
+                    raise ConvnetError(f"the output '{path}' is a folder; name a file.")
+                path.parent.mkdir(parents=True, exist_ok=True)
+            files: list[BinaryIO] = [stack.enter_context(open(partial, "w+b")) for partial in partials]
+            yield files
+            for file in files:
+                file.flush()
+                os.fsync(file.fileno())
+        for partial, path in zip(partials, paths, strict=True):
+            partial.replace(path)
     except OSError as error:
-        raise ConvnetError(f"cannot write {path}: {error.strerror or error}. Any earlier file is unharmed.") from None
+        problem = error.strerror or error
+        raise ConvnetError(f"cannot write {paths[0]}: {problem}. Any earlier file is unharmed.") from None
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        for partial in partials:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+@contextlib.contextmanager
+def replacing_hdf5(path: Path) -> Iterator[h5py.File]:
+    # Through Python's file object, a full disk is an ordinary OSError.
+    with replacing(path) as (raw,), h5py.File(raw, "w") as file:
+        yield file

@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Sequence
 
-from convnet.data.feed import Feed
+from convnet.data.batches import Batches
 from convnet.edges.base import Edge
 from convnet.edges.identity import Identity
 from convnet.errors import ConvnetError
 from convnet.graph import slices
 from convnet.graph.activations import activate
-from convnet.graph.batch_norm import normalise
+from convnet.graph.batch_norm import normalise, normalise_as_before
 from convnet.graph.graph import Graph
 from convnet.graph.nodes import Call, ImageOp
 from convnet.layer import Layer, slice_of, slices_of
@@ -32,7 +32,7 @@ PASSED_OVER = ("LINEAR", "LOGISTIC", "RECTIFIED_LINEAR", "SOFTMAX", "SOFTMAX_DIS
 class ForwardPass:
     """Adds every layer to `graph`. Output layers are float32 in any precision."""
 
-    def __init__(self, network: Network, store: ParameterStore, feed: Feed, graph: Graph) -> None:
+    def __init__(self, network: Network, store: ParameterStore, feed: Batches, graph: Graph) -> None:
         self.graph, self._store, self.feed, self._seed = graph, store, feed, network.model.seed
         self._layers = network.layers
         self.activations: dict[str, Buffer] = {}
@@ -93,6 +93,8 @@ class ForwardPass:
         config, store = layer.config, self._store
         gamma, beta, mean, spread = map(store.value, layer.parameters)
         norm = BatchNorm(gamma, beta, mean, spread, config.bn_epsilon, config.bn_f, layer.has_standard_norm)
+        if config.bn_frozen or not self.graph.training:
+            return normalise_as_before(self.graph, layer.label, total, norm)
         first, second = layer.parameters[:2]
         return normalise(self.graph, layer.label, total, norm, lambda: (store.gradient(first), store.gradient(second)))
 

@@ -8,10 +8,11 @@ import h5py
 import numpy as np
 
 from convnet import checkpoint
+from convnet.checkpoint import Destination
 from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError, concerning
 from convnet.notices import warn
-from convnet.parameters import Parameter, ParameterStore, TrainingStore, Values
+from convnet.parameters import Parameter, TrainingStore, Values
 from convnet.seeds import generator_for
 from cudamat.cpu.threads import usable_cores
 from cudamat.ops.optimizer import Decay
@@ -19,25 +20,50 @@ from cudamat.ops.optimizer import Decay
 BLOCK_SIZE = 1 << 18  # about so many weights share a random stream; a change gives every seed other weights
 
 
-def initialize(store: ParameterStore, seed: int) -> None:
+def initialize(store: Destination, model: Config) -> None:
     drawn = []
     for parameter in store.parameters:
-        if is_pretrained(parameter):
-            _load_edge(store, parameter)
+        if _is_pretrained(parameter):
+            _load_edge(store, parameter, model)
+        elif _is_inherited(parameter, model):
+            continue
         elif parameter.role == "weight" and enum_name(parameter.owner, "initialization") != "CONSTANT":
             drawn.append(parameter)
             store.write_optimizer_state(parameter)
         else:
             store.write(parameter, Values(parameter.constant_start))
-    _load_batch_norms(store)
-    _draw(store, drawn, seed)
+    if model.pretrained_model:
+        _inherit(store, model)
+    _load_batch_norms(store, model)
+    _draw(store, drawn, model.seed)
 
 
-def is_pretrained(parameter: Parameter) -> bool:
+def starts_untrained(parameter: Parameter, model: Config) -> bool:
+    return parameter.is_of_edge and not (_is_pretrained(parameter) or _is_inherited(parameter, model))
+
+
+def _is_pretrained(parameter: Parameter) -> bool:
     return parameter.is_of_edge and enum_name(parameter.owner, "initialization") == "PRETRAINED"
 
 
-def _draw(store: ParameterStore, weights: Sequence[Parameter], seed: int) -> None:
+def _is_inherited(parameter: Parameter, model: Config) -> bool:
+    return bool(model.pretrained_model) and parameter.is_of_edge and not parameter.owner.HasField("initialization")
+
+
+def _inherit(store: Destination, model: Config) -> None:
+    """From the model's own pretrained_model. A batch norm starts afresh if an edge into its layer does."""
+    renewed = {edge.dest for edge in model.edge if edge.HasField("initialization")}
+    with concerning("pretrained_model"), checkpoint.opened(model.pretrained_model) as file:
+        for parameter in store.parameters:
+            owner, remedy = parameter.owner_name, "To start it afresh, set an `initialization` on the edge"
+            if _is_inherited(parameter, model) or not (parameter.is_of_edge or owner in renewed):
+                try:
+                    _load(file, owner, store, parameter)
+                except ConvnetError as error:
+                    raise ConvnetError(f"{error} {remedy}{' into it' * (not parameter.is_of_edge)}.") from None
+
+
+def _draw(store: Destination, weights: Sequence[Parameter], seed: int) -> None:
     """In blocks of whole filters, whose numbers depend on neither the device nor the threads."""
     blocks = []
     for weight in weights:
@@ -59,7 +85,7 @@ def _draw_filters(seed: int, weight: Parameter, first: int, count: int) -> np.nd
     else:
         values = generator.standard_normal(shape, np.float32)
         values *= edge.init_wt * (1 if kind == "DENSE_GAUSSIAN" else math.sqrt(_variance(kind, weight)))
-    return weight.channels_last(values)
+    return np.ascontiguousarray(weight.channels_last(values))
 
 
 def _variance(kind: str, weight: Parameter) -> float:
@@ -70,32 +96,33 @@ def _variance(kind: str, weight: Parameter) -> float:
     return (2 if kind.startswith("KAIMING") else 1) / (height * width * channels)
 
 
-def _load_edge(store: ParameterStore, parameter: Parameter) -> None:
+def _load_edge(store: Destination, parameter: Parameter, model: Config) -> None:
     edge = parameter.owner
     with concerning(parameter.owner_label):
-        if not edge.pretrained_model:
+        if not (path := edge.pretrained_model or model.pretrained_model):
             raise ConvnetError("it is PRETRAINED; name the checkpoint in pretrained_model.")
-        with checkpoint.opened(edge.pretrained_model) as file:
+        with checkpoint.opened(path) as file:
             _load(file, edge.pretrained_edge_name or parameter.owner_name, store, parameter)
 
 
-def _load_batch_norms(store: ParameterStore) -> None:
+def _load_batch_norms(store: Destination, model: Config) -> None:
     """A layer's comes with the first PRETRAINED edge into it whose checkpoint has one of that size."""
-    edges = [p.owner for p in store.parameters if p.role == "weight" and is_pretrained(p)]
+    edges = [p.owner for p in store.parameters if p.role == "weight" and _is_pretrained(p)]
     missed = []
     for gamma in (parameter for parameter in store.parameters if parameter.role == "gamma"):
         entering = [edge for edge in edges if edge.dest == gamma.owner_name]
         with concerning(gamma.owner_label):
-            if entering and not any(_load_batch_norm(store, gamma, edge) for edge in entering):
-                missed.append(f"{entering[0].pretrained_model} has no batch norm that fits {gamma.owner_label}")
+            if entering and not any(_load_batch_norm(store, gamma, edge, model) for edge in entering):
+                path = entering[0].pretrained_model or model.pretrained_model
+                missed.append(f"{path} has no batch norm that fits {gamma.owner_label}")
     if missed:
         warn(f"{missed[0]}; it gets its starting values, here and wherever else that is so.")
 
 
-def _load_batch_norm(store: ParameterStore, gamma: Parameter, edge: Config) -> bool:
+def _load_batch_norm(store: Destination, gamma: Parameter, edge: Config, model: Config) -> bool:
     words = edge.pretrained_edge_name.split(":")  # a layer's name may hold a colon too
     names = [":".join(words[cut:]) for cut in range(1, len(words))] or [edge.dest]
-    with checkpoint.opened(edge.pretrained_model) as file:
+    with checkpoint.opened(edge.pretrained_model or model.pretrained_model) as file:
         layer = next((name for name in names if getattr(file.get(f"{name}:gamma"), "size", 0) == gamma.size), None)
         if layer is None:
             return False
@@ -105,7 +132,7 @@ def _load_batch_norm(store: ParameterStore, gamma: Parameter, edge: Config) -> b
     return True
 
 
-def _load(file: h5py.File, owner: str, store: ParameterStore, parameter: Parameter) -> None:
+def _load(file: h5py.File, owner: str, store: Destination, parameter: Parameter) -> None:
     values = checkpoint.read_parameter(file, owner, store, parameter)
     if isinstance(store, TrainingStore):
         rule = store.rules[parameter]

@@ -1,6 +1,7 @@
 """A model's layers and edges, checked, in order, and with every shape known. Needs no device."""
 
 from collections import Counter, deque
+from collections.abc import Sequence
 
 from convnet.config.schema import Config, enum_name
 from convnet.edges import EDGE_TYPES
@@ -24,6 +25,7 @@ class Network:
             leaving[edge.source].append(edge)
         for config in _breadth_first(model, entering, leaving):
             self.layers[config.name] = self._resolve(config, entering[config.name], leaving[config.name])
+        self._by_any_name = self.layers | {a: layer for layer in self.layers.values() for a in layer.config.alias}
         self.inputs = [layer for layer in self.layers.values() if layer.is_input]
         self.outputs = [layer for layer in self.layers.values() if layer.is_output]
         self.edges = [edge for layer in self.layers.values() for edge in layer.incoming]
@@ -39,9 +41,28 @@ class Network:
             self.data_owner(layer)
 
     def layer(self, name: str) -> Layer:
-        if name not in self.layers:
-            raise ConvnetError(f"the model has no layer '{name}'. {suggestion(name, self.layers)}")
-        return self.layers[name]
+        """By its name, or an alias."""
+        if name not in self._by_any_name:
+            raise ConvnetError(f"the model has no layer '{name}'. {suggestion(name, self._by_any_name)}")
+        return self._by_any_name[name]
+
+    @property
+    def last_output(self) -> Layer:
+        """The layer with the alias `output`, or else the output that the model lists last."""
+        listed = [self.layers[config.name] for config in reversed(self.model.layer)]
+        aliased = (layer for layer in listed if "output" in layer.config.alias)
+        return next(aliased, None) or next(layer for layer in listed if layer.is_output)
+
+    def inputs_behind(self, layers: Sequence[Layer]) -> list[Layer]:
+        return [layer for layer in self.behind(layers) if layer.is_input]
+
+    def behind(self, layers: Sequence[Layer]) -> list[Layer]:
+        """Those layers, and all that they depend on."""
+        needed = {layer.name for layer in layers}
+        for layer in reversed(self.layers.values()):
+            if layer.name in needed:
+                needed.update(edge.config.source for edge in layer.incoming)
+        return [layer for layer in self.layers.values() if layer.name in needed]
 
     def data_owner(self, layer: Layer) -> Layer:
         """The layer whose stream feeds `layer`: itself, or the one that its data is tied to."""
@@ -63,6 +84,10 @@ class Network:
             if not entering and not leaving:
                 raise ConvnetError("no edge enters or leaves it; connect it, or remove it.")
             shape = _common_shape(config, edges) if edges else self._input_shape(config)
+            if len(config.class_name) not in (0, shape.size):
+                raise ConvnetError(
+                    f"it has {shape.size} units but {len(config.class_name)} class_name fields; give one each, or none."
+                )
         needs_geometry = config.batch_normalize or any(e.source_slice or _edge_type(e).needs_geometry for e in leaving)
         return Layer(config, shape, shape if edges or needs_geometry else Shape(1, 1, shape.size), not leaving, edges)
 
@@ -100,7 +125,7 @@ def _check_names(model: Config) -> None:
         raise ConvnetError("the model has no edges; it needs at least two layers and an edge between them.")
     if "" in names:
         raise ConvnetError(f"layer number {names.index('') + 1} has an empty name; give it one.")
-    if twice := _repeated(names):
+    if twice := _repeated([*names, *(alias for layer in model.layer for alias in layer.alias)]):
         raise ConvnetError(f"two layers are named '{twice}'; rename one.")
     known = set(names)
     for edge in model.edge:

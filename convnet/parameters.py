@@ -1,7 +1,6 @@
 """A network's weights and their optimizer state on a device, in flat buffers, the large weights last."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,7 +39,7 @@ class Parameter:
 
     @property
     def learns(self) -> bool:
-        return not (self.owner.block_backprop if self.is_of_edge else self.is_statistic)
+        return not (self.owner.block_backprop if self.is_of_edge else self.is_statistic or self.owner.bn_frozen)
 
     @property
     def name(self) -> str:
@@ -75,9 +74,12 @@ class Parameter:
         return np.full(self.file_shape, value, np.float32)
 
     def channels_last(self, columns: np.ndarray) -> np.ndarray:
-        """Some or all filters, from the layout of files to that of `shape`."""
+        """Some or all filters, from the layout of files to that of `shape`, without a copy."""
         _, height, width, channels = self.shape
-        return np.ascontiguousarray(columns.reshape(channels, height, width, -1).transpose(3, 1, 2, 0))
+        return columns.reshape(channels, height, width, -1).transpose(3, 1, 2, 0)
+
+    def as_columns(self, values: np.ndarray) -> np.ndarray:
+        return values.transpose(3, 1, 2, 0).reshape(self.file_shape)
 
 
 class Values(NamedTuple):
@@ -91,63 +93,35 @@ class Values(NamedTuple):
 
 
 class ParameterStore:
-    """The weights alone, for inference."""
+    """Where a forward pass finds the weights. If it `is_fixed`, they never change."""
 
-    def __init__(self, device: Device, parameters: Sequence[Parameter], precision: Precision) -> None:
-        self.device, self.parameters = device, list(parameters)
-        self._starts: dict[Parameter, int] = {}
-        self._length = 0
-        for parameter in sorted(parameters, key=lambda parameter: parameter.is_large):
-            self._starts[parameter] = self._length
-            self._length += ceil_div(parameter.shape[0] * self._unit_length(parameter), ALIGNMENT) * ALIGNMENT
-        self._weights = device.zeros((self._length,), FLOAT32)
-        self._rounded = None if precision.dtype is FLOAT32 else device.zeros((self._length,), precision.dtype)
+    is_fixed: bool
 
     def value(self, parameter: Parameter) -> Buffer:
-        return self._view(self._weights, parameter)
+        raise NotImplementedError
 
     def operand(self, parameter: Parameter) -> Buffer:
         """The value in the type of the activations."""
-        return self._view(self._rounded or self._weights, parameter)
+        raise NotImplementedError
 
     def gradient(self, parameter: Parameter) -> Buffer:
-        raise TypeError("A store for inference has no gradients.")
-
-    def write(self, parameter: Parameter, values: Values) -> None:
-        self.write_filters(parameter, 0, parameter.channels_last(values.value))
-        self.write_optimizer_state(parameter, *values[1:])
-
-    def write_filters(self, parameter: Parameter, first: int, filters: np.ndarray) -> None:
-        """Part of the value, in the parameter's own layout."""
-        start = self._starts[parameter] + first * self._unit_length(parameter)
-        for flat in filter(None, (self._weights, self._rounded)):
-            flat.view(filters.shape, pitch_of(self.device, parameter.shape[3]), start).upload(filters)
-
-    def write_optimizer_state(
-        self,
-        parameter: Parameter,
-        velocity: np.ndarray | None = None,
-        history: np.ndarray | None = None,
-        step: int = 0,
-        adam_step: int = 0,
-    ) -> None:
-        """Inference needs none."""
-
-    def _unit_length(self, parameter: Parameter) -> int:
-        return math.prod(parameter.shape[1:3]) * pitch_of(self.device, parameter.shape[3])
-
-    def _view(self, flat: Buffer, parameter: Parameter) -> Buffer:
-        return flat.view(parameter.shape, pitch_of(self.device, parameter.shape[3]), self._starts[parameter])
-
-    def _download(self, flat: Buffer, parameter: Parameter) -> np.ndarray:
-        return self._view(flat, parameter).download().transpose(3, 1, 2, 0).reshape(parameter.file_shape)
+        raise NotImplementedError
 
 
 class TrainingStore(ParameterStore):
     """With gradients and an optimizer. `rules` has every parameter; those that do not learn never step."""
 
+    is_fixed = False
+
     def __init__(self, device: Device, rules: dict[Parameter, Rule], precision: Precision) -> None:
-        super().__init__(device, list(rules), precision)
+        self.device, self.parameters = device, list(rules)
+        self._starts: dict[Parameter, int] = {}
+        self._length = 0
+        for parameter in sorted(rules, key=lambda parameter: parameter.is_large):
+            self._starts[parameter] = self._length
+            self._length += ceil_div(parameter.shape[0] * self._unit_length(parameter), ALIGNMENT) * ALIGNMENT
+        self._weights = device.zeros((self._length,), FLOAT32)
+        self._rounded = None if precision.dtype is FLOAT32 else device.zeros((self._length,), precision.dtype)
         self.rules = rules
         small_end = min((start for p, start in self._starts.items() if p.is_large), default=self._length)
         gradients, velocities = (device.zeros((length,), FLOAT32) for length in (max(small_end, 1), self._length))
@@ -164,9 +138,26 @@ class TrainingStore(ParameterStore):
         self._indices = {parameter: index for index, parameter in enumerate(learning)}
         self._frozen_counts = {parameter: (0, 0) for parameter in rules if not parameter.learns}
 
+    def value(self, parameter: Parameter) -> Buffer:
+        return self._view(self._weights, parameter)
+
+    def operand(self, parameter: Parameter) -> Buffer:
+        return self._view(self._rounded or self._weights, parameter)
+
     def gradient(self, parameter: Parameter) -> Buffer:
         """A large parameter's is a temporary, which takes no room until the backward pass has freed some."""
         return self._large_gradients.get(parameter) or self._view(self._state.gradients, parameter)
+
+    def write(self, parameter: Parameter, values: Values) -> None:
+        self.write_filters(parameter, 0, parameter.channels_last(values.value))
+        self.write_optimizer_state(parameter, *values[1:])
+
+    def write_filters(self, parameter: Parameter, first: int, filters: np.ndarray) -> None:
+        """Part of the value, in the parameter's own layout."""
+        start = self._starts[parameter] + first * self._unit_length(parameter)
+        filters = np.ascontiguousarray(filters)
+        for flat in filter(None, (self._weights, self._rounded)):
+            flat.view(filters.shape, pitch_of(self.device, parameter.shape[3]), start).upload(filters)
 
     def write_optimizer_state(
         self,
@@ -196,6 +187,15 @@ class TrainingStore(ParameterStore):
             self._download(histories, parameter) if histories else None,
             *counts,
         )
+
+    def _unit_length(self, parameter: Parameter) -> int:
+        return math.prod(parameter.shape[1:3]) * pitch_of(self.device, parameter.shape[3])
+
+    def _view(self, flat: Buffer, parameter: Parameter) -> Buffer:
+        return flat.view(parameter.shape, pitch_of(self.device, parameter.shape[3]), self._starts[parameter])
+
+    def _download(self, flat: Buffer, parameter: Parameter) -> np.ndarray:
+        return parameter.as_columns(self._view(flat, parameter).download())
 
     def _set(self, flat: Buffer, parameter: Parameter, array: np.ndarray | None, otherwise: float) -> None:
         view = self._view(flat, parameter)

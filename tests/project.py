@@ -52,7 +52,8 @@ class Project:
 
     def run(self, *arguments, device="cpu", status=0):
         """Returns all that the command printed."""
-        actual = main([*map(str, arguments), "--device", device])
+        needs_device = arguments[0] not in ("layers", "import", "export")
+        actual = main([*map(str, arguments), *["--device", device] * needs_device])
         printed = "".join(self._capsys.readouterr())
         assert actual == status, printed
         return printed

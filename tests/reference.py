@@ -71,6 +71,13 @@ def conv_gradients(x, filters, dy, window):
     return _unpad(dx, window, x.shape), dw
 
 
+def local(x, filters, window):
+    """A filter's channels are [y][x][channel of x], where y and x are those of the result."""
+    padded = _pad(x, window)
+    met = np.stack([padded[met] for _, _, met in _taps(x.shape, window)])
+    return np.einsum("tnyxc,ftyxc->nyxf", met, filters.reshape(len(filters), len(met), *met.shape[2:]))
+
+
 def _windows(x, window, value):
     padded = _pad(x, window, value)
     return np.stack([padded[met] for _, _, met in _taps(x.shape, window)])
@@ -148,5 +155,13 @@ def activate(name, x, slope=0.0):
         "TANH": lambda: np.tanh(x),
         "GELU": lambda: x * ndtr(x),
         "SILU": lambda: x * logistic(x),
+        "ELU": lambda: np.where(x > 0, x, np.expm1(x)),
+        "SELU": lambda: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)),
+        "HARD_TANH": lambda: np.clip(x, -1, 1),
+        "RAMP": lambda: np.maximum(x, 0) + 0.1 * x,
+        "LOGGY": lambda: 2 * logistic(x) - 1,
+        "LHTAN": lambda: np.clip(x, 0, 1) + 0.001 * (x - np.clip(x, 0, 1)),
+        "PLSE": lambda: np.clip(x, -4, 4) / 8 + 0.5 + 0.01 * (x - np.clip(x, -4, 4)),
+        "STAIR": lambda: x // 2 + (x % 1) * (np.floor(x) % 2),
         "SOFTMAX": lambda: softmax(x),
     }[name.replace("RECTIFIED_LINEAR", "RELU")]()

@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
         checkpoint.load(weights, store)
     else:
         with concerning(arguments.model):
-            initialize(store, model.seed)
+            initialize(store, model)
         if not all(is_pretrained(parameter) for parameter in network.parameters if parameter.is_of_edge):
             warn(f"{arguments.model} is untrained, so its weights are the initial ones; see --weights.")
 

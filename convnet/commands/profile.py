@@ -58,7 +58,7 @@ def _start(arguments: Namespace, folder: Path) -> Trainer:
     options = Options.from_flags(arguments)
     trainer = Trainer(model, device, origins, options)
     with concerning(arguments.model):
-        initialize(trainer.store, model.seed)
+        initialize(trainer.store, model)
     trainer.store.optimizer.scale_rates(0)
     return trainer
 

@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> int:
     with concerning(arguments.model):
         plateau = PlateauRule(trainer.network)
         if not start:
-            initialize(trainer.store, model.seed)
+            initialize(trainer.store, model)
         if position.iteration >= model.max_iter:
             console.print(f"{start} is at step {position.iteration} already; to go on, raise --max-iter.")
             return 0

@@ -7,8 +7,8 @@ from convnet.config.epochs import IN_STEPS
 from convnet.config.schema import Config, enum_name, for_axis, set_fields
 
 WINDOW_FIELDS = ("kernel_size", "stride", "padding")
-TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "MAXPOOL", "AVERAGE_POOL")
-TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "CONV_ONETOONE")
+TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "MAXPOOL", "AVERAGE_POOL")
+TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE")
 NORM_FIELDS = ("add_scale", "pow_scale", "frac_of_filters_response_norm", "response_norm_in_blocks")
 TYPES_THAT_HEED = {
     **dict.fromkeys(NORM_FIELDS, ("RESPONSE_NORM",)),
@@ -18,7 +18,8 @@ TYPES_THAT_HEED = {
     "average_counts_padding": ("AVERAGE_POOL",),
     "first_maximum_only": ("MAXPOOL",),
 }
-BATCH_NORM_FIELDS = ("bn_f", "bn_epsilon", "bn_form", "init_gamma", "gamma_optimizer", "beta_optimizer")
+BATCH_NORM_FIELDS = ("bn_f", "bn_epsilon", "bn_form", "bn_frozen", "init_gamma", "gamma_optimizer", "beta_optimizer")
+PHOTO_FIELDS = ("random_resized_crop", "min_crop_area", "skip_bad")
 MOMENTUM_FIELDS = (
     "initial_momentum",
     "final_momentum",
@@ -50,6 +51,8 @@ def _why_idle(config: Config, place: str, message: Config, field: str, value: ob
             return _why_idle_in_layer(config, message, field)
         case "DataStreamConfig":
             return _why_idle_in_stream(message, field, is_validation=place.startswith("valid_dataset"))
+        case "Preprocessing":
+            return "with 'fit: LETTERBOX'" if field == "resize" and enum_name(message, "fit") == "LETTERBOX" else None
     if field == "validate_after_epochs" and not message.HasField("valid_dataset"):
         return "without validation data"
     if field == "reduce_lr_factor" and not (
@@ -82,6 +85,8 @@ def _why_idle_in_layer(model: Config, layer: Config, field: str) -> str | None:
         return "without 'activation: LEAKY_RELU'"
     if field == "activation" and all(edge.dest != layer.name for edge in model.edge):
         return "on an input layer"
+    if field == "preprocessing" and any(edge.dest == layer.name for edge in model.edge):
+        return "except on an input layer"
     if field not in ("label_smoothing", "top_k"):
         return None
     if enum_name(layer, "activation") != "SOFTMAX" or any(edge.source == layer.name for edge in model.edge):
@@ -93,6 +98,10 @@ def _why_idle_in_layer(model: Config, layer: Config, field: str) -> str | None:
 
 
 def _why_idle_in_stream(stream: Config, field: str, is_validation: bool) -> str | None:
+    if field in PHOTO_FIELDS and enum_name(stream, "data_type") != "PHOTOS":
+        return "without 'data_type: PHOTOS'"
+    if field == "min_crop_area" and not stream.random_resized_crop:
+        return "without random_resized_crop"
     if field == "mean_file" and not (stream.normalize or stream.pixelwise_normalize):
         return "without normalize or pixelwise_normalize"
     if field == "can_translate" and stream.crop_padding and is_validation:

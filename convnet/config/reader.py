@@ -1,6 +1,5 @@
 """Reads model, data and feature files, as people save them."""
 
-import codecs
 import copy
 import math
 import os
@@ -15,6 +14,7 @@ from convnet.config import schema
 from convnet.config.schema import Config
 from convnet.config.unbuilt import refuse_unbuilt
 from convnet.errors import ConvnetError, concerning, suggestion
+from convnet.text import decode, read_bytes
 
 MOST_BYTES = 16 << 20
 INPUT_PATHS = ("file_pattern", "mean_file", "pretrained_model")
@@ -61,18 +61,10 @@ def read_config(path: str | Path, kind: Any, unused: Iterable[str] = ()) -> Conf
 
 
 def _read_text(path: Path) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise ConvnetError(f"cannot read {path}: {error.strerror}.") from None
+    data = read_bytes(path, MOST_BYTES + 1)
     if data.startswith(b"\x89HDF") or len(data) > MOST_BYTES:
         raise ConvnetError(f"{path} is HDF5, or over {MOST_BYTES >> 20} MiB; a .pbtxt file is expected here.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"
-    text = re.sub(r"\r+\n|\r", "\n", data.decode(encoding, "replace")).rstrip("\x1a")
+    text = decode(data)
     for token in re.finditer(r""""(?:[^"\\\n]|\\.)*"|#.*|\ufffd""", text):
         if "\ufffd" in token[0] and not token[0].startswith("#"):  # a comment may be in any encoding
             raise ConvnetError(

@@ -26,6 +26,7 @@ Model = _message_class("Model")
 Layer = _message_class("Layer")
 Edge = _message_class("Edge")
 Optimizer = _message_class("Optimizer")
+Preprocessing = _message_class("Preprocessing")
 DatasetConfig = _message_class("DatasetConfig")
 FeatureExtractorConfig = _message_class("FeatureExtractorConfig")
 

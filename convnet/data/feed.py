@@ -1,16 +1,15 @@
 """Keeps a dataset's rows on the device: all of them where they fit, and otherwise a chunk at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from convnet.config.schema import Config
+from convnet.data.dataset import Dataset
 from convnet.data.order import Order
-from convnet.data.stream import Stream
-from convnet.errors import ConvnetError, concerning
+from convnet.errors import ConvnetError
 from convnet.layer import Layer
-from convnet.network import Network
 from convnet.seeds import key_for
 from cudamat.ops.batches import Source
 from cudamat.ops.images import ceil_div
@@ -21,20 +20,17 @@ RESIDENT_SHARE = 0.5  # of the device's free memory; activations need the rest
 CHUNK_BYTES = 1 << 30  # of a chunk whose size we choose
 SLAB_BYTES = 16 << 20  # what passes through the host at a time; malloc reuses blocks this small
 STREAMED_RUN_BYTES = 256 << 10  # shorter reads at random places are slow
+PHOTOS_PER_CHUNK, PHOTO_CHUNKS_AHEAD = 128, 3  # enough to keep every core busy
 
 
 class Feed:
-    """Feeds `layers` from the streams of `config`. With `once_in_order`, step s gets rows from s * batch_size on."""
+    """With `once_in_order`, step s gets rows from s * batch_size on."""
 
-    def __init__(
-        self, device: Device, network: Network, config: Config, layers: Sequence[Layer], once_in_order: bool = False
-    ) -> None:
-        self._network, self.batch_size = network, config.batch_size
-        self._streams = _open_streams(network, config, layers)
-        self.rows = _common_length(list(self._streams.values()), config.max_dataset_size)
-        row_bytes = sum(stream.rows.width * stream.rows.dtype.itemsize for stream in self._streams.values())
+    def __init__(self, device: Device, dataset: Dataset, once_in_order: bool = False) -> None:
+        config, row_bytes, self._dataset, self._streams = dataset.config, dataset.row_bytes, dataset, dataset.streams
+        self._network, self.batch_size, self.rows = dataset.network, config.batch_size, dataset.rows
         room = int(device.free_bytes() * RESIDENT_SHARE)
-        self.is_resident = not once_in_order and self.rows * row_bytes <= room
+        self.is_resident = not (once_in_order or dataset.has_photos) and self.rows * row_bytes <= room
         if config.batch_size < 1:
             raise ConvnetError(f"batch_size is {config.batch_size}; it must be 1 or more.")
         if once_in_order:
@@ -50,14 +46,15 @@ class Feed:
         self._buffers = {name: device.empty((held, s.rows.width), s.rows.dtype) for name, s in self._streams.items()}
         self._statistics = {name: [device.array(x, FLOAT32) for x in s.statistics] for name, s in self._streams.items()}
         self.next_step, self._pass, self._chunk = 0, -1, -1
-        self._reader = ThreadPoolExecutor(1) if config.pipeline_loads else None
+        self._lead = PHOTO_CHUNKS_AHEAD if dataset.has_photos else int(config.pipeline_loads)
+        self._readers = ThreadPoolExecutor(max(self._lead, 1))
         self._ahead: dict[int, Future[list[np.ndarray]]] = {}
         if self.is_resident:
             self._load_all(max(SLAB_BYTES // row_bytes, 1))
         else:  # labels are small, and a bad one should not wait hours to be found
-            for layer in layers:
-                if layer.has_labels:
-                    self._streams[network.data_owner(layer).name].read(np.arange(self.rows))
+            for stream in self._streams.values():
+                if any(self._network.layers[taker].has_labels for taker in stream.croppings):
+                    stream.read(np.arange(self.rows))
 
     def source(self, layer: Layer) -> Source:
         owner = self._network.data_owner(layer).name
@@ -87,6 +84,9 @@ class Feed:
                 f"the data has only {self.rows} rows" if chunk_size == self.rows else f"chunk_size is only {chunk_size}"
             )
             raise ConvnetError(f"batch_size is {self.batch_size}, but {limit}; lower batch_size.")
+        if self._dataset.has_photos and chunk_size == self.rows:
+            chunk_size = max(min(PHOTOS_PER_CHUNK, self.rows) // self.batch_size, 1) * self.batch_size
+            run_length = run_length or int(config.randomize_gpu)
         if chunk_size * row_bytes > room:
             chunk_size = max(min(room, CHUNK_BYTES) // row_bytes // self.batch_size, 1) * self.batch_size
             if (
@@ -100,7 +100,7 @@ class Feed:
 
     def _load_all(self, slab: int) -> None:
         for first in range(0, self.rows, slab):
-            self._upload(self._read(np.arange(first, min(first + slab, self.rows))), first)
+            self._upload(self._dataset.read(np.arange(first, min(first + slab, self.rows))), first)
 
     def _prepare(self, pass_number: int) -> None:
         if pass_number == self._pass:
@@ -109,53 +109,19 @@ class Feed:
         if self.is_resident:
             positions = self._order.chunk(chunk)[positions]
         elif chunk != self._chunk:
-            ahead = self._ahead.get(chunk)
-            self._upload(ahead.result() if ahead else self._read(self._order.chunk(chunk)), 0)
-            if self._reader:
-                self._ahead = {chunk + 1: self._reader.submit(self._read, self._order.chunk(chunk + 1))}
+            own = self._ahead.get(chunk)
+            arrays = own.result() if own else self._read(chunk)
+            self._ahead = {
+                later: self._ahead.get(later) or self._readers.submit(self._read, later)
+                for later in range(chunk + 1, chunk + 1 + self._lead)
+            }
+            self._upload(arrays, 0)
         self._positions.upload(positions)
         self._pass, self._chunk = pass_number, chunk
 
-    def _read(self, rows: np.ndarray) -> list[np.ndarray]:
-        return [stream.read(rows) for stream in self._streams.values()]
+    def _read(self, chunk: int) -> list[np.ndarray]:
+        return self._dataset.read(self._order.chunk(chunk), chunk)
 
     def _upload(self, arrays: list[np.ndarray], first_row: int) -> None:
         for buffer, values in zip(self._buffers.values(), arrays, strict=True):
             buffer.view(values.shape, start=first_row * buffer.pitch).upload(values)
-
-
-def steps_per_epoch(network: Network, config: Config) -> int:
-    """The whole batches in training data. Chunks play no part, so that a schedule does not depend on free memory."""
-    streams = _open_streams(network, config, network.inputs + network.outputs)
-    return max(_common_length(list(streams.values()), config.max_dataset_size) // max(config.batch_size, 1), 1)
-
-
-def _open_streams(network: Network, config: Config, layers: Sequence[Layer]) -> dict[str, Stream]:
-    """By the name of the layer that each names. Streams that none of `layers` needs are left closed."""
-    configs: dict[str, Config] = {}
-    for stream in config.data_config:
-        layer = network.layer(stream.layer_name)
-        if layer.name in configs or layer.config.tied_data or not (layer.is_input or layer.is_output):
-            raise ConvnetError(f"{layer.label} is hidden, is tied, or has a stream already; remove this data_config.")
-        configs[layer.name] = stream
-    fed: dict[str, list[Layer]] = {}
-    for layer in layers:
-        fed.setdefault(network.data_owner(layer).name, []).append(layer)
-    streams = {}
-    for name, takers in fed.items():
-        if name not in configs:
-            needs = "data" if takers[0].is_input else "targets"
-            raise ConvnetError(f"layer '{name}' gets no {needs}; add a data_config with layer_name: \"{name}\".")
-        with concerning(f"data_config '{name}'"):
-            streams[name] = Stream(configs[name], takers)
-    return streams
-
-
-def _common_length(streams: Sequence[Stream], limit: int) -> int:
-    first, *others = (stream.rows for stream in streams)
-    for other in others:
-        if other.count != first.count and not 0 < limit <= min(first.count, other.count):
-            raise ConvnetError(
-                f"{first.name} has {first.count} rows, but {other.name} has {other.count}; they must be equal."
-            )
-    return min(first.count, limit) if limit > 0 else first.count

@@ -4,23 +4,31 @@ import numpy as np
 
 from convnet.config.schema import Config, for_axis
 from convnet.data.hdf5 import Hdf5Rows
+from convnet.data.photos import ClassRows, PhotoRows
 from convnet.errors import ConvnetError
 from convnet.files import open_hdf5, read_floats
 from convnet.layer import Layer
 from cudamat.ops.batches import Cropping
 
+Rows = Hdf5Rows | PhotoRows | ClassRows
+
 
 class Stream:
     """`layers` are the one that it names, and those whose data is tied to that one."""
 
-    def __init__(self, config: Config, layers: list[Layer]) -> None:
-        self.config, self.rows = config, Hdf5Rows(config)
+    def __init__(self, config: Config, rows: Rows, layers: list[Layer]) -> None:
+        self.config, self.rows = config, rows
         self.croppings = {layer.name: self._cropping(layer) for layer in layers}
         self.statistics = self._statistics()
         self._classes = min((layer.shape.size for layer in layers if layer.has_labels), default=0)
 
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        values = self.rows.read(rows)
+    def read(self, rows: np.ndarray, turn: int = 0) -> tuple[np.ndarray, list[int]]:
+        """Their values, and the positions of photos that were skipped. Each `turn` has other random crops."""
+        if isinstance(self.rows, PhotoRows):
+            return self.rows.decode(rows, turn)
+        return self._checked(self.rows.read(rows), rows), []
+
+    def _checked(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if self._classes:
             is_bad = ~((values >= 0) & (values < self._classes) & (values == np.floor(values)))
             wanted = f"layer '{self.config.layer_name}' needs whole labels from 0 to {self._classes - 1}"
@@ -86,6 +94,8 @@ class Stream:
     def _statistics(self) -> tuple[np.ndarray, ...]:
         """The mean and the deviation, per channel or per element; or nothing."""
         config, width = self.config, self.rows.width
+        if isinstance(self.rows, PhotoRows):
+            return self.rows.statistics
         if not (config.pixelwise_normalize or config.normalize):
             return ()
         if not config.mean_file:

@@ -4,11 +4,12 @@ from convnet.edges.base import Edge
 from convnet.edges.identity import Identity
 from convnet.edges.norm import ResponseNormEdge
 from convnet.edges.pool import AveragePool, MaxPool
-from convnet.edges.weighted import Convolution, FullyConnected, OneToOne
+from convnet.edges.weighted import Convolution, FullyConnected, LocallyConnected, OneToOne
 
 EDGE_TYPES: dict[str, type[Edge]] = {
     "FC": FullyConnected,
     "CONVOLUTIONAL": Convolution,
+    "LOCAL": LocallyConnected,
     "CONV_ONETOONE": OneToOne,
     "MAXPOOL": MaxPool,
     "AVERAGE_POOL": AveragePool,

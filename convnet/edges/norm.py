@@ -1,5 +1,7 @@
 """RESPONSE_NORM edges."""
 
+import math
+
 import numpy as np
 
 from convnet.edges.base import Backward, Edge, Shape
@@ -9,6 +11,12 @@ from convnet.graph.nodes import ImageOp
 from convnet.parameters import ParameterStore
 from cudamat.ops import norm
 from cudamat.runtime.memory import Buffer
+
+
+def share_for(size: int, channels: int) -> float:
+    """The shortest decimal that gives so many of the channels once it is multiplied in float32 and rounded down."""
+    shares = ((math.ceil(size * 10**digits / channels) + up) / 10**digits for digits in range(9) for up in (0, 1))
+    return next(share for share in shares if int(np.float32(share) * np.float32(channels)) == size)
 
 
 class ResponseNormEdge(Edge):

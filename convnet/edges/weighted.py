@@ -1,23 +1,36 @@
-"""FC, CONVOLUTIONAL and CONV_ONETOONE edges: all are convolutions, with different windows."""
+"""The edges with weights. FC, CONVOLUTIONAL and CONV_ONETOONE are all convolutions, with different windows."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
+from convnet.config.schema import enum_name
 from convnet.edges.base import Backward, Edge, Shape, describe_window, window_of
 from convnet.errors import ConvnetError
 from convnet.graph.graph import Graph
 from convnet.graph.nodes import ImageOp
 from convnet.parameters import Parameter, ParameterStore
-from cudamat.ops import conv
+from cudamat.ops import conv, local
 from cudamat.ops.epilogue import Epilogue
 from cudamat.ops.images import Window
+from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
+
+Op = Callable[[Buffer, Buffer, Buffer, Window, Epilogue], list[Launch]]
+
+
+class Ops(NamedTuple):
+    forward: Op
+    input_gradient: Op
+    weight_gradient: Op
 
 
 class Convolution(Edge):
     def choose_window(self) -> Window:
         window = window_of(self.config)
         if min(window.size) < 1:
-            raise ConvnetError("a CONVOLUTIONAL edge needs a kernel_size of 1 or more.")
+            raise ConvnetError(f"a {enum_name(self.config, 'edge_type')} edge needs a kernel_size of 1 or more.")
         return window
 
     def shares_bias(self) -> bool:
@@ -48,24 +61,32 @@ class Convolution(Edge):
         self.flops = 2 * shape.size * math.prod(self.weight.shape[1:])
         return shape
 
+    def ops(self, tf32: bool, are_fixed: bool) -> Ops:
+        return Ops(
+            functools.partial(conv.forward, tf32=tf32, fixed_filters=are_fixed),
+            functools.partial(conv.input_gradient, tf32=tf32),
+            functools.partial(conv.weight_gradient, tf32=tf32),
+        )
+
     def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
-        label, window, tf32, filters = self.label, self.window, graph.precision.tf32, store.operand(self.weight)
+        label, window, filters = self.label, self.window, store.operand(self.weight)
+        ops = self.ops(graph.precision.tf32, store.is_fixed)
         biased = Epilogue(bias=store.value(self.bias) if self.bias else None)
-        graph.add(ImageOp(label, [x], out, lambda y, ending: conv.forward(x, filters, y, window, ending, tf32), biased))
+        graph.add(ImageOp(label, [x], out, lambda y, ending: ops.forward(x, filters, y, window, ending), biased))
 
         def backward(dy: Buffer) -> Buffer:
             dx, dw = graph.temporary(x.shape), store.gradient(self.weight)
             scaled = Epilogue(scale=self.config.scale_gradients / x.shape[0])
             graph.add(
                 ImageOp(
-                    label, [x, dy], dw, lambda to, ending: conv.weight_gradient(x, dy, to, window, ending, tf32), scaled
+                    label, [x, dy], dw, lambda to, ending: ops.weight_gradient(x, dy, to, window, ending), scaled
                 )
             )
             if self.bias:
                 db = store.gradient(self.bias)
                 graph.add(ImageOp(label, [dy], db, lambda to, ending: conv.bias_gradient(dy, to, ending), scaled))
             return graph.add(
-                ImageOp(label, [dy], dx, lambda to, ending: conv.input_gradient(dy, filters, to, window, ending, tf32))
+                ImageOp(label, [dy], dx, lambda to, ending: ops.input_gradient(dy, filters, to, window, ending))
             )
 
         return backward
@@ -84,6 +105,26 @@ class FullyConnected(Convolution):
         if self.config.groups != 1:
             raise ConvnetError("an FC edge cannot have groups; remove them, or use a CONVOLUTIONAL edge.")
         return self.source.channels
+
+
+class LocallyConnected(Convolution):
+    def shares_bias(self) -> bool:
+        return False
+
+    def describe(self) -> str:
+        return f"local {describe_window(self.window)}"
+
+    def channels_per_group(self, filters: int) -> int:
+        """A filter has the source's channels once for each position."""
+        return math.prod(self.window.positions(self.source.height, self.source.width)) * self.source.channels
+
+    def resolve(self, channels: int) -> Shape:
+        shape = super().resolve(channels)
+        self.flops //= shape.height * shape.width
+        return shape
+
+    def ops(self, tf32: bool, are_fixed: bool) -> Ops:
+        return Ops(local.forward, local.input_gradient, local.weight_gradient)
 
 
 class OneToOne(Convolution):

@@ -5,7 +5,6 @@ from cudamat.ops.epilogue import PLAIN, Activation, Dropout, Epilogue, Gate
 from cudamat.runtime.memory import Buffer
 
 FLAT_AT_ZERO = (Activation.LOGISTIC, Activation.RELU)  # their slope is 0 where their output is
-NEED_THEIR_INPUT = (Activation.GELU, Activation.SILU)  # their output does not tell their slope
 
 
 def activate(
@@ -23,7 +22,7 @@ def activate(
     else:
         active = graph.pointwise(label, x, forward._replace(dropout=None))
         out = graph.pointwise(label, active, Epilogue(dropout=dropout)) if dropout else active
-        gate = Gate(activation, x if activation in NEED_THEIR_INPUT else active, slope=slope)
+        gate = Gate(activation, x if activation.needs_input else active, slope=slope)
         backward = Epilogue(dropout=dropout, gate=gate)
 
     def on_gradient(dy: Buffer) -> None:

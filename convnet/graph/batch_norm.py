@@ -40,19 +40,33 @@ class Affine(ImageOp):
         super().__init__(label, [x, table, second], out, emit)
 
 
+def normalise_as_before(graph: Graph, label: str, x: Buffer, norm: BatchNorm) -> Buffer:
+    """By the running statistics."""
+
+    def apply(source: Buffer, norm: BatchNorm) -> Buffer:
+        table = batch_norm.table_for(source)
+        graph.add(Call(label, [], [table], lambda: batch_norm.recall(norm, table)))
+        return graph.add(Affine(label, source, table, graph.temporary(source.shape, source.dtype)))
+
+    def backward(dy: Buffer) -> None:
+        zeros = graph.device.zeros(norm.beta.shape, norm.beta.dtype, norm.beta.pitch)
+        graph.add_gradient(label, x, apply(dy, norm._replace(beta=zeros, running_mean=zeros)))
+
+    y = apply(x, norm)
+    graph.on_gradient(y, backward)
+    return y
+
+
 def normalise(
     graph: Graph, label: str, x: Buffer, norm: BatchNorm, gradients: Callable[[], tuple[Buffer, Buffer]]
 ) -> Buffer:
-    """`gradients` gives the places for gamma's and beta's."""
+    """By the batch's statistics. `gradients` gives the places for gamma's and beta's."""
     table = batch_norm.table_for(x)
 
     def forward(parts: Buffer | None) -> list[Launch]:
-        return batch_norm.measure(x, norm, table, parts) if graph.training else batch_norm.recall(norm, table)
+        return batch_norm.measure(x, norm, table, parts)
 
-    if graph.training:
-        graph.add(Measuring(label, [x], [table, norm.running_mean, norm.running_spread], ChannelSums(), forward))
-    else:
-        graph.add(Call(label, [], [table], lambda: forward(None)))
+    graph.add(Measuring(label, [x], [table, norm.running_mean, norm.running_spread], ChannelSums(), forward))
     y = graph.add(Affine(label, x, table, graph.temporary(x.shape, x.dtype)))
 
     def backward(dy: Buffer) -> None:

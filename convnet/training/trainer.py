@@ -6,7 +6,8 @@ from typing import NamedTuple
 from convnet import compiler
 from convnet.config.epochs import convert_epochs
 from convnet.config.schema import Config, enum_name
-from convnet.data.feed import Feed, steps_per_epoch
+from convnet.data.dataset import Dataset
+from convnet.data.feed import Feed
 from convnet.errors import ConvnetError, concerning
 from convnet.network import Network
 from convnet.optimizers import rule_for
@@ -39,17 +40,20 @@ class Trainer:
             self.network = network = Network(model)
             _check_trainable(network)
         with concerning(origins.train):
-            self.steps_per_epoch = steps_per_epoch(network, model.train_dataset)
+            dataset = Dataset(network, model.train_dataset, network.inputs + network.outputs, is_for_training=True)
+        self.steps_per_epoch = dataset.steps_per_epoch
         with concerning(origins.model):
             convert_epochs(model, self.steps_per_epoch)
             rules = {parameter: rule_for(model, parameter) for parameter in network.parameters}
         self.store = TrainingStore(device, rules, self.precision)
-        self.feed, self.tallies = self._open(model.train_dataset, origins.train)
+        self.feed, self.tallies = self._open(dataset, origins.train)
         with concerning(origins.model):
             self.program = compiler.training_step(network, self.store, self.feed, self.precision, self.tallies, options)
         self.can_validate = model.HasField("valid_dataset")
         if self.can_validate:
-            self._valid_feed, self._valid_tallies = self._open(_in_order(model.valid_dataset), origins.valid)
+            with concerning(origins.valid):
+                dataset = Dataset(network, _in_order(model.valid_dataset), network.inputs + network.outputs)
+            self._valid_feed, self._valid_tallies = self._open(dataset, origins.valid)
             self._validation = compiler.validation_step(
                 network, self.store, self._valid_feed, self.precision, self._valid_tallies, options
             )
@@ -67,9 +71,9 @@ class Trainer:
         feed.run(self._validation, steps)
         return [tally.mean(steps) for tally in self._valid_tallies]
 
-    def _open(self, dataset: Config, origin: str) -> tuple[Feed, list[Tally]]:
+    def _open(self, dataset: Dataset, origin: str) -> tuple[Feed, list[Tally]]:
         with concerning(origin):
-            feed = Feed(self.device, self.network, dataset, self.network.inputs + self.network.outputs)
+            feed = Feed(self.device, dataset)
         return feed, [Tally(self.device, layer, feed.batch_size) for layer in self.network.outputs]
 
 

@@ -1,6 +1,7 @@
 // Convolution. Each function has the contract of its op in cudamat/ops.
 #pragma once
 #include "images.hpp"
+#include "local.h"
 #include "parallel.hpp"
 
 namespace cpu {
@@ -9,5 +10,6 @@ void conv_forward(Images x, Images filters, const Output& y, Window window);
 void conv_input_gradient(Images dy, Images filters, const Output& dx, Window window);
 void conv_weight_gradient(Images x, Images dy, const Output& dw, Window window);
 void bias_gradient(Images dy, const Output& db);
+void local(int pass, Local layer, const float* first, const float* second, const Output& out);
 
 }  // namespace cpu

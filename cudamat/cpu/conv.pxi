@@ -1,6 +1,10 @@
 # Convolution.
 
 cdef extern from "conv.hpp" nogil:
+    struct Local:
+        int cases, h, w, channels, p, q, filters, r, s, stride_y, stride_x, pad_y, pad_x, x_pitch, y_pitch, filter_pitch
+
+    void cpu_local "cpu::local"(int, Local, const float*, const float*, const Output&) except +
     void cpu_conv_forward "cpu::conv_forward"(Images, Images, const Output&, Window) except +
     void cpu_conv_input_gradient "cpu::conv_input_gradient"(Images, Images, const Output&, Window) except +
     void cpu_conv_weight_gradient "cpu::conv_weight_gradient"(Images, Images, const Output&, Window) except +
@@ -40,6 +44,15 @@ def conv_weight_gradient(x, dy, dw, window, epilogue):
     cdef Window geometry = window_of(window)
     with serial_blas(), nogil:
         cpu_conv_weight_gradient(source, gradient, out, geometry)
+
+
+def local(int kind, layer, first, second, result, epilogue):
+    cdef Local sizes = layer._asdict()
+    cdef float* firsts = floats(first)
+    cdef float* seconds = floats(second)
+    cdef Output out = output_of(result, epilogue)
+    with nogil:
+        cpu_local(kind, sizes, firsts, seconds, out)
 
 
 def bias_gradient(dy, db, epilogue):

@@ -3,7 +3,11 @@
 #include "philox.h"
 
 // As in ops/epilogue.py. TANGENT is tanh, whose usual name formulas.h has.
-enum Activation { LINEAR, LOGISTIC, RELU, LEAKY_RELU, RELU6, TANGENT, GELU, SILU };
+enum Activation {
+  LINEAR, LOGISTIC, RELU, LEAKY_RELU, RELU6, TANGENT, GELU, SILU, ELU, SELU, HARD_TANH, RAMP, LOGGY, LHTAN, PLSE, STAIR
+};
+
+constexpr float SELU_SLOPE = 1.05070099f, SELU_DEPTH = 1.75809934f;
 
 inline float logistic_of(float x) { return 1 / (1 + expf(-x)); }
 inline float normal_below(float x) { return 0.5f * erfcf(-0.707106781f * x); }
@@ -18,11 +22,19 @@ inline float activate(int activation, float x, float slope) {
     case TANGENT: return tanhf(x);
     case GELU: return x * normal_below(x);
     case SILU: return x * logistic_of(x);
+    case ELU: return x < 0 ? expm1f(x) : x;
+    case SELU: return x < 0 ? SELU_DEPTH * expm1f(x) : SELU_SLOPE * x;
+    case HARD_TANH: return x < -1 ? -1 : x > 1 ? 1 : x;
+    case RAMP: return (x < 0 ? 0.1f : 1.1f) * x;
+    case LOGGY: return tanhf(0.5f * x);
+    case LHTAN: return x < 0 ? 0.001f * x : x > 1 ? 0.001f * (x - 1) + 1 : x;
+    case PLSE: return x < -4 ? 0.01f * (x + 4) : x > 4 ? 0.01f * (x - 4) + 1 : 0.125f * x + 0.5f;
+    case STAIR: return floorf(0.5f * x) + larger(x - 2 * floorf(0.5f * x) - 1, 0.f);
     default: return x;
   }
 }
 
-// The gradient before the activation. `at` is its input for GELU and SILU, and its output for the rest.
+// The gradient before the activation. `at` is its input or its output: see `needs_input` in ops/epilogue.py.
 // LOGISTIC and RELU may have been followed by a dropout that kept the share `kept`: a dropped unit has the output 0,
 // where both slopes are 0, so no mask is needed.
 inline float through_activation(int activation, float gradient, float at, float kept, float slope) {
@@ -34,6 +46,14 @@ inline float through_activation(int activation, float gradient, float at, float 
     case TANGENT: return gradient * (1 - at * at);
     case GELU: return gradient * (normal_below(at) + at * 0.398942280f * expf(-0.5f * at * at));
     case SILU: return gradient * logistic_of(at) * (1 + at * logistic_of(-at));
+    case ELU: return at > 0 ? gradient : gradient * (at + 1);
+    case SELU: return gradient * (at > 0 ? SELU_SLOPE : at + SELU_DEPTH);
+    case HARD_TANH: return at > -1 && at < 1 ? gradient : 0;
+    case RAMP: return gradient * (at > 0 ? 1.1f : 0.1f);
+    case LOGGY: return gradient * 0.5f * (1 - at * at);
+    case LHTAN: return at > 0 && at < 1 ? gradient : 0.001f * gradient;
+    case PLSE: return gradient * (at < -4 || at > 4 ? 0.01f : 0.125f);
+    case STAIR: return at - 2 * floorf(0.5f * at) > 1 ? gradient : 0;
     default: return gradient;
   }
 }

@@ -8,7 +8,7 @@ import itertools
 import math
 
 from cudamat.cpu import loops
-from cudamat.ops import conv_choice, conv_groups
+from cudamat.ops import conv_choice, conv_groups, conv_packed
 from cudamat.ops.conv_groups import Groups
 from cudamat.ops.conv_product import Mode, Patches, Product, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
@@ -21,11 +21,20 @@ from cudamat.runtime.memory import Buffer
 
 
 def forward(
-    x: Buffer, filters: Buffer, y: Buffer, window: Window, epilogue: Epilogue = PLAIN, tf32: bool = False
+    x: Buffer,
+    filters: Buffer,
+    y: Buffer,
+    window: Window,
+    epilogue: Epilogue = PLAIN,
+    tf32: bool = False,
+    fixed_filters: bool = False,
 ) -> list[Launch]:
+    """`fixed_filters` promises that no launch of the program writes the filters or the bias."""
     _check("convolution", x, filters, y, window)
     check_images("convolution", filters, dtype=x.dtype)
     epilogue.check("convolution", y)
+    if fixed_filters and not y.device.is_gpu:
+        return conv_packed.forward(x, filters, y, window, epilogue)
     if not y.device.is_gpu:
         return [HostLaunch(loops.conv_forward, (x, filters, y, window, epilogue), [y])]
     product = Product(Mode.FORWARD, _patches(x, filters, window), filters, Target(y, pixels_of(y), y.pitch, epilogue))

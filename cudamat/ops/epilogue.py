@@ -23,6 +23,19 @@ class Activation(IntEnum):
     TANH = 5
     GELU = 6
     SILU = 7
+    ELU = 8
+    SELU = 9
+    HARD_TANH = 10
+    RAMP = 11
+    LOGGY = 12
+    LHTAN = 13
+    PLSE = 14
+    STAIR = 15
+
+    @property
+    def needs_input(self) -> bool:
+        """Whether its output, once rounded, does not tell its slope."""
+        return self.name in ("GELU", "SILU", "LHTAN", "PLSE", "STAIR")
 
 
 class Dropout(NamedTuple):
@@ -38,7 +51,7 @@ class Dropout(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """Takes a gradient back through an activation. `operand` is its input for GELU and SiLU, and else its output.
+    """Takes a gradient back through an activation. `operand` is its input if it `needs_input`, and else its output.
 
     A logistic's or ReLU's may be the output of a dropout after it, which kept the share `kept`; a ReLU's, `signs`.
     """

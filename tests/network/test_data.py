@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from project import ROWS, assert_same, read
 
-from convnet.data import feed
+from convnet.data.dataset import Dataset
 from convnet.data.order import Order
 
 
@@ -36,9 +36,9 @@ def test_random_runs_visit_every_row_once_per_epoch(run_length):
 def test_streamed_chunks_train_exactly_as_resident_ones(project, device, device_name, monkeypatch, settings):
     project.edit("train.pbtxt", "batch_size", f"chunk_size: 20 {settings} batch_size")
     project.train(device=device_name)
-    resident, reads, read_rows = read(project.newest()), [], feed.Feed._read
+    resident, reads, read_rows = read(project.newest()), [], Dataset.read
     monkeypatch.setattr(type(device), "free_bytes", lambda _: 2 * 25 * 244)
-    monkeypatch.setattr(feed.Feed, "_read", lambda self, rows: reads.append(len(rows)) or read_rows(self, rows))
+    monkeypatch.setattr(Dataset, "read", lambda self, rows, *_: reads.append(len(rows)) or read_rows(self, rows))
     project.train(device=device_name)
     assert reads.count(20) > 3
     assert_same(read(project.newest()), resident)
@@ -47,9 +47,9 @@ def test_streamed_chunks_train_exactly_as_resident_ones(project, device, device_
 def test_sorted_data_that_does_not_fit_is_still_mixed(project, cpu, monkeypatch):
     by_class = np.argsort(project.labels)
     project.store(images=project.images[by_class], labels=project.labels[by_class])
-    chunks, read_rows = [], feed.Feed._read
+    chunks, read_rows = [], Dataset.read
     monkeypatch.setattr(type(cpu), "free_bytes", lambda _: 2 * 17 * 244)
-    monkeypatch.setattr(feed.Feed, "_read", lambda self, rows: chunks.append(rows) or read_rows(self, rows))
+    monkeypatch.setattr(Dataset, "read", lambda self, rows, *_: chunks.append(rows) or read_rows(self, rows))
     project.run("train", "net.pbtxt", "train.pbtxt")
     assert {len(rows) for rows in chunks} == {16}
     assert all(len(set(project.labels[by_class][rows])) == 3 for rows in chunks[:2])

@@ -16,7 +16,7 @@ from cudamat.runtime import memory_plan, program
 def one_step(model, device, fuse=True):
     """The weights before it, its loss, its gradients, and how many launches it has."""
     trainer = Trainer(model, device, options=Options(fuse=fuse, deterministic=True))
-    initialize(trainer.store, model.seed)
+    initialize(trainer.store, model)
     before = {p.name: trainer.store.read(p).value.astype(float) for p in trainer.network.parameters}
     trainer.train(1)
     gradients = {p.name: trainer.store.read(p).velocity for p in trainer.network.parameters if p.learns}

@@ -154,7 +154,7 @@ def test_initial_weights_depend_on_neither_device_nor_threads(project, cpu, devi
     for place, threads in ((cpu, "1"), (device, "3")):
         monkeypatch.setenv("OMP_NUM_THREADS", threads)
         store = Trainer(whole_model(), place).store
-        initialization.initialize(store, 3)
+        initialization.initialize(store, whole_model())
         weights.append({parameter.name: store.read(parameter).value for parameter in store.parameters})
     assert_same(*weights)
     assert np.unique(weights[0]["input:conv:weight"]).size == 72

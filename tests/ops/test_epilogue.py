@@ -35,13 +35,13 @@ def test_activations_and_their_gates(engine, rng, activation):
     values.flat[:2] = -100, 100
     ahead, expected, behind = (reference.activate(activation.name, values + h, 0.25) for h in (1e-6, 0, -1e-6))
     x, y, dx = engine.put(values), engine.poisoned(shape), engine.poisoned(shape)
-    operand = x if activation in (Activation.GELU, Activation.SILU) else y
+    operand = x if activation.needs_input else y
     run(
         pointwise(x, y, Epilogue(activation=activation, slope=0.25))
         + pointwise(dy, dx, Epilogue(gate=Gate(activation, operand, slope=0.25)))
     )
     assert_matches(y, expected)
-    from_rounded_output = 2 * dy_values if activation is Activation.TANH else None
+    from_rounded_output = 2 * dy_values if activation.name in ("TANH", "ELU", "SELU", "LOGGY") else None
     assert_matches(dx, dy_values * (ahead - behind) / 2e-6, rounded=from_rounded_output)
 
 

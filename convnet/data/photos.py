@@ -1,0 +1,83 @@
+"""The rows of a PHOTOS stream: the photos themselves, or their classes."""
+
+import math
+import weakref
+
+import numpy as np
+
+from convnet.config.schema import Config
+from convnet.errors import ConvnetError
+from convnet.layer import Layer
+from convnet.notices import warn
+from convnet.photos.decoders import Decoders
+from convnet.photos.listing import Labelled
+from convnet.photos.preprocessing import cut_for, statistics_for
+from convnet.seeds import generator_for
+from cudamat.runtime.dtypes import FLOAT32, UINT8
+
+HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")
+
+
+class PhotoRows:
+    """Unlike other rows, these are decoded afresh each time that they are read."""
+
+    dtype = UINT8
+
+    def __init__(self, config: Config, photos: Labelled, layer: Layer, seed: int) -> None:
+        for field, _ in config.ListFields():
+            if field.name in HDF5_FIELDS or "image_size" in field.name:
+                raise ConvnetError(f"PHOTOS take no {field.name}; use the `preprocessing` of {layer.label}.")
+        if not 0 < config.min_crop_area <= 1:
+            raise ConvnetError(f"min_crop_area is {config.min_crop_area:g}; it must be above 0, and at most 1.")
+        cut = cut_for(layer, layer.config.preprocessing)
+        self.statistics = statistics_for(layer, layer.config.preprocessing)
+        self.name, self.count = f"'{photos.origin}'", len(photos.paths)
+        self.row_shape = [layer.shape.channels, layer.shape.height, layer.shape.width]
+        self.width = math.prod(self.row_shape)
+        self._paths, self._seed, self._skips = photos.paths, seed, config.skip_bad
+        self._reported: set[str] = set()
+        self._decoders = Decoders(cut._replace(least_area=config.random_resized_crop * config.min_crop_area), self.count)
+        weakref.finalize(self, self._decoders.close)
+
+    def decode(self, rows: np.ndarray, turn: int) -> tuple[np.ndarray, list[int]]:
+        """Those rows, and the positions of any that were skipped. Each `turn` has other random crops."""
+        paths = [self._paths[row] for row in rows]
+        seeds = generator_for(self._seed, "photo crops", turn).integers(2**62, size=len(rows)).tolist()
+        pixels, problems = self._decoders.submit(list(zip(paths, seeds, strict=True))).result()
+        for position, problem in problems.items():
+            if not self._skips or len(problems) == len(rows):
+                remedy = "Mend or remove it" + ("" if self._skips else ", or use --skip-bad")
+                raise ConvnetError(f"cannot read {paths[position]}: {problem}. {remedy}.")
+            if paths[position] not in self._reported:
+                self._reported.add(paths[position])
+                warn(f"skipped {paths[position]}: {problem}.")
+        return pixels, list(problems)
+
+
+class ClassRows:
+    dtype, width = FLOAT32, 1
+
+    def __init__(self, photos: Labelled, layer: Layer) -> None:
+        if not layer.has_labels:
+            raise ConvnetError(
+                f"{layer.label} is not SOFTMAX, so it cannot learn the photos' classes; "
+                "`convnet import --classes` gives a network a head that can."
+            )
+        self.name, self.count, self.row_shape = f"'{photos.origin}'", len(photos.paths), list[int]()
+        self._labels = np.array(photos.indices(layer.config.class_name, layer.shape.size), np.float32)
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        return self._labels[rows, None]
+
+
+def name_classes(layer: Layer, photos: Labelled) -> None:
+    """Records the training data's classes in a layer that has no names, so that all other data is numbered alike."""
+    classes, units = photos.classes, layer.shape.size
+    if layer.config.class_name or not layer.has_labels or photos.is_numbered_below(units):
+        return
+    if len(classes) != units:
+        raise ConvnetError(
+            f"'{photos.origin}' has {len(classes)} classes, but {layer.label} has {units} units; change its "
+            "num_channels, or give each unit a class_name."
+        )
+    layer.config.class_name.extend(classes)

@@ -1,0 +1,1 @@
+"""Other frameworks' networks as ours. Each reader returns an `Imported`."""

@@ -1,0 +1,1 @@
+"""Runs trained networks: compiled for fixed weights, on arrays or photos."""

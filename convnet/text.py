@@ -1,0 +1,33 @@
+"""Reads text files as people save them."""
+
+import codecs
+import re
+from pathlib import Path
+
+from convnet.errors import ConvnetError
+
+
+def read_bytes(path: Path, most: int = -1) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(most)
+    except OSError as error:
+        raise ConvnetError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def decode(data: bytes) -> str:
+    """UTF-8 or UTF-16, with any line endings. What is neither becomes U+FFFD."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"
+    return re.sub(r"\r+\n|\r", "\n", data.decode(encoding, "replace")).rstrip("\x1a")
+
+
+def numbered_lines(path: Path) -> list[tuple[int, str]]:
+    """Those that are not blank, stripped, and counted from 1."""
+    lines = [(number, line.strip()) for number, line in enumerate(decode(read_bytes(path)).split("\n"), 1)]
+    for number, line in lines:
+        if "\0" in line or ("\ufffd" in line and not line.startswith(("#", ";"))):
+            raise ConvnetError(f"{path}, line {number}: this is not UTF-8 text; check the file, or save it as such.")
+    return [(number, line) for number, line in lines if line]

@@ -1,0 +1,19 @@
+// A pass of a locally connected layer, with a thread for four results. Constants: In, PASS, PIXELS, and Local's.
+#include "epilogue.cuh"
+#include "local.h"
+
+extern "C" __global__ void local(const In* first, const In* second, const Epilogue epilogue) {
+  await_earlier_kernels();
+  const Item<PIXELS, 4> item;
+  if (!item.exists) return;
+  constexpr Local LAYER{CASES, H, W, CHANNELS, P, Q, FILTERS, R, S, STRIDE_Y, STRIDE_X, PAD_Y, PAD_X,
+                        X_PITCH, Y_PITCH, FILTER_PITCH};
+  const auto read_first = [&](i64 at) { return widen(first[at]); };
+  const auto read_second = [&](i64 at) { return widen(second[at]); };
+  float values[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (item.channel + i < OUT_CHANNELS)
+      values[i] = LAYER.result(PASS, item.pixel, item.channel + i, read_first, read_second);
+  epilogue.write(item.pixel, item.channel, values);
+}
