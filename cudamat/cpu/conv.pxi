@@ -10,7 +10,12 @@ cdef extern from "conv.hpp" nogil:
     void cpu_conv_weight_gradient "cpu::conv_weight_gradient"(Images, Images, const Output&, Window) except +
     void cpu_bias_gradient "cpu::bias_gradient"(Images, const Output&) except +
 
-cdef extern from "gathered.hpp":
+cdef extern from "packed_conv.hpp" nogil:
+    i64 packed_size "packed::size"(Images, int) except +
+    void packed_pack "packed::pack"(Images, int, float*) except +
+    void packed_forward "packed::forward"(Images, const float*, int, const Output&, Window) except +
+
+cdef extern from "vectors.hpp":
     int lane_limit
     int lanes_of_processor()
 
@@ -28,6 +33,28 @@ def conv_forward(x, filters, y, window, epilogue):
     cdef Window geometry = window_of(window)
     with serial_blas(), nogil:
         cpu_conv_forward(source, weights, out, geometry)
+
+
+def packed_length(filters, int groups):
+    cdef Images shape
+    shape.count, shape.height, shape.width, shape.channels = filters.shape
+    return packed_size(shape, groups)
+
+
+def pack_filters(filters, int groups, packed):
+    cdef Images weights = images_of(filters)
+    cdef float* panels = floats(packed)
+    with nogil:
+        packed_pack(weights, groups, panels)
+
+
+def conv_packed(x, packed, int groups, y, window, epilogue):
+    cdef Images source = images_of(x)
+    cdef float* panels = floats(packed)
+    cdef Output out = output_of(y, epilogue)
+    cdef Window geometry = window_of(window)
+    with nogil:
+        packed_forward(source, panels, groups, out, geometry)
 
 
 def conv_input_gradient(dy, filters, dx, window, epilogue):

@@ -3,43 +3,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "bands.hpp"
 #include "direct_conv.hpp"
-#include "gathered.hpp"
 
 namespace {
 
 // A block's share of the source and the result stays in the second-level cache, and a pass's steps in the first.
 constexpr i64 BLOCK_FLOATS = 1 << 17, LEAST_BLOCK_PIXELS = 256, PASS_FLOATS = 6 << 10, MOST_PASS_STEPS = 160;
 constexpr i64 MOST_PARTIAL_SUMS = 1 << 24;
-
-using Table = std::vector<Offsets>;
-
-// A region, along one axis. A position and a tap meet the source at the sum of their `a`; `other` is their own index.
-struct Band { Table positions, taps; };
-
-struct Axis { int taps, stride, padding, dilation; };
-
-// The longest comes first, as it reads memory in the order that the processor foresees.
-std::vector<Band> bands_along(Axis axis, i64 source_size, i64 result_size, bool is_backward) {
-  std::vector<Band> bands;
-  for (i64 position = 0; position < result_size; ++position) {
-    Table taps;
-    for (i64 tap = 0; tap < axis.taps; ++tap) {
-      const i64 shift = tap * axis.dilation - axis.padding;
-      if (is_backward && (position - shift) % axis.stride) continue;
-      const i64 met = is_backward ? (position - shift) / axis.stride : position * axis.stride + shift;
-      if (met >= 0 && met < source_size) taps.push_back({met, tap});
-    }
-    const i64 origin = taps.empty() ? 0 : taps[0].a;
-    for (Offsets& tap : taps) tap.a -= origin;
-    auto band = std::find_if(bands.begin(), bands.end(), [&](const Band& known) { return known.taps == taps; });
-    if (band == bands.end()) band = bands.insert(band, {{}, taps});
-    band->positions.push_back({origin, position});
-  }
-  const auto is_shorter = [](const Band& a, const Band& b) { return a.positions.size() < b.positions.size(); };
-  std::iter_swap(bands.begin(), std::max_element(bands.begin(), bands.end(), is_shorter));
-  return bands;
-}
 
 // The channels of the result that one kernel computes, and the first channel of the source that they read.
 struct Panel {
@@ -178,25 +149,6 @@ struct Convolution {
     });
   }
 };
-
-// to (columns x rows) = the transpose of from (rows x columns).
-void transpose(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 rows, i64 columns) {
-  constexpr i64 SIDE = 16;
-  for (i64 top = 0; top < rows; top += SIDE)
-    for (i64 left = 0; left < columns; left += SIDE) {
-      const float* corner = from + top * from_pitch + left;
-      const i64 height = smaller(SIDE, rows - top), width = smaller(SIDE, columns - left);
-      float tile[SIDE][SIDE];
-      const auto move = [&](i64 height, i64 width) {
-        for (i64 i = 0; i < height; ++i)
-          for (i64 j = 0; j < width; ++j) tile[i][j] = corner[i * from_pitch + j];
-        for (i64 j = 0; j < width; ++j)
-          for (i64 i = 0; i < height; ++i) to[(left + j) * to_pitch + top + i] = tile[i][j];
-      };
-      if (height == SIDE && width == SIDE) move(SIDE, SIDE);  // constant sizes let it use vectors
-      else move(height, width);
-    }
-}
 
 }  // namespace
 

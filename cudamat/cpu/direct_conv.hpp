@@ -9,6 +9,25 @@ inline void finish_tile(const Output& out, i64 pitch, i64 row, i64 rows, i64 col
   for (i64 i = row; i < row + rows; ++i) out.finish(i * pitch + column, columns);
 }
 
+// to (columns x rows) = the transpose of from (rows x columns).
+inline void transpose(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 rows, i64 columns) {
+  constexpr i64 SIDE = 16;
+  for (i64 top = 0; top < rows; top += SIDE)
+    for (i64 left = 0; left < columns; left += SIDE) {
+      const float* corner = from + top * from_pitch + left;
+      const i64 height = smaller(SIDE, rows - top), width = smaller(SIDE, columns - left);
+      float tile[SIDE][SIDE];
+      const auto move = [&](i64 height, i64 width) {
+        for (i64 i = 0; i < height; ++i)
+          for (i64 j = 0; j < width; ++j) tile[i][j] = corner[i * from_pitch + j];
+        for (i64 j = 0; j < width; ++j)
+          for (i64 i = 0; i < height; ++i) to[(left + j) * to_pitch + top + i] = tile[i][j];
+      };
+      if (height == SIDE && width == SIDE) move(SIDE, SIDE);  // constant sizes let it use vectors
+      else move(height, width);
+    }
+}
+
 namespace direct {
 
 void forward(Images x, Images filters, const Output& y, Window window);

@@ -2,22 +2,9 @@
 #include <string.h>
 
 #include "gathered.hpp"
-
-#ifdef __GNUC__
-#define INLINED inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-#else
-#define INLINED inline
-#define UNROLLED
-#endif
+#include "vectors.hpp"
 
 namespace {
-
-template <int LANES> struct Floats;
-template <> struct Floats<1> { using Vector = float; };
-#ifdef __GNUC__
-template <int LANES> struct Floats { typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4))); };
-#endif
 
 template <class Vector> INLINED void write_part(const Vector& vector, float* c, const GatheredProduct& product) {
   const Vector sums = vector;  // a copy, as taking the address of the tile would keep it out of registers
@@ -73,14 +60,14 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> INLINED void multipl
 
 DEFINE_KERNEL(portable, )
 
-#if defined(__GNUC__) && defined(__x86_64__)
-DEFINE_KERNEL(avx2, __attribute__((target("avx2,fma"))))
-DEFINE_KERNEL(avx512, __attribute__((target("avx512f,fma"))))
+#ifdef FOR_AVX2
+DEFINE_KERNEL(avx2, FOR_AVX2)
+DEFINE_KERNEL(avx512, FOR_AVX512)
 #endif
 
 // In order of preference. The sums of a tile, a row of b and a value of a fit in the registers.
 constexpr GatheredKernel KERNELS[] = {
-#if defined(__GNUC__) && defined(__x86_64__)
+#ifdef FOR_AVX2
     avx512<16, 4, 6>, avx512<16, 3, 8>, avx512<16, 2, 8>, avx512<16, 1, 8>, avx2<8, 2, 6>, avx2<8, 1, 8>,
 #endif
 #ifdef __GNUC__
@@ -90,16 +77,8 @@ constexpr GatheredKernel KERNELS[] = {
 
 }  // namespace
 
-int lanes_of_processor() {
-#if defined(__GNUC__) && defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f")) return 16;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 8;
-#endif
-  return 4;
-}
-
 const GatheredKernel& kernel_for(i64 columns, bool may_overhang) {
-  const int lanes = smaller(lanes_of_processor(), lane_limit);
+  const int lanes = usable_lanes();
   if (may_overhang && columns < lanes) columns = columns > 8 ? lanes : smaller(lanes, 8);
   const GatheredKernel* kernel = KERNELS;
   while (kernel->width > columns || kernel->lanes > lanes) ++kernel;

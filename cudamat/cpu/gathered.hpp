@@ -24,9 +24,5 @@ struct GatheredKernel {
   void (*dense)(const GatheredProduct&), (*depthwise)(const GatheredProduct&);
 };
 
-// The floats in the processor's widest vector, and a limit that lets tests reach the kernels of other processors.
-int lanes_of_processor();
-inline int lane_limit = 16;
-
 // The best kernel to begin `columns` with. With `may_overhang`, that can be a single vector which is wider.
 const GatheredKernel& kernel_for(i64 columns, bool may_overhang);

@@ -7,6 +7,10 @@
 
 #include "portable.h"
 
+#ifdef __SSE2__
+#include <xmmintrin.h>
+#endif
+
 #if defined(__GNUC__) && !defined(__clang__) && defined(__x86_64__) && defined(__GLIBC__)
 #define FOR_EACH_INSTRUCTION_SET __attribute__((target_clones("avx2", "default"), flatten))
 #else
@@ -46,6 +50,30 @@ template <class Body> void parallel_for(i64 count, i64 cost, const Body& body) {
   }
   if (!succeeded) throw std::bad_alloc();
 }
+
+// Calls body(task) for each of [0, count). A thread that has done its own even share helps with the others.
+template <class Body> void parallel_tasks(i64 count, i64 cost, const Body& body) {
+  struct alignas(64) Share { std::atomic<i64> taken{0}; };
+  const i64 shares = smaller<i64>(count, thread_count);
+  std::vector<Share> progress(shares);
+  parallel_for(shares, count / shares * cost, [&](i64 own, i64) {
+    for (i64 i = 0; i < shares; ++i) {
+      const i64 share = (own + i) % shares, first = count * share / shares, size = count * (share + 1) / shares - first;
+      std::atomic<i64>& taken = progress[share].taken;
+      for (i64 task; taken < size && (task = taken++) < size;) body(first + task);
+    }
+  });
+}
+
+// While one lives, its thread takes subnormal numbers for zero. On them x86 arithmetic is a hundred times slower.
+struct FlushTinyNumbers {
+#ifdef __SSE2__
+  static constexpr u32 FLUSH_RESULTS = 0x8000, FLUSH_OPERANDS = 0x40;
+  const u32 before = _mm_getcsr();
+  FlushTinyNumbers() { _mm_setcsr(before | FLUSH_RESULTS | FLUSH_OPERANDS); }
+  ~FlushTinyNumbers() { _mm_setcsr(before); }
+#endif
+};
 
 // Room for `size` floats that belongs to the calling thread, until its next call. It starts a cache line.
 inline float* scratch(i64 size) {

@@ -1,21 +1,7 @@
 // The loops around arithmetic that the GPU shares: batches, losses and updates.
 #include "step.hpp"
 
-#ifdef __SSE2__
-#include <xmmintrin.h>
-#endif
-
 namespace {
-
-// An idle unit's velocity decays into the subnormal range, where x86 arithmetic is a hundred times slower.
-struct FlushTinyNumbers {
-#ifdef __SSE2__
-  static constexpr u32 FLUSH_RESULTS = 0x8000, FLUSH_OPERANDS = 0x40;
-  const u32 before = _mm_getcsr();
-  FlushTinyNumbers() { _mm_setcsr(before | FLUSH_RESULTS | FLUSH_OPERANDS); }
-  ~FlushTinyNumbers() { _mm_setcsr(before); }
-#endif
-};
 
 struct OneThread {
   static constexpr int size = 1, rank = 0;
@@ -92,7 +78,7 @@ void cpu::score(Images x, const float* targets, float* y, float* gradient, doubl
 void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const Pace* paces, Parameters state,
                          bool looking_ahead) {
   parallel_for(count, 1024, [&](i64 first, i64 last) {
-    [[maybe_unused]] const FlushTinyNumbers flushing{};
+    [[maybe_unused]] const FlushTinyNumbers flushing{};  // an idle unit's velocity decays that far
     for (const Span* span = spans + first; span < spans + last; ++span) {
       const Rule& rule = rules[span->tensor];
       const Pace& pace = paces[span->tensor];

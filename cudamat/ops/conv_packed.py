@@ -1,11 +1,18 @@
-"""Convolution on the CPU with filters that never change."""
+"""Convolution on the CPU with filters that never change, which are packed in the order that its kernels read them."""
 
 from cudamat.cpu import loops
 from cudamat.ops.epilogue import Epilogue
 from cudamat.ops.images import Window
+from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.launch import HostLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 
 def forward(x: Buffer, filters: Buffer, y: Buffer, window: Window, epilogue: Epilogue) -> list[Launch]:
-    return [HostLaunch(loops.conv_forward, (x, filters, y, window, epilogue), [y])]
+    """Only the first launch reads the filters, and it reads nothing else, so once is enough for it."""
+    groups = x.shape[3] // filters.shape[3]
+    packed = y.device.temporary((1, loops.packed_length(filters, groups)), FLOAT32)
+    return [
+        HostLaunch(loops.pack_filters, (filters, groups, packed), [packed]),
+        HostLaunch(loops.conv_packed, (x, packed, groups, y, window, epilogue), [y]),
+    ]

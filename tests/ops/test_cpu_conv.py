@@ -1,5 +1,8 @@
 """The CPU's convolution, with each instruction set and each way of sharing the work among threads."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import reference
@@ -9,6 +12,7 @@ from cudamat.cpu import loops, threads
 from cudamat.ops import conv
 from cudamat.ops.epilogue import Activation, Epilogue
 from cudamat.ops.images import Window
+from cudamat.runtime.program import Program
 
 SAME = Window((3, 3), padding=(1, 1))
 # The image's shape, the number of filters, the number of groups, and the window.
@@ -22,6 +26,8 @@ CASES = {
     "pixels that no tap meets": ((9, 14, 13, 24), 40, 1, Window((1, 2), (3, 3), (2, 3))),
     "one pixel padded at its end": ((3, 1, 1, 5), 7, 1, Window((1, 1), end_padding=(1, 2))),
     "a dilated window as large as the image": ((3, 2, 2, 5), 7, 1, Window((2, 2), end_padding=(1, 1), dilation=(2, 2))),
+    "several passes through several panels": ((2, 4, 5, 333), 130, 1, Window((3, 2), (1, 2), (1, 1))),
+    "a stem": ((2, 23, 29, 3), 24, 1, Window((7, 7), (2, 2), (3, 3))),
     "fully connected": ((600, 2, 2, 30), 50, 1, Window((2, 2))),
 }
 
@@ -42,16 +48,17 @@ def set_thread_count():
     loops.set_thread_count(threads.usable_cores())
 
 
-def check_all_three(cpu, rng, shape, count, groups, window):
+def check_all_products(cpu, rng, shape, count, groups, window):
     """The epilogues show whether each value is finished exactly once."""
     engine = CPU._replace(device=cpu)
     x, x_values = engine.random(rng, shape)
     filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
     dy, dy_values = engine.random(rng, (shape[0], *window.positions(*shape[1:3]), count))
     bias, bias_values = engine.random(rng, (1, 1, 1, count))
-    y, dx, dw = results = [engine.poisoned(buffer.shape) for buffer in (dy, x, filters)]
+    y, fixed_y, dx, dw = results = [engine.poisoned(buffer.shape) for buffer in (dy, dy, x, filters)]
     launches = (
         conv.forward(x, filters, y, window, Epilogue(bias=bias, activation=Activation.RELU))
+        + conv.forward(x, filters, fixed_y, window, Epilogue(1, bias, dy, Activation.RELU), fixed_filters=True)
         + conv.input_gradient(dy, filters, dx, window, Epilogue(addend=x))
         + conv.weight_gradient(x, dy, dw, window, Epilogue(0.5))
     )
@@ -59,6 +66,7 @@ def check_all_three(cpu, rng, shape, count, groups, window):
     plain_y = reference.conv(x_values, filter_values, window)
     plain_dx, plain_dw = reference.conv_gradients(x_values, filter_values, dy_values, window)
     assert_matches(y, np.maximum(plain_y + bias_values, 0), 5e-5)
+    assert_matches(fixed_y, np.maximum(plain_y + bias_values + dy_values, 0), 5e-5)
     assert_matches(dx, plain_dx + x_values, 5e-5)
     assert_matches(dw, 0.5 * plain_dw, 5e-5)
     first_bits = [result.download().tobytes() for result in results]
@@ -68,14 +76,14 @@ def check_all_three(cpu, rng, shape, count, groups, window):
 
 @pytest.mark.parametrize("case", CASES)
 def test_instruction_sets(cpu, rng, instruction_set, case):
-    check_all_three(cpu, rng, *CASES[case])
+    check_all_products(cpu, rng, *CASES[case])
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("count", [1, 3, 16])
 def test_thread_counts(cpu, rng, set_thread_count, count, case):
     set_thread_count(count)
-    check_all_three(cpu, rng, *CASES[case])
+    check_all_products(cpu, rng, *CASES[case])
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -88,4 +96,72 @@ def test_random_shapes(cpu, instruction_set, set_thread_count, seed):
     span = (np.array(window.size) - 1) * window.dilation + 1
     least = np.maximum(span - window.padding - window.end_padding, 1)
     shape = (int(rng.integers(1, 6)), *(least + rng.integers(0, rng.choice([1, 18]), 2)).tolist(), groups * channels)
-    check_all_three(cpu, rng, shape, groups * count, groups, window)
+    check_all_products(cpu, rng, shape, groups * count, groups, window)
+
+
+ACTIVATIONS = {
+    Activation.LINEAR: lambda x: x,
+    Activation.RELU6: lambda x: np.clip(x, 0, 6),
+    Activation.LEAKY_RELU: lambda x: np.where(x < 0, 0.25 * x, x),
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.name)
+@pytest.mark.parametrize("scale, bias_pixels", [(1, None), (1, (1, 1)), (1, (9, 10)), (0.5, (1, 1))])
+@pytest.mark.parametrize("groups", [1, 75])
+def test_epilogues_of_fixed_filters(
+    cpu, rng, instruction_set, set_thread_count, groups, scale, bias_pixels, activation
+):
+    set_thread_count(5)
+    engine = CPU._replace(device=cpu)
+    (x, x_values), (addend, addend_values) = (engine.random(rng, (2, 9, 10, 75)) for _ in range(2))
+    filters, filter_values = engine.random(rng, (75, 3, 3, 75 // groups))
+    bias, bias_values = engine.random(rng, (1, *bias_pixels, 75)) if bias_pixels else (None, 0)
+    y = engine.poisoned(x.shape)
+    run(conv.forward(x, filters, y, SAME, Epilogue(scale, bias, addend, activation, 0.25), fixed_filters=True))
+    plain = scale * reference.conv(x_values, filter_values, SAME) + bias_values + addend_values
+    assert_matches(y, ACTIVATIONS[activation](plain), 5e-5)
+
+
+def test_a_nan_passes_the_relu_of_fixed_filters(cpu, rng, instruction_set):
+    engine = CPU._replace(device=cpu)
+    values = rng.standard_normal((1, 1, 8, 5))
+    values[0, 0, 3, 2] = np.nan
+    filters, y = engine.random(rng, (70, 1, 1, 5))[0], engine.put(np.zeros((1, 1, 8, 70)))
+    epilogue = Epilogue(activation=Activation.RELU)
+    run(conv.forward(engine.put(values), filters, y, Window((1, 1)), epilogue, fixed_filters=True))
+    assert np.isnan(y.download()).sum(axis=3).ravel().tolist() == [0, 0, 0, 70, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_fixed_filters_are_read_once_and_threads_change_no_bit(cpu, rng, set_thread_count, case):
+    shape, count, groups, window = CASES[case]
+    engine = CPU._replace(device=cpu)
+    x, x_values = engine.random(rng, shape)
+    filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
+    expected = reference.conv(x_values, filter_values, window)
+    y = engine.poisoned(expected.shape)
+    packing, product = conv.forward(x, filters, y, window, fixed_filters=True)
+    assert filters not in product.reads and x not in packing.reads
+    Program([packing], keep=packing.writes)()
+    filters.upload(np.full(filters.shape, np.nan))
+    results = set()
+    for thread_count in (1, 2, 7):
+        set_thread_count(thread_count)
+        y.upload(np.full(y.shape, np.nan))
+        run([product])
+        assert_matches(y, expected, 5e-5)
+        results.add(y.download().tobytes())
+    assert len(results) == 1
+
+
+def test_fixed_filters_need_no_blas():
+    script = """
+import sys, numpy as np
+from cudamat.ops import conv, images
+from cudamat.runtime import devices, dtypes, program
+x, filters, y = (devices.get_device("cpu").array(np.ones((4, 1, 1, 4)), dtypes.FLOAT32) for _ in range(3))
+program.Program(conv.forward(x, filters, y, images.Window((1, 1)), fixed_filters=True))()
+print(y.download().sum(), *{"scipy", "threadpoolctl"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["64.0"]

@@ -1,0 +1,193 @@
+// A thread takes a block of pixels through one panel after another, and through each in passes of some steps. While
+// the block's regions share one pass, they fetch the next into the cache.
+#include "packed_conv.hpp"
+
+#include "bands.hpp"
+#include "direct_conv.hpp"
+#include "panel.hpp"
+
+namespace {
+
+constexpr i64 PASS_FLOATS = 1 << 14, BLOCK_FLOATS = 1 << 17, LEAST_BLOCK_PIXELS = 96, MOST_BLOCK_PIXELS = 384;
+
+// The channels of the result that one kernel computes, the first channel of the source that they read, and where the
+// panel starts. It has a row for each step: each tap, and each channel of a group.
+struct Panel {
+  i64 column, columns, channel, start;
+  const PanelKernel* kernel;
+};
+
+bool is_depthwise(Images filters, int groups) { return filters.channels == 1 && filters.count == groups; }
+
+std::vector<Panel> panels_of(Images filters, int groups) {
+  const bool depthwise = is_depthwise(filters, groups);
+  const i64 per_group = filters.count / groups;
+  std::vector<Panel> panels;
+  for (i64 column = 0, start = 0; column < filters.count; column += panels.back().columns) {
+    const i64 left = depthwise ? filters.count - column : per_group - column % per_group;
+    const PanelKernel& kernel = panel_kernel_for(left, !depthwise);
+    panels.push_back({column, smaller<i64>(kernel.width, left), column / per_group * filters.channels, start, &kernel});
+    start += kernel.width * filters.case_size();
+  }
+  return panels;
+}
+
+// Takes the stages that the kernels can apply out of `out`, into a product.
+PanelProduct take_stages(Output& out) {
+  PanelProduct product{};
+  product.least = -INFINITY, product.most = INFINITY;
+  if (out.scale != 1 || (out.bias && out.bias_size != out.channels)) return product;
+  std::swap(product.bias, out.bias), std::swap(product.addend, out.addend);
+  if (out.activation == RELU6) product.most = 6;
+  if (out.activation == RELU || out.activation == RELU6) product.least = 0, out.activation = LINEAR;
+  return product;
+}
+
+// A part of a block's tables of pixels and of runs.
+struct Region { i64 first_pixel, pixels, first_run, runs; };
+
+struct Block {
+  Table pixels;
+  std::vector<Run> runs;
+  std::vector<Region> regions;
+  i64 tile_steps = 0;
+};
+
+struct Division { i64 blocks, slices; };
+
+struct Convolution {
+  Images source, filters;
+  Output out;
+  Window window;
+  PanelProduct stages;
+  bool depthwise;
+  std::vector<Band> down, across;
+  std::vector<Panel> panels;
+
+  Convolution(Images x, Images filters, int groups, const Output& y, Window w)
+      : source(x), filters(filters), out(y), window(w), stages(take_stages(out)),
+        depthwise(is_depthwise(filters, groups)),
+        down(bands_along({w.height, w.stride_y, w.pad_y, w.dilation_y}, x.height, y.height, false)),
+        across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, x.width, y.width, false)),
+        panels(panels_of(filters, groups)) {}
+
+  // The division whose busiest thread has least to do. Fetching a filter costs about as much as applying it to 8
+  // pixels, and fetching a pixel as applying 16 filters to one of its taps.
+  Division divide() const {
+    const i64 pixels = out.pixels(), count = panels.size(), taps = window.height * window.width;
+    const i64 fitting = std::clamp(BLOCK_FLOATS / source.channels, LEAST_BLOCK_PIXELS, MOST_BLOCK_PIXELS);
+    Division best{1, 1};
+    double least = INFINITY;
+    for (i64 slices = 1; slices <= smaller<i64>(count, thread_count); ++slices) {
+      const i64 rounds = ceil_div(ceil_div(pixels, fitting) * slices, i64(thread_count));
+      const i64 blocks = smaller(rounds * thread_count / slices, pixels);
+      const i64 width = smaller<i64>(ceil_div(count, slices) * panels[0].columns, out.channels);
+      const double cost = rounds * (ceil_div(pixels, blocks) + 8.0) * (width + 16.0 / taps);
+      if (cost < least) least = cost, best = {blocks, slices};
+    }
+    return best;
+  }
+
+  void list_pixels(const Band& y, const Band& x, i64 first, i64 last, Table& pixels) const {
+    for (i64 image = first / out.width / out.height; image * out.height * out.width < last; ++image)
+      for (const Offsets& row : y.positions) {
+        const i64 line = (image * out.height + row.other) * out.width;
+        if (line + out.width <= first || line >= last) continue;
+        const i64 source_line = (image * source.height + row.a) * source.width;
+        for (const Offsets& column : x.positions)
+          if (const i64 pixel = line + column.other; pixel >= first && pixel < last)
+            pixels.push_back({(source_line + column.a) * source.channels, pixel * out.channels});
+      }
+  }
+
+  // Taps that follow each other in the source as they do in the panel make one run.
+  void list_runs(const Band& y, const Band& x, std::vector<Run>& runs) const {
+    const size_t known = runs.size();
+    for (const Offsets& row : y.taps)
+      for (const Offsets& column : x.taps) {
+        const Run run{(row.a * source.width + column.a) * source.channels,
+                      (row.other * window.width + column.other) * filters.channels, filters.channels};
+        Run* before = runs.size() > known && !depthwise ? &runs.back() : nullptr;
+        if (before && before->a + before->length == run.a && before->step + before->length == run.step)
+          before->length += run.length;
+        else runs.push_back(run);
+      }
+  }
+
+  Block block_of(i64 first, i64 last) const {
+    Block block;
+    block.pixels.reserve(last - first);
+    for (const Band& y : down)
+      for (const Band& x : across) {
+        const i64 first_pixel = block.pixels.size(), first_run = block.runs.size();
+        list_pixels(y, x, first, last, block.pixels);
+        const i64 pixels = block.pixels.size() - first_pixel;
+        if (!pixels) continue;
+        list_runs(y, x, block.runs);
+        block.regions.push_back({first_pixel, pixels, first_run, i64(block.runs.size()) - first_run});
+        block.tile_steps += ceil_div<i64>(pixels, TILE_ROWS) * y.taps.size() * x.taps.size() * filters.channels;
+      }
+    return block;
+  }
+
+  void multiply(const Block& block, const Panel& panel) const {
+    const i64 depth = filters.case_size(), width = panel.kernel->width;
+    const i64 passes = depthwise ? 1 : ceil_div(depth * width, PASS_FLOATS);
+    PanelProduct product = stages;
+    product.a = source.data + panel.channel, product.b = filters.data + panel.start;
+    product.c = out.data + panel.column, product.columns = panel.columns;
+    if (product.bias) product.bias += panel.column;
+    if (product.addend) product.addend += panel.column;
+    product.pace = smaller<i64>(ceil_div(depth * STEPS_PER_REQUEST * LINE_FLOATS, block.tile_steps + 1), LINE_FLOATS);
+    for (i64 pass = 0; pass < passes; ++pass) {
+      product.first_step = depth * pass / passes, product.last_step = depth * (pass + 1) / passes;
+      product.adds_to_c = pass > 0, product.is_last = pass == passes - 1;
+      product.upcoming = product.b + product.last_step * width;
+      for (const Region& region : block.regions) {
+        product.rows = block.pixels.data() + region.first_pixel, product.row_count = region.pixels;
+        product.runs = block.runs.data() + region.first_run, product.run_count = region.runs;
+        (depthwise ? panel.kernel->depthwise : panel.kernel->dense)(product);
+      }
+    }
+  }
+
+  void run() const {
+    const Division division = divide();
+    const i64 blocks = division.blocks, slices = division.slices, pixels = out.pixels(), count = panels.size();
+    const i64 cost = (pixels / blocks + 8) * (filters.case_size() * out.channels / slices / 16 + 1);
+    parallel_tasks(blocks * slices, cost, [&](i64 task) {
+      [[maybe_unused]] const FlushTinyNumbers flushing{};  // trained filters have many, where a channel died
+      const i64 number = task / slices, first = pixels * number / blocks, last = pixels * (number + 1) / blocks;
+      const Panel *begin = &panels[count * (task % slices) / slices];
+      const Panel *end = &panels[count * (task % slices + 1) / slices - 1] + 1;
+      const Block block = block_of(first, last);
+      for (const Panel* panel = begin; panel != end; ++panel) multiply(block, *panel);
+      finish_tile(out, out.channels, first, last - first, begin->column, end[-1].column + end[-1].columns - begin->column);
+    });
+  }
+};
+
+}  // namespace
+
+i64 packed::size(Images filters, int groups) {
+  const i64 per_group = filters.count / groups, vector = per_group > 8 ? 16 : per_group > 4 ? 8 : 4;
+  return groups * (is_depthwise(filters, groups) ? 1 : ceil_div(per_group, vector) * vector) * filters.case_size();
+}
+
+void packed::pack(Images filters, int groups, float* packed) {
+  const std::vector<Panel> panels = panels_of(filters, groups);
+  const i64 depth = filters.case_size();
+  parallel_for(panels.size(), 4 * depth * panels[0].columns, [&](i64 first, i64 last) {
+    for (i64 i = first; i < last; ++i) {
+      const Panel& panel = panels[i];
+      const i64 width = panel.kernel->width;
+      if (panel.columns < width) std::fill_n(packed + panel.start, depth * width, 0.f);
+      transpose(filters.data + panel.column * depth, depth, packed + panel.start, width, panel.columns, depth);
+    }
+  });
+}
+
+void packed::forward(Images x, const float* packed, int groups, const Output& y, Window window) {
+  const Images filters{const_cast<float*>(packed), y.channels, window.height, window.width, x.channels / groups};
+  Convolution(x, filters, groups, y, window).run();
+}

@@ -1,0 +1,12 @@
+// Convolution from filters that were packed beforehand, for any window and any number of groups. It needs no BLAS.
+#pragma once
+#include "images.hpp"
+
+namespace packed {
+
+// The floats that `pack` may write, with any instruction set. Only the shape of the filters is read.
+i64 size(Images filters, int groups);
+void pack(Images filters, int groups, float* packed);
+void forward(Images x, const float* packed, int groups, const Output& y, Window window);
+
+}  // namespace packed

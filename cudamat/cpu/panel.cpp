@@ -1,0 +1,154 @@
+// The kernels of a panel's product: one loop that keeps a tile of sums in registers, built for each instruction set.
+#include "panel.hpp"
+#include "vectors.hpp"
+
+namespace {
+
+// Asks for a line to be brought to the second-level cache. It may lie outside any array.
+INLINED void request([[maybe_unused]] const float* line) {
+#ifdef __GNUC__
+  __builtin_prefetch(line, 0, 2);
+#endif
+}
+
+// Writes a vector or a float of sums. A NaN stays a NaN.
+template <int LANES>
+INLINED void write(const typename Floats<LANES>::Vector& sums, const PanelProduct& product, i64 row, i64 column) {
+  using Vector = typename Floats<LANES>::Vector;
+  Vector *c = reinterpret_cast<Vector*>(product.c + row + column), value = sums;
+  if (product.adds_to_c) value += *c;
+  if (product.is_last) {
+    if (product.bias) value += *reinterpret_cast<const Vector*>(product.bias + column);
+    if (product.addend) value += *reinterpret_cast<const Vector*>(product.addend + row + column);
+    const Vector least = product.least - Vector{}, most = product.most - Vector{};
+    value = least > value ? least : value;
+    value = most < value ? most : value;
+  }
+  *c = value;
+}
+
+// Writes a tile that is wider than the product.
+void write_ragged(const float* tile, i64 width, const PanelProduct product, const Offsets* rows, i64 count) {
+  for (i64 i = 0; i < count; ++i) {
+    const float* sums = tile + i * width;
+    i64 j = 0;
+#ifdef __GNUC__
+    for (; j + 4 <= product.columns; j += 4)
+      write<4>(*reinterpret_cast<const Floats<4>::Vector*>(sums + j), product, rows[i].other, j);
+#endif
+    for (; j < product.columns; ++j) write<1>(sums[j], product, rows[i].other, j);
+  }
+}
+
+template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
+  using Vector = typename Floats<LANES>::Vector;
+  static constexpr int WIDTH = LANES * VECTORS, LINES = ceil_div(WIDTH, LINE_FLOATS);
+  Vector sums[ROWS][VECTORS];
+
+  INLINED void add_step(const float* const (&a)[ROWS], i64 at, const float* weights) {
+    const Vector* b = reinterpret_cast<const Vector*>(weights);
+    UNROLLED for (int i = 0; i < ROWS; ++i)
+      UNROLLED for (int j = 0; j < VECTORS; ++j) {
+        if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + at)[j] * b[j];
+        else sums[i][j] += a[i][at] * b[j];
+      }
+  }
+
+  INLINED void multiply(PanelProduct& product, const Offsets* rows) {
+    const float* a[ROWS];
+    UNROLLED for (int i = 0; i < ROWS; ++i) {
+      a[i] = product.a + rows[i].a;
+      UNROLLED for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
+      UNROLLED for (int j = 0; j < LINES; ++j) {
+        if (!product.adds_to_c) request(product.c + rows[i].other + j * LINE_FLOATS);
+        if (product.is_last && product.addend) request(product.addend + rows[i].other + j * LINE_FLOATS);
+      }
+    }
+    const float* upcoming = product.upcoming;
+    for (const Run *run = product.runs, *end = run + product.run_count; run != end; ++run) {
+      if constexpr (DEPTHWISE) {
+        add_step(a, run->a, product.b + run->step * WIDTH);
+      } else {
+        const i64 first = larger(run->step, product.first_step), shift = run->a - run->step;
+        const i64 last = smaller(run->step + run->length, product.last_step) + shift, pace = product.pace;
+        const float* b = product.b + first * WIDTH;
+        i64 at = first + shift;
+        for (; at <= last - STEPS_PER_REQUEST; at += STEPS_PER_REQUEST, b += STEPS_PER_REQUEST * WIDTH)
+          UNROLLED for (int k = 0; k < STEPS_PER_REQUEST; ++k) {
+            if (k < LINES) request(upcoming), upcoming += pace;
+            add_step(a, at + k, b + k * WIDTH);
+          }
+        for (; at < last; ++at, b += WIDTH) add_step(a, at, b);
+      }
+    }
+    product.upcoming = upcoming;
+    finish(product, rows);
+  }
+
+  INLINED void finish(const PanelProduct product, const Offsets* rows) const {
+    if (DEPTHWISE || LANES == 1 || product.columns == WIDTH) {
+      UNROLLED for (int i = 0; i < ROWS; ++i) {
+        const i64 row = rows[i].other;
+        UNROLLED for (int j = 0; j < VECTORS; ++j) write<LANES>(sums[i][j], product, row, j * LANES);
+      }
+      return;
+    }
+    float values[ROWS][WIDTH];  // a copy, as indexing the tile would keep it out of registers
+    UNROLLED for (int i = 0; i < ROWS; ++i)
+      UNROLLED for (int j = 0; j < VECTORS; ++j) reinterpret_cast<Vector*>(values[i])[j] = sums[i][j];
+    write_ragged(values[0], WIDTH, product, rows, ROWS);
+  }
+};
+
+// Defines NAME<lanes, vectors>, a kernel whose functions have the given attributes. Its tiles differ by a row at most.
+#define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                                             \
+  template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                                       \
+  ATTRIBUTES void multiply_##NAME(PanelProduct& product, const Offsets* rows, i64 count) {                          \
+    for (; count; --count, rows += ROWS) Tile<LANES, VECTORS, ROWS, DEPTHWISE>().multiply(product, rows);           \
+  }                                                                                                                 \
+  template <int LANES, int VECTORS, bool DEPTHWISE, int... ROWS>                                                    \
+  constexpr auto NAME##_tiles = multiply_evenly<multiply_##NAME<LANES, VECTORS, ROWS, DEPTHWISE>...>;               \
+  template <int LANES, int VECTORS>                                                                                 \
+  constexpr PanelKernel NAME{LANES * VECTORS, LANES, NAME##_tiles<LANES, VECTORS, false, 1, 2, 3, 4, 5, 6>,         \
+                             NAME##_tiles<LANES, VECTORS, true, 1, 2, 3, 4, 5, 6>};
+
+// BY_HEIGHT multiply a number of tiles of one row, of two rows, and so on.
+template <auto... BY_HEIGHT> void multiply_evenly(PanelProduct& product) {
+  static_assert(sizeof...(BY_HEIGHT) == TILE_ROWS);
+  static constexpr void (*multiply[])(PanelProduct&, const Offsets*, i64) = {BY_HEIGHT...};
+  const i64 tiles = ceil_div<i64>(product.row_count, TILE_ROWS);
+  const i64 height = product.row_count / tiles, taller = product.row_count % tiles;
+  if (taller) multiply[height](product, product.rows, taller);
+  multiply[height - 1](product, product.rows + taller * (height + 1), tiles - taller);
+}
+
+DEFINE_KERNEL(portable, )
+
+#ifdef FOR_AVX2
+DEFINE_KERNEL(avx2, FOR_AVX2)
+DEFINE_KERNEL(avx512, FOR_AVX512)
+#endif
+
+// The widest come first. The sums of a tile, a row of b and a value of a fit in the registers.
+constexpr PanelKernel KERNELS[] = {
+#ifdef FOR_AVX2
+    avx512<16, 4>, avx512<16, 3>, avx512<16, 2>, avx512<16, 1>, avx2<8, 2>, avx2<8, 1>,
+#endif
+#ifdef __GNUC__
+    portable<4, 2>, portable<4, 1>,
+#endif
+    portable<1, 1>};
+
+}  // namespace
+
+const PanelKernel& panel_kernel_for(i64 columns, bool may_overhang) {
+  const i64 lanes = usable_lanes();
+  if (may_overhang) {
+    const i64 vector = smaller<i64>(lanes, columns > 8 ? 16 : columns > 4 ? 8 : 4), vectors = ceil_div(columns, vector);
+    // Even panels, since a narrow one is slow.
+    columns = lanes == 16 ? ceil_div(vectors, ceil_div(vectors, WIDEST_PANEL / lanes)) * vector : vectors * vector;
+  }
+  const PanelKernel* kernel = KERNELS;
+  while (kernel->width > columns || kernel->lanes > lanes) ++kernel;
+  return *kernel;
+}
