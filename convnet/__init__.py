@@ -1,1 +1,36 @@
-"""Trains convolutional networks and extracts their features. The `convnet` command and `convnet.builder` are public."""
+"""Trains convolutional networks and extracts their features.
+
+The `convnet` command, `load`, `ConvnetError` and `convnet.builder` are public.
+"""
+
+TYPE_CHECKING = False  # the photos' decoders import this package, and must start quickly
+if TYPE_CHECKING:
+    import os
+    from collections.abc import Mapping
+    from typing import Any
+
+    from convnet.inference.predictor import Predictor
+
+__all__ = ["ConvnetError", "load"]
+
+
+class ConvnetError(Exception):
+    """A mistake that a user can mend. Its message names the file, line or layer, and the remedy."""
+
+
+def load(
+    path: "str | os.PathLike[str]",
+    weights: "str | os.PathLike[str] | None" = None,
+    device: str | None = None,
+    precision: str | None = None,
+    *,
+    input_size: int | tuple[int, int] | None = None,
+    preprocessing: "Mapping[str, Any] | None" = None,
+) -> "Predictor":
+    """Opens a .pbtxt, .onnx or Darknet .cfg file, or `hf:timm/NAME`. See docs/features.md."""
+    from convnet.inference.predictor import Predictor
+    from convnet.opening import open_model, set_precision
+
+    opened = open_model(path, weights, input_size, preprocessing)
+    set_precision(opened.network.model, precision)
+    return Predictor(opened, device)

@@ -109,7 +109,9 @@ class Builder:
             if layer.batch_normalize:
                 _set_unless_given(layer, bn_form="STANDARD", bn_f=0.9)
             for edge, own in zip(edges, edge_fields, strict=True):
-                set_from(edge, {"dest": name, **own} | {field: fields[field] for field in fields if field in _EDGE_FIELDS})
+                set_from(
+                    edge, {"dest": name, **own} | {field: fields[field] for field in fields if field in _EDGE_FIELDS}
+                )
                 if enum_name(edge, "edge_type") in ("CONVOLUTIONAL", "FC"):
                     _complete_weighted(edge, layer)
             read = [self._channels_read(edge.source, edge.source_slice) for edge in edges]

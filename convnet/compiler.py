@@ -1,4 +1,4 @@
-"""Compiles a network into programs: a training step, a validation step, or a forward pass."""
+"""Compiles a network into programs: a training step, or a validation step."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,6 @@ from convnet.data.feed import Feed
 from convnet.forward import ForwardPass
 from convnet.graph import passes
 from convnet.graph.graph import Graph
-from convnet.layer import Layer
 from convnet.network import Network
 from convnet.options import USUAL, Options
 from convnet.outputs import Tally
@@ -14,7 +13,6 @@ from convnet.parameters import ParameterStore, TrainingStore
 from convnet.precision import Precision
 from cudamat.ops import batches
 from cudamat.runtime.launch import Launch
-from cudamat.runtime.memory import Buffer
 from cudamat.runtime.program import Program
 from cudamat.runtime.tuning import tuned
 
@@ -53,27 +51,17 @@ def validation_step(
     return _program(forward, options)
 
 
-def feature_step(
-    network: Network, store: ParameterStore, feed: Feed, precision: Precision, layers: Sequence[Layer]
-) -> tuple[Program, list[Buffer]]:
-    """The program, and the buffers in which it leaves those layers' activations."""
-    forward = ForwardPass(network, store, feed, Graph(store.device, precision, training=False))
-    results = [forward.activations[layer.name] for layer in layers]
-    return _program(forward, USUAL, results), results
-
-
 def _program(
     forward: ForwardPass,
     options: Options,
-    keep: Sequence[Buffer] = (),
     before: Sequence[Launch] = (),
     after: Sequence[Launch] = (),
 ) -> Program:
-    """Only training is worth the time that tuning takes."""
+    """Validation is not worth the time that tuning takes."""
     read_later = {buffer.memory for launch in after for buffer in launch.reads}
-    results = [*keep, *(out for node in forward.graph.nodes for out in node.outputs if out.memory in read_later)]
+    results = [out for node in forward.graph.nodes for out in node.outputs if out.memory in read_later]
     nodes = passes.prune(forward.graph.nodes, results)
     nodes = passes.fuse(nodes, results) if options.fuse else nodes
     is_tuned = forward.graph.training and not options.deterministic
     launches = tuned(forward.graph.device, lambda: passes.lower(nodes)) if is_tuned else passes.lower(nodes)
-    return Program([*before, *launches, *batches.count_step(forward.feed.step), *after], keep)
+    return Program([*before, *launches, *batches.count_step(forward.feed.step), *after])

@@ -4,13 +4,12 @@ import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
 
+from convnet import ConvnetError
 from cudamat.runtime.errors import ShapeError
 
+__all__ = ["ConvnetError", "concerning", "suggestion"]
+
 MOST_LISTED = 12
-
-
-class ConvnetError(Exception):
-    """Its message names the file, line or layer, and the remedy."""
 
 
 @contextlib.contextmanager

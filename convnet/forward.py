@@ -30,14 +30,16 @@ PASSED_OVER = ("LINEAR", "LOGISTIC", "RECTIFIED_LINEAR", "SOFTMAX", "SOFTMAX_DIS
 
 
 class ForwardPass:
-    """Adds every layer to `graph`. Output layers are float32 in any precision."""
+    """Adds `layers`, by default all, to `graph`. Output layers are float32 in any precision."""
 
-    def __init__(self, network: Network, store: ParameterStore, feed: Batches, graph: Graph) -> None:
+    def __init__(
+        self, network: Network, store: ParameterStore, feed: Batches, graph: Graph, layers: Sequence[Layer] = ()
+    ) -> None:
         self.graph, self._store, self.feed, self._seed = graph, store, feed, network.model.seed
         self._layers = network.layers
         self.activations: dict[str, Buffer] = {}
         self._sums: dict[str, Buffer] = {}
-        for layer in network.layers.values():
+        for layer in layers or network.layers.values():
             total = self._gather(layer, layer.stored, None) if layer.is_input else self._sum_edges(layer)
             total = self._normalise(layer, total) if layer.parameters else total
             finish = self._activate if layer.activation in ACTIVATIONS else self._softmax

@@ -34,6 +34,11 @@ class Layer:
         return f"layer '{self.name}'"
 
     @property
+    def all_parameters(self) -> list[Parameter]:
+        """Those of the edges that enter it, and its own."""
+        return [*(parameter for edge in self.incoming for parameter in edge.parameters), *self.parameters]
+
+    @property
     def is_input(self) -> bool:
         return not self.incoming
 

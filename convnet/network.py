@@ -8,7 +8,6 @@ from convnet.edges import EDGE_TYPES
 from convnet.edges.base import Edge, Shape, edge_name
 from convnet.errors import ConvnetError, concerning, suggestion
 from convnet.layer import Layer, check_settings, declared_channels, slice_of, slices_of
-from convnet.parameters import Parameter
 
 
 class Network:
@@ -29,10 +28,7 @@ class Network:
         self.inputs = [layer for layer in self.layers.values() if layer.is_input]
         self.outputs = [layer for layer in self.layers.values() if layer.is_output]
         self.edges = [edge for layer in self.layers.values() for edge in layer.incoming]
-        self.parameters: list[Parameter] = []
-        for layer in self.layers.values():
-            self.parameters += [parameter for edge in layer.incoming for parameter in edge.parameters]
-            self.parameters += layer.parameters
+        self.parameters = [parameter for layer in self.layers.values() for parameter in layer.all_parameters]
         if twice := _repeated([parameter.name for parameter in self.parameters]):
             raise ConvnetError(
                 f"two edges would both be saved as '{twice}'; remove one, or give it a layer of its own."
@@ -45,6 +41,11 @@ class Network:
         if name not in self._by_any_name:
             raise ConvnetError(f"the model has no layer '{name}'. {suggestion(name, self._by_any_name)}")
         return self._by_any_name[name]
+
+    def layers_named(self, names: str) -> dict[str, Layer]:
+        """By each of the names between commas."""
+        parts = [names] if names in self._by_any_name else [name.strip() for name in names.split(",")]
+        return {name: self.layer(name) for name in [*filter(None, parts)] or [names]}
 
     @property
     def last_output(self) -> Layer:

@@ -1,5 +1,9 @@
 """What the commands print before they start: the table of layers, and where they run."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -22,7 +26,7 @@ def open_console() -> Console:
     return console
 
 
-def layer_table(network: Network) -> Table:
+def layer_table(network: Network, with_aliases: bool = False) -> Table:
     """FLOPs are those of the products in one case's forward pass, two for each multiply-add.
 
     Batch norm's running statistics do not count as parameters.
@@ -35,23 +39,39 @@ def layer_table(network: Network) -> Table:
         show_edge=False,
         show_footer=True,
     )
-    above = ""
-    for layer in network.layers.values():
+    above, layers = "", list(network.layers.values())
+    if with_aliases:  # for a reader who picks a layer, the file's order is the clearer
+        layers = [network.layers[config.name] for config in network.model.layer]
+        if with_aliases := any(layer.config.alias for layer in layers):
+            table.add_column("Also called", overflow="fold")
+    for layer in layers:
         count, flops = _parameter_count(layer), sum(edge.flops for edge in layer.incoming)
         recipe = _recipe(layer, above)
-        table.add_row(layer.name, recipe, str(layer.shape), f"{count:,}" if count else "", _abbreviated(flops))
+        cells = layer.name, recipe, str(layer.shape), f"{count:,}" if count else "", _abbreviated(flops)
+        table.add_row(*cells, *[", ".join(layer.config.alias)] * with_aliases)
         above = layer.name
     return table
 
 
-def device_line(device: Device, precision: Precision) -> str:
-    hint = " Its tensor cores are several times faster: try --precision bfloat16."
+def device_line(device: Device, precision: Precision, faster: str = "bfloat16") -> str:
+    hint = f" Its tensor cores are several times faster: try --precision {faster}."
     return f"Running on {device} in {precision}.{hint if leaves_tensor_cores_idle(device, precision) else ''}"
 
 
+@contextlib.contextmanager
+def counting(console: Console, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that moves a progress bar on, where there is a terminal to show one."""
+    if not console.is_terminal:
+        yield lambda count: None
+        return
+    from rich.progress import Progress
+
+    with Progress(console=console, transient=True) as progress:
+        yield functools.partial(progress.advance, progress.add_task("", total=total))
+
+
 def _parameter_count(layer: Layer) -> int:
-    parameters = [*layer.parameters, *(parameter for edge in layer.incoming for parameter in edge.parameters)]
-    return sum(parameter.size for parameter in parameters if not parameter.is_statistic)
+    return sum(parameter.size for parameter in layer.all_parameters if not parameter.is_statistic)
 
 
 def _recipe(layer: Layer, above: str) -> str:

@@ -1,6 +1,7 @@
 """A network's weights on the host, without any optimizer state."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +14,7 @@ class Weights(dict[str, np.ndarray]):
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         super().__init__()
         self.parameters = list(parameters)
+        self.origin: Path | None = None  # the checkpoint, if they are one's
 
     def write(self, parameter: Parameter, values: Values) -> None:
         self[parameter.name] = parameter.channels_last(values.value)

@@ -7,14 +7,31 @@ from convnet.config import schema
 from convnet.config.idle import idle_settings
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
+from convnet.importers.draft import Imported
 from convnet.notices import warn
+from convnet.opening import open_model, set_precision
+from cudamat.runtime.devices import open_in_background
 
 
 def read_model(arguments: Namespace, unused: Iterable[str]) -> Config:
     model = read_config(arguments.model, schema.Model, unused)
-    if arguments.precision:
-        model.precision = schema.Model.Precision.Value(arguments.precision.upper())
+    set_precision(model, arguments.precision)
     return model
+
+
+def preprocessing_of(arguments: Namespace) -> dict[str, object]:
+    """The fields that flags set."""
+    given = {name: getattr(arguments, name, None) for name in schema.Preprocessing.DESCRIPTOR.fields_by_name}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def open_any_model(arguments: Namespace, soon_runs: bool = False) -> Imported:
+    """If it `soon_runs`, a GPU is woken meanwhile."""
+    if soon_runs:
+        open_in_background(arguments.device)
+    opened = open_model(arguments.model, arguments.weights, arguments.input_size, preprocessing_of(arguments))
+    set_precision(opened.network.model, getattr(arguments, "precision", None))
+    return opened
 
 
 def warn_of_idle_settings(config: Config) -> None:

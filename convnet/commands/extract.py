@@ -1,70 +1,135 @@
 """`convnet extract`."""
 
 import contextlib
+import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import rich.progress
+from rich.console import Console
 
-from convnet import checkpoint, features, runs, summary
-from convnet.commands.common import read_model, warn_of_idle_settings
+from convnet import checkpoint, summary
+from convnet.commands.common import open_any_model, preprocessing_of, warn_of_idle_settings
+from convnet.commands.on_photos import results_for
 from convnet.config import schema
 from convnet.config.reader import INPUT_PATHS, read_config
 from convnet.config.schema import Config
+from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
 from convnet.errors import ConvnetError, concerning
-from convnet.initialization import initialize, is_pretrained
-from convnet.network import Network
-from convnet.notices import warn
-from convnet.parameters import ParameterStore
+from convnet.importers.draft import Imported
+from convnet.inference import feature_files
+from convnet.inference.compiler import Inference
+from convnet.inference.runner import Request, mean_of_views
+from convnet.layer import Layer
+from convnet.photos.decoding import looks_like_photo
+from convnet.photos.listing import find_photos
 from convnet.precision import precision_on
-from cudamat.ops.images import ceil_div
+from cudamat.ops.batches import count_step
 from cudamat.runtime.devices import get_device
 
 
 def run(arguments: Namespace) -> int:
-    console, model = summary.open_console(), read_model(arguments, unused=("train_dataset", "valid_dataset"))
-    config = read_config(arguments.feature_config, schema.FeatureExtractorConfig)
-    with concerning(arguments.model):
-        network = Network(model)
-    weights, output = _find_weights(model, arguments), Path(arguments.output or config.output_file)
-    _check_output(
-        output, [arguments.model, arguments.feature_config, weights, *_input_paths(model), *_input_paths(config)]
-    )
-    device = get_device(arguments.device)
+    _check_form(arguments)
+    console = summary.open_console()
+    with _exiting_on_sigterm():
+        (_from_config if arguments.feature_config else _from_photos)(arguments, console)
+    return 0
+
+
+def _check_form(arguments: Namespace) -> None:
+    if arguments.feature_config:
+        for_photos = arguments.inputs, arguments.layers, arguments.ten_crop, arguments.skip_bad
+        if any(for_photos) or preprocessing_of(arguments):
+            raise ConvnetError("--feature-config names the layers and the data; leave out photos, and their options.")
+    elif not arguments.inputs:
+        raise ConvnetError("name the photos after the model, or give --feature-config.")
+    elif not arguments.output:
+        raise ConvnetError("name the file to write, as in --output features.h5.")
+
+
+def _from_photos(arguments: Namespace, console: Console) -> None:
+    paths, opened = find_photos(arguments.inputs), open_any_model(arguments, soon_runs=True)
+    layers = opened.network.layers_named(arguments.layers) if arguments.layers else _before_the_head(opened)
+    widths, output = _widths(layers, arguments.pool), arguments.output
+    inputs = [*_model_files(arguments, opened), *arguments.inputs, *paths]
+    _check_outputs(feature_files.files_for(output, list(layers), True), inputs)
+    request = Request(tuple(layers.values()), arguments.pool, arguments.ten_crop)
+    kept: list[str] = []
+    skipped: list[tuple[str, str]] = []
+    with (
+        feature_files.writing(output, widths, len(paths), True, arguments.skip_bad) as file,
+        results_for(arguments, opened, request, paths) as batches,
+        summary.counting(console, len(paths)) as advance,
+    ):
+        for batch, arrays in batches:
+            if not kept and not skipped:
+                console.print(_device_line(arguments, opened), soft_wrap=True)
+            if arrays:
+                file.append([mean_of_views(array, request) for array in arrays])
+            kept += batch.paths
+            skipped += batch.skipped
+            advance(len(batch.paths) + len(batch.skipped))
+        file.name_rows(kept, skipped)
+    _report(console, len(kept), widths, output, opened)
+    if skipped:
+        console.print(f"Skipped {len(skipped):,} of the photos; the output lists them.")
+
+
+def _from_config(arguments: Namespace, console: Console) -> None:
+    opened = open_any_model(arguments, soon_runs=True)
+    network, config = opened.network, read_config(arguments.feature_config, schema.FeatureExtractorConfig)
+    config.input.batch_size = arguments.batch_size or config.input.batch_size
     with concerning(arguments.feature_config):
-        layers = [network.layer(name) for name in dict.fromkeys(feature.layer for feature in config.feature)]
+        layers = {feature.layer: network.layer(feature.layer) for feature in config.feature}
         if not layers:
             raise ConvnetError('it names no layer; add one, as in: feature { layer: "output" }')
-        feed = Feed(device, network, config.input, features.inputs_behind(network, layers), once_in_order=True)
-
-    precision = precision_on(device, model)
-    store = ParameterStore(device, network.parameters, precision)
-    if weights:
-        checkpoint.load(weights, store)
-    else:
-        with concerning(arguments.model):
-            initialize(store, model)
-        if not all(is_pretrained(parameter) for parameter in network.parameters if parameter.is_of_edge):
-            warn(f"{arguments.model} is untrained, so its weights are the initial ones; see --weights.")
-
+    widths, output = _widths(layers, arguments.pool), Path(arguments.output or config.output_file)
+    inputs = [*_model_files(arguments, opened), arguments.feature_config, *_input_paths(config)]
+    _check_outputs(feature_files.files_for(output, list(layers), False), inputs)
+    device, wanted = get_device(arguments.device), list(layers.values())
+    with concerning(arguments.feature_config):
+        feed = Feed(device, Dataset(network, config.input, network.inputs_behind(wanted)), once_in_order=True)
     warn_of_idle_settings(config)
-    console.print(summary.device_line(device, precision), soft_wrap=True)
-    batches = features.write_features(network, store, feed, precision, layers, output)
-    if console.is_terminal:
-        batches = iter(
-            rich.progress.track(batches, "", ceil_div(feed.rows, feed.batch_size), console=console, transient=True)
-        )
-    with _exiting_on_sigterm():
-        rows = sum(batches)
-    written = ", ".join(f"{layer.name} ({layer.shape.size})" for layer in layers)
-    console.print(
-        f"Wrote {rows:,} rows of {written} to {output}{f', from {weights}' if weights else ''}.", soft_wrap=True
-    )
-    return 0
+    console.print(_device_line(arguments, opened), soft_wrap=True)
+    precision = precision_on(device, network.model)
+    inference = Inference(network, opened.weights, wanted, feed, precision, arguments.pool, count_step(feed.step))
+    with (
+        feature_files.writing(output, widths, feed.rows, False) as file,
+        summary.counting(console, feed.rows) as advance,
+    ):
+        for first in range(0, feed.rows, feed.batch_size):
+            feed.run(inference.program, 1)
+            file.append(inference.download(count := min(feed.batch_size, feed.rows - first), first))
+            advance(count)
+    _report(console, feed.rows, widths, output, opened)
+
+
+def _before_the_head(opened: Imported) -> dict[str, Layer]:
+    """What the last edge with weights reads; without one, the output."""
+    network = opened.network
+    edges = [edge for layer in network.behind([network.last_output]) for edge in layer.incoming]
+    heads = [edge for edge in edges if edge.parameters and edge.config.groups == 1]
+    layer = network.layers[heads[-1].config.source] if heads else network.last_output
+    return {layer.name: layer}
+
+
+def _widths(layers: dict[str, Layer], pool: str | None) -> dict[str, int]:
+    return {name: layer.shape.channels if pool else layer.shape.size for name, layer in layers.items()}
+
+
+def _device_line(arguments: Namespace, opened: Imported) -> str:
+    device = get_device(arguments.device)
+    return summary.device_line(device, precision_on(device, opened.network.model), faster="float16")
+
+
+def _report(console: Console, rows: int, widths: dict[str, int], output: Path, opened: Imported) -> None:
+    written = ", ".join(f"{name} ({width})" for name, width in widths.items())
+    files = ", ".join(map(str, feature_files.files_for(output, list(widths), False)))
+    origin = f", from {opened.weights.origin}" if opened.weights.origin else ""
+    console.print(f"Wrote {rows:,} rows of {written} to {files}{origin}.", soft_wrap=True)
 
 
 @contextlib.contextmanager
@@ -77,26 +142,29 @@ def _exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, usual)
 
 
-def _find_weights(model: Config, arguments: Namespace) -> Path | None:
-    if not arguments.weights:
-        return runs.own_checkpoint(model, arguments.model)
-    if not arguments.weights.is_dir():
-        return arguments.weights
-    if saved := runs.saved_runs(model, arguments.weights):
-        return saved.popitem()[1]
-    raise ConvnetError(
-        f"'{arguments.weights}' has no checkpoint named {model.name}_<timestamp>.h5; train first, or name a file."
-    )
+def _model_files(arguments: Namespace, opened: Imported) -> list[str | Path]:
+    beside = [f"{arguments.model}.data", Path(arguments.model).with_suffix(".weights")]
+    return [
+        arguments.model,
+        arguments.weights or "",
+        opened.weights.origin or "",
+        *beside,
+        *_input_paths(opened.network.model),
+    ]
 
 
-def _input_paths(config: Config) -> list[Path]:
-    return [Path(value) for _, _, field, value in schema.set_fields(config) if field.name in INPUT_PATHS]
+def _input_paths(config: Config) -> list[str]:
+    return [value for _, _, field, value in schema.set_fields(config) if field.name in INPUT_PATHS]
 
 
-def _check_output(output: Path, inputs: list[Path | None]) -> None:
-    if output.is_dir():
-        raise ConvnetError(f"the output '{output}' is a folder; name a file.")
-    if output.exists() and any(path and path.exists() and output.samefile(path) for path in inputs):
-        raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
-    if checkpoint.is_checkpoint(output):
-        raise ConvnetError(f"the output {output} is a checkpoint, and would be lost; name another file.")
+def _check_outputs(outputs: Iterable[Path], inputs: list[str | Path]) -> None:
+    for output in outputs:
+        if output.is_dir():
+            raise ConvnetError(f"the output '{output}' is a folder; name a file.")
+        if not output.exists():
+            continue
+        if any(os.path.exists(path) and output.samefile(path) for path in inputs):
+            raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
+        if checkpoint.is_checkpoint(output) or looks_like_photo(str(output)):
+            kind = "checkpoint" if checkpoint.is_checkpoint(output) else "photo"
+            raise ConvnetError(f"the output {output} is a {kind}, and would be lost; name another file.")

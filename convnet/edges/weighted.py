@@ -72,15 +72,15 @@ class Convolution(Edge):
         label, window, filters = self.label, self.window, store.operand(self.weight)
         ops = self.ops(graph.precision.tf32, store.is_fixed)
         biased = Epilogue(bias=store.value(self.bias) if self.bias else None)
-        graph.add(ImageOp(label, [x], out, lambda y, ending: ops.forward(x, filters, y, window, ending), biased))
+        node = ImageOp(label, [x], out, lambda y, ending: ops.forward(x, filters, y, window, ending), biased)
+        node.can_write_a_range = self.config.groups == 1
+        graph.add(node)
 
         def backward(dy: Buffer) -> Buffer:
             dx, dw = graph.temporary(x.shape), store.gradient(self.weight)
             scaled = Epilogue(scale=self.config.scale_gradients / x.shape[0])
             graph.add(
-                ImageOp(
-                    label, [x, dy], dw, lambda to, ending: ops.weight_gradient(x, dy, to, window, ending), scaled
-                )
+                ImageOp(label, [x, dy], dw, lambda to, ending: ops.weight_gradient(x, dy, to, window, ending), scaled)
             )
             if self.bias:
                 db = store.gradient(self.bias)

@@ -49,6 +49,8 @@ class Call(Node):
 class ImageOp(Node):
     """An op that writes through an epilogue: `emit(out, epilogue)`."""
 
+    can_write_a_range = True  # of a wider image's channels, on a GPU
+
     def __init__(
         self,
         label: str,

@@ -7,9 +7,12 @@ from convnet.errors import concerning
 from convnet.graph.batch_norm import Affine, Measuring
 from convnet.graph.nodes import ImageOp, Node, Pointwise
 from convnet.graph.pooling import PoolingGradient
-from cudamat.ops.epilogue import Activation, signs_for
+from convnet.graph.slices import Assembly
+from cudamat.ops.channels import Piece
+from cudamat.ops.epilogue import PLAIN, Activation, signs_for
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
+from cudamat.runtime.ranges import ChannelRange
 
 
 def prune(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
@@ -29,6 +32,27 @@ def fuse(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     _gate_by_signs(nodes)
     _sum_on_the_way(nodes)
     return nodes
+
+
+def join_in_place(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
+    """On a GPU, has each part of a concatenation written straight into it. It must be the last pass."""
+    readers, producers, dropped = _readers(nodes, keep), _producers(nodes), set()
+
+    def is_movable(piece: Piece) -> bool:
+        if not (part := piece.source) or not isinstance(producer := producers.get(part), ImageOp):
+            return False
+        return readers[part] == 1 and producer.can_write_a_range and part.pitch == piece.channels and not part.pitch % 8
+
+    for node in reversed(nodes):  # so that a join within a join knows its place
+        if isinstance(node, Assembly) and node.outputs[0].device.is_gpu and node.epilogue == PLAIN:
+            if not all(map(is_movable, node.pieces)):
+                continue
+            first = 0
+            for part in node.inputs:
+                producers[part].outputs[0] = ChannelRange(node.outputs[0], first, part.pitch)
+                first += part.pitch
+            dropped.add(node)
+    return [node for node in nodes if node not in dropped]
 
 
 def _absorb_pointwise(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:

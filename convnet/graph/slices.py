@@ -9,6 +9,14 @@ from cudamat.ops.channels import Piece, assemble
 from cudamat.runtime.memory import Buffer
 
 
+class Assembly(ImageOp):
+    def __init__(self, label: str, pieces: Sequence[Piece], out: Buffer) -> None:
+        super().__init__(
+            label, [piece.source for piece in pieces], out, lambda to, ending: assemble(pieces, to, ending)
+        )
+        self.pieces = pieces
+
+
 def take(graph: Graph, label: str, x: Buffer, channels: range) -> Buffer:
     out = _assemble(graph, label, [Piece(x, channels.start, len(channels))])
 
@@ -37,4 +45,4 @@ def join(graph: Graph, label: str, parts: Sequence[tuple[Buffer | None, int]]) -
 def _assemble(graph: Graph, label: str, pieces: Sequence[Piece]) -> Buffer:
     sources = [piece.source for piece in pieces if piece.source]
     out = graph.temporary((*sources[0].shape[:3], sum(piece.channels for piece in pieces)), sources[0].dtype)
-    return graph.add(ImageOp(label, sources, out, lambda to, ending: assemble(pieces, to, ending)))
+    return graph.add(Assembly(label, pieces, out))

@@ -1,55 +1,107 @@
-"""Writes the activations of chosen layers, a row per case, into an HDF5 file."""
+"""Writes features, a row per case, into an HDF5 file or into .npy files. See docs/features.md."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO, Protocol
 
 import h5py
 import numpy as np
 
-from convnet import compiler
-from convnet.data.feed import Feed
 from convnet.errors import ConvnetError
-from convnet.files import replacing_hdf5
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.parameters import ParameterStore
-from convnet.precision import Precision
+from convnet.files import replacing, replacing_hdf5
+
+FILENAMES, SKIPPED, REASONS = "filenames", "skipped", "skipped_reasons"
+CHUNK_VALUES = 1 << 18
+
+Skipped = Sequence[tuple[str, str]]  # paths, each with the reason
 
 
-def inputs_behind(network: Network, layers: Sequence[Layer]) -> list[Layer]:
-    """The input layers that `layers` depend on."""
-    needed = {layer.name for layer in layers}
-    for layer in reversed(network.layers.values()):
-        if layer.name in needed:
-            needed.update(edge.config.source for edge in layer.incoming)
-    return [layer for layer in network.inputs if layer.name in needed]
+class FeatureFile(Protocol):
+    def append(self, arrays: Sequence[np.ndarray]) -> None:
+        """The next rows of each layer."""
+
+    def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
+        """Once, after the last of them."""
 
 
-def write_features(
-    network: Network, store: ParameterStore, feed: Feed, precision: Precision, layers: Sequence[Layer], path: Path
-) -> Iterator[int]:
-    """Yields the number of rows of each batch as it is written. `path` appears only if all are."""
-    program, results = compiler.feature_step(network, store, feed, precision, layers)
-    with replacing_hdf5(path) as file:
-        datasets = [_create_dataset(file, layer, feed.rows) for layer in layers]
-        for first in range(0, feed.rows, feed.batch_size):
-            count = min(feed.batch_size, feed.rows - first)
-            feed.run(program, 1)
-            for layer, dataset, result in zip(layers, datasets, results, strict=True):
-                rows = result.download()[:count].transpose(0, 3, 1, 2).reshape(count, -1)
-                if not (is_finite := np.isfinite(rows).all(axis=1)).all():
-                    raise ConvnetError(
-                        f"{layer.label} overflowed {precision} at row {first + is_finite.argmin()}; "
-                        "normalise the data as in training, or use another --precision."
-                    )
-                dataset[first : first + count] = rows
-            yield count
+def files_for(output: Path, names: Sequence[str], has_photos: bool) -> list[Path]:
+    """All that `writing` replaces."""
+    if output.suffix.lower() != ".npy":
+        return [output]
+    endings = (
+        [output.suffix] if len(names) == 1 else [f".{re.sub(r'[^-+.A-Za-z0-9_]', '_', name)}.npy" for name in names]
+    )
+    if len(set(endings)) < len(endings):
+        raise ConvnetError(f"the layers {', '.join(names)} would share a .npy file; write HDF5 instead.")
+    return [
+        output.with_name(output.stem + ending) for ending in endings + [".filenames.txt", ".skipped.txt"] * has_photos
+    ]
 
 
-def _create_dataset(file: h5py.File, layer: Layer, rows: int) -> h5py.Dataset:
-    try:
-        return file.create_dataset(layer.name, (rows, layer.shape.size), np.float32)
-    except (ValueError, TypeError):
-        raise ConvnetError(
-            f"{layer.label}: HDF5 reads its name as a path, which is taken; extract it alone, or rename it."
-        ) from None
+@contextlib.contextmanager
+def writing(
+    output: Path, widths: Mapping[str, int], most_rows: int, has_photos: bool, may_skip: bool = False
+) -> Iterator[FeatureFile]:
+    """`widths` is by the layers' names. The files appear only if the block ends well."""
+    if output.suffix.lower() == ".npy":
+        with replacing(*files_for(output, list(widths), has_photos)) as files:
+            yield _NpyFiles(files, list(widths.values()))
+        return
+    if has_photos and (taken := {FILENAMES, SKIPPED, REASONS} & widths.keys()):
+        raise ConvnetError(f"layer '{taken.pop()}': the file needs that name for the photos; write .npy instead.")
+    with replacing_hdf5(output) as file:
+        yield _Hdf5File(file, widths, most_rows, may_skip)
+
+
+class _Hdf5File:
+    def __init__(self, file: h5py.File, widths: Mapping[str, int], most_rows: int, may_skip: bool) -> None:
+        self._file, self._rows, self._datasets = file, 0, []
+        for name, width in widths.items():
+            chunks = (min(max(CHUNK_VALUES // width, 1), most_rows), width) if may_skip else None  # so it can shrink
+            try:
+                self._datasets.append(file.create_dataset(name, (most_rows, width), np.float32, chunks=chunks))
+            except (ValueError, TypeError):
+                raise ConvnetError(
+                    f"layer '{name}': HDF5 reads its name as a path, which is taken; extract it alone, or rename it."
+                ) from None
+
+    def append(self, arrays: Sequence[np.ndarray]) -> None:
+        for dataset, array in zip(self._datasets, arrays, strict=True):
+            dataset[self._rows : self._rows + len(array)] = array.reshape(len(array), -1)
+        self._rows += len(arrays[0])
+
+    def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
+        texts = {FILENAMES: paths}
+        if skipped:
+            texts |= {SKIPPED: [path for path, _ in skipped], REASONS: [reason for _, reason in skipped]}
+            for dataset in self._datasets:
+                dataset.resize(self._rows, axis=0)
+        for name, lines in texts.items():
+            self._file.create_dataset(name, data=[os.fsencode(line) for line in lines], dtype=h5py.string_dtype())
+
+
+class _NpyFiles:
+    def __init__(self, files: Sequence[BinaryIO], widths: Sequence[int]) -> None:
+        self._matrices, self._lists, self._widths, self._rows = files[: len(widths)], files[len(widths) :], widths, 0
+        self._write_headers()
+
+    def append(self, arrays: Sequence[np.ndarray]) -> None:
+        for file, array in zip(self._matrices, arrays, strict=True):
+            file.write(np.ascontiguousarray(array, "<f4").data)
+        self._rows += len(arrays[0])
+        self._write_headers()
+
+    def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
+        for file, lines in zip(self._lists, (paths, map("\t".join, skipped)), strict=True):
+            file.writelines(os.fsencode(line.replace("\n", "\\n").replace("\r", "\\r")) + b"\n" for line in lines)
+
+    def _write_headers(self) -> None:
+        """NumPy pads a header so that its first axis can grow in place."""
+        for file, width in zip(self._matrices, self._widths, strict=True):
+            file.seek(0)
+            header = {"descr": "<f4", "fortran_order": False, "shape": (self._rows, width)}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.seek(0, os.SEEK_END)

@@ -1,5 +1,6 @@
 // How every image kernel writes its result: out = gate(dropout(activate(SCALE * value + bias + addend))).
 // The constants and the struct's fields come from ops/epilogue.py. Padding channels are written as zeros.
+// The pixels of `out` lie OUT_STRIDE apart, which is more than OUT_PITCH where it is a range of a wider image.
 #pragma once
 #include "activation.h"
 
@@ -51,7 +52,7 @@ struct Epilogue {
       values[i] = OUT_CHANNELS == OUT_PITCH || channel + i < OUT_CHANNELS ? value : 0;
     }
     const auto rounded = pack<Out>(values);
-    *reinterpret_cast<Vector<Out, V>*>(out + i64(pixel) * OUT_PITCH + channel) = rounded;
+    *reinterpret_cast<Vector<Out, V>*>(out + i64(pixel) * OUT_STRIDE + channel) = rounded;
     return rounded;
   }
 

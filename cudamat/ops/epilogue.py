@@ -10,6 +10,7 @@ from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.kernel import Constant, specialise
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
+from cudamat.runtime.ranges import ChannelRange
 
 DROPOUT_LEVELS = 1 << 16
 
@@ -119,6 +120,7 @@ class Epilogue(NamedTuple):
             "Out": out.dtype,
             "OUT_CHANNELS": out.shape[-1],
             "OUT_PITCH": out.pitch,
+            "OUT_STRIDE": out.whole.pitch if isinstance(out, ChannelRange) else out.pitch,
             "SCALE": float(self.scale),
             "BIAS_PIXELS": pixels_of(self.bias) if self.bias else 0,
             "HAS_ADDEND": self.addend is not None,

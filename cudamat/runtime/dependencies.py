@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from cudamat.runtime.launch import Launch
+from cudamat.runtime.memory import Buffer
+from cudamat.runtime.ranges import ChannelRange
 
 URGENT_SLACK = 2  # launches
 
@@ -12,15 +14,17 @@ URGENT_SLACK = 2  # launches
 def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
     """For each launch, the earlier ones that it waits for, latest first, less those that another already implies."""
     accesses = [
-        (position, buffer.address, buffer.address + buffer.nbytes, written)
+        (position, written, *_extent(buffer))
         for position, launch in enumerate(launches)
         for written, buffers in enumerate((launch.reads, launch.writes))
         for buffer in buffers
     ]
-    owner, start, end, is_write = np.array(accesses, np.int64).reshape(-1, 4).T
+    owner, is_write, start, end, image, left, right = np.array(accesses, np.int64).reshape(-1, 7).T
     conflicts: list[set[int]] = [set() for _ in launches]
-    for position, first, last, written in accesses:
+    for position, written, first, last, own_image, own_left, own_right in accesses:
         clash = (owner < position) & (start < last) & (first < end) & ((is_write | written) > 0)
+        if own_image:
+            clash &= (image != own_image) | ((left < own_right) & (own_left < right))
         conflicts[position].update(owner[clash].tolist())
 
     waits: list[list[int]] = []
@@ -34,6 +38,13 @@ def dependencies(launches: Sequence[Launch]) -> list[list[int]]:
         waits.append(direct)
         ancestors.append(implied)
     return waits
+
+
+def _extent(buffer: Buffer) -> tuple[int, int, int, int, int]:
+    """Its first and last byte; and for a range of channels, its image's identity and its first and last channel."""
+    if not isinstance(buffer, ChannelRange):
+        return buffer.address, buffer.address + buffer.nbytes, 0, 0, 0
+    return *_extent(buffer.whole)[:2], id(buffer.whole), buffer.first, buffer.first + buffer.pitch
 
 
 class Schedule:

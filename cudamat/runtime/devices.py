@@ -1,5 +1,6 @@
 """Chooses the device: the one asked for, else CUDAMAT_DEVICE, else the first GPU, else the CPU."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -30,6 +31,17 @@ def get_device(name: str | None = None) -> Device:
             return _gpu(int(match[1] or 0))
         except DeviceError as error:
             raise DeviceError(f"Cannot use {asked}: {error} The device 'cpu' needs no GPU.") from None
+
+
+def open_in_background(name: str | None = None) -> None:
+    """Starts to open the device, if it may be a GPU, which takes a while. `get_device` reports any problem."""
+
+    def attempt() -> None:
+        with contextlib.suppress(DeviceError):
+            if (name or "").lower().startswith("cuda") or (not name and may_use_gpus()):
+                get_device(name)
+
+    threading.Thread(target=attempt, name="cudamat-opening").start()
 
 
 def may_use_gpus() -> bool:

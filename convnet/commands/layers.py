@@ -1,0 +1,16 @@
+"""`convnet layers`."""
+
+from argparse import Namespace
+
+from convnet import summary
+from convnet.opening import open_network
+from convnet.photos.preprocessing import describe
+
+
+def run(arguments: Namespace) -> int:
+    console, network = summary.open_console(), open_network(arguments.model, arguments.weights, arguments.input_size)
+    console.print(summary.layer_table(network, with_aliases=True))
+    for layer in network.inputs:
+        if layer.config.HasField("preprocessing"):
+            console.print(describe(layer, layer.config.preprocessing), soft_wrap=True)
+    return 0

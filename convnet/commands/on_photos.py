@@ -1,0 +1,35 @@
+"""What `extract` and `predict` share."""
+
+import contextlib
+from argparse import Namespace
+from collections.abc import Generator, Sequence
+
+import numpy as np
+
+from convnet.errors import ConvnetError
+from convnet.importers.draft import Imported
+from convnet.inference.photo_batches import PhotoBatch
+from convnet.inference.runner import Request, Runner
+from convnet.notices import warn
+from convnet.opening import warn_of_guesses
+
+Results = Generator[tuple[PhotoBatch, list[np.ndarray]], None, None]
+
+
+def results_for(
+    arguments: Namespace, opened: Imported, request: Request, paths: Sequence[str]
+) -> contextlib.closing[Results]:
+    """As `Runner.on_photos`, with a warning for each photo that is skipped."""
+
+    def results() -> Results:
+        runner, read = Runner(opened.network, opened.weights, arguments.device), 0
+        warn_of_guesses(opened)
+        for batch, arrays in runner.on_photos(request, paths, arguments.batch_size, arguments.skip_bad):
+            for path, problem in batch.skipped:
+                warn(f"skipped {path}: {problem}.")
+            read += len(batch.paths)
+            yield batch, arrays
+        if not read:
+            raise ConvnetError("none of the photos could be read.")
+
+    return contextlib.closing(results())

@@ -1,0 +1,75 @@
+"""`convnet predict`."""
+
+import json
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+
+import numpy as np
+
+from convnet.commands.common import open_any_model
+from convnet.commands.on_photos import results_for
+from convnet.errors import ConvnetError
+from convnet.inference.runner import Request, mean_of_views
+from convnet.layer import Layer
+from convnet.network import Network
+from convnet.photos.listing import find_photos
+from convnet.text import numbered_lines
+
+
+def run(arguments: Namespace) -> int:
+    paths, opened = find_photos(arguments.inputs), open_any_model(arguments, soon_runs=True)
+    output = opened.network.last_output
+    names, are_logits = _class_names(arguments, output), _gives_logits(opened.network, output)
+    request = Request((output,), ten_crop=arguments.ten_crop)
+    with results_for(arguments, opened, request, paths) as batches:
+        for batch, arrays in batches:
+            if not arrays:
+                continue
+            scores = arrays[0].reshape(len(arrays[0]), -1)
+            chances = mean_of_views(_softmax(scores) if are_logits else scores, request)
+            for path, row in zip(batch.paths, chances, strict=True):
+                _show(path, row, np.argsort(-row, kind="stable")[: arguments.top], names, arguments.json)
+    return 0
+
+
+def _class_names(arguments: Namespace, output: Layer) -> Sequence[str]:
+    count = output.shape.size
+    if arguments.class_names:
+        names = [line for _, line in numbered_lines(arguments.class_names)]
+        if len(names) != count:
+            raise ConvnetError(
+                f"{arguments.class_names} has {len(names):,} names, but the network has {count:,} classes; "
+                "give a line for each."
+            )
+        return names
+    names = list(output.config.class_name)
+    if not names and arguments.model.lower().startswith("hf:"):
+        from convnet.importers.hub import class_names
+
+        names = class_names(arguments.model)
+    return names if len(names) == count else [f"class {number}" for number in range(count)]
+
+
+def _gives_logits(network: Network, output: Layer) -> bool:
+    """Unless a softmax or a logistic comes after the last weights."""
+    layer = output
+    while not layer.activation.startswith(("SOFTMAX", "LOGISTIC")):
+        if layer.is_input or any(edge.parameters for edge in layer.incoming):
+            return True
+        layer = network.layers[layer.incoming[0].config.source]
+    return False
+
+
+def _softmax(scores: np.ndarray) -> np.ndarray:
+    powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+def _show(path: str, chances: np.ndarray, best: np.ndarray, names: Sequence[str], as_json: bool) -> None:
+    if as_json:
+        classes = [{"index": int(at), "name": names[at], "probability": round(float(chances[at]), 6)} for at in best]
+        print(json.dumps({"file": path, "classes": classes}))
+    else:
+        lines = (f"  {chances[at]:6.1%}  {names[at]}" for at in best)
+        print(os.fsencode(path).decode(errors="replace"), *lines, sep="\n")

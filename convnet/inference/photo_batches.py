@@ -1,0 +1,57 @@
+"""Photos in order, a batch at a time, decoded ahead of their use."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convnet.errors import ConvnetError
+from convnet.layer import Layer
+from convnet.photos.decoders import Decoders, Pending
+from convnet.photos.preprocessing import cut_for, statistics_for
+
+AHEAD_BYTES, FEWEST_AHEAD = 256 << 20, 2  # enough to keep the cores busy while a network is compiled
+
+
+class PhotoBatch(NamedTuple):
+    """`pixels` has a row for each view of each of `paths`. `skipped` has the other photos, each with the reason."""
+
+    paths: list[str]
+    pixels: np.ndarray
+    skipped: list[tuple[str, str]]
+
+
+class PhotoBatches:
+    """For the input `layer`. Decoding starts at once, and stops on `close`. A batch has at most `size` photos."""
+
+    def __init__(self, paths: Sequence[str], layer: Layer, size: int, ten_crop: bool, skips: bool = False) -> None:
+        settings = layer.config.preprocessing
+        cut = cut_for(layer, settings)._replace(ten_crop=ten_crop)
+        self.statistics = statistics_for(layer, settings)
+        self._skips, self._decoders = skips, Decoders(cut, len(paths))
+        self._waiting = (paths[first : first + size] for first in range(0, len(paths), size))
+        self._started: deque[tuple[Sequence[str], Pending]] = deque()
+        self._start(max(AHEAD_BYTES // (size * cut.views * max(cut.view_bytes, 1 << 16)), FEWEST_AHEAD))
+
+    def __iter__(self) -> Iterator[PhotoBatch]:
+        while self._started:
+            paths, pending = self._started.popleft()
+            pixels, problems = pending.result()
+            self._start(1)
+            skipped = [(paths[position], problem) for position, problem in sorted(problems.items())]
+            if skipped and not self._skips:
+                raise ConvnetError(
+                    f"cannot read {skipped[0][0]}: {skipped[0][1]}. Mend or remove it, or use --skip-bad."
+                )
+            if skipped:
+                pixels = np.delete(pixels.reshape(len(paths), -1), list(problems), 0).reshape(-1, pixels.shape[1])
+            yield PhotoBatch([path for at, path in enumerate(paths) if at not in problems], pixels, skipped)
+
+    def close(self) -> None:
+        self._decoders.close()
+
+    def _start(self, count: int) -> None:
+        for paths in itertools.islice(self._waiting, count):
+            self._started.append((paths, self._decoders.submit([(path, 0) for path in paths])))

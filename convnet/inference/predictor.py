@@ -1,0 +1,98 @@
+"""What `convnet.load` returns. See docs/features.md."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from convnet.errors import ConvnetError
+from convnet.importers.draft import Imported
+from convnet.inference.compiler import POOLS
+from convnet.inference.runner import Request, Runner, mean_of_views
+from convnet.layer import Layer
+from convnet.opening import warn_of_guesses
+from convnet.photos.listing import find_photos
+from cudamat.runtime.devices import get_device
+
+
+class Predictor:
+    """A trained network on a device. It compiles itself for each new request, and keeps the latest few.
+
+    `x` is an NCHW array, or photos: a path, or a list of them, each of a photo, a folder, a pattern or a list.
+    Results are float32, with a row per case: (N, C) for a layer of one pixel or a pooled one, and otherwise NCHW.
+    """
+
+    def __init__(self, opened: Imported, device: str | None) -> None:
+        get_device(device)
+        self._opened, self._runner = opened, Runner(opened.network, opened.weights, device)
+        self._lock = threading.Lock()
+
+    @property
+    def layers(self) -> list[str]:
+        return [config.name for config in self._opened.network.model.layer]
+
+    def predict(self, x: Any, *, ten_crop: bool = False) -> np.ndarray:
+        """The last output."""
+        name = self._opened.network.last_output.name
+        return self.features(x, [name], ten_crop=ten_crop)[name]
+
+    def features(
+        self, x: Any, layers: str | Iterable[str], *, pool: str | None = None, ten_crop: bool = False
+    ) -> dict[str, np.ndarray]:
+        """By the names given. `pool` is "average" or "max", over each channel's pixels."""
+        names = [layers] if isinstance(layers, str) else list(layers)
+        if pool not in (None, *POOLS):
+            raise ConvnetError(f"pool is {pool!r}; it must be 'average', 'max' or None.")
+        if not names:
+            raise ConvnetError("no layer is named; give one or more of this network's `layers`.")
+        request = Request(tuple(map(self._opened.network.layer, names)), pool, ten_crop)
+        with self._lock:
+            count, batches = self._run(request, x)
+            results = [np.empty((count, *self._shape(layer, pool)), np.float32) for layer in request.layers]
+            first = 0
+            for arrays in batches:
+                for result, array in zip(results, arrays, strict=True):
+                    result[first : first + len(array)] = array.reshape(-1, *result.shape[1:])
+                first += len(arrays[0])
+        return dict(zip(names, results, strict=True))
+
+    def _run(self, request: Request, x: Any) -> tuple[int, Iterator[list[np.ndarray]]]:
+        inputs = [x] if isinstance(x, str | os.PathLike) else x
+        if isinstance(inputs, Sequence) and inputs and all(isinstance(item, str | os.PathLike) for item in inputs):
+            paths = find_photos(inputs)
+            warn_of_guesses(self._opened)
+            self._opened = self._opened._replace(guesses_preprocessing=False)
+            batches = self._runner.on_photos(request, paths)
+            return len(paths), ([mean_of_views(array, request) for array in arrays] for _, arrays in batches)
+        if request.ten_crop:
+            raise ConvnetError("ten_crop cuts photos; give their paths instead of an array.")
+        rows = _as_rows(x, self._runner.input_of(request))
+        return len(rows), self._runner.on_rows(request, rows) if len(rows) else iter(())
+
+    def _shape(self, layer: Layer, pool: str | None) -> tuple[int, ...]:
+        height, width, channels = layer.shape
+        usual = (channels,) if pool or height * width == 1 else (channels, height, width)
+        return usual if pool else self._opened.shapes.get(layer.name, usual)
+
+
+def _as_rows(x: Any, layer: Layer) -> np.ndarray:
+    height, width, channels = layer.shape
+    try:
+        with np.errstate(over="ignore"):
+            values = np.asarray(x).astype(np.float32, casting="same_kind", copy=False)
+    except (TypeError, ValueError):
+        raise ConvnetError(f"the input must be an array of numbers, or paths of photos; not {x!r:.60}.") from None
+    if values.shape[1:] not in ((channels, height, width), (layer.shape.size,)):
+        remedy = "reshape it, or load the network with another input_size"
+        if values.shape[1:] == (height, width, channels):
+            remedy = "move the channels first, with x.transpose(0, 3, 1, 2)"
+        elif values.shape == (channels, height, width):
+            remedy = "add the batch's axis, with x[None]"
+        taken = f"(N, {channels}, {height}, {width})"
+        raise ConvnetError(f"the input has the shape {values.shape}, but {layer.label} takes {taken}; {remedy}.")
+    rows = values.reshape(len(values), layer.shape.size)
+    if not (is_finite := np.isfinite(rows).all(axis=1)).all():
+        raise ConvnetError(f"case {is_finite.argmin()} (from 0) of the input holds NaN or infinite values; mend it.")
+    return rows

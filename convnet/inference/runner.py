@@ -1,0 +1,109 @@
+"""Takes any number of arrays or photos through a network, a batch at a time."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convnet.errors import ConvnetError
+from convnet.inference.compiler import Inference
+from convnet.inference.photo_batches import PhotoBatch, PhotoBatches
+from convnet.inference.slots import Slots
+from convnet.layer import Layer
+from convnet.network import Network
+from convnet.precision import precision_on
+from convnet.weights import Weights
+from cudamat.runtime.devices import get_device, may_use_gpus
+
+GPU_BATCH, CPU_BATCH = 256, 8  # cases; more are no faster
+LARGEST_LAYER = 1 << 28  # values in a batch; it bounds the batch of a network with large images
+MOST_COMPILED = 6
+
+
+class Request(NamedTuple):
+    layers: tuple[Layer, ...]
+    pool: str | None = None
+    ten_crop: bool = False
+
+    @property
+    def views(self) -> int:
+        return 10 if self.ten_crop else 1
+
+
+def mean_of_views(rows: np.ndarray, request: Request) -> np.ndarray:
+    """A row for each photo."""
+    return rows.reshape(-1, request.views, *rows.shape[1:]).mean(axis=1) if request.ten_crop else rows
+
+
+class Runner:
+    """It opens its device only when it first needs it, so that photos are decoded meanwhile. Not for two threads."""
+
+    def __init__(self, network: Network, weights: Weights, device_name: str | None) -> None:
+        self.network, self._weights, self._device_name = network, weights, device_name
+        self._compiled: dict[object, tuple[Slots, Inference]] = {}  # the latest used comes last
+
+    def input_of(self, request: Request) -> Layer:
+        first, *others = inputs = self.network.inputs_behind(request.layers)
+        owner = self.network.data_owner(first)
+        if any(self.network.data_owner(other) is not owner for other in others):
+            names = " and ".join(f"'{layer.name}'" for layer in inputs[:2])
+            raise ConvnetError(f"this needs the inputs {names}; give each its data through --feature-config.")
+        if unlike := [layer for layer in inputs if layer.shape != owner.shape]:
+            raise ConvnetError(f"{unlike[0].label} takes a crop of '{owner.name}'; use --feature-config.")
+        return owner
+
+    def batch_size_for(self, cases: int, views: int = 1) -> int:
+        """A power of four, so that few are ever compiled."""
+        is_gpu = self._device_name.lower() != "cpu" if self._device_name else may_use_gpus()
+        largest = max(layer.shape.size for layer in self.network.layers.values())
+        most, size = min(GPU_BATCH if is_gpu else CPU_BATCH, LARGEST_LAYER // largest) // views, 1
+        while size < cases and is_gpu:
+            size *= 4
+        return max(min(size if is_gpu else cases, most), 1)
+
+    def compiled(
+        self, request: Request, batch_size: int, statistics: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> tuple[Slots, Inference]:
+        """For floats or, with their `statistics`, for photos."""
+        key = request, batch_size, statistics is None
+        if key not in self._compiled:
+            if len(self._compiled) >= MOST_COMPILED:
+                del self._compiled[next(iter(self._compiled))]
+            device = get_device(self._device_name)
+            slots = Slots(device, self.input_of(request), batch_size, statistics)
+            precision = precision_on(device, self.network.model)
+            inference = Inference(self.network, self._weights, request.layers, slots, precision, request.pool)
+            self._compiled[key] = slots, inference
+        self._compiled[key] = self._compiled.pop(key)
+        return self._compiled[key]
+
+    def on_rows(self, request: Request, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        """An array for each layer of each batch. A row is ordered [channel][y][x]."""
+        slots, inference = self.compiled(request, self.batch_size_for(len(rows)))
+        for first in range(0, len(rows), slots.batch_size):
+            slots.fill(batch := rows[first : first + slots.batch_size])
+            inference.program()
+            yield inference.download(len(batch), first)
+
+    def on_photos(
+        self,
+        request: Request,
+        paths: Sequence[str],
+        batch_size: int | None = None,
+        skip_bad: bool = False,
+    ) -> Iterator[tuple[PhotoBatch, list[np.ndarray]]]:
+        """Likewise, with a row for each view of each of the batch's photos; no arrays if all of those were skipped."""
+        size = min(batch_size, len(paths)) if batch_size else self.batch_size_for(len(paths), request.views)
+        batches = PhotoBatches(paths, self.input_of(request), size, request.ten_crop, skip_bad)
+        with contextlib.closing(batches):
+            slots, inference = self.compiled(request, size * request.views, batches.statistics)
+            rows = 0
+            for batch in batches:
+                arrays = []
+                if batch.paths:
+                    slots.fill(batch.pixels)
+                    inference.program()
+                    arrays = inference.download(len(batch.pixels), rows)
+                rows += len(batch.pixels)
+                yield batch, arrays

@@ -1,0 +1,32 @@
+"""Room on a device for one batch of one input."""
+
+import numpy as np
+
+from convnet.layer import Layer
+from cudamat.ops.batches import Cropping, Source
+from cudamat.runtime.dtypes import FLOAT32, INT32, INT64, UINT8
+from cudamat.runtime.memory import Device
+
+
+class Slots:
+    """`Batches` of floats or, given each channel's mean and deviation, of a photo's bytes."""
+
+    def __init__(
+        self, device: Device, layer: Layer, batch_size: int, statistics: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> None:
+        height, width, channels = layer.shape
+        self.batch_size, self.step = batch_size, device.zeros((1,), INT64)
+        self._source = Source(
+            device.zeros((batch_size, layer.shape.size), UINT8 if statistics else FLOAT32),
+            device.array(np.arange(batch_size)[None], INT32),
+            self.step,
+            Cropping(channels, height, width, height, width),
+            *(device.array(values, FLOAT32) for values in statistics or ()),  # type: ignore[arg-type]
+        )
+
+    def source(self, layer: Layer) -> Source:
+        return self._source
+
+    def fill(self, rows: np.ndarray) -> None:
+        """The first slots, each with a row ordered [channel][y][x]. The rest keep what they had."""
+        self._source.rows.view(rows.shape).upload(rows)

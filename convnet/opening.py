@@ -1,0 +1,138 @@
+"""Opens a trained network of any kind: ours, ONNX, Darknet's, or one from a hub."""
+
+import os
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from convnet import checkpoint, runs
+from convnet.config import schema
+from convnet.config.reader import read_config
+from convnet.config.schema import Config
+from convnet.config.writer import set_from
+from convnet.errors import ConvnetError, concerning
+from convnet.importers.draft import Imported
+from convnet.initialization import initialize, starts_untrained
+from convnet.network import Network
+from convnet.notices import warn
+from convnet.photos.preprocessing import describe
+from convnet.weights import Weights
+
+MOST_SIDE = 16384
+NOT_MODELS = {
+    **dict.fromkeys((".h5", ".weights"), "holds only weights; name the model's file, and give this one as --weights"),
+    **dict.fromkeys((".pt", ".pth", ".safetensors"), "is PyTorch's; export it as ONNX, or use hf:FOLDER for timm's"),
+}
+
+
+def open_model(
+    name: str | os.PathLike[str],
+    weights: str | os.PathLike[str] | None = None,
+    input_size: int | tuple[int, int] | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+) -> Imported:
+    """`preprocessing` has fields of the schema's Preprocessing, which replace the model's own."""
+    opened = _read(os.fspath(name), Path(weights).expanduser() if weights else None, _as_pair(input_size))
+    if not preprocessing:
+        return opened
+    with concerning("preprocessing"):
+        for layer in opened.network.inputs:
+            set_from(layer.config.preprocessing, preprocessing)
+    is_told = "mean" in preprocessing and "std" in preprocessing
+    return opened._replace(guesses_preprocessing=opened.guesses_preprocessing and not is_told)
+
+
+def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | None) -> Network:
+    """Without its weights, where the file allows that."""
+    if Path(name).suffix.lower() == ".pbtxt":
+        return _read_network(Path(name).expanduser(), _as_pair(input_size))
+    return open_model(name, weights, input_size).network
+
+
+def set_precision(model: Config, precision: str | None) -> None:
+    if precision:
+        set_from(model, {"precision": precision})
+
+
+def warn_of_guesses(opened: Imported) -> None:
+    """For when photos are to be read."""
+    if opened.guesses_preprocessing and (layer := opened.network.inputs[0]).shape.channels in (1, 3):
+        warn(
+            f"the model does not say how to prepare photos. {describe(layer, layer.config.preprocessing)} "
+            "If it was trained otherwise, see --mean, --std and --resize."
+        )
+
+
+def _find_weights(model: Config, path: Path, weights: Path | None) -> Path | None:
+    """The checkpoint of the model in `path`."""
+    if not weights:
+        return runs.own_checkpoint(model, path)
+    if not weights.is_dir():
+        return weights
+    if saved := runs.saved_runs(model, weights):
+        return saved.popitem()[1]
+    raise ConvnetError(f"'{weights}' has no checkpoint named {model.name}_<timestamp>.h5; train first, or name a file.")
+
+
+def _read(name: str, weights: Path | None, size: tuple[int, int] | None) -> Imported:
+    path = Path(name).expanduser()
+    suffix, is_from_hub = path.suffix.lower(), name.lower().startswith("hf:")
+    if weights and (is_from_hub or suffix == ".onnx"):
+        raise ConvnetError(f"{name} has its own weights; leave out --weights.")
+    if is_from_hub:
+        from convnet.importers.hub import read_hub
+
+        return read_hub(name, size)
+    if suffix == ".onnx":
+        from convnet.importers.onnx_model import read_onnx
+
+        return read_onnx(path, size)
+    if suffix == ".cfg":
+        from convnet.importers.darknet import read_darknet
+
+        return read_darknet(path, weights, size)
+    if suffix in NOT_MODELS:
+        raise ConvnetError(f"{name} {NOT_MODELS[suffix]}.")
+    if name.startswith("timm/") and not os.path.exists(path):
+        raise ConvnetError(f"there is no file '{name}'; for the network of that name, write hf:{name}.")
+    return _read_ours(path, weights, size)
+
+
+def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> Imported:
+    network = _read_network(path, size)
+    model, weights = network.model, Weights(network.parameters)
+    if source := _find_weights(model, path, named):
+        checkpoint.load(source, weights)
+        weights.origin = source
+    else:
+        with concerning(path):
+            initialize(weights, model)
+        if untrained := [parameter for parameter in network.parameters if starts_untrained(parameter, model)]:
+            is_whole = len(untrained) == sum(parameter.is_of_edge for parameter in network.parameters)
+            subject = path if is_whole else f"{path}: {untrained[0].owner_label}"
+            warn(f"{subject} is untrained, so its weights are the initial ones; see --weights.")
+    return Imported(network, weights, {}, not network.inputs[0].config.HasField("preprocessing"))
+
+
+def _read_network(path: Path, size: tuple[int, int] | None) -> Network:
+    model = read_config(path, schema.Model, unused=("train_dataset", "valid_dataset"))
+    with concerning(path):
+        return _resized(Network(model), size) if size else Network(model)
+
+
+def _resized(network: Network, size: tuple[int, int]) -> Network:
+    for layer in network.inputs:
+        layer.config.image_size_y, layer.config.image_size_x = size
+        if layer.config.preprocessing.resize:
+            layer.config.preprocessing.resize = layer.config.preprocessing.resize * min(size) // min(layer.shape[:2])
+    return Network(network.model)
+
+
+def _as_pair(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(isinstance(side, Integral) and 0 < int(side) <= MOST_SIDE for side in sides):
+        raise ConvnetError(f"the input size is {size}; give a side, or a height and a width, from 1 to {MOST_SIDE}.")
+    return int(sides[0]), int(sides[1])
