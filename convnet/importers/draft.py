@@ -1,7 +1,8 @@
 """What every importer writes into: a model that grows a layer at a time, with its weights and its shapes."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,12 +38,13 @@ class Draft:
     The name given stays as an alias. Further keywords are fields of Layer or Edge, as in `Builder`.
     """
 
-    def __init__(self, name: str) -> None:
-        self.builder = Builder(_plain(name))
+    def __init__(self, name: str, reserved: Iterable[str] = ()) -> None:
+        """No name is made up that is `reserved` for a later layer."""
+        self.builder = Builder(plain_name(name))
         self.shapes: dict[str, Shape] = {}
         self.arrays: dict[str, np.ndarray] = {}  # by the parameter's name, in its shape
         self._configs: dict[str, Config] = {}
-        self._taken = {OUTPUT}
+        self._taken, self._reserved = {OUTPUT}, set(reserved)
 
     def input(self, name: str, shape: Shape, **fields: Any) -> str:
         return self.layer("input", name, shape.channels, shape.height, shape.width, **fields)
@@ -83,8 +85,7 @@ class Draft:
 
     def layer(self, method: str, name: str, *arguments: Any, **fields: Any) -> str:
         """Through any method of `Builder`. The caller puts any weights into `arrays`."""
-        own, model = _plain(name), self.builder.model
-        own = next(free for free in (own, *(f"{own}_{n}" for n in range(2, len(self._taken) + 3))) if self._is_free(free))
+        own, model = self._unique(name), self.builder.model
         first_edge = len(model.edge)
         getattr(self.builder, method)(own, *arguments, **fields)
         self._configs[own] = config = model.layer[-1]
@@ -98,7 +99,7 @@ class Draft:
 
     def alias(self, layer: str, name: str) -> None:
         """Unless a layer answers to that name already."""
-        if name and self._is_free(name):
+        if name and name not in self._taken:
             self._configs[layer].alias.append(name)
             self._taken.add(name)
 
@@ -107,6 +108,10 @@ class Draft:
         self._configs[output].alias.append(OUTPUT)
         network = Network(self.builder.model)
         weights = Weights(network.parameters)
+        for edge in network.edges:
+            if (source := network.layers[edge.config.source]).stored != source.shape:  # an input that is kept flat
+                name = edge.parameters[0].name
+                self.arrays[name] = self.arrays[name].transpose(0, 3, 1, 2).reshape(-1, *source.stored)
         for parameter in network.parameters:
             with np.errstate(over="ignore"):
                 values = weights[parameter.name] = np.asarray(self.arrays[parameter.name], np.float32)
@@ -119,8 +124,10 @@ class Draft:
                 raise ConvnetError(f"{parameter.owner_label}: its {parameter.role} is damaged; get the weights again.")
         return Imported(network, weights, shapes or {})
 
-    def _is_free(self, name: str) -> bool:
-        return name not in self._taken
+    def _unique(self, name: str) -> str:
+        plain = plain_name(name)
+        choices = itertools.chain([plain], (f"{plain}_{number}" for number in itertools.count(2)))
+        return next(own for own in choices if own not in self._taken and (own == name or own not in self._reserved))
 
     def _with_weights(self, name: str, source: str, filters: np.ndarray, bias: np.ndarray | None) -> str:
         self.arrays[f"{source}:{name}:weight"] = filters.transpose(0, 2, 3, 1)
@@ -140,6 +147,6 @@ class Draft:
         return shape._replace(channels=channels or shape.channels)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """HDF5 reads a slash as a folder, a colon ends an edge's source, and a comma parts the layers of --layers."""
     return re.sub(r"[^\w.+-]+", "_", name).strip("_.") or "layer"
