@@ -1,26 +1,31 @@
 """From a photo's file to bytes ordered [channel][y][x]. It imports Pillow alone, so that a worker starts quickly."""
 
+import contextlib
 import math
 import os
 import random
-from collections.abc import Sequence
+import stat
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 MOST_PIXELS = 160_000_000
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "JPEG2000", "AVIF")  # not EPS, which runs a program
+COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")  # the others make Pillow import all its plugins
+RARE_FORMATS = ("WEBP", "TIFF", "JPEG2000", "AVIF")  # not EPS, which runs a program
+READ_BYTES = 256 << 10  # most photos then take one call to the system
 DRAFT_MARGIN = 4  # a JPEG is decoded at a fraction of its size only while it stays so many times the size needed
 WIDEST_CROP, CROP_TRIES = 4 / 3, 10
 GREY = 128
+# By EXIF's orientation: the turn, and whether the stored right or bottom edge ends up at the left, and on top.
 TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+    2: (Image.Transpose.FLIP_LEFT_RIGHT, True, False),
+    3: (Image.Transpose.ROTATE_180, True, True),
+    4: (Image.Transpose.FLIP_TOP_BOTTOM, False, True),
+    5: (Image.Transpose.TRANSPOSE, False, False),
+    6: (Image.Transpose.ROTATE_270, True, False),
+    7: (Image.Transpose.TRANSVERSE, True, True),
+    8: (Image.Transpose.ROTATE_90, False, True),
 }
 
 Size = tuple[int, int]  # width first, as in Pillow
@@ -54,120 +59,148 @@ class _Refused(Exception):
     """Its message says why."""
 
 
-def decode_all(cut: Cut, photos: Sequence[tuple[str, int]]) -> tuple[bytes, dict[int, str]]:
-    """Takes paths, each with the seed of its crop. Returns their bytes, and by position why any are zeros instead."""
-    planes, problems = [], {}
-    for position, (path, seed) in enumerate(photos):
-        try:
-            views = _views(path, cut, seed)
-            planes += [view.tobytes("raw", band) for view in views for band in cut.bands]
-        except Exception as error:  # a damaged file can make a decoder raise anything
-            problems[position] = _explain(error)
-            planes.append(bytes(cut.views * cut.view_bytes))
-    return b"".join(planes), problems
+class _Upright(NamedTuple):
+    """`pixels` has the mode L or RGB. A JPEG that was decoded at a fraction of its size may end within a pixel."""
+
+    pixels: Image.Image
+    width: float
+    height: float
+    left: float = 0.0
+    top: float = 0.0
+
+    def part(self, box: Box, size: Size, interpolation: str) -> Image.Image:
+        left, top = self.left + box[0], self.top + box[1]
+        right, bottom = min(self.left + box[2], self.pixels.width), min(self.top + box[3], self.pixels.height)
+        if interpolation != "CORNER_BILINEAR":
+            return self.pixels.resize(size, Image.Resampling[interpolation], (left, top, right, bottom))
+        x, y = max(right - left - 1, 0) / max(size[0] - 1, 1), max(bottom - top - 1, 0) / max(size[1] - 1, 1)
+        mapping = x, 0, left + (1 - x) / 2, 0, y, top + (1 - y) / 2
+        return self.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR)
+
+
+def decode(cut: Cut, path: str, seed: int) -> tuple[bytes, str | None]:
+    """The bytes of its views; or as many zeros, and the reason. `seed` picks any random crop."""
+    try:
+        views = _views(_read(path, cut), cut, seed)
+        planes = (view.tobytes("raw", "L" if view.mode == "L" else band) for view in views for band in cut.bands)
+        return b"".join(planes), None
+    except Exception as error:  # a damaged file can make a decoder raise anything
+        return bytes(cut.views * cut.view_bytes), _explain(error)
 
 
 def looks_like_photo(path: str) -> bool:
     """By its header."""
     try:
-        with Image.open(path, formats=FORMATS):
+        with _opened(path):
             return True
-    except Image.DecompressionBombError:
-        return True
-    except Exception:
-        return False
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
 
 
 def _explain(error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
-        return f"it is damaged, or in none of the formats {', '.join(FORMATS)}"
+        return f"it is damaged, or in none of the formats {', '.join([*COMMON_FORMATS, *_rare_formats()])}"
     if isinstance(error, Image.DecompressionBombError):
-        return f"it has more pixels than the limit of {MOST_PIXELS:,}; scale it down"
+        return f"it has more pixels than the limit of {MOST_PIXELS:,}"
+    if isinstance(error, MemoryError):
+        return "there is not enough memory to decode it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error) if isinstance(error, _Refused) else f"it is damaged ({str(error) or type(error).__name__})"
 
 
-def _views(path: str, cut: Cut, seed: int) -> list[Image.Image]:
-    photo, extent = _open(path, cut)
-    if cut.least_area:
-        return [_scale(photo, cut.size, _random_part(extent, cut.least_area, seed), cut.interpolation)]
-    if cut.fit == "LETTERBOX":
-        view = _letterbox(photo, extent, cut)
-        return [view] * 5 + [view.transpose(Image.Transpose.FLIP_LEFT_RIGHT)] * 5 if cut.ten_crop else [view]
-    (width, height), (across, down) = cut.size, cut.box
-    if cut.fit == "CROP":  # the rounding here and below is torchvision's
-        across, down = max(across, int(down * extent[0] / extent[1])), max(down, int(across * extent[1] / extent[0]))
-    right, bottom = across - width, down - height
-
-    def part(left: int, top: int) -> Image.Image:
-        x, y = extent[0] / across, extent[1] / down
-        box = left * x, top * y, min((left + width) * x, extent[0]), min((top + height) * y, extent[1])
-        return _scale(photo, cut.size, box, cut.interpolation)
-
-    views = [part(round(right / 2), round(bottom / 2))]
-    if cut.ten_crop:
-        views += [part(left, top) for top in (0, bottom) for left in (0, right)]
-        views += [view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for view in views]
-    return views
+def _rare_formats() -> list[str]:
+    """Those that this Pillow has."""
+    Image.init()
+    return [name for name in RARE_FORMATS if name in Image.OPEN]
 
 
-def _open(path: str, cut: Cut) -> tuple[Image.Image, tuple[float, float]]:
-    """The upright photo and its size, which need not be whole if a JPEG was decoded at a fraction of it."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise _Refused("it is not a plain file")
-    with open(path, "rb") as file:
-        photo: Image.Image = Image.open(file, formats=FORMATS)
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[Image.Image]:
+    def without_waiting(name: str, flags: int) -> int:  # for a pipe's writer
+        return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))
+
+    with open(path, "rb", READ_BYTES, opener=without_waiting) as file:
+        status = os.fstat(file.fileno())
+        if not (stat.S_ISREG(status.st_mode) and status.st_size):
+            raise _Refused("it is empty" if stat.S_ISREG(status.st_mode) else "it is not a plain file")
+        try:
+            photo = Image.open(file, formats=COMMON_FORMATS)
+        except UnidentifiedImageError:
+            photo = Image.open(file, formats=_rare_formats())
+        yield photo
+
+
+def _read(path: str, cut: Cut) -> _Upright:
+    with _opened(path) as photo:
         if photo.width * photo.height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        enough = math.ceil(max(cut.box) * (max(cut.least_area**-0.5, 1) if cut.least_area else DRAFT_MARGIN))
-        draft = photo.draft(None, (enough, enough)) if cut.interpolation not in ("NEAREST", "CORNER_BILINEAR") else None
+        enough = math.ceil(max(cut.box) * (cut.least_area**-0.5 if cut.least_area else DRAFT_MARGIN))
+        averages = cut.interpolation not in ("NEAREST", "CORNER_BILINEAR")
+        draft = photo.draft(None, (enough, enough)) if averages else None
         photo.load()
-        extent = draft[1][2:] if draft else photo.size
-        turn = TURNS.get(_orientation(photo))
-    photo = _in_bytes(photo, "L" if cut.bands == "L" else "RGB")
-    if turn is None:
-        return photo, extent
-    photo = photo.transpose(turn)
-    return photo, photo.size
+        orientation = _orientation(photo)
+    width, height = draft[1][2:] if draft else photo.size
+    pixels = _in_bytes(photo, is_grey=cut.bands == "L")
+    if orientation not in TURNS:
+        return _Upright(pixels, width, height)
+    turn, ends_left, ends_on_top = TURNS[orientation]
+    pixels, (width, height) = pixels.transpose(turn), (width, height) if orientation < 5 else (height, width)
+    return _Upright(pixels, width, height, ends_left * (pixels.width - width), ends_on_top * (pixels.height - height))
 
 
 def _orientation(photo: Image.Image) -> int:
+    """Of a loaded photo. Pillow has turned a TIFF by then, and removed its tag."""
     try:
         return int(photo.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers show such a photo as it is stored
         return 1
 
 
-def _in_bytes(photo: Image.Image, mode: str) -> Image.Image:
-    if photo.mode == "F":
-        raise _Refused("its pixels are floats, whose range is unknown; save it with 8 or 16 bits")
-    if photo.mode.startswith("I"):  # converting would clip it
-        photo = photo.convert("I").point(lambda value: value * (1 / 257) + 0.5).convert("L")
+def _in_bytes(photo: Image.Image, is_grey: bool) -> Image.Image:
+    if photo.mode.startswith(("I", "F")):  # converting straight to bytes would clip it
+        wide = photo.convert("I")
+        if photo.mode == "F" or not all(0 <= end <= 65535 for end in wide.getextrema()):
+            raise _Refused("its pixels are floats, signed or of 32 bits, so their range is unknown")
+        return wide.point(lambda value: value * (1 / 257) + 0.5).convert("L")
     photo.info.pop("transparency", None)
+    mode = "L" if is_grey or photo.mode in ("1", "L", "LA") else "RGB"
     return photo if photo.mode == mode else photo.convert(mode)
 
 
-def _scale(photo: Image.Image, size: Size, box: Box, interpolation: str) -> Image.Image:
-    if interpolation != "CORNER_BILINEAR":
-        return photo.resize(size, Image.Resampling[interpolation], box)
-    x, y = (max(box[2 + axis] - box[axis] - 1, 0) / max(size[axis] - 1, 1) for axis in (0, 1))
-    mapping = x, 0, box[0] + (1 - x) / 2, 0, y, box[1] + (1 - y) / 2
-    return photo.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR)
+def _views(photo: _Upright, cut: Cut, seed: int) -> list[Image.Image]:
+    if cut.least_area:
+        return [photo.part(_random_part(photo, cut.least_area, seed), cut.size, cut.interpolation)]
+    views = [_letterbox(photo, cut)] * (5 if cut.ten_crop else 1) if cut.fit == "LETTERBOX" else _crops(photo, cut)
+    return views + [view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for view in views if cut.ten_crop]
 
 
-def _letterbox(photo: Image.Image, extent: tuple[float, float], cut: Cut) -> Image.Image:
-    (width, height), canvas = cut.size, Image.new(photo.mode, cut.size, (GREY,) * len(cut.bands))
-    across = max(min(width, int(height * extent[0] / extent[1])), 1)
-    down = max(min(height, int(width * extent[1] / extent[0])), 1)
-    fitted = _scale(photo, (across, down), (0, 0, *extent), cut.interpolation)
+def _crops(photo: _Upright, cut: Cut) -> list[Image.Image]:
+    """The centre and, for ten crops, the corners. The rounding is torchvision's."""
+    (width, height), (across, down) = cut.size, cut.box
+    if cut.fit == "CROP":
+        covering = int(down * photo.width / photo.height), int(across * photo.height / photo.width)
+        across, down = max(across, covering[0]), max(down, covering[1])
+    right, bottom, x, y = across - width, down - height, photo.width / across, photo.height / down
+    places = [(round(right / 2), round(bottom / 2))]
+    places += [(left, top) for top in (0, bottom) for left in (0, right) if cut.ten_crop]
+    boxes = [(left * x, top * y, (left + width) * x, (top + height) * y) for left, top in places]
+    return [photo.part(box, cut.size, cut.interpolation) for box in boxes]
+
+
+def _letterbox(photo: _Upright, cut: Cut) -> Image.Image:
+    width, height = cut.size
+    across = max(min(width, int(height * photo.width / photo.height)), 1)
+    down = max(min(height, int(width * photo.height / photo.width)), 1)
+    fitted = photo.part((0, 0, photo.width, photo.height), (across, down), cut.interpolation)
+    canvas = Image.new(fitted.mode, cut.size, (GREY,) * len(fitted.mode))
     canvas.paste(fitted, ((width - across) // 2, (height - down) // 2))
     return canvas
 
 
-def _random_part(extent: tuple[float, float], least_area: float, seed: int) -> Box:
+def _random_part(photo: _Upright, least_area: float, seed: int) -> Box:
     """As in Szegedy et al.'s Inception: if no draw fits, the centre, cut to the nearest shape allowed."""
-    (width, height), draw = extent, random.Random(seed).uniform
+    width, height, draw = photo.width, photo.height, random.Random(seed).uniform
     for _ in range(CROP_TRIES):
         area, ratio = width * height * draw(least_area, 1), WIDEST_CROP ** draw(-1, 1)
         across, down = math.sqrt(area * ratio), math.sqrt(area / ratio)

@@ -132,7 +132,8 @@ def _files_under(folder: str, above: frozenset[str] = frozenset()) -> Iterator[s
     for entry in entries:
         if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
-        yield from _files_under(entry.path, above | {real}) if os.path.isdir(entry) else [entry.path]
+        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # the latter needs no system call
+        yield from _files_under(entry.path, above | {real}) if is_folder else [entry.path]
 
 
 def _photos_among(files: Iterable[str], others: list[str]) -> Iterator[str]:
@@ -153,7 +154,9 @@ def _entries(name: str) -> Iterator[tuple[int, str, str]]:
     """A line's number, path and label. A first line that names no photo is a header."""
     folder = os.path.dirname(name)
     lines = [(number, line.rstrip("\t,; ")) for number, line in numbered_lines(Path(name))]
-    for position, (number, line) in enumerate(entry for entry in lines if entry[1] and not _is_comment(entry[1], folder)):
+    for position, (number, line) in enumerate(
+        entry for entry in lines if entry[1] and not _is_comment(entry[1], folder)
+    ):
         path, label = _split(line, folder)
         if position or os.path.exists(path) or _has_photo_suffix(path) or os.sep in line:
             yield number, path, label

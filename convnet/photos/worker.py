@@ -1,21 +1,29 @@
-"""A process that decodes photos: it answers each pickled job on its input with the problems, and then the bytes."""
+"""A process that decodes photos: it answers each pickled job on its input with their bytes, and then the problems."""
 
 import pickle
-import signal
 import sys
 import warnings
 
-from convnet.photos.decoding import decode_all
+from convnet.photos.decoding import decode
+
+WRITE_BYTES = 512 << 10  # a few photos, so that the parent is seldom woken
 
 
 def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # its parent decides when to stop, and closes the pipes
     warnings.simplefilter("ignore")
-    while sys.stdin.buffer.peek(1):
-        pixels, problems = decode_all(*pickle.load(sys.stdin.buffer))
-        pickle.dump(problems, sys.stdout.buffer)
-        sys.stdout.buffer.write(pixels)
-        sys.stdout.buffer.flush()
+    with open(sys.stdout.fileno(), "wb", WRITE_BYTES) as answers:
+        while True:
+            try:
+                cut, photos = pickle.load(sys.stdin.buffer)
+            except EOFError:  # the parent has ended, in whatever way
+                return
+            problems = []
+            for path, seed in photos:
+                pixels, problem = decode(cut, path, seed)
+                answers.write(pixels)
+                problems.append(problem)
+            pickle.dump(problems, answers)
+            answers.flush()
 
 
 if __name__ == "__main__":
