@@ -13,6 +13,7 @@ from convnet.config import schema
 from convnet.config.defaults import merged_optimizer
 from convnet.config.reader import read_config
 from convnet.config.schema import Config, enum_name
+from convnet.data.photo_config import names_photos, photo_dataset, photo_streams
 from convnet.errors import ConvnetError, concerning
 from convnet.initialization import initialize
 from convnet.notices import warn
@@ -29,10 +30,14 @@ def run(arguments: Namespace) -> int:
     console, (written, origins) = summary.open_console(), _read_configs(arguments)
     start = _starting_checkpoint(written, arguments, console)
     options = Options.from_flags(arguments)
-    trainer = Trainer(written, get_device(arguments.device), origins, options)
+    with contextlib.closing(Trainer(written, get_device(arguments.device), origins, options)) as trainer:
+        return _train(trainer, written, start, arguments.model, console)
+
+
+def _train(trainer: Trainer, written: Config, start: Path | None, model_path: Path, console: Console) -> int:
     model = trainer.model
     position = checkpoint.load(start, trainer.store) if start else checkpoint.Position()
-    with concerning(arguments.model):
+    with concerning(model_path):
         plateau = PlateauRule(trainer.network)
         if not start:
             initialize(trainer.store, model)
@@ -49,6 +54,8 @@ def run(arguments: Namespace) -> int:
     console.print(summary.layer_table(trainer.network))
     with Progress(console, trainer.tallies, trainer.feed.batch_size, position.iteration, model.max_iter) as progress:
         progress.say(summary.device_line(trainer.device, trainer.precision))
+        if trainer.has_photos:
+            progress.say(f"Training on {trainer.feed.rows:,} photos, in batches of {trainer.feed.batch_size}.")
         if start:
             progress.say(f"Resuming from step {position.iteration} of {start}.")
         loop = TrainingLoop(trainer, plateau, position, files, progress)
@@ -67,9 +74,22 @@ def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
     model, origins = read_model(arguments, unused=filter(paths.get, paths)), [str(arguments.model)]
     for field, path in paths.items():
         origins.append(str(path or f"{arguments.model}: {field}"))
+        if path and names_photos(path):
+            with concerning(arguments.model):
+                dataset = photo_dataset(model, getattr(model, field), path, is_for_training=field == "train_dataset")
+        elif path:
+            dataset = read_config(path, schema.DatasetConfig)
         if path:
-            getattr(model, field).CopyFrom(read_config(path, schema.DatasetConfig))
+            getattr(model, field).CopyFrom(dataset)
             getattr(model, field).SetInParent()
+    if arguments.batch_size and model.HasField("train_dataset"):
+        model.train_dataset.batch_size = arguments.batch_size
+    if arguments.skip_bad:
+        streams = photo_streams(model.train_dataset) + photo_streams(model.valid_dataset)
+        if not streams:
+            warn("--skip-bad has no effect without photos.")
+        for stream in streams:
+            stream.skip_bad = True
     if arguments.max_iter:
         model.max_iter = arguments.max_iter
         model.ClearField("max_epochs")

@@ -1,5 +1,6 @@
 """Keeps a dataset's rows on the device: all of them where they fit, and otherwise a chunk at a time."""
 
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -35,7 +36,8 @@ class Feed:
             raise ConvnetError(f"batch_size is {config.batch_size}; it must be 1 or more.")
         if once_in_order:
             self.batch_size = min(config.batch_size, self.rows)
-            steps = min(max(SLAB_BYTES // row_bytes // self.batch_size, 1), ceil_div(self.rows, self.batch_size))
+            most = min(SLAB_BYTES // row_bytes, PHOTOS_PER_CHUNK if dataset.has_photos else SLAB_BYTES)
+            steps = min(max(most // self.batch_size, 1), ceil_div(self.rows, self.batch_size))
             self._order = Order(self.rows, self.batch_size, steps * self.batch_size)
         else:
             self._order = self._choose_order(config, row_bytes, room)
@@ -47,7 +49,8 @@ class Feed:
         self._statistics = {name: [device.array(x, FLOAT32) for x in s.statistics] for name, s in self._streams.items()}
         self.next_step, self._pass, self._chunk = 0, -1, -1
         self._lead = PHOTO_CHUNKS_AHEAD if dataset.has_photos else int(config.pipeline_loads)
-        self._readers = ThreadPoolExecutor(max(self._lead, 1))
+        self._last_chunk = (self.rows - 1) // self._order.chunk_size if once_in_order else sys.maxsize
+        self._readers = ThreadPoolExecutor(1 + self._lead if dataset.has_photos else 1)
         self._ahead: dict[int, Future[list[np.ndarray]]] = {}
         if self.is_resident:
             self._load_all(max(SLAB_BYTES // row_bytes, 1))
@@ -76,9 +79,15 @@ class Feed:
                 program()
             self.next_step += count
 
+    def close(self) -> None:
+        """Stops reading ahead, and any processes that decode photos."""
+        self._readers.shutdown(wait=False, cancel_futures=True)
+        self._dataset.close()
+
     def _choose_order(self, config: Config, row_bytes: int, room: int) -> Order:
         chunk_size = config.chunk_size if 0 < config.chunk_size < self.rows else self.rows
         run_length = max(config.random_access_chunk_size, 1) if config.randomize_cpu else 0
+        shuffles = config.randomize_gpu
         if chunk_size < self.batch_size:
             limit = (
                 f"the data has only {self.rows} rows" if chunk_size == self.rows else f"chunk_size is only {chunk_size}"
@@ -87,6 +96,8 @@ class Feed:
         if self._dataset.has_photos and chunk_size == self.rows:
             chunk_size = max(min(PHOTOS_PER_CHUNK, self.rows) // self.batch_size, 1) * self.batch_size
             run_length = run_length or int(config.randomize_gpu)
+            # A chunk may span two epochs, which shuffling it would mix.
+            shuffles = shuffles and config.max_reuse_count > 0
         if chunk_size * row_bytes > room:
             chunk_size = max(min(room, CHUNK_BYTES) // row_bytes // self.batch_size, 1) * self.batch_size
             if (
@@ -94,9 +105,7 @@ class Feed:
             ):  # shuffling within our chunks alone would leave sorted data sorted
                 run_length = max(min(STREAMED_RUN_BYTES // row_bytes, chunk_size // 256), 1)
         passes = 1 + max(config.max_reuse_count, 0)
-        return Order(
-            self.rows, self.batch_size, chunk_size, passes, run_length, config.randomize_gpu, self._network.model.seed
-        )
+        return Order(self.rows, self.batch_size, chunk_size, passes, run_length, shuffles, self._network.model.seed)
 
     def _load_all(self, slab: int) -> None:
         for first in range(0, self.rows, slab):
@@ -109,13 +118,9 @@ class Feed:
         if self.is_resident:
             positions = self._order.chunk(chunk)[positions]
         elif chunk != self._chunk:
-            own = self._ahead.get(chunk)
-            arrays = own.result() if own else self._read(chunk)
-            self._ahead = {
-                later: self._ahead.get(later) or self._readers.submit(self._read, later)
-                for later in range(chunk + 1, chunk + 1 + self._lead)
-            }
-            self._upload(arrays, 0)
+            wanted = [chunk, *range(chunk + 1, min(chunk + self._lead, self._last_chunk) + 1)]
+            self._ahead = {n: self._ahead.get(n) or self._readers.submit(self._read, n) for n in wanted}
+            self._upload(self._ahead.pop(chunk).result(), 0)
         self._positions.upload(positions)
         self._pass, self._chunk = pass_number, chunk
 

@@ -16,6 +16,7 @@ from convnet.seeds import generator_for
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")
+BATCH_SIZES, FEWEST_STEPS = (64, 32, 16, 8), 8  # in an epoch
 
 
 class PhotoRows:
@@ -23,7 +24,7 @@ class PhotoRows:
 
     dtype = UINT8
 
-    def __init__(self, config: Config, photos: Labelled, layer: Layer, seed: int) -> None:
+    def __init__(self, config: Config, photos: Labelled, layer: Layer, seed: int, may_skip: bool) -> None:
         for field, _ in config.ListFields():
             if field.name in HDF5_FIELDS or "image_size" in field.name:
                 raise ConvnetError(f"PHOTOS take no {field.name}; use the `preprocessing` of {layer.label}.")
@@ -34,10 +35,13 @@ class PhotoRows:
         self.name, self.count = f"'{photos.origin}'", len(photos.paths)
         self.row_shape = [layer.shape.channels, layer.shape.height, layer.shape.width]
         self.width = math.prod(self.row_shape)
-        self._paths, self._seed, self._skips = photos.paths, seed, config.skip_bad
+        self._paths, self._seed, self._skips = photos.paths, seed, may_skip and config.skip_bad
+        self._remedy = "Mend or remove it" + ", or use --skip-bad" * may_skip
         self._reported: set[str] = set()
-        self._decoders = Decoders(cut._replace(least_area=config.random_resized_crop * config.min_crop_area), self.count)
-        weakref.finalize(self, self._decoders.close)
+        self._decoders = Decoders(
+            cut._replace(least_area=config.random_resized_crop * config.min_crop_area), self.count
+        )
+        self.close = weakref.finalize(self, self._decoders.close)
 
     def decode(self, rows: np.ndarray, turn: int) -> tuple[np.ndarray, list[int]]:
         """Those rows, and the positions of any that were skipped. Each `turn` has other random crops."""
@@ -45,9 +49,8 @@ class PhotoRows:
         seeds = generator_for(self._seed, "photo crops", turn).integers(2**62, size=len(rows)).tolist()
         pixels, problems = self._decoders.submit(list(zip(paths, seeds, strict=True))).result()
         for position, problem in problems.items():
-            if not self._skips or len(problems) == len(rows):
-                remedy = "Mend or remove it" + ("" if self._skips else ", or use --skip-bad")
-                raise ConvnetError(f"cannot read {paths[position]}: {problem}. {remedy}.")
+            if not self._skips:
+                raise ConvnetError(f"cannot read {paths[position]}: {problem}. {self._remedy}.")
             if paths[position] not in self._reported:
                 self._reported.add(paths[position])
                 warn(f"skipped {paths[position]}: {problem}.")
@@ -70,6 +73,11 @@ class ClassRows:
         return self._labels[rows, None]
 
 
+def usual_batch_size(photos: int) -> int:
+    """Smaller for few photos, so that an epoch still has several steps."""
+    return next((size for size in BATCH_SIZES if size * FEWEST_STEPS <= photos), min(BATCH_SIZES[-1], photos))
+
+
 def name_classes(layer: Layer, photos: Labelled) -> None:
     """Records the training data's classes in a layer that has no names, so that all other data is numbered alike."""
     classes, units = photos.classes, layer.shape.size
@@ -78,6 +86,6 @@ def name_classes(layer: Layer, photos: Labelled) -> None:
     if len(classes) != units:
         raise ConvnetError(
             f"'{photos.origin}' has {len(classes)} classes, but {layer.label} has {units} units; change its "
-            "num_channels, or give each unit a class_name."
+            "num_channels, give each unit a class_name, or make a new head with `convnet import --classes`."
         )
     layer.config.class_name.extend(classes)

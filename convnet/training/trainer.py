@@ -15,6 +15,7 @@ from convnet.options import USUAL, Options
 from convnet.outputs import Score, Tally, scoring_of
 from convnet.parameters import TrainingStore
 from convnet.precision import precision_on
+from convnet.training.validation import Validation
 from cudamat.runtime.memory import Device
 
 
@@ -39,53 +40,35 @@ class Trainer:
         with concerning(origins.model):
             self.network = network = Network(model)
             _check_trainable(network)
+        layers = network.inputs + network.outputs
         with concerning(origins.train):
-            dataset = Dataset(network, model.train_dataset, network.inputs + network.outputs, is_for_training=True)
+            dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True)
         self.steps_per_epoch = dataset.steps_per_epoch
         with concerning(origins.model):
             convert_epochs(model, self.steps_per_epoch)
             rules = {parameter: rule_for(model, parameter) for parameter in network.parameters}
         self.store = TrainingStore(device, rules, self.precision)
-        self.feed, self.tallies = self._open(dataset, origins.train)
+        with concerning(origins.train):
+            self.feed = Feed(device, dataset)
+        self.tallies = [Tally(device, layer, self.feed.batch_size) for layer in network.outputs]
         with concerning(origins.model):
             self.program = compiler.training_step(network, self.store, self.feed, self.precision, self.tallies, options)
-        self.can_validate = model.HasField("valid_dataset")
+        self.has_photos, self.can_validate = dataset.has_photos, model.HasField("valid_dataset")
         if self.can_validate:
-            with concerning(origins.valid):
-                dataset = Dataset(network, _in_order(model.valid_dataset), network.inputs + network.outputs)
-            self._valid_feed, self._valid_tallies = self._open(dataset, origins.valid)
-            self._validation = compiler.validation_step(
-                network, self.store, self._valid_feed, self.precision, self._valid_tallies, options
-            )
+            self._validation = Validation(network, self.store, self.precision, origins.valid, options)
 
     def train(self, steps: int) -> None:
         """Queues so many steps, and does not wait for them."""
         self.feed.run(self.program, steps)
 
     def validate(self) -> list[Score]:
-        """For each output, over the whole batches of the validation data."""
-        feed, steps = self._valid_feed, self._valid_feed.rows // self._valid_feed.batch_size
-        for tally in self._valid_tallies:
-            tally.reset()
-        feed.seek(0)
-        feed.run(self._validation, steps)
-        return [tally.mean(steps) for tally in self._valid_tallies]
+        return self._validation.run()
 
-    def _open(self, dataset: Dataset, origin: str) -> tuple[Feed, list[Tally]]:
-        with concerning(origin):
-            feed = Feed(self.device, dataset)
-        return feed, [Tally(self.device, layer, feed.batch_size) for layer in self.network.outputs]
-
-
-def _in_order(dataset: Config) -> Config:
-    """A copy without the settings that would score some rows twice and others never, or shift them into padding."""
-    plain = copy.deepcopy(dataset)
-    for field in ("chunk_size", "max_reuse_count", "randomize_cpu", "randomize_gpu"):
-        plain.ClearField(field)
-    for stream in plain.data_config:
-        if stream.crop_padding:
-            stream.ClearField("can_translate")
-    return plain
+    def close(self) -> None:
+        """Stops any processes that decode photos, without waiting for the trainer to be collected."""
+        self.feed.close()
+        if self.can_validate:
+            self._validation.feed.close()
 
 
 def _check_trainable(network: Network) -> None:
@@ -93,7 +76,9 @@ def _check_trainable(network: Network) -> None:
     if enum_name(model, "precision") == "FLOAT16":
         raise ConvnetError("FLOAT16 is for extraction only, as small gradients vanish in it; train in BFLOAT16.")
     if not model.HasField("train_dataset"):
-        raise ConvnetError("there is no training data; name a data config after the model, or add train_dataset to it.")
+        raise ConvnetError(
+            "there is no training data; name a data config or a folder after the model, or add train_dataset to it."
+        )
     if not any(parameter.learns for parameter in network.parameters):
         raise ConvnetError("nothing can learn: every edge has block_backprop, or no weights.")
     for layer in network.outputs:
