@@ -8,7 +8,9 @@
 
 namespace {
 
-constexpr i64 PASS_FLOATS = 1 << 14, BLOCK_FLOATS = 1 << 17, LEAST_BLOCK_PIXELS = 96, MOST_BLOCK_PIXELS = 384;
+// Two passes and a block's share of the source stay in the second-level cache. A smaller block would wait for filters.
+constexpr i64 PASS_FLOATS = 20 << 10, BLOCK_FLOATS = 1 << 17, LEAST_BLOCK_PIXELS = 96, MOST_BLOCK_PIXELS = 288;
+constexpr i64 FETCH_COST = 16;  // of a value, in products of it
 
 // The channels of the result that one kernel computes, the first channel of the source that they read, and where the
 // panel starts. It has a row for each step: each tap, and each channel of a group.
@@ -50,9 +52,12 @@ struct Block {
   Table pixels;
   std::vector<Run> runs;
   std::vector<Region> regions;
-  i64 tile_steps = 0;
+  i64 tile_steps = 0;  // for one panel
 };
 
+struct Stretch { const float* start; i64 size; };
+
+// A thread's task is a block of the pixels by a slice of the panels.
 struct Division { i64 blocks, slices; };
 
 struct Convolution {
@@ -71,8 +76,7 @@ struct Convolution {
         across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, x.width, y.width, false)),
         panels(panels_of(filters, groups)) {}
 
-  // The division whose busiest thread has least to do. Fetching a filter costs about as much as applying it to 8
-  // pixels, and fetching a pixel as applying 16 filters to one of its taps.
+  // The division whose busiest thread has least to do.
   Division divide() const {
     const i64 pixels = out.pixels(), count = panels.size(), taps = window.height * window.width;
     const i64 fitting = std::clamp(BLOCK_FLOATS / source.channels, LEAST_BLOCK_PIXELS, MOST_BLOCK_PIXELS);
@@ -82,7 +86,7 @@ struct Convolution {
       const i64 rounds = ceil_div(ceil_div(pixels, fitting) * slices, i64(thread_count));
       const i64 blocks = smaller(rounds * thread_count / slices, pixels);
       const i64 width = smaller<i64>(ceil_div(count, slices) * panels[0].columns, out.channels);
-      const double cost = rounds * (ceil_div(pixels, blocks) + 8.0) * (width + 16.0 / taps);
+      const double cost = rounds * (ceil_div(pixels, blocks) + FETCH_COST) * (width + double(FETCH_COST) / taps);
       if (cost < least) least = cost, best = {blocks, slices};
     }
     return best;
@@ -130,7 +134,8 @@ struct Convolution {
     return block;
   }
 
-  void multiply(const Block& block, const Panel& panel) const {
+  // The last pass fetches `afterwards` or, if that is empty, the start of the next panel.
+  void multiply(const Block& block, const Panel& panel, Stretch afterwards) const {
     const i64 depth = filters.case_size(), width = panel.kernel->width;
     const i64 passes = depthwise ? 1 : ceil_div(depth * width, PASS_FLOATS);
     PanelProduct product = stages;
@@ -138,11 +143,14 @@ struct Convolution {
     product.c = out.data + panel.column, product.columns = panel.columns;
     if (product.bias) product.bias += panel.column;
     if (product.addend) product.addend += panel.column;
-    product.pace = smaller<i64>(ceil_div(depth * STEPS_PER_REQUEST * LINE_FLOATS, block.tile_steps + 1), LINE_FLOATS);
     for (i64 pass = 0; pass < passes; ++pass) {
       product.first_step = depth * pass / passes, product.last_step = depth * (pass + 1) / passes;
       product.adds_to_c = pass > 0, product.is_last = pass == passes - 1;
-      product.upcoming = product.b + product.last_step * width;
+      const i64 steps = product.last_step - product.first_step;
+      const Stretch next_pass{product.b + product.last_step * width, steps * width};
+      const Stretch upcoming = product.is_last && afterwards.size ? afterwards : next_pass;
+      const i64 requests = block.tile_steps / passes / STEPS_PER_REQUEST * ceil_div<i64>(width, LINE_FLOATS) + 1;
+      product.upcoming = upcoming.start, product.pace = smaller<i64>(ceil_div(upcoming.size, requests), LINE_FLOATS);
       for (const Region& region : block.regions) {
         product.rows = block.pixels.data() + region.first_pixel, product.row_count = region.pixels;
         product.runs = block.runs.data() + region.first_run, product.run_count = region.runs;
@@ -151,18 +159,26 @@ struct Convolution {
     }
   }
 
+  // Pixels [first, last) by the panels from `first_panel` to `last_panel`, with both.
+  void compute(i64 first, i64 last, const Panel* first_panel, const Panel* last_panel) const {
+    [[maybe_unused]] const FlushTinyNumbers flushing{};  // a dead channel's filters may have decayed that far
+    const Block block = block_of(first, last);
+    const i64 columns = last_panel->column + last_panel->columns - first_panel->column;
+    const bool is_foreseeable = columns == out.channels && source.pixels() == out.pixels() && last < out.pixels();
+    const Stretch next_block{source.data + last * source.channels, (last - first) * source.channels};
+    for (const Panel* panel = first_panel; panel <= last_panel; ++panel)
+      multiply(block, *panel, panel == last_panel && is_foreseeable ? next_block : Stretch{});
+    finish_tile(out, out.channels, first, last - first, first_panel->column, columns);
+  }
+
   void run() const {
     const Division division = divide();
     const i64 blocks = division.blocks, slices = division.slices, pixels = out.pixels(), count = panels.size();
-    const i64 cost = (pixels / blocks + 8) * (filters.case_size() * out.channels / slices / 16 + 1);
+    const i64 cost = (pixels / blocks + FETCH_COST) * (filters.case_size() * out.channels / slices / 16 + 1);
     parallel_tasks(blocks * slices, cost, [&](i64 task) {
-      [[maybe_unused]] const FlushTinyNumbers flushing{};  // trained filters have many, where a channel died
-      const i64 number = task / slices, first = pixels * number / blocks, last = pixels * (number + 1) / blocks;
-      const Panel *begin = &panels[count * (task % slices) / slices];
-      const Panel *end = &panels[count * (task % slices + 1) / slices - 1] + 1;
-      const Block block = block_of(first, last);
-      for (const Panel* panel = begin; panel != end; ++panel) multiply(block, *panel);
-      finish_tile(out, out.channels, first, last - first, begin->column, end[-1].column + end[-1].columns - begin->column);
+      const i64 block = task / slices, slice = task % slices;
+      compute(pixels * block / blocks, pixels * (block + 1) / blocks, &panels[count * slice / slices],
+              &panels[count * (slice + 1) / slices - 1]);
     });
   }
 };
@@ -170,7 +186,7 @@ struct Convolution {
 }  // namespace
 
 i64 packed::size(Images filters, int groups) {
-  const i64 per_group = filters.count / groups, vector = per_group > 8 ? 16 : per_group > 4 ? 8 : 4;
+  const i64 per_group = filters.count / groups, vector = widest_vector_for(per_group);
   return groups * (is_depthwise(filters, groups) ? 1 : ceil_div(per_group, vector) * vector) * filters.case_size();
 }
 

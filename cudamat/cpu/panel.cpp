@@ -54,34 +54,42 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
       }
   }
 
+  INLINED void add_runs(PanelProduct& product, const Offsets* rows, const float* const (&a)[ROWS]) {
+    // What the tile ends on is requested a row at a time, since all at once would stall it.
+    const float *endings[2 * ROWS], **wanted = endings, *upcoming = product.upcoming;
+    if (!product.adds_to_c) UNROLLED for (int i = 0; i < ROWS; ++i) *wanted++ = product.c + rows[i].other;
+    if (product.is_last && product.addend)
+      UNROLLED for (int i = 0; i < ROWS; ++i) *wanted++ = product.addend + rows[i].other;
+    for (const Run *run = product.runs, *end = run + product.run_count; run != end; ++run) {
+      const i64 first = larger(run->step, product.first_step), shift = run->a - run->step;
+      const i64 last = smaller(run->step + run->length, product.last_step) + shift, pace = product.pace;
+      const float* b = product.b + first * WIDTH;
+      i64 at = first + shift;
+      for (; at <= last - STEPS_PER_REQUEST; at += STEPS_PER_REQUEST, b += STEPS_PER_REQUEST * WIDTH) {
+        if (wanted != endings) {
+          const float* row = *--wanted;
+          UNROLLED for (int j = 0; j < LINES; ++j) request(row + j * LINE_FLOATS);
+        }
+        UNROLLED for (int k = 0; k < STEPS_PER_REQUEST; ++k) {
+          if (k < LINES) request(upcoming), upcoming += pace;
+          add_step(a, at + k, b + k * WIDTH);
+        }
+      }
+      for (; at < last; ++at, b += WIDTH) add_step(a, at, b);
+    }
+    product.upcoming = upcoming;
+  }
+
   INLINED void multiply(PanelProduct& product, const Offsets* rows) {
     const float* a[ROWS];
     UNROLLED for (int i = 0; i < ROWS; ++i) {
       a[i] = product.a + rows[i].a;
       UNROLLED for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
-      UNROLLED for (int j = 0; j < LINES; ++j) {
-        if (!product.adds_to_c) request(product.c + rows[i].other + j * LINE_FLOATS);
-        if (product.is_last && product.addend) request(product.addend + rows[i].other + j * LINE_FLOATS);
-      }
     }
-    const float* upcoming = product.upcoming;
-    for (const Run *run = product.runs, *end = run + product.run_count; run != end; ++run) {
-      if constexpr (DEPTHWISE) {
+    if constexpr (DEPTHWISE)
+      for (const Run *run = product.runs, *end = run + product.run_count; run != end; ++run)
         add_step(a, run->a, product.b + run->step * WIDTH);
-      } else {
-        const i64 first = larger(run->step, product.first_step), shift = run->a - run->step;
-        const i64 last = smaller(run->step + run->length, product.last_step) + shift, pace = product.pace;
-        const float* b = product.b + first * WIDTH;
-        i64 at = first + shift;
-        for (; at <= last - STEPS_PER_REQUEST; at += STEPS_PER_REQUEST, b += STEPS_PER_REQUEST * WIDTH)
-          UNROLLED for (int k = 0; k < STEPS_PER_REQUEST; ++k) {
-            if (k < LINES) request(upcoming), upcoming += pace;
-            add_step(a, at + k, b + k * WIDTH);
-          }
-        for (; at < last; ++at, b += WIDTH) add_step(a, at, b);
-      }
-    }
-    product.upcoming = upcoming;
+    else add_runs(product, rows, a);
     finish(product, rows);
   }
 
@@ -100,7 +108,17 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
   }
 };
 
-// Defines NAME<lanes, vectors>, a kernel whose functions have the given attributes. Its tiles differ by a row at most.
+// Cuts the rows into tiles of nearly one height. BY_HEIGHT multiply a number of tiles of one row, of two, and so on.
+template <auto... BY_HEIGHT> void multiply_evenly(PanelProduct& product) {
+  static_assert(sizeof...(BY_HEIGHT) == TILE_ROWS);
+  static constexpr void (*multiply[])(PanelProduct&, const Offsets*, i64) = {BY_HEIGHT...};
+  const i64 tiles = ceil_div<i64>(product.row_count, TILE_ROWS);
+  const i64 height = product.row_count / tiles, taller = product.row_count % tiles;
+  if (taller) multiply[height](product, product.rows, taller);
+  multiply[height - 1](product, product.rows + taller * (height + 1), tiles - taller);
+}
+
+// Defines NAME<lanes, vectors>, a kernel whose functions have the given attributes.
 #define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                                             \
   template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                                       \
   ATTRIBUTES void multiply_##NAME(PanelProduct& product, const Offsets* rows, i64 count) {                          \
@@ -111,16 +129,6 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
   template <int LANES, int VECTORS>                                                                                 \
   constexpr PanelKernel NAME{LANES * VECTORS, LANES, NAME##_tiles<LANES, VECTORS, false, 1, 2, 3, 4, 5, 6>,         \
                              NAME##_tiles<LANES, VECTORS, true, 1, 2, 3, 4, 5, 6>};
-
-// BY_HEIGHT multiply a number of tiles of one row, of two rows, and so on.
-template <auto... BY_HEIGHT> void multiply_evenly(PanelProduct& product) {
-  static_assert(sizeof...(BY_HEIGHT) == TILE_ROWS);
-  static constexpr void (*multiply[])(PanelProduct&, const Offsets*, i64) = {BY_HEIGHT...};
-  const i64 tiles = ceil_div<i64>(product.row_count, TILE_ROWS);
-  const i64 height = product.row_count / tiles, taller = product.row_count % tiles;
-  if (taller) multiply[height](product, product.rows, taller);
-  multiply[height - 1](product, product.rows + taller * (height + 1), tiles - taller);
-}
 
 DEFINE_KERNEL(portable, )
 
@@ -144,7 +152,7 @@ constexpr PanelKernel KERNELS[] = {
 const PanelKernel& panel_kernel_for(i64 columns, bool may_overhang) {
   const i64 lanes = usable_lanes();
   if (may_overhang) {
-    const i64 vector = smaller<i64>(lanes, columns > 8 ? 16 : columns > 4 ? 8 : 4), vectors = ceil_div(columns, vector);
+    const i64 vector = smaller<i64>(lanes, widest_vector_for(columns)), vectors = ceil_div(columns, vector);
     // Even panels, since a narrow one is slow.
     columns = lanes == 16 ? ceil_div(vectors, ceil_div(vectors, WIDEST_PANEL / lanes)) * vector : vectors * vector;
   }

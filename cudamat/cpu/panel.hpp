@@ -32,5 +32,7 @@ struct PanelKernel {
 // A kernel makes a request for each cache line of the panel that it reads in a step, once in so many steps.
 constexpr int STEPS_PER_REQUEST = 4;
 
+inline i64 widest_vector_for(i64 columns) { return columns > 8 ? 16 : columns > 4 ? 8 : 4; }
+
 // The best kernel to begin `columns` with. With `may_overhang`, it can be wider, by less than one vector.
 const PanelKernel& panel_kernel_for(i64 columns, bool may_overhang);

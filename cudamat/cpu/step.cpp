@@ -10,19 +10,20 @@ struct OneThread {
   static int min(int value) { return value; }
 };
 
+// One channel of line `y` of a crop, to every `step`-th float of `line`.
 template <class Stored>
-void cut_case(const Stored* row, const cpu::Rows& rows, Cropping how, Crop crop, bool flat, float* __restrict__ out) {
-  const i64 step = flat ? 1 : how.channels;
-  for (int channel = 0; channel < how.channels; ++channel)
-    for (int y = 0; y < how.height; ++y) {
-      float* line = out + (flat ? (i64(channel) * how.height + y) * how.width : i64(y) * how.width * step + channel);
-      for (int x = 0; x < how.width; ++x) {
-        const int source = crop.source(how, channel, y, x), statistic = rows.per_channel ? channel : source;
-        if (crop.is_padding(how, y, x)) line[x * step] = 0;
-        else if (rows.mean) line[x * step] = (row[source] - rows.mean[statistic]) / rows.deviation[statistic];
-        else line[x * step] = row[source];
-      }
-    }
+void cut_line(const Stored* row, const cpu::Rows& rows, Cropping how, Crop crop, int channel, int y, i64 step,
+              float* __restrict__ line) {
+  int left = 0, right = how.width;
+  for (; left < right && crop.is_padding(how, y, left); ++left) line[left * step] = 0;
+  for (; left < right && crop.is_padding(how, y, right - 1); --right) line[(right - 1) * step] = 0;
+  const i64 origin = crop.source(how, channel, y, 0), direction = crop.mirrored ? -1 : 1;
+  const auto fill = [&](auto value_at) {
+    for (i64 x = left; x < right; ++x) line[x * step] = value_at(origin + direction * x);
+  };
+  if (!rows.mean) fill([&](i64 at) { return row[at]; });
+  else if (!rows.per_channel) fill([&](i64 at) { return (row[at] - rows.mean[at]) / rows.deviation[at]; });
+  else fill([&](i64 at) { return (row[at] - rows.mean[channel]) / rows.deviation[channel]; });
 }
 
 template <int METHOD> void update_span(const Rule rule, const Pace pace, const cpu::Parameters& state, Span span) {
@@ -46,14 +47,25 @@ template <int METHOD> void update_span(const Rule rule, const Pace pace, const c
 void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 step, const Output& out) {
   const i64 stored_size = i64(how.channels) * how.stored_height * how.stored_width;
   const bool flat = out.height * out.width == 1;
-  parallel_for(out.count, out.case_size(), [&](i64 first, i64 last) {
-    for (i64 position = first; position < last; ++position) {
+  const i64 line_size = i64(how.width) * how.channels;
+  parallel_for(i64(out.count) * how.height, line_size, [&](i64 first, i64 last) {
+    for (i64 position = first / how.height; position * how.height < last; ++position) {
       const Crop crop(how, key, step, position);
-      const i64 start = order[position] * stored_size;
-      if (rows.are_bytes)
-        cut_case(static_cast<const u8*>(rows.data) + start, rows, how, crop, flat, out.at(position, 0, 0));
-      else cut_case(static_cast<const float*>(rows.data) + start, rows, how, crop, flat, out.at(position, 0, 0));
-      out.finish(position * out.case_size(), out.case_size());
+      const i64 start = order[position] * stored_size, own = position * out.case_size();
+      const i64 top = larger(first - position * how.height, 0ll);
+      const i64 bottom = smaller<i64>(last - position * how.height, how.height);
+      const auto flat_line = [&](i64 channel, i64 y) { return own + (channel * how.height + y) * how.width; };
+      const auto cut = [&](const auto* row) {
+        for (i64 y = top; y < bottom; ++y)
+          for (int channel = 0; channel < how.channels; ++channel) {
+            float* line = out.data + (flat ? flat_line(channel, y) : own + y * line_size + channel);
+            cut_line(row, rows, how, crop, channel, y, flat ? 1 : how.channels, line);
+          }
+      };
+      if (rows.are_bytes) cut(static_cast<const u8*>(rows.data) + start);
+      else cut(static_cast<const float*>(rows.data) + start);
+      if (!flat || bottom - top == how.height) out.finish(own + top * line_size, (bottom - top) * line_size);
+      else for (int c = 0; c < how.channels; ++c) out.finish(flat_line(c, top), (bottom - top) * how.width);
     }
   });
 }
