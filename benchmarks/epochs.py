@@ -12,7 +12,7 @@ import numpy as np
 import run
 import workloads
 
-from convnet.data.feed import steps_per_epoch
+from convnet.data.dataset import Dataset
 from convnet.data.synthetic import BYTE_DEVIATION, BYTE_MEAN
 from convnet.network import Network
 
@@ -40,7 +40,8 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
         model.ClearField("valid_dataset")
         model.ClearField("validate_after_epochs")
     model.ClearField("print_after_epochs")
-    model.print_after = steps = steps_per_epoch(Network(model), model.train_dataset)
+    network = Network(model)
+    model.print_after = steps = Dataset(network, model.train_dataset, network.inputs).steps_per_epoch
     model.max_epochs = 1 + arguments.epochs
     times = workloads.times_of_log_lines(model, arguments, scratch)
     seconds, bare = (times[-1] - times[0]) / arguments.epochs, run.measure(name, arguments, scratch)

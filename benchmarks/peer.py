@@ -1,12 +1,15 @@
-"""Times a training step of each workload here and in PyTorch, on the same device. Prints a JSON line for each mode.
+"""Times a step of each workload here and in PyTorch, on the same device. Prints a JSON line for each mode.
 
 The mode `convnet` is run.py. On a GPU, PyTorch has bfloat16 autocast, channels-last tensors, cuDNN's autotuning, fused
 SGD and its batch in place. `graph` replays its whole step as one CUDA graph, `compiled` adds torch.compile, and
 `autotuned` that with max-autotune. On the CPU it runs `eager` in float32, in the faster of its two memory formats.
+For inference it runs torchvision's networks in bfloat16, with batch norm folded.
 """
 
 import argparse
+import functools
 import gc
+import itertools
 import json
 import math
 import os
@@ -28,7 +31,36 @@ from convnet.network import Network
 MODES = ("convnet", "eager", "graph", "compiled", "autotuned")
 
 
-def make_step(
+MakeStep = Callable[[torch.device, str, torch.memory_format], Callable[[], torch.Tensor]]
+
+
+def inference_step(
+    network: Network, batch_size: int, device: torch.device, mode: str, layout: torch.memory_format
+) -> Callable[[], torch.Tensor]:
+    from torchvision import models
+
+    is_inception = network.model.name == "inception-v3"
+    module = (models.inception_v3(aux_logits=False, init_weights=False) if is_inception else models.resnet50()).eval()
+    for (name, conv), (norm_name, norm) in itertools.pairwise(list(module.named_modules())):
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            module.set_submodule(name, torch.nn.utils.fuse_conv_bn_eval(conv, norm))
+            module.set_submodule(norm_name, torch.nn.Identity())
+    dtype, (height, width, channels) = (
+        torch.bfloat16 if device.type == "cuda" else torch.float32,
+        network.inputs[0].shape,
+    )
+    module = compiled(module.requires_grad_(False).to(device, dtype, memory_format=layout), mode)
+    x = torch.randn((batch_size, channels, height, width), device=device, dtype=dtype).contiguous(memory_format=layout)
+    return lambda: module(x)
+
+
+def compiled(function: Callable[..., torch.Tensor], mode: str) -> Callable[..., torch.Tensor]:
+    if mode not in ("compiled", "autotuned"):
+        return function
+    return torch.compile(function, mode="max-autotune-no-cudagraphs" if mode == "autotuned" else None)
+
+
+def training_step(
     network: Network, batch_size: int, device: torch.device, mode: str, layout: torch.memory_format
 ) -> Callable[[], torch.Tensor]:
     on_gpu, rule, generator = device.type == "cuda", workloads.TIMED_OPTIMIZER, np.random.default_rng(0)
@@ -44,12 +76,11 @@ def make_step(
         with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
             return module.objective(module(inputs, targets))
 
-    if mode in ("compiled", "autotuned"):
-        objective = torch.compile(objective, mode="max-autotune-no-cudagraphs" if mode == "autotuned" else None)
+    loss_of_batch = compiled(objective, mode)
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
-        loss = objective()
+        loss = loss_of_batch()
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -61,10 +92,10 @@ def median_ms(step: Callable[[], object], wait: Callable[[], None]) -> float:
     return run.median_ms(run.repeating(step), wait)
 
 
-def time_on_gpu(network: Network, batch_size: int, device: torch.device, mode: str) -> workloads.Figures:
+def time_on_gpu(make_step: MakeStep, device: torch.device, mode: str) -> workloads.Figures:
     used_before, began = torch.cuda.memory_allocated(), time.perf_counter()
     with torch.cuda.stream(torch.cuda.Stream()):  # what is captured later must first run off the default stream
-        step = make_step(network, batch_size, device, mode, torch.channels_last)
+        step = make_step(device, mode, torch.channels_last)
         step()
         torch.cuda.synchronize()
         first_step = time.perf_counter() - began
@@ -85,11 +116,11 @@ def time_on_gpu(network: Network, batch_size: int, device: torch.device, mode: s
     }
 
 
-def time_on_cpu(network: Network, batch_size: int, device: torch.device, mode: str) -> workloads.Figures:
+def time_on_cpu(make_step: MakeStep, device: torch.device, mode: str) -> workloads.Figures:
     results = []
     for layout in (torch.contiguous_format, torch.channels_last):
         began = time.perf_counter()
-        step = make_step(network, batch_size, device, mode, layout)
+        step = make_step(device, mode, layout)
         step()
         first_step = round(time.perf_counter() - began, 2)
         results.append((median_ms(step, lambda: None), first_step, str(layout).removeprefix("torch.")))
@@ -131,7 +162,10 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator
             yield {"mode": mode, **time_ours(name, arguments)}
             continue
         time_step = time_on_gpu if on_gpu else time_on_cpu
-        figures = time_step(network, workloads.batch_size_of(name, arguments), device, mode)
+        make_step = inference_step if name in workloads.INFERENCE_WORKLOADS else training_step
+        figures = time_step(
+            functools.partial(make_step, network, workloads.batch_size_of(name, arguments)), device, mode
+        )
         yield {"mode": mode, **figures, "torch": torch.__version__}
         torch.compiler.reset()
         gc.collect()
@@ -145,10 +179,10 @@ def list_of_modes(text: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    parser = workloads.parser_for(__doc__, workloads.WORKLOADS, any_model=True)
+    parser = workloads.parser_for(__doc__, workloads.ALL_WORKLOADS, any_model=True)
     parser.add_argument("--modes", type=list_of_modes, help="default: all but autotuned; on the CPU, convnet,eager")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     parser.add_argument(
         "--threads", type=workloads.positive, default=cores, help="for both sides (default: every core)"
     )
-    workloads.report(parser, workloads.WORKLOADS, measure)
+    workloads.report(parser, workloads.ALL_WORKLOADS, measure)

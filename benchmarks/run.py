@@ -1,4 +1,4 @@
-"""Times a training step of each workload, on random images. docs/performance.md defines the figures."""
+"""Times a step of each workload, training or inference, on random images. docs/performance.md defines the figures."""
 
 import argparse
 import gc
@@ -8,9 +8,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import workloads
 
 from convnet.errors import ConvnetError
+from convnet.inference.runner import Request, Runner
+from convnet.initialization import initialize
+from convnet.network import Network
+from convnet.precision import precision_on
+from convnet.weights import Weights
 from cudamat.runtime.devices import get_device
 
 SAMPLE_SECONDS, SAMPLES = 0.3, 5
@@ -43,6 +49,8 @@ def median_ms(queue: Callable[[int], object], wait: Callable[[], None]) -> float
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
+    if name in workloads.INFERENCE_WORKLOADS or arguments.inference:
+        return measure_inference(name, arguments)
     model, batch_size = workloads.bare_model(name, arguments.precision), workloads.batch_size_of(name, arguments)
     stored_bytes = workloads.add_random_data(model, batch_size, scratch)
     gc.collect()
@@ -65,7 +73,34 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
     }
 
 
+def measure_inference(name: str, arguments: argparse.Namespace) -> workloads.Figures:
+    """From photos' bytes on the device to the last output, by the program that `extract_features.py` runs."""
+    network = Network(workloads.bare_model(name, arguments.precision))
+    weights, batch_size = Weights(network.parameters), workloads.batch_size_of(name, arguments)
+    initialize(weights, network.model)
+    _, _, channels = shape = network.inputs[0].shape
+    photos = np.random.default_rng(0).integers(256, size=(batch_size, shape.size), dtype=np.uint8)
+    gc.collect()
+    device = get_device(arguments.device)
+    device.pool.peak = used_before = device.pool.used
+    began = time.perf_counter()
+    runner, scaling = Runner(network, weights, arguments.device), (np.full(channels, 128), np.full(channels, 74))
+    slots, inference = runner.compiled(Request((network.last_output,)), batch_size, scaling)
+    slots.fill(photos)
+    inference.program()
+    inference.download(batch_size)  # which refuses values that are not finite
+    first_step = time.perf_counter() - began
+    return {
+        "ms": median_ms(repeating(inference.program), device.synchronize),
+        "first_step_s": round(first_step, 2),
+        "peak_mib": math.ceil((device.pool.peak - used_before) / 2**20),
+        "device": str(device),
+        "precision": str(precision_on(device, network.model)),
+    }
+
+
 if __name__ == "__main__":
-    parser = workloads.parser_for(__doc__, workloads.WORKLOADS, any_model=True)
+    parser = workloads.parser_for(__doc__, workloads.ALL_WORKLOADS, any_model=True)
+    parser.add_argument("--inference", action="store_true", help="time a forward pass of any workload or model file")
     workloads.add_precision(parser)
-    workloads.report(parser, workloads.WORKLOADS, measure)
+    workloads.report(parser, workloads.ALL_WORKLOADS, measure)

@@ -47,11 +47,17 @@ WORKLOADS = {
     "alexnet": Workload(ROOT / "benchmarks" / "alexnet.pbtxt", 128),
     "resnet50": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 256),
 }
+INFERENCE_WORKLOADS = {
+    "inception-infer-1": Workload(EXAMPLES / "imagenet" / "inception-v3.pbtxt", 1),
+    "resnet50-infer-1": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 1),
+    "resnet50-infer-256": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 256),
+}
+ALL_WORKLOADS = WORKLOADS | INFERENCE_WORKLOADS
 
 
 def read_model(name: str, precision: str | None = None) -> Config:
     """A workload or a model file, with its own recipe."""
-    model = read_config(WORKLOADS[name].model if name in WORKLOADS else name, schema.Model)
+    model = read_config(ALL_WORKLOADS[name].model if name in ALL_WORKLOADS else name, schema.Model)
     if precision:
         model.precision = schema.Model.Precision.Value(precision.upper())
     return model
@@ -71,9 +77,9 @@ def bare_model(name: str, precision: str | None = None, optimizer: Config = TIME
 
 
 def batch_size_of(name: str, arguments: argparse.Namespace) -> int:
-    if not arguments.batch_size and name not in WORKLOADS:
+    if not arguments.batch_size and name not in ALL_WORKLOADS:
         raise ConvnetError("a model file needs --batch-size.")
-    return arguments.batch_size or WORKLOADS[name].batch_size
+    return arguments.batch_size or ALL_WORKLOADS[name].batch_size
 
 
 def use_data(dataset: Config, path: Path, name: str, batch_size: int) -> None:
@@ -144,7 +150,7 @@ def parser_for(description: str | None, names: Collection[str], any_model: bool 
     parser.add_argument("--no-fuse", action="store_true", help="likewise")
     if any_model:
         parser.add_argument("--batch-size", type=positive, metavar="N", help="overrides the workload's")
-    parser.set_defaults(any_model=any_model, batch_size=None, precision=None)
+    parser.set_defaults(any_model=any_model, batch_size=None, precision=None, inference=False)
     return parser
 
 

@@ -32,7 +32,10 @@ from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.launch import KernelLaunch, Launch
 
 CASES, SIDE, CHANNELS = 128, 16, 128
-NEEDED_TIERS = {"conv_wgmma": Tier.WGMMA, "conv_mma": Tier.MMA, "conv_halo": Tier.MMA, "conv_halo_weights": Tier.MMA}
+NEEDED_TIERS = {
+    **dict.fromkeys(("conv_wgmma", "conv_burst"), Tier.WGMMA),
+    **dict.fromkeys(("conv_mma", "conv_halo", "conv_halo_weights"), Tier.MMA),
+}
 
 
 def convolutions(
@@ -41,8 +44,9 @@ def convolutions(
     window, shape = Window((3, 3), (1, 1), (1, 1)), (channels, 3, 3, channels // groups)
     x, y = (images(gpu, (CASES, SIDE, SIDE, channels), dtype) for _ in range(2))
     filters, dw = images(gpu, shape, dtype), images(gpu, shape, FLOAT32)
-    bias = images(gpu, (1, 1, 1, channels), FLOAT32)
+    bias, one = images(gpu, (1, 1, 1, channels), FLOAT32), (1, SIDE, SIDE, channels)
     return [
+        *conv.forward(x.view(one), filters, y.view(one), window, Epilogue(bias=bias), tf32, fixed_filters=True),
         *conv.forward(x, filters, y, window, Epilogue(bias=bias, activation=Activation.RELU), tf32),
         *conv.input_gradient(y, filters, x, window, Epilogue(gate=Gate(Activation.RELU, y), sums=ChannelSums(y)), tf32),
         *conv.weight_gradient(x, y, dw, window, tf32=tf32),

@@ -102,7 +102,14 @@ def _finish(model, rng, path):
 
 def reference_loss(model, weights, path):
     with h5py.File(path) as file:
-        states, labels = {"input": reference.unflat(file["input"][()], (BATCH, SIDE, SIDE, 3))}, file["output"][()]
+        x, labels = reference.unflat(file["input"][()], (BATCH, SIDE, SIDE, 3)), file["output"][()]
+    states = reference_layers(model, weights, x)
+    return -np.log(states["output"][np.arange(BATCH), 0, 0, labels]).mean()
+
+
+def reference_layers(model, weights, x, is_training=True):
+    """NHWC, by name. `weights` are laid out as in a checkpoint."""
+    states = {"input": x}
     for layer in model.layer[1:]:
         sums = {}
         for edge in (edge for edge in model.edge if edge.dest == layer.name):
@@ -111,11 +118,21 @@ def reference_loss(model, weights, path):
         total = np.concatenate([sums[name] for name in sorted(sums)], 3)
         if layer.batch_normalize:
             gamma, beta = (weights[f"{layer.name}:{role}"].T for role in ("gamma", "beta"))
-            total = gamma * reference.standardise(total, layer.bn_epsilon) + beta
+            standard = (
+                reference.standardise(total, layer.bn_epsilon) if is_training else _as_before(layer, total, weights)
+            )
+            total = gamma * standard + beta
         states[layer.name] = rest = reference.activate(schema.enum_name(layer, "activation"), total, layer.leaky_slope)
         for part in layer.layer_slice:
             states[layer.name + part.name], rest = np.split(rest, [part.num_channels], 3)
-    return -np.log(states["output"][np.arange(BATCH), 0, 0, labels]).mean()
+    return states
+
+
+def _as_before(layer, x, weights):
+    centred = x - weights[f"{layer.name}:running_mean"].T
+    if schema.enum_name(layer, "bn_form") == "ORIGINAL":
+        return centred / weights[f"{layer.name}:running_deviation"].T
+    return centred / np.sqrt(weights[f"{layer.name}:running_variance"].T + layer.bn_epsilon)
 
 
 def _reference_edge(edge, x, weights):

@@ -143,7 +143,7 @@ def _exiting_on_sigterm() -> Iterator[None]:
 
 
 def _model_files(arguments: Namespace, opened: Imported) -> list[str | Path]:
-    beside = [f"{arguments.model}.data", Path(arguments.model).with_suffix(".weights")]
+    beside: list[str | Path] = [f"{arguments.model}.data", Path(arguments.model).with_suffix(".weights")]
     return [
         arguments.model,
         arguments.weights or "",

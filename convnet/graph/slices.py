@@ -14,7 +14,7 @@ class Assembly(ImageOp):
         super().__init__(
             label, [piece.source for piece in pieces], out, lambda to, ending: assemble(pieces, to, ending)
         )
-        self.pieces = pieces
+        self.pieces = [piece for piece in pieces if piece.channels]
 
 
 def take(graph: Graph, label: str, x: Buffer, channels: range) -> Buffer:

@@ -25,6 +25,7 @@ class FixedStore(ParameterStore):
         value_of: Callable[[Parameter], np.ndarray],
         precision: Precision,
     ) -> None:
+        self.device = device
         self.buffers = {
             p: images(device, p.shape, precision.dtype if p.role == "weight" else FLOAT32) for p in parameters
         }

@@ -1,45 +1,16 @@
 // Convolution on Hopper, in 16-bit floats. One thread feeds a ring of STAGES stages through the copy engine, while
 // GROUPS warpgroups multiply. Blocks stay for many tiles, so the next tile's operands arrive during the epilogue.
 // With WRITERS, so many more warps run the epilogue, and the next tile's products do not wait for it either.
-//
-// Channels go in slabs of 64, and a short last slab arrives padded with zeros. Where every window is one pixel
-// (POINTWISE), the image is read as a plain matrix.
 #include "fragments.cuh"
-#include "hopper.cuh"
+#include "ring.cuh"
 #include "staging.cuh"
 
-constexpr int SLABS = ceil_div(C, LINE), STRIPS = BM / 64 / GROUPS;
-constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
-constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
-constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || SLABS > 1 ? LINE : C;  // the rest of a step is all zeros
-constexpr int RING_BYTES = STAGES * (STAGE_BYTES + 16);
+constexpr int STRIPS = BM / 64 / GROUPS;
 static_assert(RING_BYTES + (WRITERS ? sizeof(StagedTile) : 0) == SHARED_BYTES);
 static_assert(MODE != WEIGHT_GRADIENT || BN % LINE == 0);
 
 using BlockTile = Choice<MODE == WEIGHT_GRADIENT, Tile<TAPS * SLABS * LINE, ceil_div(POINTS, LINE)>,
                          Tile<COLUMNS, TAPS * SLABS>>::Type;
-
-// A position in the ring. `full` completes when a stage has arrived, and `empty` when every warpgroup has left it.
-struct Ring {
-  u32 base, stage = 0, phase = 0;
-
-  u32 a() const { return base + stage * STAGE_BYTES; }
-  u32 b() const { return a() + A_BYTES; }
-  u32 full() const { return base + STAGES * STAGE_BYTES + 16 * stage; }
-  u32 empty() const { return full() + 8; }
-  void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
-  }
-};
-
-// One slab (counted over all taps) of the windows from `point` on.
-inline void copy_patches(u32 to, const TensorMap& image, u32 barrier, u32 point, u32 slab) {
-  const u32 tap = slab / SLABS, channel = slab % SLABS * LINE;
-  const Corner corner = window_corner(point);
-  if constexpr (POINTWISE) copy_box(to, image, barrier, channel, point);
-  else copy_windows(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S * DILATION_X,
-                    tap / S * DILATION_Y);
-}
 
 inline void copy_stage(const Ring& ring, const TensorMap& image, const TensorMap& other, const BlockTile& tile,
                        u32 step) {
@@ -51,11 +22,11 @@ inline void copy_stage(const Ring& ring, const TensorMap& image, const TensorMap
                    smaller(tile.column / LINE + box, TAPS * SLABS - 1));
     return;
   }
-  const u32 tap = step / SLABS, channel = step % SLABS * LINE;
   copy_patches(ring.a(), image, ring.full(), tile.row, step);
   if constexpr (MODE == FORWARD) {
-    copy_box(ring.b(), other, ring.full(), channel, tap, tile.column);
+    copy_filters(ring.b(), other, ring.full(), tile.column, step);
   } else {
+    const u32 tap = step / SLABS, channel = step % SLABS * LINE;
     for (int box = 0; box < ceil_div(BN, LINE); ++box)
       copy_box(ring.b() + box * BOX_BYTES, other, ring.full(), tile.column + box * LINE, filter_tap(tap), channel);
   }
@@ -82,31 +53,10 @@ inline int product_column(u32 column) {
 
 inline void consume(Ring ring, StagedTile& staged, const Epilogue& epilogue) {
   const int first_strip = threadIdx.x / 128 * STRIPS;
-  const bool is_leader = threadIdx.x % 128 == 0;
   float sums[STRIPS][BN / 2];
   for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
     const BlockTile tile(number);
-    u32 previous = 0;
-#pragma unroll 1
-    for (int step = tile.first; step < tile.last; ++step, ring.advance()) {
-      await(ring.full(), ring.phase);
-      begin_products();
-#pragma unroll
-      for (int depth = 0; depth < STEP_DEPTH; depth += 16)
-#pragma unroll
-        for (int strip = 0; strip < STRIPS; ++strip) {
-          const u32 a = ring.a() + (first_strip + strip) * BOX_BYTES + depth * (A_TRANSPOSED ? LINE_BYTES : 2);
-          const u32 b = ring.b() + depth * (B_TRANSPOSED ? LINE_BYTES : 2);
-          wgmma<In, BN, A_TRANSPOSED, B_TRANSPOSED>(sums[strip], operand_descriptor(a), operand_descriptor(b),
-                                                    depth || step > tile.first);
-        }
-      commit_products();
-      await_products<1>();
-      if (is_leader && step > tile.first) arrive(previous);
-      previous = ring.empty();
-    }
-    await_products<0>();
-    if (is_leader) arrive(previous);
+    multiply_steps(ring, sums, first_strip, tile.first, tile.last);
     if (WRITERS && number != blockIdx.x) meet<DRAINED, STAGING_THREADS>();
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {

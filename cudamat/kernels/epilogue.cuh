@@ -27,12 +27,16 @@ struct Epilogue {
     return operands;
   }
 
+  template <int V> Vector<float, V> fetch_biases(int pixel, int channel) const {
+    if constexpr (BIAS_PIXELS == 0) return {};
+    else return load<V>(bias + i64(u32(pixel) % larger(BIAS_PIXELS, 1)) * OUT_PITCH + channel);
+  }
+
   // Returns what it wrote, and leaves the same in `values` before rounding.
-  template <int V> Vector<Out, V> write(int pixel, int channel, float (&values)[V], const Operands<V>& operands) const {
+  template <int V>
+  Vector<Out, V> write(int pixel, int channel, float (&values)[V], const Operands<V>& operands,
+                       const Vector<float, V>& biases) const {
     static_assert(OUT_PITCH % V == 0 && (V == 4 || V == 8));
-    Vector<float, V> biases;
-    if constexpr (BIAS_PIXELS > 0)
-      biases = load<V>(bias + i64(u32(pixel) % larger(BIAS_PIXELS, 1)) * OUT_PITCH + channel);
     RandomBits bits;
     if constexpr (DROP_THRESHOLD > 0) {
       bits = dropout_bits(dropout_key, *step, pixel, OUT_CHANNELS, channel);
@@ -54,6 +58,10 @@ struct Epilogue {
     const auto rounded = pack<Out>(values);
     *reinterpret_cast<Vector<Out, V>*>(out + i64(pixel) * OUT_STRIDE + channel) = rounded;
     return rounded;
+  }
+
+  template <int V> Vector<Out, V> write(int pixel, int channel, float (&values)[V], const Operands<V>& operands) const {
+    return write(pixel, channel, values, operands, fetch_biases<V>(pixel, channel));
   }
 
   template <int V> void write(int pixel, int channel, float (&values)[V]) const {

@@ -33,6 +33,24 @@ template <int FROM, int TO> inline void change_registers() {
   if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TO));
 }
 
+// Every thread of a cluster calls both. After the second, the barriers that any block had set up may be used.
+inline void enter_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Stores into the shared memory of the cluster's block `rank`, and counts the bytes towards that block's `barrier`.
+inline void send(u32 rank, u32 to, u32 barrier, const float (&values)[4]) {
+  asm volatile("{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
+               " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier];}"
+               ::"r"(rank), "r"(to), "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+inline void await_sent(u32 barrier) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], 0; @!p bra AGAIN;}"
+               ::"r"(barrier) : "memory");
+}
+
 inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Copies count their bytes towards `barrier`. Whatever lies outside the tensor arrives as zeros.

@@ -79,10 +79,16 @@ template <int V, class T> inline void store(T* to, const float (&values)[V]) {
 
 // A kernel that calls this, before it touches global memory, may start before the writes of the one before it have
 // landed. Its pointers must not be __restrict__, or the compiler may move their loads above the wait.
-// No kernel releases its successor sooner than its own end: that was slower.
 inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets such a successor start now, and not only at this kernel's end. In a training step, that is slower.
+inline void release_later_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -37,8 +37,10 @@ def forward(
         return conv_packed.forward(x, filters, y, window, epilogue)
     if not y.device.is_gpu:
         return [HostLaunch(loops.conv_forward, (x, filters, y, window, epilogue), [y])]
-    product = Product(Mode.FORWARD, _patches(x, filters, window), filters, Target(y, pixels_of(y), y.pitch, epilogue))
-    return _multiply([product], Groups.of(x, filters), tf32)
+    groups, target = Groups.of(x, filters), Target(y, pixels_of(y), y.pitch, epilogue)
+    product = Product(Mode.FORWARD, _patches(x, filters, window), filters, target)
+    # Groups' filters are rearranged by a launch.
+    return _multiply([product._replace(has_fixed_filters=fixed_filters and groups.number == 1)], groups, tf32)
 
 
 def input_gradient(

@@ -2,6 +2,7 @@
 
 from cudamat.ops import conv_launch
 from cudamat.ops.batch_norm import channel_sums
+from cudamat.ops.conv_burst import Burst, bursts
 from cudamat.ops.conv_halo import Banding, bandings
 from cudamat.ops.conv_product import Lowered, Product
 from cudamat.ops.conv_tiling import Tiling, tilings
@@ -9,7 +10,7 @@ from cudamat.runtime import tuning
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.launch import Launch
 
-Plan = Tiling | Banding
+Plan = Tiling | Banding | Burst
 MOST_TIMED, SLOWEST_TIMED = 3, 1.5  # the second is relative to the best estimate
 
 _shortlists: dict[object, list[Plan]] = {}
@@ -18,7 +19,14 @@ _shortlists: dict[object, list[Plan]] = {}
 def multiply(product: Product, tf32: bool) -> list[Launch]:
     gpu, sums = product.other.device, product.target.epilogue.sums
     assert isinstance(gpu, Gpu)
-    job = gpu.chip, gpu.forced_tier, tf32, product.target.summed, *product.constants().items()
+    job = (
+        gpu.chip,
+        gpu.forced_tier,
+        tf32,
+        product.target.summed,
+        product.has_fixed_filters,
+        *product.constants().items(),
+    )
     plans = _shortlists.get(job) or _shortlists.setdefault(job, shortlist(gpu, product, tf32))
     chosen = tuning.choose((job, plans), len(plans), lambda number: with_sums(gpu, product, plans[number]))
     launches, parts = lower(gpu, product, plans[chosen])
@@ -29,7 +37,8 @@ def multiply(product: Product, tf32: bool) -> list[Launch]:
 
 
 def all_plans(gpu: Gpu, product: Product, tf32: bool) -> list[Plan]:
-    return [*tilings(gpu, product, tf32), *bandings(gpu, product)]
+    """A product that is small enough for a burst is fastest as one."""
+    return [*bursts(gpu, product)] or [*tilings(gpu, product, tf32), *bandings(gpu, product)]
 
 
 def shortlist(gpu: Gpu, product: Product, tf32: bool) -> list[Plan]:
@@ -43,7 +52,7 @@ def shortlist(gpu: Gpu, product: Product, tf32: bool) -> list[Plan]:
 
 
 def lower(gpu: Gpu, product: Product, plan: Plan) -> Lowered:
-    return plan.lower(gpu, product) if isinstance(plan, Banding) else conv_launch.lower(gpu, product, plan)
+    return conv_launch.lower(gpu, product, plan) if isinstance(plan, Tiling) else plan.lower(gpu, product)
 
 
 def with_sums(gpu: Gpu, product: Product, plan: Plan) -> list[Launch]:

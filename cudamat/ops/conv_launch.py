@@ -35,7 +35,7 @@ def _launch(gpu: Gpu, product: Product, tiling: Tiling, sums: Summing) -> Launch
     if tiling.tier is Tier.WGMMA:
         constants |= {"GROUPS": tiling.groups, "WRITERS": tiling.writers, "RESIDENT_BLOCKS": tiling.resident}
         constants |= {"POINTWISE": product.patches.is_pointwise, "SUMMED": sums.summed}
-        arguments = _image_map(product, tiling), _other_map(product, tiling), arguments[2], sums.argument()
+        arguments = *tensor_maps(product, tiling.rows, tiling.columns), arguments[2], sums.argument()
     else:
         constants["BK"] = tiling.depth
         if tiling.tier is Tier.MMA:
@@ -45,18 +45,23 @@ def _launch(gpu: Gpu, product: Product, tiling: Tiling, sums: Summing) -> Launch
     return KernelLaunch(kernel, blocks, tiling.threads, arguments, [product.target.out, sums.parts])
 
 
-def _image_map(product: Product, tiling: Tiling) -> TensorMap:
+def tensor_maps(product: Product, rows: int, columns: int) -> tuple[TensorMap, TensorMap]:
+    """Of the image and the other operand, for tiles of that size."""
+    return _image_map(product, rows), _other_map(product, columns)
+
+
+def _image_map(product: Product, rows: int) -> TensorMap:
     patches, image = product.patches, product.patches.image
-    box = SLAB, SLAB if product.mode is Mode.WEIGHT_GRADIENT else tiling.rows
+    box = SLAB, SLAB if product.mode is Mode.WEIGHT_GRADIENT else rows
     if patches.is_pointwise:
         return TensorMap(image, (image.pitch, patches.points), box)
     return TensorMap(image, (image.pitch, *image.shape[2::-1]), box, patches.traversal)
 
 
-def _other_map(product: Product, tiling: Tiling) -> TensorMap:
+def _other_map(product: Product, columns: int) -> TensorMap:
     patches, other = product.patches, product.other
     if product.mode is Mode.WEIGHT_GRADIENT:
         return TensorMap(other, (other.pitch, patches.points), (SLAB, SLAB))
     if product.mode is Mode.FORWARD:
-        return TensorMap(other, (patches.image.pitch, patches.taps, other.shape[0]), (SLAB, 1, tiling.columns))
+        return TensorMap(other, (patches.image.pitch, patches.taps, other.shape[0]), (SLAB, 1, columns))
     return TensorMap(other, (product.target.columns, product.filter_taps.total, other.shape[0]), (SLAB, 1, SLAB))

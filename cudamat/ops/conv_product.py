@@ -73,6 +73,7 @@ class Product(NamedTuple):
     other: Buffer
     target: Target
     filter_taps: Taps = Taps()
+    has_fixed_filters: bool = False  # and bias: no launch of the program writes them
 
     @property
     def flops(self) -> int:

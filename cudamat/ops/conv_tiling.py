@@ -109,7 +109,7 @@ class Tiling(NamedTuple):
 
 def tilings(gpu: Gpu, product: Product, tf32: bool) -> Iterator[Tiling]:
     """Every tiling worth considering."""
-    tier = _tier(gpu, product, tf32)
+    tier = tier_for(gpu, product, tf32)
     for tiling in _wgmma_tilings(gpu, product) if tier is Tier.WGMMA else _panel_tilings(gpu, product, tier):
         tiles, steps = tiling.extent(product)
         filling = {blocks * gpu.chip.multiprocessors // tiles for blocks in (1, 2, 3, 4)}
@@ -132,7 +132,7 @@ def summing_cycles(gpu: Gpu, product: Product, parts: int) -> float:
     return LAUNCH_CYCLES + moved / (SUMMED_BYTES * gpu.chip.multiprocessors)
 
 
-def _tier(gpu: Gpu, product: Product, tf32: bool) -> Tier:
+def tier_for(gpu: Gpu, product: Product, tf32: bool) -> Tier:
     """The forced tier, or else the fastest; but a slower one where that cannot do this product."""
     allowed, image = allowed_tiers(gpu), product.patches.image
     if image.dtype.itemsize == 4:

@@ -1,4 +1,4 @@
-"""Writes alexnet.pbtxt and resnet50.pbtxt: two networks for ImageNet, or any photos that prepare.py has converted."""
+"""Writes AlexNet, ResNet-50 and Inception-v3, for ImageNet or any photos that prepare.py has converted."""
 
 import argparse
 import sys
@@ -36,8 +36,8 @@ def start(name: str, normalization: str, optimizer: dict[str, Any], **fields: An
         validate_after_epochs=1,
         save_after_epochs=10,
         optimizer={"final_momentum": 0.9, "decay_factor": 0.1} | optimizer,
-        train_dataset=dataset("train", 256, normalization, is_random=True),
-        valid_dataset=dataset("validation", 50, normalization),
+        train_dataset=dataset("train", 256, normalization, is_random=True) if normalization else None,
+        valid_dataset=dataset("validation", 50, normalization) if normalization else None,
         **fields,
     )
 
@@ -87,8 +87,58 @@ def resnet50(classes: int) -> Builder:
     return net
 
 
+def inception_v3(classes: int) -> Builder:
+    """Szegedy et al.'s, in torchvision's form without the auxiliary head. It takes folders of photos."""
+    optimizer = {"epsilon": 0.1, "l2_decay": 1e-4, "momentum_form": "STANDARD", "epsilon_decay": "COSINE"}
+    net = start("inception-v3", "", optimizer | {"warmup_epochs": 5})
+    preprocessing = {"resize": 342, "mean": [0.5], "std": [0.5]}
+
+    def chain(name: str, x: str, steps: str) -> str:
+        """`n/k` or `n/hxw` is n filters that keep the size, unless marked v (no padding) or s (that, and stride 2)."""
+        for place, step in enumerate(steps.split(), 1):
+            if step == "max":
+                x = net.max_pool(f"{name}{place}", x, 3, stride=2)
+            elif step == "average":
+                x = net.average_pool(f"{name}{place}", x, 3, stride=1, padding=1, average_counts_padding=True)
+            else:
+                channels, size = step.rstrip("vs").split("/")
+                height, width = int(size[0]), int(size[-1])
+                window: dict[str, Any] = {"stride": 2} if step.endswith("s") else {}
+                if step[-1].isdecimal():
+                    window["padding"] = height // 2
+                if width != height:
+                    window |= {"kernel_size_x": width, "padding_x": width // 2}
+                norm = {"batch_normalize": True, "bn_epsilon": 1e-3}
+                x = net.conv(f"{name}{place}", x, int(channels), height, activation="relu", **window, **norm)
+        return x
+
+    def mixed(name: str, x: str, *branches: str, forked: str = "") -> str:
+        """The branches whose letters are in `forked` end in a 1x3 and a 3x1 convolution, side by side."""
+        ends = []
+        for letter, steps in zip("abcd", branches, strict=False):
+            end = chain(f"{name}_{letter}", x, steps)
+            forks = [(f"{end}_across", "384/1x3"), (f"{end}_down", "384/3x1")] if letter in forked else []
+            ends += [chain(fork, end, step) for fork, step in forks] or [end]
+        return net.concat(name, ends)
+
+    x = chain(
+        "stem", net.input("input", 3, 299, 299, preprocessing=preprocessing), "32/3s 32/3v 64/3 max 80/1 192/3v max"
+    )
+    for name, pooled in (("mixed5b", 32), ("mixed5c", 64), ("mixed5d", 64)):
+        x = mixed(name, x, "64/1", "48/1 64/5", "64/1 96/3 96/3", f"average {pooled}/1")
+    x = mixed("mixed6a", x, "384/3s", "64/1 96/3 96/3s", "max")
+    for name, c in (("mixed6b", 128), ("mixed6c", 160), ("mixed6d", 160), ("mixed6e", 192)):
+        x = mixed(name, x, "192/1", f"{c}/1 {c}/1x7 192/7x1", f"{c}/1 {c}/7x1 {c}/1x7 {c}/7x1 192/1x7", "average 192/1")
+    x = mixed("mixed7a", x, "192/1 320/3s", "192/1 192/1x7 192/7x1 192/3s", "max")
+    for name in ("mixed7b", "mixed7c"):
+        x = mixed(name, x, "320/1", "384/1", "448/1 384/3", "average 192/1", forked="bc")
+    x = net.average_pool("pool", x, dropprob=0.2)
+    net.fc("output", x, classes, activation="softmax", label_smoothing=0.1)
+    return net
+
+
 def networks(classes: int = 1000) -> list[Builder]:
-    return [alexnet(classes), resnet50(classes)]
+    return [alexnet(classes), resnet50(classes), inception_v3(classes)]
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 import reference
 from engines import ENGINES, assert_matches, run
 
-from cudamat.ops import conv, conv_choice
+from cudamat.ops import conv, conv_burst, conv_choice
 from cudamat.ops.conv_halo import Banding
 from cudamat.ops.conv_tiling import MMA_TILES, WGMMA_TILES
 from cudamat.ops.epilogue import Activation, ChannelSums, Epilogue, Gate
@@ -132,3 +132,41 @@ def test_bands(engine, pick, case, seed):
     assert check_layer(engine, rng, *FEW_CHANNELS[case]) >= 1
     assert used[0]
     assert used[-1]
+
+
+SMALL_PRODUCTS = {
+    "ragged": ((1, 13, 11, 200), 77, Window((3, 3), (2, 1), (1, 0))),
+    "deeper than the ring": ((2, 5, 5, 1100), 136, SAME),
+    "pointwise": ((3, 7, 7, 512), 64, Window((1, 1))),
+    "fully connected": ((5, 4, 4, 40), 3, Window((4, 4))),
+}
+
+
+@engines("wgmma")
+@pytest.mark.parametrize("splits", conv_burst.SPLITS)
+@pytest.mark.parametrize("columns", conv_burst.WIDTHS)
+@pytest.mark.parametrize("case", SMALL_PRODUCTS)
+def test_bursts_in_a_chain(engine, rng, monkeypatch, case, columns, splits):
+    """The second starts while the first runs, and adds its result."""
+
+    def shortlist(*job):
+        return [plan for plan in conv_choice.all_plans(*job) if plan[:2] == (columns, splits)]
+
+    monkeypatch.setattr(conv_choice, "_shortlists", {})
+    monkeypatch.setattr(conv_choice, "shortlist", shortlist)
+    monkeypatch.setattr(conv_burst, "MOST_STEPS", 1000)
+    shape, count, window = SMALL_PRODUCTS[case]
+    (x, x_values), (filters, filter_values) = (engine.random(rng, s) for s in (shape, (count, *window.size, shape[3])))
+    plain = reference.conv(x_values, filter_values, window)
+    bias, bias_values = engine.random(rng, (1, *plain.shape[1:]) if splits == 2 else (1, 1, 1, count), FLOAT32)
+    first, second = engine.poisoned(plain.shape), engine.poisoned(plain.shape)
+    launches = [
+        *conv.forward(x, filters, first, window, Epilogue(bias=bias), fixed_filters=True),
+        *conv.forward(
+            x, filters, second, window, Epilogue(addend=first, activation=Activation.RELU), fixed_filters=True
+        ),
+    ]
+    assert [launch.kernel.name for launch in launches] == ["conv_burst"] * 2
+    run(launches)
+    assert_matches(first, plain + bias_values, 1e-4, plain)
+    assert_matches(second, np.maximum(plain + first.download(), 0), 1e-4, plain)

@@ -1,0 +1,67 @@
+// A ring of STAGES stages in shared memory, which Hopper's copy engine fills with a step of a product's operands.
+//
+// Channels go in slabs of 64, and a short last slab arrives padded with zeros. Where every window is one pixel
+// (POINTWISE), the image is read as a plain matrix.
+#pragma once
+#include "conv_product.cuh"
+#include "hopper.cuh"
+
+constexpr int SLABS = ceil_div(C, LINE);
+constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
+constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
+constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || SLABS > 1 ? LINE : C;  // the rest of a step is all zeros
+constexpr int RING_BYTES = STAGES * (STAGE_BYTES + 16);
+
+// A position in the ring. `full` completes when a stage has arrived, and `empty` when every warpgroup has left it.
+struct Ring {
+  u32 base, stage = 0, phase = 0;
+
+  u32 a() const { return base + stage * STAGE_BYTES; }
+  u32 b() const { return a() + A_BYTES; }
+  u32 full() const { return base + STAGES * STAGE_BYTES + 16 * stage; }
+  u32 empty() const { return full() + 8; }
+  void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+};
+
+// One slab (counted over all taps) of the windows from `point` on.
+inline void copy_patches(u32 to, const TensorMap& image, u32 barrier, u32 point, u32 slab) {
+  const u32 tap = slab / SLABS, channel = slab % SLABS * LINE;
+  const Corner corner = window_corner(point);
+  if constexpr (POINTWISE) copy_box(to, image, barrier, channel, point);
+  else copy_windows(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S * DILATION_X,
+                    tap / S * DILATION_Y);
+}
+
+// That slab of a forward product's filters.
+inline void copy_filters(u32 to, const TensorMap& filters, u32 barrier, u32 first_filter, u32 slab) {
+  copy_box(to, filters, barrier, slab % SLABS * LINE, slab / SLABS, first_filter);
+}
+
+// A warpgroup's STRIPS strips of 64 rows, through the steps from `first` to before `last`.
+template <int STRIPS>
+inline void multiply_steps(Ring& ring, float (&sums)[STRIPS][BN / 2], int first_strip, int first, int last) {
+  const bool is_leader = threadIdx.x % 128 == 0;
+  u32 previous = 0;
+#pragma unroll 1
+  for (int step = first; step < last; ++step, ring.advance()) {
+    await(ring.full(), ring.phase);
+    begin_products();
+#pragma unroll
+    for (int depth = 0; depth < STEP_DEPTH; depth += 16)
+#pragma unroll
+      for (int strip = 0; strip < STRIPS; ++strip) {
+        const u32 a = ring.a() + (first_strip + strip) * BOX_BYTES + depth * (A_TRANSPOSED ? LINE_BYTES : 2);
+        const u32 b = ring.b() + depth * (B_TRANSPOSED ? LINE_BYTES : 2);
+        wgmma<In, BN, A_TRANSPOSED, B_TRANSPOSED>(sums[strip], operand_descriptor(a), operand_descriptor(b),
+                                                  depth || step > first);
+      }
+    commit_products();
+    await_products<1>();
+    if (is_leader && step > first) arrive(previous);
+    previous = ring.empty();
+  }
+  await_products<0>();
+  if (is_leader) arrive(previous);
+}

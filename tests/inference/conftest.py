@@ -1,0 +1,30 @@
+import h5py
+import numpy as np
+import pytest
+from google.protobuf import text_format
+
+from convnet.network import Network
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch, rng):
+    """`save(model)` writes net.pbtxt and net.h5 in the working directory, with random weights, and returns those."""
+    monkeypatch.chdir(tmp_path)
+
+    def draw(parameter):
+        shape = parameter.file_shape
+        if parameter.role in ("gamma", "running_variance", "running_deviation"):
+            return rng.uniform(0.7, 1.4, shape)
+        return rng.standard_normal(shape) * (shape[0] ** -0.5 if parameter.role == "weight" else 0.3)
+
+    def write(model):
+        model.pretrained_model = "net.h5"
+        for edge in model.edge:
+            edge.ClearField("initialization")
+        weights = {parameter.name: draw(parameter).astype(np.float32) for parameter in Network(model).parameters}
+        (tmp_path / "net.pbtxt").write_text(text_format.MessageToString(model))
+        with h5py.File("net.h5", "w") as file:
+            file.update(weights)
+        return {name: values.astype(float) for name, values in weights.items()}
+
+    return write

@@ -1,0 +1,174 @@
+"""`extract`, `predict` and `layers`, on photos that need no scaling, so that their features are known exactly."""
+
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+from random_models import reference_layers
+
+import convnet
+from convnet.builder import Builder
+from convnet.cli import main
+from convnet.inference import photo_batches
+
+SIDE, MEAN, STD = 8, [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
+
+
+class Folder:
+    def __init__(self, save, capsys):
+        net = Builder("net")
+        x = net.input("input", 3, SIDE, SIDE, preprocessing={"mean": MEAN, "std": STD})
+        x = net.fc("hidden", net.conv("conv", x, 4, 3, batch_normalize=True, activation="relu"), 6, activation="tanh")
+        net.fc("classes", x, 3, alias=["logits"], class_name=["ant", "bee", "cat"])
+        self.model, self.weights, self._capsys = net.model, save(net.model), capsys
+
+    def add_photos(self, count, side=SIDE):
+        Path("photos").mkdir()
+        self.pixels = np.random.default_rng(count).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+        self.paths = [f"photos/{number:04} é.png" for number in range(count)]
+        for path, pixels in zip(self.paths, self.pixels, strict=True):
+            Image.fromarray(pixels).save(path)
+
+    def expected(self, layer, pixels=None, mean=MEAN):
+        x = ((self.pixels if pixels is None else pixels) / 255 - mean) / STD
+        return reference_layers(self.model, self.weights, x, False)[layer].transpose(0, 3, 1, 2).reshape(len(x), -1)
+
+    def run(self, command, *flags, device="cpu", status=0):
+        actual = main([command, "net.pbtxt", *map(str, flags), *["--device", device] * (command != "layers")])
+        self.out, self.err = self._capsys.readouterr()
+        assert actual == status, self.err
+        assert not list(Path().glob("*.partial"))
+        return self.out + self.err
+
+    def extract(self, *flags, output="out.h5", **options):
+        return self.run("extract", "photos", "--output", output, *flags, **options)
+
+
+@pytest.fixture
+def folder(save, capsys):
+    return Folder(save, capsys)
+
+
+def read(path="out.h5"):
+    with h5py.File(path) as file:
+        return {name: list(data.asstr()) if data.dtype.kind == "O" else data[()] for name, data in file.items()}
+
+
+def assert_close(actual, expected):
+    assert (actual.dtype, actual.shape) == (np.float32, expected.shape)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+def test_803_photos_at_batch_50_give_803_rows_in_order(folder, device_name, monkeypatch):
+    monkeypatch.setattr(photo_batches, "AHEAD_BYTES", 1)
+    folder.add_photos(803)
+    assert "803 rows" in folder.extract("--layers", "conv, logits", "--batch-size", 50, device=device_name)
+    written = read()
+    assert written.keys() == {"conv", "logits", "filenames"}
+    assert written["filenames"] == folder.paths
+    assert_close(written["conv"], folder.expected("conv"))
+    assert_close(written["logits"], folder.expected("classes"))
+
+
+def test_by_default_it_writes_what_the_head_reads_and_flags_override_the_preprocessing(folder):
+    folder.add_photos(3)
+    folder.extract("--mean", "0.1")
+    assert_close(read()["hidden"], folder.expected("hidden", mean=0.1))
+
+
+def test_npy_files_and_pooling(folder):
+    folder.add_photos(11)
+    folder.extract("--layers", "conv,hidden", "--pool", "average", output="new/out.npy")
+    assert_close(np.load("new/out.conv.npy"), folder.expected("conv").reshape(11, 4, -1).mean(axis=2))
+    assert_close(np.load("new/out.hidden.npy"), folder.expected("hidden"))
+    assert Path("new/out.filenames.txt").read_text("utf-8").splitlines() == folder.paths
+
+
+def test_ten_crop_averages_the_corners_the_centre_and_their_mirror_images(folder, device_name):
+    folder.add_photos(5, side=SIDE + 4)
+    folder.extract("--ten-crop", "--resize", SIDE + 4, "--batch-size", 2, device=device_name)
+    crops = [folder.pixels[:, y : y + SIDE, x : x + SIDE] for y, x in ((0, 0), (0, 4), (4, 0), (4, 4), (2, 2))]
+    expected = np.mean([folder.expected("hidden", view) for crop in crops for view in (crop, crop[:, :, ::-1])], axis=0)
+    assert_close(read()["hidden"], expected)
+    net = convnet.load("net.pbtxt", device="cpu", preprocessing={"resize": SIDE + 4})
+    assert_close(net.features(Path("photos"), "hidden", ten_crop=True)["hidden"], expected)
+
+
+@pytest.mark.parametrize("output", ["out.h5", "out.npy"])
+def test_a_bad_photo_stops_the_run_or_is_recorded(folder, output):
+    folder.add_photos(9)
+    folder.extract(output=output)
+    before, bad = Path(output).read_bytes(), [2, 3, 6]  # a whole batch, and half of one
+    for row in bad:
+        Path(folder.paths[row]).write_bytes(Path(folder.paths[row]).read_bytes()[:60])
+    assert f"cannot read {folder.paths[2]}" in folder.extract(output=output, status=1)
+    assert Path(output).read_bytes() == before
+    assert "Skipped 3" in folder.extract("--skip-bad", "--batch-size", 2, output=output)
+    if output == "out.h5":
+        rows, names, skipped = (read()[name] for name in ("hidden", "filenames", "skipped"))
+        assert all("damaged" in reason for reason in read()["skipped_reasons"])
+    else:
+        names, lines = (Path(f"out.{name}.txt").read_text("utf-8").splitlines() for name in ("filenames", "skipped"))
+        rows, skipped = np.load(output), [line.split("\t")[0] for line in lines]
+    assert (names, skipped) == (list(np.delete(folder.paths, bad)), [folder.paths[row] for row in bad])
+    assert_close(rows, np.delete(folder.expected("hidden"), bad, 0))
+
+
+def test_no_readable_photo_is_an_error(folder):
+    folder.add_photos(1)
+    Path(folder.paths[0]).write_bytes(b"")
+    assert "none of the photos could be read" in folder.extract("--skip-bad", status=1)
+    assert not Path("out.h5").exists()
+
+
+def test_predict_prints_the_likeliest_classes(folder):
+    folder.add_photos(2)
+    powers = np.exp(folder.expected("classes"))
+    chances = powers / powers.sum(axis=1, keepdims=True)
+    folder.run("predict", "photos/*", "--top", 2, "--json")
+    for line, path, row in zip(map(json.loads, folder.out.splitlines()), folder.paths, chances, strict=True):
+        assert line["file"] == path
+        assert [entry["index"] for entry in line["classes"]] == list(np.argsort(-row)[:2])
+        assert line["classes"][0]["probability"] == pytest.approx(row.max(), abs=1e-5)
+    best = chances[0].argmax()
+    assert f"{chances[0].max():.1%}  {['ant', 'bee', 'cat'][best]}" in folder.run("predict", folder.paths[0])
+    Path("names.txt").write_text("eins\r\nzwei\r\ndrei")
+    assert ["eins", "zwei", "drei"][best] in folder.run(
+        "predict", folder.paths[0], "--class-names", "names.txt", "--top", 1
+    )
+    Path("names.txt").write_text("eins")
+    assert "has 1 names, but the network has 3" in folder.run(
+        "predict", "photos", "--class-names", "names.txt", status=1
+    )
+
+
+def test_predict_takes_no_second_softmax(folder, save):
+    folder.add_photos(1)
+    folder.model.layer[-1].activation = "SOFTMAX"
+    folder.weights = save(folder.model)
+    folder.run("predict", "photos", "--json")
+    assert json.loads(folder.out)["classes"][0]["probability"] == pytest.approx(
+        folder.expected("classes").max(), abs=1e-5
+    )
+
+
+def test_layers_lists_names_shapes_and_preprocessing(folder):
+    printed = folder.run("layers")
+    assert all(text in printed for text in ("conv", "4x6x6", "logits", "mean 0.4,0.5,0.6"))
+
+
+def test_mistakes(folder):
+    folder.add_photos(2)
+    assert "Did you mean 'hidden'" in folder.extract("--layers", "hiden", status=1)
+    assert "also an input" in folder.extract(output="net.h5", status=1)
+    assert "also an input" in folder.extract(output=folder.paths[1], status=1)
+    assert "is a photo" in folder.run("extract", folder.paths[0], "--output", folder.paths[1], status=1)
+    assert "is a folder" in folder.extract(output="photos", status=1)
+    assert "--output features.h5" in folder.run("extract", "photos", status=1)
+    assert "name the photos" in folder.run("extract", "--output", "out.h5", status=1)
+    assert "leave out photos" in folder.extract("--feature-config", "features.pbtxt", status=1)
+    assert "give one, or 3" in folder.extract("--mean", "1,2", status=1)
+    assert not Path("out.h5").exists()
