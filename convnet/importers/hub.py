@@ -30,7 +30,7 @@ TIMM_DEFAULTS = {
 
 def read_hub(name: str, input_size: tuple[int, int] | None = None) -> Imported:
     """`name` is hf:OWNER/MODEL or hf:FOLDER. What is in the cache is used without asking the Hub."""
-    source = name.removeprefix(PREFIX)
+    source = name[len(PREFIX) :]
     with concerning(name):
         folder = hub_files.folder_with(source, [CONFIG, WEIGHTS])
         config = _read_config(folder / CONFIG if folder else hub_files.download(source, CONFIG))
@@ -47,7 +47,7 @@ def read_hub(name: str, input_size: tuple[int, int] | None = None) -> Imported:
 def class_names(name: str) -> list[str]:
     """The model's own or ImageNet's, which may take a download. If they cannot be had: none."""
     try:
-        config = _config_of(name.removeprefix(PREFIX))
+        config = _config_of(name[len(PREFIX) :])
         settings = _pretrained_settings(config)
         count = config.get("num_classes", settings.get("num_classes"))
         names = config.get("label_names") or settings.get("label_names") or settings.get("labels")

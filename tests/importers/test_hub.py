@@ -1,0 +1,258 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+import reference
+from PIL import Image
+
+import convnet
+from convnet import ConvnetError
+from convnet.cli import main
+from convnet.importers.hub import class_names, read_hub
+from convnet.importers.hub_resnet import ARCHITECTURES
+
+safetensors = pytest.importorskip("safetensors.numpy")
+hub, constants = (pytest.importorskip(f"huggingface_hub{part}") for part in ("", ".constants"))
+
+SETTINGS = {"input_size": [3, 33, 33], "crop_pct": 0.9, "interpolation": "bicubic", "mean": [0.4, 0.5, 0.6]}
+
+
+class TinyResNet:
+    """A resnet18 of few channels. It draws its tensors while it computes the `logits` of `x`, in float64."""
+
+    def __init__(self, rng):
+        self._rng, self.tensors = rng, {}
+        self.x = rng.standard_normal((2, 3, 33, 33)).astype(np.float32)
+        x = np.maximum(self._unit("conv1", "bn1", self.x.transpose(0, 2, 3, 1), 8, 7, 2), 0)
+        x = reference.pool(x, ((3, 3), (2, 2), (1, 1)), False)
+        for stage, block in np.ndindex(4, 2):
+            name, stride = f"layer{stage + 1}.{block}.", 2 if stage and not block else 1
+            y = np.maximum(self._unit(name + "conv1", name + "bn1", x, 8, 3, stride), 0)
+            y = self._unit(name + "conv2", name + "bn2", y, 8, 3, 1)
+            x = self._unit(name + "downsample.0", name + "downsample.1", x, 8, 1, 2) if stride > 1 else x
+            x = np.maximum(x + y, 0)
+        self.logits = x.mean((1, 2)) @ self._draw("fc.weight", 4, 8).T + self._draw("fc.bias", 4)
+        self.config = {"architecture": "resnet18", "num_classes": 4, "pretrained_cfg": dict(SETTINGS)}
+
+    def write(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(self.config))
+        safetensors.save_file(self.tensors, folder / "model.safetensors")
+        return f"hf:{folder}"
+
+    def _draw(self, key, *shape, mean=0):
+        """Multiples of 1/128, which every type of float holds."""
+        self.tensors[key] = (mean + self._rng.integers(-32, 33, shape) / 128).astype(np.float32)
+        return self.tensors[key].astype(np.float64)
+
+    def _unit(self, conv, norm, x, count, size, stride):
+        filters = self._draw(f"{conv}.weight", count, x.shape[3], size, size).transpose(0, 2, 3, 1)
+        y = reference.conv(x, filters, ((size,) * 2, (stride,) * 2, (size // 2,) * 2))
+        gamma, variance = (self._draw(f"{norm}.{role}", count, mean=1) for role in ("weight", "running_var"))
+        beta, mean = (self._draw(f"{norm}.{role}", count) for role in ("bias", "running_mean"))
+        self.tensors[f"{norm}.num_batches_tracked"] = np.array(7)
+        return gamma * (y - mean) / np.sqrt(variance + 1e-5) + beta
+
+
+@pytest.fixture
+def tiny(rng):
+    return TinyResNet(rng)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """An empty one, and no network."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return tmp_path / "cache"
+
+
+def snapshot(cache, repository):
+    folder = cache / f"models--{repository.replace('/', '--')}"
+    (folder / "refs").mkdir(parents=True)
+    (folder / "refs" / "main").write_text("a" * 40)
+    (folder := folder / "snapshots" / ("a" * 40)).mkdir(parents=True)
+    return folder
+
+
+def assert_close(actual, expected):
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() <= 1e-4 * np.abs(expected).max()
+
+
+def test_a_folder_gives_the_logits(tmp_path, tiny, device_name):
+    assert_close(convnet.load(tiny.write(tmp_path), device=device_name).predict(tiny.x), tiny.logits)
+
+
+@pytest.mark.parametrize("kind", ["float16", "bfloat16", "float64"])
+def test_other_floats_are_read(tmp_path, tiny, kind):
+    pytest.importorskip("ml_dtypes")
+    tiny.tensors = {key: values.astype(kind) for key, values in tiny.tensors.items()}
+    assert_close(convnet.load(tiny.write(tmp_path), device="cpu").predict(tiny.x), tiny.logits)
+
+
+def test_without_a_classifier_the_output_is_pooled(tmp_path, tiny):
+    matrix, bias = tiny.tensors.pop("fc.weight"), tiny.tensors.pop("fc.bias")
+    assert_close(convnet.load(tiny.write(tmp_path), device="cpu").predict(tiny.x) @ matrix.T + bias, tiny.logits)
+
+
+def test_the_resize_follows_the_size(tmp_path, tiny):
+    for size, resize in ((None, 36), ((64, 80), 71)):
+        (layer,) = read_hub(tiny.write(tmp_path), size).network.inputs
+        assert (layer.shape[:2], layer.config.preprocessing.resize) == (size or (33, 33), resize)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_architecture_agrees_with_timm_in_every_module(tmp_path, rng, architecture):
+    timm, torch = pytest.importorskip("timm"), pytest.importorskip("torch")
+    torch.manual_seed(0)
+    model = timm.create_model(architecture, channels=(16, 16, 32, 16), num_classes=5).eval().requires_grad_(False)
+    for key, values in model.state_dict().items():
+        if values.ndim == 1:
+            values.uniform_(*(0.3, 0.9) if key.endswith(("weight", "_var")) else (-0.2, 0.2))
+        elif values.ndim == 4:
+            values.normal_(0, values[0].numel() ** -0.5)
+    safetensors.save_file(
+        {k: values.numpy() for k, values in model.state_dict().items()}, tmp_path / "model.safetensors"
+    )
+    config = {"architecture": architecture, "pretrained_cfg": model.pretrained_cfg}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    expected, x = {}, rng.standard_normal((2, 3, 41, 54)).astype(np.float32)
+    for name, module in model.named_modules():
+        if name and not name.startswith("global_pool.") and not isinstance(module, torch.nn.Identity):
+            module.register_forward_hook(lambda _, __, y, name=name: expected.update({name: y.numpy().copy()}))
+    model(torch.from_numpy(x))
+    actual = convnet.load(f"hf:{tmp_path}", device="cpu", input_size=x.shape[2:]).features(x, list(expected))
+    assert {"conv1", "layer2.0.downsample", "layer4", "global_pool", "fc"} < actual.keys()
+    for name, values in expected.items():
+        assert_close(actual[name], values)
+
+
+@pytest.mark.parametrize("changes", [{}, {"crop_mode": "squash"}, {"crop_pct": None, "interpolation": "bilinear"}])
+def test_photos_are_prepared_as_timm_does(tmp_path, tiny, rng, changes):
+    timm = pytest.importorskip("timm")
+    (settings := tiny.config["pretrained_cfg"]).update(changes)
+    (photo := Image.fromarray(rng.integers(40, 216, (57, 80, 3), np.uint8))).save(tmp_path / "photo.png")
+    expected = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))(photo).numpy()
+    actual = convnet.load(tiny.write(tmp_path), device="cpu").features(tmp_path / "photo.png", ["input"])["input"]
+    assert np.abs(actual[0] - expected).max() < 1.5 / 255 / 0.224
+    assert np.abs(actual[0] - expected).mean() < 1e-3
+
+
+def test_the_cache_is_used_without_the_hub(cache, tiny, monkeypatch):
+    tiny.write(folder := snapshot(cache, "timm/tiny.a1_in1k"))
+    assert hub.try_to_load_from_cache("timm/tiny.a1_in1k", "config.json") == str(folder / "config.json")
+    monkeypatch.setattr(hub, "hf_hub_download", None)
+    assert_close(convnet.load("hf:timm/tiny.a1_in1k", device="cpu").predict(tiny.x), tiny.logits)
+
+
+def test_weights_are_downloaded_only_for_a_known_architecture(tmp_path, tiny, monkeypatch):
+    asked = []
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *names: asked.append(names) or tmp_path / names[1])
+    tiny.write(tmp_path)
+    assert_close(convnet.load("hf:timm/tiny", device="cpu").predict(tiny.x), tiny.logits)
+    tiny.config["architecture"] = "vit_base_patch16_224"
+    tiny.write(tmp_path)
+    with pytest.raises(ConvnetError, match="vit_base_patch16_224"):
+        read_hub("hf:timm/tiny")
+    assert asked == [("timm/tiny", name) for name in ("config.json", "model.safetensors", "config.json")]
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        ("RepositoryNotFoundError", "no such model"),
+        ("GatedRepoError", "gated"),
+        ("EntryNotFoundError", "has no config"),
+    ],
+)
+def test_the_hubs_refusals_are_explained(monkeypatch, error, words):
+    def refuse(*_):
+        kind = getattr(pytest.importorskip("huggingface_hub.utils"), error)
+        raise kind.__new__(kind)  # its arguments differ between versions
+
+    monkeypatch.setattr(hub, "hf_hub_download", refuse)
+    with pytest.raises(ConvnetError, match=f"hf:timm/tiny: .*{words}"):
+        read_hub("hf:timm/tiny")
+
+
+def test_offline_and_misspelt_names_are_explained(tmp_path):
+    for name, words in (("timm/tiny", "cannot be reached"), ("resnet18", "hf:timm/"), (tmp_path, "has no config.json")):
+        with pytest.raises(ConvnetError, match=words):
+            read_hub(f"hf:{name}")
+
+
+@pytest.mark.parametrize("module", ["safetensors", "huggingface_hub.constants"])
+def test_a_missing_package_is_named(cache, tiny, monkeypatch, module):
+    tiny.write(snapshot(cache, "timm/tiny"))
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ConvnetError, match=f"needs the package {module.partition('.')[0]}.*pip install"):
+        read_hub("hf:timm/tiny")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"architecture": "resnetaa50"}, "'resnetaa50' is not supported"),
+        ({"architecture": "resnet34"}, "no tensor 'layer1.2.conv1.weight'"),
+        ({"architecture": "resnet10t"}, "'layer1.1.* has no place"),
+        ({"model_args": {"output_stride": 8}}, "output_stride"),
+        ({"model_args": {"aa_layer": "avg"}}, "aa_layer"),
+        ({"global_pool": "max"}, "global_pool"),
+        ({"pretrained_cfg": {"crop_mode": "border"}}, "crop_mode"),
+        ({"pretrained_cfg": {"crop_pct": 1.15}}, "crop_pct"),
+        ({"pretrained_cfg": {"input_size": 224}}, "input_size"),
+        ({"pretrained_cfg": {"interpolation": "hamming"}}, "hamming"),
+        ({"pretrained_cfg": "a1"}, "not a model's config"),
+    ],
+)
+def test_other_configs_are_refused_by_name(tmp_path, tiny, changes, words):
+    tiny.config |= changes
+    with pytest.raises(ConvnetError, match=words):
+        read_hub(tiny.write(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "words"),
+    [
+        ("layer2.0.conv1.weight", np.ones((8, 5, 3, 3), np.float32), r"layer2\.0\.conv1.*shape"),
+        ("bn1.bias", np.ones(9, np.float32), "'bn1'.*shape"),
+        ("fc.weight", np.ones(8, np.float32), r"fc\.weight.*shape"),
+        ("fc.weight", np.ones((4, 8), np.int8), "quantised"),
+        ("fc.bias", np.full(4, np.nan, np.float32), "damaged"),
+    ],
+)
+def test_mismatched_weights_are_refused(tmp_path, tiny, key, values, words):
+    tiny.tensors[key] = values
+    with pytest.raises(ConvnetError, match=words):
+        read_hub(tiny.write(tmp_path))
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+def test_truncated_files_are_refused(tmp_path, tiny, file):
+    name = tiny.write(tmp_path)
+    (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:-5])
+    with pytest.raises(ConvnetError, match=f"{file} is .*get it again"):
+        read_hub(name)
+
+
+def test_class_names_are_the_models_own_or_imagenets_or_none(tmp_path, cache, tiny):
+    tiny.config |= {"num_classes": 1000, "pretrained_cfg": {"tag": "a1_in1k"}}
+    assert class_names(name := tiny.write(tmp_path)) == []
+    names = [f"thing {number}" for number in range(1000)]
+    labels = {"id2label": dict(sorted((str(number), label) for number, label in enumerate(names)))}
+    (snapshot(cache, "microsoft/resnet-50") / "config.json").write_text(json.dumps(labels))
+    assert class_names(name) == names
+    tiny.config["pretrained_cfg"] = {"tag": "birds"}
+    assert class_names(tiny.write(tmp_path)) == []
+    tiny.config |= {"num_classes": 4, "label_names": list("dcba")}
+    assert class_names(tiny.write(tmp_path)) == list("dcba")
+
+
+def test_an_import_keeps_the_numbers_and_the_class_names(tmp_path, tiny, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.config["label_names"] = list("dcba")
+    assert main(["import", tiny.write(tmp_path / "tiny.a1")]) == 0
+    assert_close(convnet.load("tiny.a1.pbtxt", device="cpu").predict(tiny.x), tiny.logits)
+    assert 'class_name: "d" class_name: "c"' in (tmp_path / "tiny.a1.pbtxt").read_text()
