@@ -1,0 +1,177 @@
+"""Prepares a trained network for more training: a recipe, a new head, and frozen layers. See docs/importing.md."""
+
+import copy
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from convnet.config import schema
+from convnet.config.defaults import DEFAULT_OF_ROLE
+from convnet.config.idle import TYPES_WITH_WEIGHTS
+from convnet.config.schema import Config, enum_name
+from convnet.config.writer import set_from
+from convnet.edges.base import Edge
+from convnet.errors import ConvnetError
+from convnet.importers.draft import FIXED, OUTPUT
+from convnet.layer import Layer
+from convnet.network import Network
+
+# Adam's steps do not depend on the gradients' scale, so one rate suits networks with and without batch norm.
+OPTIMIZER = {"optimizer_type": "ADAMW", "epsilon": 2e-4, "epsilon_decay": "COSINE", "warmup_epochs": 0.5}
+RECIPE = {
+    "checkpoint_dir": "runs",
+    "max_epochs": 10,
+    "print_after_epochs": 1,
+    "validate_after_epochs": 1,
+    "default_weight_optimizer": OPTIMIZER | {"l2_decay": 0.01},
+    "default_bias_optimizer": OPTIMIZER,
+}
+FRESH = {
+    "initialization": "DENSE_GAUSSIAN_SQRT_FAN_IN",
+    "init_wt": 0.1,  # so that its first errors do not upset the trained layers
+    "weight_optimizer": {"epsilon": 3e-3},
+    "bias_optimizer": {"epsilon": 3e-3},
+}
+MOST_STATISTICS_KEPT = 0.9  # so that they follow the new data within a short run
+OF_A_HEAD = ("source", "source_slice", "kernel_size", "stride", "padding", "dilation", "edge_type")  # fields start so
+OF_EARLIER_TRAINING = ("initialization", "init_wt", "init_bias", "pretrained_model", "pretrained_edge_name")
+
+
+class Head(NamedTuple):
+    """The classifier's `edges` with weights, and the `layers` from the one that they enter to the output."""
+
+    edges: list[Edge]
+    layers: list[Layer]
+
+
+def with_recipe(network: Network, name: str, checkpoint: str) -> Network:
+    """Its layers and edges, with all their weights from `checkpoint`, and without any earlier settings of training."""
+    old, model = network.model, schema.Model()
+    set_from(model, {"name": name, "seed": old.seed, "pretrained_model": checkpoint} | RECIPE)
+    for field in ("precision", "patch_size"):
+        if old.HasField(field):
+            setattr(model, field, getattr(old, field))
+    model.layer.extend(old.layer)
+    model.edge.extend(old.edge)
+    for edge in model.edge:
+        set_from(edge, dict.fromkeys(OF_EARLIER_TRAINING))
+    for layer in model.layer:
+        if layer.batch_normalize:
+            layer.bn_f = min(layer.bn_f, MOST_STATISTICS_KEPT)
+    for owner, role in itertools.product([*model.layer, *model.edge], DEFAULT_OF_ROLE):
+        if (field := f"{role}_optimizer") in owner.DESCRIPTOR.fields_by_name:
+            is_fixed = _is_fixed(getattr(owner, field))
+            owner.ClearField(field)
+            set_from(owner, {field: FIXED if is_fixed else None})
+    return Network(model)
+
+
+def find_head(network: Network) -> Head | None:
+    """The last trained weights, if they are in one layer that looks like a classifier's rather than a backbone's."""
+    output, trained, passed = network.last_output, list[Layer](), list[Layer]()
+    wanted = {output.name}
+    for layer in reversed(network.layers.values()):
+        if layer.name in wanted:
+            passed.append(layer)
+            if any(map(_is_trained, layer.incoming)):
+                trained.append(layer)
+            else:
+                wanted.update(edge.config.source for edge in layer.incoming)
+    if len(trained) != 1 or any(layer.is_input for layer in passed):
+        return None
+    edges = list(filter(_is_trained, trained[0].incoming))
+    kinds = {enum_name(edge.config, "edge_type") for edge in edges}
+    is_pooled_map = (
+        output.shape.size == trained[0].shape.channels
+        and all(edge.parameters[0].shape[1:3] == (1, 1) or edge.shape[:2] == (1, 1) for edge in edges)
+        and not any(layer.parameters for layer in passed)
+    )
+    return Head(edges, passed[::-1]) if kinds == {"FC"} or is_pooled_map or _has_softmax(passed) else None
+
+
+def with_new_head(network: Network, count: int, names: Sequence[str]) -> Network:
+    """In place of the old head or, if there is none, after the output. What does not lead to it is left out."""
+    head, old, model = find_head(network), network.last_output, copy.deepcopy(network.model)
+    kept = network.behind([network.layers[edge.config.source] for edge in head.edges] if head else [old])
+    if not head and _has_softmax([old]):
+        raise ConvnetError(f"no single layer's weights lead to the softmax in {old.label}; edit the head by hand.")
+    _keep_only(model, {layer.name for layer in kept})
+    output = _free_name(model, old.name if head else "classifier")
+    if head:
+        edges, is_map = [_geometry_of(edge.config) for edge in head.edges], head.edges[0].shape[:2] != (1, 1)
+    else:
+        edges, is_map = [{"source": old.name, "edge_type": "CONV_ONETOONE"}], old.shape[:2] != (1, 1)
+    scores = _free_name(model, f"{output}_map") if is_map else output
+    for fields in edges:
+        is_conv = fields.get("edge_type") == "CONVOLUTIONAL"
+        set_from(model.edge.add(), fields | {"dest": scores, "shared_bias": is_conv or None} | FRESH)
+    model.layer.add(name=scores, num_channels=count)
+    if is_map:
+        model.layer.add(name=output)
+        model.edge.add(source=scores, dest=output, edge_type="AVERAGE_POOL")
+    alias = [OUTPUT] if output != OUTPUT and _free_name(model, OUTPUT) == OUTPUT else []
+    set_from(model.layer[-1], {"activation": "SOFTMAX", "alias": alias, "class_name": names})
+    return Network(model)
+
+
+def frozen_layers(network: Network, last: str) -> list[Layer]:
+    """The layer `last` and those before it or, if that is empty, all but the head."""
+    if last:
+        return network.behind([network.layer(last)])
+    if not (head := find_head(network)):
+        raise ConvnetError(
+            "the network has no head to leave free; add one with --classes, or name a layer to --freeze."
+        )
+    return [layer for layer in network.layers.values() if layer not in head.layers]
+
+
+def freeze(model: Config, layers: Collection[str]) -> None:
+    """Edges without weights are left alone: no gradient is computed that nothing learns from."""
+    for edge in model.edge:
+        if edge.dest in layers and enum_name(edge, "edge_type") in TYPES_WITH_WEIGHTS:
+            edge.block_backprop = True
+    for layer in model.layer:
+        if layer.name in layers and layer.batch_normalize:
+            layer.bn_frozen = True
+
+
+def learning_weights(network: Network) -> int:
+    return sum(
+        parameter.size
+        for parameter in network.parameters
+        if parameter.learns and not _is_fixed(getattr(parameter.owner, f"{parameter.role}_optimizer"))
+    )
+
+
+def _is_fixed(optimizer: Config) -> bool:
+    return optimizer.HasField("epsilon") and not optimizer.epsilon
+
+
+def _is_trained(edge: Edge) -> bool:
+    return bool(edge.parameters) and not _is_fixed(edge.config.weight_optimizer)
+
+
+def _has_softmax(layers: Sequence[Layer]) -> bool:
+    return any(layer.activation.startswith("SOFTMAX") for layer in layers)
+
+
+def _geometry_of(edge: Config) -> dict[str, object]:
+    fields = {field.name: value for field, value in edge.ListFields() if field.name.startswith(OF_A_HEAD)}
+    return fields | {"edge_type": enum_name(edge, "edge_type")}
+
+
+def _keep_only(model: Config, names: Collection[str]) -> None:
+    """None of them is the output any longer."""
+    layers, edges = [layer for layer in model.layer if layer.name in names], [e for e in model.edge if e.dest in names]
+    del model.layer[:], model.edge[:]
+    model.layer.extend(layers)
+    model.edge.extend(edges)
+    for layer in model.layer:
+        set_from(layer, {"alias": [alias for alias in layer.alias if alias != OUTPUT], "class_name": None})
+
+
+def _free_name(model: Config, name: str) -> str:
+    taken = {word for layer in model.layer for word in (layer.name, *layer.alias)}
+    while name in taken:
+        name += "_new"
+    return name
