@@ -1,0 +1,102 @@
+"""`convnet import`."""
+
+import os
+import re
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+import h5py
+
+from convnet import checkpoint, fine_tuning
+from convnet.commands.common import open_any_model
+from convnet.commands.converting import name_classes, output_path, spare_inputs
+from convnet.config.writer import model_text, set_from
+from convnet.errors import ConvnetError, concerning
+from convnet.files import replacing
+from convnet.importers.draft import Imported, plain_name
+from convnet.initialization import starts_untrained
+from convnet.network import Network
+from convnet.opening import warn_of_guesses
+from convnet.photos.listing import find_labelled
+from convnet.photos.preprocessing import cut_for, statistics_for
+from convnet.weights import Weights
+
+MOST_CLASSES = 1_000_000
+
+
+def run(arguments: Namespace) -> int:
+    named = arguments.output and output_path(arguments.output, ".pbtxt")
+    classes = None if arguments.classes is None else _classes(arguments.classes)
+    opened = open_any_model(arguments)
+    path = named or Path(f"{plain_name(opened.network.model.name)}.pbtxt")
+    paths = path, path.with_suffix(".h5")
+    spare_inputs(paths, arguments, opened)
+    if not arguments.overwrite and (existing := [path for path in paths if os.path.lexists(path)]):
+        raise ConvnetError(f"{existing[0]} exists already; choose another --output, or replace it with --overwrite.")
+    with concerning(arguments.model):
+        network = _prepare(arguments, opened, classes, paths[1])
+    _write(network, opened.weights, f"Imported from {arguments.model}", *paths)
+    _report(network, arguments.classes if classes and classes[1] else "TRAIN_FOLDER", *paths)
+    return 0
+
+
+def _classes(text: str) -> tuple[int, list[str]]:
+    """Their number, and any names."""
+    if re.fullmatch(r"[+-]?[0-9]{1,20}", text):
+        count, names = int(text), []
+    else:
+        with concerning("--classes"):
+            count = len(names := find_labelled(os.path.expanduser(text)).classes)
+    if not 2 <= count <= MOST_CLASSES:
+        raise ConvnetError(f"--classes {text}: a head needs from 2 to {MOST_CLASSES:,} classes, not {count:,}.")
+    return count, names
+
+
+def _prepare(arguments: Namespace, opened: Imported, classes: tuple[int, list[str]] | None, weights: Path) -> Network:
+    for layer in opened.network.inputs:
+        if layer.config.HasField("preprocessing") and layer.shape.channels in (1, 3):  # the flags may be wrong
+            cut_for(layer, layer.config.preprocessing)
+            statistics_for(layer, layer.config.preprocessing)
+            warn_of_guesses(opened)
+    if not classes:
+        name_classes(arguments, opened)
+    network = fine_tuning.with_recipe(opened.network, plain_name(weights.stem), _reference_to(weights))
+    if classes:
+        network = fine_tuning.with_new_head(network, *classes)
+        set_from(network.model, {"precision": "BFLOAT16"})
+    if arguments.freeze is not None:
+        frozen = fine_tuning.frozen_layers(network, arguments.freeze)
+        fine_tuning.freeze(network.model, {layer.name for layer in frozen})
+        if not fine_tuning.learning_weights(network):
+            raise ConvnetError(f"--freeze {arguments.freeze} leaves nothing to learn; name an earlier layer.")
+    return network
+
+
+def _reference_to(weights: Path) -> str:
+    """Its name alone, so that both files can be moved, unless the working directory has another file of that name."""
+    is_hidden = os.path.exists(weights.name) and Path(weights.name).resolve() != weights.resolve()
+    reference = str(weights.resolve()) if is_hidden else weights.name
+    return f"./{reference}" if reference.startswith("~") else reference
+
+
+def _write(network: Network, source: Weights, comment: str, model_path: Path, weights_path: Path) -> None:
+    kept = {parameter.name for parameter in network.parameters if not starts_untrained(parameter, network.model)}
+    weights = Weights([parameter for parameter in source.parameters if parameter.name in kept])
+    weights.update(source)
+    with replacing(model_path, weights_path) as (text, raw):
+        text.write(model_text(network.model, comment).encode(errors="replace"))
+        with h5py.File(raw, "w") as file:
+            checkpoint.write_weights(file, weights)
+
+
+def _report(network: Network, photos: str, model_path: Path, weights_path: Path) -> None:
+    output, total = network.last_output, sum(p.size for p in network.parameters if not p.is_statistic)
+    print(f"Wrote {model_path} and {weights_path}.")
+    if fresh := [p for p in network.parameters if p.role == "weight" and starts_untrained(p, network.model)]:
+        print(f"A new head, '{output.name}', finds {output.shape.size:,} classes from '{fresh[0].owner.source}'.")
+    if network.outputs == [output] and output.has_labels:
+        print(f"{fine_tuning.learning_weights(network):,} of {total:,} weights will learn. To fine-tune:")
+        print(f"  {shlex.join(['convnet', 'train', str(model_path), photos, 'VALID_FOLDER'])}")
+    else:
+        print("To fine-tune it on photos, import it with --classes TRAIN_FOLDER, which gives it one softmax output.")

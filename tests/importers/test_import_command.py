@@ -1,0 +1,182 @@
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from darknet_reference import NETWORKS, Darknet, conv, shortcut
+from PIL import Image
+from project import Project, read
+
+import convnet
+from convnet.config import schema
+from convnet.config.idle import idle_settings
+from convnet.config.reader import read_config
+
+SHAPE = (3, 10, 10)
+BODY = [
+    ("crop", {"crop_height": 8, "crop_width": 8}),
+    conv(8, 3, pad=1, batch_normalize=1),
+    conv(8, 3, pad=1, batch_normalize=1),
+    shortcut(1, beta=0.5),
+]
+POOL, SOFTMAX = ("avgpool", {}), ("softmax", {})
+# The sections after the body, and the layer that a new head reads.
+HEADS = {
+    "fc": ([POOL, ("connected", {"output": 7, "activation": "linear"})], "avgpool4"),
+    "two fc": ([("connected", {"output": 6}), ("dropout", {}), ("connected", {"output": 7}), SOFTMAX], "dropout5"),
+    "conv and pool": ([conv(7, activation="relu"), POOL], "shortcut3.sum"),
+    "wide conv": ([conv(7, 3, stride=2, batch_normalize=1), POOL, SOFTMAX, ("cost", {})], "shortcut3.sum"),
+    "pool and conv": ([POOL, conv(7), SOFTMAX], "avgpool4"),
+    "softmax groups": ([POOL, conv(6), ("softmax", {"groups": 2, "temperature": 2})], "avgpool4"),
+    "dead branch": ([conv(2), ("route", {"layers": 3}), POOL, conv(7), SOFTMAX], "avgpool6"),
+    "none": ([POOL], "avgpool4"),
+    "none after a map": ([conv(5, 3)], "conv4"),
+}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return Project(capsys)
+
+
+@pytest.fixture
+def darknet(project, rng):
+    return write_darknet(rng, "conv and pool")
+
+
+def write_darknet(rng, head):
+    (darknet := Darknet(rng, SHAPE, BODY + HEADS[head][0])).write(Path())
+    return darknet
+
+
+def write_photos(rng, folder):
+    for channel, name in enumerate(("red", "green", "blue, dark")):
+        Path(folder, name).mkdir(parents=True)
+        for number in range(8):
+            pixels = rng.integers(0, 100, (12, 12, 3)) + 150 * (np.arange(3) == channel)
+            Image.fromarray(pixels.astype(np.uint8)).save(Path(folder, name, f"{number}.png"))
+
+
+def model_in(path):
+    return read_config(path, schema.Model)
+
+
+def train(project, rng, device="cpu"):
+    """On random rows. Returns the checkpoint."""
+    project.store(images=rng.random((16, np.prod(SHAPE))), labels=rng.integers(3, size=16))
+    project.run("train", "tuned.pbtxt", "train.pbtxt", "--deterministic", device=device)
+    return read(max(Path("runs").glob("tuned_*.h5")))
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_numbers_stay_the_same_wherever_the_files_go(project, rng, name):
+    (darknet := Darknet(rng, *NETWORKS[name])).write(Path())
+    project.run("import", "net.cfg", "--output", "new/out.pbtxt")
+    Path("new").rename("moved")
+    expected, actual = (convnet.load(path, device="cpu").predict(darknet.x) for path in ("net.cfg", "moved/out.pbtxt"))
+    assert np.isfinite(actual).all()
+    np.testing.assert_array_equal(actual.ravel(), expected.ravel())
+    assert not model_in("moved/out.pbtxt").HasField("precision")
+
+
+def test_a_namesake_in_the_working_directory_is_not_taken_for_the_weights(project, rng):
+    write_darknet(rng, "fc")
+    project.run("import", "net.cfg", "--output", "out.pbtxt")
+    darknet = write_darknet(rng, "fc")
+    project.run("import", "net.cfg", "--output", "new/out.pbtxt")
+    actual = convnet.load("new/out.pbtxt", device="cpu").predict(darknet.x)
+    np.testing.assert_allclose(actual, darknet.outputs[-1][..., 0, 0], 1e-4, 1e-5, equal_nan=False)
+
+
+def test_a_trained_model_of_ours_is_imported_without_its_run(project):
+    project.train()
+    run = project.newest(".pbtxt")
+    project.run("import", run, "--output", "out.pbtxt")
+    expected, actual = (convnet.load(path, device="cpu").predict(project.images) for path in (run, "out.pbtxt"))
+    np.testing.assert_array_equal(actual, expected)
+    model = model_in("out.pbtxt")
+    assert not model.timestamp and not any(edge.HasField("weight_optimizer") for edge in model.edge)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_new_head_reads_what_the_old_one_did(project, rng, head):
+    darknet, source = write_darknet(rng, head), HEADS[head][1]
+    printed = project.run("import", "net.cfg", "--classes", 3, "--freeze", "--output", "tuned.pbtxt")
+    assert f"3 classes from '{source}'" in printed
+    old, new = (convnet.load(path, device="cpu") for path in ("net.cfg", "tuned.pbtxt"))
+    np.testing.assert_array_equal(new.features(darknet.x, source)[source], old.features(darknet.x, source)[source])
+    assert new.predict(darknet.x).shape == (3, 3)
+    np.testing.assert_allclose(new.predict(darknet.x).sum(1), 1, 1e-5)
+    model = model_in("tuned.pbtxt")
+    assert list(idle_settings(model)) == ["validate_after_epochs has no effect without validation data."]
+    assert schema.enum_name(model, "precision") == "BFLOAT16"
+    first, last = read("tuned.h5"), train(project, rng)
+    assert all(np.array_equal(first[name], last[name]) for name in first if ":" in name)
+    (bias,) = (values for name, values in last.items() if name.endswith(":bias") and name not in first)
+    assert bias.shape == (3, 1) and bias.all()
+
+
+@pytest.mark.parametrize(
+    ("flags", "learning"), [([], ("conv1", "conv2")), (["--freeze", "conv1"], ("conv2",)), (["--freeze"], ())]
+)
+def test_frozen_layers_and_constants_stay_bit_for_bit(project, darknet, rng, device_name, flags, learning):
+    project.run("import", "net.cfg", "--classes", 3, "--output", "tuned.pbtxt", *flags)
+    first, last = read("tuned.h5"), train(project, rng, device_name)
+    owners = {name: name.split(":")[-2] for name in first if ":" in name}
+    assert {"crop0.centre", "crop0", "shortcut3.beta", "conv1.norm", "conv2.product"} < set(owners.values())
+    for name, owner in owners.items():
+        assert np.isfinite(last[name]).all()
+        assert np.array_equal(first[name], last[name]) != owner.startswith(learning), name
+
+
+def test_constants_stay_fixed_when_a_run_is_imported_again(project, darknet, rng):
+    project.run("import", "net.cfg", "--classes", 3, "--output", "tuned.pbtxt")
+    train(project, rng)
+    project.run("import", max(Path("runs").glob("*.pbtxt")), "--classes", 3, "--output", "again/tuned.pbtxt")
+    assert model_in("again/tuned.pbtxt").edge == model_in("tuned.pbtxt").edge
+
+
+def test_the_printed_command_learns_a_folders_classes(project, darknet, rng):
+    write_photos(rng, "my photos")
+    printed = project.run("import", "net.cfg", "--classes", "my photos", "--output", "tuned.pbtxt", "--std", 0.5)
+    model = model_in("tuned.pbtxt")
+    assert model.layer[-1].class_name == ["blue, dark", "green", "red"]
+    assert model.layer[0].preprocessing.std == [0.5]
+    program, *arguments, valid = shlex.split(printed.splitlines()[-1])
+    assert (program, valid) == ("convnet", "VALID_FOLDER")
+    assert "warning" not in project.run(*arguments, "my photos", "--batch-size", 4)
+    chances = convnet.load("tuned.pbtxt", "runs", "cpu").predict("my photos")
+    assert (chances.argmax(1) == np.repeat(range(3), 8)).all()
+
+
+def test_nothing_is_replaced_unasked_and_inputs_never(project, darknet):
+    before = Path("net.pbtxt").read_text()
+    assert "net.pbtxt exists already" in project.run("import", "net.cfg", status=1)
+    assert "data.h5 exists already" in project.run("import", "net.cfg", "--output", "data.pbtxt", status=1)
+    assert Path("net.pbtxt").read_text() == before and not Path("net.h5").exists()
+    project.run("import", "net.cfg", "--overwrite")
+    Path("net.pbtxt").rename("renamed.pbtxt")
+    files = {path: path.read_bytes() for path in Path().iterdir()}
+    for flags in ([], ["--output", "renamed.pbtxt"], ["--weights", "net.h5"]):
+        assert "also an input" in project.run("import", "renamed.pbtxt", "--overwrite", *flags, status=1)
+    assert files == {path: path.read_bytes() for path in Path().iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--classes", "1"], "from 2 to"),
+        (["--classes", "99999999999"], "from 2 to"),
+        (["--classes", "nowhere"], "no folder or list 'nowhere'"),
+        (["--freeze", "conv11"], "Did you mean 'conv1'"),
+        (["--classes", "3", "--freeze", "output"], "nothing to learn"),
+        (["--output", "out.h5"], "ends in .pbtxt"),
+        (["--output", "net.cfg/out.pbtxt"], "cannot write"),
+        (["--mean", "1,2"], "mean has 2 values"),
+    ],
+)
+def test_mistakes_are_named_and_leave_nothing(project, darknet, flags, words):
+    before = set(Path().iterdir())
+    assert words in project.run("import", "net.cfg", "--output", "out.pbtxt", *flags, status=1)
+    assert set(Path().iterdir()) == before
