@@ -1,0 +1,1 @@
+"""Our networks as ONNX. See docs/importing.md."""

@@ -1,0 +1,60 @@
+"""A layer as ONNX nodes: the sum of its edges, batch norm, and its activation."""
+
+import functools
+
+import numpy as np
+
+from convnet.edges.base import Edge
+from convnet.exporting.activations import activate
+from convnet.exporting.edges import follow
+from convnet.exporting.nodes import Nodes, Value
+from convnet.layer import Layer, slice_of, slices_of
+from convnet.network import Network
+from convnet.weights import Weights
+
+
+class Layers:
+    """`values` has the result of each layer so far, and must be given the data of the inputs."""
+
+    def __init__(self, nodes: Nodes, network: Network, weights: Weights) -> None:
+        self._nodes, self._network, self._weights = nodes, network, weights
+        self.values: dict[str, Value] = {}
+
+    def add(self, layer: Layer, name: str) -> None:
+        """`name` is for its result, unless that is just the input."""
+        nodes, earlier = self._nodes, len(self._nodes.nodes)
+        nodes.scope = layer.name
+        x = self.values[layer.name] if layer.is_input else self._sum_edges(layer)
+        x = activate(nodes, layer, self._normalise(layer, x) if layer.parameters else x)
+        if not layer.is_input or layer.parameters:
+            self.values[layer.name] = nodes.named(x, name, is_new=len(nodes.nodes) > earlier)
+
+    def _sum_edges(self, layer: Layer) -> Value:
+        nodes, slices = self._nodes, slices_of(layer.config)
+        terms = [(edge, self._follow(edge)) for edge in layer.incoming]
+        if len(terms) > 1 or slices:
+            is_flat = not slices and all(term.is_flat for _, term in terms)
+            terms = [(edge, term if is_flat else nodes.image(term, edge.shape)) for edge, term in terms]
+        add, sums = functools.partial(nodes.add, "Add"), {}
+        for name in (*slices, ""):
+            if entering := [term for edge, term in terms if edge.config.dest_slice == name]:
+                sums[name] = functools.reduce(add, entering)
+        whole = [sums.pop("")] if "" in sums else []
+        if sum(len(slices[name]) for name in sums) == layer.shape.channels:
+            return functools.reduce(add, [*whole, nodes.add("Concat", *sums.values(), axis=1)])
+        for name, part in sums.items():
+            pads = [0, slices[name].start, 0, 0, 0, layer.shape.channels - slices[name].stop, 0, 0]
+            whole.append(nodes.add("Pad", part, np.array(pads)))
+        return functools.reduce(add, whole)
+
+    def _follow(self, edge: Edge) -> Value:
+        config, x = edge.config, self.values[edge.config.source]
+        if config.source_slice:
+            channels = slice_of(self._network.layers[config.source].config, config.source_slice)
+            x = self._nodes.add("Slice", x, *np.array([[channels.start], [channels.stop], [1]]))
+        return follow(self._nodes, edge, x, self._weights)
+
+    def _normalise(self, layer: Layer, x: Value) -> Value:
+        gamma, beta, mean, spread = (self._weights[parameter.name].ravel() for parameter in layer.parameters)
+        variance, epsilon = (spread, layer.config.bn_epsilon) if layer.has_standard_norm else (spread**2, 0.0)
+        return self._nodes.add("BatchNormalization", x, gamma, beta, mean, variance, epsilon=epsilon)

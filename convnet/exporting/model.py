@@ -1,0 +1,106 @@
+"""The ONNX file: its inputs and outputs, what it says of photos and classes, and where its constants lie."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from google.protobuf import text_format
+from onnx import TensorProto, helper, numpy_helper
+
+from convnet.errors import ConvnetError
+from convnet.exporting.layers import Layers
+from convnet.exporting.nodes import Nodes, Value
+from convnet.files import replacing
+from convnet.importers.draft import Imported
+from convnet.layer import Layer
+
+BATCH = "batch"
+MOST_INSIDE = 2_000_000_000  # bytes of constants; a protobuf message cannot pass 2 GiB
+PAGE = 4096  # smaller constants stay inside, where shape inference reads them; the others start at multiples of it
+
+
+def side_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def write_onnx(path: Path, opened: Imported, outputs: Mapping[str, Layer]) -> list[Path]:
+    """`outputs` are by their names in the file. Returns the files written."""
+    model, constants = _build(opened, outputs)
+    has_side_file = sum(array.nbytes for array in constants.values()) > MOST_INSIDE
+    paths = [path, side_file(path)] if has_side_file else [path]
+    if has_side_file and paths[1].exists() and not path.exists():
+        raise ConvnetError(f"{paths[1]} may hold another model's weights; remove it, or choose another --output.")
+    with replacing(*paths) as files:
+        for name, array in constants.items():
+            if has_side_file and array.nbytes >= PAGE:
+                model.graph.initializer.append(_write_beside(files[1], paths[1].name, name, array))
+            else:
+                model.graph.initializer.append(numpy_helper.from_array(array, name))
+        files[0].write(model.SerializeToString())
+    return paths
+
+
+def _build(opened: Imported, outputs: Mapping[str, Layer]) -> tuple[Any, dict[str, np.ndarray]]:
+    """A model that lacks its constants, and those."""
+    network, needed = opened.network, opened.network.behind(list(outputs.values()))
+    feeders = {layer.name: network.data_owner(layer) for layer in needed if layer.is_input}
+    inputs = list(dict.fromkeys(feeders.values()))
+    nodes = Nodes([*network.layers, *outputs])
+    layers = Layers(nodes, network, opened.weights)
+    for name, owner in feeders.items():
+        if owner.shape != network.layers[name].shape:
+            raise ConvnetError(f"layer '{name}' takes a crop of '{owner.name}'; remove tied_data to make it an input.")
+        layers.values[name] = Value(owner.name)
+    for layer in needed:
+        is_taken = layer.name in outputs or layer in inputs
+        layers.add(layer, nodes.unique(layer.name) if is_taken else layer.name)
+    results = []
+    for name, layer in outputs.items():
+        x, nodes.scope = layers.values[layer.name], name
+        usual = (layer.shape.channels,) if layer.shape[:2] == (1, 1) else _image_shape(layer)
+        if len(shape := opened.shapes.get(layer.name, usual)) == 1:
+            y = nodes.flat(x)
+        else:
+            y = x if shape == _image_shape(layer) and not x.is_flat else nodes.reshape(x, *shape)
+        name = nodes.unique(name) if any(name == layer.name for layer in inputs) else name
+        results.append(_declare(nodes.named(y, name, is_new=y != x).name, shape))
+    declared = [_declare(layer.name, _image_shape(layer)) for layer in inputs]
+    opsets = [helper.make_opsetid("", nodes.opset)]
+    model = helper.make_model(
+        helper.make_graph(nodes.nodes, network.model.name or "network", declared, results),
+        opset_imports=opsets,
+        ir_version=helper.find_min_ir_version_for(opsets),
+        producer_name="convnet",
+    )
+    helper.set_model_props(model, _metadata(opened, inputs[0], list(outputs.values())[-1]))
+    return model, nodes.constants
+
+
+def _metadata(opened: Imported, first_input: Layer, last_output: Layer) -> dict[str, str]:
+    """A guess at the preprocessing is not passed on as a fact."""
+    properties = {}
+    if first_input.config.HasField("preprocessing") and not opened.guesses_preprocessing:
+        properties["convnet.preprocessing"] = text_format.MessageToString(first_input.config.preprocessing)
+    if names := last_output.config.class_name:
+        properties["convnet.class_names"] = json.dumps(list(names))
+    return properties
+
+
+def _image_shape(layer: Layer) -> tuple[int, ...]:
+    return layer.shape.channels, layer.shape.height, layer.shape.width
+
+
+def _declare(name: str, shape: Sequence[int]) -> Any:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *shape])
+
+
+def _write_beside(file: BinaryIO, location: str, name: str, array: np.ndarray) -> Any:
+    file.write(bytes(-file.tell() % PAGE))
+    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = TensorProto(name=name, dims=array.shape, data_type=kind, data_location=TensorProto.EXTERNAL)
+    for key, value in (("location", location), ("offset", file.tell()), ("length", array.nbytes)):
+        tensor.external_data.add(key=key, value=str(value))
+    file.write(np.ascontiguousarray(array).data)
+    return tensor
