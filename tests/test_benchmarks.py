@@ -42,8 +42,9 @@ def one_batch_of_cifar(tmp_path, rng):
 
 
 def test_run_prints_a_line_for_each_workload(device_name):
-    results = figures_of("run.py", "lenet", "resnet20", "--batch-size", 4, "--device", device_name)
-    assert [result["workload"] for result in results] == ["lenet", "resnet20"]
+    names = ["lenet", "resnet20", "resnet50-infer-1"]
+    results = figures_of("run.py", *names, "--batch-size", 4, "--device", device_name)
+    assert [result["workload"] for result in results] == names
     assert all(min(result["ms"], result["first_step_s"], result["peak_mib"]) > 0 for result in results)
 
 

@@ -14,6 +14,7 @@ from convnet.layer import Layer
 from convnet.network import Network
 from convnet.precision import precision_on
 from convnet.weights import Weights
+from cudamat.ops.images import ceil_div
 from cudamat.runtime.devices import get_device, may_use_gpus
 
 GPU_BATCH, CPU_BATCH = 256, 8  # cases; more are no faster
@@ -54,13 +55,13 @@ class Runner:
         return owner
 
     def batch_size_for(self, cases: int, views: int = 1) -> int:
-        """A power of four, so that few are ever compiled."""
+        """On a GPU a power of four, so that few are ever compiled; on the CPU, one that wastes little of the last."""
         is_gpu = self._device_name.lower() != "cpu" if self._device_name else may_use_gpus()
         largest = max(layer.shape.size for layer in self.network.layers.values())
-        most, size = min(GPU_BATCH if is_gpu else CPU_BATCH, LARGEST_LAYER // largest) // views, 1
-        while size < cases and is_gpu:
-            size *= 4
-        return max(min(size if is_gpu else cases, most), 1)
+        most = max(min(GPU_BATCH if is_gpu else CPU_BATCH, LARGEST_LAYER // largest) // views, 1)
+        if is_gpu:
+            return min(4 ** ceil_div((cases - 1).bit_length(), 2), most)
+        return ceil_div(cases, ceil_div(cases, most))
 
     def compiled(
         self, request: Request, batch_size: int, statistics: tuple[np.ndarray, np.ndarray] | None = None

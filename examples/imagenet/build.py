@@ -8,7 +8,7 @@ from typing import Any
 from convnet.builder import Builder
 from convnet.errors import ConvnetError
 
-COMMENT = "Written by build.py. Run prepare.py for the data."
+COMMENT = "Written by build.py. Give it a folder of photos, or run prepare.py for any data that it names."
 
 
 def dataset(split: str, batch_size: int, normalization: str, is_random: bool = False) -> dict[str, Any]:
