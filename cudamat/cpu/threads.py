@@ -1,9 +1,11 @@
 """How many threads the CPU loops use, and the single-threaded BLAS that they call."""
 
+import contextlib
 import functools
 import math
 import os
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,22 @@ def usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
+
+
+@contextlib.contextmanager
+def brief_spinning() -> Iterator[None]:
+    """If GCC's OpenMP is loaded inside `with`, its idle threads soon sleep, unless the user has chosen how they wait.
+
+    By default they spin for milliseconds, and on a busy machine keep the core from the thread that they wait for.
+    """
+    if "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ:
+        yield
+        return
+    os.environ["GOMP_SPINCOUNT"] = "10000"
+    try:
+        yield
+    finally:
+        del os.environ["GOMP_SPINCOUNT"]
 
 
 class SerialBlas:

@@ -1,5 +1,6 @@
 """The CPU's convolution, with each instruction set and each way of sharing the work among threads."""
 
+import os
 import subprocess
 import sys
 
@@ -165,3 +166,16 @@ program.Program(conv.forward(x, filters, y, images.Window((1, 1)), fixed_filters
 print(y.download().sum(), *{"scipy", "threadpoolctl"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["64.0"]
+
+
+@pytest.mark.parametrize(
+    "chosen, spins", [({}, 10000), ({"GOMP_SPINCOUNT": "77"}, 77), ({"OMP_WAIT_POLICY": "passive"}, 0)]
+)
+def test_idle_threads_spin_briefly_unless_told_otherwise(chosen, spins):
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name} | chosen
+    command = [sys.executable, "-c", "import os, cudamat; print(os.environ.get('GOMP_SPINCOUNT'))"]
+    process = subprocess.run(command, env=environment | {"OMP_DISPLAY_ENV": "verbose"}, capture_output=True, text=True)
+    assert process.stdout.strip() == str(chosen.get("GOMP_SPINCOUNT"))
+    if "GOMP_SPINCOUNT" not in process.stderr:
+        pytest.skip("needs GCC's OpenMP")
+    assert f"GOMP_SPINCOUNT = '{spins}'" in process.stderr
