@@ -16,6 +16,7 @@ RARE_FORMATS = ("WEBP", "TIFF", "JPEG2000", "AVIF")  # not EPS, which runs a pro
 READ_BYTES = 256 << 10  # most photos then take one call to the system
 DRAFT_MARGIN = 4  # a JPEG is decoded at a fraction of its size only while it stays so many times the size needed
 WIDEST_CROP, CROP_TRIES = 4 / 3, 10
+WIDEST_FILTER = 3  # Lanczos reaches so many pixels to each side
 GREY = 128
 # By EXIF's orientation: the turn, and whether the stored right or bottom edge ends up at the left, and on top.
 TURNS = {
@@ -72,7 +73,12 @@ class _Upright(NamedTuple):
         left, top = self.left + box[0], self.top + box[1]
         right, bottom = min(self.left + box[2], self.pixels.width), min(self.top + box[3], self.pixels.height)
         if interpolation != "CORNER_BILINEAR":
-            return self.pixels.resize(size, Image.Resampling[interpolation], (left, top, right, bottom))
+            pixels, first = self.pixels, 0
+            if pixels.height > pixels.width:  # Pillow 13 would scale a tall one's columns first, which rounds otherwise
+                reach = WIDEST_FILTER * max((bottom - top) / size[1], 1)
+                first = max(int(top - reach), 0)
+                pixels = pixels.crop((0, first, pixels.width, min(math.ceil(bottom + reach), pixels.height)))
+            return pixels.resize(size, Image.Resampling[interpolation], (left, top - first, right, bottom - first))
         x, y = max(right - left - 1, 0) / max(size[0] - 1, 1), max(bottom - top - 1, 0) / max(size[1] - 1, 1)
         mapping = x, 0, left + (1 - x) / 2, 0, y, top + (1 - y) / 2
         return self.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR)

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ SUFFIXES = """.jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .pbm .pnm .webp .ti
     .jxl""".split()  # noqa: SIM905
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", "")
 _SEPARATOR = re.compile(r"\s*[\t,;]\s*|\s+")
+_WHOLE_FLOAT = re.compile(r"\d{1,9}(?!\.000$)(\.0*)?|\d(\.\d+)?[eE]\+?0?\d")  # 1.000 may be a thousand
 
 
 class Labelled(NamedTuple):
@@ -40,14 +42,24 @@ class Labelled(NamedTuple):
         numbers, labels = {name: number for number, name in enumerate(classes)}, set(self.labels)
         if labels <= numbers.keys():
             return [numbers[label] for label in self.labels]
-        if self.is_numbered_below(count) and not (classes and _are_numbers(classes)):
+        may_be_indices = not classes or (_are_numbers(labels) and not _are_numbers(classes))
+        if may_be_indices and self.is_numbered_below(count):
             return [int(label) for label in self.labels]
-        row = next(
-            (row for row, label in enumerate(self.labels) if label not in numbers and not _is_below(label, count)), 0
-        )
-        label = self.labels[row]
+        unknown = {label for label in labels - numbers.keys() if not (may_be_indices and _is_below(label, count))}
+        row, label = next((row, label) for row, label in enumerate(self.labels) if label in unknown)
         remedy = suggestion(label, classes) if classes else f"They are numbered from 0 to {count - 1}."
+        if unknown == labels:
+            remedy += " For other classes, make a new head with `convnet import --classes`."
         raise ConvnetError(f"{self.origin}: the class '{label}' of {self.paths[row]} is not the model's. {remedy}")
+
+
+class _Entry(NamedTuple):
+    """A line of a list. Its `label` is as written, after the `separator`."""
+
+    path: str
+    separator: str
+    label: str
+    exists: bool = False
 
 
 def find_photos(inputs: Iterable[str | os.PathLike[str]]) -> list[str]:
@@ -58,7 +70,7 @@ def find_photos(inputs: Iterable[str | os.PathLike[str]]) -> list[str]:
         if os.path.isdir(name):
             found = list(_photos_among(_files_under(name), others))
         elif os.path.exists(name):
-            found = [path for _, path, _ in _entries(name)] if _is_list(name) else [name]
+            found = [entry.path for entry in _entries(name).values()] if _is_list(name) else [name]
         elif matches := sorted(glob.glob(name, recursive=True)):
             files = (file for match in matches for file in (_files_under(match) if os.path.isdir(match) else [match]))
             found = list(_photos_among(dict.fromkeys(files), others))
@@ -80,7 +92,20 @@ def find_labelled(origin: str) -> Labelled:
     found = _in_class_folders(origin) if os.path.isdir(origin) else _in_list(origin)
     if not found.paths:
         raise ConvnetError(f"'{origin}' holds no photos; check the path.")
+    found.labels[:] = map(_standard_labels(set(found.labels)).__getitem__, found.labels)
+    spellings: dict[str, str] = {}
+    for name in found.classes:
+        if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:
+            warn(f"{origin}: '{other}' and '{name}' are two classes; if they are one, spell them alike.")
+            break
     return found
+
+
+def _standard_labels(labels: set[str]) -> dict[str, str]:
+    """Tables write 3 as 3.0, and macOS writes accents apart from their letters."""
+    if not _are_numbers(labels) and all(_WHOLE_FLOAT.fullmatch(text) and float(text).is_integer() for text in labels):
+        return {label: str(int(float(label))) for label in labels}
+    return {label: unicodedata.normalize("NFC", label) for label in labels}
 
 
 def _in_class_folders(folder: str) -> Labelled:
@@ -97,9 +122,13 @@ def _in_class_folders(folder: str) -> Labelled:
 
 def _in_list(name: str) -> Labelled:
     found = Labelled(name, [], [])
-    for number, path, label in _entries(name):
-        if not label:
+    for number, (path, separator, written, _) in _entries(name).items():
+        if not (label := _unquoted(written)):
             raise ConvnetError(f"{name}, line {number}: '{path}' has no label; write it after the path.")
+        if label == written and any(mark in separator and mark in label for mark in "\t,;"):
+            raise ConvnetError(
+                f"{name}, line {number}: '{label}' is more than one column; keep the label's alone, or quote it."
+            )
         found.paths.append(path)
         found.labels.append(label)
     return found
@@ -150,32 +179,40 @@ def _report(others: Sequence[str]) -> None:
         warn(f"passed over {others[0]}{more}.")
 
 
-def _entries(name: str) -> Iterator[tuple[int, str, str]]:
-    """A line's number, path and label. A first line that names no photo is a header."""
-    folder = os.path.dirname(name)
-    lines = [(number, line.rstrip("\t,; ")) for number, line in numbered_lines(Path(name))]
-    for position, (number, line) in enumerate(
-        entry for entry in lines if entry[1] and not _is_comment(entry[1], folder)
-    ):
-        path, label = _split(line, folder)
-        if position or os.path.exists(path) or _has_photo_suffix(path) or os.sep in line:
-            yield number, path, label
+def _entries(name: str) -> dict[int, _Entry]:
+    """By line number, without comments and any heading. A photo may be missing, but not all of them."""
+    folder, entries, headings = os.path.dirname(name), dict[int, _Entry](), list[int]()
+    lines = {number: text for number, line in numbered_lines(Path(name)) if (text := line.rstrip("\t,; "))}
+    for number, line in lines.items():
+        entry = _split(line, folder)
+        if line.startswith("#") and not entry.exists:
+            continue
+        if entry.exists or _has_photo_suffix(entry.path) or os.sep in entry.path:
+            entries[number] = entry
+        elif entries:
+            raise ConvnetError(f"{name}, line {number}: '{line[:200]}' names no photo; mend the line, or remove it.")
+        else:
+            headings.append(number)
+    if not any(entry.exists for entry in entries.values()) and (suspects := list(entries) or headings[1:]):
+        raise ConvnetError(
+            f"{name}, line {suspects[0]}: '{lines[suspects[0]][:200]}' does not start with a file, nor does any other "
+            f"line. Paths are tried from the working directory, {Path.cwd()}, and from the list's folder."
+        )
+    if headings[1:]:
+        warn(f"{name}: passed over its first {len(headings)} lines, which name no photo.")
+    return entries
 
 
-def _is_comment(line: str, folder: str) -> bool:
-    return line.startswith("#") and not os.path.exists(_split(line, folder)[0])
-
-
-def _split(line: str, folder: str) -> tuple[str, str]:
+def _split(line: str, folder: str) -> _Entry:
     """Paths and labels may hold spaces and commas, so the path is the longest start of the line that is a file."""
-    cuts = [(line[: gap.start()], line[gap.end() :]) for gap in _SEPARATOR.finditer(line)] + [(line, "")]
-    cuts = [(_unquoted(path), _unquoted(label)) for path, label in cuts]
-    likely = [cut for cut in cuts if _has_photo_suffix(cut[0])]
-    for path, label in [*reversed(likely), *reversed(cuts)]:
-        for spelling in (os.path.expanduser(path), path.replace("\\", "/")):
-            for place in (spelling, os.path.join(folder, spelling)):
+    cuts = [_Entry(_unquoted(line[: gap.start()]), gap[0], line[gap.end() :]) for gap in _SEPARATOR.finditer(line)]
+    cuts.append(_Entry(_unquoted(line), "", ""))
+    likely = [cut for cut in cuts if _has_photo_suffix(cut.path)]
+    for cut in [*reversed(likely), *reversed(cuts)]:
+        for spelling in dict.fromkeys((os.path.expanduser(cut.path), cut.path.replace("\\", "/"))):
+            for place in dict.fromkeys((spelling, os.path.join(folder, spelling))):
                 if os.path.isfile(place):
-                    return place, label
+                    return cut._replace(path=place, exists=True)
     return (likely or cuts)[0]
 
 
