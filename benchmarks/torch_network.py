@@ -20,14 +20,22 @@ try:
 except ImportError:
     sys.exit("error: this needs PyTorch: pip install '.[benchmarks]' in the project's folder.")
 
+Function = Callable[[Tensor], Tensor]
+
 ACTIVATIONS = {"LOGISTIC": nn.Sigmoid, "RELU6": nn.ReLU6, "TANH": nn.Tanh, "GELU": nn.GELU, "SILU": nn.SiLU}
+ACTIVATIONS |= {"ELU": nn.ELU, "SELU": nn.SELU, "HARD_TANH": nn.Hardtanh}
+DARKNET_ACTIVATIONS: dict[str, Function] = {
+    "RAMP": lambda x: x.relu() + 0.1 * x,
+    "LOGGY": lambda x: (x / 2).tanh(),
+    "LHTAN": lambda x: 0.999 * x.clamp(0, 1) + 0.001 * x,
+    "PLSE": lambda x: 0.115 * x.clamp(-4, 4) + 0.01 * x + 0.5,
+    "STAIR": lambda x: (x / 2).floor() + (x - x.floor()) * (x.floor() % 2),
+}
 FOLDED_LOSSES = {  # these take their activation's input
     "SOFTMAX": "CROSS_ENTROPY_MULTINOMIAL",
     "SOFTMAX_DIST": "CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED",
     "LOGISTIC": "CROSS_ENTROPY_BINARY",
 }
-
-Function = Callable[[Tensor], Tensor]
 
 
 class TorchNetwork(nn.Module):
@@ -79,7 +87,10 @@ class _Layer(nn.Module):
         self.own_width = layer.shape.channels - sum(self.widths.values())
         stages: list[nn.Module] = []
         if config.batch_normalize:
-            stages.append(norm := nn.BatchNorm2d(layer.shape.channels, config.bn_epsilon, 1 - config.bn_f))
+            kind = _FrozenNorm if config.bn_frozen else nn.BatchNorm2d
+            stages.append(norm := kind(layer.shape.channels, config.bn_epsilon, 1 - config.bn_f))
+            if config.bn_frozen and not layer.has_standard_norm:  # its running divisor holds the epsilon already
+                norm.running_var -= config.bn_epsilon
             nn.init.constant_(norm.weight, config.init_gamma)
             by_role = {"gamma": norm.weight, "beta": norm.bias}
             tensors |= {p: by_role[p.role] for p in layer.parameters if not p.is_statistic}
@@ -104,6 +115,19 @@ class _Layer(nn.Module):
         return joined + sums[""] if "" in sums else joined
 
 
+class _FrozenNorm(nn.BatchNorm2d):
+    """Its statistics keep their starting values."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+
+
+class _Formula(nn.Module):
+    def __init__(self, function: Function) -> None:
+        super().__init__()
+        self.forward = function
+
+
 class _Edge(nn.Module):
     def __init__(self, network: Network, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
@@ -111,7 +135,9 @@ class _Edge(nn.Module):
         self.source, self.dest_slice, self.is_blocked = config.source, config.dest_slice, config.block_backprop
         self.channels = _slices(network.layers[config.source].config).get(config.source_slice)
         self.operation: Function
-        if edge.parameters:
+        if kind == "LOCAL":
+            self.operation = _Local(edge, tensors)
+        elif edge.parameters:
             self.operation = _Weighted(edge, tensors)
         elif kind in ("MAXPOOL", "AVERAGE_POOL"):
             self.operation = _pool(edge, is_max=kind == "MAXPOOL")
@@ -156,6 +182,24 @@ class _Weighted(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.product(x.flatten(1))[:, :, None, None] if self.is_flat else self.product(self.pad(x))
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+
+class _Local(nn.Module):
+    def __init__(self, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
+        super().__init__()
+        self.window, (height, width, filters) = window_of(edge.config), edge.shape
+        self.shape, taps = (filters, height, width), edge.source.channels * math.prod(self.window.size)
+        self.weight = nn.Parameter(torch.randn(filters, height * width, taps) / taps**0.5)
+        self.bias = nn.Parameter(torch.zeros(self.shape)) if edge.parameters[1:] else None
+        tensors.update(zip(edge.parameters, (self.weight, self.bias), strict=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        (top, left), (bottom, right) = self.window.padding, self.window.end_padding or self.window.padding
+        patches = functional.unfold(
+            functional.pad(x, (left, right, top, bottom)), self.window.size, stride=self.window.stride
+        )
+        y = torch.einsum("ntp,fpt->nfp", patches, self.weight).reshape(-1, *self.shape)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
@@ -209,6 +253,8 @@ def _activation(layer: Layer) -> list[nn.Module]:
         return [nn.LeakyReLU(layer.config.leaky_slope)]
     if layer.activation.startswith("SOFTMAX"):
         return [nn.Flatten(), nn.Softmax(1), nn.Unflatten(1, (layer.shape.channels, *layer.shape[:2]))]
+    if layer.activation in DARKNET_ACTIVATIONS:
+        return [_Formula(DARKNET_ACTIVATIONS[layer.activation])]
     return [ACTIVATIONS[layer.activation]()]
 
 
