@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from project import read
 
 from convnet.cli import main
@@ -120,6 +121,37 @@ def test_the_originals_examples_train_unchanged(
         == 0
     )
     assert np.mean(read("features.h5")["output"].argmax(1) == read("../data/mnist.h5")["test_labels"].ravel()) > 0.5
+
+
+def test_imagenets_script_keeps_photos_and_labels_together(tmp_path):
+    shades = {"train": {"ant": range(10, 14), "bee": range(20, 23)}, "valid": {"bee": [25]}}
+    for split, classes in shades.items():
+        for name, values in classes.items():
+            (folder := tmp_path / split / name).mkdir(parents=True)
+            (folder / "empty.jpg").touch()
+            for value in values:
+                Image.new("RGB", (9, 5), (value, 0, 200)).save(folder / f"{value}.png")
+    python(ROOT / "examples" / "imagenet" / "prepare.py", "train", "valid", "--output", "out.h5", cwd=tmp_path)
+    data = read(tmp_path / "out.h5")
+    assert list(data["classes"]) == [b"ant", b"bee"]
+    assert sorted(data["train"][:, 0, 9, 9]) == [10, 11, 12, 13, 20, 21, 22]
+    for split in ("train", "validation"):
+        np.testing.assert_array_equal(data[split][:, 0, 9, 9] // 10 - 1, data[f"{split}_labels"])
+    np.testing.assert_allclose(data["pixel_mean"], [109 / 7, 0, 200])
+
+
+def test_the_fine_tuning_script_lays_out_class_folders_and_spares_earlier_ones(tmp_path, rng):
+    rows = rng.integers(256, size=(20, 3073), dtype=np.uint8)
+    rows[:, 0] = np.arange(20) % 10
+    for name in (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"):
+        (tmp_path / f"{name}.bin").write_bytes(rows.tobytes())
+    command = ROOT / "examples" / "fine-tune" / "prepare.py", tmp_path, "--per-class=3", f"--output={tmp_path}/out"
+    assert re.match("Wrote 30 photos .* and 20 ", python(*command))
+    second_cat = np.asarray(Image.open(tmp_path / "out" / "train" / "cat" / "0001.png"))
+    np.testing.assert_array_equal(second_cat.transpose(2, 0, 1).ravel(), rows[13, 1:])
+    with pytest.raises(subprocess.CalledProcessError):
+        python(*command)
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["test", "train"]
 
 
 def test_the_rbm_learns_alike_with_and_without_capture(tmp_path, device_name, monkeypatch):
