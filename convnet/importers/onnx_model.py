@@ -20,6 +20,7 @@ from convnet.importers.onnx_pointwise import POINTWISE
 from convnet.importers.onnx_views import View, Views
 
 CLASS_NAMES_KEY = "convnet.class_names"
+MOST_WEIGHTS = 2**31  # layers may share a constant, so a small file can ask for any number
 OPERATORS = LAYERS | LAYOUTS | POINTWISE
 
 
@@ -71,6 +72,8 @@ class _Conversion:
         last = layers.get(OUTPUT, layers[self._outputs[-1]])
         self._add_aliases(views)
         self._name_classes(last)
+        if (count := sum(array.size for array in self._draft.arrays.values())) > MOST_WEIGHTS:
+            raise ConvnetError(f"its layers have {count:,} weights, and only {MOST_WEIGHTS:,} are supported.")
         imported = self._draft.finish(last, self._shapes)
         return imported._replace(guesses_preprocessing=stated is None and preprocessing is not None)
 

@@ -84,6 +84,14 @@ def test_what_cannot_be_reproduced_is_refused(tmp_path, build, message):
     refused(graph.save(tmp_path), message)
 
 
+def test_layers_that_share_a_constant_cannot_ask_for_endless_weights(tmp_path):
+    graph, x = Graph((8192,)), "x"
+    matrix = graph.ConstantOfShape([8192, 8192])
+    for _ in range(40):
+        x = graph.MatMul(x, matrix)
+    refused(graph.save(tmp_path), "2,684,354,560 weights")
+
+
 def small_graph():
     graph = Graph((3, 8, 8))
     x = graph.Concat(graph.Mul(graph.Gather("x", [2], axis=1), 2.0), graph.Pad("x", [0] * 8), axis=1)
