@@ -174,8 +174,8 @@ struct Convolution {
   void run() const {
     const Division division = divide();
     const i64 blocks = division.blocks, slices = division.slices, pixels = out.pixels(), count = panels.size();
-    const i64 cost = (pixels / blocks + FETCH_COST) * (filters.case_size() * out.channels / slices / 16 + 1);
-    parallel_tasks(blocks * slices, cost, [&](i64 task) {
+    const i64 products = (pixels / blocks + FETCH_COST) * filters.case_size() * out.channels / slices;
+    parallel_tasks(blocks * slices, products / (depthwise ? 1 : 8), [&](i64 task) {
       const i64 block = task / slices, slice = task % slices;
       compute(pixels * block / blocks, pixels * (block + 1) / blocks, &panels[count * slice / slices],
               &panels[count * (slice + 1) / slices - 1]);
