@@ -1,5 +1,6 @@
 """A model's layers and edges, checked, in order, and with every shape known. Needs no device."""
 
+import functools
 from collections import Counter, deque
 from collections.abc import Sequence
 
@@ -47,7 +48,7 @@ class Network:
         parts = [names] if names in self._by_any_name else [name.strip() for name in names.split(",")]
         return {name: self.layer(name) for name in [*filter(None, parts)] or [names]}
 
-    @property
+    @functools.cached_property
     def last_output(self) -> Layer:
         """The layer with the alias `output`, or else the output that the model lists last."""
         listed = [self.layers[config.name] for config in reversed(self.model.layer)]

@@ -43,8 +43,13 @@ class Runner:
     def __init__(self, network: Network, weights: Weights, device_name: str | None) -> None:
         self.network, self._weights, self._device_name = network, weights, device_name
         self._compiled: dict[object, tuple[Slots, Inference]] = {}  # the latest used comes last
+        self._inputs: dict[Request, Layer] = {}
+        self._largest_batch = LARGEST_LAYER // max(layer.shape.size for layer in network.layers.values())
 
     def input_of(self, request: Request) -> Layer:
+        return self._inputs.get(request) or self._inputs.setdefault(request, self._find_input(request))
+
+    def _find_input(self, request: Request) -> Layer:
         first, *others = inputs = self.network.inputs_behind(request.layers)
         owner = self.network.data_owner(first)
         if any(self.network.data_owner(other) is not owner for other in others):
@@ -57,8 +62,7 @@ class Runner:
     def batch_size_for(self, cases: int, views: int = 1) -> int:
         """On a GPU a power of four, so that few are ever compiled; on the CPU, one that wastes little of the last."""
         is_gpu = self._device_name.lower() != "cpu" if self._device_name else may_use_gpus()
-        largest = max(layer.shape.size for layer in self.network.layers.values())
-        most = max(min(GPU_BATCH if is_gpu else CPU_BATCH, LARGEST_LAYER // largest) // views, 1)
+        most = max(min(GPU_BATCH if is_gpu else CPU_BATCH, self._largest_batch) // views, 1)
         if is_gpu:
             return min(4 ** ceil_div((cases - 1).bit_length(), 2), most)
         return ceil_div(cases, ceil_div(cases, most))
