@@ -120,7 +120,10 @@ class Feed:
         elif chunk != self._chunk:
             wanted = [chunk, *range(chunk + 1, min(chunk + self._lead, self._last_chunk) + 1)]
             self._ahead = {n: self._ahead.get(n) or self._readers.submit(self._read, n) for n in wanted}
-            self._upload(self._ahead.pop(chunk).result(), 0)
+            arrays = self._ahead.pop(chunk).result()
+            if self._dataset.has_photos:  # or each of the upload's threads would spin on a core that could decode
+                self.step.device.synchronize()
+            self._upload(arrays, 0)
         self._positions.upload(positions)
         self._pass, self._chunk = pass_number, chunk
 

@@ -21,9 +21,9 @@ CIFAR10 = runpy.run_path(str(HERE.parent / "cifar10" / "prepare.py"))  # its nam
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 
-def write_split(folder: Path, images: np.ndarray, labels: np.ndarray, per_class: int) -> int:
+def write_split(folder: Path, split: tuple[np.ndarray, np.ndarray], per_class: int) -> int:
     """Returns how many it wrote."""
-    count = 0
+    (images, labels), count = split, 0
     for label in np.unique(labels):
         (place := folder / CLASSES[label]).mkdir(parents=True)
         for number, image in enumerate(images[labels == label][:per_class]):
@@ -42,7 +42,7 @@ def convert(source: Path | None, output: Path, per_class: dict[str, int]) -> Non
         splits = CIFAR10["read_splits"](source)
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial", dir=output) as partial:
-        train, test = (write_split(Path(partial, split), *splits[split], most) for split, most in per_class.items())
+        train, test = (write_split(Path(partial, split), splits[split], most) for split, most in per_class.items())
         for split in per_class:
             Path(partial, split).rename(output / split)
     print(f"Wrote {train:,} photos to {output / 'train'} and {test:,} to {output / 'test'}.")

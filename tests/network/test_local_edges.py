@@ -13,7 +13,7 @@ NAMES = [f"{edge}:{role}" for edge in ("input:conv", "conv:pool", "pool:output")
 
 
 def local(x, weights, edge):
-    """Of (cases, channels, height, width). A weight's rows are [y][x][channel][ky][kx], and a bias is [filter][y][x]."""
+    """Of NCHW images. A weight's rows are [y][x][channel][ky][kx], and a bias is [filter][y][x]."""
     x, rows, columns = np.pad(x, ((0, 0), (0, 0), (1, 1), (0, 0))), (x.shape[2] - 1) // 2 + 1, x.shape[3] - 1
     filters = weights[f"{edge}:weight"].reshape(rows, columns, x.shape[1] * 6, -1)
     y = weights[f"{edge}:bias"].reshape(1, -1, rows, columns).repeat(len(x), 0)
