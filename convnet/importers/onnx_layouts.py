@@ -112,6 +112,14 @@ def _cast(views: Views, node: Node) -> View:
     return data_of(node)
 
 
+def _cast_like(views: Views, node: Node) -> View | np.ndarray:
+    x, like = node.operands
+    node.ignore("saturate", "round_mode")
+    if not isinstance(like, View) and node.constant(1).dtype.kind != "f":
+        raise ConvnetError("data can be cast only to floats.")
+    return x if isinstance(x, View) else node.constant(0).astype(np.float32)
+
+
 def _dropout(views: Views, node: Node) -> View:
     node.ignore("ratio", "seed", "is_test")
     if node.setting("training_mode", 2, 0) and node.setting("ratio", 1, 0.5):
@@ -123,6 +131,7 @@ LAYOUTS: dict[str, Callable[[Views, Node], Any]] = {
     **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), _keeping_order),
     **dict.fromkeys(("Gather", "Slice", "Transpose"), _move),
     "Cast": _cast,
+    "CastLike": _cast_like,
     "Concat": _concat,
     "Dropout": _dropout,
     "Identity": lambda views, node: data_of(node),

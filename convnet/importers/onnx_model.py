@@ -89,7 +89,7 @@ class _Conversion:
     def _refuse_unsupported(self, inputs: Mapping[str, Proto]) -> None:
         data, found = set(inputs) - self._values.keys(), dict[str, list[Node]]()
         for node in self._nodes:
-            has_data = not data.isdisjoint(node.inputs)
+            has_data = not data.isdisjoint(node.inputs[:1] if node.kind == "CastLike" else node.inputs)
             if node.kind not in OPERATORS and (has_data or node.kind not in FOLDS):
                 found.setdefault(node.kind, []).append(node)
             if has_data and node.kind != "Shape":

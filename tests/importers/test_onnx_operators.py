@@ -177,6 +177,7 @@ ON_THE_CPU = [
     case("shape-chain", lambda g: flat(g, g.Concat(g.Unsqueeze(g.Gather(g.Shape("x"), 0), [0]), [-1], axis=0))),
     case("shape-product", lambda g: flat(g, g.Concat([-1], g.ReduceProd(g.Shape("x", start=1)), axis=0))),
     case("made-weights", filled),
+    case("bias-like-data", lambda g: g.Conv("x", g.random(4, 6, 1, 1), g.Expand(g.CastLike(2, "x"), [4]))),
 ]
 
 
