@@ -89,7 +89,7 @@ def our_step(
     trainer = Trainer(model, get_device(arguments.device), options=options)
     counterparts, gradients = {parameter.name: parameter for parameter in module.tensors}, {}
     for parameter in trainer.network.parameters:
-        trainer.store.write(parameter, Values(weights.get(parameter.name, np.ones(parameter.file_shape, np.float32))))
+        trainer.store.write(parameter, Values(weights.get(parameter.name, parameter.constant_start)))
     trainer.train(1)
     for parameter in filter(lambda parameter: parameter.learns, trainer.network.parameters):
         velocity = trainer.store.read(parameter).velocity

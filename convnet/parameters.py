@@ -95,6 +95,7 @@ class Values(NamedTuple):
 class ParameterStore:
     """Where a forward pass finds the weights. If it `is_fixed`, they never change."""
 
+    device: Device
     is_fixed: bool
 
     def value(self, parameter: Parameter) -> Buffer:

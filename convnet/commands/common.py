@@ -1,12 +1,15 @@
 """What the subcommands share."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterable
+from pathlib import Path
 
 from convnet.config import schema
 from convnet.config.idle import idle_settings
-from convnet.config.reader import read_config
+from convnet.config.reader import input_paths, read_config
 from convnet.config.schema import Config
+from convnet.errors import ConvnetError
 from convnet.importers.draft import Imported
 from convnet.notices import warn
 from convnet.opening import open_model, set_precision
@@ -32,6 +35,20 @@ def open_any_model(arguments: Namespace, soon_runs: bool = False) -> Imported:
     opened = open_model(arguments.model, arguments.weights, arguments.input_size, preprocessing_of(arguments))
     set_precision(opened.network.model, getattr(arguments, "precision", None))
     return opened
+
+
+def spare_inputs(
+    outputs: Iterable[Path], arguments: Namespace, opened: Imported, others: Iterable[str | Path | None] = ()
+) -> None:
+    """Refuses an output that is one of the model's files, or of the `others`."""
+    name, weights = arguments.model, [arguments.weights, opened.weights.origin]
+    beside = f"{name}.data", f"{os.path.splitext(name)[0]}.weights"
+    inputs = [name, *beside, *weights, *input_paths(opened.network.model), *others]
+    for output in filter(Path.is_file, outputs):
+        if any(
+            os.path.exists(path) and output.samefile(path) for path in map(os.path.expanduser, filter(None, inputs))
+        ):
+            raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
 
 
 def warn_of_idle_settings(config: Config) -> None:

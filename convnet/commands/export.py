@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from convnet.commands.common import open_any_model
-from convnet.commands.converting import name_classes, output_path, spare_inputs
+from convnet.commands.common import open_any_model, spare_inputs
+from convnet.commands.converting import name_classes, output_path
 from convnet.errors import concerning
 from convnet.exporting.model import side_file, write_onnx
 

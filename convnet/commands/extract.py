@@ -1,21 +1,19 @@
 """`convnet extract`."""
 
 import contextlib
-import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
 
 from convnet import checkpoint, summary
-from convnet.commands.common import open_any_model, preprocessing_of, warn_of_idle_settings
+from convnet.commands.common import open_any_model, preprocessing_of, spare_inputs, warn_of_idle_settings
 from convnet.commands.on_photos import results_for
 from convnet.config import schema
-from convnet.config.reader import INPUT_PATHS, read_config
-from convnet.config.schema import Config
+from convnet.config.reader import input_paths, read_config
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
 from convnet.errors import ConvnetError, concerning
@@ -54,8 +52,7 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
     paths, opened = find_photos(arguments.inputs), open_any_model(arguments, soon_runs=True)
     layers = opened.network.layers_named(arguments.layers) if arguments.layers else _before_the_head(opened)
     widths, output = _widths(layers, arguments.pool), arguments.output
-    inputs = [*_model_files(arguments, opened), *arguments.inputs, *paths]
-    _check_outputs(feature_files.files_for(output, list(layers), True), inputs)
+    _check_outputs(feature_files.files_for(output, list(layers), True), arguments, opened, [*arguments.inputs, *paths])
     request = Request(tuple(layers.values()), arguments.pool, arguments.ten_crop)
     kept: list[str] = []
     skipped: list[tuple[str, str]] = []
@@ -87,8 +84,8 @@ def _from_config(arguments: Namespace, console: Console) -> None:
         if not layers:
             raise ConvnetError('it names no layer; add one, as in: feature { layer: "output" }')
     widths, output = _widths(layers, arguments.pool), Path(arguments.output or config.output_file)
-    inputs = [*_model_files(arguments, opened), arguments.feature_config, *_input_paths(config)]
-    _check_outputs(feature_files.files_for(output, list(layers), False), inputs)
+    inputs = [arguments.feature_config, *input_paths(config)]
+    _check_outputs(feature_files.files_for(output, list(layers), False), arguments, opened, inputs)
     device, wanted = get_device(arguments.device), list(layers.values())
     with concerning(arguments.feature_config):
         feed = Feed(device, Dataset(network, config.input, network.inputs_behind(wanted)), once_in_order=True)
@@ -142,29 +139,11 @@ def _exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, usual)
 
 
-def _model_files(arguments: Namespace, opened: Imported) -> list[str | Path]:
-    beside: list[str | Path] = [f"{arguments.model}.data", Path(arguments.model).with_suffix(".weights")]
-    return [
-        arguments.model,
-        arguments.weights or "",
-        opened.weights.origin or "",
-        *beside,
-        *_input_paths(opened.network.model),
-    ]
-
-
-def _input_paths(config: Config) -> list[str]:
-    return [value for _, _, field, value in schema.set_fields(config) if field.name in INPUT_PATHS]
-
-
-def _check_outputs(outputs: Iterable[Path], inputs: list[str | Path]) -> None:
+def _check_outputs(outputs: list[Path], arguments: Namespace, opened: Imported, inputs: list[str | Path]) -> None:
+    spare_inputs(outputs, arguments, opened, inputs)
     for output in outputs:
         if output.is_dir():
             raise ConvnetError(f"the output '{output}' is a folder; name a file.")
-        if not output.exists():
-            continue
-        if any(os.path.exists(path) and output.samefile(path) for path in inputs):
-            raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
-        if checkpoint.is_checkpoint(output) or looks_like_photo(str(output)):
+        if output.is_file() and (checkpoint.is_checkpoint(output) or looks_like_photo(str(output))):
             kind = "checkpoint" if checkpoint.is_checkpoint(output) else "photo"
             raise ConvnetError(f"the output {output} is a {kind}, and would be lost; name another file.")

@@ -9,8 +9,8 @@ from pathlib import Path
 import h5py
 
 from convnet import checkpoint, fine_tuning
-from convnet.commands.common import open_any_model
-from convnet.commands.converting import name_classes, output_path, spare_inputs
+from convnet.commands.common import open_any_model, spare_inputs
+from convnet.commands.converting import name_classes, output_path
 from convnet.config.writer import model_text, set_from
 from convnet.errors import ConvnetError, concerning
 from convnet.files import replacing
@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
     opened = open_any_model(arguments)
     path = named or Path(f"{plain_name(opened.network.model.name)}.pbtxt")
     paths = path, path.with_suffix(".h5")
-    spare_inputs(paths, arguments, opened)
+    spare_inputs(paths, arguments, opened, [arguments.classes])
     if not arguments.overwrite and (existing := [path for path in paths if os.path.lexists(path)]):
         raise ConvnetError(f"{existing[0]} exists already; choose another --output, or replace it with --overwrite.")
     with concerning(arguments.model):
@@ -74,10 +74,8 @@ def _prepare(arguments: Namespace, opened: Imported, classes: tuple[int, list[st
 
 
 def _reference_to(weights: Path) -> str:
-    """Its name alone, so that both files can be moved, unless the working directory has another file of that name."""
-    is_hidden = os.path.exists(weights.name) and Path(weights.name).resolve() != weights.resolve()
-    reference = str(weights.resolve()) if is_hidden else weights.name
-    return f"./{reference}" if reference.startswith("~") else reference
+    """Its name alone, so that both files can be moved."""
+    return f"./{weights.name}" if weights.name.startswith("~") else weights.name
 
 
 def _write(network: Network, source: Weights, comment: str, model_path: Path, weights_path: Path) -> None:

@@ -50,7 +50,8 @@ def read_config(path: str | Path, kind: Any, unused: Iterable[str] = ()) -> Conf
             if isinstance(value, str) and "\0" in value:
                 raise ConvnetError(f"{place}{field.name} holds a null character; write paths with / instead of \\.")
             if field.name in INPUT_PATHS and value:
-                setattr(message, field.name, _find(os.path.expanduser(value), path.parent))
+                is_models_own = message is config and field.name == "pretrained_model"
+                setattr(message, field.name, _find(os.path.expanduser(value), path.parent, is_models_own))
             elif field.name in OUTPUT_PATHS:
                 setattr(message, field.name, os.path.expanduser(value))
         used = copy.deepcopy(config)
@@ -58,6 +59,10 @@ def read_config(path: str | Path, kind: Any, unused: Iterable[str] = ()) -> Conf
             used.ClearField(name)
         refuse_unbuilt(used)
     return config
+
+
+def input_paths(config: Config) -> list[str]:
+    return [value for _, _, field, value in schema.set_fields(config) if field.name in INPUT_PATHS]
 
 
 def _read_text(path: Path) -> str:
@@ -100,9 +105,9 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
     return message[:300]
 
 
-def _find(name: str, folder: Path) -> str:
-    """A path is tried from the working directory, then from `folder`."""
+def _find(name: str, folder: Path, folder_first: bool) -> str:
+    """A path is tried from the working directory, then from `folder`; or the other way round."""
     try:
-        return name if Path(name).exists() or not (folder / name).exists() else str(folder / name)
+        return str(folder / name) if (folder / name).exists() and (folder_first or not Path(name).exists()) else name
     except OSError as error:
         raise ConvnetError(f"cannot look for '{name[:200]}': {error.strerror}.") from None

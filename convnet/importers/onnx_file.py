@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, helper, numpy_helper
 
 from convnet.errors import ConvnetError, concerning
+from convnet.importers.onnx_schema import ModelProto, TensorProto
 from convnet.text import read_bytes
 
 Proto: TypeAlias = Any  # any of ONNX's messages
@@ -19,6 +18,10 @@ MOST_FILE_BYTES = 2**31 - 1  # protobuf's limit
 DEFAULT_DOMAINS = ("", "ai.onnx")
 FLOATS = ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16")
 INTEGERS = ("BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
+TYPED_FIELDS = {
+    **{"FLOAT": "float_data", "DOUBLE": "double_data", "INT64": "int64_data"},
+    **dict.fromkeys(("UINT32", "UINT64"), "uint64_data"),
+}
 AGAIN = "export or download the model again"
 
 
@@ -26,7 +29,7 @@ def read_model(path: Path) -> Proto:
     """Without the contents of any side file."""
     if os.path.exists(path) and not (path.is_file() and path.stat().st_size <= MOST_FILE_BYTES):
         raise ConvnetError(f"{path} is no ordinary file of under 2 GiB, as an ONNX model is; check the path.")
-    data, model = read_bytes(path), onnx.ModelProto()
+    data, model = read_bytes(path), ModelProto()
     if data.startswith(b"version https://git-lfs"):
         raise ConvnetError(f"{path} is only a Git LFS pointer; fetch the model with `git lfs pull`.")
     try:
@@ -55,7 +58,7 @@ def dtype_of(code: int) -> np.dtype:
     """NumPy has no BFLOAT16, so float32 holds those."""
     if (name := type_name(code)) not in FLOATS + INTEGERS:
         raise ConvnetError(f"the type {name} is not supported; export the model in float32.")
-    return np.dtype(np.float32 if name == "BFLOAT16" else helper.tensor_dtype_to_np_dtype(code))
+    return np.dtype(np.float32 if name in ("FLOAT", "BFLOAT16") else name.lower())
 
 
 def read_tensor(tensor: Proto, model_path: Path) -> np.ndarray:
@@ -70,8 +73,10 @@ def read_tensor(tensor: Proto, model_path: Path) -> np.ndarray:
                 values = np.frombuffer(_side_bytes(tensor, math.prod(shape) * stored.itemsize, model_path), stored)
             elif tensor.HasField("raw_data"):
                 values = np.frombuffer(tensor.raw_data, stored)
+            elif tensor.data_type in (TensorProto.FLOAT16, TensorProto.BFLOAT16):  # as their bits
+                values = np.array(tensor.int32_data, "<u2").view(stored)
             else:
-                values = np.array(tensor.int32_data, stored) if is_brain_float else numpy_helper.to_array(tensor)
+                values = np.array(getattr(tensor, TYPED_FIELDS.get(type_name(tensor.data_type), "int32_data")), stored)
             values = values.reshape(shape)
         except (ValueError, OverflowError):
             raise ConvnetError(f"its data do not fit its shape {shape}; {AGAIN}.") from None

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, helper
 
 from convnet.errors import ConvnetError, concerning
 from convnet.importers.draft import OUTPUT, plain_name
 from convnet.importers.onnx_file import AGAIN, DEFAULT_DOMAINS, Proto, read_tensor, text_of
+from convnet.importers.onnx_schema import AttributeProto
 
 MIXES_CASES = "it works across the first axis, which must stay the batch; only networks that keep cases apart import."
 
@@ -143,5 +143,6 @@ def _value(attribute: Proto, model_path: Path) -> Any:
         return read_tensor(attribute.t, model_path)
     if attribute.type == AttributeProto.STRING:
         return text_of(attribute.s)
-    is_plain = attribute.type in (AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS)
-    return helper.get_attribute_value(attribute) if is_plain and not attribute.ref_attr_name else attribute
+    numbers = {AttributeProto.INT: attribute.i, AttributeProto.INTS: list(attribute.ints)}
+    numbers |= {AttributeProto.FLOAT: attribute.f, AttributeProto.FLOATS: list(attribute.floats)}
+    return attribute if attribute.ref_attr_name else numbers.get(attribute.type, attribute)

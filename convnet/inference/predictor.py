@@ -68,7 +68,8 @@ class Predictor:
             return len(paths), ([mean_of_views(array, request) for array in arrays] for _, arrays in batches)
         if request.ten_crop:
             raise ConvnetError("ten_crop cuts photos; give their paths instead of an array.")
-        rows = _as_rows(x, self._runner.input_of(request))
+        layer = self._runner.input_of(request)
+        rows = _as_rows(x, layer, self._opened.shapes.get(layer.name))
         return len(rows), self._runner.on_rows(request, rows) if len(rows) else iter(())
 
     def _shape(self, layer: Layer, pool: str | None) -> tuple[int, ...]:
@@ -77,14 +78,14 @@ class Predictor:
         return usual if pool else self._opened.shapes.get(layer.name, usual)
 
 
-def _as_rows(x: Any, layer: Layer) -> np.ndarray:
+def _as_rows(x: Any, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarray:
     height, width, channels = layer.shape
     try:
         with np.errstate(over="ignore"):
             values = np.asarray(x).astype(np.float32, casting="same_kind", copy=False)
     except (TypeError, ValueError):
         raise ConvnetError(f"the input must be an array of numbers, or paths of photos; not {x!r:.60}.") from None
-    if values.shape[1:] not in ((channels, height, width), (layer.shape.size,)):
+    if values.shape[1:] not in ((channels, height, width), (layer.shape.size,), declared):
         remedy = "reshape it, or load the network with another input_size"
         if values.shape[1:] == (height, width, channels):
             remedy = "move the channels first, with x.transpose(0, 3, 1, 2)"

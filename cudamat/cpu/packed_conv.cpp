@@ -137,7 +137,8 @@ struct Convolution {
   // The last pass fetches `afterwards` or, if that is empty, the start of the next panel.
   void multiply(const Block& block, const Panel& panel, Stretch afterwards) const {
     const i64 depth = filters.case_size(), width = panel.kernel->width;
-    const i64 passes = depthwise ? 1 : ceil_div(depth * width, PASS_FLOATS);
+    // Alike for every panel, so that equal filters give equal sums.
+    const i64 passes = depthwise ? 1 : ceil_div(depth * panels[0].kernel->width, PASS_FLOATS);
     PanelProduct product = stages;
     product.a = source.data + panel.channel, product.b = filters.data + panel.start;
     product.c = out.data + panel.column, product.columns = panel.columns;
