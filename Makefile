@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV_PYTHON := $(CURDIR)/.venv/bin/python
 COMPILED := $(wildcard cudamat/*/*.pyx cudamat/*/*.px[di] cudamat/cpu/*pp cudamat/kernels/*.h cudamat/kernels/*/*.h)
+COMPILED += $(wildcard convnet/*/*.pyx convnet/*/*.hpp)
 
 .PHONY: demo test lint kernels
 

@@ -25,13 +25,14 @@ HEADERS = [str(path) for pattern in ("kernels/**/*.h", "cpu/*.hpp") for path in 
 def extension(source: Path) -> Extension:
     """A module made of `source` and, for the CPU back end, the C++ files beside it."""
     loops = sorted(str(path) for path in source.parent.glob("*.cpp"))
-    level = [] if sys.platform == "win32" else ["-O3" if loops else "-O2"]
+    own_headers = [str(path) for path in source.parent.glob("*.hpp")]
+    level = [] if sys.platform == "win32" else ["-O3" if own_headers else "-O2"]
     return Extension(
         ".".join(source.with_suffix("").parts),
         [str(source), *loops],
         language="c++",
-        depends=HEADERS,
-        include_dirs=["cudamat/kernels", "cudamat/cpu"],
+        depends=HEADERS + own_headers,
+        include_dirs=["cudamat/kernels", "cudamat/cpu", str(source.parent)],
         extra_compile_args=FLAGS + level + (OPENMP if loops else []),
         extra_link_args=OPENMP if loops and sys.platform != "win32" else [],
     )
@@ -39,7 +40,7 @@ def extension(source: Path) -> Extension:
 
 setup(
     ext_modules=cythonize(
-        [extension(source) for source in sorted(Path("cudamat").rglob("*.pyx"))],
+        [extension(source) for package in ("cudamat", "convnet") for source in sorted(Path(package).rglob("*.pyx"))],
         build_dir="build/cython",
         compiler_directives={"language_level": 3},
     ),

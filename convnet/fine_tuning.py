@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from convnet.config import schema
 from convnet.config.defaults import DEFAULT_OF_ROLE
 from convnet.config.idle import TYPES_WITH_WEIGHTS
@@ -15,9 +17,12 @@ from convnet.errors import ConvnetError
 from convnet.importers.draft import FIXED, OUTPUT
 from convnet.layer import Layer
 from convnet.network import Network
+from convnet.weights import Weights
 
-# Adam's steps do not depend on the gradients' scale, so one rate suits networks with and without batch norm.
-OPTIMIZER = {"optimizer_type": "ADAMW", "epsilon": 2e-4, "epsilon_decay": "COSINE", "warmup_epochs": 0.5}
+# Adam's steps do not depend on the gradients' scale, so the rate follows the weights', which differs tenfold between
+# checkpoints of one network. It is this share of their typical size; batch norm makes a larger one safe.
+SHARE_WITH_BATCH_NORM, SHARE_WITHOUT = 0.015, 0.004
+OPTIMIZER = {"optimizer_type": "ADAMW", "epsilon_decay": "COSINE", "warmup_epochs": 0.5}
 RECIPE = {
     "checkpoint_dir": "runs",
     "max_epochs": 10,
@@ -29,8 +34,8 @@ RECIPE = {
 FRESH = {
     "initialization": "DENSE_GAUSSIAN_SQRT_FAN_IN",
     "init_wt": 0.1,  # so that its first errors do not upset the trained layers
-    "weight_optimizer": {"epsilon": 3e-3},
-    "bias_optimizer": {"epsilon": 3e-3},
+    "weight_optimizer": {"epsilon": 0.01},
+    "bias_optimizer": {"epsilon": 0.01},
 }
 MOST_STATISTICS_KEPT = 0.9  # so that they follow the new data within a short run
 OF_A_HEAD = ("source", "source_slice", "kernel_size", "stride", "padding", "dilation", "edge_type")  # fields start so
@@ -44,10 +49,11 @@ class Head(NamedTuple):
     layers: list[Layer]
 
 
-def with_recipe(network: Network, name: str, checkpoint: str) -> Network:
+def with_recipe(network: Network, weights: Weights, name: str, checkpoint: str) -> Network:
     """Its layers and edges, with all their weights from `checkpoint`, and without any earlier settings of training."""
     old, model = network.model, schema.Model()
     set_from(model, {"name": name, "seed": old.seed, "pretrained_model": checkpoint} | RECIPE)
+    model.default_weight_optimizer.epsilon = model.default_bias_optimizer.epsilon = _rate_for(network, weights)
     for field in ("precision", "patch_size"):
         if old.HasField(field):
             setattr(model, field, getattr(old, field))
@@ -141,6 +147,14 @@ def learning_weights(network: Network) -> int:
         for parameter in network.parameters
         if parameter.learns and not _is_fixed(getattr(parameter.owner, f"{parameter.role}_optimizer"))
     )
+
+
+def _rate_for(network: Network, weights: Weights) -> float:
+    """From the median edge's root mean square, to two digits."""
+    filters = (weights[edge.parameters[0].name] for edge in network.edges if _is_trained(edge))
+    sizes = [size for values in filters if (size := np.sqrt(np.square(values).mean()))]
+    share = SHARE_WITH_BATCH_NORM if any(layer.parameters for layer in network.layers.values()) else SHARE_WITHOUT
+    return float(f"{share * np.median(sizes or [1]):.2g}")
 
 
 def _is_fixed(optimizer: Config) -> bool:

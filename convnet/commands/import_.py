@@ -61,7 +61,7 @@ def _prepare(arguments: Namespace, opened: Imported, classes: tuple[int, list[st
             warn_of_guesses(opened)
     if not classes:
         name_classes(arguments, opened)
-    network = fine_tuning.with_recipe(opened.network, plain_name(weights.stem), _reference_to(weights))
+    network = fine_tuning.with_recipe(opened.network, opened.weights, plain_name(weights.stem), _reference_to(weights))
     if classes:
         network = fine_tuning.with_new_head(network, *classes)
         set_from(network.model, {"precision": "BFLOAT16"})

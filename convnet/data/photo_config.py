@@ -13,6 +13,7 @@ from convnet.photos.listing import LIST_SUFFIXES
 from convnet.text import decode, read_bytes
 
 SNIFFED_BYTES = 1 << 16
+FINE_TUNING_CROP_AREA = 0.5  # a short run cannot learn from the usual, tiny crops
 _CONFIG_LINE = re.compile(r"^[^#\n]*\b(data_config|layer)\s*:?\s*[{<\[]", re.MULTILINE)
 
 
@@ -52,4 +53,6 @@ def _usual_dataset(network: Network, is_for_training: bool) -> Config:
     dataset = schema.DatasetConfig(data_config=[{"layer_name": name, "data_type": "PHOTOS"} for name in names])
     if is_for_training:
         dataset.randomize_gpu = dataset.data_config[0].random_resized_crop = dataset.data_config[0].can_flip = True
+        if network.model.pretrained_model:
+            dataset.data_config[0].min_crop_area = FINE_TUNING_CROP_AREA
     return dataset

@@ -1,14 +1,16 @@
-"""From a photo's file to bytes ordered [channel][y][x]. It imports Pillow alone, so that a worker starts quickly."""
+"""From a photo's file to bytes ordered [channel][y][x]. It imports little, so that a worker starts quickly."""
 
 import contextlib
 import math
 import os
 import random
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from PIL import ExifTags, Image, UnidentifiedImageError
+
+from convnet.photos import resampling
 
 MOST_PIXELS = 160_000_000
 COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")  # the others make Pillow import all its plugins
@@ -16,7 +18,6 @@ RARE_FORMATS = ("WEBP", "TIFF", "JPEG2000", "AVIF")  # not EPS, which runs a pro
 READ_BYTES = 256 << 10  # most photos then take one call to the system
 DRAFT_MARGIN = 4  # a JPEG is decoded at a fraction of its size only while it stays so many times the size needed
 WIDEST_CROP, CROP_TRIES = 4 / 3, 10
-WIDEST_FILTER = 3  # Lanczos reaches so many pixels to each side
 GREY = 128
 # By EXIF's orientation: the turn, and whether the stored right or bottom edge ends up at the left, and on top.
 TURNS = {
@@ -31,6 +32,7 @@ TURNS = {
 
 Size = tuple[int, int]  # width first, as in Pillow
 Box = tuple[float, float, float, float]  # left, top, right, bottom
+View = Sequence[Image.Image]  # a grey plane, or a red, a green and a blue one
 
 
 class Cut(NamedTuple):
@@ -69,27 +71,35 @@ class _Upright(NamedTuple):
     left: float = 0.0
     top: float = 0.0
 
-    def part(self, box: Box, size: Size, interpolation: str) -> Image.Image:
+    def part(self, box: Box, size: Size, interpolation: str) -> View:
         left, top = self.left + box[0], self.top + box[1]
         right, bottom = min(self.left + box[2], self.pixels.width), min(self.top + box[3], self.pixels.height)
-        if interpolation != "CORNER_BILINEAR":
-            pixels, first = self.pixels, 0
-            if pixels.height > pixels.width:  # Pillow 13 would scale a tall one's columns first, which rounds otherwise
-                reach = WIDEST_FILTER * max((bottom - top) / size[1], 1)
-                first = max(int(top - reach), 0)
-                pixels = pixels.crop((0, first, pixels.width, min(math.ceil(bottom + reach), pixels.height)))
-            return pixels.resize(size, Image.Resampling[interpolation], (left, top - first, right, bottom - first))
+        if interpolation in resampling.REACHES:
+            return _averaged(self.pixels, (left, top, right, bottom), size, interpolation)
+        if interpolation == "NEAREST":
+            return self.pixels.resize(size, Image.Resampling.NEAREST, (left, top, right, bottom)).split()
         x, y = max(right - left - 1, 0) / max(size[0] - 1, 1), max(bottom - top - 1, 0) / max(size[1] - 1, 1)
         mapping = x, 0, left + (1 - x) / 2, 0, y, top + (1 - y) / 2
-        return self.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR)
+        return self.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR).split()
+
+
+def _averaged(photo: Image.Image, box: Box, size: Size, interpolation: str) -> View:
+    """Only the pixels that the filter reaches are copied out of Pillow."""
+    x, y = (resampling.REACHES[interpolation] * max((box[2 + axis] - box[axis]) / size[axis], 1) for axis in (0, 1))
+    left, top = max(int(box[0] - x), 0), max(int(box[1] - y), 0)
+    near = photo.crop((left, top, min(math.ceil(box[2] + x), photo.width), min(math.ceil(box[3] + y), photo.height)))
+    pixels = near.tobytes("raw", "L" if near.mode == "L" else "RGBX")
+    within = box[0] - left, box[1] - top, box[2] - left, box[3] - top
+    planes, area = memoryview(resampling.scale(pixels, near.size, within, size, interpolation)), size[0] * size[1]
+    return [Image.frombuffer("L", size, planes[at : at + area], "raw", "L", 0, 1) for at in range(0, len(planes), area)]
 
 
 def decode(cut: Cut, path: str, seed: int) -> tuple[bytes, str | None]:
     """The bytes of its views; or as many zeros, and the reason. `seed` picks any random crop."""
     try:
         views = _views(_read(path, cut), cut, seed)
-        planes = (view.tobytes("raw", "L" if view.mode == "L" else band) for view in views for band in cut.bands)
-        return b"".join(planes), None
+        planes = (view["RGB".index(band) if view[1:] else 0] for view in views for band in cut.bands)
+        return b"".join(plane.tobytes() for plane in planes), None
     except Exception as error:  # a damaged file can make a decoder raise anything
         return bytes(cut.views * cut.view_bytes), _explain(error)
 
@@ -174,14 +184,16 @@ def _in_bytes(photo: Image.Image, is_grey: bool) -> Image.Image:
     return photo if photo.mode == mode else photo.convert(mode)
 
 
-def _views(photo: _Upright, cut: Cut, seed: int) -> list[Image.Image]:
+def _views(photo: _Upright, cut: Cut, seed: int) -> list[View]:
     if cut.least_area:
         return [photo.part(_random_part(photo, cut.least_area, seed), cut.size, cut.interpolation)]
     views = [_letterbox(photo, cut)] * (5 if cut.ten_crop else 1) if cut.fit == "LETTERBOX" else _crops(photo, cut)
-    return views + [view.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for view in views if cut.ten_crop]
+    return views + [
+        [plane.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for plane in view] for view in views if cut.ten_crop
+    ]
 
 
-def _crops(photo: _Upright, cut: Cut) -> list[Image.Image]:
+def _crops(photo: _Upright, cut: Cut) -> list[View]:
     """The centre and, for ten crops, the corners. The rounding is torchvision's."""
     (width, height), (across, down) = cut.size, cut.box
     if cut.fit == "CROP":
@@ -194,14 +206,15 @@ def _crops(photo: _Upright, cut: Cut) -> list[Image.Image]:
     return [photo.part(box, cut.size, cut.interpolation) for box in boxes]
 
 
-def _letterbox(photo: _Upright, cut: Cut) -> Image.Image:
+def _letterbox(photo: _Upright, cut: Cut) -> View:
     width, height = cut.size
     across = max(min(width, int(height * photo.width / photo.height)), 1)
     down = max(min(height, int(width * photo.height / photo.width)), 1)
     fitted = photo.part((0, 0, photo.width, photo.height), (across, down), cut.interpolation)
-    canvas = Image.new(fitted.mode, cut.size, (GREY,) * len(fitted.mode))
-    canvas.paste(fitted, ((width - across) // 2, (height - down) // 2))
-    return canvas
+    canvases = [Image.new("L", cut.size, GREY) for _ in fitted]
+    for canvas, plane in zip(canvases, fitted, strict=True):
+        canvas.paste(plane, ((width - across) // 2, (height - down) // 2))
+    return canvases
 
 
 def _random_part(photo: _Upright, least_area: float, seed: int) -> Box:

@@ -100,9 +100,9 @@ def test_real_graphs_agree_with_random_weights(name, tmp_path, rng):
     assert_agrees(tmp_path / "net.onnx", rng.standard_normal((1, 3, 224, 224), np.float32), "cpu")
 
 
-@pytest.mark.parametrize("name", ["densenet121", "inception_v2"])
+@pytest.mark.parametrize("name", ["densenet121", "inception_v2", "resnet50", "squeezenet"])
 def test_real_graphs_give_their_stored_outputs(name):
-    """Most of the others have logits from 1e9 up, where the softmax shows only how equal sums were rounded."""
+    """Some have logits from 1e9 up, so their equal filters must give exactly equal sums."""
     if not LIGHT.is_dir():
         pytest.skip("this release of onnx has no light models")
     x = np.arange(3 * 224 * 224, dtype=np.float32).reshape(1, 3, 224, 224) / (3 * 224 * 224)
