@@ -33,4 +33,4 @@ def load(
 
     opened = open_model(path, weights, input_size, preprocessing)
     set_precision(opened.network.model, precision)
-    return Predictor(opened, device)
+    return Predictor(opened, device and str(device))

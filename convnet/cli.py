@@ -1,11 +1,14 @@
 """The `convnet` command. It imports a subcommand only to run it, so that --help is instant."""
 
 import argparse
+import contextlib
 import importlib
 import keyword
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 from convnet.commands.arguments import COMMANDS, PRECISIONS
 from convnet.errors import ConvnetError
@@ -34,10 +37,26 @@ def script(command: str, argv: Sequence[str] | None = None, name: str | None = N
     return _run(command, parser.parse_intermixed_args(argv))
 
 
+@contextlib.contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """So that half-written files are removed. A signal that is ignored, as under nohup, stays so."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if is_main and hasattr(signal, name)]
+    numbers = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def _run(command: str, arguments: argparse.Namespace) -> int:
     try:
         module = f"{command}_" if keyword.iskeyword(command) else command
-        return importlib.import_module(f"convnet.commands.{module}").run(arguments)
+        with _exiting_on_signals():
+            return importlib.import_module(f"convnet.commands.{module}").run(arguments)
     except MemoryError as error:
         problem = f"{str(error) or 'Out of memory.'} Lower batch_size or --batch-size, or make the model smaller."
     except (ConvnetError, CUDAMatException) as error:

@@ -46,20 +46,22 @@ def read_floats(file: h5py.File, name: str) -> np.ndarray:
 @contextlib.contextmanager
 def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
     """New files that take the places of `paths` once all are complete and on the disk."""
-    partials = [path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial") for path in paths]
+    places = [Path(os.path.realpath(path)) for path in paths]  # a link is written through
+    partials = [Path(f"{place}.{uuid.uuid4().hex[:8]}.partial") for place in places]
     try:
         with contextlib.ExitStack() as stack:
             for path in paths:
-                if path.is_dir():
-                    raise ConvnetError(f"the output '{path}' is a folder; name a file.")
+                if path.exists() and not path.is_file():
+                    kind = "a folder" if path.is_dir() else "a device or a pipe"
+                    raise ConvnetError(f"the output '{path}' is {kind}; name a file.")
                 path.parent.mkdir(parents=True, exist_ok=True)
             files: list[BinaryIO] = [stack.enter_context(open(partial, "w+b")) for partial in partials]
             yield files
             for file in files:
                 file.flush()
                 os.fsync(file.fileno())
-        for partial, path in zip(partials, paths, strict=True):
-            partial.replace(path)
+        for partial, place in zip(partials, places, strict=True):
+            partial.replace(place)
     except OSError as error:
         problem = error.strerror or error
         raise ConvnetError(f"cannot write {paths[0]}: {problem}. Any earlier file is unharmed.") from None

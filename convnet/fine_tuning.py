@@ -3,7 +3,6 @@
 import copy
 import itertools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +11,8 @@ from convnet.config.defaults import DEFAULT_OF_ROLE
 from convnet.config.idle import TYPES_WITH_WEIGHTS
 from convnet.config.schema import Config, enum_name
 from convnet.config.writer import set_from
-from convnet.edges.base import Edge
 from convnet.errors import ConvnetError
+from convnet.heads import find_head, has_softmax, is_fixed, is_trained
 from convnet.importers.draft import FIXED, OUTPUT
 from convnet.layer import Layer
 from convnet.network import Network
@@ -42,13 +41,6 @@ OF_A_HEAD = ("source", "source_slice", "kernel_size", "stride", "padding", "dila
 OF_EARLIER_TRAINING = ("initialization", "init_wt", "init_bias", "pretrained_model", "pretrained_edge_name")
 
 
-class Head(NamedTuple):
-    """The classifier's `edges` with weights, and the `layers` from the one that they enter to the output."""
-
-    edges: list[Edge]
-    layers: list[Layer]
-
-
 def with_recipe(network: Network, weights: Weights, name: str, checkpoint: str) -> Network:
     """Its layers and edges, with all their weights from `checkpoint`, and without any earlier settings of training."""
     old, model = network.model, schema.Model()
@@ -66,40 +58,17 @@ def with_recipe(network: Network, weights: Weights, name: str, checkpoint: str) 
             layer.bn_f = min(layer.bn_f, MOST_STATISTICS_KEPT)
     for owner, role in itertools.product([*model.layer, *model.edge], DEFAULT_OF_ROLE):
         if (field := f"{role}_optimizer") in owner.DESCRIPTOR.fields_by_name:
-            is_fixed = _is_fixed(getattr(owner, field))
+            is_constant = is_fixed(getattr(owner, field))
             owner.ClearField(field)
-            set_from(owner, {field: FIXED if is_fixed else None})
+            set_from(owner, {field: FIXED if is_constant else None})
     return Network(model)
-
-
-def find_head(network: Network) -> Head | None:
-    """The last trained weights, if they are in one layer that looks like a classifier's rather than a backbone's."""
-    output, trained, passed = network.last_output, list[Layer](), list[Layer]()
-    wanted = {output.name}
-    for layer in reversed(network.layers.values()):
-        if layer.name in wanted:
-            passed.append(layer)
-            if any(map(_is_trained, layer.incoming)):
-                trained.append(layer)
-            else:
-                wanted.update(edge.config.source for edge in layer.incoming)
-    if len(trained) != 1 or any(layer.is_input for layer in passed):
-        return None
-    edges = list(filter(_is_trained, trained[0].incoming))
-    kinds = {enum_name(edge.config, "edge_type") for edge in edges}
-    is_pooled_map = (
-        output.shape.size == trained[0].shape.channels
-        and all(edge.parameters[0].shape[1:3] == (1, 1) or edge.shape[:2] == (1, 1) for edge in edges)
-        and not any(layer.parameters for layer in passed)
-    )
-    return Head(edges, passed[::-1]) if kinds == {"FC"} or is_pooled_map or _has_softmax(passed) else None
 
 
 def with_new_head(network: Network, count: int, names: Sequence[str]) -> Network:
     """In place of the old head or, if there is none, after the output. What does not lead to it is left out."""
     head, old, model = find_head(network), network.last_output, copy.deepcopy(network.model)
     kept = network.behind([network.layers[edge.config.source] for edge in head.edges] if head else [old])
-    if not head and _has_softmax([old]):
+    if not head and has_softmax([old]):
         raise ConvnetError(f"no single layer's weights lead to the softmax in {old.label}; edit the head by hand.")
     _keep_only(model, {layer.name for layer in kept})
     output = _free_name(model, old.name if head else "classifier")
@@ -145,28 +114,16 @@ def learning_weights(network: Network) -> int:
     return sum(
         parameter.size
         for parameter in network.parameters
-        if parameter.learns and not _is_fixed(getattr(parameter.owner, f"{parameter.role}_optimizer"))
+        if parameter.learns and not is_fixed(getattr(parameter.owner, f"{parameter.role}_optimizer"))
     )
 
 
 def _rate_for(network: Network, weights: Weights) -> float:
     """From the median edge's root mean square, to two digits."""
-    filters = (weights[edge.parameters[0].name] for edge in network.edges if _is_trained(edge))
+    filters = (weights[edge.parameters[0].name] for edge in network.edges if is_trained(edge))
     sizes = [size for values in filters if (size := np.sqrt(np.square(values).mean()))]
     share = SHARE_WITH_BATCH_NORM if any(layer.parameters for layer in network.layers.values()) else SHARE_WITHOUT
     return float(f"{share * np.median(sizes or [1]):.2g}")
-
-
-def _is_fixed(optimizer: Config) -> bool:
-    return optimizer.HasField("epsilon") and not optimizer.epsilon
-
-
-def _is_trained(edge: Edge) -> bool:
-    return bool(edge.parameters) and not _is_fixed(edge.config.weight_optimizer)
-
-
-def _has_softmax(layers: Sequence[Layer]) -> bool:
-    return any(layer.activation.startswith("SOFTMAX") for layer in layers)
 
 
 def _geometry_of(edge: Config) -> dict[str, object]:

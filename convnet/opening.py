@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ def open_model(
         return opened
     with concerning("preprocessing"):
         for layer in opened.network.inputs:
-            set_from(layer.config.preprocessing, preprocessing)
+            _override(layer.config.preprocessing, preprocessing)
     is_told = "mean" in preprocessing and "std" in preprocessing
     return opened._replace(guesses_preprocessing=opened.guesses_preprocessing and not is_told)
 
@@ -62,6 +62,15 @@ def warn_of_guesses(opened: Imported) -> None:
             f"the model does not say how to prepare photos. {describe(layer, layer.config.preprocessing)} "
             "If it was trained otherwise, see --mean, --std and --resize."
         )
+
+
+def _override(own: Config, fields: Mapping[str, Any]) -> None:
+    if fields.get("bgr") not in (None, own.bgr):  # the statistics that stay must follow their colours
+        own.mean.reverse()
+        own.std.reverse()
+    set_from(own, {k: [v] if k in ("mean", "std") and isinstance(v, Real) else v for k, v in fields.items()})
+    if "mean" in fields and max(own.mean, default=0) > 1:
+        warn(f"mean is {max(own.mean):g}, but pixels run from 0 to 1; for values in bytes, divide mean and std by 255.")
 
 
 def _find_weights(model: Config, path: Path, weights: Path | None) -> Path | None:
@@ -105,6 +114,7 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> 
     if source := _find_weights(model, path, named):
         checkpoint.load(source, weights)
         weights.origin = source
+        _follow_the_run(network, source, compares_preprocessing=not size)
     else:
         with concerning(path):
             initialize(weights, model)
@@ -113,6 +123,22 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> 
             subject = path if is_whole else f"{path}: {untrained[0].owner_label}"
             warn(f"{subject} is untrained, so its weights are the initial ones; see --weights.")
     return Imported(network, weights, {}, not network.inputs[0].config.HasField("preprocessing"))
+
+
+def _follow_the_run(network: Network, source: Path, compares_preprocessing: bool) -> None:
+    """Weights mean the classes that they were trained on, whatever the model's file says now."""
+    if not (trained := runs.model_beside(source)):
+        return
+    for layer, names in runs.other_classes(network, trained).items():
+        if layer.config.class_name:
+            warn(f"{source} was trained with other classes in {layer.label} than the model names; its own are used.")
+        layer.config.class_name[:] = names
+    for config in trained.layer:
+        if config.HasField("preprocessing") and (layer := network.layers.get(config.name)):
+            if not layer.config.HasField("preprocessing"):
+                layer.config.preprocessing.CopyFrom(config.preprocessing)
+            elif compares_preprocessing and layer.config.preprocessing != config.preprocessing:
+                warn(f"{source} was trained with another preprocessing of {layer.label} than the model has now.")
 
 
 def _read_network(path: Path, size: tuple[int, int] | None) -> Network:

@@ -8,9 +8,12 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
+from convnet.config import schema
 from convnet.config.defaults import merged_optimizer
+from convnet.config.reader import read_config
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError
+from convnet.layer import Layer
 from convnet.network import Network
 
 TIMESTAMP = "%Y%m%d%H%M%S"
@@ -36,6 +39,25 @@ def saved_runs(model: Config, folder: Path) -> dict[str, Path]:
     pattern = re.compile(re.escape(model.name) + r"_(\d{14})\.h5")
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
     return {match[1]: path for path in paths if (match := pattern.fullmatch(path.name))}
+
+
+def model_beside(checkpoint: Path) -> Config | None:
+    """The model as that checkpoint's run trained it, unless the two were parted."""
+    try:
+        model = read_config(checkpoint.with_suffix(".pbtxt"), schema.Model)
+    except ConvnetError:
+        return None
+    return model if model.timestamp else None
+
+
+def other_classes(network: Network, trained: Config) -> dict[Layer, list[str]]:
+    """The layers whose class names are not those that they were `trained` with, and those names."""
+    pairs = ((network.layers.get(config.name), list(config.class_name)) for config in trained.layer)
+    return {
+        layer: names
+        for layer, names in pairs
+        if layer and len(names) == layer.shape.size and names != list(layer.config.class_name)
+    }
 
 
 class RunFiles:

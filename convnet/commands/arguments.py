@@ -43,8 +43,8 @@ def _add_preprocessing(parser: ArgumentParser) -> None:
     group.add_argument("--resize", type=_count, metavar="N", help="the shorter side before the centre is cut out")
     group.add_argument("--fit", type=str.lower, choices=FITS, help="how a photo of another shape is fitted")
     group.add_argument("--interpolation", type=str.lower, choices=INTERPOLATIONS)
-    group.add_argument("--mean", type=_numbers, metavar="R,G,B", help="the input is (pixel / 255 - mean) / std")
-    group.add_argument("--std", type=_numbers, metavar="R,G,B")
+    group.add_argument("--mean", type=_numbers, metavar="M,M,M", help="the input is (pixel / 255 - mean) / std")
+    group.add_argument("--std", type=_numbers, metavar="S,S,S", help="both are in the order of the channels")
     group.add_argument("--bgr", action="store_true", default=None, help="the channels are blue, green, red")
 
 
@@ -92,6 +92,7 @@ def _add_predict(parser: ArgumentParser) -> None:
     _add_any_model(parser)
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="photos, folders, patterns or lists")
     parser.add_argument("--top", type=_count, default=5, metavar="K", help="classes for each photo (default: 5)")
+    parser.add_argument("--layer", metavar="NAME", help="the scores (default: the last output)")
     parser.add_argument("--class-names", type=Path, metavar="FILE", help="a name on each line")
     parser.add_argument("--json", action="store_true", help="print a JSON line for each photo")
     _add_device(parser)

@@ -17,6 +17,8 @@ from cudamat.runtime.devices import open_in_background
 
 
 def read_model(arguments: Namespace, unused: Iterable[str]) -> Config:
+    if str(arguments.model).lower().startswith("hf:") or arguments.model.suffix.lower() in (".onnx", ".cfg"):
+        raise ConvnetError(f"this needs a .pbtxt; first run `convnet import {arguments.model} --classes FOLDER`.")
     model = read_config(arguments.model, schema.Model, unused)
     set_precision(model, arguments.precision)
     return model

@@ -1,12 +1,9 @@
 """`convnet extract`."""
 
-import contextlib
-import signal
-import sys
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 
+import h5py
 from rich.console import Console
 
 from convnet import checkpoint, summary
@@ -17,12 +14,13 @@ from convnet.config.reader import input_paths, read_config
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
 from convnet.errors import ConvnetError, concerning
+from convnet.heads import find_head
 from convnet.importers.draft import Imported
 from convnet.inference import feature_files
 from convnet.inference.compiler import Inference
 from convnet.inference.runner import Request, mean_of_views
 from convnet.layer import Layer
-from convnet.photos.decoding import looks_like_photo
+from convnet.notices import warn
 from convnet.photos.listing import find_photos
 from convnet.precision import precision_on
 from cudamat.ops.batches import count_step
@@ -32,8 +30,7 @@ from cudamat.runtime.devices import get_device
 def run(arguments: Namespace) -> int:
     _check_form(arguments)
     console = summary.open_console()
-    with _exiting_on_sigterm():
-        (_from_config if arguments.feature_config else _from_photos)(arguments, console)
+    (_from_config if arguments.feature_config else _from_photos)(arguments, console)
     return 0
 
 
@@ -46,12 +43,14 @@ def _check_form(arguments: Namespace) -> None:
         raise ConvnetError("name the photos after the model, or give --feature-config.")
     elif not arguments.output:
         raise ConvnetError("name the file to write, as in --output features.h5.")
+    elif arguments.output.suffix.lower() not in (*feature_files.SUFFIXES, ""):
+        raise ConvnetError(f"--output is '{arguments.output}'; name a file that ends in .h5 or .npy.")
 
 
 def _from_photos(arguments: Namespace, console: Console) -> None:
     paths, opened = find_photos(arguments.inputs), open_any_model(arguments, soon_runs=True)
     layers = opened.network.layers_named(arguments.layers) if arguments.layers else _before_the_head(opened)
-    widths, output = _widths(layers, arguments.pool), arguments.output
+    widths, output = _widths(layers, arguments.pool), arguments.output.expanduser()
     _check_outputs(feature_files.files_for(output, list(layers), True), arguments, opened, [*arguments.inputs, *paths])
     request = Request(tuple(layers.values()), arguments.pool, arguments.ten_crop)
     kept: list[str] = []
@@ -71,6 +70,8 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
             advance(len(batch.paths) + len(batch.skipped))
         file.name_rows(kept, skipped)
     _report(console, len(kept), widths, output, opened)
+    if others := feature_files.left_from_earlier(output, list(layers)):
+        warn(f"{others[0]} is from an earlier run, so the new list of filenames may not fit it.")
     if skipped:
         console.print(f"Skipped {len(skipped):,} of the photos; the output lists them.")
 
@@ -83,7 +84,7 @@ def _from_config(arguments: Namespace, console: Console) -> None:
         layers = {feature.layer: network.layer(feature.layer) for feature in config.feature}
         if not layers:
             raise ConvnetError('it names no layer; add one, as in: feature { layer: "output" }')
-    widths, output = _widths(layers, arguments.pool), Path(arguments.output or config.output_file)
+    widths, output = _widths(layers, arguments.pool), Path(arguments.output or config.output_file).expanduser()
     inputs = [arguments.feature_config, *input_paths(config)]
     _check_outputs(feature_files.files_for(output, list(layers), False), arguments, opened, inputs)
     device, wanted = get_device(arguments.device), list(layers.values())
@@ -105,11 +106,9 @@ def _from_config(arguments: Namespace, console: Console) -> None:
 
 
 def _before_the_head(opened: Imported) -> dict[str, Layer]:
-    """What the last edge with weights reads; without one, the output."""
-    network = opened.network
-    edges = [edge for layer in network.behind([network.last_output]) for edge in layer.incoming]
-    heads = [edge for edge in edges if edge.parameters and edge.config.groups == 1]
-    layer = network.layers[heads[-1].config.source] if heads else network.last_output
+    """Without a head, the output."""
+    network, head = opened.network, find_head(opened.network)
+    layer = network.layers[head.edges[0].config.source] if head else network.last_output
     return {layer.name: layer}
 
 
@@ -129,21 +128,11 @@ def _report(console: Console, rows: int, widths: dict[str, int], output: Path, o
     console.print(f"Wrote {rows:,} rows of {written} to {files}{origin}.", soft_wrap=True)
 
 
-@contextlib.contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """So that the half-written file is removed."""
-    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, usual)
-
-
 def _check_outputs(outputs: list[Path], arguments: Namespace, opened: Imported, inputs: list[str | Path]) -> None:
     spare_inputs(outputs, arguments, opened, inputs)
-    for output in outputs:
-        if output.is_dir():
-            raise ConvnetError(f"the output '{output}' is a folder; name a file.")
-        if output.is_file() and (checkpoint.is_checkpoint(output) or looks_like_photo(str(output))):
-            kind = "checkpoint" if checkpoint.is_checkpoint(output) else "photo"
-            raise ConvnetError(f"the output {output} is a {kind}, and would be lost; name another file.")
+    first = outputs[0]
+    if checkpoint.is_checkpoint(first):
+        raise ConvnetError(f"the output {first} is a checkpoint, and would be lost; name another file.")
+    is_unusual = first.suffix.lower() not in feature_files.SUFFIXES and first.is_file() and first.stat().st_size
+    if is_unusual and not h5py.is_hdf5(first):
+        raise ConvnetError(f"the output {first} holds something else, which would be lost; name another file.")

@@ -13,13 +13,14 @@ from convnet.errors import ConvnetError
 from convnet.inference.runner import Request, mean_of_views
 from convnet.layer import Layer
 from convnet.network import Network
+from convnet.notices import warn
 from convnet.photos.listing import find_photos
 from convnet.text import numbered_lines
 
 
 def run(arguments: Namespace) -> int:
     paths, opened = find_photos(arguments.inputs), open_any_model(arguments, soon_runs=True)
-    output = opened.network.last_output
+    output = _scores_layer(opened.network, arguments.layer)
     names, are_logits = _class_names(arguments, output), _gives_logits(opened.network, output)
     request = Request((output,), ten_crop=arguments.ten_crop)
     with results_for(arguments, opened, request, paths) as batches:
@@ -31,6 +32,16 @@ def run(arguments: Namespace) -> int:
             for path, row in zip(batch.paths, chances, strict=True):
                 _show(path, row, np.argsort(-row, kind="stable")[: arguments.top], names, arguments.json)
     return 0
+
+
+def _scores_layer(network: Network, name: str | None) -> Layer:
+    layer = network.last_output if name is None else network.layer(name)
+    if name is None and network.outputs[1:]:
+        others = ", ".join(f"'{other.name}'" for other in network.outputs if other is not layer)
+        warn(f"the classes are taken from the output '{layer.name}'; --layer can name another, such as {others}.")
+    if layer.shape[:2] != (1, 1) and _gives_logits(network, layer):
+        raise ConvnetError(f"{layer.label} is a map of {layer.shape}, not a score for each class; use `extract`.")
+    return layer
 
 
 def _class_names(arguments: Namespace, output: Layer) -> Sequence[str]:
@@ -62,6 +73,9 @@ def _gives_logits(network: Network, output: Layer) -> bool:
 
 
 def _softmax(scores: np.ndarray) -> np.ndarray:
+    """A lone score is a logistic's."""
+    if scores.shape[1] == 1:
+        return 0.5 + np.tanh(scores / 2) / 2
     powers = np.exp(scores - scores.max(axis=1, keepdims=True))
     return powers / powers.sum(axis=1, keepdims=True)
 

@@ -36,6 +36,12 @@ def run(arguments: Namespace) -> int:
 
 def _train(trainer: Trainer, written: Config, start: Path | None, model_path: Path, console: Console) -> int:
     model = trainer.model
+    trained = runs.model_beside(start) if start else None
+    if trained and (changed := [own for own in runs.other_classes(trainer.network, trained) if own.config.class_name]):
+        raise ConvnetError(
+            f"{start} was trained with other classes in {changed[0].label}; to learn these, start afresh, under "
+            "another name or checkpoint_dir."
+        )
     position = checkpoint.load(start, trainer.store) if start else checkpoint.Position()
     with concerning(model_path):
         plateau = PlateauRule(trainer.network)
@@ -47,8 +53,8 @@ def _train(trainer: Trainer, written: Config, start: Path | None, model_path: Pa
         files = runs.RunFiles(trainer.network, Path(model.checkpoint_dir))
 
     warn_of_idle_settings(written)
-    if start:
-        _warn_if_a_cosine_moves(model, trainer.network.parameters, start)
+    if trained:
+        _warn_if_a_cosine_moves(model, trainer.network.parameters, trained.max_iter)
     if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):
         warn("every learning rate is 0, so nothing will change; set epsilon in default_weight_optimizer.")
     console.print(summary.layer_table(trainer.network))
@@ -100,13 +106,13 @@ def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
     return model, Origins(*origins)
 
 
-def _warn_if_a_cosine_moves(model: Config, parameters: Iterable[Parameter], start: Path) -> None:
+def _warn_if_a_cosine_moves(model: Config, parameters: Iterable[Parameter], end: int) -> None:
     optimizers = (merged_optimizer(model, p.owner, p.role) for p in parameters if p.learns)
-    if any(enum_name(o, "epsilon_decay") == "COSINE" and o.epsilon_decay_timescale <= 0 for o in optimizers):
-        with contextlib.suppress(ConvnetError):  # the checkpoint may have been moved without its model
-            end = read_config(start.with_suffix(".pbtxt"), schema.Model).max_iter
-            if end != model.max_iter:
-                warn(f"the COSINE was to end at step {end}, and now ends at step {model.max_iter}, so the rate jumps.")
+    follows_the_end = any(
+        enum_name(o, "epsilon_decay") == "COSINE" and o.epsilon_decay_timescale <= 0 for o in optimizers
+    )
+    if follows_the_end and end != model.max_iter:
+        warn(f"the COSINE was to end at step {end}, and now ends at step {model.max_iter}, so the rate jumps.")
 
 
 def _starting_checkpoint(model: Config, arguments: Namespace, console: Console) -> Path | None:
@@ -120,6 +126,6 @@ def _starting_checkpoint(model: Config, arguments: Namespace, console: Console) 
         return runs.own_checkpoint(model, arguments.model)
     stamp, path = max(saved.items())
     model.timestamp[:] = [stamp]
-    with contextlib.suppress(ConvnetError):  # the timestamps before it only say which logs belong together
-        model.timestamp[:] = read_config(path.with_suffix(".pbtxt"), schema.Model).timestamp
+    if trained := runs.model_beside(path):  # the timestamps before it only say which logs belong together
+        model.timestamp[:] = trained.timestamp
     return path

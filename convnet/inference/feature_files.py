@@ -1,6 +1,7 @@
 """Writes features, a row per case, into an HDF5 file or into .npy files. See docs/features.md."""
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from convnet.errors import ConvnetError
 from convnet.files import replacing, replacing_hdf5
 
 FILENAMES, SKIPPED, REASONS = "filenames", "skipped", "skipped_reasons"
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".npy")
 CHUNK_VALUES = 1 << 18
 
 Skipped = Sequence[tuple[str, str]]  # paths, each with the reason
@@ -39,6 +41,18 @@ def files_for(output: Path, names: Sequence[str], has_photos: bool) -> list[Path
     return [
         output.with_name(output.stem + ending) for ending in endings + [".filenames.txt", ".skipped.txt"] * has_photos
     ]
+
+
+def left_from_earlier(output: Path, names: Sequence[str]) -> list[Path]:
+    """Other .npy files that share this output's list of filenames."""
+    if output.suffix.lower() != ".npy":
+        return []
+    found = [*output.parent.glob(f"{glob.escape(output.stem)}.*.npy"), *[output] * output.exists()]
+    is_named_apart = [path.with_name(f"{path.stem}.filenames.txt").exists() and path != output for path in found]
+    own = files_for(output, names, False)
+    return sorted(
+        path for path, is_apart in zip(found, is_named_apart, strict=True) if not is_apart and path not in own
+    )
 
 
 @contextlib.contextmanager
@@ -80,7 +94,8 @@ class _Hdf5File:
             for dataset in self._datasets:
                 dataset.resize(self._rows, axis=0)
         for name, lines in texts.items():
-            self._file.create_dataset(name, data=[os.fsencode(line) for line in lines], dtype=h5py.string_dtype())
+            escaped = [os.fsencode(line).decode(errors="backslashreplace").encode() for line in lines]
+            self._file.create_dataset(name, data=escaped, dtype=h5py.string_dtype())
 
 
 class _NpyFiles:

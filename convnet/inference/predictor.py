@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -42,12 +42,12 @@ class Predictor:
         self, x: Any, layers: str | Iterable[str], *, pool: str | None = None, ten_crop: bool = False
     ) -> dict[str, np.ndarray]:
         """By the names given. `pool` is "average" or "max", over each channel's pixels."""
-        names = [layers] if isinstance(layers, str) else list(layers)
+        names = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
         if pool not in (None, *POOLS):
             raise ConvnetError(f"pool is {pool!r}; it must be 'average', 'max' or None.")
         if not names:
             raise ConvnetError("no layer is named; give one or more of this network's `layers`.")
-        request = Request(tuple(map(self._opened.network.layer, names)), pool, ten_crop)
+        request = Request(tuple(self._opened.network.layer(str(name)) for name in names), pool, ten_crop)
         with self._lock:
             count, batches = self._run(request, x)
             results = [np.empty((count, *self._shape(layer, pool)), np.float32) for layer in request.layers]
@@ -59,9 +59,12 @@ class Predictor:
         return dict(zip(names, results, strict=True))
 
     def _run(self, request: Request, x: Any) -> tuple[int, Iterator[list[np.ndarray]]]:
-        inputs = [x] if isinstance(x, str | os.PathLike) else x
-        if isinstance(inputs, Sequence) and inputs and all(isinstance(item, str | os.PathLike) for item in inputs):
-            paths = find_photos(inputs)
+        if isinstance(x, str | os.PathLike):
+            x = [x]
+        elif isinstance(x, Iterator | Set) or (isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "OUT"):
+            x = list(x)
+        if isinstance(x, Sequence) and x and all(isinstance(item, str | os.PathLike) for item in x):
+            paths = find_photos(x)
             warn_of_guesses(self._opened)
             self._opened = self._opened._replace(guesses_preprocessing=False)
             batches = self._runner.on_photos(request, paths)

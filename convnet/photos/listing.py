@@ -181,10 +181,9 @@ def _report(others: Sequence[str]) -> None:
 
 def _entries(name: str) -> dict[int, _Entry]:
     """By line number, without comments and any heading. A photo may be missing, but not all of them."""
-    folder, entries, headings = os.path.dirname(name), dict[int, _Entry](), list[int]()
+    entries, headings = dict[int, _Entry](), list[int]()
     lines = {number: text for number, line in numbered_lines(Path(name)) if (text := line.rstrip("\t,; "))}
-    for number, line in lines.items():
-        entry = _split(line, folder)
+    for (number, line), entry in zip(lines.items(), _split_all(name, list(lines.values())), strict=True):
         if line.startswith("#") and not entry.exists:
             continue
         if entry.exists or _has_photo_suffix(entry.path) or os.sep in entry.path:
@@ -203,6 +202,18 @@ def _entries(name: str) -> dict[int, _Entry]:
     return entries
 
 
+def _split_all(name: str, lines: Sequence[str]) -> list[_Entry]:
+    """All from the working directory or, if more are found there, all from the list's folder."""
+    here, folder = [_split(line, "") for line in lines], os.path.dirname(name)
+    if os.path.samefile(folder or ".", "."):
+        return here
+    beside = [_split(line, folder) for line in lines]
+    found_here, found_beside = (sum(entry.exists for entry in entries) for entries in (here, beside))
+    if found_here == found_beside and any(b.exists and a.path != b.path for a, b in zip(here, beside, strict=True)):
+        warn(f"{name}: its paths fit both its own folder and the working directory; the latter is used.")
+    return beside if found_beside > found_here else here
+
+
 def _split(line: str, folder: str) -> _Entry:
     """Paths and labels may hold spaces and commas, so the path is the longest start of the line that is a file."""
     cuts = [_Entry(_unquoted(line[: gap.start()]), gap[0], line[gap.end() :]) for gap in _SEPARATOR.finditer(line)]
@@ -210,9 +221,8 @@ def _split(line: str, folder: str) -> _Entry:
     likely = [cut for cut in cuts if _has_photo_suffix(cut.path)]
     for cut in [*reversed(likely), *reversed(cuts)]:
         for spelling in dict.fromkeys((os.path.expanduser(cut.path), cut.path.replace("\\", "/"))):
-            for place in dict.fromkeys((spelling, os.path.join(folder, spelling))):
-                if os.path.isfile(place):
-                    return cut._replace(path=place, exists=True)
+            if os.path.isfile(place := os.path.join(folder, spelling)):
+                return cut._replace(path=place, exists=True)
     return (likely or cuts)[0]
 
 

@@ -1,6 +1,7 @@
 import shlex
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from darknet_reference import NETWORKS, Darknet, conv, shortcut
@@ -87,6 +88,28 @@ def test_a_namesake_in_the_working_directory_is_not_taken_for_the_weights(projec
     project.run("import", "net.cfg", "--output", "new/out.pbtxt")
     actual = convnet.load("new/out.pbtxt", device="cpu").predict(darknet.x)
     np.testing.assert_allclose(actual, darknet.outputs[-1][..., 0, 0], 1e-4, 1e-5, equal_nan=False)
+
+
+def test_the_rate_follows_the_size_of_the_weights(project):
+    project.train()
+    rates = []
+    for factor in (1, 10):
+        with h5py.File(project.newest(), "r+") as file:
+            for name in ("input:conv:weight", "pool:output:weight"):
+                file[name][...] = factor * file[name][()]
+        project.run("import", project.newest(".pbtxt"), "--output", f"{factor}.pbtxt")
+        rates.append(model_in(f"{factor}.pbtxt").default_weight_optimizer.epsilon)
+    assert rates[1] == pytest.approx(10 * rates[0]) != 0
+
+
+def test_a_run_does_not_resume_with_other_classes(project, darknet, rng):
+    write_photos(rng, "photos")
+    project.run("import", "net.cfg", "--classes", "photos", "--output", "tuned.pbtxt")
+    project.run("train", "tuned.pbtxt", "photos", "--max-iter", 1)
+    Path("photos/red").rename("photos/amber")
+    project.run("import", "net.cfg", "--classes", "photos", "--output", "tuned.pbtxt", "--overwrite")
+    assert "trained with other classes" in project.run("train", "tuned.pbtxt", "photos", "--resume", status=1)
+    assert "first run `convnet import net.cfg" in project.run("train", "net.cfg", "photos", status=1)
 
 
 def test_a_trained_model_of_ours_is_imported_without_its_run(project):

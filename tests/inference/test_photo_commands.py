@@ -1,6 +1,8 @@
 """`extract`, `predict` and `layers`, on photos that need no scaling, so that their features are known exactly."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import h5py
@@ -12,7 +14,7 @@ from random_models import reference_layers
 import convnet
 from convnet.builder import Builder
 from convnet.cli import main
-from convnet.inference import photo_batches
+from convnet.inference import feature_files, photo_batches
 
 SIDE, MEAN, STD = 8, [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
 
@@ -85,6 +87,7 @@ def test_npy_files_and_pooling(folder):
     assert_close(np.load("new/out.conv.npy"), folder.expected("conv").reshape(11, 4, -1).mean(axis=2))
     assert_close(np.load("new/out.hidden.npy"), folder.expected("hidden"))
     assert Path("new/out.filenames.txt").read_text("utf-8").splitlines() == folder.paths
+    assert "out.conv.npy is from an earlier run" in folder.extract(output="new/out.npy")
 
 
 def test_ten_crop_averages_the_corners_the_centre_and_their_mirror_images(folder, device_name):
@@ -155,6 +158,61 @@ def test_predict_takes_no_second_softmax(folder, save):
     )
 
 
+def test_a_backbone_gives_its_output_and_no_classes(folder, save):
+    folder.add_photos(2)
+    del folder.model.layer[2:], folder.model.edge[1:]
+    folder.weights = save(folder.model)
+    folder.extract()
+    assert_close(read()["conv"], folder.expected("conv"))
+    assert "not a score for each class" in folder.run("predict", "photos", status=1)
+
+
+def test_a_lone_score_is_a_logistics_and_a_second_output_is_named(folder, save):
+    folder.add_photos(1)
+    folder.model.layer.add(name="lone", num_channels=1)
+    folder.model.edge.add(source="hidden", dest="lone")
+    folder.weights = save(folder.model)
+    assert "such as 'classes'" in folder.run("predict", "photos", "--json")
+    (only,) = json.loads(folder.out)["classes"]
+    assert only["probability"] == pytest.approx(1 / (1 + np.exp(-folder.expected("lone").item())), abs=1e-5)
+    assert "bee" in folder.run("predict", "photos", "--layer", "classes")
+
+
+def test_weights_keep_the_classes_of_their_run(folder):
+    folder.add_photos(1)
+    Path("run.h5").write_bytes(Path("net.h5").read_bytes())
+    Path("run.pbtxt").write_text(Path("net.pbtxt").read_text().replace("bee", "yak") + 'timestamp: "1"')
+    printed = folder.run("predict", "photos", "--weights", "run.h5")
+    assert "trained with other classes" in printed and "yak" in printed and "bee" not in printed
+
+
+def test_bgr_moves_the_models_statistics_with_their_colours(folder):
+    folder.add_photos(2)
+    folder.extract("--layers", "input", "--bgr")
+    assert_close(read()["input"], folder.expected("input").reshape(2, 3, -1)[:, ::-1].reshape(2, -1))
+    assert "divide mean and std by 255" in folder.extract("--mean", "124,116,104")
+
+
+def test_a_list_has_one_base_and_python_takes_any_paths(folder):
+    folder.add_photos(2)
+    Path("photos/list.txt").write_text("0000 é.png\n0001 é.png", "utf-8")
+    Image.new("RGB", (SIDE, SIDE)).save("0000 é.png")
+    net = convnet.load("net.pbtxt", device="cpu")
+    for photos in ("photos/list.txt", map(Path, folder.paths), np.array(folder.paths, object)):
+        assert_close(net.predict(photos), folder.expected("classes"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_no_half_written_file(folder, monkeypatch, number):
+    folder.add_photos(2)
+    usual = signal.signal(number, signal.SIG_DFL)
+    monkeypatch.setattr(feature_files._Hdf5File, "append", lambda *_: signal.raise_signal(number))
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        folder.extract()
+    signal.signal(number, usual)
+    assert not list(Path().glob("out*"))
+
+
 def test_layers_lists_names_shapes_and_preprocessing(folder):
     printed = folder.run("layers")
     assert all(text in printed for text in ("conv", "4x6x6", "logits", "mean 0.4,0.5,0.6"))
@@ -164,8 +222,11 @@ def test_mistakes(folder):
     folder.add_photos(2)
     assert "Did you mean 'hidden'" in folder.extract("--layers", "hiden", status=1)
     assert "also an input" in folder.extract(output="net.h5", status=1)
-    assert "also an input" in folder.extract(output=folder.paths[1], status=1)
-    assert "is a photo" in folder.run("extract", folder.paths[0], "--output", folder.paths[1], status=1)
+    assert "ends in .h5 or .npy" in folder.extract(output=folder.paths[1], status=1)
+    Path("notes").write_text("precious")
+    assert "holds something else" in folder.extract(output="notes", status=1)
+    os.mkfifo("pipe.h5")
+    assert "a device or a pipe" in folder.extract(output="pipe.h5", status=1)
     assert "is a folder" in folder.extract(output="photos", status=1)
     assert "--output features.h5" in folder.run("extract", "photos", status=1)
     assert "name the photos" in folder.run("extract", "--output", "out.h5", status=1)

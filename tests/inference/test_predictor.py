@@ -145,6 +145,7 @@ def test_an_overflow_is_an_error(gpu, save):
         (lambda net, x: net.predict(x, ten_crop=True), "give their paths"),
         (lambda net, x: net.predict("missing.jpg"), "no file or folder matches"),
         (lambda net, x: net.features(x, ["joind"]), "Did you mean 'joined'"),
+        (lambda net, x: net.features(x, None), "no layer 'None'"),
         (lambda net, x: net.features(x, []), "no layer is named"),
         (lambda net, x: net.features(x, "pool", pool="mean"), "'average', 'max' or None"),
         (lambda net, x: convnet.load("net.pbtxt", precision="half"), "the choices are FLOAT32"),

@@ -1,0 +1,51 @@
+"""Tells a network's classifier from its backbone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convnet.config.schema import Config, enum_name
+from convnet.edges.base import Edge
+from convnet.layer import Layer
+from convnet.network import Network
+
+
+class Head(NamedTuple):
+    """The classifier's `edges` with weights, and the `layers` from the one that they enter to the output."""
+
+    edges: list[Edge]
+    layers: list[Layer]
+
+
+def find_head(network: Network) -> Head | None:
+    """The last trained weights, if they are in one layer that looks like a classifier's rather than a backbone's."""
+    output, trained, passed = network.last_output, list[Layer](), list[Layer]()
+    wanted = {output.name}
+    for layer in reversed(network.layers.values()):
+        if layer.name in wanted:
+            passed.append(layer)
+            if any(map(is_trained, layer.incoming)):
+                trained.append(layer)
+            else:
+                wanted.update(edge.config.source for edge in layer.incoming)
+    if len(trained) != 1 or any(layer.is_input for layer in passed):
+        return None
+    edges = list(filter(is_trained, trained[0].incoming))
+    kinds = {enum_name(edge.config, "edge_type") for edge in edges}
+    is_pooled_map = (
+        output.shape.size == trained[0].shape.channels
+        and all(edge.parameters[0].shape[1:3] == (1, 1) or edge.shape[:2] == (1, 1) for edge in edges)
+        and not any(layer.parameters for layer in passed)
+    )
+    return Head(edges, passed[::-1]) if kinds == {"FC"} or is_pooled_map or has_softmax(passed) else None
+
+
+def is_fixed(optimizer: Config) -> bool:
+    return optimizer.HasField("epsilon") and not optimizer.epsilon
+
+
+def is_trained(edge: Edge) -> bool:
+    return bool(edge.parameters) and not is_fixed(edge.config.weight_optimizer)
+
+
+def has_softmax(layers: Sequence[Layer]) -> bool:
+    return any(layer.activation.startswith("SOFTMAX") for layer in layers)
