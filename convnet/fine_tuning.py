@@ -20,7 +20,7 @@ from convnet.weights import Weights
 
 # Adam's steps do not depend on the gradients' scale, so the rate follows the weights', which differs tenfold between
 # checkpoints of one network. It is this share of their typical size; batch norm makes a larger one safe.
-SHARE_WITH_BATCH_NORM, SHARE_WITHOUT = 0.015, 0.004
+SHARE_WITH_BATCH_NORM, SHARE_WITHOUT = 0.008, 0.004
 OPTIMIZER = {"optimizer_type": "ADAMW", "epsilon_decay": "COSINE", "warmup_epochs": 0.5}
 RECIPE = {
     "checkpoint_dir": "runs",

@@ -133,12 +133,13 @@ def _follow_the_run(network: Network, source: Path, compares_preprocessing: bool
         if layer.config.class_name:
             warn(f"{source} was trained with other classes in {layer.label} than the model names; its own are used.")
         layer.config.class_name[:] = names
-    for config in trained.layer:
-        if config.HasField("preprocessing") and (layer := network.layers.get(config.name)):
-            if not layer.config.HasField("preprocessing"):
-                layer.config.preprocessing.CopyFrom(config.preprocessing)
-            elif compares_preprocessing and layer.config.preprocessing != config.preprocessing:
-                warn(f"{source} was trained with another preprocessing of {layer.label} than the model has now.")
+    used = {config.name: config.preprocessing for config in trained.layer if config.HasField("preprocessing")}
+    for layer in (layer for layer in network.inputs if layer.name in used):
+        if not layer.config.HasField("preprocessing"):
+            layer.config.preprocessing.CopyFrom(used[layer.name])
+            layer.config.preprocessing.SetInParent()
+        elif compares_preprocessing and layer.config.preprocessing != used[layer.name]:
+            warn(f"{source} was trained with another preprocessing of {layer.label} than the model has now.")
 
 
 def _read_network(path: Path, size: tuple[int, int] | None) -> Network:

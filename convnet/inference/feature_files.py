@@ -47,12 +47,9 @@ def left_from_earlier(output: Path, names: Sequence[str]) -> list[Path]:
     """Other .npy files that share this output's list of filenames."""
     if output.suffix.lower() != ".npy":
         return []
-    found = [*output.parent.glob(f"{glob.escape(output.stem)}.*.npy"), *[output] * output.exists()]
-    is_named_apart = [path.with_name(f"{path.stem}.filenames.txt").exists() and path != output for path in found]
-    own = files_for(output, names, False)
-    return sorted(
-        path for path, is_apart in zip(found, is_named_apart, strict=True) if not is_apart and path not in own
-    )
+    siblings = output.parent.glob(f"{glob.escape(output.stem)}.*.npy")
+    found = [path for path in siblings if not path.with_suffix(".filenames.txt").exists()]
+    return sorted({*found, *[output] * output.exists()} - {*files_for(output, names, False)})
 
 
 @contextlib.contextmanager
