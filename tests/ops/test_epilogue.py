@@ -32,7 +32,7 @@ def test_logistic_and_its_gate(engine, rng, shape):
 def test_activations_and_their_gates(engine, rng, activation):
     shape = (3, 4, 5, 11)
     values, (dy, dy_values) = (rng.integers(-40, 40, shape) + 0.5) / 4, engine.random(rng, shape)
-    values.flat[:2] = -100, 100
+    values.flat[:2] = -100.5, 100.5  # like the rest, away from every kink
     ahead, expected, behind = (reference.activate(activation.name, values + h, 0.25) for h in (1e-6, 0, -1e-6))
     x, y, dx = engine.put(values), engine.poisoned(shape), engine.poisoned(shape)
     operand = x if activation.needs_input else y
