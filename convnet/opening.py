@@ -13,6 +13,7 @@ from convnet.config.schema import Config
 from convnet.config.writer import set_from
 from convnet.errors import ConvnetError, concerning
 from convnet.importers.draft import Imported
+from convnet.importers.hub import is_hub_name, read_hub
 from convnet.initialization import initialize, starts_untrained
 from convnet.network import Network
 from convnet.notices import warn
@@ -86,12 +87,10 @@ def _find_weights(model: Config, path: Path, weights: Path | None) -> Path | Non
 
 def _read(name: str, weights: Path | None, size: tuple[int, int] | None) -> Imported:
     path = Path(name).expanduser()
-    suffix, is_from_hub = path.suffix.lower(), name.lower().startswith("hf:")
+    suffix, is_from_hub = path.suffix.lower(), is_hub_name(name)
     if weights and (is_from_hub or suffix == ".onnx"):
         raise ConvnetError(f"{name} has its own weights; leave out --weights.")
     if is_from_hub:
-        from convnet.importers.hub import read_hub
-
         return read_hub(name, size)
     if suffix == ".onnx":
         from convnet.importers.onnx_model import read_onnx

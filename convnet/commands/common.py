@@ -10,14 +10,16 @@ from convnet.config.idle import idle_settings
 from convnet.config.reader import input_paths, read_config
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError
+from convnet.importers import hub
 from convnet.importers.draft import Imported
+from convnet.layer import Layer
 from convnet.notices import warn
 from convnet.opening import open_model, set_precision
 from cudamat.runtime.devices import open_in_background
 
 
 def read_model(arguments: Namespace, unused: Iterable[str]) -> Config:
-    if str(arguments.model).lower().startswith("hf:") or arguments.model.suffix.lower() in (".onnx", ".cfg"):
+    if hub.is_hub_name(str(arguments.model)) or arguments.model.suffix.lower() in (".onnx", ".cfg"):
         raise ConvnetError(f"this needs a .pbtxt; first run `convnet import {arguments.model} --classes FOLDER`.")
     model = read_config(arguments.model, schema.Model, unused)
     set_precision(model, arguments.precision)
@@ -39,6 +41,12 @@ def open_any_model(arguments: Namespace, soon_runs: bool = False) -> Imported:
     return opened
 
 
+def name_classes(arguments: Namespace, layer: Layer) -> None:
+    """Gives the scores of a network from the Hub the names of their classes, if those can be had."""
+    if hub.is_hub_name(arguments.model) and len(names := hub.class_names(arguments.model)) == layer.shape.size:
+        layer.config.class_name.extend(names)
+
+
 def spare_inputs(
     outputs: Iterable[Path], arguments: Namespace, opened: Imported, others: Iterable[str | Path | None] = ()
 ) -> None:
@@ -46,11 +54,19 @@ def spare_inputs(
     name, weights = arguments.model, [arguments.weights, opened.weights.origin]
     beside = f"{name}.data", f"{os.path.splitext(name)[0]}.weights"
     inputs = [name, *beside, *weights, *input_paths(opened.network.model), *others]
-    for output in filter(Path.is_file, outputs):
-        if any(
-            os.path.exists(path) and output.samefile(path) for path in map(os.path.expanduser, filter(None, inputs))
-        ):
+    existing = {_identity(output): output for output in outputs if output.is_file()}
+    for path in filter(None, inputs) if existing else ():
+        if output := existing.get(_identity(os.path.expanduser(path))):
             raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
+
+
+def _identity(path: str | Path) -> tuple[int, int] | None:
+    """What `samefile` compares, if the file exists."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def warn_of_idle_settings(config: Config) -> None:

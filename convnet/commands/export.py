@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from convnet.commands.common import open_any_model, spare_inputs
-from convnet.commands.converting import name_classes, output_path
+from convnet.commands.common import name_classes, open_any_model, spare_inputs
+from convnet.commands.converting import output_path
 from convnet.errors import concerning
 from convnet.exporting.model import side_file, write_onnx
 
@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> int:
         with concerning(arguments.model):
             outputs = network.layers_named(arguments.layers)
     if last in outputs.values():
-        name_classes(arguments, opened)
+        name_classes(arguments, last)
     written = write_onnx(path, opened, outputs)
     origin = f", from {opened.weights.origin}" if opened.weights.origin else ""
     print(f"Wrote {', '.join(outputs)} to {' and '.join(map(str, written))}{origin}.")

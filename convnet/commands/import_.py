@@ -9,8 +9,8 @@ from pathlib import Path
 import h5py
 
 from convnet import checkpoint, fine_tuning
-from convnet.commands.common import open_any_model, spare_inputs
-from convnet.commands.converting import name_classes, output_path
+from convnet.commands.common import name_classes, open_any_model, spare_inputs
+from convnet.commands.converting import output_path
 from convnet.config.writer import model_text, set_from
 from convnet.errors import ConvnetError, concerning
 from convnet.files import replacing
@@ -60,7 +60,7 @@ def _prepare(arguments: Namespace, opened: Imported, classes: tuple[int, list[st
             statistics_for(layer, layer.config.preprocessing)
             warn_of_guesses(opened)
     if not classes:
-        name_classes(arguments, opened)
+        name_classes(arguments, opened.network.last_output)
     network = fine_tuning.with_recipe(opened.network, opened.weights, plain_name(weights.stem), _reference_to(weights))
     if classes:
         network = fine_tuning.with_new_head(network, *classes)

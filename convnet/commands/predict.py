@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convnet.commands.common import open_any_model
+from convnet.commands.common import name_classes, open_any_model
 from convnet.commands.on_photos import results_for
 from convnet.errors import ConvnetError
 from convnet.inference.runner import Request, mean_of_views
@@ -54,12 +54,8 @@ def _class_names(arguments: Namespace, output: Layer) -> Sequence[str]:
                 "give a line for each."
             )
         return names
-    names = list(output.config.class_name)
-    if not names and arguments.model.lower().startswith("hf:"):
-        from convnet.importers.hub import class_names
-
-        names = class_names(arguments.model)
-    return names if len(names) == count else [f"class {number}" for number in range(count)]
+    name_classes(arguments, output)
+    return output.config.class_name or [f"class {number}" for number in range(count)]
 
 
 def _gives_logits(network: Network, output: Layer) -> bool:

@@ -1,6 +1,5 @@
 """The rows of a PHOTOS stream: the photos themselves, or their classes."""
 
-import math
 import weakref
 
 import numpy as np
@@ -33,8 +32,8 @@ class PhotoRows:
         cut = cut_for(layer, layer.config.preprocessing)
         self.statistics = statistics_for(layer, layer.config.preprocessing)
         self.name, self.count = f"'{photos.origin}'", len(photos.paths)
-        self.row_shape = [layer.shape.channels, layer.shape.height, layer.shape.width]
-        self.width = math.prod(self.row_shape)
+        self.row_shape = list(layer.shape.channels_first)
+        self.width = layer.shape.size
         self._paths, self._seed, self._skips = photos.paths, seed, may_skip and config.skip_bad
         self._remedy = "Mend or remove it" + ", or use --skip-bad" * may_skip
         self._reported: set[str] = set()

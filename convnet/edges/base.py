@@ -29,6 +29,15 @@ class Shape(NamedTuple):
     def size(self) -> int:
         return math.prod(self)
 
+    @property
+    def channels_first(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+    @property
+    def of_result(self) -> tuple[int, ...]:
+        """As users get it: channels first or, for one pixel, the channels alone."""
+        return (self.channels,) if self[:2] == (1, 1) else self.channels_first
+
 
 class Edge:
     """A subclass's `resolve` checks the config, and fills in `parameters` and `flops` where it has any."""

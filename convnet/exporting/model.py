@@ -14,6 +14,7 @@ from convnet.exporting.layers import Layers
 from convnet.exporting.nodes import Nodes, Value
 from convnet.files import replacing
 from convnet.importers.draft import Imported
+from convnet.importers.onnx_metadata import CLASS_NAMES_KEY, PREPROCESSING_KEY
 from convnet.layer import Layer
 
 BATCH = "batch"
@@ -59,14 +60,13 @@ def _build(opened: Imported, outputs: Mapping[str, Layer]) -> tuple[Any, dict[st
     results = []
     for name, layer in outputs.items():
         x, nodes.scope = layers.values[layer.name], name
-        usual = (layer.shape.channels,) if layer.shape[:2] == (1, 1) else _image_shape(layer)
-        if len(shape := opened.shapes.get(layer.name, usual)) == 1:
+        if len(shape := opened.result_shape(layer)) == 1:
             y = nodes.flat(x)
         else:
-            y = x if shape == _image_shape(layer) and not x.is_flat else nodes.reshape(x, *shape)
+            y = x if shape == layer.shape.channels_first and not x.is_flat else nodes.reshape(x, *shape)
         name = nodes.unique(name) if any(name == layer.name for layer in inputs) else name
         results.append(_declare(nodes.named(y, name, is_new=y != x).name, shape))
-    declared = [_declare(layer.name, _image_shape(layer)) for layer in inputs]
+    declared = [_declare(layer.name, layer.shape.channels_first) for layer in inputs]
     opsets = [helper.make_opsetid("", nodes.opset)]
     model = helper.make_model(
         helper.make_graph(nodes.nodes, network.model.name or "network", declared, results),
@@ -82,14 +82,10 @@ def _metadata(opened: Imported, first_input: Layer, last_output: Layer) -> dict[
     """A guess at the preprocessing is not passed on as a fact."""
     properties = {}
     if first_input.config.HasField("preprocessing") and not opened.guesses_preprocessing:
-        properties["convnet.preprocessing"] = text_format.MessageToString(first_input.config.preprocessing)
+        properties[PREPROCESSING_KEY] = text_format.MessageToString(first_input.config.preprocessing)
     if names := last_output.config.class_name:
-        properties["convnet.class_names"] = json.dumps(list(names))
+        properties[CLASS_NAMES_KEY] = json.dumps(list(names))
     return properties
-
-
-def _image_shape(layer: Layer) -> tuple[int, ...]:
-    return layer.shape.channels, layer.shape.height, layer.shape.width
 
 
 def _declare(name: str, shape: Sequence[int]) -> Any:

@@ -12,7 +12,7 @@ from convnet.config.schema import Config, enum_name
 from convnet.edges import EDGE_TYPES
 from convnet.edges.base import Shape
 from convnet.errors import ConvnetError, concerning
-from convnet.layer import declared_channels, slice_of
+from convnet.layer import Layer, declared_channels, slice_of
 from convnet.network import Network
 from convnet.weights import Weights
 
@@ -30,6 +30,9 @@ class Imported(NamedTuple):
     weights: Weights
     shapes: dict[str, tuple[int, ...]]
     guesses_preprocessing: bool = False
+
+    def result_shape(self, layer: Layer) -> tuple[int, ...]:
+        return self.shapes.get(layer.name, layer.shape.of_result)
 
 
 class Draft:

@@ -28,6 +28,10 @@ TIMM_DEFAULTS = {
 }
 
 
+def is_hub_name(name: str) -> bool:
+    return name.lower().startswith(PREFIX)
+
+
 def read_hub(name: str, input_size: tuple[int, int] | None = None) -> Imported:
     """`name` is hf:OWNER/MODEL or hf:FOLDER. What is in the cache is used without asking the Hub."""
     source = name[len(PREFIX) :]

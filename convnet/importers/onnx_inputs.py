@@ -8,12 +8,12 @@ from convnet.config import schema
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError
 from convnet.importers.onnx_file import FLOATS, INTEGERS, Proto, text_of, type_name
+from convnet.importers.onnx_metadata import PREPROCESSING_KEY
 from convnet.importers.onnx_moves import check_size
 from convnet.importers.onnx_node import Node
 from convnet.importers.onnx_pointwise import POINTWISE
 from convnet.importers.onnx_views import View, Views, image_shape
 
-PREPROCESSING_KEY = "convnet.preprocessing"
 IMAGENET_MEAN, IMAGENET_STD, IMAGENET_CROP = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 0.875
 
 

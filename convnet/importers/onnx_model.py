@@ -14,12 +14,12 @@ from convnet.importers.onnx_file import Proto, opset_of, read_model, read_tensor
 from convnet.importers.onnx_inputs import Input
 from convnet.importers.onnx_layers import LAYERS
 from convnet.importers.onnx_layouts import LAYOUTS
+from convnet.importers.onnx_metadata import CLASS_NAMES_KEY
 from convnet.importers.onnx_node import Node, in_order, read_node
 from convnet.importers.onnx_patterns import Patterns
 from convnet.importers.onnx_pointwise import POINTWISE
 from convnet.importers.onnx_views import View, Views
 
-CLASS_NAMES_KEY = "convnet.class_names"
 MOST_WEIGHTS = 2**31  # layers may share a constant, so a small file can ask for any number
 OPERATORS = LAYERS | LAYOUTS | POINTWISE
 
@@ -126,8 +126,7 @@ class _Conversion:
             if not isinstance(view := self._values.get(name), View):
                 raise ConvnetError("it is a constant, a shape, a mask or indices; export the model without it.")
             layer = views.any_layer(view)
-        height, width, channels = self._draft.shapes[layer]
-        is_usual = view.shape == ((channels,) if height * width == 1 else (channels, height, width))
+        is_usual = view.shape == self._draft.shapes[layer].of_result
         if layer in self._shapes or not (is_usual or layer == plain_name(view.name)):
             layer = self._draft.layer("add", view.name, [layer])
         self._values[name], self._shapes[layer] = View(layer, view.shape), view.shape

@@ -62,11 +62,14 @@ class Inference:
                     f"{layer.label} overflowed {self._precision} at row {first_row + is_finite.argmin()}; "
                     "normalise the data as in training, or use another --precision."
                 )
-            height, width, channels = layer.shape
             if not self._pool:
-                arrays.append(values.reshape(count, channels, height, width))
+                arrays.append(values.reshape(count, *layer.shape.channels_first))
             else:  # an input that is stored flat is still to be pooled
-                arrays.append((np.max if self._pool == "max" else np.mean)(values.reshape(count, channels, -1), axis=2))
+                arrays.append(
+                    (np.max if self._pool == "max" else np.mean)(
+                        values.reshape(count, layer.shape.channels, -1), axis=2
+                    )
+                )
         return arrays
 
 

@@ -76,9 +76,7 @@ class Predictor:
         return len(rows), self._runner.on_rows(request, rows) if len(rows) else iter(())
 
     def _shape(self, layer: Layer, pool: str | None) -> tuple[int, ...]:
-        height, width, channels = layer.shape
-        usual = (channels,) if pool or height * width == 1 else (channels, height, width)
-        return usual if pool else self._opened.shapes.get(layer.name, usual)
+        return (layer.shape.channels,) if pool else self._opened.result_shape(layer)
 
 
 def _as_rows(x: Any, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarray:

@@ -2,7 +2,7 @@
 #pragma once
 #include "portable.h"
 
-enum LocalPass { LOCAL_FORWARD, LOCAL_INPUT_GRADIENT, LOCAL_WEIGHT_GRADIENT };  // as in ops/local.py
+enum LocalPass { LOCAL_FORWARD, LOCAL_INPUT_GRADIENT, LOCAL_WEIGHT_GRADIENT };  // Mode, in ops/conv_product.py
 
 // From images x (cases, h, w, channels) to y (cases, p, q, filters), by windows of r x s.
 struct Local {

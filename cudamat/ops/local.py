@@ -3,22 +3,16 @@
 Filters are (filters, height, width, positions * channels), where the positions are the output's, row by row.
 """
 
-from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.cpu import loops
+from cudamat.ops.conv_product import Mode
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import THREADS, Window, blocks_for, check_images, pixels_of
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.kernel import specialise
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
-
-
-class Pass(IntEnum):
-    FORWARD = 0
-    INPUT_GRADIENT = 1
-    WEIGHT_GRADIENT = 2
 
 
 class _Local(NamedTuple):
@@ -43,15 +37,15 @@ class _Local(NamedTuple):
 
 
 def forward(x: Buffer, filters: Buffer, y: Buffer, window: Window, epilogue: Epilogue = PLAIN) -> list[Launch]:
-    return _launches(Pass.FORWARD, _layer(x, filters, y, window), x, filters, y, epilogue)
+    return _launches(Mode.FORWARD, _layer(x, filters, y, window), x, filters, y, epilogue)
 
 
 def input_gradient(dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epilogue: Epilogue = PLAIN) -> list[Launch]:
-    return _launches(Pass.INPUT_GRADIENT, _layer(dx, filters, dy, window), dy, filters, dx, epilogue)
+    return _launches(Mode.INPUT_GRADIENT, _layer(dx, filters, dy, window), dy, filters, dx, epilogue)
 
 
 def weight_gradient(x: Buffer, dy: Buffer, dw: Buffer, window: Window, epilogue: Epilogue = PLAIN) -> list[Launch]:
-    return _launches(Pass.WEIGHT_GRADIENT, _layer(x, dw, dy, window), x, dy, dw, epilogue)
+    return _launches(Mode.WEIGHT_GRADIENT, _layer(x, dw, dy, window), x, dy, dw, epilogue)
 
 
 def _layer(x: Buffer, filters: Buffer, y: Buffer, window: Window) -> _Local:
@@ -65,7 +59,7 @@ def _layer(x: Buffer, filters: Buffer, y: Buffer, window: Window) -> _Local:
     return _Local._make(sizes)
 
 
-def _launches(kind: Pass, layer: _Local, first: Buffer, second: Buffer, out: Buffer, ending: Epilogue) -> list[Launch]:
+def _launches(kind: Mode, layer: _Local, first: Buffer, second: Buffer, out: Buffer, ending: Epilogue) -> list[Launch]:
     check_images("local", second, dtype=first.dtype)
     ending.check("local", out)
     if not out.device.is_gpu:
