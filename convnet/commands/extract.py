@@ -79,7 +79,8 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
 def _from_config(arguments: Namespace, console: Console) -> None:
     opened = open_any_model(arguments, soon_runs=True)
     network, config = opened.network, read_config(arguments.feature_config, schema.FeatureExtractorConfig)
-    config.input.batch_size = arguments.batch_size or config.input.batch_size
+    if arguments.batch_size:
+        config.input.batch_size = arguments.batch_size
     with concerning(arguments.feature_config):
         layers = {feature.layer: network.layer(feature.layer) for feature in config.feature}
         if not layers:
