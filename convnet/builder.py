@@ -6,7 +6,6 @@ from typing import Any
 
 from convnet.config import schema
 from convnet.config.schema import Config, enum_name
-from convnet.config.unbuilt import refuse_unbuilt
 from convnet.config.writer import model_text, set_from
 from convnet.edges.norm import share_for
 from convnet.errors import ConvnetError, concerning, suggestion
@@ -93,7 +92,6 @@ class Builder:
     def write(self, path: str | Path, comment: str = "") -> None:
         """Checks the network's shapes, and saves `text`."""
         with concerning(f"model '{self.model.name}'"):
-            refuse_unbuilt(self.model)
             Network(self.model)
         Path(path).write_text(self.text(comment), encoding="utf-8")
 

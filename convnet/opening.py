@@ -142,7 +142,7 @@ def _follow_the_run(network: Network, source: Path, compares_preprocessing: bool
 
 
 def _read_network(path: Path, size: tuple[int, int] | None) -> Network:
-    model = read_config(path, schema.Model, unused=("train_dataset", "valid_dataset"))
+    model = read_config(path, schema.Model)
     with concerning(path):
         return _resized(Network(model), size) if size else Network(model)
 

@@ -18,10 +18,10 @@ from convnet.opening import open_model, set_precision
 from cudamat.runtime.devices import open_in_background
 
 
-def read_model(arguments: Namespace, unused: Iterable[str]) -> Config:
+def read_model(arguments: Namespace) -> Config:
     if hub.is_hub_name(str(arguments.model)) or arguments.model.suffix.lower() in (".onnx", ".cfg"):
         raise ConvnetError(f"this needs a .pbtxt; first run `convnet import {arguments.model} --classes FOLDER`.")
-    model = read_config(arguments.model, schema.Model, unused)
+    model = read_config(arguments.model, schema.Model)
     set_precision(model, arguments.precision)
     return model
 

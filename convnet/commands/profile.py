@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> int:
 
 def _start(arguments: Namespace, folder: Path) -> Trainer:
     """A trainer that repeats one batch, and learns nothing."""
-    model, device = read_model(arguments, unused=["train_dataset", "valid_dataset"]), get_device(arguments.device)
+    model, device = read_model(arguments), get_device(arguments.device)
     dataset = read_config(arguments.train, schema.DatasetConfig) if arguments.train else model.train_dataset
     own_size = dataset.batch_size if arguments.train or dataset.HasField("batch_size") else USUAL_BATCH_SIZE
     batch_size = arguments.batch_size or own_size

@@ -77,7 +77,7 @@ def _train(trainer: Trainer, written: Config, start: Path | None, model_path: Pa
 def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
     """The model, with what the command line says put into it."""
     paths = {"train_dataset": arguments.train, "valid_dataset": arguments.valid}
-    model, origins = read_model(arguments, unused=filter(paths.get, paths)), [str(arguments.model)]
+    model, origins = read_model(arguments), [str(arguments.model)]
     for field, path in paths.items():
         origins.append(str(path or f"{arguments.model}: {field}"))
         if path and names_photos(path):

@@ -1,10 +1,8 @@
 """Reads model, data and feature files, as people save them."""
 
-import copy
 import math
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,6 @@ from google.protobuf import text_format
 
 from convnet.config import schema
 from convnet.config.schema import Config
-from convnet.config.unbuilt import refuse_unbuilt
 from convnet.errors import ConvnetError, concerning, suggestion
 from convnet.text import decode, read_bytes
 
@@ -31,8 +28,8 @@ _TOKEN = re.compile(
 )
 
 
-def read_config(path: str | Path, kind: Any, unused: Iterable[str] = ()) -> Config:
-    """The message of class `kind` in a text file, checked, with its paths found. `unused` fields may be unbuilt."""
+def read_config(path: str | Path, kind: Any) -> Config:
+    """The message of class `kind` in a text file, checked, with its paths found."""
     path = Path(path)
     config = kind()
     text = _TOKEN.sub(_standard_spelling, _read_text(path))
@@ -54,10 +51,6 @@ def read_config(path: str | Path, kind: Any, unused: Iterable[str] = ()) -> Conf
                 setattr(message, field.name, _find(os.path.expanduser(value), path.parent, is_models_own))
             elif field.name in OUTPUT_PATHS:
                 setattr(message, field.name, os.path.expanduser(value))
-        used = copy.deepcopy(config)
-        for name in unused:
-            used.ClearField(name)
-        refuse_unbuilt(used)
     return config
 
 
