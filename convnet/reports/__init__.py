@@ -1,0 +1,1 @@
+"""A run as one self-contained HTML page. See docs/reports.md."""
