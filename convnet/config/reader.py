@@ -14,9 +14,17 @@ from convnet.errors import ConvnetError, concerning, suggestion
 from convnet.text import decode, read_bytes
 
 MOST_BYTES = 16 << 20
-INPUT_PATHS = ("file_pattern", "mean_file", "pretrained_model")
+INPUT_PATHS = (
+    *("file_pattern", "mean_file", "bbox_file", "boundary_file"),
+    *("pretrained_model", "shared_prior_file", "model_file", "parameters_file"),
+)
 OUTPUT_PATHS = ("checkpoint_dir", "output_file")
-KINDS = {"Model": "a model", "DatasetConfig": "a data config", "FeatureExtractorConfig": "a feature config"}
+KINDS = {
+    "Model": "a model",
+    "DatasetConfig": "a data config",
+    "FeatureExtractorConfig": "a feature config",
+    "Layer": "a layer",
+}
 
 _FIELDS = [field for message in schema.FILE.message_types_by_name.values() for field in message.fields]
 _CASE_OF_VALUE = {

@@ -24,10 +24,14 @@ def _message_class(name: str) -> Any:
 
 Model = _message_class("Model")
 Layer = _message_class("Layer")
+LayerSlice = _message_class("LayerSlice")
 Edge = _message_class("Edge")
 Optimizer = _message_class("Optimizer")
 Preprocessing = _message_class("Preprocessing")
+Subnet = _message_class("Subnet")
 DatasetConfig = _message_class("DatasetConfig")
+DataStreamConfig = _message_class("DataStreamConfig")
+FeatureStreamConfig = _message_class("FeatureStreamConfig")
 FeatureExtractorConfig = _message_class("FeatureExtractorConfig")
 
 

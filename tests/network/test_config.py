@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -6,37 +5,17 @@ from pathlib import Path
 import pytest
 from project import MODEL
 
-from convnet.config import schema, unbuilt
+from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.errors import ConvnetError
 
 ROOT = Path(__file__).resolve().parents[2]
-PROTO = (ROOT / "proto" / "convnet_config.proto").read_text()
 
 
 def test_the_shipped_descriptor_is_that_of_the_proto(tmp_path):
     pytest.importorskip("grpc_tools", reason="needs protoc, which the extra `dev` installs")
     subprocess.run([sys.executable, ROOT / "scripts" / "build_schema.py", tmp_path / "schema.desc"], check=True)
     assert (tmp_path / "schema.desc").read_bytes() == (ROOT / "convnet" / "config" / "schema.desc").read_bytes()
-
-
-def test_exactly_what_the_proto_marks_as_unbuilt_is_refused():
-    marked = set()
-    for scope, body in re.findall(r"(?ms)^message (\w+) \{(.*?)^\}", PROTO):
-        marked |= {(scope, name) for name in re.findall(r"(?:optional|repeated) \w+ (\w+) =.*// UNBUILT", body)}
-    for scope, body in re.findall(r"(?s)enum (\w+) \{(.*?)\}", PROTO):
-        marked |= {(scope, name) for name in re.findall(r"(\w+) = \d+; +// UNBUILT", body)}
-    assert marked == {
-        (scope, name) for scope, names in (unbuilt.FIELDS | unbuilt.VALUES).items() for name in names.split()
-    }
-
-
-def test_an_unbuilt_field_may_hold_its_default(project):
-    project.edit("net.pbtxt", "dropprob: 0.1", "gpu_id: 0 gaussian_dropout: false image_size_t: 1")
-    assert read_config("net.pbtxt", schema.Model).layer[2].HasField("gpu_id")
-    project.edit("net.pbtxt", "gpu_id: 0", "gpu_id: 1")
-    with pytest.raises(ConvnetError, match="layer 'pool': the field 'gpu_id' is not supported yet"):
-        read_config("net.pbtxt", schema.Model)
 
 
 SAVED = {

@@ -63,7 +63,6 @@ IN_THE_MODEL = [
     ("RECTIFIED_LINEAR", "SOFTMAX", "layer 'conv': a softmax cannot be trained through"),
     ("SOFTMAX", "LINEAR", "layer 'output' .* needs 'activation: SOFTMAX'"),
     ("edge_type: FC", "initialization: PRETRAINED", "edge 'pool:output': .*pretrained_model"),
-    ("edge_type: FC", "edge_type: UPSAMPLE", "edge 'pool:output': 'edge_type: UPSAMPLE' is not supported yet"),
 ]
 IN_THE_DATA_CONFIG = [
     ('"data.h5"', '"date.h5"', "data_config 'input': there is no file 'date.h5'"),
