@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from convnet.commands.arguments import COMMANDS, PRECISIONS
 from convnet.errors import ConvnetError
+from convnet.tools.arguments import TOOLS
 from cudamat.runtime.errors import CUDAMatException
 
 __all__ = ["PRECISIONS", "main", "script"]
@@ -19,9 +20,14 @@ __all__ = ["PRECISIONS", "main", "script"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] in COMMANDS:  # a subparser cannot take options among its positional arguments
-        return script(argv[0], argv[1:], f"convnet {argv[0]}")
-    parser = argparse.ArgumentParser(prog="convnet", description="Trains convnets, and extracts their features.")
+    command = argv[0].replace("-", "_").removesuffix(".py") if argv else ""
+    if command in COMMANDS or command in TOOLS:  # a subparser cannot take options among its positional arguments
+        return script(command, argv[1:], f"convnet {command}")
+    parser = argparse.ArgumentParser(
+        prog="convnet",
+        description="Trains convnets, and extracts their features.",
+        epilog=f"The tools of Toronto ConvNet are subcommands too: {', '.join(TOOLS)}.",
+    )
     subcommands = parser.add_subparsers(dest="command", required=True)
     for name, (purpose, add_arguments) in COMMANDS.items():
         add_arguments(subcommands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
@@ -31,10 +37,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def script(command: str, argv: Sequence[str] | None = None, name: str | None = None) -> int:
     """One subcommand as a program of its own."""
-    purpose, add_arguments = COMMANDS[command]
-    parser = argparse.ArgumentParser(name, description=purpose, allow_abbrev=False)
+    argv = sys.argv[1:] if argv is None else argv
+    if command == "run_convnet" and not _asks_for_the_demo(argv):
+        command = "train"
+    purpose, add_arguments = COMMANDS.get(command) or TOOLS[command][:2]
+    # "resolve" lets video2hdf5 take -h for its height.
+    parser = argparse.ArgumentParser(name, description=purpose, allow_abbrev=False, conflict_handler="resolve")
     add_arguments(parser)
     return _run(command, parser.parse_intermixed_args(argv))
+
+
+def _asks_for_the_demo(argv: Sequence[str]) -> bool:
+    """Whether a checkpoint follows the model, where training has its data."""
+    if len(argv) < 2 or argv[0].startswith("-"):
+        return False
+    if argv[1].lower().endswith((".h5", ".hdf5", ".hdf", ".h5polyak")):
+        return True
+    with contextlib.suppress(OSError), open(argv[1] if os.path.isfile(argv[1]) else os.devnull, "rb") as file:
+        return file.read(4) == b"\x89HDF"
+    return False
 
 
 @contextlib.contextmanager
@@ -52,11 +73,20 @@ def _exiting_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
+def _module_of(command: str) -> str:
+    if command in TOOLS:
+        return f"convnet.tools.{TOOLS[command][2]}"
+    return f"convnet.commands.{command}{'_' * keyword.iskeyword(command)}"
+
+
 def _run(command: str, arguments: argparse.Namespace) -> int:
     try:
-        module = f"{command}_" if keyword.iskeyword(command) else command
         with _exiting_on_signals():
-            return importlib.import_module(f"convnet.commands.{module}").run(arguments)
+            if "board" in arguments:
+                from convnet.tools.boards import one_device_for
+
+                arguments.device = one_device_for(arguments.board, arguments.device)
+            return importlib.import_module(_module_of(command)).run(arguments)
     except MemoryError as error:
         problem = f"{str(error) or 'Out of memory.'} Lower batch_size or --batch-size, or make the model smaller."
     except (ConvnetError, CUDAMatException) as error:

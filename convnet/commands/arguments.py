@@ -10,7 +10,8 @@ INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest", "corner_bilinear"
 
 def _add_own_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.pbtxt", help="the network")
-    _add_device(parser)
+    add_device(parser)
+    add_precision(parser)
 
 
 def _add_any_model(parser: ArgumentParser) -> None:
@@ -24,10 +25,13 @@ def _add_any_model(parser: ArgumentParser) -> None:
     parser.add_argument("--input-size", type=_size, metavar="H[xW]", help="replaces the height and width of the input")
 
 
-def _add_device(parser: ArgumentParser) -> None:
+def add_device(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--device", metavar="D", help="cpu, cuda or cuda:N (default: CUDAMAT_DEVICE, else a GPU, else the CPU)"
     )
+
+
+def add_precision(parser: ArgumentParser) -> None:
     parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, help="overrides the model's")
 
 
@@ -38,9 +42,15 @@ def _add_compiler_options(parser: ArgumentParser) -> None:
     parser.add_argument("--no-fuse", action="store_true", help="run each operation on its own, which is slower")
 
 
+def add_run_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--max-iter", type=count, metavar="N", help="batches in all; overrides the model's")
+    parser.add_argument("--resume", action="store_true", help="go on from the model's newest checkpoint, if it has one")
+    _add_compiler_options(parser)
+
+
 def _add_preprocessing(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("preprocessing", "Each overrides the model's own.")
-    group.add_argument("--resize", type=_count, metavar="N", help="the shorter side before the centre is cut out")
+    group.add_argument("--resize", type=count, metavar="N", help="the shorter side before the centre is cut out")
     group.add_argument("--fit", type=str.lower, choices=FITS, help="how a photo of another shape is fitted")
     group.add_argument("--interpolation", type=str.lower, choices=INTERPOLATIONS)
     group.add_argument("--mean", type=_numbers, metavar="M,M,M", help="the input is (pixel / 255 - mean) / std")
@@ -49,7 +59,7 @@ def _add_preprocessing(parser: ArgumentParser) -> None:
 
 
 def _add_photo_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--batch-size", type=_count, metavar="N", help="photos at a time; it changes only the speed")
+    parser.add_argument("--batch-size", type=count, metavar="N", help="photos at a time; it changes only the speed")
     parser.add_argument("--ten-crop", action="store_true", help="average over five crops and their mirror images")
     parser.add_argument("--skip-bad", action="store_true", help="leave out photos that cannot be read, and list them")
     _add_preprocessing(parser)
@@ -60,17 +70,15 @@ def _add_train(parser: ArgumentParser) -> None:
     data = "a data config, a folder of class folders, or a list of `path label` (default: the model's own)"
     parser.add_argument("train", type=Path, nargs="?", metavar="TRAIN", help=data)
     parser.add_argument("valid", type=Path, nargs="?", metavar="VALID", help="the data to validate on, likewise")
-    parser.add_argument("--max-iter", type=_count, metavar="N", help="batches in all; overrides the model's")
-    parser.add_argument("--resume", action="store_true", help="go on from the model's newest checkpoint, if it has one")
-    parser.add_argument("--batch-size", type=_count, metavar="N", help="overrides the training data's")
+    add_run_options(parser)
+    parser.add_argument("--batch-size", type=count, metavar="N", help="overrides the training data's")
     parser.add_argument("--skip-bad", action="store_true", help="train on, though some photos cannot be read")
-    _add_compiler_options(parser)
 
 
 def _add_profile(parser: ArgumentParser) -> None:
     _add_own_model(parser)
     parser.add_argument("train", type=Path, nargs="?", metavar="TRAIN.pbtxt", help="the data (default: random)")
-    parser.add_argument("--batch-size", type=_count, metavar="N", help="default: the data's, the model's, or 128")
+    parser.add_argument("--batch-size", type=count, metavar="N", help="default: the data's, the model's, or 128")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     _add_compiler_options(parser)
 
@@ -84,18 +92,20 @@ def _add_extract(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--feature-config", type=Path, metavar="FILE", help="takes the layers, data and output from a file instead"
     )
-    _add_device(parser)
+    add_device(parser)
+    add_precision(parser)
     _add_photo_options(parser)
 
 
 def _add_predict(parser: ArgumentParser) -> None:
     _add_any_model(parser)
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="photos, folders, patterns or lists")
-    parser.add_argument("--top", type=_count, default=5, metavar="K", help="classes for each photo (default: 5)")
+    parser.add_argument("--top", type=count, default=5, metavar="K", help="classes for each photo (default: 5)")
     parser.add_argument("--layer", metavar="NAME", help="the scores (default: the last output)")
     parser.add_argument("--class-names", type=Path, metavar="FILE", help="a name on each line")
     parser.add_argument("--json", action="store_true", help="print a JSON line for each photo")
-    _add_device(parser)
+    add_device(parser)
+    add_precision(parser)
     _add_photo_options(parser)
 
 
@@ -122,7 +132,13 @@ def _add_export(parser: ArgumentParser) -> None:
     parser.add_argument("--layers", metavar="A,B", help="the outputs (default: the network's)")
 
 
-def _count(text: str) -> int:
+def _add_report(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one of its files")
+    parser.add_argument("--output", type=Path, metavar="OUT.html", help="default: beside the run's files")
+    add_device(parser)
+
+
+def count(text: str) -> int:
     if not (text.isdecimal() and len(text) < 11 and 0 < int(text) < 2**31):
         raise ArgumentTypeError(f"'{text}' is not a whole number from 1 to {2**31 - 1}")
     return int(text)
@@ -130,7 +146,7 @@ def _count(text: str) -> int:
 
 def _size(text: str) -> tuple[int, int]:
     height, _, width = text.lower().replace(",", "x").partition("x")
-    return _count(height), _count(width or height)
+    return count(height), count(width or height)
 
 
 def _numbers(text: str) -> list[float]:
@@ -147,5 +163,6 @@ COMMANDS = {
     "layers": ("List a network's layers.", _add_any_model),
     "import": ("Write any network as a .pbtxt and a checkpoint, ready to fine-tune.", _add_import),
     "export": ("Write a network as ONNX.", _add_export),
+    "report": ("Write an HTML page of a run's curves, network, filters and mistakes.", _add_report),
     "profile": ("Time each kernel of a network's training step.", _add_profile),
 }

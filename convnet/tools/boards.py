@@ -1,0 +1,27 @@
+"""What the original's --board means here."""
+
+import os
+
+from convnet.errors import ConvnetError
+from convnet.notices import warn
+from cudamat.runtime.devices import gpu_count, may_use_gpus
+
+
+def device_for(boards: str, device: str | None) -> str | None:
+    """`device` wins. None leaves the choice to cudamat, which says so where it falls back on the CPU."""
+    if device or not boards:
+        return device
+    if not may_use_gpus():
+        if os.environ.get("CUDAMAT_DEVICE", "").strip().lower() == "cpu":
+            warn(f"running on the CPU instead of board {boards[0]}, because CUDAMAT_DEVICE is cpu.")
+        return None
+    if 0 < (count := gpu_count()) <= int(boards[0]):
+        raise ConvnetError(f"there is no board {boards[0]}: this machine has {count} GPU(s), numbered from 0.")
+    return f"cuda:{boards[0]}"
+
+
+def one_device_for(boards: str, device: str | None) -> str | None:
+    """For the tools that spread a network over their boards."""
+    if len(boards) > 1:
+        warn(f"of the boards {boards}, only one is used: layers and edges are not placed by gpu_id.")
+    return device_for(boards, device)
