@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.config.schema import Config
+from convnet.config.schema import Config, enum_name
 from convnet.precision import Precision
 from cudamat.ops.images import ceil_div, images, pitch_of
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
@@ -90,6 +90,7 @@ class Values(NamedTuple):
     history: np.ndarray | None = None
     step: int = 0
     adam_step: int = 0
+    memory: dict[str, np.ndarray] | None = None  # LBFGS's, by the endings of their names in a checkpoint
 
 
 class ParameterStore:
@@ -121,7 +122,7 @@ class TrainingStore(ParameterStore):
         for parameter in sorted(rules, key=lambda parameter: parameter.is_large):
             self._starts[parameter] = self._length
             self._length += ceil_div(parameter.shape[0] * self._unit_length(parameter), ALIGNMENT) * ALIGNMENT
-        self._weights = device.zeros((self._length,), FLOAT32)
+        self.weights = device.zeros((self._length,), FLOAT32)
         self._rounded = None if precision.dtype is FLOAT32 else device.zeros((self._length,), precision.dtype)
         self.rules = rules
         small_end = min((start for p, start in self._starts.items() if p.is_large), default=self._length)
@@ -129,7 +130,7 @@ class TrainingStore(ParameterStore):
         self._large_gradients = {p: images(device, p.shape, FLOAT32) for p in rules if p.is_large and p.learns}
         has_history = any(rule.method is not Method.SGD for rule in rules.values())
         histories = device.zeros((self._length,), FLOAT32) if has_history else None
-        self._state = State(gradients, self._weights, velocities, histories, self._rounded)
+        self._state = State(gradients, self.weights, velocities, histories, self._rounded)
         learning = [parameter for parameter in rules if parameter.learns]
         tensors = [
             Tensor(self._starts[p], p.shape[0], self._unit_length(p), rules[p], self._large_gradients.get(p))
@@ -140,14 +141,28 @@ class TrainingStore(ParameterStore):
         self._frozen_counts = {parameter: (0, 0) for parameter in rules if not parameter.learns}
 
     def value(self, parameter: Parameter) -> Buffer:
-        return self._view(self._weights, parameter)
+        return self._view(self.weights, parameter)
 
     def operand(self, parameter: Parameter) -> Buffer:
-        return self._view(self._rounded or self._weights, parameter)
+        return self._view(self._rounded or self.weights, parameter)
 
     def gradient(self, parameter: Parameter) -> Buffer:
         """A large parameter's is a temporary, which takes no room until the backward pass has freed some."""
         return self._large_gradients.get(parameter) or self._view(self._state.gradients, parameter)
+
+    def snapshot(self) -> np.ndarray:
+        """All values, flat, in this device's layout."""
+        return self.weights.download()
+
+    def restore(self, snapshot: np.ndarray) -> None:
+        for flat in filter(None, (self.weights, self._rounded)):
+            flat.upload(snapshot)
+
+    def scale_rates(self, factor: float) -> None:
+        """As in the original, batch norms of its form keep their rates."""
+        self.optimizer.scale_rates(
+            [factor if p.is_of_edge or enum_name(p.owner, "bn_form") != "ORIGINAL" else 1 for p in self._indices]
+        )
 
     def write(self, parameter: Parameter, values: Values) -> None:
         self.write_filters(parameter, 0, parameter.channels_last(values.value))
@@ -157,7 +172,7 @@ class TrainingStore(ParameterStore):
         """Part of the value, in the parameter's own layout."""
         start = self._starts[parameter] + first * self._unit_length(parameter)
         filters = np.ascontiguousarray(filters)
-        for flat in filter(None, (self._weights, self._rounded)):
+        for flat in filter(None, (self.weights, self._rounded)):
             flat.view(filters.shape, pitch_of(self.device, parameter.shape[3]), start).upload(filters)
 
     def write_optimizer_state(
@@ -167,6 +182,7 @@ class TrainingStore(ParameterStore):
         history: np.ndarray | None = None,
         step: int = 0,
         adam_step: int = 0,
+        memory: dict[str, np.ndarray] | None = None,
     ) -> None:
         if parameter.learns:
             for counter, count in zip(self._counters(parameter), (step, adam_step), strict=True):
@@ -183,7 +199,7 @@ class TrainingStore(ParameterStore):
         histories = self._histories(parameter)
         counts = self._frozen_counts.get(parameter) or [int(c.download()[0]) for c in self._counters(parameter)]
         return Values(
-            self._download(self._weights, parameter),
+            self._download(self.weights, parameter),
             self._download(self._state.velocities, parameter),
             self._download(histories, parameter) if histories else None,
             *counts,

@@ -124,9 +124,10 @@ class Optimizer:
         self._rules = device.empty((len(tensors), len(Rule().words())), INT32)
         self.scale_rates(1.0)
 
-    def scale_rates(self, factor: float) -> None:
-        """From the next step on, every base rate is `factor` times the one in its rule."""
-        rules = [tensor.rule._replace(rate=tensor.rule.rate * factor) for tensor in self.tensors]
+    def scale_rates(self, factors: float | Sequence[float]) -> None:
+        """From the next step on, each tensor's base rate is so many times the one in its rule."""
+        pairs = zip(self.tensors, np.broadcast_to(factors, len(self.tensors)), strict=True)
+        rules = [tensor.rule._replace(rate=tensor.rule.rate * factor) for tensor, factor in pairs]
         self._rules.upload(np.stack([rule.words() for rule in rules]))
 
     def begin_step(self) -> list[Launch]:
