@@ -1,10 +1,12 @@
 """Writes model files from Python, for networks too long to type. See docs/models.md."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from convnet.config import schema
+from convnet.config.reader import complete
 from convnet.config.schema import Config, enum_name
 from convnet.config.writer import model_text, set_from
 from convnet.edges.norm import share_for
@@ -90,9 +92,10 @@ class Builder:
         return model_text(self.model, comment)
 
     def write(self, path: str | Path, comment: str = "") -> None:
-        """Checks the network's shapes, and saves `text`."""
+        """Checks the network's shapes and limits, with any subnets in it, and saves `text`."""
         with concerning(f"model '{self.model.name}'"):
-            Network(self.model)
+            complete(model := copy.deepcopy(self.model), Path(path))
+            Network(model)
         Path(path).write_text(self.text(comment), encoding="utf-8")
 
     def _add(self, name: str, edge_fields: Sequence[Mapping[str, Any]], fields: Mapping[str, Any]) -> str:
@@ -112,14 +115,20 @@ class Builder:
                 )
                 if enum_name(edge, "edge_type") in ("CONVOLUTIONAL", "FC"):
                     _complete_weighted(edge, layer)
-            read = [self._channels_read(edge.source, edge.source_slice) for edge in edges]
+            read = [self._channels_read(e.source, e.source_slice) for e in edges if not self._is_included(e.source)]
         declared = layer.num_channels + sum(part.num_channels for part in layer.layer_slice)
         self._channels[name] = declared or max(read, default=0)
         self.model.layer.append(layer)
         self.model.edge.extend(edges)
         return name
 
+    def _is_included(self, name: str) -> bool:
+        """Whether it may be a subnet's layer, which only `write` can tell."""
+        return name not in self._channels and any(name.startswith(f"{subnet.name}_") for subnet in self.model.subnet)
+
     def _channels_read(self, source: str, slice_name: str) -> int:
+        if self._is_included(str(source)):
+            raise ConvnetError(f"the channels of a subnet's '{source}' are not known yet; `add` it with num_channels.")
         if source not in self._channels:
             raise ConvnetError(f"there is no layer '{source}' yet. {suggestion(str(source), self._channels)}")
         if not slice_name:

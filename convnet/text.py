@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from convnet.errors import ConvnetError
+from convnet import ConvnetError
 
 
 def read_bytes(path: Path, most: int = -1) -> bytes:

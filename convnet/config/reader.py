@@ -3,17 +3,21 @@
 import math
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
+from google.protobuf.message import Message
 
+from convnet import limits
 from convnet.config import schema
+from convnet.config.lines import STRING
 from convnet.config.schema import Config
+from convnet.config.subnets import expand_subnets
 from convnet.errors import ConvnetError, concerning, suggestion
 from convnet.text import decode, read_bytes
 
-MOST_BYTES = 16 << 20
 INPUT_PATHS = (
     *("file_pattern", "mean_file", "bbox_file", "boundary_file"),
     *("pretrained_model", "shared_prior_file", "model_file", "parameters_file"),
@@ -30,52 +34,87 @@ _FIELDS = [field for message in schema.FILE.message_types_by_name.values() for f
 _CASE_OF_VALUE = {
     f.name: str.upper if f.enum_type else str.lower for f in _FIELDS if f.enum_type or f.type == f.TYPE_BOOL
 }
+_PATHS = INPUT_PATHS + OUTPUT_PATHS
 # Strings and comments are matched too, so that nothing inside them is taken for a field or a space.
 _TOKEN = re.compile(
-    r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#.*|\b(\w+)(\s*:\s*)([A-Za-z]\w*)|([^\S\n]|[\u200b\ufeff])"""
+    rf"{STRING}|#.*"
+    rf"|\b(?P<field>{'|'.join([*_CASE_OF_VALUE, *_PATHS])})(?P<colon>\s*+:\s*+)(?P<value>[A-Za-z]\w*|{STRING})"
+    r"|(?P<space>(?! [^\s\u200b\ufeff])(?:[^\S\n]|[\u200b\ufeff])++)"
 )
+_BLOCK = re.compile(rf"{STRING}|#.*|\b(layer|edge|subnet|data_config|feature)[\s:]*+[{{<]")
+# All that protobuf escapes in a path: quotes, backslashes, and whole characters beyond ASCII.
+_ESCAPED_PATH = re.compile(r"""(?i)(?:[^\\]++|\\[\\"']|\\3\d\d(?:\\2\d\d)+|(?:\\x[89a-f][\da-f])+|\\u[\da-f]{4})*+""")
 
 
 def read_config(path: str | Path, kind: Any) -> Config:
-    """The message of class `kind` in a text file, checked, with its paths found."""
-    path = Path(path)
-    config = kind()
-    text = _TOKEN.sub(_standard_spelling, _read_text(path))
-    try:
-        text_format.Parse(text, config)
-    except text_format.ParseError as error:
-        line = error.GetLine() or text.rstrip().count("\n") + 1
-        raise ConvnetError(f"{path}, line {line}: {_explain(error, kind)}") from None
+    """The message of class `kind` in a text file, checked, with its paths found and its subnets expanded."""
+    config = _parse(path := Path(path), kind)
     with concerning(path):
-        if missing := config.FindInitializationErrors():
-            raise ConvnetError(f"{KINDS[kind.DESCRIPTOR.name]} needs these fields; add them: {', '.join(missing[:8])}.")
-        for place, message, field, value in schema.set_fields(config):
-            if isinstance(value, float) and not math.isfinite(value):
-                raise ConvnetError(f"{place}{field.name} is {value}; give a number within float32's range.")
-            if isinstance(value, str) and "\0" in value:
-                raise ConvnetError(f"{place}{field.name} holds a null character; write paths with / instead of \\.")
-            if field.name in INPUT_PATHS and value:
-                is_models_own = message is config and field.name == "pretrained_model"
-                setattr(message, field.name, _find(os.path.expanduser(value), path.parent, is_models_own))
-            elif field.name in OUTPUT_PATHS:
-                setattr(message, field.name, os.path.expanduser(value))
+        complete(config, path)
     return config
+
+
+def complete(config: Config, path: Path) -> None:
+    """Does to a message what `read_config` would, had it been parsed from `path`."""
+    _check_and_find_paths(config, path.parent)
+    if config.DESCRIPTOR.name == "Model":
+        expand_subnets(config, path, _read_subnet)
 
 
 def input_paths(config: Config) -> list[str]:
     return [value for _, _, field, value in schema.set_fields(config) if field.name in INPUT_PATHS]
 
 
+def _read_subnet(path: Path) -> Config:
+    model = _parse(path, schema.Model)
+    with concerning(path):
+        _check_and_find_paths(model, path.parent)
+    return model
+
+
+def _parse(path: Path, kind: Any) -> Config:
+    text = _TOKEN.sub(_standard_spelling, _read_text(path))
+    for field, count in Counter(filter(None, _BLOCK.findall(text))).items():  # parsing so many would take a while
+        limits.check_count(field, count, f"{path}: ")
+    try:
+        return text_format.Parse(text, kind())
+    except text_format.ParseError as error:
+        line = error.GetLine() or text.rstrip().count("\n") + 1
+        raise ConvnetError(f"{path}, line {line}: {_explain(error, kind)}") from None
+
+
+def _check_and_find_paths(config: Config, folder: Path) -> None:
+    if missing := config.FindInitializationErrors():
+        raise ConvnetError(f"{KINDS[config.DESCRIPTOR.name]} needs these fields; add them: {', '.join(missing[:8])}.")
+    limits.check_config(config)
+    for place, message, field, value in schema.set_fields(config):
+        for item in [value] if isinstance(value, str | int | float | Message) else value:
+            if isinstance(item, float) and not math.isfinite(item):
+                raise ConvnetError(f"{place}{field.name} is {item}; give a number within float32's range.")
+            if isinstance(item, str) and "\0" in item:
+                raise ConvnetError(f"{place}{field.name} holds a null character; remove it.")
+        if field.name in INPUT_PATHS and value:
+            is_models_own = message is config and field.name == "pretrained_model"
+            setattr(message, field.name, _find(value, folder, is_models_own))
+        elif field.name in OUTPUT_PATHS:
+            setattr(message, field.name, _spellings(value)[-1] if not os.path.exists(value) else value)
+
+
 def _read_text(path: Path) -> str:
-    data = read_bytes(path, MOST_BYTES + 1)
-    if data.startswith(b"\x89HDF") or len(data) > MOST_BYTES:
-        raise ConvnetError(f"{path} is HDF5, or over {MOST_BYTES >> 20} MiB; a .pbtxt file is expected here.")
+    data = read_bytes(path, limits.MOST_BYTES + 1)
+    if data.startswith(b"\x89HDF"):
+        raise ConvnetError(f"{path} is HDF5; a .pbtxt file is expected here.")
+    if len(data) > limits.MOST_BYTES:
+        raise ConvnetError(
+            f"{path} is over the limit of {limits.MOST_BYTES >> 20} MiB; a .pbtxt file is expected here."
+        )
     text = decode(data)
-    for token in re.finditer(r""""(?:[^"\\\n]|\\.)*"|#.*|\ufffd""", text):
-        if "\ufffd" in token[0] and not token[0].startswith("#"):  # a comment may be in any encoding
-            raise ConvnetError(
-                f"{path}, line {text.count(chr(10), 0, token.start()) + 1}: this is not UTF-8; save it as such."
-            )
+    for token in re.finditer(rf"{STRING}|#.*|[\ufffd\u201c-\u201e\u2018\u2019]", text):
+        if token[0].startswith("#"):  # a comment may be in any encoding
+            continue
+        if "\ufffd" in token[0] or token[0][0] not in "\"'":
+            problem = "this is not UTF-8; save it as such" if "\ufffd" in token[0] else f'{token[0]} is curly; type "'
+            raise ConvnetError(f"{path}, line {text.count(chr(10), 0, token.start()) + 1}: {problem}.")
     return text
 
 
@@ -83,7 +122,11 @@ def _standard_spelling(token: re.Match[str]) -> str:
     field, colon, value, space = token.groups()
     if space:
         return " "
-    return field + colon + _CASE_OF_VALUE[field](value) if field in _CASE_OF_VALUE else token[0]
+    if field in _CASE_OF_VALUE:
+        return field + colon + _CASE_OF_VALUE[field](value)
+    if field and not _ESCAPED_PATH.fullmatch(value):  # as on Windows: the \t of "data\train.h5" is no tab
+        return field + colon + value.replace("\\", "\\\\")
+    return token[0]
 
 
 def _explain(error: text_format.ParseError, kind: Any) -> str:
@@ -103,12 +146,23 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
         return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. The choices are: {', '.join(values)}."
     if re.fullmatch(r"Couldn't parse integer: [\[(]", message):
         return "this field takes one integer. A window's axes have fields of their own, such as stride_y and stride_x."
+    if message.startswith("String missing ending quote"):
+        return "a string has no closing quote on its line; add one, or remove the backslash before it."
     return message[:300]
 
 
+def _spellings(name: str) -> list[str]:
+    """A path as it is written, and with the backslashes of Windows as slashes."""
+    return [os.path.expanduser(spelling) for spelling in (name, name.replace("\\", "/"))]
+
+
 def _find(name: str, folder: Path, folder_first: bool) -> str:
-    """A path is tried from the working directory, then from `folder`; or the other way round."""
-    try:
-        return str(folder / name) if (folder / name).exists() and (folder_first or not Path(name).exists()) else name
-    except OSError as error:
-        raise ConvnetError(f"cannot look for '{name[:200]}': {error.strerror}.") from None
+    """A path is tried from the working directory, then from `folder`; or the other way round.
+
+    One that is missing, as a boundary_file may be until it is written, goes where its own folder is.
+    """
+    spellings = _spellings(name)
+    beside = [str(folder / spelling) for spelling in spellings]
+    tried = beside + spellings if folder_first else spellings + beside
+    placed = (path for path in (spellings[-1], beside[-1]) if os.path.isdir(os.path.dirname(path) or "."))
+    return next(filter(os.path.exists, tried), None) or next(placed, spellings[-1])

@@ -34,6 +34,8 @@ DataStreamConfig = _message_class("DataStreamConfig")
 FeatureStreamConfig = _message_class("FeatureStreamConfig")
 FeatureExtractorConfig = _message_class("FeatureExtractorConfig")
 
+TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE")
+
 
 def enum_name(message: Config, field: str) -> str:
     return message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number[getattr(message, field)].name
@@ -42,6 +44,11 @@ def enum_name(message: Config, field: str) -> str:
 def for_axis(message: Config, field: str, axis: str) -> int:
     """A field such as `stride_y` if it is set, and else `stride`."""
     return getattr(message, f"{field}_{axis}" if message.HasField(f"{field}_{axis}") else field)
+
+
+def edge_name(edge: Config) -> str:
+    ends = (edge.source, edge.source_slice), (edge.dest, edge.dest_slice)
+    return ":".join("_".join(filter(None, end)) for end in ends)
 
 
 def set_fields(message: Config, place: str = "") -> Iterator[tuple[str, Config, Any, Any]]:
@@ -54,5 +61,7 @@ def set_fields(message: Config, place: str = "") -> Iterator[tuple[str, Config, 
 
 
 def _identity(message: Config) -> str:
-    keys = [key for key in ("name", "source", "dest", "layer_name", "layer") if hasattr(message, key)]
-    return " '" + ":".join(getattr(message, key) for key in keys) + "'" if keys else ""
+    if message.DESCRIPTOR.name == "Edge":
+        return f" '{edge_name(message)}'"
+    keys = (key for key in ("name", "layer_name", "layer") if key in message.DESCRIPTOR.fields_by_name)
+    return next((f" '{getattr(message, key)}'" for key in keys), "")

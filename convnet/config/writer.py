@@ -1,5 +1,6 @@
 """Fills in messages from Python's values, and writes models as text."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,11 +54,12 @@ def model_text(model: Config, comment: str = "") -> str:
         elif field.name not in ("layer", "edge"):
             lines += _field_lines(schema.Model(**{field.name: value}))
     lines.append("")
+    entering = defaultdict(list)
+    for edge in model.edge:
+        entering[edge.dest].append(f"edge {{ {_one_line(edge)} }}")
     for layer in model.layer:
-        lines.append(f"layer {{ {_one_line(layer)} }}")
-        lines += [f"  edge {{ {_one_line(edge)} }}" for edge in model.edge if edge.dest == layer.name]
-    names = {layer.name for layer in model.layer}
-    lines += [f"edge {{ {_one_line(edge)} }}" for edge in model.edge if edge.dest not in names]
+        lines += [f"layer {{ {_one_line(layer)} }}", *(f"  {edge}" for edge in entering.pop(layer.name, []))]
+    lines += [edge for edges in entering.values() for edge in edges]
     return "\n".join(lines) + "\n"
 
 
