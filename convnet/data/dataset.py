@@ -5,14 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from convnet.config.schema import Config, enum_name
+from convnet.data.box_rows import BoxRows, followed_layer
+from convnet.data.dummy import USUAL_ROWS, DummyRows
 from convnet.data.hdf5 import Hdf5Rows
+from convnet.data.images import CropRows, ImageRows, WindowRows
 from convnet.data.photos import ClassRows, PhotoRows, name_classes, usual_batch_size
+from convnet.data.sequences import sequences_of
 from convnet.data.stream import Rows, Stream
+from convnet.data.txt import TxtRows
+from convnet.data.video import VideoRows
 from convnet.errors import ConvnetError, concerning
 from convnet.layer import Layer
 from convnet.network import Network
 from convnet.notices import warn
 from convnet.photos.listing import Labelled, find_labelled
+
+# Videos write the boundary files that others read, and DUMMY streams are as long as the others.
+OPENING_ORDER = {"VIDEO_RAW": -1, "DUMMY": 1}
 
 
 class Dataset:
@@ -20,6 +29,7 @@ class Dataset:
 
     Photos leave in the model that its input takes such and, if the data `is_for_training`, what their classes are.
     They leave a batch size in `config` too, if it has none. Its skip_bad counts only if the caller `may_skip`.
+    It `is_decoded` if some stream decodes files, and `is_random` if some stream's rows differ from turn to turn.
     """
 
     def __init__(
@@ -33,21 +43,22 @@ class Dataset:
         self.network, self.config, self._is_for_training, self._may_skip = network, config, is_for_training, may_skip
         self.skipped: set[int] = set()  # the rows that `read` has met so far whose photos are bad
         self._listings: dict[str, Labelled] = {}
-        configs = _by_layer(network, config)
+        self._configs = _by_layer(network, config)
         fed: dict[str, list[Layer]] = {}
         for layer in layers:
             fed.setdefault(network.data_owner(layer).name, []).append(layer)
-        self.streams = {}
-        for name, takers in fed.items():
-            if name not in configs:
-                needs = "data" if takers[0].is_input else "targets"
-                raise ConvnetError(f"layer '{name}' gets no {needs}; add a data_config with layer_name: \"{name}\".")
-            with concerning(f"data_config '{name}'"):
-                self.streams[name] = Stream(configs[name], self._rows(configs[name], network.layers[name]), takers)
-        self.rows = _common_length(list(self.streams.values()), config.max_dataset_size)
+        self._opened: list[Rows] = []
+        try:
+            streams = {name: self._stream(name, fed[name]) for name in sorted(fed, key=self._opening_order)}
+            self.streams = {name: streams[name] for name in fed}
+            self.rows = _common_length(list(self.streams.values()), config.max_dataset_size)
+        except BaseException:
+            self.close()
+            raise
         self.row_bytes = sum(stream.rows.width * stream.rows.dtype.itemsize for stream in self.streams.values())
-        self._photos = [stream.rows for stream in self.streams.values() if isinstance(stream.rows, PhotoRows)]
-        self.has_photos = bool(self._photos)
+        self.has_photos = any(isinstance(rows, PhotoRows) for rows in self._opened)
+        self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
+        self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)
         if self.has_photos and not config.HasField("batch_size"):
             config.batch_size = usual_batch_size(self.rows)
         elif self.has_photos and is_for_training and config.batch_size > self.rows:
@@ -76,12 +87,50 @@ class Dataset:
         return arrays
 
     def close(self) -> None:
-        for photos in self._photos:
-            photos.close()
+        for rows in self._opened:
+            if hasattr(rows, "close"):
+                rows.close()
+
+    def _config(self, name: str) -> Config:
+        if name not in self._configs:
+            needs = "data" if self.network.layers[name].is_input else "targets"
+            raise ConvnetError(f"layer '{name}' gets no {needs}; add a data_config with layer_name: \"{name}\".")
+        return self._configs[name]
+
+    def _opening_order(self, name: str) -> int:
+        return OPENING_ORDER.get(enum_name(self._config(name), "data_type"), 0)
+
+    def _stream(self, name: str, takers: list[Layer]) -> Stream:
+        config = self._config(name)
+        with concerning(f"data_config '{name}'"):
+            self._opened.append(self._rows(config, self.network.layers[name]))
+            if config.is_sequence and not isinstance(self._opened[-1], DummyRows):
+                self._opened.append(sequences_of(self._opened[-1], config))
+            return Stream(config, self._opened[-1], takers)
 
     def _rows(self, config: Config, layer: Layer) -> Rows:
-        if enum_name(config, "data_type") != "PHOTOS":
-            return Hdf5Rows(config)
+        seed = self.network.model.seed
+        match enum_name(config, "data_type"):
+            case "HDF5":
+                return Hdf5Rows(config)
+            case "TXT":
+                return TxtRows(config, layer)
+            case "DUMMY":
+                return DummyRows(config, layer, seed, self._opened[-1].count if self._opened else USUAL_ROWS)
+            case "IMAGE_RAW":
+                return ImageRows(config, layer, seed, self._may_skip)
+            case "CROPS":
+                return CropRows(config, layer, self._may_skip)
+            case "SLIDING_WINDOW":
+                return WindowRows(config, layer, self._may_skip)
+            case "VIDEO_RAW":
+                return VideoRows(config, layer)
+            case "BOUNDING_BOX":
+                images = followed_layer(self.network, config)
+                return BoxRows(config, self._config(images.name), images)
+        return self._photo_rows(config, layer)
+
+    def _photo_rows(self, config: Config, layer: Layer) -> Rows:
         if config.file_pattern not in self._listings:
             self._listings[config.file_pattern] = find_labelled(config.file_pattern)
         photos = self._listings[config.file_pattern]

@@ -8,7 +8,8 @@ from convnet.config.schema import Config
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.notices import warn
-from convnet.photos.decoders import Decoders
+from convnet.photos.decoders import Decoders, Photos
+from convnet.photos.decoding import Cutter
 from convnet.photos.listing import Labelled
 from convnet.photos.preprocessing import cut_for, statistics_for
 from convnet.seeds import generator_for
@@ -16,6 +17,27 @@ from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")
 BATCH_SIZES, FEWEST_STEPS = (64, 32, 16, 8), 8  # in an epoch
+
+
+class RowDecoder:
+    """Decodes about `count` rows' photos in all. One that cannot be read is an error or, if it `skips`, a warning."""
+
+    def __init__(self, cut: Cutter, count: int, skips: bool, other_remedy: str = "") -> None:
+        self._decoders, self._skips, self._other_remedy = Decoders(cut, count), skips, other_remedy
+        self._reported: set[str] = set()
+        self.close = weakref.finalize(self, self._decoders.close)
+
+    def decode(self, photos: Photos) -> tuple[np.ndarray, list[int]]:
+        """Their rows, and the positions of any that were skipped."""
+        pixels, problems = self._decoders.submit(photos).result()
+        for position, problem in problems.items():
+            path = photos[position][0]
+            if not self._skips:
+                raise ConvnetError(f"cannot read {path}: {problem}. Mend or remove it{self._other_remedy}.")
+            if path not in self._reported:
+                self._reported.add(path)
+                warn(f"skipped {path}: {problem}.")
+        return pixels, list(problems)
 
 
 class PhotoRows:
@@ -27,6 +49,8 @@ class PhotoRows:
         for field, _ in config.ListFields():
             if field.name in HDF5_FIELDS or "image_size" in field.name:
                 raise ConvnetError(f"PHOTOS take no {field.name}; use the `preprocessing` of {layer.label}.")
+        if config.is_sequence:
+            raise ConvnetError("PHOTOS make no sequences; use IMAGE_RAW for the frames, and TXT for their labels.")
         if not 0 < config.min_crop_area <= 1:
             raise ConvnetError(f"min_crop_area is {config.min_crop_area:g}; it must be above 0, and at most 1.")
         cut = cut_for(layer, layer.config.preprocessing)
@@ -34,26 +58,15 @@ class PhotoRows:
         self.name, self.count = f"'{photos.origin}'", len(photos.paths)
         self.row_shape = list(layer.shape.channels_first)
         self.width = layer.shape.size
-        self._paths, self._seed, self._skips = photos.paths, seed, may_skip and config.skip_bad
-        self._remedy = "Mend or remove it" + ", or use --skip-bad" * may_skip
-        self._reported: set[str] = set()
-        self._decoders = Decoders(
-            cut._replace(least_area=config.random_resized_crop * config.min_crop_area), self.count
-        )
-        self.close = weakref.finalize(self, self._decoders.close)
+        self._paths, self._seed, self.is_random = photos.paths, seed, config.random_resized_crop
+        cut = cut._replace(least_area=config.random_resized_crop * config.min_crop_area)
+        self._decoder = RowDecoder(cut, self.count, may_skip and config.skip_bad, ", or use --skip-bad" * may_skip)
+        self.close = self._decoder.close
 
     def decode(self, rows: np.ndarray, turn: int) -> tuple[np.ndarray, list[int]]:
         """Those rows, and the positions of any that were skipped. Each `turn` has other random crops."""
-        paths = [self._paths[row] for row in rows]
         seeds = generator_for(self._seed, "photo crops", turn).integers(2**62, size=len(rows)).tolist()
-        pixels, problems = self._decoders.submit(list(zip(paths, seeds, strict=True))).result()
-        for position, problem in problems.items():
-            if not self._skips:
-                raise ConvnetError(f"cannot read {paths[position]}: {problem}. {self._remedy}.")
-            if paths[position] not in self._reported:
-                self._reported.add(paths[position])
-                warn(f"skipped {paths[position]}: {problem}.")
-        return pixels, list(problems)
+        return self._decoder.decode([(self._paths[row], seed) for row, seed in zip(rows, seeds, strict=True)])
 
 
 class ClassRows:

@@ -20,7 +20,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 import numpy as np
 
 from convnet.errors import ConvnetError
-from convnet.photos.decoding import Cut, decode
+from convnet.photos.decoding import Cutter, decode
 from cudamat.cpu.threads import usable_cores
 
 FEWEST_FOR_PROCESSES = 256  # photos; with fewer, starting processes takes longer than it saves
@@ -32,7 +32,7 @@ THREAD_NAME = "convnet-photos"
 # Without these, glibc gives each photo's memory back to the system, and faults it in again for the next.
 WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 
-Photos = Sequence[tuple[str, int]]  # paths, each with the seed of its crop
+Photos = Sequence[tuple[str, object]]  # paths, each with what its cutter needs besides, such as a seed
 Problems = list[str | None]  # for each photo, why it could not be read
 
 
@@ -51,7 +51,7 @@ class Pending:
 class Decoders:
     """For about `count` photos in all. Its processes start at once, in the background; close it to stop them."""
 
-    def __init__(self, cut: Cut, count: int) -> None:
+    def __init__(self, cut: Cutter, count: int) -> None:
         self.cut, self.cores = cut, min(usable_cores(), MOST_CORES)
         self._has_processes = count >= FEWEST_FOR_PROCESSES and bool(sys.executable)
         self._threads = ThreadPoolExecutor(self.cores, THREAD_NAME)
@@ -97,7 +97,7 @@ class Decoders:
 
     def _decode(self, photos: Photos, out: np.ndarray) -> Problems:
         if not self._has_processes:
-            decoded = [decode(self.cut, path, seed) for path, seed in photos]
+            decoded = [decode(self.cut, path, choice) for path, choice in photos]
             out.reshape(-1).data[:] = b"".join(pixels for pixels, _ in decoded)
             return [problem for _, problem in decoded]
         for _ in range(2):  # a worker that is killed from outside, for want of memory say, is no fault of the photo's
@@ -126,7 +126,7 @@ class Decoders:
 class _Worker:
     """In a session of its own, where Ctrl-C does not reach it: the parent may want to finish its step."""
 
-    def __init__(self, cut: Cut) -> None:
+    def __init__(self, cut: Cutter) -> None:
         self._cut, self.is_stopped = cut, False
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
@@ -134,7 +134,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": path},
+            env=os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,
         )
         assert self._process.stdin and self._process.stdout

@@ -6,7 +6,7 @@ import os
 import random
 import stat
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
@@ -35,6 +35,19 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom
 View = Sequence[Image.Image]  # a grey plane, or a red, a green and a blue one
 
 
+class Cutter(Protocol):
+    """How photos become rows of bytes. It is sent to other processes."""
+
+    @property
+    def views(self) -> int: ...
+
+    @property
+    def view_bytes(self) -> int: ...
+
+    def pixels(self, path: str, choice: Any, /) -> bytes:
+        """All views of a photo. `choice` is what else differs from row to row."""
+
+
 class Cut(NamedTuple):
     """`fit` and `interpolation` are names from the schema's Preprocessing; `bands` is "RGB", "BGR" or "L".
 
@@ -57,8 +70,14 @@ class Cut(NamedTuple):
     def view_bytes(self) -> int:
         return len(self.bands) * self.size[0] * self.size[1]
 
+    def pixels(self, path: str, seed: int) -> bytes:
+        """`seed` picks any random crop."""
+        views = _views(_read(path, self), self, seed)
+        planes = (view["RGB".index(band) if view[1:] else 0] for view in views for band in self.bands)
+        return b"".join(plane.tobytes() for plane in planes)
 
-class _Refused(Exception):
+
+class Refused(Exception):
     """Its message says why."""
 
 
@@ -94,14 +113,24 @@ def _averaged(photo: Image.Image, box: Box, size: Size, interpolation: str) -> V
     return [Image.frombuffer("L", size, planes[at : at + area], "raw", "L", 0, 1) for at in range(0, len(planes), area)]
 
 
-def decode(cut: Cut, path: str, seed: int) -> tuple[bytes, str | None]:
-    """The bytes of its views; or as many zeros, and the reason. `seed` picks any random crop."""
+def decode(cut: Cutter, path: str, choice: Any) -> tuple[bytes, str | None]:
+    """The bytes of its views; or as many zeros, and the reason."""
     try:
-        views = _views(_read(path, cut), cut, seed)
-        planes = (view["RGB".index(band) if view[1:] else 0] for view in views for band in cut.bands)
-        return b"".join(plane.tobytes() for plane in planes), None
+        return cut.pixels(path, choice), None
     except Exception as error:  # a damaged file can make a decoder raise anything
-        return bytes(cut.views * cut.view_bytes), _explain(error)
+        return bytes(cut.views * cut.view_bytes), explain(error)
+
+
+def read_whole(path: str, is_grey: bool) -> Image.Image:
+    """Upright, with the mode L or RGB."""
+    return _upright(path, is_grey).pixels
+
+
+def upright_size(path: str) -> Size:
+    with _opened(path) as photo:
+        if photo.format == "JPEG":  # the others may tell their orientation only once they are loaded
+            return (photo.height, photo.width) if 5 <= _orientation(photo) <= 8 else photo.size
+    return read_whole(path, is_grey=False).size
 
 
 def looks_like_photo(path: str) -> bool:
@@ -113,7 +142,7 @@ def looks_like_photo(path: str) -> bool:
         return isinstance(error, Image.DecompressionBombError)
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
         return f"it is damaged, or in none of the formats {', '.join([*COMMON_FORMATS, *_rare_formats()])}"
     if isinstance(error, Image.DecompressionBombError):
@@ -122,7 +151,7 @@ def _explain(error: Exception) -> str:
         return "there is not enough memory to decode it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    return str(error) if isinstance(error, _Refused) else f"it is damaged ({str(error) or type(error).__name__})"
+    return str(error) if isinstance(error, Refused) else f"it is damaged ({str(error) or type(error).__name__})"
 
 
 def _rare_formats() -> list[str]:
@@ -139,7 +168,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
     with open(path, "rb", READ_BYTES, opener=without_waiting) as file:
         status = os.fstat(file.fileno())
         if not (stat.S_ISREG(status.st_mode) and status.st_size):
-            raise _Refused("it is empty" if stat.S_ISREG(status.st_mode) else "it is not a plain file")
+            raise Refused("it is empty" if stat.S_ISREG(status.st_mode) else "it is not a plain file")
         try:
             photo = Image.open(file, formats=COMMON_FORMATS)
         except UnidentifiedImageError:
@@ -148,16 +177,21 @@ def _opened(path: str) -> Iterator[Image.Image]:
 
 
 def _read(path: str, cut: Cut) -> _Upright:
+    enough = math.ceil(max(cut.box) * (cut.least_area**-0.5 if cut.least_area else DRAFT_MARGIN))
+    averages = cut.interpolation not in ("NEAREST", "CORNER_BILINEAR")
+    return _upright(path, cut.bands == "L", enough if averages else 0)
+
+
+def _upright(path: str, is_grey: bool, enough: int = 0) -> _Upright:
+    """Given a side that is `enough`, a JPEG may be decoded at a fraction of its size."""
     with _opened(path) as photo:
         if photo.width * photo.height > MOST_PIXELS:
             raise Image.DecompressionBombError
-        enough = math.ceil(max(cut.box) * (cut.least_area**-0.5 if cut.least_area else DRAFT_MARGIN))
-        averages = cut.interpolation not in ("NEAREST", "CORNER_BILINEAR")
-        draft = photo.draft(None, (enough, enough)) if averages else None
+        draft = photo.draft(None, (enough, enough)) if enough else None
         photo.load()
         orientation = _orientation(photo)
     width, height = draft[1][2:] if draft else photo.size
-    pixels = _in_bytes(photo, is_grey=cut.bands == "L")
+    pixels = _in_bytes(photo, is_grey)
     if orientation not in TURNS:
         return _Upright(pixels, width, height)
     turn, ends_left, ends_on_top = TURNS[orientation]
@@ -177,7 +211,7 @@ def _in_bytes(photo: Image.Image, is_grey: bool) -> Image.Image:
     if photo.mode.startswith(("I", "F")):  # converting straight to bytes would clip it
         wide = photo.convert("I")
         if photo.mode == "F" or not all(0 <= end <= 65535 for end in wide.getextrema()):
-            raise _Refused("its pixels are floats, signed or of 32 bits, so their range is unknown")
+            raise Refused("its pixels are floats, signed or of 32 bits, so their range is unknown")
         return wide.point(lambda value: value * (1 / 257) + 0.5).convert("L")
     photo.info.pop("transparency", None)
     mode = "L" if is_grey or photo.mode in ("1", "L", "LA") else "RGB"

@@ -17,7 +17,7 @@ from convnet.text import numbered_lines
 SUFFIXES = """.jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .pbm .pnm .webp .tif .tiff .jp2 .avif .heic .heif
     .jxl""".split()  # noqa: SIM905
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", "")
-_SEPARATOR = re.compile(r"\s*[\t,;]\s*|\s+")
+SEPARATOR = re.compile(r"\s*[\t,;]\s*|\s+")
 _WHOLE_FLOAT = re.compile(r"\d{1,9}(?!\.000$)(\.0*)?|\d(\.\d+)?[eE]\+?0?\d")  # 1.000 may be a thousand
 
 
@@ -123,7 +123,7 @@ def _in_class_folders(folder: str) -> Labelled:
 def _in_list(name: str) -> Labelled:
     found = Labelled(name, [], [])
     for number, (path, separator, written, _) in _entries(name).items():
-        if not (label := _unquoted(written)):
+        if not (label := unquoted(written)):
             raise ConvnetError(f"{name}, line {number}: '{path}' has no label; write it after the path.")
         if label == written and any(mark in separator and mark in label for mark in "\t,;"):
             raise ConvnetError(
@@ -216,16 +216,24 @@ def _split_all(name: str, lines: Sequence[str]) -> list[_Entry]:
 
 def _split(line: str, folder: str) -> _Entry:
     """Paths and labels may hold spaces and commas, so the path is the longest start of the line that is a file."""
-    cuts = [_Entry(_unquoted(line[: gap.start()]), gap[0], line[gap.end() :]) for gap in _SEPARATOR.finditer(line)]
-    cuts.append(_Entry(_unquoted(line), "", ""))
+    cuts = [_Entry(unquoted(line[: gap.start()]), gap[0], line[gap.end() :]) for gap in SEPARATOR.finditer(line)]
+    cuts.append(_Entry(unquoted(line), "", ""))
     likely = [cut for cut in cuts if _has_photo_suffix(cut.path)]
     for cut in [*reversed(likely), *reversed(cuts)]:
-        for spelling in dict.fromkeys((os.path.expanduser(cut.path), cut.path.replace("\\", "/"))):
-            if os.path.isfile(place := os.path.join(folder, spelling)):
-                return cut._replace(path=place, exists=True)
+        if place := locate(cut.path, folder):
+            return cut._replace(path=place, exists=True)
     return (likely or cuts)[0]
 
 
-def _unquoted(field: str) -> str:
+def locate(path: str, folder: str) -> str | None:
+    """The file that a list means, which may come from Windows, or from macOS with its own form of accents."""
+    spellings = [os.path.expanduser(path), path.replace("\\", "/")]
+    if not path.isascii():
+        spellings += [unicodedata.normalize(form, spelling) for form in ("NFC", "NFD") for spelling in spellings]
+    places = (os.path.join(folder, spelling) for spelling in dict.fromkeys(spellings))
+    return next(filter(os.path.isfile, places), None)
+
+
+def unquoted(field: str) -> str:
     is_quoted = len(field) > 1 and field[0] == field[-1] and field[0] in "\"'"
     return field[1:-1].replace(2 * field[0], field[0]) if is_quoted else field

@@ -18,8 +18,8 @@ def serve() -> None:
             except EOFError:  # the parent has ended, in whatever way
                 return
             problems = []
-            for path, seed in photos:
-                pixels, problem = decode(cut, path, seed)
+            for path, choice in photos:
+                pixels, problem = decode(cut, path, choice)
                 answers.write(pixels)
                 problems.append(problem)
             pickle.dump(problems, answers)

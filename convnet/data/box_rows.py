@@ -1,0 +1,58 @@
+"""The rows of a BOUNDING_BOX stream: each image's boxes, from which the device makes a localizer's targets."""
+
+import numpy as np
+
+from convnet.config.schema import Config, enum_name
+from convnet.data.box_files import read_sized_boxes
+from convnet.data.sizes import image_size, raw_image_size
+from convnet.errors import ConvnetError
+from convnet.layer import Layer
+from convnet.network import Network
+from cudamat.runtime.dtypes import FLOAT32
+
+UNFOLLOWED_TYPES = ("CROPS", "SLIDING_WINDOW", "PHOTOS", "BOUNDING_BOX")
+UNFOLLOWED_FIELDS = ("jitter_raw_image", "bbox_file", "avg10_full_image")
+
+
+def followed_layer(network: Network, config: Config) -> Layer:
+    """The input whose stream has the images. Where there is only one, noise_layer_name may be left out."""
+    inputs = [layer for layer in network.inputs if not layer.config.tied_data]
+    layer = network.layer(config.noise_layer_name) if config.noise_layer_name else inputs[0]
+    if not layer.is_input or (not config.noise_layer_name and len(inputs) > 1):
+        raise ConvnetError("set noise_layer_name to the input layer that gets the images of these boxes.")
+    return network.data_owner(layer)
+
+
+class BoxRows:
+    """xmin, ymin, xmax and ymax in the pixels of the images' stored rows, unclipped. Boxes of zeros fill each row.
+
+    `images` is the stream of `images_layer`. Rows that it does not decode are taken to be as image2hdf5 makes them.
+    """
+
+    dtype = FLOAT32
+
+    def __init__(self, config: Config, images: Config, images_layer: Layer) -> None:
+        kind = enum_name(images, "data_type")
+        unfollowed = [field for field in UNFOLLOWED_FIELDS if kind == "IMAGE_RAW" and getattr(images, field)]
+        if unfollowed or kind in UNFOLLOWED_TYPES:
+            raise ConvnetError(
+                f"boxes cannot follow the {[*unfollowed, kind][0]} of {images_layer.label}; give that layer a plain "
+                "IMAGE_RAW or HDF5 stream, and vary it with can_translate and can_flip."
+            )
+        boxes, sizes = read_sized_boxes(config.file_pattern)
+        stored = wholes = np.array(image_size(images, images_layer)[::-1])
+        if kind != "VIDEO_RAW":  # whose frames are stretched
+            raw = np.array(raw_image_size(images, images_layer)[::-1])
+            wholes = np.maximum(raw, sizes * raw[::-1] // sizes[:, ::-1])
+        scales, offsets = (
+            np.tile(np.broadcast_to(values, sizes.shape), 2).repeat(boxes.counts, axis=0)
+            for values in (wholes / sizes, (wholes - stored) // 2)
+        )
+        self._corners = np.vstack([boxes.corners * scales - offsets, np.zeros(4)]).astype(np.float32)
+        self._firsts, self._most = boxes.firsts, max(int(boxes.counts.max()), 1)
+        self.name, self.count, self.width = f"'{config.file_pattern}'", len(sizes), 4 * self._most
+        self.row_shape = [self.width]
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        boxes = self._firsts[rows, None] + np.arange(self._most)
+        return self._corners[np.where(boxes < self._firsts[rows + 1, None], boxes, -1)].reshape(len(rows), self.width)

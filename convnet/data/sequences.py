@@ -1,0 +1,84 @@
+"""Runs of another stream's rows, which are then frames."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convnet.config.schema import Config
+from convnet.data.sizes import frames_per_row
+from convnet.data.tables import read_numbers
+from convnet.errors import ConvnetError
+
+MOST_FRAMES = 2**31 - 1  # of a clip
+
+
+def read_boundaries(path: str | Path) -> np.ndarray:
+    """The frames in each clip, however they are spread over lines."""
+    lines = read_numbers(path)
+    is_good = (lines.values >= 0) & (lines.values <= MOST_FRAMES) & (lines.values == np.floor(lines.values))
+    if not is_good.all():
+        at = int(np.argmin(is_good))
+        raise ConvnetError(f"{lines.place_of_value(at)}: {lines.values[at]:g} is no number of frames; correct it.")
+    return lines.values.astype(np.int64)
+
+
+def sequences_of(frames: Any, config: Config) -> "Sequences":
+    return (DecodedSequences if hasattr(frames, "decode") else StoredSequences)(frames, config)
+
+
+class Sequences:
+    """A row is the frames of a run, one after another. Whoever opened the frames closes them."""
+
+    def __init__(self, frames: Any, config: Config) -> None:
+        clips = read_boundaries(config.boundary_file) if config.boundary_file else np.array([frames.count])
+        if clips.sum() != frames.count:
+            raise ConvnetError(
+                f"the {len(clips)} clips of {config.boundary_file} have {clips.sum()} frames in all, but {frames.name} "
+                f"has {frames.count} rows; give the number of frames in each clip, a line each."
+            )
+        if not 1 <= config.seq_length <= clips.max():
+            raise ConvnetError(
+                f"seq_length is {config.seq_length}; it must be from 1 to {clips.max()}, the longest clip's frames."
+            )
+        runs = np.maximum(clips - config.seq_length + 1, 0)
+        self._ends = np.cumsum(runs)
+        self._shifts = (np.cumsum(clips) - clips) - (self._ends - runs)  # from a row to its first frame, by clip
+        self._frames, self._length = frames, frames_per_row(config)
+        self.name = f"{frames.name} in sequences of {config.seq_length}"
+        self.count, self.width, self.dtype = int(self._ends[-1]), frames.width * self._length, frames.dtype
+        self.row_shape, self.is_random = [self.width], getattr(frames, "is_random", False)
+        if len(frames.row_shape) in (2, 3):
+            colours, height, width = [1, *frames.row_shape][-3:]
+            self.row_shape = [self._length * colours, height, width]
+        if hasattr(frames, "image_size"):
+            self.image_size = frames.image_size
+
+    def place(self, row: int) -> str:
+        first = int(self._frames_of(np.array([row]))[0, 0])
+        frames = self._frames
+        place = frames.place(first) if hasattr(frames, "place") else f"row {first} (from 0) of {frames.name}"
+        return f"the sequence that starts at {place}" if self._length > 1 else place
+
+    def _frames_of(self, rows: np.ndarray) -> np.ndarray:
+        firsts = rows + self._shifts[np.searchsorted(self._ends, rows, "right")]
+        return firsts[:, None] + np.arange(self._length)
+
+    def _distinct_frames(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Runs overlap, and each frame is read once. Also, for each row, where its frames are among these."""
+        frames, positions = np.unique(self._frames_of(rows), return_inverse=True)
+        return frames, positions.reshape(len(rows), self._length)
+
+
+class StoredSequences(Sequences):
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        frames, positions = self._distinct_frames(rows)
+        return self._frames.read(frames)[positions].reshape(len(rows), self.width)
+
+
+class DecodedSequences(Sequences):
+    def decode(self, rows: np.ndarray, turn: int) -> tuple[np.ndarray, list[int]]:
+        frames, positions = self._distinct_frames(rows)
+        pixels, skipped = self._frames.decode(frames, turn)
+        is_skipped = np.isin(positions, skipped).any(axis=1)
+        return pixels[positions].reshape(len(rows), self.width), np.flatnonzero(is_skipped).tolist()

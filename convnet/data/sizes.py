@@ -1,0 +1,48 @@
+"""The sizes that a stream's config gives its images, or leaves to the layer. Heights come first."""
+
+from convnet.config.schema import Config, for_axis
+from convnet.errors import ConvnetError
+from convnet.layer import Layer
+from convnet.photos.preprocessing import MOST_RESIZE
+
+
+def frames_per_row(config: Config) -> int:
+    return max(config.seq_length, 1) if config.is_sequence and not config.pick_first else 1
+
+
+def image_size(config: Config, layer: Layer) -> tuple[int, int]:
+    """Of a stored row."""
+    usual = config.gpu_image_size_y or layer.shape.height, config.gpu_image_size_x or layer.shape.width
+    return _size(config, "image_size", usual)
+
+
+def raw_image_size(config: Config, layer: Layer) -> tuple[int, int]:
+    """Of the box that an image is resized to cover."""
+    stored = image_size(config, layer)
+    raw = _size(config, "raw_image_size", stored)
+    if raw[0] < stored[0] or raw[1] < stored[1]:
+        raise ConvnetError(
+            f"raw_image_size is {raw[0]}x{raw[1]}, too small to cut {stored[0]}x{stored[1]} from; raise it, or lower "
+            "image_size."
+        )
+    return raw
+
+
+def image_shape(config: Config, layer: Layer) -> tuple[int, int, int]:
+    """Of a row that is decoded: its colours, height and width."""
+    channels, size = layer.shape.channels // frames_per_row(config), image_size(config, layer)
+    if layer.has_labels:
+        raise ConvnetError(f"{layer.label} takes class labels, not pixels; give it a TXT or HDF5 stream.")
+    if size == (1, 1) and channels > 3:
+        raise ConvnetError(f"{layer.label} is flat, so it does not say how large the images are; set image_size.")
+    colours = config.num_colors if config.HasField("num_colors") or channels != 1 else 1
+    if colours not in (1, 3):
+        raise ConvnetError(f"num_colors is {colours}; images and videos have 3, or 1 for grey.")
+    return colours, *size
+
+
+def _size(config: Config, field: str, usual: tuple[int, int]) -> tuple[int, int]:
+    height, width = for_axis(config, field, "y") or usual[0], for_axis(config, field, "x") or usual[1]
+    if not (0 < height <= MOST_RESIZE and 0 < width <= MOST_RESIZE):
+        raise ConvnetError(f"{field} is {height}x{width}; each side must be from 1 to {MOST_RESIZE}.")
+    return height, width

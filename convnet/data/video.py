@@ -1,0 +1,125 @@
+"""The rows of a VIDEO_RAW stream: the frames of its videos."""
+
+import math
+import os
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from convnet.config.schema import Config
+from convnet.data.sequences import read_boundaries
+from convnet.data.sizes import image_shape
+from convnet.data.video_files import Cursor, Video, frame_row, video_paths
+from convnet.errors import ConvnetError
+from convnet.files import replacing
+from convnet.layer import Layer
+from convnet.notices import warn
+from cudamat.cpu.threads import usable_cores
+from cudamat.runtime.dtypes import UINT8
+
+MOST_IDLE_CURSORS = 8  # more than the chunks that are read at once
+
+
+class VideoRows:
+    """Videos are read side by side. Cursors stay open where they stopped, so that rows in order need no seek."""
+
+    dtype, is_random = UINT8, False
+
+    def __init__(self, config: Config, layer: Layer) -> None:
+        colours, height, width = image_shape(config, layer)
+        self.row_shape, self.image_size = [colours, height, width], (height, width)
+        self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
+        paths, self._boundary_file = video_paths(config.file_pattern), config.boundary_file
+        self._videos = [Video(path, is_threaded=len(paths) < usable_cores()) for path in paths]
+        self._threads, self._lock = ThreadPoolExecutor(usable_cores()), threading.Lock()
+        self._idle: list[Cursor] = []
+        self._is_closed, self._reported = False, set[str]()
+        try:
+            counts = self._counts(config)
+        except BaseException:
+            self.close()
+            raise
+        for video, count in zip(self._videos, counts.tolist(), strict=True):
+            video.count = count
+        self._firsts, self.count = np.cumsum(counts) - counts, int(counts.sum())
+
+    def decode(self, rows: np.ndarray, turn: int) -> tuple[np.ndarray, list[int]]:
+        pixels, order = np.empty((len(rows), *self.row_shape), np.uint8), np.argsort(rows)
+        videos = np.searchsorted(self._firsts, rows, "right") - 1
+        numbers = rows - self._firsts[videos]
+        groups = np.split(order, np.flatnonzero(np.diff(videos[order])) + 1)
+        jobs = [self._threads.submit(self._read, self._videos[videos[at[0]]], numbers[at], at, pixels) for at in groups]
+        for job in jobs:
+            job.result()
+        return pixels.reshape(len(rows), self.width), []
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._threads.shutdown(cancel_futures=True)
+        while self._idle:
+            self._idle.pop().close()
+
+    def _counts(self, config: Config) -> np.ndarray:
+        """For sequences, a boundary file may also cut the videos into other clips."""
+        is_cached = os.path.exists(config.boundary_file)
+        if is_cached:
+            counts = read_boundaries(config.boundary_file)
+            if len(counts) == len(self._videos) and counts.any():
+                return counts
+            if not config.is_sequence:
+                raise ConvnetError(
+                    f"{config.boundary_file} has {len(counts)} counts of {counts.sum()} frames in all, but {self.name} "
+                    f"has {len(self._videos)} videos; remove that file, and they are counted again."
+                )
+        counts = np.array(list(self._threads.map(self._count, self._videos)))
+        if config.boundary_file and not is_cached:
+            with replacing(Path(config.boundary_file)) as (file,):
+                file.write("".join(f"{count}\n" for count in counts).encode())
+        return counts
+
+    def _count(self, video: Video) -> int:
+        """By decoding, as headers and packets often miscount."""
+        count = 0
+        for count, _ in enumerate(video.frames(), 1):  # noqa: B007
+            self._check_open()
+        if not count:
+            raise ConvnetError(f"{video.path} has no frames; mend or remove it.")
+        return count
+
+    def _read(self, video: Video, numbers: np.ndarray, places: np.ndarray, pixels: np.ndarray) -> None:
+        """`numbers` are in order."""
+        (colours, height, width), cursor = self.row_shape, self._cursor(video, numbers[0])
+        stale = f"{self._boundary_file} says {video.count}; remove that file, and they are counted again."
+        for number, place in zip(numbers.tolist(), places, strict=True):
+            self._check_open()
+            if number >= cursor.position:  # or else it is wanted twice
+                if (frame := cursor.frame(number)) is None:
+                    said = stale if self._boundary_file else f"it had {video.count}; leave it unchanged during a run."
+                    raise ConvnetError(f"{video.path} has {cursor.position} frames, but {said}")
+                row = frame_row(frame, (width, height), colours)
+            pixels[place] = row
+        if cursor.position < video.count:
+            return self._keep(cursor)
+        if cursor.has_more() and video.path not in self._reported:
+            self._reported.add(video.path)
+            warn(f"{video.path} has more frames than are used, as {stale}")
+        cursor.close()
+
+    def _cursor(self, video: Video, number: int) -> Cursor:
+        with self._lock:
+            if behind := [cursor for cursor in self._idle if cursor.video is video and cursor.position <= number]:
+                self._idle.remove(nearest := max(behind, key=lambda cursor: cursor.position))
+                return nearest
+        return Cursor(video)
+
+    def _keep(self, cursor: Cursor) -> None:
+        with self._lock:
+            self._idle.append(cursor)
+            if len(self._idle) > MOST_IDLE_CURSORS:
+                self._idle.pop(0).close()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise CancelledError

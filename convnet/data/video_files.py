@@ -1,0 +1,129 @@
+"""Reads the frames of one video by their numbers."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from convnet.errors import ConvnetError
+from convnet.photos.bilinear import resized
+from convnet.photos.decoding import Size
+from convnet.photos.listing import LIST_SUFFIXES
+from convnet.photos.path_lists import read_paths
+
+NEAR = 16  # frames; decoding so many is about as quick as seeking
+SEEK_TRIES = 3  # some formats land after the key frame that is asked for
+
+
+def video_paths(name: str) -> list[str]:
+    """A video, or those of a list."""
+    ending = os.path.splitext(name)[1].lower()
+    if ending and ending in LIST_SUFFIXES:
+        return read_paths(name)
+    if not os.path.isfile(name):
+        raise ConvnetError(f"there is no video or .txt list '{name}' (the working directory is {os.getcwd()}).")
+    return [name]
+
+
+def frame_row(frame: Any, size: Size, colours: int) -> np.ndarray:
+    """Upright, stretched to `size`, and ordered [colour][y][x]."""
+    pixels = np.atleast_3d(frame.to_ndarray(format="rgb24" if colours == 3 else "gray"))
+    upright = np.rot90(pixels, round(getattr(frame, "rotation", 0) / 90))
+    return resized(np.ascontiguousarray(upright), size).transpose(2, 0, 1)
+
+
+class Video:
+    """What is known of a file. `count` is as boundary_file says, or as was counted."""
+
+    def __init__(self, path: str, count: int = 0, is_threaded: bool = True) -> None:
+        self.path, self.count, self._is_threaded = path, count, is_threaded
+        self.can_seek = True  # until its times prove unfit for numbering the frames
+        self._times: tuple[np.ndarray, np.ndarray] | None = None
+
+    def frames(self, time: int | None = None) -> Iterator[Any]:
+        """From the start, or from about that time."""
+        with self._opened() as (container, stream):
+            stream.thread_type, stream.thread_count = "AUTO", 0 if self._is_threaded else 1
+            if time is not None:
+                container.seek(time, stream=stream)
+            yield from container.decode(stream)
+
+    def times(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of each frame in order; and the numbers of the key frames. Nothing is decoded for these."""
+        if self._times is None:
+            with self._opened() as (container, stream):
+                shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
+                packets = sorted((packet.pts, packet.is_keyframe) for packet in shown if packet.pts is not None)
+            times, are_keys = np.array(packets, np.int64).reshape(-1, 2).T
+            self.can_seek &= len(times) == self.count and bool(np.diff(times).all())
+            self._times = times, np.flatnonzero(are_keys)
+        return self._times
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Any]]:
+        try:
+            import av
+        except ImportError:
+            raise ConvnetError("reading video needs PyAV; install this package's extra `video`, or `av`.") from None
+        try:
+            with av.open(os.path.abspath(self.path), metadata_errors="ignore") as container:
+                if not container.streams.video or not container.streams.video[0].codec_context:
+                    raise ConvnetError(f"{self.path} holds no video that can be decoded; convert or remove it.")
+                yield container, container.streams.video[0]
+        except (av.FFmpegError, OSError) as error:
+            why = error.strerror or error
+            raise ConvnetError(f"cannot read the video {self.path}: {why}. Mend or remove it.") from None
+
+
+class Cursor:
+    """An open video, for one thread at a time. `position` is the number of the frame that comes next.
+
+    After a seek, times say where it is, and each frame is checked against them. If they fail, it counts from the start.
+    """
+
+    def __init__(self, video: Video) -> None:
+        self.video, self.position, self._has_sought = video, 0, False
+        self._frames: Any = video.frames()
+
+    def frame(self, number: int) -> Any | None:
+        """None if the video ends before it. `number` is `position` or more."""
+        if number > self.position + NEAR and (found := self._seek(number)) and self.position > number:
+            return found
+        while True:
+            frame = next(self._frames, None)
+            if self._has_sought and (frame is None or frame.pts != self.video.times()[0][self.position]):
+                self.video.can_seek = False
+                self._restart(self.video.frames(), 0)
+            elif frame is None:
+                return None
+            else:
+                self.position += 1
+                if self.position > number:
+                    return frame
+
+    def has_more(self) -> bool:
+        """Spends a frame."""
+        return next(self._frames, None) is not None
+
+    def close(self) -> None:
+        self._frames.close()
+
+    def _seek(self, number: int) -> Any | None:
+        """Reads a key frame that is at most `number`, if that gets it further."""
+        times, keys = self.video.times()
+        for key in keys[(keys > self.position) & (keys <= number)][::-1][: SEEK_TRIES * self.video.can_seek]:
+            frames, frame = self.video.frames(int(times[key])), None
+            with contextlib.suppress(ConvnetError):
+                frame = next(frames, None)
+            if frame and frame.key_frame and frame.pts is not None:
+                at = int(np.searchsorted(times, frame.pts))
+                if self.position < at <= number and times[at] == frame.pts and at in keys:
+                    self._restart(frames, at + 1)
+                    return frame
+        return None
+
+    def _restart(self, frames: Iterator[Any], position: int) -> None:
+        self.close()
+        self._frames, self.position, self._has_sought = frames, position, position > 0
