@@ -1,7 +1,9 @@
 """Checkpoints: HDF5 in the original's layout, with a few more root attributes. See docs/training.md."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +12,11 @@ import numpy as np
 
 from convnet.config.schema import enum_name
 from convnet.errors import ConvnetError
-from convnet.files import open_hdf5, read_floats, replacing_hdf5
+from convnet.files import DamagedFile, blaming_damage, numeric_dataset, open_hdf5, read_floats, replacing_hdf5
 from convnet.notices import warn
 from convnet.parameters import Parameter, TrainingStore, Values
 from convnet.weights import Weights
+from cudamat.ops.images import ceil_div
 from cudamat.ops.optimizer import Method, Rule
 
 FORMAT_VERSION = 1  # the original's files have none, and count as 0
@@ -21,43 +24,43 @@ HISTORY_SUFFIXES = {Method.ADAGRAD: "_adagrad_history", Method.RMSPROP: "_rms_hi
 # Each kind of velocity means something else, so each has a name of its own.
 ORIGINAL_VELOCITY, STANDARD_VELOCITY, ADAM_MEAN = VELOCITY_SUFFIXES = "_gradient_history", "_momentum", "_adam_mean"
 SPREADS = ("running_deviation", "running_variance")  # batch norm has one or the other, by its bn_form
+CHUNKING = ("__chunk_size__", "__chunk_run_length__")
+CHUNK_BYTES = 1 << 20  # about so many share a checksum
+MOST_COUNT, MOST_NOTES = 2**31 - 1, 1 << 26
 
 Destination = TrainingStore | Weights
 
 
+class Diverged(ConvnetError):
+    """The weights are no longer worth saving."""
+
+
 class Position(NamedTuple):
-    """How far a run has come. The last three are the state of the reduce-lr rule."""
+    """How far a run has come, and all of its state but the parameters' and Polyak's."""
 
     iteration: int = 0
-    reductions: int = 0
+    reductions: int = 0  # this and the next two are the reduce-lr rule's
     stalls_to_skip: int = 1
     recent_metrics: tuple[float, ...] = ()
+    owes_validation: bool = False  # it stopped during this step's
+    summed_steps: int = 0  # since the last line of the log
+    sums: np.ndarray | None = None  # the tallies' totals over those
+    chunking: tuple[int, int] | None = None  # the feed's
 
 
-def save(path: Path, store: TrainingStore, position: Position) -> None:
-    with replacing_hdf5(path) as file:
-        for parameter in store.parameters:
-            name, values = parameter.name, store.read(parameter)
-            if not all(np.isfinite(array).all() for array in values[:3] if array is not None):
-                raise ConvnetError(
+def save(path: Path, store: TrainingStore, position: Position, more: Iterable[tuple[str, np.ndarray]] = ()) -> None:
+    """`more` has further datasets, with their names."""
+    # HDF5 1.8's structures have checksums. Without a cache, a failed write is reported at once, and not lost later.
+    with replacing_hdf5(path, libver=("v108", "v108"), rdcc_nbytes=0) as file:
+        for name, array in itertools.chain(_parameter_state(store), _position_state(position), more):
+            if not np.ndim(array):
+                file.attrs[name] = np.int32(min(int(array), MOST_COUNT))
+            elif np.isfinite(array).all():
+                _write_with_checksums(file, name, np.asarray(array))
+            else:
+                raise Diverged(
                     f"'{name}' is no longer finite at step {position.iteration}, so nothing was saved; lower epsilon."
                 )
-            file[name] = values.value
-            if parameter.is_statistic:
-                continue
-            rule = store.rules[parameter]
-            file[name + _velocity_suffix(rule)] = values.velocity
-            if values.history is not None:
-                file[name + HISTORY_SUFFIXES[rule.method]] = values.history
-            file.attrs[f"{name}_step"] = np.int32(values.step)
-            if rule.method is Method.ADAM:
-                file.attrs[f"{name}_adam_step"] = np.int32(values.adam_step)
-        file.attrs["__current_iter__"] = np.int32(position.iteration)
-        file.attrs["__lr_reduce_counter__"] = np.int32(position.reductions)
-        file.attrs["__format_version__"] = np.int32(FORMAT_VERSION)
-        file.attrs["__lr_stalls_to_skip__"] = np.int32(position.stalls_to_skip)
-        if position.recent_metrics:
-            file["__lr_recent_metrics__"] = np.array(position.recent_metrics, np.float32)
 
 
 def write_weights(file: h5py.File, weights: Weights) -> None:
@@ -70,17 +73,19 @@ def write_weights(file: h5py.File, weights: Weights) -> None:
 def load(path: Path, store: Destination) -> Position:
     with opened(path) as file:
         _load_parameters(file, store)
-        return Position(
-            _count(file, "__current_iter__"),
-            _count(file, "__lr_reduce_counter__"),
-            _count(file, "__lr_stalls_to_skip__", Position().stalls_to_skip),
-            tuple(read_floats(file, "__lr_recent_metrics__").tolist()) if "__lr_recent_metrics__" in file else (),
-        )
+        if isinstance(store, TrainingStore) and "__current_iter__" not in file.attrs:
+            warn(f"{path} does not say at which step it was saved, so it counts as step 0.")
+        return _read_position(file)
+
+
+def position_in(path: Path) -> Position:
+    with opened(path) as file:
+        return _read_position(file)
 
 
 def is_checkpoint(path: Path) -> bool:
     try:
-        with open_hdf5(path) as file:
+        with blaming_damage(path), open_hdf5(path) as file:
             return "__current_iter__" in file.attrs
     except ConvnetError:
         return False
@@ -88,7 +93,7 @@ def is_checkpoint(path: Path) -> bool:
 
 @contextlib.contextmanager
 def opened(path: str | Path) -> Iterator[h5py.File]:
-    with open_hdf5(path) as file:
+    with blaming_damage(path), open_hdf5(path) as file:
         if (version := _count(file, "__format_version__")) > FORMAT_VERSION:
             raise ConvnetError(
                 f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade it."
@@ -101,14 +106,9 @@ def read_parameter(file: h5py.File, owner: str, store: Destination, parameter: P
     name, is_converted = f"{owner}:{parameter.role}", _has_other_bn_form(file, owner, parameter)
 
     def read(key: str) -> np.ndarray:
-        values = read_floats(file, key)
-        if values.size != parameter.size:
-            raise ConvnetError(
-                f"'{key}' in {file.filename} has shape {file[key].shape}, but the model needs {parameter.file_shape}; "
-                "use the model file that it was trained with."
-            )
+        values = read_like(file, key, parameter)
         if key.endswith((*SPREADS, HISTORY_SUFFIXES[Method.ADAM])) and (values < 0).any():
-            raise ConvnetError(f"'{key}' in {file.filename} holds negative values; the file is damaged.")
+            raise DamagedFile(f"'{key}' in {file.filename} holds negative values; the file is damaged.")
         return values
 
     if is_converted and parameter.role == "running_variance":
@@ -128,11 +128,93 @@ def read_parameter(file: h5py.File, owner: str, store: Destination, parameter: P
     is_originals = not _count(file, "__format_version__")
     if is_originals and velocity is not None and history is not None and np.array_equal(history, velocity):
         history = None  # the original saved the velocity here by mistake
-    return Values(value, velocity, history, step, _count(file, f"{name}_adam_step"))
+    adam_step, memory = _count(file, f"{name}_adam_step"), _read_lbfgs_memory(file, name, parameter)
+    return Values(value, velocity, history, step, adam_step, memory=memory)
+
+
+def read_like(file: h5py.File, name: str, parameter: Parameter) -> np.ndarray:
+    """A dataset with as many elements as `parameter`, in the shape that files give that."""
+    if (dataset := numeric_dataset(file, name)).size != parameter.size:
+        raise ConvnetError(
+            f"'{name}' in {file.filename} has shape {dataset.shape}, but the model needs {parameter.file_shape}; "
+            "use the model file that it was trained with."
+        )
+    return read_floats(file, name).reshape(parameter.file_shape)
 
 
 def has_batch_norm(file: h5py.File, layer: str) -> bool:
     return any(f"{layer}:{role}" in file for role in ("gamma", "beta", "running_mean", *SPREADS))
+
+
+def _parameter_state(store: TrainingStore) -> Iterator[tuple[str, np.ndarray | int]]:
+    for parameter in store.parameters:
+        name, values = parameter.name, store.read(parameter)
+        yield name, values.value
+        if values.velocity is None or parameter.is_statistic:
+            continue
+        rule = store.rules[parameter]
+        yield name + _velocity_suffix(rule), values.velocity
+        yield f"{name}_step", values.step
+        if values.history is not None:
+            yield name + HISTORY_SUFFIXES[rule.method], values.history
+        if rule.method is Method.ADAM:
+            yield f"{name}_adam_step", values.adam_step
+        yield from ((f"{name}_{key}", array) for key, array in (values.memory or {}).items())
+
+
+def _position_state(position: Position) -> Iterator[tuple[str, np.ndarray | int]]:
+    yield "__format_version__", FORMAT_VERSION
+    yield "__current_iter__", position.iteration
+    yield "__lr_reduce_counter__", position.reductions
+    yield "__lr_stalls_to_skip__", position.stalls_to_skip
+    if position.recent_metrics:
+        yield "__lr_recent_metrics__", np.array(position.recent_metrics, np.float32)
+    if position.owes_validation:
+        yield "__owes_validation__", 1
+    if position.sums is not None:
+        yield from (("__log_steps__", position.summed_steps), ("__log_sums__", position.sums))
+    if position.chunking:
+        yield from zip(CHUNKING, position.chunking, strict=True)
+
+
+def _read_position(file: h5py.File) -> Position:
+    metrics, sums = _read_notes(file, "__lr_recent_metrics__"), _read_notes(file, "__log_sums__")
+    iteration, (chunk_size, run_length) = _count(file, "__current_iter__"), (_count(file, name) for name in CHUNKING)
+    return Position(
+        iteration,
+        _count(file, "__lr_reduce_counter__"),
+        _count(file, "__lr_stalls_to_skip__", Position().stalls_to_skip),
+        () if metrics is None else tuple(metrics.tolist()),
+        bool(_count(file, "__owes_validation__")),
+        min(_count(file, "__log_steps__"), iteration),
+        sums,
+        (chunk_size, run_length) if chunk_size else None,
+    )
+
+
+def _read_notes(file: h5py.File, name: str) -> np.ndarray | None:
+    """A dataset whose size the model does not give, flat."""
+    if name not in file:
+        return None
+    if (dataset := numeric_dataset(file, name)).size > MOST_NOTES:
+        raise DamagedFile(f"'{name}' in {file.filename} has the shape {dataset.shape}; the file is damaged.")
+    return read_floats(file, name, np.float64)
+
+
+def _write_with_checksums(file: h5py.File, name: str, array: np.ndarray) -> None:
+    """Nothing checks the index of the chunks, so one that it loses reads as NaN."""
+    rows = ceil_div(len(array), ceil_div(array.nbytes, CHUNK_BYTES))
+    file.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True, fillvalue=np.nan)
+
+
+def _read_lbfgs_memory(file: h5py.File, name: str, parameter: Parameter) -> dict[str, np.ndarray]:
+    """Whichever parts the file has."""
+    keys = ["lbfgs_w", "lbfgs_q"]
+    for pair in itertools.takewhile(lambda pair: f"{name}_lbfgs_s_{pair}" in file, itertools.count()):
+        keys += [f"lbfgs_s_{pair}", f"lbfgs_y_{pair}"]
+    arrays = {key: read_like(file, f"{name}_{key}", parameter) for key in keys if f"{name}_{key}" in file}
+    counts = [key for key in ("lbfgs_start", "lbfgs_count") if f"{name}_{key}" in file.attrs]
+    return arrays | {key: np.array(_count(file, f"{name}_{key}")) for key in counts}
 
 
 def _load_parameters(file: h5py.File, store: Destination) -> None:
@@ -154,6 +236,8 @@ def _load_parameters(file: h5py.File, store: Destination) -> None:
             problems.setdefault("has the other bn_form for {}; its running statistics were converted", parameter)
         if isinstance(store, TrainingStore) and _has_foreign_velocity(file, parameter.name, store.rules[parameter]):
             problems.setdefault("had another optimizer or momentum_form for {}; its state starts afresh", parameter)
+        if isinstance(store, TrainingStore) and parameter.learns and f"{parameter.name}_step" not in file.attrs:
+            problems.setdefault("has no step count for {}; its schedules start at 0", parameter)
     for problem, first in problems.items():
         warn(f"{file.filename} {problem.format(first.owner_label)}, here and wherever else that is so.")
 
@@ -182,7 +266,11 @@ def _has_other_bn_form(file: h5py.File, owner: str, parameter: Parameter) -> boo
 
 
 def _count(file: h5py.File, name: str, default: int = 0) -> int:
-    value = np.ravel(file.attrs.get(name, default))
-    if value.size != 1 or value.dtype.kind not in "iu" or not 0 <= value[0] < 2**31:
-        raise ConvnetError(f"the attribute '{name}' of {file.filename} is {value}, not a count; the file is damaged.")
-    return int(value[0])
+    if name not in file.attrs:
+        return default
+    stored = file.attrs.get_id(name)  # HDF5 may never return from reading a damaged string
+    if stored.dtype.kind in "iu" and stored.shape is not None and math.prod(stored.shape) == 1:
+        count = int(np.ravel(file.attrs[name])[0])
+        if 0 <= count <= MOST_COUNT:
+            return count
+    raise DamagedFile(f"the attribute '{name}' of {file.filename} is not a count; the file is damaged.")

@@ -1,7 +1,10 @@
 """Opens HDF5 files with errors that a user can act on, and writes any files whole or not at all."""
 
 import contextlib
+import glob
 import os
+import sys
+import traceback
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +15,15 @@ import numpy as np
 
 from convnet.errors import ConvnetError, suggestion
 
+if sys.platform != "win32":
+    import fcntl
+
+TAG_LENGTH = 8  # of the random part of a partial file's name
+
+
+class DamagedFile(ConvnetError):
+    """No model could use it, unlike a file that is sound and does not fit."""
+
 
 def open_hdf5(path: str | Path) -> h5py.File:
     if not Path(path).is_file():
@@ -19,27 +31,39 @@ def open_hdf5(path: str | Path) -> h5py.File:
     try:
         return h5py.File(path, "r")
     except OSError as error:
-        raise ConvnetError(f"{path} cannot be read as HDF5; is it whole, and the right file? {error}") from None
+        kind = ConvnetError if isinstance(error, PermissionError | BlockingIOError) else DamagedFile
+        raise kind(f"{path} cannot be read as HDF5; is it whole, and the right file? {error}") from None
+
+
+@contextlib.contextmanager
+def blaming_damage(subject: object) -> Iterator[None]:
+    """h5py meets a damaged file with errors of almost any type. Those of other code pass."""
+    try:
+        yield
+    except Exception as error:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if isinstance(error, MemoryError) or not any(module.startswith("h5py") for module in modules):
+            raise
+        raise DamagedFile(f"{subject} is damaged: {error}.") from None
 
 
 def numeric_dataset(file: h5py.File, name: str) -> h5py.Dataset:
-    dataset = file.get(name) if name else None
-    if not isinstance(dataset, h5py.Dataset):
-        raise ConvnetError(f"{file.filename} has no dataset '{name}'. {suggestion(name, file)}")
-    if dataset.dtype.kind not in "biuf" or dataset.shape is None:
-        raise ConvnetError(f"'{name}' in {file.filename} holds {dataset.dtype}; it must hold integers or floats.")
+    with blaming_damage(f"'{name}' in {file.filename}"):
+        dataset = file[name] if name and name in file else None
+        if not isinstance(dataset, h5py.Dataset):
+            others = (other for other in file if isinstance(other, str) and other != name)
+            raise ConvnetError(f"{file.filename} has no dataset '{name}'. {suggestion(name, others)}")
+        if dataset.dtype.kind not in "biuf" or dataset.shape is None:
+            raise ConvnetError(f"'{name}' in {file.filename} holds {dataset.dtype}; it must hold integers or floats.")
     return dataset
 
 
-def read_floats(file: h5py.File, name: str) -> np.ndarray:
+def read_floats(file: h5py.File, name: str, dtype: type = np.float32) -> np.ndarray:
     """A whole dataset, flat and finite."""
-    try:
-        with np.errstate(over="ignore"):
-            values = np.asarray(numeric_dataset(file, name)[()], np.float32).ravel()
-    except OSError as error:
-        raise ConvnetError(f"'{name}' in {file.filename} is damaged: {error}") from None
+    with blaming_damage(f"'{name}' in {file.filename}"), np.errstate(all="ignore"):
+        values: np.ndarray = np.asarray(numeric_dataset(file, name)[()], dtype).ravel()
     if not np.isfinite(values).all():
-        raise ConvnetError(f"'{name}' in {file.filename} holds NaN or infinite values; use another file.")
+        raise DamagedFile(f"'{name}' in {file.filename} holds NaN or infinite values; use another file.")
     return values
 
 
@@ -47,32 +71,68 @@ def read_floats(file: h5py.File, name: str) -> np.ndarray:
 def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
     """New files that take the places of `paths` once all are complete and on the disk."""
     places = [Path(os.path.realpath(path)) for path in paths]  # a link is written through
-    partials = [Path(f"{place}.{uuid.uuid4().hex[:8]}.partial") for place in places]
     try:
-        with contextlib.ExitStack() as stack:
-            for path in paths:
-                if path.exists() and not path.is_file():
-                    kind = "a folder" if path.is_dir() else "a device or a pipe"
-                    raise ConvnetError(f"the output '{path}' is {kind}; name a file.")
-                path.parent.mkdir(parents=True, exist_ok=True)
-            files: list[BinaryIO] = [stack.enter_context(open(partial, "w+b")) for partial in partials]
-            yield files
-            for file in files:
-                file.flush()
-                os.fsync(file.fileno())
-        for partial, place in zip(partials, places, strict=True):
-            partial.replace(place)
+        for path in paths:
+            if path.exists() and not path.is_file():
+                kind = "a folder" if path.is_dir() else "a device or a pipe"
+                raise ConvnetError(f"the output '{path}' is {kind}; name a file.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as claims:
+            partials = [claims.enter_context(_partial_for(place)) for place in places]
+            with contextlib.ExitStack() as stack:
+                files: list[BinaryIO] = [stack.enter_context(open(partial, "w+b")) for partial in partials]
+                yield files
+                for file in files:
+                    file.flush()
+                    os.fsync(file.fileno())
+            for partial, place in zip(partials, places, strict=True):
+                partial.replace(place)
+                # The new name must outlast a power cut too. Not every file system can sync a folder.
+                with contextlib.suppress(OSError), _descriptor(place.parent, os.O_RDONLY) as folder:
+                    os.fsync(folder)
     except OSError as error:
         problem = error.strerror or error
         raise ConvnetError(f"cannot write {paths[0]}: {problem}. Any earlier file is unharmed.") from None
-    finally:
-        for partial in partials:
-            with contextlib.suppress(OSError):
-                partial.unlink()
 
 
 @contextlib.contextmanager
-def replacing_hdf5(path: Path) -> Iterator[h5py.File]:
+def replacing_hdf5(path: Path, **options: object) -> Iterator[h5py.File]:
+    """`options` are those of h5py's File."""
     # Through Python's file object, a full disk is an ordinary OSError.
-    with replacing(path) as (raw,), h5py.File(raw, "w") as file:
+    with replacing(path) as (raw,), h5py.File(raw, "w", **options) as file:
         yield file
+
+
+def remove_abandoned_partials(folder: Path, prefix: str) -> None:
+    """Removes what killed writers of `prefix`* left. A living one holds a lock on its file."""
+    if sys.platform == "win32":
+        return
+    for partial in folder.glob(f"{glob.escape(prefix)}*.{'[0-9a-f]' * TAG_LENGTH}.partial"):
+        with contextlib.suppress(OSError), _descriptor(partial, os.O_RDWR) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def _partial_for(place: Path) -> Iterator[Path]:
+    """A name beside it, locked for as long as it is in use, and removed afterwards."""
+    partial = Path(f"{place}.{uuid.uuid4().hex[:TAG_LENGTH]}.partial")
+    try:
+        with contextlib.ExitStack() as stack:
+            while sys.platform != "win32" and not partial.exists():  # it may be swept away until it is locked
+                descriptor = stack.enter_context(_descriptor(partial, os.O_RDWR | os.O_CREAT))
+                with contextlib.suppress(OSError):  # where there are no locks, nothing is swept either
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield partial
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+@contextlib.contextmanager
+def _descriptor(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

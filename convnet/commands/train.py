@@ -15,69 +15,114 @@ from convnet.config.reader import read_config
 from convnet.config.schema import Config, enum_name
 from convnet.data.photo_config import names_photos, photo_dataset, photo_streams
 from convnet.errors import ConvnetError, concerning
+from convnet.files import DamagedFile
 from convnet.initialization import initialize
+from convnet.network import Network
 from convnet.notices import warn
 from convnet.options import Options
 from convnet.parameters import Parameter
-from convnet.training.loop import TrainingLoop
+from convnet.training.loop import Start, TrainingLoop
 from convnet.training.plateau import PlateauRule
+from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Progress
+from convnet.training.stopping import Stopped, StopSignals
 from convnet.training.trainer import Origins, Trainer
 from cudamat.runtime.devices import get_device
 
 
 def run(arguments: Namespace) -> int:
-    console, (written, origins) = summary.open_console(), _read_configs(arguments)
-    start = _starting_checkpoint(written, arguments, console)
-    options = Options.from_flags(arguments)
-    with contextlib.closing(Trainer(written, get_device(arguments.device), origins, options)) as trainer:
-        return _train(trainer, written, start, arguments.model, console)
+    console = summary.open_console()
+    with StopSignals() as signals, contextlib.ExitStack() as cleanup:
+        try:
+            with signals.interrupting():
+                written, origins = _read_configs(arguments)
+                start = _start(written, origins, arguments, console)
+                cleanup.callback(start.trainer.close)
+        except Stopped:
+            console.print("Stopped before the first step.")
+        else:
+            if _train(start, written, arguments.model, console, signals):
+                return 0
+        return 128 + (signals.received or 0)
 
 
-def _train(trainer: Trainer, written: Config, start: Path | None, model_path: Path, console: Console) -> int:
-    model = trainer.model
-    trained = runs.model_beside(start) if start else None
-    if trained and (changed := [own for own in runs.other_classes(trainer.network, trained) if own.config.class_name]):
+def _start(written: Config, origins: Origins, arguments: Namespace, console: Console) -> Start:
+    """With --resume, a damaged checkpoint gives way to the one that its run started from."""
+    source = _starting_checkpoint(written, arguments, console)
+    while True:
+        try:
+            return _start_from(source, written, origins, arguments)
+        except DamagedFile as error:
+            if not (source and arguments.resume):
+                raise
+            source = _checkpoint_before(source, written, error)
+
+
+def _start_from(source: Path | None, written: Config, origins: Origins, arguments: Namespace) -> Start:
+    position = checkpoint.position_in(source) if source else checkpoint.Position()
+    device, options = get_device(arguments.device), Options.from_flags(arguments)
+    trainer = Trainer(written, device, origins, options)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(trainer.close)
+        with concerning(arguments.model):
+            plateau, polyak = PlateauRule(trainer.network), PolyakRing(trainer.model, trainer.store)
+            if not source:
+                initialize(trainer.store, trainer.model)
+        if source:
+            _check_classes(trainer.network, source)
+            checkpoint.load(source, trainer.store)
+            polyak.load(source)
+        on_failure.pop_all()
+    return Start(trainer, plateau, polyak, position, source)
+
+
+def _check_classes(network: Network, source: Path) -> None:
+    trained = runs.model_beside(source)
+    if trained and (changed := [own for own in runs.other_classes(network, trained) if own.config.class_name]):
         raise ConvnetError(
-            f"{start} was trained with other classes in {changed[0].label}; to learn these, start afresh, under "
+            f"{source} was trained with other classes in {changed[0].label}; to learn these, start afresh, under "
             "another name or checkpoint_dir."
         )
-    position = checkpoint.load(start, trainer.store) if start else checkpoint.Position()
+
+
+def _train(start: Start, written: Config, model_path: Path, console: Console, signals: StopSignals) -> bool:
+    """Returns whether it reached the end."""
+    trainer, model, source, step = start.trainer, start.trainer.model, start.source, start.position.iteration
+    if step >= model.max_iter + start.position.owes_validation:
+        console.print(f"{source} is at step {step} already; to go on, raise --max-iter.")
+        return True
     with concerning(model_path):
-        plateau = PlateauRule(trainer.network)
-        if not start:
-            initialize(trainer.store, model)
-        if position.iteration >= model.max_iter:
-            console.print(f"{start} is at step {position.iteration} already; to go on, raise --max-iter.")
-            return 0
         files = runs.RunFiles(trainer.network, Path(model.checkpoint_dir))
 
     warn_of_idle_settings(written)
-    if trained:
+    if source and (trained := runs.model_beside(source)):
         _warn_if_a_cosine_moves(model, trainer.network.parameters, trained.max_iter)
     if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):
         warn("every learning rate is 0, so nothing will change; set epsilon in default_weight_optimizer.")
     console.print(summary.layer_table(trainer.network))
-    with Progress(console, trainer.tallies, trainer.feed.batch_size, position.iteration, model.max_iter) as progress:
+    with Progress(console, trainer.tallies, trainer.feed.batch_size, step, model.max_iter) as progress:
         progress.say(summary.device_line(trainer.device, trainer.precision))
         if trainer.has_photos:
             progress.say(f"Training on {trainer.feed.rows:,} photos, in batches of {trainer.feed.batch_size}.")
-        if start:
-            progress.say(f"Resuming from step {position.iteration} of {start}.")
-        loop = TrainingLoop(trainer, plateau, position, files, progress)
-        signal = loop.run()
+        if source:
+            progress.say(f"Resuming from step {step} of {source}.")
+        loop = TrainingLoop(start, files, progress, signals)
+        loop.run()
         progress.say(
             f"Saved step {loop.position.iteration} in {files.checkpoint}; {files.model.name} beside it loads it."
         )
-        if signal:
+        if start.polyak.is_on:
+            progress.say(f"For the averaged weights, give --weights {files.average}.")
+        if not loop.is_finished:
             progress.say("Stopped early. To go on, run the same command with --resume.")
-    return 128 + signal if signal else 0
+    return loop.is_finished
 
 
 def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
     """The model, with what the command line says put into it."""
     paths = {"train_dataset": arguments.train, "valid_dataset": arguments.valid}
     model, origins = read_model(arguments), [str(arguments.model)]
+    runs.find_from_home(model, arguments.model)
     for field, path in paths.items():
         origins.append(str(path or f"{arguments.model}: {field}"))
         if path and names_photos(path):
@@ -124,8 +169,22 @@ def _starting_checkpoint(model: Config, arguments: Namespace, console: Console) 
         if not model.timestamp:
             console.print(f"'{folder}' has no checkpoint of '{model.name}' to resume: starting afresh.", soft_wrap=True)
         return runs.own_checkpoint(model, arguments.model)
-    stamp, path = max(saved.items())
-    model.timestamp[:] = [stamp]
-    if trained := runs.model_beside(path):  # the timestamps before it only say which logs belong together
-        model.timestamp[:] = trained.timestamp
+    return _follow(model, *max(saved.items()))
+
+
+def _checkpoint_before(damaged: Path, model: Config, error: DamagedFile) -> Path:
+    """Another run of the same name is no stand-in, so only the timestamps of this one count."""
+    saved = runs.saved_runs(model, damaged.parent)
+    earlier = [stamp for stamp in model.timestamp if stamp in saved and saved[stamp] < damaged]
+    if not earlier:
+        remedy = "go on from an older run" if min(saved.values(), default=damaged) < damaged else "start afresh"
+        raise ConvnetError(f"{error} Its run has no earlier checkpoint; to {remedy}, move this one away.") from None
+    warn(f"{error} Going back to the checkpoint before it.")
+    return _follow(model, earlier[-1], saved[earlier[-1]])
+
+
+def _follow(model: Config, stamp: str, path: Path) -> Path:
+    """Gives the model the timestamps of that checkpoint's run. Those before the last say which logs belong together."""
+    trained = runs.model_beside(path)
+    model.timestamp[:] = trained.timestamp if trained else [stamp]
     return path

@@ -1,143 +1,193 @@
-"""Runs a trainer to `max_iter`: logs, validates, reduces rates and saves, each at its period."""
+"""Runs a trainer to `max_iter`: logs, averages, validates, reduces rates and saves, each at its period."""
 
 import contextlib
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from convnet import checkpoint
-from convnet.checkpoint import Position
+from convnet.checkpoint import Diverged, Position
 from convnet.errors import ConvnetError
+from convnet.layer import Layer
 from convnet.outputs import Score
 from convnet.runs import RunFiles
 from convnet.training.plateau import PlateauRule
+from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Progress
+from convnet.training.stopping import Stopped, StopSignals
 from convnet.training.trainer import Trainer
 
 BURST_SECONDS = 0.1  # between looks at the device, which are all that the host does while it trains
 
 
-class Diverged(ConvnetError):
-    """The weights are no longer worth saving."""
+class Start(NamedTuple):
+    """A run that is ready for its first step. `source` is the checkpoint that it goes on from."""
+
+    trainer: Trainer
+    plateau: PlateauRule
+    polyak: PolyakRing
+    position: Position
+    source: Path | None
 
 
 class TrainingLoop:
-    def __init__(
-        self, trainer: Trainer, plateau: PlateauRule, position: Position, files: RunFiles, progress: Progress
-    ) -> None:
-        self._trainer, self._plateau, self._files, self._progress = trainer, plateau, files, progress
-        self.position, self._first_step = position, position.iteration
-        self._logged_step, self._seconds, self._burst = position.iteration, 0.0, 1
-        self._saved_step: int | None = None
-        trainer.feed.seek(position.iteration)
-        trainer.store.optimizer.scale_rates(plateau.rate_factor(position))
+    """What a step changes is changed before anything is written or printed, so a save after any error is exact."""
 
-    def run(self) -> int | None:
-        """Returns the signal that stopped it early, if one did. Unless the loss diverged, the last step is saved."""
-        last_step = self._trainer.model.max_iter
-        with _noting_signals() as signals:
-            try:
-                while self.position.iteration < last_step:
-                    self._do_what_is_due(self._train_a_burst())
-                    if signals:
-                        break
-            except (ConvnetError, OSError, SystemExit) as error:  # Rich exits when its output is closed
-                if not isinstance(error, Diverged):
-                    with contextlib.suppress(ConvnetError):  # the first error is the one to report
-                        self._save()
-                if isinstance(error, ConvnetError) and self._saved_step:
-                    raise ConvnetError(f"{error} {self._files.checkpoint} keeps step {self._saved_step}.") from None
-                raise
+    def __init__(self, start: Start, files: RunFiles, progress: Progress, signals: StopSignals) -> None:
+        self._trainer, self._plateau, self._polyak, self.position, source = start
+        self._model, self._files, self._progress, self._signals = start.trainer.model, files, progress, signals
+        self._first_step, self._seconds, self._burst = self.position.iteration, 0.0, 1
+        self._kept = (source, self._first_step) if source else None  # the last good checkpoint, and its step
+        self._saved: tuple[int, bool] | None = None
+        self._trainer.feed.seek(self._first_step)
+        self._trainer.store.scale_rates(self._plateau.rate_factor(self.position))
+        self._logged_step = self._first_step - self._restore_sums()
+        self._page = None
+        if self._model.display:
+            from convnet.reports.live import LiveReport
+
+            self._page = LiveReport(self._trainer, files)
+            progress.say(f"{self._page.path} follows this run.")
+
+    @property
+    def is_finished(self) -> bool:
+        return self.position.iteration >= self._model.max_iter and not self.position.owes_validation
+
+    def run(self) -> None:
+        """To the end, or to a signal. Unless the loss diverged, the last step is saved."""
+        try:
+            with contextlib.suppress(Stopped):
+                self._validate_if_owed()
+                while not (self.is_finished or self._signals.received):
+                    self._advance()
             self._save()
-        return signals[0] if self.position.iteration < last_step else None
+        except (ConvnetError, OSError, SystemExit) as error:  # Rich exits when its output is closed
+            if not isinstance(error, Diverged) and self._trainer.feed.next_step > self._first_step:
+                with contextlib.suppress(ConvnetError):  # the first error is the one to report
+                    self._save()
+            if isinstance(error, ConvnetError) and self._kept:
+                raise ConvnetError(f"{error} {self._kept[0]} keeps step {self._kept[1]}.") from None
+            raise
+        finally:
+            if self._page:
+                self._page.refresh(self.position.iteration, final=True)
 
-    def _do_what_is_due(self, scores: list[Score]) -> None:
-        trainer, model = self._trainer, self._trainer.model
-        is_last = self.position.iteration == model.max_iter
-        if self._is_due(model.print_after) or (is_last and model.print_after <= 0):
-            self._log(scores)
-        if trainer.can_validate and self._is_due(model.validate_after):
-            self._validate()
-        elif trainer.can_validate and is_last:
-            self._progress.validated(model.max_iter, trainer.validate())
-        if self._is_due(model.save_after):
-            self._save()
-
-    def _is_due(self, period: int) -> bool:
-        return period > 0 and self.position.iteration % period == 0
-
-    def _train_a_burst(self) -> list[Score]:
-        """Up to the next thing that is due. Returns the means since the last line of the log."""
-        trainer, model, start = self._trainer, self._trainer.model, self.position.iteration
+    def _advance(self) -> None:
+        """Trains a burst, up to the next thing that is due, and does that."""
+        trainer, model, start = self._trainer, self._model, self.position.iteration
         periods = [period for period in (model.print_after, model.validate_after, model.save_after) if period > 0]
         steps = min(self._burst, model.max_iter - start, *(period - start % period for period in periods))
-        began = time.perf_counter()
-        trainer.train(steps)
-        scores = [tally.mean(start + steps - self._logged_step) for tally in trainer.tallies]
-        seconds = time.perf_counter() - began
-        self._check_finite(scores, f"in steps {start + 1} to {start + steps}", Diverged)
-        self.position = self.position._replace(iteration=start + steps)
+        step, began = start + steps, time.perf_counter()
+        for due in self._polyak.steps_due(start, step):
+            trainer.train(due - trainer.feed.next_step)
+            self._polyak.push()
+        trainer.train(step - trainer.feed.next_step)
+        scores, seconds = self._training_scores(), time.perf_counter() - began
         self._seconds += seconds
         self._burst = max(1, min(4 * self._burst, int(steps * BURST_SECONDS / seconds)))
-        self._progress.advanced(start + steps, steps, seconds, scores)
+
+        def crossed(period: int) -> bool:
+            return period > 0 and step // period > start // period
+
+        is_last, validates = step == model.max_iter, trainer.can_validate and crossed(model.validate_after)
+        self.position = self.position._replace(iteration=step, owes_validation=validates)
+        self._check_metrics(scores, f"by step {step}")
+        if crossed(model.print_after):  # a last line out of turn leaves the sums to a run that goes on
+            self._logged_step = step
+            for tally in trainer.tallies:
+                tally.reset()
+        self._progress.advanced(step, steps, seconds, scores)
+        if crossed(model.print_after) or (is_last and model.print_after <= 0):
+            self._log(scores)
+        self._validate_if_owed()
+        if trainer.can_validate and is_last and not validates:
+            self._progress.validated(step, self._validation_scores())
+        if crossed(model.save_after):
+            self._save()
+        if self._page and crossed(model.display_after if model.display_after > 0 else model.print_after):
+            self._page.refresh(step)
+
+    def _training_scores(self) -> list[Score]:
+        """The means since the last line of the log."""
+        tallies, steps = self._trainer.tallies, self._trainer.feed.next_step - self._logged_step
+        scores = [tally.mean(max(steps, 1)) for tally in tallies]
+        if failed := [tally for tally, score in zip(tallies, scores, strict=True) if not math.isfinite(score.loss)]:
+            first = min(failed, key=lambda tally: tally.finite_steps())
+            raise Diverged(_not_finite(first.layer, f"at step {self._logged_step + first.finite_steps() + 1}"))
         return scores
 
-    def _check_finite(self, scores: list[Score], when: str, error: type[ConvnetError]) -> None:
+    def _validation_scores(self) -> list[Score]:
+        with self._polyak.averaged(), self._signals.interrupting():
+            scores = self._trainer.validate()
+        when = f"in the validation at step {self.position.iteration}"
         for layer, score in zip(self._trainer.network.outputs, scores, strict=True):
-            if not math.isfinite(score.loss):
-                raise error(
-                    f"{layer.label}: the loss stopped being finite {when}; lower epsilon, or normalise the data."
-                )
+            if not math.isfinite(score.loss):  # its data may be at fault, so these weights are better than none
+                raise (Diverged if self._kept else ConvnetError)(_not_finite(layer, when))
+        self._check_metrics(scores, when)
+        return scores
+
+    def _check_metrics(self, scores: list[Score], when: str) -> None:
+        for layer, score in zip(self._trainer.network.outputs, scores, strict=True):
             if not math.isfinite(score.metric):
                 raise ConvnetError(f"{layer.label}: its performance_metric is not finite {when}; choose another.")
 
     def _log(self, scores: list[Score]) -> None:
-        step = self.position.iteration
+        step, store = self.position.iteration, self._trainer.store
         self._files.log_training(step, self._seconds, [score.metric for score in scores])
+        self._seconds = 0.0
         self._progress.logged(step, scores)
-        self._logged_step, self._seconds = step, 0.0
-        for tally in self._trainer.tallies:
-            tally.reset()
+        for weight in (p for p in store.parameters if p.role == "weight" and self._model.print_weights):
+            filters = store.value(weight).download().reshape(weight.shape[0], -1)
+            norms = np.sqrt(np.einsum("ij,ij->i", filters, filters, dtype=np.float64))
+            self._progress.weighed(step, weight.owner_name, norms.mean())
 
-    def _validate(self) -> None:
-        before, scores = self.position, self._trainer.validate()
-        self._check_finite(scores, f"in the validation at step {before.iteration}", ConvnetError)
+    def _validate_if_owed(self) -> None:
+        before = self.position._replace(owes_validation=False)
+        if not (self.position.owes_validation and self._trainer.can_validate):
+            self.position = before
+            return
+        scores = self._validation_scores()
         self._files.log_validation(before.iteration, [score.metric for score in scores])
-        self._progress.validated(before.iteration, scores)
         self.position = self._plateau.after_validation(before, scores)
+        self._progress.validated(before.iteration, scores)
         if self.position.reductions > before.reductions:
             factor = self._plateau.rate_factor(self.position)
-            self._trainer.store.optimizer.scale_rates(factor)
+            self._trainer.store.scale_rates(factor)
             self._progress.say(f"Validation has stalled: the rates are now {factor:g} of the model's.")
 
+    def _restore_sums(self) -> int:
+        """Returns the steps that they cover: none if the outputs or the batch size have changed."""
+        sums, totals = self.position.sums, [tally.totals for tally in self._trainer.tallies]
+        if sums is None or sums.size != len(totals) * math.prod(totals[0].shape):
+            return 0
+        for buffer, values in zip(totals, sums.reshape(-1, *totals[0].shape), strict=True):
+            buffer.upload(values)
+        return self.position.summed_steps
+
     def _save(self) -> None:
-        step = self._trainer.feed.next_step  # ahead of `position` if a burst failed part-way
-        if step not in (self._saved_step, self._first_step):
-            checkpoint.save(self._files.checkpoint, self._trainer.store, self.position._replace(iteration=step))
-            self._saved_step = step
+        trainer, step = self._trainer, self._trainer.feed.next_step  # ahead of `position` if a burst failed part-way
+        if self._saved == (step, self.position.owes_validation):
+            return
+        self._training_scores()  # such a burst may have diverged too
+        sums = np.concatenate([tally.totals.download() for tally in trainer.tallies])
+        position = self.position._replace(
+            iteration=step,
+            summed_steps=step - self._logged_step,
+            sums=sums if step > self._logged_step and np.isfinite(sums).all() else None,
+            chunking=getattr(trainer.feed, "chunking", None),
+        )
+        # The average comes first, as a run that finds its last checkpoint writes no more. If it fails, that still may.
+        try:
+            if self._polyak.is_on:
+                with self._polyak.averaged():
+                    checkpoint.save(self._files.average, trainer.store, position)
+        finally:
+            checkpoint.save(self._files.checkpoint, trainer.store, position, self._polyak.datasets())
+            self._saved, self._kept = (step, position.owes_validation), (self._files.checkpoint, step)
 
 
-@contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """The first signal to stop only joins the list; a second has its usual effect. One that is ignored stays so."""
-    received: list[int] = []
-    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
-    numbers = [
-        number for number in signal.Signals if number.name in names and signal.getsignal(number) != signal.SIG_IGN
-    ]
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-
-    usual = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        restore()
+def _not_finite(layer: Layer, when: str) -> str:
+    return f"{layer.label}: the loss stopped being finite {when}; lower epsilon, or normalise the data."

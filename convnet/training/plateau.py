@@ -31,7 +31,7 @@ class PlateauRule:
             self._smaller_is_better = scoring_of(layer).metric not in ACCURACIES
 
     def rate_factor(self, position: Position) -> float:
-        return min(self._model.reduce_lr_factor, 1) ** position.reductions
+        return min(max(self._model.reduce_lr_factor, 0), 1) ** position.reductions
 
     def after_validation(self, position: Position, scores: Sequence[Score]) -> Position:
         if not self._is_on:

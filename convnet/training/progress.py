@@ -64,6 +64,9 @@ class Progress:
     def validated(self, step: int, scores: Sequence[Score]) -> None:
         self.say(f"{self._heading(step)}  valid  {self._describe(scores)}")
 
+    def weighed(self, step: int, edge: str, norm: float) -> None:
+        self.say(f"{self._heading(step)}  edge   {edge}  mean weight norm {norm:.6g}")
+
     def _heading(self, step: int) -> str:
         return f"step {step:>{len(str(self._last_step))}}"
 

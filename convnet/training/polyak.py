@@ -1,0 +1,130 @@
+"""Polyak averaging: a ring of recent copies of the edges' parameters, whose mean is validated and saved."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from convnet import checkpoint
+from convnet.config.schema import Config
+from convnet.errors import ConvnetError
+from convnet.notices import warn
+from convnet.parameters import ALIGNMENT, Parameter, TrainingStore
+from cudamat.ops.epilogue import pointwise
+from cudamat.runtime.devices import get_device
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.memory import Buffer, Device
+from cudamat.runtime.program import Program
+
+ROOM_SHARE = 0.5  # of the free memory
+MOST_COPIES = 10_000
+
+
+class Copy(NamedTuple):
+    """`flat` is laid out as the store's weights are, and `take` fills it from them."""
+
+    flat: Buffer
+    take: Callable[[], None]
+
+
+class PolyakRing:
+    """It stays empty unless the model has a `polyak_after`. The copies are on the device as far as it has room."""
+
+    def __init__(self, model: Config, store: TrainingStore) -> None:
+        self._model, self._store, self.is_on = model, store, model.polyak_after > 0
+        self._parameters = [parameter for parameter in store.parameters if parameter.is_of_edge]
+        self._spare = self._allocate() if self.is_on else []
+        self._ring: deque[Copy] = deque()  # oldest first
+
+    def steps_due(self, after: int, until: int) -> list[int]:
+        """Those to `push` after: they lie within a ring's length before a validation or a save."""
+        if not self.is_on:
+            return []
+        model, period = self._model, self._model.polyak_after
+        span, events = period * model.polyak_queue_size, (model.validate_after, model.save_after)
+        steps = range(after + period - after % period, until + 1, period)
+        return [step for step in steps if any(event <= 0 or step % event >= event - span for event in events)]
+
+    def push(self) -> None:
+        self._next_copy().take()
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Meanwhile the store's edges have the ring's mean, unless it is empty."""
+        if not self._ring:
+            yield
+            return
+        live = self._store.snapshot()
+        try:
+            self._store.restore(self._mean(live))
+            yield
+        finally:
+            self._store.restore(live)
+
+    def datasets(self) -> Iterator[tuple[str, np.ndarray]]:
+        """For a checkpoint."""
+        for (index, copy), parameter in itertools.product(enumerate(self._ring), self._parameters):
+            yield _name(index, parameter), parameter.as_columns(self._view(copy, parameter).download())
+
+    def load(self, path: Path) -> None:
+        """Takes as many of the checkpoint's newest copies as fit."""
+        if not self.is_on:
+            return
+        with checkpoint.opened(path) as file:
+            indices = [
+                *itertools.takewhile(lambda index: _name(index, self._parameters[0]) in file, range(MOST_COPIES))
+            ]
+            if not all(_name(index, parameter) in file for index in indices for parameter in self._parameters):
+                warn(f"{path} has Polyak copies of only some edges, so the average starts afresh.")
+                return
+            for index in indices[-len(self._spare) :]:
+                copy = self._next_copy()
+                for parameter in self._parameters:
+                    columns = checkpoint.read_like(file, _name(index, parameter), parameter)
+                    self._view(copy, parameter).upload(parameter.channels_last(columns))
+
+    def _allocate(self) -> list[Copy]:
+        count, weights, host = self._model.polyak_queue_size, self._store.weights, get_device("cpu")
+        if not 1 <= count <= MOST_COPIES:
+            raise ConvnetError(f"polyak_queue_size is {count}; with polyak_after it must be from 1 to {MOST_COPIES:,}.")
+        rooms = {device: int(device.free_bytes() * ROOM_SHARE) // weights.nbytes for device in (weights.device, host)}
+        if count > sum(rooms.values()):
+            raise ConvnetError(
+                f"polyak_queue_size is {count}, but memory has room for {sum(rooms.values())} copies of the weights, "
+                f"of {weights.nbytes:,} bytes each; lower it."
+            )
+        return [self._new_copy(weights.device if index < rooms[weights.device] else host) for index in range(count)]
+
+    def _new_copy(self, device: Device) -> Copy:
+        weights = self._store.weights
+        flat = device.zeros(weights.shape, FLOAT32)
+        if device is not weights.device:
+            return Copy(flat, lambda: flat.upload(self._store.snapshot()))
+        as_images = (weights.length // ALIGNMENT, 1, 1, ALIGNMENT)
+        return Copy(flat, Program(pointwise(weights.view(as_images), flat.view(as_images))))
+
+    def _next_copy(self) -> Copy:
+        self._ring.append(self._spare.pop() if self._spare else self._ring.popleft())
+        return self._ring[-1]
+
+    def _mean(self, live: np.ndarray) -> np.ndarray:
+        """Summed on the host in float64, so that it does not depend on where the copies are."""
+        mean = live.copy()
+        for value in map(self._store.value, self._parameters):
+            start, total = value.offset // FLOAT32.itemsize, np.zeros(value.length)
+            for copy in self._ring:
+                total += copy.flat.view((value.length,), start=start).download()
+            np.divide(total, len(self._ring), out=mean[start : start + value.length], casting="same_kind")
+        return mean
+
+    def _view(self, copy: Copy, parameter: Parameter) -> Buffer:
+        value = self._store.value(parameter)
+        return copy.flat.view(value.shape, value.pitch, value.offset // FLOAT32.itemsize)
+
+
+def _name(index: int, parameter: Parameter) -> str:
+    return f"__polyak_{index}__{parameter.name}"
