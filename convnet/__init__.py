@@ -1,6 +1,7 @@
 """Trains convolutional networks and extracts their features.
 
-The `convnet` command, `load`, `ConvnetError` and `convnet.builder` are public.
+The `convnet` command, `load`, `ConvnetError` and `convnet.builder` are public, and so are the original's `ConvNet`,
+`LockGPU` and `FreeGPU`.
 """
 
 TYPE_CHECKING = False  # the photos' decoders import this package, and must start quickly
@@ -10,8 +11,9 @@ if TYPE_CHECKING:
     from typing import Any
 
     from convnet.inference.predictor import Predictor
+    from convnet.tools.python_class import ConvNet, FreeGPU, LockGPU
 
-__all__ = ["ConvnetError", "load"]
+__all__ = ["ConvNet", "ConvnetError", "FreeGPU", "LockGPU", "load"]
 
 
 class ConvnetError(Exception):
@@ -34,3 +36,12 @@ def load(
     opened = open_model(path, weights, input_size, preprocessing)
     set_precision(opened.network.model, precision)
     return Predictor(opened, device and str(device))
+
+
+def __getattr__(name: str) -> "Any":
+    """The original's names load when they are first used."""
+    if name not in __all__:
+        raise AttributeError(f"module 'convnet' has no attribute '{name}'")
+    from convnet.tools import python_class
+
+    return getattr(python_class, name)

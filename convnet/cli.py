@@ -10,10 +10,9 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 
+from convnet import ConvnetError
 from convnet.commands.arguments import COMMANDS, PRECISIONS
-from convnet.errors import ConvnetError
 from convnet.tools.arguments import TOOLS
-from cudamat.runtime.errors import CUDAMatException
 
 __all__ = ["PRECISIONS", "main", "script"]
 
@@ -80,6 +79,8 @@ def _module_of(command: str) -> str:
 
 
 def _run(command: str, arguments: argparse.Namespace) -> int:
+    from cudamat.runtime.errors import CUDAMatException
+
     try:
         with _exiting_on_signals():
             if "board" in arguments:

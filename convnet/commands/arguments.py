@@ -1,6 +1,6 @@
 """The arguments of each subcommand. It imports nothing heavy."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
@@ -136,6 +136,13 @@ def _add_report(parser: ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one of its files")
     parser.add_argument("--output", type=Path, metavar="OUT.html", help="default: beside the run's files")
     add_device(parser)
+
+
+def arguments_for(command: str, **given: object) -> Namespace:
+    """For a tool that runs a subcommand: the defaults of all that is not `given`."""
+    parser = ArgumentParser()
+    COMMANDS[command][1](parser)
+    return Namespace(**vars(parser.parse_args(["MODEL"])) | given)
 
 
 def count(text: str) -> int:

@@ -11,19 +11,19 @@ from convnet.commands.common import open_any_model, preprocessing_of, spare_inpu
 from convnet.commands.on_photos import results_for
 from convnet.config import schema
 from convnet.config.reader import input_paths, read_config
+from convnet.config.schema import Config
 from convnet.data.dataset import Dataset
-from convnet.data.feed import Feed
 from convnet.errors import ConvnetError, concerning
 from convnet.heads import find_head
 from convnet.importers.draft import Imported
 from convnet.inference import feature_files
-from convnet.inference.compiler import Inference
+from convnet.inference.averaging import Averager, check_averages
+from convnet.inference.dataset_passes import DatasetPasses
 from convnet.inference.runner import Request, mean_of_views
 from convnet.layer import Layer
 from convnet.notices import warn
 from convnet.photos.listing import find_photos
 from convnet.precision import precision_on
-from cudamat.ops.batches import count_step
 from cudamat.runtime.devices import get_device
 
 
@@ -56,7 +56,7 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
     kept: list[str] = []
     skipped: list[tuple[str, str]] = []
     with (
-        feature_files.writing(output, widths, len(paths), True, arguments.skip_bad) as file,
+        feature_files.writing(output, _shapes(len(paths), widths), True, arguments.skip_bad) as file,
         results_for(arguments, opened, request, paths) as batches,
         summary.counting(console, len(paths)) as advance,
     ):
@@ -69,7 +69,7 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
             skipped += batch.skipped
             advance(len(batch.paths) + len(batch.skipped))
         file.name_rows(kept, skipped)
-    _report(console, len(kept), widths, output, opened)
+    _report(console, _shapes(len(kept), widths), output, opened)
     if others := feature_files.left_from_earlier(output, list(layers)):
         warn(f"{others[0]} is from an earlier run, so the new list of filenames may not fit it.")
     if skipped:
@@ -82,28 +82,46 @@ def _from_config(arguments: Namespace, console: Console) -> None:
     if arguments.batch_size:
         config.input.batch_size = arguments.batch_size
     with concerning(arguments.feature_config):
-        layers = {feature.layer: network.layer(feature.layer) for feature in config.feature}
-        if not layers:
-            raise ConvnetError('it names no layer; add one, as in: feature { layer: "output" }')
+        features = _features(config)
+        layers = {name: network.layer(name) for name in features}
     widths, output = _widths(layers, arguments.pool), Path(arguments.output or config.output_file).expanduser()
     inputs = [arguments.feature_config, *input_paths(config)]
     _check_outputs(feature_files.files_for(output, list(layers), False), arguments, opened, inputs)
     device, wanted = get_device(arguments.device), list(layers.values())
     with concerning(arguments.feature_config):
-        feed = Feed(device, Dataset(network, config.input, network.inputs_behind(wanted)), once_in_order=True)
+        dataset = Dataset(network, config.input, network.inputs_behind(wanted))
+        passes = DatasetPasses(device, dataset, opened.weights, wanted, arguments.pool)
     warn_of_idle_settings(config)
     console.print(_device_line(arguments, opened), soft_wrap=True)
-    precision = precision_on(device, network.model)
-    inference = Inference(network, opened.weights, wanted, feed, precision, arguments.pool, count_step(feed.step))
+    averagers = {name: Averager(feature, passes.rows) for name, feature in features.items()}
+    shapes = {name: (averager.rows, widths[name]) for name, averager in averagers.items()}
     with (
-        feature_files.writing(output, widths, feed.rows, False) as file,
-        summary.counting(console, feed.rows) as advance,
+        passes,
+        feature_files.writing(output, shapes, False) as file,
+        summary.counting(console, passes.rows) as advance,
     ):
-        for first in range(0, feed.rows, feed.batch_size):
-            feed.run(inference.program, 1)
-            file.append(inference.download(count := min(feed.batch_size, feed.rows - first), first))
-            advance(count)
-    _report(console, feed.rows, widths, output, opened)
+        for arrays in passes:
+            file.append([averager.add(array) for averager, array in zip(averagers.values(), arrays, strict=True)])
+            advance(len(arrays[0]))
+    _report(console, shapes, output, opened)
+    for name, averager in averagers.items():
+        if not averager.rows:
+            warn(f"'{name}' is empty: it is to average more than the {passes.rows:,} rows that there are.")
+        elif averager.is_ragged:
+            warn(f"the batches do not fill average_batches of '{name}', so its last rows are means of fewer.")
+
+
+def _features(config: Config) -> dict[str, Config]:
+    """By their layers' names."""
+    if not config.feature:
+        raise ConvnetError('it names no layer; add one, as in: feature { layer: "output" }')
+    features: dict[str, Config] = {}
+    for feature in config.feature:
+        check_averages(feature)
+        first = features.setdefault(feature.layer, feature)
+        if (first.average_batches, first.average_online) != (feature.average_batches, feature.average_online):
+            raise ConvnetError(f"it averages '{feature.layer}' in two ways, which would share a name; remove one.")
+    return features
 
 
 def _before_the_head(opened: Imported) -> dict[str, Layer]:
@@ -117,16 +135,23 @@ def _widths(layers: dict[str, Layer], pool: str | None) -> dict[str, int]:
     return {name: layer.shape.channels if pool else layer.shape.size for name, layer in layers.items()}
 
 
+def _shapes(rows: int, widths: dict[str, int]) -> dict[str, tuple[int, int]]:
+    return {name: (rows, width) for name, width in widths.items()}
+
+
 def _device_line(arguments: Namespace, opened: Imported) -> str:
     device = get_device(arguments.device)
     return summary.device_line(device, precision_on(device, opened.network.model), faster="float16")
 
 
-def _report(console: Console, rows: int, widths: dict[str, int], output: Path, opened: Imported) -> None:
-    written = ", ".join(f"{name} ({width})" for name, width in widths.items())
-    files = ", ".join(map(str, feature_files.files_for(output, list(widths), False)))
+def _report(console: Console, shapes: dict[str, tuple[int, int]], output: Path, opened: Imported) -> None:
+    by_rows: dict[int, list[str]] = {}
+    for name, (rows, width) in shapes.items():
+        by_rows.setdefault(rows, []).append(f"{name} ({width})")
+    written = " and ".join(f"{rows:,} rows of {', '.join(names)}" for rows, names in by_rows.items())
+    files = ", ".join(map(str, feature_files.files_for(output, list(shapes), False)))
     origin = f", from {opened.weights.origin}" if opened.weights.origin else ""
-    console.print(f"Wrote {rows:,} rows of {written} to {files}{origin}.", soft_wrap=True)
+    console.print(f"Wrote {written} to {files}{origin}.", soft_wrap=True)
 
 
 def _check_outputs(outputs: list[Path], arguments: Namespace, opened: Imported, inputs: list[str | Path]) -> None:

@@ -54,23 +54,23 @@ def left_from_earlier(output: Path, names: Sequence[str]) -> list[Path]:
 
 @contextlib.contextmanager
 def writing(
-    output: Path, widths: Mapping[str, int], most_rows: int, has_photos: bool, may_skip: bool = False
+    output: Path, shapes: Mapping[str, tuple[int, int]], has_photos: bool, may_skip: bool = False
 ) -> Iterator[FeatureFile]:
-    """`widths` is by the layers' names. The files appear only if the block ends well."""
+    """`shapes` has the most rows and the width, by the layers' names. The files appear only if the block ends well."""
     if output.suffix.lower() == ".npy":
-        with replacing(*files_for(output, list(widths), has_photos)) as files:
-            yield _NpyFiles(files, list(widths.values()))
+        with replacing(*files_for(output, list(shapes), has_photos)) as files:
+            yield _NpyFiles(files, [width for _, width in shapes.values()])
         return
-    if has_photos and (taken := {FILENAMES, SKIPPED, REASONS} & widths.keys()):
+    if has_photos and (taken := {FILENAMES, SKIPPED, REASONS} & shapes.keys()):
         raise ConvnetError(f"layer '{taken.pop()}': the file needs that name for the photos; write .npy instead.")
     with replacing_hdf5(output) as file:
-        yield _Hdf5File(file, widths, most_rows, may_skip)
+        yield _Hdf5File(file, shapes, may_skip)
 
 
 class _Hdf5File:
-    def __init__(self, file: h5py.File, widths: Mapping[str, int], most_rows: int, may_skip: bool) -> None:
-        self._file, self._rows, self._datasets = file, 0, []
-        for name, width in widths.items():
+    def __init__(self, file: h5py.File, shapes: Mapping[str, tuple[int, int]], may_skip: bool) -> None:
+        self._file, self._rows, self._datasets = file, [0] * len(shapes), []
+        for name, (most_rows, width) in shapes.items():
             chunks = (min(max(CHUNK_VALUES // width, 1), most_rows), width) if may_skip else None  # so it can shrink
             try:
                 self._datasets.append(file.create_dataset(name, (most_rows, width), np.float32, chunks=chunks))
@@ -80,16 +80,17 @@ class _Hdf5File:
                 ) from None
 
     def append(self, arrays: Sequence[np.ndarray]) -> None:
-        for dataset, array in zip(self._datasets, arrays, strict=True):
-            dataset[self._rows : self._rows + len(array)] = array.reshape(len(array), -1)
-        self._rows += len(arrays[0])
+        for dataset, first, array in zip(self._datasets, self._rows, arrays, strict=True):
+            if len(array):
+                dataset[first : first + len(array)] = array.reshape(len(array), -1).astype(np.float32, copy=False)
+        self._rows = _counted_on(self._rows, arrays)
 
     def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
         texts = {FILENAMES: paths}
         if skipped:
             texts |= {SKIPPED: [path for path, _ in skipped], REASONS: [reason for _, reason in skipped]}
-            for dataset in self._datasets:
-                dataset.resize(self._rows, axis=0)
+            for dataset, rows in zip(self._datasets, self._rows, strict=True):
+                dataset.resize(rows, axis=0)
         for name, lines in texts.items():
             escaped = [os.fsencode(line).decode(errors="backslashreplace").encode() for line in lines]
             self._file.create_dataset(name, data=escaped, dtype=h5py.string_dtype())
@@ -97,13 +98,14 @@ class _Hdf5File:
 
 class _NpyFiles:
     def __init__(self, files: Sequence[BinaryIO], widths: Sequence[int]) -> None:
-        self._matrices, self._lists, self._widths, self._rows = files[: len(widths)], files[len(widths) :], widths, 0
+        self._matrices, self._lists, self._widths = files[: len(widths)], files[len(widths) :], widths
+        self._rows = [0] * len(widths)
         self._write_headers()
 
     def append(self, arrays: Sequence[np.ndarray]) -> None:
         for file, array in zip(self._matrices, arrays, strict=True):
-            file.write(np.ascontiguousarray(array, "<f4").data)
-        self._rows += len(arrays[0])
+            file.write(np.ascontiguousarray(array, "<f4").ravel().data)
+        self._rows = _counted_on(self._rows, arrays)
         self._write_headers()
 
     def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
@@ -112,8 +114,12 @@ class _NpyFiles:
 
     def _write_headers(self) -> None:
         """NumPy pads a header so that its first axis can grow in place."""
-        for file, width in zip(self._matrices, self._widths, strict=True):
+        for file, rows, width in zip(self._matrices, self._rows, self._widths, strict=True):
             file.seek(0)
-            header = {"descr": "<f4", "fortran_order": False, "shape": (self._rows, width)}
+            header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
             np.lib.format.write_array_header_1_0(file, header)
             file.seek(0, os.SEEK_END)
+
+
+def _counted_on(rows: Sequence[int], arrays: Sequence[np.ndarray]) -> list[int]:
+    return [count + len(array) for count, array in zip(rows, arrays, strict=True)]

@@ -65,10 +65,10 @@ def _add_extract_cpu(parser: ArgumentParser) -> None:
     _add_extraction(parser, needs_config=False)
     _add_idle_board(parser)
     older = parser.add_argument_group("without a feature config", "The paths of images are read from standard input.")
-    older.add_argument("--parameters", "-p", type=_path, metavar="PARAMS.h5", help="a checkpoint")
+    older.add_argument("--parameters", type=_path, metavar="PARAMS.h5", help="a checkpoint")
     older.add_argument("--mean", type=_path, metavar="MEANS.h5", help="has pixel_mean and pixel_std")
-    older.add_argument("--output", "-o", type=_path, metavar="FOLDER", help="gets LAYER.txt, with a row for each image")
-    older.add_argument("--layer", "-l", metavar="A,B")
+    older.add_argument("--output", type=_path, metavar="FOLDER", help="gets LAYER.txt, with a row for each image")
+    older.add_argument("--layer", metavar="A,B")
 
 
 def _add_compute_mean(parser: ArgumentParser) -> None:
@@ -125,6 +125,7 @@ def _add_demo(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=_path, metavar="MODEL.pbtxt", help="the network")
     parser.add_argument("parameters", type=_path, metavar="PARAMS.h5", help="a checkpoint")
     parser.add_argument("means", type=_path, metavar="MEANS.h5", help="has pixel_mean and pixel_std")
+    add_device(parser)
 
 
 def _digits(text: str) -> str:

@@ -1,0 +1,39 @@
+"""A data config's cases as one input layer gets them, for the tools that take a layer instead of a model."""
+
+from pathlib import Path
+
+from convnet.config import schema
+from convnet.config.reader import input_paths, read_config
+from convnet.data.dataset import Dataset
+from convnet.errors import ConvnetError, concerning, suggestion
+from convnet.inference.dataset_passes import DatasetPasses
+from convnet.network import Network
+from convnet.weights import Weights
+from cudamat.runtime.devices import get_device
+
+
+class LoneLayer:
+    def __init__(self, layer_path: Path, data_path: Path) -> None:
+        layer, self.data = read_config(layer_path, schema.Layer), read_config(data_path, schema.DatasetConfig)
+        self.paths, self._data_path = [layer_path, data_path, *input_paths(self.data)], data_path
+        layer.name = layer.tied_data or layer.name
+        for field in ("tied_data", "batch_normalize"):
+            layer.ClearField(field)
+        names = [stream.layer_name for stream in self.data.data_config]
+        if layer.name not in names:
+            raise ConvnetError(f"{data_path} has no data_config for '{layer.name}'. {suggestion(layer.name, names)}")
+        for index in reversed(range(len(names))):
+            if names[index] != layer.name:
+                del self.data.data_config[index]
+        reader = {"name": f"{layer.name}'s reader", "num_channels": 1}  # a network needs an edge; this one never runs
+        model = schema.Model(layer=[layer, reader], edge=[{"source": layer.name, "dest": reader["name"]}])
+        with concerning(layer_path):
+            network = Network(model)
+        self.layer = network.inputs[0]
+        with concerning(data_path):
+            self.dataset = Dataset(network, self.data, [self.layer])
+
+    def passes(self, device: str | None) -> DatasetPasses:
+        opened = get_device(device)
+        with concerning(self._data_path):
+            return DatasetPasses(opened, self.dataset, Weights([]), [self.layer])
