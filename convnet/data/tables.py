@@ -14,7 +14,7 @@ BLOCK_CHARACTERS = 1 << 18  # parsed at a time
 MARKS = ",;\"'"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _VALUE = re.compile(
-    r"[-+\N{MINUS SIGN}]?([.,]?\d[^x]*|inf|infinity|nan)|#?n/?a|null|none|[-?]", re.IGNORECASE
+    r"[-+\N{MINUS SIGN}]?([.,]?\d[^x]*|inf|infinity|nan)|#?n/?a|#[a-z/0]+[!?]|null|none|[-?]", re.IGNORECASE
 )  # good or bad
 _INNER_COMMA = re.compile(r"\d,\d")
 _OTHER_SEPARATOR = re.compile(r"""[;\t]|[\d"'] +[-+."'\d]|["'][-+\d.]+,\d""")
@@ -40,7 +40,7 @@ class NumberLines(NamedTuple):
         """`is_good` says which lines have a fitting number of values."""
         if not is_good.all():
             line = int(np.argmin(is_good))
-            count = f"{self.counts[line]} value{'s' * (self.counts[line] != 1)}"
+            count = f"{self.counts[line]} value{'' if self.counts[line] == 1 else 's'}"
             commas = " A comma parts values, so write 1,5 as 1.5 and 1,000 as 1000." * self.has_commas
             raise ConvnetError(f"{self.place(line)}: it has {count}, but {wanted}.{commas}")
 
@@ -67,6 +67,8 @@ def read_numbers(path: str | Path, dtype: type[np.floating] = np.float64) -> Num
         separator = "," if "," in text else None
         block = text.split("\n")
         counts += [line.count(",") + 1 for line in block] if separator else map(len, map(str.split, block))
+        if 0 in counts[first:]:
+            raise ConvnetError(f"{path}, line {numbers[counts.index(0)]}: its quotes hold no number; remove the line.")
         try:
             values.append(np.loadtxt([text.replace("\n", separator or " ")], dtype, None, separator, ndmin=1))
         except ValueError:

@@ -82,10 +82,9 @@ class VideoRows:
     def _count(self, video: Video) -> int:
         """By decoding, as headers and packets often miscount."""
         count = 0
-        for count, _ in enumerate(video.frames(), 1):  # noqa: B007
+        for _ in video.all_frames():
             self._check_open()
-        if not count:
-            raise ConvnetError(f"{video.path} has no frames; mend or remove it.")
+            count += 1
         return count
 
     def _read(self, video: Video, numbers: np.ndarray, places: np.ndarray, pixels: np.ndarray) -> None:

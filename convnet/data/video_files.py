@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from convnet.photos.path_lists import read_paths
 
 NEAR = 16  # frames; decoding so many is about as quick as seeking
 SEEK_TRIES = 3  # some formats land after the key frame that is asked for
+
+Frames = Generator[Any, None, None]  # PyAV's
 
 
 def video_paths(name: str) -> list[str]:
@@ -42,7 +44,14 @@ class Video:
         self.can_seek = True  # until its times prove unfit for numbering the frames
         self._times: tuple[np.ndarray, np.ndarray] | None = None
 
-    def frames(self, time: int | None = None) -> Iterator[Any]:
+    def all_frames(self) -> Frames:
+        with contextlib.closing(self.frames()) as frames:
+            if (first := next(frames, None)) is None:
+                raise ConvnetError(f"{self.path} has no frames; mend or remove it.")
+            yield first
+            yield from frames
+
+    def frames(self, time: int | None = None) -> Frames:
         """From the start, or from about that time."""
         with self._opened() as (container, stream):
             stream.thread_type, stream.thread_count = "AUTO", 0 if self._is_threaded else 1
@@ -85,7 +94,7 @@ class Cursor:
 
     def __init__(self, video: Video) -> None:
         self.video, self.position, self._has_sought = video, 0, False
-        self._frames: Any = video.frames()
+        self._frames = video.frames()
 
     def frame(self, number: int) -> Any | None:
         """None if the video ends before it. `number` is `position` or more."""
@@ -124,6 +133,6 @@ class Cursor:
                     return frame
         return None
 
-    def _restart(self, frames: Iterator[Any], position: int) -> None:
+    def _restart(self, frames: Frames, position: int) -> None:
         self.close()
         self._frames, self.position, self._has_sought = frames, position, position > 0

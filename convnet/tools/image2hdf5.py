@@ -1,0 +1,45 @@
+"""`image2hdf5`."""
+
+import contextlib
+from argparse import Namespace
+
+import numpy as np
+
+from convnet import summary
+from convnet.errors import ConvnetError
+from convnet.files import replacing_hdf5
+from convnet.photos.decoders import Decoders, Pending
+from convnet.photos.path_lists import read_paths
+from convnet.photos.preprocessing import MOST_RESIZE
+from convnet.photos.raw_cuts import Choice, ImageCut
+from convnet.tools.outputs import spare
+
+SLAB_BYTES, MOST_PER_SLAB = 64 << 20, 1024  # one slab is decoded while the one before is written
+
+
+def run(arguments: Namespace) -> int:
+    resize, crop, console = arguments.resize, arguments.crop, summary.open_console()
+    if not crop <= resize <= MOST_RESIZE:
+        raise ConvnetError(f"--resize is {resize}; it must be from --crop, which is {crop}, to {MOST_RESIZE}.")
+    paths, cut = read_paths(arguments.input), ImageCut((crop, crop), 3, (resize, resize))
+    spare(arguments.output, [arguments.input, *paths])
+    slab = min(max(SLAB_BYTES // cut.view_bytes, 1), MOST_PER_SLAB)
+    with (
+        replacing_hdf5(arguments.output) as file,
+        contextlib.closing(Decoders(cut, len(paths))) as decoders,
+        summary.counting(console, len(paths)) as advance,
+    ):
+
+        def start(first: int) -> Pending:
+            return decoders.submit([(path, Choice()) for path in paths[first : first + slab]])
+
+        data, following = file.create_dataset("data", (len(paths), cut.view_bytes), np.uint8), start(0)
+        for first in range(0, len(paths), slab):
+            current, following = following, start(first + slab)
+            pixels, problems = current.result()
+            for position, problem in problems.items():
+                raise ConvnetError(f"cannot read {paths[first + position]}: {problem}. Mend or remove it.")
+            data[first : first + len(pixels)] = pixels
+            advance(len(pixels))
+    console.print(f"Wrote {len(paths):,} images of 3x{crop}x{crop} to {arguments.output}.", soft_wrap=True)
+    return 0

@@ -1,0 +1,36 @@
+"""`video2hdf5`."""
+
+import contextlib
+import itertools
+from argparse import Namespace
+
+import numpy as np
+
+from convnet import summary
+from convnet.data.video_files import Video, frame_row, video_paths
+from convnet.errors import ConvnetError
+from convnet.files import replacing_hdf5
+from convnet.photos.preprocessing import MOST_RESIZE
+from convnet.tools.outputs import spare
+
+SLAB_BYTES = 4 << 20
+CHUNK_BYTES = 64 << 10  # or one frame, so that reading rows at random wastes little
+
+
+def run(arguments: Namespace) -> int:
+    size, width = (arguments.width, arguments.height), 3 * arguments.width * arguments.height
+    if max(size) > MOST_RESIZE:
+        raise ConvnetError(f"--width is {size[0]} and --height {size[1]}; each must be at most {MOST_RESIZE}.")
+    paths = video_paths(str(arguments.input))
+    spare(arguments.output, [arguments.input, *paths])
+    slab, chunk = (max(most // width, 1) for most in (SLAB_BYTES, CHUNK_BYTES))
+    with replacing_hdf5(arguments.output) as file:
+        data = file.create_dataset("data", (0, width), np.uint8, maxshape=(None, width), chunks=(chunk, width))
+        for path in paths:
+            with contextlib.closing(Video(path).all_frames()) as frames:
+                while rows := [frame_row(frame, size, 3).ravel() for frame in itertools.islice(frames, slab)]:
+                    data.resize(len(data) + len(rows), axis=0)
+                    data[-len(rows) :] = rows
+        report = f"Wrote {len(data):,} frames of 3x{size[1]}x{size[0]} to {arguments.output}."
+    summary.open_console().print(report, soft_wrap=True)
+    return 0
