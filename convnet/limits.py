@@ -84,6 +84,6 @@ def check_network(network: "Network") -> None:
     for weight in network.parameters:
         if weight.size > MOST_WEIGHTS or math.prod(weight.shape[1:]) > MOST_VALUES:
             raise ConvnetError(
-                f"{weight.owner_label}: its weights need {4 * weight.size:,} bytes of memory, and are over the limit of "
-                f"{MOST_WEIGHTS:,} in all or {MOST_VALUES:,} for each channel; make its layers or its kernel smaller."
+                f"{weight.owner_label}: its weights need {4 * weight.size:,} bytes of memory, and are over the "
+                f"limit of {MOST_WEIGHTS:,} in all or {MOST_VALUES:,} for each channel; make its layers smaller."
             )

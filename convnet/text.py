@@ -1,10 +1,13 @@
 """Reads text files as people save them."""
 
 import codecs
+import os
 import re
 from pathlib import Path
 
 from convnet import ConvnetError
+
+SNIFFED_BYTES = 1 << 16
 
 
 def read_bytes(path: Path, most: int = -1) -> bytes:
@@ -26,7 +29,10 @@ def decode(data: bytes) -> str:
 
 def numbered_lines(path: Path) -> list[tuple[int, str]]:
     """Those that are not blank, stripped, and counted from 1."""
-    lines = [(number, line.strip()) for number, line in enumerate(decode(read_bytes(path)).split("\n"), 1)]
+    text = decode(read_bytes(path, SNIFFED_BYTES)) if os.path.isfile(path) else ""
+    if "\0" not in text:  # a large file of data, named by mistake, is refused unread
+        text = decode(read_bytes(path))
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
     for number, line in lines:
         if "\0" in line or ("\ufffd" in line and not line.startswith(("#", ";"))):
             raise ConvnetError(f"{path}, line {number}: this is not UTF-8 text; check the file, or save it as such.")

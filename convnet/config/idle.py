@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from convnet.config.defaults import DEFAULT_OF_ROLE, merged_optimizer
 from convnet.config.epochs import IN_STEPS
-from convnet.config.schema import Config, enum_name, for_axis, set_fields
+from convnet.config.schema import TYPES_WITH_WEIGHTS, Config, edge_name, enum_name, for_axis, set_fields
 
 WINDOW_FIELDS = ("kernel_size", "stride", "padding")
 TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "MAXPOOL", "AVERAGE_POOL")
-TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE")
 NORM_FIELDS = ("add_scale", "pow_scale", "frac_of_filters_response_norm", "response_norm_in_blocks")
 TYPES_THAT_HEED = {
     **dict.fromkeys(NORM_FIELDS, ("RESPONSE_NORM",)),
@@ -17,9 +16,33 @@ TYPES_THAT_HEED = {
     "ceil_mode": ("MAXPOOL", "AVERAGE_POOL"),
     "average_counts_padding": ("AVERAGE_POOL",),
     "first_maximum_only": ("MAXPOOL",),
+    "sample_factor": ("UPSAMPLE", "DOWNSAMPLE"),
 }
+OF_A_TIED_EDGES_OWNER = (*WINDOW_FIELDS, *NORM_FIELDS, "dilation", "groups", "shared_bias")  # fields start so
 BATCH_NORM_FIELDS = ("bn_f", "bn_epsilon", "bn_form", "bn_frozen", "init_gamma", "gamma_optimizer", "beta_optimizer")
-PHOTO_FIELDS = ("random_resized_crop", "min_crop_area", "skip_bad")
+JITTER_FIELDS = ("random_rotate_max_angle", "min_scale")
+DATA_TYPES_THAT_HEED = {
+    **dict.fromkeys(("random_resized_crop", "min_crop_area"), ("PHOTOS",)),
+    **dict.fromkeys(("raw_image_size", "raw_image_size_y", "raw_image_size_x", "avg10_full_image"), ("IMAGE_RAW",)),
+    **dict.fromkeys(("jitter_raw_image", *JITTER_FIELDS, "center_on_bbox"), ("IMAGE_RAW",)),
+    **dict.fromkeys(("bbox_file", "context_factor"), ("IMAGE_RAW", "CROPS")),
+    "skip_bad": ("PHOTOS", "IMAGE_RAW", "CROPS", "SLIDING_WINDOW"),
+    "warp_bbox": ("CROPS",),
+    "stride": ("SLIDING_WINDOW",),
+    "noise_layer_name": ("BOUNDING_BOX",),
+}
+SWITCH_OF = {  # the field of the same message without which it is idle
+    **dict.fromkeys(BATCH_NORM_FIELDS, "batch_normalize"),
+    **dict.fromkeys(JITTER_FIELDS, "jitter_raw_image"),
+    **dict.fromkeys(("context_factor", "center_on_bbox"), "bbox_file"),
+    **dict.fromkeys(("seq_length", "pick_first"), "is_sequence"),
+    **dict.fromkeys(("grad_check_num_params", "grad_check_epsilon"), "grad_check"),
+    **dict.fromkeys(("shared_prior_cost", "shared_prior_file"), "shared_prior"),
+    "min_crop_area": "random_resized_crop",
+    "gaussian_dropout": "dropprob",
+    "max_act_gaussian_dropout": "gaussian_dropout",
+    "polyak_queue_size": "polyak_after",
+}
 MOMENTUM_FIELDS = (
     "initial_momentum",
     "final_momentum",
@@ -30,25 +53,42 @@ MOMENTUM_FIELDS = (
 CROSS_ENTROPIES = ("CROSS_ENTROPY_MULTINOMIAL", "CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED")
 
 
+class _Graph:
+    """What a setting's effect may depend on, gathered once. Only a model has any of it."""
+
+    def __init__(self, config: Config) -> None:
+        layers, edges = (config.layer, config.edge) if config.DESCRIPTOR.name == "Model" else ((), ())
+        self.sources, self.dests = {edge.source for edge in edges}, {edge.dest for edge in edges}
+        self.edges = {edge_name(edge): edge for edge in edges}
+        self.has_frames = any(layer.image_size_t > 1 for layer in layers)
+
+
 def idle_settings(config: Config) -> Iterator[str]:
-    """A sentence for each."""
-    holder, holders_field = config, ""
+    """A sentence for each, and one for all that ask for a certain GPU."""
+    graph, holder, holders_field, is_placed = _Graph(config), config, "", False
     for place, message, field, value in set_fields(config):
         if message.DESCRIPTOR.name == "Optimizer":
             reason = _why_idle_in_all(_merged_from(config, holder, holders_field, field.name), field.name)
         else:  # a message's fields follow the field that holds it
             holder, holders_field = message, field.name
-            reason = _why_idle(config, place, message, field.name, value)
+            reason = _why_idle(graph, place, message, field.name, value) or _missing_switch(message, field.name)
         if reason and value != field.default_value:
             yield f"{place}{field.name} has no effect {reason}."
+        is_placed |= field.name == "gpu_id" and value != 0
+    if is_placed:
+        yield "gpu_id has no effect: the whole network and its data are on one device."
 
 
-def _why_idle(config: Config, place: str, message: Config, field: str, value: object) -> str | None:
+def _missing_switch(message: Config, field: str) -> str | None:
+    return f"without {SWITCH_OF[field]}" if field in SWITCH_OF and not getattr(message, SWITCH_OF[field]) else None
+
+
+def _why_idle(graph: _Graph, place: str, message: Config, field: str, value: object) -> str | None:
     match message.DESCRIPTOR.name:
         case "Edge":
-            return _why_idle_in_edge(message, field, value)
+            return _why_idle_in_edge(graph, message, field, value)
         case "Layer":
-            return _why_idle_in_layer(config, message, field)
+            return _why_idle_in_layer(graph, message, field)
         case "DataStreamConfig":
             return _why_idle_in_stream(message, field, is_validation=place.startswith("valid_dataset"))
         case "Preprocessing":
@@ -62,46 +102,56 @@ def _why_idle(config: Config, place: str, message: Config, field: str, value: ob
     return None
 
 
-def _why_idle_in_edge(edge: Config, field: str, value: object) -> str | None:
+def _why_idle_in_edge(graph: _Graph, edge: Config, field: str, value: object) -> str | None:
     kind, is_one_pixel = enum_name(edge, "edge_type"), field.startswith("kernel_size") and value == 1
     if field.startswith(WINDOW_FIELDS) and kind not in TYPES_WITH_WINDOWS and not is_one_pixel:
         return f"with edge_type {kind}"
     if kind not in TYPES_THAT_HEED.get(field, [kind]):
         return f"with edge_type {kind}"
+    owner = graph.edges.get(edge.tied_to)
+    if owner is not None and field.startswith(OF_A_TIED_EDGES_OWNER) and value != getattr(owner, field):
+        return f"on a tied edge, which follows '{edge.tied_to}'"
+    if field in ("kernel_size_t", "stride_t") and not graph.has_frames and not is_one_pixel:
+        return "unless an input layer has an image_size_t"
     is_kaiming = field == "initialization" and enum_name(edge, field).startswith("KAIMING")
     if kind not in TYPES_WITH_WEIGHTS and is_kaiming:
         return f"with edge_type {kind}"
-    if kind == "IDENTITY" and field.startswith(("init", "weight_optimizer", "bias_optimizer", "scale_gradients")):
+    is_pretrained = enum_name(edge, "initialization") == "PRETRAINED"  # that brings the batch norm behind it
+    is_of_weights = field.startswith(("init", "weight_optimizer", "bias_optimizer", "scale_gradients"))
+    if kind == "IDENTITY" and is_of_weights and not (field == "initialization" and is_pretrained):
         return f"with edge_type {kind}"
-    if field.startswith("pretrained_") and enum_name(edge, "initialization") != "PRETRAINED":
+    if field.startswith("pretrained_") and not is_pretrained:
         return "without 'initialization: PRETRAINED'"
     return None
 
 
-def _why_idle_in_layer(model: Config, layer: Config, field: str) -> str | None:
-    if field in BATCH_NORM_FIELDS and not layer.batch_normalize:
-        return "without batch_normalize"
+def _why_idle_in_layer(graph: _Graph, layer: Config, field: str) -> str | None:
+    scores = {enum_name(layer, "loss_function"), enum_name(layer, "performance_metric")}
+    if field == "hinge_margin" and not any(score.startswith("HINGE") for score in scores):
+        return "without the loss HINGE_LINEAR or HINGE_QUADRATIC"
     if field == "leaky_slope" and enum_name(layer, "activation") != "LEAKY_RELU":
         return "without 'activation: LEAKY_RELU'"
-    if field == "activation" and all(edge.dest != layer.name for edge in model.edge):
+    if field == "activation" and layer.name not in graph.dests:
         return "on an input layer"
-    if field == "preprocessing" and any(edge.dest == layer.name for edge in model.edge):
+    if field in ("preprocessing", "image_size_t") and layer.name in graph.dests:
         return "except on an input layer"
     if field not in ("label_smoothing", "top_k"):
         return None
-    if enum_name(layer, "activation") != "SOFTMAX" or any(edge.source == layer.name for edge in model.edge):
+    if enum_name(layer, "activation") != "SOFTMAX" or layer.name in graph.sources:
         return "except on an output layer with 'activation: SOFTMAX'"
-    scores = {enum_name(layer, "loss_function"), enum_name(layer, "performance_metric")}
     if field == "top_k":
         return None if "CLASSIFICATION_MULTINOMIAL" in scores else "without the metric CLASSIFICATION_MULTINOMIAL"
     return None if scores.intersection(CROSS_ENTROPIES) else "without the loss CROSS_ENTROPY_MULTINOMIAL"
 
 
 def _why_idle_in_stream(stream: Config, field: str, is_validation: bool) -> str | None:
-    if field in PHOTO_FIELDS and enum_name(stream, "data_type") != "PHOTOS":
-        return "without 'data_type: PHOTOS'"
-    if field == "min_crop_area" and not stream.random_resized_crop:
-        return "without random_resized_crop"
+    kind = enum_name(stream, "data_type")
+    if kind not in (kinds := DATA_TYPES_THAT_HEED.get(field, [kind])):
+        return f"without 'data_type: {kinds[0]}'" + "".join(f" or {other}" for other in kinds[1:])
+    if field == "boundary_file" and not stream.is_sequence and kind != "VIDEO_RAW":
+        return "without is_sequence"
+    if field == "context_factor" and stream.warp_bbox and kind == "CROPS":
+        return "with warp_bbox"
     if field == "mean_file" and not (stream.normalize or stream.pixelwise_normalize):
         return "without normalize or pixelwise_normalize"
     if field == "can_translate" and stream.crop_padding and is_validation:
@@ -117,7 +167,7 @@ def _merged_from(model: Config, holder: Config, holders_field: str, field: str) 
     """The optimizers in use that take `field` from that one. A default that none takes it from stands for itself."""
     if holder.DESCRIPTOR.name != "Model":
         return [merged_optimizer(model, holder, holders_field.removesuffix("_optimizer"))]
-    edges = [edge for edge in model.edge if enum_name(edge, "edge_type") in TYPES_WITH_WEIGHTS]
+    edges = [edge for edge in model.edge if enum_name(edge, "edge_type") in TYPES_WITH_WEIGHTS and not edge.tied_to]
     layers = [layer for layer in model.layer if layer.batch_normalize]
     owners = {"weight": edges, "bias": [e for e in edges if not e.has_no_bias], "gamma": layers, "beta": layers}
     return [
@@ -138,10 +188,14 @@ def _why_idle_in_optimizer(optimizer: Config, field: str) -> str | None:
     kind, decay = enum_name(optimizer, "optimizer_type"), enum_name(optimizer, "epsilon_decay")
     if field.startswith("adam_") and not kind.startswith("ADAM"):
         return "without 'optimizer_type: ADAM' or ADAMW"
-    if field in MOMENTUM_FIELDS and kind.startswith("ADAM"):
+    if field in MOMENTUM_FIELDS and kind.startswith(("ADAM", "LBFGS")):
         return f"with optimizer_type {kind}"
     if field == "milestones" and decay != "MILESTONES":
         return "without 'epsilon_decay: MILESTONES'"
     if (field, decay) in (("epsilon_decay_timescale", "MILESTONES"), ("decay_factor", "COSINE")):
         return f"with epsilon_decay {decay}"
-    return None
+    if field == "lbfgs_memory" and kind != "LBFGS":
+        return "without 'optimizer_type: LBFGS'"
+    if (field == "shared_prior" and kind in ("RMSPROP_SGD", "LBFGS")) or (field, kind) == ("gradient_clip", "LBFGS"):
+        return f"with optimizer_type {kind}"
+    return _missing_switch(optimizer, field)

@@ -146,7 +146,7 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
         return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. The choices are: {', '.join(values)}."
     if re.fullmatch(r"Couldn't parse integer: [\[(]", message):
         return "this field takes one integer. A window's axes have fields of their own, such as stride_y and stride_x."
-    if message.startswith("String missing ending quote"):
+    if "missing ending quote" in message or message.endswith("at end of string"):
         return "a string has no closing quote on its line; add one, or remove the backslash before it."
     return message[:300]
 

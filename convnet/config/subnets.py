@@ -37,10 +37,10 @@ class _Expansion:
                 limits.check_count("layer", len(model.layer), "with it, ")
                 limits.check_count("edge", len(model.edge), "with it, ")
         names = {layer.name: None for layer in model.layer}  # a subnet may be merged with a later one's layer
-        for subnet, merge in ((subnet, merge) for subnet in model.subnet for merge in subnet.merge_layer):
+        for name, merge in ((subnet.name, merge) for subnet in model.subnet for merge in subnet.merge_layer):
             if merge.net_layer not in names:
                 raise ConvnetError(
-                    f"subnet '{subnet.name}': merge_layer: the outer model has no layer '{merge.net_layer}'. "
+                    f"subnet '{name}': merge_layer: the outer model has no layer '{merge.net_layer}'. "
                     + suggestion(merge.net_layer, names)
                 )
         model.ClearField("subnet")

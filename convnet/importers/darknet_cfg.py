@@ -4,6 +4,7 @@ import math
 import re
 from pathlib import Path
 
+from convnet import limits
 from convnet.errors import ConvnetError
 from convnet.notices import warn
 from convnet.text import numbered_lines
@@ -98,4 +99,5 @@ def read_sections(path: Path) -> list[Section]:
             raise ConvnetError(f"{path}, line {number}: '{text[:40]}' is neither [section] nor key=value; correct it.")
     if not sections or sections[0].kind != "net":
         raise ConvnetError(f"{path}: a Darknet .cfg starts with [net]; add that section, with the input's size.")
+    limits.check_count("layer", len(sections), f"{path}: ")
     return sections

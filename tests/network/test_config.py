@@ -7,7 +7,7 @@ from project import MODEL
 
 from convnet.config import schema
 from convnet.config.reader import read_config
-from convnet.errors import ConvnetError
+from convnet.errors import ConvnetError, concerning
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -53,3 +53,62 @@ def test_a_path_is_tried_from_the_working_directory_and_then_from_its_config(pro
     assert read_config(config, schema.DatasetConfig).data_config[0].file_pattern == "data.h5"
     Path("data.h5").unlink()
     assert read_config(config, schema.DatasetConfig).data_config[0].file_pattern == "données/data.h5"
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (r"new\train.h5", "new/train.h5"),
+        (r"new\\train.h5", "new/train.h5"),
+        (r".\2019\users\x1.h5", "./2019/users/x1.h5"),
+        (r"données\a b.h5", "données/a b.h5"),
+        (r"donn\303\251es/a.h5", "données/a.h5"),
+        (r"back\\slash.h5", "back\\slash.h5"),
+    ],
+)
+def test_a_path_may_have_the_backslashes_of_windows_or_protobufs_escapes(project, written, meant):
+    Path(meant).parent.mkdir(parents=True, exist_ok=True)
+    Path(meant).touch()
+    project.edit("train.pbtxt", "data.h5", written)
+    assert read_config("train.pbtxt", schema.DatasetConfig).data_config[0].file_pattern == meant
+
+
+def test_an_output_path_may_too(project):
+    project.edit("net.pbtxt", '"runs"', r'"runs\new"')
+    assert read_config("net.pbtxt", schema.Model).checkpoint_dir == "runs/new"
+
+
+def test_a_file_that_is_yet_to_be_written_goes_where_its_folder_is(project):
+    Path("set/cache").mkdir(parents=True)
+    project.edit("train.pbtxt", '"images"', '"images" boundary_file: "cache/clips.txt"')
+    config = Path("train.pbtxt").rename("set/train.pbtxt")
+    assert read_config(config, schema.DatasetConfig).data_config[0].boundary_file == "set/cache/clips.txt"
+
+
+LAID_OUT = """name: "layer { name: 'b' }" # layer { name: "b" }
+layer: [{ name: "a" },
+  < name: 'b' alias: ["x", "y"]
+    dropprob: 2 >]
+edge { source: "a" dest: "b" dest_slice: "s"
+  weight_optimizer {
+    milestones: [1, 2] epsilon: -1e-3 } }
+layer { name: "c" } layer { name: "c" }
+"""
+
+
+@pytest.mark.parametrize(
+    ("problem", "place"),
+    [
+        ("layer 'a': it is", ", line 2"),
+        ("layer 'b' needs", ", line 3"),
+        ("layer 'b': dropprob is 2", ", line 4"),
+        ("edge 'a:b_s': it is", ", line 5"),
+        ("edge 'a:b': weight_optimizer: epsilon is", ", line 7"),
+        ("layer 'c': it is", ""),
+        ("the edges form a cycle", ""),
+    ],
+)
+def test_an_error_gets_its_line_only_where_one_fits(project, problem, place):
+    Path("net.pbtxt").write_text(LAID_OUT)
+    with pytest.raises(ConvnetError, match=f"^net.pbtxt{place}: {problem}$"), concerning("net.pbtxt"):
+        raise ConvnetError(problem)
