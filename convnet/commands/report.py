@@ -1,0 +1,51 @@
+"""`convnet report`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from convnet import checkpoint, summary
+from convnet.errors import ConvnetError
+from convnet.inference.store import FixedStore
+from convnet.network import Network
+from convnet.notices import warn
+from convnet.precision import precision_on
+from convnet.reports.document import check_page_name
+from convnet.reports.filters import filters_section
+from convnet.reports.finding import find_run
+from convnet.reports.page import FILTERS, Page
+from convnet.weights import Weights
+from cudamat.runtime.devices import get_device
+
+SURVEY_SECONDS = 15
+
+
+def run(arguments: Namespace) -> int:
+    found = find_run(arguments.run.expanduser())
+    output = arguments.output.expanduser() if arguments.output else Path(f"{found.prefix}.html")
+    check_page_name(output)
+    network, source, weights, step = found.network, found.newest_checkpoint(), None, 0
+    problem = found.problem or "There is no checkpoint yet; save_after says how often one is written."
+    if network and source:
+        try:
+            step = checkpoint.load(source, loaded := Weights(network.parameters)).iteration
+            weights = loaded
+        except ConvnetError as error:
+            problem = str(error)
+    if weights is None:
+        warn(f"the page has no filters or mistakes: {problem}")
+    page = Page(found.name, network, found.prefixes, problem)
+    if network and source and weights is not None:
+        _put_results(page, network, weights, arguments.device)
+    page.write(output, step, {"Weights": f"{source}, at step {step:,}"} if weights is not None else {})
+    summary.open_console().print(f"Wrote the report of {found.prefix} to {output}.", soft_wrap=True)
+    return 0
+
+
+def _put_results(page: Page, network: Network, weights: Weights, device_name: str | None) -> None:
+    device = get_device(device_name)
+
+    def store() -> FixedStore:
+        return FixedStore(device, network.parameters, lambda p: weights[p.name], precision_on(device, network.model))
+
+    page.put(FILTERS, filters_section(network, lambda parameter: weights[parameter.name]))
+    page.put_cases(network, store, SURVEY_SECONDS)

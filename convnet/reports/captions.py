@@ -1,0 +1,36 @@
+"""The lines of text that label layers and edges, in a drawing or in Graphviz."""
+
+from convnet.edges.base import Edge
+from convnet.edges.identity import Identity
+from convnet.layer import Layer, slices_of
+from convnet.summary import ACTIVATION_WORDS
+
+
+def layer_caption(layer: Layer) -> list[str]:
+    """Its name comes first."""
+    config = layer.config
+    stages = [
+        "batch norm" * config.batch_normalize,
+        ACTIVATION_WORDS.get(layer.activation, layer.activation.lower().replace("_", " ")),
+        f"{'Gaussian ' * config.gaussian_dropout}dropout {config.dropprob:g}" * bool(config.dropprob),
+    ]
+    lines = [
+        f"{layer.frames} frames of {layer.frame}" if layer.frames > 1 else "x".join(map(str, layer.shape.of_result)),
+        ", ".join(filter(None, stages)),
+        f"data of {config.tied_data}" * bool(config.tied_data),
+    ]
+    if slices := slices_of(config):
+        lines.append("slices " + " | ".join(str(len(channels)) for channels in slices.values()))
+    return [layer.name, *filter(None, lines)]
+
+
+def edge_caption(edge: Edge) -> list[str]:
+    config = edge.config
+    lines = [
+        f"from {config.source_slice}" * bool(config.source_slice),
+        "" if isinstance(edge, Identity) else edge.describe(),
+        f"tied to {config.tied_to}" * bool(config.tied_to),
+        "blocked" * config.block_backprop,
+        f"into {config.dest_slice}" * bool(config.dest_slice),
+    ]
+    return [*filter(None, lines)]

@@ -1,0 +1,84 @@
+"""Shows what a survey found: the worst mistakes, and the activations of a few cases."""
+
+import numpy as np
+
+from convnet.layer import Layer
+from convnet.network import Network
+from convnet.reports.markup import Content, Markup, note, tag
+from convnet.reports.pictures import as_square, case_picture, picture
+from convnet.reports.survey import Case, Mistake, Survey, shown_layers
+
+MOST_CHANNELS, MOST_NUMBERS = 32, 4
+
+
+def mistakes_section(network: Network, found: Survey) -> Content:
+    seen = "all" if found.seen == found.total else f"{found.seen:,} of the"
+    remarks = [*found.problems, f"Looked at {seen} {found.total:,} {found.kind} cases, without augmentation."]
+    if all(map(_is_flat, network.inputs)):
+        remarks.append("The inputs are flat, so the cases have no pictures.")
+    parts: list[Content] = [note(" ".join(remarks))]
+    for layer, worst in found.mistakes.items():
+        wrong, summary = found.wrong[layer], "It has no class labels, so these are the cases with the largest loss."
+        if layer.has_labels:
+            share = f"{wrong / found.seen:.2%}" if wrong else ""
+            summary = (
+                f"Wrong answers: {wrong:,} ({share}). The most confident come first." if wrong else "None is wrong."
+            )
+        cards = tag("div", (_card(layer, mistake) for mistake in worst), class_="cases")
+        parts += [tag("h3", layer.name) if len(found.mistakes) > 1 else "", tag("p", summary), cards]
+    return parts
+
+
+def activations_section(network: Network, found: Survey) -> Content:
+    remark = f"For {len(found.samples)} {found.kind} cases, each after its input. Each picture has a scale of its own."
+    parts: list[Content] = [note(remark)]
+    for layer in shown_layers(network):
+        channels = layer.shape.channels
+        is_cut = channels > MOST_CHANNELS and not layer.is_input and not _is_flat(layer)
+        parts.append(tag("h3", layer.name + f", the first {MOST_CHANNELS} of {channels:,} channels" * is_cut))
+        for case in (case for case in found.samples if layer in case.rows):
+            parts += [note(case.place), tag("div", _activations(layer, case), class_="tiles")]
+    return parts
+
+
+def _is_flat(layer: Layer) -> bool:
+    return layer.shape[:2] == (1, 1)
+
+
+def _inputs(case: Case) -> list[Markup]:
+    pictured = (layer for layer in case.rows if layer.is_input and not _is_flat(layer))
+    return [case_picture(layer, case.rows[layer], f"{layer.name}, {case.place}") for layer in pictured]
+
+
+def _activations(layer: Layer, case: Case) -> Content:
+    if _is_flat(layer):
+        return [_inputs(case), picture(as_square(case.rows[layer]), "its units, row by row")]
+    maps = [] if layer.is_input else case.rows[layer].reshape(-1, 1, *layer.shape[:2], 1)[:MOST_CHANNELS]
+    return [_inputs(case), (picture(plane, f"channel {index}") for index, plane in enumerate(maps))]
+
+
+def _card(layer: Layer, mistake: Mistake) -> Markup:
+    (_, loss), case, target = mistake
+    answer, pictures = case.rows[layer], _inputs(case)
+    if layer.has_labels or layer.activation == "SOFTMAX_DIST":
+        true = int(target[0] if layer.has_labels else target.argmax())
+        lines = {"predicted": _class(layer, answer, int(answer.argmax())), "true": _class(layer, answer, true)}
+    elif _is_flat(layer):
+        lines = {"output": _numbers(answer), "target": _numbers(target)}
+    else:
+        pictures += [case_picture(layer, answer, "output"), case_picture(layer, target, "target")]
+        lines = {"last two:": "output, target"}
+    if not layer.has_labels:
+        lines["loss"] = f"{loss:.4g}"
+    caption = (tag("div", tag("span", f"{name} ", class_="note"), value) for name, value in lines.items())
+    return tag("figure", pictures, tag("figcaption", caption, tag("div", case.place, class_="note")))
+
+
+def _class(layer: Layer, scores: np.ndarray, index: int) -> Markup:
+    name = layer.config.class_name[index] if layer.config.class_name else f"class {index}"
+    score = f"{scores[index]:.1%}" if layer.activation.startswith("SOFTMAX") else f"{scores[index]:.3g}"
+    return tag("span", tag("b", name), f" {score}")
+
+
+def _numbers(values: np.ndarray) -> str:
+    return ", ".join(f"{value:.3g}" for value in values[:MOST_NUMBERS]) + ", …" * (len(values) > MOST_NUMBERS)

@@ -1,0 +1,84 @@
+"""A run's latest results, and how it was set up."""
+
+import datetime
+from collections.abc import Iterator
+
+import numpy as np
+
+from convnet.config.defaults import merged_optimizer
+from convnet.config.schema import Config, enum_name
+from convnet.network import Network
+from convnet.reports.chart import show_value
+from convnet.reports.curves import curves_of
+from convnet.reports.logs import Logs
+from convnet.reports.markup import Content, tag
+
+MOST_HEADLINES = 6
+
+Facts = Iterator[tuple[str, str]]
+
+
+def facts_section(network: Network | None, logs: Logs, step: int, files: dict[str, str]) -> Content:
+    """`files` are further facts."""
+    headlines = [*_results(network, logs)][:MOST_HEADLINES]
+    of_all = f" of {network.model.max_iter:,}" if network and 0 < step <= network.model.max_iter else ""
+    headlines.append(("step", f"{step:,}{of_all}"))
+    facts = [*_best(network, logs), *_time(network, logs), *(_setup(network) if network else ()), *files.items()]
+    return [
+        tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in headlines), class_="headlines"),
+        tag("dl", ((tag("dt", name), tag("dd", value)) for name, value in facts), class_="facts"),
+    ]
+
+
+def _results(network: Network | None, logs: Logs) -> Facts:
+    for curve in curves_of(network, logs):
+        lines = [line for line in (curve.valid, curve.train) if len(line.steps)]
+        for line in lines[:1] if logs.outputs > 1 else lines:
+            name = f"{curve.output}: " * (logs.outputs > 1) + f"{line.name} {curve.metric}"
+            yield name, show_value(line.values[-1], curve.is_accuracy)
+
+
+def _best(network: Network | None, logs: Logs) -> Facts:
+    for curve in curves_of(network, logs) if network else ():
+        _, steps, values = curve.valid
+        if np.isfinite(values).any():
+            at = (np.nanargmax if curve.is_accuracy else np.nanargmin)(values)
+            whose = f" for {curve.output}" * (logs.outputs > 1)
+            yield "Best validation", f"{show_value(values[at], curve.is_accuracy)}{whose}, at step {steps[at]:,.0f}"
+
+
+def _time(network: Network | None, logs: Logs) -> Facts:
+    seconds = logs.train[:, 1].sum()
+    if not 0 < seconds < 1e10:
+        return
+    words = f"{seconds:.3g} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
+    if network and network.model.HasField("train_dataset") and len(logs.train) > 1:
+        # The first line is left out: the log does not say at which step its time began.
+        cases = (logs.train[-1, 0] - logs.train[0, 0]) * network.model.train_dataset.batch_size
+        if (later := logs.train[1:, 1].sum()) > 0:
+            words += f", at {cases / later:,.0f} cases a second"
+    yield "Training time", words
+
+
+def _setup(network: Network) -> Facts:
+    model, learned = network.model, [parameter for parameter in network.parameters if not parameter.is_statistic]
+    yield "Network", f"{len(network.layers):,} layers, {sum(p.size for p in learned):,} parameters"
+    yield "FLOPs", f"{sum(edge.flops for edge in network.edges):,} in one case's forward pass"
+    optimizers = {_optimizer(merged_optimizer(model, p.owner, p.role)): p for p in learned if p.role == "weight"}
+    if optimizers:
+        yield "Optimizer", "; ".join([*optimizers][:3]) + "; …" * (len(optimizers) > 3)
+    precision = enum_name(model, "precision").lower()
+    yield "Precision", precision + " (float32 on the CPU)" * (precision != "float32")
+    for name, field in (("Training data", "train_dataset"), ("Validation data", "valid_dataset")):
+        if model.HasField(field):
+            dataset = getattr(model, field)
+            files = ", ".join(dict.fromkeys(filter(None, (stream.file_pattern for stream in dataset.data_config))))
+            yield name, files + f", in batches of {dataset.batch_size}" * dataset.HasField("batch_size")
+
+
+def _optimizer(config: Config) -> str:
+    method = enum_name(config, "optimizer_type").replace("STOCHASTIC_GRADIENT_DESCENT", "SGD").removesuffix("_SGD")
+    decay = enum_name(config, "epsilon_decay")
+    settings = {"momentum": config.final_momentum, "L2": config.l2_decay}
+    parts = [method, f"rate {config.epsilon:g}" + f" ({decay.lower().replace('_', ' ')})" * (decay != "NONE")]
+    return ", ".join([*parts, *(f"{name} {value:g}" for name, value in settings.items() if value)])

@@ -1,0 +1,71 @@
+"""Pictures of the first edges' filters, and of those marked `display`."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from convnet.edges.weighted import Convolution, FullyConnected, LocallyConnected
+from convnet.layer import Layer
+from convnet.network import Network
+from convnet.parameters import Parameter
+from convnet.reports.markup import Content, note, tag
+from convnet.reports.pictures import MOST_PLANES, picture, planes_of
+
+MOST_EDGES, MOST_FILTERS = 16, 128
+
+
+def filters_section(network: Network, value_of: Callable[[Parameter], np.ndarray]) -> Content:
+    """`value_of` gives a parameter in its own shape."""
+    if not (edges := _edges_to_show(network)):
+        return note("No edge has weights.")
+    return [
+        note("Mid-grey is zero, and each filter has a scale of its own."),
+        [
+            [
+                tag("h3", f"{edge.name} ({edge.describe()})"),
+                _filters(edge, network.layers[edge.config.source], value_of),
+            ]
+            for edge in edges[:MOST_EDGES]
+        ],
+        note(f"These are the first {MOST_EDGES} of {len(edges)} edges.") if len(edges) > MOST_EDGES else "",
+    ]
+
+
+def _edges_to_show(network: Network) -> list[Convolution]:
+    """Of edges that share their weights, the first."""
+    is_raw: dict[str, bool] = {}  # whether no weights come before a layer
+    chosen: dict[Parameter, Convolution] = {}
+    for layer in network.layers.values():
+        is_raw[layer.name] = all(is_raw[e.config.source] and not isinstance(e, Convolution) for e in layer.incoming)
+        for edge in layer.incoming:
+            if isinstance(edge, Convolution) and (is_raw[edge.config.source] or edge.config.display):
+                chosen.setdefault(edge.weight, edge)
+    return [*chosen.values()]
+
+
+def _filters(edge: Convolution, source: Layer, value_of: Callable[[Parameter], np.ndarray]) -> Content:
+    count, sides = edge.weight.shape[0], edge.weight.shape[1:3]
+    if isinstance(edge, FullyConnected):
+        sides = source.shape[:2]
+    filters, remarks = value_of(edge.weight).transpose(0, 3, 1, 2), []
+    if not np.isfinite(filters[:MOST_FILTERS]).all():
+        return note("Its weights are no longer finite.")
+    if sides == (1, 1):
+        why = f"{source.label} is flat" if source.shape[:2] == (1, 1) else "each sees one pixel"
+        matrix = picture(filters.reshape(1, count, -1, 1)[:, :1024, :1024], f"weights of {edge.name}", is_signed=True)
+        remark = f"Its filters are not pictures, as {why}. Here each is a row of weights, and all share one scale."
+        return [tag("div", matrix, class_="tiles large"), note(remark)]
+    filters = filters[:MOST_FILTERS].reshape(min(count, MOST_FILTERS), -1, *sides)
+    if isinstance(edge, LocallyConnected):
+        height, width, _ = edge.shape
+        filters = filters.reshape(len(filters), height, width, -1, *sides)[:, height // 2, width // 2]
+        remarks.append("Each position has its own; these are the middle one's.")
+    is_colour = source.frame.channels == 3 and not edge.config.source_slice and edge.config.groups == 1
+    stacks = [planes_of(own, 3 if is_colour else 1, source.config.preprocessing.bgr) for own in filters]
+    if count > MOST_FILTERS:
+        remarks.append(f"These are the first {MOST_FILTERS} of {count:,}.")
+    if (planes := len(stacks[0])) > 1:
+        part = f"the first {MOST_PLANES} of " * (planes > MOST_PLANES)
+        remarks.append(f"Each shows {part}its {planes:,} {'frames' if is_colour else 'channels'}.")
+    tiles = (picture(stack, f"filter {index}", is_signed=True) for index, stack in enumerate(stacks))
+    return [tag("div", tiles, class_="tiles" + " large" * (planes > 1)), note(" ".join(remarks)) if remarks else ""]

@@ -1,0 +1,111 @@
+"""Finds a run from any of its files, and reads what is left of it."""
+
+import datetime
+import os
+import re
+from pathlib import Path
+
+from convnet import checkpoint
+from convnet.config import schema
+from convnet.config.reader import read_config
+from convnet.errors import ConvnetError, concerning
+from convnet.network import Network
+from convnet.runs import TIMESTAMP, find_from_home
+
+LOG_ENDINGS = ("_train.log", "_valid.log")
+ENDINGS = (".pbtxt", ".h5", ".h5polyak", ".html", *LOG_ENDINGS)
+
+
+class Run:
+    """The files that start with `prefix`. Any of them may be missing; if the model is, `problem` says why."""
+
+    def __init__(self, prefix: Path, model_path: Path | None = None) -> None:
+        self.prefix, self.name, self.problem = prefix, prefix.name, ""
+        self.network: Network | None = None
+        self.prefixes = [prefix]  # of the runs that this one continues, and its own last
+        model_path = model_path or Path(f"{prefix}.pbtxt")
+        try:
+            model = read_config(model_path, schema.Model)
+            self.name = model.name
+            self.prefixes = [prefix.parent / f"{model.name}_{stamp}" for stamp in model.timestamp]
+            if not self.prefixes or _has(prefix, LOG_ENDINGS):  # or else the logs may have kept an older name
+                self.prefixes[-1:] = [prefix]
+            find_from_home(model, model_path)
+            with concerning(model_path):
+                self.network = Network(model)
+        except ConvnetError as error:
+            self.problem = str(error)
+
+    def newest_checkpoint(self) -> Path | None:
+        """A run that has not saved yet still has the one that it went on from."""
+        own = Path(f"{self.prefix}.h5")
+        paths = [Path(f"{prefix}.h5") for prefix in reversed(self.prefixes)]
+        if self.network and not self.network.model.timestamp and not checkpoint.is_checkpoint(own):
+            return None  # a file of data may share the model's name
+        return next(filter(os.path.isfile, [own, *paths]), None)
+
+
+def find_run(path: Path) -> Run:
+    if path.is_dir():
+        if prefixes := prefixes_in(path):
+            return Run(prefixes[-1])
+        raise ConvnetError(f"'{path}' holds no run; name the model's checkpoint_dir, or the model's file.")
+    ending = next((ending for ending in ENDINGS if path.name.endswith(ending)), "")
+    prefix = path.parent / path.name.removesuffix(ending)
+    if ending and not path.is_file():
+        raise ConvnetError(f"there is no file '{path}' (the working directory is {Path.cwd()}).")
+    if _has(prefix, LOG_ENDINGS) or checkpoint.is_checkpoint(Path(f"{prefix}.h5")):
+        return Run(prefix)
+    if ending not in ("", ".pbtxt") and not _is_stamped(prefix):
+        raise ConvnetError(f"{path} belongs to no run; name a checkpoint, a log, a model or a checkpoint_dir.")
+    if _is_stamped(prefix) and _has(prefix, ENDINGS):
+        return Run(prefix)
+    for model_path in (path, Path(f"{prefix}.pbtxt")):
+        if model_path.is_file():
+            return _run_of_model(model_path)
+    if newest := _newest_named(path.name, [path.parent]):
+        return Run(newest)
+    raise ConvnetError(f"there is no run '{path}' (the working directory is {Path.cwd()}).")
+
+
+def prefixes_in(folder: Path) -> list[Path]:
+    """Of the folder's runs, oldest first."""
+    starts: dict[Path, str] = {}
+    for path in sorted(folder.iterdir()) if os.path.isdir(folder) else ():
+        for ending in (".pbtxt", ".h5", *LOG_ENDINGS):
+            if path.name.endswith(ending) and path.is_file():
+                prefix = folder / path.name.removesuffix(ending)
+                if _is_stamped(prefix):
+                    starts[prefix] = prefix.name[-14:]
+                elif ending in LOG_ENDINGS:
+                    starts[prefix] = datetime.datetime.fromtimestamp(path.stat().st_mtime).strftime(TIMESTAMP)
+    return sorted(starts, key=starts.__getitem__)
+
+
+def _run_of_model(path: Path) -> Run:
+    """That of its last timestamp, or else its newest; or, if there is none, the model alone."""
+    model = read_config(path, schema.Model)
+    folders = [Path(model.checkpoint_dir), path.parent, path.parent / model.checkpoint_dir]
+    if not model.timestamp and (newest := _newest_named(model.name, folders)):
+        return Run(newest)
+    for prefix in (folder / f"{model.name}_{stamp}" for stamp in model.timestamp[-1:] for folder in folders):
+        if _has(prefix, ENDINGS):
+            return Run(prefix, None if _has(prefix, (".pbtxt",)) else path)
+    run = Run(path.with_suffix(""), path)
+    if run.problem:
+        raise ConvnetError(run.problem)
+    return run
+
+
+def _newest_named(name: str, folders: list[Path]) -> Path | None:
+    """In the first of the folders that has one."""
+    prefixes = (prefix for folder in folders for prefix in reversed(prefixes_in(folder)))
+    return next((prefix for prefix in prefixes if _is_stamped(prefix) and prefix.name[:-15] == name), None)
+
+
+def _is_stamped(prefix: Path) -> bool:
+    return bool(re.search(r"_\d{14}\Z", prefix.name))
+
+
+def _has(prefix: Path, endings: tuple[str, ...]) -> bool:
+    return any(os.path.isfile(f"{prefix}{ending}") for ending in endings)

@@ -1,0 +1,87 @@
+"""Reads the logs of a run and of those that it continues."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from convnet.errors import ConvnetError
+from convnet.reports.finding import LOG_ENDINGS
+from convnet.text import decode, read_bytes
+
+BLOCK_LINES = 4096  # a damaged line slows only its own block
+
+
+class Logs(NamedTuple):
+    """`train` has rows of step, seconds and a metric for each output; `valid` has no seconds."""
+
+    train: np.ndarray
+    valid: np.ndarray
+    problems: list[str]
+
+    @property
+    def outputs(self) -> int:
+        return self.valid.shape[1] - 1
+
+    @property
+    def last_step(self) -> int:
+        return int(max(self.train[:, 0].max(initial=0), self.valid[:, 0].max(initial=0)))
+
+
+def read_logs(prefixes: Sequence[Path], outputs: int | None = None) -> Logs:
+    """Steps that a later run took again are left out. Without the number of `outputs`, the logs' own counts."""
+    outputs = outputs or _count_outputs(prefixes[-1])
+    problems: list[str] = []
+    parts, end = [], np.inf
+    for prefix in reversed(prefixes):
+        pair = [
+            _read(Path(f"{prefix}{ending}"), outputs + extra, problems)
+            for ending, extra in zip(LOG_ENDINGS, (2, 1), strict=True)
+        ]
+        parts.append([rows[rows[:, 0] < end] for rows in pair])
+        end = min(rows[:, 0].min(initial=end) for rows in pair)
+    train, valid = (np.concatenate(tables) for tables in zip(*reversed(parts), strict=True))
+    return Logs(train, valid, problems)
+
+
+def _count_outputs(prefix: Path) -> int:
+    for ending, extra in zip(LOG_ENDINGS, (2, 1), strict=True):
+        with contextlib.suppress(ConvnetError):
+            lines = decode(read_bytes(Path(f"{prefix}{ending}"), 1 << 16)).split("\n")
+            if widths := Counter(width for line in lines if (width := len(line.split())) > extra):
+                return widths.most_common(1)[0][0] - extra
+    return 1
+
+
+def _read(path: Path, width: int, problems: list[str]) -> np.ndarray:
+    try:
+        text = decode(read_bytes(path)) if os.path.isfile(path) else ""
+    except ConvnetError as error:
+        problems.append(str(error))
+        text = ""
+    lines = [line for line in text.split("\n") if line.strip()]
+    blocks = (_parse(lines[first : first + BLOCK_LINES], width) for first in range(0, len(lines), BLOCK_LINES))
+    rows = np.concatenate([np.empty((0, width)), *blocks])
+    rows = rows[(rows[:, 0] >= 0) & (rows[:, 0] < 2**63)]
+    if len(rows) < len(lines):
+        problems.append(
+            f"{path.name}: left out {len(lines) - len(rows):,} of its {len(lines):,} lines, as each needs {width} "
+            "numbers with spaces between."
+        )
+    return rows[np.argsort(rows[:, 0], kind="stable")]
+
+
+def _parse(lines: list[str], width: int) -> np.ndarray:
+    with contextlib.suppress(ValueError):
+        if (rows := np.loadtxt(lines, ndmin=2, comments=None)).shape[1] == width:
+            return rows
+    good = []
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            if len(row := [*map(float, line.split())]) == width:
+                good.append(row)
+    return np.reshape(good, (-1, width))

@@ -1,0 +1,46 @@
+"""`pbtxt2dot`: a network as a graph for Graphviz."""
+
+from argparse import Namespace
+
+from convnet.config import schema
+from convnet.config.reader import read_config
+from convnet.errors import concerning
+from convnet.files import replacing
+from convnet.network import Network
+from convnet.reports.captions import edge_caption, layer_caption
+from convnet.reports.document import spare_other_files
+from convnet.tools.outputs import spare
+
+# Graphviz gives backslashes a meaning in labels, and reads HTML's entities there.
+ESCAPES = {code: f"\\\\x{code:02x}" for code in range(32)} | str.maketrans(
+    {"\\": "\\\\", '"': '\\"', "\n": "\\n", "&": "&amp;"}
+)
+
+
+def run(arguments: Namespace) -> int:
+    path, output = arguments.model, arguments.output
+    model = read_config(path, schema.Model)
+    with concerning(path):
+        network = Network(model)
+    spare(output, [path])
+    spare_other_files(output, (".dot", ".gv"), "digraph")
+    with replacing(output) as (file,):
+        file.write(_graph(network).encode())
+    return 0
+
+
+def _graph(network: Network) -> str:
+    """Nodes are numbered, so that names appear only in labels."""
+    numbers = {name: number for number, name in enumerate(network.layers)}
+    lines = ['node [shape=box, style=rounded, fontname="Helvetica"]', 'edge [fontname="Helvetica", fontsize=11]']
+    for layer in network.layers.values():
+        style = ', style="rounded,filled", fillcolor="#e8f0fb"' * (layer.is_input or layer.is_output)
+        lines.append(f"layer{numbers[layer.name]} [label={_quoted(layer_caption(layer))}{style}]")
+    for edge in network.edges:
+        ends = f"layer{numbers[edge.config.source]} -> layer{numbers[edge.config.dest]}"
+        lines.append(f"{ends} [label={_quoted(edge_caption(edge))}{', style=dashed' * bool(edge.config.tied_to)}]")
+    return "digraph network {\n" + "".join(f"  {line};\n" for line in lines) + "}\n"
+
+
+def _quoted(lines: list[str]) -> str:
+    return '"' + "\n".join(lines).translate(ESCAPES) + '"'
