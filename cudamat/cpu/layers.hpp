@@ -1,8 +1,10 @@
 // The image ops without weights. Each function has the contract of its op in cudamat/ops.
 #pragma once
 #include "batch_norm.h"
+#include "gaussian_dropout.h"
 #include "images.hpp"
 #include "parallel.hpp"
+#include "rearrangement.h"
 
 namespace cpu {
 
@@ -25,5 +27,9 @@ struct Piece {
 };
 void assemble(const std::vector<Piece>& pieces, const Output& out);
 void pointwise(const float* x, const Output& out);
+void gaussian_dropout(GaussianDropout dropout, const float* x, const float* dy, const Output& out);
+
+// rearrange.cpp
+void rearrange(Rearrangement how, const float* x, const Output& out);
 
 }  // namespace cpu

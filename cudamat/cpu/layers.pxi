@@ -16,7 +16,14 @@ cdef extern from "layers.hpp" nogil:
     struct Piece "cpu::Piece":
         const float* source
         int source_channels, first, count
+    struct Rearrangement:
+        int move, h, w, pitch, p, q, run, frames, stacks, size, stride, padding
+    struct GaussianDropout:
+        float deviation, limit
+        u64 key, step
 
+    void cpu_rearrange "cpu::rearrange"(Rearrangement, const float*, const Output&) except +
+    void cpu_gaussian_dropout "cpu::gaussian_dropout"(GaussianDropout, const float*, const float*, const Output&) except +
     void cpu_settle_channels "cpu::settle_channels"(
         Normalisation, Images, const float*, ChannelInputs, ChannelOutputs) except +
     void cpu_affine "cpu::affine"(const float*, const float*, const float*, const Output&) except +
@@ -97,3 +104,20 @@ def assemble(pieces, result, epilogue):
     cdef Output out = output_of(result, epilogue)
     with nogil:
         cpu_assemble(runs, out)
+
+
+def rearrange(Rearrangement how, x, result, epilogue):
+    cdef float* inputs = floats(x)
+    cdef Output out = output_of(result, epilogue)
+    with nogil:
+        cpu_rearrange(how, inputs, out)
+
+
+def gaussian_dropout(x, dy, result, dropout, epilogue):
+    cdef GaussianDropout how
+    how.deviation, how.limit, how.key, how.step = dropout.deviation, dropout.limit, dropout.key, counter(dropout.step)
+    cdef float* inputs = floats(x)
+    cdef float* gradient = floats(dy)
+    cdef Output out = output_of(result, epilogue)
+    with nogil:
+        cpu_gaussian_dropout(how, inputs, gradient, out)

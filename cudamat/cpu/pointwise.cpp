@@ -22,3 +22,17 @@ void cpu::assemble(const std::vector<Piece>& pieces, const Output& out) {
     }
   });
 }
+
+void cpu::gaussian_dropout(GaussianDropout dropout, const float* x, const float* dy, const Output& out) {
+  parallel_for(out.pixels(), 30 * out.channels, [&](i64 first, i64 last) {
+    for (i64 pixel = first; pixel < last; ++pixel) {
+      const i64 start = pixel * out.channels;
+      if (dy) memcpy(out.data + start, dy + start, out.channels * sizeof(float));
+      for (int channel = 0; channel < out.channels; channel += 4) {
+        const auto read = [&](int i) { return x[start + channel + i]; };
+        dropout.apply(dy != nullptr, pixel, out.channels, channel, read, out.data + start + channel);
+      }
+      out.finish(start, out.channels);
+    }
+  });
+}

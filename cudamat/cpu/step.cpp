@@ -3,17 +3,10 @@
 
 namespace {
 
-struct OneThread {
-  static constexpr int size = 1, rank = 0;
-  static float sum(float value) { return value; }
-  static float max(float value) { return value; }
-  static int min(int value) { return value; }
-};
-
 // One channel of line `y` of a crop, to every `step`-th float of `line`.
 template <class Stored>
-void cut_line(const Stored* row, const cpu::Rows& rows, Cropping how, Crop crop, int channel, int y, i64 step,
-              float* __restrict__ line) {
+void cut_line(const Stored* row, const cpu::Rows& rows, Cropping how, Crop crop, int channel, float noise, int y,
+              i64 step, float* __restrict__ line) {
   int left = 0, right = how.width;
   for (; left < right && crop.is_padding(how, y, left); ++left) line[left * step] = 0;
   for (; left < right && crop.is_padding(how, y, right - 1); --right) line[(right - 1) * step] = 0;
@@ -24,15 +17,19 @@ void cut_line(const Stored* row, const cpu::Rows& rows, Cropping how, Crop crop,
   if (!rows.mean) fill([&](i64 at) { return row[at]; });
   else if (!rows.per_channel) fill([&](i64 at) { return (row[at] - rows.mean[at]) / rows.deviation[at]; });
   else fill([&](i64 at) { return (row[at] - rows.mean[channel]) / rows.deviation[channel]; });
+  if (noise)
+    for (i64 x = left; x < right; ++x) line[x * step] += noise;
 }
 
-template <int METHOD> void update_span(const Rule rule, const Pace pace, const cpu::Parameters& state, Span span) {
+template <int METHOD, bool HAS_PULLS = false>
+void update_span(const Rule rule, const Pace pace, const cpu::Parameters& state, Span span) {
+  if (!HAS_PULLS && state.pulls) return update_span<METHOD, true>(rule, pace, state, span);
   const float* __restrict__ gradients = state.gradients + span.start;
   float *__restrict__ weights = state.weights + span.start, *__restrict__ velocities = state.velocities + span.start;
   for (i64 i = 0; i < span.length; ++i) {
     float unused = 0;
-    update(METHOD, rule, pace, gradients[i], weights[i], velocities[i],
-           METHOD == SGD ? unused : state.histories[span.start + i]);
+    update(METHOD, rule, pace, gradients[i], HAS_PULLS ? state.pulls + span.start + i : nullptr, weights[i],
+           velocities[i], METHOD == SGD ? unused : state.histories[span.start + i]);
   }
   if (!bounds_norm(rule, pace)) return;
   double squares = 0;
@@ -49,8 +46,14 @@ void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 s
   const bool flat = out.height * out.width == 1;
   const i64 line_size = i64(how.width) * how.channels;
   parallel_for(i64(out.count) * how.height, line_size, [&](i64 first, i64 last) {
+    std::vector<float> noise(larger(rows.noisy_colours, 1));
     for (i64 position = first / how.height; position * how.height < last; ++position) {
       const Crop crop(how, key, step, position);
+      std::fill(noise.begin(), noise.end(), 0);
+      draw_colour_noise(rows.noisy_colours, key, step, position, [&](int k, float z) {
+        for (int colour = 0; colour < rows.noisy_colours; ++colour)
+          noise[colour] += rows.noise[colour * rows.noisy_colours + k] * z;
+      });
       const i64 start = order[position] * stored_size, own = position * out.case_size();
       const i64 top = larger(first - position * how.height, 0ll);
       const i64 bottom = smaller<i64>(last - position * how.height, how.height);
@@ -59,7 +62,7 @@ void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 s
         for (i64 y = top; y < bottom; ++y)
           for (int channel = 0; channel < how.channels; ++channel) {
             float* line = out.data + (flat ? flat_line(channel, y) : own + y * line_size + channel);
-            cut_line(row, rows, how, crop, channel, y, flat ? 1 : how.channels, line);
+            cut_line(row, rows, how, crop, channel, noise[channel % noise.size()], y, flat ? 1 : how.channels, line);
           }
       };
       if (rows.are_bytes) cut(static_cast<const u8*>(rows.data) + start);
@@ -68,6 +71,16 @@ void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 s
       else for (int c = 0; c < how.channels; ++c) out.finish(flat_line(c, top), (bottom - top) * how.width);
     }
   });
+}
+
+void cpu::box_targets(const float* boxes, int count, const int* order, Cropping how, u64 key, u64 step,
+                      FieldsOfView fields, Images out) {
+  const int positions = fields.rows * fields.columns;
+  for (int slot = 0; slot < out.count; ++slot) {
+    const Crop crop(how, key, step, slot);
+    for (int position = 0; position < positions; ++position)
+      fields.aim(boxes + i64(order[slot]) * 4 * count, count, how, crop, position, out.at(slot, 0, 0));
+  }
 }
 
 void cpu::score(Images x, const float* targets, float* y, float* gradient, double* totals, Scoring how) {
@@ -80,10 +93,21 @@ void cpu::score(Images x, const float* targets, float* y, float* gradient, doubl
         if (gradient) gradient[offset(unit)] = dx;
       };
       score_case(
-          how, OneThread{}, [&](int unit) { return x.data[offset(unit)]; },
+          how, [&](int unit) { return x.data[offset(unit)]; },
           targets ? targets + row * (how.labelled ? 1 : how.units) : nullptr, emit,
-          totals ? totals + 2 * row : nullptr);
+          totals ? totals + TOTALS * row : nullptr);
     }
+  });
+}
+
+void cpu::lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const Pace* pace) {
+  std::vector<double> alphas(lbfgs.capacity);
+  lbfgs.find_direction(*rule, *pace, alphas.data());
+}
+
+void cpu::pull_together(SharedPrior prior) {
+  parallel_for(prior.groups * prior.lines, 20, [&](i64 first, i64 last) {
+    for (i64 task = first; task < last; ++task) prior.pull(task);
   });
 }
 
@@ -99,6 +123,7 @@ void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const 
           look_ahead(pace, state.weights[i], state.velocities[i]);
       else if (rule.method == SGD) update_span<SGD>(rule, pace, state, *span);
       else if (rule.method == ADAGRAD) update_span<ADAGRAD>(rule, pace, state, *span);
+      else if (rule.method == LBFGS) update_span<LBFGS>(rule, pace, state, *span);
       else if (rule.method == ADAM) update_span<ADAM>(rule, pace, state, *span);
       else update_span<RMSPROP>(rule, pace, state, *span);
     }

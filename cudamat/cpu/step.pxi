@@ -4,13 +4,20 @@ cdef extern from "step.hpp" nogil:
     struct Cropping:
         int channels, stored_height, stored_width, height, width
         bint translate, flip
-        int padding
+        int padding, views
+    struct Sight:
+        float start, stride, size
+    struct FieldsOfView:
+        int rows, columns
+        Sight y, x
+        float unit
     struct Scoring:
         int units
         bint softmax, labelled
         int loss, metric
         float gradient_scale, smoothing
         int top_k
+        float margin
     struct Rule:
         pass
     struct Pace:
@@ -23,29 +30,60 @@ cdef extern from "step.hpp" nogil:
         bint are_bytes, per_channel
         const float* mean
         const float* deviation
+        const float* noise
+        int noisy_colours
     struct Parameters "cpu::Parameters":
         const float* gradients
+        const float* pulls
         float* weights
         float* velocities
         float* histories
+    struct Lbfgs:
+        i64 length, capacity
+        float* memory
+        float* gradient
+        const float* weights
+        int* ring
+    struct SharedPrior:
+        i64 groups, lines, line_stride
+        const i64* bounds
+        const i64* members
+        const float* weights
+        const float* decay_and_cost
+        float* pulls
 
+    void cpu_box_targets "cpu::box_targets"(const float*, int, const int*, Cropping, u64, u64, FieldsOfView, Images)
+    void cpu_lbfgs_direction "cpu::lbfgs_direction"(Lbfgs, const Rule*, const Pace*) except +
+    void cpu_pull_together "cpu::pull_together"(SharedPrior) except +
     void cpu_gather_batch "cpu::gather_batch"(Rows, const int*, Cropping, u64, u64, const Output&) except +
     void cpu_score "cpu::score"(Images, const float*, float*, float*, double*, Scoring) except +
     void cpu_update_weights "cpu::update_weights"(const Span*, i64, const Rule*, const Pace*, Parameters, bint) except +
 
 
+cdef const int* this_steps_order(source) except NULL:
+    lines, cases = source.order.shape
+    return <int*>floats(source.order) + <i64>(counter(source.step) // source.repeats % lines * cases)
+
+
 def gather_batch(source, bint per_channel, result, epilogue):
     cdef Output out = output_of(result, epilogue)
     cdef u64 key = source.key, step = counter(source.step)
-    cdef const int* order = <int*>floats(source.order) + <i64>(step % source.order.shape[0]) * out.count
+    cdef const int* order = this_steps_order(source)
     cdef Rows rows
     rows.data, rows.are_bytes, rows.per_channel = floats(source.rows), source.rows.dtype.itemsize == 1, per_channel
     rows.mean, rows.deviation = floats(source.mean), floats(source.deviation)
-    cdef Cropping how
-    how.channels, how.stored_height, how.stored_width, how.height, how.width = source.cropping[:5]
-    how.translate, how.flip, how.padding = source.cropping[5:]
+    rows.noise, rows.noisy_colours = floats(source.noise), source.noise.shape[0] if source.noise else 0
+    cdef Cropping how = source.cropping._asdict()
     with nogil:
         cpu_gather_batch(rows, order, how, key, step, out)
+
+
+def box_targets(source, fields, out):
+    cdef FieldsOfView sights = fields._replace(y=fields.y._asdict(), x=fields.x._asdict())._asdict()
+    cdef Cropping how = source.cropping._asdict()
+    cdef const int* order = this_steps_order(source)
+    cdef int count = source.rows.shape[1] // 4
+    cpu_box_targets(floats(source.rows), count, order, how, source.key, counter(source.step), sights, images_of(out))
 
 
 def count_step(Buffer step):
@@ -56,7 +94,8 @@ def score(x, targets, y, gradient, totals, scoring):
     cdef Images cases = images_of(x)
     cdef Scoring how
     how.units = cases.height * cases.width * cases.channels
-    how.softmax, how.labelled, how.loss, how.metric, how.gradient_scale, how.smoothing, how.top_k = scoring
+    how.softmax, how.labelled, how.loss, how.metric, how.gradient_scale, how.smoothing, how.top_k = scoring[:-1]
+    how.margin = scoring.margin
     cpu_score(cases, floats(targets), floats(y), floats(gradient), <double*>floats(totals), how)
 
 
@@ -74,11 +113,24 @@ def advance_schedules(
         )
 
 
+def lbfgs_direction(i64 length, i64 capacity, memory, gradient, weights, ring, rule, pace):
+    cdef Lbfgs lbfgs = Lbfgs(length, capacity, floats(memory), floats(gradient), floats(weights), <int*>floats(ring))
+    cpu_lbfgs_direction(lbfgs, <Rule*>floats(rule), <Pace*>floats(pace))
+
+
+def pull_together(i64 groups, i64 lines, i64 line_stride, bounds, members, weights, numbers, pulls):
+    cdef SharedPrior prior
+    prior.groups, prior.lines, prior.line_stride = groups, lines, line_stride
+    prior.bounds, prior.members = <i64*>floats(bounds), <i64*>floats(members)
+    prior.weights, prior.decay_and_cost, prior.pulls = floats(weights), floats(numbers), floats(pulls)
+    cpu_pull_together(prior)
+
+
 def update_weights(
-    Buffer spans, Buffer rules, Buffer paces, gradients, weights, velocities, histories, bint look_ahead
+    Buffer spans, Buffer rules, Buffer paces, gradients, weights, velocities, histories, rounded, pulls, bint look_ahead
 ):
     cdef Parameters state
-    state.gradients, state.weights = floats(gradients), floats(weights)
+    state.gradients, state.pulls, state.weights = floats(gradients), floats(pulls), floats(weights)
     state.velocities, state.histories = floats(velocities), floats(histories)
     cpu_update_weights(<Span*>spans.pointer(), spans.shape[0], <Rule*>rules.pointer(),
                           <Pace*>paces.pointer(), state, look_ahead)

@@ -5,7 +5,7 @@
 struct Cropping {
   int channels, stored_height, stored_width, height, width;
   bool translate, flip;
-  int padding;
+  int padding, views;
 };
 
 struct Crop {
@@ -16,9 +16,12 @@ struct Crop {
     const int slack_y = how.stored_height + 2 * how.padding - how.height;
     const int slack_x = how.stored_width + 2 * how.padding - how.width;
     const RandomBits bits = how.translate || how.flip ? philox(key, step, position) : RandomBits{};
-    top = (how.translate ? int(u64(bits.word[0]) * (slack_y + 1) >> 32) : slack_y / 2) - how.padding;
-    left = (how.translate ? int(u64(bits.word[1]) * (slack_x + 1) >> 32) : slack_x / 2) - how.padding;
-    mirrored = how.flip && bits.word[2] & 1;
+    const u32 view = u32(step) % how.views, corner = view % 5;  // the centre, then clockwise from the top left
+    const int fixed_top = !corner ? slack_y / 2 : corner < 3 ? 0 : slack_y;
+    const int fixed_left = !corner ? slack_x / 2 : corner == 2 || corner == 3 ? slack_x : 0;
+    top = (how.translate ? int(u64(bits.word[0]) * (slack_y + 1) >> 32) : fixed_top) - how.padding;
+    left = (how.translate ? int(u64(bits.word[1]) * (slack_x + 1) >> 32) : fixed_left) - how.padding;
+    mirrored = how.flip ? bits.word[2] & 1 : view >= 5;
   }
 
   bool is_padding(Cropping how, int y, int x) const {
@@ -31,3 +34,12 @@ struct Crop {
            (mirrored ? how.stored_width - 1 - left - x : left + x);
   }
 };
+
+// Calls add(k, z) with each of a case's standard normal numbers for colour noise.
+template <class Add> inline void draw_colour_noise(int colours, u64 key, u64 step, int position, Add add) {
+  for (int first = 0; first < colours; first += 4) {
+    float z[4];
+    draw_four(true, philox(key, step, u64(1 + first) << 32 | position), z);  // apart from the crops' numbers
+    for (int i = 0; i < smaller(4, colours - first); ++i) add(first + i, z[i]);
+  }
+}

@@ -1,19 +1,21 @@
-// Makes a batch from stored rows: picks, pads, crops, mirrors, normalises, and moves channels last.
-// Constants: In, V, BATCH, OUT_PIXELS (per case), NORMALISED, PER_CHANNEL, and Cropping's.
+// Makes a batch from stored rows: picks, pads, crops, mirrors, normalises, adds colour noise, and moves channels last.
+// Constants: In, V, OUT_PIXELS (per case), NORMALISED, PER_CHANNEL, NOISY_COLOURS, and Source's.
 #include "crop.h"
 #include "epilogue.cuh"
 
 extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* __restrict__ order, i64 batches,
                                         const i64* __restrict__ step, const float* __restrict__ mean,
-                                        const float* __restrict__ deviation, u64 key, const Epilogue epilogue) {
+                                        const float* __restrict__ deviation, const float* __restrict__ noise,
+                                        u64 key, const Epilogue epilogue) {
   const Item<BATCH * OUT_PIXELS, V> item;
   if (!item.exists) return;
-  constexpr Cropping HOW{CHANNELS, STORED_HEIGHT, STORED_WIDTH, HEIGHT, WIDTH, TRANSLATE, FLIP, PADDING};
+  constexpr Cropping HOW{CHANNELS, STORED_HEIGHT, STORED_WIDTH, HEIGHT, WIDTH, TRANSLATE, FLIP, PADDING, VIEWS};
   const int position = item.pixel / OUT_PIXELS;
-  const In* row =
-      rows + i64(order[u32(*step) % u32(batches) * BATCH + position]) * (CHANNELS * STORED_HEIGHT * STORED_WIDTH);
+  const u32 line = u32(*step) / REPEATS % u32(batches);
+  const In* row = rows + i64(order[line * BATCH + position]) * (CHANNELS * STORED_HEIGHT * STORED_WIDTH);
   const Crop crop(HOW, key, *step, position);
-  float values[V] = {};
+  float values[V] = {}, z[larger(NOISY_COLOURS, 1)];
+  draw_colour_noise(NOISY_COLOURS, key, *step, position, [&](int k, float drawn) { z[k] = drawn; });
 #pragma unroll
   for (int i = 0; i < smaller(V, OUT_CHANNELS); ++i) {
     const u32 own_channel = smaller<u32>(item.channel + i, OUT_CHANNELS - 1);
@@ -24,6 +26,8 @@ extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* 
               statistic = PER_CHANNEL ? channel : source;
     values[i] = widen(row[source]);
     if constexpr (NORMALISED) values[i] = (values[i] - mean[statistic]) / deviation[statistic];
+    const float* mix = noise + channel % larger(NOISY_COLOURS, 1) * NOISY_COLOURS;
+    for (int k = 0; k < NOISY_COLOURS; ++k) values[i] += mix[k] * z[k];
   }
   epilogue.write(item.pixel, item.channel, values);
 }

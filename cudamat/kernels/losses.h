@@ -1,10 +1,10 @@
-// Losses and metrics of one case. A team (a warp on the GPU, one thread on the CPU) shares the case's units.
+// Losses and metrics of one case. A crew shares the case's units.
 #pragma once
-#include "portable.h"
+#include "crew.h"
 
 enum Loss {  // as in ops/losses.py
   SQUARED_ERROR, LINEAR_ERROR, CROSS_ENTROPY_MULTINOMIAL, CROSS_ENTROPY_BINARY, CROSS_ENTROPY_DISTRIBUTED,
-  CLASSIFICATION_MULTINOMIAL, CLASSIFICATION_BINARY, NO_LOSS = -1
+  CLASSIFICATION_MULTINOMIAL, CLASSIFICATION_BINARY, HINGE_LINEAR, HINGE_QUADRATIC, NO_LOSS = -1
 };
 
 constexpr float LOG_FLOOR = 1e-10f;
@@ -36,48 +36,69 @@ struct Scoring {
   int loss, metric;
   float gradient_scale, smoothing;
   int top_k;
+  float margin;
 };
 
 inline bool is_cross_entropy(int loss) { return loss == CROSS_ENTROPY_MULTINOMIAL || loss == CROSS_ENTROPY_DISTRIBUTED; }
 
-// `input(unit)` reads the case and `emit(unit, output, gradient)` takes the results. `totals` gains loss and metric.
-template <class Team, class Input, class Emit>
-inline void score_case(Scoring how, Team team, Input input, const float* targets, Emit emit, double* totals) {
+inline bool is_hinge(int loss) { return loss == HINGE_LINEAR || loss == HINGE_QUADRATIC; }
+
+constexpr int TOTALS = 3;  // the loss, the metric, and the cases added while that loss was still finite
+
+// `input(unit)` reads the case and `emit(unit, output, gradient)` takes the results.
+template <class Input, class Emit>
+inline void score_case(Scoring how, Input input, const float* targets, Emit emit, double* totals) {
+  const Crew crew;
   float top = -LARGEST_FLOAT, normaliser = 1;
   int winner = how.units;  // the first of the largest
-  if (how.softmax) {
-    float own_top = -LARGEST_FLOAT, sum = 0;
-    for (int unit = team.rank; unit < how.units; unit += team.size)
+  if (how.softmax || how.labelled) {
+    float own_top = -LARGEST_FLOAT;
+    for (int unit = crew.rank; unit < how.units; unit += crew.size)
       if (const float x = input(unit); x > own_top) own_top = x, winner = unit;
-    top = team.max(own_top);
-    winner = team.min(own_top == top ? winner : how.units);
-    for (int unit = team.rank; unit < how.units; unit += team.size) sum += expf(input(unit) - top);
-    normaliser = 1 / team.sum(sum);
+    top = crew.max(own_top);
+    winner = crew.min(own_top == top ? winner : how.units);
+  }
+  if (how.softmax) {
+    float sum = 0;
+    for (int unit = crew.rank; unit < how.units; unit += crew.size) sum += expf(input(unit) - top);
+    normaliser = 1 / crew.sum(sum);
   }
   const bool scored = how.loss != NO_LOSS;
   const int label = scored && how.labelled ? int(targets[0]) : -1;
-  const bool smooths = how.smoothing > 0, ranks = how.top_k > 1;
-  const float log_normaliser = smooths ? logf(normaliser) : 0, labels_input = ranks ? input(label) : 0;
+  const bool smooths = how.smoothing > 0, ranks = how.top_k > 1, hinges = is_hinge(how.loss) || is_hinge(how.metric);
+  const float log_normaliser = smooths ? logf(normaliser) : 0, labels_input = ranks || hinges ? input(label) : 0;
+  const auto excess = [&](int unit) { return unit == label ? 0 : larger(how.margin + input(unit) - labels_input, 0.f); };
+  const auto hinge_slope = [&](int unit) { return how.loss == HINGE_LINEAR ? float(excess(unit) > 0) : excess(unit); };
+  float others_slope = 0;
+  if (is_hinge(how.loss)) {
+    for (int unit = crew.rank; unit < how.units; unit += crew.size) others_slope += hinge_slope(unit);
+    others_slope = crew.sum(others_slope);
+  }
   float loss = 0, metric = 0, counted = 0, ahead_of_label = 0;
-  for (int unit = team.rank; unit < how.units; unit += team.size) {
+  for (int unit = crew.rank; unit < how.units; unit += crew.size) {
     const float x = input(unit), y = how.softmax ? expf(x - top) * normaliser : x;
     const float t = !scored || how.labelled ? float(unit == label) : targets[unit];
     const float smooth_t = (1 - how.smoothing) * t + how.smoothing / how.units;
-    const auto term = [&](int kind) {  // smoothing weighs the least likely classes too, so LOG_FLOOR would show
+    const auto term = [&](int kind) {
+      if (is_hinge(kind)) return kind == HINGE_LINEAR ? excess(unit) : 0.5f * excess(unit) * excess(unit);
+      // Smoothing weighs the least likely classes too, so LOG_FLOOR would show.
       return smooths && is_cross_entropy(kind) ? -smooth_t * (x - top + log_normaliser) : loss_term(kind, y, t);
     };
     const float wanted = smooths && is_cross_entropy(how.loss) ? smooth_t : t;
-    emit(unit, y, how.gradient_scale * loss_gradient(how.loss, y, wanted));
+    if (is_hinge(how.loss)) emit(unit, y, how.gradient_scale * (unit == label ? -others_slope : hinge_slope(unit)));
+    else emit(unit, y, how.gradient_scale * loss_gradient(how.loss, y, wanted));
     loss += term(how.loss), metric += term(how.metric), counted += t >= 0;
     if (ranks) ahead_of_label += unit < label ? !(x < labels_input) : unit > label && !(x <= labels_input);
   }
   if (!scored) return;
-  loss = team.sum(loss), metric = team.sum(metric);
-  if (how.loss == CLASSIFICATION_BINARY || how.metric == CLASSIFICATION_BINARY) counted = team.sum(counted);
-  if (ranks) ahead_of_label = team.sum(ahead_of_label);
+  loss = crew.sum(loss), metric = crew.sum(metric);
+  if (how.loss == CLASSIFICATION_BINARY || how.metric == CLASSIFICATION_BINARY) counted = crew.sum(counted);
+  if (ranks) ahead_of_label = crew.sum(ahead_of_label);
   const auto value = [&](int kind, float sum) {
     if (kind == CLASSIFICATION_MULTINOMIAL) return float(ranks ? ahead_of_label < how.top_k : winner == label);
     return kind == CLASSIFICATION_BINARY ? sum / larger(counted, 1.f) : sum;
   };
-  if (team.rank == 0) totals[0] += value(how.loss, loss), totals[1] += value(how.metric, metric);
+  if (crew.rank) return;
+  const double total = totals[0] += value(how.loss, loss);
+  totals[1] += value(how.metric, metric), totals[2] += total - total == 0;
 }

@@ -2,15 +2,6 @@
 // data files. The constants come from ops/losses.py.
 #include "losses.h"
 
-struct Block {
-  static constexpr int size = THREADS;
-  int rank;
-
-  float sum(float value) const { return across_block<THREADS>(value, [](float a, float b) { return a + b; }); }
-  float max(float value) const { return across_block<THREADS>(value, [](float a, float b) { return larger(a, b); }); }
-  int min(int value) const { return across_block<THREADS>(value, [](int a, int b) { return smaller(a, b); }); }
-};
-
 extern "C" __global__ __launch_bounds__(THREADS) void score(const In* __restrict__ x, const float* __restrict__ targets,
                                                             In* output, Gradient* gradient, double* totals) {
   constexpr int UNITS = CHANNELS * PIXELS;
@@ -21,6 +12,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void score(const In* __restrict
     if constexpr (HAS_GRADIENT) gradient[offset(unit)] = narrow<Gradient>(dx);
   };
   for (int padding = UNITS + threadIdx.x; padding < PITCH * PIXELS; padding += THREADS) emit(padding, 0, 0);
-  score_case({UNITS, SOFTMAX, LABELLED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K}, Block{int(threadIdx.x)},
-             [&](int unit) { return widen(x[offset(unit)]); }, targets + row * TARGET_PITCH, emit, totals + 2 * row);
+  score_case({UNITS, SOFTMAX, LABELLED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN},
+             [&](int unit) { return widen(x[offset(unit)]); }, targets + row * TARGET_PITCH, emit,
+             totals + TOTALS * row);
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include "portable.h"
 
-enum Method { SGD, ADAGRAD, RMSPROP, ADAM };
+enum Method { SGD, ADAGRAD, RMSPROP, ADAM, LBFGS };
 enum Decay { CONSTANT_RATE, INVERSE_T, EXPONENTIAL, LINEAR_DECAY, EXPONENTIAL_STEP, COSINE_DECAY, MILESTONES };
 
 // One tensor's settings. A limit, clip or timescale that is not positive is off.
@@ -71,17 +71,23 @@ inline void look_ahead(const Pace& pace, float& weight, float& velocity) {
   velocity *= pace.momentum, weight -= velocity;
 }
 
-// Plain SGD has no `history`. It is 0 for padding, whose gradient is 0 too.
-inline void update(int method, const Rule& rule, const Pace& pace, float gradient, float& weight, float& velocity,
-                   float& history) {
+// Plain SGD has no `history`. It is 0 for padding, whose gradient is 0 too. `pull` is a shared prior's, if any.
+// LBFGS has put its direction in the place of the gradient.
+inline void update(int method, const Rule& rule, const Pace& pace, float gradient, const float* pull, float& weight,
+                   float& velocity, float& history) {
   if (method == ADAGRAD) {
     const float gathered = history - rule.adagrad_delta;
     history = rule.adagrad_delta + sqrtf(gathered * gathered + gradient * gradient);
     gradient *= history > 0 ? pace.history_scale / history : 0;
   }
   if (!pace.started) return;
+  if (method == LBFGS) {
+    weight -= pace.rate * gradient;
+    return;
+  }
   if (method == ADAM && rule.decouples_decay) weight -= pace.rate * rule.l2_decay * weight;
   else gradient += rule.l2_decay * weight;
+  if (pull) gradient += *pull;
   if (rule.gradient_clip > 0) gradient = larger(smaller(gradient, rule.gradient_clip), -rule.gradient_clip);
   if (method == RMSPROP) {
     history = sqrtf(rule.rms_factor * history * history + (1 - rule.rms_factor) * gradient * gradient);

@@ -1,11 +1,11 @@
 // One optimizer step for many tensors, a block per span. It also writes the 16-bit weights for the next step.
-// Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, and Rounded, which is float where there is no 16-bit copy.
+// Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, HAS_PULLS, and Rounded, which is float where there is no 16-bit copy.
 #include "update_rule.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
     const Span* spans, const Rule* rules, const Pace* paces, const float* __restrict__ gradients,
     float* __restrict__ weights, float* __restrict__ velocities, float* __restrict__ histories,
-    Rounded* __restrict__ rounded) {
+    Rounded* __restrict__ rounded, const float* __restrict__ pulls) {
   const Span span = spans[blockIdx.x];
   const Rule rule = rules[span.tensor];
   const Pace pace = paces[span.tensor];
@@ -25,8 +25,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       weight[i] = old_weights[i], velocity[i] = old_velocities[i], history[i] = old_histories[i];
+      const float* pull = HAS_PULLS ? pulls + at + i : nullptr;
       if constexpr (LOOK_AHEAD) look_ahead(pace, weight[i], velocity[i]);
-      else update(method, rule, pace, gradient[i], weight[i], velocity[i], history[i]);
+      else update(method, rule, pace, gradient[i], pull, weight[i], velocity[i], history[i]);
       squares += weight[i] * weight[i];
     }
     write_weights(at, weight);

@@ -16,7 +16,8 @@ from cudamat.runtime.memory import Buffer
 class Cropping(NamedTuple):
     """A stored row is [channel][y][x]. Its centre is cut out, or a random place; `flip` mirrors half the cases.
 
-    The cut may reach into `padding` zeros on each side, which are not normalised.
+    The cut may reach into `padding` zeros on each side, which are not normalised. What is not random follows step s's
+    view, s % views: the centre and then the corners clockwise from the top left, and from view 5 on their mirrors.
     """
 
     channels: int
@@ -27,12 +28,14 @@ class Cropping(NamedTuple):
     translate: bool = False
     flip: bool = False
     padding: int = 0
+    views: int = 1
 
 
 class Source(NamedTuple):
-    """Step s takes the `rows` listed in line s % lines of `order`, and makes them (x - mean) / deviation.
+    """Step s takes the `rows` listed in line s // repeats % lines of `order`, as (x - mean) / deviation.
 
-    The two statistics have a value per channel, or per stored element. `key` seeds the crops.
+    The two statistics have a value per channel, or per stored element. `key` seeds the crops and the noise: with a
+    square matrix `noise`, channel c of each case gains element c % len(noise) of noise @ z, for a standard normal z.
     """
 
     rows: Buffer
@@ -42,11 +45,17 @@ class Source(NamedTuple):
     mean: Buffer | None = None
     deviation: Buffer | None = None
     key: int = 0
+    noise: Buffer | None = None
+    repeats: int = 1
+
+    def constants(self) -> dict[str, int]:
+        cropping = {name.upper(): value for name, value in self.cropping._asdict().items()}
+        return {"BATCH": self.order.shape[1], "REPEATS": self.repeats, **cropping}
 
 
 def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
     """`out` has the crop's shape, or is flat: (cases, 1, 1, size), in the stored order."""
-    rows, order, step, cropping, mean, deviation, key = source
+    rows, order, step, cropping, mean, deviation, key, noise, _ = source
     _check(source, out)
     epilogue.check("batch", out)
     per_channel = mean is not None and mean.length == cropping.channels
@@ -57,14 +66,14 @@ def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Laun
         "gather_batch",
         In=rows.dtype,
         V=vector,
-        BATCH=out.shape[0],
         OUT_PIXELS=out.shape[1] * out.shape[2],
         NORMALISED=mean is not None,
         PER_CHANNEL=per_channel,
-        **{name.upper(): value for name, value in cropping._asdict().items()},
+        NOISY_COLOURS=noise.shape[0] if noise else 0,
+        **source.constants(),
         **epilogue.constants(out),
     )
-    arguments = rows, order, order.shape[0], step, mean, deviation, key, epilogue.argument(out)
+    arguments = rows, order, order.shape[0], step, mean, deviation, noise, key, epilogue.argument(out)
     return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, arguments, [out])]
 
 
@@ -93,6 +102,8 @@ def _check(source: Source, out: Buffer) -> None:
         raise ShapeError(
             f"batch: a {height}x{width} crop does not fit a {stored_height}x{stored_width} image padded by {padding}"
         )
+    if source.noise and (source.noise.length != source.noise.shape[0] ** 2 or channels % source.noise.shape[0]):
+        raise ShapeError(f"batch: the noise {source.noise} does not fit {source.cropping}")
     sizes = {statistic and statistic.length for statistic in (source.mean, source.deviation)}
     if sizes not in ({None}, {channels}, {stored_size}):
         raise ShapeError(f"batch: mean {source.mean} and deviation {source.deviation} do not fit {source.cropping}")

@@ -24,13 +24,19 @@ class Loss(IntEnum):
     CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED = 4
     CLASSIFICATION_MULTINOMIAL = 5
     CLASSIFICATION_BINARY = 6
+    HINGE_LINEAR = 7
+    HINGE_QUADRATIC = 8
+
+
+HINGES = (Loss.HINGE_LINEAR, Loss.HINGE_QUADRATIC)
+TOTALS = 3
 
 
 class Scoring(NamedTuple):
     """A `labelled` case has one target, the index of its class; any other has one for each unit.
 
     Cross-entropy spreads `smoothing` of a label over all classes. Accuracy looks among the `top_k` likeliest classes,
-    where the first of equals comes first.
+    where the first of equals comes first. A hinge wants the label's input to lead every other by `margin`.
     """
 
     softmax: bool
@@ -40,6 +46,7 @@ class Scoring(NamedTuple):
     gradient_scale: float = 1.0
     smoothing: float = 0.0
     top_k: int = 1
+    margin: float = 1.0
 
 
 def softmax(x: Buffer, y: Buffer) -> list[Launch]:
@@ -48,17 +55,18 @@ def softmax(x: Buffer, y: Buffer) -> list[Launch]:
 
 
 def score(x: Buffer, targets: Buffer, totals: Buffer, scoring: Scoring, gradient: Buffer | None = None) -> list[Launch]:
-    """Adds each case's loss and metric to its row of `totals`, and writes the gradient.
+    """Adds each case's loss and metric to its row of `totals`, and 1 while that loss is finite. Writes the gradient.
 
     `x` is the softmax's input if there is one, and else the layer's output. `targets` is (cases, 1, 1, width).
     """
     check_images("loss", targets, (x.shape[0], 1, 1, 1 if scoring.labelled else math.prod(x.shape[1:])), FLOAT32)
-    if totals.shape != (x.shape[0], 2) or totals.dtype is not FLOAT64:
-        raise ShapeError(f"loss: expected totals of float64[{x.shape[0]}, 2], but got {totals}")
-    if Loss.CLASSIFICATION_MULTINOMIAL in (scoring.loss, scoring.metric) and not (scoring.softmax and scoring.labelled):
-        raise ShapeError("loss: accuracy needs a softmax and class labels")
-    if (scoring.smoothing or scoring.top_k != 1) and not (scoring.softmax and scoring.labelled):
-        raise ShapeError("loss: smoothing and top_k need a softmax and class labels")
+    if totals.shape != (x.shape[0], TOTALS) or totals.dtype is not FLOAT64:
+        raise ShapeError(f"loss: expected totals of float64[{x.shape[0]}, {TOTALS}], but got {totals}")
+    ranks = {scoring.loss, scoring.metric} & {Loss.CLASSIFICATION_MULTINOMIAL, *HINGES} or scoring.top_k != 1
+    if ranks and not scoring.labelled:
+        raise ShapeError("loss: accuracy, top_k and hinges need class labels")
+    if scoring.smoothing and not (scoring.softmax and scoring.labelled):
+        raise ShapeError("loss: smoothing needs a softmax and class labels")
     if gradient:
         check_images("loss", gradient, x.shape)
     return _launches(x, targets, None, gradient, totals, scoring)
@@ -95,5 +103,6 @@ def _launches(
         GRADIENT_SCALE=float(scoring.gradient_scale),
         SMOOTHING=float(scoring.smoothing),
         TOP_K=scoring.top_k,
+        MARGIN=float(scoring.margin),
     )
     return [KernelLaunch(kernel, x.shape[0], threads, buffers, writes)]

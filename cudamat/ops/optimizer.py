@@ -8,6 +8,8 @@ import numpy as np
 
 from cudamat.cpu import loops
 from cudamat.ops.images import THREADS, ceil_div
+from cudamat.ops.lbfgs import Lbfgs
+from cudamat.ops.shared_prior import Prior, pull_together
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.kernel import specialise
@@ -23,6 +25,7 @@ class Method(IntEnum):
     ADAGRAD = 1
     RMSPROP = 2
     ADAM = 3
+    LBFGS = 4
 
 
 class Decay(IntEnum):
@@ -36,9 +39,10 @@ class Decay(IntEnum):
 
 
 class Rule(NamedTuple):
-    """The fields of the C struct, in its order: the integers, then the floats. `milestones` travel apart.
+    """The fields of the C struct, in its order: the integers, then the floats. The last two travel apart.
 
     Adam heeds none of the fields of momentum, and it alone heeds `decouples_decay`, which makes it AdamW.
+    LBFGS heeds neither momentum nor clipping.
     """
 
     method: Method = Method.SGD
@@ -65,22 +69,24 @@ class Rule(NamedTuple):
     adam_beta2: float = 0.999
     adam_epsilon: float = 1e-8
     milestones: tuple[int, ...] = ()
+    lbfgs_memory: int = 0
 
     @property
     def looks_ahead(self) -> bool:
-        return self.nesterov and not self.standard_momentum and self.method is not Method.ADAM
+        return self.nesterov and not self.standard_momentum and self.method not in (Method.ADAM, Method.LBFGS)
 
     def words(self) -> np.ndarray:
         integers = self._fields.index("rate")
         return np.concatenate(
-            [np.array(self[:integers], np.int32), np.array(self[integers:-1], np.float32).view(np.int32)]
+            [np.array(self[:integers], np.int32), np.array(self[integers:-2], np.float32).view(np.int32)]
         )
 
 
 class Tensor(NamedTuple):
     """`units` runs of `unit_length` elements from `start` on. A norm limit applies to each run.
 
-    `gradient` replaces its part of the state's, which then need not reach that far.
+    `gradient` replaces its part of the state's, which then need not reach that far. A `prior` adds to it as
+    weight decay does.
     """
 
     start: int
@@ -88,10 +94,15 @@ class Tensor(NamedTuple):
     unit_length: int
     rule: Rule
     gradient: Buffer | None = None
+    prior: Prior | None = None
+
+    @property
+    def length(self) -> int:
+        return self.units * self.unit_length
 
     @property
     def end(self) -> int:
-        return self.start + self.units * self.unit_length
+        return self.start + self.length
 
 
 class State(NamedTuple):
@@ -110,13 +121,18 @@ class Optimizer:
     def __init__(self, state: State, tensors: Sequence[Tensor]) -> None:
         self.state, self.tensors = state, list(tensors)
         self._device = device = state.weights.device
-        for start, units, unit_length, rule, _ in tensors:
+        for start, units, unit_length, rule, *_ in tensors:
             is_aligned = not device.is_gpu or start % 4 == unit_length % 4 == 0
             if start + units * unit_length > state.weights.length or not is_aligned:
                 raise ShapeError(f"optimizer: {units} x {unit_length} elements at {start} do not fit {state.weights}")
             if rule.method is not Method.SGD and state.histories is None:
                 raise ShapeError(f"optimizer: {rule.method.name} needs a history buffer")
         self.steps, self.adam_steps = (device.zeros((len(tensors),), INT64) for _ in range(2))
+        self.lbfgs = {
+            index: Lbfgs(device, tensor.length, tensor.rule.lbfgs_memory)
+            for index, tensor in enumerate(tensors)
+            if tensor.rule.method is Method.LBFGS
+        }
         lists = [tensor.rule.milestones for tensor in tensors]
         longest = max(1, *map(len, lists))
         self._milestones = device.array(np.array([row + (-1,) * (longest - len(row)) for row in lists]), INT32)
@@ -144,25 +160,37 @@ class Optimizer:
 
     def finish_step(self) -> list[Launch]:
         """A tensor with a gradient of its own may be updated while the backward pass works on earlier layers."""
-        together = [index for index, tensor in enumerate(self.tensors) if not tensor.gradient]
-        runs = [[index] for index, tensor in enumerate(self.tensors) if tensor.gradient] + [together]
-        return [launch for run in runs if run for launch in self._update(run, look_ahead=False)]
+        launches, together = list[Launch](), []
+        for index, tensor in enumerate(self.tensors):
+            weights, pulls = self.state.weights.view((tensor.length,), start=tensor.start), None
+            if lbfgs := self.lbfgs.get(index):
+                rule, pace = (rows.view(rows.shape[1:], start=index * rows.pitch) for rows in (self._rules, self._paces))
+                launches += lbfgs.find_direction(self._gradients(index, tensor.start, tensor.end), weights, rule, pace)
+            if tensor.prior:
+                pulls = self._device.zeros(weights.shape, FLOAT32)
+                launches += pull_together(weights, pulls, tensor.prior, tensor.rule.l2_decay)
+            if tensor.gradient or pulls:
+                launches += self._update([index], pulls=pulls)
+            else:
+                together.append(index)
+        return launches + (self._update(together) if together else [])
 
-    def _update(self, indices: Sequence[int], look_ahead: bool) -> list[Launch]:
+    def _update(self, indices: Sequence[int], look_ahead: bool = False, pulls: Buffer | None = None) -> list[Launch]:
         start, end = min(self.tensors[i].start for i in indices), max(self.tensors[i].end for i in indices)
         spans = self._device.array(np.concatenate([self._spans(index) for index in indices]) - (0, start, 0), INT64)
         views = State._make(
             flat and flat.view((end - start,), start=start) for flat in (self.state.weights, *self.state[1:])
         )
         state = views if look_ahead else views._replace(gradients=self._gradients(indices[0], start, end))
-        arguments, writes = (spans, self._rules, self._paces, *state), state[1:]
+        arguments, writes = (spans, self._rules, self._paces, *state, pulls), state[1:]
         if not self._device.is_gpu:
-            return [HostLaunch(loops.update_weights, (*arguments[:-1], look_ahead), writes)]
+            return [HostLaunch(loops.update_weights, (*arguments, look_ahead), writes)]
         kernel = specialise(
             "update_weights",
             THREADS=THREADS,
             LOOK_AHEAD=look_ahead,
             HAS_HISTORY=state.histories is not None,
+            HAS_PULLS=pulls is not None,
             Rounded=(state.rounded or state.weights).dtype,
         )
         return [KernelLaunch(kernel, spans.shape[0], THREADS, arguments, writes)]
@@ -172,7 +200,7 @@ class Optimizer:
         return own.view((end - start,)) if own else self.state.gradients.view((end - start,), start=start)
 
     def _spans(self, index: int) -> np.ndarray:
-        start, _, unit_length, rule, _ = self.tensors[index]
+        start, _, unit_length, rule, *_ = self.tensors[index]
         length = unit_length if rule.norm_limit > 0 or rule.norm_constraint > 0 else SPAN_LENGTH
         end = self.tensors[index].end
         starts = np.arange(start, end, length, dtype=np.int64)

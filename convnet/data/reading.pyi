@@ -1,0 +1,3 @@
+import numpy as np
+
+def read_rows(descriptor: int, offsets: np.ndarray, out: np.ndarray) -> bool: ...

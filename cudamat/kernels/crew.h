@@ -1,0 +1,22 @@
+// The threads that share one job: a block on the GPU, and one thread on the CPU. All of them call each function.
+#pragma once
+#include "portable.h"
+
+#ifdef __CUDACC_RTC__
+struct Crew {
+  static constexpr int size = THREADS;
+  const int rank = threadIdx.x;
+
+  template <class T> T sum(T value) const { return across_block<THREADS>(value, [](T a, T b) { return a + b; }); }
+  template <class T> T max(T value) const { return across_block<THREADS>(value, [](T a, T b) { return larger(a, b); }); }
+  template <class T> T min(T value) const { return across_block<THREADS>(value, [](T a, T b) { return smaller(a, b); }); }
+};
+#else
+struct Crew {
+  static constexpr int size = 1, rank = 0;
+
+  template <class T> static T sum(T value) { return value; }
+  template <class T> static T max(T value) { return value; }
+  template <class T> static T min(T value) { return value; }
+};
+#endif

@@ -1,0 +1,21 @@
+// Gaussian dropout, four channels at a time.
+#pragma once
+#include "philox.h"
+
+struct GaussianDropout {
+  float deviation, limit;  // a limit that is not positive is off
+  u64 key, step;
+
+  // `read(i)` gives channel + i of the forward pass's input. With `is_backward`, `values` hold their gradients.
+  template <class Read>
+  void apply(bool is_backward, i64 pixel, int channels, int channel, Read read, float* values) const {
+    float noise[4];
+    draw_four(true, philox(key, step, pixel * ceil_div(channels, 4) + channel / 4), noise);
+    for (int i = 0; i < smaller(4, channels - channel); ++i) {
+      const float factor = 1 + deviation * noise[i], y = read(i) * factor;
+      const bool is_clipped = limit > 0 && fabsf(y) > limit;
+      if (is_backward) values[i] = is_clipped ? 0 : values[i] * factor;
+      else values[i] = is_clipped ? copysignf(limit, y) : y;
+    }
+  }
+};

@@ -1,0 +1,39 @@
+"""A prior that pulls the weights of each group towards their mean, and that mean towards 0."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cudamat.cpu import loops
+from cudamat.ops.images import THREADS, ceil_div
+from cudamat.runtime.dtypes import FLOAT32, INT64
+from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.kernel import specialise
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
+
+
+class Prior(NamedTuple):
+    """The tensor is `lines` sets of weights, each `line_stride` further on. In each, `offsets` lie in `groups`."""
+
+    offsets: np.ndarray
+    groups: np.ndarray
+    lines: int
+    line_stride: int
+    cost: float
+
+
+def pull_together(weights: Buffer, pulls: Buffer, prior: Prior, decay: float) -> list[Launch]:
+    """pull = decay * (weight - its group's sum / (its group's size + cost / decay)). Other elements are left alone."""
+    reach = prior.offsets.max() + (prior.lines - 1) * prior.line_stride
+    if reach >= weights.length or pulls.length != weights.length or decay <= 0 or prior.cost < 0:
+        raise ShapeError(f"shared prior: with decay {decay} and cost {prior.cost}, it does not fit {weights}")
+    device, sizes = weights.device, np.unique(prior.groups, return_counts=True)[1]
+    bounds = device.array(np.concatenate([[0], sizes.cumsum()]), INT64)
+    members = device.array(prior.offsets[np.argsort(prior.groups, kind="stable")], INT64)
+    numbers = device.array(np.array([decay, prior.cost]), FLOAT32)
+    fields = len(sizes), prior.lines, prior.line_stride, bounds, members, weights, numbers, pulls
+    if not device.is_gpu:
+        return [HostLaunch(loops.pull_together, fields, [pulls])]
+    blocks = ceil_div(len(sizes) * prior.lines, THREADS)
+    return [KernelLaunch(specialise("pull_together"), blocks, THREADS, (fields,), [pulls])]
