@@ -8,10 +8,12 @@ from convnet.edges.base import Edge
 from convnet.edges.identity import Identity
 from convnet.errors import ConvnetError
 from convnet.graph import slices
-from convnet.graph.activations import activate
+from convnet.graph.activations import activate, add_noise
 from convnet.graph.batch_norm import normalise, normalise_as_before
+from convnet.graph.frames import into_batch, into_channels
 from convnet.graph.graph import Graph
 from convnet.graph.nodes import Call, ImageOp
+from convnet.graph.sharing import SharingStore
 from convnet.layer import Layer, slice_of, slices_of
 from convnet.network import Network
 from convnet.outputs import Tally
@@ -19,7 +21,9 @@ from convnet.parameters import ParameterStore
 from convnet.seeds import key_for
 from cudamat.ops import batches, losses
 from cudamat.ops.batch_norm import BatchNorm
+from cudamat.ops.boxes import box_targets
 from cudamat.ops.epilogue import Activation, Dropout
+from cudamat.ops.noise import GaussianDropout
 from cudamat.runtime.dtypes import FLOAT32, DType
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
@@ -30,20 +34,21 @@ PASSED_OVER = ("LINEAR", "LOGISTIC", "RECTIFIED_LINEAR", "SOFTMAX", "SOFTMAX_DIS
 
 
 class ForwardPass:
-    """Adds `layers`, by default all, to `graph`. Output layers are float32 in any precision."""
+    """Adds `layers`, by default all, to `graph`. Output layers are float32 in any precision.
+
+    `activations` have each layer's `stored` shape.
+    """
 
     def __init__(
         self, network: Network, store: ParameterStore, feed: Batches, graph: Graph, layers: Sequence[Layer] = ()
     ) -> None:
-        self.graph, self._store, self.feed, self._seed = graph, store, feed, network.model.seed
-        self._layers = network.layers
+        self.graph, self.feed, self._seed, self._layers = graph, feed, network.model.seed, network.layers
+        self._store = SharingStore(store, graph, network.shared_parameters)
         self.activations: dict[str, Buffer] = {}
         self._sums: dict[str, Buffer] = {}
+        self._frames: dict[str, Buffer] = {}  # the activations as edges read them
         for layer in layers or network.layers.values():
-            total = self._gather(layer, layer.stored, None) if layer.is_input else self._sum_edges(layer)
-            total = self._normalise(layer, total) if layer.parameters else total
-            finish = self._activate if layer.activation in ACTIVATIONS else self._softmax
-            self._sums[layer.name], self.activations[layer.name] = total, finish(layer, total)
+            self._add_layer(layer)
 
     def score(self, tally: Tally) -> None:
         layer, scoring, graph = tally.layer, tally.scoring, self.graph
@@ -58,8 +63,25 @@ class ForwardPass:
         if gradient:
             graph.add_gradient(layer.label, self._sums[layer.name] if passes_over else x, gradient)
 
+    def _add_layer(self, layer: Layer) -> None:
+        graph, name, label, frames = self.graph, layer.name, layer.label, layer.stored_frames
+        if layer.is_input:
+            total = into_batch(graph, label, self._gather(layer, layer.stored, None), frames)
+        else:
+            total = self._sum_edges(layer)
+        total = self._normalise(layer, total) if layer.parameters else total
+        self._sums[name] = into_channels(graph, label, total, frames)
+        if layer.activation in ACTIVATIONS:
+            self._frames[name] = self._activate(layer, total)
+            self.activations[name] = into_channels(graph, label, self._frames[name], frames)
+        else:
+            self.activations[name] = self._softmax(layer, self._sums[name])
+            self._frames[name] = into_batch(graph, label, self.activations[name], frames)
+
     def _gather(self, layer: Layer, shape: Sequence[int], dtype: DType | None) -> Buffer:
         out = self.graph.temporary((self.feed.batch_size, *shape), dtype)
+        if fields := None if layer.is_input else self.feed.fields_of_view(layer):
+            return self.graph.add(Call(layer.label, [], [out], lambda: box_targets(self.feed.source(layer), fields, out)))
         return self.graph.add(
             ImageOp(layer.label, [], out, lambda to, ending: batches.gather(self.feed.source(layer), to, ending))
         )
@@ -80,10 +102,10 @@ class ForwardPass:
         return functools.reduce(add, terms)
 
     def _edge(self, layer: Layer, edge: Edge) -> Buffer:
-        graph, config, x = self.graph, edge.config, self.activations[edge.config.source]
+        graph, config, x = self.graph, edge.config, self._frames[edge.config.source]
         if config.source_slice:
             x = slices.take(graph, edge.label, x, slice_of(self._layers[config.source].config, config.source_slice))
-        out = graph.temporary((x.shape[0], *edge.shape), FLOAT32 if layer.is_output else None)
+        out = graph.temporary((self.feed.batch_size * edge.frames, *edge.shape), FLOAT32 if layer.is_output else None)
         if isinstance(edge, Identity) and out.dtype is x.dtype and not config.block_backprop:
             return x
         backward = edge.forward(graph, self._store, x, out)
@@ -97,15 +119,21 @@ class ForwardPass:
         norm = BatchNorm(gamma, beta, mean, spread, config.bn_epsilon, config.bn_f, layer.has_standard_norm)
         if config.bn_frozen or not self.graph.training:
             return normalise_as_before(self.graph, layer.label, total, norm)
-        first, second = layer.parameters[:2]
-        return normalise(self.graph, layer.label, total, norm, lambda: (store.gradient(first), store.gradient(second)))
+        (first, second), cases = layer.parameters[:2], self.feed.batch_size
+        return normalise(
+            self.graph, layer.label, total, cases, norm, lambda: (store.gradient(first), store.gradient(second))
+        )
 
     def _activate(self, layer: Layer, total: Buffer) -> Buffer:
-        config, activation, dropout = layer.config, ACTIVATIONS[layer.activation], None
-        if self.graph.training and config.dropprob:
-            dropout = Dropout(config.dropprob, key_for(self._seed, "dropout", layer.name), self.feed.step)
+        graph, config, activation = self.graph, layer.config, ACTIVATIONS[layer.activation]
         slope = config.leaky_slope if activation is Activation.LEAKY_RELU else 0.0
-        return activate(self.graph, layer.label, total, activation, slope, dropout)
+        if not (graph.training and config.dropprob):
+            return activate(graph, layer.label, total, activation, slope, None)
+        randomness = key_for(self._seed, "dropout", layer.name), self.feed.step
+        if not config.gaussian_dropout:
+            return activate(graph, layer.label, total, activation, slope, Dropout(config.dropprob, *randomness))
+        noise = GaussianDropout(config.dropprob, config.max_act_gaussian_dropout, *randomness)
+        return add_noise(graph, layer.label, activate(graph, layer.label, total, activation, slope, None), noise)
 
     def _softmax(self, layer: Layer, total: Buffer) -> Buffer:
         graph, label = self.graph, layer.label

@@ -18,6 +18,7 @@ from cudamat.cpu.threads import usable_cores
 from cudamat.ops.optimizer import Decay
 
 BLOCK_SIZE = 1 << 18  # about so many weights share a random stream; a change gives every seed other weights
+SPARSE_CONNECTIONS = 15  # into each unit, as in Martens (2010)
 
 
 def initialize(store: Destination, model: Config) -> None:
@@ -84,7 +85,9 @@ def _draw_filters(seed: int, weight: Parameter, first: int, count: int) -> np.nd
         values *= edge.init_wt * (1 if kind == "DENSE_UNIFORM" else math.sqrt(3 * _variance(kind, weight)))
     else:
         values = generator.standard_normal(shape, np.float32)
-        values *= edge.init_wt * (1 if kind == "DENSE_GAUSSIAN" else math.sqrt(_variance(kind, weight)))
+        values *= edge.init_wt * (1 if kind.endswith("_GAUSSIAN") else math.sqrt(_variance(kind, weight)))
+    if kind == "SPARSE_GAUSSIAN":
+        values[generator.random(shape).argsort(axis=0) >= SPARSE_CONNECTIONS] = 0
     return np.ascontiguousarray(weight.channels_last(values))
 
 

@@ -11,19 +11,23 @@ from convnet.parameters import Parameter
 
 @dataclass(eq=False)
 class Layer:
-    """`stored` is `shape`, or its flat form for an input that only FC edges read, which then needs no padding."""
+    """The channels of `shape` are those of all its frames, one frame after another.
+
+    `stored` is `shape`, or its flat form for an input that only FC edges read, which then needs no padding.
+    """
 
     config: Config
     shape: Shape
     stored: Shape
     is_output: bool
     incoming: list[Edge] = field(default_factory=list)
+    frames: int = 1
     parameters: list[Parameter] = field(init=False)  # gamma, beta, and the running mean and spread; or none
 
     def __post_init__(self) -> None:
         spread = "running_variance" if self.has_standard_norm else "running_deviation"
         roles = ("gamma", "beta", "running_mean", spread) if self.config.batch_normalize else ()
-        self.parameters = [Parameter(self.config, role, (1, 1, 1, self.shape.channels)) for role in roles]
+        self.parameters = [Parameter(self.config, role, (1, 1, 1, self.frame.channels)) for role in roles]
 
     @property
     def name(self) -> str:
@@ -32,6 +36,18 @@ class Layer:
     @property
     def label(self) -> str:
         return f"layer '{self.name}'"
+
+    @property
+    def frame(self) -> Shape:
+        return self.shape._replace(channels=self.shape.channels // self.frames)
+
+    @property
+    def stored_frames(self) -> int:
+        return self.frames if self.stored == self.shape else 1
+
+    @property
+    def size_in_words(self) -> str:
+        return describe_size(self.frame, self.frames)
 
     @property
     def all_parameters(self) -> list[Parameter]:
@@ -49,15 +65,20 @@ class Layer:
     @property
     def has_labels(self) -> bool:
         """Whether its target is a class index."""
-        return self.activation == "SOFTMAX"
+        scores = (enum_name(self.config, field) for field in ("loss_function", "performance_metric"))
+        return self.activation == "SOFTMAX" or (self.is_output and any(name.startswith("HINGE") for name in scores))
 
     @property
     def has_standard_norm(self) -> bool:
         return enum_name(self.config, "bn_form") == "STANDARD"
 
 
+def describe_size(frame: Shape, frames: int) -> str:
+    return f"{frames} frames of " * (frames > 1) + str(frame)
+
+
 def check_settings(config: Config) -> None:
-    if not 0 <= config.dropprob < 1:
+    if config.dropprob < 0 or (config.dropprob >= 1 and not config.gaussian_dropout):
         raise ConvnetError(f"dropprob is {config.dropprob:g}; it must be at least 0, and below 1.")
     if not 0 <= config.bn_f <= 1:
         raise ConvnetError(f"bn_f is {config.bn_f:g}; it must be from 0 to 1.")

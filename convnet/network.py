@@ -4,11 +4,14 @@ import functools
 from collections import Counter, deque
 from collections.abc import Sequence
 
+from convnet import limits
 from convnet.config.schema import Config, enum_name
 from convnet.edges import EDGE_TYPES
 from convnet.edges.base import Edge, Shape, edge_name
+from convnet.edges.ties import owners_of, with_settings_of
 from convnet.errors import ConvnetError, concerning, suggestion
-from convnet.layer import Layer, check_settings, declared_channels, slice_of, slices_of
+from convnet.parameters import Parameter
+from convnet.layer import Layer, check_settings, declared_channels, describe_size, slice_of, slices_of
 
 
 class Network:
@@ -18,6 +21,8 @@ class Network:
         self.model = model
         self.layers: dict[str, Layer] = {}
         _check_names(model)
+        self._owners = owners_of(model.edge)
+        self._weighted_ends = Counter((e.source, e.dest) for e in model.edge if _edge_type(e).has_weights and not e.tied_to)
         entering: dict[str, list[Config]] = {layer.name: [] for layer in model.layer}
         leaving: dict[str, list[Config]] = {layer.name: [] for layer in model.layer}
         for edge in model.edge:
@@ -29,6 +34,7 @@ class Network:
         self.inputs = [layer for layer in self.layers.values() if layer.is_input]
         self.outputs = [layer for layer in self.layers.values() if layer.is_output]
         self.edges = [edge for layer in self.layers.values() for edge in layer.incoming]
+        self._tie_edges()
         self.parameters = [parameter for layer in self.layers.values() for parameter in layer.all_parameters]
         if twice := _repeated([parameter.name for parameter in self.parameters]):
             raise ConvnetError(
@@ -36,6 +42,11 @@ class Network:
             )
         for layer in self.layers.values():
             self.data_owner(layer)
+        limits.check_network(self)
+
+    @property
+    def shared_parameters(self) -> list[Parameter]:
+        return [*{parameter: None for edge in self.edges if edge.config.tied_to for parameter in edge.used_parameters}]
 
     def layer(self, name: str) -> Layer:
         """By its name, or an alias."""
@@ -85,22 +96,35 @@ class Network:
         with concerning(label):
             if not entering and not leaving:
                 raise ConvnetError("no edge enters or leaves it; connect it, or remove it.")
-            shape = _common_shape(config, edges) if edges else self._input_shape(config)
+            frame = _common_shape(config, edges) if edges else self._input_shape(config)
+            frames = edges[0].frames if edges else max(config.image_size_t, 1)
+            shape = frame._replace(channels=frames * frame.channels)
             if len(config.class_name) not in (0, shape.size):
                 raise ConvnetError(
                     f"it has {shape.size} units but {len(config.class_name)} class_name fields; give one each, or none."
                 )
         needs_geometry = config.batch_normalize or any(e.source_slice or _edge_type(e).needs_geometry for e in leaving)
-        return Layer(config, shape, shape if edges or needs_geometry else Shape(1, 1, shape.size), not leaving, edges)
+        stored = shape if edges or needs_geometry else Shape(1, 1, shape.size)
+        return Layer(config, shape, stored, not leaving, edges, frames)
+
+    def _tie_edges(self) -> None:
+        untied = {edge.name: edge for edge in self.edges if not edge.config.tied_to}
+        for edge in self.edges:
+            if edge.config.tied_to:
+                with concerning(edge.label):
+                    edge.tie_to(untied[edge_name(self._owners[edge.config.tied_to])])
 
     def _edge(self, config: Config, dest: Config) -> Edge:
         source = self.layers[config.source]
         with concerning(f"edge '{edge_name(config)}'"):
-            shape = source.stored
+            shape = source.frame if source.stored == source.shape else source.stored
             if config.source_slice:
                 shape = shape._replace(channels=len(slice_of(source.config, config.source_slice)))
             channels = len(slice_of(dest, config.dest_slice)) if config.dest_slice else declared_channels(dest)
-            return _edge_type(config)(config, shape, channels)
+            if config.tied_to:
+                config = with_settings_of(self._owners[config.tied_to], config)
+            saved_as = edge_name(config) if self._weighted_ends[config.source, config.dest] > 1 else ""
+            return _edge_type(config)(config, shape, channels, source.stored_frames, saved_as)
 
     def _input_shape(self, config: Config) -> Shape:
         height, width = (
@@ -167,12 +191,14 @@ def _common_shape(config: Config, edges: list[Edge]) -> Shape:
             raise ConvnetError(
                 f"num_channels{whose} is {wanted}, but {edge.label} gives {edge.shape.channels}; make them equal."
             )
-        if edge.shape[:2] != first.shape[:2] or (not declared and edge.shape != first.shape):
+        is_as_large = (edge.frames, *edge.shape[:2]) == (first.frames, *first.shape[:2])
+        if not is_as_large or (not declared and edge.shape != first.shape):
             remedy = "change a kernel, stride or padding"
-            if edge.shape[:2] == first.shape[:2]:
+            if is_as_large:
                 remedy = "match their channels with a 1x1 convolution, or join them with a layer_slice for each"
             raise ConvnetError(
-                f"{first.label} gives {first.shape}, but {edge.label} gives {edge.shape}; "
+                f"{first.label} gives {describe_size(first.shape, first.frames)}, but {edge.label} gives "
+                f"{describe_size(edge.shape, edge.frames)}; "
                 f"edges into one layer are {'joined' if slices else 'summed'}, so {remedy}."
             )
     if "" not in (fed := {edge.config.dest_slice for edge in edges}):

@@ -8,6 +8,7 @@ from cudamat.ops.optimizer import Decay, Method, Rule
 
 METHODS = {
     "STOCHASTIC_GRADIENT_DESCENT": Method.SGD,
+    "LBFGS": Method.LBFGS,
     "ADAGRAD_SGD": Method.ADAGRAD,
     "RMSPROP_SGD": Method.RMSPROP,
     "ADAM": Method.ADAM,
@@ -50,6 +51,7 @@ def rule_for(model: Config, parameter: Parameter) -> Rule:
         adam_beta2=config.adam_beta2,
         adam_epsilon=config.adam_epsilon,
         milestones=tuple(config.milestones),
+        lbfgs_memory=config.lbfgs_memory,
     )
 
 
@@ -62,6 +64,8 @@ def _check_ranges(config: Config) -> None:
     for field in ("adam_beta1", "adam_beta2"):
         if not 0 <= getattr(config, field) < 1:
             raise ConvnetError(f"{field} is {getattr(config, field):g}; it must be at least 0, and below 1.")
+    if enum_name(config, "optimizer_type") == "LBFGS" and config.lbfgs_memory < 1:
+        raise ConvnetError(f"lbfgs_memory is {config.lbfgs_memory}; LBFGS needs 1 or more, such as 5.")
     if config.adam_epsilon < LEAST_ADAM_EPSILON:
         raise ConvnetError(f"adam_epsilon is {config.adam_epsilon:g}; it must be {LEAST_ADAM_EPSILON} or more.")
     for field, steps in (("warmup_steps", config.warmup_steps), ("milestones", min(config.milestones, default=0))):

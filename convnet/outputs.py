@@ -5,12 +5,11 @@ from typing import NamedTuple
 from convnet.config.schema import enum_name
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
-from cudamat.ops.losses import Loss, Scoring
+from cudamat.ops.losses import HINGES, TOTALS, Loss, Scoring
 from cudamat.runtime.dtypes import FLOAT64
 from cudamat.runtime.memory import Device
 
 LOSSES = {loss.name: loss for loss in Loss}
-NEED_LABELS = (Loss.CROSS_ENTROPY_MULTINOMIAL, Loss.CLASSIFICATION_MULTINOMIAL)
 USUAL_LOSSES = {"SOFTMAX_DIST": Loss.CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED, "LOGISTIC": Loss.CROSS_ENTROPY_BINARY}
 ACCURACIES = (Loss.CLASSIFICATION_MULTINOMIAL, Loss.CLASSIFICATION_BINARY)
 
@@ -29,7 +28,8 @@ def scoring_of(layer: Layer) -> Scoring:
         metric = loss
     instead = USUAL_LOSSES.get(layer.activation, Loss.SQUARED_ERROR)
     for field, chosen in (("loss_function", loss), ("performance_metric", metric)):
-        if chosen in NEED_LABELS and not layer.has_labels:
+        lacks_labels = chosen is Loss.CLASSIFICATION_MULTINOMIAL and not layer.has_labels
+        if lacks_labels or (chosen is Loss.CROSS_ENTROPY_MULTINOMIAL and layer.activation != "SOFTMAX"):
             raise ConvnetError(
                 f"{layer.label} is an output, and its {field} {chosen.name} needs 'activation: SOFTMAX'; "
                 f"set that, or a {field} such as {instead.name}."
@@ -45,7 +45,10 @@ def scoring_of(layer: Layer) -> Scoring:
         raise ConvnetError(
             f"{layer.label}: top_k is {config.top_k}; it must be from 1 to its {layer.shape.size} classes."
         )
-    return scoring._replace(smoothing=config.label_smoothing, top_k=config.top_k)
+    if config.hinge_margin < 0 and {loss, metric} & {*HINGES}:
+        raise ConvnetError(f"{layer.label}: hinge_margin is {config.hinge_margin:g}; it must be 0 or more.")
+    margin = config.hinge_margin if config.HasField("hinge_margin") else 1.0
+    return scoring._replace(smoothing=config.label_smoothing * scoring.softmax, top_k=config.top_k, margin=margin)
 
 
 class Tally:
@@ -53,11 +56,15 @@ class Tally:
 
     def __init__(self, device: Device, layer: Layer, batch_size: int) -> None:
         self.layer, self.scoring = layer, scoring_of(layer)
-        self.totals = device.zeros((batch_size, 2), FLOAT64)
+        self.totals = device.zeros((batch_size, TOTALS), FLOAT64)
 
     def mean(self, steps: int) -> Score:
         """Waits for the device."""
-        return Score(*(self.totals.download().mean(axis=0) / steps).tolist())
+        return Score(*(self.totals.download()[:, :2].mean(axis=0) / steps).tolist())
+
+    def finite_steps(self) -> int:
+        """Those since the last reset, before the first whose loss was not finite."""
+        return int(self.totals.download()[:, 2].min())
 
     def reset(self) -> None:
         self.totals.zero()

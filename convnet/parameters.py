@@ -9,12 +9,15 @@ import numpy as np
 from convnet.config.schema import Config, enum_name
 from convnet.precision import Precision
 from cudamat.ops.images import ceil_div, images, pitch_of
+from cudamat.ops.lbfgs import Lbfgs
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
+from cudamat.ops.shared_prior import Prior
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.memory import Buffer, Device
 
 ALIGNMENT = 64  # elements
 LARGE = 1 << 19  # elements that are worth an update launch of their own
+RING = ("lbfgs_start", "lbfgs_count")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,7 @@ class Parameter:
     owner: Config
     role: str
     shape: tuple[int, ...]
+    saved_as: str = ""  # its edge's name with the slices, where the one without would be another edge's too
 
     @property
     def is_of_edge(self) -> bool:
@@ -51,7 +55,7 @@ class Parameter:
 
     @property
     def owner_name(self) -> str:
-        return f"{self.owner.source}:{self.owner.dest}" if self.is_of_edge else self.owner.name
+        return self.saved_as or (f"{self.owner.source}:{self.owner.dest}" if self.is_of_edge else self.owner.name)
 
     @property
     def file_shape(self) -> tuple[int, int]:
@@ -115,7 +119,13 @@ class TrainingStore(ParameterStore):
 
     is_fixed = False
 
-    def __init__(self, device: Device, rules: dict[Parameter, Rule], precision: Precision) -> None:
+    def __init__(
+        self,
+        device: Device,
+        rules: dict[Parameter, Rule],
+        precision: Precision,
+        priors: dict[Parameter, Prior] | None = None,
+    ) -> None:
         self.device, self.parameters = device, list(rules)
         self._starts: dict[Parameter, int] = {}
         self._length = 0
@@ -133,7 +143,9 @@ class TrainingStore(ParameterStore):
         self._state = State(gradients, self.weights, velocities, histories, self._rounded)
         learning = [parameter for parameter in rules if parameter.learns]
         tensors = [
-            Tensor(self._starts[p], p.shape[0], self._unit_length(p), rules[p], self._large_gradients.get(p))
+            Tensor(self._starts[p], p.shape[0], self._unit_length(p), rules[p], self._large_gradients.get(p))._replace(
+                prior=priors.get(p) if priors else None
+            )
             for p in learning
         ]
         self.optimizer = Optimizer(self._state, tensors)
@@ -194,16 +206,41 @@ class TrainingStore(ParameterStore):
             rule = self.rules[parameter]
             start = {Method.ADAGRAD: rule.adagrad_delta, Method.RMSPROP: 1, Method.ADAM: 0}[rule.method]
             self._set(histories, parameter, history, start)
+        if lbfgs := self._lbfgs(parameter):
+            self._write_memory(parameter, lbfgs, memory or {})
 
     def read(self, parameter: Parameter) -> Values:
         histories = self._histories(parameter)
-        counts = self._frozen_counts.get(parameter) or [int(c.download()[0]) for c in self._counters(parameter)]
+        step, adam_step = self._frozen_counts.get(parameter) or [int(c.download()[0]) for c in self._counters(parameter)]
         return Values(
             self._download(self.weights, parameter),
             self._download(self._state.velocities, parameter),
             self._download(histories, parameter) if histories else None,
-            *counts,
+            step,
+            adam_step,
+            self._read_memory(parameter, lbfgs) if (lbfgs := self._lbfgs(parameter)) else None,
         )
+
+    def _lbfgs(self, parameter: Parameter) -> Lbfgs | None:
+        return self.optimizer.lbfgs.get(self._indices.get(parameter, -1))
+
+    def _rows_of(self, parameter: Parameter, lbfgs: Lbfgs) -> dict[str, Buffer]:
+        names = ["w", "q", *(f"{kind}_{slot}" for kind in "sy" for slot in range(lbfgs.capacity))]
+        pitch, memory = pitch_of(self.device, parameter.shape[3]), lbfgs.memory
+        return {f"lbfgs_{name}": memory.view(parameter.shape, pitch, i * memory.pitch) for i, name in enumerate(names)}
+
+    def _read_memory(self, parameter: Parameter, lbfgs: Lbfgs) -> dict[str, np.ndarray]:
+        rows = {name: parameter.as_columns(row.download()) for name, row in self._rows_of(parameter, lbfgs).items()}
+        return rows | dict(zip(RING, map(np.asarray, lbfgs.ring.download()), strict=True))
+
+    def _write_memory(self, parameter: Parameter, lbfgs: Lbfgs, memory: dict[str, np.ndarray]) -> None:
+        """One of another lbfgs_memory, or the original's, starts afresh."""
+        rows, (start, count) = self._rows_of(parameter, lbfgs), (int(memory.get(name, -1)) for name in RING)
+        lbfgs.ring.zero()
+        if memory.keys() == {*rows, *RING} and 0 <= start < lbfgs.capacity and 0 <= count <= lbfgs.capacity + 1:
+            lbfgs.ring.upload(np.array([start, count]))
+            for name, row in rows.items():
+                row.upload(parameter.channels_last(memory[name]))
 
     def _unit_length(self, parameter: Parameter) -> int:
         return math.prod(parameter.shape[1:3]) * pitch_of(self.device, parameter.shape[3])
@@ -228,4 +265,4 @@ class TrainingStore(ParameterStore):
         return [flat.view((1,), start=self._indices[parameter]) for flat in counters]
 
     def _histories(self, parameter: Parameter) -> Buffer | None:
-        return None if self.rules[parameter].method is Method.SGD else self._state.histories
+        return None if self.rules[parameter].method in (Method.SGD, Method.LBFGS) else self._state.histories

@@ -47,7 +47,7 @@ def layer_table(network: Network, with_aliases: bool = False) -> Table:
     for layer in layers:
         count, flops = _parameter_count(layer), sum(edge.flops for edge in layer.incoming)
         recipe = _recipe(layer, above)
-        cells = layer.name, recipe, str(layer.shape), f"{count:,}" if count else "", _abbreviated(flops)
+        cells = layer.name, recipe, layer.size_in_words, f"{count:,}" if count else "", _abbreviated(flops)
         table.add_row(*cells, *[", ".join(layer.config.alias)] * with_aliases)
         above = layer.name
     return table
@@ -87,7 +87,7 @@ def _recipe(layer: Layer, above: str) -> str:
         " + ".join(filter(None, [into(""), joined])) or "data",
         "batch norm" if layer.config.batch_normalize else "",
         ACTIVATION_WORDS.get(layer.activation, layer.activation.lower().replace("_", " ")),
-        f"dropout {layer.config.dropprob:g}" if layer.config.dropprob else "",
+        f"{'gaussian ' * layer.config.gaussian_dropout}dropout {layer.config.dropprob:g}" if layer.config.dropprob else "",
     ]
     return ", ".join(filter(None, stages))
 
@@ -96,7 +96,8 @@ def _term(edge: Edge, implied_source: str) -> str:
     source = edge.config.source + (f"[{edge.config.source_slice}]" if edge.config.source_slice else "")
     if isinstance(edge, Identity):
         return source
-    return edge.describe() if source == implied_source else f"{edge.describe()} of {source}"
+    recipe = "tied " * bool(edge.config.tied_to) + edge.describe()
+    return recipe if source == implied_source else f"{recipe} of {source}"
 
 
 def _abbreviated(count: int) -> str:

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from convnet.layer import Layer
 from cudamat.ops.batches import Source
+from cudamat.ops.boxes import FieldsOfView
 from cudamat.runtime.memory import Buffer
 
 
@@ -11,4 +12,9 @@ class Batches(Protocol):
     batch_size: int
     step: Buffer  # the counter that the sources follow
 
-    def source(self, layer: Layer) -> Source: ...
+    def source(self, layer: Layer) -> Source:
+        raise NotImplementedError
+
+    def fields_of_view(self, layer: Layer) -> FieldsOfView | None:
+        """Only where the source of an output has boxes."""
+        return None

@@ -1,9 +1,11 @@
 """The edge types. A new one is a subclass of `Edge` in a module here, and a line below."""
 
 from convnet.edges.base import Edge
+from convnet.edges.colour import RgbToYuv
 from convnet.edges.identity import Identity
 from convnet.edges.norm import ResponseNormEdge
 from convnet.edges.pool import AveragePool, MaxPool
+from convnet.edges.sampling import Downsample, Upsample
 from convnet.edges.weighted import Convolution, FullyConnected, LocallyConnected, OneToOne
 
 EDGE_TYPES: dict[str, type[Edge]] = {
@@ -14,5 +16,8 @@ EDGE_TYPES: dict[str, type[Edge]] = {
     "MAXPOOL": MaxPool,
     "AVERAGE_POOL": AveragePool,
     "RESPONSE_NORM": ResponseNormEdge,
+    "UPSAMPLE": Upsample,
+    "DOWNSAMPLE": Downsample,
+    "RGBTOYUV": RgbToYuv,
     "IDENTITY": Identity,
 }

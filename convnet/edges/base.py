@@ -8,7 +8,9 @@ from convnet.config.schema import Config, enum_name, for_axis
 from convnet.errors import ConvnetError
 from convnet.graph.graph import Graph
 from convnet.parameters import Parameter, ParameterStore
+from cudamat.ops.boxes import Sight
 from cudamat.ops.images import Window
+from cudamat.ops.rearrange import Stacking
 from cudamat.runtime.memory import Buffer
 
 # From the gradient of an edge's output to that of its input. It also adds the nodes for the edge's own parameters.
@@ -40,13 +42,19 @@ class Shape(NamedTuple):
 
 
 class Edge:
-    """A subclass's `resolve` checks the config, and fills in `parameters` and `flops` where it has any."""
+    """A subclass's `resolve` checks the config, and fills in `parameters` and `flops` where it has any.
+
+    Its shapes are those of one frame. Unless it changes `frames`, it treats each as a case of its own.
+    """
 
     needs_geometry = True  # False if a source may be stored flat for it
+    has_weights = False
+    window = Window((1, 1))  # what each pixel of the output reads
 
-    def __init__(self, config: Config, source: Shape, channels: int) -> None:
+    def __init__(self, config: Config, source: Shape, channels: int, frames: int = 1, saved_as: str = "") -> None:
         """`source` and `channels`, which is what the destination declares or 0, are those of any slices."""
-        self.config, self.source = config, source
+        self.config, self.source, self.saved_as = config, source, saved_as
+        self.source_frames = self.frames = frames
         self.name = edge_name(config)
         self.label = f"edge '{self.name}'"
         self.parameters: list[Parameter] = []
@@ -59,6 +67,19 @@ class Edge:
 
     def describe(self) -> str:
         raise NotImplementedError
+
+    @property
+    def used_parameters(self) -> list[Parameter]:
+        """Its own, or those of the edge that it is tied to."""
+        return self.parameters
+
+    def tie_to(self, owner: "Edge") -> None:
+        """Gives up its own parameters."""
+
+    def sights(self) -> list[Sight]:
+        """Down and across its source."""
+        size, stride, padding, _, dilation, _ = self.window
+        return [Sight(-padding[axis], stride[axis], dilation[axis] * (size[axis] - 1) + 1) for axis in (0, 1)]
 
     def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
         """Adds the nodes that compute `out` from `x`."""
@@ -86,6 +107,27 @@ def window_of(config: Config) -> Window:
     if dilation != (1, 1):
         raise ConvnetError("only a CONVOLUTIONAL edge can have a dilation; remove it.")
     return window._replace(ceil=config.ceil_mode)
+
+
+def stacking_of(config: Config, frames: int) -> Stacking:
+    """The window in time."""
+    size = config.kernel_size_t if config.HasField("kernel_size_t") else 1
+    stacking = Stacking(frames, size if size > 0 else frames, config.stride_t, config.padding_t)
+    if stacking.stride < 1 or not 0 <= stacking.padding < stacking.size:
+        raise ConvnetError("stride_t must be 1 or more, and padding_t at least 0 and less than kernel_size_t.")
+    if stacking.stacks < 1:
+        raise ConvnetError(
+            f"kernel_size_t is {size}, but its source has {frames} frame{'s' * (frames > 1)}; lower it, or raise the "
+            "input's image_size_t."
+        )
+    return stacking
+
+
+def describe_stacking(stacking: Stacking) -> str:
+    if stacking.is_idle:
+        return ""
+    stride, padding = f" /{stacking.stride}" * (stacking.stride > 1), f" pad {stacking.padding}" * (stacking.padding > 0)
+    return f" over {stacking.size} frames{stride}{padding}"
 
 
 def describe_window(window: Window) -> str:

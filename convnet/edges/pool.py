@@ -1,17 +1,18 @@
 """MAXPOOL and AVERAGE_POOL edges."""
 
-from convnet.edges.base import Backward, Edge, Shape, describe_window, window_of
+from convnet.edges.base import Backward, Edge, Shape, describe_stacking, describe_window, stacking_of, window_of
 from convnet.graph.graph import Graph
-from convnet.graph.pooling import Pooling, PoolingGradient
+from convnet.graph.pooling import Pooling, PoolingGradient, pool_frames
 from convnet.parameters import ParameterStore
 from cudamat.ops import pool
+from cudamat.ops.images import Window
 from cudamat.ops.pool import Kind
 from cudamat.runtime.memory import Buffer
 
 
 class AveragePool(Edge):
     def describe(self) -> str:
-        return f"average {describe_window(self.window)}"
+        return f"average {describe_window(self.window)}{describe_stacking(self.stacking)}"
 
     def kind(self, graph: Graph) -> Kind:
         return Kind.PADDED_AVERAGE if self.config.average_counts_padding else Kind.AVERAGE
@@ -20,17 +21,24 @@ class AveragePool(Edge):
         window, (height, width, _) = window_of(self.config), self.source
         rows, columns = window.size
         self.window = window._replace(size=(rows if rows > 0 else height, columns if columns > 0 else width))
+        self.stacking = _, size, stride, padding = stacking_of(self.config, self.source_frames)
+        self._in_time = Window((size, 1), (stride, 1), (padding, 0), ceil=window.ceil)
+        self.frames = self._in_time.positions(self.source_frames, 1)[0]
         return Shape(*pool.positions(self.window, height, width), self.source.channels)
 
     def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
-        pooling = Pooling(self.label, x, out, self.window, self.kind(graph))
+        """Each frame, and then over time, which gives the same values and gradients as both at once."""
+        is_2d, kind = self.stacking.is_idle and self.frames == self.source_frames, self.kind(graph)
+        pooled = out if is_2d else graph.temporary((x.shape[0], *self.shape))
+        pooling = Pooling(self.label, x, pooled, self.window, kind)
         graph.add(pooling)
-        return lambda dy: graph.add(PoolingGradient(pooling, dy, graph.temporary(x.shape)))
+        back = None if is_2d else pool_frames(graph, self.label, pooled, out, self.source_frames, self._in_time, kind)
+        return lambda dy: graph.add(PoolingGradient(pooling, back(dy) if back else dy, graph.temporary(x.shape)))
 
 
 class MaxPool(AveragePool):
     def describe(self) -> str:
-        return f"max {describe_window(self.window)}"
+        return f"max {describe_window(self.window)}{describe_stacking(self.stacking)}"
 
     def kind(self, graph: Graph) -> Kind:
         has_false_ties = graph.precision.dtype.itemsize == 2  # from rounding

@@ -1,7 +1,9 @@
 """A layer's activation and dropout as nodes."""
 
 from convnet.graph.graph import Graph
+from convnet.graph.nodes import ImageOp
 from cudamat.ops.epilogue import PLAIN, Activation, Dropout, Epilogue, Gate
+from cudamat.ops.noise import GaussianDropout, gaussian_dropout
 from cudamat.runtime.memory import Buffer
 
 FLAT_AT_ZERO = (Activation.LOGISTIC, Activation.RELU)  # their slope is 0 where their output is
@@ -32,3 +34,13 @@ def activate(
 
     graph.on_gradient(out, on_gradient)
     return out
+
+
+def add_noise(graph: Graph, label: str, x: Buffer, dropout: GaussianDropout) -> Buffer:
+    def apply(dy: Buffer | None) -> Buffer:
+        out = graph.temporary(x.shape, (dy or x).dtype)
+        return graph.add(ImageOp(label, [x, dy], out, lambda to, ending: gaussian_dropout(x, dy, to, dropout, ending)))
+
+    y = apply(None)
+    graph.on_gradient(y, lambda dy: graph.add_gradient(label, x, apply(dy)))
+    return y

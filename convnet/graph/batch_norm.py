@@ -58,7 +58,7 @@ def normalise_as_before(graph: Graph, label: str, x: Buffer, norm: BatchNorm) ->
 
 
 def normalise(
-    graph: Graph, label: str, x: Buffer, norm: BatchNorm, gradients: Callable[[], tuple[Buffer, Buffer]]
+    graph: Graph, label: str, x: Buffer, cases: int, norm: BatchNorm, gradients: Callable[[], tuple[Buffer, Buffer]]
 ) -> Buffer:
     """By the batch's statistics. `gradients` gives the places for gamma's and beta's."""
     table = batch_norm.table_for(x)
@@ -71,7 +71,7 @@ def normalise(
 
     def backward(dy: Buffer) -> None:
         back_table, places = batch_norm.table_for(x), gradients()
-        scale = 1 / (x.shape[0] if norm.standard else pixels_of(x))
+        scale = 1 / (cases if norm.standard else pixels_of(x))
 
         def emit(parts: Buffer | None) -> list[Launch]:
             return batch_norm.measure_gradient(x, None if parts else dy, table, back_table, places, scale, parts)

@@ -16,6 +16,7 @@ class Graph:
     def __init__(self, device: Device, precision: Precision, training: bool) -> None:
         self.device, self.precision, self.training = device, precision, training
         self.nodes: list[Node] = []
+        self.after_backward_pass: list[Callable[[], None]] = []
         self._tape: list[tuple[Buffer, Callable[[Buffer], None]]] = []
         self._gradients: dict[Buffer, Buffer] = {}
 
@@ -52,3 +53,5 @@ class Graph:
         for value, backward in reversed(self._tape):
             if gradient := self._gradients.get(value):
                 backward(gradient)
+        for finish in self.after_backward_pass:
+            finish()

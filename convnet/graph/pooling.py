@@ -1,6 +1,9 @@
 """Pools as nodes. A max pool can take over the ReLU before it, and the batch norm before that, in both passes."""
 
+from collections.abc import Callable
+
 from convnet.graph.batch_norm import Affine, Measuring
+from convnet.graph.graph import Graph
 from convnet.graph.nodes import Call, ImageOp, Node, Pointwise
 from cudamat.ops import pool
 from cudamat.ops.epilogue import PLAIN, Activation, Epilogue, Gate
@@ -71,3 +74,27 @@ class PoolingGradient(ImageOp):
             Call(measuring.label, [dy, winners, *measuring.inputs[1:]], measuring.outputs, measure),
             ImageOp(affine.label, [dy, winners, x, table], affine.outputs[0], apply, affine.epilogue),
         )
+
+
+def pool_frames(
+    graph: Graph, label: str, x: Buffer, y: Buffer, frames: int, window: Window, kind: Kind
+) -> Callable[[Buffer], Buffer]:
+    """Over time, as if each frame were one row of an image. Returns what takes the gradient of `y` to that of `x`."""
+    cases = x.shape[0] // frames
+
+    def rows(buffer: Buffer) -> Buffer:
+        return buffer.view((cases, buffer.shape[0] // cases, x.shape[1] * x.shape[2], x.shape[3]), buffer.pitch)
+
+    winners = pool.winners_for(rows(y), window) if pool.has_winners(y, kind) else None
+    graph.add(Call(label, [x], [y, winners], lambda: pool.forward(rows(x), rows(y), window, kind, winners)))
+
+    def backward(dy: Buffer) -> Buffer:
+        dx, values = graph.temporary(x.shape), [x, y] if pool.needs_values(y, kind) else []
+
+        def emit() -> list[Launch]:
+            inputs, maxima = map(rows, values) if values else (None, None)
+            return pool.backward(rows(dy), rows(dx), window, kind, inputs, maxima, winners)
+
+        return graph.add(Call(label, [dy, winners, *values], [dx], emit))
+
+    return backward

@@ -42,7 +42,8 @@ class Inference:
         self.layers, self._precision, self._pool = layers, precision, pool
         device, folded = batches.step.device, Folded(network, weights, layers)
         needed = folded.network.behind(layers)
-        parameters = [parameter for layer in needed for parameter in layer.all_parameters]
+        used = (p for layer in needed for edge in layer.incoming for p in edge.used_parameters)
+        parameters = [*dict.fromkeys(used), *(parameter for layer in needed for parameter in layer.parameters)]
         store = FixedStore(device, parameters, folded.value, precision)
         graph = Graph(device, precision, training=False)
         activations = ForwardPass(folded.network, store, batches, graph, needed).activations

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from convnet.edges.base import edge_name
 from convnet.edges.identity import Identity
 from convnet.edges.weighted import Convolution
 from convnet.layer import Layer
@@ -23,16 +24,19 @@ class Folded:
         self._shifts: dict[str, np.ndarray] = {}
         readers = Counter([*(edge.config.source for edge in original.edges), *(layer.name for layer in wanted)])
         model, folded = copy.deepcopy(original.model), set()
+        shared, shifted = set(original.shared_parameters), set()
         for layer in original.layers.values():
-            if layer.parameters and (edges := _edges_to_scale(original, layer, readers)):
+            edges = _edges_to_scale(original, layer, readers) if layer.parameters else []
+            if edges and not any(edge.weight in shared for edge in edges):
                 scale, shift = _coefficients(layer, weights)
                 self._scales |= {edge.weight.owner_name: scale for edge in edges}
                 self._shifts[edges[0].weight.owner_name] = shift
                 folded.add(layer.name)
+                shifted.add(edges[0].name)
         for config in model.layer:
             config.batch_normalize &= config.name not in folded
         for edge in model.edge:
-            if edge.has_no_bias and f"{edge.source}:{edge.dest}" in self._shifts:
+            if edge.has_no_bias and edge_name(edge) in shifted:
                 edge.has_no_bias, edge.shared_bias = False, True
         self.network = Network(model) if folded else original
 
@@ -44,7 +48,8 @@ class Folded:
         if parameter.role == "weight":
             return np.multiply(self._weights[parameter.name], scale.astype(np.float32)[:, None, None, None], order="C")
         bias = self._weights.get(parameter.name, np.zeros(parameter.shape))
-        return bias * scale + self._shifts.get(parameter.owner_name, 0)
+        by_channel = bias.reshape(-1, len(scale))  # an unshared bias has the channels of each frame
+        return (by_channel * scale + self._shifts.get(parameter.owner_name, 0)).reshape(bias.shape)
 
 
 def _edges_to_scale(network: Network, layer: Layer, readers: Counter[str]) -> list[Convolution]:

@@ -80,13 +80,13 @@ class Predictor:
 
 
 def _as_rows(x: Any, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarray:
-    height, width, channels = layer.shape
+    (height, width, channels), framed = layer.shape, (layer.frames, *layer.frame.channels_first)
     try:
         with np.errstate(over="ignore"):
             values = np.asarray(x).astype(np.float32, casting="same_kind", copy=False)
     except (TypeError, ValueError):
         raise ConvnetError(f"the input must be an array of numbers, or paths of photos; not {x!r:.60}.") from None
-    if values.shape[1:] not in ((channels, height, width), (layer.shape.size,), declared):
+    if values.shape[1:] not in ((channels, height, width), (layer.shape.size,), declared, framed):
         remedy = "reshape it, or load the network with another input_size"
         if values.shape[1:] == (height, width, channels):
             remedy = "move the channels first, with x.transpose(0, 3, 1, 2)"

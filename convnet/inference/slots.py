@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from convnet.data.batches import Batches
 from convnet.layer import Layer
 from cudamat.ops.batches import Cropping, Source
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64, UINT8
 from cudamat.runtime.memory import Device
 
 
-class Slots:
-    """`Batches` of floats or, given each channel's mean and deviation, of a photo's bytes."""
+class Slots(Batches):
+    """For floats or, given each channel's mean and deviation, of a photo's bytes."""
 
     def __init__(
         self, device: Device, layer: Layer, batch_size: int, statistics: tuple[np.ndarray, np.ndarray] | None = None

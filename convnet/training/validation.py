@@ -48,7 +48,7 @@ class Validation:
         for first in range(0, rows, size):
             self._tally(1)
             own = [at for at in range(min(size, rows - first)) if first + at not in self._dataset.skipped]
-            sums += [tally.totals.download()[own].sum(0) for tally in self._tallies]
+            sums += [tally.totals.download()[own, :2].sum(0) for tally in self._tallies]
             count += len(own)
         if not count:
             raise ConvnetError(f"{self._origin}: none of its photos can be read; mend them.")
