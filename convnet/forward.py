@@ -81,7 +81,9 @@ class ForwardPass:
     def _gather(self, layer: Layer, shape: Sequence[int], dtype: DType | None) -> Buffer:
         out = self.graph.temporary((self.feed.batch_size, *shape), dtype)
         if fields := None if layer.is_input else self.feed.fields_of_view(layer):
-            return self.graph.add(Call(layer.label, [], [out], lambda: box_targets(self.feed.source(layer), fields, out)))
+            return self.graph.add(
+                Call(layer.label, [], [out], lambda: box_targets(self.feed.source(layer), fields, out))
+            )
         return self.graph.add(
             ImageOp(layer.label, [], out, lambda to, ending: batches.gather(self.feed.source(layer), to, ending))
         )

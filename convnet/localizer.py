@@ -18,7 +18,11 @@ def fields_of_view(network: Network, output: Layer) -> FieldsOfView:
         edge = layer.incoming[0]
         layer = network.layers[edge.config.source]
         y, x = (
-            Sight(own.start + above.start * own.stride, above.stride * own.stride, (above.size - 1) * own.stride + own.size)
+            Sight(
+                own.start + above.start * own.stride,
+                above.stride * own.stride,
+                (above.size - 1) * own.stride + own.size,
+            )
             for above, own in zip(sights, edge.sights(), strict=True)
         )
         sights = y, x

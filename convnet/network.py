@@ -10,8 +10,8 @@ from convnet.edges import EDGE_TYPES
 from convnet.edges.base import Edge, Shape, edge_name
 from convnet.edges.ties import owners_of, with_settings_of
 from convnet.errors import ConvnetError, concerning, suggestion
-from convnet.parameters import Parameter
 from convnet.layer import Layer, check_settings, declared_channels, describe_size, slice_of, slices_of
+from convnet.parameters import Parameter
 
 
 class Network:
@@ -22,7 +22,9 @@ class Network:
         self.layers: dict[str, Layer] = {}
         _check_names(model)
         self._owners = owners_of(model.edge)
-        self._weighted_ends = Counter((e.source, e.dest) for e in model.edge if _edge_type(e).has_weights and not e.tied_to)
+        self._weighted_ends = Counter(
+            (e.source, e.dest) for e in model.edge if _edge_type(e).has_weights and not e.tied_to
+        )
         entering: dict[str, list[Config]] = {layer.name: [] for layer in model.layer}
         leaving: dict[str, list[Config]] = {layer.name: [] for layer in model.layer}
         for edge in model.edge:

@@ -211,7 +211,9 @@ class TrainingStore(ParameterStore):
 
     def read(self, parameter: Parameter) -> Values:
         histories = self._histories(parameter)
-        step, adam_step = self._frozen_counts.get(parameter) or [int(c.download()[0]) for c in self._counters(parameter)]
+        step, adam_step = self._frozen_counts.get(parameter) or [
+            int(c.download()[0]) for c in self._counters(parameter)
+        ]
         return Values(
             self._download(self.weights, parameter),
             self._download(self._state.velocities, parameter),

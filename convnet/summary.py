@@ -87,7 +87,9 @@ def _recipe(layer: Layer, above: str) -> str:
         " + ".join(filter(None, [into(""), joined])) or "data",
         "batch norm" if layer.config.batch_normalize else "",
         ACTIVATION_WORDS.get(layer.activation, layer.activation.lower().replace("_", " ")),
-        f"{'gaussian ' * layer.config.gaussian_dropout}dropout {layer.config.dropprob:g}" if layer.config.dropprob else "",
+        f"{'gaussian ' * layer.config.gaussian_dropout}dropout {layer.config.dropprob:g}"
+        if layer.config.dropprob
+        else "",
     ]
     return ", ".join(filter(None, stages))
 

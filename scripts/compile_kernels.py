@@ -86,7 +86,7 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         *local.forward(x, images(gpu, (CHANNELS, 3, 3, SIDE * SIDE * CHANNELS), dtype), y, window),
         *norm.forward(x, y, settings),
         *norm.backward(x, x, y, settings),
-        *losses.score(x, images(gpu, (CASES, 1, 1, 1), FLOAT32), gpu.empty((CASES, 2), FLOAT64), scoring, y),
+        *losses.score(x, images(gpu, (CASES, 1, 1, 1), FLOAT32), gpu.empty((CASES, losses.TOTALS), FLOAT64), scoring, y),
         *optimizer.begin_step(),
         *optimizer.finish_step(),
     ]

@@ -2,68 +2,87 @@
 
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 
-from convnet.config.schema import Config
+from convnet.data.batches import Batches
+from convnet.data.box_rows import BoxRows, followed_layer
+from convnet.data.chunking import Chunking, plan_in_order, plan_training
 from convnet.data.dataset import Dataset
-from convnet.data.order import Order
+from convnet.data.loader import Loader, settle
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
+from convnet.localizer import fields_of_view
 from convnet.seeds import key_for
 from cudamat.ops.batches import Source
-from cudamat.ops.images import ceil_div
+from cudamat.ops.boxes import FieldsOfView
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.memory import Device
 
-RESIDENT_SHARE = 0.5  # of the device's free memory; activations need the rest
-CHUNK_BYTES = 1 << 30  # of a chunk whose size we choose
-SLAB_BYTES = 16 << 20  # what passes through the host at a time; malloc reuses blocks this small
-STREAMED_RUN_BYTES = 256 << 10  # shorter reads at random places are slow
-PHOTOS_PER_CHUNK, PHOTO_CHUNKS_AHEAD = 128, 3  # enough to keep every core busy
+DATA_SHARE = 0.5  # of the device's free memory, at most; activations need the rest
+LABELS_AT_ONCE = 1 << 20
 
 
-class Feed:
-    """With `once_in_order`, step s gets rows from s * batch_size on."""
+class Feed(Batches):
+    """Step s serves batch s // multiplicity, as view s % multiplicity.
 
-    def __init__(self, device: Device, dataset: Dataset, once_in_order: bool = False) -> None:
-        config, row_bytes, self._dataset, self._streams = dataset.config, dataset.row_bytes, dataset, dataset.streams
-        self._network, self.batch_size, self.rows = dataset.network, config.batch_size, dataset.rows
-        room = int(device.free_bytes() * RESIDENT_SHARE)
-        self.is_resident = not (once_in_order or dataset.has_photos) and self.rows * row_bytes <= room
-        if config.batch_size < 1:
-            raise ConvnetError(f"batch_size is {config.batch_size}; it must be 1 or more.")
+    With `once_in_order`, batch b has the rows from b * batch_size on, and they stay on the device only if the feed
+    `is_reused`. Otherwise the order is the config's, in the `chunking` of an earlier run if that still fits.
+    `reserved` bytes of the device are left for the step.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        dataset: Dataset,
+        once_in_order: bool = False,
+        is_reused: bool = False,
+        chunking: tuple[int, int] | None = None,
+        reserved: int = 0,
+    ) -> None:
+        config, free = dataset.config, device.free_bytes()
+        self._dataset, self._streams, self._network, self.rows = dataset, dataset.streams, dataset.network, dataset.rows
+        for field in ("batch_size", "multiplicity"):
+            if getattr(config, field) < 1:
+                raise ConvnetError(f"{field} is {getattr(config, field)}; it must be 1 or more.")
+        room = max(min(int(free * DATA_SHARE), free - reserved), 0)
         if once_in_order:
-            self.batch_size = min(config.batch_size, self.rows)
-            most = min(SLAB_BYTES // row_bytes, PHOTOS_PER_CHUNK if dataset.has_photos else SLAB_BYTES)
-            steps = min(max(most // self.batch_size, 1), ceil_div(self.rows, self.batch_size))
-            self._order = Order(self.rows, self.batch_size, steps * self.batch_size)
+            plan = plan_in_order(dataset, device, room, is_reused)
         else:
-            self._order = self._choose_order(config, row_bytes, room)
+            plan = plan_training(dataset, device, room, Chunking(*chunking) if chunking else None)
+        self._order, self.is_resident, self.chunking = plan.order, not plan.slots, plan.chunking
+        self.batch_size, self.multiplicity = plan.order.batch_size, config.multiplicity
+        self._last_chunk = (self.rows - 1) // plan.order.chunk_size if once_in_order else sys.maxsize
 
-        held = self.rows if self.is_resident else self._order.chunk_size
         self.step = device.zeros((1,), INT64)
-        self._positions = device.empty((self._order.steps_per_pass, self.batch_size), INT32)
-        self._buffers = {name: device.empty((held, s.rows.width), s.rows.dtype) for name, s in self._streams.items()}
+        self._positions = device.empty((plan.order.steps_per_pass, self.batch_size), INT32)
         self._statistics = {name: [device.array(x, FLOAT32) for x in s.statistics] for name, s in self._streams.items()}
+        self._noise = {name: device.array(s.noise, FLOAT32) for name, s in self._streams.items() if s.noise is not None}
         self.next_step, self._pass, self._chunk = 0, -1, -1
-        self._lead = PHOTO_CHUNKS_AHEAD if dataset.has_photos else int(config.pipeline_loads)
-        self._last_chunk = (self.rows - 1) // self._order.chunk_size if once_in_order else sys.maxsize
-        self._readers = ThreadPoolExecutor(1 + self._lead if dataset.has_photos else 1)
-        self._ahead: dict[int, Future[list[np.ndarray]]] = {}
-        if self.is_resident:
-            self._load_all(max(SLAB_BYTES // row_bytes, 1))
-        else:  # labels are small, and a bad one should not wait hours to be found
-            for stream in self._streams.values():
-                if any(self._network.layers[taker].has_labels for taker in stream.croppings):
-                    stream.read(np.arange(self.rows))
+        self._ahead: dict[int, Future[None]] = {}
+        self._loader = Loader(device, dataset, plan.slots or 1, plan.order.chunk_size if plan.slots else self.rows)
+        try:
+            self._loader.load(0, np.arange(self.rows)).result() if self.is_resident else self._check_labels()
+        except BaseException:
+            self.close()
+            raise
 
     def source(self, layer: Layer) -> Source:
         owner = self._network.data_owner(layer).name
-        mean, deviation = self._statistics[owner] or (None, None)
-        cropping, key = self._streams[owner].croppings[layer.name], key_for(self._network.model.seed, "crop", owner)
-        return Source(self._buffers[owner], self._positions, self.step, cropping, mean, deviation, key)
+        stream, (mean, deviation) = self._streams[owner], self._statistics[owner] or (None, None)
+        cropped, taker = owner, layer.name
+        if isinstance(stream.rows, BoxRows):
+            cropped = taker = followed_layer(self._network, stream.config).name
+        cropping, key = self._streams[cropped].croppings[taker], key_for(self._network.model.seed, "crop", cropped)
+        if cropping[1:3] != cropping[3:5]:  # as in the original, an image that is not cut has one view
+            cropping = cropping._replace(views=self.multiplicity)
+        rows, noise = self._loader.buffers[owner], self._noise.get(owner)
+        return Source(rows, self._positions, self.step, cropping, mean, deviation, key, noise, self.multiplicity)
+
+    def fields_of_view(self, layer: Layer) -> FieldsOfView | None:
+        has_boxes = isinstance(self._streams[self._network.data_owner(layer).name].rows, BoxRows)
+        return fields_of_view(self._network, layer) if has_boxes else None
 
     def seek(self, step: int) -> None:
         self.next_step = step
@@ -71,7 +90,7 @@ class Feed:
 
     def run(self, program: Callable[[], None], steps: int) -> None:
         """Queues `program`, which must count `step`, so many times. The host acts only between passes."""
-        end, per_pass = self.next_step + steps, self._order.steps_per_pass
+        end, per_pass = self.next_step + steps, self._order.steps_per_pass * self.multiplicity
         while self.next_step < end:
             self._prepare(self.next_step // per_pass)
             count = min(end, (self._pass + 1) * per_pass) - self.next_step
@@ -81,35 +100,14 @@ class Feed:
 
     def close(self) -> None:
         """Stops reading ahead, and any processes that decode photos."""
-        self._readers.shutdown(wait=False, cancel_futures=True)
+        self._loader.close()
         self._dataset.close()
 
-    def _choose_order(self, config: Config, row_bytes: int, room: int) -> Order:
-        chunk_size = config.chunk_size if 0 < config.chunk_size < self.rows else self.rows
-        run_length = max(config.random_access_chunk_size, 1) if config.randomize_cpu else 0
-        shuffles = config.randomize_gpu
-        if chunk_size < self.batch_size:
-            limit = (
-                f"the data has only {self.rows} rows" if chunk_size == self.rows else f"chunk_size is only {chunk_size}"
-            )
-            raise ConvnetError(f"batch_size is {self.batch_size}, but {limit}; lower batch_size.")
-        if self._dataset.has_photos and chunk_size == self.rows:
-            chunk_size = max(min(PHOTOS_PER_CHUNK, self.rows) // self.batch_size, 1) * self.batch_size
-            run_length = run_length or int(config.randomize_gpu)
-            # A chunk may span two epochs, which shuffling it would mix.
-            shuffles = shuffles and config.max_reuse_count > 0
-        if chunk_size * row_bytes > room:
-            chunk_size = max(min(room, CHUNK_BYTES) // row_bytes // self.batch_size, 1) * self.batch_size
-            if (
-                config.randomize_gpu and not run_length
-            ):  # shuffling within our chunks alone would leave sorted data sorted
-                run_length = max(min(STREAMED_RUN_BYTES // row_bytes, chunk_size // 256), 1)
-        passes = 1 + max(config.max_reuse_count, 0)
-        return Order(self.rows, self.batch_size, chunk_size, passes, run_length, shuffles, self._network.model.seed)
-
-    def _load_all(self, slab: int) -> None:
-        for first in range(0, self.rows, slab):
-            self._upload(self._dataset.read(np.arange(first, min(first + slab, self.rows))), first)
+    def _check_labels(self) -> None:
+        """They are small, and a bad one should not wait hours to be found."""
+        for stream in (stream for stream in self._streams.values() if stream.classes):
+            for first in range(0, self.rows, LABELS_AT_ONCE):
+                stream.read(np.arange(first, min(first + LABELS_AT_ONCE, self.rows)))
 
     def _prepare(self, pass_number: int) -> None:
         if pass_number == self._pass:
@@ -117,19 +115,20 @@ class Feed:
         chunk, positions = pass_number // self._order.passes_per_chunk, self._order.positions(pass_number)
         if self.is_resident:
             positions = self._order.chunk(chunk)[positions]
-        elif chunk != self._chunk:
-            wanted = [chunk, *range(chunk + 1, min(chunk + self._lead, self._last_chunk) + 1)]
-            self._ahead = {n: self._ahead.get(n) or self._readers.submit(self._read, n) for n in wanted}
-            arrays = self._ahead.pop(chunk).result()
-            if self._dataset.has_photos:  # or each of the upload's threads would spin on a core that could decode
-                self.step.device.synchronize()
-            self._upload(arrays, 0)
+        else:
+            if chunk != self._chunk:
+                self._await(chunk)
+            positions = positions + chunk % self._loader.slots * self._loader.slot_rows
         self._positions.upload(positions)
         self._pass, self._chunk = pass_number, chunk
 
-    def _read(self, chunk: int) -> list[np.ndarray]:
-        return self._dataset.read(self._order.chunk(chunk), chunk)
-
-    def _upload(self, arrays: list[np.ndarray], first_row: int) -> None:
-        for buffer, values in zip(self._buffers.values(), arrays, strict=True):
-            buffer.view(values.shape, start=first_row * buffer.pitch).upload(values)
+    def _await(self, chunk: int) -> None:
+        """And starts on those after it, each in the slot of one that has been served."""
+        loader, self._pass, self._chunk = self._loader, -1, -1
+        wanted = [chunk, *range(chunk + 1, min(chunk + loader.slots, self._last_chunk + 1))]
+        settle(load for number, load in self._ahead.items() if number not in wanted)
+        self._ahead = {number: load for number, load in self._ahead.items() if number in wanted}
+        for number in wanted:
+            if number not in self._ahead:
+                self._ahead[number] = loader.load(number % loader.slots, self._order.chunk(number), number)
+        self._ahead[chunk].result()

@@ -1,10 +1,13 @@
 """The rows of an HDF5 dataset."""
 
 import math
+import sys
 
+import h5py
 import numpy as np
 
 from convnet.config.schema import Config
+from convnet.data.reading import read_rows
 from convnet.errors import ConvnetError
 from convnet.files import numeric_dataset, open_hdf5
 from cudamat.runtime.dtypes import FLOAT32, UINT8
@@ -19,22 +22,58 @@ class Hdf5Rows:
         if not self._dataset.shape or not self._dataset.size:
             raise ConvnetError(f"{self.name} has shape {self._dataset.shape}; it needs a row for each case.")
         self.count, *self.row_shape = self._dataset.shape
-        self.width = math.prod(self.row_shape)
-        self.dtype = UINT8 if self._dataset.dtype == np.uint8 else FLOAT32
+        self.width, self._stored_type = math.prod(self.row_shape), self._dataset.dtype
+        self.dtype = UINT8 if self._stored_type == np.uint8 else FLOAT32
+        self._block_rows, self._blocks = _plain_blocks(self._dataset)
+        self._descriptor = self._dataset.file.id.get_vfd_handle() if self._block_rows else -1
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """Those rows, flat, with one read for each run of neighbours."""
-        starts = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist()]
+        """Those rows, flat."""
+        self.read_into(values := np.empty((len(rows), self.width), self.dtype.storage), rows)
+        return values
+
+    def read_into(self, values: np.ndarray, rows: np.ndarray) -> None:
+        stored = values if values.dtype == self._stored_type else np.empty(values.shape, self._stored_type)
+        if not self._read_plainly(stored, rows):
+            self._read_through_library(stored, rows)
+        if stored is not values:
+            with np.errstate(over="ignore", invalid="ignore"):
+                values[:] = stored
+
+    def _read_plainly(self, values: np.ndarray, rows: np.ndarray) -> bool:
+        """The library serves one thread at a time, and takes long over each short read."""
+        if not self._block_rows:
+            return False
+        blocks, within = np.divmod(rows.astype(np.int64), self._block_rows)
+        offsets = self._blocks[blocks] + within * (self.width * values.itemsize)
+        return read_rows(self._descriptor, offsets, values.view(np.uint8))
+
+    def _read_through_library(self, values: np.ndarray, rows: np.ndarray) -> None:
+        """In the order of the file, a run of neighbours at a time, so that a compressed chunk serves all its rows."""
+        places = np.argsort(rows, kind="stable")
+        starts = [0, *(np.flatnonzero(np.diff(rows[places]) != 1) + 1).tolist()]
         try:
-            with np.errstate(over="ignore"):
-                if len(starts) == 1:  # spares a copy
-                    return self._run(rows).astype(self.dtype.storage, copy=False)
-                result = np.empty((len(rows), self.width), self.dtype.storage)
-                for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
-                    result[start:end] = self._run(rows[start:end])
+            for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
+                first = rows[places[start]]
+                values[places[start:end]] = self._dataset[first : first + end - start].reshape(end - start, -1)
         except OSError as error:
             raise ConvnetError(f"{self.name} is damaged: {error}") from None
-        return result
 
-    def _run(self, rows: np.ndarray) -> np.ndarray:
-        return self._dataset[rows[0] : rows[-1] + 1].reshape(len(rows), -1)
+
+def _plain_blocks(dataset: h5py.Dataset) -> tuple[int, np.ndarray]:
+    """Where whole rows lie in the file as NumPy has them: the rows in each such block, and its offset. Or 0 rows."""
+    none, layout, file = (0, np.empty(0, np.int64)), dataset.id.get_create_plist(), dataset.file
+    is_usual_file = file.driver == "sec2" and not file.userblock_size and sys.platform != "win32"
+    if not is_usual_file or layout.get_nfilters() or dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
+        return none
+    if not dataset.chunks:
+        offset = dataset.id.get_offset()
+        return none if offset is None else (len(dataset), np.array([offset], np.int64))
+    if dataset.chunks[1:] != dataset.shape[1:] or not hasattr(dataset.id, "chunk_iter"):
+        return none
+    offsets: dict[int, int] = {}
+    dataset.id.chunk_iter(lambda chunk: offsets.update({chunk.chunk_offset[0]: chunk.byte_offset}))
+    firsts = range(0, len(dataset), dataset.chunks[0])
+    if len(offsets) != len(firsts) or not all(first in offsets for first in firsts):  # some were never written
+        return none
+    return dataset.chunks[0], np.array([offsets[first] for first in firsts], np.int64)

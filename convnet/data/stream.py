@@ -2,98 +2,99 @@
 
 import numpy as np
 
-from convnet.config.schema import Config, for_axis
-from convnet.data.hdf5 import Hdf5Rows
-from convnet.data.photos import ClassRows, PhotoRows
+from convnet.config.schema import Config
+from convnet.data.box_rows import BoxRows
+from convnet.data.cropping import cropping_for, refuse_image_fields
+from convnet.data.photos import PhotoRows
+from convnet.data.rows import Rows, place_of
+from convnet.data.sizes import frames_per_row
 from convnet.errors import ConvnetError
 from convnet.files import open_hdf5, read_floats
 from convnet.layer import Layer
 from cudamat.ops.batches import Cropping
+from cudamat.runtime.dtypes import FLOAT32
 
-Rows = Hdf5Rows | PhotoRows | ClassRows
+__all__ = ["Rows", "Stream"]
+
+MOST_NOISY_COLOURS = 64
 
 
 class Stream:
-    """`layers` are the one that it names, and those whose data is tied to that one."""
+    """`layers` are the one that it names, and those whose data is tied to that one.
+
+    `statistics` has the mean and the deviation, per channel or per element; or nothing. `noise` is as for `Source`.
+    """
 
     def __init__(self, config: Config, rows: Rows, layers: list[Layer]) -> None:
         self.config, self.rows = config, rows
-        self.croppings = {layer.name: self._cropping(layer) for layer in layers}
-        self.statistics = self._statistics()
-        self._classes = min((layer.shape.size for layer in layers if layer.has_labels), default=0)
+        self.dtype = FLOAT32 if config.normalize_local else rows.dtype
+        self.row_bytes = rows.width * self.dtype.itemsize
+        self.classes = min((layer.shape.size for layer in layers if layer.has_labels), default=0)
+        self._frames = frames_per_row(config) if config.is_sequence else layers[0].frames
+        if isinstance(rows, BoxRows):
+            refuse_image_fields(config, "boxes")
+            layers = []
+        self.croppings = {layer.name: cropping_for(config, rows, layer, self._frames) for layer in layers}
+        self._colours = self._usual_colours() if config.normalize_local else 0
+        self.noise: np.ndarray | None = None
+        self.statistics = self._read_statistics(layers)
 
     def read(self, rows: np.ndarray, turn: int = 0) -> tuple[np.ndarray, list[int]]:
         """Their values, and the positions of photos that were skipped. Each `turn` has other random crops."""
-        if isinstance(self.rows, PhotoRows):
-            return self.rows.decode(rows, turn)
-        return self._checked(self.rows.read(rows), rows), []
-
-    def _checked(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        if self._classes:
-            is_bad = ~((values >= 0) & (values < self._classes) & (values == np.floor(values)))
-            wanted = f"layer '{self.config.layer_name}' needs whole labels from 0 to {self._classes - 1}"
-        elif values.dtype.kind == "f":
-            is_bad, wanted = ~np.isfinite(values), "values must be finite in float32"
+        if hasattr(self.rows, "decode"):
+            values, skipped = self.rows.decode(rows, turn)
         else:
-            return values
+            values, skipped = self.rows.read(rows), []  # type: ignore[attr-defined]
+        values = values.astype(self.dtype.storage, copy=self.config.normalize_local)
+        self._finish(values, rows)
+        return values, skipped
+
+    def read_into(self, values: np.ndarray, rows: np.ndarray) -> None:
+        if hasattr(self.rows, "read_into"):
+            self.rows.read_into(values, rows)
+            self._finish(values, rows)
+        else:
+            values[:] = self.read(rows)[0]
+
+    def _finish(self, values: np.ndarray, rows: np.ndarray) -> None:
+        if self.classes:
+            is_bad = ~((values >= 0) & (values < self.classes) & (values == np.floor(values)))
+            wanted = f"layer '{self.config.layer_name}' needs whole labels from 0 to {self.classes - 1}"
+            self._refuse(values, rows, is_bad, wanted)
+        elif values.dtype.kind == "f":
+            self._refuse(values, rows, ~np.isfinite(values), "values must be finite in float32")
+        if self._colours:
+            planes = values.reshape(len(rows), self._frames * self._colours, -1)
+            planes -= planes.mean(axis=2, keepdims=True, dtype=np.float64).astype(np.float32)
+
+    def _refuse(self, values: np.ndarray, rows: np.ndarray, is_bad: np.ndarray, wanted: str) -> None:
         if is_bad.any():
             row, column = np.argwhere(is_bad)[0]
-            raise ConvnetError(
-                f"row {rows[row]} (from 0) of {self.rows.name} holds {values[row, column]:g}, but {wanted}."
-            )
-        return values
+            raise ConvnetError(f"{place_of(self.rows, rows[row])} holds {values[row, column]:g}, but {wanted}.")
 
-    def _cropping(self, layer: Layer) -> Cropping:
-        if layer.has_labels:
-            if self.rows.width != 1:
-                raise ConvnetError(
-                    f"{self.rows.name} has {self.rows.width} values per row, but a SOFTMAX layer takes one "
-                    "class index; for a row of probabilities, use SOFTMAX_DIST."
-                )
-            for field in ("normalize", "pixelwise_normalize", "can_flip", "can_translate", "crop_padding"):
-                if getattr(self.config, field):
-                    raise ConvnetError(f"these rows are class labels, to which {field} cannot apply; remove it.")
-            return Cropping(1, 1, 1, 1, 1)
-        config, shape, padding = self.config, layer.shape, self.config.crop_padding
-        stored = [for_axis(config, "image_size", axis) or own for axis, own in zip("yx", shape, strict=False)]
-        is_cut = self.rows.width != shape.size
-        crop = [
-            getattr(config, f"gpu_image_size_{axis}") or (shape if is_cut else stored)[i] for i, axis in enumerate("yx")
-        ]
-        if not is_cut and crop == stored and not (config.can_flip or padding):
-            stored = crop = [shape.height, shape.width]  # rows pass unchanged, whatever they are said to be
-        if padding and not 0 < padding < min(crop):
-            raise ConvnetError(
-                f"crop_padding is {padding}; it must be at least 0, and less than the sides of the crop, which is "
-                f"{crop[0]}x{crop[1]}. For a flat layer, give the stream's image_size."
-            )
-        channels, remainder = divmod(self.rows.width, max(stored[0] * stored[1], 1))
-        fits = (*crop, channels) == shape or (layer.stored[:2] == (1, 1) and channels * crop[0] * crop[1] == shape.size)
-        if (
-            remainder
-            or not fits
-            or not all(0 < cut <= whole + 2 * padding for cut, whole in zip(crop, stored, strict=True))
-        ):
-            raise ConvnetError(
-                f"{self.rows.name} has {self.rows.width} values per row, and {layer.label} takes {shape.size} "
-                f"({shape}). Rows of {stored[0]}x{stored[1]} pixels cropped to {crop[0]}x{crop[1]} do not "
-                "give that; change the layer, or the stream's image_size and gpu_image_size_y and _x."
-            )
-        axes = [size for size in self.rows.row_shape if size != 1]
-        if len(axes) > 1 and axes != [size for size in (channels, *stored) if size != 1] and shape.size not in shape:
-            raise ConvnetError(
-                f"{self.rows.name} has rows of shape {tuple(self.rows.row_shape)}, but they must be flat or "
-                f"(channels, height, width) = {(channels, *stored)}; transpose them."
-            )
-        if config.HasField("num_colors") and (is_cut or config.can_flip or padding) and config.num_colors != channels:
-            raise ConvnetError(f"num_colors is {config.num_colors}, but {self.rows.name} has {channels}; correct it.")
-        return Cropping(
-            channels, stored[0], stored[1], crop[0], crop[1], config.can_translate, config.can_flip, padding
+    def _is_flat(self) -> bool:
+        """If so, its layers say nothing of colours."""
+        return all(
+            self.rows.width // self._frames in (c.channels // self._frames, *c[1:3]) for c in self.croppings.values()
         )
 
-    def _statistics(self) -> tuple[np.ndarray, ...]:
-        """The mean and the deviation, per channel or per element; or nothing."""
-        config, width = self.config, self.rows.width
+    def _usual_colours(self) -> int:
+        config, frame = self.config, self.rows.width // self._frames
+        colours = config.num_colors
+        if not config.HasField("num_colors") and not self._is_flat():
+            colours = next(iter(self.croppings.values())).channels // self._frames
+        elif not config.HasField("num_colors") and frame % colours:
+            colours = 1
+        if colours < 1 or self.rows.width % (colours * self._frames):
+            raise ConvnetError(
+                f"num_colors is {colours}, which does not divide the {frame} values of {self.rows.name}."
+            )
+        return colours
+
+    def _read_statistics(self, layers: list[Layer]) -> tuple[np.ndarray, ...]:
+        config, frame = self.config, self.rows.width // self._frames
+        if config.pca_noise_stddev and not config.pixelwise_normalize:
+            raise ConvnetError("pca_noise_stddev needs pixelwise_normalize, and a mean_file with U and S.")
         if isinstance(self.rows, PhotoRows):
             return self.rows.statistics
         if not (config.pixelwise_normalize or config.normalize):
@@ -103,16 +104,43 @@ class Stream:
         names = ("pixel_mean", "pixel_std") if config.pixelwise_normalize else ("mean", "std")
         with open_hdf5(config.mean_file) as file:
             mean, deviation = (read_floats(file, name) for name in names)
-        channels = {cropping.channels for cropping in self.croppings.values()}
-        colours = {config.num_colors} if config.HasField("num_colors") else {*channels, 1}
-        if all(width in cropping[:3] for cropping in self.croppings.values()):  # a flat layer says nothing of colours
-            colours.add(config.num_colors)
-        sizes = {size for size in colours if size > 0 and width % size == 0} if config.pixelwise_normalize else {width}
-        if mean.size != deviation.size or mean.size not in sizes:
-            unit = "colour (see num_colors)" if config.pixelwise_normalize else f"element of a row ({width})"
+            components = [read_floats(file, name) for name in "US"] if config.pca_noise_stddev else None
+        if mean.size != deviation.size or mean.size not in self._sizes_of_statistics():
+            unit = "colour (see num_colors)" if config.pixelwise_normalize else f"element of a row ({frame})"
             raise ConvnetError(
                 f"'{names[0]}' and '{names[1]}' in {config.mean_file} have {mean.size} and {deviation.size} values; "
                 f"each needs one per {unit}."
             )
-        repeats = 1 if channels == {mean.size} else width // mean.size
-        return np.repeat(mean, repeats), np.repeat(np.where(deviation == 0, 1, deviation), repeats)
+        if components:
+            self._set_noise(*components, mean.size, layers)
+        frames = 1 if frame % mean.size else self._frames
+        is_per_channel = {cropping.channels for cropping in self.croppings.values()} == {frames * mean.size}
+        repeats = 1 if is_per_channel else self.rows.width // (frames * mean.size)
+        return tuple(np.tile(np.repeat(x, repeats), frames) for x in (mean, np.where(deviation == 0, 1, deviation)))
+
+    def _sizes_of_statistics(self) -> set[int]:
+        """Those of one frame, or of all."""
+        config, width, frames = self.config, self.rows.width, self._frames
+        if not config.pixelwise_normalize:
+            return {width, width // frames}
+        colours = {config.num_colors}
+        if not config.HasField("num_colors"):
+            colours = {1, *(cropping.channels // frames for cropping in self.croppings.values())}
+            colours |= {config.num_colors} if self._is_flat() else set()
+        return {size for size in colours if size > 0 and width % (size * frames) == 0}
+
+    def _set_noise(self, axes: np.ndarray, spreads: np.ndarray, colours: int, layers: list[Layer]) -> None:
+        if (axes.size, spreads.size) != (colours**2, colours) or colours > MOST_NOISY_COLOURS:
+            raise ConvnetError(
+                f"'U' and 'S' in {self.config.mean_file} have {axes.size} and {spreads.size} values; PCA noise on "
+                f"{colours} colours needs {colours**2} and {colours}, and takes up to {MOST_NOISY_COLOURS} colours."
+            )
+        self.noise = self.config.pca_noise_stddev * axes.reshape(colours, colours) * spreads
+        planes = self._frames * colours
+        for layer in layers:
+            cropping = self.croppings[layer.name]
+            if colours > 1 and cropping.channels != planes:  # the noise follows channels, so a flat row needs them
+                if layer.stored[:2] != (1, 1) or cropping.flip or cropping.padding or cropping[1:3] != cropping[3:5]:
+                    raise ConvnetError(f"{layer.label} needs a channel for each of the {colours} colours of the noise.")
+                length = self.rows.width // planes
+                self.croppings[layer.name] = Cropping(planes, 1, length, 1, length)

@@ -126,7 +126,10 @@ def stacking_of(config: Config, frames: int) -> Stacking:
 def describe_stacking(stacking: Stacking) -> str:
     if stacking.is_idle:
         return ""
-    stride, padding = f" /{stacking.stride}" * (stacking.stride > 1), f" pad {stacking.padding}" * (stacking.padding > 0)
+    stride, padding = (
+        f" /{stacking.stride}" * (stacking.stride > 1),
+        f" pad {stacking.padding}" * (stacking.padding > 0),
+    )
     return f" over {stacking.size} frames{stride}{padding}"
 
 

@@ -30,7 +30,9 @@ def owners_of(edges: Sequence[Config]) -> dict[str, Config]:
                 owner, passed[name] = owners.get(name, by_name[name]), None
             if owner.edge_type != edge.edge_type:
                 kinds = [enum_name(each, "edge_type") for each in (edge, owner)]
-                raise ConvnetError(f"it is {kinds[0]}, but is tied to an edge that is {kinds[1]}; repeat that edge_type.")
+                raise ConvnetError(
+                    f"it is {kinds[0]}, but is tied to an edge that is {kinds[1]}; repeat that edge_type."
+                )
         owners |= dict.fromkeys(passed, owner)
     return owners
 

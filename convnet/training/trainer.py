@@ -3,7 +3,7 @@
 import copy
 from typing import NamedTuple
 
-from convnet import compiler
+from convnet import compiler, memory
 from convnet.config.epochs import convert_epochs
 from convnet.config.schema import Config, enum_name
 from convnet.data.dataset import Dataset
@@ -15,6 +15,7 @@ from convnet.options import USUAL, Options
 from convnet.outputs import Score, Tally, scoring_of
 from convnet.parameters import TrainingStore
 from convnet.precision import precision_on
+from convnet.priors import priors_for
 from convnet.training.validation import Validation
 from cudamat.runtime.memory import Device
 
@@ -30,10 +31,18 @@ class Origins(NamedTuple):
 class Trainer:
     """Its weights start as zeros: initialise `store`, or load a checkpoint into it. The data is the model's own.
 
-    `model` is a copy of the one given, with its lengths in epochs turned into steps.
+    `model` is a copy of the one given, with its lengths in epochs turned into steps. `chunking` is the feed's in
+    the run that this one goes on from.
     """
 
-    def __init__(self, model: Config, device: Device, origins: Origins | None = None, options: Options = USUAL) -> None:
+    def __init__(
+        self,
+        model: Config,
+        device: Device,
+        origins: Origins | None = None,
+        options: Options = USUAL,
+        chunking: tuple[int, int] | None = None,
+    ) -> None:
         self.model = model = copy.deepcopy(model)
         self.device, self.precision = device, precision_on(device, model)
         origins = origins or Origins()
@@ -43,19 +52,21 @@ class Trainer:
         layers = network.inputs + network.outputs
         with concerning(origins.train):
             dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True)
-        self.steps_per_epoch = dataset.steps_per_epoch
-        with concerning(origins.model):
-            convert_epochs(model, self.steps_per_epoch)
-            rules = {parameter: rule_for(model, parameter) for parameter in network.parameters}
-        self.store = TrainingStore(device, rules, self.precision)
-        with concerning(origins.train):
-            self.feed = Feed(device, dataset)
-        self.tallies = [Tally(device, layer, self.feed.batch_size) for layer in network.outputs]
-        with concerning(origins.model):
-            self.program = compiler.training_step(network, self.store, self.feed, self.precision, self.tallies, options)
+        self.steps_per_epoch, batch_size = dataset.steps_per_epoch, min(dataset.config.batch_size, dataset.rows)
         self.has_photos, self.can_validate = dataset.has_photos, model.HasField("valid_dataset")
-        if self.can_validate:
-            self._validation = Validation(network, self.store, self.precision, origins.valid, options)
+        with memory.fitting(network, device, batch_size, self.precision, origins.model):
+            with concerning(origins.model):
+                convert_epochs(model, self.steps_per_epoch)
+                rules = {parameter: rule_for(model, parameter) for parameter in network.parameters}
+                self.store = TrainingStore(device, rules, self.precision, priors_for(model, network.parameters, device))
+            with concerning(origins.train):
+                reserved = memory.step_bytes(network, batch_size, self.precision)
+                self.feed = feed = Feed(device, dataset, chunking=chunking, reserved=reserved)
+            self.tallies = [Tally(device, layer, feed.batch_size) for layer in network.outputs]
+            with concerning(origins.model):
+                self.program = compiler.training_step(network, self.store, feed, self.precision, self.tallies, options)
+            if self.can_validate:
+                self._validation = Validation(network, self.store, self.precision, origins.valid, options)
 
     def train(self, steps: int) -> None:
         """Queues so many steps, and does not wait for them."""

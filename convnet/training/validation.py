@@ -23,8 +23,8 @@ class Validation:
     def __init__(self, network: Network, store: TrainingStore, precision: Precision, origin: str, options: Options):
         self._origin = origin
         with concerning(origin):
-            self._dataset = Dataset(network, _in_order(network.model), network.inputs + network.outputs, may_skip=True)
-            self.feed = Feed(store.device, self._dataset, once_in_order=self._dataset.has_photos)
+            self._dataset = Dataset(network, _centred(network.model), network.inputs + network.outputs, may_skip=True)
+            self.feed = Feed(store.device, self._dataset, once_in_order=True, is_reused=True)
         self._tallies = [Tally(store.device, layer, self.feed.batch_size) for layer in network.outputs]
         self._step = compiler.validation_step(network, store, self.feed, precision, self._tallies, options)
 
@@ -33,7 +33,7 @@ class Validation:
         self.feed.seek(0)
         if self._dataset.has_photos:
             return self._score_each_photo()
-        steps = self.feed.rows // self.feed.batch_size
+        steps = self.feed.rows // self.feed.batch_size * self.feed.multiplicity
         self._tally(steps)
         return [tally.mean(steps) for tally in self._tallies]
 
@@ -44,22 +44,21 @@ class Validation:
 
     def _score_each_photo(self) -> list[Score]:
         """Leaves out the cases that fill the last batch, or stand in for bad photos."""
+        views = self.feed.multiplicity
         rows, size, sums, count = self.feed.rows, self.feed.batch_size, np.zeros((len(self._tallies), 2)), 0
         for first in range(0, rows, size):
-            self._tally(1)
+            self._tally(views)
             own = [at for at in range(min(size, rows - first)) if first + at not in self._dataset.skipped]
             sums += [tally.totals.download()[own, :2].sum(0) for tally in self._tallies]
-            count += len(own)
+            count += len(own) * views
         if not count:
             raise ConvnetError(f"{self._origin}: none of its photos can be read; mend them.")
         return [Score(*means) for means in (sums / count).tolist()]
 
 
-def _in_order(model: Config) -> Config:
-    """A copy without the settings that would score some rows twice and others never, or shift them into padding."""
+def _centred(model: Config) -> Config:
+    """A copy without the settings that would shift rows into padding."""
     plain = copy.deepcopy(model.valid_dataset)
-    for field in ("chunk_size", "max_reuse_count", "randomize_cpu", "randomize_gpu"):
-        plain.ClearField(field)
     for stream in plain.data_config:
         if stream.crop_padding:
             stream.ClearField("can_translate")

@@ -43,7 +43,9 @@ def box_targets(source: Source, fields: FieldsOfView, out: Buffer) -> list[Launc
     if not out.device.is_gpu:
         return [HostLaunch(loops.box_targets, (source, fields, out), [out])]
     sights = {
-        f"{axis}_{name}".upper(): float(value) for axis in "yx" for name, value in getattr(fields, axis)._asdict().items()
+        f"{axis}_{name}".upper(): float(value)
+        for axis in "yx"
+        for name, value in getattr(fields, axis)._asdict().items()
     }
     sizes = {"ROWS": fields.rows, "COLUMNS": fields.columns, "BOXES": boxes.shape[1] // 4, "PITCH": out.pitch}
     kernel = specialise("box_targets", UNIT=float(fields.unit), **sizes, **sights, **source.constants())

@@ -164,7 +164,9 @@ class Optimizer:
         for index, tensor in enumerate(self.tensors):
             weights, pulls = self.state.weights.view((tensor.length,), start=tensor.start), None
             if lbfgs := self.lbfgs.get(index):
-                rule, pace = (rows.view(rows.shape[1:], start=index * rows.pitch) for rows in (self._rules, self._paces))
+                rule, pace = (
+                    rows.view(rows.shape[1:], start=index * rows.pitch) for rows in (self._rules, self._paces)
+                )
                 launches += lbfgs.find_direction(self._gradients(index, tensor.start, tensor.end), weights, rule, pace)
             if tensor.prior:
                 pulls = self._device.zeros(weights.shape, FLOAT32)

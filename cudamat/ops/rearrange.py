@@ -82,5 +82,7 @@ def _launches(move: _Move, x: Buffer, out: Buffer, run: int, stacking: Stacking,
     if not out.device.is_gpu:
         return [HostLaunch(loops.rearrange, (how, x, out, epilogue), [out])]
     vector, constants = vector_width(out), {name.upper(): value for name, value in how.items()}
-    kernel = specialise("rearrange", In=x.dtype, PIXELS=pixels_of(out), V=vector, **constants, **epilogue.constants(out))
+    kernel = specialise(
+        "rearrange", In=x.dtype, PIXELS=pixels_of(out), V=vector, **constants, **epilogue.constants(out)
+    )
     return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, (x, epilogue.argument(out)), [out])]

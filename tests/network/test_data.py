@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from project import ROWS, assert_same, read
 
-from convnet.data.dataset import Dataset
+from convnet.data.loader import Loader
 from convnet.data.order import Order
 
 
@@ -32,27 +32,36 @@ def test_random_runs_visit_every_row_once_per_epoch(run_length):
     assert (np.diff(first) != 1).sum() <= 30 // run_length
 
 
+@pytest.fixture
+def loads(monkeypatch):
+    """The rows of each load, in turn."""
+    loaded, load = [], Loader.load
+    monkeypatch.setattr(Loader, "load", lambda self, *what: loaded.append(what[1]) or load(self, *what))
+    return loaded
+
+
+@pytest.mark.parametrize("rows_that_fit", [25, 41], ids=["one slot", "two slots"])
 @pytest.mark.parametrize("settings", ["", "pipeline_loads: true randomize_cpu: true max_reuse_count: 1"])
-def test_streamed_chunks_train_exactly_as_resident_ones(project, device, device_name, monkeypatch, settings):
+def test_streamed_chunks_train_exactly_as_resident_ones(
+    project, device, device_name, monkeypatch, loads, settings, rows_that_fit
+):
     project.edit("train.pbtxt", "batch_size", f"chunk_size: 20 {settings} batch_size")
     project.train(device=device_name)
-    resident, reads, read_rows = read(project.newest()), [], Dataset.read
-    monkeypatch.setattr(type(device), "free_bytes", lambda _: 2 * 25 * 244)
-    monkeypatch.setattr(Dataset, "read", lambda self, rows, *_: reads.append(len(rows)) or read_rows(self, rows))
+    resident = read(project.newest())
+    assert {len(rows) for rows in loads} == {ROWS}
+    monkeypatch.setattr(type(device), "free_bytes", lambda _: 2 * rows_that_fit * 244)
     project.train(device=device_name)
-    assert reads.count(20) > 3
+    assert [len(rows) for rows in loads].count(20) > 3
     assert_same(read(project.newest()), resident)
 
 
-def test_sorted_data_that_does_not_fit_is_still_mixed(project, cpu, monkeypatch):
+def test_sorted_data_that_does_not_fit_is_still_mixed(project, cpu, monkeypatch, loads):
     by_class = np.argsort(project.labels)
     project.store(images=project.images[by_class], labels=project.labels[by_class])
-    chunks, read_rows = [], Dataset.read
-    monkeypatch.setattr(type(cpu), "free_bytes", lambda _: 2 * 17 * 244)
-    monkeypatch.setattr(Dataset, "read", lambda self, rows, *_: chunks.append(rows) or read_rows(self, rows))
+    monkeypatch.setattr(type(cpu), "free_bytes", lambda _: 2 * 33 * 244)
     project.run("train", "net.pbtxt", "train.pbtxt")
-    assert {len(rows) for rows in chunks} == {16}
-    assert all(len(set(project.labels[by_class][rows])) == 3 for rows in chunks[:2])
+    assert {len(rows) for rows in loads} == {16}
+    assert all(len(set(project.labels[by_class][rows])) == 3 for rows in loads[:2])
 
 
 def extracted_input(project, device_name, settings):

@@ -12,9 +12,11 @@ shapes = pytest.mark.parametrize("shape", [(7, 1, 1, 10), (3, 2, 3, 5), (2, 1, 1
 
 def scored(engine, x, targets, scoring):
     """The gradient's buffer, and each case's loss and metric. Totals start at 1, to show that they are added to."""
-    totals, gradient = engine.device.array(np.ones((len(x), 2)), FLOAT64), engine.poisoned(x.shape)
+    totals, gradient = engine.device.array(np.ones((len(x), losses.TOTALS)), FLOAT64), engine.poisoned(x.shape)
     run(losses.score(engine.put(x, FLOAT32), engine.put(targets[:, None, None], FLOAT32), totals, scoring, gradient))
-    return gradient, *(totals.download() - 1).T
+    *sums, finite_steps = (totals.download() - 1).T
+    np.testing.assert_array_equal(finite_steps, np.isfinite(sums[0]))
+    return gradient, *sums
 
 
 @each_type

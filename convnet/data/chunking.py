@@ -1,0 +1,100 @@
+"""Chooses between holding a dataset on a device and streaming it, and in what chunks."""
+
+from typing import NamedTuple
+
+from convnet.data.dataset import Dataset
+from convnet.data.order import Order
+from convnet.errors import ConvnetError
+from convnet.notices import warn
+from cudamat.ops.images import ceil_div
+from cudamat.runtime.memory import Device
+
+CHUNK_BYTES = 1 << 30  # of a training chunk whose size we choose
+IN_ORDER_BYTES = 16 << 20  # of a chunk that is not shuffled
+STREAMED_RUN_BYTES = 256 << 10  # shorter reads at random places are slow
+DECODED_ROWS = 128  # of a chunk; with SMALL_SLOTS of those, enough to keep every core busy
+SMALL_SLOTS, LARGE_SLOTS = 4, 2
+# A chunk_size asks for bounded memory. So little is held anyway, which spares small steps their wait for the disk.
+ALWAYS_HELD_ON_GPU, ALWAYS_HELD_ON_CPU = 1 << 30, 16 << 20
+
+
+class Chunking(NamedTuple):
+    """The part of an order that follows free memory."""
+
+    chunk_size: int
+    run_length: int
+
+
+AS_CONFIGURED = Chunking(0, 0)
+
+
+class Plan(NamedTuple):
+    """The device holds so many `slots` of a chunk each; or, without any, all rows."""
+
+    order: Order
+    slots: int
+    chunking: Chunking = AS_CONFIGURED
+
+
+def plan_in_order(dataset: Dataset, device: Device, room: int, is_reused: bool) -> Plan:
+    batch_size, row_bytes = min(dataset.config.batch_size, dataset.rows), _row_bytes(dataset)
+    batches = ceil_div(dataset.rows, batch_size)
+    if is_reused and _can_hold(dataset, device, room):
+        return Plan(Order(dataset.rows, batch_size, batches * batch_size), 0)
+    most = min(IN_ORDER_BYTES // row_bytes, DECODED_ROWS if dataset.is_decoded else dataset.rows + batch_size)
+    chunks = ceil_div(batches, steps := min(max(most // batch_size, 1), batches))
+    slots = min(_slots(steps * batch_size * row_bytes, room, SMALL_SLOTS), chunks)
+    return Plan(Order(dataset.rows, batch_size, steps * batch_size), slots)
+
+
+def plan_training(dataset: Dataset, device: Device, room: int, earlier: Chunking | None) -> Plan:
+    config, rows, batch_size, row_bytes = dataset.config, dataset.rows, dataset.config.batch_size, _row_bytes(dataset)
+    chunk_size = config.chunk_size if 0 < config.chunk_size < rows else rows
+    run_length = max(config.random_access_chunk_size, 1) if config.randomize_cpu else 0
+    shuffles, is_resident = config.randomize_gpu, _can_hold(dataset, device, room)
+    if chunk_size < batch_size:
+        limit = f"the data has only {rows} rows" if chunk_size == rows else f"chunk_size is only {chunk_size}"
+        raise ConvnetError(f"batch_size is {batch_size}, but {limit}; lower batch_size.")
+    if _is_decoded_afresh(dataset) and chunk_size == rows:
+        chunk_size = max(min(DECODED_ROWS, rows) // batch_size, 1) * batch_size
+        run_length = run_length or int(config.randomize_gpu)
+        shuffles = shuffles and config.max_reuse_count > 0  # a chunk may span two epochs, which shuffling would mix
+
+    def fits(chunking: Chunking) -> bool:
+        return is_resident or (chunking.chunk_size or chunk_size) * row_bytes <= room
+
+    chunking = AS_CONFIGURED
+    if not fits(chunking):
+        size = max(min(room // LARGE_SLOTS, CHUNK_BYTES) // row_bytes // batch_size, 1) * batch_size
+        # Shuffling within our chunks alone would leave sorted data sorted.
+        mixing = max(min(STREAMED_RUN_BYTES // row_bytes, size // 256), 1) * config.randomize_gpu
+        chunking = Chunking(size, run_length or mixing)
+    if earlier and earlier != chunking:
+        if fits(earlier) and earlier.chunk_size <= chunk_size and earlier.chunk_size % batch_size == 0:
+            chunking = earlier
+        else:
+            warn("the data cannot be read in the same chunks as before, so its order is not that of an unbroken run.")
+    if chunking.chunk_size:
+        chunk_size, run_length = chunking
+    passes = 1 + max(config.max_reuse_count, 0)
+    order = Order(rows, batch_size, chunk_size, passes, run_length, shuffles, dataset.network.model.seed)
+    most_slots = SMALL_SLOTS if dataset.is_decoded and chunk_size <= 4 * DECODED_ROWS else LARGE_SLOTS
+    return Plan(order, 0 if is_resident else _slots(chunk_size * row_bytes, room, most_slots), chunking)
+
+
+def _row_bytes(dataset: Dataset) -> int:
+    return sum(stream.row_bytes for stream in dataset.streams.values())
+
+
+def _is_decoded_afresh(dataset: Dataset) -> bool:
+    return dataset.has_photos or dataset.is_random
+
+
+def _can_hold(dataset: Dataset, device: Device, room: int) -> bool:
+    if 0 < dataset.config.chunk_size < dataset.rows:
+        room = min(room, ALWAYS_HELD_ON_GPU if device.is_gpu else ALWAYS_HELD_ON_CPU)
+    return not _is_decoded_afresh(dataset) and dataset.rows * _row_bytes(dataset) <= room
+
+
+def _slots(chunk_bytes: int, room: int, most: int) -> int:
+    return min(max(room // chunk_bytes, 1), most)

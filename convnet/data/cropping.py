@@ -1,0 +1,73 @@
+"""Checks a stream's rows against a layer, and finds how the one is cut from the other."""
+
+from convnet.config.schema import Config, for_axis
+from convnet.data.rows import Rows
+from convnet.errors import ConvnetError
+from convnet.layer import Layer
+from cudamat.ops.batches import Cropping
+
+IMAGE_FIELDS = (
+    *("normalize", "pixelwise_normalize", "normalize_local", "pca_noise_stddev"),
+    *("can_flip", "can_translate", "crop_padding"),
+)
+
+
+def refuse_image_fields(config: Config, kind: str) -> None:
+    for field in IMAGE_FIELDS:
+        if getattr(config, field):
+            raise ConvnetError(f"these rows are {kind}, to which {field} cannot apply; remove it.")
+
+
+def cropping_for(config: Config, rows: Rows, layer: Layer, frames: int) -> Cropping:
+    if layer.has_labels:
+        if rows.width != 1:
+            remedy = "for a row of probabilities, use SOFTMAX_DIST" if layer.activation == "SOFTMAX" else "store those"
+            raise ConvnetError(
+                f"{rows.name} has {rows.width} values per row, but {layer.label} takes one class index; "
+                f"{'set pick_first' if config.is_sequence and not config.pick_first else remedy}."
+            )
+        refuse_image_fields(config, "class labels")
+        return Cropping(1, 1, 1, 1, 1)
+    shape, padding = layer.shape, config.crop_padding
+    stored = [for_axis(config, "image_size", axis) or own for axis, own in zip("yx", shape, strict=False)]
+    stored = list(getattr(rows, "image_size", stored))
+    is_cut = rows.width != shape.size
+    crop = [
+        getattr(config, f"gpu_image_size_{axis}") or (shape if is_cut else stored)[i] for i, axis in enumerate("yx")
+    ]
+    if not is_cut and crop == stored and not (config.can_flip or padding):
+        stored = crop = [shape.height, shape.width]  # rows pass unchanged, whatever they are said to be
+    if padding and not 0 < padding < min(crop):
+        raise ConvnetError(
+            f"crop_padding is {padding}; it must be at least 0, and less than the sides of the crop, which is "
+            f"{crop[0]}x{crop[1]}. For a flat layer, give the stream's image_size."
+        )
+    channels, remainder = divmod(rows.width, max(stored[0] * stored[1], 1))
+    fits = (*crop, channels) == shape or (layer.stored[:2] == (1, 1) and channels * crop[0] * crop[1] == shape.size)
+    if (
+        remainder
+        or not fits
+        or not all(0 < cut <= whole + 2 * padding for cut, whole in zip(crop, stored, strict=True))
+    ):
+        raise ConvnetError(
+            f"{rows.name} has {rows.width} values per row, and {layer.label} takes {shape.size} "
+            f"({layer.size_in_words}). Rows of {stored[0]}x{stored[1]} pixels cropped to {crop[0]}x{crop[1]} do not "
+            "give that; change the layer, or the stream's image_size and gpu_image_size_y and _x."
+        )
+    axes, *allowed = (
+        [size for size in sizes if size != 1]
+        for sizes in (rows.row_shape, (channels, *stored), (frames, channels // frames, *stored))
+    )
+    if len(axes) > 1 and axes not in allowed and shape.size not in shape:
+        form = f"(frames, channels, height, width) = {(frames, channels // frames, *stored)}"
+        raise ConvnetError(
+            f"{rows.name} has rows of shape {tuple(rows.row_shape)}, but they must be flat or "
+            f"{form if frames > 1 else f'(channels, height, width) = {(channels, *stored)}'}; transpose them."
+        )
+    if (
+        config.HasField("num_colors")
+        and (is_cut or config.can_flip or padding)
+        and config.num_colors * frames != channels
+    ):
+        raise ConvnetError(f"num_colors is {config.num_colors}, but {rows.name} has {channels / frames:g}; correct it.")
+    return Cropping(channels, stored[0], stored[1], crop[0], crop[1], config.can_translate, config.can_flip, padding)

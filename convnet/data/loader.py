@@ -1,0 +1,80 @@
+"""Moves a dataset's rows onto a device, in the background, while that works on others."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from convnet.data.dataset import Dataset
+from convnet.data.stream import Stream
+from cudamat.cpu.threads import usable_cores
+from cudamat.runtime.memory import Device
+from cudamat.runtime.side_uploads import LANE_BYTES, Mark, filling
+
+MOST_READERS = 8
+FEWEST_DECODED = 256  # rows at a time; enough to keep every core busy
+
+
+class Loader:
+    """`buffers`, by stream, have `slots` of `slot_rows` rows each. So many loads may be under way."""
+
+    def __init__(self, device: Device, dataset: Dataset, slots: int, slot_rows: int) -> None:
+        self._device, self._dataset, self.slots, self.slot_rows = device, dataset, slots, slot_rows
+        self.buffers = {
+            name: device.empty((slots * slot_rows, stream.rows.width), stream.dtype)
+            for name, stream in dataset.streams.items()
+        }
+        self._loads = ThreadPoolExecutor(slots if dataset.is_decoded else 1, "convnet-loading")
+        self._readers = ThreadPoolExecutor(min(usable_cores(), MOST_READERS), "convnet-reading")
+
+    def load(self, slot: int, rows: np.ndarray, turn: int = 0) -> Future[None]:
+        """The work that is queued so far may still read the slot. Later work must wait for the result."""
+        fill = self._decode if self._dataset.is_decoded else self._read
+        return self._loads.submit(fill, slot * self.slot_rows, rows, turn, Mark(self._device))
+
+    def close(self) -> None:
+        for threads in (self._loads, self._readers):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _read(self, first: int, rows: np.ndarray, turn: int, after: Mark) -> None:
+        def read(name: str, stream: Stream, start: int, count: int) -> None:
+            with self._filling(name, first + start, count, after) as values:
+                stream.read_into(values, rows[start : start + count])
+
+        jobs = [
+            self._readers.submit(read, name, stream, *piece)
+            for name, stream in self._dataset.streams.items()
+            for piece in _pieces(len(rows), LANE_BYTES // stream.row_bytes)
+        ]
+        try:
+            for job in jobs:
+                job.result()
+        finally:
+            settle(jobs)
+
+    def _decode(self, first: int, rows: np.ndarray, turn: int, after: Mark) -> None:
+        """Random rows go all at once, since a turn seeds them by their positions."""
+        dataset = self._dataset
+        for start, count in _pieces(
+            len(rows), len(rows) if dataset.has_photos or dataset.is_random else FEWEST_DECODED
+        ):
+            arrays = dataset.read(rows[start : start + count], turn)
+            for (name, stream), array in zip(dataset.streams.items(), arrays, strict=True):
+                for part, length in _pieces(count, LANE_BYTES // stream.row_bytes):
+                    with self._filling(name, first + start + part, length, after) as values:
+                        values[:] = array[part : part + length]
+
+    def _filling(self, name: str, first: int, count: int, after: Mark) -> AbstractContextManager[np.ndarray]:
+        buffer = self.buffers[name]
+        return filling(buffer.view((count, buffer.pitch), start=first * buffer.pitch), after)
+
+
+def settle(jobs: Iterable[Future[None]]) -> None:
+    """Afterwards none of them writes anything."""
+    wait([job for job in jobs if not job.cancel()])
+
+
+def _pieces(total: int, most: int) -> list[tuple[int, int]]:
+    most = max(most, 1)
+    return [(start, min(most, total - start)) for start in range(0, total, most)]

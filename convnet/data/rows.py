@@ -1,0 +1,23 @@
+"""What each type of stream provides."""
+
+from typing import Protocol
+
+from cudamat.runtime.dtypes import DType
+
+
+class Rows(Protocol):
+    """They have `read(rows)`, which gives a flat array for each, or else `decode(rows, turn)`: see `Stream.read`.
+
+    Some also have `read_into(values, rows)`; `image_size`, where they know better than the config; `is_random`, if a
+    row differs from turn to turn; `place(row)`, which says where a user finds it; and `close()`.
+    """
+
+    name: str
+    count: int
+    width: int
+    row_shape: list[int]
+    dtype: DType
+
+
+def place_of(rows: Rows, row: int) -> str:
+    return rows.place(row) if hasattr(rows, "place") else f"row {row} (from 0) of {rows.name}"
