@@ -21,9 +21,11 @@ def refuse_image_fields(config: Config, kind: str) -> None:
 def cropping_for(config: Config, rows: Rows, layer: Layer, frames: int) -> Cropping:
     if layer.has_labels:
         if rows.width != 1:
-            remedy = "for a row of probabilities, use SOFTMAX_DIST" if layer.activation == "SOFTMAX" else "store those"
+            taker, remedy = "a SOFTMAX layer", "for a row of probabilities, use SOFTMAX_DIST"
+            if layer.activation != "SOFTMAX":
+                taker, remedy = "a hinge loss", "store the index of each row's class"
             raise ConvnetError(
-                f"{rows.name} has {rows.width} values per row, but {layer.label} takes one class index; "
+                f"{rows.name} has {rows.width} values per row, but {taker} takes one class index; "
                 f"{'set pick_first' if config.is_sequence and not config.pick_first else remedy}."
             )
         refuse_image_fields(config, "class labels")

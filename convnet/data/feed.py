@@ -20,7 +20,7 @@ from cudamat.ops.boxes import FieldsOfView
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.memory import Device
 
-DATA_SHARE = 0.5  # of the device's free memory, at most; activations need the rest
+RESIDENT_SHARE = 0.5  # of the device's free memory, at most; activations need the rest
 LABELS_AT_ONCE = 1 << 20
 
 
@@ -46,7 +46,7 @@ class Feed(Batches):
         for field in ("batch_size", "multiplicity"):
             if getattr(config, field) < 1:
                 raise ConvnetError(f"{field} is {getattr(config, field)}; it must be 1 or more.")
-        room = max(min(int(free * DATA_SHARE), free - reserved), 0)
+        room = max(min(int(free * RESIDENT_SHARE), free - reserved), 0)
         if once_in_order:
             plan = plan_in_order(dataset, device, room, is_reused)
         else:
