@@ -113,13 +113,11 @@ def _has_decimal_commas(path: str | Path, numbers: list[int], lines: list[str], 
     is_parted = all(";" in line or "\t" in line for line in lines)
     if is_parted and any(map(_NO_THOUSANDS.search, blocks)) and not any("." in text for text in blocks):
         return True
-    number, word = next(
-        (number, next(word for word in re.split(r"[\s;\"']", line) if _INNER_COMMA.search(word)))
-        for number, line in zip(numbers, lines, strict=True)
-        if _INNER_COMMA.search(line)
-    )
+    suspects = [at for at, line in enumerate(lines) if _INNER_COMMA.search(line)]
+    at = next((at for at in suspects if _OTHER_SEPARATOR.search(lines[at])), suspects[0])
+    word = min(filter(_INNER_COMMA.search, re.split(r"[\s;\"']", lines[at])), key=lambda word: word.count(","))
     raise ConvnetError(
-        f"{path}, line {number}: the comma in '{word[:40]}' may mark decimals, thousands or the next value. Write "
+        f"{path}, line {numbers[at]}: the comma in '{word[:40]}' may mark decimals, thousands or the next value. Write "
         "numbers as 1000.5, and part them all in one way."
     )
 

@@ -15,6 +15,8 @@ from convnet.photos.path_lists import read_paths
 
 NEAR = 16  # frames; decoding so many is about as quick as seeking
 SEEK_TRIES = 3  # some formats land after the key frame that is asked for
+TIMED_FORMATS = {"mp4", "matroska", "mpegts", "flv", "nut"}  # these store when each frame is shown
+COUNTED_FORMATS = {"avi", "asf"}  # these when it is decoded, which differs if there are B-frames
 
 Frames = Generator[Any, None, None]  # PyAV's
 
@@ -63,10 +65,12 @@ class Video:
         """Of each frame in order; and the numbers of the key frames. Nothing is decoded for these."""
         if self._times is None:
             with self._opened() as (container, stream):
+                names = set(container.format.name.split(","))
+                is_timed = names & TIMED_FORMATS or (names & COUNTED_FORMATS and not stream.codec_context.has_b_frames)
                 shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
                 packets = sorted((packet.pts, packet.is_keyframe) for packet in shown if packet.pts is not None)
             times, are_keys = np.array(packets, np.int64).reshape(-1, 2).T
-            self.can_seek &= len(times) == self.count and bool(np.diff(times).all())
+            self.can_seek &= bool(is_timed and len(times) == self.count and np.diff(times).all())
             self._times = times, np.flatnonzero(are_keys)
         return self._times
 
@@ -122,7 +126,9 @@ class Cursor:
     def _seek(self, number: int) -> Any | None:
         """Reads a key frame that is at most `number`, if that gets it further."""
         times, keys = self.video.times()
-        for key in keys[(keys > self.position) & (keys <= number)][::-1][: SEEK_TRIES * self.video.can_seek]:
+        if not self.video.can_seek:
+            return None
+        for key in keys[(keys > self.position) & (keys <= number)][::-1][:SEEK_TRIES]:
             frames, frame = self.video.frames(int(times[key])), None
             with contextlib.suppress(ConvnetError):
                 frame = next(frames, None)

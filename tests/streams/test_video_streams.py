@@ -18,7 +18,7 @@ SHAPE = 3, 5, 7
 FORMATS = {
     "a.mp4": ("libx264", {"g": "20", "bf": "3"}),
     "open.mkv": ("libx264", {"x264-params": "keyint=20:open-gop=1:bframes=3:b-adapt=0"}),
-    "a.avi": ("libx264", {"x264-params": "keyint=20:bframes=3:b-adapt=0"}),
+    "a.avi": ("libx264", {"x264-params": "keyint=20:open-gop=1:bframes=3:b-adapt=0"}),
     "a.h264": ("libx264", {"g": "20"}),
     "a.ts": ("mpeg2video", {"g": "20", "bf": "2"}),
     "a.mpg": ("mpeg1video", {"g": "20", "bf": "2"}),
@@ -54,7 +54,7 @@ def save_video(av, name, count, codec="mpeg4", options=None):
 def test_frames_come_right_in_any_order(av, rng, name):
     expected = save_video(av, name, 100, *FORMATS[name])
     dataset = open_streams(SHAPE, stream("VIDEO_RAW", name))
-    chunks = [np.array([row]) for row in (99, 80, 79, 61, 60, 59, 41, 40, 39, 20, 19, 0)]
+    chunks = [np.array([row]) for row in (99, *range(82, 56, -1), 41, 40, 39, 20, 19, 0)]
     chunks += [*rng.integers(100, size=(6, 4)), np.arange(90, 130) % 100, np.array([7, 7, 3, 7])]
     with ThreadPoolExecutor(2) as threads:
         for rows, (values,) in zip(chunks, threads.map(dataset.read, chunks), strict=True):
@@ -94,6 +94,18 @@ def test_frames_reach_the_layer(av, device_name):
     write_model(SHAPE)
     assert extract_input(stream("VIDEO_RAW", "a.avi"), device_name) == 0
     assert_array_equal(read("features.h5")["input"], expected)
+
+
+def test_a_phones_video_is_turned_upright(av):
+    pixels = np.zeros((32, 48, 3), np.uint8)
+    pixels[:16, :24] = 255
+    with av.open("a.mp4", "w") as container:
+        video = container.add_stream("mpeg4", 25, width=48, height=32)
+        if not hasattr(video, "set_display_rotation"):
+            pytest.skip("this PyAV cannot write a rotation")
+        video.set_display_rotation(-90)
+        container.mux([*video.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")), *video.encode()])
+    assert (rows_of((1, 2, 2), "VIDEO_RAW", "a.mp4") > 128).tolist() == [[[[False, True], [False, False]]]]
 
 
 def test_stale_counts_are_reported(av, capsys):
