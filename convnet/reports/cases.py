@@ -53,13 +53,14 @@ def _inputs(case: Case) -> list[Markup]:
 def _activations(layer: Layer, case: Case) -> Content:
     if _is_flat(layer):
         return [_inputs(case), picture(as_square(case.rows[layer]), "its units, row by row")]
-    maps = [] if layer.is_input else case.rows[layer].reshape(-1, 1, *layer.shape[:2], 1)[:MOST_CHANNELS]
+    maps = case.rows[layer].reshape(-1, 1, *layer.shape[:2], 1)[: 0 if layer.is_input else MOST_CHANNELS]
     return [_inputs(case), (picture(plane, f"channel {index}") for index, plane in enumerate(maps))]
 
 
 def _card(layer: Layer, mistake: Mistake) -> Markup:
     (_, loss), case, target = mistake
     answer, pictures = case.rows[layer], _inputs(case)
+    lines: dict[str, str]
     if layer.has_labels or layer.activation == "SOFTMAX_DIST":
         true = int(target[0] if layer.has_labels else target.argmax())
         lines = {"predicted": _class(layer, answer, int(answer.argmax())), "true": _class(layer, answer, true)}
@@ -67,7 +68,7 @@ def _card(layer: Layer, mistake: Mistake) -> Markup:
         lines = {"output": _numbers(answer), "target": _numbers(target)}
     else:
         pictures += [case_picture(layer, answer, "output"), case_picture(layer, target, "target")]
-        lines = {"last two:": "output, target"}
+        lines = {"pictures": "input, " * (len(pictures) > 2) + "output, target"}
     if not layer.has_labels:
         lines["loss"] = f"{loss:.4g}"
     caption = (tag("div", tag("span", f"{name} ", class_="note"), value) for name, value in lines.items())

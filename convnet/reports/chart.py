@@ -9,9 +9,8 @@ import numpy as np
 from convnet.reports.markup import Markup, note, tag
 
 MOST_POINTS, MOST_DOTS = 400, 40  # of a line
-COLOURS, HEIGHT = 6, 240
+HEIGHT = 240
 LOGARITHMIC_RATIO = 100  # of the largest value to the smallest
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Line(NamedTuple):
@@ -34,7 +33,7 @@ class _Axis:
         rough = max((high - low) / 5, least_interval)
         power = 10.0 ** math.floor(math.log10(rough))
         interval = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
-        marks = np.arange(math.floor(low / interval + 1e-9), math.ceil(high / interval - 1e-9) + 1) * interval
+        marks = np.arange(math.floor(low / interval + 1e-6), math.ceil(high / interval - 1e-6) + 1) * interval
         self._low, self._high = marks[0], marks[-1]
         self.ticks = (10**marks if is_logarithmic else marks).tolist()
 
@@ -43,8 +42,8 @@ class _Axis:
 
 
 def chart(title: str, lines: Sequence[Line], are_shares: bool) -> Markup:
-    """A line's colour goes by its position, whether or not those before it are empty."""
-    finite = [Line(name, steps[keep], values[keep]) for name, steps, values in lines for keep in [_is_sane(values)]]
+    """Of one or two lines. Each has the colour of its position, even if the other is empty."""
+    finite = [*map(_finite, lines)]
     lost = sum(len(line.steps) for line in lines) - sum(len(line.steps) for line in finite)
     remarks = [f"Left out {lost:,} of the values, as they are not finite."] * bool(lost)
     if not (drawn := {index: line for index, line in enumerate(finite) if len(line.steps)}):
@@ -56,10 +55,10 @@ def chart(title: str, lines: Sequence[Line], are_shares: bool) -> Markup:
     if any(len(line.steps) > MOST_POINTS for line in drawn.values()):
         remarks.append("A line with a band is the mean of neighbouring values, and the band is their range.")
     legend = (
-        tag("span", tag("i", class_=f"s{index % COLOURS}"), f"{line.name}: {show_value(line.values[-1], are_shares)}")
+        tag("span", tag("i", class_=f"s{index}"), f"{line.name}: {show_value(line.values[-1], are_shares)}")
         for index, line in drawn.items()
     )
-    strokes = (tag("g", _strokes(line, x, y), class_=f"s{index % COLOURS}") for index, line in drawn.items())
+    strokes = (tag("g", _strokes(line, x, y), class_=f"s{index}") for index, line in drawn.items())
     plot = tag(
         "svg",
         _grid(x, y, are_shares),
@@ -77,8 +76,11 @@ def show_value(value: float, is_share: bool) -> str:
     return f"{value:.2%}" if is_share else f"{value:.4g}"
 
 
-def _is_sane(values: np.ndarray) -> np.ndarray:
-    return np.abs(values) <= FLOAT32_MAX
+def _finite(line: Line) -> Line:
+    """In float32's range, so that no axis overflows."""
+    with np.errstate(over="ignore"):
+        values = line.values.astype(np.float32).astype(np.float64)
+    return Line(line.name, line.steps[np.isfinite(values)], values[np.isfinite(values)])
 
 
 def _grid(x: _Axis, y: _Axis, are_shares: bool) -> list[Markup]:

@@ -11,10 +11,10 @@ DOCTYPE = "<!doctype html>"
 RELOAD_SECONDS = 5
 STYLE = Markup("""
 :root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1b1f24; --faint: #59626e; --rule: #dde1e6;
-  --tint: #e8f0fb; --s0: #2563c9; --s1: #c2570c; --s2: #16794c; --s3: #a338a8; --s4: #8a6d00; --s5: #c42f45 }
+  --tint: #e8f0fb; --s0: #2563c9; --s1: #c2570c }
 @media (prefers-color-scheme: dark) {
   :root { --page: #111418; --card: #1b1f25; --ink: #e6e9ed; --faint: #9ca6b3; --rule: #333a44; --tint: #1e2f4a;
-    --s0: #6ea8fe; --s1: #f7a35c; --s2: #56c896; --s3: #d98be0; --s4: #d9c04f; --s5: #f98593 } }
+    --s0: #6ea8fe; --s1: #f7a35c } }
 * { box-sizing: border-box }
 body { margin: 0 auto; max-width: 1180px; padding: 16px; background: var(--page); color: var(--ink);
   font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere }
@@ -35,8 +35,7 @@ dl { margin: 0 } dd { margin: 0 }
 .plot .range { fill: currentColor; stroke: none; opacity: .16 } .plot .dots { stroke-width: 6 }
 .legend { display: flex; flex-wrap: wrap; gap: 0 20px; font-size: 14px }
 .legend i { display: inline-block; width: 16px; margin-right: 6px; vertical-align: middle; border-top: 3px solid }
-.s0 { color: var(--s0) } .s1 { color: var(--s1) } .s2 { color: var(--s2) }
-.s3 { color: var(--s3) } .s4 { color: var(--s4) } .s5 { color: var(--s5) }
+.s0 { color: var(--s0) } .s1 { color: var(--s1) }
 img { display: block; image-rendering: pixelated; object-fit: contain } img.smooth { image-rendering: auto }
 .tiles { display: grid; grid-template-columns: repeat(auto-fill, minmax(var(--side, 44px), 1fr)); gap: 8px;
   margin-bottom: 10px }

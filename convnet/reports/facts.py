@@ -55,7 +55,7 @@ def _time(network: Network | None, logs: Logs) -> Facts:
     if network and network.model.HasField("train_dataset") and len(logs.train) > 1:
         # The first line is left out: the log does not say at which step its time began.
         cases = (logs.train[-1, 0] - logs.train[0, 0]) * network.model.train_dataset.batch_size
-        if (later := logs.train[1:, 1].sum()) > 0:
+        if (later := logs.train[1:, 1].sum()) > 1e-9:
             words += f", at {cases / later:,.0f} cases a second"
     yield "Training time", words
 

@@ -14,7 +14,7 @@ from convnet.data.feed import Feed
 from convnet.forward import ForwardPass
 from convnet.graph import passes
 from convnet.graph.graph import Graph
-from convnet.graph.nodes import ImageOp
+from convnet.graph.nodes import Call, ImageOp
 from convnet.layer import Layer
 from convnet.network import Network
 from convnet.outputs import Tally
@@ -23,6 +23,7 @@ from convnet.photos.listing import find_labelled
 from convnet.photos.path_lists import read_paths
 from convnet.precision import precision_on
 from cudamat.ops import batches
+from cudamat.ops.boxes import box_targets
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.memory import Buffer
 from cudamat.runtime.program import Program
@@ -108,6 +109,8 @@ class Probe:
         if layer.is_input:
             source = source._replace(mean=None, deviation=None)
         out = graph.temporary((self._feed.batch_size, 1, 1, 1 if layer.has_labels else layer.shape.size), FLOAT32)
+        if fields := None if layer.is_input else self._feed.fields_of_view(layer):
+            return graph.add(Call(layer.label, [], [out], lambda: box_targets(source, fields, out)))
         return graph.add(ImageOp(layer.label, [], out, lambda to, ending: batches.gather(source, to, ending)))
 
 

@@ -35,11 +35,11 @@ def row_of(card):
     return int(re.search(r"row (\d+)", text(card))[1])
 
 
-def assert_shows(image, planes, low=None, high=None):
-    """Grey planes, side by side with a line between."""
+def assert_shows(image, planes, low=None, high=None, colour=0):
+    """Planes side by side with a line between."""
     low, high = (planes.min(), planes.max()) if low is None else (low, high)
     for index, plane in enumerate(planes):
-        shown = pixels(image)[:, index * (plane.shape[1] + 1) :, 0][:, : plane.shape[1]]
+        shown = pixels(image)[:, index * (plane.shape[1] + 1) :, colour][:, : plane.shape[1]]
         np.testing.assert_allclose(shown, 255 * (plane - low) / (high - low), atol=0.51)
 
 
@@ -211,3 +211,27 @@ def test_the_originals_runs_give_whole_pages(shared, tmp_path, monkeypatch):
         assert "Looked at all" in text(page) and "cannot" not in text(page), case.name
         assert section(page, "Filters").findall(".//img"), case.name
         assert f"{np.loadtxt('net_golden_train.log', ndmin=2)[-1, 0]:.0f} of" in text(page), case.name
+
+
+def test_frames_are_pictured_in_colour_and_a_hinge_gives_scores(project):
+    Path("net.pbtxt").write_text(
+        'name: "net" seed: 1 max_iter: 1 checkpoint_dir: "runs"\n'
+        'layer { name: "input" num_channels: 3 image_size_y: 2 image_size_x: 5 image_size_t: 2 }\n'
+        'layer { name: "time" num_channels: 4 display: true }\n'
+        'layer { name: "output" num_channels: 3 loss_function: HINGE_LINEAR }\n'
+        'edge { source: "input" dest: "time" edge_type: CONVOLUTIONAL kernel_size: 2 kernel_size_t: 2 }\n'
+        'edge { source: "time" dest: "output" }\n'
+    )
+    project.train()
+    page = report()
+
+    def assert_shows_frames(image, frames, low, high):
+        for colour in range(3):
+            assert_shows(image, frames[:, colour], low, high, colour)
+
+    card = cards(page)[0]
+    frames = project.images[row_of(card)].reshape(2, 3, 2, 5)
+    assert_shows_frames(card.find("img"), frames, frames.min(), frames.max())
+    assert "predicted class" in text(card) and "%" not in text(card)
+    first = read(project.newest())["input:time:weight"][:, 0].reshape(2, 3, 2, 2)
+    assert_shows_frames(section(page, "Filters").find(".//img"), first, -abs(first).max(), abs(first).max())
