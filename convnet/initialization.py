@@ -110,10 +110,13 @@ def _load_edge(store: Destination, parameter: Parameter, model: Config) -> None:
 
 def _load_batch_norms(store: Destination, model: Config) -> None:
     """A layer's comes with the first PRETRAINED edge into it whose checkpoint has one of that size."""
-    edges = [p.owner for p in store.parameters if p.role == "weight" and _is_pretrained(p)]
+    edges: dict[str, list[Config]] = {}
+    for edge in model.edge:
+        if enum_name(edge, "initialization") == "PRETRAINED" and (edge.pretrained_model or model.pretrained_model):
+            edges.setdefault(edge.dest, []).append(edge)
     missed = []
     for gamma in (parameter for parameter in store.parameters if parameter.role == "gamma"):
-        entering = [edge for edge in edges if edge.dest == gamma.owner_name]
+        entering = edges.get(gamma.owner_name, [])
         with concerning(gamma.owner_label):
             if entering and not any(_load_batch_norm(store, gamma, edge, model) for edge in entering):
                 path = entering[0].pretrained_model or model.pretrained_model

@@ -1,6 +1,7 @@
 """A layer: its shape, its slices and its batch norm's parameters."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from convnet.config.schema import Config, enum_name
@@ -85,9 +86,9 @@ def check_settings(config: Config) -> None:
     for name in ("bn_epsilon", "leaky_slope"):
         if not 0 <= getattr(config, name) < math.inf:
             raise ConvnetError(f"{name} is {getattr(config, name):g}; it must be 0 or more.")
-    names = [part.name for part in config.layer_slice]
+    names = Counter(part.name for part in config.layer_slice)
     for part in config.layer_slice:
-        if not part.name or names.count(part.name) > 1:
+        if not part.name or names[part.name] > 1:
             raise ConvnetError(f"each layer_slice needs a name of its own; rename '{part.name}'.")
         if part.num_channels < 1:
             raise ConvnetError(f"its layer_slice '{part.name}' needs num_channels.")

@@ -5,11 +5,11 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from convnet import limits
-from convnet.config.schema import Config, enum_name
+from convnet.config.schema import TYPES_WITH_WEIGHTS, Config, edge_name, enum_name
 from convnet.edges import EDGE_TYPES
-from convnet.edges.base import Edge, Shape, edge_name
+from convnet.edges.base import Edge, Shape
 from convnet.edges.ties import owners_of, with_settings_of
-from convnet.errors import ConvnetError, concerning, suggestion
+from convnet.errors import MOST_LISTED, ConvnetError, concerning, suggestion
 from convnet.layer import Layer, check_settings, declared_channels, describe_size, slice_of, slices_of
 from convnet.parameters import Parameter
 
@@ -23,7 +23,7 @@ class Network:
         _check_names(model)
         self._owners = owners_of(model.edge)
         self._weighted_ends = Counter(
-            (e.source, e.dest) for e in model.edge if _edge_type(e).has_weights and not e.tied_to
+            (e.source, e.dest) for e in model.edge if enum_name(e, "edge_type") in TYPES_WITH_WEIGHTS and not e.tied_to
         )
         entering: dict[str, list[Config]] = {layer.name: [] for layer in model.layer}
         leaving: dict[str, list[Config]] = {layer.name: [] for layer in model.layer}
@@ -174,10 +174,12 @@ def _breadth_first(model: Config, entering: dict[str, list[Config]], leaving: di
             if not waiting[edge.dest]:
                 queue.append(edge.dest)
     if stuck := [name for name, count in waiting.items() if count]:
-        path = stuck[:1]
-        while path.count(path[-1]) < 2:
-            path.append(next(edge.source for edge in entering[path[-1]] if waiting[edge.source]))
-        cycle = " -> ".join(reversed(path[path.index(path[-1]) :]))
+        name, path = stuck[0], dict[str, int]()
+        while name not in path:
+            path[name] = len(path)
+            name = next(edge.source for edge in entering[name] if waiting[edge.source])
+        names = [name, *reversed([*path][path[name] :])]
+        cycle = " -> ".join(names if len(names) <= MOST_LISTED else [*names[: MOST_LISTED - 2], "...", name])
         raise ConvnetError(f"the edges form a cycle, {cycle}; remove one of them.")
     configs = {layer.name: layer for layer in model.layer}
     return [configs[name] for name in order]

@@ -6,10 +6,13 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from cudamat.cpu import loops
 from cudamat.ops import (
     batch_norm,
     batches,
+    boxes,
     conv,
     elementwise_batch,
     local,
@@ -18,13 +21,16 @@ from cudamat.ops import (
     norm,
     normalisation,
     pool,
+    rearrange,
     routines,
     sums,
 )
 from cudamat.ops.channels import Piece, assemble
 from cudamat.ops.epilogue import Activation, ChannelSums, Dropout, Epilogue, Gate, pointwise, signs_for
 from cudamat.ops.images import Window, images
+from cudamat.ops.noise import GaussianDropout, gaussian_dropout
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
+from cudamat.ops.shared_prior import Prior
 from cudamat.runtime import compiler
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from cudamat.runtime.gpu import KNOWN_CHIPS, DescribedGpu, Tier
@@ -77,16 +83,28 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     source = batches.Source(rows, order, step, batches.Cropping(CHANNELS, SIDE, SIDE, SIDE, SIDE, True, True))
     scoring = losses.Scoring(True, True, losses.Loss.CROSS_ENTROPY_MULTINOMIAL, losses.Loss.CLASSIFICATION_MULTINOMIAL)
     state = State(*(gpu.empty((64,), FLOAT32) for _ in range(4)))._replace(rounded=gpu.empty((64,), dtype))
-    optimizer = Optimizer(state, [Tensor(0, 1, 64, Rule(Method.RMSPROP, nesterov=True))])
+    rules = Rule(Method.RMSPROP, nesterov=True), Rule(Method.LBFGS, lbfgs_memory=3), Rule(l2_decay=0.1)
+    tensors = [Tensor(16 * i, 1, 16, rule) for i, rule in enumerate(rules)]
+    optimizer = Optimizer(
+        state, [*tensors[:2], tensors[2]._replace(prior=Prior(np.arange(16), np.zeros(16), 1, 16, 1))]
+    )
+    fields, targets = boxes.FieldsOfView(1, 1, boxes.Sight(), boxes.Sight(), 1), images(gpu, (CASES, 1, 1, 4), FLOAT32)
     launches = [
         *batches.gather(source, x),
+        *batches.gather(source._replace(noise=gpu.empty((4, 4), FLOAT32), repeats=10), x),
+        *boxes.box_targets(source._replace(rows=gpu.empty((CASES, 8), FLOAT32)), fields, targets),
+        *rearrange.unstack_frames(x, y, rearrange.Stacking(2, 1)),
+        *rearrange.reshape(x, y),
+        *gaussian_dropout(x, x, y, GaussianDropout(0.5, 2, 1, step)),
         *batches.count_step(step),
         *pointwise(x, y, Epilogue(activation=Activation.LOGISTIC, dropout=Dropout(0.5, 1, step))),
         *assemble([Piece(x, 3, 5), Piece(None, 0, CHANNELS - 5)], y),
         *local.forward(x, images(gpu, (CHANNELS, 3, 3, SIDE * SIDE * CHANNELS), dtype), y, window),
         *norm.forward(x, y, settings),
         *norm.backward(x, x, y, settings),
-        *losses.score(x, images(gpu, (CASES, 1, 1, 1), FLOAT32), gpu.empty((CASES, losses.TOTALS), FLOAT64), scoring, y),
+        *losses.score(
+            x, images(gpu, (CASES, 1, 1, 1), FLOAT32), gpu.empty((CASES, losses.TOTALS), FLOAT64), scoring, y
+        ),
         *optimizer.begin_step(),
         *optimizer.finish_step(),
     ]

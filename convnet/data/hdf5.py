@@ -34,19 +34,17 @@ class Hdf5Rows:
 
     def read_into(self, values: np.ndarray, rows: np.ndarray) -> None:
         stored = values if values.dtype == self._stored_type else np.empty(values.shape, self._stored_type)
-        if not self._read_plainly(stored, rows):
-            self._read_through_library(stored, rows)
+        (self._read_plainly if self._block_rows else self._read_through_library)(stored, rows)
         if stored is not values:
             with np.errstate(over="ignore", invalid="ignore"):
                 values[:] = stored
 
-    def _read_plainly(self, values: np.ndarray, rows: np.ndarray) -> bool:
+    def _read_plainly(self, values: np.ndarray, rows: np.ndarray) -> None:
         """The library serves one thread at a time, and takes long over each short read."""
-        if not self._block_rows:
-            return False
         blocks, within = np.divmod(rows.astype(np.int64), self._block_rows)
         offsets = self._blocks[blocks] + within * (self.width * values.itemsize)
-        return read_rows(self._descriptor, offsets, values.view(np.uint8))
+        if not read_rows(self._descriptor, offsets, values.view(np.uint8)):
+            raise ConvnetError(f"{self.name} is damaged: it ends too soon, or its disk fails.")
 
     def _read_through_library(self, values: np.ndarray, rows: np.ndarray) -> None:
         """In the order of the file, a run of neighbours at a time, so that a compressed chunk serves all its rows."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from convnet.config.schema import Config, enum_name, for_axis
+from convnet.config.schema import Config, edge_name, enum_name, for_axis
 from convnet.errors import ConvnetError
 from convnet.graph.graph import Graph
 from convnet.parameters import Parameter, ParameterStore
@@ -48,7 +48,6 @@ class Edge:
     """
 
     needs_geometry = True  # False if a source may be stored flat for it
-    has_weights = False
     window = Window((1, 1))  # what each pixel of the output reads
 
     def __init__(self, config: Config, source: Shape, channels: int, frames: int = 1, saved_as: str = "") -> None:
@@ -84,11 +83,6 @@ class Edge:
     def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
         """Adds the nodes that compute `out` from `x`."""
         raise NotImplementedError
-
-
-def edge_name(config: Config) -> str:
-    ends = (config.source, config.source_slice), (config.dest, config.dest_slice)
-    return ":".join("_".join(filter(None, end)) for end in ends)
 
 
 def window_of(config: Config) -> Window:

@@ -3,8 +3,7 @@
 import copy
 from collections.abc import Sequence
 
-from convnet.config.schema import Config, enum_name
-from convnet.edges.base import edge_name
+from convnet.config.schema import Config, edge_name, enum_name
 from convnet.errors import ConvnetError, concerning, suggestion
 
 # Every field whose name starts so comes from the owner.

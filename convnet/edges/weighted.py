@@ -32,8 +32,6 @@ class Ops(NamedTuple):
 
 
 class Convolution(Edge):
-    has_weights = True
-
     def choose_window(self) -> Window:
         window = window_of(self.config)
         if min(window.size) < 1:

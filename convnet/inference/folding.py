@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convnet.edges.base import edge_name
+from convnet.config.schema import edge_name
 from convnet.edges.identity import Identity
 from convnet.edges.weighted import Convolution
 from convnet.layer import Layer

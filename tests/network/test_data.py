@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from project import ROWS, assert_same, read
 
+from convnet.data import feed
 from convnet.data.loader import Loader
 from convnet.data.order import Order
 
@@ -32,6 +33,11 @@ def test_random_runs_visit_every_row_once_per_epoch(run_length):
     assert (np.diff(first) != 1).sum() <= 30 // run_length
 
 
+def leave_room_for(rows, device, monkeypatch):
+    monkeypatch.setattr(type(device), "free_bytes", lambda _: 1 << 30)
+    monkeypatch.setattr(feed, "RESIDENT_SHARE", rows * 244 / 2**30)
+
+
 @pytest.fixture
 def loads(monkeypatch):
     """The rows of each load, in turn."""
@@ -49,7 +55,7 @@ def test_streamed_chunks_train_exactly_as_resident_ones(
     project.train(device=device_name)
     resident = read(project.newest())
     assert {len(rows) for rows in loads} == {ROWS}
-    monkeypatch.setattr(type(device), "free_bytes", lambda _: 2 * rows_that_fit * 244)
+    leave_room_for(rows_that_fit, device, monkeypatch)
     project.train(device=device_name)
     assert [len(rows) for rows in loads].count(20) > 3
     assert_same(read(project.newest()), resident)
@@ -58,7 +64,7 @@ def test_streamed_chunks_train_exactly_as_resident_ones(
 def test_sorted_data_that_does_not_fit_is_still_mixed(project, cpu, monkeypatch, loads):
     by_class = np.argsort(project.labels)
     project.store(images=project.images[by_class], labels=project.labels[by_class])
-    monkeypatch.setattr(type(cpu), "free_bytes", lambda _: 2 * 33 * 244)
+    leave_room_for(33, cpu, monkeypatch)
     project.run("train", "net.pbtxt", "train.pbtxt")
     assert {len(rows) for rows in loads} == {16}
     assert all(len(set(project.labels[by_class][rows])) == 3 for rows in loads[:2])

@@ -65,3 +65,29 @@ def test_padding_is_zeros_round_the_normalised_image(engine, is_flat, is_random)
     ]
     assert sum(counts) == cases
     assert min(counts) > 0.7 * cases / len(counts)
+
+
+@each_type
+def test_ten_views_of_each_batch_in_turn(engine, rng):
+    device, images, order = engine.device, rng.integers(0, 256, (5, 2, 6, 7)), np.array([[4, 0], [1, 3]])
+    step, cropping, out = device.zeros((1,), INT64), Cropping(2, 6, 7, 3, 4, views=10), engine.poisoned((2, 3, 4, 2))
+    source = Source(device.array(images.reshape(5, -1), UINT8), device.array(order, INT32), step, cropping, repeats=10)
+    for rows, direction in itertools.product(order, (1, -1)):
+        for top, left in ((1, 1), (0, 0), (0, 3), (3, 3), (3, 0)):
+            run(batches.gather(source, out) + batches.count_step(step))
+            crops = images[rows, ..., ::direction][..., top : top + 3, left : left + 4]
+            assert_matches(out, crops.transpose(0, 2, 3, 1).astype(float))
+
+
+@each_type
+@pytest.mark.parametrize(("colours", "is_flat"), [(3, False), (5, True)])
+def test_colour_noise_is_one_draw_for_a_case_and_all_its_frames(engine, rng, colours, is_flat):
+    device, cases, mix = engine.device, 4000, rng.standard_normal((colours, colours))
+    rows, order = device.zeros((1, 2 * colours * 6), UINT8), device.zeros((1, cases), INT32)
+    source = Source(rows, order, device.zeros((1,), INT64), Cropping(2 * colours, 2, 3, 2, 3))
+    out = engine.poisoned((cases, 1, 1, 12 * colours) if is_flat else (cases, 2, 3, 2 * colours))
+    run(batches.gather(source._replace(noise=device.array(mix, FLOAT32)), out))
+    planes = reference.flat(out.download()).reshape(cases, 2, colours, 6)
+    assert (planes == planes[:, :1, :, :1]).all()
+    z = np.linalg.solve(mix, planes[:, 0, :, 0].T)
+    np.testing.assert_allclose([*np.cov(z), z.mean(1)], np.eye(colours + 1, colours), atol=0.08)

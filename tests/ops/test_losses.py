@@ -88,3 +88,22 @@ def test_label_smoothing_and_top_k(engine, rng, shape, top_k):
     assert_matches(gradient, reference.unflat(0.5 * (y - targets), shape))
     np.testing.assert_allclose(loss, -(targets * np.log(y)).sum(1), rtol=2e-5, atol=1e-6)
     np.testing.assert_array_equal(accuracy, places < top_k)
+
+
+@each_type
+@shapes
+@pytest.mark.parametrize("power", [1, 2])
+def test_hinges_and_accuracy_without_a_softmax(engine, rng, shape, power):
+    x = rng.standard_normal(shape).astype(np.float32).astype(float)
+    y, cases = reference.flat(x), np.arange(len(x))
+    labels = np.where(cases % 2, y.argmax(1), rng.integers(y.shape[1], size=len(x)))
+    hinge = Loss.HINGE_LINEAR if power == 1 else Loss.HINGE_QUADRATIC
+    scoring = Scoring(False, True, hinge, Loss.CLASSIFICATION_MULTINOMIAL, 0.5, margin=0.75)
+    gradient, loss, accuracy = scored(engine, x, labels[:, None], scoring)
+    excess = np.maximum(0.75 + y - y[cases, labels, None], 0)
+    excess[cases, labels] = 0
+    slopes = excess ** (power - 1) * (excess > 0)
+    slopes[cases, labels] = -slopes.sum(1)
+    assert_matches(gradient, reference.unflat(0.5 * slopes, shape))
+    np.testing.assert_allclose(loss, (excess**power).sum(1) / power, rtol=1e-5, atol=1e-6)
+    np.testing.assert_array_equal(accuracy, y.argmax(1) == labels)

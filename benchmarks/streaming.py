@@ -1,0 +1,102 @@
+"""Trains through run_convnet.py on HDF5 data that is held on the device, and on the same streamed, at two sizes."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import h5py
+import numpy as np
+import workloads
+from google.protobuf import text_format
+
+from convnet.config.schema import Config
+from convnet.errors import ConvnetError
+from convnet.network import Network
+
+EPOCHS, CHUNK_BATCHES, RUN_LENGTH, GROWTH = 3, 20, 8, 10
+READERS, READ_BYTES = 8, 8 << 20
+
+
+def write_data(path: Path, network: Network, rows: int, side: int) -> None:
+    rng, channels = np.random.default_rng(0), network.inputs[0].shape.channels
+    block = rng.integers(256, size=(min(rows, 1000), channels * side * side), dtype=np.uint8)
+    with h5py.File(path, "w") as file:
+        images = file.create_dataset("train", (rows, block.shape[1]), np.uint8)
+        for first in range(0, rows, len(block)):
+            images[first : first + len(block)] = block[: rows - first]
+        file["train_labels"] = rng.integers(network.outputs[0].shape.size, size=rows)
+        file.update(pixel_mean=np.full(channels, 128.0), pixel_std=np.full(channels, 74.0))
+        file.update(U=np.eye(channels), S=np.ones(channels))
+
+
+def forget(path: Path) -> None:
+    """Asks the system to drop the file from its cache."""
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_seconds(path: Path) -> float:
+    """For the whole file, on several threads, each through its own part."""
+    size, began = path.stat().st_size, time.perf_counter()
+
+    def read(part: int) -> None:
+        room = bytearray(READ_BYTES)
+        with open(path, "rb", buffering=0) as file:
+            file.seek(size * part // READERS)
+            while file.tell() < size * (part + 1) // READERS:
+                file.readinto(room)
+
+    with ThreadPoolExecutor(READERS) as threads:
+        list(threads.map(read, range(READERS)))
+    return time.perf_counter() - began
+
+
+def train(model: Config, arguments: argparse.Namespace, folder: Path) -> workloads.Figures:
+    """The first chunk, which nothing can hide, is left out of the rate."""
+    (folder / "model.pbtxt").write_text(text_format.MessageToString(model))
+    command = [sys.executable, str(workloads.ROOT / "run_convnet.py"), "model.pbtxt", *workloads.flags_of(arguments)]
+    _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        raise ConvnetError("run_convnet.py failed.")
+    steps, seconds = np.loadtxt(max(folder.glob("*_train.log")), ndmin=2).T[:2]
+    for checkpoint in folder.glob(f"{model.name}_*.h5"):
+        checkpoint.unlink()
+    rate = (steps[-1] - steps[0]) * model.train_dataset.batch_size / seconds[1:].sum()
+    return {"seconds": round(seconds.sum(), 2), "images_per_s": round(rate), "host_mib": usage.ru_maxrss >> 10}
+
+
+def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator[workloads.Figures]:
+    model, batch_size, path = workloads.bare_model(name), workloads.batch_size_of(name, arguments), scratch / "data.h5"
+    network, data = Network(model), model.train_dataset
+    side = network.inputs[0].shape.height * 8 // 7
+    workloads.use_data(data, path, "train", batch_size)  # otherwise as in the original's ImageNet example
+    images = data.data_config[0]
+    images.image_size, images.mean_file, images.pca_noise_stddev = side, str(path), 0.1
+    images.pixelwise_normalize = images.can_translate = images.can_flip = data.randomize_cpu = data.randomize_gpu = True
+    data.random_access_chunk_size, model.print_after = RUN_LENGTH, CHUNK_BATCHES
+    chunk_size = CHUNK_BATCHES * batch_size
+
+    for chunks in (arguments.chunks, GROWTH * arguments.chunks):
+        write_data(path, network, rows := chunks * chunk_size, side)
+        figures = {"rows": rows, "file_mib": path.stat().st_size >> 20}
+        data.chunk_size, model.max_iter = chunk_size, EPOCHS * chunks * CHUNK_BATCHES
+        yield figures | {"mode": "streamed", **train(model, arguments, scratch)}
+    data.chunk_size = 0
+    yield figures | {"mode": "resident", **train(model, arguments, scratch)}
+    forget(path)
+    yield figures | {"mode": "disk alone, uncached", "images_per_s": round(rows / read_seconds(path))}
+    forget(path)
+    data.chunk_size, model.max_iter = chunk_size, chunks * CHUNK_BATCHES
+    yield figures | {"mode": "streamed, one epoch, uncached", **train(model, arguments, scratch)}
+
+
+if __name__ == "__main__":
+    parser = workloads.parser_for(__doc__, ["alexnet"], any_model=True)
+    parser.add_argument("--chunks", type=workloads.positive, default=3, help="of 20 batches, in the smaller file")
+    workloads.report(parser, ["alexnet"], measure)
