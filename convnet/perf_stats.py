@@ -8,36 +8,29 @@ import numpy as np
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.errors import ConvnetError
-from convnet.text import numbered_lines
+from convnet.notices import warn
+from convnet.reports.logs import read_logs
 
 __all__ = ["ReadTrainLog", "ReadValLog"]
 
 
 def ReadTrainLog(prefix: str | os.PathLike[str], timestamp: str | int) -> np.ndarray:
     """A row for each line: the step, the seconds, and each output's metric."""
-    return _stacked(prefix, timestamp, "train", 2)
+    return _stacked(prefix, timestamp, "train")
 
 
 def ReadValLog(prefix: str | os.PathLike[str], timestamp: str | int) -> np.ndarray:
     """A row for each line: the step, and each output's metric."""
-    return _stacked(prefix, timestamp, "valid", 1)
+    return _stacked(prefix, timestamp, "valid")
 
 
-def _stacked(prefix: str | os.PathLike[str], timestamp: str | int, kind: str, leading: int) -> np.ndarray:
+def _stacked(prefix: str | os.PathLike[str], timestamp: str | int, kind: str) -> np.ndarray:
     stem = os.path.expanduser(prefix)
-    model = read_config(f"{stem}_{timestamp}.pbtxt", schema.Model)
-    rows: list[list[float]] = []
-    for stamp in model.timestamp or [timestamp]:
-        path = Path(f"{stem}_{stamp}_{kind}.log")
-        lines = numbered_lines(path) if path.exists() else []
-        for number, line in lines:
-            try:
-                row = [float(word) for word in line.split()]
-            except ValueError:
-                row = []
-            if len(row) > leading and len(row) == len(rows[0] if rows else row):
-                rows.append(row)
-            elif number != lines[-1][0] or len(row) > len(rows[0] if rows else row):  # a kill may cut the last short
-                raise ConvnetError(f"{path}, line {number}: this is not a row of numbers like the others; correct it.")
-    outputs = {edge.dest for edge in model.edge} - {edge.source for edge in model.edge}
-    return np.array(rows) if rows else np.empty((0, leading + len(outputs)))
+    stamps = read_config(f"{stem}_{timestamp}.pbtxt", schema.Model).timestamp or [timestamp]
+    runs = [read_logs([Path(f"{stem}_{stamp}")]) for stamp in stamps]  # one by one, so that repeated steps stay
+    for problem in (problem for logs in runs for problem in logs.problems):
+        warn(problem)
+    tables = [table for logs in runs if len(table := getattr(logs, kind))] or [getattr(runs[-1], kind)]
+    if len({table.shape[1] for table in tables}) > 1:
+        raise ConvnetError(f"the runs of {stem}_{timestamp} logged different outputs; read their logs one by one.")
+    return np.concatenate(tables)

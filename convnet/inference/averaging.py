@@ -48,9 +48,12 @@ class Averager:
         return sums / counts[:, None]
 
     def _over_rows(self, values: np.ndarray) -> np.ndarray:
-        ends = np.arange(self._run - self._run_length, len(values) + 1, self._run)
-        # One more row, of zeros, gives the run that stays open a sum even where it is empty.
-        sums = np.add.reduceat(np.vstack([values, np.zeros(values.shape[1])]), [0, *ends])
-        sums[0] += self._run_sum
-        self._run_sum, self._run_length = sums[-1], (self._run_length + len(values)) % self._run
-        return sums[:-1] / self._run
+        missing, width = self._run - self._run_length, values.shape[1]
+        self._run_sum = self._run_sum + values[:missing].sum(axis=0, dtype=np.float64)
+        self._run_length = (self._run_length + len(values)) % self._run
+        if len(values) < missing:
+            return values[:0]
+        end = len(values) - self._run_length
+        sums = np.vstack([self._run_sum, values[missing:end].reshape(-1, self._run, width).sum(1, np.float64)])
+        self._run_sum = values[end:].sum(axis=0, dtype=np.float64)
+        return sums / self._run

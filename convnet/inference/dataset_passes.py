@@ -22,10 +22,14 @@ class DatasetPasses(contextlib.AbstractContextManager["DatasetPasses"]):
         self, device: Device, dataset: Dataset, weights: Weights, layers: Sequence[Layer], pool: str | None = None
     ) -> None:
         self._feed = feed = Feed(device, dataset, once_in_order=True)
-        self.batch_size, self.views = feed.batch_size, getattr(feed, "multiplicity", 1)
+        self.batch_size, self.views = feed.batch_size, feed.multiplicity
         self.rows = feed.rows * self.views
         precision = precision_on(device, dataset.network.model)
-        self._inference = Inference(dataset.network, weights, layers, feed, precision, pool, count_step(feed.step))
+        try:
+            self._inference = Inference(dataset.network, weights, layers, feed, precision, pool, count_step(feed.step))
+        except BaseException:
+            feed.close()
+            raise
 
     def __iter__(self) -> Iterator[list[np.ndarray]]:
         for first in range(0, self._feed.rows, self.batch_size):

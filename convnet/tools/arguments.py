@@ -1,5 +1,6 @@
 """The original's flags, tool by tool. It imports nothing heavy."""
 
+import os
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def _add_idle_board(parser: ArgumentParser) -> None:
 
 
 def _add_file(parser: ArgumentParser, flag: str, metavar: str, help: str, required: bool = True) -> None:
-    parser.add_argument(f"--{flag}", f"-{flag[0]}", type=_path, required=required, metavar=metavar, help=help)
+    kind = _path if required else _path_or_none
+    parser.add_argument(f"--{flag}", f"-{flag[0]}", type=kind, required=required, metavar=metavar, help=help)
 
 
 def _add_training(parser: ArgumentParser, needs_data: bool = False) -> None:
@@ -136,7 +138,14 @@ def _digits(text: str) -> str:
 
 def _path(text: str) -> Path:
     """A shell leaves the ~ of --model=~/net.pbtxt as it is."""
-    return Path(text).expanduser()
+    if not text:
+        raise ArgumentTypeError("it is empty; name a file")
+    return Path(os.path.expanduser(text))
+
+
+def _path_or_none(text: str) -> Path | None:
+    """As in the original, --val= is no file."""
+    return _path(text) if text else None
 
 
 # By name: the purpose, the arguments, and the module beside this one that has `run`.

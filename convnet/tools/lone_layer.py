@@ -4,6 +4,7 @@ from pathlib import Path
 
 from convnet.config import schema
 from convnet.config.reader import input_paths, read_config
+from convnet.config.schema import Config, for_axis
 from convnet.data.dataset import Dataset
 from convnet.errors import ConvnetError, concerning, suggestion
 from convnet.inference.dataset_passes import DatasetPasses
@@ -25,6 +26,7 @@ class LoneLayer:
         for index in reversed(range(len(names))):
             if names[index] != layer.name:
                 del self.data.data_config[index]
+        _take_missing_sizes(layer, self.data.data_config[0])
         reader = {"name": f"{layer.name}'s reader", "num_channels": 1}  # a network needs an edge; this one never runs
         model = schema.Model(layer=[layer, reader], edge=[{"source": layer.name, "dest": reader["name"]}])
         with concerning(layer_path):
@@ -37,3 +39,12 @@ class LoneLayer:
         opened = get_device(device)
         with concerning(self._data_path):
             return DatasetPasses(opened, self.dataset, Weights([]), [self.layer])
+
+
+def _take_missing_sizes(layer: Config, stream: Config) -> None:
+    """There is no model to give a patch_size. A layer with more channels than the stream has colours is flat."""
+    for axis in "yx":
+        field = f"image_size_{axis}"
+        is_missing = getattr(layer, field) <= 0 if layer.HasField(field) else layer.num_channels == stream.num_colors
+        if is_missing and (size := getattr(stream, f"gpu_{field}") or for_axis(stream, "image_size", axis)):
+            setattr(layer, field, size)

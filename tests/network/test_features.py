@@ -6,7 +6,7 @@ import pytest
 import reference
 from project import IMAGES, ROWS, assert_same, read
 
-from convnet.data import feed
+from convnet.data import chunking
 
 
 def expected_features(images, saved):
@@ -22,7 +22,7 @@ def expected_features(images, saved):
 def test_every_row_once_in_order_without_dropout(project, device_name, monkeypatch, precision, tolerance):
     project.train()
     project.edit("features.pbtxt", "batch_size", "randomize_gpu: true chunk_size: 9 batch_size")
-    monkeypatch.setattr(feed, "SLAB_BYTES", 20 * 60 * 4)
+    monkeypatch.setattr(chunking, "IN_ORDER_BYTES", 20 * 60 * 4)
     assert "43 rows" in project.extract("--precision", precision, model=project.newest(".pbtxt"), device=device_name)
     features, expected = read("features.h5"), expected_features(project.images, read(project.newest()))
     assert features.keys() == expected.keys()
@@ -93,7 +93,7 @@ def test_a_failed_run_keeps_the_earlier_output(project, monkeypatch):
     before = read("features.h5")
     project.images[40, 7] = np.nan
     project.store(images=project.images)
-    monkeypatch.setattr(feed, "SLAB_BYTES", 1)
+    monkeypatch.setattr(chunking, "IN_ORDER_BYTES", 1)
     assert "row 40 (from 0) of 'images' in data.h5 holds nan" in project.extract(status=1)
     assert_same(read("features.h5"), before)
     assert not list(Path().glob("*.partial"))

@@ -37,8 +37,8 @@ def test_states_follow_the_weights_the_normalizer_and_the_batch(project, device)
             np.testing.assert_allclose(net.GetState(name), expected[name][:count], rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", ["slices", "tied_edges", "subnet", "upsample", "rnorm_blocked", "avgpool_padded"])
-def test_it_has_the_originals_states_with_every_kind_of_edge(shared, device, case):
+@pytest.mark.parametrize("case", ["slices", "subnet", "upsample", "rnorm_blocked", "avgpool_padded"])
+def test_it_has_the_originals_states_beyond_the_edges_that_its_class_knew(shared, device, case):
     storage.use_device(device)
     folder = shared / "golden" / "convnet" / case
     net = convnet.ConvNet(folder / "net_golden.pbtxt")
@@ -48,7 +48,19 @@ def test_it_has_the_originals_states_with_every_kind_of_edge(shared, device, cas
         np.testing.assert_allclose(net.GetState(name), values, rtol=1e-4, atol=1e-5, strict=True)
 
 
-def test_mistakes(project):
+def test_frames_are_normalised_alike(project, device, rng):
+    storage.use_device(device)
+    project.edit("net.pbtxt", "image_size_x: 5", "image_size_x: 5 image_size_t: 3")
+    project.store(pixel_mean=[0.5, -1], pixel_std=[2, 0])
+    net, clips = convnet.ConvNet("net.pbtxt"), rng.standard_normal((2, 3, 2, 30))
+    net.SetNormalizer("data.h5", 6, 5)
+    net.Fprop(clips)
+    np.testing.assert_allclose(net.GetState("input"), ((clips - [[0.5], [-1]]) / [[2], [1]]).reshape(2, -1), atol=1e-6)
+    assert net.GetState("conv").shape == (2, 3 * 48)
+
+
+def test_mistakes(project, cpu):
+    storage.use_device(cpu)
     project.store(pixel_mean=[0, 0, 0], pixel_std=[1, 1, 1])
     net = convnet.ConvNet("net.pbtxt")
     for message, mistake in {
@@ -94,6 +106,6 @@ def test_perf_stats_stacks_the_logs_of_a_resumed_run(project):
     for path in Path("runs").glob("*_valid.log"):
         path.unlink()
     assert perf_stats["ReadValLog"]("runs/net", stamp).shape == (0, 2)
-    first.write_text(f"step seconds\n{first.read_text()}")
-    with pytest.raises(convnet.ConvnetError, match="line 1"):
+    first.write_text("5 0.1 0.2 0.3\n")
+    with pytest.raises(convnet.ConvnetError, match="different outputs"):
         perf_stats["ReadTrainLog"]("runs/net", stamp)

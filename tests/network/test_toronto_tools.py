@@ -63,7 +63,7 @@ def test_every_spelling_trains_alike(project, tool):
         ["train_convnet", "-b=1", "-m=net.pbtxt", "-t=train.pbtxt", "-v=valid.pbtxt", "--max-iter", 3],
         ["train_convnet_cpu", "--model", "net.pbtxt", "-t", "train.pbtxt", "--max-iter", 3, "--deterministic"],
         ["train_convnet_data_parallel", "--board=0", *TRAIN],
-        ["convnet", "train-convnet", *TRAIN],
+        ["convnet", "train-convnet", *TRAIN, "--val=", "--board="],
         ["run_convnet.py", "net.pbtxt", "train.pbtxt", "--max-iter", 3],
     ):
         before = project.newest()
@@ -169,7 +169,8 @@ def test_compute_means_mistakes(project, tool):
 def test_the_data_handlers_cases_are_drawn(project, tool, rng):
     images = rng.integers(256, size=(ROWS, 3, 4, 6), dtype=np.uint8)
     project.store(images=images.reshape(ROWS, -1))
-    Path("layer.pbtxt").write_text('name: "input" num_channels: 3 image_size_y: 4 image_size_x: 6')
+    Path("layer.pbtxt").write_text('name: "input" num_channels: 3')
+    project.edit("train.pbtxt", '"images"', '"images" image_size: 4 image_size_x: 6')
     assert "first 43, in train_cases.png" in tool("test_data_handler", 0, "train.pbtxt", "layer.pbtxt")
     sheet = np.asarray(Image.open("train_cases.png"))
     np.testing.assert_array_equal(sheet[:32:8, 50:98:8], images[1].transpose(1, 2, 0))
