@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from convnet.checking.differences import Function, Variable
+from convnet.data.batches import Batches
 from convnet.data.synthetic import random_targets
 from convnet.edges.base import Edge
 from convnet.forward import ForwardPass
@@ -25,8 +26,8 @@ from cudamat.runtime.program import Program
 CASES_ALONE = 4  # an edge treats each case apart, so a few suffice
 
 
-class RandomBatch:
-    """`Batches` that are all the same. So are the dropout masks, as the step never moves."""
+class RandomBatch(Batches):
+    """Always the same. So are the dropout masks, as the step never moves."""
 
     def __init__(self, device: Device, network: Network, batch_size: int) -> None:
         self.batch_size, self.step = batch_size, device.zeros((1,), INT64)
@@ -95,11 +96,12 @@ class WholeNetwork:
 def source_of(edge: Edge, store: TrainingStore, generator: np.random.Generator) -> Variable:
     """Of the edge on its own, which is given a random gradient."""
 
-    def random(shape: Sequence[int]) -> Buffer:
-        values = generator.standard_normal((CASES_ALONE, *shape))
+    def random(frames: int, shape: Sequence[int]) -> Buffer:
+        values = generator.standard_normal((CASES_ALONE * frames, *shape))
         return store.device.array(values, FLOAT32, pitch_of(store.device, shape[-1]))
 
-    graph, x, dy = Graph(store.device, Precision(), training=True), random(edge.source), random(edge.shape)
+    x, dy = random(edge.source_frames, edge.source), random(edge.frames, edge.shape)
+    graph = Graph(store.device, Precision(), training=True)
     y = graph.temporary(dy.shape)
     dx = edge.forward(graph, store, x, y)(dy)
     function = Function(_compile(graph, [y, dx]), {y: dy})

@@ -24,9 +24,9 @@ class Function:
         self.rounding = ROUNDING * np.sqrt(sum(np.sum((start * dy) ** 2) for _, start, dy in self._terms))
 
     def change(self) -> np.ndarray:
-        """Of each case's part, since the start."""
+        """Of each result's part for each case, since the start."""
         self._program()
-        return np.sum([((y.download() - start) * dy).sum((1, 2, 3)) for y, start, dy in self._terms], 0)
+        return np.concatenate([((y.download() - start) * dy).sum((1, 2, 3)) for y, start, dy in self._terms])
 
 
 class Slopes(NamedTuple):

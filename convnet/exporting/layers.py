@@ -14,7 +14,10 @@ from convnet.weights import Weights
 
 
 class Layers:
-    """`values` has the result of each layer so far, and must be given the data of the inputs."""
+    """`values` has the result of each layer so far, and must be given the data of the inputs.
+
+    There, frames lie side by side in the channels. For edges and batch norm they follow one another in the batch.
+    """
 
     def __init__(self, nodes: Nodes, network: Network, weights: Weights) -> None:
         self._nodes, self._network, self._weights = nodes, network, weights
@@ -24,10 +27,15 @@ class Layers:
         """`name` is for its result, unless that is just the input."""
         nodes, earlier = self._nodes, len(self._nodes.nodes)
         nodes.scope = layer.name
-        x = self.values[layer.name] if layer.is_input else self._sum_edges(layer)
-        x = activate(nodes, layer, self._normalise(layer, x) if layer.parameters else x)
-        if not layer.is_input or layer.parameters:
-            self.values[layer.name] = nodes.named(x, name, is_new=len(nodes.nodes) > earlier)
+        if layer.is_input and not layer.parameters:
+            return
+        x = self._frames_of(layer) if layer.is_input else self._sum_edges(layer)
+        x = self._normalise(layer, x) if layer.parameters else x
+        x = activate(nodes, layer, nodes.regroup(x, layer.frames, layer.shape))
+        self.values[layer.name] = nodes.named(x, name, is_new=len(nodes.nodes) > earlier)
+
+    def _frames_of(self, layer: Layer) -> Value:
+        return self._nodes.regroup(self.values[layer.name], layer.stored_frames, layer.frame)
 
     def _sum_edges(self, layer: Layer) -> Value:
         nodes, slices = self._nodes, slices_of(layer.config)
@@ -40,17 +48,18 @@ class Layers:
             if entering := [term for edge, term in terms if edge.config.dest_slice == name]:
                 sums[name] = functools.reduce(add, entering)
         whole = [sums.pop("")] if "" in sums else []
-        if sum(len(slices[name]) for name in sums) == layer.shape.channels:
+        if sum(len(slices[name]) for name in sums) == layer.frame.channels:
             return functools.reduce(add, [*whole, nodes.add("Concat", *sums.values(), axis=1)])
         for name, part in sums.items():
-            pads = [0, slices[name].start, 0, 0, 0, layer.shape.channels - slices[name].stop, 0, 0]
+            pads = [0, slices[name].start, 0, 0, 0, layer.frame.channels - slices[name].stop, 0, 0]
             whole.append(nodes.add("Pad", part, np.array(pads)))
         return functools.reduce(add, whole)
 
     def _follow(self, edge: Edge) -> Value:
-        config, x = edge.config, self.values[edge.config.source]
+        config, source = edge.config, self._network.layers[edge.config.source]
+        x = self._frames_of(source)
         if config.source_slice:
-            channels = slice_of(self._network.layers[config.source].config, config.source_slice)
+            channels = slice_of(source.config, config.source_slice)
             x = self._nodes.add("Slice", x, *np.array([[channels.start], [channels.stop], [1]]))
         return follow(self._nodes, edge, x, self._weights)
 

@@ -26,6 +26,7 @@ class Nodes:
         self.constants: dict[str, np.ndarray] = {}
         self.scope, self.opset = "", OPSET
         self._taken = set(reserved)
+        self._shared: dict[tuple[str, tuple[int, ...]], Value] = {}
 
     def add(self, operator: str, x: Value, *others: Value | np.ndarray | float, **attributes: Any) -> Value:
         """The result is as flat as `x`. Numbers become float32 constants, and arrays of integers int64 ones."""
@@ -33,6 +34,16 @@ class Nodes:
         name = self.unique(f"{self.scope}/{operator}")
         self.nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return x._replace(name=name)
+
+    def shared(self, name: str, values: np.ndarray) -> Value:
+        """A constant that is stored once, however many nodes ask for it by that name."""
+        if (key := (name, values.shape)) not in self._shared:
+            self._shared[key] = Value(self._constant(values))
+        return self._shared[key]
+
+    def regroup(self, x: Value, frames: int, shape: Shape) -> Value:
+        """Takes several frames from the channels into the batch, or back, which gives images of that `shape`."""
+        return x if frames == 1 else self.reshape(x, *shape.channels_first)
 
     def flat(self, x: Value) -> Value:
         return x if x.is_flat else self.add("Flatten", x, axis=1)._replace(is_flat=True)
