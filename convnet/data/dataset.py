@@ -10,8 +10,9 @@ from convnet.data.dummy import USUAL_ROWS, DummyRows
 from convnet.data.hdf5 import Hdf5Rows
 from convnet.data.images import CropRows, ImageRows, WindowRows
 from convnet.data.photos import ClassRows, PhotoRows, name_classes, usual_batch_size
+from convnet.data.rows import Rows
 from convnet.data.sequences import sequences_of
-from convnet.data.stream import Rows, Stream
+from convnet.data.stream import Stream
 from convnet.data.txt import TxtRows
 from convnet.data.video import VideoRows
 from convnet.errors import ConvnetError, concerning
@@ -55,7 +56,7 @@ class Dataset:
         except BaseException:
             self.close()
             raise
-        self.row_bytes = sum(stream.rows.width * stream.rows.dtype.itemsize for stream in self.streams.values())
+        self.row_bytes = sum(stream.row_bytes for stream in self.streams.values())
         self.has_photos = any(isinstance(rows, PhotoRows) for rows in self._opened)
         self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
         self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)

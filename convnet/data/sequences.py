@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from convnet.config.schema import Config
+from convnet.data.box_rows import BoxRows
+from convnet.data.rows import place_of
 from convnet.data.sizes import frames_per_row
 from convnet.data.tables import read_numbers
 from convnet.errors import ConvnetError
@@ -24,6 +26,8 @@ def read_boundaries(path: str | Path) -> np.ndarray:
 
 
 def sequences_of(frames: Any, config: Config) -> "Sequences":
+    if isinstance(frames, BoxRows):
+        return BoxSequences(frames, config)
     return (DecodedSequences if hasattr(frames, "decode") else StoredSequences)(frames, config)
 
 
@@ -55,9 +59,7 @@ class Sequences:
             self.image_size = frames.image_size
 
     def place(self, row: int) -> str:
-        first = int(self._frames_of(np.array([row]))[0, 0])
-        frames = self._frames
-        place = frames.place(first) if hasattr(frames, "place") else f"row {first} (from 0) of {frames.name}"
+        place = place_of(self._frames, int(self._frames_of(np.array([row]))[0, 0]))
         return f"the sequence that starts at {place}" if self._length > 1 else place
 
     def _frames_of(self, rows: np.ndarray) -> np.ndarray:
@@ -74,6 +76,10 @@ class StoredSequences(Sequences):
     def read(self, rows: np.ndarray) -> np.ndarray:
         frames, positions = self._distinct_frames(rows)
         return self._frames.read(frames)[positions].reshape(len(rows), self.width)
+
+
+class BoxSequences(StoredSequences, BoxRows):
+    """A run has the boxes of all its frames."""
 
 
 class DecodedSequences(Sequences):

@@ -1,6 +1,7 @@
 """IMAGE_RAW, CROPS, SLIDING_WINDOW, BOUNDING_BOX and image2hdf5."""
 
 import math
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
-from project import read
+from project import assert_same, read
 from scipy.ndimage import map_coordinates
 from stream_kit import centre, cover, extract_input, open_streams, resize, rows_of, save_images, stream, write_model
 
@@ -173,10 +174,9 @@ def test_windows_of_a_turned_photo_are_upright(name):
     assert_allclose(rows_of((1, 1, 1), "SLIDING_WINDOW", "images.txt").ravel(), np.arange(0, 240, 20).repeat(3), atol=4)
 
 
-def box_rows(images):
-    dataset = open_streams((3, 6, 7), images)
-    config = dataset.config.data_config.add(file_pattern="boxes.txt", layer_name="output")
-    return BoxRows(config, dataset.config.data_config[0], dataset.network.inputs[0])
+def box_rows(images, fields=""):
+    boxes = stream("BOUNDING_BOX", "boxes.txt", fields, "output")
+    return open_streams((3, 6, 7), images + boxes, output="num_channels: 4").streams["output"].rows
 
 
 def test_boxes_are_given_in_the_stored_rows_pixels(rng):
@@ -185,6 +185,35 @@ def test_boxes_are_given_in_the_stored_rows_pixels(rng):
     rows = box_rows(stream("IMAGE_RAW", "images.txt", RAW))  # resized to 25 by 9, and 12 by 20
     expected = [[-9, -1, 16, 8, 1, 1, 6, 4], [4, 3, 10, 8, 0, 0, 0, 0], [0] * 8]
     assert_array_equal(rows.read(np.array([2, 0, 1])), np.array(expected)[[2, 0, 1]])
+    runs = "is_sequence: true seq_length: 2 pick_first: true"
+    rows = box_rows(stream("IMAGE_RAW", "images.txt", f"{RAW} {runs}"), runs)
+    assert isinstance(rows, BoxRows) and rows.read(np.arange(rows.count)).tolist() == expected[:2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("IMAGE_RAW", 'jitter_raw_image: true min_scale: 2 random_rotate_max_angle: 9 bbox_file: "sized.txt"'),
+        ("CROPS", 'bbox_file: "boxes.txt"'),
+    ],
+)
+def test_training_on_them_resumes_exactly(project, rng, device_name, kind, fields):
+    save_images(rng, [(12, 15)] * 10)
+    Path("sized.txt").write_text("15 12  0 0 9 9  3 2 14 12\n" * 10)
+    Path("boxes.txt").write_text("0 0 9 9 1\n" * 10)
+    np.savetxt("labels.txt", np.arange(10) % 3)
+    project.edit("net.pbtxt", "num_channels: 2", "num_channels: 3")
+    streams = stream(kind, "images.txt", f"image_size: 8 can_translate: true {fields}")
+    for name in ("train.pbtxt", "valid.pbtxt"):
+        Path(name).write_text(
+            streams + stream("TXT", "labels.txt", layer="output") + "batch_size: 4 randomize_cpu: true"
+        )
+    project.train("--deterministic", device=device_name)
+    unbroken = read(project.newest())
+    shutil.rmtree("runs")
+    project.train("--deterministic", "--max-iter", 7, device=device_name)
+    project.train("--deterministic", "--max-iter", 20, "--resume", device=device_name)
+    assert_same(read(project.newest()), unbroken)
 
 
 @pytest.mark.parametrize("field", ["jitter_raw_image: true", "avg10_full_image: true", 'bbox_file: "boxes.txt"'])
