@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from convnet.config.defaults import DEFAULT_OF_ROLE, merged_optimizer
 from convnet.config.epochs import IN_STEPS
 from convnet.config.schema import TYPES_WITH_WEIGHTS, Config, edge_name, enum_name, for_axis, set_fields
+from convnet.edges.ties import INHERITED
 
 WINDOW_FIELDS = ("kernel_size", "stride", "padding")
 TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "MAXPOOL", "AVERAGE_POOL")
@@ -18,7 +19,6 @@ TYPES_THAT_HEED = {
     "first_maximum_only": ("MAXPOOL",),
     "sample_factor": ("UPSAMPLE", "DOWNSAMPLE"),
 }
-OF_A_TIED_EDGES_OWNER = (*WINDOW_FIELDS, *NORM_FIELDS, "dilation", "groups", "shared_bias")  # fields start so
 BATCH_NORM_FIELDS = ("bn_f", "bn_epsilon", "bn_form", "bn_frozen", "init_gamma", "gamma_optimizer", "beta_optimizer")
 JITTER_FIELDS = ("random_rotate_max_angle", "min_scale")
 DATA_TYPES_THAT_HEED = {
@@ -59,7 +59,7 @@ class _Graph:
     def __init__(self, config: Config) -> None:
         layers, edges = (config.layer, config.edge) if config.DESCRIPTOR.name == "Model" else ((), ())
         self.sources, self.dests = {edge.source for edge in edges}, {edge.dest for edge in edges}
-        self.edges = {edge_name(edge): edge for edge in edges}
+        self.untied = {edge_name(edge): edge for edge in edges if not edge.tied_to}
         self.has_frames = any(layer.image_size_t > 1 for layer in layers)
 
 
@@ -108,8 +108,8 @@ def _why_idle_in_edge(graph: _Graph, edge: Config, field: str, value: object) ->
         return f"with edge_type {kind}"
     if kind not in TYPES_THAT_HEED.get(field, [kind]):
         return f"with edge_type {kind}"
-    owner = graph.edges.get(edge.tied_to)
-    if owner is not None and field.startswith(OF_A_TIED_EDGES_OWNER) and value != getattr(owner, field):
+    owner = graph.untied.get(edge.tied_to)
+    if owner is not None and field.startswith(INHERITED) and value != getattr(owner, field):
         return f"on a tied edge, which follows '{edge.tied_to}'"
     if field in ("kernel_size_t", "stride_t") and not graph.has_frames and not is_one_pixel:
         return "unless an input layer has an image_size_t"

@@ -132,6 +132,7 @@ def _standard_spelling(token: re.Match[str]) -> str:
 def _explain(error: text_format.ParseError, kind: Any) -> str:
     """The parser's message without its position and its copy of the line, and with the nearest valid name."""
     message = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
+    message = re.sub(r"(\w{60})\w+", r"\1...", message)
     if unknown := re.search(r'Message type "([\w.]+)" has no field named "(.*)"', message):
         owner = schema.POOL.FindMessageTypeByName(unknown[1])
         if unknown[2][:1].isdecimal():

@@ -63,7 +63,7 @@ class Section:
 
     def quote(self, key: str) -> str:
         line, value = self._entries[key]
-        return f"{key}={value[:40]} on line {line}"
+        return f"{key[:40]}={value[:40]} on line {line}"
 
     def unasked(self) -> list[str]:
         return [key for key in self._entries if key not in self._asked]
@@ -90,7 +90,7 @@ def read_sections(path: Path) -> list[Section]:
         if not line or line.startswith(("#", ";")):
             continue
         if header := re.fullmatch(r"\[(.*?)\]([#;].*)?", line):
-            sections.append(Section(path, number, header[1]))
+            sections.append(Section(path, number, header[1][:40]))
         elif not sections:
             raise ConvnetError(f"{path}, line {number}: a Darknet .cfg starts with [net], not '{text[:40]}'.")
         elif "=" in line and not line.startswith("["):

@@ -130,6 +130,6 @@ def test_a_missing_file(project):
 
 
 def test_a_model_too_large_for_memory(project):
-    project.edit("net.pbtxt", "num_channels: 4", "num_channels: 2000000000")
+    project.edit("net.pbtxt", "num_channels: 4", "num_channels: 1000000")
     project.edit("net.pbtxt", "num_channels: 3", "num_channels: 1000000")
-    assert_refused(project, "Out of memory")
+    assert_refused(project, r"net.pbtxt: .* at least 72,[\d,]{15} bytes, and [\d,]+ are free.* edge 'pool:output'")

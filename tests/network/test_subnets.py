@@ -13,7 +13,7 @@ from convnet.config.idle import idle_settings
 from convnet.config.reader import read_config
 from convnet.errors import ConvnetError
 
-JOINS = 'merge_layer { subnet_layer: "input" net_layer: "input" } merge_layer { subnet_layer: "output" net_layer: "output" }'
+JOINS = " ".join(f'merge_layer {{ subnet_layer: "{end}" net_layer: "{end}" }}' for end in ("input", "output"))
 ENDS = "".join(line for line in MODEL.splitlines(True) if not re.search('"conv"|"pool"', line))
 TIED = """name: "tied" seed: 1
 layer { name: "a" num_channels: 1 } layer { name: "b" num_channels: 1 tied_data: "a" }
@@ -103,6 +103,20 @@ def test_a_trained_subnet_computes_what_it_did_alone(project, way, normalised):
     alone, field = read("features.h5"), f'{way}: "{trained}"'
     around(project, *((field, inner) if way == "parameters_file" else ("", f"{inner} {field}")))
     assert "warning" not in project.extract()
+    assert_same(read("features.h5"), alone)
+
+
+def test_two_edges_between_the_same_layers_each_find_their_weights(project):
+    slices = 'layer_slice { name: "a" num_channels: 1 } layer_slice { name: "b" num_channels: 3 }'
+    edge = MODEL.splitlines()[7]
+    project.edit("net.pbtxt", edge, "".join(edge.replace("}", f'dest_slice: "{name}" }}') for name in "ab"))
+    project.edit("net.pbtxt", "num_channels: 4", slices)
+    project.edit("features.pbtxt", 'feature { layer: "pool" }', "")
+    project.train()
+    project.extract("--weights", project.newest())
+    alone = read("features.h5")
+    around(project, f'parameters_file: "{project.newest()}"', Path("net.pbtxt").read_text())
+    project.extract()
     assert_same(read("features.h5"), alone)
 
 
