@@ -87,7 +87,8 @@ def _draw_filters(seed: int, weight: Parameter, first: int, count: int) -> np.nd
         values = generator.standard_normal(shape, np.float32)
         values *= edge.init_wt * (1 if kind.endswith("_GAUSSIAN") else math.sqrt(_variance(kind, weight)))
     if kind == "SPARSE_GAUSSIAN":
-        values[generator.random(shape).argsort(axis=0) >= SPARSE_CONNECTIONS] = 0
+        by_unit = values.reshape(weight.planes if enum_name(edge, "edge_type") == "LOCAL" else 1, -1, count)
+        by_unit[generator.random(by_unit.shape).argsort(axis=1) >= SPARSE_CONNECTIONS] = 0
     return np.ascontiguousarray(weight.channels_last(values))
 
 
@@ -95,7 +96,8 @@ def _variance(kind: str, weight: Parameter) -> float:
     """For the kinds that follow a fan. An FC edge has no kernel, though it is computed with one."""
     filters, height, width, channels = weight.shape
     if kind == "KAIMING_NORMAL_FAN_OUT":
-        return 2 / (filters if enum_name(weight.owner, "edge_type") == "FC" else filters * height * width)
+        taps = {"FC": 1, "LOCAL": height * width}.get(enum_name(weight.owner, "edge_type"))
+        return 2 / (filters * (taps or weight.planes * height * width))
     return (2 if kind.startswith("KAIMING") else 1) / (height * width * channels)
 
 

@@ -31,6 +31,7 @@ class Parameter:
     role: str
     shape: tuple[int, ...]
     saved_as: str = ""  # its edge's name with the slices, where the one without would be another edge's too
+    planes: int = 1  # the frames, or the LOCAL positions, that a weight's channels are shared among
 
     @property
     def is_of_edge(self) -> bool:

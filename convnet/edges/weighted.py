@@ -41,6 +41,9 @@ class Convolution(Edge):
     def choose_stacking(self) -> Stacking:
         return stacking_of(self.config, self.source_frames)
 
+    def planes(self) -> int:
+        return self.stacking.size
+
     def shares_bias(self) -> bool:
         return self.config.shared_bias
 
@@ -68,7 +71,7 @@ class Convolution(Edge):
         shape = Shape(*self.window.positions(self.source.height, self.source.width), channels)
         weight_shape = channels, *self.window.size, self.channels_per_group(channels)
         bias_shape = (1, 1, 1, channels) if self.shares_bias() else (1, *shape[:2], self.frames * channels)
-        self.weight = Parameter(self.config, "weight", weight_shape, self.saved_as)
+        self.weight = Parameter(self.config, "weight", weight_shape, self.saved_as, self.planes())
         self.bias = None if self.config.has_no_bias else Parameter(self.config, "bias", bias_shape, self.saved_as)
         self.parameters = self.used_parameters
         self.flops = 2 * self.frames * shape.size * math.prod(self.weight.shape[1:])
@@ -178,7 +181,10 @@ class LocallyConnected(Convolution):
         """A filter has the source's channels once for each position."""
         if self.source_frames > 1 or not self.stacking.is_idle:
             raise ConvnetError("a LOCAL edge takes one frame; pool the frames first, or use a CONVOLUTIONAL edge.")
-        return math.prod(self.window.positions(self.source.height, self.source.width)) * self.source.channels
+        return self.planes() * self.source.channels
+
+    def planes(self) -> int:
+        return math.prod(self.window.positions(self.source.height, self.source.width))
 
     def resolve(self, channels: int) -> Shape:
         shape = super().resolve(channels)
