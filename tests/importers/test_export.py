@@ -5,9 +5,12 @@ import numpy as np
 import onnx
 import pytest
 import random_models
+from awkward_models import CLIP, MODELS, SAME, layer, model_of
 from darknet_reference import NETWORKS, Darknet
 from engines import CPU
 from google.protobuf import text_format
+from project import read
+from reference_network import ReferenceNetwork
 
 import convnet
 from convnet.checkpoint import write_weights
@@ -166,7 +169,47 @@ def test_slices_tied_data_and_any_layers(rng):
 @pytest.mark.parametrize("make", [random_models.classic_model, random_models.modern_model])
 def test_random_networks_in_every_layer(make, seed):
     model = make(rng := np.random.default_rng(seed), CPU, "data.h5")
-    assert_agrees(save(model, rng), "--layers", ",".join(layer.name for layer in model.layer[1:]))
+    assert_agrees(save(model, rng), "--layers", ",".join(config.name for config in model.layer[1:]))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_frames_samplers_and_tied_edges_in_every_layer(rng, name):
+    save(model := model_of(*MODELS[name]), rng)
+    names = list(dict.fromkeys(edge.dest for edge in model.edge))
+    session = exported("--layers", ",".join(names))
+    inputs = {value.name: rng.standard_normal((3, *value.shape[1:]), np.float32) for value in session.get_inputs()}
+    reference = ReferenceNetwork(model, rng)
+    reference.weights = read("net.h5")
+    expected = reference.forward(inputs)
+    for name, result in zip(names, session.run(None, inputs), strict=True):
+        assert_close(result.reshape(3, -1), expected[name], name)
+
+
+@pytest.mark.parametrize(
+    "edge",
+    [
+        "CONVOLUTIONAL kernel_size: 2 dilation: 2 padding_right: 1 kernel_size_t: 3 padding_t: 2 stride_t: 2",
+        "CONVOLUTIONAL kernel_size: 2 groups: 3 stride_t: 3",
+        "CONVOLUTIONAL kernel_size_y: 5 kernel_size_x: 4",
+        "MAXPOOL kernel_size: 2 kernel_size_t: 2 stride_t: 2 ceil_mode: true",
+        "AVERAGE_POOL kernel_size_t: 3 stride_t: 4 padding_t: 1 ceil_mode: true average_counts_padding: true",
+        "FC",
+    ],
+)
+@pytest.mark.parametrize("normalises", ["true", "false"])
+def test_frames_lie_side_by_side_in_the_channels(rng, edge, normalises):
+    layers = layer("in", f"{CLIP} batch_normalize: {normalises}"), layer("out", "num_channels: 3", f"in {edge}")
+    assert_agrees(save(model_of(*layers), rng))
+
+
+def test_tied_weights_are_stored_once(rng):
+    tied = 'a CONVOLUTIONAL tied_to: "in:a"'
+    save(
+        model_of(layer("in", CLIP), layer("a", "num_channels: 3", f"in {SAME}"), layer("b", "num_channels: 3", tied)),
+        rng,
+    )
+    exported()
+    assert [tensor.dims for tensor in onnx.load("net.onnx").graph.initializer].count([3, 3, 3, 3]) == 1
 
 
 @pytest.mark.parametrize("example", ["mnist/lenet", "cifar10/vgg-bn", "cifar10/resnet20", "imagenet/resnet50"])

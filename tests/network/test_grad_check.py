@@ -1,0 +1,179 @@
+"""`run_grad_check` passes right gradients, whatever makes them hard to measure, and fails wrong ones."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from awkward_models import CLASSES, IMAGE, MODELS, NORM, SAME, layer, model_of
+from project import read
+from reference_network import ReferenceNetwork
+
+from convnet.checking import compiled
+from convnet.config import schema
+from convnet.config.reader import read_config
+from convnet.edges import EDGE_TYPES
+from convnet.seeds import generator_for
+from cudamat.ops import pool
+from cudamat.ops.epilogue import Epilogue
+
+SETTINGS = {
+    "FC": "",
+    "CONVOLUTIONAL": "kernel_size: 3 padding: 1",
+    "LOCAL": "kernel_size: 3 padding: 1",
+    "CONV_ONETOONE": "",
+    "MAXPOOL": "kernel_size: 2",
+    "AVERAGE_POOL": "kernel_size: 2",
+    "RESPONSE_NORM": NORM.removeprefix("RESPONSE_NORM"),
+    "UPSAMPLE": "sample_factor: 3",
+    "DOWNSAMPLE": "sample_factor: 2",
+    "RGBTOYUV": "",
+    "IDENTITY": "",
+}
+
+
+def check(project, layers=None, batch_size=6, **options):
+    """The verdicts, by the name of an edge and its part."""
+    if layers:
+        Path("net.pbtxt").write_text(str(model_of(*layers)))
+    printed = project.run("run_grad_check", 0, "net.pbtxt", "check.h5", batch_size, **options)
+    return dict(re.findall(r"^(.*? (?:weights|bias|source)): (.*) \(off by", printed, re.MULTILINE)), printed
+
+
+def chain(edge, first="", last=CLASSES, hidden="activation: RECTIFIED_LINEAR"):
+    return [
+        layer("in", IMAGE),
+        layer("a", f"num_channels: 3 {hidden}", f"in {SAME} {first}"),
+        layer("b", "num_channels: 3", f"a {edge}"),
+        layer("out", last, "b FC"),
+    ]
+
+
+def spoil(monkeypatch, kind, factor):
+    """The backward pass of the edge 'a:b' multiplies by `factor`."""
+    right = EDGE_TYPES[kind].forward
+
+    def forward(edge, graph, *arguments):
+        backward = right(edge, graph, *arguments)
+        if edge.name != "a:b":
+            return backward
+        return lambda dy: backward(graph.pointwise("fault", dy, Epilogue(scale=factor)))
+
+    monkeypatch.setattr(EDGE_TYPES[kind], "forward", forward)
+
+
+@pytest.mark.parametrize("kind", schema.Edge.EdgeType.keys())
+def test_each_edge_type_passes_when_right_and_fails_when_wrong(project, device_name, monkeypatch, kind):
+    layers = chain(f"{kind} {SETTINGS[kind]} grad_check: true")
+    verdicts, printed = check(project, layers, device=device_name)
+    assert list(verdicts) in (["a:b weights", "a:b bias"], ["a:b source"])
+    assert all(re.fullmatch("passed(, allowing.*)?", verdict) for verdict in verdicts.values())
+    assert "all are checked" not in printed
+    spoil(monkeypatch, kind, 1.03)
+    verdicts, printed = check(project, layers, device=device_name, status=1)
+    assert set(verdicts.values()) == {"FAILED"}
+    assert "Failed: a:b." in printed
+    assert "a:b_epsilon_values" in read("check.h5")
+
+
+@pytest.mark.parametrize("factor", [0.0, -1.0, 0.97, 1e38])
+@pytest.mark.parametrize("settings", ["", "grad_check_epsilon: 1e-9", "grad_check_num_params: 2"])
+def test_no_setting_hides_a_wrong_gradient(project, monkeypatch, factor, settings):
+    """The first weights of a LOCAL edge meet only padding."""
+    layers = chain(f"LOCAL {SETTINGS['LOCAL']} grad_check: true {settings}")
+    check(project, layers)
+    spoil(monkeypatch, "LOCAL", factor)
+    assert check(project, layers, status=1)[0]["a:b weights"] == "FAILED"
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_with_no_edge_marked_all_are_checked(project, device_name, name):
+    verdicts, printed = check(project, MODELS[name], device=device_name)
+    edges = model_of(*MODELS[name]).edge
+    assert "No edge has grad_check, so all are checked" in printed
+    assert printed.count("block_backprop") == sum(edge.block_backprop for edge in edges)
+    assert sum(not part.endswith("bias") for part in verdicts) == sum(not edge.block_backprop for edge in edges)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        chain(
+            "FC", hidden="activation: RECTIFIED_LINEAR dropprob: 0.5 batch_normalize: true", first="has_no_bias: true"
+        ),
+        chain("FC", hidden="activation: LOGISTIC dropprob: 0.5 gaussian_dropout: true max_act_gaussian_dropout: 0.6"),
+        chain("FC", last="num_channels: 5 activation: LOGISTIC loss_function: SQUARED_ERROR loss_function_weight: 7"),
+        chain("FC", last="num_channels: 5 activation: RECTIFIED_LINEAR loss_function: LINEAR_ERROR"),
+        chain("FC", first="init_wt: 1e-4 scale_gradients: 0"),
+        chain("FC", first="init_wt: 100"),
+    ],
+    ids=["batch norm", "clipping", "logistic output", "relu output", "tiny", "huge"],
+)
+def test_what_is_hard_to_measure(project, device_name, monkeypatch, layers):
+    verdicts, _ = check(project, layers, device=device_name)
+    assert re.fullmatch("passed(, allowing.*)?", verdicts["in:a weights"])
+    spoil(monkeypatch, "FC", 1.1)
+    verdicts, _ = check(project, layers, device=device_name, status=1)
+    assert (verdicts["in:a weights"], verdicts["b:out weights"][:6]) == ("FAILED", "passed")
+
+
+def test_a_gradient_that_must_be_zero(project, device_name, monkeypatch):
+    monkeypatch.setattr("convnet.parameters.LARGE", 10)
+    verdicts, _ = check(project, chain("FC", hidden="batch_normalize: true"), device=device_name)
+    assert "is 0" in verdicts["in:a bias"]
+    verdicts, _ = check(project, chain("FC block_backprop: true"), device=device_name)
+    assert "is 0" in verdicts["in:a weights"]
+
+
+def test_tied_maxima_excuse_no_fault_of_a_pool(project, device_name, monkeypatch):
+    layers = chain("MAXPOOL kernel_size: 3", first="grad_check: true")
+    layers[-1:] = layer("c", "", "b MAXPOOL kernel_size: 2"), layer("out", CLASSES, "c FC")
+    assert "tied maxima" in check(project, layers, device=device_name)[0]["in:a weights"]
+    right = pool.backward
+
+    def backward(dy, dx, window, kind, *others):
+        is_spoilt = kind is pool.Kind.EVERY_MAXIMUM
+        return right(dy, dx, window, kind, *others[:3], others[3]._replace(scale=1.5 if is_spoilt else 1.0))
+
+    monkeypatch.setattr(pool, "backward", backward)
+    check(project, layers, device=device_name, status=1)
+
+
+def test_the_datasets_hold_the_first_parameters_of_the_checkpoint(project, device_name, rng, monkeypatch):
+    marks = "grad_check: true grad_check_num_params: 7 grad_check_epsilon: [0.01, 0.003]"
+    Path("net.pbtxt").write_text(
+        Path("net.pbtxt").read_text().replace("shared_bias: true", f"shared_bias: true {marks}")
+    )
+    project.edit("net.pbtxt", "dropprob: 0.1", "")
+    project.edit("net.pbtxt", "RECTIFIED_LINEAR", "TANH")
+    project.edit("net.pbtxt", "MAXPOOL", "AVERAGE_POOL")
+    project.train()
+    Path("net.pbtxt").write_text(project.newest(".pbtxt").read_text())
+    monkeypatch.setattr(compiled, "random_targets", lambda layer, rows, generator: project.labels[:rows])
+    check(project, device=device_name)
+
+    model = read_config(Path("net.pbtxt"), schema.Model)
+    rows = {"input": generator_for(3, "gradient check", "input").standard_normal((6, 60)), "output": project.labels[:6]}
+    reference = ReferenceNetwork(model, rng)
+    reference.forward(rows)
+    for name, value in reference.weights.items():
+        value[:] = read(project.newest())[name]
+    reference.step(rows)
+    written = read("check.h5")
+    np.testing.assert_array_equal(written.pop("input:conv_epsilon_values"), np.float32([0.01, 0.003]))
+    for part, role in (("weights", "weight"), ("bias", "bias")):
+        expected = reference.optimizers[f"input:conv:{role}"].v.ravel()[:7] / 0.05
+        np.testing.assert_allclose(written.pop(f"input:conv_{part}_analytical"), expected, 1e-3, 1e-6)
+        np.testing.assert_allclose(written.pop(f"input:conv_{part}_numerical"), [expected] * 2, 1e-2, 1e-4)
+    assert not written
+
+
+@pytest.mark.parametrize("epsilon", ["0", "-0.1"])
+def test_a_step_must_be_positive(project, epsilon):
+    _, printed = check(project, chain(f"FC grad_check: true grad_check_epsilon: {epsilon}"), status=1)
+    assert re.search("edge 'a:b': grad_check_epsilon .*positive", printed)
+    assert not Path("check.h5").exists()
+
+
+def test_no_input_is_written_over(project):
+    assert "also an input" in project.run("run_grad_check", 0, "net.pbtxt", "net.pbtxt", status=1)

@@ -1,0 +1,206 @@
+"""A whole network in float64, from the format's rules and in the layouts of files. It shares only the schema."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+import reference
+import reference_edges
+from reference_optimizer import Optimizer
+
+from convnet.config import schema
+from convnet.config.schema import enum_name
+
+WEIGHTED = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE")
+PASSED_OVER = ("LINEAR", "LOGISTIC", "RECTIFIED_LINEAR", "SOFTMAX")
+OVER_A_CHANNEL = {"axis": (0, 1, 3, 4), "keepdims": True}
+
+
+def name_of(edge):
+    return ":".join(
+        "_".join(filter(None, end)) for end in ((edge.source, edge.source_slice), (edge.dest, edge.dest_slice))
+    )
+
+
+def channels_of(layer, name=""):
+    """Of a slice, or of all that the layer declares."""
+    first = sum(part.num_channels for part in layer.layer_slice if name and part.name.encode() < name.encode())
+    count = sum(part.num_channels for part in layer.layer_slice if name in ("", part.name))
+    return slice(first, first + count + (0 if name else layer.num_channels) or None)
+
+
+def takes_labels(layer):
+    return enum_name(layer, "activation") == "SOFTMAX" or "HINGE" in enum_name(layer, "loss_function")
+
+
+class ReferenceNetwork:
+    """The model lists each layer after its sources. Weights are drawn when they are first needed.
+
+    `noise(layer, shape)` gives what dropout multiplies a layer by, in the step under way.
+    """
+
+    def __init__(self, model, rng, noise=None, first_maximum_only=False):
+        self.model, self._rng, self._noise, self._first_only = model, rng, noise, first_maximum_only
+        self.weights, self.optimizers, self.states, self.sums = {}, {}, {}, {}
+        self._layers = {layer.name: layer for layer in model.layer}
+        self.inputs = [layer for layer in model.layer if all(edge.dest != layer.name for edge in model.edge)]
+        self.outputs = [layer for layer in model.layer if all(edge.source != layer.name for edge in model.edge)]
+
+    def forward(self, rows, training=False):
+        self._training, self._tape = training, []
+        self._gradients = defaultdict(float)  # of parameters, and of layers' states and sums
+        for layer in self.model.layer:
+            if layer in self.inputs:
+                sizes = layer.image_size_t, channels_of(layer).stop, layer.image_size_y, layer.image_size_x
+                x = rows[layer.name].astype(float).reshape(-1, *sizes)
+            else:
+                x = self._sum_edges(layer)
+            self.sums[layer.name] = x = self._normalise(layer, x) if layer.batch_normalize else x
+            self.states[layer.name] = self._activate(layer, x)
+        return {name: x.reshape(len(x), -1) for name, x in self.states.items()}
+
+    def step(self, rows):
+        """Returns each output's metric."""
+        for optimizer in self.optimizers.values():
+            optimizer.look_ahead()
+        self.forward(rows, training=True)
+        metrics = {layer.name: self._score(layer, rows[layer.name]) for layer in self.outputs}
+        for backward in reversed(self._tape):
+            backward()
+        for name, optimizer in self.optimizers.items():
+            optimizer.step(self._gradients[name] + np.zeros_like(optimizer.w))
+        return metrics
+
+    def _parameter(self, name, shape, owner=None, centre=0.0, spread=0.2):
+        """With an `owner`, it learns."""
+        if name not in self.weights:
+            self.weights[name] = self._rng.normal(centre, spread, shape).astype(np.float32).astype(float)
+            if owner:
+                role, config = name.rsplit(":", 1)[1], schema.Optimizer()
+                is_scale = role in ("weight", "gamma")
+                config.MergeFrom(self.model.default_weight_optimizer if is_scale else self.model.default_bias_optimizer)
+                config.MergeFrom(getattr(owner, f"{role}_optimizer"))
+                self.optimizers[name] = Optimizer(config, self.weights[name])
+        assert self.weights[name].shape == shape
+        return self.weights[name]
+
+    def _sum_edges(self, layer):
+        total = None
+        for edge in (edge for edge in self.model.edge if edge.dest == layer.name):
+            y, channels = self._follow(edge), channels_of(layer, edge.dest_slice)
+            if total is None:
+                total = np.zeros((*y.shape[:2], channels_of(layer).stop or y.shape[2], *y.shape[3:]))
+            total[:, :, channels] += y
+        return total
+
+    def _follow(self, edge):
+        owner, kind = edge, enum_name(edge, "edge_type")
+        while owner.tied_to:
+            (owner,) = (other for other in self.model.edge if name_of(other) == owner.tied_to)
+        source = self.states[edge.source]
+        taken = channels_of(self._layers[edge.source], edge.source_slice)
+        given = channels_of(self._layers[edge.dest], edge.dest_slice)
+        if kind in WEIGHTED:
+            y, backward = self._weigh(kind, edge, owner, source[:, :, taken], given.stop - given.start)
+        else:
+            y, backward = reference_edges.unweighted(kind, owner, source[:, :, taken], self._first_only)
+
+        def pass_back():
+            dx = np.zeros_like(source)
+            dx[:, :, taken] = backward(self._gradients[edge.dest, "sum"][:, :, given])
+            self._gradients[edge.source, "state"] += dx
+
+        if not edge.block_backprop:
+            self._tape.append(pass_back)
+        return y
+
+    def _weigh(self, kind, edge, owner, x, filters):
+        saved = (e for e in self.model.edge if enum_name(e, "edge_type") in WEIGHTED and not e.tied_to)
+        collides = Counter((e.source, e.dest) for e in saved)[owner.source, owner.dest] > 1
+        name = name_of(owner) if collides else f"{owner.source}:{owner.dest}"
+        learner = None if owner.block_backprop else owner
+
+        def weight_of(shape, fan_in):
+            return self._parameter(f"{name}:weight", shape, learner, spread=fan_in**-0.5)
+
+        y, backward = reference_edges.weighted(kind, owner, x, filters, weight_of)
+        is_shared = kind == "CONV_ONETOONE" or (kind == "CONVOLUTIONAL" and owner.shared_bias)
+        if not owner.has_no_bias:
+            shape = (filters, 1, 1) if is_shared else y.shape[1:]
+            y = y + self._parameter(f"{name}:bias", (np.prod(shape), 1), learner).reshape(shape)
+
+        def pass_back(dy):
+            dx, dw = backward(dy)
+            scale = edge.scale_gradients / len(x)
+            self._gradients[f"{name}:weight"] += scale * dw
+            self._gradients[f"{name}:bias"] += scale * dy.sum((0, 1, 3, 4) if is_shared else 0).reshape(-1, 1)
+            return dx
+
+        return y, pass_back
+
+    def _normalise(self, layer, x):
+        """Of the original's form."""
+        gamma, beta, mean, deviation = (
+            self._parameter(f"{layer.name}:{role}", (x.shape[2], 1), owner, centre, 0.1)[..., None]
+            for role, owner, centre in (
+                ("gamma", layer, 1), ("beta", layer, 0), ("running_mean", None, 0), ("running_deviation", None, 1)
+            )
+        )  # fmt: skip
+        if not self._training:
+            return gamma * (x - mean) / deviation + beta
+        mu, sigma = x.mean(**OVER_A_CHANNEL), np.sqrt(x.var(**OVER_A_CHANNEL) + layer.bn_epsilon)
+        for running, now in ((mean, mu), (deviation, sigma)):
+            running += (1 - layer.bn_f) * (now[0, 0] - running)
+        standard = (x - mu) / sigma
+
+        def pass_back():
+            dy = self._gradients[layer.name, "sum"]
+            d_gamma, d_beta = (dy * standard).mean(**OVER_A_CHANNEL), dy.mean(**OVER_A_CHANNEL)
+            self._gradients[f"{layer.name}:gamma"] = d_gamma.reshape(-1, 1)
+            self._gradients[f"{layer.name}:beta"] = d_beta.reshape(-1, 1)
+            self._gradients[layer.name, "sum"] = gamma / sigma * (dy - d_beta - standard * d_gamma)
+
+        self._tape.append(pass_back)
+        return gamma * standard + beta
+
+    def _activate(self, layer, x):
+        kind = "LINEAR" if layer in self.inputs else enum_name(layer, "activation")
+        if kind == "SOFTMAX":
+            y, slope = reference.softmax(x.reshape(len(x), 1, 1, -1)).reshape(x.shape), 0
+        else:
+            y, above, below = (reference.activate(kind, x + h, layer.leaky_slope) for h in (0, 1e-7, -1e-7))
+            slope = x > 0 if kind == "RECTIFIED_LINEAR" else (above - below) / 2e-7
+        if self._training and layer.dropprob:
+            noise = self._noise(layer, x.shape)
+            y, slope = y * noise, slope * noise
+            if layer.gaussian_dropout and (most := layer.max_act_gaussian_dropout) > 0:
+                y, slope = np.clip(y, -most, most), slope * (abs(y) < most)
+        if layer in self.outputs and kind in PASSED_OVER:
+            slope = 1
+
+        def pass_back():
+            self._gradients[layer.name, "sum"] = self._gradients[layer.name, "state"] * slope + np.zeros_like(x)
+
+        self._tape.append(pass_back)
+        return y
+
+    def _score(self, layer, targets):
+        state, loss = self.states[layer.name], enum_name(layer, "loss_function")
+        y = state.reshape(len(state), -1)
+        if takes_labels(layer):
+            is_label = np.arange(y.shape[1]) == targets[:, None]
+            scores = self.sums[layer.name].reshape(y.shape) if enum_name(layer, "activation") == "SOFTMAX" else y
+            margin = layer.hinge_margin if layer.HasField("hinge_margin") else 1
+            excess = np.maximum(margin + scores - scores[is_label][:, None], 0) * ~is_label
+            values = {
+                "CLASSIFICATION_MULTINOMIAL": y.argmax(1) == targets,
+                "HINGE_LINEAR": excess.sum(1),
+                "HINGE_QUADRATIC": (excess**2).sum(1) / 2,
+            }
+            pushes = excess > 0 if loss == "HINGE_LINEAR" else excess
+            gradient = pushes - is_label * pushes.sum(1, keepdims=True) if "HINGE" in loss else y - is_label
+            metric = values[enum_name(layer, "performance_metric")]
+        else:
+            assert loss == "SQUARED_ERROR"
+            gradient, metric = y - targets, ((y - targets) ** 2).sum(1) / 2
+        self._gradients[layer.name, "state"] = layer.loss_function_weight * gradient.reshape(state.shape)
+        return metric.mean()
