@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import io
 import keyword
 import os
 import signal
@@ -81,6 +82,8 @@ def _module_of(command: str) -> str:
 def _run(command: str, arguments: argparse.Namespace) -> int:
     from cudamat.runtime.errors import CUDAMatException
 
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks
     try:
         with _exiting_on_signals():
             if "board" in arguments:

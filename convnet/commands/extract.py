@@ -118,7 +118,8 @@ def _features(config: Config) -> dict[str, Config]:
     features: dict[str, Config] = {}
     for feature in config.feature:
         check_averages(feature)
-        first = features.setdefault(feature.layer, feature)
+        features.setdefault(feature.layer, feature)
+        first = features[feature.layer]
         if (first.average_batches, first.average_online) != (feature.average_batches, feature.average_online):
             raise ConvnetError(f"it averages '{feature.layer}' in two ways, which would share a name; remove one.")
     return features

@@ -1,5 +1,6 @@
 """The original's commands, with its flags."""
 
+import contextlib
 import io
 import os
 import subprocess
@@ -187,6 +188,10 @@ def test_show_results(tool, rng):
     lines = tool("show_results.py", "scores.txt").splitlines()
     assert lines == tool("show_results.py", "scores.h5").splitlines() and len(lines) == 33
     assert lines[22:] == ["row 2", *(f"    {scores[2, n]:.5f}  kind {n}, or so" for n in scores[2].argsort()[:1:-1])]
+    Path("class_names_CLS.txt").write_text("café\n" * 12, "utf-8")
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as terminal:
+        tool("show_results.py", "scores.txt")
+    assert b"caf\\xe9" in terminal.buffer.getvalue()
     Path("class_names_CLS.txt").write_text("cat\ndog\n")
     assert "has 2 names" in tool("show_results.py", "scores.txt", status=1)
 
