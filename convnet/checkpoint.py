@@ -44,7 +44,7 @@ class Position(NamedTuple):
     recent_metrics: tuple[float, ...] = ()
     owes_validation: bool = False  # it stopped during this step's
     summed_steps: int = 0  # since the last line of the log
-    sums: np.ndarray | None = None  # the tallies' totals over those
+    sums: np.ndarray | None = None  # over those: the loss and the metric of each output's places in the batch
     chunking: tuple[int, int] | None = None  # the feed's
 
 

@@ -64,24 +64,31 @@ def other_classes(network: Network, trained: Config) -> dict[Layer, list[str]]:
     }
 
 
-def find_from_home(model: Config, model_path: Path) -> None:
-    """Points a saved model's relative paths at where its run started, which is its folder less `checkpoint_dir`."""
-    if not model.timestamp or (Path(model.checkpoint_dir) / _checkpoint_name(model)).is_file():
-        return
-    folder, own = Path(os.path.abspath(model_path.parent)).parts, Path(model.checkpoint_dir).parts
-    if Path(model.checkpoint_dir).is_absolute() or folder[len(folder) - len(own) :] != own:
-        return
-    home = Path(*folder[: len(folder) - len(own)])
+def find_from_home(model: Config, model_path: Path) -> Path:
+    """Points a saved model's relative paths at its home, where its run started: its folder, less `checkpoint_dir`.
+
+    Returns that home, or else the working directory.
+    """
+    own, folder = Path(model.checkpoint_dir), Path(os.path.abspath(model_path.parent))
+    home = Path(*folder.parts[: len(folder.parts) - len(own.parts)])
+    if (
+        not model.timestamp
+        or own.is_absolute()
+        or home / own != folder
+        or os.path.isfile(own / _checkpoint_name(model))
+    ):
+        return Path.cwd()
     for _, message, field, value in schema.set_fields(model):
         if field.name in INPUT_PATHS and value and os.path.exists(home / value):
             setattr(message, field.name, str(home / value))
     model.checkpoint_dir = str(model_path.parent)
+    return home
 
 
 class RunFiles:
-    """Claims a new timestamp in `folder`, and writes there the model as it is trained."""
+    """Claims a new timestamp in `folder`, and writes there the model as it is trained, with paths from `home`."""
 
-    def __init__(self, network: Network, folder: Path) -> None:
+    def __init__(self, network: Network, folder: Path, home: Path | None = None) -> None:
         model = network.model
         if "/" in model.name:
             raise ConvnetError(f"the model's name '{model.name}' holds a slash; put the folder in checkpoint_dir.")
@@ -94,10 +101,11 @@ class RunFiles:
                 stamp = _one_second_after(stamp)
         except OSError as error:
             raise ConvnetError(f"cannot write in '{folder}': {error.strerror}; change checkpoint_dir.") from None
-        text = text_format.MessageToString(_as_trained(network, stamp), as_utf8=True)
+        trained = _as_trained(network, stamp)
+        _give_a_home(trained, home or Path.cwd())
         try:
             with replacing(self.model) as (file,):
-                file.write(text.encode())
+                file.write(text_format.MessageToString(trained, as_utf8=True).encode())
         except ConvnetError:
             self._train_log.unlink(missing_ok=True)
             raise
@@ -144,29 +152,23 @@ def _as_trained(network: Network, stamp: str) -> Config:
     for role in ("weight", "bias"):
         model.ClearField(f"default_{role}_optimizer")  # or editing it would seem to change the rates
     model.timestamp.append(stamp)
-    _give_a_home(model)
     return model
 
 
-def _give_a_home(model: Config) -> None:
-    """Makes paths start from a folder that `find_from_home` finds. Where none can be found, they become absolute."""
-    given, working = Path(model.checkpoint_dir), Path.cwd()
-    folder = Path(os.path.abspath(given))
-    home = next((path for path in (working, *working.parents) if folder.is_relative_to(path)), None)
-    if given.is_absolute() and home != working:
-        home = None
-    for _, message, field, value in schema.set_fields(model):
-        if field.name in INPUT_PATHS and value:
-            path = Path(value).absolute()
-            with contextlib.suppress(UnicodeError):  # a folder's name that a config cannot hold
-                setattr(message, field.name, _from(home, path))
-    if home:
-        model.checkpoint_dir = _from(home, folder)
+def _give_a_home(model: Config, wanted: Path) -> None:
+    """Makes paths start from that folder, or the nearest above it that holds the run. Others become absolute.
 
-
-def _from(home: Path | None, path: Path) -> str:
-    name = str(path.relative_to(home) if home and path.is_relative_to(home) else path)
-    return f"./{name}" if name.startswith("~") else name
+    A run that was sent elsewhere by an absolute path does not move with its data, so it has no home.
+    """
+    folder = Path(os.path.abspath(model.checkpoint_dir))
+    candidates = [wanted] if os.path.isabs(model.checkpoint_dir) else [wanted, *wanted.parents]
+    home = next(filter(folder.is_relative_to, candidates), None)
+    inputs = [entry for entry in schema.set_fields(model) if entry[2].name in INPUT_PATHS and entry[3]]
+    paths = [(message, field.name, Path(value).absolute()) for _, message, field, value in inputs]
+    for message, name, path in [*paths, (model, "checkpoint_dir", folder)]:
+        text = str(path.relative_to(home) if home and path.is_relative_to(home) else path)
+        with contextlib.suppress(UnicodeError):  # a config cannot hold every folder's name
+            setattr(message, name, f"./{text}" if text.startswith("~") else text)
 
 
 def _append(path: Path, step: int, values: Iterable[float]) -> None:

@@ -35,13 +35,15 @@ def run(arguments: Namespace) -> int:
     with StopSignals() as signals, contextlib.ExitStack() as cleanup:
         try:
             with signals.interrupting():
-                written, origins = _read_configs(arguments)
+                written = read_model(arguments)
+                home = runs.find_from_home(written, arguments.model)
+                origins = _apply_arguments(written, arguments)
                 start = _start(written, origins, arguments, console)
                 cleanup.callback(start.trainer.close)
         except Stopped:
             console.print("Stopped before the first step.")
         else:
-            if _train(start, written, arguments.model, console, signals):
+            if _train(start, written, arguments.model, home, console, signals):
                 return 0
         return 128 + (signals.received or 0)
 
@@ -61,7 +63,7 @@ def _start(written: Config, origins: Origins, arguments: Namespace, console: Con
 def _start_from(source: Path | None, written: Config, origins: Origins, arguments: Namespace) -> Start:
     position = checkpoint.position_in(source) if source else checkpoint.Position()
     device, options = get_device(arguments.device), Options.from_flags(arguments)
-    trainer = Trainer(written, device, origins, options)
+    trainer = Trainer(written, device, origins, options, position.chunking)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(trainer.close)
         with concerning(arguments.model):
@@ -85,14 +87,14 @@ def _check_classes(network: Network, source: Path) -> None:
         )
 
 
-def _train(start: Start, written: Config, model_path: Path, console: Console, signals: StopSignals) -> bool:
+def _train(start: Start, written: Config, model_path: Path, home: Path, console: Console, signals: StopSignals) -> bool:
     """Returns whether it reached the end."""
     trainer, model, source, step = start.trainer, start.trainer.model, start.source, start.position.iteration
     if step >= model.max_iter + start.position.owes_validation:
         console.print(f"{source} is at step {step} already; to go on, raise --max-iter.")
         return True
     with concerning(model_path):
-        files = runs.RunFiles(trainer.network, Path(model.checkpoint_dir))
+        files = runs.RunFiles(trainer.network, Path(model.checkpoint_dir), home)
 
     warn_of_idle_settings(written)
     if source and (trained := runs.model_beside(source)):
@@ -118,11 +120,10 @@ def _train(start: Start, written: Config, model_path: Path, console: Console, si
     return loop.is_finished
 
 
-def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
-    """The model, with what the command line says put into it."""
+def _apply_arguments(model: Config, arguments: Namespace) -> Origins:
+    """Puts into the model what the command line says."""
     paths = {"train_dataset": arguments.train, "valid_dataset": arguments.valid}
-    model, origins = read_model(arguments), [str(arguments.model)]
-    runs.find_from_home(model, arguments.model)
+    origins = [str(arguments.model)]
     for field, path in paths.items():
         origins.append(str(path or f"{arguments.model}: {field}"))
         if path and names_photos(path):
@@ -148,7 +149,7 @@ def _read_configs(arguments: Namespace) -> tuple[Config, Origins]:
         raise ConvnetError(
             f"{arguments.model}: how long to train? Set max_epochs or max_iter (in batches), or give --max-iter."
         )
-    return model, Origins(*origins)
+    return Origins(*origins)
 
 
 def _warn_if_a_cosine_moves(model: Config, parameters: Iterable[Parameter], end: int) -> None:

@@ -160,24 +160,24 @@ class TrainingLoop:
 
     def _restore_sums(self) -> int:
         """Returns the steps that they cover: none if the outputs or the batch size have changed."""
-        sums, totals = self.position.sums, [tally.totals for tally in self._trainer.tallies]
-        if sums is None or sums.size != len(totals) * math.prod(totals[0].shape):
+        sums, steps, tallies = self.position.sums, self.position.summed_steps, self._trainer.tallies
+        if sums is None or sums.size != len(tallies) * self._trainer.feed.batch_size * 2:
             return 0
-        for buffer, values in zip(totals, sums.reshape(-1, *totals[0].shape), strict=True):
-            buffer.upload(values)
-        return self.position.summed_steps
+        for tally, pairs in zip(tallies, sums.reshape(len(tallies), -1, 2), strict=True):
+            tally.totals.upload(np.insert(pairs, 2, steps, axis=1))  # all of those were finite
+        return steps
 
     def _save(self) -> None:
         trainer, step = self._trainer, self._trainer.feed.next_step  # ahead of `position` if a burst failed part-way
         if self._saved == (step, self.position.owes_validation):
             return
         self._training_scores()  # such a burst may have diverged too
-        sums = np.concatenate([tally.totals.download() for tally in trainer.tallies])
+        sums = np.concatenate([tally.totals.download()[:, :2] for tally in trainer.tallies])
         position = self.position._replace(
             iteration=step,
             summed_steps=step - self._logged_step,
             sums=sums if step > self._logged_step and np.isfinite(sums).all() else None,
-            chunking=getattr(trainer.feed, "chunking", None),
+            chunking=trainer.feed.chunking,
         )
         # The average comes first, as a run that finds its last checkpoint writes no more. If it fails, that still may.
         try:

@@ -13,6 +13,7 @@ from project import assert_same, read
 
 from convnet import checkpoint
 from convnet.data import feed
+from convnet.reports.live import LiveReport
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -74,7 +75,7 @@ def test_the_seed_decides_the_run(project):
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(project, device_name):
     project.edit("net.pbtxt", "epsilon: 0.05 f", "epsilon: 1e30 l2_decay: 1 start_optimization_after: 6 f")
     project.edit("net.pbtxt", "seed: 3", "seed: 3 save_after: 5")
-    assert re.search(r"stopped being finite in steps .* keeps step 5", project.train(device=device_name, status=1))
+    assert re.search(r"stopped being finite at step \d+; .* keeps step 5", project.train(device=device_name, status=1))
     assert read(project.newest())["__current_iter__"] == 5
 
 
@@ -145,6 +146,37 @@ def test_a_continued_run_goes_to_its_own_checkpoint_dir(project, monkeypatch):
     assert read(saved)["__current_iter__"] == 21
 
 
+def test_print_weights_gives_each_edges_mean_column_norm(project, device_name):
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 print_weights: true")
+    lines = re.findall(r"step 20  edge +(\S+)  mean weight norm (\S+)", project.train(device=device_name))
+    assert [edge for edge, _ in lines] == ["input:conv", "pool:output"]
+    for edge, norm in lines:
+        columns = read(project.newest())[f"{edge}:weight"].astype(np.float64)
+        assert float(norm) == pytest.approx(np.linalg.norm(columns, axis=0).mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("period", "steps"), [("", [5, 10, 15, 20]), ("display_after: 10", [10, 20])])
+def test_display_refreshes_the_page_at_its_period_and_at_the_end(project, monkeypatch, period, steps):
+    calls = []
+    monkeypatch.setattr(LiveReport, "refresh", lambda _, step, final=False: calls.append((step, final)))
+    project.edit("net.pbtxt", "seed: 3", f"seed: 3 display: true {period}")
+    assert project.train().count(".html") == 1
+    assert calls == [*((step, False) for step in steps), (20, True)]
+
+
+def test_reducing_rates_spares_the_originals_batch_norm(project):
+    project.edit("net.pbtxt", "RECTIFIED_LINEAR", "RECTIFIED_LINEAR batch_normalize: true")
+    project.edit("net.pbtxt", "final_momentum: 0.9", "")
+    stalling = "reduce_lr_factor: 0 reduce_lr_num_steps: 2 reduce_lr_max: 1 reduce_lr_threshold: 9"
+    project.edit("net.pbtxt", "seed: 3", f"seed: 3 {stalling}")
+    project.train("--max-iter", 15)
+    before = read(project.newest())
+    project.train()
+    after = read(project.newest())
+    assert (after["input:conv:weight"] == before["input:conv:weight"]).all()
+    assert (after["conv:gamma"] != before["conv:gamma"]).all()
+
+
 def test_a_terminal_gets_a_progress_bar(project, monkeypatch):
     assert "\x1b" not in project.train()
     monkeypatch.setenv("FORCE_COLOR", "1")
@@ -212,7 +244,8 @@ def test_a_checkpoint_of_format_1_opens_whole(project):
     assert expected["__format_version__"] == 1
     project.train("--resume", "--max-iter", 8)
     expected |= {name: 8 for name in expected if name.endswith(("_step", "__current_iter__"))}
-    assert_same(read(project.newest()), expected | {"__format_version__": checkpoint.FORMAT_VERSION})
+    saved = {name: value for name, value in read(project.newest()).items() if not name.startswith(("__log", "__chunk"))}
+    assert_same(saved, expected | {"__format_version__": checkpoint.FORMAT_VERSION})
 
 
 def test_a_newer_or_mismatched_checkpoint_is_refused(project):
