@@ -19,6 +19,7 @@ from convnet.network import Network
 from convnet.notices import warn
 from convnet.photos.preprocessing import describe
 from convnet.weights import Weights
+from cudamat.runtime.devices import get_device
 
 MOST_SIDE = 16384
 NOT_MODELS = {
@@ -109,6 +110,8 @@ def _read(name: str, weights: Path | None, size: tuple[int, int] | None) -> Impo
 
 def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> Imported:
     network = _read_network(path, size)
+    with concerning(path):
+        _check_memory(network)
     model, weights = network.model, Weights(network.parameters)
     if source := _find_weights(model, path, named):
         checkpoint.load(source, weights)
@@ -122,6 +125,17 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> 
             subject = path if is_whole else f"{path}: {untrained[0].owner_label}"
             warn(f"{subject} is untrained, so its weights are the initial ones; see --weights.")
     return Imported(network, weights, {}, not network.inputs[0].config.HasField("preprocessing"))
+
+
+def _check_memory(network: Network) -> None:
+    """The host holds all the weights, whichever device runs them."""
+    needed, free = 4 * sum(parameter.size for parameter in network.parameters), get_device("cpu").free_bytes()
+    if needed > free:
+        largest = max(network.parameters, key=lambda parameter: parameter.size)
+        raise ConvnetError(
+            f"its weights need {needed:,} bytes of memory, and {free:,} are free. The largest take "
+            f"{4 * largest.size:,}, in {largest.owner_label}; make it smaller."
+        )
 
 
 def _follow_the_run(network: Network, source: Path, compares_preprocessing: bool) -> None:

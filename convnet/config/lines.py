@@ -55,7 +55,9 @@ def _line_of(problem: str, entries: list[_Entry]) -> int | None:
             if problem.startswith(label) and (joint := re.match(r": | ", problem[len(label) :])):
                 found.append((entry, problem[len(label) + joint.end() :]))
                 break
-    if len(found) != 1:
+    if not found:  # a feature config's streams are named without the `input` round them
+        return next((_line_of(problem, entry.entries) for entry in entries if entry.name == "input"), None)
+    if len(found) > 1:
         return None
     entry, rest = found[0]
     return _line_of(rest, entry.entries) or entry.line

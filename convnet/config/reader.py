@@ -45,6 +45,20 @@ _BLOCK = re.compile(rf"{STRING}|#.*|\b(layer|edge|subnet|data_config|feature)[\s
 # All that protobuf escapes in a path: quotes, backslashes, and whole characters beyond ASCII.
 _ESCAPED_PATH = re.compile(r"""(?i)(?:[^\\]++|\\[\\"']|\\3\d\d(?:\\2\d\d)+|(?:\\x[89a-f][\da-f])+|\\u[\da-f]{4})*+""")
 
+_PLAINER = {
+    r"^Couldn't parse integer: [\[(]$": (
+        "this field takes one integer. A window's axes have fields of their own, such as stride_y and stride_x."
+    ),
+    r"^Couldn't parse integer: (.+)": r"this field takes an integer, not \1; write it in digits alone, such as 100000.",
+    r"missing ending quote|at end of string$": (
+        "a string has no closing quote on its line; add one, or remove the backslash before it."
+    ),
+    r"^Expected string but found: (.+)": r"this field takes a string, not \1; put it in double quotes.",
+    r'^Expected ":"': "a field's name must be followed by a colon, as in seed: 1.",
+    r"^Expected identifier or number, got /": "a comment starts with #, and a path needs double quotes.",
+    r'should not have multiple "(\w+)" fields': r"\1 is set twice; remove one.",
+}
+
 
 def read_config(path: str | Path, kind: Any) -> Config:
     """The message of class `kind` in a text file, checked, with its paths found and its subnets expanded."""
@@ -84,9 +98,14 @@ def _parse(path: Path, kind: Any) -> Config:
 
 
 def _check_and_find_paths(config: Config, folder: Path) -> None:
-    if missing := config.FindInitializationErrors():
-        raise ConvnetError(f"{KINDS[config.DESCRIPTOR.name]} needs these fields; add them: {', '.join(missing[:8])}.")
     limits.check_config(config)
+    if missing := config.FindInitializationErrors():
+        subject = KINDS[config.DESCRIPTOR.name]
+        for place, message, _, _ in schema.set_fields(config):
+            if place and message.DESCRIPTOR.name != "DatasetConfig" and not message.IsInitialized():
+                subject, missing = f"{place}it", message.FindInitializationErrors()
+                break
+        raise ConvnetError(f"{subject} needs these fields; add them: {', '.join(missing[:8])}.")
     for place, message, field, value in schema.set_fields(config):
         for item in [value] if isinstance(value, str | int | float | Message) else value:
             if isinstance(item, float) and not math.isfinite(item):
@@ -145,11 +164,10 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
         values = schema.POOL.FindEnumTypeByName(unknown[1]).values_by_name
         # All are listed, as the nearest name misleads: RELU is RECTIFIED_LINEAR, not RELU6.
         return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. The choices are: {', '.join(values)}."
-    if re.fullmatch(r"Couldn't parse integer: [\[(]", message):
-        return "this field takes one integer. A window's axes have fields of their own, such as stride_y and stride_x."
-    if "missing ending quote" in message or message.endswith("at end of string"):
-        return "a string has no closing quote on its line; add one, or remove the backslash before it."
-    return message[:300]
+    for pattern, plainer in _PLAINER.items():
+        if match := re.search(pattern, message := message[:300]):
+            return match.expand(plainer)
+    return message
 
 
 def _spellings(name: str) -> list[str]:

@@ -24,7 +24,7 @@ PAGE = Path(__file__).resolve().parents[2] / "docs" / "limits.md"
         ("dropprob: 0.1", f'alias: "{"a" * 16385}"', r": the alias 'a{40}\.\.\.' is over the limit"),
         ("seed: 3", "layer { name: 'a' }" * 20_000, ": 20,004 layer entries are over the limit of 20,000"),
         ("seed: 3", "layer { " * 10_000, ", line 1: Layer has no field 'layer'"),
-        ("seed: 3", "timestamp: " + "[" * 10_000, ", line 1: Expected string"),
+        ("seed: 3", "timestamp: " + "[" * 10_000, ", line 1: this field takes a string"),
         ("seed: 3", "#" * limits.MOST_BYTES, " is over the limit of 16 MiB"),
         ("seed: 3", 'name: "' + '\\"' * 100_000, ", line 1: "),
     ],

@@ -26,6 +26,12 @@ IN_THE_MODEL = [
     ('"pool"', "\u201cpool\u201d", ", line 6: \u201c is curly"),
     ('"runs"', '"runs\\"', ", line 1: a string has no closing quote"),
     ("edge_type: FC", "grad_check_epsilon: [1, nan]", ", line 10: edge 'pool:output': grad_check_epsilon is nan"),
+    ("max_iter: 20", "max_iter: 1e5", ", line 1: this field takes an integer, not 1e5"),
+    ("seed: 3", "seed = 3", ", line 1: a field's name must be followed by a colon"),
+    ("seed: 3", "seed: 3 seed: 4", ", line 1: seed is set twice"),
+    ("seed: 3", "seed: 3 // any", ", line 1: a comment starts with #"),
+    ('"net"', "net", ", line 1: this field takes a string, not 'net'; put it in double quotes"),
+    ('source: "conv"', "", ", line 9: edge ':pool': it needs these fields; add them: source"),
     ("seed: 3", "", "add them: seed"),
     ("max_iter: 20", "", "--max-iter"),
     ("epsilon: 0.05", "epsilon: 1e99", "default_weight_optimizer: epsilon is inf"),
@@ -78,6 +84,7 @@ IN_THE_DATA_CONFIG = [
     ('"images"', '"images" crop_padding: -1', "crop_padding is -1"),
     ('"images"', '"images" crop_padding: 5', "crop_padding is 5; .* less than the sides of the crop, which is 6x5"),
     ('"input"', '"pool"', "layer 'pool' is hidden"),
+    ('file_pattern: "data.h5"', "", ", line 1: data_config 'input': it needs these fields; add them: file_pattern"),
     (LABELS, "", "layer 'output' gets no targets"),
     ("batch_size: 8", "batch_size: 44", "only 43 rows"),
     ("batch_size: 8", "batch_size: 0", "batch_size is 0"),
@@ -133,3 +140,10 @@ def test_a_model_too_large_for_memory(project):
     project.edit("net.pbtxt", "num_channels: 4", "num_channels: 1000000")
     project.edit("net.pbtxt", "num_channels: 3", "num_channels: 1000000")
     assert_refused(project, r"net.pbtxt: .* at least 72,[\d,]{15} bytes, and [\d,]+ are free.* edge 'pool:output'")
+    printed = project.extract(status=1)
+    assert re.match(r"error: net.pbtxt: .* need 24,[\d,]{15} bytes .* are free.* edge 'pool:output'", printed)
+
+
+def test_a_feature_configs_stream_has_its_line_too(project):
+    project.edit("features.pbtxt", '"images"', '"image"')
+    assert "error: features.pbtxt, line 4: data_config 'input': data.h5 has no dataset" in project.extract(status=1)
