@@ -86,6 +86,8 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator
         write_data(path, network, rows := chunks * chunk_size, side)
         figures = {"rows": rows, "file_mib": path.stat().st_size >> 20}
         data.chunk_size, model.max_iter = chunk_size, EPOCHS * chunks * CHUNK_BATCHES
+        if chunks == arguments.chunks:
+            train(model, arguments, scratch)  # compiling takes memory of its own
         yield figures | {"mode": "streamed", **train(model, arguments, scratch)}
     data.chunk_size = 0
     yield figures | {"mode": "resident", **train(model, arguments, scratch)}

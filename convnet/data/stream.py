@@ -112,7 +112,7 @@ class Stream:
                 f"each needs one per {unit}."
             )
         if components:
-            self._set_noise(*components, mean.size, layers)
+            self._set_noise(components[0], components[1], mean.size, layers)
         frames = 1 if frame % mean.size else self._frames
         is_per_channel = {cropping.channels for cropping in self.croppings.values()} == {frames * mean.size}
         repeats = 1 if is_per_channel else self.rows.width // (frames * mean.size)

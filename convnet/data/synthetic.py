@@ -25,8 +25,8 @@ def random_dataset(network: Network, batch_size: int, batches: int, folder: Path
         with h5py.File(path, "w") as file:
             if layer.is_input:
                 file["rows"] = generator.integers(256, size=(rows, layer.shape.size), dtype=np.uint8)
-                file["pixel_mean"] = np.full(layer.shape.channels, BYTE_MEAN)
-                file["pixel_std"] = np.full(layer.shape.channels, BYTE_DEVIATION)
+                file["pixel_mean"] = np.full(layer.frame.channels, BYTE_MEAN)
+                file["pixel_std"] = np.full(layer.frame.channels, BYTE_DEVIATION)
                 stream.pixelwise_normalize, stream.mean_file = True, path
             else:
                 file["rows"] = random_targets(layer, rows, generator)

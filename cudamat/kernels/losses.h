@@ -67,7 +67,7 @@ inline void score_case(Scoring how, Input input, const float* targets, Emit emit
   const int label = scored && how.labelled ? int(targets[0]) : -1;
   const bool smooths = how.smoothing > 0, ranks = how.top_k > 1, hinges = is_hinge(how.loss) || is_hinge(how.metric);
   const float log_normaliser = smooths ? logf(normaliser) : 0, labels_input = ranks || hinges ? input(label) : 0;
-  const auto excess = [&](int unit) { return unit == label ? 0 : larger(how.margin + input(unit) - labels_input, 0.f); };
+  const auto excess = [&](int c) { return c == label ? 0 : larger(how.margin + input(c) - labels_input, 0.f); };
   const auto hinge_slope = [&](int unit) { return how.loss == HINGE_LINEAR ? float(excess(unit) > 0) : excess(unit); };
   float others_slope = 0;
   if (is_hinge(how.loss)) {

@@ -59,7 +59,7 @@ def filling(buffer: Buffer, after: Mark) -> Iterator[np.ndarray]:
 
 
 def _bytes_at(address: int, count: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_ubyte * count).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_ubyte * count).from_address(address)), np.uint8)
 
 
 @functools.cache

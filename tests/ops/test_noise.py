@@ -22,7 +22,7 @@ def test_the_noise_is_normal_and_new_at_each_step(engine):
     first = factors_of(engine, dropout)
     run(batches.count_step(dropout.step))
     second = factors_of(engine, dropout)
-    assert stats.kstest(first.ravel(), "norm", (1, 0.3)).pvalue > 0.01
+    assert stats.kstest((first.ravel() - 1) / 0.3, "norm").pvalue > 0.01
     for other in (second, np.roll(first, 1, 3), np.roll(first, 4, 3), np.roll(first, 1, 2)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.05
 
