@@ -30,14 +30,19 @@ def mistakes_section(network: Network, found: Survey) -> Content:
 
 
 def activations_section(network: Network, found: Survey) -> Content:
-    remark = f"For {len(found.samples)} {found.kind} cases, each after its input. Each picture has a scale of its own."
+    remark = f"Of {found.kind} cases; a row of channels starts with its input. Each picture has its own scale."
     parts: list[Content] = [note(remark)]
     for layer in shown_layers(network):
         channels = layer.shape.channels
         is_cut = channels > MOST_CHANNELS and not layer.is_input and not _is_flat(layer)
         parts.append(tag("h3", layer.name + f", the first {MOST_CHANNELS} of {channels:,} channels" * is_cut))
-        for case in (case for case in found.samples if layer in case.rows):
-            parts += [note(case.place), tag("div", _activations(layer, case), class_="tiles")]
+        cases = [case for case in found.samples if layer in case.rows]
+        if layer.is_input or _is_flat(layer):
+            parts.append(tag("div", (_whole(layer, case) for case in cases), class_="tiles large"))
+        else:
+            parts += [
+                [note(case.place), tag("div", _inputs(case), _maps(layer, case), class_="tiles")] for case in cases
+            ]
     return parts
 
 
@@ -50,11 +55,16 @@ def _inputs(case: Case) -> list[Markup]:
     return [case_picture(layer, case.rows[layer], f"{layer.name}, {case.place}") for layer in pictured]
 
 
-def _activations(layer: Layer, case: Case) -> Content:
+def _whole(layer: Layer, case: Case) -> Markup:
+    row = case.rows[layer]
     if _is_flat(layer):
-        return [_inputs(case), picture(as_square(case.rows[layer]), "its units, row by row")]
-    maps = case.rows[layer].reshape(-1, 1, *layer.shape[:2], 1)[: 0 if layer.is_input else MOST_CHANNELS]
-    return [_inputs(case), (picture(plane, f"channel {index}") for index, plane in enumerate(maps))]
+        return picture(as_square(row), f"the units for {case.place}, row by row")
+    return case_picture(layer, row, case.place)
+
+
+def _maps(layer: Layer, case: Case) -> Content:
+    maps = case.rows[layer].reshape(-1, 1, *layer.shape[:2], 1)[:MOST_CHANNELS]
+    return (picture(plane, f"channel {index}") for index, plane in enumerate(maps))
 
 
 def _card(layer: Layer, mistake: Mistake) -> Markup:

@@ -49,7 +49,7 @@ def chart(title: str, lines: Sequence[Line], are_shares: bool) -> Markup:
     if not (drawn := {index: line for index, line in enumerate(finite) if len(line.steps)}):
         return tag("figure", tag("h3", title), note(" ".join(remarks) or "Nothing has been logged."))
     low, high = min(line.values.min() for line in drawn.values()), max(line.values.max() for line in drawn.values())
-    x = _Axis(0, max(line.steps[-1] for line in drawn.values()), least_interval=1)
+    x = _Axis(0, max(1, *(line.steps[-1] for line in drawn.values())), least_interval=1)
     y = _Axis(low, high, not are_shares and bool(0 < low < high / LOGARITHMIC_RATIO))
     remarks += ["The scale is logarithmic."] * y.is_logarithmic
     if any(len(line.steps) > MOST_POINTS for line in drawn.values()):

@@ -14,6 +14,8 @@ from convnet.reports import live, page
 def displayed(project):
     project.edit("net.pbtxt", "seed: 3", "seed: 3 display: true display_after: 1")
     project.edit("net.pbtxt", 'name: "conv"', 'name: "conv" display: true')
+    for name in ("input", "output"):
+        project.edit("net.pbtxt", f'name: "{name}"', f'name: "{name}" display: true')
     project.edit("train.pbtxt", '"images"', '"images" can_flip: true')
     return project
 
