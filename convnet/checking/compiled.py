@@ -81,8 +81,9 @@ class WholeNetwork:
         graph.add_backward_pass()
         gradients = {parameter: store.gradient(parameter) for parameter in network.parameters if parameter.learns}
         _compile(graph, [*held.values(), *gradients.values()])()
+        written = {buffer.memory for node in graph.nodes for buffer in node.outputs}
         self._gradients = {  # a large one has no place if no loss depends on it
-            parameter: buffer.download() if buffer.memory.address else np.zeros(buffer.shape, np.float32)
+            parameter: buffer.download() if buffer.memory in written else np.zeros(buffer.shape, np.float32)
             for parameter, buffer in gradients.items()
         }
         forward = _Pass(network, store, batch, held)
