@@ -188,7 +188,7 @@ def _read_position(file: h5py.File) -> Position:
         bool(_count(file, "__owes_validation__")),
         min(_count(file, "__log_steps__"), iteration),
         sums,
-        (chunk_size, run_length) if chunk_size else None,
+        (chunk_size, run_length) if CHUNKING[0] in file.attrs else None,
     )
 
 

@@ -93,7 +93,7 @@ def spoil_structure(rng):
 
 
 def outcomes(capsys):
-    """Of each command: its file, or None after a clear error."""
+    """Of each command: its status, what it complained of, and its HDF5 files."""
     for command in COMMANDS:
         faulthandler.dump_traceback_later(120, exit=True, file=2)  # a hang inside HDF5 ends no other way
         try:
@@ -102,7 +102,7 @@ def outcomes(capsys):
             faulthandler.cancel_dump_traceback_later()
         assert re.fullmatch(r"(warning: .*\n)*" + r"error: .*(net_\d+\.h5|finite).*\n" * status, errors), errors
         made = [path for path in Path("runs").iterdir() if path != VICTIM] + [*Path().glob("features.h5")]
-        yield None if status else [read(path) for path in made if path.suffix == ".h5"]
+        yield status, errors, [read(path) for path in made if path.suffix == ".h5"]
         for path in made:
             path.unlink()
 
@@ -113,16 +113,16 @@ def test_a_spoilt_checkpoint_gives_a_result_or_a_clear_error(sound, spoil, capsy
     VICTIM.parent.mkdir()
     VICTIM.write_bytes(sound)
     expected, refusals = list(outcomes(capsys)), 0
-    assert all(expected)
+    assert not any(status for status, _, _ in expected)
     has_checksums = spoil is spoil_bytes and "__format_version__" in read(VICTIM)
     for seed in range(CASES):
         VICTIM.write_bytes(sound)
         with np.errstate(all="ignore"):
             spoil(np.random.default_rng(seed))
         try:
-            for result, right in zip(outcomes(capsys), expected, strict=True):
-                refusals += result is None
-                if result is not None and has_checksums:
+            for (status, errors, result), (_, usual, right) in zip(outcomes(capsys), expected, strict=True):
+                refusals += status
+                if has_checksums and errors == usual:  # nothing may change unannounced
                     assert_same(result[0], right[0])
         except Exception as error:
             error.add_note(f"The seed is {seed}.")

@@ -1,6 +1,7 @@
 """Whatever stops a run, it goes on to the end that it would have had."""
 
 import contextlib
+import itertools
 import os
 import re
 import resource
@@ -181,11 +182,9 @@ def test_a_run_resumes_after_every_kill(project, device_name):
         command = [sys.executable, ROOT / "run_convnet.py", *arguments, "--max-iter", str(1000 * KILLS)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
             try:
-                for line in process.stdout:
+                for line in itertools.islice(process.stdout, rng.integers(1, 40)):
                     assert not line.startswith(("warning", "error", "Traceback")), line
-                    if kill % 2 or line.startswith("step"):
-                        break
-                time.sleep(rng.uniform(0, 0.1))
+                time.sleep(rng.uniform(0, 0.05))
                 while kill % 2 == 0 and process.poll() is None and not any(Path("runs").glob("*.h5*.partial")):
                     time.sleep(0.001)
             finally:
@@ -193,13 +192,28 @@ def test_a_run_resumes_after_every_kill(project, device_name):
         assert process.returncode == -signal.SIGKILL
         hits += any(Path("runs").glob("*.h5*.partial"))
     logged = [int(line.split()[0]) for log in Path("runs").glob("*.log") for line in log.read_text().splitlines()]
-    end = max(logged) + 10
+    end = max(logged, default=0) + 10
     assert "warning" not in project.train("--resume", "--deterministic", "--max-iter", end, device=device_name)
     assert not list(Path("runs").glob("*.partial"))
     broken = outcome(project)
     shutil.rmtree("runs")
     assert_same(broken, unbroken(project, "--max-iter", end, device=device_name))
     print(f"{hits} of {KILLS} kills fell inside a save, in {end} steps.")
+
+
+def test_the_whole_state_of_format_1_goes_on(project):
+    """tests/formats/v1_whole_state.h5 is this model's, stopped in step 8's validation. Never write it again."""
+    with_lbfgs(project, None)
+    stored = ROOT / "tests" / "formats" / "v1_whole_state.h5"
+    Path("runs").mkdir()
+    shutil.copyfile(stored, "runs/net_20200101000000.h5")
+    with pytest.MonkeyPatch.context() as patch:
+        call_before(patch, Trainer, "validate", 1, lambda: signal.raise_signal(signal.SIGTERM))
+        assert "warning" not in project.train("--resume", status=128 + signal.SIGTERM)
+    expected = read(stored)
+    assert {"__owes_validation__", "__log_sums__", "__chunk_size__", "pool:output:weight_lbfgs_count"} < {*expected}
+    assert project.newest().name != "net_20200101000000.h5"
+    assert_same(read(project.newest()), expected | {"__format_version__": checkpoint.FORMAT_VERSION})
 
 
 def test_only_an_abandoned_partial_file_is_removed(project):
