@@ -144,6 +144,9 @@ def prepare(rng):
 def run(command):
     """Returns the exit status, and what was wrong, if anything."""
     inputs = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+    read = command + re.sub("output_file.*", "", Path("features.pbtxt").read_text(errors="replace"))
+    if "--feature-config" in command:  # it may replace a file that it does not read
+        inputs = {path: data for path, data in inputs.items() if path.name in read}
     peak, errors = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, io.StringIO()
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(errors):

@@ -98,6 +98,14 @@ PROJECTS = {
     "raw": _project(PLAIN, _stream("input", "IMAGE_RAW", "images.txt", _JITTERED), _TEXT_LABELS),
     "crops": _project(PLAIN, _stream("input", "CROPS", "images.txt", 'bbox_file: "crops.txt"'), _TEXT_LABELS),
     "windows": _project(PLAIN, _stream("input", "SLIDING_WINDOW", "images.txt", "stride: 5"), _DUMMY_LABELS),
+    "video": _project(PLAIN, _stream("input", "VIDEO_RAW", "clip.gif", 'boundary_file: "frames.txt"'), _TEXT_LABELS),
+    "localizer": _project(
+        PLAIN.replace("seed: 3", "seed: 3 localizer: true patch_size: 5")
+        .replace("3 activation: SOFTMAX", "4 loss_function: SQUARED_ERROR")
+        .replace("FC", "CONV_ONETOONE"),
+        _stream("input", "HDF5", "data.h5", 'dataset_name: "large" image_size: 7 can_translate: true'),
+        _stream("output", "BOUNDING_BOX", "boxes.txt", 'noise_layer_name: "input"'),
+    ),
     "photos": _project(PLAIN, _stream("input", "PHOTOS", "pairs.txt"), _stream("output", "PHOTOS", "pairs.txt")),
 }
 
@@ -111,8 +119,10 @@ def write_files(folder: Path, rng):
         file.update(pixel_mean=np.ones(3), pixel_std=np.ones(3), U=np.eye(3), S=np.ones(3))
     for name, text in (TEXTS | {"net.cfg": CFG}).items():
         (folder / name).write_text(text)
-    for name in ("a.png", "b.png"):
-        Image.fromarray(rng.integers(4, size=(8, 9, 3), dtype=np.uint8)).save(folder / name)
+    first, *others = map(Image.fromarray, rng.integers(4, size=(ROWS, 8, 9, 3), dtype=np.uint8))
+    first.save(folder / "a.png")
+    others[0].save(folder / "b.png")
+    first.save(folder / "clip.gif", save_all=True, append_images=others, duration=40)
     (folder / "net.weights").write_bytes(bytes(16) + rng.random(CFG_WEIGHTS, np.float32).tobytes())
     graph = Graph((3, 6, 6))
     x = graph.Relu(graph.norm(graph.conv("x", 3, 4, 3, 3, pads=[1] * 4, strides=[1, 1], group=1), 4, epsilon=0.01))

@@ -14,6 +14,8 @@ fuzz = pytest.importorskip("fuzz", reason="needs onnx, and the resource limits o
 
 @pytest.mark.parametrize("name", [*fuzz.PROJECTS, "net.onnx", "net.cfg"])
 def test_what_is_damaged_is_sound_at_first(tmp_path, monkeypatch, rng, name):
+    if name == "video":
+        pytest.importorskip("av", reason="needs the extra `video`")
     fuzz.write_files(tmp_path, rng)
     monkeypatch.chdir(tmp_path)
     for file, text in fuzz.PROJECTS.get(name, {}).items():
