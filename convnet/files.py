@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import math
 import os
 import sys
 import traceback
@@ -18,6 +19,7 @@ from convnet.errors import ConvnetError, suggestion
 if sys.platform != "win32":
     import fcntl
 
+CHECKSUM_BYTES = 4
 TAG_LENGTH = 8  # of the random part of a partial file's name
 
 
@@ -61,7 +63,10 @@ def numeric_dataset(file: h5py.File, name: str) -> h5py.Dataset:
 def read_floats(file: h5py.File, name: str, dtype: type = np.float32) -> np.ndarray:
     """A whole dataset, flat and finite."""
     with blaming_damage(f"'{name}' in {file.filename}"), np.errstate(all="ignore"):
-        values: np.ndarray = np.asarray(numeric_dataset(file, name)[()], dtype).ravel()
+        dataset = numeric_dataset(file, name)
+        if dataset.fletcher32 and not _has_whole_chunks(dataset):
+            raise DamagedFile(f"'{name}' in {file.filename} is damaged: the index of its chunks is wrong.")
+        values: np.ndarray = np.asarray(dataset[()], dtype).ravel()
     if not np.isfinite(values).all():
         raise DamagedFile(f"'{name}' in {file.filename} holds NaN or infinite values; use another file.")
     return values
@@ -111,6 +116,14 @@ def remove_abandoned_partials(folder: Path, prefix: str) -> None:
         with contextlib.suppress(OSError), _descriptor(partial, os.O_RDWR) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             partial.unlink()
+
+
+def _has_whole_chunks(dataset: h5py.Dataset) -> bool:
+    """No checksum covers their sizes, and HDF5 crashes on a chunk that is too short for its own."""
+    is_plain = dataset.id.get_create_plist().get_nfilters() == 1
+    whole = math.prod(dataset.chunks) * dataset.id.get_type().get_size() + CHECKSUM_BYTES
+    chunks = map(dataset.id.get_chunk_info, range(dataset.id.get_num_chunks()))
+    return all((c.size, c.filter_mask) == (whole, 0) if is_plain else c.size > CHECKSUM_BYTES for c in chunks)
 
 
 @contextlib.contextmanager

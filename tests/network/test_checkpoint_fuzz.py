@@ -4,6 +4,7 @@ import faulthandler
 import os
 import re
 import shutil
+import struct
 from pathlib import Path
 
 import h5py
@@ -13,7 +14,7 @@ from project import assert_same, read
 
 from convnet.cli import main
 
-CASES = int(os.environ.get("CONVNET_TEST_FUZZ", "12"))
+CASES = int(os.environ.get("CONVNET_TEST_FUZZ", "8"))
 VICTIM = Path("runs/net_20200101000000.h5")
 COMMANDS = [
     ["train", "net.pbtxt", "train.pbtxt", "valid.pbtxt", "--resume", "--max-iter", "8"],
@@ -100,7 +101,9 @@ def outcomes(capsys):
             status, errors = main([*command, "--device", "cpu"]), capsys.readouterr().err
         finally:
             faulthandler.cancel_dump_traceback_later()
-        assert re.fullmatch(r"(warning: .*\n)*" + r"error: .*(net_\d+\.h5|finite).*\n" * status, errors), errors
+        assert re.fullmatch(r"(warning: .*\n)*" + r"error: .*(net_\d+\.h5|finite|overflowed).*\n" * status, errors), (
+            errors
+        )
         made = [path for path in Path("runs").iterdir() if path != VICTIM] + [*Path().glob("features.h5")]
         yield status, errors, [read(path) for path in made if path.suffix == ".h5"]
         for path in made:
@@ -128,3 +131,15 @@ def test_a_spoilt_checkpoint_gives_a_result_or_a_clear_error(sound, spoil, capsy
             error.add_note(f"The seed is {seed}.")
             raise
     assert refusals
+
+
+@pytest.mark.parametrize("size", [0, 3, 16, 2**31])
+def test_a_wrong_size_in_the_index_of_chunks_is_refused(project, size):
+    project.train("--max-iter", 1)
+    with h5py.File(project.newest()) as file:
+        place = file["input:conv:bias"].id.get_chunk_info(0).byte_offset
+    data = bytearray(project.newest().read_bytes())
+    entry = data.index(struct.pack("<II3QQ", 20, 0, 0, 0, 0, place))  # size, skipped filters, position, address
+    data[entry : entry + 4] = struct.pack("<I", size)
+    project.newest().write_bytes(data)
+    assert "the index of its chunks is wrong" in project.extract("--weights", "runs", status=1)

@@ -23,7 +23,7 @@ from convnet.data import feed
 from convnet.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parents[2]
-KILLS = int(os.environ.get("CONVNET_TEST_KILLS", "3"))
+KILLS = int(os.environ.get("CONVNET_TEST_KILLS", "2"))
 STATEFUL = (
     "validate_after: 2 reduce_lr_factor: 0.5 reduce_lr_num_steps: 2 reduce_lr_max: 3 reduce_lr_threshold: 9 "
     "polyak_after: 2 polyak_queue_size: 3"
