@@ -25,7 +25,7 @@ HISTORY_SUFFIXES = {Method.ADAGRAD: "_adagrad_history", Method.RMSPROP: "_rms_hi
 ORIGINAL_VELOCITY, STANDARD_VELOCITY, ADAM_MEAN = VELOCITY_SUFFIXES = "_gradient_history", "_momentum", "_adam_mean"
 SPREADS = ("running_deviation", "running_variance")  # batch norm has one or the other, by its bn_form
 CHUNKING = ("__chunk_size__", "__chunk_run_length__")
-CHUNK_BYTES = 1 << 20  # about so many share a checksum
+COMPACT_BYTES, CHUNK_BYTES = 4096, 1 << 20
 MOST_COUNT, MOST_NOTES = 2**31 - 1, 1 << 26
 
 Destination = TrainingStore | Weights
@@ -202,7 +202,15 @@ def _read_notes(file: h5py.File, name: str) -> np.ndarray | None:
 
 
 def _write_with_checksums(file: h5py.File, name: str, array: np.ndarray) -> None:
-    """Nothing checks the index of the chunks, so one that it loses reads as NaN."""
+    """A small array goes in its header, and a large one in chunks.
+
+    Nothing checks their index. A chunk that it loses reads as NaN, and none is so small that padding could pass for it.
+    """
+    if array.nbytes <= COMPACT_BYTES:
+        layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        layout.set_layout(h5py.h5d.COMPACT)
+        file.create_dataset(name, data=array, dcpl=layout)
+        return
     rows = ceil_div(len(array), ceil_div(array.nbytes, CHUNK_BYTES))
     file.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True, fillvalue=np.nan)
 

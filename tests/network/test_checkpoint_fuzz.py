@@ -35,6 +35,7 @@ def sound(request, project):
     project.edit("net.pbtxt", "RECTIFIED_LINEAR", "RECTIFIED_LINEAR batch_normalize: true")
     project.edit("net.pbtxt", "epsilon: 0.05 }", "epsilon: 0.05 optimizer_type: ADAGRAD_SGD }")
     project.edit("net.pbtxt", "edge_type: FC", "weight_optimizer { optimizer_type: LBFGS lbfgs_memory: 1 }")
+    project.edit("net.pbtxt", "num_channels: 4", "num_channels: 64")  # so that some datasets have chunks
     pretrained = f'edge {{ initialization: PRETRAINED pretrained_model: "{VICTIM}"'
     Path("tuned.pbtxt").write_text(Path("net.pbtxt").read_text().replace("edge {", pretrained))
     project.train("--max-iter", 7)
@@ -135,11 +136,12 @@ def test_a_spoilt_checkpoint_gives_a_result_or_a_clear_error(sound, spoil, capsy
 
 @pytest.mark.parametrize("size", [0, 3, 16, 2**31])
 def test_a_wrong_size_in_the_index_of_chunks_is_refused(project, size):
+    project.edit("net.pbtxt", "num_channels: 4", "num_channels: 64")
     project.train("--max-iter", 1)
     with h5py.File(project.newest()) as file:
-        place = file["input:conv:bias"].id.get_chunk_info(0).byte_offset
+        chunk = file["input:conv:weight"].id.get_chunk_info(0)
     data = bytearray(project.newest().read_bytes())
-    entry = data.index(struct.pack("<II3QQ", 20, 0, 0, 0, 0, place))  # size, skipped filters, position, address
+    entry = data.index(struct.pack("<II3QQ", chunk.size, 0, 0, 0, 0, chunk.byte_offset))
     data[entry : entry + 4] = struct.pack("<I", size)
     project.newest().write_bytes(data)
     assert "the index of its chunks is wrong" in project.extract("--weights", "runs", status=1)

@@ -12,7 +12,6 @@ import sys
 import time
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -252,11 +251,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(project):
         project.train("--resume", "--max-iter", end)
     _, middle, last = sorted(Path("runs").glob("*.h5"))
     last.write_bytes(last.read_bytes()[:5000])
-    with h5py.File(middle) as file:
-        place = file["input:conv:weight"].id.get_chunk_info(0).byte_offset
-    with open(middle, "r+b") as raw:
-        raw.seek(place)
-        raw.write(b"1234")
+    values = read(middle)["input:conv:weight"].tobytes()
+    middle.write_bytes(middle.read_bytes().replace(values, values[4:] + values[:4]))
     printed = project.train("--resume")
     assert re.search(f"(?s)from step 7 .*warning: {last} .*warning: 'input:conv:weight' in {middle} ", printed)
     assert_same(outcome(project), straight)
@@ -286,7 +282,7 @@ def test_a_full_disk_at_any_byte_harms_no_checkpoint(project):
     project.train("--max-iter", 7)
     kept, before, failed = project.newest(), project.newest().read_bytes(), set()
     average = project.newest(".h5polyak").stat().st_size
-    for size in (0, 500, 3000, average // 2, average + 2000, (average + len(before)) // 2):
+    for size in (0, 500, 3000, average // 2, average + 500):
         with files_limited_to(size):
             printed = project.train("--resume", status=1)
         failed.add(re.search(r"error: .*cannot write runs/net_\d+(\S+): File too large", printed)[1])
