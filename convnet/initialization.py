@@ -130,6 +130,7 @@ def _load_batch_norms(store: Destination, model: Config) -> None:
 def _load_batch_norm(store: Destination, gamma: Parameter, edge: Config, model: Config) -> bool:
     words = edge.pretrained_edge_name.split(":")  # a layer's name may hold a colon too
     names = [":".join(words[cut:]) for cut in range(1, len(words))] or [edge.dest]
+    names += [name.removesuffix(f"_{edge.dest_slice}") for name in names if edge.dest_slice]
     with checkpoint.opened(edge.pretrained_model or model.pretrained_model) as file:
         layer = next((name for name in names if getattr(file.get(f"{name}:gamma"), "size", 0) == gamma.size), None)
         if layer is None:

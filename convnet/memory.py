@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from convnet.data.dataset import Dataset
 from convnet.errors import ConvnetError
 from convnet.network import Network
 from convnet.precision import Precision
@@ -17,23 +18,26 @@ def step_bytes(network: Network, batch_size: int, precision: Precision) -> int:
 
 
 @contextlib.contextmanager
-def fitting(network: Network, device: Device, batch_size: int, precision: Precision, origin: str) -> Iterator[None]:
+def fitting(dataset: Dataset, device: Device, batch_size: int, precision: Precision, origin: str) -> Iterator[None]:
     """Refuses at once what cannot fit, and explains any lack of memory inside the block."""
+    network, free = dataset.network, device.free_bytes() + device.pool.cached
     layer = max(network.layers.values(), key=lambda layer: layer.shape.size)
-    weight = max(network.parameters, key=lambda parameter: parameter.size, default=None)
+    weight = max(network.parameters, key=lambda parameter: parameter.size)
+    stream = max(dataset.streams.values(), key=lambda stream: stream.row_bytes)
     weights = BYTES_TO_TRAIN * sum(parameter.size for parameter in network.parameters)
-    batch, free = batch_size * precision.dtype.itemsize * layer.shape.size, device.free_bytes() + device.pool.cached
-    remedy = (
-        f"A batch of {batch_size:,} takes {batch:,} bytes in {layer.label} alone; lower batch_size or --batch-size."
+    batch, rows = batch_size * precision.dtype.itemsize * layer.shape.size, batch_size * stream.row_bytes
+    largest, lower = BYTES_TO_TRAIN * weight.size, "lower batch_size or --batch-size."
+    _, remedy = max(
+        (weights, f"The largest weights take {largest:,} bytes, in {weight.owner_label}; make it smaller."),
+        (batch, f"A batch of {batch_size:,} takes {batch:,} bytes in {layer.label} alone; {lower}"),
+        (rows, f"A batch of {batch_size:,} takes {rows:,} bytes of {stream.rows.name}; {lower}"),
     )
-    if weight and weights > batch:
-        remedy = f"The largest weights take {BYTES_TO_TRAIN * weight.size:,} bytes, in {weight.owner_label}; make it smaller."
-    if weights + batch > free:
+    if (needed := weights + max(batch, rows)) > free:
         raise ConvnetError(
-            f"{origin}: it is too big for the memory of {device}: it needs at least {weights + batch:,} bytes, and {free:,} are "
-            f"free. {remedy}"
+            f"{origin}: it is too big for the memory of {device}: it needs at least {needed:,} bytes, and {free:,} "
+            f"are free. {remedy}"
         )
     try:
         yield
     except MemoryError as error:
-        raise ConvnetError(f"{origin}: {str(error) or 'Out of memory.'} {remedy}") from None
+        raise ConvnetError(f"{origin}: {str(error).rstrip('.') or 'Out of memory'}. {remedy}") from None

@@ -54,7 +54,7 @@ class Trainer:
             dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True)
         self.steps_per_epoch, batch_size = dataset.steps_per_epoch, min(dataset.config.batch_size, dataset.rows)
         self.has_photos, self.can_validate = dataset.has_photos, model.HasField("valid_dataset")
-        with memory.fitting(network, device, batch_size, self.precision, origins.model):
+        with memory.fitting(dataset, device, batch_size, self.precision, origins.model):
             with concerning(origins.model):
                 convert_epochs(model, self.steps_per_epoch)
                 rules = {parameter: rule_for(model, parameter) for parameter in network.parameters}

@@ -29,17 +29,24 @@ def plan_memory(launches: Sequence[Launch], keep: Collection[Memory], smallest_s
             life[1] += HELD_LAUNCHES
         if memory in keep:
             life[1] = len(launches)
-        if memory.nbytes < smallest_shared:
-            life[:] = 0, len(launches)
 
     offsets: dict[Memory, int] = {}
+    top = 0
     for memory in sorted(lives, key=lambda memory: -memory.nbytes):
-        first, last = lives[memory]
-        rivals = [other for other in offsets if lives[other][0] <= last and first <= lives[other][1]]
-        offset = 0
-        for rival in sorted(rivals, key=offsets.__getitem__):
-            if offset + memory.nbytes <= offsets[rival]:
-                break
-            offset = max(offset, -(-(offsets[rival] + rival.nbytes) // ALIGNMENT) * ALIGNMENT)
-        offsets[memory] = offset
-    return Plan(offsets, max((offset + memory.nbytes for memory, offset in offsets.items()), default=0))
+        offset = _lowest_gap(memory, lives, offsets) if memory.nbytes >= smallest_shared else _aligned(top)
+        offsets[memory], top = offset, max(top, offset + memory.nbytes)
+    return Plan(offsets, top)
+
+
+def _lowest_gap(memory: Memory, lives: dict[Memory, list[int]], offsets: dict[Memory, int]) -> int:
+    (first, last), offset = lives[memory], 0
+    rivals = [other for other in offsets if lives[other][0] <= last and first <= lives[other][1]]
+    for rival in sorted(rivals, key=offsets.__getitem__):
+        if offset + memory.nbytes <= offsets[rival]:
+            break
+        offset = max(offset, _aligned(offsets[rival] + rival.nbytes))
+    return offset
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT

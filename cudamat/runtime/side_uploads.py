@@ -37,7 +37,7 @@ class Lane(NamedTuple):
 
 @contextlib.contextmanager
 def filling(buffer: Buffer, after: Mark) -> Iterator[np.ndarray]:
-    """An array to write. When the block ends it is in `buffer`, which has no padding and is unused `after` that mark."""
+    """An array that is in `buffer` once the block ends. That has no padding, and is unused `after` the mark."""
     device, storage = buffer.device, buffer.dtype.storage
     if not isinstance(device, Gpu):
         yield _bytes_at(buffer.address, buffer.nbytes).view(storage).reshape(buffer.shape)
