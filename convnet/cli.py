@@ -80,6 +80,13 @@ def _module_of(command: str) -> str:
 
 
 def _run(command: str, arguments: argparse.Namespace) -> int:
+    try:
+        return _run_reporting_errors(command, arguments)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run_reporting_errors(command: str, arguments: argparse.Namespace) -> int:
     from cudamat.runtime.errors import CUDAMatException
 
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
@@ -100,7 +107,5 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
         return 1
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    except KeyboardInterrupt:
-        return 130
     print(f"error: {problem}", file=sys.stderr)
     return 1

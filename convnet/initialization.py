@@ -11,6 +11,7 @@ from convnet import checkpoint
 from convnet.checkpoint import Destination
 from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError, concerning
+from convnet.files import numeric_dataset
 from convnet.notices import warn
 from convnet.parameters import Parameter, TrainingStore, Values
 from convnet.seeds import generator_for
@@ -132,13 +133,17 @@ def _load_batch_norm(store: Destination, gamma: Parameter, edge: Config, model: 
     names = [":".join(words[cut:]) for cut in range(1, len(words))] or [edge.dest]
     names += [name.removesuffix(f"_{edge.dest_slice}") for name in names if edge.dest_slice]
     with checkpoint.opened(edge.pretrained_model or model.pretrained_model) as file:
-        layer = next((name for name in names if getattr(file.get(f"{name}:gamma"), "size", 0) == gamma.size), None)
+        layer = next((name for name in names if _size_in(file, f"{name}:gamma") == gamma.size), None)
         if layer is None:
             return False
         for parameter in store.parameters:
             if not parameter.is_of_edge and parameter.owner_name == edge.dest:
                 _load(file, layer, store, parameter)
     return True
+
+
+def _size_in(file: h5py.File, name: str) -> int:
+    return numeric_dataset(file, name).size if name in file else 0
 
 
 def _load(file: h5py.File, owner: str, store: Destination, parameter: Parameter) -> None:

@@ -1,6 +1,7 @@
 """The rows of an HDF5 dataset."""
 
 import math
+import os
 import sys
 
 import h5py
@@ -26,6 +27,8 @@ class Hdf5Rows:
         self.dtype = UINT8 if self._stored_type == np.uint8 else FLOAT32
         self._block_rows, self._blocks = _plain_blocks(self._dataset)
         self._descriptor = self._dataset.file.id.get_vfd_handle() if self._block_rows else -1
+        if self._block_rows and hasattr(os, "posix_fadvise"):  # or the system spends the disk on rows after each run
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         """Those rows, flat."""
