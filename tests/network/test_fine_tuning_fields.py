@@ -107,4 +107,4 @@ def test_resuming_needs_the_pretrained_file_no_more(project):
 def test_what_the_file_lacks_is_named(project, old, new, message):
     pretrain(project)
     project.edit("net.pbtxt", old, new)
-    assert re.search(f"error: net.pbtxt: pretrained_model: .*{message}", project.train(status=1))
+    assert re.search(f"error: net.pbtxt, line 1: pretrained_model: .*{message}", project.train(status=1))
