@@ -42,4 +42,4 @@ def test_the_tables_show_the_launches_that_fusion_saves(project):
 
 def test_a_batch_larger_than_the_data_is_refused(project):
     printed = project.run("profile", "net.pbtxt", "train.pbtxt", "--batch-size", 50, status=1)
-    assert "train.pbtxt: batch_size is 50, but the data has only 43 rows" in printed
+    assert "train.pbtxt, line 3: batch_size is 50, but the data has only 43 rows" in printed
