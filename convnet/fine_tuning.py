@@ -9,7 +9,7 @@ import numpy as np
 from convnet.config import schema
 from convnet.config.defaults import DEFAULT_OF_ROLE
 from convnet.config.idle import TYPES_WITH_WEIGHTS
-from convnet.config.schema import Config, enum_name
+from convnet.config.schema import Config, edge_name, enum_name
 from convnet.config.writer import set_from
 from convnet.errors import ConvnetError
 from convnet.heads import find_head, has_softmax, is_fixed, is_trained
@@ -120,7 +120,7 @@ def learning_weights(network: Network) -> int:
 
 def _rate_for(network: Network, weights: Weights) -> float:
     """From the median edge's root mean square, to two digits."""
-    filters = (weights[edge.parameters[0].name] for edge in network.edges if is_trained(edge))
+    filters = (weights[edge.used_parameters[0].name] for edge in network.edges if is_trained(edge))
     sizes = [size for values in filters if (size := np.sqrt(np.square(values).mean()))]
     share = SHARE_WITH_BATCH_NORM if any(layer.parameters for layer in network.layers.values()) else SHARE_WITHOUT
     return float(f"{share * np.median(sizes or [1]):.2g}")
@@ -134,6 +134,12 @@ def _geometry_of(edge: Config) -> dict[str, object]:
 def _keep_only(model: Config, names: Collection[str]) -> None:
     """None of them is the output any longer."""
     layers, edges = [layer for layer in model.layer if layer.name in names], [e for e in model.edge if e.dest in names]
+    kept = {"", *map(edge_name, edges)}
+    if tied := [edge for edge in edges if edge.tied_to not in kept]:
+        raise ConvnetError(
+            f"edge '{edge_name(tied[0])}' takes its weights from '{tied[0].tied_to}', which a new head leaves out; "
+            "import it without --classes, and edit the head by hand."
+        )
     del model.layer[:], model.edge[:]
     model.layer.extend(layers)
     model.edge.extend(edges)

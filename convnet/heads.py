@@ -33,7 +33,7 @@ def find_head(network: Network) -> Head | None:
     kinds = {enum_name(edge.config, "edge_type") for edge in edges}
     is_pooled_map = (
         output.shape.size == trained[0].shape.channels
-        and all(edge.parameters[0].shape[1:3] == (1, 1) or edge.shape[:2] == (1, 1) for edge in edges)
+        and all(edge.used_parameters[0].shape[1:3] == (1, 1) or edge.shape[:2] == (1, 1) for edge in edges)
         and not any(layer.parameters for layer in passed)
     )
     return Head(edges, passed[::-1]) if kinds == {"FC"} or is_pooled_map or has_softmax(passed) else None
@@ -44,7 +44,7 @@ def is_fixed(optimizer: Config) -> bool:
 
 
 def is_trained(edge: Edge) -> bool:
-    return bool(edge.parameters) and not is_fixed(edge.config.weight_optimizer)
+    return bool(edge.used_parameters) and not is_fixed(edge.config.weight_optimizer)
 
 
 def has_softmax(layers: Sequence[Layer]) -> bool:

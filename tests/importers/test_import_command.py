@@ -203,3 +203,27 @@ def test_mistakes_are_named_and_leave_nothing(project, darknet, flags, words):
     before = set(Path().iterdir())
     assert words in project.run("import", "net.cfg", "--output", "out.pbtxt", *flags, status=1)
     assert set(Path().iterdir()) == before
+
+
+def write_tied(tied, owner):
+    edges = {name: f'source: "{name[0]}" dest: "{name[2]}"' for name in ("i:a", "a:b", "b:o")}
+    edges[tied] += f' tied_to: "{owner}"'
+    layers = "".join(f'layer {{ name: "{name}" num_channels: 3 }}' for name in "iab")
+    output = 'layer { name: "o" num_channels: 3 activation: SOFTMAX }'
+    Path("tied.pbtxt").write_text(
+        f'name: "n" seed: 1 {layers}{output}' + "".join(f"edge {{ {e} }}" for e in edges.values())
+    )
+
+
+def test_a_tied_head_is_replaced_and_its_owner_kept(project, rng):
+    write_tied("b:o", "a:b")
+    assert "5 classes from 'b'" in project.run("import", "tied.pbtxt", "--classes", 5, "--output", "out.pbtxt")
+    x = rng.random((4, 3))
+    old, new = (convnet.load(path, device="cpu").features(x, "b")["b"] for path in ("tied.pbtxt", "out.pbtxt"))
+    np.testing.assert_array_equal(new, old)
+
+
+def test_a_new_head_does_not_take_the_weights_of_an_edge_that_stays(project):
+    write_tied("a:b", "b:o")
+    error = project.run("import", "tied.pbtxt", "--classes", 3, "--output", "out.pbtxt", status=1)
+    assert "'a:b' takes its weights from 'b:o'" in error and not Path("out.pbtxt").exists()
