@@ -54,13 +54,16 @@ CROSS_ENTROPIES = ("CROSS_ENTROPY_MULTINOMIAL", "CROSS_ENTROPY_MULTINOMIAL_DISTR
 
 
 class _Graph:
-    """What a setting's effect may depend on, gathered once. Only a model has any of it."""
+    """What a setting's effect may depend on, gathered once. Only a model has layers and edges."""
 
     def __init__(self, config: Config) -> None:
         layers, edges = (config.layer, config.edge) if config.DESCRIPTOR.name == "Model" else ((), ())
         self.sources, self.dests = {edge.source for edge in edges}, {edge.dest for edge in edges}
         self.untied = {edge_name(edge): edge for edge in edges if not edge.tied_to}
         self.has_frames = any(layer.image_size_t > 1 for layer in layers)
+        streams = (message for _, message, field, _ in set_fields(config) if field.name == "data_type")
+        self.followed = {s.noise_layer_name for s in streams if enum_name(s, "data_type") == "BOUNDING_BOX"}
+        self.followed |= {layer.tied_data for layer in layers if layer.name in self.followed and layer.tied_data}
 
 
 def idle_settings(config: Config) -> Iterator[str]:
@@ -89,6 +92,8 @@ def _why_idle(graph: _Graph, place: str, message: Config, field: str, value: obj
             return _why_idle_in_edge(graph, message, field, value)
         case "Layer":
             return _why_idle_in_layer(graph, message, field)
+        case "DataStreamConfig" if field.startswith("raw_image_size") and _places_boxes(graph, message):
+            return None
         case "DataStreamConfig":
             return _why_idle_in_stream(message, field, is_validation=place.startswith("valid_dataset"))
         case "Preprocessing":
@@ -142,6 +147,11 @@ def _why_idle_in_layer(graph: _Graph, layer: Config, field: str) -> str | None:
     if field == "top_k":
         return None if "CLASSIFICATION_MULTINOMIAL" in scores else "without the metric CLASSIFICATION_MULTINOMIAL"
     return None if scores.intersection(CROSS_ENTROPIES) else "without the loss CROSS_ENTROPY_MULTINOMIAL"
+
+
+def _places_boxes(graph: _Graph, stream: Config) -> bool:
+    """Whether boxes follow its stored rows. Those that name no layer follow the only input."""
+    return enum_name(stream, "data_type") != "VIDEO_RAW" and not graph.followed.isdisjoint(("", stream.layer_name))
 
 
 def _why_idle_in_stream(stream: Config, field: str, is_validation: bool) -> str | None:

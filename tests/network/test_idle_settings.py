@@ -68,6 +68,12 @@ def test_in_a_stream(fields, needed, reason):
     assert not in_stream(f"{fields} {needed}")
 
 
+@pytest.mark.parametrize(("followed", "is_idle"), [("a", False), ("", False), ("other", True)])
+def test_the_raw_size_of_stored_images_places_the_boxes_that_follow_them(followed, is_idle):
+    boxes = f'layer_name: "c" file_pattern: "d" data_type: BOUNDING_BOX noise_layer_name: "{followed}"'
+    assert bool(in_stream(f"raw_image_size: 9 }} data_config {{ {boxes}")) == is_idle
+
+
 def test_placement_gets_one_notice_in_all(project):
     Path("net.pbtxt").write_text(MODEL.replace("edge_type", "gpu_id: 1 edge_type"))
     project.edit("train.pbtxt", '"images"', '"images" gpu_id: 2')
