@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
 
 def plan_in_order(dataset: Dataset, device: Device, room: int, is_reused: bool) -> Plan:
-    batch_size, row_bytes = min(dataset.config.batch_size, dataset.rows), _row_bytes(dataset)
+    batch_size, row_bytes = min(dataset.config.batch_size, dataset.rows), dataset.row_bytes
     batches = ceil_div(dataset.rows, batch_size)
     if is_reused and _can_hold(dataset, device, room):
         return Plan(Order(dataset.rows, batch_size, batches * batch_size), 0)
@@ -48,7 +48,7 @@ def plan_in_order(dataset: Dataset, device: Device, room: int, is_reused: bool) 
 
 
 def plan_training(dataset: Dataset, device: Device, room: int, earlier: Chunking | None) -> Plan:
-    config, rows, batch_size, row_bytes = dataset.config, dataset.rows, dataset.config.batch_size, _row_bytes(dataset)
+    config, rows, batch_size, row_bytes = dataset.config, dataset.rows, dataset.config.batch_size, dataset.row_bytes
     chunk_size = config.chunk_size if 0 < config.chunk_size < rows else rows
     run_length = max(config.random_access_chunk_size, 1) if config.randomize_cpu else 0
     shuffles, is_resident = config.randomize_gpu, _can_hold(dataset, device, room)
@@ -82,10 +82,6 @@ def plan_training(dataset: Dataset, device: Device, room: int, earlier: Chunking
     return Plan(order, 0 if is_resident else _slots(chunk_size * row_bytes, room, most_slots), chunking)
 
 
-def _row_bytes(dataset: Dataset) -> int:
-    return sum(stream.row_bytes for stream in dataset.streams.values())
-
-
 def _is_decoded_afresh(dataset: Dataset) -> bool:
     return dataset.has_photos or dataset.is_random
 
@@ -93,7 +89,7 @@ def _is_decoded_afresh(dataset: Dataset) -> bool:
 def _can_hold(dataset: Dataset, device: Device, room: int) -> bool:
     if 0 < dataset.config.chunk_size < dataset.rows:
         room = min(room, ALWAYS_HELD_ON_GPU if device.is_gpu else ALWAYS_HELD_ON_CPU)
-    return not _is_decoded_afresh(dataset) and dataset.rows * _row_bytes(dataset) <= room
+    return not _is_decoded_afresh(dataset) and dataset.rows * dataset.row_bytes <= room
 
 
 def _slots(chunk_bytes: int, room: int, most: int) -> int:

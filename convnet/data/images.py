@@ -7,7 +7,7 @@ import numpy as np
 
 from convnet.config.schema import Config
 from convnet.data.box_files import read_sized_boxes, read_weighted_boxes
-from convnet.data.photos import RowDecoder
+from convnet.data.photos import RowDecoder, short_path
 from convnet.data.sizes import image_shape, raw_image_size
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
@@ -36,6 +36,9 @@ class ListedRows:
         images = np.searchsorted(self._firsts, rows, "right") - 1
         parts = zip(images.tolist(), (rows - self._firsts[images]).tolist(), strict=True)
         return self._decoder.decode([(self._paths[image], self._choice(image, part, turn)) for image, part in parts])
+
+    def place(self, row: int) -> str:
+        return short_path(self._paths[np.searchsorted(self._firsts, row, "right") - 1])
 
     def close(self) -> None:
         self._decoder.close()

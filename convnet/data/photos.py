@@ -1,6 +1,8 @@
 """The rows of a PHOTOS stream: the photos themselves, or their classes."""
 
+import os
 import weakref
+from pathlib import Path
 
 import numpy as np
 
@@ -68,6 +70,9 @@ class PhotoRows:
         seeds = generator_for(self._seed, "photo crops", turn).integers(2**62, size=len(rows)).tolist()
         return self._decoder.decode([(self._paths[row], seed) for row, seed in zip(rows, seeds, strict=True)])
 
+    def place(self, row: int) -> str:
+        return short_path(self._paths[row])
+
 
 class ClassRows:
     dtype, width = FLOAT32, 1
@@ -83,6 +88,11 @@ class ClassRows:
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._labels[rows, None]
+
+
+def short_path(path: str) -> str:
+    """With its folder, which often names its class."""
+    return os.path.join(*Path(path).parts[-2:])
 
 
 def usual_batch_size(photos: int) -> int:

@@ -14,8 +14,6 @@ from convnet.layer import Layer
 from cudamat.ops.batches import Cropping
 from cudamat.runtime.dtypes import FLOAT32
 
-__all__ = ["Rows", "Stream"]
-
 MOST_NOISY_COLOURS = 64
 
 

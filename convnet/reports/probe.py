@@ -1,14 +1,11 @@
 """Takes a dataset's cases through a network, and keeps each case's own results."""
 
 import copy
-import functools
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from convnet.config.schema import Config, enum_name
+from convnet.config.schema import Config
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
 from convnet.forward import ForwardPass
@@ -19,8 +16,6 @@ from convnet.layer import Layer
 from convnet.network import Network
 from convnet.outputs import Tally
 from convnet.parameters import ParameterStore
-from convnet.photos.listing import find_labelled
-from convnet.photos.path_lists import read_paths
 from convnet.precision import precision_on
 from cudamat.ops import batches
 from cudamat.ops.boxes import box_targets
@@ -91,18 +86,7 @@ class Probe:
     def place(self, row: int) -> str:
         """Where a user finds that case."""
         rows = self._first_stream.rows
-        if self._files:
-            return os.path.join(*Path(self._files[row * len(self._files) // rows.count]).parts[-2:])
         return rows.place(row) if hasattr(rows, "place") else f"row {row}"
-
-    @functools.cached_property
-    def _files(self) -> Sequence[str]:
-        """The first input's images, if each gives the same number of rows."""
-        config = self._first_stream.config
-        if enum_name(config, "data_type") == "PHOTOS":
-            return find_labelled(config.file_pattern).paths
-        is_listed = enum_name(config, "data_type") == "IMAGE_RAW" and not config.is_sequence
-        return read_paths(config.file_pattern, may_be_missing=True) if is_listed else ()
 
     def _gather(self, graph: Graph, layer: Layer) -> Buffer:
         source = self._feed.source(layer)
@@ -129,6 +113,5 @@ def _rows_of(buffer: Buffer, position: int | None) -> np.ndarray:
     cases, height, width, _ = buffer.shape
     if position is None:
         return buffer.download().transpose(0, 3, 1, 2).reshape(cases, -1)
-    return _rows_of(buffer.view((1, *buffer.shape[1:]), buffer.pitch, position * height * width * buffer.pitch), None)[
-        0
-    ]
+    case = buffer.view((1, *buffer.shape[1:]), buffer.pitch, position * height * width * buffer.pitch)
+    return _rows_of(case, None)[0]
