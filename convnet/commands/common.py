@@ -15,6 +15,7 @@ from convnet.importers.draft import Imported
 from convnet.layer import Layer
 from convnet.notices import warn
 from convnet.opening import open_model, set_precision
+from convnet.sparing import spare_paths
 from cudamat.runtime.devices import open_in_background
 
 
@@ -53,20 +54,7 @@ def spare_inputs(
     """Refuses an output that is one of the model's files, or of the `others`."""
     name, weights = arguments.model, [arguments.weights, opened.weights.origin]
     beside = f"{name}.data", f"{os.path.splitext(name)[0]}.weights"
-    inputs = [name, *beside, *weights, *input_paths(opened.network.model), *others]
-    existing = {_identity(output): output for output in outputs if output.is_file()}
-    for path in filter(None, inputs) if existing else ():
-        if output := existing.get(_identity(os.path.expanduser(path))):
-            raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
-
-
-def _identity(path: str | Path) -> tuple[int, int] | None:
-    """What `samefile` compares, if the file exists."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino
+    spare_paths(outputs, [name, *beside, *weights, *input_paths(opened.network.model), *others])
 
 
 def warn_of_idle_settings(config: Config) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 from rich.console import Console
 
-from convnet import checkpoint, summary
+from convnet import summary
 from convnet.commands.common import open_any_model, preprocessing_of, spare_inputs, warn_of_idle_settings
 from convnet.commands.on_photos import results_for
 from convnet.config import schema
@@ -24,6 +24,7 @@ from convnet.layer import Layer
 from convnet.notices import warn
 from convnet.photos.listing import find_photos
 from convnet.precision import precision_on
+from convnet.sparing import spare
 from cudamat.runtime.devices import get_device
 
 
@@ -157,9 +158,7 @@ def _report(console: Console, shapes: dict[str, tuple[int, int]], output: Path, 
 
 def _check_outputs(outputs: list[Path], arguments: Namespace, opened: Imported, inputs: list[str | Path]) -> None:
     spare_inputs(outputs, arguments, opened, inputs)
-    first = outputs[0]
-    if checkpoint.is_checkpoint(first):
-        raise ConvnetError(f"the output {first} is a checkpoint, and would be lost; name another file.")
+    spare(first := outputs[0])
     is_unusual = first.suffix.lower() not in feature_files.SUFFIXES and first.is_file() and first.stat().st_size
     if is_unusual and not h5py.is_hdf5(first):
         raise ConvnetError(f"the output {first} holds something else, which would be lost; name another file.")

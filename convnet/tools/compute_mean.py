@@ -8,8 +8,8 @@ from convnet import summary
 from convnet.errors import ConvnetError
 from convnet.files import replacing_hdf5
 from convnet.notices import warn
+from convnet.sparing import spare
 from convnet.tools.lone_layer import LoneLayer
-from convnet.tools.outputs import spare
 
 BATCH_VALUES = 1 << 20  # their float64 copy stays near the processor
 MOST_CORRELATED = 4096  # channels

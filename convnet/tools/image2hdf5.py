@@ -12,7 +12,7 @@ from convnet.photos.decoders import Decoders, Pending
 from convnet.photos.path_lists import read_paths
 from convnet.photos.preprocessing import MOST_RESIZE
 from convnet.photos.raw_cuts import Choice, ImageCut
-from convnet.tools.outputs import spare
+from convnet.sparing import spare
 
 SLAB_BYTES, MOST_PER_SLAB = 64 << 20, 1024  # one slab is decoded while the one before is written
 

@@ -16,7 +16,7 @@ from convnet.initialization import initialize
 from convnet.network import Network
 from convnet.parameters import TrainingStore
 from convnet.precision import Precision
-from convnet.tools.outputs import spare
+from convnet.sparing import spare
 from cudamat.ops.optimizer import Rule
 from cudamat.runtime.devices import get_device
 
@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
         network = Network(model)
         marked = [edge for edge in network.edges if edge.config.grad_check]
         epsilons = {edge: epsilons_of(edge) for edge in marked or network.edges}
-    spare(arguments.output, [arguments.model, *input_paths(model), *filter(None, [start])])
+    spare(arguments.output, [arguments.model, *input_paths(model), start])
     store = TrainingStore(get_device(arguments.device), dict.fromkeys(network.parameters, Rule()), Precision())
     with concerning(arguments.model):
         if start:

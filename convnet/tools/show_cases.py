@@ -10,8 +10,8 @@ from PIL import Image
 from convnet.errors import ConvnetError
 from convnet.files import replacing
 from convnet.layer import Layer
+from convnet.sparing import spare
 from convnet.tools.lone_layer import LoneLayer
-from convnet.tools.outputs import spare
 
 MOST_CASES, MOST_VALUES = 100, 1 << 25
 SMALLEST_SIDE, GAP = 48, 2  # in pixels of the sheet

@@ -17,7 +17,7 @@ from convnet.inference.dataset_passes import DatasetPasses
 from convnet.inference.runner import CPU_BATCH
 from convnet.layer import Layer
 from convnet.opening import open_model, set_precision
-from convnet.tools.outputs import spare
+from convnet.sparing import spare
 from cudamat.runtime.devices import get_device
 
 IMAGENET_CROP, IMAGENET_SIDE = (224, 224), (256, 256)  # as the original's network was trained

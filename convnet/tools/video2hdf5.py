@@ -11,7 +11,7 @@ from convnet.data.video_files import Video, frame_row, video_paths
 from convnet.errors import ConvnetError
 from convnet.files import replacing_hdf5
 from convnet.photos.preprocessing import MOST_RESIZE
-from convnet.tools.outputs import spare
+from convnet.sparing import spare
 
 SLAB_BYTES = 4 << 20
 CHUNK_BYTES = 64 << 10  # or one frame, so that reading rows at random wastes little
