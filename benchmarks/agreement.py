@@ -95,7 +95,7 @@ def our_step(
         velocity = trainer.store.read(parameter).velocity
         assert velocity is not None
         gradients[parameter.name] = module.shaped_like(counterparts[parameter.name], velocity)
-    return Step(sum(tally.mean(1).loss for tally in trainer.tallies), gradients)
+    return Step(sum(tally.mean().loss for tally in trainer.tallies), gradients)
 
 
 def torch_step(module: TorchNetwork, network: Network, rows: Arrays, dtype: torch.dtype) -> Step:

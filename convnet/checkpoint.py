@@ -103,7 +103,7 @@ def opened(path: str | Path) -> Iterator[h5py.File]:
 
 def read_parameter(file: h5py.File, owner: str, store: Destination, parameter: Parameter) -> Values:
     """From the edge or layer that the file calls `owner`. Optimizer state that is missing or foreign starts afresh."""
-    name, is_converted = f"{owner}:{parameter.role}", _has_other_bn_form(file, owner, parameter)
+    name, is_converted = f"{owner}:{parameter.role}{parameter.suffix}", _has_other_bn_form(file, owner, parameter)
 
     def read(key: str) -> np.ndarray:
         values = read_like(file, key, parameter)

@@ -13,7 +13,7 @@ from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError, concerning
 from convnet.files import numeric_dataset
 from convnet.notices import warn
-from convnet.parameters import Parameter, TrainingStore, Values
+from convnet.parameters import Draw, Parameter, TrainingStore, Values
 from convnet.seeds import generator_for
 from cudamat.cpu.threads import usable_cores
 from cudamat.ops.optimizer import Decay
@@ -25,11 +25,14 @@ SPARSE_CONNECTIONS = 15  # into each unit, as in Martens (2010)
 def initialize(store: Destination, model: Config) -> None:
     drawn = []
     for parameter in store.parameters:
+        is_weight = parameter.role == "weight"
         if _is_pretrained(parameter):
             _load_edge(store, parameter, model)
         elif _is_inherited(parameter, model):
             continue
-        elif parameter.role == "weight" and enum_name(parameter.owner, "initialization") != "CONSTANT":
+        elif parameter.usual and not parameter.owner.HasField("initialization" if is_weight else "init_bias"):
+            store.write(parameter, Values(_usual_values(parameter, parameter.usual, model.seed)))
+        elif is_weight and enum_name(parameter.owner, "initialization") != "CONSTANT":
             drawn.append(parameter)
             store.write_optimizer_state(parameter)
         else:
@@ -63,6 +66,12 @@ def _inherit(store: Destination, model: Config) -> None:
                     _load(file, owner, store, parameter)
                 except ConvnetError as error:
                     raise ConvnetError(f"{error} {remedy}{' into it' * (not parameter.is_of_edge)}.") from None
+
+
+def _usual_values(parameter: Parameter, draw: Draw, seed: int) -> np.ndarray:
+    generator, shape = generator_for(seed, "initial", parameter.name), parameter.file_shape
+    values = generator.standard_normal(shape, np.float32) if draw.is_normal else 2 * generator.random(shape, np.float32) - 1
+    return draw.centre + values * (draw.spread * (parameter.owner.init_wt if parameter.role == "weight" else 1))
 
 
 def _draw(store: Destination, weights: Sequence[Parameter], seed: int) -> None:

@@ -23,6 +23,7 @@ class Layer:
     is_output: bool
     incoming: list[Edge] = field(default_factory=list)
     frames: int = 1
+    longest: int | None = None  # for an input that gives the lengths of sequences
     parameters: list[Parameter] = field(init=False)  # gamma, beta, and the running mean and spread; or none
 
     def __post_init__(self) -> None:
@@ -65,9 +66,38 @@ class Layer:
 
     @property
     def has_labels(self) -> bool:
-        """Whether its target is a class index."""
+        """Whether its target is a class index, or one for each frame."""
         scores = (enum_name(self.config, field) for field in ("loss_function", "performance_metric"))
-        return self.activation == "SOFTMAX" or (self.is_output and any(name.startswith("HINGE") for name in scores))
+        is_hinged = self.is_output and any(name.startswith("HINGE") for name in scores)
+        return self.activation in ("SOFTMAX", "FRAME_SOFTMAX") or is_hinged
+
+    @property
+    def has_softmax(self) -> bool:
+        return "SOFTMAX" in self.activation
+
+    @property
+    def indexed_frames(self) -> int:
+        """How many class indices make a case, where it has any: one, or one for each frame."""
+        return self.frames if self.activation == "FRAME_SOFTMAX" or self.config.one_hot else 1
+
+    @property
+    def classes(self) -> int:
+        """The units that an index chooses among, and that class_name fields name."""
+        return self.shape.size // self.indexed_frames
+
+    @property
+    def indices(self) -> range | None:
+        """What its data may hold, if that is whole numbers: classes, where a frame may have none; or lengths."""
+        if self.longest is not None:
+            return range(self.longest + 1)
+        if self.activation == "FRAME_SOFTMAX" or self.config.one_hot:
+            return range(-1, self.classes)
+        return range(self.classes) if self.has_labels else None
+
+    @property
+    def row(self) -> Shape:
+        """Of a case's data or targets, once they are cut."""
+        return Shape(1, 1, self.indexed_frames) if self.indices else self.shape
 
     @property
     def has_standard_norm(self) -> bool:
@@ -92,6 +122,16 @@ def check_settings(config: Config) -> None:
             raise ConvnetError(f"each layer_slice needs a name of its own; rename '{part.name}'.")
         if part.num_channels < 1:
             raise ConvnetError(f"its layer_slice '{part.name}' needs num_channels.")
+
+
+def check_indices(layer: Layer) -> None:
+    config = layer.config
+    if config.one_hot and not (layer.is_input and layer.shape[:2] == (1, 1)):
+        raise ConvnetError("only an input layer of 1x1 pixels can be one_hot; remove that.")
+    if len(config.class_name) not in (0, layer.classes):
+        raise ConvnetError(
+            f"it has {layer.classes} units but {len(config.class_name)} class_name fields; give one each, or none."
+        )
 
 
 def slices_of(config: Config) -> dict[str, range]:

@@ -8,9 +8,10 @@ from convnet import limits
 from convnet.config.schema import TYPES_WITH_WEIGHTS, Config, edge_name, enum_name
 from convnet.edges import EDGE_TYPES
 from convnet.edges.base import Edge, Shape
+from convnet.edges.recurrent import FINALS, Preset, Recurrent, recurrent_among
 from convnet.edges.ties import owners_of, with_settings_of
 from convnet.errors import MOST_LISTED, ConvnetError, concerning, suggestion
-from convnet.layer import Layer, check_settings, declared_channels, describe_size, slice_of, slices_of
+from convnet.layer import Layer, check_indices, check_settings, declared_channels, describe_size, slice_of, slices_of
 from convnet.parameters import Parameter
 
 
@@ -95,19 +96,34 @@ class Network:
         with concerning(label):
             check_settings(config)
         edges = [self._edge(edge, config) for edge in entering]
+        presets, edges = [edge for edge in edges if isinstance(edge, Preset)], [e for e in edges if e.is_summed]
+        for preset in presets:
+            with concerning(preset.label):
+                self._check_preset(preset, presets, recurrent_among(edges, config.name))
         with concerning(label):
             if not entering and not leaving:
                 raise ConvnetError("no edge enters or leaves it; connect it, or remove it.")
             frame = _common_shape(config, edges) if edges else self._input_shape(config)
             frames = edges[0].frames if edges else max(config.image_size_t, 1)
             shape = frame._replace(channels=frames * frame.channels)
-            if len(config.class_name) not in (0, shape.size):
-                raise ConvnetError(
-                    f"it has {shape.size} units but {len(config.class_name)} class_name fields; give one each, or none."
-                )
-        needs_geometry = config.batch_normalize or any(e.source_slice or _edge_type(e).needs_geometry for e in leaving)
-        stored = shape if edges or needs_geometry else Shape(1, 1, shape.size)
-        return Layer(config, shape, stored, not leaving, edges, frames)
+            needs_geometry = config.batch_normalize or config.one_hot
+            needs_geometry |= any(e.source_slice or _edge_type(e).needs_geometry for e in leaving)
+            stored = shape if edges or needs_geometry else Shape(1, 1, shape.size)
+            layer = Layer(config, shape, stored, not leaving, edges + presets, frames)
+            check_indices(layer)
+        return layer
+
+    def _check_preset(self, preset: Preset, presets: list[Preset], recurrent: Recurrent) -> None:
+        if any(other is not preset and other.kind == preset.kind for other in presets):
+            raise ConvnetError(f"layer '{preset.config.dest}' has another {preset.kind} edge; remove one.")
+        preset.check_for(recurrent)
+        if preset.kind == "LENGTHS":
+            source = self.layers[preset.config.source]
+            is_changed = source.parameters or source.config.dropprob or source.config.one_hot or source.config.layer_slice
+            readers = {enum_name(edge, "edge_type") for edge in self.model.edge if edge.source == source.name}
+            if not source.is_input or is_changed or readers != {"LENGTHS"}:
+                raise ConvnetError("lengths must come from a plain input layer that no other type of edge reads.")
+            source.longest = min(recurrent.frames, source.longest or recurrent.frames)
 
     def _tie_edges(self) -> None:
         untied = {edge.name: edge for edge in self.edges if not edge.config.tied_to}
@@ -120,13 +136,19 @@ class Network:
         source = self.layers[config.source]
         with concerning(f"edge '{edge_name(config)}'"):
             shape = source.frame if source.stored == source.shape else source.stored
+            frames = source.stored_frames
+            if (kind := enum_name(config, "edge_type")) in FINALS:
+                (recurrent := recurrent_among(source.incoming, source.name)).check_state(kind)
+                shape, frames = Shape(1, 1, recurrent.state_channels), 1
+                if config.source_slice:
+                    raise ConvnetError("a final state has no slices; give it a layer of its own, and slice that.")
             if config.source_slice:
                 shape = shape._replace(channels=len(slice_of(source.config, config.source_slice)))
             channels = len(slice_of(dest, config.dest_slice)) if config.dest_slice else declared_channels(dest)
             if config.tied_to:
                 config = with_settings_of(self._owners[config.tied_to], config)
             saved_as = edge_name(config) if self._weighted_ends[config.source, config.dest] > 1 else ""
-            return _edge_type(config)(config, shape, channels, source.stored_frames, saved_as)
+            return _edge_type(config)(config, shape, channels, frames, saved_as)
 
     def _input_shape(self, config: Config) -> Shape:
         height, width = (

@@ -1,9 +1,12 @@
 """From the optimizer fields of a model to the rules that the update kernel follows."""
 
+import math
+
 from convnet.config.defaults import merged_optimizer
 from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError, concerning
 from convnet.parameters import Parameter
+from cudamat.ops.gradient_norms import Norms
 from cudamat.ops.optimizer import Decay, Method, Rule
 
 METHODS = {
@@ -52,7 +55,13 @@ def rule_for(model: Config, parameter: Parameter) -> Rule:
         adam_epsilon=config.adam_epsilon,
         milestones=tuple(config.milestones),
         lbfgs_memory=config.lbfgs_memory,
+        norms=Norms(_adapted_norm(parameter), config.max_gradient_norm, model.max_gradient_norm),
     )
+
+
+def _adapted_norm(parameter: Parameter) -> float:
+    is_adder = parameter.role == "weight" and enum_name(parameter.owner, "edge_type") == "ADDER"
+    return parameter.owner.adaptive_rate * math.sqrt(parameter.size) if is_adder else 0.0
 
 
 def _check_ranges(config: Config) -> None:

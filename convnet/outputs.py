@@ -15,7 +15,7 @@ ACCURACIES = (Loss.CLASSIFICATION_MULTINOMIAL, Loss.CLASSIFICATION_BINARY)
 
 
 class Score(NamedTuple):
-    """Means per case."""
+    """Means per case or, for a FRAME_SOFTMAX, per frame that counts."""
 
     loss: float
     metric: float
@@ -29,21 +29,21 @@ def scoring_of(layer: Layer) -> Scoring:
     instead = USUAL_LOSSES.get(layer.activation, Loss.SQUARED_ERROR)
     for field, chosen in (("loss_function", loss), ("performance_metric", metric)):
         lacks_labels = chosen is Loss.CLASSIFICATION_MULTINOMIAL and not layer.has_labels
-        if lacks_labels or (chosen is Loss.CROSS_ENTROPY_MULTINOMIAL and layer.activation != "SOFTMAX"):
+        if lacks_labels or (chosen is Loss.CROSS_ENTROPY_MULTINOMIAL and not (layer.has_softmax and layer.has_labels)):
             raise ConvnetError(
                 f"{layer.label} is an output, and its {field} {chosen.name} needs 'activation: SOFTMAX'; "
                 f"set that, or a {field} such as {instead.name}."
             )
     scoring = Scoring(
-        layer.activation.startswith("SOFTMAX"), layer.has_labels, loss, metric, config.loss_function_weight
+        layer.has_softmax, layer.has_labels, loss, metric, config.loss_function_weight / layer.indexed_frames
     )
     if not layer.has_labels:
         return scoring
     if not 0 <= config.label_smoothing <= 1:
         raise ConvnetError(f"{layer.label}: label_smoothing is {config.label_smoothing:g}; it must be from 0 to 1.")
-    if not 1 <= config.top_k <= layer.shape.size:
+    if not 1 <= config.top_k <= layer.classes:
         raise ConvnetError(
-            f"{layer.label}: top_k is {config.top_k}; it must be from 1 to its {layer.shape.size} classes."
+            f"{layer.label}: top_k is {config.top_k}; it must be from 1 to its {layer.classes} classes."
         )
     if config.hinge_margin < 0 and {loss, metric} & {*HINGES}:
         raise ConvnetError(f"{layer.label}: hinge_margin is {config.hinge_margin:g}; it must be 0 or more.")
@@ -56,11 +56,12 @@ class Tally:
 
     def __init__(self, device: Device, layer: Layer, batch_size: int) -> None:
         self.layer, self.scoring = layer, scoring_of(layer)
-        self.totals = device.zeros((batch_size, TOTALS), FLOAT64)
+        self.totals = device.zeros((batch_size * layer.indexed_frames, TOTALS), FLOAT64)
 
-    def mean(self, steps: int) -> Score:
+    def mean(self) -> Score:
         """Waits for the device."""
-        return Score(*(self.totals.download()[:, :2].mean(axis=0) / steps).tolist())
+        loss, metric, _, cases = self.totals.download().sum(axis=0).tolist()
+        return Score(loss / max(cases, 1), metric / max(cases, 1))
 
     def finite_steps(self) -> int:
         """Those since the last reset, before the first whose loss was not finite."""

@@ -20,6 +20,14 @@ LARGE = 1 << 19  # elements that are worth an update launch of their own
 RING = ("lbfgs_start", "lbfgs_count")
 
 
+class Draw(NamedTuple):
+    """Normal with that deviation, or uniform within it of the centre."""
+
+    is_normal: bool
+    spread: float = 1.0
+    centre: float = 0.0
+
+
 @dataclass(frozen=True, eq=False)
 class Parameter:
     """An edge's "weight", (filters, height, width, channels), or its "bias", (1, height, width, channels).
@@ -32,6 +40,9 @@ class Parameter:
     shape: tuple[int, ...]
     saved_as: str = ""  # its edge's name with the slices, where the one without would be another edge's too
     planes: int = 1  # the frames, or the LOCAL positions, that a weight's channels are shared among
+    suffix: str = ""  # tells an edge's several weights or biases apart
+    usual: Draw | None = None  # its first values, unless its edge sets an initialization, or for a bias an init_bias
+    is_float32: bool = False  # as an operand too
 
     @property
     def is_of_edge(self) -> bool:
@@ -48,7 +59,7 @@ class Parameter:
 
     @property
     def name(self) -> str:
-        return f"{self.owner_name}:{self.role}"
+        return f"{self.owner_name}:{self.role}{self.suffix}"
 
     @property
     def owner_label(self) -> str:

@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         trainer = _start(arguments, Path(folder))
         profile = profiling.profile(trainer)
-    if not all(math.isfinite(tally.mean(1).loss) for tally in trainer.tallies):
+    if not all(math.isfinite(tally.mean().loss) for tally in trainer.tallies):
         warn("the loss is not finite, which may change the times; normalise the data, or lower init_wt.")
     if arguments.json:
         print(json.dumps(_as_json(trainer, profile)))

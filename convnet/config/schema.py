@@ -34,7 +34,8 @@ DataStreamConfig = _message_class("DataStreamConfig")
 FeatureStreamConfig = _message_class("FeatureStreamConfig")
 FeatureExtractorConfig = _message_class("FeatureExtractorConfig")
 
-TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE")
+RECURRENT_TYPES = ("RNN_RELU", "RNN_TANH", "GRU", "LSTM")
+TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE", "ADDER", *RECURRENT_TYPES)
 
 
 def enum_name(message: Config, field: str) -> str:

@@ -1,10 +1,12 @@
 """The edge types. A new one is a subclass of `Edge` in a module here, and a line below."""
 
+from convnet.edges.adder import Adder
 from convnet.edges.base import Edge
 from convnet.edges.colour import RgbToYuv
 from convnet.edges.identity import Identity
 from convnet.edges.norm import ResponseNormEdge
 from convnet.edges.pool import AveragePool, MaxPool
+from convnet.edges.recurrent import CELLS, FINALS, INITIALS, Final, Preset, Recurrent
 from convnet.edges.sampling import Downsample, Upsample
 from convnet.edges.weighted import Convolution, FullyConnected, LocallyConnected, OneToOne
 
@@ -20,4 +22,8 @@ EDGE_TYPES: dict[str, type[Edge]] = {
     "DOWNSAMPLE": Downsample,
     "RGBTOYUV": RgbToYuv,
     "IDENTITY": Identity,
+    "ADDER": Adder,
+    **dict.fromkeys(CELLS, Recurrent),
+    **dict.fromkeys((*INITIALS, "LENGTHS"), Preset),
+    **dict.fromkeys(FINALS, Final),
 }

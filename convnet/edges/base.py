@@ -48,13 +48,15 @@ class Edge:
     """
 
     needs_geometry = True  # False if a source may be stored flat for it
+    needs_float32 = False  # for its result, where a batch norm reads that
+    is_summed = True
     window = Window((1, 1))  # what each pixel of the output reads
 
     def __init__(self, config: Config, source: Shape, channels: int, frames: int = 1, saved_as: str = "") -> None:
         """`source` and `channels`, which is what the destination declares or 0, are those of any slices."""
         self.config, self.source, self.saved_as = config, source, saved_as
         self.source_frames = self.frames = frames
-        self.name = edge_name(config)
+        self.name, self.kind = edge_name(config), enum_name(config, "edge_type")
         self.label = f"edge '{self.name}'"
         self.parameters: list[Parameter] = []
         self.flops = 0  # of its products, for one case's forward pass

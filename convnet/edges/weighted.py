@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from convnet.config.schema import enum_name
 from convnet.edges.base import Backward, Edge, Shape, describe_stacking, describe_window, stacking_of, window_of
 from convnet.errors import ConvnetError
 from convnet.graph.frames import stacked, unstacked
@@ -31,11 +30,13 @@ class Ops(NamedTuple):
     weight_gradient: Op
 
 
-class Convolution(Edge):
+class Weighted(Edge):
+    """Has filters, and perhaps a bias."""
+
     def choose_window(self) -> Window:
         window = window_of(self.config)
         if min(window.size) < 1:
-            raise ConvnetError(f"a {enum_name(self.config, 'edge_type')} edge needs a kernel_size of 1 or more.")
+            raise ConvnetError(f"a {self.kind} edge needs a kernel_size of 1 or more.")
         return window
 
     def choose_stacking(self) -> Stacking:
@@ -44,12 +45,11 @@ class Convolution(Edge):
     def planes(self) -> int:
         return self.stacking.size
 
+    def has_bias(self) -> bool:
+        return not self.config.has_no_bias
+
     def shares_bias(self) -> bool:
         return self.config.shared_bias
-
-    def describe(self) -> str:
-        groups = f" groups {self.config.groups}" * (self.config.groups > 1)
-        return f"conv {describe_window(self.window)}{describe_stacking(self.stacking)}{groups}"
 
     def channels_per_group(self, filters: int) -> int:
         groups, channels = self.config.groups, self.source.channels
@@ -72,7 +72,7 @@ class Convolution(Edge):
         weight_shape = channels, *self.window.size, self.channels_per_group(channels)
         bias_shape = (1, 1, 1, channels) if self.shares_bias() else (1, *shape[:2], self.frames * channels)
         self.weight = Parameter(self.config, "weight", weight_shape, self.saved_as, self.planes())
-        self.bias = None if self.config.has_no_bias else Parameter(self.config, "bias", bias_shape, self.saved_as)
+        self.bias = Parameter(self.config, "bias", bias_shape, self.saved_as) if self.has_bias() else None
         self.parameters = self.used_parameters
         self.flops = 2 * self.frames * shape.size * math.prod(self.weight.shape[1:])
         return shape
@@ -82,7 +82,7 @@ class Convolution(Edge):
         return [self.weight, self.bias] if self.bias else [self.weight]
 
     def tie_to(self, owner: Edge) -> None:
-        assert isinstance(owner, Convolution)
+        assert isinstance(owner, Weighted)
         for own, other in zip(self.parameters, owner.parameters, strict=True):
             if not self.can_share(own, other):
                 raise ConvnetError(
@@ -95,17 +95,27 @@ class Convolution(Edge):
     def can_share(self, own: Parameter, other: Parameter) -> bool:
         return own.shape == other.shape
 
+    def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
+        stacks = stacked(graph, self.label, x, self.stacking)
+        backward = self.convolve(graph, store, stacks, out, self.window)
+        return lambda dy: unstacked(graph, self.label, backward(dy), self.stacking)
+
+    def convolve(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer, window: Window) -> Backward:
+        """As `forward`, from the stacked frames."""
+        raise NotImplementedError
+
+
+class Convolution(Weighted):
+    def describe(self) -> str:
+        groups = f" groups {self.config.groups}" * (self.config.groups > 1)
+        return f"conv {describe_window(self.window)}{describe_stacking(self.stacking)}{groups}"
+
     def ops(self, tf32: bool, are_fixed: bool) -> Ops:
         return Ops(
             functools.partial(conv.forward, tf32=tf32, fixed_filters=are_fixed),
             functools.partial(conv.input_gradient, tf32=tf32),
             functools.partial(conv.weight_gradient, tf32=tf32),
         )
-
-    def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
-        stacks = stacked(graph, self.label, x, self.stacking)
-        backward = self.convolve(graph, store, stacks, out, self.window)
-        return lambda dy: unstacked(graph, self.label, backward(dy), self.stacking)
 
     def convolve(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer, window: Window) -> Backward:
         label, filters, ops = self.label, store.operand(self.weight), self.ops(graph.precision.tf32, store.is_fixed)

@@ -8,6 +8,7 @@ from cudamat.ops import batch_norm
 from cudamat.ops.batch_norm import BatchNorm
 from cudamat.ops.epilogue import ChannelSums, Epilogue
 from cudamat.ops.images import pixels_of
+from cudamat.runtime.dtypes import DType
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 
@@ -40,25 +41,25 @@ class Affine(ImageOp):
         super().__init__(label, [x, table, second], out, emit)
 
 
-def normalise_as_before(graph: Graph, label: str, x: Buffer, norm: BatchNorm) -> Buffer:
-    """By the running statistics."""
+def normalise_as_before(graph: Graph, label: str, x: Buffer, norm: BatchNorm, dtype: DType) -> Buffer:
+    """By the running statistics, into that type."""
 
-    def apply(source: Buffer, norm: BatchNorm) -> Buffer:
+    def apply(source: Buffer, norm: BatchNorm, dtype: DType) -> Buffer:
         table = batch_norm.table_for(source)
         graph.add(Call(label, [], [table], lambda: batch_norm.recall(norm, table)))
-        return graph.add(Affine(label, source, table, graph.temporary(source.shape, source.dtype)))
+        return graph.add(Affine(label, source, table, graph.temporary(source.shape, dtype)))
 
     def backward(dy: Buffer) -> None:
         zeros = graph.device.zeros(norm.beta.shape, norm.beta.dtype, norm.beta.pitch)
-        graph.add_gradient(label, x, apply(dy, norm._replace(beta=zeros, running_mean=zeros)))
+        graph.add_gradient(label, x, apply(dy, norm._replace(beta=zeros, running_mean=zeros), dy.dtype))
 
-    y = apply(x, norm)
+    y = apply(x, norm, dtype)
     graph.on_gradient(y, backward)
     return y
 
 
 def normalise(
-    graph: Graph, label: str, x: Buffer, cases: int, norm: BatchNorm, gradients: Callable[[], tuple[Buffer, Buffer]]
+    graph: Graph, label: str, x: Buffer, cases: int, norm: BatchNorm, dtype: DType, gradients: Callable[[], tuple[Buffer, Buffer]]
 ) -> Buffer:
     """By the batch's statistics. `gradients` gives the places for gamma's and beta's."""
     table = batch_norm.table_for(x)
@@ -67,7 +68,7 @@ def normalise(
         return batch_norm.measure(x, norm, table, parts)
 
     graph.add(Measuring(label, [x], [table, norm.running_mean, norm.running_spread], ChannelSums(), forward))
-    y = graph.add(Affine(label, x, table, graph.temporary(x.shape, x.dtype)))
+    y = graph.add(Affine(label, x, table, graph.temporary(x.shape, dtype)))
 
     def backward(dy: Buffer) -> None:
         back_table, places = batch_norm.table_for(x), gradients()

@@ -17,7 +17,7 @@ class Graph:
         self.device, self.precision, self.training = device, precision, training
         self.nodes: list[Node] = []
         self.after_backward_pass: list[Callable[[], None]] = []
-        self._tape: list[tuple[Buffer, Callable[[Buffer], None]]] = []
+        self._tape: list[tuple[Sequence[Buffer], Callable[..., None]]] = []
         self._gradients: dict[Buffer, Buffer] = {}
 
     def temporary(self, shape: Sequence[int], dtype: DType | None = None) -> Buffer:
@@ -42,7 +42,11 @@ class Graph:
 
     def on_gradient(self, value: Buffer, backward: Callable[[Buffer], None]) -> None:
         """`backward` will get the whole gradient of `value`, if it has any, to pass on with `add_gradient`."""
-        self._tape.append((value, backward))
+        self._tape.append(([value], backward))
+
+    def on_gradients(self, values: Sequence[Buffer], backward: Callable[..., None]) -> None:
+        """Likewise, if any of them has one; the others' are None."""
+        self._tape.append((values, backward))
 
     def add_gradient(self, label: str, value: Buffer, gradient: Buffer) -> None:
         if earlier := self._gradients.get(value):
@@ -50,8 +54,8 @@ class Graph:
         self._gradients[value] = gradient
 
     def add_backward_pass(self) -> None:
-        for value, backward in reversed(self._tape):
-            if gradient := self._gradients.get(value):
-                backward(gradient)
+        for values, backward in reversed(self._tape):
+            if any(gradients := [self._gradients.get(value) for value in values]):
+                backward(*gradients)
         for finish in self.after_backward_pass:
             finish()

@@ -3,7 +3,11 @@
 cdef extern from "conv.hpp" nogil:
     struct Local:
         int cases, h, w, channels, p, q, filters, r, s, stride_y, stride_x, pad_y, pad_x, x_pitch, y_pitch, filter_pitch
+    cppclass AdderCorrection:
+        void correct(i64, float)
 
+    void cpu_adder_forward "cpu::adder_forward"(Images, Images, const Output&, Window) except +
+    void cpu_adder_input_gradient "cpu::adder_input_gradient"(const float*, Images, Images, const Output&, Window) except +
     void cpu_local "cpu::local"(int, Local, const float*, const float*, const Output&) except +
     void cpu_conv_forward "cpu::conv_forward"(Images, Images, const Output&, Window) except +
     void cpu_conv_input_gradient "cpu::conv_input_gradient"(Images, Images, const Output&, Window) except +
@@ -87,3 +91,27 @@ def bias_gradient(dy, db, epilogue):
     cdef Output out = output_of(db, epilogue)
     with nogil:
         cpu_bias_gradient(gradient, out)
+
+
+def adder_forward(x, filters, y, window, epilogue):
+    cdef Images source = images_of(x), weights = images_of(filters)
+    cdef Output out = output_of(y, epilogue)
+    cdef Window geometry = window_of(window)
+    with nogil:
+        cpu_adder_forward(source, weights, out, geometry)
+
+
+def adder_input_gradient(x, dy, filters, dx, window, epilogue):
+    cdef float* inputs = floats(x)
+    cdef Images gradient = images_of(dy), weights = images_of(filters)
+    cdef Output out = output_of(dx, epilogue)
+    cdef Window geometry = window_of(window)
+    with nogil:
+        cpu_adder_input_gradient(inputs, gradient, weights, out, geometry)
+
+
+def adder_correction(fields, float scale):
+    cdef AdderCorrection correction
+    fill_words(&correction, sizeof(correction), fields)
+    for filter in range(fields[-1].shape[0]):
+        correction.correct(filter, scale)

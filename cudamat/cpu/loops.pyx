@@ -33,5 +33,6 @@ cdef serial_blas():
 include "operands.pxi"
 include "conv.pxi"
 include "layers.pxi"
+include "recurrent.pxi"
 include "step.pxi"
 include "matrix.pxi"

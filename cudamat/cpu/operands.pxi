@@ -56,3 +56,11 @@ cdef Window window_of(window) except *:
     (result.height, result.width), (result.stride_y, result.stride_x), (result.pad_y, result.pad_x) = window[:3]
     (result.pad_bottom, result.pad_right), (result.dilation_y, result.dilation_x) = window.padding_after, window.dilation
     return result
+
+
+cdef fill_words(void* words, Py_ssize_t size, fields):
+    """Fills a struct of i64s and pointers from integers and buffers, as a kernel's argument is filled."""
+    if 8 * len(fields) != size:
+        raise TypeError(f"{len(fields)} fields do not make a struct of {size} bytes.")
+    for i, field in enumerate(fields):
+        (<i64*>words)[i] = <i64>floats(field) if field is None or isinstance(field, Buffer) else field

@@ -73,6 +73,20 @@ void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 s
   });
 }
 
+void cpu::one_hot(const float* indices, const Output& out) {
+  parallel_for(out.count, out.channels, [&](i64 first, i64 last) {
+    for (i64 frame = first; frame < last; ++frame)
+      for (int channel = 0; channel < out.channels; ++channel) out.at(frame, 0, 0)[channel] = indices[frame] == channel;
+    out.finish(first * out.channels, (last - first) * out.channels);
+  });
+}
+
+void cpu::measure_gradients(const Span* spans, i64 count, const float* gradients, double* squares) {
+  parallel_for(count, 4096, [&](i64 first, i64 last) {
+    for (i64 i = first; i < last; ++i) squares[spans[i].tensor] = squares_of(gradients, spans[i]);
+  });
+}
+
 void cpu::box_targets(const float* boxes, int count, const int* order, Cropping how, u64 key, u64 step,
                       FieldsOfView fields, Images out) {
   const int positions = fields.rows * fields.columns;

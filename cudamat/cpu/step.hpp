@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "boxes.h"
+#include "gradient_norms.h"
 #include "images.hpp"
 #include "lbfgs.h"
 #include "losses.h"
@@ -22,6 +23,8 @@ struct Parameters {
   float *weights, *velocities, *histories;
 };
 void gather_batch(Rows rows, const int* order, Cropping cropping, u64 key, u64 step, const Output& out);
+void one_hot(const float* indices, const Output& out);
+void measure_gradients(const Span* spans, i64 count, const float* gradients, double* squares);
 void box_targets(const float* boxes, int count, const int* order, Cropping cropping, u64 key, u64 step,
                  FieldsOfView fields, Images out);
 void score(Images x, const float* targets, float* y, float* gradient, double* totals, Scoring scoring);

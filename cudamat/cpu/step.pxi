@@ -39,19 +39,14 @@ cdef extern from "step.hpp" nogil:
         float* velocities
         float* histories
     struct Lbfgs:
-        i64 length, capacity
-        float* memory
-        float* gradient
-        const float* weights
-        int* ring
+        pass
     struct SharedPrior:
-        i64 groups, lines, line_stride
-        const i64* bounds
-        const i64* members
-        const float* weights
-        const float* decay_and_cost
-        float* pulls
+        pass
+    cppclass GradientNorms:
+        void settle()
 
+    void cpu_one_hot "cpu::one_hot"(const float*, const Output&) except +
+    void cpu_measure_gradients "cpu::measure_gradients"(const Span*, i64, const float*, double*) except +
     void cpu_box_targets "cpu::box_targets"(const float*, int, const int*, Cropping, u64, u64, FieldsOfView, Images)
     void cpu_lbfgs_direction "cpu::lbfgs_direction"(Lbfgs, const Rule*, const Pace*) except +
     void cpu_pull_together "cpu::pull_together"(SharedPrior) except +
@@ -86,6 +81,10 @@ def box_targets(source, fields, out):
     cpu_box_targets(floats(source.rows), count, order, how, source.key, counter(source.step), sights, images_of(out))
 
 
+def one_hot(indices, result, epilogue):
+    cpu_one_hot(floats(indices), output_of(result, epilogue))
+
+
 def count_step(Buffer step):
     (<i64*>step.pointer())[0] += 1
 
@@ -113,16 +112,25 @@ def advance_schedules(
         )
 
 
-def lbfgs_direction(i64 length, i64 capacity, memory, gradient, weights, ring, rule, pace):
-    cdef Lbfgs lbfgs = Lbfgs(length, capacity, floats(memory), floats(gradient), floats(weights), <int*>floats(ring))
+def measure_gradients(spans, gradients, squares):
+    cpu_measure_gradients(<Span*>floats(spans), spans.shape[0], floats(gradients), <double*>floats(squares))
+
+
+def settle_gradients(fields):
+    cdef GradientNorms norms
+    fill_words(&norms, sizeof(norms), fields)
+    norms.settle()
+
+
+def lbfgs_direction(fields, rule, pace):
+    cdef Lbfgs lbfgs
+    fill_words(&lbfgs, sizeof(lbfgs), fields)
     cpu_lbfgs_direction(lbfgs, <Rule*>floats(rule), <Pace*>floats(pace))
 
 
-def pull_together(i64 groups, i64 lines, i64 line_stride, bounds, members, weights, numbers, pulls):
+def pull_together(fields):
     cdef SharedPrior prior
-    prior.groups, prior.lines, prior.line_stride = groups, lines, line_stride
-    prior.bounds, prior.members = <i64*>floats(bounds), <i64*>floats(members)
-    prior.weights, prior.decay_and_cost, prior.pulls = floats(weights), floats(numbers), floats(pulls)
+    fill_words(&prior, sizeof(prior), fields)
     cpu_pull_together(prior)
 
 

@@ -43,7 +43,7 @@ inline bool is_cross_entropy(int loss) { return loss == CROSS_ENTROPY_MULTINOMIA
 
 inline bool is_hinge(int loss) { return loss == HINGE_LINEAR || loss == HINGE_QUADRATIC; }
 
-constexpr int TOTALS = 3;  // the loss, the metric, and the cases added while that loss was still finite
+constexpr int TOTALS = 4;  // the loss, the metric, the steps while that loss was still finite, and the cases that counted
 
 // `input(unit)` reads the case and `emit(unit, output, gradient)` takes the results.
 template <class Input, class Emit>
@@ -65,6 +65,11 @@ inline void score_case(Scoring how, Input input, const float* targets, Emit emit
   }
   const bool scored = how.loss != NO_LOSS;
   const int label = scored && how.labelled ? int(targets[0]) : -1;
+  if (scored && how.labelled && label < 0) {  // a frame beyond the end of its sequence
+    for (int unit = crew.rank; unit < how.units; unit += crew.size) emit(unit, 0, 0);
+    if (crew.rank == 0) totals[2] += totals[0] - totals[0] == 0;
+    return;
+  }
   const bool smooths = how.smoothing > 0, ranks = how.top_k > 1, hinges = is_hinge(how.loss) || is_hinge(how.metric);
   const float log_normaliser = smooths ? logf(normaliser) : 0, labels_input = ranks || hinges ? input(label) : 0;
   const auto excess = [&](int c) { return c == label ? 0 : larger(how.margin + input(c) - labels_input, 0.f); };
@@ -100,5 +105,5 @@ inline void score_case(Scoring how, Input input, const float* targets, Emit emit
   };
   if (crew.rank) return;
   const double total = totals[0] += value(how.loss, loss);
-  totals[1] += value(how.metric, metric), totals[2] += total - total == 0;
+  totals[1] += value(how.metric, metric), totals[2] += total - total == 0, totals[3] += 1;
 }

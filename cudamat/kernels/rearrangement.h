@@ -2,7 +2,7 @@
 #pragma once
 #include "portable.h"
 
-enum Move { STACK_FRAMES, UNSTACK_FRAMES, REPEAT_PIXELS, RESHAPE };
+enum Move { STACK_FRAMES, UNSTACK_FRAMES, REPEAT_PIXELS, RESHAPE, TRANSPOSE };
 
 // From images of h x w pixels, each `pitch` apart, to images of p x q. Windows of `size` frames make `stacks` of them.
 struct Rearrangement {
@@ -23,6 +23,8 @@ struct Rearrangement {
         at(image / frames * stacks + stack, place, (frame - stack * stride) * run + channel);
     } else if (move == REPEAT_PIXELS) {
       at(image, place / q / size * w + place % q / size, channel);
+    } else if (move == TRANSPOSE) {
+      at(channel, 0, image);
     } else {
       const u32 unit = channel * (p * q) + place;
       at(image, unit % (h * w), unit / (h * w));

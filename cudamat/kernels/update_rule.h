@@ -20,6 +20,7 @@ struct Pace {
   float kept, added, by_velocity, by_gradient;
   float rate, momentum, started;
   float history_scale;  // Adagrad's root of the step count, or what corrects the bias of Adam's root
+  float gradient_scale;  // see gradient_norms.h
 };
 
 // A run of one tensor's elements. Where a norm applies, it is exactly one unit's weights.
@@ -51,7 +52,7 @@ inline Pace next_pace(const Rule& rule, i64& steps, i64& adam_steps, const int* 
   if (rule.momentum_timescale > 0)
     gap = (double(rule.final_momentum) - rule.initial_momentum) * exp(-double(step) / rule.momentum_timescale);
   const float rate = rate_at(rule, step, milestones, milestone_count), momentum = rule.final_momentum - gap;
-  Pace pace{momentum, rate, 1, 0, rate, momentum, float(started), sqrtf(float(step) + 1)};
+  Pace pace{momentum, rate, 1, 0, rate, momentum, float(started), sqrtf(float(step) + 1), 1};
   if (rule.method == ADAM) {
     const double count = larger(adam_steps += started, i64(1));
     pace.kept = rule.adam_beta1, pace.added = 1 - rule.adam_beta1;
@@ -75,6 +76,7 @@ inline void look_ahead(const Pace& pace, float& weight, float& velocity) {
 // LBFGS has put its direction in the place of the gradient.
 inline void update(int method, const Rule& rule, const Pace& pace, float gradient, const float* pull, float& weight,
                    float& velocity, float& history) {
+  if (method != LBFGS) gradient *= pace.gradient_scale;
   if (method == ADAGRAD) {
     const float gathered = history - rule.adagrad_delta;
     history = rule.adagrad_delta + sqrtf(gathered * gathered + gradient * gradient);

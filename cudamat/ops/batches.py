@@ -77,6 +77,18 @@ def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Laun
     return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, arguments, [out])]
 
 
+def one_hot(indices: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
+    """From float32 (cases, 1, 1, frames) to (cases * frames, 1, 1, classes). An index of no class gives zeros."""
+    cases, _, _, frames = indices.shape
+    check_images("one-hot", indices, (cases, 1, 1, frames), FLOAT32)
+    check_images("one-hot", out, (cases * frames, 1, 1, out.shape[3]))
+    epilogue.check("one-hot", out)
+    if not out.device.is_gpu:
+        return [HostLaunch(loops.one_hot, (indices, out, epilogue), [out])]
+    kernel = specialise("one_hot", PIXELS=cases * frames, FRAMES=frames, PITCH=indices.pitch, **epilogue.constants(out))
+    return [KernelLaunch(kernel, blocks_for(out, vector_width(out)), THREADS, (indices, epilogue.argument(out)), [out])]
+
+
 def count_step(step: Buffer) -> list[Launch]:
     """Adds 1 to the int64 counter that batches and dropout masks follow."""
     if not step.device.is_gpu:

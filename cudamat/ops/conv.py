@@ -54,8 +54,7 @@ def input_gradient(
     if _is_fully_connected(dx, filters, window):
         target = Target(dx, dx.shape[0], dx.length // dx.shape[0], epilogue)
         return conv_choice.multiply(Product(Mode.INPUT_GRADIENT, Patches(dy, (1, 1), (1, 1)), filters, target), tf32)
-    phases = itertools.product(*(range(min(window.stride[axis], dx.shape[1 + axis])) for axis in (0, 1)))
-    products = [_phase_gradient(dy, filters, dx, window, (y, x), epilogue) for y, x in phases]
+    products = phase_gradients(dy, filters, dx, window, epilogue)
     launches = _multiply([product for product in products if product.patches.taps], Groups.of(dx, filters), tf32)
     untouched = [product.target for product in products if not product.patches.taps]
     return launches + [launch for target in untouched for launch in sum_parts(None, 0, target)]
@@ -83,6 +82,12 @@ def bias_gradient(dy: Buffer, db: Buffer, epilogue: Epilogue = PLAIN) -> list[La
     if not db.device.is_gpu:
         return [HostLaunch(loops.bias_gradient, (dy, db, epilogue), [db])]
     return sum_parts(dy, dy.length // db.length, Target(db, 1, db.length, epilogue))
+
+
+def phase_gradients(dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epilogue: Epilogue) -> list[Product]:
+    """An input gradient as a product for each phase of the stride. Some may have no taps."""
+    phases = itertools.product(*(range(min(window.stride[axis], dx.shape[1 + axis])) for axis in (0, 1)))
+    return [_phase_gradient(dy, filters, dx, window, (y, x), epilogue) for y, x in phases]
 
 
 def _check(op: str, x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:

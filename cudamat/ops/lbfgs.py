@@ -24,6 +24,6 @@ class Lbfgs:
         fields = self.memory.shape[1], self.capacity, self.memory, gradient, weights, self.ring
         writes = self.memory, gradient, self.ring
         if not gradient.device.is_gpu:
-            return [HostLaunch(loops.lbfgs_direction, (*fields, rule, pace), writes)]
+            return [HostLaunch(loops.lbfgs_direction, (fields, rule, pace), writes)]
         kernel = specialise("lbfgs_direction", THREADS=THREADS, CAPACITY=self.capacity)
         return [KernelLaunch(kernel, 1, THREADS, (fields, rule, pace), writes)]

@@ -29,7 +29,7 @@ class Loss(IntEnum):
 
 
 HINGES = (Loss.HINGE_LINEAR, Loss.HINGE_QUADRATIC)
-TOTALS = 3
+TOTALS = 4
 
 
 class Scoring(NamedTuple):
@@ -55,7 +55,9 @@ def softmax(x: Buffer, y: Buffer) -> list[Launch]:
 
 
 def score(x: Buffer, targets: Buffer, totals: Buffer, scoring: Scoring, gradient: Buffer | None = None) -> list[Launch]:
-    """Adds each case's loss and metric to its row of `totals`, and 1 while that loss is finite. Writes the gradient.
+    """Writes the gradient, and adds to each case's `totals`: its loss, its metric, 1 while that loss is finite, and 1.
+
+    A case with a negative label has no gradient, and adds to the third alone.
 
     `x` is the softmax's input if there is one, and else the layer's output. `targets` is (cases, 1, 1, width).
     """

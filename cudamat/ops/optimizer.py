@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cudamat.cpu import loops
+from cudamat.ops import gradient_norms
+from cudamat.ops.gradient_norms import UNSCALED, Gradient, Norms
 from cudamat.ops.images import THREADS, ceil_div
 from cudamat.ops.lbfgs import Lbfgs
 from cudamat.ops.shared_prior import Prior, pull_together
@@ -17,7 +19,7 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 SPAN_LENGTH = 2048
-PACE_FIELDS = 8
+PACE_FIELDS = 9
 
 
 class Method(IntEnum):
@@ -39,7 +41,7 @@ class Decay(IntEnum):
 
 
 class Rule(NamedTuple):
-    """The fields of the C struct, in its order: the integers, then the floats. The last two travel apart.
+    """The fields of the C struct, in its order: the integers, then the floats. The last three travel apart.
 
     Adam heeds none of the fields of momentum, and it alone heeds `decouples_decay`, which makes it AdamW.
     LBFGS heeds neither momentum nor clipping.
@@ -70,6 +72,7 @@ class Rule(NamedTuple):
     adam_epsilon: float = 1e-8
     milestones: tuple[int, ...] = ()
     lbfgs_memory: int = 0
+    norms: Norms = UNSCALED
 
     @property
     def looks_ahead(self) -> bool:
@@ -78,7 +81,7 @@ class Rule(NamedTuple):
     def words(self) -> np.ndarray:
         integers = self._fields.index("rate")
         return np.concatenate(
-            [np.array(self[:integers], np.int32), np.array(self[integers:-2], np.float32).view(np.int32)]
+            [np.array(self[:integers], np.int32), np.array(self[integers:-3], np.float32).view(np.int32)]
         )
 
 
@@ -160,7 +163,10 @@ class Optimizer:
 
     def finish_step(self) -> list[Launch]:
         """A tensor with a gradient of its own may be updated while the backward pass works on earlier layers."""
-        launches, together = list[Launch](), []
+        gradients = [
+            Gradient(t.gradient or self.state.gradients, 0 if t.gradient else t.start, t.length, t.rule.norms) for t in self.tensors
+        ]
+        launches, together = gradient_norms.settle(gradients, self._paces), []
         for index, tensor in enumerate(self.tensors):
             weights, pulls = self.state.weights.view((tensor.length,), start=tensor.start), None
             if lbfgs := self.lbfgs.get(index):

@@ -41,6 +41,7 @@ class _Move(IntEnum):
     UNSTACK_FRAMES = 1
     REPEAT_PIXELS = 2
     RESHAPE = 3
+    TRANSPOSE = 4
 
 
 def stack_frames(x: Buffer, out: Buffer, stacking: Stacking, epilogue: Epilogue = PLAIN) -> list[Launch]:
@@ -66,6 +67,12 @@ def reshape(x: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
     if x.shape[0] != out.shape[0] or math.prod(x.shape) != math.prod(out.shape):
         raise ShapeError(f"reshape: {x} does not make {out}")
     return _launches(_Move.RESHAPE, x, out, 1, Stacking(1, 1), epilogue)
+
+
+def transpose(x: Buffer, out: Buffer) -> list[Launch]:
+    """Of images of one pixel: their channels become the images."""
+    check_images("transpose", x, (out.shape[3], 1, 1, out.shape[0]))
+    return _launches(_Move.TRANSPOSE, x, out, 1, Stacking(1, 1), PLAIN)
 
 
 def _check_stacks(frames: Buffer, stacks: Buffer, stacking: Stacking) -> None:

@@ -34,6 +34,6 @@ def pull_together(weights: Buffer, pulls: Buffer, prior: Prior, decay: float) ->
     numbers = device.array(np.array([decay, prior.cost]), FLOAT32)
     fields = len(sizes), prior.lines, prior.line_stride, bounds, members, weights, numbers, pulls
     if not device.is_gpu:
-        return [HostLaunch(loops.pull_together, fields, [pulls])]
+        return [HostLaunch(loops.pull_together, (fields,), [pulls])]
     blocks = ceil_div(len(sizes) * prior.lines, THREADS)
     return [KernelLaunch(specialise("pull_together"), blocks, THREADS, (fields,), [pulls])]

@@ -90,6 +90,10 @@ def _fill(gpu: CudaGpu, graph: Any, launches: Sequence[KernelLaunch], waits: Seq
         nodes.append(_add_node(gpu, graph, launch, [nodes[other] for other in earlier if other != leader]))
         if leader is not None:
             gpu.call("cuGraphAddDependencies", graph, [nodes[leader]], [nodes[-1]], [early], 1)
+        if launch.is_cooperative:
+            together = cu.CUkernelNodeAttrValue()
+            together.cooperative = 1
+            gpu.call("cuGraphKernelNodeSetAttribute", nodes[-1], cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, together)
         if schedule.is_urgent(position):
             priority = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY
             gpu.call("cuGraphKernelNodeSetAttribute", nodes[-1], priority, urgent)

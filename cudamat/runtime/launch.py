@@ -44,6 +44,8 @@ class HostLaunch(Launch):
 class KernelLaunch(Launch):
     """An argument is a buffer, None (a null pointer), an int (64 bits), a tensor map, or a tuple (a struct)."""
 
+    is_cooperative = False  # if so, all its blocks run at the same time, and may wait for each other
+
     def __init__(
         self,
         kernel: Kernel,

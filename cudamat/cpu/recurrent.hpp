@@ -1,0 +1,40 @@
+// Recurrent layers: the loop around kernels/cells.h.
+#pragma once
+#include "cells.h"
+#include "parallel.hpp"
+
+namespace cpu {
+
+struct PlainMath {
+  using Type = float;
+  static float read(float x) { return x; }
+  static float written(float x) { return x; }
+  static void publish(float* to, float x) { *to = x; }
+  static float logistic(float x) { return 1 / (1 + expf(-x)); }
+  static float tanh(float x) { return fabsf(x) < 0.25f ? tanhf(x) : 2 * logistic(2 * x) - 1; }  // the second is quicker
+};
+using Forward = ForwardCells<PlainMath>;
+using Backward = BackwardCells<PlainMath>;
+
+// `weights` has a row for each product of each unit, as long as a published one. The threads share out the units.
+template <class Cells> void sweep(Sweep how, const Cells& cells, const float* weights, int products, i64 depth) {
+  constexpr i64 RUN = 16;
+  for (int row = 0; row < how.cases; ++row)
+    for (int unit = 0; unit < how.hidden; ++unit) cells.start(how, row, unit);
+  for (int round = 0; round < Cells::rounds(how); ++round)
+    parallel_for(ceil_div(how.hidden, RUN), RUN * how.cases * (100 + products * depth / 8), [&](i64 first, i64 last) {
+      const int time = Cells::source_time(how, round), start = first * RUN, units = smaller(last * RUN, how.hidden) - start;
+      float* sums = scratch(products * how.cases * units);
+      for (int i = 0; time >= 0 && i < products; ++i)
+        multiply({cells.published() + time * depth, how.steps * depth}, {weights + (i * how.hidden + start) * depth, depth, true},
+                 sums + i * how.cases * units, units, how.cases, units, depth);
+      for (int row = 0; row < how.cases; ++row)
+        for (int unit = 0; unit < units; ++unit) {
+          float own[4] = {};
+          for (int i = 0; time >= 0 && i < products; ++i) own[i] = sums[(i * how.cases + row) * units + unit];
+          cells.finish(how, row, start + unit, round, cells.fetch(how, row, start + unit, round), own);
+        }
+    });
+}
+
+}  // namespace cpu

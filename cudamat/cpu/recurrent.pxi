@@ -1,0 +1,28 @@
+# Recurrent layers.
+
+cdef extern from "recurrent.hpp" nogil:
+    cppclass Sweep:
+        i64 pitch, gates_pitch
+        int gates()
+    cppclass Forward "cpu::Forward":
+        pass
+    cppclass Backward "cpu::Backward":
+        pass
+
+    void cpu_sweep "cpu::sweep"[Cells](Sweep, const Cells&, const float*, int, i64) except +
+
+
+def recurrent(bint is_backward, sizes, buffers, weights):
+    cdef Sweep how
+    cdef Forward forward
+    cdef Backward backward
+    cdef float* rows = floats(weights)
+    fill_words(&how, sizeof(how), sizes)
+    if is_backward:
+        fill_words(&backward, sizeof(backward), buffers)
+        with serial_blas(), nogil:
+            cpu_sweep[Backward](how, backward, rows, 1, how.gates_pitch)
+    else:
+        fill_words(&forward, sizeof(forward), buffers)
+        with serial_blas(), nogil:
+            cpu_sweep[Forward](how, forward, rows, how.gates(), how.pitch)

@@ -1,0 +1,56 @@
+// How blocks that run at the same time hand each other elements of the type In, without a flag or a fence.
+// A place holds all ones, a NaN that no arithmetic gives, until its element arrives; and each is written once.
+#pragma once
+
+inline void publish_element(In* to, float value) {
+  if constexpr (sizeof(In) == 4) {
+    const u32 bits = smaller(__float_as_uint(value), 0xFFFFFFFEu);
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(bits) : "memory");
+  } else {
+    const u16 bits = smaller<u16>(u16(narrow_pair<In>(value, 0)), 0xFFFE);
+    asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(to), "h"(bits) : "memory");
+  }
+}
+
+template <int V> inline Vector<In, V> look_at(const In* from) {
+  Vector<In, V> seen;
+  u32* word = seen.word;
+  if constexpr (sizeof(seen) == 16)
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
+  else
+    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
+  return seen;
+}
+
+template <int V> inline bool is_missing(const Vector<In, V>& seen) {
+  u32 found = 0;
+#pragma unroll
+  for (u32 word : seen.word) found |= sizeof(In) == 4 ? word == 0xFFFFFFFF : (~word - 0x00010001) & word & 0x80008000;
+  return found;
+}
+
+// Marks the first CHANNELS of each row as missing, and makes its padding zeros. The whole grid calls it.
+template <i64 ROWS, int CHANNELS, int PITCH, int V> inline void expect_elements(In* rows) {
+  constexpr int PER_WORD = 4 / sizeof(In);
+  for (i64 item = blockIdx.x * blockDim.x + threadIdx.x; item < ROWS * PITCH / V; item += gridDim.x * blockDim.x) {
+    const int left = CHANNELS == PITCH ? V : CHANNELS - int(item % (PITCH / V)) * V;
+    Vector<In, V> marks;
+#pragma unroll
+    for (int i = 0; i < V / PER_WORD; ++i)
+      marks.word[i] = left >= (i + 1) * PER_WORD ? 0xFFFFFFFF : left > i * PER_WORD ? 0xFFFF : 0;
+    reinterpret_cast<Vector<In, V>*>(rows)[item] = marks;
+  }
+}
+
+// `arrivals` only ever grows, by the size of the grid with each launch.
+inline void meet_grid(u64* arrivals) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    const u64 everyone = (atomicAdd(arrivals, 1ull) / gridDim.x + 1) * gridDim.x;
+    while (*static_cast<volatile u64*>(arrivals) < everyone) {}
+    __threadfence();
+  }
+  __syncthreads();
+}

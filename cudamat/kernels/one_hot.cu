@@ -1,0 +1,13 @@
+// From an index for each frame to a pixel for each. Constants: PIXELS, FRAMES, and PITCH, which is that of the indices.
+#include "epilogue.cuh"
+
+extern "C" __global__ void one_hot(const float* indices, const Epilogue epilogue) {
+  await_earlier_kernels();
+  const Item<PIXELS, OUT_VECTOR> item;
+  if (!item.exists) return;
+  const float index = indices[i64(item.pixel / FRAMES) * PITCH + item.pixel % FRAMES];
+  float values[OUT_VECTOR];
+#pragma unroll
+  for (int i = 0; i < OUT_VECTOR; ++i) values[i] = index == item.channel + i;
+  epilogue.write(item.pixel, item.channel, values);
+}

@@ -1,0 +1,107 @@
+"""Adder layers (Chen et al., 2020): minus the L1 distance between each patch and each filter. Padding counts as zeros.
+
+Both gradients are the paper's surrogates. Filters are laid out as a convolution's, and are always float32.
+"""
+
+from cudamat.cpu import loops
+from cudamat.ops import conv
+from cudamat.ops.conv_product import Mode, Patches, Product
+from cudamat.ops.epilogue import PLAIN, Epilogue, pointwise
+from cudamat.ops.images import Window, ceil_div, check_images, images, pixels_of
+from cudamat.ops.sums import Target, sum_parts
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.gpu import Gpu
+from cudamat.runtime.kernel import specialise
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
+from cudamat.runtime.tuning import choose
+
+THREADS, MOST_COLUMNS, STAGED_DEPTH = 128, 16, 576
+
+
+def forward(x: Buffer, filters: Buffer, y: Buffer, window: Window, epilogue: Epilogue = PLAIN) -> list[Launch]:
+    _check(x, filters, y, window)
+    epilogue.check("adder", y)
+    if not y.device.is_gpu:
+        return [HostLaunch(loops.adder_forward, (x, filters, y, window, epilogue), [y])]
+    patches = Patches(x, (y.shape[1], y.shape[2]), window.size, window.stride, (-window.padding[0], -window.padding[1]))
+    return _launches(Product(Mode.FORWARD, patches, filters, Target(y, pixels_of(y), y.pitch, epilogue)), None)
+
+
+def input_gradient(
+    x: Buffer, dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epilogue: Epilogue = PLAIN
+) -> list[Launch]:
+    """The sum of dy * clip(filter - x, -1, 1)."""
+    _check(x, filters, dy, window)
+    check_images("adder", dy, dtype=x.dtype)
+    check_images("adder", dx, x.shape, x.dtype)
+    epilogue.check("adder", dx)
+    if not dx.device.is_gpu:
+        return [HostLaunch(loops.adder_input_gradient, (x, dy, filters, dx, window, epilogue), [dx])]
+    return [
+        launch
+        for product in conv.phase_gradients(dy, filters, dx, window, epilogue)
+        for launch in (_launches(product, x) if product.patches.taps else sum_parts(None, 0, product.target))
+    ]
+
+
+def weight_gradient(
+    x: Buffer, dy: Buffer, filters: Buffer, dw: Buffer, window: Window, scale: float = 1.0
+) -> list[Launch]:
+    """`scale` times the sum of dy * (x - filter): a convolution's weight gradient, less the filter times dy's sum.
+
+    Those two cancel where x and the filter are far from 0. Sums have 16 bits to spare over 16-bit operands, and
+    float32 ones are first centred on the first pixel.
+    """
+    _check(x, filters, dy, window)
+    check_images("adder", dw, filters.shape, FLOAT32)
+    device, launches, pivot = x.device, list[Launch](), None
+    products, dy_sums = images(device, dw.shape, FLOAT32), images(device, (1, *dy.shape[1:]), FLOAT32)
+    if x.dtype is FLOAT32:
+        pivot, centred = x.view((1, 1, 1, x.shape[3]), x.pitch), images(device, x.shape, FLOAT32)
+        launches, x = pointwise(x, centred, Epilogue(scale=-1, bias=pivot)), centred
+    launches += conv.weight_gradient(x, dy, products, window) + conv.bias_gradient(dy, dy_sums)
+    sizes = *x.shape[1:3], *dy.shape[1:3], *window.size, *window.stride, *window.padding, x.shape[3], x.pitch, dy.pitch
+    fields = *sizes, products, dy_sums, filters, pivot, dw
+    if not device.is_gpu:
+        return [*launches, HostLaunch(loops.adder_correction, (fields, scale), [dw])]
+    kernel = specialise("adder_correction", THREADS=THREADS, SCALE=float(scale))
+    return [*launches, KernelLaunch(kernel, dw.shape[0], THREADS, (fields,), [dw])]
+
+
+def _check(x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:
+    if window.dilation != (1, 1):
+        raise ShapeError("adder: its window cannot be dilated")
+    check_images("adder", x)
+    check_images("adder", filters, (filters.shape[0], *window.size, x.shape[3]), FLOAT32)
+    check_images("adder", y, (x.shape[0], *window.positions(*x.shape[1:3]), filters.shape[0]))
+
+
+def _launches(product: Product, x: Buffer | None) -> list[Launch]:
+    """More rows for each thread share more of the filters' loads, as long as every multiprocessor has its blocks."""
+    image, target, gpu = product.patches.image, product.target, product.other.device
+    assert isinstance(gpu, Gpu)
+    columns, vector = min(target.columns, MOST_COLUMNS), 4 if image.pitch % 8 else 8
+    sizes = {"BN": columns, "SPLITS": 1, "STAGE": min(product.patches.taps * image.pitch, STAGED_DEPTH) // vector}
+
+    def blocks(each: int) -> int:
+        return ceil_div(target.rows, each * THREADS) * ceil_div(target.columns, columns)
+
+    def way(each: int) -> list[Launch]:
+        kernel = specialise(
+            "adder",
+            THREADS=THREADS,
+            EACH=each,
+            BM=each * THREADS,
+            RESIDENT_BLOCKS=2 if x and each == 4 else 4,
+            CLIPS_EXACTLY=image.dtype is FLOAT32,
+            **sizes,
+            **product.constants(),
+        )
+        launch = KernelLaunch(kernel, blocks(each), THREADS, (image, product.other, x, target.argument()), [target.out])
+        launch.flops = product.flops
+        return [launch]
+
+    counts = [each for each in (4, 2) if blocks(each) >= 1.9 * gpu.chip.multiprocessors] + [1]
+    return way(counts[choose(("adder", gpu.chip, product.constants()), len(counts), lambda i: way(counts[i]))])

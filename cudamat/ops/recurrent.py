@@ -1,0 +1,173 @@
+"""One direction of one stack of a recurrent layer, over all its time steps. The equations are cuDNN's and PyTorch's.
+
+A sequence is (cases * steps, 1, 1, channels), with each case's steps together; a state is (cases, 1, 1, hidden).
+Gates lie side by side in the channels: r, z, n for a GRU, and i, f, g, o for an LSTM.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from cudamat.cpu import loops
+from cudamat.ops.images import ceil_div, check_images, images, pitch_of
+from cudamat.ops.rearrange import transpose
+from cudamat.runtime.dtypes import FLOAT32, INT64
+from cudamat.runtime.gpu import Gpu, Tier
+from cudamat.runtime.kernel import specialise
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
+
+THREADS, TILE = 256, 8
+HELD_WEIGHTS = 160 * 2 * THREADS  # 16-bit ones in a block's registers
+
+
+class Cell(IntEnum):
+    RELU = 0
+    TANH = 1
+    GRU = 2
+    LSTM = 3
+
+    @property
+    def gates(self) -> int:
+        return {Cell.GRU: 3, Cell.LSTM: 4}.get(self, 1)
+
+
+class Sweep(NamedTuple):
+    """Beyond its `lengths`, a float32 (cases, 1, 1, 1), a case keeps its states and gives zeros."""
+
+    cell: Cell
+    steps: int
+    is_reversed: bool = False
+    lengths: Buffer | None = None
+
+
+class States(NamedTuple):
+    """Or their gradients. Only an LSTM has a `cell`. Where they are read, None stands for zeros."""
+
+    state: Buffer | None = None
+    cell: Buffer | None = None
+
+
+class Trace(NamedTuple):
+    """What a forward pass leaves of each step: the state before it, the gates' inputs, and float32 `memory`.
+
+    That is an LSTM's cell before the step, or a GRU's state. Only the backward pass needs `saved`.
+    """
+
+    previous: Buffer
+    saved: Buffer | None
+    memory: Buffer | None
+
+    @classmethod
+    def like(cls, y: Buffer, cell: Cell, is_for_training: bool) -> "Trace":
+        device, (frames, _, _, hidden), is_gated = y.device, y.shape, cell.gates > 1
+        saved = device.temporary((frames, (4 if is_gated else 1) * hidden), y.dtype) if is_for_training else None
+        memory = device.temporary((frames, hidden), FLOAT32) if is_gated else None
+        return cls(images(device, y.shape, y.dtype), saved, memory)
+
+
+def forward(
+    sweep: Sweep,
+    projected: Buffer,
+    weights: Buffer,
+    bias: Buffer | None,
+    initial: States,
+    y: Buffer,
+    final: States,
+    trace: Trace,
+) -> list[Launch]:
+    """`projected` is the inputs' share of the gates. `weights` are (gates * hidden, 1, 1, hidden); `bias` goes with them."""
+    _check(sweep, weights, [y, trace.previous], [projected], initial, final)
+    if bias:
+        check_images("recurrent", bias, (1, 1, 1, weights.shape[0]), FLOAT32)
+    written = y, *final, *trace
+    return _launches(False, sweep, y, (projected, bias, sweep.lengths, *initial, *written), weights, written)
+
+
+def backward(
+    sweep: Sweep,
+    trace: Trace,
+    weights: Buffer,
+    dy: Buffer | None,
+    final: States,
+    projected: Buffer,
+    recurrent: Buffer,
+    initial: States,
+) -> list[Launch]:
+    """From the gradients of y and of the `final` states, to those of the gates' two shares and of the `initial` states.
+
+    Except in a GRU, `projected` and `recurrent` are one buffer.
+    """
+    assert trace.saved and (projected is recurrent) == (sweep.cell is not Cell.GRU)
+    _check(sweep, weights, [dy, trace.previous], [projected, recurrent], final, initial)
+    device, hidden = weights.device, weights.shape[3]
+    transposed = images(device, (hidden, 1, 1, weights.shape[0]), weights.dtype)
+    written = projected, recurrent, *initial, device.temporary((projected.shape[0] // sweep.steps, 2 * hidden), FLOAT32)
+    buffers = trace.saved, trace.memory, sweep.lengths, dy, *final, *written
+    return transpose(weights, transposed) + _launches(True, sweep, trace.previous, buffers, transposed, written)
+
+
+def _check(
+    sweep: Sweep, weights: Buffer, sequences: list[Buffer | None], gates: list[Buffer], read: States, written: States
+) -> None:
+    hidden, cases, dtype = weights.shape[3], gates[0].shape[0] // sweep.steps, weights.dtype
+    assert written.state and (written.cell is not None) == (sweep.cell is Cell.LSTM)
+    check_images("recurrent", weights, (sweep.cell.gates * hidden, 1, 1, hidden))
+    for buffer in filter(None, sequences):
+        check_images("recurrent", buffer, (cases * sweep.steps, 1, 1, hidden), dtype)
+    for buffer in gates:
+        check_images("recurrent", buffer, (cases * sweep.steps, 1, 1, weights.shape[0]), dtype)
+    for buffer in filter(None, (*read, *written)):
+        check_images("recurrent state", buffer, (cases, 1, 1, hidden), dtype)
+    if sweep.lengths:
+        check_images("recurrent lengths", sweep.lengths, (cases, 1, 1, 1), FLOAT32)
+
+
+def _launches(
+    is_backward: bool,
+    sweep: Sweep,
+    like_y: Buffer,
+    buffers: tuple[Buffer | None, ...],
+    weights: Buffer,
+    written: tuple[Buffer | None, ...],
+) -> list[Launch]:
+    gpu, cases, hidden = weights.device, like_y.shape[0] // sweep.steps, like_y.shape[3]
+    sizes = {"CELL": sweep.cell, "CASES": cases, "STEPS": sweep.steps, "HIDDEN": hidden, "IS_REVERSED": sweep.is_reversed}
+    sizes |= {"PITCH": like_y.pitch, "GATES_PITCH": pitch_of(gpu, sweep.cell.gates * hidden)}
+    sizes |= {"LENGTHS_PITCH": pitch_of(gpu, 1)}
+    launch: Launch
+    if isinstance(gpu, Gpu):
+        tiling, arrivals = _tiling(gpu, cases, hidden, weights), gpu.zeros((1,), INT64)
+        kernel = specialise("recurrent", In=weights.dtype, BACKWARD=is_backward, **sizes, **tiling)
+        launch = KernelLaunch(kernel, tiling["BLOCKS"], THREADS, (buffers, weights, arrivals), [*written, arrivals])
+        launch.is_cooperative = True
+    else:
+        launch = HostLaunch(loops.recurrent, (is_backward, tuple(sizes.values()), buffers, weights), written)
+    launch.flops = 2 * like_y.shape[0] * sweep.cell.gates * hidden**2
+    return [launch]
+
+
+def _tiling(gpu: Gpu, cases: int, hidden: int, weights: Buffer) -> dict[str, int]:
+    """At most a block for each multiprocessor. Fewer units for each are quicker, until blocks have to take turns."""
+    products, depth, most_blocks = weights.shape[0] // hidden, weights.pitch, gpu.chip.multiprocessors
+    has_tensor_cores = (gpu.forced_tier or gpu.chip.tiers[0]) is not Tier.FMA
+    uses_tensor_cores = has_tensor_cores and weights.dtype.itemsize == 2 and depth % 8 == 0
+    tiles = ceil_div(cases, TILE)
+
+    def warps_down(units: int) -> int:
+        return 2 if products > 1 and products * units % 32 == 0 else 1
+
+    def can_hold(units: int) -> bool:
+        stretch = 32 * THREADS // 32 // warps_down(units)
+        held = products * units * ceil_div(depth, stretch) * stretch
+        return uses_tensor_cores and held <= HELD_WEIGHTS and ceil_div(hidden, units) <= most_blocks
+
+    units = 32 if ceil_div(hidden, 16) * tiles > most_blocks and hidden > 16 and can_hold(32) else 16
+    slices = ceil_div(hidden, units)
+    blocks = slices * ceil_div(tiles, ceil_div(tiles, most_blocks // slices)) if slices <= most_blocks else most_blocks
+    return {
+        "UNITS": units,
+        "BLOCKS": blocks,
+        "WARPS_DOWN": warps_down(units),
+        "USES_TENSOR_CORES": uses_tensor_cores,
+        "HOLDS_WEIGHTS": can_hold(units),
+    }
