@@ -46,6 +46,8 @@ WORKLOADS = {
     "vgg-bn": Workload(EXAMPLES / "cifar10" / "vgg-bn.pbtxt", 128),
     "alexnet": Workload(ROOT / "benchmarks" / "alexnet.pbtxt", 128),
     "resnet50": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 256),
+    "adder-resnet20": Workload(EXAMPLES / "cifar10" / "adder-resnet20.pbtxt", 256),
+    "char-lstm": Workload(EXAMPLES / "text" / "char-lstm.pbtxt", 64),
 }
 INFERENCE_WORKLOADS = {
     "inception-infer-1": Workload(EXAMPLES / "imagenet" / "inception-v3.pbtxt", 1),

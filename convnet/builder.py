@@ -41,6 +41,14 @@ class Builder:
         edge = {"source": source, "edge_type": "CONVOLUTIONAL", "kernel_size": kernel_size}
         return self._add(name, [edge], {"num_channels": channels} | fields)
 
+    def adder(self, name: str, source: str, channels: int, kernel_size: int, **fields: Any) -> str:
+        edge = {"source": source, "edge_type": "ADDER", "kernel_size": kernel_size}
+        return self._add(name, [edge], {"num_channels": channels} | fields)
+
+    def recurrent(self, name: str, source: str, channels: int, cell: str = "LSTM", **fields: Any) -> str:
+        """`cell` is the edge_type: LSTM, GRU, RNN_TANH or RNN_RELU."""
+        return self._add(name, [{"source": source, "edge_type": cell}], {"num_channels": channels} | fields)
+
     def fc(self, name: str, source: str, channels: int, **fields: Any) -> str:
         return self._add(name, [{"source": source, "edge_type": "FC"}], {"num_channels": channels} | fields)
 
@@ -115,6 +123,8 @@ class Builder:
                 )
                 if enum_name(edge, "edge_type") in ("CONVOLUTIONAL", "FC"):
                     _complete_weighted(edge, layer)
+                elif enum_name(edge, "edge_type") == "ADDER":
+                    _clear_idle(edge)
             read = [self._channels_read(e.source, e.source_slice) for e in edges if not self._is_included(e.source)]
         declared = layer.num_channels + sum(part.num_channels for part in layer.layer_slice)
         self._channels[name] = declared or max(read, default=0)
@@ -157,6 +167,10 @@ def _complete_weighted(edge: Config, layer: Config) -> None:
         _set_unless_given(edge, has_no_bias=True)
     if enum_name(edge, "edge_type") == "CONVOLUTIONAL" and not edge.has_no_bias:
         _set_unless_given(edge, shared_bias=True)
+    _clear_idle(edge)
+
+
+def _clear_idle(edge: Config) -> None:
     for field, idle in (("stride", 1), ("padding", 0)):
         if getattr(edge, field) == idle:
             edge.ClearField(field)

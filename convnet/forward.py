@@ -54,7 +54,9 @@ class ForwardPass:
     def score(self, tally: Tally) -> None:
         layer, scoring, graph = tally.layer, tally.scoring, self.graph
         x = (self._sums if scoring.softmax else self.activations)[layer.name]
-        targets = into_batch(graph, layer.label, self._gather(layer, (1, 1, layer.row.size), FLOAT32), layer.indexed_frames)
+        targets = into_batch(
+            graph, layer.label, self._gather(layer, (1, 1, layer.row.size), FLOAT32), layer.indexed_frames
+        )
         passes_over = layer.activation in PASSED_OVER
         gradient = graph.temporary(x.shape, None if passes_over else x.dtype) if graph.training else None
         outputs = [tally.totals, gradient]

@@ -70,7 +70,9 @@ def _inherit(store: Destination, model: Config) -> None:
 
 def _usual_values(parameter: Parameter, draw: Draw, seed: int) -> np.ndarray:
     generator, shape = generator_for(seed, "initial", parameter.name), parameter.file_shape
-    values = generator.standard_normal(shape, np.float32) if draw.is_normal else 2 * generator.random(shape, np.float32) - 1
+    values = (
+        generator.standard_normal(shape, np.float32) if draw.is_normal else 2 * generator.random(shape, np.float32) - 1
+    )
     return draw.centre + values * (draw.spread * (parameter.owner.init_wt if parameter.role == "weight" else 1))
 
 

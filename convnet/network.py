@@ -119,7 +119,9 @@ class Network:
         preset.check_for(recurrent)
         if preset.kind == "LENGTHS":
             source = self.layers[preset.config.source]
-            is_changed = source.parameters or source.config.dropprob or source.config.one_hot or source.config.layer_slice
+            is_changed = (
+                source.parameters or source.config.dropprob or source.config.one_hot or source.config.layer_slice
+            )
             readers = {enum_name(edge, "edge_type") for edge in self.model.edge if edge.source == source.name}
             if not source.is_input or is_changed or readers != {"LENGTHS"}:
                 raise ConvnetError("lengths must come from a plain input layer that no other type of edge reads.")

@@ -1,6 +1,9 @@
 """How an output layer is scored: its loss, its metric, and their running totals on the device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from convnet.config.schema import enum_name
 from convnet.errors import ConvnetError
@@ -42,9 +45,7 @@ def scoring_of(layer: Layer) -> Scoring:
     if not 0 <= config.label_smoothing <= 1:
         raise ConvnetError(f"{layer.label}: label_smoothing is {config.label_smoothing:g}; it must be from 0 to 1.")
     if not 1 <= config.top_k <= layer.classes:
-        raise ConvnetError(
-            f"{layer.label}: top_k is {config.top_k}; it must be from 1 to its {layer.classes} classes."
-        )
+        raise ConvnetError(f"{layer.label}: top_k is {config.top_k}; it must be from 1 to its {layer.classes} classes.")
     if config.hinge_margin < 0 and {loss, metric} & {*HINGES}:
         raise ConvnetError(f"{layer.label}: hinge_margin is {config.hinge_margin:g}; it must be 0 or more.")
     margin = config.hinge_margin if config.HasField("hinge_margin") else 1.0
@@ -69,3 +70,25 @@ class Tally:
 
     def reset(self) -> None:
         self.totals.zero()
+
+
+def sums_of(tallies: Sequence[Tally]) -> np.ndarray:
+    """What a checkpoint keeps of them."""
+    return np.concatenate([tally.totals.download() for tally in tallies])[:, _kept_columns(tallies)]
+
+
+def restore_sums(tallies: Sequence[Tally], sums: np.ndarray, steps: int) -> bool:
+    """Of so many steps. Returns whether they fit."""
+    columns, ends = _kept_columns(tallies), np.cumsum([tally.totals.shape[0] for tally in tallies])
+    if sums.size != ends[-1] * len(columns):
+        return False
+    totals = np.full((ends[-1], TOTALS), float(steps))
+    totals[:, columns] = sums.reshape(-1, len(columns))
+    for tally, own in zip(tallies, np.split(totals, ends[:-1]), strict=True):
+        tally.totals.upload(own)
+    return True
+
+
+def _kept_columns(tallies: Sequence[Tally]) -> list[int]:
+    """The others equal the steps, unless some frames may not count."""
+    return [0, 1, 3] if any(tally.layer.activation == "FRAME_SOFTMAX" for tally in tallies) else [0, 1]

@@ -19,6 +19,12 @@ def refuse_image_fields(config: Config, kind: str) -> None:
 
 
 def cropping_for(config: Config, rows: Rows, layer: Layer, frames: int) -> Cropping:
+    if layer.indices and (layer.is_input or layer.activation == "FRAME_SOFTMAX"):
+        if rows.width != (wanted := layer.row.size):
+            what = "a length" if layer.longest is not None else f"an index for each of its {wanted} frames"
+            raise ConvnetError(f"{rows.name} has {rows.width} values per row, but {layer.label} takes {what}.")
+        refuse_image_fields(config, "whole numbers")
+        return Cropping(wanted, 1, 1, 1, 1)
     if layer.has_labels:
         if rows.width != 1:
             taker, remedy = "a SOFTMAX layer", "for a row of probabilities, use SOFTMAX_DIST"

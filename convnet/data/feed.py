@@ -105,7 +105,7 @@ class Feed(Batches):
 
     def _check_labels(self) -> None:
         """They are small, and a bad one should not wait hours to be found."""
-        for stream in (stream for stream in self._streams.values() if stream.classes):
+        for stream in (stream for stream in self._streams.values() if stream.indices and stream.rows.width == 1):
             for first in range(0, self.rows, LABELS_AT_ONCE):
                 stream.read(np.arange(first, min(first + LABELS_AT_ONCE, self.rows)))
 

@@ -27,7 +27,8 @@ class Stream:
         self.config, self.rows = config, rows
         self.dtype = FLOAT32 if config.normalize_local else rows.dtype
         self.row_bytes = rows.width * self.dtype.itemsize
-        self.classes = min((layer.shape.size for layer in layers if layer.has_labels), default=0)
+        self.indices = min((layer.indices for layer in layers if layer.indices), key=len, default=None)
+        self._are_lengths = layers[0].longest is not None
         self._frames = frames_per_row(config) if config.is_sequence else layers[0].frames
         if isinstance(rows, BoxRows):
             refuse_image_fields(config, "boxes")
@@ -55,9 +56,10 @@ class Stream:
             values[:] = self.read(rows)[0]
 
     def _finish(self, values: np.ndarray, rows: np.ndarray) -> None:
-        if self.classes:
-            is_bad = ~((values >= 0) & (values < self.classes) & (values == np.floor(values)))
-            wanted = f"layer '{self.config.layer_name}' needs whole labels from 0 to {self.classes - 1}"
+        if self.indices:
+            least, most, kind = self.indices[0], self.indices[-1], "lengths" if self._are_lengths else "labels"
+            is_bad = ~((values >= least) & (values <= most) & (values == np.floor(values)))
+            wanted = f"layer '{self.config.layer_name}' needs whole {kind} from {least} to {most}"
             self._refuse(values, rows, is_bad, wanted)
         elif values.dtype.kind == "f":
             self._refuse(values, rows, ~np.isfinite(values), "values must be finite in float32")

@@ -23,7 +23,7 @@ def random_dataset(network: Network, batch_size: int, batches: int, folder: Path
         path = str(folder / f"{number}.h5")
         stream = dataset.data_config.add(layer_name=layer.name, file_pattern=path, dataset_name="rows")
         with h5py.File(path, "w") as file:
-            if layer.is_input:
+            if layer.is_input and not layer.indices:
                 file["rows"] = generator.integers(256, size=(rows, layer.shape.size), dtype=np.uint8)
                 file["pixel_mean"] = np.full(layer.frame.channels, BYTE_MEAN)
                 file["pixel_std"] = np.full(layer.frame.channels, BYTE_DEVIATION)
@@ -34,7 +34,7 @@ def random_dataset(network: Network, batch_size: int, batches: int, folder: Path
 
 
 def random_targets(layer: Layer, rows: int, generator: np.random.Generator) -> np.ndarray:
-    """Class indices, or for any other layer a distribution over its units."""
-    if layer.has_labels:
-        return generator.integers(layer.shape.size, size=rows)
+    """Class indices or lengths, or for any other layer a distribution over its units."""
+    if layer.indices:
+        return generator.integers(layer.indices.stop, size=(rows, layer.row.size))
     return generator.dirichlet(np.ones(layer.shape.size), rows).astype(np.float32)

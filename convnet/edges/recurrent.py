@@ -67,7 +67,9 @@ class Recurrent(Copy):
         scale, finals = config.scale_gradients / (x.shape[0] // self.frames), []
         for stack in range(config.num_stacks):
             if stack and graph.training and config.stack_dropprob:
-                x = activate(graph, label, x, Activation.LINEAR, 0, around.dropout(config.stack_dropprob, self.name, stack))
+                x = activate(
+                    graph, label, x, Activation.LINEAR, 0, around.dropout(config.stack_dropprob, self.name, stack)
+                )
             parts = []
             for number in range(stack * self.directions, (stack + 1) * self.directions):
                 channels = range(number * hidden, (number + 1) * hidden)
@@ -80,7 +82,9 @@ class Recurrent(Copy):
             x = slices.join(graph, label, parts) if config.bidirectional else parts[0][0]
         for kind, states in zip(FINALS[: 1 + (self.cell is Cell.LSTM)], zip(*finals, strict=True), strict=False):
             joined = slices.join(graph, label, [(state, hidden) for state in states])
-            around.beside[config.dest, kind] = graph.pointwise(label, joined, PLAIN) if config.block_backprop else joined
+            around.beside[config.dest, kind] = (
+                graph.pointwise(label, joined, PLAIN) if config.block_backprop else joined
+            )
         return x
 
     def _share(self, suffix: str, source: Shape) -> Share:

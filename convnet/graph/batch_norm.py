@@ -59,7 +59,13 @@ def normalise_as_before(graph: Graph, label: str, x: Buffer, norm: BatchNorm, dt
 
 
 def normalise(
-    graph: Graph, label: str, x: Buffer, cases: int, norm: BatchNorm, dtype: DType, gradients: Callable[[], tuple[Buffer, Buffer]]
+    graph: Graph,
+    label: str,
+    x: Buffer,
+    cases: int,
+    norm: BatchNorm,
+    dtype: DType,
+    gradients: Callable[[], tuple[Buffer, Buffer]],
 ) -> Buffer:
     """By the batch's statistics. `gradients` gives the places for gamma's and beta's."""
     table = batch_norm.table_for(x)

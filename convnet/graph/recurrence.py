@@ -38,7 +38,9 @@ def add_sweep(
     input_bias, state_bias = (share.bias and store.value(share.bias) for share in shares)
 
     def new_states() -> States:
-        return States(*(graph.temporary((frames // sweep.steps, 1, 1, hidden)) for _ in range(1 + (sweep.cell is Cell.LSTM))))
+        return States(
+            *(graph.temporary((frames // sweep.steps, 1, 1, hidden)) for _ in range(1 + (sweep.cell is Cell.LSTM)))
+        )
 
     projected, y, final = graph.temporary((frames, 1, 1, gates)), graph.temporary((frames, 1, 1, hidden)), new_states()
     trace, biased = Trace.like(y, sweep.cell, graph.training), Epilogue(bias=input_bias)
@@ -48,8 +50,19 @@ def add_sweep(
     graph.add(Call(label, [projected, sweep.lengths, *initial], [y, *final, *trace], run))
 
     def learn(share: Share, source: Buffer, gradient: Buffer) -> None:
-        dw, window, scaled = store.gradient(share.weight), Window((source.shape[1], source.shape[2])), Epilogue(scale=scale)
-        graph.add(Call(label, [source, gradient], [dw], lambda: conv.weight_gradient(source, gradient, dw, window, scaled, tf32)))
+        dw, window, scaled = (
+            store.gradient(share.weight),
+            Window((source.shape[1], source.shape[2])),
+            Epilogue(scale=scale),
+        )
+        graph.add(
+            Call(
+                label,
+                [source, gradient],
+                [dw],
+                lambda: conv.weight_gradient(source, gradient, dw, window, scaled, tf32),
+            )
+        )
         if share.bias:
             db = store.gradient(share.bias)
             graph.add(Call(label, [gradient], [db], lambda: conv.bias_gradient(gradient, db, scaled)))
@@ -59,7 +72,9 @@ def add_sweep(
         of_recurrent = graph.temporary(projected.shape) if sweep.cell is Cell.GRU else of_projected
         operands = trace, state_weights, dy, States(*of_final), of_projected, of_recurrent, of_initial
         written = [of_projected, of_recurrent, *of_initial]
-        graph.add(Call(label, [dy, *of_final, *trace, sweep.lengths], written, lambda: recurrent.backward(sweep, *operands)))
+        graph.add(
+            Call(label, [dy, *of_final, *trace, sweep.lengths], written, lambda: recurrent.backward(sweep, *operands))
+        )
 
         def emit(to: Buffer, ending: Epilogue) -> list[Launch]:
             return conv.input_gradient(of_projected, input_weights, to, whole_frame, ending, tf32)

@@ -27,7 +27,8 @@ class FixedStore(ParameterStore):
     ) -> None:
         self.device = device
         self.buffers = {
-            p: images(device, p.shape, precision.dtype if p.role == "weight" and not p.is_float32 else FLOAT32) for p in parameters
+            p: images(device, p.shape, precision.dtype if p.role == "weight" and not p.is_float32 else FLOAT32)
+            for p in parameters
         }
         for buffer in self.buffers.values():
             buffer.memory.allocate()

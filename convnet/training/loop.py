@@ -12,7 +12,7 @@ from convnet import checkpoint
 from convnet.checkpoint import Diverged, Position
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
-from convnet.outputs import Score
+from convnet.outputs import Score, restore_sums, sums_of
 from convnet.runs import RunFiles
 from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing
@@ -112,8 +112,8 @@ class TrainingLoop:
 
     def _training_scores(self) -> list[Score]:
         """The means since the last line of the log."""
-        tallies, steps = self._trainer.tallies, self._trainer.feed.next_step - self._logged_step
-        scores = [tally.mean(max(steps, 1)) for tally in tallies]
+        tallies = self._trainer.tallies
+        scores = [tally.mean() for tally in tallies]
         if failed := [tally for tally, score in zip(tallies, scores, strict=True) if not math.isfinite(score.loss)]:
             first = min(failed, key=lambda tally: tally.finite_steps())
             raise Diverged(_not_finite(first.layer, f"at step {self._logged_step + first.finite_steps() + 1}"))
@@ -161,18 +161,14 @@ class TrainingLoop:
     def _restore_sums(self) -> int:
         """Returns the steps that they cover: none if the outputs or the batch size have changed."""
         sums, steps, tallies = self.position.sums, self.position.summed_steps, self._trainer.tallies
-        if sums is None or sums.size != len(tallies) * self._trainer.feed.batch_size * 2:
-            return 0
-        for tally, pairs in zip(tallies, sums.reshape(len(tallies), -1, 2), strict=True):
-            tally.totals.upload(np.insert(pairs, 2, steps, axis=1))  # all of those were finite
-        return steps
+        return steps if sums is not None and restore_sums(tallies, sums, steps) else 0
 
     def _save(self) -> None:
         trainer, step = self._trainer, self._trainer.feed.next_step  # ahead of `position` if a burst failed part-way
         if self._saved == (step, self.position.owes_validation):
             return
         self._training_scores()  # such a burst may have diverged too
-        sums = np.concatenate([tally.totals.download()[:, :2] for tally in trainer.tallies])
+        sums = sums_of(trainer.tallies)
         position = self.position._replace(
             iteration=step,
             summed_steps=step - self._logged_step,

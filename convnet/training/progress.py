@@ -52,7 +52,8 @@ class Progress:
         self._bursts.append((steps, seconds))
         if self._has_bar:
             loss = sum(
-                score.loss * tally.layer.config.loss_function_weight for tally, score in zip(self._tallies, scores, strict=True)
+                score.loss * tally.layer.config.loss_function_weight
+                for tally, score in zip(self._tallies, scores, strict=True)
             )
             self._bar.update(self._task, completed=step, description=f"loss {loss:.4f}  {self._pace(step)}")
         elif time.monotonic() - self._last_line > QUIET_SECONDS:

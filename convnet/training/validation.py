@@ -35,7 +35,7 @@ class Validation:
             return self._score_each_photo()
         steps = self.feed.rows // self.feed.batch_size * self.feed.multiplicity
         self._tally(steps)
-        return [tally.mean(steps) for tally in self._tallies]
+        return [tally.mean() for tally in self._tallies]
 
     def _tally(self, steps: int) -> None:
         for tally in self._tallies:

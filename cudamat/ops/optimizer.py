@@ -164,7 +164,8 @@ class Optimizer:
     def finish_step(self) -> list[Launch]:
         """A tensor with a gradient of its own may be updated while the backward pass works on earlier layers."""
         gradients = [
-            Gradient(t.gradient or self.state.gradients, 0 if t.gradient else t.start, t.length, t.rule.norms) for t in self.tensors
+            Gradient(t.gradient or self.state.gradients, 0 if t.gradient else t.start, t.length, t.rule.norms)
+            for t in self.tensors
         ]
         launches, together = gradient_norms.settle(gradients, self._paces), []
         for index, tensor in enumerate(self.tensors):

@@ -131,7 +131,13 @@ def _launches(
     written: tuple[Buffer | None, ...],
 ) -> list[Launch]:
     gpu, cases, hidden = weights.device, like_y.shape[0] // sweep.steps, like_y.shape[3]
-    sizes = {"CELL": sweep.cell, "CASES": cases, "STEPS": sweep.steps, "HIDDEN": hidden, "IS_REVERSED": sweep.is_reversed}
+    sizes = {
+        "CELL": sweep.cell,
+        "CASES": cases,
+        "STEPS": sweep.steps,
+        "HIDDEN": hidden,
+        "IS_REVERSED": sweep.is_reversed,
+    }
     sizes |= {"PITCH": like_y.pitch, "GATES_PITCH": pitch_of(gpu, sweep.cell.gates * hidden)}
     sizes |= {"LENGTHS_PITCH": pitch_of(gpu, 1)}
     launch: Launch

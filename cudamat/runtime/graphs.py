@@ -93,7 +93,12 @@ def _fill(gpu: CudaGpu, graph: Any, launches: Sequence[KernelLaunch], waits: Seq
         if launch.is_cooperative:
             together = cu.CUkernelNodeAttrValue()
             together.cooperative = 1
-            gpu.call("cuGraphKernelNodeSetAttribute", nodes[-1], cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, together)
+            gpu.call(
+                "cuGraphKernelNodeSetAttribute",
+                nodes[-1],
+                cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+                together,
+            )
         if schedule.is_urgent(position):
             priority = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY
             gpu.call("cuGraphKernelNodeSetAttribute", nodes[-1], priority, urgent)

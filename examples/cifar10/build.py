@@ -1,5 +1,6 @@
-"""Writes resnet20.pbtxt and vgg-bn.pbtxt: two networks for CIFAR-10, which are also those of the benchmarks."""
+"""Writes resnet20.pbtxt, adder-resnet20.pbtxt and vgg-bn.pbtxt: networks for CIFAR-10, and for the benchmarks."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,12 @@ def dataset(split: str, batch_size: int, is_random: bool = False) -> dict[str, A
     return {"data_config": streams, "batch_size": batch_size, "randomize_gpu": is_random or None}
 
 
-def start(name: str, batch_size: int) -> Builder:
+def start(name: str, batch_size: int, epochs: int = 30) -> Builder:
     return Builder(
         name,
         precision="BFLOAT16",
         checkpoint_dir="runs",
-        max_epochs=30,
+        max_epochs=epochs,
         print_after_epochs=1,
         validate_after_epochs=1,
         optimizer={
@@ -42,19 +43,34 @@ def conv_bn(net: Builder, name: str, x: str, channels: int, size: int, **fields:
     return net.conv(name, x, channels, size, padding=size // 2, batch_normalize=True, **WEIGHTS, **fields)
 
 
-def resnet20() -> Builder:
+def adder_bn(net: Builder, name: str, x: str, channels: int, size: int, **fields: Any) -> str:
+    return net.adder(name, x, channels, size, padding=size // 2, batch_normalize=True, **fields)
+
+
+def residual_body(net: Builder, layer: Callable[..., str]) -> str:
     """He, Zhang, Ren and Sun's, with a projection where a block halves the image."""
-    net = start("resnet20", batch_size=256)
     x = conv_bn(net, "stem", net.input("input", 3, 32, 32), 16, 3, activation="relu")
     for stage, channels in enumerate((16, 32, 64), 1):
         for block in (1, 2, 3):
             name, stride = f"block{stage}_{block}", 2 if stage > 1 and block == 1 else 1
-            y = conv_bn(net, f"{name}a", x, channels, 3, stride=stride, activation="relu")
-            y = conv_bn(net, f"{name}b", y, channels, 3)
+            y = layer(net, f"{name}a", x, channels, 3, stride=stride, activation="relu")
+            y = layer(net, f"{name}b", y, channels, 3)
             if stride > 1:
-                x = conv_bn(net, f"{name}skip", x, channels, 1, stride=stride)
+                x = layer(net, f"{name}skip", x, channels, 1, stride=stride)
             x = net.add(name, [y, x], activation="relu")
-    net.fc("output", net.average_pool("pool", x), 10, activation="softmax", **WEIGHTS)
+    return net.average_pool("pool", x)
+
+
+def resnet20() -> Builder:
+    net = start("resnet20", batch_size=256)
+    net.fc("output", residual_body(net, conv_bn), 10, activation="softmax", **WEIGHTS)
+    return net
+
+
+def adder_resnet20() -> Builder:
+    """Chen, Wang, Xu, Shi, Xu, Tian and Xu's, whose first and last layers multiply. They trained it for 400 epochs."""
+    net = start("adder-resnet20", batch_size=256, epochs=20)
+    net.fc("output", residual_body(net, adder_bn), 10, batch_normalize=True, activation="softmax", **WEIGHTS)
     return net
 
 
@@ -74,7 +90,7 @@ def vgg_bn() -> Builder:
 
 
 def networks() -> list[Builder]:
-    return [resnet20(), vgg_bn()]
+    return [resnet20(), adder_resnet20(), vgg_bn()]
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ def scored(engine, x, targets, scoring):
     """The gradient's buffer, and each case's loss and metric. Totals start at 1, to show that they are added to."""
     totals, gradient = engine.device.array(np.ones((len(x), losses.TOTALS)), FLOAT64), engine.poisoned(x.shape)
     run(losses.score(engine.put(x, FLOAT32), engine.put(targets[:, None, None], FLOAT32), totals, scoring, gradient))
-    *sums, finite_steps = (totals.download() - 1).T
+    *sums, finite_steps, counted = (totals.download() - 1).T
     np.testing.assert_array_equal(finite_steps, np.isfinite(sums[0]))
+    np.testing.assert_array_equal(counted, targets[:, 0] >= 0 if scoring.labelled else 1)
     return gradient, *sums
 
 
