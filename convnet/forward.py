@@ -104,7 +104,7 @@ class ForwardPass:
 
         summed = [edge for edge in layer.incoming if edge.is_summed]
         for edge in (edge for edge in layer.incoming if not edge.is_summed):
-            self._around.beside[layer.name, edge.kind] = self._edge(layer, edge)
+            self._around.beside[layer.name, edge.type_name] = self._edge(layer, edge)
 
         def into(name: str) -> list[Buffer]:
             return [self._edge(layer, edge) for edge in summed if edge.config.dest_slice == name]

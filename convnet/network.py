@@ -114,10 +114,10 @@ class Network:
         return layer
 
     def _check_preset(self, preset: Preset, presets: list[Preset], recurrent: Recurrent) -> None:
-        if any(other is not preset and other.kind == preset.kind for other in presets):
-            raise ConvnetError(f"layer '{preset.config.dest}' has another {preset.kind} edge; remove one.")
+        if any(other is not preset and other.type_name == preset.type_name for other in presets):
+            raise ConvnetError(f"layer '{preset.config.dest}' has another {preset.type_name} edge; remove one.")
         preset.check_for(recurrent)
-        if preset.kind == "LENGTHS":
+        if preset.type_name == "LENGTHS":
             source = self.layers[preset.config.source]
             is_changed = (
                 source.parameters or source.config.dropprob or source.config.one_hot or source.config.layer_slice

@@ -56,7 +56,7 @@ class Edge:
         """`source` and `channels`, which is what the destination declares or 0, are those of any slices."""
         self.config, self.source, self.saved_as = config, source, saved_as
         self.source_frames = self.frames = frames
-        self.name, self.kind = edge_name(config), enum_name(config, "edge_type")
+        self.name, self.type_name = edge_name(config), enum_name(config, "edge_type")
         self.label = f"edge '{self.name}'"
         self.parameters: list[Parameter] = []
         self.flops = 0  # of its products, for one case's forward pass

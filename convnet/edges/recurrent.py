@@ -23,10 +23,10 @@ class Recurrent(Copy):
     def describe(self) -> str:
         config = self.config
         stacks, both = f" x{config.num_stacks}" * (config.num_stacks > 1), " both ways" * config.bidirectional
-        return self.kind.lower().replace("_", " ") + stacks + both
+        return self.type_name.lower().replace("_", " ") + stacks + both
 
     def resolve(self, channels: int) -> Shape:
-        config, self.cell, self.directions = self.config, CELLS[self.kind], 1 + self.config.bidirectional
+        config, self.cell, self.directions = self.config, CELLS[self.type_name], 1 + self.config.bidirectional
         if not channels or channels % self.directions:
             even = ", and an even number, as each direction gives half" * config.bidirectional
             raise ConvnetError(f"layer '{config.dest}' needs num_channels{even}.")
@@ -60,7 +60,7 @@ class Recurrent(Copy):
 
     def check_state(self, kind: str) -> None:
         if kind.endswith("_CELL") and self.cell is not Cell.LSTM:
-            raise ConvnetError(f"only an LSTM has a cell, and {self.label} is {self.kind}; use {kind[:-4]}STATE.")
+            raise ConvnetError(f"only an LSTM has a cell, and {self.label} is {self.type_name}; use {kind[:-4]}STATE.")
 
     def prepare(self, around: Surroundings, x: Buffer) -> Buffer:
         graph, config, label, hidden = around.graph, self.config, self.label, self.hidden
@@ -98,7 +98,7 @@ class Carrier(Copy):
     """Takes states or lengths to or from the recurrent edge that enters a layer."""
 
     def describe(self) -> str:
-        return self.kind.lower().replace("_", " ")
+        return self.type_name.lower().replace("_", " ")
 
     def resolve(self, channels: int) -> Shape:
         return self.source
@@ -110,9 +110,9 @@ class Preset(Carrier):
     is_summed = False
 
     def check_for(self, recurrent: Recurrent) -> None:
-        recurrent.check_state(self.kind)
+        recurrent.check_state(self.type_name)
         channels, what = recurrent.state_channels, f"{recurrent.hidden} for each stack and direction"
-        if self.kind == "LENGTHS":
+        if self.type_name == "LENGTHS":
             channels, what = 1, "a case's number of frames"
         if (self.frames, self.shape) != (1, Shape(1, 1, channels)):
             frames = f"{self.frames} frames of " * (self.frames > 1)
@@ -126,7 +126,7 @@ class Final(Carrier):
     """FINAL_STATE or FINAL_CELL. Its `source` is the shape of those."""
 
     def prepare(self, around: Surroundings, x: Buffer) -> Buffer:
-        return around.beside[self.config.source, self.kind]
+        return around.beside[self.config.source, self.type_name]
 
 
 def recurrent_among(edges: list[Edge], layer: str) -> Recurrent:

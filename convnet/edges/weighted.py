@@ -36,7 +36,7 @@ class Weighted(Edge):
     def choose_window(self) -> Window:
         window = window_of(self.config)
         if min(window.size) < 1:
-            raise ConvnetError(f"a {self.kind} edge needs a kernel_size of 1 or more.")
+            raise ConvnetError(f"a {self.type_name} edge needs a kernel_size of 1 or more.")
         return window
 
     def choose_stacking(self) -> Stacking:

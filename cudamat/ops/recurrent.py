@@ -75,7 +75,7 @@ def forward(
     final: States,
     trace: Trace,
 ) -> list[Launch]:
-    """`projected` is the inputs' share of the gates. `weights` are (gates * hidden, 1, 1, hidden); `bias` goes with them."""
+    """`projected` is the inputs' share of the gates. The state's has `weights`, (gates, 1, 1, hidden), and `bias`."""
     _check(sweep, weights, [y, trace.previous], [projected], initial, final)
     if bias:
         check_images("recurrent", bias, (1, 1, 1, weights.shape[0]), FLOAT32)
