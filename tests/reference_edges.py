@@ -44,6 +44,15 @@ def weighted(kind, edge, x, filters, weight_of):
     shape, axes = ((*patches.shape[2:], filters), "yxkf") if kind == "LOCAL" else ((patches.shape[4], filters), "kf")
     weight = weight_of((np.prod(shape[:-1]), filters), shape[-2]).reshape(shape)
 
+    if kind == "ADDER":
+        gaps = patches[..., None] - weight
+
+        def surrogates(dy):
+            dx = add_back(np.einsum("ntfyx,ntyxkf->ntyxk", dy, np.clip(-gaps, -1, 1)).reshape(met.shape))
+            return dx, np.einsum("ntfyx,ntyxkf->kf", dy, gaps)
+
+        return -np.einsum("ntyxkf->ntfyx", abs(gaps)), surrogates
+
     def backward(dy):
         dx = add_back(np.einsum(f"ntfyx,{axes}->ntyxk", dy, weight).reshape(met.shape))
         return dx, np.einsum(f"ntfyx,ntyxk->{axes}", dy, patches).reshape(-1, filters)

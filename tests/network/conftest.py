@@ -1,8 +1,25 @@
+import functools
+
 import pytest
+from pairs import WAYS
 from project import Project
+
+from convnet import parameters
+from cudamat.runtime import memory_plan, program
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     return Project(capsys)
+
+
+@pytest.fixture(params=WAYS)
+def way(request, device_name, monkeypatch):
+    """Unfused, small buffers are also treated as large ones are."""
+    if request.param == "unfused":
+        monkeypatch.setattr(parameters, "LARGE", 50)
+        monkeypatch.setattr(program, "plan_memory", functools.partial(memory_plan.plan_memory, smallest_shared=0))
+    if request.param == "bfloat16" and device_name == "cpu":
+        pytest.skip("the CPU computes in float32")
+    return request.param
