@@ -11,6 +11,7 @@ from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
 from convnet.config.writer import set_from
+from convnet.data.text_config import keep_alphabet
 from convnet.errors import ConvnetError, concerning
 from convnet.importers.draft import Imported
 from convnet.importers.hub import is_hub_name, read_hub
@@ -110,10 +111,15 @@ def _read(name: str, weights: Path | None, size: tuple[int, int] | None) -> Impo
 
 def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> Imported:
     network = _read_network(path, size)
+    model = network.model
+    source = _find_weights(model, path, named)
     with concerning(path):
+        if any(layer.config.one_hot for layer in network.inputs) and (first_values := source or model.pretrained_model):
+            keep_alphabet(model, runs.model_beside(Path(first_values)))
+            network = Network(model)
         _check_memory(network)
-    model, weights = network.model, Weights(network.parameters)
-    if source := _find_weights(model, path, named):
+    weights = Weights(network.parameters)
+    if source:
         checkpoint.load(source, weights)
         weights.origin = source
         _follow_the_run(network, source, compares_preprocessing=not size)

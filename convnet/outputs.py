@@ -64,6 +64,10 @@ class Tally:
         loss, metric, _, cases = self.totals.download().sum(axis=0).tolist()
         return Score(loss / max(cases, 1), metric / max(cases, 1))
 
+    def by_case(self) -> np.ndarray:
+        """The totals of each position in the batch: over frames, their mean."""
+        return self.totals.download().reshape(-1, self.layer.indexed_frames, TOTALS).mean(axis=1)
+
     def finite_steps(self) -> int:
         """Those since the last reset, before the first whose loss was not finite."""
         return int(self.totals.download()[:, 2].min())

@@ -8,12 +8,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from google.protobuf import text_format
-
 from convnet.config import schema
 from convnet.config.defaults import merged_optimizer
 from convnet.config.reader import INPUT_PATHS, read_config
 from convnet.config.schema import Config
+from convnet.config.writer import message_text
 from convnet.errors import ConvnetError
 from convnet.files import remove_abandoned_partials, replacing
 from convnet.layer import Layer
@@ -60,7 +59,7 @@ def other_classes(network: Network, trained: Config) -> dict[Layer, list[str]]:
     return {
         layer: names
         for layer, names in pairs
-        if layer and len(names) == layer.shape.size and names != list(layer.config.class_name)
+        if layer and len(names) == layer.classes and names != list(layer.config.class_name)
     }
 
 
@@ -105,7 +104,7 @@ class RunFiles:
         _give_a_home(trained, home or Path.cwd())
         try:
             with replacing(self.model) as (file,):
-                file.write(text_format.MessageToString(trained, as_utf8=True).encode())
+                file.write(message_text(trained).encode())
         except ConvnetError:
             self._train_log.unlink(missing_ok=True)
             raise

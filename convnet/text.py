@@ -3,11 +3,12 @@
 import codecs
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from convnet import ConvnetError
 
-SNIFFED_BYTES = 1 << 16
+SNIFFED_BYTES, BLOCK_BYTES = 1 << 16, 1 << 20
 
 
 def read_bytes(path: Path, most: int = -1) -> bytes:
@@ -37,3 +38,23 @@ def numbered_lines(path: Path) -> list[tuple[int, str]]:
         if "\0" in line or ("\ufffd" in line and not line.startswith(("#", ";"))):
             raise ConvnetError(f"{path}, line {number}: this is not UTF-8 text; check the file, or save it as such.")
     return [(number, line) for number, line in lines if line]
+
+
+def exact_blocks(path: Path) -> Iterator[str]:
+    """A long text in parts, with every character but the mark at its start and the CR of each CR LF."""
+    data = read_bytes(path)
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    decoder, held, lines = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8")(), "", 1
+    for start in range(len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8), len(data), BLOCK_BYTES):
+        end = min(start + BLOCK_BYTES, len(data))
+        try:
+            block = held + decoder.decode(data[start:end], end == len(data))
+        except UnicodeDecodeError as error:
+            at = end - len(error.object) + error.start
+            lines += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+            raise ConvnetError(
+                f"{path}, line {lines}: this is not UTF-8 text, from byte {at + 1:,} of the file; save it as such."
+            ) from None
+        held = "\r" * (end < len(data) and block.endswith("\r"))
+        lines += block.count("\n")
+        yield block.removesuffix(held).replace("\r\n", "\n")

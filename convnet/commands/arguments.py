@@ -67,7 +67,7 @@ def _add_photo_options(parser: ArgumentParser) -> None:
 
 def _add_train(parser: ArgumentParser) -> None:
     _add_own_model(parser)
-    data = "a data config, a folder of class folders, or a list of `path label` (default: the model's own)"
+    data = "a data config, a folder of class folders, a list of `path label`, or a text (default: the model's own)"
     parser.add_argument("train", type=Path, nargs="?", metavar="TRAIN", help=data)
     parser.add_argument("valid", type=Path, nargs="?", metavar="VALID", help="the data to validate on, likewise")
     add_run_options(parser)

@@ -14,6 +14,7 @@ from convnet.config.defaults import merged_optimizer
 from convnet.config.reader import read_config
 from convnet.config.schema import Config, enum_name
 from convnet.data.photo_config import names_photos, photo_dataset, photo_streams
+from convnet.data.text_config import keep_alphabet, names_text, train_on_text, validate_on_text
 from convnet.errors import ConvnetError, concerning
 from convnet.files import DamagedFile
 from convnet.initialization import initialize
@@ -63,6 +64,8 @@ def _start(written: Config, origins: Origins, arguments: Namespace, console: Con
 def _start_from(source: Path | None, written: Config, origins: Origins, arguments: Namespace) -> Start:
     position = checkpoint.position_in(source) if source else checkpoint.Position()
     device, options = get_device(arguments.device), Options.from_flags(arguments)
+    if first_values := source or written.pretrained_model:
+        keep_alphabet(written, runs.model_beside(Path(first_values)))
     trainer = Trainer(written, device, origins, options, position.chunking)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(trainer.close)
@@ -126,6 +129,12 @@ def _apply_arguments(model: Config, arguments: Namespace) -> Origins:
     origins = [str(arguments.model)]
     for field, path in paths.items():
         origins.append(str(path or f"{arguments.model}: {field}"))
+        if path and names_text(model, path):
+            if field == "train_dataset":
+                train_on_text(model, path, has_validation=bool(arguments.valid))
+            else:
+                validate_on_text(model, path)
+            continue
         if path and names_photos(path):
             with concerning(arguments.model):
                 dataset = photo_dataset(model, getattr(model, field), path, is_for_training=field == "train_dataset")

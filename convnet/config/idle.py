@@ -28,7 +28,8 @@ DATA_TYPES_THAT_HEED = {
     **dict.fromkeys(("bbox_file", "context_factor"), ("IMAGE_RAW", "CROPS")),
     "skip_bad": ("PHOTOS", "IMAGE_RAW", "CROPS", "SLIDING_WINDOW"),
     "warp_bbox": ("CROPS",),
-    "stride": ("SLIDING_WINDOW",),
+    "stride": ("SLIDING_WINDOW", "TEXT"),
+    **dict.fromkeys(("text_start", "text_end"), ("TEXT",)),
     "noise_layer_name": ("BOUNDING_BOX",),
 }
 SWITCH_OF = {  # the field of the same message without which it is idle

@@ -110,7 +110,7 @@ def _check_and_find_paths(config: Config, folder: Path) -> None:
         for item in [value] if isinstance(value, str | int | float | Message) else value:
             if isinstance(item, float) and not math.isfinite(item):
                 raise ConvnetError(f"{place}{field.name} is {item}; give a number within float32's range.")
-            if isinstance(item, str) and "\0" in item:
+            if isinstance(item, str) and "\0" in item and field.name != "class_name":
                 raise ConvnetError(f"{place}{field.name} holds a null character; remove it.")
         if field.name in INPUT_PATHS and value:
             is_models_own = message is config and field.name == "pretrained_model"

@@ -1,5 +1,6 @@
 """Fills in messages from Python's values, and writes models as text."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -63,8 +64,18 @@ def model_text(model: Config, comment: str = "") -> str:
     return "\n".join(lines) + "\n"
 
 
+def message_text(message: Config, **layout: Any) -> str:
+    """What cannot be seen is escaped, and so is U+FFFD, which the reader would take for a wrong encoding."""
+
+    def escaped(match: re.Match[str]) -> str:
+        is_plain = match[0].isprintable() and match[0] != "\ufffd"
+        return match[0] if is_plain else "".join(f"\\{byte:03o}" for byte in match[0].encode())
+
+    return re.sub(r"[^\n -~]", escaped, text_format.MessageToString(message, as_utf8=True, **layout))
+
+
 def _one_line(message: Config) -> str:
-    return text_format.MessageToString(message, as_one_line=True, as_utf8=True, use_short_repeated_primitives=True)
+    return message_text(message, as_one_line=True, use_short_repeated_primitives=True)
 
 
 def _field_lines(message: Config) -> list[str]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from convnet.config.schema import Config, enum_name
 from convnet.data.box_rows import BoxRows, followed_layer
+from convnet.data.characters import TextRows, check_widths
 from convnet.data.dummy import USUAL_ROWS, DummyRows
 from convnet.data.hdf5 import Hdf5Rows
 from convnet.data.images import CropRows, ImageRows, WindowRows
@@ -29,7 +30,7 @@ class Dataset:
     """`streams` are by the name of the layer that each names. Those that none of `layers` needs are left closed.
 
     Photos leave in the model that its input takes such and, if the data `is_for_training`, what their classes are.
-    They leave a batch size in `config` too, if it has none. Its skip_bad counts only if the caller `may_skip`.
+    They and texts leave a batch size in `config`, if it has none. Its skip_bad counts only if the caller `may_skip`.
     It `is_decoded` if some stream decodes files, and `is_random` if some stream's rows differ from turn to turn.
     """
 
@@ -52,15 +53,17 @@ class Dataset:
         try:
             streams = {name: self._stream(name, fed[name]) for name in sorted(fed, key=self._opening_order)}
             self.streams = {name: streams[name] for name in fed}
+            check_widths(texts := [rows for rows in self._opened if isinstance(rows, TextRows)])
             self.rows = _common_length(list(self.streams.values()), config.max_dataset_size)
         except BaseException:
             self.close()
             raise
         self.row_bytes = sum(stream.row_bytes for stream in self.streams.values())
         self.has_photos = any(isinstance(rows, PhotoRows) for rows in self._opened)
+        self.has_text, self._overlap = bool(texts), texts[0].overlap if texts else 1
         self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
         self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)
-        if self.has_photos and not config.HasField("batch_size"):
+        if (self.has_photos or self.has_text) and not config.HasField("batch_size"):
             config.batch_size = usual_batch_size(self.rows)
         elif self.has_photos and is_for_training and config.batch_size > self.rows:
             warn(f"batch_size is {config.batch_size}, but there are only {self.rows} photos; each batch has them all.")
@@ -68,8 +71,11 @@ class Dataset:
 
     @property
     def steps_per_epoch(self) -> int:
-        """The whole batches. Chunks play no part, so that a schedule does not depend on free memory."""
-        return max(self.rows // max(self.config.batch_size, 1), 1)
+        """The whole batches. Chunks play no part, so that a schedule does not depend on free memory.
+
+        An epoch has as many characters as its text, however much the pieces overlap.
+        """
+        return max(int(self.rows / self._overlap) // max(self.config.batch_size, 1), 1)
 
     def read(self, rows: np.ndarray, turn: int = 0) -> list[np.ndarray]:
         """An array for each stream. Other cases among these stand in for photos that were skipped."""
@@ -116,6 +122,8 @@ class Dataset:
                 return Hdf5Rows(config)
             case "TXT":
                 return TxtRows(config, layer)
+            case "TEXT":
+                return TextRows(config, layer)
             case "DUMMY":
                 return DummyRows(config, layer, seed, self._opened[-1].count if self._opened else USUAL_ROWS)
             case "IMAGE_RAW":

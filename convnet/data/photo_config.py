@@ -14,14 +14,14 @@ from convnet.text import decode, read_bytes
 
 SNIFFED_BYTES = 1 << 16
 FINE_TUNING_CROP_AREA = 0.5  # a short run cannot learn from the usual, tiny crops
-_CONFIG_LINE = re.compile(r"^[^#\n]*\b(data_config|layer)\s*:?\s*[{<\[]", re.MULTILINE)
+CONFIG_LINE = re.compile(r"^[^#\n]*\b(data_config|layer)\s*:?\s*[{<\[]", re.MULTILINE)
 
 
 def names_photos(path: Path) -> bool:
     """A data config may be called train.txt too, so such a file is told by its content."""
     if not os.path.isfile(path) or path.suffix.lower() not in LIST_SUFFIXES:
         return os.path.isdir(path)
-    return not _CONFIG_LINE.search(decode(read_bytes(path, SNIFFED_BYTES)))
+    return not CONFIG_LINE.search(decode(read_bytes(path, SNIFFED_BYTES)))
 
 
 def photo_streams(dataset: Config) -> list[Config]:
@@ -36,13 +36,16 @@ def photo_dataset(model: Config, own: Config, path: Path, is_for_training: bool)
         dataset = _usual_dataset(Network(model), is_for_training)
         if own.HasField("batch_size"):
             dataset.batch_size = own.batch_size
+    for stream in dataset.data_config:
+        stream.file_pattern = recordable(path)
+    return dataset
+
+
+def recordable(path: Path) -> str:
     try:
-        name = str(path).encode()
+        return str(path).encode().decode()
     except UnicodeEncodeError:
         raise ConvnetError(f"the name {str(path)!a} is not UTF-8, so a run cannot record it; rename it.") from None
-    for stream in dataset.data_config:
-        stream.file_pattern = name.decode()
-    return dataset
 
 
 def _usual_dataset(network: Network, is_for_training: bool) -> Config:

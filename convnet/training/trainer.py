@@ -8,6 +8,7 @@ from convnet.config.epochs import convert_epochs
 from convnet.config.schema import Config, enum_name
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
+from convnet.data.text_config import name_characters
 from convnet.errors import ConvnetError, concerning
 from convnet.network import Network
 from convnet.optimizers import rule_for
@@ -31,8 +32,8 @@ class Origins(NamedTuple):
 class Trainer:
     """Its weights start as zeros: initialise `store`, or load a checkpoint into it. The data is the model's own.
 
-    `model` is a copy of the one given, with its lengths in epochs turned into steps. `chunking` is the feed's in
-    the run that this one goes on from.
+    `model` is a copy of the one given, with its lengths in epochs turned into steps, and its texts' alphabet.
+    `chunking` is the feed's in the run that this one goes on from.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Trainer:
         self.device, self.precision = device, precision_on(device, model)
         origins = origins or Origins()
         with concerning(origins.model):
+            name_characters(model)
             self.network = network = Network(model)
             _check_trainable(network)
         layers = network.inputs + network.outputs

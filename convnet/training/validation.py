@@ -29,10 +29,10 @@ class Validation:
         self._step = compiler.validation_step(network, store, self.feed, precision, self._tallies, options)
 
     def run(self) -> list[Score]:
-        """For each output: over every photo that can be read, or over the whole batches of other data."""
+        """For each output: over every piece of text or photo that can be read, or over the whole batches of other data."""
         self.feed.seek(0)
-        if self._dataset.has_photos:
-            return self._score_each_photo()
+        if self._dataset.has_photos or self._dataset.has_text:
+            return self._score_each_case()
         steps = self.feed.rows // self.feed.batch_size * self.feed.multiplicity
         self._tally(steps)
         return [tally.mean() for tally in self._tallies]
@@ -42,14 +42,14 @@ class Validation:
             tally.reset()
         self.feed.run(self._step, steps)
 
-    def _score_each_photo(self) -> list[Score]:
+    def _score_each_case(self) -> list[Score]:
         """Leaves out the cases that fill the last batch, or stand in for bad photos."""
         views = self.feed.multiplicity
         rows, size, sums, count = self.feed.rows, self.feed.batch_size, np.zeros((len(self._tallies), 2)), 0
         for first in range(0, rows, size):
             self._tally(views)
             own = [at for at in range(min(size, rows - first)) if first + at not in self._dataset.skipped]
-            sums += [tally.totals.download()[own, :2].sum(0) for tally in self._tallies]
+            sums += [tally.by_case()[own, :2].sum(0) for tally in self._tallies]
             count += len(own) * views
         if not count:
             raise ConvnetError(f"{self._origin}: none of its photos can be read; mend them.")

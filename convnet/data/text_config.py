@@ -1,0 +1,104 @@
+"""The data config that a text file stands for, and the alphabet that a model gets from its texts."""
+
+import math
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from convnet.config import schema
+from convnet.config.schema import Config, enum_name
+from convnet.data.characters import read_text
+from convnet.data.photo_config import CONFIG_LINE, recordable
+from convnet.errors import ConvnetError
+from convnet.notices import warn
+from convnet.text import SNIFFED_BYTES, decode, read_bytes
+
+TRAINING_SHARE, VALIDATION_PARTS = 0.9, 10
+OVERLAPPING_CHARACTERS = 32 << 20  # pieces overlap as far as they then hold no more than this
+_CONFIG_START = re.compile(rf"(?:\s|#.*)*+(?:{'|'.join(schema.DatasetConfig.DESCRIPTOR.fields_by_name)})\s*[:{{<]")
+
+
+def names_text(model: Config, path: Path) -> bool:
+    """Whether the model reads characters, and the file is no data config. A text may quote one, further down."""
+    if len({layer.one_hot for layer in _ends(model)}) < 2:
+        return False
+    if not os.path.isfile(path):
+        return path.suffix.lower() != ".pbtxt"
+    start = decode(read_bytes(path, SNIFFED_BYTES))
+    return not (_CONFIG_START.match(start) or (path.suffix.lower() == ".pbtxt" and CONFIG_LINE.search(start)))
+
+
+def text_streams(*datasets: Config) -> list[Config]:
+    return [stream for data in datasets for stream in data.data_config if enum_name(stream, "data_type") == "TEXT"]
+
+
+def train_on_text(model: Config, path: Path, has_validation: bool) -> None:
+    """Unless it `has_validation`, or the model has other data for that, the last tenth of the text validates."""
+    length, frames = len(read_text(path).codes), max(max(layer.image_size_t for layer in _ends(model)), 1)
+    trained_on = {stream.file_pattern for stream in text_streams(model.train_dataset)}
+    if trained_on & {stream.file_pattern for stream in text_streams(model.valid_dataset)}:
+        model.ClearField("valid_dataset")
+    fields: dict[str, float] = {"stride": min(max(math.ceil(length * frames / OVERLAPPING_CHARACTERS), 1), frames)}
+    if not (has_validation or model.HasField("valid_dataset")):
+        if length >= (needed := VALIDATION_PARTS * (frames + 1)):
+            fields["text_end"] = TRAINING_SHARE
+            _set_dataset(model, model.valid_dataset, path, text_start=TRAINING_SHARE)
+        elif length > frames:
+            warn(f"{path} has {length:,} characters, and it takes {needed:,} to validate on the last tenth; all train.")
+    _set_dataset(model, model.train_dataset, path, **fields)
+    model.train_dataset.randomize_gpu = True
+
+
+def validate_on_text(model: Config, path: Path) -> None:
+    _set_dataset(model, model.valid_dataset, path)
+
+
+def name_characters(model: Config) -> None:
+    """Gives the layers that TEXT feeds an alphabet: that of one of them, or else all that the texts hold."""
+    layers = _fed_by_text(model)
+    alphabet = next((list(layer.class_name) for layer in layers if layer.class_name), None)
+    if layers and not alphabet:
+        paths = [stream.file_pattern for stream in text_streams(model.train_dataset, model.valid_dataset)]
+        alphabet = sorted({character for path in paths for character in read_text(path).alphabet})
+    for layer in layers:
+        _set_alphabet(layer, alphabet or ())
+
+
+def keep_alphabet(model: Config, trained: Config | None) -> None:
+    """Gives its layers the alphabet, and so the size, that they were `trained` with."""
+    alphabets = {layer.name: layer.class_name for layer in _ends(trained)} if trained else {}
+    for layer in _ends(model):
+        _set_alphabet(layer, alphabets.get(layer.name, ()))
+
+
+def _set_alphabet(layer: Config, alphabet: Iterable[str]) -> None:
+    if not layer.class_name:
+        layer.class_name.extend(alphabet)
+        layer.num_channels = len(layer.class_name) or layer.num_channels
+
+
+def _ends(model: Config) -> list[Config]:
+    """The layers that can take characters."""
+    sources = {edge.source for edge in model.edge}
+    return [
+        layer
+        for layer in model.layer
+        if layer.one_hot or (enum_name(layer, "activation") == "FRAME_SOFTMAX" and layer.name not in sources)
+    ]
+
+
+def _fed_by_text(model: Config) -> list[Config]:
+    names = {stream.layer_name for stream in text_streams(model.train_dataset, model.valid_dataset)}
+    return [layer for layer in _ends(model) if names & {layer.name, layer.tied_data, *layer.alias}]
+
+
+def _set_dataset(model: Config, dataset: Config, path: Path, **fields: float) -> None:
+    """Of what it had, the batch size stays."""
+    layers, dests = _ends(model), {edge.dest for edge in model.edge}
+    if others := [layer.name for layer in model.layer if not (layer.name in dests or layer.one_hot)]:
+        raise ConvnetError(f"a text feeds only one_hot inputs, and layer '{others[0]}' is none; write a data config.")
+    common = {"file_pattern": recordable(path), "data_type": "TEXT", **fields}
+    streams = [{"layer_name": layer.name, **common} for layer in layers if not layer.tied_data]
+    batch_size = dataset.batch_size if dataset.HasField("batch_size") else None
+    dataset.CopyFrom(schema.DatasetConfig(data_config=streams, batch_size=batch_size))
