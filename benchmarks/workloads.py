@@ -30,6 +30,7 @@ from cudamat.runtime.errors import CUDAMatException
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
 DATA_BYTES = 128 << 20  # more than a GPU's cache holds
+INDEX_BYTES = 4  # on the device
 TIMED_OPTIMIZER = schema.Optimizer(epsilon=1e-3, final_momentum=0.9, l2_decay=5e-4, momentum_form="STANDARD")
 
 Figures = dict[str, object]
@@ -102,7 +103,11 @@ def use_file(model: Config, path: Path) -> None:
 def add_random_data(model: Config, batch_size: int, scratch: Path) -> int:
     """Bytes that each step shuffles and normalises, as it would photos. Returns the size of all but one batch."""
     network = Network(model)
-    batch_bytes = batch_size * sum(layer.shape.size for layer in network.inputs if not layer.config.tied_data)
+    stored = [*network.inputs, *(layer for layer in network.outputs if layer.indexed_frames > 1)]
+    row_bytes = [
+        layer.row.size * (INDEX_BYTES if layer.indices else 1) for layer in stored if not layer.config.tied_data
+    ]
+    batch_bytes = batch_size * sum(row_bytes)
     batches = max(DATA_BYTES // batch_bytes, 2)
     model.train_dataset.CopyFrom(random_dataset(network, batch_size, batches, Path(tempfile.mkdtemp(dir=scratch))))
     return (batches - 1) * batch_bytes
