@@ -4,7 +4,7 @@ cdef extern from "conv.hpp" nogil:
     struct Local:
         int cases, h, w, channels, p, q, filters, r, s, stride_y, stride_x, pad_y, pad_x, x_pitch, y_pitch, filter_pitch
     cppclass AdderCorrection:
-        void correct(i64, float)
+        void correct(i64, int, float)
 
     void cpu_adder_forward "cpu::adder_forward"(Images, Images, const Output&, Window) except +
     void cpu_adder_input_gradient "cpu::adder_input_gradient"(const float*, Images, Images, const Output&, Window) except +
@@ -113,5 +113,7 @@ def adder_input_gradient(x, dy, filters, dx, window, epilogue):
 def adder_correction(fields, float scale):
     cdef AdderCorrection correction
     fill_words(&correction, sizeof(correction), fields)
+    cdef int filter, tap, taps = fields[-1].shape[1] * fields[-1].shape[2]
     for filter in range(fields[-1].shape[0]):
-        correction.correct(filter, scale)
+        for tap in range(taps):
+            correction.correct(filter, tap, scale)

@@ -1,6 +1,7 @@
-// A block for each filter. Constants: THREADS and SCALE.
+// A block for each tap of each filter. Constants: THREADS and SCALE.
 #include "adder_correction.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void adder_correction(const AdderCorrection correction) {
-  correction.correct(blockIdx.x, SCALE);
+  const u32 taps = correction.r * correction.s;
+  correction.correct(blockIdx.x / taps, blockIdx.x % taps, SCALE);
 }

@@ -67,7 +67,7 @@ def weight_gradient(
     if not device.is_gpu:
         return [*launches, HostLaunch(loops.adder_correction, (fields, scale), [dw])]
     kernel = specialise("adder_correction", THREADS=THREADS, SCALE=float(scale))
-    return [*launches, KernelLaunch(kernel, dw.shape[0], THREADS, (fields,), [dw])]
+    return [*launches, KernelLaunch(kernel, pixels_of(dw), THREADS, (fields,), [dw])]
 
 
 def _check(x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:
