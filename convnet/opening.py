@@ -49,7 +49,9 @@ def open_model(
 def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | None) -> Network:
     """Without its weights, where the file allows that."""
     if Path(name).suffix.lower() == ".pbtxt":
-        return _read_network(Path(name).expanduser(), _as_pair(input_size))
+        network = _read_network(Path(name).expanduser(), _as_pair(input_size))
+        if not (weights and _has_one_hot(network)):  # whose size may be that of its run's alphabet
+            return network
     return open_model(name, weights, input_size).network
 
 
@@ -114,8 +116,8 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> 
     model = network.model
     source = _find_weights(model, path, named)
     with concerning(path):
-        if any(layer.config.one_hot for layer in network.inputs) and (first_values := source or model.pretrained_model):
-            keep_alphabet(model, runs.model_beside(Path(first_values)))
+        if source and _has_one_hot(network):
+            keep_alphabet(model, runs.model_beside(source))
             network = Network(model)
         _check_memory(network)
     weights = Weights(network.parameters)
@@ -131,6 +133,10 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> 
             subject = path if is_whole else f"{path}: {untrained[0].owner_label}"
             warn(f"{subject} is untrained, so its weights are the initial ones; see --weights.")
     return Imported(network, weights, {}, not network.inputs[0].config.HasField("preprocessing"))
+
+
+def _has_one_hot(network: Network) -> bool:
+    return any(layer.config.one_hot for layer in network.inputs)
 
 
 def _check_memory(network: Network) -> None:

@@ -1,11 +1,13 @@
 """The arguments of each subcommand. It imports nothing heavy."""
 
+import contextlib
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 FITS = ("crop", "stretch", "letterbox")
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest", "corner_bilinear")
+HOTTEST = 1_000_000
 
 
 def _add_own_model(parser: ArgumentParser) -> None:
@@ -77,7 +79,9 @@ def _add_train(parser: ArgumentParser) -> None:
 
 def _add_profile(parser: ArgumentParser) -> None:
     _add_own_model(parser)
-    parser.add_argument("train", type=Path, nargs="?", metavar="TRAIN.pbtxt", help="the data (default: random)")
+    parser.add_argument(
+        "train", type=Path, nargs="?", metavar="TRAIN", help="a data config or a text (default: random)"
+    )
     parser.add_argument("--batch-size", type=count, metavar="N", help="default: the data's, the model's, or 128")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     _add_compiler_options(parser)
@@ -107,6 +111,21 @@ def _add_predict(parser: ArgumentParser) -> None:
     add_device(parser)
     add_precision(parser)
     _add_photo_options(parser)
+
+
+def _add_sample(parser: ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL.pbtxt", help="a model of characters")
+    parser.add_argument(
+        "--weights", type=Path, metavar="FILE", help="a checkpoint, or a folder (default: the model's newest)"
+    )
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to go on from")
+    parser.add_argument(
+        "--temperature", type=_temperature, default=1.0, metavar="T", help="0 takes the likeliest (default: 1)"
+    )
+    parser.add_argument("--length", type=count, default=500, metavar="N", help="characters to add (default: 500)")
+    parser.add_argument("--seed", type=_seed, metavar="N", help="repeats a sample (default: a new one each time)")
+    add_device(parser)
+    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, help="default: float32")
 
 
 def _add_import(parser: ArgumentParser) -> None:
@@ -151,6 +170,19 @@ def count(text: str) -> int:
     return int(text)
 
 
+def _seed(text: str) -> int:
+    if not (text.isdecimal() and len(text) <= 20):
+        raise ArgumentTypeError(f"'{text}' is not a whole number from 0, of up to 20 digits")
+    return int(text)
+
+
+def _temperature(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= HOTTEST:
+            return float(text)
+    raise ArgumentTypeError(f"'{text}' is not a number from 0 to {HOTTEST}, such as 0.8")
+
+
 def _size(text: str) -> tuple[int, int]:
     height, _, width = text.lower().replace(",", "x").partition("x")
     return count(height), count(width or height)
@@ -167,6 +199,7 @@ COMMANDS = {
     "train": ("Train a network.", _add_train),
     "extract": ("Write a row of features for each photo, into an HDF5 or .npy file.", _add_extract),
     "predict": ("Print the likeliest classes of each photo.", _add_predict),
+    "sample": ("Print text that a model of characters makes up.", _add_sample),
     "layers": ("List a network's layers.", _add_any_model),
     "import": ("Write any network as a .pbtxt and a checkpoint, ready to fine-tune.", _add_import),
     "export": ("Write a network as ONNX.", _add_export),

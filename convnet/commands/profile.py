@@ -16,6 +16,7 @@ from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
 from convnet.data.synthetic import random_dataset
+from convnet.data.text_config import names_text, train_on_text
 from convnet.errors import concerning
 from convnet.initialization import initialize
 from convnet.network import Network
@@ -45,8 +46,13 @@ def run(arguments: Namespace) -> int:
 def _start(arguments: Namespace, folder: Path) -> Trainer:
     """A trainer that repeats one batch, and learns nothing."""
     model, device = read_model(arguments), get_device(arguments.device)
-    dataset = read_config(arguments.train, schema.DatasetConfig) if arguments.train else model.train_dataset
-    own_size = dataset.batch_size if arguments.train or dataset.HasField("batch_size") else USUAL_BATCH_SIZE
+    dataset, is_text = model.train_dataset, arguments.train and names_text(model, arguments.train)
+    is_config = arguments.train and not is_text
+    if is_text:
+        train_on_text(model, arguments.train, has_validation=True)
+    elif is_config:
+        dataset = read_config(arguments.train, schema.DatasetConfig)
+    own_size = dataset.batch_size if is_config or dataset.HasField("batch_size") else USUAL_BATCH_SIZE
     batch_size = arguments.batch_size or own_size
     if not arguments.train:
         with concerning(arguments.model):

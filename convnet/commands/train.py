@@ -14,7 +14,7 @@ from convnet.config.defaults import merged_optimizer
 from convnet.config.reader import read_config
 from convnet.config.schema import Config, enum_name
 from convnet.data.photo_config import names_photos, photo_dataset, photo_streams
-from convnet.data.text_config import keep_alphabet, names_text, train_on_text, validate_on_text
+from convnet.data.text_config import keep_alphabet, names_text, text_streams, train_on_text, validate_on_text
 from convnet.errors import ConvnetError, concerning
 from convnet.files import DamagedFile
 from convnet.initialization import initialize
@@ -64,7 +64,7 @@ def _start(written: Config, origins: Origins, arguments: Namespace, console: Con
 def _start_from(source: Path | None, written: Config, origins: Origins, arguments: Namespace) -> Start:
     position = checkpoint.position_in(source) if source else checkpoint.Position()
     device, options = get_device(arguments.device), Options.from_flags(arguments)
-    if first_values := source or written.pretrained_model:
+    if text_streams(written.train_dataset) and (first_values := source or written.pretrained_model):
         keep_alphabet(written, runs.model_beside(Path(first_values)))
     trainer = Trainer(written, device, origins, options, position.chunking)
     with contextlib.ExitStack() as on_failure:

@@ -89,12 +89,16 @@ class TextRows:
         self.dtype, self.overlap = UINT8 if layer.classes <= 256 else FLOAT32, max(layer.frames / stride, 1)
         text = read_text(config.file_pattern)
         part = self._part(config, len(text.codes))
+        self._first, self._stride = part.start, stride
         self._indices = _indices(text, part, layer, config.file_pattern).astype(self.dtype.storage)
         pieces = np.lib.stride_tricks.sliding_window_view(text.codes[part], self.width + 1)[::stride]
         self._pieces, self.count = pieces[:, :-1] if layer.is_input else pieces[:, 1:], len(pieces)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._indices[self._pieces[rows]]
+
+    def place(self, row: int) -> str:
+        return f"character {self._first + row * self._stride + 1:,} of {self.name}"
 
     def _part(self, config: Config, length: int) -> slice:
         if not 0 <= config.text_start < config.text_end <= 1:

@@ -67,7 +67,7 @@ def name_characters(model: Config) -> None:
 
 def keep_alphabet(model: Config, trained: Config | None) -> None:
     """Gives its layers the alphabet, and so the size, that they were `trained` with."""
-    alphabets = {layer.name: layer.class_name for layer in _ends(trained)} if trained else {}
+    alphabets = {layer.name: layer.class_name for layer in _fed_by_text(trained)} if trained else {}
     for layer in _ends(model):
         _set_alphabet(layer, alphabets.get(layer.name, ()))
 

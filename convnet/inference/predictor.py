@@ -21,6 +21,7 @@ class Predictor:
     """A trained network on a device. It compiles itself for each new request, and keeps the latest few.
 
     `x` is an NCHW array, or photos: a path, or a list of them, each of a photo, a folder, a pattern or a list.
+    For a one_hot input it is an (N, frames) array of indices.
     Results are float32, with a row per case: (N, C) for a layer of one pixel or a pooled one, and otherwise NCHW.
     """
 
@@ -59,7 +60,9 @@ class Predictor:
         return dict(zip(names, results, strict=True))
 
     def _run(self, request: Request, x: Any) -> tuple[int, Iterator[list[np.ndarray]]]:
-        if isinstance(x, str | os.PathLike):
+        if (layer := self._runner.input_of(request)).config.one_hot:
+            x = _as_indices(x, layer)
+        elif isinstance(x, str | os.PathLike):
             x = [x]
         elif isinstance(x, Iterator | Set) or (isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "OUT"):
             x = list(x)
@@ -71,12 +74,27 @@ class Predictor:
             return len(paths), ([mean_of_views(array, request) for array in arrays] for _, arrays in batches)
         if request.ten_crop:
             raise ConvnetError("ten_crop cuts photos; give their paths instead of an array.")
-        layer = self._runner.input_of(request)
-        rows = _as_rows(x, layer, self._opened.shapes.get(layer.name))
+        rows = x if layer.config.one_hot else _as_rows(x, layer, self._opened.shapes.get(layer.name))
         return len(rows), self._runner.on_rows(request, rows) if len(rows) else iter(())
 
     def _shape(self, layer: Layer, pool: str | None) -> tuple[int, ...]:
         return (layer.shape.channels,) if pool else self._opened.result_shape(layer)
+
+
+def _as_indices(x: Any, layer: Layer) -> np.ndarray:
+    taken = f"{layer.label} is one_hot, and takes an (N, {layer.frames}) array of indices"
+    try:
+        with np.errstate(over="ignore"):
+            rows = np.asarray(x).astype(np.float32, casting="same_kind", copy=False)
+    except (TypeError, ValueError):
+        raise ConvnetError(f"{taken}; not {x!r:.60}.") from None
+    if rows.shape[1:] != (layer.frames,):
+        raise ConvnetError(f"the input has the shape {rows.shape}, but {taken}; -1 can fill a short sequence.")
+    if (is_bad := ~np.isin(rows, np.arange(-1, layer.classes))).any():
+        case, frame = np.argwhere(is_bad)[0]
+        held = f"case {case} (from 0) of the input holds {rows[case, frame]:g}"
+        raise ConvnetError(f"{held}, but {taken} from -1 to {layer.classes - 1}.")
+    return rows
 
 
 def _as_rows(x: Any, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarray:

@@ -15,10 +15,10 @@ class Slots(Batches):
     def __init__(
         self, device: Device, layer: Layer, batch_size: int, statistics: tuple[np.ndarray, np.ndarray] | None = None
     ) -> None:
-        height, width, channels = layer.shape
+        height, width, channels = layer.row if layer.config.one_hot else layer.shape
         self.batch_size, self.step = batch_size, device.zeros((1,), INT64)
         self._source = Source(
-            device.zeros((batch_size, layer.shape.size), UINT8 if statistics else FLOAT32),
+            device.zeros((batch_size, height * width * channels), UINT8 if statistics else FLOAT32),
             device.array(np.arange(batch_size)[None], INT32),
             self.step,
             Cropping(channels, height, width, height, width),

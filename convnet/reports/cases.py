@@ -8,7 +8,7 @@ from convnet.reports.markup import Content, Markup, note, tag
 from convnet.reports.pictures import as_square, case_picture, picture
 from convnet.reports.survey import Case, Mistake, Survey, shown_layers
 
-MOST_CHANNELS, MOST_NUMBERS = 32, 4
+MOST_CHANNELS, MOST_NUMBERS, MOST_FRAMES = 32, 4, 100
 
 
 def mistakes_section(network: Network, found: Survey) -> Content:
@@ -19,7 +19,10 @@ def mistakes_section(network: Network, found: Survey) -> Content:
     parts: list[Content] = [note(" ".join(remarks))]
     for layer, worst in found.mistakes.items():
         wrong, summary = found.wrong[layer], "It has no class labels, so these are the cases with the largest loss."
-        if layer.has_labels:
+        if layer.activation == "FRAME_SOFTMAX" and wrong:
+            share = f"{wrong / found.frames[layer]:.2%}"
+            summary = f"Wrong frames: {wrong:,} ({share}). The cases with the largest loss per frame come first."
+        elif layer.has_labels:
             share = f"{wrong / found.seen:.2%}" if wrong else ""
             summary = (
                 f"Wrong answers: {wrong:,} ({share}). The most confident come first." if wrong else "None is wrong."
@@ -57,6 +60,8 @@ def _inputs(case: Case) -> list[Markup]:
 
 def _whole(layer: Layer, case: Case) -> Markup:
     row = case.rows[layer]
+    if layer.config.one_hot:
+        return tag("p", _sequence(layer, row))
     if _is_flat(layer):
         return picture(as_square(row), f"the units for {case.place}, row by row")
     return case_picture(layer, row, case.place)
@@ -71,7 +76,10 @@ def _card(layer: Layer, mistake: Mistake) -> Markup:
     (_, loss), case, target = mistake
     answer, pictures = case.rows[layer], _inputs(case)
     lines: dict[str, str]
-    if layer.has_labels or layer.activation == "SOFTMAX_DIST":
+    if is_by_frame := layer.activation == "FRAME_SOFTMAX":
+        predicted = np.where(target < 0, -1, answer.reshape(layer.frames, -1).argmax(axis=1))
+        lines = {"predicted": _sequence(layer, predicted), "true": _sequence(layer, target)}
+    elif layer.has_labels or layer.activation == "SOFTMAX_DIST":
         true = int(target[0] if layer.has_labels else target.argmax())
         lines = {"predicted": _class(layer, answer, int(answer.argmax())), "true": _class(layer, answer, true)}
     elif _is_flat(layer):
@@ -79,7 +87,7 @@ def _card(layer: Layer, mistake: Mistake) -> Markup:
     else:
         pictures += [case_picture(layer, answer, "output"), case_picture(layer, target, "target")]
         lines = {"pictures": "input, " * (len(pictures) > 2) + "output, target"}
-    if not layer.has_labels:
+    if is_by_frame or not layer.has_labels:
         lines["loss"] = f"{loss:.4g}"
     caption = (tag("div", tag("span", f"{name} ", class_="note"), value) for name, value in lines.items())
     return tag("figure", pictures, tag("figcaption", caption, tag("div", case.place, class_="note")))
@@ -89,6 +97,14 @@ def _class(layer: Layer, scores: np.ndarray, index: int) -> Markup:
     name = layer.config.class_name[index] if layer.config.class_name else f"class {index}"
     score = f"{scores[index]:.1%}" if layer.activation.startswith("SOFTMAX") else f"{scores[index]:.3g}"
     return tag("span", tag("b", name), f" {score}")
+
+
+def _sequence(layer: Layer, indices: np.ndarray) -> str:
+    """Of the frames that count. Characters make a text."""
+    names, counted = layer.config.class_name, indices[indices >= 0].astype(int).tolist()
+    words = [names[index] if names else str(index) for index in counted[:MOST_FRAMES]]
+    text = repr("".join(words)) if names and all(len(name) == 1 for name in names) else " ".join(words)
+    return text + " …" * (len(counted) > MOST_FRAMES)
 
 
 def _numbers(values: np.ndarray) -> str:

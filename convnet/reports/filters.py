@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from convnet.edges.weighted import Convolution, FullyConnected, LocallyConnected
+from convnet.edges.weighted import FullyConnected, LocallyConnected, Weighted
 from convnet.layer import Layer
 from convnet.network import Network
 from convnet.parameters import Parameter
@@ -17,6 +17,8 @@ MOST_EDGES, MOST_FILTERS = 16, 128
 def filters_section(network: Network, value_of: Callable[[Parameter], np.ndarray]) -> Content:
     """`value_of` gives a parameter in its own shape."""
     if not (edges := _edges_to_show(network)):
+        if any(edge.parameters for edge in network.edges):
+            return note("The first edges with weights are recurrent, and have no filters to picture.")
         return note("No edge has weights.")
     return [
         note("Mid-grey is zero, and each filter has a scale of its own."),
@@ -31,19 +33,19 @@ def filters_section(network: Network, value_of: Callable[[Parameter], np.ndarray
     ]
 
 
-def _edges_to_show(network: Network) -> list[Convolution]:
+def _edges_to_show(network: Network) -> list[Weighted]:
     """Of edges that share their weights, the first."""
     is_raw: dict[str, bool] = {}  # whether no weights come before a layer
-    chosen: dict[Parameter, Convolution] = {}
+    chosen: dict[Parameter, Weighted] = {}
     for layer in network.layers.values():
-        is_raw[layer.name] = all(is_raw[e.config.source] and not isinstance(e, Convolution) for e in layer.incoming)
+        is_raw[layer.name] = all(is_raw[e.config.source] and not e.used_parameters for e in layer.incoming)
         for edge in layer.incoming:
-            if isinstance(edge, Convolution) and (is_raw[edge.config.source] or edge.config.display):
+            if isinstance(edge, Weighted) and (is_raw[edge.config.source] or edge.config.display):
                 chosen.setdefault(edge.weight, edge)
     return [*chosen.values()]
 
 
-def _filters(edge: Convolution, source: Layer, value_of: Callable[[Parameter], np.ndarray]) -> Content:
+def _filters(edge: Weighted, source: Layer, value_of: Callable[[Parameter], np.ndarray]) -> Content:
     count, sides = edge.weight.shape[0], edge.weight.shape[1:3]
     if isinstance(edge, FullyConnected):
         sides = source.shape[:2]

@@ -73,7 +73,9 @@ class Probe:
                 yield rows - first, rows
 
     def losses(self, layer: Layer) -> np.ndarray:
-        return self._tallies[layer].totals.download()[:, 0]
+        """Each case's; by frame, the mean of those that count."""
+        totals = self._tallies[layer].by_case()
+        return totals[:, 0] / np.where(totals[:, 3] > 0, totals[:, 3], 1)
 
     def activations(self, layer: Layer, position: int | None = None) -> np.ndarray:
         """A row for each case, or that of one."""
@@ -92,7 +94,7 @@ class Probe:
         source = self._feed.source(layer)
         if layer.is_input:
             source = source._replace(mean=None, deviation=None)
-        out = graph.temporary((self._feed.batch_size, 1, 1, 1 if layer.has_labels else layer.shape.size), FLOAT32)
+        out = graph.temporary((self._feed.batch_size, 1, 1, layer.row.size), FLOAT32)
         if fields := None if layer.is_input else self._feed.fields_of_view(layer):
             return graph.add(Call(layer.label, [], [out], lambda: box_targets(source, fields, out)))
         return graph.add(ImageOp(layer.label, [], out, lambda to, ending: batches.gather(source, to, ending)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class Case(NamedTuple):
 
 
 class Mistake(NamedTuple):
-    badness: tuple[float, float]  # the score of a wrong answer, if the output has labels; and the loss
+    badness: tuple[float, float]  # the score of a wrong answer, if the output has one label; and the loss
     case: Case
     target: np.ndarray
 
@@ -40,6 +41,7 @@ class Survey:
     mistakes: dict[Layer, list[Mistake]]
     wrong: dict[Layer, int]  # only outputs with labels count these
     seen: int = 0
+    frames: Counter[Layer] = field(default_factory=Counter)  # those with a target, of a FRAME_SOFTMAX
     samples: list[Case] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -85,7 +87,14 @@ def _look_through(probe: Probe, found: Survey, inputs: list[Layer], hidden: list
             if not np.isfinite(losses).all():
                 raise ConvnetError(f"the loss of {layer.label} is not finite on it, so no case is worst.")
             is_wrong = np.ones(len(rows), bool)
-            if layer.has_labels:
+            if layer.activation == "FRAME_SOFTMAX":
+                targets = probe.data(layer)[positions]
+                answers = probe.activations(layer)[positions].reshape(*targets.shape, -1).argmax(axis=2)
+                misses = (answers != targets) & (targets >= 0)
+                is_wrong = misses.any(axis=1)
+                found.wrong[layer] += int(misses.sum())
+                found.frames[layer] += int((targets >= 0).sum())
+            elif layer.has_labels:
                 answers = probe.activations(layer)[positions]
                 scores, is_wrong = answers.max(axis=1), answers.argmax(axis=1) != probe.data(layer)[positions, 0]
                 found.wrong[layer] += int(is_wrong.sum())

@@ -23,6 +23,7 @@ class Progress:
     ) -> None:
         self._console, self._tallies, self._batch_size = console, tallies, batch_size
         self._first_step, self._last_step = first_step, last_step
+        self._unit = "sequences" if any(tally.layer.indexed_frames > 1 for tally in tallies) else "images"
         self._bursts: deque[tuple[int, float]] = deque(maxlen=RATE_BURSTS)
         self._began = self._last_line = time.monotonic()
         self._has_bar = console.is_terminal and not console.is_dumb_terminal
@@ -74,7 +75,9 @@ class Progress:
     def _pace(self, step: int) -> str:
         steps, seconds = map(sum, zip(*self._bursts, strict=True))
         left = (time.monotonic() - self._began) * (self._last_step - step) / (step - self._first_step)
-        return f"{steps * self._batch_size / seconds:,.0f} images/s  {datetime.timedelta(seconds=round(left))} left"
+        return (
+            f"{steps * self._batch_size / seconds:,.0f} {self._unit}/s  {datetime.timedelta(seconds=round(left))} left"
+        )
 
     def _describe(self, scores: Sequence[Score]) -> str:
         parts = []

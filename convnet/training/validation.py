@@ -29,7 +29,7 @@ class Validation:
         self._step = compiler.validation_step(network, store, self.feed, precision, self._tallies, options)
 
     def run(self) -> list[Score]:
-        """For each output: over every piece of text or photo that can be read, or over the whole batches of other data."""
+        """For each output: over all of a text, every photo that can be read, or the whole batches of other data."""
         self.feed.seek(0)
         if self._dataset.has_photos or self._dataset.has_text:
             return self._score_each_case()
