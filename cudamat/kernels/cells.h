@@ -2,6 +2,7 @@
 //
 // Either pass has `rounds`. In each, a unit takes products of its weights with what all units published for the time
 // `source_time`, if there is one. It `fetch`es whatever else it needs before those are ready, and then `finish`es.
+// `foresee` calls back with the places that a round will need from beyond the caches.
 #pragma once
 #include "portable.h"
 
@@ -34,6 +35,12 @@ template <class Math> struct ForwardCells {
   void start(Sweep how, int row, int unit) const {
     const auto given = [&](const T* initial) { return initial ? Math::read(initial[row * how.pitch + unit]) : 0; };
     hand_on(how, row, unit, 0, given(initial_state), given(initial_cell));
+  }
+
+  template <class Need> void foresee(Sweep how, int row, int unit, int step, Need need) const {
+    const i64 frame = how.frame(row, step);
+    for (int gate = 0; gate < how.gates(); ++gate) need(projected + frame * how.gates_pitch + gate * how.hidden + unit);
+    need(previous + frame * how.pitch + unit);
   }
 
   Fetched fetch(Sweep how, int row, int unit, int step) const {
@@ -102,6 +109,14 @@ template <class Math> struct BackwardCells {
   void start(Sweep how, int row, int unit) const {
     const auto given = [&](const T* last) { return last ? Math::read(last[row * how.pitch + unit]) : 0; };
     own(how, row, unit)[0] = given(final_state), own(how, row, unit)[1] = given(final_cell);
+  }
+
+  template <class Need> void foresee(Sweep how, int row, int unit, int round, Need need) const {
+    const i64 frame = how.frame(row, how.steps - 1 - round);
+    for (int i = 0; i < how.saved(); ++i) need(saved + (frame * how.saved() + i) * how.hidden + unit);
+    for (int gate = 0; gate < how.gates(); ++gate) need(recurrent + frame * how.gates_pitch + gate * how.hidden + unit);
+    if (dy) need(dy + frame * how.pitch + unit);
+    if (how.cell >= GRU_CELL) need(memory + frame * how.hidden + unit);
   }
 
   Fetched fetch(Sweep how, int row, int unit, int round) const {

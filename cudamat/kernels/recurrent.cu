@@ -19,6 +19,7 @@ struct Math {
 using Cells = Choice<BACKWARD, BackwardCells<Math>, ForwardCells<Math>>::Type;
 
 constexpr int THREADS = 256, TILE = 8, GATES = CELL == LSTM_CELL ? 4 : CELL == GRU_CELL ? 3 : 1;
+constexpr int FORESIGHT = 2;  // rounds; a place that is published into must be in the cache too
 constexpr int PRODUCTS = BACKWARD ? 1 : GATES, LINES = PRODUCTS * UNITS;  // of a unit, and of an item
 constexpr int DEPTH = BACKWARD ? GATES_PITCH : PITCH, V = sizeof(In) == 2 && DEPTH % 8 == 0 ? 8 : 4;
 constexpr int SLICES = ceil_div(HIDDEN, UNITS), ITEMS = SLICES * ceil_div(CASES, TILE);
@@ -153,6 +154,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void recurrent(const Cells c
     for_each_item([&](int item, int row, int unit, bool exists) {
       Cells::Fetched fetched;
       if (exists) fetched = cells.fetch(HOW, row, unit, round);
+      if (exists && unit % 8 == 0 && round + FORESIGHT < STEPS)
+        cells.foresee(HOW, row, unit, round + FORESIGHT, [](const void* place) {
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+        });
       float products[4] = {};
       if (const int time = Cells::source_time(HOW, round); time >= 0) {
         const i64 own_case = smaller(item / SLICES * TILE + multiplier.group, CASES - 1);
