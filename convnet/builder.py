@@ -161,7 +161,7 @@ def _identities(name: str, sources: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def _complete_weighted(edge: Config, layer: Config) -> None:
-    if not enum_name(layer, "activation").startswith("SOFTMAX"):  # Kaiming's gain would start it overconfident
+    if "SOFTMAX" not in enum_name(layer, "activation"):  # Kaiming's gain would start it overconfident
         _set_unless_given(edge, initialization="KAIMING_NORMAL")
     if layer.batch_normalize:
         _set_unless_given(edge, has_no_bias=True)

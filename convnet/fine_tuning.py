@@ -85,7 +85,8 @@ def with_new_head(network: Network, count: int, names: Sequence[str]) -> Network
         model.layer.add(name=output)
         model.edge.add(source=scores, dest=output, edge_type="AVERAGE_POOL")
     alias = [OUTPUT] if output != OUTPUT and _free_name(model, OUTPUT) == OUTPUT else []
-    set_from(model.layer[-1], {"activation": "SOFTMAX", "alias": alias, "class_name": names})
+    activation = "FRAME_SOFTMAX" if old.activation == "FRAME_SOFTMAX" else "SOFTMAX"
+    set_from(model.layer[-1], {"activation": activation, "alias": alias, "class_name": names})
     return Network(model)
 
 
@@ -144,7 +145,9 @@ def _keep_only(model: Config, names: Collection[str]) -> None:
     model.layer.extend(layers)
     model.edge.extend(edges)
     for layer in model.layer:
-        set_from(layer, {"alias": [alias for alias in layer.alias if alias != OUTPUT], "class_name": None})
+        set_from(layer, {"alias": [alias for alias in layer.alias if alias != OUTPUT]})
+        if not layer.one_hot:
+            layer.ClearField("class_name")
 
 
 def _free_name(model: Config, name: str) -> str:

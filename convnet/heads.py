@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from convnet.config.schema import Config, enum_name
 from convnet.edges.base import Edge
+from convnet.edges.weighted import Convolution
 from convnet.layer import Layer
 from convnet.network import Network
 
@@ -30,6 +31,8 @@ def find_head(network: Network) -> Head | None:
     if len(trained) != 1 or any(layer.is_input for layer in passed):
         return None
     edges = list(filter(is_trained, trained[0].incoming))
+    if not all(isinstance(edge, Convolution) for edge in edges):
+        return None
     kinds = {enum_name(edge.config, "edge_type") for edge in edges}
     is_pooled_map = (
         output.shape.size == trained[0].shape.channels
@@ -48,4 +51,4 @@ def is_trained(edge: Edge) -> bool:
 
 
 def has_softmax(layers: Sequence[Layer]) -> bool:
-    return any(layer.activation.startswith("SOFTMAX") for layer in layers)
+    return any(layer.has_softmax for layer in layers)

@@ -39,6 +39,7 @@ MOST_NUMBERS = {  # each holds for the field's axes and sides too, such as strid
     "raw_image_size": 16_384,
     "image_size_t": 65_536,
     "seq_length": 65_536,
+    "num_stacks": 1000,
     "multiplicity": 10_000,
     "lbfgs_memory": 1000,
     "polyak_queue_size": 10_000,

@@ -20,6 +20,13 @@ from cudamat.runtime.program import Program
 
 COPY_BYTES = 256 << 20  # several times any cache
 SAMPLE_SECONDS, SAMPLES = 0.1, 3
+RESULT_AND_FILTERS = {  # where those, or their gradients, are among the arguments of a call on the CPU
+    "conv_forward": (2, 1),
+    "conv_input_gradient": (0, 1),
+    "conv_weight_gradient": (1, 2),
+    "adder_forward": (2, 1),
+    "adder_input_gradient": (1, 2),
+}
 
 
 class Ceilings(NamedTuple):
@@ -63,11 +70,14 @@ def profile(trainer: Trainer) -> Profile:
     """The trainer's rates must be 0, as its update is repeated with one gradient."""
     device, costs = trainer.device, []
     ceilings = measure_ceilings(device, trainer.precision)
+    # Tensor cores cannot take distances, so an adder's term counts as a multiply-add in float32.
+    needs_plain = trainer.precision != Precision() and "adder" in map(_kernel_name, trainer.program.launches)
+    plain = measure_ceilings(device, Precision()) if needs_plain else ceilings
     step_seconds = _time_step(trainer)
     # Temporaries share memory, so only in the program's order does each launch find its true inputs.
     for launch in trainer.program.launches:
-        flops, moved = _flops(launch, trainer), _bytes_moved(launch)
-        floor = max(flops / ceilings.flops, moved / ceilings.bytes)
+        flops, moved = _flops(launch), _bytes_moved(launch)
+        floor = max(flops / (plain if _kernel_name(launch) == "adder" else ceilings).flops, moved / ceilings.bytes)
         costs.append(Cost(launch.label, _kernel_name(launch), 1, flops, moved, device.time_launches([launch]), floor))
     return Profile(ceilings, step_seconds, costs)
 
@@ -109,10 +119,11 @@ def _time_step(trainer: Trainer) -> float:
     return statistics.median(mean_of(steps) for _ in range(SAMPLES))
 
 
-def _flops(launch: Launch, trainer: Trainer) -> int:
+def _flops(launch: Launch) -> int:
     """Each of an edge's three products is one call on the CPU, with the arithmetic of the forward one."""
-    if isinstance(launch, HostLaunch) and _kernel_name(launch).startswith("conv_"):
-        return trainer.feed.batch_size * next(e.flops for e in trainer.network.edges if e.label == launch.label)
+    if isinstance(launch, HostLaunch) and (places := RESULT_AND_FILTERS.get(_kernel_name(launch))):
+        result, filters = (launch.arguments[place].shape for place in places)
+        return 2 * math.prod(result) * math.prod(filters[1:])
     return launch.flops
 
 

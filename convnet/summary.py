@@ -78,13 +78,14 @@ def _recipe(layer: Layer, above: str) -> str:
     """`a + b` is a sum, and `[a | b]` joins slices. A lone edge from the layer `above` goes without its source."""
 
     def into(name: str) -> str:
-        edges = [edge for edge in layer.incoming if edge.config.dest_slice == name]
+        edges = [edge for edge in layer.incoming if edge.is_summed and edge.config.dest_slice == name]
         return " + ".join(_term(edge, above if len(layer.incoming) == 1 else "") for edge in edges)
 
     parts = [into(name) for name in slices_of(layer.config)]
     joined = f"[{' | '.join(part or '0' for part in parts)}]" if any(parts) else ""
     stages = [
         " + ".join(filter(None, [into(""), joined])) or "data",
+        *(f"{edge.describe()} from {_source(edge)}" for edge in layer.incoming if not edge.is_summed),
         "batch norm" if layer.config.batch_normalize else "",
         ACTIVATION_WORDS.get(layer.activation, layer.activation.lower().replace("_", " ")),
         f"{'gaussian ' * layer.config.gaussian_dropout}dropout {layer.config.dropprob:g}"
@@ -94,8 +95,12 @@ def _recipe(layer: Layer, above: str) -> str:
     return ", ".join(filter(None, stages))
 
 
+def _source(edge: Edge) -> str:
+    return edge.config.source + (f"[{edge.config.source_slice}]" if edge.config.source_slice else "")
+
+
 def _term(edge: Edge, implied_source: str) -> str:
-    source = edge.config.source + (f"[{edge.config.source_slice}]" if edge.config.source_slice else "")
+    source = _source(edge)
     if isinstance(edge, Identity):
         return source
     recipe = "tied " * bool(edge.config.tied_to) + edge.describe()

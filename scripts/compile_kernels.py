@@ -10,6 +10,7 @@ import numpy as np
 
 from cudamat.cpu import loops
 from cudamat.ops import (
+    adder,
     batch_norm,
     batches,
     boxes,
@@ -22,11 +23,13 @@ from cudamat.ops import (
     normalisation,
     pool,
     rearrange,
+    recurrent,
     routines,
     sums,
 )
 from cudamat.ops.channels import Piece, assemble
 from cudamat.ops.epilogue import Activation, ChannelSums, Dropout, Epilogue, Gate, pointwise, signs_for
+from cudamat.ops.gradient_norms import Norms
 from cudamat.ops.images import Window, images
 from cudamat.ops.noise import GaussianDropout, gaussian_dropout
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
@@ -76,6 +79,32 @@ def batch_norms(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     ]
 
 
+def adders(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
+    x, y, window = *(images(gpu, (2, SIDE, SIDE, 8), dtype) for _ in range(2)), Window((3, 3), (1, 1), (1, 1))
+    filters = images(gpu, (8, 3, 3, 8), FLOAT32)
+    return [
+        *adder.forward(x, filters, y, window),
+        *adder.input_gradient(x, y, filters, x, window),
+        *adder.weight_gradient(x, y, filters, filters, window),
+    ]
+
+
+def sequences(gpu: DescribedGpu, dtype: DType, cell: recurrent.Cell) -> list[Launch]:
+    steps, hidden = 4, 32
+    gates, lengths = cell.gates * hidden, images(gpu, (CASES, 1, 1, 1), FLOAT32)
+    y, first, second = (images(gpu, (CASES * steps, 1, 1, channels), dtype) for channels in (hidden, gates, gates))
+    state, weights = (images(gpu, (rows, 1, 1, hidden), dtype) for rows in (CASES, gates))
+    states = recurrent.States(state, state if cell is recurrent.Cell.LSTM else None)
+    sweep, trace = recurrent.Sweep(cell, steps, lengths=lengths), recurrent.Trace.like(y, cell, True)
+    return [
+        *batches.one_hot(images(gpu, (CASES, 1, 1, steps), FLOAT32), y),
+        *recurrent.forward(sweep, first, weights, None, states, y, states, trace),
+        *recurrent.backward(
+            sweep, trace, weights, y, states, first, second if cell is recurrent.Cell.GRU else first, states
+        ),
+    ]
+
+
 def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     x, y = (images(gpu, (CASES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
     step, window, settings = gpu.zeros((1,), INT64), Window((3, 3), (1, 1), (1, 1)), norm.ResponseNorm(5, 0.1, 0.75)
@@ -83,7 +112,7 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     source = batches.Source(rows, order, step, batches.Cropping(CHANNELS, SIDE, SIDE, SIDE, SIDE, True, True))
     scoring = losses.Scoring(True, True, losses.Loss.CROSS_ENTROPY_MULTINOMIAL, losses.Loss.CLASSIFICATION_MULTINOMIAL)
     state = State(*(gpu.empty((64,), FLOAT32) for _ in range(4)))._replace(rounded=gpu.empty((64,), dtype))
-    rules = Rule(Method.RMSPROP, nesterov=True), Rule(Method.LBFGS, lbfgs_memory=3), Rule(l2_decay=0.1)
+    rules = Rule(Method.RMSPROP, nesterov=True), Rule(Method.LBFGS, lbfgs_memory=3), Rule(l2_decay=0.1, norms=Norms(1))
     tensors = [Tensor(16 * i, 1, 16, rule) for i, rule in enumerate(rules)]
     optimizer = Optimizer(
         state, [*tensors[:2], tensors[2]._replace(prior=Prior(np.arange(16), np.zeros(16), 1, 16, 1))]
@@ -119,6 +148,8 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
     for dtype in (FLOAT32, BFLOAT16):
         launches += other_network_ops(gpu, dtype) + batch_norms(gpu, dtype)
         launches += convolutions(gpu, dtype, tf32=False, groups=CHANNELS)
+    for dtype, cell in ((FLOAT32, recurrent.Cell.GRU), (BFLOAT16, recurrent.Cell.LSTM)):
+        launches += adders(gpu, dtype) + sequences(gpu, dtype, cell)
     for tier, dtype in itertools.product(gpu.chip.tiers, (FLOAT32, BFLOAT16, FLOAT16)):
         gpu.forced_tier = tier
         launches += convolutions(gpu, dtype, tf32=False)

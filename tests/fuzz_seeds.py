@@ -79,7 +79,28 @@ _NORMALISED = 'pixelwise_normalize: true mean_file: "data.h5" pca_noise_stddev: 
 _JITTERED = 'raw_image_size: 8 image_size: 7 jitter_raw_image: true random_rotate_max_angle: 9 bbox_file: "boxes.txt"'
 _SEQUENCE = 'is_sequence: true seq_length: 3 boundary_file: "clips.txt"'
 _TEXT_LABELS, _DUMMY_LABELS = _stream("output", "TXT", "labels.txt"), _stream("output", "DUMMY", "")
+_RECURRENT = """
+layer { name: "input" num_channels: 3 image_size_t: 3 one_hot: true }
+layer { name: "lengths" num_channels: 1 }
+layer { name: "read" num_channels: 4 }
+  edge { source: "input" dest: "read" edge_type: LSTM num_stacks: 2 bidirectional: true stack_dropprob: 0.1 }
+  edge { source: "lengths" dest: "read" edge_type: LENGTHS }
+layer { name: "state" }
+  edge { source: "read" dest: "state" edge_type: FINAL_CELL }
+layer { name: "written" num_channels: 8 }
+  edge { source: "read" dest: "written" edge_type: GRU weight_optimizer { max_gradient_norm: 1 } }
+  edge { source: "state" dest: "written" edge_type: INITIAL_STATE }
+layer { name: "output" num_channels: 3 activation: FRAME_SOFTMAX }
+  edge { source: "written" dest: "output" edge_type: CONV_ONETOONE }
+max_gradient_norm: 2
+"""
 PROJECTS = {
+    "adder": _project(PLAIN.replace("CONVOLUTIONAL", "ADDER adaptive_rate: 0.1")),
+    "recurrent": _project(
+        RECIPE + _RECURRENT,
+        _stream("input", "HDF5", "data.h5", 'dataset_name: "words"') + _stream("lengths", "TXT", "labels.txt"),
+        _DUMMY_LABELS,
+    ),
     "plain": _project(PLAIN, order="batch_size: 4 chunk_size: 8 randomize_cpu: true pipeline_loads: true"),
     "branched": _project(RECIPE + BRANCHED),
     "including": _project(RECIPE + INCLUDING),
@@ -116,6 +137,7 @@ def write_files(folder: Path, rng):
     with h5py.File(folder / "data.h5", "w") as file:
         file.update(images=rng.random((ROWS, 90)), large=rng.integers(9, size=(ROWS, 147), dtype=np.uint8))
         file.update(labels=np.arange(ROWS) % 3, mean=np.zeros(90), std=np.ones(90))
+        file.update(words=rng.integers(-1, 3, (ROWS, 3)))
         file.update(pixel_mean=np.ones(3), pixel_std=np.ones(3), U=np.eye(3), S=np.ones(3))
     for name, text in (TEXTS | {"net.cfg": CFG}).items():
         (folder / name).write_text(text)

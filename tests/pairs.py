@@ -2,21 +2,32 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
 from awkward_models import layer, model_of
 from google.protobuf import text_format
 from project import read
-from reference_network import ReferenceNetwork, channels_of, takes_labels
+from reference_network import ReferenceNetwork, channels_of, name_of, takes_labels
 from reference_recurrent import in_numpy
+
+from convnet.config import schema
+from convnet.config.reader import read_config
+from convnet.config.writer import set_from
+from convnet.inference.compiler import Inference
+from convnet.opening import open_model
+from convnet.options import Options
+from convnet.seeds import key_for
+from convnet.training.trainer import Trainer
+from cudamat.runtime.gpu import DescribedGpu
+from cudamat.runtime.launch import KernelLaunch
 
 BATCH, BATCHES = 6, 4
 WAYS = {"fused": [], "unfused": ["--no-fuse"], "bfloat16": ["--precision", "bfloat16"]}
 PARAMETER = r":((weight|bias)(_.h_l\d+(_reverse)?)?|gamma|beta|running_.*)$"
-KINKS = (
-    "RECTIFIED_LINEAR|RNN_RELU|MAXPOOL|HINGE|max_act"  # rounding to 16 bits flips a few, each of which is a whole term
-)
+# Rounding to 16 bits flips a few of these, each of which is a whole term.
+KINKS = "RECTIFIED_LINEAR|RNN_RELU|ADDER|MAXPOOL|HINGE|max_act"
 
 
 def write(path, datasets):
@@ -90,14 +101,38 @@ class Pair:
         Path("features.pbtxt").write_text(f'output_file: "features.h5" {features} {source}')
         precision = WAYS[self._way] if self._way == "bfloat16" else []
         self._run("extract", self._project.newest(".pbtxt"), "--feature-config", "features.pbtxt", *precision)
-        written = read("features.h5")
+        written, tolerance = read("features.h5"), 0.02 if precision else 1e-5
+        tolerance *= 5 if "ADDER" in str(self.reference.model) else 1  # a batch norm takes most of its result away
         for name in names or expected:
-            assert_close(written[name], expected[name], 0.02 if precision else 1e-5, name)
+            assert_close(written[name], expected[name], tolerance, name)
+
+    def kernels_on_a_described_gpu(self, monkeypatch):
+        """Lowers training, validation and extraction in each type. Ops check their operands' types as they do."""
+        gpu, kernels = DescribedGpu("sm_90a"), set()
+        monkeypatch.setattr(gpu, "compile", kernels.update)
+        model = read_config(Path("net.pbtxt"), schema.Model)
+        for dataset in (model.train_dataset, model.valid_dataset):
+            dataset.CopyFrom(read_config(Path("train.pbtxt"), schema.DatasetConfig))
+        _, weights, *_ = open_model("net.pbtxt")
+        for name in ("FLOAT32", "BFLOAT16"):
+            set_from(model, {"precision": name})
+            trainer = Trainer(model, gpu, options=Options(deterministic=True))
+            network = trainer.network
+            inference = Inference(network, weights, [*network.layers.values()], trainer.feed, trainer.precision)
+            launches = *trainer.program.launches, *inference.program.launches
+            kernels.update(launch.kernel for launch in launches if isinstance(launch, KernelLaunch))
+        return kernels
 
     def _run(self, *arguments):
         return self._project.run(*arguments, device=self._device_name)
 
-    def _noise(self, config, shape):
+    def _noise(self, config, shape, stack=None):
+        """Of a layer, or of what a recurrent edge passes into that stack."""
+        if stack:
+            key, like = key_for(self.reference.model.seed, "dropout", name_of(config), stack), schema.Layer(name="like")
+            like.dropprob = config.stack_dropprob
+            with mock.patch("convnet.forward.key_for", return_value=key):
+                return self._noise(like, (*shape, 1, 1)).reshape(shape)
         is_input = config in self.reference.inputs
         return noise_of(self._project, self._device_name, config, shape, is_input, self._steps, self._way)
 

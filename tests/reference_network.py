@@ -74,7 +74,7 @@ class ReferenceNetwork:
         for optimizer in self.optimizers.values():
             optimizer.look_ahead()
         self.forward(rows, training=True)
-        metrics = {layer.name: self._score(layer, rows[layer.name]) for layer in self.outputs}
+        metrics = {layer.name: self.score(layer, rows[layer.name]) for layer in self.outputs}
         for backward in reversed(self._tape):
             backward()
         gradients = {name: self._scaled_gradient(name) for name in self.optimizers}
@@ -258,7 +258,7 @@ class ReferenceNetwork:
         self._tape.append(pass_back)
         return y
 
-    def _score(self, layer, targets):
+    def score(self, layer, targets):
         state, loss = self.states[layer.name], enum_name(layer, "loss_function")
         y = state.reshape(len(state), -1)
         if enum_name(layer, "activation") == "FRAME_SOFTMAX":

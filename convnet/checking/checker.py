@@ -8,9 +8,10 @@ import numpy as np
 
 from convnet.checking.compiled import RandomBatch, WholeNetwork, source_of
 from convnet.checking.differences import TOLERANCE, Slopes, Variable
+from convnet.edges.adder import Adder
 from convnet.edges.base import Edge
 from convnet.edges.pool import MaxPool
-from convnet.edges.weighted import Convolution
+from convnet.edges.recurrent import Carrier, Recurrent
 from convnet.errors import ConvnetError
 from convnet.network import Network
 from convnet.parameters import Parameter, TrainingStore
@@ -62,14 +63,33 @@ class Checker:
         self._batch = RandomBatch(store.device, network, batch_size)
         self._as_written = WholeNetwork(network, store, self._batch)
 
-    def check(self, edge: Edge) -> list[Finding]:
-        """There are none for an edge that is blocked."""
+    def why_not(self, edge: Edge) -> str | None:
+        """If differences cannot check it."""
+        learning = {parameter for parameter in edge.used_parameters if parameter.learns}
         if edge.config.block_backprop:
-            return []
-        if not isinstance(edge, Convolution) or not edge.weight.learns:
-            return [self._check_source(edge)]
-        parts = {"weights": edge.weight, "bias": edge.bias}
-        return [self._check_parameter(edge, part, parameter) for part, parameter in parts.items() if parameter]
+            return "it has block_backprop, and so no gradient to check"
+        if isinstance(edge, Adder):
+            return "not checked, as an ADDER edge's gradients are by design not the derivatives of its result"
+        if learning & self._behind_adders:
+            return "not checked, as its gradient comes through an ADDER edge, and so is no derivative"
+        if isinstance(edge, Carrier):
+            return "it only carries values, so any gradient through it is checked at the weights before it"
+        if isinstance(edge, Recurrent) and not learning:
+            return "not checked, as it is tied to a blocked edge; its gradient is checked at the weights before it"
+        return None
+
+    def check(self, edge: Edge) -> list[Finding]:
+        parts = {("weights" if p.role == "weight" else "bias") + p.suffix: p for p in edge.used_parameters if p.learns}
+        return [self._check_parameter(edge, *part) for part in parts.items()] or [self._check_source(edge)]
+
+    @functools.cached_property
+    def _behind_adders(self) -> set[Parameter]:
+        layers, parameters = set[str](), set[Parameter]()
+        for edge in reversed(self._network.edges):
+            if not edge.config.block_backprop and (isinstance(edge, Adder) or edge.config.dest in layers):
+                layers.add(edge.config.source)
+                parameters.update(edge.used_parameters)
+        return parameters
 
     def _check_source(self, edge: Edge) -> Finding:
         generator = self._generator(edge, "source")

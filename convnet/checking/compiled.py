@@ -8,6 +8,7 @@ from convnet.checking.differences import Function, Variable
 from convnet.data.batches import Batches
 from convnet.data.synthetic import random_targets
 from convnet.edges.base import Edge
+from convnet.edges.recurrent import Final, Recurrent
 from convnet.forward import ForwardPass
 from convnet.graph import passes
 from convnet.graph.graph import Graph
@@ -35,7 +36,7 @@ class RandomBatch(Batches):
         order = device.array(np.arange(batch_size)[None], INT32)
         for layer in network.inputs + network.outputs:
             generator = generator_for(network.model.seed, "gradient check", layer.name)
-            if layer.is_input:
+            if layer.is_input and not layer.indices:
                 rows, (height, width, channels) = generator.standard_normal((batch_size, layer.shape.size)), layer.shape
             else:
                 rows = random_targets(layer, batch_size, generator).reshape(batch_size, -1)
@@ -65,7 +66,9 @@ class _Pass(ForwardPass):
 
     def _edge(self, layer: Layer, edge: Edge) -> Buffer:
         out = self._held.get(edge) or super()._edge(layer, edge)
-        return self._held.setdefault(edge, out) if edge.config.block_backprop else out
+        behind = self._layers[edge.config.source].incoming if isinstance(edge, Final) else []
+        makers = edge, *(other for other in behind if isinstance(other, Recurrent))
+        return self._held.setdefault(edge, out) if any(maker.config.block_backprop for maker in makers) else out
 
 
 class WholeNetwork:

@@ -92,8 +92,10 @@ def _report(network: Network, photos: str, model_path: Path, weights_path: Path)
     output, total = network.last_output, sum(p.size for p in network.parameters if not p.is_statistic)
     print(f"Wrote {model_path} and {weights_path}.")
     if fresh := [p for p in network.parameters if p.role == "weight" and starts_untrained(p, network.model)]:
-        print(f"A new head, '{output.name}', finds {output.shape.size:,} classes from '{fresh[0].owner.source}'.")
-    if network.outputs == [output] and output.has_labels:
+        print(f"A new head, '{output.name}', finds {output.classes:,} classes from '{fresh[0].owner.source}'.")
+    if any(layer.indices for layer in network.inputs) or output.activation == "FRAME_SOFTMAX":
+        print(f"{fine_tuning.learning_weights(network):,} of {total:,} weights will learn.")
+    elif network.outputs == [output] and output.has_labels:
         print(f"{fine_tuning.learning_weights(network):,} of {total:,} weights will learn. To fine-tune:")
         print(f"  {shlex.join(['convnet', 'train', str(model_path), photos, 'VALID_FOLDER'])}")
     else:

@@ -4,11 +4,21 @@ from collections.abc import Iterator
 
 from convnet.config.defaults import DEFAULT_OF_ROLE, merged_optimizer
 from convnet.config.epochs import IN_STEPS
-from convnet.config.schema import TYPES_WITH_WEIGHTS, Config, edge_name, enum_name, for_axis, set_fields
+from convnet.config.schema import (
+    RECURRENT_TYPES,
+    TYPES_WITH_WEIGHTS,
+    Config,
+    edge_name,
+    enum_name,
+    for_axis,
+    set_fields,
+)
+from convnet.edges.recurrent import FINALS, INITIALS
 from convnet.edges.ties import INHERITED
 
 WINDOW_FIELDS = ("kernel_size", "stride", "padding")
-TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "MAXPOOL", "AVERAGE_POOL")
+TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "ADDER", "MAXPOOL", "AVERAGE_POOL")
+PRESET_TYPES = (*INITIALS, "LENGTHS")
 NORM_FIELDS = ("add_scale", "pow_scale", "frac_of_filters_response_norm", "response_norm_in_blocks")
 TYPES_THAT_HEED = {
     **dict.fromkeys(NORM_FIELDS, ("RESPONSE_NORM",)),
@@ -18,6 +28,8 @@ TYPES_THAT_HEED = {
     "average_counts_padding": ("AVERAGE_POOL",),
     "first_maximum_only": ("MAXPOOL",),
     "sample_factor": ("UPSAMPLE", "DOWNSAMPLE"),
+    "adaptive_rate": ("ADDER",),
+    **dict.fromkeys(("num_stacks", "bidirectional", "stack_dropprob"), RECURRENT_TYPES),
 }
 BATCH_NORM_FIELDS = ("bn_f", "bn_epsilon", "bn_form", "bn_frozen", "init_gamma", "gamma_optimizer", "beta_optimizer")
 JITTER_FIELDS = ("random_rotate_max_angle", "min_scale")
@@ -112,11 +124,15 @@ def _why_idle_in_edge(graph: _Graph, edge: Config, field: str, value: object) ->
     kind, is_one_pixel = enum_name(edge, "edge_type"), field.startswith("kernel_size") and value == 1
     if field.startswith(WINDOW_FIELDS) and kind not in TYPES_WITH_WINDOWS and not is_one_pixel:
         return f"with edge_type {kind}"
-    if kind not in TYPES_THAT_HEED.get(field, [kind]):
+    if kind not in TYPES_THAT_HEED.get(field, [kind]) or (field == "dest_slice" and kind in PRESET_TYPES):
         return f"with edge_type {kind}"
     owner = graph.untied.get(edge.tied_to)
     if owner is not None and field.startswith(INHERITED) and value != getattr(owner, field):
         return f"on a tied edge, which follows '{edge.tied_to}'"
+    if field == "stack_dropprob" and edge.num_stacks == 1 and not edge.tied_to:
+        return "unless num_stacks is 2 or more"
+    if field in ("init_bias", "bias_optimizer") and kind == "ADDER" and not (edge.shared_bias or edge.tied_to):
+        return "without shared_bias, which gives an ADDER edge its bias"
     if field in ("kernel_size_t", "stride_t") and not graph.has_frames and not is_one_pixel:
         return "unless an input layer has an image_size_t"
     is_kaiming = field == "initialization" and enum_name(edge, field).startswith("KAIMING")
@@ -124,7 +140,11 @@ def _why_idle_in_edge(graph: _Graph, edge: Config, field: str, value: object) ->
         return f"with edge_type {kind}"
     is_pretrained = enum_name(edge, "initialization") == "PRETRAINED"  # that brings the batch norm behind it
     is_of_weights = field.startswith(("init", "weight_optimizer", "bias_optimizer", "scale_gradients"))
-    if kind == "IDENTITY" and is_of_weights and not (field == "initialization" and is_pretrained):
+    if (
+        kind in ("IDENTITY", *PRESET_TYPES, *FINALS)
+        and is_of_weights
+        and not (field == "initialization" and is_pretrained)
+    ):
         return f"with edge_type {kind}"
     if field.startswith("pretrained_") and not is_pretrained:
         return "without 'initialization: PRETRAINED'"
@@ -143,8 +163,8 @@ def _why_idle_in_layer(graph: _Graph, layer: Config, field: str) -> str | None:
         return "except on an input layer"
     if field not in ("label_smoothing", "top_k"):
         return None
-    if enum_name(layer, "activation") != "SOFTMAX" or layer.name in graph.sources:
-        return "except on an output layer with 'activation: SOFTMAX'"
+    if enum_name(layer, "activation") not in ("SOFTMAX", "FRAME_SOFTMAX") or layer.name in graph.sources:
+        return "except on an output layer with 'activation: SOFTMAX' or FRAME_SOFTMAX"
     if field == "top_k":
         return None if "CLASSIFICATION_MULTINOMIAL" in scores else "without the metric CLASSIFICATION_MULTINOMIAL"
     return None if scores.intersection(CROSS_ENTROPIES) else "without the loss CROSS_ENTROPY_MULTINOMIAL"

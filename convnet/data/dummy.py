@@ -18,11 +18,14 @@ class DummyRows:
     name = "the DUMMY stream"
 
     def __init__(self, config: Config, layer: Layer, seed: int, count: int) -> None:
-        self.count, self.width = count, 1 if layer.has_labels else _stored_width(config, layer)
-        self.row_shape, self.dtype = [self.width], FLOAT32 if layer.has_labels else UINT8
+        self.count, self.width = count, layer.row.size if layer.indices else _stored_width(config, layer)
+        self.row_shape, self.dtype = [self.width], FLOAT32 if layer.indices else UINT8
         self._is_one_hot = layer.activation == "SOFTMAX_DIST"
         generator = generator_for(seed, "dummy", layer.name)
-        if layer.has_labels or self._is_one_hot:
+        if layer.indices:
+            line = generator.integers(layer.indices.stop, size=count + self.width - 1)
+            self._rows = sliding_window_view(line, self.width)
+        elif self._is_one_hot:
             self._rows = generator.integers(layer.shape.size, size=(count, 1))
         else:
             self._rows = sliding_window_view(generator.integers(2, size=count + self.width, dtype=np.uint8), self.width)

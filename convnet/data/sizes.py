@@ -31,7 +31,7 @@ def raw_image_size(config: Config, layer: Layer) -> tuple[int, int]:
 def image_shape(config: Config, layer: Layer) -> tuple[int, int, int]:
     """Of a row that is decoded: its colours, height and width."""
     channels, size = layer.shape.channels // frames_per_row(config), image_size(config, layer)
-    if layer.has_labels:
+    if layer.indices:
         raise ConvnetError(f"{layer.label} takes class labels, not pixels; give it a TXT or HDF5 stream.")
     if size == (1, 1) and channels > 3:
         raise ConvnetError(f"{layer.label} is flat, so it does not say how large the images are; set image_size.")

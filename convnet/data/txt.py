@@ -14,7 +14,7 @@ class TxtRows:
 
     def __init__(self, config: Config, layer: Layer) -> None:
         lines = read_numbers(config.file_pattern, np.float32)
-        if lines.has_commas and (layer.has_labels or layer.shape.size == frames_per_row(config)):
+        if lines.has_commas and layer.row.size in (1, frames_per_row(config)):
             lines.require(lines.counts == 1, f"{layer.label} takes one from each line")
         self._table = lines.table()
         self.name, self.place = f"'{config.file_pattern}'", lines.place

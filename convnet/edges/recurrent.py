@@ -10,6 +10,7 @@ from convnet.graph.activations import activate
 from convnet.graph.recurrence import Share, add_sweep
 from convnet.parameters import Draw, Parameter
 from cudamat.ops.epilogue import PLAIN, Activation
+from cudamat.ops.images import Window
 from cudamat.ops.recurrent import Cell, States, Sweep
 from cudamat.runtime.memory import Buffer
 
@@ -18,7 +19,10 @@ INITIALS, FINALS = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CEL
 
 
 class Recurrent(Copy):
-    """Its parameters have PyTorch's names. States have `hidden` channels for each direction of each stack in turn."""
+    """Its parameters have PyTorch's names. States have `hidden` channels for each direction of each stack in turn.
+
+    `shares` go in that order too.
+    """
 
     def describe(self) -> str:
         config = self.config
@@ -33,7 +37,8 @@ class Recurrent(Copy):
         if config.num_stacks < 1 or not 0 <= config.stack_dropprob < 1:
             raise ConvnetError("num_stacks must be 1 or more, and stack_dropprob at least 0 and below 1.")
         self.hidden, self.state_channels = channels // self.directions, config.num_stacks * channels
-        self._shares = [
+        self.window, self.finals = Window(self.source[:2]), FINALS[: 1 + (self.cell is Cell.LSTM)]
+        self.shares = [
             (
                 self._share(f"_ih_l{stack}{direction}", Shape(1, 1, channels) if stack else self.source),
                 self._share(f"_hh_l{stack}{direction}", Shape(1, 1, self.hidden)),
@@ -42,12 +47,17 @@ class Recurrent(Copy):
             for direction in ("", "_reverse")[: self.directions]
         ]
         self.parameters = self.used_parameters
-        self.flops = 2 * self.frames * sum(share.weight.size for pair in self._shares for share in pair)
+        self.flops = 2 * self.frames * sum(share.weight.size for pair in self.shares for share in pair)
         return Shape(1, 1, channels)
 
     @property
+    def weight(self) -> Parameter:
+        """The first of those that meet the source."""
+        return self.shares[0][0].weight
+
+    @property
     def used_parameters(self) -> list[Parameter]:
-        return [parameter for pair in self._shares for share in pair for parameter in filter(None, share)]
+        return [parameter for pair in self.shares for share in pair for parameter in filter(None, share)]
 
     def tie_to(self, owner: Edge) -> None:
         assert isinstance(owner, Recurrent)
@@ -56,7 +66,7 @@ class Recurrent(Copy):
                 f"it goes from {self.source} to {self.shape}, but {owner.label}, to which it is tied, from "
                 f"{owner.source} to {owner.shape}; give their layers the same frames' sizes."
             )
-        self._shares, self.parameters = owner._shares, []
+        self.shares, self.parameters = owner.shares, []
 
     def check_state(self, kind: str) -> None:
         if kind.endswith("_CELL") and self.cell is not Cell.LSTM:
@@ -76,11 +86,11 @@ class Recurrent(Copy):
                 given = (around.beside.get((config.dest, kind)) for kind in INITIALS)
                 initial = States(*(state and slices.take(graph, label, state, channels) for state in given))
                 sweep = Sweep(self.cell, self.frames, bool(parts), around.beside.get((config.dest, "LENGTHS")))
-                y, final = add_sweep(graph, around.store, label, sweep, self._shares[number], x, initial, scale)
+                y, final = add_sweep(graph, around.store, label, sweep, self.shares[number], x, initial, scale)
                 parts.append((y, hidden))
                 finals.append(final)
             x = slices.join(graph, label, parts) if config.bidirectional else parts[0][0]
-        for kind, states in zip(FINALS[: 1 + (self.cell is Cell.LSTM)], zip(*finals, strict=True), strict=False):
+        for kind, states in zip(self.finals, zip(*finals, strict=True), strict=False):
             joined = slices.join(graph, label, [(state, hidden) for state in states])
             around.beside[config.dest, kind] = (
                 graph.pointwise(label, joined, PLAIN) if config.block_backprop else joined

@@ -10,7 +10,7 @@ from convnet.errors import ConvnetError, concerning, suggestion
 INHERITED = (
     *("kernel_size", "stride", "padding", "dilation", "groups", "shared_bias", "has_no_bias", "sample_factor"),
     *("add_scale", "pow_scale", "frac_of_filters_response_norm", "response_norm_in_blocks"),
-    *("ceil_mode", "average_counts_padding", "first_maximum_only", "num_stacks", "bidirectional"),
+    *("ceil_mode", "average_counts_padding", "first_maximum_only", "num_stacks", "bidirectional", "adaptive_rate"),
 )
 
 

@@ -15,6 +15,8 @@ def activate(nodes: Nodes, layer: Layer, x: Value) -> Value:
         case "SOFTMAX" | "SOFTMAX_DIST":
             y = add("Softmax", nodes.flat(x), axis=1)
             return y if layer.shape[:2] == (1, 1) else nodes.image(y, layer.shape)
+        case "FRAME_SOFTMAX":
+            return nodes.reshape(add("Softmax", nodes.reshape(x, layer.classes), axis=1), *layer.shape.channels_first)
         case "LEAKY_RELU":
             return add("LeakyRelu", x, alpha=layer.config.leaky_slope)
         case "RELU6":

@@ -35,7 +35,7 @@ def follow(nodes: Nodes, edge: Edge, x: Value, weights: Weights) -> Value:
         return _pool(nodes, edge, x, edge.window, edge.source, edge.shape)
     if isinstance(edge, RgbToYuv):
         return nodes.add("Conv", x, YUV_OF_RGB[..., None, None])
-    raise ConvnetError(f"{edge.label} is of a type that cannot be exported; choose earlier --layers.")
+    raise ConvnetError(f"{edge.label} is {edge.type_name}, which has no ONNX operator; choose earlier --layers.")
 
 
 def _weighted(nodes: Nodes, edge: Convolution, x: Value, weights: Weights) -> Value:

@@ -3,11 +3,14 @@
 import functools
 
 import numpy as np
+from onnx import TensorProto
 
 from convnet.edges.base import Edge
+from convnet.edges.recurrent import Carrier, Final, Recurrent
 from convnet.exporting.activations import activate
 from convnet.exporting.edges import follow
 from convnet.exporting.nodes import Nodes, Value
+from convnet.exporting.recurrent import recur
 from convnet.layer import Layer, slice_of, slices_of
 from convnet.network import Network
 from convnet.weights import Weights
@@ -22,11 +25,18 @@ class Layers:
     def __init__(self, nodes: Nodes, network: Network, weights: Weights) -> None:
         self._nodes, self._network, self._weights = nodes, network, weights
         self.values: dict[str, Value] = {}
+        self._finals: dict[str, dict[str, Value]] = {}
 
     def add(self, layer: Layer, name: str) -> None:
         """`name` is for its result, unless that is just the input."""
         nodes, earlier = self._nodes, len(self._nodes.nodes)
         nodes.scope = layer.name
+        if layer.config.one_hot:
+            matches = nodes.add(
+                "Equal", nodes.reshape(self.values[layer.name], layer.frames, 1), np.arange(layer.classes, dtype=float)
+            )
+            units = nodes.add("Cast", matches, to=TensorProto.FLOAT)
+            self.values[layer.name] = nodes.reshape(units, *layer.shape.channels_first)
         if layer.is_input and not layer.parameters:
             return
         x = self._frames_of(layer) if layer.is_input else self._sum_edges(layer)
@@ -39,7 +49,7 @@ class Layers:
 
     def _sum_edges(self, layer: Layer) -> Value:
         nodes, slices = self._nodes, slices_of(layer.config)
-        terms = [(edge, self._follow(edge)) for edge in layer.incoming]
+        terms = [(edge, self._follow(edge)) for edge in layer.incoming if edge.is_summed]
         if len(terms) > 1 or slices:
             is_flat = not slices and all(term.is_flat for _, term in terms)
             terms = [(edge, term if is_flat else nodes.image(term, edge.shape)) for edge, term in terms]
@@ -57,11 +67,18 @@ class Layers:
 
     def _follow(self, edge: Edge) -> Value:
         config, source = edge.config, self._network.layers[edge.config.source]
+        if isinstance(edge, Final):
+            return self._finals[source.name][edge.type_name]
         x = self._frames_of(source)
         if config.source_slice:
             channels = slice_of(source.config, config.source_slice)
             x = self._nodes.add("Slice", x, *np.array([[channels.start], [channels.stop], [1]]))
-        return follow(self._nodes, edge, x, self._weights)
+        if isinstance(edge, Recurrent):
+            given = {
+                e.type_name: self._follow(e) for e in self._network.layers[config.dest].incoming if not e.is_summed
+            }
+            x, self._finals[config.dest] = recur(self._nodes, edge, x, given, self._weights)
+        return x if isinstance(edge, Recurrent | Carrier) else follow(self._nodes, edge, x, self._weights)
 
     def _normalise(self, layer: Layer, x: Value) -> Value:
         gamma, beta, mean, spread = (self._weights[parameter.name].ravel() for parameter in layer.parameters)

@@ -53,7 +53,7 @@ def _build(opened: Imported, outputs: Mapping[str, Layer]) -> tuple[Any, dict[st
     for name, owner in feeders.items():
         if owner.shape != network.layers[name].shape:
             raise ConvnetError(f"layer '{name}' takes a crop of '{owner.name}'; remove tied_data to make it an input.")
-        layers.values[name] = Value(owner.name)
+        layers.values[name] = Value(owner.name, is_flat=bool(owner.indices))
     for layer in needed:
         is_taken = layer.name in outputs or layer in inputs
         layers.add(layer, nodes.unique(layer.name) if is_taken else layer.name)
@@ -66,7 +66,9 @@ def _build(opened: Imported, outputs: Mapping[str, Layer]) -> tuple[Any, dict[st
             y = x if shape == layer.shape.channels_first and not x.is_flat else nodes.reshape(x, *shape)
         name = nodes.unique(name) if any(name == layer.name for layer in inputs) else name
         results.append(_declare(nodes.named(y, name, is_new=y != x).name, shape))
-    declared = [_declare(layer.name, layer.shape.channels_first) for layer in inputs]
+    declared = [
+        _declare(layer.name, layer.row.of_result if layer.indices else layer.shape.channels_first) for layer in inputs
+    ]
     opsets = [helper.make_opsetid("", nodes.opset)]
     model = helper.make_model(
         helper.make_graph(nodes.nodes, network.model.name or "network", declared, results),

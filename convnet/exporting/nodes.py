@@ -35,6 +35,11 @@ class Nodes:
         self.nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return x._replace(name=name)
 
+    def next_output(self) -> Value:
+        """Gives the last node one more."""
+        self.nodes[-1].output.append(name := self.unique(self.nodes[-1].name))
+        return Value(name)
+
     def shared(self, name: str, values: np.ndarray) -> Value:
         """A constant that is stored once, however many nodes ask for it by that name."""
         if (key := (name, values.shape)) not in self._shared:

@@ -44,9 +44,10 @@ def run(arguments: Namespace) -> int:
         for edge, steps in epsilons.items():
             uses[edge.name] += 1
             name = edge.name if uses[edge.name] == 1 else f"{edge.name}#{uses[edge.name]}"
-            if not (findings := checker.check(edge)):
-                print(f"{name}: it has block_backprop, and so no gradient to check")
+            if reason := checker.why_not(edge):
+                print(f"{name}: {reason}")
                 continue
+            findings = checker.check(edge)
             file[f"{name}_epsilon_values"] = np.array(steps, np.float32)
             for finding in findings:
                 _report(file, name, finding)

@@ -142,7 +142,7 @@ class TrainingLoop:
         for weight in (p for p in store.parameters if p.role == "weight" and self._model.print_weights):
             filters = store.value(weight).download().reshape(weight.shape[0], -1)
             norms = np.sqrt(np.einsum("ij,ij->i", filters, filters, dtype=np.float64))
-            self._progress.weighed(step, weight.owner_name, norms.mean())
+            self._progress.weighed(step, weight.name if weight.suffix else weight.owner_name, norms.mean())
 
     def _validate_if_owed(self) -> None:
         before = self.position._replace(owes_validation=False)

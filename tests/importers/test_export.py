@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import random_models
+import recurrent_models
 from awkward_models import CLIP, MODELS, SAME, layer, model_of
 from darknet_reference import NETWORKS, Darknet
 from engines import CPU
@@ -172,12 +173,20 @@ def test_random_networks_in_every_layer(make, seed):
     assert_agrees(save(model, rng), "--layers", ",".join(config.name for config in model.layer[1:]))
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_frames_samplers_and_tied_edges_in_every_layer(rng, name):
-    save(model := model_of(*MODELS[name]), rng)
+def test_an_adder_is_refused_by_name(rng, capsys):
+    save(one_edge("edge_type: ADDER kernel_size: 3", "num_channels: 2"), rng)
+    assert main(["export", "net.pbtxt", "--output", "net.onnx"]) == 1
+    assert "edge 'in:out' is ADDER" in capsys.readouterr().err and not Path("net.onnx").exists()
+
+
+@pytest.mark.parametrize("name", MODELS | recurrent_models.MODELS)
+def test_frames_samplers_tied_and_recurrent_edges_in_every_layer(rng, name):
+    save(model := model_of(*(layers := (MODELS | recurrent_models.MODELS)[name])), rng)
     names = list(dict.fromkeys(edge.dest for edge in model.edge))
     session = exported("--layers", ",".join(names))
     inputs = {value.name: rng.standard_normal((3, *value.shape[1:]), np.float32) for value in session.get_inputs()}
+    whole = recurrent_models.whole_numbers(layers, 3)
+    inputs |= {name: whole[name].astype(np.float32).reshape(3, -1) for name in inputs if name in whole}
     reference = ReferenceNetwork(model, rng)
     reference.weights = read("net.h5")
     expected = reference.forward(inputs)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import recurrent_models
 from awkward_models import CLASSES, IMAGE, MODELS, NORM, SAME, layer, model_of
 from project import read
 from reference_network import ReferenceNetwork
@@ -13,6 +14,8 @@ from convnet.checking import compiled
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.edges import EDGE_TYPES
+from convnet.edges.recurrent import CELLS, FINALS, INITIALS
+from convnet.graph.graph import Graph
 from convnet.seeds import generator_for
 from cudamat.ops import pool
 from cudamat.ops.epilogue import Epilogue
@@ -37,7 +40,7 @@ def check(project, layers=None, batch_size=6, **options):
     if layers:
         Path("net.pbtxt").write_text(str(model_of(*layers)))
     printed = project.run("run_grad_check", 0, "net.pbtxt", "check.h5", batch_size, **options)
-    return dict(re.findall(r"^(.*? (?:weights|bias|source)): (.*) \(off by", printed, re.MULTILINE)), printed
+    return dict(re.findall(r"^(.*? (?:weights|bias|source)\w*): (.*) \(off by", printed, re.MULTILINE)), printed
 
 
 def chain(edge, first="", last=CLASSES, hidden="activation: RECTIFIED_LINEAR"):
@@ -62,7 +65,7 @@ def spoil(monkeypatch, kind, factor):
     monkeypatch.setattr(EDGE_TYPES[kind], "forward", forward)
 
 
-@pytest.mark.parametrize("kind", schema.Edge.EdgeType.keys())
+@pytest.mark.parametrize("kind", SETTINGS)
 def test_each_edge_type_passes_when_right_and_fails_when_wrong(project, device_name, monkeypatch, kind):
     layers = chain(f"{kind} {SETTINGS[kind]} grad_check: true")
     verdicts, printed = check(project, layers, device=device_name)
@@ -177,3 +180,37 @@ def test_a_step_must_be_positive(project, epsilon):
 
 def test_no_input_is_written_over(project):
     assert "also an input" in project.run("run_grad_check", 0, "net.pbtxt", "net.pbtxt", status=1)
+
+
+def test_no_edge_type_is_left_out():
+    assert {*SETTINGS, "ADDER", *CELLS, *INITIALS, *FINALS, "LENGTHS"} == {*schema.Edge.EdgeType.keys()}
+
+
+@pytest.mark.parametrize("name", recurrent_models.MODELS)
+def test_recurrent_networks_pass(project, name):
+    verdicts, _ = check(project, recurrent_models.MODELS[name])
+    assert any(part.endswith("weights_ih_l0") and "is 0" not in verdict for part, verdict in verdicts.items())
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_wrong_gradient_of_final_states_fails(project, monkeypatch, cell):
+    layers = [
+        recurrent_models.SEQUENCE,
+        layer("a", "num_channels: 5", f"in {cell}"),
+        layer("out", CLASSES, "a FINAL_STATE"),
+    ]
+    verdicts, printed = check(project, layers)
+    assert len(verdicts) == 4 and "a:out: it only carries values" in printed
+    right = Graph.add_gradient
+
+    def add_gradient(graph, label, value, gradient):
+        right(graph, label, value, graph.pointwise(label, gradient, Epilogue(scale=1.03 if "in:a" in label else 1)))
+
+    monkeypatch.setattr(Graph, "add_gradient", add_gradient)
+    assert {*check(project, layers, status=1)[0].values()} == {"FAILED"}
+
+
+def test_surrogate_gradients_are_said_to_be_unchecked(project):
+    verdicts, printed = check(project, chain("ADDER kernel_size: 1"))
+    assert [*verdicts] == ["b:out weights", "b:out bias"]
+    assert "in:a: not checked, as its gradient comes through an ADDER" in printed and "a:b: not checked" in printed

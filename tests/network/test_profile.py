@@ -43,3 +43,16 @@ def test_the_tables_show_the_launches_that_fusion_saves(project):
 def test_a_batch_larger_than_the_data_is_refused(project):
     printed = project.run("profile", "net.pbtxt", "train.pbtxt", "--batch-size", 50, status=1)
     assert "train.pbtxt, line 3: batch_size is 50, but the data has only 43 rows" in printed
+
+
+def test_adder_and_recurrent_launches_count_their_own_arithmetic(project, device_name):
+    project.edit("net.pbtxt", "MAXPOOL kernel_size: 2", "ADDER kernel_size: 2")
+    project.edit("net.pbtxt", "dropprob: 0.1", "num_channels: 8")
+    project.edit("net.pbtxt", "edge_type: FC", "edge_type: GRU")
+    printed = project.run(
+        "profile", "net.pbtxt", "--json", "--batch-size", 8, "--precision", "float32", device=device_name
+    )
+    launches = json.loads(printed)["launches"]
+    for edge, products in (("conv:pool", 6 * 8 * 16), ("pool:output", 9 * (48 + 3))):
+        counted, exact = sum(launch["flops"] for launch in launches if edge in launch["layer"]), 3 * 2 * 8 * products
+        assert exact <= counted <= exact * (1 if device_name == "cpu" else 3)  # a GPU's may count padding
