@@ -1,5 +1,6 @@
 // The routines of the convolution modules.
 #include "routine_list.hpp"
 
+#include "routines/adder.h"
 #include "routines/convolution.h"
 #include "routines/pooling.h"

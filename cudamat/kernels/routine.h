@@ -16,13 +16,15 @@
 struct Cell { i64 row, column, at; };
 
 // The threads that share one column's work: up to a warp, or on the CPU one. All call `sum` and `largest` together.
+// `sweep` calls body(i, row) for a member's rows of at most 128, and may repeat the last to spare the GPU branches.
+// LANES is how many neighbouring rows one member can take as a vector.
 struct Team {
   i64 column;
   int rank;
 #ifdef __CUDACC_RTC__
   int size;
   using Sum = float;  // one thread adds a whole column on the CPU, and needs more bits
-  static constexpr int AT_ONCE = 4;
+  static constexpr int AT_ONCE = 4, LANES = 1;
 
   template <class T, class Combine> T across(T x, Combine combine) const {
     const u32 members = ALL_LANES >> (32 - size) << (threadIdx.x % 32 - rank);
@@ -35,9 +37,14 @@ struct Team {
     for (int i = 0; i < AT_ONCE; ++i)
       if (i < count) body(i);
   }
+
+  template <class Body> void sweep(int rows, Body body) const {
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) body(i, smaller(rank + i * size, rows - 1));
+  }
 #else
   using Sum = double;
-  static constexpr int size = 1, AT_ONCE = 128;
+  static constexpr int size = 1, AT_ONCE = 128, LANES = AT_ONCE;
 
   template <class T, class Combine> T across(T x, Combine) const { return x; }
 
@@ -45,6 +52,8 @@ struct Team {
 #pragma omp simd
     for (int i = 0; i < count; ++i) body(i);
   }
+
+  template <class Body> void sweep(int rows, Body body) const { repeat(rows, [&](int i) { body(i, i); }); }
 #endif
 
   template <class T> T sum(T x) const { return across(x, [](T a, T b) { return a + b; }); }

@@ -10,7 +10,7 @@ from matrices import row
 from reference_norms import across_maps, within_map
 
 import cudamat as cm
-from cudamat import CUDAMatrix, cudamat_conv
+from cudamat import CUDAMatrix, cudamat_conv, cudamat_conv_gemm
 
 CASES, SIDE = 1024, 32
 MAP_VALUES = CASES * SIDE * SIDE
@@ -63,6 +63,25 @@ def test_elementwise_ops_reductions_and_transposes(device, shape):
     check(a.euclid_norm() ** 2, a.sqsum(0).asarray().sum(dtype=float))
     assert out.assign(0).write_value(rows - 1, columns - 1, 5).sum() == 5
     check(columns_of(a.transpose(out.reshape((columns, rows))), range(rows - 3, rows)), last_rows.T)
+
+
+def test_adder_layers(device):
+    rows, width, count = 2**21 + 5, 1030, 3
+    images, targets = random_matrices(device, 2, (rows, width))
+    filters, hidden = cm.empty((count, width)).fill_with_randn(), cm.empty((rows, count))
+    desc, some = cm.GetConvDesc(width, count, 1, 1, 1, 1, 0, 0), [0, 1023, 1024, width - 1]
+
+    def last_rows(matrix):
+        return np.asarray(matrix.get_row_slice(rows - 9, rows), np.float64)
+
+    differences = last_rows(images)[:, None] - filters.asarray()
+    cudamat_conv_gemm.adderUp(images, filters, hidden, desc)
+    check(last_rows(hidden), -np.abs(differences).sum(2))
+    cudamat_conv_gemm.adderDown(images, hidden.fill_with_randn(), filters, targets, desc)
+    check(last_rows(targets), np.einsum("nf,nfj->nj", last_rows(hidden), np.clip(-differences, -1, 1)))
+    g, w = np.asarray(hidden, np.float64), columns_of(filters, some)
+    cudamat_conv_gemm.adderOutp(images, hidden, filters, filters, desc, 0, rows**-0.5)
+    check(columns_of(filters, some), (g.T @ columns_of(images, some) - g.sum(0)[:, None] * w) / rows**0.5, 1e-4)
 
 
 @pytest.mark.parametrize("size", ["at the texture limit", "above it", "over 2^31"])
