@@ -25,6 +25,13 @@ def test_the_model_snippets_make_one_network(tmp_path):
     assert str(output.shape) == "24x32x32"
 
 
+def test_the_sequence_snippet_is_a_tagger(tmp_path):
+    (tmp_path / "net.pbtxt").write_text(f'name: "net" seed: 1\n{snippets("protobuf", "sequences.md")}')
+    network = Network(read_config(tmp_path / "net.pbtxt", schema.Model))
+    assert network.last_output.size_in_words == "20 frames of 12x1x1"
+    assert "words:read:bias_hh_l1_reverse" in {parameter.name for parameter in network.parameters}
+
+
 def test_the_builders_network_runs_with_its_sum_fused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(snippets("python"), {})

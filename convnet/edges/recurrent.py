@@ -51,11 +51,6 @@ class Recurrent(Copy):
         return Shape(1, 1, channels)
 
     @property
-    def weight(self) -> Parameter:
-        """The first of those that meet the source."""
-        return self.shares[0][0].weight
-
-    @property
     def used_parameters(self) -> list[Parameter]:
         return [parameter for pair in self.shares for share in pair for parameter in filter(None, share)]
 
@@ -80,7 +75,7 @@ class Recurrent(Copy):
                 x = activate(
                     graph, label, x, Activation.LINEAR, 0, around.dropout(config.stack_dropprob, self.name, stack)
                 )
-            parts = []
+            parts: list[tuple[Buffer, int]] = []
             for number in range(stack * self.directions, (stack + 1) * self.directions):
                 channels = range(number * hidden, (number + 1) * hidden)
                 given = (around.beside.get((config.dest, kind)) for kind in INITIALS)

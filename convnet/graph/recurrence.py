@@ -35,7 +35,7 @@ def add_sweep(
     (of_input, of_state), frames, tf32 = shares, x.shape[0], graph.precision.tf32
     (gates, _, _, hidden), whole_frame = of_state.weight.shape, Window((x.shape[1], x.shape[2]))
     input_weights, state_weights = (store.operand(share.weight) for share in shares)
-    input_bias, state_bias = (share.bias and store.value(share.bias) for share in shares)
+    input_bias, state_bias = (store.value(share.bias) if share.bias else None for share in shares)
 
     def new_states() -> States:
         return States(

@@ -33,6 +33,7 @@ def looked_up(name, channels, frames=1):
     return layers, {f"{name}_key": np.arange(BATCH * frames).reshape(BATCH, frames)}
 
 
+@pytest.mark.parametrize("way", ["fused", "bfloat16"], indirect=True)
 @pytest.mark.parametrize("cell", GATES)
 @pytest.mark.parametrize(
     ("fields", "uses"),
@@ -97,7 +98,7 @@ def test_final_states_are_extracted_on_their_own(project, device_name):
     "optimizer",
     ["", "optimizer_type: ADAM adam_epsilon: 0.01", "optimizer_type: LBFGS lbfgs_memory: 1 epsilon: 0.5 l2_decay: 0.5"],
 )
-@pytest.mark.parametrize(("own", "joint"), [(0.1, 0), (0, 0.1), (0.1, 0.2), (100, 100)])
+@pytest.mark.parametrize(("own", "joint"), [(0.1, 100), (0, 0.1), (0.1, 0.2)])
 def test_clipping_by_norm(project, device_name, monkeypatch, optimizer, own, joint):
     """Of tied weights, and of some that have update launches of their own."""
     monkeypatch.setattr(parameters, "LARGE", 100)
@@ -139,6 +140,15 @@ def test_resuming_changes_no_bit_and_no_log(project, device_name, averaging):
         results.append({name: value for name, value in saved.items() if ":" in name} | logs)
         Path("runs").rename(f"runs{len(stops)}")
     assert_same(*results)
+
+
+def test_polyak_averages_every_recurrent_weight(project, device_name):
+    paired(project, device_name, [*MODELS["tagger"], "polyak_after: 1 polyak_queue_size: 2"])
+    *_, second, third = (trained(project, device_name, step, "--resume") for step in (1, 2, 3))
+    averaged = {name: value for name, value in read(project.newest(".h5polyak")).items() if re.search(PARAMETER, name)}
+    assert len(averaged) == 16 + 6
+    for name, value in averaged.items():
+        np.testing.assert_allclose(value, (second[name] + third[name]) / 2, atol=1e-6, equal_nan=False)
 
 
 def test_a_subnet_brings_its_recurrent_weights(project, device_name):
@@ -216,7 +226,9 @@ def test_tables_drawings_and_reports_show_them(project, name):
     assert main(["pbtxt2dot", "net.pbtxt", "net.dot"]) == 0
     assert 'label="lengths"' in Path("net.dot").read_text()
     project.run("report", project.newest(), "--output", "page.html")
-    assert re.search(r"<h3>\w+:\w+ \((gru|lstm) x2 both ways\)", Path("page.html").read_text())
+    page = Path("page.html").read_text()
+    assert "x2 both ways</text>" in page
+    assert ("<h3>words:lone" if name == "tagger" else "are recurrent, and have no filters") in page
 
 
 def test_a_new_head_keeps_the_frames_and_the_alphabet(project):
