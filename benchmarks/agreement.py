@@ -73,7 +73,7 @@ def add_random_batch(model: Config, network: Network, cases: int, path: Path) ->
             shape, name = (cases, layer.shape.size), str(len(rows))
             file[name] = rows[layer.name] = (
                 generator.standard_normal(shape, np.float32)
-                if layer.is_input
+                if layer.is_input and not layer.indices
                 else random_targets(layer, cases, generator)
             )
             model.train_dataset.data_config.add(layer_name=layer.name, file_pattern=str(path), dataset_name=name)
@@ -105,7 +105,9 @@ def torch_step(module: TorchNetwork, network: Network, rows: Arrays, dtype: torc
     module.to(stored)
     batch = {name: torch.from_numpy(values).to(device) for name, values in rows.items()}
     inputs = [
-        batch[layer.name].view(-1, layer.shape.channels, *layer.shape[:2]).to(dtype, memory_format=layout)
+        batch[layer.name]
+        if layer.indices
+        else batch[layer.name].view(-1, layer.shape.channels, *layer.shape[:2]).to(dtype, memory_format=layout)
         for layer in network.inputs
     ]
     targets = [batch[layer.name] if layer.has_labels else batch[layer.name].to(stored) for layer in network.outputs]
@@ -168,6 +170,8 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
     model = workloads.bare_model(name, optimizer=schema.Optimizer(epsilon=1))
     for layer in model.layer:
         layer.ClearField("dropprob")
+    for edge in model.edge:
+        edge.ClearField("stack_dropprob")
     if arguments.smooth:
         remove_kinks(model)
     network = Network(copy.deepcopy(model))

@@ -26,6 +26,7 @@ from torch_network import TorchNetwork, torch
 
 from convnet.data.synthetic import random_targets
 from convnet.errors import ConvnetError
+from convnet.layer import Layer
 from convnet.network import Network
 
 MODES = ("convnet", "eager", "graph", "compiled", "autotuned")
@@ -65,10 +66,15 @@ def training_step(
 ) -> Callable[[], torch.Tensor]:
     on_gpu, rule, generator = device.type == "cuda", workloads.TIMED_OPTIMIZER, np.random.default_rng(0)
     module = TorchNetwork(network).to(device, memory_format=layout)
-    shapes = [(batch_size, layer.shape.channels, *layer.shape[:2]) for layer in network.inputs]
     dtype = torch.bfloat16 if on_gpu else torch.float32
-    inputs = [torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=layout) for shape in shapes]
-    targets = [torch.from_numpy(random_targets(layer, batch_size, generator)).to(device) for layer in network.outputs]
+
+    def data_for(layer: Layer) -> torch.Tensor:
+        if layer.is_output or layer.indices:
+            return torch.from_numpy(random_targets(layer, batch_size, generator)).to(device)
+        shape = batch_size, *layer.shape.channels_first
+        return torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=layout)
+
+    inputs, targets = [*map(data_for, network.inputs)], [*map(data_for, network.outputs)]
     learning = [tensor for tensor in module.parameters() if tensor.requires_grad]
     optimizer = torch.optim.SGD(learning, rule.epsilon, rule.final_momentum, weight_decay=rule.l2_decay, fused=True)
 

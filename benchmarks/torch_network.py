@@ -1,17 +1,21 @@
 """Any of our networks as a PyTorch module, made of the layers that a user of PyTorch would choose."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from convnet.config.schema import Config, enum_name
 from convnet.edges.base import Edge, window_of
+from convnet.edges.recurrent import Recurrent
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.network import Network
 from convnet.parameters import Parameter
+from cudamat.ops.images import Window
 
 try:
     import torch
@@ -33,6 +37,7 @@ DARKNET_ACTIVATIONS: dict[str, Function] = {
 }
 FOLDED_LOSSES = {  # these take their activation's input
     "SOFTMAX": "CROSS_ENTROPY_MULTINOMIAL",
+    "FRAME_SOFTMAX": "CROSS_ENTROPY_MULTINOMIAL",
     "SOFTMAX_DIST": "CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED",
     "LOGISTIC": "CROSS_ENTROPY_BINARY",
 }
@@ -41,6 +46,7 @@ FOLDED_LOSSES = {  # these take their activation's input
 class TorchNetwork(nn.Module):
     """From the inputs, as (cases, channels, height, width), and the targets, to each output's mean loss in training.
 
+    A one_hot input is (cases, frames) indices. Within, each frame is a case of its own.
     `tensors` has the counterpart of each of our parameters that is not a running statistic.
     """
 
@@ -84,11 +90,22 @@ class _Layer(nn.Module):
         self.edges = nn.ModuleList(_Edge(network, edge, tensors) for edge in layer.incoming)
         ranges = _slices(config)
         self.widths = {name: part.stop - part.start for name, part in ranges.items()}
-        self.own_width = layer.shape.channels - sum(self.widths.values())
+        self.own_width = layer.frame.channels - sum(self.widths.values())
         stages: list[nn.Module] = []
+        if config.one_hot:
+            stages.append(_OneHot(layer.classes))
+        elif layer.is_input and layer.stored_frames > 1:
+            stages.append(_Formula(lambda x: x.reshape(-1, *layer.frame.channels_first)))
+        elif (
+            layer.frames > 1
+            and not layer.is_input
+            and layer.activation != "FRAME_SOFTMAX"
+            and (layer.is_output or layer.has_softmax)
+        ):
+            raise ConvnetError(f"{layer.label}: a loss or softmax over frames has no counterpart in PyTorch here.")
         if config.batch_normalize:
             kind = _FrozenNorm if config.bn_frozen else nn.BatchNorm2d
-            stages.append(norm := kind(layer.shape.channels, config.bn_epsilon, 1 - config.bn_f))
+            stages.append(norm := kind(layer.frame.channels, config.bn_epsilon, 1 - config.bn_f))
             if config.bn_frozen and not layer.has_standard_norm:  # its running divisor holds the epsilon already
                 norm.running_var -= config.bn_epsilon
             nn.init.constant_(norm.weight, config.init_gamma)
@@ -128,6 +145,15 @@ class _Formula(nn.Module):
         self.forward = function
 
 
+class _OneHot(nn.Module):
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("classes", torch.arange(classes, dtype=torch.float32))
+
+    def forward(self, indices: Tensor) -> Tensor:
+        return (indices.reshape(-1, 1) == self.classes).to(self.classes.dtype)[:, :, None, None]
+
+
 class _Edge(nn.Module):
     def __init__(self, network: Network, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
@@ -135,7 +161,13 @@ class _Edge(nn.Module):
         self.source, self.dest_slice, self.is_blocked = config.source, config.dest_slice, config.block_backprop
         self.channels = _slices(network.layers[config.source].config).get(config.source_slice)
         self.operation: Function
-        if kind == "LOCAL":
+        if edge.frames != edge.source_frames or (hasattr(edge, "stacking") and not edge.stacking.is_idle):
+            raise ConvnetError(f"{edge.label}: a window over frames has no counterpart in PyTorch here.")
+        if isinstance(edge, Recurrent) and edge.parameters:
+            self.operation = _Recurrent(edge, tensors)
+        elif kind == "ADDER" and edge.parameters:
+            self.operation = _Adder(edge, tensors)
+        elif kind == "LOCAL":
             self.operation = _Local(edge, tensors)
         elif edge.parameters:
             self.operation = _Weighted(edge, tensors)
@@ -159,7 +191,11 @@ class _Weighted(nn.Module):
         weight, bias = [*edge.parameters, None][:2]
         assert weight
         (filters, height, width, channels), kind = weight.shape, enum_name(edge.config, "edge_type")
-        is_shared, self.is_flat = bias is not None and bias.size == filters, kind == "FC"
+        is_shared = bias is not None and bias.size == filters
+        is_by_frame = edge.frames > 1 and kind == "CONV_ONETOONE" and edge.source == (1, 1, channels)
+        self.is_flat = kind == "FC" or is_by_frame
+        if bias and not is_shared and edge.frames > 1:
+            raise ConvnetError(f"{edge.label}: a bias for each frame has no counterpart in PyTorch here.")
         self.pad: Function = nn.Identity()
         if self.is_flat:
             self.product = nn.Linear(height * width * channels, filters, is_shared)
@@ -185,6 +221,69 @@ class _Weighted(nn.Module):
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
+class _Recurrent(nn.Module):
+    def __init__(self, edge: Recurrent, tensors: dict[Parameter, nn.Parameter]) -> None:
+        super().__init__()
+        config, self.frames = edge.config, edge.frames
+        relu = functools.partial(nn.RNN, nonlinearity="relu")
+        self.cells = {"LSTM": nn.LSTM, "GRU": nn.GRU, "RNN_TANH": nn.RNN, "RNN_RELU": relu}[edge.type_name](
+            edge.source.size,
+            edge.hidden,
+            config.num_stacks,
+            bias=not config.has_no_bias,
+            batch_first=True,
+            dropout=config.stack_dropprob,
+            bidirectional=config.bidirectional,
+        )
+        tensors |= {parameter: getattr(self.cells, parameter.role + parameter.suffix) for parameter in edge.parameters}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cells(x.flatten(1).unflatten(0, (-1, self.frames)))[0].flatten(0, 1)[:, :, None, None]
+
+
+class _Distances(torch.autograd.Function):
+    """Minus the L1 distance of patches, (cases, 1, taps, positions), from filters, (filters, taps, 1).
+
+    The gradients are AdderNet's: clipped for the patches, and for the filters scaled to the root mean square `rate`.
+    """
+
+    @staticmethod
+    def forward(context: Any, patches: Tensor, filters: Tensor, rate: float) -> Tensor:
+        context.save_for_backward(patches, filters)
+        context.rate = rate
+        return -(patches - filters).abs().sum(2)
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
+        patches, filters = context.saved_tensors
+        excess, dy = filters - patches, dy.unsqueeze(2)
+        dw = -(dy * excess).sum((0, 3)).unsqueeze(2)
+        if context.rate:
+            dw = context.rate * math.sqrt(dw.numel()) * dw / dw.norm().clamp(min=1e-12)
+        return (dy * excess.clamp(-1, 1)).sum(1, keepdim=True), dw, None
+
+
+class _Adder(nn.Module):
+    def __init__(self, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
+        super().__init__()
+        self.window, self.shape, self.rate = edge.window, edge.shape.channels_first, edge.config.adaptive_rate
+        filters, *taps = edge.parameters[0].shape
+        self.weight = nn.Parameter(torch.randn(filters, math.prod(taps), 1))
+        self.bias = nn.Parameter(torch.rand(filters, 1, 1)) if edge.parameters[1:] else None
+        tensors.update(zip(edge.parameters, (self.weight, self.bias), strict=False))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = _Distances.apply(_patches(x, self.window).unsqueeze(1), self.weight, self.rate).reshape(-1, *self.shape)
+        return y if self.bias is None else y + self.bias
+
+
+def _patches(x: Tensor, window: Window) -> Tensor:
+    (top, left), (bottom, right) = window.padding, window.end_padding or window.padding
+    if not window.end_padding:
+        return functional.unfold(x, window.size, padding=window.padding, stride=window.stride)
+    return functional.unfold(functional.pad(x, (left, right, top, bottom)), window.size, stride=window.stride)
+
+
 class _Local(nn.Module):
     def __init__(self, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
@@ -195,11 +294,7 @@ class _Local(nn.Module):
         tensors.update(zip(edge.parameters, (self.weight, self.bias), strict=False))
 
     def forward(self, x: Tensor) -> Tensor:
-        (top, left), (bottom, right) = self.window.padding, self.window.end_padding or self.window.padding
-        patches = functional.unfold(
-            functional.pad(x, (left, right, top, bottom)), self.window.size, stride=self.window.stride
-        )
-        y = torch.einsum("ntp,fpt->nfp", patches, self.weight).reshape(-1, *self.shape)
+        y = torch.einsum("ntp,fpt->nfp", _patches(x, self.window), self.weight).reshape(-1, *self.shape)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
@@ -251,8 +346,8 @@ def _activation(layer: Layer) -> list[nn.Module]:
         return [nn.ReLU(inplace=layer.config.batch_normalize or len(kinds) > 1 or kinds == ["CONVOLUTIONAL"])]
     if layer.activation == "LEAKY_RELU":
         return [nn.LeakyReLU(layer.config.leaky_slope)]
-    if layer.activation.startswith("SOFTMAX"):
-        return [nn.Flatten(), nn.Softmax(1), nn.Unflatten(1, (layer.shape.channels, *layer.shape[:2]))]
+    if layer.has_softmax:
+        return [nn.Flatten(), nn.Softmax(1), nn.Unflatten(1, layer.frame.channels_first)]
     if layer.activation in DARKNET_ACTIVATIONS:
         return [_Formula(DARKNET_ACTIVATIONS[layer.activation])]
     return [ACTIVATIONS[layer.activation]()]
@@ -269,12 +364,16 @@ def _loss_of(layer: Layer) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda x, t: (
             (functional.binary_cross_entropy_with_logits(x.flatten(1), t, reduction="none") * (t >= 0)).sum(1).mean()
         )
-    return lambda x, t: functional.cross_entropy(x.flatten(1), t, label_smoothing=smoothing)
+    labelled = layer.has_labels
+    return lambda x, t: functional.cross_entropy(
+        x.flatten(1), t.flatten() if labelled else t, label_smoothing=smoothing
+    )
 
 
 def _gradient_scale(network: Network, parameter: Parameter) -> float:
     if parameter.is_of_edge:
-        return parameter.owner.scale_gradients
+        is_adaptive = enum_name(edge := parameter.owner, "edge_type") == "ADDER" and edge.adaptive_rate
+        return 1 if is_adaptive and parameter.role == "weight" else edge.scale_gradients
     shape = network.layers[parameter.owner.name].shape
     return 1 / (shape.height * shape.width) if enum_name(parameter.owner, "bn_form") == "ORIGINAL" else 1
 

@@ -42,14 +42,15 @@ def one_batch_of_cifar(tmp_path, rng):
 
 
 def test_run_prints_a_line_for_each_workload(device_name):
-    names = ["lenet", "resnet20", "resnet50-infer-1"]
+    names = ["lenet", "resnet20", "adder-resnet20", "char-lstm", "resnet50-infer-1"]
     results = figures_of("run.py", *names, "--batch-size", 4, "--device", device_name)
     assert [result["workload"] for result in results] == names
     assert all(min(result["ms"], result["first_step_s"], result["peak_mib"]) > 0 for result in results)
 
 
-def test_startup_times_both_states_of_the_cache(device_name):
-    (result,) = figures_of("startup.py", "lenet", "--repeats", 1, "--device", device_name)
+@pytest.mark.parametrize("workload", [["lenet"], ["char-lstm", "--batch-size", 4]], ids=lambda words: words[0])
+def test_startup_times_both_states_of_the_cache(workload, device_name):
+    (result,) = figures_of("startup.py", *workload, "--repeats", 1, "--device", device_name)
     assert min(result["empty_cache_s"], result["warm_cache_s"]) > 0
 
 
@@ -58,6 +59,20 @@ def test_resnet20_learns_by_its_recipe(one_batch_of_cifar, device_name):
     (result,) = figures_of("converge.py", "resnet20", *flags)
     assert result["steps"] == 120
     assert result["accuracy"] > 0.4  # chance is 0.1
+
+
+def test_the_adder_network_learns_by_its_recipe(one_batch_of_cifar, gpu):
+    flags = "--cifar10", one_batch_of_cifar, "--max-iter", 400, "--batch-size", 16, "--device", "cuda"
+    (result,) = figures_of("converge.py", "adder-resnet20", *flags)
+    assert result["accuracy"] > 0.4
+
+
+def test_the_character_model_is_measured_on_the_last_tenth(tmp_path, device_name):
+    (tmp_path / "text").write_text("aaab" * 450 + "c" * 200)
+    flags = "--text", tmp_path / "text", "--max-iter", 3, "--batch-size", 4, "--device", device_name
+    (result,) = figures_of("converge.py", "char-lstm", *flags)
+    assert result["accuracy"] == 0 and result["loss"] > np.log(3)
+    assert "name a text with --text" in launch("converge.py", "char-lstm").stderr
 
 
 def test_epochs_are_timed_against_the_bare_step(one_batch_of_cifar):
@@ -90,8 +105,23 @@ def test_gradients_agree_with_pytorch(tmp_path, device_name):
 
 
 @needs("torch")
-def test_the_peer_is_timed_beside_us():
-    results = figures_of("peer.py", "lenet", "--batch-size", 4, "--device", "cpu")
+def test_adder_and_recurrent_gradients_agree_with_pytorch(tmp_path, device_name):
+    net = Builder("net")
+    x = net.input("input", 3, 6, 5, image_size_t=4)
+    x = net.adder("adder", x, 5, 3, padding=1, stride=2, batch_normalize=True, activation="tanh")
+    y = net.recurrent("lstm", net.input("words", 7, one_hot=True, image_size_t=4), 6, num_stacks=2)
+    x = net.add("sum", [net.recurrent("gru", x, 6, "GRU", bidirectional=True), y])
+    net.conv("output", x, 7, 1, activation="frame_softmax")
+    net.write(tmp_path / "net.pbtxt")
+    (result,) = figures_of("agreement.py", tmp_path / "net.pbtxt", "--batch-size", 3, "--device", device_name)
+    assert result["tensors"] == 21
+    assert max(result["float32"]["loss"]["ours"], result["float32"]["worst"]["ours"]) < 5e-5
+
+
+@needs("torch")
+@pytest.mark.parametrize("workload", ["lenet", "adder-resnet20", "char-lstm"])
+def test_the_peer_is_timed_beside_us(workload):
+    results = figures_of("peer.py", workload, "--batch-size", 2, "--device", "cpu")
     assert [result["mode"] for result in results] == ["convnet", "eager"]
     assert all(result["ms"] > 0 and result["device"] == "cpu" for result in results)
 

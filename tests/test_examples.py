@@ -39,6 +39,15 @@ def test_the_demo_reaches_97_percent_and_writes_features(tmp_path, device_name):
     assert float(re.findall(r"valid .* accuracy ([\d.]+)%", printed)[-1]) == pytest.approx(100 * accuracy, abs=0.3)
 
 
+def test_the_character_example_trains_and_samples_as_its_comment_says(tmp_path, device_name):
+    shutil.copy(ROOT / "examples" / "text" / "char-lstm.pbtxt", tmp_path)
+    (tmp_path / "book.txt").write_text(text := "Once upon a time. " * 60)
+    flags = "--max-iter", "2", "--batch-size", "4", "--device", device_name
+    assert " valid  loss " in python(ROOT / "run_convnet.py", "char-lstm.pbtxt", "book.txt", *flags, cwd=tmp_path)
+    drawn = python("-m", "convnet", "sample", "char-lstm.pbtxt", "--prompt", "Once", *flags[-2:], cwd=tmp_path)
+    assert drawn.startswith("Once") and len(drawn) == 505 and set(drawn[:-1]) <= set(text)
+
+
 @pytest.fixture
 def prepare():
     specification = importlib.util.spec_from_file_location("prepare", ROOT / "examples" / "mnist" / "prepare.py")
