@@ -13,8 +13,9 @@ BYTES_TO_TRAIN = 12  # for each weight: itself, its velocity and its gradient, o
 
 
 def step_bytes(network: Network, batch_size: int, precision: Precision) -> int:
-    """Roughly what training keeps of the activations: each layer's sum, and its result."""
-    return 2 * batch_size * precision.dtype.itemsize * sum(layer.shape.size for layer in network.layers.values())
+    """Roughly what training keeps of the activations: each layer's sum and its result, and what edges add."""
+    values = sum(2 * layer.shape.size for layer in network.layers.values()) + sum(e.kept_values for e in network.edges)
+    return batch_size * precision.dtype.itemsize * values
 
 
 @contextlib.contextmanager

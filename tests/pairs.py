@@ -43,7 +43,8 @@ def assert_close(actual, expected, tolerance, name):
     """Relative to the whole array's length."""
     assert actual.shape == expected.shape, name
     error, length = float(np.linalg.norm(actual - expected)), float(np.linalg.norm(expected))
-    assert error <= tolerance * length + 2e-7 * expected.size**0.5, name  # weights near 1 are rounded by so much
+    rounding = 2e-7 * expected.size**0.5  # of weights near 1
+    assert error <= tolerance * length + rounding, f"{name} is off by {error:.3g} in {length:.3g}"
 
 
 class Pair:

@@ -50,6 +50,7 @@ class Edge:
     needs_geometry = True  # False if a source may be stored flat for it
     needs_float32 = False  # for its result, where a batch norm reads that
     is_summed = True
+    kept_values = 0  # roughly, of each case, for its backward pass; beside those of its layers
     window = Window((1, 1))  # what each pixel of the output reads
 
     def __init__(self, config: Config, source: Shape, channels: int, frames: int = 1, saved_as: str = "") -> None:

@@ -47,6 +47,7 @@ class Recurrent(Copy):
             for direction in ("", "_reverse")[: self.directions]
         ]
         self.parameters = self.used_parameters
+        self.kept_values = (4 + 2 * self.cell.gates) * self.frames * self.state_channels
         self.flops = 2 * self.frames * sum(share.weight.size for pair in self.shares for share in pair)
         return Shape(1, 1, channels)
 
