@@ -24,7 +24,7 @@ class Surroundings(NamedTuple):
 
 
 class Copy(Edge):
-    """Passes on what it has prepared. The compiler skips the copy, unless that changes the type or blocks the gradient."""
+    """Passes on what it has prepared. The copy is skipped unless it changes the type or blocks the gradient."""
 
     def prepare(self, around: Surroundings, x: Buffer) -> Buffer:
         """Any nodes that it adds must see to their own gradients."""
