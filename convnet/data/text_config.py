@@ -26,7 +26,8 @@ def names_text(model: Config, path: Path) -> bool:
     if not os.path.isfile(path):
         return path.suffix.lower() != ".pbtxt"
     start = decode(read_bytes(path, SNIFFED_BYTES))
-    return not (_CONFIG_START.match(start) or (path.suffix.lower() == ".pbtxt" and CONFIG_LINE.search(start)))
+    signs = _CONFIG_START.match(start), CONFIG_LINE.search(start)
+    return not (any if path.suffix.lower() == ".pbtxt" else all)(signs)
 
 
 def text_streams(*datasets: Config) -> list[Config]:

@@ -189,8 +189,9 @@ def test_bad_texts_are_explained(book, content, message):
     assert message in train(book, "data.txt", status=1)
 
 
-def test_a_text_may_quote_a_data_config(book):
-    write("notes.txt", "How to write one:\n" + config_with(""))
+@pytest.mark.parametrize("text", ["How to write one:\n" + config_with(""), "# Notes\nbatch_size: How many at once\n"])
+def test_a_text_may_quote_a_data_config(book, text):
+    write("notes.txt", text)
     train(book, "notes.txt")
     assert "H" in saved(book).layer[0].class_name
 
