@@ -41,11 +41,12 @@ def train_on_text(model: Config, path: Path, has_validation: bool) -> None:
     if trained_on & {stream.file_pattern for stream in text_streams(model.valid_dataset)}:
         model.ClearField("valid_dataset")
     fields: dict[str, float] = {"stride": min(max(math.ceil(length * frames / OVERLAPPING_CHARACTERS), 1), frames)}
-    if not (has_validation or model.HasField("valid_dataset")):
+    if not (has_validation or model.valid_dataset.data_config):
         if length >= (needed := VALIDATION_PARTS * (frames + 1)):
             fields["text_end"] = TRAINING_SHARE
             _set_dataset(model, model.valid_dataset, path, text_start=TRAINING_SHARE)
         elif length > frames:
+            model.ClearField("valid_dataset")
             warn(f"{path} has {length:,} characters, and it takes {needed:,} to validate on the last tenth; all train.")
     _set_dataset(model, model.train_dataset, path, **fields)
     model.train_dataset.randomize_gpu = True

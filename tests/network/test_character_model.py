@@ -163,6 +163,14 @@ def test_a_short_text_trains_without_validation(book):
     assert saved(book).train_dataset.batch_size == 1
 
 
+def test_the_last_tenth_validates_in_the_models_batch_size(book):
+    write("net.pbtxt", MODEL + "valid_dataset { batch_size: 3 }")
+    assert "valid  loss" in train(book)
+    assert saved(book).valid_dataset.batch_size == 3
+    write("book.txt", VERSE)
+    assert "it takes 70 to validate" in train(book)
+
+
 STREAM = 'data_config {{ layer_name: "{}" data_type: TEXT file_pattern: "book.txt" {} }}\n'
 
 
