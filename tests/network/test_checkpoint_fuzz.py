@@ -122,7 +122,7 @@ def test_a_spoilt_checkpoint_gives_a_result_or_a_clear_error(sound, spoil, capsy
     for seed in range(CASES):
         VICTIM.write_bytes(sound)
         with np.errstate(all="ignore"):
-            spoil(np.random.default_rng(seed))
+            spoil(np.random.default_rng(seed)) if seed else VICTIM.write_bytes(sound[: len(sound) // 2])
         try:
             for (status, errors, result), (_, usual, right) in zip(outcomes(capsys), expected, strict=True):
                 refusals += status
