@@ -48,10 +48,10 @@ def open_model(
 
 def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | None) -> Network:
     """Without its weights, where the file allows that."""
-    if Path(name).suffix.lower() == ".pbtxt":
-        network = _read_network(Path(name).expanduser(), _as_pair(input_size))
-        if not (weights and _has_one_hot(network)):  # whose size may be that of its run's alphabet
-            return network
+    if (path := Path(name).expanduser()).suffix.lower() == ".pbtxt":
+        model = read_config(path, schema.Model)
+        if not (weights and _has_one_hot(model)):  # whose size may be that of its run's alphabet
+            return _network_of(model, path, _as_pair(input_size))
     return open_model(name, weights, input_size).network
 
 
@@ -112,16 +112,14 @@ def _read(name: str, weights: Path | None, size: tuple[int, int] | None) -> Impo
 
 
 def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> Imported:
-    network = _read_network(path, size)
-    model = network.model
-    source = _find_weights(model, path, named)
+    written = read_config(path, schema.Model)
+    if _has_one_hot(written) and (source := _find_weights(written, path, named)):
+        keep_alphabet(written, runs.model_beside(source))
+    network = _network_of(written, path, size)
     with concerning(path):
-        if source and _has_one_hot(network):
-            keep_alphabet(model, runs.model_beside(source))
-            network = Network(model)
         _check_memory(network)
-    weights = Weights(network.parameters)
-    if source:
+    model, weights = network.model, Weights(network.parameters)
+    if source := _find_weights(model, path, named):
         checkpoint.load(source, weights)
         weights.origin = source
         _follow_the_run(network, source, compares_preprocessing=not size)
@@ -135,8 +133,8 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> 
     return Imported(network, weights, {}, not network.inputs[0].config.HasField("preprocessing"))
 
 
-def _has_one_hot(network: Network) -> bool:
-    return any(layer.config.one_hot for layer in network.inputs)
+def _has_one_hot(model: Config) -> bool:
+    return any(layer.one_hot for layer in model.layer)
 
 
 def _check_memory(network: Network) -> None:
@@ -167,8 +165,7 @@ def _follow_the_run(network: Network, source: Path, compares_preprocessing: bool
             warn(f"{source} was trained with another preprocessing of {layer.label} than the model has now.")
 
 
-def _read_network(path: Path, size: tuple[int, int] | None) -> Network:
-    model = read_config(path, schema.Model)
+def _network_of(model: Config, path: Path, size: tuple[int, int] | None) -> Network:
     with concerning(path):
         return _resized(Network(model), size) if size else Network(model)
 

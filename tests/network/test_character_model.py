@@ -157,6 +157,13 @@ def test_a_resumed_run_is_exact_and_keeps_its_alphabet(book):
     assert "more.txt, line 51: 'z' (U+007A) is not in the alphabet of layer 'input'" in printed
 
 
+def test_a_model_may_leave_its_ends_sizes_to_the_text(book):
+    write("net.pbtxt", MODEL.replace("num_channels: 3 ", ""))
+    train(book)
+    assert sample(book, "--seed", 1) == sample(book, "--seed", 1, model=book.newest(".pbtxt"))
+    assert "6 frames of 6x1x1" in book.run("layers", "net.pbtxt", "--weights", "runs")
+
+
 def test_a_short_text_trains_without_validation(book):
     write("book.txt", VERSE[: FRAMES + 1])
     assert "it takes 70 to validate" in train(book)
