@@ -210,15 +210,19 @@ class ReferenceNetwork:
 
     def _normalise(self, layer, x):
         is_standard, count = enum_name(layer, "bn_form") == "STANDARD", x[:, :, 0].size
+        learner = None if layer.bn_frozen else layer
         gamma, beta, mean, spread = (
             self._parameter(f"{layer.name}:{role}", (x.shape[2], 1), owner, centre, 0.1)[..., None]
             for role, owner, centre in (
-                ("gamma", layer, 1), ("beta", layer, 0), ("running_mean", None, 0),
+                ("gamma", learner, 1), ("beta", learner, 0), ("running_mean", None, 0),
                 ("running_variance" if is_standard else "running_deviation", None, 1),
             )
         )  # fmt: skip
-        if not self._training:
-            return gamma * (x - mean) / (np.sqrt(spread + layer.bn_epsilon) if is_standard else spread) + beta
+        if layer.bn_frozen or not self._training:
+            slope, key = gamma / (np.sqrt(spread + layer.bn_epsilon) if is_standard else spread), (layer.name, "sum")
+            if self._training:
+                self._tape.append(lambda: self._gradients.update({key: slope * self._gradients[key]}))
+            return slope * (x - mean) + beta
         mu, sigma = x.mean(**OVER_A_CHANNEL), np.sqrt(x.var(**OVER_A_CHANNEL) + layer.bn_epsilon)
         for running, now in ((mean, mu), (spread, x.var(**OVER_A_CHANNEL, ddof=1) if is_standard else sigma)):
             running += (1 - layer.bn_f) * (now[0, 0] - running)

@@ -53,6 +53,12 @@ MODELS = {
         ),
         layer("out", CLASSES, "b FC"),
     ],
+    "frozen": [
+        layer("in", IMAGE),
+        layer("a", "num_channels: 3", f"in {SAME}"),
+        layer("b", f"num_channels: 5 {NORMED} bn_frozen: true", f"a {ADDER}"),
+        layer("out", "num_channels: 5 loss_function: SQUARED_ERROR loss_function_weight: 0.0001", "b FC"),
+    ],
     "frames": [
         layer("in", CLIP),
         layer("a", f"num_channels: 3 {NORMED}", f"in {ADDER} adaptive_rate: 0"),
