@@ -153,3 +153,11 @@ def test_the_chart_refuses_figures_that_cannot_be_compared(tmp_path, lines, mess
     process = launch("chart.py", tmp_path / "times", "--output", tmp_path / "speed.svg")
     assert process.stderr.startswith("error: ") and message in process.stderr
     assert not (tmp_path / "speed.svg").exists()
+
+
+def test_streaming_is_timed_at_two_sizes_and_beside_resident_data():
+    model = BENCHMARKS.parent / "examples" / "digits" / "net.pbtxt"
+    results = figures_of("streaming.py", model, "--batch-size", 2, "--chunks", 2, "--device", "cpu")
+    modes = [(result["mode"], result["rows"]) for result in results]
+    assert modes[:3] == [("streamed", 80), ("streamed", 800), ("resident", 800)]
+    assert all(result["images_per_s"] > 0 for result in results)
