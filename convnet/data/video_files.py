@@ -56,7 +56,8 @@ class Video:
     def frames(self, time: int | None = None) -> Frames:
         """From the start, or from about that time."""
         with self._opened() as (container, stream):
-            stream.thread_type, stream.thread_count = "AUTO", 0 if self._is_threaded else 1
+            decoder = stream.codec_context
+            decoder.thread_type, decoder.thread_count = "AUTO", 0 if self._is_threaded else 1
             if time is not None:
                 container.seek(time, stream=stream)
             yield from container.decode(stream)
@@ -80,8 +81,9 @@ class Video:
             import av
         except ImportError:
             raise ConvnetError("reading video needs PyAV; install this package's extra `video`, or `av`.") from None
+        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         try:
-            with av.open(os.path.abspath(self.path), metadata_errors="ignore") as container:
+            with av.open(os.path.abspath(self.path), **lenient) as container:
                 if not container.streams.video or not container.streams.video[0].codec_context:
                     raise ConvnetError(f"{self.path} holds no video that can be decoded; convert or remove it.")
                 yield container, container.streams.video[0]

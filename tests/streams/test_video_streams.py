@@ -141,3 +141,10 @@ def test_the_missing_extra_is_named(monkeypatch):
     Path("a.mp4").write_bytes(b"video")
     with pytest.raises(ConvnetError, match="extra `video`"):
         rows_of(SHAPE, "VIDEO_RAW", "a.mp4")
+
+
+def test_tags_that_are_not_utf8_do_no_harm(av):
+    save_video(av, "a.avi", 3)
+    Path("a.avi").write_bytes((data := Path("a.avi").read_bytes()).replace(b"Lavf", b"L\xe4\xff\xe9"))
+    assert b"Lavf" in data and main(["video2hdf5", "-i=a.avi", "-o=out.h5", "-w=7", "-h=5"]) == 0
+    assert len(read("out.h5")["data"]) == 3
