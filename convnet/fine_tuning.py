@@ -122,7 +122,7 @@ def learning_weights(network: Network) -> int:
 def _rate_for(network: Network, weights: Weights) -> float:
     """From the median edge's root mean square, to two digits."""
     filters = (weights[edge.used_parameters[0].name] for edge in network.edges if is_trained(edge))
-    sizes = [size for values in filters if (size := np.sqrt(np.square(values).mean()))]
+    sizes = [size for values in filters if (size := np.sqrt(np.square(values, dtype=np.float64).mean()))]
     share = SHARE_WITH_BATCH_NORM if any(layer.parameters for layer in network.layers.values()) else SHARE_WITHOUT
     return float(f"{share * np.median(sizes or [1]):.2g}")
 
