@@ -1,6 +1,7 @@
 """The arguments of each subcommand. It imports nothing heavy."""
 
 import contextlib
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
@@ -30,6 +31,12 @@ def _add_any_model(parser: ArgumentParser) -> None:
 def add_device(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--device", metavar="D", help="cpu, cuda or cuda:N (default: CUDAMAT_DEVICE, else a GPU, else the CPU)"
+    )
+
+
+def _add_devices(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--devices", type=_devices, metavar="D,D", help="start a process on each: GPUs such as 0,1,2,3, or cpu,cpu"
     )
 
 
@@ -72,6 +79,7 @@ def _add_train(parser: ArgumentParser) -> None:
     data = "a data config, a folder of class folders, a list of `path label`, or a text (default: the model's own)"
     parser.add_argument("train", type=Path, nargs="?", metavar="TRAIN", help=data)
     parser.add_argument("valid", type=Path, nargs="?", metavar="VALID", help="the data to validate on, likewise")
+    _add_devices(parser)
     add_run_options(parser)
     parser.add_argument("--batch-size", type=count, metavar="N", help="overrides the training data's")
     parser.add_argument("--skip-bad", action="store_true", help="train on, though some photos cannot be read")
@@ -97,6 +105,7 @@ def _add_extract(parser: ArgumentParser) -> None:
         "--feature-config", type=Path, metavar="FILE", help="takes the layers, data and output from a file instead"
     )
     add_device(parser)
+    _add_devices(parser)
     add_precision(parser)
     _add_photo_options(parser)
 
@@ -168,6 +177,13 @@ def count(text: str) -> int:
     if not (text.isdecimal() and len(text) < 11 and 0 < int(text) < 2**31):
         raise ArgumentTypeError(f"'{text}' is not a whole number from 1 to {2**31 - 1}")
     return int(text)
+
+
+def _devices(text: str) -> list[str]:
+    words = [word.strip() for word in text.lower().split(",")]
+    if not all(re.fullmatch(r"cpu|(cuda:)?[0-9]{1,6}", word) for word in words):
+        raise ArgumentTypeError(f"'{text}' is not a list of GPUs, such as 0,1 or cuda:0,cuda:1, or of cpu")
+    return [word if word == "cpu" else f"cuda:{int(word.removeprefix('cuda:'))}" for word in words]
 
 
 def _seed(text: str) -> int:

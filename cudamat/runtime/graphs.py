@@ -3,14 +3,14 @@
 import contextlib
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cudamat.runtime import compiler
 from cudamat.runtime.dependencies import Schedule
 from cudamat.runtime.driver import cu
 from cudamat.runtime.gpu import CudaGpu
-from cudamat.runtime.launch import KernelLaunch, Launch
+from cudamat.runtime.launch import KernelLaunch, Launch, LibraryLaunch
 from cudamat.runtime.work import Tape
 
 SAMPLE_SECONDS, MOST_REPEATS, SAMPLES = 3e-4, 16, 3
@@ -32,25 +32,31 @@ def graph_of_launches(gpu: CudaGpu, launches: Sequence[Launch], waits: Sequence[
     """`waits` is as from `dependencies`."""
     graph = gpu.call("cuGraphCreate", 0)
     try:
-        _fill(gpu, graph, [launch for launch in launches if isinstance(launch, KernelLaunch)], waits)
+        _fill(gpu, graph, launches, waits)
         return Executable(gpu, graph)
     finally:
         gpu.call("cuGraphDestroy", graph)
 
 
 def graph_of_tape(gpu: CudaGpu, tape: Tape) -> Executable:
-    """Captured on a stream of its own, so that other threads' work stays out of it."""
+    with _captured(gpu, tape) as graph:
+        return Executable(gpu, graph)
+
+
+@contextlib.contextmanager
+def _captured(gpu: CudaGpu, work: Tape | LibraryLaunch) -> Iterator[Any]:
+    """A graph, captured on a stream of its own, so that other threads' work stays out of it."""
     with contextlib.ExitStack() as cleanup:
         stream = gpu.call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         cleanup.callback(gpu.call, "cuStreamDestroy", stream)
         with gpu.capture_lock:
             gpu.call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
-                tape.play(int(stream))
+                work.play(int(stream))
             finally:
                 graph = gpu.call("cuStreamEndCapture", stream)
                 cleanup.callback(gpu.call, "cuGraphDestroy", graph)
-        return Executable(gpu, graph)
+        yield graph
 
 
 def time_launches(gpu: CudaGpu, launches: Sequence[Launch]) -> float:
@@ -76,7 +82,7 @@ def time_launches(gpu: CudaGpu, launches: Sequence[Launch]) -> float:
         gpu.call("cuEventDestroy", ended)
 
 
-def _fill(gpu: CudaGpu, graph: Any, launches: Sequence[KernelLaunch], waits: Sequence[Sequence[int]]) -> None:
+def _fill(gpu: CudaGpu, graph: Any, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> None:
     schedule = Schedule(waits)
     nodes: list[Any] = []
     urgent = cu.CUkernelNodeAttrValue()
@@ -85,8 +91,16 @@ def _fill(gpu: CudaGpu, graph: Any, launches: Sequence[KernelLaunch], waits: Seq
     early.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     early.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     for position, (launch, earlier) in enumerate(zip(launches, waits, strict=True)):
+        if isinstance(launch, LibraryLaunch):
+            with _captured(gpu, launch) as child:
+                awaited = [nodes[other] for other in earlier]
+                nodes.append(gpu.call("cuGraphAddChildGraphNode", graph, awaited, len(awaited), child))
+            continue
+        assert isinstance(launch, KernelLaunch)
         can_start_early = gpu.chip.capability >= 90 and compiler.awaits_earlier_kernels(launch.kernel.name)
         leader = schedule.leader(position) if can_start_early else None
+        if leader is not None and not isinstance(launches[leader], KernelLaunch):  # only a kernel lets another start
+            leader = None
         nodes.append(_add_node(gpu, graph, launch, [nodes[other] for other in earlier if other != leader]))
         if leader is not None:
             gpu.call("cuGraphAddDependencies", graph, [nodes[leader]], [nodes[-1]], [early], 1)

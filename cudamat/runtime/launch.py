@@ -26,12 +26,12 @@ class Launch:
             raise ValueError("The operands of one op are on different devices.")
 
     def __call__(self) -> None:
-        """Only the host's run on their own. Kernels run in a graph."""
+        """Only the host's run on their own. The others run in a graph."""
         raise NotImplementedError
 
 
 class HostLaunch(Launch):
-    """A call into the CPU back end."""
+    """A call into the CPU back end; or, on a GPU, work of the host's between two graphs."""
 
     def __init__(self, function: Callable[..., None], arguments: Sequence[Any], writes: Iterable[Buffer | None]):
         super().__init__(arguments, writes)
@@ -39,6 +39,20 @@ class HostLaunch(Launch):
 
     def __call__(self) -> None:
         self.function(*self.arguments)
+
+
+class LibraryLaunch(Launch):
+    """A call into a CUDA library: `function(stream, *arguments)` queues work on that stream, and waits for none.
+
+    It is called once for each graph that it joins, while the stream is captured, so it may not allocate either.
+    """
+
+    def __init__(self, function: Callable[..., None], arguments: Sequence[Any], writes: Iterable[Buffer | None]):
+        super().__init__(arguments, writes)
+        self.function = function
+
+    def play(self, stream: int) -> None:
+        self.function(stream, *self.arguments)
 
 
 class KernelLaunch(Launch):

@@ -1,16 +1,20 @@
 """A fixed list of launches, run as a unit: memory planned, kernels compiled together, one graph launch per run."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cudamat.runtime.dependencies import dependencies
 from cudamat.runtime.gpu import CudaGpu, Gpu
-from cudamat.runtime.launch import KernelLaunch, Launch
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer, Memory
 from cudamat.runtime.memory_plan import plan_memory
 
 
 class Program:
-    """After a run, a temporary buffer holds its result only if it is in `keep`."""
+    """After a run, a temporary buffer holds its result only if it is in `keep`.
+
+    On a GPU, a launch of the host's ends one graph, and the launches after it begin another.
+    """
 
     def __init__(self, launches: Sequence[Launch], keep: Iterable[Buffer] = ()) -> None:
         self.launches = list(launches)
@@ -21,18 +25,22 @@ class Program:
             arena = Memory(device.pool, plan.nbytes)
             for memory, offset in plan.offsets.items():
                 memory.place(arena, offset)
-        self._graph: Callable[[], None] | None = None
+        self.calls: Sequence[Callable[[], None]] = self.launches  # what the host does for each run
         if isinstance(device, CudaGpu):
-            from cudamat.runtime.graphs import graph_of_launches
-
             device.load(self.kernels)
-            self._graph = graph_of_launches(device, self.launches, dependencies(self.launches))
-        elif isinstance(device, Gpu):
+            self.calls = list(_graphs_and_host_calls(device, self.launches))
+        elif isinstance(device, Gpu):  # a described GPU has nothing to run on
             device.compile(self.kernels)
+            self.calls = []
 
     def __call__(self) -> None:
-        if self._graph:
-            self._graph()
-        elif not isinstance(self.device, Gpu):  # a described GPU has nothing to run on
-            for launch in self.launches:
-                launch()
+        for call in self.calls:
+            call()
+
+
+def _graphs_and_host_calls(gpu: CudaGpu, launches: Sequence[Launch]) -> Iterator[Callable[[], None]]:
+    from cudamat.runtime.graphs import graph_of_launches
+
+    for is_host, group in itertools.groupby(launches, lambda launch: isinstance(launch, HostLaunch)):
+        stretch = list(group)
+        yield from stretch if is_host else [graph_of_launches(gpu, stretch, dependencies(stretch))]
