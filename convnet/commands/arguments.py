@@ -15,6 +15,7 @@ def _add_own_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.pbtxt", help="the network")
     add_device(parser)
     add_precision(parser)
+    add_engine(parser)
 
 
 def _add_any_model(parser: ArgumentParser) -> None:
@@ -42,6 +43,10 @@ def _add_devices(parser: ArgumentParser) -> None:
 
 def add_precision(parser: ArgumentParser) -> None:
     parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, help="overrides the model's")
+
+
+def add_engine(parser: ArgumentParser) -> None:
+    parser.add_argument("--engine", metavar="E", help="what runs convolutions: native, cudnn or auto (default: auto)")
 
 
 def _add_compiler_options(parser: ArgumentParser) -> None:
@@ -107,6 +112,7 @@ def _add_extract(parser: ArgumentParser) -> None:
     add_device(parser)
     _add_devices(parser)
     add_precision(parser)
+    add_engine(parser)
     _add_photo_options(parser)
 
 
@@ -119,6 +125,7 @@ def _add_predict(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a JSON line for each photo")
     add_device(parser)
     add_precision(parser)
+    add_engine(parser)
     _add_photo_options(parser)
 
 
