@@ -11,6 +11,7 @@ from cudamat.runtime.memory import Buffer
 class Batches(Protocol):
     batch_size: int
     step: Buffer  # the counter that the sources follow
+    noise_names: tuple[object, ...] = ()  # what tells this process's random numbers from those of the others
 
     def source(self, layer: Layer) -> Source:
         raise NotImplementedError
