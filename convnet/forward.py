@@ -158,7 +158,7 @@ class ForwardPass:
         return add_noise(graph, layer.label, activate(graph, layer.label, total, activation, slope, None), noise)
 
     def _dropout(self, probability: float, *names: object) -> Dropout:
-        return Dropout(probability, key_for(self._seed, "dropout", *names), self.feed.step)
+        return Dropout(probability, key_for(self._seed, "dropout", *names, *self.feed.noise_names), self.feed.step)
 
     def _softmax(self, layer: Layer, total: Buffer) -> Buffer:
         graph, label = self.graph, layer.label
