@@ -1,0 +1,60 @@
+"""A process that compiles kernels and tunes a choice through the cache in `./cache`, and prints what it had to do.
+
+Arguments: the user to become (or -1), which way is to seem fastest, and the variants of the kernel to compile.
+It prints "ready", and starts when its input ends.
+"""
+
+import hashlib
+import json
+import os
+import sys
+
+from cudamat.ops.epilogue import pointwise
+from cudamat.runtime import compiler, tuning
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.gpu import DescribedGpu
+from cudamat.runtime.kernel import specialise
+
+WAYS = 3
+
+
+class TimedGpu(DescribedGpu):
+    """Way n has n + 1 launches."""
+
+    def __init__(self, fastest):
+        super().__init__("sm_80")
+        self.fastest, self.timings = fastest, 0
+
+    def load(self, kernels):
+        pass
+
+    def time_launches(self, launches):
+        self.timings += 1
+        return 1 if len(launches) == self.fastest + 1 else 2
+
+
+def main(user, fastest, *variants):
+    kernels = [specialise("copy_block", WAY=0, VARIANT=variant) for variant in variants]
+    compiler.build(kernels[0], "sm_80")  # loads everything now: another user may not be able to read this Python
+    builds, build = [], compiler.build
+    compiler.build = lambda *arguments: builds.append(arguments) or build(*arguments)
+    tuning.CudaGpu, gpu = TimedGpu, TimedGpu(fastest)
+    x, y = (gpu.empty((1, 1, 1, 8), FLOAT32) for _ in range(2))
+
+    def way(number):
+        return pointwise(x, y) * (number + 1)
+
+    os.umask(0o077)
+    if user >= 0:
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+    print("ready", flush=True)
+    sys.stdin.read()
+    choice = len(tuning.tuned(gpu, lambda: way(tuning.choose((gpu.chip, "copying"), WAYS, way)))) - 1
+    code = hashlib.sha256(b"".join(map(gpu.compile(kernels).get, kernels))).hexdigest()
+    print(json.dumps({"builds": len(builds), "timings": gpu.timings, "choice": choice, "code": code}))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

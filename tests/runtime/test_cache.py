@@ -1,0 +1,140 @@
+"""The kernel cache under real processes. Permission bits do not bind root, so under root those become other users."""
+
+import json
+import os
+import pwd
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from cudamat.runtime import cache, compiler
+
+IS_ROOT = os.geteuid() == 0
+ANN, BOB = (60001, 60002) if IS_ROOT else (-1, -1)
+needs_two_users = pytest.mark.skipif(not IS_ROOT, reason="only root can act as two users")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The cache, named from the working directory, since other users cannot pass through the folders above that."""
+    try:
+        compiler.version()
+    except (ImportError, RuntimeError):
+        pytest.skip("needs NVRTC, which the extra `nvrtc` installs")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDAMAT_CACHE_DIR", "cache")
+    tmp_path.chmod(0o777)
+    return tmp_path / "cache"
+
+
+def together(*users):
+    """Starts a cache_user.py for each list of arguments, all at the same moment, and returns their reports."""
+    command = [sys.executable, Path(__file__).with_name("cache_user.py")]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    processes = [subprocess.Popen([*command, *map(str, arguments)], text=True, **pipes) for arguments in users]
+    for process in processes:
+        assert process.stdout.readline() == "ready\n", process.stderr.read()
+    for process in processes:
+        process.stdin.close()
+    reports = []
+    for process in processes:
+        with process:
+            printed, notices = process.stdout.read(), process.stderr.read()
+        assert process.returncode == 0, notices
+        reports.append(json.loads(printed) | {"notices": notices})
+    return reports
+
+
+def use(user, fastest=1, variants=(0, 1)):
+    return together([user, fastest, *variants])[0]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_read_only_cache_serves_what_it_has_and_says_once_that_it_takes_no_more(folder):
+    first = use(-1)
+    assert (first["builds"], first["timings"], first["choice"]) == (2, 3, 1)
+    before = contents(folder)
+    folder.chmod(0o555)
+    assert use(ANN, fastest=2) == first | {"builds": 0, "timings": 0}
+    more = use(ANN, variants=range(4))
+    assert more["builds"] == 2
+    assert more["notices"].count("cannot add to the kernel cache cache (Permission denied)") == 1
+    assert contents(folder) == before
+
+
+def test_a_choice_that_cannot_be_kept_is_still_used(folder):
+    folder.mkdir(0o555)
+    assert use(ANN, fastest=2)["choice"] == 2
+    assert not contents(folder)
+
+
+@needs_two_users
+@pytest.mark.parametrize("mode", [0o777, 0o1777], ids=["plain", "sticky"])
+def test_users_with_private_umasks_share_their_work(folder, mode):
+    folder.mkdir()
+    folder.chmod(mode)
+    use(ANN)
+    second = use(BOB, fastest=2, variants=range(3))
+    assert (second["builds"], second["timings"], second["choice"], second["notices"]) == (1, 0, 1, "")
+    assert use(ANN, variants=range(3)) == second | {"builds": 0}
+    assert {path.stat().st_uid for path in folder.iterdir()} == {ANN, BOB}
+
+
+@needs_two_users
+def test_another_users_damaged_entries_are_passed_over(folder):
+    folder.mkdir()
+    folder.chmod(0o1777)
+    first = use(ANN)
+    for entry in folder.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    second = use(BOB)
+    assert "cannot add" in second["notices"]
+    assert second | {"notices": ""} == first
+    assert len(contents(folder)) == 3
+
+
+@pytest.mark.parametrize("users", [(-1, -1), pytest.param((ANN, BOB), marks=needs_two_users)], ids=["one", "two"])
+def test_processes_fill_it_at_once(folder, users):
+    if users[0] != users[1]:  # otherwise they race to make the folder too
+        folder.mkdir()
+        folder.chmod(0o1777)
+    variants = range(8)
+    first, second = together([users[0], 1, *variants], [users[1], 2, *variants])
+    later = use(users[0], 0, variants)
+    assert first["code"] == second["code"] == later["code"]
+    assert first["notices"] == second["notices"] == ""
+    assert (later["builds"], later["timings"]) == (0, 0)
+    assert later["choice"] in {first["choice"], second["choice"]} <= {1, 2}
+    assert len(contents(folder)) == len(variants) + 1
+
+
+def test_an_entry_is_whole_while_others_rewrite_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path))
+    versions = [bytes([number]) * 100_000 * number for number in (1, 2)]
+    cache.write("key", versions[0])
+    code = "from cudamat.runtime import cache\nfor _ in range(200): cache.write('key', bytes([{0}]) * 100_000 * {0})"
+    writers = [subprocess.Popen([sys.executable, "-c", code.format(number)]) for number in (1, 2)]
+    seen = {cache.read("key")}
+    while any(writer.poll() is None for writer in writers):
+        seen.add(cache.read("key"))
+    assert [writer.returncode for writer in writers] == [0, 0]
+    assert seen <= set(versions)
+    assert list(contents(tmp_path)) == ["key"]
+
+
+def test_a_tilde_is_the_home_folder_and_never_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDAMAT_CACHE_DIR", "~/kernels")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert cache.write_problem() is None
+    assert not contents(tmp_path / "home" / "kernels")
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr(pwd, "getpwuid", mock.Mock(side_effect=KeyError))
+    assert cache.write_problem() == "This user has no home folder"
+    assert os.listdir() == ["home"]
