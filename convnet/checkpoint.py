@@ -46,6 +46,7 @@ class Position(NamedTuple):
     summed_steps: int = 0  # since the last line of the log
     sums: np.ndarray | None = None  # over those: the loss and the metric of each output's places in the batch
     chunking: tuple[int, int] | None = None  # the feed's
+    batch_size: int = 0  # of all ranks together; 0 if it is not known
 
 
 def save(path: Path, store: TrainingStore, position: Position, more: Iterable[tuple[str, np.ndarray]] = ()) -> None:
@@ -175,6 +176,8 @@ def _position_state(position: Position) -> Iterator[tuple[str, np.ndarray | int]
         yield from (("__log_steps__", position.summed_steps), ("__log_sums__", position.sums))
     if position.chunking:
         yield from zip(CHUNKING, position.chunking, strict=True)
+    if position.batch_size:
+        yield "__batch_size__", position.batch_size
 
 
 def _read_position(file: h5py.File) -> Position:
@@ -189,6 +192,7 @@ def _read_position(file: h5py.File) -> Position:
         min(_count(file, "__log_steps__"), iteration),
         sums,
         (chunk_size, run_length) if CHUNKING[0] in file.attrs else None,
+        _count(file, "__batch_size__"),
     )
 
 

@@ -9,6 +9,7 @@ from convnet.graph.graph import Graph
 from convnet.network import Network
 from convnet.options import USUAL, Options
 from convnet.outputs import Tally
+from convnet.parallel.ranks import ALONE, Ranks
 from convnet.parameters import ParameterStore, TrainingStore
 from convnet.precision import Precision
 from cudamat.ops import batches
@@ -24,6 +25,7 @@ def training_step(
     precision: Precision,
     tallies: Sequence[Tally],
     options: Options = USUAL,
+    ranks: Ranks = ALONE,
 ) -> Program:
     forward = ForwardPass(network, store, feed, Graph(store.device, precision, training=True))
     for tally in tallies:
@@ -34,7 +36,9 @@ def training_step(
         if tensor.gradient and tensor.gradient not in written:  # no loss depends on it
             tensor.gradient.memory.allocate()
             tensor.gradient.zero()
-    return _program(forward, options, before=store.optimizer.begin_step(), after=store.optimizer.finish_step())
+    schedules, update = store.optimizer.begin_step(), store.optimizer.finish_step()
+    passes_over_batch = ranks.averaging(_launches(forward, options, update), store.batch_results())
+    return Program([*schedules, *passes_over_batch, *update])
 
 
 def validation_step(
@@ -48,20 +52,15 @@ def validation_step(
     forward = ForwardPass(network, store, feed, Graph(store.device, precision, training=False))
     for tally in tallies:
         forward.score(tally)
-    return _program(forward, options)
+    return Program(_launches(forward, options))
 
 
-def _program(
-    forward: ForwardPass,
-    options: Options,
-    before: Sequence[Launch] = (),
-    after: Sequence[Launch] = (),
-) -> Program:
-    """Validation is not worth the time that tuning takes."""
+def _launches(forward: ForwardPass, options: Options, after: Sequence[Launch] = ()) -> list[Launch]:
+    """Those that come before the ones `after`. Validation is not worth the time that tuning takes."""
     read_later = {buffer.memory for launch in after for buffer in launch.reads}
     results = [out for node in forward.graph.nodes for out in node.outputs if out.memory in read_later]
     nodes = passes.prune(forward.graph.nodes, results)
     nodes = passes.fuse(nodes, results) if options.fuse else nodes
     is_tuned = forward.graph.training and not options.deterministic
     launches = tuned(forward.graph.device, lambda: passes.lower(nodes)) if is_tuned else passes.lower(nodes)
-    return Program([*before, *launches, *batches.count_step(forward.feed.step), *after])
+    return [*launches, *batches.count_step(forward.feed.step)]

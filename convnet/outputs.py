@@ -8,6 +8,7 @@ import numpy as np
 from convnet.config.schema import enum_name
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
+from convnet.parallel.ranks import ALONE, Ranks
 from cudamat.ops.losses import HINGES, TOTALS, Loss, Scoring
 from cudamat.runtime.dtypes import FLOAT64
 from cudamat.runtime.memory import Device
@@ -22,6 +23,11 @@ class Score(NamedTuple):
 
     loss: float
     metric: float
+
+    @classmethod
+    def of(cls, totals: np.ndarray) -> "Score":
+        loss, metric, _, cases = totals.tolist()
+        return cls(loss / (cases or 1), metric / (cases or 1))
 
 
 def scoring_of(layer: Layer) -> Scoring:
@@ -53,16 +59,18 @@ def scoring_of(layer: Layer) -> Scoring:
 
 
 class Tally:
-    """One output's totals since the last reset, kept per position in the batch so that no atomics are needed."""
+    """One output's totals since the last reset, kept per position in the batch so that no atomics are needed.
 
-    def __init__(self, device: Device, layer: Layer, batch_size: int) -> None:
-        self.layer, self.scoring = layer, scoring_of(layer)
+    `totals` and `by_case` are this process's. All else covers the `ranks`.
+    """
+
+    def __init__(self, device: Device, layer: Layer, batch_size: int, ranks: Ranks = ALONE) -> None:
+        self.layer, self.scoring, self.ranks = layer, scoring_of(layer), ranks
         self.totals = device.zeros((batch_size * layer.indexed_frames, TOTALS), FLOAT64)
 
     def mean(self) -> Score:
         """Waits for the device."""
-        loss, metric, _, cases = self.totals.download().sum(axis=0).tolist()
-        return Score(loss / max(cases, 1), metric / max(cases, 1))
+        return Score.of(np.sum(self.ranks.gather(self.totals.download().sum(axis=0)), axis=0))
 
     def by_case(self) -> np.ndarray:
         """The totals of each position in the batch: over frames, their mean."""
@@ -70,26 +78,27 @@ class Tally:
 
     def finite_steps(self) -> int:
         """Those since the last reset, before the first whose loss was not finite."""
-        return int(self.totals.download()[:, 2].min())
+        return int(min(self.ranks.gather(self.totals.download()[:, 2].min())))
 
     def reset(self) -> None:
         self.totals.zero()
 
 
 def sums_of(tallies: Sequence[Tally]) -> np.ndarray:
-    """What a checkpoint keeps of them."""
-    return np.concatenate([tally.totals.download() for tally in tallies])[:, _kept_columns(tallies)]
+    """What a checkpoint keeps of them: the same as of one process with the ranks' batches together."""
+    parts = [part for tally in tallies for part in tally.ranks.gather(tally.totals.download())]
+    return np.concatenate(parts)[:, _kept_columns(tallies)]
 
 
 def restore_sums(tallies: Sequence[Tally], sums: np.ndarray, steps: int) -> bool:
     """Of so many steps. Returns whether they fit."""
-    columns, ends = _kept_columns(tallies), np.cumsum([tally.totals.shape[0] for tally in tallies])
+    columns, ends = _kept_columns(tallies), np.cumsum([tally.totals.shape[0] * tally.ranks.count for tally in tallies])
     if sums.size != ends[-1] * len(columns):
         return False
     totals = np.full((ends[-1], TOTALS), float(steps))
     totals[:, columns] = sums.reshape(-1, len(columns))
     for tally, own in zip(tallies, np.split(totals, ends[:-1]), strict=True):
-        tally.totals.upload(own)
+        tally.totals.upload(np.split(own, tally.ranks.count)[tally.ranks.index])
     return True
 
 

@@ -143,7 +143,7 @@ class TrainingStore(ParameterStore):
         self._length = 0
         for parameter in sorted(rules, key=lambda parameter: parameter.is_large):
             self._starts[parameter] = self._length
-            self._length += ceil_div(parameter.shape[0] * self._unit_length(parameter), ALIGNMENT) * ALIGNMENT
+            self._length += self._room(parameter)
         self.weights = device.zeros((self._length,), FLOAT32)
         self._rounded = None if precision.dtype is FLOAT32 else device.zeros((self._length,), precision.dtype)
         self.rules = rules
@@ -173,6 +173,15 @@ class TrainingStore(ParameterStore):
     def gradient(self, parameter: Parameter) -> Buffer:
         """A large parameter's is a temporary, which takes no room until the backward pass has freed some."""
         return self._large_gradients.get(parameter) or self._view(self._state.gradients, parameter)
+
+    def batch_results(self) -> list[Buffer]:
+        """What a step makes of its own batch: gradients and running statistics. Neighbours leave no gap."""
+        flats = {p: self.weights if p.is_statistic else self._state.gradients for p in self.parameters}
+        return [
+            self._large_gradients.get(parameter) or flat.view((self._room(parameter),), start=self._starts[parameter])
+            for parameter, flat in flats.items()
+            if parameter.learns or parameter.is_statistic
+        ]
 
     def snapshot(self) -> np.ndarray:
         """All values, flat, in this device's layout."""
@@ -258,6 +267,9 @@ class TrainingStore(ParameterStore):
 
     def _unit_length(self, parameter: Parameter) -> int:
         return math.prod(parameter.shape[1:3]) * pitch_of(self.device, parameter.shape[3])
+
+    def _room(self, parameter: Parameter) -> int:
+        return ceil_div(parameter.shape[0] * self._unit_length(parameter), ALIGNMENT) * ALIGNMENT
 
     def _view(self, flat: Buffer, parameter: Parameter) -> Buffer:
         return flat.view(parameter.shape, pitch_of(self.device, parameter.shape[3]), self._starts[parameter])

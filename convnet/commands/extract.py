@@ -1,6 +1,7 @@
 """`convnet extract`."""
 
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
 import h5py
@@ -22,8 +23,10 @@ from convnet.inference.dataset_passes import DatasetPasses
 from convnet.inference.runner import Request, mean_of_views
 from convnet.layer import Layer
 from convnet.notices import warn
+from convnet.parallel.ranks import ranks_of
 from convnet.photos.listing import find_photos
 from convnet.precision import precision_on
+from convnet.seeds import key_for
 from convnet.sparing import spare
 from cudamat.runtime.devices import get_device
 
@@ -54,6 +57,14 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
     widths, output = _widths(layers, arguments.pool), arguments.output.expanduser()
     _check_outputs(feature_files.files_for(output, list(layers), True), arguments, opened, [*arguments.inputs, *paths])
     request = Request(tuple(layers.values()), arguments.pool, arguments.ten_crop)
+    ranks = ranks_of(arguments)
+    ranks.insist_on(key_for(0, *paths), "the photos")
+    ranks.insist_on(
+        (widths, arguments.batch_size, request[1:], opened.weights.origin), "the weights, layers or options"
+    )
+    if not ranks.is_first:
+        with results_for(arguments, opened, request, paths) as batches:
+            return _run_through(batches)
     kept: list[str] = []
     skipped: list[tuple[str, str]] = []
     with (
@@ -88,10 +99,14 @@ def _from_config(arguments: Namespace, console: Console) -> None:
     widths, output = _widths(layers, arguments.pool), Path(arguments.output or config.output_file).expanduser()
     inputs = [arguments.feature_config, *input_paths(config)]
     _check_outputs(feature_files.files_for(output, list(layers), False), arguments, opened, inputs)
-    device, wanted = get_device(arguments.device), list(layers.values())
+    device, wanted, ranks = get_device(arguments.device), list(layers.values()), ranks_of(arguments)
+    ranks.insist_on((str(config), widths, opened.weights.origin), "the weights or the feature config")
     with concerning(arguments.feature_config):
-        dataset = Dataset(network, config.input, network.inputs_behind(wanted))
+        dataset = Dataset(network, config.input, network.inputs_behind(wanted), ranks=ranks)
         passes = DatasetPasses(device, dataset, opened.weights, wanted, arguments.pool)
+    if not ranks.is_first:
+        with passes:
+            return _run_through(passes)
     warn_of_idle_settings(config)
     console.print(_device_line(arguments, opened), soft_wrap=True)
     averagers = {name: Averager(feature, passes.rows) for name, feature in features.items()}
@@ -110,6 +125,12 @@ def _from_config(arguments: Namespace, console: Console) -> None:
             warn(f"'{name}' is empty: it is to average more than the {passes.rows:,} rows that there are.")
         elif averager.is_ragged:
             warn(f"the batches do not fill average_batches of '{name}', so its last rows are means of fewer.")
+
+
+def _run_through(work: Iterable[object]) -> None:
+    """A rank's share, whose results go to the first."""
+    for _ in work:
+        pass
 
 
 def _features(config: Config) -> dict[str, Config]:

@@ -12,6 +12,7 @@ from convnet.inference.photo_batches import PhotoBatch
 from convnet.inference.runner import Request, Runner
 from convnet.notices import warn
 from convnet.opening import warn_of_guesses
+from convnet.parallel.ranks import ranks_of
 
 Results = Generator[tuple[PhotoBatch, list[np.ndarray]], None, None]
 
@@ -23,13 +24,14 @@ def results_for(
 
     def results() -> Results:
         runner, read = Runner(opened.network, opened.weights, arguments.device), 0
+        ranks = ranks_of(arguments)
         warn_of_guesses(opened)
-        for batch, arrays in runner.on_photos(request, paths, arguments.batch_size, arguments.skip_bad):
+        for batch, arrays in runner.on_photos(request, paths, arguments.batch_size, arguments.skip_bad, ranks):
             for path, problem in batch.skipped:
                 warn(f"skipped {path}: {problem}.")
             read += len(batch.paths)
             yield batch, arrays
-        if not read:
+        if ranks.is_first and not read:
             raise ConvnetError("none of the photos could be read.")
 
     return contextlib.closing(results())

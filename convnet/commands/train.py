@@ -21,6 +21,7 @@ from convnet.initialization import initialize
 from convnet.network import Network
 from convnet.notices import warn
 from convnet.options import Options
+from convnet.parallel.ranks import ranks_of
 from convnet.parameters import Parameter
 from convnet.training.loop import Start, TrainingLoop
 from convnet.training.plateau import PlateauRule
@@ -35,7 +36,7 @@ def run(arguments: Namespace) -> int:
     console = summary.open_console()
     with StopSignals() as signals, contextlib.ExitStack() as cleanup:
         try:
-            with signals.interrupting():
+            with ranks_of(arguments).together(), signals.interrupting():
                 written = read_model(arguments)
                 home = runs.find_from_home(written, arguments.model)
                 origins = _apply_arguments(written, arguments)
@@ -54,7 +55,8 @@ def _start(written: Config, origins: Origins, arguments: Namespace, console: Con
     source = _starting_checkpoint(written, arguments, console)
     while True:
         try:
-            return _start_from(source, written, origins, arguments)
+            with ranks_of(arguments).together():
+                return _start_from(source, written, origins, arguments)
         except DamagedFile as error:
             if not (source and arguments.resume):
                 raise
@@ -66,7 +68,10 @@ def _start_from(source: Path | None, written: Config, origins: Origins, argument
     device, options = get_device(arguments.device), Options.from_flags(arguments)
     if text_streams(written.train_dataset) and (first_values := source or written.pretrained_model):
         keep_alphabet(written, runs.model_beside(Path(first_values)))
-    trainer = Trainer(written, device, origins, options, position.chunking)
+    ranks = ranks_of(arguments)
+    ranks.insist_on((source and source.name, position.iteration), "the checkpoint to go on from")
+    ranks.insist_on(written.SerializeToString(deterministic=True), "the model or its data configs")
+    trainer = Trainer(written, device, origins, options, position.chunking, ranks)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(trainer.close)
         with concerning(arguments.model):
@@ -77,6 +82,8 @@ def _start_from(source: Path | None, written: Config, origins: Origins, argument
             _check_classes(trainer.network, source)
             checkpoint.load(source, trainer.store)
             polyak.load(source)
+        if ranks.count > 1:  # unlike machines may round their first values differently
+            trainer.store.restore(ranks.from_first(trainer.store.snapshot))
         on_failure.pop_all()
     return Start(trainer, plateau, polyak, position, source)
 
@@ -93,11 +100,13 @@ def _check_classes(network: Network, source: Path) -> None:
 def _train(start: Start, written: Config, model_path: Path, home: Path, console: Console, signals: StopSignals) -> bool:
     """Returns whether it reached the end."""
     trainer, model, source, step = start.trainer, start.trainer.model, start.source, start.position.iteration
+    ranks, batch_size = trainer.ranks, trainer.feed.combined_batch_size
+    _warn_if_the_batch_changes(start.position.batch_size, batch_size, ranks.count)
     if step >= model.max_iter + start.position.owes_validation:
         console.print(f"{source} is at step {step} already; to go on, raise --max-iter.")
         return True
     with concerning(model_path):
-        files = runs.RunFiles(trainer.network, Path(model.checkpoint_dir), home)
+        files = ranks.from_first(lambda: runs.RunFiles(trainer.network, Path(model.checkpoint_dir), home))
 
     warn_of_idle_settings(written)
     if source and (trained := runs.model_beside(source)):
@@ -105,10 +114,12 @@ def _train(start: Start, written: Config, model_path: Path, home: Path, console:
     if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):
         warn("every learning rate is 0, so nothing will change; set epsilon in default_weight_optimizer.")
     console.print(summary.layer_table(trainer.network))
-    with Progress(console, trainer.tallies, trainer.feed.batch_size, step, model.max_iter) as progress:
+    with Progress(console, trainer.tallies, batch_size, step, model.max_iter) as progress:
         progress.say(summary.device_line(trainer.device, trainer.precision))
+        if job := ranks.describe():
+            progress.say(f"{job} A step takes {ranks.count} x {trainer.feed.batch_size} = {batch_size} cases.")
         if trainer.has_photos:
-            progress.say(f"Training on {trainer.feed.rows:,} photos, in batches of {trainer.feed.batch_size}.")
+            progress.say(f"Training on {trainer.feed.rows:,} photos, in batches of {batch_size}.")
         if source:
             progress.say(f"Resuming from step {step} of {source}.")
         loop = TrainingLoop(start, files, progress, signals)
@@ -159,6 +170,12 @@ def _apply_arguments(model: Config, arguments: Namespace) -> Origins:
             f"{arguments.model}: how long to train? Set max_epochs or max_iter (in batches), or give --max-iter."
         )
     return Origins(*origins)
+
+
+def _warn_if_the_batch_changes(before: int, now: int, ranks: int) -> None:
+    if before not in (0, now):
+        remedy = f"; --batch-size {before // ranks} keeps them" * (before % ranks == 0)
+        warn(f"a step took {before} cases and now takes {now}, so epochs and the place in the data change{remedy}.")
 
 
 def _warn_if_a_cosine_moves(model: Config, parameters: Iterable[Parameter], end: int) -> None:

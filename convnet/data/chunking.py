@@ -29,7 +29,7 @@ AS_CONFIGURED = Chunking(0, 0)
 
 
 class Plan(NamedTuple):
-    """The device holds so many `slots` of a chunk each; or, without any, all rows."""
+    """The device holds so many `slots` of a chunk each; or, without any, all rows. A batch is all ranks' together."""
 
     order: Order
     slots: int
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
 
 def plan_in_order(dataset: Dataset, device: Device, room: int, is_reused: bool) -> Plan:
-    batch_size, row_bytes = min(dataset.config.batch_size, dataset.rows), dataset.row_bytes
+    batch_size, row_bytes = min(dataset.config.batch_size, dataset.rows) * dataset.ranks.count, dataset.row_bytes
     batches = ceil_div(dataset.rows, batch_size)
     if is_reused and _can_hold(dataset, device, room):
         return Plan(Order(dataset.rows, batch_size, batches * batch_size), 0)
@@ -48,13 +48,13 @@ def plan_in_order(dataset: Dataset, device: Device, room: int, is_reused: bool) 
 
 
 def plan_training(dataset: Dataset, device: Device, room: int, earlier: Chunking | None) -> Plan:
-    config, rows, batch_size, row_bytes = dataset.config, dataset.rows, dataset.config.batch_size, dataset.row_bytes
+    config, rows, batch_size, row_bytes = dataset.config, dataset.rows, dataset.combined_batch_size, dataset.row_bytes
     chunk_size = config.chunk_size if 0 < config.chunk_size < rows else rows
     run_length = max(config.random_access_chunk_size, 1) if config.randomize_cpu else 0
     shuffles, is_resident = config.randomize_gpu, _can_hold(dataset, device, room)
     if chunk_size < batch_size:
         limit = f"the data has only {rows} rows" if chunk_size == rows else f"chunk_size is only {chunk_size}"
-        raise ConvnetError(f"batch_size is {batch_size}, but {limit}; lower batch_size.")
+        raise ConvnetError(f"{dataset.batch_in_words}, but {limit}; lower batch_size.")
     if _is_decoded_afresh(dataset) and chunk_size == rows:
         chunk_size = max(min(DECODED_ROWS, rows) // batch_size, 1) * batch_size
         run_length = run_length or int(config.randomize_gpu)

@@ -11,7 +11,7 @@ from convnet.data.dummy import USUAL_ROWS, DummyRows
 from convnet.data.hdf5 import Hdf5Rows
 from convnet.data.images import CropRows, ImageRows, WindowRows
 from convnet.data.photos import ClassRows, PhotoRows, name_classes, usual_batch_size
-from convnet.data.rows import Rows
+from convnet.data.rows import FIRST_TURN, Rows, Turn
 from convnet.data.sequences import sequences_of
 from convnet.data.stream import Stream
 from convnet.data.txt import TxtRows
@@ -20,6 +20,7 @@ from convnet.errors import ConvnetError, concerning
 from convnet.layer import Layer
 from convnet.network import Network
 from convnet.notices import warn
+from convnet.parallel.ranks import ALONE, Ranks
 from convnet.photos.listing import Labelled, find_labelled
 
 # Videos write the boundary files that others read, and DUMMY streams are as long as the others.
@@ -32,6 +33,7 @@ class Dataset:
     Photos leave in the model that its input takes such and, if the data `is_for_training`, what their classes are.
     They and texts leave a batch size in `config`, if it has none. Its skip_bad counts only if the caller `may_skip`.
     It `is_decoded` if some stream decodes files, and `is_random` if some stream's rows differ from turn to turn.
+    The config's batch size is that of each of the `ranks`.
     """
 
     def __init__(
@@ -41,7 +43,9 @@ class Dataset:
         layers: Sequence[Layer],
         is_for_training: bool = False,
         may_skip: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
+        self.ranks = ranks
         self.network, self.config, self._is_for_training, self._may_skip = network, config, is_for_training, may_skip
         self.skipped: set[int] = set()  # the rows that `read` has met so far whose photos are bad
         self._listings: dict[str, Labelled] = {}
@@ -55,6 +59,7 @@ class Dataset:
             self.streams = {name: streams[name] for name in fed}
             check_widths(texts := [rows for rows in self._opened if isinstance(rows, TextRows)])
             self.rows = _common_length(list(self.streams.values()), config.max_dataset_size)
+            ranks.insist_on(self.rows, "the number of its rows")
         except BaseException:
             self.close()
             raise
@@ -63,11 +68,21 @@ class Dataset:
         self.has_text, self._overlap = bool(texts), texts[0].overlap if texts else 1
         self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
         self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)
+        share = max(self.rows // ranks.count, 1)
         if (self.has_photos or self.has_text) and not config.HasField("batch_size"):
-            config.batch_size = usual_batch_size(self.rows)
-        elif self.has_photos and is_for_training and config.batch_size > self.rows:
-            warn(f"batch_size is {config.batch_size}, but there are only {self.rows} photos; each batch has them all.")
-            config.batch_size = self.rows
+            config.batch_size = usual_batch_size(share)
+        elif self.has_photos and is_for_training and config.batch_size > share:
+            warn(f"{self.batch_in_words}, but there are only {self.rows} photos; each batch has them all.")
+            config.batch_size = share
+
+    @property
+    def combined_batch_size(self) -> int:
+        return self.config.batch_size * self.ranks.count
+
+    @property
+    def batch_in_words(self) -> str:
+        each = f" on each of {self.ranks.count} ranks" * (self.ranks.count > 1)
+        return f"batch_size is {self.config.batch_size}{each}"
 
     @property
     def steps_per_epoch(self) -> int:
@@ -75,9 +90,9 @@ class Dataset:
 
         An epoch has as many characters as its text, however much the pieces overlap.
         """
-        return max(int(self.rows / self._overlap) // max(self.config.batch_size, 1), 1)
+        return max(int(self.rows / self._overlap) // max(self.combined_batch_size, 1), 1)
 
-    def read(self, rows: np.ndarray, turn: int = 0) -> list[np.ndarray]:
+    def read(self, rows: np.ndarray, turn: Turn = FIRST_TURN) -> list[np.ndarray]:
         """An array for each stream. Other cases among these stand in for photos that were skipped."""
         arrays, skipped = [], set()
         for stream in self.streams.values():

@@ -11,6 +11,8 @@ from convnet.data.box_rows import BoxRows, followed_layer
 from convnet.data.chunking import Chunking, plan_in_order, plan_training
 from convnet.data.dataset import Dataset
 from convnet.data.loader import Loader, settle
+from convnet.data.order import Share
+from convnet.data.rows import Turn
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.localizer import fields_of_view
@@ -27,9 +29,10 @@ LABELS_AT_ONCE = 1 << 20
 class Feed(Batches):
     """Step s serves batch s // multiplicity, as view s % multiplicity.
 
-    With `once_in_order`, batch b has the rows from b * batch_size on, and they stay on the device only if the feed
+    With `once_in_order`, the batches have the rows as they come, and they stay on the device only if the feed
     `is_reused`. Otherwise the order is the config's, in the `chunking` of an earlier run if that still fits.
-    `reserved` bytes of the device are left for the step.
+    `reserved` bytes of the device are left for the step. Each of the dataset's ranks gets its part of every batch, of
+    `batch_size` cases.
     """
 
     def __init__(
@@ -41,18 +44,20 @@ class Feed(Batches):
         chunking: tuple[int, int] | None = None,
         reserved: int = 0,
     ) -> None:
-        config, free = dataset.config, device.free_bytes()
+        config, ranks, free = dataset.config, dataset.ranks, device.free_bytes() // dataset.ranks.sharers
         self._dataset, self._streams, self._network, self.rows = dataset, dataset.streams, dataset.network, dataset.rows
         for field in ("batch_size", "multiplicity"):
             if getattr(config, field) < 1:
                 raise ConvnetError(f"{field} is {getattr(config, field)}; it must be 1 or more.")
-        room = max(min(int(free * RESIDENT_SHARE), free - reserved), 0)
+        room = min(ranks.gather(max(min(int(free * RESIDENT_SHARE), free - reserved), 0)))
         if once_in_order:
             plan = plan_in_order(dataset, device, room, is_reused)
         else:
             plan = plan_training(dataset, device, room, Chunking(*chunking) if chunking else None)
         self._order, self.is_resident, self.chunking = plan.order, not plan.slots, plan.chunking
-        self.batch_size, self.multiplicity = plan.order.batch_size, config.multiplicity
+        self._share = share = Share(plan.order, ranks.index, ranks.count)
+        self.batch_size, self.combined_batch_size = share.batch_size, plan.order.batch_size
+        self.multiplicity, self.noise_names = config.multiplicity, () if ranks.is_first else ("rank", ranks.index)
         self._last_chunk = (self.rows - 1) // plan.order.chunk_size if once_in_order else sys.maxsize
 
         self.step = device.zeros((1,), INT64)
@@ -61,7 +66,7 @@ class Feed(Batches):
         self._noise = {name: device.array(s.noise, FLOAT32) for name, s in self._streams.items() if s.noise is not None}
         self.next_step, self._pass, self._chunk = 0, -1, -1
         self._ahead: dict[int, Future[None]] = {}
-        self._loader = Loader(device, dataset, plan.slots or 1, plan.order.chunk_size if plan.slots else self.rows)
+        self._loader = Loader(device, dataset, plan.slots or 1, share.chunk_size if plan.slots else self.rows)
         try:
             self._loader.load(0, np.arange(self.rows)).result() if self.is_resident else self._check_labels()
         except BaseException:
@@ -78,7 +83,8 @@ class Feed(Batches):
         if cropping[1:3] != cropping[3:5]:  # as in the original, an image that is not cut has one view
             cropping = cropping._replace(views=self.multiplicity)
         rows, noise = self._loader.buffers[owner], self._noise.get(owner)
-        return Source(rows, self._positions, self.step, cropping, mean, deviation, key, noise, self.multiplicity)
+        source = Source(rows, self._positions, self.step, cropping, mean, deviation, key, noise, self.multiplicity)
+        return source._replace(first_case=self._share.first_case)
 
     def fields_of_view(self, layer: Layer) -> FieldsOfView | None:
         has_boxes = isinstance(self._streams[self._network.data_owner(layer).name].rows, BoxRows)
@@ -88,11 +94,20 @@ class Feed(Batches):
         self.next_step = step
         self.step.upload(np.array([step]))
 
-    def run(self, program: Callable[[], None], steps: int) -> None:
-        """Queues `program`, which must count `step`, so many times. The host acts only between passes."""
+    @property
+    def own_firsts(self) -> range:
+        """Once in order: the row with which each of this rank's batches starts. Some ranks may have one less."""
+        return range(self._share.first_case, self.rows, self.combined_batch_size)
+
+    def run(self, program: Callable[[], None], steps: int, once_ready: Callable[[], None] = lambda: None) -> None:
+        """Queues `program`, which must count `step`, so many times. The host acts only between passes.
+
+        There it calls `once_ready`, when the rows for the next steps have been read.
+        """
         end, per_pass = self.next_step + steps, self._order.steps_per_pass * self.multiplicity
         while self.next_step < end:
             self._prepare(self.next_step // per_pass)
+            once_ready()
             count = min(end, (self._pass + 1) * per_pass) - self.next_step
             for _ in range(count):
                 program()
@@ -112,13 +127,13 @@ class Feed(Batches):
     def _prepare(self, pass_number: int) -> None:
         if pass_number == self._pass:
             return
-        chunk, positions = pass_number // self._order.passes_per_chunk, self._order.positions(pass_number)
+        chunk = pass_number // self._order.passes_per_chunk
         if self.is_resident:
-            positions = self._order.chunk(chunk)[positions]
+            positions = self._order.chunk(chunk)[self._share.in_whole_chunk(pass_number)]
         else:
             if chunk != self._chunk:
                 self._await(chunk)
-            positions = positions + chunk % self._loader.slots * self._loader.slot_rows
+            positions = self._share.positions(pass_number) + chunk % self._loader.slots * self._loader.slot_rows
         self._positions.upload(positions)
         self._pass, self._chunk = pass_number, chunk
 
@@ -130,5 +145,6 @@ class Feed(Batches):
         self._ahead = {number: load for number, load in self._ahead.items() if number in wanted}
         for number in wanted:
             if number not in self._ahead:
-                self._ahead[number] = loader.load(number % loader.slots, self._order.chunk(number), number)
+                turn = Turn(number, self._share.places(number))
+                self._ahead[number] = loader.load(number % loader.slots, self._order.chunk(number)[turn.places], turn)
         self._ahead[chunk].result()

@@ -8,6 +8,7 @@ import numpy as np
 from convnet.config.schema import Config
 from convnet.data.box_files import read_sized_boxes, read_weighted_boxes
 from convnet.data.photos import RowDecoder, short_path
+from convnet.data.rows import Turn
 from convnet.data.sizes import image_shape, raw_image_size
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
@@ -31,7 +32,7 @@ class ListedRows:
         self._skips, self._may_skip = may_skip and config.skip_bad, may_skip
         self._paths = read_paths(config.file_pattern, may_be_missing=self._skips)
 
-    def decode(self, rows: np.ndarray, turn: int) -> tuple[np.ndarray, list[int]]:
+    def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
         """Those rows, and the positions of any that were skipped."""
         images = np.searchsorted(self._firsts, rows, "right") - 1
         parts = zip(images.tolist(), (rows - self._firsts[images]).tolist(), strict=True)
@@ -47,7 +48,7 @@ class ListedRows:
         self._firsts, self.count = np.cumsum(counts) - counts, int(counts.sum())
         self._decoder = RowDecoder(cut, self.count, self._skips, ", or set skip_bad: true" * self._may_skip)
 
-    def _choice(self, image: int, part: int, turn: int) -> object:
+    def _choice(self, image: int, part: int, turn: Turn) -> object:
         raise NotImplementedError
 
 
@@ -70,8 +71,8 @@ class ImageRows(ListedRows):
         cut = ImageCut(self._size, self._colours, (width, height), jitter, _context(config), config.center_on_bbox)
         self._start(cut, np.full(len(self._paths), 10 if config.avg10_full_image else 1))
 
-    def _choice(self, image: int, part: int, turn: int) -> Choice:
-        seed = key_for(*self._key, image, int(turn)) if self.is_random else 0
+    def _choice(self, image: int, part: int, turn: Turn) -> Choice:
+        seed = key_for(*self._key, image, int(turn.number)) if self.is_random else 0
         boxes = self._boxes.of(image) if self._boxes else []
         if not boxes:
             return Choice(part, seed)
@@ -86,7 +87,7 @@ class CropRows(ListedRows):
         self._boxes = read_weighted_boxes(config.bbox_file, len(self._paths))
         self._start(BoxCut(self._size, self._colours, _context(config), config.warp_bbox), self._boxes.counts)
 
-    def _choice(self, image: int, part: int, turn: int) -> object:
+    def _choice(self, image: int, part: int, turn: Turn) -> object:
         return self._boxes.corners[self._boxes.firsts[image] + part].tolist()
 
 
@@ -102,7 +103,7 @@ class WindowRows(ListedRows):
         self._stride, self._grids = config.stride, -(-sizes // config.stride)
         self._start(WindowCut(self._size, self._colours), self._grids.prod(axis=1))
 
-    def _choice(self, image: int, part: int, turn: int) -> Size:
+    def _choice(self, image: int, part: int, turn: Turn) -> Size:
         y, x = divmod(part, int(self._grids[image, 0]))
         return x * self._stride, y * self._stride
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from convnet.data.dataset import Dataset
+from convnet.data.rows import FIRST_TURN, Turn
 from convnet.data.stream import Stream
 from cudamat.cpu.threads import usable_cores
 from cudamat.runtime.memory import Device
@@ -28,7 +29,7 @@ class Loader:
         self._loads = ThreadPoolExecutor(slots if dataset.is_decoded else 1, "convnet-loading")
         self._readers = ThreadPoolExecutor(min(usable_cores(), MOST_READERS), "convnet-reading")
 
-    def load(self, slot: int, rows: np.ndarray, turn: int = 0) -> Future[None]:
+    def load(self, slot: int, rows: np.ndarray, turn: Turn = FIRST_TURN) -> Future[None]:
         """The work that is queued so far may still read the slot. Later work must wait for the result."""
         fill = self._decode if self._dataset.is_decoded else self._read
         return self._loads.submit(fill, slot * self.slot_rows, rows, turn, Mark(self._device))
@@ -37,7 +38,7 @@ class Loader:
         for threads in (self._loads, self._readers):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _read(self, first: int, rows: np.ndarray, turn: int, after: Mark) -> None:
+    def _read(self, first: int, rows: np.ndarray, turn: Turn, after: Mark) -> None:
         def read(name: str, stream: Stream, start: int, count: int) -> None:
             with self._filling(name, first + start, count, after) as values:
                 stream.read_into(values, rows[start : start + count])
@@ -53,7 +54,7 @@ class Loader:
         finally:
             settle(jobs)
 
-    def _decode(self, first: int, rows: np.ndarray, turn: int, after: Mark) -> None:
+    def _decode(self, first: int, rows: np.ndarray, turn: Turn, after: Mark) -> None:
         """Random rows go all at once, since a turn seeds them by their positions."""
         dataset = self._dataset
         for start, count in _pieces(

@@ -44,6 +44,46 @@ class Order:
         return positions[: self.steps_per_pass * self.batch_size].reshape(-1, self.batch_size)
 
 
+@dataclass(frozen=True)
+class Share:
+    """What is rank `index`'s in an order: the same part of every batch, where `count` ranks have one each."""
+
+    order: Order
+    index: int = 0
+    count: int = 1
+
+    @property
+    def batch_size(self) -> int:
+        return self.order.batch_size // self.count
+
+    @property
+    def first_case(self) -> int:
+        return self.index * self.batch_size
+
+    @property
+    def chunk_size(self) -> int:
+        return self.order.chunk_size if self._has_whole_chunks else self.order.steps_per_pass * self.batch_size
+
+    def in_whole_chunk(self, pass_number: int) -> np.ndarray:
+        """Its columns of the order's positions."""
+        return self.order.positions(pass_number)[:, self.first_case : self.first_case + self.batch_size]
+
+    def places(self, chunk: int) -> np.ndarray:
+        """The positions in that chunk of the rows that it needs, rising."""
+        if self._has_whole_chunks:
+            return np.arange(self.order.chunk_size)
+        return np.sort(self.in_whole_chunk(chunk * self.order.passes_per_chunk), axis=None)
+
+    def positions(self, pass_number: int) -> np.ndarray:
+        """A line for each step of the pass, of positions among its `places`."""
+        positions = self.in_whole_chunk(pass_number)
+        return positions if self._has_whole_chunks else np.searchsorted(np.sort(positions, axis=None), positions)
+
+    @property
+    def _has_whole_chunks(self) -> bool:
+        return self.count == 1 or (self.order.shuffles and self.order.passes_per_chunk > 1)
+
+
 @functools.lru_cache(maxsize=2)
 def _epoch(order: Order, number: int) -> np.ndarray:
     starts = generator_for(order.seed, "epoch", number).permutation(np.arange(0, order.rows, order.run_length))

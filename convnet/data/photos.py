@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from convnet.config.schema import Config
+from convnet.data.rows import Turn
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.notices import warn
@@ -65,9 +66,11 @@ class PhotoRows:
         self._decoder = RowDecoder(cut, self.count, may_skip and config.skip_bad, ", or use --skip-bad" * may_skip)
         self.close = self._decoder.close
 
-    def decode(self, rows: np.ndarray, turn: int) -> tuple[np.ndarray, list[int]]:
+    def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
         """Those rows, and the positions of any that were skipped. Each `turn` has other random crops."""
-        seeds = generator_for(self._seed, "photo crops", turn).integers(2**62, size=len(rows)).tolist()
+        places = np.arange(len(rows)) if turn.places is None else turn.places
+        draws = generator_for(self._seed, "photo crops", turn.number).integers(2**62, size=places.max(initial=0) + 1)
+        seeds = draws[places].tolist()
         return self._decoder.decode([(self._paths[row], seed) for row, seed in zip(rows, seeds, strict=True)])
 
     def place(self, row: int) -> str:

@@ -1,8 +1,20 @@
 """What each type of stream provides."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from cudamat.runtime.dtypes import DType
+
+
+class Turn(NamedTuple):
+    """One reading of a chunk, with random numbers of its own: of all its rows, or of those at these rising `places`."""
+
+    number: int = 0
+    places: np.ndarray | None = None
+
+
+FIRST_TURN = Turn()
 
 
 class Rows(Protocol):

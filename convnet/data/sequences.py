@@ -7,7 +7,7 @@ import numpy as np
 
 from convnet.config.schema import Config
 from convnet.data.box_rows import BoxRows
-from convnet.data.rows import place_of
+from convnet.data.rows import Turn, place_of
 from convnet.data.sizes import frames_per_row
 from convnet.data.tables import read_numbers
 from convnet.errors import ConvnetError
@@ -83,7 +83,7 @@ class BoxSequences(StoredSequences, BoxRows):
 
 
 class DecodedSequences(Sequences):
-    def decode(self, rows: np.ndarray, turn: int) -> tuple[np.ndarray, list[int]]:
+    def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
         frames, positions = self._distinct_frames(rows)
         pixels, skipped = self._frames.decode(frames, turn)
         is_skipped = np.isin(positions, skipped).any(axis=1)

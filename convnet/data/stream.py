@@ -6,7 +6,7 @@ from convnet.config.schema import Config
 from convnet.data.box_rows import BoxRows
 from convnet.data.cropping import cropping_for, refuse_image_fields
 from convnet.data.photos import PhotoRows
-from convnet.data.rows import Rows, place_of
+from convnet.data.rows import FIRST_TURN, Rows, Turn, place_of
 from convnet.data.sizes import frames_per_row
 from convnet.errors import ConvnetError
 from convnet.files import open_hdf5, read_floats
@@ -38,7 +38,7 @@ class Stream:
         self.noise: np.ndarray | None = None
         self.statistics = self._read_statistics(layers)
 
-    def read(self, rows: np.ndarray, turn: int = 0) -> tuple[np.ndarray, list[int]]:
+    def read(self, rows: np.ndarray, turn: Turn = FIRST_TURN) -> tuple[np.ndarray, list[int]]:
         """Their values, and the positions of photos that were skipped. Each `turn` has other random crops."""
         if hasattr(self.rows, "decode"):
             values, skipped = self.rows.decode(rows, turn)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from convnet.config.schema import Config
+from convnet.data.rows import Turn
 from convnet.data.sequences import read_boundaries
 from convnet.data.sizes import image_shape
 from convnet.data.video_files import Cursor, Video, frame_row, video_paths
@@ -45,7 +46,7 @@ class VideoRows:
             video.count = count
         self._firsts, self.count = np.cumsum(counts) - counts, int(counts.sum())
 
-    def decode(self, rows: np.ndarray, turn: int) -> tuple[np.ndarray, list[int]]:
+    def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
         pixels, order = np.empty((len(rows), *self.row_shape), np.uint8), np.argsort(rows)
         videos = np.searchsorted(self._firsts, rows, "right") - 1
         numbers = rows - self._firsts[videos]

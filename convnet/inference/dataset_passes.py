@@ -16,13 +16,16 @@ from cudamat.runtime.memory import Device
 
 
 class DatasetPasses(contextlib.AbstractContextManager["DatasetPasses"]):
-    """Gives a matrix for each of `layers` in each forward pass: [batch][view][case], the last batch cut short."""
+    """Gives a matrix for each of `layers` in each forward pass: [batch][view][case], the last batch cut short.
+
+    The dataset's ranks share the batches, and the first gets all matrices.
+    """
 
     def __init__(
         self, device: Device, dataset: Dataset, weights: Weights, layers: Sequence[Layer], pool: str | None = None
     ) -> None:
         self._feed = feed = Feed(device, dataset, once_in_order=True)
-        self.batch_size, self.views = feed.batch_size, feed.multiplicity
+        self.batch_size, self.views, self._ranks = feed.batch_size, feed.multiplicity, dataset.ranks
         self.rows = feed.rows * self.views
         precision = precision_on(device, dataset.network.model)
         try:
@@ -32,7 +35,10 @@ class DatasetPasses(contextlib.AbstractContextManager["DatasetPasses"]):
             raise
 
     def __iter__(self) -> Iterator[list[np.ndarray]]:
-        for first in range(0, self._feed.rows, self.batch_size):
+        return self._ranks.in_turns(self._own_passes(), self.views)
+
+    def _own_passes(self) -> Iterator[list[np.ndarray]]:
+        for first in self._feed.own_firsts:
             count = min(self.batch_size, self._feed.rows - first)
             for _ in range(self.views):
                 self._feed.run(self._inference.program, 1)

@@ -9,6 +9,7 @@ import numpy as np
 
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
+from convnet.parallel.ranks import ALONE, Ranks
 from convnet.photos.decoders import Decoders, Pending
 from convnet.photos.preprocessing import cut_for, statistics_for
 
@@ -24,14 +25,20 @@ class PhotoBatch(NamedTuple):
 
 
 class PhotoBatches:
-    """For the input `layer`. Decoding starts at once, and stops on `close`. A batch has at most `size` photos."""
+    """For the input `layer`. Decoding starts at once, and stops on `close`. A batch has at most `size` photos.
 
-    def __init__(self, paths: Sequence[str], layer: Layer, size: int, ten_crop: bool, skips: bool = False) -> None:
+    Of all batches it gives those that fall to this one of the `ranks`, which take them in turns.
+    """
+
+    def __init__(
+        self, paths: Sequence[str], layer: Layer, size: int, ten_crop: bool, skips: bool = False, ranks: Ranks = ALONE
+    ) -> None:
         settings = layer.config.preprocessing
         cut = cut_for(layer, settings)._replace(ten_crop=ten_crop)
         self.statistics = statistics_for(layer, settings)
-        self._skips, self._decoders = skips, Decoders(cut, len(paths))
-        self._waiting = (paths[first : first + size] for first in range(0, len(paths), size))
+        self._skips, self._decoders = skips, Decoders(cut, len(paths) // ranks.count)
+        firsts = range(ranks.index * size, len(paths), ranks.count * size)
+        self._waiting = (paths[first : first + size] for first in firsts)
         self._started: deque[tuple[Sequence[str], Pending]] = deque()
         self._start(max(AHEAD_BYTES // (size * cut.views * max(cut.view_bytes, 1 << 16)), FEWEST_AHEAD))
 

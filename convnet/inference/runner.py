@@ -1,6 +1,7 @@
 """Takes any number of arrays or photos through a network, a batch at a time."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from convnet.inference.photo_batches import PhotoBatch, PhotoBatches
 from convnet.inference.slots import Slots
 from convnet.layer import Layer
 from convnet.network import Network
+from convnet.parallel.ranks import ALONE, Ranks
 from convnet.precision import precision_on
 from convnet.weights import Weights
 from cudamat.ops.images import ceil_div
@@ -97,18 +99,23 @@ class Runner:
         paths: Sequence[str],
         batch_size: int | None = None,
         skip_bad: bool = False,
+        ranks: Ranks = ALONE,
     ) -> Iterator[tuple[PhotoBatch, list[np.ndarray]]]:
-        """Likewise, with a row for each view of each of the batch's photos; no arrays if all of those were skipped."""
+        """Likewise, with a row for each view of each of the batch's photos; no arrays if all of those were skipped.
+
+        The `ranks` share the batches, and the first gets them all.
+        """
         size = min(batch_size, len(paths)) if batch_size else self.batch_size_for(len(paths), request.views)
-        batches = PhotoBatches(paths, self.input_of(request), size, request.ten_crop, skip_bad)
+        batches = PhotoBatches(paths, self.input_of(request), size, request.ten_crop, skip_bad, ranks)
         with contextlib.closing(batches):
             slots, inference = self.compiled(request, size * request.views, batches.statistics)
-            rows = 0
-            for batch in batches:
-                arrays = []
-                if batch.paths:
-                    slots.fill(batch.pixels)
-                    inference.program()
-                    arrays = inference.download(len(batch.pixels), rows)
-                rows += len(batch.pixels)
-                yield batch, arrays
+
+            def result(turn: int, batch: PhotoBatch) -> tuple[PhotoBatch, list[np.ndarray]]:
+                if not batch.paths:
+                    return batch, []
+                slots.fill(batch.pixels)
+                inference.program()
+                arrays = inference.download(len(batch.pixels), (turn * ranks.count + ranks.index) * slots.batch_size)
+                return batch._replace(pixels=batch.pixels[:0]), arrays
+
+            yield from ranks.in_turns(itertools.starmap(result, enumerate(batches)))

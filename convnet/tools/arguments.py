@@ -9,8 +9,8 @@ from convnet.commands.arguments import add_device, add_precision, add_run_option
 BOARD = "GPUs, a digit each; the first is used, or the CPU where there is none"
 
 
-def _add_board(parser: ArgumentParser, dest: str = "board") -> None:
-    parser.add_argument("--board", "-b", dest=dest, type=_digits, default="", metavar="N", help=BOARD)
+def _add_board(parser: ArgumentParser, dest: str = "board", help: str = BOARD) -> None:
+    parser.add_argument("--board", "-b", dest=dest, type=_digits, default="", metavar="N", help=help)
     add_device(parser)
 
 
@@ -49,7 +49,7 @@ def _add_train_cpu(parser: ArgumentParser) -> None:
 
 def _add_train_data_parallel(parser: ArgumentParser) -> None:
     _add_training(parser, needs_data=True)
-    _add_board(parser, dest="boards")
+    _add_board(parser, dest="boards", help="GPUs, a digit each, and a rank on each")
 
 
 def _add_extraction(parser: ArgumentParser, needs_config: bool) -> None:

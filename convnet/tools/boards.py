@@ -4,6 +4,7 @@ import os
 
 from convnet.errors import ConvnetError
 from convnet.notices import warn
+from convnet.parallel import launcher
 from cudamat.runtime.devices import gpu_count, may_use_gpus
 
 
@@ -18,6 +19,14 @@ def device_for(boards: str, device: str | None) -> str | None:
     if 0 < (count := gpu_count()) <= int(boards[0]):
         raise ConvnetError(f"there is no board {boards[0]}: this machine has {count} GPU(s), numbered from 0.")
     return f"cuda:{boards[0]}"
+
+
+def rank_devices_for(boards: str, device: str | None) -> list[str] | None:
+    """For the tool that gives each board a rank. None unless there are those boards, and can be such ranks."""
+    has_ranks = launcher.launched_size() is not None or (len(boards) > 1 and launcher.find_mpiexec())
+    if device or not (boards and has_ranks) or int(max(boards)) >= gpu_count():
+        return None
+    return [f"cuda:{board}" for board in boards]
 
 
 def one_device_for(boards: str, device: str | None) -> str | None:

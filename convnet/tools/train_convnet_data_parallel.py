@@ -1,4 +1,4 @@
-"""`train_convnet_data_parallel`: one process computes the gradient that the original's ranks averaged."""
+"""`train_convnet_data_parallel`: a rank for each board or, failing that, one process with all their batches."""
 
 import os
 from argparse import Namespace
@@ -6,6 +6,7 @@ from argparse import Namespace
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.notices import warn
+from convnet.parallel.ranks import ALONE, ranks_of
 from convnet.tools import train_convnet
 from convnet.tools.boards import device_for
 
@@ -13,6 +14,8 @@ RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_RANK", "PMI_RANK", "PM
 
 
 def run(arguments: Namespace) -> int:
+    if ranks_of(arguments) is not ALONE:
+        return train_convnet.run(arguments)
     if next((os.environ[name] for name in RANK_VARIABLES if os.environ.get(name)), "0") != "0":
         return 0
     arguments.device = device_for(arguments.boards, arguments.device)

@@ -39,6 +39,7 @@ class TrainingLoop:
     def __init__(self, start: Start, files: RunFiles, progress: Progress, signals: StopSignals) -> None:
         self._trainer, self._plateau, self._polyak, self.position, source = start
         self._model, self._files, self._progress, self._signals = start.trainer.model, files, progress, signals
+        self._ranks = start.trainer.ranks
         self._first_step, self._seconds, self._burst = self.position.iteration, 0.0, 1
         self._kept = (source, self._first_step) if source else None  # the last good checkpoint, and its step
         self._saved: tuple[int, bool] | None = None
@@ -46,7 +47,7 @@ class TrainingLoop:
         self._trainer.store.scale_rates(self._plateau.rate_factor(self.position))
         self._logged_step = self._first_step - self._restore_sums()
         self._page = None
-        if self._model.display:
+        if self._model.display and self._ranks.is_first:
             from convnet.reports.live import LiveReport
 
             self._page = LiveReport(self._trainer, files)
@@ -59,9 +60,9 @@ class TrainingLoop:
     def run(self) -> None:
         """To the end, or to a signal. Unless the loss diverged, the last step is saved."""
         try:
-            with contextlib.suppress(Stopped):
+            with contextlib.suppress(Stopped), self._ranks.together():
                 self._validate_if_owed()
-                while not (self.is_finished or self._signals.received):
+                while not self.is_finished and self._agree_to_go_on():
                     self._advance()
             self._save()
         except (ConvnetError, OSError, SystemExit) as error:  # Rich exits when its output is closed
@@ -74,6 +75,12 @@ class TrainingLoop:
         finally:
             if self._page:
                 self._page.refresh(self.position.iteration, final=True)
+
+    def _agree_to_go_on(self) -> bool:
+        """And for how many steps. A signal to any rank stops them all."""
+        bursts, signals = zip(*self._ranks.gather((self._burst, self._signals.received)), strict=True)
+        self._burst = min(bursts)
+        return not any(signals)
 
     def _advance(self) -> None:
         """Trains a burst, up to the next thing that is due, and does that."""
@@ -120,8 +127,8 @@ class TrainingLoop:
         return scores
 
     def _validation_scores(self) -> list[Score]:
-        with self._polyak.averaged(), self._signals.interrupting():
-            scores = self._trainer.validate()
+        with self._polyak.averaged():
+            scores = self._trainer.validate(self._signals.interrupting())
         when = f"in the validation at step {self.position.iteration}"
         for layer, score in zip(self._trainer.network.outputs, scores, strict=True):
             if not math.isfinite(score.loss):  # its data may be at fault, so these weights are better than none
@@ -136,6 +143,8 @@ class TrainingLoop:
 
     def _log(self, scores: list[Score]) -> None:
         step, store = self.position.iteration, self._trainer.store
+        if not self._ranks.is_first:
+            return
         self._files.log_training(step, self._seconds, [score.metric for score in scores])
         self._seconds = 0.0
         self._progress.logged(step, scores)
@@ -150,7 +159,7 @@ class TrainingLoop:
             self.position = before
             return
         scores = self._validation_scores()
-        self._files.log_validation(before.iteration, [score.metric for score in scores])
+        self._ranks.from_first(lambda: self._files.log_validation(before.iteration, [own.metric for own in scores]))
         self.position = self._plateau.after_validation(before, scores)
         self._progress.validated(before.iteration, scores)
         if self.position.reductions > before.reductions:
@@ -174,15 +183,20 @@ class TrainingLoop:
             summed_steps=step - self._logged_step,
             sums=sums if step > self._logged_step and np.isfinite(sums).all() else None,
             chunking=trainer.feed.chunking,
+            batch_size=trainer.feed.combined_batch_size,
         )
         # The average comes first, as a run that finds its last checkpoint writes no more. If it fails, that still may.
         try:
             if self._polyak.is_on:
-                with self._polyak.averaged():
-                    checkpoint.save(self._files.average, trainer.store, position)
+                self._ranks.from_first(lambda: self._save_average(position))
         finally:
-            checkpoint.save(self._files.checkpoint, trainer.store, position, self._polyak.datasets())
-            self._saved, self._kept = (step, position.owes_validation), (self._files.checkpoint, step)
+            path = self._files.checkpoint
+            self._ranks.from_first(lambda: checkpoint.save(path, trainer.store, position, self._polyak.datasets()))
+            self._saved, self._kept = (step, position.owes_validation), (path, step)
+
+    def _save_average(self, position: Position) -> None:
+        with self._polyak.averaged():
+            checkpoint.save(self._files.average, self._trainer.store, position)
 
 
 def _not_finite(layer: Layer, when: str) -> str:

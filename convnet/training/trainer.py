@@ -1,5 +1,6 @@
 """A network compiled for training on a device, with its data."""
 
+import contextlib
 import copy
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from convnet.network import Network
 from convnet.optimizers import rule_for
 from convnet.options import USUAL, Options
 from convnet.outputs import Score, Tally, scoring_of
+from convnet.parallel.ranks import ALONE, Ranks
 from convnet.parameters import TrainingStore
 from convnet.precision import precision_on
 from convnet.priors import priors_for
@@ -33,7 +35,7 @@ class Trainer:
     """Its weights start as zeros: initialise `store`, or load a checkpoint into it. The data is the model's own.
 
     `model` is a copy of the one given, with its lengths in epochs turned into steps, and its texts' alphabet.
-    `chunking` is the feed's in the run that this one goes on from.
+    `chunking` is the feed's in the run that this one goes on from. All `ranks` make one, and use it alike.
     """
 
     def __init__(
@@ -43,8 +45,10 @@ class Trainer:
         origins: Origins | None = None,
         options: Options = USUAL,
         chunking: tuple[int, int] | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         self.model = model = copy.deepcopy(model)
+        self.ranks = ranks
         self.device, self.precision = device, precision_on(device, model)
         origins = origins or Origins()
         with concerning(origins.model):
@@ -53,7 +57,7 @@ class Trainer:
             _check_trainable(network)
         layers = network.inputs + network.outputs
         with concerning(origins.train):
-            dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True)
+            dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True, ranks=ranks)
         self.steps_per_epoch, batch_size = dataset.steps_per_epoch, min(dataset.config.batch_size, dataset.rows)
         self.has_photos, self.can_validate = dataset.has_photos, model.HasField("valid_dataset")
         with memory.fitting(dataset, device, batch_size, self.precision, origins.model):
@@ -64,18 +68,20 @@ class Trainer:
             with concerning(origins.train):
                 reserved = memory.step_bytes(network, batch_size, self.precision)
                 self.feed = feed = Feed(device, dataset, chunking=chunking, reserved=reserved)
-            self.tallies = [Tally(device, layer, feed.batch_size) for layer in network.outputs]
+            self.tallies = [Tally(device, layer, feed.batch_size, ranks) for layer in network.outputs]
             with concerning(origins.model):
-                self.program = compiler.training_step(network, self.store, feed, self.precision, self.tallies, options)
+                self.program = compiler.training_step(
+                    network, self.store, feed, self.precision, self.tallies, options, ranks
+                )
             if self.can_validate:
-                self._validation = Validation(network, self.store, self.precision, origins.valid, options)
+                self._validation = Validation(network, self.store, self.precision, origins.valid, options, ranks)
 
     def train(self, steps: int) -> None:
         """Queues so many steps, and does not wait for them."""
-        self.feed.run(self.program, steps)
+        self.feed.run(self.program, steps, self.ranks.meet)
 
-    def validate(self) -> list[Score]:
-        return self._validation.run()
+    def validate(self, while_scoring: contextlib.AbstractContextManager[None] | None = None) -> list[Score]:
+        return self._validation.run(while_scoring or contextlib.nullcontext())
 
     def close(self) -> None:
         """Stops any processes that decode photos, without waiting for the trainer to be collected."""

@@ -1,5 +1,6 @@
 """Scores a network on the model's validation data."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -13,6 +14,7 @@ from convnet.errors import ConvnetError, concerning
 from convnet.network import Network
 from convnet.options import Options
 from convnet.outputs import Score, Tally
+from convnet.parallel.ranks import Ranks
 from convnet.parameters import TrainingStore
 from convnet.precision import Precision
 
@@ -20,40 +22,48 @@ from convnet.precision import Precision
 class Validation:
     """`origin` is what errors call the data."""
 
-    def __init__(self, network: Network, store: TrainingStore, precision: Precision, origin: str, options: Options):
-        self._origin = origin
+    def __init__(
+        self, network: Network, store: TrainingStore, precision: Precision, origin: str, options: Options, ranks: Ranks
+    ) -> None:
+        self._origin, self._ranks, layers = origin, ranks, network.inputs + network.outputs
         with concerning(origin):
-            self._dataset = Dataset(network, _centred(network.model), network.inputs + network.outputs, may_skip=True)
+            self._dataset = Dataset(network, _centred(network.model), layers, may_skip=True, ranks=ranks)
             self.feed = Feed(store.device, self._dataset, once_in_order=True, is_reused=True)
         self._tallies = [Tally(store.device, layer, self.feed.batch_size) for layer in network.outputs]
         self._step = compiler.validation_step(network, store, self.feed, precision, self._tallies, options)
 
-    def run(self) -> list[Score]:
-        """For each output: over all of a text, every photo that can be read, or the whole batches of other data."""
-        self.feed.seek(0)
-        if self._dataset.has_photos or self._dataset.has_text:
-            return self._score_each_case()
-        steps = self.feed.rows // self.feed.batch_size * self.feed.multiplicity
-        self._tally(steps)
-        return [tally.mean() for tally in self._tallies]
+    def run(self, while_scoring: contextlib.AbstractContextManager[None]) -> list[Score]:
+        """For each output, over every row that can be read; but see `_own_totals`."""
+        with self._ranks.together(), while_scoring:
+            own = self._own_totals()
+        totals, cases = (np.sum(parts, axis=0) for parts in zip(*self._ranks.gather(own), strict=True))
+        if not cases:
+            raise ConvnetError(f"{self._origin}: none of its photos can be read; mend them.")
+        return [Score.of(row) for row in totals]
 
-    def _tally(self, steps: int) -> None:
+    def _own_totals(self) -> tuple[np.ndarray, int]:
+        """Those of each output, and the cases that they cover: not those that fill a batch, or stand in for bad photos.
+
+        As in the original, a lone process takes only the whole batches of the original's kinds of data.
+        """
+        dataset, firsts, size, rows = self._dataset, self.feed.own_firsts, self.feed.batch_size, self.feed.rows
+        is_exact = dataset.has_photos or dataset.has_text or self._ranks.count > 1
+        whole = 0 if is_exact and dataset.is_decoded else len(range(firsts.start, rows - size + 1, firsts.step))
+        self.feed.seek(0)
+        totals, cases = self._totals_over(whole).sum(axis=1), whole * size
+        for first in firsts[whole:] if is_exact else ():
+            by_case = self._totals_over(1)
+            counted = [at for at in range(min(size, rows - first)) if first + at not in dataset.skipped]
+            totals += by_case[:, counted].sum(axis=1)
+            cases += len(counted)
+        return totals, cases
+
+    def _totals_over(self, batches: int) -> np.ndarray:
+        """By output and position in the batch, over so many more."""
         for tally in self._tallies:
             tally.reset()
-        self.feed.run(self._step, steps)
-
-    def _score_each_case(self) -> list[Score]:
-        """Leaves out the cases that fill the last batch, or stand in for bad photos."""
-        views = self.feed.multiplicity
-        rows, size, sums, count = self.feed.rows, self.feed.batch_size, np.zeros((len(self._tallies), 2)), 0
-        for first in range(0, rows, size):
-            self._tally(views)
-            own = [at for at in range(min(size, rows - first)) if first + at not in self._dataset.skipped]
-            sums += [tally.by_case()[own, :2].sum(0) for tally in self._tallies]
-            count += len(own) * views
-        if not count:
-            raise ConvnetError(f"{self._origin}: none of its photos can be read; mend them.")
-        return [Score(*means) for means in (sums / count).tolist()]
+        self.feed.run(self._step, batches * self.feed.multiplicity)
+        return np.stack([tally.by_case() for tally in self._tallies])
 
 
 def _centred(model: Config) -> Config:

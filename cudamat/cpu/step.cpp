@@ -41,16 +41,17 @@ void update_span(const Rule rule, const Pace pace, const cpu::Parameters& state,
 
 }  // namespace
 
-void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 step, const Output& out) {
+void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 step, int first_case,
+                       const Output& out) {
   const i64 stored_size = i64(how.channels) * how.stored_height * how.stored_width;
   const bool flat = out.height * out.width == 1;
   const i64 line_size = i64(how.width) * how.channels;
   parallel_for(i64(out.count) * how.height, line_size, [&](i64 first, i64 last) {
     std::vector<float> noise(larger(rows.noisy_colours, 1));
     for (i64 position = first / how.height; position * how.height < last; ++position) {
-      const Crop crop(how, key, step, position);
+      const Crop crop(how, key, step, first_case + position);
       std::fill(noise.begin(), noise.end(), 0);
-      draw_colour_noise(rows.noisy_colours, key, step, position, [&](int k, float z) {
+      draw_colour_noise(rows.noisy_colours, key, step, first_case + position, [&](int k, float z) {
         for (int colour = 0; colour < rows.noisy_colours; ++colour)
           noise[colour] += rows.noise[colour * rows.noisy_colours + k] * z;
       });
@@ -88,10 +89,10 @@ void cpu::measure_gradients(const Span* spans, i64 count, const float* gradients
 }
 
 void cpu::box_targets(const float* boxes, int count, const int* order, Cropping how, u64 key, u64 step,
-                      FieldsOfView fields, Images out) {
+                      int first_case, FieldsOfView fields, Images out) {
   const int positions = fields.rows * fields.columns;
   for (int slot = 0; slot < out.count; ++slot) {
-    const Crop crop(how, key, step, slot);
+    const Crop crop(how, key, step, first_case + slot);
     for (int position = 0; position < positions; ++position)
       fields.aim(boxes + i64(order[slot]) * 4 * count, count, how, crop, position, out.at(slot, 0, 0));
   }

@@ -22,11 +22,11 @@ struct Parameters {
   const float *gradients, *pulls;
   float *weights, *velocities, *histories;
 };
-void gather_batch(Rows rows, const int* order, Cropping cropping, u64 key, u64 step, const Output& out);
+void gather_batch(Rows rows, const int* order, Cropping cropping, u64 key, u64 step, int first_case, const Output& out);
 void one_hot(const float* indices, const Output& out);
 void measure_gradients(const Span* spans, i64 count, const float* gradients, double* squares);
 void box_targets(const float* boxes, int count, const int* order, Cropping cropping, u64 key, u64 step,
-                 FieldsOfView fields, Images out);
+                 int first_case, FieldsOfView fields, Images out);
 void score(Images x, const float* targets, float* y, float* gradient, double* totals, Scoring scoring);
 void lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const Pace* pace);
 void pull_together(SharedPrior prior);

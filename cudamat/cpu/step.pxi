@@ -47,10 +47,12 @@ cdef extern from "step.hpp" nogil:
 
     void cpu_one_hot "cpu::one_hot"(const float*, const Output&) except +
     void cpu_measure_gradients "cpu::measure_gradients"(const Span*, i64, const float*, double*) except +
-    void cpu_box_targets "cpu::box_targets"(const float*, int, const int*, Cropping, u64, u64, FieldsOfView, Images)
+    void cpu_box_targets "cpu::box_targets"(
+        const float*, int, const int*, Cropping, u64, u64, int, FieldsOfView, Images
+    )
     void cpu_lbfgs_direction "cpu::lbfgs_direction"(Lbfgs, const Rule*, const Pace*) except +
     void cpu_pull_together "cpu::pull_together"(SharedPrior) except +
-    void cpu_gather_batch "cpu::gather_batch"(Rows, const int*, Cropping, u64, u64, const Output&) except +
+    void cpu_gather_batch "cpu::gather_batch"(Rows, const int*, Cropping, u64, u64, int, const Output&) except +
     void cpu_score "cpu::score"(Images, const float*, float*, float*, double*, Scoring) except +
     void cpu_update_weights "cpu::update_weights"(const Span*, i64, const Rule*, const Pace*, Parameters, bint) except +
 
@@ -64,13 +66,14 @@ def gather_batch(source, bint per_channel, result, epilogue):
     cdef Output out = output_of(result, epilogue)
     cdef u64 key = source.key, step = counter(source.step)
     cdef const int* order = this_steps_order(source)
+    cdef int first_case = source.first_case
     cdef Rows rows
     rows.data, rows.are_bytes, rows.per_channel = floats(source.rows), source.rows.dtype.itemsize == 1, per_channel
     rows.mean, rows.deviation = floats(source.mean), floats(source.deviation)
     rows.noise, rows.noisy_colours = floats(source.noise), source.noise.shape[0] if source.noise else 0
     cdef Cropping how = source.cropping._asdict()
     with nogil:
-        cpu_gather_batch(rows, order, how, key, step, out)
+        cpu_gather_batch(rows, order, how, key, step, first_case, out)
 
 
 def box_targets(source, fields, out):
@@ -78,7 +81,8 @@ def box_targets(source, fields, out):
     cdef Cropping how = source.cropping._asdict()
     cdef const int* order = this_steps_order(source)
     cdef int count = source.rows.shape[1] // 4
-    cpu_box_targets(floats(source.rows), count, order, how, source.key, counter(source.step), sights, images_of(out))
+    cdef u64 key = source.key, step = counter(source.step)
+    cpu_box_targets(floats(source.rows), count, order, how, key, step, source.first_case, sights, images_of(out))
 
 
 def one_hot(indices, result, epilogue):

@@ -13,9 +13,9 @@ extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* 
   const int position = item.pixel / OUT_PIXELS;
   const u32 line = u32(*step) / REPEATS % u32(batches);
   const In* row = rows + i64(order[line * BATCH + position]) * (CHANNELS * STORED_HEIGHT * STORED_WIDTH);
-  const Crop crop(HOW, key, *step, position);
+  const Crop crop(HOW, key, *step, FIRST_CASE + position);
   float values[V] = {}, z[larger(NOISY_COLOURS, 1)];
-  draw_colour_noise(NOISY_COLOURS, key, *step, position, [&](int k, float drawn) { z[k] = drawn; });
+  draw_colour_noise(NOISY_COLOURS, key, *step, FIRST_CASE + position, [&](int k, float drawn) { z[k] = drawn; });
 #pragma unroll
   for (int i = 0; i < smaller(V, OUT_CHANNELS); ++i) {
     const u32 own_channel = smaller<u32>(item.channel + i, OUT_CHANNELS - 1);

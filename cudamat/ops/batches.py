@@ -36,6 +36,7 @@ class Source(NamedTuple):
 
     The two statistics have a value per channel, or per stored element. `key` seeds the crops and the noise: with a
     square matrix `noise`, channel c of each case gains element c % len(noise) of noise @ z, for a standard normal z.
+    Both are those of a larger batch, whose cases from `first_case` on these are.
     """
 
     rows: Buffer
@@ -47,15 +48,16 @@ class Source(NamedTuple):
     key: int = 0
     noise: Buffer | None = None
     repeats: int = 1
+    first_case: int = 0
 
     def constants(self) -> dict[str, int]:
         cropping = {name.upper(): value for name, value in self.cropping._asdict().items()}
-        return {"BATCH": self.order.shape[1], "REPEATS": self.repeats, **cropping}
+        return {"BATCH": self.order.shape[1], "REPEATS": self.repeats, "FIRST_CASE": self.first_case, **cropping}
 
 
 def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
     """`out` has the crop's shape, or is flat: (cases, 1, 1, size), in the stored order."""
-    rows, order, step, cropping, mean, deviation, key, noise, _ = source
+    rows, order, step, cropping, mean, deviation, key, noise, *_ = source
     _check(source, out)
     epilogue.check("batch", out)
     per_channel = mean is not None and mean.length == cropping.channels

@@ -146,6 +146,11 @@ class CudaGpu(Gpu):
     def __str__(self) -> str:
         return f"cuda:{self.index} ({self.chip.name})"
 
+    @property
+    def bus_id(self) -> bytes:
+        """Tells it from the machine's others, however a process numbers them."""
+        return self.call("cuDeviceGetPCIBusId", 32, self.call("cuDeviceGet", self.index)).split(b"\0")[0]
+
     def call(self, function: str, *arguments: Any) -> Any:
         """A checked driver call in this GPU's context, after any work that was held back."""
         self.flush()

@@ -44,10 +44,10 @@ def graph_of_tape(gpu: CudaGpu, tape: Tape) -> Executable:
 
 
 @contextlib.contextmanager
-def _captured(gpu: CudaGpu, work: Tape | LibraryLaunch) -> Iterator[Any]:
+def _captured(gpu: CudaGpu, work: Tape | LibraryLaunch, priority: int = 0) -> Iterator[Any]:
     """A graph, captured on a stream of its own, so that other threads' work stays out of it."""
     with contextlib.ExitStack() as cleanup:
-        stream = gpu.call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        stream = gpu.call("cuStreamCreateWithPriority", int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), priority)
         cleanup.callback(gpu.call, "cuStreamDestroy", stream)
         with gpu.capture_lock:
             gpu.call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
@@ -92,7 +92,8 @@ def _fill(gpu: CudaGpu, graph: Any, launches: Sequence[Launch], waits: Sequence[
     early.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     for position, (launch, earlier) in enumerate(zip(launches, waits, strict=True)):
         if isinstance(launch, LibraryLaunch):
-            with _captured(gpu, launch) as child:
+            is_urgent = launch.is_urgent or schedule.is_urgent(position)
+            with _captured(gpu, launch, urgent.priority if is_urgent else 0) as child:
                 awaited = [nodes[other] for other in earlier]
                 nodes.append(gpu.call("cuGraphAddChildGraphNode", graph, awaited, len(awaited), child))
             continue

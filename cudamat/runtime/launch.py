@@ -47,6 +47,8 @@ class LibraryLaunch(Launch):
     It is called once for each graph that it joins, while the stream is captured, so it may not allocate either.
     """
 
+    is_urgent = False  # if so, it has priority even on a side branch
+
     def __init__(self, function: Callable[..., None], arguments: Sequence[Any], writes: Iterable[Buffer | None]):
         super().__init__(arguments, writes)
         self.function = function

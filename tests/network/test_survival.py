@@ -212,7 +212,9 @@ def test_the_whole_state_of_format_1_goes_on(project):
     expected = read(stored)
     assert {"__owes_validation__", "__log_sums__", "__chunk_size__", "pool:output:weight_lbfgs_count"} < {*expected}
     assert project.newest().name != "net_20200101000000.h5"
-    assert_same(read(project.newest()), expected | {"__format_version__": checkpoint.FORMAT_VERSION})
+    assert_same(
+        read(project.newest()), expected | {"__format_version__": checkpoint.FORMAT_VERSION, "__batch_size__": 8}
+    )
 
 
 def test_only_an_abandoned_partial_file_is_removed(project):

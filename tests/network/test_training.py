@@ -245,7 +245,7 @@ def test_a_checkpoint_of_format_1_opens_whole(project):
     project.train("--resume", "--max-iter", 8)
     expected |= {name: 8 for name in expected if name.endswith(("_step", "__current_iter__"))}
     saved = {name: value for name, value in read(project.newest()).items() if not name.startswith(("__log", "__chunk"))}
-    assert_same(saved, expected | {"__format_version__": checkpoint.FORMAT_VERSION})
+    assert_same(saved, expected | {"__format_version__": checkpoint.FORMAT_VERSION, "__batch_size__": 8})
 
 
 def test_a_newer_or_mismatched_checkpoint_is_refused(project):

@@ -69,7 +69,7 @@ def decoded(monkeypatch):
 
     def decode(self, rows, turn):
         pixels, skipped = usual(self, rows, turn)
-        chunks[turn] = rows, pixels.copy()
+        chunks[turn.number] = rows, pixels.copy()
         return pixels, skipped
 
     monkeypatch.setattr(PhotoRows, "decode", decode)

@@ -10,6 +10,7 @@ from convnet.cli import main
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.data.dataset import Dataset
+from convnet.data.rows import Turn
 from convnet.network import Network
 
 
@@ -37,7 +38,7 @@ def open_streams(shape, text, **model):
 def rows_of(shape, kind, file, fields="", turn=0, **model):
     """All of them, in the layer's shape."""
     dataset = open_streams(shape, stream(kind, file, fields), **model)
-    (values,) = dataset.read(np.arange(dataset.rows), turn)
+    (values,) = dataset.read(np.arange(dataset.rows), Turn(turn))
     dataset.close()
     return values.reshape(-1, *shape)
 

@@ -15,6 +15,7 @@ from stream_kit import centre, cover, extract_input, open_streams, resize, rows_
 
 from convnet.cli import main
 from convnet.data.box_rows import BoxRows
+from convnet.data.rows import Turn
 from convnet.errors import ConvnetError
 from convnet.photos.bilinear import resized
 from convnet.photos.raw_cuts import Jitter
@@ -109,7 +110,7 @@ def test_jitter_depends_on_the_seed_and_the_turn_alone(rng):
         for turn, seed in ((5, 1), (6, 1), (5, 2))
     )
     dataset = open_streams((3, 6, 7), stream("IMAGE_RAW", "images.txt", fields))
-    assert_array_equal(dataset.read(np.array([3, 1]), 5)[0], first[[3, 1]].reshape(2, -1))
+    assert_array_equal(dataset.read(np.array([3, 1]), Turn(5))[0], first[[3, 1]].reshape(2, -1))
     assert dataset.is_random and all((first != other).any(axis=(1, 2, 3)).all() for other in (other_turn, other_seed))
 
 
@@ -135,7 +136,7 @@ def test_each_turn_picks_one_of_the_boxes(rng):
     (image,) = save_images(rng, [(30, 40)])
     Path("boxes.txt").write_text("40 30  0 0 5 5  10 10 15 15  30 20 35 25")
     dataset = open_streams((3, 5, 5), stream("IMAGE_RAW", "images.txt", 'bbox_file: "boxes.txt"'))
-    seen = {dataset.read(np.array([0]), turn)[0].tobytes() for turn in range(30)}
+    seen = {dataset.read(np.array([0]), Turn(turn))[0].tobytes() for turn in range(30)}
     assert seen == {image[:, y : y + 5, x : x + 5].tobytes() for x, y in ((0, 0), (10, 10), (30, 20))}
     assert dataset.is_random
 

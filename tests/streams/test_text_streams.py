@@ -11,6 +11,7 @@ from project import read
 from stream_kit import extract_input, open_streams, rows_of, save_images, stream, write_model
 
 from convnet.data import tables
+from convnet.data.rows import Turn
 from convnet.data.sequences import read_boundaries
 from convnet.data.tables import read_table
 from convnet.errors import ConvnetError
@@ -188,7 +189,7 @@ def test_dummy_rows_fit_their_layers_and_stay_the_same():
     dataset = open_streams((2, 6, 5), streams)
     images, labels = dataset.read(rows := np.arange(99_950, 100_000))
     assert dataset.rows == 100_000 and np.unique(images, axis=0).shape == (50, 128) and set(labels.flat) == {0, 1, 2}
-    assert_array_equal(open_streams((2, 6, 5), streams).read(rows[::-1], 3)[0], images[::-1])
+    assert_array_equal(open_streams((2, 6, 5), streams).read(rows[::-1], Turn(3))[0], images[::-1])
 
 
 def test_dummy_rows_are_as_many_as_the_others(project, device_name):

@@ -1,0 +1,81 @@
+"""Groups a step's gradients into buckets, so that each is averaged while the backward pass works on the next."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+from cudamat.runtime.launch import Launch
+from cudamat.runtime.memory import Buffer, Memory
+
+BUCKETS = 8  # unless that makes them too small to be worth a call, or so large that the last is long in coming
+FEWEST_BYTES, MOST_BYTES = 256 << 10, 24 << 20
+
+
+class Exchange(Protocol):
+    def average(self, buffers: Sequence[Buffer]) -> tuple[Sequence[Launch], Sequence[Launch]]:
+        """What to launch once they are ready, and what before they are read again."""
+
+
+def plan(launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[list[int]]:
+    """Positions in `buffers`, as they become ready. Those that no launch writes are the same everywhere already."""
+    written, ends = _last_positions([launch.writes for launch in launches], buffers), _ends(launches, buffers)
+    numbers = sorted((number for number, last in enumerate(written) if last >= 0), key=ends.__getitem__)
+    enough = min(max(sum(buffers[number].nbytes for number in numbers) // BUCKETS, FEWEST_BYTES), MOST_BYTES)
+    buckets, size = list[list[int]](), enough
+    for number in numbers:
+        if size >= enough:
+            buckets, size = [*buckets, []], 0
+        buckets[-1].append(number)
+        size += buffers[number].nbytes
+    return buckets
+
+
+def insert(
+    launches: Sequence[Launch], buffers: Sequence[Buffer], buckets: Sequence[Sequence[int]], exchange: Exchange
+) -> list[Launch]:
+    """The buckets keep their order, which may have been planned for another process's launches."""
+    ends, result, finishing, done = _ends(launches, buffers), list[Launch](), list[Launch](), 0
+    for bucket in buckets:
+        end = max(done, *(ends[number] for number in bucket))
+        starts, finishes = exchange.average(_joined([buffers[number] for number in bucket]))
+        result += [*launches[done:end], *starts]
+        finishing += finishes
+        done = end
+    return [*result, *launches[done:], *finishing]
+
+
+def _ends(launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[int]:
+    """For each buffer, how many launches it takes until the rest leave it alone."""
+    return [last + 1 for last in _last_positions([launch.reads + launch.writes for launch in launches], buffers)]
+
+
+def _last_positions(touched: Sequence[Sequence[Buffer]], buffers: Sequence[Buffer]) -> list[int]:
+    """For each buffer, the last of `touched` that has some of its bytes, or -1. It needs no addresses."""
+    by_memory: dict[Memory, list[tuple[int, int, int]]] = {}
+    for position, others in enumerate(touched):
+        for other in others:
+            by_memory.setdefault(other.memory, []).append((position, other.offset, _end(other)))
+    return [
+        max(
+            (at for at, start, end in by_memory.get(own.memory, ()) if start < _end(own) and own.offset < end),
+            default=-1,
+        )
+        for own in buffers
+    ]
+
+
+def _joined(buffers: Sequence[Buffer]) -> list[Buffer]:
+    """Flat, with neighbours as one."""
+    memories = list(dict.fromkeys(buffer.memory for buffer in buffers))
+    joined: list[Buffer] = []
+    for buffer in itertools.chain.from_iterable(
+        sorted((own for own in buffers if own.memory is memory), key=lambda own: own.offset) for memory in memories
+    ):
+        follows = joined and joined[-1].memory is buffer.memory and _end(joined[-1]) == buffer.offset
+        start = joined.pop() if follows else buffer
+        joined.append(start.view(((_end(buffer) - start.offset) // buffer.dtype.itemsize,)))
+    return joined
+
+
+def _end(buffer: Buffer) -> int:
+    return buffer.offset + buffer.nbytes

@@ -1,0 +1,97 @@
+"""Makes a process one rank of the job that an MPI launcher started."""
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from argparse import Namespace
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from convnet import ConvnetError
+from convnet.notices import warn
+from convnet.parallel import launcher
+from convnet.parallel.remarks import Remarks
+from cudamat.cpu import loops
+from cudamat.cpu.threads import usable_cores
+from cudamat.runtime.devices import get_device, gpu_count
+
+if TYPE_CHECKING:
+    from convnet.parallel.mpi import MpiRanks
+
+Command = Callable[[], int]
+
+
+def run_as_rank(command: Command, arguments: Namespace, reporting_errors: Callable[[Command], int]) -> int:
+    """Gives `arguments` their `ranks`, and this one's `device`. Only the first rank prints."""
+    try:
+        ranks = _join()
+    except ConvnetError:
+        # A scheduler's job of one task needs no MPI, and the original's tool can do the work of all in one.
+        if launcher.launched_size() != 1 and "boards" not in arguments:
+            raise
+        arguments.device = (arguments.devices or [arguments.device])[0]
+        return command()
+
+    def run() -> int:
+        with ranks.together():
+            _share_cores(ranks)
+            arguments.ranks, arguments.device = ranks, _own_device(ranks, arguments)
+            ranks.settle_on(get_device(arguments.device))
+            return command()
+
+    with contextlib.ExitStack() as redirections:
+        redirections.enter_context(contextlib.redirect_stderr(ranks.remarks))
+        if not ranks.is_first:
+            redirections.enter_context(contextlib.redirect_stdout(redirections.enter_context(open(os.devnull, "w"))))
+        try:
+            status = reporting_errors(run)
+        except SystemExit as stop:
+            status = stop.code if isinstance(stop.code, int) else 1
+        except Exception:  # the others must not wait for ever, even for a fault of ours
+            traceback.print_exc(file=sys.__stderr__)
+            status = 1
+    return ranks.leave(status)
+
+
+def _join() -> "MpiRanks":
+    size = launcher.launched_size()
+    if launcher.OPEN_MPI_SIZE in os.environ:  # or mpi4py would take any other library that is beside it
+        os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
+    try:
+        from convnet.parallel.mpi import MpiRanks
+    except (ImportError, RuntimeError) as error:
+        raise ConvnetError(
+            f"an MPI launcher started this, but mpi4py cannot be loaded ({str(error).splitlines()[0]}): "
+            f"{launcher.remedy()}. With CONVNET_MPI=off, each process runs on its own."
+        ) from None
+    ranks = MpiRanks(functools.partial(Remarks, sys.stderr))
+    if size and size != ranks.count:
+        raise ConvnetError(
+            f"the launcher started {size} ranks, but mpi4py's library sees {ranks.count}, so they belong to different "
+            f"MPIs; use --devices, or the library's own launcher ({launcher.find_mpiexec() or 'mpiexec'})."
+        )
+    return ranks
+
+
+def _own_device(ranks: "MpiRanks", arguments: Namespace) -> str | None:
+    place, neighbours = ranks.neighbours.index(ranks.index), len(ranks.neighbours)
+    if listed := arguments.devices:
+        if len(listed) == ranks.count:
+            return listed[ranks.index]
+        if len(listed) > neighbours:
+            warn(f"a machine has only {neighbours} of the ranks, so {listed[neighbours]} is not used.")
+        return listed[place % len(listed)]
+    asked = (arguments.device or os.environ.get("CUDAMAT_DEVICE", "")).strip().lower()
+    return f"cuda:{place % gpus}" if asked in ("", "cuda") and (gpus := gpu_count()) else arguments.device
+
+
+def _share_cores(ranks: "MpiRanks") -> None:
+    """Among those that may run on the same ones, unless the user has chosen a number of threads."""
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    cores = ranks.gather(own)
+    if not os.environ.get("OMP_NUM_THREADS"):
+        rivals = sum(not own.isdisjoint(cores[index]) for index in ranks.neighbours)
+        os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // rivals, 1))
+        loops.set_thread_count(usable_cores())

@@ -1,0 +1,65 @@
+"""Knows MPI's launchers: whether one started this process, and how to start one."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+import convnet
+from convnet import ConvnetError
+from cudamat.runtime.extras import how_to_install
+
+OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
+SIZES = (OPEN_MPI_SIZE, "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+# Open MPI refuses root and more ranks than cores, and kills a rank one second after it has asked it to stop.
+OPEN_MPI_SETTINGS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_odls_base_sigkill_timeout": "10",
+}
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("CONVNET_MPI", "").strip().lower() == "off"
+
+
+def launched_size() -> int | None:
+    """How many ranks a launcher started, this among them; 0 if it does not say, and None without one."""
+    sizes = [int(size) for name in SIZES if (size := os.environ.get(name, "")).isdecimal()]
+    sizes += [0] * ("PMIX_RANK" in os.environ)
+    return sizes[0] if sizes and not is_switched_off() else None
+
+
+def has_mpi4py() -> bool:
+    return importlib.util.find_spec("mpi4py") is not None
+
+
+def remedy() -> str:
+    return f"{how_to_install('mpi')} for this machine's MPI, or with 'mpich' in place of 'mpi' to get one too"
+
+
+def find_mpiexec() -> str | None:
+    """The one beside this Python comes first, as mpi4py prefers the library beside it."""
+    folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    return shutil.which("mpiexec", path=folders) if has_mpi4py() and not is_switched_off() else None
+
+
+def start(ranks: int, words: Sequence[str], replaces_process: bool) -> int:
+    """Runs `convnet WORDS` in so many ranks on this machine, and returns the job's status."""
+    if is_switched_off():
+        raise ConvnetError("several devices need MPI, but CONVNET_MPI is off; unset it.")
+    if not (mpiexec := find_mpiexec()):
+        raise ConvnetError(f"several devices need mpi4py and MPI's mpiexec: {remedy()}.")
+    placing = ["-n", str(ranks), "-host", f"localhost:{ranks}", "--bind-to", "none"]
+    command = [mpiexec, *placing, sys.executable, "-P", "-m", "convnet", *words]
+    environment = OPEN_MPI_SETTINGS | os.environ.copy()
+    if (root := Path(convnet.__file__).parents[1]) != Path(sysconfig.get_path("platlib")):  # a checkout
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    sys.stdout.flush()
+    if replaces_process:  # so that whatever stops this process stops the job
+        os.execve(mpiexec, command, environment)
+    return subprocess.call(command, env=environment)

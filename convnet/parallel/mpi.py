@@ -1,0 +1,160 @@
+"""Ranks that MPI joins. Importing this starts MPI."""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from mpi4py.util import pkl5
+
+from convnet.errors import ConvnetError
+from convnet.notices import warn
+from convnet.parallel import buckets
+from convnet.parallel.host_exchange import HostExchange
+from convnet.parallel.ranks import Ranks, T
+from convnet.parallel.remarks import Remarks
+from cudamat.runtime import nccl
+from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.gpu import CudaGpu
+from cudamat.runtime.launch import Launch
+from cudamat.runtime.memory import Buffer, Device
+
+PATIENCE = 3.0  # seconds that a rank which is out of step waits for the others to fail too
+EAGER_SECONDS, LONGEST_NAP = 2e-3, 2e-3
+
+
+class MpiRanks(Ranks):
+    """Call `settle_on` before `averaging`, and `leave` at the end. The first rank says all ranks' `remarks`."""
+
+    def __init__(self, remarks_for: Callable[[bool], Remarks]) -> None:
+        world = MPI.COMM_WORLD
+        self.index, self.count = world.rank, world.size
+        self.remarks = remarks_for(self.is_first)
+        # Apart, so that a rank that is in one of these never passes for a rank in another.
+        self._meetings, self._gradients, self._farewell = world.Dup(), world.Dup(), world.Dup()
+        machine = world.Split_type(MPI.COMM_TYPE_SHARED, self.index)
+        self.neighbours: list[int] = machine.allgather(self.index)  # the ranks on this machine
+        self._arrival: MPI.Request | None = None  # at a meeting that a signal took this rank away from
+        self._has_shared_error = self._is_out_of_step = False
+
+    def settle_on(self, device: Device) -> None:
+        own = self.neighbours[0], device.bus_id if isinstance(device, CudaGpu) else None
+        self._device, self._places = device, self.gather(own)
+        self.sharers = self._places.count(own)
+        if len({bus_id is None for _, bus_id in self._places}) > 1:
+            raise ConvnetError("some ranks are on a GPU, and some on the CPU; give all one kind, with --device.")
+
+    def gather(self, value: T) -> list[T]:
+        return self._meet(value, None)
+
+    def from_first(self, make: Callable[[], T]) -> T:
+        with self.together():
+            value = make() if self.is_first else None
+        with self._after_meeting() as ranks:
+            return ranks.bcast(value)
+
+    def in_turns(self, items: Iterable[T], each: int = 1) -> Iterator[T]:
+        items = iter(items)
+        while any(self.gather(bool(own := list(itertools.islice(items, each))))):
+            with self._after_meeting() as ranks:
+                shares = ranks.gather(own) or []
+            yield from itertools.chain.from_iterable(shares)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        self._has_shared_error = False
+        try:
+            yield
+        except BaseException as error:
+            # After a fault, as against a mistake or a signal, the others may be waiting for a step and not a meeting.
+            self._is_out_of_step |= isinstance(error, Exception) and not isinstance(error, ConvnetError | OSError)
+            if isinstance(error, MPI.Exception):
+                raise DeviceError(f"MPI failed in rank {self.index}: {error}") from None
+            if not (self._has_shared_error or self._is_out_of_step):
+                self._meet(None, error)
+            raise
+        self.meet()
+
+    def averaging(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
+        planned = self.from_first(lambda: buckets.plan(launches, buffers))
+        return buckets.insert(launches, buffers, planned, self._exchange)
+
+    def describe(self) -> str:
+        machines = len({first for first, _ in self._places})
+        where = f" on {machines} machines" * (machines > 1)
+        way = "by MPI, through the host's memory" if isinstance(self._exchange, HostExchange) else "by NCCL"
+        return f"{self.count} rank{'s' * (self.count > 1)}{where}: gradients are averaged {way}."
+
+    def leave(self, status: int) -> int:
+        """Returns the job's exit status; or ends the job at once, if the others may be waiting for this rank."""
+        is_expected = not (self._is_out_of_step or self._arrival)
+        if not _wait(self._farewell.Ibarrier(), math.inf if is_expected else PATIENCE):
+            self.remarks.say([*self.remarks.take(), f"Rank {self.index} ends the job."])
+            MPI.COMM_WORLD.Abort(status or 1)
+        statuses, lines = zip(*self._farewell.allgather((status, self.remarks.take())), strict=True)
+        self._say(lines)
+        return max(statuses)
+
+    def _meet(self, value: T, error: BaseException | None) -> list[T]:
+        self._arrival = self._arrival or self._meetings.Ibarrier()
+        _wait(self._arrival)
+        self._arrival = None
+        values, errors, lines = zip(*self._meetings.allgather((value, error, self.remarks.take())), strict=True)
+        self._has_shared_error = any(errors)
+        self._say(lines)
+        if self._has_shared_error:
+            raise next(filter(None, errors))
+        return list(values)
+
+    @contextlib.contextmanager
+    def _after_meeting(self) -> Iterator[Any]:
+        """A communicator for objects of any size."""
+        self.meet()
+        self._is_out_of_step = True
+        yield pkl5.Intracomm(self._meetings)
+        self._is_out_of_step = False
+
+    def _say(self, lines: Iterable[Iterable[str]]) -> None:
+        if self.is_first:
+            self.remarks.say(itertools.chain.from_iterable(lines))
+
+    @functools.cached_property
+    def _exchange(self) -> buckets.Exchange:
+        gpu = self._device
+        if isinstance(gpu, CudaGpu) and len(set(self._places)) == self.count and all(self.gather(self._has_nccl())):
+            return nccl.Communicator(gpu, self.from_first(nccl.new_identity), self.index, self.count)
+        return HostExchange(self._average_in_place)
+
+    def _has_nccl(self) -> bool:
+        if os.environ.get("CONVNET_NCCL", "").strip().lower() == "off":
+            return False
+        try:
+            nccl.library()
+        except DeviceError as error:
+            warn(f"gradients go through the host's memory, which is slow. {error}")
+            return False
+        return True
+
+    def _average_in_place(self, values: np.ndarray) -> None:
+        _wait(self._gradients.Ibarrier())
+        self._gradients.Allreduce(MPI.IN_PLACE, values)
+        values /= self.count
+
+
+def _wait(request: MPI.Request, seconds: float = math.inf) -> bool:
+    """Returns whether it ended in time. MPI's own waits keep a core busy, and Python from hearing signals."""
+    began = time.monotonic()
+    while not request.Test():
+        if (waited := time.monotonic() - began) > seconds:
+            return False
+        if waited < EAGER_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 20, LONGEST_NAP))
+    return True

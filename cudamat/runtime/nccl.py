@@ -1,0 +1,88 @@
+"""NCCL, which averages buffers over the GPUs of several processes, as launches in a graph."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.extras import how_to_install
+from cudamat.runtime.gpu import CudaGpu
+from cudamat.runtime.launch import Launch, LibraryLaunch
+from cudamat.runtime.memory import Buffer
+
+NCCL_FLOAT32, NCCL_AVERAGE = 7, 4
+# So that capturing a call neither connects to the other ranks, nor waits for them.
+SETTINGS = {"NCCL_RUNTIME_CONNECT": "0", "NCCL_GRAPH_REGISTER": "0"}
+
+
+class Identity(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_ubyte * 128),)
+
+
+SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "ncclGetUniqueId": (c_int, [POINTER(Identity)]),
+    "ncclCommInitRank": (c_int, [POINTER(c_void_p), c_int, Identity, c_int]),
+    "ncclGroupStart": (c_int, []),
+    "ncclGroupEnd": (c_int, []),
+    "ncclAllReduce": (c_int, [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p]),
+    "ncclGetErrorString": (c_char_p, [c_int]),
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    for name, value in SETTINGS.items():
+        os.environ.setdefault(name, value)
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        nccl = ctypes.CDLL(load_nvidia_dynamic_lib("nccl").abs_path)
+    except (ImportError, OSError, RuntimeError, ValueError):
+        raise DeviceError(f"NCCL is missing: {how_to_install('nccl')}.") from None
+    for name, (result, arguments) in SIGNATURES.items():
+        getattr(nccl, name).restype, getattr(nccl, name).argtypes = result, arguments
+    return nccl
+
+
+def new_identity() -> bytes:
+    """One rank makes it, and all join with it."""
+    _call("ncclGetUniqueId", identity := Identity())
+    return bytes(identity)
+
+
+class Communicator:
+    """Making one waits for all `count` ranks. It is never ended, since NCCL would wait for the graphs that use it."""
+
+    def __init__(self, gpu: CudaGpu, identity: bytes, index: int, count: int) -> None:
+        self._handle = c_void_p()
+        self._turn = gpu.zeros((1,), FLOAT32)  # each launch claims to write it, so that all ranks keep one order
+        gpu.pool.release()  # NCCL takes memory of its own
+        gpu.context.activate()
+        _call("ncclCommInitRank", self._handle, count, Identity.from_buffer_copy(identity), index)
+
+    def average(self, buffers: Sequence[Buffer]) -> tuple[list[Launch], list[Launch]]:
+        """A launch that does it in place, for float32; and none that must follow."""
+        launch = LibraryLaunch(self._queue, buffers, [*buffers, self._turn])
+        launch.is_urgent = True
+        return [launch], []
+
+    def _queue(self, stream: int, *buffers: Buffer) -> None:
+        _call("ncclGroupStart")
+        try:
+            for buffer in buffers:
+                place = buffer.address
+                _call("ncclAllReduce", place, place, buffer.length, NCCL_FLOAT32, NCCL_AVERAGE, self._handle, stream)
+        finally:
+            _call("ncclGroupEnd")
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(library(), function)(*arguments):
+        raise DeviceError(
+            f"NCCL error: {library().ncclGetErrorString(status).decode()} (code {status}, in {function}). "
+            "NCCL_DEBUG=INFO tells more, and CONVNET_NCCL=off does without it."
+        )
