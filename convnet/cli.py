@@ -23,11 +23,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = argv[0].replace("-", "_").removesuffix(".py") if argv else ""
     if command in COMMANDS or command in TOOLS:  # a subparser cannot take options among its positional arguments
         return script(command, argv[1:], f"convnet {command}")
+    from convnet.version import installed_version
+
     parser = argparse.ArgumentParser(
         prog="convnet",
         description="Trains convnets, and extracts their features.",
         epilog=f"The tools of Toronto ConvNet are subcommands too: {', '.join(TOOLS)}.",
     )
+    parser.add_argument("--version", action="version", version=f"convnet {installed_version()}")
     subcommands = parser.add_subparsers(dest="command", required=True)
     for name, (purpose, add_arguments) in COMMANDS.items():
         add_arguments(subcommands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
@@ -84,11 +87,21 @@ def _run(command: str, arguments: argparse.Namespace) -> int:
         return _run_reporting_errors(command, arguments)
     except KeyboardInterrupt:
         return 130
+    except ImportError as error:
+        print(f"error: the installation is broken ({error}); `convnet doctor` says how to mend it.", file=sys.stderr)
+        return 1
+
+
+def _user_errors(command: str) -> tuple[type[Exception], ...]:
+    if command == "doctor":  # it must start even where cudamat cannot be imported
+        return (ConvnetError,)
+    from cudamat.runtime.errors import CUDAMatException
+
+    return ConvnetError, CUDAMatException
 
 
 def _run_reporting_errors(command: str, arguments: argparse.Namespace) -> int:
-    from cudamat.runtime.errors import CUDAMatException
-
+    user_errors = _user_errors(command)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks
     try:
@@ -100,7 +113,7 @@ def _run_reporting_errors(command: str, arguments: argparse.Namespace) -> int:
             return importlib.import_module(_module_of(command)).run(arguments)
     except MemoryError as error:
         problem = f"{str(error) or 'Out of memory.'} Lower batch_size or --batch-size, or make the model smaller."
-    except (ConvnetError, CUDAMatException) as error:
+    except user_errors as error:
         problem = str(error)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits

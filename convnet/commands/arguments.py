@@ -79,6 +79,23 @@ def _add_photo_options(parser: ArgumentParser) -> None:
     _add_preprocessing(parser)
 
 
+def _add_init(parser: ArgumentParser) -> None:
+    parser.add_argument("photos", metavar="PHOTOS", help="a folder of class folders, or a list of `path label`")
+    parser.add_argument(
+        "valid", nargs="?", metavar="VALID", help="photos to validate on, likewise (default: a tenth of each class)"
+    )
+    parser.add_argument("--output", default=".", metavar="FOLDER", help="where the files go (default: here)")
+    parser.add_argument(
+        "--input-size", type=_size, metavar="H[xW]", help="default: the photos' usual shorter side, from 8 to 64"
+    )
+
+
+def _add_doctor(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", metavar="D", help="check only this one, which must work (default: CUDAMAT_DEVICE, else all)"
+    )
+
+
 def _add_train(parser: ArgumentParser) -> None:
     _add_own_model(parser)
     data = "a data config, a folder of class folders, a list of `path label`, or a text (default: the model's own)"
@@ -219,6 +236,7 @@ def _numbers(text: str) -> list[float]:
 
 
 COMMANDS = {
+    "init": ("Write a starter network and its data configs, for a folder of photos.", _add_init),
     "train": ("Train a network.", _add_train),
     "extract": ("Write a row of features for each photo, into an HDF5 or .npy file.", _add_extract),
     "predict": ("Print the likeliest classes of each photo.", _add_predict),
@@ -228,4 +246,5 @@ COMMANDS = {
     "export": ("Write a network as ONNX.", _add_export),
     "report": ("Write an HTML page of a run's curves, network, filters and mistakes.", _add_report),
     "profile": ("Time each kernel of a network's training step.", _add_profile),
+    "doctor": ("Check the installation and the devices, and say how to mend what is missing.", _add_doctor),
 }

@@ -6,6 +6,7 @@ from cudamat.runtime.work cimport Grid, Work
 import ctypes
 
 from cudamat.runtime.errors import DeviceError, OutOfMemoryError
+from cudamat.runtime.extras import how_to_install
 
 cdef enum:
     WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper. Without one, cuBLAS would allocate inside a graph
@@ -40,7 +41,7 @@ cdef class Cublas(Work):
         try:
             library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         except (OSError, RuntimeError) as error:
-            raise DeviceError("cuBLAS is missing: run `pip install '.[cuda]'` in the project's folder.") from error
+            raise DeviceError(f"cuBLAS is missing: {how_to_install('cuda')}.") from error
         gpu.pool.release()  # cuBLAS takes memory of its own, and cannot ask the pool for it
         self.workspace = gpu.reserve(WORKSPACE_BYTES)
         if not self.workspace:

@@ -9,8 +9,11 @@ import sys
 import threading
 
 from cudamat.runtime.errors import DeviceError, OldGpuError
+from cudamat.runtime.extras import how_to_install
 from cudamat.runtime.host import Cpu
 from cudamat.runtime.memory import Device
+
+DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 _opening = threading.RLock()
 
@@ -30,7 +33,8 @@ def get_device(name: str | None = None) -> Device:
         try:
             return _gpu(int(match[1] or 0))
         except DeviceError as error:
-            raise DeviceError(f"Cannot use {asked}: {error} The device 'cpu' needs no GPU.") from None
+            kind = OldGpuError if isinstance(error, OldGpuError) else DeviceError
+            raise kind(f"Cannot use {asked}: {error} The device 'cpu' needs no GPU.") from None
 
 
 def open_in_background(name: str | None = None) -> None:
@@ -47,12 +51,12 @@ def open_in_background(name: str | None = None) -> None:
 def may_use_gpus() -> bool:
     """Whether a GPU would be tried first. It opens none."""
     asked = os.environ.get("CUDAMAT_DEVICE", "").strip().lower()
-    return asked.startswith("cuda") if asked else _gpu_problem() is None
+    return asked.startswith("cuda") if asked else gpu_problem() is None
 
 
 def gpu_count() -> int:
     """How many GPUs matrices may use. It opens none."""
-    if not may_use_gpus() or _gpu_problem():
+    if not may_use_gpus() or gpu_problem():
         return 0
     from cudamat.runtime.driver import call
 
@@ -65,7 +69,7 @@ def _best_device() -> Device:
         return _gpu(0)
     except DeviceError as error:
         # A usable GPU that failed to open must not pass for a missing one.
-        if _gpu_problem() is None and not isinstance(error, OldGpuError):
+        if gpu_problem() is None and not isinstance(error, OldGpuError):
             raise DeviceError(f"Cannot use cuda:0: {error} CUDAMAT_DEVICE=cpu runs without it.") from None
         print(f"cudamat: running on the CPU, because {error}", file=sys.stderr)
         return _cpu()
@@ -78,7 +82,7 @@ def _cpu() -> Device:
 
 @functools.cache
 def _gpu(index: int) -> Device:
-    if problem := _gpu_problem():
+    if problem := gpu_problem():
         raise DeviceError(problem)
     from cudamat.runtime.driver import call
     from cudamat.runtime.gpu import CudaGpu
@@ -89,10 +93,10 @@ def _gpu(index: int) -> Device:
 
 
 @functools.cache
-def _gpu_problem() -> str | None:
+def gpu_problem() -> str | None:
     """Why this machine cannot run our kernels, or None if it can."""
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
         return "no NVIDIA driver is installed."
     try:
@@ -102,7 +106,7 @@ def _gpu_problem() -> str | None:
         call("cuInit", 0)
         driver_major, nvrtc_major = call("cuDriverGetVersion") // 1000, compiler.version()[0]
     except (ImportError, RuntimeError):
-        return "the CUDA libraries are not installed: run `pip install '.[cuda]'` in the project's folder."
+        return f"the CUDA libraries are not installed: {how_to_install('cuda')}."
     except DeviceError as error:
         return f"the NVIDIA driver offers no GPU: {error}."
     if driver_major < nvrtc_major:

@@ -1,0 +1,1 @@
+"""The checks of `convnet doctor`. `findings`, `isolation` and `package` work even where cudamat cannot be imported."""

@@ -1,0 +1,125 @@
+"""Checks the optional libraries. None of them fails the report: a device that needs one does."""
+
+import ctypes
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from convnet import ConvnetError
+from convnet.diagnosis.findings import Finding, State
+from convnet.diagnosis.isolation import isolated
+from convnet.diagnosis.package import with_version
+from cudamat.runtime import compiler
+from cudamat.runtime.extras import how_to_install
+from cudamat.runtime.gpu import OLDEST_CAPABILITY
+from cudamat.runtime.kernel import specialise
+
+
+class Library(NamedTuple):
+    """`describe` gives None if it is not installed, and raises if it is and does not work."""
+
+    name: str
+    purpose: str
+    extra: str
+    describe: Callable[[], str | None]
+
+
+def check_libraries() -> Iterator[Finding]:
+    for name, purpose, extra, describe in LIBRARIES:
+        try:
+            facts = isolated(describe)
+        except ConvnetError as error:
+            yield Finding(State.WARNING, name, f"{purpose}, does not work: {error}", how_to_install(extra))
+        else:
+            yield (
+                Finding(State.OK, name, facts) if facts else Finding(State.ABSENT, name, purpose, how_to_install(extra))
+            )
+
+
+def _nvrtc() -> str | None:
+    if not (_has("cuda.bindings") and (path := _nvidia_path("nvrtc"))):
+        return None
+    compiler.build(specialise("copy_block", WAY=0), f"sm_{OLDEST_CAPABILITY}")
+    return "{}.{}, {}; it compiles a kernel".format(*compiler.version(), path)
+
+
+def _cublas() -> str | None:
+    return _with_properties("cublas")
+
+
+def _cudnn() -> str | None:
+    return _with_properties("cudnn")
+
+
+def _nccl() -> str | None:
+    if not (path := _nvidia_path("nccl")):
+        return None
+    ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
+    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}, {path}"
+
+
+def _mpi() -> str | None:
+    if not _has("mpi4py"):
+        return None
+    import mpi4py
+
+    mpi4py.rc.initialize = False
+    from mpi4py import MPI
+
+    vendor, version = MPI.get_vendor()
+    return f"{with_version('mpi4py')}, on {vendor} {'.'.join(map(str, version))}"
+
+
+def _hub() -> str | None:
+    return _imported("huggingface_hub", "safetensors")
+
+
+def _video() -> str | None:
+    return _imported("av")
+
+
+def _imported(*modules: str) -> str | None:
+    if not all(map(_has, modules)):
+        return None
+    for module in modules:
+        importlib.import_module(module)
+    return ", ".join(map(with_version, modules))
+
+
+def _with_properties(name: str) -> str | None:
+    """NVIDIA's libraries number their major version 0, their minor 1, and their patch 2."""
+    if not (path := _nvidia_path(name)):
+        return None
+    get_property, parts = getattr(ctypes.CDLL(path), f"{name}GetProperty"), [ctypes.c_int() for _ in range(3)]
+    for number, part in enumerate(parts):
+        get_property(number, ctypes.byref(part))
+    return f"{'.'.join(str(part.value) for part in parts)}, {path}"
+
+
+def _nvidia_path(name: str) -> str | None:
+    if not _has("cuda.pathfinder"):
+        return None
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    try:
+        return load_nvidia_dynamic_lib(name).abs_path
+    except DynamicLibNotFoundError:
+        return None
+
+
+def _has(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # its parent
+        return False
+
+
+LIBRARIES = (
+    Library("NVRTC", "for any work on a GPU", "cuda", _nvrtc),
+    Library("cuBLAS", "for matrix products on a GPU", "cuda", _cublas),
+    Library("cuDNN", "for the cudnn engine", "cudnn", _cudnn),
+    Library("NCCL", "for joining GPUs directly", "nccl", _nccl),
+    Library("MPI", "for training in several processes", "mpich", _mpi),
+    Library("hub", "for pretrained networks by name", "hub", _hub),
+    Library("video", "for reading video", "video", _video),
+)

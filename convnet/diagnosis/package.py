@@ -1,0 +1,68 @@
+"""Checks the installed package, and what it cannot run without."""
+
+import importlib.util
+import platform
+import shlex
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import convnet
+from convnet.diagnosis.findings import Finding, State, in_words
+from convnet.version import installed_version
+
+FOLDER = Path(convnet.__file__).parent
+MODULES = {  # by distribution
+    "numpy": "numpy",
+    "scipy": "scipy.linalg",
+    "h5py": "h5py",
+    "onnx": "onnx",
+    "pillow": "PIL.Image",
+    "protobuf": "google.protobuf.text_format",
+    "rich": "rich.console",
+    "threadpoolctl": "threadpoolctl",
+}
+OWN_MODULES = ("cudamat", "cudamat.cpu.loops", "convnet.photos.resampling", "convnet.config.schema")
+REINSTALL = "install the package again; in a checkout, run `pip install -e .`"
+
+
+def check_package() -> Iterator[Finding]:
+    yield Finding(State.OK, "convnet", f"{installed_version()}, in {FOLDER}")
+    yield Finding(State.OK, "Python", f"{platform.python_version()}, {sys.executable}, on {platform.platform()}")
+    if problems := {name: problem for name, module in MODULES.items() if (problem := import_problem(module))}:
+        for name, problem in problems.items():
+            command = shlex.join([sys.executable, "-m", "pip", "install", "--force-reinstall", name])
+            yield Finding(State.FAILED, name, problem, f"run `{command}`")
+        return
+    yield Finding(State.OK, "packages", ", ".join(map(with_version, MODULES)))
+    yield _check_own_modules()
+    for schema in (folder / "proto" / "convnet_config.proto" for folder in (FOLDER, FOLDER.parent)):
+        if schema.is_file():
+            yield Finding(State.OK, "schema", str(schema))
+
+
+def import_problem(module: str) -> str | None:
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # a mismatch of binaries raises almost anything
+        return in_words(error)
+    return None
+
+
+def with_version(distribution: str) -> str:
+    try:
+        return f"{distribution} {metadata.version(distribution)}"
+    except metadata.PackageNotFoundError:
+        return distribution
+
+
+def _check_own_modules() -> Finding:
+    found = importlib.util.find_spec("cudamat")
+    if found and found.origin and not Path(found.origin).parents[1].samefile(FOLDER.parent):
+        facts = f"another one, in {Path(found.origin).parent}, hides this package's"
+        return Finding(State.FAILED, "cudamat", facts, "uninstall it, or take it off PYTHONPATH")
+    if problem := next(filter(None, map(import_problem, OWN_MODULES)), None):
+        remedy = "install GCC's OpenMP: libgomp1 on Debian, libgomp on Fedora" if "libgomp" in problem else REINSTALL
+        return Finding(State.FAILED, "cudamat", problem, remedy)
+    return Finding(State.OK, "cudamat", "its compiled modules load")

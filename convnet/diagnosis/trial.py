@@ -1,0 +1,69 @@
+"""A little real work on a device, with known answers."""
+
+import contextlib
+import io
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+import convnet
+import cudamat
+from convnet import ConvnetError, cli
+from convnet.builder import Builder
+from cudamat.matrix.storage import use_device
+from cudamat.runtime.devices import get_device
+
+CASES, CLASSES, CHANNELS, SIDE = 128, 4, 3, 8
+LEAST_ACCURACY = 0.9
+TOLERANCE = 1e-3  # in float32
+
+
+def run_trial(device: str) -> None:
+    """Raises an error that says what went wrong. It changes the device of new matrices."""
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((2, 48, 48))
+    use_device(get_device(device))
+    product = cudamat.dot(cudamat.CUDAMatrix(a), cudamat.CUDAMatrix(b)).add(1).asarray()
+    _compare(product, a @ b + 1, "a matrix product differs from NumPy's")
+
+    labels = np.arange(CASES) % CLASSES
+    patterns = rng.standard_normal((CLASSES, CHANNELS, SIDE, SIDE))
+    images = (patterns[labels] + 0.5 * rng.standard_normal((CASES, CHANNELS, SIDE, SIDE))).astype(np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        _train(model := _write_model(Path(folder), images, labels), device)
+        own, cpus = (convnet.load(model, folder, name, "float32").predict(images) for name in (device, "cpu"))
+    _compare(own, cpus, "a network's results differ from the CPU's")
+    if (accuracy := np.mean(own.argmax(axis=1) == labels)) < LEAST_ACCURACY:
+        raise ConvnetError(f"a small network did not learn: it gets {accuracy:.0%} of an easy task right.")
+
+
+def _write_model(folder: Path, images: np.ndarray, labels: np.ndarray) -> Path:
+    with h5py.File(data := folder / "data.h5", "w") as file:
+        file.update({"input": images, "output": labels})
+    streams = [{"layer_name": name, "dataset_name": name, "file_pattern": str(data)} for name in ("input", "output")]
+    net = Builder(
+        "trial",
+        precision="BFLOAT16",
+        max_iter=60,
+        checkpoint_dir=str(folder),
+        optimizer={"epsilon": 0.02, "final_momentum": 0.9},
+        train_dataset={"data_config": streams, "batch_size": 32},
+    )
+    x = net.conv("conv", net.input("input", CHANNELS, SIDE, SIDE), 32, 3, batch_normalize=True, activation="relu")
+    net.fc("output", net.max_pool("pool", x, 2), CLASSES, activation="softmax")
+    net.write(path := folder / "trial.pbtxt")
+    return path
+
+
+def _train(model: Path, device: str) -> None:
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(errors := io.StringIO()):
+        status = cli.main(["train", str(model), "--device", device, "--deterministic"])
+    if status:
+        raise ConvnetError(f"training failed: {errors.getvalue().split('error: ', 1)[-1]}")
+
+
+def _compare(actual: np.ndarray, expected: np.ndarray, complaint: str) -> None:
+    if not (error := np.abs(actual - expected).max()) <= TOLERANCE:
+        raise ConvnetError(f"{complaint} by {error:.2g}; try another device, and report this output.")

@@ -1,0 +1,10 @@
+"""The package's version, which only pyproject.toml states."""
+
+from importlib import metadata
+
+
+def installed_version() -> str:
+    try:
+        return metadata.version("convnet")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
