@@ -3,7 +3,7 @@ VENV_PYTHON := $(CURDIR)/.venv/bin/python
 COMPILED := $(wildcard cudamat/*/*.pyx cudamat/*/*.px[di] cudamat/cpu/*pp cudamat/kernels/*.h cudamat/kernels/*/*.h)
 COMPILED += $(wildcard convnet/*/*.pyx convnet/*/*.hpp)
 
-.PHONY: demo test lint kernels
+.PHONY: demo test lint kernels dist check-dist
 
 demo: .venv/ready
 	cd examples/digits && "$(VENV_PYTHON)" prepare.py
@@ -21,6 +21,12 @@ lint: .venv/ready-dev
 
 kernels: .venv/ready-dev
 	.venv/bin/python scripts/compile_kernels.py
+
+dist: .venv/ready-dev
+	.venv/bin/python scripts/build_dist.py
+
+check-dist: dist
+	.venv/bin/python scripts/check_dist.py $(CHECKS)
 
 .venv/ready: pyproject.toml setup.py $(COMPILED)
 	$(PYTHON) scripts/set_up_venv.py test

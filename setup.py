@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from Cython.Build import cythonize
-from setuptools import Extension, setup
+from setuptools import Extension, find_namespace_packages, setup
 
 if sys.platform == "win32":
     FLAGS, OPENMP = ["/O2", "/std:c++17"], ["/openmp"]
@@ -39,6 +39,9 @@ def extension(source: Path) -> Extension:
 
 
 setup(
+    # The schema's source is the users' reference, so it is installed too.
+    packages=[*find_namespace_packages(include=["cudamat", "cudamat.*", "convnet", "convnet.*"]), "convnet.proto"],
+    package_dir={"convnet.proto": "proto"},
     ext_modules=cythonize(
         [extension(source) for package in ("cudamat", "convnet") for source in sorted(Path(package).rglob("*.pyx"))],
         build_dir="build/cython",

@@ -1,0 +1,102 @@
+"""Uses the installed package as a newcomer would, in the working directory, on the device named. See check_dist.py."""
+
+import importlib
+import pkgutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import h5py
+import numpy as np
+from PIL import Image
+
+import convnet
+import cudamat
+from convnet.config import schema
+from convnet.config.reader import read_config
+from convnet.training.trainer import Trainer
+from cudamat.runtime.gpu import DescribedGpu
+
+CLASSES, PHOTOS_PER_CLASS, SIDE = ("across", "down"), 20, 16
+OF_EXTRAS = ("cuda", "mpi4py")  # which a few modules import at their top
+
+
+def require(condition: object, claim: str) -> None:
+    if not condition:
+        sys.exit(f"error: it is not so that {claim}.")
+    print(f"  {claim}", flush=True)
+
+
+def run(*command: str) -> str:
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{result.stdout}{result.stderr}error: `{' '.join(command)}` exited with {result.returncode}.")
+    return result.stdout
+
+
+def import_everything() -> None:
+    for package in (convnet, cudamat):
+        require(Path(package.__path__[0]).is_relative_to(sys.prefix), f"{package.__name__} comes from the venv")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            try:
+                if not module.name.endswith("__main__"):
+                    importlib.import_module(module.name)
+            except ModuleNotFoundError as error:
+                if error.name not in OF_EXTRAS:
+                    raise
+    if "manylinux" in (metadata.distribution("convnet").read_text("WHEEL") or ""):
+        loaded = [line for line in Path("/proc/self/maps").read_text().splitlines() if "libgomp" in line]
+        require(loaded and all("convnet.libs" in line for line in loaded), "the only libgomp loaded is the wheel's")
+
+
+def start_commands() -> None:
+    names = metadata.distribution("convnet").entry_points.names
+    require(names and all("usage:" in run(name, "--help") for name in names), f"all {len(names)} commands start")
+    require(metadata.version("convnet") in run("convnet", "--version"), "it knows its version")
+
+
+def write_stripes(folder: Path, seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    for axis, name in enumerate(CLASSES):
+        (folder / name).mkdir(parents=True)
+        for number in range(PHOTOS_PER_CLASS):
+            wave = np.sin(np.indices((SIDE, SIDE, 3))[axis] + rng.uniform(0, 2 * np.pi))
+            pixels = 128 + 80 * wave + rng.uniform(-40, 40, wave.shape)
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{number}.png")
+
+
+def train_and_extract(device: str) -> None:
+    write_stripes(Path("photos"), 0)
+    write_stripes(Path("unseen"), 1)
+    run("convnet", "init", "photos")
+    run("convnet", "train", "net.pbtxt", "train.pbtxt", "valid.pbtxt", "--device", device)
+    on_unseen = "net.pbtxt", "unseen", "--weights", "runs", "--device", device
+    run("convnet", "extract", *on_unseen, "--layers", "features,output", "--output", "features.h5")
+    with h5py.File("features.h5") as file:
+        labels = [CLASSES.index(Path(name).parent.name) for name in file["filenames"].asstr()]
+        features, accuracy = file["features"][()], np.mean(file["output"][()].argmax(axis=1) == labels)
+    require(accuracy >= 0.9, f"it trains on {device}, and gets {accuracy:.0%} of unseen photos right")
+    require(len(features) == len(labels) and features.std(axis=0).max() > 0, f"it extracts {features.shape} features")
+
+
+def compile_for_a_described_gpu() -> None:
+    model, gpu = read_config(Path("net.pbtxt"), schema.Model), DescribedGpu("sm_90a")
+    model.train_dataset.CopyFrom(read_config(Path("train.pbtxt"), schema.DatasetConfig))
+    trainer = Trainer(model, gpu)
+    cubins = gpu.compile(trainer.program.kernels).values()
+    trainer.close()
+    are_code = cubins and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+    require(are_code, f"NVRTC compiles the {len(cubins)} kernels of that network's step for {gpu}")
+
+
+def main(device: str) -> None:
+    import_everything()
+    start_commands()
+    require("ok" in run("convnet", "doctor", "--device", device).split(), "convnet doctor finds nothing broken")
+    train_and_extract(device)
+    compile_for_a_described_gpu()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
