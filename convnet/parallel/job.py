@@ -1,4 +1,4 @@
-"""Makes a process one rank of the job that an MPI launcher started."""
+"""Runs a command alone, starts its ranks, or makes this process one of those."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from convnet import ConvnetError
@@ -21,9 +21,28 @@ if TYPE_CHECKING:
     from convnet.parallel.mpi import MpiRanks
 
 Command = Callable[[], int]
+Reporter = Callable[[Command], int]  # runs a command, and turns its error into a message and a status
 
 
-def run_as_rank(command: Command, arguments: Namespace, reporting_errors: Callable[[Command], int]) -> int:
+def run(
+    command: Command, arguments: Namespace, reporting_errors: Reporter, words: Sequence[str], is_own_process: bool
+) -> int:
+    """`words` are the command as `convnet` takes it."""
+    if arguments.devices and arguments.device:
+        raise ConvnetError("--device and --devices both say where to run; leave out one.")
+    if launcher.launched_size() is not None:
+        return _run_as_rank(command, arguments, reporting_errors)
+    if arguments.devices and (len(arguments.devices) > 1 or launcher.find_mpiexec()):
+        return launcher.start(len(arguments.devices), words, replaces_process=is_own_process)
+    return _run_alone(command, arguments)
+
+
+def _run_alone(command: Command, arguments: Namespace) -> int:
+    arguments.device = arguments.devices[0] if arguments.devices else arguments.device
+    return command()
+
+
+def _run_as_rank(command: Command, arguments: Namespace, reporting_errors: Reporter) -> int:
     """Gives `arguments` their `ranks`, and this one's `device`. Only the first rank prints."""
     try:
         ranks = _join()
@@ -31,10 +50,9 @@ def run_as_rank(command: Command, arguments: Namespace, reporting_errors: Callab
         # A scheduler's job of one task needs no MPI, and the original's tool can do the work of all in one.
         if launcher.launched_size() != 1 and "boards" not in arguments:
             raise
-        arguments.device = (arguments.devices or [arguments.device])[0]
-        return command()
+        return _run_alone(command, arguments)
 
-    def run() -> int:
+    def with_the_others() -> int:
         with ranks.together():
             _share_cores(ranks)
             arguments.ranks, arguments.device = ranks, _own_device(ranks, arguments)
@@ -46,7 +64,7 @@ def run_as_rank(command: Command, arguments: Namespace, reporting_errors: Callab
         if not ranks.is_first:
             redirections.enter_context(contextlib.redirect_stdout(redirections.enter_context(open(os.devnull, "w"))))
         try:
-            status = reporting_errors(run)
+            status = reporting_errors(with_the_others)
         except SystemExit as stop:
             status = stop.code if isinstance(stop.code, int) else 1
         except Exception:  # the others must not wait for ever, even for a fault of ours

@@ -1,11 +1,22 @@
 """What the original's --board means here."""
 
 import os
+from argparse import Namespace
 
 from convnet.errors import ConvnetError
 from convnet.notices import warn
 from convnet.parallel import launcher
 from cudamat.runtime.devices import gpu_count, may_use_gpus
+
+
+def choose_devices(arguments: Namespace) -> None:
+    """Turns a tool's `board` into its `device`, or its `boards` into the `devices` of ranks."""
+    if "boards" in arguments:
+        arguments.devices = _rank_devices_for(arguments.boards, arguments.device)
+        return
+    if len(arguments.board) > 1:
+        warn(f"of the boards {arguments.board}, only one is used: layers and edges are not placed by gpu_id.")
+    arguments.device = device_for(arguments.board, arguments.device)
 
 
 def device_for(boards: str, device: str | None) -> str | None:
@@ -21,16 +32,9 @@ def device_for(boards: str, device: str | None) -> str | None:
     return f"cuda:{boards[0]}"
 
 
-def rank_devices_for(boards: str, device: str | None) -> list[str] | None:
-    """For the tool that gives each board a rank. None unless there are those boards, and can be such ranks."""
+def _rank_devices_for(boards: str, device: str | None) -> list[str] | None:
+    """None unless there are those boards, and can be such ranks."""
     has_ranks = launcher.launched_size() is not None or (len(boards) > 1 and launcher.find_mpiexec())
     if device or not (boards and has_ranks) or int(max(boards)) >= gpu_count():
         return None
     return [f"cuda:{board}" for board in boards]
-
-
-def one_device_for(boards: str, device: str | None) -> str | None:
-    """For the tools that spread a network over their boards."""
-    if len(boards) > 1:
-        warn(f"of the boards {boards}, only one is used: layers and edges are not placed by gpu_id.")
-    return device_for(boards, device)
