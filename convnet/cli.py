@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from convnet import ConvnetError
 from convnet.commands.arguments import COMMANDS, PRECISIONS
@@ -19,10 +19,10 @@ __all__ = ["PRECISIONS", "main", "script"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    is_own_process, argv = argv is None, sys.argv[1:] if argv is None else argv
     command = argv[0].replace("-", "_").removesuffix(".py") if argv else ""
     if command in COMMANDS or command in TOOLS:  # a subparser cannot take options among its positional arguments
-        return script(command, argv[1:], f"convnet {command}")
+        return _parse_and_run(command, argv[1:], f"convnet {command}", is_own_process)
     from convnet.version import installed_version
 
     parser = argparse.ArgumentParser(
@@ -35,19 +35,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, (purpose, add_arguments) in COMMANDS.items():
         add_arguments(subcommands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
     arguments = parser.parse_args(argv)
-    return _run(arguments.command, arguments)
+    return _run(arguments.command, arguments, argv[1:], is_own_process)
 
 
 def script(command: str, argv: Sequence[str] | None = None, name: str | None = None) -> int:
     """One subcommand as a program of its own."""
-    argv = sys.argv[1:] if argv is None else argv
+    return _parse_and_run(command, sys.argv[1:] if argv is None else argv, name, is_own_process=argv is None)
+
+
+def _parse_and_run(command: str, argv: Sequence[str], name: str | None, is_own_process: bool) -> int:
     if command == "run_convnet" and not _asks_for_the_demo(argv):
         command = "train"
     purpose, add_arguments = COMMANDS.get(command) or TOOLS[command][:2]
     # "resolve" lets video2hdf5 take -h for its height.
     parser = argparse.ArgumentParser(name, description=purpose, allow_abbrev=False, conflict_handler="resolve")
     add_arguments(parser)
-    return _run(command, parser.parse_intermixed_args(argv))
+    return _run(command, parser.parse_intermixed_args(argv), argv, is_own_process)
 
 
 def _asks_for_the_demo(argv: Sequence[str]) -> bool:
@@ -82,14 +85,35 @@ def _module_of(command: str) -> str:
     return f"convnet.commands.{command}{'_' * keyword.iskeyword(command)}"
 
 
-def _run(command: str, arguments: argparse.Namespace) -> int:
-    try:
-        return _run_reporting_errors(command, arguments)
-    except KeyboardInterrupt:
-        return 130
-    except ImportError as error:
-        print(f"error: the installation is broken ({error}); `convnet doctor` says how to mend it.", file=sys.stderr)
-        return 1
+def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str], is_own_process: bool) -> int:
+    def here() -> int:
+        return importlib.import_module(_module_of(command)).run(arguments)
+
+    def where_asked() -> int:
+        if "board" in arguments or "boards" in arguments:
+            from convnet.tools.boards import choose_devices
+
+            choose_devices(arguments)
+        if "devices" not in arguments:
+            return here()
+        from convnet.parallel import job
+
+        return job.run(here, arguments, reporting_errors, [command, *argv], is_own_process)
+
+    def reporting_errors(run: Callable[[], int]) -> int:
+        try:
+            return _run_reporting_errors(run, _user_errors(command))
+        except KeyboardInterrupt:
+            return 130
+        except ImportError as error:
+            problem = f"the installation is broken ({error}); `convnet doctor` says how to mend it."
+            print(f"error: {problem}", file=sys.stderr)
+            return 1
+
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks
+    with _exiting_on_signals():
+        return reporting_errors(where_asked)
 
 
 def _user_errors(command: str) -> tuple[type[Exception], ...]:
@@ -100,17 +124,9 @@ def _user_errors(command: str) -> tuple[type[Exception], ...]:
     return ConvnetError, CUDAMatException
 
 
-def _run_reporting_errors(command: str, arguments: argparse.Namespace) -> int:
-    user_errors = _user_errors(command)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks
+def _run_reporting_errors(run: Callable[[], int], user_errors: tuple[type[Exception], ...]) -> int:
     try:
-        with _exiting_on_signals():
-            if "board" in arguments:
-                from convnet.tools.boards import one_device_for
-
-                arguments.device = one_device_for(arguments.board, arguments.device)
-            return importlib.import_module(_module_of(command)).run(arguments)
+        return run()
     except MemoryError as error:
         problem = f"{str(error) or 'Out of memory.'} Lower batch_size or --batch-size, or make the model smaller."
     except user_errors as error:
