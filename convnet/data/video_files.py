@@ -12,6 +12,7 @@ from convnet.photos.bilinear import resized
 from convnet.photos.decoding import Size
 from convnet.photos.listing import LIST_SUFFIXES
 from convnet.photos.path_lists import read_paths
+from cudamat.runtime.extras import how_to_install
 
 NEAR = 16  # frames; decoding so many is about as quick as seeking
 SEEK_TRIES = 3  # some formats land after the key frame that is asked for
@@ -80,7 +81,7 @@ class Video:
         try:
             import av
         except ImportError:
-            raise ConvnetError("reading video needs PyAV; install this package's extra `video`, or `av`.") from None
+            raise ConvnetError(f"reading video needs PyAV, of the extra `video`; {how_to_install('video')}.") from None
         lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
         try:
             with av.open(os.path.abspath(self.path), **lenient) as container:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from convnet.errors import ConvnetError
+from cudamat.runtime.extras import how_to_install
 
 SHORT_WAIT = 3  # seconds
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -18,9 +19,7 @@ def require(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         package = module.partition(".")[0]
-        raise ConvnetError(
-            f"it needs the package {package}, of the `hub` extra; run `pip install huggingface_hub safetensors`."
-        ) from None
+        raise ConvnetError(f"it needs the package {package}, of the `hub` extra; {how_to_install('hub')}.") from None
 
 
 def folder_with(source: str, files: Sequence[str]) -> Path | None:
