@@ -26,7 +26,7 @@ def check_devices(asked: str | None) -> Iterator[Finding]:
         yield driver
     for name in [asked] if asked else ["cpu", *(f"cuda:{index}" for index in range(gpus))]:
         try:
-            yield isolated(_try, name, bool(asked))
+            yield isolated(_try, name, bool(asked), CONVNET_MPI="off")  # under a launcher, each checks its own
         except ConvnetError as error:
             yield Finding(State.FAILED, name, str(error))
 

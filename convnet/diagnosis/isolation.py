@@ -17,7 +17,7 @@ T = TypeVar("T")
 PATIENCE = 300  # seconds
 
 
-def isolated(function: Callable[..., T], *arguments: object) -> T:
+def isolated(function: Callable[..., T], *arguments: object, **environment: str) -> T:
     """What it prints is dropped. However it fails, the error here is a ConvnetError."""
     with tempfile.TemporaryDirectory() as folder:
         outcome, log = Path(folder, "outcome"), Path(folder, "log")
@@ -28,7 +28,7 @@ def isolated(function: Callable[..., T], *arguments: object) -> T:
                     input=pickle.dumps((function, arguments)),
                     stdout=output,
                     stderr=output,
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": folder},
+                    env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": folder},
                     timeout=PATIENCE,
                 ).returncode
         except subprocess.TimeoutExpired:

@@ -9,7 +9,9 @@ from convnet import ConvnetError
 from convnet.diagnosis.findings import Finding, State
 from convnet.diagnosis.isolation import isolated
 from convnet.diagnosis.package import with_version
-from cudamat.runtime import compiler
+from convnet.diagnosis.trial import train_in_two_ranks
+from convnet.parallel import launcher
+from cudamat.runtime import compiler, nccl
 from cudamat.runtime.extras import how_to_install
 from cudamat.runtime.gpu import OLDEST_CAPABILITY
 from cudamat.runtime.kernel import specialise
@@ -29,7 +31,8 @@ def check_libraries() -> Iterator[Finding]:
         try:
             facts = isolated(describe)
         except ConvnetError as error:
-            yield Finding(State.WARNING, name, f"{purpose}, does not work: {error}", how_to_install(extra))
+            remedy = f"if that gives no hint, uninstall it, and {how_to_install(extra)}"
+            yield Finding(State.WARNING, name, f"{purpose}, does not work: {error}", remedy)
         else:
             yield (
                 Finding(State.OK, name, facts) if facts else Finding(State.ABSENT, name, purpose, how_to_install(extra))
@@ -54,7 +57,7 @@ def _cudnn() -> str | None:
 def _nccl() -> str | None:
     if not (path := _nvidia_path("nccl")):
         return None
-    ctypes.CDLL(path).ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
+    nccl.library().ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
     return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}, {path}"
 
 
@@ -67,7 +70,11 @@ def _mpi() -> str | None:
     from mpi4py import MPI
 
     vendor, version = MPI.get_vendor()
-    return f"{with_version('mpi4py')}, on {vendor} {'.'.join(map(str, version))}"
+    facts = f"{with_version('mpi4py')}, on {vendor} {'.'.join(map(str, version))}"
+    if launcher.is_switched_off() or launcher.launched_size() is not None:
+        return facts
+    train_in_two_ranks()
+    return f"{facts}; two ranks of {launcher.find_mpiexec()} train together"
 
 
 def _hub() -> str | None:

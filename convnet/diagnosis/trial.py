@@ -2,6 +2,9 @@
 
 import contextlib
 import io
+import re
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -18,25 +21,42 @@ from cudamat.runtime.devices import get_device
 CASES, CLASSES, CHANNELS, SIDE = 128, 4, 3, 8
 LEAST_ACCURACY = 0.9
 TOLERANCE = 1e-3  # in float32
+RANKS_PATIENCE = 120  # seconds
 
 
 def run_trial(device: str) -> None:
     """Raises an error that says what went wrong. It changes the device of new matrices."""
-    rng = np.random.default_rng(0)
-    a, b = rng.standard_normal((2, 48, 48))
+    a, b = np.random.default_rng(0).standard_normal((2, 48, 48))
     use_device(get_device(device))
     product = cudamat.dot(cudamat.CUDAMatrix(a), cudamat.CUDAMatrix(b)).add(1).asarray()
     _compare(product, a @ b + 1, "a matrix product differs from NumPy's")
 
-    labels = np.arange(CASES) % CLASSES
-    patterns = rng.standard_normal((CLASSES, CHANNELS, SIDE, SIDE))
-    images = (patterns[labels] + 0.5 * rng.standard_normal((CASES, CHANNELS, SIDE, SIDE))).astype(np.float32)
+    images, labels = _easy_task()
     with tempfile.TemporaryDirectory() as folder:
         _train(model := _write_model(Path(folder), images, labels), device)
         own, cpus = (convnet.load(model, folder, name, "float32").predict(images) for name in (device, "cpu"))
     _compare(own, cpus, "a network's results differ from the CPU's")
     if (accuracy := np.mean(own.argmax(axis=1) == labels)) < LEAST_ACCURACY:
         raise ConvnetError(f"a small network did not learn: it gets {accuracy:.0%} of an easy task right.")
+
+
+def train_in_two_ranks() -> None:
+    """On this machine's CPU. It shows that mpi4py, its library and the launcher belong together."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = _write_model(Path(folder), *_easy_task())
+        command = [sys.executable, "-P", "-m", "convnet", "train", str(model), "--devices", "cpu,cpu"]
+        try:
+            job = subprocess.run(command, capture_output=True, errors="replace", timeout=RANKS_PATIENCE)
+        except subprocess.TimeoutExpired:
+            raise ConvnetError(f"two ranks did not finish a small job in {RANKS_PATIENCE} s.") from None
+    if job.returncode:
+        raise _failure("training in two ranks", job.stderr or job.stdout)
+
+
+def _easy_task() -> tuple[np.ndarray, np.ndarray]:
+    rng, labels = np.random.default_rng(0), np.arange(CASES) % CLASSES
+    patterns = rng.standard_normal((CLASSES, CHANNELS, SIDE, SIDE), np.float32)
+    return patterns[labels] + 0.5 * rng.standard_normal((CASES, CHANNELS, SIDE, SIDE), np.float32), labels
 
 
 def _write_model(folder: Path, images: np.ndarray, labels: np.ndarray) -> Path:
@@ -61,7 +81,13 @@ def _train(model: Path, device: str) -> None:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(errors := io.StringIO()):
         status = cli.main(["train", str(model), "--device", device, "--deterministic"])
     if status:
-        raise ConvnetError(f"training failed: {errors.getvalue().split('error: ', 1)[-1]}")
+        raise _failure("training", errors.getvalue())
+
+
+def _failure(what: str, printed: str) -> ConvnetError:
+    """With our own error or, if there is none, the last line that says something."""
+    reasons = re.findall("^error: (.*)", printed, re.MULTILINE) or re.findall(r"^.*\w.*", printed, re.MULTILINE)
+    return ConvnetError(": ".join([f"{what} failed", *reasons[-1:]]))
 
 
 def _compare(actual: np.ndarray, expected: np.ndarray, complaint: str) -> None:

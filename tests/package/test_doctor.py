@@ -20,6 +20,7 @@ from convnet import ConvnetError
 from convnet.cli import main
 from convnet.diagnosis import devices, isolation, libraries, package, resources, trial
 from convnet.diagnosis.findings import in_words
+from convnet.parallel import launcher
 from cudamat.runtime import compiler, gpu
 from cudamat.runtime import devices as runtime
 from cudamat.runtime.errors import DeviceError, OldGpuError
@@ -41,7 +42,7 @@ def command(*words, **environment):
     return result.returncode, printed
 
 
-def in_this_process(function, *arguments):
+def in_this_process(function, *arguments, **_):
     try:
         return function(*arguments)
     except Exception as error:
@@ -107,6 +108,15 @@ def test_a_real_device_passes(device_name, tmp_path):
     assert re.match("ok .*GiB free; .*trains", found[device_name])
     assert {"threads", "cache", "NVRTC", "cuBLAS", "cuDNN", "NCCL", "MPI", "hub", "video"} <= found.keys()
     assert os.path.isfile(found["schema"].removeprefix("ok "))
+    if launcher.find_mpiexec():
+        assert re.match("ok mpi4py .* train together", found["MPI"])
+
+
+def test_a_launcher_that_fails_is_quoted(monkeypatch):
+    noise = "---\nTraceback (most recent call last):\nno slots are free\n---\n"
+    monkeypatch.setattr(subprocess, "run", mock.Mock(return_value=SimpleNamespace(returncode=1, stderr=noise)))
+    with pytest.raises(ConvnetError, match=r"^training in two ranks failed: no slots are free$"):
+        trial.train_in_two_ranks()
 
 
 def test_no_gpu_is_a_failure_only_if_one_is_asked_for(doctor, monkeypatch):
@@ -170,7 +180,7 @@ def test_libraries_are_present_absent_or_broken(doctor, monkeypatch):
     found = doctor()
     assert found["hub"] == "ok 1.2"
     assert re.match(r"absent for it -> run .*\[video\]", found["video"])
-    assert re.match(r"warning for it, does not work: bad ELF -> run .*\[nccl\]", found["nccl"])
+    assert re.match(r"warning for it, does not work: bad ELF -> .*uninstall .*\[nccl\]", found["nccl"])
 
 
 def test_the_lists_follow_pyproject():
