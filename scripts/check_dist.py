@@ -83,8 +83,9 @@ def check(route: str, folder: Path, arguments: argparse.Namespace) -> None:
         install += ["--no-index", "--no-build-isolation", "--no-cache-dir"]
     url = url_of(route, arguments.dist)
     print(f"{route}: installing {url}", flush=True)
-    if subprocess.call([*install, f"{wanted} @ {url}"], cwd=work, env=without_compiler if route == "wheel" else usual):
-        sys.exit(f"error: pip cannot install {url}.")
+    for target in (url, wanted):  # the second as `convnet doctor` advises it
+        if subprocess.call([*install, target], cwd=work, env=without_compiler if route == "wheel" else usual):
+            sys.exit(f"error: pip cannot install {target}.")
     if lacking := lacking_files(packages):
         sys.exit(f"error: {url} lacks {', '.join(lacking)}. If it is not just older than those, mend the packaging.")
     use = [str(python), "-I", str(ROOT / "scripts" / "use_installed.py"), arguments.device]
