@@ -15,11 +15,16 @@ from cudamat.runtime.extras import how_to_install
 
 OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
 SIZES = (OPEN_MPI_SIZE, "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
-# Open MPI refuses root and more ranks than cores, and kills a rank one second after it has asked it to stop.
+# Ranks on one machine need no network.
+LOOPBACK = dict.fromkeys(
+    ("UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE", "NCCL_SOCKET_IFNAME", "OMPI_MCA_oob_tcp_if_include"),
+    "lo" if sys.platform == "linux" else "lo0",
+) | {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
+# Open MPI refuses root, and kills a rank one second after it has asked it to stop.
 OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_odls_base_sigkill_timeout": "10",
+    "OMPI_MCA_odls_base_sigkill_timeout": "3",
 }
 
 
@@ -56,7 +61,7 @@ def start(ranks: int, words: Sequence[str], replaces_process: bool) -> int:
         raise ConvnetError(f"several devices need mpi4py and MPI's mpiexec: {remedy()}.")
     placing = ["-n", str(ranks), "-host", f"localhost:{ranks}", "--bind-to", "none"]
     command = [mpiexec, *placing, sys.executable, "-P", "-m", "convnet", *words]
-    environment = OPEN_MPI_SETTINGS | os.environ.copy()
+    environment = LOOPBACK | OPEN_MPI_SETTINGS | os.environ.copy()
     if (root := Path(convnet.__file__).parents[1]) != Path(sysconfig.get_path("platlib")):  # a checkout
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
     sys.stdout.flush()

@@ -26,6 +26,7 @@ from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer, Device
 
 PATIENCE = 3.0  # seconds that a rank which is out of step waits for the others to fail too
+LAST_WORDS = 0.5  # seconds for the launcher to pass on what was printed, which an abort would lose
 EAGER_SECONDS, LONGEST_NAP = 2e-3, 2e-3
 
 
@@ -96,6 +97,7 @@ class MpiRanks(Ranks):
         is_expected = not (self._is_out_of_step or self._arrival)
         if not _wait(self._farewell.Ibarrier(), math.inf if is_expected else PATIENCE):
             self.remarks.say([*self.remarks.take(), f"Rank {self.index} ends the job."])
+            time.sleep(LAST_WORDS)
             MPI.COMM_WORLD.Abort(status or 1)
         statuses, lines = zip(*self._farewell.allgather((status, self.remarks.take())), strict=True)
         self._say(lines)

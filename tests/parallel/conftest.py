@@ -1,0 +1,23 @@
+import pytest
+from jobs import Jobs
+from project import Project
+
+from convnet.parallel import launcher
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, capsys):
+    """Without dropout, whose masks each rank draws for itself."""
+    monkeypatch.chdir(tmp_path)
+    project = Project(capsys)
+    project.edit("net.pbtxt", "dropprob: 0.1", "")
+    return project
+
+
+@pytest.fixture
+def jobs(project):
+    if not (mpiexec := launcher.find_mpiexec()):
+        pytest.skip("needs mpi4py and mpiexec")
+    jobs = Jobs(mpiexec)
+    yield jobs
+    jobs.stop()
