@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import workloads
 
+from convnet.commands.arguments import add_engine
+from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError
 from convnet.inference.runner import Request, Runner
 from convnet.initialization import initialize
@@ -18,6 +20,8 @@ from convnet.network import Network
 from convnet.precision import precision_on
 from convnet.weights import Weights
 from cudamat.runtime.devices import get_device
+from cudamat.runtime.launch import LibraryLaunch
+from cudamat.runtime.program import Program
 
 SAMPLE_SECONDS, SAMPLES = 0.3, 5
 
@@ -48,10 +52,15 @@ def median_ms(queue: Callable[[int], object], wait: Callable[[], None]) -> float
     return round(1e3 * median_seconds(queue, wait, SAMPLE_SECONDS), 4)
 
 
+def engine_figures(model: Config, program: Program) -> workloads.Figures:
+    calls = sum(isinstance(launch, LibraryLaunch) for launch in program.launches)
+    return {"engine": enum_name(model, "engine").lower(), "cudnn_launches": calls}
+
+
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
     if name in workloads.INFERENCE_WORKLOADS or arguments.inference:
         return measure_inference(name, arguments)
-    model, batch_size = workloads.bare_model(name, arguments.precision), workloads.batch_size_of(name, arguments)
+    model, batch_size = workloads.timed_model(name, arguments), workloads.batch_size_of(name, arguments)
     stored_bytes = workloads.add_random_data(model, batch_size, scratch)
     gc.collect()
     pool = get_device(arguments.device).pool
@@ -70,12 +79,13 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
         "peak_mib": math.ceil((pool.peak - used_before - stored_bytes) / 2**20),
         "device": str(trainer.device),
         "precision": str(trainer.precision),
+        **engine_figures(model, trainer.program),
     }
 
 
 def measure_inference(name: str, arguments: argparse.Namespace) -> workloads.Figures:
     """From photos' bytes on the device to the last output, by the program that `extract_features.py` runs."""
-    network = Network(workloads.bare_model(name, arguments.precision))
+    network = Network(workloads.timed_model(name, arguments))
     weights, batch_size = Weights(network.parameters), workloads.batch_size_of(name, arguments)
     initialize(weights, network.model)
     _, _, channels = shape = network.inputs[0].shape
@@ -96,6 +106,7 @@ def measure_inference(name: str, arguments: argparse.Namespace) -> workloads.Fig
         "peak_mib": math.ceil((device.pool.peak - used_before) / 2**20),
         "device": str(device),
         "precision": str(precision_on(device, network.model)),
+        **engine_figures(network.model, inference.program),
     }
 
 
@@ -103,4 +114,5 @@ if __name__ == "__main__":
     parser = workloads.parser_for(__doc__, workloads.ALL_WORKLOADS, any_model=True)
     parser.add_argument("--inference", action="store_true", help="time a forward pass of any workload or model file")
     workloads.add_precision(parser)
+    add_engine(parser)
     workloads.report(parser, workloads.ALL_WORKLOADS, measure)

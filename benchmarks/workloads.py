@@ -22,6 +22,7 @@ from convnet.data.synthetic import random_dataset
 from convnet.errors import ConvnetError
 from convnet.initialization import initialize
 from convnet.network import Network
+from convnet.opening import settle_engines
 from convnet.options import Options
 from convnet.training.trainer import Trainer
 from cudamat.runtime.devices import get_device
@@ -70,12 +71,19 @@ def bare_model(name: str, precision: str | None = None, optimizer: Config = TIME
     """The network alone, with one optimizer for every parameter."""
     own = read_model(name, precision)
     model = schema.Model(name=own.name, seed=own.seed, precision=own.precision, layer=own.layer, edge=own.edge)
-    model.patch_size = own.patch_size
+    model.patch_size, model.engine = own.patch_size, own.engine
     for _, message, field, _ in list(schema.set_fields(model)):
         if field.name.endswith("_optimizer"):
             message.ClearField(field.name)
     model.default_weight_optimizer.CopyFrom(optimizer)
     model.default_bias_optimizer.CopyFrom(optimizer)
+    return model
+
+
+def timed_model(name: str, arguments: argparse.Namespace) -> Config:
+    """The bare model, with the command line's precision and engine."""
+    model = bare_model(name, arguments.precision)
+    settle_engines(model, name, arguments.engine, arguments.device)
     return model
 
 
@@ -157,7 +165,7 @@ def parser_for(description: str | None, names: Collection[str], any_model: bool 
     parser.add_argument("--no-fuse", action="store_true", help="likewise")
     if any_model:
         parser.add_argument("--batch-size", type=positive, metavar="N", help="overrides the workload's")
-    parser.set_defaults(any_model=any_model, batch_size=None, precision=None, inference=False)
+    parser.set_defaults(any_model=any_model, batch_size=None, precision=None, engine=None, inference=False)
     return parser
 
 

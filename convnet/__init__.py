@@ -28,14 +28,17 @@ def load(
     *,
     input_size: int | tuple[int, int] | None = None,
     preprocessing: "Mapping[str, Any] | None" = None,
+    engine: str | None = None,
 ) -> "Predictor":
     """Opens a .pbtxt, .onnx or Darknet .cfg file, or `hf:timm/NAME`. See docs/features.md."""
     from convnet.inference.predictor import Predictor
-    from convnet.opening import open_model, set_precision
+    from convnet.opening import open_model, set_precision, settle_engines
 
     opened = open_model(path, weights, input_size, preprocessing)
     set_precision(opened.network.model, precision)
-    return Predictor(opened, device and str(device))
+    device = device and str(device)
+    settle_engines(opened.network.model, path, engine, device)
+    return Predictor(opened, device)
 
 
 def __getattr__(name: str) -> "Any":

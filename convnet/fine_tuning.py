@@ -46,7 +46,7 @@ def with_recipe(network: Network, weights: Weights, name: str, checkpoint: str) 
     old, model = network.model, schema.Model()
     set_from(model, {"name": name, "seed": old.seed, "pretrained_model": checkpoint} | RECIPE)
     model.default_weight_optimizer.epsilon = model.default_bias_optimizer.epsilon = _rate_for(network, weights)
-    for field in ("precision", "patch_size"):
+    for field in ("precision", "engine", "patch_size"):
         if old.HasField(field):
             setattr(model, field, getattr(old, field))
     model.layer.extend(old.layer)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from convnet.config.engines import engines_of
 from convnet.data.batches import Batches
 from convnet.edges.base import Edge
 from convnet.edges.identity import Copy, Surroundings
@@ -43,6 +44,7 @@ class ForwardPass:
         self, network: Network, store: ParameterStore, feed: Batches, graph: Graph, layers: Sequence[Layer] = ()
     ) -> None:
         self.graph, self.feed, self._seed, self._layers = graph, feed, network.model.seed, network.layers
+        graph.engines = engines_of(network.model, graph.device.is_gpu)
         self._store = SharingStore(store, graph, network.shared_parameters)
         self.activations: dict[str, Buffer] = {}
         self._around = Surroundings(graph, self._store, {}, self._dropout)

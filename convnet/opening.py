@@ -8,6 +8,7 @@ from typing import Any
 
 from convnet import checkpoint, runs
 from convnet.config import schema
+from convnet.config.engines import check_engines, set_engine
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
 from convnet.config.writer import set_from
@@ -58,6 +59,13 @@ def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | 
 def set_precision(model: Config, precision: str | None) -> None:
     if precision:
         set_from(model, {"precision": precision})
+
+
+def settle_engines(model: Config, origin: object, engine: str | None, device_name: str | None) -> None:
+    """`engine`, if given, replaces those that the file `origin` names. One that cannot run is an error."""
+    set_engine(model, engine, device_name)
+    with concerning(origin):
+        check_engines(model, device_name)
 
 
 def warn_of_guesses(opened: Imported) -> None:

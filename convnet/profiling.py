@@ -14,7 +14,7 @@ from cudamat.ops import conv
 from cudamat.ops.epilogue import pointwise
 from cudamat.ops.images import Window, images
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
+from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch, LibraryLaunch
 from cudamat.runtime.memory import Buffer, Device
 from cudamat.runtime.program import Program
 
@@ -46,6 +46,10 @@ class Cost(NamedTuple):
     bytes: int
     seconds: float
     floor: float
+
+    @property
+    def engine(self) -> str:
+        return "cudnn" if self.kernel.startswith("cudnn_") else "native"
 
 
 class Profile(NamedTuple):
@@ -135,4 +139,5 @@ def _bytes_moved(launch: Launch) -> int:
 def _kernel_name(launch: Launch) -> str:
     if isinstance(launch, KernelLaunch):
         return launch.kernel.name
-    return launch.function.__name__ if isinstance(launch, HostLaunch) else type(launch).__name__
+    function = launch.function if isinstance(launch, HostLaunch | LibraryLaunch) else None
+    return getattr(function, "__name__", type(launch).__name__)

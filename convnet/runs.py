@@ -10,6 +10,7 @@ from pathlib import Path
 
 from convnet.config import schema
 from convnet.config.defaults import merged_optimizer
+from convnet.config.engines import make_portable
 from convnet.config.reader import INPUT_PATHS, read_config
 from convnet.config.schema import Config
 from convnet.config.writer import message_text
@@ -150,6 +151,7 @@ def _as_trained(network: Network, stamp: str) -> Config:
         getattr(copies[id(parameter.owner)], f"{parameter.role}_optimizer").CopyFrom(merged)
     for role in ("weight", "bias"):
         model.ClearField(f"default_{role}_optimizer")  # or editing it would seem to change the rates
+    make_portable(model)
     model.timestamp.append(stamp)
     return model
 

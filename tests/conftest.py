@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from engines import ENGINES
 
+from cudamat.runtime import cudnn
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.gpu import Tier
@@ -56,9 +57,28 @@ def gpu(request):
     return _device("cuda", request.config)
 
 
+@pytest.fixture
+def cudnn_gpu(gpu):
+    if not cudnn.is_installed():
+        pytest.skip("needs cuDNN: the cudnn extra")
+    return gpu
+
+
+@pytest.fixture
+def simulated(monkeypatch, tmp_path):
+    """An A100 in NumPy, with a stand-in for cuDNN, and a cache of its own."""
+    from simulated_gpu import simulated_gpu
+
+    monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path / "cache"))
+    return simulated_gpu(monkeypatch)
+
+
 @pytest.fixture(params=ENGINES, ids=str)
 def engine(request, monkeypatch):
-    """A device, an element type and, on a GPU, a forced tier."""
+    """A device, an element type and, on a GPU, a forced tier or cuDNN."""
+    if request.param.is_cudnn:
+        fixture = "simulated" if request.param.device == "simulated" else "cudnn_gpu"
+        return request.param._replace(device=request.getfixturevalue(fixture))
     device = _device(request.param.device, request.config)
     if device.is_gpu:
         if Tier(request.param.tier) not in device.chip.tiers:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 
+from cudamat.ops import conv_engines
 from cudamat.ops.images import pitch_of
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from cudamat.runtime.program import Program
@@ -20,6 +21,20 @@ class Engine(NamedTuple):
 
     def __str__(self):
         return "-".join(filter(None, [str(self.device), "tf32" if self.tf32 else self.dtype.name, self.tier]))
+
+    @property
+    def is_cudnn(self):
+        return self.tier == "cudnn"
+
+    @property
+    def options(self):
+        """For a convolution."""
+        return {"tf32": self.tf32, "engine": conv_engines.Engine("cudnn" if self.is_cudnn else "native")}
+
+    def slack(self, product, bias=0):
+        """cuDNN rounds a product to the operands' type before any epilogue, and may round its parts and a bias."""
+        typical = np.sqrt(np.mean(np.square(product)))
+        return self.is_cudnn * ROUNDING[self.dtype] * (np.abs(product) + typical + np.abs(bias))
 
     def put(self, values, dtype=None):
         return self.device.array(values, dtype or self.dtype, pitch_of(self.device, values.shape[-1]))
@@ -46,6 +61,14 @@ ENGINES = [
     Engine("cuda", FLOAT32, "mma", tf32=True),
     *(Engine("cuda", dtype, tier) for dtype in (BFLOAT16, FLOAT16) for tier in ("mma", "wgmma")),
 ]
+# "simulated" is a GPU in NumPy, with a stand-in for the library.
+CUDNN_ENGINES = [
+    Engine(device, dtype, "cudnn", tf32)
+    for device in ("simulated", "cuda")
+    for dtype, tf32 in ((FLOAT32, False), (FLOAT32, True), (BFLOAT16, False), (FLOAT16, False))
+]
+CONV_ENGINES = ENGINES + CUDNN_ENGINES
+each_conv_engine = pytest.mark.parametrize("engine", CONV_ENGINES, indirect=True, ids=str)
 # For ops that have no tiers.
 each_type = pytest.mark.parametrize("engine", [CPU, GPU_FLOAT32, GPU_BFLOAT16, GPU_FLOAT16], indirect=True, ids=str)
 
@@ -54,18 +77,18 @@ def run(launches):
     Program(launches)()
 
 
-def assert_matches(buffer, expected, noise=2e-5, rounded=None):
+def assert_matches(buffer, expected, noise=2e-5, rounded=None, slack=0):
     """Right but for one rounding to the buffer's type, and `noise` of the typical value. Padding must be zero.
 
-    `rounded` is a term of `expected` that may have been rounded on its own too.
+    `rounded` is a term of `expected` that may have been rounded on its own too. `slack` is a further allowance.
     """
     whole = buffer.view((*buffer.shape[:-1], buffer.pitch)).download()
     actual, padding = np.split(whole, [buffer.shape[-1]], axis=-1)
     typical = np.sqrt(np.mean(np.square(expected)))
     assert actual.shape == expected.shape
     assert np.isfinite(expected).all()
-    if rounded is not None:
-        allowed = 1.01 * ROUNDING[buffer.dtype] * np.abs(rounded)
+    if rounded is not None or np.any(slack):
+        allowed = slack + 1.01 * ROUNDING[buffer.dtype] * np.abs(0 if rounded is None else rounded)
         actual = actual - np.clip(actual - expected, -allowed, allowed)
     np.testing.assert_allclose(
         actual, expected, rtol=1.01 * ROUNDING[buffer.dtype] + noise, atol=noise * typical + 1e-7

@@ -48,6 +48,13 @@ def test_run_prints_a_line_for_each_workload(device_name):
     assert all(min(result["ms"], result["first_step_s"], result["peak_mib"]) > 0 for result in results)
 
 
+def test_run_takes_an_engine():
+    results = figures_of("run.py", "lenet", "inception-infer-1", "--engine", "Native", "--device", "cpu")
+    assert [(result["engine"], result["cudnn_launches"]) for result in results] == [("native", 0)] * 2
+    process = launch("run.py", "lenet", "--engine", "cudnn", "--device", "cpu")
+    assert process.returncode and process.stderr.startswith("error: lenet: the engine cudnn does not run on the CPU")
+
+
 @pytest.mark.parametrize("workload", [["lenet"], ["char-lstm", "--batch-size", 4]], ids=lambda words: words[0])
 def test_startup_times_both_states_of_the_cache(workload, device_name):
     (result,) = figures_of("startup.py", *workload, "--repeats", 1, "--device", device_name)

@@ -14,7 +14,7 @@ from convnet.importers import hub
 from convnet.importers.draft import Imported
 from convnet.layer import Layer
 from convnet.notices import warn
-from convnet.opening import open_model, set_precision
+from convnet.opening import open_model, set_precision, settle_engines
 from convnet.sparing import spare_paths
 from cudamat.runtime.devices import open_in_background
 
@@ -24,6 +24,7 @@ def read_model(arguments: Namespace) -> Config:
         raise ConvnetError(f"this needs a .pbtxt; first run `convnet import {arguments.model} --classes FOLDER`.")
     model = read_config(arguments.model, schema.Model)
     set_precision(model, arguments.precision)
+    settle_engines(model, arguments.model, getattr(arguments, "engine", None), arguments.device)
     return model
 
 
@@ -39,6 +40,8 @@ def open_any_model(arguments: Namespace, soon_runs: bool = False) -> Imported:
         open_in_background(arguments.device)
     opened = open_model(arguments.model, arguments.weights, arguments.input_size, preprocessing_of(arguments))
     set_precision(opened.network.model, getattr(arguments, "precision", None))
+    if soon_runs:
+        settle_engines(opened.network.model, arguments.model, getattr(arguments, "engine", None), arguments.device)
     return opened
 
 

@@ -14,7 +14,7 @@ from convnet import profiling, summary
 from convnet.commands.common import read_model
 from convnet.config import schema
 from convnet.config.reader import read_config
-from convnet.config.schema import Config
+from convnet.config.schema import Config, enum_name
 from convnet.data.synthetic import random_dataset
 from convnet.data.text_config import names_text, train_on_text
 from convnet.errors import concerning
@@ -79,7 +79,8 @@ def _drop_the_run(model: Config) -> None:
 def _as_json(trainer: Trainer, profile: Profile) -> dict[str, object]:
     def figures(cost: Cost) -> dict[str, object]:
         times = {"us": round(1e6 * cost.seconds, 3), "floor_us": round(1e6 * cost.floor, 3)}
-        return {"kernel": cost.kernel, **times, **rates(cost.flops / cost.seconds, cost.bytes / cost.seconds)}
+        speeds = rates(cost.flops / cost.seconds, cost.bytes / cost.seconds)
+        return {"kernel": cost.kernel, "engine": cost.engine, **times, **speeds}
 
     def rates(flops: float, moved: float) -> dict[str, float]:
         return {"tflops": round(flops / 1e12, 4), "gbps": round(moved / 1e9, 2)}
@@ -88,6 +89,7 @@ def _as_json(trainer: Trainer, profile: Profile) -> dict[str, object]:
         "model": trainer.model.name,
         "device": str(trainer.device),
         "precision": str(trainer.precision),
+        "engine": enum_name(trainer.model, "engine").lower(),
         "batch_size": trainer.feed.batch_size,
         "step_us": round(1e6 * profile.step_seconds, 3),
         "ceilings": rates(*profile.ceilings),
@@ -106,11 +108,18 @@ def _show(trainer: Trainer, profile: Profile) -> None:
     )
     for line in (
         summary.device_line(trainer.device, trainer.precision),
+        _engine_line(trainer, profile),
         f"Its measured ceilings are {ceilings.flops / 1e12:.3g} TFLOP/s and {ceilings.bytes / 1e9:,.0f} GB/s.",
         f"A step of {trainer.feed.batch_size} cases takes {1e3 * profile.step_seconds:,.3f} ms. Its {whole.launches} "
         f"launches take {1e3 * whole.seconds:,.3f} ms one by one, and their floors {1e3 * whole.floor:,.3f} ms.",
     ):
         console.print(line, soft_wrap=True)
+
+
+def _engine_line(trainer: Trainer, profile: Profile) -> str:
+    count = sum(cost.engine == "cudnn" for cost in profile.costs)
+    engine = enum_name(trainer.model, "engine").lower()
+    return f"The model's engine is {engine}, and cuDNN runs {count or 'none'} of the launches."
 
 
 def _table(titles: Sequence[str], names: Sequence[Sequence[str]], costs: Sequence[Cost], whole: Cost) -> Table:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from convnet.config.defaults import DEFAULT_OF_ROLE, merged_optimizer
+from convnet.config.engines import TYPES_WITH_ENGINES
 from convnet.config.epochs import IN_STEPS
 from convnet.config.schema import (
     RECURRENT_TYPES,
@@ -24,6 +25,7 @@ TYPES_THAT_HEED = {
     **dict.fromkeys(NORM_FIELDS, ("RESPONSE_NORM",)),
     **dict.fromkeys(("dilation", "dilation_y", "dilation_x"), ("CONVOLUTIONAL",)),
     "groups": ("CONVOLUTIONAL", "CONV_ONETOONE"),
+    "engine": TYPES_WITH_ENGINES,
     "ceil_mode": ("MAXPOOL", "AVERAGE_POOL"),
     "average_counts_padding": ("AVERAGE_POOL",),
     "first_maximum_only": ("MAXPOOL",),

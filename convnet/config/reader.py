@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 
 from convnet import limits
 from convnet.config import schema
+from convnet.config.engines import engine_choices
 from convnet.config.lines import STRING
 from convnet.config.schema import Config
 from convnet.config.subnets import expand_subnets
@@ -141,6 +142,8 @@ def _standard_spelling(token: re.Match[str]) -> str:
     field, colon, value, space = token.groups()
     if space:
         return " "
+    if field == "engine" and re.fullmatch(r"""(["'])\w+\1""", value):  # other frameworks' files quote it
+        value = value[1:-1]
     if field in _CASE_OF_VALUE:
         return field + colon + _CASE_OF_VALUE[field](value)
     if field and not _ESCAPED_PATH.fullmatch(value):  # as on Windows: the \t of "data\train.h5" is no tab
@@ -161,6 +164,8 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
                 return f"'{unknown[2]}' belongs in {words}, not {KINDS[owner.name]}; check the order of the files."
         return f"{owner.name} has no field '{unknown[2]}'. {suggestion(unknown[2], owner.fields_by_name)}"
     if unknown := re.search(r'Enum type "([\w.]+)" has no value (?:named|with number) (.*)\.', message):
+        if unknown[1].endswith(".Engine"):
+            return f"{unknown[2]} is no engine. {engine_choices()}"
         values = schema.POOL.FindEnumTypeByName(unknown[1]).values_by_name
         # All are listed, as the nearest name misleads: RELU is RECTIFIED_LINEAR, not RELU6.
         return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. The choices are: {', '.join(values)}."

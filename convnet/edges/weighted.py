@@ -15,6 +15,7 @@ from convnet.graph.graph import Graph
 from convnet.graph.nodes import ImageOp
 from convnet.parameters import Parameter, ParameterStore
 from cudamat.ops import conv, local
+from cudamat.ops.conv_engines import Engine
 from cudamat.ops.epilogue import Epilogue
 from cudamat.ops.images import Window
 from cudamat.ops.rearrange import Stacking, reshape
@@ -110,15 +111,16 @@ class Convolution(Weighted):
         groups = f" groups {self.config.groups}" * (self.config.groups > 1)
         return f"conv {describe_window(self.window)}{describe_stacking(self.stacking)}{groups}"
 
-    def ops(self, tf32: bool, are_fixed: bool) -> Ops:
+    def ops(self, graph: Graph, are_fixed: bool) -> Ops:
+        tf32, engine = graph.precision.tf32, graph.engines.get(self.name, Engine.NATIVE)
         return Ops(
-            functools.partial(conv.forward, tf32=tf32, fixed_filters=are_fixed),
-            functools.partial(conv.input_gradient, tf32=tf32),
-            functools.partial(conv.weight_gradient, tf32=tf32),
+            functools.partial(conv.forward, tf32=tf32, fixed_filters=are_fixed, engine=engine),
+            functools.partial(conv.input_gradient, tf32=tf32, engine=engine),
+            functools.partial(conv.weight_gradient, tf32=tf32, engine=engine),
         )
 
     def convolve(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer, window: Window) -> Backward:
-        label, filters, ops = self.label, store.operand(self.weight), self.ops(graph.precision.tf32, store.is_fixed)
+        label, filters, ops = self.label, store.operand(self.weight), self.ops(graph, store.is_fixed)
         biased = Epilogue(bias=store.value(self.bias) if self.bias else None)
         frames_of_bias = 1 if self.shares_bias() or not self.bias else self.frames
         like_bias, is_direct = Stacking(frames_of_bias, frames_of_bias), frames_of_bias == 1
@@ -201,7 +203,7 @@ class LocallyConnected(Convolution):
         self.flops //= shape.height * shape.width
         return shape
 
-    def ops(self, tf32: bool, are_fixed: bool) -> Ops:
+    def ops(self, graph: Graph, are_fixed: bool) -> Ops:
         return Ops(local.forward, local.input_gradient, local.weight_gradient)
 
 

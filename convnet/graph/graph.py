@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from convnet.graph.nodes import Node, Pointwise
 from convnet.precision import Precision
+from cudamat.ops.conv_engines import Engine
 from cudamat.ops.epilogue import Epilogue
 from cudamat.ops.images import images
 from cudamat.runtime.dtypes import DType
@@ -15,6 +16,7 @@ class Graph:
 
     def __init__(self, device: Device, precision: Precision, training: bool) -> None:
         self.device, self.precision, self.training = device, precision, training
+        self.engines: dict[str, Engine] = {}  # by the names of the edges that have one
         self.nodes: list[Node] = []
         self.after_backward_pass: list[Callable[[], None]] = []
         self._tape: list[tuple[Sequence[Buffer], Callable[..., None]]] = []

@@ -22,6 +22,7 @@ from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer, Memory
 from cudamat.runtime.program import Program
+from cudamat.runtime.tuning import Topic, tuned
 
 POOLS = {"average": Kind.AVERAGE, "max": Kind.EVERY_MAXIMUM}
 
@@ -49,7 +50,8 @@ class Inference:
         activations = ForwardPass(folded.network, store, batches, graph, needed).activations
         self._results = [_pooled(graph, layer, activations[layer.name], pool) for layer in layers]
         nodes = passes.fuse(passes.prune(graph.nodes, self._results), self._results)
-        launches = passes.lower(passes.join_in_place(nodes, self._results))
+        nodes = passes.join_in_place(nodes, self._results)
+        launches = tuned(device, lambda: passes.lower(nodes), [Topic.ENGINES])
         launches = _run_constant_part(launches, [buffer.memory for buffer in store.buffers.values()])
         self.program = Program([*launches, *after], self._results)
 

@@ -2,15 +2,17 @@
 
 A filter as large as the image makes a fully connected layer. Filters with 1/n of the image's channels make n groups:
 the i-th run of filters sees only the i-th run of channels. `tf32` lets float32 operands be rounded for tensor cores.
+`engine` says what multiplies on a GPU.
 """
 
 import itertools
 import math
 
 from cudamat.cpu import loops
-from cudamat.ops import conv_choice, conv_groups, conv_packed
+from cudamat.ops import conv_choice, conv_engines, conv_groups, conv_packed
+from cudamat.ops.conv_engines import Engine
 from cudamat.ops.conv_groups import Groups
-from cudamat.ops.conv_product import Mode, Patches, Product, Taps
+from cudamat.ops.conv_product import Mode, Pass, Patches, Product, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import Window, ceil_div, check_images, pixels_of
 from cudamat.ops.sums import Scatter, Target, sum_parts
@@ -28,6 +30,7 @@ def forward(
     epilogue: Epilogue = PLAIN,
     tf32: bool = False,
     fixed_filters: bool = False,
+    engine: Engine = Engine.NATIVE,
 ) -> list[Launch]:
     """`fixed_filters` promises that no launch of the program writes the filters or the bias."""
     _check("convolution", x, filters, y, window)
@@ -37,31 +40,36 @@ def forward(
         return conv_packed.forward(x, filters, y, window, epilogue)
     if not y.device.is_gpu:
         return [HostLaunch(loops.conv_forward, (x, filters, y, window, epilogue), [y])]
-    groups, target = Groups.of(x, filters), Target(y, pixels_of(y), y.pitch, epilogue)
-    product = Product(Mode.FORWARD, _patches(x, filters, window), filters, target)
-    # Groups' filters are rearranged by a launch.
-    return _multiply([product._replace(has_fixed_filters=fixed_filters and groups.number == 1)], groups, tf32)
+    job = Pass(Mode.FORWARD, x, filters, y, window, epilogue, tf32, fixed_filters)
+    return conv_engines.lower(engine, job, _native_forward)
 
 
 def input_gradient(
-    dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epilogue: Epilogue = PLAIN, tf32: bool = False
+    dy: Buffer,
+    filters: Buffer,
+    dx: Buffer,
+    window: Window,
+    epilogue: Epilogue = PLAIN,
+    tf32: bool = False,
+    engine: Engine = Engine.NATIVE,
 ) -> list[Launch]:
     _check("input gradient", dx, filters, dy, window)
     check_images("input gradient", filters, dtype=dy.dtype)
     epilogue.check("input gradient", dx)
     if not dx.device.is_gpu:
         return [HostLaunch(loops.conv_input_gradient, (dy, filters, dx, window, epilogue), [dx])]
-    if _is_fully_connected(dx, filters, window):
-        target = Target(dx, dx.shape[0], dx.length // dx.shape[0], epilogue)
-        return conv_choice.multiply(Product(Mode.INPUT_GRADIENT, Patches(dy, (1, 1), (1, 1)), filters, target), tf32)
-    products = phase_gradients(dy, filters, dx, window, epilogue)
-    launches = _multiply([product for product in products if product.patches.taps], Groups.of(dx, filters), tf32)
-    untouched = [product.target for product in products if not product.patches.taps]
-    return launches + [launch for target in untouched for launch in sum_parts(None, 0, target)]
+    job = Pass(Mode.INPUT_GRADIENT, dx, filters, dy, window, epilogue, tf32)
+    return conv_engines.lower(engine, job, _native_input_gradient)
 
 
 def weight_gradient(
-    x: Buffer, dy: Buffer, dw: Buffer, window: Window, epilogue: Epilogue = PLAIN, tf32: bool = False
+    x: Buffer,
+    dy: Buffer,
+    dw: Buffer,
+    window: Window,
+    epilogue: Epilogue = PLAIN,
+    tf32: bool = False,
+    engine: Engine = Engine.NATIVE,
 ) -> list[Launch]:
     """Summed over the batch, in float32, and in the same order on every run."""
     _check("weight gradient", x, dw, dy, window)
@@ -70,8 +78,8 @@ def weight_gradient(
     epilogue.check("weight gradient", dw)
     if not dw.device.is_gpu:
         return [HostLaunch(loops.conv_weight_gradient, (x, dy, dw, window, epilogue), [dw])]
-    target = Target(dw, dw.shape[0], dw.length // dw.shape[0], epilogue)
-    return _multiply([Product(Mode.WEIGHT_GRADIENT, _patches(x, dw, window), dy, target)], Groups.of(x, dw), tf32)
+    job = Pass(Mode.WEIGHT_GRADIENT, x, dw, dy, window, epilogue, tf32)
+    return conv_engines.lower(engine, job, _native_weight_gradient)
 
 
 def bias_gradient(dy: Buffer, db: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
@@ -88,6 +96,31 @@ def phase_gradients(dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epi
     """An input gradient as a product for each phase of the stride. Some may have no taps."""
     phases = itertools.product(*(range(min(window.stride[axis], dx.shape[1 + axis])) for axis in (0, 1)))
     return [_phase_gradient(dy, filters, dx, window, (y, x), epilogue) for y, x in phases]
+
+
+def _native_forward(job: Pass) -> list[Launch]:
+    _, x, filters, y, window, epilogue, tf32, fixed_filters = job
+    groups, target = Groups.of(x, filters), Target(y, pixels_of(y), y.pitch, epilogue)
+    product = Product(Mode.FORWARD, _patches(x, filters, window), filters, target)
+    # Groups' filters are rearranged by a launch.
+    return _multiply([product._replace(has_fixed_filters=fixed_filters and groups.number == 1)], groups, tf32)
+
+
+def _native_input_gradient(job: Pass) -> list[Launch]:
+    _, dx, filters, dy, window, epilogue, tf32, _ = job
+    if _is_fully_connected(dx, filters, window):
+        target = Target(dx, dx.shape[0], dx.length // dx.shape[0], epilogue)
+        return conv_choice.multiply(Product(Mode.INPUT_GRADIENT, Patches(dy, (1, 1), (1, 1)), filters, target), tf32)
+    products = phase_gradients(dy, filters, dx, window, epilogue)
+    launches = _multiply([product for product in products if product.patches.taps], Groups.of(dx, filters), tf32)
+    untouched = [product.target for product in products if not product.patches.taps]
+    return launches + [launch for target in untouched for launch in sum_parts(None, 0, target)]
+
+
+def _native_weight_gradient(job: Pass) -> list[Launch]:
+    _, x, dw, dy, window, epilogue, tf32, _ = job
+    target = Target(dw, dw.shape[0], dw.length // dw.shape[0], epilogue)
+    return _multiply([Product(Mode.WEIGHT_GRADIENT, _patches(x, dw, window), dy, target)], Groups.of(x, dw), tf32)
 
 
 def _check(op: str, x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:

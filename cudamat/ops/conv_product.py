@@ -4,7 +4,10 @@ import math
 from enum import IntEnum
 from typing import NamedTuple
 
+from cudamat.ops.epilogue import Epilogue
+from cudamat.ops.images import Window
 from cudamat.ops.sums import Target
+from cudamat.runtime.dtypes import DType
 from cudamat.runtime.kernel import Constant
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
@@ -15,6 +18,32 @@ class Mode(IntEnum):
     FORWARD = 0
     INPUT_GRADIENT = 1
     WEIGHT_GRADIENT = 2
+
+
+class Pass(NamedTuple):
+    """One of a convolution's three passes. `x`, `filters` and `y` are those values, or their gradients."""
+
+    mode: Mode
+    x: Buffer
+    filters: Buffer
+    y: Buffer
+    window: Window
+    epilogue: Epilogue
+    tf32: bool
+    has_fixed_filters: bool = False
+
+    @property
+    def out(self) -> Buffer:
+        return (self.y, self.x, self.filters)[self.mode]
+
+    @property
+    def dtype(self) -> DType:
+        """Of what it multiplies."""
+        return (self.y if self.mode is Mode.INPUT_GRADIENT else self.x).dtype
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.y.shape) * math.prod(self.filters.shape[1:])
 
 
 class Patches(NamedTuple):

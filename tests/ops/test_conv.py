@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 import reference
-from engines import ENGINES, assert_matches, run
+from engines import CONV_ENGINES, assert_matches, each_conv_engine, run
 
 from cudamat.ops import conv
 from cudamat.ops.epilogue import Activation, ChannelSums, Dropout, Epilogue, Gate, pointwise
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32, INT64, UINT8
 from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.ranges import ChannelRange
 
 # The image's shape, the number of filters, and the window.
 CASES = {
@@ -57,22 +58,25 @@ def check_all_three(engine, rng, shape, count, window, groups=1):
     dy, dy_values = engine.random(rng, expected.shape)
     y, dx, dw = engine.poisoned(dy.shape), engine.poisoned(shape), engine.poisoned(filters.shape, FLOAT32)
     run(
-        conv.forward(x, filters, y, window, tf32=engine.tf32)
-        + conv.input_gradient(dy, filters, dx, window, tf32=engine.tf32)
-        + conv.weight_gradient(x, dy, dw, window, tf32=engine.tf32)
+        conv.forward(x, filters, y, window, **engine.options)
+        + conv.input_gradient(dy, filters, dx, window, **engine.options)
+        + conv.weight_gradient(x, dy, dw, window, **engine.options)
     )
     expected_dx, expected_dw = reference.conv_gradients(x_values, filter_values, dy_values, window)
-    assert_matches(y, expected, noise)
-    assert_matches(dx, expected_dx, noise * np.prod(window.stride) ** 0.5)  # most of dx may be zeros
-    assert_matches(dw, expected_dw, noise)
+    assert_matches(y, expected, noise, slack=engine.slack(expected))
+    sparseness = np.prod(window.stride) ** 0.5  # most of dx may be zeros
+    assert_matches(dx, expected_dx, noise * sparseness, slack=engine.slack(expected_dx))
+    assert_matches(dw, expected_dw, noise, slack=engine.slack(expected_dw))
 
 
 @pytest.mark.parametrize("case", EVERY_CASE)
+@each_conv_engine
 def test_awkward_shapes(engine, rng, case):
     check_all_three(engine, rng, *EVERY_CASE[case])
 
 
 @pytest.mark.parametrize("seed", range(6))
+@each_conv_engine
 def test_random_shapes(engine, seed):
     rng = np.random.default_rng(seed)
     size, stride, padding = (tuple(rng.integers(low, high, 2).tolist()) for low, high in [(1, 6), (1, 3), (0, 3)])
@@ -81,6 +85,7 @@ def test_random_shapes(engine, seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@each_conv_engine
 def test_random_groups_and_windows(engine, seed):
     rng = np.random.default_rng(seed)
     ranges = [(1, 4), (1, 3), (0, 3), (0, 3), (1, 4)]
@@ -102,6 +107,7 @@ def test_random_groups_and_windows(engine, seed):
         "pointwise groups",
     ],
 )
+@each_conv_engine
 def test_epilogues(engine, rng, case):
     shape, count, window, groups = EVERY_CASE[case]
     x, x_values = engine.random(rng, shape)
@@ -115,31 +121,60 @@ def test_epilogues(engine, rng, case):
     forward = Epilogue(0.5, bias, dy, Activation.RELU)
     backward = Epilogue(addend=addend, gate=Gate(Activation.RELU, x, 0.5))
     run(
-        conv.forward(x, filters, y, window, forward, engine.tf32)
-        + conv.input_gradient(dy, filters, dx, window, backward, engine.tf32)
+        conv.forward(x, filters, y, window, forward, **engine.options)
+        + conv.input_gradient(dy, filters, dx, window, backward, **engine.options)
     )
     noise = 8e-3 if engine.tf32 else 5e-5
-    assert_matches(y, np.maximum(0.5 * plain + bias_values + dy_values, 0), noise)
+    assert_matches(y, np.maximum(0.5 * plain + bias_values + dy_values, 0), noise, slack=engine.slack(0.5 * plain))
     plain_dx = reference.conv_gradients(x_values, filter_values, dy_values, window)[0]
-    assert_matches(dx, 2 * (plain_dx + addend_values) * (x_values > 0), noise)
+    assert_matches(dx, 2 * (plain_dx + addend_values) * (x_values > 0), noise, slack=engine.slack(2 * plain_dx))
+
+
+@pytest.mark.parametrize("case", ["colour stem", "odd channels", "whole slabs", "unequal padding", "depthwise"])
+@pytest.mark.parametrize(("has_addend", "has_relu"), [(False, False), (False, True), (True, True)])
+@each_conv_engine
+def test_the_epilogues_of_inference(engine, rng, case, has_addend, has_relu):
+    shape, count, window, groups = EVERY_CASE[case]
+    x, x_values = engine.random(rng, shape)
+    filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
+    plain = reference.conv(x_values, filter_values, window)
+    bias, bias_values = engine.random(rng, (1, 1, 1, count), FLOAT32)
+    addend, addend_values = engine.random(rng, plain.shape) if has_addend else (None, 0)
+    y, activation = engine.poisoned(plain.shape), Activation.RELU if has_relu else Activation.LINEAR
+    run(conv.forward(x, filters, y, window, Epilogue(1.0, bias, addend, activation), **engine.options))
+    expected = np.maximum(plain + bias_values + addend_values, 0 if has_relu else -np.inf)
+    assert_matches(y, expected, 8e-3 if engine.tf32 else 5e-5, plain, engine.slack(plain, bias_values))
+
+
+@pytest.mark.parametrize("engine", [e for e in CONV_ENGINES if e.device != "cpu"], indirect=True, ids=str)
+def test_a_range_of_channels_is_written_alone(engine, rng):
+    shape, count, window = CASES["unequal padding"]
+    (x, x_values), (filters, filter_values) = (engine.random(rng, s) for s in (shape, (count, *window.size, shape[3])))
+    plain = reference.conv(x_values, filter_values, window)
+    whole, expected = engine.random(rng, (*plain.shape[:3], 8 + count + 8))
+    run(conv.forward(x, filters, ChannelRange(whole, 8, count), window, **engine.options))
+    expected[..., 8:-8] = plain
+    slack = np.pad(engine.slack(plain), [(0, 0)] * 3 + [(8, 8)])
+    assert_matches(whole, expected, 8e-3 if engine.tf32 else 5e-5, slack=slack)
 
 
 @pytest.mark.parametrize("case", ["multiplier", "pointwise groups"])
+@each_conv_engine
 def test_groups_drop_the_units_that_any_other_op_would(engine, case):
     shape, count, window, groups = GROUPED_CASES[case]
     x, filters = engine.put(np.ones(shape)), engine.put(np.ones((count, *window.size, shape[3] // groups)))
     plain, fused, apart = (engine.poisoned((*shape[:3], count)) for _ in range(3))
     dropping = Epilogue(dropout=Dropout(0.5, 7, engine.device.zeros((1,), INT64)))
     run(
-        conv.forward(x, filters, fused, window, dropping, engine.tf32)
-        + conv.forward(x, filters, plain, window, tf32=engine.tf32)
+        conv.forward(x, filters, fused, window, dropping, **engine.options)
+        + conv.forward(x, filters, plain, window, **engine.options)
         + pointwise(plain, apart, dropping)
     )
     assert 0.4 < np.mean(apart.download() == 0) < 0.6
     assert_matches(fused, apart.download())
 
 
-@pytest.mark.parametrize("engine", [e for e in ENGINES if e.dtype.name == "bfloat16"], indirect=True, ids=str)
+@pytest.mark.parametrize("engine", [e for e in CONV_ENGINES if e.dtype.name == "bfloat16"], indirect=True, ids=str)
 @pytest.mark.parametrize("case", ["depthwise", "many groups of fours", "two wide groups", "bundles of groups"])
 def test_groups_are_gated_by_signs_and_leave_sums_to_others(engine, rng, case):
     shape, count, window, groups = GROUPED_CASES[case]
@@ -148,22 +183,27 @@ def test_groups_are_gated_by_signs_and_leave_sums_to_others(engine, rng, case):
     dx, sums = engine.poisoned(shape), ChannelSums()
     is_open = rng.random((*shape[:3], dx.pitch)) < 0.5
     signs = engine.device.array(np.packbits(is_open.reshape(-1, dx.pitch), 1, bitorder="little"), UINT8)
-    run(conv.input_gradient(dy, filters, dx, window, Epilogue(gate=Gate(Activation.RELU, signs), sums=sums)))
+    run(
+        conv.input_gradient(
+            dy, filters, dx, window, Epilogue(gate=Gate(Activation.RELU, signs), sums=sums), **engine.options
+        )
+    )
     plain = reference.conv_gradients(np.zeros(shape), filter_values, dy_values, window)[0]
-    assert_matches(dx, plain * is_open[..., : shape[3]], 5e-5)
+    assert_matches(dx, plain * is_open[..., : shape[3]], 5e-5, slack=engine.slack(plain))
     assert sums.parts is None
 
 
 @pytest.mark.parametrize("case", ["depthwise", "two wide groups"])
+@each_conv_engine
 def test_the_weight_gradient_of_groups_has_an_epilogue(engine, rng, case):
     shape, count, window, groups = GROUPED_CASES[case]
     x, x_values = engine.random(rng, shape)
     dy, dy_values = engine.random(rng, (shape[0], *window.positions(*shape[1:3]), count))
     addend, addend_values = engine.random(rng, (count, *window.size, shape[3] // groups), FLOAT32)
     dw = engine.poisoned(addend.shape, FLOAT32)
-    run(conv.weight_gradient(x, dy, dw, window, Epilogue(0.25, addend=addend), engine.tf32))
+    run(conv.weight_gradient(x, dy, dw, window, Epilogue(0.25, addend=addend), **engine.options))
     plain = reference.conv_gradients(x_values, addend_values, dy_values, window)[1]
-    assert_matches(dw, 0.25 * plain + addend_values, 4e-3 if engine.tf32 else 5e-5)
+    assert_matches(dw, 0.25 * plain + addend_values, 4e-3 if engine.tf32 else 5e-5, slack=engine.slack(0.25 * plain))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (7, 3, 5, 13), (100, 25, 25, 48), (3, 1, 1, 5000)], ids=str)

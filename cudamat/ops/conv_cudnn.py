@@ -1,0 +1,205 @@
+"""A convolution or one of its gradients as a call into cuDNN, between the launches that fit our layout to it.
+
+cuDNN adds a bias and an addend and applies a ReLU. Any other epilogue is a launch of its own, and `ChannelSums` are
+left unfilled. It writes only its operands' type, so a weight gradient of 16-bit operands is rounded to that.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cudamat.ops.conv_product import Mode, Pass
+from cudamat.ops.epilogue import PLAIN, Activation, Epilogue, pointwise
+from cudamat.ops.images import Window, images, pixels_of
+from cudamat.ops.rearrange import Stacking, stack_frames, unstack_frames
+from cudamat.runtime.cudnn import Descriptor
+from cudamat.runtime.cudnn_names import CROSS_CORRELATION, Data, Kind, Numerical, Pointwise
+from cudamat.runtime.cudnn_plans import Handle, Search, handle_for
+from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from cudamat.runtime.gpu import CudaGpu
+from cudamat.runtime.launch import Launch
+from cudamat.runtime.memory import Buffer
+from cudamat.runtime.ranges import ChannelRange
+
+MOST_FUSED, MOST_UNFUSED = 2, 3  # of cuDNN's plans, from its first choice on
+MOST_WAYS = MOST_FUSED + MOST_UNFUSED
+WORKSPACE_BYTES, WORKSPACE_PER_OPERAND_BYTE = 256 << 20, 4  # some plans copy their operands into a wider layout
+ALIGNMENT = 16
+FIRST_VIRTUAL_ID = 100
+DATA = {FLOAT32: Data.FLOAT, FLOAT16: Data.HALF, BFLOAT16: Data.BFLOAT16}
+# Like the native kernels, a plan must multiply its operands as they are, and add in float32 in a fixed order.
+INEXACT = tuple(note for note in Numerical if note is not Numerical.TENSOR_CORE)
+# For each pass: its operation, and what that calls the two operands and the result.
+OPERATIONS = {
+    Mode.FORWARD: (Kind.OPERATION_CONVOLUTION_FORWARD, ("x", "w", "y")),
+    Mode.INPUT_GRADIENT: (Kind.OPERATION_CONVOLUTION_BACKWARD_DATA, ("dy", "w", "dx")),
+    Mode.WEIGHT_GRADIENT: (Kind.OPERATION_CONVOLUTION_BACKWARD_FILTER, ("x", "dy", "dw")),
+}
+
+
+class Tensor(NamedTuple):
+    """Channels-last, with pixels `pitch` apart."""
+
+    shape: tuple[int, ...]
+    pitch: int
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:3]) * self.pitch * self.dtype.itemsize
+
+    def describe(self, unique_id: int) -> Descriptor:
+        cases, height, width, channels = self.shape
+        return Descriptor(
+            Kind.TENSOR,
+            data_type=DATA[self.dtype],
+            dimensions=(cases, channels, height, width),
+            strides=(height * width * self.pitch, 1, width * self.pitch, self.pitch),
+            unique_id=unique_id,
+            byte_alignment=ALIGNMENT,
+            is_virtual=unique_id >= FIRST_VIRTUAL_ID,
+        )
+
+
+class Problem(NamedTuple):
+    """result = a pass over two `factors`, plus any `terms`, and then perhaps a ReLU."""
+
+    mode: Mode
+    window: Window
+    factors: tuple[Tensor, Tensor]
+    result: Tensor
+    tf32: bool
+    terms: tuple[Tensor, ...] = ()
+    has_relu: bool = False
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return *self.factors, *self.terms, self.result
+
+    def operations(self) -> list[Descriptor]:
+        first, second, *terms, result = (tensor.describe(number) for number, tensor in enumerate(self.operands, 1))
+        steps = [(Pointwise.ADD, {"bdesc": term}) for term in terms] + [(Pointwise.RELU_FWD, {})] * self.has_relu
+        unrounded = self.result._replace(dtype=FLOAT32)
+        values = [*(unrounded.describe(FIRST_VIRTUAL_ID + number) for number in range(len(steps))), result]
+        window = Descriptor(
+            Kind.CONVOLUTION,
+            comp_type=Data.FLOAT,
+            conv_mode=CROSS_CORRELATION,
+            spatial_dims=2,
+            pre_paddings=self.window.padding,
+            post_paddings=self.window.padding_after,
+            dilations=self.window.dilation,
+            filter_strides=self.window.stride,
+        )
+        kind, names = OPERATIONS[self.mode]
+        tensors = dict(zip(names, (first, second, values[0]), strict=True))
+        operations = [Descriptor(kind, **tensors, conv_desc=window, alpha=1.0, beta=0.0)]
+        for (mode, term), before, after in zip(steps, values, values[1:], strict=False):
+            how = Descriptor(Kind.POINTWISE, mode=mode, math_prec=Data.FLOAT)
+            operations.append(
+                Descriptor(Kind.OPERATION_POINTWISE, pw_descriptor=how, xdesc=before, ydesc=after, **term)
+            )
+        return operations
+
+
+_searches: dict[tuple[Handle, Problem], Search] = {}
+
+
+def ways(job: Pass) -> Iterator[list[Launch]]:
+    """The likeliest first. There are at most MOST_WAYS, and may be none."""
+    for lower, problem, most in ((_fused, _fused_problem(job), MOST_FUSED), (_unfused, _problem(job), MOST_UNFUSED)):
+        for rank in range(most):
+            if not (problem and (plan := _search(job, problem).plan(rank))):
+                break
+            before, operands, after = lower(job, problem)
+            launch = plan.launch(operands)
+            launch.flops = job.flops
+            yield [*before, launch, *after]
+
+
+def why_no_way(job: Pass) -> str:
+    return _search(job, _problem(job)).problem
+
+
+class _Call(NamedTuple):
+    before: list[Launch]
+    operands: list[Buffer]
+    after: list[Launch]
+
+
+def _search(job: Pass, problem: Problem) -> Search:
+    gpu = job.out.device
+    assert isinstance(gpu, CudaGpu)
+    key = handle_for(gpu), problem
+    if key not in _searches:
+        name, sizes = f"cudnn_{problem.mode.name.lower()}", [tensor.nbytes for tensor in problem.operands]
+        unwanted = (*INEXACT, Numerical.TENSOR_CORE) if job.dtype is FLOAT32 and not problem.tf32 else INEXACT
+        most_workspace = WORKSPACE_BYTES + WORKSPACE_PER_OPERAND_BYTE * sum(sizes)
+        _searches[key] = Search(key[0], problem.operations(), name, sizes, unwanted, most_workspace)
+    return _searches[key]
+
+
+def _problem(job: Pass) -> Problem:
+    """Without groups, the zeros that pad the image's and the filters' channels count as channels, which is faster."""
+    x, filters, y = (Tensor(buffer.shape, buffer.pitch, job.dtype) for buffer in (job.x, job.filters, job.y))
+    if x.shape[3] == filters.shape[3]:
+        x, filters = (tensor._replace(shape=(*tensor.shape[:3], tensor.pitch)) for tensor in (x, filters))
+    filters = filters._replace(pitch=filters.shape[3])  # cuDNN takes no others
+    first, second, result = ((x, filters, y), (y, filters, x), (x, y, filters))[job.mode]
+    return Problem(job.mode, job.window, (first, second), result, job.tf32)
+
+
+def _fused_problem(job: Pass) -> Problem | None:
+    """None, unless the whole epilogue is one that cuDNN has kernels for."""
+    problem, (_, bias, addend, activation, *_) = _problem(job), job.epilogue
+    if job.mode is not Mode.FORWARD or not bias or pixels_of(bias) > 1 or not _can_be_written(job.out, problem.result):
+        return None
+    has_relu = activation is Activation.RELU
+    fusable = Epilogue(bias=bias, addend=addend, activation=Activation.RELU if has_relu else Activation.LINEAR)
+    if job.epilogue._replace(sums=None) != fusable:
+        return None
+    terms = (Tensor(term.shape, term.pitch, job.dtype) for term in (addend, bias) if term)
+    return problem._replace(terms=tuple(terms), has_relu=has_relu)
+
+
+def _can_be_written(out: Buffer, result: Tensor) -> bool:
+    """Whether cuDNN would fill all of it, the padding too."""
+    is_whole = not isinstance(out, ChannelRange) and result.shape[3] == out.pitch
+    return is_whole and out.dtype is result.dtype
+
+
+def _fused(job: Pass, problem: Problem) -> _Call:
+    (before, factors), (_, bias, addend, *_) = _factors(job, problem), job.epilogue
+    assert bias
+    if job.dtype is not FLOAT32:  # those kernels take the bias in the result's type
+        before += pointwise(bias, bias := images(bias.device, bias.shape, job.dtype))
+    return _Call(before, [*factors, *filter(None, [addend]), bias, job.out], [])
+
+
+def _unfused(job: Pass, problem: Problem) -> _Call:
+    (before, factors), out, epilogue = _factors(job, problem), job.out, job.epilogue._replace(sums=None)
+    if epilogue == PLAIN and _can_be_written(out, problem.result):
+        return _Call(before, [*factors, out], [])
+    plain = images(out.device, out.shape, job.dtype)
+    if problem.result.pitch == plain.pitch:
+        return _Call(before, [*factors, plain], pointwise(plain, out, epilogue))
+    packed, pixels, stacking = _packing(plain)
+    return _Call(before, [*factors, packed], unstack_frames(packed, pixels, stacking) + pointwise(plain, out, epilogue))
+
+
+def _factors(job: Pass, problem: Problem) -> tuple[list[Launch], list[Buffer]]:
+    """And the launches that prepare them."""
+    if job.mode is Mode.WEIGHT_GRADIENT:
+        return [], [job.x, job.y]
+    image = job.x if job.mode is Mode.FORWARD else job.y
+    if problem.factors[1].pitch == job.filters.pitch:
+        return [], [image, job.filters]
+    packed, pixels, stacking = _packing(job.filters)
+    return stack_frames(pixels, packed, stacking), [image, packed]
+
+
+def _packing(filters: Buffer) -> tuple[Buffer, Buffer, Stacking]:
+    """Room for the filters without padding, which is their pixels stacked as if each were a frame."""
+    count, channels = pixels_of(filters), filters.shape[3]
+    packed = images(filters.device, (1, 1, 1, count * channels), filters.dtype)
+    return packed, filters.view((count, 1, 1, channels), filters.pitch), Stacking(count, count)

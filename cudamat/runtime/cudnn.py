@@ -1,0 +1,125 @@
+"""cuDNN's library, loaded on first use, and the descriptors of its graph API. None of this needs a GPU."""
+
+import ctypes
+import functools
+import importlib.util
+import weakref
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from cudamat.runtime.cudnn_names import ATTRIBUTES, PREFIXES, Kind, Type
+from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.extras import how_to_install
+
+FILE_NAME = "libcudnn.so.9"
+MESSAGE_BYTES = 512
+SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the arguments
+    "cudnnGetVersion": (c_size_t,),
+    "cudnnGetErrorString": (ctypes.c_char_p, c_int),
+    "cudnnGetLastErrorString": (None, c_void_p, c_size_t),
+    "cudnnCreate": (c_int, c_void_p),
+    "cudnnSetStream": (c_int, c_void_p, c_void_p),
+    "cudnnBackendCreateDescriptor": (c_int, c_int, c_void_p),
+    "cudnnBackendDestroyDescriptor": (c_int, c_void_p),
+    "cudnnBackendSetAttribute": (c_int, c_void_p, c_int, c_int, c_int64, c_void_p),
+    "cudnnBackendGetAttribute": (c_int, c_void_p, c_int, c_int, c_int64, c_void_p, c_void_p),
+    "cudnnBackendFinalize": (c_int, c_void_p),
+    "cudnnBackendExecute": (c_int, c_void_p, c_void_p, c_void_p),
+}
+
+
+class CudnnError(DeviceError):
+    """cuDNN is missing, or one of its calls failed."""
+
+
+def wheel_folder() -> Path | None:
+    """That of NVIDIA's wheel. Only recent versions of cuda-pathfinder know cuDNN."""
+    package = importlib.util.find_spec("nvidia")
+    folders = (Path(root, "cudnn") for root in (package and package.submodule_search_locations) or ())
+    return next((folder for folder in folders if (folder / "lib" / FILE_NAME).is_file()), None)
+
+
+@functools.cache
+def _load() -> Any:
+    """The wheel's library, or else the system's, or None. It is small, and loads its other parts as they are needed."""
+    try:
+        loaded = ctypes.CDLL(str(folder / "lib" / FILE_NAME) if (folder := wheel_folder()) else FILE_NAME)
+        for name, (result, *arguments) in SIGNATURES.items():
+            getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
+    except (OSError, AttributeError):
+        return None
+    return loaded
+
+
+def is_installed() -> bool:
+    return _load() is not None
+
+
+def library() -> Any:
+    if not is_installed():
+        raise CudnnError(f"cuDNN 9 is missing: {how_to_install('cudnn')}.")
+    return _load()
+
+
+def version() -> int:
+    """91901 for 9.19.1."""
+    return library().cudnnGetVersion()
+
+
+def call(function: str, *arguments: Any) -> None:
+    if status := getattr(library(), function)(*arguments):
+        message = ctypes.create_string_buffer(MESSAGE_BYTES)
+        library().cudnnGetLastErrorString(message, MESSAGE_BYTES)
+        reason = " ".join(message.value.decode(errors="replace").split())
+        name = library().cudnnGetErrorString(status).decode()
+        raise CudnnError(f"cuDNN error: {name} in {function}{f' ({reason})' * bool(reason)}")
+
+
+class Descriptor:
+    """With `attributes`, which are named without their kind's prefix, it is finalised; without, cuDNN is to fill it.
+
+    A value is a number, a descriptor, or a list or tuple of either.
+    """
+
+    def __init__(self, kind: Kind, **attributes: Any) -> None:
+        created = c_void_p()
+        call("cudnnBackendCreateDescriptor", kind, ctypes.pointer(created))
+        self.kind, self.address = kind, created.value
+        self._needs: object = attributes  # cuDNN may go on pointing at other descriptors
+        weakref.finalize(self, library().cudnnBackendDestroyDescriptor, self.address).atexit = False
+        for name, value in attributes.items():
+            number, value_type = self._attribute(name)
+            values = value if isinstance(value, list | tuple) else [value]
+            call("cudnnBackendSetAttribute", self.address, number, value_type, len(values), _array(value_type, values))
+        if attributes:
+            call("cudnnBackendFinalize", self.address)
+
+    def number(self, name: str) -> int:
+        return self._get(name, [0])[1][0]
+
+    def numbers(self, name: str) -> list[int]:
+        return self._get(name, [0] * self.count(name))[1]
+
+    def count(self, name: str) -> int:
+        """Of its values, or more."""
+        return self._get(name, [])[0]
+
+    def descriptors(self, name: str, kind: Kind, most: int = 1) -> list["Descriptor"]:
+        found = [Descriptor(kind) for _ in range(most)]
+        for descriptor in found:
+            descriptor._needs = self
+        return found[: self._get(name, found)[0]]
+
+    def _get(self, name: str, room: list[Any]) -> tuple[int, list[int]]:
+        (number, value_type), count = self._attribute(name), c_int64()
+        array = _array(value_type, room) if room else None
+        call("cudnnBackendGetAttribute", self.address, number, value_type, len(room), ctypes.pointer(count), array)
+        return count.value, array[: count.value] if array else []
+
+    def _attribute(self, name: str) -> tuple[int, Type]:
+        return ATTRIBUTES[f"{PREFIXES.get(self.kind, self.kind.name)}_{name.upper()}"]
+
+
+def _array(value_type: Type, values: list[Any] | tuple[Any, ...]) -> Any:
+    return (value_type.c_type * len(values))(*(getattr(value, "address", value) for value in values))

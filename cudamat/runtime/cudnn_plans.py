@@ -1,0 +1,133 @@
+"""Asks cuDNN how it can run a graph of operations on a GPU, and runs that."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Collection, Iterator, Sequence
+
+from cudamat.runtime.cudnn import CudnnError, Descriptor, call
+from cudamat.runtime.cudnn_names import Behavior, Heuristic, Kind, Numerical
+from cudamat.runtime.dtypes import UINT8
+from cudamat.runtime.errors import DeviceError, OutOfMemoryError
+from cudamat.runtime.gpu import CudaGpu
+from cudamat.runtime.launch import LibraryLaunch
+from cudamat.runtime.memory import Buffer
+from cudamat.runtime.program import Program
+
+
+class Handle:
+    """cuDNN on one GPU. It is used only under the GPU's capture lock, which keeps out other threads and captures."""
+
+    def __init__(self, gpu: CudaGpu) -> None:
+        self.gpu, created = gpu, ctypes.c_void_p()
+        gpu.pool.release()  # cuDNN takes memory of its own, and cannot ask the pool for it
+        with self.held():
+            call("cudnnCreate", ctypes.pointer(created))
+            self.address = created.value
+            call("cudnnSetStream", self.address, gpu.stream)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self.gpu.capture_lock:
+            self.gpu.context.activate()
+            yield
+
+    def describe(self, kind: Kind, **attributes: object) -> Descriptor:
+        """A descriptor that depends on the GPU."""
+        with self.held():
+            if kind in (Kind.OPERATIONGRAPH, Kind.EXECUTION_PLAN):
+                return Descriptor(kind, handle=self.address, **attributes)
+            return Descriptor(kind, **attributes)
+
+
+@functools.cache
+def handle_for(gpu: CudaGpu) -> Handle:
+    return Handle(gpu)
+
+
+class Plan:
+    """One way to run a graph. Its operands are the tensors with the unique ids 1, 2 and so on; the last is written."""
+
+    def __init__(self, handle: Handle, config: Descriptor, name: str) -> None:
+        self._handle, self.__name__ = handle, name
+        self._plan = handle.describe(Kind.EXECUTION_PLAN, engine_config=config)
+        self.workspace_bytes = self._plan.number("workspace_size")
+
+    def launch(self, operands: Sequence[Buffer]) -> LibraryLaunch:
+        """Each has a workspace of its own, as launches may run side by side."""
+        workspace = self._handle.gpu.temporary((self.workspace_bytes,), UINT8) if self.workspace_bytes else None
+        return LibraryLaunch(self, (workspace, *operands), [operands[-1], workspace])
+
+    def __call__(self, stream: int, workspace: Buffer | None, *operands: Buffer) -> None:
+        handle, ids = self._handle, [*range(1, len(operands) + 1)]
+        with handle.held():
+            pointers = Descriptor(Kind.VARIANT_PACK, data_pointers=operands, unique_ids=ids, workspace=workspace)
+            call("cudnnSetStream", handle.address, stream)
+            try:
+                call("cudnnBackendExecute", handle.address, self._plan.address, pointers.address)
+            finally:  # a capture's stream is soon destroyed
+                call("cudnnSetStream", handle.address, handle.gpu.stream)
+
+    def rehearse(self, sizes: Sequence[int]) -> None:
+        """Runs on zeros of so many bytes: once directly, so that cuDNN loads what it needs, and once in a graph."""
+        gpu = self._handle.gpu
+        launch = self.launch([gpu.zeros((size,), UINT8) for size in sizes])
+        launch.play(gpu.stream)
+        program = Program([launch])
+        program()
+        gpu.synchronize()
+
+
+class Search:
+    """The plans for a graph that work, in cuDNN's order of preference. Each is made when it is first asked for.
+
+    `sizes` are the operands' bytes. Engines with an `unwanted` note are left out, and so are those that need a compile.
+    """
+
+    def __init__(
+        self,
+        handle: Handle,
+        operations: Sequence[Descriptor],
+        name: str,
+        sizes: Sequence[int],
+        unwanted: Collection[Numerical],
+        most_workspace: int,
+    ) -> None:
+        self._handle, self._name, self._sizes = handle, name, sizes
+        self._unwanted, self._most_workspace = set(unwanted), most_workspace
+        self._found: list[Plan] = []
+        self._configs = self._suggestions(operations)
+        self.problem = "none of its engines suits"  # why the last plan was refused
+
+    def plan(self, rank: int) -> Plan | None:
+        with self._handle.held():
+            while len(self._found) <= rank and (config := next(self._configs, None)):
+                try:
+                    self._consider(config)
+                except (DeviceError, OutOfMemoryError) as error:
+                    self.problem = str(error).rstrip(".")
+        return self._found[rank] if rank < len(self._found) else None
+
+    def _suggestions(self, operations: Sequence[Descriptor]) -> Iterator[Descriptor]:
+        """The fallback list is slow to make and to run, so it serves only where the other gave nothing."""
+        for mode in Heuristic:
+            try:
+                graph = self._handle.describe(Kind.OPERATIONGRAPH, ops=operations)
+                heuristic = self._handle.describe(Kind.ENGINEHEUR, operation_graph=graph, mode=mode)
+                yield from heuristic.descriptors("results", Kind.ENGINECFG, heuristic.count("results"))
+            except CudnnError as error:
+                self.problem = str(error)
+            if self._found:
+                return
+
+    def _consider(self, config: Descriptor) -> None:
+        (engine,) = config.descriptors("engine", Kind.ENGINE)
+        if self._unwanted.intersection(engine.numbers("numerical_note")):
+            return
+        if Behavior.RUNTIME_COMPILATION in engine.numbers("behavior_note"):
+            return
+        plan = Plan(self._handle, config, self._name)
+        if plan.workspace_bytes <= self._most_workspace:
+            plan.rehearse(self._sizes)
+            self._handle.gpu.pool.release()  # nothing else is likely to want blocks of those sizes
+            self._found.append(plan)

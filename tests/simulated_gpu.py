@@ -1,0 +1,146 @@
+"""GPUs for the cuDNN engine's host code, which pass for real ones: one only plans, and one computes in NumPy."""
+
+import ctypes
+import itertools
+import re
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+from cudnn_stand_in import OWN_STREAM, StandIn, memory_at
+
+from cudamat.ops import conv_cudnn
+from cudamat.ops.epilogue import Activation
+from cudamat.runtime import cudnn, graphs, side_uploads, tuning
+from cudamat.runtime.gpu import KNOWN_CHIPS, CudaGpu, DescribedGpu, Gpu
+from cudamat.runtime.launch import LibraryLaunch
+
+ALIGNMENT = 256
+
+
+class PlanningGpu(DescribedGpu, CudaGpu):
+    """Nothing runs on it. `seconds(launches)` is their time, and `timed` lists what was timed."""
+
+    def __init__(self, architecture):
+        Gpu.__init__(self, KNOWN_CHIPS[architecture])
+        self._addresses, self.stream, self.capture_lock = (
+            itertools.count(1 << 40, 1 << 40),
+            OWN_STREAM,
+            threading.RLock(),
+        )
+        self.context, self.seconds, self.timed = SimpleNamespace(activate=lambda: None), len, []
+
+    def load(self, kernels):
+        pass
+
+    def time_launches(self, launches):
+        self.timed.append(launches)
+        return self.seconds(launches)
+
+    def graph_of(self, launches):
+        return lambda: None
+
+
+class SimulatedGpu(PlanningGpu):
+    """Its memory is the host's, and starts as NaN. It runs the stand-in, and the two kernels that go with cuDNN."""
+
+    def __init__(self, architecture, library):
+        super().__init__(architecture)
+        self.library, self._blocks, self._streams = library, {}, itertools.count(OWN_STREAM + 1)
+
+    def reserve(self, nbytes):
+        block = np.full(nbytes + ALIGNMENT, 0xFF, np.uint8)
+        self._blocks[address := -(-block.ctypes.data // ALIGNMENT) * ALIGNMENT] = block
+        return address
+
+    def release(self, address):
+        del self._blocks[address]
+
+    def clear(self, address, nbytes):
+        ctypes.memset(address, 0, nbytes)
+
+    def copy_in(self, address, array):
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    def copy_out(self, array, address):
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def graph_of(self, launches):
+        works = []
+        for launch in launches:
+            if isinstance(launch, LibraryLaunch):
+                stream, used = next(self._streams), self.pool.used
+                self.library.captures[stream] = works
+                try:
+                    launch.play(stream)
+                finally:
+                    del self.library.captures[stream]
+                assert self.pool.used == used, "memory was allocated during a capture"
+            else:
+                works.append(lambda launch=launch: _run_kernel(launch))
+        return lambda: [work() for work in works]
+
+
+def isolate(monkeypatch):
+    """Lets programs be made on these GPUs, and forgets all earlier plans and choices."""
+    monkeypatch.setattr(graphs, "graph_of_launches", lambda gpu, launches, waits: gpu.graph_of(launches))
+    monkeypatch.setattr(side_uploads, "CudaGpu", SimpleNamespace)  # so that data takes the plain way
+    monkeypatch.setattr(conv_cudnn, "_searches", {})
+    monkeypatch.setattr(tuning, "_decided", {})
+
+
+def simulated_gpu(monkeypatch, architecture="sm_80"):
+    """With the stand-in for cuDNN, which is its `library`."""
+    isolate(monkeypatch)
+    library = StandIn()
+    monkeypatch.setattr(cudnn, "_load", lambda: library)
+    return SimulatedGpu(architecture, library)
+
+
+def name_of(launch):
+    return launch.function.__name__ if isinstance(launch, LibraryLaunch) else launch.kernel.name
+
+
+def _run_kernel(launch):
+    declared = re.findall(r"constexpr \w+ (\w+) = (.*);", launch.kernel.source)
+    c = SimpleNamespace(**{k: v == "true" if v.isalpha() else float(v) if "." in v else int(v) for k, v in declared})
+    assert launch.kernel.name in ("pointwise", "rearrange"), f"{launch.kernel.name} needs a real GPU"
+    x, epilogue = launch.arguments
+    if launch.kernel.name == "pointwise":
+        return _write(c, _pixels(x, c.OUT_PITCH, c.PIXELS), *epilogue)
+    assert c.H == c.W == c.STACKS == 1 and c.FRAMES == c.SIZE
+    values = np.zeros((c.PIXELS, c.OUT_PITCH))
+    source = _pixels(x, c.PITCH, 1)[:, : c.SIZE * c.RUN] if c.MOVE else _pixels(x, c.PITCH, c.SIZE)[:, : c.RUN]
+    values[:, : c.OUT_CHANNELS] = source.reshape(c.PIXELS, c.OUT_CHANNELS)
+    return _write(c, values, *epilogue)
+
+
+def _pixels(buffer, pitch, count):
+    assert count * pitch <= buffer.length
+    stored = memory_at(buffer.address, count * pitch, buffer.dtype.storage)
+    with np.errstate(invalid="ignore"):
+        return buffer.dtype.decode(stored).astype(np.float64).reshape(count, pitch)
+
+
+def _write(c, values, out, bias, addend, gate, step, key):
+    """As `epilogue.cuh`, with no other activation than a ReLU."""
+    assert {c.ACTIVATION, c.GATE} <= {Activation.LINEAR, Activation.RELU}
+    count, pitch = values.shape
+    values = c.SCALE * values
+    if bias:
+        values += np.tile(_pixels(bias, pitch, c.BIAS_PIXELS), (count // c.BIAS_PIXELS, 1))
+    if addend:
+        values += _pixels(addend, pitch, count)
+    if c.ACTIVATION:
+        values = np.maximum(values, 0)
+    if step:
+        values *= c.DROP_SCALE * (np.random.default_rng(key).integers(1 << 16, size=values.shape) >= c.DROP_THRESHOLD)
+    if gate:
+        is_open = (
+            np.unpackbits(gate.download(), 1, bitorder="little") if c.GATE_BITS else _pixels(gate, pitch, count) > 0
+        )
+        values = np.where(is_open, values / c.GATE_KEPT, 0)
+    values[:, c.OUT_CHANNELS :] = 0
+    flat = memory_at(out.address, (count - 1) * c.OUT_STRIDE + pitch, out.dtype.storage)
+    strides = c.OUT_STRIDE * flat.itemsize, flat.itemsize
+    np.lib.stride_tricks.as_strided(flat, values.shape, strides)[...] = out.dtype.encode(values)
