@@ -20,13 +20,14 @@ RANK = (
 
 class Jobs:
     def __init__(self, mpiexec):
-        self._mpiexec, self._started = mpiexec, []
+        self.mpiexec, self.placing, self._started = mpiexec, [], []
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self.environment = launcher.LOOPBACK | launcher.OPEN_MPI_SETTINGS | os.environ.copy() | {"PYTHONPATH": path}
 
     def start(self, ranks, *words):
         """Python, with these arguments; under mpiexec unless `ranks` is None."""
-        launching = [self._mpiexec, "-n", ranks, "-host", f"localhost:{ranks}"] * (ranks is not None)
+        placing = self.placing or ["-host", f"localhost:{ranks}"]
+        launching = [self.mpiexec, "-n", ranks, *placing] * (ranks is not None)
         command = [*map(str, [*launching, sys.executable, *words])]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._started.append(subprocess.Popen(command, env=self.environment, text=True, **pipes))

@@ -2,12 +2,15 @@
 
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from awkward_models import MODELS
 from installed import ROOT
 from jobs import assert_alike, take_run
+from pairs import BATCH, Pair
 from PIL import Image
 from project import IMAGES, LABELS, ROWS, assert_same, read
 
@@ -163,3 +166,20 @@ def test_each_rank_drops_other_units(project, jobs):
     jobs.train(2, "--max-iter", 1)
     together = read(project.newest())["input:conv:weight"]
     assert np.abs(alone(project, 8, "--max-iter", 1)["input:conv:weight"] - together).max() > 1e-4
+
+
+@pytest.mark.parametrize("name", ["local", "tied and blocked"])
+def test_awkward_networks_against_float64(project, jobs, device_name, monkeypatch, name):
+    pair, share = Pair(project, device_name, MODELS[name]), ("--batch-size", BATCH // 2)
+    monkeypatch.setattr(pair, "_run", lambda *words: jobs.run(2, *words, *share, device=device_name, first=AS_IF_LARGE))
+    pair.train_until(3)
+
+
+def test_ranks_that_pass_for_two_machines(project, jobs):
+    """Their messages take the network's path, on loopback."""
+    if "HYDRA" not in subprocess.run([jobs.mpiexec, "--version"], capture_output=True, text=True).stdout:
+        pytest.skip("needs MPICH's launcher")
+    jobs.placing = ["-launcher", "fork", "-hosts", "127.0.0.1:2,127.0.0.2:1"]
+    assert "3 ranks on 2 machines" in jobs.train(3)
+    together = take_run(project)
+    assert_alike(alone(project, 24), together)
