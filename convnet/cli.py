@@ -110,8 +110,10 @@ def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str], is_ow
             print(f"error: {problem}", file=sys.stderr)
             return 1
 
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks
+    if isinstance(sys.stdout, io.TextIOWrapper) and (
+        sys.stdout.encoding.lower() != "utf-8" or sys.stdout.errors == "strict"
+    ):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks, or bad bytes
     with _exiting_on_signals():
         return reporting_errors(where_asked)
 

@@ -11,7 +11,7 @@ from convnet.diagnosis.isolation import isolated
 from convnet.diagnosis.package import with_version
 from convnet.diagnosis.trial import train_in_two_ranks
 from convnet.parallel import launcher
-from cudamat.runtime import compiler, nccl
+from cudamat.runtime import compiler, cudnn, nccl
 from cudamat.runtime.extras import how_to_install
 from cudamat.runtime.gpu import OLDEST_CAPABILITY
 from cudamat.runtime.kernel import specialise
@@ -47,18 +47,23 @@ def _nvrtc() -> str | None:
 
 
 def _cublas() -> str | None:
-    return _with_properties("cublas")
+    if not (path := _nvidia_path("cublas")):
+        return None
+    ctypes.CDLL(path).cublasGetVersion_v2(None, ctypes.byref(code := ctypes.c_int()))
+    return f"{_dotted(code.value)}, {path}"
 
 
 def _cudnn() -> str | None:
-    return _with_properties("cudnn")
+    if not (cudnn.is_installed() or cudnn.wheel_folder()):
+        return None
+    return f"{_dotted(cudnn.version())}, {cudnn.wheel_folder() or cudnn.FILE_NAME}"
 
 
 def _nccl() -> str | None:
     if not (path := _nvidia_path("nccl")):
         return None
     nccl.library().ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
-    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}, {path}"
+    return f"{_dotted(code.value)}, {path}"
 
 
 def _mpi() -> str | None:
@@ -93,14 +98,9 @@ def _imported(*modules: str) -> str | None:
     return ", ".join(map(with_version, modules))
 
 
-def _with_properties(name: str) -> str | None:
-    """NVIDIA's libraries number their major version 0, their minor 1, and their patch 2."""
-    if not (path := _nvidia_path(name)):
-        return None
-    get_property, parts = getattr(ctypes.CDLL(path), f"{name}GetProperty"), [ctypes.c_int() for _ in range(3)]
-    for number, part in enumerate(parts):
-        get_property(number, ctypes.byref(part))
-    return f"{'.'.join(str(part.value) for part in parts)}, {path}"
+def _dotted(version: int) -> str:
+    """9.19.1 for 91901."""
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
 def _nvidia_path(name: str) -> str | None:

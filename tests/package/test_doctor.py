@@ -183,6 +183,24 @@ def test_libraries_are_present_absent_or_broken(doctor, monkeypatch):
     assert re.match(r"warning for it, does not work: bad ELF -> .*uninstall .*\[nccl\]", found["nccl"])
 
 
+def test_nvidias_versions_are_decoded(monkeypatch):
+    def tell(*arguments):
+        arguments[-1]._obj.value = 130102
+
+    library = SimpleNamespace(cublasGetVersion_v2=tell, ncclGetVersion=tell)
+    monkeypatch.setattr(libraries, "_nvidia_path", lambda name: f"lib{name}.so")
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: library)
+    monkeypatch.setattr(libraries.nccl, "library", lambda: library)
+    monkeypatch.setattr(libraries.cudnn, "_load", lambda: SimpleNamespace(cudnnGetVersion=lambda: 91901))
+    described = [library.describe() for library in libraries.LIBRARIES if library.name in ("cuBLAS", "cuDNN", "NCCL")]
+    assert [text.split(",")[0] for text in described] == ["13.1.2", "9.19.1", "13.1.2"]
+
+
+def test_a_name_that_is_not_utf8_is_printed(tmp_path):
+    (tmp_path / "numpy.py").write_text(r"raise ImportError('caf\udce9.so is gone')")
+    assert r"caf\udce9.so" in command("doctor", PYTHONPATH=tmp_path, PYTHONIOENCODING="utf-8:strict")[1]
+
+
 def test_the_lists_follow_pyproject():
     assert set(package.MODULES) == {re.match(r"[\w-]+", line)[0] for line in PROJECT["dependencies"]}
     assert {library.extra for library in libraries.LIBRARIES} <= PROJECT["optional-dependencies"].keys()
