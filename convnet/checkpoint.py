@@ -14,7 +14,7 @@ from convnet.config.schema import enum_name
 from convnet.errors import ConvnetError
 from convnet.files import DamagedFile, blaming_damage, numeric_dataset, open_hdf5, read_floats, replacing_hdf5
 from convnet.notices import warn
-from convnet.parameters import Parameter, TrainingStore, Values
+from convnet.parameters import RING, Parameter, TrainingStore, Values
 from convnet.weights import Weights
 from cudamat.ops.images import ceil_div
 from cudamat.ops.optimizer import Method, Rule
@@ -225,7 +225,7 @@ def _read_lbfgs_memory(file: h5py.File, name: str, parameter: Parameter) -> dict
     for pair in itertools.takewhile(lambda pair: f"{name}_lbfgs_s_{pair}" in file, itertools.count()):
         keys += [f"lbfgs_s_{pair}", f"lbfgs_y_{pair}"]
     arrays = {key: read_like(file, f"{name}_{key}", parameter) for key in keys if f"{name}_{key}" in file}
-    counts = [key for key in ("lbfgs_start", "lbfgs_count") if f"{name}_{key}" in file.attrs]
+    counts = [key for key in RING if f"{name}_{key}" in file.attrs]
     return arrays | {key: np.array(_count(file, f"{name}_{key}")) for key in counts}
 
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from convnet.config import schema
 from convnet.config.defaults import DEFAULT_OF_ROLE
-from convnet.config.idle import TYPES_WITH_WEIGHTS
+from convnet.config.freezing import FIXED, is_fixed
 from convnet.config.schema import Config, edge_name, enum_name
 from convnet.config.writer import set_from
 from convnet.errors import ConvnetError
-from convnet.heads import find_head, has_softmax, is_fixed, is_trained
-from convnet.importers.draft import FIXED, OUTPUT
+from convnet.heads import find_head, has_softmax, is_trained
+from convnet.importers.draft import OUTPUT
 from convnet.layer import Layer
 from convnet.network import Network
 from convnet.weights import Weights
@@ -99,16 +99,6 @@ def frozen_layers(network: Network, last: str) -> list[Layer]:
             "the network has no head to leave free; add one with --classes, or name a layer to --freeze."
         )
     return [layer for layer in network.layers.values() if layer not in head.layers]
-
-
-def freeze(model: Config, layers: Collection[str]) -> None:
-    """Edges without weights are left alone: no gradient is computed that nothing learns from."""
-    for edge in model.edge:
-        if edge.dest in layers and enum_name(edge, "edge_type") in TYPES_WITH_WEIGHTS:
-            edge.block_backprop = True
-    for layer in model.layer:
-        if layer.name in layers and layer.batch_normalize:
-            layer.bn_frozen = True
 
 
 def learning_weights(network: Network) -> int:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convnet.config.schema import Config, enum_name
+from convnet.config.freezing import is_fixed
+from convnet.config.schema import enum_name
 from convnet.edges.base import Edge
 from convnet.edges.weighted import Convolution
 from convnet.layer import Layer
@@ -40,10 +41,6 @@ def find_head(network: Network) -> Head | None:
         and not any(layer.parameters for layer in passed)
     )
     return Head(edges, passed[::-1]) if kinds == {"FC"} or is_pooled_map or has_softmax(passed) else None
-
-
-def is_fixed(optimizer: Config) -> bool:
-    return optimizer.HasField("epsilon") and not optimizer.epsilon
 
 
 def is_trained(edge: Edge) -> bool:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from convnet.config.schema import Config, set_fields
 from convnet.errors import ConvnetError
+from cudamat.ops.images import MOST_PIXELS
 
 if TYPE_CHECKING:
     from convnet.network import Network
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 MOST_BYTES = 16 << 20  # of a config; and of a model's subnets together, each as often as it is included
 MOST_SUBNET_DEPTH = 16
 MOST_CHARACTERS = 16_384  # of a name or a path. ONNX optimisers join the names of the nodes that they fuse
-MOST_VALUES = 2**31 - 2**16  # of one case of a layer, or of one filter: offsets within those are 32-bit
+MOST_VALUES = MOST_PIXELS  # of one case of a layer, or of one filter
 MOST_WEIGHTS = 2**44  # of an edge
 MOST_ENTRIES = {
     "layer": 20_000,

@@ -5,11 +5,11 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from convnet import limits
-from convnet.config.schema import TYPES_WITH_WEIGHTS, Config, edge_name, enum_name
+from convnet.config.schema import FINALS, Config, edge_name, enum_name, saved_names
+from convnet.config.ties import owners_of, with_settings_of
 from convnet.edges import EDGE_TYPES
 from convnet.edges.base import Edge, Shape
-from convnet.edges.recurrent import FINALS, Preset, Recurrent, recurrent_among
-from convnet.edges.ties import owners_of, with_settings_of
+from convnet.edges.recurrent import Preset, Recurrent, recurrent_among
 from convnet.errors import MOST_LISTED, ConvnetError, concerning, suggestion
 from convnet.layer import Layer, check_indices, check_settings, declared_channels, describe_size, slice_of, slices_of
 from convnet.parameters import Parameter
@@ -23,9 +23,7 @@ class Network:
         self.layers: dict[str, Layer] = {}
         _check_names(model)
         self._owners = owners_of(model.edge)
-        self._weighted_ends = Counter(
-            (e.source, e.dest) for e in model.edge if enum_name(e, "edge_type") in TYPES_WITH_WEIGHTS and not e.tied_to
-        )
+        self._saved_name = saved_names(model.edge)
         entering: dict[str, list[Config]] = {layer.name: [] for layer in model.layer}
         leaving: dict[str, list[Config]] = {layer.name: [] for layer in model.layer}
         for edge in model.edge:
@@ -149,8 +147,7 @@ class Network:
             channels = len(slice_of(dest, config.dest_slice)) if config.dest_slice else declared_channels(dest)
             if config.tied_to:
                 config = with_settings_of(self._owners[config.tied_to], config)
-            saved_as = edge_name(config) if self._weighted_ends[config.source, config.dest] > 1 else ""
-            return _edge_type(config)(config, shape, channels, frames, saved_as)
+            return _edge_type(config)(config, shape, channels, frames, self._saved_name(config))
 
     def _input_shape(self, config: Config) -> Shape:
         height, width = (

@@ -38,7 +38,7 @@ class Parameter:
     owner: Config
     role: str
     shape: tuple[int, ...]
-    saved_as: str = ""  # its edge's name with the slices, where the one without would be another edge's too
+    saved_as: str = ""  # what a checkpoint calls its edge
     planes: int = 1  # the frames, or the LOCAL positions, that a weight's channels are shared among
     suffix: str = ""  # tells an edge's several weights or biases apart
     usual: Draw | None = None  # its first values, unless its edge sets an initialization, or for a bias an init_bias

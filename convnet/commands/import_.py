@@ -11,6 +11,7 @@ import h5py
 from convnet import checkpoint, fine_tuning
 from convnet.commands.common import name_classes, open_any_model, spare_inputs
 from convnet.commands.converting import output_path
+from convnet.config.freezing import freeze
 from convnet.config.writer import model_text, set_from
 from convnet.errors import ConvnetError, concerning
 from convnet.files import replacing
@@ -67,7 +68,7 @@ def _prepare(arguments: Namespace, opened: Imported, classes: tuple[int, list[st
         set_from(network.model, {"precision": "BFLOAT16"})
     if arguments.freeze is not None:
         frozen = fine_tuning.frozen_layers(network, arguments.freeze)
-        fine_tuning.freeze(network.model, {layer.name for layer in frozen})
+        freeze(network.model, {layer.name for layer in frozen})
         if not fine_tuning.learning_weights(network):
             raise ConvnetError(f"--freeze {arguments.freeze} leaves nothing to learn; name an earlier layer.")
     return network
@@ -93,10 +94,11 @@ def _report(network: Network, photos: str, model_path: Path, weights_path: Path)
     print(f"Wrote {model_path} and {weights_path}.")
     if fresh := [p for p in network.parameters if p.role == "weight" and starts_untrained(p, network.model)]:
         print(f"A new head, '{output.name}', finds {output.classes:,} classes from '{fresh[0].owner.source}'.")
+    learning = f"{fine_tuning.learning_weights(network):,} of {total:,} weights will learn."
     if any(layer.indices for layer in network.inputs) or output.activation == "FRAME_SOFTMAX":
-        print(f"{fine_tuning.learning_weights(network):,} of {total:,} weights will learn.")
+        print(learning)
     elif network.outputs == [output] and output.has_labels:
-        print(f"{fine_tuning.learning_weights(network):,} of {total:,} weights will learn. To fine-tune:")
+        print(f"{learning} To fine-tune:")
         print(f"  {shlex.join(['convnet', 'train', str(model_path), photos, 'VALID_FOLDER'])}")
     else:
         print("To fine-tune it on photos, import it with --classes TRAIN_FOLDER, which gives it one softmax output.")

@@ -6,20 +6,21 @@ from convnet.config.defaults import DEFAULT_OF_ROLE, merged_optimizer
 from convnet.config.engines import TYPES_WITH_ENGINES
 from convnet.config.epochs import IN_STEPS
 from convnet.config.schema import (
+    FINALS,
+    PRESET_TYPES,
     RECURRENT_TYPES,
     TYPES_WITH_WEIGHTS,
     Config,
     edge_name,
     enum_name,
     for_axis,
+    owns_weights,
     set_fields,
 )
-from convnet.edges.recurrent import FINALS, INITIALS
-from convnet.edges.ties import INHERITED
+from convnet.config.ties import INHERITED
 
 WINDOW_FIELDS = ("kernel_size", "stride", "padding")
 TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "ADDER", "MAXPOOL", "AVERAGE_POOL")
-PRESET_TYPES = (*INITIALS, "LENGTHS")
 NORM_FIELDS = ("add_scale", "pow_scale", "frac_of_filters_response_norm", "response_norm_in_blocks")
 TYPES_THAT_HEED = {
     **dict.fromkeys(NORM_FIELDS, ("RESPONSE_NORM",)),
@@ -200,7 +201,7 @@ def _merged_from(model: Config, holder: Config, holders_field: str, field: str) 
     """The optimizers in use that take `field` from that one. A default that none takes it from stands for itself."""
     if holder.DESCRIPTOR.name != "Model":
         return [merged_optimizer(model, holder, holders_field.removesuffix("_optimizer"))]
-    edges = [edge for edge in model.edge if enum_name(edge, "edge_type") in TYPES_WITH_WEIGHTS and not edge.tied_to]
+    edges = [edge for edge in model.edge if owns_weights(edge)]
     layers = [layer for layer in model.layer if layer.batch_normalize]
     owners = {"weight": edges, "bias": [e for e in edges if not e.has_no_bias], "gamma": layers, "beta": layers}
     return [

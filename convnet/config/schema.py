@@ -4,7 +4,8 @@ They are built from its compiled descriptor, which any version of protobuf reads
 that a program may load the original's schema too.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -36,6 +37,8 @@ FeatureExtractorConfig = _message_class("FeatureExtractorConfig")
 
 RECURRENT_TYPES = ("RNN_RELU", "RNN_TANH", "GRU", "LSTM")
 TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE", "ADDER", *RECURRENT_TYPES)
+INITIALS, FINALS = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")
+PRESET_TYPES = (*INITIALS, "LENGTHS")
 
 
 def enum_name(message: Config, field: str) -> str:
@@ -50,6 +53,16 @@ def for_axis(message: Config, field: str, axis: str) -> int:
 def edge_name(edge: Config) -> str:
     ends = (edge.source, edge.source_slice), (edge.dest, edge.dest_slice)
     return ":".join("_".join(filter(None, end)) for end in ends)
+
+
+def owns_weights(edge: Config) -> bool:
+    return enum_name(edge, "edge_type") in TYPES_WITH_WEIGHTS and not edge.tied_to
+
+
+def saved_names(edges: Iterable[Config]) -> Callable[[Config], str]:
+    """What a checkpoint calls an edge among these: it leaves out the slices, unless two would share a name."""
+    between = Counter((edge.source, edge.dest) for edge in edges if owns_weights(edge))
+    return lambda edge: edge_name(edge) if between[edge.source, edge.dest] > 1 else f"{edge.source}:{edge.dest}"
 
 
 def set_fields(message: Config, place: str = "") -> Iterator[tuple[str, Config, Any, Any]]:

@@ -2,12 +2,11 @@
 
 import copy
 import os
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 from convnet import limits
-from convnet.config.schema import TYPES_WITH_WEIGHTS, Config, edge_name, enum_name
+from convnet.config.schema import Config, edge_name, enum_name, owns_weights, saved_names
 from convnet.config.writer import set_from
 from convnet.errors import ConvnetError, concerning, suggestion
 
@@ -101,21 +100,16 @@ def _new_names(inner: Config, subnet: Config) -> tuple[dict[str, str], set[str]]
 def _name_checkpoints(inner: Config, parameters_file: str) -> None:
     """Tells each edge where it is stored, before its name changes. One without weights leads to a batch norm."""
     renewed = {edge.dest for edge in inner.edge if edge.HasField("initialization")}
-    saved_between = Counter((edge.source, edge.dest) for edge in inner.edge if _owns_weights(edge))
+    saved_name = saved_names(inner.edge)
     for edge in inner.edge:
-        inherits = not edge.HasField("initialization") and (_owns_weights(edge) or edge.dest not in renewed)
+        inherits = not edge.HasField("initialization") and (owns_weights(edge) or edge.dest not in renewed)
         if parameters_file or (inner.pretrained_model and inherits):
             set_from(edge, {"initialization": "PRETRAINED", "pretrained_model": parameters_file or None})
             edge.ClearField("pretrained_edge_name")
         elif edge.pretrained_model or enum_name(edge, "initialization") != "PRETRAINED":
             continue
         edge.pretrained_model = edge.pretrained_model or inner.pretrained_model
-        saved_as = edge_name(edge) if saved_between[edge.source, edge.dest] > 1 else f"{edge.source}:{edge.dest}"
-        edge.pretrained_edge_name = edge.pretrained_edge_name or saved_as
-
-
-def _owns_weights(edge: Config) -> bool:
-    return enum_name(edge, "edge_type") in TYPES_WITH_WEIGHTS and not edge.tied_to
+        edge.pretrained_edge_name = edge.pretrained_edge_name or saved_name(edge)
 
 
 def _adapt_layer(layer: Config, subnet: Config, names: dict[str, str]) -> None:
@@ -140,7 +134,7 @@ def _adapt_edge(edge: Config, subnet: Config, owner: Config) -> None:
         edge.tied_to = edge_name(owner)
     if subnet.block_backprop:
         edge.block_backprop = True
-    if _owns_weights(edge):
+    if owns_weights(edge):
         for optimizer in (edge.weight_optimizer, edge.bias_optimizer):
             optimizer.start_optimization_after = subnet.start_optimization_after
     _move(edge, subnet)

@@ -1,12 +1,13 @@
 """The edge types. A new one is a subclass of `Edge` in a module here, and a line below."""
 
+from convnet.config.schema import FINALS, PRESET_TYPES
 from convnet.edges.adder import Adder
 from convnet.edges.base import Edge
 from convnet.edges.colour import RgbToYuv
 from convnet.edges.identity import Identity
 from convnet.edges.norm import ResponseNormEdge
 from convnet.edges.pool import AveragePool, MaxPool
-from convnet.edges.recurrent import CELLS, FINALS, INITIALS, Final, Preset, Recurrent
+from convnet.edges.recurrent import CELLS, Final, Preset, Recurrent
 from convnet.edges.sampling import Downsample, Upsample
 from convnet.edges.weighted import Convolution, FullyConnected, LocallyConnected, OneToOne
 
@@ -24,6 +25,6 @@ EDGE_TYPES: dict[str, type[Edge]] = {
     "IDENTITY": Identity,
     "ADDER": Adder,
     **dict.fromkeys(CELLS, Recurrent),
-    **dict.fromkeys((*INITIALS, "LENGTHS"), Preset),
+    **dict.fromkeys(PRESET_TYPES, Preset),
     **dict.fromkeys(FINALS, Final),
 }

@@ -2,6 +2,7 @@
 
 import math
 
+from convnet.config.schema import FINALS, INITIALS
 from convnet.edges.base import Edge, Shape
 from convnet.edges.identity import Copy, Surroundings
 from convnet.errors import ConvnetError
@@ -15,7 +16,6 @@ from cudamat.ops.recurrent import Cell, States, Sweep
 from cudamat.runtime.memory import Buffer
 
 CELLS = {"RNN_RELU": Cell.RELU, "RNN_TANH": Cell.TANH, "GRU": Cell.GRU, "LSTM": Cell.LSTM}
-INITIALS, FINALS = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")
 
 
 class Recurrent(Copy):

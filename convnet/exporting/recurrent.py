@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from convnet.edges.recurrent import FINALS, INITIALS, Recurrent
+from convnet.config.schema import FINALS, INITIALS
+from convnet.edges.recurrent import Recurrent
 from convnet.exporting.nodes import Nodes, Value
 from convnet.parameters import Parameter
 from convnet.weights import Weights

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from convnet.config.freezing import freeze
 from convnet.edges.base import Shape
 from convnet.edges.norm import share_for
 from convnet.errors import ConvnetError, concerning
-from convnet.fine_tuning import freeze
 from convnet.importers import darknet_moves as moves
 from convnet.importers.darknet_cfg import LARGEST, Section, read_sections
 from convnet.importers.darknet_weights import WeightsFile

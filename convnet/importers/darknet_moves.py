@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from convnet.config.freezing import FIXED
 from convnet.edges.base import Shape
 from convnet.errors import ConvnetError
-from convnet.importers.draft import FIXED, Draft
+from convnet.importers.draft import Draft
 
 MOST_CONSTANTS = 1 << 26
 

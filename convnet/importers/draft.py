@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convnet.builder import Builder
+from convnet.config.freezing import FIXED
 from convnet.config.schema import Config, enum_name
 from convnet.edges import EDGE_TYPES
 from convnet.edges.base import Shape
@@ -17,7 +18,6 @@ from convnet.network import Network
 from convnet.weights import Weights
 
 OUTPUT = "output"
-FIXED = {"epsilon": 0, "l2_decay": 0}  # the optimizer of constants that are written as weights
 
 
 class Imported(NamedTuple):

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from convnet.config.freezing import FIXED
 from convnet.edges.base import Shape
 from convnet.errors import ConvnetError
-from convnet.importers.draft import FIXED, Draft, plain_name
+from convnet.importers.draft import Draft, plain_name
 from convnet.importers.onnx_moves import check_size
 
 # An element of a view is scale * layer[at] + shift, where `at` counts in the order [channel][y][x].

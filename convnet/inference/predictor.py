@@ -9,6 +9,7 @@ import numpy as np
 
 from convnet.errors import ConvnetError
 from convnet.importers.draft import Imported
+from convnet.inference.arrays import as_finite_rows, as_floats
 from convnet.inference.compiler import POOLS
 from convnet.inference.runner import Request, Runner, mean_of_views
 from convnet.layer import Layer
@@ -83,11 +84,7 @@ class Predictor:
 
 def _as_indices(x: Any, layer: Layer) -> np.ndarray:
     taken = f"{layer.label} is one_hot, and takes an (N, {layer.frames}) array of indices"
-    try:
-        with np.errstate(over="ignore"):
-            rows = np.asarray(x).astype(np.float32, casting="same_kind", copy=False)
-    except (TypeError, ValueError):
-        raise ConvnetError(f"{taken}; not {x!r:.60}.") from None
+    rows = as_floats(x, f"{taken};")
     if rows.shape[1:] != (layer.frames,):
         raise ConvnetError(f"the input has the shape {rows.shape}, but {taken}; -1 can fill a short sequence.")
     if (is_bad := ~np.isin(rows, np.arange(-1, layer.classes))).any():
@@ -99,11 +96,7 @@ def _as_indices(x: Any, layer: Layer) -> np.ndarray:
 
 def _as_rows(x: Any, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarray:
     (height, width, channels), framed = layer.shape, (layer.frames, *layer.frame.channels_first)
-    try:
-        with np.errstate(over="ignore"):
-            values = np.asarray(x).astype(np.float32, casting="same_kind", copy=False)
-    except (TypeError, ValueError):
-        raise ConvnetError(f"the input must be an array of numbers, or paths of photos; not {x!r:.60}.") from None
+    values = as_floats(x, "the input must be an array of numbers, or paths of photos;")
     if values.shape[1:] not in ((channels, height, width), (layer.shape.size,), declared, framed):
         remedy = "reshape it, or load the network with another input_size"
         if values.shape[1:] == (height, width, channels):
@@ -112,7 +105,4 @@ def _as_rows(x: Any, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarr
             remedy = "add the batch's axis, with x[None]"
         taken = f"(N, {channels}, {height}, {width})"
         raise ConvnetError(f"the input has the shape {values.shape}, but {layer.label} takes {taken}; {remedy}.")
-    rows = values.reshape(len(values), layer.shape.size)
-    if not (is_finite := np.isfinite(rows).all(axis=1)).all():
-        raise ConvnetError(f"case {is_finite.argmin()} (from 0) of the input holds NaN or infinite values; mend it.")
-    return rows
+    return as_finite_rows(values, layer.shape.size)

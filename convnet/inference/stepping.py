@@ -4,10 +4,11 @@ import copy
 
 import numpy as np
 
+from convnet.config.schema import FINALS, INITIALS
 from convnet.config.writer import set_from
 from convnet.data.batches import Batches
 from convnet.edges.base import Edge
-from convnet.edges.recurrent import FINALS, INITIALS, Carrier, Recurrent
+from convnet.edges.recurrent import Carrier, Recurrent
 from convnet.edges.weighted import FullyConnected, Weighted
 from convnet.errors import ConvnetError
 from convnet.inference.compiler import Inference

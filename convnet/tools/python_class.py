@@ -10,6 +10,7 @@ import numpy as np
 from convnet import checkpoint
 from convnet.errors import ConvnetError
 from convnet.files import open_hdf5, read_floats
+from convnet.inference.arrays import as_finite_rows, as_floats
 from convnet.inference.runner import Request, Runner
 from convnet.layer import Layer
 from convnet.opening import open_model, open_network
@@ -83,22 +84,13 @@ class ConvNet:
         return self._network.layer(layer).shape.size
 
     def _rows(self, array: Any) -> np.ndarray:
-        layer = self._input
-        try:
-            with np.errstate(over="ignore"):
-                rows = np.asarray(array).astype(np.float32, order="C", casting="same_kind")
-        except (TypeError, ValueError):
-            raise ConvnetError(f"Fprop takes an array of numbers, not {array!r:.60}.") from None
+        layer, rows = self._input, as_floats(array, "Fprop takes an array of numbers,").copy()
         if not rows.ndim or not rows.size or rows.size != len(rows) * layer.shape.size:
             raise ConvnetError(
                 f"the input has the shape {rows.shape}, but {layer.label} takes one or more cases of "
                 f"{layer.shape.size} values ({layer.shape}); the first axis must count them."
             )
-        rows = rows.reshape(len(rows), -1)
-        if not (is_finite := np.isfinite(rows).all(axis=1)).all():
-            raise ConvnetError(
-                f"case {is_finite.argmin()} (from 0) of the input holds NaN or infinite values; mend it."
-            )
+        rows = as_finite_rows(rows, layer.shape.size)
         if self._normalizer:
             rows -= self._normalizer[0]
             rows /= self._normalizer[1]

@@ -48,7 +48,7 @@ class TrainingLoop:
         self._logged_step = self._first_step - self._restore_sums()
         self._page = None
         if self._model.display and self._ranks.is_first:
-            from convnet.reports.live import LiveReport
+            from convnet.training.live_report import LiveReport
 
             self._page = LiveReport(self._trainer, files)
             progress.say(f"{self._page.path} follows this run.")

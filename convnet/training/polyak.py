@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet import checkpoint
+from convnet import checkpoint, limits
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError
 from convnet.notices import warn
@@ -21,7 +21,7 @@ from cudamat.runtime.memory import Buffer, Device
 from cudamat.runtime.program import Program
 
 ROOM_SHARE = 0.5  # of the free memory
-MOST_COPIES = 10_000
+MOST_COPIES = limits.MOST_NUMBERS["polyak_queue_size"]
 
 
 class Copy(NamedTuple):

@@ -13,8 +13,9 @@ from reference_network import ReferenceNetwork
 from convnet.checking import compiled
 from convnet.config import schema
 from convnet.config.reader import read_config
+from convnet.config.schema import FINALS, INITIALS
 from convnet.edges import EDGE_TYPES
-from convnet.edges.recurrent import CELLS, FINALS, INITIALS
+from convnet.edges.recurrent import CELLS
 from convnet.graph.graph import Graph
 from convnet.seeds import generator_for
 from cudamat.ops import pool

@@ -7,7 +7,8 @@ import pytest
 from pages import read_page, report, section, text
 from project import assert_same, read
 
-from convnet.reports import live, page
+from convnet.reports import page
+from convnet.training import live_report
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def displayed(project):
 def eager(monkeypatch):
     """Every refresh does everything."""
     for name, value in {"PAGE_SHARE": 1e12, "SURVEY_SHARE": 1e12, "LEAST_PAUSE": 0}.items():
-        monkeypatch.setattr(live, name, value)
+        monkeypatch.setattr(live_report, name, value)
 
 
 def reloads(tree):
@@ -33,13 +34,13 @@ def reloads(tree):
 
 def test_the_page_follows_the_run_and_changes_no_bit_of_it(displayed, eager, monkeypatch, device_name):
     displayed.edit("net.pbtxt", "display_after: 1", "display_after: 10")
-    pages, refresh = [], live.LiveReport.refresh
+    pages, refresh = [], live_report.LiveReport.refresh
 
     def refresh_and_read(self, step, final=False):
         refresh(self, step, final)
         pages.append(read_page(self.path))
 
-    monkeypatch.setattr(live.LiveReport, "refresh", refresh_and_read)
+    monkeypatch.setattr(live_report.LiveReport, "refresh", refresh_and_read)
     assert "warning" not in displayed.train("--deterministic", device=device_name)
     assert [*map(reloads, pages)] == [True, True, False]
     for tree, step in zip(pages, (10, 20, 20), strict=True):
@@ -61,7 +62,7 @@ def test_the_page_follows_the_run_and_changes_no_bit_of_it(displayed, eager, mon
 
 def test_refreshing_at_every_step_takes_a_few_percent(displayed, monkeypatch):
     """On a clock that a step moves by 2 s, a page by 0.2 s, and a survey by 0.3 s more than it is given."""
-    seconds, refresh = {"training": 0.0, "page": 0.0, "survey": 0.0}, live.LiveReport.refresh
+    seconds, refresh = {"training": 0.0, "page": 0.0, "survey": 0.0}, live_report.LiveReport.refresh
 
     def spend(kind, amount):
         seconds[kind] += amount
@@ -70,8 +71,8 @@ def test_refreshing_at_every_step_takes_a_few_percent(displayed, monkeypatch):
         seconds["training"] = 2 * step
         refresh(self, step, final)
 
-    monkeypatch.setattr(live, "time", types.SimpleNamespace(monotonic=lambda: sum(seconds.values())))
-    monkeypatch.setattr(live.LiveReport, "refresh", step_and_refresh)
+    monkeypatch.setattr(live_report, "time", types.SimpleNamespace(monotonic=lambda: sum(seconds.values())))
+    monkeypatch.setattr(live_report.LiveReport, "refresh", step_and_refresh)
     monkeypatch.setattr(page.Page, "write", lambda *_, **__: spend("page", 0.2))
     monkeypatch.setattr(page.Page, "put_cases", lambda _, __, ___, given, when: spend("survey", given + 0.3))
     displayed.edit("net.pbtxt", "print_after: 5 validate_after: 5", "print_after: 1")
@@ -81,13 +82,13 @@ def test_refreshing_at_every_step_takes_a_few_percent(displayed, monkeypatch):
 
 
 def test_a_page_that_cannot_be_written_is_one_warning(displayed, eager, monkeypatch):
-    begin = live.LiveReport.__init__
+    begin = live_report.LiveReport.__init__
 
     def begin_and_block(self, trainer, files):
         begin(self, trainer, files)
         self.path.mkdir()
 
-    monkeypatch.setattr(live.LiveReport, "__init__", begin_and_block)
+    monkeypatch.setattr(live_report.LiveReport, "__init__", begin_and_block)
     printed = displayed.train("--max-iter", 5)
     assert printed.count("warning") == 1 and "training goes on" in printed and "Saved step 5" in printed
 

@@ -13,7 +13,7 @@ from project import assert_same, read
 
 from convnet import checkpoint
 from convnet.data import feed
-from convnet.reports.live import LiveReport
+from convnet.training.live_report import LiveReport
 
 ROOT = Path(__file__).resolve().parents[2]
 
