@@ -1,0 +1,88 @@
+#!/bin/bash
+# Runs what CI cannot: the GPU's tests, and the benchmarks behind the docs' figures. See docs/architecture.md.
+set -u
+cd "$(dirname "$0")/.." || exit
+PYTHON=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
+LOGS=${LOGS:-build/gpu-logs}
+PARTS="tests sanitize_ops sanitize_rest package speed accuracy photos peer"
+INFERENCE="inception-infer-1 resnet50-infer-1 resnet50-infer-256"
+export CUDAMAT_DEVICE=${CUDAMAT_DEVICE:-cuda} PYTHONUNBUFFERED=1
+failed=""
+
+# Runs a command into the log of its part, and shows how it ended.
+run() {
+    local began=$SECONDS status
+    echo "\$ $*" | tee -a "$LOGS/$part.log"
+    "$@" 2>&1 | tee -a "$LOGS/$part.log" | tail -n 12 | cut -c 1-240
+    status=${PIPESTATUS[0]}
+    echo "status $status after $((SECONDS - began)) s" | tee -a "$LOGS/$part.log"
+    [ "$status" = 0 ] || failed="${failed% "$part"} $part"
+}
+
+benchmark() { run "$PYTHON" "benchmarks/$1.py" "${@:2}"; }
+
+pytest() { OMP_WAIT_POLICY=passive run "${sanitizer[@]}" "$PYTHON" -m pytest -q -rfEs --tb=short "$@"; }
+
+# Host backtraces would keep Python's frames alive, and so fail the tests of when memory is freed. The sanitizer has 10
+# connections, so with more than 8 workers a test's child process hangs.
+sanitize() {
+    local sanitizer=(compute-sanitizer --target-processes all --show-backtrace device --error-exitcode 1)
+    pytest -n 8 -k cuda --exact-memory "$@"
+}
+
+part_tests() { pytest -n 12; }
+
+part_sanitize_ops() { sanitize tests/ops; }
+
+part_sanitize_rest() { sanitize tests/network tests/streams tests/matrix; }
+
+part_package() {
+    run "$PYTHON" scripts/build_dist.py
+    run "$PYTHON" scripts/check_dist.py wheel --device "$CUDAMAT_DEVICE"
+}
+
+part_speed() {
+    benchmark run
+    benchmark run --deterministic
+    CUDAMAT_TIER=mma benchmark run
+    benchmark run $INFERENCE
+    benchmark run $INFERENCE --precision float32
+    benchmark run char-lstm --precision float32
+    benchmark run resnet50 inception-infer-1 --engine cudnn
+    benchmark startup lenet resnet50 --repeats 1
+    benchmark epochs
+    benchmark streaming
+    benchmark cudamat_ops
+}
+
+part_accuracy() {
+    benchmark converge --text "${TEXT:?name a text file}" ${CIFAR10:+--cifar10 "$CIFAR10"} \
+        ${FASHION_MNIST:+--fashion-mnist "$FASHION_MNIST"}
+    benchmark agreement --deterministic
+    benchmark agreement --deterministic --smooth
+    benchmark onnx_agreement --device "$CUDAMAT_DEVICE" --jobs 8
+}
+
+part_photos() {
+    benchmark photos_extract "${PHOTOS:?name a folder of photos}" ${MODEL:+--model "$MODEL"}
+    benchmark photos_train "$PHOTOS" --warm-up 40
+    benchmark hub_agreement "$PHOTOS" ${MODEL:+"$MODEL"} --precision float32 float16 bfloat16
+}
+
+part_peer() {
+    benchmark peer
+    benchmark peer $INFERENCE --modes graph,compiled
+}
+
+for part in "${@:-}"; do
+    [[ " $PARTS " == *" $part "* ]] || { echo "usage: $0 PART..., each one of: $PARTS" >&2; exit 2; }
+done
+mkdir -p "$LOGS"
+sanitizer=() part=doctor
+run "$PYTHON" -m convnet doctor --device "$CUDAMAT_DEVICE" # without a GPU the tests would skip, and pass
+[ -z "$failed" ] || exit 1
+for part in "$@"; do
+    : >"$LOGS/$part.log"
+    "part_$part"
+done
+[ -z "$failed" ] || { echo "Failed:$failed. See $LOGS." >&2; exit 1; }
