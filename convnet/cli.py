@@ -6,23 +6,22 @@ import importlib
 import io
 import keyword
 import os
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from convnet import ConvnetError
 from convnet.commands.arguments import COMMANDS, PRECISIONS
+from convnet.stopping import exiting_on_signals
 from convnet.tools.arguments import TOOLS
 
 __all__ = ["PRECISIONS", "main", "script"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    is_own_process, argv = argv is None, sys.argv[1:] if argv is None else argv
+    argv = sys.argv[1:] if argv is None else argv
     command = argv[0].replace("-", "_").removesuffix(".py") if argv else ""
     if command in COMMANDS or command in TOOLS:  # a subparser cannot take options among its positional arguments
-        return _parse_and_run(command, argv[1:], f"convnet {command}", is_own_process)
+        return script(command, argv[1:], f"convnet {command}")
     from convnet.version import installed_version
 
     parser = argparse.ArgumentParser(
@@ -35,22 +34,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, (purpose, add_arguments) in COMMANDS.items():
         add_arguments(subcommands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
     arguments = parser.parse_args(argv)
-    return _run(arguments.command, arguments, argv[1:], is_own_process)
+    return _run(arguments.command, arguments, argv[1:])
 
 
 def script(command: str, argv: Sequence[str] | None = None, name: str | None = None) -> int:
     """One subcommand as a program of its own."""
-    return _parse_and_run(command, sys.argv[1:] if argv is None else argv, name, is_own_process=argv is None)
-
-
-def _parse_and_run(command: str, argv: Sequence[str], name: str | None, is_own_process: bool) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     if command == "run_convnet" and not _asks_for_the_demo(argv):
         command = "train"
     purpose, add_arguments = COMMANDS.get(command) or TOOLS[command][:2]
     # "resolve" lets video2hdf5 take -h for its height.
     parser = argparse.ArgumentParser(name, description=purpose, allow_abbrev=False, conflict_handler="resolve")
     add_arguments(parser)
-    return _run(command, parser.parse_intermixed_args(argv), argv, is_own_process)
+    return _run(command, parser.parse_intermixed_args(argv), argv)
 
 
 def _asks_for_the_demo(argv: Sequence[str]) -> bool:
@@ -64,28 +60,13 @@ def _asks_for_the_demo(argv: Sequence[str]) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """So that half-written files are removed. A signal that is ignored, as under nohup, stays so."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if is_main and hasattr(signal, name)]
-    numbers = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
-
-
 def _module_of(command: str) -> str:
     if command in TOOLS:
         return f"convnet.tools.{TOOLS[command][2]}"
     return f"convnet.commands.{command}{'_' * keyword.iskeyword(command)}"
 
 
-def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str], is_own_process: bool) -> int:
+def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     def here() -> int:
         return importlib.import_module(_module_of(command)).run(arguments)
 
@@ -95,10 +76,11 @@ def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str], is_ow
 
             choose_devices(arguments)
         if "devices" not in arguments:
-            return here()
+            with exiting_on_signals():
+                return here()
         from convnet.parallel import job
 
-        return job.run(here, arguments, reporting_errors, [command, *argv], is_own_process)
+        return job.run(here, arguments, reporting_errors, [command, *argv])
 
     def reporting_errors(run: Callable[[], int]) -> int:
         try:
@@ -114,8 +96,7 @@ def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str], is_ow
         sys.stdout.encoding.lower() != "utf-8" or sys.stdout.errors == "strict"
     ):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks, or bad bytes
-    with _exiting_on_signals():
-        return reporting_errors(where_asked)
+    return reporting_errors(where_asked)
 
 
 def _user_errors(command: str) -> tuple[type[Exception], ...]:

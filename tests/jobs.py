@@ -53,7 +53,8 @@ class Jobs:
     def stop(self):
         for job in self._started:
             job.kill()
-            job.communicate()
+            job.wait()
+            job.stdout.close()
 
 
 def take_run(project):

@@ -23,20 +23,20 @@ from convnet.notices import warn
 from convnet.options import Options
 from convnet.parallel.ranks import ranks_of
 from convnet.parameters import Parameter
+from convnet.stopping import Stopped, StopSignals
 from convnet.training.loop import Start, TrainingLoop
 from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Progress
-from convnet.training.stopping import Stopped, StopSignals
 from convnet.training.trainer import Origins, Trainer
 from cudamat.runtime.devices import get_device
 
 
 def run(arguments: Namespace) -> int:
-    console = summary.open_console()
+    console, ranks = summary.open_console(), ranks_of(arguments)
     with StopSignals() as signals, contextlib.ExitStack() as cleanup:
         try:
-            with ranks_of(arguments).together(), signals.interrupting():
+            with ranks.stopping_on(signals), ranks.together():
                 written = read_model(arguments)
                 home = runs.find_from_home(written, arguments.model)
                 origins = _apply_arguments(written, arguments)
@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
         else:
             if _train(start, written, arguments.model, home, console, signals):
                 return 0
-        return 128 + (signals.received or 0)
+        return signals.status
 
 
 def _start(written: Config, origins: Origins, arguments: Namespace, console: Console) -> Start:

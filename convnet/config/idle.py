@@ -95,7 +95,7 @@ def idle_settings(config: Config) -> Iterator[str]:
             yield f"{place}{field.name} has no effect {reason}."
         is_placed |= field.name == "gpu_id" and value != 0
     if is_placed:
-        yield "gpu_id has no effect: the whole network and its data are on one device."
+        yield "gpu_id has no effect: a process runs the whole network on one device."
 
 
 def _missing_switch(message: Config, field: str) -> str | None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import io
 import os
+import signal
 import sys
 import traceback
 from argparse import Namespace
@@ -13,9 +15,11 @@ from convnet import ConvnetError
 from convnet.notices import warn
 from convnet.parallel import launcher
 from convnet.parallel.remarks import Remarks
+from convnet.stopping import Stopped, StopSignals, exiting_on_signals, handling
 from cudamat.cpu import loops
 from cudamat.cpu.threads import usable_cores
 from cudamat.runtime.devices import get_device, gpu_count
+from cudamat.runtime.errors import DeviceError
 
 if TYPE_CHECKING:
     from convnet.parallel.mpi import MpiRanks
@@ -24,28 +28,28 @@ Command = Callable[[], int]
 Reporter = Callable[[Command], int]  # runs a command, and turns its error into a message and a status
 
 
-def run(
-    command: Command, arguments: Namespace, reporting_errors: Reporter, words: Sequence[str], is_own_process: bool
-) -> int:
+def run(command: Command, arguments: Namespace, reporting_errors: Reporter, words: Sequence[str]) -> int:
     """`words` are the command as `convnet` takes it."""
     if arguments.devices and arguments.device:
         raise ConvnetError("--device and --devices both say where to run; leave out one.")
     if launcher.launched_size() is not None:
         return _run_as_rank(command, arguments, reporting_errors)
     if arguments.devices and (len(arguments.devices) > 1 or launcher.find_mpiexec()):
-        return launcher.start(len(arguments.devices), words, replaces_process=is_own_process)
+        return launcher.start(len(arguments.devices), words)
     return _run_alone(command, arguments)
 
 
 def _run_alone(command: Command, arguments: Namespace) -> int:
     arguments.device = arguments.devices[0] if arguments.devices else arguments.device
-    return command()
+    with exiting_on_signals():
+        return command()
 
 
 def _run_as_rank(command: Command, arguments: Namespace, reporting_errors: Reporter) -> int:
     """Gives `arguments` their `ranks`, and this one's `device`. Only the first rank prints."""
     try:
-        ranks = _join()
+        with handling([signal.SIGINT], signal.SIG_DFL):  # or a rank could wait in MPI's start for one that has left
+            ranks = _join()
     except ConvnetError:
         # A scheduler's job of one task needs no MPI, and the original's tool can do the work of all in one.
         if launcher.launched_size() != 1 and "boards" not in arguments:
@@ -53,24 +57,44 @@ def _run_as_rank(command: Command, arguments: Namespace, reporting_errors: Repor
         return _run_alone(command, arguments)
 
     def with_the_others() -> int:
-        with ranks.together():
+        with ranks.stopping_on(signals), ranks.together():
             _share_cores(ranks)
             arguments.ranks, arguments.device = ranks, _own_device(ranks, arguments)
-            ranks.settle_on(get_device(arguments.device))
+            try:
+                device = get_device(arguments.device)
+            except DeviceError as error:  # a mistake, as against a device that fails
+                raise ConvnetError(str(error)) from None
+            ranks.settle_on(device)
             return command()
 
-    with contextlib.ExitStack() as redirections:
-        redirections.enter_context(contextlib.redirect_stderr(ranks.remarks))
-        if not ranks.is_first:
-            redirections.enter_context(contextlib.redirect_stdout(redirections.enter_context(open(os.devnull, "w"))))
+    with StopSignals() as signals:
         try:
-            status = reporting_errors(with_the_others)
-        except SystemExit as stop:
-            status = stop.code if isinstance(stop.code, int) else 1
-        except Exception:  # the others must not wait for ever, even for a fault of ours
-            traceback.print_exc(file=sys.__stderr__)
+            with (
+                _own_output(ranks) as output,
+                contextlib.redirect_stdout(output),
+                contextlib.redirect_stderr(ranks.remarks),
+            ):
+                status = reporting_errors(with_the_others)
+        except Stopped:
+            status = signals.status
+        except (SystemExit, OSError):  # its output was closed
             status = 1
-    return ranks.leave(status)
+        except Exception:  # the others must not wait for ever, even for a fault of ours
+            traceback.print_exc()
+            status = 1
+        return ranks.leave(status)
+
+
+class _Relayed(io.TextIOWrapper):
+    """Open MPI gives a rank a terminal, even where the job's output goes into a file."""
+
+    def isatty(self) -> bool:
+        return False
+
+
+def _own_output(ranks: "MpiRanks") -> io.TextIOWrapper:
+    descriptor = os.dup(sys.stdout.fileno()) if ranks.is_first else os.open(os.devnull, os.O_WRONLY)
+    return _Relayed(os.fdopen(descriptor, "wb"), sys.stdout.encoding, "backslashreplace", line_buffering=True)
 
 
 def _join() -> "MpiRanks":

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -11,10 +10,12 @@ from pathlib import Path
 
 import convnet
 from convnet import ConvnetError
+from convnet.parallel.supervising import supervise
 from cudamat.runtime.extras import how_to_install
 
 OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
 SIZES = (OPEN_MPI_SIZE, "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+SLURM_SIZES = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
 # Ranks on one machine need no network.
 LOOPBACK = dict.fromkeys(
     ("UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE", "NCCL_SOCKET_IFNAME", "OMPI_MCA_oob_tcp_if_include"),
@@ -33,10 +34,16 @@ def is_switched_off() -> bool:
 
 
 def launched_size() -> int | None:
-    """How many ranks a launcher started, this among them; 0 if it does not say, and None without one."""
-    sizes = [int(size) for name in SIZES if (size := os.environ.get(name, "")).isdecimal()]
-    sizes += [0] * ("PMIX_RANK" in os.environ)
-    return sizes[0] if sizes and not is_switched_off() else None
+    """How many ranks a launcher started, this among them; 0 if it does not say. None for a process on its own."""
+    sizes, tasks = _numbers_in(SIZES), _numbers_in(SLURM_SIZES)
+    if is_switched_off() or not (sizes or "PMIX_RANK" in os.environ):
+        return None
+    size = [*sizes, *tasks, 0][0]
+    return None if size == 1 and tasks else size  # Slurm offers MPI to every job, and perhaps not mpi4py's kind
+
+
+def _numbers_in(variables: Sequence[str]) -> list[int]:
+    return [int(text) for name in variables if (text := os.environ.get(name, "")).isdecimal()]
 
 
 def has_mpi4py() -> bool:
@@ -53,7 +60,7 @@ def find_mpiexec() -> str | None:
     return shutil.which("mpiexec", path=folders) if has_mpi4py() and not is_switched_off() else None
 
 
-def start(ranks: int, words: Sequence[str], replaces_process: bool) -> int:
+def start(ranks: int, words: Sequence[str]) -> int:
     """Runs `convnet WORDS` in so many ranks on this machine, and returns the job's status."""
     if is_switched_off():
         raise ConvnetError("several devices need MPI, but CONVNET_MPI is off; unset it.")
@@ -64,7 +71,4 @@ def start(ranks: int, words: Sequence[str], replaces_process: bool) -> int:
     environment = LOOPBACK | OPEN_MPI_SETTINGS | os.environ.copy()
     if (root := Path(convnet.__file__).parents[1]) != Path(sysconfig.get_path("platlib")):  # a checkout
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
-    sys.stdout.flush()
-    if replaces_process:  # so that whatever stops this process stops the job
-        os.execve(mpiexec, command, environment)
-    return subprocess.call(command, env=environment)
+    return supervise(command, environment)

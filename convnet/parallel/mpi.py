@@ -19,6 +19,7 @@ from convnet.parallel import buckets
 from convnet.parallel.host_exchange import HostExchange
 from convnet.parallel.ranks import Ranks, T
 from convnet.parallel.remarks import Remarks
+from convnet.stopping import Stopped, StopSignals
 from cudamat.runtime import nccl
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.gpu import CudaGpu
@@ -31,7 +32,10 @@ EAGER_SECONDS, LONGEST_NAP = 2e-3, 2e-3
 
 
 class MpiRanks(Ranks):
-    """Call `settle_on` before `averaging`, and `leave` at the end. The first rank says all ranks' `remarks`."""
+    """Call `settle_on` before `averaging`, and `leave` at the end. The first rank says all ranks' `remarks`.
+
+    No signal handler may raise during a meeting, as this rank would then miss how it ended.
+    """
 
     def __init__(self, remarks_for: Callable[[bool], Remarks]) -> None:
         world = MPI.COMM_WORLD
@@ -41,7 +45,7 @@ class MpiRanks(Ranks):
         self._meetings, self._gradients, self._farewell = world.Dup(), world.Dup(), world.Dup()
         machine = world.Split_type(MPI.COMM_TYPE_SHARED, self.index)
         self.neighbours: list[int] = machine.allgather(self.index)  # the ranks on this machine
-        self._arrival: MPI.Request | None = None  # at a meeting that a signal took this rank away from
+        self._heeded: list[StopSignals] = []
         self._has_shared_error = self._is_out_of_step = False
 
     def settle_on(self, device: Device) -> None:
@@ -82,6 +86,14 @@ class MpiRanks(Ranks):
             raise
         self.meet()
 
+    @contextlib.contextmanager
+    def stopping_on(self, signals: StopSignals) -> Iterator[None]:
+        self._heeded.append(signals)
+        try:
+            yield
+        finally:
+            self._heeded.pop()
+
     def averaging(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
         planned = self.from_first(lambda: buckets.plan(launches, buffers))
         return buckets.insert(launches, buffers, planned, self._exchange)
@@ -94,8 +106,7 @@ class MpiRanks(Ranks):
 
     def leave(self, status: int) -> int:
         """Returns the job's exit status; or ends the job at once, if the others may be waiting for this rank."""
-        is_expected = not (self._is_out_of_step or self._arrival)
-        if not _wait(self._farewell.Ibarrier(), math.inf if is_expected else PATIENCE):
+        if not _wait(self._farewell.Ibarrier(), PATIENCE if self._is_out_of_step else math.inf):
             self.remarks.say([*self.remarks.take(), f"Rank {self.index} ends the job."])
             time.sleep(LAST_WORDS)
             MPI.COMM_WORLD.Abort(status or 1)
@@ -104,9 +115,9 @@ class MpiRanks(Ranks):
         return max(statuses)
 
     def _meet(self, value: T, error: BaseException | None) -> list[T]:
-        self._arrival = self._arrival or self._meetings.Ibarrier()
-        _wait(self._arrival)
-        self._arrival = None
+        _wait(self._meetings.Ibarrier())
+        if not error and any(signals.received for signals in self._heeded):
+            error = Stopped()
         values, errors, lines = zip(*self._meetings.allgather((value, error, self.remarks.take())), strict=True)
         self._has_shared_error = any(errors)
         self._say(lines)
@@ -150,7 +161,7 @@ class MpiRanks(Ranks):
 
 
 def _wait(request: MPI.Request, seconds: float = math.inf) -> bool:
-    """Returns whether it ended in time. MPI's own waits keep a core busy, and Python from hearing signals."""
+    """Returns whether it ended in time. MPI's own waits keep a core busy."""
     began = time.monotonic()
     while not request.Test():
         if (waited := time.monotonic() - began) > seconds:

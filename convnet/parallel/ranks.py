@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from convnet.errors import ConvnetError
+from convnet.stopping import StopSignals
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 
@@ -44,6 +45,10 @@ class Ranks:
     def together(self) -> contextlib.AbstractContextManager[None]:
         """A block that ends well in all, or with the same error in all. Catch errors only from such a block."""
         return contextlib.nullcontext()
+
+    def stopping_on(self, signals: StopSignals) -> contextlib.AbstractContextManager[None]:
+        """A block in which a signal raises Stopped: at once in a lone process, and in a job at its next meeting."""
+        return signals.interrupting()
 
     def averaging(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
         """The launches, with more that leave in each of `buffers` its mean over the processes.

@@ -14,10 +14,10 @@ from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.outputs import Score, restore_sums, sums_of
 from convnet.runs import RunFiles
+from convnet.stopping import Stopped, StopSignals
 from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Progress
-from convnet.training.stopping import Stopped, StopSignals
 from convnet.training.trainer import Trainer
 
 BURST_SECONDS = 0.1  # between looks at the device, which are all that the host does while it trains

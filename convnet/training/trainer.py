@@ -49,6 +49,8 @@ class Trainer:
     ) -> None:
         self.model = model = copy.deepcopy(model)
         self.ranks = ranks
+        if ranks.sharers > 1:  # they would spoil each other's timings, and cache those
+            options = options._replace(deterministic=True)
         self.device, self.precision = device, precision_on(device, model)
         origins = origins or Origins()
         with concerning(origins.model):

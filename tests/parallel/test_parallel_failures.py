@@ -1,5 +1,6 @@
 """Whatever happens to one rank, the job ends, says why once, and keeps a whole checkpoint."""
 
+import contextlib
 import os
 import re
 import signal
@@ -35,6 +36,14 @@ owner.{name} = wrapper
 """
 
 
+def others_work_here():
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with contextlib.suppress(OSError):
+            if link.parent.name != str(os.getpid()) and link.samefile("."):
+                return True
+    return False
+
+
 def saved_step(project):
     return checkpoint.position_in(project.newest()).iteration
 
@@ -64,6 +73,37 @@ def test_a_signal_to_one_rank_stops_all_and_loses_nothing(project, jobs, functio
     resumed = take_run(project)
     project.train("--batch-size", 16)
     assert_alike(take_run(project), resumed)
+
+
+@pytest.mark.parametrize("cause", ["SIGHUP", "SIGINT", "a closed output"])
+def test_a_job_that_devices_started_saves_as_one_process_does(project, jobs, cause):
+    job = jobs.start(None, "-m", "convnet", "train", *FILES, "--max-iter", 10**9, "--devices", "cpu,cpu")
+    assert any(line.startswith("step") for line in job.stdout)
+    if cause in signal.Signals.__members__:
+        job.send_signal(signal.Signals[cause])
+        assert job.stdout.read().count("Stopped early") == 1
+    job.stdout.close()
+    assert job.wait(LONGEST) == (128 + signal.Signals[cause] if cause.startswith("SIG") else 1)
+    assert saved_step(project) >= 5
+
+
+def test_killing_the_command_kills_its_ranks(project, jobs):
+    job = jobs.start(None, "-m", "convnet", "train", *FILES, "--max-iter", 10**9, "--devices", "cpu,cpu")
+    assert any(line.startswith("step") for line in job.stdout)
+    assert others_work_here()
+    job.kill()
+    began = time.monotonic()
+    while others_work_here():
+        assert time.monotonic() - began < 30
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("turn", [3, 9])
+def test_a_signal_in_the_midst_of_a_meeting_ends_an_extraction(project, jobs, turn):
+    first = before("parallel.remarks.Remarks.take", "signal.raise_signal(signal.SIGTERM)", turn=turn)
+    files = os.listdir()
+    printed = jobs.run(2, "extract", "net.pbtxt", "--feature-config", "features.pbtxt", first=first, fails=True)
+    assert "ends the job" not in printed and os.listdir() == files
 
 
 def test_a_signal_before_the_first_step(project, jobs):
@@ -121,12 +161,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_in_all_ranks(project, 
     [
         ("", ["--batch-size", 22], "batch_size is 22 on each of 2 ranks, but the data has only 43 rows"),
         ("sys.argv += ['--max-iter', str(5 + rank)]", [], "ranks 0 and 1 differ in the model"),
+        ("sys.argv[-1] = ['cpu', 'cuda:999'][rank]", [], "Cannot use cuda:999"),
         ("import os; os.mkdir(str(rank)); rank and os.chdir('1')", [], "cannot read net.pbtxt"),
     ],
 )
 def test_mistakes_are_reported_once(project, jobs, first, flags, problem):
     printed = jobs.train(2, *flags, first=first, fails=True)
     assert printed.count("error:") == printed.count(problem) == 1 and not Path("runs").exists()
+    assert "ends the job" not in printed
 
 
 def test_a_launcher_of_another_mpi_is_refused(project, jobs):
@@ -146,6 +188,10 @@ def test_without_mpi4py(project, monkeypatch, capsys):
     assert main(["train", *FILES, "--devices", "cpu,cpu"]) == 1
     assert re.search(r"several devices need mpi4py .*\[mpi\]", capsys.readouterr().err)
     assert "leave out one" in project.train("--devices", "cpu,cpu", status=1)
+    with monkeypatch.context() as slurm:
+        slurm.setenv("PMIX_RANK", "0")
+        slurm.setenv("SLURM_STEP_NUM_TASKS", "1")
+        assert "Saved step 20" in project.train()
     monkeypatch.setenv("PMI_SIZE", "1")
     assert "Saved step 20" in project.train()
     monkeypatch.setenv("PMI_SIZE", "2")
