@@ -27,10 +27,14 @@ pytest() { OMP_WAIT_POLICY=passive run "${sanitizer[@]}" "$PYTHON" -m pytest -q 
 # connections, so with more than 8 workers a test's child process hangs.
 sanitize() {
     local sanitizer=(compute-sanitizer --target-processes all --show-backtrace device --error-exitcode 1)
-    pytest -n 8 -k cuda --exact-memory "$@"
+    pytest -n 8 -k "cuda and not cudnn" --exact-memory "$@"
 }
 
-part_tests() { pytest -n 12; }
+part_tests() {
+    run "$PYTHON" -c "from cudamat.runtime import cudnn, nccl; cudnn.library(); nccl.library()" # or their tests skip
+    run "$PYTHON" -c "from convnet.parallel import launcher; assert launcher.find_mpiexec(), launcher.remedy()"
+    pytest -n 12
+}
 
 part_sanitize_ops() { sanitize tests/ops; }
 

@@ -246,7 +246,7 @@ def _run(operations, pointers, offer):
         if Pointwise(how.one("POINTWISE_MODE")) is Pointwise.ADD:
             write(y, read(x) + read(operation.one("OPERATION_POINTWISE_BDESC")))
         else:
-            write(y, np.maximum(read(x), 0))
+            write(y, (np.maximum if how.one("POINTWISE_NAN_PROPAGATION") else np.fmax)(read(x), 0))
     assert not unused
 
 

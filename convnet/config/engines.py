@@ -29,7 +29,8 @@ def check_engines(model: Config, device_name: str | None) -> None:
     """Opens no device."""
     for place, _ in _asking_for_cudnn(model):
         if problem := _why_no_cudnn(_is_gpu(device_name)):
-            raise ConvnetError(f"{place}engine is CUDNN, which {problem} Change the field, or give --engine auto.")
+            remedy = "Change the field or, in convnet's own commands, give --engine auto."
+            raise ConvnetError(f"{place}engine is CUDNN, which {problem} {remedy}")
         return
 
 

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.cpu import loops
-from cudamat.ops.epilogue import PLAIN, Epilogue, check_signs
+from cudamat.ops.epilogue import PLAIN, ChannelSums, Epilogue, check_signs
 from cudamat.ops.images import THREADS, block_shape, ceil_div, check_images, images, pixels_of, vector_width
 from cudamat.ops.sums import SummingBlocks
 from cudamat.runtime.dtypes import FLOAT32
@@ -162,6 +162,11 @@ def _settle(
     )
     first_pixel = pivots and pivots.view((pivots.pitch,))
     return [*summing, KernelLaunch(kernel, table.pitch // 4, threads, (parts, first_pixel, inputs, outputs), outputs)]
+
+
+def sums_apart(out: Buffer, sums: ChannelSums) -> Launch:
+    """What an op that writes `out` leaves to a later kernel, if it does not fill `sums` itself."""
+    return channel_sums(sums.paired, out) if sums.paired else channel_sums(out, None)
 
 
 def channel_sums(x: Buffer, dy: Buffer | None) -> Launch:

@@ -1,7 +1,7 @@
 """Chooses how to compute a convolution's product: by its estimated time, or by timing the best few estimates."""
 
 from cudamat.ops import conv_launch
-from cudamat.ops.batch_norm import channel_sums
+from cudamat.ops.batch_norm import sums_apart
 from cudamat.ops.conv_burst import Burst, bursts
 from cudamat.ops.conv_halo import Banding, bandings
 from cudamat.ops.conv_product import Lowered, Product
@@ -60,5 +60,4 @@ def with_sums(gpu: Gpu, product: Product, plan: Plan) -> list[Launch]:
     (launches, parts), target = lower(gpu, product, plan), product.target
     if parts or not (target.summed and target.epilogue.sums):
         return launches
-    paired = target.epilogue.sums.paired
-    return [*launches, channel_sums(paired, target.out) if paired else channel_sums(target.out, None)]
+    return [*launches, sums_apart(target.out, target.epilogue.sums)]

@@ -13,7 +13,7 @@ from cudamat.ops.epilogue import PLAIN, Activation, Epilogue, pointwise
 from cudamat.ops.images import Window, images, pixels_of
 from cudamat.ops.rearrange import Stacking, stack_frames, unstack_frames
 from cudamat.runtime.cudnn import Descriptor
-from cudamat.runtime.cudnn_names import CROSS_CORRELATION, Data, Kind, Numerical, Pointwise
+from cudamat.runtime.cudnn_names import CROSS_CORRELATION, PROPAGATE_NAN, Data, Kind, Numerical, Pointwise
 from cudamat.runtime.cudnn_plans import Handle, Search, handle_for
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from cudamat.runtime.gpu import CudaGpu
@@ -95,7 +95,9 @@ class Problem(NamedTuple):
         tensors = dict(zip(names, (first, second, values[0]), strict=True))
         operations = [Descriptor(kind, **tensors, conv_desc=window, alpha=1.0, beta=0.0)]
         for (mode, term), before, after in zip(steps, values, values[1:], strict=False):
-            how = Descriptor(Kind.POINTWISE, mode=mode, math_prec=Data.FLOAT)
+            # The checks for overflow and divergence need a ReLU to pass NaN on.
+            nan = {"nan_propagation": PROPAGATE_NAN} if mode is Pointwise.RELU_FWD else {}
+            how = Descriptor(Kind.POINTWISE, mode=mode, math_prec=Data.FLOAT, **nan)
             operations.append(
                 Descriptor(Kind.OPERATION_POINTWISE, pw_descriptor=how, xdesc=before, ydesc=after, **term)
             )

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from enum import Enum
 
-from cudamat.ops.batch_norm import channel_sums
+from cudamat.ops.batch_norm import sums_apart
 from cudamat.ops.conv_product import Mode, Pass
 from cudamat.ops.epilogue import ChannelSums, Epilogue
 from cudamat.runtime import tuning
@@ -103,7 +103,7 @@ def _as_timed(job: Pass, launches: list[Launch], has_summed: bool = False) -> li
         launches = [each for each in launches if {b.memory for b in each.reads if b not in each.writes} - fixed]
     if not launches or has_summed or not (sums := job.epilogue.sums):
         return launches
-    return [*launches, channel_sums(sums.paired, job.out) if sums.paired else channel_sums(job.out, None)]
+    return [*launches, sums_apart(job.out, sums)]
 
 
 def _identity(engine: Engine, job: Pass) -> tuple[object, ...]:

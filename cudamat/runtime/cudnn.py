@@ -13,6 +13,7 @@ from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.extras import how_to_install
 
 FILE_NAME = "libcudnn.so.9"
+GRAPH_FILE_NAME = "libcudnn_graph.so.9"  # without this part, the first call would end the process
 MESSAGE_BYTES = 512
 SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the arguments
     "cudnnGetVersion": (c_size_t,),
@@ -42,9 +43,12 @@ def wheel_folder() -> Path | None:
 
 @functools.cache
 def _load() -> Any:
-    """The wheel's library, or else the system's, or None. It is small, and loads its other parts as they are needed."""
+    """The wheel's library, or else the system's, or None. It loads its other parts as they are needed."""
     try:
-        loaded = ctypes.CDLL(str(folder / "lib" / FILE_NAME) if (folder := wheel_folder()) else FILE_NAME)
+        folder = wheel_folder()
+        loaded, _ = (
+            ctypes.CDLL(str(folder / "lib" / name) if folder else name) for name in (FILE_NAME, GRAPH_FILE_NAME)
+        )
         for name, (result, *arguments) in SIGNATURES.items():
             getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
     except (OSError, AttributeError):

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Collection, Iterator, Sequence
 
 from cudamat.runtime.cudnn import CudnnError, Descriptor, call
@@ -60,6 +61,8 @@ class Plan:
 
     def __call__(self, stream: int, workspace: Buffer | None, *operands: Buffer) -> None:
         handle, ids = self._handle, [*range(1, len(operands) + 1)]
+        if workspace:
+            workspace.memory.allocate()  # outside the lock, if no plan has placed it
         with handle.held():
             pointers = Descriptor(Kind.VARIANT_PACK, data_pointers=operands, unique_ids=ids, workspace=workspace)
             call("cudnnSetStream", handle.address, stream)
@@ -96,11 +99,12 @@ class Search:
         self._handle, self._name, self._sizes = handle, name, sizes
         self._unwanted, self._most_workspace = set(unwanted), most_workspace
         self._found: list[Plan] = []
+        self._lock = threading.Lock()  # not the handle's, which the pool takes after a lock of its own
         self._configs = self._suggestions(operations)
         self.problem = "none of its engines suits"  # why the last plan was refused
 
     def plan(self, rank: int) -> Plan | None:
-        with self._handle.held():
+        with self._lock:
             while len(self._found) <= rank and (config := next(self._configs, None)):
                 try:
                     self._consider(config)
@@ -114,19 +118,22 @@ class Search:
             try:
                 graph = self._handle.describe(Kind.OPERATIONGRAPH, ops=operations)
                 heuristic = self._handle.describe(Kind.ENGINEHEUR, operation_graph=graph, mode=mode)
-                yield from heuristic.descriptors("results", Kind.ENGINECFG, heuristic.count("results"))
+                with self._handle.held():
+                    configs = heuristic.descriptors("results", Kind.ENGINECFG, heuristic.count("results"))
+                yield from configs
             except CudnnError as error:
                 self.problem = str(error)
             if self._found:
                 return
 
     def _consider(self, config: Descriptor) -> None:
-        (engine,) = config.descriptors("engine", Kind.ENGINE)
-        if self._unwanted.intersection(engine.numbers("numerical_note")):
-            return
-        if Behavior.RUNTIME_COMPILATION in engine.numbers("behavior_note"):
-            return
-        plan = Plan(self._handle, config, self._name)
+        with self._handle.held():
+            (engine,) = config.descriptors("engine", Kind.ENGINE)
+            if self._unwanted.intersection(engine.numbers("numerical_note")):
+                return
+            if Behavior.RUNTIME_COMPILATION in engine.numbers("behavior_note"):
+                return
+            plan = Plan(self._handle, config, self._name)
         if plan.workspace_bytes <= self._most_workspace:
             plan.rehearse(self._sizes)
             self._handle.gpu.pool.release()  # nothing else is likely to want blocks of those sizes

@@ -75,6 +75,21 @@ def test_every_way_that_could_be_timed_is_right_and_repeats_exactly(engine, rng,
         np.testing.assert_array_equal(*results)
 
 
+@each_cudnn
+def test_every_way_passes_nan_through_a_relu(engine, rng):
+    (x, values), (filters, _) = (engine.random(rng, shape) for shape in [(8, 14, 14, 64), (96, 3, 3, 64)])
+    (bias, _), (out, _) = engine.random(rng, (1, 1, 1, 96), FLOAT32), engine.random(rng, (8, 14, 14, 96))
+    values[3, 5, 7, 11] = np.nan
+    x.upload(values)
+    epilogue = Epilogue(bias=bias, activation=Activation.RELU)
+    ways = list(conv_cudnn.ways(Pass(Mode.FORWARD, x, filters, out, SAME, epilogue, engine.tf32)))
+    assert ways
+    for way in ways:
+        out.zero()
+        run(way)
+        assert np.isnan(out.download()[3, 4:7, 6:9]).all()
+
+
 def test_only_what_cudnn_cannot_do_has_a_launch_of_its_own(simulated):
     layer, plain, odd = Layer(simulated), Layer(simulated, FLOAT32), Layer(simulated, FLOAT32, 3, 19)
     relu = Epilogue(bias=plain.bias, addend=plain.x, activation=Activation.RELU)

@@ -13,6 +13,7 @@ from cudamat.ops.epilogue import Activation, Epilogue
 from cudamat.ops.images import Window, images
 from cudamat.runtime import cudnn, cudnn_names, cudnn_plans
 from cudamat.runtime.cudnn_names import Kind, Type
+from cudamat.runtime.devices import gpu_count
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 pytestmark = pytest.mark.skipif(not cudnn.wheel_folder(), reason="needs cuDNN: the cudnn extra")
@@ -35,6 +36,8 @@ PROPERTIES = {
 
 def planning_gpu(monkeypatch, architecture):
     """Every descriptor is the library's own. Only the calls that take a handle are left out."""
+    if gpu_count():
+        pytest.skip("the library may consult the real GPU, on which the other tests run it")
     gpu = PlanningGpu(architecture)
     name, capability, multiprocessors, shared_bytes = gpu.chip
     own = {"deviceName": name, "deviceVer": 10 * capability, "multiProcessorCount": multiprocessors}
@@ -64,7 +67,7 @@ def test_the_numbers_are_the_headers(header):
         name: int(number) for name, number in re.findall(r"CUDNN_(\w+)(?: CUDNN_DEPRECATED_ENUM)? += (\d+)", header)
     }
     ours = {f"ATTR_{name}": number for name, (number, _) in cudnn_names.ATTRIBUTES.items()}
-    ours["CROSS_CORRELATION"] = cudnn_names.CROSS_CORRELATION
+    ours |= {name: getattr(cudnn_names, name) for name in ("CROSS_CORRELATION", "PROPAGATE_NAN")}
     patterns = {"Kind": "BACKEND_{}_DESCRIPTOR", "Type": "TYPE_{}", "Data": "DATA_{}", "Pointwise": "POINTWISE_{}"}
     patterns |= {"Heuristic": "HEUR_MODE_{}", "Numerical": "NUMERICAL_NOTE_{}", "Behavior": "BEHAVIOR_NOTE_{}"}
     for enum, pattern in patterns.items():
