@@ -2,8 +2,11 @@
 """Extracts features: the same as `convnet extract`."""
 
 import sys
-
-from convnet.cli import script
+from pathlib import Path
 
 if __name__ == "__main__":
+    if not any(Path(sys.path[0]).glob("cudamat/matrix/cudamatrix.*-*")):  # unbuilt source must not hide an install
+        sys.path.append(sys.path.pop(0))
+    from convnet.cli import script
+
     sys.exit(script("extract"))

@@ -2,8 +2,11 @@
 """Trains a network, as `convnet train` does; or, given PARAMS.h5 and MEANS.h5, runs the ConvNet class once."""
 
 import sys
-
-from convnet.cli import script
+from pathlib import Path
 
 if __name__ == "__main__":
+    if not any(Path(sys.path[0]).glob("cudamat/matrix/cudamatrix.*-*")):  # unbuilt source must not hide an install
+        sys.path.append(sys.path.pop(0))
+    from convnet.cli import script
+
     sys.exit(script("run_convnet"))

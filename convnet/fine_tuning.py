@@ -27,6 +27,7 @@ RECIPE = {
     "max_epochs": 10,
     "print_after_epochs": 1,
     "validate_after_epochs": 1,
+    "save_after_epochs": 1,
     "default_weight_optimizer": OPTIMIZER | {"l2_decay": 0.01},
     "default_bias_optimizer": OPTIMIZER,
 }

@@ -116,6 +116,8 @@ def _read(name: str, weights: Path | None, size: tuple[int, int] | None) -> Impo
         raise ConvnetError(f"{name} {NOT_MODELS[suffix]}.")
     if name.startswith("timm/") and not os.path.exists(path):
         raise ConvnetError(f"there is no file '{name}'; for the network of that name, write hf:{name}.")
+    if name.isalnum() and not os.path.exists(path):
+        raise ConvnetError(f"there is no file '{name}'. A network's name is like hf:timm/resnet50.a1_in1k.")
     return _read_ours(path, weights, size)
 
 
@@ -134,11 +136,19 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> 
     else:
         with concerning(path):
             initialize(weights, model)
-        if untrained := [parameter for parameter in network.parameters if starts_untrained(parameter, model)]:
-            is_whole = len(untrained) == sum(parameter.is_of_edge for parameter in network.parameters)
-            subject = path if is_whole else f"{path}: {untrained[0].owner_label}"
-            warn(f"{subject} is untrained, so its weights are the initial ones; see --weights.")
+        _warn_of_first_weights(network, path)
     return Imported(network, weights, {}, not network.inputs[0].config.HasField("preprocessing"))
+
+
+def _warn_of_first_weights(network: Network, path: Path) -> None:
+    folder = runs.folder_of_runs(network.model, path)
+    remedy = f"for those of its newest run, add --weights {folder}" if folder else "see --weights"
+    if untrained := [parameter for parameter in network.parameters if starts_untrained(parameter, network.model)]:
+        is_whole = len(untrained) == sum(parameter.is_of_edge for parameter in network.parameters)
+        subject = path if is_whole else f"{path}: {untrained[0].owner_label}"
+        warn(f"{subject} is untrained, so its weights are the initial ones; {remedy}.")
+    elif folder:
+        warn(f"{path} gives the weights that its runs start from; {remedy}.")
 
 
 def _has_one_hot(model: Config) -> bool:

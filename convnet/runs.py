@@ -44,6 +44,12 @@ def saved_runs(model: Config, folder: Path) -> dict[str, Path]:
     return {match[1]: path for path in paths if (match := pattern.fullmatch(path.name))}
 
 
+def folder_of_runs(model: Config, model_path: Path) -> Path | None:
+    """Its checkpoint_dir, from the working directory or else from the model's folder, if that has any checkpoints."""
+    folders = Path(model.checkpoint_dir), model_path.parent / model.checkpoint_dir
+    return next((folder for folder in folders if saved_runs(model, folder)), None)
+
+
 def model_beside(checkpoint: Path) -> Config | None:
     """The model as that checkpoint's run trained it, unless the two were parted."""
     try:

@@ -1,7 +1,14 @@
 """Matrices on the GPU, or on the CPU where there is none, with the API of the original cudamat."""
 
 import importlib
+import importlib.util
 from types import ModuleType
+
+if not importlib.util.find_spec("cudamat.matrix.cudamatrix"):
+    raise ImportError(
+        f"{__path__[0]} is source that has not been built; start Python in another folder to use an installed copy, "
+        "or run `pip install -e .` in the project's folder"
+    )
 
 from cudamat import learn as learn
 from cudamat.cudamat import *  # noqa: F403

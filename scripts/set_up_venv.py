@@ -48,7 +48,7 @@ def main(extra: str) -> None:
         sys.exit("error: this Python has no pip; install it (on Debian, python3-venv), remove .venv, and try again.")
     extras = f"{extra},cuda" if has_nvidia_driver() else extra
     if pip("install", "--dry-run", "--ignore-installed", "--retries", "1", "setuptools", silent=True):
-        print(f"Installing .[{extras}] into .venv; this takes a minute or two.", flush=True)
+        print(f"Installing .[{extras}] into .venv; this takes a few minutes.", flush=True)
         succeeded = pip("install", "-e", f".[{extras}]")
     else:
         print(f"No package index answers: building in .venv with the packages of {sys.executable}.", flush=True)

@@ -42,7 +42,9 @@ def _add_devices(parser: ArgumentParser) -> None:
 
 
 def add_precision(parser: ArgumentParser) -> None:
-    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, help="overrides the model's")
+    parser.add_argument(
+        "--precision", type=str.lower, choices=PRECISIONS, help="overrides the model's; float16 cannot train"
+    )
 
 
 def add_engine(parser: ArgumentParser) -> None:
@@ -73,7 +75,9 @@ def _add_preprocessing(parser: ArgumentParser) -> None:
 
 
 def _add_photo_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--batch-size", type=count, metavar="N", help="photos at a time; it changes only the speed")
+    parser.add_argument(
+        "--batch-size", type=count, metavar="N", help="photos at a time; it changes results by rounding alone"
+    )
     parser.add_argument("--ten-crop", action="store_true", help="average over five crops and their mirror images")
     parser.add_argument("--skip-bad", action="store_true", help="leave out photos that cannot be read, and list them")
     _add_preprocessing(parser)

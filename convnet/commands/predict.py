@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ from convnet.text import numbered_lines
 
 def run(arguments: Namespace) -> int:
     paths, opened = find_photos(arguments.inputs), open_any_model(arguments, soon_runs=True)
+    if arguments.weights and arguments.weights != opened.weights.origin and opened.weights.origin:
+        print(f"Using {opened.weights.origin}.", file=sys.stderr)
     output = _scores_layer(opened.network, arguments.layer)
     names, are_logits = _class_names(arguments, output), _gives_logits(opened.network, output)
     request = Request((output,), ten_crop=arguments.ten_crop)

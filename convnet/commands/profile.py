@@ -15,9 +15,10 @@ from convnet.commands.common import read_model
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.config.schema import Config, enum_name
+from convnet.data.photo_config import names_photos
 from convnet.data.synthetic import random_dataset
 from convnet.data.text_config import names_text, train_on_text
-from convnet.errors import concerning
+from convnet.errors import ConvnetError, concerning
 from convnet.initialization import initialize
 from convnet.network import Network
 from convnet.notices import warn
@@ -50,6 +51,8 @@ def _start(arguments: Namespace, folder: Path) -> Trainer:
     is_config = arguments.train and not is_text
     if is_text:
         train_on_text(model, arguments.train, has_validation=True)
+    elif is_config and names_photos(arguments.train):
+        raise ConvnetError(f"'{arguments.train}' holds photos, whose decoding is not timed; leave it out.")
     elif is_config:
         dataset = read_config(arguments.train, schema.DatasetConfig)
     own_size = dataset.batch_size if is_config or dataset.HasField("batch_size") else USUAL_BATCH_SIZE

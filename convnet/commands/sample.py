@@ -47,9 +47,8 @@ def _folder_of_runs(path: Path) -> Path | None:
     if path.suffix.lower() in NOT_MODELS:
         return None
     model = read_config(path, schema.Model)
-    for folder in () if model.timestamp else (Path(model.checkpoint_dir), path.parent / model.checkpoint_dir):
-        if runs.saved_runs(model, folder):
-            return folder
+    if not model.timestamp and (folder := runs.folder_of_runs(model, path)):
+        return folder
     if model.timestamp or model.pretrained_model:
         return None
     raise ConvnetError(

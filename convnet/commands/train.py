@@ -188,13 +188,17 @@ def _warn_if_a_cosine_moves(model: Config, parameters: Iterable[Parameter], end:
 
 
 def _starting_checkpoint(model: Config, arguments: Namespace, console: Console) -> Path | None:
-    if not arguments.resume:
-        return runs.own_checkpoint(model, arguments.model)
     folder = Path(model.checkpoint_dir)
+    if not arguments.resume:
+        if not model.timestamp and (earlier := runs.saved_runs(model, folder)):
+            console.print(f"Starting afresh; --resume would go on from {max(earlier.values())}.", soft_wrap=True)
+        return runs.own_checkpoint(model, arguments.model)
     saved = (runs.saved_runs(model, arguments.model.parent) if model.timestamp else {}) | runs.saved_runs(model, folder)
     if not saved:
         if not model.timestamp:
             console.print(f"'{folder}' has no checkpoint of '{model.name}' to resume: starting afresh.", soft_wrap=True)
+            if elsewhere := runs.folder_of_runs(model, arguments.model):
+                warn(f"'{elsewhere}' has one; to go on from that, run this in '{arguments.model.parent}'.")
         return runs.own_checkpoint(model, arguments.model)
     return _follow(model, *max(saved.items()))
 

@@ -31,6 +31,12 @@ KINDS = {
     "Layer": "a layer",
 }
 
+ORDER = "The model comes first, and `convnet init` writes one."
+OTHERS_WORDS = {  # other frameworks' names for our fields
+    **dict.fromkeys(("learning_rate", "lr"), "epsilon"),
+    **{"weight_decay": "l2_decay", "momentum": "final_momentum", "epochs": "max_epochs", "dropout": "dropprob"},
+}
+
 _FIELDS = [field for message in schema.FILE.message_types_by_name.values() for field in message.fields]
 _CASE_OF_VALUE = {
     f.name: str.upper if f.enum_type else str.lower for f in _FIELDS if f.enum_type or f.type == f.TYPE_BOOL
@@ -121,7 +127,11 @@ def _check_and_find_paths(config: Config, folder: Path) -> None:
 
 
 def _read_text(path: Path) -> str:
+    if os.path.isdir(path):
+        raise ConvnetError(f"{path} is a folder; a .pbtxt file is expected here. {ORDER}")
     data = read_bytes(path, limits.MOST_BYTES + 1)
+    if data.startswith((b"\xff\xd8\xff", b"\x89PNG")):
+        raise ConvnetError(f"{path} is a photo; a .pbtxt file is expected here. {ORDER}")
     if data.startswith(b"\x89HDF"):
         raise ConvnetError(f"{path} is HDF5; a .pbtxt file is expected here.")
     if len(data) > limits.MOST_BYTES:
@@ -161,7 +171,12 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
             return f"'{unknown[2]}' follows no field's name. Write a number as 1000.5, without commas or spaces."
         for name, words in KINDS.items():
             if owner is kind.DESCRIPTOR and unknown[2] in schema.FILE.message_types_by_name[name].fields_by_name:
-                return f"'{unknown[2]}' belongs in {words}, not {KINDS[owner.name]}; check the order of the files."
+                remedy = "move it, or check the order of the files"
+                return f"'{unknown[2]}' belongs in {words}, not {KINDS[owner.name]}; {remedy}."
+        if owner is not kind.DESCRIPTOR and unknown[2] in ("layer", "edge", "data_config", "feature"):
+            return f"{owner.name} has no field '{unknown[2]}'; an earlier block may lack its closing brace."
+        if (ours := OTHERS_WORDS.get(unknown[2])) in owner.fields_by_name:
+            return f"{owner.name} has no field '{unknown[2]}'. Did you mean '{ours}'?"
         return f"{owner.name} has no field '{unknown[2]}'. {suggestion(unknown[2], owner.fields_by_name)}"
     if unknown := re.search(r'Enum type "([\w.]+)" has no value (?:named|with number) (.*)\.', message):
         if unknown[1].endswith(".Engine"):

@@ -76,6 +76,8 @@ def find_photos(inputs: Iterable[str | os.PathLike[str]]) -> list[str]:
             found = list(_photos_among(dict.fromkeys(files), others))
         elif os.path.lexists(name):
             found = [name]
+        elif name.startswith("hf:"):
+            raise ConvnetError(f"'{name}' is a model, and comes before the photos.")
         else:
             raise ConvnetError(f"no file or folder matches '{name}' (the working directory is {Path.cwd()}).")
         if not found:
@@ -195,7 +197,8 @@ def _entries(name: str) -> dict[int, _Entry]:
     if not any(entry.exists for entry in entries.values()) and (suspects := list(entries) or headings[1:]):
         raise ConvnetError(
             f"{name}, line {suspects[0]}: '{lines[suspects[0]][:200]}' does not start with a file, nor does any other "
-            f"line. Paths are tried from the working directory, {Path.cwd()}, and from the list's folder."
+            f"line. The path is the first column, and is tried from the working directory, {Path.cwd()}, and from the "
+            "list's folder."
         )
     if headings[1:]:
         warn(f"{name}: passed over its first {len(headings)} lines, which name no photo.")

@@ -1,5 +1,6 @@
 """Finds a run from any of its files, and reads what is left of it."""
 
+import contextlib
 import datetime
 import os
 import re
@@ -40,8 +41,8 @@ class Run:
         """A run that has not saved yet still has the one that it went on from."""
         own = Path(f"{self.prefix}.h5")
         paths = [Path(f"{prefix}.h5") for prefix in reversed(self.prefixes)]
-        if self.network and not self.network.model.timestamp and not checkpoint.is_checkpoint(own):
-            return None  # a file of data may share the model's name
+        if self.network and not self.network.model.timestamp and not _is_of_a_run(own):
+            return None
         return next(filter(os.path.isfile, [own, *paths]), None)
 
 
@@ -54,7 +55,7 @@ def find_run(path: Path) -> Run:
     prefix = path.parent / path.name.removesuffix(ending)
     if ending and not path.is_file():
         raise ConvnetError(f"there is no file '{path}' (the working directory is {Path.cwd()}).")
-    if _has(prefix, LOG_ENDINGS) or checkpoint.is_checkpoint(Path(f"{prefix}.h5")):
+    if _has(prefix, LOG_ENDINGS) or _is_of_a_run(Path(f"{prefix}.h5")):
         return Run(prefix)
     if ending not in ("", ".pbtxt") and not _is_stamped(prefix):
         raise ConvnetError(f"{path} belongs to no run; name a checkpoint, a log, a model or a checkpoint_dir.")
@@ -101,6 +102,16 @@ def _newest_named(name: str, folders: list[Path]) -> Path | None:
     """In the first of the folders that has one."""
     prefixes = (prefix for folder in folders for prefix in reversed(prefixes_in(folder)))
     return next((prefix for prefix in prefixes if _is_stamped(prefix) and prefix.name[:-15] == name), None)
+
+
+def _is_of_a_run(path: Path) -> bool:
+    """A file of data may share a model's name, and so do the weights that `convnet import` gives it to start from."""
+    if not checkpoint.is_checkpoint(path):
+        return False
+    with contextlib.suppress(ConvnetError):
+        model = read_config(path.with_suffix(".pbtxt"), schema.Model)
+        return bool(model.timestamp) or os.path.realpath(model.pretrained_model) != os.path.realpath(path)
+    return True
 
 
 def _is_stamped(prefix: Path) -> bool:

@@ -26,8 +26,9 @@ def get_device(name: str | None = None) -> Device:
             return _best_device()
         match = re.fullmatch(r"cpu|cuda(?::(\d{1,6}))?", asked.lower())
         if not match:
+            several = " For several, convnet has --devices." * ("," in asked)
             origin = "" if name else " in CUDAMAT_DEVICE"
-            raise DeviceError(f"Unknown device '{asked}'{origin}; use cpu, cuda or cuda:N.")
+            raise DeviceError(f"Unknown device '{asked}'{origin}; use cpu, cuda or cuda:N.{several}")
         if match[0] == "cpu":
             return _cpu()
         try:

@@ -102,7 +102,7 @@ def test_a_trained_subnet_computes_what_it_did_alone(project, way, normalised):
     project.extract("--weights", trained := project.newest())
     alone, field = read("features.h5"), f'{way}: "{trained}"'
     around(project, *((field, inner) if way == "parameters_file" else ("", f"{inner} {field}")))
-    assert "warning" not in project.extract()
+    assert "untrained" not in project.extract()
     assert_same(read("features.h5"), alone)
 
 
