@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -30,7 +31,9 @@ class Jobs:
         launching = [self.mpiexec, "-n", ranks, *placing] * (ranks is not None)
         command = [*map(str, [*launching, sys.executable, *words])]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self._started.append(subprocess.Popen(command, env=self.environment, text=True, **pipes))
+        self._started.append(
+            subprocess.Popen(command, env=self.environment, text=True, preexec_fn=_hear_signals, **pipes)
+        )
         return self._started[-1]
 
     def python(self, ranks, *words, fails=False):
@@ -55,6 +58,12 @@ class Jobs:
             job.kill()
             job.wait()
             job.stdout.close()
+
+
+def _hear_signals():
+    """Even if the tests run in the background, or under nohup."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def take_run(project):
