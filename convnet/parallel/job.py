@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from convnet import ConvnetError
 from convnet.notices import warn
-from convnet.parallel import launcher
+from convnet.parallel import launcher, supervising
 from convnet.parallel.remarks import Remarks
 from convnet.stopping import Stopped, StopSignals, exiting_on_signals, handling
 from cudamat.cpu import loops
@@ -68,6 +68,7 @@ def _run_as_rank(command: Command, arguments: Namespace, reporting_errors: Repor
             return command()
 
     with StopSignals() as signals:
+        supervising.enrol()
         try:
             with (
                 _own_output(ranks) as output,

@@ -21,12 +21,7 @@ LOOPBACK = dict.fromkeys(
     ("UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE", "NCCL_SOCKET_IFNAME", "OMPI_MCA_oob_tcp_if_include"),
     "lo" if sys.platform == "linux" else "lo0",
 ) | {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader"}
-# Open MPI refuses root, and kills a rank one second after it has asked it to stop.
-OPEN_MPI_SETTINGS = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_odls_base_sigkill_timeout": "3",
-}
+OPEN_MPI_SETTINGS = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}  # as in a container
 
 
 def is_switched_off() -> bool:

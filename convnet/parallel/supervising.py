@@ -1,28 +1,40 @@
-"""Stands between a terminal and MPI's launcher, which would kill its ranks unsaved on a hang-up or a closed output."""
+"""Stands between a terminal and MPI's launcher, which may kill its ranks unsaved on a signal or a closed output."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TextIO
 
 from convnet.stopping import StopSignals
 
 PR_SET_PDEATHSIG = 1
 LOOK_SECONDS = 0.05
+ROLL = "_CONVNET_ROLL"  # names a folder with an empty file for each rank, whose name is its process id
+
+
+def enrol() -> None:
+    """Tells any supervisor that this rank now stops well on a signal."""
+    if folder := os.environ.get(ROLL):
+        with contextlib.suppress(OSError):
+            Path(folder, str(os.getpid())).touch()
 
 
 def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Returns its status. Any signal to stop, or a closed output, reaches it as one SIGTERM."""
+    """Returns its status. Any signal to stop, or a closed output, reaches its ranks as one SIGTERM."""
     is_cut_off, is_stopping = threading.Event(), False
     with (
         StopSignals() as signals,
+        tempfile.TemporaryDirectory(prefix="convnet-ranks-") as roll,
         subprocess.Popen(
             command,
-            env=environment,
+            env={**environment, ROLL: roll},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -39,10 +51,16 @@ def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
             while relay.is_alive():
                 relay.join(LOOK_SECONDS)
                 if not is_stopping and (is_stopping := bool(signals.received or is_cut_off.is_set())):
-                    job.terminate()
+                    _stop([*map(int, os.listdir(roll))] or [job.pid])
     if signals.received:
         return signals.status
     return 1 if is_cut_off.is_set() or job.returncode < 0 else job.returncode
+
+
+def _stop(processes: Iterable[int]) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, signal.SIGTERM)
 
 
 def _dying_with_this_process() -> Callable[[], object] | None:
