@@ -28,6 +28,7 @@ from convnet.data.synthetic import random_targets
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.network import Network
+from cudamat.cpu.threads import allowed_cores
 
 MODES = ("convnet", "eager", "graph", "compiled", "autotuned")
 
@@ -187,7 +188,7 @@ def list_of_modes(text: str) -> list[str]:
 if __name__ == "__main__":
     parser = workloads.parser_for(__doc__, workloads.ALL_WORKLOADS, any_model=True)
     parser.add_argument("--modes", type=list_of_modes, help="default: all but autotuned; on the CPU, convnet,eager")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = len(allowed_cores())
     parser.add_argument(
         "--threads", type=workloads.positive, default=cores, help="for both sides (default: every core)"
     )

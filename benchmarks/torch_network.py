@@ -157,11 +157,11 @@ class _OneHot(nn.Module):
 class _Edge(nn.Module):
     def __init__(self, network: Network, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
-        config, kind = edge.config, enum_name(edge.config, "edge_type")
+        config, kind = edge.config, edge.type_name
         self.source, self.dest_slice, self.is_blocked = config.source, config.dest_slice, config.block_backprop
         self.channels = _slices(network.layers[config.source].config).get(config.source_slice)
         self.operation: Function
-        if edge.frames != edge.source_frames or (hasattr(edge, "stacking") and not edge.stacking.is_idle):
+        if not edge.is_by_frame:
             raise ConvnetError(f"{edge.label}: a window over frames has no counterpart in PyTorch here.")
         if isinstance(edge, Recurrent) and edge.parameters:
             self.operation = _Recurrent(edge, tensors)
@@ -190,7 +190,7 @@ class _Weighted(nn.Module):
         super().__init__()
         weight, bias = [*edge.parameters, None][:2]
         assert weight
-        (filters, height, width, channels), kind = weight.shape, enum_name(edge.config, "edge_type")
+        (filters, height, width, channels), kind = weight.shape, edge.type_name
         is_shared = bias is not None and bias.size == filters
         is_by_frame = edge.frames > 1 and kind == "CONV_ONETOONE" and edge.source == (1, 1, channels)
         self.is_flat = kind == "FC" or is_by_frame
@@ -278,7 +278,7 @@ class _Adder(nn.Module):
 
 
 def _patches(x: Tensor, window: Window) -> Tensor:
-    (top, left), (bottom, right) = window.padding, window.end_padding or window.padding
+    (top, left), (bottom, right) = window.padding, window.padding_after
     if not window.end_padding:
         return functional.unfold(x, window.size, padding=window.padding, stride=window.stride)
     return functional.unfold(functional.pad(x, (left, right, top, bottom)), window.size, stride=window.stride)
@@ -301,7 +301,7 @@ class _Local(nn.Module):
 def _pool(edge: Edge, is_max: bool) -> Function:
     window, image, counts_padding = window_of(edge.config), edge.source[:2], edge.config.average_counts_padding
     size = tuple(given if given > 0 else whole for given, whole in zip(window.size, image, strict=True))
-    stride, before, after = window.stride, window.padding, window.end_padding or window.padding
+    stride, before, after = window.stride, window.padding, window.padding_after
     if not is_max and size == image and before == after == (0, 0):
         return nn.AdaptiveAvgPool2d(1)
     if before == after and all(2 * padding <= side for padding, side in zip(before, size, strict=True)):
@@ -342,7 +342,7 @@ def _activation(layer: Layer) -> list[nn.Module]:
     if layer.activation == "LINEAR":
         return []
     if layer.activation == "RECTIFIED_LINEAR":
-        kinds = [enum_name(edge.config, "edge_type") for edge in layer.incoming]
+        kinds = [edge.type_name for edge in layer.incoming]
         return [nn.ReLU(inplace=layer.config.batch_normalize or len(kinds) > 1 or kinds == ["CONVOLUTIONAL"])]
     if layer.activation == "LEAKY_RELU":
         return [nn.LeakyReLU(layer.config.leaky_slope)]

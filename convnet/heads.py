@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convnet.config.freezing import is_fixed
-from convnet.config.schema import enum_name
 from convnet.edges.base import Edge
 from convnet.edges.weighted import Convolution
 from convnet.layer import Layer
@@ -34,7 +33,7 @@ def find_head(network: Network) -> Head | None:
     edges = list(filter(is_trained, trained[0].incoming))
     if not all(isinstance(edge, Convolution) for edge in edges):
         return None
-    kinds = {enum_name(edge.config, "edge_type") for edge in edges}
+    kinds = {edge.type_name for edge in edges}
     is_pooled_map = (
         output.shape.size == trained[0].shape.channels
         and all(edge.used_parameters[0].shape[1:3] == (1, 1) or edge.shape[:2] == (1, 1) for edge in edges)

@@ -58,7 +58,8 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
     _check_outputs(feature_files.files_for(output, list(layers), True), arguments, opened, [*arguments.inputs, *paths])
     request = Request(tuple(layers.values()), arguments.pool, arguments.ten_crop)
     ranks = ranks_of(arguments)
-    ranks.insist_on(key_for(0, *paths), "the photos")
+    if ranks.count > 1:  # hashing millions of paths takes a while
+        ranks.insist_on(key_for(0, *paths), "the photos")
     ranks.insist_on(
         (widths, arguments.batch_size, request[1:], opened.weights.origin), "the weights, layers or options"
     )

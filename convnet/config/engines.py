@@ -18,7 +18,7 @@ def set_engine(model: Config, name: str | None, device_name: str | None) -> None
         return
     if (word := str(name).upper()) not in Engine.__members__:
         raise ConvnetError(f"there is no engine '{name}'. {engine_choices()}")
-    if Engine[word] is Engine.CUDNN and (problem := _why_no_cudnn(_is_gpu(device_name))):
+    if Engine[word] is Engine.CUDNN and (problem := _why_no_cudnn(may_use_gpus(device_name))):
         raise ConvnetError(f"the engine cudnn {problem}")
     set_from(model, {"engine": word})
     for edge in model.edge:
@@ -27,11 +27,10 @@ def set_engine(model: Config, name: str | None, device_name: str | None) -> None
 
 def check_engines(model: Config, device_name: str | None) -> None:
     """Opens no device."""
-    for place, _ in _asking_for_cudnn(model):
-        if problem := _why_no_cudnn(_is_gpu(device_name)):
-            remedy = "Change the field or, in convnet's own commands, give --engine auto."
-            raise ConvnetError(f"{place}engine is CUDNN, which {problem} {remedy}")
-        return
+    places = [place for place, _ in _asking_for_cudnn(model)]
+    if places and (problem := _why_no_cudnn(may_use_gpus(device_name))):
+        remedy = "Change the field or, in convnet's own commands, give --engine auto."
+        raise ConvnetError(f"{places[0]}engine is CUDNN, which {problem} {remedy}")
 
 
 def engines_of(model: Config, is_on_gpu: bool) -> dict[str, Engine]:
@@ -66,10 +65,6 @@ def _asking_for_cudnn(model: Config) -> Iterator[tuple[str, Config]]:
     for edge in model.edge:
         if enum_name(edge, "engine") == "CUDNN" and enum_name(edge, "edge_type") in TYPES_WITH_ENGINES:
             yield f"edge '{edge_name(edge)}': ", edge
-
-
-def _is_gpu(device_name: str | None) -> bool:
-    return device_name.lower() != "cpu" if device_name else may_use_gpus()
 
 
 def _why_no_cudnn(is_on_gpu: bool) -> str | None:

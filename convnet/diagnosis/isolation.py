@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from convnet import ConvnetError
+from convnet.children import import_path
 from convnet.diagnosis.findings import in_words
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ def isolated(function: Callable[..., T], *arguments: object, **environment: str)
                     input=pickle.dumps((function, arguments)),
                     stdout=output,
                     stderr=output,
-                    env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": folder},
+                    env=os.environ | environment | import_path() | {"TMPDIR": folder},
                     timeout=PATIENCE,
                 ).returncode
         except subprocess.TimeoutExpired:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from threadpoolctl import threadpool_info
 
 from convnet.diagnosis.findings import Finding, State
-from cudamat.cpu.threads import usable_cores
+from cudamat.cpu.threads import allowed_cores, usable_cores
 from cudamat.runtime import cache
 
 PREFIXES_OF_SETTINGS = ("CUDAMAT_", "CONVNET_", "CUDA_VISIBLE_DEVICES", "OMP_", "GOMP_")
@@ -21,7 +21,7 @@ def check_settings() -> Iterator[Finding]:
 
 def check_threads() -> Iterator[Finding]:
     threads = usable_cores()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(allowed_cores())
     blas = {f"{pool['internal_api']} {pool['version']}" for pool in threadpool_info() if pool["user_api"] == "blas"}
     facts = ", ".join([f"{threads}, on {cores} core{'s' * (cores > 1)}", *sorted(blas)])
     if threads > cores:

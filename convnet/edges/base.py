@@ -52,6 +52,7 @@ class Edge:
     is_summed = True
     kept_values = 0  # roughly, of each case, for its backward pass; beside those of its layers
     window = Window((1, 1))  # what each pixel of the output reads
+    stacking = Stacking(1, 1)  # and each frame of it
 
     def __init__(self, config: Config, source: Shape, channels: int, frames: int = 1, saved_as: str = "") -> None:
         """`source` and `channels`, which is what the destination declares or 0, are those of any slices."""
@@ -62,6 +63,11 @@ class Edge:
         self.parameters: list[Parameter] = []
         self.flops = 0  # of its products, for one case's forward pass
         self.shape = self.resolve(channels)
+
+    @property
+    def is_by_frame(self) -> bool:
+        """Whether each frame of its result comes from the same frame of its source alone."""
+        return self.stacking.is_idle and self.frames == self.source_frames
 
     def resolve(self, channels: int) -> Shape:
         """Returns the shape of the output."""

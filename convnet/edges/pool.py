@@ -28,7 +28,7 @@ class AveragePool(Edge):
 
     def forward(self, graph: Graph, store: ParameterStore, x: Buffer, out: Buffer) -> Backward:
         """Each frame, and then over time, which gives the same values and gradients as both at once."""
-        is_2d, kind = self.stacking.is_idle and self.frames == self.source_frames, self.kind(graph)
+        is_2d, kind = self.is_by_frame, self.kind(graph)
         pooled = out if is_2d else graph.temporary((x.shape[0], *self.shape))
         pooling = Pooling(self.label, x, pooled, self.window, kind)
         graph.add(pooling)

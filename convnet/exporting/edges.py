@@ -88,7 +88,7 @@ def _local(nodes: Nodes, edge: LocallyConnected, x: Value, filters: np.ndarray) 
 def _pool_in_time(nodes: Nodes, edge: AveragePool, x: Value) -> Value:
     """As if each frame were one row of an image."""
     frames, size, stride, padding = edge.stacking
-    if edge.stacking.is_idle and edge.frames == frames:
+    if edge.is_by_frame:
         return x
     source, shape = (Shape(count, edge.shape.size, 1) for count in (frames, edge.frames))
     rows, window = nodes.reshape(x, *source.channels_first), Window((size, 1), (stride, 1), (padding, 0))

@@ -63,7 +63,7 @@ class Runner:
 
     def batch_size_for(self, cases: int, views: int = 1) -> int:
         """On a GPU a power of four, so that few are ever compiled; on the CPU, one that wastes little of the last."""
-        is_gpu = self._device_name.lower() != "cpu" if self._device_name else may_use_gpus()
+        is_gpu = may_use_gpus(self._device_name)
         most = max(min(GPU_BATCH if is_gpu else CPU_BATCH, self._largest_batch) // views, 1)
         if is_gpu:
             return min(4 ** ceil_div((cases - 1).bit_length(), 2), most)
@@ -116,6 +116,6 @@ class Runner:
                 slots.fill(batch.pixels)
                 inference.program()
                 arrays = inference.download(len(batch.pixels), (turn * ranks.count + ranks.index) * slots.batch_size)
-                return batch._replace(pixels=batch.pixels[:0]), arrays
+                return batch._replace(pixels=batch.pixels[:0]), arrays  # the first rank needs no pixels
 
             yield from ranks.in_turns(itertools.starmap(result, enumerate(batches)))

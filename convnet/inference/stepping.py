@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 
-from convnet.config.schema import FINALS, INITIALS
+from convnet.config.schema import INITIALS
 from convnet.config.writer import set_from
 from convnet.data.batches import Batches
 from convnet.edges.base import Edge
@@ -18,7 +18,6 @@ from convnet.network import Network
 from convnet.precision import precision_on
 from convnet.weights import Weights
 from cudamat.ops.batches import Source
-from cudamat.ops.recurrent import Cell
 from cudamat.runtime.memory import Device
 
 
@@ -78,7 +77,7 @@ def _why_not_causal(edge: Edge) -> str | None:
         return f"it is the model's own {edge.type_name}"
     if isinstance(edge, FullyConnected) and edge.source_frames > 1:
         return "an FC edge reads all frames at once"
-    if edge.frames != edge.source_frames or (hasattr(edge, "stacking") and not edge.stacking.is_idle):
+    if not edge.is_by_frame:
         return "its window spans or skips frames"
     if isinstance(edge, Weighted) and edge.bias and edge.frames > 1 and not edge.shares_bias():
         return "without shared_bias it has a bias for each frame"
@@ -95,7 +94,7 @@ def _one_frame(network: Network, writer: Layer) -> tuple[Network, dict[str, str]
     for config in model.edge:  # those that the logits do not need may span frames
         set_from(config, dict.fromkeys(("kernel_size_t", "stride_t", "padding_t")))
     for edge in (edge for layer in layers for edge in layer.incoming if isinstance(edge, Recurrent)):
-        for initial, final in [*zip(INITIALS, FINALS, strict=True)][: 1 + (edge.cell is Cell.LSTM)]:
+        for initial, final in zip(INITIALS, edge.finals, strict=False):
             before, after = f"{initial} of {edge.name}", f"{final} of {edge.name}"
             model.layer.add(name=before, num_channels=edge.state_channels, image_size_y=1, image_size_x=1)
             model.layer.add(name=after)

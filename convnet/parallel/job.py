@@ -1,7 +1,6 @@
 """Runs a command alone, starts its ranks, or makes this process one of those."""
 
 import contextlib
-import functools
 import io
 import os
 import signal
@@ -14,10 +13,9 @@ from typing import TYPE_CHECKING
 from convnet import ConvnetError
 from convnet.notices import warn
 from convnet.parallel import launcher, supervising
-from convnet.parallel.remarks import Remarks
 from convnet.stopping import Stopped, StopSignals, exiting_on_signals, handling
 from cudamat.cpu import loops
-from cudamat.cpu.threads import usable_cores
+from cudamat.cpu.threads import allowed_cores, usable_cores
 from cudamat.runtime.devices import get_device, gpu_count
 from cudamat.runtime.errors import DeviceError
 
@@ -109,7 +107,7 @@ def _join() -> "MpiRanks":
             f"an MPI launcher started this, but mpi4py cannot be loaded ({str(error).splitlines()[0]}): "
             f"{launcher.remedy()}. With CONVNET_MPI=off, each process runs on its own."
         ) from None
-    ranks = MpiRanks(functools.partial(Remarks, sys.stderr))
+    ranks = MpiRanks()
     if size and size != ranks.count:
         raise ConvnetError(
             f"the launcher started {size} ranks, but mpi4py's library sees {ranks.count}, so they belong to different "
@@ -132,7 +130,7 @@ def _own_device(ranks: "MpiRanks", arguments: Namespace) -> str | None:
 
 def _share_cores(ranks: "MpiRanks") -> None:
     """Among those that may run on the same ones, unless the user has chosen a number of threads."""
-    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    own = allowed_cores()
     cores = ranks.gather(own)
     if not os.environ.get("OMP_NUM_THREADS"):
         rivals = sum(not own.isdisjoint(cores[index]) for index in ranks.neighbours)

@@ -6,10 +6,9 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Sequence
-from pathlib import Path
 
-import convnet
 from convnet import ConvnetError
+from convnet.children import import_path
 from convnet.parallel.supervising import supervise
 from cudamat.runtime.extras import how_to_install
 
@@ -63,7 +62,4 @@ def start(ranks: int, words: Sequence[str]) -> int:
         raise ConvnetError(f"several devices need mpi4py and MPI's mpiexec: {remedy()}.")
     placing = ["-n", str(ranks), "-host", f"localhost:{ranks}", "--bind-to", "none"]
     command = [mpiexec, *placing, sys.executable, "-P", "-m", "convnet", *words]
-    environment = LOOPBACK | OPEN_MPI_SETTINGS | os.environ.copy()
-    if (root := Path(convnet.__file__).parents[1]) != Path(sysconfig.get_path("platlib")):  # a checkout
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
-    return supervise(command, environment)
+    return supervise(command, LOOPBACK | OPEN_MPI_SETTINGS | os.environ.copy() | import_path())

@@ -5,9 +5,9 @@ import functools
 import itertools
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -37,12 +37,13 @@ class MpiRanks(Ranks):
     No signal handler may raise during a meeting, as this rank would then miss how it ended.
     """
 
-    def __init__(self, remarks_for: Callable[[bool], Remarks]) -> None:
+    def __init__(self) -> None:
         world = MPI.COMM_WORLD
         self.index, self.count = world.rank, world.size
-        self.remarks = remarks_for(self.is_first)
+        self.remarks = Remarks(sys.stderr, speaks=self.is_first)
         # Apart, so that a rank that is in one of these never passes for a rank in another.
         self._meetings, self._gradients, self._farewell = world.Dup(), world.Dup(), world.Dup()
+        self._bulk = pkl5.Intracomm(self._meetings)  # for objects of any size, straight after a meeting
         machine = world.Split_type(MPI.COMM_TYPE_SHARED, self.index)
         self.neighbours: list[int] = machine.allgather(self.index)  # the ranks on this machine
         self._heeded: list[StopSignals] = []
@@ -61,15 +62,12 @@ class MpiRanks(Ranks):
     def from_first(self, make: Callable[[], T]) -> T:
         with self.together():
             value = make() if self.is_first else None
-        with self._after_meeting() as ranks:
-            return ranks.bcast(value)
+        return self._bulk.bcast(value)
 
     def in_turns(self, items: Iterable[T], each: int = 1) -> Iterator[T]:
         items = iter(items)
         while any(self.gather(bool(own := list(itertools.islice(items, each))))):
-            with self._after_meeting() as ranks:
-                shares = ranks.gather(own) or []
-            yield from itertools.chain.from_iterable(shares)
+            yield from itertools.chain.from_iterable(self._bulk.gather(own) or [])
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -124,14 +122,6 @@ class MpiRanks(Ranks):
         if self._has_shared_error:
             raise next(filter(None, errors))
         return list(values)
-
-    @contextlib.contextmanager
-    def _after_meeting(self) -> Iterator[Any]:
-        """A communicator for objects of any size."""
-        self.meet()
-        self._is_out_of_step = True
-        yield pkl5.Intracomm(self._meetings)
-        self._is_out_of_step = False
 
     def _say(self, lines: Iterable[Iterable[str]]) -> None:
         if self.is_first:

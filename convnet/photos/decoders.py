@@ -19,6 +19,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
 import numpy as np
 
+from convnet.children import import_path
 from convnet.errors import ConvnetError
 from convnet.photos.decoding import Cutter, decode
 from cudamat.cpu.threads import usable_cores
@@ -128,13 +129,12 @@ class _Worker:
 
     def __init__(self, cut: Cutter) -> None:
         self._cut, self.is_stopped = cut, False
-        path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
             self.command(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | WORKER_ENVIRONMENT | import_path() | {"OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,
         )
         assert self._process.stdin and self._process.stdout

@@ -49,8 +49,10 @@ def open_in_background(name: str | None = None) -> None:
     threading.Thread(target=attempt, name="cudamat-opening").start()
 
 
-def may_use_gpus() -> bool:
-    """Whether a GPU would be tried first. It opens none."""
+def may_use_gpus(name: str | None = None) -> bool:
+    """Whether `get_device(name)` would try a GPU first. It opens none."""
+    if name:
+        return name.lower() != "cpu"
     asked = os.environ.get("CUDAMAT_DEVICE", "").strip().lower()
     return asked.startswith("cuda") if asked else gpu_problem() is None
 

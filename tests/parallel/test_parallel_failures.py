@@ -98,7 +98,7 @@ def test_killing_the_command_kills_its_ranks(project, jobs):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("turn", [3, 9])
+@pytest.mark.parametrize("turn", [3, 7])
 def test_a_signal_in_the_midst_of_a_meeting_ends_an_extraction(project, jobs, turn):
     first = before("parallel.remarks.Remarks.take", "signal.raise_signal(signal.SIGTERM)", turn=turn)
     files = os.listdir()

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from cudamat.runtime import cache, compiler
+from cudamat.runtime import cache
 
 IS_ROOT = os.geteuid() == 0
 ANN, BOB = (60001, 60002) if IS_ROOT else (-1, -1)
@@ -18,12 +18,8 @@ needs_two_users = pytest.mark.skipif(not IS_ROOT, reason="only root can act as t
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(nvrtc, tmp_path, monkeypatch):
     """The cache, named from the working directory, since other users cannot pass through the folders above that."""
-    try:
-        compiler.version()
-    except (ImportError, RuntimeError):
-        pytest.skip("needs NVRTC, which the extra `nvrtc` installs")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", "cache")
     tmp_path.chmod(0o777)

@@ -8,12 +8,8 @@ KERNEL = specialise("copy_block", WAY=0)
 
 
 @pytest.fixture
-def builds(tmp_path, monkeypatch):
+def builds(nvrtc, tmp_path, monkeypatch):
     """The kernels that NVRTC is asked for, with an empty cache in `tmp_path`."""
-    try:
-        compiler.version()
-    except (ImportError, RuntimeError):
-        pytest.skip("needs NVRTC, which the extra `nvrtc` installs")
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path / "cache"))
     asked, build = [], compiler.build
     monkeypatch.setattr(compiler, "build", lambda kernel, *rest: asked.append(kernel) or build(kernel, *rest))
