@@ -221,6 +221,8 @@ cdef class Storage:
     def free_device_memory(self):
         """Gives the memory up now, or when the last view of it goes. Does nothing to a view."""
         if not hasattr(self, "sliceof"):
+            if self._has_longer_host():
+                self.numpy_array, self.host_is_transposed = self._host_values(), False
             self._buffer = None
 
     def reshape(self, shape):
@@ -254,6 +256,10 @@ cdef class Storage:
         if copy_to_device:
             self.copy_to_device()
 
+    def _has_longer_host(self):
+        """From before `set_shape` shrank it."""
+        return hasattr(self, "numpy_array") and np.size(self.numpy_array) == self.room() > self.rows * self.columns
+
     def _host_values(self):
         host = self.oriented(self.numpy_array)
         return host.ravel("F")[:self.rows * self.columns].reshape(self.shape, order="F")
@@ -272,7 +278,9 @@ cdef class Storage:
 
     def copy(self, include_host=False):
         cdef Storage result = self.duplicate()
-        if include_host and hasattr(self, "numpy_array"):
+        if include_host and self._has_longer_host():
+            result.numpy_array = self._host_values().copy("F")
+        elif include_host and hasattr(self, "numpy_array"):
             result.numpy_array, result.host_is_transposed = self.numpy_array.copy("K"), self.host_is_transposed
         return result
 
@@ -290,7 +298,7 @@ cdef class Storage:
             check_range(first_col, last_col, self.rows)
         result = self.view(first_col, last_col - first_col, 1) if by_rows else self.col_slice(first_col, last_col)
         if include_host and hasattr(self, "numpy_array"):
-            host = self.oriented(self.numpy_array)
+            host = self._host_values() if self._has_longer_host() else self.oriented(self.numpy_array)
             result.numpy_array = host[first_col:last_col] if by_rows else host[:, first_col:last_col]
         return result
 

@@ -4,9 +4,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.cpu import loops
-from cudamat.ops.epilogue import PLAIN, ChannelSums, Epilogue, check_signs
+from cudamat.ops.epilogue import PLAIN, Epilogue, check_signs
 from cudamat.ops.images import THREADS, block_shape, ceil_div, check_images, images, pixels_of, vector_width
-from cudamat.ops.sums import SummingBlocks
+from cudamat.ops.sums import channel_sums
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.gpu import Gpu
@@ -162,17 +162,3 @@ def _settle(
     )
     first_pixel = pivots and pivots.view((pivots.pitch,))
     return [*summing, KernelLaunch(kernel, table.pitch // 4, threads, (parts, first_pixel, inputs, outputs), outputs)]
-
-
-def sums_apart(out: Buffer, sums: ChannelSums) -> Launch:
-    """What an op that writes `out` leaves to a later kernel, if it does not fill `sums` itself."""
-    return channel_sums(sums.paired, out) if sums.paired else channel_sums(out, None)
-
-
-def channel_sums(x: Buffer, dy: Buffer | None) -> Launch:
-    """On a GPU, the sums that no other kernel took. It writes their parts."""
-    vector = vector_width(x, dy or x)
-    blocks = SummingBlocks.of(x, vector, LOADS_IN_FLIGHT)
-    parts, sizes = blocks.parts_for(x), {"PIXELS": pixels_of(x), "PITCH": x.pitch, **blocks.constants()}
-    kernel = specialise("channel_sums", In=x.dtype, Gradient=(dy or x).dtype, HAS_DY=dy is not None, **sizes)
-    return KernelLaunch(kernel, blocks.grid, blocks.threads, (x, dy, parts), [parts])

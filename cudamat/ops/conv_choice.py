@@ -1,11 +1,11 @@
 """Chooses how to compute a convolution's product: by its estimated time, or by timing the best few estimates."""
 
 from cudamat.ops import conv_launch
-from cudamat.ops.batch_norm import sums_apart
 from cudamat.ops.conv_burst import Burst, bursts
 from cudamat.ops.conv_halo import Banding, bandings
 from cudamat.ops.conv_product import Lowered, Product
 from cudamat.ops.conv_tiling import Tiling, tilings
+from cudamat.ops.sums import sums_apart
 from cudamat.runtime import tuning
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.launch import Launch

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable
 from enum import Enum
 
-from cudamat.ops.batch_norm import sums_apart
 from cudamat.ops.conv_product import Mode, Pass
 from cudamat.ops.epilogue import ChannelSums, Epilogue
+from cudamat.ops.sums import sums_apart
 from cudamat.runtime import tuning
 from cudamat.runtime.errors import DeviceError, ShapeError
 from cudamat.runtime.gpu import CudaGpu

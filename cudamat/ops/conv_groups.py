@@ -81,7 +81,7 @@ def _count_bundles(product: Product, groups: Groups, tf32: bool) -> int:
         return is_even and max(widths) >= NARROWEST_BUNDLE and pixels * bundles <= MOST_PIXELS
 
     bundles = max(filter(suits, range(2, MOST_BUNDLES + 1)), default=1)
-    has_tensor_cores = (image.dtype.itemsize == 2 or tf32) and (gpu.forced_tier or gpu.chip.tiers[0]) is not Tier.FMA
+    has_tensor_cores = (image.dtype.itemsize == 2 or tf32) and Tier.MMA in gpu.allowed_tiers
     lead = TENSOR_CORE_LEAD if has_tensor_cores else FMA_LEAD
     return 0 if groups.channels == 1 or groups.number // bundles > lead else bundles
 

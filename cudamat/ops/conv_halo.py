@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudamat.ops.conv_product import Lowered, Mode, Product
-from cudamat.ops.conv_tiling import LAUNCH_CYCLES, allowed_tiers, shared_room, summing_cycles
+from cudamat.ops.conv_tiling import LAUNCH_CYCLES, shared_room, summing_cycles
 from cudamat.ops.images import ceil_div
 from cudamat.ops.sums import sum_parts
 from cudamat.runtime.gpu import Gpu, Tier
@@ -139,7 +139,7 @@ def bandings(gpu: Gpu, product: Product) -> Iterator[Banding]:
 def _suits(gpu: Gpu, product: Product) -> bool:
     patches, image, units = product.patches, product.patches.image, Units.of(product)
     return (
-        Tier.MMA in allowed_tiers(gpu)
+        Tier.MMA in gpu.allowed_tiers
         and gpu.forced_tier is not Tier.WGMMA
         and image.dtype.itemsize == 2
         and (patches.dilation[1] == 1 if image.pitch == 4 else image.pitch % 8 == 0 and image.pitch <= MOST_CHANNELS)

@@ -118,10 +118,6 @@ def tilings(gpu: Gpu, product: Product, tf32: bool) -> Iterator[Tiling]:
                 yield tiling._replace(splits=splits)
 
 
-def allowed_tiers(gpu: Gpu) -> list[Tier]:
-    return gpu.chip.tiers[gpu.chip.tiers.index(gpu.forced_tier) :] if gpu.forced_tier else gpu.chip.tiers
-
-
 def shared_room(gpu: Gpu, resident: int) -> int:
     """The bytes for each of so many blocks on one multiprocessor."""
     return (gpu.chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
@@ -134,7 +130,7 @@ def summing_cycles(gpu: Gpu, product: Product, parts: int) -> float:
 
 def tier_for(gpu: Gpu, product: Product, tf32: bool) -> Tier:
     """The forced tier, or else the fastest; but a slower one where that cannot do this product."""
-    allowed, image = allowed_tiers(gpu), product.patches.image
+    allowed, image = gpu.allowed_tiers, product.patches.image
     if image.dtype.itemsize == 4:
         return Tier.MMA if tf32 and Tier.MMA in allowed else Tier.FMA
     is_worthwhile = gpu.forced_tier or image.pitch >= FEWEST_WGMMA_CHANNELS

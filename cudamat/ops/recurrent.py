@@ -155,7 +155,7 @@ def _launches(
 def _tiling(gpu: Gpu, cases: int, hidden: int, weights: Buffer) -> dict[str, int]:
     """At most a block for each multiprocessor. Fewer units for each are quicker, until blocks have to take turns."""
     products, depth, most_blocks = weights.shape[0] // hidden, weights.pitch, gpu.chip.multiprocessors
-    has_tensor_cores = (gpu.forced_tier or gpu.chip.tiers[0]) is not Tier.FMA
+    has_tensor_cores = Tier.MMA in gpu.allowed_tiers
     uses_tensor_cores = has_tensor_cores and weights.dtype.itemsize == 2 and depth % 8 == 0
     tiles = ceil_div(cases, TILE)
 

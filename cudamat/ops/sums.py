@@ -3,8 +3,8 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from cudamat.ops.epilogue import PLAIN, Epilogue
-from cudamat.ops.images import THREADS, block_shape, ceil_div, pixels_of
+from cudamat.ops.epilogue import PLAIN, ChannelSums, Epilogue
+from cudamat.ops.images import THREADS, block_shape, ceil_div, pixels_of, vector_width
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import Constant, specialise
@@ -12,6 +12,7 @@ from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 LOADS_PER_THREAD = 8  # in flight together; more parts than this are shared among threads
+FEWEST_SUMMED_PIXELS = 4  # for each thread of `channel_sums`, which loads so many at once
 
 
 class Scatter(NamedTuple):
@@ -161,3 +162,17 @@ def sum_parts_measuring(parts: Buffer, count: int, target: Target) -> tuple[list
     constants = {"PARTS": count, "SUMMED": sums.summed, **blocks.constants(), **target.constants()}
     kernel, arguments = specialise("sum_parts_measuring", **constants), (parts, target.argument(), sums.argument())
     return [KernelLaunch(kernel, blocks.grid, blocks.threads, arguments, [target.out, sums.parts])], sums.parts
+
+
+def sums_apart(out: Buffer, sums: ChannelSums) -> Launch:
+    """What an op that writes `out` leaves to a later kernel, if it does not fill `sums` itself."""
+    return channel_sums(sums.paired, out) if sums.paired else channel_sums(out, None)
+
+
+def channel_sums(x: Buffer, dy: Buffer | None) -> Launch:
+    """On a GPU, the sums that no other kernel took. It writes their parts."""
+    vector = vector_width(x, dy or x)
+    blocks = SummingBlocks.of(x, vector, FEWEST_SUMMED_PIXELS)
+    parts, sizes = blocks.parts_for(x), {"PIXELS": pixels_of(x), "PITCH": x.pitch, **blocks.constants()}
+    kernel = specialise("channel_sums", In=x.dtype, Gradient=(dy or x).dtype, HAS_DY=dy is not None, **sizes)
+    return KernelLaunch(kernel, blocks.grid, blocks.threads, (x, dy, parts), [parts])

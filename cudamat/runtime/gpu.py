@@ -68,6 +68,11 @@ class Gpu(Device):
                 raise DeviceError(f"CUDAMAT_TIER is '{name}', but {chip.name} runs only: {', '.join(tiers)}.")
             self.forced_tier = tiers[name]
 
+    @property
+    def allowed_tiers(self) -> list[Tier]:
+        """Fastest first, and none above the forced one."""
+        return self.chip.tiers[self.chip.tiers.index(self.forced_tier) :] if self.forced_tier else self.chip.tiers
+
     def compile(self, kernels: Iterable[Kernel]) -> dict[Kernel, bytes]:
         return compiler.compile_all(kernels, self.chip.architecture)
 

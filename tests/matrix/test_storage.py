@@ -184,6 +184,16 @@ def test_shrinking_and_growing_back_within_the_same_memory():
         matrix.set_shape((13, 1))
 
 
+def test_a_shrunk_matrix_hands_on_only_its_part_of_the_host_copy():
+    matrix, expected = CUDAMatrix(VALUES).set_shape((2, 2)), VALUES.ravel("F")[:4].reshape((2, 2), order="F")
+    np.testing.assert_array_equal(matrix.slice(1, 2, include_host=True).numpy_array, expected[:, 1:])
+    twin = matrix.copy(include_host=True).assign(np.nan)
+    matrix.free_device_memory()
+    for each in (twin, matrix):
+        each.copy_to_device()
+        np.testing.assert_array_equal(np.asarray(each), expected)
+
+
 def test_single_values_and_the_pointer():
     matrix = CUDAMatrix(VALUES)
     assert matrix.write_value(2, 1, -7) is matrix
