@@ -1,6 +1,7 @@
 """Draws the time of a training step, here and in PyTorch, from the JSON lines of run.py and peer.py.
 
 Each workload gets a panel with a scale of its own. Where a workload and mode come twice, the later line counts.
+The inference workloads are left out.
 """
 
 import argparse
@@ -8,6 +9,8 @@ import json
 import math
 import sys
 from pathlib import Path
+
+from workloads import INFERENCE_WORKLOADS
 
 from convnet.errors import ConvnetError, concerning
 
@@ -49,6 +52,8 @@ def read_times(paths: list[Path]) -> tuple[Times, str]:
             if line.lstrip().startswith("{"):
                 with concerning(f"{path}, line {number}"):
                     figures = parse(line)
+                if figures["workload"] in INFERENCE_WORKLOADS:
+                    continue
                 times.setdefault(figures["workload"], {})[figures["mode"]] = figures["ms"]
                 if "device" in figures and "precision" in figures:
                     settings.add(f"{str(figures['device']).split('(', 1)[-1].rstrip(')')}, {figures['precision']}")

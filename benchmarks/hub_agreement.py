@@ -16,7 +16,7 @@ import torch
 from PIL import Image, ImageOps
 
 import convnet
-from convnet.cli import PRECISIONS
+from convnet.commands.arguments import PRECISIONS
 from convnet.photos.listing import find_photos
 
 MODELS = ("hf:timm/resnet18.a1_in1k", "hf:timm/resnet50.a1_in1k")

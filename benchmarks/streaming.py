@@ -64,7 +64,7 @@ def train(model: Config, arguments: argparse.Namespace, folder: Path) -> workloa
     _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         raise ConvnetError("run_convnet.py failed.")
-    steps, seconds = np.loadtxt(max(folder.glob("*_train.log")), ndmin=2).T[:2]
+    steps, seconds = np.loadtxt(max(folder.glob("*_train.log"), key=os.path.getmtime), ndmin=2).T[:2]
     for checkpoint in folder.glob(f"{model.name}_*.h5"):
         checkpoint.unlink()
     rate = (steps[-1] - steps[0]) * model.train_dataset.batch_size / seconds[1:].sum()
@@ -76,7 +76,8 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator
     network, data = Network(model), model.train_dataset
     side = network.inputs[0].shape.height * 8 // 7
     workloads.use_data(data, path, "train", batch_size)  # otherwise as in the original's ImageNet example
-    images = data.data_config[0]
+    images, labels = data.data_config
+    images.layer_name, labels.layer_name = network.inputs[0].name, network.outputs[0].name
     images.image_size, images.mean_file, images.pca_noise_stddev = side, str(path), 0.1
     images.pixelwise_normalize = images.can_translate = images.can_flip = data.randomize_cpu = data.randomize_gpu = True
     data.random_access_chunk_size, model.print_after = RUN_LENGTH, CHUNK_BATCHES

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import h5py
 from google.protobuf import text_format
 
-from convnet.cli import PRECISIONS
+from convnet.commands.arguments import PRECISIONS
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.config.schema import Config

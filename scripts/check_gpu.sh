@@ -5,6 +5,7 @@ cd "$(dirname "$0")/.." || exit
 PYTHON=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 LOGS=${LOGS:-build/gpu-logs}
 PARTS="tests sanitize_ops sanitize_rest package speed accuracy photos peer"
+TRAINING="lenet resnet20 vgg-bn alexnet resnet50 adder-resnet20 char-lstm"
 INFERENCE="inception-infer-1 resnet50-infer-1 resnet50-infer-256"
 export CUDAMAT_DEVICE=${CUDAMAT_DEVICE:-cuda} PYTHONUNBUFFERED=1
 failed=""
@@ -21,13 +22,15 @@ run() {
 
 benchmark() { run "$PYTHON" "benchmarks/$1.py" "${@:2}"; }
 
-pytest() { OMP_WAIT_POLICY=passive run "${sanitizer[@]}" "$PYTHON" -m pytest -q -rfEs --tb=short "$@"; }
+# Tests choose their own devices.
+pytest() { OMP_WAIT_POLICY=passive run env -u CUDAMAT_DEVICE "${sanitizer[@]}" "$PYTHON" -m pytest -q -rfEs --tb=short "$@"; }
 
-# Host backtraces would keep Python's frames alive, and so fail the tests of when memory is freed. The sanitizer has 10
-# connections, so with more than 8 workers a test's child process hangs.
+# Host backtraces would keep Python's frames alive, and so fail the tests of when memory is freed. A process that finds
+# none of the sanitizer's connections free waits for one, and there are only 10 by default.
 sanitize() {
-    local sanitizer=(compute-sanitizer --target-processes all --show-backtrace device --error-exitcode 1)
-    pytest -n 8 -k "cuda and not cudnn" --exact-memory "$@"
+    local sanitizer=(compute-sanitizer --target-processes all --show-backtrace device --max-connections 100)
+    sanitizer+=(--error-exitcode 1)
+    pytest -n 12 -k "cuda and not cudnn" --exact-memory "$@"
 }
 
 part_tests() {
@@ -47,9 +50,8 @@ part_package() {
 
 part_speed() {
     benchmark run
-    benchmark run --deterministic
-    CUDAMAT_TIER=mma benchmark run
-    benchmark run $INFERENCE
+    benchmark run $TRAINING --deterministic
+    CUDAMAT_TIER=mma benchmark run $TRAINING --engine native
     benchmark run $INFERENCE --precision float32
     benchmark run char-lstm --precision float32
     benchmark run resnet50 inception-infer-1 --engine cudnn
@@ -69,17 +71,18 @@ part_accuracy() {
 
 part_photos() {
     benchmark photos_extract "${PHOTOS:?name a folder of photos}" ${MODEL:+--model "$MODEL"}
+    benchmark photos_extract "$PHOTOS" ${MODEL:+--model "$MODEL"} --ours-only --count 5000 50000
     benchmark photos_train "$PHOTOS" --warm-up 40
     benchmark hub_agreement "$PHOTOS" ${MODEL:+"$MODEL"} --precision float32 float16 bfloat16
 }
 
 part_peer() {
-    benchmark peer
+    benchmark peer $TRAINING --modes eager,graph,compiled
     benchmark peer $INFERENCE --modes graph,compiled
 }
 
 for part in "${@:-}"; do
-    [[ " $PARTS " == *" $part "* ]] || { echo "usage: $0 PART..., each one of: $PARTS" >&2; exit 2; }
+    declare -F "part_$part" >/dev/null || { echo "usage: $0 PART..., each one of: $PARTS" >&2; exit 2; }
 done
 mkdir -p "$LOGS"
 sanitizer=() part=doctor

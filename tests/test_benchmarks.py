@@ -134,12 +134,13 @@ def test_the_peer_is_timed_beside_us(workload):
 
 
 OUR_LINE = '{"workload": "lenet", "ms": 0.1, "device": "cuda:0 (Card)", "precision": "bfloat16"}\n'
+INFERENCE_LINE = OUR_LINE.replace("lenet", "resnet50-infer-1")
 PEER_LINES = '{"workload": "lenet", "mode": "eager", "ms": 1.5}\n{"workload": "lenet", "mode": "graph", "ms": 0.25}\n'
 
 
 @needs("matplotlib")
 def test_the_chart_compares_us_with_the_peers_best_mode(tmp_path):
-    (tmp_path / "times").write_text(f"{OUR_LINE}warning: not a figure\n{PEER_LINES}")
+    (tmp_path / "times").write_text(f"{OUR_LINE}warning: not a figure\n{PEER_LINES}{INFERENCE_LINE}")
     assert launch("chart.py", tmp_path / "times", "--output", tmp_path / "speed.svg").returncode == 0
     chart = (tmp_path / "speed.svg").read_text()
     assert all(words in chart for words in ("lenet: 2.50x", "(Card, bfloat16)", "PyTorch, eager", "0.250"))
@@ -162,8 +163,10 @@ def test_the_chart_refuses_figures_that_cannot_be_compared(tmp_path, lines, mess
     assert not (tmp_path / "speed.svg").exists()
 
 
-def test_streaming_is_timed_at_two_sizes_and_beside_resident_data():
-    model = BENCHMARKS.parent / "examples" / "digits" / "net.pbtxt"
+def test_streaming_is_timed_at_two_sizes_and_beside_resident_data(tmp_path):
+    net = Builder("net")
+    net.fc("classes", net.input("image", 1, 8, 8), 10, activation="softmax")
+    net.write(model := tmp_path / "net.pbtxt")
     results = figures_of("streaming.py", model, "--batch-size", 2, "--chunks", 2, "--device", "cpu")
     modes = [(result["mode"], result["rows"]) for result in results]
     assert modes[:3] == [("streamed", 80), ("streamed", 800), ("resident", 800)]
