@@ -11,6 +11,7 @@ from convnet.config.schema import Config, enum_name
 from convnet.config.writer import model_text, set_from
 from convnet.edges.norm import share_for
 from convnet.errors import ConvnetError, concerning, suggestion
+from convnet.layer import declared_channels
 from convnet.network import Network
 
 __all__ = ["Builder"]
@@ -126,8 +127,7 @@ class Builder:
                 elif enum_name(edge, "edge_type") == "ADDER":
                     _clear_idle(edge)
             read = [self._channels_read(e.source, e.source_slice) for e in edges if not self._is_included(e.source)]
-        declared = layer.num_channels + sum(part.num_channels for part in layer.layer_slice)
-        self._channels[name] = declared or max(read, default=0)
+        self._channels[name] = declared_channels(layer) or max(read, default=0)
         self.model.layer.append(layer)
         self.model.edge.extend(edges)
         return name

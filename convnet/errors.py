@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 
 from convnet import ConvnetError
-from convnet.config.lines import with_line
+from convnet.lines import with_line
 from cudamat.runtime.errors import ShapeError
 
 __all__ = ["ConvnetError", "concerning", "suggestion"]

@@ -9,11 +9,10 @@ import numpy as np
 from convnet.config import schema
 from convnet.config.defaults import DEFAULT_OF_ROLE
 from convnet.config.freezing import FIXED, is_fixed
-from convnet.config.schema import Config, edge_name, enum_name
+from convnet.config.schema import OUTPUT, Config, edge_name, enum_name
 from convnet.config.writer import set_from
 from convnet.errors import ConvnetError
 from convnet.heads import find_head, has_softmax, is_trained
-from convnet.importers.draft import OUTPUT
 from convnet.layer import Layer
 from convnet.network import Network
 from convnet.weights import Weights

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from convnet.config.schema import Config, enum_name
-from convnet.edges.base import Edge, Shape
+from convnet.edges.base import Edge, Shape, describe_size
 from convnet.errors import ConvnetError, suggestion
 from convnet.parameters import Parameter
 
@@ -102,10 +102,6 @@ class Layer:
     @property
     def has_standard_norm(self) -> bool:
         return enum_name(self.config, "bn_form") == "STANDARD"
-
-
-def describe_size(frame: Shape, frames: int) -> str:
-    return f"{frames} frames of " * (frames > 1) + str(frame)
 
 
 def check_settings(config: Config) -> None:

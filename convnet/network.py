@@ -1,17 +1,18 @@
 """A model's layers and edges, checked, in order, and with every shape known. Needs no device."""
 
 import functools
+import math
 from collections import Counter, deque
 from collections.abc import Sequence
 
-from convnet import limits
-from convnet.config.schema import FINALS, Config, edge_name, enum_name, saved_names
+from convnet.config.limits import MOST_VALUES, MOST_WEIGHTS, check_count
+from convnet.config.schema import FINALS, OUTPUT, Config, edge_name, enum_name, saved_names
 from convnet.config.ties import owners_of, with_settings_of
 from convnet.edges import EDGE_TYPES
-from convnet.edges.base import Edge, Shape
+from convnet.edges.base import Edge, Shape, describe_size
 from convnet.edges.recurrent import Preset, Recurrent, recurrent_among
 from convnet.errors import MOST_LISTED, ConvnetError, concerning, suggestion
-from convnet.layer import Layer, check_indices, check_settings, declared_channels, describe_size, slice_of, slices_of
+from convnet.layer import Layer, check_indices, check_settings, declared_channels, slice_of, slices_of
 from convnet.parameters import Parameter
 
 
@@ -43,7 +44,7 @@ class Network:
             )
         for layer in self.layers.values():
             self.data_owner(layer)
-        limits.check_network(self)
+        _check_limits(self)
 
     @property
     def shared_parameters(self) -> list[Parameter]:
@@ -64,7 +65,7 @@ class Network:
     def last_output(self) -> Layer:
         """The layer with the alias `output`, or else the output that the model lists last."""
         listed = [self.layers[config.name] for config in reversed(self.model.layer)]
-        aliased = (layer for layer in listed if "output" in layer.config.alias)
+        aliased = (layer for layer in listed if OUTPUT in layer.config.alias)
         return next(aliased, None) or next(layer for layer in listed if layer.is_output)
 
     def inputs_behind(self, layers: Sequence[Layer]) -> list[Layer]:
@@ -126,11 +127,11 @@ class Network:
             source.longest = min(recurrent.frames, source.longest or recurrent.frames)
 
     def _tie_edges(self) -> None:
-        untied = {edge.name: edge for edge in self.edges if not edge.config.tied_to}
+        untied = {(edge.name, edge.config.edge_type): edge for edge in self.edges if not edge.config.tied_to}
         for edge in self.edges:
             if edge.config.tied_to:
                 with concerning(edge.label):
-                    edge.tie_to(untied[edge_name(self._owners[edge.config.tied_to])])
+                    edge.tie_to(untied[edge_name(self._owners[edge.config.tied_to]), edge.config.edge_type])
 
     def _edge(self, config: Config, dest: Config) -> Edge:
         source = self.layers[config.source]
@@ -166,6 +167,24 @@ def _edge_type(config: Config) -> type[Edge]:
 
 def _repeated(names: list[str]) -> str | None:
     return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def _check_limits(network: Network) -> None:
+    """What only the shapes show, and the counts of a network that came from no config."""
+    check_count("layer", len(network.model.layer))
+    check_count("edge", len(network.model.edge))
+    for layer in network.layers.values():
+        if layer.shape.size > MOST_VALUES:
+            raise ConvnetError(
+                f"{layer.label}: it is {layer.shape}, which needs {4 * layer.shape.size:,} bytes of memory for each "
+                f"case and is over the limit of {MOST_VALUES:,} values; give it fewer channels or pixels."
+            )
+    for weight in network.parameters:
+        if weight.size > MOST_WEIGHTS or math.prod(weight.shape[1:]) > MOST_VALUES:
+            raise ConvnetError(
+                f"{weight.owner_label}: its weights need {4 * weight.size:,} bytes of memory, and are over the "
+                f"limit of {MOST_WEIGHTS:,} in all or {MOST_VALUES:,} for each channel; make its layers smaller."
+            )
 
 
 def _check_names(model: Config) -> None:

@@ -20,6 +20,13 @@ from convnet.layer import Layer
 from convnet.network import Network
 
 TIMESTAMP = "%Y%m%d%H%M%S"
+LOG_ENDINGS = ("_train.log", "_valid.log")
+ENDINGS = (".pbtxt", ".h5", ".h5polyak", *LOG_ENDINGS)
+
+
+def folders_for(model: Config, model_path: Path) -> list[Path]:
+    """Where the files of its timestamps may be, the likeliest first."""
+    return [Path(model.checkpoint_dir), model_path.parent, model_path.parent / model.checkpoint_dir]
 
 
 def own_checkpoint(model: Config, model_path: Path) -> Path | None:
@@ -27,7 +34,7 @@ def own_checkpoint(model: Config, model_path: Path) -> Path | None:
     if not model.timestamp:
         return None
     name = _checkpoint_name(model)
-    folders = [Path(model.checkpoint_dir), model_path.parent, model_path.parent / model.checkpoint_dir]
+    folders = folders_for(model, model_path)
     for folder in folders:
         if (folder / name).is_file():
             return folder / name
@@ -53,7 +60,7 @@ def folder_of_runs(model: Config, model_path: Path) -> Path | None:
 def model_beside(checkpoint: Path) -> Config | None:
     """The model as that checkpoint's run trained it, unless the two were parted."""
     try:
-        model = read_config(checkpoint.with_suffix(".pbtxt"), schema.Model)
+        model = read_config(checkpoint.parent / f"{checkpoint.stem}.pbtxt", schema.Model)
     except ConvnetError:
         return None
     find_from_home(model, checkpoint)
@@ -119,7 +126,7 @@ class RunFiles:
     def _claim(self, prefix: Path) -> bool:
         """By making the log, the only file that may be empty."""
         self.model, self.checkpoint, self.average, self._train_log, self._valid_log = (
-            Path(f"{prefix}{ending}") for ending in (".pbtxt", ".h5", ".h5polyak", "_train.log", "_valid.log")
+            Path(f"{prefix}{ending}") for ending in ENDINGS
         )
         if self.model.exists() or self.checkpoint.exists():
             return False

@@ -22,6 +22,14 @@ def spare_paths(outputs: Iterable[Path], inputs: Iterable[str | Path | None]) ->
             raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
 
 
+def spare_other_files(path: Path, suffixes: tuple[str, ...], start: str) -> None:
+    """Refuses to replace a file that neither has one of the `suffixes`, nor begins with `start`."""
+    if path.is_file() and not os.path.realpath(path).lower().endswith(suffixes):
+        with open(path, "rb") as file:
+            if file.read(len(start)) not in (b"", start.encode()):
+                raise ConvnetError(f"the output {path} holds something else, which would be lost; name another file.")
+
+
 def _identity(path: str | Path) -> tuple[int, int] | None:
     """What `samefile` compares, if the file exists."""
     try:

@@ -125,6 +125,12 @@ MODELS = {
         layer("i", "num_channels: 5 activation: TANH", "h FC"),
         layer("out", CLASSES, 'i FC tied_to: "h:i"', 'h FC tied_to: "h:i" scale_gradients: 0.3'),
     ],
+    "tied to a residual block": [
+        layer("in", IMAGE),
+        layer("a", "num_channels: 3 activation: TANH", f"in {SAME}", "in IDENTITY"),
+        layer("b", "num_channels: 3", 'a CONVOLUTIONAL tied_to: "in:a"'),
+        layer("out", CLASSES, "b FC"),
+    ],
     "tied and blocked": [
         layer("in", IMAGE),
         layer("a", "num_channels: 3 activation: TANH", f"in {SAME}"),

@@ -116,7 +116,8 @@ class ReferenceNetwork:
     def _follow(self, edge):
         owner, kind = edge, enum_name(edge, "edge_type")
         while owner.tied_to:
-            (owner,) = (other for other in self.model.edge if name_of(other) == owner.tied_to)
+            alike = (other for other in self.model.edge if other.edge_type == edge.edge_type)
+            (owner,) = (other for other in alike if name_of(other) == owner.tied_to)
         x, add_gradient = self._read(edge)
         given = channels_of(self._layers[edge.dest], edge.dest_slice)
         if kind in (*WEIGHTED, *GATES):

@@ -65,7 +65,7 @@ def _gives_logits(network: Network, output: Layer) -> bool:
     """Unless a softmax or a logistic comes after the last weights."""
     layer = output
     while not layer.activation.startswith(("SOFTMAX", "LOGISTIC")):
-        if layer.is_input or any(edge.parameters for edge in layer.incoming):
+        if layer.is_input or any(edge.used_parameters for edge in layer.incoming):
             return True
         layer = network.layers[layer.incoming[0].config.source]
     return False

@@ -23,11 +23,11 @@ def run(arguments: Namespace) -> int:
     found = find_run(arguments.run.expanduser())
     output = arguments.output.expanduser() if arguments.output else Path(f"{found.prefix}.html")
     check_page_name(output)
-    network, source, weights, step = found.network, found.newest_checkpoint(), None, 0
+    network, source, weights, position = found.network, found.newest_checkpoint(), None, checkpoint.Position()
     problem = found.problem or "There is no checkpoint yet; save_after says how often one is written."
     if network and source:
         try:
-            step = checkpoint.load(source, loaded := Weights(network.parameters)).iteration
+            position = checkpoint.load(source, loaded := Weights(network.parameters))
             weights = loaded
         except ConvnetError as error:
             problem = str(error)
@@ -36,7 +36,8 @@ def run(arguments: Namespace) -> int:
     page = Page(found.name, network, found.prefixes, problem)
     if network and source and weights is not None:
         _put_results(page, network, weights, arguments.device)
-    page.write(output, step, {"Weights": f"{source}, at step {step:,}"} if weights is not None else {})
+    facts = {"Weights": f"{source}, at step {position.iteration:,}"} if weights is not None else {}
+    page.write(output, position.iteration, facts, batch_size=position.batch_size)
     summary.open_console().print(f"Wrote the report of {found.prefix} to {output}.", soft_wrap=True)
     return 0
 

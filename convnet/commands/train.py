@@ -97,6 +97,7 @@ def _train(start: Start, written: Config, model_path: Path, home: Path, console:
         files = ranks.from_first(lambda: runs.RunFiles(trainer.network, Path(model.checkpoint_dir), home))
 
     warn_of_idle_settings(written)
+    start.polyak.warn_if_the_last_mean_is_stale()
     if source and (trained := runs.model_beside(source)):
         resuming.warn_if_a_cosine_moves(model, trainer.network.parameters, trained.max_iter)
     if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):

@@ -11,13 +11,12 @@ from convnet.config.schema import (
     RECURRENT_TYPES,
     TYPES_WITH_WEIGHTS,
     Config,
-    edge_name,
     enum_name,
     for_axis,
     owns_weights,
     set_fields,
 )
-from convnet.config.ties import INHERITED
+from convnet.config.ties import INHERITED, edges_by_name
 
 WINDOW_FIELDS = ("kernel_size", "stride", "padding")
 TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "ADDER", "MAXPOOL", "AVERAGE_POOL")
@@ -75,7 +74,7 @@ class _Graph:
     def __init__(self, config: Config) -> None:
         layers, edges = (config.layer, config.edge) if config.DESCRIPTOR.name == "Model" else ((), ())
         self.sources, self.dests = {edge.source for edge in edges}, {edge.dest for edge in edges}
-        self.untied = {edge_name(edge): edge for edge in edges if not edge.tied_to}
+        self.untied = {name: edge for name, edge in edges_by_name(edges).items() if not edge.tied_to}
         self.has_frames = any(layer.image_size_t > 1 for layer in layers)
         streams = (message for _, message, field, _ in set_fields(config) if field.name == "data_type")
         self.followed = {s.noise_layer_name for s in streams if enum_name(s, "data_type") == "BOUNDING_BOX"}

@@ -10,13 +10,12 @@ from typing import Any
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
-from convnet import limits
-from convnet.config import schema
+from convnet.config import limits, schema
 from convnet.config.engines import engine_choices
-from convnet.config.lines import STRING
 from convnet.config.schema import Config
 from convnet.config.subnets import expand_subnets
 from convnet.errors import ConvnetError, concerning, suggestion
+from convnet.lines import STRING
 from convnet.text import decode, read_bytes
 
 INPUT_PATHS = (

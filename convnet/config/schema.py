@@ -36,6 +36,7 @@ FeatureStreamConfig = _message_class("FeatureStreamConfig")
 FeatureExtractorConfig = _message_class("FeatureExtractorConfig")
 
 RECURRENT_TYPES = ("RNN_RELU", "RNN_TANH", "GRU", "LSTM")
+OUTPUT = "output"  # the alias of the layer that is predicted
 TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE", "ADDER", *RECURRENT_TYPES)
 INITIALS, FINALS = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")
 PRESET_TYPES = (*INITIALS, "LENGTHS")

@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from convnet import limits
+from convnet.config import limits
 from convnet.config.schema import Config, edge_name, enum_name, owns_weights, saved_names
+from convnet.config.ties import edges_by_name
 from convnet.config.writer import set_from
 from convnet.errors import ConvnetError, concerning, suggestion
 
@@ -70,7 +71,7 @@ def _include(inner: Config, subnet: Config, model: Config) -> None:
             with concerning(f"layer '{layer.name}'"):
                 _adapt_layer(layer, subnet, names)
             model.layer.append(layer)
-    by_old_name, kept = {edge_name(edge): edge for edge in inner.edge}, []
+    by_old_name, kept = edges_by_name(inner.edge), []
     for edge in inner.edge:
         for end in (edge.source, edge.dest):
             if end not in names:

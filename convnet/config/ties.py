@@ -14,9 +14,15 @@ INHERITED = (
 )
 
 
+def edges_by_name(edges: Sequence[Config]) -> dict[str, Config]:
+    """A residual block's two edges share a name. It then means the one of the type that is tied to it."""
+    ties = {(edge.tied_to, edge.edge_type) for edge in edges}
+    return {edge_name(edge): edge for edge in sorted(edges, key=lambda edge: (edge_name(edge), edge.edge_type) in ties)}
+
+
 def owners_of(edges: Sequence[Config]) -> dict[str, Config]:
     """By each name that a tied_to holds: the untied edge that it leads to."""
-    by_name = {edge_name(edge): edge for edge in edges}
+    by_name = edges_by_name(edges)
     owners: dict[str, Config] = {}
     for edge in edges:
         with concerning(f"edge '{edge_name(edge)}'"):

@@ -108,6 +108,10 @@ class Dataset:
                 values[sorted(skipped)] = values[stand_ins]
         return arrays
 
+    def decoded_paths(self) -> list[str]:
+        """Of its photos and videos."""
+        return [path for rows in self._opened for path in getattr(rows, "paths", ())]
+
     def close(self) -> None:
         for rows in self._opened:
             if hasattr(rows, "close"):

@@ -30,16 +30,16 @@ class ListedRows:
         self.row_shape, self.image_size, self._size = [self._colours, height, width], (height, width), (width, height)
         self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
         self._skips, self._may_skip = may_skip and config.skip_bad, may_skip
-        self._paths = read_paths(config.file_pattern, may_be_missing=self._skips)
+        self.paths = read_paths(config.file_pattern, may_be_missing=self._skips)
 
     def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
         """Those rows, and the positions of any that were skipped."""
         images = np.searchsorted(self._firsts, rows, "right") - 1
         parts = zip(images.tolist(), (rows - self._firsts[images]).tolist(), strict=True)
-        return self._decoder.decode([(self._paths[image], self._choice(image, part, turn)) for image, part in parts])
+        return self._decoder.decode([(self.paths[image], self._choice(image, part, turn)) for image, part in parts])
 
     def place(self, row: int) -> str:
-        return short_path(self._paths[np.searchsorted(self._firsts, row, "right") - 1])
+        return short_path(self.paths[np.searchsorted(self._firsts, row, "right") - 1])
 
     def close(self) -> None:
         self._decoder.close()
@@ -60,16 +60,16 @@ class ImageRows(ListedRows):
         self._key, self._boxes = (seed, "raw images", layer.name), None
         if config.bbox_file:
             self._boxes, self._stated = read_sized_boxes(config.bbox_file)
-            if len(self._stated) != len(self._paths):
+            if len(self._stated) != len(self.paths):
                 raise ConvnetError(
                     f"{config.bbox_file} has {len(self._stated)} lines of boxes, but {self.name} lists "
-                    f"{len(self._paths)} images; give each one line."
+                    f"{len(self.paths)} images; give each one line."
                 )
         self.is_random = config.jitter_raw_image or bool(self._boxes and self._boxes.counts.max() > 1)
         height, width = raw_image_size(config, layer)
         jitter = Jitter(config.min_scale, int(abs(config.random_rotate_max_angle))) if config.jitter_raw_image else None
         cut = ImageCut(self._size, self._colours, (width, height), jitter, _context(config), config.center_on_bbox)
-        self._start(cut, np.full(len(self._paths), 10 if config.avg10_full_image else 1))
+        self._start(cut, np.full(len(self.paths), 10 if config.avg10_full_image else 1))
 
     def _choice(self, image: int, part: int, turn: Turn) -> Choice:
         seed = key_for(*self._key, image, int(turn.number)) if self.is_random else 0
@@ -84,7 +84,7 @@ class CropRows(ListedRows):
         if not config.bbox_file:
             raise ConvnetError("CROPS need the boxes to cut; name their file in bbox_file.")
         super().__init__(config, layer, may_skip)
-        self._boxes = read_weighted_boxes(config.bbox_file, len(self._paths))
+        self._boxes = read_weighted_boxes(config.bbox_file, len(self.paths))
         self._start(BoxCut(self._size, self._colours, _context(config), config.warp_bbox), self._boxes.counts)
 
     def _choice(self, image: int, part: int, turn: Turn) -> object:
@@ -99,7 +99,7 @@ class WindowRows(ListedRows):
             raise ConvnetError(f"stride is {config.stride}; it must be 1 or more.")
         super().__init__(config, layer, may_skip)
         with ThreadPoolExecutor(usable_cores()) as threads:
-            sizes = np.array(list(threads.map(_measured, self._paths)))
+            sizes = np.array(list(threads.map(_measured, self.paths)))
         self._stride, self._grids = config.stride, -(-sizes // config.stride)
         self._start(WindowCut(self._size, self._colours), self._grids.prod(axis=1))
 

@@ -10,9 +10,8 @@ from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError
 from convnet.network import Network
 from convnet.photos.listing import LIST_SUFFIXES
-from convnet.text import decode, read_bytes
+from convnet.text import SNIFFED_BYTES, decode, read_bytes
 
-SNIFFED_BYTES = 1 << 16
 FINE_TUNING_CROP_AREA = 0.5  # a short run cannot learn from the usual, tiny crops
 CONFIG_LINE = re.compile(r"^[^#\n]*\b(data_config|layer)\s*:?\s*[{<\[]", re.MULTILINE)
 

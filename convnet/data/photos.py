@@ -61,7 +61,7 @@ class PhotoRows:
         self.name, self.count = f"'{photos.origin}'", len(photos.paths)
         self.row_shape = list(layer.shape.channels_first)
         self.width = layer.shape.size
-        self._paths, self._seed, self.is_random = photos.paths, seed, config.random_resized_crop
+        self.paths, self._seed, self.is_random = photos.paths, seed, config.random_resized_crop
         cut = cut._replace(least_area=config.random_resized_crop * config.min_crop_area)
         self._decoder = RowDecoder(cut, self.count, may_skip and config.skip_bad, ", or use --skip-bad" * may_skip)
         self.close = self._decoder.close
@@ -71,10 +71,10 @@ class PhotoRows:
         places = np.arange(len(rows)) if turn.places is None else turn.places
         draws = generator_for(self._seed, "photo crops", turn.number).integers(2**62, size=places.max(initial=0) + 1)
         seeds = draws[places].tolist()
-        return self._decoder.decode([(self._paths[row], seed) for row, seed in zip(rows, seeds, strict=True)])
+        return self._decoder.decode([(self.paths[row], seed) for row, seed in zip(rows, seeds, strict=True)])
 
     def place(self, row: int) -> str:
-        return short_path(self._paths[row])
+        return short_path(self.paths[row])
 
 
 class ClassRows:

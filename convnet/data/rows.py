@@ -21,7 +21,8 @@ class Rows(Protocol):
     """They have `read(rows)`, which gives a flat array for each, or else `decode(rows, turn)`: see `Stream.read`.
 
     Some also have `read_into(values, rows)`; `image_size`, where they know better than the config; `is_random`, if a
-    row differs from turn to turn; `place(row)`, which says where a user finds it; and `close()`.
+    row differs from turn to turn; `place(row)`, which says where a user finds it; `paths`, of the files that they
+    decode; and `close()`.
     """
 
     name: str

@@ -32,8 +32,8 @@ class VideoRows:
         colours, height, width = image_shape(config, layer)
         self.row_shape, self.image_size = [colours, height, width], (height, width)
         self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
-        paths, self._boundary_file = video_paths(config.file_pattern), config.boundary_file
-        self._videos = [Video(path, is_threaded=len(paths) < usable_cores()) for path in paths]
+        self.paths, self._boundary_file = video_paths(config.file_pattern), config.boundary_file
+        self._videos = [Video(path, is_threaded=len(self.paths) < usable_cores()) for path in self.paths]
         self._threads, self._lock = ThreadPoolExecutor(usable_cores()), threading.Lock()
         self._idle: list[Cursor] = []
         self._is_closed, self._reported = False, set[str]()

@@ -42,8 +42,8 @@ def frame_row(frame: Any, size: Size, colours: int) -> np.ndarray:
 class Video:
     """What is known of a file. `count` is as boundary_file says, or as was counted."""
 
-    def __init__(self, path: str, count: int = 0, is_threaded: bool = True) -> None:
-        self.path, self.count, self._is_threaded = path, count, is_threaded
+    def __init__(self, path: str, is_threaded: bool = True) -> None:
+        self.path, self.count, self._is_threaded = path, 0, is_threaded
         self.can_seek = True  # until its times prove unfit for numbering the frames
         self._times: tuple[np.ndarray, np.ndarray] | None = None
 

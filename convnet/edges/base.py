@@ -41,6 +41,10 @@ class Shape(NamedTuple):
         return (self.channels,) if self[:2] == (1, 1) else self.channels_first
 
 
+def describe_size(frame: Shape, frames: int) -> str:
+    return f"{frames} frames of " * (frames > 1) + str(frame)
+
+
 class Edge:
     """A subclass's `resolve` checks the config, and fills in `parameters` and `flops` where it has any.
 

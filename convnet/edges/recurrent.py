@@ -3,7 +3,7 @@
 import math
 
 from convnet.config.schema import FINALS, INITIALS
-from convnet.edges.base import Edge, Shape
+from convnet.edges.base import Edge, Shape, describe_size
 from convnet.edges.identity import Copy, Surroundings
 from convnet.errors import ConvnetError
 from convnet.graph import slices
@@ -121,9 +121,9 @@ class Preset(Carrier):
         if self.type_name == "LENGTHS":
             channels, what = 1, "a case's number of frames"
         if (self.frames, self.shape) != (1, Shape(1, 1, channels)):
-            frames = f"{self.frames} frames of " * (self.frames > 1)
+            size = describe_size(self.shape, self.frames)
             raise ConvnetError(
-                f"its source is {frames}{self.shape}, but {recurrent.label} takes {channels}x1x1: {what}. Give "
+                f"its source is {size}, but {recurrent.label} takes {channels}x1x1: {what}. Give "
                 f"layer '{self.config.source}' num_channels: {channels}, and no other size."
             )
 

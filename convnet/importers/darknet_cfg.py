@@ -4,7 +4,7 @@ import math
 import re
 from pathlib import Path
 
-from convnet import limits
+from convnet.config import limits
 from convnet.errors import ConvnetError
 from convnet.notices import warn
 from convnet.text import numbered_lines

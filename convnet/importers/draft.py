@@ -9,15 +9,13 @@ import numpy as np
 
 from convnet.builder import Builder
 from convnet.config.freezing import FIXED
-from convnet.config.schema import Config, enum_name
+from convnet.config.schema import OUTPUT, Config, enum_name
 from convnet.edges import EDGE_TYPES
 from convnet.edges.base import Shape
 from convnet.errors import ConvnetError, concerning
 from convnet.layer import Layer, declared_channels, slice_of
 from convnet.network import Network
 from convnet.weights import Weights
-
-OUTPUT = "output"
 
 
 class Imported(NamedTuple):

@@ -84,6 +84,8 @@ def _pad(views: Views, node: Node) -> View:
     widths = onnx_moves.pad_widths(node, x.rank)[1:]
     if not np.any(widths):
         return x
+    if mode == "constant" and np.max(widths) > 0 and not np.isfinite(value).all():
+        raise ConvnetError(f"padding with {value} is not supported; before a pool, use the pool's own pads.")
     if x.rank == 4 and mode == "constant" and np.min(widths) >= 0:
         if widths[2] == (0, 0) and views.is_channels_last(x):
             padded = _pad_pixels(views, node.part("nchw"), views.transposed(x, [2, 0, 1]), widths[:2], value)

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from convnet.config.schema import OUTPUT
 from convnet.errors import ConvnetError, concerning
-from convnet.importers.draft import OUTPUT, Draft, Imported, plain_name
+from convnet.importers.draft import Draft, Imported, plain_name
 from convnet.importers.onnx_constants import FOLDS, ByBatch, Folder
 from convnet.importers.onnx_file import Proto, opset_of, read_model, read_tensor, text_of
 from convnet.importers.onnx_inputs import Input

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from convnet.config.schema import OUTPUT
 from convnet.errors import ConvnetError, concerning
-from convnet.importers.draft import OUTPUT, plain_name
+from convnet.importers.draft import plain_name
 from convnet.importers.onnx_file import AGAIN, DEFAULT_DOMAINS, Proto, read_tensor, text_of
 from convnet.importers.onnx_schema import AttributeProto
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from convnet.errors import ConvnetError
+from convnet.layer import Layer
 
 
 def as_floats(x: Any, wanted: str) -> np.ndarray:
@@ -20,4 +21,16 @@ def as_finite_rows(cases: np.ndarray, width: int) -> np.ndarray:
     rows = cases.reshape(len(cases), width)
     if not (is_finite := np.isfinite(rows).all(axis=1)).all():
         raise ConvnetError(f"case {is_finite.argmin()} (from 0) of the input holds NaN or infinite values; mend it.")
+    return rows
+
+
+def as_indices(x: Any, layer: Layer) -> np.ndarray:
+    taken = f"{layer.label} is one_hot, and takes an (N, {layer.frames}) array of indices"
+    rows = as_floats(x, f"{taken};")
+    if rows.shape[1:] != (layer.frames,):
+        raise ConvnetError(f"the input has the shape {rows.shape}, but {taken}; -1 can fill a short sequence.")
+    if (is_bad := ~np.isin(rows, np.arange(-1, layer.classes))).any():
+        case, frame = np.argwhere(is_bad)[0]
+        held = f"case {case} (from 0) of the input holds {rows[case, frame]:g}"
+        raise ConvnetError(f"{held}, but {taken} from -1 to {layer.classes - 1}.")
     return rows

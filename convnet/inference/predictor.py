@@ -9,7 +9,7 @@ import numpy as np
 
 from convnet.errors import ConvnetError
 from convnet.importers.draft import Imported
-from convnet.inference.arrays import as_finite_rows, as_floats
+from convnet.inference.arrays import as_finite_rows, as_floats, as_indices
 from convnet.inference.compiler import POOLS
 from convnet.inference.runner import Request, Runner, mean_of_views
 from convnet.layer import Layer
@@ -62,7 +62,7 @@ class Predictor:
 
     def _run(self, request: Request, x: Any) -> tuple[int, Iterator[list[np.ndarray]]]:
         if (layer := self._runner.input_of(request)).config.one_hot:
-            x = _as_indices(x, layer)
+            x = as_indices(x, layer)
         elif isinstance(x, str | os.PathLike):
             x = [x]
         elif isinstance(x, Iterator | Set) or (isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "OUT"):
@@ -80,18 +80,6 @@ class Predictor:
 
     def _shape(self, layer: Layer, pool: str | None) -> tuple[int, ...]:
         return (layer.shape.channels,) if pool else self._opened.result_shape(layer)
-
-
-def _as_indices(x: Any, layer: Layer) -> np.ndarray:
-    taken = f"{layer.label} is one_hot, and takes an (N, {layer.frames}) array of indices"
-    rows = as_floats(x, f"{taken};")
-    if rows.shape[1:] != (layer.frames,):
-        raise ConvnetError(f"the input has the shape {rows.shape}, but {taken}; -1 can fill a short sequence.")
-    if (is_bad := ~np.isin(rows, np.arange(-1, layer.classes))).any():
-        case, frame = np.argwhere(is_bad)[0]
-        held = f"case {case} (from 0) of the input holds {rows[case, frame]:g}"
-        raise ConvnetError(f"{held}, but {taken} from -1 to {layer.classes - 1}.")
-    return rows
 
 
 def _as_rows(x: Any, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarray:

@@ -1,11 +1,11 @@
 """What surrounds a page's content, and how a page is written."""
 
-import os
 from pathlib import Path
 
 from convnet.errors import ConvnetError
 from convnet.files import replacing
 from convnet.reports.markup import Content, Markup, tag
+from convnet.sparing import spare_other_files
 
 DOCTYPE = "<!doctype html>"
 RELOAD_SECONDS = 5
@@ -80,11 +80,3 @@ def check_page_name(path: Path) -> None:
     if path.suffix.lower() in (".png", ".jpg", ".pdf", ".svg"):
         raise ConvnetError(f"the output {path} would be a web page; name a file that ends in .html.")
     spare_other_files(path, (".html", ".htm"), DOCTYPE)
-
-
-def spare_other_files(path: Path, suffixes: tuple[str, ...], start: str) -> None:
-    """Refuses to replace a file that neither has one of the `suffixes`, nor begins with `start`."""
-    if path.is_file() and not os.path.realpath(path).lower().endswith(suffixes):
-        with open(path, "rb") as file:
-            if file.read(len(start)) not in (b"", start.encode()):
-                raise ConvnetError(f"the output {path} holds something else, which would be lost; name another file.")

@@ -18,12 +18,15 @@ MOST_HEADLINES = 6
 Facts = Iterator[tuple[str, str]]
 
 
-def facts_section(network: Network | None, logs: Logs, step: int, files: dict[str, str]) -> Content:
-    """`files` are further facts."""
+def facts_section(network: Network | None, logs: Logs, step: int, batch_size: int, files: dict[str, str]) -> Content:
+    """`batch_size` is that of all ranks together, or 0 for the config's. `files` are further facts."""
+    if network and network.model.HasField("train_dataset"):
+        batch_size = batch_size or network.model.train_dataset.batch_size
     headlines = [*_results(network, logs)][:MOST_HEADLINES]
     of_all = f" of {network.model.max_iter:,}" if network and 0 < step <= network.model.max_iter else ""
     headlines.append(("step", f"{step:,}{of_all}"))
-    facts = [*_best(network, logs), *_time(network, logs), *(_setup(network) if network else ()), *files.items()]
+    setup = _setup(network, batch_size) if network else ()
+    facts = [*_best(network, logs), *_time(logs, batch_size), *setup, *files.items()]
     return [
         tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in headlines), class_="headlines"),
         tag("dl", ((tag("dt", name), tag("dd", value)) for name, value in facts), class_="facts"),
@@ -47,20 +50,20 @@ def _best(network: Network | None, logs: Logs) -> Facts:
             yield "Best validation", f"{show_value(values[at], curve.is_accuracy)}{whose}, at step {steps[at]:,.0f}"
 
 
-def _time(network: Network | None, logs: Logs) -> Facts:
+def _time(logs: Logs, batch_size: int) -> Facts:
     seconds = logs.train[:, 1].sum()
     if not 0 < seconds < 1e10:
         return
     words = f"{seconds:.3g} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
-    if network and network.model.HasField("train_dataset") and len(logs.train) > 1:
+    if batch_size and len(logs.train) > 1:
         # The first line is left out: the log does not say at which step its time began.
-        cases = (logs.train[-1, 0] - logs.train[0, 0]) * network.model.train_dataset.batch_size
+        cases = (logs.train[-1, 0] - logs.train[0, 0]) * batch_size
         if (later := logs.train[1:, 1].sum()) > 1e-9:
             words += f", at {cases / later:,.0f} cases a second"
     yield "Training time", words
 
 
-def _setup(network: Network) -> Facts:
+def _setup(network: Network, batch_size: int) -> Facts:
     model, learned = network.model, [parameter for parameter in network.parameters if not parameter.is_statistic]
     yield "Network", f"{len(network.layers):,} layers, {sum(p.size for p in learned):,} parameters"
     yield "FLOPs", f"{sum(edge.flops for edge in network.edges):,} in one case's forward pass"
@@ -73,7 +76,8 @@ def _setup(network: Network) -> Facts:
         if model.HasField(field):
             dataset = getattr(model, field)
             files = ", ".join(dict.fromkeys(filter(None, (stream.file_pattern for stream in dataset.data_config))))
-            yield name, files + f", in batches of {dataset.batch_size}" * dataset.HasField("batch_size")
+            size = batch_size if field == "train_dataset" else dataset.batch_size
+            yield name, files + f", in batches of {size}" * dataset.HasField("batch_size")
 
 
 def _optimizer(config: Config) -> str:

@@ -6,15 +6,14 @@ import os
 import re
 from pathlib import Path
 
-from convnet import checkpoint
+from convnet import checkpoint, runs
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.errors import ConvnetError, concerning
 from convnet.network import Network
-from convnet.runs import TIMESTAMP, find_from_home
+from convnet.runs import LOG_ENDINGS, TIMESTAMP, find_from_home, folders_for
 
-LOG_ENDINGS = ("_train.log", "_valid.log")
-ENDINGS = (".pbtxt", ".h5", ".h5polyak", ".html", *LOG_ENDINGS)
+ENDINGS = (*runs.ENDINGS, ".html")
 
 
 class Run:
@@ -86,7 +85,7 @@ def prefixes_in(folder: Path) -> list[Path]:
 def _run_of_model(path: Path) -> Run:
     """That of its last timestamp, or else its newest; or, if there is none, the model alone."""
     model = read_config(path, schema.Model)
-    folders = [Path(model.checkpoint_dir), path.parent, path.parent / model.checkpoint_dir]
+    folders = folders_for(model, path)
     if not model.timestamp and (newest := _newest_named(model.name, folders)):
         return Run(newest)
     for prefix in (folder / f"{model.name}_{stamp}" for stamp in model.timestamp[-1:] for folder in folders):

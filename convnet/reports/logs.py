@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.errors import ConvnetError
-from convnet.reports.finding import LOG_ENDINGS
+from convnet.runs import LOG_ENDINGS
 from convnet.text import decode, read_bytes
 
 BLOCK_LINES = 4096  # a damaged line slows only its own block

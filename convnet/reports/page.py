@@ -49,8 +49,8 @@ class Page:
         for title, make in makers.items():
             self.put(title, [make(network, found), note(when) if when else ""])
 
-    def write(self, path: Path, step: int, facts: dict[str, str], reloads: bool = False) -> None:
-        """With the logs as they are now. They may have come further than `step`."""
+    def write(self, path: Path, step: int, facts: dict[str, str], reloads: bool = False, batch_size: int = 0) -> None:
+        """With the logs as they are now. They may have come further than `step`. `batch_size` is all ranks'."""
         network = self._network
         logs = read_logs(self._prefixes, len(network.outputs) if network else None)
         self.put("Curves", curves_section(network, logs))
@@ -59,7 +59,7 @@ class Page:
         written = f"{self._prefixes[-1].name}, as of {datetime.datetime.now():%Y-%m-%d %H:%M:%S}."
         content = [
             note(written + " This page follows the training." * reloads),
-            tag("section", facts_section(network, logs, max(step, logs.last_step), facts)),
+            tag("section", facts_section(network, logs, max(step, logs.last_step), batch_size, facts)),
             self._sections.values(),
         ]
         write_page(path, self._name, content, reloads)

@@ -16,7 +16,8 @@ from cudamat.runtime.devices import get_device
 class LoneLayer:
     def __init__(self, layer_path: Path, data_path: Path) -> None:
         layer, self.data = read_config(layer_path, schema.Layer), read_config(data_path, schema.DatasetConfig)
-        self.paths, self._data_path = [layer_path, data_path, *map(Path, input_paths(self.data))], data_path
+        self.paths: list[str | Path] = [layer_path, data_path, *input_paths(self.data)]
+        self._data_path = data_path
         layer.name = layer.tied_data or layer.name
         for field in ("tied_data", "batch_normalize"):
             layer.ClearField(field)
@@ -34,6 +35,7 @@ class LoneLayer:
         self.layer = network.inputs[0]
         with concerning(data_path):
             self.dataset = Dataset(network, self.data, [self.layer])
+        self.paths += self.dataset.decoded_paths()
 
     def passes(self, device: str | None) -> DatasetPasses:
         opened = get_device(device)

@@ -8,8 +8,7 @@ from convnet.errors import concerning
 from convnet.files import replacing
 from convnet.network import Network
 from convnet.reports.captions import edge_caption, layer_caption
-from convnet.reports.document import spare_other_files
-from convnet.sparing import spare
+from convnet.sparing import spare, spare_other_files
 
 # Graphviz gives backslashes a meaning in labels, and reads HTML's entities there.
 ESCAPES = {code: f"\\\\x{code:02x}" for code in range(32)} | str.maketrans(

@@ -10,7 +10,7 @@ import numpy as np
 from convnet import checkpoint
 from convnet.errors import ConvnetError
 from convnet.files import open_hdf5, read_floats
-from convnet.inference.arrays import as_finite_rows, as_floats
+from convnet.inference.arrays import as_finite_rows, as_floats, as_indices
 from convnet.inference.runner import Request, Runner
 from convnet.layer import Layer
 from convnet.opening import open_model, open_network
@@ -84,6 +84,8 @@ class ConvNet:
         return self._network.layer(layer).shape.size
 
     def _rows(self, array: Any) -> np.ndarray:
+        if self._input.config.one_hot:
+            return as_indices(array, self._input).copy()
         layer, rows = self._input, as_floats(array, "Fprop takes an array of numbers,").copy()
         if not rows.ndim or not rows.size or rows.size != len(rows) * layer.shape.size:
             raise ConvnetError(

@@ -5,6 +5,9 @@ from argparse import Namespace
 
 from convnet.config import schema
 from convnet.config.reader import read_config
+from convnet.config.schema import Config
+from convnet.data.photo_config import names_photos, photo_streams
+from convnet.data.text_config import names_text, text_streams
 from convnet.notices import warn
 from convnet.parallel.ranks import ALONE, ranks_of
 from convnet.tools import train_convnet
@@ -20,8 +23,9 @@ def run(arguments: Namespace) -> int:
         return 0
     arguments.device = device_for(arguments.boards, arguments.device)
     if (boards := len(arguments.boards)) > 1:
-        data = read_config(arguments.train, schema.DatasetConfig)
-        if data.randomize_cpu or data.randomize_gpu:
+        if (data := _config_with_a_batch_size(arguments)) is None:
+            batches = "with the batch size of one"
+        elif data.randomize_cpu or data.randomize_gpu:
             most = data.chunk_size // max(data.batch_size, 1) if data.chunk_size > 0 else boards
             arguments.batch_size = data.batch_size * max(min(boards, most), 1)
             batches = f"in batches of {arguments.batch_size} instead of {data.batch_size} on each"
@@ -29,3 +33,11 @@ def run(arguments: Namespace) -> int:
             batches = "with the same batch size: the data is not shuffled, so every board would get the same rows"
         warn(f"one device does the work of the {boards} boards, {batches}.")
     return train_convnet.run(arguments)
+
+
+def _config_with_a_batch_size(arguments: Namespace) -> Config | None:
+    """None for photos and texts that leave the size to the trainer."""
+    if names_photos(arguments.train) or names_text(read_config(arguments.model, schema.Model), arguments.train):
+        return None
+    data = read_config(arguments.train, schema.DatasetConfig)
+    return data if data.HasField("batch_size") or not (photo_streams(data) or text_streams(data)) else None

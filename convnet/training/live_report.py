@@ -37,7 +37,7 @@ class LiveReport:
             surveying = self._survey_if_due(step, final)
             page.put(FILTERS, filters_section(self._trainer.network, lambda weight: store.value(weight).download()))
             facts = {"Device": f"{self._trainer.device}, in {self._trainer.precision}"}
-            page.write(self.path, step, facts, reloads=not final)
+            page.write(self.path, step, facts, reloads=not final, batch_size=self._trainer.feed.combined_batch_size)
         except Exception as error:
             if not self._has_warned:
                 warn(f"{self.path} is not up to date, but training goes on: {error}")

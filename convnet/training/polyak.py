@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet import checkpoint, limits
+from convnet import checkpoint
+from convnet.config import limits
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError
 from convnet.notices import warn
@@ -49,6 +50,18 @@ class PolyakRing:
         steps = range(after + period - after % period, until + 1, period)
         return [step for step in steps if any(event <= 0 or step % event >= event - span for event in events)]
 
+    def warn_if_the_last_mean_is_stale(self) -> None:
+        """As in the original, the end of a run is no reason to take copies."""
+        model = self._model
+        span, periods = model.polyak_after * model.polyak_queue_size, (model.validate_after, model.save_after)
+        if self.is_on and 0 < min(periods) <= model.max_iter:
+            last = max(model.max_iter - model.max_iter % period for period in periods)
+            if last < model.max_iter - span and not self.steps_due(model.max_iter - span, model.max_iter):
+                warn(
+                    f"the last Polyak average will be of weights from before step {last}; make max_iter "
+                    f"({model.max_iter}) a multiple of validate_after or save_after."
+                )
+
     def push(self) -> None:
         self._next_copy().take()
 
@@ -72,7 +85,7 @@ class PolyakRing:
 
     def load(self, path: Path) -> None:
         """Takes as many of the checkpoint's newest copies as fit."""
-        if not self.is_on:
+        if not (self.is_on and self._parameters):
             return
         with checkpoint.opened(path) as file:
             indices = [

@@ -76,6 +76,7 @@ def test_all_unsupported_operators_are_named_at_once(tmp_path):
         (lambda g: g.Add("x", g.Mul(g.ConstantOfShape([2**20, 1]), g.ConstantOfShape([2**20]))), "too large"),
         (lambda g: g.Sum("x", *(g.ConstantOfShape([2**28]) for _ in range(5))), "GiB of constants"),
         (lambda g: g.Pad("x", [0, 0, 0, 0, 0, 0, 2**40, 2**40]), "too large"),
+        (lambda g: g.Pad("x", [0, 0, 1, 1, 0, 0, 1, 1], -np.inf), "padding with -inf"),
     ],
 )
 def test_what_cannot_be_reproduced_is_refused(tmp_path, build, message):

@@ -158,6 +158,16 @@ def test_predict_takes_no_second_softmax(folder, save):
     )
 
 
+def test_predict_takes_a_softmax_after_tied_weights(folder, save):
+    net = Builder("net")
+    x = net.fc("first", net.input("input", 3, SIDE, SIDE), 3)
+    net.fc("classes", net.fc("second", x, 3, activation="logistic"), 3, tied_to="first:second")
+    save(net.model)
+    folder.add_photos(1)
+    folder.run("predict", "photos", "--json")
+    assert sum(each["probability"] for each in json.loads(folder.out)["classes"]) == pytest.approx(1, abs=1e-5)
+
+
 def test_a_backbone_gives_its_output_and_no_classes(folder, save):
     folder.add_photos(2)
     del folder.model.layer[2:], folder.model.edge[1:]

@@ -307,3 +307,18 @@ def test_what_cannot_step_is_refused_by_name(tmp_path, cpu, middle, message):
     network, weights, *_ = opened(tmp_path / "net.pbtxt", middle)
     with pytest.raises(ConvnetError, match=message):
         Stepper(network, weights, cpu)
+
+
+def test_the_originals_class_takes_indices(book):
+    book.run("train", "net.pbtxt", "book.txt")
+    path, indices = book.newest(".pbtxt"), np.arange(2 * FRAMES).reshape(2, FRAMES) % len(ALPHABET)
+    (net := convnet.ConvNet(path)).Fprop(indices)
+    expected = convnet.load(path, device="cpu").predict(indices)
+    np.testing.assert_allclose(net.GetState("output"), expected.reshape(2, -1), atol=1e-5, equal_nan=False)
+    with pytest.raises(ConvnetError, match="array of indices"):
+        net.Fprop(np.zeros((2, FRAMES * len(ALPHABET))))
+
+
+def test_a_folder_is_no_pretrained_model(book):
+    write("net.pbtxt", f'pretrained_model: "." {MODEL}')
+    assert "error: " in book.run("train", "net.pbtxt", "book.txt", status=1)

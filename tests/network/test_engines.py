@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +23,8 @@ from convnet.options import Options
 from convnet.runs import RunFiles
 from convnet.training.trainer import Trainer
 from convnet.weights import Weights
-from cudamat.runtime import cudnn, cudnn_plans
+from cudamat.ops import conv_engines
+from cudamat.runtime import cudnn, cudnn_plans, tuning
 from cudamat.runtime.launch import LibraryLaunch
 
 RELU = "activation: RECTIFIED_LINEAR"
@@ -209,6 +211,23 @@ def test_a_network_on_cudnn_agrees_with_the_reference(project, cudnn_gpu, monkey
     pair.train_until(5)
     pair.extract()
     pair.extract("out")
+
+
+@pytest.mark.parametrize("precision", ["fused", "bfloat16"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_network_that_auto_deals_to_both_engines_agrees_too(project, cudnn_gpu, monkeypatch, first, precision):
+    chosen = {}
+
+    def in_turns(job, *_):
+        return chosen.setdefault(repr(job), (first + len(chosen)) % 2)
+
+    monkeypatch.setattr(conv_engines, "TUNED_CAPABILITIES", ())
+    monkeypatch.setattr(conv_engines, "tuning", SimpleNamespace(**vars(tuning) | {"choose": in_turns}))
+    pair = Pair(project, "cuda", BRANCHES, precision)
+    pair.train_until(5)
+    pair.extract()
+    launches = json.loads(project.run("profile", "net.pbtxt", "train.pbtxt", "--json", device="cuda"))["launches"]
+    assert 0 < sum(each["engine"] == "cudnn" for each in launches) < 14  # five convolutions' passes
 
 
 def test_a_deterministic_run_on_cudnn_repeats_and_its_model_runs_on_the_cpu(project, cudnn_gpu):

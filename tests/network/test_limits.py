@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from convnet import limits
 from convnet.builder import Builder
-from convnet.config import schema
+from convnet.config import limits, schema
 from convnet.config.reader import read_config
 from convnet.errors import ConvnetError
 from convnet.network import Network
@@ -57,7 +56,7 @@ def test_a_network_over_a_limit_is_refused(project, changes, message):
     for old, new in changes.items():
         project.edit("net.pbtxt", old, new)
     with pytest.raises(ConvnetError, match=message):
-        limits.check_network(Network(read_config("net.pbtxt", schema.Model)))
+        Network(read_config("net.pbtxt", schema.Model))
 
 
 def test_the_builder_writes_nothing_that_the_reader_would_refuse(tmp_path):

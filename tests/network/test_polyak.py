@@ -84,3 +84,21 @@ def test_a_ring_that_cannot_be_is_refused_at_once(project, monkeypatch):
     monkeypatch.setattr(polyak, "ROOM_SHARE", 0)
     assert re.search("room for 0 copies .* lower it", project.train(status=1))
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(("steps", "is_stale"), [(9, False), (10, False), (12, False), (13, True), (19, False)])
+def test_a_last_average_of_old_weights_is_warned_of(project, steps, is_stale):
+    project.edit("net.pbtxt", "validate_after: 5", "validate_after: 10 save_after: 10")
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 polyak_after: 1 polyak_queue_size: 2")
+    assert ("of weights from before step 10" in project.train("--max-iter", steps)) == is_stale
+
+
+def test_a_network_in_which_only_batch_norm_learns_resumes(project):
+    Path("net.pbtxt").write_text(
+        'name: "net" seed: 1 checkpoint_dir: "runs" polyak_after: 1 polyak_queue_size: 2 '
+        'layer { name: "input" num_channels: 60 image_size_y: 1 image_size_x: 1 } '
+        'layer { name: "output" activation: SOFTMAX batch_normalize: true } '
+        'edge { source: "input" dest: "output" edge_type: IDENTITY }'
+    )
+    project.train("--max-iter", 3)
+    assert "Resuming from step 3" in project.train("--max-iter", 5, "--resume")

@@ -97,6 +97,33 @@ def test_data_parallel_training_takes_the_gradient_that_the_ranks_would_average(
         assert_same(parallel, weights(project.newest()))
 
 
+@pytest.fixture
+def photos(project, rng):
+    """A folder of them, and a data config without a batch size."""
+    project.edit("net.pbtxt", "num_channels: 2", "num_channels: 3")
+    for number in range(24):
+        (folder := Path("photos", f"class {number % 3}")).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(6, 5, 3), dtype=np.uint8)).save(folder / f"{number}.png")
+    stream = 'data_config {{ layer_name: "{}" data_type: PHOTOS file_pattern: "photos" }} '
+    Path("photos.pbtxt").write_text(f"{stream.format('input')}{stream.format('output')} randomize_gpu: true")
+
+
+@pytest.mark.parametrize("data", ["photos", "photos.pbtxt"])
+def test_data_parallel_training_on_one_device_takes_photos_as_train_convnet_does(project, tool, photos, data):
+    flags = "--model=net.pbtxt", f"--train={data}", "--max-iter=2"
+    assert "with the batch size of one" in tool("train_convnet_data_parallel", "--board=01", *flags)
+    parallel = weights(project.newest())
+    tool("train_convnet", *flags)
+    assert_same(parallel, weights(project.newest()))
+
+
+def test_no_tool_writes_over_a_photo_that_it_reads(tool, photos):
+    Path("layer.pbtxt").write_text(LAYER.replace("num_channels: 2", "num_channels: 3"))
+    photo = "--output=photos/class 1/1.png"
+    assert "also an input" in tool("test_data_handler", 0, "photos.pbtxt", "layer.pbtxt", photo, status=1)
+    assert "also an input" in tool("compute_mean", "--data=photos.pbtxt", "--layer=layer.pbtxt", photo, status=1)
+
+
 def test_the_older_extraction_reads_paths_and_writes_text(project, tool, monkeypatch, rng):
     project.edit("net.pbtxt", "num_channels: 2", "num_channels: 3")
     project.store(images=rng.standard_normal((ROWS, 90)), pixel_mean=[100, 120, 90], pixel_std=[50, 60, 70])

@@ -51,6 +51,17 @@ def test_devices_starts_the_ranks(project, jobs, device_name):
     assert_alike(alone(project, 16, device=device_name), together)
 
 
+def test_a_jobs_pages_count_the_cases_of_all_ranks(project, jobs):
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 display: true")
+    jobs.train(2)
+    steps, seconds = np.loadtxt(project.newest("_train.log")).T[:2]
+    rate = f"at {16 * (steps[-1] - steps[0]) / seconds[1:].sum():,.0f} cases a second"
+    live = project.newest(".html").read_text()
+    project.run("report", "runs", "--output", "later.html")
+    for page in (live, Path("later.html").read_text()):
+        assert rate in page and "in batches of 16" in page
+
+
 def test_the_originals_tool_has_ranks_too_and_says_once_that_nothing_is_placed(project, jobs):
     project.edit("net.pbtxt", "edge_type: FC", "edge_type: FC gpu_id: 1")
     flags = "--board=01", "--model=net.pbtxt", "--train=train.pbtxt", "--val=valid.pbtxt"

@@ -1,14 +1,8 @@
 """Limits on size, far above real use, so that a slip is refused before it costs time or memory. See docs/limits.md."""
 
-import math
-from typing import TYPE_CHECKING
-
 from convnet.config.schema import Config, set_fields
 from convnet.errors import ConvnetError
 from cudamat.ops.images import MOST_PIXELS
-
-if TYPE_CHECKING:
-    from convnet.network import Network
 
 MOST_BYTES = 16 << 20  # of a config; and of a model's subnets together, each as often as it is included
 MOST_SUBNET_DEPTH = 16
@@ -71,21 +65,3 @@ def check_count(field: str, count: int, place: str = "") -> None:
         raise ConvnetError(
             f"{place}{count:,} {field} entries are over the limit of {MOST_ENTRIES[field]:,}; use fewer."
         )
-
-
-def check_network(network: "Network") -> None:
-    """What only the shapes show, and the counts of a network that came from no config."""
-    check_count("layer", len(network.model.layer))
-    check_count("edge", len(network.model.edge))
-    for layer in network.layers.values():
-        if layer.shape.size > MOST_VALUES:
-            raise ConvnetError(
-                f"{layer.label}: it is {layer.shape}, which needs {4 * layer.shape.size:,} bytes of memory for each "
-                f"case and is over the limit of {MOST_VALUES:,} values; give it fewer channels or pixels."
-            )
-    for weight in network.parameters:
-        if weight.size > MOST_WEIGHTS or math.prod(weight.shape[1:]) > MOST_VALUES:
-            raise ConvnetError(
-                f"{weight.owner_label}: its weights need {4 * weight.size:,} bytes of memory, and are over the "
-                f"limit of {MOST_WEIGHTS:,} in all or {MOST_VALUES:,} for each channel; make its layers smaller."
-            )
