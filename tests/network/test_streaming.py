@@ -1,5 +1,6 @@
 """Rows from each layout of HDF5, and chunks that are loaded while the device works on others."""
 
+import queue
 import re
 
 import h5py
@@ -88,9 +89,11 @@ def never_held(monkeypatch):
 @pytest.mark.parametrize("piece_bytes", [1000, 100], ids=["several rows", "under a row"])
 def test_no_chunk_is_overwritten_before_its_steps_have_run(project, device, rng, never_held, monkeypatch, piece_bytes):
     """The steps are slow, so that the host and the readers get far ahead of a GPU."""
+    # A read ahead can outlast the test. This is undone last, so that no small lane reaches the pool of later tests.
+    own_lanes = queue.SimpleQueue()
+    monkeypatch.setattr(side_uploads, "_idle_lanes", lambda _: own_lanes)
     monkeypatch.setattr(loader, "LANE_BYTES", piece_bytes)
     monkeypatch.setattr(side_uploads, "LANE_BYTES", piece_bytes)
-    side_uploads._idle_lanes.cache_clear()
     project.store(images=(values := rng.integers(0, 100, (200, 60)).astype(np.float32)))
     feed, layer = open_feed(device, "batch_size: 4 chunk_size: 14 randomize_cpu: true randomize_gpu: true")
     total, batch, summed = (images(device, (4, 1, 1, 60), FLOAT32) for _ in range(3))
@@ -105,7 +108,6 @@ def test_no_chunk_is_overwritten_before_its_steps_have_run(project, device, rng,
         feed.run(program, end - first)
     steps = [step for span in spans for step in range(*span)]
     expected = sum(values[order.chunk(step // 3)[order.positions(step // 3)[step % 3]]] for step in steps)
-    side_uploads._idle_lanes.cache_clear()
     assert not feed.is_resident
     np.testing.assert_array_equal(total.download().reshape(4, 60), expected)
 
