@@ -2,7 +2,7 @@
 
 A JSON line for each model has `same_top_class`, the share of photos on which the two agree, and `least_cosine`, the
 lowest cosine similarity of a photo's pooled features. timm always runs in true float32. The exit status is 1 if
-float32 agrees on under 99% of the photos, or any cosine is under 0.999.
+float32 agrees on under 99% of the photos, or any cosine is under 0.999 (0.99 in bfloat16, which has 3 bits fewer).
 """
 
 import argparse
@@ -20,7 +20,7 @@ from convnet.commands.arguments import PRECISIONS
 from convnet.photos.listing import find_photos
 
 MODELS = ("hf:timm/resnet18.a1_in1k", "hf:timm/resnet50.a1_in1k")
-LEAST_SHARE, LEAST_COSINE = 0.99, 0.999
+LEAST_SHARE, LEAST_COSINE, LEAST_BFLOAT16_COSINE = 0.99, 0.999, 0.99
 BATCH = 20
 
 
@@ -59,7 +59,8 @@ def main() -> int:
             )
             line = {"model": name, "precision": precision, "photos": len(photos)}
             print(json.dumps(line | {"same_top_class": share, "least_cosine": round(cosine, 7)}), flush=True)
-            passes.append(cosine >= LEAST_COSINE and (share >= LEAST_SHARE or precision != "float32"))
+            least_cosine = LEAST_BFLOAT16_COSINE if precision == "bfloat16" else LEAST_COSINE
+            passes.append(cosine >= least_cosine and (share >= LEAST_SHARE or precision != "float32"))
     return 0 if all(passes) else 1
 
 
