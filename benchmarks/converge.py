@@ -20,6 +20,8 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> list[wor
         print("char-lstm is left out, as it needs --text.", file=sys.stderr)
         return []
     model = workloads.read_model(name, arguments.precision)
+    if not -(2**31) <= arguments.seed < 2**31:
+        raise ConvnetError(f"--seed must be from {-(2**31)} to {2**31 - 1}.")
     model.seed = arguments.seed
     if arguments.max_iter:
         model.ClearField("max_epochs")

@@ -94,6 +94,12 @@ def test_an_unknown_workload_is_refused_with_the_choices():
     assert "there is no workload 'resnet18'; choose from lenet, resnet20" in process.stderr
 
 
+def test_a_seed_that_no_model_can_hold_is_refused():
+    process = launch("converge.py", "resnet20", "--seed", 2**31, "--device", "cpu")
+    assert process.returncode and "Traceback" not in process.stderr
+    assert "--seed must be from -2147483648 to 2147483647" in process.stderr
+
+
 @needs("torch")
 def test_gradients_agree_with_pytorch(tmp_path, device_name):
     net, halves = Builder("net"), [{"name": "low", "num_channels": 3}, {"name": "high", "num_channels": 5}]
