@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,9 @@ from convnet.errors import ConvnetError, concerning
 from convnet.importers.draft import Imported
 from convnet.importers.hub import is_hub_name, read_hub
 from convnet.initialization import initialize, starts_untrained
+from convnet.input_preprocessing import inherit_from_run, with_overrides
 from convnet.network import Network
 from convnet.notices import warn
-from convnet.photos.preprocessing import describe
 from convnet.weights import Weights
 from cudamat.runtime.devices import get_device
 
@@ -38,13 +38,7 @@ def open_model(
 ) -> Imported:
     """`preprocessing` has fields of the schema's Preprocessing, which replace the model's own."""
     opened = _read(os.fspath(name), Path(weights).expanduser() if weights else None, _as_pair(input_size))
-    if not preprocessing:
-        return opened
-    with concerning("preprocessing"):
-        for layer in opened.network.inputs:
-            _override(layer.config.preprocessing, preprocessing)
-    is_told = "mean" in preprocessing and "std" in preprocessing
-    return opened._replace(guesses_preprocessing=opened.guesses_preprocessing and not is_told)
+    return with_overrides(opened, preprocessing)
 
 
 def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | None) -> Network:
@@ -66,24 +60,6 @@ def settle_engines(model: Config, origin: object, engine: str | None, device_nam
     set_engine(model, engine, device_name)
     with concerning(origin):
         check_engines(model, device_name)
-
-
-def warn_of_guesses(opened: Imported) -> None:
-    """For when photos are to be read."""
-    if opened.guesses_preprocessing and (layer := opened.network.inputs[0]).shape.channels in (1, 3):
-        warn(
-            f"the model does not say how to prepare photos. {describe(layer, layer.config.preprocessing)} "
-            "If it was trained otherwise, see --mean, --std and --resize."
-        )
-
-
-def _override(own: Config, fields: Mapping[str, Any]) -> None:
-    if fields.get("bgr") not in (None, own.bgr):  # the statistics that stay must follow their colours
-        own.mean.reverse()
-        own.std.reverse()
-    set_from(own, {k: [v] if k in ("mean", "std") and isinstance(v, Real) else v for k, v in fields.items()})
-    if "mean" in fields and max(own.mean, default=0) > 1:
-        warn(f"mean is {max(own.mean):g}, but pixels run from 0 to 1; for values in bytes, divide mean and std by 255.")
 
 
 def _find_weights(model: Config, path: Path, weights: Path | None) -> Path | None:
@@ -175,12 +151,10 @@ def _follow_the_run(network: Network, source: Path, compares_preprocessing: bool
             warn(f"{source} was trained with other classes in {layer.label} than the model names; its own are used.")
         layer.config.class_name[:] = names
     used = {config.name: config.preprocessing for config in trained.layer if config.HasField("preprocessing")}
-    for layer in (layer for layer in network.inputs if layer.name in used):
-        if not layer.config.HasField("preprocessing"):
-            layer.config.preprocessing.CopyFrom(used[layer.name])
-            layer.config.preprocessing.SetInParent()
-        elif compares_preprocessing and layer.config.preprocessing != used[layer.name]:
+    for layer in (layer for layer in network.inputs if layer.name in used and layer.config.HasField("preprocessing")):
+        if compares_preprocessing and layer.config.preprocessing != used[layer.name]:
             warn(f"{source} was trained with another preprocessing of {layer.label} than the model has now.")
+    inherit_from_run(network.model, trained, predates_records=True)
 
 
 def _network_of(model: Config, path: Path, size: tuple[int, int] | None) -> Network:

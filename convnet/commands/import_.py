@@ -17,8 +17,8 @@ from convnet.errors import ConvnetError, concerning
 from convnet.files import replacing
 from convnet.importers.draft import Imported, plain_name
 from convnet.initialization import starts_untrained
+from convnet.input_preprocessing import warn_of_guesses
 from convnet.network import Network
-from convnet.opening import warn_of_guesses
 from convnet.photos.listing import find_labelled
 from convnet.photos.preprocessing import cut_for, statistics_for
 from convnet.weights import Weights

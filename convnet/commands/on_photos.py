@@ -10,8 +10,8 @@ from convnet.errors import ConvnetError
 from convnet.importers.draft import Imported
 from convnet.inference.photo_batches import PhotoBatch
 from convnet.inference.runner import Request, Runner
+from convnet.input_preprocessing import warn_of_guesses
 from convnet.notices import warn
-from convnet.opening import warn_of_guesses
 from convnet.parallel.ranks import ranks_of
 
 Results = Generator[tuple[PhotoBatch, list[np.ndarray]], None, None]

@@ -12,8 +12,8 @@ from convnet.importers.draft import Imported
 from convnet.inference.arrays import as_finite_rows, as_floats, as_indices
 from convnet.inference.compiler import POOLS
 from convnet.inference.runner import Request, Runner, mean_of_views
+from convnet.input_preprocessing import warn_of_guesses
 from convnet.layer import Layer
-from convnet.opening import warn_of_guesses
 from convnet.photos.listing import find_photos
 from cudamat.runtime.devices import get_device
 
