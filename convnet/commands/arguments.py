@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from pathlib import Path
 
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
@@ -66,12 +66,29 @@ def add_run_options(parser: ArgumentParser) -> None:
 
 def _add_preprocessing(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("preprocessing", "Each overrides the model's own.")
+    group.add_argument("--preset", type=str.lower, metavar="NAME", help="a common preprocessing, such as imagenet")
     group.add_argument("--resize", type=count, metavar="N", help="the shorter side before the centre is cut out")
     group.add_argument("--fit", type=str.lower, choices=FITS, help="how a photo of another shape is fitted")
     group.add_argument("--interpolation", type=str.lower, choices=INTERPOLATIONS)
     group.add_argument("--mean", type=_numbers, metavar="M,M,M", help="the input is (pixel / 255 - mean) / std")
     group.add_argument("--std", type=_numbers, metavar="S,S,S", help="both are in the order of the channels")
     group.add_argument("--bgr", action="store_true", default=None, help="the channels are blue, green, red")
+    _add_bit_depth(group)
+
+
+def _add_bit_depth(parser: _ActionsContainer) -> None:
+    parser.add_argument("--bit-depth", type=count, metavar="N", help="how many bits 16-bit images use, such as 12")
+
+
+def _add_columns(parser: ArgumentParser, has_labels: bool = True) -> None:
+    group = parser.add_argument_group("tables", "Name a column by its header, or by its number from 1.")
+    group.add_argument("--image-column", metavar="C", help="the column of image paths or ids (default: detected)")
+    if has_labels:
+        group.add_argument("--label-column", metavar="C", help="the column of labels (default: detected)")
+
+
+def add_overwrite(parser: ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace the output, whatever wrote it")
 
 
 def _add_photo_options(parser: ArgumentParser) -> None:
@@ -80,6 +97,7 @@ def _add_photo_options(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--ten-crop", action="store_true", help="average over five crops and their mirror images")
     parser.add_argument("--skip-bad", action="store_true", help="leave out photos that cannot be read, and list them")
+    _add_columns(parser, has_labels=False)
     _add_preprocessing(parser)
 
 
@@ -92,6 +110,8 @@ def _add_init(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--input-size", type=_size, metavar="H[xW]", help="default: the photos' usual shorter side, from 8 to 64"
     )
+    _add_bit_depth(parser)
+    _add_columns(parser)
 
 
 def _add_doctor(parser: ArgumentParser) -> None:
@@ -109,6 +129,8 @@ def _add_train(parser: ArgumentParser) -> None:
     add_run_options(parser)
     parser.add_argument("--batch-size", type=count, metavar="N", help="overrides the training data's")
     parser.add_argument("--skip-bad", action="store_true", help="train on, though some photos cannot be read")
+    _add_bit_depth(parser)
+    _add_columns(parser)
 
 
 def _add_profile(parser: ArgumentParser) -> None:
@@ -126,6 +148,7 @@ def _add_extract(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help="photos, folders, patterns or lists")
     parser.add_argument("--layers", metavar="A,B", help="default: the layer that the network's head reads")
     parser.add_argument("--output", type=Path, metavar="OUT.h5", help="an HDF5 or .npy file")
+    add_overwrite(parser)
     parser.add_argument("--pool", type=str.lower, choices=("average", "max"), help="one value for each channel")
     parser.add_argument(
         "--feature-config", type=Path, metavar="FILE", help="takes the layers, data and output from a file instead"
@@ -179,18 +202,21 @@ def _add_import(parser: ArgumentParser) -> None:
         help="keep this layer and all before it as they are (without a name: all but the head)",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the two files if they exist")
+    _add_columns(parser)
     _add_preprocessing(parser)
 
 
 def _add_export(parser: ArgumentParser) -> None:
     _add_any_model(parser)
     parser.add_argument("--output", type=Path, required=True, metavar="OUT.onnx")
+    add_overwrite(parser)
     parser.add_argument("--layers", metavar="A,B", help="the outputs (default: the network's)")
 
 
 def _add_report(parser: ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one of its files")
     parser.add_argument("--output", type=Path, metavar="OUT.html", help="default: beside the run's files")
+    add_overwrite(parser)
     add_device(parser)
 
 
