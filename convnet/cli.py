@@ -8,13 +8,23 @@ import keyword
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from convnet import ConvnetError
 from convnet.commands.arguments import COMMANDS, PRECISIONS
+from convnet.notices import note
 from convnet.stopping import exiting_on_signals
+from convnet.terminal import escape
 from convnet.tools.arguments import TOOLS
 
 __all__ = ["PRECISIONS", "main", "script"]
+
+
+class _Parser(argparse.ArgumentParser):
+    """Escapes its errors, which repeat the arguments."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(escape(message))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return script(command, argv[1:], f"convnet {command}")
     from convnet.version import installed_version
 
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="convnet",
         description="Trains convnets, and extracts their features.",
         epilog=f"The tools of Toronto ConvNet are subcommands too: {', '.join(TOOLS)}.",
@@ -44,7 +54,7 @@ def script(command: str, argv: Sequence[str] | None = None, name: str | None = N
         command = "train"
     purpose, add_arguments = COMMANDS.get(command) or TOOLS[command][:2]
     # "resolve" lets video2hdf5 take -h for its height.
-    parser = argparse.ArgumentParser(name, description=purpose, allow_abbrev=False, conflict_handler="resolve")
+    parser = _Parser(name, description=purpose, allow_abbrev=False, conflict_handler="resolve")
     add_arguments(parser)
     return _run(command, parser.parse_intermixed_args(argv), argv)
 
@@ -88,14 +98,12 @@ def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str]) -> in
         except KeyboardInterrupt:
             return 130
         except ImportError as error:
-            problem = f"the installation is broken ({error}); `convnet doctor` says how to mend it."
-            print(f"error: {problem}", file=sys.stderr)
+            problem = f"the installation is broken ({error}); `convnet doctor` says how to fix it."
+            note(f"error: {problem}")
             return 1
 
-    if isinstance(sys.stdout, io.TextIOWrapper) and (
-        sys.stdout.encoding.lower() != "utf-8" or sys.stdout.errors == "strict"
-    ):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks, or bad bytes
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may have letters that the locale lacks.
     return reporting_errors(where_asked)
 
 
@@ -109,15 +117,28 @@ def _user_errors(command: str) -> tuple[type[Exception], ...]:
 
 def _run_reporting_errors(run: Callable[[], int], user_errors: tuple[type[Exception], ...]) -> int:
     try:
-        return run()
+        status = run()
+        if sys.stdout:
+            sys.stdout.flush()  # A full disk must be reported here, and not as Python exits.
+        return status
     except MemoryError as error:
         problem = f"{str(error) or 'Out of memory.'} Lower batch_size or --batch-size, or make the model smaller."
     except user_errors as error:
         problem = str(error)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
-        return 1
+        problem = ""
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    print(f"error: {problem}", file=sys.stderr)
+    _flush_or_discard_output()
+    if problem:
+        note(f"error: {problem}")
     return 1
+
+
+def _flush_or_discard_output() -> None:
+    """Empties the buffer of a standard output that has failed, or Python would complain again as it exits."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,45 +1,53 @@
-"""Opens HDF5 files with errors that a user can act on, and writes any files whole or not at all."""
+"""Reads HDF5 files safely, with errors that a user can act on."""
 
 import contextlib
-import glob
+import importlib
 import math
-import os
-import sys
 import traceback
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import h5py
 import numpy as np
 
+from convnet.atomic import remove_abandoned_partials, replacing, replacing_hdf5  # noqa: F401
 from convnet.errors import ConvnetError, suggestion
-
-if sys.platform != "win32":
-    import fcntl
+from cudamat.runtime.extras import how_to_install
 
 CHECKSUM_BYTES = 4
-TAG_LENGTH = 8  # of the random part of a partial file's name
+MAX_SOFT_LINKS = 16  # in one path, as in HDF5 itself
 
 
 class DamagedFile(ConvnetError):
-    """No model could use it, unlike a file that is sound and does not fit."""
+    """Raised for a file that no model could use, as opposed to an intact file that does not fit the model."""
 
 
-def open_hdf5(path: str | Path) -> h5py.File:
+def open_hdf5(path: str | Path, allow_external: bool = False) -> h5py.File:
+    """Opens a file for reading.
+
+    External links, external storage and virtual datasets can pull in any file that the user can read, so they are
+    refused. Pass `allow_external` for a data set only, never for a file that may come with a downloaded model.
+    """
     if not Path(path).is_file():
         raise ConvnetError(f"there is no file '{path}' (the working directory is {Path.cwd()}).")
+    file_type = h5py.File if allow_external else _SelfContainedFile
     try:
-        return h5py.File(path, "r")
+        try:
+            return file_type(path, "r")
+        except BlockingIOError:
+            raise ConvnetError(f"another program is writing {path}; wait for it, or close the file there.") from None
+        except OSError:  # The file system may have no locks. Any other error recurs.
+            return file_type(path, "r", locking=False)
+    except PermissionError as error:
+        raise ConvnetError(f"{path} cannot be read as HDF5: {error}") from None
     except OSError as error:
-        kind = ConvnetError if isinstance(error, PermissionError | BlockingIOError) else DamagedFile
-        raise kind(f"{path} cannot be read as HDF5; is it whole, and the right file? {error}") from None
+        raise DamagedFile(f"{path} cannot be read as HDF5; is it whole, and the right file? {error}") from None
 
 
 @contextlib.contextmanager
 def blaming_damage(subject: object) -> Iterator[None]:
-    """h5py meets a damaged file with errors of almost any type. Those of other code pass."""
+    """Turns h5py's errors, which can be of almost any type, into DamagedFile. Other code's errors pass through."""
     try:
         yield
     except Exception as error:
@@ -50,6 +58,7 @@ def blaming_damage(subject: object) -> Iterator[None]:
 
 
 def numeric_dataset(file: h5py.File, name: str) -> h5py.Dataset:
+    """Returns a dataset of integers or floats, with the filters that decompress it loaded."""
     with blaming_damage(f"'{name}' in {file.filename}"):
         dataset = file[name] if name and name in file else None
         if not isinstance(dataset, h5py.Dataset):
@@ -57,13 +66,19 @@ def numeric_dataset(file: h5py.File, name: str) -> h5py.Dataset:
             raise ConvnetError(f"{file.filename} has no dataset '{name}'. {suggestion(name, others)}")
         if dataset.dtype.kind not in "biuf" or dataset.shape is None:
             raise ConvnetError(f"'{name}' in {file.filename} holds {dataset.dtype}; it must hold integers or floats.")
+        _load_filters(dataset, f"'{name}' in {file.filename}")
     return dataset
 
 
-def read_floats(file: h5py.File, name: str, dtype: type = np.float32) -> np.ndarray:
-    """A whole dataset, flat and finite."""
+def read_floats(file: h5py.File, name: str, dtype: type = np.float32, max_size: float = math.inf) -> np.ndarray:
+    """Returns a whole dataset, flat and finite. One with more than `max_size` values is refused before it is read."""
     with blaming_damage(f"'{name}' in {file.filename}"), np.errstate(all="ignore"):
         dataset = numeric_dataset(file, name)
+        if math.prod(dataset.shape) > max_size:
+            raise ConvnetError(
+                f"'{name}' in {file.filename} has the shape {dataset.shape}, but at most {max_size:,} values fit "
+                "here; is it the right file?"
+            )
         if dataset.fletcher32 and not _has_whole_chunks(dataset):
             raise DamagedFile(f"'{name}' in {file.filename} is damaged: the index of its chunks is wrong.")
         values: np.ndarray = np.asarray(dataset[()], dtype).ravel()
@@ -72,80 +87,72 @@ def read_floats(file: h5py.File, name: str, dtype: type = np.float32) -> np.ndar
     return values
 
 
-@contextlib.contextmanager
-def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
-    """New files that take the places of `paths` once all are complete and on the disk."""
-    places = [Path(os.path.realpath(path)) for path in paths]  # a link is written through
-    try:
-        for path in paths:
-            if path.exists() and not path.is_file():
-                kind = "a folder" if path.is_dir() else "a device or a pipe"
-                raise ConvnetError(f"the output '{path}' is {kind}; name a file.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as claims:
-            partials = [claims.enter_context(_partial_for(place)) for place in places]
-            with contextlib.ExitStack() as stack:
-                files: list[BinaryIO] = [stack.enter_context(open(partial, "w+b")) for partial in partials]
-                yield files
-                for file in files:
-                    file.flush()
-                    os.fsync(file.fileno())
-            for partial, place in zip(partials, places, strict=True):
-                partial.replace(place)
-                # The new name must outlast a power cut too. Not every file system can sync a folder.
-                with contextlib.suppress(OSError), _descriptor(place.parent, os.O_RDONLY) as folder:
-                    os.fsync(folder)
-    except OSError as error:
-        problem = error.strerror or error
-        raise ConvnetError(f"cannot write {paths[0]}: {problem}. Any earlier file is unharmed.") from None
+class _SelfContainedFile(h5py.File):
+    """An HDF5 file that refuses any name that leads to another file, before HDF5 opens that file."""
+
+    def __contains__(self, name: str) -> bool:
+        self._check_links(name)
+        return bool(super().__contains__(name))
+
+    def __getitem__(self, name: str) -> Any:
+        self._check_links(name)
+        item = super().__getitem__(name)
+        if isinstance(item, h5py.Dataset) and (item.is_virtual or item.external):
+            raise self._refusal(name, "is a virtual dataset" if item.is_virtual else "has external storage")
+        return item
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _check_links(self, name: str) -> None:
+        """Resolves the path one link at a time, because a soft link may lead through an external link."""
+        group, parts, soft_links = self.id, name.encode().split(b"/")[::-1], 0
+        while parts and isinstance(group, h5py.h5g.GroupID):
+            if (part := parts.pop()) in (b"", b"."):
+                continue
+            if not group.links.exists(part):
+                return
+            link_type = group.links.get_info(part).type
+            if link_type == h5py.h5l.TYPE_HARD:
+                group = h5py.h5o.open(group, part) if parts else None
+            elif link_type != h5py.h5l.TYPE_SOFT:
+                raise self._refusal(name, "is an external link")
+            elif (soft_links := soft_links + 1) > MAX_SOFT_LINKS:
+                raise DamagedFile(f"'{name}' in {self.filename} is damaged: its links form a loop.")
+            else:
+                target = group.links.get_val(part)
+                group = self.id if target.startswith(b"/") else group
+                parts += target.split(b"/")[::-1]
+
+    def _refusal(self, name: str, problem: str) -> ConvnetError:
+        return ConvnetError(
+            f"'{name}' in {self.filename} {problem}, so it could read any other file on this machine. Only a data set "
+            "may refer to other files; store the values in this file itself."
+        )
 
 
-@contextlib.contextmanager
-def replacing_hdf5(path: Path, **options: object) -> Iterator[h5py.File]:
-    """`options` are those of h5py's File."""
-    # Through Python's file object, a full disk is an ordinary OSError.
-    with replacing(path) as (raw,), h5py.File(raw, "w", **options) as file:
-        yield file
-
-
-def remove_abandoned_partials(folder: Path, prefix: str) -> None:
-    """Removes what killed writers of `prefix`* left. A living one holds a lock on its file."""
-    if sys.platform == "win32":
-        return
-    for partial in folder.glob(f"{glob.escape(prefix)}*.{'[0-9a-f]' * TAG_LENGTH}.partial"):
-        with contextlib.suppress(OSError), _descriptor(partial, os.O_RDWR) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            partial.unlink()
+def _load_filters(dataset: h5py.Dataset, subject: str) -> None:
+    """Imports hdf5plugin, which registers its filters, only if the dataset needs a filter that HDF5 lacks."""
+    layout = dataset.id.get_create_plist()
+    for code, _, _, name in map(layout.get_filter, range(layout.get_nfilters())):
+        if h5py.h5z.filter_avail(code):
+            continue
+        problem = f"{subject} needs the HDF5 filter {name.decode(errors='replace').split(';')[0] or code}"
+        try:
+            importlib.import_module("hdf5plugin")
+        except ImportError:
+            raise ConvnetError(f"{problem}; to add the common filters, {how_to_install('hdf5-filters')}.") from None
+        if not h5py.h5z.filter_avail(code):
+            raise ConvnetError(f"{problem}, which hdf5plugin lacks; name that filter's folder in HDF5_PLUGIN_PATH.")
 
 
 def _has_whole_chunks(dataset: h5py.Dataset) -> bool:
-    """No checksum covers their sizes, and HDF5 crashes on a chunk that is too short for its own."""
+    """Checks the chunks' sizes. No checksum covers those, and HDF5 crashes on a chunk too short for its checksum."""
     is_plain = dataset.id.get_create_plist().get_nfilters() == 1
     whole = math.prod(dataset.chunks) * dataset.id.get_type().get_size() + CHECKSUM_BYTES
-    chunks = map(dataset.id.get_chunk_info, range(dataset.id.get_num_chunks()))
-    return all((c.size, c.filter_mask) == (whole, 0) if is_plain else c.size > CHECKSUM_BYTES for c in chunks)
 
+    def is_short(chunk: Any) -> bool | None:
+        is_whole = (chunk.size, chunk.filter_mask) == (whole, 0) if is_plain else chunk.size > CHECKSUM_BYTES
+        return None if is_whole else True  # Any result but None ends the iteration.
 
-@contextlib.contextmanager
-def _partial_for(place: Path) -> Iterator[Path]:
-    """A name beside it, locked for as long as it is in use, and removed afterwards."""
-    partial = Path(f"{place}.{uuid.uuid4().hex[:TAG_LENGTH]}.partial")
-    try:
-        with contextlib.ExitStack() as stack:
-            while sys.platform != "win32" and not partial.exists():  # it may be swept away until it is locked
-                descriptor = stack.enter_context(_descriptor(partial, os.O_RDWR | os.O_CREAT))
-                with contextlib.suppress(OSError):  # where there are no locks, nothing is swept either
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield partial
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-@contextlib.contextmanager
-def _descriptor(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    return not dataset.id.chunk_iter(is_short)

@@ -1,7 +1,13 @@
-"""Problems that do not stop a run."""
+"""Notes and warnings, which go to standard error and do not stop a run."""
 
 import sys
 
+from convnet.terminal import say
+
+
+def note(text: str) -> None:
+    say(text, file=sys.stderr)
+
 
 def warn(problem: str) -> None:
-    print(f"warning: {problem}", file=sys.stderr)
+    note(f"warning: {problem}")

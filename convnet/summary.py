@@ -3,24 +3,34 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
 from convnet.edges.base import Edge
 from convnet.edges.identity import Identity
 from convnet.layer import Layer, slices_of
 from convnet.network import Network
 from convnet.precision import Precision, leaves_tensor_cores_idle
+from convnet.terminal import escape
 from cudamat.runtime.memory import Device
 
 ACTIVATION_WORDS = {"LINEAR": "", "RECTIFIED_LINEAR": "relu"}
 
 
+class _EscapingConsole(Console):
+    """Rich turns every string into text here, whether it is a line, a table's cell or a title."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(escape(text), **options)
+
+
 def open_console() -> Console:
-    """Names from users' files stay plain text. Off a terminal, nothing is wrapped."""
-    console = Console(markup=False, highlight=False, emoji=False)
+    """Returns a console that escapes control characters and ignores markup. Off a terminal, nothing is wrapped."""
+    console = _EscapingConsole(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000
     return console

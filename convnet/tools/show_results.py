@@ -34,7 +34,7 @@ def _opened(path: Path) -> Iterator[np.ndarray | h5py.Dataset]:
     if path.suffix.lower() not in (".h5", ".hdf5") and not h5py.is_hdf5(path):
         yield read_table(path)
         return
-    with open_hdf5(path) as file:
+    with open_hdf5(path, allow_external=True) as file:
         scores = numeric_dataset(file, "output")
         if scores.ndim != 2 or not scores.size:
             raise ConvnetError(
