@@ -55,7 +55,7 @@ class Builder:
 
     def max_pool(self, name: str, source: str, kernel_size: int | None = None, **fields: Any) -> str:
         """The stride is the window's size unless given. Without a size, the window is the whole image."""
-        return self._add(name, [_pool(source, "MAXPOOL", kernel_size) | {"first_maximum_only": True}], fields)
+        return self._add(name, [_pool(source, "MAXPOOL", kernel_size)], fields)
 
     def average_pool(self, name: str, source: str, kernel_size: int | None = None, **fields: Any) -> str:
         """Likewise."""

@@ -16,7 +16,7 @@ from convnet.notices import warn
 from convnet.parameters import Draw, Parameter, TrainingStore, Values
 from convnet.seeds import generator_for
 from cudamat.cpu.threads import usable_cores
-from cudamat.ops.optimizer import Decay
+from cudamat.ops.optimizer import Decay, Rule
 
 BLOCK_SIZE = 1 << 18  # about so many weights share a random stream; a change gives every seed other weights
 SPARSE_CONNECTIONS = 15  # into each unit, as in Martens (2010)
@@ -159,8 +159,12 @@ def _size_in(file: h5py.File, name: str) -> int:
 
 def _load(file: h5py.File, owner: str, store: Destination, parameter: Parameter) -> None:
     values = checkpoint.read_parameter(file, owner, store, parameter)
-    if isinstance(store, TrainingStore):
-        rule = store.rules[parameter]
-        if rule.warmup_steps or rule.decay in (Decay.COSINE, Decay.MILESTONES):  # the old step would be past them
-            values = values._replace(step=0)
+    if isinstance(store, TrainingStore) and _restarts_schedule(store.rules[parameter], values.step):
+        values = values._replace(step=0)
     store.write(parameter, values)
+
+
+def _restarts_schedule(rule: Rule, saved_step: int) -> bool:
+    """Returns whether the schedule has a start or an end that continuing from a pretrained step would skip."""
+    is_delayed = 0 < rule.start_after <= saved_step
+    return is_delayed or rule.warmup_steps > 0 or rule.decay in (Decay.LINEAR, Decay.COSINE, Decay.MILESTONES)

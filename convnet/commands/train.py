@@ -10,6 +10,7 @@ from convnet import checkpoint, runs, summary
 from convnet.commands import resuming
 from convnet.commands.common import read_model, warn_of_idle_settings
 from convnet.config import schema
+from convnet.config.idle import check_schedules
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
 from convnet.data.photo_config import names_photos, photo_dataset, photo_streams
@@ -18,6 +19,7 @@ from convnet.errors import ConvnetError, concerning
 from convnet.files import DamagedFile
 from convnet.initialization import initialize
 from convnet.notices import warn
+from convnet.optimizers import check_learning_rates
 from convnet.options import Options
 from convnet.parallel.ranks import ranks_of
 from convnet.stopping import Stopped, StopSignals
@@ -72,6 +74,8 @@ def _start_from(source: Path | None, written: Config, origins: Origins, argument
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(trainer.close)
         with concerning(arguments.model):
+            check_learning_rates(trainer.model, trainer.network.parameters)
+            check_schedules(written)
             plateau, polyak = PlateauRule(trainer.network), PolyakRing(trainer.model, trainer.store)
             if not source:
                 initialize(trainer.store, trainer.model)
@@ -97,11 +101,8 @@ def _train(start: Start, written: Config, model_path: Path, home: Path, console:
         files = ranks.from_first(lambda: runs.RunFiles(trainer.network, Path(model.checkpoint_dir), home))
 
     warn_of_idle_settings(written)
-    start.polyak.warn_if_the_last_mean_is_stale()
     if source and (trained := runs.model_beside(source)):
         resuming.warn_if_a_cosine_moves(model, trainer.network.parameters, trained.max_iter)
-    if not any(rule.rate or rule.minimum_rate for rule in trainer.store.rules.values()):
-        warn("every learning rate is 0, so nothing will change; set epsilon in default_weight_optimizer.")
     console.print(summary.layer_table(trainer.network))
     with Progress(console, trainer.tallies, batch_size, step, model.max_iter) as progress:
         progress.say(summary.device_line(trainer.device, trainer.precision))

@@ -17,6 +17,7 @@ from convnet.config.schema import (
     set_fields,
 )
 from convnet.config.ties import INHERITED, edges_by_name
+from convnet.errors import ConvnetError
 
 WINDOW_FIELDS = ("kernel_size", "stride", "padding")
 TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "ADDER", "MAXPOOL", "AVERAGE_POOL")
@@ -56,7 +57,6 @@ SWITCH_OF = {  # the field of the same message without which it is idle
     "min_crop_area": "random_resized_crop",
     "gaussian_dropout": "dropprob",
     "max_act_gaussian_dropout": "gaussian_dropout",
-    "polyak_queue_size": "polyak_after",
 }
 MOMENTUM_FIELDS = (
     "initial_momentum",
@@ -64,6 +64,12 @@ MOMENTUM_FIELDS = (
     "momentum_transition_timescale",
     "nesterov_momentum",
     "momentum_form",
+)
+PLATEAU_FIELDS = ("reduce_lr_threshold", "reduce_lr_num_steps", "reduce_lr_max")
+# Without its effect, each of these would leave a schedule or an average silently off.
+SCHEDULE_FIELDS = (
+    *("milestones", "milestone_epochs", "decay_factor"),
+    *("reduce_lr_factor", *PLATEAU_FIELDS, "polyak_queue_size"),
 )
 CROSS_ENTROPIES = ("CROSS_ENTROPY_MULTINOMIAL", "CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED")
 
@@ -82,8 +88,21 @@ class _Graph:
 
 
 def idle_settings(config: Config) -> Iterator[str]:
-    """A sentence for each, and one for all that ask for a certain GPU."""
-    graph, holder, holders_field, is_placed = _Graph(config), config, "", False
+    """Yields a sentence for each, and one for all that ask for a certain GPU."""
+    yield from (sentence for _, sentence in _idle_fields(config))
+    if any(field.name == "gpu_id" and value for _, _, field, value in set_fields(config)):
+        yield "gpu_id has no effect: a process runs the whole network on one device."
+
+
+def check_schedules(model: Config) -> None:
+    """Refuses a schedule that the model asks for, but that would not take effect."""
+    for field, sentence in _idle_fields(model):
+        if field in SCHEDULE_FIELDS:
+            raise ConvnetError(f"{sentence} Complete the schedule, or remove {field}.")
+
+
+def _idle_fields(config: Config) -> Iterator[tuple[str, str]]:
+    graph, holder, holders_field = _Graph(config), config, ""
     for place, message, field, value in set_fields(config):
         if message.DESCRIPTOR.name == "Optimizer":
             reason = _why_idle_in_all(_merged_from(config, holder, holders_field, field.name), field.name)
@@ -91,10 +110,7 @@ def idle_settings(config: Config) -> Iterator[str]:
             holder, holders_field = message, field.name
             reason = _why_idle(graph, place, message, field.name, value) or _missing_switch(message, field.name)
         if reason and value != field.default_value:
-            yield f"{place}{field.name} has no effect {reason}."
-        is_placed |= field.name == "gpu_id" and value != 0
-    if is_placed:
-        yield "gpu_id has no effect: a process runs the whole network on one device."
+            yield field.name, f"{place}{field.name} has no effect {reason}."
 
 
 def _missing_switch(message: Config, field: str) -> str | None:
@@ -115,10 +131,15 @@ def _why_idle(graph: _Graph, place: str, message: Config, field: str, value: obj
             return "with 'fit: LETTERBOX'" if field == "resize" and enum_name(message, "fit") == "LETTERBOX" else None
     if field == "validate_after_epochs" and not message.HasField("valid_dataset"):
         return "without validation data"
-    if field == "reduce_lr_factor" and not (
-        message.HasField("valid_dataset") and max(message.validate_after, message.validate_after_epochs) > 0
-    ):
-        return "without validation data and validate_after"
+    if field == "reduce_lr_factor" and message.reduce_lr_factor < 1:
+        if not message.HasField("valid_dataset"):
+            return "without validation data"
+        if max(message.validate_after, message.validate_after_epochs) <= 0:
+            return "without validate_after or validate_after_epochs"
+    if field in PLATEAU_FIELDS and not message.HasField("reduce_lr_factor"):
+        return "without a reduce_lr_factor below 1"
+    if field == "polyak_queue_size" and not message.HasField("polyak_after"):
+        return "without polyak_after"
     return None
 
 
@@ -225,8 +246,10 @@ def _why_idle_in_optimizer(optimizer: Config, field: str) -> str | None:
         return f"with optimizer_type {kind}"
     if field == "milestones" and decay != "MILESTONES":
         return "without 'epsilon_decay: MILESTONES'"
-    if (field, decay) in (("epsilon_decay_timescale", "MILESTONES"), ("decay_factor", "COSINE")):
+    if (field, decay) == ("epsilon_decay_timescale", "MILESTONES"):
         return f"with epsilon_decay {decay}"
+    if field == "decay_factor" and decay not in ("EXPONENTIAL_STEP", "MILESTONES"):
+        return "without 'epsilon_decay: EXPONENTIAL_STEP' or MILESTONES"
     if field == "lbfgs_memory" and kind != "LBFGS":
         return "without 'optimizer_type: LBFGS'"
     if (field == "shared_prior" and kind in ("RMSPROP_SGD", "LBFGS")) or (field, kind) == ("gradient_clip", "LBFGS"):

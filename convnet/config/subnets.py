@@ -124,6 +124,11 @@ def _adapt_layer(layer: Config, subnet: Config, names: dict[str, str]) -> None:
         for part in (part for part in (layer, *layer.layer_slice) if part.num_channels > 0):
             set_from(part, {"num_channels": part.num_channels * subnet.num_channels_multiplier})
         layer.ClearField("class_name")
+    if layer.batch_normalize and subnet.block_backprop:
+        layer.bn_frozen = True
+    if layer.batch_normalize and subnet.start_optimization_after:
+        for optimizer in (layer.gamma_optimizer, layer.beta_optimizer):
+            optimizer.start_optimization_after = subnet.start_optimization_after
     _move(layer, subnet)
 
 

@@ -59,6 +59,8 @@ def plan_training(dataset: Dataset, device: Device, room: int, earlier: Chunking
         chunk_size = max(min(DECODED_ROWS, rows) // batch_size, 1) * batch_size
         run_length = run_length or int(config.randomize_gpu)
         shuffles = shuffles and config.max_reuse_count > 0  # a chunk may span two epochs, which shuffling would mix
+    if not (shuffles or config.drop_last):  # the remainder would be the same rows in every epoch
+        chunk_size -= chunk_size % batch_size
 
     def fits(chunking: Chunking) -> bool:
         return is_resident or (chunking.chunk_size or chunk_size) * row_bytes <= room

@@ -1,5 +1,6 @@
-"""The reduce-lr rule: lowers the rates when the validation metric stalls."""
+"""Lowers the learning rates when the validation metric reaches a plateau."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -7,28 +8,38 @@ import numpy as np
 
 from convnet.checkpoint import Position
 from convnet.errors import ConvnetError, suggestion
+from convnet.layer import Layer
 from convnet.network import Network
 from convnet.outputs import ACCURACIES, Score, scoring_of
+
+
+def watched_output(network: Network) -> int:
+    """Returns the index of the output whose validation metric decides plateaus and the best checkpoint."""
+    outputs = [layer.name for layer in network.outputs]
+    watched = network.model.reduce_lr_layer_name or outputs[0]
+    if watched not in outputs:
+        raise ConvnetError(f"reduce_lr_layer_name '{watched}' is not an output layer. {suggestion(watched, outputs)}")
+    return outputs.index(watched)
+
+
+def is_accuracy(output: Layer) -> bool:
+    """Returns whether the output's metric should rise. Every other metric is a loss."""
+    return scoring_of(output).metric in ACCURACIES
 
 
 class PlateauRule:
     def __init__(self, network: Network) -> None:
         self._model = model = network.model
-        self._is_on = model.reduce_lr_factor < 1 and model.reduce_lr_max > 0
-        outputs = [layer.name for layer in network.outputs]
-        watched = model.reduce_lr_layer_name or outputs[0]
-        if watched not in outputs:
-            raise ConvnetError(
-                f"reduce_lr_layer_name '{watched}' is not an output layer. {suggestion(watched, outputs)}"
-            )
+        self._max_reductions = model.reduce_lr_max if model.HasField("reduce_lr_max") else math.inf
+        self._is_on = model.reduce_lr_factor < 1 and self._max_reductions > 0
+        self._watched = watched_output(network)
         if self._is_on and (model.reduce_lr_num_steps < 2 or model.reduce_lr_factor < 0):
             raise ConvnetError(
                 "to reduce rates, reduce_lr_num_steps must be 2 or more, and reduce_lr_factor not negative."
             )
-        self._watched, self._smaller_is_better = outputs.index(watched), model.smaller_is_better
-        layer = network.outputs[self._watched]
-        if not layer.config.HasField("performance_metric") and not model.HasField("smaller_is_better"):
-            self._smaller_is_better = scoring_of(layer).metric not in ACCURACIES
+        self._smaller_is_better = not is_accuracy(network.outputs[self._watched])
+        if model.HasField("smaller_is_better"):
+            self._smaller_is_better = model.smaller_is_better
 
     def rate_factor(self, position: Position) -> float:
         return min(max(self._model.reduce_lr_factor, 0), 1) ** position.reductions
@@ -40,10 +51,11 @@ class PlateauRule:
         latest = float(np.float32(scores[self._watched].metric))  # as a checkpoint keeps it
         recent = (*position.recent_metrics, latest)[-count:]
         position = position._replace(recent_metrics=recent)
-        if len(recent) < count or position.reductions >= model.reduce_lr_max:
+        if len(recent) < count or position.reductions >= self._max_reductions:
             return position
         gain = fmean(recent[count // 2 :]) - fmean(recent[: count // 2])
-        if (-gain if self._smaller_is_better else gain) >= model.reduce_lr_threshold:
+        gain = -gain if self._smaller_is_better else gain
+        if gain >= model.reduce_lr_threshold if model.HasField("reduce_lr_threshold") else gain > 0:
             return position
         if position.stalls_to_skip:
             return position._replace(stalls_to_skip=position.stalls_to_skip - 1)

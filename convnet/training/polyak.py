@@ -42,25 +42,11 @@ class PolyakRing:
         self._ring: deque[Copy] = deque()  # oldest first
 
     def steps_due(self, after: int, until: int) -> list[int]:
-        """Those to `push` after: they lie within a ring's length before a validation or a save."""
+        """Returns the steps after which to `push`. They span the whole run, since a save may come at any step."""
         if not self.is_on:
             return []
-        model, period = self._model, self._model.polyak_after
-        span, events = period * model.polyak_queue_size, (model.validate_after, model.save_after)
-        steps = range(after + period - after % period, until + 1, period)
-        return [step for step in steps if any(event <= 0 or step % event >= event - span for event in events)]
-
-    def warn_if_the_last_mean_is_stale(self) -> None:
-        """As in the original, the end of a run is no reason to take copies."""
-        model = self._model
-        span, periods = model.polyak_after * model.polyak_queue_size, (model.validate_after, model.save_after)
-        if self.is_on and 0 < min(periods) <= model.max_iter:
-            last = max(model.max_iter - model.max_iter % period for period in periods)
-            if last < model.max_iter - span and not self.steps_due(model.max_iter - span, model.max_iter):
-                warn(
-                    f"the last Polyak average will be of weights from before step {last}; make max_iter "
-                    f"({model.max_iter}) a multiple of validate_after or save_after."
-                )
+        period = self._model.polyak_after
+        return [step for step in range(after + period - after % period, until + 1, period) if not self._skips(step)]
 
     def push(self) -> None:
         self._next_copy().take()
@@ -99,6 +85,13 @@ class PolyakRing:
                 for parameter in self._parameters:
                     columns = checkpoint.read_like(file, _name(index, parameter), parameter)
                     self._view(copy, parameter).upload(parameter.channels_last(columns))
+
+    def _skips(self, step: int) -> bool:
+        """As in Toronto ConvNet, the window of a periodic validation or save ends just before that step."""
+        model = self._model
+        span, periods = model.polyak_after * model.polyak_queue_size, (model.validate_after, model.save_after)
+        is_in_a_window = any(period <= 0 or step % period >= period - span for period in periods)
+        return not is_in_a_window and any(step % period == 0 for period in periods)
 
     def _allocate(self) -> list[Copy]:
         count, weights, host = self._model.polyak_queue_size, self._store.weights, get_device("cpu")

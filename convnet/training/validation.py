@@ -33,25 +33,25 @@ class Validation:
         self._step = compiler.validation_step(network, store, self.feed, precision, self._tallies, options)
 
     def run(self, while_scoring: contextlib.AbstractContextManager[None]) -> list[Score]:
-        """For each output, over every row that can be read; but see `_own_totals`."""
+        """Returns each output's score over every row that can be read."""
         with self._ranks.together(), while_scoring:
             own = self._own_totals()
         totals, cases = (np.sum(parts, axis=0) for parts in zip(*self._ranks.gather(own), strict=True))
         if not cases:
-            raise ConvnetError(f"{self._origin}: none of its photos can be read; mend them.")
+            raise ConvnetError(f"{self._origin}: none of its images can be read; fix them.")
         return [Score.of(row) for row in totals]
 
     def _own_totals(self) -> tuple[np.ndarray, int]:
-        """Those of each output, and the cases that they cover: not those that fill a batch, or stand in for bad photos.
+        """Returns each output's totals over this rank's rows, and the number of those rows.
 
-        As in the original, a lone process takes only the whole batches of the original's kinds of data.
+        Samples that only fill the last batch, or that replace unreadable images, do not count.
         """
         dataset, firsts, size, rows = self._dataset, self.feed.own_firsts, self.feed.batch_size, self.feed.rows
-        is_exact = dataset.has_photos or dataset.has_text or self._ranks.count > 1
-        whole = 0 if is_exact and dataset.is_decoded else len(range(firsts.start, rows - size + 1, firsts.step))
+        full = range(firsts.start, rows - size + 1, firsts.step)
+        firsts, whole = full if dataset.config.drop_last else firsts, 0 if dataset.is_decoded else len(full)
         self.feed.seek(0)
         totals, cases = self._totals_over(whole).sum(axis=1), whole * size
-        for first in firsts[whole:] if is_exact else ():
+        for first in firsts[whole:]:
             by_case = self._totals_over(1)
             counted = [at for at in range(min(size, rows - first)) if first + at not in dataset.skipped]
             totals += by_case[:, counted].sum(axis=1)

@@ -54,7 +54,15 @@ def test_forward(run_in_a_copy):
             assert_close(ours[name][()], golden[name][()], name)
 
 
+def ask_for_torontos_arithmetic():
+    for path in map(Path, ("train_data.pbtxt", "valid_data.pbtxt")):
+        path.write_text(f"{path.read_text()}\ndrop_last: true\n")
+    for path in Path().glob("*.pbtxt"):
+        path.write_text(path.read_text().replace("MAXPOOL", "MAXPOOL first_maximum_only: false"))
+
+
 def test_training(run_in_a_copy):
+    ask_for_torontos_arithmetic()
     run_in_a_copy("train_convnet", "--model=model.pbtxt", "--train=train_data.pbtxt", "--val=valid_data.pbtxt")
     (path,) = Path().glob("net_2*.h5")
     with h5py.File(path) as ours, h5py.File("net_golden.h5") as golden:
