@@ -30,7 +30,8 @@ def read_model(arguments: Namespace) -> Config:
 
 def preprocessing_of(arguments: Namespace) -> dict[str, object]:
     """The fields that flags set."""
-    given = {name: getattr(arguments, name, None) for name in schema.Preprocessing.DESCRIPTOR.fields_by_name}
+    names = ["preset", *schema.Preprocessing.DESCRIPTOR.fields_by_name]
+    given = {name: getattr(arguments, name, None) for name in names}
     return {name: value for name, value in given.items() if value is not None}
 
 
