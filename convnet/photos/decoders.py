@@ -22,6 +22,7 @@ import numpy as np
 from convnet.children import import_path
 from convnet.errors import ConvnetError
 from convnet.photos.decoding import Cutter, decode
+from convnet.photos.formats.loading import Source
 from cudamat.cpu.threads import usable_cores
 
 FEWEST_FOR_PROCESSES = 256  # photos; with fewer, starting processes takes longer than it saves
@@ -33,7 +34,7 @@ THREAD_NAME = "convnet-photos"
 # Without these, glibc gives each photo's memory back to the system, and faults it in again for the next.
 WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 
-Photos = Sequence[tuple[str, object]]  # paths, each with what its cutter needs besides, such as a seed
+Photos = Sequence[tuple[Source, object]]  # each with what its cutter needs besides, such as a seed
 Problems = list[str | None]  # for each photo, why it could not be read
 
 

@@ -1,21 +1,16 @@
-"""From a photo's file to bytes ordered [channel][y][x]. It imports little, so that a worker starts quickly."""
+"""Turns an image into bytes ordered [channel][y][x]. It imports little, so that a worker starts quickly."""
 
-import contextlib
 import math
-import os
 import random
-import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from convnet.photos import resampling
+from convnet.photos.formats.loading import Source, is_image, jpeg_header, load
+from convnet.photos.formats.refusals import Refused, too_large, unsupported
 
-MOST_PIXELS = 160_000_000
-COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")  # the others make Pillow import all its plugins
-RARE_FORMATS = ("WEBP", "TIFF", "JPEG2000", "AVIF")  # not EPS, which runs a program
-READ_BYTES = 256 << 10  # most photos then take one call to the system
 DRAFT_MARGIN = 4  # a JPEG is decoded at a fraction of its size only while it stays so many times the size needed
 WIDEST_CROP, CROP_TRIES = 4 / 3, 10
 GREY = 128
@@ -44,14 +39,15 @@ class Cutter(Protocol):
     @property
     def view_bytes(self) -> int: ...
 
-    def pixels(self, path: str, choice: Any, /) -> bytes:
-        """All views of a photo. `choice` is what else differs from row to row."""
+    def pixels(self, source: Any, choice: Any, /) -> bytes:
+        """Returns all views of an image. `choice` is what else differs from row to row."""
 
 
 class Cut(NamedTuple):
     """`fit` and `interpolation` are names from the schema's Preprocessing; `bands` is "RGB", "BGR" or "L".
 
-    With a `least_area`, a random part of the photo is taken. With `ten_crop`, it gives ten views.
+    With a `least_area`, a random part of the photo is taken. With `ten_crop`, it gives ten views. A `bit_depth`
+    other than 0 says how many bits 16-bit samples use.
     """
 
     size: Size
@@ -61,6 +57,7 @@ class Cut(NamedTuple):
     bands: str = "RGB"
     least_area: float = 0.0
     ten_crop: bool = False
+    bit_depth: int = 0
 
     @property
     def views(self) -> int:
@@ -70,15 +67,11 @@ class Cut(NamedTuple):
     def view_bytes(self) -> int:
         return len(self.bands) * self.size[0] * self.size[1]
 
-    def pixels(self, path: str, seed: int) -> bytes:
-        """`seed` picks any random crop."""
-        views = _views(_read(path, self), self, seed)
+    def pixels(self, source: Source, seed: int) -> bytes:
+        """Returns all views of a file or a Pillow image. `seed` picks any random crop."""
+        views = _views(_read(source, self), self, seed)
         planes = (view["RGB".index(band) if view[1:] else 0] for view in views for band in self.bands)
         return b"".join(plane.tobytes() for plane in planes)
-
-
-class Refused(Exception):
-    """Its message says why."""
 
 
 class _Upright(NamedTuple):
@@ -113,85 +106,62 @@ def _averaged(photo: Image.Image, box: Box, size: Size, interpolation: str) -> V
     return [Image.frombuffer("L", size, planes[at : at + area], "raw", "L", 0, 1) for at in range(0, len(planes), area)]
 
 
-def decode(cut: Cutter, path: str, choice: Any) -> tuple[bytes, str | None]:
-    """The bytes of its views; or as many zeros, and the reason."""
+def decode(cut: Cutter, source: Source, choice: Any) -> tuple[bytes, str | None]:
+    """Returns the bytes of an image's views; or as many zeros, and the reason why it cannot be read."""
     try:
-        return cut.pixels(path, choice), None
+        return cut.pixels(source, choice), None
     except Exception as error:  # a damaged file can make a decoder raise anything
         return bytes(cut.views * cut.view_bytes), explain(error)
 
 
-def read_whole(path: str, is_grey: bool) -> Image.Image:
-    """Upright, with the mode L or RGB."""
-    return _upright(path, is_grey).pixels
+def read_whole(source: Source, is_grey: bool, bit_depth: int = 0) -> Image.Image:
+    """Returns the image upright and opaque, with the mode L or RGB."""
+    return _upright(source, is_grey, bit_depth).pixels
 
 
 def upright_size(path: str) -> Size:
-    with _opened(path) as photo:
-        if photo.format == "JPEG":  # the others may tell their orientation only once they are loaded
-            return (photo.height, photo.width) if 5 <= _orientation(photo) <= 8 else photo.size
+    if header := jpeg_header(path):
+        (width, height), orientation = header
+        return (height, width) if 5 <= orientation <= 8 else (width, height)
     return read_whole(path, is_grey=False).size
 
 
 def looks_like_photo(path: str) -> bool:
-    """By its header."""
+    """Returns whether the file is an image, judging by its header."""
     try:
-        with _opened(path):
-            return True
+        return is_image(path)
     except Exception as error:
         return isinstance(error, Image.DecompressionBombError)
 
 
 def explain(error: Exception) -> str:
-    if isinstance(error, UnidentifiedImageError):
-        return f"it is damaged, or in none of the formats {', '.join([*COMMON_FORMATS, *_rare_formats()])}"
+    """Returns the reason why an image cannot be read, given what reading it raised."""
+    detail = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    if isinstance(error, Refused):
+        return str(error)
     if isinstance(error, Image.DecompressionBombError):
-        return f"it has more pixels than the limit of {MOST_PIXELS:,}"
+        return str(too_large())
     if isinstance(error, MemoryError):
         return "there is not enough memory to decode it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    return str(error) if isinstance(error, Refused) else f"it is damaged ({str(error) or type(error).__name__})"
+    if isinstance(error, UnidentifiedImageError):
+        return "it is damaged (its header is invalid)"
+    if "unsupported" in detail.lower() or "not supported" in detail:
+        return str(unsupported(f"a rare variant of its format ({detail})"))
+    return f"it is damaged ({detail})"
 
 
-def _rare_formats() -> list[str]:
-    """Those that this Pillow has."""
-    Image.init()
-    return [name for name in RARE_FORMATS if name in Image.OPEN]
-
-
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
-    def without_waiting(name: str, flags: int) -> int:  # for a pipe's writer
-        return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))
-
-    with open(path, "rb", READ_BYTES, opener=without_waiting) as file:
-        status = os.fstat(file.fileno())
-        if not (stat.S_ISREG(status.st_mode) and status.st_size):
-            raise Refused("it is empty" if stat.S_ISREG(status.st_mode) else "it is not a plain file")
-        try:
-            photo = Image.open(file, formats=COMMON_FORMATS)
-        except UnidentifiedImageError:
-            photo = Image.open(file, formats=_rare_formats())
-        yield photo
-
-
-def _read(path: str, cut: Cut) -> _Upright:
-    enough = math.ceil(max(cut.box) * (cut.least_area**-0.5 if cut.least_area else DRAFT_MARGIN))
+def _read(source: Source, cut: Cut) -> _Upright:
+    min_side = math.ceil(max(cut.box) * (cut.least_area**-0.5 if cut.least_area else DRAFT_MARGIN))
     averages = cut.interpolation not in ("NEAREST", "CORNER_BILINEAR")
-    return _upright(path, cut.bands == "L", enough if averages else 0)
+    return _upright(source, cut.bands == "L", cut.bit_depth, min_side if averages else 0)
 
 
-def _upright(path: str, is_grey: bool, enough: int = 0) -> _Upright:
-    """Given a side that is `enough`, a JPEG may be decoded at a fraction of its size."""
-    with _opened(path) as photo:
-        if photo.width * photo.height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        draft = photo.draft(None, (enough, enough)) if enough else None
-        photo.load()
-        orientation = _orientation(photo)
-    width, height = draft[1][2:] if draft else photo.size
-    pixels = _in_bytes(photo, is_grey)
+def _upright(source: Source, is_grey: bool, bit_depth: int, min_side: int = 0) -> _Upright:
+    stored, orientation, size = load(source, min_side)
+    pixels = _opaque(stored if isinstance(stored, Image.Image) else stored.to_image(bit_depth), is_grey)
+    width, height = size or pixels.size
     if orientation not in TURNS:
         return _Upright(pixels, width, height)
     turn, ends_left, ends_on_top = TURNS[orientation]
@@ -199,23 +169,16 @@ def _upright(path: str, is_grey: bool, enough: int = 0) -> _Upright:
     return _Upright(pixels, width, height, ends_left * (pixels.width - width), ends_on_top * (pixels.height - height))
 
 
-def _orientation(photo: Image.Image) -> int:
-    """Of a loaded photo. Pillow has turned a TIFF by then, and removed its tag."""
-    try:
-        return int(photo.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show such a photo as it is stored
-        return 1
-
-
-def _in_bytes(photo: Image.Image, is_grey: bool) -> Image.Image:
-    if photo.mode.startswith(("I", "F")):  # converting straight to bytes would clip it
-        wide = photo.convert("I")
-        if photo.mode == "F" or not all(0 <= end <= 65535 for end in wide.getextrema()):
-            raise Refused("its pixels are floats, signed or of 32 bits, so their range is unknown")
-        return wide.point(lambda value: value * (1 / 257) + 0.5).convert("L")
-    photo.info.pop("transparency", None)
-    mode = "L" if is_grey or photo.mode in ("1", "L", "LA") else "RGB"
-    return photo if photo.mode == mode else photo.convert(mode)
+def _opaque(image: Image.Image, is_grey: bool) -> Image.Image:
+    """Returns the image with the mode L or RGB, composited on white."""
+    mode = "L" if is_grey or image.mode in ("1", "L", "LA", "La") else "RGB"
+    if image.has_transparency_data:
+        drawing = image.convert("LA" if image.mode == "La" else "RGBA")
+        image = Image.new(drawing.mode[:-1], image.size, "white")
+        image.paste(drawing, mask=drawing)
+    elif image.mode == "LAB":  # Pillow converts it only to RGB
+        image = image.convert("RGB")
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _views(photo: _Upright, cut: Cut, seed: int) -> list[View]:

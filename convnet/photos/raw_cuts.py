@@ -3,14 +3,15 @@
 import math
 import random
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from convnet.photos.bilinear import covering, resized
-from convnet.photos.decoding import Box, Refused, Size, read_whole
+from convnet.photos.decoding import Box, Size, read_whole
+from convnet.photos.formats.refusals import Refused
 
 _latest = threading.local()  # neighbouring rows often come from one image
 
@@ -21,6 +22,7 @@ class RawCut:
 
     size: Size
     colours: int
+    bit_depth: int = field(default=0, kw_only=True)
     views = 1
 
     @property
@@ -29,7 +31,7 @@ class RawCut:
 
     def _read(self, path: str) -> np.ndarray:
         if getattr(_latest, "key", None) != (self, path):
-            _latest.pixels = np.atleast_3d(np.asarray(read_whole(path, is_grey=self.colours == 1)))
+            _latest.pixels = np.atleast_3d(np.asarray(read_whole(path, self.colours == 1, self.bit_depth)))
             _latest.key = self, path
         return _latest.pixels
 

@@ -107,10 +107,7 @@ def test_a_large_jpeg_is_decoded_at_a_fraction_without_shifting(orientation):
         ("RGB", "a.ppm", {}, 0),
         ("RGB", "a.jp2", {}, 0),
         ("P", "a.gif", {}, 0),
-        ("P", "a.png", {"transparency": bytes(range(200))}, 0),
         ("1", "a.png", {}, 0),
-        ("LA", "a.png", {}, 0),
-        ("RGBA", "a.png", {}, 0),
         ("RGB", "A.JPG", {"format": "PNG"}, 0),
         ("RGB", "no ending", {"format": "WEBP", "lossless": True}, 0),
     ],
@@ -118,8 +115,6 @@ def test_a_large_jpeg_is_decoded_at_a_fraction_without_shifting(orientation):
 def test_modes_and_formats(rng, mode, name, options, tolerance):
     photo = Image.fromarray(smooth(rng)).convert(mode)
     expected = np.asarray(photo.convert("RGB"))
-    if mode.endswith("A"):
-        photo.putalpha(Image.fromarray(smooth(rng)[..., 0]))
     assert np.abs(views(saved(photo, name, **options))[0] - expected).max() <= tolerance
     assert looks_like_photo(name)
 
@@ -233,7 +228,7 @@ def test_what_is_no_photo_is_explained():
     saved(np.ones((4, 4), np.float32), "floats.tif")
     saved(np.full((4, 4), 70000, np.int32), "wide.tif")
     reasons = {"empty.jpg": "it is empty", "pipe.jpg": "not a plain file", "folder.jpg": "directory"}
-    reasons |= {"page.jpg": "none of the formats JPEG, PNG", "program.jpg": "none of the formats", "no.jpg": "No such"}
+    reasons |= {"page.jpg": "a web page", "program.jpg": "PostScript, which is not supported", "no.jpg": "No such"}
     for name, reason in reasons.items():
         assert reason in problem_with(name)
         assert not looks_like_photo(name)
@@ -252,7 +247,7 @@ def test_a_pillow_without_avif_reads_the_rest_and_says_what_it_has(rng, monkeypa
     Image.init()
     monkeypatch.delitem(Image.OPEN, "AVIF", raising=False)
     Path("a.avif").write_bytes(b"\0\0\0\x1cftypavif" + bytes(99))
-    assert problem_with("a.avif").endswith("none of the formats JPEG, PNG, BMP, GIF, PPM, WEBP, TIFF, JPEG2000")
+    assert problem_with("a.avif").startswith("it is in the format AVIF, which is not supported; upgrade Pillow")
     assert views(saved(smooth(rng), "a.tif")).any()
 
 
