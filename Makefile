@@ -5,33 +5,34 @@ COMPILED += $(wildcard convnet/*/*.pyx convnet/*/*.hpp)
 
 .PHONY: demo test lint kernels dist check-dist
 
-demo: .venv/ready
+demo: .venv/has-examples
 	cd examples/digits && "$(VENV_PYTHON)" prepare.py
 	cd examples/digits && "$(VENV_PYTHON)" ../../run_convnet.py net.pbtxt train.pbtxt test.pbtxt
 	cd examples/digits && "$(VENV_PYTHON)" ../../extract_features.py net.pbtxt --weights runs --feature-config features.pbtxt
 
 # Test processes share the cores, so their idle threads must sleep.
-test: .venv/ready
+test: .venv/has-test
 	OMP_WAIT_POLICY=passive .venv/bin/python -m pytest -n auto --maxprocesses 12 $(TESTS)
 
-lint: .venv/ready-dev
+lint: .venv/has-dev
 	.venv/bin/python -m ruff check .
 	.venv/bin/python -m ruff format --check .
 	.venv/bin/python -m mypy
 
-kernels: .venv/ready-dev
+kernels: .venv/has-dev
 	.venv/bin/python scripts/compile_kernels.py
 
-dist: .venv/ready-dev
+dist: .venv/has-dev
 	.venv/bin/python scripts/build_dist.py
 
 check-dist: dist
 	.venv/bin/python scripts/check_dist.py $(CHECKS)
 
-.venv/ready: pyproject.toml setup.py $(COMPILED)
-	$(PYTHON) scripts/set_up_venv.py test
+.venv/built: pyproject.toml setup.py $(COMPILED)
+	$(PYTHON) scripts/set_up_venv.py
 	touch $@
 
-.venv/ready-dev: pyproject.toml setup.py $(COMPILED)
-	$(PYTHON) scripts/set_up_venv.py dev
-	touch $@ .venv/ready
+# Each target installs only the extra that it needs. Adding an extra compiles nothing.
+.venv/has-%: pyproject.toml | .venv/built
+	$(PYTHON) scripts/set_up_venv.py $*
+	touch $@

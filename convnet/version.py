@@ -5,6 +5,6 @@ from importlib import metadata
 
 def installed_version() -> str:
     try:
-        return metadata.version("convnet")
+        return metadata.version("cudamat-convnet")
     except metadata.PackageNotFoundError:
         return "(not installed)"

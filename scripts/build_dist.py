@@ -36,7 +36,7 @@ def main() -> None:
         elif sys.platform == "linux":
             print("warning: auditwheel is missing, so the wheel needs the machine's libgomp.", file=sys.stderr)
         DIST.mkdir(exist_ok=True)
-        for earlier in [*DIST.glob("convnet-*.whl"), *DIST.glob("convnet-*.tar.gz")]:
+        for earlier in [*DIST.glob("*convnet-*.whl"), *DIST.glob("*convnet-*.tar.gz")]:
             earlier.unlink()
         for built in sorted(Path(folder).iterdir()):
             print(f"Wrote {shutil.move(built, DIST)}.")

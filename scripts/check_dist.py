@@ -21,13 +21,14 @@ ROOT = Path(__file__).resolve().parent.parent
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 NAME = PYPROJECT["project"]["name"]
 ROUTES = ("wheel", "sdist", "git")
+EXTRAS = ("hdf5-filters", "heic", "hub", "video")  # those that need no GPU and no launcher
 NOT_INSTALLED = (".pyx", ".pxd", ".pxi", ".cpp", ".hpp", ".so", ".pyc")  # sources of extensions, and build products
 
 
 def url_of(route: str, dist: Path) -> str:
     if route == "git":
         return f"git+{ROOT.as_uri()}"
-    pattern = f"{NAME}-*.{'whl' if route == 'wheel' else 'tar.gz'}"
+    pattern = f"{NAME.replace('-', '_')}-*.{'whl' if route == 'wheel' else 'tar.gz'}"
     if len(found := list(dist.glob(pattern))) != 1:
         sys.exit(f"error: {dist} must hold one {pattern}, and has {len(found)}; run `make dist`.")
     return found[0].resolve().as_uri()
@@ -76,19 +77,19 @@ def check(route: str, folder: Path, arguments: argparse.Namespace) -> None:
     usual = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     without_compiler = usual | {"PATH": str(python.parent), "CUDAMAT_CACHE_DIR": str(folder / "cache")}
 
-    wanted = f"{NAME}[{'nvrtc' if arguments.device == 'cpu' else 'cuda'}]"
+    extras = ["nvrtc" if arguments.device == "cpu" else "cuda", *arguments.extras]
+    wanted = f"{NAME}[{','.join(extras)}]"
     install = [sys.executable, "-m", "pip", "--python", str(python), "install", "--disable-pip-version-check", "-q"]
     if not arguments.download:
         link(distributions_for([wanted, *PYPROJECT["build-system"]["requires"] * (route != "wheel")]), packages)
         install += ["--no-index", "--no-build-isolation", "--no-cache-dir"]
     url = url_of(route, arguments.dist)
     print(f"{route}: installing {url}", flush=True)
-    for target in (url, wanted):  # the second as `convnet doctor` advises it
-        if subprocess.call([*install, target], cwd=work, env=without_compiler if route == "wheel" else usual):
-            sys.exit(f"error: pip cannot install {target}.")
+    if subprocess.call([*install, f"{wanted} @ {url}"], cwd=work, env=without_compiler if route == "wheel" else usual):
+        sys.exit(f"error: pip cannot install {url}.")
     if lacking := lacking_files(packages):
-        sys.exit(f"error: {url} lacks {', '.join(lacking)}. If it is not just older than those, mend the packaging.")
-    use = [str(python), "-I", str(ROOT / "scripts" / "use_installed.py"), arguments.device]
+        sys.exit(f"error: {url} lacks {', '.join(lacking)}. If it is not just older than those, fix the packaging.")
+    use = [str(python), "-I", str(ROOT / "scripts" / "use_installed.py"), arguments.device, *arguments.extras]
     if subprocess.call(use, cwd=work, env=without_compiler):
         sys.exit(f"error: what {url} installs does not work.")
 
@@ -98,6 +99,7 @@ def main() -> None:
     parser.add_argument("routes", nargs="*", metavar="ROUTE", help=f"any of {', '.join(ROUTES)} (default: all)")
     parser.add_argument("--device", default="cpu", metavar="D", help="cpu, cuda or cuda:N (default: cpu)")
     parser.add_argument("--dist", type=Path, default=ROOT / "dist", metavar="FOLDER", help="default: dist/")
+    parser.add_argument("--extras", nargs="+", default=[], choices=EXTRAS, metavar="EXTRA", help="also check these")
     parser.add_argument("--download", action="store_true", help="fetch the dependencies, as a user's pip would")
     arguments = parser.parse_args()
     if unknown := set(arguments.routes) - set(ROUTES):

@@ -1,6 +1,7 @@
-"""Makes .venv and installs the project into it, with the extra named, and with `cuda` if there is an NVIDIA driver.
+"""Sets up .venv. With no argument, it builds and installs the project; with an extra's name, it then adds that extra.
 
-Where no package index can be reached, .venv borrows the packages of the Python that runs this script.
+The `cuda` extra is added too if there is an NVIDIA driver. Where no package index can be reached, .venv borrows the
+packages of the Python that runs this script.
 """
 
 import ctypes
@@ -13,6 +14,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = ROOT / ".venv" / "bin" / "python"
+LIST_REQUIREMENTS = """
+import sys
+from cudamat.runtime.extras import requirements_of
+print(*(text for extra in sys.argv[1:] for text in requirements_of(extra)), sep="\\n")
+"""
 
 
 def has_nvidia_driver() -> bool:
@@ -28,6 +34,10 @@ def pip(*arguments: str, silent: bool = False) -> bool:
     return subprocess.run(command, cwd=ROOT, capture_output=silent).returncode == 0
 
 
+def index_answers() -> bool:
+    return pip("install", "--dry-run", "--ignore-installed", "--retries", "1", "setuptools", silent=True)
+
+
 def borrow_packages() -> None:
     (packages,) = (ROOT / ".venv" / "lib").glob(f"python{sys.version_info[0]}.{sys.version_info[1]}/site-packages")
     folders = site.getsitepackages() + [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)
@@ -36,7 +46,7 @@ def borrow_packages() -> None:
         (packages / "borrowed.pth").write_text("".join(lines))
 
 
-def main(extra: str) -> None:
+def install_project() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("error: Python 3.11 or later is needed; name one, as in `make demo PYTHON=python3.12`.")
     has_own_pip = importlib.util.find_spec("ensurepip") is not None
@@ -46,10 +56,10 @@ def main(extra: str) -> None:
         borrow_packages()
     if not pip("--version", silent=True):
         sys.exit("error: this Python has no pip; install it (on Debian, python3-venv), remove .venv, and try again.")
-    extras = f"{extra},cuda" if has_nvidia_driver() else extra
-    if pip("install", "--dry-run", "--ignore-installed", "--retries", "1", "setuptools", silent=True):
-        print(f"Installing .[{extras}] into .venv; this takes a few minutes.", flush=True)
-        succeeded = pip("install", "-e", f".[{extras}]")
+    pip("uninstall", "--yes", "convnet", silent=True)  # a distribution of that name owns the same modules and commands
+    if index_answers():
+        print("Building the project in .venv; this takes a few minutes.", flush=True)
+        succeeded = pip("install", "-e", ".")
     else:
         print(f"No package index answers: building in .venv with the packages of {sys.executable}.", flush=True)
         if has_own_pip:  # Python 3.11 seeds .venv with a setuptools that is too old, and would hide the borrowed one
@@ -62,5 +72,21 @@ def main(extra: str) -> None:
         )
 
 
+def install_extra(extra: str) -> None:
+    """Installs the extra's own packages, since `pip install -e '.[EXTRA]'` would compile the project again."""
+    extras = [extra, "cuda"] if has_nvidia_driver() else [extra]
+    if not index_answers():
+        print(f"No package index answers: using the packages of {sys.executable} for [{','.join(extras)}].", flush=True)
+        borrow_packages()
+        return
+    print(f"Installing the packages of [{','.join(extras)}] into .venv.", flush=True)
+    listing = subprocess.run([PYTHON, "-P", "-c", LIST_REQUIREMENTS, *extras], stdout=subprocess.PIPE, text=True)
+    if listing.returncode or not pip("install", *listing.stdout.splitlines()):
+        sys.exit(f"error: the packages of [{','.join(extras)}] cannot be installed; pyproject.toml lists them.")
+
+
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if len(sys.argv) > 1:
+        install_extra(sys.argv[1])
+    else:
+        install_project()

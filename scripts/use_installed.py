@@ -2,8 +2,10 @@
 
 import importlib
 import pkgutil
+import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -15,7 +17,9 @@ import convnet
 import cudamat
 from convnet.config import schema
 from convnet.config.reader import read_config
+from convnet.diagnosis.libraries import LIBRARIES
 from convnet.training.trainer import Trainer
+from cudamat.runtime.extras import DISTRIBUTION
 from cudamat.runtime.gpu import DescribedGpu
 
 CLASSES, PHOTOS_PER_CLASS, SIDE = ("across", "down"), 20, 16
@@ -45,15 +49,23 @@ def import_everything() -> None:
             except ModuleNotFoundError as error:
                 if error.name not in OF_EXTRAS:
                     raise
-    if "manylinux" in (metadata.distribution("convnet").read_text("WHEEL") or ""):
+    if "manylinux" in (metadata.distribution(DISTRIBUTION).read_text("WHEEL") or ""):
         loaded = [line for line in Path("/proc/self/maps").read_text().splitlines() if "libgomp" in line]
-        require(loaded and all("convnet.libs" in line for line in loaded), "the only libgomp loaded is the wheel's")
+        require(loaded and all("_convnet.libs" in line for line in loaded), "the only libgomp loaded is the wheel's")
+
+
+def check_licenses() -> None:
+    files = metadata.files(DISTRIBUTION) or []
+    texts = {file.name: file.read_text() for file in files if file.name in ("LICENSE", "NOTICE")}
+    require(len(texts) == 2, "it comes with LICENSE and NOTICE")
+    for library in (file.name.partition("-")[0] for file in files if file.parts[0].endswith(".libs")):
+        require(library in texts["NOTICE"], f"NOTICE names the bundled {library}")
 
 
 def start_commands() -> None:
-    names = metadata.distribution("convnet").entry_points.names
+    names = metadata.distribution(DISTRIBUTION).entry_points.names
     require(names and all("usage:" in run(name, "--help") for name in names), f"all {len(names)} commands start")
-    require(metadata.version("convnet") in run("convnet", "--version"), "it knows its version")
+    require(metadata.version(DISTRIBUTION) in run("convnet", "--version"), "it knows its version")
 
 
 def write_stripes(folder: Path, seed: int) -> None:
@@ -90,13 +102,23 @@ def compile_for_a_described_gpu() -> None:
     require(are_code, f"NVRTC compiles the {len(cubins)} kernels of that network's step for {gpu}")
 
 
-def main(device: str) -> None:
+def consult_doctor(device: str, extras: Sequence[str]) -> None:
+    report = run("convnet", "doctor", "--device", device)
+    working = re.findall(r"^ok +(\S+)", report, re.MULTILINE)
+    require(device in working, "convnet doctor finds nothing broken")
+    for extra in extras:
+        names = [library.name for library in LIBRARIES if library.extra == extra]
+        require(names and set(names) <= set(working), f"the extra {extra} works")
+
+
+def main(device: str, extras: Sequence[str]) -> None:
     import_everything()
+    check_licenses()
     start_commands()
-    require("ok" in run("convnet", "doctor", "--device", device).split(), "convnet doctor finds nothing broken")
+    consult_doctor(device, extras)
     train_and_extract(device)
     compile_for_a_described_gpu()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], sys.argv[2:])

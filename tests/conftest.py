@@ -67,6 +67,7 @@ def cudnn_gpu(gpu):
 @pytest.fixture
 def simulated(monkeypatch, tmp_path):
     """An A100 in NumPy, with a stand-in for cuDNN, and a cache of its own."""
+    pytest.importorskip("cuda.bindings", reason="needs the extra `nvrtc`, which `test` includes")
     from simulated_gpu import simulated_gpu
 
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path / "cache"))

@@ -90,6 +90,14 @@ def _video() -> str | None:
     return _imported("av")
 
 
+def _heic() -> str | None:
+    return _imported("pillow_heif")
+
+
+def _hdf5_filters() -> str | None:
+    return _imported("hdf5plugin")
+
+
 def _imported(*modules: str) -> str | None:
     if not all(map(_has, modules)):
         return None
@@ -129,4 +137,8 @@ LIBRARIES = (
     Library("MPI", "for training in several processes", "mpich", _mpi),
     Library("hub", "for pretrained networks by name", "hub", _hub),
     Library("video", "for reading video", "video", _video),
+    Library("HEIC", "for reading HEIC images", "heic", _heic),
+    Library(
+        "filters", "for HDF5 files compressed with Blosc, LZ4, Zstandard and others", "hdf5-filters", _hdf5_filters
+    ),
 )

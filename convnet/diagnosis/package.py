@@ -16,12 +16,15 @@ FOLDER = Path(convnet.__file__).parent
 MODULES = {  # by distribution
     "numpy": "numpy",
     "scipy": "scipy.linalg",
+    "charset-normalizer": "charset_normalizer",
     "h5py": "h5py",
+    "ml_dtypes": "ml_dtypes",
     "onnx": "onnx",
     "pillow": "PIL.Image",
     "protobuf": "google.protobuf.text_format",
     "rich": "rich.console",
     "threadpoolctl": "threadpoolctl",
+    "tifffile": "tifffile",
 }
 OWN_MODULES = ("cudamat", "cudamat.cpu.loops", "convnet.photos.resampling", "convnet.config.schema")
 REINSTALL = "install the package again; in a checkout, run `pip install -e .`"

@@ -1,25 +1,39 @@
-"""What to tell a user who lacks one of the package's extras."""
+"""The package's extras: what each requires, and what to tell a user who lacks one."""
 
+import re
 import shlex
 import sys
 
-DISTRIBUTION = "convnet"
+DISTRIBUTION = "cudamat-convnet"
 
 
 def how_to_install(extra: str) -> str:
-    """A remedy such as "run `python -m pip install 'convnet[cuda]'`", with no full stop.
+    """Returns a remedy such as "run `python -m pip install 'av>=17'` to add the extra '[video]'", with no full stop.
 
-    This project is not on PyPI, where its name is a stranger's. So the name is given only to the pip of a Python that
-    has the project already, which then fetches nothing but the extra's own packages.
+    The command never names this project. It is not on PyPI, so pip could fetch a stranger's package of that name.
     """
     pip = f"{shlex.quote(sys.executable or 'python')} -m pip install"
-    if _is_installed():
-        return f"run `{pip} '{DISTRIBUTION}[{extra}]'`"
+    if requirements := requirements_of(extra):
+        return f"run `{pip} {shlex.join(requirements)}` to add the extra '[{extra}]'"
     return f"run `{pip} '.[{extra}]'` in the project's folder"
 
 
-def _is_installed() -> bool:
+def requirements_of(extra: str) -> list[str]:
+    """Returns the packages that an extra adds, with those of the extras that it includes.
+
+    The list is empty if the project is not installed.
+    """
     from importlib import metadata
 
-    # A build leaves metadata in the checkout too, which pip does not see, and which has no INSTALLER.
-    return any(found.read_text("INSTALLER") for found in metadata.distributions(name=DISTRIBUTION))
+    try:
+        declared = metadata.requires(DISTRIBUTION) or []
+    except metadata.PackageNotFoundError:
+        return []
+    requirements: list[str] = []
+    for line in declared:
+        if match := re.fullmatch(rf'(.*)(?:; | and )extra == "{re.escape(extra)}"', line):
+            if included := re.fullmatch(rf"{DISTRIBUTION}\[(.*)\]", match[1]):
+                requirements += [text for name in included[1].split(",") for text in requirements_of(name)]
+            else:
+                requirements.append(match[1])
+    return list(dict.fromkeys(requirements))

@@ -106,7 +106,19 @@ def test_a_real_device_passes(device_name, tmp_path):
     found = lines_of(printed)
     assert status == 0, printed
     assert re.match("ok .*GiB free; .*trains", found[device_name])
-    assert {"threads", "cache", "NVRTC", "cuBLAS", "cuDNN", "NCCL", "MPI", "hub", "video"} <= found.keys()
+    assert {
+        "threads",
+        "cache",
+        "NVRTC",
+        "cuBLAS",
+        "cuDNN",
+        "NCCL",
+        "MPI",
+        "hub",
+        "video",
+        "HEIC",
+        "filters",
+    } <= found.keys()
     assert os.path.isfile(found["schema"].removeprefix("ok "))
     if launcher.find_mpiexec():
         assert re.match("ok mpi4py .* train together", found["MPI"])
