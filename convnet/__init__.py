@@ -17,7 +17,13 @@ __all__ = ["ConvNet", "ConvnetError", "FreeGPU", "LockGPU", "load"]
 
 
 class ConvnetError(Exception):
-    """A mistake that a user can mend. Its message names the file, line or layer, and the remedy."""
+    """A mistake that a user can fix. Its message names the file, line or layer, and the remedy."""
+
+    def __str__(self) -> str:
+        """Escapes the control characters in users' names, since Python may print the message to a terminal."""
+        from convnet.terminal import escape
+
+        return escape(super().__str__(), keep="\n")
 
 
 def load(
@@ -29,12 +35,13 @@ def load(
     input_size: int | tuple[int, int] | None = None,
     preprocessing: "Mapping[str, Any] | None" = None,
     engine: str | None = None,
+    random_weights: bool = False,
 ) -> "Predictor":
     """Opens a .pbtxt, .onnx or Darknet .cfg file, or `hf:timm/NAME`. See docs/features.md."""
     from convnet.inference.predictor import Predictor
     from convnet.opening import open_model, set_precision, settle_engines
 
-    opened = open_model(path, weights, input_size, preprocessing)
+    opened = open_model(path, weights, input_size, preprocessing, random_weights)
     set_precision(opened.network.model, precision)
     device = device and str(device)
     settle_engines(opened.network.model, path, engine, device)

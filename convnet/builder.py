@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from convnet.atomic import replacing
 from convnet.config import schema
 from convnet.config.reader import complete
 from convnet.config.schema import Config, enum_name
@@ -105,7 +106,8 @@ class Builder:
         with concerning(f"model '{self.model.name}'"):
             complete(model := copy.deepcopy(self.model), Path(path))
             Network(model)
-        Path(path).write_text(self.text(comment), encoding="utf-8")
+        with replacing(Path(path)) as (file,):
+            file.write(self.text(comment).encode())
 
     def _add(self, name: str, edge_fields: Sequence[Mapping[str, Any]], fields: Mapping[str, Any]) -> str:
         layer, edges = schema.Layer(), [schema.Edge() for _ in edge_fields]

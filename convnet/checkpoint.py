@@ -10,9 +10,10 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
+from convnet.atomic import replacing_hdf5
 from convnet.config.schema import enum_name
 from convnet.errors import ConvnetError
-from convnet.files import DamagedFile, blaming_damage, numeric_dataset, open_hdf5, read_floats, replacing_hdf5
+from convnet.files import DamagedFile, blaming_damage, numeric_dataset, open_hdf5, read_floats
 from convnet.notices import warn
 from convnet.parameters import RING, Parameter, TrainingStore, Values
 from convnet.weights import Weights
@@ -49,19 +50,18 @@ class Position(NamedTuple):
     batch_size: int = 0  # of all ranks together; 0 if it is not known
 
 
-def save(path: Path, store: TrainingStore, position: Position, more: Iterable[tuple[str, np.ndarray]] = ()) -> None:
-    """`more` has further datasets, with their names."""
-    # HDF5 1.8's structures have checksums. Without a cache, a failed write is reported at once, and not lost later.
-    with replacing_hdf5(path, libver=("v108", "v108"), rdcc_nbytes=0) as file:
-        for name, array in itertools.chain(_parameter_state(store), _position_state(position), more):
-            if not np.ndim(array):
-                file.attrs[name] = np.int32(min(int(array), MOST_COUNT))
-            elif np.isfinite(array).all():
-                _write_with_checksums(file, name, np.asarray(array))
-            else:
-                raise Diverged(
-                    f"'{name}' is no longer finite at step {position.iteration}, so nothing was saved; lower epsilon."
-                )
+Entries = Iterable[tuple[str, np.ndarray | int]]  # datasets and root attributes, with their names
+
+
+def save(path: Path, store: TrainingStore, position: Position, more: Entries = ()) -> None:
+    _write(path, itertools.chain(_parameter_state(store), _position_state(position), more), position.iteration)
+
+
+def save_weights(path: Path, weights: Weights, step: int, more: Entries = ()) -> None:
+    """Saves a checkpoint that has no optimizer state."""
+    values = ((parameter.name, parameter.as_columns(weights[parameter.name])) for parameter in weights.parameters)
+    counts = {"__format_version__": FORMAT_VERSION, "__current_iter__": step}
+    _write(path, itertools.chain(values, counts.items(), more), step)
 
 
 def write_weights(file: h5py.File, weights: Weights) -> None:
@@ -147,6 +147,26 @@ def has_batch_norm(file: h5py.File, layer: str) -> bool:
     return any(f"{layer}:{role}" in file for role in ("gamma", "beta", "running_mean", *SPREADS))
 
 
+def read_notes(file: h5py.File, name: str, dtype: type = np.float64) -> np.ndarray | None:
+    """Returns a dataset whose size the model does not give, flat, or None if the file lacks it."""
+    if name not in file:
+        return None
+    if (dataset := numeric_dataset(file, name)).size > MOST_NOTES:
+        raise DamagedFile(f"'{name}' in {file.filename} has the shape {dataset.shape}; the file is damaged.")
+    return read_floats(file, name, dtype)
+
+
+def _write(path: Path, entries: Entries, step: int) -> None:
+    with replacing_hdf5(path, libver=("v108", "v108")) as file:  # HDF5 1.8's structures have checksums
+        for name, array in entries:
+            if not np.ndim(array):
+                file.attrs[name] = np.int32(min(int(array), MOST_COUNT))
+            elif np.isfinite(array).all():
+                _write_with_checksums(file, name, np.asarray(array))
+            else:
+                raise Diverged(f"'{name}' is no longer finite at step {step}, so nothing was saved; lower epsilon.")
+
+
 def _parameter_state(store: TrainingStore) -> Iterator[tuple[str, np.ndarray | int]]:
     for parameter in store.parameters:
         name, values = parameter.name, store.read(parameter)
@@ -181,7 +201,7 @@ def _position_state(position: Position) -> Iterator[tuple[str, np.ndarray | int]
 
 
 def _read_position(file: h5py.File) -> Position:
-    metrics, sums = _read_notes(file, "__lr_recent_metrics__"), _read_notes(file, "__log_sums__")
+    metrics, sums = read_notes(file, "__lr_recent_metrics__"), read_notes(file, "__log_sums__")
     iteration, (chunk_size, run_length) = _count(file, "__current_iter__"), (_count(file, name) for name in CHUNKING)
     return Position(
         iteration,
@@ -196,15 +216,6 @@ def _read_position(file: h5py.File) -> Position:
     )
 
 
-def _read_notes(file: h5py.File, name: str) -> np.ndarray | None:
-    """A dataset whose size the model does not give, flat."""
-    if name not in file:
-        return None
-    if (dataset := numeric_dataset(file, name)).size > MOST_NOTES:
-        raise DamagedFile(f"'{name}' in {file.filename} has the shape {dataset.shape}; the file is damaged.")
-    return read_floats(file, name, np.float64)
-
-
 def _write_with_checksums(file: h5py.File, name: str, array: np.ndarray) -> None:
     """A small array goes in its header, and a large one in chunks.
 
@@ -216,7 +227,8 @@ def _write_with_checksums(file: h5py.File, name: str, array: np.ndarray) -> None
         file.create_dataset(name, data=array, dcpl=layout)
         return
     rows = ceil_div(len(array), ceil_div(array.nbytes, CHUNK_BYTES))
-    file.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True, fillvalue=np.nan)
+    lost = np.nan if array.dtype.kind == "f" else 0xFF  # no UTF-8 text has that byte
+    file.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True, fillvalue=lost)
 
 
 def _read_lbfgs_memory(file: h5py.File, name: str, parameter: Parameter) -> dict[str, np.ndarray]:

@@ -6,20 +6,19 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from convnet import checkpoint, runs
+from convnet import checkpoint
 from convnet.config import schema
 from convnet.config.engines import check_engines, set_engine
 from convnet.config.reader import read_config
 from convnet.config.schema import Config
 from convnet.config.writer import set_from
-from convnet.data.text_config import keep_alphabet
 from convnet.errors import ConvnetError, concerning
 from convnet.importers.draft import Imported
 from convnet.importers.hub import is_hub_name, read_hub
 from convnet.initialization import initialize, starts_untrained
-from convnet.input_preprocessing import inherit_from_run, with_overrides
+from convnet.input_preprocessing import with_overrides
 from convnet.network import Network
-from convnet.notices import warn
+from convnet.weight_choice import choose_run, refuse_random_weights
 from convnet.weights import Weights
 from cudamat.runtime.devices import get_device
 
@@ -35,9 +34,16 @@ def open_model(
     weights: str | os.PathLike[str] | None = None,
     input_size: int | tuple[int, int] | None = None,
     preprocessing: Mapping[str, Any] | None = None,
+    random_weights: bool = False,
 ) -> Imported:
-    """`preprocessing` has fields of the schema's Preprocessing, which replace the model's own."""
-    opened = _read(os.fspath(name), Path(weights).expanduser() if weights else None, _as_pair(input_size))
+    """`preprocessing` has fields of the schema's Preprocessing, which replace the model's own.
+
+    With `random_weights`, a .pbtxt gets the weights that training would start from.
+    """
+    name, path = os.fspath(name), Path(weights).expanduser() if weights else None
+    if random_weights and (path or is_hub_name(name) or Path(name).suffix.lower() in (".onnx", ".cfg")):
+        raise ConvnetError("--random-weights is for a .pbtxt that is given no --weights; leave it out.")
+    opened = _read(name, path, _as_pair(input_size), random_weights)
     return with_overrides(opened, preprocessing)
 
 
@@ -62,18 +68,7 @@ def settle_engines(model: Config, origin: object, engine: str | None, device_nam
         check_engines(model, device_name)
 
 
-def _find_weights(model: Config, path: Path, weights: Path | None) -> Path | None:
-    """The checkpoint of the model in `path`."""
-    if not weights:
-        return runs.own_checkpoint(model, path)
-    if not weights.is_dir():
-        return weights
-    if saved := runs.saved_runs(model, weights):
-        return saved.popitem()[1]
-    raise ConvnetError(f"'{weights}' has no checkpoint named {model.name}_<timestamp>.h5; train first, or name a file.")
-
-
-def _read(name: str, weights: Path | None, size: tuple[int, int] | None) -> Imported:
+def _read(name: str, weights: Path | None, size: tuple[int, int] | None, random_weights: bool) -> Imported:
     path = Path(name).expanduser()
     suffix, is_from_hub = path.suffix.lower(), is_hub_name(name)
     if weights and (is_from_hub or suffix == ".onnx"):
@@ -94,37 +89,28 @@ def _read(name: str, weights: Path | None, size: tuple[int, int] | None) -> Impo
         raise ConvnetError(f"there is no file '{name}'; for the network of that name, write hf:{name}.")
     if name.isalnum() and not os.path.exists(path):
         raise ConvnetError(f"there is no file '{name}'. A network's name is like hf:timm/resnet50.a1_in1k.")
-    return _read_ours(path, weights, size)
+    return _read_ours(path, weights, size, random_weights)
 
 
-def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None) -> Imported:
-    written = read_config(path, schema.Model)
-    if _has_one_hot(written) and (source := _find_weights(written, path, named)):
-        keep_alphabet(written, runs.model_beside(source))
-    network = _network_of(written, path, size)
+def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None, random_weights: bool) -> Imported:
+    model = read_config(path, schema.Model)
+    if run := None if random_weights else choose_run(model, path, named):
+        run.bind(model, path)
+    network = _network_of(model, path, size)
     with concerning(path):
         _check_memory(network)
-    model, weights = network.model, Weights(network.parameters)
-    if source := _find_weights(model, path, named):
-        checkpoint.load(source, weights)
-        weights.origin = source
-        _follow_the_run(network, source, compares_preprocessing=not size)
+    weights = Weights(network.parameters)
+    untrained = [parameter for parameter in network.parameters if starts_untrained(parameter, model)]
+    if run:
+        checkpoint.load(run.checkpoint, weights)
+        weights.origin = run.checkpoint
+    elif untrained and not random_weights:
+        is_whole = len(untrained) == sum(parameter.is_of_edge for parameter in network.parameters)
+        raise refuse_random_weights(model, path, "it" if is_whole else untrained[0].owner_label)
     else:
         with concerning(path):
             initialize(weights, model)
-        _warn_of_first_weights(network, path)
     return Imported(network, weights, {}, not network.inputs[0].config.HasField("preprocessing"))
-
-
-def _warn_of_first_weights(network: Network, path: Path) -> None:
-    folder = runs.folder_of_runs(network.model, path)
-    remedy = f"for those of its newest run, add --weights {folder}" if folder else "see --weights"
-    if untrained := [parameter for parameter in network.parameters if starts_untrained(parameter, network.model)]:
-        is_whole = len(untrained) == sum(parameter.is_of_edge for parameter in network.parameters)
-        subject = path if is_whole else f"{path}: {untrained[0].owner_label}"
-        warn(f"{subject} is untrained, so its weights are the initial ones; {remedy}.")
-    elif folder:
-        warn(f"{path} gives the weights that its runs start from; {remedy}.")
 
 
 def _has_one_hot(model: Config) -> bool:
@@ -140,21 +126,6 @@ def _check_memory(network: Network) -> None:
             f"its weights need {needed:,} bytes of memory, and {free:,} are free. The largest take "
             f"{4 * largest.size:,}, in {largest.owner_label}; make it smaller."
         )
-
-
-def _follow_the_run(network: Network, source: Path, compares_preprocessing: bool) -> None:
-    """Weights mean the classes that they were trained on, whatever the model's file says now."""
-    if not (trained := runs.model_beside(source)):
-        return
-    for layer, names in runs.other_classes(network, trained).items():
-        if layer.config.class_name:
-            warn(f"{source} was trained with other classes in {layer.label} than the model names; its own are used.")
-        layer.config.class_name[:] = names
-    used = {config.name: config.preprocessing for config in trained.layer if config.HasField("preprocessing")}
-    for layer in (layer for layer in network.inputs if layer.name in used and layer.config.HasField("preprocessing")):
-        if compares_preprocessing and layer.config.preprocessing != used[layer.name]:
-            warn(f"{source} was trained with another preprocessing of {layer.label} than the model has now.")
-    inherit_from_run(network.model, trained, predates_records=True)
 
 
 def _network_of(model: Config, path: Path, size: tuple[int, int] | None) -> Network:

@@ -1,112 +1,41 @@
-"""A run's files, `<checkpoint_dir>/<name>_<timestamp>` with a few endings: finding old ones, and starting new ones."""
+"""Starts a run's files, which are `<checkpoint_dir>/<name>_<timestamp>` with a few extensions, and writes its logs."""
 
 import contextlib
 import copy
 import datetime
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from convnet.atomic import remove_abandoned_partials, replacing
 from convnet.config import schema
 from convnet.config.defaults import merged_optimizer
 from convnet.config.engines import make_portable
-from convnet.config.reader import INPUT_PATHS, read_config
+from convnet.config.reader import INPUT_PATHS
 from convnet.config.schema import Config
 from convnet.config.writer import message_text
 from convnet.errors import ConvnetError
-from convnet.files import remove_abandoned_partials, replacing
-from convnet.layer import Layer
 from convnet.network import Network
+from convnet.saved_runs import checkpoints_in
+from convnet.saved_runs import own_checkpoint as own_checkpoint
 
 TIMESTAMP = "%Y%m%d%H%M%S"
 LOG_ENDINGS = ("_train.log", "_valid.log")
-ENDINGS = (".pbtxt", ".h5", ".h5polyak", *LOG_ENDINGS)
-
-
-def folders_for(model: Config, model_path: Path) -> list[Path]:
-    """Where the files of its timestamps may be, the likeliest first."""
-    return [Path(model.checkpoint_dir), model_path.parent, model_path.parent / model.checkpoint_dir]
-
-
-def own_checkpoint(model: Config, model_path: Path) -> Path | None:
-    """That of the model's last timestamp, or None if it has no timestamps."""
-    if not model.timestamp:
-        return None
-    name = _checkpoint_name(model)
-    folders = folders_for(model, model_path)
-    for folder in folders:
-        if (folder / name).is_file():
-            return folder / name
-    raise ConvnetError(
-        f"{model_path}: its last timestamp names the checkpoint {name}, which is not in '{folders[0]}' or "
-        "beside the model. If that run stopped before it saved, remove the timestamp, or train with --resume."
-    )
-
-
-def saved_runs(model: Config, folder: Path) -> dict[str, Path]:
-    """The model's checkpoints in `folder` by timestamp, oldest first."""
-    pattern = re.compile(re.escape(model.name) + r"_(\d{14})\.h5")
-    paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    return {match[1]: path for path in paths if (match := pattern.fullmatch(path.name))}
-
-
-def folder_of_runs(model: Config, model_path: Path) -> Path | None:
-    """Its checkpoint_dir, from the working directory or else from the model's folder, if that has any checkpoints."""
-    folders = Path(model.checkpoint_dir), model_path.parent / model.checkpoint_dir
-    return next((folder for folder in folders if saved_runs(model, folder)), None)
-
-
-def model_beside(checkpoint: Path) -> Config | None:
-    """The model as that checkpoint's run trained it, unless the two were parted."""
-    try:
-        model = read_config(checkpoint.parent / f"{checkpoint.stem}.pbtxt", schema.Model)
-    except ConvnetError:
-        return None
-    find_from_home(model, checkpoint)
-    return model if model.timestamp else None
-
-
-def other_classes(network: Network, trained: Config) -> dict[Layer, list[str]]:
-    """The layers whose class names are not those that they were `trained` with, and those names."""
-    pairs = ((network.layers.get(config.name), list(config.class_name)) for config in trained.layer)
-    return {
-        layer: names
-        for layer, names in pairs
-        if layer and len(names) == layer.classes and names != list(layer.config.class_name)
-    }
-
-
-def find_from_home(model: Config, model_path: Path) -> Path:
-    """Points a saved model's relative paths at its home, where its run started: its folder, less `checkpoint_dir`.
-
-    Returns that home, or else the working directory.
-    """
-    own, folder = Path(model.checkpoint_dir), Path(os.path.abspath(model_path.parent))
-    home = Path(*folder.parts[: len(folder.parts) - len(own.parts)])
-    if (
-        not model.timestamp
-        or own.is_absolute()
-        or home / own != folder
-        or os.path.isfile(own / _checkpoint_name(model))
-    ):
-        return Path.cwd()
-    for _, message, field, value in schema.set_fields(model):
-        if field.name in INPUT_PATHS and value and os.path.exists(home / value):
-            setattr(message, field.name, str(home / value))
-    model.checkpoint_dir = str(model_path.parent)
-    return home
+ENDINGS = (".pbtxt", ".h5", ".h5polyak", ".h5best", *LOG_ENDINGS)
 
 
 class RunFiles:
-    """Claims a new timestamp in `folder`, and writes there the model as it is trained, with paths from `home`."""
+    """Claims a new timestamp in the model's checkpoint_dir, and writes there the model as it is trained.
 
-    def __init__(self, network: Network, folder: Path, home: Path | None = None) -> None:
-        model = network.model
+    Its paths start from `home`. `source` is the model file that the run belongs to.
+    """
+
+    def __init__(self, network: Network, home: Path, source: Path | None) -> None:
+        model, folder = network.model, Path(network.model.checkpoint_dir)
         if "/" in model.name:
             raise ConvnetError(f"the model's name '{model.name}' holds a slash; put the folder in checkpoint_dir.")
         # The newest run must sort last, even if the clock was put back.
-        stamp = max([datetime.datetime.now().strftime(TIMESTAMP), *saved_runs(model, folder)])
+        stamp = max([datetime.datetime.now().strftime(TIMESTAMP), *checkpoints_in(folder, model.name)])
         try:
             folder.mkdir(parents=True, exist_ok=True)
             remove_abandoned_partials(folder, f"{model.name}_")
@@ -115,7 +44,7 @@ class RunFiles:
         except OSError as error:
             raise ConvnetError(f"cannot write in '{folder}': {error.strerror}; change checkpoint_dir.") from None
         trained = _as_trained(network, stamp)
-        _give_a_home(trained, home or Path.cwd())
+        _give_a_home(trained, home, source)
         try:
             with replacing(self.model) as (file,):
                 file.write(message_text(trained).encode())
@@ -125,7 +54,7 @@ class RunFiles:
 
     def _claim(self, prefix: Path) -> bool:
         """By making the log, the only file that may be empty."""
-        self.model, self.checkpoint, self.average, self._train_log, self._valid_log = (
+        self.model, self.checkpoint, self.average, self.best, self._train_log, self._valid_log = (
             Path(f"{prefix}{ending}") for ending in ENDINGS
         )
         if self.model.exists() or self.checkpoint.exists():
@@ -150,10 +79,6 @@ def _one_second_after(stamp: str) -> str:
         return str(int(stamp) + 1)
 
 
-def _checkpoint_name(model: Config) -> str:
-    return f"{model.name}_{model.timestamp[-1]}.h5"
-
-
 def _as_trained(network: Network, stamp: str) -> Config:
     """A copy of the model, with optimizer defaults merged into its edges and layers, and the timestamp appended."""
     model = copy.deepcopy(network.model)
@@ -169,7 +94,7 @@ def _as_trained(network: Network, stamp: str) -> Config:
     return model
 
 
-def _give_a_home(model: Config, wanted: Path) -> None:
+def _give_a_home(model: Config, wanted: Path, source: Path | None) -> None:
     """Makes paths start from that folder, or the nearest above it that holds the run. Others become absolute.
 
     A run that was sent elsewhere by an absolute path does not move with its data, so it has no home.
@@ -183,6 +108,10 @@ def _give_a_home(model: Config, wanted: Path) -> None:
         text = str(path.relative_to(home) if home and path.is_relative_to(home) else path)
         with contextlib.suppress(UnicodeError):  # a config cannot hold every folder's name
             setattr(message, name, f"./{text}" if text.startswith("~") else text)
+    model.ClearField("trained_from")
+    if source:
+        with contextlib.suppress(UnicodeError):
+            model.trained_from = os.path.relpath(source, os.path.realpath(folder)) if home else str(source)
 
 
 def _append(path: Path, step: int, values: Iterable[float]) -> None:

@@ -24,9 +24,18 @@ def _add_any_model(parser: ArgumentParser) -> None:
         "--weights",
         type=Path,
         metavar="FILE",
-        help="a checkpoint, a folder to take the newest from, or Darknet's .weights",
+        help="a checkpoint, a folder of runs, or Darknet's .weights (default: the model's newest finished run)",
     )
     parser.add_argument("--input-size", type=_size, metavar="H[xW]", help="replaces the height and width of the input")
+
+
+def _add_model_with_weights(parser: ArgumentParser) -> None:
+    _add_any_model(parser)
+    add_random_weights(parser)
+
+
+def add_random_weights(parser: ArgumentParser) -> None:
+    parser.add_argument("--random-weights", action="store_true", help="use the weights that training would start from")
 
 
 def add_device(parser: ArgumentParser) -> None:
@@ -60,7 +69,8 @@ def _add_compiler_options(parser: ArgumentParser) -> None:
 
 def add_run_options(parser: ArgumentParser) -> None:
     parser.add_argument("--max-iter", type=count, metavar="N", help="batches in all; overrides the model's")
-    parser.add_argument("--resume", action="store_true", help="go on from the model's newest checkpoint, if it has one")
+    parser.add_argument("--resume", action="store_true", help="continue the model's newest run, if it has one")
+    parser.add_argument("--allow-changed-data", action="store_true", help="resume although the data has changed")
     _add_compiler_options(parser)
 
 
@@ -144,7 +154,7 @@ def _add_profile(parser: ArgumentParser) -> None:
 
 
 def _add_extract(parser: ArgumentParser) -> None:
-    _add_any_model(parser)
+    _add_model_with_weights(parser)
     parser.add_argument("inputs", nargs="*", metavar="INPUT", help="photos, folders, patterns or lists")
     parser.add_argument("--layers", metavar="A,B", help="default: the layer that the network's head reads")
     parser.add_argument("--output", type=Path, metavar="OUT.h5", help="an HDF5 or .npy file")
@@ -161,7 +171,7 @@ def _add_extract(parser: ArgumentParser) -> None:
 
 
 def _add_predict(parser: ArgumentParser) -> None:
-    _add_any_model(parser)
+    _add_model_with_weights(parser)
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="photos, folders, patterns or lists")
     parser.add_argument("--top", type=count, default=5, metavar="K", help="classes for each photo (default: 5)")
     parser.add_argument("--layer", metavar="NAME", help="the scores (default: the last output)")
@@ -176,8 +186,12 @@ def _add_predict(parser: ArgumentParser) -> None:
 def _add_sample(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL.pbtxt", help="a model of characters")
     parser.add_argument(
-        "--weights", type=Path, metavar="FILE", help="a checkpoint, or a folder (default: the model's newest)"
+        "--weights",
+        type=Path,
+        metavar="FILE",
+        help="a checkpoint, or a folder (default: the model's newest finished run)",
     )
+    add_random_weights(parser)
     parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to go on from")
     parser.add_argument(
         "--temperature", type=_temperature, default=1.0, metavar="T", help="0 takes the likeliest (default: 1)"
@@ -189,7 +203,7 @@ def _add_sample(parser: ArgumentParser) -> None:
 
 
 def _add_import(parser: ArgumentParser) -> None:
-    _add_any_model(parser)
+    _add_model_with_weights(parser)
     parser.add_argument("--output", type=Path, metavar="OUT.pbtxt", help="OUT.h5 gets the weights (default: its name)")
     parser.add_argument(
         "--classes", metavar="N|PHOTOS", help="a new head, for so many classes or those of a folder or list"
@@ -207,7 +221,7 @@ def _add_import(parser: ArgumentParser) -> None:
 
 
 def _add_export(parser: ArgumentParser) -> None:
-    _add_any_model(parser)
+    _add_model_with_weights(parser)
     parser.add_argument("--output", type=Path, required=True, metavar="OUT.onnx")
     add_overwrite(parser)
     parser.add_argument("--layers", metavar="A,B", help="the outputs (default: the network's)")

@@ -15,7 +15,7 @@ from convnet.importers.draft import Imported
 from convnet.layer import Layer
 from convnet.notices import warn
 from convnet.opening import open_model, set_precision, settle_engines
-from convnet.sparing import spare_paths
+from convnet.overwrite_guard import refuse_inputs
 from cudamat.runtime.devices import open_in_background
 
 
@@ -39,7 +39,9 @@ def open_any_model(arguments: Namespace, soon_runs: bool = False) -> Imported:
     """If it `soon_runs`, a GPU is woken meanwhile."""
     if soon_runs:
         open_in_background(arguments.device)
-    opened = open_model(arguments.model, arguments.weights, arguments.input_size, preprocessing_of(arguments))
+    opened = open_model(
+        arguments.model, arguments.weights, arguments.input_size, preprocessing_of(arguments), arguments.random_weights
+    )
     set_precision(opened.network.model, getattr(arguments, "precision", None))
     if soon_runs:
         settle_engines(opened.network.model, arguments.model, getattr(arguments, "engine", None), arguments.device)
@@ -56,9 +58,14 @@ def spare_inputs(
     outputs: Iterable[Path], arguments: Namespace, opened: Imported, others: Iterable[str | Path | None] = ()
 ) -> None:
     """Refuses an output that is one of the model's files, or of the `others`."""
+    refuse_inputs(outputs, [*model_files(arguments, opened), *others])
+
+
+def model_files(arguments: Namespace, opened: Imported) -> list[str | Path | None]:
+    """Returns the files that the model may have been read from, which no output may replace."""
     name, weights = arguments.model, [arguments.weights, opened.weights.origin]
     beside = f"{name}.data", f"{os.path.splitext(name)[0]}.weights"
-    spare_paths(outputs, [name, *beside, *weights, *input_paths(opened.network.model), *others])
+    return [name, *beside, *weights, *input_paths(opened.network.model)]
 
 
 def warn_of_idle_settings(config: Config) -> None:

@@ -1,74 +1,145 @@
-"""Which checkpoint `convnet train` goes on from, and what has changed since it was saved."""
+"""Decides which checkpoint `convnet train` resumes from, and checks what has changed since it was saved."""
 
+import contextlib
+import copy
+import os
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
 
-from convnet import runs
 from convnet.config.defaults import merged_optimizer
 from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError
 from convnet.files import DamagedFile
-from convnet.network import Network
 from convnet.notices import warn
+from convnet.optimizers import ends_with_the_run
 from convnet.parameters import Parameter
+from convnet.run_record import RunRecord
+from convnet.saved_runs import (
+    SavedRun,
+    checkpoints_in,
+    folders_for,
+    newest_that_fits,
+    own_checkpoint,
+    runs_in,
+    source_of,
+)
+
+DATA_IN_WORDS = {"train_dataset": "training", "valid_dataset": "validation"}
 
 
-def starting_checkpoint(model: Config, arguments: Namespace, console: Console) -> Path | None:
-    folder = Path(model.checkpoint_dir)
-    if not arguments.resume:
-        if not model.timestamp and (earlier := runs.saved_runs(model, folder)):
-            console.print(f"Starting afresh; --resume would go on from {max(earlier.values())}.", soft_wrap=True)
-        return runs.own_checkpoint(model, arguments.model)
-    saved = (runs.saved_runs(model, arguments.model.parent) if model.timestamp else {}) | runs.saved_runs(model, folder)
-    if not saved:
-        if not model.timestamp:
-            console.print(f"'{folder}' has no checkpoint of '{model.name}' to resume: starting afresh.", soft_wrap=True)
-            if elsewhere := runs.folder_of_runs(model, arguments.model):
-                warn(f"'{elsewhere}' has one; to go on from that, run this in '{arguments.model.parent}'.")
-        return runs.own_checkpoint(model, arguments.model)
-    return _follow(model, *max(saved.items()))
+def starting_run(model: Config, arguments: Namespace, console: Console) -> SavedRun | None:
+    """Returns the run to resume, and gives the model its timestamps. Returns None to start from scratch."""
+    runs = _resumable(model, arguments.model)
+    if arguments.resume and (found := [*runs]):
+        run = _not_a_mere_rerun(newest_that_fits(found, model), found, model)
+        if not model.timestamp and os.path.realpath(run.checkpoint.parent) != os.path.realpath(model.checkpoint_dir):
+            model.checkpoint_dir = str(run.checkpoint.parent)
+        return _follow(model, run)
+    if named := own_checkpoint(model, arguments.model):
+        return SavedRun(named)
+    if arguments.resume:
+        console.print(f"{arguments.model} has no checkpoint to resume: starting from scratch.", soft_wrap=True)
+    elif earlier := next(runs, None):
+        console.print(f"Starting from scratch; --resume would continue {earlier.checkpoint}.", soft_wrap=True)
+    return None
 
 
-def checkpoint_before(damaged: Path, model: Config, error: DamagedFile) -> Path:
-    """Another run of the same name is no stand-in, so only the timestamps of this one count."""
-    saved = runs.saved_runs(model, damaged.parent)
+def run_before(damaged: Path, model: Config, error: DamagedFile) -> SavedRun:
+    """Returns the run that the damaged checkpoint's run was resumed from. No other run can replace it."""
+    saved = checkpoints_in(damaged.parent, model.name)
     earlier = [stamp for stamp in model.timestamp if stamp in saved and saved[stamp] < damaged]
     if not earlier:
-        remedy = "go on from an older run" if min(saved.values(), default=damaged) < damaged else "start afresh"
+        remedy = "resume an older run" if min(saved.values(), default=damaged) < damaged else "start from scratch"
         raise ConvnetError(f"{error} Its run has no earlier checkpoint; to {remedy}, move this one away.") from None
     warn(f"{error} Going back to the checkpoint before it.")
-    return _follow(model, earlier[-1], saved[earlier[-1]])
+    return _follow(model, SavedRun(saved[earlier[-1]]))
 
 
-def _follow(model: Config, stamp: str, path: Path) -> Path:
-    """Gives the model the timestamps of that checkpoint's run. Those before the last say which logs belong together."""
-    trained = runs.model_beside(path)
-    model.timestamp[:] = trained.timestamp if trained else [stamp]
-    return path
+def check_data(run: SavedRun, model: Config, record: RunRecord, arguments: Namespace) -> None:
+    """Refuses data other than the run's, unless the user asks for it.
 
-
-def check_classes(network: Network, source: Path) -> None:
-    trained = runs.model_beside(source)
-    if trained and (changed := [own for own in runs.other_classes(network, trained) if own.config.class_name]):
-        raise ConvnetError(
-            f"{source} was trained with other classes in {changed[0].label}; to learn these, start afresh, under "
-            "another name or checkpoint_dir."
-        )
+    Naming other files for a run's saved model, without --resume, is Toronto ConvNet's way to ask.
+    """
+    for field, data in ({} if arguments.allow_changed_data else record.data).items():
+        other_file = _other_file(getattr(model, field), getattr(run.model, field)) if run.model else None
+        if other_file and not arguments.resume:
+            continue
+        if run.record:
+            difference = data.difference_from(run.record.data.get(field, data))
+        else:
+            difference = other_file and f"it was read from '{other_file}'"
+        if difference:
+            raise ConvnetError(
+                f"the {DATA_IN_WORDS[field]} data has changed since {run.checkpoint} was saved: {difference}. To "
+                "resume on this data, add --allow-changed-data; otherwise restore the data, or start a new run."
+            )
 
 
 def warn_if_the_batch_changes(before: int, now: int, ranks: int) -> None:
     if before not in (0, now):
         remedy = f"; --batch-size {before // ranks} keeps them" * (before % ranks == 0)
-        warn(f"a step took {before} cases and now takes {now}, so epochs and the place in the data change{remedy}.")
+        warn(f"a step took {before} samples and now takes {now}, so epochs and the place in the data change{remedy}.")
 
 
-def warn_if_a_cosine_moves(model: Config, parameters: Iterable[Parameter], end: int) -> None:
+def warn_if_a_schedule_moves(model: Config, parameters: Iterable[Parameter], end: int) -> None:
     optimizers = (merged_optimizer(model, p.owner, p.role) for p in parameters if p.learns)
-    follows_the_end = any(
-        enum_name(o, "epsilon_decay") == "COSINE" and o.epsilon_decay_timescale <= 0 for o in optimizers
-    )
-    if follows_the_end and end != model.max_iter:
-        warn(f"the COSINE was to end at step {end}, and now ends at step {model.max_iter}, so the rate jumps.")
+    if end != model.max_iter and (moved := next(filter(ends_with_the_run, optimizers), None)):
+        warn(
+            f"the {enum_name(moved, 'epsilon_decay')} was to end at step {end}, and now ends at step "
+            f"{model.max_iter}, so the learning rate jumps."
+        )
+
+
+def _resumable(model: Config, path: Path) -> Iterator[SavedRun]:
+    """Yields the runs that are not known to be another model file's, newest first.
+
+    For a model with timestamps, those are the runs that started as it did.
+    """
+    source = source_of(model, path)
+
+    def is_own(run: SavedRun) -> bool:
+        if not run.model:
+            return True
+        return run.model.timestamp[0] == model.timestamp[0] if model.timestamp else run.source in (None, source)
+
+    return filter(is_own, runs_in(folders_for(model, path), model.name))
+
+
+def _not_a_mere_rerun(newest: SavedRun, runs: Sequence[SavedRun], model: Config) -> SavedRun:
+    """Returns `newest`, unless it is an aborted repeat of a finished run, which the user now wants to extend."""
+    with contextlib.suppress(DamagedFile):  # loading it will report the damage
+        if not newest.is_finished and not _asks_for_the_length_of(newest, model):
+            further = (run for run in runs if run.is_finished and run.step > newest.step)
+            return next((run for run in further if _settings(run) == _settings(newest)), newest)
+    return newest
+
+
+def _asks_for_the_length_of(run: SavedRun, model: Config) -> bool:
+    data = run.record and run.record.data.get("train_dataset")
+    if model.max_epochs > 0:
+        return not data or run.last_step == round(model.max_epochs * data.steps_per_epoch)
+    return run.last_step == model.max_iter
+
+
+def _settings(run: SavedRun) -> object:
+    """Returns all that decides a run's weights, except its length."""
+    if settings := copy.deepcopy(run.model):
+        settings.ClearField("timestamp")
+        settings.ClearField("max_iter")
+    return settings, run.record and run.record.data
+
+
+def _other_file(dataset: Config, trained: Config) -> str | None:
+    """Returns a file that the run read, that still exists, and that `dataset` does not read."""
+    own = {os.path.realpath(stream.file_pattern) for stream in dataset.data_config}
+    earlier = (stream.file_pattern for stream in trained.data_config)
+    return next((path for path in earlier if os.path.exists(path) and os.path.realpath(path) not in own), None)
+
+
+def _follow(model: Config, run: SavedRun) -> SavedRun:
+    """Gives the model the run's timestamps. Those before the last say which logs belong together."""
+    model.timestamp[:] = run.model.timestamp if run.model else [run.timestamp]
+    return run

@@ -1,23 +1,21 @@
 """`convnet sample`."""
 
+import sys
 from argparse import Namespace
-from pathlib import Path
 
 import numpy as np
 
-from convnet import runs
-from convnet.config import schema
-from convnet.config.reader import read_config
 from convnet.data.characters import alphabet_of, in_words
 from convnet.errors import ConvnetError, concerning
 from convnet.inference.stepping import Stepper
-from convnet.opening import NOT_MODELS, open_model, set_precision
+from convnet.opening import open_model, set_precision
+from convnet.terminal import escape
 from cudamat.runtime.devices import get_device
 
 
 def run(arguments: Namespace) -> int:
     path, prompt = arguments.model, arguments.prompt
-    opened = open_model(path, arguments.weights or _folder_of_runs(path))
+    opened = open_model(path, arguments.weights, random_weights=arguments.random_weights)
     set_precision(opened.network.model, arguments.precision or "float32")
     with concerning(path):
         stepper = Stepper(opened.network, opened.weights, get_device(arguments.device))
@@ -32,26 +30,16 @@ def run(arguments: Namespace) -> int:
     for earlier in before:
         stepper.advance(earlier)
     generator = np.random.default_rng(arguments.seed)
-    print(prompt, end="", flush=True)
+    _show(prompt)
     for _ in range(arguments.length):
         # The largest of these is a draw from softmax(logits / temperature).
         noisy = stepper.advance(index) + arguments.temperature * generator.gumbel(size=len(written))
-        print(character := written[noisy.argmax()], end="", flush=True)
+        _show(character := written[noisy.argmax()])
         index = known[character]
-    print()
+    _show("\n")
     return 0
 
 
-def _folder_of_runs(path: Path) -> Path | None:
-    """None for a model that names its own weights."""
-    if path.suffix.lower() in NOT_MODELS:
-        return None
-    model = read_config(path, schema.Model)
-    if not model.timestamp and (folder := runs.folder_of_runs(model, path)):
-        return folder
-    if model.timestamp or model.pretrained_model:
-        return None
-    raise ConvnetError(
-        f"'{Path(model.checkpoint_dir)}' has no checkpoint of '{model.name}'; first run `convnet train {path} TEXT`, "
-        "or give --weights."
-    )
+def _show(text: str) -> None:
+    sys.stdout.write(escape(text, keep="\n\t"))
+    sys.stdout.flush()

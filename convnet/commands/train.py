@@ -11,7 +11,7 @@ from convnet.commands import resuming
 from convnet.commands.common import read_model, warn_of_idle_settings
 from convnet.config import schema
 from convnet.config.idle import check_schedules
-from convnet.config.reader import read_config
+from convnet.config.reader import home_of, read_config
 from convnet.config.schema import Config
 from convnet.data.photo_config import names_photos, photo_dataset, photo_streams
 from convnet.data.text_config import keep_alphabet, names_text, text_streams, train_on_text, validate_on_text
@@ -22,6 +22,7 @@ from convnet.notices import warn
 from convnet.optimizers import check_learning_rates
 from convnet.options import Options
 from convnet.parallel.ranks import ranks_of
+from convnet.saved_runs import SavedRun, source_of
 from convnet.stopping import Stopped, StopSignals
 from convnet.training.loop import Start, TrainingLoop
 from convnet.training.plateau import PlateauRule
@@ -37,7 +38,7 @@ def run(arguments: Namespace) -> int:
         try:
             with ranks.stopping_on(signals), ranks.together():
                 written = read_model(arguments)
-                home = runs.find_from_home(written, arguments.model)
+                home = _move_home(written, arguments.model)
                 origins = _apply_arguments(written, arguments)
                 start = _start(written, origins, arguments, console)
                 cleanup.callback(start.trainer.close)
@@ -49,9 +50,17 @@ def run(arguments: Namespace) -> int:
         return signals.status
 
 
+def _move_home(model: Config, path: Path) -> Path:
+    """Sends the next run of a run's saved model beside that model. Returns the folder that its paths start from."""
+    if not (home := home_of(model, path)):
+        return Path.cwd()
+    model.checkpoint_dir = str(path.parent)
+    return home
+
+
 def _start(written: Config, origins: Origins, arguments: Namespace, console: Console) -> Start:
     """With --resume, a damaged checkpoint gives way to the one that its run started from."""
-    source = resuming.starting_checkpoint(written, arguments, console)
+    source = resuming.starting_run(written, arguments, console)
     while True:
         try:
             with ranks_of(arguments).together():
@@ -59,16 +68,18 @@ def _start(written: Config, origins: Origins, arguments: Namespace, console: Con
         except DamagedFile as error:
             if not (source and arguments.resume):
                 raise
-            source = resuming.checkpoint_before(source, written, error)
+            source = resuming.run_before(source.checkpoint, written, error)
 
 
-def _start_from(source: Path | None, written: Config, origins: Origins, arguments: Namespace) -> Start:
-    position = checkpoint.position_in(source) if source else checkpoint.Position()
+def _start_from(source: SavedRun | None, written: Config, origins: Origins, arguments: Namespace) -> Start:
+    position = checkpoint.position_in(source.checkpoint) if source else checkpoint.Position()
     device, options = get_device(arguments.device), Options.from_flags(arguments)
-    if text_streams(written.train_dataset) and (first_values := source or written.pretrained_model):
-        keep_alphabet(written, runs.model_beside(Path(first_values)))
+    if source:
+        source.bind(written, arguments.model, is_whole=True)
+    elif text_streams(written.train_dataset) and written.pretrained_model:
+        keep_alphabet(written, SavedRun(Path(written.pretrained_model)).model)
     ranks = ranks_of(arguments)
-    ranks.insist_on((source and source.name, position.iteration), "the checkpoint to go on from")
+    ranks.insist_on((source and source.checkpoint.name, position.iteration), "the checkpoint to resume")
     ranks.insist_on(written.SerializeToString(deterministic=True), "the model or its data configs")
     trainer = Trainer(written, device, origins, options, position.chunking, ranks)
     with contextlib.ExitStack() as on_failure:
@@ -79,14 +90,15 @@ def _start_from(source: Path | None, written: Config, origins: Origins, argument
             plateau, polyak = PlateauRule(trainer.network), PolyakRing(trainer.model, trainer.store)
             if not source:
                 initialize(trainer.store, trainer.model)
+        record = trainer.record()
         if source:
-            resuming.check_classes(trainer.network, source)
-            checkpoint.load(source, trainer.store)
-            polyak.load(source)
+            resuming.check_data(source, written, record, arguments)
+            checkpoint.load(source.checkpoint, trainer.store)
+            polyak.load(source.checkpoint)
         if ranks.count > 1:  # unlike machines may round their first values differently
             trainer.store.restore(ranks.from_first(trainer.store.snapshot))
         on_failure.pop_all()
-    return Start(trainer, plateau, polyak, position, source)
+    return Start(trainer, plateau, polyak, position, record, source)
 
 
 def _train(start: Start, written: Config, model_path: Path, home: Path, console: Console, signals: StopSignals) -> bool:
@@ -95,14 +107,14 @@ def _train(start: Start, written: Config, model_path: Path, home: Path, console:
     ranks, batch_size = trainer.ranks, trainer.feed.combined_batch_size
     resuming.warn_if_the_batch_changes(start.position.batch_size, batch_size, ranks.count)
     if step >= model.max_iter + start.position.owes_validation:
-        console.print(f"{source} is at step {step} already; to go on, raise --max-iter.")
+        console.print(f"{source and source.checkpoint} is at step {step} already; to continue, raise --max-iter.")
         return True
     with concerning(model_path):
-        files = ranks.from_first(lambda: runs.RunFiles(trainer.network, Path(model.checkpoint_dir), home))
+        files = ranks.from_first(lambda: runs.RunFiles(trainer.network, home, source_of(written, model_path)))
 
     warn_of_idle_settings(written)
-    if source and (trained := runs.model_beside(source)):
-        resuming.warn_if_a_cosine_moves(model, trainer.network.parameters, trained.max_iter)
+    if source and source.model:
+        resuming.warn_if_a_schedule_moves(model, trainer.network.parameters, source.model.max_iter)
     console.print(summary.layer_table(trainer.network))
     with Progress(console, trainer.tallies, batch_size, step, model.max_iter) as progress:
         progress.say(summary.device_line(trainer.device, trainer.precision))
@@ -111,7 +123,7 @@ def _train(start: Start, written: Config, model_path: Path, home: Path, console:
         if trainer.has_photos:
             progress.say(f"Training on {trainer.feed.rows:,} photos, in batches of {batch_size}.")
         if source:
-            progress.say(f"Resuming from step {step} of {source}.")
+            progress.say(f"Resuming from step {step} of {source.checkpoint}.")
         loop = TrainingLoop(start, files, progress, signals)
         loop.run()
         progress.say(
@@ -119,8 +131,10 @@ def _train(start: Start, written: Config, model_path: Path, home: Path, console:
         )
         if start.polyak.is_on:
             progress.say(f"For the averaged weights, give --weights {files.average}.")
+        if loop.best.step not in (None, loop.position.iteration):
+            progress.say(f"Step {loop.best.step} validated best; for its weights, give --weights {files.best}.")
         if not loop.is_finished:
-            progress.say("Stopped early. To go on, run the same command with --resume.")
+            progress.say("Stopped early. To continue, run the same command with --resume.")
     return loop.is_finished
 
 

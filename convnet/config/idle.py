@@ -89,19 +89,20 @@ class _Graph:
 
 def idle_settings(config: Config) -> Iterator[str]:
     """Yields a sentence for each, and one for all that ask for a certain GPU."""
-    yield from (sentence for _, sentence in _idle_fields(config))
+    yield from (sentence for *_, sentence in idle_fields(config))
     if any(field.name == "gpu_id" and value for _, _, field, value in set_fields(config)):
         yield "gpu_id has no effect: a process runs the whole network on one device."
 
 
 def check_schedules(model: Config) -> None:
     """Refuses a schedule that the model asks for, but that would not take effect."""
-    for field, sentence in _idle_fields(model):
+    for _, field, sentence in idle_fields(model):
         if field in SCHEDULE_FIELDS:
             raise ConvnetError(f"{sentence} Complete the schedule, or remove {field}.")
 
 
-def _idle_fields(config: Config) -> Iterator[tuple[str, str]]:
+def idle_fields(config: Config) -> Iterator[tuple[Config, str, str]]:
+    """Yields each one's message, its name, and a sentence about it."""
     graph, holder, holders_field = _Graph(config), config, ""
     for place, message, field, value in set_fields(config):
         if message.DESCRIPTOR.name == "Optimizer":
@@ -110,7 +111,7 @@ def _idle_fields(config: Config) -> Iterator[tuple[str, str]]:
             holder, holders_field = message, field.name
             reason = _why_idle(graph, place, message, field.name, value) or _missing_switch(message, field.name)
         if reason and value != field.default_value:
-            yield field.name, f"{place}{field.name} has no effect {reason}."
+            yield message, field.name, f"{place}{field.name} has no effect {reason}."
 
 
 def _missing_switch(message: Config, field: str) -> str | None:

@@ -76,9 +76,16 @@ def read_config(path: str | Path, kind: Any) -> Config:
 
 def complete(config: Config, path: Path) -> None:
     """Does to a message what `read_config` would, had it been parsed from `path`."""
-    _check_and_find_paths(config, path.parent)
+    _check_and_find_paths(config, path)
     if config.DESCRIPTOR.name == "Model":
         expand_subnets(config, path, _read_subnet)
+
+
+def home_of(model: Config, path: Path) -> Path | None:
+    """Returns the folder that the relative paths of a run's saved model start from: its own, less `checkpoint_dir`."""
+    own, folder = Path(model.checkpoint_dir), Path(os.path.abspath(path.parent))
+    home = Path(*folder.parts[: len(folder.parts) - len(own.parts)])
+    return home if model.timestamp and not own.is_absolute() and home / own == folder else None
 
 
 def input_paths(config: Config) -> list[str]:
@@ -88,7 +95,7 @@ def input_paths(config: Config) -> list[str]:
 def _read_subnet(path: Path) -> Config:
     model = _parse(path, schema.Model)
     with concerning(path):
-        _check_and_find_paths(model, path.parent)
+        _check_and_find_paths(model, path)
     return model
 
 
@@ -103,8 +110,9 @@ def _parse(path: Path, kind: Any) -> Config:
         raise ConvnetError(f"{path}, line {line}: {_explain(error, kind)}") from None
 
 
-def _check_and_find_paths(config: Config, folder: Path) -> None:
+def _check_and_find_paths(config: Config, path: Path) -> None:
     limits.check_config(config)
+    home = home_of(config, path) if config.DESCRIPTOR.name == "Model" else None
     if missing := config.FindInitializationErrors():
         subject = KINDS[config.DESCRIPTOR.name]
         for place, message, _, _ in schema.set_fields(config):
@@ -119,8 +127,9 @@ def _check_and_find_paths(config: Config, folder: Path) -> None:
             if isinstance(item, str) and "\0" in item and field.name != "class_name":
                 raise ConvnetError(f"{place}{field.name} holds a null character; remove it.")
         if field.name in INPUT_PATHS and value:
-            is_models_own = message is config and field.name == "pretrained_model"
-            setattr(message, field.name, _find(value, folder, is_models_own))
+            anchor = path.parent if message is config and field.name == "pretrained_model" else None
+            with concerning(f"{place}{field.name}"):
+                setattr(message, field.name, _find(value, path.parent, home or anchor))
         elif field.name in OUTPUT_PATHS:
             setattr(message, field.name, _spellings(value)[-1] if not os.path.exists(value) else value)
 
@@ -194,13 +203,21 @@ def _spellings(name: str) -> list[str]:
     return [os.path.expanduser(spelling) for spelling in (name, name.replace("\\", "/"))]
 
 
-def _find(name: str, folder: Path, folder_first: bool) -> str:
-    """A path is tried from the working directory, then from `folder`; or the other way round.
+def _find(name: str, folder: Path, anchor: Path | None) -> str:
+    """Returns the file that a path names from the `anchor`, or else from the working directory or `folder`.
 
     One that is missing, as a boundary_file may be until it is written, goes where its own folder is.
     """
     spellings = _spellings(name)
     beside = [str(folder / spelling) for spelling in spellings]
-    tried = beside + spellings if folder_first else spellings + beside
+    here, there = (next(filter(os.path.exists, paths), None) for paths in (spellings, beside))
+    for anchored in (str(anchor / spelling) for spelling in spellings) if anchor else ():
+        if os.path.exists(anchored):
+            return here if here and os.path.samefile(here, anchored) else anchored
+    if here and there and not os.path.samefile(here, there):
+        raise ConvnetError(
+            f"'{name}' names both {os.path.abspath(there)}, beside this file, and {os.path.abspath(here)}, in the "
+            f"working directory. Run the command in '{folder}', or write the full path."
+        )
     placed = (path for path in (spellings[-1], beside[-1]) if os.path.isdir(os.path.dirname(path) or "."))
-    return next(filter(os.path.exists, tried), None) or next(placed, spellings[-1])
+    return here or there or next(placed, spellings[-1])

@@ -4,14 +4,17 @@ import contextlib
 import datetime
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from convnet import checkpoint, runs
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.errors import ConvnetError, concerning
+from convnet.files import DamagedFile
 from convnet.network import Network
-from convnet.runs import LOG_ENDINGS, TIMESTAMP, find_from_home, folders_for
+from convnet.runs import LOG_ENDINGS, TIMESTAMP
+from convnet.saved_runs import SavedRun, folders_for
 
 ENDINGS = (*runs.ENDINGS, ".html")
 
@@ -30,7 +33,9 @@ class Run:
             self.prefixes = [prefix.parent / f"{model.name}_{stamp}" for stamp in model.timestamp]
             if not self.prefixes or _has(prefix, LOG_ENDINGS):  # or else the logs may have kept an older name
                 self.prefixes[-1:] = [prefix]
-            find_from_home(model, model_path)
+            if model.timestamp and os.path.isfile(own := f"{prefix}.h5"):
+                with contextlib.suppress(DamagedFile):  # loading it reports that, and the page keeps its network
+                    SavedRun(Path(own)).bind(model, model_path)
             with concerning(model_path):
                 self.network = Network(model)
         except ConvnetError as error:
@@ -63,7 +68,7 @@ def find_run(path: Path) -> Run:
     for model_path in (path, Path(f"{prefix}.pbtxt")):
         if model_path.is_file():
             return _run_of_model(model_path)
-    if newest := _newest_named(path.name, [path.parent]):
+    if newest := next(_prefixes_named(path.name, [path.parent]), None):
         return Run(newest)
     raise ConvnetError(f"there is no run '{path}' (the working directory is {Path.cwd()}).")
 
@@ -86,8 +91,11 @@ def _run_of_model(path: Path) -> Run:
     """That of its last timestamp, or else its newest; or, if there is none, the model alone."""
     model = read_config(path, schema.Model)
     folders = folders_for(model, path)
-    if not model.timestamp and (newest := _newest_named(model.name, folders)):
-        return Run(newest)
+    if not model.timestamp:
+        own = (None, Path(os.path.realpath(path)))
+        for prefix in _prefixes_named(model.name, folders):
+            if SavedRun(Path(f"{prefix}.h5")).source in own:
+                return Run(prefix)
     for prefix in (folder / f"{model.name}_{stamp}" for stamp in model.timestamp[-1:] for folder in folders):
         if _has(prefix, ENDINGS):
             return Run(prefix, None if _has(prefix, (".pbtxt",)) else path)
@@ -97,10 +105,10 @@ def _run_of_model(path: Path) -> Run:
     return run
 
 
-def _newest_named(name: str, folders: list[Path]) -> Path | None:
-    """In the first of the folders that has one."""
+def _prefixes_named(name: str, folders: list[Path]) -> Iterator[Path]:
+    """Yields each folder's in turn, newest first."""
     prefixes = (prefix for folder in folders for prefix in reversed(prefixes_in(folder)))
-    return next((prefix for prefix in prefixes if _is_stamped(prefix) and prefix.name[:-15] == name), None)
+    return (prefix for prefix in prefixes if _is_stamped(prefix) and prefix.name[:-15] == name)
 
 
 def _is_of_a_run(path: Path) -> bool:

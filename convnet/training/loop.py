@@ -1,9 +1,9 @@
 """Runs a trainer to `max_iter`: logs, averages, validates, reduces rates and saves, each at its period."""
 
 import contextlib
+import itertools
 import math
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,12 @@ from convnet.checkpoint import Diverged, Position
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.outputs import Score, restore_sums, sums_of
+from convnet.run_record import RunRecord
 from convnet.runs import RunFiles
+from convnet.saved_runs import SavedRun
 from convnet.stopping import Stopped, StopSignals
+from convnet.training.autosave import Autosave
+from convnet.training.best import BestWeights
 from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Progress
@@ -24,24 +28,28 @@ BURST_SECONDS = 0.1  # between looks at the device, which are all that the host 
 
 
 class Start(NamedTuple):
-    """A run that is ready for its first step. `source` is the checkpoint that it goes on from."""
+    """A run that is ready for its first step. `source` is the run that it resumes."""
 
     trainer: Trainer
     plateau: PlateauRule
     polyak: PolyakRing
     position: Position
-    source: Path | None
+    record: RunRecord
+    source: SavedRun | None
 
 
 class TrainingLoop:
     """What a step changes is changed before anything is written or printed, so a save after any error is exact."""
 
     def __init__(self, start: Start, files: RunFiles, progress: Progress, signals: StopSignals) -> None:
-        self._trainer, self._plateau, self._polyak, self.position, source = start
+        self._trainer, self._plateau, self._polyak, self.position, self._record, source = start
         self._model, self._files, self._progress, self._signals = start.trainer.model, files, progress, signals
         self._ranks = start.trainer.ranks
         self._first_step, self._seconds, self._burst = self.position.iteration, 0.0, 1
-        self._kept = (source, self._first_step) if source else None  # the last good checkpoint, and its step
+        self._kept = (source.checkpoint, self._first_step) if source else None  # the last good checkpoint, and its step
+        self._autosave, self.best = Autosave(), BestWeights(start.trainer.network, start.record)
+        if source and self._ranks.is_first:
+            self.best.continue_from(source.checkpoint.with_suffix(files.best.suffix))
         self._saved: tuple[int, bool] | None = None
         self._trainer.feed.seek(self._first_step)
         self._trainer.store.scale_rates(self._plateau.rate_factor(self.position))
@@ -69,6 +77,8 @@ class TrainingLoop:
             if not isinstance(error, Diverged) and self._trainer.feed.next_step > self._first_step:
                 with contextlib.suppress(ConvnetError):  # the first error is the one to report
                     self._save()
+            with contextlib.suppress(ConvnetError):
+                self.best.save(self._files.best)
             if isinstance(error, ConvnetError) and self._kept:
                 raise ConvnetError(f"{error} {self._kept[0]} keeps step {self._kept[1]}.") from None
             raise
@@ -77,9 +87,12 @@ class TrainingLoop:
                 self._page.refresh(self.position.iteration, final=True)
 
     def _agree_to_go_on(self) -> bool:
-        """And for how many steps. A signal to any rank stops them all."""
-        bursts, signals = zip(*self._ranks.gather((self._burst, self._signals.received)), strict=True)
+        """Also agrees on the next burst's length, and saves if that is due. A signal to any rank stops them all."""
+        own = self._burst, self._signals.received, self._autosave.is_due()
+        bursts, signals, saves = zip(*self._ranks.gather(own), strict=True)
         self._burst = min(bursts)
+        if saves[0]:
+            self._save()
         return not any(signals)
 
     def _advance(self) -> None:
@@ -127,13 +140,16 @@ class TrainingLoop:
         return scores
 
     def _validation_scores(self) -> list[Score]:
+        trainer, step = self._trainer, self.position.iteration
         with self._polyak.averaged():
-            scores = self._trainer.validate(self._signals.interrupting())
-        when = f"in the validation at step {self.position.iteration}"
-        for layer, score in zip(self._trainer.network.outputs, scores, strict=True):
-            if not math.isfinite(score.loss):  # its data may be at fault, so these weights are better than none
-                raise (Diverged if self._kept else ConvnetError)(_not_finite(layer, when))
-        self._check_metrics(scores, when)
+            scores = trainer.validate(self._signals.interrupting())
+            when = f"in the validation at step {step}"
+            for layer, score in zip(trainer.network.outputs, scores, strict=True):
+                if not math.isfinite(score.loss):  # its data may be at fault, so these weights are better than none
+                    raise (Diverged if self._kept else ConvnetError)(_not_finite(layer, when))
+            self._check_metrics(scores, when)
+            if self._ranks.is_first and self._model.validate_after > 0:
+                self.best.offer(scores, step, trainer.store)
         return scores
 
     def _check_metrics(self, scores: list[Score], when: str) -> None:
@@ -161,11 +177,12 @@ class TrainingLoop:
         scores = self._validation_scores()
         self._ranks.from_first(lambda: self._files.log_validation(before.iteration, [own.metric for own in scores]))
         self.position = self._plateau.after_validation(before, scores)
+        self._autosave.validated()
         self._progress.validated(before.iteration, scores)
         if self.position.reductions > before.reductions:
             factor = self._plateau.rate_factor(self.position)
             self._trainer.store.scale_rates(factor)
-            self._progress.say(f"Validation has stalled: the rates are now {factor:g} of the model's.")
+            self._progress.say(f"Validation has stalled: the learning rates are now {factor:g} of the model's.")
 
     def _restore_sums(self) -> int:
         """Returns the steps that they cover: none if the outputs or the batch size have changed."""
@@ -176,27 +193,29 @@ class TrainingLoop:
         trainer, step = self._trainer, self._trainer.feed.next_step  # ahead of `position` if a burst failed part-way
         if self._saved == (step, self.position.owes_validation):
             return
-        self._training_scores()  # such a burst may have diverged too
-        sums = sums_of(trainer.tallies)
-        position = self.position._replace(
-            iteration=step,
-            summed_steps=step - self._logged_step,
-            sums=sums if step > self._logged_step and np.isfinite(sums).all() else None,
-            chunking=trainer.feed.chunking,
-            batch_size=trainer.feed.combined_batch_size,
-        )
-        # The average comes first, as a run that finds its last checkpoint writes no more. If it fails, that still may.
-        try:
-            if self._polyak.is_on:
-                self._ranks.from_first(lambda: self._save_average(position))
-        finally:
-            path = self._files.checkpoint
-            self._ranks.from_first(lambda: checkpoint.save(path, trainer.store, position, self._polyak.datasets()))
-            self._saved, self._kept = (step, position.owes_validation), (path, step)
+        with self._autosave.saving():
+            self._training_scores()  # such a burst may have diverged too
+            sums = sums_of(trainer.tallies)
+            position = self.position._replace(
+                iteration=step,
+                summed_steps=step - self._logged_step,
+                sums=sums if step > self._logged_step and np.isfinite(sums).all() else None,
+                chunking=trainer.feed.chunking,
+                batch_size=trainer.feed.combined_batch_size,
+            )
+            # The checkpoint comes last, since a run that finds it finished writes no more. It is tried in any case.
+            try:
+                self._ranks.from_first(lambda: self._save_average_and_best(position))
+            finally:
+                path, more = self._files.checkpoint, itertools.chain(self._polyak.datasets(), self._record.datasets())
+                self._ranks.from_first(lambda: checkpoint.save(path, trainer.store, position, more))
+                self._saved, self._kept = (step, position.owes_validation), (path, step)
 
-    def _save_average(self, position: Position) -> None:
-        with self._polyak.averaged():
-            checkpoint.save(self._files.average, self._trainer.store, position)
+    def _save_average_and_best(self, position: Position) -> None:
+        if self._polyak.is_on:
+            with self._polyak.averaged():
+                checkpoint.save(self._files.average, self._trainer.store, position, self._record.datasets())
+        self.best.save(self._files.best)
 
 
 def _not_finite(layer: Layer, when: str) -> str:

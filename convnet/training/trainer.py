@@ -5,10 +5,12 @@ import copy
 from typing import NamedTuple
 
 from convnet import compiler, memory
+from convnet.config.definition import definition_of
 from convnet.config.epochs import convert_epochs
 from convnet.config.schema import Config, enum_name
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
+from convnet.data.fingerprint import fingerprint
 from convnet.data.text_config import name_characters
 from convnet.errors import ConvnetError, concerning
 from convnet.network import Network
@@ -19,6 +21,7 @@ from convnet.parallel.ranks import ALONE, Ranks
 from convnet.parameters import TrainingStore
 from convnet.precision import precision_on
 from convnet.priors import priors_for
+from convnet.run_record import RunRecord
 from convnet.training.validation import Validation
 from cudamat.runtime.memory import Device
 
@@ -52,7 +55,7 @@ class Trainer:
         if ranks.sharers > 1:  # they would spoil each other's timings, and cache those
             options = options._replace(deterministic=True)
         self.device, self.precision = device, precision_on(device, model)
-        origins = origins or Origins()
+        self._origins = origins = origins or Origins()
         with concerning(origins.model):
             name_characters(model)
             self.network = network = Network(model)
@@ -60,6 +63,7 @@ class Trainer:
         layers = network.inputs + network.outputs
         with concerning(origins.train):
             dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True, ranks=ranks)
+        self._dataset = dataset
         self.steps_per_epoch, batch_size = dataset.steps_per_epoch, min(dataset.config.batch_size, dataset.rows)
         self.has_photos, self.can_validate = dataset.has_photos, model.HasField("valid_dataset")
         with memory.fitting(dataset, device, batch_size, self.precision, origins.model):
@@ -84,6 +88,17 @@ class Trainer:
 
     def validate(self, while_scoring: contextlib.AbstractContextManager[None] | None = None) -> list[Score]:
         return self._validation.run(while_scoring or contextlib.nullcontext())
+
+    def record(self) -> RunRecord:
+        """Returns what this run's checkpoints say of it. Call it before the first step, while nothing else reads."""
+        datasets = {"train_dataset": (self._dataset, self._origins.train)}
+        if self.can_validate:
+            datasets["valid_dataset"] = self._validation.dataset, self._origins.valid
+        data = {}
+        for field, (dataset, origin) in datasets.items():
+            with concerning(origin):
+                data[field] = fingerprint(dataset)
+        return RunRecord(definition_of(self.model), data)
 
     def close(self) -> None:
         """Stops any processes that decode photos, without waiting for the trainer to be collected."""

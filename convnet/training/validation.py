@@ -27,8 +27,8 @@ class Validation:
     ) -> None:
         self._origin, self._ranks, layers = origin, ranks, network.inputs + network.outputs
         with concerning(origin):
-            self._dataset = Dataset(network, _centred(network.model), layers, may_skip=True, ranks=ranks)
-            self.feed = Feed(store.device, self._dataset, once_in_order=True, is_reused=True)
+            self.dataset = Dataset(network, _centred(network.model), layers, may_skip=True, ranks=ranks)
+            self.feed = Feed(store.device, self.dataset, once_in_order=True, is_reused=True)
         self._tallies = [Tally(store.device, layer, self.feed.batch_size) for layer in network.outputs]
         self._step = compiler.validation_step(network, store, self.feed, precision, self._tallies, options)
 
@@ -46,7 +46,7 @@ class Validation:
 
         Samples that only fill the last batch, or that replace unreadable images, do not count.
         """
-        dataset, firsts, size, rows = self._dataset, self.feed.own_firsts, self.feed.batch_size, self.feed.rows
+        dataset, firsts, size, rows = self.dataset, self.feed.own_firsts, self.feed.batch_size, self.feed.rows
         full = range(firsts.start, rows - size + 1, firsts.step)
         firsts, whole = full if dataset.config.drop_last else firsts, 0 if dataset.is_decoded else len(full)
         self.feed.seek(0)

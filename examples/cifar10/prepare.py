@@ -20,9 +20,9 @@ from typing import Any
 
 import numpy as np
 
+from convnet.atomic import replacing_hdf5
 from convnet.downloads import fetch
 from convnet.errors import ConvnetError, concerning
-from convnet.files import replacing_hdf5
 
 HERE = Path(__file__).resolve().parent
 URL, MD5 = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"

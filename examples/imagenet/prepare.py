@@ -17,8 +17,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from convnet.atomic import replacing_hdf5
 from convnet.errors import ConvnetError
-from convnet.files import replacing_hdf5
 from convnet.notices import warn
 from convnet.photos.decoders import Decoders, Pending
 from convnet.photos.decoding import Cut

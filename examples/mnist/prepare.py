@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convnet.atomic import replacing_hdf5
 from convnet.downloads import fetch
 from convnet.errors import ConvnetError
-from convnet.files import replacing_hdf5
 
 HERE = Path(__file__).resolve().parent
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")

@@ -1,0 +1,39 @@
+"""Decides when a run saves without being told to: after each validation and by the clock, within a budget of time."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+BUDGET = 0.015  # the fraction of a run's time that saving may take
+FREE_SECONDS = 0.25  # beyond that, so that a short run of a small model saves at every validation
+# The clock saves once a tenth of the time so far is unsaved, within these bounds, so a long run writes little.
+UNSAVED_FRACTION, MIN_SECONDS, MAX_SECONDS = 0.1, 20.0, 600.0
+
+
+class Autosave:
+    """A save that the budget does not cover is put off until it does."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._started = self._last_saved = clock()
+        self._spent = self._last_cost = 0.0
+        self._has_validated = False
+
+    def validated(self) -> None:
+        self._has_validated = True
+
+    def is_due(self) -> bool:
+        now = self._clock()
+        elapsed = now - self._started
+        period = min(max(UNSAVED_FRACTION * elapsed, MIN_SECONDS), MAX_SECONDS)
+        is_wanted = self._has_validated or now - self._last_saved >= period
+        return is_wanted and self._spent + self._last_cost <= FREE_SECONDS + BUDGET * elapsed
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Wraps every save. One that was asked for runs up no debt, so it cannot put off the later ones for long."""
+        began, is_automatic = self._clock(), self.is_due()
+        yield
+        self._last_saved, self._has_validated = self._clock(), False
+        self._last_cost = self._last_saved - began
+        self._spent += self._last_cost * is_automatic
