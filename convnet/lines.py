@@ -5,12 +5,11 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from convnet import ConvnetError
 from convnet.text import decode, read_bytes
 
-MOST_SCANNED = 2 << 20  # bytes; a longer file was not typed
+MAX_SCANNED = 2 << 20  # bytes; a longer file was not typed
 STRING = r""""(?:[^"\\\n]++|\\.)*+"?|'(?:[^'\\\n]++|\\.)*+'?"""  # an unclosed one too, or each quote would scan anew
 _TOKEN = re.compile(rf"{STRING}|#.*|[\w.+-]+|[\n:{{}}<>\[\]]")
 
@@ -40,9 +39,9 @@ class _Entry:
 def with_line(message: str) -> str:
     """Turns "net.pbtxt: layer 'a': ..." into "net.pbtxt, line 7: layer 'a': ...", where one place fits."""
     name, _, problem = message.partition(": ")
-    if name.lower().endswith(".pbtxt") and os.path.isfile(name) and os.path.getsize(name) <= MOST_SCANNED:
+    if name.lower().endswith(".pbtxt") and os.path.isfile(name) and os.path.getsize(name) <= MAX_SCANNED:
         with contextlib.suppress(ConvnetError):
-            if line := _line_of(problem, _scan(decode(read_bytes(Path(name))))):
+            if line := _line_of(problem, _scan(decode(read_bytes(name), name))):
                 return f"{name}, line {line}: {problem}"
     return message
 

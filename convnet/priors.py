@@ -1,14 +1,12 @@
 """From an optimizer's shared_prior fields to the groups of weights that it pulls together."""
 
-from pathlib import Path
-
 import numpy as np
 
 from convnet.config.defaults import merged_optimizer
 from convnet.config.schema import Config, enum_name
-from convnet.data.tables import read_table
 from convnet.errors import ConvnetError, concerning
 from convnet.parameters import Parameter
+from convnet.tables.numbers import read_numbers
 from cudamat.ops.images import pitch_of
 from cudamat.ops.shared_prior import Prior
 from cudamat.runtime.memory import Device
@@ -31,7 +29,7 @@ def _prior(config: Config, parameter: Parameter, pitch: int) -> Prior:
     path, cost = config.shared_prior_file, config.shared_prior_cost
     if not path or cost < 0:
         raise ConvnetError("shared_prior needs a shared_prior_file, and a shared_prior_cost of 0 or more.")
-    groups, (units, height, width, channels) = read_table(Path(path)).ravel(), parameter.shape
+    groups, (units, height, width, channels) = read_numbers(path).values, parameter.shape
     if (groups != np.floor(groups)).any():
         raise ConvnetError(f"{path} holds {groups[groups != np.floor(groups)][0]:g}; a group is a whole number.")
     unit_length, inputs = height * width * pitch, parameter.file_shape[0]

@@ -1,16 +1,24 @@
 """Files with a line of boxes for each image."""
 
-from pathlib import Path
+import re
 from typing import NamedTuple
 
 import numpy as np
 
-from convnet.data.tables import MARKS, NumberLines, read_numbers
 from convnet.errors import ConvnetError
 from convnet.photos.decoding import Box
-from convnet.text import decode, read_bytes
+from convnet.tables.numbers import NumberLines, read_numbers, value_columns
 
-MOST_COORDINATE = 1e9
+MAX_COORDINATE = 1e9
+MAX_RELATIVE = 1.5  # coordinates from 0 to 1 may overshoot the image
+CORNER_KEYS = (
+    ("xmin", "x1", "x0", "left"),
+    ("ymin", "y1", "y0", "top"),
+    ("xmax", "x2", "x1", "right"),
+    ("ymax", "y2", "y1", "bottom"),
+)
+IN_PIXELS = "write `xmin ymin xmax ymax`, in pixels"
+_COORDINATE_KEY = re.compile(r"(bbox|box)?(c?[xy](min|max|[012]|c|cent(er|re))?|cent(er|re)[xy]|left|top)")
 
 
 class Boxes(NamedTuple):
@@ -28,30 +36,29 @@ class Boxes(NamedTuple):
 
 
 def read_sized_boxes(path: str) -> tuple[Boxes, np.ndarray]:
-    """Lines of `width height`, and then the boxes. Also gives those sizes."""
-    lines = read_numbers(path)
+    """Reads lines of `width height`, each followed by its boxes. Also returns those sizes."""
+    lines = _read(path, first_corner=2)
     lines.require(lines.counts % 4 == 2, "it needs `width height`, and then `xmin ymin xmax ymax` for each box")
     at_sizes = (np.cumsum(lines.counts) - lines.counts)[:, None] + np.arange(2)
     sizes, corners = lines.values[at_sizes], np.delete(lines.values, at_sizes.ravel()).reshape(-1, 4)
-    if not (is_good := ((sizes >= 1) & (sizes <= MOST_COORDINATE)).all(axis=1)).all():
+    if not (is_good := ((sizes >= 1) & (sizes <= MAX_COORDINATE)).all(axis=1)).all():
         line = int(np.argmin(is_good))
         raise ConvnetError(
             f"{lines.place(line)}: no image is {sizes[line, 0]:g} by {sizes[line, 1]:g} pixels; start the line with "
             "its `width height`."
         )
-    _check(lines, corners, lines.counts // 4)
+    _check(lines, corners, lines.counts // 4, (sizes > MAX_RELATIVE).any(axis=1).repeat(lines.counts // 4))
     return Boxes(corners, np.cumsum([0, *lines.counts // 4])), sizes
 
 
 def read_weighted_boxes(path: str, images: int) -> Boxes:
-    """Lines of `xmin ymin xmax ymax weight` groups. If they are too few, blank lines are images without boxes."""
-    lines = read_numbers(path)
+    """Reads lines of `xmin ymin xmax ymax weight` groups. If too few, blank lines are images without boxes."""
+    lines = _read(path, first_corner=0)
     lines.require(lines.counts % 5 == 0, "it needs `xmin ymin xmax ymax weight` for each box")
     corners, counts = lines.values.reshape(-1, 5)[:, :4], lines.counts // 5
-    _check(lines, corners, counts)
+    _check(lines, corners, counts, np.ones(len(corners), bool))
     if len(counts) != images:
-        written = decode(read_bytes(Path(path))).removesuffix("\n").split("\n")
-        blank = [number for number, line in enumerate(written, 1) if not line.strip(MARKS + " \t")]
+        blank = lines.source.empty_lines()
         order = np.union1d(lines.numbers, blank)
         if len(order) != images:
             raise ConvnetError(
@@ -63,12 +70,39 @@ def read_weighted_boxes(path: str, images: int) -> Boxes:
     return Boxes(corners, np.cumsum([0, *counts]))
 
 
-def _check(lines: NumberLines, corners: np.ndarray, counts: np.ndarray) -> None:
-    is_good = (corners[:, :2] <= corners[:, 2:]).all(axis=1) & (np.abs(corners) <= MOST_COORDINATE).all(axis=1)
-    if not is_good.all():
-        box = int(np.argmin(is_good))
-        place = lines.place(int(np.searchsorted(np.cumsum(counts), box, "right")))
+def _read(path: str, first_corner: int) -> NumberLines:
+    """Refuses a file whose header row, or whose values in YOLO's layout, show that it does not hold corners."""
+    lines = read_numbers(path)
+    table = lines.source
+    columns = value_columns(table)
+    keys = [table.keys[at] for at in columns] if table.header else []
+    wanted = columns[first_corner : first_corner + 4]
+    are_corners = all(key.endswith(names) for key, names in zip(keys[first_corner:], CORNER_KEYS, strict=False))
+    if any(map(_COORDINATE_KEY.fullmatch, keys)) and not are_corners:
+        raise table.error(table.header_line, f"its boxes are given as {table.describe(wanted)}; {IN_PIXELS}.")
+    starts = (np.cumsum(lines.counts) - lines.counts)[rows := np.flatnonzero(np.isin(lines.counts, (5, 6)))]
+    label, centre, size = np.split(lines.values[starts[:, None] + np.arange(5)], [1, 3], axis=1)
+    is_yolo = np.hstack([label % 1 == 0, (centre > 0) & (centre < 1), (size > 0) & (size <= 1)]).all(axis=1)
+    if is_yolo.any():
         raise ConvnetError(
-            f"{place}: '{' '.join(f'{edge:g}' for edge in corners[box])}' is no box; write `xmin ymin xmax ymax`, in "
-            "pixels."
+            f"{lines.place(rows[np.argmax(is_yolo)])}: its values are from 0 to 1, as in YOLO's `class x_centre "
+            f"y_centre width height`, so its box is under one pixel; {IN_PIXELS}."
         )
+    return lines
+
+
+def _check(lines: NumberLines, corners: np.ndarray, counts: np.ndarray, are_pixels: np.ndarray) -> None:
+    """`are_pixels` is false for the boxes of an image whose stated size is 1 by 1, as those are scaled to it."""
+    largest = np.abs(corners).max(axis=1, initial=0)
+    is_small = (largest > 0) & (largest <= MAX_RELATIVE) & are_pixels
+    is_relative = is_small & ((corners % 1).any(axis=1) | (largest <= MAX_RELATIVE).all())
+    is_reversed = (corners[:, :2] > corners[:, 2:]).any(axis=1)
+    for is_bad, problem in (
+        (is_relative, "is from 0 to 1, so it is under one pixel; multiply by the image's width and height, and"),
+        (is_reversed, "is no box, as it ends before it starts. If it has a width and a height, as COCO's boxes do,"),
+        (largest > MAX_COORDINATE, "is no box;"),
+    ):
+        if is_bad.any():
+            box = int(np.argmax(is_bad))
+            place = lines.place(int(np.searchsorted(np.cumsum(counts), box, "right")))
+            raise ConvnetError(f"{place}: '{' '.join(f'{edge:g}' for edge in corners[box])}' {problem} {IN_PIXELS}.")

@@ -14,8 +14,10 @@ import numpy as np
 from convnet.config.schema import Config
 from convnet.errors import MOST_LISTED, ConvnetError
 from convnet.layer import Layer
-from convnet.text import exact_blocks
+from convnet.text import decode_exactly, read_bytes
 from cudamat.runtime.dtypes import FLOAT32, UINT8
+
+BLOCK_CHARACTERS = 1 << 20  # converted at a time
 
 
 class Text(NamedTuple):
@@ -35,16 +37,16 @@ def read_text(path: str | Path) -> Text:
 
 @functools.lru_cache(maxsize=2)
 def _read_once(path: Path, version: tuple[int, ...]) -> Text:
-    is_used, length = np.zeros(sys.maxunicode + 1, bool), 0
-    for block in exact_blocks(path):
-        is_used[_code_points(block)] = True
-        length += len(block)
+    text = decode_exactly(read_bytes(path), path).replace("\r\n", "\n")
+    blocks = [slice(start, start + BLOCK_CHARACTERS) for start in range(0, len(text), BLOCK_CHARACTERS)]
+    is_used = np.zeros(sys.maxunicode + 1, bool)
+    for block in blocks:
+        is_used[_code_points(text[block])] = True
     points = np.flatnonzero(is_used)
     index = (np.cumsum(is_used) - 1).astype(np.min_scalar_type(max(len(points) - 1, 0)))
-    codes, start = np.empty(length, index.dtype), 0
-    for block in exact_blocks(path):
-        codes[start : start + len(block)] = index[_code_points(block)]
-        start += len(block)
+    codes = np.empty(len(text), index.dtype)
+    for block in blocks:
+        codes[block] = index[_code_points(text[block])]
     return Text("".join(map(chr, points.tolist())), codes)
 
 
@@ -62,7 +64,7 @@ def alphabet_of(layer: Layer) -> dict[str, int]:
         )
     if len(alphabet) < len(names):
         odd = next(name for index, name in enumerate(names) if alphabet.get(name) != index)
-        raise ConvnetError(f"each class_name of {layer.label} must be one character, given once; mend {odd!r}.")
+        raise ConvnetError(f"each class_name of {layer.label} must be one character, given once; fix {odd!r}.")
     return alphabet
 
 
@@ -126,7 +128,7 @@ def _indices(text: Text, part: slice, layer: Layer, path: str) -> np.ndarray:
         line = 1 + np.count_nonzero(text.codes[:at] == text.alphabet.index("\n")) if "\n" in text.alphabet else 1
         raise ConvnetError(
             f"{path}, line {line}: {in_words(text.alphabet[text.codes[at]])} is not in the alphabet of {layer.label}; "
-            "remove it, or train afresh from a model without class_name fields."
+            "remove it, or train from scratch with a model without class_name fields."
         )
     return indices.clip(0)
 

@@ -12,7 +12,7 @@ from convnet.data.characters import read_text
 from convnet.data.photo_config import CONFIG_LINE, recordable
 from convnet.errors import ConvnetError
 from convnet.notices import warn
-from convnet.text import SNIFFED_BYTES, decode, read_bytes
+from convnet.text import sniff
 
 TRAINING_SHARE, VALIDATION_PARTS = 0.9, 10
 OVERLAPPING_CHARACTERS = 32 << 20  # pieces overlap as far as they then hold no more than this
@@ -25,7 +25,7 @@ def names_text(model: Config, path: Path) -> bool:
         return False
     if not os.path.isfile(path):
         return path.suffix.lower() != ".pbtxt"
-    start = decode(read_bytes(path, SNIFFED_BYTES))
+    start = sniff(path)
     signs = _CONFIG_START.match(start), CONFIG_LINE.search(start)
     return not (any if path.suffix.lower() == ".pbtxt" else all)(signs)
 

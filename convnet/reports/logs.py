@@ -11,7 +11,7 @@ import numpy as np
 
 from convnet.errors import ConvnetError
 from convnet.runs import LOG_ENDINGS
-from convnet.text import decode, read_bytes
+from convnet.text import decode, read_bytes, sniff
 
 BLOCK_LINES = 4096  # a damaged line slows only its own block
 
@@ -51,7 +51,7 @@ def read_logs(prefixes: Sequence[Path], outputs: int | None = None) -> Logs:
 def _count_outputs(prefix: Path) -> int:
     for ending, extra in zip(LOG_ENDINGS, (2, 1), strict=True):
         with contextlib.suppress(ConvnetError):
-            lines = decode(read_bytes(Path(f"{prefix}{ending}"), 1 << 16)).split("\n")
+            lines = sniff(f"{prefix}{ending}").split("\n")
             if widths := Counter(width for line in lines if (width := len(line.split())) > extra):
                 return widths.most_common(1)[0][0] - extra
     return 1
@@ -59,7 +59,7 @@ def _count_outputs(prefix: Path) -> int:
 
 def _read(path: Path, width: int, problems: list[str]) -> np.ndarray:
     try:
-        text = decode(read_bytes(path)) if os.path.isfile(path) else ""
+        text = decode(read_bytes(path), path) if os.path.isfile(path) else ""
     except ConvnetError as error:
         problems.append(str(error))
         text = ""

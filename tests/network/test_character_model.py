@@ -9,10 +9,10 @@ import pytest
 from project import Project, assert_same, read
 
 import convnet
-from convnet import text as text_module
 from convnet.builder import Builder
 from convnet.config import schema
 from convnet.config.reader import read_config
+from convnet.data import characters
 from convnet.data.characters import read_text
 from convnet.data.dataset import Dataset
 from convnet.data.text_config import name_characters, train_on_text
@@ -135,7 +135,7 @@ def test_any_character_survives_the_runs_model(book):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_blocks_may_end_anywhere(book, monkeypatch, encoding):
-    monkeypatch.setattr(text_module, "BLOCK_BYTES", 5)
+    monkeypatch.setattr(characters, "BLOCK_CHARACTERS", 5)
     write("book.txt", ((ODD + "\r\n") * 5 + "\r").encode(encoding))
     alphabet, codes = read_text("book.txt")
     assert "".join(alphabet[code] for code in codes) == (ODD + "\n") * 5 + "\r"
@@ -190,8 +190,7 @@ def config_with(fields):
     [
         ("", "'data.txt' is empty, but 7 characters are needed"),
         ("abcdef", "has 6 characters, but 7 characters are needed"),
-        (b"good\ntext\ncaf\xe9 and more", "data.txt, line 3: this is not UTF-8 text, from byte 14 "),
-        (b"\xef\xbb\xbfcut short \xf0\x9f", "line 1: this is not UTF-8 text, from byte 14 "),
+        (b"good\ntext\ncaf\x81 and more", "data.txt is not text in UTF-8, UTF-16 or Windows-1252"),
         (config_with("text_start: 0.995"), "has 800 characters, but 1,400 characters are needed"),
         (config_with("text_start: 0.5 text_end: 0.5"), "they must rise"),
         (config_with("stride: 0"), "stride is 0"),

@@ -83,7 +83,7 @@ def test_the_quick_start_works_as_written(convnet):
 
 @pytest.mark.parametrize("output", [".", "my runs/first", "link"])
 def test_the_lists_part_every_class_and_keep_odd_names(convnet, output):
-    classes = ["#1", "big dog", 'say "a, b"; c', "é", " 7 "]
+    classes = ["#1", "big dog", 'say "a, b"; c', "é", "007"]
     stripes("~odd 'photos'", classes, count=20)
     os.makedirs("far/away")
     os.symlink("far/away", "link")

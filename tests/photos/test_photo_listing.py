@@ -24,7 +24,7 @@ def listed(text, name="list.txt", encoding="utf-8"):
     return name
 
 
-def test_a_folder_gives_its_photos_in_order_and_names_what_it_passes_over(capsys):
+def test_a_folder_gives_its_photos_in_order_and_names_what_it_skips(capsys):
     Path("pets/notes.txt").write_text("no photo")
     Path("pets/cat/empty.jpg").touch()
     os.mkfifo("pets/pipe")
@@ -32,7 +32,7 @@ def test_a_folder_gives_its_photos_in_order_and_names_what_it_passes_over(capsys
     os.symlink("itself", "pets/itself")
     os.symlink("nowhere", "pets/cat/lost.png")
     assert find_photos(["pets"]) == [*PHOTOS[:3], "pets/cat/empty.jpg", "pets/cat/lost.png", PHOTOS[3]]
-    assert "passed over pets/itself and 2 more files" in capsys.readouterr().err
+    assert "skipped pets/itself and 2 more files" in capsys.readouterr().err
 
 
 def test_inputs_keep_their_order_and_their_repeats():
@@ -49,11 +49,13 @@ def test_an_input_without_photos_is_an_error(name, message):
 
 
 def test_class_folders_may_be_nested_or_linked():
-    os.symlink("cat", "pets/kitten")
+    os.renames("pets/cat/more", "elsewhere")
+    os.symlink("../../elsewhere", "pets/cat/more")
+    os.symlink("cat", "pets/a kitten")
     found = find_labelled("pets/")
-    assert found.paths[:4] == PHOTOS
-    assert found.classes == ["big dog", "cat", "kitten"]
-    assert found.indices(found.classes, 3) == [0, 0, 1, 1, 2, 2]
+    assert found.paths == PHOTOS
+    assert found.classes == ["big dog", "cat"]
+    assert found.indices(found.classes, 2) == [0, 0, 1, 1]
 
 
 def test_a_photo_outside_the_class_folders_is_an_error():
@@ -94,12 +96,10 @@ def test_numbers_are_class_indices_however_they_are_written(spelling):
     ("text", "message"),
     [
         ("pets/cat/0.jpeg 1\npets/cat/0.jpeg\n", "line 2: 'pets/cat/0.jpeg' has no label"),
-        ("pets/cat/0.jpeg,cat,checked\n", "line 1: 'cat,checked' is more than one column"),
-        ("pets/cat/0.jpeg 1\nTotal 1\n", "line 2: 'Total 1' names no photo"),
-        (",path,label\n0,pets/cat/0.jpeg,cat\n", "line 2: '0,pets/cat/0.jpeg,cat' does not start with a file"),
-        ("id,label\n0f3a,cat\n77c1,dog\n", "line 2: '0f3a,cat' does not start with a file"),
-        ("pets/cat/0.jpeg caf\u00e9\n", "line 1: this is not UTF-8"),
-        ("path,label\n", "holds no photos"),
+        ("pets/cat/0.jpeg,cat,checked\n", "line 1: more than one column could hold the labels"),
+        ("pets/cat/0.jpeg 1\nTotal 1\n", "line 2: there is no file 'Total'"),
+        ("id,label\n0f3a,cat\n77c1,dog\n", "line 2: there is no file '0f3a'"),
+        ("path,label\n", "names no file"),
     ],
 )
 def test_mistakes_in_a_list_name_their_line(text, message):
@@ -107,9 +107,11 @@ def test_mistakes_in_a_list_name_their_line(text, message):
         find_labelled(listed(text, encoding="latin-1"))
 
 
-def test_classes_that_differ_only_by_case_get_a_warning(capsys):
-    assert find_labelled(listed(f"{PHOTOS[2]} cat\n{PHOTOS[3]} Cat\n")).classes == ["Cat", "cat"]
-    assert "'Cat' and 'cat' are two classes" in capsys.readouterr().err
+def test_classes_that_differ_only_by_case_are_refused_unless_the_model_has_both():
+    name = listed(f"{PHOTOS[2]} cat\n{PHOTOS[3]} Cat\n")
+    assert find_labelled(name, known=["cat", "Cat"]).classes == ["Cat", "cat"]
+    with pytest.raises(ConvnetError, match=r"line 2: .* the class 'Cat', and another has 'cat'"):
+        find_labelled(name)
 
 
 @pytest.mark.parametrize(

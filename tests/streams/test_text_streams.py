@@ -1,5 +1,6 @@
 """Tables and lists as people save them; TXT, DUMMY and sequences."""
 
+import os
 import random
 import unicodedata
 from pathlib import Path
@@ -10,15 +11,15 @@ from numpy.testing import assert_array_equal
 from project import read
 from stream_kit import extract_input, open_streams, rows_of, save_images, stream, write_model
 
-from convnet.data import tables
 from convnet.data.rows import Turn
 from convnet.data.sequences import read_boundaries
-from convnet.data.tables import read_table
 from convnet.errors import ConvnetError
 from convnet.photos.listing import find_labelled
-from convnet.photos.path_lists import read_paths
+from convnet.tables import numbers
+from convnet.tables.file_lists import read_paths
+from convnet.tables.numbers import read_table
 
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le")
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16")
 NAMES = ["a.png", "my photos/caf\xe9, 2.png", "c.png"]
 
 
@@ -42,7 +43,7 @@ def savings(text):
 )
 def test_a_table_is_the_same_however_it_is_saved(monkeypatch, text):
     for number, data in enumerate(savings(text)):
-        monkeypatch.setattr(tables, "BLOCK_CHARACTERS", 1000 if number % 2 else 1)
+        monkeypatch.setattr(numbers, "BLOCK_CELLS", 1000 if number % 2 else 1)
         Path("table.txt").write_bytes(data)
         assert read_table("table.txt").tolist() == [[1, -2.5, 300], [4, 5, 6]]
 
@@ -60,9 +61,9 @@ def test_a_table_is_the_same_however_it_is_saved(monkeypatch, text):
         ('1 2\n"" 4', "line 2"),
         ("1 2\n3 four", "line 2: 'four' is not a number"),
         ("l 2 3\n4 5 6", "line 1: 'l' is not a number"),
-        ("NA\n1", "line 1: 'NA' is not a number"),
-        ("1\n#N/A\n2", "line 2: '#N/A' is not a number"),
-        ("1\n#DIV/0!\n2", "line 2: '#DIV/0!' is not a number"),
+        ("NA\n1", "line 1: a value is missing"),
+        ("1\n#N/A\n2", "line 2: a value is missing"),
+        ("1\n#DIV/0!\n2", "line 2: a value is missing"),
         ("1\nnan", "line 2: a value is NaN"),
         ("cat\ndog", "no line of numbers"),
         ("", "no line of numbers"),
@@ -122,10 +123,14 @@ def test_so_is_a_list_of_photos(listed, line):
         assert find_labelled("set/list.txt")[1:] == (listed, ["0", "1", "2"])
 
 
-def test_the_working_directory_comes_first_for_each_path(listed):
-    Path("c.png").touch()
-    Path("set/list.txt").write_text("a.png\nc.png")
-    assert read_paths("set/list.txt") == ["set/a.png", "c.png"]
+def test_the_working_directory_is_tried_for_each_path_but_never_hides_another_file(listed):
+    Path("d.png").touch()
+    Path("set/list.txt").write_text("a.png\nd.png\nc.png")
+    os.symlink("set/c.png", "c.png")
+    assert read_paths("set/list.txt") == ["set/a.png", "d.png", "c.png"]
+    Path("a.png").touch()
+    with pytest.raises(ConvnetError, match=r"line 1: 'a\.png' names both .*/a\.png and .*/set/a\.png"):
+        read_paths("set/list.txt")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,29 @@
+"""The images and classes of a data config's PHOTOS streams. Each folder or table is read once."""
+
+from collections.abc import Sequence
+
+from convnet.config.schema import Config
+from convnet.layer import Layer
+from convnet.photos.listing import Labelled, find_labelled, find_photos
+from convnet.tables.reader import Columns
+
+
+class Listings:
+    """`streams` are the PHOTOS streams in use, each with its layer."""
+
+    def __init__(self, streams: Sequence[tuple[Config, Layer]]) -> None:
+        self._streams, self._found = streams, dict[tuple[str, str], Labelled]()
+
+    def of(self, config: Config, layer: Layer) -> Labelled:
+        """Returns a stream's images. They have no labels if no output layer takes its classes from the same source."""
+        origin = config.file_pattern
+        sharing = [(config, layer), *(each for each in self._streams if each[0].file_pattern == origin)]
+        config_of_labels, output = next((each for each in sharing if not each[1].is_input), (config, layer))
+        image = next(filter(None, (other.image_column for other, _ in sharing)), "")
+        if output.is_input:
+            return Labelled(origin, find_photos([origin], Columns(image)), [])
+        inputs = (other.label_column for other, taker in sharing if taker.is_input)
+        label = config_of_labels.label_column or next(filter(None, inputs), "")
+        if (key := (output.name, image)) not in self._found:
+            self._found[key] = find_labelled(origin, Columns(image, label), output.config.class_name)
+        return self._found[key]

@@ -1,0 +1,127 @@
+"""Walks folders of images, and tells the splits of a data set from its classes."""
+
+import glob
+import os
+import re
+import shlex
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from convnet.errors import ConvnetError
+
+# The thumbnails, snapshots and trash that a NAS or an operating system keeps beside a user's files.
+_SYSTEM_NAME = re.compile(
+    r"\..*|__MACOSX|__pycache__|@(eaDir|tmp|Recycle|Recently-Snapshot|__thumb|Transcode|sharebin)|#(recycle|snapshot)"
+    r"|~snapshot|\$RECYCLE\.BIN|RECYCLER|System Volume Information|lost\+found|Network Trash Folder|Temporary Items"
+    r"|Thumbs\.db|desktop\.ini",
+    re.IGNORECASE | re.DOTALL,
+)
+SPLITS = ("train", "val", "test")
+_SPLIT = re.compile(
+    r"(?:[a-z0-9]+[-_ ])?(?:(train(?:ing)?)|(val|valid|validation|dev|eval)|(test(?:ing)?|holdout))"
+    r"(?:[-_ ]?(?:set|data|dataset|images?|imgs?|split|\d+))?",
+    re.IGNORECASE,
+)
+
+
+def is_system_name(name: str) -> bool:
+    return bool(_SYSTEM_NAME.fullmatch(name))
+
+
+def files_under(root: str) -> list[str]:
+    """Returns the files below a folder, by name at each level, without hidden and system ones.
+
+    Links are followed after all real folders, so a folder counts once, and under its own name if it has one here.
+    """
+    files, waiting = list[str](), deque([root])
+    seen = {str(parent) for parent in Path(os.path.realpath(root)).parents}
+    while waiting:
+        if (real := os.path.realpath(folder := waiting.popleft())) in seen:
+            continue
+        seen.add(real)
+        for entry in _entries(folder):
+            if entry.is_symlink():
+                (waiting if os.path.isdir(entry) else files).append(entry.path)
+            elif entry.is_dir():  # this needs no system call
+                waiting.appendleft(entry.path)
+            else:
+                files.append(entry.path)
+    return sorted(files, key=lambda path: path.replace(os.sep, "\0"))
+
+
+def files_matching(pattern: str) -> list[str]:
+    """Returns the files that a pattern matches, and those below the folders that it matches, each once."""
+    named, first_paths = set(pattern.split(os.sep)), dict[str, str]()
+    matches = [match for match in _matches(pattern) if not any(map(is_system_name, set(match.split(os.sep)) - named))]
+    found = [file for match in sorted(matches) for file in (files_under(match) if os.path.isdir(match) else [match])]
+    folders = {folder: os.path.realpath(folder) for folder in dict.fromkeys(map(os.path.dirname, found))}
+    for folder in sorted(folders, key=lambda folder: os.path.abspath(folder) != folders[folder]):
+        first_paths.setdefault(folders[folder], folder)
+    files = dict.fromkeys(file for file in found if first_paths[folders[folder := os.path.dirname(file)]] == folder)
+    return list(files)
+
+
+def subfolders(folder: str) -> list[str]:
+    try:
+        return [os.path.join(folder, entry.name) for entry in _entries(folder or ".") if os.path.isdir(entry)]
+    except ConvnetError:
+        return []
+
+
+def split_of(name: str) -> str | None:
+    """Returns "train", "val" or "test" if the name could be that split's, such as `Training` or `seg_test`."""
+    match = _SPLIT.fullmatch(name)
+    return SPLITS[(match.lastindex or 1) - 1] if match else None
+
+
+def refuse_splits(root: str, names: Iterable[str], flat: set[str]) -> None:
+    """Refuses class folders that are splits of a data set. Those in `flat` have images directly inside.
+
+    A lone `train` or `valid` with images of its own, beside other classes, is a class: CIFAR-100 has trains.
+    """
+    names = list(names)
+    splits = sorted(filter(split_of, names), key=lambda name: SPLITS.index(split_of(name) or ""))
+    kinds = {split_of(name): name for name in reversed(splits)}
+    suspects = [
+        name
+        for name in splits
+        if (len(kinds) > 1 and (len(splits) == len(names) or name.isalpha()))
+        or name.lower() in ("test", "val", "validation")
+        or (name not in flat and (name.isalpha() or len(names) == 1))
+    ]
+    if suspects:
+        parts = " and ".join(shlex.quote(os.path.join(root, kinds[kind])) for kind in SPLITS if kind in kinds)
+        command = shlex.join(["convnet", "init", *(os.path.join(root, name) for name in splits[:2])])
+        remedy = f"name {os.path.join(root, splits[0])} itself, as in `{command}`"
+        if split_of(splits[0]) != "train" or splits[0] in flat:
+            remedy = "put the images of each class in a folder with the class's name, and the splits above those"
+        raise ConvnetError(f"the folders in '{root}' are parts of a data set, not classes ({parts}); {remedy}.")
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        raise ConvnetError(f"cannot list '{folder}': {error.strerror}.") from None
+    return [entry for entry in entries if not is_system_name(entry.name)]
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    """As `glob`, whose own `**` follows every link however often it leads to the same folder."""
+    parts = pattern.split(os.sep)
+    if "**" not in parts:
+        yield from glob.glob(pattern)
+        return
+    at = parts.index("**")
+    rest = os.sep.join(parts[at + 1 :])
+    for root in glob.glob(os.sep.join([*parts[:at], ""])) if at else [os.curdir]:
+        start = 0 if at else len(os.curdir + os.sep)
+        folders = {root}
+        for file in files_under(root):
+            if not rest:
+                yield file[start:]
+            while (file := os.path.dirname(file)) not in folders and len(file) > len(root):
+                folders.add(file)
+        for folder in folders if rest else ():
+            yield from _matches(os.path.join(glob.escape(os.path.join(folder, "")[start:]), rest))
