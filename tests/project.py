@@ -62,6 +62,9 @@ class Project:
         return self.run("train", "net.pbtxt", "train.pbtxt", "valid.pbtxt", *flags, **options)
 
     def extract(self, *flags, model="net.pbtxt", **options):
+        """Until something has been trained or named, it asks for the initial weights."""
+        if model == "net.pbtxt" and "--weights" not in flags and not Path("runs").exists():
+            flags = (*flags, "--random-weights")
         return self.run("extract", model, "--feature-config", "features.pbtxt", *flags, **options)
 
     def newest(self, ending=".h5"):
@@ -72,6 +75,11 @@ def read(path):
     """An HDF5 file's datasets and attributes."""
     with h5py.File(path) as file:
         return {name: file[name][()] for name in file} | dict(file.attrs)
+
+
+def without_record(entries):
+    """Returns a checkpoint's entries, apart from its record of the network and the data."""
+    return {name: value for name, value in entries.items() if name not in ("__network__", "__data__")}
 
 
 def assert_same(first, second):

@@ -48,13 +48,11 @@ def test_slips_in_the_model(project, old, new, advice):
     assert advice in project.train(status=1)
 
 
-def test_a_run_that_exists_is_named_wherever_it_is_passed_over(project, monkeypatch):
-    assert "afresh" not in project.train()
-    assert f"Starting afresh; --resume would go on from {project.newest()}." in project.train()
-    assert "add --weights runs" in project.extract()
-    assert "warning" not in project.extract("--weights", "runs")
+def test_an_existing_run_is_named_and_found_from_another_folder(project, monkeypatch):
+    assert "from scratch" not in project.train()
+    assert f"Starting from scratch; --resume would continue {project.newest()}." in project.train()
     monkeypatch.chdir("photos")
-    assert "run this in '..'" in project.run("train", "../net.pbtxt", "../train.pbtxt", "--resume")
+    assert "at step 20 already" in project.run("train", "../net.pbtxt", "../train.pbtxt", "--resume")
 
 
 def test_predict_says_which_checkpoint_a_folder_gave(project):

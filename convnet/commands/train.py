@@ -166,6 +166,10 @@ def _apply_arguments(model: Config, arguments: Namespace) -> Origins:
             warn("--skip-bad has no effect without photos.")
         for stream in streams:
             stream.skip_bad = True
+    if arguments.bit_depth:
+        hidden = {edge.dest for edge in model.edge}
+        for layer in (layer for layer in model.layer if layer.name not in hidden):
+            layer.preprocessing.bit_depth = arguments.bit_depth
     if arguments.max_iter:
         model.max_iter = arguments.max_iter
         model.ClearField("max_epochs")

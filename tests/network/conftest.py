@@ -1,10 +1,12 @@
 import functools
+import math
 
 import pytest
 from pairs import WAYS
 from project import Project
 
 from convnet import parameters
+from convnet.training import autosave
 from cudamat.runtime import memory_plan, program
 
 
@@ -12,6 +14,18 @@ from cudamat.runtime import memory_plan, program
 def project(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     return Project(capsys)
+
+
+@pytest.fixture
+def no_autosave(monkeypatch):
+    """Leaves only the saves that `save_after` and the end of a run ask for."""
+    monkeypatch.setattr(autosave.Autosave, "is_due", lambda _: False)
+
+
+@pytest.fixture
+def eager_autosave(monkeypatch):
+    """Saves after every validation, however slow this machine is."""
+    monkeypatch.setattr(autosave, "FREE_SECONDS", math.inf)
 
 
 @pytest.fixture(params=WAYS)

@@ -18,7 +18,7 @@ CASES = int(os.environ.get("CONVNET_TEST_FUZZ", "8"))
 VICTIM = Path("runs/net_20200101000000.h5")
 COMMANDS = [
     ["train", "net.pbtxt", "train.pbtxt", "valid.pbtxt", "--resume", "--max-iter", "8"],
-    ["train", "tuned.pbtxt", "train.pbtxt", "--max-iter", "1"],
+    ["train", "tuned.pbtxt", "train.pbtxt", "valid.pbtxt", "--max-iter", "1"],
     ["extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--weights", str(VICTIM)],
 ]
 ODD_VALUES = [

@@ -46,13 +46,21 @@ def test_strings_are_left_alone_and_never_guessed(project):
         read_config("net.pbtxt", schema.Model)
 
 
-def test_a_path_is_tried_from_the_working_directory_and_then_from_its_config(project):
+def test_a_path_starts_from_the_working_directory_or_its_config_and_must_not_fit_both(project):
+    def data_path():
+        return read_config(config, schema.DatasetConfig).data_config[0].file_pattern
+
     Path("données").mkdir()
-    Path("données/data.h5").touch()
     config = Path("train.pbtxt").rename("données/train.pbtxt")
-    assert read_config(config, schema.DatasetConfig).data_config[0].file_pattern == "data.h5"
+    assert data_path() == "data.h5"
+    Path("données/data.h5").symlink_to("../data.h5")
+    assert Path(data_path()).samefile("data.h5")
+    Path("données/data.h5").unlink()
+    Path("données/data.h5").touch()
+    with pytest.raises(ConvnetError, match=r"line 1: .*'data.h5' names both .*données/data.h5, .* working directory"):
+        data_path()
     Path("data.h5").unlink()
-    assert read_config(config, schema.DatasetConfig).data_config[0].file_pattern == "données/data.h5"
+    assert data_path() == "données/data.h5"
 
 
 @pytest.mark.parametrize(

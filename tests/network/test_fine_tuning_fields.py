@@ -30,7 +30,8 @@ def pretrain(project, form="STANDARD"):
 
 
 def without_learning(project):
-    Path("net.pbtxt").write_text(Path("net.pbtxt").read_text().replace("epsilon: 0.05", "").replace("0.5", "1"))
+    model = Path("net.pbtxt").read_text().replace("epsilon: 0.05", "epsilon: 0.1 start_optimization_after: 9")
+    Path("net.pbtxt").write_text(model.replace("0.5", "1"))
     project.train()
     return read(project.newest())
 
@@ -72,7 +73,7 @@ def test_every_weight_and_batch_norm_is_inherited(project):
 @pytest.mark.parametrize(
     ("edge", "fresh"), [("edge_type: FC", EDGES[2:]), ("edge_type: CONVOLUTIONAL", EDGES[:2] + NORMS)]
 )
-def test_an_edge_with_an_initialization_starts_afresh_with_its_batch_norm(project, edge, fresh):
+def test_an_edge_with_an_initialization_starts_from_scratch_with_its_batch_norm(project, edge, fresh):
     before = pretrain(project)
     project.edit("net.pbtxt", edge, f"{edge} initialization: KAIMING_NORMAL init_bias: 1")
     after = without_learning(project)

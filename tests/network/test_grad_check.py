@@ -130,8 +130,8 @@ def test_a_gradient_that_must_be_zero(project, device_name, monkeypatch):
 
 
 def test_tied_maxima_excuse_no_fault_of_a_pool(project, device_name, monkeypatch):
-    layers = chain("MAXPOOL kernel_size: 3", first="grad_check: true")
-    layers[-1:] = layer("c", "", "b MAXPOOL kernel_size: 2"), layer("out", CLASSES, "c FC")
+    layers = chain("MAXPOOL kernel_size: 3 first_maximum_only: false", first="grad_check: true")
+    layers[-1:] = layer("c", "", "b MAXPOOL kernel_size: 2 first_maximum_only: false"), layer("out", CLASSES, "c FC")
     assert "tied maxima" in check(project, layers, device=device_name)[0]["in:a weights"]
     right = pool.backward
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from project import assert_same, read
+from project import ROWS, assert_same, read
 
 from convnet.training import polyak
 
@@ -47,7 +47,7 @@ def test_the_average_is_saved_and_validated(project, device_name, settings, aver
             np.testing.assert_array_equal(mean[name], value, name)
 
     project.extract("--weights", project.newest(".h5polyak"), device=device_name)
-    scores = read("features.h5")["output"][np.arange(40), project.labels[:40]]
+    scores = read("features.h5")["output"][np.arange(ROWS), project.labels]
     logged = np.loadtxt(project.newest("_valid.log"), ndmin=2)[-1]
     assert logged == pytest.approx([20, -np.log(scores).mean()], rel=1e-4)
 
@@ -86,16 +86,20 @@ def test_a_ring_that_cannot_be_is_refused_at_once(project, monkeypatch):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(("steps", "is_stale"), [(9, False), (10, False), (12, False), (13, True), (19, False)])
-def test_a_last_average_of_old_weights_is_warned_of(project, steps, is_stale):
+@pytest.mark.parametrize(("steps", "averaged"), [(13, (12, 13)), (16, (15, 16)), (19, (18, 19))])
+def test_a_run_that_ends_between_validations_saves_the_mean_of_its_last_steps(project, steps, averaged):
+    weights = [train(project, step, "--resume")[EDGES[0]] for step in averaged]
+    shutil.rmtree("runs")
     project.edit("net.pbtxt", "validate_after: 5", "validate_after: 10 save_after: 10")
     project.edit("net.pbtxt", "seed: 3", "seed: 3 polyak_after: 1 polyak_queue_size: 2")
-    assert ("of weights from before step 10" in project.train("--max-iter", steps)) == is_stale
+    train(project, steps)
+    np.testing.assert_allclose(read(project.newest(".h5polyak"))[EDGES[0]], np.mean(weights, axis=0), rtol=1e-6)
 
 
 def test_a_network_in_which_only_batch_norm_learns_resumes(project):
     Path("net.pbtxt").write_text(
         'name: "net" seed: 1 checkpoint_dir: "runs" polyak_after: 1 polyak_queue_size: 2 '
+        "default_weight_optimizer { epsilon: 0.01 } "
         'layer { name: "input" num_channels: 60 image_size_y: 1 image_size_x: 1 } '
         'layer { name: "output" activation: SOFTMAX batch_normalize: true } '
         'edge { source: "input" dest: "output" edge_type: IDENTITY }'

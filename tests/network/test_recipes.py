@@ -96,7 +96,7 @@ def test_a_trainer_has_steps_and_leaves_the_given_model_alone(project, cpu, monk
     default = "epsilon_decay: MILESTONES decay_factor: 0.5 milestones: [2, 3] warmup_steps: 7"
     project.edit("net.pbtxt", WEIGHTS, default)
     project.edit("net.pbtxt", "edge_type: FC", "weight_optimizer { milestone_epochs: 2 warmup_epochs: 0 }")
-    project.edit("net.pbtxt", "epsilon: 0.05 }", "epsilon_decay: COSINE }")
+    project.edit("net.pbtxt", "epsilon: 0.05 }", "epsilon: 0.05 epsilon_decay: COSINE }")
     model = whole_model()
     trainer = Trainer(model, cpu)
     assert (trainer.model.max_iter, model) == (15, whole_model())
@@ -185,7 +185,7 @@ IDLE = [
     ("edge_type: FC", "bias_optimizer { adam_beta1: 0.5 }", "'pool:output': bias_optimizer: adam_beta1 .* without"),
     (WEIGHTS, f"{ADAM} final_momentum: 0.9", "default_weight_optimizer: final_momentum .* with optimizer_type ADAM"),
     (WEIGHTS, "milestone_epochs: [1, 2]", "milestone_epochs has no effect without 'epsilon_decay: MILESTONES'"),
-    (WEIGHTS, "epsilon_decay: COSINE decay_factor: 0.1", "decay_factor has no effect with epsilon_decay COSINE"),
+    (WEIGHTS, "epsilon_decay: COSINE decay_factor: 0.1", "decay_factor has no effect without .*MILESTONES"),
 ]
 
 

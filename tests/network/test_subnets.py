@@ -99,10 +99,10 @@ def test_a_trained_subnet_computes_what_it_did_alone(project, way, normalised):
     inner = Path("net.pbtxt").read_text()
     project.train()
     project.edit("features.pbtxt", 'feature { layer: "pool" }', "")
-    project.extract("--weights", trained := project.newest())
+    project.extract("--weights", trained := project.newest().rename("trained.h5"))
     alone, field = read("features.h5"), f'{way}: "{trained}"'
     around(project, *((field, inner) if way == "parameters_file" else ("", f"{inner} {field}")))
-    assert "untrained" not in project.extract()
+    project.extract()
     assert_same(read("features.h5"), alone)
 
 
@@ -113,9 +113,9 @@ def test_two_edges_between_the_same_layers_each_find_their_weights(project):
     project.edit("net.pbtxt", "num_channels: 4", slices)
     project.edit("features.pbtxt", 'feature { layer: "pool" }', "")
     project.train()
-    project.extract("--weights", project.newest())
+    project.extract("--weights", project.newest().rename("trained.h5"))
     alone = read("features.h5")
-    around(project, f'parameters_file: "{project.newest()}"', Path("net.pbtxt").read_text())
+    around(project, 'parameters_file: "trained.h5"', Path("net.pbtxt").read_text())
     project.extract()
     assert_same(read("features.h5"), alone)
 

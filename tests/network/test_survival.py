@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from project import IMAGES, ROWS, assert_same, read
+from project import IMAGES, ROWS, assert_same, read, without_record
 
-from convnet import checkpoint, files, runs
+from convnet import atomic, checkpoint, runs
 from convnet.data import feed
 from convnet.training.trainer import Trainer
 
@@ -138,7 +138,7 @@ def test_the_only_line_of_a_log_covers_the_whole_run(project):
     assert outcome(project)["train 20"] == straight["train 20"]
 
 
-def test_a_resume_with_another_batch_size_starts_its_sums_afresh(project):
+def test_a_resume_with_another_batch_size_restarts_its_sums(project):
     project.train("--max-iter", 7)
     assert "step 10  train" in project.train("--resume", "--batch-size", 4)
 
@@ -154,7 +154,7 @@ def test_a_resume_with_another_batch_size_starts_its_sums_afresh(project):
         (checkpoint, "save", 2, 6),
     ],
 )
-def test_two_signals_at_any_moment_lose_nothing(project, monkeypatch, owner, name, turn, saved):
+def test_two_signals_at_any_moment_lose_nothing(project, no_autosave, monkeypatch, owner, name, turn, saved):
     def signal_twice():
         signal.raise_signal(signal.SIGTERM)
         signal.raise_signal(signal.SIGTERM)
@@ -212,9 +212,8 @@ def test_the_whole_state_of_format_1_goes_on(project):
     expected = read(stored)
     assert {"__owes_validation__", "__log_sums__", "__chunk_size__", "pool:output:weight_lbfgs_count"} < {*expected}
     assert project.newest().name != "net_20200101000000.h5"
-    assert_same(
-        read(project.newest()), expected | {"__format_version__": checkpoint.FORMAT_VERSION, "__batch_size__": 8}
-    )
+    expected |= {"__format_version__": checkpoint.FORMAT_VERSION, "__batch_size__": 8}
+    assert_same(without_record(read(project.newest())), expected)
 
 
 def test_only_an_abandoned_partial_file_is_removed(project):
@@ -222,7 +221,7 @@ def test_only_an_abandoned_partial_file_is_removed(project):
     abandoned, foreign = Path("runs/net_20200101000000.h5.0123abcd.partial"), Path("runs/net_notes.partial")
     abandoned.write_text("half")
     foreign.write_text("someone's")
-    with files.replacing(Path("runs/net_20200101000001.h5polyak")) as (file,):
+    with atomic.replacing(Path("runs/net_20200101000001.h5polyak")) as (file,):
         file.write(b"being written")
         project.train()
     assert Path("runs/net_20200101000001.h5polyak").read_bytes() == b"being written"
@@ -232,7 +231,7 @@ def test_only_an_abandoned_partial_file_is_removed(project):
 def test_the_file_is_synced_before_its_rename_and_the_folder_after(tmp_path, monkeypatch):
     path, synced = tmp_path / "file", []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, path.exists())))
-    with files.replacing(path) as (file,):
+    with atomic.replacing(path) as (file,):
         file.write(b"whole")
     assert synced == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
 
@@ -265,7 +264,7 @@ def test_another_run_does_not_stand_in_for_a_damaged_one(project):
     project.train("--max-iter", 3)
     project.train("--max-iter", 5)
     project.newest().write_bytes(b"")
-    assert "to go on from an older run, move this one away" in project.train("--resume", status=1)
+    assert "to resume an older run, move this one away" in project.train("--resume", status=1)
 
 
 @contextlib.contextmanager
@@ -296,7 +295,7 @@ def test_a_full_disk_at_any_byte_harms_no_checkpoint(project):
     assert_same(outcome(project), straight)
 
 
-def test_a_failed_average_does_not_cost_the_checkpoint(project, monkeypatch):
+def test_a_failed_average_does_not_cost_the_checkpoint(project, no_autosave, monkeypatch):
     def fail():
         raise OSError(28, "No space left on device")
 
@@ -304,7 +303,7 @@ def test_a_failed_average_does_not_cost_the_checkpoint(project, monkeypatch):
     assert re.search(r"cannot write \S+h5polyak: No space .* keeps step 20", project.train(status=1))
 
 
-def test_a_log_that_cannot_grow_keeps_whole_lines_and_the_run(project, monkeypatch):
+def test_a_log_that_cannot_grow_keeps_whole_lines_and_the_run(project, no_autosave, monkeypatch):
     straight, append = unbroken(project), runs._append
 
     def append_to_a_full_disk(path, step, values):
@@ -323,13 +322,15 @@ def overflow_at(project, step):
     """That step's update leaves weights that are finite, and make the next forward pass overflow."""
     project.edit("net.pbtxt", "batch_normalize: true", "")
     project.edit("net.pbtxt", "epsilon: 0.05 f", f"epsilon: 1e30 start_optimization_after: {step - 1} f")
-    project.edit("net.pbtxt", "polyak_after: 2", "")
+    project.edit("net.pbtxt", "polyak_after: 2 polyak_queue_size: 3", "")
 
 
 @pytest.mark.parametrize("first_leg", [0, 6])
-def test_a_loss_that_turns_nan_names_its_step_and_the_last_good_checkpoint(project, device_name, first_leg):
+def test_a_loss_that_turns_nan_names_its_step_and_the_last_good_checkpoint(
+    project, no_autosave, device_name, first_leg
+):
     overflow_at(project, 8)
-    project.edit("net.pbtxt", "validate_after: 2", "save_after: 6")
+    project.edit("net.pbtxt", STATEFUL.partition(" polyak")[0], "save_after: 6")
     if first_leg:
         project.train("--max-iter", first_leg, device=device_name)
     printed = project.train("--resume", device=device_name, status=1)
@@ -337,11 +338,10 @@ def test_a_loss_that_turns_nan_names_its_step_and_the_last_good_checkpoint(proje
     assert read(project.newest())["__current_iter__"] == 6
 
 
-def test_weights_that_fail_validation_replace_no_checkpoint(project, device_name):
+def test_weights_that_fail_validation_replace_no_checkpoint(project, eager_autosave, device_name):
     overflow_at(project, 8)
-    project.edit("net.pbtxt", "seed: 3", "seed: 3 save_after: 4")
-    assert re.search("in the validation at step 8; .* keeps step 4", project.train(device=device_name, status=1))
-    assert read(project.newest())["__current_iter__"] == 4
+    assert re.search("in the validation at step 8; .* keeps step 6", project.train(device=device_name, status=1))
+    assert read(project.newest())["__current_iter__"] == 6
 
 
 @pytest.mark.parametrize(

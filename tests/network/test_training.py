@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from project import assert_same, read
+from project import assert_same, read, without_record
 
 from convnet import checkpoint
 from convnet.data import feed
@@ -31,7 +31,8 @@ def test_a_run_learns_and_leaves_the_originals_files(project, device_name, preci
     assert saved["input:conv:weight"].shape == saved["input:conv:weight_gradient_history"].shape == (18, 4)
     assert saved["pool:output:bias"].shape == (3, 1)
     assert saved["__current_iter__"] == saved["pool:output:bias_step"] == 62
-    assert len(list(Path("runs").iterdir())) == 4
+    extensions = {path.name.removeprefix(project.newest().stem) for path in Path("runs").iterdir()}
+    assert extensions == {".pbtxt", ".h5", ".h5best", "_train.log", "_valid.log"}
 
 
 @pytest.mark.parametrize("how", ["--resume", "the saved model"])
@@ -58,8 +59,8 @@ def test_a_resumed_run_equals_a_straight_one_bit_for_bit(project, device_name, h
     assert "at step 20 already" in project.train("--resume", device=device_name)
 
 
-def test_resuming_nothing_starts_afresh_and_says_so(project):
-    assert "starting afresh" in project.train("--resume")
+def test_resuming_nothing_starts_from_scratch_and_says_so(project):
+    assert "starting from scratch" in project.train("--resume")
 
 
 def test_the_seed_decides_the_run(project):
@@ -72,7 +73,7 @@ def test_the_seed_decides_the_run(project):
     assert (runs[0] != runs[2]).all()
 
 
-def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(project, device_name):
+def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(project, no_autosave, device_name):
     project.edit("net.pbtxt", "epsilon: 0.05 f", "epsilon: 1e30 l2_decay: 1 start_optimization_after: 6 f")
     project.edit("net.pbtxt", "seed: 3", "seed: 3 save_after: 5")
     assert re.search(r"stopped being finite at step \d+; .* keeps step 5", project.train(device=device_name, status=1))
@@ -184,7 +185,7 @@ def test_a_terminal_gets_a_progress_bar(project, monkeypatch):
     assert re.search(r"20/20.*━.*loss [\d.]+  [\d,]+ images/s  0:00:00 left", project.train())
 
 
-def test_a_failed_save_harms_no_earlier_checkpoint(project, monkeypatch):
+def test_a_failed_save_harms_no_earlier_checkpoint(project, no_autosave, monkeypatch):
     def sync_once(_):
         if list(Path("runs").glob("*.h5")):
             raise OSError(28, "No space left on device")
@@ -245,11 +246,16 @@ def test_a_checkpoint_of_format_1_opens_whole(project):
     project.train("--resume", "--max-iter", 8)
     expected |= {name: 8 for name in expected if name.endswith(("_step", "__current_iter__"))}
     saved = {name: value for name, value in read(project.newest()).items() if not name.startswith(("__log", "__chunk"))}
-    assert_same(saved, expected | {"__format_version__": checkpoint.FORMAT_VERSION, "__batch_size__": 8})
+    assert_same(
+        without_record(saved), expected | {"__format_version__": checkpoint.FORMAT_VERSION, "__batch_size__": 8}
+    )
 
 
 def test_a_newer_or_mismatched_checkpoint_is_refused(project):
     project.train()
+    project.newest(".pbtxt").unlink()
+    with h5py.File(project.newest(), "a") as file:
+        del file["__network__"]
     project.edit("net.pbtxt", "num_channels: 4", "num_channels: 5")
     assert re.search(
         r"'input:conv:weight' in .* \(18, 4\), but the model needs \(18, 5\)", project.train("--resume", status=1)
