@@ -8,21 +8,31 @@ import h5py
 import numpy as np
 
 from convnet.config.schema import Config
+from convnet.data.hdf5_sources import check_sources
 from convnet.data.reading import read_rows
 from convnet.errors import ConvnetError
-from convnet.files import numeric_dataset, open_hdf5
+from convnet.files import numeric_dataset, open_hdf5, read_floats
 from cudamat.runtime.dtypes import FLOAT32, UINT8
+
+MAX_ROWS = 2**31 - 1
+CLIPS_SUFFIX = "_frames_per_video"  # of the dataset in which video2hdf5 says where each video ends
 
 
 class Hdf5Rows:
-    """Bytes stay bytes, a quarter of the memory. Every other type becomes float32."""
+    """Bytes stay bytes, which take a quarter of the memory. Every other type becomes float32."""
 
     def __init__(self, config: Config) -> None:
-        self._dataset = numeric_dataset(open_hdf5(config.file_pattern), config.dataset_name)
+        file = open_hdf5(config.file_pattern, allow_external=True)
+        self._dataset = numeric_dataset(file, config.dataset_name)
         self.name = f"'{config.dataset_name}' in {config.file_pattern}"
-        if not self._dataset.shape or not self._dataset.size:
-            raise ConvnetError(f"{self.name} has shape {self._dataset.shape}; it needs a row for each case.")
+        if not self._dataset.shape or 0 in self._dataset.shape:
+            raise ConvnetError(f"{self.name} has shape {self._dataset.shape}; it needs a row for each sample.")
         self.count, *self.row_shape = self._dataset.shape
+        if self.count > MAX_ROWS:
+            raise ConvnetError(f"{self.name} has {self.count:,} rows, over the limit of {MAX_ROWS:,}; split it.")
+        self._sources = check_sources(self._dataset)
+        if config.is_sequence and (clips := config.dataset_name + CLIPS_SUFFIX) in file:
+            self.clips = read_floats(file, clips, np.int64, max_size=self.count)
         self.width, self._stored_type = math.prod(self.row_shape), self._dataset.dtype
         self.dtype = UINT8 if self._stored_type == np.uint8 else FLOAT32
         self._block_rows, self._blocks = _plain_blocks(self._dataset)
