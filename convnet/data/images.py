@@ -1,5 +1,6 @@
 """The rows that IMAGE_RAW, CROPS and SLIDING_WINDOW streams cut from a list of image files."""
 
+import dataclasses
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,10 +13,12 @@ from convnet.data.rows import Turn
 from convnet.data.sizes import image_shape, raw_image_size
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
-from convnet.photos.decoding import Cutter, Size, explain, upright_size
-from convnet.photos.path_lists import read_paths
-from convnet.photos.raw_cuts import BoxCut, Choice, ImageCut, Jitter, WindowCut
+from convnet.photos.bit_depth import checked_bit_depth
+from convnet.photos.decoding import Size, explain, upright_size
+from convnet.photos.raw_cuts import BoxCut, Choice, ImageCut, Jitter, RawCut, WindowCut
 from convnet.seeds import key_for
+from convnet.tables.file_lists import read_paths
+from convnet.tables.reader import Columns
 from cudamat.cpu.threads import usable_cores
 from cudamat.runtime.dtypes import UINT8
 
@@ -30,7 +33,8 @@ class ListedRows:
         self.row_shape, self.image_size, self._size = [self._colours, height, width], (height, width), (width, height)
         self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
         self._skips, self._may_skip = may_skip and config.skip_bad, may_skip
-        self.paths = read_paths(config.file_pattern, may_be_missing=self._skips)
+        self.paths = read_paths(config.file_pattern, self._skips, Columns.of(config))
+        self._bit_depth = checked_bit_depth(self.paths, layer.config.preprocessing.bit_depth)
 
     def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
         """Those rows, and the positions of any that were skipped."""
@@ -44,8 +48,9 @@ class ListedRows:
     def close(self) -> None:
         self._decoder.close()
 
-    def _start(self, cut: Cutter, counts: np.ndarray) -> None:
+    def _start(self, cut: RawCut, counts: np.ndarray) -> None:
         self._firsts, self.count = np.cumsum(counts) - counts, int(counts.sum())
+        cut = dataclasses.replace(cut, bit_depth=self._bit_depth)
         self._decoder = RowDecoder(cut, self.count, self._skips, ", or set skip_bad: true" * self._may_skip)
 
     def _choice(self, image: int, part: int, turn: Turn) -> object:
@@ -118,4 +123,4 @@ def _measured(path: str) -> Size:
     try:
         return upright_size(path)
     except Exception as error:  # a damaged file can make a decoder raise anything
-        raise ConvnetError(f"cannot read {path}: {explain(error)}. Mend or remove it.") from None
+        raise ConvnetError(f"cannot read {path}: {explain(error)}. Fix or remove it.") from None

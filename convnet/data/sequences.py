@@ -1,5 +1,6 @@
 """Runs of another stream's rows, which are then frames."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,38 +10,52 @@ from convnet.config.schema import Config
 from convnet.data.box_rows import BoxRows
 from convnet.data.rows import Turn, place_of
 from convnet.data.sizes import frames_per_row
-from convnet.data.tables import read_numbers
 from convnet.errors import ConvnetError
+from convnet.tables.numbers import read_numbers
 
-MOST_FRAMES = 2**31 - 1  # of a clip
+MAX_FRAMES = 2**31 - 1  # of a clip
 
 
 def read_boundaries(path: str | Path) -> np.ndarray:
     """The frames in each clip, however they are spread over lines."""
     lines = read_numbers(path)
-    is_good = (lines.values >= 0) & (lines.values <= MOST_FRAMES) & (lines.values == np.floor(lines.values))
+    is_good = (lines.values >= 0) & (lines.values <= MAX_FRAMES) & (lines.values == np.floor(lines.values))
     if not is_good.all():
         at = int(np.argmin(is_good))
         raise ConvnetError(f"{lines.place_of_value(at)}: {lines.values[at]:g} is no number of frames; correct it.")
     return lines.values.astype(np.int64)
 
 
-def sequences_of(frames: Any, config: Config) -> "Sequences":
+def sequences_of(frames: Any, config: Config, others: Iterable[Any] = ()) -> "Sequences":
+    """Returns the runs of `frames`. `others` are the data set's open streams, whose videos these frames may label."""
+    clips = _clips(frames, config, others)
     if isinstance(frames, BoxRows):
-        return BoxSequences(frames, config)
-    return (DecodedSequences if hasattr(frames, "decode") else StoredSequences)(frames, config)
+        return BoxSequences(frames, config, clips)
+    return (DecodedSequences if hasattr(frames, "decode") else StoredSequences)(frames, config, clips)
+
+
+def _clips(frames: Any, config: Config, others: Iterable[Any]) -> np.ndarray:
+    """Returns the number of frames in each clip. No clip runs from one video into the next."""
+    source = next((rows for rows in (frames, *others) if hasattr(rows, "clips") and rows.count == frames.count), None)
+    videos = source.clips if source else np.array([frames.count])
+    clips = read_boundaries(config.boundary_file) if config.boundary_file else videos
+    if clips.sum() != frames.count:
+        raise ConvnetError(
+            f"the {len(clips)} clips of {config.boundary_file or 'the videos'} have {clips.sum()} frames in all, but "
+            f"{frames.name} has {frames.count} rows; give the number of frames in each clip, a line each."
+        )
+    if source and len(crossed := np.setdiff1d(np.cumsum(videos), np.cumsum(clips))):
+        raise ConvnetError(
+            f"a clip of {config.boundary_file} runs from one video of {source.name} into the next, after frame "
+            f"{crossed[0]}; split that clip, or remove boundary_file to make each video a clip."
+        )
+    return clips
 
 
 class Sequences:
     """A row is the frames of a run, one after another. Whoever opened the frames closes them."""
 
-    def __init__(self, frames: Any, config: Config) -> None:
-        clips = read_boundaries(config.boundary_file) if config.boundary_file else np.array([frames.count])
-        if clips.sum() != frames.count:
-            raise ConvnetError(
-                f"the {len(clips)} clips of {config.boundary_file} have {clips.sum()} frames in all, but {frames.name} "
-                f"has {frames.count} rows; give the number of frames in each clip, a line each."
-            )
+    def __init__(self, frames: Any, config: Config, clips: np.ndarray) -> None:
         if not 1 <= config.seq_length <= clips.max():
             raise ConvnetError(
                 f"seq_length is {config.seq_length}; it must be from 1 to {clips.max()}, the longest clip's frames."

@@ -1,5 +1,6 @@
 """The rows of a VIDEO_RAW stream: the frames of its videos."""
 
+import contextlib
 import math
 import os
 import threading
@@ -8,19 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
+from convnet.atomic import replacing
 from convnet.config.schema import Config
 from convnet.data.rows import Turn
 from convnet.data.sequences import read_boundaries
 from convnet.data.sizes import image_shape
 from convnet.data.video_files import Cursor, Video, frame_row, video_paths
 from convnet.errors import ConvnetError
-from convnet.files import replacing
 from convnet.layer import Layer
-from convnet.notices import warn
+from convnet.tables.reader import Columns
 from cudamat.cpu.threads import usable_cores
 from cudamat.runtime.dtypes import UINT8
 
-MOST_IDLE_CURSORS = 8  # more than the chunks that are read at once
+MAX_IDLE_CURSORS = 8  # more than the chunks that are read at once
+RECOUNT = "remove that file, and the frames are counted again."
 
 
 class VideoRows:
@@ -32,11 +34,11 @@ class VideoRows:
         colours, height, width = image_shape(config, layer)
         self.row_shape, self.image_size = [colours, height, width], (height, width)
         self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
-        self.paths, self._boundary_file = video_paths(config.file_pattern), config.boundary_file
+        self.paths, self._boundary_file = video_paths(config.file_pattern, Columns.of(config)), config.boundary_file
         self._videos = [Video(path, is_threaded=len(self.paths) < usable_cores()) for path in self.paths]
         self._threads, self._lock = ThreadPoolExecutor(usable_cores()), threading.Lock()
         self._idle: list[Cursor] = []
-        self._is_closed, self._reported = False, set[str]()
+        self._is_closed = False
         try:
             counts = self._counts(config)
         except BaseException:
@@ -44,7 +46,7 @@ class VideoRows:
             raise
         for video, count in zip(self._videos, counts.tolist(), strict=True):
             video.count = count
-        self._firsts, self.count = np.cumsum(counts) - counts, int(counts.sum())
+        self.clips, self._firsts, self.count = counts, np.cumsum(counts) - counts, int(counts.sum())
 
     def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
         pixels, order = np.empty((len(rows), *self.row_shape), np.uint8), np.argsort(rows)
@@ -63,16 +65,17 @@ class VideoRows:
             self._idle.pop().close()
 
     def _counts(self, config: Config) -> np.ndarray:
-        """For sequences, a boundary file may also cut the videos into other clips."""
+        """Returns the number of frames in each video. For sequences, a boundary file may list shorter clips instead."""
         is_cached = os.path.exists(config.boundary_file)
         if is_cached:
             counts = read_boundaries(config.boundary_file)
-            if len(counts) == len(self._videos) and counts.any():
+            if len(counts) == len(self._videos):
+                list(self._threads.map(self._check_count, self._videos, counts.tolist()))
                 return counts
             if not config.is_sequence:
                 raise ConvnetError(
                     f"{config.boundary_file} has {len(counts)} counts of {counts.sum()} frames in all, but {self.name} "
-                    f"has {len(self._videos)} videos; remove that file, and they are counted again."
+                    f"has {len(self._videos)} videos; {RECOUNT}"
                 )
         counts = np.array(list(self._threads.map(self._count, self._videos)))
         if config.boundary_file and not is_cached:
@@ -80,8 +83,14 @@ class VideoRows:
                 file.write("".join(f"{count}\n" for count in counts).encode())
         return counts
 
+    def _check_count(self, video: Video, cached: int) -> None:
+        """The frames are decoded only if neither the header nor the packets confirm the cached count."""
+        self._check_open()
+        if not (cached and video.seems_to_have(cached)) and (count := self._count(video)) != cached:
+            raise ConvnetError(f"{video.path} has {count} frames, but {self._boundary_file} says {cached}; {RECOUNT}")
+
     def _count(self, video: Video) -> int:
-        """By decoding, as headers and packets often miscount."""
+        """Counts the frames by decoding them, as headers and packets often miscount."""
         count = 0
         for _ in video.all_frames():
             self._check_open()
@@ -89,23 +98,25 @@ class VideoRows:
         return count
 
     def _read(self, video: Video, numbers: np.ndarray, places: np.ndarray, pixels: np.ndarray) -> None:
-        """`numbers` are in order."""
+        """Writes the frames with these ascending `numbers` to those `places` in `pixels`."""
         (colours, height, width), cursor = self.row_shape, self._cursor(video, numbers[0])
-        stale = f"{self._boundary_file} says {video.count}; remove that file, and they are counted again."
         for number, place in zip(numbers.tolist(), places, strict=True):
             self._check_open()
             if number >= cursor.position:  # or else it is wanted twice
                 if (frame := cursor.frame(number)) is None:
-                    said = stale if self._boundary_file else f"it had {video.count}; leave it unchanged during a run."
-                    raise ConvnetError(f"{video.path} has {cursor.position} frames, but {said}")
+                    raise self._changed(video, f"{cursor.position} frames")
                 row = frame_row(frame, (width, height), colours)
             pixels[place] = row
         if cursor.position < video.count:
             return self._keep(cursor)
-        if cursor.has_more() and video.path not in self._reported:
-            self._reported.add(video.path)
-            warn(f"{video.path} has more frames than are used, as {stale}")
-        cursor.close()
+        with contextlib.closing(cursor):
+            if cursor.has_more():
+                raise self._changed(video, "more frames")
+
+    def _changed(self, video: Video, found: str) -> ConvnetError:
+        if self._boundary_file:
+            return ConvnetError(f"{video.path} has {found}, but {self._boundary_file} says {video.count}; {RECOUNT}")
+        return ConvnetError(f"{video.path} has {found}, but it had {video.count}; leave it unchanged during a run.")
 
     def _cursor(self, video: Video, number: int) -> Cursor:
         with self._lock:
@@ -117,7 +128,7 @@ class VideoRows:
     def _keep(self, cursor: Cursor) -> None:
         with self._lock:
             self._idle.append(cursor)
-            if len(self._idle) > MOST_IDLE_CURSORS:
+            if len(self._idle) > MAX_IDLE_CURSORS:
                 self._idle.pop(0).close()
 
     def _check_open(self) -> None:

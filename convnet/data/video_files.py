@@ -6,14 +6,18 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from convnet.errors import ConvnetError
 from convnet.photos.bilinear import resized
-from convnet.photos.decoding import Size
-from convnet.photos.listing import LIST_SUFFIXES
-from convnet.photos.path_lists import read_paths
+from convnet.photos.decoding import Size, read_whole
+from convnet.tables.file_lists import LIST_SUFFIXES, read_paths
+from convnet.tables.reader import DETECTED, Columns
 from cudamat.runtime.extras import how_to_install
 
+MIN_PYAV = 17
+MAX_FRAME_PIXELS = 8192 * 4352  # 8K, the largest frame of any level of H.264 or HEVC
+MIN_TILT = 0.02  # the sine of about one degree
 NEAR = 16  # frames; decoding so many is about as quick as seeking
 SEEK_TRIES = 3  # some formats land after the key frame that is asked for
 TIMED_FORMATS = {"mp4", "matroska", "mpegts", "flv", "nut"}  # these store when each frame is shown
@@ -22,21 +26,43 @@ COUNTED_FORMATS = {"avi", "asf"}  # these when it is decoded, which differs if t
 Frames = Generator[Any, None, None]  # PyAV's
 
 
-def video_paths(name: str) -> list[str]:
+def video_paths(name: str, columns: Columns = DETECTED) -> list[str]:
     """A video, or those of a list."""
     ending = os.path.splitext(name)[1].lower()
     if ending and ending in LIST_SUFFIXES:
-        return read_paths(name)
+        return read_paths(name, columns=columns)
     if not os.path.isfile(name):
         raise ConvnetError(f"there is no video or .txt list '{name}' (the working directory is {os.getcwd()}).")
     return [name]
 
 
 def frame_row(frame: Any, size: Size, colours: int) -> np.ndarray:
-    """Upright, stretched to `size`, and ordered [colour][y][x]."""
-    pixels = np.atleast_3d(frame.to_ndarray(format="rgb24" if colours == 3 else "gray"))
-    upright = np.rot90(pixels, round(getattr(frame, "rotation", 0) / 90))
-    return resized(np.ascontiguousarray(upright), size).transpose(2, 0, 1)
+    """Returns the frame as a player shows it, stretched to `size` and ordered [colour][y][x]."""
+    if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
+        pixels = np.asarray(read_whole(Image.fromarray(frame.to_ndarray(format="rgba")), is_grey=colours == 1))
+    else:
+        pixels = frame.to_ndarray(format="rgb24" if colours == 3 else "gray")
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        pixels = _displayed(pixels, np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].T)
+    return resized(np.ascontiguousarray(np.atleast_3d(pixels)), size).transpose(2, 0, 1)
+
+
+def _displayed(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Applies the rotation and mirroring of a `matrix` that maps stored (x, y) to displayed (x, y).
+
+    As in FFmpeg, a rotation by other than a multiple of 90 degrees keeps the frame's size, and leaves black corners.
+    """
+    if not np.linalg.det(matrix):
+        return pixels
+    (a, b), (c, d) = matrix = matrix / np.linalg.norm(matrix, axis=0)
+    if max(abs(b), abs(c)) < MIN_TILT:
+        return pixels[:: round(d), :: round(a)]
+    if max(abs(a), abs(d)) < MIN_TILT:
+        return pixels.swapaxes(0, 1)[:: round(c), :: round(b)]
+    image, inverse = Image.fromarray(pixels), np.linalg.inv(matrix)
+    centre = np.array(image.size) / 2
+    mapping = np.column_stack([inverse, centre - inverse @ centre]).ravel().tolist()
+    return np.asarray(image.transform(image.size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR))
 
 
 class Video:
@@ -50,7 +76,7 @@ class Video:
     def all_frames(self) -> Frames:
         with contextlib.closing(self.frames()) as frames:
             if (first := next(frames, None)) is None:
-                raise ConvnetError(f"{self.path} has no frames; mend or remove it.")
+                raise ConvnetError(f"{self.path} has no frames; fix or remove it.")
             yield first
             yield from frames
 
@@ -63,13 +89,18 @@ class Video:
                 container.seek(time, stream=stream)
             yield from container.decode(stream)
 
+    def seems_to_have(self, count: int) -> bool:
+        """Returns whether the header or the number of packets agrees with `count`. Nothing is decoded for this."""
+        with self._opened() as (container, stream):
+            return count == stream.frames or count == sum(1 for _ in _shown_packets(container, stream))
+
     def times(self) -> tuple[np.ndarray, np.ndarray]:
         """Of each frame in order; and the numbers of the key frames. Nothing is decoded for these."""
         if self._times is None:
             with self._opened() as (container, stream):
                 names = set(container.format.name.split(","))
                 is_timed = names & TIMED_FORMATS or (names & COUNTED_FORMATS and not stream.codec_context.has_b_frames)
-                shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
+                shown = _shown_packets(container, stream)
                 packets = sorted((packet.pts, packet.is_keyframe) for packet in shown if packet.pts is not None)
             times, are_keys = np.array(packets, np.int64).reshape(-1, 2).T
             self.can_seek &= bool(is_timed and len(times) == self.count and np.diff(times).all())
@@ -82,15 +113,30 @@ class Video:
             import av
         except ImportError:
             raise ConvnetError(f"reading video needs PyAV, of the extra `video`; {how_to_install('video')}.") from None
-        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        if (version := int(av.__version__.split(".")[0])) < MIN_PYAV:
+            raise ConvnetError(
+                f"reading video needs PyAV {MIN_PYAV} or later, not {version}; {how_to_install('video')}."
+            )
+        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if version < 19 else {}
+        limit = {"max_pixels": str(MAX_FRAME_PIXELS)}
         try:
-            with av.open(os.path.abspath(self.path), **lenient) as container:
-                if not container.streams.video or not container.streams.video[0].codec_context:
+            with av.open(os.path.abspath(self.path), options=limit, **lenient) as container:
+                if not container.streams.video or not (decoder := container.streams.video[0].codec_context):
                     raise ConvnetError(f"{self.path} holds no video that can be decoded; convert or remove it.")
+                if not 0 < decoder.width * decoder.height <= MAX_FRAME_PIXELS:
+                    raise ConvnetError(
+                        f"the frames of {self.path} are damaged, or have more pixels than the limit of "
+                        f"{MAX_FRAME_PIXELS:,}; scale the video down, or remove it."
+                    )
+                decoder.options = limit
                 yield container, container.streams.video[0]
         except (av.FFmpegError, OSError) as error:
             why = error.strerror or error
-            raise ConvnetError(f"cannot read the video {self.path}: {why}. Mend or remove it.") from None
+            raise ConvnetError(f"cannot read the video {self.path}: {why}. Fix or remove it.") from None
+
+
+def _shown_packets(container: Any, stream: Any) -> Iterator[Any]:
+    return (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
 
 
 class Cursor:

@@ -1,10 +1,10 @@
-"""How the original's streams cut rows from image files. Sizes have the width first."""
+"""How Toronto ConvNet's streams cut rows from image files. Sizes have the width first."""
 
 import math
 import random
 import threading
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -28,6 +28,9 @@ class RawCut:
     @property
     def view_bytes(self) -> int:
         return self.colours * self.size[0] * self.size[1]
+
+    def pixels(self, path: str, choice: Any, /) -> bytes:
+        raise NotImplementedError
 
     def _read(self, path: str) -> np.ndarray:
         if getattr(_latest, "key", None) != (self, path):

@@ -1,5 +1,6 @@
 """VIDEO_RAW and video2hdf5, against all frames decoded in order."""
 
+import contextlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -96,27 +97,105 @@ def test_frames_reach_the_layer(av, device_name):
     assert_array_equal(read("features.h5")["input"], expected)
 
 
-def test_a_phones_video_is_turned_upright(av):
-    pixels = np.zeros((32, 48, 3), np.uint8)
-    pixels[:16, :24] = 255
-    with av.open("a.mp4", "w") as container:
-        video = container.add_stream("mpeg4", 25, width=48, height=32)
-        if not hasattr(video, "set_display_rotation"):
-            pytest.skip("this PyAV cannot write a rotation")
-        video.set_display_rotation(-90)
-        container.mux([*video.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")), *video.encode()])
-    assert (rows_of((1, 2, 2), "VIDEO_RAW", "a.mp4") > 128).tolist() == [[[[False, True], [False, False]]]]
+def save_still(av, pixels, matrix=None, name="a.mov"):
+    """Saves one frame without loss. `matrix` has the entries a, b, c and d of a display matrix."""
+    layout = "rgba" if pixels.shape[2] == 4 else "rgb24"
+    with av.open(name, "w") as container:
+        video = container.add_stream("png", 25, width=pixels.shape[1], height=pixels.shape[0], pix_fmt=layout)
+        if matrix:
+            if not hasattr(video, "set_display_matrix"):
+                pytest.skip("this PyAV cannot write a display matrix")
+            a, b, c, d = (round(65536 * value) for value in matrix)
+            video.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 1 << 30])
+        container.mux([*video.encode(av.VideoFrame.from_ndarray(pixels, layout)), *video.encode()])
 
 
-def test_stale_counts_are_reported(av, capsys):
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((1, 0, 0, 1), lambda x: x),
+        ((-1, 0, 0, 1), np.fliplr),
+        ((1, 0, 0, -1), np.flipud),
+        ((-1, 0, 0, -1), lambda x: np.rot90(x, 2)),
+        ((0, 1, -1, 0), lambda x: np.rot90(x, -1)),  # a phone that is held upright
+        ((0, -1, 1, 0), np.rot90),
+        ((0, 1, 1, 0), lambda x: x.swapaxes(0, 1)),
+        ((0, -2, -2, 0), lambda x: np.rot90(x, 2).swapaxes(0, 1)),
+    ],
+)
+def test_the_display_matrix_turns_and_mirrors(av, rng, matrix, shown):
+    save_still(av, pixels := rng.integers(256, size=(4, 6, 3), dtype=np.uint8), matrix)
+    expected = shown(pixels).transpose(2, 0, 1)
+    assert_array_equal(rows_of(expected.shape, "VIDEO_RAW", "a.mov")[0], expected)
+
+
+def test_the_display_matrix_may_have_any_angle(av):
+    pixels = np.zeros((30, 30, 3), np.uint8)
+    pixels[12:18, 22:] = 255  # at three o'clock
+    save_still(av, pixels, (0.7071, 0.7071, -0.7071, 0.7071))
+    assert rows_of((1, 30, 30), "VIDEO_RAW", "a.mov")[0, 0, [22, 7, 15], [22, 22, 26]].tolist() == [255, 0, 0]
+
+
+def test_transparent_frames_are_composited_on_white(av):
+    save_still(av, np.array([[[0, 0, 0, 0], [10, 20, 30, 255]]], np.uint8))
+    assert rows_of((3, 1, 2), "VIDEO_RAW", "a.mov").ravel().tolist() == [255, 10, 255, 20, 255, 30]
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.mkv", "a.mp4"])
+@pytest.mark.parametrize("fields", ["", "is_sequence: true seq_length: 2"])
+def test_cached_counts_are_checked_before_any_frame_is_used(av, monkeypatch, name, fields):
+    streams, shape = stream("VIDEO_RAW", name, f'boundary_file: "counts.txt" {fields}'), (6 if fields else 3, 5, 7)
+    save_video(av, name, 6)
+    open_streams(shape, streams).close()
+    with monkeypatch.context() as patch:
+        patch.setattr(Video, "frames", None)  # a count that is right needs no decoding
+        open_streams(shape, streams).close()
+    for count in (4, 9):
+        save_video(av, name, count)
+        with pytest.raises(ConvnetError, match=rf"has {count} frames, but counts\.txt says 6; remove"):
+            open_streams(shape, streams)
+
+
+def test_a_cache_for_other_videos_is_refused(av):
     save_video(av, "a.avi", 6)
-    for counts, message in (("7", r"has 6 frames, but counts\.txt says 7"), ("3\n3", "has 2 counts")):
-        Path("counts.txt").write_text(counts)
-        with pytest.raises(ConvnetError, match=message):
-            rows_of(SHAPE, "VIDEO_RAW", "a.avi", 'boundary_file: "counts.txt"')
-    Path("counts.txt").write_text("5")
-    assert len(rows_of(SHAPE, "VIDEO_RAW", "a.avi", 'boundary_file: "counts.txt"')) == 5
-    assert "has more frames" in capsys.readouterr().err
+    Path("counts.txt").write_text("3\n3")
+    with pytest.raises(ConvnetError, match="has 2 counts"):
+        rows_of(SHAPE, "VIDEO_RAW", "a.avi", 'boundary_file: "counts.txt"')
+
+
+@pytest.mark.parametrize(("count", "words"), [(4, "has 4 frames, but it had 6"), (9, "has more frames, but it had 6")])
+def test_a_video_that_changes_during_a_run_is_an_error(av, count, words):
+    save_video(av, "a.avi", 6)
+    with contextlib.closing(open_streams(SHAPE, stream("VIDEO_RAW", "a.avi"))) as dataset:
+        save_video(av, "a.avi", count)
+        with pytest.raises(ConvnetError, match=words):
+            dataset.read(np.arange(6))
+
+
+def test_a_boundary_file_may_divide_videos_but_not_join_them(av):
+    frames = np.concatenate([save_video(av, f"{count}.avi", count) for count in (4, 5)])
+    Path("videos.txt").write_text("4.avi\n5.avi")
+    fields = 'is_sequence: true seq_length: 3 boundary_file: "clips.txt"'
+    Path("clips.txt").write_text("4\n2\n3")
+    expected = [frames[first : first + 3].ravel() for first in (0, 1, 6)]
+    assert_array_equal(rows_of((9, 5, 7), "VIDEO_RAW", "videos.txt", fields).reshape(3, -1), expected)
+    for clips in ("9", "3\n3\n3"):
+        Path("clips.txt").write_text(clips)
+        with pytest.raises(ConvnetError, match=r"from one video of 'videos\.txt' into the next, after frame 4"):
+            rows_of((9, 5, 7), "VIDEO_RAW", "videos.txt", fields)
+
+
+def test_a_tiny_video_that_claims_huge_frames_is_refused(av):
+    Path("a.y4m").write_bytes(b"YUV4MPEG2 W16000 H16000 F25:1 C420\nFRAME\n" + bytes(99))
+    with pytest.raises(ConvnetError, match="more pixels than the limit of 35,651,584"):
+        rows_of(SHAPE, "VIDEO_RAW", "a.y4m")
+
+
+def test_an_old_pyav_is_refused(av, monkeypatch):
+    save_video(av, "a.avi", 2)
+    monkeypatch.setattr(av, "__version__", "16.1.0")
+    with pytest.raises(ConvnetError, match="needs PyAV 17 or later"):
+        rows_of(SHAPE, "VIDEO_RAW", "a.avi")
 
 
 def test_video2hdf5_writes_a_row_for_each_frame(av, monkeypatch):
