@@ -5,7 +5,9 @@ import http.client
 import urllib.request
 from pathlib import Path
 
+from convnet.atomic import replacing
 from convnet.errors import ConvnetError
+from convnet.terminal import say
 
 
 def fetch(url: str, md5: str, folder: Path, remedy: str) -> Path:
@@ -13,7 +15,7 @@ def fetch(url: str, md5: str, folder: Path, remedy: str) -> Path:
     path = folder / url.rsplit("/", 1)[-1]
     if path.is_file() and hashlib.md5(path.read_bytes()).hexdigest() == md5:
         return path
-    print(f"Downloading {url}")
+    say(f"Downloading {url}")
     try:
         with urllib.request.urlopen(url, timeout=60) as response:
             data = response.read()
@@ -21,6 +23,6 @@ def fetch(url: str, md5: str, folder: Path, remedy: str) -> Path:
         raise ConvnetError(f"cannot download {url} ({error}); {remedy}.") from None
     if hashlib.md5(data).hexdigest() != md5:
         raise ConvnetError(f"{url} does not have the checksum {md5}; try again, or {remedy}.")
-    folder.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
+    with replacing(path) as (file,):
+        file.write(data)
     return path

@@ -11,7 +11,6 @@ import h5py
 from convnet import atomic, provenance
 from convnet.checkpoint import is_checkpoint
 from convnet.errors import ConvnetError
-from convnet.notices import note
 
 Inputs = Iterable[str | Path | None]
 
@@ -20,77 +19,76 @@ class OverwriteGuard:
     """Checks and writes a command's output files. Create it before the work starts, so that a refusal comes early.
 
     An existing file is replaced if it is empty, if `command` wrote it and it has not changed since, or with
-    `overwrite`. One of the `inputs` is never replaced. `group` names an output that has side files.
+    `overwrite`. One of the `inputs` is never replaced. `group` names an output that consists of several files, and
+    `option` is what the user types for `overwrite`.
     """
 
     def __init__(
-        self, command: str, paths: Sequence[Path], overwrite: bool, inputs: Inputs = (), group: str = ""
+        self,
+        command: str,
+        paths: Sequence[Path],
+        overwrite: bool,
+        inputs: Inputs = (),
+        group: str = "",
+        option: str = "--overwrite",
     ) -> None:
-        self.paths = list(paths)
-        self._command, self._overwrite, self._inputs, self._group = command, overwrite, list(inputs), group
-        refuse_inputs(self.paths, self._inputs)
-        self._check(self.paths)
+        self.paths, self.overwrite = list(paths), overwrite
+        self._command, self._group, self._option = command, group, option
+        self._inputs: list[str | Path | None] = []
+        self.add_inputs(inputs)
+        self._check()
 
     def add_inputs(self, inputs: Inputs) -> None:
-        """Protects inputs that were not known when the guard was created."""
+        """Protects inputs, which may become known only after the guard was created."""
         refuse_inputs(self.paths, added := list(inputs))
         self._inputs += added
 
     @contextlib.contextmanager
-    def replacing(self, *paths: Path, side_files: Iterable[Path] = ()) -> Iterator[list[BinaryIO]]:
-        """Works as `atomic.replacing`, on `paths` or else on the guard's own.
-
-        Of the `side_files`, those that an earlier run wrote as part of this output are removed with the rest of it.
-        """
-        outputs, stale = list(paths) or self.paths, list[Path]()
-        refuse_inputs(added := [path for path in outputs if path not in self.paths], self._inputs)
-        self._check(added)
+    def replacing(self) -> Iterator[list[BinaryIO]]:
+        """Works as `atomic.replacing` on the guard's paths, and records that the command wrote them."""
 
         def before_rename(partials: Sequence[Path]) -> None:
-            self._check(outputs)  # A file may have appeared or changed during the work.
-            for partial, path in zip(partials, outputs, strict=True):
+            self._check()  # A file may have appeared or changed during the work.
+            for partial, path in zip(partials, self.paths, strict=True):
                 provenance.record(partial, path, self._command, self._group)
-            stale.extend(path for path in side_files if path not in outputs and self._is_stale(path))
-            for path in stale:
-                provenance.remove(path)
 
-        with atomic.replacing(*outputs, before_rename=before_rename) as files:
+        with atomic.replacing(*self.paths, before_rename=before_rename) as files:
             yield files
-        for path in stale:
-            note(f"{path} is from an earlier run, and was removed with the rest of that run's {self._group}.")
 
     @contextlib.contextmanager
     def replacing_hdf5(self) -> Iterator[h5py.File]:
         with self.replacing() as (raw,), atomic.writing_hdf5(raw) as file:
             yield file
 
-    def _check(self, paths: Iterable[Path]) -> None:
-        for path in paths:
+    def is_left_over(self, path: Path) -> bool:
+        """Returns whether an earlier run wrote a file as part of this output, and this run will not replace it."""
+        record = provenance.read(path) if path.is_file() and path not in self.paths else None
+        if not record or record.name != path.name:  # The user renamed it in order to keep it.
+            return False
+        return not self._why_keep(path) and not _first_input_among([path], self._inputs)
+
+    def refusal(self, problem: str) -> ConvnetError:
+        return ConvnetError(f"{problem}; name another file, or add {self._option}.")
+
+    def _check(self) -> None:
+        for path in self.paths:
             atomic.check_is_file(path)
-            if not self._overwrite and path.exists() and path.stat().st_size and (reason := self._why_keep(path)):
-                raise ConvnetError(
-                    f"the output {path} {reason}, and would be lost; name another file, or add --overwrite."
-                )
+            if not self.overwrite and path.exists() and path.stat().st_size and (reason := self._why_keep(path)):
+                raise self.refusal(f"the output {path} {reason}, and would be lost")
 
     def _why_keep(self, path: Path) -> str:
         """Returns why an existing file is not this command's to replace, or an empty string if it is."""
         if not (record := provenance.read(path)):
             if is_checkpoint(path):
                 return "is a checkpoint"
-            return f"holds something else than a recorded output of `convnet {self._command}`"
+            return f"holds something else, as there is no record that `{self._command}` wrote it"
         if record.command != self._command:
-            return f"was written by `convnet {record.command}`"
+            return f"was written by `{record.command}`"
         if record.fingerprint != provenance.fingerprint(path):
-            return f"has changed since `convnet {self._command}` wrote it"
+            return f"has changed since `{self._command}` wrote it"
         if record.name == path.name and record.group != self._group:
             return f"is part of the output {record.group or record.name}"
         return ""
-
-    def _is_stale(self, path: Path) -> bool:
-        record = provenance.read(path) if path.is_file() else None
-        if not record or record.name != path.name:  # The user renamed it in order to keep it.
-            return False
-        return not self._why_keep(path) and not _first_input_among([path], self._inputs)
 
 
 def refuse_inputs(outputs: Iterable[Path], inputs: Inputs) -> None:

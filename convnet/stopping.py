@@ -109,7 +109,8 @@ class StopSignals:
             ended.set()
             resender.join()
             sys.unraisablehook = report
-            self.raise_if_received()
+            if self.received and not isinstance(sys.exception(), Stopped):
+                raise Stopped
 
     def raise_if_received(self) -> None:
         """Raises Stopped after a signal, unless that would interrupt the clean-up from an earlier Stopped."""

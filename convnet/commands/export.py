@@ -2,15 +2,15 @@
 
 from argparse import Namespace
 
-from convnet.commands.common import name_classes, open_any_model, spare_inputs
+from convnet.commands.common import model_files, name_classes, open_any_model
 from convnet.commands.converting import output_path
 from convnet.errors import concerning
-from convnet.exporting.model import side_file, write_onnx
+from convnet.exporting.model import write_onnx
+from convnet.terminal import say
 
 
 def run(arguments: Namespace) -> int:
     path, opened = output_path(arguments.output, ".onnx"), open_any_model(arguments)
-    spare_inputs([path, side_file(path)], arguments, opened)
     network, last = opened.network, opened.network.last_output
     if arguments.layers is None:
         outputs = {layer.name: layer for layer in [*(other for other in network.outputs if other is not last), last]}
@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> int:
             outputs = network.layers_named(arguments.layers)
     if last in outputs.values():
         name_classes(arguments, last)
-    written = write_onnx(path, opened, outputs)
+    written = write_onnx(path, opened, outputs, arguments.overwrite, model_files(arguments, opened))
     origin = f", from {opened.weights.origin}" if opened.weights.origin else ""
-    print(f"Wrote {', '.join(outputs)} to {' and '.join(map(str, written))}{origin}.")
+    say(f"Wrote {', '.join(outputs)} to {' and '.join(map(str, written))}{origin}.")
     return 0

@@ -4,11 +4,10 @@ from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
-import h5py
 from rich.console import Console
 
 from convnet import summary
-from convnet.commands.common import open_any_model, preprocessing_of, spare_inputs, warn_of_idle_settings
+from convnet.commands.common import model_files, open_any_model, preprocessing_of, warn_of_idle_settings
 from convnet.commands.on_photos import results_for
 from convnet.config import schema
 from convnet.config.reader import input_paths, read_config
@@ -27,7 +26,6 @@ from convnet.parallel.ranks import ranks_of
 from convnet.photos.listing import find_photos
 from convnet.precision import precision_on
 from convnet.seeds import key_for
-from convnet.sparing import spare
 from cudamat.runtime.devices import get_device
 
 
@@ -55,7 +53,8 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
     paths, opened = find_photos(arguments.inputs), open_any_model(arguments, soon_runs=True)
     layers = opened.network.layers_named(arguments.layers) if arguments.layers else _before_the_head(opened)
     widths, output = _widths(layers, arguments.pool), arguments.output.expanduser()
-    _check_outputs(feature_files.files_for(output, list(layers), True), arguments, opened, [*arguments.inputs, *paths])
+    inputs = [*model_files(arguments, opened), *arguments.inputs, *paths]
+    files = feature_files.FeatureOutput(output, list(layers), paths, arguments.overwrite, inputs)
     request = Request(tuple(layers.values()), arguments.pool, arguments.ten_crop)
     ranks = ranks_of(arguments)
     if ranks.count > 1:  # hashing millions of paths takes a while
@@ -69,7 +68,7 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
     kept: list[str] = []
     skipped: list[tuple[str, str]] = []
     with (
-        feature_files.writing(output, _shapes(len(paths), widths), True, arguments.skip_bad) as file,
+        files.writing(_shapes(len(paths), widths), arguments.skip_bad) as file,
         results_for(arguments, opened, request, paths) as batches,
         summary.counting(console, len(paths)) as advance,
     ):
@@ -83,8 +82,6 @@ def _from_photos(arguments: Namespace, console: Console) -> None:
             advance(len(batch.paths) + len(batch.skipped))
         file.name_rows(kept, skipped)
     _report(console, _shapes(len(kept), widths), output, opened)
-    if others := feature_files.left_from_earlier(output, list(layers)):
-        warn(f"{others[0]} is from an earlier run, so the new list of filenames may not fit it.")
     if skipped:
         console.print(f"Skipped {len(skipped):,} of the photos; the output lists them.")
 
@@ -98,34 +95,30 @@ def _from_config(arguments: Namespace, console: Console) -> None:
         features = _features(config)
         layers = {name: network.layer(name) for name in features}
     widths, output = _widths(layers, arguments.pool), Path(arguments.output or config.output_file).expanduser()
-    inputs = [arguments.feature_config, *input_paths(config)]
-    _check_outputs(feature_files.files_for(output, list(layers), False), arguments, opened, inputs)
+    inputs = [*model_files(arguments, opened), arguments.feature_config, *input_paths(config)]
+    files = feature_files.FeatureOutput(output, list(layers), None, arguments.overwrite, inputs)
     device, wanted, ranks = get_device(arguments.device), list(layers.values()), ranks_of(arguments)
     ranks.insist_on((str(config), widths, opened.weights.origin), "the weights or the feature config")
     with concerning(arguments.feature_config):
         dataset = Dataset(network, config.input, network.inputs_behind(wanted), ranks=ranks)
         passes = DatasetPasses(device, dataset, opened.weights, wanted, arguments.pool)
-    if not ranks.is_first:
-        with passes:
+    with passes:
+        files.guard.add_inputs(dataset.decoded_paths())
+        with concerning(arguments.feature_config):
+            averagers = {name: Averager(feature, passes, config.input.drop_last) for name, feature in features.items()}
+        if not ranks.is_first:
             return _run_through(passes)
-    warn_of_idle_settings(config)
-    console.print(_device_line(arguments, opened), soft_wrap=True)
-    averagers = {name: Averager(feature, passes.rows) for name, feature in features.items()}
-    shapes = {name: (averager.rows, widths[name]) for name, averager in averagers.items()}
-    with (
-        passes,
-        feature_files.writing(output, shapes, False) as file,
-        summary.counting(console, passes.rows) as advance,
-    ):
-        for arrays in passes:
-            file.append([averager.add(array) for averager, array in zip(averagers.values(), arrays, strict=True)])
-            advance(len(arrays[0]))
+        warn_of_idle_settings(config)
+        console.print(_device_line(arguments, opened), soft_wrap=True)
+        shapes = {name: (averager.rows, widths[name]) for name, averager in averagers.items()}
+        with files.writing(shapes) as file, summary.counting(console, passes.rows) as advance:
+            for arrays in passes:
+                file.append([averager.add(array) for averager, array in zip(averagers.values(), arrays, strict=True)])
+                advance(len(arrays[0]))
     _report(console, shapes, output, opened)
     for name, averager in averagers.items():
-        if not averager.rows:
-            warn(f"'{name}' is empty: it is to average more than the {passes.rows:,} rows that there are.")
-        elif averager.is_ragged:
-            warn(f"the batches do not fill average_batches of '{name}', so its last rows are means of fewer.")
+        if averager.is_ragged:
+            warn(f"the data does not fill the last averages of '{name}', so those rows are means of fewer samples.")
 
 
 def _run_through(work: Iterable[object]) -> None:
@@ -173,14 +166,6 @@ def _report(console: Console, shapes: dict[str, tuple[int, int]], output: Path, 
     for name, (rows, width) in shapes.items():
         by_rows.setdefault(rows, []).append(f"{name} ({width})")
     written = " and ".join(f"{rows:,} rows of {', '.join(names)}" for rows, names in by_rows.items())
-    files = ", ".join(map(str, feature_files.files_for(output, list(shapes), False)))
+    paths = ", ".join(map(str, feature_files.files_for(output, list(shapes), False)))
     origin = f", from {opened.weights.origin}" if opened.weights.origin else ""
-    console.print(f"Wrote {written} to {files}{origin}.", soft_wrap=True)
-
-
-def _check_outputs(outputs: list[Path], arguments: Namespace, opened: Imported, inputs: list[str | Path]) -> None:
-    spare_inputs(outputs, arguments, opened, inputs)
-    spare(first := outputs[0])
-    is_unusual = first.suffix.lower() not in feature_files.SUFFIXES and first.is_file() and first.stat().st_size
-    if is_unusual and not h5py.is_hdf5(first):
-        raise ConvnetError(f"the output {first} holds something else, which would be lost; name another file.")
+    console.print(f"Wrote {written} to {paths}{origin}.", soft_wrap=True)

@@ -24,6 +24,7 @@ from convnet.network import Network
 from convnet.notices import warn
 from convnet.options import Options
 from convnet.profiling import Cost, Profile
+from convnet.terminal import say
 from convnet.training.trainer import Origins, Trainer
 from cudamat.runtime.devices import get_device
 
@@ -38,7 +39,7 @@ def run(arguments: Namespace) -> int:
     if not all(math.isfinite(tally.mean().loss) for tally in trainer.tallies):
         warn("the loss is not finite, which may change the times; normalise the data, or lower init_wt.")
     if arguments.json:
-        print(json.dumps(_as_json(trainer, profile)))
+        say(json.dumps(_as_json(trainer, profile)))
     else:
         _show(trainer, profile)
     return 0

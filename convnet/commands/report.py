@@ -3,13 +3,14 @@
 from argparse import Namespace
 from pathlib import Path
 
-from convnet import checkpoint, summary
+from convnet import checkpoint, runs, summary
+from convnet.config.reader import input_paths
 from convnet.errors import ConvnetError
 from convnet.inference.store import FixedStore
 from convnet.network import Network
 from convnet.notices import warn
 from convnet.precision import precision_on
-from convnet.reports.document import check_page_name
+from convnet.reports.document import page_guard
 from convnet.reports.filters import filters_section
 from convnet.reports.finding import find_run
 from convnet.reports.page import FILTERS, Page
@@ -22,8 +23,11 @@ SURVEY_SECONDS = 15
 def run(arguments: Namespace) -> int:
     found = find_run(arguments.run.expanduser())
     output = arguments.output.expanduser() if arguments.output else Path(f"{found.prefix}.html")
-    check_page_name(output)
     network, source, weights, position = found.network, found.newest_checkpoint(), None, checkpoint.Position()
+    inputs = [f"{prefix}{suffix}" for prefix in (found.prefix, *found.prefixes) for suffix in runs.ENDINGS]
+    inputs += input_paths(network.model) if network else []
+    named = None if arguments.run.suffix == ".html" else arguments.run  # A run may be named by its page.
+    guard = page_guard("report", output, arguments.overwrite, [named, *inputs])
     problem = found.problem or "There is no checkpoint yet; save_after says how often one is written."
     if network and source:
         try:
@@ -37,7 +41,7 @@ def run(arguments: Namespace) -> int:
     if network and source and weights is not None:
         _put_results(page, network, weights, arguments.device)
     facts = {"Weights": f"{source}, at step {position.iteration:,}"} if weights is not None else {}
-    page.write(output, position.iteration, facts, batch_size=position.batch_size)
+    page.write(guard, position.iteration, facts, batch_size=position.batch_size)
     summary.open_console().print(f"Wrote the report of {found.prefix} to {output}.", soft_wrap=True)
     return 0
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-import h5py
 import numpy as np
 
+from convnet.atomic import replacing_hdf5
 from convnet.config import schema
 from convnet.config.schema import Config
 from convnet.layer import Layer
@@ -22,7 +22,7 @@ def random_dataset(network: Network, batch_size: int, batches: int, folder: Path
             continue
         path = str(folder / f"{number}.h5")
         stream = dataset.data_config.add(layer_name=layer.name, file_pattern=path, dataset_name="rows")
-        with h5py.File(path, "w") as file:
+        with replacing_hdf5(Path(path)) as file:
             if layer.is_input and not layer.indices:
                 file["rows"] = generator.integers(256, size=(rows, layer.shape.size), dtype=np.uint8)
                 file["pixel_mean"] = np.full(layer.frame.channels, BYTE_MEAN)

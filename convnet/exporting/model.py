@@ -12,28 +12,27 @@ from onnx import TensorProto, helper, numpy_helper
 from convnet.errors import ConvnetError
 from convnet.exporting.layers import Layers
 from convnet.exporting.nodes import Nodes, Value
-from convnet.files import replacing
 from convnet.importers.draft import Imported
 from convnet.importers.onnx_metadata import CLASS_NAMES_KEY, PREPROCESSING_KEY
 from convnet.layer import Layer
+from convnet.overwrite_guard import Inputs, OverwriteGuard
 
 BATCH = "batch"
-MOST_INSIDE = 2_000_000_000  # bytes of constants; a protobuf message cannot pass 2 GiB
+MAX_INSIDE = 2_000_000_000  # bytes of constants; a protobuf message cannot pass 2 GiB
 PAGE = 4096  # smaller constants stay inside, where shape inference reads them; the others start at multiples of it
 
 
-def side_file(path: Path) -> Path:
-    return path.with_name(f"{path.name}.data")
-
-
-def write_onnx(path: Path, opened: Imported, outputs: Mapping[str, Layer]) -> list[Path]:
-    """`outputs` are by their names in the file. Returns the files written."""
+def write_onnx(
+    path: Path, opened: Imported, outputs: Mapping[str, Layer], overwrite: bool = False, inputs: Inputs = ()
+) -> list[Path]:
+    """Writes the model, and returns its files. `outputs` are by their names in the file."""
     model, constants = _build(opened, outputs)
-    has_side_file = sum(array.nbytes for array in constants.values()) > MOST_INSIDE
-    paths = [path, side_file(path)] if has_side_file else [path]
-    if has_side_file and paths[1].exists() and not path.exists():
-        raise ConvnetError(f"{paths[1]} may hold another model's weights; remove it, or choose another --output.")
-    with replacing(*paths) as files:
+    has_side_file = sum(array.nbytes for array in constants.values()) > MAX_INSIDE
+    paths = [path, path.with_name(f"{path.name}.data")] if has_side_file else [path]
+    guard = OverwriteGuard("export", paths, overwrite, inputs)
+    if has_side_file and not overwrite and _may_be_anothers(paths[1], path):
+        raise guard.refusal(f"{paths[1]} may hold another model's weights")
+    with guard.replacing() as files:
         for name, array in constants.items():
             if has_side_file and array.nbytes >= PAGE:
                 model.graph.initializer.append(_write_beside(files[1], paths[1].name, name, array))
@@ -41,6 +40,11 @@ def write_onnx(path: Path, opened: Imported, outputs: Mapping[str, Layer]) -> li
                 model.graph.initializer.append(numpy_helper.from_array(array, name))
         files[0].write(model.SerializeToString())
     return paths
+
+
+def _may_be_anothers(side_file: Path, model: Path) -> bool:
+    """Returns whether a side file exists that `model` does not name. A renamed model may still need that file."""
+    return side_file.exists() and not (model.exists() and side_file.name.encode(errors="replace") in model.read_bytes())
 
 
 def _build(opened: Imported, outputs: Mapping[str, Layer]) -> tuple[Any, dict[str, np.ndarray]]:

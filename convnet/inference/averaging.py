@@ -4,6 +4,8 @@ import numpy as np
 
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError
+from convnet.inference.dataset_passes import DatasetPasses
+from cudamat.ops.images import ceil_div
 
 
 def check_averages(feature: Config) -> None:
@@ -13,23 +15,35 @@ def check_averages(feature: Config) -> None:
 
 
 class Averager:
-    """Turns forward passes of `total` rows in all into `rows`. It holds one pass, however many it averages.
+    """Averages a feature's forward passes into `rows` rows. It holds one pass, however many it averages.
 
-    Where passes are too few or too short to fill a group, a row is the mean of those that have it, and `is_ragged`.
+    Where the data does not fill the last groups, a row is the mean of the samples that there are, and `is_ragged` is
+    set. With `drop_last`, there are only as many rows as in Toronto ConvNet, and the rest are left out.
     """
 
-    def __init__(self, feature: Config, total: int) -> None:
+    def __init__(self, feature: Config, source: DatasetPasses, drop_last: bool) -> None:
         self._passes, self._run = feature.average_batches, feature.average_online
-        self.rows = total // (self._passes * self._run)
+        self._to_come, self._drop_last = source.rows, drop_last
+        self._to_give = source.rows // self._passes if drop_last else _rows_of_groups(source, self._passes)
+        self.rows = self._to_give // self._run if drop_last else ceil_div(self._to_give, self._run)
+        if not self.rows:
+            raise ConvnetError(
+                f"feature '{feature.layer}' would be empty: it averages {self._passes * self._run:,} rows, and the "
+                f"data has {source.rows:,}; lower average_batches or average_online, or remove drop_last."
+            )
         self.is_ragged = False
-        self._to_come, self._to_give = total, total // self._passes
         self._sums, self._lengths = np.zeros(0), list[int]()  # of the group of passes that is open
         self._run_sum, self._run_length = np.zeros(()), 0  # and of the run of rows
 
     def add(self, values: np.ndarray) -> np.ndarray:
-        """The rows that this pass completes."""
+        """Returns the rows that this pass completes."""
+        self._to_come -= len(values)
         values = self._over_passes(values) if self._passes > 1 else values
-        return self._over_rows(values) if self._run > 1 else values
+        values = self._over_rows(values) if self._run > 1 else values
+        if self._run_length and not (self._to_come or self._drop_last):
+            self.is_ragged = True
+            return np.vstack([values, self._run_sum / self._run_length])
+        return values
 
     def _over_passes(self, values: np.ndarray) -> np.ndarray:
         if self._lengths:
@@ -37,7 +51,6 @@ class Averager:
         else:
             self._sums = values.astype(np.float64)
         self._lengths.append(len(values))
-        self._to_come -= len(values)
         if len(self._lengths) < self._passes and self._to_come:
             return values[:0]
         sums = self._sums[: self._to_give]
@@ -57,3 +70,10 @@ class Averager:
         sums = np.vstack([self._run_sum, values[missing:end].reshape(-1, self._run, width).sum(1, np.float64)])
         self._run_sum = values[end:].sum(axis=0, dtype=np.float64)
         return sums / self._run
+
+
+def _rows_of_groups(source: DatasetPasses, passes: int) -> int:
+    """Returns the number of rows that groups of `passes` passes give. A group is as long as its first pass."""
+    batches, remainder = divmod(source.rows // source.views, source.batch_size)
+    full_groups, groups = (ceil_div(count * source.views, passes) for count in (batches, batches + bool(remainder)))
+    return full_groups * source.batch_size + (groups - full_groups) * remainder

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from convnet.errors import ConvnetError
-from convnet.files import replacing
+from convnet.overwrite_guard import Inputs, OverwriteGuard
 from convnet.reports.markup import Content, Markup, tag
-from convnet.sparing import spare_other_files
 
 DOCTYPE = "<!doctype html>"
 RELOAD_SECONDS = 5
@@ -60,7 +59,7 @@ img { display: block; image-rendering: pixelated; object-fit: contain } img.smoo
 """)
 
 
-def write_page(path: Path, title: str, content: Content, reloads: bool = False) -> None:
+def write_page(guard: OverwriteGuard, title: str, content: Content, reloads: bool = False) -> None:
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     head = [
         tag("meta", charset="utf-8"),
@@ -72,11 +71,12 @@ def write_page(path: Path, title: str, content: Content, reloads: bool = False) 
         tag("style", STYLE),
     ]
     page = DOCTYPE + tag("html", tag("head", head), tag("body", tag("h1", title), content), lang="en")
-    with replacing(path) as (file,):
+    with guard.replacing() as (file,):
         file.write(page.encode(errors="replace"))  # a file's name need not be UTF-8
 
 
-def check_page_name(path: Path) -> None:
+def page_guard(command: str, path: Path, overwrite: bool = False, inputs: Inputs = ()) -> OverwriteGuard:
+    """Checks that `command` may write a page to `path`, and returns the guard for `write_page`."""
     if path.suffix.lower() in (".png", ".jpg", ".pdf", ".svg"):
         raise ConvnetError(f"the output {path} would be a web page; name a file that ends in .html.")
-    spare_other_files(path, (".html", ".htm"), DOCTYPE)
+    return OverwriteGuard(command, [path], overwrite, inputs)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from convnet.errors import ConvnetError
 from convnet.network import Network
+from convnet.overwrite_guard import OverwriteGuard
 from convnet.parameters import ParameterStore
 from convnet.reports.cases import activations_section, mistakes_section
 from convnet.reports.curves import curves_section
@@ -49,7 +50,9 @@ class Page:
         for title, make in makers.items():
             self.put(title, [make(network, found), note(when) if when else ""])
 
-    def write(self, path: Path, step: int, facts: dict[str, str], reloads: bool = False, batch_size: int = 0) -> None:
+    def write(
+        self, guard: OverwriteGuard, step: int, facts: dict[str, str], reloads: bool = False, batch_size: int = 0
+    ) -> None:
         """With the logs as they are now. They may have come further than `step`. `batch_size` is all ranks'."""
         network = self._network
         logs = read_logs(self._prefixes, len(network.outputs) if network else None)
@@ -62,7 +65,7 @@ class Page:
             tag("section", facts_section(network, logs, max(step, logs.last_step), batch_size, facts)),
             self._sections.values(),
         ]
-        write_page(path, self._name, content, reloads)
+        write_page(guard, self._name, content, reloads)
 
 
 def section(title: str, content: Content) -> Markup:

@@ -4,7 +4,7 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
-from convnet.commands.arguments import add_device, add_precision, add_run_options, count
+from convnet.commands.arguments import add_device, add_overwrite, add_precision, add_run_options, count
 
 BOARD = "GPUs, a digit each; the first is used, or the CPU where there is none"
 
@@ -55,6 +55,7 @@ def _add_train_data_parallel(parser: ArgumentParser) -> None:
 def _add_extraction(parser: ArgumentParser, needs_config: bool) -> None:
     _add_file(parser, "model", "MODEL.pbtxt", "the network; its last timestamp names the checkpoint")
     _add_file(parser, "feature-config", "FILE", "the layers, the data and the output", needs_config)
+    add_overwrite(parser)
     add_precision(parser)
 
 
@@ -77,12 +78,14 @@ def _add_compute_mean(parser: ArgumentParser) -> None:
     _add_file(parser, "data", "DATA.pbtxt", "a data config")
     _add_file(parser, "layer", "LAYER.pbtxt", "the input layer that it feeds")
     _add_file(parser, "output", "OUT.h5", "a file to name as mean_file")
+    add_overwrite(parser)
     _add_board(parser)
 
 
 def _add_image2hdf5(parser: ArgumentParser) -> None:
     _add_file(parser, "input", "LIST.txt", "the paths of images")
     _add_file(parser, "output", "OUT.h5", "gets `data`, with a row for each image")
+    add_overwrite(parser)
     parser.add_argument("--resize", "-s", type=count, default=256, metavar="N", help="the shorter side (default: 256)")
     parser.add_argument("--crop", "-c", type=count, default=256, metavar="N", help="the centre's side (default: 256)")
 
@@ -90,6 +93,7 @@ def _add_image2hdf5(parser: ArgumentParser) -> None:
 def _add_video2hdf5(parser: ArgumentParser) -> None:
     _add_file(parser, "input", "VIDEO", "a video, or a .txt list of them")
     _add_file(parser, "output", "OUT.h5", "gets `data`, with a row for each frame")
+    add_overwrite(parser)
     parser.add_argument("--width", "-w", type=count, default=256, metavar="N", help="default: 256")
     parser.add_argument("--height", "-h", type=count, default=256, metavar="N", help="default: 256")
 
@@ -98,6 +102,7 @@ def _add_grad_check(parser: ArgumentParser) -> None:
     _add_board_first(parser)
     parser.add_argument("model", type=_path, metavar="MODEL.pbtxt", help="a network with grad_check on some edges")
     parser.add_argument("output", type=_path, metavar="OUT.h5", help="gets both kinds of gradient")
+    add_overwrite(parser)
     parser.add_argument("batch_size", type=count, nargs="?", default=128, metavar="BATCH", help="default: 128")
 
 
@@ -106,16 +111,19 @@ def _add_test_data_handler(parser: ArgumentParser) -> None:
     parser.add_argument("data", type=_path, metavar="DATA.pbtxt", help="a data config")
     parser.add_argument("layer", type=_path, metavar="LAYER.pbtxt", help="the input layer that it feeds")
     parser.add_argument("--output", type=_path, metavar="OUT.png", help="default: DATA_cases.png, in this folder")
+    add_overwrite(parser)
 
 
 def _add_pbtxt2dot(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=_path, metavar="MODEL.pbtxt", help="the network")
     parser.add_argument("output", type=_path, metavar="OUT.dot")
+    add_overwrite(parser)
 
 
 def _add_show_plots(parser: ArgumentParser) -> None:
     parser.add_argument("directory", type=_path, metavar="FOLDER", help="where the logs are")
     parser.add_argument("--output", type=_path, metavar="FILE", help="the file to write")
+    add_overwrite(parser)
 
 
 def _add_show_results(parser: ArgumentParser) -> None:

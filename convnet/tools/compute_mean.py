@@ -6,30 +6,27 @@ import numpy as np
 
 from convnet import summary
 from convnet.errors import ConvnetError
-from convnet.files import replacing_hdf5
 from convnet.notices import warn
-from convnet.sparing import spare
+from convnet.overwrite_guard import OverwriteGuard
 from convnet.tools.lone_layer import LoneLayer
 
 BATCH_VALUES = 1 << 20  # their float64 copy stays near the processor
-MOST_CORRELATED = 4096  # channels
+MAX_CORRELATED = 4096  # channels
 
 
 def run(arguments: Namespace) -> int:
-    lone, console = LoneLayer(arguments.layer, arguments.data), summary.open_console()
-    spare(arguments.output, lone.paths)
+    lone, console = LoneLayer(arguments.layer, arguments.data, normalizes=False), summary.open_console()
+    guard = OverwriteGuard("compute_mean", [arguments.output], arguments.overwrite, lone.paths)
     layer, dataset, data = lone.layer, lone.dataset, lone.data
     if data.batch_size < 1:
         raise ConvnetError(f"{arguments.data}: batch_size is {data.batch_size}; it must be 1 or more.")
-    if any(stream.normalize or stream.pixelwise_normalize for stream in data.data_config):
-        warn(f"{arguments.data} normalises its rows, so these are the statistics of rows that are normalised already.")
-    # The config's batch size says only which rows count.
-    dataset.rows = dataset.rows // data.batch_size * data.batch_size or dataset.rows
+    if data.drop_last:  # The config's batch size says only which rows count.
+        dataset.rows = dataset.rows // data.batch_size * data.batch_size or dataset.rows
     data.batch_size = max(BATCH_VALUES // layer.shape.size, 1)
     moments = Moments(layer.frames, layer.frame.channels)
     with (
         lone.passes(arguments.device) as passes,
-        replacing_hdf5(arguments.output) as file,
+        guard.replacing_hdf5() as file,
         summary.counting(console, passes.rows) as advance,
     ):
         for (rows,) in passes:
@@ -38,8 +35,8 @@ def run(arguments: Namespace) -> int:
         statistics = moments.statistics()
         file.update({name: values.astype(np.float32) for name, values in statistics.items()})
     if "pixel_cov" not in statistics:
-        warn(f"{layer.label} has over {MOST_CORRELATED} channels, so pixel_cov, S and U are left out.")
-    console.print(f"Wrote {', '.join(statistics)} of {passes.rows:,} cases to {arguments.output}.", soft_wrap=True)
+        warn(f"{layer.label} has over {MAX_CORRELATED} channels, so pixel_cov, S and U are left out.")
+    console.print(f"Wrote {', '.join(statistics)} of {passes.rows:,} samples to {arguments.output}.", soft_wrap=True)
     return 0
 
 
@@ -54,7 +51,7 @@ class Moments:
         if not self._count:
             self._origin = values[0].astype(np.float64)
             self._sums, self._squares = np.zeros((2, *self._origin.shape))
-            self._products = np.zeros((self._channels,) * 2) if self._channels <= MOST_CORRELATED else None
+            self._products = np.zeros((self._channels,) * 2) if self._channels <= MAX_CORRELATED else None
         self._count += len(rows)
         shifted = values - self._origin
         self._sums += shifted.sum(axis=0)

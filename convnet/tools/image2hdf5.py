@@ -7,14 +7,13 @@ import numpy as np
 
 from convnet import summary
 from convnet.errors import ConvnetError
-from convnet.files import replacing_hdf5
+from convnet.overwrite_guard import OverwriteGuard
 from convnet.photos.decoders import Decoders, Pending
 from convnet.photos.path_lists import read_paths
 from convnet.photos.preprocessing import MOST_RESIZE
 from convnet.photos.raw_cuts import Choice, ImageCut
-from convnet.sparing import spare
 
-SLAB_BYTES, MOST_PER_SLAB = 64 << 20, 1024  # one slab is decoded while the one before is written
+SLAB_BYTES, MAX_PER_SLAB = 64 << 20, 1024  # one slab is decoded while the one before is written
 
 
 def run(arguments: Namespace) -> int:
@@ -22,10 +21,10 @@ def run(arguments: Namespace) -> int:
     if not crop <= resize <= MOST_RESIZE:
         raise ConvnetError(f"--resize is {resize}; it must be from --crop, which is {crop}, to {MOST_RESIZE}.")
     paths, cut = read_paths(arguments.input), ImageCut((crop, crop), 3, (resize, resize))
-    spare(arguments.output, [arguments.input, *paths])
-    slab = min(max(SLAB_BYTES // cut.view_bytes, 1), MOST_PER_SLAB)
+    guard = OverwriteGuard("image2hdf5", [arguments.output], arguments.overwrite, [arguments.input, *paths])
+    slab = min(max(SLAB_BYTES // cut.view_bytes, 1), MAX_PER_SLAB)
     with (
-        replacing_hdf5(arguments.output) as file,
+        guard.replacing_hdf5() as file,
         contextlib.closing(Decoders(cut, len(paths))) as decoders,
         summary.counting(console, len(paths)) as advance,
     ):
@@ -38,7 +37,7 @@ def run(arguments: Namespace) -> int:
             current, following = following, start(first + slab)
             pixels, problems = current.result()
             for position, problem in problems.items():
-                raise ConvnetError(f"cannot read {paths[first + position]}: {problem}. Mend or remove it.")
+                raise ConvnetError(f"cannot read {paths[first + position]}: {problem}. Fix or remove it.")
             data[first : first + len(pixels)] = pixels
             advance(len(pixels))
     console.print(f"Wrote {len(paths):,} images of 3x{crop}x{crop} to {arguments.output}.", soft_wrap=True)

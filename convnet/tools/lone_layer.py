@@ -14,8 +14,13 @@ from cudamat.runtime.devices import get_device
 
 
 class LoneLayer:
-    def __init__(self, layer_path: Path, data_path: Path) -> None:
+    """Unless it `normalizes`, it ignores the config's mean_file and all that depends on that file."""
+
+    def __init__(self, layer_path: Path, data_path: Path, normalizes: bool = True) -> None:
         layer, self.data = read_config(layer_path, schema.Layer), read_config(data_path, schema.DatasetConfig)
+        for stream in () if normalizes else self.data.data_config:
+            for field in ("mean_file", "normalize", "pixelwise_normalize", "pca_noise_stddev"):
+                stream.ClearField(field)
         self.paths: list[str | Path] = [layer_path, data_path, *input_paths(self.data)]
         self._data_path = data_path
         layer.name = layer.tied_data or layer.name

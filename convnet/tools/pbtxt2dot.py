@@ -3,12 +3,11 @@
 from argparse import Namespace
 
 from convnet.config import schema
-from convnet.config.reader import read_config
+from convnet.config.reader import input_paths, read_config
 from convnet.errors import concerning
-from convnet.files import replacing
 from convnet.network import Network
+from convnet.overwrite_guard import OverwriteGuard
 from convnet.reports.captions import edge_caption, layer_caption
-from convnet.sparing import spare, spare_other_files
 
 # Graphviz gives backslashes a meaning in labels, and reads HTML's entities there.
 ESCAPES = {code: f"\\\\x{code:02x}" for code in range(32)} | str.maketrans(
@@ -21,9 +20,8 @@ def run(arguments: Namespace) -> int:
     model = read_config(path, schema.Model)
     with concerning(path):
         network = Network(model)
-    spare(output, [path])
-    spare_other_files(output, (".dot", ".gv"), "digraph")
-    with replacing(output) as (file,):
+    guard = OverwriteGuard("pbtxt2dot", [output], arguments.overwrite, [path, *input_paths(model)])
+    with guard.replacing() as (file,):
         file.write(_graph(network).encode())
     return 0
 

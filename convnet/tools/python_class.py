@@ -45,7 +45,9 @@ class ConvNet:
         """Each later case becomes (x - pixel_mean) / pixel_std, for colours of `size_y` by `size_x` pixels."""
         layer = self._input
         with open_hdf5(Path(means_h5).expanduser()) as file:
-            mean, deviation = read_floats(file, "pixel_mean"), read_floats(file, "pixel_std")
+            mean, deviation = (
+                read_floats(file, name, max_size=layer.frame.size) for name in ("pixel_mean", "pixel_std")
+            )
         if mean.size != deviation.size or min(size_y, size_x) < 1 or mean.size * size_y * size_x != layer.frame.size:
             raise ConvnetError(
                 f"{means_h5} has {mean.size} means and {deviation.size} deviations, for colours of {size_y}x{size_x} "

@@ -5,6 +5,7 @@ from argparse import Namespace
 import numpy as np
 
 from convnet.opening import open_network
+from convnet.terminal import say
 from convnet.tools.python_class import ConvNet
 from cudamat.matrix.storage import use_device
 from cudamat.runtime.devices import get_device
@@ -20,6 +21,6 @@ def run(arguments: Namespace) -> int:
     use_device(get_device(arguments.device))
     net.Fprop(np.random.default_rng(network.model.seed % 2**32).standard_normal((CASES, layer.shape.size), np.float32))
     for name in net.GetLayerNames():
-        print(name, net.GetState(name).shape)
-    print(net.GetState(network.last_output.name))
+        say(f"{name} {net.GetState(name).shape}")
+    say(*str(net.GetState(network.last_output.name)).splitlines())
     return 0

@@ -11,12 +11,12 @@ from convnet.checking.checker import Checker, Finding, epsilons_of
 from convnet.config import schema
 from convnet.config.reader import input_paths, read_config
 from convnet.errors import concerning
-from convnet.files import replacing_hdf5
 from convnet.initialization import initialize
 from convnet.network import Network
+from convnet.overwrite_guard import OverwriteGuard
 from convnet.parameters import TrainingStore
 from convnet.precision import Precision
-from convnet.sparing import spare
+from convnet.terminal import say
 from cudamat.ops.optimizer import Rule
 from cudamat.runtime.devices import get_device
 
@@ -28,7 +28,9 @@ def run(arguments: Namespace) -> int:
         network = Network(model)
         marked = [edge for edge in network.edges if edge.config.grad_check]
         epsilons = {edge: epsilons_of(edge) for edge in marked or network.edges}
-    spare(arguments.output, [arguments.model, *input_paths(model), start])
+    guard = OverwriteGuard(
+        "run_grad_check", [arguments.output], arguments.overwrite, [arguments.model, *input_paths(model), start]
+    )
     store = TrainingStore(get_device(arguments.device), dict.fromkeys(network.parameters, Rule()), Precision())
     with concerning(arguments.model):
         if start:
@@ -36,16 +38,16 @@ def run(arguments: Namespace) -> int:
         else:
             initialize(store, model)
         checker = Checker(network, store, arguments.batch_size)
-    print(f"Checking {start or 'the initial weights'} on {store.device}, with {arguments.batch_size} random cases.")
+    say(f"Checking {start or 'the initial weights'} on {store.device}, with {arguments.batch_size} random cases.")
     if not marked:
-        print("No edge has grad_check, so all are checked.")
+        say("No edge has grad_check, so all are checked.")
     failed, uses = [], Counter[str]()
-    with replacing_hdf5(arguments.output) as file, np.errstate(all="ignore"):
+    with guard.replacing_hdf5() as file, np.errstate(all="ignore"):
         for edge, steps in epsilons.items():
             uses[edge.name] += 1
             name = edge.name if uses[edge.name] == 1 else f"{edge.name}#{uses[edge.name]}"
             if reason := checker.why_not(edge):
-                print(f"{name}: {reason}")
+                say(f"{name}: {reason}")
                 continue
             findings = checker.check(edge)
             file[f"{name}_epsilon_values"] = np.array(steps, np.float32)
@@ -53,7 +55,8 @@ def run(arguments: Namespace) -> int:
                 _report(file, name, finding)
             if not all(finding.passes for finding in findings):
                 failed.append(name)
-    print(f"Failed: {', '.join(failed)}." if failed else "No edge failed.", f"Wrote {arguments.output}.")
+    verdict = f"Failed: {', '.join(failed)}." if failed else "No edge failed."
+    say(f"{verdict} Wrote {arguments.output}.")
     return 1 if failed else 0
 
 
@@ -64,4 +67,4 @@ def _report(file: h5py.File, name: str, finding: Finding) -> None:
     if part != "source" and indices[-1] >= len(indices):  # they are not the first ones
         file[f"{name}_{part}_indices"] = indices
     errors = f"{elements.error():.1e} in {len(indices)} values, {whole.error():.1e} along the gradient"
-    print(f"{name} {part}: {finding.verdict} (off by {errors})", flush=True)
+    say(f"{name} {part}: {finding.verdict} (off by {errors})", flush=True)

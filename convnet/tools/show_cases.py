@@ -8,12 +8,12 @@ import numpy as np
 from PIL import Image
 
 from convnet.errors import ConvnetError
-from convnet.files import replacing
 from convnet.layer import Layer
-from convnet.sparing import spare
+from convnet.overwrite_guard import OverwriteGuard
+from convnet.terminal import say
 from convnet.tools.lone_layer import LoneLayer
 
-MOST_CASES, MOST_VALUES = 100, 1 << 25
+MAX_CASES, MAX_VALUES = 100, 1 << 25
 SMALLEST_SIDE, GAP = 48, 2  # in pixels of the sheet
 
 
@@ -22,18 +22,18 @@ def run(arguments: Namespace) -> int:
     output = arguments.output or Path(f"{arguments.data.stem}_cases.png")
     if output.suffix.lower() != ".png":
         raise ConvnetError(f"--output is '{output}'; name a file that ends in .png.")
-    spare(output, lone.paths)
-    wanted = max(min(MOST_CASES, MOST_VALUES // lone.layer.shape.size), 1)
+    guard = OverwriteGuard("test_data_handler", [output], arguments.overwrite, lone.paths)
+    wanted = max(min(MAX_CASES, MAX_VALUES // lone.layer.shape.size), 1)
     lone.data.batch_size = max(wanted // max(lone.data.multiplicity, 1), 1)
     with lone.passes(arguments.device) as passes:
         views = [rows for _, (rows,) in zip(range(min(passes.views, wanted)), passes, strict=False)]
     cases = np.stack(views, axis=1).reshape(-1, lone.layer.shape.size)
-    with replacing(output) as (file,):
+    with guard.replacing() as (file,):
         Image.fromarray(_sheet(_tiles(cases, lone.layer))).save(file, "PNG")
-    print(f"{arguments.data} has {lone.dataset.rows:,} rows for {lone.layer.label} ({lone.layer.shape}).")
+    say(f"{arguments.data} has {lone.dataset.rows:,} rows for {lone.layer.label} ({lone.layer.shape}).")
     each = f", in {len(views)} views each" * (len(views) > 1)
     span = f"Values run from {cases.min():.4g} (black) to {cases.max():.4g} (white)"
-    print(f"Drew the first {len(views[0])}{each}, in {output}. {span}.")
+    say(f"Drew the first {len(views[0])}{each}, in {output}. {span}.")
     return 0
 
 

@@ -6,11 +6,12 @@ from convnet import summary
 from convnet.errors import ConvnetError
 from convnet.reports.chart import Line, chart
 from convnet.reports.curves import curves_of
-from convnet.reports.document import check_page_name, write_page
+from convnet.reports.document import page_guard, write_page
 from convnet.reports.finding import Run, prefixes_in
 from convnet.reports.logs import read_logs
 from convnet.reports.markup import Markup, note, tag
 from convnet.reports.page import section
+from convnet.runs import ENDINGS
 
 
 def run(arguments: Namespace) -> int:
@@ -18,13 +19,14 @@ def run(arguments: Namespace) -> int:
     output = arguments.output or folder / "plots.html"
     if not folder.is_dir():
         raise ConvnetError(f"there is no folder '{folder}'; name the model's checkpoint_dir.")
-    check_page_name(output)
     runs = [Run(prefix) for prefix in reversed(prefixes_in(folder))]
+    inputs = [f"{own.prefix}{suffix}" for own in runs for suffix in ENDINGS]
+    guard = page_guard("show_plots", output, arguments.overwrite, inputs)
     continued = {prefix for own in runs for prefix in own.prefixes[:-1]}
     sections = [*filter(None, (_plots(own) for own in runs if own.prefix not in continued))]
     if not sections:
         raise ConvnetError(f"'{folder}' has no _train.log or _valid.log with results; name a model's checkpoint_dir.")
-    write_page(output, f"The runs in {folder.resolve().name}", sections)
+    write_page(guard, f"The runs in {folder.resolve().name}", sections)
     runs_shown = f"{len(sections)} run{'s' * (len(sections) > 1)}"
     summary.open_console().print(f"Wrote the plots of {runs_shown} to {output}; open it in a browser.", soft_wrap=True)
     return 0

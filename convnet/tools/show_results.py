@@ -11,7 +11,8 @@ import numpy as np
 from convnet.data.tables import read_table
 from convnet.errors import ConvnetError
 from convnet.files import blaming_damage, numeric_dataset, open_hdf5
-from convnet.notices import warn
+from convnet.notices import note
+from convnet.terminal import say
 from convnet.text import numbered_lines
 
 TOP, NAMES, SLAB_VALUES = 10, "class_names_CLS.txt", 1 << 20
@@ -25,7 +26,7 @@ def run(arguments: Namespace) -> int:
                 slab = np.asarray(scores[first : first + step], np.float64)
             best = np.argsort(-slab, kind="stable")[:, :TOP]
             for number, (row, classes) in enumerate(zip(slab, best, strict=True), first):
-                print(f"row {number}", *(f"  {row[at]:9.5f}  {names[at]}" for at in classes), sep="\n")
+                say(f"row {number}", *(f"  {row[at]:9.5f}  {names[at]}" for at in classes))
     return 0
 
 
@@ -46,7 +47,7 @@ def _opened(path: Path) -> Iterator[np.ndarray | h5py.Dataset]:
 def _class_names(arguments: Namespace, count: int) -> list[str]:
     usual = (path for path in (Path(NAMES), arguments.scores.with_name(NAMES)) if path.is_file())
     if not (path := arguments.class_names or next(usual, None)):
-        warn(f"there is no {NAMES} here or beside the scores, so classes are numbered; see --class-names.")
+        note(f"There is no {NAMES} here or beside the scores, so classes are numbered; see --class-names.")
         return [f"class {number}" for number in range(count)]
     names = [line for _, line in numbered_lines(path)]
     if len(names) != count:

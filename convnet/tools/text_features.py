@@ -11,13 +11,13 @@ from convnet.config import schema
 from convnet.config.schema import Config
 from convnet.data.dataset import Dataset
 from convnet.errors import ConvnetError
-from convnet.files import replacing
 from convnet.importers.draft import Imported
 from convnet.inference.dataset_passes import DatasetPasses
 from convnet.inference.runner import CPU_BATCH
 from convnet.layer import Layer
 from convnet.opening import open_model, set_precision
-from convnet.sparing import spare
+from convnet.overwrite_guard import OverwriteGuard
+from convnet.terminal import say
 from cudamat.runtime.devices import get_device
 
 IMAGENET_CROP, IMAGENET_SIDE = (224, 224), (256, 256)  # as the original's network was trained
@@ -30,25 +30,26 @@ def write_text_features(arguments: Namespace) -> None:
     outputs = {arguments.output / f"{name.replace('/', '_')}.txt": layer for name, layer in layers.items()}
     if len(outputs) < len(layers):
         raise ConvnetError(f"the layers {', '.join(layers)} would share a file; extract them one at a time.")
-    for output in outputs:
-        spare(output, [arguments.model, arguments.parameters, arguments.mean])
+    inputs = [arguments.model, arguments.parameters, arguments.mean]
+    guard = OverwriteGuard("extract_representation_cpu", list(outputs), arguments.overwrite, inputs)
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "images.txt")
         listing.write_bytes(sys.stdin.buffer.read())
         try:
-            count = _write(arguments, opened, listing, outputs)
+            count = _write(arguments, opened, listing, list(layers.values()), guard)
         except ConvnetError as error:
             raise ConvnetError(str(error).replace(str(listing), "standard input")) from None
-    print(f"Wrote {count:,} rows to {', '.join(map(str, outputs))}.")
+    say(f"Wrote {count:,} rows to {', '.join(map(str, outputs))}.")
 
 
-def _write(arguments: Namespace, opened: Imported, listing: Path, outputs: dict[Path, Layer]) -> int:
-    network, layers = opened.network, list(outputs.values())
+def _write(arguments: Namespace, opened: Imported, listing: Path, layers: list[Layer], guard: OverwriteGuard) -> int:
+    network = opened.network
     inputs = network.inputs_behind(layers)
     dataset = Dataset(network, _images(listing, network.data_owner(inputs[0]), arguments.mean), inputs)
+    guard.add_inputs(dataset.decoded_paths())
     with (
         DatasetPasses(get_device(arguments.device), dataset, opened.weights, layers) as passes,
-        replacing(*outputs) as files,
+        guard.replacing() as files,
     ):
         for arrays in passes:
             for file, array in zip(files, arrays, strict=True):

@@ -9,9 +9,8 @@ import numpy as np
 from convnet import summary
 from convnet.data.video_files import Video, frame_row, video_paths
 from convnet.errors import ConvnetError
-from convnet.files import replacing_hdf5
+from convnet.overwrite_guard import OverwriteGuard
 from convnet.photos.preprocessing import MOST_RESIZE
-from convnet.sparing import spare
 
 SLAB_BYTES = 4 << 20
 CHUNK_BYTES = 64 << 10  # or one frame, so that reading rows at random wastes little
@@ -22,9 +21,9 @@ def run(arguments: Namespace) -> int:
     if max(size) > MOST_RESIZE:
         raise ConvnetError(f"--width is {size[0]} and --height {size[1]}; each must be at most {MOST_RESIZE}.")
     paths = video_paths(str(arguments.input))
-    spare(arguments.output, [arguments.input, *paths])
+    guard = OverwriteGuard("video2hdf5", [arguments.output], arguments.overwrite, [arguments.input, *paths])
     slab, chunk = (max(most // width, 1) for most in (SLAB_BYTES, CHUNK_BYTES))
-    with replacing_hdf5(arguments.output) as file:
+    with guard.replacing_hdf5() as file:
         data = file.create_dataset("data", (0, width), np.uint8, maxshape=(None, width), chunks=(chunk, width))
         for path in paths:
             with contextlib.closing(Video(path).all_frames()) as frames:

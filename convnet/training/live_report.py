@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from convnet.notices import warn
+from convnet.reports.document import page_guard
 from convnet.reports.filters import filters_section
 from convnet.reports.finding import Run
 from convnet.reports.page import FILTERS, Page
@@ -37,7 +38,8 @@ class LiveReport:
             surveying = self._survey_if_due(step, final)
             page.put(FILTERS, filters_section(self._trainer.network, lambda weight: store.value(weight).download()))
             facts = {"Device": f"{self._trainer.device}, in {self._trainer.precision}"}
-            page.write(self.path, step, facts, reloads=not final, batch_size=self._trainer.feed.combined_batch_size)
+            guard = page_guard("report", self.path)  # `convnet report` replaces this page with a fuller one.
+            page.write(guard, step, facts, reloads=not final, batch_size=self._trainer.feed.combined_batch_size)
         except Exception as error:
             if not self._has_warned:
                 warn(f"{self.path} is not up to date, but training goes on: {error}")

@@ -251,7 +251,7 @@ def test_preprocessing_and_class_names_go_along(rng):
 
 
 def test_large_weights_go_into_a_side_file(rng, monkeypatch, capsys):
-    monkeypatch.setattr(exporting, "MOST_INSIDE", 10_000)
+    monkeypatch.setattr(exporting, "MAX_INSIDE", 10_000)
     x = save(one_edge("edge_type: LOCAL kernel_size: 3", "num_channels: 20"), rng)
     assert_agrees(x)
     assert Path("net.onnx").stat().st_size < 10_000 < Path("net.onnx.data").stat().st_size

@@ -87,7 +87,6 @@ def test_npy_files_and_pooling(folder):
     assert_close(np.load("new/out.conv.npy"), folder.expected("conv").reshape(11, 4, -1).mean(axis=2))
     assert_close(np.load("new/out.hidden.npy"), folder.expected("hidden"))
     assert Path("new/out.filenames.txt").read_text("utf-8").splitlines() == folder.paths
-    assert "out.conv.npy is from an earlier run" in folder.extract(output="new/out.npy")
 
 
 def test_ten_crop_averages_the_corners_the_centre_and_their_mirror_images(folder, device_name):

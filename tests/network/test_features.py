@@ -38,21 +38,24 @@ def ask_for_the_input(averages, data, output="features.h5"):
     )
 
 
+@pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize(("passes", "run"), [(1, 1), (10, 1), (5, 3), (1, 19), (1, 2), (10, 43)])
-def test_views_and_averages(project, device_name, rng, passes, run):
+def test_views_and_averages(project, device_name, rng, passes, run, drop_last):
     images = rng.standard_normal((ROWS, 2, 9, 7)).astype(np.float32)
     project.store(images=images.reshape(ROWS, -1))
     stream = IMAGES.replace("}", "image_size_y: 9 image_size_x: 7 num_colors: 2 }")
-    ask_for_the_input(f"average_batches: {passes} average_online: {run}", f"{stream} batch_size: 8 multiplicity: 10")
-    assert "fewer" not in project.extract(device=device_name)
+    data = f"{stream} batch_size: 8 multiplicity: 10 drop_last: {drop_last}"
+    ask_for_the_input(f"average_batches: {passes} average_online: {run}", data)
+    has_short_run = bool(ROWS * 10 % (passes * run)) and not drop_last
+    assert ("fewer" in project.extract(device=device_name)) == has_short_run
     corners = (1, 1), (0, 0), (0, 2), (3, 2), (3, 0)
     views = np.array(
         [x[..., top : top + 6, left : left + 5] for x in (images, images[..., ::-1]) for top, left in corners]
     )
     views = views.reshape(-1, passes, ROWS, 60).mean(axis=1, dtype=float)
     rows = np.concatenate([views[:, first : first + 8].reshape(-1, 60) for first in range(0, ROWS, 8)])
-    expected = rows[: len(rows) // run * run].reshape(-1, run, 60).mean(axis=1)
-    assert read("features.h5")["input"].shape == (ROWS * 10 // (passes * run), 60)
+    expected = [rows[k * run : (k + 1) * run].mean(axis=0) for k in range(len(rows) // run + has_short_run)]
+    assert read("features.h5")["input"].shape == (ROWS * 10 // (passes * run) + has_short_run, 60)
     assert read("features.h5")["output"].shape == (ROWS * 10, 3)
     np.testing.assert_allclose(read("features.h5")["input"], expected, atol=1e-6)
 
@@ -61,11 +64,18 @@ def test_batches_that_do_not_fill_an_average(project):
     x = project.images.astype(float)
     ask_for_the_input("average_batches: 2", f"{IMAGES} batch_size: 12", "features.npy")
     assert "means of fewer" in project.extract()
-    expected = np.vstack([(x[:12] + x[12:24]) / 2, (x[24:31] + x[36:]) / 2, x[31:33]])
+    expected = np.vstack([(x[:12] + x[12:24]) / 2, (x[24:31] + x[36:]) / 2, x[31:36]])
     np.testing.assert_allclose(np.load("features.input.npy"), expected, atol=1e-6)
     assert np.load("features.output.npy").shape == (ROWS, 3)
-    ask_for_the_input("average_online: 44", IMAGES)
-    assert "'input' is empty" in project.extract() and read("features.h5")["input"].shape == (0, 60)
+    project.edit("features.pbtxt", "batch_size", "drop_last: true batch_size")
+    project.extract()
+    np.testing.assert_allclose(np.load("features.input.npy"), expected[: ROWS // 2], atol=1e-6)
+    ask_for_the_input("average_batches: 4 average_online: 44", f"{IMAGES} batch_size: 1")
+    project.extract()
+    expected = np.mean([x[first : first + 4].mean(axis=0) for first in range(0, ROWS, 4)], axis=0, keepdims=True)
+    np.testing.assert_allclose(read("features.h5")["input"], expected, atol=1e-6)
+    project.edit("features.pbtxt", "batch_size", "drop_last: true batch_size")
+    assert "'input' would be empty" in project.extract(status=1)
     ask_for_the_input("average_online: 0", IMAGES)
     assert "average_online of 'input' is 0" in project.extract(status=1)
     ask_for_the_input('} feature { layer: "input" average_batches: 2', IMAGES)

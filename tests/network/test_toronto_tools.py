@@ -17,6 +17,7 @@ from project import IMAGES, LABELS, ROWS, assert_same, read
 import convnet
 from convnet.tools import boards, compute_mean
 from convnet.tools.arguments import TOOLS
+from convnet.tools.lone_layer import LoneLayer
 
 TRAIN = "--model=net.pbtxt", "--train=train.pbtxt", "--val=valid.pbtxt", "--max-iter=3"
 LAYER = 'name: "input" num_channels: 2 image_size_y: 6 image_size_x: 5 dropprob: 0.5'
@@ -147,16 +148,17 @@ def test_the_older_extraction_reads_paths_and_writes_text(project, tool, monkeyp
     assert "leave out one" in extract("", "--feature-config=features.pbtxt", status=1)
 
 
-@pytest.mark.parametrize(("frames", "offset"), [(1, 0), (1, 1e5), (3, 2)])
-def test_compute_mean(project, tool, device_name, monkeypatch, rng, frames, offset):
+@pytest.mark.parametrize(("frames", "offset", "rows"), [(1, 0, ROWS), (1, 1e5, 40), (3, 2, ROWS)])
+def test_compute_mean(project, tool, device_name, monkeypatch, rng, frames, offset, rows):
     mixed = np.einsum("cd,ntdp->ntcp", [[1, 0.2], [2, -3]], rng.standard_normal((ROWS, frames, 2, 30 // frames)))
     images = (mixed + rng.standard_normal(mixed.shape[1:]) + offset).astype(np.float32)
     project.store(images=images.reshape(ROWS, -1))
     Path("layer.pbtxt").write_text(LAYER.replace("y: 6", f"y: {6 // frames} image_size_t: {frames}"))
     monkeypatch.setattr(compute_mean, "BATCH_VALUES", 7 * 60)
     monkeypatch.setenv("CUDAMAT_DEVICE", device_name)
-    assert "of 40 cases" in tool("compute_mean", "-b=0", "-d=train.pbtxt", "-l=layer.pbtxt", "-o=mean.h5")
-    whole = images[:40].astype(float)
+    project.edit("train.pbtxt", "batch_size", f"drop_last: {rows < ROWS} batch_size")
+    assert f"of {rows} samples" in tool("compute_mean", "-b=0", "-d=train.pbtxt", "-l=layer.pbtxt", "-o=mean.h5")
+    whole = images[:rows].astype(float)
     colours = np.moveaxis(whole, 2, 0).reshape(2, -1)
     expected = {
         "mean": whole.mean(axis=0).reshape(1, -1),
@@ -174,15 +176,23 @@ def test_compute_mean(project, tool, device_name, monkeypatch, rng, frames, offs
 
 def test_compute_means_file_normalises_and_drives_pca_noise(project, tool):
     tool("compute_mean", "--data=train.pbtxt", "--layer=layer.pbtxt", "--output=mean.h5")
-    flags = "--data=train.pbtxt", "--layer=layer.pbtxt", "--output=again.h5"
     project.edit("train.pbtxt", '"images"', '"images" pixelwise_normalize: true mean_file: "mean.h5"')
-    assert "normalised already" in tool("compute_mean", *flags)
-    np.testing.assert_allclose(
-        [read("again.h5")[name] for name in ("pixel_mean", "pixel_std")], [[[0, 0]], [[1, 1]]], atol=1e-6
-    )
+    with (lone := LoneLayer(Path("layer.pbtxt"), Path("train.pbtxt"))).passes("cpu") as passes:
+        colours = np.vstack([rows for (rows,) in passes]).reshape(ROWS, lone.layer.shape.channels, -1)
+    np.testing.assert_allclose([colours.mean(axis=(0, 2)), colours.std(axis=(0, 2))], [[0, 0], [1, 1]], atol=1e-6)
     project.edit("train.pbtxt", '"images"', '"images" pca_noise_stddev: 1')
-    tool("compute_mean", *flags)
-    assert (read("again.h5")["pixel_std"] > 1.1).all()
+    with LoneLayer(Path("layer.pbtxt"), Path("train.pbtxt")).passes("cpu") as passes:
+        assert np.vstack([rows for (rows,) in passes]).std() > 1.1
+
+
+def test_compute_mean_takes_the_config_that_names_its_output(project, tool):
+    flags = "compute_mean", "--data=train.pbtxt", "--layer=layer.pbtxt"
+    tool(*flags, "--output=plain.h5")
+    normalizing = '"images" pixelwise_normalize: true mean_file: "mean.h5" pca_noise_stddev: 1'
+    project.edit("train.pbtxt", '"images"', normalizing)
+    for _ in range(2):
+        tool(*flags, "--output=mean.h5")
+        assert_same(read("mean.h5"), read("plain.h5"))
 
 
 def test_compute_means_mistakes(project, tool):
