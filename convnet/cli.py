@@ -14,7 +14,7 @@ from convnet import ConvnetError
 from convnet.commands.arguments import COMMANDS, PRECISIONS
 from convnet.notices import note
 from convnet.stopping import exiting_on_signals
-from convnet.terminal import escape
+from convnet.terminal import escape, say
 from convnet.tools.arguments import TOOLS
 
 __all__ = ["PRECISIONS", "main", "script"]
@@ -116,6 +116,7 @@ def _user_errors(command: str) -> tuple[type[Exception], ...]:
 
 
 def _run_reporting_errors(run: Callable[[], int], user_errors: tuple[type[Exception], ...]) -> int:
+    log: list[str] = []
     try:
         status = run()
         if sys.stdout:
@@ -123,15 +124,17 @@ def _run_reporting_errors(run: Callable[[], int], user_errors: tuple[type[Except
         return status
     except MemoryError as error:
         problem = f"{str(error) or 'Out of memory.'} Lower batch_size or --batch-size, or make the model smaller."
-    except user_errors as error:
+    except ConvnetError as error:
         problem = str(error)
+    except user_errors as error:
+        problem, *log = str(error).split("\n")  # A compiler's log follows its error.
     except BrokenPipeError:
         problem = ""
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}." if error.filename else str(error)
     _flush_or_discard_output()
     if problem:
-        note(f"error: {problem}")
+        say(f"error: {problem}", *log, file=sys.stderr)
     return 1
 
 

@@ -16,12 +16,14 @@ from convnet.layer import Layer
 from convnet.notices import warn
 from convnet.opening import open_model, set_precision, settle_engines
 from convnet.overwrite_guard import refuse_inputs
+from convnet.terminal import shell_command
 from cudamat.runtime.devices import open_in_background
 
 
 def read_model(arguments: Namespace) -> Config:
     if hub.is_hub_name(str(arguments.model)) or arguments.model.suffix.lower() in (".onnx", ".cfg"):
-        raise ConvnetError(f"this needs a .pbtxt; first run `convnet import {arguments.model} --classes FOLDER`.")
+        command = shell_command(["convnet", "import", arguments.model, "--classes", "FOLDER"])
+        raise ConvnetError(f"this needs a .pbtxt; first run `{command}`.")
     model = read_config(arguments.model, schema.Model)
     set_precision(model, arguments.precision)
     settle_engines(model, arguments.model, getattr(arguments, "engine", None), arguments.device)

@@ -26,6 +26,7 @@ from convnet.parallel.ranks import ranks_of
 from convnet.photos.listing import find_photos
 from convnet.precision import precision_on
 from convnet.seeds import key_for
+from convnet.tables.reader import Columns
 from cudamat.runtime.devices import get_device
 
 
@@ -50,7 +51,8 @@ def _check_form(arguments: Namespace) -> None:
 
 
 def _from_photos(arguments: Namespace, console: Console) -> None:
-    paths, opened = find_photos(arguments.inputs), open_any_model(arguments, soon_runs=True)
+    paths = find_photos(arguments.inputs, Columns.of(arguments))
+    opened = open_any_model(arguments, soon_runs=True)
     layers = opened.network.layers_named(arguments.layers) if arguments.layers else _before_the_head(opened)
     widths, output = _widths(layers, arguments.pool), arguments.output.expanduser()
     inputs = [*model_files(arguments, opened), *arguments.inputs, *paths]

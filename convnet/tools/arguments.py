@@ -4,7 +4,14 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
-from convnet.commands.arguments import add_device, add_overwrite, add_precision, add_run_options, count
+from convnet.commands.arguments import (
+    add_device,
+    add_overwrite,
+    add_precision,
+    add_random_weights,
+    add_run_options,
+    count,
+)
 
 BOARD = "GPUs, a digit each; the first is used, or the CPU where there is none"
 
@@ -53,7 +60,9 @@ def _add_train_data_parallel(parser: ArgumentParser) -> None:
 
 
 def _add_extraction(parser: ArgumentParser, needs_config: bool) -> None:
-    _add_file(parser, "model", "MODEL.pbtxt", "the network; its last timestamp names the checkpoint")
+    _add_file(parser, "model", "MODEL.pbtxt", "the network, or a run's saved model")
+    parser.add_argument("--weights", type=_path, metavar="FILE", help="default: the model's newest finished run")
+    add_random_weights(parser)
     _add_file(parser, "feature-config", "FILE", "the layers, the data and the output", needs_config)
     add_overwrite(parser)
     add_precision(parser)
@@ -86,6 +95,8 @@ def _add_image2hdf5(parser: ArgumentParser) -> None:
     _add_file(parser, "input", "LIST.txt", "the paths of images")
     _add_file(parser, "output", "OUT.h5", "gets `data`, with a row for each image")
     add_overwrite(parser)
+    parser.add_argument("--bit-depth", type=count, metavar="N", help="how many bits 16-bit images use, such as 12")
+    parser.add_argument("--image-column", metavar="C", help="the list's column of paths (default: detected)")
     parser.add_argument("--resize", "-s", type=count, default=256, metavar="N", help="the shorter side (default: 256)")
     parser.add_argument("--crop", "-c", type=count, default=256, metavar="N", help="the centre's side (default: 256)")
 

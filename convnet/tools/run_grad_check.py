@@ -6,7 +6,7 @@ from collections import Counter
 import h5py
 import numpy as np
 
-from convnet import checkpoint, runs
+from convnet import checkpoint
 from convnet.checking.checker import Checker, Finding, epsilons_of
 from convnet.config import schema
 from convnet.config.reader import input_paths, read_config
@@ -16,6 +16,7 @@ from convnet.network import Network
 from convnet.overwrite_guard import OverwriteGuard
 from convnet.parameters import TrainingStore
 from convnet.precision import Precision
+from convnet.saved_runs import SavedRun, own_checkpoint
 from convnet.terminal import say
 from cudamat.ops.optimizer import Rule
 from cudamat.runtime.devices import get_device
@@ -23,7 +24,8 @@ from cudamat.runtime.devices import get_device
 
 def run(arguments: Namespace) -> int:
     model = read_config(arguments.model, schema.Model)
-    start = runs.own_checkpoint(model, arguments.model)
+    if start := own_checkpoint(model, arguments.model):
+        SavedRun(start).bind(model, arguments.model)
     with concerning(arguments.model):
         network = Network(model)
         marked = [edge for edge in network.edges if edge.config.grad_check]
@@ -38,7 +40,7 @@ def run(arguments: Namespace) -> int:
         else:
             initialize(store, model)
         checker = Checker(network, store, arguments.batch_size)
-    say(f"Checking {start or 'the initial weights'} on {store.device}, with {arguments.batch_size} random cases.")
+    say(f"Checking {start or 'the initial weights'} on {store.device}, with {arguments.batch_size} random samples.")
     if not marked:
         say("No edge has grad_check, so all are checked.")
     failed, uses = [], Counter[str]()

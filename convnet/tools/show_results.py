@@ -8,12 +8,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from convnet.data.tables import read_table
 from convnet.errors import ConvnetError
 from convnet.files import blaming_damage, numeric_dataset, open_hdf5
 from convnet.notices import note
+from convnet.tables.class_names import read_class_names
+from convnet.tables.numbers import read_table
 from convnet.terminal import say
-from convnet.text import numbered_lines
 
 TOP, NAMES, SLAB_VALUES = 10, "class_names_CLS.txt", 1 << 20
 
@@ -39,20 +39,14 @@ def _opened(path: Path) -> Iterator[np.ndarray | h5py.Dataset]:
         scores = numeric_dataset(file, "output")
         if scores.ndim != 2 or not scores.size:
             raise ConvnetError(
-                f"'output' in {path} has the shape {scores.shape}; it needs a row of scores for each case."
+                f"'output' in {path} has the shape {scores.shape}; it needs a row of scores for each sample."
             )
         yield scores
 
 
 def _class_names(arguments: Namespace, count: int) -> list[str]:
-    usual = (path for path in (Path(NAMES), arguments.scores.with_name(NAMES)) if path.is_file())
-    if not (path := arguments.class_names or next(usual, None)):
+    defaults = (path for path in (Path(NAMES), arguments.scores.with_name(NAMES)) if path.is_file())
+    if not (path := arguments.class_names or next(defaults, None)):
         note(f"There is no {NAMES} here or beside the scores, so classes are numbered; see --class-names.")
         return [f"class {number}" for number in range(count)]
-    names = [line for _, line in numbered_lines(path)]
-    if len(names) != count:
-        raise ConvnetError(
-            f"{path} has {len(names):,} names, but a row of {arguments.scores} has {count:,} scores; "
-            "give a line for each."
-        )
-    return names
+    return read_class_names(path, count)

@@ -94,8 +94,9 @@ def test_the_ways_to_name_weights_agree_even_after_the_run_is_moved(project):
         assert_same(read("features.h5"), read(other))
 
 
-def test_an_untrained_model_gets_a_warning(project):
-    assert "untrained" in project.extract()
+def test_an_untrained_model_is_refused(project):
+    assert "random weights" in project.run("extract", "net.pbtxt", "--feature-config", "features.pbtxt", status=1)
+    assert not Path("features.h5").exists()
 
 
 def test_a_failed_run_keeps_the_earlier_output(project, monkeypatch):
@@ -113,7 +114,9 @@ def test_mistakes(project):
     assert "also an input" in project.extract("--output", "data.h5", status=1)
     assert "no checkpoint named net_" in project.extract("--weights", ".", status=1)
     assert "cannot be read as HDF5" in project.extract("--weights", "net.pbtxt", status=1)
+    project.train("--max-iter", 1)
+    earlier = project.newest()
     project.train()
-    assert "is a checkpoint" in project.extract("--output", project.newest(), status=1)
+    assert "is a checkpoint" in project.extract("--output", earlier, status=1)
     project.edit("features.pbtxt", '"pool"', '"Pol"')
     assert "features.pbtxt: the model has no layer 'Pol'. Did you mean 'pool'?" in project.extract(status=1)

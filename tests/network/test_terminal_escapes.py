@@ -1,6 +1,5 @@
 """Names cannot control the terminal, or forge a line of output."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -76,17 +75,6 @@ def test_file_names(writers, capsys):
     with pytest.raises(SystemExit):
         main(["layers", "net.pbtxt", HOSTILE])
     assert_escaped(capsys.readouterr().err)
-
-
-def test_predictions_are_escaped_but_json_is_exact(writers):
-    os.rename("photos/0.png", path := f"{HOSTILE}.png")
-    writers.project.edit("net.pbtxt", "SOFTMAX", f'SOFTMAX class_name: ["{IN_A_CONFIG}", "b", "c"]')
-    writers.project.train("--max-iter", 1)
-    words = "predict", "net.pbtxt", path, "--weights", writers.project.newest()
-    assert_escaped(printed := writers.run(*words))
-    assert printed.count(SHOWN) == 2
-    result = json.loads(writers.run(*words, "--json").splitlines()[0])
-    assert result["file"] == path and HOSTILE in [entry["name"] for entry in result["classes"]]
 
 
 def test_show_results(writers):

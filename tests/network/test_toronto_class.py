@@ -52,17 +52,31 @@ def test_frames_are_normalised_alike(project, device, rng):
     storage.use_device(device)
     project.edit("net.pbtxt", "image_size_x: 5", "image_size_x: 5 image_size_t: 3")
     project.store(pixel_mean=[0.5, -1], pixel_std=[2, 0])
-    net, clips = convnet.ConvNet("net.pbtxt"), rng.standard_normal((2, 3, 2, 30))
+    net, clips = convnet.ConvNet("net.pbtxt", random_weights=True), rng.standard_normal((2, 3, 2, 30))
     net.SetNormalizer("data.h5", 6, 5)
     net.Fprop(clips)
     np.testing.assert_allclose(net.GetState("input"), ((clips - [[0.5], [-1]]) / [[2], [1]]).reshape(2, -1), atol=1e-6)
     assert net.GetState("conv").shape == (2, 3 * 48)
 
 
+def test_it_never_runs_random_or_mismatched_weights_unasked(project, cpu):
+    storage.use_device(cpu)
+    with pytest.raises(convnet.ConvnetError, match="random_weights=True"):
+        convnet.ConvNet("net.pbtxt").Fprop(project.images)
+    project.train("--max-iter", 2)
+    net = convnet.ConvNet("net.pbtxt")
+    net.Fprop(project.images)
+    expected = expected_features(project.images, read(project.newest()))
+    np.testing.assert_allclose(net.GetState("output"), expected["output"], atol=1e-5)
+    project.edit("net.pbtxt", "RECTIFIED_LINEAR", "LOGISTIC")
+    with pytest.raises(convnet.ConvnetError, match="activation is LOGISTIC, but was RECTIFIED_LINEAR"):
+        convnet.ConvNet("net.pbtxt").Load(project.newest())
+
+
 def test_mistakes(project, cpu):
     storage.use_device(cpu)
     project.store(pixel_mean=[0, 0, 0], pixel_std=[1, 1, 1])
-    net = convnet.ConvNet("net.pbtxt")
+    net = convnet.ConvNet("net.pbtxt", random_weights=True)
     for message, mistake in {
         "call Fprop first": lambda: net.GetState("pool"),
         "Did you mean 'pool'": lambda: net.GetNumDims("pol"),

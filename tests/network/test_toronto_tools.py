@@ -195,6 +195,25 @@ def test_compute_mean_takes_the_config_that_names_its_output(project, tool):
         assert_same(read("mean.h5"), read("plain.h5"))
 
 
+def test_no_tool_runs_random_or_mismatched_weights_unasked(project, tool):
+    extraction = "extract_representation", "-m=net.pbtxt", "-f=features.pbtxt"
+    assert "would have random weights" in tool(*extraction, status=1)
+    tool(*extraction, "--random-weights")
+    project.train("--max-iter", 2)
+    for flags in ([], ["--weights", project.newest()]):
+        assert f"from {project.newest()}" in tool(*extraction, *flags)
+    project.edit(saved := project.newest(".pbtxt"), "RECTIFIED_LINEAR", "LOGISTIC")
+    project.store(pixel_mean=[0, 0], pixel_std=[1, 1])
+    older_form = f"--parameters={project.newest()}", "--mean=data.h5", "--output=out", "--layer=output"
+    for words in (
+        ["extract_representation", f"-m={saved}", "-f=features.pbtxt"],
+        ["extract_representation_cpu", f"--model={saved}", *older_form],
+        ["run_grad_check", 0, saved, "out.h5"],
+        ["run_convnet.py", saved, project.newest(), "data.h5"],
+    ):
+        assert "activation is LOGISTIC, but was RECTIFIED_LINEAR" in tool(*words, status=1)
+
+
 def test_compute_means_mistakes(project, tool):
     flags = "compute_mean", "--data=train.pbtxt", "--layer=layer.pbtxt"
     assert "also an input" in tool(*flags, "--output=data.h5", status=1)
