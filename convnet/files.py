@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from convnet.atomic import remove_abandoned_partials, replacing, replacing_hdf5  # noqa: F401
+from convnet.atomic import replacing as replacing
 from convnet.errors import ConvnetError, suggestion
 from cudamat.runtime.extras import how_to_install
 
@@ -60,7 +60,7 @@ def blaming_damage(subject: object) -> Iterator[None]:
 def numeric_dataset(file: h5py.File, name: str) -> h5py.Dataset:
     """Returns a dataset of integers or floats, with the filters that decompress it loaded."""
     with blaming_damage(f"'{name}' in {file.filename}"):
-        dataset = file[name] if name and name in file else None
+        dataset = _item(file, name) if name and name in file else None
         if not isinstance(dataset, h5py.Dataset):
             others = (other for other in file if isinstance(other, str) and other != name)
             raise ConvnetError(f"{file.filename} has no dataset '{name}'. {suggestion(name, others)}")
@@ -129,6 +129,18 @@ class _SelfContainedFile(h5py.File):
             f"'{name}' in {self.filename} {problem}, so it could read any other file on this machine. Only a data set "
             "may refer to other files; store the values in this file itself."
         )
+
+
+def _item(file: h5py.File, name: str) -> Any:
+    try:
+        return file[name]
+    except KeyError:
+        if not isinstance(link := h5py.File.get(file, name, getlink=True), h5py.ExternalLink):
+            raise
+    raise ConvnetError(
+        f"'{name}' in {file.filename} is a link to '{link.path}' in the file '{link.filename}', which is missing or "
+        f"cannot be opened; put it back, relative to the folder of {file.filename}."
+    )
 
 
 def _load_filters(dataset: h5py.Dataset, subject: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from convnet.data.hdf5_sources import check_sources
 from convnet.errors import ConvnetError
 from convnet.files import blaming_damage, numeric_dataset, open_hdf5
 from convnet.notices import note
@@ -41,6 +42,7 @@ def _opened(path: Path) -> Iterator[np.ndarray | h5py.Dataset]:
             raise ConvnetError(
                 f"'output' in {path} has the shape {scores.shape}; it needs a row of scores for each sample."
             )
+        _sources = check_sources(scores)  # They must stay open while the scores are read.
         yield scores
 
 

@@ -14,13 +14,13 @@ from project import read
 from reference_network import ReferenceNetwork
 
 import convnet
+from convnet.atomic import replacing_hdf5
 from convnet.checkpoint import write_weights
 from convnet.cli import main
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.config.writer import model_text
 from convnet.exporting import model as exporting
-from convnet.files import replacing_hdf5
 from convnet.network import Network
 from convnet.weights import Weights
 

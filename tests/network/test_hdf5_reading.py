@@ -104,6 +104,13 @@ def test_only_the_names_that_are_read_count(refer):
             read_floats(file, "loop")
 
 
+def test_a_data_sets_missing_link_names_its_target(project):
+    with h5py.File("data.h5", "a") as file:
+        del file["images"]
+        file["images"] = h5py.ExternalLink("part.h5", "rows")
+    assert "link to 'rows' in the file 'part.h5', which is missing" in project.train(status=1)
+
+
 def test_a_file_system_without_locks(project, monkeypatch):
     def open_without_locks(file, path, mode, locking=None):
         if locking is not False:
