@@ -2,25 +2,24 @@
 
 import os
 import re
-import shlex
 from argparse import Namespace
 from pathlib import Path
 
-import h5py
-
 from convnet import checkpoint, fine_tuning
-from convnet.commands.common import name_classes, open_any_model, spare_inputs
+from convnet.atomic import writing_hdf5
+from convnet.commands.common import model_files, name_classes, open_any_model
 from convnet.commands.converting import output_path
 from convnet.config.freezing import freeze
 from convnet.config.writer import model_text, set_from
 from convnet.errors import ConvnetError, concerning
-from convnet.files import replacing
 from convnet.importers.draft import Imported, plain_name
 from convnet.initialization import starts_untrained
 from convnet.input_preprocessing import warn_of_guesses
 from convnet.network import Network
+from convnet.overwrite_guard import OverwriteGuard
 from convnet.photos.listing import find_labelled
 from convnet.photos.preprocessing import cut_for, statistics_for
+from convnet.terminal import say, shell_command
 from convnet.weights import Weights
 
 MOST_CLASSES = 1_000_000
@@ -32,12 +31,10 @@ def run(arguments: Namespace) -> int:
     opened = open_any_model(arguments)
     path = named or Path(f"{plain_name(opened.network.model.name)}.pbtxt")
     paths = path, path.with_suffix(".h5")
-    spare_inputs(paths, arguments, opened, [arguments.classes])
-    if not arguments.overwrite and (existing := [path for path in paths if os.path.lexists(path)]):
-        raise ConvnetError(f"{existing[0]} exists already; choose another --output, or replace it with --overwrite.")
+    guard = OverwriteGuard("import", paths, arguments.overwrite, [*model_files(arguments, opened), arguments.classes])
     with concerning(arguments.model):
         network = _prepare(arguments, opened, classes, paths[1])
-    _write(network, opened.weights, f"Imported from {arguments.model}", *paths)
+    _write(network, opened.weights, f"Imported from {arguments.model}", guard)
     _report(network, arguments.classes if classes and classes[1] else "TRAIN_FOLDER", *paths)
     return 0
 
@@ -79,26 +76,26 @@ def _reference_to(weights: Path) -> str:
     return f"./{weights.name}" if weights.name.startswith("~") else weights.name
 
 
-def _write(network: Network, source: Weights, comment: str, model_path: Path, weights_path: Path) -> None:
+def _write(network: Network, source: Weights, comment: str, guard: OverwriteGuard) -> None:
     kept = {parameter.name for parameter in network.parameters if not starts_untrained(parameter, network.model)}
     weights = Weights([parameter for parameter in source.parameters if parameter.name in kept])
     weights.update(source)
-    with replacing(model_path, weights_path) as (text, raw):
+    with guard.replacing() as (text, raw):
         text.write(model_text(network.model, comment).encode(errors="replace"))
-        with h5py.File(raw, "w") as file:
+        with writing_hdf5(raw) as file:
             checkpoint.write_weights(file, weights)
 
 
 def _report(network: Network, photos: str, model_path: Path, weights_path: Path) -> None:
     output, total = network.last_output, sum(p.size for p in network.parameters if not p.is_statistic)
-    print(f"Wrote {model_path} and {weights_path}.")
+    say(f"Wrote {model_path} and {weights_path}.")
     if fresh := [p for p in network.parameters if p.role == "weight" and starts_untrained(p, network.model)]:
-        print(f"A new head, '{output.name}', finds {output.classes:,} classes from '{fresh[0].owner.source}'.")
+        say(f"A new head, '{output.name}', finds {output.classes:,} classes from '{fresh[0].owner.source}'.")
     learning = f"{fine_tuning.learning_weights(network):,} of {total:,} weights will learn."
     if any(layer.indices for layer in network.inputs) or output.activation == "FRAME_SOFTMAX":
-        print(learning)
+        say(learning)
     elif network.outputs == [output] and output.has_labels:
-        print(f"{learning} To fine-tune:")
-        print(f"  {shlex.join(['convnet', 'train', str(model_path), photos, 'VALID_FOLDER'])}")
+        say(f"{learning} To fine-tune:")
+        say(f"  {shell_command(['convnet', 'train', str(model_path), photos, 'VALID_FOLDER'])}")
     else:
-        print("To fine-tune it on photos, import it with --classes TRAIN_FOLDER, which gives it one softmax output.")
+        say("To fine-tune it on photos, import it with --classes TRAIN_FOLDER, which gives it one softmax output.")

@@ -1,8 +1,6 @@
 """`convnet init`."""
 
-import contextlib
 import os
-import shlex
 from argparse import Namespace
 from pathlib import Path
 
@@ -13,11 +11,13 @@ from convnet.data.photos import usual_batch_size
 from convnet.errors import ConvnetError, concerning
 from convnet.network import Network
 from convnet.notices import warn
+from convnet.overwrite_guard import OverwriteGuard
 from convnet.photos.decoding import looks_like_photo
 from convnet.photos.listing import Labelled, find_labelled
 from convnet.starter import recipe
 from convnet.starter.splitting import hold_out, list_text, seen_from
 from convnet.starter.survey import survey
+from convnet.terminal import say, shell_command
 
 CONFIGS, LISTS = ("net.pbtxt", "train.pbtxt", "valid.pbtxt"), ("train.txt", "valid.txt")
 NAMES_OF_SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
@@ -30,8 +30,8 @@ COMMENTS = (
 
 def run(arguments: Namespace) -> int:
     folder = Path(os.path.expanduser(arguments.output))
-    if existing := [name for name in CONFIGS + LISTS * (not arguments.valid) if os.path.lexists(folder / name)]:
-        raise ConvnetError(f"{folder / existing[0]} exists already; move it away, or name another folder as --output.")
+    outputs = [folder / name for name in CONFIGS + LISTS * (not arguments.valid)]
+    guard = OverwriteGuard("init", outputs, arguments.overwrite, [arguments.photos, arguments.valid])
     train = _find(arguments.photos)
     classes, source = _classes_of(train), seen_from(folder, train.origin)
     if arguments.valid:
@@ -52,15 +52,18 @@ def run(arguments: Namespace) -> int:
         _data_text(recipe.validation_data(patterns[1], batch_size), COMMENTS[2]),
     )
     texts = dict(zip(CONFIGS, configs, strict=True)) | texts
-    _create_all(folder, texts)
+    with guard.replacing() as files:
+        for file, output in zip(files, outputs, strict=True):
+            file.write(texts[output.name].encode())
 
     for path, reason in found.unreadable.items():
         warn(f"cannot read {path}: {reason}.")
-    print(
+    say(
         f"Found {len(classes):,} classes: {len(train.paths):,} photos to train on, and {len(valid.paths):,} to "
-        f"validate on.\nThe network takes {size[0]}x{size[1]} pixels, in {'colour' if found.channels > 1 else 'grey'}."
+        f"validate on.",
+        f"The network takes {size[0]}x{size[1]} pixels, in {'colour' if found.channels > 1 else 'grey'}.",
     )
-    print(f"Wrote {', '.join(str(folder / name) for name in texts)}. To train, and then to extract features:")
+    say(f"Wrote {', '.join(str(folder / name) for name in texts)}. To train, and then to extract features:")
     _print_next_commands(folder, source, ["--skip-bad"] * bool(found.unreadable))
     return 0
 
@@ -76,7 +79,7 @@ def _classes_of(photos: Labelled) -> list[str]:
     is_nested = os.path.isdir(origin) and all(Path(path).parent.parent != Path(origin) for path in photos.paths)
     if is_nested and all(name.lower() in NAMES_OF_SPLITS for name in classes):
         splits = sorted(classes, key=lambda name: NAMES_OF_SPLITS.index(name.lower()))
-        command = shlex.join(["convnet", "init", *(os.path.join(origin, name) for name in splits[:2])])
+        command = shell_command(["convnet", "init", *(os.path.join(origin, name) for name in splits[:2])])
         raise ConvnetError(f"the folders in '{origin}' are parts of a data set, not classes; run `{command}`.")
     if len(classes) < 2:
         remedy = f"name '{os.path.join(origin, classes[0])}' itself" if is_nested else "add the photos of another"
@@ -88,24 +91,10 @@ def _data_text(dataset: Config, comment: str) -> str:
     return f"# {comment}\n{message_text(dataset)}"
 
 
-def _create_all(folder: Path, texts: dict[str, str]) -> None:
-    """All or none, and none in the place of another file."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as on_failure:
-            for name, text in texts.items():
-                with open(folder / name, "x", encoding="utf-8") as file:
-                    on_failure.callback(os.remove, folder / name)
-                    file.write(text)
-            on_failure.pop_all()
-    except OSError as error:
-        raise ConvnetError(f"cannot write in '{folder}': {error.strerror}; name another folder as --output.") from None
-
-
 def _print_next_commands(folder: Path, photos: str, flags: list[str]) -> None:
     commands = [
         ["convnet", "train", *CONFIGS, *flags],
         ["convnet", "extract", CONFIGS[0], photos, "--weights", "runs", "--output", "features.h5", *flags],
     ]
     for command in [["cd", str(folder)]] * (not folder.samefile(".")) + commands:
-        print(f"  {shlex.join(command)}")
+        say(f"  {shell_command(command)}")

@@ -1,8 +1,6 @@
 """`convnet predict`."""
 
 import json
-import os
-import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -16,13 +14,12 @@ from convnet.layer import Layer
 from convnet.network import Network
 from convnet.notices import warn
 from convnet.photos.listing import find_photos
+from convnet.terminal import say
 from convnet.text import numbered_lines
 
 
 def run(arguments: Namespace) -> int:
     paths, opened = find_photos(arguments.inputs), open_any_model(arguments, soon_runs=True)
-    if arguments.weights and arguments.weights != opened.weights.origin and opened.weights.origin:
-        print(f"Using {opened.weights.origin}.", file=sys.stderr)
     output = _scores_layer(opened.network, arguments.layer)
     names, are_logits = _class_names(arguments, output), _gives_logits(opened.network, output)
     request = Request((output,), ten_crop=arguments.ten_crop)
@@ -82,7 +79,7 @@ def _softmax(scores: np.ndarray) -> np.ndarray:
 def _show(path: str, chances: np.ndarray, best: np.ndarray, names: Sequence[str], as_json: bool) -> None:
     if as_json:
         classes = [{"index": int(at), "name": names[at], "probability": round(float(chances[at]), 6)} for at in best]
-        print(json.dumps({"file": path, "classes": classes}))
+        say(json.dumps({"file": path, "classes": classes}))
     else:
         lines = (f"  {chances[at]:6.1%}  {names[at]}" for at in best)
-        print(os.fsencode(path).decode(errors="replace"), *lines, sep="\n")
+        say(path, *lines)

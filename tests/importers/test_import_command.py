@@ -175,10 +175,11 @@ def test_the_printed_command_learns_a_folders_classes(project, darknet, rng):
 
 def test_nothing_is_replaced_unasked_and_inputs_never(project, darknet):
     before = Path("net.pbtxt").read_text()
-    assert "net.pbtxt exists already" in project.run("import", "net.cfg", status=1)
-    assert "data.h5 exists already" in project.run("import", "net.cfg", "--output", "data.pbtxt", status=1)
+    assert "net.pbtxt holds something else" in project.run("import", "net.cfg", status=1)
+    assert "data.h5 holds something else" in project.run("import", "net.cfg", "--output", "data.pbtxt", status=1)
     assert Path("net.pbtxt").read_text() == before and not Path("net.h5").exists()
     project.run("import", "net.cfg", "--overwrite")
+    project.run("import", "net.cfg")
     Path("net.pbtxt").rename("renamed.pbtxt")
     files = {path: path.read_bytes() for path in Path().iterdir()}
     for flags in ([], ["--output", "renamed.pbtxt"], ["--weights", "net.h5"]):

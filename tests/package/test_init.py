@@ -144,13 +144,15 @@ def test_a_bad_photo_is_named_and_skipped(convnet):
 
 
 @pytest.mark.parametrize("name", init.CONFIGS + init.LISTS)
-def test_no_file_is_replaced(convnet, name, monkeypatch):
+def test_no_file_is_replaced(convnet, name):
     stripes("photos", count=2)
     Path(name).write_text("mine")
-    assert f"{name} exists already" in convnet("init", "photos", status=1)
-    monkeypatch.setattr(os.path, "lexists", lambda _: False)  # as if it had appeared meanwhile
-    assert "File exists" in convnet("init", "photos", status=1)
+    assert f"{name} holds something else" in convnet("init", "photos", status=1)
     assert set(os.listdir()) == {name, "photos"} and Path(name).read_text() == "mine"
+    convnet("init", "photos", "--overwrite")
+    convnet("init", "photos")
+    Path(name).write_text(Path(name).read_text() + "# mine\n")
+    assert f"{name} has changed since" in convnet("init", "photos", status=1)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +169,7 @@ def test_no_file_is_replaced(convnet, name, monkeypatch):
         ("unlistable", "a list cannot hold the name 'unlistable/a\\nb/"),
         ("photos single", "the class 'cat' of single/cat/0.png is not the model's"),
         ("photos --input-size 99999", "a network for 2 classes and 99999x99999 pixels: "),
-        ("photos --output photos/down/0.png", "cannot write in 'photos/down/0.png'"),
+        ("photos --output photos/down/0.png", "cannot write photos/down/0.png/net.pbtxt"),
     ],
 )
 def test_a_mistake_is_explained_and_writes_nothing(convnet, arguments, words):
