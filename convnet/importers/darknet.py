@@ -1,15 +1,17 @@
 """Darknet classifiers, from a .cfg and its .weights. See docs/importing.md."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from convnet.config import limits
 from convnet.config.freezing import freeze
 from convnet.edges.base import Shape
 from convnet.edges.norm import share_for
-from convnet.errors import ConvnetError, concerning
+from convnet.errors import ConvnetError, concerning, suggestion
 from convnet.importers import darknet_moves as moves
 from convnet.importers.darknet_cfg import LARGEST, Section, read_sections
 from convnet.importers.darknet_weights import WeightsFile
@@ -27,7 +29,7 @@ ACTIVATIONS: dict[str, dict[str, Any]] = {
     "leaky": {"activation": "LEAKY_RELU", "leaky_slope": 0.1},
     "relie": {"activation": "LEAKY_RELU", "leaky_slope": 0.01},
 }
-# Darknet passes over these, but the forks that they come from compute something else.
+# Darknet ignores these, but the forks that they come from compute something else.
 FORKS_ACTIVATIONS = ("mish", "hard_mish", "swish", "gelu", "relu6", "revleaky", "normalize_channels")
 FORKS_KEYS = """dilation stride_x stride_y antialiasing maxpool_depth groups group_id share_index weights_type sway
     rotate stretch stretch_sway coordconv deform""".split()  # noqa: SIM905
@@ -43,19 +45,34 @@ def read_darknet(cfg: Path, weights: Path | None = None, input_size: tuple[int, 
         weights = cfg.with_suffix(".weights")
         if not weights.exists():
             raise ConvnetError(f"there is no {weights.name} beside {cfg}; name the weights with --weights.")
-    file, draft = WeightsFile(weights), Draft(cfg.stem)
+    file, dry_run, draft = WeightsFile(weights), moves.DryRun(cfg.stem), Draft(cfg.stem)
+    if not any(_build(dry_run, file, net, sections, input_size).results):
+        raise ConvnetError(f"{cfg} has no layers; is the file whole?")
+    constants = sum(array.size for array in dry_run.arrays.values()) - file.taken
+    file.load(cfg)
+    with concerning(cfg):
+        moves.check_constants(constants)
+    layers = _build(draft, file, net, sections, input_size)
+    for section in (net, *sections):
+        for note in section.notes:
+            warn(note)
+    with concerning(weights):
+        output = next(layer for layer in reversed(layers.results) if layer)
+        imported = draft.finish(output, {layer: (draft.shapes[layer].size,) for layer in layers.vectors})
+    imported.weights.origin = weights
+    return imported
+
+
+def _build(
+    draft: Draft, file: WeightsFile, net: Section, sections: list[Section], input_size: tuple[int, int] | None
+) -> "_Layers":
     with concerning(f"{net.place}: [net]"):
         layers = _Layers(draft, file, net, input_size)
     for number, section in enumerate(sections):
         with concerning(f"{section.place}: [{section.kind}], layer {number}"):
             layers.add(section)
-    if not (results := [layer for layer in layers.results if layer]):
-        raise ConvnetError(f"{cfg} has no layers; is the file whole?")
-    file.check_length(cfg)
-    with concerning(weights):
-        imported = draft.finish(results[-1], {layer: (draft.shapes[layer].size,) for layer in layers.vectors})
-    imported.weights.origin = weights
-    return imported
+            limits.check_count("layer", len(draft.shapes))
+    return layers
 
 
 class _Layers:
@@ -110,7 +127,7 @@ class _Layers:
             if key in FORKS_KEYS and section.word(key) != ("1" if key in ("dilation", "groups") else "0"):
                 raise ConvnetError(f"{section.quote(key)} belongs to a fork of Darknet, and is not supported.")
             if key not in (*TRAINING_KEYS, "dontloadscales"):
-                warn(f"{section.place}: [{section.kind}] has no use for {section.quote(key)}, as in Darknet.")
+                section.note(f"{section.quote(key)} is ignored in [{section.kind}], as it is by Darknet.")
 
     def _convolutional(self, name: str, section: Section) -> str:
         x, count, size, groups = self._image(), *(section.integer(key, 1) for key in ("filters", "size", "groups"))
@@ -153,7 +170,7 @@ class _Layers:
 
     def _batchnorm(self, name: str, _: Section) -> str:
         channels = self._draft.shapes[x := self._image()].channels
-        return self._normalise(name, x, np.zeros(channels), list(self._file.take(3, channels)))
+        return self._normalise(name, x, np.broadcast_to(0, channels), list(self._file.take(3, channels)))
 
     def _maxpool(self, name: str, section: Section) -> str:
         size = section.integer("size", stride := section.integer("stride", 1))
@@ -187,6 +204,7 @@ class _Layers:
             return self._as_vector(draft.activation(name, x, "SOFTMAX"))
         if draft.shapes[x].size % groups:
             raise ConvnetError(f"{section.quote('groups')} must divide its {draft.shapes[x].size} inputs.")
+        limits.check_count("layer_slice", groups, f"{section.quote('groups')}: ")
         if draft.shapes[x].channels % groups:
             x = moves.flatten(draft, f"{name}.flat", x)
         x, slices = moves.divide(draft, f"{name}.groups", x, [draft.shapes[x].channels // groups] * groups)
@@ -251,7 +269,7 @@ class _Layers:
         if not section.flag("batch_normalize"):
             return []
         if section.flag("dontloadscales"):
-            return [np.ones(count), np.zeros(count), np.zeros(count)]
+            return [np.broadcast_to(value, count) for value in (1, 0, 0)]
         return list(self._file.take(3, count))
 
     def _normalise(self, name: str, x: str, bias: np.ndarray, statistics: list[np.ndarray]) -> str:
@@ -259,7 +277,7 @@ class _Layers:
             return x
         scale, mean, variance = statistics
         with np.errstate(invalid="ignore"):  # the draft refuses the NaN
-            divisor = np.sqrt(variance) + DIVISOR_FLOOR
+            divisor = moves.computed(self._draft, variance.shape, lambda: np.sqrt(variance) + DIVISOR_FLOOR)
         return self._draft.batch_norm(name, x, (scale, bias, mean, divisor), bn_form="ORIGINAL")
 
     def _activate(self, name: str, section: Section, x: str, default: str = "logistic") -> str:
@@ -268,8 +286,12 @@ class _Layers:
         if word.startswith(FORKS_ACTIVATIONS):
             raise ConvnetError(f"{section.quote('activation')} belongs to a fork of Darknet, and is not supported.")
         if word not in ACTIVATIONS:
-            warn(f"{section.place}: {section.quote('activation')} is unknown; as in Darknet, relu takes its place.")
-        return self._like(x, self._draft.activation(name, x, **ACTIVATIONS.get(word, ACTIVATIONS["relu"])))
+            raise ConvnetError(
+                f"{section.quote('activation')} is unknown, and Darknet would silently use relu. Write the activation "
+                "that the weights were trained with, in lower case and with no comment after it. "
+                + suggestion(re.split("[#;]", word)[0], ["linear", *ACTIVATIONS])
+            )
+        return self._like(x, self._draft.activation(name, x, **ACTIVATIONS[word]))
 
     def _freeze_all(self) -> None:
         model = self._draft.builder.model

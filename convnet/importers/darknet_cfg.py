@@ -6,7 +6,6 @@ from pathlib import Path
 
 from convnet.config import limits
 from convnet.errors import ConvnetError
-from convnet.notices import warn
 from convnet.text import numbered_lines
 
 LARGEST = 1 << 24
@@ -23,13 +22,14 @@ _INTEGER, _REAL = re.compile(r"[+-]?[0-9]{1,30}"), re.compile(r"[+-]?([0-9]+\.?[
 
 
 class Section:
-    """It notes which keys were asked for. A key without a default is required."""
+    """A key without a default is required. `notes` says where Darknet reads the section other than it looks."""
 
     def __init__(self, path: Path, line: int, kind: str) -> None:
         self.kind, self.place = ALIASES.get(kind, kind), f"{path}, line {line}"
         self._path = path
         self._entries: dict[str, tuple[int, str]] = {}
         self._asked: set[str] = set()
+        self.notes: dict[str, None] = {}  # an ordered set
 
     def __contains__(self, key: str) -> bool:
         return key in self._entries
@@ -37,7 +37,10 @@ class Section:
     def add(self, line: int, key: str, value: str) -> None:
         """The first of duplicates wins."""
         if self._entries.setdefault(key, (line, value))[1] != value:
-            warn(f"{self._path}, line {line}: {key} is set twice in [{self.kind}]; as in Darknet, the first counts.")
+            self.note(f"{key[:40]} is set again on line {line}; as in Darknet, the first value counts.")
+
+    def note(self, text: str) -> None:
+        self.notes[f"{self._path}: {text}"] = None
 
     def word(self, key: str, default: str | None = None) -> str:
         self._asked.add(key)
@@ -78,7 +81,7 @@ class Section:
         if not (start := number.match(word)):
             raise ConvnetError(f"{self.quote(key)} is not a number; correct it.")
         if not re.match(r"(\.0*)?($|[#;])", word[start.end() :]):
-            warn(f"{self._path}: {self.quote(key)} is read as {start[0]}, as in Darknet.")
+            self.note(f"{self.quote(key)} is read as {start[0]}, as in Darknet.")
         return start[0]
 
 

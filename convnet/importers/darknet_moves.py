@@ -1,7 +1,8 @@
 """Layers that only move values about, for which we have no edge type: slices, and filters of constants."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,28 @@ from convnet.edges.base import Shape
 from convnet.errors import ConvnetError
 from convnet.importers.draft import Draft
 
-MOST_CONSTANTS = 1 << 26
+MAX_CONSTANTS = 1 << 26  # in the whole network
+
+
+class DryRun(Draft):
+    """A draft that only finds the shapes. Its arrays are placeholders that occupy no memory."""
+
+    def affine(self, name: str, source: str, scale: np.ndarray | float, shift: np.ndarray | float) -> str:
+        return super().affine(name, source, 0, 0)
+
+
+def computed(draft: Draft, shape: tuple[int, ...], compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """Returns the result of `compute`, broadcast to `shape`; or, in a dry run, a placeholder of that shape."""
+    check_constants(math.prod(shape))
+    return np.broadcast_to(np.float32(0) if isinstance(draft, DryRun) else compute(), shape)
+
+
+def check_constants(count: int) -> None:
+    if count > MAX_CONSTANTS:
+        raise ConvnetError(
+            f"scaling and rearranging maps this large would take {count:,} constants, and {MAX_CONSTANTS:,} is the "
+            "limit; use a smaller input, or layers of equal shapes."
+        )
 
 
 def local(draft: Draft, name: str, x: str, filters: np.ndarray, bias: np.ndarray | None, **fields: Any) -> str:
@@ -27,57 +49,64 @@ def local(draft: Draft, name: str, x: str, filters: np.ndarray, bias: np.ndarray
 
 def pick(draft: Draft, name: str, x: str, rows: range, columns: range) -> str:
     """Those pixels. Both ranges have the same step."""
-    height, width, channels = draft.shapes[x]
+    height, width, _ = draft.shapes[x]
     if (rows, columns) == (range(0, height, rows.step), range(0, width, rows.step)):
         return x if rows.step == 1 else draft.layer("max_pool", name, x, 1, stride=rows.step)
-    fields = {"stride": rows.step, "groups": channels}
+    fields = {"stride": rows.step}
     for axis, end, kept, extent in (("y", "bottom", rows, height), ("x", "right", columns, width)):
         # The middle tap reads; the others only keep the window away from the borders.
         before, after = kept[0], extent - 1 - kept[-1]
         gap = max(before, after, 1)
         fields |= {f"dilation_{axis}": gap, f"padding_{axis}": gap - before, f"padding_{end}": gap - after}
-    return _constant_conv(draft, name, x, np.tile(np.diag([0, 1, 0]), (channels, 1, 1, 1)), **fields)
+    return _constant_depthwise(draft, name, x, np.diag([0, 1, 0]), **fields)
 
 
 def spread(draft: Draft, name: str, x: str, height: int, width: int, step: int) -> str:
     """A larger map of zeros, with pixel (y, x) at (step * y, step * x)."""
-    rows, columns, channels = draft.shapes[x]
+    rows, columns, _ = draft.shapes[x]
     if step == 1:
-        fields = {"groups": channels, "padding_bottom": height - rows, "padding_right": width - columns}
-        return _constant_conv(draft, name, x, np.ones((channels, 1, 1, 1)), **fields)
-    down, across = _spreading(rows, height, step), _spreading(columns, width, step)
-    taps = np.broadcast_to(down[:, None, :, None], (height, columns, down.shape[1], 1))
+        fields = {"padding_bottom": height - rows, "padding_right": width - columns}
+        return _constant_depthwise(draft, name, x, np.ones((1, 1)), **fields)
+    shape = height, columns, height - rows + 1, 1
+    taps = computed(draft, shape, lambda: _spreading(rows, height, step)[:, None, :, None])
     x = _constant_local(draft, f"{name}_rows", x, taps, padding_y=height - rows)
-    taps = np.broadcast_to(across[None, :, None, :], (height, width, 1, across.shape[1]))
+    shape = height, width, 1, width - columns + 1
+    taps = computed(draft, shape, lambda: _spreading(columns, width, step)[None, :, None, :])
     return _constant_local(draft, name, x, taps, padding_x=width - columns)
 
 
 def scale_part(draft: Draft, name: str, x: str, factor: float, part: Shape, step: int) -> str:
     """Multiplies the first channels of the pixels that `spread` would fill from a map of the shape `part`."""
     height, width, channels = draft.shapes[x]
-    factors = np.where(np.arange(channels) < part.channels, factor, 1)
+    factors = computed(draft, (channels,), lambda: np.where(np.arange(channels) < part.channels, factor, 1))
     if part[:2] == (height, width):
         return draft.affine(name, x, factors, 0)
-    _check_size(height, width, channels, channels)
-    matrices = np.tile(np.eye(channels, dtype=np.float32), (height, width, 1, 1))
-    matrices[: step * part.height : step, : step * part.width : step] = np.diag(factors)
-    return local(draft, name, x, matrices[..., None, None], None, weight_optimizer=FIXED)
+
+    def matrices() -> np.ndarray:
+        result = np.tile(np.eye(channels, dtype=np.float32), (height, width, 1, 1))
+        result[: step * part.height : step, : step * part.width : step] = np.diag(factors)
+        return result
+
+    filters = computed(draft, (height, width, channels, channels), matrices)[..., None, None]
+    return local(draft, name, x, filters, None, weight_optimizer=FIXED)
 
 
 def flatten(draft: Draft, name: str, x: str) -> str:
-    """Into one pixel, ordered [channel][y][x]."""
+    """Moves all values into one pixel, ordered [channel][y][x]."""
     height, width, _ = draft.shapes[x]
     for stage, size, window in ((f"{name}_rows", height, (height, 1)), (name, width, (1, width))):
         if size > 1:
-            _check_size(channels := draft.shapes[x].channels, size, size)
-            filters = np.tile(np.eye(size, dtype=np.float32).reshape(size, 1, *window), (channels, 1, 1, 1))
-            x = _constant_conv(draft, stage, x, filters, groups=channels)
+            channels = draft.shapes[x].channels
+            identities = computed(draft, (channels, size, size), functools.partial(np.eye, size, dtype=np.float32))
+            filters = identities.reshape(channels * size, 1, *window)
+            x = draft.conv(stage, x, filters, None, weight_optimizer=FIXED, groups=channels)
     return x
 
 
 def reverse_channels(draft: Draft, name: str, x: str) -> str:
-    _check_size(channels := draft.shapes[x].channels, channels)
-    return _constant_conv(draft, name, x, np.eye(channels, dtype=np.float32)[::-1, :, None, None])
+    count = draft.shapes[x].channels
+    reversal = computed(draft, (count, count), lambda: np.eye(count, dtype=np.float32)[::-1])
+    return draft.conv(name, x, reversal[..., None, None], None, weight_optimizer=FIXED)
 
 
 def divide(draft: Draft, name: str, x: str, sizes: Sequence[int]) -> tuple[str, list[str]]:
@@ -95,20 +124,15 @@ def _spreading(count: int, extent: int, step: int) -> np.ndarray:
     return taps
 
 
-def _constant_conv(draft: Draft, name: str, x: str, filters: np.ndarray, **fields: Any) -> str:
-    return draft.conv(name, x, filters, None, weight_optimizer=FIXED, **fields)
+def _constant_depthwise(draft: Draft, name: str, x: str, taps: np.ndarray, **fields: Any) -> str:
+    """`taps` is (height, width), and serves every channel."""
+    filters = np.broadcast_to(taps, (channels := draft.shapes[x].channels, 1, *taps.shape))
+    return draft.conv(name, x, filters, None, weight_optimizer=FIXED, groups=channels, **fields)
 
 
 def _constant_local(draft: Draft, name: str, x: str, taps: np.ndarray, **fields: Any) -> str:
     """`taps` is (rows, columns, height, width), and serves every channel."""
-    _check_size(*taps.shape, channels := draft.shapes[x].channels, channels)
-    filters = np.einsum("yxrs,fc->yxfcrs", taps, np.eye(channels, dtype=np.float32))
+    channels = draft.shapes[x].channels
+    shape = *taps.shape[:2], channels, channels, *taps.shape[2:]
+    filters = computed(draft, shape, lambda: np.einsum("yxrs,fc->yxfcrs", taps, np.eye(channels, dtype=np.float32)))
     return local(draft, name, x, filters, None, weight_optimizer=FIXED, **fields)
-
-
-def _check_size(*shape: int) -> None:
-    if math.prod(shape) > MOST_CONSTANTS:
-        raise ConvnetError(
-            f"rearranging maps this large would take {math.prod(shape):,} constants, and {MOST_CONSTANTS:,} is the "
-            "limit; use a smaller input, or layers of equal shapes."
-        )

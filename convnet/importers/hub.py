@@ -13,10 +13,11 @@ from convnet.errors import ConvnetError, concerning
 from convnet.importers import hub_files
 from convnet.importers.draft import Draft, Imported
 from convnet.importers.hub_resnet import ResNet, depths_of
-from convnet.text import read_bytes
+from convnet.text import decode, read_bytes
 
 PREFIX, CONFIG, WEIGHTS = "hf:", "config.json", "model.safetensors"
 IMAGENET_NAMES, IMAGENET_CLASSES = "microsoft/resnet-50", 1000  # timm keeps them in its package, not on the Hub
+MAX_CLASSES = 1_000_000
 FITS = {"center": "CROP", "squash": "STRETCH"}
 TIMM_DEFAULTS = {
     "input_size": [3, 224, 224],
@@ -49,19 +50,27 @@ def read_hub(name: str, input_size: tuple[int, int] | None = None) -> Imported:
 
 
 def class_names(name: str) -> list[str]:
-    """The model's own or ImageNet's, which may take a download. If they cannot be had: none."""
+    """Returns the model's own class names, or ImageNet's, which may take a download; or none if neither can be had.
+
+    Where the model has `label_descriptions`, they replace its `label_names`, which are then ids such as n01440764.
+    """
     try:
         config = _config_of(name[len(PREFIX) :])
         settings = _pretrained_settings(config)
         count = config.get("num_classes", settings.get("num_classes"))
+        descriptions = config.get("label_descriptions") or settings.get("label_descriptions")
         names = config.get("label_names") or settings.get("label_names") or settings.get("labels")
         if not names and count == IMAGENET_CLASSES and "in1k" in str(settings.get("tag") or Path(name).name):
             names = _config_of(IMAGENET_NAMES).get("id2label")
     except ConvnetError:
         return []
-    if isinstance(names, dict):
-        names = [names.get(str(number), number) for number in range(count if isinstance(count, int) else len(names))]
-    return [str(label) for label in names] if isinstance(names, list) and count in (None, len(names)) else []
+    if isinstance(names, dict):  # by index, perhaps with gaps
+        size = count if isinstance(count, int) and count <= MAX_CLASSES else len(names)
+        names = [names.get(str(number), number) for number in range(size)]
+    if not isinstance(names, list) or count not in (None, len(names)):
+        return []
+    described = descriptions if isinstance(descriptions, dict) else {}
+    return [str(described.get(str(label)) or label) for label in names]
 
 
 def _config_of(source: str) -> dict[str, Any]:
@@ -71,7 +80,7 @@ def _config_of(source: str) -> dict[str, Any]:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        config = json.loads(read_bytes(path))
+        config = json.loads(decode(read_bytes(path), path))
     except (ValueError, RecursionError) as error:
         raise ConvnetError(f"{path} is not JSON ({error}); get it again.") from None
     if not isinstance(config, dict) or not all(
@@ -112,7 +121,7 @@ def _read_tensors(path: Path) -> dict[str, np.ndarray]:
             if odd := [key for key in floats if kinds[key] not in ("F64", "F32", "F16", "BF16")]:
                 raise ConvnetError(f"'{odd[0]}' in {path} holds {kinds[odd[0]]}; quantised weights are not supported.")
             if "BF16" in kinds.values():
-                importlib.import_module("ml_dtypes")  # it comes with onnx, and teaches NumPy that type
+                importlib.import_module("ml_dtypes")  # it teaches NumPy that type
             return {key: file.get_tensor(key) for key in floats}
     except (safetensors.SafetensorError, OSError) as error:
         raise ConvnetError(f"{path} is damaged or cut short ({error}); delete it, and get it again.") from None

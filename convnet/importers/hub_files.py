@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from convnet.errors import ConvnetError
 from cudamat.runtime.extras import how_to_install
 
 SHORT_WAIT = 3  # seconds
+MAX_REASON = 200  # characters of the Hub's own message
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -41,25 +43,53 @@ def folder_with(source: str, files: Sequence[str]) -> Path | None:
 
 def download(repository: str, file: str, is_patient: bool = True) -> Path:
     """Unless it `is_patient`, a Hub that does not answer at once is not tried again."""
-    hub, errors = require("huggingface_hub"), require("huggingface_hub.utils")
+    hub = require("huggingface_hub")
     try:
         if not is_patient:
             hub.get_hf_file_metadata(hub.hf_hub_url(repository, file), timeout=SHORT_WAIT)
         return Path(hub.hf_hub_download(repository, file))
-    except errors.GatedRepoError:
-        problem = "the model is gated; accept its terms on the Hub, and set HF_TOKEN."
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "there is no such folder, and no such model on the Hub; check the name. A private one needs HF_TOKEN."
-    except errors.LocalEntryNotFoundError:
-        problem = (
+    except Exception as error:  # which kinds depends on the library's version, and on its HTTP client
+        raise ConvnetError(_explain(error, file)) from None
+
+
+def _explain(error: BaseException, file: str) -> str:
+    """Returns the cause of a failed download, and the remedy."""
+    errors = require("huggingface_hub.utils")
+    # The library reports a 403, and any failure of the server, as a file that is not in the cache.
+    reply = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    response: Any = getattr(reply, "response", None)
+    status = getattr(response, "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"the model is gated (HTTP {status}); accept its terms on the Hub, and set HF_TOKEN to your access token."
+        )
+    if status == HTTPStatus.UNAUTHORIZED and "authorization" in response.request.headers:
+        return (
+            "the Hub rejected your access token (HTTP 401); it is invalid or has expired. Set HF_TOKEN to a valid one, "
+            "or unset it and run `hf auth logout` if the model is public."
+        )
+    if status == HTTPStatus.UNAUTHORIZED:
+        return (
+            "the Hub asks for an access token (HTTP 401), so the model is private or there is no such model; check "
+            "the name, or set HF_TOKEN."
+        )
+    if status == HTTPStatus.FORBIDDEN:
+        reason = response.headers.get("X-Error-Message", "forbidden")[:MAX_REASON].rstrip(".")
+        return (
+            f"access to its {file} was denied (HTTP 403: {reason}); set HF_TOKEN to a token with permission to read "
+            "the model, and check that no proxy blocks the Hub."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return "there is no such folder, and no such model on the Hub; check the name. A private one needs HF_TOKEN."
+    if isinstance(error, errors.LocalEntryNotFoundError) and not status:
+        return (
             f"its {file} is not in the cache, and the Hub cannot be reached; go online and unset any HF_HUB_OFFLINE, "
             "or copy the model's files into a folder and name that as hf:FOLDER."
         )
-    except errors.EntryNotFoundError:
-        problem = f"the Hub has no {file} under that name; check the name, and that the model is one of timm's."
-    except Exception as error:  # which kinds depends on the library's version, and on its HTTP client
-        problem = f"its {file} could not be downloaded ({str(error).strip().partition(chr(10))[0]}); try again."
-    raise ConvnetError(problem)
+    if status == HTTPStatus.NOT_FOUND:
+        return f"the Hub has no {file} under that name; check the name, and that the model is one of timm's."
+    reason = f"HTTP {status}" if status else str(error).strip().partition("\n")[0]
+    return f"its {file} could not be downloaded ({reason}); try again."
 
 
 def _missing(folder: Path, files: Sequence[str]) -> list[str]:

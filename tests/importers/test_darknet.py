@@ -1,4 +1,5 @@
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from PIL import Image
 
 import convnet
 from convnet import ConvnetError
+from convnet.importers.darknet import read_darknet
 
 SMALL = (3, 6, 5), [conv(4, 3, pad=1, batch_normalize=1), ("maxpool", {"stride": 2}), ("connected", {"output": 3})]
 
@@ -52,13 +54,13 @@ def test_the_syntax_is_darknets(tmp_path, rng, capsys, encoding):
     text = """; a comment
         [network]\n height = 6\n\twidth=5#wide\nchannels=3\nsteps=1,2
         # [maxpool]
-        [conv]\nfilters=1 2\nsize=3.9\nsize=5\nactivation=Leaky\nstrid=2
+        [conv]\nfilters=1 2\nsize=3.9\nsize=5\nactivation=relu\nstrid=2
         [ max ]\nstride=+2\n[soft]\ntemperature=.5f\n[cost]\ntype=sse"""
     (cfg := darknet.write(tmp_path)).write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert_agrees(cfg, darknet)
     warnings = capsys.readouterr().err
-    for words in ("size=3.9 on line 10 is read as 3", "line 11: size is set twice", "=Leaky on line 12", "strid=2"):
-        assert words in warnings
+    for words in ("size=3.9 on line 10 is read as 3", "size is set again on line 11", "strid=2"):
+        assert warnings.count(words) == 1
     assert "#wide" not in warnings
 
 
@@ -97,6 +99,29 @@ def test_weights_of_another_length_are_refused(tmp_path, rng, change):
         convnet.load(cfg)
 
 
+@pytest.mark.parametrize(
+    ("size", "sections", "words"),
+    [
+        ((1, 1, 16_000_000), "[batchnorm]\n" * 9, "has 20 bytes, but"),
+        ((1, 1, 1), "[conv]\nfilters=16000000\nbatch_normalize=1\ndontloadscales=1", "has 20 bytes, but"),
+        ((900, 900, 9), "[local]\nfilters=9\nsize=3\n[connected]\noutput=99", "has 20 bytes, but"),
+        ((1, 1, 8000), "[lrn]\nsize=2\n" * 3, "constants, and 67,108,864 is the limit"),
+        ((3, 3, 16_000_000), "[crop]\n[shortcut]\nfrom=0\nalpha=2", "constants, and 67,108,864 is the limit"),
+        ((1, 1, 16_000_000), "[softmax]\ngroups=16000000", "over the limit of 4,096"),
+    ],
+)
+def test_a_tiny_file_that_claims_a_huge_network_allocates_nothing(tmp_path, size, sections, words):
+    (tmp_path / "net.weights").write_bytes(struct.pack("<3iq", 0, 2, 0, 0))
+    (cfg := tmp_path / "net.cfg").write_text("[net]\nheight={}\nwidth={}\nchannels={}\n".format(*size) + sections)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ConvnetError, match=words):
+            read_darknet(cfg)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize(("array", "value"), [(3, -1), (4, np.nan)])
 def test_damaged_weights_are_refused(tmp_path, rng, array, value):
     darknet = Darknet(rng, *SMALL)
@@ -116,6 +141,9 @@ def test_damaged_weights_are_refused(tmp_path, rng, array, value):
         ("[conv]\nflipped=1\ngroups=2\nfilters=2", "flipped=1.*with groups"),
         ("[conv]\ndontload=1", "dontload=1.*--classes"),
         ("[conv]\nactivation=mish", "mish.*fork"),
+        ("[conv]\nactivation=Leaky", "activation=Leaky on line 12 is unknown.*Did you mean 'leaky'"),
+        ("[shortcut]\nfrom=0\nactivation=leaky # slope 0.1", "no comment after it. Did you mean 'leaky'"),
+        ("[activation]\nactivation=", "is unknown.*choices are: linear, relu"),
         ("[conv]\ndilation=2", "dilation=2.*fork"),
         ("[route]\nlayers=-1\ngroups=2", "groups=2.*fork"),
         ("[conv]\ngroups=3", "groups=3.*must divide"),

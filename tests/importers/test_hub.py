@@ -1,5 +1,10 @@
+import functools
+import http.server
 import json
+import socket
+import struct
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -159,22 +164,61 @@ def test_weights_are_downloaded_only_for_a_known_architecture(tmp_path, tiny, mo
     assert asked == [("timm/tiny", name) for name in ("config.json", "model.safetensors", "config.json")]
 
 
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """A Hub on the loopback interface, which answers every request with its `status` and `headers`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response_only(server.status)
+            for header in (*server.headers.items(), ("Content-Length", "0")):
+                self.send_header(*header)
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    def resolve_only_the_server(host, port, *options, resolve=socket.getaddrinfo):
+        assert (host, port) == server.server_address
+        return resolve(host, port, *options)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        download = functools.partial(hub.hf_hub_download, cache_dir=tmp_path / "cache")
+        monkeypatch.setattr(hub, "hf_hub_download", lambda *names: download(*names, token=server.token))
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        assert hub.hf_hub_url("timm/tiny", "config.json").startswith(endpoint)
+        monkeypatch.setattr(socket, "getaddrinfo", resolve_only_the_server)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
 @pytest.mark.parametrize(
-    ("error", "words"),
+    ("status", "headers", "token", "words"),
     [
-        ("RepositoryNotFoundError", "no such model"),
-        ("GatedRepoError", "gated"),
-        ("EntryNotFoundError", "has no config"),
+        (401, {}, False, "HTTP 401.*private or there is no such model"),
+        (401, {"X-Error-Code": "RepoNotFound"}, False, "HTTP 401.*private or there is no such model"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "hf_old", "rejected your access"),
+        (401, {"X-Error-Code": "GatedRepo"}, False, "gated .HTTP 401.; accept its terms"),
+        (403, {"X-Error-Code": "GatedRepo"}, "hf_new", "gated .HTTP 403.; accept its terms"),
+        (403, {"X-Error-Message": "Wrong scope."}, "hf_new", "denied .HTTP 403: Wrong scope.; set HF_TOKEN"),
+        (403, {}, False, "HTTP 403.*proxy"),
+        (404, {"X-Error-Code": "RepoNotFound"}, "hf_new", "no such model"),
+        (404, {"X-Error-Code": "EntryNotFound"}, False, "has no config"),
+        (418, {}, False, "could not be downloaded .HTTP 418"),
     ],
 )
-def test_the_hubs_refusals_are_explained(monkeypatch, error, words):
-    def refuse(*_):
-        kind = getattr(pytest.importorskip("huggingface_hub.utils"), error)
-        raise kind.__new__(kind)  # its arguments differ between versions
-
-    monkeypatch.setattr(hub, "hf_hub_download", refuse)
-    with pytest.raises(ConvnetError, match=f"hf:timm/tiny: .*{words}"):
+def test_the_hubs_refusals_are_explained(server, status, headers, token, words):
+    server.status, server.headers, server.token = status, headers, token
+    with pytest.raises(ConvnetError, match=f"hf:timm/tiny: .*{words}") as caught:
         read_hub("hf:timm/tiny")
+    assert "hf_old" not in str(caught.value) and "hf_new" not in str(caught.value)
 
 
 def test_offline_and_misspelt_names_are_explained(tmp_path):
@@ -248,6 +292,24 @@ def test_class_names_are_the_models_own_or_imagenets_or_none(tmp_path, cache, ti
     assert class_names(tiny.write(tmp_path)) == []
     tiny.config |= {"num_classes": 4, "label_names": list("dcba")}
     assert class_names(tiny.write(tmp_path)) == list("dcba")
+
+
+def test_descriptions_replace_the_ids_of_classes(tmp_path, tiny):
+    tiny.config["label_descriptions"] = {"n3": "sloth", "n1": "émeu", "n2": "newt"}
+    for ids in (["n1", "n2", "n3", "n4"], {"3": "n4", "0": "n1", "1": "n2", "2": "n3"}):
+        tiny.config["label_names"] = ids
+        assert class_names(tiny.write(tmp_path)) == ["émeu", "newt", "sloth", "n4"]
+    tiny.config["num_classes"] = 10**12
+    assert class_names(tiny.write(tmp_path)) == []
+
+
+def test_a_tiny_file_that_claims_huge_tensors_is_refused(tmp_path, tiny):
+    name, tensor = tiny.write(tmp_path), {"dtype": "F32", "shape": [2**36], "data_offsets": [0, 2**38]}
+    header = json.dumps({"conv1.weight": tensor}).encode()
+    for length in (len(header), 2**40):
+        (tmp_path / "model.safetensors").write_bytes(struct.pack("<Q", length) + header)
+        with pytest.raises(ConvnetError, match="damaged or cut short"):
+            read_hub(name)
 
 
 def test_an_import_keeps_the_numbers_and_the_class_names(tmp_path, tiny, monkeypatch):
