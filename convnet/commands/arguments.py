@@ -175,7 +175,9 @@ def _add_predict(parser: ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="photos, folders, patterns or lists")
     parser.add_argument("--top", type=count, default=5, metavar="K", help="classes for each photo (default: 5)")
     parser.add_argument("--layer", metavar="NAME", help="the scores (default: the last output)")
-    parser.add_argument("--class-names", type=Path, metavar="FILE", help="a name on each line")
+    parser.add_argument(
+        "--class-names", type=Path, metavar="FILE", help="a name on each line, or a table of indices and names"
+    )
     parser.add_argument("--json", action="store_true", help="print a JSON line for each photo")
     add_device(parser)
     add_precision(parser)

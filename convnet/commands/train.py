@@ -160,16 +160,7 @@ def _apply_arguments(model: Config, arguments: Namespace) -> Origins:
             getattr(model, field).SetInParent()
     if arguments.batch_size and model.HasField("train_dataset"):
         model.train_dataset.batch_size = arguments.batch_size
-    if arguments.skip_bad:
-        streams = photo_streams(model.train_dataset) + photo_streams(model.valid_dataset)
-        if not streams:
-            warn("--skip-bad has no effect without photos.")
-        for stream in streams:
-            stream.skip_bad = True
-    if arguments.bit_depth:
-        hidden = {edge.dest for edge in model.edge}
-        for layer in (layer for layer in model.layer if layer.name not in hidden):
-            layer.preprocessing.bit_depth = arguments.bit_depth
+    _apply_image_flags(model, arguments)
     if arguments.max_iter:
         model.max_iter = arguments.max_iter
         model.ClearField("max_epochs")
@@ -178,3 +169,20 @@ def _apply_arguments(model: Config, arguments: Namespace) -> Origins:
             f"{arguments.model}: how long to train? Set max_epochs or max_iter (in batches), or give --max-iter."
         )
     return Origins(*origins)
+
+
+def _apply_image_flags(model: Config, arguments: Namespace) -> None:
+    streams = photo_streams(model.train_dataset) + photo_streams(model.valid_dataset)
+    for field in ("image_column", "label_column", "skip_bad"):
+        if not (value := getattr(arguments, field)):
+            continue
+        if not streams and field == "skip_bad":
+            warn("--skip-bad has no effect without photos.")
+        elif not streams:
+            raise ConvnetError(f"--{field.replace('_', '-')} is for a table of images; set {field} in the data config.")
+        for stream in streams:
+            setattr(stream, field, value)
+    if arguments.bit_depth:
+        hidden = {edge.dest for edge in model.edge}
+        for layer in (layer for layer in model.layer if layer.name not in hidden):
+            layer.preprocessing.bit_depth = arguments.bit_depth

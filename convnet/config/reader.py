@@ -146,13 +146,11 @@ def _read_text(path: Path) -> str:
         raise ConvnetError(
             f"{path} is over the limit of {limits.MOST_BYTES >> 20} MiB; a .pbtxt file is expected here."
         )
-    text = decode(data)
-    for token in re.finditer(rf"{STRING}|#.*|[\ufffd\u201c-\u201e\u2018\u2019]", text):
-        if token[0].startswith("#"):  # a comment may be in any encoding
-            continue
-        if "\ufffd" in token[0] or token[0][0] not in "\"'":
-            problem = "this is not UTF-8; save it as such" if "\ufffd" in token[0] else f'{token[0]} is curly; type "'
-            raise ConvnetError(f"{path}, line {text.count(chr(10), 0, token.start()) + 1}: {problem}.")
+    if "\0" in (text := decode(data, path)):
+        raise ConvnetError(f"{path} is not text, or is UTF-16 without a byte order mark; save it as UTF-8.")
+    for token in re.finditer(rf"{STRING}|#.*|([\u201c-\u201e\u2018\u2019])", text):
+        if curly := token[token.re.groups]:
+            raise ConvnetError(f'{path}, line {text.count(chr(10), 0, token.start()) + 1}: {curly} is curly; type ".')
     return text
 
 

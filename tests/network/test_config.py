@@ -21,7 +21,6 @@ def test_the_shipped_descriptor_is_that_of_the_proto(tmp_path):
 SAVED = {
     "BOM": MODEL.encode("utf-8-sig"),
     "UTF-16": MODEL.encode("utf-16"),
-    "UTF-16 without a BOM": MODEL.encode("utf-16-be"),
     "CRLF": MODEL.replace("\n", "\r\n").encode(),
     "CR, with a comment": ("# it's a net\n" + MODEL).replace("\n", "\r").encode(),
     "a comment in Latin-1": ("# réseau\n" + MODEL).encode("latin-1"),
@@ -37,12 +36,15 @@ def test_files_as_people_save_them(project, how):
     assert read_config("saved.pbtxt", schema.Model) == read_config("net.pbtxt", schema.Model)
 
 
-def test_strings_are_left_alone_and_never_guessed(project):
-    text = MODEL.replace('"net"', '"activation: é\u00a0# x"')
-    Path("net.pbtxt").write_text(text, "utf-8")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_strings_are_left_alone(project, encoding):
+    Path("net.pbtxt").write_text(MODEL.replace('"net"', '"activation: é\u00a0# x"'), encoding)
     assert read_config("net.pbtxt", schema.Model).name == "activation: é\u00a0# x"
-    Path("net.pbtxt").write_text(text, "latin-1")
-    with pytest.raises(ConvnetError, match="line 1: this is not UTF-8"):
+
+
+def test_utf_16_without_a_byte_order_mark_is_named(project):
+    Path("net.pbtxt").write_text(MODEL, "utf-16-be")
+    with pytest.raises(ConvnetError, match="UTF-16 without a byte order mark; save it as UTF-8"):
         read_config("net.pbtxt", schema.Model)
 
 

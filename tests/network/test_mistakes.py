@@ -117,7 +117,7 @@ def test_in_a_config(project, name, old, new, message):
         ({"labels": [b"cat"] * ROWS}, "must hold integers or floats"),
         ({"images": np.zeros((ROWS, 6, 5, 2))}, r"\(channels, height, width\) = \(2, 6, 5\); transpose"),
         ({"images": np.full((ROWS, 60), 1e300)}, "must be finite"),
-        ({"images": np.zeros((0, 60))}, "needs a row for each case"),
+        ({"images": np.zeros((0, 60))}, "needs a row for each sample"),
     ],
 )
 def test_in_the_data(project, datasets, message):
