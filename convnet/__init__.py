@@ -23,7 +23,7 @@ class ConvnetError(Exception):
         """Escapes the control characters in users' names, since Python may print the message to a terminal."""
         from convnet.terminal import escape
 
-        return escape(super().__str__(), keep="\n")
+        return escape(super().__str__())
 
 
 def load(

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from convnet.atomic import replacing
 from convnet.config import schema
 from convnet.config.reader import complete
 from convnet.config.schema import Config, enum_name
@@ -14,6 +13,7 @@ from convnet.edges.norm import share_for
 from convnet.errors import ConvnetError, concerning, suggestion
 from convnet.layer import declared_channels
 from convnet.network import Network
+from convnet.overwrite_guard import OverwriteGuard
 
 __all__ = ["Builder"]
 
@@ -101,13 +101,18 @@ class Builder:
         """The file: a line for each layer, and under it one for each edge that enters it."""
         return model_text(self.model, comment)
 
-    def write(self, path: str | Path, comment: str = "") -> None:
-        """Checks the network's shapes and limits, with any subnets in it, and saves `text`."""
+    def write(self, path: str | Path, comment: str = "", *, overwrite: bool = False) -> None:
+        """Checks the network's shapes and limits, with any subnets in it, and saves `text`.
+
+        Without `overwrite`, it refuses to replace a file that was edited since it wrote it, or that it did not write.
+        """
         with concerning(f"model '{self.model.name}'"):
             complete(model := copy.deepcopy(self.model), Path(path))
             Network(model)
-        with replacing(Path(path)) as (file,):
-            file.write(self.text(comment).encode())
+        path, text = Path(path), self.text(comment).encode()
+        overwrite = overwrite or (path.is_file() and path.stat().st_size == len(text) and path.read_bytes() == text)
+        with OverwriteGuard("Builder.write", [path], overwrite, option="overwrite=True").replacing() as (file,):
+            file.write(text)
 
     def _add(self, name: str, edge_fields: Sequence[Mapping[str, Any]], fields: Mapping[str, Any]) -> str:
         layer, edges = schema.Layer(), [schema.Edge() for _ in edge_fields]

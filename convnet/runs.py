@@ -17,7 +17,6 @@ from convnet.config.writer import message_text
 from convnet.errors import ConvnetError
 from convnet.network import Network
 from convnet.saved_runs import checkpoints_in
-from convnet.saved_runs import own_checkpoint as own_checkpoint
 
 TIMESTAMP = "%Y%m%d%H%M%S"
 LOG_ENDINGS = ("_train.log", "_valid.log")

@@ -86,3 +86,16 @@ def test_a_network_whose_shapes_do_not_fit_is_not_written(net, tmp_path):
     with pytest.raises(ConvnetError, match="model 'net': edge 'input:wide'"):
         net.write(tmp_path / "net.pbtxt")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_edited_file_is_not_replaced_unasked(net, tmp_path):
+    net.fc("scores", "input", 2)
+    (path := tmp_path / "net.pbtxt").write_text(net.text())
+    net.write(path)
+    net.write(path, "A comment")
+    path.write_text(edited := path.read_text() + "# mine\n")
+    with pytest.raises(ConvnetError, match="overwrite=True"):
+        net.write(path)
+    assert path.read_text() == edited
+    net.write(path, overwrite=True)
+    assert path.read_text() == net.text()

@@ -120,6 +120,7 @@ def _add_init(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--input-size", type=_size, metavar="H[xW]", help="default: the photos' usual shorter side, from 8 to 64"
     )
+    add_overwrite(parser)
     _add_bit_depth(parser)
     _add_columns(parser)
 
@@ -217,7 +218,7 @@ def _add_import(parser: ArgumentParser) -> None:
         metavar="LAYER",
         help="keep this layer and all before it as they are (without a name: all but the head)",
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace the two files if they exist")
+    add_overwrite(parser)
     _add_columns(parser)
     _add_preprocessing(parser)
 

@@ -1,5 +1,6 @@
 """The part of a model that gives its weights their meaning, and how two models differ in it."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -98,7 +99,9 @@ def _layer_changes(layer: Config, old: Config) -> Iterator[str]:
     if layer.class_name and old.class_name and len(layer.class_name) != len(old.class_name):
         yield f"it names {len(layer.class_name)} classes, but named {len(old.class_name)}"
     if old.HasField("preprocessing"):
-        stated = {field.name: _shown(layer.preprocessing, field.name) for field, _ in layer.preprocessing.ListFields()}
+        names = {field.name for field, _ in layer.preprocessing.ListFields()}
+        names -= {"overridden", *old.preprocessing.overridden}
+        stated = {name: _shown(layer.preprocessing, name) for name in sorted(names)}
         used = {name: _shown(old.preprocessing, name) for name in stated}
         yield from (f"preprocessing: {change}" for change in _changes(stated, used))
 
@@ -124,6 +127,8 @@ def _shown(message: Config, name: str) -> str:
     if name in ("mean", "std"):
         numbers = [f"{number:g}" for number in value] or ["0" if name == "mean" else "1"]
         return ",".join(numbers if len(set(numbers)) > 1 else numbers[:1])
+    if name in ("mean_image", "std_image"):
+        return f"an image with the checksum {zlib.crc32(''.join(value).encode()):08x}"
     if field.enum_type:
         return enum_name(message, name)
     if isinstance(value, str):

@@ -95,4 +95,4 @@ def networks() -> list[Builder]:
 
 if __name__ == "__main__":
     for network in networks():
-        network.write(Path(__file__).with_name(f"{network.model.name}.pbtxt"), COMMENT)
+        network.write(Path(__file__).with_name(f"{network.model.name}.pbtxt"), COMMENT, overwrite=True)

@@ -146,6 +146,6 @@ if __name__ == "__main__":
     parser.add_argument("--classes", type=int, default=1000)
     try:
         for network in networks(parser.parse_args().classes):
-            network.write(Path(__file__).with_name(f"{network.model.name}.pbtxt"), COMMENT)
+            network.write(Path(__file__).with_name(f"{network.model.name}.pbtxt"), COMMENT, overwrite=True)
     except ConvnetError as error:
         sys.exit(f"error: {error}")
