@@ -34,7 +34,7 @@ class ListedRows:
         self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
         self._skips, self._may_skip = may_skip and config.skip_bad, may_skip
         self.paths = read_paths(config.file_pattern, self._skips, Columns.of(config))
-        self._bit_depth = checked_bit_depth(self.paths, layer.config.preprocessing.bit_depth)
+        self.bit_depth = checked_bit_depth(self.paths, layer.config.preprocessing.bit_depth)
 
     def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
         """Those rows, and the positions of any that were skipped."""
@@ -50,7 +50,7 @@ class ListedRows:
 
     def _start(self, cut: RawCut, counts: np.ndarray) -> None:
         self._firsts, self.count = np.cumsum(counts) - counts, int(counts.sum())
-        cut = dataclasses.replace(cut, bit_depth=self._bit_depth)
+        cut = dataclasses.replace(cut, bit_depth=self.bit_depth)
         self._decoder = RowDecoder(cut, self.count, self._skips, ", or set skip_bad: true" * self._may_skip)
 
     def _choice(self, image: int, part: int, turn: Turn) -> object:
@@ -62,7 +62,7 @@ class ImageRows(ListedRows):
 
     def __init__(self, config: Config, layer: Layer, seed: int, may_skip: bool) -> None:
         super().__init__(config, layer, may_skip)
-        self._key, self._boxes = (seed, "raw images", layer.name), None
+        self.key, self._boxes = (seed, "raw images", layer.name), None
         if config.bbox_file:
             self._boxes, self._stated = read_sized_boxes(config.bbox_file)
             if len(self._stated) != len(self.paths):
@@ -77,7 +77,7 @@ class ImageRows(ListedRows):
         self._start(cut, np.full(len(self.paths), 10 if config.avg10_full_image else 1))
 
     def _choice(self, image: int, part: int, turn: Turn) -> Choice:
-        seed = key_for(*self._key, image, int(turn.number)) if self.is_random else 0
+        seed = key_for(*self.key, image, int(turn.number)) if self.is_random else 0
         boxes = self._boxes.of(image) if self._boxes else []
         if not boxes:
             return Choice(part, seed)

@@ -42,6 +42,7 @@ def open_jpeg(file: IO[bytes]) -> Image.Image:
 
 def load_jpeg(image: Image.Image, data: bytes) -> Image.Image:
     """Returns the pixels of the opened `image`, at the size that its `draft` has set. `data` is the whole file."""
+    data = data.rstrip(b"\xff")  # half of an end marker
     reader = _Reader(image, data, OTHER_PADDING if b"\xff\xd9" not in data[-2:] else PADDING)
     pixels = reader.read()
     # Without an end marker, the file is whole only if neither the padding nor any trailing zeros reach a pixel.

@@ -27,6 +27,16 @@ REREAD_FORMATS = ("JPEG", "MPO", "PNG", "PPM", "TIFF")  # for these, we do more 
 _pillow_lock = threading.Lock()  # several threads may be given the same image, and so the same open file
 
 
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may hold the lock."""
+    global _pillow_lock
+    _pillow_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
 class Loaded(NamedTuple):
     """An image as it is stored. A JPEG that was decoded at a fraction of its size has a `size` within its pixels."""
 
