@@ -11,7 +11,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from convnet.atomic import replacing as replacing
 from convnet.errors import ConvnetError, suggestion
 from cudamat.runtime.extras import how_to_install
 

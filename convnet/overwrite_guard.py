@@ -40,7 +40,7 @@ class OverwriteGuard:
 
     def add_inputs(self, inputs: Inputs) -> None:
         """Protects inputs, which may become known only after the guard was created."""
-        refuse_inputs(self.paths, added := list(inputs))
+        _refuse_inputs(self.paths, added := list(inputs))
         self._inputs += added
 
     @contextlib.contextmanager
@@ -91,7 +91,7 @@ class OverwriteGuard:
         return ""
 
 
-def refuse_inputs(outputs: Iterable[Path], inputs: Inputs) -> None:
+def _refuse_inputs(outputs: Iterable[Path], inputs: Inputs) -> None:
     """Refuses an output that is one of the inputs, under any name."""
     if output := _first_input_among(outputs, inputs):
         raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")

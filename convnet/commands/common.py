@@ -2,7 +2,6 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterable
 from pathlib import Path
 
 from convnet.config import schema
@@ -15,7 +14,6 @@ from convnet.importers.draft import Imported
 from convnet.layer import Layer
 from convnet.notices import warn
 from convnet.opening import open_model, set_precision, settle_engines
-from convnet.overwrite_guard import refuse_inputs
 from convnet.terminal import shell_command
 from cudamat.runtime.devices import open_in_background
 
@@ -54,13 +52,6 @@ def name_classes(arguments: Namespace, layer: Layer) -> None:
     """Gives the scores of a network from the Hub the names of their classes, if those can be had."""
     if hub.is_hub_name(arguments.model) and len(names := hub.class_names(arguments.model)) == layer.shape.size:
         layer.config.class_name.extend(names)
-
-
-def spare_inputs(
-    outputs: Iterable[Path], arguments: Namespace, opened: Imported, others: Iterable[str | Path | None] = ()
-) -> None:
-    """Refuses an output that is one of the model's files, or of the `others`."""
-    refuse_inputs(outputs, [*model_files(arguments, opened), *others])
 
 
 def model_files(arguments: Namespace, opened: Imported) -> list[str | Path | None]:

@@ -20,9 +20,9 @@ from typing import Any
 
 import numpy as np
 
-from convnet.atomic import replacing_hdf5
 from convnet.downloads import fetch
 from convnet.errors import ConvnetError, concerning
+from convnet.overwrite_guard import OverwriteGuard
 
 HERE = Path(__file__).resolve().parent
 URL, MD5 = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"
@@ -141,11 +141,12 @@ def join_images(images: dict[PurePath, np.ndarray]) -> dict[str, Split]:
     return splits
 
 
-def convert(source: Path, output: Path) -> None:
+def convert(source: Path, output: Path, overwrite: bool = False) -> None:
+    guard = OverwriteGuard("cifar10/prepare.py", [output], overwrite, [source])
     with concerning(source):
         splits = read_splits(source)
     colours = splits["train"][0].swapaxes(0, 1)
-    with replacing_hdf5(output) as file:
+    with guard.replacing_hdf5() as file:
         for name, (images, labels) in splits.items():
             file[name], file[f"{name}_labels"] = images, labels.astype(np.uint8)
         file["pixel_mean"], file["pixel_std"] = [c.mean() for c in colours], [c.std() for c in colours]
@@ -157,11 +158,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, nargs="?", metavar="SOURCE", help="an archive or a folder")
     parser.add_argument("--output", type=Path, default=HERE / "cifar10.h5")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output, whatever wrote it")
     arguments = parser.parse_args()
     try:
         convert(
             arguments.source or fetch(URL, MD5, HERE / "downloads", "give the path of a copy of CIFAR-10"),
             arguments.output,
+            arguments.overwrite,
         )
     except (ConvnetError, OSError) as error:
         sys.exit(f"error: {error}")

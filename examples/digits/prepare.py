@@ -4,26 +4,37 @@ import argparse
 import sys
 from pathlib import Path
 
-import h5py
 import numpy as np
 
+from convnet.errors import ConvnetError
+from convnet.overwrite_guard import OverwriteGuard
+
 HELD_OUT = 360
+OWN_OUTPUT = Path(__file__).with_name("digits.h5")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(__file__).with_name("digits.h5"))
-    output = parser.parse_args().output
+def convert(output: Path, overwrite: bool) -> None:
     try:
         from sklearn.datasets import load_digits
     except ImportError:
         sys.exit("error: the digits come with scikit-learn; run `pip install '.[examples]'` in the project's folder.")
     images, labels = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(images))
-    with h5py.File(output, "w") as file:
+    with OverwriteGuard("digits/prepare.py", [output], overwrite).replacing_hdf5() as file:
         for name, rows in (("train", order[HELD_OUT:]), ("test", order[:HELD_OUT])):
             file[name], file[f"{name}_labels"] = (images[rows] / 16).astype(np.float32), labels[rows].astype(np.uint8)
     print(f"Wrote {len(images) - HELD_OUT} training and {HELD_OUT} held-out digits to {output}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=OWN_OUTPUT)
+    parser.add_argument("--overwrite", action="store_true", help="replace the output, whatever wrote it")
+    arguments = parser.parse_args()
+    try:
+        convert(arguments.output, arguments.overwrite or arguments.output == OWN_OUTPUT)
+    except ConvnetError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

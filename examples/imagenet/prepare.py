@@ -17,9 +17,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from convnet.atomic import replacing_hdf5
 from convnet.errors import ConvnetError
 from convnet.notices import warn
+from convnet.overwrite_guard import OverwriteGuard
 from convnet.photos.decoders import Decoders, Pending
 from convnet.photos.decoding import Cut
 from convnet.photos.listing import find_labelled
@@ -68,11 +68,12 @@ def write_statistics(file: h5py.File) -> None:
     file["pixel_std"] = np.sqrt(np.maximum(squares / count - mean**2, 0))
 
 
-def convert(train: str, validation: str, output: Path) -> None:
+def convert(train: str, validation: str, output: Path, overwrite: bool = False) -> None:
+    guard = OverwriteGuard("imagenet/prepare.py", [output], overwrite, [train, validation])
     splits = {"train": find_labelled(train), "validation": find_labelled(validation)}
     classes, counts = splits["train"].classes, []
     labels = {name: photos.indices(classes, len(classes)) for name, photos in splits.items()}
-    with replacing_hdf5(output) as file:
+    with guard.replacing_hdf5() as file:
         for name, photos in splits.items():
             counts.append(write_split(file, name, photos.paths, labels[name]))
             if not counts[-1]:
@@ -87,6 +88,7 @@ def main() -> None:
     parser.add_argument("train", metavar="TRAIN")
     parser.add_argument("validation", metavar="VALIDATION")
     parser.add_argument("--output", type=Path, default=HERE / "imagenet.h5")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output, whatever wrote it")
     parser.add_argument("--threads", type=int, help="the cores to decode on (default: all)")
     arguments = parser.parse_args()
     if arguments.threads is not None:
@@ -94,7 +96,7 @@ def main() -> None:
             parser.error("--threads must be 1 or more")
         os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
     try:
-        convert(arguments.train, arguments.validation, arguments.output)
+        convert(arguments.train, arguments.validation, arguments.output, arguments.overwrite)
     except (ConvnetError, OSError) as error:
         sys.exit(f"error: {error}")
 

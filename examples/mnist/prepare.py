@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.atomic import replacing_hdf5
 from convnet.downloads import fetch
 from convnet.errors import ConvnetError
+from convnet.overwrite_guard import OverwriteGuard
 
 HERE = Path(__file__).resolve().parent
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
@@ -76,12 +76,13 @@ def read_idx(folder: Path, name: str) -> np.ndarray:
     return np.frombuffer(data, np.uint8, offset=4 * (rank + 1)).reshape(shape[0], -1)
 
 
-def convert(folder: Path, output: Path) -> None:
+def convert(folder: Path, output: Path, overwrite: bool = False) -> None:
+    guard = OverwriteGuard("mnist/prepare.py", [output], overwrite)
     train, train_labels, test, test_labels = (read_idx(folder, name) for name in NAMES)
     if len(train) != len(train_labels) or len(test) != len(test_labels):
         raise ConvnetError(f"the images and labels in '{folder}' differ in number; take all four files from one set.")
     split = len(train) * 5 // 6
-    with replacing_hdf5(output) as file:
+    with guard.replacing_hdf5() as file:
         for name, images, labels in (
             ("train", train[:split], train_labels[:split]),
             ("validation", train[split:], train_labels[split:]),
@@ -97,6 +98,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, nargs="?", metavar="FOLDER", help="where the four IDX files are")
     parser.add_argument("--dataset", choices=DOWNLOADS, default="fashion", help="what to fetch without FOLDER")
     parser.add_argument("--output", type=Path, default=HERE / "mnist.h5")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output, whatever wrote it")
     arguments = parser.parse_args()
     installed = DEBIAN_FOLDER if arguments.dataset == "fashion" and DEBIAN_FOLDER.is_dir() else None
     try:
@@ -105,7 +107,7 @@ def main() -> None:
             or installed
             or download(DOWNLOADS[arguments.dataset], HERE / "downloads" / arguments.dataset)
         )
-        convert(folder, arguments.output)
+        convert(folder, arguments.output, arguments.overwrite)
     except (ConvnetError, OSError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,5 +1,6 @@
 """Names cannot control the terminal, or forge a line of output."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -90,3 +91,14 @@ def test_a_progress_bar_keeps_its_own_escapes(monkeypatch, capsys):
         console.print(HOSTILE, soft_wrap=True)
     printed = capsys.readouterr().out
     assert SHOWN in printed and "\x1b[?25l" in printed and "\x1b]0;" not in printed
+
+
+def test_predictions_are_escaped_but_json_is_exact(writers):
+    os.rename("photos/0.png", path := f"{HOSTILE}.png")
+    writers.project.edit("net.pbtxt", "SOFTMAX", f'SOFTMAX class_name: ["{IN_A_CONFIG}", "b", "c"]')
+    writers.project.train("--max-iter", 1)
+    words = "predict", "net.pbtxt", path, "--weights", writers.project.newest()
+    assert_escaped(printed := writers.run(*words))
+    assert printed.count(SHOWN) == 2
+    result = json.loads(writers.run(*words, "--json").splitlines()[0])
+    assert result["file"] == path and HOSTILE in [entry["name"] for entry in result["classes"]]
