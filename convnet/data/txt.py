@@ -1,6 +1,5 @@
 """The rows of a TXT stream: a row of a table of numbers each, joined by id to the other streams."""
 
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,13 +13,14 @@ from convnet.tables import headers
 from convnet.tables.joining import rows_by_id, rows_by_number
 from convnet.tables.numbers import (
     TRUTH_VALUES,
+    Words,
     is_number,
     numbers_in,
     open_numbers,
     skip_numbered_header,
     value_columns,
 )
-from convnet.tables.reader import Table, is_index_key
+from convnet.tables.reader import Table
 from cudamat.runtime.dtypes import FLOAT32
 
 
@@ -32,13 +32,13 @@ class TxtRows:
     def __init__(self, config: Config, layer: Layer, others: Sequence[Rows] = ()) -> None:
         names = layer.config.class_name if layer.has_labels else ()
         words = TRUTH_VALUES | {name: str(index) for index, name in enumerate(names) if not is_number(name)}
-        table = open_numbers(config.file_pattern, words)
+        remedy = f" If it has class names, list them as the class_name fields of {layer.label}." * layer.has_labels
+        table = open_numbers(config.file_pattern, words, remedy)
         skip_numbered_header(table, others[0].count if others and not config.is_sequence else None)
-        takes_one = layer.row.size in (1, frames_per_row(config))
-        id_column = _id_column(table, config, layer)
-        columns = _value_columns(table, config, layer, id_column, takes_one)
-        lines = numbers_in(table, columns, np.float32, words)
-        if takes_one and table.delimiter == "," and not table.header:
+        width = max(layer.row.size // frames_per_row(config), 1)  # the values that the layer takes from each row
+        id_column = _id_column(table, config, width, words)
+        lines = numbers_in(table, _value_columns(table, config, layer, id_column, width), np.float32, words)
+        if width == 1 and table.delimiter == "," and not table.header:
             wanted = "takes one from each line; if the others are ids, add the header row `id,label`"
             lines.require(lines.counts == 1, f"{layer.label} {wanted}")
         self._table, self._lines, self._path = lines.matrix(), lines.numbers, table.path
@@ -57,7 +57,7 @@ class TxtRows:
 
     def _join(self, table: Table, column: int, layer: Layer, others: Sequence[Rows]) -> None:
         ids, lines = [row.cell(column) for row in table], self._lines.tolist()
-        is_index = bool(table.header) and is_index_key(table.keys[column])
+        is_index = table.is_index(column)
         keyed = [(other.name, keys) for other in others if (keys := _keys_of(other))]
         if keyed and not (is_index and set(ids) != set(keyed[0][1])):
             order = rows_by_id(table, ids, lines, *keyed[0])
@@ -77,40 +77,33 @@ def _keys_of(rows: Rows) -> Sequence[str] | None:
     return keys if keys and len(keys) == rows.count else None
 
 
-def _id_column(table: Table, config: Config, layer: Layer) -> int | None:
+def _id_column(table: Table, config: Config, width: int, words: Words) -> int | None:
+    """Returns the column that is chosen or headed as ids, or else one of distinct texts, or else the index."""
     if config.image_column:
         return table.column(config.image_column)
     values = value_columns(table)
-    if len(values) > 1 and (column := table.column_among(headers.IDS)) is not None:
-        is_value = len(values) == layer.row.size and is_number(table.sample[0].cell(column))
-        return None if is_value else column
-    if len(values) > 1 and all(_is_file_name(row.cell(values[0])) for row in table.sample):
-        return values[0]
+    if len(values) > 1 and (headed := table.columns_headed(headers.IDS)):
+        is_needed = len(values) == width and is_number(table.sample[0].cell(headed[0]))
+        return None if is_needed else headed[0]
+    for column in (values[0], values[-1]) if len(values) > width else ():
+        texts = {cell for row in table.sample if (cell := row.cell(column)) not in words and not is_number(cell)}
+        if len(texts) == len(table.sample) > 1:
+            return column
     return 0 if table.header and values[0] else None
 
 
-def _is_file_name(cell: str) -> bool:
-    return not is_number(cell) and os.path.splitext(cell)[1][1:2].isalpha()
-
-
-def _value_columns(
-    table: Table, config: Config, layer: Layer, id_column: int | None, takes_one: bool
-) -> list[int] | None:
+def _value_columns(table: Table, config: Config, layer: Layer, id_column: int | None, width: int) -> list[int] | None:
     """Returns the columns that feed the layer, or None for all. One table may hold both the inputs and the labels."""
     every = value_columns(table)
     values = [at for at in every if at != id_column]
-    if config.label_column and not layer.is_input:
-        return [table.column(config.label_column)]
-    if layer.is_input and len(values) > layer.row.size:
-        label = table.column(config.label_column) if config.label_column else headers.label_column(table)
-        values = [at for at in values if at != label]
-    elif takes_one and table.header and values[1:] and not layer.is_input:
-        if (label := headers.label_column(table)) is None and (label := table.column_among(["y"])) is None:
-            raise table.error(
-                table.header_line,
-                f"{layer.label} takes one value from each row; set label_column to one of {table.describe(values)}.",
-            )
-        values = [label]
+    labels = [table.column(config.label_column)] if config.label_column else table.columns_headed(headers.LABELS)[:1]
+    if layer.is_input:
+        values = [at for at in values if at not in labels] if len(values) > width else values
+    elif config.label_column or (width == 1 and table.header and values[1:]):
+        if not (labels := labels or table.columns_headed(["y"])):
+            problem = f"{layer.label} takes one value from each row; set label_column to one of"
+            raise table.error(table.header_line, f"{problem} {table.describe(values)}.")
+        values = labels
     if not values:
         raise ConvnetError(f"{table.path} has only a column of ids; add the values for {layer.label}.")
     return values if table.header or values != every else None

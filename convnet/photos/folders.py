@@ -4,8 +4,8 @@ import glob
 import os
 import re
 import shlex
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from convnet.errors import ConvnetError
@@ -19,10 +19,11 @@ _SYSTEM_NAME = re.compile(
 )
 SPLITS = ("train", "val", "test")
 _SPLIT = re.compile(
-    r"(?:[a-z0-9]+[-_ ])?(?:(train(?:ing)?)|(val|valid|validation|dev|eval)|(test(?:ing)?|holdout))"
-    r"(?:[-_ ]?(?:set|data|dataset|images?|imgs?|split|\d+))?",
+    r"(?P<prefix>.*[-_ .])?(?:(?P<train>train(?:ing)?)|(?P<val>val|valid|validation|dev|eval)"
+    r"|(?P<test>test(?:ing)?|holdout))[-_ ]?\d*(?P<suffix>set|data|[-_ ].*)?",
     re.IGNORECASE,
 )
+_NEVER_CLASSES = ("test", "testing", "val", "validation")
 
 
 def is_system_name(name: str) -> bool:
@@ -72,31 +73,34 @@ def subfolders(folder: str) -> list[str]:
 def split_of(name: str) -> str | None:
     """Returns "train", "val" or "test" if the name could be that split's, such as `Training` or `seg_test`."""
     match = _SPLIT.fullmatch(name)
-    return SPLITS[(match.lastindex or 1) - 1] if match else None
+    return next(split for split in SPLITS if match[split]) if match else None
 
 
-def refuse_splits(root: str, names: Iterable[str], flat: set[str]) -> None:
-    """Refuses class folders that are splits of a data set. Those in `flat` have images directly inside.
+def refuse_splits(root: str, names: Collection[str], flat: Collection[str]) -> None:
+    """Refuses class folders that are the splits of a data set. Those in `flat` have images directly inside.
 
-    A lone `train` or `valid` with images of its own, beside other classes, is a class: CIFAR-100 has trains.
+    A lone `train` or `valid` with images of its own is a class, and so are `freight_train` and `test_tube`.
     """
-    names = list(names)
-    splits = sorted(filter(split_of, names), key=lambda name: SPLITS.index(split_of(name) or ""))
-    kinds = {split_of(name): name for name in reversed(splits)}
-    suspects = [
-        name
-        for name in splits
-        if (len(kinds) > 1 and (len(splits) == len(names) or name.isalpha()))
-        or name.lower() in ("test", "val", "validation")
-        or (name not in flat and (name.isalpha() or len(names) == 1))
-    ]
-    if suspects:
-        parts = " and ".join(shlex.quote(os.path.join(root, kinds[kind])) for kind in SPLITS if kind in kinds)
-        command = shlex.join(["convnet", "init", *(os.path.join(root, name) for name in splits[:2])])
-        remedy = f"name {os.path.join(root, splits[0])} itself, as in `{command}`"
-        if split_of(splits[0]) != "train" or splits[0] in flat:
-            remedy = "put the images of each class in a folder with the class's name, and the splits above those"
-        raise ConvnetError(f"the folders in '{root}' are parts of a data set, not classes ({parts}); {remedy}.")
+    matches = {name: match for name in sorted(names) if (match := _SPLIT.fullmatch(name))}
+    affixes = {name: f"{match['prefix'] or ''}{match['suffix'] or ''}".lower() for name, match in matches.items()}
+    kinds = Counter(affix for affix, _ in {(affix, split_of(name)) for name, affix in affixes.items()})
+    are_all_splits = len(matches) == len(names) and (len(set(map(split_of, names))) > 1 or not flat)
+
+    def is_split(name: str) -> bool:
+        is_alone = not affixes[name] and (name not in flat or name.lower() in _NEVER_CLASSES)
+        return are_all_splits or is_alone or kinds[affixes[name]] > 1
+
+    if not (splits := sorted(filter(is_split, matches), key=lambda name: SPLITS.index(split_of(name) or ""))):
+        return
+    paths = [os.path.join(root, name) for name in splits]
+    if split_of(splits[0]) == "train" and splits[0] not in flat:
+        remedy = f"name {paths[0]} itself, as in `{shlex.join(['convnet', 'init', *paths[:2]])}`"
+    else:
+        remedy = "put the images of each class in a folder with the class's name, and the splits above those"
+    raise ConvnetError(
+        f"the folders in '{root}' are parts of a data set, not classes ({', '.join(splits[:4])}); {remedy}. If such a "
+        "folder is a class, rename it."
+    )
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

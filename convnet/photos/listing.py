@@ -1,8 +1,7 @@
 """Finds images, in a fixed order: in folders, by patterns and in tables. See docs/photos.md."""
 
 import os
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,13 +9,15 @@ from convnet.errors import ConvnetError, suggestion
 from convnet.notices import warn
 from convnet.photos.decoding import looks_like_photo
 from convnet.photos.folders import files_matching, files_under, is_system_name, refuse_splits
-from convnet.tables.file_lists import LIST_SUFFIXES, FileList, checked
-from convnet.tables.labels import check_classes, check_letter_case, class_key, folders_above, labels_of, standard_labels
-from convnet.tables.reader import DETECTED, Columns
+from convnet.tables.classes import check_classes, check_letter_case, class_key, standard_labels, without_comment
+from convnet.tables.file_lists import LIST_SUFFIXES, FileList
+from convnet.tables.labels import labels_of
+from convnet.tables.reader import DETECTED, Columns, Row
 
 # A file with one of these is meant to be a photo, so it is an error if it cannot be read as one.
 SUFFIXES = """.jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .pbm .pnm .webp .tif .tiff .jp2 .avif .heic .heif
     .jxl""".split()  # noqa: SIM905
+MAX_CONFLICTING_FRACTION = 0.02  # of the images; if more have several labels, a table has a row for each tag
 
 
 class Labelled(NamedTuple):
@@ -82,62 +83,83 @@ def find_labelled(origin: str, columns: Columns = DETECTED, known: Collection[st
     """Reads a folder with a folder for each class, or a table. Labels among `known` are classes, whatever they say."""
     if not os.path.exists(origin):
         raise ConvnetError(f"there is no folder or list '{origin}' (the working directory is {Path.cwd()}).")
-    found, lines = (_in_class_folders(origin), None) if os.path.isdir(origin) else _in_table(origin, columns)
-    if not found.paths:
-        raise _no_photos(origin)
-    exact = {label: label for label in known}
-    found.labels[:] = map((standard_labels(found.labels) | exact).__getitem__, found.labels)
-    labels, keys = list(dict.fromkeys(found.labels)), set(map(class_key, known))
-
-    def place(label: str) -> str:
-        row = found.labels.index(label)
-        return f"{origin}, line {lines[row]}: '{found.paths[row]}'" if lines else found.paths[row]
-
-    if lines:
-        paths = dict(zip(found.labels, found.paths, strict=True))
-        check_classes(labels, lambda label: class_key(label) in keys or label in folders_above(paths[label]), place)
-    check_letter_case(labels, lambda label: class_key(label) in keys, place)
-    return found
+    known = set(known)
+    return _in_class_folders(origin, known) if os.path.isdir(origin) else _in_table(origin, columns, known)
 
 
-def _in_class_folders(folder: str) -> Labelled:
-    found, others, flat, loose = Labelled(folder, [], []), list[str](), set[str](), list[str]()
+def _in_class_folders(folder: str, known: set[str]) -> Labelled:
+    paths, names, others, flat, loose = list[str](), list[str](), list[str](), set[str](), list[str]()
     start = len(os.path.join(folder, ""))
     for path in _photos_among(files_under(folder), others):
         name, is_inside, rest = path[start:].partition(os.sep)
         if not is_inside:
             loose.append(path)
             continue
-        found.paths.append(path)
-        found.labels.append(label := os.fsencode(name).decode(errors="replace"))
+        paths.append(path)
+        names.append(name)
         if os.sep not in rest:
-            flat.add(label)
-    refuse_splits(folder, dict.fromkeys(found.labels), flat)
+            flat.add(name)
+    refuse_splits(folder, dict.fromkeys(names), flat)
     if loose:
         raise ConvnetError(f"{loose[0]} has no class; put the photos of each class in a folder of their own.")
+    if not paths:
+        raise _no_photos(folder)
     _report(others)
-    return found
+    labels = _classes_of(names, known, lambda name: os.fsencode(name).decode(errors="replace"))
+    check_letter_case(list(dict.fromkeys(labels)), known, lambda label: paths[labels.index(label)])
+    return Labelled(folder, paths, labels)
 
 
-def _in_table(name: str, columns: Columns) -> tuple[Labelled, list[int]]:
-    """Also returns the line of each image."""
-    files = FileList(name, _has_photo_suffix, columns.image)
-    entries = checked(files, list(files.entries()), may_be_missing=True)
-    labels = labels_of(files, entries, columns.label)
-    return Labelled(name, [entry.path for entry in entries], labels), [entry.row.line for entry in entries]
+def _in_table(name: str, columns: Columns, known: set[str]) -> Labelled:
+    files, paths, rows = FileList(name, _has_photo_suffix, columns.image), list[str](), list[Row]()
+    for path, row in files.rows(may_be_missing=True):
+        paths.append(path)
+        rows.append(row)
+    labels = _classes_of(labels_of(files, rows, columns.label), known, without_comment)
+    examples, keys = dict(zip(labels, paths, strict=True)), set(map(class_key, known))
+
+    def is_meant(label: str) -> bool:
+        """A label is a class, whatever it says, if the model has it or if it names its image's folder."""
+        return class_key(label) in {*map(class_key, Path(examples[label]).parts[:-1])} or class_key(label) in keys
+
+    def place(label: str) -> str:
+        at = labels.index(label)
+        return f"{name}, line {rows[at].line}: '{paths[at]}'"
+
+    check_classes(list(examples), is_meant, place)
+    check_letter_case(list(examples), known, place)
+    if len(first_labels := dict(zip(reversed(paths), reversed(labels), strict=True))) < len(paths):
+        seconds = {paths[at]: at for at in reversed(range(len(paths))) if labels[at] != first_labels[paths[at]]}
+        if len(seconds) > max(MAX_CONFLICTING_FRACTION * len(first_labels), 1):
+            at = min(seconds.values())
+            raise files.table.error(
+                rows[at].line,
+                f"'{paths[at]}' has a second label, as {len(seconds):,} images do, but an image has one class. Keep "
+                "one row for each image.",
+            )
+    return Labelled(name, paths, labels)
+
+
+def _classes_of(labels: list[str], known: set[str], clean: Callable[[str], str]) -> list[str]:
+    """Returns each label's class. One that is `known` stays as it is written."""
+    cleaned = {label: clean(label) for label in set(labels)}
+    standard = standard_labels(cleaned.values())
+    classes = {label: label if label in known else standard[text] for label, text in cleaned.items()}
+    return [classes[label] for label in labels]
 
 
 def _listed(name: str, columns: Columns) -> list[str]:
-    files = FileList(name, _has_photo_suffix, columns.image)
-    entries = checked(files, list(files.entries(takes_all=True)), may_be_missing=True)
-    per_line = Counter(entry.row.line for entry in entries)
-    if len(per_line) > 1 and set(per_line.values()) == {2}:
+    files, paths, lines = FileList(name, _has_photo_suffix, columns.image), list[str](), list[int]()
+    for path, row in files.rows(may_be_missing=True, takes_all=True):
+        paths.append(path)
+        lines.append(row.line)
+    if lines[2:] and lines[::2] == lines[1::2] and 2 * len(set(lines)) == len(paths):
         raise files.table.error(
-            entries[0].row.line,
+            lines[0],
             "each line has two images, as a list of images and masks does. Use --image-column 1 for the first of "
             "each, or put every image on a line of its own.",
         )
-    return [entry.path for entry in entries]
+    return paths
 
 
 def _no_photos(name: str) -> ConvnetError:
@@ -153,7 +175,7 @@ def _is_below(label: str, count: int) -> bool:
 
 
 def _has_photo_suffix(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in SUFFIXES
+    return path[path.rfind(".") :].lower() in SUFFIXES
 
 
 def _is_list(path: str) -> bool:

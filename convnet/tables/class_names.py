@@ -6,10 +6,13 @@ from pathlib import Path
 
 from convnet.errors import ConvnetError
 from convnet.tables import headers
-from convnet.tables.reader import MISSING, PADDING, Row, Table, key_of, shown
+from convnet.tables.headers import key_of
+from convnet.tables.reader import MISSING, PADDING, Row, Table, shown, unquoted
 
-_INDEX = re.compile(r"\{?(\d{1,9})(\.0*)?:?", re.ASCII)
-_HEADER_KEYS = {*headers.CLASS_NAMES, *headers.LABELS, *headers.IDS}
+MAX_TITLE_LINES = 10
+_INDEX = re.compile(r"\{?(\d{1,9})(\.0*)?:?", re.ASCII)  # also as the key of a printed dictionary
+
+Names = dict[int, str]  # by line
 
 
 def read_class_names(path: str | Path, count: int) -> list[str]:
@@ -18,113 +21,106 @@ def read_class_names(path: str | Path, count: int) -> list[str]:
     detected, problem = table.delimiter, None
     for delimiter in dict.fromkeys([detected, *":\t;, "]):  # commas within names can outnumber the true delimiter
         table.split_at(delimiter)
-        try:
-            if names := _indexed_names(table, count):
-                return names
-        except ConvnetError as error:
-            problem = problem or (error if delimiter == detected != " " else None)
+        for indices, names in _indexed_readings(table):
+            try:
+                return _in_order(table, indices, names, count)
+            except ConvnetError as error:
+                if delimiter == detected != " ":  # otherwise the numbers may be part of names, as in "50 euros"
+                    problem = problem or error
     if problem:
         raise problem
     table.split_at(detected)
     readings = list(_plain_readings(table))
-    if (rows := next((rows for rows in readings if len(rows) == count), None)) is None:
-        raise _wrong_count(table, len(readings[0]), count)
-    return [_checked(table, row, row.cells[0]) for row in rows]
+    names = next((names for names in readings if len(names) == count), readings[0])
+    return _in_order(table, list(range(len(names))), names, count)
 
 
-def _is_header(row: Row) -> bool:
-    return any(key_of(cell) in _HEADER_KEYS for cell in row.cells) and not any(map(_INDEX.fullmatch, row.cells))
-
-
-def _indexed_names(table: Table, count: int) -> list[str] | None:
-    """Returns None unless the first or the last column holds indices."""
-    rows = list(table)
-    for column in (0, -1):
-        first = next((at for at, row in enumerate(rows) if _index(row, column) is not None), len(rows))
-        above, body = rows[:first], rows[first:]
-        if body[:1] and body[0].cells == ["", "0"]:  # the header of an unnamed pandas Series
-            body = body[1:]
-        header = list(map(key_of, above[-1].cells)) if above and _is_header(above[-1]) else []
-        if not any(row.cells[1:] for row in body) or any(_index(row, column, 1) is None for row in body):
+def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names]]:
+    """Yields the indices and the names for each column that mostly holds indices, the likeliest first."""
+    rows = [row for row in table if row.cells != ["", "0"]]  # without the header of an unnamed pandas Series
+    header, rows = _split_header(table, rows)
+    headed = [header.index(key) for key in headers.CLASS_INDICES if key in header]
+    for column in [*headed, 0, -1]:
+        indices = [_index(row, column) for row in rows]
+        first = 0 if header else next((at for at, index in enumerate(indices) if index is not None), 0)
+        if 2 * indices[first:].count(None) >= len(indices) - first:
             continue
-        names = {row.line: _name(table, row, column, header) for row in body}
-        if not header and len(body) > 1 and 2 * len(set(names.values())) <= len(body) + (table.delimiter == " "):
-            continue  # the numbers are part of names such as "class 1"
-        return _in_order(table, [(_index(row, column, 1) or 0, row, names[row.line]) for row in body], count)
-    return None
+        names = {row.line: _name_beside(table, row, column, header) for row in rows[first:]}
+        are_repeated = 2 * len(set(names.values())) <= len(names) + (table.delimiter == " ")
+        if header or len(names) == 1 or not are_repeated:  # the numbers of "stage 1" and "stage 2" are no indices
+            yield indices[first:], names
 
 
-def _index(row: Row, column: int, min_cells: int = 2) -> int | None:
-    match = len(row.cells) >= min_cells and _INDEX.fullmatch(row.cells[column])
+def _split_header(table: Table, rows: list[Row]) -> tuple[list[str], list[Row]]:
+    """Returns the keys of a header row of several columns, if there is one, and the rows below it."""
+    for at, row in enumerate(rows[:-1][:MAX_TITLE_LINES]):
+        keys = [key_of(cell) for cell in row.cells]
+        if any(map(_INDEX.fullmatch, row.cells)) and len(keys) == len(rows[-1].cells):
+            break
+        is_full = len(keys) == len(rows[-1].cells) > 1 and all(len(other.cells) > 1 for other in rows[at:][:20])
+        if is_full and set(keys) & {*headers.CLASS_NAMES, *headers.CLASS_INDICES}:
+            return keys, rows[at + 1 :]
+    return [], rows
+
+
+def _index(row: Row, column: int) -> int | None:
+    match = _INDEX.fullmatch(row.cell(column)) if row.cells[1:] else None
     return int(match[1]) if match else None
 
 
-def _name(table: Table, row: Row, column: int, header: list[str]) -> str:
-    if len(header) > 2:
-        others = [at for at in range(len(header)) if at != column % len(header) and not _INDEX.fullmatch(row.cell(at))]
-        named = (at for key in headers.CLASS_NAMES for at in others if header[at] == key)
-        return row.cell(next(named, others[0] if others else 1))
-    cells = row.cells[:-1] if column else row.cells[1:]
+def _name_beside(table: Table, row: Row, column: int, header: list[str]) -> str:
+    """Returns the name in a row whose `column` has the index."""
+    if header[2:]:
+        return _headed_name(row, header)
+    text, cells = table.text(row).rstrip(PADDING), row.cells[:-1] if column else row.cells[1:]
     if cells[1:]:  # the name holds the delimiter
-        text = table.text(row).rstrip(PADDING)
         cells = [text.rpartition(table.delimiter)[0] if column else text.split(table.delimiter.strip() or None, 1)[1]]
     name = "".join(cells).strip()
-    return _unquoted(name.rstrip(",}")) if table.text(row).lstrip("{0123456789")[:1] == ":" else name
+    return unquoted(name.rstrip(",}")) if re.match(r"\{?\d+:", text) else name
 
 
-def _in_order(table: Table, entries: list[tuple[int, Row, str]], count: int) -> list[str]:
-    """The indices count from 0 or, if that is the only way that they fit, from 1."""
-    if len(entries) != count:
-        raise _wrong_count(table, len(entries), count)
-    start, names = int(sorted(index for index, _, _ in entries) == list(range(1, count + 1))), dict[int, str]()
-    for index, row, name in entries:
-        if index - start in names or index - start >= count:
-            problem = "is given twice" if index - start in names else "is too large"
-            raise table.error(row.line, f"the index {index} {problem}; number the classes from 0 to {count - 1}.")
-        names[index - start] = _checked(table, row, name)
-    return [names[index] for index in range(count)]
+def _headed_name(row: Row, header: list[str]) -> str:
+    words = [at for at in range(len(header)) if not _INDEX.fullmatch(row.cell(at))]
+    named = (at for key in headers.CLASS_NAMES for at in words if header[at] == key)
+    return row.cell(next(named, words[0] if words else len(header) - 1))
 
 
-def _plain_readings(table: Table) -> Iterator[list[Row]]:
+def _plain_readings(table: Table) -> Iterator[Names]:
     """Yields the ways to read a name from each line, the likeliest first. The number of classes picks among them."""
-    rows = list(table)
-    at = next((at for at, row in enumerate(rows[:10]) if _is_header_of_names(table, row, rows[-1])), None)
-    if at is not None:
-        header, rows = list(map(key_of, rows[at].cells)), rows[at + 1 :]
-        if len(header) > 1 and table.delimiter != " ":
-            column = next((header.index(key) for key in headers.CLASS_NAMES if key in header), 0)
-            yield [Row(row.line, [row.cell(column)]) for row in rows]
-            return
-    whole = [Row(row.line, [_whole_name(table, row)]) for row in rows]
-    yield whole
-    if at is None or at > 0:  # names may look like comments, delimiters or a header
-        lines = ((number, line.strip()) for number, line in enumerate(table.lines, 1))
-        yield [Row(number, [_unquoted(line)]) for number, line in lines if line]
-    if blanks := [line for line in table.empty_lines() if whole and whole[0].line < line < 10]:
-        yield [row for row in whole if row.line > blanks[0]]  # a title
-
-
-def _is_header_of_names(table: Table, row: Row, last: Row) -> bool:
-    if key_of(table.text(row)) in headers.CLASS_NAMES:
-        return True
-    is_table = table.delimiter != " " and len(row.cells) == len(last.cells) > 1
-    return is_table and row.line <= 4 and any(key_of(cell) in headers.CLASS_NAMES[:7] for cell in row.cells)
+    header, rows = _split_header(table, list(table))
+    if header and table.delimiter != " ":
+        yield {row.line: _headed_name(row, header) for row in rows}
+        return
+    names = {row.line: _whole_name(table, row) for row in table}
+    top = [line for line in list(names)[:MAX_TITLE_LINES] if key_of(names[line]) in headers.CLASS_NAMES]
+    if top and (top[0] == min(names) or top[0] - 1 not in names):
+        yield {line: name for line, name in names.items() if line > top[0]}  # below a header
+    yield names
+    if not top or top[0] > 1:  # a name may look like a comment or a delimiter
+        yield {number: unquoted(line.strip()) for number, line in enumerate(table.lines, 1) if line.strip()}
+    for end in [*top[:1], *(line for line in table.empty_lines() if line < MAX_TITLE_LINES)]:
+        yield {line: name for line, name in names.items() if line > end}  # below a title
 
 
 def _whole_name(table: Table, row: Row) -> str:
     cells = [cell for cell in row.cells if cell]
-    return cells[0] if len(cells) == 1 else table.text(row).rstrip(PADDING) * bool(cells)
+    return table.text(row).rstrip(PADDING) if cells[1:] else "".join(cells)
 
 
-def _unquoted(name: str) -> str:
-    return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "\"'" else name
-
-
-def _checked(table: Table, row: Row, name: str) -> str:
-    if MISSING.fullmatch(name):
-        raise table.error(row.line, f"its name is missing{f' ({shown(name)})' * bool(name)}; fill it in.")
-    return name
-
-
-def _wrong_count(table: Table, found: int, count: int) -> ConvnetError:
-    return ConvnetError(f"{table.path} has {found:,} names, but there are {count:,} classes; give a line for each.")
+def _in_order(table: Table, indices: list[int | None], names: Names, count: int) -> list[str]:
+    """The indices count from 0 or, if that is the only way that they fit, from 1."""
+    if len(names) != count:
+        found = f"{len(names):,} names, but there are {count:,} classes"
+        raise ConvnetError(f"{table.path} has {found}; give a line for each.")
+    start, ordered = int(set(indices) == set(range(1, count + 1))), dict[int, str]()
+    for index, (line, name) in zip(indices, names.items(), strict=True):
+        if index is None:
+            raise table.error(line, "its index or its name is missing; fill it in.")
+        if index in ordered or index - start >= count:
+            problem = "is given twice" if index in ordered else "is too large"
+            raise table.error(line, f"the index {index} {problem}; number the classes from 0 to {count - 1}.")
+        if MISSING.fullmatch(name):
+            mark = f" ({shown(name)} marks a missing value)" * bool(name)
+            raise table.error(line, f"its name is missing{mark}; fill it in.")
+        ordered[index] = name
+    return [ordered[index] for index in sorted(ordered)]

@@ -1,23 +1,24 @@
-"""The headers that say what a column holds, as `key_of` spells them, the likeliest first."""
+"""The headers that say what a column holds. Each list is in order of preference, and is spelled as by `key_of`."""
+
+# ruff: noqa: SIM905
 
 import re
 
-from convnet.tables.reader import Table
-
 IMAGES = """image imagepath imagefile imagefilename img imgpath path filepath filepaths paths file filename filenames
-    fname imagename imgname images photo picture video imageid imgid fileid id idcode name""".split()  # noqa: SIM905
+    fname imagename imgname images photo picture video imageid imgid fileid id idcode name""".split()
+IDS = [key for key in IMAGES if key != "name"] + "sampleid rowid index idx row".split()
 LABELS = """label labels class classname labelname target targets category classid labelid categoryid classes
-    classlabel classindex breed species diagnosis dx tag tags""".split()  # noqa: SIM905
-CLASS_NAMES = """classname classnames labelname displayname categoryname name names label labels class classes category
-    categories signname""".split()  # noqa: SIM905
-IDS = [key for key in IMAGES if key != "name"] + "index idx sampleid rowid row".split()  # noqa: SIM905
+    classlabel classindex breed species diagnosis dx tag tags""".split()
+CLASS_NAMES = """classname classnames labelname displayname categoryname signname name names label labels class classes
+    category categories""".split()
+CLASS_INDICES = "classid classindex classidx labelid categoryid id label class target index idx".split()
 METADATA = re.compile(
     r"(image|img|file)?(width|height|size|channels)|[wh]|split|set|subset|dataset|usage|k?fold|isvalid|weight|url|date"
     r"|time(stamp)?|notes?|comments?|source|licen[cs]e|id|index|idx"
 )
+ROW_NAMES = re.compile(r"|Unnamed: [\d.]+|level_0|\.\.\.1")  # as pandas and R head their index
 
 
-def label_column(table: Table, taken: int | None = None) -> int | None:
-    """Returns the column whose header says that it holds the labels, other than the one `taken` by the images."""
-    keys = table.keys
-    return table.column_among(key for key in LABELS if taken is None or not keys or key != keys[taken])
+def key_of(header: str) -> str:
+    """Returns a header's letters and digits in lower case, so that "File Name" and "file_name" are equal."""
+    return re.sub(r"[\W_]", "", header.casefold())

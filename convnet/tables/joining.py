@@ -13,7 +13,7 @@ from convnet.tables.reader import MISSING, Table, shown
 def rows_by_id(table: Table, ids: Sequence[str], lines: Sequence[int], other: str, keys: Sequence[str]) -> np.ndarray:
     """Returns the table's row for each of the `other` stream's `keys`, which are ids or paths.
 
-    An id matches a path by any of the path's endings, with or without the file extension. The longest match counts.
+    An id matches a path by any trailing part of the path, with or without the file extension. The longest match counts.
     """
     if list(keys) == list(ids):
         return np.arange(len(ids))
@@ -22,7 +22,8 @@ def rows_by_id(table: Table, ids: Sequence[str], lines: Sequence[int], other: st
     for at, key in enumerate(keys):
         if (row := next((rows[name] for name in _names_of(key) if name in rows), None)) is None:
             raise ConvnetError(
-                f"{table.path} has no row for {shown(key)} of {other}; add one. Its ids are like {shown(ids[0])}."
+                f"{table.path} has no row for {shown(key)} of {other}; its ids are like {shown(ids[0])}. Add the row, or "
+                "remove the column of ids if both are in the same order."
             )
         if owners.setdefault(row, key) != key:
             raise table.error(
@@ -83,5 +84,5 @@ def _names_of(key: str) -> Iterator[str]:
     yield _standard(key)
     parts = os.path.abspath(_standard(key)).split(os.sep)
     for first in range(len(parts)):
-        yield (ending := "/".join(parts[first:]))
-        yield _standard(os.path.splitext(ending)[0])
+        yield (tail := "/".join(parts[first:]))
+        yield _standard(os.path.splitext(tail)[0])

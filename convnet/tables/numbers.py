@@ -1,5 +1,6 @@
 """Tables of numbers: the rows of TXT streams, boxes, clip boundaries, priors and scores."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,18 +10,21 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.errors import ConvnetError
-from convnet.tables.reader import MISSING, Row, Table, is_index_key, shown
+from convnet.tables import headers
+from convnet.tables.reader import MISSING, Row, Table, shown
 
 BLOCK_CELLS = 1 << 14  # converted at a time
 TRUTH_VALUES = {"True": "1", "TRUE": "1", "true": "1", "False": "0", "FALSE": "0", "false": "0"}
 _NUMBER = re.compile(r"[-+]?(\d++\.?\d*+|\.\d++)(e[-+]?\d++)?", re.ASCII | re.IGNORECASE)
-_NUMBER_LIKE = re.compile(
-    r"[-+\N{MINUS SIGN}$€£(']{0,2}([.,]?\d[\d.,'\s]*+(e[-+]?\d+|[^\sa-z_]*+|[lo]\d*+)|inf|infinity|nan|none|true|false)"
-    r"|[-?]",
+_NUMBER_LIKE = re.compile(  # also as mistyped, or in a format that is refused
+    r"[-+\N{MINUS SIGN}$€£(']{0,2}([.,]?\d[\d.,'\s]*+(e[-+]?\d+|[^\sa-z_]*+|[lo]\d*+)|inf|infinity|nan|none)|[-?]",
     re.IGNORECASE,
 )
 _NO_THOUSANDS = re.compile(r",(\d{1,2}|\d{4,})(?!\d)|(\d{4}|(?<!\d)0),\d")
+_HEADER_KEYS = {*headers.IDS, *headers.LABELS}
 _REMEDY = "Write numbers as 1000.5, and separate them all in one way."
+
+Words = Mapping[str, str]  # the numbers that some words stand for
 
 
 class NumberLines(NamedTuple):
@@ -64,11 +68,13 @@ def read_numbers(path: str | Path) -> NumberLines:
     return numbers_in(open_numbers(path))
 
 
-def open_numbers(path: str | Path, words: Mapping[str, str] = TRUTH_VALUES) -> Table:
-    """Opens a table and finds its header row. `words` stand for numbers."""
+def open_numbers(path: str | Path, words: Words = TRUTH_VALUES, remedy: str = "") -> Table:
+    """Opens a table and finds its header row. `remedy` is added to the error for a table without numbers."""
     table = Table(path)
-    rows = table.sample[len(table.sample) // 2 :]
-    if table.delimiter == "\t" and not all(_has_tab_columns(table, row, rows[0]) for row in rows):
+    later = table.sample[len(table.sample) // 2 :]
+    if later and all(table.text(row) in words for row in later):
+        table.split_at("\t")  # a lone column of words, which may hold spaces
+    elif table.delimiter == "\t" and not all(_has_tab_columns(table, row, later[0]) for row in later):
         table.split_at(" ")
 
     def is_value(cell: str) -> bool:
@@ -79,17 +85,19 @@ def open_numbers(path: str | Path, words: Mapping[str, str] = TRUTH_VALUES) -> T
 
     def is_data(row: Row) -> bool:
         """A row that is mostly values is data, so that a typo in the first row is reported."""
-        if row.cells[0] == "" and row.cells[1:] and _counts_from_zero(row.cells[1:]):
+        if any(headers.key_of(cell) in _HEADER_KEYS and cell not in words for cell in row.cells[:2] + row.cells[-1:]):
             return False
-        if len(row.cells) == len(last) > len(numeric) > 0:  # it also has columns of text
+        if row.cells[0] == "" and _counts_from_zero(row.cells[1:]):  # pandas' header for unnamed columns
+            return False
+        is_as_wide = len(row.cells) == len(last)
+        if is_as_wide and 0 < len(numeric) < len(last):  # the table also has columns of text
             return 2 * sum(is_value(row.cells[at]) for at in numeric) >= len(numeric) + (len(numeric) > 2)
-        values = sum(map(is_value, filter(None, row.cells)))
-        is_wide = len(row.cells) == len(last)
-        return 2 * values > sum(map(bool, row.cells)) or row.cells == [""] or (is_wide and is_value(row.cells[0]))
+        cells = [cell for cell in row.cells if cell]
+        return not cells or 2 * sum(map(is_value, cells)) > len(cells) or (is_as_wide and is_value(row.cells[0]))
 
     table.find_header(is_data)
     if not table.sample:
-        raise ConvnetError(f"{path} has no line of numbers; check that it is the right file.")
+        raise ConvnetError(f"{path} has no line of numbers; check that it is the right file.{remedy}")
     return table
 
 
@@ -98,34 +106,34 @@ def is_number(cell: str) -> bool:
 
 
 def skip_numbered_header(table: Table, count: int | None = None) -> None:
-    """Skips the header row `0,1,2`, which pandas gives unnamed columns, if it is not a row of data.
+    """Skips the header row `0,1,2`, which pandas gives unnamed columns, or refuses it if it may also be data.
 
     `count` is the number of rows that the table should have, if that is known.
     """
     first, *rest = table.sample
-    is_delimited = table.delimiter != " " or len(first.cells) == 1
-    if table.header or not (rest and is_delimited and _counts_from_zero(first.cells)):
+    is_spaced = table.delimiter == " " and len(first.cells) > 1  # pandas does not write that
+    if table.header or is_spaced or not (rest and _counts_from_zero(first.cells)):
         return
-    has_fractions = all(any(mark in cell for cell in row.cells for mark in ".,") for row in rest)
-    if count is not None:
-        is_header = sum(1 for _ in table) == count + 1
-    elif len(first.cells) > 2 and has_fractions:
-        is_header = True
-    elif is_header := len(first.cells) > 2 or (has_fractions and len(first.cells) == 2):
+    if count is not None and len(table.row_lines()) != count + 1:
+        return
+    # pandas writes every value of a column of floats with a decimal mark.
+    has_floats = any(all(re.search(r"[.,e]", row.cell(at)) for row in rest) for at in range(len(first.cells)))
+    signs = has_floats + (len(first.cells) > 2) + (count is not None)
+    if signs > 1:
+        table.find_header(lambda row: row.line > first.line)
+    elif signs:
+        extra = f", as the table has one row more than the {count} of the other streams" * (count is not None)
         raise table.error(
             first.line,
-            "this may be data, or the header row that pandas gives unnamed columns. If it is a header, remove it; if "
-            "it is data, add a row of column names above it.",
+            f"this may be the header row that pandas gives unnamed columns{extra}. If it is, remove it; if it is "
+            "data, add a row of column names above it.",
         )
-    if is_header:
-        table.find_header(lambda row: row.line > first.line)
 
 
 def value_columns(table: Table) -> list[int]:
     """Returns all columns except the index of pandas and R, and any empty columns on the left."""
     if table.header:
-        keys = table.keys
-        first = next((at for at, key in enumerate(keys) if not is_index_key(key)), 0)
+        first = next((at for at in range(table.width) if not table.is_index(at)), 0)
     else:
         first = min(next((at for at, cell in enumerate(row.cells) if cell), 0) for row in table.sample)
     return list(range(first, table.width))
@@ -135,54 +143,66 @@ def numbers_in(
     table: Table,
     columns: Sequence[int] | None = None,
     dtype: type[np.floating] = np.float64,
-    words: Mapping[str, str] = TRUTH_VALUES,
+    words: Words = TRUTH_VALUES,
 ) -> NumberLines:
     """Converts those `columns` of every row. By default it takes all values, and rows may differ in length."""
-    values, counts, numbers = [], list[int](), list[int]()
-    has_decimal_commas = _has_decimal_commas(table, columns)
-    for block in _blocks(table, columns):
-        counts += [len(cells) for _, cells in block]
-        numbers += [line for line, _ in block]
-        cells = list(itertools.chain.from_iterable(cells for _, cells in block))
-        try:
-            values.append(_converted([words.get(cell, cell) for cell in cells], dtype, has_decimal_commas))
-        except ValueError:
-            raise _mistake(table, block, words, has_decimal_commas) from None
-    result = NumberLines(table, np.concatenate(values), np.array(counts), np.array(numbers))
+    result = _all_at_once(table, columns, dtype) or _cell_by_cell(table, columns, dtype, words)
     if not (is_finite := np.isfinite(result.values)).all():
         place = result.place_of_value(int(np.argmin(is_finite)))
         raise ConvnetError(f"{place}: a value is NaN, infinite or too large for {np.dtype(dtype)}; correct it.")
     return result
 
 
-def _counts_from_zero(cells: list[str]) -> bool:
-    return all(cell == str(at) for at, cell in enumerate(cells))
+def _all_at_once(table: Table, columns: Sequence[int] | None, dtype: type[np.floating]) -> NumberLines | None:
+    """Converts a rectangle of plain numbers several times as fast as `_cell_by_cell`. Returns None for any other."""
+    numbers, wanted = table.row_lines(), value_columns(table) if columns is None else columns
+    lines = (table.lines[number - 1] for number in numbers)
+    with contextlib.suppress(ValueError):
+        matrix = np.loadtxt(lines, dtype, None, table.delimiter.strip(" ") or None, ndmin=2, quotechar=table.quote)
+        if matrix.shape == (len(numbers), table.width):
+            values = matrix if len(wanted) == table.width else matrix[:, wanted]
+            return NumberLines(table, values.ravel(), np.full(len(numbers), len(wanted)), np.array(numbers))
+    return None
 
 
-def _has_tab_columns(table: Table, row: Row, other: Row) -> bool:
-    """Returns whether tabs separate cells as a spreadsheet's do. Otherwise they are white space, like spaces."""
-    tabs, others = (table.lines[each.line - 1].count("\t") for each in (row, other))
-    is_spaced = all(" " in cell and all(map(_NUMBER.fullmatch, cell.split())) for cell in row.cells if " " in cell)
-    return not (is_spaced and any(" " in cell for cell in row.cells)) and (tabs == others or all(row.cells))
+def _cell_by_cell(table: Table, columns: Sequence[int] | None, dtype: type[np.floating], words: Words) -> NumberLines:
+    values, counts, numbers = [], list[int](), list[int]()
+    has_decimal_commas = _has_decimal_commas(table, columns)
+    for lines, rows in _blocks(table, columns):
+        numbers += lines
+        counts += map(len, rows)
+        cells = list(itertools.chain.from_iterable(rows))
+        text = _standard(";".join(map(words.get, cells, cells)), has_decimal_commas)
+        try:
+            if not text or "\n" in text or text.count(";") >= len(cells):
+                raise ValueError
+            values.append(np.loadtxt([text], dtype, None, ";", ndmin=1))
+        except ValueError:
+            cells_and_lines = ((cell, line) for line, row in zip(lines, rows, strict=True) for cell in row)
+            bad = (each for each in cells_and_lines if each[0] not in words)
+            cell, line = next(each for each in bad if not _NUMBER.fullmatch(_standard(each[0], has_decimal_commas)))
+            raise table.error(line, _mistake(cell, table.lines[line - 1])) from None
+    return NumberLines(table, np.concatenate(values), np.array(counts), np.array(numbers))
 
 
-def _blocks(table: Table, columns: Sequence[int] | None) -> Iterator[list[tuple[int, list[str]]]]:
-    """Yields the line and the wanted cells of each row, a block of rows at a time."""
-    block, size, width, skipped = [], 0, table.width, value_columns(table)[0]
+def _blocks(table: Table, columns: Sequence[int] | None) -> Iterator[tuple[list[int], list[list[str]]]]:
+    """Yields the lines and the wanted cells of a block of rows at a time."""
+    lines, rows, size, width, skipped = [], [], 0, table.width, value_columns(table)[0]
     for line, cells in table:
         if columns is not None:
             if len(cells) > width:
                 raise table.error(line, f"it has {len(cells)} cells, but the table has {width} columns. {_REMEDY}")
             cells += [""] * (width - len(cells))
             cells = [cells[at] for at in columns]
-        elif skipped:
-            cells = cells[skipped if table.header or not any(cells[:skipped]) else 0 :] or [""]
-        block.append((line, cells))
+        elif skipped and (table.header or not any(cells[:skipped])):
+            cells = cells[skipped:] or [""]
+        lines.append(line)
+        rows.append(cells)
         if (size := size + len(cells)) >= BLOCK_CELLS:
-            yield block
-            block, size = [], 0
-    if block:
-        yield block
+            yield lines, rows
+            lines, rows, size = [], [], 0
+    if rows:
+        yield lines, rows
 
 
 def _has_decimal_commas(table: Table, columns: Sequence[int] | None) -> bool:
@@ -190,40 +210,35 @@ def _has_decimal_commas(table: Table, columns: Sequence[int] | None) -> bool:
     if table.delimiter in ", " or not any("," in line for line in table.lines):
         return False
     is_proven = False
-    for block in _blocks(table, columns):
-        text = ";".join(itertools.chain.from_iterable(cells for _, cells in block))
+    for _, rows in _blocks(table, columns):
+        text = ";".join(itertools.chain.from_iterable(rows))
         if "." in text:
             return False
         is_proven = is_proven or bool(_NO_THOUSANDS.search(text))
     return is_proven
 
 
+def _has_tab_columns(table: Table, row: Row, other: Row) -> bool:
+    """Returns whether tabs separate cells as a spreadsheet's do. Otherwise they are white space, like spaces."""
+    tabs, others = (table.lines[each.line - 1].count("\t") for each in (row, other))
+    has_spaced_numbers = any(" " in cell and all(map(_NUMBER.fullmatch, cell.split())) for cell in row.cells)
+    return not has_spaced_numbers and (tabs == others or all(row.cells))
+
+
+def _counts_from_zero(cells: list[str]) -> bool:
+    return bool(cells) and all(cell == str(at) for at, cell in enumerate(cells))
+
+
 def _standard(text: str, has_decimal_commas: bool) -> str:
-    return text.replace("\N{MINUS SIGN}", "-").replace(",", "." if has_decimal_commas else ",")
+    text = text.replace("\N{MINUS SIGN}", "-")
+    return text.replace(",", ".") if has_decimal_commas else text
 
 
-def _converted(cells: list[str], dtype: type[np.floating], has_decimal_commas: bool) -> np.ndarray:
-    text = _standard(";".join(cells), has_decimal_commas)
-    if not text or "\n" in text or text.count(";") >= len(cells):
-        raise ValueError
-    return np.loadtxt([text], dtype, None, ";", ndmin=1)
-
-
-def _mistake(
-    table: Table, block: list[tuple[int, list[str]]], words: Mapping[str, str], has_decimal_commas: bool
-) -> ConvnetError:
-    line, cell = next(
-        (line, cell)
-        for line, cells in block
-        for cell in cells
-        if cell not in words and not _NUMBER.fullmatch(_standard(cell, has_decimal_commas))
-    )
+def _mistake(cell: str, line: str) -> str:
     if MISSING.fullmatch(cell):
         mark = f" ({shown(cell)} is not a number)" * bool(cell)
-        return table.error(line, f"a value is missing{mark}; fill it in, or remove that sample from every stream.")
-    written = table.lines[line - 1] if table.delimiter == "," and re.search(r"\d[\s;]+\S", cell) else cell
+        return f"a value is missing{mark}; fill it in, or remove that sample from every stream."
+    written = line if re.search(r"\d[\s;]+\S", cell) else cell  # the line has two kinds of delimiter
     if word := next((word for word in re.split(r"[\s;]", written) if re.search(r"\d,\d", word)), None):
-        return table.error(
-            line, f"the comma in {shown(word)} may mark decimals, thousands or the next value. {_REMEDY}"
-        )
-    return table.error(line, f"{shown(cell)} is not a number. {_REMEDY}")
+        return f"the comma in {shown(word)} may mark decimals, thousands or the next value. {_REMEDY}"
+    return f"{shown(cell)} is not a number. {_REMEDY}"

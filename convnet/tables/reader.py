@@ -9,17 +9,20 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from convnet.errors import ConvnetError, suggestion
+from convnet.tables.headers import ROW_NAMES, key_of
 from convnet.text import read_lines
 
 DELIMITERS = "\t;,|"  # in order of preference; a table with none of these is split at spaces
 PADDING = DELIMITERS + " "
-SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 1 << 16  # these decide the delimiter, the header row and the columns
+SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 1 << 16  # the sample decides the delimiter, the header row and the columns
+MIN_SAMPLED_ROWS = 4  # however long they are
 MAX_SHOWN = 80  # characters of a cell in a message
 _SPREADSHEET_ERROR = r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|NV|WERT!|#{3,})"
 MISSING = re.compile(rf"|NA|N/A|n/a|N\.A\.|NaN|-?nan|NAN|NaT|NULL|null|<NA>|\\N|{_SPREADSHEET_ERROR}")
 _COMMENT = re.compile(rf"(?!(?!##){_SPREADSHEET_ERROR}($|[\s,;|]))#")
 _EMPTY_ROW = re.compile(r"""(?:[\s,;|]|""|'')*+""")
 _SINGLE_QUOTED = re.compile(r"(?:^|[\s,;|])'[^']*+'(?:$|[\s,;|])")
+_STATED_DELIMITER = re.compile(r'"?sep=([^"\w])"?[\s,;]*', re.IGNORECASE)  # Excel's convention
 
 T = TypeVar("T")
 
@@ -32,8 +35,13 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, source: object) -> "Columns":
-        """Returns the choice of a stream's config, or of a command's arguments."""
+        """Returns the choice that a stream's config or a command's arguments make."""
         return cls(*(getattr(source, f"{field}_column", None) or "" for field in cls._fields))
+
+    @property
+    def flags(self) -> list[str]:
+        """The command-line flags that make this choice."""
+        return [word for field, choice in self._asdict().items() if choice for word in (f"--{field}-column", choice)]
 
 
 DETECTED = Columns()
@@ -52,64 +60,73 @@ class Row(NamedTuple):
 class Table:
     """A file's rows, without comments and empty rows. After `find_header`, also without titles and the header row.
 
-    A line that starts with # is a comment unless `is_content` says otherwise. `sample` has the first rows.
+    A line that starts with # is a comment, unless `is_content` says otherwise. `sample` has the first rows.
     """
 
     def __init__(self, path: str | Path, is_content: Callable[[str], bool] = lambda line: False) -> None:
         self.path, self.lines, self._is_content = str(path), read_lines(path), is_content
         self.header: list[str] = []
         self.header_line = 0
-        stated = re.fullmatch(r'"?sep=([^"\w])"?[\s,;]*', self.lines[0], re.IGNORECASE)  # Excel's convention
-        self._start = int(bool(stated))
-        first = _sampled(filter(self._holds_a_row, itertools.islice(self.lines, self._start, None)), len)
+        stated = _STATED_DELIMITER.fullmatch(self.lines[0])
+        self._first_line = 2 if stated else 1
+        first = _sampled((line for _, line in self._numbered() if self._holds_a_row(line)), len)
         is_single_quoted = any(map(_SINGLE_QUOTED.search, first)) and not any('"' in line for line in first)
-        self._quote = "'" if is_single_quoted else '"'
-        self.split_at(stated[1] if stated else _delimiter_of(first, self._quote))
+        self.quote = "'" if is_single_quoted else '"'
+        self.split_at(stated[1] if stated else _delimiter_of(first, self.quote))
 
     def split_at(self, delimiter: str) -> None:
         self.delimiter = delimiter
-        self.sample = _sampled(self, lambda row: len(self.text(row)))
+        self.sample = _sampled(self, lambda row: len(self.lines[row.line - 1]))
 
     def find_header(self, is_data: Callable[[Row], bool]) -> None:
-        """Starts the table at its first row of data. The row before that is the header if it is as wide."""
+        """Starts the table at its first row of data. The row before that is the header row if it is as wide."""
         first = next((at for at, row in enumerate(self.sample) if is_data(row)), len(self.sample))
-        above, below = self.sample[:first], self.sample[first:]
-        if above and below:
-            width = Counter(len(row.cells) for row in below).most_common(1)[0][0]
-            padded = len(self.split(self.text(below[0]), keeps_padding=True))
-            are_quoted = self.text(above[-1])[0] == self.text(below[0])[0] == '"'
-            lacks_index = are_quoted and below[0].cells[0] == "1" and len(above[-1].cells) == width - 1  # as from R
-            if lacks_index or width <= len(above[-1].cells) <= max(padded, *(len(row.cells) for row in below)):
-                self.header, self.header_line = [""] * lacks_index + above[-1].cells, above[-1].line
-        self._start = below[0].line - 1 if below else len(self.lines)
-        self.sample = below
+        above, self.sample = self.sample[:first], self.sample[first:]
+        self._first_line = self.sample[0].line if self.sample else len(self.lines) + 1
+        if not (above and self.sample):
+            return
+        names, width = above[-1].cells, commonest_width(self.sample)
+        is_numbered = self.text(above[-1])[0] == '"' and self.text(self.sample[0]).startswith('"1"')
+        if is_numbered and len(names) == width - 1:  # R's write.table gives its row names no header
+            names = ["", *names]
+        padded = next(self._reader([self.text(self.sample[0])]))
+        if width <= len(names) <= max(len(padded), self.width):
+            self.header, self.header_line = names, above[-1].line
 
     def __iter__(self) -> Iterator[Row]:
         first = last = 0  # the lines of the row that is being read; a quoted cell may span several
+        is_spaced = self.delimiter == " "
 
         def lines() -> Iterator[str]:
             nonlocal first, last
-            for last, line in enumerate(itertools.islice(self.lines, self._start, None), self._start + 1):
+            for last, line in self._numbered():
                 if first:
                     yield "\n" + line
                 elif line[:1].isalnum() or self._holds_a_row(line):
                     first = last
-                    yield _squeezed(line) if self.delimiter == " " else line
+                    yield _squeezed(line) if is_spaced else line
 
         for cells in self._reader(lines()):
             if last > first:
                 self._check_quotes(first, last)
-            cells = list(map(str.strip, cells))
-            while cells and not cells[-1]:
+            cells = [*map(str.strip, cells)]
+            while not cells[-1] and len(cells) > 1:
                 cells.pop()
-            if cells or self.delimiter == " ":  # pandas writes a missing value in a lone column as ""
-                yield Row(first, cells or [""])
+            yield Row(first, cells)
             first = 0
 
-    def split(self, text: str, keeps_padding: bool = False) -> list[str]:
-        """Returns the cells of one line, or of a part of one."""
-        text = _squeezed(text) if self.delimiter == " " else text if keeps_padding else text.rstrip(PADDING)
-        return [cell.strip() for cell in next(self._reader([text]))]
+    def row_lines(self) -> list[int]:
+        """Returns the numbers of the lines that hold rows."""
+        return [number for number, line in self._numbered() if line[:1].isalnum() or self._holds_a_row(line)]
+
+    def empty_lines(self) -> list[int]:
+        """Returns the numbers of the empty rows below the header row."""
+        rest = enumerate(self.lines[self.header_line :], self.header_line + 1)
+        return [number for number, line in rest if _EMPTY_ROW.fullmatch(line)]
+
+    def split(self, text: str) -> list[str]:
+        """Returns the cells of a part of a line."""
+        return [cell.strip() for cell in next(self._reader([_squeezed(text) if self.delimiter == " " else text]))]
 
     def text(self, row: Row) -> str:
         """Returns the row's first line as it is written."""
@@ -123,44 +140,44 @@ class Table:
     def keys(self) -> list[str]:
         return [key_of(name) for name in self.header]
 
-    def empty_lines(self) -> list[int]:
-        """Returns the numbers of the empty rows below the header."""
-        rest = itertools.islice(self.lines, self.header_line, None)
-        return [number for number, line in enumerate(rest, self.header_line + 1) if _EMPTY_ROW.fullmatch(line)]
+    def is_index(self, column: int) -> bool:
+        """Returns whether the header marks this column as the row names that pandas and R write."""
+        return column < len(self.header) and bool(ROW_NAMES.fullmatch(self.header[column]))
 
     def column(self, choice: str) -> int:
-        """Returns the index of the column that a user has named. The header row must have been found."""
-        if choice in self.header:
-            return self.header.index(choice)
-        if key_of(choice) in self.keys:
-            return self.keys.index(key_of(choice))
-        if re.fullmatch(r"[1-9][0-9]{0,8}", choice) and int(choice) <= self.width:
-            return int(choice) - 1
-        remedy = suggestion(choice, filter(None, self.header)) if self.header else "It has no header row."
-        raise ConvnetError(f"{self.path} has no column {shown(choice)}. {remedy} Its columns are 1 to {self.width}.")
+        """Returns the index of the column that a user has named."""
+        if (column := column_in(self.header, choice, self.width)) is None:
+            remedy = suggestion(choice, filter(None, self.header)) if self.header else "It has no header row."
+            numbers = f"Its columns are numbered from 1 to {self.width}."
+            raise ConvnetError(f"{self.path} has no column {shown(choice)}. {remedy} {numbers}")
+        return column
 
-    def column_among(self, names: Iterable[str]) -> int | None:
-        """Returns the index of the column that has the first of these header keys."""
+    def columns_headed(self, wanted: Iterable[str]) -> list[int]:
+        """Returns the columns that have these header keys, in the order of the keys."""
         keys = self.keys
-        return next((keys.index(name) for name in names if name in keys), None)
+        return [keys.index(key) for key in wanted if key in keys]
 
     def describe(self, columns: Iterable[int]) -> str:
         """Returns the columns' names for a message, such as "'age', 'sex'" or "2, 3"."""
-        names = [shown(self.header[at]) if self.header else str(at + 1) for at in columns]
+        names = [shown(self.header[at]) if at < len(self.header) else str(at + 1) for at in columns]
         return ", ".join(names[:8]) + ", ..." * (len(names) > 8)
 
     def error(self, line: int, problem: str) -> ConvnetError:
         return ConvnetError(f"{self.path}, line {line}: {problem}")
 
+    def _numbered(self) -> Iterator[tuple[int, str]]:
+        return itertools.islice(enumerate(self.lines, 1), self._first_line - 1, None)
+
     def _holds_a_row(self, line: str) -> bool:
         line = line.strip()
-        if line.startswith(("#", '"#')):
+        if line.startswith("#"):
             return not _COMMENT.match(line) or self._is_content(line)
+        # pandas writes a missing value in a lone column as "".
         return line == '""' or not _EMPTY_ROW.fullmatch(line)
 
     def _reader(self, lines: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
         csv.field_size_limit(2**31 - 1)  # a cell may hold a run-length mask, or a line may be one long cell
-        return csv.reader(lines, delimiter=self.delimiter, quotechar=self._quote, skipinitialspace=True, strict=strict)
+        return csv.reader(lines, delimiter=self.delimiter, quotechar=self.quote, skipinitialspace=True, strict=strict)
 
     def _check_quotes(self, first: int, last: int) -> None:
         """Refuses a stray quote, which would swallow the rows after it."""
@@ -170,14 +187,22 @@ class Table:
             raise self.error(first, "a quote is never closed; close it, or remove it.") from None
 
 
-def key_of(name: str) -> str:
-    """Returns a header's letters and digits in lower case, so that "File Name" and "file_name" are equal."""
-    return re.sub(r"[\W_]", "", name.casefold())
+def column_in(header: list[str], choice: str, width: int) -> int | None:
+    """Returns the index of the column that has this header, or else this number from 1."""
+    if choice in header:
+        return header.index(choice)
+    if key_of(choice) in (keys := [key_of(name) or None for name in header]):
+        return keys.index(key_of(choice))
+    return int(choice) - 1 if re.fullmatch(r"[1-9][0-9]{0,8}", choice) and int(choice) <= width else None
 
 
-def is_index_key(key: str) -> bool:
-    """Returns whether this is the header of the row names that pandas and R write."""
-    return bool(re.fullmatch(r"|unnamed\d+|level0", key))
+def commonest_width(rows: Iterable[Row]) -> int:
+    return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+
+
+def unquoted(field: str) -> str:
+    is_quoted = len(field) > 1 and field[0] == field[-1] and field[0] in "\"'"
+    return field[1:-1].replace(2 * field[0], field[0]) if is_quoted else field
 
 
 def shown(cell: str) -> str:
@@ -186,11 +211,12 @@ def shown(cell: str) -> str:
 
 
 def _sampled(rows: Iterable[T], length: Callable[[T], int]) -> list[T]:
-    """Returns the first rows: fewer if they are long, but always enough to reach past a header row."""
+    """Returns the first rows, and fewer of them if they are long."""
     sample, characters = [], 0
     for row in itertools.islice(rows, SAMPLED_ROWS):
         sample.append(row)
-        if (characters := characters + min(length(row), SAMPLED_CHARACTERS // 4)) >= SAMPLED_CHARACTERS:
+        characters += min(length(row), SAMPLED_CHARACTERS // MIN_SAMPLED_ROWS)
+        if characters >= SAMPLED_CHARACTERS:
             break
     return sample
 
@@ -204,14 +230,16 @@ def _squeezed(line: str) -> str:
 def _delimiter_of(lines: list[str], quote: str) -> str:
     """Returns the delimiter that splits the most lines. The later half decides, as the earlier may be titles."""
     bare = [re.sub(f"{quote}[^{quote}]*+{quote}", "x", line).strip(" ") for line in lines]
-    later = [line for line in bare[len(bare) // 2 :] if re.search(r"[\s,;|]", line)]
+    separated = [line for line in bare if re.search(r"[\s,;|]", line)]
+    later = [line for line in bare[len(bare) // 2 :] if line in separated] or separated[len(separated) // 2 :]
 
-    def score(delimiter: str) -> tuple[int, ...]:
-        counts = Counter(line.count(delimiter) for line in bare if delimiter in line)
-        inner = sum(delimiter in line.rstrip(PADDING) for line in later)
-        return inner, sum(delimiter in line for line in later), max(counts.values(), default=0)
+    def score(delimiter: str) -> tuple[int, int, int]:
+        """Counts the lines that it splits, those that have it at all, and those that have it equally often."""
+        counts = Counter(line.count(delimiter) for line in separated if delimiter in line)
+        splits = sum(delimiter in line.rstrip(PADDING) for line in later)
+        return splits, sum(delimiter in line for line in later), max(counts.values(), default=0)
 
     best = max(DELIMITERS, key=score)
-    inner, anywhere, _ = score(best)
+    splits, present, _ = score(best)
     has_spaces = any(" " in line.rstrip(PADDING) for line in later)
-    return best if 2 * (inner if has_spaces else anywhere) >= max(len(later), 1) else " "
+    return best if 2 * (splits if has_spaces else present) >= max(len(later), 1) else " "

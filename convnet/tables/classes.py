@@ -1,0 +1,115 @@
+"""Decides which labels are one class, and refuses labels that are no classes."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from decimal import Decimal
+
+from convnet.errors import ConvnetError
+from convnet.tables.reader import MISSING, shown
+
+MIN_COMBINED_FRACTION = 0.02  # of the classes; ImageNet has "ski", "mask" and "ski mask", but few such
+_IF_THEY_ARE_CLASSES = "If these really are classes, rename them, or list them as the output layer's class_name fields."
+_NUMBER = re.compile(
+    r"[-+]?(\d{1,19}([.,]\d{0,30})?|\.\d{1,30}|\d([.,]\d{1,30})?e[-+]?\d{1,2})", re.ASCII | re.IGNORECASE
+)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,5}", re.ASCII)
+_NO_NUMBER = re.compile(r"none|nil|missing|na|-?inf|[-?.\N{EN DASH}\N{EM DASH}]+", re.IGNORECASE)
+_TAG = re.compile(r"""[^\s,;|/+&\[\](){}'"]+""")
+
+
+def number_in(label: str) -> Decimal | None:
+    """Returns the label's value, if it is a number in any common format."""
+    label = label.replace(",", "") if _THOUSANDS.fullmatch(label) else label.replace("\N{MINUS SIGN}", "-")
+    return Decimal(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None
+
+
+def class_key(label: str) -> str:
+    """Returns the spelling that labels share if they differ only in spacing, Unicode form or number format."""
+    number = number_in(label := _tidy(label))
+    return str(int(number)) if number is not None and number == int(number) else label
+
+
+def without_comment(label: str) -> str:
+    """Removes a note such as "# checked" after a label. "#5" is part of the label."""
+    return re.split(r"\s#(?!\s?\d|$)", label, maxsplit=1)[0]
+
+
+def standard_labels(labels: Iterable[str]) -> dict[str, str]:
+    """Returns the class of each label. A zero-padded number keeps its zeros, unless it is also written otherwise."""
+    tidy = {label: _tidy(label) for label in labels}
+    keys = {label: class_key(label) for label in tidy.values()}
+    spellings, are_numbers = Counter(keys.values()), all(number_in(label) is not None for label in keys)
+
+    def standard(label: str) -> str:
+        is_float = are_numbers and not label.lstrip("+-").isdecimal()
+        return keys[label] if is_float or spellings[keys[label]] > 1 else label
+
+    return {written: standard(label) for written, label in tidy.items()}
+
+
+def check_classes(labels: Sequence[str], is_meant: Callable[[str], bool], place: Callable[[str], str]) -> None:
+    """Refuses labels that are missing, real-valued or lists of tags, unless such a label `is_meant` as a class.
+
+    `labels` are distinct and in order of appearance. `place` says where one first appears.
+    """
+    for label, problem in _problems(labels):
+        if not is_meant(label):
+            raise ConvnetError(f"{place(label)} {problem}")
+
+
+def check_letter_case(labels: Sequence[str], known: Collection[str], place: Callable[[str], str]) -> None:
+    """Refuses classes that differ only in letter case, except single letters and classes that are both `known`."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        other = spellings.setdefault(label.casefold(), label)
+        if other != label and len(label) > 1 and not (label in known and other in known):
+            raise ConvnetError(
+                f"{place(label)} has the class {shown(label)}, and another has {shown(other)}; if they are one class, "
+                f"spell them alike. {_IF_THEY_ARE_CLASSES}"
+            )
+
+
+def _tidy(label: str) -> str:
+    return " ".join(re.sub("[\u200b\u2060\ufeff]", "", unicodedata.normalize("NFC", label)).split())
+
+
+def _problems(labels: Sequence[str]) -> Iterator[tuple[str, str]]:
+    numbers = {label: number for label in labels if (number := number_in(label)) is not None}
+    words = [label for label in labels if label not in numbers]
+    # "none" may be a class among words, and "?" among single characters.
+    are_gaps = len(numbers) > 1 and all(map(_NO_NUMBER.fullmatch, words))
+    has_symbols = any(len(word) == 1 for word in words if word not in "?-")
+    for label in words:
+        if MISSING.fullmatch(label) or are_gaps or (label in ("?", "-") and not has_symbols and labels[2:]):
+            mark = f" ({shown(label)} marks a missing value)" * bool(label)
+            yield label, f"has no label{mark}; fill it in, or remove the row."
+    for label, number in numbers.items():
+        if number != int(number) and len(numbers) >= len(words):
+            remedy = f"For a regression, give the targets as a TXT stream of a data config. {_IF_THEY_ARE_CLASSES}"
+            yield label, f"has the label {shown(label)}, which is a real value and not a class. {remedy}"
+    for label in _tag_lists(words, labels):
+        remedy = f"For several, give a LOGISTIC output a TXT stream with a column for each tag. {_IF_THEY_ARE_CLASSES}"
+        yield label, f"has the label {shown(label)}, which is a list of tags, but an image has one class. {remedy}"
+
+
+def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """Returns the labels that join several tags. Names such as "ski mask" may do so by chance, if they are few."""
+    tags = {label: frozenset(_TAG.findall(label.casefold())) for label in labels}
+    sets = set(tags.values())
+    uses = Counter(tag for own in sets for tag in own)
+
+    def is_listed(label: str) -> bool:
+        return bool(re.search(r"[|;]|^\[.*,", label)) and any(uses[tag] > 1 for tag in tags[label])
+
+    def is_combined(label: str) -> bool:
+        own = tags[label]
+        if all(frozenset([tag]) in sets for tag in own) or label.replace(" ", "").replace(",", "").isdecimal():
+            return True
+        extends_another = len(own) > 2 and any(own - {tag} in sets for tag in sorted(own)[:20])
+        return all(uses[tag] > 1 for tag in own) and (extends_another or "," in label)
+
+    several = [label for label in words if len(tags[label]) > 1]
+    combined = list(filter(is_combined, several))
+    return combined if len(combined) >= MIN_COMBINED_FRACTION * len(labels) else list(filter(is_listed, several))
