@@ -3,12 +3,12 @@
 import glob
 import os
 import re
-import shlex
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from convnet.errors import ConvnetError
+from convnet.terminal import shell_command
 
 # The thumbnails, snapshots and trash that a NAS or an operating system keeps beside a user's files.
 _SYSTEM_NAME = re.compile(
@@ -94,7 +94,7 @@ def refuse_splits(root: str, names: Collection[str], flat: Collection[str]) -> N
         return
     paths = [os.path.join(root, name) for name in splits]
     if split_of(splits[0]) == "train" and splits[0] not in flat:
-        remedy = f"name {paths[0]} itself, as in `{shlex.join(['convnet', 'init', *paths[:2]])}`"
+        remedy = f"name {paths[0]} itself, as in `{shell_command(['convnet', 'init', *paths[:2]])}`"
     else:
         remedy = "put the images of each class in a folder with the class's name, and the splits above those"
     raise ConvnetError(

@@ -16,7 +16,7 @@ from convnet.tables.reader import DETECTED, Columns, Row
 
 # A file with one of these is meant to be a photo, so it is an error if it cannot be read as one.
 SUFFIXES = """.jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .pbm .pnm .webp .tif .tiff .jp2 .avif .heic .heif
-    .jxl""".split()  # noqa: SIM905
+    .jxl .hif .j2k .jpf .jpx .apng""".split()  # noqa: SIM905
 MAX_CONFLICTING_FRACTION = 0.02  # of the images; if more have several labels, a table has a row for each tag
 
 

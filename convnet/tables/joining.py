@@ -22,8 +22,8 @@ def rows_by_id(table: Table, ids: Sequence[str], lines: Sequence[int], other: st
     for at, key in enumerate(keys):
         if (row := next((rows[name] for name in _names_of(key) if name in rows), None)) is None:
             raise ConvnetError(
-                f"{table.path} has no row for {shown(key)} of {other}; its ids are like {shown(ids[0])}. Add the row, or "
-                "remove the column of ids if both are in the same order."
+                f"{table.path} has no row for {shown(key)} of {other}; its ids are like {shown(ids[0])}. Add the row, "
+                "or remove the column of ids if both are in the same order."
             )
         if owners.setdefault(row, key) != key:
             raise table.error(

@@ -53,7 +53,7 @@ def test_a_table_is_the_same_however_it_is_saved(monkeypatch, text):
     [
         ("1 2\n\n3\n", "line 3: it has 1 value, but line 1 has 2"),
         ("1\n2,5\n", "line 2: it has 2 values.*write 1,5 as 1.5"),
-        ("1 2\n1,5 2,5", "line 2: the comma in '1,5' may mark decimals"),
+        ("1,5 2,5\n1 2,5", "line 1: the comma in '1,5' may mark decimals"),
         ("1,500;2\n3;4", "line 1: the comma in '1,500'"),
         ("1,5;2.5\n3;4", "line 1: the comma in '1,5'"),
         ('"1,5","2"\n3,4', "line 1: the comma in '1,5'"),

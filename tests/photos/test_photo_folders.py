@@ -1,0 +1,72 @@
+"""Folders of images: splits are no classes, system folders are skipped, and a linked folder counts once."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from convnet.errors import ConvnetError
+from convnet.photos.listing import find_labelled, find_photos
+
+
+def fill(folders):
+    for folder in folders.split():
+        Path("set", folder).mkdir(parents=True)
+        Path("set", folder, "0.png").touch()
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "train/cat test/cat",
+        "train test1",
+        "Training/cat Validation/cat extra/cat",
+        "seg_train/cat seg_test/cat seg_pred",
+        "train_images test_images masks",
+        "train/cat train/dog",
+        "cat dog test",
+    ],
+)
+def test_splits_are_never_classes(folders):
+    fill(folders)
+    with pytest.raises(ConvnetError, match="parts of a data set, not classes"):
+        find_labelled("set")
+    assert len(find_photos(["set"])) == len(folders.split())
+
+
+@pytest.mark.parametrize("folders", ["bus train", "invalid valid", "bus freight_train test_tube train_station/old"])
+def test_a_class_may_resemble_a_split(folders):
+    fill(folders)
+    assert find_labelled("set").classes == folders.removesuffix("/old").split()
+
+
+@pytest.mark.parametrize("command", ["init set", "train net.pbtxt set", "import net.pbtxt --classes set --output o"])
+def test_every_command_refuses_splits(project, command):
+    fill("train/cat test/cat")
+    os.makedirs("elsewhere")
+    Path("net.pbtxt").write_text(
+        'name: "net" seed: 1 max_iter: 1 default_weight_optimizer { epsilon: 0.1 }\n'
+        'layer { name: "in" num_channels: 1 image_size_y: 2 image_size_x: 2 }\n'
+        'layer { name: "out" num_channels: 2 activation: SOFTMAX } edge { source: "in" dest: "out" }'
+    )
+    words = command.split() + ["--output", "elsewhere"] * command.startswith("init")
+    assert "`convnet init set/train set/test`" in project.run(*words, status=1)
+
+
+@pytest.mark.parametrize("name", ["@eaDir", "#recycle", ".@__thumb", "@Recycle", "$RECYCLE.BIN"])
+def test_thumbnails_and_trash_are_skipped(capsys, name):
+    fill(f"cat dog {name} cat/{name}/0.png")
+    expected = ["set/cat/0.png", "set/dog/0.png"]
+    assert find_labelled("set").paths == find_photos(["set/**/*.png"]) == find_photos(["set/*"]) == expected
+    assert not capsys.readouterr().err
+
+
+def test_a_folder_that_many_links_reach_counts_once():
+    fill(" ".join(f"{level:02}" for level in range(40)))
+    for level in range(39):  # there are 2**39 ways to the last folder
+        os.symlink(f"../{level + 1:02}", f"set/{level:02}/a")
+        os.symlink(f"../{level + 1:02}", f"set/{level:02}/b")
+    expected = [f"set/{level:02}/0.png" for level in range(40)]
+    assert find_labelled("set").paths == find_photos(["set/**/*.png"]) == expected
+    assert len(find_photos(["set/00"])) == 40
+    assert find_photos(["set/00/*/0.png"]) == ["set/00/a/0.png"]

@@ -1,0 +1,203 @@
+"""Tables of images and labels: their columns, their ids and their classes."""
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from table_kit import open_dataset, txt, write
+
+from convnet.errors import ConvnetError
+from convnet.photos.listing import find_labelled, find_photos
+from convnet.tables.file_lists import read_paths
+from convnet.tables.reader import Columns
+
+PATHS = [f"train/{at}.png" for at in range(8)]
+PETS = ["cat", "dog"] * 4
+
+
+@pytest.fixture(autouse=True)
+def photos():
+    os.mkdir("train")
+    for at, path in enumerate(PATHS):
+        Image.new("L", (2, 2), at).save(path)
+
+
+def table(header, row="{path},{label}", labels=PETS, name="table.csv"):
+    fields = [{"at": at, "next": at + 1, "half": at // 4, "path": PATHS[at], "label": labels[at]} for at in range(8)]
+    return write(name, "\n".join([header] * bool(header) + [row.format(**each) for each in fields]))
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("image,width,label,site", "{path},8,{label},s{half}"),
+        (",path,label", "{at},{path},{label}"),
+        ("Unnamed: 0,animal,picture", "{at},{label},{path}"),
+        ('"","path","label"', '"{next}","{path}","{label}"'),
+        ('"path" "label"', '"{next}" "{path}" "{label}"'),
+        ("id,breed", "{at},{label}"),
+        (",id_code,diagnosis", "{next},{at},{label}"),
+        ("filename,class_id,class_name", "{at}.png,{label}-id,{label}"),
+        ("mask,image,label", "train/0.png,{path},{label}"),
+        ("file,split,animal", "{path},s{half},{label}"),
+        ("path label site", "{path} {label} s{half}"),
+        ("Images of 2024/05/01\n\npath,label,notes", '{path},{label},"two\nlines"'),
+        ("", "{at}\t{label}\t{path}"),
+        ("", "{path},{label},0.9{at}"),
+        ("", "{path} {label} 0.9{at}"),
+        ("", "'{path}' '{label}'"),
+    ],
+)
+def test_columns_are_found_by_their_header_or_their_content(header, row):
+    assert find_labelled(table(header, row))[1:] == (PATHS, PETS)
+    assert find_photos(["table.csv"]) == read_paths("table.csv") == PATHS
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "choice"),
+    [
+        ("path,animal,site", "{path},{label},s{half}", "Animal"),
+        ("path,breed,species", "{path},b{half},{label}", "species"),
+        ("", "{path},{half},{label}", "3"),
+        ("", "{path} {label} s{half}", "2"),
+        ("path,fold", "{path},{label}", "fold"),
+    ],
+)
+def test_a_doubtful_label_column_must_be_named(header, row, choice):
+    with pytest.raises(ConvnetError, match=r"table\.csv, line 1: .*--label-column"):
+        find_labelled(table(header, row))
+    assert find_labelled("table.csv", Columns(label=choice)).labels == PETS
+
+
+def test_the_image_column_may_be_named():
+    table("image,Left View,label", "train/0.png,{path},{label}")
+    assert find_photos(["table.csv"], Columns("left_view")) == read_paths("table.csv", columns=Columns("2")) == PATHS
+    with pytest.raises(ConvnetError, match="has no column 'lable'. Did you mean 'label'"):
+        find_labelled("table.csv", Columns(label="lable"))
+    with pytest.raises(ConvnetError, match="column 'image' has the images"):
+        find_labelled("table.csv", Columns(label="1"))
+
+
+def test_ids_that_two_folders_have_go_by_the_tables_name():
+    for at in range(8):
+        write(f"test/{at}.png", "")
+    assert find_labelled(table("id,label", "{at},{label}", name="trainLabels.csv")).paths == PATHS
+    with pytest.raises(ConvnetError, match="both test/ and train/ have files that it names"):
+        find_labelled(table("id,label", "{at},{label}"))
+
+
+def test_an_id_of_two_files_is_refused():
+    write("train/3.jpg", "")
+    with pytest.raises(ConvnetError, match=r"line 5: '3' names both .*3\.jpg and .*3\.png; add the file extension"):
+        find_labelled(table("id,label", "{at},{label}"))
+
+
+def test_many_paths_may_share_a_line_but_pairs_are_doubtful():
+    assert find_photos([write("list.txt", " ".join(PATHS * 300))]) == PATHS * 300
+    assert find_photos([write("list.txt", f"{' '.join(PATHS[:5])}\n{' '.join(PATHS[5:])}")]) == PATHS
+    with pytest.raises(ConvnetError, match="line 1: each line has two images"):
+        find_photos([table("", "{path} train/0.png")])
+    assert find_photos(["table.csv"], Columns("1")) == PATHS
+
+
+def with_seventh(usual, odd):
+    return table("path,label", labels=[*usual * 3, odd, usual[1]])
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [(["cat", "dog"], odd) for odd in ("", '""', "NA", "NaN", "#N/A", "#DIV/0!", "<NA>", "?")]
+    + [(["0", "1"], odd) for odd in ("nan", "None", "-")],
+)
+def test_a_missing_label_is_placed_by_its_line(usual, odd):
+    with pytest.raises(ConvnetError, match=r"line 8: 'train/6\.png' has no label"):
+        find_labelled(with_seventh(usual, odd))
+
+
+@pytest.mark.parametrize("cell", ["", "NA", "#REF!"])
+@pytest.mark.parametrize("line", [2, 4])
+def test_so_is_a_missing_file_name(cell, line):
+    lines = Path(table("path,label")).read_text().split("\n")
+    lines[line - 1] = f"{cell},cat"
+    with pytest.raises(ConvnetError, match=f"line {line}: its file name is missing"):
+        find_labelled(write("table.csv", "\n".join(lines)))
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "classes"),
+    [
+        (["red fox", "dog"], "red\xa0fox", ["dog", "red fox"]),
+        (["red fox", "dog"], '" red  fox\u200b"', ["dog", "red fox"]),
+        (["cat", "dog"], "cat  # checked", ["cat", "dog"]),
+        (["1", "2"], "01", ["1", "2"]),
+        (["1.0", "2"], '"1,00"', ["1", "2"]),
+        (["1000", "1"], '"1,000"', ["1", "1000"]),
+        (["01", "02"], "01", ["01", "02"]),
+        (["room #1", "room #2"], "none", ["none", "room #1", "room #2"]),
+        (["fox", "red fox"], "a", ["a", "fox", "red fox"]),
+    ],
+)
+def test_labels_that_differ_only_in_spacing_or_number_format_are_one_class(usual, odd, classes):
+    assert find_labelled(with_seventh(usual, odd)).classes == classes
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "problem"),
+    [
+        (["1", "2"], "2.5", "a real value"),
+        (["1", "2"], '"0,5"', "a real value"),
+        (["scab", "rust"], "scab rust", "a list of tags"),
+        (["scab", "healthy"], "scab|rust", "a list of tags"),
+        (["['scab']", "['rust']"], "\"['rust', 'scab']\"", "a list of tags"),
+        (["3", "4"], "16 0", "a list of tags"),
+    ],
+)
+def test_values_and_tags_are_classes_only_if_the_model_has_them(usual, odd, problem):
+    with pytest.raises(ConvnetError, match=f"line 8: .* which is {problem}"):
+        find_labelled(with_seventh(usual, odd))
+    assert len(find_labelled("table.csv", known=[*usual, odd.strip('"')]).classes) == 3
+
+
+def test_a_label_that_names_its_images_folder_is_a_class():
+    paths = [write(f"{label}/a.png", "") for label in ("NA", "0.5", "1.5")]
+    assert find_labelled(write("list.txt", "\n".join(f"{path} {path[:-6]}" for path in paths))).classes[2] == "NA"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path,label\ntrain/0.png,train\ntrain/1.png,test", "line 1: its labels are the splits"),
+        ("path,label\ntrain/0.png,a\ntrain/1.png,a,b\ntrain/2.png,b", "line 3: 'a,b' is more than one column"),
+        ('path,label\ntrain/0.png,"a\ntrain/1.png,b\ntrain/2.png,a', "line 2: a quote is never closed"),
+        ("train/0.png,a\ntrain/0.png,b\ntrain/1.png,a\ntrain/1.png,c", "line 2: 'train/0.png' has a second label"),
+        ("id,label\nx1,a\nx2,b", "line 2: there is no file 'x1'"),
+    ],
+)
+def test_a_doubtful_table_is_refused(text, message):
+    with pytest.raises(ConvnetError, match=re.escape(message)):
+        find_labelled(write("table.csv", text))
+
+
+def test_text_in_another_encoding_is_refused():
+    for encoding, text in (("utf-16-le", "train/0.png,cat"), ("shift_jis", "train/0.png,\u3001")):
+        with pytest.raises(ConvnetError, match=r"table\.csv is not text.*save it as UTF-8"):
+            find_labelled(write("table.csv", text, encoding))
+
+
+IMAGES = "num_channels: 1 image_size_y: 2 image_size_x: 2"
+PHOTOS = 'data_type: PHOTOS file_pattern: "table.csv"'
+
+
+def test_a_stream_names_its_columns():
+    table("path,animal,site", "{path},{label},s{half}")
+    dataset = open_dataset([PHOTOS, PHOTOS + ' label_column: "site"'], IMAGES, "num_channels: 2 activation: SOFTMAX")
+    assert dataset.read(np.arange(8))[1].ravel().tolist() == [0] * 4 + [1] * 4
+
+
+def test_a_table_of_real_values_feeds_a_regression():
+    table("image,target", "{at}.png,{at}.5")
+    images, targets = open_dataset([PHOTOS, txt("table.csv")], IMAGES, "num_channels: 1").read(np.arange(8))
+    assert (images[:, 0] + 0.5).tolist() == targets.ravel().tolist() == [at + 0.5 for at in range(8)]
