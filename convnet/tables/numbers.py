@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -76,26 +77,8 @@ def open_numbers(path: str | Path, words: Words = TRUTH_VALUES, remedy: str = ""
         table.split_at("\t")  # a lone column of words, which may hold spaces
     elif table.delimiter == "\t" and not all(_has_tab_columns(table, row, later[0]) for row in later):
         table.split_at(" ")
-
-    def is_value(cell: str) -> bool:
-        return cell in words or bool(_NUMBER_LIKE.fullmatch(cell) or (cell and MISSING.fullmatch(cell)))
-
-    last = table.sample[-1].cells if table.sample else []
-    numeric = [at for at, cell in enumerate(last) if is_value(cell)]
-
-    def is_data(row: Row) -> bool:
-        """A row that is mostly values is data, so that a typo in the first row is reported."""
-        if any(headers.key_of(cell) in _HEADER_KEYS and cell not in words for cell in row.cells[:2] + row.cells[-1:]):
-            return False
-        if row.cells[0] == "" and _counts_from_zero(row.cells[1:]):  # pandas' header for unnamed columns
-            return False
-        is_as_wide = len(row.cells) == len(last)
-        if is_as_wide and 0 < len(numeric) < len(last):  # the table also has columns of text
-            return 2 * sum(is_value(row.cells[at]) for at in numeric) >= len(numeric) + (len(numeric) > 2)
-        cells = [cell for cell in row.cells if cell]
-        return not cells or 2 * sum(map(is_value, cells)) > len(cells) or (is_as_wide and is_value(row.cells[0]))
-
-    table.find_header(is_data)
+    first_line = _first_line_of_data(table.sample, words)
+    table.find_header(lambda row: row.line >= first_line)
     if not table.sample:
         raise ConvnetError(f"{path} has no line of numbers; check that it is the right file.{remedy}")
     return table
@@ -151,6 +134,32 @@ def numbers_in(
         place = result.place_of_value(int(np.argmin(is_finite)))
         raise ConvnetError(f"{place}: a value is NaN, infinite or too large for {np.dtype(dtype)}; correct it.")
     return result
+
+
+def _first_line_of_data(sample: list[Row], words: Words) -> float:
+    """Returns the line below a known header row, or else the first that is mostly values: a typo is no title."""
+
+    def is_value(cell: str) -> bool:
+        return cell in words or bool(_NUMBER_LIKE.fullmatch(cell) or (cell and MISSING.fullmatch(cell)))
+
+    later = sample[len(sample) // 2 :][-20:]
+    width = len(later[-1].cells) if later else 0
+    numeric = [at for at in range(width) if 2 * sum(is_value(row.cell(at)) for row in later) > len(later)]
+    for line, cells in sample:
+        keys = [headers.key_of(cell) for cell in cells[:3] + cells[-1:] if cell not in words]
+        is_named = len(cells) == width and not _HEADER_KEYS.isdisjoint(keys)
+        if _counts_from_zero(cells[1:]) and (is_named or not cells[0]):  # pandas' header for unnamed columns
+            return line + 1
+        if is_named and any(not is_value(cells[at]) for at in numeric):
+            return line + 1
+        if len(cells) == width > len(numeric) > 0:  # the table also has columns of text
+            is_data = 2 * sum(is_value(cells[at]) for at in numeric) >= len(numeric) + (len(numeric) > 2)
+        else:
+            filled = [cell for cell in cells if cell]
+            is_data = 2 * sum(map(is_value, filled)) > len(filled) or (len(cells) == width and is_value(cells[0]))
+        if is_data or not any(cells):
+            return line
+    return math.inf
 
 
 def _all_at_once(table: Table, columns: Sequence[int] | None, dtype: type[np.floating]) -> NumberLines | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from convnet.cli import main
 from convnet.errors import ConvnetError
 from convnet.photos.listing import find_labelled, find_photos
 
@@ -40,17 +41,20 @@ def test_a_class_may_resemble_a_split(folders):
     assert find_labelled("set").classes == folders.removesuffix("/old").split()
 
 
-@pytest.mark.parametrize("command", ["init set", "train net.pbtxt set", "import net.pbtxt --classes set --output o"])
-def test_every_command_refuses_splits(project, command):
+@pytest.mark.parametrize(
+    "command", ["init set", "train net.pbtxt set", "import net.pbtxt --classes set --output o.pbtxt"]
+)
+def test_every_command_refuses_splits(capsys, monkeypatch, command):
     fill("train/cat test/cat")
-    os.makedirs("elsewhere")
+    monkeypatch.setenv("CUDAMAT_DEVICE", "cpu")
     Path("net.pbtxt").write_text(
         'name: "net" seed: 1 max_iter: 1 default_weight_optimizer { epsilon: 0.1 }\n'
         'layer { name: "in" num_channels: 1 image_size_y: 2 image_size_x: 2 }\n'
         'layer { name: "out" num_channels: 2 activation: SOFTMAX } edge { source: "in" dest: "out" }'
     )
     words = command.split() + ["--output", "elsewhere"] * command.startswith("init")
-    assert "`convnet init set/train set/test`" in project.run(*words, status=1)
+    assert main(words) == 1
+    assert "`convnet init set/train set/test`" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["@eaDir", "#recycle", ".@__thumb", "@Recycle", "$RECYCLE.BIN"])

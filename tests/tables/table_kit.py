@@ -11,7 +11,13 @@ from convnet.data.dataset import Dataset
 from convnet.network import Network
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
-TITLES = ([], [], [["Données exportées"]], [["Survey of May 2024"], []], [["Lab 3, second floor"], ["by A. Müller"], []])
+TITLES = (
+    [],
+    [],
+    [["Données exportées"]],
+    [["Survey of May 2024"], []],
+    [["Lab 3, top floor"], ["by A. Müller"], []],
+)
 
 
 def write(name, text, encoding="utf-8"):

@@ -75,10 +75,10 @@ def test_a_doubtful_label_column_must_be_named(header, row, choice):
 def test_the_image_column_may_be_named():
     table("image,Left View,label", "train/0.png,{path},{label}")
     assert find_photos(["table.csv"], Columns("left_view")) == read_paths("table.csv", columns=Columns("2")) == PATHS
-    with pytest.raises(ConvnetError, match="has no column 'lable'. Did you mean 'label'"):
+    with pytest.raises(ConvnetError, match=r"has no column 'lable'\. Did you mean 'label'"):
         find_labelled("table.csv", Columns(label="lable"))
     with pytest.raises(ConvnetError, match="column 'image' has the images"):
-        find_labelled("table.csv", Columns(label="1"))
+        find_labelled("table.csv", Columns("1", "1"))
 
 
 def test_ids_that_two_folders_have_go_by_the_tables_name():

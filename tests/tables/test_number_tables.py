@@ -52,7 +52,7 @@ def test_labels_are_joined_by_id(source, text):
 def test_the_columns_of_ids_and_labels_may_be_named():
     text = "scan,first,second\na,0,1\nb,0,2\n007,0,0"
     assert labels_beside(LISTED, text, 'image_column: "scan" label_column: "second"') == [2, 0, 1]
-    with pytest.raises(ConvnetError, match="line 1: .* set label_column to one of 'first', 'second'"):
+    with pytest.raises(ConvnetError, match=r"line 1: .* set label_column to one of .*'first', 'second'"):
         labels_beside(LISTED, text)
 
 
