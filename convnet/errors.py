@@ -1,4 +1,4 @@
-"""Mistakes that a user can mend. The command line shows them without a traceback."""
+"""Mistakes that a user can fix. The command line shows them without a traceback."""
 
 import contextlib
 import difflib

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -86,6 +87,8 @@ class OverwriteGuard:
             return f"was written by `{record.command}`"
         if record.fingerprint != provenance.fingerprint(path):
             return f"has changed since `{self._command}` wrote it"
+        if not path.stat().st_mode & stat.S_IWUSR:
+            return "is read-only"
         if record.name == path.name and record.group != self._group:
             return f"is part of the output {record.group or record.name}"
         return ""

@@ -17,6 +17,7 @@ COMMANDS = {  # each with its output
     "extract .npy": (f"{EXTRACT} photos --output out.npy", "out.npy"),
     "feature config": (f"{EXTRACT} --feature-config features.pbtxt", "features.h5"),
     "export": ("export net.pbtxt --weights runs --output out.onnx", "out.onnx"),
+    "import": ("import net.pbtxt --weights runs --output out.pbtxt", "out.h5"),
     "report": ("report runs --output out.html", "out.html"),
     "extract_representation": ("extract_representation -m {model} -f features.pbtxt", "features.h5"),
     "compute_mean": ("compute_mean -d train.pbtxt -l layer.pbtxt -o out.h5", "out.h5"),

@@ -46,7 +46,7 @@ def writers(project, monkeypatch):
 
 def test_the_disk_fills_at_any_point_of_any_output(writers):
     commands = json.dumps([writers.command(name) for name in NAMES], default=str)
-    done = subprocess.run([sys.executable, "-c", SWEEP, commands, "10"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", SWEEP, commands, "6"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 

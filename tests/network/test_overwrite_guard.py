@@ -167,6 +167,10 @@ def test_records(tmp_path, monkeypatch, has_attributes, checksummed):
     write(path)
     write(path, b"more")
     assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"more", 0o600)
+    path.chmod(0o400)
+    with pytest.raises(ConvnetError, match="is read-only"):
+        write(path)
+    path.chmod(0o600)
     path.write_bytes(b"mine")
     os.utime(path, (0, 0))
     with pytest.raises(ConvnetError, match="has changed since"):
