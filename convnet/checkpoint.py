@@ -1,4 +1,4 @@
-"""Checkpoints: HDF5 in the original's layout, with a few more root attributes. See docs/training.md."""
+"""Checkpoints: HDF5 in Toronto ConvNet's layout, with a few more root attributes. See docs/runs.md."""
 
 import contextlib
 import itertools
@@ -103,7 +103,7 @@ def opened(path: str | Path) -> Iterator[h5py.File]:
 
 
 def read_parameter(file: h5py.File, owner: str, store: Destination, parameter: Parameter) -> Values:
-    """From the edge or layer that the file calls `owner`. Optimizer state that is missing or foreign starts afresh."""
+    """Reads from the edge or layer that the file calls `owner`. Missing or foreign optimizer state starts at zero."""
     name, is_converted = f"{owner}:{parameter.role}{parameter.suffix}", _has_other_bn_form(file, owner, parameter)
 
     def read(key: str) -> np.ndarray:
@@ -259,7 +259,7 @@ def _load_parameters(file: h5py.File, store: Destination) -> None:
         if _has_other_bn_form(file, owner, parameter):
             problems.setdefault("has the other bn_form for {}; its running statistics were converted", parameter)
         if isinstance(store, TrainingStore) and _has_foreign_velocity(file, parameter.name, store.rules[parameter]):
-            problems.setdefault("had another optimizer or momentum_form for {}; its state starts afresh", parameter)
+            problems.setdefault("had another optimizer or momentum_form for {}; its state starts from zero", parameter)
         if isinstance(store, TrainingStore) and parameter.learns and f"{parameter.name}_step" not in file.attrs:
             problems.setdefault("has no step count for {}; its schedules start at 0", parameter)
     for problem, first in problems.items():

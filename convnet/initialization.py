@@ -26,6 +26,11 @@ def initialize(store: Destination, model: Config) -> None:
     drawn = []
     for parameter in store.parameters:
         is_weight = parameter.role == "weight"
+        if is_weight and parameter.owner.pretrained_model and not parameter.owner.HasField("initialization"):
+            raise ConvnetError(
+                f"{parameter.owner_label} names a pretrained_model, but would not start from it; add "
+                "'initialization: PRETRAINED'."
+            )
         if _is_pretrained(parameter):
             _load_edge(store, parameter, model)
         elif _is_inherited(parameter, model):
@@ -56,11 +61,11 @@ def _is_inherited(parameter: Parameter, model: Config) -> bool:
 
 
 def _inherit(store: Destination, model: Config) -> None:
-    """From the model's own pretrained_model. A batch norm starts afresh if an edge into its layer does."""
+    """Loads the model's own pretrained_model. A batch norm starts from scratch if an edge into its layer does."""
     renewed = {edge.dest for edge in model.edge if edge.HasField("initialization")}
     with concerning("pretrained_model"), checkpoint.opened(model.pretrained_model) as file:
         for parameter in store.parameters:
-            owner, remedy = parameter.owner_name, "To start it afresh, set an `initialization` on the edge"
+            owner, remedy = parameter.owner_name, "To start it from scratch, set an `initialization` on the edge"
             if _is_inherited(parameter, model) or not (parameter.is_of_edge or owner in renewed):
                 try:
                     _load(file, owner, store, parameter)

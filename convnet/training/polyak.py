@@ -78,7 +78,7 @@ class PolyakRing:
                 *itertools.takewhile(lambda index: _name(index, self._parameters[0]) in file, range(MOST_COPIES))
             ]
             if not all(_name(index, parameter) in file for index in indices for parameter in self._parameters):
-                warn(f"{path} has Polyak copies of only some edges, so the average starts afresh.")
+                warn(f"{path} has Polyak copies of only some edges, so the average starts again.")
                 return
             for index in indices[-len(self._spare) :]:
                 copy = self._next_copy()

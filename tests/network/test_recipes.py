@@ -55,7 +55,7 @@ def test_resuming_is_exact(project, device_name, settings, state):
     ("before", "after"),
     [(WEIGHTS, STANDARD), (STANDARD, WEIGHTS), (ADAM, STANDARD), (f"{STANDARD} optimizer_type: ADAGRAD_SGD", STANDARD)],
 )
-def test_a_velocity_that_means_something_else_starts_afresh(project, before, after):
+def test_a_velocity_that_means_something_else_starts_from_zero(project, before, after):
     project.edit("net.pbtxt", WEIGHTS, before)
     trained(project)
     project.edit("net.pbtxt", before, f"{after} start_optimization_after: 99")

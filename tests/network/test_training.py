@@ -125,14 +125,16 @@ def test_a_falling_loss_is_no_stall(project):
     project.store(labels=np.eye(3)[project.labels])
     project.edit("net.pbtxt", "SOFTMAX", "LOGISTIC loss_function: CROSS_ENTROPY_BINARY")
     project.edit("net.pbtxt", "seed: 3", "seed: 3 reduce_lr_factor: 0.1 reduce_lr_num_steps: 2 reduce_lr_max: 9")
-    assert "stalled" not in project.train()
+    assert "plateau" not in project.train()
     project.edit("net.pbtxt", "seed: 3", "seed: 3 smaller_is_better: false")
-    assert "stalled" in project.train()
+    assert "plateau" in project.train()
 
 
 def test_settings_without_effect_get_a_warning(project):
     assert "warning" not in project.train()
     project.edit("net.pbtxt", "edge_type: FC", 'kernel_size: 3 pretrained_model: "old.h5"')
+    assert "would not start from it; add 'initialization: PRETRAINED'" in project.train(status=1)
+    project.edit("net.pbtxt", "pretrained_model", "initialization: KAIMING_NORMAL pretrained_model")
     printed = project.train()
     assert "warning: edge 'pool:output': kernel_size has no effect with edge_type FC." in printed
     assert "pretrained_model has no effect without 'initialization: PRETRAINED'" in printed
