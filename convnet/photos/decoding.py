@@ -27,7 +27,7 @@ TURNS = {
 
 Size = tuple[int, int]  # width first, as in Pillow
 Box = tuple[float, float, float, float]  # left, top, right, bottom
-View = Sequence[Image.Image]  # a grey plane, or a red, a green and a blue one
+View = Sequence[bytes | memoryview]  # a grey plane, or a red, a green and a blue one
 
 
 class Cutter(Protocol):
@@ -71,7 +71,7 @@ class Cut(NamedTuple):
         """Returns all views of a file or a Pillow image. `seed` picks any random crop."""
         views = _views(_read(source, self), self, seed)
         planes = (view["RGB".index(band) if view[1:] else 0] for view in views for band in self.bands)
-        return b"".join(plane.tobytes() for plane in planes)
+        return b"".join(planes)
 
 
 class _Upright(NamedTuple):
@@ -89,21 +89,30 @@ class _Upright(NamedTuple):
         if interpolation in resampling.REACHES:
             return _averaged(self.pixels, (left, top, right, bottom), size, interpolation)
         if interpolation == "NEAREST":
-            return self.pixels.resize(size, Image.Resampling.NEAREST, (left, top, right, bottom)).split()
+            return _planes(self.pixels.resize(size, Image.Resampling.NEAREST, (left, top, right, bottom)))
         x, y = max(right - left - 1, 0) / max(size[0] - 1, 1), max(bottom - top - 1, 0) / max(size[1] - 1, 1)
         mapping = x, 0, left + (1 - x) / 2, 0, y, top + (1 - y) / 2
-        return self.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR).split()
+        return _planes(self.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR))
+
+
+def _planes(image: Image.Image) -> View:
+    return [plane.tobytes() for plane in image.split()]
+
+
+def _as_image(plane: bytes | memoryview, size: Size) -> Image.Image:
+    return Image.frombuffer("L", size, plane, "raw", "L", 0, 1)
 
 
 def _averaged(photo: Image.Image, box: Box, size: Size, interpolation: str) -> View:
     """Only the pixels that the filter reaches are copied out of Pillow."""
     x, y = (resampling.REACHES[interpolation] * max((box[2 + axis] - box[axis]) / size[axis], 1) for axis in (0, 1))
     left, top = max(int(box[0] - x), 0), max(int(box[1] - y), 0)
-    near = photo.crop((left, top, min(math.ceil(box[2] + x), photo.width), min(math.ceil(box[3] + y), photo.height)))
+    reach = left, top, min(math.ceil(box[2] + x), photo.width), min(math.ceil(box[3] + y), photo.height)
+    near = photo if reach == (0, 0, *photo.size) else photo.crop(reach)
     pixels = near.tobytes("raw", "L" if near.mode == "L" else "RGBX")
     within = box[0] - left, box[1] - top, box[2] - left, box[3] - top
     planes, area = memoryview(resampling.scale(pixels, near.size, within, size, interpolation)), size[0] * size[1]
-    return [Image.frombuffer("L", size, planes[at : at + area], "raw", "L", 0, 1) for at in range(0, len(planes), area)]
+    return [planes[at : at + area] for at in range(0, len(planes), area)]
 
 
 def decode(cut: Cutter, source: Source, choice: Any) -> tuple[bytes, str | None]:
@@ -185,9 +194,11 @@ def _views(photo: _Upright, cut: Cut, seed: int) -> list[View]:
     if cut.least_area:
         return [photo.part(_random_part(photo, cut.least_area, seed), cut.size, cut.interpolation)]
     views = [_letterbox(photo, cut)] * (5 if cut.ten_crop else 1) if cut.fit == "LETTERBOX" else _crops(photo, cut)
-    return views + [
-        [plane.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for plane in view] for view in views if cut.ten_crop
-    ]
+    return views + [_mirrored(view, cut.size) for view in views if cut.ten_crop]
+
+
+def _mirrored(view: View, size: Size) -> View:
+    return [_as_image(plane, size).transpose(Image.Transpose.FLIP_LEFT_RIGHT).tobytes() for plane in view]
 
 
 def _crops(photo: _Upright, cut: Cut) -> list[View]:
@@ -210,8 +221,8 @@ def _letterbox(photo: _Upright, cut: Cut) -> View:
     fitted = photo.part((0, 0, photo.width, photo.height), (across, down), cut.interpolation)
     canvases = [Image.new("L", cut.size, GREY) for _ in fitted]
     for canvas, plane in zip(canvases, fitted, strict=True):
-        canvas.paste(plane, ((width - across) // 2, (height - down) // 2))
-    return canvases
+        canvas.paste(_as_image(plane, (across, down)), ((width - across) // 2, (height - down) // 2))
+    return [canvas.tobytes() for canvas in canvases]
 
 
 def _random_part(photo: _Upright, least_area: float, seed: int) -> Box:

@@ -1,16 +1,15 @@
 """From a file to a layer's bytes, against NumPy and against scaling the whole photo before cutting it."""
 
 import os
-import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
+from image_kit import WHOLE, problem_with, saved, smooth, views, write_png
 from PIL import Image
 
 from convnet.photos import decoding
-from convnet.photos.decoding import Cut, decode, looks_like_photo
+from convnet.photos.decoding import Cut, looks_like_photo
 
 STORED_AS = {  # from an upright (height, width, bands) array, by EXIF's orientation
     1: lambda x: x,
@@ -22,39 +21,7 @@ STORED_AS = {  # from an upright (height, width, bands) array, by EXIF's orienta
     7: lambda x: np.rot90(x, 2).swapaxes(0, 1),
     8: lambda x: np.rot90(x, -1),
 }
-WHOLE = Cut((40, 24), (40, 24))
 EXACT_JPEG = {"quality": 100, "subsampling": 0}
-
-
-def smooth(rng, height=24, width=40):
-    coarse = Image.fromarray(rng.integers(256, size=(4, 5, 3), dtype=np.uint8))
-    return np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC))
-
-
-def views(path, cut=WHOLE, seed=0):
-    """Each is (height, width, bands)."""
-    pixels, problem = decode(cut, str(path), seed)
-    assert problem is None
-    return np.frombuffer(pixels, np.uint8).reshape(cut.views, -1, *cut.size[::-1]).transpose(0, 2, 3, 1).astype(int)
-
-
-def saved(pixels, name="photo.png", orientation=None, **options):
-    if orientation is not None:
-        options["exif"] = exif = Image.Exif()
-        exif[274] = orientation
-    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(np.ascontiguousarray(pixels))).save(name, **options)
-    return name
-
-
-def png_chunk(kind, data):
-    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-
-def write_png(name, width, height, depth, colour_type, data):
-    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
-    Path(name).write_bytes(
-        b"\x89PNG\r\n\x1a\n" + header + png_chunk(b"IDAT", zlib.compress(data)) + png_chunk(b"IEND", b"")
-    )
 
 
 @pytest.mark.parametrize("orientation", STORED_AS)
@@ -204,13 +171,7 @@ def test_a_thin_photo_gives_its_centre_instead_of_a_random_part():
     assert (views(saved(pixels), Cut((8, 8), (8, 8), least_area=0.5)) == 200).all()
 
 
-def problem_with(name):
-    pixels, problem = decode(WHOLE, name, 0)
-    assert pixels == bytes(WHOLE.view_bytes)
-    return problem
-
-
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif", "a.gif", "a.bmp"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif", "a.gif", "a.bmp", "a.ppm", "a.jp2"])
 @pytest.mark.parametrize("share", [0.01, 0.5, 0.95])
 @pytest.mark.filterwarnings("ignore")
 def test_truncated_files_are_refused(rng, name, share):

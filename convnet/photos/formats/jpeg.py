@@ -12,7 +12,7 @@ from typing import IO
 
 from PIL import Image, JpegImagePlugin
 
-from convnet.photos.formats.refusals import incomplete, unsupported
+from convnet.photos.formats.refusals import check_density, incomplete, unsupported
 
 MARKER = re.compile(rb"\xff[^\x00\xff]")
 DHT, RST0, SOI, EOI, SOS, DRI = 0xC4, 0xD0, 0xD8, 0xD9, 0xDA, 0xDD
@@ -77,7 +77,8 @@ class _Reader:
                 raise incomplete()
             segment = data[start + 2 : position]
             if code in UNCHECKED_FRAMES:
-                self._feed_until(len(data))
+                check_density(*struct.unpack_from(">HH", segment, 1)[::-1], len(data))
+                self._feed(data)
                 break
             if code in UNSUPPORTED_FRAMES:
                 raise unsupported("a hierarchical or lossless kind of JPEG")
@@ -156,10 +157,6 @@ class _Reader:
         took_all = not self._unread
         self._feed(data[-1:])
         return self._is_done or (took_all and not self._unread)
-
-    def _feed_until(self, end: int) -> None:
-        self._feed(self._data[self._fed : end])
-        self._fed = end
 
     def _feed(self, data: bytes) -> None:
         if self._is_done:

@@ -12,7 +12,15 @@ from typing import IO, TYPE_CHECKING, NamedTuple, TypeAlias
 from PIL import ExifTags, Image
 
 from convnet.photos.formats import jpeg, png
-from convnet.photos.formats.refusals import Refused, camera_raw, check_size, unknown_range, unsupported
+from convnet.photos.formats.refusals import (
+    Refused,
+    camera_raw,
+    check_density,
+    check_size,
+    incomplete,
+    unknown_range,
+    unsupported,
+)
 from convnet.photos.formats.signatures import CAMERA_RAW, HEADER_BYTES, SUPPORTED, identify
 
 if TYPE_CHECKING:
@@ -73,17 +81,23 @@ def is_image(path: str) -> bool:
 
 def may_have_16_bits(source: Source) -> bool:
     """Returns False if the header rules out 16-bit samples."""
-    if isinstance(source, Image.Image):
-        return source.mode.startswith("I") or source.format in ("PNG", "PPM", "TIFF")
-    with _opened(source, HEADER_BYTES) as (file, name):
-        if name == "TIFF":
-            from convnet.photos.formats import tiff
+    if not isinstance(source, Image.Image):
+        with _opened(source, HEADER_BYTES) as (file, name):
+            return _has_16_bits(file, name)
+    with _pillow_lock:
+        data = _unread_file(source) if source.format in ("PNG", "PPM", "TIFF") else None
+    return _has_16_bits(io.BytesIO(data), source.format) if data else source.mode.startswith("I")
 
-            return tiff.has_16_bits(file)
-        if name in ("PPM", "JPEG2000"):
-            image = Image.open(file, formats=[name])
-            return image.mode.startswith("I") or _ppm_maximum(image) > 255
-        return name == "PNG" and png.has_16_bits(file.read(HEADER_BYTES))
+
+def _has_16_bits(file: IO[bytes], name: str | None) -> bool:
+    if name == "TIFF":
+        from convnet.photos.formats import tiff
+
+        return tiff.has_16_bits(file)
+    if name in ("PPM", "JPEG2000"):
+        image = Image.open(file, formats=[name])
+        return image.mode.startswith("I") or _ppm_maximum(image) > 255
+    return name == "PNG" and png.has_16_bits(file.read(HEADER_BYTES))
 
 
 @contextlib.contextmanager
@@ -116,8 +130,10 @@ def _load_file(file: IO[bytes], name: str | None, min_side: int) -> Loaded:
         from convnet.photos.formats import tiff
 
         return Loaded(*tiff.load_tiff(file))
+    file_bytes = file.seek(0, os.SEEK_END)
+    file.seek(0)
     image = _open_with_pillow(file, name)
-    check_size(*image.size)
+    check_density(*image.size, file_bytes)
     if (maximum := _ppm_maximum(image)) > 255:
         return Loaded(_ppm_samples(image, file, maximum))
     if name == "BMP" and image.mode == "RGBA" and image.getextrema()[3] == (0, 0):  # the fourth byte is unused
@@ -168,7 +184,10 @@ def _ppm_samples(image: Image.Image, file: IO[bytes], maximum: int) -> "Samples"
 
     mode = "RGB" if image.mode == "RGB" else "L"
     file.seek(image.tile[0][2])
-    values = np.frombuffer(file.read(), ">u2", image.height * image.width * len(mode))
+    data, count = file.read(), image.height * image.width * len(mode)
+    if len(data) < 2 * count:
+        raise incomplete()
+    values = np.frombuffer(data, ">u2", count)
     return Samples(values.reshape(image.height, image.width, -1), mode, maximum)
 
 

@@ -38,9 +38,9 @@ def load_png(data: bytes) -> tuple[Image.Image, "Samples | None"]:
         raise incomplete()
     needed = data[:SIGNATURE_BYTES] + b"".join(chunk for kind, chunk in chunks if _is_needed(kind, chunk))
     image = _decode(needed)
-    # Pillow leaves the last rows black if the compressed data ends early.
-    rows = (image.crop((0, y, width, y + 1)).tobytes() for y in range(max(height - 2, 0), height))
-    if any(not row.strip(b"\0\xff") for row in rows) and _inflated_size(b"".join(compressed), size) < size:
+    # Pillow says nothing if the compressed data ends early. Inflating it again is slow, and seldom needed.
+    may_end_early = is_interlaced or image.getpixel((0, height - 1)) == _sentinel(image.mode)
+    if may_end_early and _inflated_size(b"".join(compressed), size) < size:
         raise incomplete()
     if color_type == 0 and depth in (2, 4) and "transparency" in image.info:  # Pillow scales all but this value
         image.info["transparency"] *= 255 // (2**depth - 1)
@@ -62,9 +62,8 @@ def _is_needed(kind: bytes, chunk: memoryview) -> bool:
     """Returns whether a chunk affects the pixels. Pillow refuses a file with much text or a large color profile."""
     if kind not in TEXT_CHUNKS:
         return kind in NEEDED_CHUNKS
-    if len(chunk) > PngImagePlugin.MAX_TEXT_MEMORY // 2 or not (text := bytes(chunk[8:-4])).startswith(
-        ORIENTATION_KEYS
-    ):
+    text = bytes(chunk[8:-4])
+    if len(text) > PngImagePlugin.MAX_TEXT_MEMORY // 2 or not text.startswith(ORIENTATION_KEYS):
         return False
     text, limit = text.partition(b"\0")[2], PngImagePlugin.MAX_TEXT_CHUNK
     if kind == b"tEXt" or (kind == b"iTXt" and text[:1] == b"\0"):
@@ -91,8 +90,17 @@ def _decode(data: bytes, raw_mode: str | None = None) -> Image.Image:
     if raw_mode:
         tile = image.tile[0]  # a plain tuple before Pillow 11
         image.tile = [tile._replace(args=raw_mode) if hasattr(tile, "_replace") else (*tile[:3], raw_mode)]
+    pixels = Image.new(image.mode, image.size, None)
+    pixels.putpixel((0, image.height - 1), _sentinel(image.mode))
+    image.im = pixels.im
     image.load()
     return image
+
+
+def _sentinel(mode: str) -> int | tuple[int, ...]:
+    """Returns an uncommon color. It is put into the last row, where it stays if that row is never decoded."""
+    bands = Image.getmodebands(mode)
+    return (173, 59, 211, 97)[:bands] if bands > 1 else 173
 
 
 def _color_samples(image: Image.Image, data: bytes, color_type: int) -> "Samples":

@@ -1,6 +1,7 @@
 """The reasons for which an image is not read. Each continues the words "cannot read FILE: "."""
 
 MAX_PIXELS = 160_000_000
+LARGE_PIXELS, MAX_PIXELS_PER_BYTE = 40_000_000, 1000
 
 
 class Refused(Exception):
@@ -30,3 +31,13 @@ def too_large() -> Refused:
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise too_large()
+
+
+def check_density(width: int, height: int, file_bytes: int) -> None:
+    """Refuses a tiny file that claims a large image. It is for codecs whose missing data shows late, or never."""
+    check_size(width, height)
+    if width * height > max(LARGE_PIXELS, MAX_PIXELS_PER_BYTE * file_bytes):
+        raise Refused(
+            f"it claims {width:,} by {height:,} pixels in {file_bytes:,} bytes, over the limit of "
+            f"{MAX_PIXELS_PER_BYTE:,} pixels a byte; if it is not damaged, convert it to PNG"
+        )

@@ -7,7 +7,7 @@ CAMERA_RAW = "camera RAW"
 # The first match decides. The names of the formats that Pillow reads are Pillow's.
 SUPPORTED = {
     "JPEG": rb"\xff\xd8\xff",
-    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "PNG": rb"\x89PNG\r\n\x1a\n(?!....CgBI)",
     "BMP": rb"BM.{13}\0\0\0",
     "GIF": rb"GIF8[79]a",
     "PPM": rb"P[1-6fy]\s",
@@ -19,6 +19,7 @@ SUPPORTED = {
 }
 UNSUPPORTED = {
     CAMERA_RAW: rb"II\*\0....CR\x02|....ftypcrx |II....HEAPCCDR|IIR[OS]|MMOR|IIU\0|FUJIFILMCCD-RAW|\0MRM|FOVb",
+    "CgBI (Apple's variant of PNG)": rb"\x89PNG\r\n\x1a\n",
     "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
     "JPEG XR": rb"II\xbc",
     "Photoshop": rb"8BPS",

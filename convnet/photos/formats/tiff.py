@@ -3,14 +3,22 @@
 import contextlib
 import logging
 import math
+import re
 from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
 from PIL import Image, TiffImagePlugin
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, SAMPLEFORMAT, TiffFile, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT, TiffFile, TiffPage
 
-from convnet.photos.formats.refusals import camera_raw, check_size, incomplete, unknown_range, unsupported
+from convnet.photos.formats.refusals import (
+    camera_raw,
+    check_density,
+    check_size,
+    incomplete,
+    unknown_range,
+    unsupported,
+)
 from convnet.photos.formats.samples import Samples, from_integers
 from convnet.photos.formats.tiff_segments import BYTE_CODECS, read_samples
 
@@ -37,6 +45,9 @@ MAX_RATIOS = {
     COMPRESSION.ZSTD: 32768,
 }
 MAX_SAMPLES_PER_PIXEL = 8
+PLAIN_LAYOUTS = (PHOTOMETRIC.MINISBLACK, 1, 8, PLANARCONFIG.CONTIG), (PHOTOMETRIC.RGB, 3, 8, PLANARCONFIG.CONTIG)
+IMAGE_CODECS = COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4
+CHANNEL_COUNT = re.compile(r'(?:\nchannels=|\bSizeC=")(\d{1,9})')
 
 
 def has_16_bits(file: IO[bytes]) -> bool:
@@ -84,12 +95,16 @@ def _check(page: TiffPage) -> None:
         raise unknown_range("floats")
     if not isinstance(page.bitspersample, int) or page.samplesperpixel > MAX_SAMPLES_PER_PIXEL:
         raise unsupported(_describe(page))
+    if _has_channels_in_pages(page):
+        raise unsupported("a stack of several channels", "save one channel, or three as RGB")
     if not (page.imagewidth and page.imagelength):
         raise incomplete()
     segments = list(zip(page.dataoffsets, page.databytecounts, strict=False))[: math.prod(page.chunked)]
     file_size = page.parent.filehandle.size
     if len(segments) < math.prod(page.chunked) or not all(at and 0 < size <= file_size - at for at, size in segments):
         raise incomplete()
+    if page.compression in IMAGE_CODECS:
+        check_density(page.imagewidth, page.imagelength, file_size)
     bands = 1 if page.is_subsampled else page.samplesperpixel
     needed = page.imagewidth * page.imagelength * bands * page.bitspersample // 8
     if needed > MAX_RATIOS.get(page.compression, math.inf) * min(sum(size for _, size in segments), file_size):
@@ -97,15 +112,23 @@ def _check(page: TiffPage) -> None:
 
 
 def _needs_samples(page: TiffPage) -> bool:
-    """Returns whether Pillow may misread the image. It is right for plain bytes, and alone has the image codecs."""
+    """Returns False if Pillow is to decode the image. It alone has the image codecs, and is quickest for plain LZW."""
     is_bytes = page.bitspersample <= 8 and page.sampleformat != SAMPLEFORMAT.INT
     if page.compression in BYTE_CODECS and page.photometric in MODES and not page.is_subsampled:
         layout = page.photometric, page.samplesperpixel, page.bitspersample, page.planarconfig
-        return not (is_bytes and layout in ((PHOTOMETRIC.MINISBLACK, 1, 8, 1), (PHOTOMETRIC.RGB, 3, 8, 1)))
+        is_plain = is_bytes and layout in PLAIN_LAYOUTS and not page.parent.is_bigtiff
+        return not (is_plain and page.compression == COMPRESSION.LZW)
     is_raw_ycbcr = page.is_subsampled and page.compression == COMPRESSION.NONE
-    if not is_bytes or is_raw_ycbcr or page.compression not in TiffImagePlugin.COMPRESSION_INFO:
+    has_extra_planes = page.extrasamples and page.planarconfig == PLANARCONFIG.SEPARATE
+    if not is_bytes or is_raw_ycbcr or has_extra_planes or page.compression not in (*BYTE_CODECS, *IMAGE_CODECS):
         raise unsupported(_describe(page))
     return False
+
+
+def _has_channels_in_pages(page: TiffPage) -> bool:
+    """ImageJ and OME-TIFF store each channel as a page, so the first page is only part of the first image."""
+    channels = CHANNEL_COUNT.search(page.description)
+    return bool(channels and int(channels[1]) > page.samplesperpixel and page.parent.pages.is_multipage)
 
 
 def _samples(page: TiffPage) -> Samples:
