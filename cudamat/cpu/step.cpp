@@ -26,17 +26,31 @@ void update_span(const Rule rule, const Pace pace, const cpu::Parameters& state,
   if (!HAS_PULLS && state.pulls) return update_span<METHOD, true>(rule, pace, state, span);
   const float* __restrict__ gradients = state.gradients + span.start;
   float *__restrict__ weights = state.weights + span.start, *__restrict__ velocities = state.velocities + span.start;
-  for (i64 i = 0; i < span.length; ++i) {
-    float unused = 0;
-    update(METHOD, rule, pace, gradients[i], HAS_PULLS ? state.pulls + span.start + i : nullptr, weights[i],
-           velocities[i], METHOD == SGD ? unused : state.histories[span.start + i]);
-  }
+  const float* __restrict__ pulls = HAS_PULLS ? state.pulls + span.start : nullptr;
+  float* __restrict__ histories = METHOD == SGD ? nullptr : state.histories + span.start;
+  const auto update_all = [&](const Rule rule, const Pace pace) {
+    for (i64 i = 0; i < span.length; ++i) {
+      float weight = weights[i], velocity = velocities[i], history = METHOD == SGD ? 0 : histories[i];
+      update(METHOD, rule, pace, gradients[i], HAS_PULLS ? pulls + i : nullptr, weight, velocity, history);
+      weights[i] = weight, velocities[i] = velocity;
+      if (METHOD != SGD) histories[i] = history;
+    }
+  };
+  // GCC vectorises the loop only if it has no branches, so the usual settings become constants.
+  Rule usual_rule = rule;
+  Pace usual_pace = pace;
+  usual_rule.gradient_clip = 0, usual_pace.started = 1;
+  if (!pace.started || rule.gradient_clip > 0) update_all(rule, pace);
+  else update_all(usual_rule, usual_pace);
   if (!bounds_norm(rule, pace)) return;
   double squares = 0;
 #pragma omp simd reduction(+ : squares)
-  for (i64 i = 0; i < span.length; ++i) squares += weights[i] * weights[i];
-  if (const float factor = norm_factor(rule, squares); factor != 1)
+  for (i64 i = 0; i < span.length; ++i) squares += double(weights[i]) * weights[i];
+  const auto scale_by = [&](auto factor) {
     for (i64 i = 0; i < span.length; ++i) weights[i] *= factor;
+  };
+  if (const double factor = norm_factor(rule, squares); factor != 1)
+    is_in_safe_range(factor) ? scale_by(float(factor)) : scale_by(factor);
 }
 
 }  // namespace

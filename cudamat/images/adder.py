@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cudamat.images.descriptions import ConvDesc
 from cudamat.images.geometry import Geometry, expect_shape4d
 from cudamat.images.products import Convolution, scale
-from cudamat.matrix import errors
+from cudamat.matrix import errors, functions
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import blank, buffer_of, buffers_of, count_of, expect, refuse_transposed, run, view_of
 from cudamat.ops.images import ceil_div
@@ -17,7 +17,6 @@ from cudamat.ops.images import ceil_div
 TILE_CASES, TILE_FILTERS, TILE_CHANNELS = 128, 8, 4  # as in kernels/routines/adder.h
 GPU_TEAMS, CPU_TEAMS, SHORTEST_SUM = 4096, 512, 1024  # the filters' gradient is split until it reaches one of these
 MOST_CASES = 1 << 20  # in one part of it
-STRETCH = 1024  # values for each team, at each level of a norm
 
 
 class Chosen(NamedTuple):
@@ -74,11 +73,9 @@ def adderAdapt(gradients: CUDAMatrix, targets: CUDAMatrix, rate: float = 0.2, sc
     """The adaptive rate: the gradients, scaled as a whole to a root mean square of `rate`. Zeros stay zeros."""
     refuse_transposed(gradients)
     refuse_transposed(expect(targets, gradients.shape))
-    length = gradients
-    while length is gradients or count_of(length) > 1:
-        values, length = length, blank(gradients, (ceil_div(count_of(length), STRETCH), 1))
-        run("stretch_lengths", (STRETCH, count_of(length)), values, length, count_of(values), STRETCH)
-    run("adapt_length", targets.shape, gradients, length, targets, rate * math.sqrt(count_of(targets)), scaleTargets)
+    factor = functions.float64_sqsums(view_of(gradients, (count_of(gradients), 1)), 0)
+    run("adaptive_scale", (1, 1), factor, rate * math.sqrt(count_of(targets)))
+    run("adapt_length", targets.shape, gradients, factor, targets, scaleTargets)
 
 
 def _checked(

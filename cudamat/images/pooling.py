@@ -6,7 +6,7 @@ from cudamat.images.descriptions import ConvDesc
 from cudamat.images.geometry import expect_shape4d, geometry_of
 from cudamat.matrix import errors
 from cudamat.matrix.cudamatrix import CUDAMatrix
-from cudamat.matrix.operands import run
+from cudamat.matrix.operands import run, summing
 
 
 def MaxPool(images: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc) -> None:
@@ -15,7 +15,8 @@ def MaxPool(images: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc) -> Non
 
 
 def AvgPool(images: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc) -> None:
-    _pool("average_pool", images, targets, conv_desc, [images, targets])
+    area = conv_desc.kernel_size_x * conv_desc.kernel_size_y * (conv_desc.kernel_size_t or 1)
+    _pool(summing("average_pool", area), images, targets, conv_desc, [images, targets])
 
 
 def MaxPoolUndo(

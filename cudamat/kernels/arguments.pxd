@@ -38,13 +38,15 @@ cdef extern from "formulas.h":
 cdef extern from "reductions.h":
     enum Reducer:
         SUM, SUM_OF_SQUARES, SUM_OF_MAGNITUDES, SUM_OF_PRODUCTS, LARGEST, SMALLEST, REDUCER_COUNT
+    enum Outcome:
+        FLOAT_VALUE, FLOAT_INDEX, EXACT
     struct Reduction:
         const float* x
         const float* y
-        float* out
+        void* out
         i64 count, length, across, along
         float scale, keep
-        int wants_index, team
+        int outcome, team
         i64 shares, stretch
         void* parts
 

@@ -1,6 +1,7 @@
 // The elementwise formulas of matrices: x and v are the operands, and a, b and c are coefficients.
 #pragma once
 #include "philox.h"
+#include "squares.h"
 
 enum Formula {
   ASSIGN, ADD, SUBTRACT, MULTIPLY, DIVIDE, ADD_MULTIPLE, ADD_SIGN,
@@ -56,7 +57,7 @@ inline float apply_formula(int formula, float x, float v, Coefficients coefficie
     case TANH_SLOPE: return x * (1 - v * v);
     case RELU_SLOPE: return x * (v > 0);
     case CORRECT: return x * (v >= a) + (1 - x) * (v < a);
-    case ROOT_MEAN_SQUARE: return sqrtf(a * x * x + (1 - a) * v * v);
+    case ROOT_MEAN_SQUARE: return weighted_hypot(a, x, 1 - a, v);
     case DROP: return v > a ? coefficients.c * x : coefficients.b;
     case ABOVE_DRAW: return v <= x;  // a draw may be 1, and a probability of 1 must hold even then
     case BELOW_HALF_RAISED: return v <= (1 + x) / 2;

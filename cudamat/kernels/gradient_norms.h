@@ -27,9 +27,9 @@ struct GradientNorms {
       const double wanted = settings[2 * tensor], norm = sqrt(sum);
       double scale = wanted > 0 ? wanted / larger(norm, 1e-12) : 1;
       scale *= within(settings[2 * tensor + 1], scale * norm);
-      paces[tensor].gradient_scale = scale, all += scale * scale * sum;
+      paces[tensor].gradient_scale_root = sqrt(scale), all += scale * scale * sum;
     }
-    const float scale = within(settings[2 * tensors], sqrt(crew.sum(all)));
-    for (i64 tensor = crew.rank; tensor < tensors; tensor += crew.size) paces[tensor].gradient_scale *= scale;
+    const float root = sqrt(within(settings[2 * tensors], sqrt(crew.sum(all))));
+    for (i64 tensor = crew.rank; tensor < tensors; tensor += crew.size) paces[tensor].gradient_scale_root *= root;
   }
 };

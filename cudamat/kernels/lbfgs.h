@@ -25,7 +25,7 @@ struct Lbfgs {
     const auto y = [&](int age) { return s(age) + capacity * length; };
     float *q = gradient, *old_weights = memory, *old_gradient = memory + length;
 
-    each([&](i64 i) { q[i] = pace.gradient_scale * q[i] + rule.l2_decay * weights[i]; });
+    each([&](i64 i) { q[i] = pace.scaled(q[i]) + rule.l2_decay * weights[i]; });
     const double curvature = sum([&](i64 i) { return double(weights[i] - old_weights[i]) * (q[i] - old_gradient[i]); });
     if (pairs >= 0 && curvature > 0) {
       float *new_s = s(pairs), *new_y = y(pairs);

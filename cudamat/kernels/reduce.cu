@@ -1,31 +1,64 @@
 // op.team threads, a power of two, reduce op.stretch terms of one result. If that has several such shares, each is
 // left in op.parts, and a second launch joins them. Constants: REDUCER and WAY.
 #include "reductions.h"
+#include "squares.h"
 
 enum Way { APART, NEIGHBOURS, JOINING };  // how one result's terms lie
 
-using Result = Partial<REDUCER, float>;
+template <bool IS_SUM> struct Accumulator { using Type = float; };
+template <> struct Accumulator<true> { using Type = double; };
+using Value = Accumulator<(REDUCER < LARGEST)>::Type;
+using Result = Partial<REDUCER, Value>;
 static_assert(sizeof(Result) == 16);  // as ops/matrices.pyx allocates
 
 constexpr bool IS_LIGHT = WAY == NEIGHBOURS && REDUCER < SUM_OF_PRODUCTS;
 constexpr int THREADS = 256, IN_FLIGHT = IS_LIGHT ? 16 : 8;
 
+// Few cards are fast at doubles, so a thread adds its own terms as floats, at three scales, of which one is in range.
+struct ScaledSums {
+  static constexpr float DOWN = 0x1p-80f, UP = 0x1p100f;
+  float plain = 0, of_large = 0, of_small = 0;
+
+  void take(float x, float y) {
+    using Floats = Partial<REDUCER, float>;
+    plain += Floats::term(x, y), of_large += Floats::term(x * DOWN, y * DOWN);
+    if constexpr (Result::MULTIPLIES) of_small += Floats::term(x * UP, y * UP);
+  }
+
+  double total() const {
+    if (!is_finite(plain)) return of_large * Result::term(1.0 / DOWN, 1.0 / DOWN);
+    if (Result::MULTIPLIES && !is_in_safe_range(plain) && is_finite(of_small)) return of_small * (1.0 / UP / UP);
+    return plain;
+  }
+
+  static bool is_finite(float x) { return fabsf(x) <= LARGEST_FLOAT; }
+};
+
 inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
-  const i64 last = smaller(op.stretch * (blockIdx.y + 1), op.length), step = op.team * op.along;
-  i64 i = op.stretch * blockIdx.y + rank, at = j * op.across + i * op.along;
+  const i64 last = smaller(op.stretch * (blockIdx.y + 1), op.length);
+  const i64 along = WAY == NEIGHBOURS ? 1 : op.along, step = op.team * along;
+  i64 i = op.stretch * blockIdx.y + rank, at = j * op.across + i * along;
+  ScaledSums sums;
   for (; i < last; i += IN_FLIGHT * op.team, at += IN_FLIGHT * step) {
     const int left = smaller<i64>(last - i, IN_FLIGHT * THREADS);
-    float terms[IN_FLIGHT];
+    float x[IN_FLIGHT], y[IN_FLIGHT];
 #pragma unroll
-    for (int n = 0; n < IN_FLIGHT; ++n) terms[n] = n * op.team < left ? Result::term(op, at + n * step) : 0;
+    for (int n = 0; n < IN_FLIGHT; ++n) {
+      // An int offset keeps the light kernels within their 40 registers.
+      x[n] = n * op.team < left ? (IS_LIGHT ? (op.x + at)[n * op.team] : op.x[at + n * step]) : 0;
+      y[n] = REDUCER == SUM_OF_PRODUCTS && n * op.team < left ? op.y[at + n * step] : x[n];
+    }
 #pragma unroll
-    for (int n = 0; n < IN_FLIGHT; ++n)
-      if (Result::IS_SUM || n * op.team < left) result.take(terms[n], i + n * op.team);
+    for (int n = 0; n < IN_FLIGHT; ++n) {
+      if constexpr (Result::IS_SUM) sums.take(x[n], y[n]);
+      else if (n * op.team < left) result.take(x[n], i + n * op.team);
+    }
   }
+  if constexpr (Result::IS_SUM) result.value = sums.total();
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, IS_LIGHT ? 6 : 0) void reduce(const Reduction op) {
-  __shared__ float values[THREADS];
+  __shared__ Value values[THREADS];
   __shared__ i64 indices[Result::IS_SUM ? 1 : THREADS];
   Result* const parts = static_cast<Result*>(op.parts);
   // Neighbouring threads read neighbouring elements. Those of one team lie `gap` apart.

@@ -4,14 +4,17 @@
 
 enum Reducer { SUM, SUM_OF_SQUARES, SUM_OF_MAGNITUDES, SUM_OF_PRODUCTS, LARGEST, SMALLEST, REDUCER_COUNT };
 
+// What a reduction writes. EXACT is a double for a sum and an i64 index for an extreme, with no scale and no keep.
+enum Outcome { FLOAT_VALUE, FLOAT_INDEX, EXACT };
+
 // out[j] = scale * (the reduction of x[j * across + i * along] over i < length) + keep * out[j], for j < count.
-// `y` is laid out like x, for SUM_OF_PRODUCTS. With `wants_index`, an extreme gives its position instead.
+// `y` is laid out like x, for SUM_OF_PRODUCTS.
 struct Reduction {
   const float *x, *y;
-  float* out;
+  void* out;
   i64 count, length, across, along;
   float scale, keep;
-  int wants_index;
+  int outcome;
   int team;  // this and the rest are for reduce.cu
   i64 shares, stretch;
   void* parts;
@@ -20,14 +23,15 @@ struct Reduction {
 // The result so far. NaN never becomes an extreme, and the first of equals wins.
 template <int REDUCER, class Value> struct Partial {
   static constexpr bool IS_SUM = REDUCER < LARGEST;
+  static constexpr bool MULTIPLIES = REDUCER == SUM_OF_SQUARES || REDUCER == SUM_OF_PRODUCTS;
   static constexpr i64 NOWHERE = ~0ull >> 1;
   Value value = IS_SUM ? 0 : REDUCER == LARGEST ? -LARGEST_FLOAT : LARGEST_FLOAT;
   i64 index = NOWHERE;
 
+  static Value term(Value x, Value y) { return MULTIPLIES ? x * y : REDUCER == SUM_OF_MAGNITUDES && x < 0 ? -x : x; }
+
   static Value term(const Reduction& op, i64 at) {
-    const Value x = op.x[at];
-    if constexpr (REDUCER == SUM_OF_PRODUCTS) return x * op.y[at];
-    return REDUCER == SUM_OF_SQUARES ? x * x : REDUCER == SUM_OF_MAGNITUDES && x < 0 ? -x : x;
+    return term(op.x[at], (REDUCER == SUM_OF_PRODUCTS ? op.y : op.x)[at]);
   }
 
   void take(Value other, i64 position) {
@@ -37,7 +41,14 @@ template <int REDUCER, class Value> struct Partial {
   }
 
   void finish(const Reduction& op, i64 j) const {
-    const Value result = op.scale * (op.wants_index ? Value(index == NOWHERE ? 0 : index) : value);
-    op.out[j] = op.keep == 0 ? result : result + op.keep * op.out[j];
+    const i64 position = index == NOWHERE ? 0 : index;
+    if (op.outcome == EXACT) {
+      if constexpr (IS_SUM) static_cast<double*>(op.out)[j] = value;
+      else static_cast<i64*>(op.out)[j] = position;
+      return;
+    }
+    float& out = static_cast<float*>(op.out)[j];
+    const Value result = op.scale * (!IS_SUM && op.outcome == FLOAT_INDEX ? Value(position) : value);
+    out = op.keep == 0 ? result : result + op.keep * out;
   }
 };

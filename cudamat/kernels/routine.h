@@ -61,16 +61,34 @@ struct Team {
 
   // For each row, folds some steps into a total and calls finish(row, total). `steps(take)` calls take(step) for each,
   // where step(total, row) gives the next total. Several rows go at once, which shares the work of finding the steps.
-  template <class Steps, class Finish> void fold(i64 rows, float start, Steps steps, Finish finish) const {
+  template <class Total = float, class Steps, class Finish>
+  void fold(i64 rows, float start, Steps steps, Finish finish) const {
     for (i64 first = rank; first < rows; first += AT_ONCE * size) {
       const int count = ceil_div(int(smaller<i64>(rows - first, AT_ONCE * size)), int(size));
-      float totals[AT_ONCE];
+      Total totals[AT_ONCE];
       repeat(count, [&](int i) { totals[i] = start; });
       steps([&](auto step) { repeat(count, [&](int i) { totals[i] = step(totals[i], first + i * size); }); });
       repeat(count, [&](int i) { finish(first + i * size, totals[i]); });
     }
   }
 };
+
+// A float32 sum drifts as it grows long, and stops growing at 2^24 equal terms. matrix/operands.py mirrors this.
+constexpr i64 MAX_FLOAT_TERMS = 1024;
+
+// Returns the sum of term(i) for i = first, first + step, ... below `last`, however many those are.
+template <class Sum, class Term> inline Sum long_sum(i64 first, i64 last, i64 step, Term term) {
+  const auto stretch = [&](i64 start, i64 end) {
+    Sum sum = 0;
+    for (i64 i = start; i < end; i += step) sum += term(i);
+    return sum;
+  };
+  const i64 span = MAX_FLOAT_TERMS * step;
+  if (last - first <= span) return stretch(first, last);
+  double total = 0;
+  for (i64 start = first; start < last; start += span) total += stretch(start, smaller(start + span, last));
+  return total;
+}
 
 // An input that may be an output itself, because no element is read after it is written, or by another thread.
 struct Reusable {

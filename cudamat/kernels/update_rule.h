@@ -1,6 +1,6 @@
 // The optimizers' arithmetic. The structs are mirrored in ops/optimizer.py.
 #pragma once
-#include "portable.h"
+#include "squares.h"
 
 enum Method { SGD, ADAGRAD, RMSPROP, ADAM, LBFGS };
 enum Decay { CONSTANT_RATE, INVERSE_T, EXPONENTIAL, LINEAR_DECAY, EXPONENTIAL_STEP, COSINE_DECAY, MILESTONES };
@@ -20,7 +20,9 @@ struct Pace {
   float kept, added, by_velocity, by_gradient;
   float rate, momentum, started;
   float history_scale;  // Adagrad's root of the step count, or what corrects the bias of Adam's root
-  float gradient_scale;  // see gradient_norms.h
+  float gradient_scale_root;  // see gradient_norms.h. The scale itself may be too small for a float
+
+  float scaled(float gradient) const { return gradient * gradient_scale_root * gradient_scale_root; }
 };
 
 // A run of one tensor's elements. Where a norm applies, it is exactly one unit's weights.
@@ -72,15 +74,17 @@ inline void look_ahead(const Pace& pace, float& weight, float& velocity) {
   velocity *= pace.momentum, weight -= velocity;
 }
 
+// The reciprocal of a tiny history would overflow, so this divides. A NaN gradient stays NaN.
+inline float per_history(float gradient, float history) { return history > 0 ? gradient / history : 0 * gradient; }
+
 // Plain SGD has no `history`. It is 0 for padding, whose gradient is 0 too. `pull` is a shared prior's, if any.
 // LBFGS has put its direction in the place of the gradient.
 inline void update(int method, const Rule& rule, const Pace& pace, float gradient, const float* pull, float& weight,
                    float& velocity, float& history) {
-  if (method != LBFGS) gradient *= pace.gradient_scale;
+  if (method != LBFGS) gradient = pace.scaled(gradient);
   if (method == ADAGRAD) {
-    const float gathered = history - rule.adagrad_delta;
-    history = rule.adagrad_delta + sqrtf(gathered * gathered + gradient * gradient);
-    gradient *= history > 0 ? pace.history_scale / history : 0;
+    history = rule.adagrad_delta + weighted_hypot(1, history - rule.adagrad_delta, 1, gradient);
+    gradient = pace.history_scale * per_history(gradient, history);
   }
   if (!pace.started) return;
   if (method == LBFGS) {
@@ -92,8 +96,8 @@ inline void update(int method, const Rule& rule, const Pace& pace, float gradien
   if (pull) gradient += *pull;
   if (rule.gradient_clip > 0) gradient = larger(smaller(gradient, rule.gradient_clip), -rule.gradient_clip);
   if (method == RMSPROP) {
-    history = sqrtf(rule.rms_factor * history * history + (1 - rule.rms_factor) * gradient * gradient);
-    gradient *= history > 0 ? 1 / history : 0;
+    history = weighted_hypot(rule.rms_factor, history, 1 - rule.rms_factor, gradient);
+    gradient = per_history(gradient, history);
   }
   velocity = pace.kept * velocity + pace.added * gradient;
   if (method == ADAM) {
@@ -109,8 +113,8 @@ inline bool bounds_norm(const Rule& rule, const Pace& pace) {
 }
 
 // What to multiply a unit's weights by, given the sum of their squares.
-inline float norm_factor(const Rule& rule, float squares) {
-  const float norm = sqrtf(squares);
+template <class T> inline T norm_factor(const Rule& rule, T squares) {
+  const T norm = sqrt(squares);
   if (rule.norm_constraint > 0) return norm > 0 ? rule.norm_constraint / norm : 1;
   return norm > rule.norm_limit ? rule.norm_limit / norm : 1;
 }

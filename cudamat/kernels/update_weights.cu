@@ -35,10 +35,23 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
     if (method != SGD) store(histories + at, history);
   }
   if (LOOK_AHEAD || !bounds_norm(rule, pace)) return;
-  const float factor = norm_factor(rule, across_block<THREADS>(squares, [](float a, float b) { return a + b; }));
+  const auto add = [](auto a, auto b) { return a + b; };
+  squares = across_block<THREADS>(squares, add);
+  float factor = norm_factor(rule, squares), again = 1;
+  if (!is_in_safe_range(squares) || !is_in_safe_range(factor)) {
+    double exact = 0;
+#pragma unroll 1
+    for (i64 at = first; at < end; at += 4 * THREADS) {
+      const auto own = load<4>(weights + at);
+      for (int i = 0; i < 4; ++i) exact += double(own[i]) * own[i];
+    }
+    // This factor may be beyond a float's range, so its root is applied twice.
+    factor = again = sqrt(norm_factor(rule, across_block<THREADS>(exact, add)));
+  }
   if (factor == 1) return;
   for (i64 at = first; at < end; at += 4 * THREADS) {
     const auto unscaled = load<4>(weights + at);
-    write_weights(at, {factor * unscaled[0], factor * unscaled[1], factor * unscaled[2], factor * unscaled[3]});
+    const auto scaled = [&](int i) { return unscaled[i] * factor * again; };
+    write_weights(at, {scaled(0), scaled(1), scaled(2), scaled(3)});
   }
 }

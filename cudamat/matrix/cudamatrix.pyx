@@ -367,17 +367,14 @@ cdef class CUDAMatrix(Storage):
         return reduction(k.SMALLEST, self, axis, target)
 
     def argmax(self, axis, target=None):
-        """The first of equals."""
+        """Returns the index of the first maximum. An index that float32 cannot hold exactly is an error."""
         return reduction(k.LARGEST, self, axis, target, 1, 0, True)
 
     def argmin(self, axis, target=None):
         return reduction(k.SMALLEST, self, axis, target, 1, 0, True)
 
     def euclid_norm(self):
-        squares = total(k.SUM_OF_SQUARES, self)
-        if squares < 1e-25 or squares == math.inf:  # the squares may have left float32's range, though the norm has not
-            return float(np.linalg.norm(self.duplicate().asarray().astype(np.float64)))
-        return math.sqrt(squares)
+        return math.sqrt(total(k.SUM_OF_SQUARES, self))
 
     def manhattan_norm(self):
         return total(k.SUM_OF_MAGNITUDES, self)

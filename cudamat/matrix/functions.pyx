@@ -4,12 +4,17 @@ from cudamat.kernels cimport arguments as k
 from cudamat.kernels.arguments cimport Coefficients, Elementwise, Product, Random, Reduction, i64
 from cudamat.matrix.storage cimport Storage, TransposedCUDAMatrix
 from cudamat.ops cimport matrices
+from cudamat.runtime.memory cimport Buffer
 
 from numbers import Real
 
 import numpy as np
 
-from cudamat.matrix import errors
+from cudamat.matrix import errors, float_indices
+from cudamat.runtime.dtypes import FLOAT64, INT64
+from cudamat.runtime.work import refuse_while_recording
+
+cdef i64 MAX_EXACT_INDEX = float_indices.MAX_EXACT
 
 
 cdef bint is_real(value) except -1:
@@ -82,31 +87,56 @@ cdef bint is_transposed(mat) noexcept:
     return isinstance(mat, TransposedCUDAMatrix) or (<Storage>mat)._transposed
 
 
-cdef Storage reduction(int reducer, mat, axis, target, float scale=1, float keep=0, bint wants_index=False):
+cdef Reduction along_axis(int reducer, mat, axis, int outcome) except *:
+    """Describes a reduction of the columns or rows, but for its operands."""
     cdef Storage x = stored(mat)
     if axis != 0 and axis != 1:
         raise ValueError(f"The axis must be 0 or 1, not {axis!r}.")
     if reducer != k.SUM:
         x.refuse_transposed()
-    cdef bint of_columns = (axis == 0) != is_transposed(mat)
-    cdef i64 count = x.columns if of_columns else x.rows, length = x.rows if of_columns else x.columns
-    cdef Storage out = x.as_target(target, 1 if axis == 0 else count, count if axis == 0 else 1)
+    if (axis == 0) != is_transposed(mat):
+        return Reduction(NULL, NULL, NULL, x.columns, x.rows, x.rows, 1, 1, 0, outcome, 1, 1, 0, NULL)
+    return Reduction(NULL, NULL, NULL, x.rows, x.columns, 1, x.rows, 1, 0, outcome, 1, 1, 0, NULL)
+
+
+cdef Storage reduction(int reducer, mat, axis, target, float scale=1, float keep=0, bint wants_index=False):
+    cdef Reduction op = along_axis(reducer, mat, axis, k.FLOAT_INDEX if wants_index else k.FLOAT_VALUE)
+    cdef Storage x = stored(mat)
+    cdef Storage out = x.as_target(target, 1 if axis == 0 else op.count, op.count if axis == 0 else 1)
+    if wants_index and op.length - 1 > MAX_EXACT_INDEX:
+        float_indices.check_found(exact(reducer, along_axis(reducer, x, axis, k.EXACT), x))
     x = x.apart_from(out)
-    cdef Reduction op = Reduction(x.data(), NULL, out.data(), count, length, x.rows if of_columns else 1,
-                                  1 if of_columns else x.rows, scale, keep, wants_index, 1, 1, 0, NULL)
+    op.x, op.out, op.scale, op.keep = x.data(), out.data(), scale, keep
     held = x._buffer, out._buffer
     matrices.reduce(x.device, reducer, op)
     return out
 
 
-cdef double total(int reducer, Storage x, Storage y=None) except? -1:
-    cdef Storage out = x.blank(1, 1)
-    cdef Reduction op = Reduction(x.data(), NULL, out.data(), 1, x.rows * x.columns, 0, 1, 1, 0, False, 1, 1, 0, NULL)
+cdef Buffer exact(int reducer, Reduction op, Storage x, Storage y=None):
+    """Returns sums as float64, or the indices of extremes as int64."""
+    cdef Buffer out = x.device.empty((op.count,), FLOAT64 if reducer < k.LARGEST else INT64)
+    op.x, op.out = x.data(), out.pointer()
     held = x._buffer, None if y is None else y._buffer
     if y is not None:
         op.y = y.data()
     matrices.reduce(x.device, reducer, op)
-    return out.asarray().item()
+    return out
+
+
+def float64_sqsums(Storage mat not None, axis):
+    """Returns the sums of squares along an axis in a float64 buffer, where they neither overflow nor underflow."""
+    return exact(k.SUM_OF_SQUARES, along_axis(k.SUM_OF_SQUARES, mat, axis, k.EXACT), mat)
+
+
+def int64_argmax(Storage mat not None, axis):
+    """Returns the indices of the maxima along an axis in an int64 buffer, where they are never rounded."""
+    return exact(k.LARGEST, along_axis(k.LARGEST, mat, axis, k.EXACT), mat)
+
+
+cdef double total(int reducer, Storage x, Storage y=None) except? -1:
+    refuse_while_recording(x.device, "read a matrix, or a number computed from one,")
+    cdef Reduction op = Reduction(NULL, NULL, NULL, 1, x.rows * x.columns, 0, 1, 1, 0, k.EXACT, 1, 1, 0, NULL)
+    return exact(reducer, op, x, y).download().item()
 
 
 cdef Storage product(m1, m2, target, float alpha, float beta):

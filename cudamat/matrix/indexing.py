@@ -1,6 +1,7 @@
 """Choosing elements, columns and rows. Indices are row vectors of floats, which are truncated.
 
-An index that is out of range gives NaN where it is read from, and is skipped where it would be written to.
+An index that is out of range gives NaN where it is read from, and is skipped where it would be written to. One that
+float32 may have rounded is an error.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ import operator
 from typing import TYPE_CHECKING
 
 from cudamat.matrix import errors
-from cudamat.matrix.operands import assert_shape, expect, in_place, run, shape_of
+from cudamat.matrix.float_indices import check_given
+from cudamat.matrix.operands import assert_shape, expect, in_place, run, shape_of, summing
 
 if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
@@ -41,6 +43,7 @@ def expand_and_add(
 ) -> CUDAMatrix:
     """x[:, j] + mult * val[:, expansion_indices[j]]."""
     out, indices = in_place(x, target), expect(expansion_indices, (1, x.shape[1]))
+    check_given(indices, shape_of(val)[1])
     run("add_gathered_columns", x.shape, x, _as_tall_as(x, val), indices, out, *val.shape, mult)
     return out
 
@@ -48,6 +51,7 @@ def expand_and_add(
 def set_selected_columns(x: CUDAMatrix, indices: CUDAMatrix, source: CUDAMatrix) -> CUDAMatrix:
     """x[:, indices[j]] = source[:, j]. Negative indices count from the end. Repeated ones race."""
     shape = x.shape[0], _length_of(indices)
+    check_given(indices, x.shape[1])
     run("scatter_columns", shape, expect(source, shape), indices, x, *x.shape)
     return x
 
@@ -56,6 +60,8 @@ def swap_columns(x: CUDAMatrix, indices1: CUDAMatrix, indices2: CUDAMatrix, targ
     """Exchanges x[:, indices1[j]] with target[:, indices2[j]]. `target` may be x."""
     assert_shape(indices2, shape_of(indices1))
     shape = x.shape[0], _length_of(indices1)
+    check_given(indices1, x.shape[1])
+    check_given(indices2, shape_of(target)[1])
     run("swap_columns", shape, x, _as_tall_as(x, target), indices1, indices2, 1, *x.shape, target.shape[1])
     return target
 
@@ -63,6 +69,7 @@ def swap_columns(x: CUDAMatrix, indices1: CUDAMatrix, indices2: CUDAMatrix, targ
 def shuffle_columns(x: CUDAMatrix, rand_per_indices: CUDAMatrix) -> None:
     """Exchanges the columns that the first two indices name, those of the next two, and so on."""
     (rows, columns), indices = x.shape, expect(rand_per_indices, (1, x.shape[1]))
+    check_given(indices, columns)
     run("swap_columns", (rows, columns // 2), x, x, indices, indices, 2, rows, columns, columns)
 
 
@@ -70,9 +77,9 @@ def accumulate_columns(
     x: CUDAMatrix, indices: CUDAMatrix, target: CUDAMatrix, mult: float = 1.0, avg: bool = False
 ) -> CUDAMatrix:
     """target[:, k] = mult * the sum, or the mean, of the columns whose index is k; 0 if there are none."""
-    expect(indices, (1, x.shape[1]))
-    cost = 1 + x.shape[1] // 16
-    run("accumulate_columns", _as_tall_as(x, target).shape, x, indices, target, *x.shape, mult, bool(avg), cost=cost)
+    check_given(expect(indices, (1, x.shape[1])), shape_of(target)[1])
+    routine, cost = summing("accumulate_columns", x.shape[1]), 1 + x.shape[1] // 16
+    run(routine, _as_tall_as(x, target).shape, x, indices, target, *x.shape, mult, bool(avg), cost=cost)
     return target
 
 
@@ -87,6 +94,7 @@ def blockify(x: CUDAMatrix, blocksize: int, target: CUDAMatrix | None = None) ->
 
 def _gather(x: CUDAMatrix, indices: CUDAMatrix, target: CUDAMatrix, wraps: bool) -> CUDAMatrix:
     shape = x.shape[0], _length_of(indices)
+    check_given(indices, x.shape[1])
     run("gather_columns", shape, x, indices, expect(target, shape), *x.shape, wraps)
     return target
 

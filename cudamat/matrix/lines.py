@@ -5,6 +5,7 @@ from __future__ import annotations
 from numbers import Real
 from typing import TYPE_CHECKING
 
+from cudamat.matrix import functions
 from cudamat.matrix.operands import expect, expect_count, in_place, new_or, refuse_transposed, run
 from cudamat.matrix.storage import Storage
 
@@ -26,7 +27,9 @@ def norm_limit(
 ) -> CUDAMatrix:
     """Scales to length `norm` each column (axis 0) or row (axis 1) that is longer; with `constraint`, every one."""
     out = in_place(x, target)
-    run("limit_lengths", x.shape, x, x.sqsum(axis), out, axis == 1, norm, bool(constraint))
+    factors = functions.float64_sqsums(x, axis)
+    run("limiting_factors", (factors.length, 1), factors, norm, bool(constraint))
+    run("scale_lines", x.shape, x, factors, out, axis == 1)
     return out
 
 

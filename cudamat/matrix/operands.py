@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
 
 Shape = tuple[int, int]
+MAX_FLOAT_TERMS = 1024  # as in kernels/routine.h
 
 
 def buffer_of(matrix: Storage) -> Buffer:
@@ -81,6 +82,11 @@ def refuse_transposed(matrix: Storage) -> None:
     shape_of(matrix)
     if matrix._transposed:
         raise errors.generate_exception(errors.TRANSPOSED)
+
+
+def summing(routine: str, terms: int) -> str:
+    """Returns the name of the routine's float64 form, if a float32 sum of so many terms would drift."""
+    return f"{routine}_in_float64" if terms > MAX_FLOAT_TERMS else routine
 
 
 def run(routine: str, shape: Shape, *arguments: Any, cost: int = 4) -> None:

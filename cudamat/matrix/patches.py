@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
-from cudamat.matrix import errors
+from cudamat.matrix import errors, float_indices
 from cudamat.matrix.operands import count_of, expect, expect_count, new_or, run, shape_of
 
 if TYPE_CHECKING:
@@ -68,6 +68,8 @@ def _extract(
     channels, cases = _channels(images, width * height), images.shape[1]
     for choice in choices:
         expect_count(choice, cases)
+    for offsets, side in zip(choices, (width, height), strict=False):
+        float_indices.check_given(offsets, side)
     values = patch_width * patch_height * channels
     shape, cropping = (
         (cases, values) if by_rows else (values, cases),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
-from cudamat.matrix import errors
+from cudamat.matrix import errors, float_indices, functions
 from cudamat.matrix.operands import assert_shape, count_of, expect, in_place, refuse_transposed, run
 
 if TYPE_CHECKING:
@@ -72,13 +72,13 @@ def choose_max(x: CUDAMatrix, axis: int, target: CUDAMatrix | None = None) -> CU
     if axis != 0:
         raise AssertionError(f"choose_max works along axis 0, not {axis!r}.")
     out = in_place(x, target)
-    run("add_one_hot", x.shape, out, x.argmax(0), out, False, 0, 1)
+    run("mark_rows", x.shape, functions.int64_argmax(x, 0), out, 0)
     return out
 
 
 def choose_max_and_accumulate(x: CUDAMatrix, acc: CUDAMatrix) -> CUDAMatrix:
     """Adds 1 to `acc` at each column's `argmax`."""
-    run("add_one_hot", x.shape, expect(acc, x.shape), x.argmax(0), acc, False, 1, 1)
+    run("mark_rows", x.shape, functions.int64_argmax(x, 0), expect(acc, x.shape), 1)
     return acc
 
 
@@ -88,16 +88,17 @@ def _output(x: CUDAMatrix, target: CUDAMatrix | None) -> CUDAMatrix:
     return out
 
 
-def _check(x: CUDAMatrix, by_rows: bool, *per_case: CUDAMatrix) -> None:
+def _check(x: CUDAMatrix, by_rows: bool, labels: CUDAMatrix, *per_case: CUDAMatrix) -> None:
     refuse_transposed(x)
-    for vector in per_case:
+    for vector in (labels, *per_case):
         assert_shape(vector, (x.shape[0], 1) if by_rows else (1, x.shape[1]))
+    float_indices.check_given(labels, x.shape[by_rows])
 
 
 def _gradient(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix | None, by_rows: bool) -> CUDAMatrix:
     _check(x, by_rows, labels)
     out = _output(x, target)
-    run("add_one_hot", x.shape, x, labels, out, by_rows, 1, -1)
+    run("subtract_one_hot", x.shape, x, labels, out, by_rows)
     return out
 
 
@@ -118,5 +119,5 @@ def _cross_entropy(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix, tiny: 
 
 def _correct(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix, by_rows: bool) -> CUDAMatrix:
     _check(x, by_rows, labels, target)
-    run("match_labels", labels.shape, x.argmax(int(by_rows)), labels, target)
+    run("match_labels", labels.shape, functions.int64_argmax(x, int(by_rows)), labels, target)
     return target

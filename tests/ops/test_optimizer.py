@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from engines import assert_matches, each_type
 
+from cudamat.ops.gradient_norms import Norms
 from cudamat.ops.optimizer import Decay, Method, Optimizer, Rule, State, Tensor
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.program import Program
@@ -105,3 +106,28 @@ def test_scaled_rates_apply_from_the_next_step(device):
     optimizer.scale_rates(0.25)
     step()
     assert state.weights.download() == pytest.approx([-1.25] * 4)
+
+
+def one_step(device, rule, weights, gradients):
+    zeros = np.zeros(len(weights))
+    state = State(*(device.array(values, FLOAT32) for values in (gradients, weights, zeros, zeros)))
+    optimizer = Optimizer(state, [Tensor(0, 1, len(weights), rule)])
+    Program(optimizer.begin_step() + optimizer.finish_step())()
+    return state.weights.download()
+
+
+@pytest.mark.parametrize("size", [1e-30, 2e19, 1e30, 3e38])
+def test_norms_of_values_whose_squares_are_beyond_float32(device, size):
+    signs = np.resize([1.0, -1.0], 1600)
+    values, zeros, plain = signs * size, 0 * signs, Rule(rate=1.0)
+    limited = min(size, 0.05)
+    for rule, weights, gradients, expected in [
+        (plain._replace(norm_constraint=2.0), values, zeros, 0.05),
+        (plain._replace(norm_limit=2.0), values, zeros, limited),
+        (plain._replace(norms=Norms(limit=2.0)), zeros, values, -limited),
+        (plain._replace(norms=Norms(joint_limit=2.0)), zeros, values, -limited),
+        (plain._replace(method=Method.RMSPROP, rms_factor=0.75), zeros, values, -2),
+        (plain._replace(method=Method.ADAGRAD, adagrad_delta=0.0), zeros, values, -1),
+    ]:
+        found = one_step(device, rule, weights, gradients)
+        np.testing.assert_allclose(found, expected * signs, rtol=1e-5, err_msg=str(rule))

@@ -149,18 +149,12 @@ inline void adder_filter_gradient(Team team, const float* images, const float* h
 }
 ROUTINE(adder_filter_gradient);
 
-// A team for each `stretch` of the `count` values. Their squares may be beyond a float.
-inline void stretch_lengths(Team team, const float* x, float* out, i64 count, i64 stretch) {
-  const i64 first = stretch * team.column, last = smaller(first + stretch, count);
-  double sum = 0;
-  for (i64 at = first + team.rank; at < last; at += team.size) sum += double(x[at]) * x[at];
-  sum = team.sum(sum);
-  if (team.rank == 0) out[team.column] = sqrt(sum);
-}
-ROUTINE(stretch_lengths);
+// Replaces one sum of squares by the scale, which may be too small for a float.
+inline void adaptive_scale(Cell, double* squares, float wanted) { *squares = wanted / larger(sqrt(*squares), 1e-12); }
+ROUTINE(adaptive_scale);
 
-inline void adapt_length(Cell cell, Reusable x, const float* length, float* out, float wanted, float keep) {
-  blend(out[cell.at], keep, x[cell.at] / larger(*length, 1e-12f) * wanted);
+inline void adapt_length(Cell cell, Reusable x, const double* scale, float* out, float keep) {
+  blend(out[cell.at], keep, x[cell.at] * *scale);
 }
 ROUTINE(adapt_length);
 

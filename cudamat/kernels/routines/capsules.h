@@ -28,14 +28,16 @@ inline void bessel_fraction(Cell cell, Reusable x, float* out, float order, i64 
 }
 ROUTINE(bessel_fraction);
 
-template <class A, class B> inline float column_product(Team team, A x, B y, i64 rows) {
-  Team::Sum sum = 0;
-  for (i64 i = team.rank; i < rows; i += team.size) sum += x[i + rows * team.column] * y[i + rows * team.column];
+template <class A, class B> inline double column_product(Team team, A x, B y, i64 rows) {
+  double sum = 0;  // a product of floats may be beyond a float's range
+  for (i64 i = team.rank; i < rows; i += team.size)
+    sum += double(x[i + rows * team.column]) * y[i + rows * team.column];
   return team.sum(sum);
 }
 
 inline void squash_capsules(Team team, Reusable x, float* out, float* lengths, float* ratios, i64 rows) {
-  const float length = sqrtf(column_product(team, x, x, rows)), scale = bessel_ratio_per_unit(length);
+  const double length = sqrt(column_product(team, x, x, rows));
+  const float scale = length > 1e9 ? 1 / length : bessel_ratio_per_unit(length);
   for (i64 i = team.rank; i < rows; i += team.size) out[i + rows * team.column] = scale * x[i + rows * team.column];
   if (team.rank == 0) lengths[team.column] = length, ratios[team.column] = bessel_ratio_of(length);
 }
@@ -44,10 +46,9 @@ ROUTINE(squash_capsules);
 // x is the gradient of the squashed capsules y. A capsule of length 0 has the formula's limit.
 inline void capsules_gradient(Team team, Reusable x, Reusable y, const float* lengths, const float* ratios, float* out,
                               i64 rows, float cost, float scale) {
-  const float l = lengths[team.column], f = ratios[team.column], product = column_product(team, x, y, rows);
-  const float of_x = l == 0 ? 0.5f : f / l;
-  const float sparsity = cost * l / (f * (scale * scale + l * l));
-  const float of_y = l == 0 ? 0 : product / f * ((1 - f * f - of_x) / f - 1 / l) + sparsity;
+  const double l = lengths[team.column], f = ratios[team.column], product = column_product(team, x, y, rows);
+  const double slope = l == 0 ? 0.5 : f / l, sparsity = cost * l / (f * (double(scale) * scale + l * l));
+  const float of_x = slope, of_y = l == 0 ? 0 : product / f * ((1 - f * f - slope) / f - 1 / l) + sparsity;
   for (i64 i = team.rank; i < rows; i += team.size) {
     const i64 at = i + rows * team.column;
     out[at] = of_x * x[at] + of_y * y[at];

@@ -40,19 +40,31 @@ inline void swap_columns(Cell cell, float* x, float* y, const float* ones, const
 ROUTINE(swap_columns);
 
 // Each column of `out` looks through all indices, so that it adds in a fixed order.
-inline void accumulate_columns(Team team, const float* x, const float* indices, float* out, i64 rows, i64 columns,
-                               float mult, i64 averages) {
+template <class Total>
+inline void accumulate(Team team, const float* x, const float* indices, float* out, i64 rows, i64 columns, float mult,
+                       i64 averages) {
   i64 matches = 0;
-  team.fold(rows, 0, [&](auto take) {
+  team.fold<Total>(rows, 0, [&](auto take) {
     matches = 0;
     for (i64 j = 0; j < columns; ++j) {
       if (index_of(indices[j]) != team.column) continue;
       ++matches;
-      take([&](float sum, i64 row) { return sum + x[row + rows * j]; });
+      take([&](Total sum, i64 row) { return sum + x[row + rows * j]; });
     }
-  }, [&](i64 row, float sum) { out[row + rows * team.column] = mult * (averages && matches ? sum / matches : sum); });
+  }, [&](i64 row, Total sum) { out[row + rows * team.column] = mult * (averages && matches ? sum / matches : sum); });
+}
+
+inline void accumulate_columns(Team team, const float* x, const float* indices, float* out, i64 rows, i64 columns,
+                               float mult, i64 averages) {
+  accumulate<float>(team, x, indices, out, rows, columns, mult, averages);
 }
 ROUTINE(accumulate_columns);
+
+inline void accumulate_columns_in_float64(Team team, const float* x, const float* indices, float* out, i64 rows,
+                                          i64 columns, float mult, i64 averages) {
+  accumulate<double>(team, x, indices, out, rows, columns, mult, averages);
+}
+ROUTINE(accumulate_columns_in_float64);
 
 inline void repeat_rows(Cell cell, const float* x, float* out, i64 block) {
   out[cell.at] = x[cell.at - cell.row % block];

@@ -1,6 +1,7 @@
 // Work along the rows, columns or diagonal of a matrix.
 #pragma once
 #include "routine.h"
+#include "squares.h"
 
 namespace routines {
 
@@ -12,21 +13,30 @@ inline void change_diagonal(Cell cell, Reusable x, const float* v, float* out, i
 }
 ROUTINE(change_diagonal);
 
-// A line of zeros has no direction, and stays as it is.
-inline void limit_lengths(Cell cell, Reusable x, const float* squares, float* out, i64 of_rows, float limit,
-                          i64 always) {
-  const float length = sqrtf(squares[of_rows ? cell.row : cell.column]);
-  out[cell.at] = length > limit || (always && length > 0) ? x[cell.at] * (limit / length) : x[cell.at];
+// Replaces each line's sum of squares by its factor. A line of zeros has no direction, and stays as it is.
+inline void limiting_factors(Cell cell, double* squares, float limit, i64 always) {
+  const double length = sqrt(squares[cell.at]);
+  squares[cell.at] = length > limit || (always && length > 0) ? limit / length : 1;
 }
-ROUTINE(limit_lengths);
+ROUTINE(limiting_factors);
+
+inline void scale_lines(Cell cell, Reusable x, const double* factors, float* out, i64 of_rows) {
+  out[cell.at] = x[cell.at] * factors[of_rows ? cell.row : cell.column];
+}
+ROUTINE(scale_lines);
 
 // A team for each row. The gradient of v / |v|, given x for the gradient of that.
 inline void unit_rows_gradient(Team team, Reusable x, Reusable v, float* out, i64 rows, i64 columns) {
   const i64 first = team.column + rows * team.rank, step = rows * team.size;
-  Team::Sum squares = 0, products = 0;
-  for (i64 at = first; at < rows * columns; at += step) squares += v[at] * v[at], products += v[at] * x[at];
-  const float square = team.sum(squares), share = team.sum(products) / square, length = sqrtf(square);
-  for (i64 at = first; at < rows * columns; at += step) out[at] = (x[at] - v[at] * share) / length;
+  double squares = 0, products = 0;
+  for (i64 at = first; at < rows * columns; at += step)
+    squares += double(v[at]) * v[at], products += double(v[at]) * x[at];
+  const double square = team.sum(squares), share = team.sum(products) / square;
+  const auto write = [&](auto share, auto scale) {
+    for (i64 at = first; at < rows * columns; at += step) out[at] = (x[at] - v[at] * share) * scale;
+  };
+  if (is_in_safe_range(square) && is_in_safe_range(share)) write(float(share), 1 / sqrtf(square));
+  else write(share, 1 / sqrt(square));
 }
 ROUTINE(unit_rows_gradient);
 
@@ -47,10 +57,8 @@ ROUTINE(running_sums);
 // Row r of the sparse matrix has the values and columns in [starts[r], starts[r + 1]).
 inline void sparse_product(Cell cell, const i64* starts, const i64* columns, const float* values, const float* dense,
                            float* out, i64 dense_rows, float mult) {
-  float sum = 0;
-  for (i64 i = starts[cell.row]; i < starts[cell.row + 1]; ++i)
-    sum += values[i] * dense[columns[i] + dense_rows * cell.column];
-  out[cell.at] = mult * sum;
+  const auto term = [=, own = dense + dense_rows * cell.column](i64 i) { return values[i] * own[columns[i]]; };
+  out[cell.at] = mult * long_sum<float>(starts[cell.row], starts[cell.row + 1], 1, term);
 }
 ROUTINE(sparse_product);
 

@@ -20,16 +20,16 @@ inline float area_of(const Geometry& g, Place window) {
 }
 
 // Folds step(total, image index, output index) over the pixels of this team's window.
-template <class Step, class Finish>
+template <class Total = float, class Step, class Finish>
 inline void fold_window(Team team, const Geometry& g, float start, Step step, Finish finish) {
   const Place window = place_of(team.column, g.x.count, g.y.count, g.channels);
   const i64 own = g.cases * team.column;
-  team.fold(g.cases, start, [&](auto take) {
+  team.fold<Total>(g.cases, start, [&](auto take) {
     for_each_pixel(g, window, [&](Place pixel) {
       const i64 from = g.pixel(pixel);
-      take([&](float total, i64 n) { return step(total, from + n, own + n); });
+      take([&](Total total, i64 n) { return step(total, from + n, own + n); });
     });
-  }, [&](i64 n, float total) { finish(own + n, total, window); });
+  }, [&](i64 n, Total total) { finish(own + n, total, window); });
 }
 
 inline void max_pool(Team team, const float* images, float* out, Geometry g) {
@@ -38,11 +38,20 @@ inline void max_pool(Team team, const float* images, float* out, Geometry g) {
 }
 ROUTINE(max_pool);
 
+template <class Total> inline void average_window(Team team, const float* images, float* out, const Geometry& g) {
+  fold_window<Total>(team, g, 0, [&](Total sum, i64 at, i64) { return sum + images[at]; },
+                     [&](i64 at, Total sum, Place window) { out[at] = sum / area_of(g, window); });
+}
+
 inline void average_pool(Team team, const float* images, float* out, Geometry g) {
-  fold_window(team, g, 0, [&](float sum, i64 at, i64) { return sum + images[at]; },
-              [&](i64 at, float sum, Place window) { out[at] = sum / area_of(g, window); });
+  average_window<float>(team, images, out, g);
 }
 ROUTINE(average_pool);
+
+inline void average_pool_in_float64(Team team, const float* images, float* out, Geometry g) {
+  average_window<double>(team, images, out, g);
+}
+ROUTINE(average_pool_in_float64);
 
 inline void max_pool_tangent(Team team, const float* images, const float* tangents, const float* maxes, float* out,
                              Geometry g, float keep) {

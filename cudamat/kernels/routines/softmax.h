@@ -15,22 +15,23 @@ inline void softmax(Team team, Reusable x, float* out, Cases cases) {
   float top = -LARGEST_FLOAT;
   for (i64 i = team.rank; i < cases.classes; i += team.size) top = larger(top, x[cases.at(team.column, i)]);
   top = team.largest(top);
-  Team::Sum sum = 0;
-  for (i64 i = team.rank; i < cases.classes; i += team.size) sum += expf(x[cases.at(team.column, i)] - top);
-  const float total = team.sum(sum);
-  for (i64 i = team.rank; i < cases.classes; i += team.size)
-    out[cases.at(team.column, i)] = expf(x[cases.at(team.column, i)] - top) / total;
+  const auto weight = [&](i64 i) { return expf(x[cases.at(team.column, i)] - top); };
+  const float total = team.sum(long_sum<Team::Sum>(team.rank, cases.classes, team.size, weight));
+  for (i64 i = team.rank; i < cases.classes; i += team.size) out[cases.at(team.column, i)] = weight(i) / total;
 }
 ROUTINE(softmax);
 
-// out = keep * x + weight * onehot(labels)
-inline void add_one_hot(Cell cell, Reusable x, const float* labels, float* out, i64 cases_are_rows, float keep,
-                        float weight) {
+inline void subtract_one_hot(Cell cell, Reusable x, const float* labels, float* out, i64 cases_are_rows) {
   const i64 label = index_of(labels[cases_are_rows ? cell.row : cell.column]);
-  const bool is_hot = label == (cases_are_rows ? cell.column : cell.row);
-  out[cell.at] = (keep == 0 ? 0 : keep * x[cell.at]) + (is_hot ? weight : 0);
+  out[cell.at] = x[cell.at] - (label == (cases_are_rows ? cell.column : cell.row));
 }
-ROUTINE(add_one_hot);
+ROUTINE(subtract_one_hot);
+
+// out = keep * out + onehot(rows), where `rows` has one row for each column.
+inline void mark_rows(Cell cell, const i64* rows, float* out, float keep) {
+  blend(out[cell.at], keep, rows[cell.column] == cell.row);
+}
+ROUTINE(mark_rows);
 
 inline void cross_entropy_of_labels(Cell cell, const float* x, Reusable labels, float* out, Cases cases, float tiny) {
   const i64 label = index_of(labels[cell.at]);
@@ -38,8 +39,8 @@ inline void cross_entropy_of_labels(Cell cell, const float* x, Reusable labels, 
 }
 ROUTINE(cross_entropy_of_labels);
 
-inline void match_labels(Cell cell, const float* guesses, Reusable labels, float* out) {
-  out[cell.at] = index_of(guesses[cell.at]) == index_of(labels[cell.at]);
+inline void match_labels(Cell cell, const i64* guesses, Reusable labels, float* out) {
+  out[cell.at] = guesses[cell.at] == index_of(labels[cell.at]);
 }
 ROUTINE(match_labels);
 
