@@ -35,7 +35,6 @@ sanitize() {
 
 part_tests() {
     run "$PYTHON" -c "from cudamat.runtime import cudnn, nccl; cudnn.library(); nccl.library()" # or their tests skip
-    run "$PYTHON" -c "from convnet.parallel import launcher; assert launcher.find_mpiexec(), launcher.remedy()"
     pytest -n 12
 }
 

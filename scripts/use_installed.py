@@ -92,6 +92,11 @@ def train_and_extract(device: str) -> None:
     require(len(features) == len(labels) and features.std(axis=0).max() > 0, f"it extracts {features.shape} features")
 
 
+def train_in_two_ranks() -> None:
+    printed = run("convnet", "train", "net.pbtxt", "train.pbtxt", "--max-iter", "2", "--devices", "cpu,cpu")
+    require("2 ranks" in printed, "it trains in two ranks with no MPI")
+
+
 def compile_for_a_described_gpu() -> None:
     model, gpu = read_config(Path("net.pbtxt"), schema.Model), DescribedGpu("sm_90a")
     model.train_dataset.CopyFrom(read_config(Path("train.pbtxt"), schema.DatasetConfig))
@@ -117,6 +122,7 @@ def main(device: str, extras: Sequence[str]) -> None:
     start_commands()
     consult_doctor(device, extras)
     train_and_extract(device)
+    train_in_two_ranks()
     compile_for_a_described_gpu()
 
 

@@ -8,27 +8,57 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from installed import ROOT
 from project import read
 
-from convnet.parallel import launcher
+from convnet.parallel import local
 
 LONGEST = 240  # seconds; only a job that hangs meets it
-RANK = (
-    "import sys; from convnet.cli import main; from mpi4py import MPI; rank = MPI.COMM_WORLD.rank\n{}\nsys.exit(main())"
+RANK = f"""
+import json, os, sys
+from convnet.cli import main
+if "{local.VARIABLE}" in os.environ:
+    rank = json.loads(os.environ["{local.VARIABLE}"])[0]
+else:
+    from mpi4py import MPI
+    rank = MPI.COMM_WORLD.rank
+{{}}
+sys.exit(main())
+"""
+SUPERVISOR = (
+    "import sys; from convnet.parallel import supervising as s; sys.exit(s.run_ranks(int(sys.argv[1]), sys.argv[2:]))"
 )
+MPI_SETTINGS = {
+    **dict.fromkeys(
+        ("UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE", "NCCL_SOCKET_IFNAME", "OMPI_MCA_oob_tcp_if_include"),
+        "lo",
+    ),
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+under_mpi = pytest.mark.parametrize("jobs", ["mpi"], indirect=True)
+on_both_transports = pytest.mark.parametrize("jobs", ["local", "mpi"], indirect=True)
 
 
 class Jobs:
+    """Starts ranks with `mpiexec` or, if that is None, as --devices does."""
+
     def __init__(self, mpiexec):
         self.mpiexec, self.placing, self._started = mpiexec, [], []
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        self.environment = launcher.LOOPBACK | launcher.OPEN_MPI_SETTINGS | os.environ.copy() | {"PYTHONPATH": path}
+        self.environment = (MPI_SETTINGS if mpiexec else {}) | os.environ.copy() | {"PYTHONPATH": path}
 
     def start(self, ranks, *words):
-        """Python, with these arguments; under mpiexec unless `ranks` is None."""
-        placing = self.placing or ["-host", f"localhost:{ranks}"]
-        launching = [self.mpiexec, "-n", ranks, *placing] * (ranks is not None)
+        """Starts Python with these arguments in `ranks` ranks, or alone if that is None."""
+        if ranks is None:
+            launching = []
+        elif self.mpiexec:
+            launching = [self.mpiexec, "-n", ranks, *(self.placing or ["-host", f"localhost:{ranks}"])]
+        else:
+            launching = [sys.executable, "-c", SUPERVISOR, ranks]
         command = [*map(str, [*launching, sys.executable, *words])]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._started.append(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from convnet.diagnosis.findings import Finding, State, guarded
 from convnet.diagnosis.package import check_package
+from convnet.terminal import say
 
 STATE_WIDTH, SUBJECT_WIDTH = 8, 9
 
@@ -13,11 +14,11 @@ STATE_WIDTH, SUBJECT_WIDTH = 8, 9
 def run(arguments: Namespace) -> int:
     failed = []
     for state, subject, facts, remedy in _findings(arguments.device or os.environ.get("CUDAMAT_DEVICE", "").strip()):
-        print(f"{state.value:{STATE_WIDTH}} {subject:{SUBJECT_WIDTH}} {facts}", flush=True)
+        say(f"{state.value:{STATE_WIDTH}} {subject:{SUBJECT_WIDTH}} {facts}", flush=True)
         if remedy:
-            print(f"{'':{STATE_WIDTH}} {'':{SUBJECT_WIDTH}} -> {remedy}", flush=True)
+            say(f"{'':{STATE_WIDTH}} {'':{SUBJECT_WIDTH}} -> {remedy}", flush=True)
         failed += [subject] * (state is State.FAILED)
-    print(f"\nFailed: {', '.join(failed)}." if failed else "\nNothing failed.")
+    say("", f"Failed: {', '.join(failed)}." if failed else "Nothing failed.")
     return int(bool(failed))
 
 

@@ -9,7 +9,6 @@ from convnet import ConvnetError
 from convnet.diagnosis.findings import Finding, State
 from convnet.diagnosis.isolation import isolated
 from convnet.diagnosis.package import with_version
-from convnet.diagnosis.trial import train_in_two_ranks
 from convnet.parallel import launcher
 from cudamat.runtime import compiler, cudnn, nccl
 from cudamat.runtime.extras import how_to_install
@@ -76,10 +75,7 @@ def _mpi() -> str | None:
 
     vendor, version = MPI.get_vendor()
     facts = f"{with_version('mpi4py')}, on {vendor} {'.'.join(map(str, version))}"
-    if launcher.is_switched_off() or launcher.launched_size() is not None:
-        return facts
-    train_in_two_ranks()
-    return f"{facts}; two ranks of {launcher.find_mpiexec()} train together"
+    return f"{facts}; its launcher is {launcher.find_mpiexec() or 'not on the PATH'}"
 
 
 def _hub() -> str | None:
@@ -134,7 +130,7 @@ LIBRARIES = (
     Library("cuBLAS", "for matrix products on a GPU", "cuda", _cublas),
     Library("cuDNN", "for the cudnn engine", "cudnn", _cudnn),
     Library("NCCL", "for joining GPUs directly", "nccl", _nccl),
-    Library("MPI", "for training in several processes", "mpich", _mpi),
+    Library("MPI", "for training under mpirun, on several machines", "mpich", _mpi),
     Library("hub", "for pretrained networks by name", "hub", _hub),
     Library("video", "for reading video", "video", _video),
     Library("HEIC", "for reading HEIC images", "heic", _heic),

@@ -2,7 +2,6 @@
 
 import importlib.util
 import platform
-import shlex
 import sys
 from collections.abc import Iterator
 from importlib import metadata
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import convnet
 from convnet.diagnosis.findings import Finding, State, in_words
+from convnet.terminal import shell_command
 from convnet.version import installed_version
 
 FOLDER = Path(convnet.__file__).parent
@@ -33,9 +33,10 @@ REINSTALL = "install the package again; in a checkout, run `pip install -e .`"
 def check_package() -> Iterator[Finding]:
     yield Finding(State.OK, "convnet", f"{installed_version()}, in {FOLDER}")
     yield Finding(State.OK, "Python", f"{platform.python_version()}, {sys.executable}, on {platform.platform()}")
-    if problems := {name: problem for name, module in MODULES.items() if (problem := import_problem(module))}:
+    names = ["numpy"] if import_problem("numpy") else MODULES  # Without NumPy, most of the others fail too.
+    if problems := {name: problem for name in names if (problem := import_problem(MODULES[name]))}:
         for name, problem in problems.items():
-            command = shlex.join([sys.executable, "-m", "pip", "install", "--force-reinstall", name])
+            command = shell_command([sys.executable, "-m", "pip", "install", "--force-reinstall", name])
             yield Finding(State.FAILED, name, problem, f"run `{command}`")
         return
     yield Finding(State.OK, "packages", ", ".join(map(with_version, MODULES)))

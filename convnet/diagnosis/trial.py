@@ -3,17 +3,15 @@
 import contextlib
 import io
 import re
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 import convnet
 import cudamat
 from convnet import ConvnetError, cli
+from convnet.atomic import replacing_hdf5
 from convnet.builder import Builder
 from cudamat.matrix.storage import use_device
 from cudamat.runtime.devices import get_device
@@ -21,7 +19,6 @@ from cudamat.runtime.devices import get_device
 CASES, CLASSES, CHANNELS, SIDE = 128, 4, 3, 8
 LEAST_ACCURACY = 0.9
 TOLERANCE = 1e-3  # in float32
-RANKS_PATIENCE = 120  # seconds
 
 
 def run_trial(device: str) -> None:
@@ -40,19 +37,6 @@ def run_trial(device: str) -> None:
         raise ConvnetError(f"a small network did not learn: it gets {accuracy:.0%} of an easy task right.")
 
 
-def train_in_two_ranks() -> None:
-    """On this machine's CPU. It shows that mpi4py, its library and the launcher belong together."""
-    with tempfile.TemporaryDirectory() as folder:
-        model = _write_model(Path(folder), *_easy_task())
-        command = [sys.executable, "-P", "-m", "convnet", "train", str(model), "--devices", "cpu,cpu"]
-        try:
-            job = subprocess.run(command, capture_output=True, errors="replace", timeout=RANKS_PATIENCE)
-        except subprocess.TimeoutExpired:
-            raise ConvnetError(f"two ranks did not finish a small job in {RANKS_PATIENCE} s.") from None
-    if job.returncode:
-        raise _failure("training in two ranks", job.stderr or job.stdout)
-
-
 def _easy_task() -> tuple[np.ndarray, np.ndarray]:
     rng, labels = np.random.default_rng(0), np.arange(CASES) % CLASSES
     patterns = rng.standard_normal((CLASSES, CHANNELS, SIDE, SIDE), np.float32)
@@ -60,7 +44,7 @@ def _easy_task() -> tuple[np.ndarray, np.ndarray]:
 
 
 def _write_model(folder: Path, images: np.ndarray, labels: np.ndarray) -> Path:
-    with h5py.File(data := folder / "data.h5", "w") as file:
+    with replacing_hdf5(data := folder / "data.h5") as file:
         file.update({"input": images, "output": labels})
     streams = [{"layer_name": name, "dataset_name": name, "file_pattern": str(data)} for name in ("input", "output")]
     net = Builder(
@@ -81,13 +65,8 @@ def _train(model: Path, device: str) -> None:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(errors := io.StringIO()):
         status = cli.main(["train", str(model), "--device", device, "--deterministic"])
     if status:
-        raise _failure("training", errors.getvalue())
-
-
-def _failure(what: str, printed: str) -> ConvnetError:
-    """With our own error or, if there is none, the last line that says something."""
-    reasons = re.findall("^error: (.*)", printed, re.MULTILINE) or re.findall(r"^.*\w.*", printed, re.MULTILINE)
-    return ConvnetError(": ".join([f"{what} failed", *reasons[-1:]]))
+        reasons = re.findall("^error: (.*)", errors.getvalue(), re.MULTILINE)
+        raise ConvnetError(": ".join(["training failed", *reasons[-1:]]))
 
 
 def _compare(actual: np.ndarray, expected: np.ndarray, complaint: str) -> None:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from convnet import ConvnetError
 from convnet.notices import warn
-from convnet.parallel import launcher, supervising
+from convnet.parallel import launcher, local, supervising
+from convnet.parallel.transport import LostRankError, Transport
 from convnet.stopping import Stopped, StopSignals, exiting_on_signals, handling
 from cudamat.cpu import loops
 from cudamat.cpu.threads import allowed_cores, usable_cores
@@ -20,7 +21,7 @@ from cudamat.runtime.devices import get_device, gpu_count
 from cudamat.runtime.errors import DeviceError
 
 if TYPE_CHECKING:
-    from convnet.parallel.mpi import MpiRanks
+    from convnet.parallel.group import RankGroup
 
 Command = Callable[[], int]
 Reporter = Callable[[Command], int]  # runs a command, and turns its error into a message and a status
@@ -30,11 +31,30 @@ def run(command: Command, arguments: Namespace, reporting_errors: Reporter, word
     """`words` are the command as `convnet` takes it."""
     if arguments.devices and arguments.device:
         raise ConvnetError("--device and --devices both say where to run; leave out one.")
-    if launcher.launched_size() is not None:
-        return _run_as_rank(command, arguments, reporting_errors)
-    if arguments.devices and (len(arguments.devices) > 1 or launcher.find_mpiexec()):
-        return launcher.start(len(arguments.devices), words)
+    if transport := _own_transport(arguments):
+        try:
+            return _run_as_rank(command, arguments, reporting_errors, transport)
+        except LostRankError:
+            transport.abort(1)
+    if arguments.devices and len(arguments.devices) > 1 and launcher.launched_size() in (None, 1):
+        return supervising.run_ranks(len(arguments.devices), [sys.executable, "-P", "-m", "convnet", *words])
     return _run_alone(command, arguments)
+
+
+def _own_transport(arguments: Namespace) -> Transport | None:
+    """Joins the job that this process is a rank of, if there is one."""
+    if endpoint := local.inherited_endpoint():
+        return local.LocalTransport(endpoint)
+    if (size := launcher.launched_size()) is None:
+        return None
+    try:
+        with handling([signal.SIGINT], signal.SIG_DFL):  # or a rank could wait in MPI's start for one that has left
+            return _join_mpi(size)
+    except ConvnetError:
+        # A scheduler's job of one task needs no MPI, and Toronto's tool can do the work of all in one process.
+        if size != 1 and "boards" not in arguments:
+            raise
+        return None
 
 
 def _run_alone(command: Command, arguments: Namespace) -> int:
@@ -43,16 +63,11 @@ def _run_alone(command: Command, arguments: Namespace) -> int:
         return command()
 
 
-def _run_as_rank(command: Command, arguments: Namespace, reporting_errors: Reporter) -> int:
+def _run_as_rank(command: Command, arguments: Namespace, reporting_errors: Reporter, transport: Transport) -> int:
     """Gives `arguments` their `ranks`, and this one's `device`. Only the first rank prints."""
-    try:
-        with handling([signal.SIGINT], signal.SIG_DFL):  # or a rank could wait in MPI's start for one that has left
-            ranks = _join()
-    except ConvnetError:
-        # A scheduler's job of one task needs no MPI, and the original's tool can do the work of all in one.
-        if launcher.launched_size() != 1 and "boards" not in arguments:
-            raise
-        return _run_alone(command, arguments)
+    from convnet.parallel.group import RankGroup
+
+    ranks = RankGroup(transport)
 
     def with_the_others() -> int:
         with ranks.stopping_on(signals), ranks.together():
@@ -66,7 +81,6 @@ def _run_as_rank(command: Command, arguments: Namespace, reporting_errors: Repor
             return command()
 
     with StopSignals() as signals:
-        supervising.enrol()
         try:
             with (
                 _own_output(ranks) as output,
@@ -76,6 +90,8 @@ def _run_as_rank(command: Command, arguments: Namespace, reporting_errors: Repor
                 status = reporting_errors(with_the_others)
         except Stopped:
             status = signals.status
+        except LostRankError:
+            raise
         except (SystemExit, OSError):  # its output was closed
             status = 1
         except Exception:  # the others must not wait for ever, even for a fault of ours
@@ -91,32 +107,31 @@ class _Relayed(io.TextIOWrapper):
         return False
 
 
-def _own_output(ranks: "MpiRanks") -> io.TextIOWrapper:
+def _own_output(ranks: "RankGroup") -> io.TextIOWrapper:
     descriptor = os.dup(sys.stdout.fileno()) if ranks.is_first else os.open(os.devnull, os.O_WRONLY)
     return _Relayed(os.fdopen(descriptor, "wb"), sys.stdout.encoding, "backslashreplace", line_buffering=True)
 
 
-def _join() -> "MpiRanks":
-    size = launcher.launched_size()
+def _join_mpi(size: int) -> Transport:
     if launcher.OPEN_MPI_SIZE in os.environ:  # or mpi4py would take any other library that is beside it
         os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
     try:
-        from convnet.parallel.mpi import MpiRanks
+        from convnet.parallel.mpi import MpiTransport
     except (ImportError, RuntimeError) as error:
         raise ConvnetError(
             f"an MPI launcher started this, but mpi4py cannot be loaded ({str(error).splitlines()[0]}): "
             f"{launcher.remedy()}. With CONVNET_MPI=off, each process runs on its own."
         ) from None
-    ranks = MpiRanks()
-    if size and size != ranks.count:
+    transport = MpiTransport()
+    if size and size != transport.count:
         raise ConvnetError(
-            f"the launcher started {size} ranks, but mpi4py's library sees {ranks.count}, so they belong to different "
-            f"MPIs; use --devices, or the library's own launcher ({launcher.find_mpiexec() or 'mpiexec'})."
+            f"the launcher started {size} ranks, but mpi4py's library sees {transport.count}, so they belong to "
+            f"different MPIs; use --devices, or the library's own launcher ({launcher.find_mpiexec() or 'mpiexec'})."
         )
-    return ranks
+    return transport
 
 
-def _own_device(ranks: "MpiRanks", arguments: Namespace) -> str | None:
+def _own_device(ranks: "RankGroup", arguments: Namespace) -> str | None:
     place, neighbours = ranks.neighbours.index(ranks.index), len(ranks.neighbours)
     if listed := arguments.devices:
         if len(listed) == ranks.count:
@@ -128,7 +143,7 @@ def _own_device(ranks: "MpiRanks", arguments: Namespace) -> str | None:
     return f"cuda:{place % gpus}" if asked in ("", "cuda") and (gpus := gpu_count()) else arguments.device
 
 
-def _share_cores(ranks: "MpiRanks") -> None:
+def _share_cores(ranks: "RankGroup") -> None:
     """Among those that may run on the same ones, unless the user has chosen a number of threads."""
     own = allowed_cores()
     cores = ranks.gather(own)

@@ -1,163 +1,66 @@
-"""Ranks that MPI joins. Importing this starts MPI."""
+"""The transport of ranks that an MPI launcher started. Importing this module starts MPI."""
 
-import contextlib
-import functools
-import itertools
 import math
 import os
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
-from convnet.errors import ConvnetError
-from convnet.notices import warn
-from convnet.parallel import buckets
-from convnet.parallel.host_exchange import HostExchange
-from convnet.parallel.ranks import Ranks, T
-from convnet.parallel.remarks import Remarks
-from convnet.stopping import Stopped, StopSignals
-from cudamat.runtime import nccl
-from cudamat.runtime.errors import DeviceError
-from cudamat.runtime.gpu import CudaGpu
-from cudamat.runtime.launch import Launch
-from cudamat.runtime.memory import Buffer, Device
+from convnet.parallel.transport import Channel
 
-PATIENCE = 3.0  # seconds that a rank which is out of step waits for the others to fail too
-LAST_WORDS = 0.5  # seconds for the launcher to pass on what was printed, which an abort would lose
-EAGER_SECONDS, LONGEST_NAP = 2e-3, 2e-3
+FLUSH_SECONDS = 0.5  # for the launcher to pass on what was printed, which an abort would lose
+SPIN_SECONDS, MAX_SLEEP_SECONDS = 2e-3, 2e-3
 
 
-class MpiRanks(Ranks):
-    """Call `settle_on` before `averaging`, and `leave` at the end. The first rank says all ranks' `remarks`.
+class MpiChannel:
+    def __init__(self) -> None:
+        self.communicator = MPI.COMM_WORLD.Dup()
+        self._bulk = pkl5.Intracomm(self.communicator)
 
-    No signal handler may raise during a meeting, as this rank would then miss how it ended.
-    """
+    def barrier(self, seconds: float = math.inf) -> bool:
+        """Polls, because MPI's own waits keep a core busy."""
+        request, began = self.communicator.Ibarrier(), time.monotonic()
+        while not request.Test():
+            if (waited := time.monotonic() - began) > seconds:
+                return False
+            if waited < SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(min(waited / 20, MAX_SLEEP_SECONDS))
+        return True
+
+    def allgather(self, value: Any) -> list[Any]:
+        return self.communicator.allgather(value)
+
+    def broadcast(self, value: Any) -> Any:
+        return self._bulk.bcast(value)
+
+    def gather(self, value: Any) -> list[Any]:
+        return self._bulk.gather(value) or []
+
+
+class MpiTransport:
+    description = "by MPI, through the host's memory"
+    errors: tuple[type[Exception], ...] = (MPI.Exception,)
 
     def __init__(self) -> None:
         world = MPI.COMM_WORLD
         self.index, self.count = world.rank, world.size
-        self.remarks = Remarks(sys.stderr, speaks=self.is_first)
-        # Apart, so that a rank that is in one of these never passes for a rank in another.
-        self._meetings, self._gradients, self._farewell = world.Dup(), world.Dup(), world.Dup()
-        self._bulk = pkl5.Intracomm(self._meetings)  # for objects of any size, straight after a meeting
-        machine = world.Split_type(MPI.COMM_TYPE_SHARED, self.index)
-        self.neighbours: list[int] = machine.allgather(self.index)  # the ranks on this machine
-        self._heeded: list[StopSignals] = []
-        self._has_shared_error = self._is_out_of_step = False
+        self.collectives: Channel = MpiChannel()
+        self.shutdown: Channel = MpiChannel()
+        self._gradients = MpiChannel()
+        self.neighbours: Sequence[int] = world.Split_type(MPI.COMM_TYPE_SHARED, self.index).allgather(self.index)
 
-    def settle_on(self, device: Device) -> None:
-        own = self.neighbours[0], device.bus_id if isinstance(device, CudaGpu) else None
-        self._device, self._places = device, self.gather(own)
-        self.sharers = self._places.count(own)
-        if len({bus_id is None for _, bus_id in self._places}) > 1:
-            raise ConvnetError("some ranks are on a GPU, and some on the CPU; give all one kind, with --device.")
-
-    def gather(self, value: T) -> list[T]:
-        return self._meet(value, None)
-
-    def from_first(self, make: Callable[[], T]) -> T:
-        with self.together():
-            value = make() if self.is_first else None
-        return self._bulk.bcast(value)
-
-    def in_turns(self, items: Iterable[T], each: int = 1) -> Iterator[T]:
-        items = iter(items)
-        while any(self.gather(bool(own := list(itertools.islice(items, each))))):
-            yield from itertools.chain.from_iterable(self._bulk.gather(own) or [])
-
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        self._has_shared_error = False
-        try:
-            yield
-        except BaseException as error:
-            # After a fault, as against a mistake or a signal, the others may be waiting for a step and not a meeting.
-            self._is_out_of_step |= isinstance(error, Exception) and not isinstance(error, ConvnetError | OSError)
-            if isinstance(error, MPI.Exception):
-                raise DeviceError(f"MPI failed in rank {self.index}: {error}") from None
-            if not (self._has_shared_error or self._is_out_of_step):
-                self._meet(None, error)
-            raise
-        self.meet()
-
-    @contextlib.contextmanager
-    def stopping_on(self, signals: StopSignals) -> Iterator[None]:
-        self._heeded.append(signals)
-        try:
-            yield
-        finally:
-            self._heeded.pop()
-
-    def averaging(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
-        planned = self.from_first(lambda: buckets.plan(launches, buffers))
-        return buckets.insert(launches, buffers, planned, self._exchange)
-
-    def describe(self) -> str:
-        machines = len({first for first, _ in self._places})
-        where = f" on {machines} machines" * (machines > 1)
-        way = "by MPI, through the host's memory" if isinstance(self._exchange, HostExchange) else "by NCCL"
-        return f"{self.count} rank{'s' * (self.count > 1)}{where}: gradients are averaged {way}."
-
-    def leave(self, status: int) -> int:
-        """Returns the job's exit status; or ends the job at once, if the others may be waiting for this rank."""
-        if not _wait(self._farewell.Ibarrier(), PATIENCE if self._is_out_of_step else math.inf):
-            self.remarks.say([*self.remarks.take(), f"Rank {self.index} ends the job."])
-            time.sleep(LAST_WORDS)
-            MPI.COMM_WORLD.Abort(status or 1)
-        statuses, lines = zip(*self._farewell.allgather((status, self.remarks.take())), strict=True)
-        self._say(lines)
-        return max(statuses)
-
-    def _meet(self, value: T, error: BaseException | None) -> list[T]:
-        _wait(self._meetings.Ibarrier())
-        if not error and any(signals.received for signals in self._heeded):
-            error = Stopped()
-        values, errors, lines = zip(*self._meetings.allgather((value, error, self.remarks.take())), strict=True)
-        self._has_shared_error = any(errors)
-        self._say(lines)
-        if self._has_shared_error:
-            raise next(filter(None, errors))
-        return list(values)
-
-    def _say(self, lines: Iterable[Iterable[str]]) -> None:
-        if self.is_first:
-            self.remarks.say(itertools.chain.from_iterable(lines))
-
-    @functools.cached_property
-    def _exchange(self) -> buckets.Exchange:
-        gpu = self._device
-        if isinstance(gpu, CudaGpu) and len(set(self._places)) == self.count and all(self.gather(self._has_nccl())):
-            return nccl.Communicator(gpu, self.from_first(nccl.new_identity), self.index, self.count)
-        return HostExchange(self._average_in_place)
-
-    def _has_nccl(self) -> bool:
-        if os.environ.get("CONVNET_NCCL", "").strip().lower() == "off":
-            return False
-        try:
-            nccl.library()
-        except DeviceError as error:
-            warn(f"gradients go through the host's memory, which is slow. {error}")
-            return False
-        return True
-
-    def _average_in_place(self, values: np.ndarray) -> None:
-        _wait(self._gradients.Ibarrier())
-        self._gradients.Allreduce(MPI.IN_PLACE, values)
+    def average(self, values: np.ndarray) -> None:
+        self._gradients.barrier()
+        self._gradients.communicator.Allreduce(MPI.IN_PLACE, values)
         values /= self.count
 
-
-def _wait(request: MPI.Request, seconds: float = math.inf) -> bool:
-    """Returns whether it ended in time. MPI's own waits keep a core busy."""
-    began = time.monotonic()
-    while not request.Test():
-        if (waited := time.monotonic() - began) > seconds:
-            return False
-        if waited < EAGER_SECONDS:
-            os.sched_yield()
-        else:
-            time.sleep(min(waited / 20, LONGEST_NAP))
-    return True
+    def abort(self, status: int) -> NoReturn:
+        time.sleep(FLUSH_SECONDS)
+        MPI.COMM_WORLD.Abort(status)
+        os._exit(status)  # The standard lets MPI_Abort return.

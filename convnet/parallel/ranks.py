@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Ranks:
     """A process on its own, unless a subclass joins several. Then all must call the same methods in the same order.
 
-    Each such call is a meeting. A process that has failed brings its error to the next, where all raise it.
+    Every method is a collective operation. A process that has failed sends its error in the next one, and all raise it.
     """
 
     index, count = 0, 1
@@ -47,13 +47,13 @@ class Ranks:
         return contextlib.nullcontext()
 
     def stopping_on(self, signals: StopSignals) -> contextlib.AbstractContextManager[None]:
-        """A block in which a signal raises Stopped: at once in a lone process, and in a job at its next meeting."""
+        """A block in which a signal raises Stopped: at once in a lone process, in a job at its next collective."""
         return signals.interrupting()
 
     def averaging(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
         """The launches, with more that leave in each of `buffers` its mean over the processes.
 
-        A program with those must follow a meeting, with nothing between that can fail: it waits for the others' too.
+        Such a program waits for the other ranks, so it must follow a collective with nothing between that can fail.
         """
         return list(launches)
 

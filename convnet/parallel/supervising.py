@@ -1,66 +1,95 @@
-"""Stands between a terminal and MPI's launcher, which may kill its ranks unsaved on a signal or a closed output."""
+"""Starts the ranks of --devices on this machine, relays their output, and stops them together.
+
+It uses no MPI, because MPICH's and Open MPI's launchers listen on every network interface even for a local job.
+"""
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
 
-from convnet.stopping import StopSignals
+from convnet.children import import_path
+from convnet.errors import ConvnetError
+from convnet.parallel import local
+from convnet.stopping import MAX_CLEANUP_SECONDS, SIGNALS, handling
 
 PR_SET_PDEATHSIG = 1
-LOOK_SECONDS = 0.05
-ROLL = "_CONVNET_ROLL"  # names a folder with an empty file for each rank, whose name is its process id
+POLL_SECONDS = 0.02
+# These replace a cluster's settings, which are meant for jobs on several machines. Local GPUs need no network.
+NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET": "Socket", "NCCL_RAS_ENABLE": "0"}
+NCCL_ADDRESSES = ("NCCL_COMM_ID", "NCCL_SOCKET_FAMILY")
+
+Rank = subprocess.Popen[bytes]
 
 
-def enrol() -> None:
-    """Tells any supervisor that this rank now stops well on a signal."""
-    if folder := os.environ.get(ROLL):
-        with contextlib.suppress(OSError):
-            Path(folder, str(os.getpid())).touch()
+def run_ranks(count: int, command: Sequence[str]) -> int:
+    """Runs `command` in `count` ranks, and returns the job's exit status."""
+    signals: list[int] = []
+    is_cut_off = threading.Event()
+    with handling(SIGNALS, lambda number, _: signals.append(number)), contextlib.ExitStack() as stack:
+        outputs = [stack.enter_context(_relaying(stream, is_cut_off)) for stream in (sys.stdout, sys.stderr)]
+        with local.endpoints(count) as endpoints:
+            ranks = [stack.enter_context(_running(command, endpoint, *outputs)) for endpoint in endpoints]
+        _wait(ranks, signals, is_cut_off)
+        statuses = [rank.poll() or 0 for rank in ranks]
+    if signals:
+        return 128 + signals[0]
+    if is_cut_off.is_set():
+        return 1
+    if (lowest := min(statuses)) < 0:
+        hint = ", as happens when memory runs out" * (lowest == -signal.SIGKILL)
+        raise ConvnetError(
+            f"rank {statuses.index(lowest)} died of signal {-lowest} ({signal.strsignal(-lowest)}){hint}."
+        )
+    return max(statuses)
 
 
-def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Returns its status. Any signal to stop, or a closed output, reaches its ranks as one SIGTERM."""
-    is_cut_off, is_stopping = threading.Event(), False
-    with (
-        StopSignals() as signals,
-        tempfile.TemporaryDirectory(prefix="convnet-ranks-") as roll,
-        subprocess.Popen(
-            command,
-            env={**environment, ROLL: roll},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            errors="backslashreplace",
-            start_new_session=True,
-            preexec_fn=_dying_with_this_process(),
-        ) as job,
-    ):
-        pairs = (job.stdout, sys.stdout), (job.stderr, sys.stderr)
-        relays = [threading.Thread(target=_relay, args=(*pair, is_cut_off)) for pair in pairs]
-        for relay in relays:
-            relay.start()
-        for relay in relays:
-            while relay.is_alive():
-                relay.join(LOOK_SECONDS)
-                if not is_stopping and (is_stopping := bool(signals.received or is_cut_off.is_set())):
-                    _stop([*map(int, os.listdir(roll))] or [job.pid])
-    if signals.received:
-        return signals.status
-    return 1 if is_cut_off.is_set() or job.returncode < 0 else job.returncode
+def _wait(ranks: Sequence[Rank], signals: Sequence[int], is_cut_off: threading.Event) -> None:
+    """Returns when all ranks have ended, or when those that are left must be killed.
+
+    A signal or a closed output reaches the ranks as SIGTERM, on which they save and stop. That may take long, so they
+    are killed only if a signal comes again later, or if they outlive a rank that has failed.
+    """
+    stopped_at = failed_at = math.inf
+    seen = 0
+    while None in (statuses := [rank.poll() for rank in ranks]):
+        now, is_signalled, seen = time.monotonic(), len(signals) > seen, len(signals)
+        if any(statuses):
+            failed_at = min(failed_at, now)
+        if now > failed_at + MAX_CLEANUP_SECONDS or (is_signalled and now > stopped_at + MAX_CLEANUP_SECONDS):
+            return
+        if stopped_at == math.inf and (signals or is_cut_off.is_set()):
+            stopped_at = now
+            for rank in ranks:
+                rank.terminate()
+        time.sleep(POLL_SECONDS)
 
 
-def _stop(processes: Iterable[int]) -> None:
-    for process in processes:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(process, signal.SIGTERM)
+@contextlib.contextmanager
+def _running(command: Sequence[str], endpoint: local.Endpoint, stdout: int, stderr: int) -> Iterator[Rank]:
+    """Starts a rank in a session of its own, so that the terminal's signals reach only the supervisor."""
+    inherited = {name: value for name, value in os.environ.items() if name not in NCCL_ADDRESSES}
+    with subprocess.Popen(
+        command,
+        env=inherited | NCCL_ON_LOOPBACK | import_path() | endpoint.environment,
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        pass_fds=endpoint.descriptors,
+        start_new_session=True,
+        preexec_fn=_dying_with_this_process(),
+    ) as rank:
+        try:
+            yield rank
+        finally:
+            rank.kill()
 
 
 def _dying_with_this_process() -> Callable[[], object] | None:
@@ -70,10 +99,24 @@ def _dying_with_this_process() -> Callable[[], object] | None:
     return lambda: prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
-def _relay(lines: Iterable[str], output: TextIO, is_cut_off: threading.Event) -> None:
-    for line in lines:
-        try:
-            print(line, end="", file=output, flush=True)
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
-            is_cut_off.set()
+@contextlib.contextmanager
+def _relaying(output: TextIO, is_cut_off: threading.Event) -> Iterator[int]:
+    """Yields a descriptor whose lines go to `output`. It stays writable if that closes, so the ranks can still save."""
+    source, descriptor = os.pipe()
+    relay = threading.Thread(target=_relay, args=(source, output, is_cut_off))
+    relay.start()
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+        relay.join()
+
+
+def _relay(source: int, output: TextIO, is_cut_off: threading.Event) -> None:
+    with open(source, errors="backslashreplace") as lines:
+        for line in lines:
+            try:
+                print(line, end="", file=output, flush=True)
+            except OSError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
+                is_cut_off.set()

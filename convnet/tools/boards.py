@@ -34,7 +34,7 @@ def device_for(boards: str, device: str | None) -> str | None:
 
 def _rank_devices_for(boards: str, device: str | None) -> list[str] | None:
     """None unless there are those boards, and can be such ranks."""
-    has_ranks = launcher.launched_size() is not None or (len(boards) > 1 and launcher.find_mpiexec())
+    has_ranks = launcher.launched_size() is not None or len(boards) > 1
     if device or not (boards and has_ranks) or int(max(boards)) >= gpu_count():
         return None
     return [f"cuda:{board}" for board in boards]

@@ -121,14 +121,7 @@ def test_a_real_device_passes(device_name, tmp_path):
     } <= found.keys()
     assert os.path.isfile(found["schema"].removeprefix("ok "))
     if launcher.find_mpiexec():
-        assert re.match("ok mpi4py .* train together", found["MPI"])
-
-
-def test_a_launcher_that_fails_is_quoted(monkeypatch):
-    noise = "---\nTraceback (most recent call last):\nno slots are free\n---\n"
-    monkeypatch.setattr(subprocess, "run", mock.Mock(return_value=SimpleNamespace(returncode=1, stderr=noise)))
-    with pytest.raises(ConvnetError, match=r"^training in two ranks failed: no slots are free$"):
-        trial.train_in_two_ranks()
+        assert re.match("ok mpi4py .* its launcher is /", found["MPI"])
 
 
 def test_no_gpu_is_a_failure_only_if_one_is_asked_for(doctor, monkeypatch):

@@ -15,8 +15,10 @@ def project(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def jobs(project):
-    if not (mpiexec := launcher.find_mpiexec()):
+def jobs(project, request):
+    """Uses the transport of --devices, unless the test has a mark from jobs.py that asks for MPI."""
+    mpiexec = None
+    if getattr(request, "param", "local") == "mpi" and not (mpiexec := launcher.find_mpiexec()):
         pytest.skip("needs mpi4py and mpiexec")
     jobs = Jobs(mpiexec)
     yield jobs

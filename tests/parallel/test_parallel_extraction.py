@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from installed import ROOT
+from jobs import on_both_transports
 from PIL import Image
 from project import read
 
@@ -38,6 +39,7 @@ def test_a_feature_config(project, jobs, device_name, ranks, data):
 
 
 @pytest.mark.parametrize("batch_size", [3, 16])
+@on_both_transports
 def test_photos_some_of_them_bad(project, jobs, photos, device_name, batch_size):
     for number in (3, 4, 5, 17):
         Path(f"photos/{number:02}.png").write_text("not a photo")
@@ -55,6 +57,7 @@ def test_the_script_starts_its_own_ranks(project, jobs, photos):
         assert Path(f"together.{ending}").read_bytes() == Path(f"alone.{ending}").read_bytes()
 
 
+@on_both_transports
 def test_a_photo_that_another_rank_cannot_read_leaves_no_file(project, jobs, photos):
     Path("photos/16.png").write_text("not a photo")
     before = os.listdir()

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import LONGEST, RANK, assert_alike, take_run
+from jobs import LONGEST, RANK, assert_alike, on_both_transports, take_run, under_mpi
 from project import IMAGES, LABELS, ROWS, read
 
 from convnet import checkpoint
 from convnet.cli import main
-from convnet.parallel import launcher
 
 FILES = "net.pbtxt", "train.pbtxt", "valid.pbtxt"
 
@@ -49,6 +48,7 @@ def saved_step(project):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@on_both_transports
 def test_a_killed_rank_ends_the_job_within_30_seconds(project, jobs, device_name, victim):
     project.edit("net.pbtxt", "print_after: 5 validate_after: 5", "print_after: 100000 save_after: 3")
     first = RANK.format("import os; open(f'rank {rank}', 'w').write(str(os.getpid()))")
@@ -59,8 +59,9 @@ def test_a_killed_rank_ends_the_job_within_30_seconds(project, jobs, device_name
         assert job.poll() is None and time.monotonic() - began < LONGEST
         time.sleep(0.01)
     os.kill(int(Path(f"rank {victim}").read_text()), signal.SIGKILL)
-    job.communicate(timeout=30)
+    printed = job.communicate(timeout=30)[0]
     assert job.returncode
+    assert jobs.mpiexec or f"rank {victim} died of signal 9" in printed
     flags = "--batch-size", 16, "--max-iter", saved_step(project) + 2
     assert "Resuming from" in project.train("--resume", *flags, device=device_name)
 
@@ -99,13 +100,14 @@ def test_killing_the_command_kills_its_ranks(project, jobs):
 
 
 @pytest.mark.parametrize("turn", [3, 7])
-def test_a_signal_in_the_midst_of_a_meeting_ends_an_extraction(project, jobs, turn):
+def test_a_signal_in_the_midst_of_a_collective_ends_an_extraction(project, jobs, turn):
     first = before("parallel.remarks.Remarks.take", "signal.raise_signal(signal.SIGTERM)", turn=turn)
     files = os.listdir()
     printed = jobs.run(2, "extract", "net.pbtxt", "--feature-config", "features.pbtxt", first=first, fails=True)
     assert "ends the job" not in printed and os.listdir() == files
 
 
+@on_both_transports
 def test_a_signal_before_the_first_step(project, jobs):
     first = before("compiler.training_step", "signal.raise_signal(signal.SIGINT)")
     assert jobs.train(3, first=first, fails=True).count("Stopped before the first step.") == 1
@@ -131,18 +133,22 @@ def test_a_loss_that_diverges_in_one_rank_stops_all(project, jobs):
     assert saved_step(project) >= 3 and all(np.isfinite(value).all() for value in read(project.newest()).values())
 
 
+@on_both_transports
 def test_a_save_that_fails_ends_all_ranks(project, jobs):
     project.edit("net.pbtxt", "print_after: 5", "save_after: 4")
     printed = jobs.train(2, first=before("checkpoint.save", "raise ConvnetError('Full.')", 0, turn=2), fails=True)
     assert printed.count("error: Full.") == 1 and "ends the job" not in printed and saved_step(project) == 8
 
 
+@on_both_transports
 def test_a_device_that_fails_within_a_step_ends_the_job(project, jobs):
-    first = before("parallel.mpi.MpiRanks._average_in_place", "raise DeviceError('It fell off the bus.')", turn=6)
+    transport = "mpi.MpiTransport" if jobs.mpiexec else "local.LocalTransport"
+    first = before(f"parallel.{transport}.average", "raise DeviceError('It fell off the bus.')", turn=6)
     printed = jobs.train(2, first=first, fails=True)
     assert printed.count("error: It fell off the bus.") == printed.count("Rank 1 ends the job.") == 1
 
 
+@on_both_transports
 def test_a_fault_of_ours_in_one_rank_ends_the_job(project, jobs):
     first = RANK.format(before("training.trainer.Trainer.train", "1 / 0"))
     assert "ZeroDivisionError" in jobs.python(2, "-c", first, "train", *FILES, fails=True)
@@ -171,22 +177,21 @@ def test_mistakes_are_reported_once(project, jobs, first, flags, problem):
     assert "ends the job" not in printed
 
 
+@under_mpi
 def test_a_launcher_of_another_mpi_is_refused(project, jobs):
     jobs.environment["MV2_COMM_WORLD_SIZE"] = "2"
     assert "belong to different MPIs" in jobs.run(None, "train", *FILES, fails=True)
 
 
+@under_mpi
 def test_ranks_run_on_their_own_if_told_to(project, jobs):
     jobs.environment["CONVNET_MPI"] = "off"
     assert jobs.train(2).count("Saved step 20") == len(list(Path("runs").glob("*.h5"))) == 2
 
 
-def test_without_mpi4py(project, monkeypatch, capsys):
-    monkeypatch.setattr(launcher, "has_mpi4py", lambda: False)
+def test_without_mpi4py(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "convnet.parallel.mpi", None)
     assert main(["train", *FILES, "--devices", "cpu"]) == 0
-    assert main(["train", *FILES, "--devices", "cpu,cpu"]) == 1
-    assert re.search(r"several devices need mpi4py .*\[mpi\]", capsys.readouterr().err)
     assert "leave out one" in project.train("--devices", "cpu,cpu", status=1)
     with monkeypatch.context() as slurm:
         slurm.setenv("PMIX_RANK", "0")

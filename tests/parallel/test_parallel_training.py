@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from awkward_models import MODELS
 from installed import ROOT
-from jobs import assert_alike, take_run
+from jobs import assert_alike, on_both_transports, take_run, under_mpi
 from pairs import BATCH, Pair
 from PIL import Image
 from project import IMAGES, LABELS, ROWS, assert_same, read
@@ -33,10 +33,12 @@ def last_validation(printed):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
+@on_both_transports
 def test_ranks_give_the_weights_of_one_process_on_the_combined_batch(project, jobs, device_name, ranks):
     device = "cuda:0" if device_name == "cuda" else "cpu"
     printed = jobs.python(ranks, ROOT / "run_convnet.py", *FILES, "--device", device)
-    assert printed.count("Saved step 20") == printed.count(f"{ranks} ranks: gradients are averaged by MPI") == 1
+    way = "by MPI" if jobs.mpiexec else "through the host's shared memory"
+    assert printed.count("Saved step 20") == printed.count(f"{ranks} ranks: gradients are averaged {way}") == 1
     assert len(os.listdir("runs")) == 4
     together = take_run(project)
     assert_alike(alone(project, 8 * ranks, device=device_name), together)
@@ -186,6 +188,7 @@ def test_awkward_networks_against_float64(project, jobs, device_name, monkeypatc
     pair.train_until(3)
 
 
+@under_mpi
 def test_ranks_that_pass_for_two_machines(project, jobs):
     """Their messages take the network's path, on loopback."""
     if "HYDRA" not in subprocess.run([jobs.mpiexec, "--version"], capture_output=True, text=True).stdout:
