@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from installed import ROOT
-from project import read
+from project import read, without_record
 
 from convnet.parallel import local
 
@@ -101,7 +101,8 @@ def take_run(project):
     lines = [
         line.split() for path in sorted(Path("runs").glob("*_train.log")) for line in path.read_text().splitlines()
     ]
-    result = read(project.newest()) | {f"step {line[0]}": np.array(line[2:], float) for line in lines}
+    result = without_record(read(project.newest()))
+    result |= {f"step {line[0]}": np.array(line[2:], float) for line in lines}
     shutil.rmtree("runs")
     return result
 

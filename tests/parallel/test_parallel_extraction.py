@@ -24,7 +24,7 @@ def photos(project, rng):
     os.mkdir("photos")
     for number in range(23):
         Image.fromarray(rng.integers(256, size=(9, 11, 3), dtype=np.uint8)).save(f"photos/{number:02}.png")
-    return "extract", "net.pbtxt", "photos", "--layers", "pool,output", "--output"
+    return "extract", "net.pbtxt", "photos", "--random-weights", "--layers", "pool,output", "--output"
 
 
 @pytest.mark.parametrize(("ranks", "data"), [(2, "batch_size: 8"), (3, "batch_size: 5 multiplicity: 2"), (3, "")])
@@ -33,7 +33,8 @@ def test_a_feature_config(project, jobs, device_name, ranks, data):
     project.edit("features.pbtxt", '"pool"', f'"pool" average_batches: {2 if data else 1}')
     project.edit("features.pbtxt", '"output"', '"output" average_online: 3')
     project.extract("--output", "alone.h5", device=device_name)
-    printed = jobs.run(ranks, "extract", "net.pbtxt", "--feature-config", "features.pbtxt", device=device_name)
+    words = "extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--random-weights"
+    printed = jobs.run(ranks, *words, device=device_name)
     assert printed.count("Wrote") == 1
     assert_equal_files(read("alone.h5"), read("features.h5"))
 

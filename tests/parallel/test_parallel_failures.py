@@ -103,8 +103,9 @@ def test_killing_the_command_kills_its_ranks(project, jobs):
 def test_a_signal_in_the_midst_of_a_collective_ends_an_extraction(project, jobs, turn):
     first = before("parallel.remarks.Remarks.take", "signal.raise_signal(signal.SIGTERM)", turn=turn)
     files = os.listdir()
-    printed = jobs.run(2, "extract", "net.pbtxt", "--feature-config", "features.pbtxt", first=first, fails=True)
-    assert "ends the job" not in printed and os.listdir() == files
+    words = "extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--random-weights"
+    printed = jobs.run(2, *words, first=first, fails=True)
+    assert "ends the job" not in printed and "error" not in printed and os.listdir() == files
 
 
 @on_both_transports
@@ -135,7 +136,7 @@ def test_a_loss_that_diverges_in_one_rank_stops_all(project, jobs):
 
 @on_both_transports
 def test_a_save_that_fails_ends_all_ranks(project, jobs):
-    project.edit("net.pbtxt", "print_after: 5", "save_after: 4")
+    project.edit("net.pbtxt", "print_after: 5 validate_after: 5", "save_after: 4")
     printed = jobs.train(2, first=before("checkpoint.save", "raise ConvnetError('Full.')", 0, turn=2), fails=True)
     assert printed.count("error: Full.") == 1 and "ends the job" not in printed and saved_step(project) == 8
 

@@ -39,7 +39,7 @@ def test_ranks_give_the_weights_of_one_process_on_the_combined_batch(project, jo
     printed = jobs.python(ranks, ROOT / "run_convnet.py", *FILES, "--device", device)
     way = "by MPI" if jobs.mpiexec else "through the host's shared memory"
     assert printed.count("Saved step 20") == printed.count(f"{ranks} ranks: gradients are averaged {way}") == 1
-    assert len(os.listdir("runs")) == 4
+    assert len(list(Path("runs").glob("*.h5"))) == 1
     together = take_run(project)
     assert_alike(alone(project, 8 * ranks, device=device_name), together)
     with pytest.raises(AssertionError):
