@@ -7,18 +7,17 @@ import numpy as np
 
 from convnet.errors import ConvnetError
 from convnet.photos.decoding import Box
-from convnet.tables.numbers import NumberLines, read_numbers, value_columns
+from convnet.tables import headers
+from convnet.tables.numbers import NumberLines, numbers_in, open_numbers, value_columns
+from convnet.tables.reader import Table
 
 MAX_COORDINATE = 1e9
 MAX_RELATIVE = 1.5  # coordinates from 0 to 1 may overshoot the image
-CORNER_KEYS = (
-    ("xmin", "x1", "x0", "left"),
-    ("ymin", "y1", "y0", "top"),
-    ("xmax", "x2", "x1", "right"),
-    ("ymax", "y2", "y1", "bottom"),
-)
+CORNER_KEYS = ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom")
 IN_PIXELS = "write `xmin ymin xmax ymax`, in pixels"
-_COORDINATE_KEY = re.compile(r"(bbox|box)?(c?[xy](min|max|[012]|c|cent(er|re))?|cent(er|re)[xy]|left|top)")
+_COORDINATE_KEY = re.compile(
+    r"(?:b?box)?(c?[xy](?:min|max|c|cent(?:er|re))?\d*|cent(?:er|re)[xy]|left|top|right|bottom)"
+)
 
 
 class Boxes(NamedTuple):
@@ -37,7 +36,7 @@ class Boxes(NamedTuple):
 
 def read_sized_boxes(path: str) -> tuple[Boxes, np.ndarray]:
     """Reads lines of `width height`, each followed by its boxes. Also returns those sizes."""
-    lines = _read(path, first_corner=2)
+    lines = _read(path, is_sized=True)
     lines.require(lines.counts % 4 == 2, "it needs `width height`, and then `xmin ymin xmax ymax` for each box")
     at_sizes = (np.cumsum(lines.counts) - lines.counts)[:, None] + np.arange(2)
     sizes, corners = lines.values[at_sizes], np.delete(lines.values, at_sizes.ravel()).reshape(-1, 4)
@@ -53,7 +52,7 @@ def read_sized_boxes(path: str) -> tuple[Boxes, np.ndarray]:
 
 def read_weighted_boxes(path: str, images: int) -> Boxes:
     """Reads lines of `xmin ymin xmax ymax weight` groups. If too few, blank lines are images without boxes."""
-    lines = _read(path, first_corner=0)
+    lines = _read(path, is_sized=False)
     lines.require(lines.counts % 5 == 0, "it needs `xmin ymin xmax ymax weight` for each box")
     corners, counts = lines.values.reshape(-1, 5)[:, :4], lines.counts // 5
     _check(lines, corners, counts, np.ones(len(corners), bool))
@@ -70,16 +69,30 @@ def read_weighted_boxes(path: str, images: int) -> Boxes:
     return Boxes(corners, np.cumsum([0, *counts]))
 
 
-def _read(path: str, first_corner: int) -> NumberLines:
-    """Refuses a file whose header row, or whose values in YOLO's layout, show that it does not hold corners."""
-    lines = read_numbers(path)
-    table = lines.source
-    columns = value_columns(table)
-    keys = [table.keys[at] for at in columns] if table.header else []
-    wanted = columns[first_corner : first_corner + 4]
-    are_corners = all(key.endswith(names) for key, names in zip(keys[first_corner:], CORNER_KEYS, strict=False))
-    if any(map(_COORDINATE_KEY.fullmatch, keys)) and not are_corners:
-        raise table.error(table.header_line, f"its boxes are given as {table.describe(wanted)}; {IN_PIXELS}.")
+def _columns(table: Table, is_sized: bool) -> list[int] | None:
+    """Returns the columns that a header row gives one box's values, or None if all values are taken in order."""
+    keys, values = table.keys, value_columns(table)
+    corners = {match[1]: at for at, key in enumerate(keys) if (match := _COORDINATE_KEY.fullmatch(key))}
+    if ids := [at for at in table.columns_headed(headers.IDS) if corners]:
+        problem = f"boxes are not joined by id; remove column {table.describe(ids)}, and give each image one row"
+        raise table.error(table.header_line, f"{problem}, in the images' order.")
+    names = next((names.split() for names in CORNER_KEYS if corners.keys() >= set(names.split())), [])
+    if corners and not names:
+        if len(corners) >= 8 and all(re.match("[xy](min|max)", key) for key in corners):  # several numbered boxes
+            return None
+        raise table.error(table.header_line, f"its boxes are given as {table.describe(values)}; {IN_PIXELS}.")
+    columns = [corners[name] for name in names]
+    if is_sized:
+        columns = [at for side in ("width", "height") for at, key in enumerate(keys) if key.endswith(side)] + columns
+    else:  # the weight is not used, so any column can stand for it
+        columns += [at for at in values[4:5] if keys and at not in columns and len(values) == 5] or columns[:1]
+    return None if len(corners) != 4 or len(columns) != 5 + is_sized or columns == values else columns
+
+
+def _read(path: str, is_sized: bool) -> NumberLines:
+    """Refuses a file whose values are in YOLO's layout."""
+    table = open_numbers(path)
+    lines = numbers_in(table, _columns(table, is_sized))
     starts = (np.cumsum(lines.counts) - lines.counts)[rows := np.flatnonzero(np.isin(lines.counts, (5, 6)))]
     label, centre, size = np.split(lines.values[starts[:, None] + np.arange(5)], [1, 3], axis=1)
     is_yolo = np.hstack([label % 1 == 0, (centre > 0) & (centre < 1), (size > 0) & (size <= 1)]).all(axis=1)

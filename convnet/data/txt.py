@@ -37,7 +37,8 @@ class TxtRows:
         skip_numbered_header(table, others[0].count if others and not config.is_sequence else None)
         width = max(layer.row.size // frames_per_row(config), 1)  # the values that the layer takes from each row
         id_column = _id_column(table, config, width, words)
-        lines = numbers_in(table, _value_columns(table, config, layer, id_column, width), np.float32, words)
+        columns = _value_columns(table, config, layer, id_column, width, words)
+        lines = numbers_in(table, columns, np.float32, words)
         if width == 1 and table.delimiter == "," and not table.header:
             wanted = "takes one from each line; if the others are ids, add the header row `id,label`"
             lines.require(lines.counts == 1, f"{layer.label} {wanted}")
@@ -86,16 +87,24 @@ def _id_column(table: Table, config: Config, width: int, words: Words) -> int | 
         is_needed = len(values) == width and is_number(table.sample[0].cell(headed[0]))
         return None if is_needed else headed[0]
     for column in (values[0], values[-1]) if len(values) > width else ():
-        texts = {cell for row in table.sample if (cell := row.cell(column)) not in words and not is_number(cell)}
+        texts = {cell for row in table.sample if _is_text(cell := row.cell(column), words) and cell}
         if len(texts) == len(table.sample) > 1:
             return column
     return 0 if table.header and values[0] else None
 
 
-def _value_columns(table: Table, config: Config, layer: Layer, id_column: int | None, width: int) -> list[int] | None:
+def _is_text(cell: str, words: Words) -> bool:
+    return cell not in words and not is_number(cell)
+
+
+def _value_columns(
+    table: Table, config: Config, layer: Layer, id_column: int | None, width: int, words: Words
+) -> list[int] | None:
     """Returns the columns that feed the layer, or None for all. One table may hold both the inputs and the labels."""
     every = value_columns(table)
     values = [at for at in every if at != id_column]
+    if table.header and len(values) > width:  # columns of notes are ignored
+        values = [at for at in values if not all(_is_text(row.cell(at), words) for row in table.sample)] or values
     labels = [table.column(config.label_column)] if config.label_column else table.columns_headed(headers.LABELS)[:1]
     if layer.is_input:
         values = [at for at in values if at not in labels] if len(values) > width else values

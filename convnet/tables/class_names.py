@@ -122,5 +122,5 @@ def _in_order(table: Table, indices: list[int | None], names: Names, count: int)
         if MISSING.fullmatch(name):
             mark = f" ({shown(name)} marks a missing value)" * bool(name)
             raise table.error(line, f"its name is missing{mark}; fill it in.")
-        ordered[index] = name
+        ordered[index] = " ".join(name.split())
     return [ordered[index] for index in sorted(ordered)]

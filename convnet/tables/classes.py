@@ -11,7 +11,7 @@ from convnet.tables.reader import MISSING, shown
 
 MIN_COMBINED_FRACTION = 0.02  # of the classes; ImageNet has "ski", "mask" and "ski mask", but few such
 _IF_THEY_ARE_CLASSES = "If these really are classes, rename them, or list them as the output layer's class_name fields."
-_NUMBER = re.compile(r"[-+]?(\d{1,19}([.,]\d{0,30})?|\.\d{1,30}|\d([.,]\d{1,30})?[eE][-+]?\d{1,2})", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d{1,19}([.,]\d{0,30})?|\.\d{1,30}|\d([.,]\d{1,30})?[eE][-+]?\d{1,2})")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,5}", re.ASCII)
 _NO_NUMBER = re.compile(r"none|nil|missing|na|-?inf|[-?.\N{EN DASH}\N{EM DASH}]+", re.IGNORECASE)
 _TAG = re.compile(r"""[^\s,;|/+&\[\](){}'"]+""")

@@ -12,7 +12,7 @@ import numpy as np
 
 from convnet.errors import ConvnetError
 from convnet.tables import headers
-from convnet.tables.reader import MISSING, Row, Table, shown
+from convnet.tables.reader import MISSING, Row, Table, commonest_width, shown
 
 BLOCK_CELLS = 1 << 14  # converted at a time
 TRUTH_VALUES = {"True": "1", "TRUE": "1", "true": "1", "False": "0", "FALSE": "0", "false": "0"}
@@ -143,7 +143,7 @@ def _first_line_of_data(sample: list[Row], words: Words) -> float:
         return cell in words or bool(_NUMBER_LIKE.fullmatch(cell) or (cell and MISSING.fullmatch(cell)))
 
     later = sample[len(sample) // 2 :][-20:]
-    width = len(later[-1].cells) if later else 0
+    width = commonest_width(later) if later else 0
     numeric = [at for at in range(width) if 2 * sum(is_value(row.cell(at)) for row in later) > len(later)]
     for line, cells in sample:
         keys = [headers.key_of(cell) for cell in cells[:3] + cells[-1:] if cell not in words]

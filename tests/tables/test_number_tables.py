@@ -77,7 +77,7 @@ def test_labels_that_cannot_be_joined_are_refused(source, text, message):
 
 
 def test_one_table_may_hold_inputs_and_labels():
-    name = write("both.csv", ",label,u,v\n0,2,0.5,True\n1,0,1.5,False")
+    name = write("both.csv", ",label,u,note,v\n0,2,0.5,checked,True\n1,0,1.5,,False")
     inputs, labels = open_dataset([txt(name), txt(name)]).read(np.arange(2))
     assert inputs.tolist() == [[0.5, 1], [1.5, 0]] and labels.tolist() == [[2], [0]]
 
@@ -113,12 +113,19 @@ def test_a_row_that_counts_from_zero_is_data_unless_pandas_may_have_written_it()
         (True, "64 48 0.1 0.1 0.9 0.9", "line 1: .* is from 0 to 1"),
         (True, "64 48 30 30 10 10", "line 1: .* as COCO's boxes"),
         (False, "x,y,width,height,score\n1,1,9,9,1\n2,2,9,9,1", "line 1: its boxes are given as 'x', 'y', 'width'"),
-        (False, "ymin,xmin,ymax,xmax,score\n1,1,9,9,1\n2,2,9,9,1", "line 1: its boxes are given as 'ymin'"),
+        (False, "file,x1,y1,x2,y2\nb.png,1,1,9,9\na.png,2,2,9,9", "line 1: boxes are not joined by id"),
     ],
 )
 def test_boxes_in_other_units_are_refused_with_the_cause(is_sized, text, message):
     with pytest.raises(ConvnetError, match=message):
         read_sized_boxes(write("b.txt", text)) if is_sized else read_weighted_boxes(write("b.txt", text), 2)
+
+
+def test_a_header_row_gives_the_order_of_a_boxs_values():
+    name = write("b.csv", "class,ymin,xmin,ymax,xmax,image_height,image_width\ncat,2,1,4,3,48,64")
+    boxes, sizes = read_sized_boxes(name)
+    assert boxes.corners.tolist() == read_weighted_boxes(name, 1).corners.tolist() == [[1, 2, 3, 4]]
+    assert sizes.tolist() == [[64, 48]]
 
 
 def test_small_boxes_in_pixels_are_read():
