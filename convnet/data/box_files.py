@@ -47,7 +47,7 @@ def read_sized_boxes(path: str) -> tuple[Boxes, np.ndarray]:
             "its `width height`."
         )
     _check(lines, corners, lines.counts // 4, (sizes > MAX_RELATIVE).any(axis=1).repeat(lines.counts // 4))
-    return Boxes(corners, np.cumsum([0, *lines.counts // 4])), sizes
+    return Boxes(corners, np.cumsum(np.r_[0, lines.counts // 4])), sizes
 
 
 def read_weighted_boxes(path: str, images: int) -> Boxes:
@@ -66,7 +66,7 @@ def read_weighted_boxes(path: str, images: int) -> Boxes:
             )
         counts = np.zeros(images, np.int64)
         counts[np.searchsorted(order, lines.numbers)] = lines.counts // 5
-    return Boxes(corners, np.cumsum([0, *counts]))
+    return Boxes(corners, np.cumsum(np.r_[0, counts]))
 
 
 def _columns(table: Table, is_sized: bool) -> list[int] | None:

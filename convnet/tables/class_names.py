@@ -73,6 +73,8 @@ def _name_beside(table: Table, row: Row, column: int, header: list[str]) -> str:
     if header[2:]:
         return _headed_name(row, header)
     text, cells = table.text(row).rstrip(PADDING), row.cells[:-1] if column else row.cells[1:]
+    if table.delimiter != " ":  # other columns of numbers are no part of the name
+        cells = [cell for cell in cells if not _INDEX.fullmatch(cell)] or cells
     if cells[1:]:  # the name holds the delimiter
         cells = [text.rpartition(table.delimiter)[0] if column else text.split(table.delimiter.strip() or None, 1)[1]]
     name = "".join(cells).strip()
@@ -98,6 +100,8 @@ def _plain_readings(table: Table) -> Iterator[Names]:
     yield names
     if not top or top[0] > 1:  # a name may look like a comment or a delimiter
         yield {number: unquoted(line.strip()) for number, line in enumerate(table.lines, 1) if line.strip()}
+    if [name for name in names.values() if len(name) == 1] in (["0"], ["x"]):  # as pandas and R head a lone column
+        top = top or [line for line in list(names)[:1] if len(names[line]) == 1]
     for end in [*top[:1], *(line for line in table.empty_lines() if line < MAX_TITLE_LINES)]:
         yield {line: name for line, name in names.items() if line > end}  # below a title
 

@@ -11,7 +11,7 @@ from convnet.tables.reader import MISSING, shown
 
 MIN_COMBINED_FRACTION = 0.02  # of the classes; ImageNet has "ski", "mask" and "ski mask", but few such
 _IF_THEY_ARE_CLASSES = "If these really are classes, rename them, or list them as the output layer's class_name fields."
-_NUMBER = re.compile(r"[-+]?(\d{1,19}([.,]\d{0,30})?|\.\d{1,30}|\d([.,]\d{1,30})?[eE][-+]?\d{1,2})")
+_NUMBER = re.compile(r"[-+]?(\d{1,19}([.,]\d{0,30})?|\.\d{1,30}|\d([.,]\d{1,30})?[eE][-+]?\d{1,3})")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,5}", re.ASCII)
 _NO_NUMBER = re.compile(r"none|nil|missing|na|-?inf|[-?.\N{EN DASH}\N{EM DASH}]+", re.IGNORECASE)
 _TAG = re.compile(r"""[^\s,;|/+&\[\](){}'"]+""")
@@ -74,7 +74,7 @@ def _tidy(label: str) -> str:
 
 
 def _problems(labels: Sequence[str]) -> Iterator[tuple[str, str]]:
-    numbers = {label: number for label in labels if (number := number_in(label)) is not None}
+    numbers = {label: number for label in labels if (number := number_in(label.strip("%$€ "))) is not None}
     words = [label for label in labels if label not in numbers]
     # "none" may be a class among words, and "?" among single characters.
     are_gaps = len(numbers) > 1 and all(map(_NO_NUMBER.fullmatch, words))
@@ -94,20 +94,24 @@ def _problems(labels: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
     """Returns the labels that join several tags. Names such as "ski mask" may do so by chance, if they are few."""
-    tags = {label: frozenset(_TAG.findall(label.casefold())) for label in labels}
-    sets = set(tags.values())
-    uses = Counter(tag for own in sets for tag in own)
+    ordered = {label: _TAG.findall(label.casefold()) for label in labels}
+    tags = {label: frozenset(own) for label, own in ordered.items()}
+    orders = Counter(frozenset(own) for own in set(map(tuple, ordered.values())))  # how many each set of tags has
+    uses = Counter(tag for own in orders for tag in own)
+    # The words of names keep their places, as "red" and "fox" do. Tags may come first or later.
+    moving = {own[0] for own in ordered.values() if own[1:]} & {tag for own in ordered.values() for tag in own[1:]}
 
     def is_listed(label: str) -> bool:
-        return bool(re.search(r"[|;]|^\[.*,", label)) and any(uses[tag] > 1 for tag in tags[label])
+        return bool(re.search(r"[|;]|,\S|^\[.*,", label)) and any(uses[tag] > 1 for tag in tags[label])
 
     def is_combined(label: str) -> bool:
         own = tags[label]
-        if all(frozenset([tag]) in sets for tag in own) or label.replace(" ", "").replace(",", "").isdecimal():
+        if orders[own] > 1 or all(frozenset([tag]) in orders for tag in own) or re.fullmatch(r"[\d ,\[\]]+", label):
             return True
-        extends_another = len(own) > 2 and any(own - {tag} in sets for tag in sorted(own)[:20])
-        return all(uses[tag] > 1 for tag in own) and (extends_another or "," in label)
+        extends_another = len(own) > 2 and any(own - {tag} in orders for tag in sorted(own)[:20])
+        return all(uses[tag] > 1 for tag in own) and (extends_another or "," in label or not own.isdisjoint(moving))
 
     several = [label for label in words if len(tags[label]) > 1]
     combined = list(filter(is_combined, several))
-    return combined if len(combined) >= MIN_COMBINED_FRACTION * len(labels) else list(filter(is_listed, several))
+    are_many = len(combined) >= MIN_COMBINED_FRACTION * len(labels)
+    return [*combined * are_many, *filter(is_listed, several)]

@@ -44,6 +44,8 @@ class FileList:
         self._header = self._header_row(choice)
         _, self.column, self._locator = self._find_files(choice)
         table.find_header(self._is_data)
+        if self._header.cells[1:] and not table.header and key_of(self._header.cell(self.column)) in headers.IMAGES:
+            table.header_line, table.header = self._header  # although most rows have another width
         if choice:
             self.column = table.column(choice)
         self._has_one_per_row = bool(choice or self.column or table.columns_headed(headers.IMAGES))
@@ -131,24 +133,29 @@ class FileList:
 
     def _is_data(self, row: Row) -> bool:
         """Whatever follows a header row of several columns is data, even if it names no file."""
-        if self._header.cells[1:]:
-            return row.line > self._header.line
         cell = row.cell(self.column)
         if self.column == 0 and not self._locator.matches(cell):
             cell = unquoted(self._leading_path(self.table.text(row))[0])
-        return bool(self._locator.matches(cell)) or self._is_like_file(cell, row)
+        if self._locator.matches(cell):
+            return True
+        return row.line > self._header.line if self._header.cells[1:] else self._is_like_file(cell, row)
 
     def _header_row(self, choice: str) -> Row:
-        """Returns the first full row that heads a column as images, above all files, or else an empty row."""
-        keys, sample = {*headers.IMAGES, key_of(choice)} - {"", *filter(str.isdecimal, [choice])}, self.table.sample
-        for row, below in itertools.pairwise(sample):
+        """Returns the row above all paths that heads a column as images, or else an empty row.
+
+        A title may have such a word too, so the row with the most known headers counts.
+        """
+        images = {*headers.IMAGES, *[key_of(choice)] * (not choice.isdecimal())} - {""}
+        best, most = Row(0, []), 0
+        for row, below in itertools.pairwise(self.table.sample):
             cells = row.cells[:MAX_COLUMNS]
             if any(self._is_wanted(cell) or self._locator.matches(cell) for cell in cells):
                 break
-            is_prose = self.table.delimiter == " " and len(cells) != len(below.cells)
-            if keys.intersection(map(key_of, cells)) and not is_prose and len(cells) >= len(sample[-1].cells):
-                return row
-        return Row(0, [])
+            keys = set(map(key_of, cells))
+            is_prose = self.table.delimiter == " " and len(row.cells) != len(below.cells)
+            if keys & images and not is_prose and (known := len(keys & {*images, *headers.LABELS})) > most:
+                best, most = row, known
+        return best
 
     def _find_files(self, choice: str) -> _Match:
         """Tries the cells as paths, then as ids, and then as either in the folders below the table's."""

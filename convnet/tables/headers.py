@@ -12,9 +12,9 @@ LABELS = """label labels class classname labelname target targets category class
 CLASS_NAMES = """classname classnames labelname displayname categoryname signname name names label labels class classes
     category categories""".split()
 CLASS_INDICES = "classid classindex classidx labelid categoryid id label class target index idx".split()
-METADATA = re.compile(
-    r"(image|img|file)?(width|height|size|channels)|[wh]|split|set|subset|dataset|usage|k?fold|isvalid|weight|url|date"
-    r"|time(stamp)?|notes?|comments?|source|licen[cs]e|id|index|idx"
+NEVER_LABELS = re.compile(r"(image|img)?(width|height|channels)|split|subset|usage|k?fold|isvalid")
+METADATA = re.compile(  # such a column holds the labels only if there is no other
+    r"(file)?size|[wh]|set|dataset|weight|url|date|time(stamp)?|notes?|comments?|source|licen[cs]e|id|index|idx"
 )
 ROW_NAMES = re.compile(r"|Unnamed: [\d.]+|level_0|\.\.\.1")  # as pandas and R head their index
 

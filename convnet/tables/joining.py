@@ -17,10 +17,10 @@ def rows_by_id(table: Table, ids: Sequence[str], lines: Sequence[int], other: st
     """
     if list(keys) == list(ids):
         return np.arange(len(ids))
-    rows = _rows_of(table, ids, lines)
+    rows, folder = _rows_of(table, ids, lines), os.getcwd()
     order, owners = np.empty(len(keys), np.int64), dict[int, str]()
     for at, key in enumerate(keys):
-        if (row := next((rows[name] for name in _names_of(key) if name in rows), None)) is None:
+        if (row := rows.get(next(filter(rows.__contains__, _names_of(key, folder)), ""))) is None:
             raise ConvnetError(
                 f"{table.path} has no row for {shown(key)} of {other}; its ids are like {shown(ids[0])}. Add the row, "
                 "or remove the column of ids if both are in the same order."
@@ -80,9 +80,14 @@ def _standard(name: str) -> str:
     return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
 
 
-def _names_of(key: str) -> Iterator[str]:
-    yield _standard(key)
-    parts = os.path.abspath(_standard(key)).split(os.sep)
-    for first in range(len(parts)):
-        yield (tail := "/".join(parts[first:]))
-        yield _standard(os.path.splitext(tail)[0])
+def _names_of(key: str, folder: str) -> Iterator[str]:
+    """Yields the ids that may stand for a key, the longest first. `folder` is the working directory."""
+    yield (name := _standard(key))
+    path = os.path.normpath(os.path.join(folder, name))
+    stem, start = os.path.splitext(path)[0], 0
+    yield path
+    yield stem
+    while start := path.find(os.sep, start) + 1:
+        yield path[start:]
+        yield stem[start:]
+    yield _standard(os.path.basename(stem))

@@ -1,5 +1,6 @@
 """Finds the column of a table of images that has their labels."""
 
+import itertools
 from collections.abc import Collection, Sequence
 
 from convnet.errors import ConvnetError
@@ -8,6 +9,8 @@ from convnet.tables import headers
 from convnet.tables.classes import number_in
 from convnet.tables.file_lists import FileList
 from convnet.tables.reader import Row, Table, commonest_width, shown
+
+_KNOWN_KEYS = {*headers.IMAGES, *headers.LABELS}
 
 
 def labels_of(files: FileList, rows: Sequence[Row], choice: str = "") -> list[str]:
@@ -37,7 +40,9 @@ def labels_of(files: FileList, rows: Sequence[Row], choice: str = "") -> list[st
 def _are_words_of_one_label(files: FileList, rows: Sequence[Row]) -> bool:
     """Returns whether all that follows the path is the label, as in `rex.jpg big dog`, and not several columns."""
     table = files.table
-    if table.delimiter != " " or files.column or (table.header[2:] and table.columns_headed(headers.LABELS)):
+    is_prose = any(first + second in _KNOWN_KEYS for first, second in itertools.pairwise(table.keys))  # "file name"
+    has_columns = table.header[2:] and table.columns_headed(headers.LABELS) and not is_prose
+    if table.delimiter != " " or files.column or has_columns:
         return False
     rests = {tuple(row.cells[1:]) for row in rows}
     if len(widths := set(map(len, rests))) > 1 or widths.pop() < 2:
@@ -56,7 +61,11 @@ def _detected_column(table: Table, rows: Sequence[Row], others: list[int]) -> in
     likely = [at for at in table.columns_headed(headers.LABELS) if at in others]
     if likely and keys[likely[0]] in ("label", "labels"):
         return likely[0]
-    likely = likely or [at for at in others if not _is_metadata(table, at, keys)]
+    if not likely and not keys[others[-1] :]:
+        likely = others
+    elif not likely:
+        usable = [at for at in others if not (table.is_index(at) or headers.NEVER_LABELS.fullmatch(keys[at]))]
+        likely = [at for at in usable if not (others[1:] and headers.METADATA.fullmatch(keys[at]))]
     if not likely:
         raise _which_column(table, rows, "no column is headed as labels", others)
     if not likely[1:]:
@@ -70,10 +79,6 @@ def _detected_column(table: Table, rows: Sequence[Row], others: list[int]) -> in
     if not likely or any(len(contents[at]) != groups for at in likely):
         raise _which_column(table, rows, "more than one column could hold the labels", likely or others)
     return likely[0]
-
-
-def _is_metadata(table: Table, column: int, keys: list[str]) -> bool:
-    return column < len(keys) and (table.is_index(column) or bool(headers.METADATA.fullmatch(keys[column])))
 
 
 def _are_splits(cells: Collection[str]) -> bool:

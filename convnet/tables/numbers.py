@@ -21,7 +21,7 @@ _NUMBER_LIKE = re.compile(  # also as mistyped, or in a format that is refused
     r"[-+\N{MINUS SIGN}$€£(']{0,2}([.,]?\d[\d.,'\s]*+(e[-+]?\d+|[^\sa-z_]*+|[lo]\d*+)|inf|infinity|nan|none)|[-?]",
     re.IGNORECASE,
 )
-_NO_THOUSANDS = re.compile(r",(\d{1,2}|\d{4,})(?!\d)|(\d{4}|(?<!\d)0),\d")
+_NO_THOUSANDS = re.compile(r",(\d{1,2}|\d{4,})(?!\d)|(\d{4}|(?<!\d)0),\d|,\d+[eE]")
 _HEADER_KEYS = {*headers.IDS, *headers.LABELS}
 _REMEDY = "Write numbers as 1000.5, and separate them all in one way."
 
@@ -218,12 +218,15 @@ def _has_decimal_commas(table: Table, columns: Sequence[int] | None) -> bool:
     """Returns whether commas mark decimals: they separate no cells, and not all of them can mark thousands."""
     if table.delimiter in ", " or not any("," in line for line in table.lines):
         return False
+    has_points = any("." in line for line in table.lines)
     is_proven = False
     for _, rows in _blocks(table, columns):
         text = ";".join(itertools.chain.from_iterable(rows))
         if "." in text:
             return False
         is_proven = is_proven or bool(_NO_THOUSANDS.search(text))
+        if is_proven and not has_points:
+            break
     return is_proven
 
 

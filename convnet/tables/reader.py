@@ -86,8 +86,8 @@ class Table:
         if not (above and self.sample):
             return
         names, width = above[-1].cells, commonest_width(self.sample)
-        is_numbered = self.text(above[-1])[0] == '"' and self.text(self.sample[0]).startswith('"1"')
-        if is_numbered and len(names) == width - 1:  # R's write.table gives its row names no header
+        is_numbered = all(self.text(row).startswith(f'"{at}"') for at, row in enumerate(self.sample, 1))
+        if is_numbered and self.sample[1:] and len(names) == width - 1:  # R's write.table heads no row names
             names = ["", *names]
         padded = next(self._reader([self.text(self.sample[0])]))
         if width <= len(names) <= max(len(padded), self.width):
@@ -224,6 +224,8 @@ def _sampled(rows: Iterable[T], length: Callable[[T], int]) -> list[T]:
 def _squeezed(line: str) -> str:
     """Prepares a line for splitting at any white space. Spaces inside quotes stay as they are."""
     line = line.strip().rstrip(PADDING)
+    if line.isprintable():  # it has no other white space than spaces, and `csv` skips runs of those
+        return line
     return line.replace("\t", " ") if '"' in line or "'" in line else " ".join(line.split())
 
 

@@ -43,6 +43,8 @@ def table(header, row="{path},{label}", labels=PETS, name="table.csv"):
         ("filename,class_id,class_name", "{at}.png,{label}-id,{label}"),
         ("mask,image,label", "train/0.png,{path},{label}"),
         ("file,split,animal", "{path},s{half},{label}"),
+        ("Name,Ann\nDate,2024-01-01\npath,label", "{path},{label}"),
+        ("image,Id", "{path},{label}"),
         ("path label site", "{path} {label} s{half}"),
         ("Images of 2024/05/01\n\npath,label,notes", '{path},{label},"two\nlines"'),
         ("", "{at}\t{label}\t{path}"),
@@ -70,6 +72,14 @@ def test_a_doubtful_label_column_must_be_named(header, row, choice):
     with pytest.raises(ConvnetError, match=r"table\.csv, line 1: .*--label-column"):
         find_labelled(table(header, row))
     assert find_labelled("table.csv", Columns(label=choice)).labels == PETS
+
+
+def test_a_label_that_resembles_a_header_is_a_label():
+    assert find_labelled(table("scan,kind", "{at},{label}", ["sketch", "photo"] * 4)).paths == PATHS
+
+
+def test_a_header_in_words_does_not_split_a_label():
+    assert find_labelled(table("file name class", "{path} big {label}")).classes == ["big cat", "big dog"]
 
 
 def test_the_image_column_may_be_named():
@@ -152,11 +162,14 @@ def test_labels_that_differ_only_in_spacing_or_number_format_are_one_class(usual
         (["scab", "rust"], "scab rust", "a list of tags"),
         (["scab", "healthy"], "scab|rust", "a list of tags"),
         (["['scab']", "['rust']"], "\"['rust', 'scab']\"", "a list of tags"),
+        (["scab rust", "healthy"], "rust scab", "a list of tags"),
+        (["clear road", "road water"], "clear water", "a list of tags"),
+        (["10%", "20%"], "2.5%", "a real value"),
         (["3", "4"], "16 0", "a list of tags"),
     ],
 )
 def test_values_and_tags_are_classes_only_if_the_model_has_them(usual, odd, problem):
-    with pytest.raises(ConvnetError, match=f"line 8: .* which is {problem}"):
+    with pytest.raises(ConvnetError, match=f"line [238]: .* which is {problem}"):
         find_labelled(with_seventh(usual, odd))
     assert len(find_labelled("table.csv", known=[*usual, odd.strip('"')]).classes) == 3
 
@@ -171,6 +184,7 @@ def test_a_label_that_names_its_images_folder_is_a_class():
     [
         ("path,label\ntrain/0.png,train\ntrain/1.png,test", "line 1: its labels are the splits"),
         ("path,label\ntrain/0.png,a\ntrain/1.png,a,b\ntrain/2.png,b", "line 3: 'a,b' is more than one column"),
+        ("path,label\ntrain/0.png,[1, 0]\ntrain/1.png,[0, 1]", "line 2: '[1,0]' is more than one column"),
         ('path,label\ntrain/0.png,"a\ntrain/1.png,b\ntrain/2.png,a', "line 2: a quote is never closed"),
         ("train/0.png,a\ntrain/0.png,b\ntrain/1.png,a\ntrain/1.png,c", "line 2: 'train/0.png' has a second label"),
         ("id,label\nx1,a\nx2,b", "line 2: there is no file 'x1'"),

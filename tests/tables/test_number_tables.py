@@ -138,6 +138,8 @@ def test_small_boxes_in_pixels_are_read():
     [
         "ant\nbig bee, queen\ncat",
         "My classes\n\nant\nbig bee, queen\ncat",
+        '"x"\n"ant"\n"big bee, queen"\n"cat"',
+        "2;cat;70\n0;ant;12\n1;big bee, queen;9",
         "2 cat\n0 ant\n1 big bee, queen",
         "3,cat\n1,ant\n2,big bee, queen",
         "cat\t2\nant\t0\nbig bee, queen\t1",
