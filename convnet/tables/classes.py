@@ -9,7 +9,9 @@ from decimal import Decimal
 from convnet.errors import ConvnetError
 from convnet.tables.reader import MISSING, shown
 
-MIN_COMBINED_FRACTION = 0.02  # of the classes; ImageNet has "ski", "mask" and "ski mask", but few such
+# Names may look like lists of tags by chance, so it takes these fractions of the classes to refuse them.
+MIN_JOINED_FRACTION = 0.02  # that are only other classes joined; ImageNet has "ski", "mask" and "ski mask"
+MIN_RECOMBINED_FRACTION = 0.3  # that have only words of other classes, as "no passing" and "end of no passing" do
 _IF_THEY_ARE_CLASSES = "If these really are classes, rename them, or list them as the output layer's class_name fields."
 _NUMBER = re.compile(r"[-+]?(\d{1,19}([.,]\d{0,30})?|\.\d{1,30}|\d([.,]\d{1,30})?[eE][-+]?\d{1,3})")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,5}", re.ASCII)
@@ -93,7 +95,7 @@ def _problems(labels: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
-    """Returns the labels that join several tags. Names such as "ski mask" may do so by chance, if they are few."""
+    """Returns the labels that are lists of tags."""
     ordered = {label: _TAG.findall(label.casefold()) for label in labels}
     tags = {label: frozenset(own) for label, own in ordered.items()}
     orders = Counter(frozenset(own) for own in set(map(tuple, ordered.values())))  # how many each set of tags has
@@ -104,14 +106,18 @@ def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
     def is_listed(label: str) -> bool:
         return bool(re.search(r"[|;]|,\S|^\[.*,", label)) and any(uses[tag] > 1 for tag in tags[label])
 
-    def is_combined(label: str) -> bool:
+    def is_joined(label: str) -> bool:
         own = tags[label]
-        if orders[own] > 1 or all(frozenset([tag]) in orders for tag in own) or re.fullmatch(r"[\d ,\[\]]+", label):
-            return True
+        are_numbers = bool(re.fullmatch(r"[\d ,\[\]]+", label))
+        return are_numbers or orders[own] > 1 or all(frozenset([tag]) in orders for tag in own)
+
+    def is_recombined(label: str) -> bool:
+        own = tags[label]
         extends_another = len(own) > 2 and any(own - {tag} in orders for tag in sorted(own)[:20])
         return all(uses[tag] > 1 for tag in own) and (extends_another or "," in label or not own.isdisjoint(moving))
 
     several = [label for label in words if len(tags[label]) > 1]
-    combined = list(filter(is_combined, several))
-    are_many = len(combined) >= MIN_COMBINED_FRACTION * len(labels)
-    return [*combined * are_many, *filter(is_listed, several)]
+    for test, fraction in ((is_joined, MIN_JOINED_FRACTION), (is_recombined, MIN_RECOMBINED_FRACTION), (is_listed, 0)):
+        if len(found := list(filter(test, several))) > fraction * len(labels):
+            return found
+    return []
