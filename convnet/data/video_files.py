@@ -117,10 +117,12 @@ class Video:
             raise ConvnetError(
                 f"reading video needs PyAV {MIN_PYAV} or later, not {version}; {how_to_install('video')}."
             )
-        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if version < 19 else {}
         limit = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        settings: dict[str, Any] = {"metadata_errors": "ignore"} if version < 19 else {}
+        if version > 17:  # PyAV 17 crashes on options if a file's streams are found only by probing, as in MPEG
+            settings["options"] = limit
         try:
-            with av.open(os.path.abspath(self.path), options=limit, **lenient) as container:
+            with av.open(os.path.abspath(self.path), **settings) as container:
                 if not container.streams.video or not (decoder := container.streams.video[0].codec_context):
                     raise ConvnetError(f"{self.path} holds no video that can be decoded; convert or remove it.")
                 if not 0 < decoder.width * decoder.height <= MAX_FRAME_PIXELS:
