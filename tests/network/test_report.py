@@ -215,7 +215,7 @@ def test_the_originals_runs_give_whole_pages(shared, tmp_path, monkeypatch):
 
 def test_frames_are_pictured_in_colour_and_a_hinge_gives_scores(project):
     Path("net.pbtxt").write_text(
-        'name: "net" seed: 1 max_iter: 1 checkpoint_dir: "runs"\n'
+        'name: "net" seed: 1 max_iter: 1 checkpoint_dir: "runs" default_weight_optimizer { epsilon: 0.1 }\n'
         'layer { name: "input" num_channels: 3 image_size_y: 2 image_size_x: 5 image_size_t: 2 }\n'
         'layer { name: "time" num_channels: 4 display: true }\n'
         'layer { name: "output" num_channels: 3 loss_function: HINGE_LINEAR }\n'
