@@ -14,6 +14,7 @@ from convnet.tables.reader import Table
 MAX_COORDINATE = 1e9
 MAX_RELATIVE = 1.5  # coordinates from 0 to 1 may overshoot the image
 CORNER_KEYS = ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom")
+SIDE_KEYS = (".*width|w", ".*height|h")
 IN_PIXELS = "write `xmin ymin xmax ymax`, in pixels"
 _COORDINATE_KEY = re.compile(
     r"(?:b?box)?(c?[xy](?:min|max|c|cent(?:er|re))?\d*|cent(?:er|re)[xy]|left|top|right|bottom)"
@@ -72,21 +73,23 @@ def read_weighted_boxes(path: str, images: int) -> Boxes:
 def _columns(table: Table, is_sized: bool) -> list[int] | None:
     """Returns the columns that a header row gives one box's values, or None if all values are taken in order."""
     keys, values = table.keys, value_columns(table)
-    corners = {match[1]: at for at, key in enumerate(keys) if (match := _COORDINATE_KEY.fullmatch(key))}
-    if ids := [at for at in table.columns_headed(headers.IDS) if corners]:
+    found = [(match[1], at) for at, key in enumerate(keys) if (match := _COORDINATE_KEY.fullmatch(key))]
+    if found and (ids := table.columns_headed(headers.IDS)):
         problem = f"boxes are not joined by id; remove column {table.describe(ids)}, and give each image one row"
         raise table.error(table.header_line, f"{problem}, in the images' order.")
-    names = next((names.split() for names in CORNER_KEYS if corners.keys() >= set(names.split())), [])
-    if corners and not names:
-        if len(corners) >= 8 and all(re.match("[xy](min|max)", key) for key in corners):  # several numbered boxes
-            return None
-        raise table.error(table.header_line, f"its boxes are given as {table.describe(values)}; {IN_PIXELS}.")
-    columns = [corners[name] for name in names]
-    if is_sized:
-        columns = [at for side in ("width", "height") for at, key in enumerate(keys) if key.endswith(side)] + columns
-    else:  # the weight is not used, so any column can stand for it
-        columns += [at for at in values[4:5] if keys and at not in columns and len(values) == 5] or columns[:1]
-    return None if len(corners) != 4 or len(columns) != 5 + is_sized or columns == values else columns
+    if not found or len(found) >= 8:  # it has no header row, or heads several boxes
+        return None
+    corners = dict(found)
+    names = next((names.split() for names in CORNER_KEYS if corners.keys() == set(names.split())), [])
+    sides = [at for side in SIDE_KEYS * is_sized for at, key in enumerate(keys) if re.fullmatch(side, key)]
+    columns = sides + [corners[name] for name in names]
+    usual = values[: 4 + 2 * is_sized]
+    if names and len(values) == 5 + is_sized and columns in (usual, usual[-4:]):
+        return None  # a row may have more boxes, or none
+    if len(columns) != 4 + 2 * is_sized:
+        sizes = " after the image's `width height`" * is_sized
+        raise table.error(table.header_line, f"its boxes are given as {table.describe(values)}; {IN_PIXELS}{sizes}.")
+    return columns if is_sized else [*columns, columns[0]]  # the weight is not used
 
 
 def _read(path: str, is_sized: bool) -> NumberLines:

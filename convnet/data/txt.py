@@ -58,14 +58,13 @@ class TxtRows:
 
     def _join(self, table: Table, column: int, layer: Layer, others: Sequence[Rows]) -> None:
         ids, lines = [row.cell(column) for row in table], self._lines.tolist()
-        is_index = table.is_index(column)
+        is_index = table.is_index(column) and all(map(is_number, ids))
+        order = None
         keyed = [(other.name, keys) for other in others if (keys := _keys_of(other))]
         if keyed and not (is_index and set(ids) != set(keyed[0][1])):
             order = rows_by_id(table, ids, lines, *keyed[0])
         elif others and not layer.is_input:
             order = rows_by_number(table, ids, lines, others[0].name, is_index)
-        else:
-            order = None
         if order is None:
             self.ids = ids
         else:
@@ -103,7 +102,7 @@ def _value_columns(
     """Returns the columns that feed the layer, or None for all. One table may hold both the inputs and the labels."""
     every = value_columns(table)
     values = [at for at in every if at != id_column]
-    if table.header and len(values) > width:  # columns of notes are ignored
+    if table.header and len(values) > width and not layer.has_labels:  # columns of notes are ignored
         values = [at for at in values if not all(_is_text(row.cell(at), words) for row in table.sample)] or values
     labels = [table.column(config.label_column)] if config.label_column else table.columns_headed(headers.LABELS)[:1]
     if layer.is_input:

@@ -22,9 +22,9 @@ _EXTENSION = re.compile(r"""\.[A-Za-z]\w{1,3}["']?(?=$|[\s,;|])""")
 
 
 class _Match(NamedTuple):
-    """A way to find the files: `locator` finds `count` different ones in the searched rows of `column`."""
+    """`locator` finds so many different `files` in the searched rows of `column`."""
 
-    count: int
+    files: int
     column: int
     locator: Locator
 
@@ -169,9 +169,9 @@ class FileList:
         if starts_with_path and not self._header.cells[1:]:
             return plain
         paths = self._best_column(self._locator, rows, columns)
-        if paths.count or starts_with_path:
-            return paths if paths.count else plain
-        if (ids := self._best_column(Locator(self._locator.folders, self._is_wanted), rows, columns)).count:
+        if paths.files or starts_with_path:
+            return paths if paths.files else plain
+        if (ids := self._best_column(Locator(self._locator.folders, self._is_wanted), rows, columns)).files:
             return ids
         if below := self._search_folders_below(rows, columns):
             return below
@@ -197,8 +197,8 @@ class FileList:
         matches = [
             self._best_column(Locator([folder], self._is_wanted), rows, columns) for folder in folders_below(path)
         ]
-        most = max((match.count for match in matches), default=0)
-        matches = [match for match in matches if 2 * match.count > most]
+        most = max((match.files for match in matches), default=0)
+        matches = [match for match in matches if 2 * match.files > most]
         stem = Path(path).stem.casefold()
         words = [re.findall(r"[a-z]{3,}", Path(match.locator.folders[0]).name.casefold()) for match in matches]
         scores = [sum(word in stem for word in own) for own in words]

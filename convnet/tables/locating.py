@@ -52,7 +52,7 @@ class Locator:
             return []
         folder, stem = os.path.split(path)
         if folder not in self._names:
-            self._names[folder] = names = {}
+            names = self._names.setdefault(folder, {})
             with contextlib.suppress(OSError):
                 for name in filter(self.ids_of, sorted(os.listdir(folder or "."))):
                     names.setdefault(name.rpartition(".")[0], []).append(name)

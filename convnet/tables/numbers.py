@@ -97,15 +97,16 @@ def skip_numbered_header(table: Table, count: int | None = None) -> None:
     is_spaced = table.delimiter == " " and len(first.cells) > 1  # pandas does not write that
     if table.header or is_spaced or not (rest and _counts_from_zero(first.cells)):
         return
-    if count is not None and len(table.row_lines()) != count + 1:
+    if (rows := len(table.row_lines())) == count:
         return
+    is_extra = rows - 1 == count
     # pandas writes every value of a column of floats with a decimal mark.
     has_floats = any(all(re.search(r"[.,e]", row.cell(at)) for row in rest) for at in range(len(first.cells)))
-    signs = has_floats + (len(first.cells) > 2) + (count is not None)
+    signs = has_floats + (len(first.cells) > 2) + is_extra
     if signs > 1:
         table.find_header(lambda row: row.line > first.line)
     elif signs:
-        extra = f", as the table has one row more than the {count} of the other streams" * (count is not None)
+        extra = f", as the table has one row more than the {count} of the other streams" * is_extra
         raise table.error(
             first.line,
             f"this may be the header row that pandas gives unnamed columns{extra}. If it is, remove it; if it is "

@@ -182,7 +182,9 @@ class TrainingLoop:
         if self.position.reductions > before.reductions:
             factor = self._plateau.rate_factor(self.position)
             self._trainer.store.scale_rates(factor)
-            self._progress.say(f"Validation has reached a plateau: the learning rates are now {factor:g} of the model's.")
+            self._progress.say(
+                f"Validation has reached a plateau: the learning rates are now {factor:g} of the model's."
+            )
 
     def _restore_sums(self) -> int:
         """Returns the steps that they cover: none if the outputs or the batch size have changed."""

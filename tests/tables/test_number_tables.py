@@ -41,6 +41,7 @@ def labels_beside(source, text, fields=""):
         (STORED, "fox\ncat\nbig dog"),
         (LISTED, "id,label\na,1\nunused,0\nb,2\n7,0"),
         (LISTED, ",image,fold,target\n0,set\\a.png,0,big dog\n1,./set/b.png,0,fox\n2,007.png,1,cat"),
+        (LISTED, ",label\na.png,1\nb.png,2\n007.png,0"),
         (LISTED, "a.png 1\nb.png 2\n007.png 0"),
         (LISTED, ",label\n0,2\n1,0\n2,1"),
     ],
@@ -63,6 +64,7 @@ def test_the_columns_of_ids_and_labels_may_be_named():
         (LISTED, "id,label\na,1\nb,2\na,0\n007,0", "line 4: the id 'a' is also on line 2"),
         (LISTED, "id,label\na,1\nNA,2\n007,0", "line 3: its id is missing"),
         (LISTED, "id,label\na,1\nb,3\n007,0", "y.csv, line 3"),
+        (LISTED, "id,label,fold\na,cat,0\nb,dog,1\n007,cat,2", "line 2: 'cat' is not a number"),
         (STORED, "id,label\n10,1\n12,2\n11,0", "line 2: the id '10' cannot be matched"),
         (STORED, ",label\n1,1\n0,2\n2,0", "line 2: its index is out of order"),
         (STORED, "0\n0\n1\n2", "line 1: this may be the header row"),
@@ -126,6 +128,8 @@ def test_a_header_row_gives_the_order_of_a_boxs_values():
     boxes, sizes = read_sized_boxes(name)
     assert boxes.corners.tolist() == read_weighted_boxes(name, 1).corners.tolist() == [[1, 2, 3, 4]]
     assert sizes.tolist() == [[64, 48]]
+    write(name, ",".join(["xmin,ymin,xmax,ymax,score"] * 2) + "\n1,2,3,4,1,5,6,7,8,1")
+    assert read_weighted_boxes(name, 1).corners.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
 
 
 def test_small_boxes_in_pixels_are_read():
