@@ -58,8 +58,9 @@ def onnx_file(model: str, scratch: Path) -> Path:
         in_new_process(export_torchvision, model, path)
         return path
     source = workloads.WORKLOADS[model].model if model in workloads.WORKLOADS else model
+    flags = ["--random-weights"] if str(source).endswith(".pbtxt") else []  # Timing needs no trained weights.
     with contextlib.redirect_stdout(sys.stderr):
-        if status := cli.main(["export", str(source), "--output", str(path)]):
+        if status := cli.main(["export", str(source), "--output", str(path), *flags]):
             sys.exit(status)
     return path
 

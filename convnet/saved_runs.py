@@ -21,7 +21,7 @@ class SavedRun:
     """A checkpoint and what is known of its run. Each fact is read when it is first needed."""
 
     def __init__(self, checkpoint: Path) -> None:
-        self.checkpoint, self.model_path = checkpoint, checkpoint.with_name(f"{checkpoint.stem}.pbtxt")
+        self.checkpoint, self.model_path = checkpoint, checkpoint.parent / f"{checkpoint.stem}.pbtxt"
         self.timestamp = checkpoint.stem.rpartition("_")[2]
 
     @functools.cached_property

@@ -41,5 +41,6 @@ def run(arguments: Namespace) -> int:
 
 
 def _show(text: str) -> None:
-    sys.stdout.write(escape(text, keep="\n\t"))
+    """A file or a pipe gets the model's text exactly, and a terminal gets its control characters escaped."""
+    sys.stdout.write(escape(text, keep="\n\t") if sys.stdout.isatty() else text)
     sys.stdout.flush()

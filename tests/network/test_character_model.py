@@ -55,7 +55,7 @@ def train(book, *arguments, **options):
 
 
 def sample(book, *flags, model="net.pbtxt", **options):
-    return book.run("sample", model, *flags, **options)
+    return re.sub(r"Using runs/net_\d+\.h5\.\n\Z", "", book.run("sample", model, *flags, **options))
 
 
 def saved(book):
@@ -211,7 +211,7 @@ def test_a_text_may_quote_a_data_config(book, text):
 
 
 def test_sampling_explains_what_it_lacks(book):
-    assert "first run `convnet train net.pbtxt TEXT`" in sample(book, status=1)
+    assert "Train it first" in sample(book, status=1)
     train(book)
     assert "alphabet: 'x' (U+0078), '\\t' (U+0009); leave" in sample(book, "--prompt", "axa\tx", status=1)
     assert "holds only weights" in sample(book, model=book.newest(), status=1)
@@ -255,7 +255,7 @@ def opened(path, middle):
         "output", middle(net, net.input("input", 6, one_hot=True, image_size_t=9)), 6, 1, activation="frame_softmax"
     )
     net.write(path)
-    return open_model(path)
+    return open_model(path, random_weights=True)
 
 
 def two_in_a_row(net, x):
@@ -276,7 +276,8 @@ def test_steps_equal_the_whole_sequence(tmp_path, rng, device, device_name, name
     network, weights, *_ = opened(tmp_path / "net.pbtxt", CAUSAL[name])
     indices, stepper = rng.integers(-1, 6, size=9), Stepper(network, weights, device)
     powers = np.exp([stepper.advance(index) for index in indices], dtype=np.float64)
-    whole = convnet.load(tmp_path / "net.pbtxt", device=device_name).features(indices[None], "output")["output"]
+    net = convnet.load(tmp_path / "net.pbtxt", device=device_name, random_weights=True)
+    whole = net.features(indices[None], "output")["output"]
     np.testing.assert_allclose(powers / powers.sum(1, keepdims=True), whole.reshape(9, 6), rtol=2e-5, equal_nan=False)
 
 

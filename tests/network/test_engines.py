@@ -112,6 +112,7 @@ def test_an_unknown_flag_lists_the_engines(project, without_cudnn, command):
 
     Image.new("RGB", (8, 8)).save("a.png")
     rest = {"train": ["train.pbtxt"], "extract": ["--feature-config", "features.pbtxt"], "predict": ["a.png"]}
+    project.train("--max-iter", 1)
     printed = project.run(command, "net.pbtxt", *rest.get(command, []), "--engine", "mkl", status=1)
     assert "error: there is no engine 'mkl'. The choices are: native, auto. For cudnn, on a GPU, run `" in printed
     assert "[cudnn]" in printed
@@ -134,7 +135,7 @@ def test_a_missing_engine_has_its_line_and_can_be_overridden(project, without_cu
     assert expected in project.train(device=device, status=1)
     assert expected in project.extract(device=device, status=1)
     with pytest.raises(convnet.ConvnetError, match=expected):
-        convnet.load("net.pbtxt", device=device)
+        convnet.load("net.pbtxt", device=device, random_weights=True)
     assert f"error: the engine cudnn {problem}." in project.train("--engine", "cudnn", device=device, status=1)
     project.train("--engine", "Auto")
     assert convnet.load("net.pbtxt", "runs", "cpu", engine="native").predict(project.images).shape == (43, 3)
@@ -151,7 +152,7 @@ def test_a_run_on_cudnn_saves_a_model_that_opens_without_it(project, without_cud
     project.train()
     checkpoint, expected = project.newest(), convnet.load("net.pbtxt", "runs", "cpu").predict(project.images)
     name_engines(project, "cudnn", "cudnn")
-    files = RunFiles(Network(read_config("net.pbtxt", schema.Model)), Path("runs"))
+    files = RunFiles(Network(read_config("net.pbtxt", schema.Model)), Path.cwd(), None)
     checkpoint.rename(files.checkpoint)
     np.testing.assert_array_equal(convnet.load(files.model, device="cpu").predict(project.images), expected)
 

@@ -167,7 +167,7 @@ def test_a_subnet_brings_its_recurrent_weights(project, device_name):
 def test_all_start_uniform_within_one_over_the_root_of_the_hidden_size(project, device_name):
     layers = [SEQUENCE, layer("out", f"num_channels: 128 {REGRESSION}", f"in LSTM {BOTH}")]
     write("rows.h5", {"in": np.ones((BATCH, 3 * STEPS)), "out": np.ones((BATCH, 128 * STEPS))})
-    Path("net.pbtxt").write_text(str(model_of(*layers)).replace("epsilon: 0.02", "epsilon: 0"))
+    Path("net.pbtxt").write_text(str(model_of(*layers)).replace("epsilon: 0.02", "epsilon: 1e-30"))
     Path("train.pbtxt").write_text(f"{streams('rows.h5', ['in', 'out'])} batch_size: {BATCH}")
     values = [
         8 * value.ravel() for name, value in trained(project, device_name, 1).items() if re.search(PARAMETER, name)
@@ -237,7 +237,7 @@ def test_a_new_head_keeps_the_frames_and_the_alphabet(project):
     paired(project, "cpu", layers).train_until(1)
     printed = project.run("import", project.newest(".pbtxt"), "--output", "new.pbtxt", "--classes", 9, "--freeze")
     assert "finds 9 classes from 'cells'" in printed and "99 of" in printed
-    network, weights, *_ = open_model("new.pbtxt")
+    network, weights, *_ = open_model("new.pbtxt", random_weights=True)
     assert (network.last_output.activation, network.last_output.frames) == ("FRAME_SOFTMAX", STEPS)
     assert "".join(network.layer("words").config.class_name) == "abcdefg"
     name = "words:cells:weight_hh_l1_reverse"
