@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-BUDGET = 0.015  # the fraction of a run's time that saving may take
+BUDGET = 0.01  # the fraction of a run's time that saving may take
 FREE_SECONDS = 0.25  # beyond that, so that a short run of a small model saves at every validation
 # The clock saves once a tenth of the time so far is unsaved, within these bounds, so a long run writes little.
 UNSAVED_FRACTION, MIN_SECONDS, MAX_SECONDS = 0.1, 20.0, 600.0
