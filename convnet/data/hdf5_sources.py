@@ -9,7 +9,8 @@ from convnet.errors import ConvnetError, concerning
 from convnet.files import blaming_damage, numeric_dataset, open_hdf5
 
 MAX_UNWRITTEN_VALUES = 1 << 24
-MAX_SPARSITY = 100  # further unwritten values for each value that is stored
+# Beyond that many values, these limit the values for each value that is stored, and for each compressed byte.
+MAX_SPARSITY, MAX_VALUES_PER_BYTE = 100, 100_000
 MAX_VIRTUAL_DEPTH = 16
 SPARE_DESCRIPTORS = 64  # for the files that a run opens besides the sources
 
@@ -32,17 +33,19 @@ def check_sources(dataset: h5py.Dataset, depth: int = 0) -> list[h5py.Dataset]:
 
 def _check_written(dataset: h5py.Dataset, name: str) -> None:
     """Sparse data is read. A file that is all but empty, or whose writer stopped early, is refused."""
-    stored, rows = (math.prod(dataset.shape), len(dataset)) if dataset.id.get_storage_size() else (0, 0)
+    size, stored_bytes = math.prod(dataset.shape), dataset.id.get_storage_size()
+    stored, rows = (size, len(dataset)) if stored_bytes else (0, 0)
     if dataset.chunks and stored:
         stored = dataset.id.get_num_chunks() * math.prod(dataset.chunks)
-        counts = (-(-size // step) * step for size, step in zip(dataset.shape, dataset.chunks, strict=True))
-        if stored < math.prod(counts):
+        padded = (-(-extent // step) * step for extent, step in zip(dataset.shape, dataset.chunks, strict=True))
+        if stored < math.prod(padded):
             firsts: set[int] = set()
             dataset.id.chunk_iter(lambda chunk: firsts.add(chunk.chunk_offset[0]))
             rows = max(firsts) + dataset.chunks[0]
-    if (unwritten := math.prod(dataset.shape) - stored) > MAX_UNWRITTEN_VALUES + MAX_SPARSITY * stored:
+    if size > MAX_UNWRITTEN_VALUES + min(MAX_SPARSITY * stored, MAX_VALUES_PER_BYTE * stored_bytes):
         raise ConvnetError(
-            f"{name} has the shape {dataset.shape}, but {unwritten:,} of its values were never written; write it again."
+            f"{name} has the shape {dataset.shape}, but stores only {stored_bytes:,} bytes, so most of its values "
+            "were never written; write it again."
         )
     if rows < len(dataset) and not _has_fill_value(dataset):
         raise ConvnetError(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from convnet.data.video_index import check_index
 from convnet.errors import ConvnetError
 from convnet.photos.bilinear import resized
 from convnet.photos.decoding import Size, read_whole
@@ -122,6 +123,7 @@ class Video:
         if version > 17:  # PyAV 17 crashes on options if a file's streams are found only by probing, as in MPEG
             settings["options"] = limit
         try:
+            check_index(self.path)
             with av.open(os.path.abspath(self.path), **settings) as container:
                 if not container.streams.video or not (decoder := container.streams.video[0].codec_context):
                     raise ConvnetError(f"{self.path} holds no video that can be decoded; convert or remove it.")

@@ -71,7 +71,6 @@ def _build(
     for number, section in enumerate(sections):
         with concerning(f"{section.place}: [{section.kind}], layer {number}"):
             layers.add(section)
-            limits.check_count("layer", len(draft.shapes))
     return layers
 
 
@@ -79,7 +78,7 @@ class _Layers:
     """Each section's method takes the name for its result and the section, and returns the layer that holds that."""
 
     def __init__(self, draft: Draft, file: WeightsFile, net: Section, input_size: tuple[int, int] | None) -> None:
-        self._draft, self._file = draft, file
+        self._draft, self._file, self._skipped_layers = draft, file, 0
         self.results: list[str | None] = []  # of each section; a cost has none
         self.vectors: set[str] = set()  # layers that Darknet gives no height and width
         if "inputs" in net and not any(net.integer(key, 0, 0) for key in ("height", "width", "channels")):
@@ -118,6 +117,7 @@ class _Layers:
             )
         name = f"{SHORT_NAMES.get(section.kind, section.kind)}{number}"
         self.results.append(result := self._methods[section.kind](name, section))
+        limits.check_count("layer", len(self._draft.shapes) + self._skipped_layers)
         if result:
             self._draft.alias(result, name)
             self._draft.alias(result, str(number))
@@ -126,6 +126,8 @@ class _Layers:
         for key in section.unasked():
             if key in FORKS_KEYS and section.word(key) != ("1" if key in ("dilation", "groups") else "0"):
                 raise ConvnetError(f"{section.quote(key)} belongs to a fork of Darknet, and is not supported.")
+            if meant := section.meant_by(key):
+                raise ConvnetError(f"Darknet would ignore {section.quote(key)}; write '{meant}', or remove the line.")
             if key not in (*TRAINING_KEYS, "dontloadscales"):
                 section.note(f"{section.quote(key)} is ignored in [{section.kind}], as it is by Darknet.")
 
@@ -207,6 +209,9 @@ class _Layers:
         limits.check_count("layer_slice", groups, f"{section.quote('groups')}: ")
         if draft.shapes[x].channels % groups:
             x = moves.flatten(draft, f"{name}.flat", x)
+        if isinstance(draft, moves.DryRun):  # the groups' layers change no shape, and are slow to add
+            self._skipped_layers += groups
+            return self._as_vector(draft.activation(name, x, "SOFTMAX"))
         x, slices = moves.divide(draft, f"{name}.groups", x, [draft.shapes[x].channels // groups] * groups)
         parts = [draft.activation(f"{name}.{part}", x, "SOFTMAX", source_slice=part) for part in slices]
         return self._as_vector(draft.layer("concat", name, parts))

@@ -1,5 +1,6 @@
 """Darknet's .cfg syntax: sections of keys, whose numbers are read as C reads them."""
 
+import difflib
 import math
 import re
 from pathlib import Path
@@ -70,6 +71,12 @@ class Section:
 
     def unasked(self) -> list[str]:
         return [key for key in self._entries if key not in self._asked]
+
+    def meant_by(self, key: str) -> str | None:
+        """Returns the missing key that `key` stands for: the same in another letter case, or a misspelt activation."""
+        is_activation = difflib.get_close_matches(key[:40].lower(), ["activation"], cutoff=0.8)
+        meant = "activation" if is_activation else key.lower()
+        return meant if meant in self._asked and meant not in self else None
 
     def _integer(self, key: str, word: str, least: int) -> int:
         if not least <= (value := int(self._start(key, word, _INTEGER))) <= LARGEST:

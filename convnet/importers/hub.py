@@ -67,7 +67,7 @@ def class_names(name: str) -> list[str]:
     if isinstance(names, dict):  # by index, perhaps with gaps
         size = count if isinstance(count, int) and count <= MAX_CLASSES else len(names)
         names = [names.get(str(number), number) for number in range(size)]
-    if not isinstance(names, list) or count not in (None, len(names)):
+    if not isinstance(names, list) or (isinstance(count, int) and count != len(names)):
         return []
     described = descriptions if isinstance(descriptions, dict) else {}
     return [str(described.get(str(label)) or label) for label in names]

@@ -108,6 +108,7 @@ def test_weights_of_another_length_are_refused(tmp_path, rng, change):
         ((1, 1, 8000), "[lrn]\nsize=2\n" * 3, "constants, and 67,108,864 is the limit"),
         ((3, 3, 16_000_000), "[crop]\n[shortcut]\nfrom=0\nalpha=2", "constants, and 67,108,864 is the limit"),
         ((1, 1, 16_000_000), "[softmax]\ngroups=16000000", "over the limit of 4,096"),
+        ((1, 1, 4096), "[softmax]\ngroups=4096\n" * 9, "over the limit of 20,000"),
     ],
 )
 def test_a_tiny_file_that_claims_a_huge_network_allocates_nothing(tmp_path, size, sections, words):
@@ -144,6 +145,8 @@ def test_damaged_weights_are_refused(tmp_path, rng, array, value):
         ("[conv]\nactivation=Leaky", "activation=Leaky on line 12 is unknown.*Did you mean 'leaky'"),
         ("[shortcut]\nfrom=0\nactivation=leaky # slope 0.1", "no comment after it. Did you mean 'leaky'"),
         ("[activation]\nactivation=", "is unknown.*choices are: linear, relu"),
+        ("[conv]\nactivaton=leaky", "would ignore activaton=leaky on line 12; write 'activation'"),
+        ("[maxpool]\nStride=2", "would ignore Stride=2 on line 12; write 'stride'"),
         ("[conv]\ndilation=2", "dilation=2.*fork"),
         ("[route]\nlayers=-1\ngroups=2", "groups=2.*fork"),
         ("[conv]\ngroups=3", "groups=3.*must divide"),

@@ -1,6 +1,7 @@
 """An HDF5 data set may refer to other files, but none of its values may be missing."""
 
 import os
+import zlib
 from pathlib import Path
 
 import h5py
@@ -137,4 +138,12 @@ def test_a_tiny_file_that_claims_many_rows_is_refused(count, chunks, words):
         if chunks:
             dataset[-1] = 2
     with pytest.raises(ConvnetError, match=words):
+        rows()
+
+
+def test_a_tiny_chunk_that_claims_many_rows_is_refused():
+    with h5py.File("all.h5", "w") as file:
+        dataset = file.create_dataset("x", (10**8, 3), "f4", chunks=(10**8, 3), compression="gzip")
+        dataset.id.write_direct_chunk((0, 0), zlib.compress(bytes(12)))
+    with pytest.raises(ConvnetError, match=r"stores only \d\d bytes"):
         rows()

@@ -1,6 +1,7 @@
 """VIDEO_RAW and video2hdf5, against all frames decoded in order."""
 
 import contextlib
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -189,6 +190,15 @@ def test_a_tiny_video_that_claims_huge_frames_is_refused(av):
     Path("a.y4m").write_bytes(b"YUV4MPEG2 W16000 H16000 F25:1 C420\nFRAME\n" + bytes(99))
     with pytest.raises(ConvnetError, match="more pixels than the limit of 35,651,584"):
         rows_of(SHAPE, "VIDEO_RAW", "a.y4m")
+
+
+def test_a_tiny_video_that_claims_many_frames_is_refused(av):
+    save_video(av, "a.mp4", 3)
+    data = bytearray(Path("a.mp4").read_bytes())
+    struct.pack_into(">II", data, data.index(b"stsz") + 8, 1, 5_000_000)
+    Path("a.mp4").write_bytes(data)
+    with pytest.raises(ConvnetError, match="claims 5,000,000 frames"):
+        rows_of(SHAPE, "VIDEO_RAW", "a.mp4")
 
 
 def test_an_old_pyav_is_refused(av, monkeypatch):
