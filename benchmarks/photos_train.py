@@ -28,6 +28,7 @@ def our_seconds(arguments: argparse.Namespace, folder: Path) -> float:
     set_from(model.layer[0], {"preprocessing": PREPROCESSING})
     model.train_dataset.batch_size = arguments.batch_size
     model.train_dataset.CopyFrom(photo_dataset(model, model.train_dataset, folder, is_for_training=True))
+    set_from(model.train_dataset.data_config[0], {"min_crop_area": 0.08, "can_flip": True})  # as the peer does
     times = workloads.times_of_log_lines(model, arguments, folder.parent)
     return times[-1] - times[0]
 

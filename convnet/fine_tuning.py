@@ -26,7 +26,6 @@ RECIPE = {
     "max_epochs": 10,
     "print_after_epochs": 1,
     "validate_after_epochs": 1,
-    "save_after_epochs": 1,
     "default_weight_optimizer": OPTIMIZER | {"l2_decay": 0.01},
     "default_bias_optimizer": OPTIMIZER,
 }
@@ -54,6 +53,8 @@ def with_recipe(network: Network, weights: Weights, name: str, checkpoint: str) 
     for edge in model.edge:
         set_from(edge, dict.fromkeys(OF_EARLIER_TRAINING))
     for layer in model.layer:
+        if layer.preprocessing.overridden:
+            layer.preprocessing.ClearField("overridden")
         if layer.batch_normalize:
             layer.bn_f = min(layer.bn_f, MOST_STATISTICS_KEPT)
     for owner, role in itertools.product([*model.layer, *model.edge], DEFAULT_OF_ROLE):

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convnet.config.freezing import is_fixed
+from convnet.config.schema import enum_name
 from convnet.edges.base import Edge
 from convnet.edges.weighted import Convolution
 from convnet.layer import Layer
 from convnet.network import Network
+
+REGRESSION_LOSSES = ("SQUARED_ERROR", "LINEAR_ERROR")
 
 
 class Head(NamedTuple):
@@ -44,6 +47,11 @@ def find_head(network: Network) -> Head | None:
 
 def is_trained(edge: Edge) -> bool:
     return bool(edge.used_parameters) and not is_fixed(edge.config.weight_optimizer)
+
+
+def is_regression(output: Layer) -> bool:
+    has_classes = output.has_softmax or output.has_labels
+    return not has_classes and enum_name(output.config, "loss_function") in REGRESSION_LOSSES
 
 
 def has_softmax(layers: Sequence[Layer]) -> bool:

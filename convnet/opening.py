@@ -18,6 +18,7 @@ from convnet.importers.hub import is_hub_name, read_hub
 from convnet.initialization import initialize, starts_untrained
 from convnet.input_preprocessing import with_overrides
 from convnet.network import Network
+from convnet.photos.preprocessing import rescale
 from convnet.weight_choice import choose_run, refuse_random_weights
 from convnet.weights import Weights
 from cudamat.runtime.devices import get_device
@@ -110,7 +111,7 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None, ran
     else:
         with concerning(path):
             initialize(weights, model)
-    return Imported(network, weights, {}, not network.inputs[0].config.HasField("preprocessing"))
+    return Imported(network, weights, {})
 
 
 def _has_one_hot(model: Config) -> bool:
@@ -136,8 +137,7 @@ def _network_of(model: Config, path: Path, size: tuple[int, int] | None) -> Netw
 def _resized(network: Network, size: tuple[int, int]) -> Network:
     for layer in network.inputs:
         layer.config.image_size_y, layer.config.image_size_x = size
-        if layer.config.preprocessing.resize:
-            layer.config.preprocessing.resize = layer.config.preprocessing.resize * min(size) // min(layer.shape[:2])
+        rescale(layer.config.preprocessing, layer.shape[:2], size)
     return Network(network.model)
 
 

@@ -13,6 +13,7 @@ from convnet.config import schema
 from convnet.config.reader import input_paths, read_config
 from convnet.config.schema import Config
 from convnet.data.dataset import Dataset
+from convnet.data.photo_config import photo_streams
 from convnet.errors import ConvnetError, concerning
 from convnet.heads import find_head
 from convnet.importers.draft import Imported
@@ -20,6 +21,7 @@ from convnet.inference import feature_files
 from convnet.inference.averaging import Averager, check_averages
 from convnet.inference.dataset_passes import DatasetPasses
 from convnet.inference.runner import Request, mean_of_views
+from convnet.input_preprocessing import require_scale
 from convnet.layer import Layer
 from convnet.notices import warn
 from convnet.parallel.ranks import ranks_of
@@ -40,7 +42,7 @@ def run(arguments: Namespace) -> int:
 def _check_form(arguments: Namespace) -> None:
     if arguments.feature_config:
         for_photos = arguments.inputs, arguments.layers, arguments.ten_crop, arguments.skip_bad
-        if any(for_photos) or preprocessing_of(arguments):
+        if any(for_photos) or preprocessing_of(arguments).keys() & {"resize", "fit", "interpolation"}:
             raise ConvnetError("--feature-config names the layers and the data; leave out photos, and their options.")
     elif not arguments.inputs:
         raise ConvnetError("name the photos after the model, or give --feature-config.")
@@ -102,6 +104,9 @@ def _from_config(arguments: Namespace, console: Console) -> None:
     device, wanted, ranks = get_device(arguments.device), list(layers.values()), ranks_of(arguments)
     ranks.insist_on((str(config), widths, opened.weights.origin), "the weights or the feature config")
     with concerning(arguments.feature_config):
+        for stream in photo_streams(config.input):
+            if (layer := network.layer(stream.layer_name)).is_input:
+                require_scale(opened, layer)
         dataset = Dataset(network, config.input, network.inputs_behind(wanted), ranks=ranks)
         passes = DatasetPasses(device, dataset, opened.weights, wanted, arguments.pool)
     with passes:

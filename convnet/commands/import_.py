@@ -14,11 +14,12 @@ from convnet.config.writer import model_text, set_from
 from convnet.errors import ConvnetError, concerning
 from convnet.importers.draft import Imported, plain_name
 from convnet.initialization import starts_untrained
-from convnet.input_preprocessing import warn_of_guesses
+from convnet.input_preprocessing import knows_scale, require_scale
 from convnet.network import Network
 from convnet.overwrite_guard import OverwriteGuard
 from convnet.photos.listing import find_labelled
-from convnet.photos.preprocessing import cut_for, statistics_for
+from convnet.photos.preprocessing import cut_for, is_image, mark_unknown, states_scale, statistics_for, takes_images
+from convnet.tables.reader import Columns
 from convnet.terminal import say, shell_command
 from convnet.weights import Weights
 
@@ -27,7 +28,7 @@ MOST_CLASSES = 1_000_000
 
 def run(arguments: Namespace) -> int:
     named = arguments.output and output_path(arguments.output, ".pbtxt")
-    classes = None if arguments.classes is None else _classes(arguments.classes)
+    classes = None if arguments.classes is None else _classes(arguments.classes, Columns.of(arguments))
     opened = open_any_model(arguments)
     path = named or Path(f"{plain_name(opened.network.model.name)}.pbtxt")
     paths = path, path.with_suffix(".h5")
@@ -35,17 +36,18 @@ def run(arguments: Namespace) -> int:
     with concerning(arguments.model):
         network = _prepare(arguments, opened, classes, paths[1])
     _write(network, opened.weights, f"Imported from {arguments.model}", guard)
-    _report(network, arguments.classes if classes and classes[1] else "TRAIN_FOLDER", *paths)
+    photos = arguments.classes if classes and classes[1] else "TRAIN_FOLDER"
+    _report(network, [photos, "VALID_FOLDER", *Columns.of(arguments).flags], *paths)
     return 0
 
 
-def _classes(text: str) -> tuple[int, list[str]]:
+def _classes(text: str, columns: Columns) -> tuple[int, list[str]]:
     """Their number, and any names."""
     if re.fullmatch(r"[+-]?[0-9]{1,20}", text):
         count, names = int(text), []
     else:
         with concerning("--classes"):
-            count = len(names := find_labelled(os.path.expanduser(text)).classes)
+            count = len(names := find_labelled(os.path.expanduser(text), columns).classes)
     if not 2 <= count <= MOST_CLASSES:
         raise ConvnetError(f"--classes {text}: a head needs from 2 to {MOST_CLASSES:,} classes, not {count:,}.")
     return count, names
@@ -53,10 +55,14 @@ def _classes(text: str) -> tuple[int, list[str]]:
 
 def _prepare(arguments: Namespace, opened: Imported, classes: tuple[int, list[str]] | None, weights: Path) -> Network:
     for layer in opened.network.inputs:
-        if layer.config.HasField("preprocessing") and layer.shape.channels in (1, 3):  # the flags may be wrong
-            cut_for(layer, layer.config.preprocessing)
+        if classes and classes[1]:  # it is to be trained on images
+            require_scale(opened, layer)
+        elif classes and is_image(layer) and not knows_scale(opened, layer):
+            mark_unknown(layer)
+        if states_scale(layer):  # the flags may be wrong
             statistics_for(layer, layer.config.preprocessing)
-            warn_of_guesses(opened)
+            if takes_images(layer):
+                cut_for(layer, layer.config.preprocessing)
     if not classes:
         name_classes(arguments, opened.network.last_output)
     network = fine_tuning.with_recipe(opened.network, opened.weights, plain_name(weights.stem), _reference_to(weights))
@@ -86,16 +92,18 @@ def _write(network: Network, source: Weights, comment: str, guard: OverwriteGuar
             checkpoint.write_weights(file, weights)
 
 
-def _report(network: Network, photos: str, model_path: Path, weights_path: Path) -> None:
+def _report(network: Network, data: list[str], model_path: Path, weights_path: Path) -> None:
     output, total = network.last_output, sum(p.size for p in network.parameters if not p.is_statistic)
     say(f"Wrote {model_path} and {weights_path}.")
     if fresh := [p for p in network.parameters if p.role == "weight" and starts_untrained(p, network.model)]:
         say(f"A new head, '{output.name}', finds {output.classes:,} classes from '{fresh[0].owner.source}'.")
+    if any(layer.config.preprocessing.unknown_scale for layer in network.inputs):
+        say("Its preprocessing is not known, so it takes only floats. For images, import it with --mean and --std.")
     learning = f"{fine_tuning.learning_weights(network):,} of {total:,} weights will learn."
     if any(layer.indices for layer in network.inputs) or output.activation == "FRAME_SOFTMAX":
         say(learning)
     elif network.outputs == [output] and output.has_labels:
         say(f"{learning} To fine-tune:")
-        say(f"  {shell_command(['convnet', 'train', str(model_path), photos, 'VALID_FOLDER'])}")
+        say(f"  {shell_command(['convnet', 'train', str(model_path), *data])}")
     else:
         say("To fine-tune it on photos, import it with --classes TRAIN_FOLDER, which gives it one softmax output.")

@@ -2,11 +2,11 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
-from convnet.config.schema import Config
-from convnet.config.writer import message_text, model_text
-from convnet.data.photo_config import recordable
+from convnet.config.writer import message_text, model_text, set_from
+from convnet.data.photo_config import default_dataset, recordable
 from convnet.data.photos import usual_batch_size
 from convnet.errors import ConvnetError, concerning
 from convnet.network import Network
@@ -17,13 +17,13 @@ from convnet.photos.listing import Labelled, find_labelled
 from convnet.starter import recipe
 from convnet.starter.splitting import hold_out, list_text, seen_from
 from convnet.starter.survey import survey
+from convnet.tables.reader import Columns
 from convnet.terminal import say, shell_command
 
 CONFIGS, LISTS = ("net.pbtxt", "train.pbtxt", "valid.pbtxt"), ("train.txt", "valid.txt")
-NAMES_OF_SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 COMMENTS = (
     "A starter network, to edit. The schema explains every field; `convnet doctor` says where it is.",
-    "Each photo is cropped at random. Turn can_flip off if a mirror image may belong to another class.",
+    "Each photo is cropped at random. Add `can_flip: true` to the input if mirror images keep their class.",
     "Validation scores the centre of each photo.",
 )
 
@@ -32,25 +32,28 @@ def run(arguments: Namespace) -> int:
     folder = Path(os.path.expanduser(arguments.output))
     outputs = [folder / name for name in CONFIGS + LISTS * (not arguments.valid)]
     guard = OverwriteGuard("init", outputs, arguments.overwrite, [arguments.photos, arguments.valid])
-    train = _find(arguments.photos)
+    columns = Columns.of(arguments)
+    train = _find(arguments.photos, columns)
     classes, source = _classes_of(train), seen_from(folder, train.origin)
     if arguments.valid:
-        valid, texts = _find(arguments.valid), {}
+        valid, texts = _find(arguments.valid, columns, classes), {}
         valid.indices(classes, len(classes))
         patterns = [recordable(Path(seen_from(folder, photos.origin))) for photos in (train, valid)]
     else:
         (train, valid), patterns = hold_out(train), list(LISTS)
         texts = {name: list_text(photos, folder) for name, photos in zip(LISTS, (train, valid), strict=True)}
 
-    found, batch_size = survey(train.paths), usual_batch_size(len(train.paths))
+    found, batch_size = survey(train.paths, arguments.bit_depth or 0), usual_batch_size(len(train.paths))
     size = arguments.input_size or recipe.input_size_for(found)
     with concerning(f"a network for {len(classes):,} classes and {size[0]}x{size[1]} pixels"):
         network = Network(recipe.starter_model(classes, found, size))
-    configs = (
-        model_text(network.model, COMMENTS[0]),
-        _data_text(recipe.training_data(patterns[0], batch_size, found), COMMENTS[1]),
-        _data_text(recipe.validation_data(patterns[1], batch_size), COMMENTS[2]),
-    )
+    configs = [model_text(network.model, COMMENTS[0])]
+    for pattern, comment, is_for_training in zip(patterns, COMMENTS[1:], (True, False), strict=True):
+        dataset = default_dataset(["input", "output"], is_for_training, pattern)
+        dataset.batch_size = batch_size
+        for stream in dataset.data_config if arguments.valid else ():  # otherwise they read our own lists
+            set_from(stream, {"image_column": columns.image or None, "label_column": columns.label or None})
+        configs.append(f"# {comment}\n{message_text(dataset)}")
     texts = dict(zip(CONFIGS, configs, strict=True)) | texts
     with guard.replacing() as files:
         for file, output in zip(files, outputs, strict=True):
@@ -64,37 +67,33 @@ def run(arguments: Namespace) -> int:
         f"The network takes {size[0]}x{size[1]} pixels, in {'colour' if found.channels > 1 else 'grey'}.",
     )
     say(f"Wrote {', '.join(str(folder / name) for name in texts)}. To train, and then to extract features:")
-    _print_next_commands(folder, source, ["--skip-bad"] * bool(found.unreadable))
+    _print_next_commands(
+        folder,
+        [source, *["--image-column", columns.image] * bool(columns.image)],
+        ["--skip-bad"] * bool(found.unreadable),
+    )
     return 0
 
 
-def _find(name: str) -> Labelled:
+def _find(name: str, columns: Columns, known: Sequence[str] = ()) -> Labelled:
     if os.path.isfile(name := os.path.expanduser(name)) and looks_like_photo(name):
         raise ConvnetError(f"{name} is one photo; name the folder that has a folder of photos for each class.")
-    return find_labelled(name)
+    return find_labelled(name, columns, known)
 
 
 def _classes_of(photos: Labelled) -> list[str]:
     classes, origin = photos.classes, photos.origin
     is_nested = os.path.isdir(origin) and all(Path(path).parent.parent != Path(origin) for path in photos.paths)
-    if is_nested and all(name.lower() in NAMES_OF_SPLITS for name in classes):
-        splits = sorted(classes, key=lambda name: NAMES_OF_SPLITS.index(name.lower()))
-        command = shell_command(["convnet", "init", *(os.path.join(origin, name) for name in splits[:2])])
-        raise ConvnetError(f"the folders in '{origin}' are parts of a data set, not classes; run `{command}`.")
     if len(classes) < 2:
         remedy = f"name '{os.path.join(origin, classes[0])}' itself" if is_nested else "add the photos of another"
         raise ConvnetError(f"'{origin}' has only the class '{classes[0]}', and two or more are needed; {remedy}.")
     return classes
 
 
-def _data_text(dataset: Config, comment: str) -> str:
-    return f"# {comment}\n{message_text(dataset)}"
-
-
-def _print_next_commands(folder: Path, photos: str, flags: list[str]) -> None:
+def _print_next_commands(folder: Path, photos: list[str], flags: list[str]) -> None:
     commands = [
         ["convnet", "train", *CONFIGS, *flags],
-        ["convnet", "extract", CONFIGS[0], photos, "--weights", "runs", "--output", "features.h5", *flags],
+        ["convnet", "extract", CONFIGS[0], *photos, "--output", "features.h5", *flags],
     ]
     for command in [["cd", str(folder)]] * (not folder.samefile(".")) + commands:
         say(f"  {shell_command(command)}")

@@ -10,9 +10,10 @@ from convnet.errors import ConvnetError
 from convnet.importers.draft import Imported
 from convnet.inference.photo_batches import PhotoBatch
 from convnet.inference.runner import Request, Runner
-from convnet.input_preprocessing import warn_of_guesses
+from convnet.input_preprocessing import require_scale
 from convnet.notices import warn
 from convnet.parallel.ranks import ranks_of
+from convnet.photos.preprocessing import cut_for
 
 Results = Generator[tuple[PhotoBatch, list[np.ndarray]], None, None]
 
@@ -22,10 +23,12 @@ def results_for(
 ) -> contextlib.closing[Results]:
     """As `Runner.on_photos`, with a warning for each photo that is skipped."""
 
+    runner = Runner(opened.network, opened.weights, arguments.device)
+    cut_for(layer := runner.input_of(request), layer.config.preprocessing)  # it may take no images at all
+    require_scale(opened, layer)
+
     def results() -> Results:
-        runner, read = Runner(opened.network, opened.weights, arguments.device), 0
-        ranks = ranks_of(arguments)
-        warn_of_guesses(opened)
+        ranks, read = ranks_of(arguments), 0
         for batch, arrays in runner.on_photos(request, paths, arguments.batch_size, arguments.skip_bad, ranks):
             for path, problem in batch.skipped:
                 warn(f"skipped {path}: {problem}.")

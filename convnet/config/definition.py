@@ -69,8 +69,16 @@ def inherit(model: Config, trained: Config) -> None:
             if _holds_characters(old):
                 layer.num_channels = old.num_channels
         if old.HasField("preprocessing"):
-            layer.preprocessing.SetInParent()
-            layer.preprocessing.CopyFrom(old.preprocessing)
+            take_preprocessing(layer, old.preprocessing)
+
+
+def take_preprocessing(layer: Config, trained: Config) -> None:
+    """Replaces the layer's preprocessing. It keeps its bit depth if the run had none."""
+    bit_depth = trained.bit_depth or layer.preprocessing.bit_depth
+    layer.preprocessing.SetInParent()
+    layer.preprocessing.CopyFrom(trained)
+    if bit_depth:
+        layer.preprocessing.bit_depth = bit_depth
 
 
 def _differences(now: Config, then: Config) -> Iterator[str]:
@@ -100,7 +108,7 @@ def _layer_changes(layer: Config, old: Config) -> Iterator[str]:
         yield f"it names {len(layer.class_name)} classes, but named {len(old.class_name)}"
     if old.HasField("preprocessing"):
         names = {field.name for field, _ in layer.preprocessing.ListFields()}
-        names -= {"overridden", *old.preprocessing.overridden}
+        names -= {"overridden", *old.preprocessing.overridden, *["bit_depth"] * (not old.preprocessing.bit_depth)}
         stated = {name: _shown(layer.preprocessing, name) for name in sorted(names)}
         used = {name: _shown(old.preprocessing, name) for name in stated}
         yield from (f"preprocessing: {change}" for change in _changes(stated, used))

@@ -5,13 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from convnet.config.schema import Config, enum_name
+from convnet.data.alignment import align
 from convnet.data.box_rows import BoxRows, followed_layer
 from convnet.data.characters import TextRows, check_widths
 from convnet.data.dummy import USUAL_ROWS, DummyRows
 from convnet.data.hdf5 import Hdf5Rows
 from convnet.data.images import CropRows, ImageRows, WindowRows
+from convnet.data.listings import Listings
+from convnet.data.photo_config import describe_augmentation
 from convnet.data.photos import ClassRows, PhotoRows, name_classes, usual_batch_size
+from convnet.data.recording import record, record_photos
 from convnet.data.rows import FIRST_TURN, Rows, Turn
+from convnet.data.scaling import follow_layer, takes_pixels
 from convnet.data.sequences import sequences_of
 from convnet.data.stream import Stream
 from convnet.data.txt import TxtRows
@@ -21,17 +26,17 @@ from convnet.layer import Layer
 from convnet.network import Network
 from convnet.notices import warn
 from convnet.parallel.ranks import ALONE, Ranks
-from convnet.photos.listing import Labelled, find_labelled
 
-# Videos write the boundary files that others read, and DUMMY streams are as long as the others.
-OPENING_ORDER = {"VIDEO_RAW": -1, "DUMMY": 1}
+# Other streams follow the videos' clips, TXT tables are joined by id to the streams before them, and DUMMY streams are
+# as long as the others.
+OPENING_ORDER = {"VIDEO_RAW": -1, "TXT": 1, "DUMMY": 2}
 
 
 class Dataset:
     """`streams` are by the name of the layer that each names. Those that none of `layers` needs are left closed.
 
-    Photos leave in the model that its input takes such and, if the data `is_for_training`, what their classes are.
-    They and texts leave a batch size in `config`, if it has none. Its skip_bad counts only if the caller `may_skip`.
+    Data that `is_for_training` records its preprocessing and its classes in the model.
+    Images and texts leave a batch size in `config`, if it has none. Its skip_bad counts only if the caller `may_skip`.
     It `is_decoded` if some stream decodes files, and `is_random` if some stream's rows differ from turn to turn.
     The config's batch size is that of each of the `ranks`.
     """
@@ -48,21 +53,27 @@ class Dataset:
         self.ranks = ranks
         self.network, self.config, self._is_for_training, self._may_skip = network, config, is_for_training, may_skip
         self.skipped: set[int] = set()  # the rows that `read` has met so far whose photos are bad
-        self._listings: dict[str, Labelled] = {}
+        self._overridden: dict[str, list[str]] = {}
         self._configs = _by_layer(network, config)
         fed: dict[str, list[Layer]] = {}
         for layer in layers:
             fed.setdefault(network.data_owner(layer).name, []).append(layer)
+        photos = [name for name in fed if enum_name(self._config(name), "data_type") == "PHOTOS"]
+        self._listings = Listings([(self._configs[name], network.layers[name]) for name in photos])
         self._opened: list[Rows] = []
         try:
             streams = {name: self._stream(name, fed[name]) for name in sorted(fed, key=self._opening_order)}
             self.streams = {name: streams[name] for name in fed}
+            align(network, self.streams, config.multiplicity)
             check_widths(texts := [rows for rows in self._opened if isinstance(rows, TextRows)])
             self.rows = _common_length(list(self.streams.values()), config.max_dataset_size)
             ranks.insist_on(self.rows, "the number of its rows")
         except BaseException:
             self.close()
             raise
+        jittered = [rows for rows in self._opened if isinstance(rows, ImageRows) and rows.is_random]
+        for rows in jittered:  # so that a mask gets its image's jitter
+            rows.key = jittered[0].key
         self.row_bytes = sum(stream.row_bytes for stream in self.streams.values())
         self.has_photos = any(isinstance(rows, PhotoRows) for rows in self._opened)
         self.has_text, self._overlap = bool(texts), texts[0].overlap if texts else 1
@@ -101,12 +112,21 @@ class Dataset:
             skipped.update(bad)
         self.skipped.update(rows[list(skipped)].tolist())
         if len(skipped) == len(rows) and self._is_for_training:
-            raise ConvnetError(f"{len(rows)} photos in a row cannot be read, which is too many to skip; mend them.")
+            raise ConvnetError(f"{len(rows)} photos in a row cannot be read, which is too many to skip; fix them.")
         if 0 < len(skipped) < len(rows):
             stand_ins = np.resize(np.delete(np.arange(len(rows)), list(skipped)), len(skipped))
             for values in arrays:
                 values[sorted(skipped)] = values[stand_ins]
         return arrays
+
+    def preparation_in_words(self) -> list[str]:
+        """Returns a sentence for each input that is augmented, and for each whose stream overrides the model."""
+        inputs = {name: stream for name, stream in self.streams.items() if self.network.layers[name].is_input}
+        augmented = {name: describe_augmentation(stream.config) for name, stream in inputs.items()}
+        return [f"Augmentation of '{name}': {steps}." for name, steps in augmented.items() if steps] + [
+            f"The data of '{name}' replaces the {', '.join(fields)} of its preprocessing, in prediction too."
+            for name, fields in self._overridden.items()
+        ]
 
     def decoded_paths(self) -> list[str]:
         """Of its photos and videos."""
@@ -127,12 +147,19 @@ class Dataset:
         return OPENING_ORDER.get(enum_name(self._config(name), "data_type"), 0)
 
     def _stream(self, name: str, takers: list[Layer]) -> Stream:
-        config = self._config(name)
+        config, layer = self._config(name), self.network.layers[name]
         with concerning(f"data_config '{name}'"):
-            self._opened.append(self._rows(config, self.network.layers[name]))
-            if config.is_sequence and not isinstance(self._opened[-1], DummyRows):
-                self._opened.append(sequences_of(self._opened[-1], config))
-            return Stream(config, self._opened[-1], takers)
+            self._opened.append(rows := self._rows(config, layer))
+            if config.is_sequence and not isinstance(rows, DummyRows):
+                self._opened.append(sequences_of(rows, config, self._opened))
+            stream = Stream(config, self._opened[-1], takers, name)
+            if takes_pixels(config, layer):
+                follow_layer(stream, layer)
+                if self._is_for_training and (fields := record(stream, layer)):
+                    self._overridden[name] = fields
+            if self._is_for_training and layer.is_input and (bit_depth := getattr(rows, "bit_depth", 0)):
+                layer.config.preprocessing.bit_depth = bit_depth
+            return stream
 
     def _rows(self, config: Config, layer: Layer) -> Rows:
         seed = self.network.model.seed
@@ -140,7 +167,7 @@ class Dataset:
             case "HDF5":
                 return Hdf5Rows(config)
             case "TXT":
-                return TxtRows(config, layer)
+                return TxtRows(config, layer, self._opened)
             case "TEXT":
                 return TextRows(config, layer)
             case "DUMMY":
@@ -159,12 +186,12 @@ class Dataset:
         return self._photo_rows(config, layer)
 
     def _photo_rows(self, config: Config, layer: Layer) -> Rows:
-        if config.file_pattern not in self._listings:
-            self._listings[config.file_pattern] = find_labelled(config.file_pattern)
-        photos = self._listings[config.file_pattern]
+        photos = self._listings.of(config, layer)
         if layer.is_input:
-            layer.config.preprocessing.SetInParent()
-            return PhotoRows(config, photos, layer, self.network.model.seed, self._may_skip)
+            rows = PhotoRows(config, photos, layer, self.network.model.seed, self._may_skip)
+            if self._is_for_training:
+                record_photos(layer, rows.bit_depth)
+            return rows
         if self._is_for_training:
             name_classes(layer, photos)
         return ClassRows(photos, layer)

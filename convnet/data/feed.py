@@ -79,7 +79,8 @@ class Feed(Batches):
         cropped, taker = owner, layer.name
         if isinstance(stream.rows, BoxRows):
             cropped = taker = followed_layer(self._network, stream.config).name
-        cropping, key = self._streams[cropped].croppings[taker], key_for(self._network.model.seed, "crop", cropped)
+        cropping = self._streams[cropped].croppings[taker]
+        key = key_for(self._network.model.seed, "crop", self._streams[cropped].crop_seed_name)
         if cropping[1:3] != cropping[3:5]:  # as in the original, an image that is not cut has one view
             cropping = cropping._replace(views=self.multiplicity)
         rows, noise = self._loader.buffers[owner], self._noise.get(owner)

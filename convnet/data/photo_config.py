@@ -3,16 +3,17 @@
 import copy
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from convnet.config import schema
 from convnet.config.schema import Config, enum_name
 from convnet.errors import ConvnetError
 from convnet.network import Network
-from convnet.photos.listing import LIST_SUFFIXES
-from convnet.text import SNIFFED_BYTES, decode, read_bytes
+from convnet.tables.file_lists import LIST_SUFFIXES
+from convnet.text import sniff
 
-FINE_TUNING_CROP_AREA = 0.5  # a short run cannot learn from the usual, tiny crops
+MIN_CROP_AREA = 0.6  # a short run cannot learn from tiny crops
 CONFIG_LINE = re.compile(r"^[^#\n]*\b(data_config|layer)\s*:?\s*[{<\[]", re.MULTILINE)
 
 
@@ -20,7 +21,7 @@ def names_photos(path: Path) -> bool:
     """A data config may be called train.txt too, so such a file is told by its content."""
     if not os.path.isfile(path) or path.suffix.lower() not in LIST_SUFFIXES:
         return os.path.isdir(path)
-    return not CONFIG_LINE.search(decode(read_bytes(path, SNIFFED_BYTES)))
+    return not CONFIG_LINE.search(sniff(path))
 
 
 def photo_streams(dataset: Config) -> list[Config]:
@@ -40,6 +41,33 @@ def photo_dataset(model: Config, own: Config, path: Path, is_for_training: bool)
     return dataset
 
 
+def default_dataset(layers: Sequence[str], is_for_training: bool, pattern: str = "") -> Config:
+    """Returns the PHOTOS streams of an input and its outputs, both for `convnet init` and for a bare folder.
+
+    Images are never mirrored by default, because a mirror image may belong to another class.
+    """
+    streams = [{"layer_name": name, "data_type": "PHOTOS", "file_pattern": pattern} for name in layers]
+    dataset = schema.DatasetConfig(data_config=streams)
+    if is_for_training:
+        dataset.randomize_gpu, images = True, dataset.data_config[0]
+        images.random_resized_crop, images.min_crop_area = True, MIN_CROP_AREA
+    return dataset
+
+
+def describe_augmentation(config: Config) -> str:
+    """Returns what a stream does at random, in words, or an empty string."""
+    steps = {
+        f"random crops of {config.min_crop_area:.0%} of an image or more": (
+            config.random_resized_crop and enum_name(config, "data_type") == "PHOTOS"
+        ),
+        "jitter": config.jitter_raw_image and enum_name(config, "data_type") == "IMAGE_RAW",
+        "random shifts": config.can_translate,
+        "mirroring": config.can_flip,
+        "colour noise": config.pca_noise_stddev,
+    }
+    return ", ".join(step for step, is_on in steps.items() if is_on)
+
+
 def recordable(path: Path) -> str:
     try:
         return str(path).encode().decode()
@@ -52,9 +80,4 @@ def _usual_dataset(network: Network, is_for_training: bool) -> Config:
     if others:
         raise ConvnetError(f"photos feed one input, but it has '{first}' and '{others[0]}'; write a data config.")
     names = [first, *(layer.name for layer in network.outputs if not layer.config.tied_data)]
-    dataset = schema.DatasetConfig(data_config=[{"layer_name": name, "data_type": "PHOTOS"} for name in names])
-    if is_for_training:
-        dataset.randomize_gpu = dataset.data_config[0].random_resized_crop = dataset.data_config[0].can_flip = True
-        if network.model.pretrained_model:
-            dataset.data_config[0].min_crop_area = FINE_TUNING_CROP_AREA
-    return dataset
+    return default_dataset(names, is_for_training)

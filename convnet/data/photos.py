@@ -11,10 +11,11 @@ from convnet.data.rows import Turn
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.notices import warn
+from convnet.photos.bit_depth import checked_bit_depth
 from convnet.photos.decoders import Decoders, Photos
 from convnet.photos.decoding import Cutter
 from convnet.photos.listing import Labelled
-from convnet.photos.preprocessing import cut_for, statistics_for
+from convnet.photos.preprocessing import TO_TRAIN, cut_for, states_scale, statistics_for, unknown_scale
 from convnet.seeds import generator_for
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
@@ -36,7 +37,7 @@ class RowDecoder:
         for position, problem in problems.items():
             path = photos[position][0]
             if not self._skips:
-                raise ConvnetError(f"cannot read {path}: {problem}. Mend or remove it{self._other_remedy}.")
+                raise ConvnetError(f"cannot read {path}: {problem}. Fix or remove it{self._other_remedy}.")
             if path not in self._reported:
                 self._reported.add(path)
                 warn(f"skipped {path}: {problem}.")
@@ -44,7 +45,7 @@ class RowDecoder:
 
 
 class PhotoRows:
-    """Unlike other rows, these are decoded afresh each time that they are read."""
+    """Unlike other rows, these are decoded again each time that they are read."""
 
     dtype = UINT8
 
@@ -56,13 +57,16 @@ class PhotoRows:
             raise ConvnetError("PHOTOS make no sequences; use IMAGE_RAW for the frames, and TXT for their labels.")
         if not 0 < config.min_crop_area <= 1:
             raise ConvnetError(f"min_crop_area is {config.min_crop_area:g}; it must be above 0, and at most 1.")
-        cut = cut_for(layer, layer.config.preprocessing)
-        self.statistics = statistics_for(layer, layer.config.preprocessing)
+        settings = layer.config.preprocessing
+        cut = cut_for(layer, settings, min_area=config.random_resized_crop * config.min_crop_area)
+        if settings.unknown_scale and not states_scale(layer):
+            raise unknown_scale(layer, TO_TRAIN)
+        self.statistics = statistics_for(layer, settings)
+        self.bit_depth = checked_bit_depth(photos.paths, settings.bit_depth)
         self.name, self.count = f"'{photos.origin}'", len(photos.paths)
         self.row_shape = list(layer.shape.channels_first)
         self.width = layer.shape.size
         self.paths, self._seed, self.is_random = photos.paths, seed, config.random_resized_crop
-        cut = cut._replace(least_area=config.random_resized_crop * config.min_crop_area)
         self._decoder = RowDecoder(cut, self.count, may_skip and config.skip_bad, ", or use --skip-bad" * may_skip)
         self.close = self._decoder.close
 

@@ -15,16 +15,19 @@ from cudamat.ops.batches import Cropping
 from cudamat.runtime.dtypes import FLOAT32
 
 MOST_NOISY_COLOURS = 64
+MAX_SPARE_STATISTICS = 1 << 24  # a mean file that is further from fitting is not even read
 
 
 class Stream:
     """`layers` are the one that it names, and those whose data is tied to that one.
 
     `statistics` has the mean and the deviation, per channel or per element; or nothing. `noise` is as for `Source`.
+    Streams with the same `crop_seed_name` draw the same crops and flips.
     """
 
-    def __init__(self, config: Config, rows: Rows, layers: list[Layer]) -> None:
+    def __init__(self, config: Config, rows: Rows, layers: list[Layer], name: str = "") -> None:
         self.config, self.rows = config, rows
+        self.crop_seed_name, self.reverses_colours = name, False
         self.dtype = FLOAT32 if config.normalize_local else rows.dtype
         self.row_bytes = rows.width * self.dtype.itemsize
         self.indices = min((layer.indices for layer in layers if layer.indices), key=len, default=None)
@@ -63,6 +66,9 @@ class Stream:
             self._refuse(values, rows, is_bad, wanted)
         elif values.dtype.kind == "f":
             self._refuse(values, rows, ~np.isfinite(values), "values must be finite in float32")
+        if self.reverses_colours:
+            colours = values.reshape(len(rows), self._frames, 3, -1)
+            colours[:] = colours[:, :, ::-1]
         if self._colours:
             planes = values.reshape(len(rows), self._frames * self._colours, -1)
             planes -= planes.mean(axis=2, keepdims=True, dtype=np.float64).astype(np.float32)
@@ -103,8 +109,9 @@ class Stream:
             raise ConvnetError("to normalise, name the file of statistics in mean_file.")
         names = ("pixel_mean", "pixel_std") if config.pixelwise_normalize else ("mean", "std")
         with open_hdf5(config.mean_file) as file:
-            mean, deviation = (read_floats(file, name) for name in names)
-            components = [read_floats(file, name) for name in "US"] if config.pca_noise_stddev else None
+            limit = max(self.rows.width, MAX_SPARE_STATISTICS)
+            mean, deviation = (read_floats(file, name, max_size=limit) for name in names)
+            components = [read_floats(file, name, max_size=limit) for name in "US"] if config.pca_noise_stddev else None
         if mean.size != deviation.size or mean.size not in self._sizes_of_statistics():
             unit = "colour (see num_colors)" if config.pixelwise_normalize else f"element of a row ({frame})"
             raise ConvnetError(

@@ -1,19 +1,17 @@
 """The ONNX file: its inputs and outputs, what it says of photos and classes, and where its constants lie."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from google.protobuf import text_format
 from onnx import TensorProto, helper, numpy_helper
 
 from convnet.errors import ConvnetError
 from convnet.exporting.layers import Layers
 from convnet.exporting.nodes import Nodes, Value
 from convnet.importers.draft import Imported
-from convnet.importers.onnx_metadata import CLASS_NAMES_KEY, PREPROCESSING_KEY
+from convnet.importers.onnx_metadata import metadata_of
 from convnet.layer import Layer
 from convnet.overwrite_guard import Inputs, OverwriteGuard
 
@@ -80,18 +78,8 @@ def _build(opened: Imported, outputs: Mapping[str, Layer]) -> tuple[Any, dict[st
         ir_version=helper.find_min_ir_version_for(opsets),
         producer_name="convnet",
     )
-    helper.set_model_props(model, _metadata(opened, inputs[0], list(outputs.values())[-1]))
+    helper.set_model_props(model, metadata_of(inputs[0], list(outputs.values())[-1]))
     return model, nodes.constants
-
-
-def _metadata(opened: Imported, first_input: Layer, last_output: Layer) -> dict[str, str]:
-    """A guess at the preprocessing is not passed on as a fact."""
-    properties = {}
-    if first_input.config.HasField("preprocessing") and not opened.guesses_preprocessing:
-        properties[PREPROCESSING_KEY] = text_format.MessageToString(first_input.config.preprocessing)
-    if names := last_output.config.class_name:
-        properties[CLASS_NAMES_KEY] = json.dumps(list(names))
-    return properties
 
 
 def _declare(name: str, shape: Sequence[int]) -> Any:

@@ -19,15 +19,11 @@ from convnet.weights import Weights
 
 
 class Imported(NamedTuple):
-    """`shapes` has, by layer, any shape of one case that the source declares for a result.
-
-    If it `guesses_preprocessing`, the source did not say how photos are prepared, and the model holds the usual way.
-    """
+    """`shapes` has, by layer, any shape of one sample that the source declares for a result."""
 
     network: Network
     weights: Weights
     shapes: dict[str, tuple[int, ...]]
-    guesses_preprocessing: bool = False
 
     def result_shape(self, layer: Layer) -> tuple[int, ...]:
         return self.shapes.get(layer.name, layer.shape.of_result)

@@ -1,20 +1,16 @@
 """An ONNX graph's inputs as input layers: their size, their layout and how they take photos."""
 
-from collections.abc import Mapping, Sequence
-
-from google.protobuf import text_format
+from collections.abc import Sequence
 
 from convnet.config import schema
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError
 from convnet.importers.onnx_file import FLOATS, INTEGERS, Proto, text_of, type_name
-from convnet.importers.onnx_metadata import PREPROCESSING_KEY
 from convnet.importers.onnx_moves import check_size
 from convnet.importers.onnx_node import Node
 from convnet.importers.onnx_pointwise import POINTWISE
 from convnet.importers.onnx_views import View, Views, image_shape
-
-IMAGENET_MEAN, IMAGENET_STD, IMAGENET_CROP = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 0.875
+from convnet.photos.preprocessing import rescale
 
 
 class Input:
@@ -32,7 +28,8 @@ class Input:
         self.is_channels_last = len(shape) == 3 and _is_turned_first(self.name, nodes)
         if self.is_channels_last:
             shape = [shape[2], *shape[:2]]
-        self._declared_side = min(shape[1:], default=0)
+        self._declared_size = (shape[1], shape[2]) if len(shape) == 3 else (0, 0)
+        self._takes_bytes = kind == "UINT8"
         if size and len(shape) != 3:
             raise ConvnetError(f"it has {len(shape) + 1} dimensions and is no image; leave --input-size out.")
         self.shape = (shape[0], *size) if size else tuple(shape)
@@ -47,22 +44,17 @@ class Input:
         view = View(views.draft.input(self.name, image_shape(self.shape)), self.shape, name=self.name)
         return views.transposed(view, [1, 2, 0]) if self.is_channels_last else view
 
-    def stated_preprocessing(self, metadata: Mapping[str, str]) -> Config | None:
-        if PREPROCESSING_KEY not in metadata:
+    def preprocessing(self, stated: Config | None) -> Config | None:
+        """Returns the one that the metadata `stated`, at this input's size. Without that, an image's is not guessed."""
+        if stated is not None:
+            if self.is_resized and min(self._declared_size) > 0:
+                rescale(stated, self._declared_size, (self.shape[1], self.shape[2]))
+            return stated
+        if len(self.shape) != 3:
             return None
-        try:
-            settings = text_format.Parse(metadata[PREPROCESSING_KEY], schema.Preprocessing())
-        except text_format.ParseError as error:
-            raise ConvnetError(f"the metadata {PREPROCESSING_KEY} is damaged ({error}); mend or remove it.") from None
-        if self.is_resized and self._declared_side and settings.resize > 0:  # the same share of the photo
-            settings.resize = min(round(settings.resize * min(self.shape[1:]) / self._declared_side), 2**31 - 1)
-        return settings
-
-    def usual_preprocessing(self) -> Config | None:
-        if len(self.shape) != 3 or self.shape[0] != 3:
-            return None
-        resize = round(min(self.shape[1:]) / IMAGENET_CROP)
-        return schema.Preprocessing(interpolation="BILINEAR", resize=resize, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+        if self._takes_bytes:
+            return schema.Preprocessing(mean=[0], std=[1 / 255])
+        return schema.Preprocessing(unknown_scale="its ONNX file does not state it")
 
 
 def _readers(name: str, nodes: Sequence[Node], through: Sequence[str]) -> list[Node]:

@@ -1,13 +1,12 @@
 """Reads an ONNX model as one of ours. See docs/onnx.md."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from convnet.config.schema import OUTPUT
+from convnet.config.schema import OUTPUT, Config
 from convnet.errors import ConvnetError, concerning
 from convnet.importers.draft import Draft, Imported, plain_name
 from convnet.importers.onnx_constants import FOLDS, ByBatch, Folder
@@ -15,7 +14,7 @@ from convnet.importers.onnx_file import Proto, opset_of, read_model, read_tensor
 from convnet.importers.onnx_inputs import Input
 from convnet.importers.onnx_layers import LAYERS
 from convnet.importers.onnx_layouts import LAYOUTS
-from convnet.importers.onnx_metadata import CLASS_NAMES_KEY
+from convnet.importers.onnx_metadata import describe_output, stated_preprocessing
 from convnet.importers.onnx_node import Node, in_order, read_node
 from convnet.importers.onnx_patterns import Patterns
 from convnet.importers.onnx_pointwise import POINTWISE
@@ -60,11 +59,11 @@ class _Conversion:
             raise ConvnetError("its outputs depend on no input.")
         views = Views(self._draft, inputs[0].batch)
         for given in inputs:
+            stated = stated_preprocessing(self._metadata) if given is inputs[0] else None
             view = self._values[given.name] = given.add_to(views)
             self._shapes[view.layer] = given.shape
-        stated = inputs[0].stated_preprocessing(self._metadata)
-        if (preprocessing := inputs[0].usual_preprocessing() if stated is None else stated) is not None:
-            self._draft.builder.model.layer[0].preprocessing.CopyFrom(preprocessing)
+            if (preprocessing := given.preprocessing(stated)) is not None:
+                self._config_of(view.layer).preprocessing.CopyFrom(preprocessing)
         with _hinting_at(inputs[0]):
             for node in self._nodes:
                 if not self._fold(node):
@@ -72,11 +71,10 @@ class _Conversion:
             layers = {name: self._output_layer(views, name) for name in dict.fromkeys(self._outputs)}
         last = layers.get(OUTPUT, layers[self._outputs[-1]])
         self._add_aliases(views)
-        self._name_classes(last)
+        describe_output(self._metadata, self._config_of(last), self._draft.shapes[last].size)
         if (count := sum(array.size for array in self._draft.arrays.values())) > MOST_WEIGHTS:
             raise ConvnetError(f"its layers have {count:,} weights, and only {MOST_WEIGHTS:,} are supported.")
-        imported = self._draft.finish(last, self._shapes)
-        return imported._replace(guesses_preprocessing=stated is None and preprocessing is not None)
+        return self._draft.finish(last, self._shapes)
 
     def _fold(self, node: Node) -> bool:
         """Evaluates the node, if it needs no data. The node itself stands in for an input that is not known."""
@@ -141,15 +139,8 @@ class _Conversion:
             if isinstance(view, View) and (layer := view.layer if view.units is None else views.made_of(view)):
                 self._draft.alias(layer, alias)
 
-    def _name_classes(self, layer: str) -> None:
-        if CLASS_NAMES_KEY not in self._metadata:
-            return
-        (config,) = (config for config in self._draft.builder.model.layer if config.name == layer)
-        with contextlib.suppress(ValueError, TypeError, RecursionError):
-            names = json.loads(self._metadata[CLASS_NAMES_KEY])
-            config.class_name.extend(names if isinstance(names, list) else [])
-        if len(config.class_name) != (count := self._draft.shapes[layer].size):
-            raise ConvnetError(f"the metadata {CLASS_NAMES_KEY} is no JSON list of {count} names; mend or remove it.")
+    def _config_of(self, layer: str) -> Config:
+        return next(config for config in self._draft.builder.model.layer if config.name == layer)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Checks the arrays that a program passes in."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,19 +9,23 @@ from convnet.errors import ConvnetError
 from convnet.layer import Layer
 
 
+def as_numbers(x: Any, wanted: str) -> np.ndarray:
+    """Returns an array of real numbers, which may be `x` itself. `wanted` starts the message if it is none."""
+    with contextlib.suppress(TypeError, ValueError):
+        if np.can_cast((values := np.asarray(x)).dtype, np.float32, "same_kind"):
+            return values
+    raise ConvnetError(f"{wanted} not {x!r:.60}.")
+
+
 def as_floats(x: Any, wanted: str) -> np.ndarray:
-    """It may be `x` itself. `wanted` starts the message if it holds no numbers."""
-    try:
-        with np.errstate(over="ignore"):
-            return np.asarray(x).astype(np.float32, casting="same_kind", copy=False)
-    except (TypeError, ValueError):
-        raise ConvnetError(f"{wanted} not {x!r:.60}.") from None
+    with np.errstate(over="ignore"):
+        return as_numbers(x, wanted).astype(np.float32, copy=False)
 
 
 def as_finite_rows(cases: np.ndarray, width: int) -> np.ndarray:
     rows = cases.reshape(len(cases), width)
     if not (is_finite := np.isfinite(rows).all(axis=1)).all():
-        raise ConvnetError(f"case {is_finite.argmin()} (from 0) of the input holds NaN or infinite values; mend it.")
+        raise ConvnetError(f"case {is_finite.argmin()} (from 0) of the input holds NaN or infinite values; fix it.")
     return rows
 
 

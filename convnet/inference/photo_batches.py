@@ -10,7 +10,9 @@ import numpy as np
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.parallel.ranks import ALONE, Ranks
+from convnet.photos.bit_depth import checked_bit_depth
 from convnet.photos.decoders import Decoders, Pending
+from convnet.photos.formats.loading import Source
 from convnet.photos.preprocessing import cut_for, statistics_for
 
 AHEAD_BYTES, FEWEST_AHEAD = 256 << 20, 2  # enough to keep the cores busy while a network is compiled
@@ -31,14 +33,22 @@ class PhotoBatches:
     """
 
     def __init__(
-        self, paths: Sequence[str], layer: Layer, size: int, ten_crop: bool, skips: bool = False, ranks: Ranks = ALONE
+        self,
+        paths: Sequence[Source],
+        layer: Layer,
+        size: int,
+        ten_crop: bool,
+        skips: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
         settings = layer.config.preprocessing
-        cut = cut_for(layer, settings)._replace(ten_crop=ten_crop)
+        cut = cut_for(layer, settings, ten_crop)
         self.statistics = statistics_for(layer, settings)
-        self._skips, self._decoders = skips, Decoders(cut, len(paths) // ranks.count)
+        checked_bit_depth(paths, settings.bit_depth)
+        are_files = all(isinstance(path, str) for path in paths)  # images in memory are not worth sending to a process
+        self._skips, self._decoders = skips, Decoders(cut, len(paths) // ranks.count * are_files)
         firsts = range(ranks.index * size, len(paths), ranks.count * size)
-        self._waiting = (paths[first : first + size] for first in firsts)
+        self._waiting = ((first, paths[first : first + size]) for first in firsts)
         self._started: deque[tuple[Sequence[str], Pending]] = deque()
         self._start(max(AHEAD_BYTES // (size * cut.views * max(cut.view_bytes, 1 << 16)), FEWEST_AHEAD))
 
@@ -50,7 +60,7 @@ class PhotoBatches:
             skipped = [(paths[position], problem) for position, problem in sorted(problems.items())]
             if skipped and not self._skips:
                 raise ConvnetError(
-                    f"cannot read {skipped[0][0]}: {skipped[0][1]}. Mend or remove it, or use --skip-bad."
+                    f"cannot read {skipped[0][0]}: {skipped[0][1]}. Fix or remove it, or use --skip-bad."
                 )
             if skipped:
                 pixels = np.delete(pixels.reshape(len(paths), -1), list(problems), 0).reshape(-1, pixels.shape[1])
@@ -60,5 +70,6 @@ class PhotoBatches:
         self._decoders.close()
 
     def _start(self, count: int) -> None:
-        for paths in itertools.islice(self._waiting, count):
-            self._started.append((paths, self._decoders.submit([(path, 0) for path in paths])))
+        for first, sources in itertools.islice(self._waiting, count):
+            names = [own if isinstance(own, str) else f"image {at} (from 0)" for at, own in enumerate(sources, first)]
+            self._started.append((names, self._decoders.submit([(source, 0) for source in sources])))

@@ -1,35 +1,45 @@
 """What `convnet.load` returns. See docs/features.md."""
 
+import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from convnet.errors import ConvnetError
 from convnet.importers.draft import Imported
-from convnet.inference.arrays import as_finite_rows, as_floats, as_indices
+from convnet.inference.arrays import as_finite_rows, as_floats, as_indices, as_numbers
 from convnet.inference.compiler import POOLS
+from convnet.inference.image_arrays import as_batch, as_images, fits_as_it_is, in_layer_order
 from convnet.inference.runner import Request, Runner, mean_of_views
-from convnet.input_preprocessing import warn_of_guesses
+from convnet.input_preprocessing import require_scale
 from convnet.layer import Layer
+from convnet.photos.formats.loading import Source
 from convnet.photos.listing import find_photos
+from convnet.photos.preprocessing import Statistics, cut_for, is_image, states_scale, statistics_for, takes_images
 from cudamat.runtime.devices import get_device
+
+AS_FLOATS = "A float32 array needs none."
+
+Results = tuple[int, Iterator[list[np.ndarray]]]  # the number of samples, and each batch's array for each layer
 
 
 class Predictor:
     """A trained network on a device. It compiles itself for each new request, and keeps the latest few.
 
-    `x` is an NCHW array, or photos: a path, or a list of them, each of a photo, a folder, a pattern or a list.
+    `x` is a float NCHW array, which reaches the network as it is; or images, which get the model's preprocessing: a
+    Pillow image, a uint8 array, a path (of an image, a folder, a pattern or a list), or a list of those.
     For a one_hot input it is an (N, frames) array of indices.
     Results are float32, with a row per case: (N, C) for a layer of one pixel or a pooled one, and otherwise NCHW.
     """
 
     def __init__(self, opened: Imported, device: str | None) -> None:
-        get_device(device)
+        self._gpu_process = os.getpid() if get_device(device).is_gpu else None
         self._opened, self._runner = opened, Runner(opened.network, opened.weights, device)
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy one that another thread holds
 
     @property
     def layers(self) -> list[str]:
@@ -50,7 +60,12 @@ class Predictor:
         if not names:
             raise ConvnetError("no layer is named; give one or more of this network's `layers`.")
         request = Request(tuple(self._opened.network.layer(str(name)) for name in names), pool, ten_crop)
-        with self._lock:
+        if self._gpu_process not in (None, os.getpid()):
+            raise ConvnetError(
+                "a GPU cannot be used after a fork. Start the process with multiprocessing's 'spawn' method, and load "
+                "the network there."
+            )
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
             count, batches = self._run(request, x)
             results = [np.empty((count, *self._shape(layer, pool)), np.float32) for layer in request.layers]
             first = 0
@@ -60,31 +75,83 @@ class Predictor:
                 first += len(arrays[0])
         return dict(zip(names, results, strict=True))
 
-    def _run(self, request: Request, x: Any) -> tuple[int, Iterator[list[np.ndarray]]]:
+    def _run(self, request: Request, x: Any) -> Results:
         if (layer := self._runner.input_of(request)).config.one_hot:
-            x = as_indices(x, layer)
-        elif isinstance(x, str | os.PathLike):
+            return self._on_rows(request, as_indices(x, layer))
+        if isinstance(x, str | os.PathLike | Image.Image):
             x = [x]
         elif isinstance(x, Iterator | Set) or (isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "OUT"):
             x = list(x)
-        if isinstance(x, Sequence) and x and all(isinstance(item, str | os.PathLike) for item in x):
-            paths = find_photos(x)
-            warn_of_guesses(self._opened)
-            self._opened = self._opened._replace(guesses_preprocessing=False)
-            batches = self._runner.on_photos(request, paths)
-            return len(paths), ([mean_of_views(array, request) for array in arrays] for _, arrays in batches)
+        if isinstance(x, Sequence) and x and all(map(_is_image, x)) and (takes_images(layer) or _has_image_objects(x)):
+            return self._on_images(request, layer, _sources(x, layer))
+        values = as_numbers(x, "the input must be an array of numbers, Pillow images, or paths of photos;")
+        is_scaled = is_image(layer) or layer.config.HasField("preprocessing")
+        if values.dtype == np.uint8 and is_scaled:
+            return self._on_pixels(request, layer, values)
+        if values.dtype.kind in "iu" and is_scaled and not _takes_plain_bytes(layer):
+            raise ConvnetError(
+                f"the input holds {values.dtype}. Convert it to uint8 if it holds pixels from 0 to 255, which get the "
+                "model's preprocessing, or to float32 if it is to reach the network as it is."
+            )
+        rows = _as_rows(as_floats(values, ""), layer, self._opened.shapes.get(layer.name))
+        return self._on_rows(request, as_finite_rows(rows, layer.shape.size))
+
+    def _on_pixels(self, request: Request, layer: Layer, pixels: np.ndarray) -> Results:
+        if takes_images(layer):
+            batch = as_batch(pixels, layer)
+            if request.ten_crop or not fits_as_it_is(batch, layer):
+                return self._on_images(request, layer, as_images(batch))
+            pixels = np.moveaxis(batch, 3, 1)
+        require_scale(self._opened, layer, AS_FLOATS)
+        rows = in_layer_order(_as_rows(pixels, layer, self._opened.shapes.get(layer.name)), layer)
+        return self._on_rows(request, rows, statistics_for(layer, layer.config.preprocessing))
+
+    def _on_images(self, request: Request, layer: Layer, images: Sequence[Source]) -> Results:
+        cut_for(layer, layer.config.preprocessing)  # it may take no images at all
+        require_scale(self._opened, layer, AS_FLOATS)
+        batches = self._runner.on_photos(request, images) if images else ()
+        return len(images), ([mean_of_views(array, request) for array in arrays] for _, arrays in batches)
+
+    def _on_rows(self, request: Request, rows: np.ndarray, statistics: Statistics | None = None) -> Results:
         if request.ten_crop:
-            raise ConvnetError("ten_crop cuts photos; give their paths instead of an array.")
-        rows = x if layer.config.one_hot else _as_rows(x, layer, self._opened.shapes.get(layer.name))
-        return len(rows), self._runner.on_rows(request, rows) if len(rows) else iter(())
+            raise ConvnetError("ten_crop cuts photos; give their paths, Pillow images or uint8 images.")
+        return len(rows), self._runner.on_rows(request, rows, statistics) if len(rows) else iter(())
 
     def _shape(self, layer: Layer, pool: str | None) -> tuple[int, ...]:
         return (layer.shape.channels,) if pool else self._opened.result_shape(layer)
 
 
-def _as_rows(x: Any, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarray:
+def _is_image(item: Any) -> bool:
+    is_pixels = isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim in (2, 3)
+    return is_pixels or isinstance(item, str | os.PathLike | Image.Image)
+
+
+def _has_image_objects(items: Sequence[Any]) -> bool:
+    return not all(isinstance(item, np.ndarray) for item in items)
+
+
+def _sources(items: Sequence[Any], layer: Layer) -> list[Source]:
+    sources: list[Source] = []
+    for are_paths, group in itertools.groupby(items, lambda item: isinstance(item, str | os.PathLike)):
+        if are_paths:
+            sources += find_photos(group)
+        else:
+            for item in group:
+                is_pillow = isinstance(item, Image.Image)
+                sources += [item] if is_pillow else as_images(as_batch(np.atleast_3d(item)[None], layer))
+    return sources
+
+
+def _takes_plain_bytes(layer: Layer) -> bool:
+    """Returns whether whole numbers mean the same as pixels and as floats, or the model says nothing of pixels."""
+    if not states_scale(layer):
+        return True
+    mean, std = statistics_for(layer, layer.config.preprocessing)
+    return not mean.any() and bool((std == 1).all())
+
+
+def _as_rows(values: np.ndarray, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarray:
     (height, width, channels), framed = layer.shape, (layer.frames, *layer.frame.channels_first)
-    values = as_floats(x, "the input must be an array of numbers, or paths of photos;")
     if values.shape[1:] not in ((channels, height, width), (layer.shape.size,), declared, framed):
         remedy = "reshape it, or load the network with another input_size"
         if values.shape[1:] == (height, width, channels):
@@ -93,4 +160,4 @@ def _as_rows(x: Any, layer: Layer, declared: tuple[int, ...] | None) -> np.ndarr
             remedy = "add the batch's axis, with x[None]"
         taken = f"(N, {channels}, {height}, {width})"
         raise ConvnetError(f"the input has the shape {values.shape}, but {layer.label} takes {taken}; {remedy}.")
-    return as_finite_rows(values, layer.shape.size)
+    return values.reshape(len(values), layer.shape.size)

@@ -9,11 +9,14 @@ import numpy as np
 
 from convnet.errors import ConvnetError
 from convnet.inference.compiler import Inference
+from convnet.inference.fork_safety import without_forks
 from convnet.inference.photo_batches import PhotoBatch, PhotoBatches
 from convnet.inference.slots import Slots
 from convnet.layer import Layer
 from convnet.network import Network
 from convnet.parallel.ranks import ALONE, Ranks
+from convnet.photos.formats.loading import Source
+from convnet.photos.preprocessing import Statistics
 from convnet.precision import precision_on
 from convnet.weights import Weights
 from cudamat.ops.images import ceil_div
@@ -70,38 +73,39 @@ class Runner:
         return ceil_div(cases, ceil_div(cases, most))
 
     def compiled(
-        self, request: Request, batch_size: int, statistics: tuple[np.ndarray, np.ndarray] | None = None
+        self, request: Request, batch_size: int, statistics: Statistics | None = None
     ) -> tuple[Slots, Inference]:
         """For floats or, with their `statistics`, for photos."""
         key = request, batch_size, statistics is None
         if key not in self._compiled:
             if len(self._compiled) >= MOST_COMPILED:
                 del self._compiled[next(iter(self._compiled))]
-            device = get_device(self._device_name)
-            slots = Slots(device, self.input_of(request), batch_size, statistics)
-            precision = precision_on(device, self.network.model)
-            inference = Inference(self.network, self._weights, request.layers, slots, precision, request.pool)
+            with without_forks():
+                device = get_device(self._device_name)
+                slots = Slots(device, self.input_of(request), batch_size, statistics)
+                precision = precision_on(device, self.network.model)
+                inference = Inference(self.network, self._weights, request.layers, slots, precision, request.pool)
             self._compiled[key] = slots, inference
         self._compiled[key] = self._compiled.pop(key)
         return self._compiled[key]
 
-    def on_rows(self, request: Request, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
-        """An array for each layer of each batch. A row is ordered [channel][y][x]."""
-        slots, inference = self.compiled(request, self.batch_size_for(len(rows)))
+    def on_rows(
+        self, request: Request, rows: np.ndarray, statistics: Statistics | None = None
+    ) -> Iterator[list[np.ndarray]]:
+        """Yields an array for each layer of each batch. A row is ordered [channel][y][x]; bytes need `statistics`."""
+        slots, inference = self.compiled(request, self.batch_size_for(len(rows)), statistics)
         for first in range(0, len(rows), slots.batch_size):
-            slots.fill(batch := rows[first : first + slots.batch_size])
-            inference.program()
-            yield inference.download(len(batch), first)
+            yield _computed(slots, inference, rows[first : first + slots.batch_size], first)
 
     def on_photos(
         self,
         request: Request,
-        paths: Sequence[str],
+        paths: Sequence[Source],
         batch_size: int | None = None,
         skip_bad: bool = False,
         ranks: Ranks = ALONE,
     ) -> Iterator[tuple[PhotoBatch, list[np.ndarray]]]:
-        """Likewise, with a row for each view of each of the batch's photos; no arrays if all of those were skipped.
+        """Works as `on_rows`, with a row for each view of each image, and no arrays if a whole batch was skipped.
 
         The `ranks` share the batches, and the first gets them all.
         """
@@ -113,9 +117,16 @@ class Runner:
             def result(turn: int, batch: PhotoBatch) -> tuple[PhotoBatch, list[np.ndarray]]:
                 if not batch.paths:
                     return batch, []
-                slots.fill(batch.pixels)
-                inference.program()
-                arrays = inference.download(len(batch.pixels), (turn * ranks.count + ranks.index) * slots.batch_size)
+                arrays = _computed(
+                    slots, inference, batch.pixels, (turn * ranks.count + ranks.index) * slots.batch_size
+                )
                 return batch._replace(pixels=batch.pixels[:0]), arrays  # the first rank needs no pixels
 
             yield from ranks.in_turns(itertools.starmap(result, enumerate(batches)))
+
+
+def _computed(slots: Slots, inference: Inference, rows: np.ndarray, first: int) -> list[np.ndarray]:
+    with without_forks():
+        slots.fill(rows)
+        inference.program()
+        return inference.download(len(rows), first)

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Sequence
 
 from convnet.builder import Builder
-from convnet.config import schema
 from convnet.config.schema import Config
 from convnet.config.writer import set_from
 from convnet.starter.survey import Survey
@@ -13,7 +12,6 @@ from convnet.starter.survey import Survey
 SMALLEST_SIDE, LARGEST_SIDE = 8, 64  # of an input whose size is not asked for
 LARGEST_UNSTRIDED, LARGEST_LAST_MAP = 48, 8
 FIRST_CHANNELS, MOST_CHANNELS = 32, 256
-MIN_CROP_AREA = 0.6
 OPTIMIZER = {"optimizer_type": "ADAMW", "epsilon": 0.003, "epsilon_decay": "COSINE", "warmup_epochs": 1}
 RECIPE = {
     "precision": "BFLOAT16",
@@ -21,7 +19,6 @@ RECIPE = {
     "max_epochs": 30,
     "print_after_epochs": 1,
     "validate_after_epochs": 1,
-    "save_after_epochs": 1,
     "default_weight_optimizer": OPTIMIZER | {"l2_decay": 0.05},
     "default_bias_optimizer": OPTIMIZER,
 }
@@ -37,7 +34,8 @@ def starter_model(classes: Sequence[str], photos: Survey, size: tuple[int, int])
     net, channels = Builder("net"), FIRST_CHANNELS
     set_from(net.model, RECIPE)
     conv = functools.partial(net.conv, kernel_size=3, padding=1, batch_normalize=True, activation="relu")
-    x = net.input("input", photos.channels, *size, preprocessing={"mean": photos.mean, "std": photos.std})
+    preprocessing = {"mean": photos.mean, "std": photos.std, "bit_depth": photos.bit_depth or None}
+    x = net.input("input", photos.channels, *size, preprocessing=preprocessing)
     stride = 2 if min(size) > LARGEST_UNSTRIDED else 1
     x, side = conv("conv1", x, channels, stride=stride), -(-min(size) // stride)
     for stage in itertools.count(2):
@@ -49,16 +47,3 @@ def starter_model(classes: Sequence[str], photos: Survey, size: tuple[int, int])
             break
     net.fc("output", net.average_pool("features", x), len(classes), activation="softmax", class_name=classes)
     return net.model
-
-
-def training_data(pattern: str, batch_size: int, photos: Survey) -> Config:
-    """Grey images are not mirrored: they are often of writing, or of scans."""
-    dataset = validation_data(pattern, batch_size)
-    dataset.randomize_gpu, images = True, dataset.data_config[0]
-    images.random_resized_crop, images.min_crop_area, images.can_flip = True, MIN_CROP_AREA, photos.channels > 1
-    return dataset
-
-
-def validation_data(pattern: str, batch_size: int) -> Config:
-    streams = [{"layer_name": name, "data_type": "PHOTOS", "file_pattern": pattern} for name in ("input", "output")]
-    return schema.DatasetConfig(data_config=streams, batch_size=batch_size)

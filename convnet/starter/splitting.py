@@ -31,7 +31,7 @@ def list_text(photos: Labelled, folder: Path) -> str:
     for path, label in zip(photos.paths, photos.labels, strict=True):
         if re.search("[\n\r\ud800-\udfff\ufffd]", path):
             raise ConvnetError(f"a list cannot hold the name {path!a}; rename it, or name photos to validate on.")
-        lines.append(f"{_quoted(seen_from(folder, path))} {_quoted(label)}\n")
+        lines.append(f"{_quoted(seen_from(folder, path))}\t{_quoted(label)}\n")
     return "".join(lines)
 
 

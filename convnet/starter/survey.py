@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.errors import ConvnetError
+from convnet.photos.bit_depth import checked_bit_depth
 from convnet.photos.decoding import Cut, explain, upright_size
 
 SAMPLE = 200
@@ -22,17 +23,19 @@ class Survey(NamedTuple):
     mean: list[float]
     std: list[float]
     unreadable: dict[str, str]  # the reasons, by path
+    bit_depth: int  # of its 16-bit images, or 0
 
     @property
     def channels(self) -> int:
         return len(self.mean)
 
 
-def survey(paths: Sequence[str]) -> Survey:
+def survey(paths: Sequence[str], bit_depth: int = 0) -> Survey:
+    thumbnail = THUMBNAIL._replace(bit_depth=checked_bit_depth(paths, bit_depth))
     sides, thumbnails, unreadable = [], [], {}
     for path in sorted(random.Random(0).sample(paths, min(SAMPLE, len(paths)))):
         try:
-            size, pixels = upright_size(path), THUMBNAIL.pixels(path, 0)
+            size, pixels = upright_size(path), thumbnail.pixels(path, 0)
         except Exception as error:  # a damaged file can make a decoder raise anything
             unreadable[path] = explain(error)
         else:
@@ -45,4 +48,5 @@ def survey(paths: Sequence[str]) -> Survey:
     if (planes == planes[0]).all():
         planes = planes[:1]
     mean, std = planes.mean(axis=1), planes.std(axis=1).clip(LEAST_DEVIATION)
-    return Survey(statistics.median_low(sides), mean.round(3).tolist(), std.round(3).tolist(), unreadable)
+    side = statistics.median_low(sides)
+    return Survey(side, mean.round(3).tolist(), std.round(3).tolist(), unreadable, thumbnail.bit_depth)

@@ -18,9 +18,13 @@ class LoneLayer:
 
     def __init__(self, layer_path: Path, data_path: Path, normalizes: bool = True) -> None:
         layer, self.data = read_config(layer_path, schema.Layer), read_config(data_path, schema.DatasetConfig)
+        needs_whole_rows = not normalizes and any(
+            stream.normalize for stream in self.data.data_config if stream.layer_name in (layer.name, layer.tied_data)
+        )
         for stream in () if normalizes else self.data.data_config:
             for field in ("mean_file", "normalize", "pixelwise_normalize", "pca_noise_stddev"):
                 stream.ClearField(field)
+            stream.preprocessed = True
         self.paths: list[str | Path] = [layer_path, data_path, *input_paths(self.data)]
         self._data_path = data_path
         layer.name = layer.tied_data or layer.name
@@ -32,6 +36,8 @@ class LoneLayer:
         for index in reversed(range(len(names))):
             if names[index] != layer.name:
                 del self.data.data_config[index]
+        if needs_whole_rows:
+            _undo_cropping(layer, self.data)
         _take_missing_sizes(layer, self.data.data_config[0])
         reader = {"name": f"{layer.name}'s reader", "num_channels": 1}  # a network needs an edge; this one never runs
         model = schema.Model(layer=[layer, reader], edge=[{"source": layer.name, "dest": reader["name"]}])
@@ -46,6 +52,15 @@ class LoneLayer:
         opened = get_device(device)
         with concerning(self._data_path):
             return DatasetPasses(opened, self.dataset, Weights([]), [self.layer])
+
+
+def _undo_cropping(layer: Config, data: Config) -> None:
+    """Gives the layer the size of the stored images, because `normalize` applies its mean before the crop."""
+    stream, data.multiplicity = data.data_config[0], 1
+    if layer.num_channels == stream.num_colors and all(for_axis(stream, "image_size", axis) for axis in "yx"):
+        for axis in "yx":
+            layer.ClearField(f"image_size_{axis}")
+            stream.ClearField(f"gpu_image_size_{axis}")
 
 
 def _take_missing_sizes(layer: Config, stream: Config) -> None:

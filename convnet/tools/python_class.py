@@ -10,10 +10,12 @@ import numpy as np
 from convnet.errors import ConvnetError
 from convnet.files import open_hdf5, read_floats
 from convnet.importers.draft import Imported
-from convnet.inference.arrays import as_finite_rows, as_floats, as_indices
+from convnet.inference.arrays import as_finite_rows, as_floats, as_indices, as_numbers
+from convnet.inference.image_arrays import normalised
 from convnet.inference.runner import Request, Runner
 from convnet.layer import Layer
 from convnet.opening import open_model, open_network
+from convnet.photos.preprocessing import states_scale
 from convnet.weights import Weights
 from cudamat import cuda_set_device, gpu_lock2
 from cudamat.matrix.storage import use_device
@@ -94,13 +96,15 @@ class ConvNet:
     def _rows(self, array: Any) -> np.ndarray:
         if self._input.config.one_hot:
             return as_indices(array, self._input).copy()
-        layer, rows = self._input, as_floats(array, "Fprop takes an array of numbers,").copy()
+        layer, rows = self._input, as_numbers(array, "Fprop takes an array of numbers,")
         if not rows.ndim or not rows.size or rows.size != len(rows) * layer.shape.size:
             raise ConvnetError(
                 f"the input has the shape {rows.shape}, but {layer.label} takes one or more samples of "
                 f"{layer.shape.size} values ({layer.shape}); the first axis must count them."
             )
-        rows = as_finite_rows(rows, layer.shape.size)
+        if rows.dtype == np.uint8 and states_scale(layer) and not self._normalizer:
+            return normalised(rows.reshape(len(rows), -1), layer)
+        rows = as_finite_rows(as_floats(rows, "").copy(), layer.shape.size)
         if self._normalizer:
             rows -= self._normalizer[0]
             rows /= self._normalizer[1]

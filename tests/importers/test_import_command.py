@@ -108,7 +108,7 @@ def test_a_run_does_not_resume_with_other_classes(project, darknet, rng):
     project.run("train", "tuned.pbtxt", "photos", "--max-iter", 1)
     Path("photos/red").rename("photos/amber")
     project.run("import", "net.cfg", "--classes", "photos", "--output", "tuned.pbtxt", "--overwrite")
-    assert "trained with other classes" in project.run("train", "tuned.pbtxt", "photos", "--resume", status=1)
+    assert "class_name 0 (from 0) is 'amber'" in project.run("train", "tuned.pbtxt", "photos", "--resume", status=1)
     assert "first run `convnet import net.cfg" in project.run("train", "net.cfg", "photos", status=1)
 
 
@@ -127,7 +127,7 @@ def test_a_new_head_reads_what_the_old_one_did(project, rng, head):
     darknet, source = write_darknet(rng, head), HEADS[head][1]
     printed = project.run("import", "net.cfg", "--classes", 3, "--freeze", "--output", "tuned.pbtxt")
     assert f"3 classes from '{source}'" in printed
-    old, new = (convnet.load(path, device="cpu") for path in ("net.cfg", "tuned.pbtxt"))
+    old, new = convnet.load("net.cfg", device="cpu"), convnet.load("tuned.pbtxt", device="cpu", random_weights=True)
     np.testing.assert_array_equal(new.features(darknet.x, source)[source], old.features(darknet.x, source)[source])
     assert new.predict(darknet.x).shape == (3, 3)
     np.testing.assert_allclose(new.predict(darknet.x).sum(1), 1, 1e-5)
@@ -197,7 +197,7 @@ def test_nothing_is_replaced_unasked_and_inputs_never(project, darknet):
         (["--classes", "3", "--freeze", "output"], "nothing to learn"),
         (["--output", "out.h5"], "ends in .pbtxt"),
         (["--output", "net.cfg/out.pbtxt"], "cannot write"),
-        (["--mean", "1,2"], "mean has 2 values"),
+        (["--mean", "0.1,0.2"], "mean has 2 values"),
     ],
 )
 def test_mistakes_are_named_and_leave_nothing(project, darknet, flags, words):
@@ -218,13 +218,18 @@ def write_tied(tied, owner):
 
 def test_a_tied_head_is_replaced_and_its_owner_kept(project, rng):
     write_tied("b:o", "a:b")
-    assert "5 classes from 'b'" in project.run("import", "tied.pbtxt", "--classes", 5, "--output", "out.pbtxt")
+    assert "5 classes from 'b'" in project.run(
+        "import", "tied.pbtxt", "--random-weights", "--classes", 5, "--output", "out.pbtxt"
+    )
     x = rng.random((4, 3))
-    old, new = (convnet.load(path, device="cpu").features(x, "b")["b"] for path in ("tied.pbtxt", "out.pbtxt"))
+    old, new = (
+        convnet.load(path, device="cpu", random_weights=True).features(x, "b")["b"]
+        for path in ("tied.pbtxt", "out.pbtxt")
+    )
     np.testing.assert_array_equal(new, old)
 
 
 def test_a_new_head_does_not_take_the_weights_of_an_edge_that_stays(project):
     write_tied("a:b", "b:o")
-    error = project.run("import", "tied.pbtxt", "--classes", 3, "--output", "out.pbtxt", status=1)
+    error = project.run("import", "tied.pbtxt", "--random-weights", "--classes", 3, "--output", "out.pbtxt", status=1)
     assert "'a:b' takes its weights from 'b:o'" in error and not Path("out.pbtxt").exists()

@@ -174,18 +174,13 @@ def with_metadata(graph, folder, **entries):
     return folder / "net.onnx"
 
 
-def test_preprocessing_is_read_or_else_guessed(tmp_path):
-    guessed = read_onnx(classifier((3, 299, 299)).save(tmp_path), None)
-    settings = guessed.network.inputs[0].config.preprocessing
-    assert guessed.guesses_preprocessing and settings.resize == 342
-    np.testing.assert_allclose([*settings.mean, *settings.std], [0.485, 0.456, 0.406, 0.229, 0.224, 0.225], 1e-6)
-
+def test_our_metadata_is_read(tmp_path):
     names = ["a", "b, c", "é", '"', "e"]
     path = with_metadata(classifier(), tmp_path, preprocessing="resize: 20 bgr: true", class_names=json.dumps(names))
     for size, resize in ((None, 20), ((38, 46), 40)):
         stated = read_onnx(path, size)
         settings = stated.network.inputs[0].config.preprocessing
-        assert not stated.guesses_preprocessing and (settings.resize, settings.bgr, settings.mean) == (resize, True, [])
+        assert (settings.resize, settings.bgr, settings.mean) == (resize, True, [])
         assert stated.network.last_output.config.class_name == names
 
 

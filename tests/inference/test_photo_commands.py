@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -142,9 +143,7 @@ def test_predict_prints_the_likeliest_classes(folder):
         "predict", folder.paths[0], "--class-names", "names.txt", "--top", 1
     )
     Path("names.txt").write_text("eins")
-    assert "has 1 names, but the network has 3" in folder.run(
-        "predict", "photos", "--class-names", "names.txt", status=1
-    )
+    assert "has 1 names, but there are 3" in folder.run("predict", "photos", "--class-names", "names.txt", status=1)
 
 
 def test_predict_takes_no_second_softmax(folder, save):
@@ -159,7 +158,7 @@ def test_predict_takes_no_second_softmax(folder, save):
 
 def test_predict_takes_a_softmax_after_tied_weights(folder, save):
     net = Builder("net")
-    x = net.fc("first", net.input("input", 3, SIDE, SIDE), 3)
+    x = net.fc("first", net.input("input", 3, SIDE, SIDE, preprocessing={}), 3)
     net.fc("classes", net.fc("second", x, 3, activation="logistic"), 3, tied_to="first:second")
     save(net.model)
     folder.add_photos(1)
@@ -176,36 +175,57 @@ def test_a_backbone_gives_its_output_and_no_classes(folder, save):
     assert "not a score for each class" in folder.run("predict", "photos", status=1)
 
 
-def test_a_lone_score_is_a_logistics_and_a_second_output_is_named(folder, save):
+def test_a_lone_score_is_a_value_until_its_class_is_named(folder, save):
     folder.add_photos(1)
     folder.model.layer.add(name="lone", num_channels=1)
     folder.model.edge.add(source="hidden", dest="lone")
     folder.weights = save(folder.model)
     assert "such as 'classes'" in folder.run("predict", "photos", "--json")
+    assert json.loads(folder.out)["values"] == pytest.approx(folder.expected("lone")[0], abs=1e-5)
+    Path("names.txt").write_text("cat")
+    folder.run("predict", "photos", "--json", "--class-names", "names.txt")
     (only,) = json.loads(folder.out)["classes"]
     assert only["probability"] == pytest.approx(1 / (1 + np.exp(-folder.expected("lone").item())), abs=1e-5)
     assert "bee" in folder.run("predict", "photos", "--layer", "classes")
+
+
+@pytest.mark.parametrize("activation", ["LINEAR", "LOGISTIC"])
+def test_a_regression_prints_its_values_in_order_also_once_exported(folder, save, activation):
+    folder.add_photos(2)
+    folder.model.layer[-1].loss_function, folder.model.layer[-1].activation = "SQUARED_ERROR", activation
+    folder.weights = save(folder.model)
+    expected = folder.expected("classes")
+    printed = folder.run("predict", "photos", "--top", 1)
+    assert "%" not in printed and re.findall(r"\d  (\w+)", printed) == ["ant", "bee", "cat"] * 2
+    assert [float(x) for x in re.findall(r"(\S+)  [abc]", printed)] == pytest.approx(expected.ravel(), abs=1e-4)
+    folder.run("predict", "photos", "--json", "--layer", "hidden")
+    assert json.loads(folder.out.splitlines()[0])["values"] == pytest.approx(folder.expected("hidden")[0], abs=1e-5)
+    assert main(["export", "net.pbtxt", "--output", "net.onnx"]) == 0
+    assert main(["predict", "net.onnx", folder.paths[1], "--json", "--device", "cpu"]) == 0
+    line = json.loads(folder._capsys.readouterr().out.splitlines()[-1])
+    assert line["names"] == ["ant", "bee", "cat"] and line["values"] == pytest.approx(expected[1], abs=1e-5)
 
 
 def test_weights_keep_the_classes_of_their_run(folder):
     folder.add_photos(1)
     Path("run.h5").write_bytes(Path("net.h5").read_bytes())
     Path("run.pbtxt").write_text(Path("net.pbtxt").read_text().replace("bee", "yak") + 'timestamp: "1"')
-    printed = folder.run("predict", "photos", "--weights", "run.h5")
-    assert "trained with other classes" in printed and "yak" in printed and "bee" not in printed
+    assert "is 'bee', but was 'yak'" in folder.run("predict", "photos", "--weights", "run.h5", status=1)
+    Path("net.pbtxt").write_text(re.sub(r"class_name: .*", "", Path("net.pbtxt").read_text()))
+    assert "yak" in folder.run("predict", "photos", "--weights", "run.h5")
 
 
 def test_bgr_moves_the_models_statistics_with_their_colours(folder):
     folder.add_photos(2)
     folder.extract("--layers", "input", "--bgr")
     assert_close(read()["input"], folder.expected("input").reshape(2, 3, -1)[:, ::-1].reshape(2, -1))
-    assert "divide mean and std by 255" in folder.extract("--mean", "124,116,104")
+    assert "divide both by 255" in folder.extract("--mean", "124,116,104", status=1)
+    assert "divide both by 255" in folder.extract("--std", "255", status=1)
 
 
-def test_a_list_has_one_base_and_python_takes_any_paths(folder):
+def test_python_takes_any_paths(folder):
     folder.add_photos(2)
     Path("photos/list.txt").write_text("0000 é.png\n0001 é.png", "utf-8")
-    Image.new("RGB", (SIDE, SIDE)).save("0000 é.png")
     net = convnet.load("net.pbtxt", device="cpu")
     for photos in ("photos/list.txt", map(Path, folder.paths), np.array(folder.paths, object)):
         assert_close(net.predict(photos), folder.expected("classes"))
@@ -240,5 +260,5 @@ def test_mistakes(folder):
     assert "--output features.h5" in folder.run("extract", "photos", status=1)
     assert "name the photos" in folder.run("extract", "--output", "out.h5", status=1)
     assert "leave out photos" in folder.extract("--feature-config", "features.pbtxt", status=1)
-    assert "give one, or 3" in folder.extract("--mean", "1,2", status=1)
+    assert "give one, or 3" in folder.extract("--mean", "0.1,0.2", status=1)
     assert not Path("out.h5").exists()

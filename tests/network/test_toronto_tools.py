@@ -195,6 +195,16 @@ def test_compute_mean_takes_the_config_that_names_its_output(project, tool):
         assert_same(read("mean.h5"), read("plain.h5"))
 
 
+def test_compute_mean_for_normalize_covers_images_that_are_cropped(project, tool, rng):
+    images = rng.standard_normal((ROWS, 2 * 9 * 7)).astype(np.float32)
+    project.store(images=images)
+    stream = '"images" image_size_y: 9 image_size_x: 7 num_colors: 2 normalize: true mean_file: "mean.h5"'
+    project.edit("train.pbtxt", '"images"', f"{stream} gpu_image_size_y: 6 gpu_image_size_x: 5 can_translate: true")
+    tool("compute_mean", "--data=train.pbtxt", "--layer=layer.pbtxt", "--output=mean.h5")
+    np.testing.assert_allclose(read("mean.h5")["mean"], images.mean(axis=0, keepdims=True), atol=1e-6)
+    project.run("train", "net.pbtxt", "train.pbtxt", "--max-iter", 1)
+
+
 def test_no_tool_runs_random_or_mismatched_weights_unasked(project, tool):
     extraction = "extract_representation", "-m=net.pbtxt", "-f=features.pbtxt"
     assert "would have random weights" in tool(*extraction, status=1)

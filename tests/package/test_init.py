@@ -121,7 +121,6 @@ def test_the_network_fits_the_photos(convnet, size, mode, flags, shape):
     stripes("photos", count=2, size=size, mode=mode)
     follow(convnet, commands_in(convnet("init", "photos", *flags)), "--max-iter", "1")
     assert str(network().inputs[0].shape) == shape
-    assert ("can_flip: true" in Path("train.pbtxt").read_text()) == (mode != "L")
 
 
 def test_the_statistics_are_the_photos(convnet):

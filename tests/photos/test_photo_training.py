@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 from project import MODEL as MODEL_OF_ROWS
-from project import assert_same, read
+from project import assert_same, read, without_record
 
+from convnet.cli import main
 from convnet.config import schema
 from convnet.config.reader import read_config
 from convnet.data.photos import PhotoRows, usual_batch_size
@@ -104,7 +105,30 @@ def test_each_epoch_has_every_photo_once_in_a_new_order_with_new_crops(project, 
     assert len(np.unique(pixels, axis=0)) == len(pixels)
     assert min(Counter(rows[:24] // 15).values()) > 2
     (photos, _) = saved_model(project).train_dataset.data_config
-    assert photos.can_flip and photos.random_resized_crop
+    assert photos.random_resized_crop and not photos.can_flip
+
+
+def test_a_folder_is_augmented_as_init_writes_and_the_run_says_how(project):
+    train(project, "train")
+    assert main(["init", "train", "valid", "--output", "starter"]) == 0
+    written, implied = (
+        read_config(Path("starter/train.pbtxt"), schema.DatasetConfig),
+        saved_model(project).train_dataset,
+    )
+    for stream in (*written.data_config, *implied.data_config):
+        stream.file_pattern = ""
+    assert written == implied
+
+
+def test_a_tables_columns_can_be_named_for_train_and_init(project):
+    rows = [f"{path},{path.parent.name},{at % 3}x\n" for at, path in enumerate(sorted(Path("train").glob("*/*")))]
+    Path("all.csv").write_text("one,two,three\n" + "".join(rows))
+    flags = ["--image-column", "one", "--label-column", "three"]
+    train(project, "all.csv", "all.csv", *flags)
+    assert saved_model(project).layer[-1].class_name == ["0x", "1x", "2x"]
+    assert main(["init", "all.csv", "all.csv", "--output", "starter", *flags]) == 0
+    project.run("train", *(f"starter/{name}.pbtxt" for name in ("net", "train", "valid")), "--max-iter", 1)
+    assert saved_model(project).layer[-1].class_name == ["0x", "1x", "2x"]
 
 
 def test_resuming_and_decoding_in_processes_change_nothing(project, device_name, monkeypatch):
@@ -126,7 +150,7 @@ def test_a_list_trains_as_its_folder_does(project, numbered):
     lines = [f"{path} {labels[path.parent.name]}\n" for path in sorted(Path("train").glob("*/*"))]
     Path("train.txt").write_text("".join(lines))
     train(project, "train.txt")
-    assert_same(read(project.newest()), expected)
+    assert_same(without_record(read(project.newest())), without_record(expected))
 
 
 def test_validation_with_fewer_classes_is_numbered_as_training_is(project):
@@ -175,7 +199,7 @@ def test_a_bad_photo_stops_the_run_and_its_processes_unless_it_is_skipped(projec
         (lambda: os.rename("valid/red", "valid/Red"), "the class 'Red' of valid/Red/0.png .* Did you mean 'red'"),
         (lambda: shutil.rmtree("train"), "cannot read train"),
         (lambda: [path.write_text("") for path in Path("train").glob("*/*")], "too many to skip"),
-        (lambda: [path.write_text("") for path in Path("valid").glob("*/*")], "valid: none of its photos can be read"),
+        (lambda: [path.write_text("") for path in Path("valid").glob("*/*")], "valid: none of its images can be read"),
         (lambda: Path("net.pbtxt").write_text(MODEL.replace("channels: 3", "channels: 2", 1)), "1 or 3 channels"),
         (lambda: Path("net.pbtxt").write_text(MODEL.replace("std: 0.25", "std: 0")), "std is"),
         (

@@ -1,0 +1,82 @@
+"""Gives all of a sample's images and masks the same random flip and crop."""
+
+from collections.abc import Mapping
+
+from convnet.config.schema import Config, enum_name
+from convnet.data.stream import Stream
+from convnet.errors import ConvnetError
+from convnet.network import Network
+from cudamat.ops.batches import Cropping
+
+# These choose a part of an image while it is decoded. A mask can follow them only by being decoded in the same way.
+PART_FIELDS = ("jitter_raw_image", "bbox_file", "avg10_full_image")
+DETAIL_FIELDS = ("min_scale", "random_rotate_max_angle", "context_factor", "center_on_bbox")
+
+
+def align(network: Network, streams: Mapping[str, Stream], views: int) -> None:
+    """Makes every stream draw the random numbers of the first input that is augmented.
+
+    A target that is a map follows that input's flip and crop, whether or not its own stream states them.
+    """
+    inputs = [streams[layer.name] for layer in network.inputs if layer.name in streams]
+    masks = [stream for stream in streams.values() if stream not in inputs and _is_map(stream)]
+    images = [stream for stream in inputs if _is_map(stream)]
+    leader = next((stream for stream in images if _is_augmented(stream, views)), None)
+    for mask in masks:
+        if leader:
+            _follow(mask, leader, views)
+        elif images and _is_augmented(mask, 1):
+            raise ConvnetError(
+                f"the targets '{mask.config.layer_name}' are flipped or cropped at random, but the images "
+                f"'{images[0].config.layer_name}' are not; give both data_configs the same settings."
+            )
+    for stream in streams.values() if leader else ():
+        stream.crop_seed_name = leader.crop_seed_name  # type: ignore[union-attr]
+
+
+def _is_map(stream: Stream) -> bool:
+    return any(cropping[3:5] != (1, 1) for cropping in stream.croppings.values())
+
+
+def _slack(cropping: Cropping) -> tuple[int, int]:
+    """Returns how far a crop can move, down and across."""
+    padding = 2 * cropping.padding
+    return cropping.stored_height + padding - cropping.height, cropping.stored_width + padding - cropping.width
+
+
+def _moves(cropping: Cropping, views: int) -> bool:
+    return any(_slack(cropping)) if cropping.translate else views > 1 and cropping[1:3] != cropping[3:5]
+
+
+def _part_settings(config: Config) -> dict[str, object]:
+    kind = enum_name(config, "data_type")
+    if kind == "PHOTOS" and config.random_resized_crop:
+        return {"random_resized_crop": True}
+    if kind == "IMAGE_RAW" and any(getattr(config, field) for field in PART_FIELDS):
+        return {field: getattr(config, field) for field in PART_FIELDS + DETAIL_FIELDS}
+    return {}
+
+
+def _is_augmented(stream: Stream, views: int) -> bool:
+    return bool(_part_settings(stream.config)) or any(c.flip or _moves(c, views) for c in stream.croppings.values())
+
+
+def _follow(mask: Stream, leader: Stream, views: int) -> None:
+    subject = f"the targets '{mask.config.layer_name}' would not line up with the images '{leader.config.layer_name}'"
+    wanted, own = _part_settings(leader.config), _part_settings(mask.config)
+    if different := [field for field in wanted | own if (wanted.get(field) or None) != (own.get(field) or None)]:
+        remedy = "remove it" if "random_resized_crop" in wanted else "read both as IMAGE_RAW with the same settings"
+        raise ConvnetError(f"{subject}, because they differ in {different[0]}; {remedy}.")
+    image = next(iter(leader.croppings.values()))
+    for name, cropping in mask.croppings.items():
+        if (cropping.flip and not image.flip) or (_moves(cropping, 1) and not _moves(image, 1)):
+            field = "can_flip" if cropping.flip and not image.flip else "can_translate"
+            raise ConvnetError(f"{subject}, because only the targets have {field}; set it for both, or for neither.")
+        padding = cropping.padding or image.padding * (cropping[1:3] == image[1:3])
+        mask.croppings[name] = followed = cropping._replace(flip=image.flip, translate=image.translate, padding=padding)
+        if (_moves(image, views) or _moves(followed, views)) and _slack(followed) != _slack(image):
+            spans = ["{}x{}".format(*_slack(each)) for each in (image, followed)]
+            raise ConvnetError(
+                f"{subject}: a crop can move by {spans[0]} pixels in the images, and by {spans[1]} in the targets. "
+                "Store both at one scale and with the same margin, or remove can_translate and multiplicity."
+            )

@@ -1,0 +1,143 @@
+"""Writes into an input layer's `preprocessing` what its training stream does, so that prediction does the same."""
+
+import copy
+import math
+
+import numpy as np
+
+from convnet.config.schema import Config, enum_name
+from convnet.config.writer import set_from
+from convnet.data.hdf5 import Hdf5Rows
+from convnet.data.rows import Rows
+from convnet.data.scaling import normalises, sample_of, takes_pixels, white_of
+from convnet.data.sequences import sequences_of
+from convnet.data.sizes import frames_per_row, image_shape, raw_image_size
+from convnet.data.stream import Stream
+from convnet.data.txt import TxtRows
+from convnet.errors import ConvnetError
+from convnet.layer import Layer
+from convnet.network import Network
+from convnet.photos.preprocessing import SCALE_FIELDS, is_image, set_statistic, states_scale, statistics_for
+from cudamat.ops.batches import Cropping
+from cudamat.runtime.dtypes import UINT8
+
+MAX_RECORDED_VALUES = 1 << 20  # of a mean image; two of them must fit into a config
+DECODED_TYPES = ("IMAGE_RAW", "CROPS", "SLIDING_WINDOW", "VIDEO_RAW")
+
+
+def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str]:
+    """Returns the fields whose stated values the stream replaces.
+
+    Runs without a record never applied a layer's preprocessing to such a stream; for them `follows_layer` is False.
+    """
+    config, settings, has_bytes = stream.config, layer.config.preprocessing, stream.rows.dtype is UINT8
+    if not (is_image(layer) or layer.config.HasField("preprocessing") or (has_bytes and normalises(config))):
+        return []
+    stated, cropping, is_stated = copy.deepcopy(settings), stream.croppings[layer.name], states_scale(layer)
+    white = 255 if has_bytes else white_of(sample := sample_of(stream.rows))
+    if normalises(config) or not is_stated:
+        keeps_scale = False
+    elif config.preprocessed or has_bytes:
+        keeps_scale = follows_layer
+    else:
+        keeps_scale = _may_be_normalised(sample, white, layer)
+    if not keeps_scale:
+        _record_scale(stream, layer, white)
+    # Rows that were prepared elsewhere are taken to have been resized as the layer states.
+    is_prepared = keeps_scale and (config.preprocessed or not has_bytes) and cropping[1:3] == cropping[3:5]
+    if is_image(layer) and not is_prepared:
+        _record_geometry(config, layer, cropping)
+    changed = [field.name for field, value in stated.ListFields() if getattr(settings, field.name) != value]
+    settings.overridden[:] = sorted({*settings.overridden, *changed})
+    return [name for name in changed if name != "unknown_scale"]
+
+
+def record_photos(layer: Layer, bit_depth: int) -> None:
+    """A PHOTOS stream follows the layer, so it remains to say that the defaults were used where nothing is stated."""
+    settings = layer.config.preprocessing
+    settings.SetInParent()
+    if bit_depth:
+        settings.bit_depth = bit_depth
+    if not states_scale(layer):
+        set_from(settings, {"mean": [0], "std": [1]})
+
+
+def record_old_run(network: Network) -> None:
+    """Records the preprocessing of a run that did not do so itself, as far as its training data can still be read."""
+    for config in network.model.train_dataset.data_config:
+        if not takes_pixels(config, layer := network.layer(config.layer_name)):
+            continue
+        try:
+            record(Stream(config, _rows_of_old_run(config, layer), [layer]), layer, follows_layer=False)
+        except ConvnetError:
+            if normalises(config):
+                set_from(layer.config.preprocessing, dict.fromkeys(SCALE_FIELDS))
+                layer.config.preprocessing.unknown_scale = "its run's training data or mean_file cannot be read"
+
+
+class _UnreadImages:
+    """Stands for a stream's image files or videos, whose shape the config alone decides."""
+
+    dtype, count = UINT8, 0
+
+    def __init__(self, config: Config, layer: Layer) -> None:
+        colours, height, width = image_shape(config, layer)
+        self.row_shape, self.image_size = [frames_per_row(config) * colours, height, width], (height, width)
+        self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
+
+
+def _rows_of_old_run(config: Config, layer: Layer) -> Rows:
+    if (kind := enum_name(config, "data_type")) in DECODED_TYPES:
+        return _UnreadImages(config, layer)
+    rows: Rows = Hdf5Rows(config) if kind == "HDF5" else TxtRows(config, layer)
+    return sequences_of(rows, config) if config.is_sequence else rows
+
+
+def _may_be_normalised(sample: np.ndarray, white: int | None, layer: Layer) -> bool:
+    """Returns whether floats can be what the layer's own mean and standard deviation make of images."""
+    if not np.ptp(sample) or not sample.min() >= 0:
+        return True
+    mean, std = statistics_for(layer, layer.config.preprocessing)
+    if white:
+        return np.allclose(mean, 0) and np.allclose(std, 255 / white)
+    return bool(mean.max() <= 0 and sample.max() <= 2 * ((255 - mean) / std).max())
+
+
+def _record_scale(stream: Stream, layer: Layer, white: int | None) -> None:
+    settings, cropping = layer.config.preprocessing, stream.croppings[layer.name]
+    set_from(settings, dict.fromkeys((*SCALE_FIELDS, "bgr")))
+    statistics = stream.statistics or (np.zeros(1), np.ones(1))
+    if not white:
+        settings.unknown_scale = "it was trained on floats that are not plain pixels"
+    elif stream.config.normalize_local:
+        settings.unknown_scale = "it was trained with normalize_local, which only a data config can apply"
+    elif cropping.height > cropping.stored_height or cropping.width > cropping.stored_width:
+        settings.unknown_scale = "it was trained on images that crop_padding enlarged"
+    elif stream.config.normalize and not stream.config.pixelwise_normalize and layer.shape.size > MAX_RECORDED_VALUES:
+        settings.unknown_scale = f"its mean image has over {MAX_RECORDED_VALUES:,} values, too many to record"
+    else:
+        for name, values in zip(("mean", "std"), statistics, strict=True):
+            set_statistic(settings, name, _in_centre(values, cropping).reshape(layer.shape.channels, -1) / white)
+
+
+def _in_centre(values: np.ndarray, cropping: Cropping) -> np.ndarray:
+    """Returns a statistic's value for each element of the centre crop, given one in all, per channel or per element."""
+    channels, stored_height, stored_width, height, width = cropping[:5]
+    shape = (-1, 1, 1) if len(values) in (1, channels) else (channels, stored_height, stored_width)
+    whole = np.broadcast_to(values.reshape(shape), (channels, stored_height, stored_width))
+    top, left = (stored_height - height) // 2, (stored_width - width) // 2
+    return whole[:, top : top + height, left : left + width]
+
+
+def _record_geometry(config: Config, layer: Layer, cropping: Cropping) -> None:
+    kind, settings, size = enum_name(config, "data_type"), layer.config.preprocessing, list(layer.shape[:2])
+    stored = [max(cropping.stored_height, size[0]), max(cropping.stored_width, size[1])]
+    box = list(raw_image_size(config, layer)) if kind == "IMAGE_RAW" else stored
+    set_from(settings, {"box": box if box != size else None, "stored_size": stored if stored != size else None})
+    if settings.box or settings.resize != min(size):
+        settings.ClearField("resize")
+    if kind in DECODED_TYPES:
+        is_stretched = kind == "VIDEO_RAW" or (kind == "CROPS" and config.warp_bbox)
+        set_from(settings, {"fit": "STRETCH" if is_stretched else None, "interpolation": "HALF_PIXEL_BILINEAR"})
+    elif stored != size and enum_name(settings, "fit") == "LETTERBOX":
+        settings.ClearField("fit")
