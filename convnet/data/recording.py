@@ -31,10 +31,13 @@ def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str
     Runs without a record never applied a layer's preprocessing to such a stream; for them `follows_layer` is False.
     """
     config, settings, has_bytes = stream.config, layer.config.preprocessing, stream.rows.dtype is UINT8
-    if not (is_image(layer) or layer.config.HasField("preprocessing") or (has_bytes and normalises(config))):
-        return []
-    stated, cropping, is_stated = copy.deepcopy(settings), stream.croppings[layer.name], states_scale(layer)
     white = 255 if has_bytes else white_of(sample := sample_of(stream.rows))
+    if not (is_image(layer) or layer.config.HasField("preprocessing")):
+        # Other rows need a record only if bytes would need scaling. Zeros and ones say nothing of a scale.
+        is_divided = white == 1 and (sample % 1).any()
+        if not (is_divided or (white == 255 and normalises(config))):
+            return []
+    stated, cropping, is_stated = copy.deepcopy(settings), stream.croppings[layer.name], states_scale(layer)
     if normalises(config) or not is_stated:
         keeps_scale = False
     elif config.preprocessed or has_bytes:
@@ -113,7 +116,7 @@ def _record_scale(stream: Stream, layer: Layer, white: int | None) -> None:
         settings.unknown_scale = "it was trained with normalize_local, which only a data config can apply"
     elif cropping.height > cropping.stored_height or cropping.width > cropping.stored_width:
         settings.unknown_scale = "it was trained on images that crop_padding enlarged"
-    elif stream.config.normalize and not stream.config.pixelwise_normalize and layer.shape.size > MAX_RECORDED_VALUES:
+    elif min(layer.shape.size, len(statistics[0])) > MAX_RECORDED_VALUES:
         settings.unknown_scale = f"its mean image has over {MAX_RECORDED_VALUES:,} values, too many to record"
     else:
         for name, values in zip(("mean", "std"), statistics, strict=True):

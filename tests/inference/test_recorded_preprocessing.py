@@ -102,6 +102,13 @@ def test_images_get_what_the_stream_gave(study, source, device_name):
     assert_close(study.predicted(model="net.onnx"), expected)
 
 
+@pytest.mark.parametrize("source", [(ROWS, "", (6, 5), lambda x: x / 255), (f"{ROWS} {PIXELWISE}",)])
+def test_bytes_for_a_flat_layer_are_scaled_as_its_rows_were(study, source, monkeypatch):
+    monkeypatch.setitem(globals(), "MODEL", MODEL.replace("3 image_size_y: 6 image_size_x: 5", "90"))
+    study.train(*source)
+    assert_close(study.predicted(study.pixels.transpose(0, 3, 1, 2).reshape(4, -1)), study.streamed())
+
+
 def test_bytes_get_the_stated_statistics_unless_they_are_marked(study):
     study.train(ROWS, STATED)
     assert_close(study.streamed(), study.normalised())
