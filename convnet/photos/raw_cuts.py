@@ -55,7 +55,7 @@ class Choice(NamedTuple):
 
 class Jitter(NamedTuple):
     min_scale: float
-    most_degrees: int
+    max_degrees: int
 
     def draw(self, image: Size, box: Size, seed: int) -> tuple[tuple[int, int, int, int], int]:
         """The region's left, top, right and bottom; and its angle."""
@@ -63,7 +63,7 @@ class Jitter(NamedTuple):
         scale = min(image[0] / box[0], image[1] / box[1]) / max(generator.uniform(self.min_scale, 1), 1)
         across, down = max(round(box[0] * scale), 1), max(round(box[1] * scale), 1)
         left, top = generator.randint(0, image[0] - across), generator.randint(0, image[1] - down)
-        return (left, top, left + across, top + down), generator.randint(-self.most_degrees, self.most_degrees)
+        return (left, top, left + across, top + down), generator.randint(-self.max_degrees, self.max_degrees)
 
 
 @dataclass(frozen=True)

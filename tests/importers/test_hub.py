@@ -186,17 +186,20 @@ def server(monkeypatch, tmp_path):
         download = functools.partial(hub.hf_hub_download, cache_dir=tmp_path / "cache")
         monkeypatch.setattr(hub, "hf_hub_download", lambda *names: download(*names, token=server.token))
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, hub.file_download):  # before 1.0, the second has a copy
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         assert hub.hf_hub_url("timm/tiny", "config.json").startswith(endpoint)
         monkeypatch.setattr(socket, "getaddrinfo", resolve_only_the_server)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        reset = getattr(hub.utils, "reset_sessions", lambda: None)  # before 1.0, a session remembers being offline
+        reset()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
+        reset()
 
 
 @pytest.mark.parametrize(

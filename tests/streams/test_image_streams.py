@@ -260,7 +260,7 @@ def test_a_broken_image_stops_the_run_or_is_skipped(rng, capsys):
 
 
 def test_image2hdf5_writes_the_rows_of_image_raw(rng, monkeypatch):
-    monkeypatch.setattr("convnet.tools.image2hdf5.MOST_PER_SLAB", 4)
+    monkeypatch.setattr("convnet.tools.image2hdf5.MAX_PER_SLAB", 4)
     expected = [centre(cover(image, 9, 9), 6, 6).ravel() for image in save_images(rng, SIZES)]
     assert main(["image2hdf5", "-i=images.txt", "-o=out.h5", "-s=9", "-c=6"]) == 0
     data = read("out.h5")["data"]
@@ -277,5 +277,5 @@ def test_image2hdf5_harms_nothing_when_it_fails(rng, capsys, flags, message):
     Path("5.png").write_text("no image")
     Path("out.h5").write_text("earlier")
     before = {path: path.read_bytes() for path in Path().iterdir()}
-    assert main(["image2hdf5", "-i=images.txt", *flags.split()]) == 1
+    assert main(["image2hdf5", "-i=images.txt", "--overwrite", *flags.split()]) == 1
     assert message in capsys.readouterr().err and before == {path: path.read_bytes() for path in Path().iterdir()}

@@ -173,6 +173,23 @@ def test_a_video_that_changes_during_a_run_is_an_error(av, count, words):
             dataset.read(np.arange(6))
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_sequences_and_their_labels_stay_within_each_video(av, is_packed):
+    frames = np.concatenate([save_video(av, f"{count}.avi", count) for count in (4, 2, 5)])
+    Path("videos.txt").write_text("4.avi\n2.avi\n5.avi")
+    np.savetxt("labels.txt", np.arange(11) % 3)
+    fields = "is_sequence: true seq_length: 3"
+    videos = stream("VIDEO_RAW", "videos.txt", fields)
+    if is_packed:
+        assert main(["video2hdf5", "-i=videos.txt", "-o=out.h5", "-w=7", "-h=5"]) == 0
+        videos = stream("HDF5", "out.h5", f'dataset_name: "data" {fields}')
+    labels = stream("TXT", "labels.txt", f"{fields} pick_first: true", "output")
+    with contextlib.closing(open_streams((9, 5, 7), labels + videos)) as dataset:
+        pixels, targets = dataset.read(np.arange(dataset.rows))
+    assert_array_equal(pixels, [frames[first : first + 3].ravel() for first in (0, 1, 6, 7, 8)])
+    assert targets.ravel().tolist() == [0, 1, 0, 1, 2]
+
+
 def test_a_boundary_file_may_divide_videos_but_not_join_them(av):
     frames = np.concatenate([save_video(av, f"{count}.avi", count) for count in (4, 5)])
     Path("videos.txt").write_text("4.avi\n5.avi")

@@ -77,7 +77,8 @@ class _Reader:
                 raise incomplete()
             segment = data[start + 2 : position]
             if code in UNCHECKED_FRAMES:
-                check_density(*struct.unpack_from(">HH", segment, 1)[::-1], len(data))
+                height, width = struct.unpack_from(">HH", segment, 1)
+                check_density(width, height, len(data))
                 self._feed(data)
                 break
             if code in UNSUPPORTED_FRAMES:

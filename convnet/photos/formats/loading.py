@@ -133,7 +133,7 @@ def _load_file(file: IO[bytes], name: str | None, min_side: int) -> Loaded:
     file_bytes = file.seek(0, os.SEEK_END)
     file.seek(0)
     image = _open_with_pillow(file, name)
-    check_density(*image.size, file_bytes)
+    check_density(image.width, image.height, file_bytes)
     if (maximum := _ppm_maximum(image)) > 255:
         return Loaded(_ppm_samples(image, file, maximum))
     if name == "BMP" and image.mode == "RGBA" and image.getextrema()[3] == (0, 0):  # the fourth byte is unused
