@@ -122,6 +122,8 @@ def _train(start: Start, written: Config, model_path: Path, home: Path, console:
             progress.say(f"{job} A step takes {ranks.count} x {trainer.feed.batch_size} = {batch_size} cases.")
         if trainer.has_photos:
             progress.say(f"Training on {trainer.feed.rows:,} photos, in batches of {batch_size}.")
+        for sentence in trainer.preparation:
+            progress.say(sentence)
         if source:
             progress.say(f"Resuming from step {step} of {source.checkpoint}.")
         loop = TrainingLoop(start, files, progress, signals)

@@ -63,7 +63,7 @@ class Trainer:
         layers = network.inputs + network.outputs
         with concerning(origins.train):
             dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True, ranks=ranks)
-        self._dataset = dataset
+        self._dataset, self.preparation = dataset, dataset.preparation_in_words()
         self.steps_per_epoch, batch_size = dataset.steps_per_epoch, min(dataset.config.batch_size, dataset.rows)
         self.has_photos, self.can_validate = dataset.has_photos, model.HasField("valid_dataset")
         with memory.fitting(dataset, device, batch_size, self.precision, origins.model):

@@ -117,7 +117,7 @@ def test_bytes_get_the_stated_statistics_unless_they_are_marked(study):
 
 
 def test_a_stream_that_normalises_replaces_the_stated_statistics_and_says_so(study):
-    study.train(f"{ROWS} {PIXELWISE}", STATED)
+    assert "replaces the mean, std of its preprocessing" in study.train(f"{ROWS} {PIXELWISE}", STATED)
     expected = study.streamed()
     assert_close(expected, ((study.pixels - [100.0, 110, 120]) / [50, 60, 70]).transpose(0, 3, 1, 2).reshape(4, -1))
     study.project.edit("features.pbtxt", PIXELWISE, "")

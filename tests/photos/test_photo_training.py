@@ -109,7 +109,7 @@ def test_each_epoch_has_every_photo_once_in_a_new_order_with_new_crops(project, 
 
 
 def test_a_folder_is_augmented_as_init_writes_and_the_run_says_how(project):
-    train(project, "train")
+    assert "Augmentation of 'input': random crops of 60% of an image or more.\n" in train(project, "train")
     assert main(["init", "train", "valid", "--output", "starter"]) == 0
     written, implied = (
         read_config(Path("starter/train.pbtxt"), schema.DatasetConfig),
