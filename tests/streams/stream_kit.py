@@ -48,7 +48,7 @@ def extract_input(streams, device="cpu"):
     Path("features.pbtxt").write_text(
         f'output_file: "features.h5" feature {{ layer: "input" }} input {{ {streams} batch_size: 4 }}'
     )
-    return main(["extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--device", device])
+    return main(["extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--device", device, "--random-weights"])
 
 
 def save_images(rng, sizes, name="images.txt"):

@@ -229,7 +229,7 @@ def test_damaged_files_give_a_result_or_a_clear_error(rng, capsys, name):
     write_model((3, 1, 2))
     Path("rows.txt").write_text(FUZZED["rows.txt"][0])
     (clean, streams), generator, statuses = FUZZED[name], random.Random(name), set()
-    for _ in range(40):
+    for _ in range(50):
         text = clean
         for at in generator.sample(range(len(clean)), generator.randint(1, 2)):
             text = text[:at] + generator.choice(SLIPS) + text[at + generator.choice([0, 0, 1, 4]) :]

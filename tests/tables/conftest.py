@@ -1,8 +1,6 @@
 import pytest
-from project import Project
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch, capsys):
+def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Project(capsys)

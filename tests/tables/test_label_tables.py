@@ -1,5 +1,6 @@
 """Tables of images and labels: their columns, their ids and their classes."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,9 @@ import pytest
 from PIL import Image
 from table_kit import open_dataset, txt, write
 
+from convnet.cli import main
+from convnet.config import schema
+from convnet.config.reader import read_config
 from convnet.errors import ConvnetError
 from convnet.photos.listing import find_labelled, find_photos
 from convnet.tables.file_lists import read_paths
@@ -215,3 +219,22 @@ def test_a_table_of_real_values_feeds_a_regression():
     table("image,target", "{at}.png,{at}.5")
     images, targets = open_dataset([PHOTOS, txt("table.csv")], IMAGES, "num_channels: 1").read(np.arange(8))
     assert (images[:, 0] + 0.5).tolist() == targets.ravel().tolist() == [at + 0.5 for at in range(8)]
+
+
+def test_the_commands_take_the_columns_and_the_class_names(capsys, monkeypatch):
+    monkeypatch.setenv("CUDAMAT_DEVICE", "cpu")
+    table("image,view,animal,site", "train/0.png,{path},{label},s{half}")
+    images, labels = ["--image-column", "view"], ["--label-column", "site"]
+    assert main(["init", "table.csv", "table.csv", *images, *labels]) == 0
+    for data in (["train.pbtxt", "valid.pbtxt"], ["table.csv", *images, *labels]):
+        assert main(["train", "net.pbtxt", *data, "--max-iter", "1"]) == 0
+    assert read_config("net.pbtxt", schema.Model).layer[-1].class_name == ["s0", "s1"]
+    capsys.readouterr()
+
+    def predicted(*flags):
+        assert main(["predict", "net.pbtxt", "table.csv", "--json", *images, *flags]) == 0
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    plain, renamed = predicted(), predicted("--class-names", write("names.csv", "1,s1 lab\n0,s0 farm"))
+    assert [each["file"] for each in plain] == PATHS
+    assert [each["classes"][0]["name"] for each in plain] == [each["classes"][0]["name"][:2] for each in renamed]
