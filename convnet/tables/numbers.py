@@ -170,7 +170,7 @@ def _all_at_once(table: Table, columns: Sequence[int] | None, dtype: type[np.flo
     with contextlib.suppress(ValueError):
         matrix = np.loadtxt(lines, dtype, None, table.delimiter.strip(" ") or None, ndmin=2, quotechar=table.quote)
         if matrix.shape == (len(numbers), table.width):
-            values = matrix if len(wanted) == table.width else matrix[:, wanted]
+            values = matrix if list(wanted) == list(range(table.width)) else matrix[:, wanted]
             return NumberLines(table, values.ravel(), np.full(len(numbers), len(wanted)), np.array(numbers))
     return None
 

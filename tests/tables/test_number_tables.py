@@ -123,8 +123,9 @@ def test_boxes_in_other_units_are_refused_with_the_cause(is_sized, text, message
         read_sized_boxes(write("b.txt", text)) if is_sized else read_weighted_boxes(write("b.txt", text), 2)
 
 
-def test_a_header_row_gives_the_order_of_a_boxs_values():
-    name = write("b.csv", "class,ymin,xmin,ymax,xmax,image_height,image_width\ncat,2,1,4,3,48,64")
+@pytest.mark.parametrize(("header", "cell"), [("", ""), ("class,", "cat,")])
+def test_a_header_row_gives_the_order_of_a_boxs_values(header, cell):
+    name = write("b.csv", f"{header}ymin,xmin,ymax,xmax,image_height,image_width\n{cell}2,1,4,3,48,64")
     boxes, sizes = read_sized_boxes(name)
     assert boxes.corners.tolist() == read_weighted_boxes(name, 1).corners.tolist() == [[1, 2, 3, 4]]
     assert sizes.tolist() == [[64, 48]]
