@@ -13,6 +13,8 @@ static_assert(sizeof(Result) == 16);  // as ops/matrices.pyx allocates
 
 constexpr bool IS_LIGHT = WAY == NEIGHBOURS && REDUCER < SUM_OF_PRODUCTS;
 constexpr int THREADS = 256, IN_FLIGHT = IS_LIGHT ? 16 : 8;
+// With fewer than the 80 registers of three blocks, a sum of products waits for each pair of loads in turn.
+constexpr int MIN_BLOCKS = IS_LIGHT ? 6 : REDUCER == SUM_OF_PRODUCTS ? 3 : 0;
 
 // Few cards are fast at doubles, so a thread adds its own terms as floats, at three scales, of which one is in range.
 struct ScaledSums {
@@ -57,7 +59,7 @@ inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
   if constexpr (Result::IS_SUM) result.value = sums.total();
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, IS_LIGHT ? 6 : 0) void reduce(const Reduction op) {
+extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void reduce(const Reduction op) {
   __shared__ Value values[THREADS];
   __shared__ i64 indices[Result::IS_SUM ? 1 : THREADS];
   Result* const parts = static_cast<Result*>(op.parts);

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
 
 Shape = tuple[int, int]
-MAX_FLOAT_TERMS = 1024  # as in kernels/routine.h
+MAX_FLOAT_TERMS = 1024  # a longer float32 sum drifts
 
 
 def buffer_of(matrix: Storage) -> Buffer:

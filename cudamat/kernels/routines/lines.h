@@ -28,15 +28,21 @@ ROUTINE(scale_lines);
 // A team for each row. The gradient of v / |v|, given x for the gradient of that.
 inline void unit_rows_gradient(Team team, Reusable x, Reusable v, float* out, i64 rows, i64 columns) {
   const i64 first = team.column + rows * team.rank, step = rows * team.size;
-  double squares = 0, products = 0;
-  for (i64 at = first; at < rows * columns; at += step)
-    squares += double(v[at]) * v[at], products += double(v[at]) * x[at];
-  const double square = team.sum(squares), share = team.sum(products) / square;
-  const auto write = [&](auto share, auto scale) {
-    for (i64 at = first; at < rows * columns; at += step) out[at] = (x[at] - v[at] * share) * scale;
+  // Returns false, with nothing written, if a sum of Numbers is out of range.
+  const auto compute_with = [&](auto number, auto sum) {
+    using Number = decltype(number);
+    decltype(sum) squares = 0, products = 0;
+#pragma unroll(sizeof(Number) == sizeof(float) ? 4 : 1)
+    for (i64 at = first; at < rows * columns; at += step)
+      squares += Number(v[at]) * v[at], products += Number(v[at]) * x[at];
+    const Number square = team.sum(squares), product = team.sum(products);
+    if (sizeof(Number) == sizeof(float) && !(is_in_safe_range(square) && is_in_safe_range(product))) return false;
+    const Number share = product / square, length = sqrt(square);
+#pragma unroll(sizeof(Number) == sizeof(float) ? 4 : 1)
+    for (i64 at = first; at < rows * columns; at += step) out[at] = (x[at] - v[at] * share) / length;
+    return true;
   };
-  if (is_in_safe_range(square) && is_in_safe_range(share)) write(float(share), 1 / sqrtf(square));
-  else write(share, 1 / sqrt(square));
+  if (!compute_with(float(), Team::Sum())) compute_with(double(), double());
 }
 ROUTINE(unit_rows_gradient);
 

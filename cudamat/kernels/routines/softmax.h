@@ -23,7 +23,7 @@ ROUTINE(softmax);
 
 inline void subtract_one_hot(Cell cell, Reusable x, const float* labels, float* out, i64 cases_are_rows) {
   const i64 label = index_of(labels[cases_are_rows ? cell.row : cell.column]);
-  out[cell.at] = x[cell.at] - (label == (cases_are_rows ? cell.column : cell.row));
+  out[cell.at] = label == (cases_are_rows ? cell.column : cell.row) ? x[cell.at] - 1 : x[cell.at];
 }
 ROUTINE(subtract_one_hot);
 
