@@ -17,9 +17,11 @@ from convnet.layer import Layer
 from convnet.network import Network
 from convnet.weights import Weights
 
-# Adam's steps do not depend on the gradients' scale, so the rate follows the weights', which differs tenfold between
-# checkpoints of one network. It is this share of their typical size; batch norm makes a larger one safe.
-SHARE_WITH_BATCH_NORM, SHARE_WITHOUT = 0.008, 0.004
+# Adam's steps do not depend on the gradients' scale, so the learning rate follows the weights', which differs tenfold
+# between checkpoints of one network. It is this fraction of their typical size; batch norm makes a larger one safe.
+FRACTION_WITH_BATCH_NORM, FRACTION_WITHOUT = 0.008, 0.004
+MAX_OUTPUT_CHANGE = 0.2  # in one step without batch norm, as a fraction of the output
+MAX_EDGES_PER_BATCH_NORM = 4  # an export may fold most of them away, and leave one in its head
 OPTIMIZER = {"optimizer_type": "ADAMW", "epsilon_decay": "COSINE", "warmup_epochs": 0.5}
 RECIPE = {
     "checkpoint_dir": "runs",
@@ -35,7 +37,7 @@ FRESH = {
     "weight_optimizer": {"epsilon": 0.01},
     "bias_optimizer": {"epsilon": 0.01},
 }
-MOST_STATISTICS_KEPT = 0.9  # so that they follow the new data within a short run
+MAX_BN_F = 0.9  # so that the running statistics follow the new data within a short run
 OF_A_HEAD = ("source", "source_slice", "kernel_size", "stride", "padding", "dilation", "edge_type")  # fields start so
 OF_EARLIER_TRAINING = ("initialization", "init_wt", "init_bias", "pretrained_model", "pretrained_edge_name")
 
@@ -56,7 +58,7 @@ def with_recipe(network: Network, weights: Weights, name: str, checkpoint: str) 
         if layer.preprocessing.overridden:
             layer.preprocessing.ClearField("overridden")
         if layer.batch_normalize:
-            layer.bn_f = min(layer.bn_f, MOST_STATISTICS_KEPT)
+            layer.bn_f = min(layer.bn_f, MAX_BN_F)
     for owner, role in itertools.product([*model.layer, *model.edge], DEFAULT_OF_ROLE):
         if (field := f"{role}_optimizer") in owner.DESCRIPTOR.fields_by_name:
             is_constant = is_fixed(getattr(owner, field))
@@ -111,11 +113,22 @@ def learning_weights(network: Network) -> int:
 
 
 def _rate_for(network: Network, weights: Weights) -> float:
-    """From the median edge's root mean square, to two digits."""
-    filters = (weights[edge.used_parameters[0].name] for edge in network.edges if is_trained(edge))
-    sizes = [size for values in filters if (size := np.sqrt(np.square(values, dtype=np.float64).mean()))]
-    share = SHARE_WITH_BATCH_NORM if any(layer.parameters for layer in network.layers.values()) else SHARE_WITHOUT
-    return float(f"{share * np.median(sizes or [1]):.2g}")
+    """Returns the learning rate, to two digits.
+
+    A step of Adam moves every weight by about that much, which can change an edge's output by rate * sqrt(fan-in) / its
+    weights' root mean square. Without batch norm, as in an export that folded it, the changes of all edges add up.
+    """
+    filters = [weights[edge.used_parameters[0].name] for edge in network.edges if is_trained(edge)]
+    sizes = np.array([np.sqrt(np.square(values, dtype=np.float64).mean()) for values in filters])
+    fan_ins, sizes = np.array([values[0].size for values in filters])[sizes > 0], sizes[sizes > 0]
+    batch_norms = sum(bool(layer.parameters) for layer in network.layers.values())
+    if not sizes.size:
+        return FRACTION_WITHOUT
+    if len(filters) <= MAX_EDGES_PER_BATCH_NORM * batch_norms:
+        rate = FRACTION_WITH_BATCH_NORM * np.median(sizes)
+    else:
+        rate = min(FRACTION_WITHOUT * np.median(sizes), MAX_OUTPUT_CHANGE / (np.sqrt(fan_ins) / sizes).sum())
+    return float(f"{rate:.2g}")
 
 
 def _geometry_of(edge: Config) -> dict[str, object]:

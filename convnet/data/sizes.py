@@ -3,7 +3,7 @@
 from convnet.config.schema import Config, for_axis
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
-from convnet.photos.preprocessing import MOST_RESIZE
+from convnet.photos.preprocessing import MAX_RESIZE
 
 
 def frames_per_row(config: Config) -> int:
@@ -43,6 +43,6 @@ def image_shape(config: Config, layer: Layer) -> tuple[int, int, int]:
 
 def _size(config: Config, field: str, usual: tuple[int, int]) -> tuple[int, int]:
     height, width = for_axis(config, field, "y") or usual[0], for_axis(config, field, "x") or usual[1]
-    if not (0 < height <= MOST_RESIZE and 0 < width <= MOST_RESIZE):
-        raise ConvnetError(f"{field} is {height}x{width}; each side must be from 1 to {MOST_RESIZE}.")
+    if not (0 < height <= MAX_RESIZE and 0 < width <= MAX_RESIZE):
+        raise ConvnetError(f"{field} is {height}x{width}; each side must be from 1 to {MAX_RESIZE}.")
     return height, width

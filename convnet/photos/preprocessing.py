@@ -10,7 +10,7 @@ from convnet.layer import Layer
 from convnet.photos.decoding import Cut, Size
 from convnet.photos.stored_cuts import StoredCut
 
-MOST_RESIZE = 16384
+MAX_RESIZE = 16384
 LINE_LENGTH = 16_000  # of base64, within the limit on a config's strings
 SCALE_FIELDS = ("mean", "std", "mean_image", "std_image", "unknown_scale")
 UNSTATED = "the model does not state it"
@@ -61,8 +61,8 @@ def cut_for(layer: Layer, settings: Config, ten_crop: bool = False, min_area: fl
         )
     side = min(height, width)
     resize = settings.resize or side
-    if not side <= resize <= MOST_RESIZE:
-        raise ConvnetError(f"resize is {resize}; for {layer.label} it must be from {side} to {MOST_RESIZE}.")
+    if not side <= resize <= MAX_RESIZE:
+        raise ConvnetError(f"resize is {resize}; for {layer.label} it must be from {side} to {MAX_RESIZE}.")
     fit, bands = enum_name(settings, "fit"), "L" if channels == 1 else "BGR" if settings.bgr else "RGB"
     size, interpolation = (width, height), enum_name(settings, "interpolation")
     stored = _size(settings, "stored_size", size) or size
@@ -138,9 +138,9 @@ def _size(settings: Config, field: str, least: Size) -> Size | None:
     """Returns the field's width and height, if it is set."""
     if not (sides := list(getattr(settings, field))):
         return None
-    if len(sides) != 2 or not (least[1] <= sides[0] <= MOST_RESIZE and least[0] <= sides[1] <= MOST_RESIZE):
+    if len(sides) != 2 or not (least[1] <= sides[0] <= MAX_RESIZE and least[0] <= sides[1] <= MAX_RESIZE):
         raise ConvnetError(
-            f"{field} is {sides}; give a height and a width, from {least[1]}x{least[0]} to {MOST_RESIZE}."
+            f"{field} is {sides}; give a height and a width, from {least[1]}x{least[0]} to {MAX_RESIZE}."
         )
     return sides[1], sides[0]
 

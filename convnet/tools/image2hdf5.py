@@ -10,7 +10,7 @@ from convnet.errors import ConvnetError
 from convnet.overwrite_guard import OverwriteGuard
 from convnet.photos.bit_depth import checked_bit_depth
 from convnet.photos.decoders import Decoders, Pending
-from convnet.photos.preprocessing import MOST_RESIZE
+from convnet.photos.preprocessing import MAX_RESIZE
 from convnet.photos.raw_cuts import Choice, ImageCut
 from convnet.tables.file_lists import read_paths
 from convnet.tables.reader import Columns
@@ -20,8 +20,8 @@ SLAB_BYTES, MAX_PER_SLAB = 64 << 20, 1024  # one slab is decoded while the one b
 
 def run(arguments: Namespace) -> int:
     resize, crop, console = arguments.resize, arguments.crop, summary.open_console()
-    if not crop <= resize <= MOST_RESIZE:
-        raise ConvnetError(f"--resize is {resize}; it must be from --crop, which is {crop}, to {MOST_RESIZE}.")
+    if not crop <= resize <= MAX_RESIZE:
+        raise ConvnetError(f"--resize is {resize}; it must be from --crop, which is {crop}, to {MAX_RESIZE}.")
     paths = read_paths(arguments.input, columns=Columns.of(arguments))
     cut = ImageCut((crop, crop), 3, (resize, resize), bit_depth=checked_bit_depth(paths, arguments.bit_depth or 0))
     guard = OverwriteGuard("image2hdf5", [arguments.output], arguments.overwrite, [arguments.input, *paths])

@@ -11,7 +11,7 @@ from convnet.data.hdf5 import CLIPS_SUFFIX
 from convnet.data.video_files import Video, frame_row, video_paths
 from convnet.errors import ConvnetError
 from convnet.overwrite_guard import OverwriteGuard
-from convnet.photos.preprocessing import MOST_RESIZE
+from convnet.photos.preprocessing import MAX_RESIZE
 
 SLAB_BYTES = 4 << 20
 CHUNK_BYTES = 64 << 10  # or one frame, so that reading rows at random wastes little
@@ -19,8 +19,8 @@ CHUNK_BYTES = 64 << 10  # or one frame, so that reading rows at random wastes li
 
 def run(arguments: Namespace) -> int:
     size, width = (arguments.width, arguments.height), 3 * arguments.width * arguments.height
-    if max(size) > MOST_RESIZE:
-        raise ConvnetError(f"--width is {size[0]} and --height {size[1]}; each must be at most {MOST_RESIZE}.")
+    if max(size) > MAX_RESIZE:
+        raise ConvnetError(f"--width is {size[0]} and --height {size[1]}; each must be at most {MAX_RESIZE}.")
     paths = video_paths(str(arguments.input))
     guard = OverwriteGuard("video2hdf5", [arguments.output], arguments.overwrite, [arguments.input, *paths])
     slab, chunk = (max(limit // width, 1) for limit in (SLAB_BYTES, CHUNK_BYTES))

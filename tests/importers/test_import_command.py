@@ -9,9 +9,13 @@ from PIL import Image
 from project import Project, read
 
 import convnet
+from convnet.builder import Builder
 from convnet.config import schema
 from convnet.config.idle import idle_settings
 from convnet.config.reader import read_config
+from convnet.fine_tuning import with_recipe
+from convnet.network import Network
+from convnet.weights import Weights
 
 SHAPE = (3, 10, 10)
 BODY = [
@@ -100,6 +104,17 @@ def test_the_rate_follows_the_size_of_the_weights(project):
         project.run("import", project.newest(".pbtxt"), "--output", f"{factor}.pbtxt")
         rates.append(model_in(f"{factor}.pbtxt").default_weight_optimizer.epsilon)
     assert rates[1] == pytest.approx(10 * rates[0]) != 0
+
+
+@pytest.mark.parametrize(("batch_norms", "rate"), [(0, 0.2 / (10 * 20 / 0.05)), (1, 0.00005), (10, 0.008 * 0.05)])
+def test_the_rate_is_lower_where_batch_norms_are_folded_away(batch_norms, rate):
+    net = Builder("net")
+    x = net.input("input", 16, 5, 5)
+    for at in range(10):
+        x = net.conv(f"conv{at}", x, 16, 5, padding=2, batch_normalize=at < batch_norms)
+    weights = Weights((network := Network(net.model)).parameters)
+    weights.update({parameter.name: np.full(parameter.shape, 0.05) for parameter in network.parameters})
+    assert with_recipe(network, weights, "net", "net.h5").model.default_weight_optimizer.epsilon == pytest.approx(rate)
 
 
 def test_a_run_does_not_resume_with_other_classes(project, darknet, rng):
