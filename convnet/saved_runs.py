@@ -140,13 +140,26 @@ def runs_in(folders: Iterable[Path], name: str) -> list[SavedRun]:
     return sorted(runs, key=lambda run: run.timestamp, reverse=True)
 
 
-def belongs_to(run: SavedRun, model_path: Path) -> bool:
-    """Returns whether the run is that model file's. One of unknown origin must lie within the model's folder."""
-    own = Path(os.path.realpath(model_path))
-    if run.source:
-        return run.source == own
-    folders = os.path.abspath(model_path.parent), own.parent
-    return any(Path(os.path.abspath(run.checkpoint)).is_relative_to(folder) for folder in folders)
+def is_of_another_model(run: SavedRun, source: Path | None, runs: Sequence[SavedRun]) -> bool:
+    """Returns whether one of `runs` is known to come from a model file other than `source`.
+
+    A file that is gone may have been renamed to `source`, unless `source` had a run of its own by then.
+    """
+    if run.source or not (source and run.model and run.model.trained_from):
+        return run.source not in (None, source)
+    return any(other.timestamp < run.timestamp and other.source == source for other in runs)
+
+
+def own_runs(runs: Sequence[SavedRun], model_path: Path) -> list[SavedRun]:
+    """Returns the runs of that model file. One of unknown origin must lie within the model's folder."""
+    source = Path(os.path.realpath(model_path))
+    folders = os.path.abspath(model_path.parent), source.parent
+    return [
+        run
+        for run in runs
+        if not is_of_another_model(run, source, runs)
+        and (run.source or any(map(Path(os.path.abspath(run.checkpoint)).is_relative_to, folders)))
+    ]
 
 
 def newest_that_fits(runs: Sequence[SavedRun], model: Config) -> SavedRun:

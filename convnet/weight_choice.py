@@ -6,7 +6,7 @@ from pathlib import Path
 from convnet.config.schema import Config
 from convnet.errors import ConvnetError
 from convnet.notices import note
-from convnet.saved_runs import SavedRun, belongs_to, folders_for, newest_that_fits, own_checkpoint, runs_in, source_of
+from convnet.saved_runs import SavedRun, folders_for, newest_that_fits, own_checkpoint, own_runs, runs_in, source_of
 from convnet.terminal import shell_command
 
 
@@ -18,7 +18,7 @@ def choose_run(model: Config, path: Path, weights: Path | None) -> SavedRun | No
         return SavedRun(named)
     if weights:
         runs = _runs_in_folder(model, path, weights)
-    elif not (runs := [run for run in runs_in(folders_for(model, path), model.name) if belongs_to(run, path)]):
+    elif not (runs := own_runs(runs_in(folders_for(model, path), model.name), path)):
         return None
     run = newest_that_fits(sorted(runs, key=lambda run: not run.is_finished), model)
     if run.difference_from(model):
@@ -40,7 +40,7 @@ def choose_run(model: Config, path: Path, weights: Path | None) -> SavedRun | No
 
 def refuse_random_weights(model: Config, path: Path, subject: str) -> ConvnetError:
     """Returns the error for a model that has no run, and in which `subject` starts untrained."""
-    remedy = "Train it first, or name a checkpoint with --weights."
+    remedy = "Train it first or, if it was trained in another folder, name its runs with --weights."
     if others := runs_in(folders_for(model, path), model.name):
         origin = f"is of {others[0].source}" if others[0].source else "may be another project's"
         remedy = f"The run {others[0].checkpoint} {origin}; to use it, name it with --weights."
@@ -57,8 +57,8 @@ def _runs_in_folder(model: Config, path: Path, folder: Path) -> list[SavedRun]:
             f"'{folder}' has no checkpoint named {model.name}_<timestamp>.h5; train first, or name a file."
         )
     source = source_of(model, path)
-    if own := [run for run in runs if source and run.source == source]:
-        return own
+    if source and any(run.source == source for run in runs):
+        return own_runs(runs, source)
     if unclaimed := [run for run in runs if not run.source]:
         return unclaimed
     # A copy of a model may borrow its runs. In its own checkpoint_dir, though, another folder's model is a stranger.

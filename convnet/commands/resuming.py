@@ -10,7 +10,9 @@ from pathlib import Path
 from rich.console import Console
 
 from convnet.config.defaults import merged_optimizer
-from convnet.config.schema import Config, enum_name
+from convnet.config.schema import Config, enum_name, owns_weights
+from convnet.config.writer import set_from
+from convnet.data.photo_config import photo_streams
 from convnet.errors import ConvnetError
 from convnet.files import DamagedFile
 from convnet.notices import warn
@@ -21,6 +23,7 @@ from convnet.saved_runs import (
     SavedRun,
     checkpoints_in,
     folders_for,
+    is_of_another_model,
     newest_that_fits,
     own_checkpoint,
     runs_in,
@@ -28,6 +31,7 @@ from convnet.saved_runs import (
 )
 
 DATA_IN_WORDS = {"train_dataset": "training", "valid_dataset": "validation"}
+AUGMENTATION = ("random_resized_crop", "min_crop_area", "can_flip")
 
 
 def starting_run(model: Config, arguments: Namespace, console: Console) -> SavedRun | None:
@@ -78,6 +82,14 @@ def check_data(run: SavedRun, model: Config, record: RunRecord, arguments: Names
             )
 
 
+def keep_augmentation(model: Config, trained: Config) -> None:
+    """Gives a bare folder or list of images the augmentation of the run that is resumed, in place of the default."""
+    earlier = {stream.layer_name: stream for stream in photo_streams(trained.train_dataset)}
+    for stream in photo_streams(model.train_dataset):
+        if old := earlier.get(stream.layer_name):
+            set_from(stream, {field: getattr(old, field) if old.HasField(field) else None for field in AUGMENTATION})
+
+
 def warn_if_the_batch_changes(before: int, now: int, ranks: int) -> None:
     if before not in (0, now):
         remedy = f"; --batch-size {before // ranks} keeps them" * (before % ranks == 0)
@@ -98,22 +110,23 @@ def _resumable(model: Config, path: Path) -> Iterator[SavedRun]:
 
     For a model with timestamps, those are the runs that started as it did.
     """
-    source = source_of(model, path)
-
-    def is_own(run: SavedRun) -> bool:
-        if not run.model:
-            return True
-        return run.model.timestamp[0] == model.timestamp[0] if model.timestamp else run.source in (None, source)
-
-    return filter(is_own, runs_in(folders_for(model, path), model.name))
+    source, runs = source_of(model, path), runs_in(folders_for(model, path), model.name)
+    if model.timestamp:
+        return (run for run in runs if not run.model or run.model.timestamp[0] == model.timestamp[0])
+    return (run for run in runs if not is_of_another_model(run, source, runs))
 
 
 def _not_a_mere_rerun(newest: SavedRun, runs: Sequence[SavedRun], model: Config) -> SavedRun:
-    """Returns `newest`, unless it is an aborted repeat of a finished run, which the user now wants to extend."""
+    """Returns `newest`, unless it is an aborted rerun of a finished run, which the user now wants to extend.
+
+    A rerun has that run's settings, or else tried other learning rates, which the model no longer has.
+    """
     with contextlib.suppress(DamagedFile):  # loading it will report the damage
         if not newest.is_finished and not _asks_for_the_length_of(newest, model):
-            further = (run for run in runs if run.is_finished and run.step > newest.step)
-            return next((run for run in further if _settings(run) == _settings(newest)), newest)
+            for run in (run for run in runs if run.is_finished and run.step > newest.step):
+                is_undone = _learning_rates(run.model) == _learning_rates(model) != _learning_rates(newest.model)
+                if is_undone or _settings(run) == _settings(newest):
+                    return run
     return newest
 
 
@@ -122,6 +135,12 @@ def _asks_for_the_length_of(run: SavedRun, model: Config) -> bool:
     if model.max_epochs > 0:
         return not data or run.last_step == round(model.max_epochs * data.steps_per_epoch)
     return run.last_step == model.max_iter
+
+
+def _learning_rates(model: Config | None) -> list[float]:
+    return (
+        [merged_optimizer(model, edge, "weight").epsilon for edge in model.edge if owns_weights(edge)] if model else []
+    )
 
 
 def _settings(run: SavedRun) -> object:

@@ -39,8 +39,7 @@ def run(arguments: Namespace) -> int:
             with ranks.stopping_on(signals), ranks.together():
                 written = read_model(arguments)
                 home = _move_home(written, arguments.model)
-                origins = _apply_arguments(written, arguments)
-                start = _start(written, origins, arguments, console)
+                start = _start(written, arguments, console)
                 cleanup.callback(start.trainer.close)
         except Stopped:
             console.print("Stopped before the first step.")
@@ -58,9 +57,13 @@ def _move_home(model: Config, path: Path) -> Path:
     return home
 
 
-def _start(written: Config, origins: Origins, arguments: Namespace, console: Console) -> Start:
+def _start(written: Config, arguments: Namespace, console: Console) -> Start:
     """With --resume, a damaged checkpoint gives way to the one that its run started from."""
+    is_bare = arguments.train and names_photos(arguments.train) and not photo_streams(written.train_dataset)
+    origins = _apply_arguments(written, arguments)
     source = resuming.starting_run(written, arguments, console)
+    if is_bare and source and source.model:
+        resuming.keep_augmentation(written, source.model)
     while True:
         try:
             with ranks_of(arguments).together():

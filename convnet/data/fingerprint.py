@@ -21,7 +21,7 @@ MAX_SIZED_FILES, MAX_READ_FILES, MAX_FILE_BYTES, READERS = 50_000, 1024, 64 << 1
 def fingerprint(dataset: Dataset) -> Fingerprint:
     files, digests = _digest_of_files(dataset.decoded_paths()), {}
     for name, stream in dataset.streams.items():
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(b"normalize_local" * stream.config.normalize_local)
         for values in stream.statistics:
             digest.update(values.astype(np.float32).tobytes())
         if hasattr(stream.rows, "decode"):

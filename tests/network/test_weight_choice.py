@@ -8,11 +8,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 from project import MODEL, Project, assert_same, read
 
 import convnet
 from convnet.training.trainer import Trainer
 
+RUN_V1 = Path(__file__).parents[1] / "formats" / "run_v1"
 COMMANDS = {
     "extract": ("extract", "net.pbtxt", "--feature-config", "features.pbtxt"),
     "export": ("export", "net.pbtxt", "--output", "net.onnx"),
@@ -66,6 +68,33 @@ def test_a_longer_run_resumes_from_the_finished_run_and_not_from_its_aborted_rep
     project.train()
     abort_a_rerun(project, monkeypatch)
     assert "Resuming from step 20" in project.train("--resume", "--max-iter", 22)
+
+
+def test_a_longer_run_does_not_resume_from_an_aborted_try_of_another_learning_rate(project, monkeypatch):
+    project.train()
+    project.edit("net.pbtxt", "epsilon: 0.05", "epsilon: 0.5")
+    abort_a_rerun(project, monkeypatch)
+    project.edit("net.pbtxt", "epsilon: 0.5", "epsilon: 0.05")
+    assert "Resuming from step 20" in project.train("--resume", "--max-iter", 22)
+
+
+@pytest.mark.parametrize("weights", [None, "runs"])
+def test_an_aborted_rerun_does_not_hide_a_run_without_a_record(project, monkeypatch, weights):
+    shutil.copytree(RUN_V1 / "runs", "runs")
+    expected = outputs(project, weights=project.newest())
+    abort_a_rerun(project, monkeypatch)
+    np.testing.assert_array_equal(outputs(project, weights=weights), expected)
+
+
+def test_the_run_of_a_deleted_copy_does_not_replace_the_models_own(project):
+    project.train()
+    own = project.newest()
+    Path("trial.pbtxt").write_text(MODEL.replace("seed: 3", "seed: 4"))
+    project.run("train", "trial.pbtxt", "train.pbtxt")
+    Path("trial.pbtxt").unlink()
+    for flags in ((), ("--weights", "runs")):
+        assert f"Using {own}." in project.extract(*flags)
+    assert f"step 20 of {own}" in project.train("--resume", "--max-iter", 21)
 
 
 def test_an_unfinished_run_is_used_only_when_it_is_named(project, monkeypatch):
@@ -172,6 +201,12 @@ def test_resuming_on_changed_data_needs_a_flag(project, change):
     assert "Resuming from step 7" in project.train("--resume")
 
 
+def test_resuming_with_another_normalisation_is_refused(project):
+    project.train("--max-iter", 5)
+    project.edit("train.pbtxt", '"images"', '"images" normalize_local: true')
+    assert "gives layer 'input' other values" in project.train("--resume", status=1)
+
+
 def test_data_that_was_only_moved_and_compressed_is_the_same_data(project):
     project.train()
     straight = read(project.newest())
@@ -187,13 +222,28 @@ def test_data_that_was_only_moved_and_compressed_is_the_same_data(project):
     assert_same(read(project.newest()), straight)
 
 
+def test_resuming_on_a_bare_folder_keeps_the_runs_augmentation(project):
+    for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(9, 8, 8, 3), dtype=np.uint8)):
+        Path("photos", "abc"[index % 3]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"photos/{'abc'[index % 3]}/{index}.png")
+    project.edit("net.pbtxt", "num_channels: 2", "num_channels: 3")
+    stream = 'data_config {{ layer_name: "{}" file_pattern: "photos" data_type: PHOTOS {} }} '.format
+    mirrored = stream("input", "random_resized_crop: true can_flip: true") + stream("output", "")
+    Path("mirrored.pbtxt").write_text(mirrored + "randomize_gpu: true")
+    project.run("train", "net.pbtxt", "mirrored.pbtxt", "--max-iter", 4)
+    straight = read(project.newest())
+    project.run("train", "net.pbtxt", "mirrored.pbtxt", "--max-iter", 2)
+    project.run("train", "net.pbtxt", "photos", "--max-iter", 4, "--resume")
+    assert_same(read(project.newest()), straight)
+    assert "mirroring" not in project.run("train", "net.pbtxt", "photos", "--max-iter", 1)
+
+
 def test_a_run_without_a_record_opens_and_resumes(project):
     """tests/formats/run_v1 was saved at step 7 by a release that recorded neither network nor data.
 
     step_20.h5 is where that release took it. Never write them again.
     """
-    stored = Path(__file__).parents[1] / "formats" / "run_v1"
-    shutil.copytree(stored / "runs", "runs")
+    shutil.copytree(RUN_V1 / "runs", "runs")
     saved = read(project.newest())
     np.testing.assert_array_equal(outputs(project), outputs(project, project.newest(".pbtxt")))
     assert (outputs(project).argmax(axis=1) == project.labels).sum() == 33  # as that release predicts
@@ -202,6 +252,6 @@ def test_a_run_without_a_record_opens_and_resumes(project):
     project.edit("net.pbtxt", "TANH", "RECTIFIED_LINEAR")
     assert "warning" not in project.train("--resume")
     resumed = read(project.newest())
-    for name, expected in read(stored / "step_20.h5").items():
+    for name, expected in read(RUN_V1 / "step_20.h5").items():
         np.testing.assert_allclose(resumed[name], expected, rtol=1e-4, atol=1e-5, err_msg=name)
     assert_same(read(min(Path("runs").glob("*.h5"))), saved)
