@@ -11,6 +11,7 @@ from convnet.atomic import remove_abandoned_partials, replacing
 from convnet.config import schema
 from convnet.config.defaults import merged_optimizer
 from convnet.config.engines import make_portable
+from convnet.config.idle import SCHEDULE_FIELDS, idle_fields
 from convnet.config.reader import INPUT_PATHS
 from convnet.config.schema import Config
 from convnet.config.writer import message_text
@@ -88,6 +89,9 @@ def _as_trained(network: Network, stamp: str) -> Config:
         getattr(copies[id(parameter.owner)], f"{parameter.role}_optimizer").CopyFrom(merged)
     for role in ("weight", "bias"):
         model.ClearField(f"default_{role}_optimizer")  # or editing it would seem to change the rates
+    for message, field, _ in list(idle_fields(model)):
+        if field in SCHEDULE_FIELDS:  # It came from a default that this optimizer overrides, and would now be refused.
+            message.ClearField(field)
     make_portable(model)
     model.timestamp.append(stamp)
     return model

@@ -33,16 +33,22 @@ class PlateauRule:
         self._max_reductions = model.reduce_lr_max if model.HasField("reduce_lr_max") else math.inf
         self._is_on = model.reduce_lr_factor < 1 and self._max_reductions > 0
         self._watched = watched_output(network)
-        if self._is_on and (model.reduce_lr_num_steps < 2 or model.reduce_lr_factor < 0):
+        if not 0 <= model.reduce_lr_factor <= 1:
             raise ConvnetError(
-                "to reduce rates, reduce_lr_num_steps must be 2 or more, and reduce_lr_factor not negative."
+                f"reduce_lr_factor is {model.reduce_lr_factor:g}; it multiplies the learning rates, so it must be from "
+                "0 to 1, such as 0.1."
+            )
+        if self._is_on and model.reduce_lr_num_steps < 2:
+            raise ConvnetError(
+                f"reduce_lr_num_steps is {model.reduce_lr_num_steps}; set it to 2 or more, the number of validations "
+                "over which a plateau is judged."
             )
         self._smaller_is_better = not is_accuracy(network.outputs[self._watched])
         if model.HasField("smaller_is_better"):
             self._smaller_is_better = model.smaller_is_better
 
     def rate_factor(self, position: Position) -> float:
-        return min(max(self._model.reduce_lr_factor, 0), 1) ** position.reductions
+        return self._model.reduce_lr_factor**position.reductions
 
     def after_validation(self, position: Position, scores: Sequence[Score]) -> Position:
         if not self._is_on:

@@ -108,6 +108,8 @@ def test_a_bias_keeps_its_own_learning_rate_and_takes_no_norm_constraint(project
         (WEIGHTS, f"{WEIGHTS} epsilon_decay: COSINE minimum_epsilon: 0.1", "cannot decay"),
         ("validate_after: 5", "reduce_lr_factor: 0.1 reduce_lr_num_steps: 2", "without validate_after"),
         ("seed: 3", "seed: 3 reduce_lr_num_steps: 2 reduce_lr_max: 2", "without a reduce_lr_factor"),
+        ("seed: 3", "seed: 3 reduce_lr_factor: 10 reduce_lr_num_steps: 2", "must be from 0 to 1"),
+        ("seed: 3", "seed: 3 reduce_lr_factor: 0.1", "reduce_lr_num_steps is 0; set it to 2 or more"),
         ("seed: 3", "seed: 3 polyak_queue_size: 3", "without polyak_after"),
     ],
 )
@@ -131,6 +133,15 @@ def test_a_schedule_without_a_length_gets_one(project, short, complete):
     assert not np.allclose(scheduled["input:conv:weight"], constant)
     project.edit("net.pbtxt", short, f"{short} {complete}")
     assert_same(trained(project), scheduled)
+
+
+def test_a_saved_model_resumes_when_an_edge_overrides_the_default_schedule(project):
+    project.edit("net.pbtxt", WEIGHTS, f"{WEIGHTS} epsilon_decay: MILESTONES milestones: 5 decay_factor: 0.1")
+    project.edit("net.pbtxt", "edge_type: FC", "weight_optimizer { epsilon_decay: NONE }")
+    straight = trained(project)
+    project.train("--max-iter", 3)
+    project.run("train", project.newest(".pbtxt"), "--max-iter", 20)
+    assert_same(read(project.newest()), straight)
 
 
 @pytest.mark.parametrize(("labels", "has_plateau"), [("labels", False), ("other", True)])
