@@ -27,7 +27,7 @@ ORIGINAL_VELOCITY, STANDARD_VELOCITY, ADAM_MEAN = VELOCITY_SUFFIXES = "_gradient
 SPREADS = ("running_deviation", "running_variance")  # batch norm has one or the other, by its bn_form
 CHUNKING = ("__chunk_size__", "__chunk_run_length__")
 COMPACT_BYTES, CHUNK_BYTES = 4096, 1 << 20
-MOST_COUNT, MOST_NOTES = 2**31 - 1, 1 << 26
+MAX_COUNT, MAX_NOTES = 2**31 - 1, 1 << 26
 
 Destination = TrainingStore | Weights
 
@@ -151,7 +151,7 @@ def read_notes(file: h5py.File, name: str, dtype: type = np.float64) -> np.ndarr
     """Returns a dataset whose size the model does not give, flat, or None if the file lacks it."""
     if name not in file:
         return None
-    if (dataset := numeric_dataset(file, name)).size > MOST_NOTES:
+    if (dataset := numeric_dataset(file, name)).size > MAX_NOTES:
         raise DamagedFile(f"'{name}' in {file.filename} has the shape {dataset.shape}; the file is damaged.")
     return read_floats(file, name, dtype)
 
@@ -160,7 +160,7 @@ def _write(path: Path, entries: Entries, step: int) -> None:
     with replacing_hdf5(path, libver=("v108", "v108")) as file:  # HDF5 1.8's structures have checksums
         for name, array in entries:
             if not np.ndim(array):
-                file.attrs[name] = np.int32(min(int(array), MOST_COUNT))
+                file.attrs[name] = np.int32(min(int(array), MAX_COUNT))
             elif np.isfinite(array).all():
                 _write_with_checksums(file, name, np.asarray(array))
             else:
@@ -295,6 +295,6 @@ def _count(file: h5py.File, name: str, default: int = 0) -> int:
     stored = file.attrs.get_id(name)  # HDF5 may never return from reading a damaged string
     if stored.dtype.kind in "iu" and stored.shape is not None and math.prod(stored.shape) == 1:
         count = int(np.ravel(file.attrs[name])[0])
-        if 0 <= count <= MOST_COUNT:
+        if 0 <= count <= MAX_COUNT:
             return count
     raise DamagedFile(f"the attribute '{name}' of {file.filename} is not a count; the file is damaged.")

@@ -25,7 +25,10 @@ from cudamat.runtime.devices import get_device
 
 MOST_SIDE = 16384
 NOT_MODELS = {
-    **dict.fromkeys((".h5", ".weights"), "holds only weights; name the model's file, and give this one as --weights"),
+    **dict.fromkeys(
+        (".h5", ".h5best", ".h5polyak", ".weights"),
+        "holds only weights; name the model's file, and give this one as --weights",
+    ),
     **dict.fromkeys((".pt", ".pth", ".safetensors"), "is PyTorch's; export it as ONNX, or use hf:FOLDER for timm's"),
 }
 

@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> int:
     inputs += input_paths(network.model) if network else []
     named = None if arguments.run.suffix == ".html" else arguments.run  # A run may be named by its page.
     guard = page_guard("report", output, arguments.overwrite, [named, *inputs])
-    problem = found.problem or "There is no checkpoint yet; save_after says how often one is written."
+    problem = found.problem or "There is no checkpoint yet."
     if network and source:
         try:
             position = checkpoint.load(source, loaded := Weights(network.parameters))
