@@ -154,12 +154,11 @@ def own_runs(runs: Sequence[SavedRun], model_path: Path) -> list[SavedRun]:
     """Returns the runs of that model file. One of unknown origin must lie within the model's folder."""
     source = Path(os.path.realpath(model_path))
     folders = os.path.abspath(model_path.parent), source.parent
-    return [
-        run
-        for run in runs
-        if not is_of_another_model(run, source, runs)
-        and (run.source or any(map(Path(os.path.abspath(run.checkpoint)).is_relative_to, folders)))
-    ]
+
+    def is_within(run: SavedRun) -> bool:
+        return any(Path(os.path.abspath(run.checkpoint)).is_relative_to(folder) for folder in folders)
+
+    return [run for run in runs if not is_of_another_model(run, source, runs) and (run.source or is_within(run))]
 
 
 def newest_that_fits(runs: Sequence[SavedRun], model: Config) -> SavedRun:

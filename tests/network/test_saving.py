@@ -54,7 +54,8 @@ def test_saving_takes_under_two_percent_and_little_work_is_at_risk(save_seconds,
     times = simulate(20_000, save_seconds, validation_period)
     assert len(times) * save_seconds < 0.02 * 20_000
     assert times[0] <= 20
-    assert np.diff([*times, 20_000]).max() < 700
+    # A slow second save waits until 1% of the run pays for it and for the first.
+    assert np.diff([*times, 20_000]).max() < max(700, 200 * save_seconds)
 
 
 def test_a_cheap_save_follows_every_validation():
