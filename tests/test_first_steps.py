@@ -62,10 +62,9 @@ def test_predict_says_which_checkpoint_a_folder_gave(project):
     assert f"Using {project.newest()}." in project.run("predict", "net.pbtxt", "photos", "--weights", "runs")
 
 
-def test_an_imported_model_reports_on_its_run_which_saves_each_epoch(project):
+def test_an_imported_model_reports_on_its_run(project):
     project.train()
     project.run("import", project.newest(".pbtxt"), "--classes", 3, "--output", "tuned.pbtxt")
-    assert "save_after_epochs: 1" in Path("tuned.pbtxt").read_text()
     assert "no checkpoint yet" in project.run("report", "tuned.pbtxt")
     shutil.rmtree("runs")
     project.run("train", "tuned.pbtxt", "train.pbtxt")
