@@ -8,6 +8,7 @@ from convnet import ConvnetError
 
 SNIFFED_BYTES = 1 << 16
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in order of preference
+MAX_CHAOS = 1.0  # the library's score; prose in another script exceeds it when it is read as Windows-1252
 
 
 def read_bytes(path: str | Path, most: int = -1) -> bytes:
@@ -18,15 +19,16 @@ def read_bytes(path: str | Path, most: int = -1) -> bytes:
         raise ConvnetError(f"cannot read {path}: {error.strerror}.") from None
 
 
-def decode_exactly(data: bytes, path: str | Path) -> str:
+def decode_exactly(data: bytes, path: str | Path, is_prose: bool = False) -> str:
     """Returns every character of `data` except its byte order mark. `path` names the file in an error."""
     import charset_normalizer
 
     # The library's scores are made for prose. They would reject short tables, or rank cp1252 above valid UTF-8.
     matches = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf)
-    if not matches:
+    best = min(matches, key=lambda match: ENCODINGS.index(match.encoding), default=None)
+    if best is None or (is_prose and best.encoding == "cp1252" and best.chaos > MAX_CHAOS):
         raise ConvnetError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8.")
-    return str(min(matches, key=lambda match: ENCODINGS.index(match.encoding)))
+    return str(best)
 
 
 def decode(data: bytes, path: str | Path = "the file") -> str:

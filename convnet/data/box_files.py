@@ -1,6 +1,7 @@
-"""Files with a line of boxes for each image."""
+"""Tables of boxes: a row for each image, or a row for each box with its image's id."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from convnet.errors import ConvnetError
 from convnet.photos.decoding import Box
 from convnet.tables import headers
+from convnet.tables.joining import Ids
 from convnet.tables.numbers import NumberLines, numbers_in, open_numbers, value_columns
-from convnet.tables.reader import Table
+from convnet.tables.reader import Table, shown
 
 MAX_COORDINATE = 1e9
 MAX_RELATIVE = 1.5  # coordinates from 0 to 1 may overshoot the image
@@ -35,8 +37,8 @@ class Boxes(NamedTuple):
         return self.corners[self.firsts[image] : self.firsts[image + 1]].tolist()
 
 
-def read_sized_boxes(path: str) -> tuple[Boxes, np.ndarray]:
-    """Reads lines of `width height`, each followed by its boxes. Also returns those sizes."""
+def read_sized_boxes(path: str, images: Sequence[str] = ()) -> tuple[Boxes, np.ndarray]:
+    """Reads rows of `width height`, each followed by its boxes. Also returns those sizes. `images` are paths."""
     lines = _read(path, is_sized=True)
     lines.require(lines.counts % 4 == 2, "it needs `width height`, and then `xmin ymin xmax ymax` for each box")
     at_sizes = (np.cumsum(lines.counts) - lines.counts)[:, None] + np.arange(2)
@@ -48,43 +50,66 @@ def read_sized_boxes(path: str) -> tuple[Boxes, np.ndarray]:
             "its `width height`."
         )
     _check(lines, corners, lines.counts // 4, (sizes > MAX_RELATIVE).any(axis=1).repeat(lines.counts // 4))
+    if joined := _joined(lines.source, corners, images):
+        return joined[0], sizes[joined[1]]  # the size of an image without boxes is not used
     return Boxes(corners, np.cumsum(np.r_[0, lines.counts // 4])), sizes
 
 
-def read_weighted_boxes(path: str, images: int) -> Boxes:
+def read_weighted_boxes(path: str, images: Sequence[str]) -> Boxes:
     """Reads lines of `xmin ymin xmax ymax weight` groups. If too few, blank lines are images without boxes."""
     lines = _read(path, is_sized=False)
     lines.require(lines.counts % 5 == 0, "it needs `xmin ymin xmax ymax weight` for each box")
     corners, counts = lines.values.reshape(-1, 5)[:, :4], lines.counts // 5
     _check(lines, corners, counts, np.ones(len(corners), bool))
-    if len(counts) != images:
+    if joined := _joined(lines.source, corners, images):
+        return joined[0]
+    if len(counts) != len(images):
         blank = lines.source.empty_lines()
         order = np.union1d(lines.numbers, blank)
-        if len(order) != images:
+        if len(order) != len(images):
             raise ConvnetError(
-                f"{path} has {len(counts)} lines of boxes and {len(blank)} blank ones, but there are {images} "
+                f"{path} has {len(counts)} lines of boxes and {len(blank)} blank ones, but there are {len(images)} "
                 "images; give each one line, which is blank if it has no boxes."
             )
-        counts = np.zeros(images, np.int64)
+        counts = np.zeros(len(images), np.int64)
         counts[np.searchsorted(order, lines.numbers)] = lines.counts // 5
     return Boxes(corners, np.cumsum(np.r_[0, counts]))
+
+
+def _id_columns(table: Table) -> list[int]:
+    return table.columns_headed(headers.IDS) if any(map(_COORDINATE_KEY.fullmatch, table.keys)) else []
+
+
+def _joined(table: Table, corners: np.ndarray, images: Sequence[str]) -> tuple[Boxes, np.ndarray] | None:
+    """If the table has ids, and so a box in each row, returns each image's boxes and its first row, or -1."""
+    if not (columns := _id_columns(table)):
+        return None
+    ids = Ids(table, columns[0])
+    if not ((rows := ids.first_rows(images)) >= 0).any():
+        raise table.error(
+            table.header_line,
+            f"its ids, such as {shown(ids.cells[0])}, name none of the images. Correct them, or remove column "
+            f"{table.describe(columns[:1])} and give each image one row, in the images' order.",
+        )
+    order = np.argsort(ids.firsts, kind="stable")
+    starts, ends = (np.searchsorted(ids.firsts[order], rows, side) for side in ("left", "right"))
+    firsts = np.cumsum(np.r_[0, ends - starts])
+    return Boxes(corners[order[np.arange(firsts[-1]) + np.repeat(starts - firsts[:-1], ends - starts)]], firsts), rows
 
 
 def _columns(table: Table, is_sized: bool) -> list[int] | None:
     """Returns the columns that a header row gives one box's values, or None if all values are taken in order."""
     keys, values = table.keys, value_columns(table)
     found = [(match[1], at) for at, key in enumerate(keys) if (match := _COORDINATE_KEY.fullmatch(key))]
-    if found and (ids := table.columns_headed(headers.IDS)):
-        problem = f"boxes are not joined by id; remove column {table.describe(ids)}, and give each image one row"
-        raise table.error(table.header_line, f"{problem}, in the images' order.")
-    if not found or len(found) >= 8:  # it has no header row, or heads several boxes
+    has_ids = bool(_id_columns(table))
+    if not found or (len(found) >= 8 and not has_ids):  # it has no header row, or heads several boxes
         return None
     corners = dict(found)
     names = next((names.split() for names in CORNER_KEYS if corners.keys() == set(names.split())), [])
     sides = [at for side in SIDE_KEYS * is_sized for at, key in enumerate(keys) if re.fullmatch(side, key)]
     columns = sides + [corners[name] for name in names]
     usual = values[: 4 + 2 * is_sized]
-    if names and len(values) == 5 + is_sized and columns in (usual, usual[-4:]):
+    if names and not has_ids and len(values) == 5 + is_sized and columns in (usual, usual[-4:]):
         return None  # a row may have more boxes, or none
     if len(columns) != 4 + 2 * is_sized:
         sizes = " after the image's `width height`" * is_sized

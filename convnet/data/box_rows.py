@@ -8,6 +8,8 @@ from convnet.data.sizes import image_size, raw_image_size
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.network import Network
+from convnet.tables.file_lists import read_paths
+from convnet.tables.reader import Columns
 from cudamat.runtime.dtypes import FLOAT32
 
 UNFOLLOWED_TYPES = ("CROPS", "SLIDING_WINDOW", "PHOTOS", "BOUNDING_BOX")
@@ -39,7 +41,8 @@ class BoxRows:
                 f"boxes cannot follow the {[*unfollowed, kind][0]} of {images_layer.label}; give that layer a plain "
                 "IMAGE_RAW or HDF5 stream, and vary it with can_translate and can_flip."
             )
-        boxes, sizes = read_sized_boxes(config.file_pattern)
+        paths = read_paths(images.file_pattern, True, Columns.of(images)) if kind == "IMAGE_RAW" else []
+        boxes, sizes = read_sized_boxes(config.file_pattern, paths)
         stored = wholes = np.array(image_size(images, images_layer)[::-1])
         if kind != "VIDEO_RAW":  # whose frames are stretched
             raw = np.array(raw_image_size(images, images_layer)[::-1])

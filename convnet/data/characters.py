@@ -37,7 +37,7 @@ def read_text(path: str | Path) -> Text:
 
 @functools.lru_cache(maxsize=2)
 def _read_once(path: Path, version: tuple[int, ...]) -> Text:
-    text = decode_exactly(read_bytes(path), path).replace("\r\n", "\n")
+    text = decode_exactly(read_bytes(path), path, is_prose=True).replace("\r\n", "\n")
     blocks = [slice(start, start + BLOCK_CHARACTERS) for start in range(0, len(text), BLOCK_CHARACTERS)]
     is_used = np.zeros(sys.maxunicode + 1, bool)
     for block in blocks:

@@ -64,7 +64,7 @@ class ImageRows(ListedRows):
         super().__init__(config, layer, may_skip)
         self.key, self._boxes = (seed, "raw images", layer.name), None
         if config.bbox_file:
-            self._boxes, self._stated = read_sized_boxes(config.bbox_file)
+            self._boxes, self._stated = read_sized_boxes(config.bbox_file, self.paths)
             if len(self._stated) != len(self.paths):
                 raise ConvnetError(
                     f"{config.bbox_file} has {len(self._stated)} lines of boxes, but {self.name} lists "
@@ -89,7 +89,7 @@ class CropRows(ListedRows):
         if not config.bbox_file:
             raise ConvnetError("CROPS need the boxes to cut; name their file in bbox_file.")
         super().__init__(config, layer, may_skip)
-        self._boxes = read_weighted_boxes(config.bbox_file, len(self.paths))
+        self._boxes = read_weighted_boxes(config.bbox_file, self.paths)
         self._start(BoxCut(self._size, self._colours, _context(config), config.warp_bbox), self._boxes.counts)
 
     def _choice(self, image: int, part: int, turn: Turn) -> object:

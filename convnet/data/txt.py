@@ -10,7 +10,8 @@ from convnet.data.sizes import frames_per_row
 from convnet.errors import ConvnetError
 from convnet.layer import Layer
 from convnet.tables import headers
-from convnet.tables.joining import rows_by_id, rows_by_number
+from convnet.tables.joining import Ids
+from convnet.tables.locating import ids_of_path
 from convnet.tables.numbers import (
     TRUTH_VALUES,
     Words,
@@ -20,7 +21,7 @@ from convnet.tables.numbers import (
     skip_numbered_header,
     value_columns,
 )
-from convnet.tables.reader import Table
+from convnet.tables.reader import MAX_COLUMNS, Table
 from cudamat.runtime.dtypes import FLOAT32
 
 
@@ -36,16 +37,26 @@ class TxtRows:
         table = open_numbers(config.file_pattern, words, remedy)
         skip_numbered_header(table, others[0].count if others and not config.is_sequence else None)
         width = max(layer.row.size // frames_per_row(config), 1)  # the values that the layer takes from each row
-        id_column = _id_column(table, config, width, words)
+        keyed = next(((other.name, keys) for other in others if (keys := _keys_of(other))), None)
+        id_column = _id_column(table, config, width, words, keyed[1] if keyed else ())
         columns = _value_columns(table, config, layer, id_column, width, words)
-        lines = numbers_in(table, columns, np.float32, words)
+        lines = numbers_in(table, columns, np.float32, words, remedy)
         if width == 1 and table.delimiter == "," and not table.header:
             wanted = "takes one from each line; if the others are ids, add the header row `id,label`"
             lines.require(lines.counts == 1, f"{layer.label} {wanted}")
         self._table, self._lines, self._path = lines.matrix(), lines.numbers, table.path
         self.ids: list[str] | None = None
         if id_column is not None:
-            self._join(table, id_column, layer, others)
+            ids, order = Ids(table, id_column), None
+            is_index = table.is_index(id_column) and all(map(is_number, ids.cells))
+            if keyed and not (is_index and set(ids.cells) != set(keyed[1])):
+                order = ids.by_key(*keyed)
+            elif others and not layer.is_input:
+                order = ids.by_number(others[0].name, is_index)
+            if order is None:
+                self.ids = ids.cells
+            else:
+                self._table, self._lines = self._table[order], self._lines[order]
         self.name = f"'{config.file_pattern}'"
         self.count, self.width = self._table.shape
         self.row_shape = [self.width]
@@ -56,20 +67,6 @@ class TxtRows:
     def place(self, row: int) -> str:
         return f"{self._path}, line {self._lines[row]}"
 
-    def _join(self, table: Table, column: int, layer: Layer, others: Sequence[Rows]) -> None:
-        ids, lines = [row.cell(column) for row in table], self._lines.tolist()
-        is_index = table.is_index(column) and all(map(is_number, ids))
-        order = None
-        keyed = [(other.name, keys) for other in others if (keys := _keys_of(other))]
-        if keyed and not (is_index and set(ids) != set(keyed[0][1])):
-            order = rows_by_id(table, ids, lines, *keyed[0])
-        elif others and not layer.is_input:
-            order = rows_by_number(table, ids, lines, others[0].name, is_index)
-        if order is None:
-            self.ids = ids
-        else:
-            self._table, self._lines = self._table[order], self._lines[order]
-
 
 def _keys_of(rows: Rows) -> Sequence[str] | None:
     """Returns what identifies each of a stream's rows: its id, or its file if each file gives one row."""
@@ -77,19 +74,25 @@ def _keys_of(rows: Rows) -> Sequence[str] | None:
     return keys if keys and len(keys) == rows.count else None
 
 
-def _id_column(table: Table, config: Config, width: int, words: Words) -> int | None:
-    """Returns the column that is chosen or headed as ids, or else one of distinct texts, or else the index."""
+def _id_column(table: Table, config: Config, width: int, words: Words, keys: Sequence[str]) -> int | None:
+    """Returns the column that is chosen or looks like ids, or else the index. `keys` are those of another stream."""
     if config.image_column:
         return table.column(config.image_column)
-    values = value_columns(table)
-    if len(values) > 1 and (headed := table.columns_headed(headers.IDS)):
-        is_needed = len(values) == width and is_number(table.sample[0].cell(headed[0]))
-        return None if is_needed else headed[0]
-    for column in (values[0], values[-1]) if len(values) > width else ():
-        texts = {cell for row in table.sample if _is_text(cell := row.cell(column), words) and cell}
-        if len(texts) == len(table.sample) > 1:
-            return column
-    return 0 if table.header and values[0] else None
+    values, found = value_columns(table), table.columns_headed(headers.IDS)
+    index = 0 if table.header and values[0] else None
+    if len(values) <= width:  # every column of numbers is needed
+        return next((at for at in found if values[1:] and not is_number(table.sample[0].cell(at))), index)
+    labels = [table.column(config.label_column)] if config.label_column else table.columns_headed(headers.LABELS)[:1]
+    cells = {at: {row.cell(at) for row in table.sample} for at in [*found, *values[:MAX_COLUMNS], values[-1]]}
+    varied = [at for at in cells if at not in labels and 2 * len(cells[at]) > len(table.sample)]
+    likely = [at for at in varied if all(_is_text(cell, words) for cell in cells[at])]
+    if table.header and values[0] in varied and headers.ENDS_IN_ID.search(table.header[values[0]]):
+        likely.append(values[0])
+    found += [at for at in (values[0], values[-1]) if at in likely and len(cells[at]) == len(table.sample) > 1]
+    if keys and len({*found, *likely}) > len(found[:1]):  # a column that names the other stream's rows comes first
+        names = {name for key in keys for name in ids_of_path(key, 1)}
+        found[:0] = [at for at in found + likely if any(ids_of_path(cell, 1)[0] in names for cell in cells[at])]
+    return found[0] if found else index
 
 
 def _is_text(cell: str, words: Words) -> bool:

@@ -41,7 +41,7 @@ def files_under(root: str) -> list[str]:
         if (real := os.path.realpath(folder := waiting.popleft())) in seen:
             continue
         seen.add(real)
-        for entry in _entries(folder):
+        for entry in entries_of(folder):
             if entry.is_symlink():
                 (waiting if os.path.isdir(entry) else files).append(entry.path)
             elif entry.is_dir():  # this needs no system call
@@ -61,13 +61,6 @@ def files_matching(pattern: str) -> list[str]:
         first_paths.setdefault(folders[folder], folder)
     files = dict.fromkeys(file for file in found if first_paths[folders[folder := os.path.dirname(file)]] == folder)
     return list(files)
-
-
-def subfolders(folder: str) -> list[str]:
-    try:
-        return [os.path.join(folder, entry.name) for entry in _entries(folder or ".") if os.path.isdir(entry)]
-    except ConvnetError:
-        return []
 
 
 def split_of(name: str) -> str | None:
@@ -103,7 +96,8 @@ def refuse_splits(root: str, names: Collection[str], flat: Collection[str]) -> N
     )
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def entries_of(folder: str) -> list[os.DirEntry[str]]:
+    """Returns what a folder holds, by name, without hidden and system entries."""
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from convnet.errors import ConvnetError
 from convnet.tables import headers
+from convnet.tables.classes import GARBLED, is_garbled
 from convnet.tables.headers import key_of
 from convnet.tables.reader import MISSING, PADDING, Row, Table, shown, unquoted
 
 MAX_TITLE_LINES = 10
+PANDAS_HEADERS = (["", "0"], ["0", "1"], ["", "0", "1"])  # of unnamed columns
 _INDEX = re.compile(r"\{?(\d{1,9})(\.0*)?:?", re.ASCII)  # also as the key of a printed dictionary
 
 Names = dict[int, str]  # by line
@@ -21,11 +23,11 @@ def read_class_names(path: str | Path, count: int) -> list[str]:
     detected, problem = table.delimiter, None
     for delimiter in dict.fromkeys([detected, *":\t;, "]):  # commas within names can outnumber the true delimiter
         table.split_at(delimiter)
-        for indices, names in _indexed_readings(table):
+        for indices, names, is_certain in _indexed_readings(table):
             try:
                 return _in_order(table, indices, names, count)
             except ConvnetError as error:
-                if delimiter == detected != " ":  # otherwise the numbers may be part of names, as in "50 euros"
+                if is_certain and delimiter == detected != " ":  # numbers may be part of names, as in "50 euros"
                     problem = problem or error
     if problem:
         raise problem
@@ -35,12 +37,15 @@ def read_class_names(path: str | Path, count: int) -> list[str]:
     return _in_order(table, list(range(len(names))), names, count)
 
 
-def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names]]:
-    """Yields the indices and the names for each column that mostly holds indices, the likeliest first."""
-    rows = [row for row in table if row.cells != ["", "0"]]  # without the header of an unnamed pandas Series
-    header, rows = _split_header(table, rows)
+def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names, bool]]:
+    """Yields the indices and the names for each column that mostly holds indices, the likeliest first.
+
+    The third value is false if the column may hold other numbers, such as each class's number of images.
+    """
+    header, rows = _split_header(table, list(table))
     headed = [header.index(key) for key in headers.CLASS_INDICES if key in header]
-    for column in [*headed, 0, -1]:
+    # The index that pandas and R add only counts the rows, so any other column of indices comes before it.
+    for column in [*headed, *([1, -1, 0] if header[:1] == [""] and header[2:] else [0, -1])]:
         indices = [_index(row, column) for row in rows]
         first = 0 if header else next((at for at, index in enumerate(indices) if index is not None), 0)
         if 2 * indices[first:].count(None) >= len(indices) - first:
@@ -48,17 +53,19 @@ def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names]]:
         names = {row.line: _name_beside(table, row, column, header) for row in rows[first:]}
         are_repeated = 2 * len(set(names.values())) <= len(names) + (table.delimiter == " ")
         if header or len(names) == 1 or not are_repeated:  # the numbers of "stage 1" and "stage 2" are no indices
-            yield indices[first:], names
+            yield indices[first:], names, column in (*headed, 0) or not header
 
 
 def _split_header(table: Table, rows: list[Row]) -> tuple[list[str], list[Row]]:
     """Returns the keys of a header row of several columns, if there is one, and the rows below it."""
     for at, row in enumerate(rows[:-1][:MAX_TITLE_LINES]):
         keys = [key_of(cell) for cell in row.cells]
-        if any(map(_INDEX.fullmatch, row.cells)) and len(keys) == len(rows[-1].cells):
+        is_unnamed = row.cells in PANDAS_HEADERS and not all(map(str.isdecimal, rows[-1].cells))
+        if not is_unnamed and any(map(_INDEX.fullmatch, row.cells)) and len(keys) == len(rows[-1].cells):
             break
         is_full = len(keys) == len(rows[-1].cells) > 1 and all(len(other.cells) > 1 for other in rows[at:][:20])
-        if is_full and set(keys) & {*headers.CLASS_NAMES, *headers.CLASS_INDICES}:
+        heads_index = not keys[0] and rows[at + 1].cells[0].isdecimal()
+        if is_full and (is_unnamed or heads_index or set(keys) & {*headers.CLASS_NAMES, *headers.CLASS_INDICES}):
             return keys, rows[at + 1 :]
     return [], rows
 
@@ -78,7 +85,7 @@ def _name_beside(table: Table, row: Row, column: int, header: list[str]) -> str:
     if cells[1:]:  # the name holds the delimiter
         cells = [text.rpartition(table.delimiter)[0] if column else text.split(table.delimiter.strip() or None, 1)[1]]
     name = "".join(cells).strip()
-    return unquoted(name.rstrip(",}")) if re.match(r"\{?\d+:", text) else name
+    return unquoted(name.rstrip(",}")) if re.match(r"\{?\d+:", text) else name.removesuffix(":")
 
 
 def _headed_name(row: Row, header: list[str]) -> str:
@@ -126,5 +133,7 @@ def _in_order(table: Table, indices: list[int | None], names: Names, count: int)
         if MISSING.fullmatch(name):
             mark = f" ({shown(name)} marks a missing value)" * bool(name)
             raise table.error(line, f"its name is missing{mark}; fill it in.")
+        if is_garbled(name):
+            raise table.error(line, f"it has the name {shown(name)}, {GARBLED}")
         ordered[index] = " ".join(name.split())
     return [ordered[index] for index in sorted(ordered)]

@@ -13,10 +13,12 @@ from convnet.tables.reader import MISSING, shown
 MIN_JOINED_FRACTION = 0.02  # that are only other classes joined; ImageNet has "ski", "mask" and "ski mask"
 MIN_RECOMBINED_FRACTION = 0.3  # that have only words of other classes, as "no passing" and "end of no passing" do
 _IF_THEY_ARE_CLASSES = "If these really are classes, rename them, or list them as the output layer's class_name fields."
+GARBLED = "whose accents are garbled; the file is damaged or mixes encodings. Correct it, and save it as UTF-8."
 _NUMBER = re.compile(r"[-+]?(\d{1,19}([.,]\d{0,30})?|\.\d{1,30}|\d([.,]\d{1,30})?[eE][-+]?\d{1,3})")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3}){1,5}", re.ASCII)
 _NO_NUMBER = re.compile(r"none|nil|missing|na|-?inf|[-?.\N{EN DASH}\N{EM DASH}]+", re.IGNORECASE)
-_TAG = re.compile(r"""[^\s,;|/+&\[\](){}'"]+""")
+# An interval as pandas and R write it, such as (0, 10], and a score such as 3+4, are one tag.
+_TAG = re.compile(r"""^\([^,]*+,[^,]*\]$|^\[[^,]*+,[^,]*\)$|^\d\+\d$|[^\s,;|/+&\[\](){}'"]+""")
 
 
 def number_in(label: str) -> Decimal | None:
@@ -34,6 +36,14 @@ def class_key(label: str) -> str:
 def without_comment(label: str) -> str:
     """Removes a note such as "# checked" after a label. "#5" is part of the label."""
     return re.split(r"\s#(?!\s?\d|$)", label, maxsplit=1)[0]
+
+
+def is_garbled(name: str) -> bool:
+    """Returns whether a name is UTF-8 that was taken for Windows-1252, here or by a program that saved the file."""
+    try:
+        return not name.isascii() and bool(name.encode("cp1252").decode())
+    except UnicodeError:
+        return False
 
 
 def standard_labels(labels: Iterable[str]) -> dict[str, str]:
@@ -85,6 +95,8 @@ def _problems(labels: Sequence[str]) -> Iterator[tuple[str, str]]:
         if MISSING.fullmatch(label) or are_gaps or (label in ("?", "-") and not has_symbols and labels[2:]):
             mark = f" ({shown(label)} marks a missing value)" * bool(label)
             yield label, f"has no label{mark}; fill it in, or remove the row."
+    for label in filter(is_garbled, words):
+        yield label, f"has the label {shown(label)}, {GARBLED}"
     for label, number in numbers.items():
         if number != int(number) and len(numbers) >= len(words):
             remedy = f"For a regression, give the targets as a TXT stream of a data config. {_IF_THEY_ARE_CLASSES}"
@@ -104,12 +116,13 @@ def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
     moving = {own[0] for own in ordered.values() if own[1:]} & {tag for own in ordered.values() for tag in own[1:]}
 
     def is_listed(label: str) -> bool:
-        return bool(re.search(r"[|;]|,\S|^\[.*,", label)) and any(uses[tag] > 1 for tag in tags[label])
+        is_shared = any(uses[tag] > 1 for tag in tags[label])
+        return bool(re.search(r"[|;]|,[^\s_]|^\[.*," if is_shared else r"\S[|;]\S|^\[.*,.*\]$", label))
 
     def is_joined(label: str) -> bool:
         own = tags[label]
         are_numbers = bool(re.fullmatch(r"[\d ,\[\]]+", label))
-        return are_numbers or orders[own] > 1 or all(frozenset([tag]) in orders for tag in own)
+        return are_numbers or orders[own] > 1 or sum(frozenset([tag]) in orders for tag in own) > 1
 
     def is_recombined(label: str) -> bool:
         own = tags[label]
@@ -117,7 +130,11 @@ def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
         return all(uses[tag] > 1 for tag in own) and (extends_another or "," in label or not own.isdisjoint(moving))
 
     several = [label for label in words if len(tags[label]) > 1]
-    for test, fraction in ((is_joined, MIN_JOINED_FRACTION), (is_recombined, MIN_RECOMBINED_FRACTION), (is_listed, 0)):
-        if len(found := list(filter(test, several))) > fraction * len(labels):
+    for test, allowed in (
+        (is_joined, MIN_JOINED_FRACTION * len(labels)),
+        (is_recombined, max(MIN_RECOMBINED_FRACTION * len(labels), 1)),  # "hot dog" beside "not hot dog" is one
+        (is_listed, 0),
+    ):
+        if len(found := list(filter(test, several))) > allowed:
             return found
     return []

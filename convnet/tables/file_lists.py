@@ -10,13 +10,23 @@ from typing import NamedTuple
 from convnet.errors import ConvnetError
 from convnet.tables import headers
 from convnet.tables.headers import key_of
-from convnet.tables.locating import IsWanted, Locator, default_folders, folders_below
-from convnet.tables.reader import DETECTED, MISSING, PADDING, Columns, Row, Table, column_in, shown, unquoted
+from convnet.tables.locating import IsWanted, Locator, Search, default_folders
+from convnet.tables.reader import (
+    DETECTED,
+    MAX_COLUMNS,
+    MISSING,
+    PADDING,
+    Columns,
+    Row,
+    Table,
+    column_in,
+    shown,
+    unquoted,
+)
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", "")
 MAX_PATH = 1024
-MAX_COLUMNS = 64  # that are searched for file names
-SEARCHED_ROWS = 20  # of the sample, in each column and each folder
+SEARCHED_ROWS = 20  # of the sample, in each column
 _GAP = re.compile(r"\s*+[\t,;|]\s*+|\s++")
 _EXTENSION = re.compile(r"""\.[A-Za-z]\w{1,3}["']?(?=$|[\s,;|])""")
 
@@ -173,7 +183,8 @@ class FileList:
             return paths if paths.files else plain
         if (ids := self._best_column(Locator(self._locator.folders, self._is_wanted), rows, columns)).files:
             return ids
-        if below := self._search_folders_below(rows, columns):
+        if (below := self._best_column(search := Search(table.path, self._is_wanted), rows, columns)).files:
+            search.narrow(row.cell(below.column) for row in table.sample)
             return below
         return plain._replace(column=next((at for at in columns if self._is_wanted(rows[0].cell(at))), paths.column))
 
@@ -190,25 +201,6 @@ class FileList:
     @staticmethod
     def _may_hold_ids(header: str) -> bool:
         return not (headers.ROW_NAMES.fullmatch(header) or key_of(header) in headers.LABELS)
-
-    def _search_folders_below(self, rows: list[Row], columns: list[int]) -> _Match | None:
-        """Of several folders that have the files, takes the one that is named as the table is, such as `train`."""
-        path = self.table.path
-        matches = [
-            self._best_column(Locator([folder], self._is_wanted), rows, columns) for folder in folders_below(path)
-        ]
-        most = max((match.files for match in matches), default=0)
-        matches = [match for match in matches if 2 * match.files > most]
-        stem = Path(path).stem.casefold()
-        words = [re.findall(r"[a-z]{3,}", Path(match.locator.folders[0]).name.casefold()) for match in matches]
-        scores = [sum(word in stem for word in own) for own in words]
-        matches = [match for match, score in zip(matches, scores, strict=True) if score == max(scores)]
-        if matches[1:]:
-            raise ConvnetError(
-                f"{path}: both {matches[0].locator.folders[0]} and {matches[1].locator.folders[0]} have files that it "
-                "names; write the folder before each name, or move the table into the right folder."
-            )
-        return matches[0] if matches else None
 
 
 def read_paths(name: str | Path, may_be_missing: bool = False, columns: Columns = DETECTED) -> list[str]:

@@ -10,6 +10,8 @@ from convnet.tables.classes import number_in
 from convnet.tables.file_lists import FileList
 from convnet.tables.reader import Row, Table, commonest_width, shown
 
+MIN_ONE_HOT_ROWS = 10  # after so many, a row that is not one-hot is a mistake
+_MARKS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _KNOWN_KEYS = {*headers.IMAGES, *headers.LABELS}
 
 
@@ -17,16 +19,16 @@ def labels_of(files: FileList, rows: Sequence[Row], choice: str = "") -> list[st
     """Returns each row's label as it is written. `choice` names their column, which is otherwise detected."""
     table = files.table
     width = len(table.header) or commonest_width(rows)
+    others = [at for at in range(max(width, 2)) if at != files.column]
     if choice:
         if (column := table.column(choice)) == files.column:
             raise ConvnetError(f"{table.path}: column {table.describe([column])} has the images, not their labels.")
+    elif names := _one_hot_labels(table, rows, others):
+        return names
     elif _are_words_of_one_label(files, rows):
-        column, rows = (
-            1,
-            [Row(line, [cells[0], " ".join(cells[1:])]) if cells[2:] else Row(line, cells) for line, cells in rows],
-        )
+        column, rows = 1, [Row(line, [cells[0], " ".join(cells[1:])]) for line, cells in rows]
     else:
-        column = _detected_column(table, rows, [at for at in range(max(width, 2)) if at != files.column])
+        column = _detected_column(table, rows, others)
     width = max(width, column + 1)
     if (table.header or not choice) and (row := next((row for row in rows if len(row.cells) > width), None)):
         rest = shown(table.delimiter.join(row.cells[column:]))
@@ -35,6 +37,32 @@ def labels_of(files: FileList, rows: Sequence[Row], choice: str = "") -> list[st
     if not choice and _are_splits(set(labels)):
         raise _which_column(table, rows, "its labels are the splits of a data set, not classes", [column])
     return labels
+
+
+def _one_hot_labels(table: Table, rows: Sequence[Row], others: list[int]) -> list[str] | None:
+    """Returns the header of each row's 1, if the table has a column of 0 and 1 for each class, as Roboflow's have."""
+    if not table.header or table.columns_headed(headers.LABELS):
+        return None
+    columns = [at for at in others if at < len(table.header) and _may_be_labels(table, at, is_alone=False)]
+    marked = []
+    for row in rows:
+        marks = [_MARKS.get(row.cell(at).lower()) for at in columns]
+        if len(columns) < 2 or marks.count(1) != 1 or None in marks:
+            if len(marked) < MIN_ONE_HOT_ROWS:
+                return None
+            raise table.error(
+                row.line,
+                f"an image has one class, so exactly one of the columns {table.describe(columns)} must be 1, and the "
+                "others 0. For several classes at once, give a LOGISTIC output this table as a TXT stream.",
+            )
+        marked.append(table.header[columns[marks.index(1)]])
+    return marked
+
+
+def _may_be_labels(table: Table, column: int, is_alone: bool) -> bool:
+    key = headers.key_of(table.header[column])
+    is_metadata = headers.METADATA.fullmatch(key) and not is_alone
+    return not (table.is_index(column) or headers.NEVER_LABELS.fullmatch(key) or is_metadata)
 
 
 def _are_words_of_one_label(files: FileList, rows: Sequence[Row]) -> bool:
@@ -64,8 +92,7 @@ def _detected_column(table: Table, rows: Sequence[Row], others: list[int]) -> in
     if not likely and not keys[others[-1] :]:
         likely = others
     elif not likely:
-        usable = [at for at in others if not (table.is_index(at) or headers.NEVER_LABELS.fullmatch(keys[at]))]
-        likely = [at for at in usable if not (others[1:] and headers.METADATA.fullmatch(keys[at]))]
+        likely = [at for at in others if _may_be_labels(table, at, is_alone=not others[1:])]
     if not likely:
         raise _which_column(table, rows, "no column is headed as labels", others)
     if not likely[1:]:

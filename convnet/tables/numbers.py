@@ -128,9 +128,13 @@ def numbers_in(
     columns: Sequence[int] | None = None,
     dtype: type[np.floating] = np.float64,
     words: Words = TRUTH_VALUES,
+    remedy: str = "",
 ) -> NumberLines:
-    """Converts those `columns` of every row. By default it takes all values, and rows may differ in length."""
-    result = _all_at_once(table, columns, dtype) or _cell_by_cell(table, columns, dtype, words)
+    """Converts those `columns` of every row. By default it takes all values, and rows may differ in length.
+
+    `remedy` is added to the error for a cell that is no number.
+    """
+    result = _all_at_once(table, columns, dtype) or _cell_by_cell(table, columns, dtype, words, remedy)
     if not (is_finite := np.isfinite(result.values)).all():
         place = result.place_of_value(int(np.argmin(is_finite)))
         raise ConvnetError(f"{place}: a value is NaN, infinite or too large for {np.dtype(dtype)}; correct it.")
@@ -146,12 +150,15 @@ def _first_line_of_data(sample: list[Row], words: Words) -> float:
     later = sample[len(sample) // 2 :][-20:]
     width = commonest_width(later) if later else 0
     numeric = [at for at in range(width) if 2 * sum(is_value(row.cell(at)) for row in later) > len(later)]
+    wide = next((row for row in sample if len(row.cells) >= width), None)
+    if wide and numeric[1:] and all(cell and not is_value(cell) for cell in wide.cells):
+        sample = [row for row in sample if row.line >= wide.line]  # above a header row, even a date is a title
     for line, cells in sample:
         keys = [headers.key_of(cell) for cell in cells[:3] + cells[-1:] if cell not in words]
         is_named = len(cells) == width and not _HEADER_KEYS.isdisjoint(keys)
         if _counts_from_zero(cells[1:]) and (is_named or not cells[0]):  # pandas' header for unnamed columns
             return line + 1
-        if is_named and any(not is_value(cells[at]) for at in numeric):
+        if is_named and (keys[0] in headers.IDS or any(not is_value(cells[at]) for at in numeric)):
             return line + 1
         if len(cells) == width > len(numeric) > 0:  # the table also has columns of text
             is_data = 2 * sum(is_value(cells[at]) for at in numeric) >= len(numeric) + (len(numeric) > 2)
@@ -164,18 +171,24 @@ def _first_line_of_data(sample: list[Row], words: Words) -> float:
 
 
 def _all_at_once(table: Table, columns: Sequence[int] | None, dtype: type[np.floating]) -> NumberLines | None:
-    """Converts a rectangle of plain numbers several times as fast as `_cell_by_cell`. Returns None for any other."""
+    """Converts plain numbers several times as fast as `_cell_by_cell`. Returns None for any other table."""
     numbers, wanted = table.row_lines(), value_columns(table) if columns is None else columns
-    lines = (table.lines[number - 1] for number in numbers)
+    lines = [table.lines[number - 1] for number in numbers]
     with contextlib.suppress(ValueError):
         matrix = np.loadtxt(lines, dtype, None, table.delimiter.strip(" ") or None, ndmin=2, quotechar=table.quote)
         if matrix.shape == (len(numbers), table.width):
             values = matrix if list(wanted) == list(range(table.width)) else matrix[:, wanted]
             return NumberLines(table, values.ravel(), np.full(len(numbers), len(wanted)), np.array(numbers))
+    if columns is None and table.delimiter == " " and not wanted[0]:  # rows of boxes differ in length
+        with contextlib.suppress(ValueError):
+            values = np.loadtxt(itertools.chain.from_iterable(map(str.split, lines)), dtype, None, ndmin=1)
+            return NumberLines(table, values, np.array([len(line.split()) for line in lines]), np.array(numbers))
     return None
 
 
-def _cell_by_cell(table: Table, columns: Sequence[int] | None, dtype: type[np.floating], words: Words) -> NumberLines:
+def _cell_by_cell(
+    table: Table, columns: Sequence[int] | None, dtype: type[np.floating], words: Words, remedy: str
+) -> NumberLines:
     values, counts, numbers = [], list[int](), list[int]()
     has_decimal_commas = _has_decimal_commas(table, columns)
     for lines, rows in _blocks(table, columns):
@@ -191,7 +204,7 @@ def _cell_by_cell(table: Table, columns: Sequence[int] | None, dtype: type[np.fl
             cells_and_lines = ((cell, line) for line, row in zip(lines, rows, strict=True) for cell in row)
             bad = (each for each in cells_and_lines if each[0] not in words)
             cell, line = next(each for each in bad if not _NUMBER.fullmatch(_standard(each[0], has_decimal_commas)))
-            raise table.error(line, _mistake(cell, table.lines[line - 1])) from None
+            raise table.error(line, _mistake(cell, table.lines[line - 1], remedy)) from None
     return NumberLines(table, np.concatenate(values), np.array(counts), np.array(numbers))
 
 
@@ -247,11 +260,11 @@ def _standard(text: str, has_decimal_commas: bool) -> str:
     return text.replace(",", ".") if has_decimal_commas else text
 
 
-def _mistake(cell: str, line: str) -> str:
+def _mistake(cell: str, line: str, remedy: str) -> str:
     if MISSING.fullmatch(cell):
         mark = f" ({shown(cell)} is not a number)" * bool(cell)
         return f"a value is missing{mark}; fill it in, or remove that sample from every stream."
     written = line if re.search(r"\d[\s;]+\S", cell) else cell  # the line has two kinds of delimiter
     if word := next((word for word in re.split(r"[\s;]", written) if re.search(r"\d,\d", word)), None):
         return f"the comma in {shown(word)} may mark decimals, thousands or the next value. {_REMEDY}"
-    return f"{shown(cell)} is not a number. {_REMEDY}"
+    return f"{shown(cell)} is not a number. {_REMEDY}{remedy}"

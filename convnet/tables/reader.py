@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from convnet.errors import ConvnetError, suggestion
-from convnet.tables.headers import ROW_NAMES, key_of
+from convnet.tables.headers import IDS, LABELS, ROW_NAMES, key_of
 from convnet.text import read_lines
 
 DELIMITERS = "\t;,|"  # in order of preference; a table with none of these is split at spaces
 PADDING = DELIMITERS + " "
 SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 1 << 16  # the sample decides the delimiter, the header row and the columns
 MIN_SAMPLED_ROWS = 4  # however long they are
+MAX_COLUMNS = 64  # that are searched for file names and ids
 MAX_SHOWN = 80  # characters of a cell in a message
-_SPREADSHEET_ERROR = r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!|NV|WERT!|#{3,})"
+_SPREADSHEET_ERROR = r"#([¡¿]?[^\W\da-z][^\sa-z,;|!?]{1,15}+[!?]|[^\W\da-z]/[^\W\da-z]|NV|#{3,})"  # in any language
 MISSING = re.compile(rf"|NA|N/A|n/a|N\.A\.|NaN|-?nan|NAN|NaT|NULL|null|<NA>|\\N|{_SPREADSHEET_ERROR}")
 _COMMENT = re.compile(rf"(?!(?!##){_SPREADSHEET_ERROR}($|[\s,;|]))#")
 _EMPTY_ROW = re.compile(r"""(?:[\s,;|]|""|'')*+""")
@@ -86,8 +87,7 @@ class Table:
         if not (above and self.sample):
             return
         names, width = above[-1].cells, commonest_width(self.sample)
-        is_numbered = all(self.text(row).startswith(f'"{at}"') for at, row in enumerate(self.sample, 1))
-        if is_numbered and self.sample[1:] and len(names) == width - 1:  # R's write.table heads no row names
+        if len(names) == width - 1 and self._has_row_names(above[-1]):
             names = ["", *names]
         padded = next(self._reader([self.text(self.sample[0])]))
         if width <= len(names) <= max(len(padded), self.width):
@@ -164,6 +164,15 @@ class Table:
 
     def error(self, line: int, problem: str) -> ConvnetError:
         return ConvnetError(f"{self.path}, line {line}: {problem}")
+
+    def _has_row_names(self, header: Row) -> bool:
+        """Returns whether a row that lacks one cell is the header of R's write.table, which heads no row names."""
+        names = [row.cells[0] for row in self.sample]
+        if all(self.text(row).startswith(f'"{at}"') for at, row in enumerate(self.sample, 1)):
+            return len(names) > 1
+        is_known = not {"v1", *IDS, *LABELS}.isdisjoint(map(key_of, header.cells))  # otherwise it may be a title
+        is_header = is_known and header.cells[1:] and (self.delimiter != " " or self.text(header).endswith('"'))
+        return bool(is_header) and all(map(str.isdecimal, names)) and len(set(names)) == len(names) > 2
 
     def _numbered(self) -> Iterator[tuple[int, str]]:
         return itertools.islice(enumerate(self.lines, 1), self._first_line - 1, None)

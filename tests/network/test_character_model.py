@@ -190,6 +190,7 @@ def config_with(fields):
     [
         ("", "'data.txt' is empty, but 7 characters are needed"),
         ("abcdef", "has 6 characters, but 7 characters are needed"),
+        ("Это не тот алфавит. ".encode("cp1251") * 20, "data.txt is not text in UTF-8, UTF-16 or Windows-1252"),
         (b"good\ntext\ncaf\x81 and more", "data.txt is not text in UTF-8, UTF-16 or Windows-1252"),
         (config_with("text_start: 0.995"), "has 800 characters, but 1,400 characters are needed"),
         (config_with("text_start: 0.5 text_end: 0.5"), "they must rise"),

@@ -128,7 +128,9 @@ def test_the_working_directory_is_tried_for_each_path_but_never_hides_another_fi
     Path("set/list.txt").write_text("a.png\nd.png\nc.png")
     os.symlink("set/c.png", "c.png")
     assert read_paths("set/list.txt") == ["set/a.png", "d.png", "c.png"]
-    Path("a.png").touch()
+    Path("a.png").write_bytes(Path("set/a.png").read_bytes())
+    assert read_paths("set/list.txt")[0] == "a.png"
+    Path("a.png").write_text("another image")
     with pytest.raises(ConvnetError, match=r"line 1: 'a\.png' names both .*/a\.png and .*/set/a\.png"):
         read_paths("set/list.txt")
 

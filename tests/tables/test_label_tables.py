@@ -42,7 +42,11 @@ def table(header, row="{path},{label}", labels=PETS, name="table.csv"):
         ("Unnamed: 0,animal,picture", "{at},{label},{path}"),
         ('"","path","label"', '"{next}","{path}","{label}"'),
         ('"path" "label"', '"{next}" "{path}" "{label}"'),
+        ("label\tpath\tsite", "{next}0\t{label}\t{path}\ts{half}"),
         ("id,breed", "{at},{label}"),
+        ("id,breed", "00{at},{label}"),
+        ("id,breed", "{at}.0,{label}"),
+        ("annotator,choice,id,image", "{half},{label},{next},{path}"),
         (",id_code,diagnosis", "{next},{at},{label}"),
         ("filename,class_id,class_name", "{at}.png,{label}-id,{label}"),
         ("mask,image,label", "train/0.png,{path},{label}"),
@@ -99,8 +103,27 @@ def test_ids_that_two_folders_have_go_by_the_tables_name():
     for at in range(8):
         write(f"test/{at}.png", "")
     assert find_labelled(table("id,label", "{at},{label}", name="trainLabels.csv")).paths == PATHS
-    with pytest.raises(ConvnetError, match="both test/ and train/ have files that it names"):
+    with pytest.raises(
+        ConvnetError, match=r"line 2: '0' names both .*test/0\.png and .*train/0\.png; write the folder"
+    ):
         find_labelled(table("id,label", "{at},{label}"))
+
+
+@pytest.mark.parametrize("folder", ["part_{half}", "{label}", "images/all/{label}"])
+@pytest.mark.parametrize("row", ["x{at},{label}", "x{at}.png,{label}"])
+def test_a_tables_files_may_lie_in_several_folders(folder, row):
+    paths = [write(f"{folder.format(half=at // 4, label=PETS[at])}/x{at}.png", "") for at in range(8)]
+    assert find_labelled(table("image,label", row))[1:] == (paths, PETS)
+
+
+@pytest.mark.parametrize(
+    ("header", "cat", "dog"), [("filename, cat, dog", "1, 0", "0, 1"), ("id,dog,fox,cat", "0.0,0.0,1.0", "1.0,0.0,0.0")]
+)
+def test_a_column_of_zeros_and_ones_for_each_class_gives_its_header(header, cat, dog):
+    assert find_labelled(table(header, labels=[cat, dog] * 4)).labels == PETS
+    rows = [f"train/0.png,{cat}"] * 11 + [f"train/1.png,{dog.replace('1', '0')}"]
+    with pytest.raises(ConvnetError, match="line 13: an image has one class, so exactly one of the columns"):
+        find_labelled(write("table.csv", "\n".join([header, *rows])))
 
 
 def test_an_id_of_two_files_is_refused():
@@ -152,6 +175,9 @@ def test_so_is_a_missing_file_name(cell, line):
         (["01", "02"], "01", ["01", "02"]),
         (["room #1", "room #2"], "none", ["none", "room #1", "room #2"]),
         (["fox", "red fox"], "a", ["a", "fox", "red fox"]),
+        (["hot dog", "not hot dog"], "hot  dog", ["hot dog", "not hot dog"]),
+        (['"(0,10]"', '"(10,20]"'], '"(20,30]"', ["(0,10]", "(10,20]", "(20,30]"]),
+        (["3+4", "4+3"], "3+3", ["3+3", "3+4", "4+3"]),
     ],
 )
 def test_labels_that_differ_only_in_spacing_or_number_format_are_one_class(usual, odd, classes):
@@ -164,7 +190,9 @@ def test_labels_that_differ_only_in_spacing_or_number_format_are_one_class(usual
         (["1", "2"], "2.5", "a real value"),
         (["1", "2"], '"0,5"', "a real value"),
         (["scab", "rust"], "scab rust", "a list of tags"),
+        (["scab", "rust"], "scab rust mildew", "a list of tags"),
         (["scab", "healthy"], "scab|rust", "a list of tags"),
+        (["scab", "healthy"], "mildew|rust", "a list of tags"),
         (["['scab']", "['rust']"], "\"['rust', 'scab']\"", "a list of tags"),
         (["scab rust", "healthy"], "rust scab", "a list of tags"),
         (["clear road", "road water"], "clear water", "a list of tags"),
@@ -203,6 +231,13 @@ def test_text_in_another_encoding_is_refused():
     for encoding, text in (("utf-16-le", "train/0.png,cat"), ("shift_jis", "train/0.png,\u3001")):
         with pytest.raises(ConvnetError, match=r"table\.csv is not text.*save it as UTF-8"):
             find_labelled(write("table.csv", text, encoding))
+
+
+def test_a_damaged_byte_never_garbles_the_class_names():
+    text = Path(table("path,label", labels=["café", "thé"] * 4)).read_bytes()
+    Path("table.csv").write_bytes(text.replace(b"label", b"lab\xe9l"))
+    with pytest.raises(ConvnetError, match=r"line 2: .* 'cafÃ©', whose accents are garbled"):
+        find_labelled("table.csv")
 
 
 IMAGES = "num_channels: 1 image_size_y: 2 image_size_x: 2"

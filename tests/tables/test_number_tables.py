@@ -37,6 +37,10 @@ def labels_beside(source, text, fields=""):
         (STORED, '"","x"\n"1",2\n"2",0\n"3",1'),
         (STORED, "id,label\n2,1\n0,2\n1,0"),
         (STORED, "label,Id\n1,3\n2,1\n0,2"),
+        (STORED, "patient_id,label\n2,1\n0,2\n1,0"),
+        (STORED, "PassengerId,Deck\n3,1\n1,2\n2,0"),
+        (LISTED, "fold,scan,label\n0,a.png,1\n0,b.png,2\n1,007.png,0"),
+        (LISTED, "id,scan,label\n0,a.png,1\n1,b.png,2\n2,007.png,0"),
         (STORED, "0\n2.0\n0.0\n1.0"),
         (STORED, "fox\ncat\nbig dog"),
         (LISTED, "id,label\na,1\nunused,0\nb,2\n7,0"),
@@ -62,6 +66,8 @@ def test_the_columns_of_ids_and_labels_may_be_named():
     [
         (LISTED, "id,label\na,1\nb,2\nc,0", "has no row for 'set/007.png'"),
         (LISTED, "id,label\na,1\nb,2\na,0\n007,0", "line 4: the id 'a' is also on line 2"),
+        (LISTED, "scan,label\na,1\nb,2\na,0", "line 4: the id 'a' is also on line 2"),
+        (LISTED, "id,label\na,cat\nb,dog\n007,cat", "list them as the class_name fields"),
         (LISTED, "id,label\na,1\nNA,2\n007,0", "line 3: its id is missing"),
         (LISTED, "id,label\na,1\nb,3\n007,0", "y.csv, line 3"),
         (LISTED, "id,label,fold\na,cat,0\nb,dog,1\n007,cat,2", "line 2: 'cat' is not a number"),
@@ -84,7 +90,7 @@ def test_one_table_may_hold_inputs_and_labels():
     assert inputs.tolist() == [[0.5, 1], [1.5, 0]] and labels.tolist() == [[2], [0]]
 
 
-@pytest.mark.parametrize("cell", ["", "NA", "NaN", "#N/A", "#DIV/0!", "#VALUE!"])
+@pytest.mark.parametrize("cell", ["", "NA", "NaN", "#N/A", "#DIV/0!", "#VALUE!", "#ZAHL!", "#¿NOMBRE?", "#N/D"])
 @pytest.mark.parametrize("row", ["{},5,6", "4,{},6", "4,5,{}"])
 @pytest.mark.parametrize("line", [2, 3])
 def test_a_missing_value_never_moves_the_rows_after_it(cell, row, line):
@@ -97,6 +103,22 @@ def test_a_missing_value_never_moves_the_rows_after_it(cell, row, line):
 @pytest.mark.parametrize("header", ["0,1,2", "0,1,label"])
 def test_the_header_of_unnamed_columns_is_no_row(header):
     assert read_table(write("x.csv", f"{header}\n1.5,2,3\n4.0,5,6")).tolist() == [[1.5, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,400,410\nx,1,2\ny,3,4\nz,5,6",
+        "2024-01-31\nu,v\n1,2\n3,4\n5,6",
+        "V1\tV2\n7\t1\t2\n8\t3\t4\n4\t5\t6",
+    ],
+)
+def test_numbers_in_a_header_a_title_or_row_names_are_no_values(text):
+    assert open_dataset([txt(write("x.csv", text))]).read(np.arange(3))[0].tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
+def test_a_title_of_two_cells_is_no_header_that_lacks_one():
+    assert read_table(write("x.csv", "Lab 3, top floor\n1,2,3\n4,5,6\n7,8,9")).shape == (3, 3)
 
 
 def test_a_row_that_counts_from_zero_is_data_unless_pandas_may_have_written_it():
@@ -115,26 +137,45 @@ def test_a_row_that_counts_from_zero_is_data_unless_pandas_may_have_written_it()
         (True, "64 48 0.1 0.1 0.9 0.9", "line 1: .* is from 0 to 1"),
         (True, "64 48 30 30 10 10", "line 1: .* as COCO's boxes"),
         (False, "x,y,width,height,score\n1,1,9,9,1\n2,2,9,9,1", "line 1: its boxes are given as 'x', 'y', 'width'"),
-        (False, "file,x1,y1,x2,y2\nb.png,1,1,9,9\na.png,2,2,9,9", "line 1: boxes are not joined by id"),
+        (False, "file,x1,y1,x2,y2\nc.png,1,1,9,9\nd.png,2,2,9,9", "line 1: its ids, such as 'c.png', name none"),
     ],
 )
 def test_boxes_in_other_units_are_refused_with_the_cause(is_sized, text, message):
     with pytest.raises(ConvnetError, match=message):
-        read_sized_boxes(write("b.txt", text)) if is_sized else read_weighted_boxes(write("b.txt", text), 2)
+        read_sized_boxes(write("b.txt", text)) if is_sized else read_weighted_boxes(write("b.txt", text), ["a", "b"])
 
 
 @pytest.mark.parametrize(("header", "cell"), [("", ""), ("class,", "cat,")])
 def test_a_header_row_gives_the_order_of_a_boxs_values(header, cell):
     name = write("b.csv", f"{header}ymin,xmin,ymax,xmax,image_height,image_width\n{cell}2,1,4,3,48,64")
     boxes, sizes = read_sized_boxes(name)
-    assert boxes.corners.tolist() == read_weighted_boxes(name, 1).corners.tolist() == [[1, 2, 3, 4]]
+    assert boxes.corners.tolist() == read_weighted_boxes(name, ["a"]).corners.tolist() == [[1, 2, 3, 4]]
     assert sizes.tolist() == [[64, 48]]
     write(name, ",".join(["xmin,ymin,xmax,ymax,score"] * 2) + "\n1,2,3,4,1,5,6,7,8,1")
-    assert read_weighted_boxes(name, 1).corners.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert read_weighted_boxes(name, ["a"]).corners.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+
+
+def test_boxes_with_ids_are_joined_to_their_images():
+    rows = [
+        "a.png,64,48,cat,1,1,5,5",
+        "b.png,32,24,dog,2,2,6,6",
+        "unused.png,9,9,cat,4,4,8,8",
+        "a.png,64,48,dog,3,3,7,7",
+    ]
+    name = write("b.csv", "\n".join(["filename,width,height,class,xmin,ymin,xmax,ymax", *rows]))
+    images = ["set/b.png", "set/007.png", "set/a.png"]
+    boxes, sizes = read_sized_boxes(name, images)
+    for each in (boxes, read_weighted_boxes(name, images)):
+        assert [each.of(at) for at in range(3)] == [[[2, 2, 6, 6]], [], [[1, 1, 5, 5], [3, 3, 7, 7]]]
+    assert sizes[::2].tolist() == [[32, 24], [64, 48]]
+    inputs = "num_channels: 1 image_size_y: 24 image_size_x: 32"
+    dataset = open_dataset([LISTED, 'data_type: BOUNDING_BOX file_pattern: "b.csv"'], inputs, "num_channels: 4")
+    targets = dataset.streams["output"].rows.read(np.arange(3)).tolist()
+    assert targets == [[2, 2, 6, 6, 0, 0, 0, 0], [0] * 8, [0.5, 0.5, 2.5, 2.5, 1.5, 1.5, 3.5, 3.5]]
 
 
 def test_small_boxes_in_pixels_are_read():
-    assert read_weighted_boxes(write("b.txt", "0 0 1 1 1\n0 0.5 9 9 1"), 2).corners[:, 2].tolist() == [1, 9]
+    assert read_weighted_boxes(write("b.txt", "0 0 1 1 1\n0 0.5 9 9 1"), ["a", "b"]).corners[:, 2].tolist() == [1, 9]
     assert read_sized_boxes(write("b.txt", "1 1 0.25 0 0.5 1"))[0].corners.tolist() == [[0.25, 0, 0.5, 1]]
 
 
@@ -151,6 +192,10 @@ def test_small_boxes_in_pixels_are_read():
         "{2: 'cat',\n 0: 'ant',\n 1: 'big bee, queen'}",
         ',0\n2,cat\n0,ant\n1,"big bee, queen"',
         ',label,name\n0,2,cat\n1,0,ant\n2,1,"big bee, queen"',
+        ',Tier,Nr\n0,cat,2\n1,ant,0\n2,"big bee, queen",1',
+        '0,1\n2,cat\n0,ant\n1,"big bee, queen"',
+        'name,images\nant,70\n"big bee, queen",12\ncat,9',
+        "cat: 2\nant: 0\nbig bee, queen: 1",
         'code,name\nn07,ant\nn01,"big bee, queen"\nn03,cat',
     ],
 )
@@ -173,6 +218,7 @@ def test_names_that_resemble_indices_comments_or_headers_stay_as_they_are(names)
         ("0,ant\n1,bee\n1,cat", "line 3: the index 1 is given twice"),
         ("0,ant\n1,bee\n7,cat", "line 3: the index 7 is too large"),
         ("0,ant\n,bee\n2,cat", "line 2: its index or its name is missing"),
+        ("ant\nbee\ncafÃ©", "line 3: .* whose accents are garbled"),
         ("0,ant\n1,#N/A\n2,cat", "line 2: its name is missing"),
     ],
 )

@@ -95,7 +95,7 @@ def test_boxes_after_their_images_sizes():
 def test_boxes_whose_empty_rows_are_images_without_boxes():
     header = ["xmin", "ymin", "xmax", "ymax", "weight"]
     for text in savings([[1, 1, 4, 5, 1], [], [3, 3, 8, 7, 0.5]], header, has_empty_rows=False):
-        boxes = read_weighted_boxes("table.csv", 3)
+        boxes = read_weighted_boxes("table.csv", ["a", "b", "c"])
         assert boxes.corners.tolist() == [[1, 1, 4, 5], [3, 3, 8, 7]] and boxes.counts.tolist() == [1, 0, 1], text
 
 
