@@ -18,9 +18,10 @@ _SYSTEM_NAME = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 SPLITS = ("train", "val", "test")
+_CAPITAL = r"(?-i:(?<=[a-z])(?=[A-Z]))"  # a word starts here, as in trainImages
 _SPLIT = re.compile(
-    r"(?P<prefix>.*[-_ .])?(?:(?P<train>train(?:ing)?)|(?P<val>val|valid|validation|dev|eval)"
-    r"|(?P<test>test(?:ing)?|holdout))[-_ ]?\d*(?P<suffix>set|data|[-_ ].*)?",
+    rf"(?P<prefix>.*(?:[-_ .]|{_CAPITAL}))?(?:(?P<train>train(?:ing)?)|(?P<val>val|valid|validation|dev|eval)"
+    rf"|(?P<test>test(?:ing)?|holdout))[-_ ]?\d*(?P<suffix>set|data|(?:[-_ ]|{_CAPITAL}).*)?",
     re.IGNORECASE,
 )
 _NEVER_CLASSES = ("test", "testing", "val", "validation")
@@ -89,7 +90,7 @@ def refuse_splits(root: str, names: Collection[str], flat: Collection[str]) -> N
     if split_of(splits[0]) == "train" and splits[0] not in flat:
         remedy = f"name {paths[0]} itself, as in `{shell_command(['convnet', 'init', *paths[:2]])}`"
     else:
-        remedy = "put the images of each class in a folder with the class's name, and the splits above those"
+        remedy = "name a table of images and labels, or give each split a folder for each class"
     raise ConvnetError(
         f"the folders in '{root}' are parts of a data set, not classes ({', '.join(splits[:4])}); {remedy}. If such a "
         "folder is a class, rename it."

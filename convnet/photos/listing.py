@@ -101,7 +101,8 @@ def _in_class_folders(folder: str, known: set[str]) -> Labelled:
             flat.add(name)
     refuse_splits(folder, dict.fromkeys(names), flat)
     if loose:
-        raise ConvnetError(f"{loose[0]} has no class; put the photos of each class in a folder of their own.")
+        remedy = "put the photos of each class in a folder of their own, or name a table of images and labels"
+        raise ConvnetError(f"{loose[0]} has no class; {remedy}.")
     if not paths:
         raise _no_photos(folder)
     _report(others)

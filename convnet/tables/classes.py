@@ -122,7 +122,8 @@ def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
     def is_joined(label: str) -> bool:
         own = tags[label]
         are_numbers = bool(re.fullmatch(r"[\d ,\[\]]+", label))
-        return are_numbers or orders[own] > 1 or sum(frozenset([tag]) in orders for tag in own) > 1
+        lists_a_class = "," in label and any(part.strip() in tags for part in label.split(","))
+        return are_numbers or lists_a_class or orders[own] > 1 or sum(frozenset([tag]) in orders for tag in own) > 1
 
     def is_recombined(label: str) -> bool:
         own = tags[label]

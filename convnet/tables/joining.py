@@ -38,7 +38,7 @@ class Ids:
             return -1
 
         order, owners = np.fromiter(map(row_of, keys), np.int64, len(keys)), dict[int, str]()
-        for at in np.flatnonzero((order >= 0) & (np.bincount(order + 1)[order + 1] > 1)):
+        for at in np.flatnonzero((order >= 0) & (np.bincount(order + 1)[order + 1] > 1)).tolist():
             if (owner := owners.setdefault(order[at], keys[at])) != keys[at]:
                 raise self._error(order[at], f"fits both {owner} and {keys[at]}; write the path in full.")
         return order
@@ -51,7 +51,7 @@ class Ids:
         self._refuse_repeats()
         if order.min() < 0:
             raise ConvnetError(
-                f"{self._table.path} has no row for {shown(keys[order.argmin()])} of {other}; its ids are like "
+                f"{self._table.path} has no row for {shown(keys[int(order.argmin())])} of {other}; its ids are like "
                 f"{shown(self.cells[0])}. Add the row, or remove the column of ids if both are in the same order."
             )
         return order

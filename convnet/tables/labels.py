@@ -36,6 +36,8 @@ def labels_of(files: FileList, rows: Sequence[Row], choice: str = "") -> list[st
     labels = [row.cell(column) for row in rows]
     if not choice and _are_splits(set(labels)):
         raise _which_column(table, rows, "its labels are the splits of a data set, not classes", [column])
+    if not choice and table.keys[column:][:1] == ["tags"] and any(" " in label for label in labels):
+        raise _which_column(table, rows, "its labels are lists of tags, but an image has one class", [column])
     return labels
 
 
@@ -44,7 +46,7 @@ def _one_hot_labels(table: Table, rows: Sequence[Row], others: list[int]) -> lis
     if not table.header or table.columns_headed(headers.LABELS):
         return None
     columns = [at for at in others if at < len(table.header) and _may_be_labels(table, at, is_alone=False)]
-    marked = []
+    marked: list[str] = []
     for row in rows:
         marks = [_MARKS.get(row.cell(at).lower()) for at in columns]
         if len(columns) < 2 or marks.count(1) != 1 or None in marks:

@@ -24,6 +24,8 @@ def fill(folders):
         "Training/cat Validation/cat extra/cat",
         "seg_train/cat seg_test/cat seg_pred",
         "train_images test_images masks",
+        "trainImages testImages",
+        "PetsTrain/cat PetsTest/cat",
         "train/cat train/dog",
         "cat dog test",
     ],
@@ -35,7 +37,9 @@ def test_splits_are_never_classes(folders):
     assert len(find_photos(["set"])) == len(folders.split())
 
 
-@pytest.mark.parametrize("folders", ["bus train", "invalid valid", "bus freight_train test_tube train_station/old"])
+@pytest.mark.parametrize(
+    "folders", ["bus train", "invalid valid", "TRAINER VALLEY", "bus freight_train test_tube train_station/old"]
+)
 def test_a_class_may_resemble_a_split(folders):
     fill(folders)
     assert find_labelled("set").classes == folders.removesuffix("/old").split()

@@ -191,6 +191,7 @@ def test_labels_that_differ_only_in_spacing_or_number_format_are_one_class(usual
         (["1", "2"], '"0,5"', "a real value"),
         (["scab", "rust"], "scab rust", "a list of tags"),
         (["scab", "rust"], "scab rust mildew", "a list of tags"),
+        (["scab", "healthy"], '"scab, rust"', "a list of tags"),
         (["scab", "healthy"], "scab|rust", "a list of tags"),
         (["scab", "healthy"], "mildew|rust", "a list of tags"),
         (["['scab']", "['rust']"], "\"['rust', 'scab']\"", "a list of tags"),
@@ -219,6 +220,7 @@ def test_a_label_that_names_its_images_folder_is_a_class():
         ("path,label\ntrain/0.png,[1, 0]\ntrain/1.png,[0, 1]", "line 2: '[1,0]' is more than one column"),
         ('path,label\ntrain/0.png,"a\ntrain/1.png,b\ntrain/2.png,a', "line 2: a quote is never closed"),
         ("train/0.png,a\ntrain/0.png,b\ntrain/1.png,a\ntrain/1.png,c", "line 2: 'train/0.png' has a second label"),
+        ("path,tags\ntrain/0.png,haze road\ntrain/1.png,cloudy", "line 1: its labels are lists of tags"),
         ("id,label\nx1,a\nx2,b", "line 2: there is no file 'x1'"),
     ],
 )
