@@ -12,7 +12,7 @@ from image_kit import WHOLE, png_chunk, problem_with, saved, smooth, views, writ
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, PngImagePlugin
 
-from convnet.photos.decoding import looks_like_photo, read_whole
+from convnet.photos.decoding import Cut, looks_like_photo, read_whole
 
 END = b"\xff\xd9"
 JPEG_KINDS = [
@@ -75,6 +75,17 @@ def test_a_jpeg_with_all_its_pixels_is_read_however_it_ends(rng, options):
         assert_array_equal(read_whole(written(whole[:-2] + ending), is_grey=False), expected)
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_jpeg_that_ends_in_flat_blocks_needs_no_end_marker(rng, optimize):
+    pixels, last_bytes = np.full((96, 64, 3), 255, np.uint8), set()
+    for _ in range(60):
+        pixels[:24, :40] = smooth(rng)
+        whole = encoded(pixels, "JPEG", optimize=optimize)
+        assert_array_equal(read_whole(written(whole[:-2]), is_grey=False), Image.open(io.BytesIO(whole)))
+        last_bytes.add(whole[-3])
+    assert 0 in last_bytes
+
+
 @pytest.mark.parametrize("options", JPEG_KINDS)
 def test_a_jpeg_with_missing_data_is_refused(rng, options):
     whole = encoded(rng.integers(256, size=(90, 120, 3), dtype=np.uint8), "JPEG", **options)
@@ -90,6 +101,30 @@ def test_a_jpeg_with_a_hole_is_refused_but_flat_areas_are_not(rng):
     assert "data is missing" in problem_with(written(whole[:2048] + bytes(512) + whole[2560:]))
     flat = encoded(np.full((400, 600), 90, np.uint8), "JPEG", optimize=True)
     assert bytes(512) in flat and (views(written(flat)) == 90).all()
+
+
+def test_a_lossless_jpeg_is_read_at_any_scale_but_only_whole(rng):
+    """Each sample is predicted from its left neighbour. The code 0 adds nothing, and the code 10 1 adds one."""
+    steps = rng.integers(2, size=(64, 64))
+    steps[:, 0] = 0
+    bits = "".join("101" if step else "0" for step in steps.ravel())
+    bits += "1" * (-len(bits) % 8)
+    frame, scan = b"\xff\xc3\0\x0b\x08\0\x40\0\x40\1\1\x11\0", b"\xff\xda\0\x08\1\1\0\1\0\0"
+    table = b"\xff\xc4\0\x15\0" + bytes([1, 1, *[0] * 14, 0, 1])
+    whole = b"\xff\xd8" + frame + table + scan + int(bits, 2).to_bytes(len(bits) // 8) + END
+    expected, small = (128 + steps.cumsum(axis=1)).astype(np.uint8), Cut((4, 4), (4, 4))
+    assert_array_equal(read_whole(written(whole), is_grey=True), expected)
+    assert_array_equal(views("a.jpg", small), views(saved(expected), small))
+    for data in (whole[:500], whole[:500] + END):
+        assert "data is missing" in problem_with(written(data))
+
+
+def test_an_arithmetic_coded_jpeg_needs_its_end_marker():
+    """Arithmetic coding leaves out final zeros, so a scan without data is valid."""
+    header = encoded(np.zeros((8, 8), np.uint8), "JPEG").replace(b"\xff\xc0", b"\xff\xc9")
+    header = header[: header.index(b"\xff\xda") + 10]
+    assert read_whole(written(header + END), is_grey=True).size == (8, 8)
+    assert "data is missing" in problem_with(written(header + bytes(500)))
 
 
 @pytest.mark.parametrize("kind", ["profile", "text", "xmp"])

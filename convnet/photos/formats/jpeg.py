@@ -16,14 +16,16 @@ from convnet.photos.formats.refusals import check_density, incomplete, unsupport
 
 MARKER = re.compile(rb"\xff[^\x00\xff]")
 DHT, RST0, SOI, EOI, SOS, DRI = 0xC4, 0xD0, 0xD8, 0xD9, 0xDA, 0xDD
-PROGRESSIVE = 0xC2
-CHECKED_FRAMES = (0xC0, 0xC1, PROGRESSIVE)
-UNCHECKED_FRAMES = (0xC3, 0xC9, 0xCA)  # lossless, and arithmetic coding, whose decoder cannot wait for data
+END = bytes([0xFF, EOI])
+PROGRESSIVE, LOSSLESS = 0xC2, 0xC3
+CHECKED_FRAMES = (0xC0, 0xC1, PROGRESSIVE, LOSSLESS)
+ARITHMETIC_FRAMES = (0xC9, 0xCA)  # their decoder cannot wait for data, so only the end marker shows that they are whole
 UNSUPPORTED_FRAMES = (0xC5, 0xC6, 0xC7, 0xCB, 0xCD, 0xCE, 0xCF, 0xF7)  # the last is JPEG-LS
 ALL_COEFFICIENTS = 2**64 - 1
 # The decoder reads up to 8 bytes ahead, so a run is followed by padding. Bits that are all ones are no valid code.
 READ_AHEAD, PADDING, OTHER_PADDING = 8, b"\xff\x00" * 8 + b"\x7f", bytes(range(0x51, 0xF1, 16))
 HOLE = bytes(64)  # an interrupted download or copy leaves zeros
+MAX_FINAL_ZEROS = 2  # bytes; with most tables, the last two blocks are zero bits if their color is flat
 MIN_CHECKED_INTERVAL = 16  # MCUs; shorter restart intervals are only counted, as checking each would be slow
 
 
@@ -43,11 +45,12 @@ def open_jpeg(file: IO[bytes]) -> Image.Image:
 def load_jpeg(image: Image.Image, data: bytes) -> Image.Image:
     """Returns the pixels of the opened `image`, at the size that its `draft` has set. `data` is the whole file."""
     data = data.rstrip(b"\xff")  # half of an end marker
-    reader = _Reader(image, data, OTHER_PADDING if b"\xff\xd9" not in data[-2:] else PADDING)
+    reader = _Reader(image, data, PADDING if data.endswith(END) else OTHER_PADDING)
     pixels = reader.read()
-    # Without an end marker, the file is whole only if neither the padding nor any trailing zeros reach a pixel.
-    if reader.lacks_end and _Reader(image, data.rstrip(b"\0"), PADDING).read().tobytes() != pixels.tobytes():
-        raise incomplete()
+    if reader.lacks_end:  # the file is whole only if no pixel comes from the padding, or from zeros that fill it up
+        kept = data if reader.may_code_zeros() else data[: len(data.rstrip(b"\0")) + MAX_FINAL_ZEROS]
+        if _Reader(image, kept, PADDING).read().tobytes() != pixels.tobytes():
+            raise incomplete()
     return pixels
 
 
@@ -58,7 +61,7 @@ class _Reader:
         self._decoder = Image._getdecoder(image.mode, "jpeg", image.tile[0][3], image.decoderconfig)
         self._decoder.setimage(self._pixels.im, (0, 0, *image.size))
         self._fed, self._unread, self._is_done = 0, b"", False
-        self._frame, self._is_progressive, self._restart_interval = b"", False, 0
+        self._frame, self._kind, self._restart_interval = b"", 0, 0
         self._tables: list[bytes] = []
         self._missing: dict[int, int] = {}  # for each component, a bit for each coefficient that scans still owe
         self.lacks_end = False
@@ -76,15 +79,17 @@ class _Reader:
             if position > len(data):
                 raise incomplete()
             segment = data[start + 2 : position]
-            if code in UNCHECKED_FRAMES:
+            if code in ARITHMETIC_FRAMES:
                 height, width = struct.unpack_from(">HH", segment, 1)
                 check_density(width, height, len(data))
+                if data.find(END, position) < 0:
+                    raise incomplete()
                 self._feed(data)
                 break
             if code in UNSUPPORTED_FRAMES:
-                raise unsupported("a hierarchical or lossless kind of JPEG")
+                raise unsupported("a hierarchical or otherwise rare kind of JPEG")
             if code in CHECKED_FRAMES:
-                self._frame, self._is_progressive = segment, code == PROGRESSIVE
+                self._frame, self._kind = segment, code
                 self._missing = dict.fromkeys(segment[6::3], ALL_COEFFICIENTS)
             elif code == DRI:
                 self._restart_interval = int.from_bytes(segment)
@@ -92,7 +97,7 @@ class _Reader:
                 self._tables.append(segment)
             elif code == SOS:
                 position = self._read_scan(segment, position)
-        self._feed(bytes([0xFF, EOI]))
+        self._feed(END)
         if not self._is_done:
             raise incomplete()
         return self._pixels
@@ -100,8 +105,8 @@ class _Reader:
     def _read_scan(self, header: bytes, position: int) -> int:
         """Feeds the scan whose coded data starts at `position`, and returns where it ends."""
         components, (first, last, precision) = header[1:-3:2], header[-3:]
-        coefficients = (2 << last) - (1 << first) if self._is_progressive else ALL_COEFFICIENTS
-        if not (self._is_progressive and precision & 15):
+        coefficients = (2 << last) - (1 << first) if self._kind == PROGRESSIVE else ALL_COEFFICIENTS
+        if not (self._kind == PROGRESSIVE and precision & 15):
             for component in components:
                 self._missing[component] = self._missing.get(component, 0) & ~coefficients
         markers = MARKER.finditer(self._data, position)
@@ -124,7 +129,8 @@ class _Reader:
         sampling = {name: divmod(both, 16) for name, both in zip(self._frame[6::3], self._frame[7::3], strict=True)}
         max_x, max_y = map(max, zip(*sampling.values(), strict=True))
         x, y = sampling[components[0]] if len(components) == 1 else (1, 1)
-        units = -(-width * x // (8 * max_x)) * -(-height * y // (8 * max_y))
+        side = 1 if self._kind == LOSSLESS else 8  # of a block
+        units = -(-width * x // (side * max_x)) * -(-height * y // (side * max_y))
         return (units - 1) // self._restart_interval
 
     def _read_run(self, start: int, end: int) -> None:
@@ -132,14 +138,14 @@ class _Reader:
         hole = self._data.find(HOLE, start, end)
         # Zeros are harmless after the last block. Before it, they must be flat blocks that leave no data over.
         is_inside = hole >= 0 and not self._is_finished_at(hole + 2 * READ_AHEAD)
-        if is_inside and (not self._may_code_zeros() or self._is_finished_at(end - READ_AHEAD)):
+        if is_inside and (not self.may_code_zeros() or self._is_finished_at(end - READ_AHEAD)):
             raise incomplete()
         if not self._is_finished_at(end, self._padding):
             raise incomplete()
 
-    def _may_code_zeros(self) -> bool:
+    def may_code_zeros(self) -> bool:
         """Returns whether blocks can consist of zero bits: in each AC table, the first code must end the block."""
-        if self._is_progressive:
+        if self._kind == PROGRESSIVE:
             return True
         tables = io.BytesIO(b"".join(self._tables))
         while head := tables.read(17):

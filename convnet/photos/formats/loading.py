@@ -120,7 +120,8 @@ def _load_file(file: IO[bytes], name: str | None, min_side: int) -> Loaded:
     if name == "JPEG":
         image = jpeg.open_jpeg(file)
         check_size(*image.size)
-        draft = image.draft(None, (min_side, min_side)) if min_side else None
+        can_scale = bool(image.quantization)  # a lossless JPEG has no such tables, and libjpeg cannot scale it
+        draft = image.draft(None, (min_side, min_side)) if min_side and can_scale else None
         file.seek(0)
         return Loaded(jpeg.load_jpeg(image, file.read()), _orientation(image), draft[1][2:] if draft else None)
     if name == "PNG":
