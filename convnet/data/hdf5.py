@@ -15,6 +15,7 @@ from convnet.files import numeric_dataset, open_hdf5, read_floats
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 MAX_ROWS = 2**31 - 1
+MAX_CHUNKS_PER_READ = 1024  # HDF5 takes several kilobytes for each chunk of a read, however small the chunk
 CLIPS_SUFFIX = "_frames_per_video"  # of the dataset in which video2hdf5 says where each video ends
 
 
@@ -36,6 +37,7 @@ class Hdf5Rows:
         self.width, self._stored_type = math.prod(self.row_shape), self._dataset.dtype
         self.dtype = UINT8 if self._stored_type == np.uint8 else FLOAT32
         self._block_rows, self._blocks = _plain_blocks(self._dataset)
+        self._rows_per_read = _rows_per_read(self._dataset)
         self._descriptor = self._dataset.file.id.get_vfd_handle() if self._block_rows else -1
         if self._block_rows and hasattr(os, "posix_fadvise"):  # or the system spends the disk on rows after each run
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
@@ -62,13 +64,21 @@ class Hdf5Rows:
     def _read_through_library(self, values: np.ndarray, rows: np.ndarray) -> None:
         """In the order of the file, a run of neighbours at a time, so that a compressed chunk serves all its rows."""
         places = np.argsort(rows, kind="stable")
-        starts = [0, *(np.flatnonzero(np.diff(rows[places]) != 1) + 1).tolist()]
+        is_start = (np.diff(rows[places]) != 1) | (rows[places[1:]] % self._rows_per_read == 0)
+        starts = [0, *(np.flatnonzero(is_start) + 1).tolist()]
         try:
             for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
                 first = rows[places[start]]
                 values[places[start:end]] = self._dataset[first : first + end - start].reshape(end - start, -1)
         except OSError as error:
             raise ConvnetError(f"{self.name} is damaged: {error}") from None
+
+
+def _rows_per_read(dataset: h5py.Dataset) -> int:
+    """Returns the rows in about MAX_CHUNKS_PER_READ chunks."""
+    chunks = dataset.chunks or dataset.shape
+    across = math.prod(-(-extent // step) for extent, step in zip(dataset.shape[1:], chunks[1:], strict=True))
+    return min(chunks[0] * max(MAX_CHUNKS_PER_READ // across, 1), len(dataset))
 
 
 def _plain_blocks(dataset: h5py.Dataset) -> tuple[int, np.ndarray]:
@@ -80,7 +90,7 @@ def _plain_blocks(dataset: h5py.Dataset) -> tuple[int, np.ndarray]:
     if not dataset.chunks:
         offset = dataset.id.get_offset()
         return none if offset is None else (len(dataset), np.array([offset], np.int64))
-    if dataset.chunks[1:] != dataset.shape[1:] or not hasattr(dataset.id, "chunk_iter"):
+    if dataset.chunks[1:] != dataset.shape[1:]:
         return none
     offsets: dict[int, int] = {}
     dataset.id.chunk_iter(lambda chunk: offsets.update({chunk.chunk_offset[0]: chunk.byte_offset}))

@@ -147,3 +147,15 @@ def test_a_tiny_chunk_that_claims_many_rows_is_refused():
         dataset.id.write_direct_chunk((0, 0), zlib.compress(bytes(12)))
     with pytest.raises(ConvnetError, match=r"stores only \d\d bytes"):
         rows()
+
+
+def test_many_small_chunks_are_read_a_few_at_a_time(monkeypatch):
+    def counted(dataset, selection):
+        counts.append(len(values := read(dataset, selection)))
+        return values
+
+    values, counts, read = np.arange(9000, dtype=np.float32).reshape(-1, 3), [], h5py.Dataset.__getitem__
+    store("all.h5", values, chunks=(2, 2))
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", counted)
+    assert_array_equal(rows(), values)
+    assert max(counts) == 1024
