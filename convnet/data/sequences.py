@@ -42,7 +42,8 @@ def _clips(frames: Any, config: Config, others: Iterable[Any]) -> np.ndarray:
     if clips.sum() != frames.count:
         raise ConvnetError(
             f"the {len(clips)} clips of {config.boundary_file or 'the videos'} have {clips.sum()} frames in all, but "
-            f"{frames.name} has {frames.count} rows; give the number of frames in each clip, a line each."
+            f"{frames.name} has {frames.count} rows; give the number of frames in each clip, a line each"
+            f"{', or remove that file if the videos have changed' if source and config.boundary_file else ''}."
         )
     if source and len(crossed := np.setdiff1d(np.cumsum(videos), np.cumsum(clips))):
         raise ConvnetError(

@@ -37,7 +37,7 @@ def checked_bit_depth(sources: Sequence[Source], stated: int = 0) -> int:
     if len(dark) <= has_8_bit_images:  # one dark image among ordinary ones says nothing about the data set
         return 0
     bits, name = max(dark)
-    depth, others = max(bits + bits % 2, MIN_BIT_DEPTH), f", and {len(dark) - 1} others use no more" * (len(dark) > 1)
+    depth, others = max(bits + bits % 2, MIN_BIT_DEPTH), ", and the other sampled files use no more" * (len(dark) > 1)
     raise ConvnetError(
         f"{name} has 16-bit pixels but uses only {bits} bits{others}, so it would be read as almost black. State the "
         f"camera's bit depth with `--bit-depth {depth}`, or with `bit_depth: {depth}` in the input layer's "

@@ -162,6 +162,9 @@ def test_a_cache_for_other_videos_is_refused(av):
     Path("counts.txt").write_text("3\n3")
     with pytest.raises(ConvnetError, match="has 2 counts"):
         rows_of(SHAPE, "VIDEO_RAW", "a.avi", 'boundary_file: "counts.txt"')
+    Path("counts.txt").write_text("6\n3")
+    with pytest.raises(ConvnetError, match="remove that file if the videos have changed"):
+        rows_of(SHAPE, "VIDEO_RAW", "a.avi", 'boundary_file: "counts.txt" is_sequence: true seq_length: 1')
 
 
 @pytest.mark.parametrize(("count", "words"), [(4, "has 4 frames, but it had 6"), (9, "has more frames, but it had 6")])
