@@ -120,6 +120,7 @@ def test_a_stack_gives_its_first_frame_but_never_one_channel_of_several(rng, kin
     [
         ({BITS: 32, 339: 3, SAMPLES: 3, PHOTOMETRIC: 2}, "its pixels are floats"),
         ({BITS: 8, SAMPLES: 5}, "5 channels of 8 bits"),
+        ({BITS: 8, SAMPLES: 3, PHOTOMETRIC: 2, PLANAR: 0}, "planar configuration 0"),
         ({BITS: 8, COMPRESSION: 34712}, "compression JPEG2000"),
         ({BITS: 8, COMPRESSION: 50001}, "compression WEBP"),
         ({BITS: 8, WIDTH: 60_000, HEIGHT: 60_000}, "more pixels than the limit"),
@@ -135,3 +136,25 @@ def test_an_intact_file_that_cannot_be_read_is_not_called_damaged(tags, words):
 def test_a_tiny_file_that_claims_a_huge_image_is_refused(compression):
     tags = {BITS: 16, WIDTH: 12_000, HEIGHT: 12_000, COMPRESSION: compression}
     assert "data is missing" in problem_with(write_strips([bytes(99)], tags))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+@pytest.mark.parametrize("counts", [(0, 0, 0), (9999, 9999, 9999), None])
+def test_uncompressed_strips_are_read_despite_wrong_sizes(rng, dtype, counts):
+    pixels = smooth(rng)
+    tifffile.imwrite("a.tif", pixels.astype(dtype) * (np.iinfo(dtype).max // 255), rowsperstrip=10)
+    with tifffile.TiffFile("a.tif", mode="r+b") as file:
+        tag = file.pages.first.tags["StripByteCounts"]
+        if counts:
+            tag.overwrite(counts)
+        else:
+            file.filehandle.seek(tag.offset)
+            file.filehandle.write(struct.pack("<H", 65000))  # a private tag's number
+    assert_array_equal(views("a.tif")[0], pixels)
+    Path("a.tif").write_bytes(Path("a.tif").read_bytes()[:-1])
+    assert "data is missing" in problem_with("a.tif")
+
+
+def test_an_uncompressed_file_has_no_predictor(rng):
+    grey = smooth(rng)[..., 0]
+    assert_array_equal(views(write_strips([grey.tobytes()], {BITS: 8, PREDICTOR: 2}))[0, ..., 0], grey)

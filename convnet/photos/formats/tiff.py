@@ -1,6 +1,7 @@
 """Decodes a TIFF file as its tags declare: the bit depth, the sign, the meaning of the samples and their layout."""
 
 import contextlib
+import itertools
 import logging
 import math
 import re
@@ -9,7 +10,7 @@ from typing import IO
 
 import numpy as np
 from PIL import Image, TiffImagePlugin
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT, TiffFile, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, PREDICTOR, SAMPLEFORMAT, TiffFile, TiffPage
 
 from convnet.photos.formats.refusals import (
     camera_raw,
@@ -24,7 +25,7 @@ from convnet.photos.formats.tiff_segments import BYTE_CODECS, read_samples
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # a bad file gets one message, which is ours
 
-PHOTOMETRIC_TAG, ORIENTATION_TAG, DNG_VERSION_TAG = 262, 274, 50706
+PHOTOMETRIC_TAG, ORIENTATION_TAG, STRIP_BYTE_COUNTS_TAG, DNG_VERSION_TAG = 262, 274, 279, 50706
 MODES = {  # each with the number of its bands
     PHOTOMETRIC.MINISWHITE: ("L", 1),
     PHOTOMETRIC.MINISBLACK: ("L", 1),
@@ -58,6 +59,8 @@ def has_16_bits(file: IO[bytes]) -> bool:
 def load_tiff(file: IO[bytes]) -> tuple[Image.Image | Samples, int]:
     """Returns the pixels, and the EXIF orientation that is still to be applied to them."""
     with _main_page(file) as page:
+        if page.compression == COMPRESSION.NONE:
+            _ignore_stale_tags(page)
         _check(page)
         if _needs_samples(page):
             return _samples(page), int(page.tags.valueof(ORIENTATION_TAG, 1))
@@ -87,6 +90,18 @@ def _main_page(file: IO[bytes]) -> Iterator[TiffPage]:
         yield page
 
 
+def _ignore_stale_tags(page: TiffPage) -> None:
+    """Programs leave a predictor in uncompressed files, and omit or overstate their strips' sizes. Viewers cope."""
+    page.predictor = PREDICTOR.NONE
+    if page.is_tiled or page.is_subsampled or not (page.rowsperstrip and isinstance(page.bitspersample, int)):
+        return
+    row_bytes, step = math.ceil(page.imagewidth * page.shaped[-1] * page.bitspersample / 8), page.rowsperstrip
+    tops = itertools.cycle(range(0, page.imagelength, step))  # each plane starts again
+    sizes = [row_bytes * min(step, page.imagelength - top) for _, top in zip(page.dataoffsets, tops, strict=False)]
+    stated = page.databytecounts if STRIP_BYTE_COUNTS_TAG in page.tags else sizes
+    page.databytecounts = tuple(min(size, count or size) for size, count in zip(sizes, stated, strict=False))
+
+
 def _check(page: TiffPage) -> None:
     """Refuses what cannot be read, before any memory is allocated for it."""
     check_size(page.imagewidth, page.imagelength * page.imagedepth)
@@ -95,6 +110,8 @@ def _check(page: TiffPage) -> None:
         raise unknown_range("floats")
     if not isinstance(page.bitspersample, int) or page.samplesperpixel > MAX_SAMPLES_PER_PIXEL:
         raise unsupported(_describe(page))
+    if page.samplesperpixel > 1 and page.planarconfig not in (PLANARCONFIG.CONTIG, PLANARCONFIG.SEPARATE):
+        raise unsupported(f"a TIFF file with the planar configuration {page.planarconfig}")
     if _has_channels_in_pages(page):
         raise unsupported("a stack of several channels", "save one channel, or three as RGB")
     if not (page.imagewidth and page.imagelength):
