@@ -23,11 +23,11 @@ def read_class_names(path: str | Path, count: int) -> list[str]:
     detected, problem = table.delimiter, None
     for delimiter in dict.fromkeys([detected, *":\t;, "]):  # commas within names can outnumber the true delimiter
         table.split_at(delimiter)
-        for indices, names, is_certain in _indexed_readings(table):
+        for indices, names in _indexed_readings(table):
             try:
                 return _in_order(table, indices, names, count)
             except ConvnetError as error:
-                if is_certain and delimiter == detected != " ":  # numbers may be part of names, as in "50 euros"
+                if delimiter == detected != " ":  # otherwise the numbers may be part of names, as in "50 euros"
                     problem = problem or error
     if problem:
         raise problem
@@ -37,11 +37,8 @@ def read_class_names(path: str | Path, count: int) -> list[str]:
     return _in_order(table, list(range(len(names))), names, count)
 
 
-def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names, bool]]:
-    """Yields the indices and the names for each column that mostly holds indices, the likeliest first.
-
-    The third value is false if the column may hold other numbers, such as each class's number of images.
-    """
+def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names]]:
+    """Yields the indices and the names for each column that mostly holds indices, the likeliest first."""
     header, rows = _split_header(table, list(table))
     headed = [header.index(key) for key in headers.CLASS_INDICES if key in header]
     # The index that pandas and R add only counts the rows, so any other column of indices comes before it.
@@ -50,10 +47,12 @@ def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names, b
         first = 0 if header else next((at for at, index in enumerate(indices) if index is not None), 0)
         if 2 * indices[first:].count(None) >= len(indices) - first:
             continue
+        if header and column not in (*headed, 0) and max(filter(None, indices), default=0) > len(rows):
+            continue  # it has other numbers, such as each class's number of images
         names = {row.line: _name_beside(table, row, column, header) for row in rows[first:]}
         are_repeated = 2 * len(set(names.values())) <= len(names) + (table.delimiter == " ")
         if header or len(names) == 1 or not are_repeated:  # the numbers of "stage 1" and "stage 2" are no indices
-            yield indices[first:], names, column in (*headed, 0) or not header
+            yield indices[first:], names
 
 
 def _split_header(table: Table, rows: list[Row]) -> tuple[list[str], list[Row]]:
@@ -109,7 +108,7 @@ def _plain_readings(table: Table) -> Iterator[Names]:
         yield {number: unquoted(line.strip()) for number, line in enumerate(table.lines, 1) if line.strip()}
     if [name for name in names.values() if len(name) == 1] in (["0"], ["x"]):  # as pandas and R head a lone column
         top = top or [line for line in list(names)[:1] if len(names[line]) == 1]
-    for end in [*top[:1], *(line for line in table.empty_lines() if line < MAX_TITLE_LINES)]:
+    for end in [*top, *(line for line in table.empty_lines() if line < MAX_TITLE_LINES)]:
         yield {line: name for line, name in names.items() if line > end}  # below a title
 
 

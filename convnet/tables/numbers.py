@@ -21,6 +21,7 @@ _NUMBER_LIKE = re.compile(  # also as mistyped, or in a format that is refused
     r"[-+\N{MINUS SIGN}$€£(']{0,2}([.,]?\d[\d.,'\s]*+(e[-+]?\d+|[^\sa-z_]*+|[lo]\d*+)|inf|infinity|nan|none)|[-?]",
     re.IGNORECASE,
 )
+_DATE_OR_TIME = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}|\d\d?(:\d\d){1,2}")
 _NO_THOUSANDS = re.compile(r",(\d{1,2}|\d{4,})(?!\d)|(\d{4}|(?<!\d)0),\d|,\d+[eE]")
 _HEADER_KEYS = {*headers.IDS, *headers.LABELS}
 _REMEDY = "Write numbers as 1000.5, and separate them all in one way."
@@ -163,7 +164,7 @@ def _first_line_of_data(sample: list[Row], words: Words) -> float:
         if len(cells) == width > len(numeric) > 0:  # the table also has columns of text
             is_data = 2 * sum(is_value(cells[at]) for at in numeric) >= len(numeric) + (len(numeric) > 2)
         else:
-            filled = [cell for cell in cells if cell]
+            filled = [cell for cell in cells if cell and not (cells[1:] and _DATE_OR_TIME.fullmatch(cell))]
             is_data = 2 * sum(map(is_value, filled)) > len(filled) or (len(cells) == width and is_value(cells[0]))
         if is_data or not any(cells):
             return line

@@ -15,6 +15,7 @@ TITLES = (
     [],
     [],
     [["Données exportées"]],
+    [["Exported 2024-05-01 10:30"]],
     [["Survey of May 2024"], []],
     [["Lab 3, top floor"], ["by A. Müller"], []],
 )

@@ -184,6 +184,7 @@ def test_small_boxes_in_pixels_are_read():
     [
         "ant\nbig bee, queen\ncat",
         "My classes\n\nant\nbig bee, queen\ncat",
+        "Labels\nname\nant\nbig bee, queen\ncat",
         '"x"\n"ant"\n"big bee, queen"\n"cat"',
         "2;cat;70\n0;ant;12\n1;big bee, queen;9",
         "2 cat\n0 ant\n1 big bee, queen",
@@ -216,6 +217,7 @@ def test_names_that_resemble_indices_comments_or_headers_stay_as_they_are(names)
         ("background\nant\nbee\ncat", "has 4 names, but there are 3 classes"),
         ("name\nant\nbee\ncat\ndog", "has 4 names, but there are 3 classes"),
         ("0,ant\n1,bee\n1,cat", "line 3: the index 1 is given twice"),
+        ("name,code\nant,0\nbee,1\ncat,1", "line 4: the index 1 is given twice"),
         ("0,ant\n1,bee\n7,cat", "line 3: the index 7 is too large"),
         ("0,ant\n,bee\n2,cat", "line 2: its index or its name is missing"),
         ("ant\nbee\ncafÃ©", "line 3: .* whose accents are garbled"),
