@@ -1,5 +1,6 @@
 """Checks that the values of an HDF5 dataset exist. HDF5 silently reads a fill value in place of any that do not."""
 
+import itertools
 import math
 import os
 
@@ -32,7 +33,7 @@ def check_sources(dataset: h5py.Dataset, depth: int = 0) -> list[h5py.Dataset]:
 
 
 def _check_written(dataset: h5py.Dataset, name: str) -> None:
-    """Sparse data is read. A file that is all but empty, or whose writer stopped early, is refused."""
+    """Sparse data is read. A file that is all but empty, or whose writer left rows out, is refused."""
     size, stored_bytes = math.prod(dataset.shape), dataset.id.get_storage_size()
     stored, rows = (size, len(dataset)) if stored_bytes else (0, 0)
     if dataset.chunks and stored:
@@ -41,7 +42,7 @@ def _check_written(dataset: h5py.Dataset, name: str) -> None:
         if stored < math.prod(padded):
             firsts: set[int] = set()
             dataset.id.chunk_iter(lambda chunk: firsts.add(chunk.chunk_offset[0]))
-            rows = max(firsts) + dataset.chunks[0]
+            rows = next(first for first in itertools.count(0, dataset.chunks[0]) if first not in firsts)
     if size > MAX_UNWRITTEN_VALUES + min(MAX_SPARSITY * stored, MAX_VALUES_PER_BYTE * stored_bytes):
         raise ConvnetError(
             f"{name} has the shape {dataset.shape}, but stores only {stored_bytes:,} bytes, so most of its values "
@@ -49,8 +50,8 @@ def _check_written(dataset: h5py.Dataset, name: str) -> None:
         )
     if rows < len(dataset) and not _has_fill_value(dataset):
         raise ConvnetError(
-            f"{name} has {len(dataset):,} rows, but those from {rows:,} on were never written; write it again. If "
-            "they are meant to be zeros, create it with `fillvalue=0`."
+            f"{name} has {len(dataset):,} rows, but some were never written, starting with row {rows:,}; write it "
+            "again. If they are meant to be zeros, create it with `fillvalue=0`."
         )
 
 

@@ -117,10 +117,11 @@ def test_external_links_and_storage_are_read_if_they_are_whole():
 
 
 @pytest.mark.parametrize("chunks", [(2, 3), (2, 2)])
-def test_a_file_whose_writer_stopped_early_is_refused(chunks):
+@pytest.mark.parametrize("written", [[0, 1, 2, 3], [0, 1, 2, 3, 6, 7]])
+def test_a_file_whose_writer_left_rows_out_is_refused(chunks, written):
     with h5py.File("all.h5", "w") as file:
-        file.create_dataset("x", VALUES.shape, "f4", chunks=chunks)[:4] = VALUES[:4]
-    with pytest.raises(ConvnetError, match="8 rows, but those from 4 on were never written"):
+        file.create_dataset("x", VALUES.shape, "f4", chunks=chunks)[written] = VALUES[written]
+    with pytest.raises(ConvnetError, match="8 rows, but some were never written, starting with row 4"):
         rows()
 
 
