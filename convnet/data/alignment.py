@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from convnet.config.schema import Config, enum_name
+from convnet.config.schema import Config, enum_name, for_axis
 from convnet.data.stream import Stream
 from convnet.errors import ConvnetError
 from convnet.network import Network
@@ -19,23 +19,35 @@ def align(network: Network, streams: Mapping[str, Stream], views: int) -> None:
     A target that is a map follows that input's flip and crop, whether or not its own stream states them.
     """
     inputs = [streams[layer.name] for layer in network.inputs if layer.name in streams]
-    masks = [stream for stream in streams.values() if stream not in inputs and _is_map(stream)]
+    targets = [stream for stream in streams.values() if stream not in inputs]
     images = [stream for stream in inputs if _is_map(stream)]
     leader = next((stream for stream in images if _is_augmented(stream, views)), None)
-    for mask in masks:
-        if leader:
-            _follow(mask, leader, views)
-        elif images and _is_augmented(mask, 1):
-            raise ConvnetError(
-                f"the targets '{mask.config.layer_name}' are flipped or cropped at random, but the images "
-                f"'{images[0].config.layer_name}' are not; give both data_configs the same settings."
-            )
-    for stream in streams.values() if leader else ():
-        stream.crop_seed_name = leader.crop_seed_name  # type: ignore[union-attr]
+    if leader:
+        for target in targets:
+            _unflatten(target, leader)
+            if _is_map(target):
+                _follow(target, leader, views)
+        for stream in streams.values():
+            stream.crop_seed_name = leader.crop_seed_name
+    elif images and (masks := [target for target in targets if _is_map(target) and _is_augmented(target, 1)]):
+        raise ConvnetError(
+            f"the targets '{masks[0].config.layer_name}' are flipped or cropped at random, but the images "
+            f"'{images[0].config.layer_name}' are not; give both data_configs the same settings."
+        )
 
 
 def _is_map(stream: Stream) -> bool:
     return any(cropping[3:5] != (1, 1) for cropping in stream.croppings.values())
+
+
+def _unflatten(target: Stream, leader: Stream) -> None:
+    """Makes the target of a flat layer a map, if its config or the shape of its rows shows it to be an image."""
+    stated = [for_axis(target.config, "image_size", axis) for axis in "yx"]
+    height, width = stated if min(stated) > 0 else next(iter(leader.croppings.values()))[3:5]
+    channels, remainder = divmod(target.rows.width, height * width)
+    is_image = min(stated) > 0 or target.config.can_flip or list(target.rows.row_shape[-2:]) == [height, width]
+    if is_image and not (remainder or target.indices or _is_map(target)):
+        target.croppings = dict.fromkeys(target.croppings, Cropping(channels, height, width, height, width))
 
 
 def _slack(cropping: Cropping) -> tuple[int, int]:

@@ -19,12 +19,13 @@ SAME, LARGER = (
 FILES, JITTER = 'file_pattern: "images.txt" data_type: IMAGE_RAW', "jitter_raw_image: true min_scale: 2"
 
 
-def train(project, rng, image, mask, **options):
+def train(project, rng, image, mask, model=MODEL, **options):
     """The network copies its input, and each mask is its image, so the loss is 0 only if they line up."""
-    project.store(same=rng.random((8, 36)), larger=rng.random((8, 81)))
+    same = rng.random((8, 36))
+    project.store(same=same, square=same.reshape(8, 6, 6), larger=rng.random((8, 81)))
     Image.fromarray(rng.integers(256, size=(20, 30), dtype=np.uint8)).save("a.png")
     Path("images.txt").write_text("a.png\n" * 8)
-    Path("net.pbtxt").write_text(MODEL)
+    Path("net.pbtxt").write_text(model)
     streams = f'data_config {{ layer_name: "output" {mask} }} data_config {{ layer_name: "input" {image} }}'
     Path("train.pbtxt").write_text(f"{streams} batch_size: 4")
     return project.run("train", "net.pbtxt", "train.pbtxt", **options)
@@ -43,6 +44,14 @@ def train(project, rng, image, mask, **options):
 )
 def test_they_line_up(project, rng, device_name, image, mask):
     train(project, rng, image, mask, device=device_name)
+    assert np.loadtxt(project.newest("_train.log"), ndmin=2)[-1, -1] < 1e-6
+
+
+@pytest.mark.parametrize("mask", [f"{SAME} image_size: 6", f"{SAME} can_flip: true", SAME.replace("same", "square")])
+def test_the_mask_of_a_flat_layer_lines_up(project, rng, mask):
+    flat = MODEL.replace("1 image_size_y: 6 image_size_x: 6", "36").replace("num_channels: 1", "num_channels: 36")
+    flat = flat.replace("init_wt: 1 }", 'init_wt: 0 } edge { source: "input" dest: "output" edge_type: IDENTITY }')
+    train(project, rng, f"{SAME} image_size: 6 can_flip: true crop_padding: 2 can_translate: true", mask, flat)
     assert np.loadtxt(project.newest("_train.log"), ndmin=2)[-1, -1] < 1e-6
 
 
