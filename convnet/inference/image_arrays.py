@@ -9,7 +9,7 @@ from convnet.photos.decoding import Cut
 from convnet.photos.preprocessing import cut_for, statistics_for
 from convnet.photos.stored_cuts import StoredCut
 
-BANDS = (1, 3, 4)  # grey, RGB and RGBA
+BANDS = (1, 2, 3, 4)  # grey or RGB, each with or without alpha
 
 
 def as_batch(pixels: np.ndarray, layer: Layer) -> np.ndarray:
@@ -33,7 +33,7 @@ def as_batch(pixels: np.ndarray, layer: Layer) -> np.ndarray:
             return np.moveaxis(batch, 1, 3)
     raise ConvnetError(
         f"the uint8 input has the shape {shape}; give an image as (H, W) or (H, W, C), or a batch as (N, H, W, C) or "
-        "(N, C, H, W), with 1, 3 or 4 channels."
+        "(N, C, H, W), with up to 4 channels."
     )
 
 

@@ -49,7 +49,7 @@ def test_every_form_of_an_image_gives_its_files_result(save, rng, device_name, s
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize("shape", [(6, 5), (9, 8), (9, 8, 4)])
+@pytest.mark.parametrize("shape", [(6, 5), (9, 8), (9, 8, 2), (9, 8, 4)])
 def test_grey_and_transparent_arrays_are_converted_as_files_are(save, rng, channels, shape):
     net, pixels = load(save, channels, mean=[0.5]), rng.integers(256, size=(2, *shape), dtype=np.uint8)
     expected = net.predict(files_of(pixels))
