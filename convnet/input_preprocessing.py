@@ -4,10 +4,11 @@ import contextlib
 import copy
 from collections.abc import Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
-from convnet.config.definition import take_preprocessing
-from convnet.config.schema import Config
+from convnet.config.definition import definition_of, take_preprocessing
+from convnet.config.schema import Config, enum_name
 from convnet.config.writer import set_from
 from convnet.data.recording import record_old_run
 from convnet.errors import ConvnetError, concerning, suggestion
@@ -18,11 +19,14 @@ from convnet.network import Network
 from convnet.photos.preprocessing import (
     SCALE_FIELDS,
     mark_unknown,
+    rescale,
     set_statistic,
+    states_preprocessing,
     states_scale,
     statistics_for,
     unknown_scale,
 )
+from convnet.run_record import read_record
 
 MAX_STATISTICS = {"mean": 1, "std": 10}  # larger ones can only be meant for bytes
 # "crop" is the fraction of the resized image that the layer covers.
@@ -77,6 +81,24 @@ def inherit_from_run(model: Config, trained: Config, predates_records: bool) -> 
         may_be_stated_since = not predates_records or (own.unknown_scale and not own.overridden)
         if not (may_be_stated_since and layer.HasField("preprocessing")):
             take_preprocessing(layer, own)
+
+
+def inherit_from_pretrained(model: Config) -> None:
+    """Gives an input that states no preprocessing the one recorded with the pretrained weights that read it."""
+    inputs = {layer.name: layer for layer in model.layer if not any(edge.dest == layer.name for edge in model.edge)}
+    sizes = {layer.name: (layer.image_size_y, layer.image_size_x) for layer in definition_of(model).layer}
+    for edge in (edge for edge in model.edge if edge.source in inputs):
+        layer, path = inputs[edge.source], edge.pretrained_model or model.pretrained_model
+        is_drawn = edge.HasField("initialization") and enum_name(edge, "initialization") != "PRETRAINED"
+        if not path or is_drawn or states_preprocessing(layer):
+            continue
+        name = edge.pretrained_edge_name.partition(":")[0] or layer.name
+        with contextlib.suppress(ConvnetError):  # loading the weights will report it
+            for old in record.network.layer if (record := read_record(Path(path))) else ():
+                if old.name == name and old.HasField("preprocessing"):
+                    set_from(old.preprocessing, {"overridden": None, "bit_depth": None})
+                    rescale(old.preprocessing, (old.image_size_y, old.image_size_x), sizes[layer.name])
+                    take_preprocessing(layer, old.preprocessing)
 
 
 def _apply_preset(layer: Layer, name: str) -> None:

@@ -16,7 +16,7 @@ from convnet.errors import ConvnetError, concerning
 from convnet.importers.draft import Imported
 from convnet.importers.hub import is_hub_name, read_hub
 from convnet.initialization import initialize, starts_untrained
-from convnet.input_preprocessing import with_overrides
+from convnet.input_preprocessing import inherit_from_pretrained, with_overrides
 from convnet.network import Network
 from convnet.photos.preprocessing import rescale
 from convnet.weight_choice import choose_run, refuse_random_weights
@@ -52,11 +52,9 @@ def open_model(
 
 
 def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | None) -> Network:
-    """Without its weights, where the file allows that."""
-    if (path := Path(name).expanduser()).suffix.lower() == ".pbtxt":
-        model = read_config(path, schema.Model)
-        if not (weights and _has_one_hot(model)):  # whose size may be that of its run's alphabet
-            return _network_of(model, path, _as_pair(input_size))
+    """Returns a .pbtxt as it is written or, given `weights`, with the preprocessing and the alphabet of their run."""
+    if (path := Path(name).expanduser()).suffix.lower() == ".pbtxt" and not weights:
+        return _network_of(read_config(path, schema.Model), path, _as_pair(input_size))
     return open_model(name, weights, input_size).network
 
 
@@ -100,6 +98,8 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None, ran
     model = read_config(path, schema.Model)
     if run := None if random_weights else choose_run(model, path, named):
         run.bind(model, path)
+    else:
+        inherit_from_pretrained(model)
     network = _network_of(model, path, size)
     with concerning(path):
         _check_memory(network)
@@ -115,10 +115,6 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None, ran
         with concerning(path):
             initialize(weights, model)
     return Imported(network, weights, {})
-
-
-def _has_one_hot(model: Config) -> bool:
-    return any(layer.one_hot for layer in model.layer)
 
 
 def _check_memory(network: Network) -> None:

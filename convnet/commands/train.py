@@ -18,6 +18,7 @@ from convnet.data.text_config import keep_alphabet, names_text, text_streams, tr
 from convnet.errors import ConvnetError, concerning
 from convnet.files import DamagedFile
 from convnet.initialization import initialize
+from convnet.input_preprocessing import inherit_from_pretrained
 from convnet.notices import warn
 from convnet.optimizers import check_learning_rates
 from convnet.options import Options
@@ -81,6 +82,8 @@ def _start_from(source: SavedRun | None, written: Config, origins: Origins, argu
         source.bind(written, arguments.model, is_whole=True)
     elif text_streams(written.train_dataset) and written.pretrained_model:
         keep_alphabet(written, SavedRun(Path(written.pretrained_model)).model)
+    else:
+        inherit_from_pretrained(written)
     ranks = ranks_of(arguments)
     ranks.insist_on((source and source.checkpoint.name, position.iteration), "the checkpoint to resume")
     ranks.insist_on(written.SerializeToString(deterministic=True), "the model or its data configs")

@@ -45,7 +45,8 @@ def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str
     else:
         keeps_scale = _may_be_normalised(sample, white, layer)
     if not keeps_scale:
-        _record_scale(stream, layer, white)
+        black, white = (-1, 1) if not white and _is_centred(sample) else (0, white)
+        _record_scale(stream, layer, black, white)
     # Rows that were prepared elsewhere are taken to have been resized as the layer states.
     is_prepared = keeps_scale and (config.preprocessed or not has_bytes) and cropping[1:3] == cropping[3:5]
     if is_image(layer) and not is_prepared:
@@ -98,15 +99,22 @@ def _rows_of_old_run(config: Config, layer: Layer) -> Rows:
 
 def _may_be_normalised(sample: np.ndarray, white: int | None, layer: Layer) -> bool:
     """Returns whether floats can be what the layer's own mean and standard deviation make of images."""
+    mean, std = statistics_for(layer, layer.config.preprocessing)
+    if _is_centred(sample):
+        return np.allclose(mean, 127.5) and np.allclose(std, 127.5)
     if not np.ptp(sample) or not sample.min() >= 0:
         return True
-    mean, std = statistics_for(layer, layer.config.preprocessing)
     if white:
         return np.allclose(mean, 0) and np.allclose(std, 255 / white)
     return bool(mean.max() <= 0 and sample.max() <= 2 * ((255 - mean) / std).max())
 
 
-def _record_scale(stream: Stream, layer: Layer, white: int | None) -> None:
+def _is_centred(sample: np.ndarray) -> bool:
+    """Returns whether floats are grey levels that run from -1 to 1. Those two values alone say nothing of a scale."""
+    return bool(sample.min() < 0 and white_of((sample + 1) / 2) == 1 and (sample % 1).any())
+
+
+def _record_scale(stream: Stream, layer: Layer, black: int, white: int | None) -> None:
     settings, cropping = layer.config.preprocessing, stream.croppings[layer.name]
     set_from(settings, dict.fromkeys((*SCALE_FIELDS, "bgr")))
     statistics = stream.statistics or (np.zeros(1), np.ones(1))
@@ -119,8 +127,9 @@ def _record_scale(stream: Stream, layer: Layer, white: int | None) -> None:
     elif min(layer.shape.size, len(statistics[0])) > MAX_RECORDED_VALUES:
         settings.unknown_scale = f"its mean image has over {MAX_RECORDED_VALUES:,} values, too many to record"
     else:
-        for name, values in zip(("mean", "std"), statistics, strict=True):
-            set_statistic(settings, name, _in_centre(values, cropping).reshape(layer.shape.channels, -1) / white)
+        for name, values in (("mean", statistics[0] - black), ("std", statistics[1])):
+            centre = _in_centre(values, cropping).reshape(layer.shape.channels, -1)
+            set_statistic(settings, name, centre / (white - black))
 
 
 def _in_centre(values: np.ndarray, cropping: Cropping) -> np.ndarray:

@@ -28,11 +28,14 @@ def takes_images(layer: Layer) -> bool:
 
 
 def states_scale(layer: Layer) -> bool:
-    """Returns whether the model says what bytes become. A `preprocessing` with only a bit depth does not."""
+    """Returns whether the model says what bytes become."""
     settings = layer.config.preprocessing
-    if settings.unknown_scale:
-        return bool(settings.mean and settings.std)
-    return layer.config.HasField("preprocessing") and [f.name for f, _ in settings.ListFields()] != ["bit_depth"]
+    return bool(settings.mean and settings.std) if settings.unknown_scale else states_preprocessing(layer.config)
+
+
+def states_preprocessing(layer: Config) -> bool:
+    """Returns whether it has a `preprocessing`, other than one with only a bit depth."""
+    return layer.HasField("preprocessing") and [f.name for f, _ in layer.preprocessing.ListFields()] != ["bit_depth"]
 
 
 def mark_unknown(layer: Layer) -> None:
@@ -159,7 +162,8 @@ def _statistic(layer: Layer, settings: Config, name: str) -> np.ndarray:
     else:
         values, colours = np.array(getattr(settings, name) or [name == "std"], np.float32), layer.frame.channels
         if len(values) not in (1, colours, layer.shape.channels):
-            raise ConvnetError(f"{name} has {len(values)} values; give one, or {colours} for {layer.label}.")
+            wanted = f"one, or {colours} for {layer.label}" if colours > 1 else f"one, because {layer.label} is grey"
+            raise ConvnetError(f"{name} has {len(values)} values; give {wanted}.")
     with np.errstate(over="ignore", invalid="ignore"):
         in_bytes = 255 * values
     if not np.isfinite(in_bytes).all() or (name == "std" and not values.all()):

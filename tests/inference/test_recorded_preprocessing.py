@@ -124,6 +124,28 @@ def test_a_stream_that_normalises_replaces_the_stated_statistics_and_says_so(stu
     assert_close(study.streamed(), expected)
 
 
+@pytest.mark.parametrize("layer", ["", STATED, "preprocessing {}", "preprocessing { mean: 0.5 std: 0.5 }"])
+def test_grey_levels_from_minus_one_to_one_are_recognised(study, layer):
+    study.train(ROWS, layer, stored=lambda x: x / 127.5 - 1)
+    assert_close(study.predicted(), study.pixels.transpose(0, 3, 1, 2).reshape(4, -1) / 127.5 - 1)
+
+
+@pytest.mark.parametrize("own", ["", "preprocessing {}"])
+def test_pretrained_weights_bring_their_preprocessing_unless_the_model_states_one(study, own):
+    study.train(ROWS, STATED)
+    start = f'name: "tuned" pretrained_model: "{study.project.newest()}"'
+    Path("tuned.pbtxt").write_text((MODEL % own).replace('name: "net"', start))
+    expected = study.pixels.transpose(0, 3, 1, 2).reshape(4, -1) / 255 if own else study.normalised()
+    assert_close(study.predicted(model="tuned.pbtxt"), expected)
+    study.project.run("train", "tuned.pbtxt", "train.pbtxt")
+    assert_close(study.predicted(model="tuned.pbtxt"), expected)
+
+
+def test_layers_prints_what_a_run_recorded(study):
+    study.train(f"{ROWS} {PIXELWISE}", STATED)
+    assert "mean 0.3922,0.4314,0.4706" in study.project.run("layers", "net.pbtxt", "--weights", "runs")
+
+
 @pytest.mark.parametrize("white", [1, 255])
 def test_plain_pixels_as_floats_are_refused_by_a_layer_that_expects_them_normalised(study, white):
     assert f"plain pixels from 0 to {white}" in study.train(ROWS, STATED, stored=lambda x: x / 255 * white, status=1)
