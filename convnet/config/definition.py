@@ -69,7 +69,9 @@ def inherit(model: Config, trained: Config) -> None:
             if _holds_characters(old):
                 layer.num_channels = old.num_channels
         if old.HasField("preprocessing"):
+            scale = _scale_stated_since(layer, old)
             take_preprocessing(layer, old.preprocessing)
+            layer.preprocessing.MergeFrom(schema.Preprocessing(**scale))
 
 
 def take_preprocessing(layer: Config, trained: Config) -> None:
@@ -79,6 +81,14 @@ def take_preprocessing(layer: Config, trained: Config) -> None:
     layer.preprocessing.CopyFrom(trained)
     if bit_depth:
         layer.preprocessing.bit_depth = bit_depth
+
+
+def _scale_stated_since(layer: Config, old: Config) -> dict[str, list[float]]:
+    """Returns the layer's mean and std, if they were added because its run could not tell them."""
+    scale = {name: list(getattr(layer.preprocessing, name)) for name in ("mean", "std")}
+    then = old.preprocessing
+    was_unknown = then.unknown_scale and not (then.mean or then.std or scale.keys() & set(then.overridden))
+    return scale if was_unknown and all(scale.values()) else {}
 
 
 def _differences(now: Config, then: Config) -> Iterator[str]:
@@ -109,6 +119,7 @@ def _layer_changes(layer: Config, old: Config) -> Iterator[str]:
     if old.HasField("preprocessing"):
         names = {field.name for field, _ in layer.preprocessing.ListFields()}
         names -= {"overridden", *old.preprocessing.overridden, *["bit_depth"] * (not old.preprocessing.bit_depth)}
+        names -= _scale_stated_since(layer, old).keys()
         stated = {name: _shown(layer.preprocessing, name) for name in sorted(names)}
         used = {name: _shown(old.preprocessing, name) for name in stated}
         yield from (f"preprocessing: {change}" for change in _changes(stated, used))

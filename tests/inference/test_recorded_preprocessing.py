@@ -168,6 +168,14 @@ def test_a_scale_that_cannot_be_recorded_is_asked_for(study, source, reason):
     assert_close(study.predicted(preprocessing={"mean": [0.3, 0.4, 0.5], "std": 0.25}), study.normalised())
 
 
+def test_a_scale_that_was_not_recorded_can_be_added_to_the_model(study):
+    study.train(ROWS, stored=lambda x: x / 100 - 1)
+    Path("net.pbtxt").write_text(MODEL % STATED)
+    assert_close(study.predicted(), study.normalised())
+    study.project.run("train", "net.pbtxt", "train.pbtxt", "--resume", "--max-iter", 4)
+    assert_close(study.predicted(), study.normalised())
+
+
 def test_weights_of_unknown_origin_take_no_images(study):
     study.train(ROWS)
     with h5py.File("bare.h5", "w") as file:
