@@ -8,7 +8,7 @@ COMPILED += $(wildcard convnet/*/*.pyx convnet/*/*.hpp)
 demo: .venv/has-examples
 	cd examples/digits && "$(VENV_PYTHON)" prepare.py
 	cd examples/digits && "$(VENV_PYTHON)" ../../run_convnet.py net.pbtxt train.pbtxt test.pbtxt
-	cd examples/digits && "$(VENV_PYTHON)" ../../extract_features.py net.pbtxt --weights runs --feature-config features.pbtxt
+	cd examples/digits && "$(VENV_PYTHON)" ../../extract_features.py net.pbtxt --feature-config features.pbtxt
 
 # Test processes share the cores, so their idle threads must sleep.
 test: .venv/has-test
