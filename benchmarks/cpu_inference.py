@@ -114,6 +114,7 @@ def time_one_photo(path: Path, rounds: int, scratch: Path) -> workloads.Figures:
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (375, 500, 3), np.uint8)).save(photo)
     for number in range(rounds):
         command = [workloads.ROOT / "extract_features.py", path, photo, "--output", scratch / f"{number}.h5"]
+        command += ["--preset", "imagenet"]
         start = time.perf_counter()
         process = subprocess.run([sys.executable, *map(str, command), "--device=cpu"], capture_output=True, text=True)
         times.append(time.perf_counter() - start)

@@ -37,7 +37,7 @@ KINDS["features.pbtxt"] = schema.FeatureExtractorConfig
 COMMANDS = {
     "train": "train {} data.pbtxt data.pbtxt --max-iter 3 --device cpu",
     "extract": "extract {} --feature-config features.pbtxt --device cpu",
-    "photos": "extract {} a.png --layers output --output features.h5 --device cpu",
+    "photos": "extract {} a.png --layers output --output features.h5 --preset unit --device cpu",
     "layers": "layers {}",
     "export": "export {} --output out.onnx",
     "import": "import {} --output out.pbtxt --classes 3",
@@ -138,7 +138,8 @@ def prepare(rng):
     if name not in KINDS:
         return COMMANDS[rng.choice(["photos", "layers", "export", "import"])].format(name.replace("weights", "cfg"))
     commands = {"data.pbtxt": ["train"], "features.pbtxt": ["extract"]}.get(name, ["train"] * 3 + list(COMMANDS))
-    return COMMANDS[rng.choice(commands)].format("net.pbtxt")
+    command = rng.choice(commands)
+    return COMMANDS[command].format("net.pbtxt") + " --random-weights" * (command in ("extract", "photos", "export"))
 
 
 def run(command):

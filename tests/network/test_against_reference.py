@@ -125,13 +125,13 @@ STARTED = {
 
 
 def initial_weights(project, device_name, fields):
-    """Of each edge in STARTED, as a run with no rate saves them."""
+    """Of each edge in STARTED, as a run that has yet to update them saves them."""
     layers = [layer("clip", CLIP), layer("image", IMAGE)]
     for number, kind in enumerate(STARTED):
         edge = f"{'image' if 'LOCAL' in kind else 'clip'} {kind} {fields} init_wt: 0.7 init_bias: 0.25"
         layers.append(layer(f"a{number}", "num_channels: 40", edge))
     model = model_of(*layers, layer("out", CLASSES, *(f"a{n} FC block_backprop: true" for n in range(len(STARTED)))))
-    model.default_weight_optimizer.epsilon = model.default_bias_optimizer.epsilon = 0
+    model.default_weight_optimizer.start_optimization_after = model.default_bias_optimizer.start_optimization_after = 9
     write("rows.h5", {"clip": np.ones((BATCH, 420)), "image": np.ones((BATCH, 105)), "out": np.zeros(BATCH)})
     Path("net.pbtxt").write_text(str(model))
     Path("train.pbtxt").write_text(f"{streams('rows.h5', ['clip', 'image', 'out'])} batch_size: {BATCH}")
