@@ -25,8 +25,10 @@ def connect(count):
 
 
 def descendants(process):
-    threads = Path(f"/proc/{process}/task").iterdir()
-    children = [child for thread in threads for child in (thread / "children").read_text().split()]
+    children = []
+    for thread in Path(f"/proc/{process}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The thread has just ended.
+            children += (thread / "children").read_text().split()
     return [process, *(found for child in children for found in descendants(child))]
 
 
