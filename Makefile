@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV_PYTHON := $(CURDIR)/.venv/bin/python
-COMPILED := $(wildcard cudamat/*/*.pyx cudamat/*/*.px[di] cudamat/cpu/*pp cudamat/kernels/*.h cudamat/kernels/*/*.h)
-COMPILED += $(wildcard convnet/*/*.pyx convnet/*/*.hpp)
+COMPILED := $(shell find cudamat convnet -name '*.pyx' -o -name '*.px[di]' -o -name '*.[ch]pp' -o -name '*.h')
 
 .PHONY: demo test lint kernels dist check-dist
 

@@ -23,13 +23,13 @@ import numpy as np
 import workloads
 from torch_network import TorchNetwork, torch
 
-from convnet.config import schema
-from convnet.config.schema import Config, enum_name
+from convnet.compiler.options import Options
 from convnet.data.synthetic import random_targets
-from convnet.errors import ConvnetError
-from convnet.network import Network
-from convnet.options import Options
-from convnet.parameters import Parameter, Values
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.ir.parameters import Parameter, Values
+from convnet.support.errors import ConvnetError
 from convnet.training.trainer import Trainer
 from cudamat.runtime.devices import get_device
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from workloads import INFERENCE_WORKLOADS
 
-from convnet.errors import ConvnetError, concerning
+from convnet.support.errors import ConvnetError, concerning
 
 try:
     import matplotlib

@@ -14,7 +14,7 @@ import workloads
 
 from convnet.data.dataset import Dataset
 from convnet.data.synthetic import BYTE_DEVIATION, BYTE_MEAN
-from convnet.network import Network
+from convnet.formats.pbtxt.network import Network
 
 NAMES = ["resnet20", "vgg-bn"]
 

@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 
 import convnet
 from convnet.commands.arguments import PRECISIONS
-from convnet.photos.listing import find_photos
+from convnet.data.images.listing import find_photos
 
 MODELS = ("hf:timm/resnet18.a1_in1k", "hf:timm/resnet50.a1_in1k")
 LEAST_SHARE, LEAST_COSINE, LEAST_BFLOAT16_COSINE = 0.99, 0.999, 0.99

@@ -25,9 +25,9 @@ import workloads
 from torch_network import TorchNetwork, torch
 
 from convnet.data.synthetic import random_targets
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.network import Network
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import allowed_cores
 
 MODES = ("convnet", "eager", "graph", "compiled", "autotuned")

@@ -19,7 +19,7 @@ import numpy as np
 import photos_files
 import workloads
 
-from convnet.errors import ConvnetError
+from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
 LAYER = "global_pool"

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from convnet.errors import ConvnetError
-from convnet.photos.listing import find_photos
+from convnet.data.images.listing import find_photos
+from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
 LONGER_SIDE, QUALITY = 500, 96

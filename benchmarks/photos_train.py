@@ -13,9 +13,9 @@ from pathlib import Path
 import photos_files
 import workloads
 
-from convnet.config.writer import set_from
 from convnet.data.photo_config import photo_dataset
-from convnet.errors import ConvnetError
+from convnet.formats.pbtxt.writer import set_from
+from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
 PREPROCESSING = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}

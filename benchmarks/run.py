@@ -12,13 +12,13 @@ import numpy as np
 import workloads
 
 from convnet.commands.arguments import add_engine
-from convnet.config.schema import Config, enum_name
-from convnet.errors import ConvnetError
+from convnet.formats.initialization import initialize
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.schema import Config, enum_name
 from convnet.inference.runner import Request, Runner
-from convnet.initialization import initialize
-from convnet.network import Network
-from convnet.precision import precision_on
-from convnet.weights import Weights
+from convnet.ir.weights import Weights
+from convnet.support.errors import ConvnetError
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.launch import LibraryLaunch
 from cudamat.runtime.program import Program

@@ -14,9 +14,9 @@ import numpy as np
 import workloads
 from google.protobuf import text_format
 
-from convnet.config.schema import Config
-from convnet.errors import ConvnetError
-from convnet.network import Network
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.errors import ConvnetError
 
 EPOCHS, CHUNK_BATCHES, RUN_LENGTH, GROWTH = 3, 20, 8, 10
 READERS, READ_BYTES = 8, 8 << 20

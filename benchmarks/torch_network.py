@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from convnet.config.schema import Config, enum_name
-from convnet.edges.base import Edge, window_of
-from convnet.edges.recurrent import Recurrent
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.parameters import Parameter
+from convnet.formats.pbtxt.edges.base import Edge, window_of
+from convnet.formats.pbtxt.edges.recurrent import Recurrent
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.ir.parameters import Parameter
+from convnet.support.errors import ConvnetError
 from cudamat.ops.images import Window
 
 try:

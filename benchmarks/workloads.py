@@ -15,15 +15,15 @@ import h5py
 from google.protobuf import text_format
 
 from convnet.commands.arguments import PRECISIONS
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.config.schema import Config
+from convnet.compiler.options import Options
 from convnet.data.synthetic import random_dataset
-from convnet.errors import ConvnetError
-from convnet.initialization import initialize
-from convnet.network import Network
-from convnet.opening import settle_engines
-from convnet.options import Options
+from convnet.formats.initialization import initialize
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
+from convnet.formats.pbtxt.schema import Config
+from convnet.inference.opening import settle_engines
+from convnet.support.errors import ConvnetError
 from convnet.training.trainer import Trainer
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.errors import CUDAMatException

@@ -4,6 +4,8 @@ The `convnet` command, `load`, `ConvnetError` and `convnet.builder` are public, 
 `LockGPU` and `FreeGPU`.
 """
 
+from convnet.support.exceptions import ConvnetError
+
 TYPE_CHECKING = False  # the photos' decoders import this package, and must start quickly
 if TYPE_CHECKING:
     import os
@@ -11,19 +13,9 @@ if TYPE_CHECKING:
     from typing import Any
 
     from convnet.inference.predictor import Predictor
-    from convnet.tools.python_class import ConvNet, FreeGPU, LockGPU
+    from convnet.toronto.python_class import ConvNet, FreeGPU, LockGPU
 
 __all__ = ["ConvNet", "ConvnetError", "FreeGPU", "LockGPU", "load"]
-
-
-class ConvnetError(Exception):
-    """A mistake that a user can fix. Its message names the file, line or layer, and the remedy."""
-
-    def __str__(self) -> str:
-        """Escapes the control characters in users' names, since Python may print the message to a terminal."""
-        from convnet.terminal import escape
-
-        return escape(super().__str__())
 
 
 def load(
@@ -38,8 +30,8 @@ def load(
     random_weights: bool = False,
 ) -> "Predictor":
     """Opens a .pbtxt, .onnx or Darknet .cfg file, or `hf:timm/NAME`. See docs/features.md."""
+    from convnet.inference.opening import open_model, set_precision, settle_engines
     from convnet.inference.predictor import Predictor
-    from convnet.opening import open_model, set_precision, settle_engines
 
     opened = open_model(path, weights, input_size, preprocessing, random_weights)
     set_precision(opened.network.model, precision)
@@ -52,6 +44,6 @@ def __getattr__(name: str) -> "Any":
     """The original's names load when they are first used."""
     if name not in __all__:
         raise AttributeError(f"module 'convnet' has no attribute '{name}'")
-    from convnet.tools import python_class
+    from convnet.toronto import python_class
 
     return getattr(python_class, name)

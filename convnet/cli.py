@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from convnet import ConvnetError
 from convnet.commands.arguments import COMMANDS, PRECISIONS
-from convnet.notices import note
-from convnet.stopping import exiting_on_signals
-from convnet.terminal import escape, say
-from convnet.tools.arguments import TOOLS
+from convnet.support.exceptions import ConvnetError
+from convnet.support.notices import note
+from convnet.support.stopping import exiting_on_signals
+from convnet.support.terminal import escape, say
+from convnet.toronto.arguments import TOOLS
 
 __all__ = ["PRECISIONS", "main", "script"]
 
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = argv[0].replace("-", "_").removesuffix(".py") if argv else ""
     if command in COMMANDS or command in TOOLS:  # a subparser cannot take options among its positional arguments
         return script(command, argv[1:], f"convnet {command}")
-    from convnet.version import installed_version
+    from convnet.support.version import installed_version
 
     parser = _Parser(
         prog="convnet",
@@ -72,7 +72,7 @@ def _asks_for_the_demo(argv: Sequence[str]) -> bool:
 
 def _module_of(command: str) -> str:
     if command in TOOLS:
-        return f"convnet.tools.{TOOLS[command][2]}"
+        return f"convnet.toronto.{TOOLS[command][2]}"
     return f"convnet.commands.{command}{'_' * keyword.iskeyword(command)}"
 
 
@@ -82,7 +82,7 @@ def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str]) -> in
 
     def where_asked() -> int:
         if "board" in arguments or "boards" in arguments:
-            from convnet.tools.boards import choose_devices
+            from convnet.toronto.boards import choose_devices
 
             choose_devices(arguments)
         if "devices" not in arguments:

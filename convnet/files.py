@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from convnet.errors import ConvnetError, suggestion
+from convnet.support.errors import ConvnetError, suggestion
 from cudamat.runtime.extras import how_to_install
 
 CHECKSUM_BYTES = 4

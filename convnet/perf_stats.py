@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.errors import ConvnetError
-from convnet.notices import warn
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.reader import read_config
 from convnet.reports.logs import read_logs
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
 
 __all__ = ["ReadTrainLog", "ReadValLog"]
 

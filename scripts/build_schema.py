@@ -8,5 +8,5 @@ from grpc_tools import protoc
 ROOT = Path(__file__).resolve().parent.parent
 
 if __name__ == "__main__":
-    output = sys.argv[1] if len(sys.argv) > 1 else ROOT / "convnet" / "config" / "schema.desc"
+    output = sys.argv[1] if len(sys.argv) > 1 else ROOT / "convnet" / "formats" / "pbtxt" / "schema.desc"
     sys.exit(protoc.main(["protoc", f"-I{ROOT / 'proto'}", f"--descriptor_set_out={output}", "convnet_config.proto"]))

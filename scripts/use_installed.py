@@ -15,9 +15,9 @@ from PIL import Image
 
 import convnet
 import cudamat
-from convnet.config import schema
-from convnet.config.reader import read_config
 from convnet.diagnosis.libraries import LIBRARIES
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.reader import read_config
 from convnet.training.trainer import Trainer
 from cudamat.runtime.extras import DISTRIBUTION
 from cudamat.runtime.gpu import DescribedGpu

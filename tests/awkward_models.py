@@ -2,7 +2,7 @@
 
 from google.protobuf import text_format
 
-from convnet.config import schema
+from convnet.formats.pbtxt import schema
 
 HEADER = """name: "net" seed: 5 print_after: 1 checkpoint_dir: "runs"
 default_weight_optimizer { epsilon: 0.02 final_momentum: 0.5 l2_decay: 0.01 }

@@ -26,7 +26,7 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from convnet.cli import main
-from convnet.config import schema
+from convnet.formats.pbtxt import schema
 
 MOST_SECONDS, MOST_ADDRESSES, MOST_RESIDENT = 60, 4 << 30, 1 << 30
 INTEGERS = [-(2**31), -7, -1, 0, 1, 2, 3, 4, 5, 8, 13, 300, 70_000, 2**31 - 1]

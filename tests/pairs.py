@@ -12,13 +12,13 @@ from project import read
 from reference_network import ReferenceNetwork, channels_of, name_of, takes_labels
 from reference_recurrent import in_numpy
 
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.config.writer import set_from
+from convnet.compiler.options import Options
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.reader import read_config
+from convnet.formats.pbtxt.writer import set_from
 from convnet.inference.compiler import Inference
-from convnet.opening import open_model
-from convnet.options import Options
-from convnet.seeds import key_for
+from convnet.inference.opening import open_model
+from convnet.support.seeds import key_for
 from convnet.training.trainer import Trainer
 from cudamat.runtime.gpu import DescribedGpu
 from cudamat.runtime.launch import KernelLaunch
@@ -132,7 +132,7 @@ class Pair:
         if stack:
             key, like = key_for(self.reference.model.seed, "dropout", name_of(config), stack), schema.Layer(name="like")
             like.dropprob = config.stack_dropprob
-            with mock.patch("convnet.forward.key_for", return_value=key):
+            with mock.patch("convnet.compiler.forward.key_for", return_value=key):
                 return self._noise(like, (*shape, 1, 1)).reshape(shape)
         is_input = config in self.reference.inputs
         return noise_of(self._project, self._device_name, config, shape, is_input, self._steps, self._way)

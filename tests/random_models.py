@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import reference
 
-from convnet.config import schema
+from convnet.formats.pbtxt import schema
 
 BATCH, SIDE, CLASSES = 6, 9, 5
 KINDS = ["CONVOLUTIONAL", "CONV_ONETOONE", "MAXPOOL", "MAXPOOL", "AVERAGE_POOL", "RESPONSE_NORM"]

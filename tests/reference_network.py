@@ -10,8 +10,8 @@ import reference_recurrent
 from reference_optimizer import Optimizer
 from reference_recurrent import GATES
 
-from convnet.config import schema
-from convnet.config.schema import enum_name
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.schema import enum_name
 
 WEIGHTED = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE", "ADDER")
 INITIALS, FINALS = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convnet.config.schema import enum_name
+from convnet.formats.pbtxt.schema import enum_name
 
 
 class Optimizer:

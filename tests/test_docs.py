@@ -7,9 +7,9 @@ import pytest
 
 import cudamat
 from convnet.cli import main
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.network import Network
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
 from cudamat.matrix import storage
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"

@@ -13,7 +13,7 @@ from PIL import Image
 from project import read
 
 from convnet.cli import main
-from convnet.errors import ConvnetError
+from convnet.support.errors import ConvnetError
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -8,7 +8,7 @@ from PIL import Image
 from project import ROWS
 
 from convnet.cli import main
-from convnet.exporting import model as exporting
+from convnet.formats.onnx.exporting import model as exporting
 
 EXTRACT = "extract net.pbtxt --weights runs"
 COMMANDS = {  # each with its output

@@ -4,17 +4,17 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from convnet.config import schema
-from convnet.config.idle import idle_settings
-from convnet.config.reader import input_paths, read_config
-from convnet.config.schema import Config
-from convnet.errors import ConvnetError
-from convnet.importers import hub
-from convnet.importers.draft import Imported
-from convnet.layer import Layer
-from convnet.notices import warn
-from convnet.opening import open_model, set_precision, settle_engines
-from convnet.terminal import shell_command
+from convnet.formats.draft import Imported
+from convnet.formats.hub import model as hub
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.reader import input_paths, read_config
+from convnet.formats.pbtxt.schema import Config
+from convnet.inference.opening import open_model, set_precision, settle_engines
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
+from convnet.support.terminal import shell_command
 from cudamat.runtime.devices import open_in_background
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from convnet.errors import ConvnetError
+from convnet.support.errors import ConvnetError
 
 
 def output_path(path: Path, suffix: str) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from convnet.diagnosis.findings import Finding, State, guarded
 from convnet.diagnosis.package import check_package
-from convnet.terminal import say
+from convnet.support.terminal import say
 
 STATE_WIDTH, SUBJECT_WIDTH = 8, 9
 

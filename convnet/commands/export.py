@@ -4,9 +4,9 @@ from argparse import Namespace
 
 from convnet.commands.common import model_files, name_classes, open_any_model
 from convnet.commands.converting import output_path
-from convnet.errors import concerning
-from convnet.exporting.model import write_onnx
-from convnet.terminal import say
+from convnet.formats.onnx.exporting.model import write_onnx
+from convnet.support.errors import concerning
+from convnet.support.terminal import say
 
 
 def run(arguments: Namespace) -> int:

@@ -6,29 +6,29 @@ from pathlib import Path
 
 from rich.console import Console
 
-from convnet import summary
 from convnet.commands.common import model_files, open_any_model, preprocessing_of, warn_of_idle_settings
 from convnet.commands.on_photos import results_for
-from convnet.config import schema
-from convnet.config.reader import input_paths, read_config
-from convnet.config.schema import Config
 from convnet.data.dataset import Dataset
+from convnet.data.images.listing import find_photos
 from convnet.data.photo_config import photo_streams
-from convnet.errors import ConvnetError, concerning
-from convnet.heads import find_head
-from convnet.importers.draft import Imported
+from convnet.data.tables.reader import Columns
+from convnet.formats.draft import Imported
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.heads import find_head
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.reader import input_paths, read_config
+from convnet.formats.pbtxt.schema import Config
 from convnet.inference import feature_files
 from convnet.inference.averaging import Averager, check_averages
 from convnet.inference.dataset_passes import DatasetPasses
+from convnet.inference.input_preprocessing import require_scale
 from convnet.inference.runner import Request, mean_of_views
-from convnet.input_preprocessing import require_scale
-from convnet.layer import Layer
-from convnet.notices import warn
 from convnet.parallel.ranks import ranks_of
-from convnet.photos.listing import find_photos
-from convnet.precision import precision_on
-from convnet.seeds import key_for
-from convnet.tables.reader import Columns
+from convnet.reports import summary
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.notices import warn
+from convnet.support.seeds import key_for
 from cudamat.runtime.devices import get_device
 
 

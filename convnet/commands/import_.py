@@ -5,23 +5,25 @@ import re
 from argparse import Namespace
 from pathlib import Path
 
-from convnet import checkpoint, fine_tuning
-from convnet.atomic import writing_hdf5
 from convnet.commands.common import model_files, name_classes, open_any_model
 from convnet.commands.converting import output_path
-from convnet.config.freezing import freeze
-from convnet.config.writer import model_text, set_from
-from convnet.errors import ConvnetError, concerning
-from convnet.importers.draft import Imported, plain_name
-from convnet.initialization import starts_untrained
-from convnet.input_preprocessing import knows_scale, require_scale
-from convnet.network import Network
-from convnet.overwrite_guard import OverwriteGuard
-from convnet.photos.listing import find_labelled
-from convnet.photos.preprocessing import cut_for, is_image, mark_unknown, states_scale, statistics_for, takes_images
-from convnet.tables.reader import Columns
-from convnet.terminal import say, shell_command
-from convnet.weights import Weights
+from convnet.data.images.listing import find_labelled
+from convnet.data.images.preprocessing import cut_for
+from convnet.data.tables.reader import Columns
+from convnet.formats import checkpoint
+from convnet.formats.draft import Imported, plain_name
+from convnet.formats.initialization import starts_untrained
+from convnet.formats.pbtxt.freezing import freeze
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.preprocessing import is_image, mark_unknown, states_scale, statistics_for, takes_images
+from convnet.formats.pbtxt.writer import model_text, set_from
+from convnet.inference.input_preprocessing import knows_scale, require_scale
+from convnet.ir.weights import Weights
+from convnet.support.atomic import writing_hdf5
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.overwrite_guard import OverwriteGuard
+from convnet.support.terminal import say, shell_command
+from convnet.training import fine_tuning
 
 MOST_CLASSES = 1_000_000
 

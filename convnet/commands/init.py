@@ -5,20 +5,20 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from convnet.config.writer import message_text, model_text, set_from
+from convnet.data.images.decoding import looks_like_photo
+from convnet.data.images.listing import Labelled, find_labelled
 from convnet.data.photo_config import default_dataset, recordable
 from convnet.data.photos import usual_batch_size
-from convnet.errors import ConvnetError, concerning
-from convnet.network import Network
-from convnet.notices import warn
-from convnet.overwrite_guard import OverwriteGuard
-from convnet.photos.decoding import looks_like_photo
-from convnet.photos.listing import Labelled, find_labelled
-from convnet.starter import recipe
-from convnet.starter.splitting import hold_out, list_text, seen_from
-from convnet.starter.survey import survey
-from convnet.tables.reader import Columns
-from convnet.terminal import say, shell_command
+from convnet.data.tables.reader import Columns
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.writer import message_text, model_text, set_from
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.notices import warn
+from convnet.support.overwrite_guard import OverwriteGuard
+from convnet.support.terminal import say, shell_command
+from convnet.training.starter import recipe
+from convnet.training.starter.splitting import hold_out, list_text, seen_from
+from convnet.training.starter.survey import survey
 
 CONFIGS, LISTS = ("net.pbtxt", "train.pbtxt", "valid.pbtxt"), ("train.txt", "valid.txt")
 COMMENTS = (

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from convnet import summary
-from convnet.opening import open_network
-from convnet.photos.preprocessing import describe
+from convnet.data.images.preprocessing import describe
+from convnet.inference.opening import open_network
+from convnet.reports import summary
 
 
 def run(arguments: Namespace) -> int:

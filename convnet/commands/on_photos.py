@@ -6,14 +6,14 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from convnet.errors import ConvnetError
-from convnet.importers.draft import Imported
+from convnet.data.images.preprocessing import cut_for
+from convnet.formats.draft import Imported
+from convnet.inference.input_preprocessing import require_scale
 from convnet.inference.photo_batches import PhotoBatch
 from convnet.inference.runner import Request, Runner
-from convnet.input_preprocessing import require_scale
-from convnet.notices import warn
 from convnet.parallel.ranks import ranks_of
-from convnet.photos.preprocessing import cut_for
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
 
 Results = Generator[tuple[PhotoBatch, list[np.ndarray]], None, None]
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from convnet.commands.common import name_classes, open_any_model
 from convnet.commands.on_photos import results_for
-from convnet.errors import ConvnetError
-from convnet.heads import is_regression
+from convnet.data.images.listing import find_photos
+from convnet.data.tables.class_names import read_class_names
+from convnet.data.tables.reader import Columns
+from convnet.formats.pbtxt.heads import is_regression
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
 from convnet.inference.runner import Request, mean_of_views
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.notices import warn
-from convnet.photos.listing import find_photos
-from convnet.tables.class_names import read_class_names
-from convnet.tables.reader import Columns
-from convnet.terminal import say
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
+from convnet.support.terminal import say
 
 
 def run(arguments: Namespace) -> int:

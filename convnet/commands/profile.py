@@ -10,21 +10,22 @@ from pathlib import Path
 from rich import box
 from rich.table import Column, Table
 
-from convnet import profiling, summary
 from convnet.commands.common import read_model
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.config.schema import Config, enum_name
+from convnet.compiler.options import Options
 from convnet.data.photo_config import names_photos
 from convnet.data.synthetic import random_dataset
 from convnet.data.text_config import names_text, train_on_text
-from convnet.errors import ConvnetError, concerning
-from convnet.initialization import initialize
-from convnet.network import Network
-from convnet.notices import warn
-from convnet.options import Options
-from convnet.profiling import Cost, Profile
-from convnet.terminal import say
+from convnet.formats.initialization import initialize
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.reports import summary
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.notices import warn
+from convnet.support.terminal import say
+from convnet.training import profiling
+from convnet.training.profiling import Cost, Profile
 from convnet.training.trainer import Origins, Trainer
 from cudamat.runtime.devices import get_device
 

@@ -3,18 +3,20 @@
 from argparse import Namespace
 from pathlib import Path
 
-from convnet import checkpoint, runs, summary
-from convnet.config.reader import input_paths
-from convnet.errors import ConvnetError
+from convnet.formats import checkpoint
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.reader import input_paths
+from convnet.formats.runs import files as runs
 from convnet.inference.store import FixedStore
-from convnet.network import Network
-from convnet.notices import warn
-from convnet.precision import precision_on
+from convnet.ir.weights import Weights
+from convnet.reports import summary
 from convnet.reports.document import page_guard
 from convnet.reports.filters import filters_section
 from convnet.reports.finding import find_run
 from convnet.reports.page import FILTERS, Page
-from convnet.weights import Weights
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
 from cudamat.runtime.devices import get_device
 
 SURVEY_SECONDS = 15

@@ -9,17 +9,14 @@ from pathlib import Path
 
 from rich.console import Console
 
-from convnet.config.defaults import merged_optimizer
-from convnet.config.schema import Config, enum_name, owns_weights
-from convnet.config.writer import set_from
+from convnet.compiler.optimizers import ends_with_the_run
 from convnet.data.photo_config import photo_streams
-from convnet.errors import ConvnetError
 from convnet.files import DamagedFile
-from convnet.notices import warn
-from convnet.optimizers import ends_with_the_run
-from convnet.parameters import Parameter
-from convnet.run_record import RunRecord
-from convnet.saved_runs import (
+from convnet.formats.pbtxt.defaults import merged_optimizer
+from convnet.formats.pbtxt.schema import Config, enum_name, owns_weights
+from convnet.formats.pbtxt.writer import set_from
+from convnet.formats.runs.record import RunRecord
+from convnet.formats.runs.saved import (
     SavedRun,
     checkpoints_in,
     folders_for,
@@ -29,6 +26,9 @@ from convnet.saved_runs import (
     runs_in,
     source_of,
 )
+from convnet.ir.parameters import Parameter
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
 
 DATA_IN_WORDS = {"train_dataset": "training", "valid_dataset": "validation"}
 AUGMENTATION = ("random_resized_crop", "min_crop_area", "can_flip")

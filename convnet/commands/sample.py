@@ -6,10 +6,10 @@ from argparse import Namespace
 import numpy as np
 
 from convnet.data.characters import alphabet_of, in_words
-from convnet.errors import ConvnetError, concerning
+from convnet.inference.opening import open_model, set_precision
 from convnet.inference.stepping import Stepper
-from convnet.opening import open_model, set_precision
-from convnet.terminal import escape
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.terminal import escape
 from cudamat.runtime.devices import get_device
 
 

@@ -6,25 +6,27 @@ from pathlib import Path
 
 from rich.console import Console
 
-from convnet import checkpoint, runs, summary
 from convnet.commands import resuming
 from convnet.commands.common import read_model, warn_of_idle_settings
-from convnet.config import schema
-from convnet.config.idle import check_schedules
-from convnet.config.reader import home_of, read_config
-from convnet.config.schema import Config
+from convnet.compiler.optimizers import check_learning_rates
+from convnet.compiler.options import Options
 from convnet.data.photo_config import names_photos, photo_dataset, photo_streams
 from convnet.data.text_config import keep_alphabet, names_text, text_streams, train_on_text, validate_on_text
-from convnet.errors import ConvnetError, concerning
 from convnet.files import DamagedFile
-from convnet.initialization import initialize
-from convnet.input_preprocessing import inherit_from_pretrained
-from convnet.notices import warn
-from convnet.optimizers import check_learning_rates
-from convnet.options import Options
+from convnet.formats import checkpoint
+from convnet.formats.initialization import initialize
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.idle import check_schedules
+from convnet.formats.pbtxt.reader import home_of, read_config
+from convnet.formats.pbtxt.schema import Config
+from convnet.formats.runs import files as runs
+from convnet.formats.runs.saved import SavedRun, source_of
+from convnet.inference.input_preprocessing import inherit_from_pretrained
 from convnet.parallel.ranks import ranks_of
-from convnet.saved_runs import SavedRun, source_of
-from convnet.stopping import Stopped, StopSignals
+from convnet.reports import summary
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.notices import warn
+from convnet.support.stopping import Stopped, StopSignals
 from convnet.training.loop import Start, TrainingLoop
 from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from convnet.config.schema import Config, enum_name, for_axis
 from convnet.data.stream import Stream
-from convnet.errors import ConvnetError
-from convnet.network import Network
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import Config, enum_name, for_axis
+from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Cropping
 
 # These choose a part of an image while it is decoded. A mask can follow them only by being decoded in the same way.

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from convnet.layer import Layer
+from convnet.formats.pbtxt.layer import Layer
 from cudamat.ops.batches import Source
 from cudamat.ops.boxes import FieldsOfView
 from cudamat.runtime.memory import Buffer

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.errors import ConvnetError
-from convnet.photos.decoding import Box
-from convnet.tables import headers
-from convnet.tables.joining import Ids
-from convnet.tables.numbers import NumberLines, numbers_in, open_numbers, value_columns
-from convnet.tables.reader import Table, shown
+from convnet.data.images.decoding import Box
+from convnet.data.tables import headers
+from convnet.data.tables.joining import Ids
+from convnet.data.tables.numbers import NumberLines, numbers_in, open_numbers, value_columns
+from convnet.data.tables.reader import Table, shown
+from convnet.support.errors import ConvnetError
 
 MAX_COORDINATE = 1e9
 MAX_RELATIVE = 1.5  # coordinates from 0 to 1 may overshoot the image

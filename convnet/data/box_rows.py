@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from convnet.config.schema import Config, enum_name
 from convnet.data.box_files import read_sized_boxes
 from convnet.data.sizes import image_size, raw_image_size
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.tables.file_lists import read_paths
-from convnet.tables.reader import Columns
+from convnet.data.tables.file_lists import read_paths
+from convnet.data.tables.reader import Columns
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import FLOAT32
 
 UNFOLLOWED_TYPES = ("CROPS", "SLIDING_WINDOW", "PHOTOS", "BOUNDING_BOX")

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.config.schema import Config
-from convnet.errors import MOST_LISTED, ConvnetError
-from convnet.layer import Layer
-from convnet.text import decode_exactly, read_bytes
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.errors import MOST_LISTED, ConvnetError
+from convnet.support.text import decode_exactly, read_bytes
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 BLOCK_CHARACTERS = 1 << 20  # converted at a time

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from convnet.data.dataset import Dataset
 from convnet.data.order import Order
-from convnet.errors import ConvnetError
-from convnet.notices import warn
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
 from cudamat.ops.images import ceil_div
 from cudamat.runtime.memory import Device
 

@@ -1,9 +1,9 @@
 """Checks a stream's rows against a layer, and finds how the one is cut from the other."""
 
-from convnet.config.schema import Config, for_axis
 from convnet.data.rows import Rows
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.schema import Config, for_axis
+from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Cropping
 
 IMAGE_FIELDS = (

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convnet.config.schema import Config, enum_name
 from convnet.data.alignment import align
 from convnet.data.box_rows import BoxRows, followed_layer
 from convnet.data.characters import TextRows, check_widths
 from convnet.data.dummy import USUAL_ROWS, DummyRows
 from convnet.data.hdf5 import Hdf5Rows
-from convnet.data.images import CropRows, ImageRows, WindowRows
+from convnet.data.image_streams import CropRows, ImageRows, WindowRows
 from convnet.data.listings import Listings
 from convnet.data.photo_config import describe_augmentation
 from convnet.data.photos import ClassRows, PhotoRows, name_classes, usual_batch_size
@@ -21,11 +20,12 @@ from convnet.data.sequences import sequences_of
 from convnet.data.stream import Stream
 from convnet.data.txt import TxtRows
 from convnet.data.video import VideoRows
-from convnet.errors import ConvnetError, concerning
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.notices import warn
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import Config, enum_name
 from convnet.parallel.ranks import ALONE, Ranks
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.notices import warn
 
 # Other streams follow the videos' clips, TXT tables are joined by id to the streams before them, and DUMMY streams are
 # as long as the others.

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from convnet.config.schema import Config
 from convnet.data.sizes import image_size
-from convnet.layer import Layer
-from convnet.seeds import generator_for
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.seeds import generator_for
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 USUAL_ROWS = 100_000

@@ -13,10 +13,10 @@ from convnet.data.dataset import Dataset
 from convnet.data.loader import Loader, settle
 from convnet.data.order import Share
 from convnet.data.rows import Turn
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.localizer import fields_of_view
-from convnet.seeds import key_for
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.localizer import fields_of_view
+from convnet.support.errors import ConvnetError
+from convnet.support.seeds import key_for
 from cudamat.ops.batches import Source
 from cudamat.ops.boxes import FieldsOfView
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64

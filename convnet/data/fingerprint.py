@@ -11,7 +11,7 @@ import numpy as np
 
 from convnet.data.dataset import Dataset
 from convnet.data.stream import Stream
-from convnet.run_record import Fingerprint
+from convnet.formats.runs.record import Fingerprint
 
 # Larger data is sampled, so that starting a run stays quick.
 MAX_STREAM_BYTES, SAMPLED_RUNS = 64 << 20, 32

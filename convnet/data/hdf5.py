@@ -7,11 +7,11 @@ import sys
 import h5py
 import numpy as np
 
-from convnet.config.schema import Config
 from convnet.data.hdf5_sources import check_sources
 from convnet.data.reading import read_rows
-from convnet.errors import ConvnetError
 from convnet.files import numeric_dataset, open_hdf5, read_floats
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 MAX_ROWS = 2**31 - 1

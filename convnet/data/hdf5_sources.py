@@ -6,8 +6,8 @@ import os
 
 import h5py
 
-from convnet.errors import ConvnetError, concerning
 from convnet.files import blaming_damage, numeric_dataset, open_hdf5
+from convnet.support.errors import ConvnetError, concerning
 
 MAX_UNWRITTEN_VALUES = 1 << 24
 # Beyond that many values, these limit the values for each value that is stored, and for each compressed byte.

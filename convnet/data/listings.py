@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from convnet.config.schema import Config
-from convnet.layer import Layer
-from convnet.photos.listing import Labelled, find_labelled, find_photos
-from convnet.tables.reader import Columns
+from convnet.data.images.listing import Labelled, find_labelled, find_photos
+from convnet.data.tables.reader import Columns
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.schema import Config
 
 
 class Listings:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convnet.seeds import generator_for
+from convnet.support.seeds import generator_for
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from convnet.config import schema
-from convnet.config.schema import Config, enum_name
-from convnet.errors import ConvnetError
-from convnet.network import Network
-from convnet.tables.file_lists import LIST_SUFFIXES
-from convnet.text import sniff
+from convnet.data.tables.file_lists import LIST_SUFFIXES
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.support.errors import ConvnetError
+from convnet.support.text import sniff
 
 MIN_CROP_AREA = 0.6  # a short run cannot learn from tiny crops
 CONFIG_LINE = re.compile(r"^[^#\n]*\b(data_config|layer)\s*:?\s*[{<\[]", re.MULTILINE)

@@ -6,17 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from convnet.config.schema import Config
+from convnet.data.images.bit_depth import checked_bit_depth
+from convnet.data.images.decoders import Decoders, Photos
+from convnet.data.images.decoding import Cutter
+from convnet.data.images.listing import Labelled
+from convnet.data.images.preprocessing import cut_for
 from convnet.data.rows import Turn
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.notices import warn
-from convnet.photos.bit_depth import checked_bit_depth
-from convnet.photos.decoders import Decoders, Photos
-from convnet.photos.decoding import Cutter
-from convnet.photos.listing import Labelled
-from convnet.photos.preprocessing import TO_TRAIN, cut_for, states_scale, statistics_for, unknown_scale
-from convnet.seeds import generator_for
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.preprocessing import TO_TRAIN, states_scale, statistics_for, unknown_scale
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
+from convnet.support.seeds import generator_for
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")

@@ -5,8 +5,6 @@ import math
 
 import numpy as np
 
-from convnet.config.schema import Config, enum_name
-from convnet.config.writer import set_from
 from convnet.data.hdf5 import Hdf5Rows
 from convnet.data.rows import Rows
 from convnet.data.scaling import normalises, sample_of, takes_pixels, white_of
@@ -14,10 +12,12 @@ from convnet.data.sequences import sequences_of
 from convnet.data.sizes import frames_per_row, image_shape, raw_image_size
 from convnet.data.stream import Stream
 from convnet.data.txt import TxtRows
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.photos.preprocessing import SCALE_FIELDS, is_image, set_statistic, states_scale, statistics_for
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.preprocessing import SCALE_FIELDS, is_image, set_statistic, states_scale, statistics_for
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.writer import set_from
+from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Cropping
 from cudamat.runtime.dtypes import UINT8
 

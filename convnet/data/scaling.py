@@ -6,12 +6,12 @@ deviation, as image files do, and floats reach the layer as they are, as float a
 
 import numpy as np
 
-from convnet.config.schema import Config, enum_name
 from convnet.data.rows import Rows
 from convnet.data.stream import Stream
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.photos.preprocessing import TO_TRAIN, states_scale, statistics_for, unknown_scale
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.preprocessing import TO_TRAIN, states_scale, statistics_for, unknown_scale
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import UINT8
 
 SAMPLED_ROWS, SAMPLED_VALUES = 64, 1 << 20

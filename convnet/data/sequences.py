@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from convnet.config.schema import Config
 from convnet.data.box_rows import BoxRows
 from convnet.data.rows import Turn, place_of
 from convnet.data.sizes import frames_per_row
-from convnet.errors import ConvnetError
-from convnet.tables.numbers import read_numbers
+from convnet.data.tables.numbers import read_numbers
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.errors import ConvnetError
 
 MAX_FRAMES = 2**31 - 1  # of a clip
 

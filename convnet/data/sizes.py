@@ -1,9 +1,9 @@
 """The sizes that a stream's config gives its images, or leaves to the layer. Heights come first."""
 
-from convnet.config.schema import Config, for_axis
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.photos.preprocessing import MAX_RESIZE
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.preprocessing import MAX_RESIZE
+from convnet.formats.pbtxt.schema import Config, for_axis
+from convnet.support.errors import ConvnetError
 
 
 def frames_per_row(config: Config) -> int:

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from convnet.config.schema import Config
 from convnet.data.box_rows import BoxRows
 from convnet.data.cropping import cropping_for, refuse_image_fields
 from convnet.data.photos import PhotoRows
 from convnet.data.rows import FIRST_TURN, Rows, Turn, place_of
 from convnet.data.sizes import frames_per_row
-from convnet.errors import ConvnetError
 from convnet.files import open_hdf5, read_floats
-from convnet.layer import Layer
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Cropping
 from cudamat.runtime.dtypes import FLOAT32
 

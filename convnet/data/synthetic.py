@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from convnet.atomic import replacing_hdf5
-from convnet.config import schema
-from convnet.config.schema import Config
-from convnet.layer import Layer
-from convnet.network import Network
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.atomic import replacing_hdf5
 
 BYTE_MEAN, BYTE_DEVIATION = 127.5, 73.9
 

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from convnet.config import schema
-from convnet.config.schema import Config, enum_name
 from convnet.data.characters import read_text
 from convnet.data.photo_config import CONFIG_LINE, recordable
-from convnet.errors import ConvnetError
-from convnet.notices import warn
-from convnet.text import sniff
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
+from convnet.support.text import sniff
 
 TRAINING_SHARE, VALIDATION_PARTS = 0.9, 10
 OVERLAPPING_CHARACTERS = 32 << 20  # pieces overlap as far as they then hold no more than this

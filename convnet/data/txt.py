@@ -4,15 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convnet.config.schema import Config
 from convnet.data.rows import Rows
 from convnet.data.sizes import frames_per_row
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.tables import headers
-from convnet.tables.joining import Ids
-from convnet.tables.locating import ids_of_path
-from convnet.tables.numbers import (
+from convnet.data.tables import headers
+from convnet.data.tables.joining import Ids
+from convnet.data.tables.locating import ids_of_path
+from convnet.data.tables.numbers import (
     TRUTH_VALUES,
     Words,
     is_number,
@@ -21,7 +18,10 @@ from convnet.tables.numbers import (
     skip_numbered_header,
     value_columns,
 )
-from convnet.tables.reader import MAX_COLUMNS, Table
+from convnet.data.tables.reader import MAX_COLUMNS, Table
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import FLOAT32
 
 

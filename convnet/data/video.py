@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from convnet.atomic import replacing
-from convnet.config.schema import Config
 from convnet.data.rows import Turn
 from convnet.data.sequences import read_boundaries
 from convnet.data.sizes import image_shape
+from convnet.data.tables.reader import Columns
 from convnet.data.video_files import Cursor, Video, frame_row, video_paths
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.tables.reader import Columns
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.schema import Config
+from convnet.support.atomic import replacing
+from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 from cudamat.runtime.dtypes import UINT8
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from convnet.data.images.bilinear import resized
+from convnet.data.images.decoding import Size, read_whole
+from convnet.data.tables.file_lists import LIST_SUFFIXES, read_paths
+from convnet.data.tables.reader import DETECTED, Columns
 from convnet.data.video_index import check_index
-from convnet.errors import ConvnetError
-from convnet.photos.bilinear import resized
-from convnet.photos.decoding import Size, read_whole
-from convnet.tables.file_lists import LIST_SUFFIXES, read_paths
-from convnet.tables.reader import DETECTED, Columns
+from convnet.support.errors import ConvnetError
 from cudamat.runtime.extras import how_to_install
 
 MIN_PYAV = 17

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import IO
 
-from convnet.errors import ConvnetError
+from convnet.support.errors import ConvnetError
 
 SAMPLE_SIZES = (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsz")  # nested boxes, as in ISO/IEC 14496-12
 MAX_SAMPLES_PER_BYTE = 64  # old QuickTime files count each sample of compressed sound

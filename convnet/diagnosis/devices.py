@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from convnet import ConvnetError
 from convnet.diagnosis.findings import Finding, State
 from convnet.diagnosis.isolation import isolated
 from convnet.diagnosis.trial import run_trial
+from convnet.support.exceptions import ConvnetError
 from cudamat.runtime import devices
 from cudamat.runtime.errors import OldGpuError
 from cudamat.runtime.gpu import Gpu

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from convnet import ConvnetError
-from convnet.children import import_path
 from convnet.diagnosis.findings import in_words
+from convnet.support.children import import_path
+from convnet.support.exceptions import ConvnetError
 
 T = TypeVar("T")
 PATIENCE = 300  # seconds

@@ -5,11 +5,11 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from convnet import ConvnetError
 from convnet.diagnosis.findings import Finding, State
 from convnet.diagnosis.isolation import isolated
 from convnet.diagnosis.package import with_version
 from convnet.parallel import launcher
+from convnet.support.exceptions import ConvnetError
 from cudamat.runtime import compiler, cudnn, nccl
 from cudamat.runtime.extras import how_to_install
 from cudamat.runtime.gpu import OLDEST_CAPABILITY

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import convnet
 from convnet.diagnosis.findings import Finding, State, in_words
-from convnet.terminal import shell_command
-from convnet.version import installed_version
+from convnet.support.terminal import shell_command
+from convnet.support.version import installed_version
 
 FOLDER = Path(convnet.__file__).parent
 MODULES = {  # by distribution
@@ -26,7 +26,7 @@ MODULES = {  # by distribution
     "threadpoolctl": "threadpoolctl",
     "tifffile": "tifffile",
 }
-OWN_MODULES = ("cudamat", "cudamat.cpu.loops", "convnet.photos.resampling", "convnet.config.schema")
+OWN_MODULES = ("cudamat", "cudamat.cpu.loops", "convnet.data.images.resampling", "convnet.formats.pbtxt.schema")
 REINSTALL = "install the package again; in a checkout, run `pip install -e .`"
 
 

@@ -10,9 +10,10 @@ import numpy as np
 
 import convnet
 import cudamat
-from convnet import ConvnetError, cli
-from convnet.atomic import replacing_hdf5
-from convnet.builder import Builder
+from convnet import cli
+from convnet.formats.pbtxt.builder import Builder
+from convnet.support.atomic import replacing_hdf5
+from convnet.support.exceptions import ConvnetError
 from cudamat.matrix.storage import use_device
 from cudamat.runtime.devices import get_device
 

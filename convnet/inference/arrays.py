@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
+from convnet.formats.pbtxt.layer import Layer
+from convnet.support.errors import ConvnetError
 
 
 def as_numbers(x: Any, wanted: str) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from convnet.config.schema import Config
-from convnet.errors import ConvnetError
+from convnet.formats.pbtxt.schema import Config
 from convnet.inference.dataset_passes import DatasetPasses
+from convnet.support.errors import ConvnetError
 from cudamat.ops.images import ceil_div
 
 

@@ -4,18 +4,18 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from convnet.compiler import passes
+from convnet.compiler.forward import ForwardPass
 from convnet.data.batches import Batches
-from convnet.errors import ConvnetError
-from convnet.forward import ForwardPass
-from convnet.graph import passes
-from convnet.graph.graph import Graph
-from convnet.graph.pooling import Pooling
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import Precision
 from convnet.inference.folding import Folded
 from convnet.inference.store import FixedStore
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.precision import Precision
-from convnet.weights import Weights
+from convnet.ir.nodes.graph import Graph
+from convnet.ir.nodes.pooling import Pooling
+from convnet.ir.weights import Weights
+from convnet.support.errors import ConvnetError
 from cudamat.ops.images import Window
 from cudamat.ops.pool import Kind
 from cudamat.runtime.dtypes import FLOAT32

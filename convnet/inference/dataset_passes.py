@@ -7,10 +7,10 @@ import numpy as np
 
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.precision import precision_on
 from convnet.inference.compiler import Inference
-from convnet.layer import Layer
-from convnet.precision import precision_on
-from convnet.weights import Weights
+from convnet.ir.weights import Weights
 from cudamat.ops.batches import count_step
 from cudamat.runtime.memory import Device
 

@@ -11,11 +11,11 @@ from typing import BinaryIO, Protocol
 import h5py
 import numpy as np
 
-from convnet import provenance
-from convnet.atomic import remove_abandoned_partials
-from convnet.errors import ConvnetError
-from convnet.notices import note
-from convnet.overwrite_guard import Inputs, OverwriteGuard
+from convnet.support import provenance
+from convnet.support.atomic import remove_abandoned_partials
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import note
+from convnet.support.overwrite_guard import Inputs, OverwriteGuard
 
 FILENAMES, SKIPPED, REASONS = "filenames", "skipped", "skipped_reasons"
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".npy")

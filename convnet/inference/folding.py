@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convnet.config.schema import edge_name
-from convnet.edges.identity import Identity
-from convnet.edges.weighted import Convolution
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.parameters import Parameter
-from convnet.weights import Weights
+from convnet.formats.pbtxt.edges.identity import Identity
+from convnet.formats.pbtxt.edges.weighted import Convolution
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import edge_name
+from convnet.ir.parameters import Parameter
+from convnet.ir.weights import Weights
 
 
 class Folded:

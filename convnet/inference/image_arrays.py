@@ -3,11 +3,12 @@
 import numpy as np
 from PIL import Image
 
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.photos.decoding import Cut
-from convnet.photos.preprocessing import cut_for, statistics_for
-from convnet.photos.stored_cuts import StoredCut
+from convnet.data.images.decoding import Cut
+from convnet.data.images.preprocessing import cut_for
+from convnet.data.images.stored_cuts import StoredCut
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.preprocessing import statistics_for
+from convnet.support.errors import ConvnetError
 
 BANDS = (1, 2, 3, 4)  # grey or RGB, each with or without alpha
 

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
+from convnet.data.images.bit_depth import checked_bit_depth
+from convnet.data.images.decoders import Decoders, Pending
+from convnet.data.images.formats.loading import Source
+from convnet.data.images.preprocessing import cut_for
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.parallel.ranks import ALONE, Ranks
-from convnet.photos.bit_depth import checked_bit_depth
-from convnet.photos.decoders import Decoders, Pending
-from convnet.photos.formats.loading import Source
-from convnet.photos.preprocessing import cut_for, statistics_for
+from convnet.support.errors import ConvnetError
 
 AHEAD_BYTES, FEWEST_AHEAD = 256 << 20, 2  # enough to keep the cores busy while a network is compiled
 

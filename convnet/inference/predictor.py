@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from convnet.errors import ConvnetError
-from convnet.importers.draft import Imported
+from convnet.data.images.formats.loading import Source
+from convnet.data.images.listing import find_photos
+from convnet.data.images.preprocessing import cut_for
+from convnet.formats.draft import Imported
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.preprocessing import Statistics, is_image, states_scale, statistics_for, takes_images
 from convnet.inference.arrays import as_finite_rows, as_floats, as_indices, as_numbers
 from convnet.inference.compiler import POOLS
 from convnet.inference.image_arrays import as_batch, as_images, fits_as_it_is, in_layer_order
+from convnet.inference.input_preprocessing import require_scale
 from convnet.inference.runner import Request, Runner, mean_of_views
-from convnet.input_preprocessing import require_scale
-from convnet.layer import Layer
-from convnet.photos.formats.loading import Source
-from convnet.photos.listing import find_photos
-from convnet.photos.preprocessing import Statistics, cut_for, is_image, states_scale, statistics_for, takes_images
+from convnet.support.errors import ConvnetError
 from cudamat.runtime.devices import get_device
 
 AS_FLOATS = "A float32 array needs none."

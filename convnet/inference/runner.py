@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.errors import ConvnetError
+from convnet.data.images.formats.loading import Source
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.preprocessing import Statistics
 from convnet.inference.compiler import Inference
 from convnet.inference.fork_safety import without_forks
 from convnet.inference.photo_batches import PhotoBatch, PhotoBatches
 from convnet.inference.slots import Slots
-from convnet.layer import Layer
-from convnet.network import Network
+from convnet.ir.weights import Weights
 from convnet.parallel.ranks import ALONE, Ranks
-from convnet.photos.formats.loading import Source
-from convnet.photos.preprocessing import Statistics
-from convnet.precision import precision_on
-from convnet.weights import Weights
+from convnet.support.errors import ConvnetError
 from cudamat.ops.images import ceil_div
 from cudamat.runtime.devices import get_device, may_use_gpus
 

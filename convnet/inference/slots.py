@@ -3,7 +3,7 @@
 import numpy as np
 
 from convnet.data.batches import Batches
-from convnet.layer import Layer
+from convnet.formats.pbtxt.layer import Layer
 from cudamat.ops.batches import Cropping, Source
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64, UINT8
 from cudamat.runtime.memory import Device

@@ -4,19 +4,19 @@ import copy
 
 import numpy as np
 
-from convnet.config.schema import INITIALS
-from convnet.config.writer import set_from
 from convnet.data.batches import Batches
-from convnet.edges.base import Edge
-from convnet.edges.recurrent import Carrier, Recurrent
-from convnet.edges.weighted import FullyConnected, Weighted
-from convnet.errors import ConvnetError
+from convnet.formats.pbtxt.edges.base import Edge
+from convnet.formats.pbtxt.edges.recurrent import Carrier, Recurrent
+from convnet.formats.pbtxt.edges.weighted import FullyConnected, Weighted
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.schema import INITIALS
+from convnet.formats.pbtxt.writer import set_from
 from convnet.inference.compiler import Inference
 from convnet.inference.slots import Slots
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.precision import precision_on
-from convnet.weights import Weights
+from convnet.ir.weights import Weights
+from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Source
 from cudamat.runtime.memory import Device
 

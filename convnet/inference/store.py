@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from convnet.parameters import Parameter, ParameterStore
-from convnet.precision import Precision
+from convnet.formats.pbtxt.precision import Precision
+from convnet.ir.parameters import Parameter, ParameterStore
 from cudamat.cpu.threads import usable_cores
 from cudamat.ops.images import images
 from cudamat.runtime.dtypes import FLOAT32

@@ -8,14 +8,14 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from convnet.errors import ConvnetError
-from convnet.notices import warn
 from convnet.parallel import buckets
 from convnet.parallel.host_exchange import HostExchange
 from convnet.parallel.ranks import Ranks, T
 from convnet.parallel.remarks import Remarks
 from convnet.parallel.transport import Transport
-from convnet.stopping import Stopped, StopSignals
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
+from convnet.support.stopping import Stopped, StopSignals
 from cudamat.runtime import nccl
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.gpu import CudaGpu

@@ -10,11 +10,11 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from convnet import ConvnetError
-from convnet.notices import warn
 from convnet.parallel import launcher, local, supervising
 from convnet.parallel.transport import LostRankError, Transport
-from convnet.stopping import Stopped, StopSignals, exiting_on_signals, handling
+from convnet.support.exceptions import ConvnetError
+from convnet.support.notices import warn
+from convnet.support.stopping import Stopped, StopSignals, exiting_on_signals, handling
 from cudamat.cpu import loops
 from cudamat.cpu.threads import allowed_cores, usable_cores
 from cudamat.runtime.devices import get_device, gpu_count

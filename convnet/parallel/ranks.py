@@ -5,8 +5,8 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from convnet.errors import ConvnetError
-from convnet.stopping import StopSignals
+from convnet.support.errors import ConvnetError
+from convnet.support.stopping import StopSignals
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 

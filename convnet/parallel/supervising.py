@@ -15,10 +15,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
 
-from convnet.children import import_path
-from convnet.errors import ConvnetError
 from convnet.parallel import local
-from convnet.stopping import MAX_CLEANUP_SECONDS, SIGNALS, handling
+from convnet.support.children import import_path
+from convnet.support.errors import ConvnetError
+from convnet.support.stopping import MAX_CLEANUP_SECONDS, SIGNALS, handling
 
 PR_SET_PDEATHSIG = 1
 POLL_SECONDS = 0.02

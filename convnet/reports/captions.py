@@ -1,9 +1,9 @@
 """The lines of text that label layers and edges, in a drawing or in Graphviz."""
 
-from convnet.edges.base import Edge
-from convnet.edges.identity import Identity
-from convnet.layer import Layer, slices_of
-from convnet.summary import ACTIVATION_WORDS
+from convnet.formats.pbtxt.edges.base import Edge
+from convnet.formats.pbtxt.edges.identity import Identity
+from convnet.formats.pbtxt.layer import Layer, slices_of
+from convnet.reports.summary import ACTIVATION_WORDS
 
 
 def layer_caption(layer: Layer) -> list[str]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from convnet.layer import Layer
-from convnet.network import Network
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
 from convnet.reports.markup import Content, Markup, note, tag
 from convnet.reports.pictures import as_square, case_picture, picture
 from convnet.reports.survey import Case, Mistake, Survey, shown_layers

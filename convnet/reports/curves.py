@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.outputs import ACCURACIES, scoring_of
+from convnet.compiler.outputs import ACCURACIES, scoring_of
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
 from convnet.reports.chart import Line, chart
 from convnet.reports.logs import Logs
 from convnet.reports.markup import Content, note, tag
+from convnet.support.errors import ConvnetError
 
 
 class Curve(NamedTuple):

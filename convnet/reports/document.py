@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from convnet.errors import ConvnetError
-from convnet.overwrite_guard import Inputs, OverwriteGuard
 from convnet.reports.markup import Content, Markup, tag
+from convnet.support.errors import ConvnetError
+from convnet.support.overwrite_guard import Inputs, OverwriteGuard
 
 DOCTYPE = "<!doctype html>"
 RELOAD_SECONDS = 5

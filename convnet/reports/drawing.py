@@ -4,9 +4,9 @@ import unicodedata
 
 import numpy as np
 
-from convnet.edges.base import Edge
-from convnet.layer import Layer
-from convnet.network import Network
+from convnet.formats.pbtxt.edges.base import Edge
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
 from convnet.reports.captions import edge_caption, layer_caption
 from convnet.reports.layout import Part, centres_of, rows_of
 from convnet.reports.markup import Content, Markup, note, tag

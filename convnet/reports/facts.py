@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from convnet.config.defaults import merged_optimizer
-from convnet.config.schema import Config, enum_name
-from convnet.network import Network
+from convnet.formats.pbtxt.defaults import merged_optimizer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.schema import Config, enum_name
 from convnet.reports.chart import show_value
 from convnet.reports.curves import curves_of
 from convnet.reports.logs import Logs

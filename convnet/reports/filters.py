@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from convnet.edges.weighted import FullyConnected, LocallyConnected, Weighted
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.parameters import Parameter
+from convnet.formats.pbtxt.edges.weighted import FullyConnected, LocallyConnected, Weighted
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.ir.parameters import Parameter
 from convnet.reports.markup import Content, note, tag
 from convnet.reports.pictures import MOST_PLANES, picture, planes_of
 

@@ -7,14 +7,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from convnet import checkpoint, runs
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.errors import ConvnetError, concerning
 from convnet.files import DamagedFile
-from convnet.network import Network
-from convnet.runs import LOG_ENDINGS, TIMESTAMP
-from convnet.saved_runs import SavedRun, folders_for
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
+from convnet.formats.runs import files as runs
+from convnet.formats.runs.files import LOG_ENDINGS, TIMESTAMP
+from convnet.formats.runs.saved import SavedRun, folders_for
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.overwrite_guard import is_checkpoint
 
 ENDINGS = (*runs.ENDINGS, ".html")
 
@@ -113,7 +114,7 @@ def _prefixes_named(name: str, folders: list[Path]) -> Iterator[Path]:
 
 def _is_of_a_run(path: Path) -> bool:
     """A file of data may share a model's name, and so do the weights that `convnet import` gives it to start from."""
-    if not checkpoint.is_checkpoint(path):
+    if not is_checkpoint(path):
         return False
     with contextlib.suppress(ConvnetError):
         model = read_config(path.with_suffix(".pbtxt"), schema.Model)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from convnet.edges.base import Edge
-from convnet.layer import Layer
-from convnet.network import Network
+from convnet.formats.pbtxt.edges.base import Edge
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
 
 Part = Layer | Edge
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.errors import ConvnetError
-from convnet.runs import LOG_ENDINGS
-from convnet.text import decode, read_bytes, sniff
+from convnet.formats.runs.files import LOG_ENDINGS
+from convnet.support.errors import ConvnetError
+from convnet.support.text import decode, read_bytes, sniff
 
 BLOCK_LINES = 4096  # a damaged line slows only its own block
 

@@ -4,10 +4,8 @@ import datetime
 from collections.abc import Callable
 from pathlib import Path
 
-from convnet.errors import ConvnetError
-from convnet.network import Network
-from convnet.overwrite_guard import OverwriteGuard
-from convnet.parameters import ParameterStore
+from convnet.formats.pbtxt.network import Network
+from convnet.ir.parameters import ParameterStore
 from convnet.reports.cases import activations_section, mistakes_section
 from convnet.reports.curves import curves_section
 from convnet.reports.document import write_page
@@ -16,6 +14,8 @@ from convnet.reports.facts import facts_section
 from convnet.reports.logs import read_logs
 from convnet.reports.markup import Content, Markup, note, tag
 from convnet.reports.survey import shown_layers, survey
+from convnet.support.errors import ConvnetError
+from convnet.support.overwrite_guard import OverwriteGuard
 from cudamat.runtime.errors import CUDAMatException
 
 PROBLEMS = (ConvnetError, CUDAMatException, MemoryError)  # that cost the page only a section

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from convnet.layer import Layer
+from convnet.formats.pbtxt.layer import Layer
 from convnet.reports.markup import Markup, tag
 
 MOST_PLANES, MOST_SIDE = 16, 256

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from convnet.config.schema import Config
+from convnet.compiler import passes
+from convnet.compiler.forward import ForwardPass
+from convnet.compiler.outputs import Tally
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
-from convnet.forward import ForwardPass
-from convnet.graph import passes
-from convnet.graph.graph import Graph
-from convnet.graph.nodes import Call, ImageOp
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.outputs import Tally
-from convnet.parameters import ParameterStore
-from convnet.precision import precision_on
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.schema import Config
+from convnet.ir.nodes.graph import Graph
+from convnet.ir.nodes.nodes import Call, ImageOp
+from convnet.ir.parameters import ParameterStore
 from cudamat.ops import batches
 from cudamat.ops.boxes import box_targets
 from cudamat.runtime.dtypes import FLOAT32

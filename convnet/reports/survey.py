@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.errors import ConvnetError, concerning
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.parameters import ParameterStore
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.ir.parameters import ParameterStore
 from convnet.reports.probe import Probe
+from convnet.support.errors import ConvnetError, concerning
 
 MOST_MISTAKES, MOST_INPUTS = 24, 2  # for each output, and of each case
 SAMPLES, MOST_SHOWN = 3, 16  # the cases whose activations are kept, and the layers

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from convnet import checkpoint
-from convnet.errors import ConvnetError
-from convnet.network import Network
-from convnet.outputs import Score, scoring_of
-from convnet.parameters import TrainingStore
-from convnet.run_record import RunRecord
+from convnet.compiler.outputs import Score, scoring_of
+from convnet.formats import checkpoint
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.runs.record import RunRecord
+from convnet.ir.parameters import TrainingStore
+from convnet.ir.weights import Weights
+from convnet.support.errors import ConvnetError
 from convnet.training.plateau import is_accuracy, watched_output
-from convnet.weights import Weights
 
 SCORE, CRITERION = "__validation_score__", "__validation_criterion__"
 

@@ -4,12 +4,12 @@ import functools
 import time
 from pathlib import Path
 
-from convnet.notices import warn
+from convnet.formats.runs.files import RunFiles
 from convnet.reports.document import page_guard
 from convnet.reports.filters import filters_section
 from convnet.reports.finding import Run
 from convnet.reports.page import FILTERS, Page
-from convnet.runs import RunFiles
+from convnet.support.notices import warn
 from convnet.training.trainer import Trainer
 
 PAGE_SHARE, SURVEY_SHARE = 0.015, 0.015  # of the training's time

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet import checkpoint
-from convnet.checkpoint import Diverged, Position
-from convnet.errors import ConvnetError
-from convnet.layer import Layer
-from convnet.outputs import Score, restore_sums, sums_of
-from convnet.run_record import RunRecord
-from convnet.runs import RunFiles
-from convnet.saved_runs import SavedRun
-from convnet.stopping import Stopped, StopSignals
+from convnet.compiler.outputs import Score, restore_sums, sums_of
+from convnet.formats import checkpoint
+from convnet.formats.checkpoint import Diverged, Position
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.runs.files import RunFiles
+from convnet.formats.runs.record import RunRecord
+from convnet.formats.runs.saved import SavedRun
+from convnet.support.errors import ConvnetError
+from convnet.support.stopping import Stopped, StopSignals
 from convnet.training.autosave import Autosave
 from convnet.training.best import BestWeights
 from convnet.training.plateau import PlateauRule

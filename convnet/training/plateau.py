@@ -6,11 +6,11 @@ from statistics import fmean
 
 import numpy as np
 
-from convnet.checkpoint import Position
-from convnet.errors import ConvnetError, suggestion
-from convnet.layer import Layer
-from convnet.network import Network
-from convnet.outputs import ACCURACIES, Score, scoring_of
+from convnet.compiler.outputs import ACCURACIES, Score, scoring_of
+from convnet.formats.checkpoint import Position
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.support.errors import ConvnetError, suggestion
 
 
 def watched_output(network: Network) -> int:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet import checkpoint
-from convnet.config import limits
-from convnet.config.schema import Config
-from convnet.errors import ConvnetError
-from convnet.notices import warn
-from convnet.parameters import ALIGNMENT, Parameter, TrainingStore
+from convnet.formats import checkpoint
+from convnet.formats.pbtxt import limits
+from convnet.formats.pbtxt.schema import Config
+from convnet.ir.parameters import ALIGNMENT, Parameter, TrainingStore
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
 from cudamat.ops.epilogue import pointwise
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.dtypes import FLOAT32

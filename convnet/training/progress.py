@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import rich.progress
 from rich.console import Console
 
-from convnet.outputs import ACCURACIES, Score, Tally
+from convnet.compiler.outputs import ACCURACIES, Score, Tally
 from cudamat.ops.losses import Loss
 
 QUIET_SECONDS = 30  # off a terminal, a line appears at least this often

@@ -4,24 +4,25 @@ import contextlib
 import copy
 from typing import NamedTuple
 
-from convnet import compiler, memory
-from convnet.config.definition import definition_of
-from convnet.config.epochs import convert_epochs
-from convnet.config.schema import Config, enum_name
+from convnet.compiler import steps as compiler
+from convnet.compiler.optimizers import rule_for
+from convnet.compiler.options import USUAL, Options
+from convnet.compiler.outputs import Score, Tally, scoring_of
+from convnet.compiler.priors import priors_for
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
 from convnet.data.fingerprint import fingerprint
 from convnet.data.text_config import name_characters
-from convnet.errors import ConvnetError, concerning
-from convnet.network import Network
-from convnet.optimizers import rule_for
-from convnet.options import USUAL, Options
-from convnet.outputs import Score, Tally, scoring_of
+from convnet.formats.pbtxt.definition import definition_of
+from convnet.formats.pbtxt.epochs import convert_epochs
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.runs.record import RunRecord
+from convnet.ir.parameters import TrainingStore
 from convnet.parallel.ranks import ALONE, Ranks
-from convnet.parameters import TrainingStore
-from convnet.precision import precision_on
-from convnet.priors import priors_for
-from convnet.run_record import RunRecord
+from convnet.support.errors import ConvnetError, concerning
+from convnet.training import memory
 from convnet.training.validation import Validation
 from cudamat.runtime.memory import Device
 

@@ -5,18 +5,18 @@ import copy
 
 import numpy as np
 
-from convnet import compiler
-from convnet.config.schema import Config
+from convnet.compiler import steps as compiler
+from convnet.compiler.options import Options
+from convnet.compiler.outputs import Score, Tally
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
 from convnet.data.photo_config import photo_streams
-from convnet.errors import ConvnetError, concerning
-from convnet.network import Network
-from convnet.options import Options
-from convnet.outputs import Score, Tally
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import Precision
+from convnet.formats.pbtxt.schema import Config
+from convnet.ir.parameters import TrainingStore
 from convnet.parallel.ranks import Ranks
-from convnet.parameters import TrainingStore
-from convnet.precision import Precision
+from convnet.support.errors import ConvnetError, concerning
 
 
 class Validation:

@@ -20,9 +20,9 @@ from typing import Any
 
 import numpy as np
 
-from convnet.downloads import fetch
-from convnet.errors import ConvnetError, concerning
-from convnet.overwrite_guard import OverwriteGuard
+from convnet.support.downloads import fetch
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.overwrite_guard import OverwriteGuard
 
 HERE = Path(__file__).resolve().parent
 URL, MD5 = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"

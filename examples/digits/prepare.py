@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from convnet.errors import ConvnetError
-from convnet.overwrite_guard import OverwriteGuard
+from convnet.support.errors import ConvnetError
+from convnet.support.overwrite_guard import OverwriteGuard
 
 HELD_OUT = 360
 OWN_OUTPUT = Path(__file__).with_name("digits.h5")

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from convnet.downloads import fetch
-from convnet.errors import ConvnetError, concerning
+from convnet.support.downloads import fetch
+from convnet.support.errors import ConvnetError, concerning
 
 HERE = Path(__file__).resolve().parent
 CIFAR10 = runpy.run_path(str(HERE.parent / "cifar10" / "prepare.py"))  # its names; an import would find this file

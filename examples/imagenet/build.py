@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from convnet.builder import Builder
-from convnet.errors import ConvnetError
+from convnet.support.errors import ConvnetError
 
 COMMENT = "Written by build.py. Give it a folder of photos, or run prepare.py for any data that it names."
 

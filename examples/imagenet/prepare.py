@@ -17,12 +17,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from convnet.errors import ConvnetError
-from convnet.notices import warn
-from convnet.overwrite_guard import OverwriteGuard
-from convnet.photos.decoders import Decoders, Pending
-from convnet.photos.decoding import Cut
-from convnet.photos.listing import find_labelled
+from convnet.data.images.decoders import Decoders, Pending
+from convnet.data.images.decoding import Cut
+from convnet.data.images.listing import find_labelled
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
+from convnet.support.overwrite_guard import OverwriteGuard
 
 HERE = Path(__file__).resolve().parent
 SIDE = 256

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.downloads import fetch
-from convnet.errors import ConvnetError
-from convnet.overwrite_guard import OverwriteGuard
+from convnet.support.downloads import fetch
+from convnet.support.errors import ConvnetError
+from convnet.support.overwrite_guard import OverwriteGuard
 
 HERE = Path(__file__).resolve().parent
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")

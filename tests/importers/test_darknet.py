@@ -8,7 +8,7 @@ from PIL import Image
 
 import convnet
 from convnet import ConvnetError
-from convnet.importers.darknet import read_darknet
+from convnet.formats.darknet.model import read_darknet
 
 SMALL = (3, 6, 5), [conv(4, 3, pad=1, batch_normalize=1), ("maxpool", {"stride": 2}), ("connected", {"output": 3})]
 

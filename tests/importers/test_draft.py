@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from convnet.edges.base import Shape
-from convnet.errors import ConvnetError
-from convnet.importers.draft import Draft
+from convnet.formats.draft import Draft
+from convnet.formats.pbtxt.edges.base import Shape
+from convnet.support.errors import ConvnetError
 
 
 @pytest.fixture

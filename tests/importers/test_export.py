@@ -14,15 +14,15 @@ from project import read
 from reference_network import ReferenceNetwork
 
 import convnet
-from convnet.atomic import replacing_hdf5
-from convnet.checkpoint import write_weights
 from convnet.cli import main
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.config.writer import model_text
-from convnet.exporting import model as exporting
-from convnet.network import Network
-from convnet.weights import Weights
+from convnet.formats.checkpoint import write_weights
+from convnet.formats.onnx.exporting import model as exporting
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
+from convnet.formats.pbtxt.writer import model_text
+from convnet.ir.weights import Weights
+from convnet.support.atomic import replacing_hdf5
 
 onnxruntime = pytest.importorskip("onnxruntime")
 

@@ -14,8 +14,8 @@ from PIL import Image
 import convnet
 from convnet import ConvnetError
 from convnet.cli import main
-from convnet.importers.hub import class_names, read_hub
-from convnet.importers.hub_resnet import ARCHITECTURES
+from convnet.formats.hub.model import class_names, read_hub
+from convnet.formats.hub.resnet import ARCHITECTURES
 
 safetensors = pytest.importorskip("safetensors.numpy")
 hub, constants = (pytest.importorskip(f"huggingface_hub{part}") for part in ("", ".constants"))

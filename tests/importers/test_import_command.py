@@ -10,12 +10,12 @@ from project import Project, read
 
 import convnet
 from convnet.builder import Builder
-from convnet.config import schema
-from convnet.config.idle import idle_settings
-from convnet.config.reader import read_config
-from convnet.fine_tuning import with_recipe
-from convnet.network import Network
-from convnet.weights import Weights
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
+from convnet.ir.weights import Weights
+from convnet.training.fine_tuning import with_recipe
 
 SHAPE = (3, 10, 10)
 BODY = [

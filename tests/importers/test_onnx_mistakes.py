@@ -8,8 +8,8 @@ import pytest
 from onnx import TensorProto, helper
 from onnx_graphs import Graph
 
-from convnet.errors import ConvnetError
-from convnet.importers.onnx_model import read_onnx
+from convnet.formats.onnx.model import read_onnx
+from convnet.support.errors import ConvnetError
 
 IMAGE = (4, 80, 80)
 BATCH = "first axis"

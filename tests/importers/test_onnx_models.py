@@ -9,8 +9,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_graphs import Graph, assert_agrees, assert_close, runtime_outputs
 
 import convnet
-from convnet.errors import ConvnetError
-from convnet.importers.onnx_model import read_onnx
+from convnet.formats.onnx.model import read_onnx
+from convnet.support.errors import ConvnetError
 
 SIZE = (3, 19, 23)
 

@@ -12,7 +12,7 @@ from onnx import TensorProto, numpy_helper
 from onnx_graphs import as_taken, assert_agrees
 
 import convnet
-from convnet.errors import ConvnetError
+from convnet.support.errors import ConvnetError
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 # Each of these must import. The others of the same operators may be refused, but must not be wrong.

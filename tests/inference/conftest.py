@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 
-from convnet.network import Network
+from convnet.formats.pbtxt.network import Network
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import convnet
 from convnet import ConvnetError
 from convnet.builder import Builder
 from convnet.inference import photo_batches
-from convnet.tools.python_class import ConvNet
+from convnet.toronto.python_class import ConvNet
 
 SETTINGS = {"mean": [0.3, 0.4, 0.5], "std": [0.2]}
 

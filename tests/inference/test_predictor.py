@@ -10,7 +10,7 @@ from random_models import SIDE, classic_model, modern_model, reference_layers
 import convnet
 from convnet.builder import Builder
 from convnet.inference import runner
-from convnet.opening import open_model
+from convnet.inference.opening import open_model
 from cudamat.runtime.dependencies import dependencies
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import DescribedGpu

@@ -12,7 +12,7 @@ from project import Project, assert_same, read, without_record
 
 import convnet
 from convnet import ConvnetError
-from convnet.opening import open_network
+from convnet.inference.opening import open_network
 
 MODEL = """\
 name: "net" seed: 3 max_iter: 2 checkpoint_dir: "runs" default_weight_optimizer { epsilon: 1e-6 }

@@ -5,7 +5,7 @@ import pytest
 from pairs import WAYS
 from project import Project
 
-from convnet import parameters
+from convnet.ir import parameters
 from convnet.training import autosave
 from cudamat.runtime import memory_plan, program
 

@@ -9,7 +9,7 @@ from pairs import BATCH, BATCHES, Pair, noise_of, streams, write
 from project import read
 from scipy import stats
 
-from convnet.config import schema
+from convnet.formats.pbtxt import schema
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -10,16 +10,16 @@ from project import Project, assert_same, read
 
 import convnet
 from convnet.builder import Builder
-from convnet.config import schema
-from convnet.config.reader import read_config
 from convnet.data import characters
 from convnet.data.characters import read_text
 from convnet.data.dataset import Dataset
 from convnet.data.text_config import name_characters, train_on_text
-from convnet.errors import ConvnetError
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
+from convnet.inference.opening import open_model
 from convnet.inference.stepping import Stepper
-from convnet.network import Network
-from convnet.opening import open_model
+from convnet.support.errors import ConvnetError
 
 FRAMES = 6
 MODEL = """\

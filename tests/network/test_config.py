@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from project import MODEL
 
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.errors import ConvnetError, concerning
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.reader import read_config
+from convnet.support.errors import ConvnetError, concerning
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -15,7 +15,9 @@ ROOT = Path(__file__).resolve().parents[2]
 def test_the_shipped_descriptor_is_that_of_the_proto(tmp_path):
     pytest.importorskip("grpc_tools", reason="needs protoc, which the extra `dev` installs")
     subprocess.run([sys.executable, ROOT / "scripts" / "build_schema.py", tmp_path / "schema.desc"], check=True)
-    assert (tmp_path / "schema.desc").read_bytes() == (ROOT / "convnet" / "config" / "schema.desc").read_bytes()
+    assert (tmp_path / "schema.desc").read_bytes() == (
+        ROOT / "convnet" / "formats" / "pbtxt" / "schema.desc"
+    ).read_bytes()
 
 
 SAVED = {

@@ -11,8 +11,8 @@ from google.protobuf import text_encoding
 from pages import report, section, text
 
 from convnet.cli import main
-from convnet.config import schema
-from convnet.config.reader import read_config
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.reader import read_config
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 NAMES = ["<script>alert(1)</script>", '"><img src=x onerror=1>', "a\\N\\", "caf\u00e9 &lt; '\u732b'", "two\nlines"]

@@ -14,15 +14,15 @@ from simulated_gpu import PlanningGpu, name_of
 
 import convnet
 from convnet.builder import Builder
-from convnet.config import schema
-from convnet.config.engines import engines_of, set_engine
-from convnet.config.reader import read_config
+from convnet.compiler.options import Options
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.engines import engines_of, set_engine
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
+from convnet.formats.runs.files import RunFiles
 from convnet.inference.compiler import Inference
-from convnet.network import Network
-from convnet.options import Options
-from convnet.runs import RunFiles
+from convnet.ir.weights import Weights
 from convnet.training.trainer import Trainer
-from convnet.weights import Weights
 from cudamat.ops import conv_engines
 from cudamat.runtime import cudnn, cudnn_plans, tuning
 from cudamat.runtime.launch import LibraryLaunch

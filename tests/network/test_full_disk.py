@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from writers import NAMES, Writers
 
-from convnet import atomic
+from convnet.support import atomic
 
 # It runs in a process of its own, because the fault that it looks for is a crash.
 SWEEP = """

@@ -10,14 +10,14 @@ from awkward_models import CLASSES, IMAGE, MODELS, NORM, SAME, layer, model_of
 from project import read
 from reference_network import ReferenceNetwork
 
-from convnet.checking import compiled
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.config.schema import FINALS, INITIALS
-from convnet.edges import EDGE_TYPES
-from convnet.edges.recurrent import CELLS
-from convnet.graph.graph import Graph
-from convnet.seeds import generator_for
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.edges import EDGE_TYPES
+from convnet.formats.pbtxt.edges.recurrent import CELLS
+from convnet.formats.pbtxt.reader import read_config
+from convnet.formats.pbtxt.schema import FINALS, INITIALS
+from convnet.ir.nodes.graph import Graph
+from convnet.support.seeds import generator_for
+from convnet.training.checking import compiled
 from cudamat.ops import pool
 from cudamat.ops.epilogue import Epilogue
 
@@ -122,7 +122,7 @@ def test_what_is_hard_to_measure(project, device_name, monkeypatch, layers):
 
 
 def test_a_gradient_that_must_be_zero(project, device_name, monkeypatch):
-    monkeypatch.setattr("convnet.parameters.LARGE", 10)
+    monkeypatch.setattr("convnet.ir.parameters.LARGE", 10)
     verdicts, _ = check(project, chain("FC", hidden="batch_normalize: true"), device=device_name)
     assert "is 0" in verdicts["in:a bias"]
     verdicts, _ = check(project, chain("FC block_backprop: true"), device=device_name)

@@ -5,10 +5,10 @@ import pytest
 from engines import ENGINES
 from random_models import classic_model, modern_model, reference_loss
 
-from convnet import parameters
-from convnet.config import schema
-from convnet.initialization import initialize
-from convnet.options import Options
+from convnet.compiler.options import Options
+from convnet.formats.initialization import initialize
+from convnet.formats.pbtxt import schema
+from convnet.ir import parameters
 from convnet.training.trainer import Trainer
 from cudamat.runtime import memory_plan, program
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import convnet
-from convnet.errors import ConvnetError
 from convnet.files import DamagedFile, open_hdf5, read_floats
+from convnet.support.errors import ConvnetError
 
 BIAS = "input:conv:bias"
 SECRET = np.arange(1, 5, dtype=np.float32)

@@ -4,9 +4,9 @@ import pytest
 from google.protobuf import text_format
 from project import MODEL
 
-from convnet.config import schema
-from convnet.config.idle import idle_settings
-from convnet.config.reader import read_config
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.reader import read_config
 
 TWIN = 'layer { name: "twin" } edge { source: "input" dest: "twin" edge_type: CONVOLUTIONAL tied_to: "input:conv" %s }'
 

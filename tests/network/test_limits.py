@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from convnet.builder import Builder
-from convnet.config import limits, schema
-from convnet.config.reader import read_config
-from convnet.errors import ConvnetError
-from convnet.network import Network
+from convnet.formats.pbtxt import limits, schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
+from convnet.support.errors import ConvnetError
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "limits.md"
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 
-from convnet.config import schema
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
-from convnet.localizer import fields_of_view
-from convnet.network import Network
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.localizer import fields_of_view
+from convnet.formats.pbtxt.network import Network
 from cudamat.ops import batches
 from cudamat.ops.boxes import Sight, box_targets
 from cudamat.ops.images import images

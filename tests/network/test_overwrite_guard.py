@@ -12,10 +12,10 @@ import pytest
 from project import read
 from writers import NAMES, Writers
 
-from convnet import provenance
-from convnet.errors import ConvnetError
 from convnet.inference.dataset_passes import DatasetPasses
-from convnet.overwrite_guard import OverwriteGuard
+from convnet.support import provenance
+from convnet.support.errors import ConvnetError
+from convnet.support.overwrite_guard import OverwriteGuard
 
 
 @pytest.fixture

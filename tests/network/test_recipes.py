@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from project import ROWS, assert_same, read
 
-from convnet import checkpoint, initialization
-from convnet.config import schema
-from convnet.config.idle import idle_settings
-from convnet.config.reader import read_config
 from convnet.data import feed
+from convnet.formats import checkpoint, initialization
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.reader import read_config
 from convnet.training.trainer import Trainer
 
 WEIGHTS = "epsilon: 0.05 final_momentum: 0.9"

@@ -12,9 +12,9 @@ from recurrent_models import BOTH, COUNTED, MODELS, SEQUENCE, STEPS, whole_numbe
 from reference_recurrent import GATES, in_numpy, in_torch
 from scipy import stats
 
-from convnet import parameters
 from convnet.cli import main
-from convnet.opening import open_model
+from convnet.inference.opening import open_model
+from convnet.ir import parameters
 
 LENGTHS = np.array([2, 4, 1, 3, 4, 2])
 

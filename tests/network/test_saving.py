@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from project import ROWS, assert_same, read
 
-from convnet import checkpoint
+from convnet.formats import checkpoint
 from convnet.training import autosave
 
 

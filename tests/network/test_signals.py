@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from convnet import atomic, stopping
 from convnet.inference import feature_files
-from convnet.stopping import Stopped, StopSignals
+from convnet.support import atomic, stopping
+from convnet.support.stopping import Stopped, StopSignals
 
 PATIENCE = 30  # seconds; only a failing test waits for them
 
@@ -91,7 +91,7 @@ def test_further_signals_do_not_interrupt_the_clean_up():
 def test_a_clean_up_that_hangs_is_cut_short():
     program = """
 import signal, time
-from convnet import stopping
+from convnet.support import stopping
 stopping.MAX_CLEANUP_SECONDS = 0.1
 with stopping.exiting_on_signals():
     try:

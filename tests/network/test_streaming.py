@@ -9,14 +9,14 @@ import pytest
 from google.protobuf import text_format
 from project import MODEL
 
-from convnet.config import schema
 from convnet.data import chunking, loader
 from convnet.data.dataset import Dataset
 from convnet.data.feed import Feed
 from convnet.data.hdf5 import Hdf5Rows
 from convnet.data.order import Order
-from convnet.errors import ConvnetError
-from convnet.network import Network
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.support.errors import ConvnetError
 from cudamat.ops import batches
 from cudamat.ops.epilogue import Epilogue, pointwise
 from cudamat.ops.images import images

@@ -8,10 +8,10 @@ from google.protobuf import text_format
 from project import MODEL, assert_same, read
 
 from convnet.builder import Builder
-from convnet.config import schema
-from convnet.config.idle import idle_settings
-from convnet.config.reader import read_config
-from convnet.errors import ConvnetError
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.reader import read_config
+from convnet.support.errors import ConvnetError
 
 JOINS = " ".join(f'merge_layer {{ subnet_layer: "{end}" net_layer: "{end}" }}' for end in ("input", "output"))
 ENDS = "".join(line for line in MODEL.splitlines(True) if not re.search('"conv"|"pool"', line))

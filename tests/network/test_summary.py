@@ -1,8 +1,8 @@
 import re
 
-from convnet import summary
 from convnet.builder import Builder
-from convnet.network import Network
+from convnet.formats.pbtxt.network import Network
+from convnet.reports import summary
 
 
 def test_the_table_shows_batch_norm_sums_and_slices(capsys):

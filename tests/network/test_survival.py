@@ -17,8 +17,10 @@ import pytest
 from PIL import Image
 from project import IMAGES, ROWS, assert_same, read, without_record
 
-from convnet import atomic, checkpoint, runs
 from convnet.data import feed
+from convnet.formats import checkpoint
+from convnet.formats.runs import files as runs
+from convnet.support import atomic
 from convnet.training.trainer import Trainer
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from writers import Writers
 
-from convnet import summary
 from convnet.cli import main
-from convnet.terminal import escape, shell_command
+from convnet.reports import summary
+from convnet.support.terminal import escape, shell_command
 
 HOSTILE = "a\x1b]0;title\x07\x9b2J\u202e\r\nforged[red]b"
 SHOWN = r"a\x1b]0;title\x07\x9b2J\u202e\r\nforged[red]b"

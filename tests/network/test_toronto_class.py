@@ -11,7 +11,7 @@ from project import read
 from test_features import expected_features
 
 import convnet
-from convnet.tools import python_class
+from convnet.toronto import python_class
 from cudamat import gpu_lock2
 from cudamat.matrix import storage
 

@@ -12,10 +12,10 @@ from installed import run_script
 from PIL import Image
 from project import read
 
-from convnet import checkpoint
-from convnet.initialization import initialize
-from convnet.opening import open_network
-from convnet.weights import Weights
+from convnet.formats import checkpoint
+from convnet.formats.initialization import initialize
+from convnet.inference.opening import open_network
+from convnet.ir.weights import Weights
 
 CLS_NET = "CLS_net_20140621074703"
 MNIST_ROWS = {"train": 200, "train_full": 300, "validation": 100, "test": 130}

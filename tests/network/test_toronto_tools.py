@@ -15,9 +15,9 @@ from PIL import Image
 from project import IMAGES, LABELS, ROWS, assert_same, read
 
 import convnet
-from convnet.tools import boards, compute_mean
-from convnet.tools.arguments import TOOLS
-from convnet.tools.lone_layer import LoneLayer
+from convnet.toronto import boards, compute_mean
+from convnet.toronto.arguments import TOOLS
+from convnet.toronto.lone_layer import LoneLayer
 
 TRAIN = "--model=net.pbtxt", "--train=train.pbtxt", "--val=valid.pbtxt", "--max-iter=3"
 LAYER = 'name: "input" num_channels: 2 image_size_y: 6 image_size_x: 5 dropprob: 0.5'
@@ -53,7 +53,7 @@ def test_each_tool_is_a_script_and_a_subcommand(name, capsys):
 
 
 def test_help_imports_nothing_heavy():
-    program = "import sys, convnet.tools.scripts; print({'numpy', 'h5py', 'google'} & set(sys.modules))"
+    program = "import sys, convnet.toronto.scripts; print({'numpy', 'h5py', 'google'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "set()\n"
 
 

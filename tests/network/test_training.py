@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from project import assert_same, read, without_record
 
-from convnet import checkpoint
 from convnet.data import feed
+from convnet.formats import checkpoint
 from convnet.training.live_report import LiveReport
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -13,10 +13,10 @@ from PIL import Image
 
 from convnet.cli import main
 from convnet.commands import init
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.network import Network
-from convnet.photos.listing import find_labelled
+from convnet.data.images.listing import find_labelled
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
 
 
 @pytest.fixture

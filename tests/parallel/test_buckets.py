@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from convnet import parameters
-from convnet.config import schema
-from convnet.config.reader import read_config
 from convnet.data.order import Order, Share
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.reader import read_config
+from convnet.ir import parameters
 from convnet.parallel import buckets
 from convnet.parallel.host_exchange import HostExchange
 from convnet.parallel.ranks import Ranks

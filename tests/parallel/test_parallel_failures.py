@@ -13,8 +13,8 @@ import pytest
 from jobs import LONGEST, RANK, assert_alike, on_both_transports, take_run, under_mpi
 from project import IMAGES, LABELS, ROWS, read
 
-from convnet import checkpoint
 from convnet.cli import main
+from convnet.formats import checkpoint
 
 FILES = "net.pbtxt", "train.pbtxt", "valid.pbtxt"
 

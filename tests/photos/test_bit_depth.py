@@ -12,11 +12,11 @@ from project import read
 
 import convnet
 from convnet.cli import main
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.errors import ConvnetError
-from convnet.photos.bit_depth import checked_bit_depth
-from convnet.photos.decoding import decode
+from convnet.data.images.bit_depth import checked_bit_depth
+from convnet.data.images.decoding import decode
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.reader import read_config
+from convnet.support.errors import ConvnetError
 
 RAMP = np.arange(64).reshape(8, 8) * 4 + 3  # up to 255
 MODEL = """name: "net" seed: 1 max_iter: 2 checkpoint_dir: "runs" default_weight_optimizer { epsilon: 0.01 }

@@ -12,23 +12,23 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from convnet.errors import ConvnetError
-from convnet.photos import decoders
-from convnet.photos.decoders import FEWEST_FOR_PROCESSES, Decoders
-from convnet.photos.decoding import Cut
+from convnet.data.images import decoders
+from convnet.data.images.decoders import FEWEST_FOR_PROCESSES, Decoders
+from convnet.data.images.decoding import Cut
+from convnet.support.errors import ConvnetError
 
 CUT = Cut((4, 3), (4, 3))
 CRASHING_WORKER = """
 import os
-from convnet.photos import worker
+from convnet.data.images import worker
 usual = worker.decode
 worker.decode = lambda cut, path, seed: os._exit(1) if path == "7.png" else usual(cut, path, seed)
 worker.serve()
 """
 PARENT = """
 import sys
-from convnet.photos.decoders import Decoders
-from convnet.photos.decoding import Cut
+from convnet.data.images.decoders import Decoders
+from convnet.data.images.decoding import Cut
 decoders = Decoders(Cut((4, 3), (4, 3)), 1000)
 decoders.submit([("0.png", 0)] * 200).result()
 print(*(worker._process.pid for worker in decoders._workers.values()), flush=True)

@@ -8,8 +8,8 @@ import pytest
 from image_kit import WHOLE, problem_with, saved, smooth, views, write_png
 from PIL import Image
 
-from convnet.photos import decoding
-from convnet.photos.decoding import Cut, looks_like_photo
+from convnet.data.images import decoding
+from convnet.data.images.decoding import Cut, looks_like_photo
 
 STORED_AS = {  # from an upright (height, width, bands) array, by EXIF's orientation
     1: lambda x: x,

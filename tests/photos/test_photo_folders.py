@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from convnet.cli import main
-from convnet.errors import ConvnetError
-from convnet.photos.listing import find_labelled, find_photos
+from convnet.data.images.listing import find_labelled, find_photos
+from convnet.support.errors import ConvnetError
 
 
 def fill(folders):

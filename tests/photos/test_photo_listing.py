@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from convnet.errors import ConvnetError
-from convnet.photos.listing import Labelled, find_labelled, find_photos
+from convnet.data.images.listing import Labelled, find_labelled, find_photos
+from convnet.support.errors import ConvnetError
 
 PHOTOS = ["pets/big dog/a, b.JPG", "pets/big dog/é 2.png", "pets/cat/0.jpeg", "pets/cat/more/no ending"]
 

@@ -13,10 +13,10 @@ from project import MODEL as MODEL_OF_ROWS
 from project import assert_same, read, without_record
 
 from convnet.cli import main
-from convnet.config import schema
-from convnet.config.reader import read_config
+from convnet.data.images import decoders
 from convnet.data.photos import PhotoRows, usual_batch_size
-from convnet.photos import decoders
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.reader import read_config
 
 MODEL = """\
 name: "net" seed: 3 max_iter: 30 print_after: 10 validate_after: 10 checkpoint_dir: "runs"

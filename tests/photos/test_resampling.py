@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from convnet.photos import resampling
+from convnet.data.images import resampling
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB"])

@@ -10,7 +10,7 @@ from image_kit import problem_with, saved, smooth, views
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from convnet.photos.decoding import looks_like_photo
+from convnet.data.images.decoding import looks_like_photo
 
 WIDTH, HEIGHT, BITS, COMPRESSION, PHOTOMETRIC, SAMPLES, PLANAR, PREDICTOR = 256, 257, 258, 259, 262, 277, 284, 317
 

@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 
 from convnet.cli import main
-from convnet.config import schema
-from convnet.config.reader import read_config
 from convnet.data.dataset import Dataset
 from convnet.data.rows import Turn
-from convnet.network import Network
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
 
 
 def write_model(shape, output="num_channels: 3 activation: SOFTMAX", seed=1):

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from stream_kit import rows_of
 
-from convnet.errors import ConvnetError
+from convnet.support.errors import ConvnetError
 
 VALUES = np.arange(1, 25, dtype=np.float32).reshape(8, 3)
 

@@ -15,10 +15,10 @@ from stream_kit import centre, cover, extract_input, open_streams, resize, rows_
 
 from convnet.cli import main
 from convnet.data.box_rows import BoxRows
+from convnet.data.images.bilinear import resized
+from convnet.data.images.raw_cuts import Jitter
 from convnet.data.rows import Turn
-from convnet.errors import ConvnetError
-from convnet.photos.bilinear import resized
-from convnet.photos.raw_cuts import Jitter
+from convnet.support.errors import ConvnetError
 
 SIZES = [(13, 29), (31, 11), (9, 12), (1, 1), (2, 40), (4, 3)]
 RAW = "raw_image_size_y: 9 raw_image_size_x: 12"
@@ -260,7 +260,7 @@ def test_a_broken_image_stops_the_run_or_is_skipped(rng, capsys):
 
 
 def test_image2hdf5_writes_the_rows_of_image_raw(rng, monkeypatch):
-    monkeypatch.setattr("convnet.tools.image2hdf5.MAX_PER_SLAB", 4)
+    monkeypatch.setattr("convnet.toronto.image2hdf5.MAX_PER_SLAB", 4)
     expected = [centre(cover(image, 9, 9), 6, 6).ravel() for image in save_images(rng, SIZES)]
     assert main(["image2hdf5", "-i=images.txt", "-o=out.h5", "-s=9", "-c=6"]) == 0
     data = read("out.h5")["data"]

@@ -11,13 +11,13 @@ from numpy.testing import assert_array_equal
 from project import read
 from stream_kit import extract_input, open_streams, rows_of, save_images, stream, write_model
 
+from convnet.data.images.listing import find_labelled
 from convnet.data.rows import Turn
 from convnet.data.sequences import read_boundaries
-from convnet.errors import ConvnetError
-from convnet.photos.listing import find_labelled
-from convnet.tables import numbers
-from convnet.tables.file_lists import read_paths
-from convnet.tables.numbers import read_table
+from convnet.data.tables import numbers
+from convnet.data.tables.file_lists import read_paths
+from convnet.data.tables.numbers import read_table
+from convnet.support.errors import ConvnetError
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16")
 NAMES = ["a.png", "my photos/caf\xe9, 2.png", "c.png"]

@@ -5,10 +5,10 @@ import io
 import random
 from pathlib import Path
 
-from convnet.config import schema
-from convnet.config.reader import read_config
 from convnet.data.dataset import Dataset
-from convnet.network import Network
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import read_config
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
 TITLES = (

@@ -11,12 +11,12 @@ from PIL import Image
 from table_kit import open_dataset, txt, write
 
 from convnet.cli import main
-from convnet.config import schema
-from convnet.config.reader import read_config
-from convnet.errors import ConvnetError
-from convnet.photos.listing import find_labelled, find_photos
-from convnet.tables.file_lists import read_paths
-from convnet.tables.reader import Columns
+from convnet.data.images.listing import find_labelled, find_photos
+from convnet.data.tables.file_lists import read_paths
+from convnet.data.tables.reader import Columns
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.reader import read_config
+from convnet.support.errors import ConvnetError
 
 PATHS = [f"train/{at}.png" for at in range(8)]
 PETS = ["cat", "dog"] * 4

@@ -8,9 +8,9 @@ import pytest
 from table_kit import open_dataset, txt, write
 
 from convnet.data.box_files import read_sized_boxes, read_weighted_boxes
-from convnet.errors import ConvnetError
-from convnet.tables.class_names import read_class_names
-from convnet.tables.numbers import read_table
+from convnet.data.tables.class_names import read_class_names
+from convnet.data.tables.numbers import read_table
+from convnet.support.errors import ConvnetError
 
 STORED = 'file_pattern: "x.h5" dataset_name: "x"'
 LISTED = 'data_type: IMAGE_RAW file_pattern: "list.txt"'

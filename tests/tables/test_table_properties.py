@@ -5,12 +5,12 @@ import pytest
 from table_kit import open_dataset, savings, txt, write
 
 from convnet.data.box_files import read_sized_boxes, read_weighted_boxes
+from convnet.data.images.listing import find_labelled, find_photos
 from convnet.data.sequences import read_boundaries
-from convnet.photos.listing import find_labelled, find_photos
-from convnet.tables import numbers
-from convnet.tables.class_names import read_class_names
-from convnet.tables.file_lists import read_paths
-from convnet.text import read_lines
+from convnet.data.tables import numbers
+from convnet.data.tables.class_names import read_class_names
+from convnet.data.tables.file_lists import read_paths
+from convnet.support.text import read_lines
 
 PATHS = ["set/a.png", "set/my photo.png", "set/café, 2.png", "set/d;e.png", "set/l'été.png", "set/6.png"]
 LABELS = ["big dog", "thé", "tabby, or cat", "big dog", "thé", 'a 5" nail']

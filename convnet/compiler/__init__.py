@@ -1,0 +1,1 @@
+"""Compiles a graph of ops into a program for one device."""

@@ -1,0 +1,107 @@
+"""How an output layer is scored: its loss, its metric, and their running totals on the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.schema import enum_name
+from convnet.parallel.ranks import ALONE, Ranks
+from convnet.support.errors import ConvnetError
+from cudamat.ops.losses import HINGES, TOTALS, Loss, Scoring
+from cudamat.runtime.dtypes import FLOAT64
+from cudamat.runtime.memory import Device
+
+LOSSES = {loss.name: loss for loss in Loss}
+USUAL_LOSSES = {"SOFTMAX_DIST": Loss.CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED, "LOGISTIC": Loss.CROSS_ENTROPY_BINARY}
+ACCURACIES = (Loss.CLASSIFICATION_MULTINOMIAL, Loss.CLASSIFICATION_BINARY)
+
+
+class Score(NamedTuple):
+    """Means per case or, for a FRAME_SOFTMAX, per frame that counts."""
+
+    loss: float
+    metric: float
+
+    @classmethod
+    def of(cls, totals: np.ndarray) -> "Score":
+        loss, metric, _, cases = totals.tolist()
+        return cls(loss / (cases or 1), metric / (cases or 1))
+
+
+def scoring_of(layer: Layer) -> Scoring:
+    config = layer.config
+    loss, metric = (LOSSES[enum_name(config, field)] for field in ("loss_function", "performance_metric"))
+    if not layer.has_labels and not config.HasField("performance_metric"):
+        metric = loss
+    instead = USUAL_LOSSES.get(layer.activation, Loss.SQUARED_ERROR)
+    for field, chosen in (("loss_function", loss), ("performance_metric", metric)):
+        lacks_labels = chosen is Loss.CLASSIFICATION_MULTINOMIAL and not layer.has_labels
+        if lacks_labels or (chosen is Loss.CROSS_ENTROPY_MULTINOMIAL and not (layer.has_softmax and layer.has_labels)):
+            raise ConvnetError(
+                f"{layer.label} is an output, and its {field} {chosen.name} needs 'activation: SOFTMAX'; "
+                f"set that, or a {field} such as {instead.name}."
+            )
+    scoring = Scoring(
+        layer.has_softmax, layer.has_labels, loss, metric, config.loss_function_weight / layer.indexed_frames
+    )
+    if not layer.has_labels:
+        return scoring
+    if not 0 <= config.label_smoothing <= 1:
+        raise ConvnetError(f"{layer.label}: label_smoothing is {config.label_smoothing:g}; it must be from 0 to 1.")
+    if not 1 <= config.top_k <= layer.classes:
+        raise ConvnetError(f"{layer.label}: top_k is {config.top_k}; it must be from 1 to its {layer.classes} classes.")
+    if config.hinge_margin < 0 and {loss, metric} & {*HINGES}:
+        raise ConvnetError(f"{layer.label}: hinge_margin is {config.hinge_margin:g}; it must be 0 or more.")
+    margin = config.hinge_margin if config.HasField("hinge_margin") else 1.0
+    return scoring._replace(smoothing=config.label_smoothing * scoring.softmax, top_k=config.top_k, margin=margin)
+
+
+class Tally:
+    """One output's totals since the last reset, kept per position in the batch so that no atomics are needed.
+
+    `totals` and `by_case` are this process's. All else covers the `ranks`.
+    """
+
+    def __init__(self, device: Device, layer: Layer, batch_size: int, ranks: Ranks = ALONE) -> None:
+        self.layer, self.scoring, self.ranks = layer, scoring_of(layer), ranks
+        self.totals = device.zeros((batch_size * layer.indexed_frames, TOTALS), FLOAT64)
+
+    def mean(self) -> Score:
+        """Waits for the device."""
+        return Score.of(np.sum(self.ranks.gather(self.totals.download().sum(axis=0)), axis=0))
+
+    def by_case(self) -> np.ndarray:
+        """The totals of each position in the batch: over frames, their mean."""
+        return self.totals.download().reshape(-1, self.layer.indexed_frames, TOTALS).mean(axis=1)
+
+    def finite_steps(self) -> int:
+        """Those since the last reset, before the first whose loss was not finite."""
+        return int(min(self.ranks.gather(self.totals.download()[:, 2].min())))
+
+    def reset(self) -> None:
+        self.totals.zero()
+
+
+def sums_of(tallies: Sequence[Tally]) -> np.ndarray:
+    """What a checkpoint keeps of them: the same as of one process with the ranks' batches together."""
+    parts = [part for tally in tallies for part in tally.ranks.gather(tally.totals.download())]
+    return np.concatenate(parts)[:, _kept_columns(tallies)]
+
+
+def restore_sums(tallies: Sequence[Tally], sums: np.ndarray, steps: int) -> bool:
+    """Of so many steps. Returns whether they fit."""
+    columns, ends = _kept_columns(tallies), np.cumsum([tally.totals.shape[0] * tally.ranks.count for tally in tallies])
+    if sums.size != ends[-1] * len(columns):
+        return False
+    totals = np.full((ends[-1], TOTALS), float(steps))
+    totals[:, columns] = sums.reshape(-1, len(columns))
+    for tally, own in zip(tallies, np.split(totals, ends[:-1]), strict=True):
+        tally.totals.upload(np.split(own, tally.ranks.count)[tally.ranks.index])
+    return True
+
+
+def _kept_columns(tallies: Sequence[Tally]) -> list[int]:
+    """The others equal the steps, unless some frames may not count."""
+    return [0, 1, 3] if any(tally.layer.activation == "FRAME_SOFTMAX" for tally in tallies) else [0, 1]

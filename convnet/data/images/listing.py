@@ -1,0 +1,197 @@
+"""Finds images, in a fixed order: in folders, by patterns and in tables. See docs/photos.md."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from convnet.data.images.decoding import looks_like_photo
+from convnet.data.images.folders import files_matching, files_under, is_system_name, refuse_splits
+from convnet.data.tables.classes import check_classes, check_letter_case, class_key, standard_labels, without_comment
+from convnet.data.tables.file_lists import LIST_SUFFIXES, FileList
+from convnet.data.tables.labels import labels_of
+from convnet.data.tables.reader import DETECTED, Columns, Row
+from convnet.support.errors import ConvnetError, suggestion
+from convnet.support.notices import warn
+
+# A file with one of these is meant to be a photo, so it is an error if it cannot be read as one.
+SUFFIXES = """.jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .pbm .pnm .webp .tif .tiff .jp2 .avif .heic .heif
+    .jxl .hif .j2k .jpf .jpx .apng""".split()  # noqa: SIM905
+MAX_CONFLICTING_FRACTION = 0.02  # of the images; if more have several labels, a table has a row for each tag
+
+
+class Labelled(NamedTuple):
+    """Images and their classes. `origin` is the folder or the table."""
+
+    origin: str
+    paths: list[str]
+    labels: list[str]
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes in order of name or, if all are numbers, of value."""
+        names = set(self.labels)
+        return sorted(names, key=lambda name: (int(name), name)) if _are_numbers(names) else sorted(names)
+
+    def is_numbered_below(self, count: int) -> bool:
+        return all(_is_below(label, count) for label in set(self.labels))
+
+    def indices(self, classes: Sequence[str], count: int) -> list[int]:
+        """Returns each label's index among `count` classes, whose names are `classes` if they have any."""
+        labels, numbers = set(self.labels), {name: number for number, name in enumerate(classes)}
+        by_key = {class_key(name): number for name, number in numbers.items()}
+        numbers = {label: by_key[key] for label in labels if (key := class_key(label)) in by_key} | numbers
+        if labels <= numbers.keys():
+            return [numbers[label] for label in self.labels]
+        may_be_indices = not classes or (_are_numbers(labels) and not _are_numbers(classes))
+        if may_be_indices and self.is_numbered_below(count):
+            return [int(label) for label in self.labels]
+        unknown = {label for label in labels - numbers.keys() if not (may_be_indices and _is_below(label, count))}
+        row, label = next((row, label) for row, label in enumerate(self.labels) if label in unknown)
+        remedy = suggestion(label, classes) if classes else f"They are numbered from 0 to {count - 1}."
+        if unknown == labels:
+            remedy += " For other classes, make a new head with `convnet import --classes`."
+        raise ConvnetError(f"{self.origin}: the class '{label}' of {self.paths[row]} is not the model's. {remedy}")
+
+
+def find_photos(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DETECTED) -> list[str]:
+    """Returns the images of all inputs, each of which is an image, a folder, a pattern or a table."""
+    photos, others, names = list[str](), list[str](), list(map(os.path.expanduser, inputs))
+    for name in names:
+        if os.path.isdir(name):
+            if names[1:] and not (base := os.path.basename(name)).startswith(".") and is_system_name(base):
+                continue  # a shell's * matched it
+            found = list(_photos_among(files_under(name), others))
+        elif os.path.exists(name):
+            found = _listed(name, columns) if _is_list(name) else [name]
+        elif matches := files_matching(name):
+            found = list(_photos_among(matches, others))
+        elif os.path.lexists(name):
+            found = [name]
+        elif name.startswith("hf:"):
+            raise ConvnetError(f"'{name}' is a model, and comes before the photos.")
+        else:
+            raise ConvnetError(f"no file or folder matches '{name}' (the working directory is {Path.cwd()}).")
+        if not found:
+            raise _no_photos(name)
+        photos += found
+    _report(others)
+    return photos
+
+
+def find_labelled(origin: str, columns: Columns = DETECTED, known: Collection[str] = ()) -> Labelled:
+    """Reads a folder with a folder for each class, or a table. Labels among `known` are classes, whatever they say."""
+    if not os.path.exists(origin):
+        raise ConvnetError(f"there is no folder or list '{origin}' (the working directory is {Path.cwd()}).")
+    known = set(known)
+    return _in_class_folders(origin, known) if os.path.isdir(origin) else _in_table(origin, columns, known)
+
+
+def _in_class_folders(folder: str, known: set[str]) -> Labelled:
+    paths, names, others, flat, loose = list[str](), list[str](), list[str](), set[str](), list[str]()
+    start = len(os.path.join(folder, ""))
+    for path in _photos_among(files_under(folder), others):
+        name, is_inside, rest = path[start:].partition(os.sep)
+        if not is_inside:
+            loose.append(path)
+            continue
+        paths.append(path)
+        names.append(name)
+        if os.sep not in rest:
+            flat.add(name)
+    refuse_splits(folder, dict.fromkeys(names), flat)
+    if loose:
+        remedy = "put the photos of each class in a folder of their own, or name a table of images and labels"
+        raise ConvnetError(f"{loose[0]} has no class; {remedy}.")
+    if not paths:
+        raise _no_photos(folder)
+    _report(others)
+    labels = _classes_of(names, known, lambda name: os.fsencode(name).decode(errors="replace"))
+    check_letter_case(list(dict.fromkeys(labels)), known, lambda label: paths[labels.index(label)])
+    return Labelled(folder, paths, labels)
+
+
+def _in_table(name: str, columns: Columns, known: set[str]) -> Labelled:
+    files, paths, rows = FileList(name, _has_photo_suffix, columns.image), list[str](), list[Row]()
+    for path, row in files.rows(may_be_missing=True):
+        paths.append(path)
+        rows.append(row)
+    labels = _classes_of(labels_of(files, rows, columns.label), known, without_comment)
+    examples, keys = dict(zip(labels, paths, strict=True)), set(map(class_key, known))
+
+    def is_meant(label: str) -> bool:
+        """A label is a class, whatever it says, if the model has it or if it names its image's folder."""
+        return class_key(label) in {*map(class_key, Path(examples[label]).parts[:-1])} or class_key(label) in keys
+
+    def place(label: str) -> str:
+        at = labels.index(label)
+        return f"{name}, line {rows[at].line}: '{paths[at]}'"
+
+    check_classes(list(examples), is_meant, place)
+    check_letter_case(list(examples), known, place)
+    if len(first_labels := dict(zip(reversed(paths), reversed(labels), strict=True))) < len(paths):
+        seconds = {paths[at]: at for at in reversed(range(len(paths))) if labels[at] != first_labels[paths[at]]}
+        if len(seconds) > max(MAX_CONFLICTING_FRACTION * len(first_labels), 1):
+            at = min(seconds.values())
+            raise files.table.error(
+                rows[at].line,
+                f"'{paths[at]}' has a second label, as {len(seconds):,} images do, but an image has one class. Keep "
+                "one row for each image.",
+            )
+    return Labelled(name, paths, labels)
+
+
+def _classes_of(labels: list[str], known: set[str], clean: Callable[[str], str]) -> list[str]:
+    """Returns each label's class. One that is `known` stays as it is written."""
+    cleaned = {label: clean(label) for label in set(labels)}
+    standard = standard_labels(cleaned.values())
+    classes = {label: label if label in known else standard[text] for label, text in cleaned.items()}
+    return [classes[label] for label in labels]
+
+
+def _listed(name: str, columns: Columns) -> list[str]:
+    files, paths, lines = FileList(name, _has_photo_suffix, columns.image), list[str](), list[int]()
+    for path, row in files.rows(may_be_missing=True, takes_all=True):
+        paths.append(path)
+        lines.append(row.line)
+    if lines[2:] and lines[::2] == lines[1::2] and 2 * len(set(lines)) == len(paths):
+        raise files.table.error(
+            lines[0],
+            "each line has two images, as a list of images and masks does. Use --image-column 1 for the first of "
+            "each, or put every image on a line of its own.",
+        )
+    return paths
+
+
+def _no_photos(name: str) -> ConvnetError:
+    return ConvnetError(f"'{name}' holds no photos; check the path.")
+
+
+def _are_numbers(names: Iterable[str]) -> bool:
+    return all(name.isdecimal() and len(name) < 20 for name in names)
+
+
+def _is_below(label: str, count: int) -> bool:
+    return _are_numbers([label]) and int(label) < count
+
+
+def _has_photo_suffix(path: str) -> bool:
+    return path[path.rfind(".") :].lower() in SUFFIXES
+
+
+def _is_list(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in LIST_SUFFIXES and not (os.path.isfile(path) and looks_like_photo(path))
+
+
+def _photos_among(files: Iterable[str], others: list[str]) -> Iterator[str]:
+    for path in files:
+        if _has_photo_suffix(path) or (os.path.isfile(path) and looks_like_photo(path)):
+            yield path
+        else:
+            others.append(path)
+
+
+def _report(others: Sequence[str]) -> None:
+    if others:
+        more = f" and {len(others) - 1:,} more files, which are not photos" if others[1:] else ", which is not a photo"
+        warn(f"skipped {others[0]}{more}.")

@@ -1,0 +1,30 @@
+"""A process that decodes photos: it answers each pickled job on its input with their bytes, and then the problems."""
+
+import pickle
+import sys
+import warnings
+
+from convnet.data.images.decoding import decode
+
+WRITE_BYTES = 512 << 10  # a few photos, so that the parent is seldom woken
+
+
+def serve() -> None:
+    warnings.simplefilter("ignore")
+    with open(sys.stdout.fileno(), "wb", WRITE_BYTES) as answers:
+        while True:
+            try:
+                cut, photos = pickle.load(sys.stdin.buffer)
+            except EOFError:  # the parent has ended, in whatever way
+                return
+            problems = []
+            for path, choice in photos:
+                pixels, problem = decode(cut, path, choice)
+                answers.write(pixels)
+                problems.append(problem)
+            pickle.dump(problems, answers)
+            answers.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,292 @@
+"""Checkpoints: HDF5 in Toronto ConvNet's layout, with a few more root attributes. See docs/runs.md."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from convnet.files import DamagedFile, blaming_damage, numeric_dataset, open_hdf5, read_floats
+from convnet.formats.pbtxt.schema import enum_name
+from convnet.ir.parameters import RING, Parameter, TrainingStore, Values
+from convnet.ir.weights import Weights
+from convnet.support.atomic import replacing_hdf5
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
+from cudamat.ops.images import ceil_div
+from cudamat.ops.optimizer import Method, Rule
+
+FORMAT_VERSION = 1  # the original's files have none, and count as 0
+HISTORY_SUFFIXES = {Method.ADAGRAD: "_adagrad_history", Method.RMSPROP: "_rms_history", Method.ADAM: "_adam_square"}
+# Each kind of velocity means something else, so each has a name of its own.
+ORIGINAL_VELOCITY, STANDARD_VELOCITY, ADAM_MEAN = VELOCITY_SUFFIXES = "_gradient_history", "_momentum", "_adam_mean"
+SPREADS = ("running_deviation", "running_variance")  # batch norm has one or the other, by its bn_form
+CHUNKING = ("__chunk_size__", "__chunk_run_length__")
+COMPACT_BYTES, CHUNK_BYTES = 4096, 1 << 20
+MAX_COUNT, MAX_NOTES = 2**31 - 1, 1 << 26
+
+Destination = TrainingStore | Weights
+
+
+class Diverged(ConvnetError):
+    """The weights are no longer worth saving."""
+
+
+class Position(NamedTuple):
+    """How far a run has come, and all of its state but the parameters' and Polyak's."""
+
+    iteration: int = 0
+    reductions: int = 0  # this and the next two are the reduce-lr rule's
+    stalls_to_skip: int = 1
+    recent_metrics: tuple[float, ...] = ()
+    owes_validation: bool = False  # it stopped during this step's
+    summed_steps: int = 0  # since the last line of the log
+    sums: np.ndarray | None = None  # over those: the loss and the metric of each output's places in the batch
+    chunking: tuple[int, int] | None = None  # the feed's
+    batch_size: int = 0  # of all ranks together; 0 if it is not known
+
+
+Entries = Iterable[tuple[str, np.ndarray | int]]  # datasets and root attributes, with their names
+
+
+def save(path: Path, store: TrainingStore, position: Position, more: Entries = ()) -> None:
+    _write(path, itertools.chain(_parameter_state(store), _position_state(position), more), position.iteration)
+
+
+def save_weights(path: Path, weights: Weights, step: int, more: Entries = ()) -> None:
+    """Saves a checkpoint that has no optimizer state."""
+    values = ((parameter.name, parameter.as_columns(weights[parameter.name])) for parameter in weights.parameters)
+    counts = {"__format_version__": FORMAT_VERSION, "__current_iter__": step}
+    _write(path, itertools.chain(values, counts.items(), more), step)
+
+
+def write_weights(file: h5py.File, weights: Weights) -> None:
+    """Makes `file` a checkpoint of step 0, without optimizer state."""
+    for parameter in weights.parameters:
+        file[parameter.name] = parameter.as_columns(weights[parameter.name])
+    file.attrs["__current_iter__"], file.attrs["__format_version__"] = np.int32(0), np.int32(FORMAT_VERSION)
+
+
+def load(path: Path, store: Destination) -> Position:
+    with opened(path) as file:
+        _load_parameters(file, store)
+        if isinstance(store, TrainingStore) and "__current_iter__" not in file.attrs:
+            warn(f"{path} does not say at which step it was saved, so it counts as step 0.")
+        return _read_position(file)
+
+
+def position_in(path: Path) -> Position:
+    with opened(path) as file:
+        return _read_position(file)
+
+
+@contextlib.contextmanager
+def opened(path: str | Path) -> Iterator[h5py.File]:
+    with blaming_damage(path), open_hdf5(path) as file:
+        if (version := _count(file, "__format_version__")) > FORMAT_VERSION:
+            raise ConvnetError(
+                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade it."
+            )
+        yield file
+
+
+def read_parameter(file: h5py.File, owner: str, store: Destination, parameter: Parameter) -> Values:
+    """Reads from the edge or layer that the file calls `owner`. Missing or foreign optimizer state starts at zero."""
+    name, is_converted = f"{owner}:{parameter.role}{parameter.suffix}", _has_other_bn_form(file, owner, parameter)
+
+    def read(key: str) -> np.ndarray:
+        values = read_like(file, key, parameter)
+        if key.endswith((*SPREADS, HISTORY_SUFFIXES[Method.ADAM])) and (values < 0).any():
+            raise DamagedFile(f"'{key}' in {file.filename} holds negative values; the file is damaged.")
+        return values
+
+    if is_converted and parameter.role == "running_variance":
+        return Values(np.maximum(read(f"{owner}:running_deviation") ** 2 - parameter.owner.bn_epsilon, 0))
+    if is_converted and parameter.role == "running_deviation":
+        return Values(np.sqrt(read(f"{owner}:running_variance") + parameter.owner.bn_epsilon))
+    value = read(name)
+    if not isinstance(store, TrainingStore) or parameter.is_statistic:
+        return Values(value)
+    rule, step = store.rules[parameter], _count(file, f"{name}_step")
+    if is_converted or _has_foreign_velocity(file, name, rule):  # the forms of batch norm scale gradients differently
+        return Values(value, step=step)
+    velocity, history = (
+        read(name + suffix) if suffix and name + suffix in file else None
+        for suffix in (_velocity_suffix(rule), HISTORY_SUFFIXES.get(rule.method))
+    )
+    is_originals = not _count(file, "__format_version__")
+    if is_originals and velocity is not None and history is not None and np.array_equal(history, velocity):
+        history = None  # the original saved the velocity here by mistake
+    adam_step, memory = _count(file, f"{name}_adam_step"), _read_lbfgs_memory(file, name, parameter)
+    return Values(value, velocity, history, step, adam_step, memory=memory)
+
+
+def read_like(file: h5py.File, name: str, parameter: Parameter) -> np.ndarray:
+    """A dataset with as many elements as `parameter`, in the shape that files give that."""
+    if (dataset := numeric_dataset(file, name)).size != parameter.size:
+        raise ConvnetError(
+            f"'{name}' in {file.filename} has shape {dataset.shape}, but the model needs {parameter.file_shape}; "
+            "use the model file that it was trained with."
+        )
+    return read_floats(file, name).reshape(parameter.file_shape)
+
+
+def has_batch_norm(file: h5py.File, layer: str) -> bool:
+    return any(f"{layer}:{role}" in file for role in ("gamma", "beta", "running_mean", *SPREADS))
+
+
+def read_notes(file: h5py.File, name: str, dtype: type = np.float64) -> np.ndarray | None:
+    """Returns a dataset whose size the model does not give, flat, or None if the file lacks it."""
+    if name not in file:
+        return None
+    if (dataset := numeric_dataset(file, name)).size > MAX_NOTES:
+        raise DamagedFile(f"'{name}' in {file.filename} has the shape {dataset.shape}; the file is damaged.")
+    return read_floats(file, name, dtype)
+
+
+def _write(path: Path, entries: Entries, step: int) -> None:
+    with replacing_hdf5(path, libver=("v108", "v108")) as file:  # HDF5 1.8's structures have checksums
+        for name, array in entries:
+            if not np.ndim(array):
+                file.attrs[name] = np.int32(min(int(array), MAX_COUNT))
+            elif np.isfinite(array).all():
+                _write_with_checksums(file, name, np.asarray(array))
+            else:
+                raise Diverged(f"'{name}' is no longer finite at step {step}, so nothing was saved; lower epsilon.")
+
+
+def _parameter_state(store: TrainingStore) -> Iterator[tuple[str, np.ndarray | int]]:
+    for parameter in store.parameters:
+        name, values = parameter.name, store.read(parameter)
+        yield name, values.value
+        if values.velocity is None or parameter.is_statistic:
+            continue
+        rule = store.rules[parameter]
+        yield name + _velocity_suffix(rule), values.velocity
+        yield f"{name}_step", values.step
+        if values.history is not None:
+            yield name + HISTORY_SUFFIXES[rule.method], values.history
+        if rule.method is Method.ADAM:
+            yield f"{name}_adam_step", values.adam_step
+        yield from ((f"{name}_{key}", array) for key, array in (values.memory or {}).items())
+
+
+def _position_state(position: Position) -> Iterator[tuple[str, np.ndarray | int]]:
+    yield "__format_version__", FORMAT_VERSION
+    yield "__current_iter__", position.iteration
+    yield "__lr_reduce_counter__", position.reductions
+    yield "__lr_stalls_to_skip__", position.stalls_to_skip
+    if position.recent_metrics:
+        yield "__lr_recent_metrics__", np.array(position.recent_metrics, np.float32)
+    if position.owes_validation:
+        yield "__owes_validation__", 1
+    if position.sums is not None:
+        yield from (("__log_steps__", position.summed_steps), ("__log_sums__", position.sums))
+    if position.chunking:
+        yield from zip(CHUNKING, position.chunking, strict=True)
+    if position.batch_size:
+        yield "__batch_size__", position.batch_size
+
+
+def _read_position(file: h5py.File) -> Position:
+    metrics, sums = read_notes(file, "__lr_recent_metrics__"), read_notes(file, "__log_sums__")
+    iteration, (chunk_size, run_length) = _count(file, "__current_iter__"), (_count(file, name) for name in CHUNKING)
+    return Position(
+        iteration,
+        _count(file, "__lr_reduce_counter__"),
+        _count(file, "__lr_stalls_to_skip__", Position().stalls_to_skip),
+        () if metrics is None else tuple(metrics.tolist()),
+        bool(_count(file, "__owes_validation__")),
+        min(_count(file, "__log_steps__"), iteration),
+        sums,
+        (chunk_size, run_length) if CHUNKING[0] in file.attrs else None,
+        _count(file, "__batch_size__"),
+    )
+
+
+def _write_with_checksums(file: h5py.File, name: str, array: np.ndarray) -> None:
+    """A small array goes in its header, and a large one in chunks.
+
+    Nothing checks their index. A chunk that it loses reads as NaN, and none is so small that padding could pass for it.
+    """
+    if array.nbytes <= COMPACT_BYTES:
+        layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        layout.set_layout(h5py.h5d.COMPACT)
+        file.create_dataset(name, data=array, dcpl=layout)
+        return
+    rows = ceil_div(len(array), ceil_div(array.nbytes, CHUNK_BYTES))
+    lost = np.nan if array.dtype.kind == "f" else 0xFF  # no UTF-8 text has that byte
+    file.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True, fillvalue=lost)
+
+
+def _read_lbfgs_memory(file: h5py.File, name: str, parameter: Parameter) -> dict[str, np.ndarray]:
+    """Whichever parts the file has."""
+    keys = ["lbfgs_w", "lbfgs_q"]
+    for pair in itertools.takewhile(lambda pair: f"{name}_lbfgs_s_{pair}" in file, itertools.count()):
+        keys += [f"lbfgs_s_{pair}", f"lbfgs_y_{pair}"]
+    arrays = {key: read_like(file, f"{name}_{key}", parameter) for key in keys if f"{name}_{key}" in file}
+    counts = [key for key in RING if f"{name}_{key}" in file.attrs]
+    return arrays | {key: np.array(_count(file, f"{name}_{key}")) for key in counts}
+
+
+def _load_parameters(file: h5py.File, store: Destination) -> None:
+    """Warns once of each kind of state that the file cannot give as it is."""
+    problems: dict[str, Parameter] = {}
+    for parameter in store.parameters:
+        owner = parameter.owner_name
+        if not parameter.is_of_edge and not has_batch_norm(file, owner):
+            if _count(file, "__format_version__"):
+                raise ConvnetError(
+                    f"{file.filename} has no batch norm for {parameter.owner_label}; use the model file that it was "
+                    "trained with, or take its weights through PRETRAINED edges."
+                )
+            problems.setdefault("has no batch norm for {}; it gets its starting values", parameter)
+            store.write(parameter, Values(parameter.constant_start))
+            continue
+        store.write(parameter, read_parameter(file, owner, store, parameter))
+        if _has_other_bn_form(file, owner, parameter):
+            problems.setdefault("has the other bn_form for {}; its running statistics were converted", parameter)
+        if isinstance(store, TrainingStore) and _has_foreign_velocity(file, parameter.name, store.rules[parameter]):
+            problems.setdefault("had another optimizer or momentum_form for {}; its state starts from zero", parameter)
+        if isinstance(store, TrainingStore) and parameter.learns and f"{parameter.name}_step" not in file.attrs:
+            problems.setdefault("has no step count for {}; its schedules start at 0", parameter)
+    for problem, first in problems.items():
+        warn(f"{file.filename} {problem.format(first.owner_label)}, here and wherever else that is so.")
+
+
+def _velocity_suffix(rule: Rule) -> str:
+    if rule.method is Method.ADAM:
+        return ADAM_MEAN
+    return STANDARD_VELOCITY if rule.standard_momentum else ORIGINAL_VELOCITY
+
+
+def _has_foreign_velocity(file: h5py.File, name: str, rule: Rule) -> bool:
+    """The original form's is a move of the weights under any optimizer. The others go with their history."""
+    found = [suffix for suffix in VELOCITY_SUFFIXES if name + suffix in file]
+    if found != [_velocity_suffix(rule)]:
+        return bool(found)
+    return found != [ORIGINAL_VELOCITY] and any(
+        (name + suffix in file) != (method is rule.method) for method, suffix in HISTORY_SUFFIXES.items()
+    )
+
+
+def _has_other_bn_form(file: h5py.File, owner: str, parameter: Parameter) -> bool:
+    if parameter.is_of_edge:
+        return False
+    own, other = SPREADS if enum_name(parameter.owner, "bn_form") == "ORIGINAL" else SPREADS[::-1]
+    return f"{owner}:{other}" in file and f"{owner}:{own}" not in file
+
+
+def _count(file: h5py.File, name: str, default: int = 0) -> int:
+    if name not in file.attrs:
+        return default
+    stored = file.attrs.get_id(name)  # HDF5 may never return from reading a damaged string
+    if stored.dtype.kind in "iu" and stored.shape is not None and math.prod(stored.shape) == 1:
+        count = int(np.ravel(file.attrs[name])[0])
+        if 0 <= count <= MAX_COUNT:
+            return count
+    raise DamagedFile(f"the attribute '{name}' of {file.filename} is not a count; the file is damaged.")

@@ -1,0 +1,1 @@
+"""Imports Darknet classifiers."""

@@ -1,0 +1,1 @@
+"""Imports pretrained models from the Hugging Face Hub."""

@@ -1,0 +1,149 @@
+"""An ONNX graph's nodes: their attributes and operands, and their order."""
+
+import contextlib
+import graphlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convnet.formats.draft import plain_name
+from convnet.formats.onnx.file import AGAIN, DEFAULT_DOMAINS, Proto, read_tensor, text_of
+from convnet.formats.onnx.schema import AttributeProto
+from convnet.formats.pbtxt.schema import OUTPUT
+from convnet.support.errors import ConvnetError, concerning
+
+MIXES_CASES = "it works across the first axis, which must stay the batch; only networks that keep cases apart import."
+
+
+@dataclass(eq=False)
+class Node:
+    """`operands` has what is known of each input: an array, a `View`, or None for one that is left out."""
+
+    kind: str
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    opset: int
+    attributes: dict[str, Any]
+    operands: list[Any] = field(default_factory=list)
+    _read: set[str] = field(default_factory=set)
+
+    @property
+    def label(self) -> str:
+        return f"node '{self.name}'" if self.name else f"the node that makes '{self.outputs[0]}'"
+
+    @property
+    def result(self) -> str:
+        """What to call the layer with its result."""
+        is_dull = self.outputs[0] in (f"{self.name}_output_0", OUTPUT)
+        return plain_name(self.name or self.kind) if is_dull else self.outputs[0]
+
+    def part(self, role: str) -> str:
+        """What to call a layer on the way there."""
+        return f"{plain_name(self.result)}.{role}"
+
+    def get(self, name: str, default: Any) -> Any:
+        """An attribute, which has the type of any default."""
+        self._read.add(name)
+        value = self.attributes.get(name, default)
+        if default is not None and type(value) is not type(default):
+            raise ConvnetError(f"its attribute {name} is not of the right type; {AGAIN}.")
+        return value
+
+    def ignore(self, *names: str) -> None:
+        """Those attributes make no difference to inference."""
+        self._read.update(names)
+
+    def require(self, name: str, value: Any) -> None:
+        if self.get(name, value) != value:
+            raise ConvnetError(f"{name}={self.attributes[name]!r} is not supported; only {value!r} is.")
+
+    def constant(self, place: int) -> np.ndarray:
+        if (operand := self.optional(place)) is None:
+            raise ConvnetError(f"it lacks its input number {place + 1}; {AGAIN}.")
+        return operand
+
+    def optional(self, place: int) -> np.ndarray | None:
+        operand = self.operands[place] if place < len(self.operands) else None
+        if operand is not None and not isinstance(operand, np.ndarray):
+            raise ConvnetError(
+                f"its input '{self.inputs[place]}' is supported only as a constant; export the model with its weights."
+            )
+        return operand
+
+    def setting(self, name: str, place: int, default: Any = None) -> Any:
+        """An attribute that later opsets made an input: a list if the default is one, and otherwise as it comes."""
+        if (operand := self.optional(place)) is None:
+            return self.get(name, default)
+        return operand.ravel().tolist() if isinstance(default, list) else operand.item()
+
+    def axes(self, axes: Iterable[int], rank: int) -> tuple[int, ...]:
+        """Counted from the front. Only a constant's first axis may be among them."""
+        if not all(-rank <= axis < rank for axis in axes):
+            raise ConvnetError(f"the axes {list(axes)} do not fit {rank} dimensions; {AGAIN}.")
+        counted = tuple(axis % rank for axis in axes)
+        if 0 in counted and not self.is_constant:
+            raise ConvnetError(MIXES_CASES)
+        return counted
+
+    @property
+    def is_constant(self) -> bool:
+        return all(operand is None or isinstance(operand, np.ndarray) for operand in self.operands)
+
+    @contextlib.contextmanager
+    def converting(self) -> Iterator[None]:
+        """Names the node in any error, and refuses the attributes that nothing asked for."""
+        with concerning(f"{self.label} ({self.kind})"):
+            try:
+                with np.errstate(all="ignore"):
+                    yield
+            except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
+                raise ConvnetError(f"its inputs and attributes do not fit together ({error}); {AGAIN}.") from None
+            if unread := sorted(self.attributes.keys() - self._read - {"consumed_inputs"}):
+                raise ConvnetError(f"its attribute {unread[0]} is not supported.")
+
+
+def read_node(proto: Proto, opset: int, model_path: Path) -> Node:
+    domain = "" if proto.domain in DEFAULT_DOMAINS else f"{text_of(proto.domain)}."
+    inputs, outputs = ([text_of(name) for name in names] for names in (proto.input, proto.output or [""]))
+    node = Node(domain + text_of(proto.op_type), text_of(proto.name), inputs, outputs, opset, {})
+    with concerning(node.label):
+        node.attributes = {text_of(attribute.name): _value(attribute, model_path) for attribute in proto.attribute}
+    return node
+
+
+def in_order(nodes: Sequence[Node], given: Iterable[str], wanted: Iterable[str]) -> list[Node]:
+    """The nodes that lead from the tensors `given` to those `wanted`, in the file's order if that is a valid one."""
+    makers: dict[str, Node | None] = dict.fromkeys(["", *given])
+    for node in nodes:
+        for name in filter(None, node.outputs):
+            if makers.setdefault(name, node) is not node:
+                raise ConvnetError(f"{node.label} makes '{name}', which exists already; {AGAIN}.")
+    needs: dict[Node, list[Node]] = {}
+    waiting = list(wanted)
+    while waiting:
+        if (name := waiting.pop()) not in makers:
+            raise ConvnetError(f"no node, input or dense initializer gives the tensor '{name}'; {AGAIN}.")
+        if (maker := makers[name]) and maker not in needs:
+            needs[maker] = [before for before in map(makers.get, maker.inputs) if before]
+            waiting += maker.inputs
+    places = {node: place for place, node in enumerate(nodes) if node in needs}
+    if all(places[before] < place for node, place in places.items() for before in needs[node]):
+        return list(places)
+    try:
+        return list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        raise ConvnetError(f"{error.args[1][0].label} is part of a cycle; {AGAIN}.") from None
+
+
+def _value(attribute: Proto, model_path: Path) -> Any:
+    if attribute.type == AttributeProto.TENSOR:
+        return read_tensor(attribute.t, model_path)
+    if attribute.type == AttributeProto.STRING:
+        return text_of(attribute.s)
+    numbers = {AttributeProto.INT: attribute.i, AttributeProto.INTS: list(attribute.ints)}
+    numbers |= {AttributeProto.FLOAT: attribute.f, AttributeProto.FLOATS: list(attribute.floats)}
+    return attribute if attribute.ref_attr_name else numbers.get(attribute.type, attribute)

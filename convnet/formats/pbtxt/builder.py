@@ -1,0 +1,185 @@
+"""Writes model files from Python, for networks too long to type. See docs/models.md."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.edges.norm import share_for
+from convnet.formats.pbtxt.layer import declared_channels
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.reader import complete
+from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.writer import model_text, set_from
+from convnet.support.errors import ConvnetError, concerning, suggestion
+from convnet.support.overwrite_guard import OverwriteGuard
+
+_LAYER_FIELDS, _EDGE_FIELDS = schema.Layer.DESCRIPTOR.fields_by_name, schema.Edge.DESCRIPTOR.fields_by_name
+
+
+class Builder:
+    """Each method adds the layer `name` and the edges into it, and returns that name, to be a later layer's source.
+
+    Further keywords are fields of the schema: here of Model, and in the methods of Layer or Edge. A message is given
+    as a dict, and an enum's value by its name, in any case. `model` is the Model so far, and may be edited.
+    """
+
+    def __init__(self, name: str, *, optimizer: Mapping[str, Any] | None = None, **fields: Any) -> None:
+        """`optimizer` is the default for both weights and biases."""
+        self.model: Config = schema.Model()
+        self._channels: dict[str, int] = {}
+        with concerning(f"model '{name}'"):
+            if optimizer:
+                set_from(self.model, {"default_weight_optimizer": optimizer, "default_bias_optimizer": optimizer})
+            set_from(self.model, {"name": name, "seed": 1} | fields)
+
+    def input(self, name: str, channels: int, height: int = 1, width: int = 1, **fields: Any) -> str:
+        return self._add(name, [], {"num_channels": channels, "image_size_y": height, "image_size_x": width} | fields)
+
+    def conv(self, name: str, source: str, channels: int, kernel_size: int, **fields: Any) -> str:
+        edge = {"source": source, "edge_type": "CONVOLUTIONAL", "kernel_size": kernel_size}
+        return self._add(name, [edge], {"num_channels": channels} | fields)
+
+    def adder(self, name: str, source: str, channels: int, kernel_size: int, **fields: Any) -> str:
+        edge = {"source": source, "edge_type": "ADDER", "kernel_size": kernel_size}
+        return self._add(name, [edge], {"num_channels": channels} | fields)
+
+    def recurrent(self, name: str, source: str, channels: int, cell: str = "LSTM", **fields: Any) -> str:
+        """`cell` is the edge_type: LSTM, GRU, RNN_TANH or RNN_RELU."""
+        return self._add(name, [{"source": source, "edge_type": cell}], {"num_channels": channels} | fields)
+
+    def fc(self, name: str, source: str, channels: int, **fields: Any) -> str:
+        return self._add(name, [{"source": source, "edge_type": "FC"}], {"num_channels": channels} | fields)
+
+    def max_pool(self, name: str, source: str, kernel_size: int | None = None, **fields: Any) -> str:
+        """The stride is the window's size unless given. Without a size, the window is the whole image."""
+        return self._add(name, [_pool(source, "MAXPOOL", kernel_size)], fields)
+
+    def average_pool(self, name: str, source: str, kernel_size: int | None = None, **fields: Any) -> str:
+        """Likewise."""
+        return self._add(name, [_pool(source, "AVERAGE_POOL", kernel_size)], fields)
+
+    def response_norm(
+        self, name: str, source: str, size: int, alpha: float = 1e-4, beta: float = 0.75, **fields: Any
+    ) -> str:
+        """x * (1 + alpha / size * the sum of x^2 over `size` channels)^-beta."""
+        with concerning(f"layer '{name}'"):
+            channels = self._channels_read(source, fields.get("source_slice", ""))
+            if not 1 <= size <= channels or size % 1:
+                raise ConvnetError(
+                    f"size is {size}; it must be a whole number from 1 to the source's {channels} channels."
+                )
+            share = share_for(size, channels)
+        edge = {"edge_type": "RESPONSE_NORM", "add_scale": alpha / size, "pow_scale": beta}
+        return self._add(name, [edge | {"source": source, "frac_of_filters_response_norm": share}], fields)
+
+    def batch_norm(self, name: str, source: str, **fields: Any) -> str:
+        """As a layer of its own. Any other layer takes `batch_normalize=True`."""
+        return self.add(name, [source], batch_normalize=True, **fields)
+
+    def dropout(self, name: str, source: str, dropprob: float, **fields: Any) -> str:
+        """As a layer of its own. Any other layer takes `dropprob`."""
+        return self.add(name, [source], dropprob=dropprob, **fields)
+
+    def add(self, name: str, sources: Sequence[str], **fields: Any) -> str:
+        return self._add(name, _identities(name, sources), fields)
+
+    def concat(self, name: str, sources: Sequence[str], **fields: Any) -> str:
+        """Joins the channels, in the order given."""
+        edges, slices = _identities(name, sources), []
+        for place, edge in enumerate(edges):
+            edge["dest_slice"] = f"{place:0{len(str(len(edges) - 1))}}_{edge['source']}"  # slices lie in order of name
+            with concerning(f"layer '{name}'"):
+                channels = self._channels_read(edge["source"], fields.get("source_slice", ""))
+            slices.append({"name": edge["dest_slice"], "num_channels": channels})
+        return self._add(name, edges, {"layer_slice": slices} | fields)
+
+    def text(self, comment: str = "") -> str:
+        """The file: a line for each layer, and under it one for each edge that enters it."""
+        return model_text(self.model, comment)
+
+    def write(self, path: str | Path, comment: str = "", *, overwrite: bool = False) -> None:
+        """Checks the network's shapes and limits, with any subnets in it, and saves `text`.
+
+        Without `overwrite`, it refuses to replace a file that was edited since it wrote it, or that it did not write.
+        """
+        with concerning(f"model '{self.model.name}'"):
+            complete(model := copy.deepcopy(self.model), Path(path))
+            Network(model)
+        path, text = Path(path), self.text(comment).encode()
+        overwrite = overwrite or (path.is_file() and path.stat().st_size == len(text) and path.read_bytes() == text)
+        with OverwriteGuard("Builder.write", [path], overwrite, option="overwrite=True").replacing() as (file,):
+            file.write(text)
+
+    def _add(self, name: str, edge_fields: Sequence[Mapping[str, Any]], fields: Mapping[str, Any]) -> str:
+        layer, edges = schema.Layer(), [schema.Edge() for _ in edge_fields]
+        known = {*_LAYER_FIELDS, *(_EDGE_FIELDS if edges else ())}
+        with concerning(f"layer '{name}'"):
+            if unknown := [field for field in fields if field not in known]:
+                raise ConvnetError(f"it has no field '{unknown[0]}'. {suggestion(unknown[0], sorted(known))}")
+            set_from(layer, {"name": name} | {field: fields[field] for field in fields if field in _LAYER_FIELDS})
+            if name in self._channels:
+                raise ConvnetError("there is a layer of that name already; choose another.")
+            if layer.batch_normalize:
+                _set_unless_given(layer, bn_form="STANDARD", bn_f=0.9)
+            for edge, own in zip(edges, edge_fields, strict=True):
+                set_from(
+                    edge, {"dest": name, **own} | {field: fields[field] for field in fields if field in _EDGE_FIELDS}
+                )
+                if enum_name(edge, "edge_type") in ("CONVOLUTIONAL", "FC"):
+                    _complete_weighted(edge, layer)
+                elif enum_name(edge, "edge_type") == "ADDER":
+                    _clear_idle(edge)
+            read = [self._channels_read(e.source, e.source_slice) for e in edges if not self._is_included(e.source)]
+        self._channels[name] = declared_channels(layer) or max(read, default=0)
+        self.model.layer.append(layer)
+        self.model.edge.extend(edges)
+        return name
+
+    def _is_included(self, name: str) -> bool:
+        """Whether it may be a subnet's layer, which only `write` can tell."""
+        return name not in self._channels and any(name.startswith(f"{subnet.name}_") for subnet in self.model.subnet)
+
+    def _channels_read(self, source: str, slice_name: str) -> int:
+        if self._is_included(str(source)):
+            raise ConvnetError(f"the channels of a subnet's '{source}' are not known yet; `add` it with num_channels.")
+        if source not in self._channels:
+            raise ConvnetError(f"there is no layer '{source}' yet. {suggestion(str(source), self._channels)}")
+        if not slice_name:
+            return self._channels[source]
+        (layer,) = (layer for layer in self.model.layer if layer.name == source)
+        slices = {part.name: part.num_channels for part in layer.layer_slice}
+        if slice_name not in slices:
+            raise ConvnetError(f"layer '{source}' has no slice '{slice_name}'. {suggestion(slice_name, slices)}")
+        return slices[slice_name]
+
+
+def _pool(source: str, kind: str, size: int | None) -> dict[str, Any]:
+    return {"source": source, "edge_type": kind} | ({} if size is None else {"kernel_size": size, "stride": size})
+
+
+def _identities(name: str, sources: Sequence[str]) -> list[dict[str, Any]]:
+    if isinstance(sources, str) or not sources:
+        raise ConvnetError(f"layer '{name}': give its sources as a list of one or more layers.")
+    return [{"source": source, "edge_type": "IDENTITY"} for source in sources]
+
+
+def _complete_weighted(edge: Config, layer: Config) -> None:
+    if "SOFTMAX" not in enum_name(layer, "activation"):  # Kaiming's gain would start it overconfident
+        _set_unless_given(edge, initialization="KAIMING_NORMAL")
+    if layer.batch_normalize:
+        _set_unless_given(edge, has_no_bias=True)
+    if enum_name(edge, "edge_type") == "CONVOLUTIONAL" and not edge.has_no_bias:
+        _set_unless_given(edge, shared_bias=True)
+    _clear_idle(edge)
+
+
+def _clear_idle(edge: Config) -> None:
+    for field, idle in (("stride", 1), ("padding", 0)):
+        if getattr(edge, field) == idle:
+            edge.ClearField(field)
+
+
+def _set_unless_given(message: Config, **fields: Any) -> None:
+    set_from(message, {name: value for name, value in fields.items() if not message.HasField(name)})

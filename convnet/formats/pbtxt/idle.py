@@ -1,0 +1,258 @@
+"""Settings that are valid but have no effect where they stand. The original passed over them; they are often slips."""
+
+from collections.abc import Iterator
+
+from convnet.formats.pbtxt.defaults import DEFAULT_OF_ROLE, merged_optimizer
+from convnet.formats.pbtxt.engines import TYPES_WITH_ENGINES
+from convnet.formats.pbtxt.epochs import IN_STEPS
+from convnet.formats.pbtxt.schema import (
+    FINALS,
+    PRESET_TYPES,
+    RECURRENT_TYPES,
+    TYPES_WITH_WEIGHTS,
+    Config,
+    enum_name,
+    for_axis,
+    owns_weights,
+    set_fields,
+)
+from convnet.formats.pbtxt.ties import INHERITED, edges_by_name
+from convnet.support.errors import ConvnetError
+
+WINDOW_FIELDS = ("kernel_size", "stride", "padding")
+TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "ADDER", "MAXPOOL", "AVERAGE_POOL")
+NORM_FIELDS = ("add_scale", "pow_scale", "frac_of_filters_response_norm", "response_norm_in_blocks")
+TYPES_THAT_HEED = {
+    **dict.fromkeys(NORM_FIELDS, ("RESPONSE_NORM",)),
+    **dict.fromkeys(("dilation", "dilation_y", "dilation_x"), ("CONVOLUTIONAL",)),
+    "groups": ("CONVOLUTIONAL", "CONV_ONETOONE"),
+    "engine": TYPES_WITH_ENGINES,
+    "ceil_mode": ("MAXPOOL", "AVERAGE_POOL"),
+    "average_counts_padding": ("AVERAGE_POOL",),
+    "first_maximum_only": ("MAXPOOL",),
+    "sample_factor": ("UPSAMPLE", "DOWNSAMPLE"),
+    "adaptive_rate": ("ADDER",),
+    **dict.fromkeys(("num_stacks", "bidirectional", "stack_dropprob"), RECURRENT_TYPES),
+}
+BATCH_NORM_FIELDS = ("bn_f", "bn_epsilon", "bn_form", "bn_frozen", "init_gamma", "gamma_optimizer", "beta_optimizer")
+JITTER_FIELDS = ("random_rotate_max_angle", "min_scale")
+DATA_TYPES_THAT_HEED = {
+    **dict.fromkeys(("random_resized_crop", "min_crop_area"), ("PHOTOS",)),
+    **dict.fromkeys(("raw_image_size", "raw_image_size_y", "raw_image_size_x", "avg10_full_image"), ("IMAGE_RAW",)),
+    **dict.fromkeys(("jitter_raw_image", *JITTER_FIELDS, "center_on_bbox"), ("IMAGE_RAW",)),
+    **dict.fromkeys(("bbox_file", "context_factor"), ("IMAGE_RAW", "CROPS")),
+    "skip_bad": ("PHOTOS", "IMAGE_RAW", "CROPS", "SLIDING_WINDOW"),
+    "warp_bbox": ("CROPS",),
+    "stride": ("SLIDING_WINDOW", "TEXT"),
+    **dict.fromkeys(("text_start", "text_end"), ("TEXT",)),
+    "noise_layer_name": ("BOUNDING_BOX",),
+}
+SWITCH_OF = {  # the field of the same message without which it is idle
+    **dict.fromkeys(BATCH_NORM_FIELDS, "batch_normalize"),
+    **dict.fromkeys(JITTER_FIELDS, "jitter_raw_image"),
+    **dict.fromkeys(("context_factor", "center_on_bbox"), "bbox_file"),
+    **dict.fromkeys(("seq_length", "pick_first"), "is_sequence"),
+    **dict.fromkeys(("grad_check_num_params", "grad_check_epsilon"), "grad_check"),
+    **dict.fromkeys(("shared_prior_cost", "shared_prior_file"), "shared_prior"),
+    "min_crop_area": "random_resized_crop",
+    "gaussian_dropout": "dropprob",
+    "max_act_gaussian_dropout": "gaussian_dropout",
+}
+MOMENTUM_FIELDS = (
+    "initial_momentum",
+    "final_momentum",
+    "momentum_transition_timescale",
+    "nesterov_momentum",
+    "momentum_form",
+)
+PLATEAU_FIELDS = ("reduce_lr_threshold", "reduce_lr_num_steps", "reduce_lr_max")
+# Without its effect, each of these would leave a schedule or an average silently off.
+SCHEDULE_FIELDS = (
+    *("milestones", "milestone_epochs", "decay_factor"),
+    *("reduce_lr_factor", *PLATEAU_FIELDS, "polyak_queue_size"),
+)
+CROSS_ENTROPIES = ("CROSS_ENTROPY_MULTINOMIAL", "CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED")
+
+
+class _Graph:
+    """What a setting's effect may depend on, gathered once. Only a model has layers and edges."""
+
+    def __init__(self, config: Config) -> None:
+        layers, edges = (config.layer, config.edge) if config.DESCRIPTOR.name == "Model" else ((), ())
+        self.sources, self.dests = {edge.source for edge in edges}, {edge.dest for edge in edges}
+        self.untied = {name: edge for name, edge in edges_by_name(edges).items() if not edge.tied_to}
+        self.has_frames = any(layer.image_size_t > 1 for layer in layers)
+        streams = (message for _, message, field, _ in set_fields(config) if field.name == "data_type")
+        self.followed = {s.noise_layer_name for s in streams if enum_name(s, "data_type") == "BOUNDING_BOX"}
+        self.followed |= {layer.tied_data for layer in layers if layer.name in self.followed and layer.tied_data}
+
+
+def idle_settings(config: Config) -> Iterator[str]:
+    """Yields a sentence for each, and one for all that ask for a certain GPU."""
+    yield from (sentence for *_, sentence in idle_fields(config))
+    if any(field.name == "gpu_id" and value for _, _, field, value in set_fields(config)):
+        yield "gpu_id has no effect: a process runs the whole network on one device."
+
+
+def check_schedules(model: Config) -> None:
+    """Refuses a schedule that the model asks for, but that would not take effect."""
+    for _, field, sentence in idle_fields(model):
+        if field in SCHEDULE_FIELDS:
+            raise ConvnetError(f"{sentence} Complete the schedule, or remove {field}.")
+
+
+def idle_fields(config: Config) -> Iterator[tuple[Config, str, str]]:
+    """Yields each one's message, its name, and a sentence about it."""
+    graph, holder, holders_field = _Graph(config), config, ""
+    for place, message, field, value in set_fields(config):
+        if message.DESCRIPTOR.name == "Optimizer":
+            reason = _why_idle_in_all(_merged_from(config, holder, holders_field, field.name), field.name)
+        else:  # a message's fields follow the field that holds it
+            holder, holders_field = message, field.name
+            reason = _why_idle(graph, place, message, field.name, value) or _missing_switch(message, field.name)
+        if reason and value != field.default_value:
+            yield message, field.name, f"{place}{field.name} has no effect {reason}."
+
+
+def _missing_switch(message: Config, field: str) -> str | None:
+    return f"without {SWITCH_OF[field]}" if field in SWITCH_OF and not getattr(message, SWITCH_OF[field]) else None
+
+
+def _why_idle(graph: _Graph, place: str, message: Config, field: str, value: object) -> str | None:
+    match message.DESCRIPTOR.name:
+        case "Edge":
+            return _why_idle_in_edge(graph, message, field, value)
+        case "Layer":
+            return _why_idle_in_layer(graph, message, field)
+        case "DataStreamConfig" if field.startswith("raw_image_size") and _places_boxes(graph, message):
+            return None
+        case "DataStreamConfig":
+            return _why_idle_in_stream(message, field, is_validation=place.startswith("valid_dataset"))
+        case "Preprocessing":
+            return "with 'fit: LETTERBOX'" if field == "resize" and enum_name(message, "fit") == "LETTERBOX" else None
+    if field == "validate_after_epochs" and not message.HasField("valid_dataset"):
+        return "without validation data"
+    if field == "reduce_lr_factor" and message.reduce_lr_factor < 1:
+        if not message.HasField("valid_dataset"):
+            return "without validation data"
+        if max(message.validate_after, message.validate_after_epochs) <= 0:
+            return "without validate_after or validate_after_epochs"
+    if field in PLATEAU_FIELDS and not message.HasField("reduce_lr_factor"):
+        return "without a reduce_lr_factor below 1"
+    if field == "polyak_queue_size" and not message.HasField("polyak_after"):
+        return "without polyak_after"
+    return None
+
+
+def _why_idle_in_edge(graph: _Graph, edge: Config, field: str, value: object) -> str | None:
+    kind, is_one_pixel = enum_name(edge, "edge_type"), field.startswith("kernel_size") and value == 1
+    if field.startswith(WINDOW_FIELDS) and kind not in TYPES_WITH_WINDOWS and not is_one_pixel:
+        return f"with edge_type {kind}"
+    if kind not in TYPES_THAT_HEED.get(field, [kind]) or (field == "dest_slice" and kind in PRESET_TYPES):
+        return f"with edge_type {kind}"
+    owner = graph.untied.get(edge.tied_to)
+    if owner is not None and field.startswith(INHERITED) and value != getattr(owner, field):
+        return f"on a tied edge, which follows '{edge.tied_to}'"
+    if field == "stack_dropprob" and edge.num_stacks == 1 and not edge.tied_to:
+        return "unless num_stacks is 2 or more"
+    if field in ("init_bias", "bias_optimizer") and kind == "ADDER" and not (edge.shared_bias or edge.tied_to):
+        return "without shared_bias, which gives an ADDER edge its bias"
+    if field in ("kernel_size_t", "stride_t") and not graph.has_frames and not is_one_pixel:
+        return "unless an input layer has an image_size_t"
+    is_kaiming = field == "initialization" and enum_name(edge, field).startswith("KAIMING")
+    if kind not in TYPES_WITH_WEIGHTS and is_kaiming:
+        return f"with edge_type {kind}"
+    is_pretrained = enum_name(edge, "initialization") == "PRETRAINED"  # that brings the batch norm behind it
+    is_of_weights = field.startswith(("init", "weight_optimizer", "bias_optimizer", "scale_gradients"))
+    if (
+        kind in ("IDENTITY", *PRESET_TYPES, *FINALS)
+        and is_of_weights
+        and not (field == "initialization" and is_pretrained)
+    ):
+        return f"with edge_type {kind}"
+    if field.startswith("pretrained_") and not is_pretrained:
+        return "without 'initialization: PRETRAINED'"
+    return None
+
+
+def _why_idle_in_layer(graph: _Graph, layer: Config, field: str) -> str | None:
+    scores = {enum_name(layer, "loss_function"), enum_name(layer, "performance_metric")}
+    if field == "hinge_margin" and not any(score.startswith("HINGE") for score in scores):
+        return "without the loss HINGE_LINEAR or HINGE_QUADRATIC"
+    if field == "leaky_slope" and enum_name(layer, "activation") != "LEAKY_RELU":
+        return "without 'activation: LEAKY_RELU'"
+    if field == "activation" and layer.name not in graph.dests:
+        return "on an input layer"
+    if field in ("preprocessing", "image_size_t") and layer.name in graph.dests:
+        return "except on an input layer"
+    if field not in ("label_smoothing", "top_k"):
+        return None
+    if enum_name(layer, "activation") not in ("SOFTMAX", "FRAME_SOFTMAX") or layer.name in graph.sources:
+        return "except on an output layer with 'activation: SOFTMAX' or FRAME_SOFTMAX"
+    if field == "top_k":
+        return None if "CLASSIFICATION_MULTINOMIAL" in scores else "without the metric CLASSIFICATION_MULTINOMIAL"
+    return None if scores.intersection(CROSS_ENTROPIES) else "without the loss CROSS_ENTROPY_MULTINOMIAL"
+
+
+def _places_boxes(graph: _Graph, stream: Config) -> bool:
+    """Whether boxes follow its stored rows. Those that name no layer follow the only input."""
+    return enum_name(stream, "data_type") != "VIDEO_RAW" and not graph.followed.isdisjoint(("", stream.layer_name))
+
+
+def _why_idle_in_stream(stream: Config, field: str, is_validation: bool) -> str | None:
+    kind = enum_name(stream, "data_type")
+    if kind not in (kinds := DATA_TYPES_THAT_HEED.get(field, [kind])):
+        return f"without 'data_type: {kinds[0]}'" + "".join(f" or {other}" for other in kinds[1:])
+    if field == "boundary_file" and not stream.is_sequence and kind != "VIDEO_RAW":
+        return "without is_sequence"
+    if field == "context_factor" and stream.warp_bbox and kind == "CROPS":
+        return "with warp_bbox"
+    if field == "mean_file" and not (stream.normalize or stream.pixelwise_normalize):
+        return "without normalize or pixelwise_normalize"
+    if field == "can_translate" and stream.crop_padding and is_validation:
+        return "in validation, where a padded image is cut at its centre"
+    # Only a stream that gives its size can be smaller than its layer, and show its padding at the centre.
+    has_size = any(for_axis(stream, "image_size", axis) for axis in "yx")
+    if field == "crop_padding" and not (stream.can_translate or has_size or is_validation):
+        return "without can_translate"
+    return None
+
+
+def _merged_from(model: Config, holder: Config, holders_field: str, field: str) -> list[Config]:
+    """The optimizers in use that take `field` from that one. A default that none takes it from stands for itself."""
+    if holder.DESCRIPTOR.name != "Model":
+        return [merged_optimizer(model, holder, holders_field.removesuffix("_optimizer"))]
+    edges = [edge for edge in model.edge if owns_weights(edge)]
+    layers = [layer for layer in model.layer if layer.batch_normalize]
+    owners = {"weight": edges, "bias": [e for e in edges if not e.has_no_bias], "gamma": layers, "beta": layers}
+    return [
+        merged_optimizer(model, owner, role)
+        for role, default in DEFAULT_OF_ROLE.items()
+        for owner in owners[role]
+        if default == holders_field
+        and all(own.name != field for own, _ in getattr(owner, f"{role}_optimizer").ListFields())
+    ] or [getattr(model, holders_field)]
+
+
+def _why_idle_in_all(optimizers: list[Config], field: str) -> str | None:
+    reasons = [_why_idle_in_optimizer(optimizer, IN_STEPS.get(field, field)) for optimizer in optimizers]
+    return reasons[0] if all(reasons) else None
+
+
+def _why_idle_in_optimizer(optimizer: Config, field: str) -> str | None:
+    kind, decay = enum_name(optimizer, "optimizer_type"), enum_name(optimizer, "epsilon_decay")
+    if field.startswith("adam_") and not kind.startswith("ADAM"):
+        return "without 'optimizer_type: ADAM' or ADAMW"
+    if field in MOMENTUM_FIELDS and kind.startswith(("ADAM", "LBFGS")):
+        return f"with optimizer_type {kind}"
+    if field == "milestones" and decay != "MILESTONES":
+        return "without 'epsilon_decay: MILESTONES'"
+    if (field, decay) == ("epsilon_decay_timescale", "MILESTONES"):
+        return f"with epsilon_decay {decay}"
+    if field == "decay_factor" and decay not in ("EXPONENTIAL_STEP", "MILESTONES"):
+        return "without 'epsilon_decay: EXPONENTIAL_STEP' or MILESTONES"
+    if field == "lbfgs_memory" and kind != "LBFGS":
+        return "without 'optimizer_type: LBFGS'"
+    if (field == "shared_prior" and kind in ("RMSPROP_SGD", "LBFGS")) or (field, kind) == ("gradient_clip", "LBFGS"):
+        return f"with optimizer_type {kind}"
+    return _missing_switch(optimizer, field)

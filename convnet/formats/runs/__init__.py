@@ -1,0 +1,1 @@
+"""Names, records and finds the files of training runs."""

@@ -1,1 +1,0 @@
-"""Other frameworks' networks as ours. Each reader returns an `Imported`."""

@@ -1,0 +1,149 @@
+"""Opens a trained network of any kind: ours, ONNX, Darknet's, or one from a hub."""
+
+import os
+from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from convnet.formats import checkpoint
+from convnet.formats.draft import Imported
+from convnet.formats.hub.model import is_hub_name, read_hub
+from convnet.formats.initialization import initialize, starts_untrained
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.engines import check_engines, set_engine
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.preprocessing import rescale
+from convnet.formats.pbtxt.reader import read_config
+from convnet.formats.pbtxt.schema import Config
+from convnet.formats.pbtxt.writer import set_from
+from convnet.formats.runs.weight_choice import choose_run, refuse_random_weights
+from convnet.inference.input_preprocessing import inherit_from_pretrained, with_overrides
+from convnet.ir.weights import Weights
+from convnet.support.errors import ConvnetError, concerning
+from cudamat.runtime.devices import get_device
+
+MOST_SIDE = 16384
+NOT_MODELS = {
+    **dict.fromkeys(
+        (".h5", ".h5best", ".h5polyak", ".weights"),
+        "holds only weights; name the model's file, and give this one as --weights",
+    ),
+    **dict.fromkeys((".pt", ".pth", ".safetensors"), "is PyTorch's; export it as ONNX, or use hf:FOLDER for timm's"),
+}
+
+
+def open_model(
+    name: str | os.PathLike[str],
+    weights: str | os.PathLike[str] | None = None,
+    input_size: int | tuple[int, int] | None = None,
+    preprocessing: Mapping[str, Any] | None = None,
+    random_weights: bool = False,
+) -> Imported:
+    """`preprocessing` has fields of the schema's Preprocessing, which replace the model's own.
+
+    With `random_weights`, a .pbtxt gets the weights that training would start from.
+    """
+    name, path = os.fspath(name), Path(weights).expanduser() if weights else None
+    if random_weights and (path or is_hub_name(name) or Path(name).suffix.lower() in (".onnx", ".cfg")):
+        raise ConvnetError("--random-weights is for a .pbtxt that is given no --weights; leave it out.")
+    opened = _read(name, path, _as_pair(input_size), random_weights)
+    return with_overrides(opened, preprocessing)
+
+
+def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | None) -> Network:
+    """Returns a .pbtxt as it is written or, given `weights`, with the preprocessing and the alphabet of their run."""
+    if (path := Path(name).expanduser()).suffix.lower() == ".pbtxt" and not weights:
+        return _network_of(read_config(path, schema.Model), path, _as_pair(input_size))
+    return open_model(name, weights, input_size).network
+
+
+def set_precision(model: Config, precision: str | None) -> None:
+    if precision:
+        set_from(model, {"precision": precision})
+
+
+def settle_engines(model: Config, origin: object, engine: str | None, device_name: str | None) -> None:
+    """`engine`, if given, replaces those that the file `origin` names. One that cannot run is an error."""
+    set_engine(model, engine, device_name)
+    with concerning(origin):
+        check_engines(model, device_name)
+
+
+def _read(name: str, weights: Path | None, size: tuple[int, int] | None, random_weights: bool) -> Imported:
+    path = Path(name).expanduser()
+    suffix, is_from_hub = path.suffix.lower(), is_hub_name(name)
+    if weights and (is_from_hub or suffix == ".onnx"):
+        raise ConvnetError(f"{name} has its own weights; leave out --weights.")
+    if is_from_hub:
+        return read_hub(name, size)
+    if suffix == ".onnx":
+        from convnet.formats.onnx.model import read_onnx
+
+        return read_onnx(path, size)
+    if suffix == ".cfg":
+        from convnet.formats.darknet.model import read_darknet
+
+        return read_darknet(path, weights, size)
+    if suffix in NOT_MODELS:
+        raise ConvnetError(f"{name} {NOT_MODELS[suffix]}.")
+    if name.startswith("timm/") and not os.path.exists(path):
+        raise ConvnetError(f"there is no file '{name}'; for the network of that name, write hf:{name}.")
+    if name.isalnum() and not os.path.exists(path):
+        raise ConvnetError(f"there is no file '{name}'. A network's name is like hf:timm/resnet50.a1_in1k.")
+    return _read_ours(path, weights, size, random_weights)
+
+
+def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None, random_weights: bool) -> Imported:
+    model = read_config(path, schema.Model)
+    if run := None if random_weights else choose_run(model, path, named):
+        run.bind(model, path)
+    else:
+        inherit_from_pretrained(model)
+    network = _network_of(model, path, size)
+    with concerning(path):
+        _check_memory(network)
+    weights = Weights(network.parameters)
+    untrained = [parameter for parameter in network.parameters if starts_untrained(parameter, model)]
+    if run:
+        checkpoint.load(run.checkpoint, weights)
+        weights.origin = run.checkpoint
+    elif untrained and not random_weights:
+        is_whole = len(untrained) == sum(parameter.is_of_edge for parameter in network.parameters)
+        raise refuse_random_weights(model, path, "it" if is_whole else untrained[0].owner_label)
+    else:
+        with concerning(path):
+            initialize(weights, model)
+    return Imported(network, weights, {})
+
+
+def _check_memory(network: Network) -> None:
+    """The host holds all the weights, whichever device runs them."""
+    needed, free = 4 * sum(parameter.size for parameter in network.parameters), get_device("cpu").free_bytes()
+    if needed > free:
+        largest = max(network.parameters, key=lambda parameter: parameter.size)
+        raise ConvnetError(
+            f"its weights need {needed:,} bytes of memory, and {free:,} are free. The largest take "
+            f"{4 * largest.size:,}, in {largest.owner_label}; make it smaller."
+        )
+
+
+def _network_of(model: Config, path: Path, size: tuple[int, int] | None) -> Network:
+    with concerning(path):
+        return _resized(Network(model), size) if size else Network(model)
+
+
+def _resized(network: Network, size: tuple[int, int]) -> Network:
+    for layer in network.inputs:
+        layer.config.image_size_y, layer.config.image_size_x = size
+        rescale(layer.config.preprocessing, layer.shape[:2], size)
+    return Network(network.model)
+
+
+def _as_pair(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(isinstance(side, Integral) and 0 < int(side) <= MOST_SIDE for side in sides):
+        raise ConvnetError(f"the input size is {size}; give a side, or a height and a width, from 1 to {MOST_SIDE}.")
+    return int(sides[0]), int(sides[1])

@@ -1,0 +1,1 @@
+"""Holds the intermediate representation: a typed graph of ops, and its rewrites."""

@@ -1,0 +1,124 @@
+"""What the commands print before they start: the table of layers, and where they run."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from convnet.formats.pbtxt.edges.base import Edge
+from convnet.formats.pbtxt.edges.identity import Identity
+from convnet.formats.pbtxt.layer import Layer, slices_of
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import Precision, leaves_tensor_cores_idle
+from convnet.support.terminal import escape
+from cudamat.runtime.memory import Device
+
+ACTIVATION_WORDS = {"LINEAR": "", "RECTIFIED_LINEAR": "relu"}
+
+
+class _EscapingConsole(Console):
+    """Rich turns every string into text here, whether it is a line, a table's cell or a title."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(escape(text), **options)
+
+
+def open_console() -> Console:
+    """Returns a console that escapes control characters and ignores markup. Off a terminal, nothing is wrapped."""
+    console = _EscapingConsole(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 1000
+    return console
+
+
+def layer_table(network: Network, with_aliases: bool = False) -> Table:
+    """FLOPs are those of the products in one case's forward pass, two for each multiply-add.
+
+    Batch norm's running statistics do not count as parameters.
+    """
+    table = Table(
+        *(Column(title, overflow="fold") for title in ("Layer", "From", "Shape")),
+        Column("Parameters", f"{sum(map(_parameter_count, network.layers.values())):,}", justify="right"),
+        Column("FLOPs", _abbreviated(sum(edge.flops for edge in network.edges)), justify="right"),
+        box=box.SIMPLE,
+        show_edge=False,
+        show_footer=True,
+    )
+    above, layers = "", list(network.layers.values())
+    if with_aliases:  # for a reader who picks a layer, the file's order is the clearer
+        layers = [network.layers[config.name] for config in network.model.layer]
+        if with_aliases := any(layer.config.alias for layer in layers):
+            table.add_column("Also called", overflow="fold")
+    for layer in layers:
+        count, flops = _parameter_count(layer), sum(edge.flops for edge in layer.incoming)
+        recipe = _recipe(layer, above)
+        cells = layer.name, recipe, layer.size_in_words, f"{count:,}" if count else "", _abbreviated(flops)
+        table.add_row(*cells, *[", ".join(layer.config.alias)] * with_aliases)
+        above = layer.name
+    return table
+
+
+def device_line(device: Device, precision: Precision, faster: str = "bfloat16") -> str:
+    hint = f" Its tensor cores are several times faster: try --precision {faster}."
+    return f"Running on {device} in {precision}.{hint if leaves_tensor_cores_idle(device, precision) else ''}"
+
+
+@contextlib.contextmanager
+def counting(console: Console, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that moves a progress bar on, where there is a terminal to show one."""
+    if not console.is_terminal:
+        yield lambda count: None
+        return
+    from rich.progress import Progress
+
+    with Progress(console=console, transient=True) as progress:
+        yield functools.partial(progress.advance, progress.add_task("", total=total))
+
+
+def _parameter_count(layer: Layer) -> int:
+    return sum(parameter.size for parameter in layer.all_parameters if not parameter.is_statistic)
+
+
+def _recipe(layer: Layer, above: str) -> str:
+    """`a + b` is a sum, and `[a | b]` joins slices. A lone edge from the layer `above` goes without its source."""
+
+    def into(name: str) -> str:
+        edges = [edge for edge in layer.incoming if edge.is_summed and edge.config.dest_slice == name]
+        return " + ".join(_term(edge, above if len(layer.incoming) == 1 else "") for edge in edges)
+
+    parts = [into(name) for name in slices_of(layer.config)]
+    joined = f"[{' | '.join(part or '0' for part in parts)}]" if any(parts) else ""
+    stages = [
+        " + ".join(filter(None, [into(""), joined])) or "data",
+        *(f"{edge.describe()} from {_source(edge)}" for edge in layer.incoming if not edge.is_summed),
+        "batch norm" if layer.config.batch_normalize else "",
+        ACTIVATION_WORDS.get(layer.activation, layer.activation.lower().replace("_", " ")),
+        f"{'gaussian ' * layer.config.gaussian_dropout}dropout {layer.config.dropprob:g}"
+        if layer.config.dropprob
+        else "",
+    ]
+    return ", ".join(filter(None, stages))
+
+
+def _source(edge: Edge) -> str:
+    return edge.config.source + (f"[{edge.config.source_slice}]" if edge.config.source_slice else "")
+
+
+def _term(edge: Edge, implied_source: str) -> str:
+    source = _source(edge)
+    if isinstance(edge, Identity):
+        return source
+    recipe = "tied " * bool(edge.config.tied_to) + edge.describe()
+    return recipe if source == implied_source else f"{recipe} of {source}"
+
+
+def _abbreviated(count: int) -> str:
+    for power, suffix in ((12, "T"), (9, "G"), (6, "M"), (3, "k")):
+        if count >= 10**power:
+            return f"{count / 10**power:.1f} {suffix}"
+    return str(count or "")

@@ -1,0 +1,184 @@
+"""Writes files completely or not at all."""
+
+import contextlib
+import glob
+import io
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from convnet.support import stopping
+from convnet.support.exceptions import ConvnetError
+
+if TYPE_CHECKING:
+    import h5py
+
+if sys.platform != "win32":
+    import fcntl
+
+TAG_LENGTH = 8  # of the random part of a partial file's name
+MAX_IDLE_SECONDS = 24 * 3600  # Without locks, a partial file counts as abandoned once it is this old.
+
+
+@contextlib.contextmanager
+def replacing(*paths: Path, before_rename: Callable[[Sequence[Path]], None] | None = None) -> Iterator[list[BinaryIO]]:
+    """Yields new files that replace `paths` once all of them are complete and on the disk.
+
+    Until then they have partial names, which `before_rename` receives. Partial files that a killed process left for
+    the same paths are removed first.
+    """
+    places = [Path(os.path.realpath(path)) for path in paths]  # A symbolic link is written through.
+    try:
+        for path, place in zip(paths, places, strict=True):
+            check_is_file(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(place.parent, glob.escape(place.name))
+        with contextlib.ExitStack() as claims:
+            partials = [claims.enter_context(_partial_for(place)) for place in places]
+            with contextlib.ExitStack() as stack:
+                files: list[BinaryIO] = [stack.enter_context(open(partial, "w+b")) for partial in partials]
+                for partial, place in zip(partials, places, strict=True):
+                    with contextlib.suppress(OSError):  # A private file stays private.
+                        shutil.copymode(place, partial)
+                yield files
+                for file in files:
+                    file.flush()
+                    os.fsync(file.fileno())
+            stopping.raise_if_signalled()
+            with stopping.postponing_signals():
+                if before_rename:
+                    before_rename(partials)
+                _rename(partials, places)
+    except BrokenPipeError:  # The caller was printing.
+        raise
+    except OSError as error:
+        problem = error.strerror or error
+        raise ConvnetError(f"cannot write {paths[0]}: {problem}. Any earlier file is unharmed.") from None
+
+
+@contextlib.contextmanager
+def replacing_hdf5(path: Path, **options: object) -> Iterator["h5py.File"]:
+    """Combines `replacing` and `writing_hdf5`."""
+    with replacing(path) as (raw,), writing_hdf5(raw, **options) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def writing_hdf5(raw: BinaryIO, **options: object) -> Iterator["h5py.File"]:
+    """Writes HDF5 into an empty file, and raises OSError if the disk fills. `options` are those of h5py's File.
+
+    HDF5 crashes if a write fails while it closes a dataset or a file. So datasets have no cache to flush, and a
+    failure while the file closes is hidden from HDF5 and raised afterwards.
+    """
+    import h5py
+
+    with _Hdf5Sink(raw.fileno()) as sink:
+        file = h5py.File(sink, "w", **{"rdcc_nbytes": 0, **options})
+        try:
+            sink.reports_errors = True
+            yield file
+        finally:
+            sink.reports_errors = False
+            with stopping.postponing_signals():
+                file.close()
+            if sink.error:
+                raise sink.error
+
+
+def check_is_file(path: Path) -> None:
+    """Refuses an output path that exists and is not a regular file."""
+    if path.exists() and not path.is_file():
+        kind = "a folder" if path.is_dir() else "a device or a pipe"
+        raise ConvnetError(f"the output '{path}' is {kind}; name a file.")
+
+
+def remove_abandoned_partials(folder: Path, prefix: str, suffix: str = "") -> None:
+    """Removes the partial files that killed processes left for any file named `prefix`*`suffix`."""
+    _remove_abandoned(folder, f"{glob.escape(prefix)}*{glob.escape(suffix)}")
+
+
+class _Hdf5Sink(io.FileIO):
+    """An unbuffered file that keeps its first error, and discards all writes after it."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor, "r+", closefd=False)
+        self.error: OSError | None = None
+        self.reports_errors = False
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest and not self.error:  # h5py ignores a short write.
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        if self.error and self.reports_errors:
+            self.reports_errors = False
+            raise self.error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0
+
+
+def _rename(partials: Sequence[Path], places: Sequence[Path]) -> None:
+    for partial, place in zip(partials, places, strict=True):
+        partial.replace(place)
+    for folder in {place.parent for place in places}:
+        # The new names must outlast a power cut too. Not every file system can sync a folder.
+        with contextlib.suppress(OSError), _descriptor(folder, os.O_RDONLY) as descriptor:
+            os.fsync(descriptor)
+
+
+def _remove_abandoned(folder: Path, pattern: str) -> None:
+    for partial in folder.glob(f"{pattern}.{'[0-9a-f]' * TAG_LENGTH}.partial"):
+        with contextlib.suppress(OSError), _descriptor(partial, os.O_RDWR) as descriptor:
+            # A living writer holds the lock, so that taking it raises BlockingIOError.
+            if _lock(descriptor, wait=False) or time.time() - partial.stat().st_mtime > MAX_IDLE_SECONDS:
+                partial.unlink()
+
+
+@contextlib.contextmanager
+def _partial_for(place: Path) -> Iterator[Path]:
+    """Creates a file beside `place`, which is locked while the block runs, and removed afterwards."""
+    partial = Path(f"{place}.{uuid.uuid4().hex[:TAG_LENGTH]}.partial")
+    try:
+        with contextlib.ExitStack() as stack:
+            while sys.platform != "win32" and not partial.exists():  # Another process may remove it until it is locked.
+                _lock(stack.enter_context(_descriptor(partial, os.O_RDWR | os.O_CREAT)), wait=True)
+            yield partial
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _lock(descriptor: int, wait: bool) -> bool:
+    """Locks a file, and returns False if its file system has no locks."""
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _descriptor(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,141 @@
+"""Toronto ConvNet's Python class, which only runs forward, and its GPU locks. See docs/toronto.md."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convnet.files import open_hdf5, read_floats
+from convnet.formats.draft import Imported
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.preprocessing import states_scale
+from convnet.inference.arrays import as_finite_rows, as_floats, as_indices, as_numbers
+from convnet.inference.image_arrays import normalised
+from convnet.inference.opening import open_model, open_network
+from convnet.inference.runner import Request, Runner
+from convnet.ir.weights import Weights
+from convnet.support.errors import ConvnetError
+from cudamat import cuda_set_device, gpu_lock2
+from cudamat.matrix.storage import use_device
+from cudamat.runtime.devices import gpu_count
+
+_locked: set[int] = set()
+
+
+class ConvNet:
+    """Runs a network on cudamat's device. Until `Load`, it has the weights that `convnet.load` would choose."""
+
+    def __init__(self, model_pbtxt: str | os.PathLike[str], *, random_weights: bool = False) -> None:
+        self._path, self._random_weights = Path(model_pbtxt).expanduser().absolute(), random_weights
+        self._network = open_network(str(self._path), None, None)
+        self._weights: Weights | None = None
+        self._runner: Runner | None = None
+        self._normalizer: tuple[np.ndarray, np.ndarray] | None = None
+        self._latest: tuple[Runner, np.ndarray] | None = None  # what Fprop ran, and on which rows
+        self._states: dict[str, np.ndarray] = {}
+        self._asked: set[str] = set()
+
+    def Load(self, params_h5: str | os.PathLike[str]) -> None:
+        """Takes a checkpoint's weights. It refuses a model that was edited since they were trained."""
+        self._take(open_model(self._path, params_h5))
+
+    def SetNormalizer(self, means_h5: str | os.PathLike[str], size_y: int, size_x: int) -> None:
+        """Makes each later sample (x - pixel_mean) / pixel_std, for colours of `size_y` by `size_x` pixels."""
+        layer = self._input
+        with open_hdf5(Path(means_h5).expanduser()) as file:
+            mean, deviation = (
+                read_floats(file, name, max_size=layer.frame.size) for name in ("pixel_mean", "pixel_std")
+            )
+        if mean.size != deviation.size or min(size_y, size_x) < 1 or mean.size * size_y * size_x != layer.frame.size:
+            raise ConvnetError(
+                f"{means_h5} has {mean.size} means and {deviation.size} standard deviations, for colours of "
+                f"{size_y}x{size_x} pixels, but {layer.label} is {layer.frame}; check the file and the size."
+            )
+        mean, deviation = (np.tile(np.repeat(x, size_y * size_x), layer.frames) for x in (mean, deviation))
+        self._normalizer = mean, np.where(deviation == 0, 1, deviation)
+
+    def SetBatchSize(self, n: int) -> None:
+        """There is nothing to prepare: `Fprop` takes any number of samples."""
+
+    def Fprop(self, array: Any) -> None:
+        """Runs the samples. It keeps the layers that `GetState` has been asked for, so the others can be fused away."""
+        if (weights := self._weights) is None:
+            weights = self._take(open_model(self._path, random_weights=self._random_weights))
+        rows = self._rows(array)
+        self._runner = self._runner or Runner(self._network, weights, str(use_device()).split()[0])
+        self._latest, self._states = (self._runner, rows), {}
+        self._compute(self._runner, rows, self._asked)
+
+    def GetState(self, layer: str) -> np.ndarray:
+        """Returns a layer's values in the latest `Fprop`, with a row for each sample."""
+        if not self._latest:
+            raise ConvnetError(f"{self._network.layer(layer).label} has no state yet; call Fprop first.")
+        name = self._latest[0].network.layer(layer).name
+        if name not in self._states:
+            self._compute(*self._latest, set())
+        self._asked.add(name)
+        return self._states[name].copy()
+
+    def GetLayerNames(self) -> list[str]:
+        return list(self._network.layers)
+
+    def GetNumDims(self, layer: str) -> int:
+        return self._network.layer(layer).shape.size
+
+    @property
+    def _input(self) -> Layer:
+        return self._network.data_owner(self._network.inputs[0])
+
+    def _take(self, opened: Imported) -> Weights:
+        """Adopts the weights with their network, which has its run's classes and preprocessing."""
+        self._network, self._weights, self._runner = opened.network, opened.weights, None
+        return opened.weights
+
+    def _rows(self, array: Any) -> np.ndarray:
+        if self._input.config.one_hot:
+            return as_indices(array, self._input).copy()
+        layer, rows = self._input, as_numbers(array, "Fprop takes an array of numbers,")
+        if not rows.ndim or not rows.size or rows.size != len(rows) * layer.shape.size:
+            raise ConvnetError(
+                f"the input has the shape {rows.shape}, but {layer.label} takes one or more samples of "
+                f"{layer.shape.size} values ({layer.shape}); the first axis must count them."
+            )
+        if rows.dtype == np.uint8 and states_scale(layer) and not self._normalizer:
+            return normalised(rows.reshape(len(rows), -1), layer)
+        rows = as_finite_rows(as_floats(rows, "").copy(), layer.shape.size)
+        if self._normalizer:
+            rows -= self._normalizer[0]
+            rows /= self._normalizer[1]
+        return rows
+
+    def _compute(self, runner: Runner, rows: np.ndarray, wanted: set[str]) -> None:
+        """Computes the states of the `wanted` layers or, if there are none, of all layers."""
+        layers = tuple(layer for name, layer in runner.network.layers.items() if name in wanted or not wanted)
+        states, first = {layer.name: np.empty((len(rows), layer.shape.size), np.float32) for layer in layers}, 0
+        for arrays in runner.on_rows(Request(layers), rows):
+            for state, array in zip(states.values(), arrays, strict=True):
+                state[first : first + len(array)].reshape(array.shape)[...] = array
+            first += len(arrays[0])
+        self._states = states | self._states
+
+
+def LockGPU(max_retries: int = 10) -> int:
+    """Locks a free board until `FreeGPU` or the program's end, and runs on it. The CPU is board 0, with no lock."""
+    if not gpu_count():
+        return 0
+    for attempt in range(max_retries):
+        time.sleep(min(attempt, 1))
+        if (board := gpu_lock2.obtain_lock_id()) >= 0:
+            _locked.add(board)
+            cuda_set_device(board)
+            return board
+    raise ConvnetError("every GPU is locked; wait for one, or set CUDAMAT_DEVICE=cpu.")
+
+
+def FreeGPU(board: int) -> None:
+    """Only a lock that this program took is freed."""
+    if board in _locked:
+        _locked.remove(board)
+        gpu_lock2.free_lock(board)

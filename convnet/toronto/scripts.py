@@ -1,0 +1,8 @@
+"""The entry points that pyproject.toml names: a function for each tool."""
+
+import functools
+
+from convnet.cli import script
+from convnet.toronto.arguments import TOOLS
+
+globals().update({name: functools.partial(script, name) for name in TOOLS})

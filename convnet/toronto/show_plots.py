@@ -1,0 +1,45 @@
+"""`show_plots`: the curves of all the runs in a folder, on one page."""
+
+from argparse import Namespace
+
+from convnet.formats.runs.files import ENDINGS
+from convnet.reports import summary
+from convnet.reports.chart import Line, chart
+from convnet.reports.curves import curves_of
+from convnet.reports.document import page_guard, write_page
+from convnet.reports.finding import Run, prefixes_in
+from convnet.reports.logs import read_logs
+from convnet.reports.markup import Markup, note, tag
+from convnet.reports.page import section
+from convnet.support.errors import ConvnetError
+
+
+def run(arguments: Namespace) -> int:
+    folder = arguments.directory
+    output = arguments.output or folder / "plots.html"
+    if not folder.is_dir():
+        raise ConvnetError(f"there is no folder '{folder}'; name the model's checkpoint_dir.")
+    runs = [Run(prefix) for prefix in reversed(prefixes_in(folder))]
+    inputs = [f"{own.prefix}{suffix}" for own in runs for suffix in ENDINGS]
+    guard = page_guard("show_plots", output, arguments.overwrite, inputs)
+    continued = {prefix for own in runs for prefix in own.prefixes[:-1]}
+    sections = [*filter(None, (_plots(own) for own in runs if own.prefix not in continued))]
+    if not sections:
+        raise ConvnetError(f"'{folder}' has no _train.log or _valid.log with results; name a model's checkpoint_dir.")
+    write_page(guard, f"The runs in {folder.resolve().name}", sections)
+    runs_shown = f"{len(sections)} run{'s' * (len(sections) > 1)}"
+    summary.open_console().print(f"Wrote the plots of {runs_shown} to {output}; open it in a browser.", soft_wrap=True)
+    return 0
+
+
+def _plots(found: Run) -> Markup | None:
+    logs = read_logs(found.prefixes, len(found.network.outputs) if found.network else None)
+    if not len(logs.train) and not len(logs.valid):
+        return None
+    charts = []
+    for output, metric, is_accuracy, *lines in curves_of(found.network, logs):
+        if is_accuracy:
+            metric, lines = f"1 - {metric}", [Line(name, steps, 1 - values) for name, steps, values in lines]
+        charts.append(chart(f"{output}: {metric}", lines, is_accuracy))
+    remarks = [f"The metrics are as logged, since their kind is unknown: {found.problem}"] * bool(found.problem)
+    return section(found.prefix.name, [tag("div", charts, class_="charts"), map(note, remarks + logs.problems)])

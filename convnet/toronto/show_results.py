@@ -1,0 +1,54 @@
+"""`show_results.py`."""
+
+import contextlib
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from convnet.data.hdf5_sources import check_sources
+from convnet.data.tables.class_names import read_class_names
+from convnet.data.tables.numbers import read_table
+from convnet.files import blaming_damage, numeric_dataset, open_hdf5
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import note
+from convnet.support.terminal import say
+
+TOP, NAMES, SLAB_VALUES = 10, "class_names_CLS.txt", 1 << 20
+
+
+def run(arguments: Namespace) -> int:
+    with _opened(arguments.scores) as scores:
+        names, step = _class_names(arguments, scores.shape[1]), max(SLAB_VALUES // scores.shape[1], 1)
+        for first in range(0, len(scores), step):
+            with blaming_damage(arguments.scores):
+                slab = np.asarray(scores[first : first + step], np.float64)
+            best = np.argsort(-slab, kind="stable")[:, :TOP]
+            for number, (row, classes) in enumerate(zip(slab, best, strict=True), first):
+                say(f"row {number}", *(f"  {row[at]:9.5f}  {names[at]}" for at in classes))
+    return 0
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[np.ndarray | h5py.Dataset]:
+    if path.suffix.lower() not in (".h5", ".hdf5") and not h5py.is_hdf5(path):
+        yield read_table(path)
+        return
+    with open_hdf5(path, allow_external=True) as file:
+        scores = numeric_dataset(file, "output")
+        if scores.ndim != 2 or not scores.size:
+            raise ConvnetError(
+                f"'output' in {path} has the shape {scores.shape}; it needs a row of scores for each sample."
+            )
+        _sources = check_sources(scores)  # They must stay open while the scores are read.
+        yield scores
+
+
+def _class_names(arguments: Namespace, count: int) -> list[str]:
+    defaults = (path for path in (Path(NAMES), arguments.scores.with_name(NAMES)) if path.is_file())
+    if not (path := arguments.class_names or next(defaults, None)):
+        note(f"There is no {NAMES} here or beside the scores, so classes are numbered; see --class-names.")
+        return [f"class {number}" for number in range(count)]
+    return read_class_names(path, count)
