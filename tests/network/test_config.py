@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +15,12 @@ ROOT = Path(__file__).resolve().parents[2]
 
 def test_the_shipped_descriptor_is_that_of_the_proto(tmp_path):
     pytest.importorskip("grpc_tools", reason="needs protoc, which the extra `dev` installs")
-    subprocess.run([sys.executable, ROOT / "scripts" / "build_schema.py", tmp_path / "schema.desc"], check=True)
-    assert (tmp_path / "schema.desc").read_bytes() == (
-        ROOT / "convnet" / "formats" / "pbtxt" / "schema.desc"
-    ).read_bytes()
+    subprocess.run([sys.executable, ROOT / "scripts" / "build_schema.py", tmp_path], check=True)
+    shipped = Path(schema.__file__).parent
+    assert (tmp_path / "schema.desc").read_bytes() == (shipped / "schema.desc").read_bytes()
+    # The stubs' layout depends on protoc's version, but the fields that they declare do not.
+    fields = [re.findall(r"^ +(\w+): ", (folder / "messages.pyi").read_text(), re.M) for folder in (tmp_path, shipped)]
+    assert fields[0] == fields[1] and "batch_size" in fields[0]
 
 
 SAVED = {

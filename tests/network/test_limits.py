@@ -68,7 +68,7 @@ def test_the_builder_writes_nothing_that_the_reader_would_refuse(tmp_path):
 
 
 def test_every_limit_is_of_a_field_and_is_stated():
-    fields = {field.name for message in schema.FILE.message_types_by_name.values() for field in message.fields}
+    fields = {field.name for message in schema.DESCRIPTOR.message_types_by_name.values() for field in message.fields}
     for name, most in (limits.MOST_ENTRIES | limits.MOST_NUMBERS).items():
         assert {name, f"{name}_y"} & fields
         assert re.search(rf"`{name}`.*\| {most:,} \|", PAGE.read_text()), name

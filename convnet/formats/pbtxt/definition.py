@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.idle import idle_fields
@@ -83,7 +84,7 @@ def take_preprocessing(layer: Config, trained: Config) -> None:
         layer.preprocessing.bit_depth = bit_depth
 
 
-def _scale_stated_since(layer: Config, old: Config) -> dict[str, list[float]]:
+def _scale_stated_since(layer: Config, old: Config) -> dict[str, Any]:
     """Returns the layer's mean and std, if they were added because its run could not tell them."""
     scale = {name: list(getattr(layer.preprocessing, name)) for name in ("mean", "std")}
     then = old.preprocessing

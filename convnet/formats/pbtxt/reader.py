@@ -36,7 +36,7 @@ OTHERS_WORDS = {  # other frameworks' names for our fields
     **{"weight_decay": "l2_decay", "momentum": "final_momentum", "epochs": "max_epochs", "dropout": "dropprob"},
 }
 
-_FIELDS = [field for message in schema.FILE.message_types_by_name.values() for field in message.fields]
+_FIELDS = [field for message in schema.DESCRIPTOR.message_types_by_name.values() for field in message.fields]
 _CASE_OF_VALUE = {
     f.name: str.upper if f.enum_type else str.lower for f in _FIELDS if f.enum_type or f.type == f.TYPE_BOOL
 }
@@ -172,11 +172,11 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
     message = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error))
     message = re.sub(r"(\w{60})\w+", r"\1...", message)
     if unknown := re.search(r'Message type "([\w.]+)" has no field named "(.*)"', message):
-        owner = schema.POOL.FindMessageTypeByName(unknown[1])
+        owner = schema.DESCRIPTOR.pool.FindMessageTypeByName(unknown[1])
         if unknown[2][:1].isdecimal():
             return f"'{unknown[2]}' follows no field's name. Write a number as 1000.5, without commas or spaces."
         for name, words in KINDS.items():
-            if owner is kind.DESCRIPTOR and unknown[2] in schema.FILE.message_types_by_name[name].fields_by_name:
+            if owner is kind.DESCRIPTOR and unknown[2] in schema.DESCRIPTOR.message_types_by_name[name].fields_by_name:
                 remedy = "move it, or check the order of the files"
                 return f"'{unknown[2]}' belongs in {words}, not {KINDS[owner.name]}; {remedy}."
         if owner is not kind.DESCRIPTOR and unknown[2] in ("layer", "edge", "data_config", "feature"):
@@ -187,7 +187,7 @@ def _explain(error: text_format.ParseError, kind: Any) -> str:
     if unknown := re.search(r'Enum type "([\w.]+)" has no value (?:named|with number) (.*)\.', message):
         if unknown[1].endswith(".Engine"):
             return f"{unknown[2]} is no engine. {engine_choices()}"
-        values = schema.POOL.FindEnumTypeByName(unknown[1]).values_by_name
+        values = schema.DESCRIPTOR.pool.FindEnumTypeByName(unknown[1]).values_by_name
         # All are listed, as the nearest name misleads: RELU is RECTIFIED_LINEAR, not RELU6.
         return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. The choices are: {', '.join(values)}."
     for pattern, plainer in _PLAINER.items():

@@ -1,39 +1,14 @@
-"""The messages of proto/convnet_config.proto.
-
-They are built from its compiled descriptor, which any version of protobuf reads, and live in a pool of their own, so
-that a program may load the original's schema too.
-"""
+"""Offers the schema's messages, and the helpers that read their fields."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeAlias
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import Message
 
+from convnet.formats.pbtxt.messages import *  # noqa: F403
+
 Config: TypeAlias = Any  # any of the messages; their fields exist only at run time
-
-POOL = descriptor_pool.DescriptorPool()
-POOL.Add(descriptor_pb2.FileDescriptorSet.FromString(Path(__file__).with_name("schema.desc").read_bytes()).file[0])
-FILE: Any = POOL.FindFileByName("convnet_config.proto")
-
-
-def _message_class(name: str) -> Any:
-    return message_factory.GetMessageClass(FILE.message_types_by_name[name])
-
-
-Model = _message_class("Model")
-Layer = _message_class("Layer")
-LayerSlice = _message_class("LayerSlice")
-Edge = _message_class("Edge")
-Optimizer = _message_class("Optimizer")
-Preprocessing = _message_class("Preprocessing")
-Subnet = _message_class("Subnet")
-DatasetConfig = _message_class("DatasetConfig")
-DataStreamConfig = _message_class("DataStreamConfig")
-FeatureStreamConfig = _message_class("FeatureStreamConfig")
-FeatureExtractorConfig = _message_class("FeatureExtractorConfig")
 
 RECURRENT_TYPES = ("RNN_RELU", "RNN_TANH", "GRU", "LSTM")
 OUTPUT = "output"  # the alias of the layer that is predicted
