@@ -7,7 +7,7 @@ from pathlib import Path
 
 import workloads
 
-from convnet.data.text_config import train_on_text
+from convnet.data.text.config import train_on_text
 from convnet.support.errors import ConvnetError
 
 NAMES = ["lenet", "resnet20", "vgg-bn", "adder-resnet20", "char-lstm"]

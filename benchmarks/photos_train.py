@@ -13,7 +13,7 @@ from pathlib import Path
 import photos_files
 import workloads
 
-from convnet.data.photo_config import photo_dataset
+from convnet.data.images.config import photo_dataset
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores

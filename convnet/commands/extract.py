@@ -9,8 +9,8 @@ from rich.console import Console
 from convnet.commands.common import model_files, open_any_model, preprocessing_of, warn_of_idle_settings
 from convnet.commands.on_photos import results_for
 from convnet.data.dataset import Dataset
+from convnet.data.images.config import photo_streams
 from convnet.data.images.listing import find_photos
-from convnet.data.photo_config import photo_streams
 from convnet.data.tables.reader import Columns
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt import schema

@@ -5,10 +5,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+from convnet.data.images.config import default_dataset, recordable
 from convnet.data.images.decoding import looks_like_photo
 from convnet.data.images.listing import Labelled, find_labelled
-from convnet.data.photo_config import default_dataset, recordable
-from convnet.data.photos import usual_batch_size
+from convnet.data.images.rows import usual_batch_size
 from convnet.data.tables.reader import Columns
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.writer import message_text, model_text, set_from

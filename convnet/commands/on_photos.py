@@ -8,8 +8,8 @@ import numpy as np
 
 from convnet.data.images.preprocessing import cut_for
 from convnet.formats.draft import Imported
+from convnet.inference.image_batches import PhotoBatch
 from convnet.inference.input_preprocessing import require_scale
-from convnet.inference.photo_batches import PhotoBatch
 from convnet.inference.runner import Request, Runner
 from convnet.parallel.ranks import ranks_of
 from convnet.support.errors import ConvnetError

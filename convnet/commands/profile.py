@@ -12,9 +12,9 @@ from rich.table import Column, Table
 
 from convnet.commands.common import read_model
 from convnet.compiler.options import Options
-from convnet.data.photo_config import names_photos
+from convnet.data.images.config import names_photos
 from convnet.data.synthetic import random_dataset
-from convnet.data.text_config import names_text, train_on_text
+from convnet.data.text.config import names_text, train_on_text
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 
 from convnet.compiler.optimizers import ends_with_the_run
-from convnet.data.photo_config import photo_streams
+from convnet.data.images.config import photo_streams
 from convnet.files import DamagedFile
 from convnet.formats.pbtxt.defaults import merged_optimizer
 from convnet.formats.pbtxt.schema import Config, enum_name, owns_weights

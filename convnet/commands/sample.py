@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import numpy as np
 
-from convnet.data.characters import alphabet_of, in_words
+from convnet.data.text.characters import alphabet_of, in_words
 from convnet.inference.opening import open_model, set_precision
 from convnet.inference.stepping import Stepper
 from convnet.support.errors import ConvnetError, concerning

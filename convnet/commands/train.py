@@ -10,8 +10,8 @@ from convnet.commands import resuming
 from convnet.commands.common import read_model, warn_of_idle_settings
 from convnet.compiler.optimizers import check_learning_rates
 from convnet.compiler.options import Options
-from convnet.data.photo_config import names_photos, photo_dataset, photo_streams
-from convnet.data.text_config import keep_alphabet, names_text, text_streams, train_on_text, validate_on_text
+from convnet.data.images.config import names_photos, photo_dataset, photo_streams
+from convnet.data.text.config import keep_alphabet, names_text, text_streams, train_on_text, validate_on_text
 from convnet.files import DamagedFile
 from convnet.formats import checkpoint
 from convnet.formats.initialization import initialize

@@ -6,7 +6,7 @@ from convnet.compiler import passes
 from convnet.compiler.forward import ForwardPass
 from convnet.compiler.options import USUAL, Options
 from convnet.compiler.outputs import Tally
-from convnet.data.feed import Feed
+from convnet.data.device.feed import Feed
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import Precision
 from convnet.ir.nodes.graph import Graph

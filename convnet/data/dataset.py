@@ -4,22 +4,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convnet.data.alignment import align
-from convnet.data.box_rows import BoxRows, followed_layer
-from convnet.data.characters import TextRows, check_widths
 from convnet.data.dummy import USUAL_ROWS, DummyRows
-from convnet.data.hdf5 import Hdf5Rows
-from convnet.data.image_streams import CropRows, ImageRows, WindowRows
-from convnet.data.listings import Listings
-from convnet.data.photo_config import describe_augmentation
-from convnet.data.photos import ClassRows, PhotoRows, name_classes, usual_batch_size
-from convnet.data.recording import record, record_photos
+from convnet.data.hdf5.rows import Hdf5Rows
+from convnet.data.images.box_rows import BoxRows, followed_layer
+from convnet.data.images.config import describe_augmentation
+from convnet.data.images.listing_cache import Listings
+from convnet.data.images.raw_rows import CropRows, ImageRows, WindowRows
+from convnet.data.images.rows import ClassRows, PhotoRows, name_classes, usual_batch_size
 from convnet.data.rows import FIRST_TURN, Rows, Turn
-from convnet.data.scaling import follow_layer, takes_pixels
-from convnet.data.sequences import sequences_of
-from convnet.data.stream import Stream
-from convnet.data.txt import TxtRows
-from convnet.data.video import VideoRows
+from convnet.data.streams.alignment import align
+from convnet.data.streams.recording import record, record_photos
+from convnet.data.streams.scaling import follow_layer, takes_pixels
+from convnet.data.streams.sequences import sequences_of
+from convnet.data.streams.stream import Stream
+from convnet.data.tables.rows import TxtRows
+from convnet.data.text.characters import TextRows, check_widths
+from convnet.data.video.rows import VideoRows
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import Config, enum_name

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from convnet.data.dataset import Dataset
-from convnet.data.stream import Stream
+from convnet.data.streams.stream import Stream
 from convnet.formats.runs.record import Fingerprint
 
 # Larger data is sampled, so that starting a run stays quick.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from convnet.data.dataset import Dataset
-from convnet.data.feed import Feed
+from convnet.data.device.feed import Feed
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.precision import precision_on
 from convnet.inference.compiler import Inference

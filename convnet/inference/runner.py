@@ -14,7 +14,7 @@ from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.preprocessing import Statistics
 from convnet.inference.compiler import Inference
 from convnet.inference.fork_safety import without_forks
-from convnet.inference.photo_batches import PhotoBatch, PhotoBatches
+from convnet.inference.image_batches import PhotoBatch, PhotoBatches
 from convnet.inference.slots import Slots
 from convnet.ir.weights import Weights
 from convnet.parallel.ranks import ALONE, Ranks

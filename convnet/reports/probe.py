@@ -9,7 +9,7 @@ from convnet.compiler import passes
 from convnet.compiler.forward import ForwardPass
 from convnet.compiler.outputs import Tally
 from convnet.data.dataset import Dataset
-from convnet.data.feed import Feed
+from convnet.data.device.feed import Feed
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import precision_on

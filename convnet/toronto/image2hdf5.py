@@ -7,7 +7,7 @@ import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Pending
-from convnet.data.images.raw_cuts import Choice, ImageCut
+from convnet.data.images.raw_transforms import Choice, ImageCut
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import Columns
 from convnet.formats.pbtxt.preprocessing import MAX_RESIZE

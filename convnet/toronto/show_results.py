@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from convnet.data.hdf5_sources import check_sources
+from convnet.data.hdf5.sources import check_sources
 from convnet.data.tables.class_names import read_class_names
 from convnet.data.tables.numbers import read_table
 from convnet.files import blaming_damage, numeric_dataset, open_hdf5

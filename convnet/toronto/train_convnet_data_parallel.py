@@ -3,8 +3,8 @@
 import os
 from argparse import Namespace
 
-from convnet.data.photo_config import names_photos, photo_streams
-from convnet.data.text_config import names_text, text_streams
+from convnet.data.images.config import names_photos, photo_streams
+from convnet.data.text.config import names_text, text_streams
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
 from convnet.formats.pbtxt.schema import Config

@@ -6,8 +6,8 @@ from argparse import Namespace
 
 import numpy as np
 
-from convnet.data.hdf5 import CLIPS_SUFFIX
-from convnet.data.video_files import Video, frame_row, video_paths
+from convnet.data.hdf5.rows import CLIPS_SUFFIX
+from convnet.data.video.reader import Video, frame_row, video_paths
 from convnet.formats.pbtxt.preprocessing import MAX_RESIZE
 from convnet.reports import summary
 from convnet.support.errors import ConvnetError

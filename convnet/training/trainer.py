@@ -10,9 +10,9 @@ from convnet.compiler.options import USUAL, Options
 from convnet.compiler.outputs import Score, Tally, scoring_of
 from convnet.compiler.priors import priors_for
 from convnet.data.dataset import Dataset
-from convnet.data.feed import Feed
+from convnet.data.device.feed import Feed
 from convnet.data.fingerprint import fingerprint
-from convnet.data.text_config import name_characters
+from convnet.data.text.config import name_characters
 from convnet.formats.pbtxt.definition import definition_of
 from convnet.formats.pbtxt.epochs import convert_epochs
 from convnet.formats.pbtxt.network import Network

@@ -9,8 +9,8 @@ from convnet.compiler import steps as compiler
 from convnet.compiler.options import Options
 from convnet.compiler.outputs import Score, Tally
 from convnet.data.dataset import Dataset
-from convnet.data.feed import Feed
-from convnet.data.photo_config import photo_streams
+from convnet.data.device.feed import Feed
+from convnet.data.images.config import photo_streams
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import Precision
 from convnet.formats.pbtxt.schema import Config

@@ -15,7 +15,8 @@ from random_models import reference_layers
 import convnet
 from convnet.builder import Builder
 from convnet.cli import main
-from convnet.inference import feature_files, photo_batches
+from convnet.inference import feature_files
+from convnet.inference import image_batches as photo_batches
 
 SIDE, MEAN, STD = 8, [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
 

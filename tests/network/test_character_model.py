@@ -10,10 +10,10 @@ from project import Project, assert_same, read
 
 import convnet
 from convnet.builder import Builder
-from convnet.data import characters
-from convnet.data.characters import read_text
 from convnet.data.dataset import Dataset
-from convnet.data.text_config import name_characters, train_on_text
+from convnet.data.text import characters
+from convnet.data.text.characters import read_text
+from convnet.data.text.config import name_characters, train_on_text
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config

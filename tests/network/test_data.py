@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from project import ROWS, assert_same, read
 
-from convnet.data import feed
-from convnet.data.loader import Loader
+from convnet.data.device import feed
+from convnet.data.device.loader import Loader
 from convnet.data.order import Order
 
 

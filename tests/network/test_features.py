@@ -6,7 +6,7 @@ import pytest
 import reference
 from project import IMAGES, ROWS, assert_same, read
 
-from convnet.data import chunking
+from convnet.data.device import chunking
 
 
 def expected_features(images, saved):

@@ -9,7 +9,7 @@ import pytest
 from google.protobuf import text_format
 
 from convnet.data.dataset import Dataset
-from convnet.data.feed import Feed
+from convnet.data.device.feed import Feed
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.localizer import fields_of_view
 from convnet.formats.pbtxt.network import Network

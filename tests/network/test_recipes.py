@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from project import ROWS, assert_same, read
 
-from convnet.data import feed
+from convnet.data.device import feed
 from convnet.formats import checkpoint, initialization
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.idle import idle_settings

@@ -9,10 +9,10 @@ import pytest
 from google.protobuf import text_format
 from project import MODEL
 
-from convnet.data import chunking, loader
 from convnet.data.dataset import Dataset
-from convnet.data.feed import Feed
-from convnet.data.hdf5 import Hdf5Rows
+from convnet.data.device import chunking, loader
+from convnet.data.device.feed import Feed
+from convnet.data.hdf5.rows import Hdf5Rows
 from convnet.data.order import Order
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network

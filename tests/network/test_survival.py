@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 from project import IMAGES, ROWS, assert_same, read, without_record
 
-from convnet.data import feed
+from convnet.data.device import feed
 from convnet.formats import checkpoint
 from convnet.formats.runs import files as runs
 from convnet.support import atomic

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from project import assert_same, read, without_record
 
-from convnet.data import feed
+from convnet.data.device import feed
 from convnet.formats import checkpoint
 from convnet.training.live_report import LiveReport
 

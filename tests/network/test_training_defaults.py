@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from project import MODEL, ROWS, assert_same, read
 
-from convnet.data import feed
+from convnet.data.device import feed
 
 WEIGHTS, BIASES = "epsilon: 0.05 final_momentum: 0.9", "default_bias_optimizer { epsilon: 0.05 }"
 LOSS = "SOFTMAX performance_metric: CROSS_ENTROPY_MULTINOMIAL"

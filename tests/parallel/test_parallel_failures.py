@@ -119,7 +119,7 @@ def test_a_bad_row_that_only_one_rank_reads_is_named_and_the_run_is_saved(projec
     project.images[29, 4] = np.nan
     project.store(images=project.images)
     Path("train.pbtxt").write_text(IMAGES + LABELS + "batch_size: 4 chunk_size: 8")
-    first = "from convnet.data import chunking; chunking.ALWAYS_HELD_ON_CPU = 0"
+    first = "from convnet.data.device import chunking; chunking.ALWAYS_HELD_ON_CPU = 0"
     printed = jobs.run(2, "train", *FILES[:2], first=first, fails=True)
     assert printed.count("error:") == 1 and re.search(r"error: row 29 .* keeps step 3\.", printed)
     assert saved_step(project) == 3

@@ -14,7 +14,7 @@ from project import assert_same, read, without_record
 
 from convnet.cli import main
 from convnet.data.images import decoders
-from convnet.data.photos import PhotoRows, usual_batch_size
+from convnet.data.images.rows import PhotoRows, usual_batch_size
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
 
@@ -87,7 +87,7 @@ def test_it_learns_and_scores_each_validation_photo_once(project, device_name):
 
 @pytest.mark.parametrize("batch_size", [1, 7, 20, 45])
 def test_validation_in_many_chunks_leaves_out_bad_photos(project, monkeypatch, batch_size):
-    monkeypatch.setattr("convnet.data.chunking.DECODED_ROWS", 3)
+    monkeypatch.setattr("convnet.data.device.chunking.DECODED_ROWS", 3)
     good = [*Path("valid").glob("*/*")]
     for number in range(7):
         Path(f"valid/green/0{number}.png").touch()

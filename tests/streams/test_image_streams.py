@@ -14,9 +14,9 @@ from scipy.ndimage import map_coordinates
 from stream_kit import centre, cover, extract_input, open_streams, resize, rows_of, save_images, stream, write_model
 
 from convnet.cli import main
-from convnet.data.box_rows import BoxRows
 from convnet.data.images.bilinear import resized
-from convnet.data.images.raw_cuts import Jitter
+from convnet.data.images.box_rows import BoxRows
+from convnet.data.images.raw_transforms import Jitter
 from convnet.data.rows import Turn
 from convnet.support.errors import ConvnetError
 

@@ -13,7 +13,7 @@ from project import read
 from stream_kit import extract_input, open_streams, resize, rows_of, stream, write_model
 
 from convnet.cli import main
-from convnet.data.video_files import Video
+from convnet.data.video.reader import Video
 from convnet.support.errors import ConvnetError
 
 SHAPE = 3, 5, 7

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from table_kit import open_dataset, txt, write
 
-from convnet.data.box_files import read_sized_boxes, read_weighted_boxes
+from convnet.data.tables.boxes import read_sized_boxes, read_weighted_boxes
 from convnet.data.tables.class_names import read_class_names
 from convnet.data.tables.numbers import read_table
 from convnet.support.errors import ConvnetError

@@ -12,7 +12,7 @@ from convnet.data.images.bilinear import resized
 from convnet.data.images.decoding import Size, read_whole
 from convnet.data.tables.file_lists import LIST_SUFFIXES, read_paths
 from convnet.data.tables.reader import DETECTED, Columns
-from convnet.data.video_index import check_index
+from convnet.data.video.index import check_index
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.extras import how_to_install
 

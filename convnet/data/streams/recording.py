@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 
-from convnet.data.hdf5 import Hdf5Rows
+from convnet.data.hdf5.rows import Hdf5Rows
 from convnet.data.rows import Rows
-from convnet.data.scaling import normalises, sample_of, takes_pixels, white_of
-from convnet.data.sequences import sequences_of
 from convnet.data.sizes import frames_per_row, image_shape, raw_image_size
-from convnet.data.stream import Stream
-from convnet.data.txt import TxtRows
+from convnet.data.streams.scaling import normalises, sample_of, takes_pixels, white_of
+from convnet.data.streams.sequences import sequences_of
+from convnet.data.streams.stream import Stream
+from convnet.data.tables.rows import TxtRows
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.preprocessing import SCALE_FIELDS, is_image, set_statistic, states_scale, statistics_for

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from convnet.data.stream import Stream
+from convnet.data.streams.stream import Stream
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import Config, enum_name, for_axis
 from convnet.support.errors import ConvnetError

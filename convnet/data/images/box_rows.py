@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from convnet.data.box_files import read_sized_boxes
 from convnet.data.sizes import image_size, raw_image_size
+from convnet.data.tables.boxes import read_sized_boxes
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import Columns
 from convnet.formats.pbtxt.layer import Layer

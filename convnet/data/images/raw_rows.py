@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from convnet.data.box_files import read_sized_boxes, read_weighted_boxes
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoding import Size, explain, upright_size
-from convnet.data.images.raw_cuts import BoxCut, Choice, ImageCut, Jitter, RawCut, WindowCut
-from convnet.data.photos import RowDecoder, short_path
+from convnet.data.images.raw_transforms import BoxCut, Choice, ImageCut, Jitter, RawCut, WindowCut
+from convnet.data.images.rows import RowDecoder, short_path
 from convnet.data.rows import Turn
 from convnet.data.sizes import image_shape, raw_image_size
+from convnet.data.tables.boxes import read_sized_boxes, read_weighted_boxes
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import Columns
 from convnet.formats.pbtxt.layer import Layer

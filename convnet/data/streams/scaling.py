@@ -7,7 +7,7 @@ deviation, as image files do, and floats reach the layer as they are, as float a
 import numpy as np
 
 from convnet.data.rows import Rows
-from convnet.data.stream import Stream
+from convnet.data.streams.stream import Stream
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import TO_TRAIN, states_scale, statistics_for, unknown_scale
 from convnet.formats.pbtxt.schema import Config, enum_name

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from convnet.data.box_rows import BoxRows
-from convnet.data.cropping import cropping_for, refuse_image_fields
-from convnet.data.photos import PhotoRows
+from convnet.data.images.box_rows import BoxRows
+from convnet.data.images.rows import PhotoRows
 from convnet.data.rows import FIRST_TURN, Rows, Turn, place_of
 from convnet.data.sizes import frames_per_row
+from convnet.data.streams.cropping import cropping_for, refuse_image_fields
 from convnet.files import open_hdf5, read_floats
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.schema import Config

@@ -7,7 +7,7 @@ import sys
 import h5py
 import numpy as np
 
-from convnet.data.hdf5_sources import check_sources
+from convnet.data.hdf5.sources import check_sources
 from convnet.data.reading import read_rows
 from convnet.files import numeric_dataset, open_hdf5, read_floats
 from convnet.formats.pbtxt.schema import Config

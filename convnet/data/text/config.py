@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from convnet.data.characters import read_text
-from convnet.data.photo_config import CONFIG_LINE, recordable
+from convnet.data.images.config import CONFIG_LINE, recordable
+from convnet.data.text.characters import read_text
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.schema import Config, enum_name
 from convnet.support.errors import ConvnetError

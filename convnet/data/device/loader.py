@@ -8,7 +8,7 @@ import numpy as np
 
 from convnet.data.dataset import Dataset
 from convnet.data.rows import FIRST_TURN, Turn
-from convnet.data.stream import Stream
+from convnet.data.streams.stream import Stream
 from cudamat.cpu.threads import usable_cores
 from cudamat.runtime.memory import Device
 from cudamat.runtime.side_uploads import LANE_BYTES, Mark, filling

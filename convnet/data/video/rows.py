@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from convnet.data.rows import Turn
-from convnet.data.sequences import read_boundaries
 from convnet.data.sizes import image_shape
+from convnet.data.streams.sequences import read_boundaries
 from convnet.data.tables.reader import Columns
-from convnet.data.video_files import Cursor, Video, frame_row, video_paths
+from convnet.data.video.reader import Cursor, Video, frame_row, video_paths
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.schema import Config
 from convnet.support.atomic import replacing

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from convnet.data.box_rows import BoxRows
+from convnet.data.images.box_rows import BoxRows
 from convnet.data.rows import Turn, place_of
 from convnet.data.sizes import frames_per_row
 from convnet.data.tables.numbers import read_numbers

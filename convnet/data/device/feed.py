@@ -7,10 +7,10 @@ from concurrent.futures import Future
 import numpy as np
 
 from convnet.data.batches import Batches
-from convnet.data.box_rows import BoxRows, followed_layer
-from convnet.data.chunking import Chunking, plan_in_order, plan_training
 from convnet.data.dataset import Dataset
-from convnet.data.loader import Loader, settle
+from convnet.data.device.chunking import Chunking, plan_in_order, plan_training
+from convnet.data.device.loader import Loader, settle
+from convnet.data.images.box_rows import BoxRows, followed_layer
 from convnet.data.order import Share
 from convnet.data.rows import Turn
 from convnet.formats.pbtxt.layer import Layer

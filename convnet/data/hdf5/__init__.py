@@ -1,0 +1,1 @@
+"""Reads rows from HDF5 datasets."""

@@ -1,0 +1,1 @@
+"""Connects rows of any type to the layers that they feed: sequences, crops, normalization and checks."""

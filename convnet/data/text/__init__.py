@@ -1,0 +1,1 @@
+"""Reads rows of characters from text files."""

@@ -1,0 +1,1 @@
+"""Reads rows from the frames of videos."""
