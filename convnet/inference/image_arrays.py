@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image
 
-from convnet.data.images.decoding import Cut
 from convnet.data.images.preprocessing import cut_for
 from convnet.data.images.stored_transform import StoredCut
+from convnet.data.images.transform import Cut
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.support.errors import ConvnetError

@@ -18,8 +18,8 @@ import h5py
 import numpy as np
 
 from convnet.data.images.decoders import Decoders, Pending
-from convnet.data.images.decoding import Cut
 from convnet.data.images.listing import find_labelled
+from convnet.data.images.transform import Cut
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 from convnet.support.overwrite_guard import OverwriteGuard

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from convnet.data.images.decoding import Cut, decode
+from convnet.data.images.transform import Cut, decode
 
 WHOLE = Cut((40, 24), (40, 24))
 

@@ -13,7 +13,7 @@ from project import read
 import convnet
 from convnet.cli import main
 from convnet.data.images.bit_depth import checked_bit_depth
-from convnet.data.images.decoding import decode
+from convnet.data.images.transform import decode
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
 from convnet.support.errors import ConvnetError

@@ -12,7 +12,8 @@ from image_kit import WHOLE, png_chunk, problem_with, saved, smooth, views, writ
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, PngImagePlugin
 
-from convnet.data.images.decoding import Cut, looks_like_photo, read_whole
+from convnet.data.images.decoding import looks_like_photo, read_whole
+from convnet.data.images.transform import Cut
 
 END = b"\xff\xd9"
 JPEG_KINDS = [

@@ -14,7 +14,7 @@ from PIL import Image
 
 from convnet.data.images import decoders
 from convnet.data.images.decoders import FEWEST_FOR_PROCESSES, Decoders
-from convnet.data.images.decoding import Cut
+from convnet.data.images.transform import Cut
 from convnet.support.errors import ConvnetError
 
 CUT = Cut((4, 3), (4, 3))
@@ -28,7 +28,7 @@ worker.serve()
 PARENT = """
 import sys
 from convnet.data.images.decoders import Decoders
-from convnet.data.images.decoding import Cut
+from convnet.data.images.transform import Cut
 decoders = Decoders(Cut((4, 3), (4, 3)), 1000)
 decoders.submit([("0.png", 0)] * 200).result()
 print(*(worker._process.pid for worker in decoders._workers.values()), flush=True)

@@ -9,7 +9,8 @@ from image_kit import WHOLE, problem_with, saved, smooth, views, write_png
 from PIL import Image
 
 from convnet.data.images import decoding
-from convnet.data.images.decoding import Cut, looks_like_photo
+from convnet.data.images.decoding import looks_like_photo
+from convnet.data.images.transform import Cut
 
 STORED_AS = {  # from an upright (height, width, bands) array, by EXIF's orientation
     1: lambda x: x,

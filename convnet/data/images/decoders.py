@@ -19,8 +19,8 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 
 import numpy as np
 
-from convnet.data.images.decoding import Cutter, decode
 from convnet.data.images.formats.loading import Source
+from convnet.data.images.transform import Cutter, decode
 from convnet.support.children import import_path
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores

@@ -1,19 +1,12 @@
 """Turns an image into bytes ordered [channel][y][x]. It imports little, so that a worker starts quickly."""
 
-import math
-import random
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from PIL import Image, UnidentifiedImageError
 
-from convnet.data.images import resampling
 from convnet.data.images.formats.loading import Source, is_image, jpeg_header, load
 from convnet.data.images.formats.refusals import Refused, too_large, unsupported
 
-DRAFT_MARGIN = 4  # a JPEG is decoded at a fraction of its size only while it stays so many times the size needed
-WIDEST_CROP, CROP_TRIES = 4 / 3, 10
-GREY = 128
 # By EXIF's orientation: the turn, and whether the stored right or bottom edge ends up at the left, and on top.
 TURNS = {
     2: (Image.Transpose.FLIP_LEFT_RIGHT, True, False),
@@ -27,54 +20,9 @@ TURNS = {
 
 Size = tuple[int, int]  # width first, as in Pillow
 Box = tuple[float, float, float, float]  # left, top, right, bottom
-View = Sequence[bytes | memoryview]  # a grey plane, or a red, a green and a blue one
 
 
-class Cutter(Protocol):
-    """How photos become rows of bytes. It is sent to other processes."""
-
-    @property
-    def views(self) -> int: ...
-
-    @property
-    def view_bytes(self) -> int: ...
-
-    def pixels(self, source: Any, choice: Any, /) -> bytes:
-        """Returns all views of an image. `choice` is what else differs from row to row."""
-
-
-class Cut(NamedTuple):
-    """`fit` and `interpolation` are names from the schema's Preprocessing; `bands` is "RGB", "BGR" or "L".
-
-    With a `least_area`, a random part of the photo is taken. With `ten_crop`, it gives ten views. A `bit_depth`
-    other than 0 says how many bits 16-bit samples use.
-    """
-
-    size: Size
-    box: Size
-    fit: str = "CROP"
-    interpolation: str = "BILINEAR"
-    bands: str = "RGB"
-    least_area: float = 0.0
-    ten_crop: bool = False
-    bit_depth: int = 0
-
-    @property
-    def views(self) -> int:
-        return 10 if self.ten_crop else 1
-
-    @property
-    def view_bytes(self) -> int:
-        return len(self.bands) * self.size[0] * self.size[1]
-
-    def pixels(self, source: Source, seed: int) -> bytes:
-        """Returns all views of a file or a Pillow image. `seed` picks any random crop."""
-        views = _views(_read(source, self), self, seed)
-        planes = (view["RGB".index(band) if view[1:] else 0] for view in views for band in self.bands)
-        return b"".join(planes)
-
-
-class _Upright(NamedTuple):
+class Upright(NamedTuple):
     """`pixels` has the mode L or RGB. A JPEG that was decoded at a fraction of its size may end within a pixel."""
 
     pixels: Image.Image
@@ -83,49 +31,10 @@ class _Upright(NamedTuple):
     left: float = 0.0
     top: float = 0.0
 
-    def part(self, box: Box, size: Size, interpolation: str) -> View:
-        left, top = self.left + box[0], self.top + box[1]
-        right, bottom = min(self.left + box[2], self.pixels.width), min(self.top + box[3], self.pixels.height)
-        if interpolation in resampling.REACHES:
-            return _averaged(self.pixels, (left, top, right, bottom), size, interpolation)
-        if interpolation == "NEAREST":
-            return _planes(self.pixels.resize(size, Image.Resampling.NEAREST, (left, top, right, bottom)))
-        x, y = max(right - left - 1, 0) / max(size[0] - 1, 1), max(bottom - top - 1, 0) / max(size[1] - 1, 1)
-        mapping = x, 0, left + (1 - x) / 2, 0, y, top + (1 - y) / 2
-        return _planes(self.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR))
-
-
-def _planes(image: Image.Image) -> View:
-    return [plane.tobytes() for plane in image.split()]
-
-
-def _as_image(plane: bytes | memoryview, size: Size) -> Image.Image:
-    return Image.frombuffer("L", size, plane, "raw", "L", 0, 1)
-
-
-def _averaged(photo: Image.Image, box: Box, size: Size, interpolation: str) -> View:
-    """Only the pixels that the filter reaches are copied out of Pillow."""
-    x, y = (resampling.REACHES[interpolation] * max((box[2 + axis] - box[axis]) / size[axis], 1) for axis in (0, 1))
-    left, top = max(int(box[0] - x), 0), max(int(box[1] - y), 0)
-    reach = left, top, min(math.ceil(box[2] + x), photo.width), min(math.ceil(box[3] + y), photo.height)
-    near = photo if reach == (0, 0, *photo.size) else photo.crop(reach)
-    pixels = near.tobytes("raw", "L" if near.mode == "L" else "RGBX")
-    within = box[0] - left, box[1] - top, box[2] - left, box[3] - top
-    planes, area = memoryview(resampling.scale(pixels, near.size, within, size, interpolation)), size[0] * size[1]
-    return [planes[at : at + area] for at in range(0, len(planes), area)]
-
-
-def decode(cut: Cutter, source: Source, choice: Any) -> tuple[bytes, str | None]:
-    """Returns the bytes of an image's views; or as many zeros, and the reason why it cannot be read."""
-    try:
-        return cut.pixels(source, choice), None
-    except Exception as error:  # a damaged file can make a decoder raise anything
-        return bytes(cut.views * cut.view_bytes), explain(error)
-
 
 def read_whole(source: Source, is_grey: bool, bit_depth: int = 0) -> Image.Image:
     """Returns the image upright and opaque, with the mode L or RGB."""
-    return _upright(source, is_grey, bit_depth).pixels
+    return read_upright(source, is_grey, bit_depth).pixels
 
 
 def upright_size(path: str) -> Size:
@@ -161,21 +70,15 @@ def explain(error: Exception) -> str:
     return f"it is damaged ({detail})"
 
 
-def _read(source: Source, cut: Cut) -> _Upright:
-    min_side = math.ceil(max(cut.box) * (cut.least_area**-0.5 if cut.least_area else DRAFT_MARGIN))
-    averages = cut.interpolation not in ("NEAREST", "CORNER_BILINEAR")
-    return _upright(source, cut.bands == "L", cut.bit_depth, min_side if averages else 0)
-
-
-def _upright(source: Source, is_grey: bool, bit_depth: int, min_side: int = 0) -> _Upright:
+def read_upright(source: Source, is_grey: bool, bit_depth: int, min_side: int = 0) -> Upright:
     stored, orientation, size = load(source, min_side)
     pixels = _opaque(stored if isinstance(stored, Image.Image) else stored.to_image(bit_depth), is_grey)
     width, height = size or pixels.size
     if orientation not in TURNS:
-        return _Upright(pixels, width, height)
+        return Upright(pixels, width, height)
     turn, ends_left, ends_on_top = TURNS[orientation]
     pixels, (width, height) = pixels.transpose(turn), (width, height) if orientation < 5 else (height, width)
-    return _Upright(pixels, width, height, ends_left * (pixels.width - width), ends_on_top * (pixels.height - height))
+    return Upright(pixels, width, height, ends_left * (pixels.width - width), ends_on_top * (pixels.height - height))
 
 
 def _opaque(image: Image.Image, is_grey: bool) -> Image.Image:
@@ -188,51 +91,3 @@ def _opaque(image: Image.Image, is_grey: bool) -> Image.Image:
     elif image.mode == "LAB":  # Pillow converts it only to RGB
         image = image.convert("RGB")
     return image if image.mode == mode else image.convert(mode)
-
-
-def _views(photo: _Upright, cut: Cut, seed: int) -> list[View]:
-    if cut.least_area:
-        return [photo.part(_random_part(photo, cut.least_area, seed), cut.size, cut.interpolation)]
-    views = [_letterbox(photo, cut)] * (5 if cut.ten_crop else 1) if cut.fit == "LETTERBOX" else _crops(photo, cut)
-    return views + [_mirrored(view, cut.size) for view in views if cut.ten_crop]
-
-
-def _mirrored(view: View, size: Size) -> View:
-    return [_as_image(plane, size).transpose(Image.Transpose.FLIP_LEFT_RIGHT).tobytes() for plane in view]
-
-
-def _crops(photo: _Upright, cut: Cut) -> list[View]:
-    """The centre and, for ten crops, the corners. The rounding is torchvision's."""
-    (width, height), (across, down) = cut.size, cut.box
-    if cut.fit == "CROP":
-        covering = int(down * photo.width / photo.height), int(across * photo.height / photo.width)
-        across, down = max(across, covering[0]), max(down, covering[1])
-    right, bottom, x, y = across - width, down - height, photo.width / across, photo.height / down
-    places = [(round(right / 2), round(bottom / 2))]
-    places += [(left, top) for top in (0, bottom) for left in (0, right) if cut.ten_crop]
-    boxes = [(left * x, top * y, (left + width) * x, (top + height) * y) for left, top in places]
-    return [photo.part(box, cut.size, cut.interpolation) for box in boxes]
-
-
-def _letterbox(photo: _Upright, cut: Cut) -> View:
-    width, height = cut.size
-    across = max(min(width, int(height * photo.width / photo.height)), 1)
-    down = max(min(height, int(width * photo.height / photo.width)), 1)
-    fitted = photo.part((0, 0, photo.width, photo.height), (across, down), cut.interpolation)
-    canvases = [Image.new("L", cut.size, GREY) for _ in fitted]
-    for canvas, plane in zip(canvases, fitted, strict=True):
-        canvas.paste(_as_image(plane, (across, down)), ((width - across) // 2, (height - down) // 2))
-    return [canvas.tobytes() for canvas in canvases]
-
-
-def _random_part(photo: _Upright, least_area: float, seed: int) -> Box:
-    """As in Szegedy et al.'s Inception: if no draw fits, the centre, cut to the nearest shape allowed."""
-    width, height, draw = photo.width, photo.height, random.Random(seed).uniform
-    for _ in range(CROP_TRIES):
-        area, ratio = width * height * draw(least_area, 1), WIDEST_CROP ** draw(-1, 1)
-        across, down = math.sqrt(area * ratio), math.sqrt(area / ratio)
-        if across <= width and down <= height:
-            left, top = draw(0, width - across), draw(0, height - down)
-            return left, top, min(left + across, width), min(top + down, height)
-    across, down = min(width, height * WIDEST_CROP), min(height, width * WIDEST_CROP)
-    return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2

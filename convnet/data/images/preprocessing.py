@@ -1,7 +1,8 @@
 """Turns an input layer's `preprocessing` into the transform that resizes and crops an image."""
 
-from convnet.data.images.decoding import Cut, Size
+from convnet.data.images.decoding import Size
 from convnet.data.images.stored_transform import StoredCut
+from convnet.data.images.transform import Cut
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import MAX_RESIZE, UNSTATED, read_statistic, states_scale
 from convnet.formats.pbtxt.schema import Config, enum_name

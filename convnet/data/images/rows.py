@@ -8,9 +8,9 @@ import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Photos
-from convnet.data.images.decoding import Cutter
 from convnet.data.images.listing import Labelled
 from convnet.data.images.preprocessing import cut_for
+from convnet.data.images.transform import Cutter
 from convnet.data.rows import Turn
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import TO_TRAIN, states_scale, statistics_for, unknown_scale

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.data.images.bilinear import covering, resized
-from convnet.data.images.decoding import Cut, Size, read_whole
+from convnet.data.images.decoding import Size, read_whole
 from convnet.data.images.formats.loading import Source
+from convnet.data.images.transform import Cut
 
 
 class StoredCut(NamedTuple):

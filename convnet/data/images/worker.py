@@ -4,7 +4,7 @@ import pickle
 import sys
 import warnings
 
-from convnet.data.images.decoding import decode
+from convnet.data.images.transform import decode
 
 WRITE_BYTES = 512 << 10  # a few photos, so that the parent is seldom woken
 

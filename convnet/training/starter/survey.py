@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
-from convnet.data.images.decoding import Cut, explain, upright_size
+from convnet.data.images.decoding import explain, upright_size
+from convnet.data.images.transform import Cut
 from convnet.support.errors import ConvnetError
 
 SAMPLE = 200
