@@ -1,22 +1,22 @@
 #!/bin/bash
-# Runs what CI cannot: the GPU's tests, and the benchmarks behind the docs' figures. See docs/architecture.md.
+# Runs what CI cannot: the GPU's tests, and the benchmarks behind the docs' figures. See CONTRIBUTING.md.
 set -u
 cd "$(dirname "$0")/.." || exit
 PYTHON=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 LOGS=${LOGS:-build/gpu-logs}
-PARTS="tests sanitize_ops sanitize_rest package speed accuracy photos peer"
+PARTS="quick tests sanitize_ops sanitize_rest package speed accuracy photos peer"
 TRAINING="lenet resnet20 vgg-bn alexnet resnet50 adder-resnet20 char-lstm"
 INFERENCE="inception-infer-1 resnet50-infer-1 resnet50-infer-256"
 export CUDAMAT_DEVICE=${CUDAMAT_DEVICE:-cuda} PYTHONUNBUFFERED=1
 failed=""
 
-# Runs a command into the log of its part, and shows how it ended.
+# Runs a command, appends its output to the part's log, and prints its last lines and exit status.
 run() {
-    local began=$SECONDS status
+    local start=$SECONDS status
     echo "\$ $*" | tee -a "$LOGS/$part.log"
     "$@" 2>&1 | tee -a "$LOGS/$part.log" | tail -n 12 | cut -c 1-240
     status=${PIPESTATUS[0]}
-    echo "status $status after $((SECONDS - began)) s" | tee -a "$LOGS/$part.log"
+    echo "status $status after $((SECONDS - start)) s" | tee -a "$LOGS/$part.log"
     [ "$status" = 0 ] || failed="${failed% "$part"} $part"
 }
 
@@ -30,11 +30,14 @@ pytest() { OMP_WAIT_POLICY=passive run env -u CUDAMAT_DEVICE "${sanitizer[@]}" "
 sanitize() {
     local sanitizer=(compute-sanitizer --target-processes all --show-backtrace device --max-connections 100)
     sanitizer+=(--error-exitcode 1)
-    pytest -n 12 -k "cuda and not cudnn" --exact-memory "$@"
+    pytest -n 12 -m "gpu and not cudnn" --exact-memory "$@"
 }
 
+part_quick() { pytest -n 12 -m "gpu and not slow"; }
+
 part_tests() {
-    run "$PYTHON" -c "from cudamat.runtime import cudnn, nccl; cudnn.library(); nccl.library()" # or their tests skip
+    # Without these libraries their tests would skip, and pass.
+    run "$PYTHON" -c "from cudamat.runtime import cudnn, nccl; cudnn.library(); nccl.library()"
     pytest -n 12
 }
 
@@ -69,7 +72,7 @@ part_accuracy() {
 }
 
 part_photos() {
-    benchmark photos_extract "${PHOTOS:?name a folder of photos}" ${MODEL:+--model "$MODEL"}
+    benchmark photos_extract "${PHOTOS:?name a folder of images}" ${MODEL:+--model "$MODEL"}
     benchmark photos_extract "$PHOTOS" ${MODEL:+--model "$MODEL"} --ours-only --count 5000 50000
     benchmark photos_train "$PHOTOS" --warm-up 40
     benchmark hub_agreement "$PHOTOS" ${MODEL:+"$MODEL"} --precision float32 float16 bfloat16
@@ -85,7 +88,7 @@ for part in "${@:-}"; do
 done
 mkdir -p "$LOGS"
 sanitizer=() part=doctor
-run "$PYTHON" -m convnet doctor --device "$CUDAMAT_DEVICE" # without a GPU the tests would skip, and pass
+run "$PYTHON" -m convnet doctor --device "$CUDAMAT_DEVICE" # Without a GPU the tests would skip, and pass.
 [ -z "$failed" ] || exit 1
 for part in "$@"; do
     : >"$LOGS/$part.log"

@@ -1,16 +1,42 @@
-"""One test body serves both back ends: tests take `device` or `engine`, and the GPU's cases skip without one."""
+"""Runs one test body on both back ends: tests take `device` or `engine`, and the GPU's cases skip without a GPU."""
 
 import functools
 from pathlib import Path
 
 import numpy as np
 import pytest
-from engines import ENGINES
+from engines import ENGINES, Engine
 
 from cudamat.runtime import cudnn
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.gpu import Tier
+
+# The tests that start processes or train for more than a few steps, as prefixes of their IDs within tests/.
+SLOW_TESTS = (
+    "importers/test_onnx_wheel.py",
+    "matrix/test_large.py",
+    "network/test_character_model.py",
+    "network/test_checkpoint_fuzz.py",
+    "network/test_full_disk.py",
+    "network/test_recipes.py",
+    "network/test_signals.py",
+    "network/test_survival.py",
+    "network/test_toronto_examples.py",
+    "package/test_doctor.py",
+    "package/test_init.py",
+    "parallel/",
+    "photos/test_photo_benchmarks.py",
+    "photos/test_photo_decoders.py",
+    "photos/test_photo_training.py",
+    "runtime/test_cache.py",
+    "runtime/test_devices.py",
+    "test_benchmarks.py",
+    "test_config_fuzz.py",
+    "test_cpu_inference_benchmark.py",
+    "test_examples.py",
+    "test_gpu_lock.py",
+)
 
 
 def pytest_addoption(parser):
@@ -21,6 +47,20 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # `-m` selects in this hook too.
+def pytest_collection_modifyitems(items):
+    """Applies the markers that pyproject.toml registers. The `device` fixture marks its own GPU parameter."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        gpu_engines = [value for value in parameters if isinstance(value, Engine) and value.device == "cuda"]
+        if gpu_engines or "gpu" in item.fixturenames:
+            item.add_marker("gpu")
+        if any(engine.is_cudnn for engine in gpu_engines) or "cudnn_gpu" in item.fixturenames:
+            item.add_marker("cudnn")
+        if item.nodeid.removeprefix("tests/").startswith(SLOW_TESTS):
+            item.add_marker("slow")
+
+
 @functools.cache
 def _open(name):
     try:
@@ -29,17 +69,18 @@ def _open(name):
         return error
 
 
-def _device(name, config):
+def _device(name, request):
+    assert name == "cpu" or request.node.get_closest_marker("gpu"), "this test uses a GPU, but `-m gpu` would miss it"
     device = _open(name)
     if isinstance(device, DeviceError):
         pytest.skip(f"needs a GPU. {device}")
-    device.pool.exact = device.is_gpu and config.getoption("--exact-memory")
+    device.pool.exact = device.is_gpu and request.config.getoption("--exact-memory")
     return device
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    return _device(request.param, request.config)
+    return _device(request.param, request)
 
 
 @pytest.fixture
@@ -54,7 +95,7 @@ def cpu():
 
 @pytest.fixture
 def gpu(request):
-    return _device("cuda", request.config)
+    return _device("cuda", request)
 
 
 @pytest.fixture
@@ -66,7 +107,7 @@ def cudnn_gpu(gpu):
 
 @pytest.fixture
 def simulated(monkeypatch, tmp_path):
-    """An A100 in NumPy, with a stand-in for cuDNN, and a cache of its own."""
+    """Returns an A100 simulated in NumPy, with a stand-in for cuDNN and its own kernel cache."""
     pytest.importorskip("cuda.bindings", reason="needs the extra `nvrtc`, which `test` includes")
     from simulated_gpu import simulated_gpu
 
@@ -76,11 +117,11 @@ def simulated(monkeypatch, tmp_path):
 
 @pytest.fixture(params=ENGINES, ids=str)
 def engine(request, monkeypatch):
-    """A device, an element type and, on a GPU, a forced tier or cuDNN."""
+    """Returns a device and a dtype and, on a GPU, forces an instruction tier or cuDNN."""
     if request.param.is_cudnn:
         fixture = "simulated" if request.param.device == "simulated" else "cudnn_gpu"
         return request.param._replace(device=request.getfixturevalue(fixture))
-    device = _device(request.param.device, request.config)
+    device = _device(request.param.device, request)
     if device.is_gpu:
         if Tier(request.param.tier) not in device.chip.tiers:
             pytest.skip(f"{device} has no {request.param.tier} instructions")
@@ -97,5 +138,5 @@ def rng():
 def shared():
     folder = Path(__file__).resolve().parents[2] / "shared"
     if not (folder / "golden").is_dir():
-        pytest.skip("needs the original's outputs in ../shared/golden")
+        pytest.skip("needs Toronto ConvNet's outputs in ../shared/golden")
     return folder
