@@ -19,14 +19,14 @@ else:
         "-Wno-unused-function",
     ]
     OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's compiler ships without it
-HEADERS = [str(path) for pattern in ("kernels/**/*.h", "cpu/*.hpp") for path in Path("cudamat").glob(pattern)]
+HEADERS = [str(path) for pattern in ("kernels/**/*.h", "cpu/**/*.hpp") for path in Path("cudamat").glob(pattern)]
 
 
 def extension(source: Path) -> Extension:
-    """A module made of `source` and, for the CPU back end, the C++ files beside it."""
-    loops = sorted(str(path) for path in source.parent.glob("*.cpp"))
+    """Returns the module made of `source` and, for the CPU back end, every C++ file under its folder."""
+    loops = sorted(str(path) for path in source.parent.rglob("*.cpp"))
     own_headers = [str(path) for path in source.parent.glob("*.hpp")]
-    level = [] if sys.platform == "win32" else ["-O3" if own_headers else "-O2"]
+    level = [] if sys.platform == "win32" else ["-O3" if loops or own_headers else "-O2"]
     return Extension(
         ".".join(source.with_suffix("").parts),
         [str(source), *loops],

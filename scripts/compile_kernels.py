@@ -42,7 +42,7 @@ from cudamat.runtime.launch import KernelLaunch, Launch
 
 CASES, SIDE, CHANNELS = 128, 16, 128
 NEEDED_TIERS = {
-    **dict.fromkeys(("conv_wgmma", "conv_burst"), Tier.WGMMA),
+    **dict.fromkeys(("conv_wgmma", "conv_cluster_split_k"), Tier.WGMMA),
     **dict.fromkeys(("conv_mma", "conv_halo", "conv_halo_weights"), Tier.MMA),
 }
 
@@ -167,7 +167,7 @@ def main(architectures: list[str]) -> None:
         sys.exit(f"error: unknown architecture {unknown.pop()}; choose from {', '.join(KNOWN_CHIPS)}.")
     for architecture in architectures or KNOWN_CHIPS:
         kernels = set(kernels_for(DescribedGpu(architecture)))
-        expected = {path.stem for path in compiler.KERNEL_FOLDER.glob("*.cu")}
+        expected = {path.stem for path in compiler.KERNEL_FOLDER.rglob("*.cu")}
         expected -= {name for name, tier in NEEDED_TIERS.items() if tier not in KNOWN_CHIPS[architecture].tiers}
         if missed := expected - {kernel.name for kernel in kernels}:
             sys.exit(f"error: nothing here compiles {', '.join(sorted(missed))}; add a use of each to this script.")

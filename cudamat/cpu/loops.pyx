@@ -30,9 +30,9 @@ cdef serial_blas():
     return blas
 
 
-include "operands.pxi"
-include "conv.pxi"
-include "layers.pxi"
-include "recurrent.pxi"
-include "step.pxi"
-include "matrix.pxi"
+include "common/operands.pxi"
+include "conv/conv.pxi"
+include "common/layers.pxi"
+include "recurrent/recurrent.pxi"
+include "common/step.pxi"
+include "matrix/matrix.pxi"

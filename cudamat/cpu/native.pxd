@@ -5,19 +5,19 @@ from libcpp.string cimport string
 
 from cudamat.kernels.arguments cimport Block, Call, Elementwise, LocalNorm, Product, Reduction
 
-cdef extern from "parallel.hpp" nogil:
+cdef extern from "common/parallel.hpp" nogil:
     ctypedef void* Sgemm
     int thread_count
     Sgemm sgemm
 
-cdef extern from "matrix.hpp" namespace "cpu" nogil:
+cdef extern from "matrix/matrix.hpp" namespace "cpu" nogil:
     void elementwise(int, int, const Elementwise&) except +
     void reduce(int, const Reduction&) except +
     void copy_block(const Block&) except +
     void gemm(const Product&) except +
     void normalise(const LocalNorm&) except +
 
-cdef extern from "routine_list.hpp" namespace "cpu" nogil:
+cdef extern from "routines/routine_list.hpp" namespace "cpu" nogil:
     cppclass Routine:
         string file, signature
         bint by_teams

@@ -3,7 +3,7 @@
 ctypedef long long i64
 ctypedef unsigned long long u64
 
-cdef extern from "formulas.h":
+cdef extern from "matrix/formulas.h":
     enum Formula:
         ASSIGN, ADD, SUBTRACT, MULTIPLY, DIVIDE, ADD_MULTIPLE, ADD_SIGN
         LESS, LESS_OR_EQUAL, GREATER, GREATER_OR_EQUAL, EQUAL, MINIMUM, MAXIMUM, UPPER_BOUND, LOWER_BOUND, CLIP
@@ -35,7 +35,7 @@ cdef extern from "formulas.h":
         unsigned char spreads[MOST_BATCHED]
         Elementwise ops[MOST_BATCHED]
 
-cdef extern from "reductions.h":
+cdef extern from "matrix/reductions.h":
     enum Reducer:
         SUM, SUM_OF_SQUARES, SUM_OF_MAGNITUDES, SUM_OF_PRODUCTS, LARGEST, SMALLEST, REDUCER_COUNT
     enum Outcome:
@@ -50,7 +50,7 @@ cdef extern from "reductions.h":
         i64 shares, stretch
         void* parts
 
-cdef extern from "blocks.h":
+cdef extern from "matrix/blocks.h":
     struct Block:
         const float* source
         float* to
@@ -64,7 +64,7 @@ cdef extern from "blocks.h":
         float alpha, beta
         int transpose_a, transpose_b, tf32
 
-cdef extern from "normalisation.h":
+cdef extern from "norm/local_norm.h":
     enum NormPass:
         ACROSS_FORWARD, ACROSS_BACKWARD, FORWARD, SHARES, BACKWARD, PASS_COUNT
     struct Source:
@@ -78,7 +78,7 @@ cdef extern from "normalisation.h":
         int size_y, size_x, blocked, kind
         float add_scale, power, min_div
 
-cdef extern from "routine.h":
+cdef extern from "routines/routine.h":
     enum:
         MOST_WORDS
     struct Call:

@@ -144,13 +144,13 @@ def _settle(
     for vector in filter(None, inputs + outputs[1:]):
         check_images("batch norm", vector, (1, 1, 1, channels), FLOAT32)
     if not table.device.is_gpu:
-        return [HostLaunch(loops.settle_channels, (how, x, dy, inputs, outputs), outputs)]
+        return [HostLaunch(loops.batch_norm_finalize, (how, x, dy, inputs, outputs), outputs)]
     summing = [channel_sums(x, dy)] if x and not parts else []
     parts, pivots = (summing[0].writes[0], x) if summing else (parts, None)
     count = parts.shape[0] if parts else 0
     threads = min(max(1 << (count // 2).bit_length(), 32), 1024)
     kernel = specialise(
-        "settle_channels",
+        "batch_norm_finalize",
         Pivot=(pivots or table).dtype,
         PARTS=count,
         THREADS=threads,

@@ -46,5 +46,5 @@ def assemble(pieces: Sequence[Piece], out: Buffer, epilogue: Epilogue = PLAIN) -
     vector = vector_width(out)
     is_aligned = not any(number % vector for run in runs for number in run[1:])
     sizes = {"PIXELS": pixels_of(out), "V": vector, "PIECES": len(runs), "ALIGNED": is_aligned}
-    kernel = specialise("assemble", In=dtype, **sizes, **epilogue.constants(out))
+    kernel = specialise("concat_channels", In=dtype, **sizes, **epilogue.constants(out))
     return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, (tuple(runs), epilogue.argument(out)), [out])]

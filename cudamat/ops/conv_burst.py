@@ -1,4 +1,4 @@
-"""Small forward products with fixed filters on Hopper, as at a batch of 1. See `conv_burst.cu`."""
+"""Small forward products with fixed filters on Hopper, as at a batch of 1. See `conv_cluster_split_k.cu`."""
 
 import itertools
 import math
@@ -46,7 +46,7 @@ class Burst(NamedTuple):
     def lower(self, gpu: Gpu, product: Product) -> Lowered:
         sizes = {"BM": ROWS, "BN": self.columns, "STAGES": self.stages, "SPLITS": self.splits}
         sizes["POINTWISE"] = product.patches.is_pointwise
-        kernel = specialise("conv_burst", self.shared_bytes, **sizes, **product.constants())
+        kernel = specialise("conv_cluster_split_k", self.shared_bytes, **sizes, **product.constants())
         arguments = *tensor_maps(product, ROWS, self.columns), product.target.argument()
         return Lowered([KernelLaunch(kernel, self.blocks(product), THREADS, arguments, [product.target.out])])
 

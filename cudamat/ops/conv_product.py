@@ -1,4 +1,4 @@
-"""A convolution or one of its gradients, described as the matrix product of `conv_product.cuh`."""
+"""A convolution or one of its gradients, described as the matrix product of `implicit_gemm.cuh`."""
 
 import math
 from enum import IntEnum

@@ -50,10 +50,10 @@ def settle(gradients: Sequence[Gradient], paces: Buffer) -> list[Launch]:
     squares, launches = device.empty((bounds[-1],), FLOAT64), list[Launch]()
     for flat, own in spans.items():
         arguments = device.array(np.array(own), INT64), flat, squares
-        launches.append(_launch("measure_gradients", len(own), arguments, squares))
+        launches.append(_launch("gradient_squares", len(own), arguments, squares))
     settings = device.array(np.append([own.norms[:2] for own in gradients], gradients[0].norms.joint_limit), FLOAT64)
     fields = len(gradients), device.array(np.array(bounds), INT64), squares, settings, paces
-    return [*launches, _launch("settle_gradients", 1, (fields,), paces)]
+    return [*launches, _launch("gradient_scales", 1, (fields,), paces)]
 
 
 def _launch(name: str, blocks: int, arguments: tuple[object, ...], written: Buffer) -> Launch:

@@ -88,7 +88,7 @@ def _launches(
         return [HostLaunch(loops.score, (*buffers, scoring), writes)]
     threads = 32 if math.prod(x.shape[1:]) <= 128 else 256
     kernel = specialise(
-        "score",
+        "loss",
         In=x.dtype,
         Gradient=(gradient or x).dtype,
         PIXELS=x.shape[1] * x.shape[2],

@@ -1,6 +1,6 @@
 """Response and contrast norm in the original's layout, and the choice between their texture and plain kernels.
 
-See kernels/normalisation.h for the arithmetic. `m` is `x` itself for response norm. Any buffers may overlap.
+See kernels/norm/local_norm.h for the arithmetic. `m` is `x` itself for response norm. Any buffers may overlap.
 """
 
 from libc.string cimport memset

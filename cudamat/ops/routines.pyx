@@ -1,4 +1,4 @@
-"""Runs the routines of kernels/routines, whose arguments it packs by their C++ types. See kernels/routine.h."""
+"""Runs the routines of kernels/routines, whose arguments it packs by their C++ types. See `routine.h` there."""
 
 from libc.string cimport memcpy, memset
 
@@ -22,7 +22,7 @@ cdef enum:
 
 
 def kernel(name):
-    lines = '#include "types.cuh"', f'#include "{describe(name)[0].header}"', f"#define CHOSEN routines::{name}"
+    lines = '#include "common/types.cuh"', f'#include "{describe(name)[0].header}"', f"#define CHOSEN routines::{name}"
     return Kernel("routine", "\n".join((*lines, '#include "routine.cu"\n')), 0)
 
 

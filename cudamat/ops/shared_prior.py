@@ -36,4 +36,4 @@ def pull_together(weights: Buffer, pulls: Buffer, prior: Prior, decay: float) ->
     if not device.is_gpu:
         return [HostLaunch(loops.pull_together, (fields,), [pulls])]
     blocks = ceil_div(len(sizes) * prior.lines, THREADS)
-    return [KernelLaunch(specialise("pull_together"), blocks, THREADS, (fields,), [pulls])]
+    return [KernelLaunch(specialise("shared_prior_gradient"), blocks, THREADS, (fields,), [pulls])]

@@ -79,7 +79,7 @@ class Target(NamedTuple):
     scatter: Scatter | None = None
 
     def constants(self) -> dict[str, Constant]:
-        """For `placement.cuh`."""
+        """For `output_position.cuh`."""
         grid, first, step = self.scatter or Scatter((1, 1), (0, 0), (1, 1))
         names = (
             "GRID_HEIGHT",
@@ -150,7 +150,7 @@ def sum_parts(parts: Buffer | None, count: int, target: Target) -> list[Launch]:
 
     written = target.in_parts(groups) if groups > 1 else target
     sizes = {"PARTS": count, "GROUPS": groups, "ACROSS": across, "DOWN": down, "V": vector}
-    kernel = specialise("sum_parts", In=parts.dtype if parts else FLOAT32, **sizes, **written.constants())
+    kernel = specialise("reduce_partials", In=parts.dtype if parts else FLOAT32, **sizes, **written.constants())
     launch = KernelLaunch(kernel, (blocks, groups), across * down, (parts, written.argument()), [written.out])
     return [launch, *(sum_parts(written.out, groups, target) if groups > 1 else [])]
 
@@ -160,7 +160,7 @@ def sum_parts_measuring(parts: Buffer, count: int, target: Target) -> tuple[list
     blocks = SummingBlocks.of(target.out, 4)
     sums = target.summing(blocks.grid[0])
     constants = {"PARTS": count, "SUMMED": sums.summed, **blocks.constants(), **target.constants()}
-    kernel, arguments = specialise("sum_parts_measuring", **constants), (parts, target.argument(), sums.argument())
+    kernel, arguments = specialise("reduce_partials_with_sums", **constants), (parts, target.argument(), sums.argument())
     return [KernelLaunch(kernel, blocks.grid, blocks.threads, arguments, [target.out, sums.parts])], sums.parts
 
 

@@ -70,8 +70,11 @@ def _key(kernel: Kernel, architecture: str) -> str:
 
 @functools.cache
 def _library() -> dict[bytes, bytes]:
-    paths = sorted(path for path in KERNEL_FOLDER.rglob("*") if path.suffix in (".cu", ".cuh", ".h"))
-    return {path.relative_to(KERNEL_FOLDER).as_posix().encode(): path.read_bytes() for path in paths}
+    """Returns each source by the name that includes it: a kernel's file name, or a header's `family/name`."""
+    sources = {path.name: path for path in KERNEL_FOLDER.rglob("*.cu")}
+    headers = (path for path in KERNEL_FOLDER.rglob("*") if path.suffix in (".cuh", ".h"))
+    sources |= {path.relative_to(KERNEL_FOLDER).as_posix(): path for path in headers}
+    return {name.encode(): sources[name].read_bytes() for name in sorted(sources)}
 
 
 @functools.cache

@@ -10,7 +10,7 @@ Constant = bool | int | float | DType | Enum
 
 
 class Kernel(NamedTuple):
-    """The function `name` in `kernels/<name>.cu`. `shared_bytes` is its dynamic shared memory."""
+    """The function `name` in `kernels/<family>/<name>.cu`. `shared_bytes` is its dynamic shared memory."""
 
     name: str
     source: str
@@ -21,7 +21,7 @@ def specialise(name: str, shared_bytes: int = 0, /, **constants: Constant) -> Ke
     """`SHARED_BYTES` is declared too, so that a kernel can assert the size it is launched with."""
     constants["SHARED_BYTES"] = shared_bytes
     declarations = "".join(_declare(key, value) for key, value in constants.items())
-    return Kernel(name, f'#include "types.cuh"\n{declarations}#include "{name}.cu"\n', shared_bytes)
+    return Kernel(name, f'#include "common/types.cuh"\n{declarations}#include "{name}.cu"\n', shared_bytes)
 
 
 def _declare(name: str, value: Constant) -> str:

@@ -104,9 +104,9 @@ def test_on_a_gpu_norms_fold_joins_vanish_and_branches_part(save, monkeypatch):
     extra = [(launch.kernel.name, launch.label) for launch in launches if launch.label.startswith("layer")]
     assert extra == [
         ("gather_batch", "layer 'input'"),
-        ("assemble", "layer 'ragged'"),
+        ("concat_channels", "layer 'ragged'"),
         ("affine", "layer 'late_norm'"),
-        ("score", "layer 'output'"),
+        ("loss", "layer 'output'"),
     ]
     assert "regroup" not in {launch.kernel.name for launch in launches}
     waits = {  # of each edge's first launch

@@ -166,7 +166,7 @@ def test_bursts_in_a_chain(engine, rng, monkeypatch, case, columns, splits):
             x, filters, second, window, Epilogue(addend=first, activation=Activation.RELU), fixed_filters=True
         ),
     ]
-    assert [launch.kernel.name for launch in launches] == ["conv_burst"] * 2
+    assert [launch.kernel.name for launch in launches] == ["conv_cluster_split_k"] * 2
     run(launches)
     assert_matches(first, plain + bias_values, 1e-4, plain)
     assert_matches(second, np.maximum(plain + first.download(), 0), 1e-4, plain)

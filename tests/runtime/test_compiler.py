@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from cudamat.runtime import cache, compiler
@@ -38,6 +40,12 @@ def test_a_damaged_entry_is_rebuilt(builds, damage):
 def test_a_cache_that_cannot_be_written_is_no_error(builds):
     cache.folder().write_text("a file is in the way")
     assert compiler.compile_all([KERNEL], "sm_80")[KERNEL].startswith(b"\x7fELF")
+
+
+def test_each_kernel_has_a_unique_name_and_defines_the_function_of_that_name():
+    paths = list(compiler.KERNEL_FOLDER.rglob("*.cu"))
+    assert len({path.name for path in paths}) == len(paths) > 0
+    assert [path.name for path in paths if not re.search(rf"\bvoid\s+{path.stem}\(", path.read_text())] == []
 
 
 def test_a_failed_compile_shows_the_log(builds):

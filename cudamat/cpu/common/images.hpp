@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "activation.h"
+#include "common/activation.h"
 
 struct Images {
   float* data;
@@ -17,7 +17,7 @@ struct Images {
 
 struct Window { int height, width, stride_y, stride_x, pad_y, pad_x, pad_bottom, pad_right, dilation_y, dilation_x; };
 
-// As in kernels/epilogue.cuh. An op writes its plain result to `out`, then finishes each piece while it is in cache.
+// As in kernels/common/epilogue.cuh. An op writes its plain result to `out`, then finishes each piece while it is in cache.
 struct Output : Images {
   float scale, slope, drop_scale, kept, gate_slope;
   const float *bias, *addend, *gate;

@@ -1,10 +1,10 @@
 // The image ops without weights. Each function has the contract of its op in cudamat/ops.
 #pragma once
-#include "batch_norm.h"
-#include "gaussian_dropout.h"
-#include "images.hpp"
-#include "parallel.hpp"
-#include "rearrangement.h"
+#include "norm/batch_norm.h"
+#include "pointwise/gaussian_dropout.h"
+#include "common/images.hpp"
+#include "common/parallel.hpp"
+#include "layout/rearrangement.h"
 
 namespace cpu {
 
@@ -12,12 +12,12 @@ namespace cpu {
 void pool_forward(Images x, const Output& y, Window window, int kind);
 void pool_backward(Images dy, const float* x, const float* y, const Output& dx, Window window, int kind);
 
-// norm.cpp. `dy` is null for the forward pass.
+// response_norm.cpp. `dy` is null for the forward pass.
 void response_norm(const float* x, const float* dy, const Output& out, int size, float add_scale, float power,
                    bool blocked);
 
 // batch_norm.cpp. For RECALL, `x` has only its channels. `dy` and `second` are null in the forward pass.
-void settle_channels(Normalisation how, Images x, const float* dy, ChannelInputs inputs, ChannelOutputs outputs);
+void batch_norm_finalize(Normalisation how, Images x, const float* dy, ChannelInputs inputs, ChannelOutputs outputs);
 void affine(const float* x, const float* second, const float* table, const Output& out);
 
 // pointwise.cpp

@@ -2,7 +2,7 @@
 
 from libcpp.vector cimport vector
 
-cdef extern from "layers.hpp" nogil:
+cdef extern from "common/layers.hpp" nogil:
     struct Normalisation:
         int kind "pass"
         bint standard
@@ -24,7 +24,7 @@ cdef extern from "layers.hpp" nogil:
 
     void cpu_rearrange "cpu::rearrange"(Rearrangement, const float*, const Output&) except +
     void cpu_gaussian_dropout "cpu::gaussian_dropout"(GaussianDropout, const float*, const float*, const Output&) except +
-    void cpu_settle_channels "cpu::settle_channels"(
+    void cpu_batch_norm_finalize "cpu::batch_norm_finalize"(
         Normalisation, Images, const float*, ChannelInputs, ChannelOutputs) except +
     void cpu_affine "cpu::affine"(const float*, const float*, const float*, const Output&) except +
     void cpu_assemble "cpu::assemble"(const vector[Piece]&, const Output&) except +
@@ -70,7 +70,7 @@ def pointwise(x, result, epilogue):
         cpu_pointwise(inputs, out)
 
 
-def settle_channels(normalisation, x, dy, inputs, outputs):
+def batch_norm_finalize(normalisation, x, dy, inputs, outputs):
     cdef Normalisation how
     how.kind, how.standard, how.count, how.epsilon, how.kept, how.gradient_scale = normalisation
     cdef Images source = images_of(x or outputs[0])
@@ -82,7 +82,7 @@ def settle_channels(normalisation, x, dy, inputs, outputs):
     cdef ChannelOutputs made
     made.table, made.first, made.second = floats(outputs[0]), floats(outputs[1]), floats(outputs[2])
     with nogil:
-        cpu_settle_channels(how, source, gradient, known, made)
+        cpu_batch_norm_finalize(how, source, gradient, known, made)
 
 
 def affine(x, second, table, result, epilogue):

@@ -1,6 +1,6 @@
 # The operands of images.hpp, from buffers, epilogues and windows.
 
-cdef extern from "images.hpp" nogil:
+cdef extern from "common/images.hpp" nogil:
     cppclass Images:
         float* data
         int count, height, width, channels

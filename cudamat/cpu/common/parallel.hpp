@@ -5,7 +5,7 @@
 #include <new>
 #include <vector>
 
-#include "portable.h"
+#include "common/portable.h"
 
 #ifdef __SSE2__
 #include <xmmintrin.h>

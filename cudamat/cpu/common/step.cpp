@@ -1,5 +1,5 @@
 // The loops around arithmetic that the GPU shares: batches, losses and updates.
-#include "step.hpp"
+#include "common/step.hpp"
 
 namespace {
 
@@ -96,7 +96,7 @@ void cpu::one_hot(const float* indices, const Output& out) {
   });
 }
 
-void cpu::measure_gradients(const Span* spans, i64 count, const float* gradients, double* squares) {
+void cpu::gradient_squares(const Span* spans, i64 count, const float* gradients, double* squares) {
   parallel_for(count, 4096, [&](i64 first, i64 last) {
     for (i64 i = first; i < last; ++i) squares[spans[i].tensor] = squares_of(gradients, spans[i]);
   });

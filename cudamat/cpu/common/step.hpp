@@ -2,13 +2,13 @@
 #pragma once
 #include <algorithm>
 
-#include "boxes.h"
-#include "gradient_norms.h"
-#include "images.hpp"
-#include "lbfgs.h"
-#include "losses.h"
-#include "parallel.hpp"
-#include "shared_prior.h"
+#include "data/boxes.h"
+#include "optimizer/gradient_norms.h"
+#include "common/images.hpp"
+#include "optimizer/lbfgs.h"
+#include "loss/losses.h"
+#include "common/parallel.hpp"
+#include "optimizer/shared_prior.h"
 
 namespace cpu {
 
@@ -24,7 +24,7 @@ struct Parameters {
 };
 void gather_batch(Rows rows, const int* order, Cropping cropping, u64 key, u64 step, int first_case, const Output& out);
 void one_hot(const float* indices, const Output& out);
-void measure_gradients(const Span* spans, i64 count, const float* gradients, double* squares);
+void gradient_squares(const Span* spans, i64 count, const float* gradients, double* squares);
 void box_targets(const float* boxes, int count, const int* order, Cropping cropping, u64 key, u64 step,
                  int first_case, FieldsOfView fields, Images out);
 void score(Images x, const float* targets, float* y, float* gradient, double* totals, Scoring scoring);

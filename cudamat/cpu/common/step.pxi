@@ -1,6 +1,6 @@
 # Batches, losses and the optimizer.
 
-cdef extern from "step.hpp" nogil:
+cdef extern from "common/step.hpp" nogil:
     struct Cropping:
         int channels, stored_height, stored_width, height, width
         bint translate, flip
@@ -46,7 +46,7 @@ cdef extern from "step.hpp" nogil:
         void settle()
 
     void cpu_one_hot "cpu::one_hot"(const float*, const Output&) except +
-    void cpu_measure_gradients "cpu::measure_gradients"(const Span*, i64, const float*, double*) except +
+    void cpu_gradient_squares "cpu::gradient_squares"(const Span*, i64, const float*, double*) except +
     void cpu_box_targets "cpu::box_targets"(
         const float*, int, const int*, Cropping, u64, u64, int, FieldsOfView, Images
     )
@@ -116,11 +116,11 @@ def advance_schedules(
         )
 
 
-def measure_gradients(spans, gradients, squares):
-    cpu_measure_gradients(<Span*>floats(spans), spans.shape[0], floats(gradients), <double*>floats(squares))
+def gradient_squares(spans, gradients, squares):
+    cpu_gradient_squares(<Span*>floats(spans), spans.shape[0], floats(gradients), <double*>floats(squares))
 
 
-def settle_gradients(fields):
+def gradient_scales(fields):
     cdef GradientNorms norms
     fill_words(&norms, sizeof(norms), fields)
     norms.settle()

@@ -1,6 +1,6 @@
 // Vectors of floats, for kernels that are written once and built for each instruction set.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 #ifdef __GNUC__
 #define INLINED inline __attribute__((always_inline))

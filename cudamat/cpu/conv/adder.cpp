@@ -1,7 +1,7 @@
 // Adder layers. Each function has the contract of its op in ops/adder.py.
 #include <algorithm>
 
-#include "conv.hpp"
+#include "conv/conv.hpp"
 
 void cpu::adder_forward(Images x, Images filters, const Output& y, Window window) {
   const i64 depth = filters.case_size();

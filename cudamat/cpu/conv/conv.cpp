@@ -1,8 +1,8 @@
 // Convolution: a plain matrix product goes to the BLAS, and everything else to direct_conv.cpp.
 #include <algorithm>
 
-#include "conv.hpp"
-#include "direct_conv.hpp"
+#include "conv/conv.hpp"
+#include "conv/direct_conv.hpp"
 
 namespace {
 

@@ -1,9 +1,9 @@
 // Convolution. Each function has the contract of its op in cudamat/ops.
 #pragma once
-#include "adder_correction.h"
-#include "images.hpp"
-#include "local.h"
-#include "parallel.hpp"
+#include "conv/adder_correction.h"
+#include "common/images.hpp"
+#include "conv/local.h"
+#include "common/parallel.hpp"
 
 namespace cpu {
 

@@ -1,6 +1,6 @@
 # Convolution.
 
-cdef extern from "conv.hpp" nogil:
+cdef extern from "conv/conv.hpp" nogil:
     struct Local:
         int cases, h, w, channels, p, q, filters, r, s, stride_y, stride_x, pad_y, pad_x, x_pitch, y_pitch, filter_pitch
     cppclass AdderCorrection:
@@ -14,12 +14,12 @@ cdef extern from "conv.hpp" nogil:
     void cpu_conv_weight_gradient "cpu::conv_weight_gradient"(Images, Images, const Output&, Window) except +
     void cpu_bias_gradient "cpu::bias_gradient"(Images, const Output&) except +
 
-cdef extern from "packed_conv.hpp" nogil:
+cdef extern from "conv/packed_conv.hpp" nogil:
     i64 packed_size "packed::size"(Images, int) except +
     void packed_pack "packed::pack"(Images, int, float*) except +
     void packed_forward "packed::forward"(Images, const float*, int, const Output&, Window) except +
 
-cdef extern from "vectors.hpp":
+cdef extern from "common/vectors.hpp":
     int lane_limit
     int lanes_of_processor()
 

@@ -1,7 +1,7 @@
 // Convolution straight from the images, for any window and any number of groups.
 #pragma once
-#include "images.hpp"
-#include "parallel.hpp"
+#include "common/images.hpp"
+#include "common/parallel.hpp"
 
 // Finishes a tile of `out`, seen as a matrix whose rows lie `pitch` apart.
 inline void finish_tile(const Output& out, i64 pitch, i64 row, i64 rows, i64 column, i64 columns) {

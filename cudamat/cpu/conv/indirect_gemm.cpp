@@ -1,8 +1,8 @@
 // The kernels of a gathered product: one loop that keeps a tile of sums in registers, built for each instruction set.
 #include <string.h>
 
-#include "gathered.hpp"
-#include "vectors.hpp"
+#include "conv/indirect_gemm.hpp"
+#include "common/vectors.hpp"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // A matrix product whose factors are gathered through tables of offsets, so that patches need never be copied.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 // Where a row or a step lies: in `a`, and in the other matrix that it indexes.
 struct Offsets {

@@ -1,5 +1,5 @@
-// Locally connected layers. The arithmetic is in kernels/local.h.
-#include "conv.hpp"
+// Locally connected layers. The arithmetic is in kernels/conv/local.h.
+#include "conv/conv.hpp"
 
 void cpu::local(int pass, Local layer, const float* first, const float* second, const Output& out) {
   const auto read_first = [=](i64 at) { return first[at]; };

@@ -1,10 +1,10 @@
 // A thread takes a block of pixels through one panel after another, and through each in passes of some steps. While
 // the block's regions share one pass, they fetch the next into the cache.
-#include "packed_conv.hpp"
+#include "conv/packed_conv.hpp"
 
-#include "bands.hpp"
-#include "direct_conv.hpp"
-#include "panel.hpp"
+#include "conv/regions.hpp"
+#include "conv/direct_conv.hpp"
+#include "conv/panel.hpp"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // Convolution from filters that were packed beforehand, for any window and any number of groups. It needs no BLAS.
 #pragma once
-#include "images.hpp"
+#include "common/images.hpp"
 
 namespace packed {
 

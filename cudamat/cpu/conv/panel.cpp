@@ -1,6 +1,6 @@
 // The kernels of a panel's product: one loop that keeps a tile of sums in registers, built for each instruction set.
-#include "panel.hpp"
-#include "vectors.hpp"
+#include "conv/panel.hpp"
+#include "common/vectors.hpp"
 
 namespace {
 

@@ -1,6 +1,6 @@
 // The product of scattered pixels and a panel: some columns of the filters, packed so that they are read in order.
 #pragma once
-#include "gathered.hpp"
+#include "conv/indirect_gemm.hpp"
 
 constexpr int TILE_ROWS = 6, WIDEST_PANEL = 64, LINE_FLOATS = 16;
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "gathered.hpp"
+#include "conv/indirect_gemm.hpp"
 
 using Table = std::vector<Offsets>;
 

@@ -1,7 +1,7 @@
 // The loops of CUDAMatrix.
 #include <utility>
 
-#include "matrix.hpp"
+#include "matrix/matrix.hpp"
 
 #include <string.h>
 

@@ -1,10 +1,10 @@
 // Column-major matrices. Each function has the contract of its op in cudamat/ops.
 #pragma once
-#include "blocks.h"
-#include "formulas.h"
-#include "normalisation.h"
-#include "parallel.hpp"
-#include "reductions.h"
+#include "matrix/blocks.h"
+#include "matrix/formulas.h"
+#include "norm/local_norm.h"
+#include "common/parallel.hpp"
+#include "matrix/reductions.h"
 
 namespace cpu {
 

@@ -1,5 +1,5 @@
-// Batch norm's sums and its map. The arithmetic between them is in kernels/batch_norm.h.
-#include "layers.hpp"
+// Batch norm's sums and its map. The arithmetic between them is in kernels/norm/batch_norm.h.
+#include "common/layers.hpp"
 
 namespace {
 
@@ -15,7 +15,7 @@ std::vector<float> repeated(const float* values, int channels) {
   return line;
 }
 
-// As kernels/channel_sums.cu: all the sums, then all the products. The order of adding does not depend on the threads.
+// As kernels/norm/channel_sums.cu: all the sums, then all the products. The order of adding does not depend on the threads.
 std::vector<double> channel_sums(Images x, const float* dy) {
   const int channels = x.channels;
   const std::vector<float> pivots = repeated(x.data, channels);
@@ -47,7 +47,7 @@ std::vector<double> channel_sums(Images x, const float* dy) {
 
 }  // namespace
 
-void cpu::settle_channels(Normalisation how, Images x, const float* dy, ChannelInputs inputs, ChannelOutputs outputs) {
+void cpu::batch_norm_finalize(Normalisation how, Images x, const float* dy, ChannelInputs inputs, ChannelOutputs outputs) {
   const int channels = x.channels;
   const std::vector<double> totals = x.data ? channel_sums(x, dy) : std::vector<double>(2 * channels);
   for (int c = 0; c < channels; ++c) {

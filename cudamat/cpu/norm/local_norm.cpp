@@ -1,8 +1,8 @@
 // Response and contrast norm in the original's layout, a strip of neighbouring cases at a time.
 #include <algorithm>
 
-#include "matrix.hpp"
-#include "window_sums.h"
+#include "matrix/matrix.hpp"
+#include "norm/window_sums.h"
 
 namespace {
 

@@ -1,5 +1,5 @@
 // Ops whose every result comes from the same pixel of their operands.
-#include "layers.hpp"
+#include "common/layers.hpp"
 
 void cpu::pointwise(const float* x, const Output& out) {
   parallel_for(out.pixels() * out.channels, 1, [&](i64 first, i64 last) {

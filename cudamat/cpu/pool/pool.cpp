@@ -1,8 +1,8 @@
 // Max and average pooling, with the channels of a pixel in the innermost loop.
 #include <algorithm>
 
-#include "layers.hpp"
-#include "pool_window.h"
+#include "common/layers.hpp"
+#include "pool/pool_window.h"
 
 namespace {
 

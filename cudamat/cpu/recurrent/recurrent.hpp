@@ -1,7 +1,7 @@
-// Recurrent layers: the loop around kernels/cells.h.
+// Recurrent layers: the loop around kernels/recurrent/cells.h.
 #pragma once
-#include "cells.h"
-#include "parallel.hpp"
+#include "recurrent/cells.h"
+#include "common/parallel.hpp"
 
 namespace cpu {
 

@@ -1,6 +1,6 @@
 # Recurrent layers.
 
-cdef extern from "recurrent.hpp" nogil:
+cdef extern from "recurrent/recurrent.hpp" nogil:
     cppclass Sweep:
         i64 pitch, gates_pitch
         int gates()

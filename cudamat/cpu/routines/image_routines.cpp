@@ -1,5 +1,5 @@
 // The routines of the convolution modules.
-#include "routine_list.hpp"
+#include "routines/routine_list.hpp"
 
 #include "routines/adder.h"
 #include "routines/convolution.h"

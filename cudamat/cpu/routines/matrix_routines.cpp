@@ -1,5 +1,5 @@
 // The routines of CUDAMatrix.
-#include "routine_list.hpp"
+#include "routines/routine_list.hpp"
 
 #include "routines/capsules.h"
 #include "routines/housekeeping.h"

@@ -4,8 +4,8 @@
 #include <string>
 #include <type_traits>
 
-#include "parallel.hpp"
-#include "routine.h"
+#include "common/parallel.hpp"
+#include "routines/routine.h"
 
 namespace cpu {
 

@@ -1,6 +1,6 @@
 // Activations and dropout, element by element.
 #pragma once
-#include "philox.h"
+#include "common/philox.h"
 
 // As in ops/epilogue.py. TANGENT is tanh, whose usual name formulas.h has.
 enum Activation {

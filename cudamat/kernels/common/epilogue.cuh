@@ -2,7 +2,7 @@
 // The constants and the struct's fields come from ops/epilogue.py. Padding channels are written as zeros.
 // The pixels of `out` lie OUT_STRIDE apart, which is more than OUT_PITCH where it is a range of a wider image.
 #pragma once
-#include "activation.h"
+#include "common/activation.h"
 
 // The channels that one thread handles, where it is free to choose.
 constexpr int OUT_VECTOR = OUT_PITCH % 8 == 0 && sizeof(Out) == 2 ? 8 : 4;

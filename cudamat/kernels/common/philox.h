@@ -1,6 +1,6 @@
 // Philox4x32-10 (Salmon et al., 2011): random bits as a pure function of a key and a counter.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 struct RandomBits { u32 word[4]; };
 

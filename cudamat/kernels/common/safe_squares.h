@@ -1,6 +1,6 @@
 // The square of a float overflows from about 2e19 and underflows below about 1e-19, although its root does not.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 // Whether a float32 factor, or a sum of squares or products, has neither overflowed nor lost bits to underflow.
 inline bool is_in_safe_range(float sum) { return fabsf(sum) >= 0x1p-100f && fabsf(sum) <= LARGEST_FLOAT; }

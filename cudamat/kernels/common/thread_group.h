@@ -1,6 +1,6 @@
 // The threads that share one job: a block on the GPU, and one thread on the CPU. All of them call each function.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 #ifdef __CUDACC_RTC__
 struct Crew {

@@ -1,6 +1,6 @@
 // Element types and vector access. Every kernel starts with this file, and then the constants that specialise it.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };

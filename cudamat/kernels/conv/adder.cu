@@ -1,7 +1,7 @@
-// An adder layer's forward pass or input gradient, over the patches of conv_product.cuh. The filters are float32.
+// An adder layer's forward pass or input gradient, over the patches of implicit_gemm.cuh. The filters are float32.
 // A thread has EACH rows of BN columns in registers, and reads its own patches; the block shares STAGE steps of filters.
 // Constants: those, THREADS, the product's, and CLIPS_EXACTLY, without which a clip is 2 * saturate((d + 1) / 2) - 1.
-#include "conv_product.cuh"
+#include "conv/implicit_gemm.cuh"
 
 constexpr int V = C % 8 ? 4 : 8, STEPS = TAPS * C / V;
 constexpr bool IS_HALVED = MODE == INPUT_GRADIENT && !CLIPS_EXACTLY;

@@ -1,5 +1,5 @@
 // A block for each tap of each filter. Constants: THREADS and SCALE.
-#include "adder_correction.h"
+#include "conv/adder_correction.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void adder_correction(const AdderCorrection correction) {
   const u32 taps = correction.r * correction.s;

@@ -1,6 +1,6 @@
 // From a convolution's weight gradient to an adder layer's. The contract is in ops/adder.py.
 #pragma once
-#include "crew.h"
+#include "common/thread_group.h"
 
 struct AdderCorrection {
   i64 h, w, p, q, r, s, stride_y, stride_x, pad_y, pad_x, channels, pitch, dy_pitch;

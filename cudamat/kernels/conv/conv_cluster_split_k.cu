@@ -2,8 +2,8 @@
 //
 // A block has one tile. It starts while the kernel before it still runs, and fetches its filters meanwhile. The SPLITS
 // blocks of a cluster share the tile's depth; each then gets the others' sums for some rows, and finishes those.
-#include "fragments.cuh"
-#include "ring.cuh"
+#include "conv/fragments.cuh"
+#include "conv/tma_pipeline.cuh"
 
 constexpr int STEPS = TAPS * SLABS, OWN_ROWS = BM / SPLITS, MULTIPLIERS = 128;
 constexpr int V = 4, ACROSS = BN / V, DOWN = MULTIPLIERS / ACROSS, TURNS = ceil_div(OWN_ROWS, DOWN);
@@ -91,7 +91,7 @@ inline void consume(Ring ring, Inbox& inbox, const BlockTile& tile, const Epilog
   });
 }
 
-extern "C" __global__ __cluster_dims__(SPLITS, 1, 1) __launch_bounds__(MULTIPLIERS + 32) void conv_burst(
+extern "C" __global__ __cluster_dims__(SPLITS, 1, 1) __launch_bounds__(MULTIPLIERS + 32) void conv_cluster_split_k(
     const __grid_constant__ TensorMap image, const __grid_constant__ TensorMap filters, const Epilogue epilogue) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};

@@ -1,6 +1,6 @@
 // Convolution by plain multiply-adds: true float32 on any card, and every precision on cards before sm_80.
 // The block's threads form a 16 x 16 grid, and each owns 4 x 4 pieces of the tile.
-#include "conv_pipeline.cuh"
+#include "conv/pipeline.cuh"
 
 static_assert(THREADS == 256 && BM % 64 == 0 && BN % 64 == 0);
 constexpr int ROW_PIECES = BM / 64, COLUMN_PIECES = BN / 64;

@@ -1,7 +1,7 @@
 // A forward pass or input gradient from halos, with all the filters in shared memory.
 // A warp takes STRIPS strips of 16 points at a time, by all BN columns. With one stage, a block has only one band.
-#include "channel_sums.cuh"
-#include "halo.cuh"
+#include "norm/channel_sums.cuh"
+#include "conv/halo.cuh"
 
 // The filters are ordered so that each lane's sums are V neighbouring channels of every span of 4 V.
 constexpr int V = BN % 32 ? 4 : 8, SPAN = 4 * V, SPANS = BN / SPAN, WARPS = THREADS / 32;

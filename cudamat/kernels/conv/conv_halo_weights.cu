@@ -1,6 +1,6 @@
 // A weight gradient from halos. Each block keeps all of it in registers, and writes ROWS rows of its own at the end.
 // WARPS_ACROSS warps share out the filter's units, each for all BM filters; those below them share out the points.
-#include "halo.cuh"
+#include "conv/halo.cuh"
 
 constexpr int WARPS_DOWN = THREADS / 32 / WARPS_ACROSS, OWN_STEPS = ceil_div(STEPS, WARPS_ACROSS);
 

@@ -1,9 +1,9 @@
 // Convolution on Hopper, in 16-bit floats. One thread feeds a ring of STAGES stages through the copy engine, while
 // GROUPS warpgroups multiply. Blocks stay for many tiles, so the next tile's operands arrive during the epilogue.
 // With WRITERS, so many more warps run the epilogue, and the next tile's products do not wait for it either.
-#include "fragments.cuh"
-#include "ring.cuh"
-#include "staging.cuh"
+#include "conv/fragments.cuh"
+#include "conv/tma_pipeline.cuh"
+#include "conv/staging.cuh"
 
 constexpr int STRIPS = BM / 64 / GROUPS;
 static_assert(RING_BYTES + (WRITERS ? sizeof(StagedTile) : 0) == SHARED_BYTES);

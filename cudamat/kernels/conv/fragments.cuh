@@ -1,7 +1,7 @@
 // Writes tensor-core accumulators, which `mma` and `wgmma` lay out alike: of each 16 x 8 piece, lane l holds
 // columns 2(l % 4) and the next, in rows l / 4 and l / 4 + 8.
 #pragma once
-#include "conv_product.cuh"
+#include "conv/implicit_gemm.cuh"
 
 // Trades halves with the lane `distance` away. The lower lane ends with both `first`s, the upper with both `second`s.
 template <int N> inline void interleave(const float* first, const float* second, int distance, float* joined) {

@@ -4,8 +4,8 @@
 // A window is read in units of eight elements. The halo has a slot for each pixel or, with four channels, for each
 // pixel at which a unit can start; such a slot holds the next pixel too. As in ops/conv_halo.py.
 #pragma once
-#include "conv_product.cuh"
-#include "mma.cuh"
+#include "conv/implicit_gemm.cuh"
+#include "common/mma.cuh"
 
 constexpr bool IS_THIN = C == 4;
 constexpr int PIXELS_PER_SLOT = IS_THIN && STRIDE_X % 2 == 0 ? 2 : 1;

@@ -12,8 +12,8 @@
 // A block multiplies BM x BN tiles. With SPLITS > 1 the depth is shared out, and each share writes ROWS rows of its
 // own.
 #pragma once
-#include "async_copy.cuh"
-#include "placement.cuh"
+#include "common/async_copy.cuh"
+#include "conv/output_position.cuh"
 
 enum Mode { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT };  // as in ops/conv_product.py
 

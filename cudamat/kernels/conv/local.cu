@@ -1,6 +1,6 @@
 // A pass of a locally connected layer, with a thread for four results. Constants: In, PASS, PIXELS, and Local's.
-#include "epilogue.cuh"
-#include "local.h"
+#include "common/epilogue.cuh"
+#include "conv/local.h"
 
 extern "C" __global__ void local(const In* first, const In* second, const Epilogue epilogue) {
   await_earlier_kernels();

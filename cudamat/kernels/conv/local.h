@@ -1,6 +1,6 @@
 // Locally connected layers, an element of the result at a time. The layouts are described in ops/local.py.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 enum LocalPass { LOCAL_FORWARD, LOCAL_INPUT_GRADIENT, LOCAL_WEIGHT_GRADIENT };  // Mode, in ops/conv_product.py
 

@@ -1,5 +1,5 @@
 // The forward pass or a phase of the input gradient, with a thread for V results of each strip.
-#include "narrow_groups.cuh"
+#include "conv/narrow_groups.cuh"
 
 constexpr i64 ITEMS = i64(STRIPS) * VECTORS;
 constexpr int UNROLLED = R * S * RUN <= (SCATTER ? 4 : 9) ? S : 1;  // more would spill registers

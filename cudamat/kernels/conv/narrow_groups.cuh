@@ -1,11 +1,11 @@
 // Convolution in groups too narrow for a matrix product, depthwise ones above all. The patches are those of
-// conv_product.cuh, and so are their constants.
+// implicit_gemm.cuh, and so are their constants.
 //
 // Each of GROUPS groups joins IN_GROUP channels of the image to OUT_GROUP of the result. Filters are packed as
 // [tap][channel within its group][COLUMNS results], so that the weights of a thread's V results are one vector.
 // A thread takes RUN channels of its groups at a time, for a strip of STRIP points that lie one under another.
 #pragma once
-#include "placement.cuh"
+#include "conv/output_position.cuh"
 
 constexpr int VECTORS = COLUMNS / V, STRIPS_DOWN = ceil_div(P, STRIP), STRIPS = IMAGES * STRIPS_DOWN * Q;
 static_assert(RUN == 1 || (RUN == 4 && IN_GROUP % RUN == 0 && OUT_GROUP % V == 0));

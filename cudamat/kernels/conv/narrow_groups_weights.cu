@@ -1,6 +1,6 @@
 // The gradient of packed filters. Each of SHARES shares of the strips writes ROWS rows of its own, with a thread for
 // every RUN x V weights of a column of the window.
-#include "narrow_groups.cuh"
+#include "conv/narrow_groups.cuh"
 
 constexpr int RUNS = IN_GROUP / RUN, PER_SHARE = VECTORS * S * RUNS;
 constexpr i64 ITEMS = i64(SHARES) * PER_SHARE;

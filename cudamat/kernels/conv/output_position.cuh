@@ -3,7 +3,7 @@
 // A row covers COLUMNS / OUT_PITCH pixels: several where a whole filter or image was flattened into it.
 // Where SCATTER is set, rows form a GRID_HEIGHT x GRID_WIDTH grid that takes every OUT_STEP-th pixel of the image.
 #pragma once
-#include "epilogue.cuh"
+#include "common/epilogue.cuh"
 
 struct Place { int pixel, channel; };
 

@@ -1,7 +1,7 @@
 // Brings both operands into shared memory, STAGES steps of BK ahead, for the `mma` and `fma` tiers.
-// Constants: those of conv_product.cuh, In, BK, STAGES and THREADS.
+// Constants: those of implicit_gemm.cuh, In, BK, STAGES and THREADS.
 #pragma once
-#include "conv_product.cuh"
+#include "conv/implicit_gemm.cuh"
 
 constexpr int DEPTH = MODE == WEIGHT_GRADIENT ? POINTS : TAPS * C;
 constexpr bool THROUGH_L1 = C < 32;  // neighbouring windows of a thin image share cache lines

@@ -1,11 +1,11 @@
 // Adds up PARTS matrices of ROWS x COLUMNS, always in the same order. With no parts, the sum is zero.
 // Each of GROUPS (blockIdx.y) takes a share of the parts and writes ROWS rows of its own.
 // A block is ACROSS threads of V columns each, by DOWN threads that share the parts. Constants: those, and In.
-#include "placement.cuh"
+#include "conv/output_position.cuh"
 
 constexpr i64 ITEMS = i64(ROWS) * (COLUMNS / V);
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void sum_parts(const In* parts, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials(const In* parts, const Epilogue epilogue) {
   await_earlier_kernels();
   const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
   const auto item = Count<ITEMS + ACROSS>(blockIdx.x) * ACROSS + across;

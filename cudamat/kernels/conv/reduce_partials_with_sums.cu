@@ -1,8 +1,8 @@
-// Adds up PARTS float32 matrices of ROWS x COLUMNS in order, as `sum_parts.cu` does, and takes the result's channel
+// Adds up PARTS float32 matrices of ROWS x COLUMNS in order, as `reduce_partials.cu` does, and takes the result's channel
 // sums. A row is a pixel. Constants: also ACROSS, DOWN and V.
-#include "channel_sums.cuh"
+#include "norm/channel_sums.cuh"
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void sum_parts_measuring(const float* parts, const Epilogue epilogue,
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_sums(const float* parts, const Epilogue epilogue,
                                                                                const ChannelSums sums) {
   await_earlier_kernels();
   SummingThread<ACROSS, DOWN, V, COLUMNS> own;

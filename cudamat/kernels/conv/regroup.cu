@@ -1,6 +1,6 @@
 // Rearranges an operand of a convolution in groups. Constants: ORDER, In, IN_PITCH, IN_CHANNELS, IN_PIXELS, PIXELS, V,
 // and the filters' TAPS, GROUP_FILTERS and GROUP_CHANNELS.
-#include "epilogue.cuh"
+#include "common/epilogue.cuh"
 
 enum Order { WIDEN, NARROW, PACK, PACK_TRANSPOSED, UNPACK, SPLIT };  // as in ops/conv_groups.py
 

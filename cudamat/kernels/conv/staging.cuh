@@ -1,9 +1,9 @@
 // Hands tiles, rounded to 16 bits, from the GROUPS warpgroups that multiply to WRITERS warps, which run the epilogue.
 // A writer keeps to eight columns, so its reads and writes cover whole lines and its channel sums are few.
 #pragma once
-#include "channel_sums.cuh"
-#include "conv_product.cuh"
-#include "hopper.cuh"
+#include "norm/channel_sums.cuh"
+#include "conv/implicit_gemm.cuh"
+#include "common/hopper.cuh"
 
 enum Barrier { STAGED = 1, DRAINED, SUMS_SHARED };
 constexpr int STAGING_THREADS = 128 * GROUPS + 32 * WRITERS;

@@ -3,8 +3,8 @@
 // Channels go in slabs of 64, and a short last slab arrives padded with zeros. Where every window is one pixel
 // (POINTWISE), the image is read as a plain matrix.
 #pragma once
-#include "conv_product.cuh"
-#include "hopper.cuh"
+#include "conv/implicit_gemm.cuh"
+#include "common/hopper.cuh"
 
 constexpr int SLABS = ceil_div(C, LINE);
 constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;

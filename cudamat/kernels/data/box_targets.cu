@@ -1,5 +1,5 @@
 // A localizer's targets, with a thread for each position of each case. The constants come from ops/boxes.py.
-#include "boxes.h"
+#include "data/boxes.h"
 
 extern "C" __global__ void box_targets(const float* boxes, const int* order, i64 batches, const i64* step, u64 key,
                                        float* targets) {

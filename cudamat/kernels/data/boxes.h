@@ -1,6 +1,6 @@
 // A localizer's targets. The contract is in ops/boxes.py.
 #pragma once
-#include "crop.h"
+#include "data/crop.h"
 
 struct Sight { float start, stride, size; };  // along one axis of the crop, in pixels
 

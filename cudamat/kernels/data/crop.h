@@ -1,6 +1,6 @@
 // Where a case is cut from its stored image.
 #pragma once
-#include "philox.h"
+#include "common/philox.h"
 
 struct Cropping {
   int channels, stored_height, stored_width, height, width;

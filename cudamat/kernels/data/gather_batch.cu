@@ -1,7 +1,7 @@
 // Makes a batch from stored rows: picks, pads, crops, mirrors, normalises, adds colour noise, and moves channels last.
 // Constants: In, V, OUT_PIXELS (per case), NORMALISED, PER_CHANNEL, NOISY_COLOURS, and Source's.
-#include "crop.h"
-#include "epilogue.cuh"
+#include "data/crop.h"
+#include "common/epilogue.cuh"
 
 extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* __restrict__ order, i64 batches,
                                         const i64* __restrict__ step, const float* __restrict__ mean,

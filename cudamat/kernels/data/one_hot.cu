@@ -1,5 +1,5 @@
 // From an index for each frame to a pixel for each. Constants: PIXELS, FRAMES, and PITCH, which is that of the indices.
-#include "epilogue.cuh"
+#include "common/epilogue.cuh"
 
 extern "C" __global__ void one_hot(const float* indices, const Epilogue epilogue) {
   await_earlier_kernels();

@@ -1,6 +1,6 @@
 // Lays runs of other images' channels side by side. Constants: In, PIXELS, V, PIECES, and ALIGNED, if no vector
 // of the output straddles two runs, or two vectors of its source.
-#include "epilogue.cuh"
+#include "common/epilogue.cuh"
 
 // The output's channels [start, end) are the source's from `first` on.
 struct Piece {
@@ -20,7 +20,7 @@ inline const In* locate(const Pieces& pieces, u32 pixel, int channel) {
   return found;
 }
 
-extern "C" __global__ void assemble(const Pieces pieces, const Epilogue epilogue) {
+extern "C" __global__ void concat_channels(const Pieces pieces, const Epilogue epilogue) {
   await_earlier_kernels();
   const Item<PIXELS, V> item;
   if (!item.exists) return;

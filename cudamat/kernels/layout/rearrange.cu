@@ -1,6 +1,6 @@
 // Moves values between frames, pixels and channels. Constants: In, PIXELS, V, and Rearrangement's.
-#include "epilogue.cuh"
-#include "rearrangement.h"
+#include "common/epilogue.cuh"
+#include "layout/rearrangement.h"
 
 extern "C" __global__ void rearrange(const In* x, const Epilogue epilogue) {
   await_earlier_kernels();

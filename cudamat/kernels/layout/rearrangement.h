@@ -1,6 +1,6 @@
 // Where each value of a rearranged image comes from. The kinds are described in ops/rearrange.py.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 enum Move { STACK_FRAMES, UNSTACK_FRAMES, REPEAT_PIXELS, RESHAPE, TRANSPOSE };
 

@@ -1,8 +1,8 @@
 // Softmax, loss, metric and gradient in one pass, a block per case. Units are numbered [channel][pixel], as in
 // data files. The constants come from ops/losses.py.
-#include "losses.h"
+#include "loss/losses.h"
 
-extern "C" __global__ __launch_bounds__(THREADS) void score(const In* __restrict__ x, const float* __restrict__ targets,
+extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict__ x, const float* __restrict__ targets,
                                                             In* output, Gradient* gradient, double* totals) {
   constexpr int UNITS = CHANNELS * PIXELS;
   const i64 row = blockIdx.x;

@@ -1,6 +1,6 @@
 // Losses and metrics of one case. A crew shares the case's units.
 #pragma once
-#include "crew.h"
+#include "common/thread_group.h"
 
 enum Loss {  // as in ops/losses.py
   SQUARED_ERROR, LINEAR_ERROR, CROSS_ENTROPY_MULTINOMIAL, CROSS_ENTROPY_BINARY, CROSS_ENTROPY_DISTRIBUTED,

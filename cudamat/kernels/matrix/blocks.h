@@ -1,6 +1,6 @@
 // Operations on whole blocks of column-major matrices. A pitch is the distance between columns.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 // A copy, or a transposed copy. `rows` and `columns` are the source's.
 struct Block {

@@ -1,5 +1,5 @@
 // Copies a block of a matrix with 256 threads to a block. Constant: WAY.
-#include "blocks.h"
+#include "matrix/blocks.h"
 
 enum Way { FLAT, TILED, SKEWED };
 

@@ -1,5 +1,5 @@
 // A thread per four elements of a matrix whose size is known only at run time. Constants: FORMULA and SPREAD.
-#include "formulas.h"
+#include "matrix/formulas.h"
 
 // Moves elements [first, first + count) in one instruction where that is possible.
 inline void read(const float* from, i64 first, int count, float (&values)[4]) {

@@ -1,6 +1,6 @@
 // Runs several small elementwise ops in one launch, with a thread for each element. ops/elementwise_batch.pyx makes
 // sure that no thread needs what another writes.
-#include "formulas.h"
+#include "matrix/formulas.h"
 
 inline float operand(const Elementwise& op, int spread, u32 at) {
   if (spread == SCALAR) return op.scalar;

@@ -1,7 +1,7 @@
 // The elementwise formulas of matrices: x and v are the operands, and a, b and c are coefficients.
 #pragma once
-#include "philox.h"
-#include "squares.h"
+#include "common/philox.h"
+#include "common/safe_squares.h"
 
 enum Formula {
   ASSIGN, ADD, SUBTRACT, MULTIPLY, DIVIDE, ADD_MULTIPLE, ADD_SIGN,

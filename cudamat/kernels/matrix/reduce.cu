@@ -1,7 +1,7 @@
 // op.team threads, a power of two, reduce op.stretch terms of one result. If that has several such shares, each is
 // left in op.parts, and a second launch joins them. Constants: REDUCER and WAY.
-#include "reductions.h"
-#include "squares.h"
+#include "matrix/reductions.h"
+#include "common/safe_squares.h"
 
 enum Way { APART, NEIGHBOURS, JOINING };  // how one result's terms lie
 

@@ -1,6 +1,6 @@
 // Reductions of a matrix along one axis.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 enum Reducer { SUM, SUM_OF_SQUARES, SUM_OF_MAGNITUDES, SUM_OF_PRODUCTS, LARGEST, SMALLEST, REDUCER_COUNT };
 

@@ -1,8 +1,8 @@
 // out = epilogue(scale * x + shift + second_scale * second), from a table of coefficients per channel.
 // A block is ACROSS threads of V channels each, by DOWN threads of EACH pixels.
 // Constants: those, In, Second, PIXELS, HAS_SECOND, and HAS_SIGNS, to note which results are positive.
-#include "batch_norm.h"
-#include "epilogue.cuh"
+#include "norm/batch_norm.h"
+#include "common/epilogue.cuh"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, const Second* second, const float* table,
                                                                   u8* signs, const Epilogue epilogue) {

@@ -1,6 +1,6 @@
 // Batch norm's arithmetic for one channel. Both passes end in a map out = scale * x + shift, so this makes those.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 enum Pass { MEASURE, RECALL, MEASURE_GRADIENT };  // as in ops/batch_norm.py
 

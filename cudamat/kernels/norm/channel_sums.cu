@@ -1,7 +1,7 @@
 // A row of `parts` per blockIdx.x: each channel's sums, over a share of the PIXELS, of a and a * d, where d is x less
 // its first pixel, which keeps a large mean from cancelling. `a` is dy if there is one, and else d.
 // A block is ACROSS threads of V channels each, by DOWN. Constants: those, In, Gradient, PITCH, HAS_DY.
-#include "block_sums.cuh"
+#include "norm/block_sums.cuh"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void channel_sums(const In* x, const Gradient* dy, float* parts) {
   await_earlier_kernels();

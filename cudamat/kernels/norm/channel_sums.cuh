@@ -1,8 +1,8 @@
 // Batch norm's sums, taken by the kernel that writes the values: for each channel, of out and of out * paired.
 // SUMMED and the struct's fields come from ops/sums.py.
 #pragma once
-#include "block_sums.cuh"
-#include "epilogue.cuh"
+#include "norm/block_sums.cuh"
+#include "common/epilogue.cuh"
 
 enum Summed { NOTHING, WITH_ITSELF, WITH_PAIRED };
 

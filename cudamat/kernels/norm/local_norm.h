@@ -3,7 +3,7 @@
 //   D = min_div + add_scale * (the sum of m^2 over a window)        y = x * D^-power
 //   dx = g * D^-power + m * (the sum of share = -2 * add_scale * power * g * y / D over the windows that hold it)
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 // What a pass does. Those that start with ACROSS do the whole job, with windows along the channels.
 enum NormPass {

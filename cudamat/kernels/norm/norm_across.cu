@@ -1,8 +1,8 @@
-// The ACROSS passes of normalisation.h. A block takes all channels of LANES neighbouring positions, and a thread
+// The ACROSS passes of local_norm.h. A block takes all channels of LANES neighbouring positions, and a thread
 // STRETCH channels of one. Each input is read once, the cost hardly depends on the window, and nothing is subtracted,
 // so a large value cannot spoil the sums that it has left.
 // Constants: those two, PASS, TEXTURED, CONTRAST (m is not x), WINDOW and REGISTERS.
-#include "norm_reads.cuh"
+#include "norm/norm_reads.cuh"
 
 static_assert(STRETCH % 2, "an odd stretch keeps the threads of a warp on different banks");
 

@@ -1,6 +1,6 @@
 // What the normalisation kernels share. Constant: TEXTURED, which chooses how every input is read.
 #pragma once
-#include "normalisation.h"
+#include "norm/local_norm.h"
 
 inline float read(const Source& source, i64 at) {
   if constexpr (TEXTURED) return tex1Dfetch<float>(source.texture, int(at));

@@ -1,6 +1,6 @@
-// The passes FORWARD, SHARES and BACKWARD of normalisation.h. A thread takes DOWN pixels of a column, which share most
+// The passes FORWARD, SHARES and BACKWARD of local_norm.h. A thread takes DOWN pixels of a column, which share most
 // of their windows' rows. Constants: PASS, TEXTURED and DOWN.
-#include "norm_reads.cuh"
+#include "norm/norm_reads.cuh"
 
 // `start` is the element at (top, x).
 inline void sum_windows(const LocalNorm& op, i64 start, int top, int x, float (&sums)[DOWN]) {

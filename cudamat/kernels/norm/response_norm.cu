@@ -1,8 +1,8 @@
 // Cross-map response norm, y = x * D^-POWER with D = 1 + ADD_SCALE * (sum of x^2 over SIZE channels), or its
 // gradient. A block holds TILE pixels in shared memory. It moves them a vector per thread, and sums them a
 // stretch of SIZE channels per thread. Constants: those, In, V, PIXELS, THREADS, BLOCKED and BACKWARD.
-#include "epilogue.cuh"
-#include "window_sums.h"
+#include "common/epilogue.cuh"
+#include "norm/window_sums.h"
 
 constexpr int VECTORS = OUT_PITCH / V, ROUNDS = ceil_div(TILE * VECTORS, THREADS);
 constexpr int LINE = (OUT_PITCH + VECTORS) | 1;  // a gap after each vector, and an odd length, avoid bank conflicts

@@ -1,6 +1,6 @@
 // Sums over a window of channels, at a cost that does not depend on its size.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 // Writes the sums of channels [first, first + size). Channel j sums [j - before, j - before + size), or its block.
 // A sliding sum is a suffix of one stretch plus a prefix of the next (van Herk, 1992). Nothing is subtracted,

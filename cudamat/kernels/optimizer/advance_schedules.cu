@@ -1,5 +1,5 @@
 // A thread per tensor: this step's rate and momentum. Counts the step.
-#include "update_rule.h"
+#include "optimizer/update_rule.h"
 
 extern "C" __global__ void advance_schedules(const Rule* rules, i64 tensors, const int* milestones, i64 milestone_count,
                                              i64* steps, i64* adam_steps, Pace* paces) {

@@ -1,7 +1,7 @@
 // Scales whole gradients by their norms. The contract is in ops/gradient_norms.py.
 #pragma once
-#include "crew.h"
-#include "update_rule.h"
+#include "common/thread_group.h"
+#include "optimizer/update_rule.h"
 
 inline double squares_of(const float* gradients, Span span) {
   const Crew crew;

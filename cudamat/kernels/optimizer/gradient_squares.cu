@@ -1,7 +1,7 @@
 // A block for each span, whose `tensor` is the place for its sum of squares. Constants: THREADS.
-#include "gradient_norms.h"
+#include "optimizer/gradient_norms.h"
 
-extern "C" __global__ __launch_bounds__(THREADS) void measure_gradients(const Span* spans, const float* gradients,
+extern "C" __global__ __launch_bounds__(THREADS) void gradient_squares(const Span* spans, const float* gradients,
                                                                         double* squares) {
   const double sum = squares_of(gradients, spans[blockIdx.x]);
   if (threadIdx.x == 0) squares[spans[blockIdx.x].tensor] = sum;

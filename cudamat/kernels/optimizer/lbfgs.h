@@ -1,7 +1,7 @@
 // LBFGS's direction for one tensor. The layout of its memory is described in ops/lbfgs.py.
 #pragma once
-#include "crew.h"
-#include "update_rule.h"
+#include "common/thread_group.h"
+#include "optimizer/update_rule.h"
 
 struct Lbfgs {
   i64 length, capacity;

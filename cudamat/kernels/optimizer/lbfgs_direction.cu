@@ -1,5 +1,5 @@
 // One block works out a tensor's LBFGS direction. Constants: THREADS, and CAPACITY, which is that of `lbfgs`.
-#include "lbfgs.h"
+#include "optimizer/lbfgs.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void lbfgs_direction(const Lbfgs lbfgs, const Rule* rule,
                                                                       const Pace* pace) {

@@ -1,6 +1,6 @@
 // What a shared prior adds to a tensor's gradient. The layout is described in ops/shared_prior.py.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 struct SharedPrior {
   i64 groups, lines, line_stride;

@@ -1,6 +1,6 @@
 // The optimizers' arithmetic. The structs are mirrored in ops/optimizer.py.
 #pragma once
-#include "squares.h"
+#include "common/safe_squares.h"
 
 enum Method { SGD, ADAGRAD, RMSPROP, ADAM, LBFGS };
 enum Decay { CONSTANT_RATE, INVERSE_T, EXPONENTIAL, LINEAR_DECAY, EXPONENTIAL_STEP, COSINE_DECAY, MILESTONES };

@@ -1,6 +1,6 @@
 // One optimizer step for many tensors, a block per span. It also writes the 16-bit weights for the next step.
 // Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, HAS_PULLS, and Rounded, which is float where there is no 16-bit copy.
-#include "update_rule.h"
+#include "optimizer/update_rule.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
     const Span* spans, const Rule* rules, const Pace* paces, const float* __restrict__ gradients,

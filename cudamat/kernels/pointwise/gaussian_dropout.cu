@@ -1,6 +1,6 @@
 // Either pass of Gaussian dropout. Constants: In, Gradient, PIXELS, BACKWARD, DEVIATION, LIMIT.
-#include "epilogue.cuh"
-#include "gaussian_dropout.h"
+#include "common/epilogue.cuh"
+#include "pointwise/gaussian_dropout.h"
 
 extern "C" __global__ void gaussian_dropout(const In* x, const Gradient* dy, const i64* step, u64 key,
                                             const Epilogue epilogue) {

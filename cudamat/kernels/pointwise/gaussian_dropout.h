@@ -1,6 +1,6 @@
 // Gaussian dropout, four channels at a time.
 #pragma once
-#include "philox.h"
+#include "common/philox.h"
 
 struct GaussianDropout {
   float deviation, limit;  // a limit that is not positive is off

@@ -1,5 +1,5 @@
 // An epilogue on its own. Constants: In, PIXELS, V.
-#include "epilogue.cuh"
+#include "common/epilogue.cuh"
 
 extern "C" __global__ void pointwise(const In* x, const Epilogue epilogue) {
   await_earlier_kernels();

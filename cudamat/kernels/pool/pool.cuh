@@ -1,8 +1,8 @@
 // Pooling an IMAGES x H x W image to P x Q, by R x S windows that are cut to the image.
 // Constants: those, STRIDE_Y, STRIDE_X, PAD_Y, PAD_X, PAD_BOTTOM, PAD_RIGHT, In, V, KIND, Winner and POSITIVE_ONLY.
 #pragma once
-#include "epilogue.cuh"
-#include "pool_window.h"
+#include "common/epilogue.cuh"
+#include "pool/pool_window.h"
 
 // The tap (y * S + x) of each of V channels' first maximum.
 struct alignas(V * sizeof(Winner) < 16 ? V * sizeof(Winner) : 16) Winners { Winner tap[V]; };

@@ -1,7 +1,7 @@
 // A thread per V channels of an input pixel gathers from the windows that cover it, so no atomics are needed.
 // With NORMALISED, it goes on through batch norm, whose input was x and whose backward pass made `table`.
-#include "batch_norm.h"
-#include "pool.cuh"
+#include "norm/batch_norm.h"
+#include "pool/pool.cuh"
 
 constexpr int DOWN = smaller(ceil_div(R, STRIDE_Y), P), ACROSS = smaller(ceil_div(S, STRIDE_X), Q);
 

@@ -1,6 +1,6 @@
 // A thread per V channels of an output pixel. With NORMALISED, it pools the ReLU of batch norm's map of x.
-#include "batch_norm.h"
-#include "pool.cuh"
+#include "norm/batch_norm.h"
+#include "pool/pool.cuh"
 
 extern "C" __global__ void pool_forward(const In* x, const float* table, Winner* winners, const Epilogue epilogue) {
   await_earlier_kernels();

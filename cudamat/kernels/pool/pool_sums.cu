@@ -1,7 +1,7 @@
 // The sums that batch norm's backward pass needs, of the gradient that a max pool sends to x and of that times x.
 // Only winners get any, so they are taken over the pool's output. Constants: also ACROSS and DOWN.
-#include "block_sums.cuh"
-#include "pool.cuh"
+#include "norm/block_sums.cuh"
+#include "pool/pool.cuh"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void pool_sums(const In* dy, const In* x, const Winner* winners,
                                                                      float* parts) {

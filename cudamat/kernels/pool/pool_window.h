@@ -1,6 +1,6 @@
 // What both back ends' pools agree on.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 enum Kind { AVERAGE, EVERY_MAXIMUM, FIRST_MAXIMUM, PADDED_AVERAGE };  // as in ops/pool.py
 

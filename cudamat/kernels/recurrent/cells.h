@@ -4,7 +4,7 @@
 // `source_time`, if there is one. It `fetch`es whatever else it needs before those are ready, and then `finish`es.
 // `foresee` calls back with the places that a round will need from beyond the caches.
 #pragma once
-#include "portable.h"
+#include "common/portable.h"
 
 enum CellKind { RELU_CELL, TANH_CELL, GRU_CELL, LSTM_CELL };  // as in ops/recurrent.py
 

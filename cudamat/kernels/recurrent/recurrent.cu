@@ -4,9 +4,9 @@
 // by its units' rows of `weights`, and finishes a unit of a case on each thread. The warps form WARPS_DOWN groups
 // of those rows, and share the depth within each. With HOLDS_WEIGHTS, a block's items all have the same units, and their
 // weights stay in registers; otherwise the caches keep what they can. The constants come from ops/recurrent.py.
-#include "cells.h"
-#include "exchange.cuh"
-#include "mma.cuh"
+#include "recurrent/cells.h"
+#include "recurrent/exchange.cuh"
+#include "common/mma.cuh"
 
 struct Math {
   using Type = In;

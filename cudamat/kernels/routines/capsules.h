@@ -1,6 +1,6 @@
 // Capsules: columns whose length is squashed by the ratio of Bessel functions I1 / I0.
 #pragma once
-#include "routine.h"
+#include "routines/routine.h"
 
 namespace routines {
 

@@ -1,6 +1,6 @@
 // Windows on images in the original's layout, [time][channel][y][x][case]. As `Geometry` in images/geometry.py.
 #pragma once
-#include "routine.h"
+#include "routines/routine.h"
 
 namespace routines {
 

@@ -1,6 +1,6 @@
 // What captures and exchanges with other libraries need.
 #pragma once
-#include "routine.h"
+#include "routines/routine.h"
 
 namespace routines {
 

@@ -1,6 +1,6 @@
 // Moving columns and rows by index. An index that is out of range is read as NaN, and is never written.
 #pragma once
-#include "routine.h"
+#include "routines/routine.h"
 
 namespace routines {
 

@@ -1,7 +1,7 @@
 // Work along the rows, columns or diagonal of a matrix.
 #pragma once
-#include "routine.h"
-#include "squares.h"
+#include "routines/routine.h"
+#include "common/safe_squares.h"
 
 namespace routines {
 

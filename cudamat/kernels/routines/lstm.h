@@ -1,6 +1,6 @@
 // One step of an LSTM with peepholes, run over its cells and cases. `previous` is null at the first step.
 #pragma once
-#include "routine.h"
+#include "routines/routine.h"
 
 namespace routines {
 

@@ -1,6 +1,6 @@
 // Crops, tiles and correlations of images. A pixel outside its image is read as NaN, except by `correlate`.
 #pragma once
-#include "routine.h"
+#include "routines/routine.h"
 
 namespace routines {
 

@@ -8,7 +8,7 @@
 // Its first parameter is a Cell or a Team. The others are i64, float, a struct of i64s, a pointer (to const for an
 // input) and, last of all, Random. An input that overlaps an output is copied first, unless it is Reusable.
 #pragma once
-#include "philox.h"
+#include "common/philox.h"
 
 #define ROUTINE(name)  // the CPU back end redefines this, to list it
 

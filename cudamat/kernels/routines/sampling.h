@@ -1,6 +1,6 @@
 // Draws by rejection, which need several random numbers for each element.
 #pragma once
-#include "routine.h"
+#include "routines/routine.h"
 
 namespace routines {
 

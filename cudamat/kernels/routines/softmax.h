@@ -1,6 +1,6 @@
 // Softmax, and what is computed from probabilities and labels.
 #pragma once
-#include "routine.h"
+#include "routines/routine.h"
 
 namespace routines {
 
