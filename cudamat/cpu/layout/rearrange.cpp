@@ -1,5 +1,5 @@
 // The loop around kernels/layout/rearrangement.h.
-#include "common/layers.hpp"
+#include "layout/layout.hpp"
 
 void cpu::rearrange(Rearrangement how, const float* x, const Output& out) {
   parallel_for(out.pixels(), 20 + out.channels, [&](i64 first, i64 last) {

@@ -1,5 +1,5 @@
 // Batch norm's sums and its map. The arithmetic between them is in kernels/norm/batch_norm.h.
-#include "common/layers.hpp"
+#include "norm/norm.hpp"
 
 namespace {
 

@@ -1,5 +1,5 @@
 // Cross-map response norm and its gradient, a pixel at a time. The formulas are in kernels/norm/response_norm.cu.
-#include "common/layers.hpp"
+#include "norm/norm.hpp"
 #include "norm/window_sums.h"
 
 void cpu::response_norm(const float* x, const float* dy, const Output& out, int size, float add_scale, float power,

@@ -1,25 +1,10 @@
-// Ops whose every result comes from the same pixel of their operands.
-#include "common/layers.hpp"
+// Ops that compute each result from the same pixel of their operands.
+#include "pointwise/pointwise.hpp"
 
 void cpu::pointwise(const float* x, const Output& out) {
   parallel_for(out.pixels() * out.channels, 1, [&](i64 first, i64 last) {
     memcpy(out.data + first, x + first, (last - first) * sizeof(float));
     out.finish(first, last - first);
-  });
-}
-
-void cpu::assemble(const std::vector<Piece>& pieces, const Output& out) {
-  parallel_for(out.pixels(), out.channels, [&](i64 first, i64 last) {
-    for (i64 pixel = first; pixel < last; ++pixel) {
-      float* to = out.data + pixel * out.channels;
-      for (const Piece& piece : pieces) {
-        const size_t bytes = piece.count * sizeof(float);
-        if (piece.source) memcpy(to, piece.source + pixel * piece.source_channels + piece.first, bytes);
-        else memset(to, 0, bytes);
-        to += piece.count;
-      }
-      out.finish(pixel * out.channels, out.channels);
-    }
   });
 }
 

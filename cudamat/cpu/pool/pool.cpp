@@ -1,7 +1,7 @@
 // Max and average pooling, with the channels of a pixel in the innermost loop.
 #include <algorithm>
 
-#include "common/layers.hpp"
+#include "pool/pool.hpp"
 #include "pool/pool_window.h"
 
 namespace {

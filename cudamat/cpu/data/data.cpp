@@ -1,0 +1,75 @@
+// The loops that assemble a batch and its targets.
+#include "data/data.hpp"
+
+namespace {
+
+// One channel of line `y` of a crop, to every `step`-th float of `line`.
+template <class Stored>
+void cut_line(const Stored* row, const cpu::Rows& rows, Cropping how, Crop crop, int channel, float noise, int y,
+              i64 step, float* __restrict__ line) {
+  int left = 0, right = how.width;
+  for (; left < right && crop.is_padding(how, y, left); ++left) line[left * step] = 0;
+  for (; left < right && crop.is_padding(how, y, right - 1); --right) line[(right - 1) * step] = 0;
+  const i64 origin = crop.source(how, channel, y, 0), direction = crop.mirrored ? -1 : 1;
+  const auto fill = [&](auto value_at) {
+    for (i64 x = left; x < right; ++x) line[x * step] = value_at(origin + direction * x);
+  };
+  if (!rows.mean) fill([&](i64 at) { return row[at]; });
+  else if (!rows.per_channel) fill([&](i64 at) { return (row[at] - rows.mean[at]) / rows.deviation[at]; });
+  else fill([&](i64 at) { return (row[at] - rows.mean[channel]) / rows.deviation[channel]; });
+  if (noise)
+    for (i64 x = left; x < right; ++x) line[x * step] += noise;
+}
+
+}  // namespace
+
+void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 step, int first_case,
+                       const Output& out) {
+  const i64 stored_size = i64(how.channels) * how.stored_height * how.stored_width;
+  const bool flat = out.height * out.width == 1;
+  const i64 line_size = i64(how.width) * how.channels;
+  parallel_for(i64(out.count) * how.height, line_size, [&](i64 first, i64 last) {
+    std::vector<float> noise(larger(rows.noisy_colours, 1));
+    for (i64 position = first / how.height; position * how.height < last; ++position) {
+      const Crop crop(how, key, step, first_case + position);
+      std::fill(noise.begin(), noise.end(), 0);
+      draw_colour_noise(rows.noisy_colours, key, step, first_case + position, [&](int k, float z) {
+        for (int colour = 0; colour < rows.noisy_colours; ++colour)
+          noise[colour] += rows.noise[colour * rows.noisy_colours + k] * z;
+      });
+      const i64 start = order[position] * stored_size, own = position * out.case_size();
+      const i64 top = larger(first - position * how.height, 0ll);
+      const i64 bottom = smaller<i64>(last - position * how.height, how.height);
+      const auto flat_line = [&](i64 channel, i64 y) { return own + (channel * how.height + y) * how.width; };
+      const auto cut = [&](const auto* row) {
+        for (i64 y = top; y < bottom; ++y)
+          for (int channel = 0; channel < how.channels; ++channel) {
+            float* line = out.data + (flat ? flat_line(channel, y) : own + y * line_size + channel);
+            cut_line(row, rows, how, crop, channel, noise[channel % noise.size()], y, flat ? 1 : how.channels, line);
+          }
+      };
+      if (rows.are_bytes) cut(static_cast<const u8*>(rows.data) + start);
+      else cut(static_cast<const float*>(rows.data) + start);
+      if (!flat || bottom - top == how.height) out.finish(own + top * line_size, (bottom - top) * line_size);
+      else for (int c = 0; c < how.channels; ++c) out.finish(flat_line(c, top), (bottom - top) * how.width);
+    }
+  });
+}
+
+void cpu::one_hot(const float* indices, const Output& out) {
+  parallel_for(out.count, out.channels, [&](i64 first, i64 last) {
+    for (i64 frame = first; frame < last; ++frame)
+      for (int channel = 0; channel < out.channels; ++channel) out.at(frame, 0, 0)[channel] = indices[frame] == channel;
+    out.finish(first * out.channels, (last - first) * out.channels);
+  });
+}
+
+void cpu::box_targets(const float* boxes, int count, const int* order, Cropping how, u64 key, u64 step,
+                      int first_case, FieldsOfView fields, Images out) {
+  const int positions = fields.rows * fields.columns;
+  for (int slot = 0; slot < out.count; ++slot) {
+    const Crop crop(how, key, step, first_case + slot);
+    for (int position = 0; position < positions; ++position)
+      fields.aim(boxes + i64(order[slot]) * 4 * count, count, how, crop, position, out.at(slot, 0, 0));
+  }
+}

@@ -1,0 +1,32 @@
+# Ops that only move values.
+
+from libcpp.vector cimport vector
+
+cdef extern from "layout/layout.hpp" nogil:
+    struct Rearrangement:
+        int move, h, w, pitch, p, q, run, frames, stacks, size, stride, padding
+    struct Piece "cpu::Piece":
+        const float* source
+        int source_channels, first, count
+
+    void cpu_assemble "cpu::assemble"(const vector[Piece]&, const Output&) except +
+    void cpu_rearrange "cpu::rearrange"(Rearrangement, const float*, const Output&) except +
+
+
+def assemble(pieces, result, epilogue):
+    cdef vector[Piece] runs
+    cdef Piece run
+    for source, first, count in pieces:
+        run.source, run.source_channels = floats(source), source.pitch if source else 0
+        run.first, run.count = first, count
+        runs.push_back(run)
+    cdef Output out = output_of(result, epilogue)
+    with nogil:
+        cpu_assemble(runs, out)
+
+
+def rearrange(Rearrangement how, x, result, epilogue):
+    cdef float* inputs = floats(x)
+    cdef Output out = output_of(result, epilogue)
+    with nogil:
+        cpu_rearrange(how, inputs, out)

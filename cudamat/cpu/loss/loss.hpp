@@ -1,0 +1,11 @@
+// Losses and metrics. Each function has the contract of its op in cudamat/ops.
+#pragma once
+#include "common/images.hpp"
+#include "common/parallel.hpp"
+#include "loss/losses.h"
+
+namespace cpu {
+
+void score(Images x, const float* targets, float* y, float* gradient, double* totals, Scoring scoring);
+
+}  // namespace cpu

@@ -1,0 +1,74 @@
+// The loops around the arithmetic in kernels/optimizer.
+#include "optimizer/optimizer.hpp"
+
+namespace {
+
+template <int METHOD, bool HAS_PULLS = false>
+void update_span(const Rule rule, const Pace pace, const cpu::Parameters& state, Span span) {
+  if (!HAS_PULLS && state.pulls) return update_span<METHOD, true>(rule, pace, state, span);
+  const float* __restrict__ gradients = state.gradients + span.start;
+  float *__restrict__ weights = state.weights + span.start, *__restrict__ velocities = state.velocities + span.start;
+  const float* __restrict__ pulls = HAS_PULLS ? state.pulls + span.start : nullptr;
+  float* __restrict__ histories = METHOD == SGD ? nullptr : state.histories + span.start;
+  const auto update_all = [&](const Rule rule, const Pace pace) {
+    for (i64 i = 0; i < span.length; ++i) {
+      float weight = weights[i], velocity = velocities[i], history = METHOD == SGD ? 0 : histories[i];
+      update(METHOD, rule, pace, gradients[i], HAS_PULLS ? pulls + i : nullptr, weight, velocity, history);
+      weights[i] = weight, velocities[i] = velocity;
+      if (METHOD != SGD) histories[i] = history;
+    }
+  };
+  // GCC vectorises the loop only if it has no branches, so the usual settings become constants.
+  Rule usual_rule = rule;
+  Pace usual_pace = pace;
+  usual_rule.gradient_clip = 0, usual_pace.started = 1;
+  if (!pace.started || rule.gradient_clip > 0) update_all(rule, pace);
+  else update_all(usual_rule, usual_pace);
+  if (!bounds_norm(rule, pace)) return;
+  double squares = 0;
+#pragma omp simd reduction(+ : squares)
+  for (i64 i = 0; i < span.length; ++i) squares += double(weights[i]) * weights[i];
+  const auto scale_by = [&](auto factor) {
+    for (i64 i = 0; i < span.length; ++i) weights[i] *= factor;
+  };
+  if (const double factor = norm_factor(rule, squares); factor != 1)
+    is_in_safe_range(factor) ? scale_by(float(factor)) : scale_by(factor);
+}
+
+}  // namespace
+
+void cpu::gradient_squares(const Span* spans, i64 count, const float* gradients, double* squares) {
+  parallel_for(count, 4096, [&](i64 first, i64 last) {
+    for (i64 i = first; i < last; ++i) squares[spans[i].tensor] = squares_of(gradients, spans[i]);
+  });
+}
+
+void cpu::lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const Pace* pace) {
+  std::vector<double> alphas(lbfgs.capacity);
+  lbfgs.find_direction(*rule, *pace, alphas.data());
+}
+
+void cpu::pull_together(SharedPrior prior) {
+  parallel_for(prior.groups * prior.lines, 20, [&](i64 first, i64 last) {
+    for (i64 task = first; task < last; ++task) prior.pull(task);
+  });
+}
+
+void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const Pace* paces, Parameters state,
+                         bool looking_ahead) {
+  parallel_for(count, 1024, [&](i64 first, i64 last) {
+    [[maybe_unused]] const FlushTinyNumbers flushing{};  // an idle unit's velocity decays that far
+    for (const Span* span = spans + first; span < spans + last; ++span) {
+      const Rule& rule = rules[span->tensor];
+      const Pace& pace = paces[span->tensor];
+      if (looking_ahead)
+        for (i64 i = span->start; i < span->start + span->length; ++i)
+          look_ahead(pace, state.weights[i], state.velocities[i]);
+      else if (rule.method == SGD) update_span<SGD>(rule, pace, state, *span);
+      else if (rule.method == ADAGRAD) update_span<ADAGRAD>(rule, pace, state, *span);
+      else if (rule.method == LBFGS) update_span<LBFGS>(rule, pace, state, *span);
+      else if (rule.method == ADAM) update_span<ADAM>(rule, pace, state, *span);
+      else update_span<RMSPROP>(rule, pace, state, *span);
+    }
+  });
+}

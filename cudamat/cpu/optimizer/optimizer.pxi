@@ -1,0 +1,73 @@
+# The optimizer.
+
+cdef extern from "optimizer/optimizer.hpp" nogil:
+    struct Rule:
+        pass
+    struct Pace:
+        pass
+    struct Span:
+        pass
+    struct Lbfgs:
+        pass
+    struct SharedPrior:
+        pass
+    cppclass GradientNorms:
+        void settle()
+    struct Parameters "cpu::Parameters":
+        const float* gradients
+        const float* pulls
+        float* weights
+        float* velocities
+        float* histories
+
+    Pace next_pace(const Rule&, i64&, i64&, const int*, int)
+    void cpu_gradient_squares "cpu::gradient_squares"(const Span*, i64, const float*, double*) except +
+    void cpu_lbfgs_direction "cpu::lbfgs_direction"(Lbfgs, const Rule*, const Pace*) except +
+    void cpu_pull_together "cpu::pull_together"(SharedPrior) except +
+    void cpu_update_weights "cpu::update_weights"(const Span*, i64, const Rule*, const Pace*, Parameters, bint) except +
+
+
+def advance_schedules(
+    Buffer rules, int count, Buffer milestones, int milestone_count, Buffer steps, Buffer adam_steps, Buffer paces
+):
+    cdef int tensor
+    for tensor in range(count):
+        (<Pace*>paces.pointer())[tensor] = next_pace(
+            (<Rule*>rules.pointer())[tensor],
+            (<i64*>steps.pointer())[tensor],
+            (<i64*>adam_steps.pointer())[tensor],
+            <int*>milestones.pointer() + tensor * milestone_count,
+            milestone_count,
+        )
+
+
+def gradient_scales(fields):
+    cdef GradientNorms norms
+    fill_words(&norms, sizeof(norms), fields)
+    norms.settle()
+
+
+def gradient_squares(spans, gradients, squares):
+    cpu_gradient_squares(<Span*>floats(spans), spans.shape[0], floats(gradients), <double*>floats(squares))
+
+
+def lbfgs_direction(fields, rule, pace):
+    cdef Lbfgs lbfgs
+    fill_words(&lbfgs, sizeof(lbfgs), fields)
+    cpu_lbfgs_direction(lbfgs, <Rule*>floats(rule), <Pace*>floats(pace))
+
+
+def pull_together(fields):
+    cdef SharedPrior prior
+    fill_words(&prior, sizeof(prior), fields)
+    cpu_pull_together(prior)
+
+
+def update_weights(
+    Buffer spans, Buffer rules, Buffer paces, gradients, weights, velocities, histories, rounded, pulls, bint look_ahead
+):
+    cdef Parameters state
+    state.gradients, state.pulls, state.weights = floats(gradients), floats(pulls), floats(weights)
+    state.velocities, state.histories = floats(velocities), floats(histories)
+    cpu_update_weights(<Span*>spans.pointer(), spans.shape[0], <Rule*>rules.pointer(),
+                          <Pace*>paces.pointer(), state, look_ahead)
