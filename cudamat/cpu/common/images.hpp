@@ -15,9 +15,12 @@ struct Images {
   float* at(i64 image, i64 y, i64 x) const { return data + ((image * height + y) * width + x) * channels; }
 };
 
-struct Window { int height, width, stride_y, stride_x, pad_y, pad_x, pad_bottom, pad_right, dilation_y, dilation_x; };
+struct Window {
+  int height, width, stride_y, stride_x, pad_y, pad_x, pad_bottom, pad_right, dilation_y, dilation_x;
+};
 
-// As in kernels/common/epilogue.cuh. An op writes its plain result to `out`, then finishes each piece while it is in cache.
+// As in kernels/common/epilogue.cuh. An op writes its plain result to `out`, then finishes each piece while it is in
+// cache.
 struct Output : Images {
   float scale, slope, drop_scale, kept, gate_slope;
   const float *bias, *addend, *gate;
@@ -41,9 +44,8 @@ struct Output : Images {
     for (i64 done = 0, at = bias ? first % bias_size : 0; bias && done < length; done += bias_size - at, at = 0)
       for (i64 i = 0, run = smaller(bias_size - at, length - done); i < run; ++i) values[done + i] += bias[at + i];
     if (addend) update([&](float x, i64 at) { return x + addend[at]; });
-    unless_linear(activation, [&](auto kind) {
-      update([=, slope = slope](float x, i64) { return activate(kind, x, slope); });
-    });
+    unless_linear(activation,
+                  [&](auto kind) { update([=, slope = slope](float x, i64) { return activate(kind, x, slope); }); });
     if (drop_threshold) drop(values, first, length);
     unless_linear(gate_activation, [&](auto kind) {
       update([=, gate = gate, kept = kept, slope = gate_slope](float x, i64 at) {

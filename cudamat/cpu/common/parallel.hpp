@@ -53,7 +53,9 @@ template <class Body> void parallel_for(i64 count, i64 cost, const Body& body) {
 
 // Calls body(task) for each of [0, count). A thread that has done its own even share helps with the others.
 template <class Body> void parallel_tasks(i64 count, i64 cost, const Body& body) {
-  struct alignas(64) Share { std::atomic<i64> taken{0}; };
+  struct alignas(64) Share {
+    std::atomic<i64> taken{0};
+  };
   const i64 shares = smaller<i64>(count, thread_count);
   std::vector<Share> progress(shares);
   parallel_for(shares, count / shares * cost, [&](i64 own, i64) {

@@ -16,9 +16,13 @@
 #endif
 
 template <int LANES> struct Floats;
-template <> struct Floats<1> { using Vector = float; };
+template <> struct Floats<1> {
+  using Vector = float;
+};
 #ifdef __GNUC__
-template <int LANES> struct Floats { typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4))); };
+template <int LANES> struct Floats {
+  typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+};
 #endif
 
 // The floats in the processor's widest vector.

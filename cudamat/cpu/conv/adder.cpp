@@ -13,7 +13,8 @@ void cpu::adder_forward(Images x, Images filters, const Output& y, Window window
       for (int tap = 0; tap < window.height * window.width; ++tap) {
         const i64 row = top + tap / window.width, column = left + tap % window.width;
         float* to = patch + i64(tap) * x.channels;
-        if (u64(row) < u64(x.height) && u64(column) < u64(x.width)) std::copy_n(x.at(image, row, column), x.channels, to);
+        if (u64(row) < u64(x.height) && u64(column) < u64(x.width))
+          std::copy_n(x.at(image, row, column), x.channels, to);
         else std::fill_n(to, x.channels, 0.f);
       }
       for (int filter = 0; filter < y.channels; filter += 4) {  // four at once, so that no sum waits for the last

@@ -19,8 +19,12 @@ struct Panel {
 };
 
 // A thread's task is a share of the result's lines, counted through the batch, by a slice of the panels.
-struct Division { i64 shares, slices; };
-struct Task { i64 share, first_line, last_line, first_panel, last_panel; };
+struct Division {
+  i64 shares, slices;
+};
+struct Task {
+  i64 share, first_line, last_line, first_panel, last_panel;
+};
 
 // The filters are seen as a matrix with a row for each tap and channel of a group, and a column for each of the result.
 struct Convolution {
@@ -33,8 +37,12 @@ struct Convolution {
   std::vector<Panel> panels;
 
   Convolution(Images source, Images result, Window w, int groups, bool is_backward)
-      : source(source), result(result), window(w), channels(source.channels / groups),
-        columns(result.channels / groups), depth(channels * w.height * w.width),
+      : source(source),
+        result(result),
+        window(w),
+        channels(source.channels / groups),
+        columns(result.channels / groups),
+        depth(channels * w.height * w.width),
         pitch((ceil_div(result.channels, 16) | 1) * 16),  // an odd number of cache lines spreads rows over the cache
         down(bands_along({w.height, w.stride_y, w.pad_y, w.dilation_y}, source.height, result.height, is_backward)),
         across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, source.width, result.width, is_backward)) {
@@ -140,7 +148,7 @@ struct Convolution {
     const auto finish = [&](Task block) {
       const Panel &first = panels[block.first_panel], &last = panels[block.last_panel - 1];
       finish_tile(out, out.channels, block.first_line * out.width, (block.last_line - block.first_line) * out.width,
-                      first.column, last.column + last.width - first.column);
+                  first.column, last.column + last.width - first.column);
     };
     for_each_task(divide(thread_count), [&](Task task) {
       for_each_region(

@@ -21,23 +21,28 @@ INLINED void multiply_tile(const GatheredProduct& product, i64 first) {
   const i64 count = product.row_count - first;
   const float* a[ROWS];
   Vector sums[ROWS][VECTORS];
-  UNROLLED for (int i = 0; i < ROWS; ++i) {
+  UNROLLED
+  for (int i = 0; i < ROWS; ++i) {
     a[i] = product.a + rows[i < count ? i : 0].a;
-    UNROLLED for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
+    UNROLLED
+    for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
   }
   for (const Offsets *step = product.steps, *end = step + product.step_count; step != end; ++step) {
     const Vector* b = reinterpret_cast<const Vector*>(product.b + step->other);
-    UNROLLED for (int i = 0; i < ROWS; ++i)
-      UNROLLED for (int j = 0; j < VECTORS; ++j) {
-        if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + step->a)[j] * b[j];
-        else sums[i][j] += a[i][step->a] * b[j];
-      }
+    UNROLLED
+    for (int i = 0; i < ROWS; ++i) UNROLLED
+    for (int j = 0; j < VECTORS; ++j) {
+      if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + step->a)[j] * b[j];
+      else sums[i][j] += a[i][step->a] * b[j];
+    }
   }
-  UNROLLED for (int i = 0; i < ROWS; ++i) {
+  UNROLLED
+  for (int i = 0; i < ROWS; ++i) {
     if (i >= count) break;
     Vector* c = reinterpret_cast<Vector*>(product.c + rows[i].other);
     if (VECTORS == 1 && product.columns < LANES) write_part(sums[i][0], product.c + rows[i].other, product);
-    else UNROLLED for (int j = 0; j < VECTORS; ++j) c[j] = product.adds_to_c ? c[j] + sums[i][j] : sums[i][j];
+    else UNROLLED
+    for (int j = 0; j < VECTORS; ++j) c[j] = product.adds_to_c ? c[j] + sums[i][j] : sums[i][j];
   }
 }
 
@@ -49,13 +54,13 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> INLINED void multipl
 }
 
 // Defines NAME<lanes, vectors, rows>, a kernel whose functions have the given attributes.
-#define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                                \
-  template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                          \
-  ATTRIBUTES void multiply_##NAME(const GatheredProduct& product) {                                    \
-    multiply_rows<LANES, VECTORS, ROWS, DEPTHWISE>(product);                                           \
-  }                                                                                                    \
-  template <int LANES, int VECTORS, int ROWS>                                                          \
-  constexpr GatheredKernel NAME{LANES * VECTORS, LANES, multiply_##NAME<LANES, VECTORS, ROWS, false>,  \
+#define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                               \
+  template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                         \
+  ATTRIBUTES void multiply_##NAME(const GatheredProduct& product) {                                   \
+    multiply_rows<LANES, VECTORS, ROWS, DEPTHWISE>(product);                                          \
+  }                                                                                                   \
+  template <int LANES, int VECTORS, int ROWS>                                                         \
+  constexpr GatheredKernel NAME{LANES * VECTORS, LANES, multiply_##NAME<LANES, VECTORS, ROWS, false>, \
                                 multiply_##NAME<LANES, VECTORS, 4, true>};
 
 DEFINE_KERNEL(portable, )
@@ -68,7 +73,7 @@ DEFINE_KERNEL(avx512, FOR_AVX512)
 // In order of preference. The sums of a tile, a row of b and a value of a fit in the registers.
 constexpr GatheredKernel KERNELS[] = {
 #ifdef FOR_AVX2
-    avx512<16, 4, 6>, avx512<16, 3, 8>, avx512<16, 2, 8>, avx512<16, 1, 8>, avx2<8, 2, 6>, avx2<8, 1, 8>,
+    avx512<16, 4, 6>,  avx512<16, 3, 8>,  avx512<16, 2, 8>, avx512<16, 1, 8>, avx2<8, 2, 6>, avx2<8, 1, 8>,
 #endif
 #ifdef __GNUC__
     portable<4, 2, 6>, portable<4, 1, 8>,

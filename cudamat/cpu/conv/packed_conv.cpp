@@ -46,7 +46,9 @@ PanelProduct take_stages(Output& out) {
 }
 
 // A part of a block's tables of pixels and of runs.
-struct Region { i64 first_pixel, pixels, first_run, runs; };
+struct Region {
+  i64 first_pixel, pixels, first_run, runs;
+};
 
 struct Block {
   Table pixels;
@@ -55,10 +57,15 @@ struct Block {
   i64 tile_steps = 0;  // for one panel
 };
 
-struct Stretch { const float* start; i64 size; };
+struct Stretch {
+  const float* start;
+  i64 size;
+};
 
 // A thread's task is a block of the pixels by a slice of the panels.
-struct Division { i64 blocks, slices; };
+struct Division {
+  i64 blocks, slices;
+};
 
 struct Convolution {
   Images source, filters;
@@ -70,7 +77,11 @@ struct Convolution {
   std::vector<Panel> panels;
 
   Convolution(Images x, Images filters, int groups, const Output& y, Window w)
-      : source(x), filters(filters), out(y), window(w), stages(take_stages(out)),
+      : source(x),
+        filters(filters),
+        out(y),
+        window(w),
+        stages(take_stages(out)),
         depthwise(is_depthwise(filters, groups)),
         down(bands_along({w.height, w.stride_y, w.pad_y, w.dilation_y}, x.height, y.height, false)),
         across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, x.width, y.width, false)),

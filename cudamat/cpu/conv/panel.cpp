@@ -47,19 +47,21 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
 
   INLINED void add_step(const float* const (&a)[ROWS], i64 at, const float* weights) {
     const Vector* b = reinterpret_cast<const Vector*>(weights);
-    UNROLLED for (int i = 0; i < ROWS; ++i)
-      UNROLLED for (int j = 0; j < VECTORS; ++j) {
-        if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + at)[j] * b[j];
-        else sums[i][j] += a[i][at] * b[j];
-      }
+    UNROLLED
+    for (int i = 0; i < ROWS; ++i) UNROLLED
+    for (int j = 0; j < VECTORS; ++j) {
+      if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + at)[j] * b[j];
+      else sums[i][j] += a[i][at] * b[j];
+    }
   }
 
   INLINED void add_runs(PanelProduct& product, const Offsets* rows, const float* const (&a)[ROWS]) {
     // What the tile ends on is requested a row at a time, since all at once would stall it.
     const float *endings[2 * ROWS], **wanted = endings, *upcoming = product.upcoming;
-    if (!product.adds_to_c) UNROLLED for (int i = 0; i < ROWS; ++i) *wanted++ = product.c + rows[i].other;
-    if (product.is_last && product.addend)
-      UNROLLED for (int i = 0; i < ROWS; ++i) *wanted++ = product.addend + rows[i].other;
+    if (!product.adds_to_c) UNROLLED
+    for (int i = 0; i < ROWS; ++i) *wanted++ = product.c + rows[i].other;
+    if (product.is_last && product.addend) UNROLLED
+    for (int i = 0; i < ROWS; ++i) *wanted++ = product.addend + rows[i].other;
     for (const Run *run = product.runs, *end = run + product.run_count; run != end; ++run) {
       const i64 first = larger(run->step, product.first_step), shift = run->a - run->step;
       const i64 last = smaller(run->step + run->length, product.last_step) + shift, pace = product.pace;
@@ -68,9 +70,11 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
       for (; at <= last - STEPS_PER_REQUEST; at += STEPS_PER_REQUEST, b += STEPS_PER_REQUEST * WIDTH) {
         if (wanted != endings) {
           const float* row = *--wanted;
-          UNROLLED for (int j = 0; j < LINES; ++j) request(row + j * LINE_FLOATS);
+          UNROLLED
+          for (int j = 0; j < LINES; ++j) request(row + j * LINE_FLOATS);
         }
-        UNROLLED for (int k = 0; k < STEPS_PER_REQUEST; ++k) {
+        UNROLLED
+        for (int k = 0; k < STEPS_PER_REQUEST; ++k) {
           if (k < LINES) request(upcoming), upcoming += pace;
           add_step(a, at + k, b + k * WIDTH);
         }
@@ -82,9 +86,11 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
 
   INLINED void multiply(PanelProduct& product, const Offsets* rows) {
     const float* a[ROWS];
-    UNROLLED for (int i = 0; i < ROWS; ++i) {
+    UNROLLED
+    for (int i = 0; i < ROWS; ++i) {
       a[i] = product.a + rows[i].a;
-      UNROLLED for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
+      UNROLLED
+      for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
     }
     if constexpr (DEPTHWISE)
       for (const Run *run = product.runs, *end = run + product.run_count; run != end; ++run)
@@ -95,15 +101,18 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
 
   INLINED void finish(const PanelProduct product, const Offsets* rows) const {
     if (DEPTHWISE || LANES == 1 || product.columns == WIDTH) {
-      UNROLLED for (int i = 0; i < ROWS; ++i) {
+      UNROLLED
+      for (int i = 0; i < ROWS; ++i) {
         const i64 row = rows[i].other;
-        UNROLLED for (int j = 0; j < VECTORS; ++j) write<LANES>(sums[i][j], product, row, j * LANES);
+        UNROLLED
+        for (int j = 0; j < VECTORS; ++j) write<LANES>(sums[i][j], product, row, j * LANES);
       }
       return;
     }
     float values[ROWS][WIDTH];  // a copy, as indexing the tile would keep it out of registers
-    UNROLLED for (int i = 0; i < ROWS; ++i)
-      UNROLLED for (int j = 0; j < VECTORS; ++j) reinterpret_cast<Vector*>(values[i])[j] = sums[i][j];
+    UNROLLED
+    for (int i = 0; i < ROWS; ++i) UNROLLED
+    for (int j = 0; j < VECTORS; ++j) reinterpret_cast<Vector*>(values[i])[j] = sums[i][j];
     write_ragged(values[0], WIDTH, product, rows, ROWS);
   }
 };
@@ -119,15 +128,15 @@ template <auto... BY_HEIGHT> void multiply_evenly(PanelProduct& product) {
 }
 
 // Defines NAME<lanes, vectors>, a kernel whose functions have the given attributes.
-#define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                                             \
-  template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                                       \
-  ATTRIBUTES void multiply_##NAME(PanelProduct& product, const Offsets* rows, i64 count) {                          \
-    for (; count; --count, rows += ROWS) Tile<LANES, VECTORS, ROWS, DEPTHWISE>().multiply(product, rows);           \
-  }                                                                                                                 \
-  template <int LANES, int VECTORS, bool DEPTHWISE, int... ROWS>                                                    \
-  constexpr auto NAME##_tiles = multiply_evenly<multiply_##NAME<LANES, VECTORS, ROWS, DEPTHWISE>...>;               \
-  template <int LANES, int VECTORS>                                                                                 \
-  constexpr PanelKernel NAME{LANES * VECTORS, LANES, NAME##_tiles<LANES, VECTORS, false, 1, 2, 3, 4, 5, 6>,         \
+#define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                                     \
+  template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                               \
+  ATTRIBUTES void multiply_##NAME(PanelProduct& product, const Offsets* rows, i64 count) {                  \
+    for (; count; --count, rows += ROWS) Tile<LANES, VECTORS, ROWS, DEPTHWISE>().multiply(product, rows);   \
+  }                                                                                                         \
+  template <int LANES, int VECTORS, bool DEPTHWISE, int... ROWS>                                            \
+  constexpr auto NAME##_tiles = multiply_evenly<multiply_##NAME<LANES, VECTORS, ROWS, DEPTHWISE>...>;       \
+  template <int LANES, int VECTORS>                                                                         \
+  constexpr PanelKernel NAME{LANES * VECTORS, LANES, NAME##_tiles<LANES, VECTORS, false, 1, 2, 3, 4, 5, 6>, \
                              NAME##_tiles<LANES, VECTORS, true, 1, 2, 3, 4, 5, 6>};
 
 DEFINE_KERNEL(portable, )
@@ -140,7 +149,7 @@ DEFINE_KERNEL(avx512, FOR_AVX512)
 // The widest come first. The sums of a tile, a row of b and a value of a fit in the registers.
 constexpr PanelKernel KERNELS[] = {
 #ifdef FOR_AVX2
-    avx512<16, 4>, avx512<16, 3>, avx512<16, 2>, avx512<16, 1>, avx2<8, 2>, avx2<8, 1>,
+    avx512<16, 4>,  avx512<16, 3>,  avx512<16, 2>, avx512<16, 1>, avx2<8, 2>, avx2<8, 1>,
 #endif
 #ifdef __GNUC__
     portable<4, 2>, portable<4, 1>,

@@ -5,7 +5,9 @@
 constexpr int TILE_ROWS = 6, WIDEST_PANEL = 64, LINE_FLOATS = 16;
 
 // `length` steps from `step` on, whose values lie side by side from `a` on.
-struct Run { i64 a, step, length; };
+struct Run {
+  i64 a, step, length;
+};
 
 // For each row, c[row.other + j] = the sum over the runs' steps in [first_step, last_step) of a[row.a + where the step
 // lies] * b[step * the kernel's width + j], for j below `columns`. A depthwise kernel reads a[... + j] instead.

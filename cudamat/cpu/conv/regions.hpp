@@ -8,9 +8,13 @@
 using Table = std::vector<Offsets>;
 
 // A region, along one axis. A position and a tap meet the source at the sum of their `a`; `other` is their own index.
-struct Band { Table positions, taps; };
+struct Band {
+  Table positions, taps;
+};
 
-struct Axis { int taps, stride, padding, dilation; };
+struct Axis {
+  int taps, stride, padding, dilation;
+};
 
 // The longest comes first, as it reads memory in the order that the processor foresees.
 inline std::vector<Band> bands_along(Axis axis, i64 source_size, i64 result_size, bool is_backward) {

@@ -51,7 +51,8 @@ void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 s
       if (rows.are_bytes) cut(static_cast<const u8*>(rows.data) + start);
       else cut(static_cast<const float*>(rows.data) + start);
       if (!flat || bottom - top == how.height) out.finish(own + top * line_size, (bottom - top) * line_size);
-      else for (int c = 0; c < how.channels; ++c) out.finish(flat_line(c, top), (bottom - top) * how.width);
+      else
+        for (int c = 0; c < how.channels; ++c) out.finish(flat_line(c, top), (bottom - top) * how.width);
     }
   });
 }
@@ -64,8 +65,8 @@ void cpu::one_hot(const float* indices, const Output& out) {
   });
 }
 
-void cpu::box_targets(const float* boxes, int count, const int* order, Cropping how, u64 key, u64 step,
-                      int first_case, FieldsOfView fields, Images out) {
+void cpu::box_targets(const float* boxes, int count, const int* order, Cropping how, u64 key, u64 step, int first_case,
+                      FieldsOfView fields, Images out) {
   const int positions = fields.rows * fields.columns;
   for (int slot = 0; slot < out.count; ++slot) {
     const Crop crop(how, key, step, first_case + slot);

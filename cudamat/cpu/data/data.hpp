@@ -16,8 +16,8 @@ struct Rows {
 };
 
 void gather_batch(Rows rows, const int* order, Cropping cropping, u64 key, u64 step, int first_case, const Output& out);
-void box_targets(const float* boxes, int count, const int* order, Cropping cropping, u64 key, u64 step,
-                 int first_case, FieldsOfView fields, Images out);
+void box_targets(const float* boxes, int count, const int* order, Cropping cropping, u64 key, u64 step, int first_case,
+                 FieldsOfView fields, Images out);
 void one_hot(const float* indices, const Output& out);
 
 }  // namespace cpu

@@ -15,7 +15,8 @@ std::vector<float> repeated(const float* values, int channels) {
   return line;
 }
 
-// As kernels/norm/channel_sums.cu: all the sums, then all the products. The order of adding does not depend on the threads.
+// As kernels/norm/channel_sums.cu: all the sums, then all the products. The order of adding does not depend on the
+// threads.
 std::vector<double> channel_sums(Images x, const float* dy) {
   const int channels = x.channels;
   const std::vector<float> pivots = repeated(x.data, channels);
@@ -23,7 +24,7 @@ std::vector<double> channel_sums(Images x, const float* dy) {
   const i64 pieces = ceil_div(size, piece), shares = smaller<i64>(pieces, MOST_SHARES);
   std::vector<double> totals(shares * 2 * channels);
   parallel_for(shares, size / shares, [&](i64 first, i64 last) {
-    float *__restrict__ sums = scratch(2 * line), *__restrict__ products = sums + line;
+    float* __restrict__ sums = scratch(2 * line), * __restrict__ products = sums + line;
     const float* __restrict__ pivot = pivots.data();
     for (i64 share = first; share < last; ++share)
       for (i64 number = pieces * share / shares; number < pieces * (share + 1) / shares; ++number) {
@@ -47,7 +48,8 @@ std::vector<double> channel_sums(Images x, const float* dy) {
 
 }  // namespace
 
-void cpu::batch_norm_finalize(Normalisation how, Images x, const float* dy, ChannelInputs inputs, ChannelOutputs outputs) {
+void cpu::batch_norm_finalize(Normalisation how, Images x, const float* dy, ChannelInputs inputs,
+                              ChannelOutputs outputs) {
   const int channels = x.channels;
   const std::vector<double> totals = x.data ? channel_sums(x, dy) : std::vector<double>(2 * channels);
   for (int c = 0; c < channels; ++c) {

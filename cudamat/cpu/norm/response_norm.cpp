@@ -18,8 +18,10 @@ void cpu::response_norm(const float* x, const float* dy, const Output& out, int 
       for (int c = 0; c < channels; ++c) values[c] = input[c] * input[c];
       sum_windows(size / 2);
       for (int c = 0; c < channels; ++c) sums[c] = 1 + add_scale * sums[c];
-      if (power == 0.75f) for (int c = 0; c < channels; ++c) result[c] = scaled[c] * inverse_power(sums[c], 0.75f);
-      else for (int c = 0; c < channels; ++c) result[c] = scaled[c] * inverse_power(sums[c], power);
+      if (power == 0.75f)
+        for (int c = 0; c < channels; ++c) result[c] = scaled[c] * inverse_power(sums[c], 0.75f);
+      else
+        for (int c = 0; c < channels; ++c) result[c] = scaled[c] * inverse_power(sums[c], power);
       if (dy) {
         for (int c = 0; c < channels; ++c) values[c] = result[c] * input[c] / sums[c];
         sum_windows(size - 1 - size / 2);

@@ -7,7 +7,7 @@ template <int METHOD, bool HAS_PULLS = false>
 void update_span(const Rule rule, const Pace pace, const cpu::Parameters& state, Span span) {
   if (!HAS_PULLS && state.pulls) return update_span<METHOD, true>(rule, pace, state, span);
   const float* __restrict__ gradients = state.gradients + span.start;
-  float *__restrict__ weights = state.weights + span.start, *__restrict__ velocities = state.velocities + span.start;
+  float* __restrict__ weights = state.weights + span.start, * __restrict__ velocities = state.velocities + span.start;
   const float* __restrict__ pulls = HAS_PULLS ? state.pulls + span.start : nullptr;
   float* __restrict__ histories = METHOD == SGD ? nullptr : state.histories + span.start;
   const auto update_all = [&](const Rule rule, const Pace pace) {

@@ -1,4 +1,5 @@
-// Ops that compute each result from the same pixel of their operands. Each function has the contract of its op in cudamat/ops.
+// Ops that compute each result from the same pixel of their operands. Each function has the contract of its op in
+// cudamat/ops.
 #pragma once
 #include "common/images.hpp"
 #include "common/parallel.hpp"

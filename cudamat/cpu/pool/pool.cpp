@@ -40,8 +40,10 @@ void cpu::pool_forward(Images x, const Output& y, Window window, int kind) {
         std::fill_n(out, channels, average ? 0.f : -INFINITY);
         cut.for_each_pixel([&, image = row / y.height](int r, int s) {
           const float* __restrict__ in = x.at(image, r, s);
-          if (average) for (int c = 0; c < channels; ++c) out[c] += in[c];
-          else for (int c = 0; c < channels; ++c) out[c] = larger(out[c], in[c]);
+          if (average)
+            for (int c = 0; c < channels; ++c) out[c] += in[c];
+          else
+            for (int c = 0; c < channels; ++c) out[c] = larger(out[c], in[c]);
         });
         if (const float share = cut.share(); average)
           for (int c = 0; c < channels; ++c) out[c] *= share;

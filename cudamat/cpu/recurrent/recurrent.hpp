@@ -23,11 +23,13 @@ template <class Cells> void sweep(Sweep how, const Cells& cells, const float* we
     for (int unit = 0; unit < how.hidden; ++unit) cells.start(how, row, unit);
   for (int round = 0; round < Cells::rounds(how); ++round)
     parallel_for(ceil_div(how.hidden, RUN), RUN * how.cases * (100 + products * depth / 8), [&](i64 first, i64 last) {
-      const int time = Cells::source_time(how, round), start = first * RUN, units = smaller(last * RUN, how.hidden) - start;
+      const int time = Cells::source_time(how, round), start = first * RUN,
+                units = smaller(last * RUN, how.hidden) - start;
       float* sums = scratch(products * how.cases * units);
       for (int i = 0; time >= 0 && i < products; ++i)
-        multiply({cells.published() + time * depth, how.steps * depth}, {weights + (i * how.hidden + start) * depth, depth, true},
-                 sums + i * how.cases * units, units, how.cases, units, depth);
+        multiply({cells.published() + time * depth, how.steps * depth},
+                 {weights + (i * how.hidden + start) * depth, depth, true}, sums + i * how.cases * units, units,
+                 how.cases, units, depth);
       for (int row = 0; row < how.cases; ++row)
         for (int unit = 0; unit < units; ++unit) {
           float own[4] = {};

@@ -4,7 +4,22 @@
 
 // As in ops/epilogue.py. TANGENT is tanh, whose usual name formulas.h has.
 enum Activation {
-  LINEAR, LOGISTIC, RELU, LEAKY_RELU, RELU6, TANGENT, GELU, SILU, ELU, SELU, HARD_TANH, RAMP, LOGGY, LHTAN, PLSE, STAIR
+  LINEAR,
+  LOGISTIC,
+  RELU,
+  LEAKY_RELU,
+  RELU6,
+  TANGENT,
+  GELU,
+  SILU,
+  ELU,
+  SELU,
+  HARD_TANH,
+  RAMP,
+  LOGGY,
+  LHTAN,
+  PLSE,
+  STAIR
 };
 
 constexpr float SELU_SLOPE = 1.05070099f, SELU_DEPTH = 1.75809934f;

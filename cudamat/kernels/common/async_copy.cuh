@@ -2,7 +2,10 @@
 #pragma once
 
 // An operand's element, or a zero where `exists` is false.
-struct Source { i64 offset; bool exists; };
+struct Source {
+  i64 offset;
+  bool exists;
+};
 
 template <int LINES, int LENGTH> inline Source matrix_element(u32 line, u32 position) {
   return {i64(line) * LENGTH + position, bool((line < LINES) & (position < LENGTH))};
@@ -18,10 +21,11 @@ template <int V, bool THROUGH_L1 = false, class T> inline void copy_async(T* to,
   const T* from = source.exists ? operand + source.offset : operand;
   const int size = source.exists ? BYTES : 0;
   if constexpr (BYTES == 16 && !THROUGH_L1)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(size));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(shared_address(to)), "l"(from), "r"(size));
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(BYTES),
-                 "r"(size));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :
+                 : "r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(size));
 #else
   *reinterpret_cast<Vector<T, V>*>(to) = load_or_zeros<V>(operand, source);
 #endif
@@ -29,12 +33,12 @@ template <int V, bool THROUGH_L1 = false, class T> inline void copy_async(T* to,
 
 inline void commit_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
+  asm volatile("cp.async.commit_group;" : : : "memory");
 #endif
 }
 
 template <int STILL_PENDING> inline void await_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
+  asm volatile("cp.async.wait_group %0;" : : "n"(STILL_PENDING) : "memory");
 #endif
 }

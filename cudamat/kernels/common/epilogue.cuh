@@ -15,7 +15,10 @@ struct Epilogue {
   const i64* step;
   u64 dropout_key;
 
-  template <int V> struct Operands { Vector<Out, V> addend, gate; u32 bits; };
+  template <int V> struct Operands {
+    Vector<Out, V> addend, gate;
+    u32 bits;
+  };
 
   // Apart from `write`, so that a kernel can start several fetches before it needs the first.
   template <int V> Operands<V> fetch(int pixel, int channel) const {

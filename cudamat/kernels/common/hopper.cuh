@@ -1,72 +1,92 @@
 // Hopper's instructions: barriers in shared memory, the tensor copy engine (TMA), and warpgroup products (wgmma).
 #pragma once
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 // The engine lays a box out as lines of 64 16-bit elements, swizzled in groups of eight lines.
 constexpr int LINE = 64, LINE_BYTES = 128, BOX_BYTES = 64 * LINE_BYTES;
 
 inline void init_barrier(u32 barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals));
 }
-inline void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-inline void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+inline void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+inline void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(barrier) : "memory");
+}
 inline void arrive_expecting(u32 barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier), "r"(bytes) : "memory");
 }
 inline void await(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
-               ::"r"(barrier), "r"(parity) : "memory");
+               :
+               : "r"(barrier), "r"(parity)
+               : "memory");
 }
 
 // Barriers among THREADS threads, numbered from 1. Threads that only `pass` do not wait for the others.
 template <int NUMBER, int THREADS> inline void meet() {
-  asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory");
+  asm volatile("bar.sync %0, %1;" : : "n"(NUMBER), "n"(THREADS) : "memory");
 }
 template <int NUMBER, int THREADS> inline void pass() {
-  asm volatile("bar.arrive %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory");
+  asm volatile("bar.arrive %0, %1;" : : "n"(NUMBER), "n"(THREADS) : "memory");
 }
 
 // A warpgroup that started with FROM registers for each thread gives some up, or waits for those that others gave up.
 template <int FROM, int TO> inline void change_registers() {
-  if constexpr (TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(TO));
-  if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TO));
+  if constexpr (TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(TO));
+  if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(TO));
 }
 
 // Every thread of a cluster calls both. After the second, the barriers that any block had set up may be used.
 inline void enter_cluster() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" : : : "memory");
 }
-inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" : : : "memory"); }
 
 // Stores into the shared memory of the cluster's block `rank`, and counts the bytes towards that block's `barrier`.
 inline void send(u32 rank, u32 to, u32 barrier, const float (&values)[4]) {
-  asm volatile("{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
-               " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier];}"
-               ::"r"(rank), "r"(to), "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
+  asm volatile(
+      "{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
+      " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier];}"
+      :
+      : "r"(rank), "r"(to), "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
 }
 inline void await_sent(u32 barrier) {
-  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], 0; @!p bra AGAIN;}"
-               ::"r"(barrier) : "memory");
+  asm volatile(
+      "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], 0; @!p bra AGAIN;}"
+      :
+      : "r"(barrier)
+      : "memory");
 }
 
-inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
 
 // Copies count their bytes towards `barrier`. Whatever lies outside the tensor arrives as zeros.
 inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y) : "memory");
+               :
+               : "r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y)
+               : "memory");
 }
 inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+      :
+      : "r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z)
+      : "memory");
 }
 // A line per window, from the one with its corner at (x, y) on: the pixel at (dx, dy) within each.
-inline void copy_windows(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx, u16 dy) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(dx), "h"(dy) : "memory");
+inline void copy_windows(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx,
+                         u16 dy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+      :
+      : "r"(to), "l"(&map), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(dx), "h"(dy)
+      : "memory");
 }
 
 // 128-byte swizzle; 1024 bytes between groups of eight lines; BOX_BYTES between the boxes of a transposed operand.
@@ -74,10 +94,10 @@ inline u64 operand_descriptor(u32 address) {
   return (address & 0x3FFFF) >> 4 | u64(BOX_BYTES / 16) << 16 | 64ull << 32 | 1ull << 62;
 }
 
-inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
 template <int STILL_PENDING> inline void await_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_PENDING) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(STILL_PENDING) : "memory");
 }
 // Keeps the compiler from reading sums before the wait that completes them.
 template <int N> inline void pin(float (&sums)[N]) {
@@ -93,7 +113,8 @@ template <int N> inline void pin(float (&sums)[N]) {
 #define SUMS_160 SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define SUMS_192 SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define SUMS_224 SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
-#define SUMS_256 SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SUMS_256 \
+  SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define FOUR(I) "+f"(sums[I]), "+f"(sums[I + 1]), "+f"(sums[I + 2]), "+f"(sums[I + 3])
 #define SIXTEEN(I) FOUR(I), FOUR(I + 4), FOUR(I + 8), FOUR(I + 12)
 #define OPERANDS_32 SIXTEEN(0)
@@ -104,17 +125,22 @@ template <int N> inline void pin(float (&sums)[N]) {
 #define OPERANDS_192 OPERANDS_160, SIXTEEN(80)
 #define OPERANDS_224 OPERANDS_192, SIXTEEN(96)
 #define OPERANDS_256 OPERANDS_224, SIXTEEN(112)
-#define WGMMA(N, TYPE, DESCRIPTORS, FLAG, TRANSPOSES)                                                        \
+#define WGMMA(N, TYPE, DESCRIPTORS, FLAG, TRANSPOSES)                                                            \
   asm volatile("{.reg .pred p; setp.ne.b32 p, " FLAG ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE \
-               "." TYPE " {" SUMS_##N "}, " DESCRIPTORS ", p, 1, 1, " TRANSPOSES ";}"                          \
-               : OPERANDS_##N : "l"(a), "l"(b), "r"(accumulate))
-#define WGMMA_OF_TYPE(N, TYPE, DESCRIPTORS, FLAG)                      \
+               "." TYPE " {" SUMS_##N "}, " DESCRIPTORS ", p, 1, 1, " TRANSPOSES ";}"                            \
+               : OPERANDS_##N                                                                                    \
+               : "l"(a), "l"(b), "r"(accumulate))
+#define WGMMA_OF_TYPE(N, TYPE, DESCRIPTORS, FLAG)                            \
   if constexpr (TRANSPOSE_A) WGMMA(N, TYPE, DESCRIPTORS, FLAG, "1, 1");      \
   else if constexpr (TRANSPOSE_B) WGMMA(N, TYPE, DESCRIPTORS, FLAG, "0, 1"); \
   else WGMMA(N, TYPE, DESCRIPTORS, FLAG, "0, 0");
-#define WGMMA_OF_WIDTH(N, DESCRIPTORS, FLAG)                                                      \
-  if constexpr (WIDTH == N && is_same<T, bf16>) { WGMMA_OF_TYPE(N, "bf16", DESCRIPTORS, FLAG) } \
-  if constexpr (WIDTH == N && is_same<T, f16>) { WGMMA_OF_TYPE(N, "f16", DESCRIPTORS, FLAG) }
+#define WGMMA_OF_WIDTH(N, DESCRIPTORS, FLAG)      \
+  if constexpr (WIDTH == N && is_same<T, bf16>) { \
+    WGMMA_OF_TYPE(N, "bf16", DESCRIPTORS, FLAG)   \
+  }                                               \
+  if constexpr (WIDTH == N && is_same<T, f16>) {  \
+    WGMMA_OF_TYPE(N, "f16", DESCRIPTORS, FLAG)    \
+  }
 
 // Starts sums (64 x WIDTH) = a (64 x 16) * b (16 x WIDTH), plus the old sums if `accumulate`.
 template <class T, int WIDTH, bool TRANSPOSE_A, bool TRANSPOSE_B>

@@ -5,17 +5,20 @@
 template <bool TRANSPOSED> inline void load_matrices(u32 line, u32 (&fragment)[4]) {
   if constexpr (TRANSPOSED)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(line));
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(line));
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) : "r"(line));
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(line));
 }
 
 inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(SHAPE, TYPE)                                                                                       \
-  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}," \
-      " {%0, %1, %2, %3};"                                                                                     \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                             \
+#define MMA(SHAPE, TYPE)                                           \
+  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE      \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"         \
+      " {%0, %1, %2, %3};"                                         \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (is_same<In, float>) MMA("m16n8k8", "tf32");
   if constexpr (is_same<In, bf16>) MMA("m16n8k16", "bf16");

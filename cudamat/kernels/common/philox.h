@@ -2,7 +2,9 @@
 #pragma once
 #include "common/portable.h"
 
-struct RandomBits { u32 word[4]; };
+struct RandomBits {
+  u32 word[4];
+};
 
 // `draw` counts calls or steps, and `index` the positions within one.
 inline RandomBits philox(u64 key, u64 draw, u64 index) {

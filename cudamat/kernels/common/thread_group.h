@@ -7,9 +7,15 @@ struct Crew {
   static constexpr int size = THREADS;
   const int rank = threadIdx.x;
 
-  template <class T> T sum(T x) const { return across_block<THREADS>(x, [](T a, T b) { return a + b; }); }
-  template <class T> T max(T x) const { return across_block<THREADS>(x, [](T a, T b) { return larger(a, b); }); }
-  template <class T> T min(T x) const { return across_block<THREADS>(x, [](T a, T b) { return smaller(a, b); }); }
+  template <class T> T sum(T x) const {
+    return across_block<THREADS>(x, [](T a, T b) { return a + b; });
+  }
+  template <class T> T max(T x) const {
+    return across_block<THREADS>(x, [](T a, T b) { return larger(a, b); });
+  }
+  template <class T> T min(T x) const {
+    return across_block<THREADS>(x, [](T a, T b) { return smaller(a, b); });
+  }
 };
 #else
 struct Crew {

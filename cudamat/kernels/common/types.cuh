@@ -2,13 +2,21 @@
 #pragma once
 #include "common/portable.h"
 
-struct bf16 { u16 bits; };
-struct f16 { u16 bits; };
+struct bf16 {
+  u16 bits;
+};
+struct f16 {
+  u16 bits;
+};
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
-template <bool FIRST, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> struct Choice {
+  using Type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+  using Type = B;
+};
 
 // Division by a constant is cheaper in 32 bits, so thread numbers are wide only where they must be.
 template <i64 LIMIT> using Count = typename Choice<(LIMIT < (1ll << 31)), u32, u64>::Type;
@@ -58,8 +66,7 @@ template <class T, int V> struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16
   }
 };
 
-template <int V, class T>
-inline Vector<T, V> load(const T* from) {
+template <int V, class T> inline Vector<T, V> load(const T* from) {
   return *reinterpret_cast<const Vector<T, V>*>(from);
 }
 
@@ -81,7 +88,7 @@ template <int V, class T> inline void store(T* to, const float (&values)[V]) {
 // landed. Its pointers must not be __restrict__, or the compiler may move their loads above the wait.
 inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" : : : "memory");
 #endif
 }
 

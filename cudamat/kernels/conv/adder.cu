@@ -1,6 +1,7 @@
 // An adder layer's forward pass or input gradient, over the patches of implicit_gemm.cuh. The filters are float32.
-// A thread has EACH rows of BN columns in registers, and reads its own patches; the block shares STAGE steps of filters.
-// Constants: those, THREADS, the product's, and CLIPS_EXACTLY, without which a clip is 2 * saturate((d + 1) / 2) - 1.
+// A thread has EACH rows of BN columns in registers, and reads its own patches; the block shares STAGE steps of
+// filters. Constants: those, THREADS, the product's, and CLIPS_EXACTLY, without which a clip is 2 * saturate((d + 1) /
+// 2) - 1.
 #include "conv/implicit_gemm.cuh"
 
 constexpr int V = C % 8 ? 4 : 8, STEPS = TAPS * C / V;
@@ -25,7 +26,8 @@ inline void stage_filters(const float* filters, int first, int column, float* st
 #pragma unroll
       for (int i = 0; i < 4; ++i) staged[(index + i) * BN + own] = four[i];
     } else {
-      const auto four = load_or_zeros<4>(filters, mirrored_filter_element(first + item * 4 / BN, column + item * 4 % BN));
+      const auto four =
+          load_or_zeros<4>(filters, mirrored_filter_element(first + item * 4 / BN, column + item * 4 % BN));
       const auto changed = [&](int i) { return IS_HALVED ? 0.5f * four[i] + 0.5f : four[i]; };
       store(staged + 4 * item, {changed(0), changed(1), changed(2), changed(3)});
     }

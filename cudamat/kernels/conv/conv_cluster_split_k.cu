@@ -91,8 +91,10 @@ inline void consume(Ring ring, Inbox& inbox, const BlockTile& tile, const Epilog
   });
 }
 
-extern "C" __global__ __cluster_dims__(SPLITS, 1, 1) __launch_bounds__(MULTIPLIERS + 32) void conv_cluster_split_k(
-    const __grid_constant__ TensorMap image, const __grid_constant__ TensorMap filters, const Epilogue epilogue) {
+extern "C" __global__ __cluster_dims__(SPLITS, 1, 1)
+    __launch_bounds__(MULTIPLIERS + 32) void conv_cluster_split_k(const __grid_constant__ TensorMap image,
+                                                                  const __grid_constant__ TensorMap filters,
+                                                                  const Epilogue epilogue) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
   Inbox& inbox = *reinterpret_cast<Inbox*>(shared + RING_BYTES);

@@ -37,7 +37,8 @@ struct Filters {
 
   void load_fragment(int column, int depth, u32 (&fragment)[4]) const {
     const int lane = threadIdx.x % 32;
-    const In* own = B_TRANSPOSED ? &lines[lane / 16 * 8 + lane % 8][lane / 8 % 2 * 8] : &lines[lane % 16][lane / 16 * 8];
+    const In* own =
+        B_TRANSPOSED ? &lines[lane / 16 * 8 + lane % 8][lane / 8 % 2 * 8] : &lines[lane % 16][lane / 16 * 8];
     const int offset = B_TRANSPOSED ? depth * PITCH + column : column * PITCH + depth;
     load_matrices<B_TRANSPOSED>(shared_address(own) + 2 * offset, fragment);
   }
@@ -91,14 +92,16 @@ inline void finish_sums(const ChannelSums& sums, float (&own)[SPANS][2 * V], flo
 #pragma unroll
       for (int distance = 4; distance < 32; distance *= 2)
         own[span][i] += __shfl_xor_sync(ALL_LANES, own[span][i], distance);
-    if (threadIdx.x % 32 < 4) store(scratch + 2 * (threadIdx.x / 32 * BN + span * SPAN + threadIdx.x % 4 * V), own[span]);
+    if (threadIdx.x % 32 < 4)
+      store(scratch + 2 * (threadIdx.x / 32 * BN + span * SPAN + threadIdx.x % 4 * V), own[span]);
   }
   __syncthreads();
   write_part<WARPS, BN, OUT_PITCH>(sums.parts, blockIdx.x, 0, scratch, threadIdx.x, THREADS);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo(
-    const In* image, const In* filters, const Epilogue epilogue, const ChannelSums sums) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo(const In* image, const In* filters,
+                                                                                 const Epilogue epilogue,
+                                                                                 const ChannelSums sums) {
   extern __shared__ __align__(16) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   float own_sums[SPANS][2 * V] = {};

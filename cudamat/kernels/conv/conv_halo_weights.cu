@@ -57,8 +57,8 @@ struct Shares {
 };
 static_assert(larger(sizeof(Stage) * STAGES, sizeof(Shares)) == SHARED_BYTES);
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo_weights(
-    const In* image, const In* dy, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo_weights(const In* image, const In* dy,
+                                                                                         const Epilogue epilogue) {
   extern __shared__ __align__(16) char memory[];
   Stage* stages = reinterpret_cast<Stage*>(memory);
   const int lane = threadIdx.x % 32, down = threadIdx.x / 32 / WARPS_ACROSS, half = lane / 8 % 2;

@@ -63,8 +63,9 @@ inline void consume(Ring ring, StagedTile& staged, const Epilogue& epilogue) {
       const int row = (first_strip + strip) * 64 + threadIdx.x / 32 % 4 * 16;
       pin(sums[strip]);
       if constexpr (WRITERS > 0) staged.put(sums[strip], row);
-      else write_strip<BN>(epilogue, sums[strip], tile.row + row, tile.split,
-                           [&](int offset) { return product_column(tile.column + offset); });
+      else
+        write_strip<BN>(epilogue, sums[strip], tile.row + row, tile.split,
+                        [&](int offset) { return product_column(tile.column + offset); });
     }
     if constexpr (WRITERS > 0) pass<STAGED, STAGING_THREADS>();
   }
@@ -83,9 +84,11 @@ template <int REGISTERS> inline void take_role() {
   if constexpr (TRADES_REGISTERS) change_registers<EQUAL_SHARE, REGISTERS>();
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_wgmma(
-    const __grid_constant__ TensorMap image, const __grid_constant__ TensorMap other, const Epilogue epilogue,
-    const ChannelSums sums) {
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        RESIDENT_BLOCKS) void conv_wgmma(const __grid_constant__ TensorMap image,
+                                                                         const __grid_constant__ TensorMap other,
+                                                                         const Epilogue epilogue,
+                                                                         const ChannelSums sums) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
   if (threadIdx.x < STAGES) {

@@ -22,7 +22,9 @@ struct Band {
   int image, top, first_point, points;
 
   explicit Band(u32 number)
-      : image(number / BANDS_PER_IMAGE), top(number % BANDS_PER_IMAGE * BAND), first_point((image * P + top) * Q),
+      : image(number / BANDS_PER_IMAGE),
+        top(number % BANDS_PER_IMAGE * BAND),
+        first_point((image * P + top) * Q),
         points(P % BAND ? smaller(BAND, P - top) * Q : BAND_POINTS) {}
 };
 

@@ -21,7 +21,9 @@ constexpr int POINTS = IMAGES * P * Q, TAPS = R * S;
 // Whether an operand's depth is its slow axis in memory.
 constexpr bool A_TRANSPOSED = MODE == WEIGHT_GRADIENT, B_TRANSPOSED = MODE != FORWARD;
 
-struct Corner { int image, y, x; };
+struct Corner {
+  int image, y, x;
+};
 
 inline Corner window_corner(u32 point) {
   return {int(point / (P * Q)), int(point / Q % P) * STRIDE_Y + ORIGIN_Y, int(point % Q) * STRIDE_X + ORIGIN_X};
@@ -44,6 +46,9 @@ template <int TILE_COLUMNS, int STEPS> struct Tile {
   int row, column, split, first, last;
 
   explicit Tile(u32 number)
-      : row(number % PER_SPLIT / ACROSS * BM), column(number % ACROSS * BN), split(SPLITS > 1 ? number / PER_SPLIT : 0),
-        first(i64(STEPS) * split / SPLITS), last(i64(STEPS) * (split + 1) / SPLITS) {}
+      : row(number % PER_SPLIT / ACROSS * BM),
+        column(number % ACROSS * BN),
+        split(SPLITS > 1 ? number / PER_SPLIT : 0),
+        first(i64(STEPS) * split / SPLITS),
+        last(i64(STEPS) * (split + 1) / SPLITS) {}
 };

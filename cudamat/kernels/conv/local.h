@@ -22,7 +22,8 @@ struct Local {
   }
 
   // `first` and `second` read the pass's operands: x and the filters, dy and the filters, or x and dy.
-  template <class First, class Second> float result(int pass, u32 pixel, int channel, First first, Second second) const {
+  template <class First, class Second>
+  float result(int pass, u32 pixel, int channel, First first, Second second) const {
     float sum = 0;
     if (pass == LOCAL_FORWARD) {
       const int image = pixel / (p * q), position = pixel % (p * q);

@@ -2,7 +2,8 @@
 #include "conv/narrow_groups.cuh"
 
 constexpr i64 ITEMS = i64(STRIPS) * VECTORS;
-constexpr int UNROLLED = R * S * RUN <= (SCATTER ? 4 : 9) ? S : 1;  // more would spill registers
+constexpr int UNROLLED
+= R * S * RUN <= (SCATTER ? 4 : 9) ? S : 1;  // more would spill registers
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups(const In* image, const In* filters,
                                                                        const Epilogue epilogue) {
@@ -16,7 +17,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups(const In*
   for (int first = 0; first < IN_GROUP; first += RUN)
 #pragma unroll UNROLLED
     for (int s = 0; s < S; ++s)
-      down_column(image, strip, s, column, first, [&](int r, const Inputs (&inputs)[STRIP]) {
+      down_column(image, strip, s, column, first, [&](int r, const Inputs(&inputs)[STRIP]) {
         const int tap = FIRST_TAP + r * TAP_STEP_Y + s * TAP_STEP_X;
 #pragma unroll
         for (int c = 0; c < RUN; ++c) {

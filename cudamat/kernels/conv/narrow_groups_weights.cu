@@ -20,7 +20,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups_weights(c
     Vector<In, V> gradients[STRIP];
 #pragma unroll
     for (int i = 0; i < STRIP; ++i) gradients[i] = load_or_zero<V>(top + i64(i) * Q * COLUMNS, strip.has(i));
-    down_column(image, strip, s, column, first, [&](int r, const Inputs (&inputs)[STRIP]) {
+    down_column(image, strip, s, column, first, [&](int r, const Inputs(&inputs)[STRIP]) {
 #pragma unroll
       for (int i = 0; i < STRIP; ++i)
 #pragma unroll

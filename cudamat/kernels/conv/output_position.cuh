@@ -5,7 +5,9 @@
 #pragma once
 #include "common/epilogue.cuh"
 
-struct Place { int pixel, channel; };
+struct Place {
+  int pixel, channel;
+};
 
 inline Place place(u32 row, u32 column) {
   if constexpr (SCATTER) {

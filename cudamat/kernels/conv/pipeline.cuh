@@ -61,8 +61,7 @@ inline void fill_stage(Stage& stage, const In* image, const In* other, const Blo
   fill<C>(stage.a, image, tile.row, depth, patches);
   if constexpr (MODE == FORWARD)
     fill<DEPTH>(stage.b, other, tile.column, depth, [](u32 i, u32 j) { return matrix_element<FILTERS, DEPTH>(i, j); });
-  else
-    fill<COLUMNS>(stage.b, other, depth, tile.column, [](u32 i, u32 j) { return mirrored_filter_element(i, j); });
+  else fill<COLUMNS>(stage.b, other, depth, tile.column, [](u32 i, u32 j) { return mirrored_filter_element(i, j); });
 }
 
 // Calls `multiply(stage)` for each step of the tile's share of the depth.

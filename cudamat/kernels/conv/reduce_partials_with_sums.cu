@@ -1,9 +1,10 @@
-// Adds up PARTS float32 matrices of ROWS x COLUMNS in order, as `reduce_partials.cu` does, and takes the result's channel
-// sums. A row is a pixel. Constants: also ACROSS, DOWN and V.
+// Adds up PARTS float32 matrices of ROWS x COLUMNS in order, as `reduce_partials.cu` does, and takes the result's
+// channel sums. A row is a pixel. Constants: also ACROSS, DOWN and V.
 #include "norm/channel_sums.cuh"
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_sums(const float* parts, const Epilogue epilogue,
-                                                                               const ChannelSums sums) {
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_sums(const float* parts,
+                                                                                     const Epilogue epilogue,
+                                                                                     const ChannelSums sums) {
   await_earlier_kernels();
   SummingThread<ACROSS, DOWN, V, COLUMNS> own;
   for (u32 row = blockIdx.x * DOWN + own.down; row < ROWS && own.channel < COLUMNS; row += gridDim.x * DOWN) {

@@ -16,9 +16,13 @@ struct StagedTile {
     const u32 own = shared_address(&rows[first_row + threadIdx.x % 16][threadIdx.x / 16 % 2 * 8]);
 #pragma unroll
     for (int column = 0; column < BN; column += 16) {
-      const auto pair = [&](int i) { return narrow_pair<In>(strip[column / 2 + 2 * i], strip[column / 2 + 2 * i + 1]); };
+      const auto pair = [&](int i) {
+        return narrow_pair<In>(strip[column / 2 + 2 * i], strip[column / 2 + 2 * i + 1]);
+      };
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(own + 2 * column), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory");
+                   :
+                   : "r"(own + 2 * column), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3))
+                   : "memory");
     }
   }
 };

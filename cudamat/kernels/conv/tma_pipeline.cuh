@@ -30,8 +30,9 @@ inline void copy_patches(u32 to, const TensorMap& image, u32 barrier, u32 point,
   const u32 tap = slab / SLABS, channel = slab % SLABS * LINE;
   const Corner corner = window_corner(point);
   if constexpr (POINTWISE) copy_box(to, image, barrier, channel, point);
-  else copy_windows(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S * DILATION_X,
-                    tap / S * DILATION_Y);
+  else
+    copy_windows(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S * DILATION_X,
+                 tap / S * DILATION_Y);
 }
 
 // That slab of a forward product's filters.

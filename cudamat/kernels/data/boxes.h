@@ -2,7 +2,9 @@
 #pragma once
 #include "data/crop.h"
 
-struct Sight { float start, stride, size; };  // along one axis of the crop, in pixels
+struct Sight {
+  float start, stride, size;
+};  // along one axis of the crop, in pixels
 
 struct FieldsOfView {
   int rows, columns;

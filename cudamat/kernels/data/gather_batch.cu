@@ -5,8 +5,8 @@
 
 extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* __restrict__ order, i64 batches,
                                         const i64* __restrict__ step, const float* __restrict__ mean,
-                                        const float* __restrict__ deviation, const float* __restrict__ noise,
-                                        u64 key, const Epilogue epilogue) {
+                                        const float* __restrict__ deviation, const float* __restrict__ noise, u64 key,
+                                        const Epilogue epilogue) {
   const Item<BATCH * OUT_PIXELS, V> item;
   if (!item.exists) return;
   constexpr Cropping HOW{CHANNELS, STORED_HEIGHT, STORED_WIDTH, HEIGHT, WIDTH, TRANSLATE, FLIP, PADDING, VIEWS};

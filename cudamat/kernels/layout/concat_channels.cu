@@ -7,7 +7,9 @@ struct Piece {
   const In* source;
   i64 pitch, first, start, end;
 };
-struct Pieces { Piece of[PIECES]; };
+struct Pieces {
+  Piece of[PIECES];
+};
 
 inline const In* locate(const Pieces& pieces, u32 pixel, int channel) {
   const In* found = nullptr;

@@ -3,7 +3,7 @@
 #include "loss/losses.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict__ x, const float* __restrict__ targets,
-                                                            In* output, Gradient* gradient, double* totals) {
+                                                           In* output, Gradient* gradient, double* totals) {
   constexpr int UNITS = CHANNELS * PIXELS;
   const i64 row = blockIdx.x;
   const auto offset = [&](u32 unit) { return (row * PIXELS + unit % PIXELS) * PITCH + unit / PIXELS; };
@@ -12,7 +12,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict_
     if constexpr (HAS_GRADIENT) gradient[offset(unit)] = narrow<Gradient>(dx);
   };
   for (int padding = UNITS + threadIdx.x; padding < PITCH * PIXELS; padding += THREADS) emit(padding, 0, 0);
-  score_case({UNITS, SOFTMAX, LABELLED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN},
-             [&](int unit) { return widen(x[offset(unit)]); }, targets + row * TARGET_PITCH, emit,
-             totals + TOTALS * row);
+  score_case(
+      {UNITS, SOFTMAX, LABELLED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN},
+      [&](int unit) { return widen(x[offset(unit)]); }, targets + row * TARGET_PITCH, emit, totals + TOTALS * row);
 }

@@ -3,8 +3,16 @@
 #include "common/thread_group.h"
 
 enum Loss {  // as in ops/losses.py
-  SQUARED_ERROR, LINEAR_ERROR, CROSS_ENTROPY_MULTINOMIAL, CROSS_ENTROPY_BINARY, CROSS_ENTROPY_DISTRIBUTED,
-  CLASSIFICATION_MULTINOMIAL, CLASSIFICATION_BINARY, HINGE_LINEAR, HINGE_QUADRATIC, NO_LOSS = -1
+  SQUARED_ERROR,
+  LINEAR_ERROR,
+  CROSS_ENTROPY_MULTINOMIAL,
+  CROSS_ENTROPY_BINARY,
+  CROSS_ENTROPY_DISTRIBUTED,
+  CLASSIFICATION_MULTINOMIAL,
+  CLASSIFICATION_BINARY,
+  HINGE_LINEAR,
+  HINGE_QUADRATIC,
+  NO_LOSS = -1
 };
 
 constexpr float LOG_FLOOR = 1e-10f;
@@ -39,11 +47,14 @@ struct Scoring {
   float margin;
 };
 
-inline bool is_cross_entropy(int loss) { return loss == CROSS_ENTROPY_MULTINOMIAL || loss == CROSS_ENTROPY_DISTRIBUTED; }
+inline bool is_cross_entropy(int loss) {
+  return loss == CROSS_ENTROPY_MULTINOMIAL || loss == CROSS_ENTROPY_DISTRIBUTED;
+}
 
 inline bool is_hinge(int loss) { return loss == HINGE_LINEAR || loss == HINGE_QUADRATIC; }
 
-constexpr int TOTALS = 4;  // the loss, the metric, the steps while that loss was still finite, and the cases that counted
+constexpr int TOTALS =
+    4;  // the loss, the metric, the steps while that loss was still finite, and the cases that counted
 
 // `input(unit)` reads the case and `emit(unit, output, gradient)` takes the results.
 template <class Input, class Emit>

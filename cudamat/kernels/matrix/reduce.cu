@@ -5,8 +5,12 @@
 
 enum Way { APART, NEIGHBOURS, JOINING };  // how one result's terms lie
 
-template <bool IS_SUM> struct Accumulator { using Type = float; };
-template <> struct Accumulator<true> { using Type = double; };
+template <bool IS_SUM> struct Accumulator {
+  using Type = float;
+};
+template <> struct Accumulator<true> {
+  using Type = double;
+};
 using Value = Accumulator<(REDUCER < LARGEST)>::Type;
 using Result = Partial<REDUCER, Value>;
 static_assert(sizeof(Result) == 16);  // as ops/matrices.pyx allocates

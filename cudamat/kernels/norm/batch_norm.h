@@ -15,10 +15,15 @@ struct Normalisation {
 
 // Four vectors with a value per channel. The forward passes read gamma, beta, the running mean and the running spread.
 // The backward pass reads the forward pass's scale, mean and inverse deviation.
-struct ChannelInputs { const float* of[4]; };
+struct ChannelInputs {
+  const float* of[4];
+};
 
-// MEASURE writes the running mean and spread to `first` and `second`, and MEASURE_GRADIENT gamma's and beta's gradients.
-struct ChannelOutputs { float *table, *first, *second; };
+// MEASURE writes the running mean and spread to `first` and `second`, and MEASURE_GRADIENT gamma's and beta's
+// gradients.
+struct ChannelOutputs {
+  float *table, *first, *second;
+};
 
 // With d = x - pivot: `sum` and `products` are those of d and d * d or, in the backward pass, of dy and dy * d.
 inline void settle_channel(Normalisation how, const float (&in)[4], float sum, float products, float pivot,

@@ -1,10 +1,11 @@
 // Adds up PARTS rows of channel sums, in a fixed order, and makes batch norm's coefficients. A block per four channels.
-// Constants: those of Normalisation, PARTS, THREADS, CHANNELS, PITCH, and Pivot, the type of `pivots` where there are any.
+// Constants: those of Normalisation, PARTS, THREADS, CHANNELS, PITCH, and Pivot, the type of `pivots` where there are
+// any.
 #include "norm/batch_norm.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const float* parts, const Pivot* pivots,
-                                                                      const ChannelInputs inputs,
-                                                                      const ChannelOutputs outputs) {
+                                                                          const ChannelInputs inputs,
+                                                                          const ChannelOutputs outputs) {
   await_earlier_kernels();
   const int own = threadIdx.x % 4, channel = 4 * blockIdx.x + own;
   float in[4];

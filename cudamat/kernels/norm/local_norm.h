@@ -31,7 +31,9 @@ struct LocalNorm {
   float add_scale, power, min_div;
 };
 
-struct Reach { i64 first, last; };
+struct Reach {
+  i64 first, last;
+};
 
 // The window of position i of `length`, or with `backward` the positions whose windows hold i.
 inline Reach window_of(i64 i, i64 length, int size, bool blocked, bool backward) {

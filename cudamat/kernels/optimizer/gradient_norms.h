@@ -6,13 +6,14 @@
 inline double squares_of(const float* gradients, Span span) {
   const Crew crew;
   double sum = 0;
-  for (i64 i = span.start + crew.rank; i < span.start + span.length; i += crew.size) sum += double(gradients[i]) * gradients[i];
+  for (i64 i = span.start + crew.rank; i < span.start + span.length; i += crew.size)
+    sum += double(gradients[i]) * gradients[i];
   return crew.sum(sum);
 }
 
 struct GradientNorms {
   i64 tensors;
-  const i64* bounds;      // a tensor's `squares` lie between two of these
+  const i64* bounds;  // a tensor's `squares` lie between two of these
   const double* squares;
   const double* settings;  // each tensor's wanted norm and its limit; then the limit of all together
   Pace* paces;

@@ -2,7 +2,7 @@
 #include "optimizer/gradient_norms.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void gradient_squares(const Span* spans, const float* gradients,
-                                                                        double* squares) {
+                                                                       double* squares) {
   const double sum = squares_of(gradients, spans[blockIdx.x]);
   if (threadIdx.x == 0) squares[spans[blockIdx.x].tensor] = sum;
 }

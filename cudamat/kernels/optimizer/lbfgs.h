@@ -13,7 +13,9 @@ struct Lbfgs {
   void find_direction(const Rule& rule, const Pace& pace, double* alphas) const {
     if (!pace.started) return;
     const Crew crew;
-    const auto each = [&](auto body) { for (i64 i = crew.rank; i < length; i += crew.size) body(i); };
+    const auto each = [&](auto body) {
+      for (i64 i = crew.rank; i < length; i += crew.size) body(i);
+    };
     const auto sum = [&](auto term) {
       double total = 0;
       each([&](i64 i) { total += term(i); });

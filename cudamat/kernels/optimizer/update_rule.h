@@ -19,14 +19,16 @@ struct Rule {
 struct Pace {
   float kept, added, by_velocity, by_gradient;
   float rate, momentum, started;
-  float history_scale;  // Adagrad's root of the step count, or what corrects the bias of Adam's root
+  float history_scale;        // Adagrad's root of the step count, or what corrects the bias of Adam's root
   float gradient_scale_root;  // see gradient_norms.h. The scale itself may be too small for a float
 
   float scaled(float gradient) const { return gradient * gradient_scale_root * gradient_scale_root; }
 };
 
 // A run of one tensor's elements. Where a norm applies, it is exactly one unit's weights.
-struct Span { i64 tensor, start, length; };
+struct Span {
+  i64 tensor, start, length;
+};
 
 inline double rate_at(const Rule& rule, i64 step, const int* milestones, int milestone_count) {
   constexpr double PI = 3.14159265358979323846;

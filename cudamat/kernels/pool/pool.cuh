@@ -5,9 +5,12 @@
 #include "pool/pool_window.h"
 
 // The tap (y * S + x) of each of V channels' first maximum.
-struct alignas(V * sizeof(Winner) < 16 ? V * sizeof(Winner) : 16) Winners { Winner tap[V]; };
+struct alignas(V * sizeof(Winner) < 16 ? V * sizeof(Winner) : 16) Winners {
+  Winner tap[V];
+};
 constexpr Winner NO_WINNER = Winner(-1);
-constexpr int UNROLLED = R * S <= 25 ? 25 : 16;
+constexpr int UNROLLED
+= R * S <= 25 ? 25 : 16;
 
 // Calls `visit(tap, inside, vector)` for each tap of an output pixel's window. Outside the image, the vector is any.
 template <class Visit> inline void for_each_tap(const In* x, u32 pixel, int channel, Visit visit) {

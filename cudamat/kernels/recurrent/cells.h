@@ -26,7 +26,10 @@ template <class Math> struct ForwardCells {
   T *y, *final_state, *final_cell, *previous, *saved;
   float* memory;
 
-  struct Fetched { T projected[4], state; float bias[4], memory, length; };
+  struct Fetched {
+    T projected[4], state;
+    float bias[4], memory, length;
+  };
 
   static constexpr int rounds(Sweep how) { return how.steps; }
   static constexpr int source_time(Sweep how, int round) { return how.time(round); }
@@ -99,7 +102,10 @@ template <class Math> struct BackwardCells {
   T *projected, *recurrent, *initial_state, *initial_cell;
   float* carried;  // for each unit, the gradients of its state and its cell that pass through no weights
 
-  struct Fetched { T saved[4], dy; float memory, length, state, cell; };
+  struct Fetched {
+    T saved[4], dy;
+    float memory, length, state, cell;
+  };
 
   static constexpr int rounds(Sweep how) { return how.steps + 1; }
   static constexpr int source_time(Sweep how, int round) { return round ? how.time(how.steps - round) : -1; }
@@ -148,7 +154,8 @@ template <class Math> struct BackwardCells {
     } else if (how.cell == GRU_CELL) {
       const float kept = Math::logistic(a(1)), fresh = Math::tanh(a(2));
       reset = Math::logistic(a(0)), da[2] = dh * (1 - kept) * (1 - fresh * fresh);
-      da[0] = da[2] * a(3) * reset * (1 - reset), da[1] = dh * (got.memory - fresh) * kept * (1 - kept), state = dh * kept;
+      da[0] = da[2] * a(3) * reset * (1 - reset), da[1] = dh * (got.memory - fresh) * kept * (1 - kept),
+      state = dh * kept;
     } else {
       const float y = Math::tanh(a(0));
       da[0] = how.cell == TANH_CELL ? dh * (1 - y * y) : a(0) > 0 ? dh : 0;

@@ -5,10 +5,10 @@
 inline void publish_element(In* to, float value) {
   if constexpr (sizeof(In) == 4) {
     const u32 bits = smaller(__float_as_uint(value), 0xFFFFFFFEu);
-    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(bits) : "memory");
+    asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" : : "l"(to), "r"(bits) : "memory");
   } else {
     const u16 bits = smaller<u16>(u16(narrow_pair<In>(value, 0)), 0xFFFE);
-    asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(to), "h"(bits) : "memory");
+    asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" : : "l"(to), "h"(bits) : "memory");
   }
 }
 
@@ -17,9 +17,9 @@ template <int V> inline Vector<In, V> look_at(const In* from) {
   u32* word = seen.word;
   if constexpr (sizeof(seen) == 16)
     asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(from));
-  else
-    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                 : "l"(from));
+  else asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(word[0]), "=r"(word[1]) : "l"(from));
   return seen;
 }
 
@@ -49,7 +49,8 @@ inline void meet_grid(u64* arrivals) {
   if (threadIdx.x == 0) {
     __threadfence();
     const u64 everyone = (atomicAdd(arrivals, 1ull) / gridDim.x + 1) * gridDim.x;
-    while (*static_cast<volatile u64*>(arrivals) < everyone) {}
+    while (*static_cast<volatile u64*>(arrivals) < everyone) {
+    }
     __threadfence();
   }
   __syncthreads();

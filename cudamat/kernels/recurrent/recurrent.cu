@@ -2,8 +2,8 @@
 //
 // An item is UNITS units of eight cases. In each round a block waits for those cases' published rows, multiplies them
 // by its units' rows of `weights`, and finishes a unit of a case on each thread. The warps form WARPS_DOWN groups
-// of those rows, and share the depth within each. With HOLDS_WEIGHTS, a block's items all have the same units, and their
-// weights stay in registers; otherwise the caches keep what they can. The constants come from ops/recurrent.py.
+// of those rows, and share the depth within each. With HOLDS_WEIGHTS, a block's items all have the same units, and
+// their weights stay in registers; otherwise the caches keep what they can. The constants come from ops/recurrent.py.
 #include "recurrent/cells.h"
 #include "recurrent/exchange.cuh"
 #include "common/mma.cuh"
@@ -57,7 +57,8 @@ struct Multiplier {
 #pragma unroll
     for (int stretch = 0; stretch < (HOLDS_WEIGHTS ? STRETCHES : 0); ++stretch)
 #pragma unroll
-      for (int i = 0; i < OWN_LINES / 8; ++i) held[stretch][i] = weights_of(blockIdx.x % SLICES, 8 * i + group, stretch);
+      for (int i = 0; i < OWN_LINES / 8; ++i)
+        held[stretch][i] = weights_of(blockIdx.x % SLICES, 8 * i + group, stretch);
   }
 
   int depth_of(int stretch) const { return ((warp % WARPS_ACROSS * STRETCHES + stretch) * 4 + quarter) * V; }
@@ -129,7 +130,8 @@ struct Multiplier {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void recurrent(const Cells cells, const In* weights, u64* arrivals) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void recurrent(const Cells cells, const In* weights,
+                                                                   u64* arrivals) {
   constexpr Sweep HOW{CELL, CASES, STEPS, HIDDEN, IS_REVERSED, PITCH, GATES_PITCH, LENGTHS_PITCH};
   __shared__ float parts[2][WARPS_ACROSS][TILE][LINES + 4];  // items take turns, so that one barrier serves each
   prepare(cells);
@@ -156,7 +158,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void recurrent(const Cells c
       if (exists) fetched = cells.fetch(HOW, row, unit, round);
       if (exists && unit % 8 == 0 && round + FORESIGHT < STEPS)
         cells.foresee(HOW, row, unit, round + FORESIGHT, [](const void* place) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+          asm volatile("prefetch.global.L2 [%0];" : : "l"(place));
         });
       float products[4] = {};
       if (const int time = Cells::source_time(HOW, round); time >= 0) {

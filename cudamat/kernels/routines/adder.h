@@ -9,7 +9,9 @@ namespace routines {
 constexpr int TILE_CASES = 128, TILE_FILTERS = 8, TILE_CHANNELS = 4;  // as in images/adder.py
 
 // The channels of the images, and of the outputs, that take part. Filters are [channel][ky][kx][filter].
-struct Chosen { i64 first_channel, channels, first_filter, filters; };
+struct Chosen {
+  i64 first_channel, channels, first_filter, filters;
+};
 
 // The `index`th run of SIZE among `total` things.
 template <int SIZE> struct Run {
@@ -75,9 +77,8 @@ inline void adder_image_gradient(Team team, const float* images, const float* hi
     return g.pixel({column, row, int(chosen.first_channel + channels[c]), 0}) + cases.first;
   };
   float x[TILE_CHANNELS][Team::AT_ONCE], totals[TILE_CHANNELS][Team::AT_ONCE];
-  channels.each([&](int c) {
-    team.sweep(cases.count, [&](int i, int n) { x[c][i] = images[start(c) + n], totals[c][i] = 0; });
-  });
+  channels.each(
+      [&](int c) { team.sweep(cases.count, [&](int i, int n) { x[c][i] = images[start(c) + n], totals[c][i] = 0; }); });
   for_each_place(g.x.windows_over(column), g.y.windows_over(row), chosen.first_filter, {0, 1}, [&](Place window) {
     const float* dy = hidden + g.window(window) + cases.first;
     const i64 tap = column - g.x.start(window.x) + g.x.kernel * (row - g.y.start(window.y));
@@ -86,9 +87,8 @@ inline void adder_image_gradient(Team team, const float* images, const float* hi
     for (int f = 0; f < int(chosen.filters); ++f, dy += hidden_step)
       channels.each([&](int c) {
         const float weight = w[weight_step * channels[c] + f];
-        team.sweep(cases.count, [&](int i, int n) {
-          totals[c][i] += dy[n] * smaller(larger(weight - x[c][i], -1.f), 1.f);
-        });
+        team.sweep(cases.count,
+                   [&](int i, int n) { totals[c][i] += dy[n] * smaller(larger(weight - x[c][i], -1.f), 1.f); });
       });
   });
   channels.each([&](int c) {
@@ -98,7 +98,9 @@ inline void adder_image_gradient(Team team, const float* images, const float* hi
 ROUTINE(adder_image_gradient);
 
 // How many windows and cases each part of the filters' gradient sums. Both fit 32 bits.
-struct Share { i64 windows, cases; };
+struct Share {
+  i64 windows, cases;
+};
 
 // A team for each tap, run of channels, run of filters and part, in that order. `parts` is [part][as the filters].
 // Every difference is taken before it is multiplied, so nothing cancels where images and filters are far from 0.

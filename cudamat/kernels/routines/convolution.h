@@ -5,7 +5,9 @@
 namespace routines {
 
 // Some rows of the windows of one frame, on some channels. Their patches are [kt][channel][ky][kx][row][x][case].
-struct Band { i64 frame, first_row, rows, first_channel, channels; };
+struct Band {
+  i64 frame, first_row, rows, first_channel, channels;
+};
 
 // A team for each tap of each window.
 inline void gather_patches(Team team, const float* images, float* patches, Geometry g, Band band) {
@@ -16,9 +18,12 @@ inline void gather_patches(Team team, const float* images, float* patches, Geome
                     int(band.first_channel) + tap.channel, g.t.start(band.frame) + tap.t};
   const bool is_inside = is_within(pixel.x, g.x.size) && is_within(pixel.y, g.y.size) && is_within(pixel.t, g.t.size);
   const i64 from = g.pixel(pixel), to = g.cases * team.column;
-  team.fold(g.cases, 0, [&](auto take) {
-    if (is_inside) take([&](float, i64 n) { return images[from + n]; });
-  }, [&](i64 n, float value) { patches[to + n] = value; });
+  team.fold(
+      g.cases, 0,
+      [&](auto take) {
+        if (is_inside) take([&](float, i64 n) { return images[from + n]; });
+      },
+      [&](i64 n, float value) { patches[to + n] = value; });
 }
 ROUTINE(gather_patches);
 
@@ -30,13 +35,17 @@ inline void scatter_patches(Team team, const float* patches, float* images, Geom
   const Range over = g.y.windows_over(pixel.y);
   const Range rows{larger<int>(over.first, band.first_row), smaller<int>(over.last, band.first_row + band.rows)};
   const i64 map = at.channel + band.channels * at.t, to = g.pixel(pixel);
-  team.fold(g.cases, 0, [&](auto take) {
-    for_each_place(g.x.windows_over(pixel.x), rows, 0, {0, 1}, [&](Place window) {
-      const i64 tap = pixel.x - g.x.start(window.x) + g.x.kernel * (pixel.y - g.y.start(window.y) + g.y.kernel * map);
-      const i64 from = g.cases * (window.x + g.x.count * (window.y - band.first_row + band.rows * tap));
-      take([&](float sum, i64 n) { return sum + patches[from + n]; });
-    });
-  }, [&](i64 n, float sum) { images[to + n] += sum; });
+  team.fold(
+      g.cases, 0,
+      [&](auto take) {
+        for_each_place(g.x.windows_over(pixel.x), rows, 0, {0, 1}, [&](Place window) {
+          const i64 tap =
+              pixel.x - g.x.start(window.x) + g.x.kernel * (pixel.y - g.y.start(window.y) + g.y.kernel * map);
+          const i64 from = g.cases * (window.x + g.x.count * (window.y - band.first_row + band.rows * tap));
+          take([&](float sum, i64 n) { return sum + patches[from + n]; });
+        });
+      },
+      [&](i64 n, float sum) { images[to + n] += sum; });
 }
 ROUTINE(scatter_patches);
 
@@ -48,8 +57,8 @@ inline void tap_products(Team team, const float* images, const float* hidden, fl
   for (int column = 0; column < g.x.count && is_within(y, g.y.size); ++column) {
     const int x = g.x.start(column) + at.channel;
     if (!is_within(x, g.x.size)) continue;
-    const float *pixel = images + g.pixel({x, y, int(band.first_channel) + channel, 0});
-    const float *window = hidden + g.window({column, row, channel, 0});
+    const float* pixel = images + g.pixel({x, y, int(band.first_channel) + channel, 0});
+    const float* window = hidden + g.window({column, row, channel, 0});
     for (i64 n = team.rank; n < g.cases; n += team.size) sum += pixel[n] * window[n];
   }
   sum = team.sum(sum);

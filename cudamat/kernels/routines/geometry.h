@@ -4,7 +4,9 @@
 
 namespace routines {
 
-struct Range { int first, last; };
+struct Range {
+  int first, last;
+};
 
 // Window i of `count` starts at pixel i * stride - padding of `size`. All of those fit 32 bits, which divide faster.
 struct Axis {
@@ -23,7 +25,9 @@ struct Axis {
   }
 };
 
-struct Place { int x, y, channel, t; };
+struct Place {
+  int x, y, channel, t;
+};
 
 inline Place place_of(i64 index, u32 width, u32 height, u32 channels) {
   const u32 line = u32(index) / width, map = line / height;

@@ -44,14 +44,17 @@ template <class Total>
 inline void accumulate(Team team, const float* x, const float* indices, float* out, i64 rows, i64 columns, float mult,
                        i64 averages) {
   i64 matches = 0;
-  team.fold<Total>(rows, 0, [&](auto take) {
-    matches = 0;
-    for (i64 j = 0; j < columns; ++j) {
-      if (index_of(indices[j]) != team.column) continue;
-      ++matches;
-      take([&](Total sum, i64 row) { return sum + x[row + rows * j]; });
-    }
-  }, [&](i64 row, Total sum) { out[row + rows * team.column] = mult * (averages && matches ? sum / matches : sum); });
+  team.fold<Total>(
+      rows, 0,
+      [&](auto take) {
+        matches = 0;
+        for (i64 j = 0; j < columns; ++j) {
+          if (index_of(indices[j]) != team.column) continue;
+          ++matches;
+          take([&](Total sum, i64 row) { return sum + x[row + rows * j]; });
+        }
+      },
+      [&](i64 row, Total sum) { out[row + rows * team.column] = mult * (averages && matches ? sum / matches : sum); });
 }
 
 inline void accumulate_columns(Team team, const float* x, const float* indices, float* out, i64 rows, i64 columns,

@@ -4,7 +4,9 @@
 
 namespace routines {
 
-struct Cropping { i64 width, height, channels, patch_width, patch_height; };
+struct Cropping {
+  i64 width, height, channels, patch_width, patch_height;
+};
 
 // Images are columns of [channel][y][x]. Patches are too, or with `by_rows` they are rows.
 inline void extract_patches(Cell cell, const float* images, const float* lefts, const float* tops, const float* flips,

@@ -24,23 +24,28 @@ template <class Total = float, class Step, class Finish>
 inline void fold_window(Team team, const Geometry& g, float start, Step step, Finish finish) {
   const Place window = place_of(team.column, g.x.count, g.y.count, g.channels);
   const i64 own = g.cases * team.column;
-  team.fold<Total>(g.cases, start, [&](auto take) {
-    for_each_pixel(g, window, [&](Place pixel) {
-      const i64 from = g.pixel(pixel);
-      take([&](Total total, i64 n) { return step(total, from + n, own + n); });
-    });
-  }, [&](i64 n, Total total) { finish(own + n, total, window); });
+  team.fold<Total>(
+      g.cases, start,
+      [&](auto take) {
+        for_each_pixel(g, window, [&](Place pixel) {
+          const i64 from = g.pixel(pixel);
+          take([&](Total total, i64 n) { return step(total, from + n, own + n); });
+        });
+      },
+      [&](i64 n, Total total) { finish(own + n, total, window); });
 }
 
 inline void max_pool(Team team, const float* images, float* out, Geometry g) {
-  fold_window(team, g, -2e38f, [&](float top, i64 at, i64) { return larger(top, images[at]); },
-              [&](i64 at, float top, Place) { out[at] = top; });
+  fold_window(
+      team, g, -2e38f, [&](float top, i64 at, i64) { return larger(top, images[at]); },
+      [&](i64 at, float top, Place) { out[at] = top; });
 }
 ROUTINE(max_pool);
 
 template <class Total> inline void average_window(Team team, const float* images, float* out, const Geometry& g) {
-  fold_window<Total>(team, g, 0, [&](Total sum, i64 at, i64) { return sum + images[at]; },
-                     [&](i64 at, Total sum, Place window) { out[at] = sum / area_of(g, window); });
+  fold_window<Total>(
+      team, g, 0, [&](Total sum, i64 at, i64) { return sum + images[at]; },
+      [&](i64 at, Total sum, Place window) { out[at] = sum / area_of(g, window); });
 }
 
 inline void average_pool(Team team, const float* images, float* out, Geometry g) {
@@ -55,9 +60,9 @@ ROUTINE(average_pool_in_float64);
 
 inline void max_pool_tangent(Team team, const float* images, const float* tangents, const float* maxes, float* out,
                              Geometry g, float keep) {
-  fold_window(team, g, 0,
-              [&](float sum, i64 at, i64 own) { return sum + (images[at] == maxes[own] ? tangents[at] : 0); },
-              [&](i64 at, float sum, Place) { blend(out[at], keep, sum); });
+  fold_window(
+      team, g, 0, [&](float sum, i64 at, i64 own) { return sum + (images[at] == maxes[own] ? tangents[at] : 0); },
+      [&](i64 at, float sum, Place) { blend(out[at], keep, sum); });
 }
 ROUTINE(max_pool_tangent);
 
@@ -66,20 +71,23 @@ inline void pool_gradient(Team team, const float* images, const float* maxes, co
                           Geometry g, float keep) {
   const Place pixel = place_of(team.column, g.x.size, g.y.size, g.channels);
   const i64 own = g.cases * team.column;
-  team.fold(g.cases, 0, [&](auto take) {
-    for_each_window(g, pixel, [&](Place window) {
-      const i64 from = g.window(window);
-      if (images) {
-        take([&](float sum, i64 n) {
-          const float gradient = gradients[from + n];
-          return sum + (images[own + n] == maxes[from + n] ? gradient : 0);
+  team.fold(
+      g.cases, 0,
+      [&](auto take) {
+        for_each_window(g, pixel, [&](Place window) {
+          const i64 from = g.window(window);
+          if (images) {
+            take([&](float sum, i64 n) {
+              const float gradient = gradients[from + n];
+              return sum + (images[own + n] == maxes[from + n] ? gradient : 0);
+            });
+          } else {
+            const float share = 1 / area_of(g, window);
+            take([&](float sum, i64 n) { return sum + share * gradients[from + n]; });
+          }
         });
-      } else {
-        const float share = 1 / area_of(g, window);
-        take([&](float sum, i64 n) { return sum + share * gradients[from + n]; });
-      }
-    });
-  }, [&](i64 n, float sum) { blend(out[own + n], keep, sum); });
+      },
+      [&](i64 n, float sum) { blend(out[own + n], keep, sum); });
 }
 ROUTINE(pool_gradient);
 

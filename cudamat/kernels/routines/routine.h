@@ -13,7 +13,9 @@
 #define ROUTINE(name)  // the CPU back end redefines this, to list it
 
 // One element of the rows x columns that a routine is run over. `at` is row + rows * column.
-struct Cell { i64 row, column, at; };
+struct Cell {
+  i64 row, column, at;
+};
 
 // The threads that share one column's work: up to a warp, or on the CPU one. All call `sum` and `largest` together.
 // `sweep` calls body(i, row) for a member's rows of at most 128, and may repeat the last to spare the GPU branches.
@@ -53,11 +55,17 @@ struct Team {
     for (int i = 0; i < count; ++i) body(i);
   }
 
-  template <class Body> void sweep(int rows, Body body) const { repeat(rows, [&](int i) { body(i, i); }); }
+  template <class Body> void sweep(int rows, Body body) const {
+    repeat(rows, [&](int i) { body(i, i); });
+  }
 #endif
 
-  template <class T> T sum(T x) const { return across(x, [](T a, T b) { return a + b; }); }
-  template <class T> T largest(T x) const { return across(x, [](T a, T b) { return larger(a, b); }); }
+  template <class T> T sum(T x) const {
+    return across(x, [](T a, T b) { return a + b; });
+  }
+  template <class T> T largest(T x) const {
+    return across(x, [](T a, T b) { return larger(a, b); });
+  }
 
   // For each row, folds some steps into a total and calls finish(row, total). `steps(take)` calls take(step) for each,
   // where step(total, row) gives the next total. Several rows go at once, which shares the work of finding the steps.
