@@ -160,7 +160,10 @@ def sum_parts_measuring(parts: Buffer, count: int, target: Target) -> tuple[list
     blocks = SummingBlocks.of(target.out, 4)
     sums = target.summing(blocks.grid[0])
     constants = {"PARTS": count, "SUMMED": sums.summed, **blocks.constants(), **target.constants()}
-    kernel, arguments = specialise("reduce_partials_with_sums", **constants), (parts, target.argument(), sums.argument())
+    kernel, arguments = (
+        specialise("reduce_partials_with_sums", **constants),
+        (parts, target.argument(), sums.argument()),
+    )
     return [KernelLaunch(kernel, blocks.grid, blocks.threads, arguments, [target.out, sums.parts])], sums.parts
 
 
