@@ -4,8 +4,6 @@ import numpy as np
 from PIL import Image
 
 from convnet.data.images.preprocessing import cut_for
-from convnet.data.images.stored_transform import StoredCut
-from convnet.data.images.transform import Cut
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.support.errors import ConvnetError
@@ -44,8 +42,7 @@ def as_images(batch: np.ndarray) -> list[Image.Image]:
 
 def fits_as_it_is(batch: np.ndarray, layer: Layer) -> bool:
     """Returns whether the images have the layer's shape, and its preprocessing would neither resize nor crop them."""
-    cut: Cut | StoredCut = cut_for(layer, layer.config.preprocessing)
-    box = (cut.cut if isinstance(cut, StoredCut) else cut).box
+    box = cut_for(layer, layer.config.preprocessing).box
     return batch.shape[1:] == tuple(layer.shape) and box == (layer.shape.width, layer.shape.height)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.data.images.formats.loading import Source
+from convnet.data.images.views import view_count
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import precision_on
@@ -34,7 +35,7 @@ class Request(NamedTuple):
 
     @property
     def views(self) -> int:
-        return 10 if self.ten_crop else 1
+        return view_count(self.ten_crop)
 
 
 def mean_of_views(rows: np.ndarray, request: Request) -> np.ndarray:

@@ -8,7 +8,7 @@ import pytest
 from image_kit import WHOLE, problem_with, saved, smooth, views, write_png
 from PIL import Image
 
-from convnet.data.images import decoding
+from convnet.data.images import transform
 from convnet.data.images.decoding import looks_like_photo
 from convnet.data.images.transform import Cut
 
@@ -60,7 +60,7 @@ def test_a_large_jpeg_is_decoded_at_a_fraction_without_shifting(orientation):
     upright = np.stack([127 + 120 * np.sin(x / 17), 127 + 120 * np.sin(y / 17), x / 2], 2).astype(np.uint8)
     cut = Cut((9, 8), (10, 9), "STRETCH")
     name = saved(STORED_AS[orientation](upright), "a.jpg", orientation, **EXACT_JPEG)
-    assert sorted(decoding._read(name, cut).pixels.size) == [41, 51]
+    assert sorted(transform._read(name, cut).pixels.size) == [41, 51]
     assert np.abs(views(name, cut) - views(saved(upright), cut))[0, 1:-1, 1:-1].max() <= 3
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convnet.data.images.decoding import Size
+from convnet.data.images.views import Size
 
 
 def resized(pixels: np.ndarray, size: Size, corner: Size = (0, 0), part: Size | None = None) -> np.ndarray:

@@ -6,6 +6,7 @@ from PIL import Image, UnidentifiedImageError
 
 from convnet.data.images.formats.loading import Source, is_image, jpeg_header, load
 from convnet.data.images.formats.refusals import Refused, too_large, unsupported
+from convnet.data.images.views import Size
 
 # By EXIF's orientation: the turn, and whether the stored right or bottom edge ends up at the left, and on top.
 TURNS = {
@@ -18,7 +19,6 @@ TURNS = {
     8: (Image.Transpose.ROTATE_90, False, True),
 }
 
-Size = tuple[int, int]  # width first, as in Pillow
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 
 

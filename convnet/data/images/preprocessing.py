@@ -1,15 +1,15 @@
 """Turns an input layer's `preprocessing` into the transform that resizes and crops an image."""
 
-from convnet.data.images.decoding import Size
 from convnet.data.images.stored_transform import StoredCut
 from convnet.data.images.transform import Cut
+from convnet.data.images.views import Size
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import MAX_RESIZE, UNSTATED, read_statistic, states_scale
 from convnet.formats.pbtxt.schema import Config, enum_name
 from convnet.support.errors import ConvnetError
 
 
-def cut_for(layer: Layer, settings: Config, ten_crop: bool = False, min_area: float = 0.0) -> Cut | StoredCut:
+def cut_for(layer: Layer, settings: Config, ten_crop: bool = False, min_area: float = 0.0) -> Cut:
     """Returns how images are resized and cropped. With a `min_area`, the crop is random."""
     height, width, channels = layer.shape
     if layer.frames > 1:
@@ -34,7 +34,7 @@ def cut_for(layer: Layer, settings: Config, ten_crop: bool = False, min_area: fl
     if interpolation == "HALF_PIXEL_BILINEAR" and (min_area or fit == "LETTERBOX"):
         return cut._replace(interpolation="BILINEAR")
     is_plain = min_area or (stored == size and interpolation != "HALF_PIXEL_BILINEAR")
-    return cut if is_plain else StoredCut(cut, stored)
+    return cut if is_plain else StoredCut(*cut._replace(stored_size=stored if stored != size else None))
 
 
 def describe(layer: Layer, settings: Config) -> str:
@@ -44,7 +44,6 @@ def describe(layer: Layer, settings: Config) -> str:
     if layer.frames > 1 or layer.shape.channels not in (1, 3):
         return f"Bytes are divided by 255, and normalised with {scale}."
     cut = cut_for(layer, settings)
-    cut = cut.cut if isinstance(cut, StoredCut) else cut
     size, box = (f"{height}x{width}" for width, height in (cut.size, cut.box))
     scaled = {"CROP": f"scaled to cover {box}", "STRETCH": f"stretched to {box}", "LETTERBOX": f"fitted into {box}"}
     return (

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
-from convnet.data.images.decoding import Size, explain, upright_size
+from convnet.data.images.decoding import explain, upright_size
 from convnet.data.images.raw_transforms import BoxCut, Choice, ImageCut, Jitter, RawCut, WindowCut
 from convnet.data.images.rows import RowDecoder, short_path
+from convnet.data.images.views import Size, view_count
 from convnet.data.rows import Turn
 from convnet.data.sizes import image_shape, raw_image_size
 from convnet.data.tables.boxes import read_sized_boxes, read_weighted_boxes
@@ -74,7 +75,7 @@ class ImageRows(ListedRows):
         height, width = raw_image_size(config, layer)
         jitter = Jitter(config.min_scale, int(abs(config.random_rotate_max_angle))) if config.jitter_raw_image else None
         cut = ImageCut(self._size, self._colours, (width, height), jitter, _context(config), config.center_on_bbox)
-        self._start(cut, np.full(len(self.paths), 10 if config.avg10_full_image else 1))
+        self._start(cut, np.full(len(self.paths), view_count(config.avg10_full_image)))
 
     def _choice(self, image: int, part: int, turn: Turn) -> Choice:
         seed = key_for(*self.key, image, int(turn.number)) if self.is_random else 0

@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from convnet.data.images.bilinear import covering, resized
-from convnet.data.images.decoding import Box, Size, read_whole
+from convnet.data.images.decoding import Box, read_whole
 from convnet.data.images.formats.refusals import Refused
+from convnet.data.images.views import CLOCKWISE, Size, views_of
 
 _latest = threading.local()  # neighbouring rows often come from one image
 
@@ -83,10 +84,9 @@ class ImageCut(RawCut):
             (left, top, right, bottom), degrees = self.jitter.draw(_size_of(image), self.raw_size, choice.seed)
             image = _rotated(image[top:bottom, left:right], degrees)
         whole = self.raw_size if self.jitter else covering(_size_of(image), self.raw_size)
-        right, bottom = whole[0] - self.size[0], whole[1] - self.size[1]
-        corners = (right // 2, bottom // 2), (0, 0), (right, 0), (right, bottom), (0, bottom)
-        view = resized(image, whole, corners[choice.view % 5], self.size)
-        return self.planar(view[:, ::-1] if choice.view >= 5 else view)
+        view = views_of(whole, self.size, ten_crop=True, corners=CLOCKWISE)[choice.view]
+        crop = resized(image, whole, view.offset, self.size)
+        return self.planar(crop[:, ::-1] if view.is_mirrored else crop)
 
     def _around(self, image: np.ndarray, box: Box, stated: Size) -> np.ndarray:
         size = _size_of(image)

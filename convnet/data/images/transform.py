@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, Protocol
 from PIL import Image
 
 from convnet.data.images import resampling
-from convnet.data.images.decoding import Box, Size, Upright, explain, read_upright
+from convnet.data.images.decoding import Box, Upright, explain, read_upright
 from convnet.data.images.formats.loading import Source
+from convnet.data.images.views import Size, render, view_count, views_of
 
 DRAFT_MARGIN = 4  # a JPEG is decoded at a fraction of its size only while it stays so many times the size needed
 WIDEST_CROP, CROP_TRIES = 4 / 3, 10
 GREY = 128
-View = Sequence[bytes | memoryview]  # a grey plane, or a red, a green and a blue one
+Planes = Sequence[bytes | memoryview]  # a grey plane, or a red, a green and a blue one
 
 
 class Cutter(Protocol):
@@ -45,10 +46,11 @@ class Cut(NamedTuple):
     least_area: float = 0.0
     ten_crop: bool = False
     bit_depth: int = 0
+    stored_size: Size | None = None  # used only by `StoredCut`
 
     @property
     def views(self) -> int:
-        return 10 if self.ten_crop else 1
+        return view_count(self.ten_crop)
 
     @property
     def view_bytes(self) -> int:
@@ -61,7 +63,7 @@ class Cut(NamedTuple):
         return b"".join(planes)
 
 
-def _resized(photo: Upright, box: Box, size: Size, interpolation: str) -> View:
+def _resized(photo: Upright, box: Box, size: Size, interpolation: str) -> Planes:
     left, top = photo.left + box[0], photo.top + box[1]
     right, bottom = min(photo.left + box[2], photo.pixels.width), min(photo.top + box[3], photo.pixels.height)
     if interpolation in resampling.REACHES:
@@ -73,7 +75,7 @@ def _resized(photo: Upright, box: Box, size: Size, interpolation: str) -> View:
     return _planes(photo.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR))
 
 
-def _planes(image: Image.Image) -> View:
+def _planes(image: Image.Image) -> Planes:
     return [plane.tobytes() for plane in image.split()]
 
 
@@ -81,7 +83,7 @@ def _as_image(plane: bytes | memoryview, size: Size) -> Image.Image:
     return Image.frombuffer("L", size, plane, "raw", "L", 0, 1)
 
 
-def _averaged(photo: Image.Image, box: Box, size: Size, interpolation: str) -> View:
+def _averaged(photo: Image.Image, box: Box, size: Size, interpolation: str) -> Planes:
     """Only the pixels that the filter reaches are copied out of Pillow."""
     x, y = (resampling.REACHES[interpolation] * max((box[2 + axis] - box[axis]) / size[axis], 1) for axis in (0, 1))
     left, top = max(int(box[0] - x), 0), max(int(box[1] - y), 0)
@@ -107,31 +109,37 @@ def _read(source: Source, cut: Cut) -> Upright:
     return read_upright(source, cut.bands == "L", cut.bit_depth, min_side if averages else 0)
 
 
-def _views(photo: Upright, cut: Cut, seed: int) -> list[View]:
+def _views(photo: Upright, cut: Cut, seed: int) -> list[Planes]:
     if cut.least_area:
         return [_resized(photo, _random_part(photo, cut.least_area, seed), cut.size, cut.interpolation)]
-    views = [_letterbox(photo, cut)] * (5 if cut.ten_crop else 1) if cut.fit == "LETTERBOX" else _crops(photo, cut)
-    return views + [_mirrored(view, cut.size) for view in views if cut.ten_crop]
+    width, height = cut.size
+    whole = _resized_size(photo, cut)
+    x, y = photo.width / whole[0], photo.height / whole[1]
+
+    def crop_at(offset: Size) -> Planes:
+        if cut.fit == "LETTERBOX":
+            return _letterbox(photo, cut)
+        left, top = offset
+        box = left * x, top * y, (left + width) * x, (top + height) * y
+        return _resized(photo, box, cut.size, cut.interpolation)
+
+    views = views_of(whole, cut.size, cut.ten_crop, rounding=round)  # This is torchvision's rounding.
+    return render(views, crop_at, lambda crop: _mirrored(crop, cut.size))
 
 
-def _mirrored(view: View, size: Size) -> View:
+def _mirrored(view: Planes, size: Size) -> Planes:
     return [_as_image(plane, size).transpose(Image.Transpose.FLIP_LEFT_RIGHT).tobytes() for plane in view]
 
 
-def _crops(photo: Upright, cut: Cut) -> list[View]:
-    """The centre and, for ten crops, the corners. The rounding is torchvision's."""
-    (width, height), (across, down) = cut.size, cut.box
-    if cut.fit == "CROP":
-        covering = int(down * photo.width / photo.height), int(across * photo.height / photo.width)
-        across, down = max(across, covering[0]), max(down, covering[1])
-    right, bottom, x, y = across - width, down - height, photo.width / across, photo.height / down
-    places = [(round(right / 2), round(bottom / 2))]
-    places += [(left, top) for top in (0, bottom) for left in (0, right) if cut.ten_crop]
-    boxes = [(left * x, top * y, (left + width) * x, (top + height) * y) for left, top in places]
-    return [_resized(photo, box, cut.size, cut.interpolation) for box in boxes]
+def _resized_size(photo: Upright, cut: Cut) -> Size:
+    """Returns the size that the whole image would have after resizing. Only its crops are ever computed."""
+    if cut.fit != "CROP":
+        return cut.size if cut.fit == "LETTERBOX" else cut.box
+    width, height = cut.box
+    return max(width, int(height * photo.width / photo.height)), max(height, int(width * photo.height / photo.width))
 
 
-def _letterbox(photo: Upright, cut: Cut) -> View:
+def _letterbox(photo: Upright, cut: Cut) -> Planes:
     width, height = cut.size
     across = max(min(width, int(height * photo.width / photo.height)), 1)
     down = max(min(height, int(width * photo.height / photo.width)), 1)

@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from convnet.data.images.bilinear import resized
-from convnet.data.images.decoding import Size, read_whole
+from convnet.data.images.decoding import read_whole
+from convnet.data.images.views import Size
 from convnet.data.tables.file_lists import LIST_SUFFIXES, read_paths
 from convnet.data.tables.reader import DETECTED, Columns
 from convnet.data.video.index import check_index
