@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from convnet.data.folders import files_matching, files_under, is_system_name, refuse_splits
 from convnet.data.images.decoding import looks_like_photo
-from convnet.data.images.folders import files_matching, files_under, is_system_name, refuse_splits
 from convnet.data.tables.classes import check_classes, check_letter_case, class_key, standard_labels, without_comment
 from convnet.data.tables.file_lists import LIST_SUFFIXES, FileList
 from convnet.data.tables.labels import labels_of

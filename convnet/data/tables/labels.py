@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Sequence
 
-from convnet.data.images.folders import split_of
+from convnet.data.folders import split_of
 from convnet.data.tables import headers
 from convnet.data.tables.classes import number_in
 from convnet.data.tables.file_lists import FileList

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
-from convnet.data.images.folders import entries_of
+from convnet.data.folders import entries_of
 from convnet.data.tables.reader import shown
 from convnet.support.errors import ConvnetError
 
