@@ -18,7 +18,7 @@ from convnet.data.streams.scaling import follow_layer, takes_pixels
 from convnet.data.streams.sequences import sequences_of
 from convnet.data.streams.stream import Stream
 from convnet.data.tables.rows import TxtRows
-from convnet.data.text.characters import TextRows, check_widths
+from convnet.data.text.rows import TextRows, check_widths
 from convnet.data.video.rows import VideoRows
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network

@@ -1,9 +1,23 @@
 """The sizes that a stream's config gives its images, or leaves to the layer. Heights come first."""
 
+import math
+
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import MAX_RESIZE
 from convnet.formats.pbtxt.schema import Config, for_axis
 from convnet.support.errors import ConvnetError
+from cudamat.runtime.dtypes import UINT8
+
+
+class DecodedRows:
+    """Describes rows that are decoded from image files or videos. The config and the layer alone give their shape."""
+
+    dtype, count, is_random = UINT8, 0, False
+
+    def __init__(self, config: Config, layer: Layer, frames: int = 1) -> None:
+        self.channels, height, width = _image_shape(config, layer)
+        self.row_shape, self.image_size = [frames * self.channels, height, width], (height, width)
+        self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
 
 
 def frames_per_row(config: Config) -> int:
@@ -28,7 +42,7 @@ def raw_image_size(config: Config, layer: Layer) -> tuple[int, int]:
     return raw
 
 
-def image_shape(config: Config, layer: Layer) -> tuple[int, int, int]:
+def _image_shape(config: Config, layer: Layer) -> tuple[int, int, int]:
     """Of a row that is decoded: its colours, height and width."""
     channels, size = layer.shape.channels // frames_per_row(config), image_size(config, layer)
     if layer.indices:

@@ -5,8 +5,8 @@ import pytest
 from table_kit import open_dataset, savings, txt, write
 
 from convnet.data.images.listing import find_labelled, find_photos
-from convnet.data.streams.sequences import read_boundaries
 from convnet.data.tables import numbers
+from convnet.data.tables.boundaries import read_boundaries
 from convnet.data.tables.boxes import read_sized_boxes, read_weighted_boxes
 from convnet.data.tables.class_names import read_class_names
 from convnet.data.tables.file_lists import read_paths

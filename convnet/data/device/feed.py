@@ -13,6 +13,7 @@ from convnet.data.device.loader import Loader, settle
 from convnet.data.images.box_rows import BoxRows, followed_layer
 from convnet.data.order import Share
 from convnet.data.rows import Turn
+from convnet.data.streams.cropping import is_cropped
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.localizer import fields_of_view
 from convnet.support.errors import ConvnetError
@@ -81,7 +82,7 @@ class Feed(Batches):
             cropped = taker = followed_layer(self._network, stream.config).name
         cropping = self._streams[cropped].croppings[taker]
         key = key_for(self._network.model.seed, "crop", self._streams[cropped].crop_seed_name)
-        if cropping[1:3] != cropping[3:5]:  # as in the original, an image that is not cut has one view
+        if is_cropped(cropping):  # as in the original, an image that is not cut has one view
             cropping = cropping._replace(views=self.multiplicity)
         rows, noise = self._loader.buffers[owner], self._noise.get(owner)
         source = Source(rows, self._positions, self.step, cropping, mean, deviation, key, noise, self.multiplicity)

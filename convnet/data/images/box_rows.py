@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from convnet.data.images.raw_rows import REGION_FIELDS
 from convnet.data.sizes import image_size, raw_image_size
 from convnet.data.tables.boxes import read_sized_boxes
 from convnet.data.tables.file_lists import read_paths
@@ -13,7 +14,6 @@ from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import FLOAT32
 
 UNFOLLOWED_TYPES = ("CROPS", "SLIDING_WINDOW", "PHOTOS", "BOUNDING_BOX")
-UNFOLLOWED_FIELDS = ("jitter_raw_image", "bbox_file", "avg10_full_image")
 
 
 def followed_layer(network: Network, config: Config) -> Layer:
@@ -35,7 +35,7 @@ class BoxRows:
 
     def __init__(self, config: Config, images: Config, images_layer: Layer) -> None:
         kind = enum_name(images, "data_type")
-        unfollowed = [field for field in UNFOLLOWED_FIELDS if kind == "IMAGE_RAW" and getattr(images, field)]
+        unfollowed = [field for field in REGION_FIELDS if kind == "IMAGE_RAW" and getattr(images, field)]
         if unfollowed or kind in UNFOLLOWED_TYPES:
             raise ConvnetError(
                 f"boxes cannot follow the {[*unfollowed, kind][0]} of {images_layer.label}; give that layer a plain "

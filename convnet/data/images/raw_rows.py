@@ -1,7 +1,6 @@
 """The rows that IMAGE_RAW, CROPS and SLIDING_WINDOW streams cut from a list of image files."""
 
 import dataclasses
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +11,7 @@ from convnet.data.images.raw_transforms import BoxCut, Choice, ImageCut, Jitter,
 from convnet.data.images.rows import RowDecoder, short_path
 from convnet.data.images.views import Size, view_count
 from convnet.data.rows import Turn
-from convnet.data.sizes import image_shape, raw_image_size
+from convnet.data.sizes import DecodedRows, raw_image_size
 from convnet.data.tables.boxes import read_sized_boxes, read_weighted_boxes
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import Columns
@@ -21,18 +20,17 @@ from convnet.formats.pbtxt.schema import Config
 from convnet.support.errors import ConvnetError
 from convnet.support.seeds import key_for
 from cudamat.cpu.threads import usable_cores
-from cudamat.runtime.dtypes import UINT8
+
+# Each of these IMAGE_RAW fields picks a region of an image while it is decoded.
+REGION_FIELDS = ("jitter_raw_image", "bbox_file", "avg10_full_image")
 
 
-class ListedRows:
+class ListedRows(DecodedRows):
     """A subclass calls `_start` with the number of rows that each image gives, and makes each row's `_choice`."""
 
-    dtype, is_random = UINT8, False
-
     def __init__(self, config: Config, layer: Layer, may_skip: bool) -> None:
-        self._colours, height, width = image_shape(config, layer)
-        self.row_shape, self.image_size, self._size = [self._colours, height, width], (height, width), (width, height)
-        self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
+        super().__init__(config, layer)
+        self._size = self.image_size[::-1]
         self._skips, self._may_skip = may_skip and config.skip_bad, may_skip
         self.paths = read_paths(config.file_pattern, self._skips, Columns.of(config))
         self.bit_depth = checked_bit_depth(self.paths, layer.config.preprocessing.bit_depth)
@@ -74,7 +72,7 @@ class ImageRows(ListedRows):
         self.is_random = config.jitter_raw_image or bool(self._boxes and self._boxes.counts.max() > 1)
         height, width = raw_image_size(config, layer)
         jitter = Jitter(config.min_scale, int(abs(config.random_rotate_max_angle))) if config.jitter_raw_image else None
-        cut = ImageCut(self._size, self._colours, (width, height), jitter, _context(config), config.center_on_bbox)
+        cut = ImageCut(self._size, self.channels, (width, height), jitter, _context(config), config.center_on_bbox)
         self._start(cut, np.full(len(self.paths), view_count(config.avg10_full_image)))
 
     def _choice(self, image: int, part: int, turn: Turn) -> Choice:
@@ -91,7 +89,7 @@ class CropRows(ListedRows):
             raise ConvnetError("CROPS need the boxes to cut; name their file in bbox_file.")
         super().__init__(config, layer, may_skip)
         self._boxes = read_weighted_boxes(config.bbox_file, self.paths)
-        self._start(BoxCut(self._size, self._colours, _context(config), config.warp_bbox), self._boxes.counts)
+        self._start(BoxCut(self._size, self.channels, _context(config), config.warp_bbox), self._boxes.counts)
 
     def _choice(self, image: int, part: int, turn: Turn) -> object:
         return self._boxes.corners[self._boxes.firsts[image] + part].tolist()
@@ -107,7 +105,7 @@ class WindowRows(ListedRows):
         with ThreadPoolExecutor(usable_cores()) as threads:
             sizes = np.array(list(threads.map(_measured, self.paths)))
         self._stride, self._grids = config.stride, -(-sizes // config.stride)
-        self._start(WindowCut(self._size, self._colours), self._grids.prod(axis=1))
+        self._start(WindowCut(self._size, self.channels), self._grids.prod(axis=1))
 
     def _choice(self, image: int, part: int, turn: Turn) -> Size:
         y, x = divmod(part, int(self._grids[image, 0]))

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 
+from convnet.data.images.raw_rows import REGION_FIELDS
+from convnet.data.streams.cropping import is_cropped
 from convnet.data.streams.stream import Stream
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import Config, enum_name, for_axis
 from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Cropping
 
-# These choose a part of an image while it is decoded. A mask can follow them only by being decoded in the same way.
-PART_FIELDS = ("jitter_raw_image", "bbox_file", "avg10_full_image")
+# These settings adjust the region that REGION_FIELDS pick. A mask can follow it only by being decoded in the same way.
 DETAIL_FIELDS = ("min_scale", "random_rotate_max_angle", "context_factor", "center_on_bbox")
 
 
@@ -57,15 +58,15 @@ def _slack(cropping: Cropping) -> tuple[int, int]:
 
 
 def _moves(cropping: Cropping, views: int) -> bool:
-    return any(_slack(cropping)) if cropping.translate else views > 1 and cropping[1:3] != cropping[3:5]
+    return any(_slack(cropping)) if cropping.translate else views > 1 and is_cropped(cropping)
 
 
 def _part_settings(config: Config) -> dict[str, object]:
     kind = enum_name(config, "data_type")
     if kind == "PHOTOS" and config.random_resized_crop:
         return {"random_resized_crop": True}
-    if kind == "IMAGE_RAW" and any(getattr(config, field) for field in PART_FIELDS):
-        return {field: getattr(config, field) for field in PART_FIELDS + DETAIL_FIELDS}
+    if kind == "IMAGE_RAW" and any(getattr(config, field) for field in REGION_FIELDS):
+        return {field: getattr(config, field) for field in REGION_FIELDS + DETAIL_FIELDS}
     return {}
 
 

@@ -12,6 +12,11 @@ IMAGE_FIELDS = (
 )
 
 
+def is_cropped(cropping: Cropping) -> bool:
+    """Returns whether the crop has another size than the stored image."""
+    return (cropping.height, cropping.width) != (cropping.stored_height, cropping.stored_width)
+
+
 def refuse_image_fields(config: Config, kind: str) -> None:
     for field in IMAGE_FIELDS:
         if getattr(config, field):

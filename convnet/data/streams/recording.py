@@ -1,13 +1,13 @@
 """Writes into an input layer's `preprocessing` what its training stream does, so that prediction does the same."""
 
 import copy
-import math
 
 import numpy as np
 
 from convnet.data.hdf5.rows import Hdf5Rows
 from convnet.data.rows import Rows
-from convnet.data.sizes import frames_per_row, image_shape, raw_image_size
+from convnet.data.sizes import DecodedRows, frames_per_row, raw_image_size
+from convnet.data.streams.cropping import is_cropped
 from convnet.data.streams.scaling import normalises, sample_of, takes_pixels, white_of
 from convnet.data.streams.sequences import sequences_of
 from convnet.data.streams.stream import Stream
@@ -48,7 +48,7 @@ def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str
         black, white = (-1, 1) if not white and _is_centred(sample) else (0, white)
         _record_scale(stream, layer, black, white)
     # Rows that were prepared elsewhere are taken to have been resized as the layer states.
-    is_prepared = keeps_scale and (config.preprocessed or not has_bytes) and cropping[1:3] == cropping[3:5]
+    is_prepared = keeps_scale and (config.preprocessed or not has_bytes) and not is_cropped(cropping)
     if is_image(layer) and not is_prepared:
         _record_geometry(config, layer, cropping)
     changed = [field.name for field, value in stated.ListFields() if getattr(settings, field.name) != value]
@@ -79,20 +79,9 @@ def record_old_run(network: Network) -> None:
                 layer.config.preprocessing.unknown_scale = "its run's training data or mean_file cannot be read"
 
 
-class _UnreadImages:
-    """Stands for a stream's image files or videos, whose shape the config alone decides."""
-
-    dtype, count = UINT8, 0
-
-    def __init__(self, config: Config, layer: Layer) -> None:
-        colours, height, width = image_shape(config, layer)
-        self.row_shape, self.image_size = [frames_per_row(config) * colours, height, width], (height, width)
-        self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
-
-
 def _rows_of_old_run(config: Config, layer: Layer) -> Rows:
     if (kind := enum_name(config, "data_type")) in DECODED_TYPES:
-        return _UnreadImages(config, layer)
+        return DecodedRows(config, layer, frames_per_row(config))  # No file is opened.
     rows: Rows = Hdf5Rows(config) if kind == "HDF5" else TxtRows(config, layer)
     return sequences_of(rows, config) if config.is_sequence else rows
 

@@ -1,7 +1,6 @@
 """Runs of another stream's rows, which are then frames."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,21 +8,9 @@ import numpy as np
 from convnet.data.images.box_rows import BoxRows
 from convnet.data.rows import Turn, place_of
 from convnet.data.sizes import frames_per_row
-from convnet.data.tables.numbers import read_numbers
+from convnet.data.tables.boundaries import read_boundaries
 from convnet.formats.pbtxt.schema import Config
 from convnet.support.errors import ConvnetError
-
-MAX_FRAMES = 2**31 - 1  # of a clip
-
-
-def read_boundaries(path: str | Path) -> np.ndarray:
-    """The frames in each clip, however they are spread over lines."""
-    lines = read_numbers(path)
-    is_good = (lines.values >= 0) & (lines.values <= MAX_FRAMES) & (lines.values == np.floor(lines.values))
-    if not is_good.all():
-        at = int(np.argmin(is_good))
-        raise ConvnetError(f"{lines.place_of_value(at)}: {lines.values[at]:g} is no number of frames; correct it.")
-    return lines.values.astype(np.int64)
 
 
 def sequences_of(frames: Any, config: Config, others: Iterable[Any] = ()) -> "Sequences":

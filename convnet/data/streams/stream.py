@@ -6,7 +6,7 @@ from convnet.data.images.box_rows import BoxRows
 from convnet.data.images.rows import PhotoRows
 from convnet.data.rows import FIRST_TURN, Rows, Turn, place_of
 from convnet.data.sizes import frames_per_row
-from convnet.data.streams.cropping import cropping_for, refuse_image_fields
+from convnet.data.streams.cropping import cropping_for, is_cropped, refuse_image_fields
 from convnet.files import open_hdf5, read_floats
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.schema import Config
@@ -147,7 +147,7 @@ class Stream:
         for layer in layers:
             cropping = self.croppings[layer.name]
             if colours > 1 and cropping.channels != planes:  # the noise follows channels, so a flat row needs them
-                if layer.stored[:2] != (1, 1) or cropping.flip or cropping.padding or cropping[1:3] != cropping[3:5]:
+                if layer.stored[:2] != (1, 1) or cropping.flip or cropping.padding or is_cropped(cropping):
                     raise ConvnetError(f"{layer.label} needs a channel for each of the {colours} colours of the noise.")
                 length = self.rows.width // planes
                 self.croppings[layer.name] = Cropping(planes, 1, length, 1, length)

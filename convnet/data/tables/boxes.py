@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.data.images.decoding import Box
 from convnet.data.tables import headers
 from convnet.data.tables.joining import Ids
 from convnet.data.tables.numbers import NumberLines, numbers_in, open_numbers, value_columns
@@ -33,7 +32,7 @@ class Boxes(NamedTuple):
     def counts(self) -> np.ndarray:
         return np.diff(self.firsts)
 
-    def of(self, image: int) -> list[Box]:
+    def of(self, image: int) -> list[tuple[float, float, float, float]]:
         return self.corners[self.firsts[image] : self.firsts[image + 1]].tolist()
 
 

@@ -1,7 +1,6 @@
 """The rows of a VIDEO_RAW stream: the frames of its videos."""
 
 import contextlib
-import math
 import os
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -10,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from convnet.data.rows import Turn
-from convnet.data.sizes import image_shape
-from convnet.data.streams.sequences import read_boundaries
+from convnet.data.sizes import DecodedRows
+from convnet.data.tables.boundaries import read_boundaries
 from convnet.data.tables.reader import Columns
 from convnet.data.video.reader import Cursor, Video, frame_row, video_paths
 from convnet.formats.pbtxt.layer import Layer
@@ -19,21 +18,16 @@ from convnet.formats.pbtxt.schema import Config
 from convnet.support.atomic import replacing
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
-from cudamat.runtime.dtypes import UINT8
 
 MAX_IDLE_CURSORS = 8  # more than the chunks that are read at once
 RECOUNT = "remove that file, and the frames are counted again."
 
 
-class VideoRows:
+class VideoRows(DecodedRows):
     """Videos are read side by side. Cursors stay open where they stopped, so that rows in order need no seek."""
 
-    dtype, is_random = UINT8, False
-
     def __init__(self, config: Config, layer: Layer) -> None:
-        colours, height, width = image_shape(config, layer)
-        self.row_shape, self.image_size = [colours, height, width], (height, width)
-        self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
+        super().__init__(config, layer)
         self.paths, self._boundary_file = video_paths(config.file_pattern, Columns.of(config)), config.boundary_file
         self._videos = [Video(path, is_threaded=len(self.paths) < usable_cores()) for path in self.paths]
         self._threads, self._lock = ThreadPoolExecutor(usable_cores()), threading.Lock()
