@@ -1,4 +1,4 @@
-"""Hands operands to the C++ loops. The ops have checked their shapes already.
+"""Passes operands to the C++ loops. The ops have already checked their shapes.
 
 Network ops run without the GIL. Matrix ops keep it, so that no other thread can free a matrix under them.
 """
@@ -16,6 +16,7 @@ from cudamat.cpu import threads
 
 
 def set_thread_count(int count):
+    """Sets how many threads a loop may use."""
     native.thread_count = max(count, 1)
 
 
@@ -25,12 +26,14 @@ if hasattr(os, "register_at_fork"):  # OpenMP's threads do not survive a fork, a
 
 
 cdef serial_blas():
+    """Returns the context manager that limits the BLAS to one thread, and gives the loops its SGEMM."""
     blas = threads.serial_blas()
     native.sgemm = <native.Sgemm>PyCapsule_GetPointer(blas.sgemm_capsule, PyCapsule_GetName(blas.sgemm_capsule))
     return blas
 
 
 include "common/operands.pxi"
+include "common/registry.pxi"
 include "conv/conv.pxi"
 include "data/data.pxi"
 include "layout/layout.pxi"
