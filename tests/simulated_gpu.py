@@ -105,7 +105,7 @@ def _run_kernel(launch):
     declared = re.findall(r"constexpr \w+ (\w+) = (.*);", launch.kernel.source)
     c = SimpleNamespace(**{k: v == "true" if v.isalpha() else float(v) if "." in v else int(v) for k, v in declared})
     assert launch.kernel.name in ("pointwise", "rearrange"), f"{launch.kernel.name} needs a real GPU"
-    x, epilogue = launch.arguments
+    x, *_, epilogue = launch.arguments
     if launch.kernel.name == "pointwise":
         return _write(c, _pixels(x, c.OUT_PITCH, c.PIXELS), *epilogue)
     assert c.H == c.W == c.STACKS == 1 and c.FRAMES == c.SIZE

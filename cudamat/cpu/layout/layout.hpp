@@ -12,6 +12,7 @@ struct Piece {
 };
 
 void assemble(const std::vector<Piece>& pieces, const Output& out);
-void rearrange(Rearrangement how, const float* x, const Output& out);
+void rearrange(Rearrangement how, const float* x, const int* table, float fill, const float* factors, i64 factor_pixels,
+               const Output& out);
 
 }  // namespace cpu
