@@ -6,14 +6,14 @@ from pathlib import Path
 
 from convnet.formats.pbtxt.network import Network
 from convnet.ir.parameters import ParameterStore
-from convnet.reports.cases import activations_section, mistakes_section
 from convnet.reports.curves import curves_section
 from convnet.reports.document import write_page
 from convnet.reports.drawing import network_section
+from convnet.reports.error_analysis import shown_layers, survey
 from convnet.reports.facts import facts_section
 from convnet.reports.logs import read_logs
 from convnet.reports.markup import Content, Markup, note, tag
-from convnet.reports.survey import shown_layers, survey
+from convnet.reports.samples import activations_section, mistakes_section
 from convnet.support.errors import ConvnetError
 from convnet.support.overwrite_guard import OverwriteGuard
 from cudamat.runtime.errors import CUDAMatException

@@ -4,9 +4,9 @@ import numpy as np
 
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
+from convnet.reports.error_analysis import Case, Mistake, Survey, shown_layers
 from convnet.reports.markup import Content, Markup, note, tag
 from convnet.reports.pictures import as_square, case_picture, picture
-from convnet.reports.survey import Case, Mistake, Survey, shown_layers
 
 MOST_CHANNELS, MOST_NUMBERS, MOST_FRAMES = 32, 4, 100
 
