@@ -1,7 +1,7 @@
 """Draws the time of a training step, here and in PyTorch, from the JSON lines of run.py and peer.py.
 
 Each workload gets a panel with a scale of its own. Where a workload and mode come twice, the later line counts.
-The inference workloads are left out.
+The inference workloads are skipped.
 """
 
 import argparse
@@ -28,7 +28,7 @@ LABELS = {
     "graph": "PyTorch, CUDA graph",
     "eager": "PyTorch, eager",
 }
-OUR_COLOUR, PEER_COLOUR = "#1f6feb", "#b1b8c0"
+OUR_COLOR, PEER_COLOR = "#1f6feb", "#b1b8c0"
 
 Times = dict[str, dict[str, float]]  # milliseconds, by workload and mode
 
@@ -44,7 +44,7 @@ def parse(line: str) -> dict:
 
 
 def read_times(paths: list[Path]) -> tuple[Times, str]:
-    """And where they were measured. Lines that are not JSON objects, such as warnings, are passed over."""
+    """Returns the times, and their device and precision. Lines that are not JSON objects are skipped."""
     times: Times = {}
     settings = set()
     for path in paths:
@@ -78,8 +78,8 @@ def draw(times: Times, setting: str) -> Figure:
     panels = figure.subplots(len(rows), squeeze=False, height_ratios=rows)[:, 0]
     for panel, (workload, modes) in zip(panels, times.items(), strict=True):
         shown = [mode for mode in reversed(LABELS) if mode in modes]
-        colours = [OUR_COLOUR if mode == OURS else PEER_COLOUR for mode in shown]
-        bars = panel.barh([LABELS[mode] for mode in shown], [modes[mode] for mode in shown], color=colours)
+        colors = [OUR_COLOR if mode == OURS else PEER_COLOR for mode in shown]
+        bars = panel.barh([LABELS[mode] for mode in shown], [modes[mode] for mode in shown], color=colors)
         panel.bar_label(bars, [three_digits(modes[mode]) for mode in shown], padding=3)
         speed = min(ms for mode, ms in modes.items() if mode != OURS) / modes[OURS]
         title = f"{workload}: {speed:.2f}x the speed of the fastest peer shown"
@@ -92,9 +92,9 @@ def draw(times: Times, setting: str) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="JSON lines")
-    parser.add_argument("--output", type=Path, default=Path("speed.svg"), help="its ending picks the format")
+    parser.add_argument("--output", type=Path, default=Path("speed.svg"), help="its extension picks the format")
     arguments = parser.parse_args()
-    matplotlib.rcParams.update({"font.size": 9, "svg.hashsalt": OURS})  # the same figures make the same file
+    matplotlib.rcParams.update({"font.size": 9, "svg.hashsalt": OURS})  # The same figures give the same file.
     metadata = {"Date": None} if arguments.output.suffix == ".svg" else None
     try:
         draw(*read_times(arguments.files)).savefig(arguments.output, metadata=metadata)

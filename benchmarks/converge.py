@@ -17,7 +17,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> list[wor
     if name == "char-lstm" and not arguments.text:
         if arguments.workloads:
             raise ConvnetError("name a text with --text.")
-        print("char-lstm is left out, as it needs --text.", file=sys.stderr)
+        print("char-lstm is skipped, because it needs --text.", file=sys.stderr)
         return []
     model = workloads.read_model(name, arguments.precision)
     if not -(2**31) <= arguments.seed < 2**31:
@@ -36,14 +36,14 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> list[wor
         if not model.HasField("valid_dataset"):
             raise ConvnetError(f"{arguments.text} is too short to be measured on its last tenth.")
     else:
-        workloads.use_file(model, workloads.prepared("cifar10", arguments.cifar10, scratch))
+        workloads.use_data_file(model, workloads.prepared("cifar10", arguments.cifar10, scratch))
     if arguments.batch_size:
         model.train_dataset.batch_size = arguments.batch_size
-    trainer = workloads.start(model, arguments)
-    began = time.perf_counter()
+    trainer = workloads.create_trainer(model, arguments)
+    start_time = time.perf_counter()
     trainer.train(trainer.model.max_iter)
     (score,) = trainer.validate()
-    seconds = round(time.perf_counter() - began, 2)
+    seconds = round(time.perf_counter() - start_time, 2)
     figures = {
         "accuracy": round(score.metric, 4),
         "loss": round(score.loss, 4),
@@ -61,7 +61,7 @@ if __name__ == "__main__":
     parser.add_argument("--fashion-mnist", metavar="FOLDER", help="its IDX files (default: Debian's, or a download)")
     parser.add_argument("--cifar10", metavar="PATH", help="what its prepare.py reads or writes (default: a download)")
     parser.add_argument("--text", type=Path, metavar="FILE", help="for char-lstm, whose loss is in nats per character")
-    parser.add_argument("--max-iter", type=workloads.positive, metavar="N", help="overrides the recipe's length")
-    parser.add_argument("--batch-size", type=workloads.positive, metavar="N", help="overrides the recipe's")
+    parser.add_argument("--max-iter", type=workloads.positive_int, metavar="N", help="overrides the recipe's length")
+    parser.add_argument("--batch-size", type=workloads.positive_int, metavar="N", help="overrides the recipe's")
     parser.add_argument("--seed", type=int, default=1)
     workloads.report(parser, NAMES, measure)

@@ -1,6 +1,6 @@
-"""Times `predict` on the CPU beside ONNX Runtime, and extract_features.py on one photo from its launch to its exit.
+"""Times `predict` on the CPU beside ONNX Runtime, and extract_features.py on one image from its launch to its exit.
 
-The two take turns, each in a new process, so that neither's waiting threads slow the other. A time is the least of
+The two take turns, each in a new process, so that neither's waiting threads slow the other. A time is the minimum of
 the rounds' medians, and a `ratio` above 1 means that ours is faster. The `error` is the largest difference between
 the outputs, over the largest output.
 """
@@ -24,13 +24,14 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import workloads
+from comparisons import relative_error
 from PIL import Image
 
 import convnet
 from convnet import cli
 from cudamat.cpu.threads import usable_cores
 
-LEAST_CALLS = 3
+MIN_CALLS = 3
 Forward = Callable[[np.ndarray], np.ndarray]
 
 
@@ -47,7 +48,7 @@ def export_torchvision(name: str, path: Path) -> None:
     is_inception, side = name in ("inception_v3", "googlenet"), 299 if name == "inception_v3" else 224
     network = torchvision.models.get_model(name, **({"init_weights": False} if is_inception else {})).eval()
     x = torch.zeros(1, 3, side, side)
-    torch.onnx.export(network, (x,), path, dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "cases"}})
+    torch.onnx.export(network, (x,), path, dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "batch"}})
 
 
 def onnx_file(model: str, scratch: Path) -> Path:
@@ -80,11 +81,11 @@ def open_peer(path: Path, threads: int) -> Forward:
 def time_side(
     open_side: Callable[[Path, int], Forward], path: Path, threads: int, shape: tuple[int, ...], seconds: float
 ) -> tuple[float, np.ndarray]:
-    """The median milliseconds of a call, and its output."""
+    """Returns the median milliseconds of a call, and the call's output."""
     forward, x = open_side(path, threads), np.random.default_rng(0).standard_normal(shape, np.float32)
     output = forward(x)
     times: list[float] = []
-    while len(times) < LEAST_CALLS or sum(times) < seconds:
+    while len(times) < MIN_CALLS or sum(times) < seconds:
         start = time.perf_counter()
         forward(x)
         times.append(time.perf_counter() - start)
@@ -105,15 +106,15 @@ def compare(path: Path, threads: int, shape: tuple[int, ...], arguments: argpars
         "ms": round(ours, 2),
         "onnxruntime_ms": round(peer, 2),
         "ratio": round(peer / ours, 2),
-        "error": float(f"{np.abs(output.reshape(expected.shape) - expected).max() / np.abs(expected).max():.1e}"),
+        "error": relative_error(output.reshape(expected.shape), expected),
     }
 
 
-def time_one_photo(path: Path, rounds: int, scratch: Path) -> workloads.Figures:
-    photo, times = scratch / "photo.jpg", []
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (375, 500, 3), np.uint8)).save(photo)
+def time_one_image(path: Path, rounds: int, scratch: Path) -> workloads.Figures:
+    image, times = scratch / "image.jpg", []
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (375, 500, 3), np.uint8)).save(image)
     for number in range(rounds):
-        command = [workloads.ROOT / "extract_features.py", path, photo, "--output", scratch / f"{number}.h5"]
+        command = [workloads.ROOT / "extract_features.py", path, image, "--output", scratch / f"{number}.h5"]
         command += ["--preset", "imagenet"]
         start = time.perf_counter()
         process = subprocess.run([sys.executable, *map(str, command), "--device=cpu"], capture_output=True, text=True)
@@ -127,18 +128,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     kinds = "a model file, or the name of a torchvision model or, without torchvision, of a workload"
     parser.add_argument("model", nargs="?", default="resnet50", help=f"{kinds} (default: resnet50)")
-    parser.add_argument("--threads", type=workloads.positive, nargs="+", default=sorted({1, usable_cores()}))
-    parser.add_argument("--batch-size", type=workloads.positive, nargs="+", default=[1, 8, 32])
-    parser.add_argument("--rounds", type=workloads.positive, default=3, help="turns that each side takes")
-    parser.add_argument("--seconds", type=float, default=1, help="that a turn lasts at least")
+    parser.add_argument("--threads", type=workloads.positive_int, nargs="+", default=sorted({1, usable_cores()}))
+    parser.add_argument("--batch-size", type=workloads.positive_int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--rounds", type=workloads.positive_int, default=3, help="turns that each side takes")
+    parser.add_argument("--seconds", type=float, default=1, help="the minimum length of a turn")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path, label = onnx_file(arguments.model, Path(folder)), {"model": arguments.model}
-        print(json.dumps(label | time_one_photo(path, arguments.rounds, Path(folder))), flush=True)
-        case_shape = onnxruntime.InferenceSession(path).get_inputs()[0].shape[1:]
+        print(json.dumps(label | time_one_image(path, arguments.rounds, Path(folder))), flush=True)
+        sample_shape = onnxruntime.InferenceSession(path).get_inputs()[0].shape[1:]
         for threads in arguments.threads:
             for batch_size in arguments.batch_size:
-                print(json.dumps(label | compare(path, threads, (batch_size, *case_shape), arguments)), flush=True)
+                print(json.dumps(label | compare(path, threads, (batch_size, *sample_shape), arguments)), flush=True)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ except ImportError as error:
 
 Rows = Iterator[tuple[str, dict[str, float]]]
 LARGE = 16384
-SCALE, POWER = 1e-3, 0.75  # of the norms
+SCALE, POWER = 1e-3, 0.75  # the response norms' constants
 
 
 def microseconds(call: Callable[[], object], seconds: float = 0.01) -> float:
@@ -53,19 +53,19 @@ def random(*shape: int) -> cm.CUDAMatrix:
 
 
 def views(*matrices: cm.CUDAMatrix) -> list[list[Any]]:
-    """As PyTorch's and as CuPy's arrays, transposed into the order that those prefer."""
+    """Returns the matrices as PyTorch tensors and as CuPy arrays, transposed into row-major order."""
     return [[library.from_dlpack(matrix).T for matrix in matrices] for library in (torch, cupy)]
 
 
 @cache
-def copy_rate() -> float:
-    """Bytes read and written in a microsecond."""
+def copy_bandwidth() -> float:
+    """Returns the bytes that the driver's copy reads and writes in a microsecond."""
     source, target = views(random(LARGE, LARGE), random(LARGE, LARGE))[0]
     return 8 * LARGE**2 / microseconds(lambda: target.copy_(source))
 
 
-def with_share(nbytes: int, figures: dict[str, float]) -> dict[str, float]:
-    return figures | {"of_copy": nbytes / figures["ours"] / copy_rate()}
+def with_copy_fraction(nbytes: int, figures: dict[str, float]) -> dict[str, float]:
+    return figures | {"of_copy": nbytes / figures["ours"] / copy_bandwidth()}
 
 
 def calls() -> Rows:
@@ -74,41 +74,42 @@ def calls() -> Rows:
     (ta, tb, tc), (ca, cb, cc) = views(*shared)
     peers = {"torch": lambda: torch.add(ta, tb, out=tc), "cupy": lambda: cupy.add(ca, cb, out=cc)}
     yield "add into a target", times(0.1, ours=lambda: a.add(b, c), **peers)
-    yield "add, a launch each", times(0.1, ours=lambda: shared[0].add(shared[1], shared[2]))  # as on shared memory
+    # Ops on memory that another library can see are never batched.
+    yield "add, a launch each", times(0.1, ours=lambda: shared[0].add(shared[1], shared[2]))
     yield "a + b", times(0.1, ours=lambda: a + b, torch=lambda: ta + tb, cupy=lambda: ca + cb)
     yield "dot", times(0.1, ours=lambda: a @ b, torch=lambda: tb @ ta, cupy=lambda: cb @ ca)
 
 
 def bandwidth() -> Rows:
-    yield "copy", {"gb_per_s": copy_rate() / 1e3}
+    yield "copy", {"gb_per_s": copy_bandwidth() / 1e3}
     for shape in [(LARGE, LARGE), (10_001, 20_003), (128, 1 << 21), (1 << 21, 128)]:
         yield from bandwidth_at(*shape)
 
 
 def bandwidth_at(rows: int, columns: int) -> Rows:
-    a, b, c, column, line = *(random(rows, columns) for _ in range(3)), random(rows, 1), random(1, columns)
-    turned = random(columns, rows)
-    operands = namedtuple("operands", "a b c column line turned")
-    tensors, arrays = map(operands._make, views(a, b, c, column, line, turned))
+    a, b, c, column, row = *(random(rows, columns) for _ in range(3)), random(rows, 1), random(1, columns)
+    transposed = random(columns, rows)
+    operands = namedtuple("operands", "a b c column row transposed")
+    tensors, arrays = map(operands._make, views(a, b, c, column, row, transposed))
     for name, passes, ours, peers in [
         ("add", 3, lambda: a.add(b, c), lambda lib, v: lib.add(v.a, v.b, out=v.c)),
         ("tanh", 2, lambda: cm.tanh(a, c), lambda lib, v: lib.tanh(v.a, out=v.c)),
         ("add_col_vec", 2, lambda: a.add_col_vec(column, c), lambda lib, v: lib.add(v.a, v.column, out=v.c)),
-        ("mult_by_row", 2, lambda: a.mult_by_row(line, c), lambda lib, v: lib.multiply(v.a, v.line, out=v.c)),
+        ("mult_by_row", 2, lambda: a.mult_by_row(row, c), lambda lib, v: lib.multiply(v.a, v.row, out=v.c)),
         ("sum, axis 0", 1, lambda: a.sum(0), lambda _, v: v.a.sum(1)),
         ("sum, axis 1", 1, lambda: a.sum(1), lambda _, v: v.a.sum(0)),
         ("argmax, axis 0", 1, lambda: a.argmax(0), lambda _, v: v.a.argmax(1)),
-        ("transpose", 2, lambda: a.transpose(turned), lambda _, v: v.turned.__setitem__(..., v.a.T)),
+        ("transpose", 2, lambda: a.transpose(transposed), lambda _, v: v.transposed.__setitem__(..., v.a.T)),
     ]:
         figures = times(ours=ours, torch=partial(peers, torch, tensors), cupy=partial(peers, cupy, arrays))
-        yield f"{name}, {rows}x{columns}", with_share(4 * passes * rows * columns, figures)
+        yield f"{name}, {rows}x{columns}", with_copy_fraction(4 * passes * rows * columns, figures)
 
 
 def in_both_variants(name: str, passes: int, norm: Callable[..., None], *arguments: Any) -> Rows:
     nbytes = 4 * passes * math.prod(arguments[0].shape)
     for variant, limit in (("plain", 0), ("textures", None)):
         cm.set_texture_limit(limit)
-        yield f"{name}, {variant}", with_share(nbytes, times(ours=partial(norm, *arguments)))
+        yield f"{name}, {variant}", with_copy_fraction(nbytes, times(ours=partial(norm, *arguments)))
 
 
 def norms() -> Rows:
@@ -133,7 +134,7 @@ def other_norms(channels: int, side: int) -> Rows:
     yield from in_both_variants("contrast across", 3, gemm.ContrastNormCrossMap, x, m, y, *across)
     yield from in_both_variants("undo contrast across", 4, gemm.ContrastNormCrossMapUndo, g, x, m, y, *across)
     yield from in_both_variants("within", 3, cudamat_conv.ResponseNorm, x, denoms, y, *within)
-    denoms.divide(2 * SCALE * POWER, g)  # so that y, which each call overwrites, does not fade to zeros
+    denoms.divide(2 * SCALE * POWER, g)  # Each call overwrites y, which would otherwise decay to zero.
     yield from in_both_variants("undo within", 6, cudamat_conv.ResponseNormUndo, g, denoms, x, y, m, *within)
     tensor = torch.randn(128, channels, side, side, device="cuda")
     yield f"across {channels} maps", times(torch=partial(torch.nn.functional.local_response_norm, tensor, 5, 5 * SCALE))
@@ -146,7 +147,7 @@ def products() -> Rows:
     for precision, tf32 in (("tf32", True), ("float32", False)):
         cm.set_tf32(tf32)
         torch.backends.cuda.matmul.allow_tf32 = tf32
-        # In turns, since the card slows as it warms.
+        # The two sides alternate, because the GPU slows as it warms.
         turns = [times(ours=ours, torch=theirs) for _ in range(3)]
         figures = {name: float(np.median([turn[name] for turn in turns])) for name in turns[0]}
         yield f"dot 8192, {precision}", figures | ({} if tf32 else times(cupy=lambda: cupy.matmul(cb, ca, out=cc)))
@@ -195,7 +196,7 @@ def rbm() -> Rows:
     for hiddens, batch_size in [(500, 100), (4096, 128)]:
         sizes, steps = (784, hiddens, batch_size), 200
         data = cm.empty((784, steps * batch_size)).fill_with_rand().less_than(0.2)
-        peer = CupyRbm(*sizes, example["RATE"], example["MOMENTUM"])
+        peer = CupyRbm(*sizes, example["LEARNING_RATE"], example["MOMENTUM"])
         epochs = {"cupy": partial(peer.run_epoch, cupy.from_dlpack(data).T)}
         for name, captured in (("ours", False), ("captured", True)):
             model = example["Rbm"](*sizes)

@@ -1,15 +1,15 @@
-"""The loop of examples/rbm/rbm.py in CuPy, in place wherever that saves a call. A case is a row, as CuPy prefers."""
+"""Runs the loop of examples/rbm/rbm.py in CuPy, in place wherever that saves a call. A sample is a row."""
 
 import cupy
 from cupyx.scipy.special import expit
 
 
 class CupyRbm:
-    def __init__(self, visibles: int, hiddens: int, batch_size: int, rate: float, momentum: float) -> None:
+    def __init__(self, visibles: int, hiddens: int, batch_size: int, learning_rate: float, momentum: float) -> None:
         def zeros(*shape: int) -> cupy.ndarray:
             return cupy.zeros(shape, cupy.float32)
 
-        self.rate, self.momentum, self.generator = rate, momentum, cupy.random.default_rng(1)
+        self.learning_rate, self.momentum, self.generator = learning_rate, momentum, cupy.random.default_rng(1)
         self.v, self.errors = zeros(batch_size, visibles), zeros(batch_size)
         self.h = zeros(batch_size, hiddens)
         self.weights = 0.01 * self.generator.standard_normal((hiddens, visibles), cupy.float32)
@@ -26,7 +26,7 @@ class CupyRbm:
         expit(cupy.add(self.v, self.v_bias, out=self.v), out=self.v)
         for parameter, update, statistic in zip(self.parameters, self.updates, self.observe(self.v), strict=True):
             update -= statistic
-            parameter += self.rate / len(batch) * update
+            parameter += self.learning_rate / len(batch) * update
         self.v -= batch
         self.errors += cupy.square(self.v, out=self.v).sum(1)
 

@@ -1,6 +1,6 @@
 """Times whole CIFAR-10 epochs through run_convnet.py, shuffled, shifted and mirrored, against run.py's bare step.
 
-The time is the clock's, between the lines of the log. The first epoch is left out. `share_of_bare_rate` is 1 where
+The time is wall-clock time between log lines, without the first epoch. `share_of_bare_rate` is 1 where
 the loop and the data cost nothing.
 """
 
@@ -20,7 +20,7 @@ NAMES = ["resnet20", "vgg-bn"]
 
 
 def write_random_images(path: Path) -> None:
-    """As many as CIFAR-10 has."""
+    """Writes as many random images as CIFAR-10 has."""
     generator = np.random.default_rng(0)
     with h5py.File(path, "w") as file:
         for name, rows in (("train", 50_000), ("test", 10_000)):
@@ -35,7 +35,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
         data = workloads.prepared("cifar10", arguments.cifar10, scratch)
     else:
         write_random_images(data)
-    workloads.use_file(model, data)
+    workloads.use_data_file(model, data)
     if not arguments.validate:
         model.ClearField("valid_dataset")
         model.ClearField("validate_after_epochs")
@@ -43,7 +43,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
     network = Network(model)
     model.print_after = steps = Dataset(network, model.train_dataset, network.inputs).steps_per_epoch
     model.max_epochs = 1 + arguments.epochs
-    times = workloads.times_of_log_lines(model, arguments, scratch)
+    times = workloads.time_log_lines(model, arguments, scratch)
     seconds, bare = (times[-1] - times[0]) / arguments.epochs, run.measure(name, arguments, scratch)
     assert isinstance(bare["ms"], float)
     return {
@@ -62,6 +62,6 @@ if __name__ == "__main__":
     parser.add_argument(
         "--cifar10", metavar="PATH", help="what its prepare.py reads or writes (default: random images)"
     )
-    parser.add_argument("--epochs", type=workloads.positive, default=5, help="how many to time")
+    parser.add_argument("--epochs", type=workloads.positive_int, default=5, help="how many to time")
     parser.add_argument("--validate", action="store_true", help="count a validation after each epoch too")
     workloads.report(parser, NAMES, measure)

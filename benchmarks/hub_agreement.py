@@ -1,8 +1,8 @@
-"""Compares pretrained ResNets with timm on a folder of photos, each side through its own preprocessing.
+"""Compares pretrained ResNets with timm on a folder of images, each side through its own preprocessing.
 
-A JSON line for each model has `same_top_class`, the share of photos on which the two agree, and `least_cosine`, the
-lowest cosine similarity of a photo's pooled features. timm always runs in true float32. The exit status is 1 if
-float32 agrees on under 99% of the photos, or any cosine is under 0.999 (0.99 in bfloat16, which has 3 bits fewer).
+A JSON line for each model has `same_top_class`, the fraction of images on which both agree, and `least_cosine`, the
+lowest cosine similarity of an image's pooled features. timm always runs in true float32. The exit status is 1 if
+float32 agrees on under 99% of the images, or any cosine is under 0.999 (0.99 in bfloat16, which has 3 bits fewer).
 """
 
 import argparse
@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+from comparisons import min_cosine
 from PIL import Image, ImageOps
 
 import convnet
@@ -20,19 +21,21 @@ from convnet.commands.arguments import PRECISIONS
 from convnet.data.images.listing import find_photos
 
 MODELS = ("hf:timm/resnet18.a1_in1k", "hf:timm/resnet50.a1_in1k")
-LEAST_SHARE, LEAST_COSINE, LEAST_BFLOAT16_COSINE = 0.99, 0.999, 0.99
-BATCH = 20
+MIN_AGREEMENT, MIN_COSINE, MIN_BFLOAT16_COSINE = 0.99, 0.999, 0.99
+BATCH_SIZE = 20
 
 
 @torch.no_grad()
-def timms_results(name: str, photos: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The pooled features and the logits, from the CPU."""
+def timm_outputs(name: str, paths: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns timm's pooled features and logits, computed on the CPU."""
     source = name.removeprefix("hf:")
     model = timm.create_model(f"{'local-dir' if Path(source).is_dir() else 'hf-hub'}:{source}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     pooled = []
-    for first in range(0, len(photos), BATCH):
-        images = [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in photos[first : first + BATCH]]
+    for first in range(0, len(paths), BATCH_SIZE):
+        images = [
+            ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths[first : first + BATCH_SIZE]
+        ]
         maps = model.forward_features(torch.stack([transform(image) for image in images]))
         pooled.append(model.forward_head(maps, pre_logits=True))
     features = torch.cat(pooled)
@@ -46,21 +49,18 @@ def main() -> int:
     parser.add_argument("--device")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["float32"])
     arguments = parser.parse_intermixed_args()
-    photos, passes = find_photos([arguments.folder]), []
+    paths, passes = find_photos([arguments.folder]), []
     for name in arguments.models:
-        features, logits = timms_results(name, photos)
+        features, logits = timm_outputs(name, paths)
         for precision in arguments.precision:
             network = convnet.load(name, device=arguments.device, precision=precision)
-            ours = network.features(photos, ["global_pool", "fc"])
-            share = float(np.mean(ours["fc"].argmax(1) == logits.argmax(1)))
-            mine, theirs = (rows.astype(np.float64) for rows in (ours["global_pool"], features))
-            cosine = float(
-                np.min((mine * theirs).sum(1) / np.linalg.norm(mine, axis=1) / np.linalg.norm(theirs, axis=1))
-            )
-            line = {"model": name, "precision": precision, "photos": len(photos)}
-            print(json.dumps(line | {"same_top_class": share, "least_cosine": round(cosine, 7)}), flush=True)
-            least_cosine = LEAST_BFLOAT16_COSINE if precision == "bfloat16" else LEAST_COSINE
-            passes.append(cosine >= least_cosine and (share >= LEAST_SHARE or precision != "float32"))
+            ours = network.features(paths, ["global_pool", "fc"])
+            agreement = float(np.mean(ours["fc"].argmax(1) == logits.argmax(1)))
+            cosine = min_cosine(ours["global_pool"], features)
+            line = {"model": name, "precision": precision, "photos": len(paths)}
+            print(json.dumps(line | {"same_top_class": agreement, "least_cosine": round(cosine, 7)}), flush=True)
+            threshold = MIN_BFLOAT16_COSINE if precision == "bfloat16" else MIN_COSINE
+            passes.append(cosine >= threshold and (agreement >= MIN_AGREEMENT or precision != "float32"))
     return 0 if all(passes) else 1
 
 

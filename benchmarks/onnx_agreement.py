@@ -22,15 +22,16 @@ import numpy as np
 import onnxruntime
 import torch
 import torchvision
+from comparisons import relative_error
 
 import convnet
 from convnet import cli
 
 TOLERANCE = 1e-4
-CASES = 3
+BATCH_SIZE = 3
 EXPORTERS = ("legacy", "dynamo")
 INCEPTION = {"aux_logits": False, "init_weights": False, "transform_input": True}
-# The torchvision model, its options, and its images' side.
+# Each entry is the torchvision model, its options and its input size.
 FAMILIES: dict[str, tuple[str, dict[str, bool], int]] = {
     "inception_v3": ("inception_v3", INCEPTION, 299),
     "googlenet": ("googlenet", INCEPTION, 224),
@@ -50,15 +51,15 @@ VARIANTS: dict[str, tuple[str, dict[str, bool], int]] = {
 
 
 def random_images(side: int, seed: int) -> np.ndarray:
-    """Noise over coarse blocks, so that they differ after any pooling."""
+    """Returns noise over coarse blocks, so that the images still differ after any pooling."""
     rng, block = np.random.default_rng(seed), -(-side // 4)
-    blocks = rng.standard_normal((CASES, 3, 4, 4)).repeat(block, 2).repeat(block, 3)[..., :side, :side]
+    blocks = rng.standard_normal((BATCH_SIZE, 3, 4, 4)).repeat(block, 2).repeat(block, 3)[..., :side, :side]
     return (blocks + rng.standard_normal(blocks.shape)).astype(np.float32)
 
 
 @torch.no_grad()
 def random_model(family: str) -> Any:
-    """Each batch norm's statistics are near those of its input."""
+    """Returns a model with random weights, in which each batch norm's statistics are near those of its input."""
     name, options, side = (FAMILIES | VARIANTS)[family]
     torch.manual_seed(0)
     model = torchvision.models.get_model(name, **options).eval()
@@ -100,29 +101,24 @@ def runtime_output(path: Path, x: np.ndarray) -> np.ndarray:
     return session.run(None, {session.get_inputs()[0].name: x})[-1]
 
 
-def error_of(result: np.ndarray, reference: np.ndarray) -> float:
-    difference = np.abs(result - reference).max() if result.shape == reference.shape else np.inf
-    return float(f"{difference / np.abs(reference).max():.2g}")
-
-
 def measure(family: str, exporter: str, arguments: argparse.Namespace) -> dict[str, Any]:
     x = random_images((FAMILIES | VARIANTS)[family][2], 1)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         theirs, ours = Path(folder, f"{family}.onnx"), Path(folder, "exported.onnx")
         export(random_model(family), x, theirs, exporter, arguments.fixed_batch)
         reference = runtime_output(theirs, x)
-        began = time.perf_counter()
+        start_time = time.perf_counter()
         network = convnet.load(theirs, device=arguments.device, precision="float32")
-        seconds = time.perf_counter() - began
-        error = error_of(network.predict(x), reference)
+        seconds = time.perf_counter() - start_time
+        error = relative_error(network.predict(x), reference)
         has_failed = cli.main(["export", str(theirs), "--output", str(ours)])
-        export_error = np.inf if has_failed else error_of(runtime_output(ours, x), reference)
+        export_error = np.inf if has_failed else relative_error(runtime_output(ours, x), reference)
     return {
         "family": family,
         "exporter": exporter,
         "error": error,
         "export_error": export_error,
-        "signal": error_of(reference[1], reference[0]),
+        "signal": relative_error(reference[1], reference[0]),
         "load_s": round(seconds, 2),
         "agrees": error <= TOLERANCE and export_error <= TOLERANCE,
     }
@@ -143,11 +139,11 @@ def main() -> int:
         parser.error("--jobs must be 1 or more")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // arguments.jobs, 1)))
     exporters = [arguments.exporter] if arguments.exporter else EXPORTERS
-    cases = [(family, exporter) for family in arguments.families or FAMILIES for exporter in exporters]
+    jobs = [(family, exporter) for family in arguments.families or FAMILIES for exporter in exporters]
     all_agree = True
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        for case, future in [(case, pool.submit(measure, *case, arguments)) for case in cases]:
-            failure = {"family": case[0], "exporter": case[1], "failure": repr(future.exception()), "agrees": False}
+        for job, future in [(job, pool.submit(measure, *job, arguments)) for job in jobs]:
+            failure = {"family": job[0], "exporter": job[1], "failure": repr(future.exception()), "agrees": False}
             figures = failure if future.exception() else future.result()
             print(json.dumps(figures), flush=True)
             all_agree &= bool(figures["agrees"])

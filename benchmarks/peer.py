@@ -65,7 +65,7 @@ def compiled(function: Callable[..., torch.Tensor], mode: str) -> Callable[..., 
 def training_step(
     network: Network, batch_size: int, device: torch.device, mode: str, layout: torch.memory_format
 ) -> Callable[[], torch.Tensor]:
-    on_gpu, rule, generator = device.type == "cuda", workloads.TIMED_OPTIMIZER, np.random.default_rng(0)
+    on_gpu, settings, generator = device.type == "cuda", workloads.TIMED_OPTIMIZER, np.random.default_rng(0)
     module = TorchNetwork(network).to(device, memory_format=layout)
     dtype = torch.bfloat16 if on_gpu else torch.float32
 
@@ -76,8 +76,10 @@ def training_step(
         return torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=layout)
 
     inputs, targets = [*map(data_for, network.inputs)], [*map(data_for, network.outputs)]
-    learning = [tensor for tensor in module.parameters() if tensor.requires_grad]
-    optimizer = torch.optim.SGD(learning, rule.epsilon, rule.final_momentum, weight_decay=rule.l2_decay, fused=True)
+    trainable = [tensor for tensor in module.parameters() if tensor.requires_grad]
+    optimizer = torch.optim.SGD(
+        trainable, settings.epsilon, settings.final_momentum, weight_decay=settings.l2_decay, fused=True
+    )
 
     def objective() -> torch.Tensor:
         with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
@@ -100,13 +102,13 @@ def median_ms(step: Callable[[], object], wait: Callable[[], None]) -> float:
 
 
 def time_on_gpu(make_step: MakeStep, device: torch.device, mode: str) -> workloads.Figures:
-    used_before, began = torch.cuda.memory_allocated(), time.perf_counter()
-    with torch.cuda.stream(torch.cuda.Stream()):  # what is captured later must first run off the default stream
+    used_before, start_time = torch.cuda.memory_allocated(), time.perf_counter()
+    with torch.cuda.stream(torch.cuda.Stream()):  # Graph capture needs a warm-up on a side stream.
         step = make_step(device, mode, torch.channels_last)
         step()
         torch.cuda.synchronize()
-        first_step = time.perf_counter() - began
-        torch.cuda.reset_peak_memory_stats()  # autotuning's workspaces do not count
+        first_step = time.perf_counter() - start_time
+        torch.cuda.reset_peak_memory_stats()  # Autotuning's workspaces do not count.
         for _ in range(2):
             step()
         peak = torch.cuda.max_memory_allocated() - used_before
@@ -126,18 +128,18 @@ def time_on_gpu(make_step: MakeStep, device: torch.device, mode: str) -> workloa
 def time_on_cpu(make_step: MakeStep, device: torch.device, mode: str) -> workloads.Figures:
     results = []
     for layout in (torch.contiguous_format, torch.channels_last):
-        began = time.perf_counter()
+        start_time = time.perf_counter()
         step = make_step(device, mode, layout)
         step()
-        first_step = round(time.perf_counter() - began, 2)
+        first_step = round(time.perf_counter() - start_time, 2)
         results.append((median_ms(step, lambda: None), first_step, str(layout).removeprefix("torch.")))
     figures: workloads.Figures = dict(zip(("ms", "first_step_s", "memory_format"), min(results), strict=True))
     return figures | {"device": "cpu", "precision": "float32", "threads": torch.get_num_threads()}
 
 
 def time_ours(name: str, arguments: argparse.Namespace) -> workloads.Figures:
-    """In a process of its own, which shares no libraries or threads with PyTorch."""
-    command = [sys.executable, run.__file__, name, *workloads.flags_of(arguments), "--precision=bfloat16"]
+    """Runs run.py in a separate process, which shares no libraries or threads with PyTorch."""
+    command = [sys.executable, run.__file__, name, *workloads.compile_flags(arguments), "--precision=bfloat16"]
     command.append(f"--batch-size={workloads.batch_size_of(name, arguments)}")
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(arguments.threads))
     child = subprocess.run(command, env=os.environ | threads, stdout=subprocess.PIPE)
@@ -190,6 +192,6 @@ if __name__ == "__main__":
     parser.add_argument("--modes", type=list_of_modes, help="default: all but autotuned; on the CPU, convnet,eager")
     cores = len(allowed_cores())
     parser.add_argument(
-        "--threads", type=workloads.positive, default=cores, help="for both sides (default: every core)"
+        "--threads", type=workloads.positive_int, default=cores, help="for both sides (default: every core)"
     )
     workloads.report(parser, workloads.ALL_WORKLOADS, measure)

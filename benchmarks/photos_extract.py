@@ -1,7 +1,7 @@
-"""From JPEG files to a timm ResNet's features on disk, whole process against whole process. A JSON line for each count.
+"""Times whole processes from JPEG files to a timm ResNet's features on disk. Prints a JSON line for each count.
 
-Each side first runs on a few photos, which fills the kernel cache and the system's; `ours_first_s` is that run of ours.
-`peak_mib` is the most that our process and its children held together, with shared pages counted in each.
+Each side first runs on a few images, which fills the kernel cache and the page cache; `ours_first_s` is our first run.
+`peak_mib` is the peak memory of our process and its children together, with shared pages counted in each.
 """
 
 import argparse
@@ -18,20 +18,21 @@ import h5py
 import numpy as np
 import photos_files
 import workloads
+from comparisons import min_cosine
 
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
 LAYER = "global_pool"
-WARM_UP_PHOTOS = 1024  # more than a batch, so that the same kernels are compiled
+WARM_UP_IMAGES = 1024  # This is more than a batch, so that the same kernels are compiled.
 SAMPLE_SECONDS = 0.2
 
 
 def tree_mib(root: int) -> float:
-    """Of a process and its descendants, on Linux."""
+    """Returns the resident memory of a process and its descendants, on Linux."""
     parents, total = {}, 0
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        with contextlib.suppress(OSError, IndexError):  # it has ended
+        with contextlib.suppress(OSError, IndexError):  # The process has ended.
             parents[pid] = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     tree = [root]
     for pid in tree:
@@ -42,8 +43,8 @@ def tree_mib(root: int) -> float:
 
 
 def run(command: list[object]) -> tuple[float, int]:
-    """Its seconds, and its peak in MiB."""
-    sizes, has_ended, began = [0.0], threading.Event(), time.perf_counter()
+    """Runs a Python script, and returns its seconds and its peak memory in MiB."""
+    sizes, has_ended, start_time = [0.0], threading.Event(), time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, command)], stdout=sys.stderr)
 
     def watch() -> None:
@@ -51,7 +52,7 @@ def run(command: list[object]) -> tuple[float, int]:
             sizes.append(tree_mib(process.pid))
 
     threading.Thread(target=watch, daemon=True).start()
-    status, seconds = process.wait(), time.perf_counter() - began
+    status, seconds = process.wait(), time.perf_counter() - start_time
     has_ended.set()
     if status:
         raise ConvnetError(f"{command[0]} ended with status {status}.")
@@ -72,26 +73,25 @@ def features_in(path: Path, count: int) -> tuple[list[bytes], np.ndarray]:
     with h5py.File(path) as file:
         names, rows = list(file["filenames"][()]), file[LAYER][()]
     if not len(names) == len(rows) == count:
-        raise ConvnetError(f"{path.name} has {len(rows)} rows and {len(names)} names for {count} photos.")
+        raise ConvnetError(f"{path.name} has {len(rows)} rows and {len(names)} names for {count} images.")
     return names, rows.reshape(count, -1)
 
 
-def least_cosine(ours: Path, peers: Path, count: int) -> float:
+def compare_features(ours: Path, peers: Path, count: int) -> float:
     (names, x), (peer_names, y) = features_in(ours, count), features_in(peers, count)
     if names != peer_names:
-        raise ConvnetError("the two sides list other photos, or in another order.")
-    x, y = x.astype(np.float64), y.astype(np.float64)
-    return round(float(np.min((x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1))), 6)
+        raise ConvnetError("the two sides list different images, or list them in a different order.")
+    return round(min_cosine(x, y), 6)
 
 
 def measure(arguments: argparse.Namespace, scratch: Path) -> None:
-    originals = photos_files.make_originals(arguments.samples, scratch / "originals", max(arguments.count))
-    few = photos_files.lay_out(originals, scratch / "few", min(WARM_UP_PHOTOS, *arguments.count))
+    jpegs = photos_files.make_jpegs(arguments.samples, scratch / "originals", max(arguments.count))
+    few = photos_files.link_into_class_folders(jpegs, scratch / "few", min(WARM_UP_IMAGES, *arguments.count))
     first_seconds, _ = run_ours(arguments, few, scratch / "few.h5")
     if not arguments.ours_only:
         run_peer(arguments, few, scratch / "few.h5")
     for count in dict.fromkeys(arguments.count):
-        folder = photos_files.lay_out(originals, scratch / str(count), count)
+        folder = photos_files.link_into_class_folders(jpegs, scratch / str(count), count)
         ours, peers = scratch / f"ours_{count}.h5", scratch / f"torch_{count}.h5"
         seconds, peak = run_ours(arguments, folder, ours)
         figures = {"photos": count, "ours_s": seconds, "ours_first_s": first_seconds, "peak_mib": peak}
@@ -100,14 +100,14 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> None:
         else:
             peer_seconds, _ = run_peer(arguments, folder, peers)
             figures |= {"torch_s": peer_seconds, "speedup": round(peer_seconds / seconds, 2)}
-            figures["least_cosine"] = least_cosine(ours, peers, count)
-        print(json.dumps(figures | photos_files.describe(originals) | {"device": arguments.device}), flush=True)
+            figures["least_cosine"] = compare_features(ours, peers, count)
+        print(json.dumps(figures | photos_files.describe(jpegs) | {"device": arguments.device}), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     photos_files.add_samples(parser)
     parser.add_argument("--model", default="hf:timm/resnet50.a1_in1k", help="or hf:FOLDER (default: %(default)s)")
-    parser.add_argument("--count", type=workloads.positive, nargs="+", default=[20_000], metavar="N")
+    parser.add_argument("--count", type=workloads.positive_int, nargs="+", default=[20_000], metavar="N")
     parser.add_argument("--ours-only", action="store_true", help="with several counts, shows whether memory is flat")
     photos_files.main(parser, measure)

@@ -1,4 +1,4 @@
-"""Images a second in the steady state, as ResNet-50 trains on JPEG files in class folders. Prints a JSON line.
+"""Measures the steady-state throughput of training ResNet-50 on JPEG files in class folders. Prints a JSON line.
 
 Both sides take random resized crops (bilinear) and flips, and run SGD with momentum, in bfloat16 on a GPU. Ours is
 run_convnet.py, timed between the lines of its log. The warm-up is long enough to use up what was decoded ahead.
@@ -19,7 +19,7 @@ from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
 PREPROCESSING = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
-PERIODS = 2  # that are timed, each as long as the warm-up
+PERIODS = 2  # the timed periods, each as long as the warm-up
 
 
 def our_seconds(arguments: argparse.Namespace, folder: Path) -> float:
@@ -28,12 +28,12 @@ def our_seconds(arguments: argparse.Namespace, folder: Path) -> float:
     set_from(model.layer[0], {"preprocessing": PREPROCESSING})
     model.train_dataset.batch_size = arguments.batch_size
     model.train_dataset.CopyFrom(photo_dataset(model, model.train_dataset, folder, is_for_training=True))
-    set_from(model.train_dataset.data_config[0], {"min_crop_area": 0.08, "can_flip": True})  # as the peer does
-    times = workloads.times_of_log_lines(model, arguments, folder.parent)
+    set_from(model.train_dataset.data_config[0], {"min_crop_area": 0.08, "can_flip": True})  # PyTorch does the same.
+    times = workloads.time_log_lines(model, arguments, folder.parent)
     return times[-1] - times[0]
 
 
-def peers_seconds(arguments: argparse.Namespace, folder: Path) -> float:
+def peer_seconds(arguments: argparse.Namespace, folder: Path) -> float:
     command = [sys.executable, Path(__file__).with_name("photos_peer.py"), "train", folder]
     command += ["--device", arguments.device, "--workers", usable_cores(), "--batch-size", arguments.batch_size]
     command += [
@@ -51,26 +51,26 @@ def peers_seconds(arguments: argparse.Namespace, folder: Path) -> float:
 
 def measure(arguments: argparse.Namespace, scratch: Path) -> None:
     count = max(arguments.count, arguments.batch_size)
-    originals = photos_files.make_originals(arguments.samples, scratch / "originals", count)
-    folder = photos_files.lay_out(originals, scratch / "train", count)
-    images, rates = PERIODS * arguments.warm_up * arguments.batch_size, {}
-    for side, seconds in (("ours", our_seconds), ("torch", peers_seconds)):
+    jpegs = photos_files.make_jpegs(arguments.samples, scratch / "originals", count)
+    folder = photos_files.link_into_class_folders(jpegs, scratch / "train", count)
+    images, throughputs = PERIODS * arguments.warm_up * arguments.batch_size, {}
+    for side, seconds in (("ours", our_seconds), ("torch", peer_seconds)):
         if arguments.only in (side, None):
-            rates[f"{side}_images_per_s"] = rate = round(images / seconds(arguments, folder), 1)
-            print(f"{side}: {rate:,} images/s", file=sys.stderr, flush=True)
+            throughputs[f"{side}_images_per_s"] = throughput = round(images / seconds(arguments, folder), 1)
+            print(f"{side}: {throughput:,} images/s", file=sys.stderr, flush=True)
     if not arguments.only:
-        rates["speedup"] = round(rates["ours_images_per_s"] / rates["torch_images_per_s"], 2)
+        throughputs["speedup"] = round(throughputs["ours_images_per_s"] / throughputs["torch_images_per_s"], 2)
     setting = {"batch_size": arguments.batch_size, "compiled": arguments.compile, "device": arguments.device}
-    print(json.dumps({**rates, **photos_files.describe(originals), **setting}))
+    print(json.dumps({**throughputs, **photos_files.describe(jpegs), **setting}))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     photos_files.add_samples(parser)
-    parser.add_argument("--count", type=workloads.positive, default=10_000, metavar="N", help="files")
-    parser.add_argument("--batch-size", type=workloads.positive, default=256, metavar="N")
+    parser.add_argument("--count", type=workloads.positive_int, default=10_000, metavar="N", help="files")
+    parser.add_argument("--batch-size", type=workloads.positive_int, default=256, metavar="N")
     parser.add_argument(
-        "--warm-up", type=workloads.positive, default=48, metavar="N", help="twice as many steps are timed"
+        "--warm-up", type=workloads.positive_int, default=48, metavar="N", help="twice as many steps are timed"
     )
     parser.add_argument("--compile", action="store_true", help="PyTorch uses torch.compile, which takes a minute more")
     parser.add_argument("--only", choices=("ours", "torch"))

@@ -13,9 +13,10 @@ import workloads
 
 from convnet.commands.arguments import add_engine
 from convnet.formats.initialization import initialize
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import precision_on
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.inference.runner import Request, Runner
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError
@@ -27,32 +28,32 @@ SAMPLE_SECONDS, SAMPLES = 0.3, 5
 
 
 def repeating(step: Callable[[], object]) -> Callable[[int], None]:
-    def queue(steps: int) -> None:
+    def enqueue(steps: int) -> None:
         for _ in range(steps):
             step()
 
-    return queue
+    return enqueue
 
 
-def median_seconds(queue: Callable[[int], object], wait: Callable[[], None], sample_seconds: float) -> float:
-    """Of one step, for us and for the peer. `queue` starts so many steps, and `wait` lets them finish."""
+def median_seconds(enqueue: Callable[[int], object], wait: Callable[[], None], sample_seconds: float) -> float:
+    """Returns the median time of one step. `enqueue` starts a number of steps, and `wait` waits for them."""
 
     def mean_of(steps: int) -> float:
         wait()
-        began = time.perf_counter()
-        queue(steps)
+        start_time = time.perf_counter()
+        enqueue(steps)
         wait()
-        return (time.perf_counter() - began) / steps
+        return (time.perf_counter() - start_time) / steps
 
     steps = math.ceil(sample_seconds / mean_of(2))
     return statistics.median(mean_of(steps) for _ in range(SAMPLES))
 
 
-def median_ms(queue: Callable[[int], object], wait: Callable[[], None]) -> float:
-    return round(1e3 * median_seconds(queue, wait, SAMPLE_SECONDS), 4)
+def median_ms(enqueue: Callable[[int], object], wait: Callable[[], None]) -> float:
+    return round(1e3 * median_seconds(enqueue, wait, SAMPLE_SECONDS), 4)
 
 
-def engine_figures(model: Config, program: Program) -> workloads.Figures:
+def engine_figures(model: schema.Model, program: Program) -> workloads.Figures:
     calls = sum(isinstance(launch, LibraryLaunch) for launch in program.launches)
     return {"engine": enum_name(model, "engine").lower(), "cudnn_launches": calls}
 
@@ -65,11 +66,11 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
     gc.collect()
     pool = get_device(arguments.device).pool
     pool.peak = used_before = pool.used
-    began = time.perf_counter()
-    trainer = workloads.start(model, arguments)
+    start_time = time.perf_counter()
+    trainer = workloads.create_trainer(model, arguments)
     trainer.train(1)
     trainer.device.synchronize()
-    first_step = time.perf_counter() - began
+    first_step = time.perf_counter() - start_time
     ms = median_ms(trainer.train, trainer.device.synchronize)
     if not math.isfinite(trainer.tallies[0].mean().loss):
         raise ConvnetError("the loss is not finite, so the time would mean nothing.")
@@ -84,22 +85,22 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
 
 
 def measure_inference(name: str, arguments: argparse.Namespace) -> workloads.Figures:
-    """From photos' bytes on the device to the last output, by the program that `extract_features.py` runs."""
+    """Times the program that `extract_features.py` runs, from image bytes on the device to the last output."""
     network = Network(workloads.timed_model(name, arguments))
     weights, batch_size = Weights(network.parameters), workloads.batch_size_of(name, arguments)
     initialize(weights, network.model)
     _, _, channels = shape = network.inputs[0].shape
-    photos = np.random.default_rng(0).integers(256, size=(batch_size, shape.size), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(batch_size, shape.size), dtype=np.uint8)
     gc.collect()
     device = get_device(arguments.device)
     device.pool.peak = used_before = device.pool.used
-    began = time.perf_counter()
+    start_time = time.perf_counter()
     runner, scaling = Runner(network, weights, arguments.device), (np.full(channels, 128), np.full(channels, 74))
     slots, inference = runner.compiled(Request((network.last_output,)), batch_size, scaling)
-    slots.fill(photos)
+    slots.fill(images)
     inference.program()
-    inference.download(batch_size)  # which refuses values that are not finite
-    first_step = time.perf_counter() - began
+    inference.download(batch_size)  # This refuses values that are not finite.
+    first_step = time.perf_counter() - start_time
     return {
         "ms": median_ms(repeating(inference.program), device.synchronize),
         "first_step_s": round(first_step, 2),

@@ -1,9 +1,8 @@
-"""Trains through run_convnet.py on HDF5 data that is held on the device, and on the same streamed, at two sizes."""
+"""Compares training on HDF5 data that is resident on the device with streaming the same data, at two sizes."""
 
 import argparse
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +11,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import workloads
-from google.protobuf import text_format
 
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.errors import ConvnetError
 
 EPOCHS, CHUNK_BATCHES, RUN_LENGTH, GROWTH = 3, 20, 8, 10
@@ -34,48 +32,47 @@ def write_data(path: Path, network: Network, rows: int, side: int) -> None:
         file.update(U=np.eye(channels), S=np.ones(channels))
 
 
-def forget(path: Path) -> None:
-    """Asks the system to drop the file from its cache."""
+def drop_from_page_cache(path: Path) -> None:
+    """Asks the operating system to drop the file from its page cache."""
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def read_seconds(path: Path) -> float:
-    """For the whole file, on several threads, each through its own part."""
-    size, began = path.stat().st_size, time.perf_counter()
+    """Returns the time to read the whole file on several threads, each of which reads its own part."""
+    size, start_time = path.stat().st_size, time.perf_counter()
 
     def read(part: int) -> None:
-        room = bytearray(READ_BYTES)
+        buffer = bytearray(READ_BYTES)
         with open(path, "rb", buffering=0) as file:
             file.seek(size * part // READERS)
             while file.tell() < size * (part + 1) // READERS:
-                file.readinto(room)
+                file.readinto(buffer)
 
     with ThreadPoolExecutor(READERS) as threads:
         list(threads.map(read, range(READERS)))
-    return time.perf_counter() - began
+    return time.perf_counter() - start_time
 
 
-def train(model: Config, arguments: argparse.Namespace, folder: Path) -> workloads.Figures:
-    """The first chunk, which nothing can hide, is left out of the rate."""
-    (folder / "model.pbtxt").write_text(text_format.MessageToString(model))
-    command = [sys.executable, str(workloads.ROOT / "run_convnet.py"), "model.pbtxt", *workloads.flags_of(arguments)]
+def train(model: schema.Model, arguments: argparse.Namespace, folder: Path) -> workloads.Figures:
+    """Trains through run_convnet.py. The throughput excludes the first chunk, whose load cannot overlap compute."""
+    command = workloads.training_command(model, arguments, folder)
     _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         raise ConvnetError("run_convnet.py failed.")
     steps, seconds = np.loadtxt(max(folder.glob("*_train.log"), key=os.path.getmtime), ndmin=2).T[:2]
     for checkpoint in folder.glob(f"{model.name}_*.h5"):
         checkpoint.unlink()
-    rate = (steps[-1] - steps[0]) * model.train_dataset.batch_size / seconds[1:].sum()
-    return {"seconds": round(seconds.sum(), 2), "images_per_s": round(rate), "host_mib": usage.ru_maxrss >> 10}
+    throughput = (steps[-1] - steps[0]) * model.train_dataset.batch_size / seconds[1:].sum()
+    return {"seconds": round(seconds.sum(), 2), "images_per_s": round(throughput), "host_mib": usage.ru_maxrss >> 10}
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator[workloads.Figures]:
     model, batch_size, path = workloads.bare_model(name), workloads.batch_size_of(name, arguments), scratch / "data.h5"
     network, data = Network(model), model.train_dataset
     side = network.inputs[0].shape.height * 8 // 7
-    workloads.use_data(data, path, "train", batch_size)  # otherwise as in the original's ImageNet example
+    workloads.use_data(data, path, "train", batch_size)  # The rest follows Toronto ConvNet's ImageNet example.
     images, labels = data.data_config
     images.layer_name, labels.layer_name = network.inputs[0].name, network.outputs[0].name
     images.image_size, images.mean_file, images.pca_noise_stddev = side, str(path), 0.1
@@ -88,18 +85,18 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator
         figures = {"rows": rows, "file_mib": path.stat().st_size >> 20}
         data.chunk_size, model.max_iter = chunk_size, EPOCHS * chunks * CHUNK_BATCHES
         if chunks == arguments.chunks:
-            train(model, arguments, scratch)  # compiling takes memory of its own
+            train(model, arguments, scratch)  # This fills the kernel cache, as compiling takes extra memory.
         yield figures | {"mode": "streamed", **train(model, arguments, scratch)}
     data.chunk_size = 0
     yield figures | {"mode": "resident", **train(model, arguments, scratch)}
-    forget(path)
+    drop_from_page_cache(path)
     yield figures | {"mode": "disk alone, uncached", "images_per_s": round(rows / read_seconds(path))}
-    forget(path)
+    drop_from_page_cache(path)
     data.chunk_size, model.max_iter = chunk_size, chunks * CHUNK_BATCHES
     yield figures | {"mode": "streamed, one epoch, uncached", **train(model, arguments, scratch)}
 
 
 if __name__ == "__main__":
     parser = workloads.parser_for(__doc__, ["alexnet"], any_model=True)
-    parser.add_argument("--chunks", type=workloads.positive, default=3, help="of 20 batches, in the smaller file")
+    parser.add_argument("--chunks", type=workloads.positive_int, default=3, help="20-batch chunks in the smaller file")
     workloads.report(parser, ["alexnet"], measure)

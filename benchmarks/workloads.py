@@ -1,4 +1,4 @@
-"""The benchmarks' networks and data, and the command line that the scripts share."""
+"""Defines the benchmarks' networks and data, and the command line that the scripts share."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
-from convnet.formats.pbtxt.schema import Config
+from convnet.formats.pbtxt.writer import set_from
 from convnet.inference.opening import settle_engines
 from convnet.support.errors import ConvnetError
 from convnet.training.trainer import Trainer
@@ -30,8 +30,8 @@ from cudamat.runtime.errors import CUDAMatException
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
-DATA_BYTES = 128 << 20  # more than a GPU's cache holds
-INDEX_BYTES = 4  # on the device
+DATA_BYTES = 128 << 20  # This is more than a GPU's cache holds.
+INDEX_BYTES = 4  # the size of an index on the device
 TIMED_OPTIMIZER = schema.Optimizer(epsilon=1e-3, final_momentum=0.9, l2_decay=5e-4, momentum_form="STANDARD")
 
 Figures = dict[str, object]
@@ -59,19 +59,19 @@ INFERENCE_WORKLOADS = {
 ALL_WORKLOADS = WORKLOADS | INFERENCE_WORKLOADS
 
 
-def read_model(name: str, precision: str | None = None) -> Config:
-    """A workload or a model file, with its own recipe."""
+def read_model(name: str, precision: str | None = None) -> schema.Model:
+    """Returns a workload's model, or a model file's, with its own training recipe."""
     model = read_config(ALL_WORKLOADS[name].model if name in ALL_WORKLOADS else name, schema.Model)
     if precision:
-        model.precision = schema.Model.Precision.Value(precision.upper())
+        set_from(model, {"precision": precision})
     return model
 
 
-def bare_model(name: str, precision: str | None = None, optimizer: Config = TIMED_OPTIMIZER) -> Config:
-    """The network alone, with one optimizer for every parameter."""
-    own = read_model(name, precision)
-    model = schema.Model(name=own.name, seed=own.seed, precision=own.precision, layer=own.layer, edge=own.edge)
-    model.patch_size, model.engine = own.patch_size, own.engine
+def bare_model(name: str, precision: str | None = None, optimizer: schema.Optimizer = TIMED_OPTIMIZER) -> schema.Model:
+    """Returns the network without its recipe, with one optimizer for every parameter."""
+    full = read_model(name, precision)
+    model = schema.Model(name=full.name, seed=full.seed, precision=full.precision, layer=full.layer, edge=full.edge)
+    model.patch_size, model.engine = full.patch_size, full.engine
     for _, message, field, _ in list(schema.set_fields(model)):
         if field.name.endswith("_optimizer"):
             message.ClearField(field.name)
@@ -80,8 +80,8 @@ def bare_model(name: str, precision: str | None = None, optimizer: Config = TIME
     return model
 
 
-def timed_model(name: str, arguments: argparse.Namespace) -> Config:
-    """The bare model, with the command line's precision and engine."""
+def timed_model(name: str, arguments: argparse.Namespace) -> schema.Model:
+    """Returns the bare model, with the command line's precision and engine."""
     model = bare_model(name, arguments.precision)
     settle_engines(model, name, arguments.engine, arguments.device)
     return model
@@ -93,23 +93,26 @@ def batch_size_of(name: str, arguments: argparse.Namespace) -> int:
     return arguments.batch_size or ALL_WORKLOADS[name].batch_size
 
 
-def use_data(dataset: Config, path: Path, name: str, batch_size: int) -> None:
+def use_data(dataset: schema.DatasetConfig, path: Path, name: str, batch_size: int) -> None:
     """Points a DatasetConfig at the datasets `name` and `name_labels`."""
     dataset.batch_size = batch_size
     dataset.data_config.add(layer_name="input", file_pattern=str(path), dataset_name=name)
     dataset.data_config.add(layer_name="output", file_pattern=str(path), dataset_name=f"{name}_labels")
 
 
-def use_file(model: Config, path: Path) -> None:
-    """Makes the model's own datasets read that file."""
+def use_data_file(model: schema.Model, path: Path) -> None:
+    """Points the model's own datasets at a file."""
     for stream in (*model.train_dataset.data_config, *model.valid_dataset.data_config):
         stream.file_pattern = str(path)
         if stream.mean_file:
             stream.mean_file = str(path)
 
 
-def add_random_data(model: Config, batch_size: int, scratch: Path) -> int:
-    """Bytes that each step shuffles and normalises, as it would photos. Returns the size of all but one batch."""
+def add_random_data(model: schema.Model, batch_size: int, scratch: Path) -> int:
+    """Gives the model random bytes to train on, which each step shuffles and normalizes as it would images.
+
+    Returns the size in bytes of all but one batch.
+    """
     network = Network(model)
     stored = [*network.inputs, *(layer for layer in network.outputs if layer.indexed_frames > 1)]
     row_bytes = [
@@ -122,7 +125,7 @@ def add_random_data(model: Config, batch_size: int, scratch: Path) -> int:
 
 
 def prepared(example: str, source: str | None, scratch: Path) -> Path:
-    """The file that an example's prepare.py makes of `source`, unless it is such a file already."""
+    """Returns the HDF5 file that an example's prepare.py makes from `source`, or `source` if it is HDF5 already."""
     if source and h5py.is_hdf5(source):
         return Path(source).resolve()
     path = scratch / f"{example}.h5"
@@ -132,25 +135,29 @@ def prepared(example: str, source: str | None, scratch: Path) -> Path:
     return path
 
 
-def start(model: Config, arguments: argparse.Namespace) -> Trainer:
-    options = Options.from_flags(arguments)
+def create_trainer(model: schema.Model, arguments: argparse.Namespace) -> Trainer:
+    options = Options(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
     trainer = Trainer(model, get_device(arguments.device), options=options)
     initialize(trainer.store, model)
     return trainer
 
 
-def times_of_log_lines(model: Config, arguments: argparse.Namespace, folder: Path, **variables: str) -> list[float]:
+def training_command(model: schema.Model, arguments: argparse.Namespace, folder: Path) -> list[str]:
+    """Writes the model into `folder`, and returns the run_convnet.py command that trains it."""
+    (path := folder / "model.pbtxt").write_text(text_format.MessageToString(model))
+    return [sys.executable, str(ROOT / "run_convnet.py"), str(path), *compile_flags(arguments)]
+
+
+def time_log_lines(model: schema.Model, arguments: argparse.Namespace, folder: Path, **variables: str) -> list[float]:
     """Trains through run_convnet.py. Returns the seconds from its launch to each line of its training log."""
-    path = folder / "model.pbtxt"
-    path.write_text(text_format.MessageToString(model))
-    command = [sys.executable, str(ROOT / "run_convnet.py"), str(path), *flags_of(arguments)]
+    command = training_command(model, arguments, folder)
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "TTY_COMPATIBLE": "0"} | variables
-    began, period, times = time.perf_counter(), model.print_after, []
+    start_time, period, times = time.perf_counter(), model.print_after, []
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True) as process:
         for words in map(str.split, process.stdout or ()):
             # A slow run also prints lines between those of the log.
             if words[:1] == ["step"] and words[2] == "train" and int(words[1]) % period == 0:
-                times.append(time.perf_counter() - began)
+                times.append(time.perf_counter() - start_time)
     if process.returncode:
         raise ConvnetError(f"run_convnet.py ended with status {process.returncode}.")
     return times
@@ -162,9 +169,9 @@ def parser_for(description: str | None, names: Collection[str], any_model: bool 
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=choices)
     parser.add_argument("--device", help="cpu, cuda or cuda:N")
     parser.add_argument("--deterministic", action="store_true", help="as for run_convnet.py")
-    parser.add_argument("--no-fuse", action="store_true", help="likewise")
+    parser.add_argument("--no-fuse", action="store_true", help="as for run_convnet.py")
     if any_model:
-        parser.add_argument("--batch-size", type=positive, metavar="N", help="overrides the workload's")
+        parser.add_argument("--batch-size", type=positive_int, metavar="N", help="overrides the workload's")
     parser.set_defaults(any_model=any_model, batch_size=None, precision=None, engine=None, inference=False)
     return parser
 
@@ -173,16 +180,16 @@ def add_precision(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=PRECISIONS, help="default: the model's, which is bfloat16 in a workload")
 
 
-def flags_of(arguments: argparse.Namespace) -> list[str]:
-    """What a child process needs in order to compile in the same way."""
+def compile_flags(arguments: argparse.Namespace) -> list[str]:
+    """Returns the flags that make a subprocess compile the network in the same way."""
     flags = ["--deterministic"] * arguments.deterministic + ["--no-fuse"] * arguments.no_fuse
     return flags + (["--device", arguments.device] if arguments.device else [])
 
 
-def positive(text: str) -> int:
-    """An argument's type."""
+def positive_int(text: str) -> int:
+    """Parses a command-line argument that must be a positive integer."""
     if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+        raise argparse.ArgumentTypeError(f"'{text}' is not a positive integer")
     return int(text)
 
 
@@ -191,7 +198,7 @@ def report(
     names: Collection[str],
     measure: Callable[[str, argparse.Namespace, Path], Figures | Iterable[Figures]],
 ) -> None:
-    """Prints a JSON line for each result of each chosen workload. `measure` gets a scratch folder, which they share."""
+    """Prints a JSON line for each result of each chosen workload. All `measure` calls share one scratch folder."""
     arguments = parser.parse_intermixed_args()
     files = [name for name in arguments.workloads if arguments.any_model and Path(name).is_file()]
     if unknown := [name for name in arguments.workloads if name not in (*names, *files)]:

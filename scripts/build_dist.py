@@ -1,4 +1,4 @@
-"""Replaces the sdist in dist/, and the wheel, which is built from it. It fetches nothing: `dev` has its tools."""
+"""Builds the sdist into dist/, and the wheel from the sdist. It downloads nothing: the `dev` extra has its tools."""
 
 import importlib.util
 import os
@@ -30,7 +30,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         run("build", "--no-isolation", "--outdir", folder, ROOT)
         (wheel,) = Path(folder).glob("*.whl")
-        if importlib.util.find_spec("auditwheel"):  # it puts libgomp into the wheel, and finds the oldest glibc
+        if importlib.util.find_spec("auditwheel"):  # It bundles libgomp, and finds the oldest glibc that works.
             run("auditwheel", "repair", "--wheel-dir", folder, wheel)
             wheel.unlink()
         elif sys.platform == "linux":

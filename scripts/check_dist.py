@@ -35,23 +35,23 @@ def url_of(route: str, dist: Path) -> str:
 
 
 def distributions_for(requirements: Iterable[str]) -> list[metadata.Distribution]:
-    """This Python's copies of them, and of all that they require, but for the project itself."""
-    waiting, seen, found = [(text, "") for text in requirements], set(), {}
-    while waiting:
-        text, parents_extra = entry = waiting.pop()
+    """Returns this Python's copies of the requirements and of all their dependencies, except the project itself."""
+    pending, seen, found = [(text, "") for text in requirements], set(), {}
+    while pending:
+        text, parent_extra = entry = pending.pop()
         requirement = Requirement(text)
-        if entry in seen or (requirement.marker and not requirement.marker.evaluate({"extra": parents_extra})):
+        if entry in seen or (requirement.marker and not requirement.marker.evaluate({"extra": parent_extra})):
             continue
         seen.add(entry)
         if requirement.name == NAME:
             lists = [PYPROJECT["project"]["optional-dependencies"][extra] for extra in requirement.extras]
-            waiting += [(text, "") for texts in (PYPROJECT["project"]["dependencies"], *lists) for text in texts]
+            pending += [(text, "") for texts in (PYPROJECT["project"]["dependencies"], *lists) for text in texts]
             continue
         distribution = next(iter(metadata.distributions(name=requirement.name)), None)
         if not (distribution and distribution.files):
             sys.exit(f"error: pip has not installed {requirement.name} for {sys.executable}; do so, or use --download.")
         found[distribution.name] = distribution
-        waiting += [(text, extra) for text in distribution.requires or () for extra in ("", *requirement.extras)]
+        pending += [(text, extra) for text in distribution.requires or () for extra in ("", *requirement.extras)]
     return list(found.values())
 
 
@@ -62,8 +62,8 @@ def link(distributions: Iterable[metadata.Distribution], packages: Path) -> None
                 (packages / name).symlink_to(str(distribution.locate_file(name)))
 
 
-def lacking_files(packages: Path) -> list[str]:
-    """Those of the checkout's two packages, and the schema."""
+def missing_files(packages: Path) -> list[str]:
+    """Returns the files of the checkout's two packages, and the schema, that were not installed."""
     paths = (path for package in ("convnet", "cudamat") for path in (ROOT / package).rglob("*") if path.is_file())
     names = [str(path.relative_to(ROOT)) for path in paths if path.suffix not in NOT_INSTALLED and path.name[0] != "."]
     return [name for name in [*names, "convnet/proto/convnet_config.proto"] if not (packages / name).is_file()]
@@ -74,8 +74,8 @@ def check(route: str, folder: Path, arguments: argparse.Namespace) -> None:
     venv.create(home, symlinks=True)
     work.mkdir()
     python, packages = home / "bin" / "python", Path(sysconfig.get_path("platlib", "venv", {"platbase": str(home)}))
-    usual = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    without_compiler = usual | {"PATH": str(python.parent), "CUDAMAT_CACHE_DIR": str(folder / "cache")}
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    without_compiler = environment | {"PATH": str(python.parent), "CUDAMAT_CACHE_DIR": str(folder / "cache")}
 
     extras = ["nvrtc" if arguments.device == "cpu" else "cuda", *arguments.extras]
     wanted = f"{NAME}[{','.join(extras)}]"
@@ -85,10 +85,12 @@ def check(route: str, folder: Path, arguments: argparse.Namespace) -> None:
         install += ["--no-index", "--no-build-isolation", "--no-cache-dir"]
     url = url_of(route, arguments.dist)
     print(f"{route}: installing {url}", flush=True)
-    if subprocess.call([*install, f"{wanted} @ {url}"], cwd=work, env=without_compiler if route == "wheel" else usual):
+    if subprocess.call(
+        [*install, f"{wanted} @ {url}"], cwd=work, env=without_compiler if route == "wheel" else environment
+    ):
         sys.exit(f"error: pip cannot install {url}.")
-    if lacking := lacking_files(packages):
-        sys.exit(f"error: {url} lacks {', '.join(lacking)}. If it is not just older than those, fix the packaging.")
+    if missing := missing_files(packages):
+        sys.exit(f"error: {url} lacks {', '.join(missing)}. If it is not just older than those, fix the packaging.")
     use = [str(python), "-I", str(ROOT / "scripts" / "use_installed.py"), arguments.device, *arguments.extras]
     if subprocess.call(use, cwd=work, env=without_compiler):
         sys.exit(f"error: what {url} installs does not work.")

@@ -34,7 +34,7 @@ def pip(*arguments: str, silent: bool = False) -> bool:
     return subprocess.run(command, cwd=ROOT, capture_output=silent).returncode == 0
 
 
-def index_answers() -> bool:
+def can_reach_index() -> bool:
     return pip("install", "--dry-run", "--ignore-installed", "--retries", "1", "setuptools", silent=True)
 
 
@@ -56,13 +56,13 @@ def install_project() -> None:
         borrow_packages()
     if not pip("--version", silent=True):
         sys.exit("error: this Python has no pip; install it (on Debian, python3-venv), remove .venv, and try again.")
-    pip("uninstall", "--yes", "convnet", silent=True)  # a distribution of that name owns the same modules and commands
-    if index_answers():
+    pip("uninstall", "--yes", "convnet", silent=True)  # A distribution of that name has the same modules and commands.
+    if can_reach_index():
         print("Building the project in .venv; this takes a few minutes.", flush=True)
         succeeded = pip("install", "-e", ".")
     else:
         print(f"No package index answers: building in .venv with the packages of {sys.executable}.", flush=True)
-        if has_own_pip:  # Python 3.11 seeds .venv with a setuptools that is too old, and would hide the borrowed one
+        if has_own_pip:  # Python 3.11 seeds .venv with a setuptools that is too old, and would hide the borrowed one.
             pip("uninstall", "--yes", "setuptools", silent=True)
         borrow_packages()
         succeeded = pip("install", "--no-build-isolation", "--no-deps", "-e", ".")
@@ -75,7 +75,7 @@ def install_project() -> None:
 def install_extra(extra: str) -> None:
     """Installs the extra's own packages, since `pip install -e '.[EXTRA]'` would compile the project again."""
     extras = [extra, "cuda"] if has_nvidia_driver() else [extra]
-    if not index_answers():
+    if not can_reach_index():
         print(f"No package index answers: using the packages of {sys.executable} for [{','.join(extras)}].", flush=True)
         borrow_packages()
         return

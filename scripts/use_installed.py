@@ -22,13 +22,13 @@ from convnet.training.trainer import Trainer
 from cudamat.runtime.extras import DISTRIBUTION
 from cudamat.runtime.gpu import DescribedGpu
 
-CLASSES, PHOTOS_PER_CLASS, SIDE = ("across", "down"), 20, 16
-OF_EXTRAS = ("cuda", "mpi4py")  # which a few modules import at their top
+CLASSES, IMAGES_PER_CLASS, SIDE = ("across", "down"), 20, 16
+OPTIONAL_MODULES = ("cuda", "mpi4py")  # Extras install these, and a few modules import them at the top.
 
 
 def require(condition: object, claim: str) -> None:
     if not condition:
-        sys.exit(f"error: it is not so that {claim}.")
+        sys.exit(f"error: this check failed: {claim}.")
     print(f"  {claim}", flush=True)
 
 
@@ -47,7 +47,7 @@ def import_everything() -> None:
                 if not module.name.endswith("__main__"):
                     importlib.import_module(module.name)
             except ModuleNotFoundError as error:
-                if error.name not in OF_EXTRAS:
+                if error.name not in OPTIONAL_MODULES:
                     raise
     if "manylinux" in (metadata.distribution(DISTRIBUTION).read_text("WHEEL") or ""):
         loaded = [line for line in Path("/proc/self/maps").read_text().splitlines() if "libgomp" in line]
@@ -72,23 +72,23 @@ def write_stripes(folder: Path, seed: int) -> None:
     rng = np.random.default_rng(seed)
     for axis, name in enumerate(CLASSES):
         (folder / name).mkdir(parents=True)
-        for number in range(PHOTOS_PER_CLASS):
+        for number in range(IMAGES_PER_CLASS):
             wave = np.sin(np.indices((SIDE, SIDE, 3))[axis] + rng.uniform(0, 2 * np.pi))
             pixels = 128 + 80 * wave + rng.uniform(-40, 40, wave.shape)
             Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{number}.png")
 
 
 def train_and_extract(device: str) -> None:
-    write_stripes(Path("photos"), 0)
+    write_stripes(Path("images"), 0)
     write_stripes(Path("unseen"), 1)
-    run("convnet", "init", "photos")
+    run("convnet", "init", "images")
     run("convnet", "train", "net.pbtxt", "train.pbtxt", "valid.pbtxt", "--device", device)
     on_unseen = "net.pbtxt", "unseen", "--weights", "runs", "--device", device
     run("convnet", "extract", *on_unseen, "--layers", "features,output", "--output", "features.h5")
     with h5py.File("features.h5") as file:
         labels = [CLASSES.index(Path(name).parent.name) for name in file["filenames"].asstr()]
         features, accuracy = file["features"][()], np.mean(file["output"][()].argmax(axis=1) == labels)
-    require(accuracy >= 0.9, f"it trains on {device}, and gets {accuracy:.0%} of unseen photos right")
+    require(accuracy >= 0.9, f"it trains on {device}, and gets {accuracy:.0%} of unseen images right")
     require(len(features) == len(labels) and features.std(axis=0).max() > 0, f"it extracts {features.shape} features")
 
 
@@ -103,11 +103,11 @@ def compile_for_a_described_gpu() -> None:
     trainer = Trainer(model, gpu)
     cubins = gpu.compile(trainer.program.kernels).values()
     trainer.close()
-    are_code = cubins and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
-    require(are_code, f"NVRTC compiles the {len(cubins)} kernels of that network's step for {gpu}")
+    are_valid = cubins and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+    require(are_valid, f"NVRTC compiles the {len(cubins)} kernels of that network's step for {gpu}")
 
 
-def consult_doctor(device: str, extras: Sequence[str]) -> None:
+def run_doctor(device: str, extras: Sequence[str]) -> None:
     report = run("convnet", "doctor", "--device", device)
     working = re.findall(r"^ok +(\S+)", report, re.MULTILINE)
     require(device in working, "convnet doctor finds nothing broken")
@@ -120,7 +120,7 @@ def main(device: str, extras: Sequence[str]) -> None:
     import_everything()
     check_licenses()
     start_commands()
-    consult_doctor(device, extras)
+    run_doctor(device, extras)
     train_and_extract(device)
     train_in_two_ranks()
     compile_for_a_described_gpu()

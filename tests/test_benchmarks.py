@@ -1,4 +1,4 @@
-"""The benchmark scripts, on small batches. Those that compare with PyTorch skip without it."""
+"""Runs the benchmark scripts on small batches. Those that compare with PyTorch skip without it."""
 
 import importlib.util
 import json
@@ -31,12 +31,12 @@ def figures_of(script, *arguments):
 
 @pytest.fixture
 def one_batch_of_cifar(tmp_path, rng):
-    """Each class has a colour of its own."""
-    path, colours = tmp_path / "cifar10.h5", rng.integers(200, size=(10, 3, 1, 1))
+    """Writes images in which each class has its own color."""
+    path, colors = tmp_path / "cifar10.h5", rng.integers(200, size=(10, 3, 1, 1))
     with h5py.File(path, "w") as file:
         for split in ("train", "test"):
             file[f"{split}_labels"] = labels = rng.integers(10, size=256)
-            file[split] = (colours[labels] + rng.integers(50, size=(256, 3, 32, 32))).astype(np.uint8)
+            file[split] = (colors[labels] + rng.integers(50, size=(256, 3, 32, 32))).astype(np.uint8)
         file["pixel_mean"], file["pixel_std"] = [125.0] * 3, [60.0] * 3
     return path
 

@@ -1,4 +1,4 @@
-"""benchmarks/cpu_inference.py, on a small network."""
+"""Runs benchmarks/cpu_inference.py on a small network."""
 
 import json
 import subprocess

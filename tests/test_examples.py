@@ -58,7 +58,7 @@ def prepare():
 
 @pytest.fixture
 def idx_folder(tmp_path, prepare, rng):
-    """Four IDX files in which class k has a bright k-th band."""
+    """Writes four IDX files in which class k has a bright k-th band."""
     folder = tmp_path / "idx"
     folder.mkdir()
     for images_name, labels_name, count in ((*prepare.NAMES[:2], 600), (*prepare.NAMES[2:], 100)):
@@ -83,7 +83,7 @@ def test_idx_files_are_converted_whether_gzipped_or_not(prepare, idx_folder, tmp
     np.testing.assert_array_equal(np.concatenate([datasets["train"], datasets["validation"]]), datasets["train_full"])
     assert datasets["validation_labels"].shape == (100, 1)
     unpacked.write_bytes(data[:-1])
-    with pytest.raises(ConvnetError, match="cut short"):
+    with pytest.raises(ConvnetError, match="truncated"):
         prepare.convert(idx_folder, tmp_path / "mnist.h5")
 
 
@@ -97,7 +97,7 @@ def test_a_download_is_kept_only_if_its_checksum_is_right(prepare, idx_folder, t
 
 
 @pytest.mark.parametrize("example", ["mnist-conv", "mnist-ff"])
-def test_the_originals_examples_train_unchanged(
+def test_toronto_convnets_examples_train_unchanged(
     shared, prepare, idx_folder, tmp_path, monkeypatch, device_name, example
 ):
     prepare.convert(idx_folder, tmp_path / "data" / "mnist.h5")
@@ -132,7 +132,7 @@ def test_the_originals_examples_train_unchanged(
     assert np.mean(read("features.h5")["output"].argmax(1) == read("../data/mnist.h5")["test_labels"].ravel()) > 0.5
 
 
-def test_imagenets_script_keeps_photos_and_labels_together(tmp_path):
+def test_imagenets_script_keeps_images_and_labels_together(tmp_path):
     shades = {"train": {"ant": range(10, 14), "bee": range(20, 23)}, "valid": {"bee": [25]}}
     for split, classes in shades.items():
         for name, values in classes.items():
@@ -149,13 +149,13 @@ def test_imagenets_script_keeps_photos_and_labels_together(tmp_path):
     np.testing.assert_allclose(data["pixel_mean"], [109 / 7, 0, 200])
 
 
-def test_the_fine_tuning_script_lays_out_class_folders_and_spares_earlier_ones(tmp_path, rng):
+def test_the_fine_tuning_script_lays_out_class_folders_and_keeps_earlier_ones(tmp_path, rng):
     rows = rng.integers(256, size=(20, 3073), dtype=np.uint8)
     rows[:, 0] = np.arange(20) % 10
     for name in (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"):
         (tmp_path / f"{name}.bin").write_bytes(rows.tobytes())
     command = ROOT / "examples" / "fine-tune" / "prepare.py", tmp_path, "--per-class=3", f"--output={tmp_path}/out"
-    assert re.match("Wrote 30 photos .* and 20 ", python(*command))
+    assert re.match("Wrote 30 images .* and 20 ", python(*command))
     second_cat = np.asarray(Image.open(tmp_path / "out" / "train" / "cat" / "0001.png"))
     np.testing.assert_array_equal(second_cat.transpose(2, 0, 1).ravel(), rows[13, 1:])
     with pytest.raises(subprocess.CalledProcessError):

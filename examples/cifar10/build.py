@@ -19,7 +19,7 @@ def dataset(split: str, batch_size: int, is_random: bool = False) -> dict[str, A
     return {"data_config": streams, "batch_size": batch_size, "randomize_gpu": is_random or None}
 
 
-def start(name: str, batch_size: int, epochs: int = 30) -> Builder:
+def new_builder(name: str, batch_size: int, epochs: int = 30) -> Builder:
     return Builder(
         name,
         precision="BFLOAT16",
@@ -48,7 +48,7 @@ def adder_bn(net: Builder, name: str, x: str, channels: int, size: int, **fields
 
 
 def residual_body(net: Builder, layer: Callable[..., str]) -> str:
-    """He, Zhang, Ren and Sun's, with a projection where a block halves the image."""
+    """Adds the ResNet of He, Zhang, Ren and Sun, with a projection shortcut where a block halves the image."""
     x = conv_bn(net, "stem", net.input("input", 3, 32, 32), 16, 3, activation="relu")
     for stage, channels in enumerate((16, 32, 64), 1):
         for block in (1, 2, 3):
@@ -62,26 +62,29 @@ def residual_body(net: Builder, layer: Callable[..., str]) -> str:
 
 
 def resnet20() -> Builder:
-    net = start("resnet20", batch_size=256)
+    net = new_builder("resnet20", batch_size=256)
     net.fc("output", residual_body(net, conv_bn), 10, activation="softmax", **WEIGHTS)
     return net
 
 
 def adder_resnet20() -> Builder:
-    """Chen, Wang, Xu, Shi, Xu, Tian and Xu's, whose first and last layers multiply. They trained it for 400 epochs."""
-    net = start("adder-resnet20", batch_size=256, epochs=20)
+    """Builds the AdderNet of Chen, Wang, Xu, Shi, Xu, Tian and Xu, whose first and last layers multiply.
+
+    Its authors trained it for 400 epochs.
+    """
+    net = new_builder("adder-resnet20", batch_size=256, epochs=20)
     net.fc("output", residual_body(net, adder_bn), 10, batch_normalize=True, activation="softmax", **WEIGHTS)
     return net
 
 
 def vgg_bn() -> Builder:
-    """Simonyan and Zisserman's thirteen convolutions, with batch norm and dropout."""
-    net = start("vgg-bn", batch_size=128)
+    """Builds Simonyan and Zisserman's thirteen convolutions, with batch norm and dropout."""
+    net = new_builder("vgg-bn", batch_size=128)
     x = net.input("input", 3, 32, 32)
     stages = [(64, 2, 0.3), (128, 2, 0.4), (256, 3, 0.4), (512, 3, 0.4), (512, 3, 0.4)]
     for stage, (channels, depth, dropprob) in enumerate(stages, 1):
-        for place in range(1, depth):
-            x = conv_bn(net, f"conv{stage}_{place}", x, channels, 3, activation="relu", dropprob=dropprob)
+        for index in range(1, depth):
+            x = conv_bn(net, f"conv{stage}_{index}", x, channels, 3, activation="relu", dropprob=dropprob)
         x = conv_bn(net, f"conv{stage}_{depth}", x, channels, 3, activation="relu")
         x = net.max_pool(f"pool{stage}", x, 2, dropprob=0.5 if stage == len(stages) else None)
     x = net.fc("hidden", x, 512, batch_normalize=True, has_no_bias=False, activation="relu", dropprob=0.5, **WEIGHTS)

@@ -19,6 +19,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from convnet.support.downloads import fetch
 from convnet.support.errors import ConvnetError, concerning
@@ -29,13 +30,13 @@ URL, MD5 = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz", "c32a1d4ab
 SHAPE, ROW_BYTES, CLASSES = (3, 32, 32), 3072, 10
 SPLITS = ("train", "test")
 BATCH_NAME = re.compile(r"(data_batch_\d|test_batch)(\.bin)?")
-IMAGE_ENDINGS = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".webp")
+IMAGE_EXTENSIONS = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".webp")
 
 Split = tuple[np.ndarray, np.ndarray]  # images and labels
 
 
 class PickledValue:
-    """Stands in for a NumPy array or type, and only keeps what the file says of it."""
+    """Stands in for a NumPy array or dtype, and only keeps its pickled state."""
 
     def __init__(self, *_: object) -> None:
         self.state: Any = None
@@ -45,7 +46,7 @@ class PickledValue:
 
 
 class BatchUnpickler(pickle.Unpickler):
-    """Runs no code that the file names."""
+    """Unpickles a batch without running any code that the file names."""
 
     def find_class(self, module: str, name: str) -> type:
         if module.split(".")[0] != "numpy" or name not in ("_reconstruct", "ndarray", "dtype"):
@@ -58,22 +59,18 @@ def read_python_batch(data: bytes) -> Split:
         batch = BatchUnpickler(io.BytesIO(data), encoding="bytes").load()
         labels = np.array(batch[b"labels"], np.int64).ravel()
         return np.frombuffer(batch[b"data"].state[-1], np.uint8).reshape(len(labels), *SHAPE), labels
-    except Exception as error:  # a damaged pickle can raise anything
+    except Exception as error:  # A damaged pickle can raise anything.
         raise ConvnetError(f"this is not a batch of CIFAR-10 ({error}); fetch it again.") from None
 
 
 def read_binary_batch(data: bytes) -> Split:
     if not data or len(data) % (1 + ROW_BYTES):
-        raise ConvnetError("this is cut short, or is not a batch of CIFAR-10; fetch it again.")
+        raise ConvnetError("this is truncated, or is not a batch of CIFAR-10; fetch it again.")
     rows = np.frombuffer(data, np.uint8).reshape(-1, 1 + ROW_BYTES)
     return rows[:, 1:].reshape(-1, *SHAPE), rows[:, 0]
 
 
 def read_image(data: bytes) -> np.ndarray:
-    try:
-        from PIL import Image
-    except ImportError:
-        raise ConvnetError("reading images needs Pillow: pip install '.[examples]' in the project's folder.") from None
     try:
         with Image.open(io.BytesIO(data)) as image:
             if image.size != SHAPE[1:]:
@@ -84,12 +81,12 @@ def read_image(data: bytes) -> np.ndarray:
 
 
 def is_wanted(path: PurePath) -> bool:
-    is_image = path.suffix.lower() in IMAGE_ENDINGS and path.parent.parent.name in SPLITS
+    is_image = path.suffix.lower() in IMAGE_EXTENSIONS and path.parent.parent.name in SPLITS
     return bool(BATCH_NAME.fullmatch(path.name)) or (is_image and not path.name.startswith("."))
 
 
 def files_in(source: Path) -> Iterator[tuple[PurePath, bytes]]:
-    """An archive is read in one pass, and nothing is unpacked onto the disk."""
+    """Yields each wanted file's path and bytes. An archive is read in one pass, and is not unpacked to disk."""
     if source.is_dir():
         for folder, _, names in os.walk(source, followlinks=True):
             yield from ((path, path.read_bytes()) for name in names if is_wanted(path := Path(folder, name)))
@@ -100,7 +97,7 @@ def files_in(source: Path) -> Iterator[tuple[PurePath, bytes]]:
                 if member.isfile() and is_wanted(PurePath(member.name)) and (file := archive.extractfile(member)):
                     yield PurePath(member.name), file.read()
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError):
-        raise ConvnetError("this is cut short, or is not a tar archive; fetch it again.") from None
+        raise ConvnetError("this is truncated, or is not a tar archive; fetch it again.") from None
 
 
 def read_splits(source: Path) -> dict[str, Split]:
@@ -128,7 +125,7 @@ def join_batches(batches: dict[str, Split]) -> dict[str, Split]:
 
 
 def join_images(images: dict[PurePath, np.ndarray]) -> dict[str, Split]:
-    """Classes are numbered in order of name. Rows are shuffled, so that any part is a fair sample."""
+    """Returns the splits, with classes numbered by name. Rows are shuffled, so that any part is a fair sample."""
     classes, splits = sorted({path.parent.name for path in images}), {}
     if len(classes) > CLASSES:
         raise ConvnetError(f"train and test have {len(classes)} class names between them; CIFAR-10 has {CLASSES}.")
@@ -145,11 +142,11 @@ def convert(source: Path, output: Path, overwrite: bool = False) -> None:
     guard = OverwriteGuard("cifar10/prepare.py", [output], overwrite, [source])
     with concerning(source):
         splits = read_splits(source)
-    colours = splits["train"][0].swapaxes(0, 1)
+    channels = splits["train"][0].swapaxes(0, 1)
     with guard.replacing_hdf5() as file:
         for name, (images, labels) in splits.items():
             file[name], file[f"{name}_labels"] = images, labels.astype(np.uint8)
-        file["pixel_mean"], file["pixel_std"] = [c.mean() for c in colours], [c.std() for c in colours]
+        file["pixel_mean"], file["pixel_std"] = [c.mean() for c in channels], [c.std() for c in channels]
     train, test = (len(splits[name][1]) for name in SPLITS)
     print(f"Wrote {train:,} training and {test:,} test images from {source} to {output}.")
 

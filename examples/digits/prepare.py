@@ -10,7 +10,7 @@ from convnet.support.errors import ConvnetError
 from convnet.support.overwrite_guard import OverwriteGuard
 
 HELD_OUT = 360
-OWN_OUTPUT = Path(__file__).with_name("digits.h5")
+DEFAULT_OUTPUT = Path(__file__).with_name("digits.h5")
 
 
 def convert(output: Path, overwrite: bool) -> None:
@@ -28,11 +28,11 @@ def convert(output: Path, overwrite: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=OWN_OUTPUT)
+    parser.add_argument("--output", type=Path, default=DEFAULT_OUTPUT)
     parser.add_argument("--overwrite", action="store_true", help="replace the output, whatever wrote it")
     arguments = parser.parse_args()
     try:
-        convert(arguments.output, arguments.overwrite or arguments.output == OWN_OUTPUT)
+        convert(arguments.output, arguments.overwrite or arguments.output == DEFAULT_OUTPUT)
     except ConvnetError as error:
         sys.exit(f"error: {error}")
 

@@ -17,17 +17,17 @@ from convnet.support.downloads import fetch
 from convnet.support.errors import ConvnetError, concerning
 
 HERE = Path(__file__).resolve().parent
-CIFAR10 = runpy.run_path(str(HERE.parent / "cifar10" / "prepare.py"))  # its names; an import would find this file
+CIFAR10 = runpy.run_path(str(HERE.parent / "cifar10" / "prepare.py"))  # `import prepare` would find this file.
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 
 def write_split(folder: Path, split: tuple[np.ndarray, np.ndarray], per_class: int) -> int:
-    """Returns how many it wrote."""
+    """Writes up to `per_class` images of each class, and returns how many it wrote."""
     (images, labels), count = split, 0
     for label in np.unique(labels):
-        (place := folder / CLASSES[label]).mkdir(parents=True)
+        (class_folder := folder / CLASSES[label]).mkdir(parents=True)
         for number, image in enumerate(images[labels == label][:per_class]):
-            Image.fromarray(image.transpose(1, 2, 0)).save(place / f"{number:04}.png")
+            Image.fromarray(image.transpose(1, 2, 0)).save(class_folder / f"{number:04}.png")
             count += 1
     return count
 
@@ -42,10 +42,10 @@ def convert(source: Path | None, output: Path, per_class: dict[str, int]) -> Non
         splits = CIFAR10["read_splits"](source)
     output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial", dir=output) as partial:
-        train, test = (write_split(Path(partial, split), splits[split], most) for split, most in per_class.items())
+        train, test = (write_split(Path(partial, split), splits[split], limit) for split, limit in per_class.items())
         for split in per_class:
             Path(partial, split).rename(output / split)
-    print(f"Wrote {train:,} photos to {output / 'train'} and {test:,} to {output / 'test'}.")
+    print(f"Wrote {train:,} images to {output / 'train'} and {test:,} to {output / 'test'}.")
 
 
 def main() -> None:
@@ -57,7 +57,7 @@ def main() -> None:
     arguments = parser.parse_args()
     per_class = {"train": arguments.per_class, "test": arguments.test_per_class}
     if min(per_class.values()) < 1:
-        parser.error("a class needs 1 photo or more")
+        parser.error("a class needs 1 image or more")
     try:
         convert(arguments.source, arguments.output, per_class)
     except (ConvnetError, OSError) as error:

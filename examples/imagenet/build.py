@@ -1,4 +1,4 @@
-"""Writes AlexNet, ResNet-50 and Inception-v3, for ImageNet or any photos that prepare.py has converted."""
+"""Writes AlexNet, ResNet-50 and Inception-v3, for ImageNet or any images that prepare.py has converted."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 from convnet.builder import Builder
 from convnet.support.errors import ConvnetError
 
-COMMENT = "Written by build.py. Give it a folder of photos, or run prepare.py for any data that it names."
+COMMENT = "Written by build.py. Give it a folder of images, or run prepare.py for any data that it names."
 
 
 def dataset(split: str, batch_size: int, normalization: str, is_random: bool = False) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def dataset(split: str, batch_size: int, normalization: str, is_random: bool = F
     }
 
 
-def start(name: str, normalization: str, optimizer: dict[str, Any], **fields: Any) -> Builder:
+def new_builder(name: str, normalization: str, optimizer: dict[str, Any], **fields: Any) -> Builder:
     return Builder(
         name,
         precision="BFLOAT16",
@@ -43,9 +43,9 @@ def start(name: str, normalization: str, optimizer: dict[str, Any], **fields: An
 
 
 def alexnet(classes: int) -> Builder:
-    """Krizhevsky, Sutskever and Hinton's, in one tower and with the recipe of Apache SINGA's example."""
+    """Builds Krizhevsky, Sutskever and Hinton's network, in one tower and with the recipe of Apache SINGA's example."""
     optimizer = {"epsilon": 0.01, "l2_decay": 5e-4, "epsilon_decay": "EXPONENTIAL_STEP", "epsilon_decay_epochs": 20}
-    net = start("alexnet", "normalize", optimizer, default_bias_optimizer={"epsilon": 0.02, "l2_decay": None})
+    net = new_builder("alexnet", "normalize", optimizer, default_bias_optimizer={"epsilon": 0.02, "l2_decay": None})
     conv: dict[str, Any] = {"activation": "relu", "initialization": "DENSE_GAUSSIAN", "init_wt": 0.01}
     fc = conv | {"init_wt": 0.005, "init_bias": 1, "dropprob": 0.5}
     x = net.conv("conv1", net.input("input", 3, 227, 227), 96, 11, stride=4, **conv)
@@ -62,10 +62,10 @@ def alexnet(classes: int) -> Builder:
 
 
 def resnet50(classes: int) -> Builder:
-    """He, Zhang, Ren and Sun's, in torchvision's form (v1.5): a block's stride is in its 3x3 convolution."""
+    """Builds He, Zhang, Ren and Sun's network as torchvision does (v1.5): a block's 3x3 convolution has the stride."""
     optimizer = {"epsilon": 0.1, "l2_decay": 1e-4, "momentum_form": "STANDARD"}
     optimizer |= {"epsilon_decay": "MILESTONES", "milestone_epochs": [30, 60]}
-    net = start("resnet50", "pixelwise_normalize", optimizer)
+    net = new_builder("resnet50", "pixelwise_normalize", optimizer)
 
     def conv_bn(name: str, x: str, channels: int, size: int, **fields: Any) -> str:
         fields |= {"padding": size // 2, "batch_normalize": True, "initialization": "KAIMING_NORMAL_FAN_OUT"}
@@ -88,18 +88,21 @@ def resnet50(classes: int) -> Builder:
 
 
 def inception_v3(classes: int) -> Builder:
-    """Szegedy et al.'s, in torchvision's form without the auxiliary head. It takes folders of photos."""
+    """Builds Szegedy et al.'s network as torchvision does, without the auxiliary head. It takes image folders."""
     optimizer = {"epsilon": 0.1, "l2_decay": 1e-4, "momentum_form": "STANDARD", "epsilon_decay": "COSINE"}
-    net = start("inception-v3", "", optimizer | {"warmup_epochs": 5})
+    net = new_builder("inception-v3", "", optimizer | {"warmup_epochs": 5})
     preprocessing = {"resize": 342, "mean": [0.5], "std": [0.5]}
 
     def chain(name: str, x: str, steps: str) -> str:
-        """`n/k` or `n/hxw` is n filters that keep the size, unless marked v (no padding) or s (that, and stride 2)."""
-        for place, step in enumerate(steps.split(), 1):
+        """Adds a sequence of layers.
+
+        `n/k` or `n/hxw` is n filters that keep the size, unless marked v (no padding) or s (no padding, stride 2).
+        """
+        for index, step in enumerate(steps.split(), 1):
             if step == "max":
-                x = net.max_pool(f"{name}{place}", x, 3, stride=2)
+                x = net.max_pool(f"{name}{index}", x, 3, stride=2)
             elif step == "average":
-                x = net.average_pool(f"{name}{place}", x, 3, stride=1, padding=1, average_counts_padding=True)
+                x = net.average_pool(f"{name}{index}", x, 3, stride=1, padding=1, average_counts_padding=True)
             else:
                 channels, size = step.rstrip("vs").split("/")
                 height, width = int(size[0]), int(size[-1])
@@ -109,11 +112,11 @@ def inception_v3(classes: int) -> Builder:
                 if width != height:
                     window |= {"kernel_size_x": width, "padding_x": width // 2}
                 norm = {"batch_normalize": True, "bn_epsilon": 1e-3}
-                x = net.conv(f"{name}{place}", x, int(channels), height, activation="relu", **window, **norm)
+                x = net.conv(f"{name}{index}", x, int(channels), height, activation="relu", **window, **norm)
         return x
 
     def mixed(name: str, x: str, *branches: str, forked: str = "") -> str:
-        """The branches whose letters are in `forked` end in a 1x3 and a 3x1 convolution, side by side."""
+        """Adds an Inception block. The branches named in `forked` end in a 1x3 and a 3x1 convolution side by side."""
         ends = []
         for letter, steps in zip("abcd", branches, strict=False):
             end = chain(f"{name}_{letter}", x, steps)

@@ -1,8 +1,8 @@
-"""Writes imagenet.h5 from two sets of photos, each a folder with a folder for each class, or a `path label` list.
+"""Writes imagenet.h5 from two sets of images, each a folder with a folder for each class, or a `path label` list.
 
-Classes are numbered in order of name or, if all are numbers, of value. A photo is turned upright, scaled so that its
-shorter side has 256 pixels, and cut to its central square, which takes 192 KiB. One that cannot be read is reported and
-left out.
+Classes are numbered in order of name or, if all are numbers, of value. An image is turned upright, resized so that its
+shorter side has 256 pixels, and center-cropped to a square, which takes 192 KiB. An unreadable image is reported and
+skipped.
 
 The datasets are train and validation (bytes), each with its `_labels`; classes; pixel_mean and pixel_std, for
 pixelwise_normalize; and, for normalize, the mean image with a std of ones, as AlexNet's recipe does not scale pixels.
@@ -27,29 +27,29 @@ from convnet.support.overwrite_guard import OverwriteGuard
 HERE = Path(__file__).resolve().parent
 SIDE = 256
 SHAPE, CUT = (3, SIDE, SIDE), Cut((SIDE, SIDE), (SIDE, SIDE), interpolation="BICUBIC")
-SLAB = 512  # photos; one slab is decoded while the one before is written
-STATISTICS_ROWS = 20_000  # the rows are shuffled, so the first ones are a fair sample
+CHUNK_SIZE = 512  # One chunk of images is decoded while the previous chunk is written.
+STATISTICS_ROWS = 20_000  # The rows are shuffled, so the first ones are a fair sample.
 
 
 def write_split(file: h5py.File, name: str, paths: list[str], labels: list[int]) -> int:
-    """Shuffles them. Returns how many could be read."""
+    """Writes the images in shuffled order, and returns how many could be read."""
     images = file.create_dataset(name, (0, *SHAPE), np.uint8, maxshape=(None, *SHAPE), chunks=(1, *SHAPE))
     order, kept = np.random.default_rng(0).permutation(len(paths)), list[int]()
     with contextlib.closing(Decoders(CUT, len(paths))) as decoders:
 
         def start(first: int) -> Pending:
-            return decoders.submit([(paths[row], 0) for row in order[first : first + SLAB]])
+            return decoders.submit([(paths[row], 0) for row in order[first : first + CHUNK_SIZE]])
 
-        following = start(0)
-        for first in range(0, len(paths), SLAB):
-            current, following = following, start(first + SLAB)
+        pending = start(0)
+        for first in range(0, len(paths), CHUNK_SIZE):
+            current, pending = pending, start(first + CHUNK_SIZE)
             pixels, problems = current.result()
             for position, problem in problems.items():
-                warn(f"left out {paths[order[first + position]]}: {problem}.")
-            good = [position for position in range(len(pixels)) if position not in problems]
-            images.resize(len(kept) + len(good), axis=0)
-            images[len(kept) :] = pixels[good].reshape(-1, *SHAPE)
-            kept += [labels[order[first + position]] for position in good]
+                warn(f"skipped {paths[order[first + position]]}: {problem}.")
+            decoded = [position for position in range(len(pixels)) if position not in problems]
+            images.resize(len(kept) + len(decoded), axis=0)
+            images[len(kept) :] = pixels[decoded].reshape(-1, *SHAPE)
+            kept += [labels[order[first + position]] for position in decoded]
             if sys.stdout.isatty():
                 print(f"{name}: {first + len(pixels):,} of {len(paths):,}\033[K", end="\r", flush=True)
     file[f"{name}_labels"] = np.array(kept, np.int32)
@@ -72,15 +72,15 @@ def convert(train: str, validation: str, output: Path, overwrite: bool = False) 
     guard = OverwriteGuard("imagenet/prepare.py", [output], overwrite, [train, validation])
     splits = {"train": find_labelled(train), "validation": find_labelled(validation)}
     classes, counts = splits["train"].classes, []
-    labels = {name: photos.indices(classes, len(classes)) for name, photos in splits.items()}
+    labels = {name: labeled.indices(classes, len(classes)) for name, labeled in splits.items()}
     with guard.replacing_hdf5() as file:
-        for name, photos in splits.items():
-            counts.append(write_split(file, name, photos.paths, labels[name]))
+        for name, labeled in splits.items():
+            counts.append(write_split(file, name, labeled.paths, labels[name]))
             if not counts[-1]:
-                raise ConvnetError(f"'{photos.origin}' holds no photo that can be read.")
+                raise ConvnetError(f"'{labeled.origin}' holds no image that can be read.")
         file["classes"] = [name.encode() for name in classes]
         write_statistics(file)
-    print(f"Wrote {counts[0]:,} training and {counts[1]:,} validation photos of {len(classes):,} classes to {output}.")
+    print(f"Wrote {counts[0]:,} training and {counts[1]:,} validation images of {len(classes):,} classes to {output}.")
 
 
 def main() -> None:

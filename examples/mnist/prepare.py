@@ -25,7 +25,7 @@ NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3
 
 
 class Download(NamedTuple):
-    """`md5s` are the published checksums of the gzipped NAMES."""
+    """Holds a dataset's URL, and the published checksums of the gzipped NAMES."""
 
     url: str
     md5s: tuple[str, ...]
@@ -60,8 +60,8 @@ def download(source: Download, folder: Path) -> Path:
 
 
 def read_idx(folder: Path, name: str) -> np.ndarray:
-    """A row per item. The file may be gzipped, and have a dot before `idx`, as some unpackers leave it."""
-    spellings = [stem + ending for stem in (name, name.replace("-idx", ".idx")) for ending in (".gz", "")]
+    """Returns a row per item. The file may be gzipped, and may have a dot before `idx`, as some unpackers leave it."""
+    spellings = [stem + extension for stem in (name, name.replace("-idx", ".idx")) for extension in (".gz", "")]
     path = next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
     if path is None:
         raise ConvnetError(f"'{folder}' has no {name}.gz or {name}; give the folder that has the four IDX files.")
@@ -72,7 +72,7 @@ def read_idx(folder: Path, name: str) -> np.ndarray:
         raise ConvnetError(f"{path} is damaged ({error}); fetch it again.") from None
     shape = [int.from_bytes(data[4 * axis : 4 * axis + 4], "big") for axis in range(1, rank + 1)]
     if data[:4] != bytes([0, 0, 8, rank]) or not all(shape) or len(data) != 4 * (rank + 1) + math.prod(shape):
-        raise ConvnetError(f"{path} is cut short, or is not an IDX file of bytes with {rank} axes; fetch it again.")
+        raise ConvnetError(f"{path} is truncated, or is not an IDX file of bytes with {rank} axes; fetch it again.")
     return np.frombuffer(data, np.uint8, offset=4 * (rank + 1)).reshape(shape[0], -1)
 
 

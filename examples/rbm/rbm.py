@@ -1,4 +1,4 @@
-"""Trains a restricted Boltzmann machine by one-step contrastive divergence, in the style of the original cudamat.
+"""Trains a restricted Boltzmann machine by one-step contrastive divergence, in the style of upstream cudamat.
 
 DATA is an HDF5 file whose dataset `train` has a row for each image, such as examples/mnist/prepare.py writes.
 """
@@ -14,11 +14,11 @@ import numpy as np
 
 import cudamat as cm
 
-RATE, MOMENTUM = 0.05, 0.5
+LEARNING_RATE, MOMENTUM = 0.05, 0.5
 
 
 class Rbm:
-    """A case is a column."""
+    """Holds a restricted Boltzmann machine. Each sample is a column."""
 
     def __init__(self, visibles: int, hiddens: int, batch_size: int) -> None:
         self.v, self.h = cm.empty((visibles, batch_size)), cm.empty((hiddens, batch_size))
@@ -29,13 +29,13 @@ class Rbm:
         self.updates = [cm.empty_like(parameter) for parameter in self.parameters]
 
     def learn(self) -> None:
-        """One step on `batch`. Adds each case's squared error of reconstruction to `errors`."""
+        """Takes one step on `batch`, and adds each sample's squared reconstruction error to `errors`."""
         self.observe(self.batch, 1, MOMENTUM)
         self.h.sample_bernoulli()
         cm.dot(self.weights, self.h, target=self.v).add_col_vec(self.v_bias).apply_sigmoid()
         self.observe(self.v, -1, 1)
         for parameter, update in zip(self.parameters, self.updates, strict=True):
-            parameter.add_mult(update, RATE / self.batch.shape[1])
+            parameter.add_mult(update, LEARNING_RATE / self.batch.shape[1])
         self.errors.add_sqsums(self.v.subtract(self.batch), 0)
 
     def observe(self, v: cm.CUDAMatrix, sign: int, keep: float) -> None:
@@ -59,13 +59,13 @@ def run_epoch(rbm: Rbm, step: Callable[[], None], data: cm.CUDAMatrix) -> float:
     (pixels, size), batches = rbm.batch.shape, data.shape[1] // rbm.batch.shape[1]
     rbm.errors.assign(0)
     for start in range(0, batches * size, size):
-        rbm.batch.assign(data.col_slice(start, start + size))  # outside the capture, which would fix the slice
+        rbm.batch.assign(data.col_slice(start, start + size))  # A capture would freeze this slice.
         step()
     return rbm.errors.sum() / (batches * size * pixels)
 
 
 def read_images(path: Path) -> np.ndarray:
-    """A column for each, scaled to [0, 1]."""
+    """Returns a column for each image, scaled to [0, 1]."""
     try:
         with h5py.File(path) as file:
             images = np.asarray(file["train"], np.float32)
@@ -92,8 +92,8 @@ def main() -> None:
         data, rbm = cm.CUDAMatrix(images), Rbm(len(images), arguments.hiddens, arguments.batch_size)
         step = step_of(rbm, not arguments.no_capture)
         for epoch in range(1, arguments.epochs + 1):
-            began = time.perf_counter()
-            print(f"epoch {epoch}: error {run_epoch(rbm, step, data):.5f} in {time.perf_counter() - began:.3f} s")
+            start_time = time.perf_counter()
+            print(f"epoch {epoch}: error {run_epoch(rbm, step, data):.5f} in {time.perf_counter() - start_time:.3f} s")
     except cm.CUDAMatException as error:
         sys.exit(f"error: {error}")
 
