@@ -15,18 +15,18 @@ from convnet.support.errors import ConvnetError, suggestion
 from cudamat.runtime.extras import how_to_install
 
 CHECKSUM_BYTES = 4
-MAX_SOFT_LINKS = 16  # in one path, as in HDF5 itself
+MAX_SOFT_LINKS = 16  # HDF5 has the same limit for one path.
 
 
 class DamagedFile(ConvnetError):
-    """Raised for a file that no model could use, as opposed to an intact file that does not fit the model."""
+    """Reports a file that no model could use, as opposed to an intact file that does not fit the model."""
 
 
 def open_hdf5(path: str | Path, allow_external: bool = False) -> h5py.File:
     """Opens a file for reading.
 
     External links, external storage and virtual datasets can pull in any file that the user can read, so they are
-    refused. Pass `allow_external` for a data set only, never for a file that may come with a downloaded model.
+    refused. Pass `allow_external` for training data only, never for a file that may come with a downloaded model.
     """
     if not Path(path).is_file():
         raise ConvnetError(f"there is no file '{path}' (the working directory is {Path.cwd()}).")
@@ -41,7 +41,7 @@ def open_hdf5(path: str | Path, allow_external: bool = False) -> h5py.File:
     except PermissionError as error:
         raise ConvnetError(f"{path} cannot be read as HDF5: {error}") from None
     except OSError as error:
-        raise DamagedFile(f"{path} cannot be read as HDF5; is it whole, and the right file? {error}") from None
+        raise DamagedFile(f"{path} cannot be read as HDF5; is it complete, and the right file? {error}") from None
 
 
 @contextlib.contextmanager
@@ -78,7 +78,7 @@ def read_floats(file: h5py.File, name: str, dtype: type = np.float32, max_size: 
                 f"'{name}' in {file.filename} has the shape {dataset.shape}, but at most {max_size:,} values fit "
                 "here; is it the right file?"
             )
-        if dataset.fletcher32 and not _has_whole_chunks(dataset):
+        if dataset.fletcher32 and not _has_complete_chunks(dataset):
             raise DamagedFile(f"'{name}' in {file.filename} is damaged: the index of its chunks is wrong.")
         values: np.ndarray = np.asarray(dataset[()], dtype).ravel()
     if not np.isfinite(values).all():
@@ -87,7 +87,7 @@ def read_floats(file: h5py.File, name: str, dtype: type = np.float32, max_size: 
 
 
 class _SelfContainedFile(h5py.File):
-    """An HDF5 file that refuses any name that leads to another file, before HDF5 opens that file."""
+    """Opens an HDF5 file, and refuses any name that leads to another file before HDF5 opens that file."""
 
     def __contains__(self, name: str) -> bool:
         self._check_links(name)
@@ -157,13 +157,15 @@ def _load_filters(dataset: h5py.Dataset, subject: str) -> None:
             raise ConvnetError(f"{problem}, which hdf5plugin lacks; name that filter's folder in HDF5_PLUGIN_PATH.")
 
 
-def _has_whole_chunks(dataset: h5py.Dataset) -> bool:
+def _has_complete_chunks(dataset: h5py.Dataset) -> bool:
     """Checks the chunks' sizes. No checksum covers those, and HDF5 crashes on a chunk too short for its checksum."""
-    is_plain = dataset.id.get_create_plist().get_nfilters() == 1
-    whole = math.prod(dataset.chunks) * dataset.id.get_type().get_size() + CHECKSUM_BYTES
+    is_checksum_only = dataset.id.get_create_plist().get_nfilters() == 1
+    complete_size = math.prod(dataset.chunks) * dataset.id.get_type().get_size() + CHECKSUM_BYTES
 
     def is_short(chunk: Any) -> bool | None:
-        is_whole = (chunk.size, chunk.filter_mask) == (whole, 0) if is_plain else chunk.size > CHECKSUM_BYTES
-        return None if is_whole else True  # Any result but None ends the iteration.
+        is_complete = (
+            (chunk.size, chunk.filter_mask) == (complete_size, 0) if is_checksum_only else chunk.size > CHECKSUM_BYTES
+        )
+        return None if is_complete else True  # Any result but None ends the iteration.
 
     return not dataset.id.chunk_iter(is_short)

@@ -28,7 +28,7 @@ from google.protobuf.message import Message
 from convnet.cli import main
 from convnet.formats.pbtxt import schema
 
-MOST_SECONDS, MOST_ADDRESSES, MOST_RESIDENT = 60, 4 << 30, 1 << 30
+MAX_SECONDS, MAX_ADDRESS_SPACE, MAX_RESIDENT_BYTES = 60, 4 << 30, 1 << 30
 INTEGERS = [-(2**31), -7, -1, 0, 1, 2, 3, 4, 5, 8, 13, 300, 70_000, 2**31 - 1]
 REALS = [-3e38, -1.0, -1e-3, 0.0, 1e-45, 1e-3, 0.5, 0.999999, 1.0, 2.0, 400.0, 1e9, 3e38, float("inf"), float("nan")]
 TOKENS = [*"{}<>[]:;,#\"'\\\n=-", "true", "1e99", "0x10", "1.5", "9" * 5000, "\0", "é", *map(str, INTEGERS)]
@@ -146,7 +146,7 @@ def run(command):
     """Returns the exit status, and what was wrong, if anything."""
     inputs = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
     read = command + re.sub("output_file.*", "", Path("features.pbtxt").read_text(errors="replace"))
-    if "--feature-config" in command:  # it may replace a file that it does not read
+    if "--feature-config" in command:  # It may replace a file that it does not read.
         inputs = {path: data for path, data in inputs.items() if path.name in read}
     peak, errors = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, io.StringIO()
     try:
@@ -158,7 +158,7 @@ def run(command):
     printed = errors.getvalue()
     if lost := [str(path) for path, data in inputs.items() if not path.is_file() or path.read_bytes() != data]:
         return status, f"it changed {lost}"
-    if (used := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) > max(peak, MOST_RESIDENT >> 10):
+    if (used := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) > max(peak, MAX_RESIDENT_BYTES >> 10):
         return status, f"it took {used >> 10} MiB"
     is_clear = len(re.findall("^error: ", printed, re.MULTILINE)) == status and len(printed) < 4000
     if not is_clear or re.search(r"Traceback|Warning:|Unable to allocate", printed):
@@ -174,7 +174,7 @@ def fuzz(folder, numbers):
         os.chdir(shutil.copytree(seeds, folder / str(number)))
         command = prepare(random.Random(number))
         Path("command.txt").write_text(f"convnet {command}\n")
-        faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
+        faulthandler.dump_traceback_later(MAX_SECONDS, exit=True)
         status, problem = run(command)
         outcomes["failed" if problem else "refused" if status else "ran"] += 1
         os.chdir(folder)
@@ -189,6 +189,6 @@ def fuzz(folder, numbers):
 if __name__ == "__main__":
     faulthandler.enable()
     warnings.simplefilter("always", RuntimeWarning)
-    resource.setrlimit(resource.RLIMIT_AS, (MOST_ADDRESSES, MOST_ADDRESSES))
+    resource.setrlimit(resource.RLIMIT_AS, (MAX_ADDRESS_SPACE, MAX_ADDRESS_SPACE))
     first, count = map(int, sys.argv[2:])
     sys.exit(bool(fuzz(Path(sys.argv[1]).resolve(), range(first, first + count))))

@@ -1,4 +1,4 @@
-"""Tiny, sound projects that between them use most of the schema, for tests/fuzz.py to damage."""
+"""Defines tiny, valid projects that together use most of the schema, for tests/fuzz.py to damage."""
 
 from pathlib import Path
 
@@ -132,7 +132,7 @@ PROJECTS = {
 
 
 def write_files(folder: Path, rng):
-    """The data that all projects share, and the networks to import."""
+    """Writes the data that all projects share, and the networks to import."""
     folder.mkdir(parents=True, exist_ok=True)
     with h5py.File(folder / "data.h5", "w") as file:
         file.update(images=rng.random((ROWS, 90)), large=rng.integers(9, size=(ROWS, 147), dtype=np.uint8))

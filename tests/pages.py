@@ -28,7 +28,7 @@ class _Parser(HTMLParser):
 
 
 def read_page(path):
-    """Its tree, after checking that it needs no script and no other file."""
+    """Returns a page's tree, after checking that it needs no script and no other file."""
     parser = _Parser()
     parser.feed(Path(path).read_text("utf-8"))
     page = parser.tree.close()

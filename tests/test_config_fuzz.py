@@ -1,4 +1,4 @@
-"""CONVNET_FUZZ_CASES=20000 lengthens it. A failure's files stay in pytest's temporary folder."""
+"""Runs the fuzzer. CONVNET_FUZZ_CASES=20000 runs more cases. A failure's files stay in pytest's temporary folder."""
 
 import os
 import re
@@ -13,7 +13,7 @@ fuzz = pytest.importorskip("fuzz", reason="needs onnx, and the resource limits o
 
 
 @pytest.mark.parametrize("name", [*fuzz.PROJECTS, "net.onnx", "net.cfg"])
-def test_what_is_damaged_is_sound_at_first(tmp_path, monkeypatch, rng, name):
+def test_the_seed_projects_work_before_they_are_damaged(tmp_path, monkeypatch, rng, name):
     if name == "video":
         pytest.importorskip("av", reason="needs the extra `video`")
     fuzz.write_files(tmp_path, rng)
@@ -26,7 +26,7 @@ def test_what_is_damaged_is_sound_at_first(tmp_path, monkeypatch, rng, name):
 
 
 def test_damaged_files_give_a_result_or_one_clear_error(tmp_path):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # each thread takes addresses
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # Threads use address space.
     command = [sys.executable, fuzz.__file__, tmp_path, "0", str(CASES)]
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,1 +1,1 @@
-"""A run as one self-contained HTML page. See docs/reports.md."""
+"""Describes networks and runs, as summaries and as self-contained HTML pages. See docs/reports.md."""

@@ -1,4 +1,4 @@
-"""What the columns of a run's logs measure, and their charts."""
+"""Names the metrics in a run's logs, and charts them."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Curve(NamedTuple):
 
 
 def curves_of(network: Network | None, logs: Logs) -> list[Curve]:
-    """One for each output."""
+    """Returns a curve for each output."""
     names = [(f"output {index + 1}", "metric", False) for index in range(logs.outputs)]
     if network:
         names = [(layer.name, *_metric_of(layer)) for layer in network.outputs]
@@ -41,12 +41,13 @@ def curves_section(network: Network | None, logs: Logs) -> Content:
     if not len(logs.valid):
         lacks_data = network and not network.model.HasField("valid_dataset")
         why = "the run has no validation data" if lacks_data else "none has been logged; see validate_after"
-        notes.append(f"There is no curve of validation, as {why}.")
+        notes.append(f"There is no validation curve, because {why}.")
     charts = [chart(f"{c.output}: {c.metric}", [c.train, c.valid], c.is_accuracy) for c in curves_of(network, logs)]
     return [tag("div", charts, class_="charts"), map(note, notes)]
 
 
 def _metric_of(layer: Layer) -> tuple[str, bool]:
+    """Returns the name of an output's metric, and whether it is an accuracy."""
     try:
         scoring = scoring_of(layer)
     except ConvnetError:

@@ -1,4 +1,4 @@
-"""What surrounds a page's content, and how a page is written."""
+"""Wraps a page's content in an HTML document with its style sheet, and writes it."""
 
 from pathlib import Path
 
@@ -72,7 +72,7 @@ def write_page(guard: OverwriteGuard, title: str, content: Content, reloads: boo
     ]
     page = DOCTYPE + tag("html", tag("head", head), tag("body", tag("h1", title), content), lang="en")
     with guard.replacing() as (file,):
-        file.write(page.encode(errors="replace"))  # a file's name need not be UTF-8
+        file.write(page.encode(errors="replace"))  # A file name need not be UTF-8.
 
 
 def page_guard(command: str, path: Path, overwrite: bool = False, inputs: Inputs = ()) -> OverwriteGuard:

@@ -1,30 +1,31 @@
-"""A run's latest results, and how it was set up."""
+"""Lists a run's latest results and its settings."""
 
 import datetime
 from collections.abc import Iterator
 
 import numpy as np
 
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import merged_optimizer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.reports.chart import show_value
 from convnet.reports.curves import curves_of
 from convnet.reports.logs import Logs
 from convnet.reports.markup import Content, tag
 
-MOST_HEADLINES = 6
+MAX_HEADLINES = 6
 
 Facts = Iterator[tuple[str, str]]
 
 
 def facts_section(network: Network | None, logs: Logs, step: int, batch_size: int, files: dict[str, str]) -> Content:
-    """`batch_size` is that of all ranks together, or 0 for the config's. `files` are further facts."""
+    """Returns the facts, followed by `files`. `batch_size` is the global batch size, or 0 to use the config's."""
     if network and network.model.HasField("train_dataset"):
         batch_size = batch_size or network.model.train_dataset.batch_size
-    headlines = [*_results(network, logs)][:MOST_HEADLINES]
-    of_all = f" of {network.model.max_iter:,}" if network and 0 < step <= network.model.max_iter else ""
-    headlines.append(("step", f"{step:,}{of_all}"))
+    headlines = [*_results(network, logs)][:MAX_HEADLINES]
+    of_total = f" of {network.model.max_iter:,}" if network and 0 < step <= network.model.max_iter else ""
+    headlines.append(("step", f"{step:,}{of_total}"))
     setup = _setup(network, batch_size) if network else ()
     facts = [*_best(network, logs), *_time(logs, batch_size), *setup, *files.items()]
     return [
@@ -45,28 +46,31 @@ def _best(network: Network | None, logs: Logs) -> Facts:
     for curve in curves_of(network, logs) if network else ():
         _, steps, values = curve.valid
         if np.isfinite(values).any():
-            at = (np.nanargmax if curve.is_accuracy else np.nanargmin)(values)
-            whose = f" for {curve.output}" * (logs.outputs > 1)
-            yield "Best validation", f"{show_value(values[at], curve.is_accuracy)}{whose}, at step {steps[at]:,.0f}"
+            best = (np.nanargmax if curve.is_accuracy else np.nanargmin)(values)
+            output = f" for {curve.output}" * (logs.outputs > 1)
+            yield (
+                "Best validation",
+                f"{show_value(values[best], curve.is_accuracy)}{output}, at step {steps[best]:,.0f}",
+            )
 
 
 def _time(logs: Logs, batch_size: int) -> Facts:
     seconds = logs.train[:, 1].sum()
     if not 0 < seconds < 1e10:
         return
-    words = f"{seconds:.3g} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
+    text = f"{seconds:.3g} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
     if batch_size and len(logs.train) > 1:
-        # The first line is left out: the log does not say at which step its time began.
-        cases = (logs.train[-1, 0] - logs.train[0, 0]) * batch_size
-        if (later := logs.train[1:, 1].sum()) > 1e-9:
-            words += f", at {cases / later:,.0f} cases a second"
-    yield "Training time", words
+        # The first line is skipped, because the log does not say at which step its interval began.
+        samples = (logs.train[-1, 0] - logs.train[0, 0]) * batch_size
+        if (timed_seconds := logs.train[1:, 1].sum()) > 1e-9:
+            text += f", at {samples / timed_seconds:,.0f} samples a second"
+    yield "Training time", text
 
 
 def _setup(network: Network, batch_size: int) -> Facts:
     model, learned = network.model, [parameter for parameter in network.parameters if not parameter.is_statistic]
     yield "Network", f"{len(network.layers):,} layers, {sum(p.size for p in learned):,} parameters"
-    yield "FLOPs", f"{sum(edge.flops for edge in network.edges):,} in one case's forward pass"
+    yield "FLOPs", f"{sum(edge.flops for edge in network.edges):,} in one sample's forward pass"
     optimizers = {_optimizer(merged_optimizer(model, p.owner, p.role)): p for p in learned if p.role == "weight"}
     if optimizers:
         yield "Optimizer", "; ".join([*optimizers][:3]) + "; …" * (len(optimizers) > 3)
@@ -80,9 +84,9 @@ def _setup(network: Network, batch_size: int) -> Facts:
             yield name, files + f", in batches of {size}" * dataset.HasField("batch_size")
 
 
-def _optimizer(config: Config) -> str:
+def _optimizer(config: schema.Optimizer) -> str:
     method = enum_name(config, "optimizer_type").replace("STOCHASTIC_GRADIENT_DESCENT", "SGD").removesuffix("_SGD")
     decay = enum_name(config, "epsilon_decay")
     settings = {"momentum": config.final_momentum, "L2": config.l2_decay}
-    parts = [method, f"rate {config.epsilon:g}" + f" ({decay.lower().replace('_', ' ')})" * (decay != "NONE")]
+    parts = [method, f"learning rate {config.epsilon:g}" + f" ({decay.lower().replace('_', ' ')})" * (decay != "NONE")]
     return ", ".join([*parts, *(f"{name} {value:g}" for name, value in settings.items() if value)])

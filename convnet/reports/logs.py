@@ -1,4 +1,4 @@
-"""Reads the logs of a run and of those that it continues."""
+"""Reads the logs of a run and of the runs that it resumed."""
 
 import contextlib
 import os
@@ -13,11 +13,11 @@ from convnet.formats.runs.files import LOG_ENDINGS
 from convnet.support.errors import ConvnetError
 from convnet.support.text import decode, read_bytes, sniff
 
-BLOCK_LINES = 4096  # a damaged line slows only its own block
+BLOCK_LINES = 4096  # A damaged line slows only its own block.
 
 
 class Logs(NamedTuple):
-    """`train` has rows of step, seconds and a metric for each output; `valid` has no seconds."""
+    """Holds a run's logs. A `train` row is the step, the seconds and each output's metric; `valid` has no seconds."""
 
     train: np.ndarray
     valid: np.ndarray
@@ -33,14 +33,17 @@ class Logs(NamedTuple):
 
 
 def read_logs(prefixes: Sequence[Path], outputs: int | None = None) -> Logs:
-    """Steps that a later run took again are left out. Without the number of `outputs`, the logs' own counts."""
+    """Joins the runs' logs, dropping the steps that a later run repeated.
+
+    If the number of `outputs` is not given, it is inferred from the logs.
+    """
     outputs = outputs or _count_outputs(prefixes[-1])
     problems: list[str] = []
     parts, end = [], np.inf
     for prefix in reversed(prefixes):
         pair = [
-            _read(Path(f"{prefix}{ending}"), outputs + extra, problems)
-            for ending, extra in zip(LOG_ENDINGS, (2, 1), strict=True)
+            _read(Path(f"{prefix}{suffix}"), outputs + extra, problems)
+            for suffix, extra in zip(LOG_ENDINGS, (2, 1), strict=True)
         ]
         parts.append([rows[rows[:, 0] < end] for rows in pair])
         end = min(rows[:, 0].min(initial=end) for rows in pair)
@@ -49,9 +52,9 @@ def read_logs(prefixes: Sequence[Path], outputs: int | None = None) -> Logs:
 
 
 def _count_outputs(prefix: Path) -> int:
-    for ending, extra in zip(LOG_ENDINGS, (2, 1), strict=True):
+    for suffix, extra in zip(LOG_ENDINGS, (2, 1), strict=True):
         with contextlib.suppress(ConvnetError):
-            lines = sniff(f"{prefix}{ending}").split("\n")
+            lines = sniff(f"{prefix}{suffix}").split("\n")
             if widths := Counter(width for line in lines if (width := len(line.split())) > extra):
                 return widths.most_common(1)[0][0] - extra
     return 1
@@ -79,9 +82,9 @@ def _parse(lines: list[str], width: int) -> np.ndarray:
     with contextlib.suppress(ValueError):
         if (rows := np.loadtxt(lines, ndmin=2, comments=None)).shape[1] == width:
             return rows
-    good = []
+    valid_rows = []
     for line in lines:
         with contextlib.suppress(ValueError):
             if len(row := [*map(float, line.split())]) == width:
-                good.append(row)
-    return np.reshape(good, (-1, width))
+                valid_rows.append(row)
+    return np.reshape(valid_rows, (-1, width))

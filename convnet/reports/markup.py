@@ -5,21 +5,21 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 Content: TypeAlias = str | Iterable["Content"]
-VOID = ("img", "link", "meta")
+VOID_ELEMENTS = ("img", "link", "meta")
 
 
 class Markup(str):
-    """Text that is markup already."""
+    """Marks a string as markup, which is not escaped again."""
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
-    """`class_` gives `class`, and `aria_label` `aria-label`. An attribute that is None is left out."""
+    """Returns an element. `class_` becomes `class`, and `aria_label` `aria-label`. An attribute of None is omitted."""
     start = name + "".join(
         f' {key.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for key, value in attributes.items()
         if value is not None
     )
-    return Markup(f"<{start}>" if name in VOID else f"<{start}>{_joined(content)}</{name}>")
+    return Markup(f"<{start}>" if name in VOID_ELEMENTS else f"<{start}>{_joined(content)}</{name}>")
 
 
 def note(sentence: str) -> Markup:

@@ -1,4 +1,4 @@
-"""Puts a run's page together."""
+"""Assembles a run's page from its sections."""
 
 import datetime
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from convnet.ir.parameters import ParameterStore
 from convnet.reports.curves import curves_section
 from convnet.reports.document import write_page
 from convnet.reports.drawing import network_section
-from convnet.reports.error_analysis import shown_layers, survey
+from convnet.reports.error_analysis import analyze_errors, shown_layers
 from convnet.reports.facts import facts_section
 from convnet.reports.logs import read_logs
 from convnet.reports.markup import Content, Markup, note, tag
@@ -18,12 +18,12 @@ from convnet.support.errors import ConvnetError
 from convnet.support.overwrite_guard import OverwriteGuard
 from cudamat.runtime.errors import CUDAMatException
 
-PROBLEMS = (ConvnetError, CUDAMatException, MemoryError)  # that cost the page only a section
+SECTION_ERRORS = (ConvnetError, CUDAMatException, MemoryError)  # These fail one section, and not the whole page.
 FILTERS, MISTAKES, ACTIVATIONS = "Filters", "Worst mistakes", "Activations"
 
 
 class Page:
-    """`prefixes` are those of the run's logs. Without a `network`, only what the logs hold can be shown."""
+    """Holds a page's sections. `prefixes` locate the run's logs, which are all that is shown without a `network`."""
 
     def __init__(self, name: str, network: Network | None, prefixes: list[Path], problem: str = "") -> None:
         self._name, self._network, self._prefixes = name, network, prefixes
@@ -35,25 +35,25 @@ class Page:
         self.put("Network", network_section(network) if network else note(problem))
 
     def put(self, title: str, content: Content) -> None:
-        """It stays until it is put again."""
+        """Sets a section's content, which stays until it is set again."""
         self._sections[title] = section(title, content)
 
     def put_cases(self, network: Network, store: Callable[[], ParameterStore], seconds: float, when: str = "") -> None:
-        """The mistakes, and any activations; or why they cannot be had."""
-        makers = {MISTAKES: mistakes_section} | ({ACTIVATIONS: activations_section} if shown_layers(network) else {})
+        """Sets the sections on mistakes and activations, or explains in them why they are missing."""
+        builders = {MISTAKES: mistakes_section} | ({ACTIVATIONS: activations_section} if shown_layers(network) else {})
         try:
-            found = survey(network, store(), seconds)
-        except PROBLEMS as error:
-            for title in makers:
+            analysis = analyze_errors(network, store(), seconds)
+        except SECTION_ERRORS as error:
+            for title in builders:
                 self.put(title, note(str(error) or "There was too little memory."))
             return
-        for title, make in makers.items():
-            self.put(title, [make(network, found), note(when) if when else ""])
+        for title, build in builders.items():
+            self.put(title, [build(network, analysis), note(when) if when else ""])
 
     def write(
         self, guard: OverwriteGuard, step: int, facts: dict[str, str], reloads: bool = False, batch_size: int = 0
     ) -> None:
-        """With the logs as they are now. They may have come further than `step`. `batch_size` is all ranks'."""
+        """Writes the page with the current logs, which may be ahead of `step`. `batch_size` is the global one."""
         network = self._network
         logs = read_logs(self._prefixes, len(network.outputs) if network else None)
         self.put("Curves", curves_section(network, logs))

@@ -1,1 +1,1 @@
-"""Holds what any program needs: errors, logging, text, atomic files, signals and seeds."""
+"""Holds general utilities: errors, logging, text, atomic files, signals and seeds."""

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 if sys.platform != "win32":
     import fcntl
 
-TAG_LENGTH = 8  # of the random part of a partial file's name
-MAX_IDLE_SECONDS = 24 * 3600  # Without locks, a partial file counts as abandoned once it is this old.
+TAG_LENGTH = 8  # the length of the random part of a partial file's name
+MAX_PARTIAL_AGE_SECONDS = 24 * 3600  # Without locks, a partial file this old counts as abandoned.
 
 
 @contextlib.contextmanager
@@ -32,19 +32,19 @@ def replacing(*paths: Path, before_rename: Callable[[Sequence[Path]], None] | No
     Until then they have partial names, which `before_rename` receives. Partial files that a killed process left for
     the same paths are removed first.
     """
-    places = [Path(os.path.realpath(path)) for path in paths]  # A symbolic link is written through.
+    targets = [Path(os.path.realpath(path)) for path in paths]  # A symbolic link is written through.
     try:
-        for path, place in zip(paths, places, strict=True):
+        for path, target in zip(paths, targets, strict=True):
             check_is_file(path)
             path.parent.mkdir(parents=True, exist_ok=True)
-            _remove_abandoned(place.parent, glob.escape(place.name))
+            _remove_abandoned(target.parent, glob.escape(target.name))
         with contextlib.ExitStack() as claims:
-            partials = [claims.enter_context(_partial_for(place)) for place in places]
+            partials = [claims.enter_context(_partial_for(target)) for target in targets]
             with contextlib.ExitStack() as stack:
                 files: list[BinaryIO] = [stack.enter_context(open(partial, "w+b")) for partial in partials]
-                for partial, place in zip(partials, places, strict=True):
+                for partial, target in zip(partials, targets, strict=True):
                     with contextlib.suppress(OSError):  # A private file stays private.
-                        shutil.copymode(place, partial)
+                        shutil.copymode(target, partial)
                 yield files
                 for file in files:
                     file.flush()
@@ -53,7 +53,7 @@ def replacing(*paths: Path, before_rename: Callable[[Sequence[Path]], None] | No
             with stopping.postponing_signals():
                 if before_rename:
                     before_rename(partials)
-                _rename(partials, places)
+                _rename(partials, targets)
     except BrokenPipeError:  # The caller was printing.
         raise
     except OSError as error:
@@ -103,7 +103,7 @@ def remove_abandoned_partials(folder: Path, prefix: str, suffix: str = "") -> No
 
 
 class _Hdf5Sink(io.FileIO):
-    """An unbuffered file that keeps its first error, and discards all writes after it."""
+    """Wraps a descriptor as an unbuffered file that keeps its first error, and discards all writes after it."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor, "r+", closefd=False)
@@ -111,11 +111,11 @@ class _Hdf5Sink(io.FileIO):
         self.reports_errors = False
 
     def write(self, data: Any) -> int:
-        rest = memoryview(data).cast("B")
-        size = len(rest)
+        remaining = memoryview(data).cast("B")
+        size = len(remaining)
         try:
-            while rest and not self.error:  # h5py ignores a short write.
-                rest = rest[super().write(rest) :]
+            while remaining and not self.error:  # h5py ignores a short write.
+                remaining = remaining[super().write(remaining) :]
         except OSError as error:
             self.error = error
         if self.error and self.reports_errors:
@@ -131,11 +131,11 @@ class _Hdf5Sink(io.FileIO):
             return 0
 
 
-def _rename(partials: Sequence[Path], places: Sequence[Path]) -> None:
-    for partial, place in zip(partials, places, strict=True):
-        partial.replace(place)
-    for folder in {place.parent for place in places}:
-        # The new names must outlast a power cut too. Not every file system can sync a folder.
+def _rename(partials: Sequence[Path], targets: Sequence[Path]) -> None:
+    for partial, target in zip(partials, targets, strict=True):
+        partial.replace(target)
+    for folder in {target.parent for target in targets}:
+        # The new names must survive a power failure too. Not every file system can sync a folder.
         with contextlib.suppress(OSError), _descriptor(folder, os.O_RDONLY) as descriptor:
             os.fsync(descriptor)
 
@@ -143,15 +143,15 @@ def _rename(partials: Sequence[Path], places: Sequence[Path]) -> None:
 def _remove_abandoned(folder: Path, pattern: str) -> None:
     for partial in folder.glob(f"{pattern}.{'[0-9a-f]' * TAG_LENGTH}.partial"):
         with contextlib.suppress(OSError), _descriptor(partial, os.O_RDWR) as descriptor:
-            # A living writer holds the lock, so that taking it raises BlockingIOError.
-            if _lock(descriptor, wait=False) or time.time() - partial.stat().st_mtime > MAX_IDLE_SECONDS:
+            # A running writer holds the lock, so that taking it raises BlockingIOError.
+            if _lock(descriptor, wait=False) or time.time() - partial.stat().st_mtime > MAX_PARTIAL_AGE_SECONDS:
                 partial.unlink()
 
 
 @contextlib.contextmanager
-def _partial_for(place: Path) -> Iterator[Path]:
-    """Creates a file beside `place`, which is locked while the block runs, and removed afterwards."""
-    partial = Path(f"{place}.{uuid.uuid4().hex[:TAG_LENGTH]}.partial")
+def _partial_for(target: Path) -> Iterator[Path]:
+    """Creates a file beside `target`, which is locked while the block runs, and removed afterwards."""
+    partial = Path(f"{target}.{uuid.uuid4().hex[:TAG_LENGTH]}.partial")
     try:
         with contextlib.ExitStack() as stack:
             while sys.platform != "win32" and not partial.exists():  # Another process may remove it until it is locked.

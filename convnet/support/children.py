@@ -1,9 +1,9 @@
-"""What the Python processes that we start need."""
+"""Prepares the environment of the Python subprocesses that this package starts."""
 
 import os
 import sys
 
 
 def import_path() -> dict[str, str]:
-    """The variable with which a child, started with -P, finds the modules that this process does."""
+    """Returns the PYTHONPATH that lets a subprocess, started with -P, import the same modules as this process."""
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

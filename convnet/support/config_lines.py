@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from convnet.support.exceptions import ConvnetError
 from convnet.support.text import decode, read_bytes
 
-MAX_SCANNED = 2 << 20  # bytes; a longer file was not typed
-STRING = r""""(?:[^"\\\n]++|\\.)*+"?|'(?:[^'\\\n]++|\\.)*+'?"""  # an unclosed one too, or each quote would scan anew
+MAX_SCANNED_BYTES = 2 << 20  # A longer file was generated, so its line numbers would not help.
+# This matches an unclosed string too. Otherwise each of its quotes would start another scan of the line.
+STRING = r""""(?:[^"\\\n]++|\\.)*+"?|'(?:[^'\\\n]++|\\.)*+'?"""
 _TOKEN = re.compile(rf"{STRING}|#.*|[\w.+-]+|[\n:{{}}<>\[\]]")
 
 
 @dataclass
 class _Entry:
-    """A field as it is written: with a string, or with the fields between its braces."""
+    """Holds a field as it is written, with either its string value or the fields between its braces."""
 
     name: str
     line: int
@@ -24,7 +25,7 @@ class _Entry:
     entries: list["_Entry"] = field(default_factory=list)
 
     def labels(self) -> Iterator[str]:
-        """What messages call it."""
+        """Yields the names by which error messages refer to this entry."""
         strings = {entry.name: entry.string for entry in self.entries}
         if self.name == "edge":
             ends = ((strings.get(end), strings.get(f"{end}_slice")) for end in ("source", "dest"))
@@ -37,9 +38,9 @@ class _Entry:
 
 
 def with_line(message: str) -> str:
-    """Turns "net.pbtxt: layer 'a': ..." into "net.pbtxt, line 7: layer 'a': ...", where one place fits."""
+    """Turns "net.pbtxt: layer 'a': ..." into "net.pbtxt, line 7: layer 'a': ...", if exactly one entry matches."""
     name, _, problem = message.partition(": ")
-    if name.lower().endswith(".pbtxt") and os.path.isfile(name) and os.path.getsize(name) <= MAX_SCANNED:
+    if name.lower().endswith(".pbtxt") and os.path.isfile(name) and os.path.getsize(name) <= MAX_SCANNED_BYTES:
         with contextlib.suppress(ConvnetError):
             if line := _line_of(problem, _scan(decode(read_bytes(name), name))):
                 return f"{name}, line {line}: {problem}"
@@ -47,14 +48,14 @@ def with_line(message: str) -> str:
 
 
 def _line_of(problem: str, entries: list[_Entry]) -> int | None:
-    """That of the innermost entry that the start of `problem` names."""
+    """Returns the line of the innermost entry that the start of `problem` names."""
     found = []
     for entry in entries:
         for label in entry.labels():
-            if problem.startswith(label) and (joint := re.match(r": | ", problem[len(label) :])):
-                found.append((entry, problem[len(label) + joint.end() :]))
+            if problem.startswith(label) and (separator := re.match(r": | ", problem[len(label) :])):
+                found.append((entry, problem[len(label) + separator.end() :]))
                 break
-    if not found:  # a feature config's streams are named without the `input` round them
+    if not found:  # Messages name a feature config's streams without their enclosing `input`.
         return next((_line_of(problem, entry.entries) for entry in entries if entry.name == "input"), None)
     if len(found) > 1:
         return None
@@ -63,25 +64,25 @@ def _line_of(problem: str, entries: list[_Entry]) -> int | None:
 
 
 def _scan(text: str) -> list[_Entry]:
-    """Of a file that the parser has accepted."""
-    opened, line, expects_value, in_list = [_Entry("", 0)], 1, False, False
-    for word in _TOKEN.findall(text):
-        entries = opened[-1].entries
-        if word == "\n":
+    """Returns the top-level entries of a file that the parser has accepted."""
+    stack, line, expects_value, in_list = [_Entry("", 0)], 1, False, False
+    for token in _TOKEN.findall(text):
+        entries = stack[-1].entries
+        if token == "\n":
             line += 1
-        elif word in "{<" and entries:
-            if entries[-1].entries:  # a further message of a list
+        elif token in "{<" and entries:
+            if entries[-1].entries:  # This is the next message of a list.
                 entries.append(_Entry(entries[-1].name, line))
-            opened.append(entries[-1])
+            stack.append(entries[-1])
             expects_value = in_list = False
-        elif word in "}>":
-            del opened[max(len(opened) - 1, 1) :]
-        elif word in ":[]":
-            expects_value, in_list = word == ":", word == "["
-        elif word[0] in "\"'" and entries:
-            entries[-1].string, expects_value = entries[-1].string + word[1:-1], False
-        elif word[0] != "#":
+        elif token in "}>":
+            del stack[max(len(stack) - 1, 1) :]
+        elif token in ":[]":
+            expects_value, in_list = token == ":", token == "["
+        elif token[0] in "\"'" and entries:
+            entries[-1].string, expects_value = entries[-1].string + token[1:-1], False
+        elif token[0] != "#":
             if not (expects_value or in_list):
-                entries.append(_Entry(word, line))
+                entries.append(_Entry(token, line))
             expects_value = False
-    return opened[0].entries
+    return stack[0].entries

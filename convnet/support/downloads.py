@@ -1,4 +1,4 @@
-"""Fetches the examples' data sets."""
+"""Downloads the examples' datasets."""
 
 import hashlib
 import http.client
@@ -11,7 +11,10 @@ from convnet.support.terminal import say
 
 
 def fetch(url: str, md5: str, folder: Path, remedy: str) -> Path:
-    """The file in `folder`, downloaded unless it is there with that checksum. `remedy` ends any error's message."""
+    """Returns the file in `folder`, downloading it unless it is already there with that checksum.
+
+    `remedy` ends the message of any error.
+    """
     path = folder / url.rsplit("/", 1)[-1]
     if path.is_file() and hashlib.md5(path.read_bytes()).hexdigest() == md5:
         return path

@@ -1,4 +1,4 @@
-"""Mistakes that a user can fix. The command line shows them without a traceback."""
+"""Adds context to errors that a user can fix. The command line shows these without a traceback."""
 
 import contextlib
 import difflib
@@ -11,12 +11,12 @@ from cudamat.runtime.errors import ShapeError
 __all__ = ["ConvnetError", "concerning", "suggestion"]
 
 MOST_LISTED = 12
-MOST_COMPARED = 200  # characters; the time is quadratic in them
+MAX_COMPARED_CHARACTERS = 200  # Comparing two names takes quadratic time.
 
 
 @contextlib.contextmanager
 def concerning(subject: object) -> Iterator[None]:
-    """Puts `subject` before the message of any such mistake inside and, if it is a config, the line in question."""
+    """Prefixes `subject` to the message of any user error in the block. For a config, it adds the line number."""
     try:
         yield
     except (ConvnetError, ShapeError) as error:
@@ -24,9 +24,9 @@ def concerning(subject: object) -> Iterator[None]:
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, or else lists them."""
+    """Returns a sentence that suggests the closest of `choices`, or else lists them."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    if len(name) <= MOST_COMPARED and (nearest := difflib.get_close_matches(name.lower(), by_lower_case)):
+    if len(name) <= MAX_COMPARED_CHARACTERS and (nearest := difflib.get_close_matches(name.lower(), by_lower_case)):
         return "Did you mean " + " or ".join(f"'{by_lower_case[choice]}'" for choice in nearest) + "?"
     listed = [*by_lower_case.values()]
     if not listed:

@@ -1,8 +1,8 @@
-"""Defines the exception for users' mistakes. It imports nothing heavy, because `import convnet` needs it."""
+"""Defines the exception for user errors. It imports nothing heavy, because `import convnet` needs it."""
 
 
 class ConvnetError(Exception):
-    """A mistake that a user can fix. Its message names the file, line or layer, and the remedy."""
+    """Reports an error that a user can fix. Its message names the file, line or layer, and the remedy."""
 
     __module__ = "convnet"  # Tracebacks and pickles use its public name.
 

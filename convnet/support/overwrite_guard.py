@@ -66,18 +66,19 @@ class OverwriteGuard:
         record = provenance.read(path) if path.is_file() and path not in self.paths else None
         if not record or record.name != path.name:  # The user renamed it in order to keep it.
             return False
-        return not self._why_keep(path) and not _first_input_among([path], self._inputs)
+        return not self._reason_to_keep(path) and not _first_input_among([path], self._inputs)
 
     def refusal(self, problem: str) -> ConvnetError:
+        """Returns the error for a refused output, with the remedy appended."""
         return ConvnetError(f"{problem}; name another file, or add {self._option}.")
 
     def _check(self) -> None:
         for path in self.paths:
             atomic.check_is_file(path)
-            if not self.overwrite and path.exists() and path.stat().st_size and (reason := self._why_keep(path)):
+            if not self.overwrite and path.exists() and path.stat().st_size and (reason := self._reason_to_keep(path)):
                 raise self.refusal(f"the output {path} {reason}, and would be lost")
 
-    def _why_keep(self, path: Path) -> str:
+    def _reason_to_keep(self, path: Path) -> str:
         """Returns why an existing file is not this command's to replace, or an empty string if it is."""
         if not (record := provenance.read(path)):
             if is_checkpoint(path):
@@ -101,14 +102,14 @@ def _refuse_inputs(outputs: Iterable[Path], inputs: Inputs) -> None:
 
 
 def _first_input_among(outputs: Iterable[Path], inputs: Inputs) -> Path | None:
-    existing = {_identity(output): output for output in outputs if output.is_file()}
+    existing = {_file_identity(output): output for output in outputs if output.is_file()}
     if not existing:  # There may be millions of inputs.
         return None
-    identities = (_identity(os.path.expanduser(path)) for path in inputs if path)
+    identities = (_file_identity(os.path.expanduser(path)) for path in inputs if path)
     return next((existing[identity] for identity in identities if identity and identity in existing), None)
 
 
-def _identity(path: str | Path) -> tuple[int, int] | None:
+def _file_identity(path: str | Path) -> tuple[int, int] | None:
     """Returns what `samefile` compares, if the file exists."""
     try:
         status = os.stat(path)
@@ -118,6 +119,7 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Returns whether a file is a readable HDF5 checkpoint."""
     try:
         with blaming_damage(path), open_hdf5(path) as file:
             return "__current_iter__" in file.attrs

@@ -19,7 +19,10 @@ MAX_RECORD_BYTES = 8192
 
 
 class Provenance(NamedTuple):
-    """`name` is the name that the file was written under. Files that make up one output share a `group`."""
+    """Records a file's origin.
+
+    `name` is the name that the file was written under. Files that make up one output share a `group`.
+    """
 
     command: str
     name: str

@@ -1,4 +1,4 @@
-"""Independent random streams from a model's one seed."""
+"""Derives independent random streams from a model's single seed."""
 
 import hashlib
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def key_for(seed: int, *purpose: object) -> int:
-    """64 bits that depend only on these arguments, so that adding a layer changes no other layer's numbers."""
+    """Returns 64 bits that depend only on the arguments, so adding a layer changes no other layer's random numbers."""
     return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:8], "little")
 
 

@@ -15,23 +15,23 @@ SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIG
 RESEND_SECONDS = 0.02
 MAX_CLEANUP_SECONDS = 10
 
-_interrupting: list["StopSignals"] = []  # those whose `interrupting` block the main thread is in
+_interrupting: list["StopSignals"] = []  # a stack of the main thread's open `interrupting` blocks
 
 
 class Stopped(BaseException):
-    """Raised by a signal. It is not an Exception, so that no library takes it for a failure of its own."""
+    """Unwinds the stack after a signal. It is not an Exception, so no library mistakes it for its own failure."""
 
 
 @contextlib.contextmanager
 def handling(numbers: Collection[int], handler: Callable[[int, Any], object] | signal.Handlers) -> Iterator[None]:
     """Installs a handler, in the main thread only. A signal that is ignored, as under nohup, stays ignored."""
-    heard = [n for n in numbers if _is_main_thread() and signal.getsignal(n) not in (signal.SIG_IGN, None)]
-    previous = {number: signal.signal(number, handler) for number in heard}
+    handled = [n for n in numbers if _is_main_thread() and signal.getsignal(n) not in (signal.SIG_IGN, None)]
+    previous = {number: signal.signal(number, handler) for number in handled}
     try:
         yield
     finally:
-        for number, earlier in previous.items():
-            signal.signal(number, earlier)
+        for number, previous_handler in previous.items():
+            signal.signal(number, previous_handler)
 
 
 @contextlib.contextmanager
@@ -94,10 +94,10 @@ class StopSignals:
         if not _is_main_thread():
             yield
             return
-        report, ended = sys.unraisablehook, threading.Event()
+        previous_hook, ended = sys.unraisablehook, threading.Event()
         resender = threading.Thread(target=self._resend_until, args=(ended, exit_after), daemon=True)
         resender.start()
-        sys.unraisablehook = lambda ignored: None if self.received else report(ignored)
+        sys.unraisablehook = lambda ignored: None if self.received else previous_hook(ignored)
         _interrupting.append(self)
         try:
             self._interrupts = True
@@ -108,7 +108,7 @@ class StopSignals:
             _interrupting.pop()
             ended.set()
             resender.join()
-            sys.unraisablehook = report
+            sys.unraisablehook = previous_hook
             if self.received and not isinstance(sys.exception(), Stopped):
                 raise Stopped
 

@@ -1,4 +1,4 @@
-"""Reads text files as people save them."""
+"""Reads text files in the encodings and line endings that common editors save."""
 
 import math
 import os
@@ -8,13 +8,13 @@ from convnet.support.exceptions import ConvnetError
 
 SNIFFED_BYTES = 1 << 16
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in order of preference
-MAX_CHAOS = 1.0  # the library's score; prose in another script exceeds it when it is read as Windows-1252
+MAX_CHAOS = 1.0  # Prose in another script exceeds this charset_normalizer score when read as Windows-1252.
 
 
-def read_bytes(path: str | Path, most: int = -1) -> bytes:
+def read_bytes(path: str | Path, max_bytes: int = -1) -> bytes:
     try:
         with open(path, "rb") as file:
-            return file.read(most)
+            return file.read(max_bytes)
     except OSError as error:
         raise ConvnetError(f"cannot read {path}: {error.strerror}.") from None
 

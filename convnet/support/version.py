@@ -1,4 +1,4 @@
-"""The package's version, which only pyproject.toml states."""
+"""Reads the package's version, which only pyproject.toml states."""
 
 from importlib import metadata
 

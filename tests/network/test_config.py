@@ -36,7 +36,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("how", SAVED)
-def test_files_as_people_save_them(project, how):
+def test_common_encodings_and_spellings_are_accepted(project, how):
     Path("saved.pbtxt").write_bytes(SAVED[how])
     assert read_config("saved.pbtxt", schema.Model) == read_config("net.pbtxt", schema.Model)
 
@@ -88,7 +88,7 @@ def test_a_path_may_have_the_backslashes_of_windows_or_protobufs_escapes(project
     assert read_config("train.pbtxt", schema.DatasetConfig).data_config[0].file_pattern == meant
 
 
-def test_an_output_path_may_too(project):
+def test_an_output_path_may_have_windows_backslashes(project):
     project.edit("net.pbtxt", '"runs"', r'"runs\new"')
     assert read_config("net.pbtxt", schema.Model).checkpoint_dir == "runs/new"
 

@@ -76,7 +76,7 @@ def test_partial_files_of_other_layers_are_removed(writers):
 
 
 @pytest.mark.parametrize("has_locks", [True, False])
-def test_a_living_writer_keeps_its_partial_file(tmp_path, monkeypatch, has_locks):
+def test_a_running_writer_keeps_its_partial_file(tmp_path, monkeypatch, has_locks):
     def no_locks(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 

@@ -87,7 +87,7 @@ def test_placement_gets_one_notice_in_all(project):
     assert not in_model("dropprob: 0.1", "gpu_id: 0")
 
 
-def test_the_originals_files_are_not_nagged(shared):
+def test_toronto_convnets_files_give_no_warning(shared):
     paths = [path for folder in ("convnet", "convnet-examples") for path in shared.glob(f"golden/{folder}/*/*.pbtxt")]
     assert len(paths) > 200
     for path in paths:

@@ -24,7 +24,7 @@ PAGE = Path(__file__).resolve().parents[2] / "docs" / "limits.md"
         ("seed: 3", "layer { name: 'a' }" * 20_000, ": 20,004 layer entries are over the limit of 20,000"),
         ("seed: 3", "layer { " * 10_000, ", line 1: Layer has no field 'layer'"),
         ("seed: 3", "timestamp: " + "[" * 10_000, ", line 1: this field takes a string"),
-        ("seed: 3", "#" * limits.MOST_BYTES, " is over the limit of 16 MiB"),
+        ("seed: 3", "#" * limits.MAX_CONFIG_BYTES, " is over the limit of 16 MiB"),
         ("seed: 3", 'name: "' + '\\"' * 100_000, ", line 1: "),
     ],
     ids=lambda text: text[:24],
@@ -69,6 +69,6 @@ def test_the_builder_writes_nothing_that_the_reader_would_refuse(tmp_path):
 
 def test_every_limit_is_of_a_field_and_is_stated():
     fields = {field.name for message in schema.DESCRIPTOR.message_types_by_name.values() for field in message.fields}
-    for name, most in (limits.MOST_ENTRIES | limits.MOST_NUMBERS).items():
+    for name, limit in (limits.MAX_ENTRIES | limits.MOST_NUMBERS).items():
         assert {name, f"{name}_y"} & fields
-        assert re.search(rf"`{name}`.*\| {most:,} \|", PAGE.read_text()), name
+        assert re.search(rf"`{name}`.*\| {limit:,} \|", PAGE.read_text()), name

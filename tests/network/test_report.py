@@ -1,4 +1,4 @@
-"""`convnet report`: its numbers and pictures against NumPy's, and what it says where material is missing."""
+"""Compares the numbers and pictures of `convnet report` with NumPy's, and checks what it says about missing files."""
 
 import re
 import shutil
@@ -18,7 +18,7 @@ from convnet.reports.logs import read_logs
 
 
 def forward(project):
-    """The convolution's activations and the output's sums, in float64."""
+    """Returns the convolution's activations and the output's logits, in float64."""
     saved = {name: np.float64(values) for name, values in read(project.newest()).items()}
     windows = sliding_window_view(project.images.reshape(-1, 2, 6, 5), (3, 3), (2, 3))
     sums = np.einsum("ncyxij,cijf->nfyx", windows, saved["input:conv:weight"].reshape(2, 3, 3, 4))
@@ -35,32 +35,32 @@ def row_of(card):
     return int(re.search(r"row (\d+)", text(card))[1])
 
 
-def assert_shows(image, planes, low=None, high=None, colour=0):
-    """Planes side by side with a line between."""
+def assert_shows(image, planes, low=None, high=None, color=0):
+    """Asserts that an image shows the planes side by side, one pixel apart."""
     low, high = (planes.min(), planes.max()) if low is None else (low, high)
     for index, plane in enumerate(planes):
-        shown = pixels(image)[:, index * (plane.shape[1] + 1) :, colour][:, : plane.shape[1]]
+        shown = pixels(image)[:, index * (plane.shape[1] + 1) :, color][:, : plane.shape[1]]
         np.testing.assert_allclose(shown, 255 * (plane - low) / (high - low), atol=0.51)
 
 
 def test_mistakes_filters_and_activations_are_the_networks_own(project, device_name, monkeypatch):
     project.edit("net.pbtxt", "SOFTMAX", 'SOFTMAX class_name: ["ant", "bee", "cat"]')
     project.edit("net.pbtxt", 'name: "conv"', 'name: "conv" display: true')
-    project.train("--max-iter", 3)  # later, chances round to 1
+    project.train("--max-iter", 3)  # After more steps, the probabilities round to 1.
     project.store(labels=(labels := (project.labels + np.arange(ROWS)) % 3))
     for name, value in {"CPU_BATCH": 10, "GPU_BATCH": 10, "STRETCH_CASES": 10, "STRETCH_BYTES": 1}.items():
         monkeypatch.setattr(probe, name, value)
     page, (conv, sums) = report(device=device_name), forward(project)
 
-    chances = np.exp(sums) / np.exp(sums).sum(axis=1, keepdims=True)
-    wrong = [row for row in np.argsort(-chances.max(axis=1)) if chances[row].argmax() != labels[row]]
+    probabilities = np.exp(sums) / np.exp(sums).sum(axis=1, keepdims=True)
+    wrong = [row for row in np.argsort(-probabilities.max(axis=1)) if probabilities[row].argmax() != labels[row]]
     assert len(wrong) > 24 and [row_of(card) for card in cards(page)] == wrong[:24]
-    assert f"all {ROWS} validation cases" in text(page) and f"Wrong answers: {len(wrong)} " in text(page)
+    assert f"all {ROWS} validation samples" in text(page) and f"Wrong answers: {len(wrong)} " in text(page)
     for card in cards(page):
         row, names = row_of(card), ["ant", "bee", "cat"]
-        said, chance, true = re.search(r"predicted (\w+) (.*?)%true (\w+)", text(card)).groups()
-        assert (said, true) == (names[chances[row].argmax()], names[labels[row]])
-        assert float(chance) == pytest.approx(100 * chances[row].max(), abs=0.06)
+        predicted, probability, true = re.search(r"predicted (\w+) (.*?)%true (\w+)", text(card)).groups()
+        assert (predicted, true) == (names[probabilities[row].argmax()], names[labels[row]])
+        assert float(probability) == pytest.approx(100 * probabilities[row].max(), abs=0.06)
         assert_shows(card.find("img"), project.images[row].reshape(2, 6, 5))
 
     filters = read(project.newest())["input:conv:weight"].T.reshape(4, 2, 3, 3)
@@ -80,29 +80,29 @@ def test_regression_shows_the_largest_losses_of_the_training_data(project):
     page, losses = report(), ((forward(project)[1] - targets) ** 2).sum(axis=1) / 2
     assert [row_of(card) for card in cards(page)] == np.argsort(-losses)[:24].tolist()
     assert float(re.search(r"loss (.*)row", text(cards(page)[0]))[1]) == pytest.approx(losses.max(), rel=1e-3)
-    for words in ("43 training cases", "no class labels", "the run has no validation data", "output: squared error"):
+    for words in ("43 training samples", "no class labels", "the run has no validation data", "output: squared error"):
         assert words in text(page)
 
 
 def test_it_stops_when_time_is_up_and_says_how_far_it_came(project, monkeypatch):
     project.train()
     monkeypatch.setattr(command, "SURVEY_SECONDS", 0)
-    assert f"Looked at {probe.CPU_BATCH} of the {ROWS} validation cases" in text(report())
+    assert f"Looked at {probe.CPU_BATCH} of the {ROWS} validation samples" in text(report())
 
 
-def test_photos_are_named_and_keep_their_colours(project):
+def test_images_are_named_and_keep_their_colors(project):
     project.edit("net.pbtxt", "num_channels: 2", "preprocessing { bgr: true mean: [0.1, 0.5, 0.9] } num_channels: 3")
-    colours = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
-    for name, other in zip(colours, ("green", "blue", "red"), strict=True):
-        for folder, colour in (("train", name), ("valid", other)):
+    colors = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
+    for name, other in zip(colors, ("green", "blue", "red"), strict=True):
+        for folder, color in (("train", name), ("valid", other)):
             Path(folder, name).mkdir(parents=True)
-            Image.new("RGB", (5, 6), colours[colour]).save(f"{folder}/{name}/{colour}.png")
+            Image.new("RGB", (5, 6), colors[color]).save(f"{folder}/{name}/{color}.png")
     project.run("train", "net.pbtxt", "train", "valid")
     found = cards(report())
     assert len(found) >= 2
     for card in found:
-        true, folder, colour = re.search(r"true (\w+) .*%(\w+)/(\w+)\.png", text(card)).groups()
-        assert true == folder and (pixels(card.find("img")) == colours[colour]).all()
+        true, folder, color = re.search(r"true (\w+) .*%(\w+)/(\w+)\.png", text(card)).groups()
+        assert true == folder and (pixels(card.find("img")) == colors[color]).all()
 
 
 def test_flat_inputs_say_why_they_have_no_pictures(project):
@@ -119,7 +119,7 @@ def test_every_way_to_name_a_run_finds_the_newest(project, monkeypatch):
     project.train("--max-iter", 10)
     project.train("--resume")
     prefix = project.newest().with_suffix("")
-    files = [f"{prefix}{ending}" for ending in ("", ".pbtxt", ".h5", "_train.log", "_valid.log")]
+    files = [f"{prefix}{suffix}" for suffix in ("", ".pbtxt", ".h5", "_train.log", "_valid.log")]
     for name in ("runs", "runs/net", "net.pbtxt", *files):
         assert f"{prefix}.html" in project.run("report", name)
     page = read_page(f"{prefix}.html")
@@ -127,7 +127,7 @@ def test_every_way_to_name_a_run_finds_the_newest(project, monkeypatch):
     dots = [path.get("d").count("M") for path in page.iter("path") if path.get("class") == "dots"]
     assert dots == [4, 4]  # two from each run
     monkeypatch.chdir("runs")
-    assert "all 43 validation cases" in text(report("."))
+    assert "all 43 validation samples" in text(report("."))
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_what_is_no_run_and_outputs_that_would_destroy_are_refused(project):
     assert "ends in .html" in project.run("report", "runs", "--output", "page.png", status=1)
 
 
-def test_steps_that_were_taken_again_and_damaged_lines_are_left_out(tmp_path):
+def test_repeated_steps_and_damaged_lines_are_dropped(tmp_path):
     logs = {
         "a_train.log": "10 1 .1\n20 1 .2\n30 1 .3\n40 1",
         "a_valid.log": "15 .1\n25 .2\n",
@@ -203,7 +203,7 @@ def test_show_plots_joins_a_resumed_run_and_plots_its_errors(project, capsys):
     assert "output: 1 - accuracy" in newest and "validation: 12.50%" in newest
 
 
-def test_the_originals_runs_give_whole_pages(shared, tmp_path, monkeypatch):
+def test_toronto_convnets_runs_give_complete_pages(shared, tmp_path, monkeypatch):
     for case in sorted((shared / "golden" / "convnet").glob("*/")):
         monkeypatch.chdir(shutil.copytree(case, tmp_path / case.name, copy_function=shutil.copyfile))
         Path().chmod(0o755)
@@ -213,7 +213,7 @@ def test_the_originals_runs_give_whole_pages(shared, tmp_path, monkeypatch):
         assert f"{np.loadtxt('net_golden_train.log', ndmin=2)[-1, 0]:.0f} of" in text(page), case.name
 
 
-def test_frames_are_pictured_in_colour_and_a_hinge_gives_scores(project):
+def test_frames_are_pictured_in_color_and_a_hinge_gives_scores(project):
     Path("net.pbtxt").write_text(
         'name: "net" seed: 1 max_iter: 1 checkpoint_dir: "runs" default_weight_optimizer { epsilon: 0.1 }\n'
         'layer { name: "input" num_channels: 3 image_size_y: 2 image_size_x: 5 image_size_t: 2 }\n'
@@ -226,8 +226,8 @@ def test_frames_are_pictured_in_colour_and_a_hinge_gives_scores(project):
     page = report()
 
     def assert_shows_frames(image, frames, low, high):
-        for colour in range(3):
-            assert_shows(image, frames[:, colour], low, high, colour)
+        for color in range(3):
+            assert_shows(image, frames[:, color], low, high, color)
 
     card = cards(page)[0]
     frames = project.images[row_of(card)].reshape(2, 3, 2, 5)

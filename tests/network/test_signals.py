@@ -14,7 +14,7 @@ from convnet.inference import feature_files
 from convnet.support import atomic, stopping
 from convnet.support.stopping import Stopped, StopSignals
 
-PATIENCE = 30  # seconds; only a failing test waits for them
+TIMEOUT_SECONDS = 30  # Only a failing test waits this long.
 
 
 def in_a_finalizer(number):
@@ -72,7 +72,7 @@ def test_a_swallowed_signal_still_interrupts_long_work(arrive):
     finished = False
     with StopSignals() as signals, pytest.raises(Stopped), signals.interrupting():
         arrive(signal.SIGTERM)
-        threading.Event().wait(PATIENCE)
+        threading.Event().wait(TIMEOUT_SECONDS)
         finished = True
     assert not finished and signals.status == 143
 
@@ -88,7 +88,7 @@ def test_further_signals_do_not_interrupt_the_clean_up():
     assert is_clean
 
 
-def test_a_clean_up_that_hangs_is_cut_short():
+def test_a_clean_up_that_hangs_times_out():
     program = """
 import signal, time
 from convnet.support import stopping
@@ -99,7 +99,7 @@ with stopping.exiting_on_signals():
     finally:
         time.sleep(1000)
 """
-    assert subprocess.run([sys.executable, "-c", program], timeout=PATIENCE).returncode == 143
+    assert subprocess.run([sys.executable, "-c", program], timeout=TIMEOUT_SECONDS).returncode == 143
 
 
 def test_the_files_of_one_output_are_replaced_together(tmp_path, monkeypatch):

@@ -41,12 +41,12 @@ def expanded(text):
 
 
 def around(project, fields, inner=MODEL):
-    """net.pbtxt becomes the ends of the usual model, with the rest in a subnet."""
+    """Keeps the default model's input and output in net.pbtxt, and moves the rest into a subnet."""
     write("parts/inner.pbtxt", inner)
     write("net.pbtxt", f'{ENDS}subnet {{ name: "s" model_file: "parts/inner.pbtxt" {JOINS} {fields} }}\n')
 
 
-def test_the_original_expands_alike(shared, monkeypatch):
+def test_toronto_convnet_expands_subnets_alike(shared, monkeypatch):
     monkeypatch.chdir(shared / "golden" / "convnet" / "subnet")
     ours, theirs = (read_config(name, schema.Model) for name in ("model.pbtxt", "net_golden.pbtxt"))
     assert [(x.name, x.num_channels) for x in ours.layer] == [(x.name, x.num_channels) for x in theirs.layer]
@@ -129,7 +129,7 @@ def test_a_run_needs_its_subnets_no_longer(project):
     assert np.mean(read("features.h5")["output"].argmax(axis=1) == project.labels) > 0.8
 
 
-def test_what_an_expansion_sets_is_not_called_idle(project):
+def test_what_an_expansion_sets_is_not_reported_as_ignored(project):
     around(project, 'parameters_file: "data.h5"', MODEL.replace("MAXPOOL kernel_size: 2", "IDENTITY"))
     assert not list(idle_settings(read_config("net.pbtxt", schema.Model)))
 

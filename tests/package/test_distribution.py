@@ -1,4 +1,4 @@
-"""The distribution's name and extras, and the install commands that the project gives."""
+"""Checks the distribution's name and extras, and the install commands that the project gives."""
 
 import re
 import shlex

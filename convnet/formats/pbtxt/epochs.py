@@ -1,9 +1,9 @@
-"""Lengths in epochs, and their conversion to steps."""
+"""Converts durations in epochs to durations in steps."""
 
-from convnet.formats.pbtxt.schema import Config, set_fields
+from convnet.formats.pbtxt import schema
 from convnet.support.errors import ConvnetError
 
-MOST_STEPS = 2**31 - 1
+MAX_STEPS = 2**31 - 1
 IN_STEPS = {
     "max_epochs": "max_iter",
     "print_after_epochs": "print_after",
@@ -15,24 +15,25 @@ IN_STEPS = {
 }
 
 
-def convert_epochs(model: Config, epoch: int) -> None:
-    """Replaces each length in epochs, of `epoch` steps each, by its field in steps."""
-    lengths = [entry for entry in set_fields(model) if entry[2].name in IN_STEPS]
-    for place, message, field, value in lengths:
-        name, twin = place + field.name, IN_STEPS[field.name]
-        if any(other.name == twin for other, _ in message.ListFields()):
-            raise ConvnetError(f"{name} and {twin} are both set; remove one.")
+def convert_epochs(model: schema.Model, steps_per_epoch: int) -> None:
+    """Replaces each field that counts epochs by the matching field that counts steps."""
+    durations = [entry for entry in schema.set_fields(model) if entry[2].name in IN_STEPS]
+    for place, message, field, value in durations:
+        name, step_field = place + field.name, IN_STEPS[field.name]
+        if any(other.name == step_field for other, _ in message.ListFields()):
+            raise ConvnetError(f"{name} and {step_field} are both set; remove one.")
         if isinstance(value, float):
-            setattr(message, twin, _steps(name, value, epoch))
+            setattr(message, step_field, _to_steps(name, value, steps_per_epoch))
         else:
-            getattr(message, twin).extend(_steps(name, epochs, epoch) for epochs in value)
+            getattr(message, step_field).extend(_to_steps(name, epochs, steps_per_epoch) for epochs in value)
         message.ClearField(field.name)
 
 
-def _steps(name: str, epochs: float, epoch: int) -> int:
-    """The nearest number, but never 0 for a length that is not."""
-    if not 0 <= epochs * epoch <= MOST_STEPS:
+def _to_steps(name: str, epochs: float, steps_per_epoch: int) -> int:
+    """Returns the nearest number of steps, and at least 1 for a positive duration."""
+    if not 0 <= epochs * steps_per_epoch <= MAX_STEPS:
         raise ConvnetError(
-            f"{name} is {epochs:g}; with epochs of {epoch} steps it must be from 0 to {MOST_STEPS // epoch}."
+            f"{name} is {epochs:g}; with epochs of {steps_per_epoch} steps it must be from 0 to "
+            f"{MAX_STEPS // steps_per_epoch}."
         )
-    return max(round(epochs * epoch), int(epochs > 0))
+    return max(round(epochs * steps_per_epoch), int(epochs > 0))

@@ -1,15 +1,17 @@
-"""Limits on size, far above real use, so that a slip is refused before it costs time or memory. See docs/limits.md."""
+"""Refuses sizes far above real use, before a typo can cost time or memory. See docs/limits.md."""
 
-from convnet.formats.pbtxt.schema import Config, set_fields
+from google.protobuf.message import Message
+
+from convnet.formats.pbtxt.schema import set_fields
 from convnet.support.errors import ConvnetError
 from cudamat.ops.images import MOST_PIXELS
 
-MOST_BYTES = 16 << 20  # of a config; and of a model's subnets together, each as often as it is included
-MOST_SUBNET_DEPTH = 16
-MOST_CHARACTERS = 16_384  # of a name or a path. ONNX optimisers join the names of the nodes that they fuse
-MOST_VALUES = MOST_PIXELS  # of one case of a layer, or of one filter
-MOST_WEIGHTS = 2**44  # of an edge
-MOST_ENTRIES = {
+MAX_CONFIG_BYTES = 16 << 20  # per config, and for all of a model's subnets, counting every inclusion
+MAX_SUBNET_DEPTH = 16
+MAX_STRING_LENGTH = 16_384  # ONNX optimizers make long names, by joining those of the nodes that they fuse.
+MOST_VALUES = MOST_PIXELS  # per sample of a layer, or per filter
+MOST_WEIGHTS = 2**44  # per edge
+MAX_ENTRIES = {
     "layer": 20_000,
     "edge": 100_000,
     "layer_slice": 4096,
@@ -20,7 +22,7 @@ MOST_ENTRIES = {
     "milestone_epochs": 1000,
     "grad_check_epsilon": 1000,
 }
-MOST_NUMBERS = {  # each holds for the field's axes and sides too, such as stride_y and padding_bottom
+MOST_NUMBERS = {  # Each limit also holds for the field's axes and sides, such as stride_y and padding_bottom.
     "batch_size": 1 << 24,
     "image_size": 1 << 24,
     "gpu_image_size": 1 << 24,
@@ -41,27 +43,26 @@ MOST_NUMBERS = {  # each holds for the field's axes and sides too, such as strid
     "num_channels_multiplier": 65_536,
 }
 _SIDES = ("y", "x", "t", "bottom", "right")
-_MOST_BY_FIELD = {f"{name}_{side}": most for name, most in MOST_NUMBERS.items() for side in _SIDES} | MOST_NUMBERS
+_LIMIT_BY_FIELD = {f"{name}_{side}": limit for name, limit in MOST_NUMBERS.items() for side in _SIDES} | MOST_NUMBERS
 
 
-def check_config(config: Config) -> None:
-    """Any message of the schema."""
+def check_config(config: Message) -> None:
+    """Raises ConvnetError if any field of a message, at any depth, is over its limit."""
     for place, _, field, value in set_fields(config):
         name = field.name
         if field.type == field.TYPE_STRING:
             for text in [value] if isinstance(value, str) else value:
-                if len(text) > MOST_CHARACTERS:
+                if len(text) > MAX_STRING_LENGTH:
                     raise ConvnetError(
-                        f"the {name} '{text[:40]}...' is over the limit of {MOST_CHARACTERS:,} characters; shorten it."
+                        f"the {name} '{text[:40]}...' is over the limit of {MAX_STRING_LENGTH:,} characters; "
+                        "shorten it."
                     )
-        elif name in MOST_ENTRIES:
+        elif name in MAX_ENTRIES:
             check_count(name, len(value), place)
-        elif name in _MOST_BY_FIELD and value > _MOST_BY_FIELD[name]:
-            raise ConvnetError(f"{place}{name} is {value:,}, over the limit of {_MOST_BY_FIELD[name]:,}; lower it.")
+        elif name in _LIMIT_BY_FIELD and value > _LIMIT_BY_FIELD[name]:
+            raise ConvnetError(f"{place}{name} is {value:,}, over the limit of {_LIMIT_BY_FIELD[name]:,}; lower it.")
 
 
 def check_count(field: str, count: int, place: str = "") -> None:
-    if count > MOST_ENTRIES[field]:
-        raise ConvnetError(
-            f"{place}{count:,} {field} entries are over the limit of {MOST_ENTRIES[field]:,}; use fewer."
-        )
+    if count > MAX_ENTRIES[field]:
+        raise ConvnetError(f"{place}{count:,} {field} entries are over the limit of {MAX_ENTRIES[field]:,}; use fewer.")

@@ -1,15 +1,15 @@
-"""What an input layer's `preprocessing` means: how the bytes of an image are scaled."""
+"""Interprets an input layer's `preprocessing`, which says how an image's bytes are normalized."""
 
 import base64
 
 import numpy as np
 
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.errors import ConvnetError
 
 MAX_RESIZE = 16384
-LINE_LENGTH = 16_000  # of base64, within the limit on a config's strings
+LINE_LENGTH = 16_000  # Each line of base64 must stay within the limit on a config's strings.
 SCALE_FIELDS = ("mean", "std", "mean_image", "std_image", "unknown_scale")
 UNSTATED = "the model does not state it"
 TO_TRAIN = "To train, give those flags to `convnet import`, or add mean and std to the layer's `preprocessing`."
@@ -26,18 +26,18 @@ def takes_images(layer: Layer) -> bool:
 
 
 def states_scale(layer: Layer) -> bool:
-    """Returns whether the model says what bytes become."""
+    """Returns whether the model states how pixel values are normalized."""
     settings = layer.config.preprocessing
     return bool(settings.mean and settings.std) if settings.unknown_scale else states_preprocessing(layer.config)
 
 
-def states_preprocessing(layer: Config) -> bool:
-    """Returns whether it has a `preprocessing`, other than one with only a bit depth."""
+def states_preprocessing(layer: schema.Layer) -> bool:
+    """Returns whether a layer has a `preprocessing` with anything other than only a bit depth."""
     return layer.HasField("preprocessing") and [f.name for f, _ in layer.preprocessing.ListFields()] != ["bit_depth"]
 
 
 def mark_unknown(layer: Layer) -> None:
-    """Keeps the defaults of a `preprocessing` from being taken for what the layer's weights expect."""
+    """Marks the normalization as unknown, so that the defaults are not mistaken for what the weights expect."""
     layer.config.preprocessing.unknown_scale = layer.config.preprocessing.unknown_scale or UNSTATED
 
 
@@ -51,14 +51,14 @@ def unknown_scale(layer: Layer, other_remedy: str = "") -> ConvnetError:
     )
 
 
-def statistics_for(layer: Layer, settings: Config) -> Statistics:
-    """Returns the mean and the standard deviation in bytes: both per channel, or both per element of the layer."""
+def statistics_for(layer: Layer, settings: schema.Preprocessing) -> Statistics:
+    """Returns the mean and standard deviation for pixels from 0 to 255, both per channel or both per element."""
     mean, std = (read_statistic(layer, settings, name) for name in ("mean", "std"))
     size = max(mean.size, std.size)
     return mean.repeat(size // mean.size), std.repeat(size // std.size)
 
 
-def set_statistic(settings: Config, name: str, values: np.ndarray) -> None:
+def set_statistic(settings: schema.Preprocessing, name: str, values: np.ndarray) -> None:
     """Stores the "mean" or the "std" in its shortest form. `values` are for pixels from 0 to 1, a row per channel."""
     settings.ClearField(name)
     settings.ClearField(f"{name}_image")
@@ -69,22 +69,24 @@ def set_statistic(settings: Config, name: str, values: np.ndarray) -> None:
     else:
         text = base64.b64encode(values.astype("<f4").tobytes()).decode()
         getattr(settings, f"{name}_image").extend(
-            text[at : at + LINE_LENGTH] for at in range(0, len(text), LINE_LENGTH)
+            text[start : start + LINE_LENGTH] for start in range(0, len(text), LINE_LENGTH)
         )
 
 
-def rescale(settings: Config, old: tuple[int, int], new: tuple[int, int]) -> None:
+def rescale(settings: schema.Preprocessing, old: tuple[int, int], new: tuple[int, int]) -> None:
     """Keeps the same part of an image in view when the layer's height and width change."""
     if settings.resize > 0:
         settings.resize = min(settings.resize * min(new) // min(old), 2**31 - 1)
     for sides in (settings.box, settings.stored_size):
         if len(sides) == 2:
             sides[:] = [
-                min(max(side, 0) * now // then, 2**31 - 1) for side, then, now in zip(sides, old, new, strict=True)
+                min(max(side, 0) * new_side // old_side, 2**31 - 1)
+                for side, old_side, new_side in zip(sides, old, new, strict=True)
             ]
 
 
-def read_statistic(layer: Layer, settings: Config, name: str) -> np.ndarray:
+def read_statistic(layer: Layer, settings: schema.Preprocessing, name: str) -> np.ndarray:
+    """Returns the "mean" or the "std" for pixels from 0 to 255, per channel or per element."""
     if lines := getattr(settings, f"{name}_image"):
         try:
             values = np.frombuffer(base64.b64decode("".join(lines), validate=True), "<f4")
@@ -96,9 +98,9 @@ def read_statistic(layer: Layer, settings: Config, name: str) -> np.ndarray:
                 f"that it was trained at, or give --{name}."
             )
     else:
-        values, colours = np.array(getattr(settings, name) or [name == "std"], np.float32), layer.frame.channels
-        if len(values) not in (1, colours, layer.shape.channels):
-            wanted = f"one, or {colours} for {layer.label}" if colours > 1 else f"one, because {layer.label} is grey"
+        values, colors = np.array(getattr(settings, name) or [name == "std"], np.float32), layer.frame.channels
+        if len(values) not in (1, colors, layer.shape.channels):
+            wanted = f"one, or {colors} for {layer.label}" if colors > 1 else f"one, because {layer.label} is grey"
             raise ConvnetError(f"{name} has {len(values)} values; give {wanted}.")
     with np.errstate(over="ignore", invalid="ignore"):
         in_bytes = 255 * values

@@ -1,4 +1,4 @@
-"""Fills in messages from Python's values, and writes models as text."""
+"""Sets messages' fields from Python values, and writes models as text."""
 
 import re
 from collections import defaultdict
@@ -9,14 +9,13 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.errors import ConvnetError, suggestion
 
 _SYNONYMS = {"RELU": "RECTIFIED_LINEAR"}
 
 
-def set_from(message: Config, fields: Mapping[str, Any]) -> None:
-    """A dict is merged onto its message, a list replaces its field, and None leaves a field unset."""
+def set_from(message: Message, fields: Mapping[str, Any]) -> None:
+    """Sets fields by name. A dict is merged into its message, a list replaces its field, and None clears a field."""
     known = message.DESCRIPTOR.fields_by_name
     for name, value in fields.items():
         if name not in known:
@@ -36,18 +35,18 @@ def set_from(message: Config, fields: Mapping[str, Any]) -> None:
                     items = getattr(message, name)
                     set_from(items.add(), dict(item)) if field.message_type else items.append(item)
             elif field.enum_type:
-                choices, word = field.enum_type.values_by_name, str(value).upper()
-                if (word := _SYNONYMS.get(word, word)) not in choices:
+                choices, value_name = field.enum_type.values_by_name, str(value).upper()
+                if (value_name := _SYNONYMS.get(value_name, value_name)) not in choices:
                     raise ValueError(f"the choices are {', '.join(choices)}")
-                setattr(message, name, choices[word].number)
+                setattr(message, name, choices[value_name].number)
             else:
                 setattr(message, name, value)
         except (TypeError, ValueError) as error:
             raise ConvnetError(f"{name} cannot be {value!r}: {error}.") from None
 
 
-def model_text(model: Config, comment: str = "") -> str:
-    """A line for each layer, and under it one for each edge that enters it."""
+def model_text(model: schema.Model, comment: str = "") -> str:
+    """Returns a model as text, with a line for each layer and, below it, a line for each incoming edge."""
     lines = [f"# {line}".rstrip() for line in comment.splitlines()]
     for field, value in sorted(model.ListFields(), key=lambda pair: pair[0].message_type is not None):
         if field.name.endswith("_dataset"):
@@ -55,17 +54,20 @@ def model_text(model: Config, comment: str = "") -> str:
         elif field.name not in ("layer", "edge"):
             lines += _field_lines(schema.Model(**{field.name: value}))
     lines.append("")
-    entering = defaultdict(list)
+    incoming = defaultdict(list)
     for edge in model.edge:
-        entering[edge.dest].append(f"edge {{ {_one_line(edge)} }}")
+        incoming[edge.dest].append(f"edge {{ {_one_line(edge)} }}")
     for layer in model.layer:
-        lines += [f"layer {{ {_one_line(layer)} }}", *(f"  {edge}" for edge in entering.pop(layer.name, []))]
-    lines += [edge for edges in entering.values() for edge in edges]
+        lines += [f"layer {{ {_one_line(layer)} }}", *(f"  {edge}" for edge in incoming.pop(layer.name, []))]
+    lines += [edge for edges in incoming.values() for edge in edges]
     return "\n".join(lines) + "\n"
 
 
-def message_text(message: Config, **layout: Any) -> str:
-    """What cannot be seen is escaped, and so is U+FFFD, which the reader would take for a wrong encoding."""
+def message_text(message: Message, **layout: Any) -> str:
+    """Returns a message as text.
+
+    Unprintable characters are escaped, and so is U+FFFD, which the reader would take for a wrong encoding.
+    """
 
     def escaped(match: re.Match[str]) -> str:
         is_plain = match[0].isprintable() and match[0] != "\ufffd"
@@ -74,12 +76,12 @@ def message_text(message: Config, **layout: Any) -> str:
     return re.sub(r"[^\n -~]", escaped, text_format.MessageToString(message, as_utf8=True, **layout))
 
 
-def _one_line(message: Config) -> str:
+def _one_line(message: Message) -> str:
     return message_text(message, as_one_line=True, use_short_repeated_primitives=True)
 
 
-def _field_lines(message: Config) -> list[str]:
-    """A line for each field, and for each message of a repeated one."""
+def _field_lines(message: Message) -> list[str]:
+    """Returns a line for each field, and for each message of a repeated field."""
     lines = []
     for field, value in message.ListFields():
         if field.message_type:
