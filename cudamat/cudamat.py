@@ -65,6 +65,7 @@ from cudamat.matrix.lstm import (
     lstm_outp,
 )
 from cudamat.matrix.patches import capsulify, correlate, extract_patches, extract_patches_col
+from cudamat.matrix.pickling import _blank_matrix as _blank_matrix  # Pickles name it in this module.
 from cudamat.matrix.softmax import softmax
 from cudamat.matrix.sparse import SparseCUDAMatrix, sparse_dot
 from cudamat.matrix.storage import TransposedCUDAMatrix, reformat
@@ -137,11 +138,6 @@ def get_last_cuda_error() -> str:
 
 def get_last_clib_error() -> str:
     return os.strerror(ct.get_errno())
-
-
-def _blank_matrix(kind: type[CUDAMatrix] = CUDAMatrix) -> CUDAMatrix:
-    """Pickles name this function, so it must stay here."""
-    return kind.__new__(kind)
 
 
 init, shutdown = cublas_init, cublas_shutdown

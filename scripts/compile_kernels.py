@@ -35,8 +35,9 @@ from cudamat.ops.noise import GaussianDropout, gaussian_dropout
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
 from cudamat.ops.shared_prior import Prior
 from cudamat.runtime import compiler
+from cudamat.runtime.chips import KNOWN_CHIPS, Tier
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
-from cudamat.runtime.gpu import KNOWN_CHIPS, DescribedGpu, Tier
+from cudamat.runtime.gpu import DescribedGpu
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.launch import KernelLaunch, Launch
 

@@ -12,7 +12,8 @@ from cudnn_stand_in import OWN_STREAM, StandIn, memory_at
 from cudamat.ops import conv_cudnn
 from cudamat.ops.epilogue import Activation
 from cudamat.runtime import cudnn, graphs, side_uploads, tuning
-from cudamat.runtime.gpu import KNOWN_CHIPS, CudaGpu, DescribedGpu, Gpu
+from cudamat.runtime.chips import KNOWN_CHIPS
+from cudamat.runtime.gpu import CudaGpu, DescribedGpu, Gpu
 from cudamat.runtime.launch import LibraryLaunch
 
 ALIGNMENT = 256

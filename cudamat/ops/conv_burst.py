@@ -9,7 +9,8 @@ from cudamat.ops.conv_launch import tensor_maps
 from cudamat.ops.conv_product import Lowered, Product
 from cudamat.ops.conv_tiling import SLAB, shared_room, tier_for
 from cudamat.ops.images import ceil_div
-from cudamat.runtime.gpu import Gpu, Tier
+from cudamat.runtime.chips import Tier
+from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import specialise
 from cudamat.runtime.launch import KernelLaunch
 

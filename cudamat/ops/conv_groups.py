@@ -13,8 +13,9 @@ from cudamat.ops.conv_product import Mode, Patches, Product, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import MOST_PIXELS, THREADS, blocks_for, ceil_div, images, pixels_of, vector_width
 from cudamat.ops.sums import Scatter, Target, sum_parts
+from cudamat.runtime.chips import Tier
 from cudamat.runtime.dtypes import FLOAT32
-from cudamat.runtime.gpu import Gpu, Tier
+from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import specialise
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer

@@ -7,7 +7,8 @@ from cudamat.ops.conv_product import Lowered, Mode, Product
 from cudamat.ops.conv_tiling import LAUNCH_CYCLES, shared_room, summing_cycles
 from cudamat.ops.images import ceil_div
 from cudamat.ops.sums import sum_parts
-from cudamat.runtime.gpu import Gpu, Tier
+from cudamat.runtime.chips import Tier
+from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import Constant, specialise
 from cudamat.runtime.launch import KernelLaunch
 

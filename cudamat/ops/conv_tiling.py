@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from cudamat.ops.conv_product import Mode, Product
 from cudamat.ops.images import ceil_div
-from cudamat.runtime.gpu import Gpu, Tier
+from cudamat.runtime.chips import Tier
+from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.tensor_map import MAX_TAP
 
 SLAB = 64  # the depth of a wgmma step, and the width of a box of the copy engine

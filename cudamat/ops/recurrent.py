@@ -10,8 +10,9 @@ from typing import NamedTuple
 from cudamat.cpu import loops
 from cudamat.ops.images import ceil_div, check_images, images, pitch_of
 from cudamat.ops.rearrange import transpose
+from cudamat.runtime.chips import Tier
 from cudamat.runtime.dtypes import FLOAT32, INT64
-from cudamat.runtime.gpu import Gpu, Tier
+from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import specialise
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer

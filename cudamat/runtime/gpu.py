@@ -5,54 +5,17 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Sequence
-from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cudamat.runtime import compiler
+from cudamat.runtime.chips import KNOWN_CHIPS, OLDEST_CAPABILITY, Chip, Tier
 from cudamat.runtime.errors import DeviceError, ExhaustedError, OldGpuError
 from cudamat.runtime.function import Context, Function
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.memory import Device
 from cudamat.runtime.staging import SMALLEST_STAGED, Staging
-
-OLDEST_CAPABILITY = 75
-
-
-class Tier(Enum):
-    """The instructions that a convolution multiplies with."""
-
-    WGMMA = "wgmma"
-    MMA = "mma"
-    FMA = "fma"
-
-
-class Chip(NamedTuple):
-    name: str
-    capability: int  # 90 for compute capability 9.0
-    multiprocessors: int
-    shared_bytes: int  # the most that one block may have
-
-    @property
-    def architecture(self) -> str:
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
-
-    @property
-    def tiers(self) -> list[Tier]:
-        """What it can run, fastest first."""
-        return [Tier.WGMMA] * (self.capability == 90) + [Tier.MMA] * (self.capability >= 80) + [Tier.FMA]
-
-
-KNOWN_CHIPS = {
-    chip.architecture: chip
-    for chip in [
-        Chip("T4", 75, 40, 64 << 10),
-        Chip("A100", 80, 108, 163 << 10),
-        Chip("H100", 90, 132, 227 << 10),
-        Chip("RTX 5090", 120, 170, 99 << 10),
-    ]
-}
 
 
 class Gpu(Device):

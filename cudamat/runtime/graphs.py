@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cudamat.runtime import compiler
+from cudamat.runtime.cuda_context import CudaContext
 from cudamat.runtime.dependencies import Schedule
 from cudamat.runtime.driver import cu
-from cudamat.runtime.gpu import CudaGpu
 from cudamat.runtime.launch import KernelLaunch, Launch, LibraryLaunch
 from cudamat.runtime.work import Tape
 
@@ -19,7 +19,7 @@ SAMPLE_SECONDS, MOST_REPEATS, SAMPLES = 3e-4, 16, 3
 class Executable:
     """Calling it queues the whole graph on the device's stream."""
 
-    def __init__(self, gpu: CudaGpu, graph: Any) -> None:
+    def __init__(self, gpu: CudaContext, graph: Any) -> None:
         flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
         self._gpu, self._executable = gpu, gpu.call("cuGraphInstantiate", graph, int(flags))
         weakref.finalize(self, gpu.call, "cuGraphExecDestroy", self._executable).atexit = False
@@ -28,7 +28,7 @@ class Executable:
         self._gpu.call("cuGraphLaunch", self._executable, self._gpu.stream)
 
 
-def graph_of_launches(gpu: CudaGpu, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> Executable:
+def graph_of_launches(gpu: CudaContext, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> Executable:
     """`waits` is as from `dependencies`."""
     graph = gpu.call("cuGraphCreate", 0)
     try:
@@ -38,13 +38,13 @@ def graph_of_launches(gpu: CudaGpu, launches: Sequence[Launch], waits: Sequence[
         gpu.call("cuGraphDestroy", graph)
 
 
-def graph_of_tape(gpu: CudaGpu, tape: Tape) -> Executable:
+def graph_of_tape(gpu: CudaContext, tape: Tape) -> Executable:
     with _captured(gpu, tape) as graph:
         return Executable(gpu, graph)
 
 
 @contextlib.contextmanager
-def _captured(gpu: CudaGpu, work: Tape | LibraryLaunch, priority: int = 0) -> Iterator[Any]:
+def _captured(gpu: CudaContext, work: Tape | LibraryLaunch, priority: int = 0) -> Iterator[Any]:
     """A graph, captured on a stream of its own, so that other threads' work stays out of it."""
     with contextlib.ExitStack() as cleanup:
         stream = gpu.call("cuStreamCreateWithPriority", int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), priority)
@@ -59,7 +59,7 @@ def _captured(gpu: CudaGpu, work: Tape | LibraryLaunch, priority: int = 0) -> It
         yield graph
 
 
-def time_launches(gpu: CudaGpu, launches: Sequence[Launch]) -> float:
+def time_launches(gpu: CudaContext, launches: Sequence[Launch]) -> float:
     """Seconds for one run of the launches in their order, among many in a row."""
     began, ended = (gpu.call("cuEventCreate", 0) for _ in range(2))
 
@@ -82,7 +82,7 @@ def time_launches(gpu: CudaGpu, launches: Sequence[Launch]) -> float:
         gpu.call("cuEventDestroy", ended)
 
 
-def _fill(gpu: CudaGpu, graph: Any, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> None:
+def _fill(gpu: CudaContext, graph: Any, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> None:
     schedule = Schedule(waits)
     nodes: list[Any] = []
     urgent = cu.CUkernelNodeAttrValue()
@@ -119,7 +119,7 @@ def _fill(gpu: CudaGpu, graph: Any, launches: Sequence[Launch], waits: Sequence[
             gpu.call("cuGraphKernelNodeSetAttribute", nodes[-1], priority, urgent)
 
 
-def _add_node(gpu: CudaGpu, graph: Any, launch: KernelLaunch, awaited: list[Any]) -> Any:
+def _add_node(gpu: CudaContext, graph: Any, launch: KernelLaunch, awaited: list[Any]) -> Any:
     gpu.context.activate()  # encoding a tensor map needs it
     arguments = launch.packed_arguments
     pointers = (ctypes.c_char_p * len(arguments))(*arguments)

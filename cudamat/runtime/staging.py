@@ -5,12 +5,11 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from cudamat.runtime.gpu import CudaGpu
+from cudamat.runtime.cuda_context import CudaContext
 
 PIECE_BYTES, MOST_STAGES = 2 << 20, 6
 SMALLEST_STAGED = 16 << 20  # below this, the driver's own staging is as quick
@@ -22,7 +21,7 @@ class Stage(NamedTuple):
 
 
 class Staging:
-    def __init__(self, gpu: "CudaGpu") -> None:
+    def __init__(self, gpu: CudaContext) -> None:
         self._gpu, self._lock = gpu, threading.Lock()
         self._stages: list[Stage] = []
         self._threads = ThreadPoolExecutor(MOST_STAGES, "cudamat-staging")

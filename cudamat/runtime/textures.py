@@ -4,13 +4,10 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from cudamat.runtime.cuda_context import CudaContext
 from cudamat.runtime.driver import cu
 from cudamat.runtime.memory import Buffer
-
-if TYPE_CHECKING:
-    from cudamat.runtime.gpu import CudaGpu
 
 MOST_CACHED = 256
 
@@ -18,7 +15,7 @@ MOST_CACHED = 256
 class Texture:
     """Reads `nbytes` at `address` as floats. It is destroyed with its last reference, once queued work is done."""
 
-    def __init__(self, gpu: "CudaGpu", address: int, nbytes: int) -> None:
+    def __init__(self, gpu: CudaContext, address: int, nbytes: int) -> None:
         resource, reading = cu.CUDA_RESOURCE_DESC(), cu.CUDA_TEXTURE_DESC()
         resource.resType = cu.CUresourcetype.CU_RESOURCE_TYPE_LINEAR
         linear = resource.res.linear
@@ -28,7 +25,7 @@ class Texture:
         weakref.finalize(self, _destroy, gpu, self.handle).atexit = False
 
 
-def _destroy(gpu: "CudaGpu", handle: int) -> None:
+def _destroy(gpu: CudaContext, handle: int) -> None:
     gpu.synchronize()
     gpu.call("cuTexObjectDestroy", handle)
 
@@ -39,7 +36,7 @@ class Textures:
     `largest` is the most bytes that the device lets one span.
     """
 
-    def __init__(self, gpu: "CudaGpu", largest: int, alignment: int) -> None:
+    def __init__(self, gpu: CudaContext, largest: int, alignment: int) -> None:
         self._gpu, self.largest, self._alignment = gpu, largest, alignment
         self._cached: OrderedDict[tuple[int, int, int], Texture] = OrderedDict()
         self._lock = threading.RLock()

@@ -4,10 +4,11 @@ import sys
 
 import pytest
 
+from cudamat.runtime.chips import Tier
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import DeviceError, ExhaustedError
-from cudamat.runtime.gpu import DescribedGpu, Tier
+from cudamat.runtime.gpu import DescribedGpu
 
 SUM = "import cudamat as cm; print(cm.empty((2, 3)).add(1).sum(), cm.empty((1, 1)).sum())"
 

@@ -1,0 +1,41 @@
+"""Describes GPU models, as far as choosing and compiling kernels depends on them."""
+
+from enum import Enum
+from typing import NamedTuple
+
+OLDEST_CAPABILITY = 75
+
+
+class Tier(Enum):
+    """Lists the instruction sets that a convolution can multiply with."""
+
+    WGMMA = "wgmma"
+    MMA = "mma"
+    FMA = "fma"
+
+
+class Chip(NamedTuple):
+    name: str
+    capability: int  # 90 stands for compute capability 9.0.
+    multiprocessors: int
+    shared_bytes: int  # The maximum shared memory of one block.
+
+    @property
+    def architecture(self) -> str:
+        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+    @property
+    def tiers(self) -> list[Tier]:
+        """Returns the tiers that the chip can run, fastest first."""
+        return [Tier.WGMMA] * (self.capability == 90) + [Tier.MMA] * (self.capability >= 80) + [Tier.FMA]
+
+
+KNOWN_CHIPS = {
+    chip.architecture: chip
+    for chip in [
+        Chip("T4", 75, 40, 64 << 10),
+        Chip("A100", 80, 108, 163 << 10),
+        Chip("H100", 90, 132, 227 << 10),
+        Chip("RTX 5090", 120, 170, 99 << 10),
+    ]
+}
