@@ -34,6 +34,7 @@ from cudamat.ops.images import Window, images
 from cudamat.ops.noise import GaussianDropout, gaussian_dropout
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
 from cudamat.ops.shared_prior import Prior
+from cudamat.ops.target import Target
 from cudamat.runtime import compiler
 from cudamat.runtime.chips import KNOWN_CHIPS, Tier
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
@@ -68,7 +69,7 @@ def batch_norms(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     x, y = (images(gpu, (CASES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
     vector, table, window = images(gpu, (1, 1, 1, CHANNELS), FLOAT32), batch_norm.table_for(x), Window((1, 1))
     winners, kind = pool.winners_for(y, window), pool.Kind.FIRST_MAXIMUM
-    target = sums.Target(y, CASES * SIDE * SIDE, CHANNELS, Epilogue(sums=ChannelSums(x)))
+    target = Target(y, CASES * SIDE * SIDE, CHANNELS, Epilogue(sums=ChannelSums(x)))
     return [
         *batch_norm.measure(x, batch_norm.BatchNorm(vector, vector, vector, vector, 1e-5, 0.9, True), table),
         *batch_norm.measure_gradient(x, y, table, table, (vector, vector), 1.0),

@@ -8,7 +8,8 @@ from cudamat.ops import conv
 from cudamat.ops.conv_product import Mode, Patches, Product
 from cudamat.ops.epilogue import PLAIN, Epilogue, pointwise
 from cudamat.ops.images import Window, ceil_div, check_images, images, pixels_of
-from cudamat.ops.sums import Target, sum_parts
+from cudamat.ops.sums import sum_parts
+from cudamat.ops.target import Target
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.gpu import Gpu

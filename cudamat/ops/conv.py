@@ -15,7 +15,8 @@ from cudamat.ops.conv_groups import Groups
 from cudamat.ops.conv_product import Mode, Pass, Patches, Product, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import Window, ceil_div, check_images, pixels_of
-from cudamat.ops.sums import Scatter, Target, sum_parts
+from cudamat.ops.sums import sum_parts
+from cudamat.ops.target import Scatter, Target
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.launch import HostLaunch, Launch

@@ -12,7 +12,8 @@ from cudamat.ops import conv_choice
 from cudamat.ops.conv_product import Mode, Patches, Product, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import MOST_PIXELS, THREADS, blocks_for, ceil_div, images, pixels_of, vector_width
-from cudamat.ops.sums import Scatter, Target, sum_parts
+from cudamat.ops.sums import sum_parts
+from cudamat.ops.target import Scatter, Target
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu

@@ -2,7 +2,8 @@
 
 from cudamat.ops.conv_product import Lowered, Mode, Product
 from cudamat.ops.conv_tiling import MMA_TILES, SLAB, Tiling
-from cudamat.ops.sums import Summing, sum_parts, sum_parts_measuring
+from cudamat.ops.sums import sum_parts, sum_parts_measuring
+from cudamat.ops.target import Summing
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import Constant, specialise

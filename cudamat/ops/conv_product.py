@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cudamat.ops.epilogue import Epilogue
 from cudamat.ops.images import Window
-from cudamat.ops.sums import Target
+from cudamat.ops.target import Target
 from cudamat.runtime.dtypes import DType
 from cudamat.runtime.kernel import Constant
 from cudamat.runtime.launch import Launch

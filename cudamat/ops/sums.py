@@ -1,45 +1,18 @@
 """Sums of equal parts on the GPU, in a fixed order: what finishes a split product, and bias gradients."""
 
-from enum import IntEnum
 from typing import NamedTuple
 
-from cudamat.ops.epilogue import PLAIN, ChannelSums, Epilogue
+from cudamat.ops.epilogue import ChannelSums
 from cudamat.ops.images import THREADS, block_shape, ceil_div, pixels_of, vector_width
+from cudamat.ops.target import Target
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import Constant, specialise
+from cudamat.runtime.kernel import specialise
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 LOADS_PER_THREAD = 8  # in flight together; more parts than this are shared among threads
 FEWEST_SUMMED_PIXELS = 4  # for each thread of `channel_sums`, which loads so many at once
-
-
-class Scatter(NamedTuple):
-    """A `grid` of pixels that takes every `step`-th one of the output from `first` on; each is (y, x)."""
-
-    grid: tuple[int, int]
-    first: tuple[int, int]
-    step: tuple[int, int]
-
-
-class Summed(IntEnum):
-    """What each channel's values are multiplied by, for the second of its `ChannelSums`."""
-
-    NOTHING = 0
-    WITH_ITSELF = 1
-    WITH_PAIRED = 2
-
-
-class Summing(NamedTuple):
-    """For `channel_sums.cuh`."""
-
-    summed: Summed = Summed.NOTHING
-    paired: Buffer | None = None
-    parts: Buffer | None = None
-
-    def argument(self) -> tuple[object, ...]:
-        return self.paired, self.parts
 
 
 class SummingBlocks(NamedTuple):
@@ -67,67 +40,6 @@ class SummingBlocks(NamedTuple):
 
     def parts_for(self, image: Buffer) -> Buffer:
         return image.device.temporary((self.grid[0], 2 * image.pitch), FLOAT32)
-
-
-class Target(NamedTuple):
-    """Where a rows x columns matrix goes: through `epilogue` into `out`. Columns count the padding."""
-
-    out: Buffer
-    rows: int
-    columns: int
-    epilogue: Epilogue = PLAIN
-    scatter: Scatter | None = None
-
-    def constants(self) -> dict[str, Constant]:
-        """For `output_position.cuh`."""
-        grid, first, step = self.scatter or Scatter((1, 1), (0, 0), (1, 1))
-        names = (
-            "GRID_HEIGHT",
-            "GRID_WIDTH",
-            "OUT_TOP",
-            "OUT_LEFT",
-            "OUT_STEP_Y",
-            "OUT_STEP_X",
-            "OUT_HEIGHT",
-            "OUT_WIDTH",
-        )
-        image = self.out.shape[1:3] if self.scatter else (1, 1)
-        return {
-            "ROWS": self.rows,
-            "COLUMNS": self.columns,
-            "SCATTER": self.scatter is not None,
-            **dict(zip(names, grid + first + step + image, strict=True)),
-            **self.epilogue.constants(self.out),
-        }
-
-    def argument(self) -> tuple[object, ...]:
-        return self.epilogue.argument(self.out)
-
-    @property
-    def summed(self) -> Summed:
-        """The sums that the kernel may take. Float32 needs the guard against cancellation in `channel_sums.cu`."""
-        sums, out = self.epilogue.sums, self.out
-        if not sums or out.dtype.itemsize != 2 or (self.rows, self.columns) != (pixels_of(out), out.pitch):
-            return Summed.NOTHING
-        return Summed.WITH_PAIRED if sums.paired else Summed.WITH_ITSELF
-
-    @property
-    def fetched(self) -> int:
-        """How many images as large as the output its kernel reads."""
-        addend, gate = self.epilogue.addend, self.epilogue.gate
-        return bool(addend) + bool(gate and not gate.has_signs) + (self.summed is Summed.WITH_PAIRED)
-
-    def summing(self, count: int) -> Summing:
-        """Room for `count` parts of those sums."""
-        if not (self.summed and self.epilogue.sums):
-            return Summing()
-        parts = self.out.device.temporary((count, 2 * self.out.pitch), FLOAT32)
-        return Summing(self.summed, self.epilogue.sums.paired, parts)
-
-    def in_parts(self, count: int) -> "Target":
-        """A float32 temporary for `count` partial sums of this matrix, one under the other."""
-        parts = self.out.device.temporary((count * self.rows, self.columns), FLOAT32)
-        return Target(parts, self.rows, self.columns)
 
 
 def sum_parts(parts: Buffer | None, count: int, target: Target) -> list[Launch]:
