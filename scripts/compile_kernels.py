@@ -17,10 +17,10 @@ from cudamat.ops import (
     conv,
     elementwise_batch,
     local,
+    local_norm,
     losses,
     matrices,
     norm,
-    normalisation,
     pool,
     rearrange,
     recurrent,
@@ -157,7 +157,7 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
         launches += convolutions(gpu, dtype, tf32=False)
     yield from (launch.kernel for launch in launches if isinstance(launch, KernelLaunch))
     yield elementwise_batch.KERNEL
-    yield from normalisation.sample_kernels()
+    yield from local_norm.sample_kernels()
     yield from map(routines.kernel, loops.routine_names())
     for name, counts in matrices.CONSTANTS.items():  # every value of each constant, though not every combination
         for i in range(max(counts.values())):

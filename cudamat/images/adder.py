@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cudamat.images.descriptions import ConvDesc
 from cudamat.images.geometry import Geometry, expect_shape4d
-from cudamat.images.products import Convolution, scale
+from cudamat.images.im2col import Convolution, scale
 from cudamat.matrix import errors, functions
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import blank, buffer_of, buffers_of, count_of, expect, refuse_transposed, run, view_of

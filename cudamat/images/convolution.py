@@ -5,7 +5,7 @@ import operator
 
 from cudamat.images.descriptions import ConvDesc
 from cudamat.images.geometry import expect_shape4d, shape4d_of
-from cudamat.images.products import Convolution
+from cudamat.images.im2col import Convolution
 from cudamat.matrix import errors
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import buffer_of, count_of, expect_count, view_of

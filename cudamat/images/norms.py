@@ -13,8 +13,8 @@ from cudamat.images.geometry import shape4d_of
 from cudamat.matrix import errors
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import assert_shape, buffers_of, count_of, expect, run, shape_of
-from cudamat.ops import normalisation
-from cudamat.ops.normalisation import Layout, Settings
+from cudamat.ops import local_norm
+from cudamat.ops.local_norm import Layout, Settings
 from cudamat.runtime.memory import Buffer
 
 
@@ -24,7 +24,7 @@ def ResponseNorm(
 ) -> None:  # fmt: skip
     """Within each map. Writes D to `denoms`."""
     layout, (x, denominators, y) = _within(numChannels, images, denoms, targets)
-    normalisation.within_map(x, x, denominators, y, layout, _settings(sizeX, addScale, powScale))
+    local_norm.within_map(x, x, denominators, y, layout, _settings(sizeX, addScale, powScale))
 
 
 def ContrastNorm(
@@ -32,7 +32,7 @@ def ContrastNorm(
     addScale: float, powScale: float,
 ) -> None:  # fmt: skip
     layout, (x, m, denominators, y) = _within(numFilters, images, meanDiffs, denoms, targets)
-    normalisation.within_map(x, m, denominators, y, layout, _settings(sizeX, addScale, powScale))
+    local_norm.within_map(x, m, denominators, y, layout, _settings(sizeX, addScale, powScale))
 
 
 def ResponseNormUndo(
@@ -49,14 +49,14 @@ def ContrastNormUndo(
 ) -> None:  # fmt: skip
     """Overwrites `acts`, the forward output, with -2 * addScale * powScale * outGrads * acts / denoms."""
     layout, (g, denominators, m, y, dx) = _within(numFilters, outGrads, denoms, meanDiffs, acts, targets)
-    normalisation.within_map_gradient(g, denominators, m, y, dx, layout, _settings(sizeX, addScale, powScale))
+    local_norm.within_map_gradient(g, denominators, m, y, dx, layout, _settings(sizeX, addScale, powScale))
 
 
 def ResponseNormCrossMap(
     images: CUDAMatrix, targets: CUDAMatrix, sizeF: int, addScale: float, powScale: float, blocked: bool
 ) -> None:
     channels, (x, y) = _across(images, targets)
-    normalisation.across_maps(x, x, y, channels, _settings(sizeF, addScale, powScale, 1.0, blocked))
+    local_norm.across_maps(x, x, y, channels, _settings(sizeF, addScale, powScale, 1.0, blocked))
 
 
 def ContrastNormCrossMap(
@@ -64,7 +64,7 @@ def ContrastNormCrossMap(
     blocked: bool, minDiv: float = 1.0,
 ) -> None:  # fmt: skip
     channels, (x, m, y) = _across(images, meanDiffs, targets)
-    normalisation.across_maps(x, m, y, channels, _settings(sizeF, addScale, powScale, minDiv, blocked))
+    local_norm.across_maps(x, m, y, channels, _settings(sizeF, addScale, powScale, minDiv, blocked))
 
 
 def convContrastNormCrossMap(
@@ -73,7 +73,7 @@ def convContrastNormCrossMap(
 ) -> None:  # fmt: skip
     """ContrastNormCrossMap, with the number of channels given and not read from shape4d."""
     channels, (x, m, y) = _across(images, meanDiffs, target, channels=numFilters)
-    normalisation.across_maps(x, m, y, channels, _settings(sizeF, addScale, powScale, minDiv, blocked))
+    local_norm.across_maps(x, m, y, channels, _settings(sizeF, addScale, powScale, minDiv, blocked))
 
 
 def ResponseNormCrossMapUndo(
@@ -81,7 +81,7 @@ def ResponseNormCrossMapUndo(
     blocked: bool,
 ) -> None:  # fmt: skip
     channels, (x, g, dx) = _across(images, derivs, targets)
-    normalisation.across_maps_gradient(g, x, x, dx, channels, _settings(sizeF, addScale, powScale, 1.0, blocked))
+    local_norm.across_maps_gradient(g, x, x, dx, channels, _settings(sizeF, addScale, powScale, 1.0, blocked))
 
 
 def ResponseNormCrossMapUndo_with_acts(
@@ -98,7 +98,7 @@ def ContrastNormCrossMapUndo(
     powScale: float, blocked: bool, minDiv: float = 1.0,
 ) -> None:  # fmt: skip
     channels, (x, m, g, dx) = _across(images, meanDiffs, outGrads, targets)
-    normalisation.across_maps_gradient(g, x, m, dx, channels, _settings(sizeF, addScale, powScale, minDiv, blocked))
+    local_norm.across_maps_gradient(g, x, m, dx, channels, _settings(sizeF, addScale, powScale, minDiv, blocked))
 
 
 def ResponseNormCrossMapRprop(

@@ -5,7 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 from cudamat.matrix import storage
-from cudamat.ops import matrices, normalisation
+from cudamat.ops import local_norm, matrices
 
 
 class MemoryStats(NamedTuple):
@@ -51,13 +51,13 @@ def release_memory() -> None:
 
 def set_texture_limit(nbytes: int | None) -> None:
     """Normalisations read inputs of up to this size through textures. 0 means never; None, the device's own limit."""
-    normalisation.texture_limit = _limit_of(nbytes)
+    local_norm.texture_limit = _limit_of(nbytes)
 
 
 def get_texture_limit() -> int:
     """The limit in force on the current device, in bytes. The CPU has no textures."""
     device: Any = storage.use_device()
-    return min(normalisation.texture_limit, device.textures.largest) if device.is_gpu else 0
+    return min(local_norm.texture_limit, device.textures.largest) if device.is_gpu else 0
 
 
 def set_tf32(enabled: bool) -> bool:

@@ -5,7 +5,7 @@ Both gradients are the paper's surrogates. Filters are laid out as a convolution
 
 from cudamat.cpu import loops
 from cudamat.ops import conv
-from cudamat.ops.conv_product import Mode, Patches, Product
+from cudamat.ops.conv_gemm import Mode, Patches, Product
 from cudamat.ops.epilogue import PLAIN, Epilogue, pointwise
 from cudamat.ops.images import Window, ceil_div, check_images, images, pixels_of
 from cudamat.ops.sums import sum_parts

@@ -11,8 +11,8 @@ import math
 from cudamat.cpu import loops
 from cudamat.ops import conv_choice, conv_engines, conv_groups, conv_packed
 from cudamat.ops.conv_engines import Engine
+from cudamat.ops.conv_gemm import Mode, Pass, Patches, Product, Taps
 from cudamat.ops.conv_groups import Groups
-from cudamat.ops.conv_product import Mode, Pass, Patches, Product, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import Window, ceil_div, check_images, pixels_of
 from cudamat.ops.sums import sum_parts

@@ -1,9 +1,9 @@
 """Chooses how to compute a convolution's product: by its estimated time, or by timing the best few estimates."""
 
 from cudamat.ops import conv_launch
-from cudamat.ops.conv_burst import Burst, bursts
+from cudamat.ops.conv_cluster_split_k import Burst, bursts
+from cudamat.ops.conv_gemm import Lowered, Product
 from cudamat.ops.conv_halo import Banding, bandings
-from cudamat.ops.conv_product import Lowered, Product
 from cudamat.ops.conv_tiling import Tiling, tilings
 from cudamat.ops.sums import sums_apart
 from cudamat.runtime import tuning

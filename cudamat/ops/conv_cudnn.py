@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudamat.ops.conv_product import Mode, Pass
+from cudamat.ops.conv_gemm import Mode, Pass
 from cudamat.ops.epilogue import PLAIN, Activation, Epilogue, pointwise
 from cudamat.ops.images import Window, images, pixels_of
 from cudamat.ops.rearrange import Stacking, stack_frames, unstack_frames

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from enum import Enum
 
-from cudamat.ops.conv_product import Mode, Pass
+from cudamat.ops.conv_gemm import Mode, Pass
 from cudamat.ops.epilogue import ChannelSums, Epilogue
 from cudamat.ops.sums import sums_apart
 from cudamat.runtime import tuning

@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.ops import conv_choice
-from cudamat.ops.conv_product import Mode, Patches, Product, Taps
+from cudamat.ops.conv_gemm import Mode, Patches, Product, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import MOST_PIXELS, THREADS, blocks_for, ceil_div, images, pixels_of, vector_width
 from cudamat.ops.sums import sum_parts

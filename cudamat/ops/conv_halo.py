@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudamat.ops.conv_product import Lowered, Mode, Product
+from cudamat.ops.conv_gemm import Lowered, Mode, Product
 from cudamat.ops.conv_tiling import LAUNCH_CYCLES, shared_room, summing_cycles
 from cudamat.ops.images import ceil_div
 from cudamat.ops.sums import sum_parts

@@ -1,6 +1,6 @@
 """Turns a convolution's product and its tiling into launches of one tier's kernel."""
 
-from cudamat.ops.conv_product import Lowered, Mode, Product
+from cudamat.ops.conv_gemm import Lowered, Mode, Product
 from cudamat.ops.conv_tiling import MMA_TILES, SLAB, Tiling
 from cudamat.ops.sums import sum_parts, sum_parts_measuring
 from cudamat.ops.target import Summing

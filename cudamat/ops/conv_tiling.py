@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudamat.ops.conv_product import Mode, Product
+from cudamat.ops.conv_gemm import Mode, Product
 from cudamat.ops.images import ceil_div
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.gpu import Gpu

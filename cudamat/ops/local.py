@@ -6,7 +6,7 @@ Filters are (filters, height, width, positions * channels), where the positions 
 from typing import NamedTuple
 
 from cudamat.cpu import loops
-from cudamat.ops.conv_product import Mode
+from cudamat.ops.conv_gemm import Mode
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import THREADS, Window, blocks_for, check_images, pixels_of
 from cudamat.runtime.errors import ShapeError

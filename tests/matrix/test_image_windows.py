@@ -8,7 +8,7 @@ from matrices import as_images, assert_holds, assert_images, image_pair, pair, p
 
 import cudamat as cm
 from cudamat import CUDAMatException, cudamat_conv, cudamat_conv_gemm
-from cudamat.images import products
+from cudamat.images import im2col
 
 each_module = pytest.mark.parametrize("module", [cudamat_conv, cudamat_conv_gemm], ids=["conv", "gemm"])
 
@@ -76,7 +76,7 @@ DEEP = [
 @pytest.fixture(params=["whole", "in bands"])
 def bands(request, monkeypatch):
     for name in ("GPU_PATCH_VALUES", "CPU_PATCH_VALUES") * (request.param == "in bands"):
-        monkeypatch.setattr(products, name, 2000)
+        monkeypatch.setattr(im2col, name, 2000)
 
 
 def operands(rng, case, local=False):

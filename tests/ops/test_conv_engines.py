@@ -9,7 +9,7 @@ from simulated_gpu import PlanningGpu, name_of
 
 from cudamat.ops import conv, conv_cudnn, conv_engines
 from cudamat.ops.conv_engines import Engine
-from cudamat.ops.conv_product import Mode, Pass
+from cudamat.ops.conv_gemm import Mode, Pass
 from cudamat.ops.epilogue import PLAIN, Activation, ChannelSums, Epilogue
 from cudamat.ops.images import Window, images
 from cudamat.runtime import cudnn, tuning

@@ -5,7 +5,7 @@ import pytest
 import reference
 from engines import ENGINES, assert_matches, run
 
-from cudamat.ops import conv, conv_burst, conv_choice
+from cudamat.ops import conv, conv_choice, conv_cluster_split_k
 from cudamat.ops.conv_halo import Banding
 from cudamat.ops.conv_tiling import MMA_TILES, WGMMA_TILES
 from cudamat.ops.epilogue import Activation, ChannelSums, Epilogue, Gate
@@ -143,8 +143,8 @@ SMALL_PRODUCTS = {
 
 
 @engines("wgmma")
-@pytest.mark.parametrize("splits", conv_burst.SPLITS)
-@pytest.mark.parametrize("columns", conv_burst.WIDTHS)
+@pytest.mark.parametrize("splits", conv_cluster_split_k.SPLITS)
+@pytest.mark.parametrize("columns", conv_cluster_split_k.WIDTHS)
 @pytest.mark.parametrize("case", SMALL_PRODUCTS)
 def test_bursts_in_a_chain(engine, rng, monkeypatch, case, columns, splits):
     """The second starts while the first runs, and adds its result."""
@@ -154,7 +154,7 @@ def test_bursts_in_a_chain(engine, rng, monkeypatch, case, columns, splits):
 
     monkeypatch.setattr(conv_choice, "_shortlists", {})
     monkeypatch.setattr(conv_choice, "shortlist", shortlist)
-    monkeypatch.setattr(conv_burst, "MOST_STEPS", 1000)
+    monkeypatch.setattr(conv_cluster_split_k, "MOST_STEPS", 1000)
     shape, count, window = SMALL_PRODUCTS[case]
     (x, x_values), (filters, filter_values) = (engine.random(rng, s) for s in (shape, (count, *window.size, shape[3])))
     plain = reference.conv(x_values, filter_values, window)

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudamat.ops.conv_gemm import Lowered, Product
 from cudamat.ops.conv_launch import tensor_maps
-from cudamat.ops.conv_product import Lowered, Product
 from cudamat.ops.conv_tiling import SLAB, shared_room, tier_for
 from cudamat.ops.images import ceil_div
 from cudamat.runtime.chips import Tier
