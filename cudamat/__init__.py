@@ -1,4 +1,4 @@
-"""Matrices on the GPU, or on the CPU where there is none, with the API of the original cudamat."""
+"""Provides matrices on the GPU, or on the CPU where there is none, with upstream cudamat's API."""
 
 import importlib
 import importlib.util
@@ -18,7 +18,7 @@ from cudamat.cudamat import ct as ct
 
 
 def __getattr__(name: str) -> ModuleType:
-    """The fork's other modules load when they are first named."""
+    """Imports the other modules of Toronto's fork on first access."""
     if name in ("cudamat_conv", "cudamat_conv_gemm", "gpu_lock", "gpu_lock2"):
         return importlib.import_module(f"cudamat.{name}")
     raise AttributeError(f"module 'cudamat' has no attribute '{name}'")

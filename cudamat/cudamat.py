@@ -1,4 +1,4 @@
-"""The cudamat API: everything that `import cudamat` offers."""
+"""Exports the cudamat API: everything that `import cudamat` offers."""
 
 import ctypes as ct
 import os
@@ -85,9 +85,9 @@ __all__ = [
     "shutdown", "sigmoid", "sin", "soft_threshold", "softmax", "sparse_dot", "sqrt", "sum", "tanh", "vdot", "where",
 ]  # fmt: skip
 
-MAX_ONES = 1 << 25  # the fork's limit on the length of a sum. There is none here
+MAX_ONES = 1 << 25  # Toronto's fork limits the length of a sum to this. There is no such limit here.
 
-_cudamat = object()  # the original's C library, which gnumpy probes for kernels of its own
+_cudamat = object()  # This stands in for upstream cudamat's C library, which gnumpy probes for kernels of its own.
 
 
 def cuda_set_device(dev_id: int) -> None:
@@ -107,12 +107,12 @@ def cuda_sync_threads() -> None:
 
 
 def cublas_init(max_ones: int = 256 * 1024) -> None:
-    """Makes `CUDAMatrix.ones`, a column of ones. Nothing else needs this call."""
+    """Creates `CUDAMatrix.ones`, a column of ones. Nothing else needs this call."""
     CUDAMatrix.ones = CUDAMatrix(np.ones((max_ones, 1), np.float32))
 
 
 def check_ones_matrix(min_size: int) -> None:
-    """Makes `CUDAMatrix.ones` at least so long."""
+    """Grows `CUDAMatrix.ones` to at least `min_size` elements."""
     ones = getattr(CUDAMatrix, "ones", None)
     if not ones or ones.shape[0] < min_size:
         cublas_init(min_size)
@@ -125,14 +125,14 @@ def cublas_shutdown() -> None:
 
 
 def empty_like(m: CUDAMatrix) -> CUDAMatrix:
-    """Zeros of the same shape and shape4d."""
+    """Returns zeros of the same shape and shape4d."""
     result = empty(m.shape)
     result._shape4d = getattr(m, "shape4d", None)
     return result
 
 
 def get_last_cuda_error() -> str:
-    """The driver's words for the last call that failed, which raised as well; or "no error"."""
+    """Returns the driver's message for the last failed call, which also raised, or "no error"."""
     return DeviceError.last_cuda_error
 
 

@@ -1,4 +1,4 @@
-"""The Toronto fork's `cudamat_conv`. `cudamat.images` describes the layouts."""
+"""Exports the Toronto fork's `cudamat_conv`. `cudamat.images` describes the layouts."""
 
 from cudamat.images.convolution import AddAtAllLocs, AddUpAllLocs, convDown, convUp, localDown, localOutp, localUp
 from cudamat.images.convolution import convOutp_in_tiles as convOutp

@@ -1,4 +1,4 @@
-"""The Toronto fork's `cudamat_conv_gemm`, and adder layers. `cudamat.images` describes the layouts."""
+"""Exports the Toronto fork's `cudamat_conv_gemm`, and adder layers. `cudamat.images` describes the layouts."""
 
 from cudamat.images.adder import adderAdapt, adderDown, adderOutp, adderUp
 from cudamat.images.convolution import (

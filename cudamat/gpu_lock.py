@@ -1,4 +1,4 @@
-"""The older name of `gpu_lock2`."""
+"""Exports `gpu_lock2` under its older name."""
 
 from cudamat.gpu_lock2 import *  # noqa: F403
 from cudamat.gpu_lock2 import __all__ as __all__

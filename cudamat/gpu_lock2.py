@@ -1,4 +1,4 @@
-"""Advisory locks on GPUs, shared between processes: a symbolic link `gpu_lock_<id>` in shared memory for each.
+"""Provides advisory locks on GPUs between processes. Each is a symbolic link `gpu_lock_<id>` in shared memory.
 
 Boards are numbered as `cuda_set_device` numbers them, so all who share locks must have the same CUDA_VISIBLE_DEVICES.
 """
@@ -22,7 +22,7 @@ _watchers: list[subprocess.Popen] = []
 
 
 def board_ids() -> list[int]:
-    """Where cudamat runs on the CPU, that is board 0."""
+    """Returns the boards' numbers. Where cudamat runs on the CPU, that is board 0."""
     return list(range(gpu_count() or 1))
 
 
@@ -35,7 +35,7 @@ def obtain_lock_id(pid: int | None = None, pref: int = 0) -> int:
     board = _lock(pref, token)
     if board >= 0:
         link = str(_link(board))
-        # Another process watches, as one that is killed cannot tidy up, and other users may not remove its link.
+        # A separate process watches, since a killed process cannot clean up and other users may not remove its link.
         command = [sys.executable, "-I", "-S", lock_watcher.__file__, str(holder), link, token]
         quiet = subprocess.DEVNULL
         _watchers.append(subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True))
@@ -44,12 +44,12 @@ def obtain_lock_id(pid: int | None = None, pref: int = 0) -> int:
 
 
 def obtain_lock_id_to_hog(pref: int = 0) -> int:
-    """As `obtain_lock_id`, but the lock lasts until `free_lock`."""
+    """Works like `obtain_lock_id`, but the lock lasts until `free_lock`."""
     return _lock(pref, os.devnull)
 
 
 def free_lock(id: int) -> bool:
-    """Whether there was a lock that this user could remove."""
+    """Removes a board's lock. Returns whether there was a lock that this user could remove."""
     try:
         _link(id).unlink()
     except OSError:
@@ -58,7 +58,7 @@ def free_lock(id: int) -> bool:
 
 
 def owner_of_lock(id: int) -> str:
-    """The user's name, or "" if the board is free."""
+    """Returns the name of the user who holds a board's lock, or "" if the board is free."""
     import pwd
 
     try:
@@ -72,7 +72,7 @@ def owner_of_lock(id: int) -> str:
 
 
 def nvidia_gpu_stats() -> tuple[list[str], list[str], list[str], list[str]]:
-    """Each board's use, used memory, fan speed and temperature, as nvidia-smi words them; "N/A" without that."""
+    """Returns each board's utilization, used memory, fan speed and temperature from nvidia-smi, or "N/A" without it."""
     fields = "utilization.gpu,memory.used,fan.speed,temperature.gpu"
     try:
         printed = subprocess.check_output(["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"], text=True)

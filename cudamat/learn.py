@@ -1,4 +1,4 @@
-"""Upstream's `cudamat.learn`."""
+"""Provides upstream cudamat's `cudamat.learn`."""
 
 from cudamat.matrix import errors
 from cudamat.matrix.cudamatrix import CUDAMatrix
@@ -7,7 +7,7 @@ __all__ = ["mult_by_sigmoid_deriv"]
 
 
 def mult_by_sigmoid_deriv(target: CUDAMatrix, acts: CUDAMatrix) -> None:
-    """target = target * acts * (1 - acts)."""
+    """Sets target = target * acts * (1 - acts)."""
     if isinstance(acts, CUDAMatrix) and isinstance(target, CUDAMatrix) and target._transposed != acts._transposed:
         raise errors.generate_exception(errors.TRANSPOSED)
     CUDAMatrix.apply_logistic_deriv(target, acts)

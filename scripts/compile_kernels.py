@@ -42,7 +42,7 @@ from cudamat.runtime.gpu import DescribedGpu
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.launch import KernelLaunch, Launch
 
-CASES, SIDE, CHANNELS = 128, 16, 128
+SAMPLES, SIDE, CHANNELS = 128, 16, 128
 NEEDED_TIERS = {
     **dict.fromkeys(("conv_wgmma", "conv_cluster_split_k"), Tier.WGMMA),
     **dict.fromkeys(("conv_mma", "conv_halo", "conv_halo_weights"), Tier.MMA),
@@ -53,7 +53,7 @@ def convolutions(
     gpu: DescribedGpu, dtype: DType, tf32: bool, channels: int = CHANNELS, groups: int = 1
 ) -> list[Launch]:
     window, shape = Window((3, 3), (1, 1), (1, 1)), (channels, 3, 3, channels // groups)
-    x, y = (images(gpu, (CASES, SIDE, SIDE, channels), dtype) for _ in range(2))
+    x, y = (images(gpu, (SAMPLES, SIDE, SIDE, channels), dtype) for _ in range(2))
     filters, dw = images(gpu, shape, dtype), images(gpu, shape, FLOAT32)
     bias, one = images(gpu, (1, 1, 1, channels), FLOAT32), (1, SIDE, SIDE, channels)
     return [
@@ -66,10 +66,10 @@ def convolutions(
 
 
 def batch_norms(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
-    x, y = (images(gpu, (CASES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
+    x, y = (images(gpu, (SAMPLES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
     vector, table, window = images(gpu, (1, 1, 1, CHANNELS), FLOAT32), batch_norm.table_for(x), Window((1, 1))
     winners, kind = pool.winners_for(y, window), pool.Kind.FIRST_MAXIMUM
-    target = Target(y, CASES * SIDE * SIDE, CHANNELS, Epilogue(sums=ChannelSums(x)))
+    target = Target(y, SAMPLES * SIDE * SIDE, CHANNELS, Epilogue(sums=ChannelSums(x)))
     return [
         *batch_norm.measure(x, batch_norm.BatchNorm(vector, vector, vector, vector, 1e-5, 0.9, True), table),
         *batch_norm.measure_gradient(x, y, table, table, (vector, vector), 1.0),
@@ -77,7 +77,7 @@ def batch_norms(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         *pool.forward(x, y, window, kind, winners, table=table),
         *pool.gradient_sums(y, x, window, winners)[0],
         *pool.backward(y, x, window, kind, x, None, winners, table=table),
-        *sums.sum_parts_measuring(target.in_parts(2).out, 2, target)[0],
+        *sums.reduce_partials_with_sums(target.in_parts(2).out, 2, target)[0],
     ]
 
 
@@ -93,13 +93,13 @@ def adders(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
 
 def sequences(gpu: DescribedGpu, dtype: DType, cell: recurrent.Cell) -> list[Launch]:
     steps, hidden = 4, 32
-    gates, lengths = cell.gates * hidden, images(gpu, (CASES, 1, 1, 1), FLOAT32)
-    y, first, second = (images(gpu, (CASES * steps, 1, 1, channels), dtype) for channels in (hidden, gates, gates))
-    state, weights = (images(gpu, (rows, 1, 1, hidden), dtype) for rows in (CASES, gates))
+    gates, lengths = cell.gates * hidden, images(gpu, (SAMPLES, 1, 1, 1), FLOAT32)
+    y, first, second = (images(gpu, (SAMPLES * steps, 1, 1, channels), dtype) for channels in (hidden, gates, gates))
+    state, weights = (images(gpu, (rows, 1, 1, hidden), dtype) for rows in (SAMPLES, gates))
     states = recurrent.States(state, state if cell is recurrent.Cell.LSTM else None)
     sweep, trace = recurrent.Sweep(cell, steps, lengths=lengths), recurrent.Trace.like(y, cell, True)
     return [
-        *batches.one_hot(images(gpu, (CASES, 1, 1, steps), FLOAT32), y),
+        *batches.one_hot(images(gpu, (SAMPLES, 1, 1, steps), FLOAT32), y),
         *recurrent.forward(sweep, first, weights, None, states, y, states, trace),
         *recurrent.backward(
             sweep, trace, weights, y, states, first, second if cell is recurrent.Cell.GRU else first, states
@@ -108,9 +108,9 @@ def sequences(gpu: DescribedGpu, dtype: DType, cell: recurrent.Cell) -> list[Lau
 
 
 def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
-    x, y = (images(gpu, (CASES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
+    x, y = (images(gpu, (SAMPLES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
     step, window, settings = gpu.zeros((1,), INT64), Window((3, 3), (1, 1), (1, 1)), norm.ResponseNorm(5, 0.1, 0.75)
-    rows, order = gpu.empty((CASES, CHANNELS * SIDE * SIDE), UINT8), gpu.empty((1, CASES), INT32)
+    rows, order = gpu.empty((SAMPLES, CHANNELS * SIDE * SIDE), UINT8), gpu.empty((1, SAMPLES), INT32)
     source = batches.Source(rows, order, step, batches.Cropping(CHANNELS, SIDE, SIDE, SIDE, SIDE, True, True))
     scoring = losses.Scoring(True, True, losses.Loss.CROSS_ENTROPY_MULTINOMIAL, losses.Loss.CLASSIFICATION_MULTINOMIAL)
     state = State(*(gpu.empty((64,), FLOAT32) for _ in range(4)))._replace(rounded=gpu.empty((64,), dtype))
@@ -119,11 +119,14 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     optimizer = Optimizer(
         state, [*tensors[:2], tensors[2]._replace(prior=Prior(np.arange(16), np.zeros(16), 1, 16, 1))]
     )
-    fields, targets = boxes.FieldsOfView(1, 1, boxes.Sight(), boxes.Sight(), 1), images(gpu, (CASES, 1, 1, 4), FLOAT32)
+    fields, targets = (
+        boxes.FieldsOfView(1, 1, boxes.Sight(), boxes.Sight(), 1),
+        images(gpu, (SAMPLES, 1, 1, 4), FLOAT32),
+    )
     launches = [
         *batches.gather(source, x),
         *batches.gather(source._replace(noise=gpu.empty((4, 4), FLOAT32), repeats=10), x),
-        *boxes.box_targets(source._replace(rows=gpu.empty((CASES, 8), FLOAT32)), fields, targets),
+        *boxes.box_targets(source._replace(rows=gpu.empty((SAMPLES, 8), FLOAT32)), fields, targets),
         *rearrange.unstack_frames(x, y, rearrange.Stacking(2, 1)),
         *rearrange.reshape(x, y),
         *gaussian_dropout(x, x, y, GaussianDropout(0.5, 2, 1, step)),
@@ -134,7 +137,7 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         *norm.forward(x, y, settings),
         *norm.backward(x, x, y, settings),
         *losses.score(
-            x, images(gpu, (CASES, 1, 1, 1), FLOAT32), gpu.empty((CASES, losses.TOTALS), FLOAT64), scoring, y
+            x, images(gpu, (SAMPLES, 1, 1, 1), FLOAT32), gpu.empty((SAMPLES, losses.TOTALS), FLOAT64), scoring, y
         ),
         *optimizer.begin_step(),
         *optimizer.finish_step(),

@@ -1,4 +1,4 @@
-"""cuDNN's graph API in NumPy, on the host's memory. It refuses what the library refuses, and keeps to the strides.
+"""Mocks cuDNN's graph API in NumPy, on host memory. It rejects what the library rejects, and respects strides.
 
 Each of its engines goes wrong as its notes say, so that results tell if the wrong one was taken.
 """
@@ -69,7 +69,7 @@ def _with_status(method):
 
 
 class Described(dict):
-    """Its attributes by name, each a list."""
+    """Holds a descriptor's attributes by name, each as a list."""
 
     def __init__(self, kind):
         self.kind, self.is_final, self.is_destroyed, self.offer = kind, False, False, None
@@ -82,7 +82,10 @@ class Described(dict):
 
 
 class StandIn:
-    """`offers` are its engines by heuristic, and `broken` the functions that fail. `captures` has work by stream."""
+    """Mocks the library.
+
+    `offers` has its engines by heuristic, `broken` the failing functions, `captures` work by stream.
+    """
 
     def __init__(self):
         self.offers = {Heuristic.A: OFFERS, Heuristic.FALLBACK: [Offer()]}
@@ -182,7 +185,7 @@ class StandIn:
         self.captures[self.stream].append(work) if is_captured else work()
 
     def _supports(self, graph):
-        """Every tensor in memory has one type, and a ReLU or nothing follows the sums after a forward pass."""
+        """Returns whether all tensors in memory have one dtype, and at most a ReLU follows a forward pass's sums."""
         first, *others = operations = graph["OPERATIONGRAPH_OPS"]
         tensors = [v for op in operations for (v, *_) in op.values() if getattr(v, "kind", None) is Kind.TENSOR]
         if len({tensor.one("TENSOR_DATA_TYPE") for tensor in tensors if not tensor.one("TENSOR_IS_VIRTUAL")}) > 1:
@@ -191,7 +194,7 @@ class StandIn:
 
 
 def _parts(operation):
-    """Its three tensors, the place of the one written, and the window's paddings, strides and dilations."""
+    """Returns the three tensors, the index of the written one, and the window's paddings, strides and dilations."""
     prefix, roles, written = ROLES[operation.kind]
     *tensors, window, alpha, beta = (
         operation.one(f"OPERATION_CONVOLUTION_{prefix}_{name}") for name in (*roles, "CONV_DESC", "ALPHA", "BETA")
@@ -251,7 +254,7 @@ def _run(operations, pointers, offer):
 
 
 def _convolve(x, w, y, written, before, after, stride, dilation):
-    """All are NCHW. Returns the one at the place `written`, which is given as zeros."""
+    """Returns the NCHW tensor at the index `written`, which is passed in as zeros."""
     groups, (height, width) = x.shape[1] // w.shape[1], x.shape[2:]
     padded = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)])
     xs, ys = (array.reshape(len(array), groups, -1, *array.shape[2:]) for array in (padded, y))

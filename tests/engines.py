@@ -1,4 +1,4 @@
-"""The ways an op can run, and what its tests need: operands, poisoned outputs, and a comparison that NaN fails."""
+"""Lists the engines that an op can run on, and provides operands, poisoned outputs and a comparison that NaN fails."""
 
 from typing import Any, NamedTuple
 
@@ -28,11 +28,14 @@ class Engine(NamedTuple):
 
     @property
     def options(self):
-        """For a convolution."""
+        """Returns the keyword arguments for a convolution."""
         return {"tf32": self.tf32, "engine": conv_engines.Engine("cudnn" if self.is_cudnn else "native")}
 
     def slack(self, product, bias=0):
-        """cuDNN rounds a product to the operands' type before any epilogue, and may round its parts and a bias."""
+        """Returns extra tolerance for cuDNN.
+
+        It rounds a GEMM's result to the operands' dtype before any epilogue, and may round partial sums and a bias.
+        """
         typical = np.sqrt(np.mean(np.square(product)))
         return self.is_cudnn * ROUNDING[self.dtype] * (np.abs(product) + typical + np.abs(bias))
 
@@ -40,13 +43,13 @@ class Engine(NamedTuple):
         return self.device.array(values, dtype or self.dtype, pitch_of(self.device, values.shape[-1]))
 
     def random(self, rng, shape, dtype=None):
-        """A buffer of normal numbers, and exactly those numbers in float64."""
+        """Returns a buffer of normal random numbers, and exactly those numbers in float64."""
         dtype = dtype or self.dtype
         values = dtype.decode(dtype.encode(rng.standard_normal(shape))).astype(np.float64)
         return self.put(values, dtype), values
 
     def poisoned(self, shape, dtype=None):
-        """All NaN, the padding too."""
+        """Returns a buffer that is all NaN, including the padding."""
         dtype, pitch = dtype or self.dtype, pitch_of(self.device, shape[-1])
         return self.device.array(np.full((*shape[:-1], pitch), np.nan), dtype).view(shape, pitch)
 
@@ -78,7 +81,7 @@ def run(launches):
 
 
 def assert_matches(buffer, expected, noise=2e-5, rounded=None, slack=0):
-    """Right but for one rounding to the buffer's type, and `noise` of the typical value. Padding must be zero.
+    """Checks a buffer, allowing one rounding to its dtype and `noise` times the typical value. Padding must be zero.
 
     `rounded` is a term of `expected` that may have been rounded on its own too. `slack` is a further allowance.
     """

@@ -1,4 +1,4 @@
-"""What the tests of CUDAMatrix share."""
+"""Provides the helpers that the tests of CUDAMatrix share."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ SHAPES = [(1, 1), (7, 5), (1, 130), (64, 16), (301, 257)]
 
 
 def pair(rng, shape, low=-3, high=3):
-    """A matrix, and its values in float64."""
+    """Returns a random matrix, and its values in float64."""
     values = rng.uniform(low, high, shape).astype(np.float32)
     return CUDAMatrix(values), values.astype(np.float64)
 
@@ -27,10 +27,10 @@ def assert_holds(matrix, expected, tolerance=1e-5):
 
 
 def as_images(values):
-    """From an array [..., C, Y, X, N], with all axes before Y merged in shape4d."""
-    *_, height, width, cases = values.shape
-    flat = np.reshape(values, (-1, cases))
-    return CUDAMatrix(flat.T, shape=(cases, width, height, len(flat) // (width * height)))
+    """Returns a matrix for an array [..., C, Y, X, N], with all axes before Y merged in shape4d."""
+    *_, height, width, samples = values.shape
+    flat = np.reshape(values, (-1, samples))
+    return CUDAMatrix(flat.T, shape=(samples, width, height, len(flat) // (width * height)))
 
 
 def image_pair(rng, shape, low=-1, high=1):

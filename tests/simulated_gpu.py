@@ -1,4 +1,4 @@
-"""GPUs for the cuDNN engine's host code, which pass for real ones: one only plans, and one computes in NumPy."""
+"""Mocks GPUs for the cuDNN engine's host code: one that only plans, and one that computes in NumPy."""
 
 import ctypes
 import itertools
@@ -20,7 +20,7 @@ ALIGNMENT = 256
 
 
 class PlanningGpu(DescribedGpu, CudaGpu):
-    """Nothing runs on it. `seconds(launches)` is their time, and `timed` lists what was timed."""
+    """Plans without running anything. `seconds(launches)` gives their time, and `timed` lists what was timed."""
 
     def __init__(self, architecture):
         Gpu.__init__(self, KNOWN_CHIPS[architecture])
@@ -43,7 +43,7 @@ class PlanningGpu(DescribedGpu, CudaGpu):
 
 
 class SimulatedGpu(PlanningGpu):
-    """Its memory is the host's, and starts as NaN. It runs the stand-in, and the two kernels that go with cuDNN."""
+    """Runs the mock cuDNN and the two kernels that accompany it, on host memory that starts as NaN."""
 
     def __init__(self, architecture, library):
         super().__init__(architecture)
@@ -83,15 +83,15 @@ class SimulatedGpu(PlanningGpu):
 
 
 def isolate(monkeypatch):
-    """Lets programs be made on these GPUs, and forgets all earlier plans and choices."""
+    """Lets programs be built on these GPUs, and forgets all earlier plans and choices."""
     monkeypatch.setattr(graphs, "graph_of_launches", lambda gpu, launches, waits: gpu.graph_of(launches))
-    monkeypatch.setattr(side_uploads, "CudaGpu", SimpleNamespace)  # so that data takes the plain way
+    monkeypatch.setattr(side_uploads, "CudaGpu", SimpleNamespace)  # This makes data skip the pinned upload path.
     monkeypatch.setattr(conv_cudnn, "_searches", {})
     monkeypatch.setattr(tuning, "_decided", {})
 
 
 def simulated_gpu(monkeypatch, architecture="sm_80"):
-    """With the stand-in for cuDNN, which is its `library`."""
+    """Returns a simulated GPU whose `library` is the mock cuDNN."""
     isolate(monkeypatch)
     library = StandIn()
     monkeypatch.setattr(cudnn, "_load", lambda: library)
@@ -124,7 +124,7 @@ def _pixels(buffer, pitch, count):
 
 
 def _write(c, values, out, bias, addend, gate, step, key):
-    """As `epilogue.cuh`, with no other activation than a ReLU."""
+    """Emulates `epilogue.cuh`, with ReLU as the only activation."""
     assert {c.ACTIVATION, c.GATE} <= {Activation.LINEAR, Activation.RELU}
     count, pitch = values.shape
     values = c.SCALE * values

@@ -1,4 +1,4 @@
-"""Adder layers (Chen et al., 2020): a convolution's windows, with minus the L1 distance in place of the dot product.
+"""Implements adder layers (Chen et al., 2020): a convolution with minus the L1 distance in place of the dot product.
 
 Padding counts as zeros. Both gradients are the paper's surrogates, and need the images and the filters.
 """
@@ -14,12 +14,13 @@ from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import blank, buffer_of, buffers_of, count_of, expect, refuse_transposed, run, view_of
 from cudamat.ops.images import ceil_div
 
-TILE_CASES, TILE_FILTERS, TILE_CHANNELS = 128, 8, 4  # as in kernels/routines/adder.h
-GPU_TEAMS, CPU_TEAMS, SHORTEST_SUM = 4096, 512, 1024  # the filters' gradient is split until it reaches one of these
-MOST_CASES = 1 << 20  # in one part of it
+TILE_SAMPLES, TILE_FILTERS, TILE_CHANNELS = 128, 8, 4  # These must match kernels/routines/adder.h.
+# The filters' gradient is split until it reaches one of these limits.
+GPU_TEAMS, CPU_TEAMS, MIN_SUM_LENGTH = 4096, 512, 1024
+MAX_SAMPLES = 1 << 20  # Per split of that gradient.
 
 
-class Chosen(NamedTuple):
+class ChannelRanges(NamedTuple):
     first_channel: int
     channels: int
     first_filter: int
@@ -29,48 +30,50 @@ class Chosen(NamedTuple):
 def adderUp(
     images: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0
 ) -> None:
-    """Minus the sum of |pixel - weight| over each window. Output channels outside the range stay."""
-    g, chosen = _checked(conv_desc, images, filters, targets)
-    tiles = ceil_div(chosen.filters, TILE_FILTERS) * g.x.count * g.y.count
-    cost = TILE_FILTERS * count_of(filters) // chosen.filters
-    run("adder_outputs", _teams(g, tiles), images, filters, targets, g.words, chosen, scaleTargets, cost=cost)
+    """Computes minus the sum of |pixel - weight| over each window. Output channels outside the range are unchanged."""
+    g, ranges = _checked(conv_desc, images, filters, targets)
+    tiles = ceil_div(ranges.filters, TILE_FILTERS) * g.x.count * g.y.count
+    cost = TILE_FILTERS * count_of(filters) // ranges.filters
+    run("adder_outputs", _teams(g, tiles), images, filters, targets, g.words, ranges, scaleTargets, cost=cost)
 
 
 def adderDown(
     images: CUDAMatrix, hidSums: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc,
     scaleTargets: float = 0,
 ) -> None:  # fmt: skip
-    """For the images: the sum of hidSums * clip(weight - pixel, -1, 1). The scale applies to all channels."""
-    g, chosen = _checked(conv_desc, images, filters, hidSums, targets)
+    """Computes the images' gradient, the sum of hidSums * clip(weight - pixel, -1, 1). All channels are scaled."""
+    g, ranges = _checked(conv_desc, images, filters, hidSums, targets)
     expect_shape4d("targets", targets, images.shape4d)
-    pixels, cost = g.x.size * g.y.size, TILE_CHANNELS * count_of(filters) // chosen.channels
-    shape = _teams(g, ceil_div(chosen.channels, TILE_CHANNELS) * pixels)
-    run("adder_image_gradient", shape, images, hidSums, filters, targets, g.words, chosen, scaleTargets, cost=cost)
-    for first, last in (0, chosen.first_channel), (chosen.first_channel + chosen.channels, g.channels):
+    pixels, cost = g.x.size * g.y.size, TILE_CHANNELS * count_of(filters) // ranges.channels
+    shape = _teams(g, ceil_div(ranges.channels, TILE_CHANNELS) * pixels)
+    run("adder_image_gradient", shape, images, hidSums, filters, targets, g.words, ranges, scaleTargets, cost=cost)
+    for first, last in (0, ranges.first_channel), (ranges.first_channel + ranges.channels, g.channels):
         if first < last:
-            scale(view_of(targets, (g.cases * pixels, last - first), g.cases * pixels * first), scaleTargets)
+            scale(view_of(targets, (g.samples * pixels, last - first), g.samples * pixels * first), scaleTargets)
 
 
 def adderOutp(
     images: CUDAMatrix, hidSums: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc,
     scaleTargets: float = 0, scaleGradients: float = 1,
 ) -> None:  # fmt: skip
-    """For the filters: the sum of hidSums * (pixel - weight) over the windows and cases."""
-    g, chosen = _checked(conv_desc, images, filters, hidSums, targets)
+    """Computes the filters' gradient, the sum of hidSums * (pixel - weight) over the windows and samples."""
+    g, ranges = _checked(conv_desc, images, filters, hidSums, targets)
     expect_shape4d("targets", targets, filters.shape4d)
-    if not g.cases:
+    if not g.samples:
         return scale(targets, scaleTargets)
-    tiles = ceil_div(chosen.filters, TILE_FILTERS) * ceil_div(chosen.channels, TILE_CHANNELS) * g.x.kernel * g.y.kernel
-    windows, cases = share = _share(g, ceil_div(GPU_TEAMS if buffer_of(images).device.is_gpu else CPU_TEAMS, tiles))
-    count = ceil_div(g.x.count * g.y.count, windows) * ceil_div(g.cases, cases)
+    tiles = ceil_div(ranges.filters, TILE_FILTERS) * ceil_div(ranges.channels, TILE_CHANNELS) * g.x.kernel * g.y.kernel
+    windows, samples = split = _split_size(
+        g, ceil_div(GPU_TEAMS if buffer_of(images).device.is_gpu else CPU_TEAMS, tiles)
+    )
+    count = ceil_div(g.x.count * g.y.count, windows) * ceil_div(g.samples, samples)
     parts = blank(images, (count_of(filters), count))
-    shape, cost = (cases, tiles * count), TILE_FILTERS * TILE_CHANNELS * windows
-    run("adder_filter_gradient", shape, images, hidSums, filters, parts, g.words, chosen, share, cost=cost)
+    shape, cost = (samples, tiles * count), TILE_FILTERS * TILE_CHANNELS * windows
+    run("adder_filter_gradient", shape, images, hidSums, filters, parts, g.words, ranges, split, cost=cost)
     view_of(targets, (count_of(targets), 1)).add_sums(parts, 1, scaleGradients, scaleTargets)
 
 
 def adderAdapt(gradients: CUDAMatrix, targets: CUDAMatrix, rate: float = 0.2, scaleTargets: float = 0) -> None:
-    """The adaptive rate: the gradients, scaled as a whole to a root mean square of `rate`. Zeros stay zeros."""
+    """Applies the adaptive learning rate: scales the gradients to a root mean square of `rate`. Zeros stay zeros."""
     refuse_transposed(gradients)
     refuse_transposed(expect(targets, gradients.shape))
     factor = functions.float64_sqsums(view_of(gradients, (count_of(gradients), 1)), 0)
@@ -80,7 +83,7 @@ def adderAdapt(gradients: CUDAMatrix, targets: CUDAMatrix, rate: float = 0.2, sc
 
 def _checked(
     desc: ConvDesc, images: CUDAMatrix, filters: CUDAMatrix, outputs: CUDAMatrix, *others: CUDAMatrix
-) -> tuple[Geometry, Chosen]:
+) -> tuple[Geometry, ChannelRanges]:
     if desc.kernel_size_t > 1 or desc.stride_t > 1 or desc.padding_t:
         error = errors.generate_exception(errors.UNSUPPORTED)
         error.add_note("An adder layer has no time axis: stack the frames as channels, or make a call for each.")
@@ -90,17 +93,20 @@ def _checked(
     buffers_of(images, filters, outputs, *others)
     layer = Convolution(images, outputs, desc)
     layer.expect_filters(filters)
-    return layer.geometry, Chosen(layer.inputs.start, len(layer.inputs), layer.filters.start, len(layer.filters))
+    return layer.geometry, ChannelRanges(layer.inputs.start, len(layer.inputs), layer.filters.start, len(layer.filters))
 
 
 def _teams(g: Geometry, tiles: int) -> tuple[int, int]:
-    """The shape that gives each tile a team for each run of cases."""
-    return min(g.cases, TILE_CASES), tiles * ceil_div(g.cases, TILE_CASES)
+    """Returns the launch shape that gives each tile a thread team for each run of samples."""
+    return min(g.samples, TILE_SAMPLES), tiles * ceil_div(g.samples, TILE_SAMPLES)
 
 
-def _share(g: Geometry, parts: int) -> tuple[int, int]:
-    """The windows and cases in each of about so many parts. Cases are split only when the windows are too few."""
+def _split_size(g: Geometry, parts: int) -> tuple[int, int]:
+    """Returns the windows and samples in each of about `parts` splits.
+
+    Samples are split only if windows are too few.
+    """
     windows = g.x.count * g.y.count
-    parts = min(parts, ceil_div(windows * g.cases, SHORTEST_SUM))
-    cases = TILE_CASES * ceil_div(g.cases, TILE_CASES * ceil_div(parts, windows))
-    return ceil_div(windows, parts), min(cases, g.cases, MOST_CASES)
+    parts = min(parts, ceil_div(windows * g.samples, MIN_SUM_LENGTH))
+    samples = TILE_SAMPLES * ceil_div(g.samples, TILE_SAMPLES * ceil_div(parts, windows))
+    return ceil_div(windows, parts), min(samples, g.samples, MAX_SAMPLES)

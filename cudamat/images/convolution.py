@@ -1,4 +1,4 @@
-"""Convolutions, with shared or local filters, in two or three dimensions; and their biases."""
+"""Implements convolutions with shared or local filters, in two or three dimensions, and their biases."""
 
 import math
 import operator
@@ -14,14 +14,14 @@ from cudamat.matrix.operands import buffer_of, count_of, expect_count, view_of
 def convUp(
     images: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0
 ) -> None:
-    """The kernel is not flipped, and there are zeros beyond the edges. Output channels outside the range stay."""
+    """Computes a cross-correlation with zero padding. Output channels outside the range are unchanged."""
     Convolution(images, targets, conv_desc).forward(filters, scaleTargets)
 
 
 def convDown(
     hidSums: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0
 ) -> None:
-    """The gradient for the images. The scale applies to all channels, in the range or not."""
+    """Computes the images' gradient. The scale applies to all channels, in the range or not."""
     Convolution(targets, hidSums, conv_desc).input_gradient(filters, scaleTargets)
 
 
@@ -29,7 +29,7 @@ def convOutp(
     images: CUDAMatrix, hidSums: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0,
     scaleGradients: float = 1,
 ) -> None:  # fmt: skip
-    """The gradient for the filters, summed over the cases."""
+    """Computes the filters' gradient, summed over the samples."""
     Convolution(images, hidSums, conv_desc).filter_gradient(targets, scaleTargets, scaleGradients)
 
 
@@ -37,7 +37,7 @@ def convOutp_in_tiles(
     images: CUDAMatrix, hidSums: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0,
     partialSumY: int = 0, partialSumX: int = 0, temp: CUDAMatrix | None = None,
 ) -> None:  # fmt: skip
-    """The gradient for the filters. `temp`, if given, gets that of each tile of outputs; it is quicker without."""
+    """Computes the filters' gradient. `temp`, if given, gets the gradient of each tile of outputs, which is slower."""
     convolution = Convolution(images, hidSums, conv_desc)
     across, down = convolution.geometry.x.count, convolution.geometry.y.count
     tile = operator.index(partialSumX) or across, operator.index(partialSumY) or down
@@ -61,7 +61,7 @@ def convInnerp(
     images: CUDAMatrix, hidSums: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0,
     scaleGradients: float = 1,
 ) -> None:  # fmt: skip
-    """The gradient for one (KX, KY) filter that is applied to each channel on its own."""
+    """Computes the gradient of one (KX, KY) filter that is applied to each channel separately."""
     convolution = Convolution(images, hidSums, conv_desc)
     expect_shape4d("targets", targets, (1, conv_desc.kernel_size_x, conv_desc.kernel_size_y, 1))
     view_of(targets, (1, count_of(targets))).add_sums(convolution.tap_products(), 0, scaleGradients, scaleTargets)
@@ -70,7 +70,7 @@ def convInnerp(
 def localUp(
     images: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0
 ) -> None:
-    """Each window has its own filters: their shape4d is (F, KX, KY, C * MX * MY)."""
+    """Computes a convolution in which each window has its own filters. Their shape4d is (F, KX, KY, C * MX * MY)."""
     Convolution(images, targets, conv_desc, local=True).forward(filters, scaleTargets)
 
 
@@ -107,7 +107,7 @@ def convOutp3D(
     images: CUDAMatrix, hidSums: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0,
     dbias: CUDAMatrix | None = None,
 ) -> None:  # fmt: skip
-    """`dbias` is overwritten, whatever the scale."""
+    """Computes the filters' gradient. `dbias` is overwritten, whatever the scale."""
     convolution = Convolution(images, hidSums, conv_desc, has_time=True)
     _check_bias(dbias, conv_desc)
     convolution.filter_gradient(targets, scaleTargets)
@@ -122,7 +122,7 @@ def AddAtAllLocs(h: CUDAMatrix, b: CUDAMatrix) -> None:
 
 
 def AddUpAllLocs(h: CUDAMatrix, b: CUDAMatrix, scaleTargets: float = 0) -> None:
-    """b = scaleTargets * b + the sum of each channel."""
+    """Sets b = scaleTargets * b + the sum of each channel."""
     expect_count(b, shape4d_of(h)[3])
     AddUpAllLocs3D(h, b, scaleTargets)
 
@@ -146,7 +146,7 @@ def _check_bias(bias: CUDAMatrix | None, conv_desc: ConvDesc) -> None:
 
 
 def _frames(h: CUDAMatrix, b: CUDAMatrix) -> tuple[int, int, int]:
-    """The values in one channel of one frame, the channels, and the frames."""
+    """Returns the number of values in one channel of one frame, of channels, and of frames."""
     (*image, maps), channels = shape4d_of(h), count_of(b)
     if not channels or maps % channels:
         raise errors.dimension_error(f"{channels} biases do not fit images of shape4d {h.shape4d}.")

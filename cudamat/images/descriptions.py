@@ -1,4 +1,4 @@
-"""ConvDesc, which describes a convolution or a pool, and the shapes that follow from one."""
+"""Defines `ConvDesc`, which describes a convolution or a pool, and computes the shapes that follow from one."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from cudamat.ops.images import ceil_div
 
 
 class ConvDesc:
-    """The fields are as the original stored them: paddings are negated. `GetConvDesc` takes them as they are."""
+    """Holds the fields as Toronto ConvNet stores them, with paddings negated. `GetConvDesc` takes positive paddings."""
 
     def __init__(
         self, num_input_channels: int = 0, num_output_channels: int = 0,
@@ -35,7 +35,7 @@ def GetConvDesc(
     input_channel_begin: int = 0, input_channel_end: int = 0,
     output_channel_begin: int = 0, output_channel_end: int = 0, num_groups: int = 1,
 ) -> ConvDesc:  # fmt: skip
-    """A channel end of 0 stands for the number of channels."""
+    """Returns a `ConvDesc`. A channel end of 0 stands for the number of channels."""
     return ConvDesc(
         num_input_channels, num_output_channels, kernel_size_y, kernel_size_x, kernel_size_t,
         stride_y, stride_x, stride_t, -int(padding_y), -int(padding_x), -int(padding_t),
@@ -45,19 +45,19 @@ def GetConvDesc(
 
 
 def GetConvDescTuple(cd: ConvDesc) -> tuple[int, ...]:
-    """(F, KY, KX, stride y, stride x, padding y, padding x)."""
+    """Returns (F, KY, KX, stride y, stride x, padding y, padding x)."""
     filters, ky, kx, _, sy, sx, _, py, px, _ = GetConvDescTuple3D(cd)
     return filters, ky, kx, sy, sx, py, px
 
 
 def GetConvDescTuple3D(cd: ConvDesc) -> tuple[int, ...]:
-    """F, and then the kernel sizes, strides and paddings, each as y, x, t."""
+    """Returns F, and then the kernel sizes, strides and paddings, each as y, x, t."""
     kernel, strides = (cd.kernel_size_y, cd.kernel_size_x, cd.kernel_size_t), (cd.stride_y, cd.stride_x, cd.stride_t)
     return cd.num_output_channels, *kernel, *strides, -cd.padding_y, -cd.padding_x, -cd.padding_t
 
 
 def GetOutputShape(image_size_y: int, image_size_x: int, conv_desc: ConvDesc) -> tuple[int, int]:
-    """(MY, MX)."""
+    """Returns (MY, MX)."""
     return (
         _windows(image_size_y, conv_desc.kernel_size_y, conv_desc.stride_y, conv_desc.padding_y),
         _windows(image_size_x, conv_desc.kernel_size_x, conv_desc.stride_x, conv_desc.padding_x),
@@ -65,26 +65,26 @@ def GetOutputShape(image_size_y: int, image_size_x: int, conv_desc: ConvDesc) ->
 
 
 def GetOutputShape4D(input_shape: Sequence[int], conv_desc: ConvDesc) -> tuple[int, int, int, int]:
-    """(N, X, Y, C) gives (N, MX, MY, F)."""
-    cases, width, height, _ = input_shape
+    """Returns (N, MX, MY, F) for an input of (N, X, Y, C)."""
+    samples, width, height, _ = input_shape
     down, across = GetOutputShape(height, width, conv_desc)
-    return cases, across, down, conv_desc.num_output_channels
+    return samples, across, down, conv_desc.num_output_channels
 
 
 def GetOutputShape5D(input_shape: Sequence[int], conv_desc: ConvDesc) -> tuple[int, int, int, int, int]:
-    """(N, X, Y, C, T) gives (N, MX, MY, F, MT)."""
+    """Returns (N, MX, MY, F, MT) for an input of (N, X, Y, C, T)."""
     *image, frames = input_shape
-    moments = _windows(frames, conv_desc.kernel_size_t, conv_desc.stride_t, conv_desc.padding_t)
-    return *GetOutputShape4D(image, conv_desc), moments
+    output_frames = _windows(frames, conv_desc.kernel_size_t, conv_desc.stride_t, conv_desc.padding_t)
+    return *GetOutputShape4D(image, conv_desc), output_frames
 
 
 def GetWShape(cd: ConvDesc) -> tuple[int, int, int, int, int]:
-    """(F, KX, KY, C, KT), counting only the channels in the ranges."""
+    """Returns (F, KX, KY, C, KT), counting only the channels in the ranges."""
     return GetOutputSize(cd), cd.kernel_size_x, cd.kernel_size_y, len(input_channels(cd)), cd.kernel_size_t
 
 
 def GetInputSize(cd: ConvDesc) -> int:
-    """The weights in one filter."""
+    """Returns the number of weights in one filter."""
     return len(input_channels(cd)) * cd.kernel_size_x * cd.kernel_size_y * cd.kernel_size_t
 
 

@@ -1,6 +1,6 @@
-"""A convolution and its gradients as matrix products with patches, which are gathered a band of windows at a time.
+"""Computes a convolution and its gradients as GEMMs on im2col patches, gathered for a band of windows at a time.
 
-In the original's layout the products need no transposes, and since sizes are arguments, a new shape costs no compile.
+In Toronto ConvNet's layout the GEMMs need no transposes. Sizes are run-time arguments, so a new shape needs no compile.
 """
 
 import math
@@ -14,10 +14,10 @@ from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import blank, buffer_of, buffers_of, run
 from cudamat.ops import routines
 from cudamat.ops.images import ceil_div
-from cudamat.ops.matrices import Part, apart_from, multiply
+from cudamat.ops.matrices import Submatrix, batched_gemm, copy_if_overlapping
 from cudamat.runtime.memory import Buffer
 
-GPU_PATCH_VALUES, CPU_PATCH_VALUES = 1 << 26, 1 << 21  # in a band, unless one row of windows has more
+GPU_PATCH_VALUES, CPU_PATCH_VALUES = 1 << 26, 1 << 21  # The limit per band, unless one row of windows has more.
 
 
 class Band(NamedTuple):
@@ -29,7 +29,7 @@ class Band(NamedTuple):
 
 
 class Convolution:
-    """Checks that the operands agree. `local` gives each window filters of its own."""
+    """Runs the passes of a convolution, after checking its operands. `local` gives each window its own filters."""
 
     def __init__(
         self, images: CUDAMatrix, outputs: CUDAMatrix, desc: ConvDesc, has_time: bool = False, local: bool = False
@@ -54,7 +54,7 @@ class Convolution:
             raise errors.dimension_error(f"One row of windows may have 2^31 taps, and has {self.taps * g.x.count:,}.")
 
     def tile_count(self, tile: tuple[int, int]) -> int:
-        """Of (across, down) windows each, with ragged ones at the edges."""
+        """Returns the number of tiles of (across, down) windows, counting partial tiles at the edges."""
         return ceil_div(self.geometry.x.count, tile[0]) * ceil_div(self.geometry.y.count, tile[1])
 
     def expect_filters(self, filters: CUDAMatrix, sets: int | None = None) -> None:
@@ -62,57 +62,64 @@ class Convolution:
         depth = len(self.inputs) * g.t.kernel * sets
         expect_shape4d("filters", filters, (len(self.filters), g.x.kernel, g.y.kernel, depth))
 
-    def forward(self, filters: CUDAMatrix, keep: float) -> None:
+    def forward(self, filters: CUDAMatrix, beta: float) -> None:
         self.expect_filters(filters)
         out, images, weights = _separated(self.outputs, self.images, filters)
         for band, patches in self._bands(images):
             rows, count = self._split(band)
             left, right = self._patches(patches, band), self._filters(weights, band)._replace(transposed=True)
-            multiply(left, right, self._outputs(out, band), (rows, len(self.filters), self.taps), 1, keep, count)
+            batched_gemm(left, right, self._outputs(out, band), (rows, len(self.filters), self.taps), 1, beta, count)
 
-    def input_gradient(self, filters: CUDAMatrix, keep: float) -> None:
+    def input_gradient(self, filters: CUDAMatrix, beta: float) -> None:
         self.expect_filters(filters)
         g = self.geometry
         out, gradients, weights = _separated(self.images, self.outputs, filters)
-        scale(self.images, keep)
+        scale(self.images, beta)
         for band, patches in self._bands(None):
             rows, count = self._split(band)
             left, right = self._outputs(gradients, band), self._filters(weights, band)
-            multiply(left, right, self._patches(patches, band), (rows, self.taps, len(self.filters)), 1, 0, count)
+            batched_gemm(left, right, self._patches(patches, band), (rows, self.taps, len(self.filters)), 1, 0, count)
             start = band.first_row * g.y.stride - g.y.padding
             top, bottom = max(start, 0), min(start + (band.rows - 1) * g.y.stride + g.y.kernel, g.y.size)
-            shape = g.cases, g.x.size * max(bottom - top, 0) * band.channels * g.t.kernel
+            shape = g.samples, g.x.size * max(bottom - top, 0) * band.channels * g.t.kernel
             routines.run("scatter_patches", shape, patches, out, g.words, band, top, bottom - top, cost=g.x.kernel)
 
     def filter_gradient(
-        self, target: CUDAMatrix, keep: float, factor: float = 1.0, tile: tuple[int, int] | None = None
+        self, target: CUDAMatrix, beta: float, alpha: float = 1.0, tile: tuple[int, int] | None = None
     ) -> None:
-        """With a `tile` of (across, down) windows, each tile's gradient is kept apart, as each window's is if local."""
+        """Writes the filters' gradient: one per `tile` of (across, down) windows if given, or per window if local."""
         g, tile = self.geometry, (1, 1) if self.local else tile
         self.expect_filters(target, tile and self.tile_count(tile))
         out, images, gradients = _separated(target, self.images, self.outputs)
-        if not g.cases:
-            return scale(target, keep)
+        if not g.samples:
+            return scale(target, beta)
         for band, patches in self._bands(images):
             left = self._outputs(gradients, band)._replace(transposed=True)
             right = self._patches(patches, band)
             for first, windows, count, destination, is_first in self._pieces(band, tile):
-                offset, step = first * g.cases, windows * g.cases
+                offset, step = first * g.samples, windows * g.samples
                 a, b = (part._replace(start=part.start + offset, step=step) for part in (left, right))
-                result = Part(out, destination * self.filter_values, len(self.filters), self.filter_values)
+                result = Submatrix(out, destination * self.filter_values, len(self.filters), self.filter_values)
                 sizes = len(self.filters), self.taps, step
-                multiply(a, b, result, sizes, factor, keep if is_first else 1, count)
+                batched_gemm(a, b, result, sizes, alpha, beta if is_first else 1, count)
 
     def tap_products(self) -> CUDAMatrix:
-        """A column for each tap, whose sum is that of the tap's pixels times the outputs of the same channel."""
+        """Returns a column per tap, which sums to the dot product of its pixels and the same channel's outputs."""
         g = self.geometry
         if len(self.inputs) != len(self.filters):
             raise errors.dimension_error(f"{len(self.inputs)} input channels cannot pair with {len(self.filters)}.")
         parts = blank(self.images, (g.y.count * len(self.inputs), g.x.kernel * g.y.kernel))
-        start, gradients = self.filters.start * self.windows * g.cases, buffer_of(self.outputs)
+        start, gradients = self.filters.start * self.windows * g.samples, buffer_of(self.outputs)
         hidden, band = gradients.view((gradients.length - start,), None, start), self._band(0, 0, g.y.count)
         run(
-            "tap_products", (g.cases, math.prod(parts.shape)), self.images, hidden, parts, g.words, band, cost=g.x.count
+            "tap_products",
+            (g.samples, math.prod(parts.shape)),
+            self.images,
+            hidden,
+            parts,
+            g.words,
+            band,
+            cost=g.x.count,
         )
         return parts
 
@@ -120,29 +127,30 @@ class Convolution:
         return Band(frame, first_row, rows, self.inputs.start, len(self.inputs))
 
     def _bands(self, images: Buffer | None) -> Iterator[tuple[Band, Buffer]]:
-        """Each band, and room for its patches, which are gathered if `images` are given."""
+        """Yields each band and the buffer for its patches, which are gathered if `images` are given."""
         g, is_gpu = self.geometry, buffer_of(self.images).device.is_gpu
-        row_values = max(g.cases, 1) * g.x.count * self.taps
-        most_rows = max((GPU_PATCH_VALUES if is_gpu else CPU_PATCH_VALUES) // row_values, 1)
-        rows = ceil_div(g.y.count, ceil_div(g.y.count, most_rows))
+        row_values = max(g.samples, 1) * g.x.count * self.taps
+        max_rows = max((GPU_PATCH_VALUES if is_gpu else CPU_PATCH_VALUES) // row_values, 1)
+        rows = ceil_div(g.y.count, ceil_div(g.y.count, max_rows))
         patches = buffer_of(blank(self.images, (row_values, rows)))
         for frame in range(g.t.count):
             for first_row in range(0, g.y.count, rows):
                 band = self._band(frame, first_row, min(rows, g.y.count - first_row))
                 if images is not None:
-                    shape = g.cases, g.x.count * band.rows * self.taps
+                    shape = g.samples, g.x.count * band.rows * self.taps
                     routines.run("gather_patches", shape, images, patches, g.words, band, cost=1)
                 yield band, patches
 
     def _split(self, band: Band) -> tuple[int, int]:
-        """The rows in each of a band's products, and how many products there are."""
-        windows, cases = band.rows * self.geometry.x.count, self.geometry.cases
-        return (cases, windows) if self.local else (cases * windows, 1)
+        """Returns the rows in each of a band's GEMMs, and the number of GEMMs."""
+        windows, samples = band.rows * self.geometry.x.count, self.geometry.samples
+        return (samples, windows) if self.local else (samples * windows, 1)
 
     def _pieces(self, band: Band, tile: tuple[int, int] | None) -> Iterator[tuple[int, int, int, int, bool]]:
-        """Runs of equal stretches of a band's windows, each for the next tile.
+        """Yields batches of equally long runs of a band's windows. Consecutive runs belong to consecutive tiles.
 
-        Gives the first window, the windows in a stretch, the stretches, the first tile, and whether these start it.
+        Each item is the first window, the windows per run, the number of runs, the first tile, and whether the runs are
+        the first of their tiles.
         """
         width = self.geometry.x.count
         if tile is None:
@@ -157,27 +165,27 @@ class Convolution:
                 yield row * width, tile[0], whole, first_tile, within == 0
                 yield row * width + whole * tile[0], rest, 1, first_tile + whole, within == 0
 
-    def _patches(self, buffer: Buffer, band: Band) -> Part:
+    def _patches(self, buffer: Buffer, band: Band) -> Submatrix:
         g = self.geometry
-        return Part(buffer, 0, g.cases * g.x.count * band.rows, g.cases)
+        return Submatrix(buffer, 0, g.samples * g.x.count * band.rows, g.samples)
 
-    def _outputs(self, buffer: Buffer, band: Band) -> Part:
+    def _outputs(self, buffer: Buffer, band: Band) -> Submatrix:
         g, first_map = self.geometry, band.frame * self.maps + self.filters.start
-        start = g.cases * (first_map * self.windows + band.first_row * g.x.count)
-        return Part(buffer, start, g.cases * self.windows, g.cases)
+        start = g.samples * (first_map * self.windows + band.first_row * g.x.count)
+        return Submatrix(buffer, start, g.samples * self.windows, g.samples)
 
-    def _filters(self, buffer: Buffer, band: Band) -> Part:
+    def _filters(self, buffer: Buffer, band: Band) -> Submatrix:
         first_window = band.first_row * self.geometry.x.count if self.local else 0
-        return Part(buffer, first_window * self.filter_values, len(self.filters), self.filter_values)
+        return Submatrix(buffer, first_window * self.filter_values, len(self.filters), self.filter_values)
 
 
-def scale(matrix: CUDAMatrix, keep: float) -> None:
-    if keep == 0:
+def scale(matrix: CUDAMatrix, beta: float) -> None:
+    if beta == 0:
         matrix.assign(0)
-    elif keep != 1:
-        matrix.mult(keep)
+    elif beta != 1:
+        matrix.mult(beta)
 
 
 def _separated(target: CUDAMatrix, *inputs: CUDAMatrix) -> list[Buffer]:
     out, *buffers = buffers_of(target, *inputs)
-    return [out, *(apart_from(buffer, [out]) for buffer in buffers)]
+    return [out, *(copy_if_overlapping(buffer, [out]) for buffer in buffers)]

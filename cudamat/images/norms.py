@@ -1,4 +1,4 @@
-"""Response and contrast norm, within a map or across maps.
+"""Implements response and contrast norm, within a map or across maps.
 
     D = minDiv + addScale * (the sum of m^2 over a window)        y = x * D^-powScale
 
@@ -22,7 +22,7 @@ def ResponseNorm(
     images: CUDAMatrix, denoms: CUDAMatrix, targets: CUDAMatrix, numChannels: int, sizeX: int, addScale: float,
     powScale: float,
 ) -> None:  # fmt: skip
-    """Within each map. Writes D to `denoms`."""
+    """Normalizes within each map, and writes D to `denoms`."""
     layout, (x, denominators, y) = _within(numChannels, images, denoms, targets)
     local_norm.within_map(x, x, denominators, y, layout, _settings(sizeX, addScale, powScale))
 
@@ -39,7 +39,10 @@ def ResponseNormUndo(
     outGrad: CUDAMatrix, denoms: CUDAMatrix, inGrad: CUDAMatrix, acts: CUDAMatrix, targets: CUDAMatrix,
     numChannels: int, sizeX: int, addScale: float, powScale: float,
 ) -> None:  # fmt: skip
-    """`inGrad` is the forward input, and `acts` the forward output, which is overwritten as in the original."""
+    """Computes the gradient.
+
+    `inGrad` is the forward input. `acts`, the forward output, is overwritten.
+    """
     ContrastNormUndo(outGrad, denoms, inGrad, acts, targets, numChannels, sizeX, addScale, powScale)
 
 
@@ -71,7 +74,7 @@ def convContrastNormCrossMap(
     images: CUDAMatrix, meanDiffs: CUDAMatrix, target: CUDAMatrix, numFilters: int, sizeF: int, addScale: float,
     powScale: float, minDiv: float, blocked: bool,
 ) -> None:  # fmt: skip
-    """ContrastNormCrossMap, with the number of channels given and not read from shape4d."""
+    """Works like `ContrastNormCrossMap`, with the number of channels given and not read from shape4d."""
     channels, (x, m, y) = _across(images, meanDiffs, target, channels=numFilters)
     local_norm.across_maps(x, m, y, channels, _settings(sizeF, addScale, powScale, minDiv, blocked))
 
@@ -88,7 +91,7 @@ def ResponseNormCrossMapUndo_with_acts(
     outGrad: CUDAMatrix, images: CUDAMatrix, acts: CUDAMatrix, targets: CUDAMatrix, sizeF: int, addScale: float,
     powScale: float, blocked: bool,
 ) -> None:  # fmt: skip
-    """`acts`, the forward output, is only checked: computing it again is quicker than reading it."""
+    """Computes the gradient. `acts`, the forward output, is only checked: recomputing it is faster than reading it."""
     _across(images, acts)
     ResponseNormCrossMapUndo(outGrad, images, targets, sizeF, addScale, powScale, blocked)
 
@@ -105,7 +108,7 @@ def ResponseNormCrossMapRprop(
     images: CUDAMatrix, R_images: CUDAMatrix, targets: CUDAMatrix, sizeF: int, addScale: float, powScale: float,
     blocked: bool,
 ) -> None:  # fmt: skip
-    """The derivative of ResponseNormCrossMap in the direction `R_images`."""
+    """Computes the derivative of `ResponseNormCrossMap` in the direction `R_images`."""
     channels, buffers = _across(images, R_images, targets)
     size, shape = min(_settings(sizeF, addScale, powScale).size, 2 * channels), (count_of(images) // channels, channels)
     run("response_norm_tangent", shape, *buffers, *shape, size, bool(blocked), addScale, powScale, cost=32 + size)
@@ -125,13 +128,13 @@ def _across(images: CUDAMatrix, *others: CUDAMatrix, channels: int | None = None
 
 
 def _within(channels: int, first: CUDAMatrix, *others: CUDAMatrix) -> tuple[Layout, list[Buffer]]:
-    """Maps are square, unless some operand's shape4d gives other sides for this many channels."""
-    (cases, values), channels = shape_of(first), operator.index(channels)
+    """Returns the layout and the buffers. Maps are square, unless an operand's shape4d gives other sides that fit."""
+    (samples, values), channels = shape_of(first), operator.index(channels)
     for other in others:
         assert_shape(other, first.shape)
     pixels = values // max(channels, 1)
-    described = (m.shape4d[1:3] for m in (first, *others) if m.shape4d[::3] == (cases, channels))
+    described = (m.shape4d[1:3] for m in (first, *others) if m.shape4d[::3] == (samples, channels))
     width, height = next((sides for sides in described if math.prod(sides) == pixels), (math.isqrt(pixels),) * 2)
     if channels < 1 or width * height * channels != values or max(width, height) >> 29:
         raise errors.dimension_error(f"{values} columns are not {channels} square maps; for others, set_shape4d.")
-    return Layout(channels, height, width, cases), buffers_of(first, *others)
+    return Layout(channels, height, width, samples), buffers_of(first, *others)

@@ -1,1 +1,1 @@
-"""`CUDAMatrix` and its functions: the checks of the cudamat API, over `cudamat.ops.matrices`. Import from `cudamat`."""
+"""Implements `CUDAMatrix` and its functions, as checks over `cudamat.ops.matrices`. Import them from `cudamat`."""

@@ -1,4 +1,4 @@
-"""Capsules: columns whose length is squashed by the ratio of Bessel functions I1 / I0."""
+"""Implements capsules: columns whose length is squashed by the ratio of Bessel functions I1 / I0."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def apply_bessel_ratio_activation(x: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """I1(x) / I0(x)."""
+    """Computes I1(x) / I0(x)."""
     out = in_place(x, target)
     run("bessel_ratio", x.shape, x, out, cost=128)
     return out
@@ -20,7 +20,7 @@ def apply_bessel_ratio_activation(x: CUDAMatrix, target: CUDAMatrix | None = Non
 def apply_bessel_ratio_activation_continued_fraction(
     x: CUDAMatrix, v: float, num_steps: int, target: CUDAMatrix | None = None
 ) -> CUDAMatrix:
-    """I[v + 1](x) / I[v](x), by so many terms of its continued fraction."""
+    """Computes I[v + 1](x) / I[v](x) from `num_steps` terms of its continued fraction."""
     out = in_place(x, target)
     run("bessel_fraction", x.shape, x, out, v, num_steps, cost=128)
     return out
@@ -40,7 +40,7 @@ def apply_capsule_derivative_of_activation(
     x: CUDAMatrix, h_out: CUDAMatrix, length: CUDAMatrix, bessel_ratio: CUDAMatrix, sparsity_cost: float = 0.0,
     sparsity_scale: float = 1.0, target: CUDAMatrix | None = None,
 ) -> CUDAMatrix:  # fmt: skip
-    """Takes the gradient x of the squashed capsules `h_out` back, and adds that of a cost on length. Returns x."""
+    """Backpropagates x, the gradient of the squashed capsules `h_out`, and adds a length penalty's. Returns x."""
     for vector in (length, bessel_ratio):
         expect_count(vector, x.shape[1])
     operands = x, expect(h_out, x.shape), length, bessel_ratio, in_place(x, target)

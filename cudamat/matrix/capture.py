@@ -1,4 +1,4 @@
-"""Turns the body of a loop into one graph launch."""
+"""Captures the body of a loop, so that it replays as one graph launch."""
 
 import threading
 from collections.abc import Callable
@@ -13,13 +13,13 @@ from cudamat.runtime.work import Tape, refuse_while_recording
 
 
 class Capture:
-    """What `capture` returns. It keeps alive all memory that the recorded operations use."""
+    """Holds the operations that `capture` recorded, and keeps alive all memory that they use."""
 
     def __init__(self) -> None:
         self._tape = Tape(storage.use_device())
         self._run: Callable[[], None] | None = None
         self._is_used, self._lock = False, threading.Lock()
-        self._random_state: tuple[int, int] | None = None  # what the device holds
+        self._random_state: tuple[int, int] | None = None  # A copy of what the device holds.
 
     def __enter__(self) -> Self:
         if self._is_used:
@@ -46,7 +46,7 @@ class Capture:
             self._run = lambda: tape.play(0)
 
     def replay(self) -> None:
-        """Queues the recorded operations once, on the matrices' present contents and with fresh random numbers."""
+        """Queues the recorded operations once, on the matrices' current contents and with new random numbers."""
         tape = self._tape
         if self._run is None:
             raise CaptureError("There is nothing to replay until the `with capture()` block has ended without error.")
@@ -61,9 +61,9 @@ class Capture:
 
 
 def capture() -> Capture:
-    """Inside `with capture() as step:`, this thread's operations are recorded and not run. `step.replay()` runs them.
+    """Records this thread's operations inside `with capture() as step:`, and runs them on each `step.replay()`.
 
-    Shapes, slices and Python numbers are fixed as recorded, and a replay binds no names: write `w += g`, and not
-    `w = w + g`. Transfers to and from the host are refused inside.
+    Shapes, slices and Python numbers are fixed as recorded, and a replay binds no names: write `w += g`, and not `w = w
+    + g`. Transfers to and from the host are refused inside.
     """
     return Capture()

@@ -1,4 +1,4 @@
-"""Settings that the originals lack: the memory pool, textures and TF32."""
+"""Controls what upstream cudamat and Toronto's fork lack: the memory pool, textures and TF32."""
 
 import operator
 import sys
@@ -9,21 +9,21 @@ from cudamat.ops import local_norm, matrices
 
 
 class MemoryStats(NamedTuple):
-    """Sizes are in bytes."""
+    """Holds the statistics of a memory pool. Sizes are in bytes."""
 
     used: int
-    cached: int  # freed, and kept for reuse
-    peak: int  # the most that was ever used
+    cached: int  # Freed, and kept for reuse.
+    peak: int  # The maximum that was ever used.
     limit: int | None
-    free: int  # on the device, outside the pool
-    staging: int  # page-locked host memory, for transfers
-    reservations: int  # how many blocks came from the system
-    reuses: int  # and how many from the cache
-    textures: int  # how many texture objects are cached
+    free: int  # Free on the device, outside the pool.
+    staging: int  # Pinned host memory, for transfers.
+    reservations: int  # The number of blocks that came from the system.
+    reuses: int  # The number of blocks that came from the cache.
+    textures: int  # The number of cached texture objects.
 
 
 def memory_stats() -> MemoryStats:
-    """Of the current device's pool."""
+    """Returns the statistics of the current device's pool."""
     device: Any = storage.use_device()
     pool, limit = device.pool, device.pool.limit if device.pool.limit < sys.maxsize else None
     staging, textures = (device.staging.nbytes, len(device.textures)) if device.is_gpu else (0, 0)
@@ -34,7 +34,7 @@ def memory_stats() -> MemoryStats:
 
 
 def set_memory_limit(nbytes: int | None) -> None:
-    """The most that the current device's pool may hold, used and cached together. None lifts the limit."""
+    """Limits what the current device's pool may hold, used and cached together. None removes the limit."""
     pool = storage.use_device().pool
     pool.limit = _limit_of(nbytes)
     if pool.used + pool.cached > pool.limit:
@@ -50,18 +50,18 @@ def release_memory() -> None:
 
 
 def set_texture_limit(nbytes: int | None) -> None:
-    """Normalisations read inputs of up to this size through textures. 0 means never; None, the device's own limit."""
+    """Makes normalizations read inputs up to this size through textures. 0 means never; None, the device's limit."""
     local_norm.texture_limit = _limit_of(nbytes)
 
 
 def get_texture_limit() -> int:
-    """The limit in force on the current device, in bytes. The CPU has no textures."""
+    """Returns the limit in force on the current device, in bytes. The CPU has no textures."""
     device: Any = storage.use_device()
     return min(local_norm.texture_limit, device.textures.largest) if device.is_gpu else 0
 
 
 def set_tf32(enabled: bool) -> bool:
-    """Lets products and convolutions on a GPU round their factors to 10 bits. Returns the setting as it was."""
+    """Lets matmuls and convolutions on a GPU round their inputs to 10 mantissa bits. Returns the previous setting."""
     return matrices.allow_tf32(enabled)
 
 

@@ -1,12 +1,12 @@
 # cython: binding=False, embedsignature=True, embedsignature.format=clinic, auto_pickle=False
 # distutils: define_macros=CYTHON_USE_TYPE_SPECS=1
 # With Cython's own binding, a method that is called through its class would not check the type of `self`. Type specs
-# let programs assign to the class, as they did to the original's.
-"""CUDAMatrix: the methods that compute, on top of Storage."""
+# let programs assign to the class, as they could in upstream cudamat.
+"""Defines `CUDAMatrix`, which adds the methods that compute to `Storage`."""
 
 from cudamat.kernels cimport arguments as k
 from cudamat.matrix.functions cimport (
-    binary, broadcast, either, is_real, product, reduction, total, unary, with_matrix, with_random
+    binary, broadcast, either, is_real, matmul, reduction, total, unary, with_matrix, with_random
 )
 from cudamat.matrix.storage cimport Storage, TransposedCUDAMatrix, current_device, matrix_on
 
@@ -20,18 +20,18 @@ from cudamat.ops import matrices
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.work import refuse_while_recording
 
-LARGEST_PRINTED = 1000  # elements
+MAX_PRINTED_ELEMENTS = 1000
 
 
 def empty(shape):
-    """A matrix of zeros on the device. Four or five sizes make one with a row for each case, and set its shape4d."""
+    """Returns a matrix of zeros on the device. Four or five sizes give a row per sample, and set `shape4d`."""
     shape4d = storage.as_shape4d(shape)
     cdef Storage result = matrix_on(
         current_device().empty((math.prod(shape4d),), FLOAT32), (shape4d[0], math.prod(shape4d[1:]))
     )
     result._shape4d = shape4d
     result._buffer.zero()
-    return result.assign(0) if result.device.tapes else result  # each replay must clear it too
+    return result.assign(0) if result.device.tapes else result  # Each replay must clear it too.
 
 
 cdef deprecated(str old, str new):
@@ -39,7 +39,7 @@ cdef deprecated(str old, str new):
 
 
 cdef decline(other):
-    """Left to NumPy, an operator would quietly download the matrix and give an array."""
+    """Rejects an operand. If left to NumPy, an operator would silently download the matrix and return an array."""
     if isinstance(other, np.ndarray):
         raise TypeError("An operator cannot mix a CUDAMatrix with a NumPy array: use CUDAMatrix(array).")
     return NotImplemented
@@ -53,13 +53,13 @@ cdef operate(int formula, Storage x, other, bint in_place):
 
 
 cdef class CUDAMatrix(Storage):
-    """A column-major float32 matrix on the GPU, or on the CPU where there is none.
+    """Holds a column-major float32 matrix on the GPU, or on the CPU where there is none.
 
-    A method with a `target` writes there and returns it. Without one, elementwise methods work in place, while
-    products, reductions, `sign` and `transpose` return a new matrix. `val` is a matrix of equal shape, or a number.
+    A method with a `target` writes there and returns it. Without one, elementwise methods work in place, while matmuls,
+    reductions, `sign` and `transpose` return a new matrix. `val` is a matrix of equal shape, or a number.
     """
 
-    __array_priority__ = 100  # NumPy's scalars and arrays leave their operators to ours
+    __array_priority__ = 100  # This makes NumPy's scalars and arrays defer to our operators.
 
     def __cinit__(self):
         self.device = current_device()
@@ -73,12 +73,12 @@ cdef class CUDAMatrix(Storage):
             self.copy_to_device()
 
     def __repr__(self):
-        facts = f"shape={self.shape}, device='{self.device}'" + ", transposed=True" * self._transposed
+        details = f"shape={self.shape}, device='{self.device}'" + ", transposed=True" * self._transposed
         if self._buffer is None:
-            return f"CUDAMatrix({facts}, on_device=False)"
-        if self.device.tapes or not 0 < self.rows * self.columns <= LARGEST_PRINTED:
-            return f"CUDAMatrix({facts})"
-        return f"CUDAMatrix({np.array2string(self.__array__(), separator=', ', prefix='CUDAMatrix(')}, {facts})"
+            return f"CUDAMatrix({details}, on_device=False)"
+        if self.device.tapes or not 0 < self.rows * self.columns <= MAX_PRINTED_ELEMENTS:
+            return f"CUDAMatrix({details})"
+        return f"CUDAMatrix({np.array2string(self.__array__(), separator=', ', prefix='CUDAMatrix(')}, {details})"
 
     def __reduce__(self):
         return pickling.reduce(self)
@@ -130,22 +130,22 @@ cdef class CUDAMatrix(Storage):
         return operate(k.MULTIPLY, self, -1, False)
 
     def __matmul__(self, other):
-        return CUDAMatrix._product(self, other)
+        return CUDAMatrix._matmul(self, other)
 
     @staticmethod
-    def _product(left, right):
+    def _matmul(left, right):
         is_matrix = isinstance(right, (Storage, TransposedCUDAMatrix))
-        return product(left, right, None, 1, 0) if is_matrix else decline(right)
+        return matmul(left, right, None, 1, 0) if is_matrix else decline(right)
 
     @staticmethod
     def init_random(seed=0):
-        """Starts the one stream of random numbers afresh."""
+        """Seeds the global stream of random numbers."""
         refuse_while_recording(current_device(), "seed the random numbers")
         matrices.start_random_stream(int(seed) % 2**64)
         setattr(CUDAMatrix, "rndInitialized", 1)
 
     def fill_with_rand(self):
-        """Uniform on (0, 1]."""
+        """Fills the matrix with numbers that are uniform on (0, 1]."""
         return with_random(k.ASSIGN, k.UNIFORM, self, None)
 
     def fill_with_randn(self):
@@ -156,11 +156,11 @@ cdef class CUDAMatrix(Storage):
         return with_random(k.DROP, k.UNIFORM, self, None, dropprob, val, scale)
 
     def sample_bernoulli(self, target=None):
-        """1 with probability x, else 0. This and the other samplers return x, even when given a target."""
+        """Draws 1 with probability x, and else 0. All samplers return x, even when given a target."""
         return with_random(k.ABOVE_DRAW, k.UNIFORM, self, target)
 
     def sample_bernoulli_tanh(self, target=None):
-        """1 with probability (1 + x) / 2, else 0."""
+        """Draws 1 with probability (1 + x) / 2, and else 0."""
         return with_random(k.BELOW_HALF_RAISED, k.UNIFORM, self, target)
 
     def sample_gaussian(self, mult=1.0, target=None):
@@ -176,7 +176,7 @@ cdef class CUDAMatrix(Storage):
         return binary(k.ASSIGN, self, val, None)
 
     def get_col_slice(self, first_col, last_col, target=None):
-        """The view that `slice` gives or, with a target, a copy of it."""
+        """Returns the view that `slice` gives or, with a target, a copy of it."""
         view = self.slice(first_col, last_col)
         return view if target is None else target.assign(view)
 
@@ -291,7 +291,7 @@ cdef class CUDAMatrix(Storage):
         return binary(k.SOFT_THRESHOLD, self, alpha, target)
 
     def apply_relu_squash(self, target=None, lambdaa=2.0):
-        """2 / (1 + exp(-lambdaa * x)) - 1."""
+        """Computes 2 / (1 + exp(-lambdaa * x)) - 1."""
         return unary(k.SQUASH, self, target, lambdaa)
 
     def apply_logistic_deriv(self, val, target=None):
@@ -313,7 +313,7 @@ cdef class CUDAMatrix(Storage):
         return with_matrix(k.COSINE_SLOPE, self, val, target)
 
     def rms_prop(self, Storage gradient not None, factor):
-        """x = sqrt(factor * x^2 + (1 - factor) * gradient^2). Only their counts of elements must match."""
+        """Sets x = sqrt(factor * x^2 + (1 - factor) * gradient^2). Only their numbers of elements must match."""
         cdef bint fits = gradient.rows * gradient.columns == self.rows * self.columns
         cdef Storage alike = gradient.view(0, self.rows, self.columns) if fits else gradient
         if fits:
@@ -321,24 +321,25 @@ cdef class CUDAMatrix(Storage):
         return binary(k.ROOT_MEAN_SQUARE, self, alike, None, factor)
 
     def upper_bound_mod(self, val, target=None):
-        """Clips to [-val, val]. With a matrix, as in the original, only from above."""
+        """Clips to [-val, val]. If `val` is a matrix it clips only from above, as Toronto's fork does."""
         return binary(k.UPPER_BOUND if isinstance(val, Storage) else k.CLIP, self, val, target, 0, 0, AttributeError)
 
     def sign(self, target=None):
         return unary(k.SIGN, self, self.as_target(target, self.rows, self.columns))
 
     def dot(self, mat2, *arguments, **keywords):
-        """dot(mat2, target=None), or the fork's dot(mat2, mult=1, target=None)."""
+        """Returns a matmul, called as dot(mat2, target=None) or as the Toronto fork's dot(mat2, mult=1, target=None).
+        """
         return functions.dot(self, mat2, *arguments, **keywords)
 
     def add_dot(self, m1, m2, mult=1.0, beta=1.0):
-        return product(m1, m2, self, mult, beta)
+        return matmul(m1, m2, self, mult, beta)
 
     def subtract_dot(self, m1, m2, mult=1.0, beta=1.0):
-        return product(m1, m2, self, -<float>mult, beta)
+        return matmul(m1, m2, self, -<float>mult, beta)
 
     def sum(self, axis=None, target=None, mult=1.0):
-        """Axis 0 gives a row, axis 1 a column, and no axis a float."""
+        """Returns the sums: a row for axis 0, a column for axis 1, and a float for no axis."""
         return float(mult) * total(k.SUM, self) if axis is None else reduction(k.SUM, self, axis, target, mult)
 
     def sum_along_cols(self, target=None, mult=1.0):
@@ -360,7 +361,7 @@ cdef class CUDAMatrix(Storage):
         reduction(k.SUM_OF_SQUARES, mat, axis, self, mult, p)
 
     def max(self, axis, target=None):
-        """NaN is skipped, here and in `min`, `argmax` and `argmin`."""
+        """Returns the maxima along an axis. NaN is skipped, here and in `min`, `argmax` and `argmin`."""
         return reduction(k.LARGEST, self, axis, target)
 
     def min(self, axis, target=None):

@@ -1,4 +1,4 @@
-"""The errors of the original cudamat, by their codes."""
+"""Builds upstream cudamat's exceptions from their error codes."""
 
 from cudamat.runtime.errors import CUDAMatException, DeviceError
 
@@ -16,14 +16,17 @@ _MESSAGES = {
 
 
 def generate_exception(err_code: int) -> CUDAMatException:
-    """The exception for one of the original's error codes."""
+    """Returns the exception for one of upstream cudamat's error codes."""
     if err_code == -3:
         return CUDAMatException(f"CUDA error: {DeviceError.last_cuda_error}")
     return CUDAMatException(_MESSAGES.get(err_code, ""))
 
 
-def dimension_error(facts: str) -> CUDAMatException:
-    """The facts go into a note, which tracebacks show, because programs compare the message itself."""
+def dimension_error(details: str) -> CUDAMatException:
+    """Returns a shape error.
+
+    The details go in a note, shown in tracebacks, since programs compare the message itself.
+    """
     error = generate_exception(DIMENSIONS)
-    error.add_note(facts)
+    error.add_note(details)
     return error

@@ -1,4 +1,4 @@
-"""Sharing memory with NumPy, PyTorch, CuPy and others, through DLPack and `__cuda_array_interface__`."""
+"""Shares memory with NumPy, PyTorch, CuPy and others, through DLPack and `__cuda_array_interface__`."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from cudamat.runtime.work import refuse_while_recording
 if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
 
-DEFAULT_STREAM, NO_STREAM = 1, -1  # as both protocols number them
+DEFAULT_STREAM, NO_STREAM = 1, -1  # Both protocols use these numbers.
 HOST = dlpack.CPU, 0
 
 
 def to_numpy(x: CUDAMatrix, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    """A new array. `numpy_array` is left as it is."""
+    """Returns a new array, and leaves `numpy_array` unchanged."""
     if copy is False:
         raise ValueError("np.asarray copies a CUDAMatrix. On the CPU, np.from_dlpack shares its memory.")
     buffer = buffer_of(x)
@@ -45,7 +45,7 @@ def to_dlpack(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> object:
-    """The consumer's `stream` waits for the work queued so far."""
+    """Returns a DLPack capsule. The consumer's `stream` waits for the work that is queued so far."""
     versioned, home = max_version is not None and max_version[0] >= 1, dlpack_device(x)
     if dl_device is not None and tuple(dl_device) != home:
         if tuple(dl_device) != HOST or copy is False:
@@ -60,7 +60,7 @@ def to_dlpack(
 
 
 def cuda_array_interface(x: CUDAMatrix) -> dict[str, Any]:
-    """It waits for the queued work, because PyTorch would ignore a stream named here."""
+    """Returns the interface after waiting for the queued work, because PyTorch would ignore a stream named in it."""
     if x._buffer is None or not x._buffer.device.is_gpu:
         raise AttributeError("Only a matrix on a GPU has a __cuda_array_interface__.")
     buffer = x._lent = _lend(x)
@@ -78,9 +78,9 @@ def _lend(x: CUDAMatrix) -> Buffer:
 
 
 def from_dlpack(array: Any, copy: bool = False) -> CUDAMatrix:
-    """A matrix on the memory of a float32 array in Fortran order, such as the `.T` of a usual tensor.
+    """Returns a matrix that shares a Fortran-order float32 array, such as the `.T` of a contiguous tensor.
 
-    A 1-D array becomes a column. With `copy`, the matrix has memory of its own, and any order will do.
+    A 1-D array becomes a column. With `copy`, the matrix gets its own memory, and the array may have any order.
     """
     if not hasattr(array, "__dlpack_device__"):
         raise TypeError(f"from_dlpack takes an array that supports DLPack, not {type(array).__name__}.")
@@ -97,7 +97,7 @@ def from_dlpack(array: Any, copy: bool = False) -> CUDAMatrix:
     stream = device.stream if device.is_gpu else None
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:  # a producer from before DLPack 1
+    except TypeError:  # The producer predates DLPack 1.
         capsule = array.__dlpack__(stream=stream)
     tensor = dlpack.Import(capsule)
     _check(tensor.is_float32, tensor.is_read_only, copy)
@@ -108,22 +108,22 @@ def from_dlpack(array: Any, copy: bool = False) -> CUDAMatrix:
 
 
 def from_cuda_array_interface(array: Any, copy: bool = False) -> CUDAMatrix:
-    """As `from_dlpack`, for an array that offers only `__cuda_array_interface__`."""
-    facts = getattr(array, "__cuda_array_interface__", None)
-    if facts is None:
+    """Works like `from_dlpack`, for an array that offers only `__cuda_array_interface__`."""
+    interface = getattr(array, "__cuda_array_interface__", None)
+    if interface is None:
         raise TypeError(f"{type(array).__name__} has no __cuda_array_interface__.")
-    (address, is_read_only), strides = facts["data"], facts.get("strides")
-    is_plain = facts["typestr"] == "<f4" and facts.get("mask") is None and not any(s % 4 for s in strides or ())
+    (address, is_read_only), strides = interface["data"], interface.get("strides")
+    is_plain = interface["typestr"] == "<f4" and interface.get("mask") is None and not any(s % 4 for s in strides or ())
     _check(is_plain, is_read_only, copy)
     gpu: Any = storage.use_device() if storage.use_device().is_gpu else get_device("cuda")
     if address:
         gpu = get_device(f"cuda:{gpu.index_of_owner(address)}")
     refuse_while_recording(gpu, "take in an array")
-    if facts.get("stream"):
-        gpu.order(facts["stream"], gpu.stream)
-    elif facts["version"] < 3:  # it could not say which stream it is being written on
+    if interface.get("stream"):
+        gpu.order(interface["stream"], gpu.stream)
+    elif interface["version"] < 3:  # Older versions cannot name the stream that writes the array.
         gpu.synchronize_all_streams()
-    return _adopt(gpu, address, tuple(facts["shape"]), strides and tuple(s // 4 for s in strides), array, copy)
+    return _adopt(gpu, address, tuple(interface["shape"]), strides and tuple(s // 4 for s in strides), array, copy)
 
 
 def _check(is_float32: bool, is_read_only: bool, copy: bool) -> None:
@@ -136,7 +136,7 @@ def _check(is_float32: bool, is_read_only: bool, copy: bool) -> None:
 def _adopt(
     device: Device, address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, owner: object, copy: bool
 ) -> CUDAMatrix:
-    """`strides` count elements."""
+    """Returns a matrix on another library's memory, or a copy of it. `strides` are in elements."""
     if len(shape) > 2 or address % 4:
         raise BufferError(f"A CUDAMatrix needs at most two axes of aligned floats, and this has shape {shape}.")
     rows, columns = (*shape, 1, 1)[:2]
@@ -164,7 +164,7 @@ def _uploaded(matrix: CUDAMatrix) -> CUDAMatrix:
 
 
 class _Loan:
-    """Keeps another library's array until our queued work is done with it, since that library may then reuse it."""
+    """Keeps another library's array alive until our queued work is done, since that library may then reuse it."""
 
     def __init__(self, device: Device, address: int, owner: object) -> None:
         weakref.finalize(self, _end_loan, device, address, owner).atexit = False

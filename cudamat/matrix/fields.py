@@ -1,4 +1,4 @@
-"""Stands in for the C struct that the original kept as `matrix.mat`, whose fields programs read and set."""
+"""Emulates the C struct that upstream cudamat exposes as `matrix.mat`, whose fields programs read and set."""
 
 import ctypes
 import weakref
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Size(tuple):
-    """A matrix's shape that follows it through `reshape`, as the original's C array did."""
+    """Tracks a matrix's shape through `reshape`, as upstream cudamat's C array does."""
 
     _matrix: weakref.ref
 
@@ -43,7 +43,7 @@ class Size(tuple):
 
 
 class Fields:
-    """`data_host` and `on_host` may be set, but `numpy_array` overrules them: transfers use whatever that names."""
+    """Emulates `matrix.mat`. `data_host` and `on_host` may be set, but transfers always use `numpy_array`."""
 
     _matrix: Any
     _flipped: bool
@@ -91,7 +91,7 @@ class Fields:
 
 
 class Pointer:
-    """`matrix.p_mat`. It reads as a ctypes pointer does, but no C function can take it."""
+    """Emulates `matrix.p_mat`. It reads like a ctypes pointer, but no C function can take it."""
 
     def __init__(self, contents: Fields) -> None:
         self.contents = contents

@@ -15,7 +15,7 @@ MAX_EXACT = 2**24
 
 
 def check_given(indices: Storage, length: int) -> None:
-    """Raises if an index into an axis of `length` may have been rounded. So may 2^24, from 2^24 + 1."""
+    """Raises if an index into an axis of `length` may have been rounded. That includes 2^24, from 2^24 + 1."""
     if length <= MAX_EXACT:
         return
     values = _download(buffer_of(indices))

@@ -1,4 +1,4 @@
-"""The functions of the cudamat API, and the checked operations that CUDAMatrix's methods share with them."""
+"""Implements the functions of the cudamat API, and the checked operations that `CUDAMatrix`'s methods share."""
 
 from cudamat.kernels cimport arguments as k
 from cudamat.kernels.arguments cimport Coefficients, Elementwise, Product, Random, Reduction, i64
@@ -22,15 +22,15 @@ cdef bint is_real(value) except -1:
 
 
 cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, target, Coefficients by, float keep):
-    """An operand may be the target itself. One that only overlaps it is copied first."""
+    """Runs an elementwise op. An operand may be the target itself; one that only overlaps it is copied first."""
     cdef Storage out = x if target is None else x.as_target(target, x.rows, x.columns)
     if x._transposed != out._transposed and (formula == k.SIGN or (v is None and k.LESS <= formula <= k.CLIP)):
         raise errors.generate_exception(errors.TRANSPOSEDNESS)
     if x.data() != out.data():
-        x = x.apart_from(out)
+        x = x.copy_if_overlapping(out)
     if v is not None and (spread != k.MATRIX or v.data() != out.data()):
-        v = v.apart_from(out)
-    held = x._buffer, out._buffer, None if v is None else v._buffer  # other threads run while a kernel compiles
+        v = v.copy_if_overlapping(out)
+    held = x._buffer, out._buffer, None if v is None else v._buffer  # Other threads run while a kernel compiles.
     cdef Elementwise op = Elementwise(
         x.data(), NULL, out.data(), x.rows, x.rows * x.columns, scalar, keep, by, Random(NULL, 0, 0)
     )
@@ -45,15 +45,15 @@ cdef Storage unary(int formula, Storage x, target, float scalar=0):
     return apply(formula, k.SCALAR, x, None, scalar, target, Coefficients(0, 0, 0), 0)
 
 
-cdef Storage binary(int formula, Storage x, val, target, float a=0, float keep=0, refusal=ValueError):
-    """`val` is a matrix or a number. The original raised `refusal` for anything else."""
+cdef Storage binary(int formula, Storage x, val, target, float a=0, float keep=0, error_type=ValueError):
+    """Applies a formula to x and `val`, a matrix or a number. Anything else raises `error_type`, as upstream does."""
     if isinstance(val, Storage):
         x.expect(val, x.rows, x.columns)
         if formula != k.ASSIGN and x._transposed != (<Storage>val)._transposed:
             raise errors.generate_exception(errors.TRANSPOSEDNESS)
         return apply(formula, k.MATRIX, x, val, 0, target, Coefficients(a, 0, 0), keep)
     if not is_real(val):
-        raise refusal(f"Value must be a CUDAMatrix or a real number, not {type(val).__name__}.")
+        raise error_type(f"Value must be a CUDAMatrix or a real number, not {type(val).__name__}.")
     return apply(formula, k.SCALAR, x, None, val, target, Coefficients(a, 0, 0), keep)
 
 
@@ -70,13 +70,13 @@ cdef Storage with_matrix(int formula, Storage x, val, target):
 
 
 cdef Storage with_random(int formula, int spread, Storage x, target, float a=0, float b=0, float c=0):
-    """As in the original, this returns x even when it writes to a target."""
+    """Applies a formula to x and random draws. Returns x even when it writes to a target, as Toronto's fork does."""
     apply(formula, spread, x, None, 0, target, Coefficients(a, b, c), 0)
     return x
 
 
 cdef Storage stored(mat):
-    """The matrix behind a matrix or its `T`."""
+    """Returns the matrix behind a matrix or its `T`."""
     matrix = (<TransposedCUDAMatrix>mat).parent if isinstance(mat, TransposedCUDAMatrix) else mat
     if not isinstance(matrix, Storage):
         raise TypeError(f"Expected a CUDAMatrix, but got {type(matrix).__name__}.")
@@ -88,7 +88,7 @@ cdef bint is_transposed(mat) noexcept:
 
 
 cdef Reduction along_axis(int reducer, mat, axis, int outcome) except *:
-    """Describes a reduction of the columns or rows, but for its operands."""
+    """Describes a reduction of the columns or rows, except for its operands."""
     cdef Storage x = stored(mat)
     if axis != 0 and axis != 1:
         raise ValueError(f"The axis must be 0 or 1, not {axis!r}.")
@@ -105,7 +105,7 @@ cdef Storage reduction(int reducer, mat, axis, target, float scale=1, float keep
     cdef Storage out = x.as_target(target, 1 if axis == 0 else op.count, op.count if axis == 0 else 1)
     if wants_index and op.length - 1 > MAX_EXACT_INDEX:
         float_indices.check_found(exact(reducer, along_axis(reducer, x, axis, k.EXACT), x))
-    x = x.apart_from(out)
+    x = x.copy_if_overlapping(out)
     op.x, op.out, op.scale, op.keep = x.data(), out.data(), scale, keep
     held = x._buffer, out._buffer
     matrices.reduce(x.device, reducer, op)
@@ -139,14 +139,14 @@ cdef double total(int reducer, Storage x, Storage y=None) except? -1:
     return exact(reducer, op, x, y).download().item()
 
 
-cdef Storage product(m1, m2, target, float alpha, float beta):
+cdef Storage matmul(m1, m2, target, float alpha, float beta):
     cdef Storage a = stored(m1), b = stored(m2)
     cdef bint flip_a = is_transposed(m1), flip_b = is_transposed(m2)
     cdef i64 m = a.columns if flip_a else a.rows, depth = a.rows if flip_a else a.columns
     cdef i64 n = b.rows if flip_b else b.columns
     a.expect(b, n if flip_b else depth, depth if flip_b else n)
     cdef Storage out = a.as_target(target, m, n)
-    a, b = a.apart_from(out), b.apart_from(out)
+    a, b = a.copy_if_overlapping(out), b.copy_if_overlapping(out)
     held = a._buffer, b._buffer, out._buffer
     matrices.gemm(a.device, Product(
         a.data(), b.data(), out.data(), m, n, depth, a.rows, b.rows, m, 1, 0, 0, 0, alpha,
@@ -156,33 +156,34 @@ cdef Storage product(m1, m2, target, float alpha, float beta):
 
 
 cdef either(str name, value, str alias, other, default):
-    """An argument that the two originals spell differently."""
+    """Returns an argument that upstream cudamat and Toronto's fork name differently."""
     if value is not None and other is not None:
         raise TypeError(f"'{name}' and '{alias}' are the same argument; give only one.")
     return value if value is not None else other if other is not None else default
 
 
 def dot(m1, m2, *arguments, **keywords):
-    """dot(m1, m2, target=None, beta=0, alpha=1), or the fork's dot(m1, m2, mult=1, target=None, scale_targets=0).
+    """Returns beta * target + alpha * m1 * m2, in `target` or a new matrix.
 
-    Returns beta * target + alpha * m1 * m2, in `target` or a new matrix.
+    Call it as dot(m1, m2, target=None, beta=0, alpha=1), or as the Toronto fork's dot(m1, m2, mult=1, target=None,
+    scale_targets=0).
     """
-    is_forks = arguments and is_real(arguments[0])
-    return (forks_dot if is_forks else upstream_dot)(m1, m2, *arguments, **keywords)
+    is_toronto = arguments and is_real(arguments[0])
+    return (toronto_dot if is_toronto else upstream_dot)(m1, m2, *arguments, **keywords)
 
 
 def upstream_dot(m1, m2, target=None, beta=None, alpha=None, *, mult=None, scale_targets=None):
-    return product(
+    return matmul(
         m1, m2, target, either("alpha", alpha, "mult", mult, 1), either("beta", beta, "scale_targets", scale_targets, 0)
     )
 
 
-def forks_dot(m1, m2, mult, target=None, scale_targets=None, *, alpha=None, beta=None):
+def toronto_dot(m1, m2, mult, target=None, scale_targets=None, *, alpha=None, beta=None):
     return upstream_dot(m1, m2, target, beta, alpha, mult=mult, scale_targets=scale_targets)
 
 
 def vdot(m1, m2):
-    """The sum of the elementwise products of two matrices with equally many elements."""
+    """Returns the sum of the elementwise products of two matrices with equally many elements."""
     cdef Storage x = stored(m1), y = stored(m2)
     if is_transposed(m1) != is_transposed(m2):
         raise errors.generate_exception(errors.TRANSPOSEDNESS)
@@ -194,7 +195,7 @@ def vdot(m1, m2):
 
 
 def sum(mat, axis, target=None, mult=1.0):
-    """`mult` times the sums of the columns (axis 0) or of the rows (axis 1)."""
+    """Returns `mult` times the sums of the columns (axis 0) or of the rows (axis 1)."""
     return reduction(k.SUM, mat, axis, target, mult)
 
 
@@ -205,20 +206,21 @@ def mean(mat, axis, target=None):
 
 
 def log(Storage mat not None, *arguments, **keywords):
-    """log(mat, target=None), or the fork's log(mat, tiny=0, target=None), which is ln(mat + tiny)."""
-    return (forks_log if arguments and is_real(arguments[0]) else upstream_log)(mat, *arguments, **keywords)
+    """Computes ln(mat + tiny), called as log(mat, target=None) or as the Toronto fork's log(mat, tiny=0, target=None).
+    """
+    return (toronto_log if arguments and is_real(arguments[0]) else upstream_log)(mat, *arguments, **keywords)
 
 
 def upstream_log(mat, target=None, *, tiny=0.0):
     return unary(k.LOG, mat, target, tiny)
 
 
-def forks_log(mat, tiny, target=None):
+def toronto_log(mat, tiny, target=None):
     return unary(k.LOG, mat, target, tiny)
 
 
 def log_1_plus_exp(Storage mat not None, target=None, exact=False):
-    """Softplus. It never overflows, and is always exact."""
+    """Computes softplus. It never overflows, and is always exact."""
     return unary(k.SOFTPLUS, mat, target)
 
 
@@ -271,20 +273,20 @@ def lgamma(Storage mat not None, target=None):
 
 
 def soft_threshold(Storage mat not None, alpha, target=None):
-    """sign(mat) * max(0, |mat| - alpha)."""
+    """Computes sign(mat) * max(0, |mat| - alpha)."""
     return binary(k.SOFT_THRESHOLD, mat, alpha, target)
 
 
 def cross_entropy(Storage mat not None, p, target=None, tiny=1e-10):
-    """-mat * ln(p + tiny)."""
+    """Computes -mat * ln(p + tiny)."""
     return binary(k.CROSS_ENTROPY, mat, p, target, tiny)
 
 
 def cross_entropy_bernoulli(Storage mat not None, p, target=None, tiny=1e-10):
-    """-mat * ln(p + tiny) - (1 - mat) * ln(1 - p + tiny)."""
+    """Computes -mat * ln(p + tiny) - (1 - mat) * ln(1 - p + tiny)."""
     return binary(k.BERNOULLI_CROSS_ENTROPY, mat, p, target, tiny)
 
 
 def correct_preds(Storage mat not None, p, target=None, cutoff=0.5):
-    """mat where p >= cutoff, and 1 - mat elsewhere."""
+    """Computes mat where p >= cutoff, and 1 - mat elsewhere."""
     return binary(k.CORRECT, mat, p, target, cutoff)

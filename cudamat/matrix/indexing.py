@@ -1,7 +1,7 @@
-"""Choosing elements, columns and rows. Indices are row vectors of floats, which are truncated.
+"""Selects elements, columns and rows. Indices are row vectors of floats, which are truncated.
 
-An index that is out of range gives NaN where it is read from, and is skipped where it would be written to. One that
-float32 may have rounded is an error.
+An index that is out of range gives NaN in a read, and is skipped in a write. An index that float32 may have rounded is
+an error.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def where(
     condition_mat: CUDAMatrix, if_mat: CUDAMatrix, else_mat: CUDAMatrix, target: CUDAMatrix | None = None
 ) -> CUDAMatrix:
-    """`if_mat` where the condition is not 0, and `else_mat` elsewhere. The default target is the condition."""
+    """Selects `if_mat` where the condition is not 0, and `else_mat` elsewhere. The default target is the condition."""
     out = in_place(condition_mat, target)
     if any(expect(choice, out.shape)._transposed != condition_mat._transposed for choice in (if_mat, else_mat)):
         raise errors.generate_exception(errors.TRANSPOSEDNESS)
@@ -29,19 +29,19 @@ def where(
 
 
 def select_columns(x: CUDAMatrix, indices: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
-    """target[:, j] = x[:, indices[j]]. Negative indices count from the end."""
+    """Sets target[:, j] = x[:, indices[j]]. Negative indices count from the end."""
     return _gather(x, indices, target, wraps=True)
 
 
 def expand(x: CUDAMatrix, expansion_indices: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
-    """As `select_columns`, but negative indices are out of range."""
+    """Works like `select_columns`, but negative indices are out of range."""
     return _gather(x, expansion_indices, target, wraps=False)
 
 
 def expand_and_add(
     x: CUDAMatrix, val: CUDAMatrix, expansion_indices: CUDAMatrix, target: CUDAMatrix | None = None, mult: float = 1.0
 ) -> CUDAMatrix:
-    """x[:, j] + mult * val[:, expansion_indices[j]]."""
+    """Computes x[:, j] + mult * val[:, expansion_indices[j]]."""
     out, indices = in_place(x, target), expect(expansion_indices, (1, x.shape[1]))
     check_given(indices, shape_of(val)[1])
     run("add_gathered_columns", x.shape, x, _as_tall_as(x, val), indices, out, *val.shape, mult)
@@ -49,7 +49,7 @@ def expand_and_add(
 
 
 def set_selected_columns(x: CUDAMatrix, indices: CUDAMatrix, source: CUDAMatrix) -> CUDAMatrix:
-    """x[:, indices[j]] = source[:, j]. Negative indices count from the end. Repeated ones race."""
+    """Sets x[:, indices[j]] = source[:, j]. Negative indices count from the end. Repeated indices race."""
     shape = x.shape[0], _length_of(indices)
     check_given(indices, x.shape[1])
     run("scatter_columns", shape, expect(source, shape), indices, x, *x.shape)
@@ -76,7 +76,7 @@ def shuffle_columns(x: CUDAMatrix, rand_per_indices: CUDAMatrix) -> None:
 def accumulate_columns(
     x: CUDAMatrix, indices: CUDAMatrix, target: CUDAMatrix, mult: float = 1.0, avg: bool = False
 ) -> CUDAMatrix:
-    """target[:, k] = mult * the sum, or the mean, of the columns whose index is k; 0 if there are none."""
+    """Sets target[:, k] to `mult` times the sum or mean of the columns whose index is k, or to 0 if there are none."""
     check_given(expect(indices, (1, x.shape[1])), shape_of(target)[1])
     routine, cost = summing("accumulate_columns", x.shape[1]), 1 + x.shape[1] // 16
     run(routine, _as_tall_as(x, target).shape, x, indices, target, *x.shape, mult, bool(avg), cost=cost)
@@ -84,7 +84,7 @@ def accumulate_columns(
 
 
 def blockify(x: CUDAMatrix, blocksize: int, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """Each block of rows becomes copies of its first."""
+    """Replaces each block of rows with copies of its first row."""
     if operator.index(blocksize) < 1:
         raise errors.dimension_error(f"A block cannot have {blocksize} rows.")
     out = in_place(x, target)

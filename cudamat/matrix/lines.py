@@ -1,4 +1,4 @@
-"""Work along the rows, columns or diagonal of a matrix."""
+"""Implements operations along the rows, columns or diagonal of a matrix."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_diagonal(x: CUDAMatrix, val: CUDAMatrix | float, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """`val` is a number or a vector. Only the target's diagonal is written, here and in `mult_diagonal`."""
+    """Adds a number or a vector to the diagonal. Only the target's diagonal is written, here and in `mult_diagonal`."""
     return _change_diagonal(x, val, target, multiplies=False)
 
 
@@ -34,7 +34,7 @@ def norm_limit(
 
 
 def normalize_backprop(x: CUDAMatrix, val: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """Takes the gradient x back through scaling each row of `val` to length 1."""
+    """Backpropagates the gradient x through the normalization of each row of `val` to length 1."""
     refuse_transposed(x)
     out = in_place(x, target)
     run("unit_rows_gradient", x.shape[::-1], x, expect(val, x.shape), out, *x.shape)
@@ -42,7 +42,7 @@ def normalize_backprop(x: CUDAMatrix, val: CUDAMatrix, target: CUDAMatrix | None
 
 
 def cumsum(x: CUDAMatrix, axis: int, temp: CUDAMatrix | None = None, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """Running sums down the columns. Without a target, the result is new. `temp` is not needed."""
+    """Returns the cumulative sums down the columns, in `target` or a new matrix. `temp` is ignored."""
     if axis != 0:
         raise AssertionError(f"cumsum works along axis 0, not {axis!r}.")
     refuse_transposed(x)

@@ -1,7 +1,7 @@
-"""One step of an LSTM with peepholes. The gates' activations overwrite their inputs.
+"""Implements one step of an LSTM with peepholes. The gates' activations overwrite their inputs.
 
-In the first three functions a case is a row, and a state has six blocks of columns: h, c, i, f, a, o. In those that end
-in 2 a case is a column, and the gates are four blocks of rows. `init` marks a first step, which has no earlier one.
+In the first three functions a sample is a row, and a state has six blocks of columns: h, c, i, f, a, o. In those that
+end in 2, a sample is a column, and the gates are four blocks of rows. `init` marks the first time step.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ def lstm_fprop(
     s_in: CUDAMatrix, s_out: CUDAMatrix, w_dense: CUDAMatrix, w_diag: CUDAMatrix, b: CUDAMatrix, use_relu: bool = False,
     init: bool = False,
 ) -> None:  # fmt: skip
-    """The gates of `s_out` come in holding the input's share, and get the recurrent term and the bias added."""
+    """Runs a step. The gates of `s_out` must hold the input's term, and get the recurrent term and the bias added."""
     before, now = _states([s_in, s_out], w_dense, w_diag, b)
     if not init:
         now.gates.add_dot(before.h, w_dense.T)
@@ -32,7 +32,7 @@ def lstm_bprop(
     s_in: CUDAMatrix, s_out: CUDAMatrix, d_in: CUDAMatrix, d_out: CUDAMatrix, w_dense: CUDAMatrix, w_diag: CUDAMatrix,
     use_relu: bool = False, init: bool = False,
 ) -> None:  # fmt: skip
-    """From the h and c of `d_out`: writes its gates, sets the c of `d_in`, and adds to the h of `d_in`."""
+    """Backpropagates from the h and c of `d_out`: writes its gates and the c of `d_in`, and adds to `d_in`'s h."""
     before, now, d_before, d_now = _states([s_in, s_out, d_in, d_out], w_dense, w_diag)
     previous, d_previous = (None, None) if init else (before.c, d_before.c)
     operands = now.gates, previous, now.c, d_now.c, d_now.h, w_diag, d_now.gates, d_previous, None
@@ -45,7 +45,7 @@ def lstm_outp(
     s_in: CUDAMatrix, s_out: CUDAMatrix, d_out: CUDAMatrix, dw_dense: CUDAMatrix, dw_diag: CUDAMatrix, db: CUDAMatrix,
     init: bool = False,
 ) -> None:  # fmt: skip
-    """Adds the parameters' gradients, summed over the cases."""
+    """Adds the parameters' gradients, summed over the samples."""
     before, now, d_now = _states([s_in, s_out, d_out], dw_dense, dw_diag, db)
     if not init:
         dw_dense.add_dot(d_now.gates.T, before.h)
@@ -55,7 +55,7 @@ def lstm_outp(
 
 
 def lstm_fprop2(gates: CUDAMatrix, cell_prev: CUDAMatrix, cell: CUDAMatrix, output: CUDAMatrix, w: CUDAMatrix) -> None:
-    """`w` holds the peepholes, a column each for i, f and o."""
+    """Runs a step. `w` holds the peephole weights, a column each for i, f and o."""
     layout = _by_columns([gates], [cell, cell_prev, output], w)
     run("lstm_forward", cell.shape, gates, cell_prev, cell, output, w, None, layout, cost=64)
 
@@ -85,17 +85,19 @@ def lstm_bprop2_init(
 
 
 def _states(states: list[CUDAMatrix], dense: CUDAMatrix, *vectors: CUDAMatrix) -> list[_State]:
-    """Checks the shapes of these and of the parameters, and cuts each state into views."""
-    cases, cells = shape_of(states[0])[0], states[0].shape[1] // 6
+    """Checks the shapes of the states and of the parameters, and splits each state into views."""
+    samples, cells = shape_of(states[0])[0], states[0].shape[1] // 6
     for state in states:
-        assert_shape(state, (cases, 6 * cells))
+        assert_shape(state, (samples, 6 * cells))
     assert_shape(dense, (4 * cells, cells))
     for vector, blocks in zip(vectors, (3, 4), strict=False):
         assert_shape(vector, (1, blocks * cells))
     buffers_of(*states, dense, *vectors)
     blocks_and_starts = (1, 0), (1, 1), (4, 2)
     return [
-        _State(*(view_of(state, (cases, blocks * cells), start * cases * cells) for blocks, start in blocks_and_starts))
+        _State(
+            *(view_of(state, (samples, blocks * cells), start * samples * cells) for blocks, start in blocks_and_starts)
+        )
         for state in states
     ]
 
@@ -105,8 +107,8 @@ def _by_rows(state: _State, use_relu: bool) -> tuple[int, ...]:
 
 
 def _by_columns(gates: list[CUDAMatrix], others: list[CUDAMatrix], peepholes: CUDAMatrix) -> tuple[int, ...]:
-    cells, cases = shape_of(others[0])
-    for matrices, shape in ((gates, (4 * cells, cases)), (others, (cells, cases)), ([peepholes], (cells, 3))):
+    cells, samples = shape_of(others[0])
+    for matrices, shape in ((gates, (4 * cells, samples)), (others, (cells, samples)), ([peepholes], (cells, 3))):
         for matrix in matrices:
             assert_shape(matrix, shape)
-    return cells, cases, False, False
+    return cells, samples, False, False

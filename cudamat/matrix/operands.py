@@ -1,4 +1,4 @@
-"""The checks that operations written in Python share, and their way to the routines of kernels/routines."""
+"""Checks the operands of the operations that are written in Python, and passes them to `kernels/routines`."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
 
 Shape = tuple[int, int]
-MAX_FLOAT_TERMS = 1024  # a longer float32 sum drifts
+MAX_FLOAT_TERMS = 1024  # A longer float32 sum drifts.
 
 
 def buffer_of(matrix: Storage) -> Buffer:
-    """Its elements, flat."""
+    """Returns the matrix's elements as a flat buffer."""
     count, buffer = count_of(matrix), matrix._buffer
     if buffer is None:
         raise errors.generate_exception(errors.NOT_ON_DEVICE)
@@ -43,13 +43,13 @@ def count_of(matrix: Storage) -> int:
 
 
 def view_of(matrix: Storage, shape: Shape, start: int = 0) -> CUDAMatrix:
-    """The same memory from element `start` on, under another shape."""
+    """Returns a view of the same memory with another shape, from element `start` on."""
     return storage.matrix_on(buffer_of(matrix).view((math.prod(shape),), None, start), shape)
 
 
-def blank(beside: Storage, shape: Shape) -> CUDAMatrix:
-    """A matrix on the same device, with arbitrary values."""
-    return storage.matrix_on(buffer_of(beside).device.empty((math.prod(shape),), FLOAT32), shape)
+def blank(like: Storage, shape: Shape) -> CUDAMatrix:
+    """Returns an uninitialized matrix on the same device as `like`."""
+    return storage.matrix_on(buffer_of(like).device.empty((math.prod(shape),), FLOAT32), shape)
 
 
 def expect(matrix: CUDAMatrix, shape: Shape) -> CUDAMatrix:
@@ -64,18 +64,18 @@ def expect_count(matrix: Storage, count: int) -> None:
 
 
 def assert_shape(matrix: Storage, shape: Shape) -> None:
-    """Where the original asserted. Unlike `assert`, this holds under `python -O`."""
+    """Raises AssertionError for a wrong shape, where upstream asserts. Unlike `assert`, it works under `python -O`."""
     if shape_of(matrix) != shape:
         raise AssertionError(f"Expected shape {shape}, but got {matrix.shape}.")
 
 
 def in_place(x: CUDAMatrix, target: CUDAMatrix | None) -> CUDAMatrix:
-    """Where the result goes, for an operation that by default overwrites x."""
+    """Returns the output matrix of an operation that overwrites x by default."""
     return expect(x if target is None else target, shape_of(x))
 
 
-def new_or(target: CUDAMatrix | None, beside: Storage, shape: Shape) -> CUDAMatrix:
-    return blank(beside, shape) if target is None else expect(target, shape)
+def new_or(target: CUDAMatrix | None, like: Storage, shape: Shape) -> CUDAMatrix:
+    return blank(like, shape) if target is None else expect(target, shape)
 
 
 def refuse_transposed(matrix: Storage) -> None:
@@ -85,12 +85,12 @@ def refuse_transposed(matrix: Storage) -> None:
 
 
 def summing(routine: str, terms: int) -> str:
-    """Returns the name of the routine's float64 form, if a float32 sum of so many terms would drift."""
+    """Returns the routine's name, or that of its float64 variant if a float32 sum of this many terms would drift."""
     return f"{routine}_in_float64" if terms > MAX_FLOAT_TERMS else routine
 
 
 def run(routine: str, shape: Shape, *arguments: Any, cost: int = 4) -> None:
-    """`routines.run`, with matrices for buffers."""
+    """Calls `routines.run`, with matrices in place of buffers."""
     given = [buffer_of(value) if isinstance(value, Storage) else value for value in arguments]
     _expect_one_device([value for value in given if isinstance(value, Buffer)])
     routines.run(routine, shape, *given, cost=cost)

@@ -1,4 +1,4 @@
-"""Crops, tiles and correlations of images. A crop has NaN where it leaves its image."""
+"""Crops, tiles and correlates images. A crop has NaN where it leaves its image."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def extract_patches_col(
     images: CUDAMatrix, patches: CUDAMatrix, width_offset: CUDAMatrix, height_offset: CUDAMatrix, flip: CUDAMatrix,
     img_width: int, img_height: int, patch_width: int, patch_height: int,
 ) -> None:  # fmt: skip
-    """As `extract_patches`, into columns."""
+    """Works like `extract_patches`, but crops into columns."""
     sizes = img_width, img_height, patch_width, patch_height
     _extract(images, patches, (width_offset, height_offset, flip), sizes, by_rows=False)
 
@@ -33,12 +33,12 @@ def extract_patches_col(
 def generate_translations(
     x: CUDAMatrix, source_w: int, target_w: int, off_x: CUDAMatrix, off_y: CUDAMatrix, target: CUDAMatrix | None = None
 ) -> CUDAMatrix:
-    """Crops each column, a square image of [x][y][channel], at its own offset from the centre."""
+    """Crops each column, a square image of [x][y][channel], at its own offset from the center."""
     side, crop_side = _sides(source_w, target_w)
-    channels, cases = _channels(x, side * side), x.shape[1]
+    channels, samples = _channels(x, side * side), x.shape[1]
     for offsets in (off_x, off_y):
-        expect_count(offsets, cases)
-    out = new_or(target, x, (channels * crop_side**2, cases))
+        expect_count(offsets, samples)
+    out = new_or(target, x, (channels * crop_side**2, samples))
     run("translate", out.shape, x, off_x, off_y, out, side, crop_side, channels, (side - crop_side) // 2, cost=32)
     return out
 
@@ -53,7 +53,7 @@ def capsulify(images: CUDAMatrix, output: CUDAMatrix, image_size: int, crop_size
 
 
 def correlate(mat: CUDAMatrix, kernel: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """With the kernel centred and not flipped, and zeros beyond the edges. Without a target, the result is new."""
+    """Returns the correlation, in `target` or a new matrix. The kernel is centered, and the padding is zeros."""
     if any(side % 2 == 0 or side > extent for side, extent in zip(shape_of(kernel), shape_of(mat), strict=True)):
         raise errors.dimension_error(f"The sides of the kernel, {kernel.shape}, must be odd and within {mat.shape}.")
     out = new_or(target, mat, mat.shape)
@@ -65,14 +65,14 @@ def _extract(
     images: CUDAMatrix, patches: CUDAMatrix, choices: tuple[CUDAMatrix, ...], sizes: tuple[int, ...], by_rows: bool
 ) -> None:
     width, height, patch_width, patch_height = _sides(*sizes)
-    channels, cases = _channels(images, width * height), images.shape[1]
+    channels, samples = _channels(images, width * height), images.shape[1]
     for choice in choices:
-        expect_count(choice, cases)
+        expect_count(choice, samples)
     for offsets, side in zip(choices, (width, height), strict=False):
         float_indices.check_given(offsets, side)
     values = patch_width * patch_height * channels
     shape, cropping = (
-        (cases, values) if by_rows else (values, cases),
+        (samples, values) if by_rows else (values, samples),
         (width, height, channels, patch_width, patch_height),
     )
     run("extract_patches", shape, images, *choices, expect(patches, shape), cropping, by_rows, cost=32)

@@ -1,4 +1,7 @@
-"""Softmax and its losses. A case is a column, with labels (1, n), or in the `_row_major` forms a row, with (m, 1)."""
+"""Implements softmax and its losses.
+
+A sample is a column, with labels (1, n). In the `_row_major` forms a sample is a row, with labels (m, 1).
+"""
 
 from __future__ import annotations
 
@@ -26,20 +29,20 @@ def apply_softmax(x: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix
 def apply_softmax_row_major(
     x: CUDAMatrix, target: CUDAMatrix | None = None, num_slices: int | None = None
 ) -> CUDAMatrix:
-    """With `num_slices`, the elements are read as a matrix of so many columns."""
+    """Computes each row's softmax. With `num_slices`, the elements are read as a matrix with that many columns."""
     refuse_transposed(x)
-    (cases, classes), out = x.shape, _output(x, target)
+    (samples, classes), out = x.shape, _output(x, target)
     if num_slices is not None:
         classes = operator.index(num_slices)
         if classes < 1 or count_of(x) % classes:
-            raise errors.dimension_error(f"A matrix of shape {x.shape} cannot be cut into {classes} slices.")
-        cases = count_of(x) // classes
-    run("softmax", (classes, cases), x, out, (classes, 1, cases), cost=32)
+            raise errors.dimension_error(f"A matrix of shape {x.shape} cannot be split into {classes} slices.")
+        samples = count_of(x) // classes
+    run("softmax", (classes, samples), x, out, (classes, 1, samples), cost=32)
     return out
 
 
 def apply_softmax_grad(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """x - onehot(labels)."""
+    """Computes x - onehot(labels)."""
     return _gradient(x, labels, target, by_rows=False)
 
 
@@ -48,7 +51,7 @@ def apply_softmax_grad_row_major(x: CUDAMatrix, labels: CUDAMatrix, target: CUDA
 
 
 def get_softmax_cross_entropy(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix, tiny: float = 1e-10) -> CUDAMatrix:
-    """-ln(x[label] + tiny) for each case, and NaN for a label that is no class."""
+    """Computes -ln(x[label] + tiny) for each sample, and NaN for a label that is out of range."""
     return _cross_entropy(x, labels, target, tiny, by_rows=False)
 
 
@@ -59,7 +62,7 @@ def get_softmax_cross_entropy_row_major(
 
 
 def get_softmax_correct(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
-    """1 for each case whose `argmax` is its label."""
+    """Writes 1 for each sample whose `argmax` is its label, and 0 for the others."""
     return _correct(x, labels, target, by_rows=False)
 
 
@@ -68,7 +71,7 @@ def get_softmax_correct_row_major(x: CUDAMatrix, labels: CUDAMatrix, target: CUD
 
 
 def choose_max(x: CUDAMatrix, axis: int, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """1 at each column's `argmax`, and 0 elsewhere."""
+    """Writes 1 at each column's `argmax`, and 0 elsewhere."""
     if axis != 0:
         raise AssertionError(f"choose_max works along axis 0, not {axis!r}.")
     out = in_place(x, target)
@@ -88,9 +91,9 @@ def _output(x: CUDAMatrix, target: CUDAMatrix | None) -> CUDAMatrix:
     return out
 
 
-def _check(x: CUDAMatrix, by_rows: bool, labels: CUDAMatrix, *per_case: CUDAMatrix) -> None:
+def _check(x: CUDAMatrix, by_rows: bool, labels: CUDAMatrix, *per_sample: CUDAMatrix) -> None:
     refuse_transposed(x)
-    for vector in (labels, *per_case):
+    for vector in (labels, *per_sample):
         assert_shape(vector, (x.shape[0], 1) if by_rows else (1, x.shape[1]))
     float_indices.check_given(labels, x.shape[by_rows])
 

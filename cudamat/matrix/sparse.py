@@ -1,4 +1,4 @@
-"""Sparse matrices, for products with dense ones."""
+"""Implements sparse matrices, for matmuls with dense ones."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from cudamat.runtime.work import refuse_while_recording
 
 
 class SparseCUDAMatrix:
-    """A SciPy CSR matrix on the device. `scipy_array` is its float32 copy on the host."""
+    """Holds a SciPy CSR matrix on the device. `scipy_array` is its float32 copy on the host."""
 
     def __init__(self, array: Any, copy_to_device: bool = True, copy_on_host: bool = True) -> None:
         if getattr(array, "format", None) != "csr" or array.ndim != 2:
@@ -26,7 +26,7 @@ class SparseCUDAMatrix:
 
     @property
     def size(self) -> tuple[int, int]:
-        """The shape, as in the original: not a count."""
+        """Returns the shape, and not the number of elements, as Toronto's fork does."""
         return self._shape
 
     shape = size
@@ -49,7 +49,7 @@ class SparseCUDAMatrix:
 def sparse_dot(
     sparse_mat: SparseCUDAMatrix, dense_mat: CUDAMatrix, mult: float = 1.0, target: CUDAMatrix | None = None
 ) -> CUDAMatrix:
-    """mult * sparse_mat * dense_mat, in `target` or a new matrix."""
+    """Returns mult * sparse_mat * dense_mat, in `target` or a new matrix."""
     if not isinstance(sparse_mat, SparseCUDAMatrix):
         raise TypeError(f"Expected a SparseCUDAMatrix, but got {type(sparse_mat).__name__}.")
     if not sparse_mat._buffers:

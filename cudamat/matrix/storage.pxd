@@ -7,21 +7,21 @@ cdef class Storage:
     cdef object __weakref__
     cdef Device device
     cdef readonly Buffer _buffer
-    cdef public Buffer _lent  # outlives free_device_memory, for borrowers that hold only the matrix
+    cdef public Buffer _lent  # Outlives free_device_memory, for borrowers that hold only the matrix.
     cdef readonly bint _transposed
     cdef i64 rows, columns
     cdef bint host_is_transposed
-    cdef public dict _host_fields  # see Fields
-    cdef public tuple _shape4d  # None until it is set, or the shape changes
+    cdef public dict _host_fields  # See Fields.
+    cdef public tuple _shape4d  # None until it is set, or the shape changes.
     cdef float* data(self) except NULL
     cdef Storage blank(self, i64 rows, i64 columns)
     cdef Storage view(self, i64 start, i64 rows, i64 columns)
     cdef Storage duplicate(self)
-    cdef Storage apart_from(self, Storage target)
+    cdef Storage copy_if_overlapping(self, Storage target)
     cdef Storage as_target(self, target, i64 rows, i64 columns)
     cdef expect(self, Storage other, i64 rows, i64 columns)
     cdef refuse_transposed(self)
-    cdef i64 room(self) noexcept
+    cdef i64 capacity(self) noexcept
     cdef oriented(self, host)
     cdef change_shape(self, i64 rows, i64 columns)
     cdef bind(self, array, bint transpose, bint copy)

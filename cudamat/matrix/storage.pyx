@@ -1,6 +1,6 @@
 # cython: binding=False, embedsignature=True, embedsignature.format=clinic, auto_pickle=False
 # With Cython's own binding, a method that is called through its class would not check the type of `self`.
-"""The half of CUDAMatrix that holds numbers: shape, device memory, the host copy, and views."""
+"""Defines the base of `CUDAMatrix` that holds the data: shape, device memory, the host copy, and views."""
 
 from cudamat.kernels.arguments cimport Block, i64
 from cudamat.ops cimport matrices
@@ -18,7 +18,7 @@ from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.work import refuse_while_recording
 
 cdef Device chosen = None
-matrix_class = None  # CUDAMatrix, once that is defined
+matrix_class = None  # This is set to CUDAMatrix once that is defined.
 
 
 cdef Device current_device():
@@ -29,14 +29,14 @@ cdef Device current_device():
 
 
 def use_device(Device device=None):
-    """Makes `device`, if given, the home of new matrices. Returns their home."""
+    """Makes `device`, if given, the device of new matrices. Returns the device of new matrices."""
     global chosen
     chosen = chosen if device is None else device
     return current_device()
 
 
 cpdef Storage matrix_on(Buffer buffer, shape):
-    """A matrix whose elements are those of a flat buffer."""
+    """Returns a matrix whose elements are those of a flat buffer."""
     cdef Storage result = matrix_class.__new__(matrix_class)
     result._buffer, result.device = buffer, buffer.device
     result.rows, result.columns = shape
@@ -53,7 +53,7 @@ def as_shape4d(shape):
 
 
 def reformat(array, copy=True):
-    """`array` as float32 in Fortran order. With `copy=False` it is copied only if it must be."""
+    """Returns `array` as float32 in Fortran order. With `copy=False` it is copied only if necessary."""
     return (np.array if copy else np.asarray)(array, dtype=np.float32, order="F")
 
 
@@ -64,8 +64,8 @@ cdef class Storage:
         return <float*>self._buffer.pointer()
 
     cdef Storage blank(self, i64 rows, i64 columns):
-        """A matrix on the same device, with arbitrary values."""
-        if (rows | columns) >> 27:  # their product might overflow
+        """Returns an uninitialized matrix on the same device."""
+        if (rows | columns) >> 27:  # The number of elements might overflow.
             return matrix_on(self.device.empty((<object>rows * columns,), FLOAT32), (rows, columns))
         return matrix_on(self.device.floats(rows * columns), (rows, columns))
 
@@ -77,13 +77,13 @@ cdef class Storage:
 
     cdef Storage duplicate(self):
         cdef Storage result = self.blank(self.rows, self.columns)
-        held = self._buffer  # other threads run while a kernel compiles
+        held = self._buffer  # Other threads run while a kernel compiles.
         matrices.copy(self.device, self.data(), result.data(), self.rows * self.columns)
         result._transposed, result._shape4d = self._transposed, self._shape4d
         return result
 
-    cdef Storage apart_from(self, Storage target):
-        """This matrix or, if writing `target` would change it, a copy."""
+    cdef Storage copy_if_overlapping(self, Storage target):
+        """Returns this matrix or, if it overlaps `target`, a copy."""
         cdef float* own = self.data()
         cdef float* other = target.data()
         if own < other + target.rows * target.columns and other < own + self.rows * self.columns:
@@ -91,7 +91,7 @@ cdef class Storage:
         return self
 
     cdef Storage as_target(self, target, i64 rows, i64 columns):
-        """`target` if it has this shape; a new matrix if it is None."""
+        """Returns `target` after checking that it has this shape, or a new matrix if it is None."""
         if target is None:
             return self.blank(rows, columns)
         self.expect(target, rows, columns)
@@ -122,17 +122,18 @@ cdef class Storage:
         self.rows, self.columns = array.shape[::-1] if transpose else array.shape
         self.host_is_transposed = transpose
 
-    cdef i64 room(self) noexcept:
-        """The elements that its memory holds: more than it has, if `set_shape` or `overwrite` has shrunk it."""
+    cdef i64 capacity(self) noexcept:
+        """Returns how many elements its memory holds, which exceeds its size if `set_shape` or `overwrite` shrank it.
+        """
         return self.rows * self.columns if self._buffer is None else self._buffer.length
 
     cdef oriented(self, host):
-        """A view of a host copy whose Fortran order is the matrix's. Programs may have bound any array as that."""
-        is_turned = host.shape != self.shape or (self.host_is_transposed and self.rows == self.columns)
-        return host.T if is_turned and host.flags.c_contiguous else host
+        """Returns a view of a host copy whose Fortran order is the matrix's. A program may have bound any array."""
+        is_transposed = host.shape != self.shape or (self.host_is_transposed and self.rows == self.columns)
+        return host.T if is_transposed and host.flags.c_contiguous else host
 
     cdef change_shape(self, i64 rows, i64 columns):
-        """`shape4d` stays as it is, and a host copy of the same size follows."""
+        """Changes the shape, and that of a host copy of the same size. `shape4d` is unchanged."""
         self._shape4d = self.shape4d
         host = getattr(self, "numpy_array", None)
         if host is not None and host.size in (rows * columns, self.rows * self.columns):
@@ -147,7 +148,7 @@ cdef class Storage:
 
     @property
     def size(self):
-        """The shape, as in the original: not a count."""
+        """Returns the shape, and not the number of elements, as upstream cudamat does."""
         return Size(self)
 
     @property
@@ -160,7 +161,7 @@ cdef class Storage:
 
     @property
     def shape4d(self):
-        """(cases, width, height, channels), for the convolution modules."""
+        """Returns (samples, width, height, channels), for the convolution modules."""
         return self._shape4d or (self.rows, 1, 1, self.columns)
 
     def set_shape4d(self, shape):
@@ -172,13 +173,13 @@ cdef class Storage:
 
     @property
     def T(self):
-        """The same memory, read as the transpose by products and sums."""
+        """Returns a view that matmuls and sums read as the transpose."""
         cdef TransposedCUDAMatrix result = TransposedCUDAMatrix.__new__(TransposedCUDAMatrix)
         result.parent = self
         return result
 
     def set_trans(self, is_trans):
-        """Marks this matrix itself as transposed, for products and sums."""
+        """Marks this matrix itself as transposed, for matmuls and sums."""
         self._transposed = bool(is_trans)
 
     def copy_to_device(self):
@@ -186,16 +187,16 @@ cdef class Storage:
         if self.device.tapes:
             refuse_while_recording(self.device, "upload a matrix")
         host, count = np.asarray(self.numpy_array, np.float32), self.rows * self.columns
-        if host.size not in (count, self.room()):
+        if host.size not in (count, self.capacity()):
             raise errors.dimension_error(f"numpy_array has shape {host.shape}, and the matrix {self.shape}.")
         if self._buffer is None:
             self._buffer = self.device.empty((count,), FLOAT32)
-        buffer = self._buffer  # held, as other threads run during the copy
+        buffer = self._buffer  # This keeps the memory alive, as other threads run during the copy.
         if count:
             self.device.copy_in(buffer.address, self.oriented(host).ravel("F")[:count])
 
     def copy_to_host(self):
-        """Downloads into `numpy_array`, which is made on first use and overwritten after."""
+        """Downloads into `numpy_array`, which is created on first use and overwritten afterward."""
         if self.device.tapes:
             refuse_while_recording(self.device, "read a matrix, or a number computed from one,")
         self.data()
@@ -205,13 +206,13 @@ cdef class Storage:
             host = self.numpy_array = np.empty(self.shape, np.float32, "F")
             self.host_is_transposed = False
         host = self.oriented(host)
-        landing = host if host.flags.f_contiguous and host.dtype == np.float32 else np.empty(
+        destination = host if host.flags.f_contiguous and host.dtype == np.float32 else np.empty(
             host.shape, np.float32, "F"
         )
         if host.size:
-            self.device.copy_out(landing, buffer.address)
-        if landing is not host:
-            host[...] = landing
+            self.device.copy_out(destination, buffer.address)
+        if destination is not host:
+            host[...] = destination
 
     def asarray(self):
         """Downloads, and returns `numpy_array` itself: the next download changes it."""
@@ -219,14 +220,14 @@ cdef class Storage:
         return self.numpy_array
 
     def free_device_memory(self):
-        """Gives the memory up now, or when the last view of it goes. Does nothing to a view."""
+        """Frees the memory now, or when its last view is deleted. Does nothing to a view."""
         if not hasattr(self, "sliceof"):
             if self._has_longer_host():
                 self.numpy_array, self.host_is_transposed = self._host_values(), False
             self._buffer = None
 
     def reshape(self, shape):
-        """In place and in Fortran order, moving nothing. One side may be -1."""
+        """Reshapes in place and in Fortran order, without moving data. One side may be -1."""
         rows, columns = map(operator.index, shape)
         count = self.rows * self.columns
         if min(rows, columns) == -1 and max(rows, columns) > 0:
@@ -238,10 +239,10 @@ cdef class Storage:
         return self
 
     def set_shape(self, shape):
-        """As `reshape`, to any shape that fits the matrix's memory."""
+        """Works like `reshape`, for any shape that fits the matrix's memory."""
         rows, columns = map(operator.index, shape)
-        if min(rows, columns) < 0 or rows * columns > self.room():
-            raise errors.dimension_error(f"Memory for {self.room()} elements cannot hold shape {shape}.")
+        if min(rows, columns) < 0 or rows * columns > self.capacity():
+            raise errors.dimension_error(f"Memory for {self.capacity()} elements cannot hold shape {shape}.")
         self.change_shape(rows, columns)
         return self
 
@@ -257,8 +258,8 @@ cdef class Storage:
             self.copy_to_device()
 
     def _has_longer_host(self):
-        """From before `set_shape` shrank it."""
-        return hasattr(self, "numpy_array") and np.size(self.numpy_array) == self.room() > self.rows * self.columns
+        """Returns whether the host copy still has the size from before `set_shape` shrank the matrix."""
+        return hasattr(self, "numpy_array") and np.size(self.numpy_array) == self.capacity() > self.rows * self.columns
 
     def _host_values(self):
         host = self.oriented(self.numpy_array)
@@ -285,13 +286,13 @@ cdef class Storage:
         return result
 
     def col_slice(self, i64 first_col, i64 last_col):
-        """A view of columns [first_col, last_col)."""
+        """Returns a view of columns [first_col, last_col)."""
         self.refuse_transposed()
         check_range(first_col, last_col, self.columns)
         return self.view(first_col * self.rows, self.rows, last_col - first_col)
 
     def slice(self, i64 first_col, i64 last_col, include_host=False):
-        """A view of columns [first_col, last_col); of a column vector, those rows."""
+        """Returns a view of columns [first_col, last_col) or, for a column vector, of those rows."""
         cdef bint by_rows = self.columns == 1 and self.rows > 1
         if by_rows:
             self.refuse_transposed()
@@ -303,9 +304,9 @@ cdef class Storage:
         return result
 
     def get_row_slice(self, i64 start, i64 end, target=None):
-        """A copy of rows [start, end)."""
+        """Returns a copy of rows [start, end)."""
         check_range(start, end, self.rows)
-        cdef Storage out = self.as_target(target, end - start, self.columns), source = self.apart_from(out)
+        cdef Storage out = self.as_target(target, end - start, self.columns), source = self.copy_if_overlapping(out)
         held = source._buffer, out._buffer
         matrices.copy_block(
             self.device, Block(source.data() + start, out.data(), self.rows, out.rows, out.rows, out.columns, False)
@@ -315,7 +316,7 @@ cdef class Storage:
     def set_row_slice(self, i64 start, i64 end, Storage mat):
         check_range(start, end, self.rows)
         self.expect(mat, end - start, self.columns)
-        mat = mat.apart_from(self)
+        mat = mat.copy_if_overlapping(self)
         held = mat._buffer, self._buffer
         matrices.copy_block(
             self.device, Block(mat.data(), self.data() + start, mat.rows, self.rows, mat.rows, mat.columns, False)
@@ -323,8 +324,8 @@ cdef class Storage:
         return self
 
     def transpose(self, target=None):
-        """A transposed copy."""
-        cdef Storage out = self.as_target(target, self.columns, self.rows), source = self.apart_from(out)
+        """Returns a transposed copy."""
+        cdef Storage out = self.as_target(target, self.columns, self.rows), source = self.copy_if_overlapping(out)
         held = source._buffer, out._buffer
         matrices.copy_block(
             self.device, Block(source.data(), out.data(), self.rows, out.rows, self.rows, self.columns, True)
@@ -333,7 +334,7 @@ cdef class Storage:
 
 
 cdef class TransposedCUDAMatrix:
-    """What `matrix.T` gives. It follows its matrix's shape, and keeps it alive."""
+    """Represents `matrix.T`. It follows its matrix's shape, and keeps that matrix alive."""
 
     def __init__(self):
         raise TypeError("Use the attribute T of a CUDAMatrix.")
@@ -347,7 +348,7 @@ cdef class TransposedCUDAMatrix:
         return Pointer(self.mat)
 
     def __matmul__(self, other):
-        return matrix_class._product(self, other)
+        return matrix_class._matmul(self, other)
 
 
 cdef check_range(i64 first, i64 last, i64 size):

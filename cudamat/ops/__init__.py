@@ -1,5 +1,5 @@
-"""Operations on buffers, a module per family, for both back ends. Internal: it may change between releases.
+"""Implements ops on buffers for both back ends, with a module per family. It is internal, and may change.
 
-An op checks shapes once and picks a kernel. The network ops return launches, to be run many times or put into a
-Program; those in `matrices`, `routines` and `normalisation` take their sizes at run time, and submit their work.
+An op checks shapes once and picks a kernel. The network ops return launches, which can run many times or go into a
+`Program`. The ops in `matrices`, `routines` and `local_norm` take their sizes at run time, and submit their work.
 """

@@ -1,14 +1,15 @@
-"""Adder layers (Chen et al., 2020): minus the L1 distance between each patch and each filter. Padding counts as zeros.
+"""Implements adder layers (Chen et al., 2020): minus the L1 distance between each patch and each filter.
 
-Both gradients are the paper's surrogates. Filters are laid out as a convolution's, and are always float32.
+Padding counts as zeros. Both gradients are the paper's surrogates. Filters have a convolution's layout, and are always
+float32.
 """
 
 from cudamat.cpu import loops
 from cudamat.ops import conv
-from cudamat.ops.conv_gemm import Mode, Patches, Product
+from cudamat.ops.conv_gemm import Gemm, Im2col, Mode
 from cudamat.ops.epilogue import PLAIN, Epilogue, pointwise
 from cudamat.ops.images import Window, ceil_div, check_images, images, pixels_of
-from cudamat.ops.sums import sum_parts
+from cudamat.ops.sums import reduce_partials
 from cudamat.ops.target import Target
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
@@ -18,7 +19,7 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 from cudamat.runtime.tuning import choose
 
-THREADS, MOST_COLUMNS, STAGED_DEPTH = 128, 16, 576
+THREADS, MAX_COLUMNS, STAGED_DEPTH = 128, 16, 576
 
 
 def forward(x: Buffer, filters: Buffer, y: Buffer, window: Window, epilogue: Epilogue = PLAIN) -> list[Launch]:
@@ -26,14 +27,14 @@ def forward(x: Buffer, filters: Buffer, y: Buffer, window: Window, epilogue: Epi
     epilogue.check("adder", y)
     if not y.device.is_gpu:
         return [HostLaunch(loops.adder_forward, (x, filters, y, window, epilogue), [y])]
-    patches = Patches(x, (y.shape[1], y.shape[2]), window.size, window.stride, (-window.padding[0], -window.padding[1]))
-    return _launches(Product(Mode.FORWARD, patches, filters, Target(y, pixels_of(y), y.pitch, epilogue)), None)
+    im2col = Im2col(x, (y.shape[1], y.shape[2]), window.size, window.stride, (-window.padding[0], -window.padding[1]))
+    return _launches(Gemm(Mode.FORWARD, im2col, filters, Target(y, pixels_of(y), y.pitch, epilogue)), None)
 
 
 def input_gradient(
     x: Buffer, dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epilogue: Epilogue = PLAIN
 ) -> list[Launch]:
-    """The sum of dy * clip(filter - x, -1, 1)."""
+    """Writes the sum of dy * clip(filter - x, -1, 1) to `dx`."""
     _check(x, filters, dy, window)
     check_images("adder", dy, dtype=x.dtype)
     check_images("adder", dx, x.shape, x.dtype)
@@ -42,29 +43,30 @@ def input_gradient(
         return [HostLaunch(loops.adder_input_gradient, (x, dy, filters, dx, window, epilogue), [dx])]
     return [
         launch
-        for product in conv.phase_gradients(dy, filters, dx, window, epilogue)
-        for launch in (_launches(product, x) if product.patches.taps else sum_parts(None, 0, product.target))
+        for gemm in conv.phase_gradients(dy, filters, dx, window, epilogue)
+        for launch in (_launches(gemm, x) if gemm.im2col.taps else reduce_partials(None, 0, gemm.target))
     ]
 
 
 def weight_gradient(
     x: Buffer, dy: Buffer, filters: Buffer, dw: Buffer, window: Window, scale: float = 1.0
 ) -> list[Launch]:
-    """`scale` times the sum of dy * (x - filter): a convolution's weight gradient, less the filter times dy's sum.
+    """Writes `scale` times the sum of dy * (x - filter) to `dw`.
 
-    Those two cancel where x and the filter are far from 0. Sums have 16 bits to spare over 16-bit operands, and
-    float32 ones are first centred on the first pixel.
+    That is a convolution's weight gradient, minus the filter times the sum of dy. Those two terms cancel where x and
+    the filter are far from 0. Float32 sums have 16 bits to spare over 16-bit operands, and float32 operands are first
+    centered on the first pixel.
     """
     _check(x, filters, dy, window)
     check_images("adder", dw, filters.shape, FLOAT32)
     device, launches, pivot = x.device, list[Launch](), None
-    products, dy_sums = images(device, dw.shape, FLOAT32), images(device, (1, *dy.shape[1:]), FLOAT32)
+    conv_dw, dy_sums = images(device, dw.shape, FLOAT32), images(device, (1, *dy.shape[1:]), FLOAT32)
     if x.dtype is FLOAT32:
-        pivot, centred = x.view((1, 1, 1, x.shape[3]), x.pitch), images(device, x.shape, FLOAT32)
-        launches, x = pointwise(x, centred, Epilogue(scale=-1, bias=pivot)), centred
-    launches += conv.weight_gradient(x, dy, products, window) + conv.bias_gradient(dy, dy_sums)
+        pivot, centered = x.view((1, 1, 1, x.shape[3]), x.pitch), images(device, x.shape, FLOAT32)
+        launches, x = pointwise(x, centered, Epilogue(scale=-1, bias=pivot)), centered
+    launches += conv.weight_gradient(x, dy, conv_dw, window) + conv.bias_gradient(dy, dy_sums)
     sizes = *x.shape[1:3], *dy.shape[1:3], *window.size, *window.stride, *window.padding, x.shape[3], x.pitch, dy.pitch
-    fields = *sizes, products, dy_sums, filters, pivot, dw
+    fields = *sizes, conv_dw, dy_sums, filters, pivot, dw
     if not device.is_gpu:
         return [*launches, HostLaunch(loops.adder_correction, (fields, scale), [dw])]
     kernel = specialise("adder_correction", THREADS=THREADS, SCALE=float(scale))
@@ -79,30 +81,32 @@ def _check(x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:
     check_images("adder", y, (x.shape[0], *window.positions(*x.shape[1:3]), filters.shape[0]))
 
 
-def _launches(product: Product, x: Buffer | None) -> list[Launch]:
-    """More rows for each thread share more of the filters' loads, as long as every multiprocessor has its blocks."""
-    image, target, gpu = product.patches.image, product.target, product.other.device
+def _launches(gemm: Gemm, x: Buffer | None) -> list[Launch]:
+    """Picks the rows per thread. More rows reuse more filter loads, but every multiprocessor must still get blocks."""
+    image, target, gpu = gemm.im2col.image, gemm.target, gemm.other.device
     assert isinstance(gpu, Gpu)
-    columns, vector = min(target.columns, MOST_COLUMNS), 4 if image.pitch % 8 else 8
-    sizes = {"BN": columns, "SPLITS": 1, "STAGE": min(product.patches.taps * image.pitch, STAGED_DEPTH) // vector}
+    columns, vector = min(target.columns, MAX_COLUMNS), 4 if image.pitch % 8 else 8
+    sizes = {"BN": columns, "SPLITS": 1, "STAGE": min(gemm.im2col.taps * image.pitch, STAGED_DEPTH) // vector}
 
-    def blocks(each: int) -> int:
-        return ceil_div(target.rows, each * THREADS) * ceil_div(target.columns, columns)
+    def blocks(thread_rows: int) -> int:
+        return ceil_div(target.rows, thread_rows * THREADS) * ceil_div(target.columns, columns)
 
-    def way(each: int) -> list[Launch]:
+    def candidate(thread_rows: int) -> list[Launch]:
         kernel = specialise(
             "adder",
             THREADS=THREADS,
-            EACH=each,
-            BM=each * THREADS,
-            RESIDENT_BLOCKS=2 if x and each == 4 else 4,
+            EACH=thread_rows,
+            BM=thread_rows * THREADS,
+            RESIDENT_BLOCKS=2 if x and thread_rows == 4 else 4,
             CLIPS_EXACTLY=image.dtype is FLOAT32,
             **sizes,
-            **product.constants(),
+            **gemm.constants(),
         )
-        launch = KernelLaunch(kernel, blocks(each), THREADS, (image, product.other, x, target.argument()), [target.out])
-        launch.flops = product.flops
+        launch = KernelLaunch(
+            kernel, blocks(thread_rows), THREADS, (image, gemm.other, x, target.argument()), [target.out]
+        )
+        launch.flops = gemm.flops
         return [launch]
 
-    counts = [each for each in (4, 2) if blocks(each) >= 1.9 * gpu.chip.multiprocessors] + [1]
-    return way(counts[choose(("adder", gpu.chip, product.constants()), len(counts), lambda i: way(counts[i]))])
+    counts = [thread_rows for thread_rows in (4, 2) if blocks(thread_rows) >= 1.9 * gpu.chip.multiprocessors] + [1]
+    return candidate(counts[choose(("adder", gpu.chip, gemm.constants()), len(counts), lambda i: candidate(counts[i]))])

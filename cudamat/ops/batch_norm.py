@@ -1,4 +1,7 @@
-"""Batch norm. Each pass makes a table of coefficients per channel, which `affine` then applies. See `batch_norm.h`."""
+"""Implements batch norm. Each pass computes a table of per-channel coefficients, which `affine` then applies.
+
+See `batch_norm.h` for the arithmetic.
+"""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -15,19 +18,20 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 TABLE_ROWS = 4
-LOADS_IN_FLIGHT = 4  # per thread
+LOADS_IN_FLIGHT = 4  # Per thread.
 
 
 class Pass(IntEnum):
-    MEASURE = 0
-    RECALL = 1
-    MEASURE_GRADIENT = 2
+    TRAINING = 0
+    INFERENCE = 1
+    BACKWARD = 2
 
 
 class BatchNorm(NamedTuple):
-    """The buffers are float32 (1, 1, 1, channels). Each step keeps the share `kept` of the running ones.
+    """Holds batch norm's parameters and running statistics, each a float32 (1, 1, 1, channels).
 
-    The spread is the unbiased variance if `standard`, and else the root of epsilon plus the biased one.
+    Each step keeps the fraction `kept` of the running statistics. `running_spread` is the unbiased variance if
+    `standard`, and otherwise the square root of epsilon plus the biased variance.
     """
 
     gamma: Buffer
@@ -39,8 +43,8 @@ class BatchNorm(NamedTuple):
     standard: bool
 
 
-class _Normalisation(NamedTuple):
-    """The C struct."""
+class _Settings(NamedTuple):
+    """Mirrors the settings struct of `batch_norm.h`."""
 
     kind: Pass
     standard: bool = False
@@ -51,21 +55,25 @@ class _Normalisation(NamedTuple):
 
 
 def table_for(x: Buffer) -> Buffer:
+    """Returns a temporary for the coefficients of x's channels."""
     return images(x.device, (1, 1, TABLE_ROWS, x.shape[3]), FLOAT32)
 
 
 def measure(x: Buffer, norm: BatchNorm, table: Buffer, parts: Buffer | None = None) -> list[Launch]:
-    """From the batch, which also moves the running statistics. `parts` is from x's ChannelSums, if those were made."""
+    """Fills `table` from the batch's statistics, and updates the running statistics.
+
+    `parts` holds the partial sums of x's `ChannelSums`, if the op that wrote x computed them.
+    """
     if pixels_of(x) < 2:
-        raise ShapeError("batch norm needs two or more values of each channel to train on; raise batch_size.")
-    how = _Normalisation(Pass.MEASURE, norm.standard, pixels_of(x), norm.epsilon, norm.kept)
-    return _settle(how, x, None, parts, norm[:4], (table, norm.running_mean, norm.running_spread))
+        raise ShapeError("batch norm needs two or more values of thread_pixels channel to train on; raise batch_size.")
+    settings = _Settings(Pass.TRAINING, norm.standard, pixels_of(x), norm.epsilon, norm.kept)
+    return _finalize(settings, x, None, parts, norm[:4], (table, norm.running_mean, norm.running_spread))
 
 
 def recall(norm: BatchNorm, table: Buffer) -> list[Launch]:
-    """From the running statistics."""
-    how = _Normalisation(Pass.RECALL, norm.standard, epsilon=norm.epsilon)
-    return _settle(how, None, None, None, norm[:4], (table, None, None))
+    """Fills `table` from the running statistics."""
+    settings = _Settings(Pass.INFERENCE, norm.standard, epsilon=norm.epsilon)
+    return _finalize(settings, None, None, None, norm[:4], (table, None, None))
 
 
 def measure_gradient(
@@ -77,9 +85,9 @@ def measure_gradient(
     scale: float,
     parts: Buffer | None = None,
 ) -> list[Launch]:
-    """Writes `scale` times the `gradients` of gamma and beta, and the table with which dx = affine(dy, second=x).
+    """Writes `scale` times the `gradients` of gamma and beta, and the table for dx = affine(dy, second=x).
 
-    A GPU needs no `dy` if it has the `parts` of its sums.
+    A GPU needs no `dy` if `parts` holds its partial sums.
     """
     assert dy or parts
     check_images("batch norm", dy or x, x.shape)
@@ -87,8 +95,8 @@ def measure_gradient(
     scales, _, means, inverses = (
         forward_table.view((1, 1, 1, x.shape[3]), x.pitch, row * x.pitch) for row in range(TABLE_ROWS)
     )
-    how = _Normalisation(Pass.MEASURE_GRADIENT, values=pixels_of(x), gradient_scale=scale)
-    return _settle(how, x, dy, parts, (scales, means, inverses, inverses), (table, *gradients))
+    settings = _Settings(Pass.BACKWARD, values=pixels_of(x), gradient_scale=scale)
+    return _finalize(settings, x, dy, parts, (scales, means, inverses, inverses), (table, *gradients))
 
 
 def affine(
@@ -99,7 +107,10 @@ def affine(
     second: Buffer | None = None,
     signs: Buffer | None = None,
 ) -> list[Launch]:
-    """out = epilogue(scale * x + shift + second_scale * second). `signs` notes which results are positive."""
+    """Computes out = epilogue(scale * x + shift + second_scale * second).
+
+    `signs` gets a bit mask of the positive results.
+    """
     for operand in filter(None, (x, second)):
         check_images("batch norm", operand, out.shape)
     check_images("batch norm", table, (1, 1, TABLE_ROWS, out.shape[3]), FLOAT32)
@@ -111,8 +122,8 @@ def affine(
         return [HostLaunch(loops.affine, (x, second, table, out, epilogue), [out])]
     vector = vector_width(x, out)
     across, down, columns = block_shape(out.pitch // vector, THREADS)
-    each = max(min(pixels_of(out) // down * columns // (3 * gpu.chip.multiprocessors), LOADS_IN_FLIGHT), 1)
-    each = 1 << each.bit_length() - 1
+    thread_pixels = max(min(pixels_of(out) // down * columns // (3 * gpu.chip.multiprocessors), LOADS_IN_FLIGHT), 1)
+    thread_pixels = 1 << thread_pixels.bit_length() - 1
     kernel = specialise(
         "affine",
         In=x.dtype,
@@ -121,17 +132,17 @@ def affine(
         PIXELS=pixels_of(out),
         ACROSS=across,
         DOWN=down,
-        EACH=each,
+        EACH=thread_pixels,
         HAS_SECOND=second is not None,
         HAS_SIGNS=signs is not None,
         **epilogue.constants(out),
     )
-    grid = ceil_div(pixels_of(out), down * each), columns
+    grid = ceil_div(pixels_of(out), down * thread_pixels), columns
     return [KernelLaunch(kernel, grid, across * down, (x, second, table, signs, epilogue.argument(out)), [out, signs])]
 
 
-def _settle(
-    how: _Normalisation,
+def _finalize(
+    settings: _Settings,
     x: Buffer | None,
     dy: Buffer | None,
     parts: Buffer | None,
@@ -144,7 +155,7 @@ def _settle(
     for vector in filter(None, inputs + outputs[1:]):
         check_images("batch norm", vector, (1, 1, 1, channels), FLOAT32)
     if not table.device.is_gpu:
-        return [HostLaunch(loops.batch_norm_finalize, (how, x, dy, inputs, outputs), outputs)]
+        return [HostLaunch(loops.batch_norm_finalize, (settings, x, dy, inputs, outputs), outputs)]
     summing = [channel_sums(x, dy)] if x and not parts else []
     parts, pivots = (summing[0].writes[0], x) if summing else (parts, None)
     count = parts.shape[0] if parts else 0
@@ -156,9 +167,9 @@ def _settle(
         THREADS=threads,
         CHANNELS=channels,
         PITCH=table.pitch,
-        PASS=how.kind,
-        STANDARD=how.standard,
-        **dict(zip(("COUNT", "EPSILON", "KEPT", "GRADIENT_SCALE"), map(float, how[2:]), strict=True)),
+        PASS=settings.kind,
+        STANDARD=settings.standard,
+        **dict(zip(("COUNT", "EPSILON", "KEPT", "GRADIENT_SCALE"), map(float, settings[2:]), strict=True)),
     )
     first_pixel = pivots and pivots.view((pivots.pitch,))
     return [*summing, KernelLaunch(kernel, table.pitch // 4, threads, (parts, first_pixel, inputs, outputs), outputs)]

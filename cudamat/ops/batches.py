@@ -1,4 +1,4 @@
-"""Makes each step's batch from rows kept on the device, so that the host has nothing to do per step."""
+"""Builds each step's batch from rows that are stored on the device, so that the host has no work per step."""
 
 import math
 from typing import NamedTuple
@@ -14,10 +14,11 @@ from cudamat.runtime.memory import Buffer
 
 
 class Cropping(NamedTuple):
-    """A stored row is [channel][y][x]. Its centre is cut out, or a random place; `flip` mirrors half the cases.
+    """Describes how a stored [channel][y][x] row is cropped and flipped.
 
-    The cut may reach into `padding` zeros on each side, which are not normalised. What is not random follows step s's
-    view, s % views: the centre and then the corners clockwise from the top left, and from view 5 on their mirrors.
+    The crop is at the center or, with `translate`, at a random position. `flip` mirrors half of the samples. The crop
+    may extend into `padding` zeros on each side, which are not normalized. Whatever is not random follows the view s %
+    views of step s: the center, the corners clockwise from the top left, and from view 5 on their mirror images.
     """
 
     channels: int
@@ -32,11 +33,14 @@ class Cropping(NamedTuple):
 
 
 class Source(NamedTuple):
-    """Step s takes the `rows` listed in line s // repeats % lines of `order`, as (x - mean) / deviation.
+    """Describes where batches come from, and how they are normalized and augmented.
 
-    The two statistics have a value per channel, or per stored element. `key` seeds the crops and the noise: with a
-    square matrix `noise`, channel c of each case gains element c % len(noise) of noise @ z, for a standard normal z.
-    Both are those of a larger batch, whose cases from `first_case` on these are.
+    Step s takes the `rows` that are listed in line s // repeats % lines of `order`. It subtracts the mean and divides
+    by the standard deviation, each of which has a value per channel or per stored element.
+
+    `key` seeds the crops and the noise. With a square matrix `noise`, channel c of each sample gains element c %
+    len(noise) of noise @ z, for a standard normal z. Crops and noise are drawn as for a larger batch, in which these
+    samples start at index `first_case`.
     """
 
     rows: Buffer
@@ -56,7 +60,7 @@ class Source(NamedTuple):
 
 
 def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
-    """`out` has the crop's shape, or is flat: (cases, 1, 1, size), in the stored order."""
+    """Writes the step's batch. `out` has the crop's shape, or is flat: (samples, 1, 1, size), in the stored order."""
     rows, order, step, cropping, mean, deviation, key, noise, *_ = source
     _check(source, out)
     epilogue.check("batch", out)
@@ -80,19 +84,21 @@ def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Laun
 
 
 def one_hot(indices: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
-    """From float32 (cases, 1, 1, frames) to (cases * frames, 1, 1, classes). An index of no class gives zeros."""
-    cases, _, _, frames = indices.shape
-    check_images("one-hot", indices, (cases, 1, 1, frames), FLOAT32)
-    check_images("one-hot", out, (cases * frames, 1, 1, out.shape[3]))
+    """Expands float32 (samples, 1, 1, frames) indices to (samples * frames, 1, 1, classes). A bad index gives zeros."""
+    samples, _, _, frames = indices.shape
+    check_images("one-hot", indices, (samples, 1, 1, frames), FLOAT32)
+    check_images("one-hot", out, (samples * frames, 1, 1, out.shape[3]))
     epilogue.check("one-hot", out)
     if not out.device.is_gpu:
         return [HostLaunch(loops.one_hot, (indices, out, epilogue), [out])]
-    kernel = specialise("one_hot", PIXELS=cases * frames, FRAMES=frames, PITCH=indices.pitch, **epilogue.constants(out))
+    kernel = specialise(
+        "one_hot", PIXELS=samples * frames, FRAMES=frames, PITCH=indices.pitch, **epilogue.constants(out)
+    )
     return [KernelLaunch(kernel, blocks_for(out, vector_width(out)), THREADS, (indices, epilogue.argument(out)), [out])]
 
 
 def count_step(step: Buffer) -> list[Launch]:
-    """Adds 1 to the int64 counter that batches and dropout masks follow."""
+    """Increments the int64 step counter, which selects the batch and the dropout masks."""
     if not step.device.is_gpu:
         return [HostLaunch(loops.count_step, (step,), [step])]
     return [KernelLaunch(specialise("count_step"), 1, 1, (step,), [step])]
@@ -100,10 +106,10 @@ def count_step(step: Buffer) -> list[Launch]:
 
 def _check(source: Source, out: Buffer) -> None:
     channels, stored_height, stored_width, height, width = source.cropping[:5]
-    cases, stored_size = source.order.shape[1], math.prod(source.cropping[:3])
+    samples, stored_size = source.order.shape[1], math.prod(source.cropping[:3])
     is_flat = out.shape[1:3] == (1, 1)
     check_images(
-        "batch", out, (cases, 1, 1, channels * height * width) if is_flat else (cases, height, width, channels)
+        "batch", out, (samples, 1, 1, channels * height * width) if is_flat else (samples, height, width, channels)
     )
     if (
         source.rows.shape[1:] != (stored_size,)
@@ -120,4 +126,4 @@ def _check(source: Source, out: Buffer) -> None:
         raise ShapeError(f"batch: the noise {source.noise} does not fit {source.cropping}")
     sizes = {statistic and statistic.length for statistic in (source.mean, source.deviation)}
     if sizes not in ({None}, {channels}, {stored_size}):
-        raise ShapeError(f"batch: mean {source.mean} and deviation {source.deviation} do not fit {source.cropping}")
+        raise ShapeError(f"batch: mean {source.mean} and std {source.deviation} do not fit {source.cropping}")

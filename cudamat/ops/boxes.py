@@ -1,4 +1,4 @@
-"""Makes each step's targets for a localizer, from boxes kept on the device."""
+"""Builds each step's targets for a localizer, from bounding boxes that are stored on the device."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from cudamat.runtime.memory import Buffer
 
 
 class Sight(NamedTuple):
-    """Along one axis, position i sees `size` pixels of the crop from start + i * stride on."""
+    """Describes receptive fields on one axis: position i covers `size` pixels of the crop from start + i * stride."""
 
     start: float = 0.0
     stride: float = 1.0
@@ -21,7 +21,7 @@ class Sight(NamedTuple):
 
 
 class FieldsOfView(NamedTuple):
-    """`unit` is the length, in pixels, in which targets are measured."""
+    """Describes the receptive fields of a grid of positions. Targets are measured in units of `unit` pixels."""
 
     rows: int
     columns: int
@@ -31,23 +31,24 @@ class FieldsOfView(NamedTuple):
 
 
 def box_targets(source: Source, fields: FieldsOfView, out: Buffer) -> list[Launch]:
-    """For each position: the first box with the largest share in view, from the field's top left corner; or zeros.
+    """Writes for each position the first box with the largest fraction inside its receptive field, or zeros.
 
-    A row of `source` has xmin, ymin, xmax and ymax of each box, in the stored image that its cropping and key cut.
-    Empty boxes do not count. `out` is flat, with a plane of positions for each of the four.
+    Coordinates are relative to the field's top left corner. A row of `source` has xmin, ymin, xmax and ymax of each
+    box, in the stored image, before the crop that the source's `cropping` and `key` choose. Empty boxes are ignored.
+    `out` is flat, with a plane of positions for each of the four coordinates.
     """
-    cases, positions, boxes = source.order.shape[1], fields.rows * fields.columns, source.rows
-    check_images("boxes", out, (cases, 1, 1, 4 * positions), FLOAT32)
+    samples, positions, boxes = source.order.shape[1], fields.rows * fields.columns, source.rows
+    check_images("boxes", out, (samples, 1, 1, 4 * positions), FLOAT32)
     if boxes.dtype is not FLOAT32 or boxes.shape[1] % 4:
-        raise ShapeError(f"boxes: {boxes} does not have four floats for each")
+        raise ShapeError(f"boxes: {boxes} does not have four floats for each box")
     if not out.device.is_gpu:
         return [HostLaunch(loops.box_targets, (source, fields, out), [out])]
-    sights = {
+    axes = {
         f"{axis}_{name}".upper(): float(value)
         for axis in "yx"
         for name, value in getattr(fields, axis)._asdict().items()
     }
     sizes = {"ROWS": fields.rows, "COLUMNS": fields.columns, "BOXES": boxes.shape[1] // 4, "PITCH": out.pitch}
-    kernel = specialise("box_targets", UNIT=float(fields.unit), **sizes, **sights, **source.constants())
+    kernel = specialise("box_targets", UNIT=float(fields.unit), **sizes, **axes, **source.constants())
     arguments = boxes, source.order, source.order.shape[0], source.step, source.key, out
-    return [KernelLaunch(kernel, ceil_div(cases * positions, THREADS), THREADS, arguments, [out])]
+    return [KernelLaunch(kernel, ceil_div(samples * positions, THREADS), THREADS, arguments, [out])]

@@ -1,4 +1,4 @@
-"""Cuts and joins images along their channels."""
+"""Slices and concatenates images along their channels."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from cudamat.runtime.kernel import specialise
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
-MOST_PIECES = 96  # they must fit a kernel's 4 KiB of arguments
+MAX_PIECES = 96  # The pieces must fit a kernel's 4 KiB of arguments.
 
 
 class Piece(NamedTuple):
-    """So many `channels` of `source` from `first` on, or zeros if there is no source."""
+    """Selects `channels` channels of `source` from `first` on, or that many zeros if there is no source."""
 
     source: Buffer | None
     first: int
@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 
 def assemble(pieces: Sequence[Piece], out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
-    """out = epilogue(the pieces, side by side). Their sources have one type."""
+    """Computes out = epilogue(the concatenation of the pieces). Their sources must have one dtype."""
     epilogue.check("slices", out)
     bounds = [0, *itertools.accumulate(piece.channels for piece in pieces)]
     runs = [
@@ -34,8 +34,8 @@ def assemble(pieces: Sequence[Piece], out: Buffer, epilogue: Epilogue = PLAIN) -
     ]
     if bounds[-1] != out.shape[3] or not runs:
         raise ShapeError(f"slices: pieces of {bounds[-1]} channels do not make {out}")
-    if len(runs) > MOST_PIECES:
-        raise ShapeError(f"it has {len(runs)} slices, and the most is {MOST_PIECES}; join them in two layers.")
+    if len(runs) > MAX_PIECES:
+        raise ShapeError(f"it has {len(runs)} slices, and the maximum is {MAX_PIECES}; join them in two layers.")
     dtype = runs[0][0].dtype
     for source, _, first, start, end in runs:
         check_images("slices", source, (*out.shape[:3], source.shape[3]), dtype)

@@ -1,8 +1,8 @@
-"""Convolution (cross-correlation with zero padding) and its gradients. Filters are (filters, height, width, channels).
+"""Implements convolution (cross-correlation with zero padding) and its gradients.
 
-A filter as large as the image makes a fully connected layer. Filters with 1/n of the image's channels make n groups:
-the i-th run of filters sees only the i-th run of channels. `tf32` lets float32 operands be rounded for tensor cores.
-`engine` says what multiplies on a GPU.
+Filters are (filters, height, width, channels). A filter as large as the image makes a fully connected layer. Filters
+with 1/n of the image's channels make n groups: the i-th run of filters sees only the i-th run of channels. `tf32` lets
+float32 operands be rounded for tensor cores. `engine` chooses between our kernels and cuDNN on a GPU.
 """
 
 import itertools
@@ -11,11 +11,11 @@ import math
 from cudamat.cpu import loops
 from cudamat.ops import conv_choice, conv_engines, conv_groups, conv_packed
 from cudamat.ops.conv_engines import Engine
-from cudamat.ops.conv_gemm import Mode, Pass, Patches, Product, Taps
+from cudamat.ops.conv_gemm import Gemm, Im2col, Mode, Pass, Taps
 from cudamat.ops.conv_groups import Groups
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import Window, ceil_div, check_images, pixels_of
-from cudamat.ops.sums import sum_parts
+from cudamat.ops.sums import reduce_partials
 from cudamat.ops.target import Scatter, Target
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
@@ -33,7 +33,7 @@ def forward(
     fixed_filters: bool = False,
     engine: Engine = Engine.NATIVE,
 ) -> list[Launch]:
-    """`fixed_filters` promises that no launch of the program writes the filters or the bias."""
+    """Writes the convolution to `y`. `fixed_filters` promises that no launch of the program writes filters or bias."""
     _check("convolution", x, filters, y, window)
     check_images("convolution", filters, dtype=x.dtype)
     epilogue.check("convolution", y)
@@ -72,7 +72,7 @@ def weight_gradient(
     tf32: bool = False,
     engine: Engine = Engine.NATIVE,
 ) -> list[Launch]:
-    """Summed over the batch, in float32, and in the same order on every run."""
+    """Writes the filters' gradient, summed over the batch in float32 and in the same order on every run."""
     _check("weight gradient", x, dw, dy, window)
     check_images("weight gradient", dy, dtype=x.dtype)
     check_images("weight gradient", dw, dtype=FLOAT32)
@@ -90,11 +90,11 @@ def bias_gradient(dy: Buffer, db: Buffer, epilogue: Epilogue = PLAIN) -> list[La
     epilogue.check("bias gradient", db)
     if not db.device.is_gpu:
         return [HostLaunch(loops.bias_gradient, (dy, db, epilogue), [db])]
-    return sum_parts(dy, dy.length // db.length, Target(db, 1, db.length, epilogue))
+    return reduce_partials(dy, dy.length // db.length, Target(db, 1, db.length, epilogue))
 
 
-def phase_gradients(dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epilogue: Epilogue) -> list[Product]:
-    """An input gradient as a product for each phase of the stride. Some may have no taps."""
+def phase_gradients(dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epilogue: Epilogue) -> list[Gemm]:
+    """Returns an input gradient as one GEMM for each phase of the stride. Some may have no taps."""
     phases = itertools.product(*(range(min(window.stride[axis], dx.shape[1 + axis])) for axis in (0, 1)))
     return [_phase_gradient(dy, filters, dx, window, (y, x), epilogue) for y, x in phases]
 
@@ -102,26 +102,26 @@ def phase_gradients(dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epi
 def _native_forward(job: Pass) -> list[Launch]:
     _, x, filters, y, window, epilogue, tf32, fixed_filters = job
     groups, target = Groups.of(x, filters), Target(y, pixels_of(y), y.pitch, epilogue)
-    product = Product(Mode.FORWARD, _patches(x, filters, window), filters, target)
-    # Groups' filters are rearranged by a launch.
-    return _multiply([product._replace(has_fixed_filters=fixed_filters and groups.number == 1)], groups, tf32)
+    gemm = Gemm(Mode.FORWARD, _im2col(x, filters, window), filters, target)
+    # Grouped filters are rearranged by a launch, so the GEMM's own filters are not fixed.
+    return _lower_gemms([gemm._replace(has_fixed_filters=fixed_filters and groups.number == 1)], groups, tf32)
 
 
 def _native_input_gradient(job: Pass) -> list[Launch]:
     _, dx, filters, dy, window, epilogue, tf32, _ = job
     if _is_fully_connected(dx, filters, window):
         target = Target(dx, dx.shape[0], dx.length // dx.shape[0], epilogue)
-        return conv_choice.multiply(Product(Mode.INPUT_GRADIENT, Patches(dy, (1, 1), (1, 1)), filters, target), tf32)
-    products = phase_gradients(dy, filters, dx, window, epilogue)
-    launches = _multiply([product for product in products if product.patches.taps], Groups.of(dx, filters), tf32)
-    untouched = [product.target for product in products if not product.patches.taps]
-    return launches + [launch for target in untouched for launch in sum_parts(None, 0, target)]
+        return conv_choice.lower_gemm(Gemm(Mode.INPUT_GRADIENT, Im2col(dy, (1, 1), (1, 1)), filters, target), tf32)
+    gemms = phase_gradients(dy, filters, dx, window, epilogue)
+    launches = _lower_gemms([gemm for gemm in gemms if gemm.im2col.taps], Groups.of(dx, filters), tf32)
+    untouched = [gemm.target for gemm in gemms if not gemm.im2col.taps]
+    return launches + [launch for target in untouched for launch in reduce_partials(None, 0, target)]
 
 
 def _native_weight_gradient(job: Pass) -> list[Launch]:
     _, x, dw, dy, window, epilogue, tf32, _ = job
     target = Target(dw, dw.shape[0], dw.length // dw.shape[0], epilogue)
-    return _multiply([Product(Mode.WEIGHT_GRADIENT, _patches(x, dw, window), dy, target)], Groups.of(x, dw), tf32)
+    return _lower_gemms([Gemm(Mode.WEIGHT_GRADIENT, _im2col(x, dw, window), dy, target)], Groups.of(x, dw), tf32)
 
 
 def _check(op: str, x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:
@@ -129,15 +129,15 @@ def _check(op: str, x: Buffer, filters: Buffer, y: Buffer, window: Window) -> No
     check_images(op, filters)
     groups, remainder = divmod(x.shape[3], filters.shape[3])
     if remainder or filters.shape[0] % groups:
-        raise ShapeError(f"{op}: the filters {filters} do not cut themselves and the channels of {x} into equal groups")
+        raise ShapeError(f"{op}: the filters {filters} and the channels of {x} do not split into equal groups")
     check_images(op, filters, (filters.shape[0], *window.size, filters.shape[3]))
     check_images(op, y, (x.shape[0], *window.positions(*x.shape[1:3]), filters.shape[0]))
 
 
-def _multiply(products: list[Product], groups: Groups, tf32: bool) -> list[Launch]:
-    if products and groups.number > 1:
-        return conv_groups.multiply(products, groups, tf32)
-    return [launch for product in products for launch in conv_choice.multiply(product, tf32)]
+def _lower_gemms(gemms: list[Gemm], groups: Groups, tf32: bool) -> list[Launch]:
+    if gemms and groups.number > 1:
+        return conv_groups.lower_gemms(gemms, groups, tf32)
+    return [launch for gemm in gemms for launch in conv_choice.lower_gemm(gemm, tf32)]
 
 
 def _is_fully_connected(x: Buffer, filters: Buffer, window: Window) -> bool:
@@ -145,19 +145,20 @@ def _is_fully_connected(x: Buffer, filters: Buffer, window: Window) -> bool:
     return is_plain and filters.shape[1:] == x.shape[1:]
 
 
-def _patches(x: Buffer, filters: Buffer, window: Window) -> Patches:
+def _im2col(x: Buffer, filters: Buffer, window: Window) -> Im2col:
     if _is_fully_connected(x, filters, window):
-        return Patches(x.view((x.shape[0], 1, 1, x.length // x.shape[0])), (1, 1), (1, 1))
+        return Im2col(x.view((x.shape[0], 1, 1, x.length // x.shape[0])), (1, 1), (1, 1))
     origin = -window.padding[0], -window.padding[1]
-    return Patches(x, window.positions(*x.shape[1:3]), window.size, window.stride, origin, window.dilation)
+    return Im2col(x, window.positions(*x.shape[1:3]), window.size, window.stride, origin, window.dilation)
 
 
 def _phase_gradient(
     dy: Buffer, filters: Buffer, dx: Buffer, window: Window, phase: tuple[int, int], epilogue: Epilogue
-) -> Product:
-    """The gradient of the pixels at `phase` modulo the stride.
+) -> Gemm:
+    """Returns the GEMM for the gradient of the pixels at `phase` modulo the stride.
 
-    They all meet the same evenly spaced taps, if any, so theirs is a convolution of `dy` with those taps in reverse.
+    Those pixels all meet the same evenly spaced taps, if any, so their gradient is a convolution of `dy` with those
+    taps reversed.
     """
 
     def along(axis: int) -> tuple[int, int, int, int, int, int]:
@@ -172,4 +173,4 @@ def _phase_gradient(
     target = Target(dx, dx.shape[0] * grid[0] * grid[1], dx.pitch, epilogue, scatter)
     height, width = window.size
     used = Taps(height * width, last_tap[0] * width + last_tap[1], -tap_step[0] * width, -tap_step[1])
-    return Product(Mode.INPUT_GRADIENT, Patches(dy, grid, taps, (1, 1), origin, spacing), filters, target, used)
+    return Gemm(Mode.INPUT_GRADIENT, Im2col(dy, grid, taps, (1, 1), origin, spacing), filters, target, used)

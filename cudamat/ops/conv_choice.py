@@ -1,63 +1,67 @@
-"""Chooses how to compute a convolution's product: by its estimated time, or by timing the best few estimates."""
+"""Chooses a plan for a convolution's GEMM: by the cost model, or by timing the plans with the best estimates."""
 
 from cudamat.ops import conv_launch
-from cudamat.ops.conv_cluster_split_k import Burst, bursts
-from cudamat.ops.conv_gemm import Lowered, Product
+from cudamat.ops.conv_cluster_split_k import ClusterSplitK, cluster_plans
+from cudamat.ops.conv_gemm import Gemm, Lowered
 from cudamat.ops.conv_halo import Banding, bandings
 from cudamat.ops.conv_tiling import Tiling, tilings
-from cudamat.ops.sums import sums_apart
+from cudamat.ops.sums import unfused_sums
 from cudamat.runtime import tuning
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.launch import Launch
 
-Plan = Tiling | Banding | Burst
-MOST_TIMED, SLOWEST_TIMED = 3, 1.5  # the second is relative to the best estimate
+Plan = Tiling | Banding | ClusterSplitK
+MAX_TIMED, MAX_ESTIMATE_RATIO = 3, 1.5  # The ratio is to the best estimate.
 
 _shortlists: dict[object, list[Plan]] = {}
 
 
-def multiply(product: Product, tf32: bool) -> list[Launch]:
-    gpu, sums = product.other.device, product.target.epilogue.sums
+def lower_gemm(gemm: Gemm, tf32: bool) -> list[Launch]:
+    """Returns the launches of the chosen plan, and fills the epilogue's `ChannelSums` if that plan computes them."""
+    gpu, sums = gemm.other.device, gemm.target.epilogue.sums
     assert isinstance(gpu, Gpu)
     job = (
         gpu.chip,
         gpu.forced_tier,
         tf32,
-        product.target.summed,
-        product.has_fixed_filters,
-        *product.constants().items(),
+        gemm.target.summed,
+        gemm.has_fixed_filters,
+        *gemm.constants().items(),
     )
-    plans = _shortlists.get(job) or _shortlists.setdefault(job, shortlist(gpu, product, tf32))
-    chosen = tuning.choose((job, plans), len(plans), lambda number: with_sums(gpu, product, plans[number]))
-    launches, parts = lower(gpu, product, plans[chosen])
-    launches[0].flops = product.flops
+    plans = _shortlists.get(job) or _shortlists.setdefault(job, shortlist(gpu, gemm, tf32))
+    chosen = tuning.choose((job, plans), len(plans), lambda number: with_sums(gpu, gemm, plans[number]))
+    launches, parts = lower(gpu, gemm, plans[chosen])
+    launches[0].flops = gemm.flops
     if sums:
         sums.parts = parts
     return launches
 
 
-def all_plans(gpu: Gpu, product: Product, tf32: bool) -> list[Plan]:
-    """A product that is small enough for a burst is fastest as one."""
-    return [*bursts(gpu, product)] or [*tilings(gpu, product, tf32), *bandings(gpu, product)]
+def all_plans(gpu: Gpu, gemm: Gemm, tf32: bool) -> list[Plan]:
+    """Returns every feasible plan. A GEMM that is small enough for cluster split-K is always fastest that way."""
+    return [*cluster_plans(gpu, gemm)] or [*tilings(gpu, gemm, tf32), *bandings(gpu, gemm)]
 
 
-def shortlist(gpu: Gpu, product: Product, tf32: bool) -> list[Plan]:
-    """Best first. Estimates err alike within a family, so each has one place."""
-    cycles = {plan: plan.cycles(gpu, product) for plan in all_plans(gpu, product, tf32)}
+def shortlist(gpu: Gpu, gemm: Gemm, tf32: bool) -> list[Plan]:
+    """Returns the plans worth timing, best first.
+
+    Estimates err alike within a family, so each family gets one entry.
+    """
+    cycles = {plan: plan.cycles(gpu, gemm) for plan in all_plans(gpu, gemm, tf32)}
     best: dict[object, Plan] = {}
     for plan in sorted(cycles, key=cycles.__getitem__):
         best.setdefault(plan.family, plan)
-    limit = SLOWEST_TIMED * min(cycles.values())
-    return [plan for plan in best.values() if cycles[plan] <= limit][:MOST_TIMED]
+    limit = MAX_ESTIMATE_RATIO * min(cycles.values())
+    return [plan for plan in best.values() if cycles[plan] <= limit][:MAX_TIMED]
 
 
-def lower(gpu: Gpu, product: Product, plan: Plan) -> Lowered:
-    return conv_launch.lower(gpu, product, plan) if isinstance(plan, Tiling) else plan.lower(gpu, product)
+def lower(gpu: Gpu, gemm: Gemm, plan: Plan) -> Lowered:
+    return conv_launch.lower(gpu, gemm, plan) if isinstance(plan, Tiling) else plan.lower(gpu, gemm)
 
 
-def with_sums(gpu: Gpu, product: Product, plan: Plan) -> list[Launch]:
-    """For timing: a plan that leaves the channel sums to a later kernel is charged for that."""
-    (launches, parts), target = lower(gpu, product, plan), product.target
+def with_sums(gpu: Gpu, gemm: Gemm, plan: Plan) -> list[Launch]:
+    """Returns a plan's launches for timing. A plan that leaves the channel sums to a later kernel is charged for it."""
+    (launches, parts), target = lower(gpu, gemm, plan), gemm.target
     if parts or not (target.summed and target.epilogue.sums):
         return launches
-    return [*launches, sums_apart(target.out, target.epilogue.sums)]
+    return [*launches, unfused_sums(target.out, target.epilogue.sums)]

@@ -1,13 +1,13 @@
-"""Small forward products with fixed filters on Hopper, as at a batch of 1. See `conv_cluster_split_k.cu`."""
+"""Plans small forward GEMMs with fixed filters on Hopper, as at a batch size of 1. See `conv_cluster_split_k.cu`."""
 
 import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudamat.ops.conv_gemm import Lowered, Product
+from cudamat.ops.conv_gemm import Gemm, Lowered
 from cudamat.ops.conv_launch import tensor_maps
-from cudamat.ops.conv_tiling import SLAB, shared_room, tier_for
+from cudamat.ops.conv_tiling import SLAB, shared_bytes_per_block, tier_for
 from cudamat.ops.images import ceil_div
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.gpu import Gpu
@@ -16,14 +16,16 @@ from cudamat.runtime.launch import KernelLaunch
 
 ROWS, THREADS = 64, 160
 WIDTHS, SPLITS = (32, 64), (1, 2, 4, 8)
-RESIDENT = 2  # blocks fit a multiprocessor, so that the next kernel's can wait beside this one's
-MOST_WAVES, MOST_STEPS = 1.5, 12  # of a block; beyond either, a tiling is faster
-# Fitted to timings: cycles for a block, each of its steps and its columns, for a cluster's exchange, and for each of a
-# cluster's blocks where so many run that some must share a multiprocessor.
-BLOCK, STEP, COLUMN, EXCHANGE, CROWDING, CROWDED_SHARE = 1090, 215, 29, 935, 165, 0.76
+RESIDENT = 2  # Blocks per multiprocessor, so that the next kernel's block can wait beside this one's.
+MAX_WAVES, MAX_STEPS = 1.5, 12  # Beyond this many waves, or steps per block, a tiling is faster.
+# Cycle costs, fitted to timings: per block, per step and per column of a block, and per cluster's reduction. CROWDING
+# is charged for each block of a cluster when so many run that some must share a multiprocessor.
+BLOCK, STEP, COLUMN, EXCHANGE, CROWDING, CROWDED_FRACTION = 1090, 215, 29, 935, 165, 0.76
 
 
-class Burst(NamedTuple):
+class ClusterSplitK(NamedTuple):
+    """Describes a GEMM whose depth is split among the `splits` blocks of a cluster."""
+
     columns: int
     splits: int
     stages: int
@@ -36,34 +38,34 @@ class Burst(NamedTuple):
     def shared_bytes(self) -> int:
         return self.stages * (2 * SLAB * (ROWS + self.columns) + 16) + 4 * ROWS * (self.columns + 16) + 16
 
-    def blocks(self, product: Product) -> int:
-        return ceil_div(product.target.rows, ROWS) * ceil_div(product.target.columns, self.columns) * self.splits
+    def blocks(self, gemm: Gemm) -> int:
+        return ceil_div(gemm.target.rows, ROWS) * ceil_div(gemm.target.columns, self.columns) * self.splits
 
-    def cycles(self, gpu: Gpu, product: Product) -> float:
-        waves = self.blocks(product) / gpu.chip.multiprocessors
-        cycles = BLOCK + STEP * _steps(product, self.splits) + COLUMN * self.columns + EXCHANGE * (self.splits > 1)
-        return math.ceil(waves) * (cycles + CROWDING * self.splits * (waves > CROWDED_SHARE))
+    def cycles(self, gpu: Gpu, gemm: Gemm) -> float:
+        waves = self.blocks(gemm) / gpu.chip.multiprocessors
+        cycles = BLOCK + STEP * _steps(gemm, self.splits) + COLUMN * self.columns + EXCHANGE * (self.splits > 1)
+        return math.ceil(waves) * (cycles + CROWDING * self.splits * (waves > CROWDED_FRACTION))
 
-    def lower(self, gpu: Gpu, product: Product) -> Lowered:
+    def lower(self, gpu: Gpu, gemm: Gemm) -> Lowered:
         sizes = {"BM": ROWS, "BN": self.columns, "STAGES": self.stages, "SPLITS": self.splits}
-        sizes["POINTWISE"] = product.patches.is_pointwise
-        kernel = specialise("conv_cluster_split_k", self.shared_bytes, **sizes, **product.constants())
-        arguments = *tensor_maps(product, ROWS, self.columns), product.target.argument()
-        return Lowered([KernelLaunch(kernel, self.blocks(product), THREADS, arguments, [product.target.out])])
+        sizes["POINTWISE"] = gemm.im2col.is_pointwise
+        kernel = specialise("conv_cluster_split_k", self.shared_bytes, **sizes, **gemm.constants())
+        arguments = *tensor_maps(gemm, ROWS, self.columns), gemm.target.argument()
+        return Lowered([KernelLaunch(kernel, self.blocks(gemm), THREADS, arguments, [gemm.target.out])])
 
 
-def bursts(gpu: Gpu, product: Product) -> Iterator[Burst]:
-    """Every burst worth considering, which for a large product is none."""
-    if not product.has_fixed_filters or tier_for(gpu, product, False) is not Tier.WGMMA:
+def cluster_plans(gpu: Gpu, gemm: Gemm) -> Iterator[ClusterSplitK]:
+    """Yields every plan of this kind that is worth considering. A large GEMM has none."""
+    if not gemm.has_fixed_filters or tier_for(gpu, gemm, False) is not Tier.WGMMA:
         return
-    room, most_blocks = shared_room(gpu, RESIDENT), MOST_WAVES * gpu.chip.multiprocessors
+    room, max_blocks = shared_bytes_per_block(gpu, RESIDENT), MAX_WAVES * gpu.chip.multiprocessors
     for columns, splits in itertools.product(WIDTHS, SPLITS):
-        burst = Burst(columns, splits, _steps(product, splits))
-        if splits <= _steps(product) and burst.stages <= MOST_STEPS and burst.blocks(product) <= most_blocks:
-            while burst.shared_bytes > room:
-                burst = burst._replace(stages=burst.stages - 1)
-            yield burst
+        plan = ClusterSplitK(columns, splits, _steps(gemm, splits))
+        if splits <= _steps(gemm) and plan.stages <= MAX_STEPS and plan.blocks(gemm) <= max_blocks:
+            while plan.shared_bytes > room:
+                plan = plan._replace(stages=plan.stages - 1)
+            yield plan
 
 
-def _steps(product: Product, splits: int = 1) -> int:
-    return ceil_div(product.patches.taps * ceil_div(product.patches.image.pitch, SLAB), splits)
+def _steps(gemm: Gemm, splits: int = 1) -> int:
+    return ceil_div(gemm.im2col.taps * ceil_div(gemm.im2col.image.pitch, SLAB), splits)

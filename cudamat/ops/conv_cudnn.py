@@ -1,7 +1,7 @@
-"""A convolution or one of its gradients as a call into cuDNN, between the launches that fit our layout to it.
+"""Lowers a convolution or one of its gradients to a cuDNN call, with launches around it that adapt our layout.
 
-cuDNN adds a bias and an addend and applies a ReLU. Any other epilogue is a launch of its own, and `ChannelSums` are
-left unfilled. It writes only its operands' type, so a weight gradient of 16-bit operands is rounded to that.
+cuDNN can fuse a bias, an addend and a ReLU. Any other epilogue is a separate launch, and `ChannelSums` are left
+unfilled. cuDNN writes only its operands' dtype, so a weight gradient of 16-bit operands is rounded to 16 bits.
 """
 
 import math
@@ -21,15 +21,15 @@ from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 from cudamat.runtime.ranges import ChannelRange
 
-MOST_FUSED, MOST_UNFUSED = 2, 3  # of cuDNN's plans, from its first choice on
-MOST_WAYS = MOST_FUSED + MOST_UNFUSED
-WORKSPACE_BYTES, WORKSPACE_PER_OPERAND_BYTE = 256 << 20, 4  # some plans copy their operands into a wider layout
+MAX_FUSED, MAX_UNFUSED = 2, 3  # How many of cuDNN's top plans are considered.
+MAX_CANDIDATES = MAX_FUSED + MAX_UNFUSED
+WORKSPACE_BYTES, WORKSPACE_PER_OPERAND_BYTE = 256 << 20, 4  # Some plans copy their operands into a wider layout.
 ALIGNMENT = 16
 FIRST_VIRTUAL_ID = 100
 DATA = {FLOAT32: Data.FLOAT, FLOAT16: Data.HALF, BFLOAT16: Data.BFLOAT16}
-# Like the native kernels, a plan must multiply its operands as they are, and add in float32 in a fixed order.
+# Like the native kernels, a plan must lower_gemm its operands as they are, and add in float32 in a fixed order.
 INEXACT = tuple(note for note in Numerical if note is not Numerical.TENSOR_CORE)
-# For each pass: its operation, and what that calls the two operands and the result.
+# Each pass's cuDNN operation, and its names for the two operands and the result.
 OPERATIONS = {
     Mode.FORWARD: (Kind.OPERATION_CONVOLUTION_FORWARD, ("x", "w", "y")),
     Mode.INPUT_GRADIENT: (Kind.OPERATION_CONVOLUTION_BACKWARD_DATA, ("dy", "w", "dx")),
@@ -38,7 +38,7 @@ OPERATIONS = {
 
 
 class Tensor(NamedTuple):
-    """Channels-last, with pixels `pitch` apart."""
+    """Describes a channels-last tensor whose pixels are `pitch` elements apart."""
 
     shape: tuple[int, ...]
     pitch: int
@@ -49,11 +49,11 @@ class Tensor(NamedTuple):
         return math.prod(self.shape[:3]) * self.pitch * self.dtype.itemsize
 
     def describe(self, unique_id: int) -> Descriptor:
-        cases, height, width, channels = self.shape
+        samples, height, width, channels = self.shape
         return Descriptor(
             Kind.TENSOR,
             data_type=DATA[self.dtype],
-            dimensions=(cases, channels, height, width),
+            dimensions=(samples, channels, height, width),
             strides=(height * width * self.pitch, 1, width * self.pitch, self.pitch),
             unique_id=unique_id,
             byte_alignment=ALIGNMENT,
@@ -62,7 +62,7 @@ class Tensor(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """result = a pass over two `factors`, plus any `terms`, and then perhaps a ReLU."""
+    """Describes result = a convolution pass over two `factors`, plus any `terms`, optionally followed by a ReLU."""
 
     mode: Mode
     window: Window
@@ -95,11 +95,11 @@ class Problem(NamedTuple):
         tensors = dict(zip(names, (first, second, values[0]), strict=True))
         operations = [Descriptor(kind, **tensors, conv_desc=window, alpha=1.0, beta=0.0)]
         for (mode, term), before, after in zip(steps, values, values[1:], strict=False):
-            # The checks for overflow and divergence need a ReLU to pass NaN on.
+            # The checks for overflow and divergence need a ReLU to propagate NaN.
             nan = {"nan_propagation": PROPAGATE_NAN} if mode is Pointwise.RELU_FWD else {}
-            how = Descriptor(Kind.POINTWISE, mode=mode, math_prec=Data.FLOAT, **nan)
+            descriptor = Descriptor(Kind.POINTWISE, mode=mode, math_prec=Data.FLOAT, **nan)
             operations.append(
-                Descriptor(Kind.OPERATION_POINTWISE, pw_descriptor=how, xdesc=before, ydesc=after, **term)
+                Descriptor(Kind.OPERATION_POINTWISE, pw_descriptor=descriptor, xdesc=before, ydesc=after, **term)
             )
         return operations
 
@@ -107,10 +107,10 @@ class Problem(NamedTuple):
 _searches: dict[tuple[Handle, Problem], Search] = {}
 
 
-def ways(job: Pass) -> Iterator[list[Launch]]:
-    """The likeliest first. There are at most MOST_WAYS, and may be none."""
-    for lower, problem, most in ((_fused, _fused_problem(job), MOST_FUSED), (_unfused, _problem(job), MOST_UNFUSED)):
-        for rank in range(most):
+def candidates(job: Pass) -> Iterator[list[Launch]]:
+    """Yields the launches of each of cuDNN's plans, the best first: at most MAX_CANDIDATES, and maybe none."""
+    for lower, problem, limit in ((_fused, _fused_problem(job), MAX_FUSED), (_unfused, _problem(job), MAX_UNFUSED)):
+        for rank in range(limit):
             if not (problem and (plan := _search(job, problem).plan(rank))):
                 break
             before, operands, after = lower(job, problem)
@@ -119,7 +119,8 @@ def ways(job: Pass) -> Iterator[list[Launch]]:
             yield [*before, launch, *after]
 
 
-def why_no_way(job: Pass) -> str:
+def why_unsupported(job: Pass) -> str:
+    """Returns why cuDNN has no plan for the pass."""
     return _search(job, _problem(job)).problem
 
 
@@ -136,23 +137,26 @@ def _search(job: Pass, problem: Problem) -> Search:
     if key not in _searches:
         name, sizes = f"cudnn_{problem.mode.name.lower()}", [tensor.nbytes for tensor in problem.operands]
         unwanted = (*INEXACT, Numerical.TENSOR_CORE) if job.dtype is FLOAT32 and not problem.tf32 else INEXACT
-        most_workspace = WORKSPACE_BYTES + WORKSPACE_PER_OPERAND_BYTE * sum(sizes)
-        _searches[key] = Search(key[0], problem.operations(), name, sizes, unwanted, most_workspace)
+        max_workspace = WORKSPACE_BYTES + WORKSPACE_PER_OPERAND_BYTE * sum(sizes)
+        _searches[key] = Search(key[0], problem.operations(), name, sizes, unwanted, max_workspace)
     return _searches[key]
 
 
 def _problem(job: Pass) -> Problem:
-    """Without groups, the zeros that pad the image's and the filters' channels count as channels, which is faster."""
+    """Returns the pass without its epilogue.
+
+    If it has no groups, padding channels count as channels, which is faster.
+    """
     x, filters, y = (Tensor(buffer.shape, buffer.pitch, job.dtype) for buffer in (job.x, job.filters, job.y))
     if x.shape[3] == filters.shape[3]:
         x, filters = (tensor._replace(shape=(*tensor.shape[:3], tensor.pitch)) for tensor in (x, filters))
-    filters = filters._replace(pitch=filters.shape[3])  # cuDNN takes no others
+    filters = filters._replace(pitch=filters.shape[3])  # cuDNN accepts only unpadded filters.
     first, second, result = ((x, filters, y), (y, filters, x), (x, y, filters))[job.mode]
     return Problem(job.mode, job.window, (first, second), result, job.tf32)
 
 
 def _fused_problem(job: Pass) -> Problem | None:
-    """None, unless the whole epilogue is one that cuDNN has kernels for."""
+    """Returns the pass with its epilogue, or None if cuDNN cannot fuse the whole epilogue."""
     problem, (_, bias, addend, activation, *_) = _problem(job), job.epilogue
     if job.mode is not Mode.FORWARD or not bias or pixels_of(bias) > 1 or not _can_be_written(job.out, problem.result):
         return None
@@ -165,7 +169,7 @@ def _fused_problem(job: Pass) -> Problem | None:
 
 
 def _can_be_written(out: Buffer, result: Tensor) -> bool:
-    """Whether cuDNN would fill all of it, the padding too."""
+    """Returns whether cuDNN would fill all of `out`, including its padding."""
     is_whole = not isinstance(out, ChannelRange) and result.shape[3] == out.pitch
     return is_whole and out.dtype is result.dtype
 
@@ -173,7 +177,7 @@ def _can_be_written(out: Buffer, result: Tensor) -> bool:
 def _fused(job: Pass, problem: Problem) -> _Call:
     (before, factors), (_, bias, addend, *_) = _factors(job, problem), job.epilogue
     assert bias
-    if job.dtype is not FLOAT32:  # those kernels take the bias in the result's type
+    if job.dtype is not FLOAT32:  # The fused kernels take the bias in the result's dtype.
         before += pointwise(bias, bias := images(bias.device, bias.shape, job.dtype))
     return _Call(before, [*factors, *filter(None, [addend]), bias, job.out], [])
 
@@ -190,7 +194,7 @@ def _unfused(job: Pass, problem: Problem) -> _Call:
 
 
 def _factors(job: Pass, problem: Problem) -> tuple[list[Launch], list[Buffer]]:
-    """And the launches that prepare them."""
+    """Returns the launches that prepare the two factors, and the factors."""
     if job.mode is Mode.WEIGHT_GRADIENT:
         return [], [job.x, job.y]
     image = job.x if job.mode is Mode.FORWARD else job.y
@@ -201,7 +205,7 @@ def _factors(job: Pass, problem: Problem) -> tuple[list[Launch], list[Buffer]]:
 
 
 def _packing(filters: Buffer) -> tuple[Buffer, Buffer, Stacking]:
-    """Room for the filters without padding, which is their pixels stacked as if each were a frame."""
+    """Returns a buffer for the unpadded filters, their pixels as frames, and the stacking that packs those frames."""
     count, channels = pixels_of(filters), filters.shape[3]
     packed = images(filters.device, (1, 1, 1, count * channels), filters.dtype)
     return packed, filters.view((count, 1, 1, channels), filters.pitch), Stacking(count, count)

@@ -1,4 +1,4 @@
-"""Chooses what runs each pass of a convolution on a GPU: our kernels, or cuDNN."""
+"""Chooses the engine that runs each pass of a convolution on a GPU: our kernels, or cuDNN."""
 
 import itertools
 from collections.abc import Callable
@@ -6,25 +6,25 @@ from enum import Enum
 
 from cudamat.ops.conv_gemm import Mode, Pass
 from cudamat.ops.epilogue import ChannelSums, Epilogue
-from cudamat.ops.sums import sums_apart
+from cudamat.ops.sums import unfused_sums
 from cudamat.runtime import tuning
 from cudamat.runtime.errors import DeviceError, ShapeError
 from cudamat.runtime.gpu import CudaGpu
 from cudamat.runtime.launch import Launch
 
-TUNED_CAPABILITIES = (90,)  # our kernels are fitted to these, so AUTO does not spend the time to load cuDNN there
+TUNED_CAPABILITIES = (90,)  # Our kernels are tuned for these, so AUTO does not spend the time to load cuDNN there.
 
 Native = Callable[[Pass], list[Launch]]
 
 
 class Engine(Enum):
-    AUTO = "auto"  # inside `tuning.tuned`, whichever is faster; and else NATIVE
+    AUTO = "auto"  # The faster engine inside `tuning.tuned`, and NATIVE outside it.
     NATIVE = "native"
     CUDNN = "cudnn"
 
 
 def lower(engine: Engine, job: Pass, native: Native) -> list[Launch]:
-    """`native` gives our own launches for a job."""
+    """Returns the launches of a pass on `engine`. `native` returns our own kernels' launches for a pass."""
     gpu = job.out.device
     # cuDNN would round to 16 bits what is meant to stay float32.
     is_wide = job.mode is not Mode.WEIGHT_GRADIENT and job.out.dtype is not job.dtype
@@ -35,7 +35,7 @@ def lower(engine: Engine, job: Pass, native: Native) -> list[Launch]:
     else:
         launches = []
     if launches and job.epilogue.sums:
-        job.epilogue.sums.parts = None  # an earlier, native lowering may have filled them
+        job.epilogue.sums.parts = None  # An earlier native lowering may have filled them.
     return launches or native(job)
 
 
@@ -53,64 +53,66 @@ def _by_cudnn(job: Pass) -> list[Launch]:
     if not isinstance(job.out.device, CudaGpu):
         raise DeviceError(f"cuDNN cannot run on {job.out.device}.")
     try:
-        first = _cudnn_way(job, 0)
+        first = _cudnn_candidate(job, 0)
     except DeviceError as error:
         raise DeviceError(f"{str(error).rstrip('.')}. The engine native needs no cuDNN.") from None
     if not first:
         raise ShapeError(
             f"cuDNN cannot run its {job.mode.name.lower().replace('_', ' ')} pass in {job.dtype} on {job.out.device}: "
-            f"{conv_cudnn.why_no_way(job)}. Give it another engine, or use --engine auto."
+            f"{conv_cudnn.why_unsupported(job)}. Give it another engine, or use --engine auto."
         )
 
-    def way(number: int) -> list[Launch]:
-        return _as_timed(job, _cudnn_way(job, number))
+    def candidate(number: int) -> list[Launch]:
+        return _as_timed(job, _cudnn_candidate(job, number))
 
-    chosen = tuning.choose(_identity(Engine.CUDNN, job), conv_cudnn.MOST_WAYS, way, tuning.Topic.ENGINES)
-    return _cudnn_way(job, chosen) or first
+    chosen = tuning.choose(_tuning_key(Engine.CUDNN, job), conv_cudnn.MAX_CANDIDATES, candidate, tuning.Topic.ENGINES)
+    return _cudnn_candidate(job, chosen) or first
 
 
 def _by_cudnn_if_faster(job: Pass, native: Native) -> list[Launch]:
-    """No launches if it is slower, or fails."""
+    """Returns cuDNN's launches, or an empty list if cuDNN is slower or fails."""
     from cudamat.ops import conv_cudnn
 
     def attempt(number: int) -> list[Launch]:
         try:
-            return _cudnn_way(job, number)
+            return _cudnn_candidate(job, number)
         except DeviceError:
             return []
 
-    def way(number: int) -> list[Launch]:
+    def candidate(number: int) -> list[Launch]:
         if number:
             return _as_timed(job, attempt(number - 1))
         sums = job.epilogue.sums and ChannelSums(job.epilogue.sums.paired)
         launches = native(job._replace(epilogue=job.epilogue._replace(sums=sums)))
         return _as_timed(job, launches, has_summed=bool(sums and sums.parts))
 
-    chosen = tuning.choose(_identity(Engine.AUTO, job), 1 + conv_cudnn.MOST_WAYS, way, tuning.Topic.ENGINES)
+    chosen = tuning.choose(
+        _tuning_key(Engine.AUTO, job), 1 + conv_cudnn.MAX_CANDIDATES, candidate, tuning.Topic.ENGINES
+    )
     return attempt(chosen - 1) if chosen else []
 
 
-def _cudnn_way(job: Pass, number: int) -> list[Launch]:
+def _cudnn_candidate(job: Pass, number: int) -> list[Launch]:
     from cudamat.ops import conv_cudnn
 
-    return next(itertools.islice(conv_cudnn.ways(job), number, None), [])
+    return next(itertools.islice(conv_cudnn.candidates(job), number, None), [])
 
 
 def _as_timed(job: Pass, launches: list[Launch], has_summed: bool = False) -> list[Launch]:
-    """What a way costs at each run: less what it does to fixed weights, and plus the sums that it leaves to others."""
+    """Returns the launches that cost time in each run: without work on fixed weights, but with unfused channel sums."""
     if job.has_fixed_filters:
         fixed = {buffer.memory for buffer in (job.filters, job.epilogue.bias) if buffer}
         launches = [each for each in launches if {b.memory for b in each.reads if b not in each.writes} - fixed]
     if not launches or has_summed or not (sums := job.epilogue.sums):
         return launches
-    return [*launches, sums_apart(job.out, sums)]
+    return [*launches, unfused_sums(job.out, sums)]
 
 
-def _identity(engine: Engine, job: Pass) -> tuple[object, ...]:
-    """All that the choice depends on. A buffer's repr is its type and shape."""
+def _tuning_key(engine: Engine, job: Pass) -> tuple[object, ...]:
+    """Returns everything that the choice depends on. A buffer's repr is its dtype and shape."""
     from cudamat.runtime import cudnn
 
     gpu, epilogue = job.out.device, job.epilogue
     assert isinstance(gpu, CudaGpu)
-    ending = epilogue.constants(job.out), epilogue.sums and bool(epilogue.sums.paired)
-    return engine, cudnn.version(), gpu.chip, gpu.forced_tier, job._replace(epilogue=Epilogue()), ending
+    epilogue_key = epilogue.constants(job.out), epilogue.sums and bool(epilogue.sums.paired)
+    return engine, cudnn.version(), gpu.chip, gpu.forced_tier, job._replace(epilogue=Epilogue()), epilogue_key

@@ -1,4 +1,4 @@
-"""A convolution or one of its gradients, described as the matrix product of `implicit_gemm.cuh`."""
+"""Describes a convolution or one of its gradients as the implicit GEMM of `implicit_gemm.cuh`."""
 
 import math
 from enum import IntEnum
@@ -21,7 +21,7 @@ class Mode(IntEnum):
 
 
 class Pass(NamedTuple):
-    """One of a convolution's three passes. `x`, `filters` and `y` are those values, or their gradients."""
+    """Describes one of a convolution's three passes. `x`, `filters` and `y` are those values, or their gradients."""
 
     mode: Mode
     x: Buffer
@@ -38,7 +38,7 @@ class Pass(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        """Of what it multiplies."""
+        """Returns the dtype of the operands that are multiplied."""
         return (self.y if self.mode is Mode.INPUT_GRADIENT else self.x).dtype
 
     @property
@@ -46,8 +46,11 @@ class Pass(NamedTuple):
         return 2 * math.prod(self.y.shape) * math.prod(self.filters.shape[1:])
 
 
-class Patches(NamedTuple):
-    """Windows of `size` on `image`, one for each point of `grid`, the first at `origin`; each pair is (y, x)."""
+class Im2col(NamedTuple):
+    """Describes an im2col matrix: a window of `size` on `image` for each point of `grid`, the first at `origin`.
+
+    Each pair is (y, x).
+    """
 
     image: Buffer
     grid: tuple[int, int]
@@ -66,7 +69,7 @@ class Patches(NamedTuple):
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether the patches are just the image's pixels."""
+        """Returns whether the windows are just the image's pixels."""
         return self[1:5] == (self.image.shape[1:3], (1, 1), (1, 1), (0, 0))
 
     @property
@@ -79,7 +82,7 @@ class Patches(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """Which of a filter's `total` taps an input gradient uses: `first`, and steps from it."""
+    """Selects the taps that an input gradient uses, of a filter's `total`: `first`, and steps from it."""
 
     total: int = 1
     first: int = 0
@@ -88,40 +91,40 @@ class Taps(NamedTuple):
 
 
 class Lowered(NamedTuple):
-    """A product's launches, and the parts of its channel sums if they take those."""
+    """Holds a GEMM's launches, and its partial channel sums if those launches compute them."""
 
     launches: list[Launch]
     parts: Buffer | None = None
 
 
-class Product(NamedTuple):
-    """`other` is the filters or, for a weight gradient, the output's gradient."""
+class Gemm(NamedTuple):
+    """Describes an implicit GEMM. `other` is the filters or, for a weight gradient, the output's gradient."""
 
     mode: Mode
-    patches: Patches
+    im2col: Im2col
     other: Buffer
     target: Target
     filter_taps: Taps = Taps()
-    has_fixed_filters: bool = False  # and bias: no launch of the program writes them
+    has_fixed_filters: bool = False  # If set, no launch of the program writes the filters or the bias.
 
     @property
     def flops(self) -> int:
-        """Two for each multiply-add, less those of padding channels."""
-        patches, out = self.patches, self.target.out
+        """Returns two operations for each multiply-add, not counting padding channels."""
+        im2col, out = self.im2col, self.target.out
         if self.mode is Mode.WEIGHT_GRADIENT:
-            return 2 * patches.points * math.prod(out.shape)
+            return 2 * im2col.points * math.prod(out.shape)
         columns = self.target.columns // out.pitch * out.shape[-1]
-        return 2 * patches.points * patches.taps * patches.image.shape[3] * columns
+        return 2 * im2col.points * im2col.taps * im2col.image.shape[3] * columns
 
     @property
     def moved_bytes(self) -> int:
-        """Each operand once."""
+        """Returns the memory traffic if each operand moves once."""
         target = self.target
         written = target.rows * target.columns * target.out.dtype.itemsize
-        return self.patches.image.nbytes + self.other.nbytes + (1 + target.fetched) * written
+        return self.im2col.image.nbytes + self.other.nbytes + (1 + target.fetched) * written
 
     def constants(self) -> dict[str, Constant]:
-        image, grid, size, stride, origin, dilation = self.patches
+        image, grid, size, stride, origin, dilation = self.im2col
         names = ("IMAGES", "H", "W", "C", "P", "Q", "R", "S", "STRIDE_Y", "STRIDE_X", "ORIGIN_Y", "ORIGIN_X")
         sizes = (*image.shape[:3], image.pitch, *grid, *size, *stride, *origin)
         has_filters = self.mode is not Mode.WEIGHT_GRADIENT

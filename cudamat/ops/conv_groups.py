@@ -1,7 +1,7 @@
-"""Convolution in groups on the GPU, in one of two ways.
+"""Lowers grouped convolutions on the GPU, in one of two ways.
 
-Wide groups are gathered into a few bundles, each a dense product whose filters are zero between different groups.
-Where most of that work would be wasted, as in a depthwise convolution, `narrow_groups.cuh` multiplies directly.
+Wide groups are merged into a few bundles. Each bundle is a dense GEMM with block-diagonal filters. Where most of that
+work would be wasted, as in a depthwise convolution, the direct kernels of `narrow_groups.cuh` run instead.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.ops import conv_choice
-from cudamat.ops.conv_gemm import Mode, Patches, Product, Taps
+from cudamat.ops.conv_gemm import Gemm, Im2col, Mode, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import MOST_PIXELS, THREADS, blocks_for, ceil_div, images, pixels_of, vector_width
-from cudamat.ops.sums import sum_parts
+from cudamat.ops.sums import reduce_partials
 from cudamat.ops.target import Scatter, Target
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.dtypes import FLOAT32
@@ -21,29 +21,29 @@ from cudamat.runtime.kernel import specialise
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
-MOST_BUNDLES = 4  # each is a kernel to compile, and multiplies the stride, which the copy engine limits to 8
-NARROWEST_BUNDLE = 64  # with fewer channels and filters, a tile is mostly padding
-# Estimates of how many times faster a dense product multiplies than the direct kernels do.
-TENSOR_CORE_LEAD, FMA_LEAD = 12, 1.5
-STRIP = 4  # points per thread
-TALLEST_WITH_WIDE_SUMS = 4  # a weight gradient's thread keeps sums for a column of the window, in registers
-FEWEST_STRIPS = 4  # in a share of a weight gradient
-THREADS_PER_MULTIPROCESSOR = 1024  # that a weight gradient is shared among
+MAX_BUNDLES = 4  # Each bundle is a kernel to compile, and multiplies the stride, which TMA limits to 8.
+MIN_BUNDLE_WIDTH = 64  # With fewer channels and filters, a tile is mostly padding.
+# Estimates of how many times faster a dense GEMM multiplies than the direct kernels do.
+TENSOR_CORE_SPEEDUP, FMA_SPEEDUP = 12, 1.5
+STRIP = 4  # Output pixels per thread.
+MAX_HEIGHT_FOR_WIDE_SUMS = 4  # A weight gradient's thread keeps the sums for a column of the window in registers.
+MIN_STRIPS = 4  # Per split of a weight gradient.
+THREADS_PER_MULTIPROCESSOR = 1024  # A weight gradient is split until it has this many.
 
 
 class Order(IntEnum):
-    """What `regroup.cu` makes."""
+    """Lists the layouts that `regroup.cu` produces."""
 
-    WIDEN = 0  # filters with all the channels of their bundle
-    NARROW = 1  # the reverse
-    PACK = 2  # filters as (height, width, channel within its group, filter)
-    PACK_TRANSPOSED = 3  # filters as (height, width, filter within its group, channel)
-    UNPACK = 4  # the reverse of PACK
-    SPLIT = 5  # an image for each bundle of channels, one after another
+    WIDEN = 0  # Filters with all the channels of their bundle.
+    NARROW = 1  # The inverse of WIDEN.
+    PACK = 2  # Filters as (height, width, channel within its group, filter).
+    PACK_TRANSPOSED = 3  # Filters as (height, width, filter within its group, channel).
+    UNPACK = 4  # The inverse of PACK.
+    SPLIT = 5  # An image for each bundle of channels, one after another.
 
 
 class Groups(NamedTuple):
-    """`number` groups, each of so many `filters`, with so many `taps` on so many `channels`."""
+    """Describes `number` groups, each with `filters` filters of `taps` taps on `channels` channels."""
 
     number: int
     filters: int
@@ -57,35 +57,35 @@ class Groups(NamedTuple):
         return cls(number, count // number, height * width, channels)
 
 
-def multiply(products: Sequence[Product], groups: Groups, tf32: bool) -> list[Launch]:
-    """`products` are one op's, described as if the convolution were dense. Their `ChannelSums` are left unfilled."""
-    products = [_without_sums(product) for product in products]
-    first = products[0]
+def lower_gemms(gemms: Sequence[Gemm], groups: Groups, tf32: bool) -> list[Launch]:
+    """Returns the launches for one op's GEMMs, which describe it as if dense. `ChannelSums` are left unfilled."""
+    gemms = [_without_sums(gemm) for gemm in gemms]
+    first = gemms[0]
     bundles = _count_bundles(first, groups, tf32)
     if first.mode is Mode.WEIGHT_GRADIENT:
         return _bundled_weights(first, groups, bundles, tf32) if bundles else _direct_weights(first, groups)
-    return _bundled(products, groups, bundles, tf32) if bundles else _direct(products, groups)
+    return _bundled(gemms, groups, bundles, tf32) if bundles else _direct(gemms, groups)
 
 
-def _without_sums(product: Product) -> Product:
-    return product._replace(target=product.target._replace(epilogue=product.target.epilogue._replace(sums=None)))
+def _without_sums(gemm: Gemm) -> Gemm:
+    return gemm._replace(target=gemm.target._replace(epilogue=gemm.target.epilogue._replace(sums=None)))
 
 
-def _count_bundles(product: Product, groups: Groups, tf32: bool) -> int:
-    """How many to use; 0 if the direct kernels are faster."""
-    image, gpu = product.patches.image, product.other.device
+def _count_bundles(gemm: Gemm, groups: Groups, tf32: bool) -> int:
+    """Returns how many bundles to use, or 0 if the direct kernels are faster."""
+    image, gpu = gemm.im2col.image, gemm.other.device
     assert isinstance(gpu, Gpu)
-    pixels = max(map(pixels_of, (image, product.other, product.target.out)))
+    pixels = max(map(pixels_of, (image, gemm.other, gemm.target.out)))
 
-    def suits(bundles: int) -> bool:
+    def is_usable(bundles: int) -> bool:
         widths = [groups.number // bundles * width for width in (groups.channels, groups.filters)]
         is_even = groups.number % bundles == 0 and all(width % 8 == 0 for width in widths)
-        return is_even and max(widths) >= NARROWEST_BUNDLE and pixels * bundles <= MOST_PIXELS
+        return is_even and max(widths) >= MIN_BUNDLE_WIDTH and pixels * bundles <= MOST_PIXELS
 
-    bundles = max(filter(suits, range(2, MOST_BUNDLES + 1)), default=1)
+    bundles = max(filter(is_usable, range(2, MAX_BUNDLES + 1)), default=1)
     has_tensor_cores = (image.dtype.itemsize == 2 or tf32) and Tier.MMA in gpu.allowed_tiers
-    lead = TENSOR_CORE_LEAD if has_tensor_cores else FMA_LEAD
-    return 0 if groups.channels == 1 or groups.number // bundles > lead else bundles
+    speedup = TENSOR_CORE_SPEEDUP if has_tensor_cores else FMA_SPEEDUP
+    return 0 if groups.channels == 1 or groups.number // bundles > speedup else bundles
 
 
 def _regroup(order: Order, groups: Groups, source: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> Launch:
@@ -107,33 +107,33 @@ def _regroup(order: Order, groups: Groups, source: Buffer, out: Buffer, epilogue
     return KernelLaunch(kernel, blocks_for(out, vector), THREADS, (source, epilogue.argument(out)), [out])
 
 
-def _bundled(products: Sequence[Product], groups: Groups, bundles: int, tf32: bool) -> list[Launch]:
-    filters, launches = products[0].other, []
+def _bundled(gemms: Sequence[Gemm], groups: Groups, bundles: int, tf32: bool) -> list[Launch]:
+    filters, launches = gemms[0].other, []
     if bundles < groups.number:
         filters = _widened(filters, groups, bundles)
-        launches.append(_regroup(Order.WIDEN, groups, products[0].other, filters))
-    for product in products:
+        launches.append(_regroup(Order.WIDEN, groups, gemms[0].other, filters))
+    for gemm in gemms:
         for bundle in range(bundles):
-            own = product._replace(
-                patches=_bundle_patches(product.patches, bundle, bundles),
+            own = gemm._replace(
+                im2col=_bundle_im2col(gemm.im2col, bundle, bundles),
                 other=_part(filters, bundle, bundles),
-                target=_bundle_target(product, bundle, bundles),
+                target=_bundle_target(gemm, bundle, bundles),
             )
-            launches += conv_choice.multiply(own, tf32)
+            launches += conv_choice.lower_gemm(own, tf32)
     return launches
 
 
-def _bundled_weights(product: Product, groups: Groups, bundles: int, tf32: bool) -> list[Launch]:
-    dy, dw, launches = product.other, product.target.out, []
+def _bundled_weights(gemm: Gemm, groups: Groups, bundles: int, tf32: bool) -> list[Launch]:
+    dy, dw, launches = gemm.other, gemm.target.out, []
     if bundles > 1:
         dy = images(dy.device, (bundles * dy.shape[0], *dy.shape[1:3], dy.shape[3] // bundles), dy.dtype)
-        launches.append(_regroup(Order.SPLIT, groups, product.other, dy))
+        launches.append(_regroup(Order.SPLIT, groups, gemm.other, dy))
     wide = _widened(dw, groups, bundles)
     for bundle in range(bundles):
-        patches, out = _bundle_patches(product.patches, bundle, bundles), _part(wide, bundle, bundles)
+        im2col, out = _bundle_im2col(gemm.im2col, bundle, bundles), _part(wide, bundle, bundles)
         target = Target(out, out.shape[0], out.length // out.shape[0])
-        launches += conv_choice.multiply(Product(product.mode, patches, _part(dy, bundle, bundles), target), tf32)
-    return [*launches, _regroup(Order.NARROW, groups, wide, dw, product.target.epilogue)]
+        launches += conv_choice.lower_gemm(Gemm(gemm.mode, im2col, _part(dy, bundle, bundles), target), tf32)
+    return [*launches, _regroup(Order.NARROW, groups, wide, dw, gemm.target.epilogue)]
 
 
 def _widened(filters: Buffer, groups: Groups, bundles: int) -> Buffer:
@@ -141,89 +141,89 @@ def _widened(filters: Buffer, groups: Groups, bundles: int) -> Buffer:
 
 
 def _part(whole: Buffer, index: int, count: int) -> Buffer:
-    """One of `count` equal runs of its first axis."""
+    """Returns one of `count` equal slices along the first axis."""
     return whole.view((whole.shape[0] // count, *whole.shape[1:]), whole.pitch, index * whole.length // count)
 
 
-def _side_by_side(image: Buffer, bundles: int) -> Buffer:
-    """The same memory with each pixel's bundles as neighbouring pixels, so that a stride picks out one bundle."""
-    cases, height, width, channels = image.shape
-    return image.view((cases, height, width * bundles, channels // bundles), image.pitch // bundles)
+def _bundles_as_pixels(image: Buffer, bundles: int) -> Buffer:
+    """Returns a view with each pixel's bundles as adjacent pixels, so that a stride picks out one bundle."""
+    samples, height, width, channels = image.shape
+    return image.view((samples, height, width * bundles, channels // bundles), image.pitch // bundles)
 
 
-def _bundle_patches(patches: Patches, bundle: int, bundles: int) -> Patches:
-    return patches._replace(
-        image=_side_by_side(patches.image, bundles),
-        stride=(patches.stride[0], patches.stride[1] * bundles),
-        origin=(patches.origin[0], patches.origin[1] * bundles + bundle),
-        dilation=(patches.dilation[0], patches.dilation[1] * bundles),
+def _bundle_im2col(im2col: Im2col, bundle: int, bundles: int) -> Im2col:
+    return im2col._replace(
+        image=_bundles_as_pixels(im2col.image, bundles),
+        stride=(im2col.stride[0], im2col.stride[1] * bundles),
+        origin=(im2col.origin[0], im2col.origin[1] * bundles + bundle),
+        dilation=(im2col.dilation[0], im2col.dilation[1] * bundles),
     )
 
 
-def _bundle_target(product: Product, bundle: int, bundles: int) -> Target:
-    target, epilogue = product.target, product.target.epilogue
+def _bundle_target(gemm: Gemm, bundle: int, bundles: int) -> Target:
+    target, epilogue = gemm.target, gemm.target.epilogue
     if bundles == 1:
         return target
-    grid, first, step = target.scatter or Scatter(product.patches.grid, (0, 0), (1, 1))
+    grid, first, step = target.scatter or Scatter(gemm.im2col.grid, (0, 0), (1, 1))
     scatter = Scatter(grid, (first[0], first[1] * bundles + bundle), (step[0], step[1] * bundles))
     # The epilogue's other operands, and dropout's random numbers, depend only on an element's offset.
-    epilogue = epilogue._replace(bias=epilogue.bias and _side_by_side(epilogue.bias, bundles))
-    return Target(_side_by_side(target.out, bundles), target.rows, target.columns // bundles, epilogue, scatter)
+    epilogue = epilogue._replace(bias=epilogue.bias and _bundles_as_pixels(epilogue.bias, bundles))
+    return Target(_bundles_as_pixels(target.out, bundles), target.rows, target.columns // bundles, epilogue, scatter)
 
 
-def _direct(products: Sequence[Product], groups: Groups) -> list[Launch]:
-    filters, out, is_forward = products[0].other, products[0].target.out, products[0].mode is Mode.FORWARD
+def _direct(gemms: Sequence[Gemm], groups: Groups) -> list[Launch]:
+    filters, out, is_forward = gemms[0].other, gemms[0].target.out, gemms[0].mode is Mode.FORWARD
     inputs = groups.channels if is_forward else groups.filters
     packed = images(out.device, (*filters.shape[1:3], inputs, out.shape[3]), filters.dtype)
     launches = [_regroup(Order.PACK if is_forward else Order.PACK_TRANSPOSED, groups, filters, packed)]
-    for product in products:
+    for gemm in gemms:
         if is_forward:
-            product = product._replace(filter_taps=Taps(groups.taps, 0, product.patches.size[1], 1))
-        sizes = _direct_sizes(product, groups)
-        kernel = specialise("narrow_groups", **sizes, **product.constants())
-        blocks = ceil_div(_count_strips(product.patches) * out.pitch // sizes["V"], THREADS)
-        arguments = product.patches.image, packed, product.target.argument()
+            gemm = gemm._replace(filter_taps=Taps(groups.taps, 0, gemm.im2col.size[1], 1))
+        sizes = _direct_sizes(gemm, groups)
+        kernel = specialise("narrow_groups", **sizes, **gemm.constants())
+        blocks = ceil_div(_count_strips(gemm.im2col) * out.pitch // sizes["V"], THREADS)
+        arguments = gemm.im2col.image, packed, gemm.target.argument()
         launches.append(KernelLaunch(kernel, blocks, THREADS, arguments, [out]))
-        launches[-1].flops = product.flops // groups.number
+        launches[-1].flops = gemm.flops // groups.number
     return launches
 
 
-def _direct_weights(product: Product, groups: Groups) -> list[Launch]:
-    patches, dy, gpu = product.patches, product.other, product.other.device
+def _direct_weights(gemm: Gemm, groups: Groups) -> list[Launch]:
+    im2col, dy, gpu = gemm.im2col, gemm.other, gemm.other.device
     assert isinstance(gpu, Gpu)
-    sizes = _direct_sizes(product, groups)
-    threads = dy.pitch // sizes["V"] * patches.size[1] * groups.channels // sizes["RUN"]
-    filling = THREADS_PER_MULTIPROCESSOR * gpu.chip.multiprocessors // threads
-    shares = max(min(filling, _count_strips(patches) // FEWEST_STRIPS), 1)
-    packed = images(gpu, (*patches.size, groups.channels, dy.shape[3]), FLOAT32)
+    sizes = _direct_sizes(gemm, groups)
+    threads = dy.pitch // sizes["V"] * im2col.size[1] * groups.channels // sizes["RUN"]
+    saturating = THREADS_PER_MULTIPROCESSOR * gpu.chip.multiprocessors // threads
+    splits = max(min(saturating, _count_strips(im2col) // MIN_STRIPS), 1)
+    packed = images(gpu, (*im2col.size, groups.channels, dy.shape[3]), FLOAT32)
     total = Target(packed, pixels_of(packed), packed.pitch)
-    parts = total.in_parts(shares)
-    kernel = specialise("narrow_groups_weights", SHARES=shares, **sizes, **product._replace(target=parts).constants())
-    arguments = patches.image, dy, parts.argument()
-    launch = KernelLaunch(kernel, ceil_div(shares * threads, THREADS), THREADS, arguments, [parts.out])
-    launch.flops = product.flops
+    parts = total.in_parts(splits)
+    kernel = specialise("narrow_groups_weights", SHARES=splits, **sizes, **gemm._replace(target=parts).constants())
+    arguments = im2col.image, dy, parts.argument()
+    launch = KernelLaunch(kernel, ceil_div(splits * threads, THREADS), THREADS, arguments, [parts.out])
+    launch.flops = gemm.flops
     return [
         launch,
-        *sum_parts(parts.out, shares, total),
-        _regroup(Order.UNPACK, groups, packed, product.target.out, product.target.epilogue),
+        *reduce_partials(parts.out, splits, total),
+        _regroup(Order.UNPACK, groups, packed, gemm.target.out, gemm.target.epilogue),
     ]
 
 
-def _direct_sizes(product: Product, groups: Groups) -> dict[str, int]:
-    """For `narrow_groups.cuh`."""
-    is_transposed = product.mode is Mode.INPUT_GRADIENT
+def _direct_sizes(gemm: Gemm, groups: Groups) -> dict[str, int]:
+    """Returns the constants of `narrow_groups.cuh`."""
+    is_transposed = gemm.mode is Mode.INPUT_GRADIENT
     inputs, results = (groups.filters, groups.channels) if is_transposed else (groups.channels, groups.filters)
-    has_room = product.mode is not Mode.WEIGHT_GRADIENT or product.patches.size[0] <= TALLEST_WITH_WIDE_SUMS
+    has_room = gemm.mode is not Mode.WEIGHT_GRADIENT or gemm.im2col.size[0] <= MAX_HEIGHT_FOR_WIDE_SUMS
     return {
         "GROUPS": groups.number,
         "IN_GROUP": inputs,
         "OUT_GROUP": results,
-        "V": vector_width(product.patches.image) if has_room and inputs == results == 1 else 4,
+        "V": vector_width(gemm.im2col.image) if has_room and inputs == results == 1 else 4,
         "RUN": 4 if has_room and inputs % 4 == results % 4 == 0 else 1,
         "STRIP": STRIP,
         "THREADS": THREADS,
     }
 
 
-def _count_strips(patches: Patches) -> int:
-    return patches.image.shape[0] * ceil_div(patches.grid[0], STRIP) * patches.grid[1]
+def _count_strips(im2col: Im2col) -> int:
+    return im2col.image.shape[0] * ceil_div(im2col.grid[0], STRIP) * im2col.grid[1]

@@ -1,8 +1,8 @@
-"""Turns a convolution's product and its tiling into launches of one tier's kernel."""
+"""Turns a convolution's GEMM and its tiling into launches of one tier's kernel."""
 
-from cudamat.ops.conv_gemm import Lowered, Mode, Product
+from cudamat.ops.conv_gemm import Gemm, Lowered, Mode
 from cudamat.ops.conv_tiling import MMA_TILES, SLAB, Tiling
-from cudamat.ops.sums import sum_parts, sum_parts_measuring
+from cudamat.ops.sums import reduce_partials, reduce_partials_with_sums
 from cudamat.ops.target import Summing
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.gpu import Gpu
@@ -11,21 +11,21 @@ from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.tensor_map import TensorMap
 
 
-def lower(gpu: Gpu, product: Product, tiling: Tiling) -> Lowered:
-    target = product.target
+def lower(gpu: Gpu, gemm: Gemm, tiling: Tiling) -> Lowered:
+    target = gemm.target
     if tiling.splits > 1:
         parts = target.in_parts(tiling.splits)
-        launch = _launch(gpu, product._replace(target=parts), tiling, Summing())
-        if tiling.takes_sums(gpu, product):
-            summing, channel_parts = sum_parts_measuring(parts.out, tiling.splits, target)
+        launch = _launch(gpu, gemm._replace(target=parts), tiling, Summing())
+        if tiling.fuses_sums(gpu, gemm):
+            summing, channel_parts = reduce_partials_with_sums(parts.out, tiling.splits, target)
             return Lowered([launch, *summing], channel_parts)
-        return Lowered([launch, *sum_parts(parts.out, tiling.splits, target)])
-    count = tiling.blocks(gpu, product) // tiling.across(product)
-    sums = target.summing(count) if tiling.takes_sums(gpu, product) else Summing()
-    return Lowered([_launch(gpu, product, tiling, sums)], sums.parts)
+        return Lowered([launch, *reduce_partials(parts.out, tiling.splits, target)])
+    count = tiling.blocks(gpu, gemm) // tiling.across(gemm)
+    sums = target.summing(count) if tiling.fuses_sums(gpu, gemm) else Summing()
+    return Lowered([_launch(gpu, gemm, tiling, sums)], sums.parts)
 
 
-def _launch(gpu: Gpu, product: Product, tiling: Tiling, sums: Summing) -> Launch:
+def _launch(gpu: Gpu, gemm: Gemm, tiling: Tiling, sums: Summing) -> Launch:
     constants: dict[str, Constant] = {
         "BM": tiling.rows,
         "BN": tiling.columns,
@@ -33,37 +33,37 @@ def _launch(gpu: Gpu, product: Product, tiling: Tiling, sums: Summing) -> Launch
         "SPLITS": tiling.splits,
         "THREADS": tiling.threads,
     }
-    arguments: tuple[object, ...] = product.patches.image, product.other, product.target.argument()
+    arguments: tuple[object, ...] = gemm.im2col.image, gemm.other, gemm.target.argument()
     if tiling.tier is Tier.WGMMA:
-        constants |= {"GROUPS": tiling.groups, "WRITERS": tiling.writers, "RESIDENT_BLOCKS": tiling.resident}
-        constants |= {"POINTWISE": product.patches.is_pointwise, "SUMMED": sums.summed}
-        arguments = *tensor_maps(product, tiling.rows, tiling.columns), arguments[2], sums.argument()
+        constants |= {"GROUPS": tiling.groups, "WRITERS": tiling.epilogue_warps, "RESIDENT_BLOCKS": tiling.resident}
+        constants |= {"POINTWISE": gemm.im2col.is_pointwise, "SUMMED": sums.summed}
+        arguments = *tensor_maps(gemm, tiling.rows, tiling.columns), arguments[2], sums.argument()
     else:
         constants["BK"] = tiling.depth
         if tiling.tier is Tier.MMA:
             constants["WARPS_ACROSS"] = MMA_TILES[tiling.rows, tiling.columns]
-    kernel = specialise(f"conv_{tiling.tier.value}", tiling.shared_bytes, **constants, **product.constants())
-    blocks = tiling.blocks(gpu, product)
-    return KernelLaunch(kernel, blocks, tiling.threads, arguments, [product.target.out, sums.parts])
+    kernel = specialise(f"conv_{tiling.tier.value}", tiling.shared_bytes, **constants, **gemm.constants())
+    blocks = tiling.blocks(gpu, gemm)
+    return KernelLaunch(kernel, blocks, tiling.threads, arguments, [gemm.target.out, sums.parts])
 
 
-def tensor_maps(product: Product, rows: int, columns: int) -> tuple[TensorMap, TensorMap]:
-    """Of the image and the other operand, for tiles of that size."""
-    return _image_map(product, rows), _other_map(product, columns)
+def tensor_maps(gemm: Gemm, rows: int, columns: int) -> tuple[TensorMap, TensorMap]:
+    """Returns the tensor maps of the image and of the other operand, for tiles of this size."""
+    return _image_map(gemm, rows), _other_map(gemm, columns)
 
 
-def _image_map(product: Product, rows: int) -> TensorMap:
-    patches, image = product.patches, product.patches.image
-    box = SLAB, SLAB if product.mode is Mode.WEIGHT_GRADIENT else rows
-    if patches.is_pointwise:
-        return TensorMap(image, (image.pitch, patches.points), box)
-    return TensorMap(image, (image.pitch, *image.shape[2::-1]), box, patches.traversal)
+def _image_map(gemm: Gemm, rows: int) -> TensorMap:
+    im2col, image = gemm.im2col, gemm.im2col.image
+    box = SLAB, SLAB if gemm.mode is Mode.WEIGHT_GRADIENT else rows
+    if im2col.is_pointwise:
+        return TensorMap(image, (image.pitch, im2col.points), box)
+    return TensorMap(image, (image.pitch, *image.shape[2::-1]), box, im2col.traversal)
 
 
-def _other_map(product: Product, columns: int) -> TensorMap:
-    patches, other = product.patches, product.other
-    if product.mode is Mode.WEIGHT_GRADIENT:
-        return TensorMap(other, (other.pitch, patches.points), (SLAB, SLAB))
-    if product.mode is Mode.FORWARD:
-        return TensorMap(other, (patches.image.pitch, patches.taps, other.shape[0]), (SLAB, 1, columns))
-    return TensorMap(other, (product.target.columns, product.filter_taps.total, other.shape[0]), (SLAB, 1, SLAB))
+def _other_map(gemm: Gemm, columns: int) -> TensorMap:
+    im2col, other = gemm.im2col, gemm.other
+    if gemm.mode is Mode.WEIGHT_GRADIENT:
+        return TensorMap(other, (other.pitch, im2col.points), (SLAB, SLAB))
+    if gemm.mode is Mode.FORWARD:
+        return TensorMap(other, (im2col.image.pitch, im2col.taps, other.shape[0]), (SLAB, 1, columns))
+    return TensorMap(other, (gemm.target.columns, gemm.filter_taps.total, other.shape[0]), (SLAB, 1, SLAB))

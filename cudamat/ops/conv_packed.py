@@ -1,4 +1,4 @@
-"""Convolution on the CPU with filters that never change, which are packed in the order that its kernels read them."""
+"""Runs a CPU convolution with fixed filters, which are packed in the order that its microkernels read them."""
 
 from cudamat.cpu import loops
 from cudamat.ops.epilogue import Epilogue
@@ -9,7 +9,7 @@ from cudamat.runtime.memory import Buffer
 
 
 def forward(x: Buffer, filters: Buffer, y: Buffer, window: Window, epilogue: Epilogue) -> list[Launch]:
-    """Only the first launch reads the filters, and it reads nothing else, so once is enough for it."""
+    """Returns a packing launch and the convolution. The first reads only the filters, so it needs to run only once."""
     groups = x.shape[3] // filters.shape[3]
     packed = y.device.temporary((1, loops.packed_length(filters, groups)), FLOAT32)
     return [

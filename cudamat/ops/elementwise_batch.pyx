@@ -1,6 +1,6 @@
-"""Small elementwise ops in a row share one launch, which costs the host ten times what the rest of a call does.
+"""Batches consecutive small elementwise ops into one launch, which costs the host ten times the rest of a call.
 
-They wait in the GPU's backlog until that is full, or until anything else is asked of the GPU.
+The ops wait in the GPU's backlog until it is full, or until anything else is asked of the GPU.
 """
 
 from cudamat.kernels cimport arguments as k
@@ -12,25 +12,25 @@ from cudamat.runtime.kernel import specialise
 
 cdef enum:
     THREADS = 256
-    LARGEST = 1 << 17  # elements. Above this, the GPU takes about as long as the launch
+    MAX_ELEMENTS = 1 << 17  # Above this many elements, the GPU takes about as long as the launch.
 
 KERNEL = specialise("elementwise_batch")
 
 
-cdef class Waiting(Backlog):
-    """A lone op runs in its own kernel, `alone` on `grid`."""
+cdef class PendingOps(Backlog):
+    """Holds the deferred ops. A single op runs in its own kernel, `single`, on `grid`."""
 
     cdef Batch batch
-    cdef Work together, alone
+    cdef Work batched, single
     cdef Grid grid
     cdef i64 largest
 
     cdef launch(self, size_t stream):
         self.batch.count, self.count = self.count, 0
         if self.batch.count == 1:
-            self.alone.run(&self.batch.ops[0], self.grid, stream)
+            self.single.run(&self.batch.ops[0], self.grid, stream)
         else:
-            self.together.run(&self.batch, Grid((self.largest + THREADS - 1) // THREADS, 1, THREADS, 0), stream)
+            self.batched.run(&self.batch, Grid((self.largest + THREADS - 1) // THREADS, 1, THREADS, 0), stream)
 
 
 cdef inline bint overlap(const float* first, i64 first_size, const float* second, i64 second_size) noexcept:
@@ -38,7 +38,7 @@ cdef inline bint overlap(const float* first, i64 first_size, const float* second
 
 
 cdef bint crosses_threads(Elementwise* writer, Elementwise* other, int spread) noexcept:
-    """Whether `other` uses an element that a different thread of `writer` writes."""
+    """Returns whether `other` uses an element that a different thread of `writer` writes."""
     cdef const float* out = writer.out
     if other.x != out and overlap(out, writer.size, other.x, other.size):
         return True
@@ -51,25 +51,25 @@ cdef bint crosses_threads(Elementwise* writer, Elementwise* other, int spread) n
     return False
 
 
-cdef bint hold_back(Device gpu, Work alone, Grid grid, int formula, int spread, Elementwise* op) except -1:
-    """Whether the op has joined the backlog. Its memory must be such as no other library can see."""
-    if op.size > LARGEST or tape_of(gpu) is not None:
+cdef bint try_defer(Device gpu, Work single, Grid grid, int formula, int spread, Elementwise* op) except -1:
+    """Tries to defer the op, and returns whether it did. No other library may have access to the op's memory."""
+    if op.size > MAX_ELEMENTS or tape_of(gpu) is not None:
         return False
     if gpu.backlog is None:
-        gpu.backlog = Waiting()
-    cdef Waiting waiting = <Waiting>gpu.backlog
-    if waiting.count and waiting.together is None:
-        waiting.together = gpu.function(KERNEL)  # other threads may run here, but not below
-    cdef Batch* batch = &waiting.batch
+        gpu.backlog = PendingOps()
+    cdef PendingOps pending = <PendingOps>gpu.backlog
+    if pending.count and pending.batched is None:
+        pending.batched = gpu.function(KERNEL)  # Other threads may run here, but not below.
+    cdef Batch* batch = &pending.batch
     cdef int i
-    for i in range(waiting.count):
+    for i in range(pending.count):
         if crosses_threads(&batch.ops[i], op, spread) or crosses_threads(op, &batch.ops[i], batch.spreads[i]):
             gpu.flush()
             break
-    i = waiting.count
+    i = pending.count
     batch.ops[i], batch.formulas[i], batch.spreads[i] = op[0], formula, spread
-    waiting.alone, waiting.grid, waiting.largest = alone, grid, max(waiting.largest if i else 0, op.size)
-    waiting.count += 1
-    if waiting.count == k.MOST_BATCHED:
+    pending.single, pending.grid, pending.largest = single, grid, max(pending.largest if i else 0, op.size)
+    pending.count += 1
+    if pending.count == k.MOST_BATCHED:
         gpu.flush()
     return True

@@ -1,4 +1,4 @@
-"""What an image op does to its result on the way out, so that it costs no second pass over memory."""
+"""Defines the epilogue: elementwise work that an op fuses into its output, to save a second pass over memory."""
 
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -35,12 +35,15 @@ class Activation(IntEnum):
 
     @property
     def needs_input(self) -> bool:
-        """Whether its output, once rounded, does not tell its slope."""
+        """Returns whether the derivative needs the input, because the rounded output does not determine it."""
         return self.name in ("GELU", "SILU", "LHTAN", "PLSE", "STAIR")
 
 
 class Dropout(NamedTuple):
-    """Zeroes units and scales up the rest. The mask is a function of `key` and the counter `step`."""
+    """Describes dropout, which zeroes units and scales up the rest.
+
+    The mask depends on `key` and the counter `step`.
+    """
 
     probability: float
     key: int
@@ -52,9 +55,10 @@ class Dropout(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """Takes a gradient back through an activation. `operand` is its input if it `needs_input`, and else its output.
+    """Describes an activation's backward pass. `operand` is its input if it `needs_input`, and otherwise its output.
 
-    A logistic's or ReLU's may be the output of a dropout after it, which kept the share `kept`; a ReLU's, `signs`.
+    For a logistic or a ReLU, `operand` may be the output of a following dropout, which kept the fraction `kept`. For a
+    ReLU, it may be a bit mask from `signs_for`.
     """
 
     activation: Activation
@@ -68,9 +72,9 @@ class Gate(NamedTuple):
 
 
 class ChannelSums:
-    """Asks an op for each channel's sum of out, and of out * paired; `paired` is by default `out` itself.
+    """Requests each channel's sum of out, and of out * paired, from an op. `paired` defaults to `out` itself.
 
-    An op that can add them up on its way sets `parts` to a float32 (count, 2 * pitch), whose rows add up to them.
+    An op that can fuse these sums sets `parts` to a float32 (count, 2 * pitch), whose rows are partial sums.
     """
 
     def __init__(self, paired: Buffer | None = None) -> None:
@@ -79,26 +83,29 @@ class ChannelSums:
 
 
 class Epilogue(NamedTuple):
-    """The stages apply in this order. `bias` is float32, and (1, 1, 1, C) or (1, H, W, C). None overlaps the output."""
+    """Describes an epilogue, whose stages apply in this order. No operand may overlap the output.
+
+    `bias` is float32, and (1, 1, 1, C) or (1, H, W, C).
+    """
 
     scale: float = 1.0
     bias: Buffer | None = None
     addend: Buffer | None = None
     activation: Activation = Activation.LINEAR
-    slope: float = 0.0  # of LEAKY_RELU
+    slope: float = 0.0  # The negative slope of LEAKY_RELU.
     dropout: Dropout | None = None
     gate: Gate | None = None
     sums: ChannelSums | None = None
 
     def then(self, later: "Epilogue") -> "Epilogue | None":
-        """One epilogue that does this and then `later`, or None if the stages' order does not allow it."""
+        """Returns one epilogue that applies this and then `later`, or None if the order of stages does not allow it."""
         own, others = self._stages(), later._stages()
         if own and others and max(own) >= min(others):
             return None
         return Epilogue._make(later[stage] if stage in others else value for stage, value in enumerate(self))
 
     def _stages(self) -> list[int]:
-        return [stage for stage, (value, idle) in enumerate(zip(self, PLAIN, strict=True)) if value != idle]
+        return [stage for stage, (value, default) in enumerate(zip(self, PLAIN, strict=True)) if value != default]
 
     def check(self, op: str, out: Buffer) -> None:
         check_images(op, out)
@@ -115,7 +122,7 @@ class Epilogue(NamedTuple):
             raise ShapeError(f"{op}: the dropout probability {self.dropout.probability} is not in [0, 1)")
 
     def constants(self, out: Buffer) -> dict[str, Constant]:
-        """For `epilogue.cuh`."""
+        """Returns the constants of `epilogue.cuh`."""
         return {
             "Out": out.dtype,
             "OUT_CHANNELS": out.shape[-1],
@@ -135,7 +142,7 @@ class Epilogue(NamedTuple):
         }
 
     def argument(self, out: Buffer) -> tuple[Any, ...]:
-        """The struct of `epilogue.cuh`."""
+        """Returns the argument struct of `epilogue.cuh`."""
         step, key = (self.dropout.step, self.dropout.key) if self.dropout else (None, 0)
         return out, self.bias, self.addend, self.gate and self.gate.operand, step, key
 
@@ -144,7 +151,7 @@ PLAIN = Epilogue()
 
 
 def signs_for(out: Buffer) -> Buffer | None:
-    """A temporary with a bit for each element of `out`, if its layout allows one."""
+    """Returns a temporary bit mask with a bit for each element of `out`, or None if its layout does not allow one."""
     return out.device.temporary((pixels_of(out), out.pitch // 8), UINT8) if _can_have_signs(out) else None
 
 
@@ -158,7 +165,7 @@ def _can_have_signs(out: Buffer) -> bool:
 
 
 def pointwise(x: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
-    """out = epilogue(x). The two may differ in type."""
+    """Computes out = epilogue(x). The two may differ in dtype."""
     check_images("pointwise", x, out.shape)
     epilogue.check("pointwise", out)
     if not out.device.is_gpu:

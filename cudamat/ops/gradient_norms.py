@@ -1,4 +1,4 @@
-"""Scales whole gradients by their L2 norms, before the optimizer's rule sees them."""
+"""Normalizes and clips gradients by their L2 norms, before the optimizer's update rule sees them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,13 +12,13 @@ from cudamat.runtime.kernel import specialise
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
-SHORTEST_SPAN, MOST_SPANS = 4096, 256  # of one tensor
+MIN_SPAN_LENGTH, MAX_SPANS = 4096, 256  # The spans into which one tensor is divided.
 
 
 class Norms(NamedTuple):
-    """A gradient is scaled to the norm `wanted`, and then down to `limit`; and then all together down to `joint_limit`.
+    """Scales a gradient to the norm `wanted`, clips it to `limit`, and then clips the global norm to `joint_limit`.
 
-    Each is off unless it is positive. All gradients have the same `joint_limit`.
+    Each step is off unless its setting is positive. All gradients must have the same `joint_limit`.
     """
 
     wanted: float = 0.0
@@ -36,11 +36,11 @@ class Gradient(NamedTuple):
     norms: Norms
 
 
-def settle(gradients: Sequence[Gradient], paces: Buffer) -> list[Launch]:
-    """Leaves each one's scale in its pace."""
-    device, bounds, spans = paces.device, [0], dict[Buffer, list[tuple[int, int, int]]]()
+def compute_scales(gradients: Sequence[Gradient], step_values: Buffer) -> list[Launch]:
+    """Returns launches that write each gradient's scale factor into its row of `step_values`."""
+    device, bounds, spans = step_values.device, [0], dict[Buffer, list[tuple[int, int, int]]]()
     for flat, start, length, norms in gradients:
-        size = max(ceil_div(length, MOST_SPANS), SHORTEST_SPAN)
+        size = max(ceil_div(length, MAX_SPANS), MIN_SPAN_LENGTH)
         firsts = range(0, length if max(norms) > 0 else 0, size)
         for place, first in enumerate(firsts, bounds[-1]):
             spans.setdefault(flat, []).append((place, start + first, min(size, length - first)))
@@ -52,8 +52,8 @@ def settle(gradients: Sequence[Gradient], paces: Buffer) -> list[Launch]:
         arguments = device.array(np.array(own), INT64), flat, squares
         launches.append(_launch("gradient_squares", len(own), arguments, squares))
     settings = device.array(np.append([own.norms[:2] for own in gradients], gradients[0].norms.joint_limit), FLOAT64)
-    fields = len(gradients), device.array(np.array(bounds), INT64), squares, settings, paces
-    return [*launches, _launch("gradient_scales", 1, (fields,), paces)]
+    fields = len(gradients), device.array(np.array(bounds), INT64), squares, settings, step_values
+    return [*launches, _launch("gradient_scales", 1, (fields,), step_values)]
 
 
 def _launch(name: str, blocks: int, arguments: tuple[object, ...], written: Buffer) -> Launch:

@@ -1,4 +1,4 @@
-"""LBFGS's two-loop recursion, for one tensor. It is right, but not tuned: one block or one thread does it all."""
+"""Implements L-BFGS's two-loop recursion for one tensor. It is not tuned: one block or one thread does it all."""
 
 from cudamat.cpu import loops
 from cudamat.runtime.dtypes import FLOAT32, INT32
@@ -10,20 +10,21 @@ THREADS = 512
 
 
 class Lbfgs:
-    """`memory` has a row for the last weights, one for the last gradient, and then `capacity` each for s and for y.
+    """Holds the L-BFGS history of one tensor.
 
-    `ring` has the oldest pair's place among those, and the points met so far, which is one more than the pairs.
+    `memory` has a row for the last weights, a row for the last gradient, and then `capacity` rows each for s and y.
+    `ring` has the index of the oldest pair, and the number of points seen, which is one more than the number of pairs.
     """
 
     def __init__(self, device: Device, length: int, capacity: int) -> None:
         self.capacity = capacity
         self.memory, self.ring = device.zeros((2 + 2 * capacity, length), FLOAT32), device.zeros((2,), INT32)
 
-    def find_direction(self, gradient: Buffer, weights: Buffer, rule: Buffer, pace: Buffer) -> list[Launch]:
-        """Replaces `gradient`. A pair that shows no positive curvature is passed over."""
+    def find_direction(self, gradient: Buffer, weights: Buffer, rule: Buffer, step_values: Buffer) -> list[Launch]:
+        """Replaces `gradient` with the search direction. A pair without positive curvature is skipped."""
         fields = self.memory.shape[1], self.capacity, self.memory, gradient, weights, self.ring
         writes = self.memory, gradient, self.ring
         if not gradient.device.is_gpu:
-            return [HostLaunch(loops.lbfgs_direction, (fields, rule, pace), writes)]
+            return [HostLaunch(loops.lbfgs_direction, (fields, rule, step_values), writes)]
         kernel = specialise("lbfgs_direction", THREADS=THREADS, CAPACITY=self.capacity)
-        return [KernelLaunch(kernel, 1, THREADS, (fields, rule, pace), writes)]
+        return [KernelLaunch(kernel, 1, THREADS, (fields, rule, step_values), writes)]

@@ -1,4 +1,4 @@
-"""Locally connected layers: convolution with separate filters at each position. They are right, but not tuned.
+"""Implements locally connected layers: convolution with separate filters at each position. They are not tuned.
 
 Filters are (filters, height, width, positions * channels), where the positions are the output's, row by row.
 """
@@ -16,7 +16,7 @@ from cudamat.runtime.memory import Buffer
 
 
 class _Local(NamedTuple):
-    """The struct of `local.h`."""
+    """Mirrors the struct of `local.h`."""
 
     cases: int
     h: int
@@ -59,11 +59,13 @@ def _layer(x: Buffer, filters: Buffer, y: Buffer, window: Window) -> _Local:
     return _Local._make(sizes)
 
 
-def _launches(kind: Mode, layer: _Local, first: Buffer, second: Buffer, out: Buffer, ending: Epilogue) -> list[Launch]:
+def _launches(
+    kind: Mode, layer: _Local, first: Buffer, second: Buffer, out: Buffer, epilogue: Epilogue
+) -> list[Launch]:
     check_images("local", second, dtype=first.dtype)
-    ending.check("local", out)
+    epilogue.check("local", out)
     if not out.device.is_gpu:
-        return [HostLaunch(loops.local, (kind, layer, first, second, out, ending), [out])]
+        return [HostLaunch(loops.local, (kind, layer, first, second, out, epilogue), [out])]
     sizes = {name.upper(): size for name, size in layer._asdict().items()}
-    kernel = specialise("local", In=first.dtype, PASS=kind, PIXELS=pixels_of(out), **sizes, **ending.constants(out))
-    return [KernelLaunch(kernel, blocks_for(out, 4), THREADS, (first, second, ending.argument(out)), [out])]
+    kernel = specialise("local", In=first.dtype, PASS=kind, PIXELS=pixels_of(out), **sizes, **epilogue.constants(out))
+    return [KernelLaunch(kernel, blocks_for(out, 4), THREADS, (first, second, epilogue.argument(out)), [out])]

@@ -1,13 +1,13 @@
-"""Response and contrast norm in the original's layout, and the choice between their texture and plain kernels.
+"""Implements response and contrast norm in Toronto ConvNet's layout, reading through textures where it can.
 
-See kernels/norm/local_norm.h for the arithmetic. `m` is `x` itself for response norm. Any buffers may overlap.
+See `kernels/norm/local_norm.h` for the arithmetic. `m` is `x` itself for response norm. Any buffers may overlap.
 """
 
 from libc.string cimport memset
 
 from cudamat.kernels cimport arguments as k
 from cudamat.kernels.arguments cimport LocalNorm, Source, i64
-from cudamat.ops.matrices cimport apart_from, ceil_div
+from cudamat.ops.matrices cimport copy_if_overlapping, ceil_div
 from cudamat.runtime.memory cimport Buffer, Device
 from cudamat.runtime.work cimport Grid, submit
 
@@ -22,13 +22,13 @@ from cudamat.runtime.work import keep_alive
 
 Layout = namedtuple("Layout", "maps height width run")
 Settings = namedtuple("Settings", "size add_scale power min_div blocked")
-Tile = namedtuple("Tile", "WINDOW STRETCH LANES REGISTERS")  # constants of norm_across.cu
+Tile = namedtuple("Tile", "WINDOW STRETCH LANES REGISTERS")  # The constants of norm_across.cu.
 
-STRETCHES, MOST_THREADS = (3, 9, 17), 512  # of norm_across.cu
-DOWN = 8  # pixels for each thread of norm_window.cu
+STRETCHES, MAX_THREADS = (3, 9, 17), 512  # Channels per thread, and the block size limit, of norm_across.cu.
+DOWN = 8  # Pixels per thread in norm_window.cu.
 SHORT, LONG, BLOCKED = range(3)
 
-texture_limit = sys.maxsize  # in bytes; each GPU has its own limit as well
+texture_limit = sys.maxsize  # In bytes. Each GPU has its own limit as well.
 
 
 def kernel(int kind, bint textured, bint contrast=False, tile=None):
@@ -38,7 +38,7 @@ def kernel(int kind, bint textured, bint contrast=False, tile=None):
 
 
 def sample_kernels():
-    """Every pass in both variants, and every kind of window."""
+    """Returns kernels for every pass, with and without textures, and for every kind of window."""
     kernels, windows = set(), [(5, False), (50, False), (5, True)]
     for kind, textured, window in itertools.product(range(k.PASS_COUNT), (False, True), windows):
         contrast = not textured
@@ -48,16 +48,19 @@ def sample_kernels():
 
 @functools.lru_cache
 def tile_for(kind, contrast, channels, size, blocked):
-    """Wide blocks read whole lines, but several must fit a multiprocessor, so that some load while others add."""
+    """Returns the tile.
+
+    Wide blocks read whole lines, but several must fit a multiprocessor to overlap loads and sums.
+    """
     stretch = min([stretch for stretch in STRETCHES if stretch >= channels], default=STRETCHES[-1])
     stretches, lanes = ceil_div(channels, stretch), 1
-    for most_lanes, most_threads in ((8 if kind == k.ACROSS_BACKWARD else 32, MOST_THREADS), (128, MOST_THREADS // 2)):
-        while lanes < most_lanes and 2 * lanes * stretches <= most_threads:
+    for max_lanes, max_threads in ((8 if kind == k.ACROSS_BACKWARD else 32, MAX_THREADS), (128, MAX_THREADS // 2)):
+        while lanes < max_lanes and 2 * lanes * stretches <= max_threads:
             lanes *= 2
     window = BLOCKED if blocked else SHORT if size < stretch else LONG
     registers = 64
-    if kind == k.ACROSS_BACKWARD:  # it would spill, which costs more than fewer blocks do
-        registers = 128 if contrast else 80 if window == SHORT or lanes * stretches <= MOST_THREADS // 2 else 64
+    if kind == k.ACROSS_BACKWARD:  # With 64 it would spill, which costs more than lower occupancy does.
+        registers = 128 if contrast else 80 if window == SHORT or lanes * stretches <= MAX_THREADS // 2 else 64
     return Tile(window, stretch, lanes, registers)
 
 
@@ -66,7 +69,7 @@ def within_map(x, m, denominators, y, layout, settings):
 
 
 def within_map_gradient(g, denominators, m, y, dx, layout, settings):
-    """Leaves the shares in `y`, as the original did."""
+    """Writes the gradient to `dx`, and overwrites `y` with an intermediate term, as Toronto ConvNet does."""
     gradient_in_two_passes(g, denominators, m, y, dx, layout, settings.size, settings)
 
 
@@ -85,17 +88,17 @@ def across_maps_gradient(g, x, m, dx, channels, settings):
 
 
 cdef fits_a_block(x, channels):
-    return not x.device.is_gpu or (channels <= STRETCHES[-1] * MOST_THREADS and x.length < channels << 31)
+    return not x.device.is_gpu or (channels <= STRETCHES[-1] * MAX_THREADS and x.length < channels << 31)
 
 
 cdef gradient_in_two_passes(g, denominators, m, y, dx, layout, size_y, settings):
-    g, denominators, m = [apart_from(buffer, [y]) for buffer in (g, denominators, m)]
+    g, denominators, m = [copy_if_overlapping(buffer, [y]) for buffer in (g, denominators, m)]
     run_pass(k.SHARES, layout, size_y, settings, (y, None, g, denominators), y)
     run_pass(k.BACKWARD, layout, size_y, settings, (y, m, g, denominators), dx)
 
 
 cdef run_pass(int kind, layout, size_y, settings, tuple inputs, Buffer out, Buffer denominators=None):
-    """`inputs` are x, m, g and the known denominators, or None."""
+    """Submits one pass. `inputs` are x, m, g and the known denominators, each of which may be None."""
     cdef Device device = out.device
     cdef LocalNorm op
     cdef Source* sources[4]
@@ -104,7 +107,7 @@ cdef run_pass(int kind, layout, size_y, settings, tuple inputs, Buffer out, Buff
     memset(&op, 0, sizeof(op))
     sources[:] = [&op.x, &op.m, &op.g, &op.known_denominators]
     outputs = [] if kind == k.SHARES else [out] if denominators is None else [out, denominators]
-    safe = {buffer: apart_from(buffer, outputs) for buffer in inputs if buffer is not None}
+    safe = {buffer: copy_if_overlapping(buffer, outputs) for buffer in inputs if buffer is not None}
     textures = device.textures.over(list(safe.values()), texture_limit) if device.is_gpu else None
     for i, buffer in enumerate(inputs):
         if buffer is not None:
@@ -116,9 +119,10 @@ cdef run_pass(int kind, layout, size_y, settings, tuple inputs, Buffer out, Buff
     if denominators is not None:
         op.denominators = <float*>denominators.pointer()
     op.maps, op.height, op.width, op.run = layout
-    op.size_y, op.size_x = min(size_y, 2 * op.height), min(settings.size, 2 * op.width)  # more changes nothing
+    # A larger window changes nothing.
+    op.size_y, op.size_x = min(size_y, 2 * op.height), min(settings.size, 2 * op.width)
     op.add_scale, op.power, op.min_div = settings.add_scale, settings.power, settings.min_div
-    if kind <= k.ACROSS_BACKWARD and op.power == 0:  # D^0 is 1, though the kernel would find 0 * log(0)
+    if kind <= k.ACROSS_BACKWARD and op.power == 0:  # D^0 is 1, but the kernel would compute 0 * log(0).
         op.add_scale, op.min_div = 0, 1
     op.kind, op.blocked = kind, bool(settings.blocked)
 

@@ -1,4 +1,4 @@
-"""Softmax, losses and metrics. They span a whole case, whose units are numbered [channel][y][x] as in data files."""
+"""Implements softmax, losses and metrics over a whole sample, whose units are in data files' [channel][y][x] order."""
 
 import math
 from enum import IntEnum
@@ -14,7 +14,7 @@ from cudamat.runtime.memory import Buffer
 
 
 class Loss(IntEnum):
-    """Any of these serves as a loss or as a metric. The classification ones have no gradient."""
+    """Lists the functions that serve as a loss or as a metric. The classification ones have no gradient."""
 
     NONE = -1
     SQUARED_ERROR = 0
@@ -33,10 +33,11 @@ TOTALS = 4
 
 
 class Scoring(NamedTuple):
-    """A `labelled` case has one target, the index of its class; any other has one for each unit.
+    """Holds the settings of a loss and a metric.
 
-    Cross-entropy spreads `smoothing` of a label over all classes. Accuracy looks among the `top_k` likeliest classes,
-    where the first of equals comes first. A hinge wants the label's input to lead every other by `margin`.
+    A `labelled` sample has one target, which is its class index. Any other sample has a target for each unit.
+    Cross-entropy spreads the fraction `smoothing` of a label over all classes. Accuracy accepts the `top_k` most likely
+    classes, and ties go to the lower index. A hinge loss wants the label's input to exceed every other by `margin`.
     """
 
     softmax: bool
@@ -55,11 +56,10 @@ def softmax(x: Buffer, y: Buffer) -> list[Launch]:
 
 
 def score(x: Buffer, targets: Buffer, totals: Buffer, scoring: Scoring, gradient: Buffer | None = None) -> list[Launch]:
-    """Writes the gradient, and adds to each case's `totals`: its loss, its metric, 1 while that loss is finite, and 1.
+    """Writes the gradient, and adds to each sample's `totals`: its loss, its metric, 1 if that loss is finite, and 1.
 
-    A case with a negative label has no gradient, and adds to the third alone.
-
-    `x` is the softmax's input if there is one, and else the layer's output. `targets` is (cases, 1, 1, width).
+    A sample with a negative label has no gradient, and adds only to the third total. `x` is the softmax's input if
+    there is a softmax, and otherwise the layer's output. `targets` is (samples, 1, 1, width).
     """
     check_images("loss", targets, (x.shape[0], 1, 1, 1 if scoring.labelled else math.prod(x.shape[1:])), FLOAT32)
     if totals.shape != (x.shape[0], TOTALS) or totals.dtype is not FLOAT64:

@@ -7,7 +7,7 @@ cdef copy(Device device, const float* source, float* to, i64 size)
 cdef reduce(Device device, int reducer, Reduction op)
 cdef copy_block(Device device, Block op)
 cdef gemm(Device device, Product op)
-cpdef Buffer apart_from(Buffer buffer, outputs)
+cpdef Buffer copy_if_overlapping(Buffer buffer, outputs)
 
 
 cdef inline i64 ceil_div(i64 numerator, i64 denominator) noexcept:

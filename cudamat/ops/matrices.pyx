@@ -1,8 +1,8 @@
-"""Ops on column-major float32 matrices. Sizes are run-time arguments, so a new shape costs no compile."""
+"""Implements ops on column-major float32 matrices. Sizes are run-time arguments, so a new shape needs no compile."""
 
 from cudamat.kernels cimport arguments as k
 from cudamat.kernels.arguments cimport Block, Elementwise, Product, Random, Reduction, i64, u64
-from cudamat.ops.elementwise_batch cimport hold_back
+from cudamat.ops.elementwise_batch cimport try_defer
 from cudamat.runtime.memory cimport Buffer, Device
 from cudamat.runtime.work cimport Grid, Tape, Work, submit, tape_of
 
@@ -19,31 +19,31 @@ cdef enum:
     WARP = 32
     PARTIAL_BYTES = 16
     THREADS_TO_FILL_A_GPU = 1 << 18
-    ENOUGH_BLOCKS = 8192  # so many waves that the last, unfilled one does not matter
+    ENOUGH_BLOCKS = 8192  # With this many waves, the last partial one does not matter.
     TERMS_IN_FLIGHT = 8
-    TERMS_WORTH_A_SHARE = 32
+    MIN_TERMS_PER_SPLIT = 32
     TILE_SIDE = 64
-    THINNEST_TILED = 12
-    SECTOR = 8  # floats
+    MIN_TILED_SIDE = 12
+    SECTOR = 8  # Floats in a memory sector.
 
-cdef enum:  # the ways of copy_block.cu
+cdef enum:  # The variants of copy_block.cu.
     FLAT, TILED, SKEWED
 
-cdef enum:  # and those of reduce.cu
-    APART, NEIGHBOURS, JOINING
+cdef enum:  # The variants of reduce.cu.
+    STRIDED, CONTIGUOUS, PARTIALS
 
 cdef enum Kind:
-    ELEMENTWISE, REDUCE, COPY_BLOCK, PRODUCT
+    ELEMENTWISE, REDUCE, COPY_BLOCK, GEMM
 
-# The constants of each kernel, and how many values each takes. In the order of Kind.
+# The constants of each kernel, and how many values each takes, in the order of Kind.
 CONSTANTS = {
     "elementwise": {"FORMULA": k.FORMULA_COUNT, "SPREAD": k.SPREAD_COUNT},
     "reduce": {"REDUCER": k.REDUCER_COUNT, "WAY": 3},
     "copy_block": {"WAY": 3},
 }
 
-# A matrix inside a buffer: where it starts, the distance between its columns, and that to the next product's.
-Part = namedtuple("Part", "buffer start pitch step transposed", defaults=(0, False))
+# A matrix inside a buffer: its start, the stride between its columns, and the stride to the batch's next matrix.
+Submatrix = namedtuple("Submatrix", "buffer start pitch step transposed", defaults=(0, False))
 
 cdef bint is_seeded = False, tf32_allowed = False
 cdef u64 seed = 0, draws = 0
@@ -59,7 +59,7 @@ cdef Work work(Device device, Kind kind, int first=0, int second=0):
     if found is not None:
         return found
     if device.is_gpu:
-        found = Cublas(device) if kind == PRODUCT else device.function(kernel(list(CONSTANTS)[kind], first, second))
+        found = Cublas(device) if kind == GEMM else device.function(kernel(list(CONSTANTS)[kind], first, second))
     elif kind == ELEMENTWISE:
         found = loops.ElementwiseLoop(first, second)
     elif kind == REDUCE:
@@ -70,13 +70,13 @@ cdef Work work(Device device, Kind kind, int first=0, int second=0):
 
 
 def start_random_stream(u64 new_seed):
-    """One stream serves all devices. It gives the same numbers on either back end, but for rounding."""
+    """Seeds the one stream that serves all devices. It gives the same numbers on both back ends, up to rounding."""
     global is_seeded, seed, draws
     is_seeded, seed, draws = True, new_seed, 0
 
 
 def take_draws(u64 count):
-    """Sets so many draws aside. Returns the seed, and the number of the first."""
+    """Reserves `count` draws. Returns the seed, and the index of the first draw."""
     global draws
     draws += count
     return seed, draws - count
@@ -95,22 +95,22 @@ cdef Random next_draw(Device device) except *:
 
 
 def allow_tf32(bint enabled):
-    """Sets whether products may use TF32. Returns the setting as it was."""
+    """Sets whether GEMMs may use TF32. Returns the previous setting."""
     global tf32_allowed
     before, tf32_allowed = tf32_allowed, enabled
     return before
 
 
 cdef elementwise(Device device, int formula, int spread, Elementwise op, bint is_private):
-    """`is_private` says that no other library can see the operands."""
+    """Submits an elementwise op. `is_private` says that no other library has access to the operands."""
     if spread == k.UNIFORM or spread == k.NORMAL:
         op.random = next_draw(device)
     if not op.size:
         return
-    cdef Work alone = work(device, ELEMENTWISE, formula, spread)
+    cdef Work single = work(device, ELEMENTWISE, formula, spread)
     cdef Grid grid = Grid(ceil_div(op.size, 4 * THREADS), 1, THREADS, 0)
-    if not (device.is_gpu and is_private and hold_back(device, alone, grid, formula, spread, &op)):
-        submit(device, alone, &op, sizeof(op), grid)
+    if not (device.is_gpu and is_private and try_defer(device, single, grid, formula, spread, &op)):
+        submit(device, single, &op, sizeof(op), grid)
 
 
 cdef copy(Device device, const float* source, float* to, i64 size):
@@ -118,8 +118,8 @@ cdef copy(Device device, const float* source, float* to, i64 size):
     elementwise(device, k.ASSIGN, k.MATRIX, op, False)
 
 
-cpdef Buffer apart_from(Buffer buffer, outputs):
-    """A buffer of floats or, if writing one of `outputs` would change it, a copy."""
+cpdef Buffer copy_if_overlapping(Buffer buffer, outputs):
+    """Returns a float buffer itself or, if it overlaps one of `outputs`, a copy."""
     cdef size_t start = <size_t>buffer.pointer()
     cdef Buffer output, duplicate
     for output in outputs:
@@ -130,11 +130,11 @@ cpdef Buffer apart_from(Buffer buffer, outputs):
     return buffer
 
 
-cdef int team_for(i64 count, i64 length, bint terms_are_neighbours) noexcept:
-    """How many threads share one result: enough to fill the GPU, and for each warp to read whole lines."""
+cdef int threads_per_result(i64 count, i64 length, bint is_contiguous) noexcept:
+    """Returns how many threads compute one result: enough to fill the GPU, and for each warp to read whole lines."""
     cdef int team = 1
     while team < THREADS and length > team * TERMS_IN_FLIGHT:
-        if terms_are_neighbours:
+        if is_contiguous:
             if count * team >= THREADS_TO_FILL_A_GPU and team >= SECTOR and length <= 2 * team * min(team, WARP):
                 break
         elif count * team >= THREADS_TO_FILL_A_GPU or THREADS // (2 * team) < min(count, WARP):
@@ -144,47 +144,48 @@ cdef int team_for(i64 count, i64 length, bint terms_are_neighbours) noexcept:
 
 
 cdef reduce(Device device, int reducer, Reduction op):
-    """Either `op.along` or `op.across` is 1."""
+    """Submits a reduction. Either `op.along` or `op.across` must be 1."""
     cdef Buffer parts
     if not op.count:
         return
-    op.team = team_for(op.count, op.length, op.along == 1)
+    op.team = threads_per_result(op.count, op.length, op.along == 1)
     cdef i64 blocks = ceil_div(op.count * op.team, THREADS)
-    cdef i64 worthwhile = op.length // max(op.team * TERMS_WORTH_A_SHARE, THREADS)
+    cdef i64 worthwhile = op.length // max(op.team * MIN_TERMS_PER_SPLIT, THREADS)
     op.shares = max(min(ENOUGH_BLOCKS // blocks, worthwhile), 1) if device.is_gpu else 1
     op.stretch = ceil_div(ceil_div(op.length, op.shares), THREADS) * THREADS
     if op.shares > 1:
         parts = device.empty((op.shares * op.count * PARTIAL_BYTES,), UINT8)
         op.parts = parts.pointer()
-    submit(device, work(device, REDUCE, reducer, NEIGHBOURS if op.along == 1 else APART), &op, sizeof(op),
+    submit(device, work(device, REDUCE, reducer, CONTIGUOUS if op.along == 1 else STRIDED), &op, sizeof(op),
            Grid(blocks, op.shares, THREADS, 0))
     if op.shares > 1:
-        op.team = team_for(op.count, op.shares, True)
-        submit(device, work(device, REDUCE, reducer, JOINING), &op, sizeof(op),
+        op.team = threads_per_result(op.count, op.shares, True)
+        submit(device, work(device, REDUCE, reducer, PARTIALS), &op, sizeof(op),
                Grid(ceil_div(op.count * op.team, THREADS), 1, THREADS, 0))
 
 
 cdef copy_block(Device device, Block op):
-    cdef int way = FLAT
+    cdef int variant = FLAT
     cdef i64 blocks = ceil_div(op.rows * op.columns, 4 * THREADS)
-    if op.transpose and min(op.rows, op.columns) >= THINNEST_TILED:
+    if op.transpose and min(op.rows, op.columns) >= MIN_TILED_SIDE:
         starts_mid_sector = (op.to_pitch | <size_t>op.to // sizeof(float)) % SECTOR
-        way = SKEWED if starts_mid_sector and op.columns > 4 * TILE_SIDE else TILED
-        blocks = ceil_div(op.rows, TILE_SIDE) * ceil_div(op.columns + (SECTOR - 1) * (way == SKEWED), TILE_SIDE)
+        variant = SKEWED if starts_mid_sector and op.columns > 4 * TILE_SIDE else TILED
+        blocks = ceil_div(op.rows, TILE_SIDE) * ceil_div(op.columns + (SECTOR - 1) * (variant == SKEWED), TILE_SIDE)
     if blocks:
-        submit(device, work(device, COPY_BLOCK, way), &op, sizeof(op), Grid(blocks, 1, THREADS, 0))
+        submit(device, work(device, COPY_BLOCK, variant), &op, sizeof(op), Grid(blocks, 1, THREADS, 0))
 
 
 cdef gemm(Device device, Product op):
     op.tf32, op.a_pitch, op.b_pitch = tf32_allowed, max(op.a_pitch, 1), max(op.b_pitch, 1)
     if not device.is_gpu and max(op.m, op.n, op.k, op.a_pitch, op.b_pitch, op.c_pitch) >> 31:
-        raise ValueError("On the CPU, each side of a product's matrices must be under 2^31.")
+        raise ValueError("On the CPU, each side of a matmul's matrices must be under 2^31.")
     if op.m and op.n and op.count:
-        submit(device, work(device, PRODUCT), &op, sizeof(op), Grid(0, 0, 0, 0))
+        submit(device, work(device, GEMM), &op, sizeof(op), Grid(0, 0, 0, 0))
 
 
-def multiply(a, b, c, sizes, float alpha, float beta, i64 count=1):
-    """c = alpha * a * b + beta * c for `count` products of (m, n, k) `sizes`, whose operands are Parts."""
+def batched_gemm(a, b, c, sizes, float alpha, float beta, i64 count=1):
+    """Computes c = alpha * a * b + beta * c for a batch of `count` GEMMs of (m, n, k) `sizes` on `Submatrix` operands.
+    """
     m, n, depth = sizes
     if count and m and n and depth:
         gemm(c.buffer.device, Product(

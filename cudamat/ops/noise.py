@@ -1,4 +1,4 @@
-"""Gaussian dropout."""
+"""Implements Gaussian dropout."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,10 @@ from cudamat.runtime.memory import Buffer
 
 
 class GaussianDropout(NamedTuple):
-    """Multiplies by 1 + deviation * N(0, 1), and clips to a positive `limit`. The noise follows `key` and `step`."""
+    """Describes multiplying by Gaussian noise of mean 1, and then clipping to `limit` if that is positive.
+
+    The noise depends on `key` and the counter `step`.
+    """
 
     deviation: float
     limit: float
@@ -22,7 +25,7 @@ class GaussianDropout(NamedTuple):
 def gaussian_dropout(
     x: Buffer, dy: Buffer | None, out: Buffer, dropout: GaussianDropout, epilogue: Epilogue = PLAIN
 ) -> list[Launch]:
-    """The forward pass or, given `dy`, the backward one."""
+    """Returns the forward pass or, given `dy`, the backward pass."""
     for operand in filter(None, (x, dy)):
         check_images("dropout", operand, out.shape)
     epilogue.check("dropout", out)

@@ -1,4 +1,4 @@
-"""Cross-map response normalisation."""
+"""Implements cross-map response normalization."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,10 @@ THREADS, TILE_ELEMENTS = 128, 2048
 
 
 class ResponseNorm(NamedTuple):
-    """y = x * (1 + add_scale * sum of x^2)^-power. Channel j sums `size` channels from j - size // 2, or its block."""
+    """Describes y = x * (1 + add_scale * sum of x^2)^-power.
+
+    Channel j sums `size` channels from j - size // 2 on or, if `blocked`, the block of `size` channels that holds it.
+    """
 
     size: int
     add_scale: float
@@ -37,7 +40,7 @@ def _launches(x: Buffer, dy: Buffer | None, out: Buffer, norm: ResponseNorm, epi
     epilogue.check("response norm", out)
     if norm.size < 1:
         raise ShapeError(f"response norm: the window has {norm.size} channels; it needs 1 or more")
-    norm = norm._replace(size=min(norm.size, 2 * x.shape[3]))  # from there on, every window has every channel
+    norm = norm._replace(size=min(norm.size, 2 * x.shape[3]))  # From this size on, every window covers every channel.
     gpu = out.device
     if not isinstance(gpu, Gpu):
         return [HostLaunch(loops.response_norm, (x, dy, out, norm, epilogue), [out])]

@@ -1,4 +1,4 @@
-"""One optimizer for all of a network's tensors, with its schedules on the device. See `update_rule.h`."""
+"""Implements one optimizer for all of a network's tensors, with its schedules on the device. See `update_rule.h`."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -11,7 +11,7 @@ from cudamat.ops import gradient_norms
 from cudamat.ops.gradient_norms import UNSCALED, Gradient, Norms
 from cudamat.ops.images import THREADS, ceil_div
 from cudamat.ops.lbfgs import Lbfgs
-from cudamat.ops.shared_prior import Prior, pull_together
+from cudamat.ops.shared_prior import Prior, prior_gradient
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.kernel import specialise
@@ -19,7 +19,7 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 SPAN_LENGTH = 2048
-PACE_FIELDS = 9
+STEP_VALUE_FIELDS = 9
 
 
 class Method(IntEnum):
@@ -41,10 +41,10 @@ class Decay(IntEnum):
 
 
 class Rule(NamedTuple):
-    """The fields of the C struct, in its order: the integers, then the floats. The last three travel apart.
+    """Mirrors the C struct of an update rule: the integers, and then the floats. The last three are passed separately.
 
-    Adam heeds none of the fields of momentum, and it alone heeds `decouples_decay`, which makes it AdamW.
-    LBFGS heeds neither momentum nor clipping.
+    Adam ignores the momentum fields, and only Adam uses `decouples_decay`, which makes it AdamW. L-BFGS ignores
+    momentum and clipping.
     """
 
     method: Method = Method.SGD
@@ -79,6 +79,7 @@ class Rule(NamedTuple):
         return self.nesterov and not self.standard_momentum and self.method not in (Method.ADAM, Method.LBFGS)
 
     def words(self) -> np.ndarray:
+        """Returns the C struct as 32-bit words."""
         integers = self._fields.index("rate")
         return np.concatenate(
             [np.array(self[:integers], np.int32), np.array(self[integers:-3], np.float32).view(np.int32)]
@@ -86,10 +87,10 @@ class Rule(NamedTuple):
 
 
 class Tensor(NamedTuple):
-    """`units` runs of `unit_length` elements from `start` on. A norm limit applies to each run.
+    """Describes a parameter tensor as `units` runs of `unit_length` elements from `start` on.
 
-    `gradient` replaces its part of the state's, which then need not reach that far. A `prior` adds to it as
-    weight decay does.
+    A norm limit applies to each run. `gradient`, if given, replaces this tensor's part of the state's gradients, which
+    then need not reach that far. A `prior` adds to the gradient as weight decay does.
     """
 
     start: int
@@ -109,7 +110,10 @@ class Tensor(NamedTuple):
 
 
 class State(NamedTuple):
-    """Flat float32 buffers of one layout. Plain SGD needs no `histories`; `rounded` is a 16-bit copy."""
+    """Holds flat float32 buffers of one layout.
+
+    Plain SGD needs no `histories`. `rounded` is a 16-bit copy of weights.
+    """
 
     gradients: Buffer
     weights: Buffer
@@ -119,7 +123,10 @@ class State(NamedTuple):
 
 
 class Optimizer:
-    """`steps` counts each tensor's steps, which its schedules follow, and `adam_steps` those that Adam has seen."""
+    """Builds the launches that update the weights.
+
+    `steps` counts each tensor's steps, which its schedules follow. `adam_steps` counts the steps that Adam has seen.
+    """
 
     def __init__(self, state: State, tensors: Sequence[Tensor]) -> None:
         self.state, self.tensors = state, list(tensors)
@@ -139,59 +146,66 @@ class Optimizer:
         lists = [tensor.rule.milestones for tensor in tensors]
         longest = max(1, *map(len, lists))
         self._milestones = device.array(np.array([row + (-1,) * (longest - len(row)) for row in lists]), INT32)
-        self._paces = device.empty((len(tensors), PACE_FIELDS), FLOAT32)
+        self._step_values = device.empty((len(tensors), STEP_VALUE_FIELDS), FLOAT32)
         self._rules = device.empty((len(tensors), len(Rule().words())), INT32)
         self.scale_rates(1.0)
 
     def scale_rates(self, factors: float | Sequence[float]) -> None:
-        """From the next step on, each tensor's base rate is so many times the one in its rule."""
+        """Sets each tensor's base learning rate to its factor times the one in its rule, from the next step on."""
         pairs = zip(self.tensors, np.broadcast_to(factors, len(self.tensors)), strict=True)
         rules = [tensor.rule._replace(rate=tensor.rule.rate * factor) for tensor, factor in pairs]
         self._rules.upload(np.stack([rule.words() for rule in rules]))
 
     def begin_step(self) -> list[Launch]:
-        """What comes before the forward pass: the schedules, and Nesterov's move."""
-        count, writes = len(self.tensors), (self.steps, self.adam_steps, self._paces)
+        """Returns the launches that precede the forward pass: the schedules, and Nesterov's look-ahead."""
+        count, writes = len(self.tensors), (self.steps, self.adam_steps, self._step_values)
         arguments = self._rules, count, self._milestones, self._milestones.shape[1], *writes
         schedules: Launch
         if self._device.is_gpu:
             schedules = KernelLaunch(specialise("advance_schedules"), ceil_div(count, 32), 32, arguments, writes)
         else:
             schedules = HostLaunch(loops.advance_schedules, arguments, writes)
-        looking = [index for index, tensor in enumerate(self.tensors) if tensor.rule.looks_ahead]
-        return [schedules, *(self._update(looking, look_ahead=True) if looking else [])]
+        nesterov_indices = [index for index, tensor in enumerate(self.tensors) if tensor.rule.looks_ahead]
+        return [schedules, *(self._update(nesterov_indices, look_ahead=True) if nesterov_indices else [])]
 
     def finish_step(self) -> list[Launch]:
-        """A tensor with a gradient of its own may be updated while the backward pass works on earlier layers."""
+        """Returns the updates.
+
+        A tensor with its own gradient may update while the backward pass is on earlier layers.
+        """
         gradients = [
             Gradient(t.gradient or self.state.gradients, 0 if t.gradient else t.start, t.length, t.rule.norms)
             for t in self.tensors
         ]
-        launches, together = gradient_norms.settle(gradients, self._paces), []
+        launches, together = gradient_norms.compute_scales(gradients, self._step_values), []
         for index, tensor in enumerate(self.tensors):
-            weights, pulls = self.state.weights.view((tensor.length,), start=tensor.start), None
+            weights, prior_terms = self.state.weights.view((tensor.length,), start=tensor.start), None
             if lbfgs := self.lbfgs.get(index):
-                rule, pace = (
-                    rows.view(rows.shape[1:], start=index * rows.pitch) for rows in (self._rules, self._paces)
+                rule, step_values = (
+                    rows.view(rows.shape[1:], start=index * rows.pitch) for rows in (self._rules, self._step_values)
                 )
-                launches += lbfgs.find_direction(self._gradients(index, tensor.start, tensor.end), weights, rule, pace)
+                launches += lbfgs.find_direction(
+                    self._gradients(index, tensor.start, tensor.end), weights, rule, step_values
+                )
             if tensor.prior:
-                pulls = self._device.zeros(weights.shape, FLOAT32)
-                launches += pull_together(weights, pulls, tensor.prior, tensor.rule.l2_decay)
-            if tensor.gradient or pulls:
-                launches += self._update([index], pulls=pulls)
+                prior_terms = self._device.zeros(weights.shape, FLOAT32)
+                launches += prior_gradient(weights, prior_terms, tensor.prior, tensor.rule.l2_decay)
+            if tensor.gradient or prior_terms:
+                launches += self._update([index], prior_terms=prior_terms)
             else:
                 together.append(index)
         return launches + (self._update(together) if together else [])
 
-    def _update(self, indices: Sequence[int], look_ahead: bool = False, pulls: Buffer | None = None) -> list[Launch]:
+    def _update(
+        self, indices: Sequence[int], look_ahead: bool = False, prior_terms: Buffer | None = None
+    ) -> list[Launch]:
         start, end = min(self.tensors[i].start for i in indices), max(self.tensors[i].end for i in indices)
         spans = self._device.array(np.concatenate([self._spans(index) for index in indices]) - (0, start, 0), INT64)
         views = State._make(
             flat and flat.view((end - start,), start=start) for flat in (self.state.weights, *self.state[1:])
         )
         state = views if look_ahead else views._replace(gradients=self._gradients(indices[0], start, end))
-        arguments, writes = (spans, self._rules, self._paces, *state, pulls), state[1:]
+        arguments, writes = (spans, self._rules, self._step_values, *state, prior_terms), state[1:]
         if not self._device.is_gpu:
             return [HostLaunch(loops.update_weights, (*arguments, look_ahead), writes)]
         kernel = specialise(
@@ -199,7 +213,7 @@ class Optimizer:
             THREADS=THREADS,
             LOOK_AHEAD=look_ahead,
             HAS_HISTORY=state.histories is not None,
-            HAS_PULLS=pulls is not None,
+            HAS_PULLS=prior_terms is not None,
             Rounded=(state.rounded or state.weights).dtype,
         )
         return [KernelLaunch(kernel, spans.shape[0], THREADS, arguments, writes)]

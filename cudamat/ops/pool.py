@@ -1,4 +1,4 @@
-"""Max and average pooling. Windows are cut to the image, so padding never wins."""
+"""Implements max and average pooling. Windows are clipped to the image, so padding is never the maximum."""
 
 from enum import IntEnum
 
@@ -15,12 +15,12 @@ from cudamat.runtime.memory import Buffer
 
 
 class Kind(IntEnum):
-    """What a window yields, and so which of its pixels get the gradient."""
+    """Lists what a window can compute, which decides which of its pixels get the gradient."""
 
-    AVERAGE = 0  # of the real pixels
+    AVERAGE = 0  # The mean of the pixels inside the image.
     EVERY_MAXIMUM = 1
     FIRST_MAXIMUM = 2
-    PADDED_AVERAGE = 3  # counts the padding as zeros
+    PADDED_AVERAGE = 3  # The mean with the padding counted as zeros.
 
 
 def positions(window: Window, height: int, width: int) -> tuple[int, int]:
@@ -34,17 +34,18 @@ def positions(window: Window, height: int, width: int) -> tuple[int, int]:
 
 
 def has_winners(y: Buffer, kind: Kind) -> bool:
+    """Returns whether the forward pass saves the argmax of each window for the backward pass."""
     return kind is Kind.FIRST_MAXIMUM and y.device.is_gpu
 
 
 def needs_values(y: Buffer, kind: Kind) -> bool:
-    """Whether the backward pass finds the maxima again, from `x` and `y` as they were before any epilogue."""
+    """Returns whether the backward pass finds the maxima again, from `x` and `y` as they were before any epilogue."""
     return kind in (Kind.EVERY_MAXIMUM, Kind.FIRST_MAXIMUM) and not has_winners(y, kind)
 
 
 def winners_for(y: Buffer, window: Window) -> Buffer:
-    """A temporary in which a GPU's FIRST_MAXIMUM notes where each maximum was."""
-    return images(y.device, y.shape, _winner_type(window))
+    """Returns a temporary in which FIRST_MAXIMUM on a GPU saves the argmax of each window."""
+    return images(y.device, y.shape, _argmax_dtype(window))
 
 
 def forward(
@@ -57,9 +58,10 @@ def forward(
     epilogue: Epilogue = PLAIN,
     table: Buffer | None = None,
 ) -> list[Launch]:
-    """With `positive_only`, a maximum of 0 or less has no winner: the backward pass then includes a ReLU's.
+    """Writes the pooled `x` to `y`.
 
-    With batch norm's `table`, it first applies that, and a ReLU. Both are for pools that have winners.
+    With `positive_only`, a maximum of 0 or less gets no argmax, so that the backward pass includes a ReLU's. With batch
+    norm's `table`, the pool first applies that table and a ReLU. Both options need a pool that saves its argmax.
     """
     if table:
         assert has_winners(y, kind)
@@ -84,9 +86,10 @@ def backward(
     epilogue: Epilogue = PLAIN,
     table: Buffer | None = None,
 ) -> list[Launch]:
-    """A max pool needs `winners` or, if it `needs_values`, `x` and `y`.
+    """Writes the input's gradient to `dx`. A max pool needs `winners` or, if it `needs_values`, `x` and `y`.
 
-    With the `table` of batch norm's backward pass, one with winners goes on through that, whose input was `x`.
+    Given the `table` of batch norm's backward pass, a pool that saved its argmax continues back through that batch
+    norm, whose input was `x`.
     """
     if table:
         assert x and has_winners(dy, kind)
@@ -106,7 +109,7 @@ def backward(
 
 
 def gradient_sums(dy: Buffer, x: Buffer, window: Window, winners: Buffer) -> tuple[list[Launch], Buffer]:
-    """The parts of the `ChannelSums`, paired with `x`, of what FIRST_MAXIMUM's backward pass would write."""
+    """Computes partial `ChannelSums`, paired with `x`, of what FIRST_MAXIMUM's backward pass would write."""
     _check("pool gradient", x, dy, window, Kind.FIRST_MAXIMUM, winners)
     check_images("pool gradient", x, dtype=dy.dtype)
     blocks = SummingBlocks.of(dy, vector_width(dy))
@@ -115,7 +118,7 @@ def gradient_sums(dy: Buffer, x: Buffer, window: Window, winners: Buffer) -> tup
     return [KernelLaunch(kernel, blocks.grid, blocks.threads, (dy, x, winners, parts), [parts])], parts
 
 
-def _winner_type(window: Window) -> DType:
+def _argmax_dtype(window: Window) -> DType:
     return UINT8 if window.size[0] * window.size[1] < 256 else INT32
 
 
@@ -124,7 +127,7 @@ def _check(op: str, large: Buffer, small: Buffer, window: Window, kind: Kind, wi
     check_images(op, small, (large.shape[0], *positions(window, *large.shape[1:3]), large.shape[3]))
     if has_winners(small, kind):
         assert winners
-        check_images(op, winners, small.shape, _winner_type(window))
+        check_images(op, winners, small.shape, _argmax_dtype(window))
 
 
 def _kernel(
@@ -137,7 +140,7 @@ def _kernel(
     kind: Kind,
     positive_only: bool,
     epilogue: Epilogue,
-    normalised: bool = False,
+    normalized: bool = False,
     **others: int,
 ) -> tuple[Kernel, int]:
     vector = vector_width(source, out)
@@ -160,10 +163,10 @@ def _kernel(
     kernel = specialise(
         name,
         In=source.dtype,
-        Winner=_winner_type(window),
+        Winner=_argmax_dtype(window),
         V=vector,
         KIND=kind,
-        NORMALISED=normalised,
+        NORMALISED=normalized,
         POSITIVE_ONLY=positive_only,
         **dict(zip(names, sizes, strict=True)),
         **epilogue.constants(out),

@@ -1,7 +1,7 @@
-"""One direction of one stack of a recurrent layer, over all its time steps. The equations are cuDNN's and PyTorch's.
+"""Runs one direction of one stacked recurrent layer over all its time steps, with cuDNN's and PyTorch's equations.
 
-A sequence is (cases * steps, 1, 1, channels), with each case's steps together; a state is (cases, 1, 1, hidden).
-Gates lie side by side in the channels: r, z, n for a GRU, and i, f, g, o for an LSTM.
+A sequence is (samples * steps, 1, 1, channels), with each sample's steps together. A state is (samples, 1, 1, hidden).
+Gates are concatenated along the channels: r, z, n for a GRU, and i, f, g, o for an LSTM.
 """
 
 from enum import IntEnum
@@ -18,7 +18,7 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 THREADS, TILE = 256, 8
-HELD_WEIGHTS = 160 * 2 * THREADS  # 16-bit ones in a block's registers
+HELD_WEIGHTS = 160 * 2 * THREADS  # The number of 16-bit weights that fit a block's registers.
 
 
 class Cell(IntEnum):
@@ -33,7 +33,10 @@ class Cell(IntEnum):
 
 
 class Sweep(NamedTuple):
-    """Beyond its `lengths`, a float32 (cases, 1, 1, 1), a case keeps its states and gives zeros."""
+    """Describes a recurrence.
+
+    Beyond its `lengths`, a float32 (samples, 1, 1, 1), a sample keeps its states and outputs 0.
+    """
 
     cell: Cell
     steps: int
@@ -42,16 +45,16 @@ class Sweep(NamedTuple):
 
 
 class States(NamedTuple):
-    """Or their gradients. Only an LSTM has a `cell`. Where they are read, None stands for zeros."""
+    """Holds the states or their gradients. Only an LSTM has a `cell`. In an input, None stands for zeros."""
 
     state: Buffer | None = None
     cell: Buffer | None = None
 
 
 class Trace(NamedTuple):
-    """What a forward pass leaves of each step: the state before it, the gates' inputs, and float32 `memory`.
+    """Holds what the forward pass saves of each step: the previous state, the gates' inputs, and float32 `memory`.
 
-    That is an LSTM's cell before the step, or a GRU's state. Only the backward pass needs `saved`.
+    `memory` is an LSTM's cell before the step, or a GRU's state. Only the backward pass needs `saved`.
     """
 
     previous: Buffer
@@ -76,7 +79,10 @@ def forward(
     final: States,
     trace: Trace,
 ) -> list[Launch]:
-    """`projected` is the inputs' share of the gates. The state's has `weights`, (gates, 1, 1, hidden), and `bias`."""
+    """Runs all steps. `projected` is the input's term of the gates.
+
+    The recurrent term is computed from `weights`, which are (gates, 1, 1, hidden), and `bias`.
+    """
     _check(sweep, weights, [y, trace.previous], [projected], initial, final)
     if bias:
         check_images("recurrent", bias, (1, 1, 1, weights.shape[0]), FLOAT32)
@@ -94,7 +100,7 @@ def backward(
     recurrent: Buffer,
     initial: States,
 ) -> list[Launch]:
-    """From the gradients of y and of the `final` states, to those of the gates' two shares and of the `initial` states.
+    """Backpropagates from y and the `final` states to the gates' two terms and the `initial` states.
 
     Except in a GRU, `projected` and `recurrent` are one buffer.
     """
@@ -110,17 +116,17 @@ def backward(
 def _check(
     sweep: Sweep, weights: Buffer, sequences: list[Buffer | None], gates: list[Buffer], read: States, written: States
 ) -> None:
-    hidden, cases, dtype = weights.shape[3], gates[0].shape[0] // sweep.steps, weights.dtype
+    hidden, samples, dtype = weights.shape[3], gates[0].shape[0] // sweep.steps, weights.dtype
     assert written.state and (written.cell is not None) == (sweep.cell is Cell.LSTM)
     check_images("recurrent", weights, (sweep.cell.gates * hidden, 1, 1, hidden))
     for buffer in filter(None, sequences):
-        check_images("recurrent", buffer, (cases * sweep.steps, 1, 1, hidden), dtype)
+        check_images("recurrent", buffer, (samples * sweep.steps, 1, 1, hidden), dtype)
     for buffer in gates:
-        check_images("recurrent", buffer, (cases * sweep.steps, 1, 1, weights.shape[0]), dtype)
+        check_images("recurrent", buffer, (samples * sweep.steps, 1, 1, weights.shape[0]), dtype)
     for buffer in filter(None, (*read, *written)):
-        check_images("recurrent state", buffer, (cases, 1, 1, hidden), dtype)
+        check_images("recurrent state", buffer, (samples, 1, 1, hidden), dtype)
     if sweep.lengths:
-        check_images("recurrent lengths", sweep.lengths, (cases, 1, 1, 1), FLOAT32)
+        check_images("recurrent lengths", sweep.lengths, (samples, 1, 1, 1), FLOAT32)
 
 
 def _launches(
@@ -131,10 +137,10 @@ def _launches(
     weights: Buffer,
     written: tuple[Buffer | None, ...],
 ) -> list[Launch]:
-    gpu, cases, hidden = weights.device, like_y.shape[0] // sweep.steps, like_y.shape[3]
+    gpu, samples, hidden = weights.device, like_y.shape[0] // sweep.steps, like_y.shape[3]
     sizes = {
         "CELL": sweep.cell,
-        "CASES": cases,
+        "CASES": samples,
         "STEPS": sweep.steps,
         "HIDDEN": hidden,
         "IS_REVERSED": sweep.is_reversed,
@@ -143,7 +149,7 @@ def _launches(
     sizes |= {"LENGTHS_PITCH": pitch_of(gpu, 1)}
     launch: Launch
     if isinstance(gpu, Gpu):
-        tiling, arrivals = _tiling(gpu, cases, hidden, weights), gpu.zeros((1,), INT64)
+        tiling, arrivals = _tiling(gpu, samples, hidden, weights), gpu.zeros((1,), INT64)
         kernel = specialise("recurrent", In=weights.dtype, BACKWARD=is_backward, **sizes, **tiling)
         launch = KernelLaunch(kernel, tiling["BLOCKS"], THREADS, (buffers, weights, arrivals), [*written, arrivals])
         launch.is_cooperative = True
@@ -153,24 +159,27 @@ def _launches(
     return [launch]
 
 
-def _tiling(gpu: Gpu, cases: int, hidden: int, weights: Buffer) -> dict[str, int]:
-    """At most a block for each multiprocessor. Fewer units for each are quicker, until blocks have to take turns."""
-    products, depth, most_blocks = weights.shape[0] // hidden, weights.pitch, gpu.chip.multiprocessors
+def _tiling(gpu: Gpu, samples: int, hidden: int, weights: Buffer) -> dict[str, int]:
+    """Returns a tiling with at most one block per multiprocessor.
+
+    Fewer units per block are faster, until there are more tiles than blocks.
+    """
+    gates, depth, max_blocks = weights.shape[0] // hidden, weights.pitch, gpu.chip.multiprocessors
     has_tensor_cores = Tier.MMA in gpu.allowed_tiers
     uses_tensor_cores = has_tensor_cores and weights.dtype.itemsize == 2 and depth % 8 == 0
-    tiles = ceil_div(cases, TILE)
+    tiles = ceil_div(samples, TILE)
 
     def warps_down(units: int) -> int:
-        return 2 if products > 1 and products * units % 32 == 0 else 1
+        return 2 if gates > 1 and gates * units % 32 == 0 else 1
 
     def can_hold(units: int) -> bool:
         stretch = 32 * THREADS // 32 // warps_down(units)
-        held = products * units * ceil_div(depth, stretch) * stretch
-        return uses_tensor_cores and held <= HELD_WEIGHTS and ceil_div(hidden, units) <= most_blocks
+        held = gates * units * ceil_div(depth, stretch) * stretch
+        return uses_tensor_cores and held <= HELD_WEIGHTS and ceil_div(hidden, units) <= max_blocks
 
-    units = 32 if ceil_div(hidden, 16) * tiles > most_blocks and hidden > 16 and can_hold(32) else 16
+    units = 32 if ceil_div(hidden, 16) * tiles > max_blocks and hidden > 16 and can_hold(32) else 16
     slices = ceil_div(hidden, units)
-    blocks = slices * ceil_div(tiles, ceil_div(tiles, most_blocks // slices)) if slices <= most_blocks else most_blocks
+    blocks = slices * ceil_div(tiles, ceil_div(tiles, max_blocks // slices)) if slices <= max_blocks else max_blocks
     return {
         "UNITS": units,
         "BLOCKS": blocks,

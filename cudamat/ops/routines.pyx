@@ -1,9 +1,9 @@
-"""Runs the routines of kernels/routines, whose arguments it packs by their C++ types. See `routine.h` there."""
+"""Runs the routines of `kernels/routines`, packing their arguments by their C++ types. See `routine.h` there."""
 
 from libc.string cimport memcpy, memset
 
 from cudamat.kernels.arguments cimport Call, Random, i64, u64
-from cudamat.ops.matrices cimport apart_from, ceil_div, next_draw
+from cudamat.ops.matrices cimport copy_if_overlapping, ceil_div, next_draw
 from cudamat.runtime.memory cimport Buffer, Device
 from cudamat.runtime.work cimport Grid, Work, submit
 
@@ -17,7 +17,7 @@ from cudamat.runtime.kernel import Kernel
 cdef enum:
     THREADS = 256
     WARP = 32
-    SECTOR = 8  # floats
+    SECTOR = 8  # Floats in a memory sector.
     ROWS_AT_ONCE = 4
 
 
@@ -28,7 +28,7 @@ def kernel(name):
 
 @functools.cache
 def describe(name):
-    """Its loop, the kinds of the parameters that a caller gives, and whether a Random follows them."""
+    """Returns a routine's CPU loop, the kinds of the parameters that a caller passes, and whether a Random follows."""
     loop = loops.RoutineLoop(name)
     kinds = re.findall(r"\(i+\)|.", loop.signature.decode())
     return loop, [kind for kind in kinds if kind != "n"], "n" in kinds
@@ -43,7 +43,7 @@ cdef Work work(Device device, str name):
 def run(str name, shape, *arguments, i64 cost=4):
     """Runs a routine for each cell of `shape` or, if it takes a Team, for each column.
 
-    A pointer is given as a Buffer or None, and a struct as a tuple. A Random comes last, and is not given.
+    Pass a pointer as a Buffer or None, and a struct as a tuple. A Random comes last, and the caller does not pass it.
     """
     cdef Call call
     cdef Buffer buffer
@@ -74,7 +74,7 @@ def run(str name, shape, *arguments, i64 cost=4):
             buffer = value
             if kind != "w":
                 others = outputs if kind == "r" else [output for output in outputs if output.address != buffer.address]
-                buffer = apart_from(buffer, others)
+                buffer = copy_if_overlapping(buffer, others)
                 held.append(buffer)
             call.words[at] = <u64>buffer.pointer()
         at += 1

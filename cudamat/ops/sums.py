@@ -1,4 +1,4 @@
-"""Sums of equal parts on the GPU, in a fixed order: what finishes a split product, and bias gradients."""
+"""Reduces partial sums on the GPU in a fixed order, for split-K, bias gradients and batch norm's channel sums."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,12 @@ from cudamat.runtime.kernel import specialise
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
-LOADS_PER_THREAD = 8  # in flight together; more parts than this are shared among threads
-FEWEST_SUMMED_PIXELS = 4  # for each thread of `channel_sums`, which loads so many at once
+LOADS_PER_THREAD = 8  # Loads in flight at once. More partial sums than this are divided among threads.
+MIN_SUMMED_PIXELS = 4  # Per thread of `channel_sums`, which loads this many at once.
 
 
 class SummingBlocks(NamedTuple):
-    """The threads of a kernel that goes through an image for its channel sums. See `block_sums.cuh`."""
+    """Describes the launch geometry of a kernel that computes an image's channel sums. See `block_sums.cuh`."""
 
     vector: int
     across: int
@@ -24,11 +24,11 @@ class SummingBlocks(NamedTuple):
     grid: tuple[int, int]
 
     @classmethod
-    def of(cls, image: Buffer, vector: int, fewest_pixels: int = 1) -> "SummingBlocks":
-        """Each thread gets at least `fewest_pixels`."""
+    def of(cls, image: Buffer, vector: int, min_pixels: int = 1) -> "SummingBlocks":
+        """Returns a geometry in which each thread gets at least `min_pixels`."""
         gpu, (across, down, columns) = image.device, block_shape(image.pitch // vector, 16)
         assert isinstance(gpu, Gpu)
-        count = min(ceil_div(pixels_of(image), down * fewest_pixels), ceil_div(3 * gpu.chip.multiprocessors, columns))
+        count = min(ceil_div(pixels_of(image), down * min_pixels), ceil_div(3 * gpu.chip.multiprocessors, columns))
         return cls(vector, across, down, (count, columns))
 
     @property
@@ -42,8 +42,8 @@ class SummingBlocks(NamedTuple):
         return image.device.temporary((self.grid[0], 2 * image.pitch), FLOAT32)
 
 
-def sum_parts(parts: Buffer | None, count: int, target: Target) -> list[Launch]:
-    """target = the sum of the `count` matrices that lie one after another in `parts`."""
+def reduce_partials(parts: Buffer | None, count: int, target: Target) -> list[Launch]:
+    """Writes to `target` the sum of the `count` consecutive matrices in `parts`."""
     device = target.out.device
     assert isinstance(device, Gpu)
     vector = 8 if parts and parts.dtype.itemsize == 2 and target.out.pitch % 8 == 0 else 4
@@ -64,11 +64,11 @@ def sum_parts(parts: Buffer | None, count: int, target: Target) -> list[Launch]:
     sizes = {"PARTS": count, "GROUPS": groups, "ACROSS": across, "DOWN": down, "V": vector}
     kernel = specialise("reduce_partials", In=parts.dtype if parts else FLOAT32, **sizes, **written.constants())
     launch = KernelLaunch(kernel, (blocks, groups), across * down, (parts, written.argument()), [written.out])
-    return [launch, *(sum_parts(written.out, groups, target) if groups > 1 else [])]
+    return [launch, *(reduce_partials(written.out, groups, target) if groups > 1 else [])]
 
 
-def sum_parts_measuring(parts: Buffer, count: int, target: Target) -> tuple[list[Launch], Buffer | None]:
-    """`sum_parts` of a few float32 parts, and the parts of the target's channel sums."""
+def reduce_partials_with_sums(parts: Buffer, count: int, target: Target) -> tuple[list[Launch], Buffer | None]:
+    """Returns `reduce_partials` of a few float32 matrices, and the target's partial channel sums, which it fuses."""
     blocks = SummingBlocks.of(target.out, 4)
     sums = target.summing(blocks.grid[0])
     constants = {"PARTS": count, "SUMMED": sums.summed, **blocks.constants(), **target.constants()}
@@ -79,15 +79,15 @@ def sum_parts_measuring(parts: Buffer, count: int, target: Target) -> tuple[list
     return [KernelLaunch(kernel, blocks.grid, blocks.threads, arguments, [target.out, sums.parts])], sums.parts
 
 
-def sums_apart(out: Buffer, sums: ChannelSums) -> Launch:
-    """What an op that writes `out` leaves to a later kernel, if it does not fill `sums` itself."""
+def unfused_sums(out: Buffer, sums: ChannelSums) -> Launch:
+    """Returns the separate kernel that computes `sums`, if the op that writes `out` does not fuse them."""
     return channel_sums(sums.paired, out) if sums.paired else channel_sums(out, None)
 
 
 def channel_sums(x: Buffer, dy: Buffer | None) -> Launch:
-    """On a GPU, the sums that no other kernel took. It writes their parts."""
+    """Returns a GPU launch that writes partial channel sums, where no other kernel has fused them."""
     vector = vector_width(x, dy or x)
-    blocks = SummingBlocks.of(x, vector, FEWEST_SUMMED_PIXELS)
+    blocks = SummingBlocks.of(x, vector, MIN_SUMMED_PIXELS)
     parts, sizes = blocks.parts_for(x), {"PIXELS": pixels_of(x), "PITCH": x.pitch, **blocks.constants()}
     kernel = specialise("channel_sums", In=x.dtype, Gradient=(dy or x).dtype, HAS_DY=dy is not None, **sizes)
     return KernelLaunch(kernel, blocks.grid, blocks.threads, (x, dy, parts), [parts])

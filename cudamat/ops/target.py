@@ -11,7 +11,7 @@ from cudamat.runtime.memory import Buffer
 
 
 class Scatter(NamedTuple):
-    """A `grid` of pixels that takes every `step`-th one of the output from `first` on; each is (y, x)."""
+    """Describes a `grid` of pixels that takes every `step`-th pixel of the output from `first` on. Each is (y, x)."""
 
     grid: tuple[int, int]
     first: tuple[int, int]
@@ -19,7 +19,7 @@ class Scatter(NamedTuple):
 
 
 class Summed(IntEnum):
-    """What each channel's values are multiplied by, for the second of its `ChannelSums`."""
+    """Lists what each channel's values are multiplied by, for the second of its `ChannelSums`."""
 
     NOTHING = 0
     WITH_ITSELF = 1
@@ -27,7 +27,7 @@ class Summed(IntEnum):
 
 
 class Summing(NamedTuple):
-    """For `channel_sums.cuh`."""
+    """Holds the operands of `channel_sums.cuh`."""
 
     summed: Summed = Summed.NOTHING
     paired: Buffer | None = None
@@ -38,7 +38,7 @@ class Summing(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Where a rows x columns matrix goes: through `epilogue` into `out`. Columns count the padding."""
+    """Describes where a rows x columns matrix goes: through `epilogue` into `out`. Columns include the padding."""
 
     out: Buffer
     rows: int
@@ -47,7 +47,7 @@ class Target(NamedTuple):
     scatter: Scatter | None = None
 
     def constants(self) -> dict[str, Constant]:
-        """For `output_position.cuh`."""
+        """Returns the constants of `output_position.cuh`."""
         grid, first, step = self.scatter or Scatter((1, 1), (0, 0), (1, 1))
         names = (
             "GRID_HEIGHT",
@@ -73,7 +73,7 @@ class Target(NamedTuple):
 
     @property
     def summed(self) -> Summed:
-        """The sums that the kernel may take. Float32 needs the guard against cancellation in `channel_sums.cu`."""
+        """Returns the sums that the kernel may fuse. Float32 needs the cancellation guard of `channel_sums.cu`."""
         sums, out = self.epilogue.sums, self.out
         if not sums or out.dtype.itemsize != 2 or (self.rows, self.columns) != (pixels_of(out), out.pitch):
             return Summed.NOTHING
@@ -81,18 +81,18 @@ class Target(NamedTuple):
 
     @property
     def fetched(self) -> int:
-        """How many images as large as the output its kernel reads."""
+        """Returns how many output-sized images the epilogue reads."""
         addend, gate = self.epilogue.addend, self.epilogue.gate
         return bool(addend) + bool(gate and not gate.has_signs) + (self.summed is Summed.WITH_PAIRED)
 
     def summing(self, count: int) -> Summing:
-        """Room for `count` parts of those sums."""
+        """Returns the operands for fusing those sums, with a temporary for `count` partial sums."""
         if not (self.summed and self.epilogue.sums):
             return Summing()
         parts = self.out.device.temporary((count, 2 * self.out.pitch), FLOAT32)
         return Summing(self.summed, self.epilogue.sums.paired, parts)
 
     def in_parts(self, count: int) -> "Target":
-        """A float32 temporary for `count` partial sums of this matrix, one under the other."""
+        """Returns a float32 temporary for `count` partial sums of this matrix, one below the other."""
         parts = self.out.device.temporary((count * self.rows, self.columns), FLOAT32)
         return Target(parts, self.rows, self.columns)

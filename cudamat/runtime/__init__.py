@@ -1,1 +1,1 @@
-"""Devices, memory, kernel compilation and launching. Internal: it may change between releases."""
+"""Manages devices and memory, and compiles and launches kernels. It is internal, and may change between releases."""

@@ -1,6 +1,6 @@
-"""Compiled kernels and timed choices on disk, for any number of processes and users at once.
+"""Stores compiled kernels and autotuning results on disk, for any number of concurrent processes and users.
 
-An entry is its SHA-256 and then its bytes; a damaged one reads as missing.
+An entry is its SHA-256 digest followed by its bytes. A damaged entry reads as missing.
 """
 
 import contextlib
@@ -13,15 +13,17 @@ import uuid
 from pathlib import Path
 
 DIGEST_BYTES = 32
-READABLE_BY_ALL = 0o644  # whatever the writer's umask, so that the folder's permissions alone say who shares it
+# The writer's umask is overridden, so that the folder's permissions alone decide who shares the cache.
+READABLE_BY_ALL = 0o644
 
 
 def folder() -> Path:
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cudamat")
-    return Path(os.path.expanduser(os.environ.get("CUDAMAT_CACHE_DIR") or usual))
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cudamat")
+    return Path(os.path.expanduser(os.environ.get("CUDAMAT_CACHE_DIR") or default))
 
 
 def read(key: str) -> bytes | None:
+    """Returns an entry's content, or None if it is missing or damaged."""
     try:
         entry = (folder() / key).read_bytes()
     except OSError:
@@ -31,16 +33,19 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, content: bytes) -> None:
-    """Readers see a whole entry or none. A cache that cannot be written only costs the next run a compile."""
+    """Writes an entry atomically. If the cache cannot be written, the only cost is a compile in the next run."""
     try:
         _store(key, content)
     except OSError as error:
-        if read(key) is None:  # in a sticky folder, another user who was quicker keeps the name
-            _announce(folder(), error.strerror)
+        if read(key) is None:  # In a sticky folder, an entry that another user wrote first cannot be replaced.
+            _warn_once(folder(), error.strerror)
 
 
 def write_problem() -> str | None:
-    """Why nothing can be added, or None. It tries, since permission bits do not tell of mounts and full disks."""
+    """Returns why the cache cannot be written, or None if it can.
+
+    It attempts a write, since permission bits do not reveal read-only mounts or full disks.
+    """
     key = f"{uuid.uuid4().hex}.trial"
     try:
         _store(key, b"")
@@ -52,12 +57,13 @@ def write_problem() -> str | None:
 
 def _store(key: str, content: bytes) -> None:
     partial = folder() / f"{key}.{uuid.uuid4().hex}.partial"
-    if partial.parts[0] == "~":  # as in a container with an unnamed user. A folder called ~ would be a trap
+    # This happens in a container with an unnamed user. A folder named ~ would be dangerous to remove.
+    if partial.parts[0] == "~":
         raise OSError(errno.ENOENT, "This user has no home folder")
     try:
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(hashlib.sha256(content).digest() + content)
-        with contextlib.suppress(OSError):  # not every file system has permissions
+        with contextlib.suppress(OSError):  # Some file systems have no permissions.
             partial.chmod(READABLE_BY_ALL)
         partial.replace(folder() / key)
     finally:
@@ -66,9 +72,9 @@ def _store(key: str, content: bytes) -> None:
 
 
 @functools.cache
-def _announce(place: Path, problem: str) -> None:
+def _warn_once(path: Path, problem: str) -> None:
     print(
-        f"cudamat: cannot add to the kernel cache {place} ({problem}), so what it lacks is compiled on every run. "
+        f"cudamat: cannot add to the kernel cache {path} ({problem}), so what it lacks is compiled on every run. "
         "CUDAMAT_CACHE_DIR names another folder.",
         file=sys.stderr,
     )

@@ -13,11 +13,12 @@ from cudamat.runtime.errors import CompileError
 from cudamat.runtime.kernel import Kernel
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
-# -default-device lets the CPU back end include the same headers, as they need no CUDA keywords.
+# With -default-device the headers need no CUDA keywords, so the CPU back end can include them too.
 OPTIONS = ("-std=c++17", "-default-device", "-lineinfo")
 
 
 def compile_all(kernels: Iterable[Kernel], architecture: str) -> dict[Kernel, bytes]:
+    """Returns each kernel's cubin, compiling in parallel those that are not cached."""
     distinct = list(dict.fromkeys(kernels))
     keys = {kernel: _key(kernel, architecture) for kernel in distinct}
     cubins = {kernel: cubin for kernel in distinct if (cubin := cache.read(keys[kernel]))}
@@ -30,11 +31,11 @@ def compile_all(kernels: Iterable[Kernel], architecture: str) -> dict[Kernel, by
 
 
 def build(kernel: Kernel, architecture: str, *extra_options: str) -> tuple[bytes, str]:
-    """The machine code and the compiler's log, without the cache."""
+    """Compiles a kernel without the cache. Returns its cubin and the compiler's log."""
     library = _library()
     options = [option.encode() for option in (f"-arch={architecture}", *OPTIONS, *extra_options)]
     program = _call(
-        "nvrtcCreateProgram", kernel.source.encode(), b"specialised", len(library), [*library.values()], [*library]
+        "nvrtcCreateProgram", kernel.source.encode(), b"specialized", len(library), [*library.values()], [*library]
     )
     try:
         (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), options)
@@ -57,8 +58,8 @@ def version() -> tuple[int, int]:
 
 
 @functools.cache
-def awaits_earlier_kernels(name: str) -> bool:
-    """Whether the kernel waits by itself, and so may be started early. See `types.cuh`."""
+def supports_dependent_launch(name: str) -> bool:
+    """Returns whether the kernel waits for its predecessors itself, as programmatic dependent launch requires."""
     return b"await_earlier_kernels();" in _library()[f"{name}.cu".encode()]
 
 

@@ -5,8 +5,8 @@ from cudamat.runtime.work cimport Work
 cdef class Cublas(Work):
     cdef Context context
     cdef void* handle
-    cdef void* multiply
-    cdef void* multiply_many
+    cdef void* gemm
+    cdef void* batched_gemm
     cdef void* set_stream
     cdef void* set_workspace
     cdef size_t stream, workspace

@@ -1,4 +1,4 @@
-"""cuDNN's library, loaded on first use, and the descriptors of its graph API. None of this needs a GPU."""
+"""Loads cuDNN on first use, and wraps the descriptors of its graph API. Needs no GPU."""
 
 import ctypes
 import functools
@@ -13,9 +13,9 @@ from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.extras import how_to_install
 
 FILE_NAME = "libcudnn.so.9"
-GRAPH_FILE_NAME = "libcudnn_graph.so.9"  # without this part, the first call would end the process
+GRAPH_FILE_NAME = "libcudnn_graph.so.9"  # Without this library, the first call would end the process.
 MESSAGE_BYTES = 512
-SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the arguments
+SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result type, and then the argument types.
     "cudnnGetVersion": (c_size_t,),
     "cudnnGetErrorString": (ctypes.c_char_p, c_int),
     "cudnnGetLastErrorString": (None, c_void_p, c_size_t),
@@ -31,11 +31,11 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the arguments
 
 
 class CudnnError(DeviceError):
-    """cuDNN is missing, or one of its calls failed."""
+    """Reports that cuDNN is missing, or that one of its calls failed."""
 
 
 def wheel_folder() -> Path | None:
-    """That of NVIDIA's wheel. Only recent versions of cuda-pathfinder know cuDNN."""
+    """Returns the folder of NVIDIA's cuDNN wheel, if any. Only recent versions of cuda-pathfinder can find it."""
     package = importlib.util.find_spec("nvidia")
     folders = (Path(root, "cudnn") for root in (package and package.submodule_search_locations) or ())
     return next((folder for folder in folders if (folder / "lib" / FILE_NAME).is_file()), None)
@@ -43,7 +43,7 @@ def wheel_folder() -> Path | None:
 
 @functools.cache
 def _load() -> Any:
-    """The wheel's library, or else the system's, or None. It loads its other parts as they are needed."""
+    """Returns the wheel's library, or else the system's, or None. cuDNN loads its other libraries on demand."""
     try:
         folder = wheel_folder()
         loaded, _ = (
@@ -67,7 +67,7 @@ def library() -> Any:
 
 
 def version() -> int:
-    """91901 for 9.19.1."""
+    """Returns the version as a number, such as 91901 for 9.19.1."""
     return library().cudnnGetVersion()
 
 
@@ -81,16 +81,17 @@ def call(function: str, *arguments: Any) -> None:
 
 
 class Descriptor:
-    """With `attributes`, which are named without their kind's prefix, it is finalised; without, cuDNN is to fill it.
+    """Owns a cuDNN backend descriptor.
 
-    A value is a number, a descriptor, or a list or tuple of either.
+    With `attributes`, which are named without their kind's prefix, it is finalized. Without any, cuDNN is to fill it. A
+    value is a number, a descriptor, or a list or tuple of either.
     """
 
     def __init__(self, kind: Kind, **attributes: Any) -> None:
         created = c_void_p()
         call("cudnnBackendCreateDescriptor", kind, ctypes.pointer(created))
         self.kind, self.address = kind, created.value
-        self._needs: object = attributes  # cuDNN may go on pointing at other descriptors
+        self._referenced: object = attributes  # cuDNN may keep pointers to other descriptors.
         weakref.finalize(self, library().cudnnBackendDestroyDescriptor, self.address).atexit = False
         for name, value in attributes.items():
             number, value_type = self._attribute(name)
@@ -106,19 +107,19 @@ class Descriptor:
         return self._get(name, [0] * self.count(name))[1]
 
     def count(self, name: str) -> int:
-        """Of its values, or more."""
+        """Returns an upper bound on the number of an attribute's values."""
         return self._get(name, [])[0]
 
-    def descriptors(self, name: str, kind: Kind, most: int = 1) -> list["Descriptor"]:
-        found = [Descriptor(kind) for _ in range(most)]
+    def descriptors(self, name: str, kind: Kind, max_count: int = 1) -> list["Descriptor"]:
+        found = [Descriptor(kind) for _ in range(max_count)]
         for descriptor in found:
-            descriptor._needs = self
+            descriptor._referenced = self
         return found[: self._get(name, found)[0]]
 
-    def _get(self, name: str, room: list[Any]) -> tuple[int, list[int]]:
+    def _get(self, name: str, slots: list[Any]) -> tuple[int, list[int]]:
         (number, value_type), count = self._attribute(name), c_int64()
-        array = _array(value_type, room) if room else None
-        call("cudnnBackendGetAttribute", self.address, number, value_type, len(room), ctypes.pointer(count), array)
+        array = _array(value_type, slots) if slots else None
+        call("cudnnBackendGetAttribute", self.address, number, value_type, len(slots), ctypes.pointer(count), array)
         return count.value, array[: count.value] if array else []
 
     def _attribute(self, name: str) -> tuple[int, Type]:

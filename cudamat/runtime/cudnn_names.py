@@ -1,4 +1,7 @@
-"""The numbers of `cudnn_graph.h` that we use. A member's C name is `CUDNN_`, its class's prefix, and its own name."""
+"""Defines the constants of `cudnn_graph.h` that we use.
+
+A member's C name is `CUDNN_`, its class's prefix, and its own name.
+"""
 
 import ctypes
 from enum import IntEnum
@@ -6,7 +9,7 @@ from typing import Any
 
 
 class Kind(IntEnum):
-    """BACKEND_*_DESCRIPTOR."""
+    """Lists the BACKEND_*_DESCRIPTOR constants."""
 
     POINTWISE = 0
     CONVOLUTION = 1
@@ -24,7 +27,7 @@ class Kind(IntEnum):
 
 
 class Type(IntEnum):
-    """TYPE_*, of an attribute."""
+    """Lists the TYPE_* constants, which are the types of attributes."""
 
     HANDLE = 0
     DATA_TYPE = 1
@@ -34,7 +37,7 @@ class Type(IntEnum):
     VOID_PTR = 6
     CONVOLUTION_MODE = 7
     HEUR_MODE = 8
-    NAN_PROPOGATION = 10  # as the header spells it
+    NAN_PROPOGATION = 10  # The header spells it this way.
     NUMERICAL_NOTE = 11
     POINTWISE_MODE = 14
     BACKEND_DESCRIPTOR = 15
@@ -49,7 +52,7 @@ class Type(IntEnum):
 
 
 class Data(IntEnum):
-    """DATA_*."""
+    """Lists the DATA_* constants."""
 
     FLOAT = 0
     HALF = 2
@@ -57,21 +60,21 @@ class Data(IntEnum):
 
 
 class Pointwise(IntEnum):
-    """POINTWISE_*."""
+    """Lists the POINTWISE_* constants."""
 
     ADD = 0
     RELU_FWD = 100
 
 
 class Heuristic(IntEnum):
-    """HEUR_MODE_*, best first."""
+    """Lists the HEUR_MODE_* constants, best first."""
 
     A = 3
     FALLBACK = 2
 
 
 class Numerical(IntEnum):
-    """NUMERICAL_NOTE_*."""
+    """Lists the NUMERICAL_NOTE_* constants."""
 
     TENSOR_CORE = 0
     DOWN_CONVERT_INPUTS = 1
@@ -82,14 +85,14 @@ class Numerical(IntEnum):
 
 
 class Behavior(IntEnum):
-    """BEHAVIOR_NOTE_*."""
+    """Lists the BEHAVIOR_NOTE_* constants."""
 
     RUNTIME_COMPILATION = 0
 
 
 CROSS_CORRELATION = PROPAGATE_NAN = 1
 
-# ATTR_*, with the type of each.
+# The ATTR_* constants, each with its type.
 ATTRIBUTES = {
     "POINTWISE_MODE": (0, Type.POINTWISE_MODE),
     "POINTWISE_MATH_PREC": (1, Type.DATA_TYPE),
@@ -145,7 +148,7 @@ ATTRIBUTES = {
     "ENGINE_BEHAVIOR_NOTE": (1305, Type.BEHAVIOR_NOTE),
 }
 
-# What the names of a kind's attributes start with, where that is not its own name.
+# The prefix of a kind's attribute names, where that differs from the kind's own name.
 PREFIXES = {
     Kind.OPERATION_CONVOLUTION_BACKWARD_DATA: "OPERATION_CONVOLUTION_BWD_DATA",
     Kind.OPERATION_CONVOLUTION_BACKWARD_FILTER: "OPERATION_CONVOLUTION_BWD_FILTER",

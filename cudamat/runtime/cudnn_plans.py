@@ -1,4 +1,4 @@
-"""Asks cuDNN how it can run a graph of operations on a GPU, and runs that."""
+"""Finds cuDNN's execution plans for a graph of operations, and runs them."""
 
 import contextlib
 import ctypes
@@ -17,25 +17,28 @@ from cudamat.runtime.program import Program
 
 
 class Handle:
-    """cuDNN on one GPU. It is used only under the GPU's capture lock, which keeps out other threads and captures."""
+    """Holds cuDNN's handle for one GPU.
+
+    It is used only under the GPU's capture lock, which excludes other threads and stream captures.
+    """
 
     def __init__(self, gpu: CudaGpu) -> None:
         self.gpu, created = gpu, ctypes.c_void_p()
-        gpu.pool.release()  # cuDNN takes memory of its own, and cannot ask the pool for it
-        with self.held():
+        gpu.pool.release()  # cuDNN allocates its own memory, and cannot take it from the pool.
+        with self.locked():
             call("cudnnCreate", ctypes.pointer(created))
             self.address = created.value
             call("cudnnSetStream", self.address, gpu.stream)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         with self.gpu.capture_lock:
             self.gpu.context.activate()
             yield
 
     def describe(self, kind: Kind, **attributes: object) -> Descriptor:
-        """A descriptor that depends on the GPU."""
-        with self.held():
+        """Returns a descriptor that depends on the GPU."""
+        with self.locked():
             if kind in (Kind.OPERATIONGRAPH, Kind.EXECUTION_PLAN):
                 return Descriptor(kind, handle=self.address, **attributes)
             return Descriptor(kind, **attributes)
@@ -47,7 +50,7 @@ def handle_for(gpu: CudaGpu) -> Handle:
 
 
 class Plan:
-    """One way to run a graph. Its operands are the tensors with the unique ids 1, 2 and so on; the last is written."""
+    """Holds an execution plan. Its operands are the tensors with unique ids 1, 2 and so on; the last is the output."""
 
     def __init__(self, handle: Handle, config: Descriptor, name: str) -> None:
         self._handle, self.__name__ = handle, name
@@ -55,24 +58,24 @@ class Plan:
         self.workspace_bytes = self._plan.number("workspace_size")
 
     def launch(self, operands: Sequence[Buffer]) -> LibraryLaunch:
-        """Each has a workspace of its own, as launches may run side by side."""
+        """Returns a launch with a workspace of its own, since launches may run concurrently."""
         workspace = self._handle.gpu.temporary((self.workspace_bytes,), UINT8) if self.workspace_bytes else None
         return LibraryLaunch(self, (workspace, *operands), [operands[-1], workspace])
 
     def __call__(self, stream: int, workspace: Buffer | None, *operands: Buffer) -> None:
         handle, ids = self._handle, [*range(1, len(operands) + 1)]
         if workspace:
-            workspace.memory.allocate()  # outside the lock, if no plan has placed it
-        with handle.held():
+            workspace.memory.allocate()  # If no memory plan has placed it, it must be allocated outside the lock.
+        with handle.locked():
             pointers = Descriptor(Kind.VARIANT_PACK, data_pointers=operands, unique_ids=ids, workspace=workspace)
             call("cudnnSetStream", handle.address, stream)
             try:
                 call("cudnnBackendExecute", handle.address, self._plan.address, pointers.address)
-            finally:  # a capture's stream is soon destroyed
+            finally:  # A capture's stream is destroyed soon afterward.
                 call("cudnnSetStream", handle.address, handle.gpu.stream)
 
     def rehearse(self, sizes: Sequence[int]) -> None:
-        """Runs on zeros of so many bytes: once directly, so that cuDNN loads what it needs, and once in a graph."""
+        """Runs on zeros of `sizes` bytes: directly, so that cuDNN loads what it needs, and then in a graph."""
         gpu = self._handle.gpu
         launch = self.launch([gpu.zeros((size,), UINT8) for size in sizes])
         launch.play(gpu.stream)
@@ -82,9 +85,10 @@ class Plan:
 
 
 class Search:
-    """The plans for a graph that work, in cuDNN's order of preference. Each is made when it is first asked for.
+    """Finds a graph's working plans, in cuDNN's order of preference. Each is built on first request.
 
-    `sizes` are the operands' bytes. Engines with an `unwanted` note are left out, and so are those that need a compile.
+    `sizes` are the operands' sizes in bytes. It skips engines that have an `unwanted` note or need run-time
+    compilation.
     """
 
     def __init__(
@@ -94,14 +98,15 @@ class Search:
         name: str,
         sizes: Sequence[int],
         unwanted: Collection[Numerical],
-        most_workspace: int,
+        max_workspace: int,
     ) -> None:
         self._handle, self._name, self._sizes = handle, name, sizes
-        self._unwanted, self._most_workspace = set(unwanted), most_workspace
+        self._unwanted, self._max_workspace = set(unwanted), max_workspace
         self._found: list[Plan] = []
-        self._lock = threading.Lock()  # not the handle's, which the pool takes after a lock of its own
+        # This is not the handle's lock, which the pool takes while it holds a lock of its own.
+        self._lock = threading.Lock()
         self._configs = self._suggestions(operations)
-        self.problem = "none of its engines suits"  # why the last plan was refused
+        self.problem = "none of its engines suits"  # The reason that the last plan was rejected.
 
     def plan(self, rank: int) -> Plan | None:
         with self._lock:
@@ -113,12 +118,12 @@ class Search:
         return self._found[rank] if rank < len(self._found) else None
 
     def _suggestions(self, operations: Sequence[Descriptor]) -> Iterator[Descriptor]:
-        """The fallback list is slow to make and to run, so it serves only where the other gave nothing."""
+        """Yields engine configs. The fallback heuristic is slow to query and to run, so it is the last resort."""
         for mode in Heuristic:
             try:
                 graph = self._handle.describe(Kind.OPERATIONGRAPH, ops=operations)
                 heuristic = self._handle.describe(Kind.ENGINEHEUR, operation_graph=graph, mode=mode)
-                with self._handle.held():
+                with self._handle.locked():
                     configs = heuristic.descriptors("results", Kind.ENGINECFG, heuristic.count("results"))
                 yield from configs
             except CudnnError as error:
@@ -127,14 +132,14 @@ class Search:
                 return
 
     def _consider(self, config: Descriptor) -> None:
-        with self._handle.held():
+        with self._handle.locked():
             (engine,) = config.descriptors("engine", Kind.ENGINE)
             if self._unwanted.intersection(engine.numbers("numerical_note")):
                 return
             if Behavior.RUNTIME_COMPILATION in engine.numbers("behavior_note"):
                 return
             plan = Plan(self._handle, config, self._name)
-        if plan.workspace_bytes <= self._most_workspace:
+        if plan.workspace_bytes <= self._max_workspace:
             plan.rehearse(self._sizes)
-            self._handle.gpu.pool.release()  # nothing else is likely to want blocks of those sizes
+            self._handle.gpu.pool.release()  # Nothing else is likely to need blocks of those sizes.
             self._found.append(plan)

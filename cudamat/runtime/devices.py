@@ -1,4 +1,4 @@
-"""Chooses the device: the one asked for, else CUDAMAT_DEVICE, else the first GPU, else the CPU."""
+"""Chooses the device: the requested one, else CUDAMAT_DEVICE, else the first GPU, else the CPU."""
 
 import contextlib
 import ctypes
@@ -15,31 +15,31 @@ from cudamat.runtime.memory import Device
 
 DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
-_opening = threading.RLock()
+_open_lock = threading.RLock()
 
 
 def get_device(name: str | None = None) -> Device:
-    """Opens `cpu`, `cuda` or `cuda:N`, once per process. A GPU that is asked for and missing is an error."""
-    asked = name or os.environ.get("CUDAMAT_DEVICE", "").strip()
-    with _opening:
-        if not asked:
+    """Opens `cpu`, `cuda` or `cuda:N`, once per process. It is an error if a requested GPU is missing."""
+    requested = name or os.environ.get("CUDAMAT_DEVICE", "").strip()
+    with _open_lock:
+        if not requested:
             return _best_device()
-        match = re.fullmatch(r"cpu|cuda(?::(\d{1,6}))?", asked.lower())
+        match = re.fullmatch(r"cpu|cuda(?::(\d{1,6}))?", requested.lower())
         if not match:
-            several = " For several, convnet has --devices." * ("," in asked)
+            several = " For several, convnet has --devices." * ("," in requested)
             origin = "" if name else " in CUDAMAT_DEVICE"
-            raise DeviceError(f"Unknown device '{asked}'{origin}; use cpu, cuda or cuda:N.{several}")
+            raise DeviceError(f"Unknown device '{requested}'{origin}; use cpu, cuda or cuda:N.{several}")
         if match[0] == "cpu":
             return _cpu()
         try:
             return _gpu(int(match[1] or 0))
         except DeviceError as error:
             kind = OldGpuError if isinstance(error, OldGpuError) else DeviceError
-            raise kind(f"Cannot use {asked}: {error} The device 'cpu' needs no GPU.") from None
+            raise kind(f"Cannot use {requested}: {error} The device 'cpu' needs no GPU.") from None
 
 
 def open_in_background(name: str | None = None) -> None:
-    """Starts to open the device, if it may be a GPU, which takes a while. `get_device` reports any problem."""
+    """Starts opening the device in a thread if it may be a GPU, which is slow. `get_device` reports any error."""
 
     def attempt() -> None:
         with contextlib.suppress(DeviceError):
@@ -50,15 +50,15 @@ def open_in_background(name: str | None = None) -> None:
 
 
 def may_use_gpus(name: str | None = None) -> bool:
-    """Whether `get_device(name)` would try a GPU first. It opens none."""
+    """Returns whether `get_device(name)` would try a GPU first, without opening one."""
     if name:
         return name.lower() != "cpu"
-    asked = os.environ.get("CUDAMAT_DEVICE", "").strip().lower()
-    return asked.startswith("cuda") if asked else gpu_problem() is None
+    requested = os.environ.get("CUDAMAT_DEVICE", "").strip().lower()
+    return requested.startswith("cuda") if requested else gpu_problem() is None
 
 
 def gpu_count() -> int:
-    """How many GPUs matrices may use. It opens none."""
+    """Returns how many GPUs matrices may use, without opening one."""
     if not may_use_gpus() or gpu_problem():
         return 0
     from cudamat.runtime.driver import call
@@ -71,7 +71,7 @@ def _best_device() -> Device:
     try:
         return _gpu(0)
     except DeviceError as error:
-        # A usable GPU that failed to open must not pass for a missing one.
+        # A usable GPU that failed to open must not be mistaken for a missing one.
         if gpu_problem() is None and not isinstance(error, OldGpuError):
             raise DeviceError(f"Cannot use cuda:0: {error} CUDAMAT_DEVICE=cpu runs without it.") from None
         print(f"cudamat: running on the CPU, because {error}", file=sys.stderr)
@@ -97,7 +97,7 @@ def _gpu(index: int) -> Device:
 
 @functools.cache
 def gpu_problem() -> str | None:
-    """Why this machine cannot run our kernels, or None if it can."""
+    """Returns why this machine cannot run our kernels, or None if it can."""
     try:
         ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:

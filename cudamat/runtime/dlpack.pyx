@@ -1,4 +1,4 @@
-"""DLPack capsules, both the versioned kind and the older one: see https://dmlc.github.io/dlpack."""
+"""Exports and imports DLPack capsules, versioned or not. See https://dmlc.github.io/dlpack."""
 
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_New, PyCapsule_SetName
 from cpython.ref cimport Py_DECREF, Py_INCREF
@@ -39,7 +39,7 @@ cdef struct Versioned:
 
 
 cdef class Export:
-    """What a capsule points into. It holds a reference to itself until the consumer calls the deleter."""
+    """Holds the structs that a capsule points to. It keeps itself alive until the consumer calls the deleter."""
 
     cdef Managed managed
     cdef Versioned versioned
@@ -68,7 +68,7 @@ cdef void delete_if_unused(object capsule) noexcept:
 
 
 def capsule_for(size_t address, shape, device, owner, bint versioned, bint copied):
-    """Of a column-major float32 matrix, whose memory lasts as long as `owner`."""
+    """Returns a capsule for a column-major float32 matrix, whose memory stays valid while `owner` lives."""
     cdef Export export = Export()
     export.owner = owner
     export.shape[0], export.shape[1], export.strides[0], export.strides[1] = shape[0], shape[1], 1, shape[0]
@@ -84,7 +84,7 @@ def capsule_for(size_t address, shape, device, owner, bint versioned, bint copie
 
 
 cdef class Import:
-    """Takes over a capsule's tensor, and hands it back when dropped. `strides` is None for C order."""
+    """Takes ownership of a capsule's tensor, and calls its deleter when freed. `strides` is None for C order."""
 
     cdef void* managed
     cdef Deleter deleter

@@ -1,18 +1,19 @@
-"""Checked calls into the CUDA driver. Importing this module needs the `cuda` extra, but no driver."""
+"""Makes checked calls into the CUDA driver. Importing this module needs the `cuda` extra, but no driver."""
 
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from cudamat.runtime.errors import DeviceError, ExhaustedError
+from cudamat.runtime.errors import DeviceError, DriverOutOfMemoryError
 
 __all__ = ["call", "cu", "entry_point", "fail"]
 
 
 def fail(status: int, function: str) -> None:
+    """Raises the exception for a driver status, and records its text for `get_last_cuda_error`."""
     _, text = cu.cuGetErrorString(cu.CUresult(status))
     DeviceError.last_cuda_error = (text or b"unknown error").decode()
-    kind = ExhaustedError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+    kind = DriverOutOfMemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
     raise kind(f"CUDA error: {DeviceError.last_cuda_error} (code {int(status)}, in {function})")
 
 

@@ -1,10 +1,10 @@
-"""Element types of buffers, and their conversion to and from NumPy, which has no bfloat16."""
+"""Defines the element types of buffers, and converts them to and from NumPy, which has no bfloat16."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-CACHED_ELEMENTS = 1 << 16  # several passes over so many stay in the cache
+CHUNK_ELEMENTS = 1 << 16  # A chunk of this size stays in the cache over several passes.
 
 
 class DType(NamedTuple):
@@ -20,17 +20,17 @@ class DType(NamedTuple):
         return self.storage.itemsize
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        """`values` as this type's bits, rounded to nearest even."""
+        """Returns `values` in this type's storage format, rounded to nearest even."""
         if self is not BFLOAT16:
             return np.asarray(values, self.storage)
         floats = np.asarray(values, np.float32)
         flat, stored = floats.ravel(), np.empty(floats.size, np.uint16)
-        for start in range(0, flat.size, CACHED_ELEMENTS):
-            _round_to_bfloat16(flat[start : start + CACHED_ELEMENTS], stored[start : start + CACHED_ELEMENTS])
+        for start in range(0, flat.size, CHUNK_ELEMENTS):
+            _round_to_bfloat16(flat[start : start + CHUNK_ELEMENTS], stored[start : start + CHUNK_ELEMENTS])
         return stored.reshape(floats.shape)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
-        """The values of stored bits; both 16-bit floats widen to float32."""
+        """Returns the values of stored bits. Both 16-bit float types widen to float32."""
         if self is BFLOAT16:
             return (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(np.float32) if self is FLOAT16 else stored

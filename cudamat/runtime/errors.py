@@ -1,35 +1,35 @@
-"""What the runtime raises. `CUDAMatException` is the base, as programs written for cudamat expect."""
+"""Defines the runtime's exceptions. Their base is `CUDAMatException`, as programs for upstream cudamat expect."""
 
 
 class CUDAMatException(Exception):
-    """Any failure of a matrix operation or of the device under it."""
+    """Reports any failure of a matrix operation or of its device."""
 
 
 class DeviceError(CUDAMatException):
-    """A device that cannot be used, or a CUDA call that failed."""
+    """Reports a device that cannot be used, or a CUDA call that failed."""
 
     last_cuda_error = "no error"
 
 
-class ExhaustedError(DeviceError):
-    """A CUDA call that found no memory for its own needs."""
+class DriverOutOfMemoryError(DeviceError):
+    """Reports that a CUDA call ran out of memory for the driver's own needs."""
 
 
 class OldGpuError(DeviceError):
-    """A GPU that our kernels cannot run on."""
+    """Reports a GPU that is too old for our kernels."""
 
 
 class CompileError(CUDAMatException):
-    """NVRTC refused a kernel."""
+    """Reports that NVRTC could not compile a kernel."""
 
 
 class OutOfMemoryError(CUDAMatException, MemoryError):
-    """An allocation that failed even after the pool gave up its cache."""
+    """Reports an allocation that failed even after the pool released its cache."""
 
 
 class CaptureError(CUDAMatException):
-    """Something that cannot be recorded, or a capture used out of turn."""
+    """Reports an operation that cannot be captured, or a capture that is used out of order."""
 
 
 class ShapeError(CUDAMatException, ValueError):
-    """Operands that do not fit an op, or each other."""
+    """Reports operands that do not fit an op, or each other."""

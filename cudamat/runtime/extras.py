@@ -1,4 +1,4 @@
-"""The package's extras: what each requires, and what to tell a user who lacks one."""
+"""Lists what each of the package's extras requires, and tells a user how to install a missing one."""
 
 import re
 import shlex

@@ -1,4 +1,4 @@
-"""The per-call path to the GPU: launches that go to the driver with no Python in between."""
+"""Launches kernels straight through the driver, with no Python overhead per call."""
 
 from cudamat.runtime.work cimport Grid, Work
 
@@ -9,7 +9,7 @@ ctypedef int (*LaunchKernel)(void*, unsigned, unsigned, unsigned, unsigned, unsi
 
 
 cdef class Context:
-    """A CUDA context. `entry_point(name)` finds a driver function; `fail(status, call)` raises."""
+    """Wraps a CUDA context. `entry_point(name)` finds a driver function, and `fail(status, call)` raises."""
 
     def __init__(self, size_t handle, entry_point, fail):
         self.handle, self.fail = <void*>handle, fail
@@ -28,7 +28,7 @@ cdef class Context:
 
 
 cdef class Function(Work):
-    """A loaded kernel. Only one that takes a single struct can be run as Work; others go into graphs."""
+    """Wraps a loaded kernel. Only a kernel that takes a single struct can run as `Work`; others run in graphs."""
 
     def __init__(self, Context context, size_t handle):
         self.context, self.handle = context, <void*>handle

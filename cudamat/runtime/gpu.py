@@ -1,4 +1,4 @@
-"""GPUs as devices: real ones, and described ones, for which networks can be planned and compiled but not run."""
+"""Provides GPUs as devices: real ones, and described ones, for which networks can be compiled but not run."""
 
 import itertools
 import os
@@ -11,15 +11,15 @@ import numpy as np
 
 from cudamat.runtime import compiler
 from cudamat.runtime.chips import KNOWN_CHIPS, OLDEST_CAPABILITY, Chip, Tier
-from cudamat.runtime.errors import DeviceError, ExhaustedError, OldGpuError
+from cudamat.runtime.errors import DeviceError, DriverOutOfMemoryError, OldGpuError
 from cudamat.runtime.function import Context, Function
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.memory import Device
-from cudamat.runtime.staging import SMALLEST_STAGED, Staging
+from cudamat.runtime.staging import MIN_STAGED_BYTES, Staging
 
 
 class Gpu(Device):
-    """What ops consult to pick a kernel."""
+    """Holds the properties that ops use to pick a kernel."""
 
     def __init__(self, chip: Chip) -> None:
         super().__init__(True, sys.maxsize)
@@ -33,7 +33,7 @@ class Gpu(Device):
 
     @property
     def allowed_tiers(self) -> list[Tier]:
-        """Fastest first, and none above the forced one."""
+        """Returns the tiers that ops may use, fastest first, and none faster than the forced one."""
         return self.chip.tiers[self.chip.tiers.index(self.forced_tier) :] if self.forced_tier else self.chip.tiers
 
     def compile(self, kernels: Iterable[Kernel]) -> dict[Kernel, bytes]:
@@ -41,7 +41,7 @@ class Gpu(Device):
 
 
 class DescribedGpu(Gpu):
-    """A GPU that is not there. Its memory has addresses but no contents."""
+    """Stands in for an absent GPU, for planning and compiling. Its memory has addresses but no contents."""
 
     def __init__(self, architecture: str) -> None:
         super().__init__(KNOWN_CHIPS[architecture])
@@ -73,9 +73,9 @@ class DescribedGpu(Gpu):
 
 
 class CudaGpu(Gpu):
-    """A GPU's primary context, with one stream that orders all our work on it.
+    """Holds a GPU's primary context, and the one stream that orders all our work on it.
 
-    That stream and the default stream, which other libraries use unless told otherwise, wait for each other.
+    That stream synchronizes with the default stream, which other libraries use unless told otherwise.
     """
 
     def __init__(self, index: int) -> None:
@@ -109,23 +109,24 @@ class CudaGpu(Gpu):
             "cuDeviceGetTexture1DLinearMaxWidth", driver.cu.CUarray_format.CU_AD_FORMAT_FLOAT, 1, handle
         )
         self.textures = Textures(self, 4 * min(texels, 2**31 - 1), attribute("TEXTURE_ALIGNMENT"))
-        self.capture_lock = threading.RLock()  # a call that waits for the whole device would break a stream capture
+        # A call that synchronizes the whole device would break a stream capture.
+        self.capture_lock = threading.RLock()
 
     def __str__(self) -> str:
         return f"cuda:{self.index} ({self.chip.name})"
 
     @property
     def bus_id(self) -> bytes:
-        """Tells it from the machine's others, however a process numbers them."""
+        """Returns the PCI bus id, which identifies the GPU however a process numbers its devices."""
         return self.call("cuDeviceGetPCIBusId", 32, self.call("cuDeviceGet", self.index)).split(b"\0")[0]
 
     def call(self, function: str, *arguments: Any) -> Any:
-        """A checked driver call in this GPU's context, after any work that was held back."""
+        """Makes a checked driver call in this GPU's context, after launching any deferred work."""
         self.flush()
         self.context.activate()
         try:
             return self._driver.call(function, *arguments)
-        except ExhaustedError:
+        except DriverOutOfMemoryError:
             if not self.pool.cached:
                 raise
         self.pool.release()
@@ -158,13 +159,13 @@ class CudaGpu(Gpu):
         self.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
 
     def copy_in(self, address: int, array: np.ndarray) -> None:
-        if array.nbytes >= SMALLEST_STAGED:
+        if array.nbytes >= MIN_STAGED_BYTES:
             self.staging.upload(address, array)
-        else:  # the driver has read pageable memory by the time this returns, even if the copy is still queued
+        else:  # The driver has read pageable memory by the time this returns, even if the copy is still queued.
             self.call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
 
     def copy_out(self, array: np.ndarray, address: int) -> None:
-        if array.nbytes >= SMALLEST_STAGED:
+        if array.nbytes >= MIN_STAGED_BYTES:
             self.staging.download(array, address)
         else:
             self.call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
@@ -190,7 +191,7 @@ class CudaGpu(Gpu):
             self.call("cuEventDestroy", event)
 
     def index_of_owner(self, address: int) -> int:
-        """Which GPU an address is on."""
+        """Returns the index of the GPU that an address is on."""
         ordinal = self._driver.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         return int(self.call("cuPointerGetAttribute", ordinal, address))
 
@@ -200,7 +201,7 @@ class CudaGpu(Gpu):
         return time_launches(self, launches)
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        """Compiles, in parallel, and loads those that are not loaded yet."""
+        """Compiles in parallel, and loads, the kernels that are not loaded yet."""
         shared_limit = self._driver.cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         for kernel, cubin in self.compile(k for k in kernels if k not in self._functions).items():
             handle = self.call("cuModuleGetFunction", self.call("cuModuleLoadData", cubin), kernel.name.encode())

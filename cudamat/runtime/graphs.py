@@ -1,4 +1,4 @@
-"""CUDA graphs: of launches, with branches where those do not depend on each other; or of a tape."""
+"""Builds CUDA graphs from a tape, or from launches, where independent launches become parallel branches."""
 
 import contextlib
 import ctypes
@@ -8,16 +8,16 @@ from typing import Any
 
 from cudamat.runtime import compiler
 from cudamat.runtime.cuda_context import CudaContext
-from cudamat.runtime.dependencies import Schedule
+from cudamat.runtime.dependencies import CriticalPath
 from cudamat.runtime.driver import cu
 from cudamat.runtime.launch import KernelLaunch, Launch, LibraryLaunch
 from cudamat.runtime.work import Tape
 
-SAMPLE_SECONDS, MOST_REPEATS, SAMPLES = 3e-4, 16, 3
+SAMPLE_SECONDS, MAX_REPEATS, SAMPLES = 3e-4, 16, 3
 
 
 class Executable:
-    """Calling it queues the whole graph on the device's stream."""
+    """Holds an instantiated graph. Calling it queues the whole graph on the device's stream."""
 
     def __init__(self, gpu: CudaContext, graph: Any) -> None:
         flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
@@ -29,10 +29,10 @@ class Executable:
 
 
 def graph_of_launches(gpu: CudaContext, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> Executable:
-    """`waits` is as from `dependencies`."""
+    """Returns an executable graph of the launches. `waits` is the result of `dependencies`."""
     graph = gpu.call("cuGraphCreate", 0)
     try:
-        _fill(gpu, graph, launches, waits)
+        _add_nodes(gpu, graph, launches, waits)
         return Executable(gpu, graph)
     finally:
         gpu.call("cuGraphDestroy", graph)
@@ -45,7 +45,7 @@ def graph_of_tape(gpu: CudaContext, tape: Tape) -> Executable:
 
 @contextlib.contextmanager
 def _captured(gpu: CudaContext, work: Tape | LibraryLaunch, priority: int = 0) -> Iterator[Any]:
-    """A graph, captured on a stream of its own, so that other threads' work stays out of it."""
+    """Captures `work` into a graph on a private stream, so that other threads' work stays out of it."""
     with contextlib.ExitStack() as cleanup:
         stream = gpu.call("cuStreamCreateWithPriority", int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), priority)
         cleanup.callback(gpu.call, "cuStreamDestroy", stream)
@@ -60,67 +60,68 @@ def _captured(gpu: CudaContext, work: Tape | LibraryLaunch, priority: int = 0) -
 
 
 def time_launches(gpu: CudaContext, launches: Sequence[Launch]) -> float:
-    """Seconds for one run of the launches in their order, among many in a row."""
-    began, ended = (gpu.call("cuEventCreate", 0) for _ in range(2))
+    """Returns the seconds that one sequential run of the launches takes, among many back-to-back runs."""
+    start, end = (gpu.call("cuEventCreate", 0) for _ in range(2))
 
     def sample(repeats: int, count: int) -> float:
         chain = [*launches] * repeats
         graph, times = graph_of_launches(gpu, chain, [[i - 1] if i else [] for i in range(len(chain))]), []
         for _ in range(count):
-            graph()  # keeps the GPU busy while the timed run is queued
-            gpu.call("cuEventRecord", began, gpu.stream)
+            graph()  # This run keeps the GPU busy while the timed one is queued.
+            gpu.call("cuEventRecord", start, gpu.stream)
             graph()
-            gpu.call("cuEventRecord", ended, gpu.stream)
+            gpu.call("cuEventRecord", end, gpu.stream)
             gpu.synchronize()
-            times.append(gpu.call("cuEventElapsedTime", began, ended) / 1e3 / repeats)
+            times.append(gpu.call("cuEventElapsedTime", start, end) / 1e3 / repeats)
         return min(times)
 
     try:
-        return sample(min(int(SAMPLE_SECONDS / sample(1, 1)) + 1, MOST_REPEATS), SAMPLES)
+        return sample(min(int(SAMPLE_SECONDS / sample(1, 1)) + 1, MAX_REPEATS), SAMPLES)
     finally:
-        gpu.call("cuEventDestroy", began)
-        gpu.call("cuEventDestroy", ended)
+        gpu.call("cuEventDestroy", start)
+        gpu.call("cuEventDestroy", end)
 
 
-def _fill(gpu: CudaContext, graph: Any, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> None:
-    schedule = Schedule(waits)
+def _add_nodes(gpu: CudaContext, graph: Any, launches: Sequence[Launch], waits: Sequence[Sequence[int]]) -> None:
+    path = CriticalPath(waits)
     nodes: list[Any] = []
-    urgent = cu.CUkernelNodeAttrValue()
-    _, urgent.priority = gpu.call("cuCtxGetStreamPriorityRange")
-    early = cu.CUgraphEdgeData()
-    early.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-    early.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    high_priority = cu.CUkernelNodeAttrValue()
+    _, high_priority.priority = gpu.call("cuCtxGetStreamPriorityRange")
+    programmatic = cu.CUgraphEdgeData()
+    programmatic.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    programmatic.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     for position, (launch, earlier) in enumerate(zip(launches, waits, strict=True)):
         if isinstance(launch, LibraryLaunch):
-            is_urgent = launch.is_urgent or schedule.is_urgent(position)
-            with _captured(gpu, launch, urgent.priority if is_urgent else 0) as child:
+            is_high_priority = launch.is_high_priority or path.is_critical(position)
+            with _captured(gpu, launch, high_priority.priority if is_high_priority else 0) as child:
                 awaited = [nodes[other] for other in earlier]
                 nodes.append(gpu.call("cuGraphAddChildGraphNode", graph, awaited, len(awaited), child))
             continue
         assert isinstance(launch, KernelLaunch)
-        can_start_early = gpu.chip.capability >= 90 and compiler.awaits_earlier_kernels(launch.kernel.name)
-        leader = schedule.leader(position) if can_start_early else None
-        if leader is not None and not isinstance(launches[leader], KernelLaunch):  # only a kernel lets another start
-            leader = None
-        nodes.append(_add_node(gpu, graph, launch, [nodes[other] for other in earlier if other != leader]))
-        if leader is not None:
-            gpu.call("cuGraphAddDependencies", graph, [nodes[leader]], [nodes[-1]], [early], 1)
+        is_programmatic = gpu.chip.capability >= 90 and compiler.supports_dependent_launch(launch.kernel.name)
+        predecessor = path.predecessor(position) if is_programmatic else None
+        # Programmatic dependent launch works only after a kernel.
+        if predecessor is not None and not isinstance(launches[predecessor], KernelLaunch):
+            predecessor = None
+        nodes.append(_add_kernel_node(gpu, graph, launch, [nodes[other] for other in earlier if other != predecessor]))
+        if predecessor is not None:
+            gpu.call("cuGraphAddDependencies", graph, [nodes[predecessor]], [nodes[-1]], [programmatic], 1)
         if launch.is_cooperative:
-            together = cu.CUkernelNodeAttrValue()
-            together.cooperative = 1
+            cooperative = cu.CUkernelNodeAttrValue()
+            cooperative.cooperative = 1
             gpu.call(
                 "cuGraphKernelNodeSetAttribute",
                 nodes[-1],
                 cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
-                together,
+                cooperative,
             )
-        if schedule.is_urgent(position):
+        if path.is_critical(position):
             priority = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PRIORITY
-            gpu.call("cuGraphKernelNodeSetAttribute", nodes[-1], priority, urgent)
+            gpu.call("cuGraphKernelNodeSetAttribute", nodes[-1], priority, high_priority)
 
 
-def _add_node(gpu: CudaContext, graph: Any, launch: KernelLaunch, awaited: list[Any]) -> Any:
-    gpu.context.activate()  # encoding a tensor map needs it
+def _add_kernel_node(gpu: CudaContext, graph: Any, launch: KernelLaunch, awaited: list[Any]) -> Any:
+    gpu.context.activate()  # Encoding a tensor map needs the context.
     arguments = launch.packed_arguments
     pointers = (ctypes.c_char_p * len(arguments))(*arguments)
     node = cu.CUDA_KERNEL_NODE_PARAMS()

@@ -1,4 +1,4 @@
-"""The CPU as a device."""
+"""Provides the CPU as a device."""
 
 from libc.string cimport memmove, memset
 
@@ -11,7 +11,7 @@ import numpy as np
 from cudamat.runtime.memory import Device
 
 ALIGNMENT = 64
-CACHE_LIMIT = 256 << 20  # the rest of the program shares this memory, and cannot ask the pool for it
+CACHE_LIMIT = 256 << 20  # The rest of the program shares this memory, and cannot take it from the pool.
 
 
 def _number_after(key, path):
@@ -36,7 +36,7 @@ class Cpu(Device):
 
     def reserve(self, nbytes):
         if nbytes > CACHE_LIMIT and nbytes > self.free_bytes() + _free_swap():
-            return 0  # the system would promise it, and then kill the process for using it
+            return 0  # The system would overcommit, and then kill the process for using the memory.
         try:
             block = np.empty(nbytes + ALIGNMENT, np.uint8)
         except MemoryError:
@@ -53,7 +53,7 @@ class Cpu(Device):
             available = _number_after("MemAvailable:", "/proc/meminfo") << 10
         except (OSError, ValueError):
             return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if hasattr(os, "sysconf") else 4 << 30
-        try:  # a container may allow less than the machine has
+        try:  # A container may allow less than the machine has.
             limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
             return min(available, max(limit - _number_after("anon", "/sys/fs/cgroup/memory.stat"), 0))
         except (OSError, ValueError):
@@ -69,7 +69,7 @@ class Cpu(Device):
         memmove(<void*><size_t>array.ctypes.data, <void*>address, array.nbytes)
 
     def synchronize(self):
-        """Nothing to wait for: CPU ops finish before they return."""
+        """Does nothing, since CPU ops finish before they return."""
 
     synchronize_all_streams = synchronize
 

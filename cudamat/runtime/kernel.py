@@ -1,4 +1,4 @@
-"""A kernel as the compiler sees it: a `.cu` file and the constants that specialise it."""
+"""Describes a kernel to the compiler, as a `.cu` file and the constants that specialize it."""
 
 import math
 from enum import Enum
@@ -10,7 +10,7 @@ Constant = bool | int | float | DType | Enum
 
 
 class Kernel(NamedTuple):
-    """The function `name` in `kernels/<family>/<name>.cu`. `shared_bytes` is its dynamic shared memory."""
+    """Names the function `name` in `kernels/<family>/<name>.cu`. `shared_bytes` is its dynamic shared memory."""
 
     name: str
     source: str
@@ -18,7 +18,10 @@ class Kernel(NamedTuple):
 
 
 def specialise(name: str, shared_bytes: int = 0, /, **constants: Constant) -> Kernel:
-    """`SHARED_BYTES` is declared too, so that a kernel can assert the size it is launched with."""
+    """Returns the kernel `name`, with `constants` declared ahead of its source.
+
+    `SHARED_BYTES` is declared too, so that a kernel can assert the size that it is launched with.
+    """
     constants["SHARED_BYTES"] = shared_bytes
     declarations = "".join(_declare(key, value) for key, value in constants.items())
     return Kernel(name, f'#include "common/types.cuh"\n{declarations}#include "{name}.cu"\n', shared_bytes)

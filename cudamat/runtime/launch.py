@@ -1,4 +1,4 @@
-"""A launch is one piece of work, ready to run many times, that knows which buffers it reads and writes."""
+"""Defines launches: units of work that can run many times, and know which buffers they read and write."""
 
 import functools
 import struct
@@ -13,7 +13,7 @@ from cudamat.runtime.tensor_map import TensorMap
 
 
 class Launch:
-    """Every buffer among the arguments counts as read; `writes` names those that change."""
+    """Holds a launch's arguments. Every buffer among them counts as read, and `writes` names those that change."""
 
     def __init__(self, arguments: Sequence[Any], writes: Iterable[Buffer | None]) -> None:
         self.arguments = tuple(arguments)
@@ -21,17 +21,17 @@ class Launch:
         self.writes = [buffer for buffer in writes if buffer is not None]
         self.device = self.writes[0].device
         self.label = ""
-        self.flops = 0  # of its products, two for each multiply-add
+        self.flops = 0  # The floating-point operations of its GEMMs, two for each multiply-add.
         if any(buffer.device is not self.device for buffer in self.reads):
             raise ValueError("The operands of one op are on different devices.")
 
     def __call__(self) -> None:
-        """Only the host's run on their own. The others run in a graph."""
+        """Runs a host launch. All other launches run only in a graph."""
         raise NotImplementedError
 
 
 class HostLaunch(Launch):
-    """A call into the CPU back end; or, on a GPU, work of the host's between two graphs."""
+    """Calls the CPU back end or, on a GPU, does host work between two graphs."""
 
     def __init__(self, function: Callable[..., None], arguments: Sequence[Any], writes: Iterable[Buffer | None]):
         super().__init__(arguments, writes)
@@ -42,12 +42,12 @@ class HostLaunch(Launch):
 
 
 class LibraryLaunch(Launch):
-    """A call into a CUDA library: `function(stream, *arguments)` queues work on that stream, and waits for none.
+    """Calls a CUDA library: `function(stream, *arguments)` must queue work on that stream without synchronizing.
 
-    It is called once for each graph that it joins, while the stream is captured, so it may not allocate either.
+    It is called once for each graph that it joins, while the stream is being captured, so it may not allocate either.
     """
 
-    is_urgent = False  # if so, it has priority even on a side branch
+    is_high_priority = False  # If set, the launch has high priority even off the critical path.
 
     def __init__(self, function: Callable[..., None], arguments: Sequence[Any], writes: Iterable[Buffer | None]):
         super().__init__(arguments, writes)
@@ -58,9 +58,12 @@ class LibraryLaunch(Launch):
 
 
 class KernelLaunch(Launch):
-    """An argument is a buffer, None (a null pointer), an int (64 bits), a tensor map, or a tuple (a struct)."""
+    """Launches a kernel.
 
-    is_cooperative = False  # if so, all its blocks run at the same time, and may wait for each other
+    An argument is a buffer, None (a null pointer), a 64-bit int, a tensor map, or a tuple (a struct).
+    """
+
+    is_cooperative = False  # If set, all blocks are resident at once, and may wait for each other.
 
     def __init__(
         self,

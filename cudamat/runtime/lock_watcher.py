@@ -1,4 +1,4 @@
-"""A program that removes a GPU's lock when its holder ends: lock_watcher.py PID LINK TOKEN. See `gpu_lock2`."""
+"""Removes a GPU's lock when its holder exits. Usage: lock_watcher.py PID LINK TOKEN. See `gpu_lock2`."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ POLL_SECONDS = 0.2
 
 
 def holds(link: str, token: str) -> bool:
-    """Whether the link is still that lock, and not a later one."""
+    """Returns whether the link is still the lock with this token, and not a later one."""
     try:
         return os.readlink(link) == token
     except OSError:
@@ -23,8 +23,8 @@ def release(link: str, token: str) -> None:
 
 
 def is_running(pid: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as facts:
-        return facts.read().rpartition(b")")[2].split()[0] != b"Z"  # ended, though its parent has not noticed
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b")")[2].split()[0] != b"Z"  # A zombie has exited, but is not yet reaped.
     try:
         os.kill(pid, 0)
     except OSError as error:

@@ -16,7 +16,7 @@ cdef class Pool:
 cdef class Memory:
     cdef Pool pool
     cdef object owner
-    cdef bint is_lent  # another library may use it
+    cdef bint is_lent  # Whether another library may use it.
     cdef size_t block
     cdef readonly size_t nbytes, address
     cpdef allocate(self)

@@ -10,8 +10,8 @@ class Pool:
     cached: int
     peak: int
     limit: int
-    reservations: int  # blocks taken from the system
-    reuses: int  # and from the cache
+    reservations: int  # The number of blocks taken from the system.
+    reuses: int  # The number of blocks taken from the cache.
     exact: bool
     def __init__(self, source: Any, cache_limit: int) -> None: ...
     def release(self) -> None: ...
@@ -36,15 +36,15 @@ class Device:
     def array(self, values: np.ndarray, dtype: DType, pitch: int | None = None) -> Buffer: ...
 
     # Each back end supplies the rest.
-    def reserve(self, nbytes: int) -> int: ...  # 0 when memory is short
+    def reserve(self, nbytes: int) -> int: ...  # Returns 0 when memory is short.
     def release(self, address: int) -> None: ...
     def free_bytes(self) -> int: ...
     def clear(self, address: int, nbytes: int) -> None: ...
     def copy_in(self, address: int, array: np.ndarray) -> None: ...
     def copy_out(self, array: np.ndarray, address: int) -> None: ...
     def synchronize(self) -> None: ...
-    def synchronize_all_streams(self) -> None: ...  # other libraries' too
-    def time_launches(self, launches: Sequence[Any]) -> float: ...  # seconds for one of several runs
+    def synchronize_all_streams(self) -> None: ...  # Includes other libraries' streams.
+    def time_launches(self, launches: Sequence[Any]) -> float: ...  # Returns the seconds for one run.
 
 class Buffer:
     device: Device

@@ -1,4 +1,4 @@
-"""Device memory: the pool, its blocks, and the typed buffer that matrices and networks share."""
+"""Manages device memory: the pool, its blocks, and the typed buffer that matrices and networks share."""
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
@@ -12,24 +12,24 @@ import numpy as np
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import OutOfMemoryError, ShapeError
 
-cdef dict TAPES = {}  # by the thread that is recording each. See work.pyx
+cdef dict TAPES = {}  # The tape that each thread is recording. See work.pyx.
 
 
 @cython.no_gc_clear
 cdef class Pool:
-    """Keeps freed blocks by size class and hands them out again without waiting for the device.
+    """Caches freed blocks by size class, and reuses them without synchronizing the device.
 
-    That is safe because all work of a device is ordered on its one stream: whatever still uses a freed block
-    runs before whatever uses it next. Only a block that was lent to another library waits for all streams first.
-    `used` and `cached` together stay within `limit`. `source` has the methods of a Device that this calls.
+    That is safe because one stream orders all of a device's work, so the last user of a freed block runs before the
+    next. Only a block that was lent to another library waits for all streams first. `used` and `cached` together stay
+    within `limit`. `source` provides the methods of a `Device` that the pool calls.
     """
 
     def __init__(self, source, size_t cache_limit):
         self.source, self.cache_limit, self.limit, self.cache, self.lent = source, cache_limit, sys.maxsize, {}, []
-        self.releasing = threading.RLock()  # so that a thread that is short of memory waits for another's release
+        self.releasing = threading.RLock()  # A thread that is short of memory waits for another thread's release.
 
     cdef size_t block_size(self, size_t nbytes) noexcept:
-        """Rounds up by at most an eighth, or by 2 MiB. `exact` leaves no slack to hide an overrun from a checker."""
+        """Rounds up by at most an eighth, or by 2 MiB. With `exact`, no slack can hide an overrun from a sanitizer."""
         cdef size_t step = 512
         if self.exact:
             return max(nbytes, <size_t>1)
@@ -68,7 +68,7 @@ cdef class Pool:
         cdef size_t address = 0
         if self.used + self.cached + size > self.limit:
             return 0
-        self.used += size  # first, as other threads run while the source works
+        self.used += size  # This comes first, because other threads run while the source allocates.
         try:
             address = self.source.reserve(size)
         finally:
@@ -90,6 +90,7 @@ cdef class Pool:
             self.cache.setdefault(size, []).append(address)
 
     cdef reclaim(self):
+        """Makes the freed blocks that were lent reusable, once all streams are idle."""
         with self.releasing:
             lent, self.lent = self.lent, []
             self.source.synchronize_all_streams()
@@ -110,7 +111,7 @@ cdef class Pool:
 
 @cython.no_gc_clear
 cdef class Memory:
-    """`nbytes` on a device. It has no address until it is allocated, or placed inside an arena by a memory plan."""
+    """Stands for `nbytes` on a device. It has no address until it is allocated, or placed in an arena."""
 
     def __init__(self, Pool pool, size_t nbytes):
         self.pool, self.nbytes = pool, nbytes
@@ -128,7 +129,7 @@ cdef class Memory:
         self.owner, self.address = arena, arena.address + offset
 
     def borrow(self, size_t address, owner):
-        """Stands for another library's memory, which stays valid while `owner` lives."""
+        """Points at another library's memory, which stays valid while `owner` lives."""
         self.owner, self.address, self.is_lent = owner, address, True
 
     def __dealloc__(self):
@@ -137,7 +138,7 @@ cdef class Memory:
 
 
 cdef class Backlog:
-    """`count` ops that were submitted, and are held back so that they can share a launch."""
+    """Holds `count` submitted ops, which are deferred so that they can share a launch."""
 
     cdef launch(self, size_t stream):
         raise NotImplementedError
@@ -145,18 +146,18 @@ cdef class Backlog:
 
 @cython.no_gc_clear
 cdef class Device:
-    """What every back end has. Subclasses supply the methods listed in `memory.pyi`."""
+    """Holds what every back end has in common. Subclasses supply the methods listed in `memory.pyi`."""
 
     def __init__(self, bint is_gpu, size_t cache_limit):
         self.is_gpu, self.pool, self.matrix_kernels, self.tapes = is_gpu, Pool(self, cache_limit), {}, TAPES
 
     cpdef flush(self):
-        """Must come before anything else is put on the stream, or waits for it."""
+        """Launches the deferred ops. Call it before queuing anything else on the stream, or waiting for the stream."""
         if self.backlog is not None and self.backlog.count:
             self.backlog.launch(self.stream)
 
     def temporary(self, shape, dtype, pitch=None):
-        """A buffer whose memory is chosen later: by a Program's plan, or else on first use."""
+        """Returns a buffer whose memory is assigned later: by a `Program`'s memory plan, or else on first use."""
         return Buffer(self, shape, dtype, pitch)
 
     def empty(self, shape, dtype, pitch=None):
@@ -165,7 +166,7 @@ cdef class Device:
         return buffer
 
     cdef Buffer floats(self, long long count):
-        """`empty((count,), FLOAT32)`, several times as quick, for a count that is known to be sane."""
+        """Returns `empty((count,), FLOAT32)` several times as fast, without checking `count`."""
         cdef Buffer buffer = Buffer.__new__(Buffer)
         buffer.device, buffer.shape, buffer.dtype, buffer.memory = self, (count,), FLOAT32, Memory.__new__(Memory)
         buffer.pitch = buffer.length = count
@@ -186,7 +187,7 @@ cdef class Device:
 
 
 cdef class Buffer:
-    """A row-major array on a device, whose last axis is padded to `pitch` elements. `length` counts the padding."""
+    """Holds a row-major array on a device, whose last axis is padded to `pitch`. `length` includes the padding."""
 
     def __init__(self, Device device, shape, dtype, pitch=None, Memory memory=None, size_t offset=0):
         self.device, self.shape, self.dtype, self.offset = device, tuple(shape), dtype, offset
@@ -218,11 +219,11 @@ cdef class Buffer:
         return <size_t>self.pointer()
 
     def view(self, shape, pitch=None, start=0):
-        """The same memory under another shape, from element `start` on."""
+        """Returns a view of the same memory with another shape, from element `start` on."""
         return Buffer(self.device, shape, self.dtype, pitch, self.memory, self.offset + start * self.dtype.itemsize)
 
     def lend(self):
-        """Its address, for code that is not ours and may use it on any stream."""
+        """Returns the address, for another library that may use it on any stream."""
         self.memory.is_lent = True
         self.device.flush()
         return self.address
@@ -232,7 +233,7 @@ cdef class Buffer:
             self.device.clear(self.address, self.nbytes)
 
     def upload(self, values):
-        """Copies `values` in, after the work queued so far, and zeroes the padding. They may change on return."""
+        """Copies `values` in after the queued work, and zeroes the padding. The caller may change them on return."""
         if np.shape(values) != self.shape:
             raise ShapeError(f"Cannot upload an array of shape {np.shape(values)} into {self}.")
         stored = self.dtype.encode(values)

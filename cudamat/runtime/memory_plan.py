@@ -1,4 +1,4 @@
-"""Packs a program's temporaries into one arena, where those that are never live together share bytes."""
+"""Packs a program's temporaries into one arena, where those with disjoint lifetimes share bytes."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -7,9 +7,9 @@ from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Memory
 
 ALIGNMENT = 1024
-# Sharing bytes makes one launch wait for another. The smallest buffers save too little to be worth that, and all but
-# the largest are held for some more launches, which lets a side branch that reads them fall behind.
-SMALLEST_SHARED, LARGEST_HELD, HELD_LAUNCHES = 256 << 10, 16 << 20, 8
+# Sharing bytes makes one launch wait for another. The smallest buffers save too little to be worth that. All but the
+# largest stay live for some extra launches, so that a side branch that reads them can fall behind.
+MIN_SHARED_BYTES, MAX_EXTENDED_BYTES, EXTRA_LAUNCHES = 256 << 10, 16 << 20, 8
 
 
 class Plan(NamedTuple):
@@ -17,36 +17,36 @@ class Plan(NamedTuple):
     nbytes: int
 
 
-def plan_memory(launches: Sequence[Launch], keep: Collection[Memory], smallest_shared: int = SMALLEST_SHARED) -> Plan:
-    """Offsets for all memory that has no address yet. What is in `keep` outlives the last launch."""
-    lives: dict[Memory, list[int]] = {}
+def plan_memory(launches: Sequence[Launch], keep: Collection[Memory], smallest_shared: int = MIN_SHARED_BYTES) -> Plan:
+    """Returns offsets for all memory that has no address yet. Memory in `keep` outlives the last launch."""
+    lifetimes: dict[Memory, list[int]] = {}
     for position, launch in enumerate(launches):
         for buffer in launch.reads + launch.writes:
             if not buffer.memory.address:
-                lives.setdefault(buffer.memory, [position, position])[1] = position
-    for memory, life in lives.items():
-        if smallest_shared and memory.nbytes <= LARGEST_HELD:
-            life[1] += HELD_LAUNCHES
+                lifetimes.setdefault(buffer.memory, [position, position])[1] = position
+    for memory, lifetime in lifetimes.items():
+        if smallest_shared and memory.nbytes <= MAX_EXTENDED_BYTES:
+            lifetime[1] += EXTRA_LAUNCHES
         if memory in keep:
-            life[1] = len(launches)
+            lifetime[1] = len(launches)
 
     offsets: dict[Memory, int] = {}
     top = 0
-    for memory in sorted(lives, key=lambda memory: -memory.nbytes):
-        offset = _lowest_gap(memory, lives, offsets) if memory.nbytes >= smallest_shared else _aligned(top)
+    for memory in sorted(lifetimes, key=lambda memory: -memory.nbytes):
+        offset = _lowest_gap(memory, lifetimes, offsets) if memory.nbytes >= smallest_shared else aligned(top)
         offsets[memory], top = offset, max(top, offset + memory.nbytes)
     return Plan(offsets, top)
 
 
-def _lowest_gap(memory: Memory, lives: dict[Memory, list[int]], offsets: dict[Memory, int]) -> int:
-    (first, last), offset = lives[memory], 0
-    rivals = [other for other in offsets if lives[other][0] <= last and first <= lives[other][1]]
-    for rival in sorted(rivals, key=offsets.__getitem__):
-        if offset + memory.nbytes <= offsets[rival]:
+def _lowest_gap(memory: Memory, lifetimes: dict[Memory, list[int]], offsets: dict[Memory, int]) -> int:
+    (first, last), offset = lifetimes[memory], 0
+    conflicts = [other for other in offsets if lifetimes[other][0] <= last and first <= lifetimes[other][1]]
+    for conflict in sorted(conflicts, key=offsets.__getitem__):
+        if offset + memory.nbytes <= offsets[conflict]:
             break
-        offset = max(offset, _aligned(offsets[rival] + rival.nbytes))
+        offset = max(offset, aligned(offsets[conflict] + conflict.nbytes))
     return offset
 
 
-def _aligned(offset: int) -> int:
+def aligned(offset: int) -> int:
     return -(-offset // ALIGNMENT) * ALIGNMENT

@@ -1,4 +1,4 @@
-"""NCCL, which averages buffers over the GPUs of several processes, as launches in a graph."""
+"""All-reduces buffers across the GPUs of several processes with NCCL, as launches in a graph."""
 
 import ctypes
 import functools
@@ -15,7 +15,7 @@ from cudamat.runtime.launch import Launch, LibraryLaunch
 from cudamat.runtime.memory import Buffer
 
 NCCL_FLOAT32, NCCL_AVERAGE = 7, 4
-# So that capturing a call neither connects to the other ranks, nor waits for them.
+# With these settings, capturing a call neither connects to the other ranks nor waits for them.
 SETTINGS = {"NCCL_RUNTIME_CONNECT": "0", "NCCL_GRAPH_REGISTER": "0"}
 
 
@@ -49,33 +49,39 @@ def library() -> ctypes.CDLL:
 
 
 def new_identity() -> bytes:
-    """One rank makes it, and all join with it."""
+    """Returns a new NCCL unique id. One rank creates it, and all ranks join with it."""
     _call("ncclGetUniqueId", identity := Identity())
     return bytes(identity)
 
 
 class Communicator:
-    """Making one waits for all `count` ranks. It is never ended, since NCCL would wait for the graphs that use it."""
+    """Holds an NCCL communicator. Creating one is a collective operation of all `count` ranks.
+
+    It is never destroyed, since NCCL would wait for the graphs that use it.
+    """
 
     def __init__(self, gpu: CudaGpu, identity: bytes, index: int, count: int) -> None:
         self._handle = c_void_p()
-        self._turn = gpu.zeros((1,), FLOAT32)  # each launch claims to write it, so that all ranks keep one order
-        gpu.pool.release()  # NCCL takes memory of its own
+        # Each launch declares that it writes this buffer, so that all ranks run their collectives in one order.
+        self._order_token = gpu.zeros((1,), FLOAT32)
+        gpu.pool.release()  # NCCL allocates its own memory.
         gpu.context.activate()
         _call("ncclCommInitRank", self._handle, count, Identity.from_buffer_copy(identity), index)
 
     def average(self, buffers: Sequence[Buffer]) -> tuple[list[Launch], list[Launch]]:
-        """A launch that does it in place, for float32; and none that must follow."""
-        launch = LibraryLaunch(self._queue, buffers, [*buffers, self._turn])
-        launch.is_urgent = True
+        """Returns a launch that averages float32 buffers in place across the ranks, and an empty list of follow-ups."""
+        launch = LibraryLaunch(self._queue, buffers, [*buffers, self._order_token])
+        launch.is_high_priority = True
         return [launch], []
 
     def _queue(self, stream: int, *buffers: Buffer) -> None:
         _call("ncclGroupStart")
         try:
             for buffer in buffers:
-                place = buffer.address
-                _call("ncclAllReduce", place, place, buffer.length, NCCL_FLOAT32, NCCL_AVERAGE, self._handle, stream)
+                address = buffer.address
+                _call(
+                    "ncclAllReduce", address, address, buffer.length, NCCL_FLOAT32, NCCL_AVERAGE, self._handle, stream
+                )
         finally:
             _call("ncclGroupEnd")
 

@@ -1,4 +1,4 @@
-"""A fixed list of launches, run as a unit: memory planned, kernels compiled together, one graph launch per run."""
+"""Runs a fixed list of launches as a unit, with planned memory, batched compilation and one graph launch per run."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,9 +11,9 @@ from cudamat.runtime.memory_plan import plan_memory
 
 
 class Program:
-    """After a run, a temporary buffer holds its result only if it is in `keep`.
+    """Runs launches in order. After a run, a temporary buffer holds its result only if it is in `keep`.
 
-    On a GPU, a launch of the host's ends one graph, and the launches after it begin another.
+    On a GPU, a host launch ends one graph, and the launches after it begin another.
     """
 
     def __init__(self, launches: Sequence[Launch], keep: Iterable[Buffer] = ()) -> None:
@@ -25,11 +25,11 @@ class Program:
             arena = Memory(device.pool, plan.nbytes)
             for memory, offset in plan.offsets.items():
                 memory.place(arena, offset)
-        self.calls: Sequence[Callable[[], None]] = self.launches  # what the host does for each run
+        self.calls: Sequence[Callable[[], None]] = self.launches  # The host's calls for each run.
         if isinstance(device, CudaGpu):
             device.load(self.kernels)
             self.calls = list(_graphs_and_host_calls(device, self.launches))
-        elif isinstance(device, Gpu):  # a described GPU has nothing to run on
+        elif isinstance(device, Gpu):  # A described GPU cannot run anything.
             device.compile(self.kernels)
             self.calls = []
 
@@ -42,5 +42,5 @@ def _graphs_and_host_calls(gpu: CudaGpu, launches: Sequence[Launch]) -> Iterator
     from cudamat.runtime.graphs import graph_of_launches
 
     for is_host, group in itertools.groupby(launches, lambda launch: isinstance(launch, HostLaunch)):
-        stretch = list(group)
-        yield from stretch if is_host else [graph_of_launches(gpu, stretch, dependencies(stretch))]
+        segment = list(group)
+        yield from segment if is_host else [graph_of_launches(gpu, segment, dependencies(segment))]

@@ -1,4 +1,4 @@
-"""Some of an image's channels, as a place for a GPU op to write."""
+"""Provides a slice of an image's channels that a GPU op can write to."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from cudamat.runtime.memory import Buffer
 
 
 class ChannelRange(Buffer):
-    """Only the output of an epilogue can be one. Its `pitch` and `nbytes` count its own channels alone."""
+    """Views some of an image's channels, only as an epilogue's output. `pitch` and `nbytes` count those alone."""
 
     def __init__(self, image: Buffer, first: int, channels: int) -> None:
         self.whole: Buffer = image.whole if isinstance(image, ChannelRange) else image

@@ -1,4 +1,4 @@
-"""Fills device memory from any thread, beside the work on the device's stream."""
+"""Uploads to device memory from any thread, concurrently with the work on the device's stream."""
 
 import contextlib
 import ctypes
@@ -13,11 +13,11 @@ import numpy as np
 from cudamat.runtime.gpu import CudaGpu, Gpu
 from cudamat.runtime.memory import Buffer, Device
 
-LANE_BYTES = 8 << 20  # filling more than this at once costs another copy
+LANE_BYTES = 8 << 20  # A larger upload costs an extra host copy.
 
 
 class Mark:
-    """The work queued on a device so far."""
+    """Records an event after the work that is queued on a device so far."""
 
     def __init__(self, device: Device) -> None:
         self.event = None
@@ -28,16 +28,19 @@ class Mark:
 
 
 class Lane(NamedTuple):
-    """Page-locked memory, with a stream that copies from it, and an event whose waiters leave their core free."""
+    """Holds pinned memory, a stream that copies from it, and an event whose waiters sleep rather than spin."""
 
-    room: np.ndarray
+    pinned: np.ndarray
     stream: Any
-    landed: Any
+    copied: Any
 
 
 @contextlib.contextmanager
 def filling(buffer: Buffer, after: Mark) -> Iterator[np.ndarray]:
-    """An array that is in `buffer` once the block ends. That has no padding, and is unused `after` the mark."""
+    """Yields an array whose contents are in `buffer` once the `with` block ends.
+
+    The buffer must have no padding, and no work that is queued later than `after` may use it meanwhile.
+    """
     device, storage = buffer.device, buffer.dtype.storage
     if not isinstance(device, Gpu):
         yield _bytes_at(buffer.address, buffer.nbytes).view(storage).reshape(buffer.shape)
@@ -46,16 +49,16 @@ def filling(buffer: Buffer, after: Mark) -> Iterator[np.ndarray]:
         yield np.empty(buffer.shape, storage)
         return
     with _lane_of(device) as lane:
-        values = lane.room[: buffer.nbytes] if buffer.nbytes <= LANE_BYTES else np.empty(buffer.nbytes, np.uint8)
+        values = lane.pinned[: buffer.nbytes] if buffer.nbytes <= LANE_BYTES else np.empty(buffer.nbytes, np.uint8)
         yield values.view(storage).reshape(buffer.shape)
         device.call("cuStreamWaitEvent", lane.stream, after.event, 0)
         for start in range(0, buffer.nbytes, LANE_BYTES):
             size = min(LANE_BYTES, buffer.nbytes - start)
             if buffer.nbytes > LANE_BYTES:
-                lane.room[:size] = values[start : start + size]
-            device.call("cuMemcpyHtoDAsync", buffer.address + start, lane.room.ctypes.data, size, lane.stream)
-            device.call("cuEventRecord", lane.landed, lane.stream)
-            device.call("cuEventSynchronize", lane.landed)
+                lane.pinned[:size] = values[start : start + size]
+            device.call("cuMemcpyHtoDAsync", buffer.address + start, lane.pinned.ctypes.data, size, lane.stream)
+            device.call("cuEventRecord", lane.copied, lane.stream)
+            device.call("cuEventSynchronize", lane.copied)
 
 
 def _bytes_at(address: int, count: int) -> np.ndarray:
@@ -69,7 +72,7 @@ def _idle_lanes(gpu: CudaGpu) -> queue.SimpleQueue[Lane]:
 
 @contextlib.contextmanager
 def _lane_of(gpu: CudaGpu) -> Iterator[Lane]:
-    """A GPU keeps as many as were ever in use together."""
+    """Borrows an idle lane, or creates one. A GPU keeps as many as were ever in use at once."""
     from cudamat.runtime.driver import cu
 
     idle = _idle_lanes(gpu)

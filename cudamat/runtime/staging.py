@@ -1,4 +1,4 @@
-"""Large transfers go in pieces through a pool of page-locked host buffers, which several threads fill or empty."""
+"""Copies large transfers in chunks through pinned host buffers, which several threads fill or empty."""
 
 import ctypes
 import functools
@@ -11,42 +11,42 @@ import numpy as np
 
 from cudamat.runtime.cuda_context import CudaContext
 
-PIECE_BYTES, MOST_STAGES = 2 << 20, 6
-SMALLEST_STAGED = 16 << 20  # below this, the driver's own staging is as quick
+CHUNK_BYTES, MAX_STAGES = 2 << 20, 6
+MIN_STAGED_BYTES = 16 << 20  # Below this size, the driver's own staging is as fast.
 
 
 class Stage(NamedTuple):
     address: int
-    last_use: Any  # an event
+    last_use: Any  # A CUDA event.
 
 
 class Staging:
     def __init__(self, gpu: CudaContext) -> None:
         self._gpu, self._lock = gpu, threading.Lock()
         self._stages: list[Stage] = []
-        self._threads = ThreadPoolExecutor(MOST_STAGES, "cudamat-staging")
+        self._threads = ThreadPoolExecutor(MAX_STAGES, "cudamat-staging")
 
     @property
     def nbytes(self) -> int:
-        return len(self._stages) * PIECE_BYTES
+        return len(self._stages) * CHUNK_BYTES
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        """The array has been read when this returns, though the copy may still be queued."""
+        """Uploads an array. It has been read when this returns, though the copy may still be queued."""
 
-        def move(stage: Stage, start: int, size: int) -> None:
+        def copy_chunk(stage: Stage, start: int, size: int) -> None:
             self._gpu.call("cuEventSynchronize", stage.last_use)
             ctypes.memmove(stage.address, array.ctypes.data + start, size)
             self._queue("cuMemcpyHtoDAsync", address + start, stage.address, size, stage)
 
-        self._in_pieces(array.nbytes, move)
+        self._copy_in_chunks(array.nbytes, copy_chunk)
 
     def download(self, array: np.ndarray, address: int) -> None:
-        def move(stage: Stage, start: int, size: int) -> None:
+        def copy_chunk(stage: Stage, start: int, size: int) -> None:
             self._queue("cuMemcpyDtoHAsync", stage.address, address + start, size, stage)
             self._gpu.call("cuEventSynchronize", stage.last_use)
             ctypes.memmove(array.ctypes.data + start, stage.address, size)
 
-        self._in_pieces(array.nbytes, move)
+        self._copy_in_chunks(array.nbytes, copy_chunk)
 
     def release(self) -> None:
         with self._lock:
@@ -55,25 +55,27 @@ class Staging:
                 self._gpu.call("cuEventDestroy", stage.last_use)
                 self._gpu.free("cuMemFreeHost", stage.address)
 
-    def _in_pieces(self, nbytes: int, move: Callable[[Stage, int, int], None]) -> None:
-        starts = range(0, nbytes, PIECE_BYTES)
+    def _copy_in_chunks(self, nbytes: int, copy_chunk: Callable[[Stage, int, int], None]) -> None:
+        starts = range(0, nbytes, CHUNK_BYTES)
 
-        def move_share(number: int) -> None:
-            for start in starts[number::MOST_STAGES]:
-                move(self._stages[number], start, min(PIECE_BYTES, nbytes - start))
+        def copy_through_stage(number: int) -> None:
+            for start in starts[number::MAX_STAGES]:
+                copy_chunk(self._stages[number], start, min(CHUNK_BYTES, nbytes - start))
 
         with self._lock:
-            while len(self._stages) < min(len(starts), MOST_STAGES):
-                self._stages.append(Stage(int(self._gpu.call("cuMemAllocHost", PIECE_BYTES)), self._gpu.new_event()))
-            self._side_by_side([functools.partial(move_share, number) for number in range(len(self._stages))])
+            while len(self._stages) < min(len(starts), MAX_STAGES):
+                self._stages.append(Stage(int(self._gpu.call("cuMemAllocHost", CHUNK_BYTES)), self._gpu.new_event()))
+            self._run_concurrently(
+                [functools.partial(copy_through_stage, number) for number in range(len(self._stages))]
+            )
 
-    def _side_by_side(self, jobs: list[Callable[[], None]]) -> None:
+    def _run_concurrently(self, jobs: list[Callable[[], None]]) -> None:
         started: list[Future] = []
         try:
             for job in jobs:
                 try:
                     started.append(self._threads.submit(job))
-                except RuntimeError:  # Python is exiting, and starts no more threads
+                except RuntimeError:  # Python is exiting, and starts no more threads.
                     job()
             for future in started:
                 future.result()

@@ -1,4 +1,4 @@
-"""Descriptors for Hopper's tensor copy engine (TMA), over 16-bit elements, with the 128-byte swizzle."""
+"""Encodes tensor maps for Hopper's TMA, over 16-bit elements, with the 128-byte swizzle."""
 
 import ctypes
 import itertools
@@ -11,14 +11,14 @@ import numpy as np
 from cudamat.runtime.memory import Buffer
 
 MAP_BYTES, ITEMSIZE = 128, 2
-CORNER_RANGE, MAX_STRIDE, MAX_TAP = range(-128, 128), 8, 255  # what an im2col map of four axes can express
+CORNER_RANGE, MAX_STRIDE, MAX_TAP = range(-128, 128), 8, 255  # The limits of a 4-D im2col tensor map.
 
 
 class Traversal(NamedTuple):
-    """How an im2col map walks an image; each field is (x, y)."""
+    """Describes how an im2col tensor map traverses an image. Each field is (x, y)."""
 
-    lower: tuple[int, int]  # the first window's corner
-    upper: tuple[int, int]  # the last window's corner, from the image's last pixel
+    lower: tuple[int, int]  # The first window's corner.
+    upper: tuple[int, int]  # The last window's corner, relative to the image's last pixel.
     stride: tuple[int, int]
 
     @property
@@ -27,7 +27,10 @@ class Traversal(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """`sizes` run from the fastest axis. `box` is what one copy moves: (channels, pixels) with a traversal."""
+    """Describes a tensor to TMA. `sizes` start with the fastest axis.
+
+    `box` is the tile that one copy moves. With a traversal, it is (channels, pixels).
+    """
 
     buffer: Buffer
     sizes: tuple[int, ...]
@@ -54,12 +57,12 @@ class TensorMap(NamedTuple):
         )
         if walk := self.traversal:
             steps = [*map(cu.cuuint32_t, (1, *walk.stride, 1))]
-            made = call("cuTensorMapEncodeIm2col", *tensor, [*walk.lower], [*walk.upper], *self.box, steps, *modes)
+            encoded = call("cuTensorMapEncodeIm2col", *tensor, [*walk.lower], [*walk.upper], *self.box, steps, *modes)
         else:
             box, steps = [*map(cu.cuuint32_t, self.box)], [cu.cuuint32_t(1)] * rank
-            made = call("cuTensorMapEncodeTiled", *tensor, box, steps, *modes)
-        words = np.frombuffer(ctypes.string_at(made.getPtr(), MAP_BYTES), np.uint64).copy()
-        # Drivers up to CUDA 13.1 set a bit that makes the engine fault on some tensors under 128 KiB.
+            encoded = call("cuTensorMapEncodeTiled", *tensor, box, steps, *modes)
+        words = np.frombuffer(ctypes.string_at(encoded.getPtr(), MAP_BYTES), np.uint64).copy()
+        # Drivers up to CUDA 13.1 set a bit that makes TMA fault on some tensors under 128 KiB.
         if ITEMSIZE * math.prod(self.sizes) < 128 << 10 and call("cuDriverGetVersion") <= 13010:
             words[1] &= ~np.uint64(1 << 21)
         return words.tobytes()

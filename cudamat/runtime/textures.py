@@ -1,4 +1,4 @@
-"""Texture objects over buffers of floats, and the rule for when a kernel reads through them."""
+"""Caches texture objects over float buffers, and decides when a kernel can read through them."""
 
 import threading
 import weakref
@@ -9,7 +9,7 @@ from cudamat.runtime.cuda_context import CudaContext
 from cudamat.runtime.driver import cu
 from cudamat.runtime.memory import Buffer
 
-MOST_CACHED = 256
+MAX_CACHED = 256
 
 
 class Texture:
@@ -31,9 +31,9 @@ def _destroy(gpu: CudaContext, handle: int) -> None:
 
 
 class Textures:
-    """A GPU's recent textures. One names only a range of addresses, so it stays true while the pool reuses its block.
+    """Caches a GPU's recent textures. A texture is only an address range, so it stays valid when its block is reused.
 
-    `largest` is the most bytes that the device lets one span.
+    `largest` is the maximum number of bytes that the device lets a texture span.
     """
 
     def __init__(self, gpu: CudaContext, largest: int, alignment: int) -> None:
@@ -45,7 +45,7 @@ class Textures:
         return len(self._cached)
 
     def over(self, buffers: Sequence[Buffer], limit: int) -> list[Texture] | None:
-        """One for each buffer, or None if any is too large or starts where no texture can."""
+        """Returns a texture for each buffer, or None if any buffer is too large or is misaligned."""
         if all(0 < b.nbytes <= min(limit, self.largest) and b.address % self._alignment == 0 for b in buffers):
             return [self._get(buffer) for buffer in buffers]
         return None
@@ -55,12 +55,12 @@ class Textures:
         with self._lock:
             texture = self._cached.pop(key, None) or Texture(self._gpu, buffer.address, buffer.nbytes)
             self._cached[key] = texture
-            if len(self._cached) > MOST_CACHED:
+            if len(self._cached) > MAX_CACHED:
                 self._cached.popitem(last=False)
         return texture
 
     def forget(self, block: int) -> None:
-        """Drops those within the block that starts at this address."""
+        """Drops the textures within the block that starts at this address."""
         with self._lock:
             for key in list(self._cached):
                 if key[0] == block:

@@ -1,4 +1,4 @@
-"""Chooses among ways to do one job by timing them, once: the choice is kept in the kernel cache."""
+"""Autotunes: times the candidates for a job once, and stores the choice in the kernel cache."""
 
 import contextvars
 import functools
@@ -13,10 +13,10 @@ from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.gpu import CudaGpu
 from cudamat.runtime.launch import KernelLaunch, Launch, LibraryLaunch
 from cudamat.runtime.memory import Buffer, Device, Memory
+from cudamat.runtime.memory_plan import aligned
 
-Way = list[Launch]
-ALIGNMENT = 1024
-WORTHWHILE = 0.98  # of the first way's time; less of a gain is noise
+Candidate = list[Launch]
+MAX_TIME_RATIO = 0.98  # A candidate must take under this fraction of the first one's time. A smaller gain is noise.
 
 
 class Topic(Enum):
@@ -25,11 +25,11 @@ class Topic(Enum):
 
 
 class _Round:
-    """One lowering. `guesses` counts the choices in it that had to be made before their timing."""
+    """Holds the state of one lowering. `guesses` counts the choices that had to be made before they were timed."""
 
     def __init__(self, topics: Collection[Topic]) -> None:
         self.topics, self.guesses = topics, 0
-        self.undecided: dict[str, list[Way]] = {}
+        self.undecided: dict[str, list[Candidate]] = {}
 
 
 _round: contextvars.ContextVar[_Round | None] = contextvars.ContextVar("round", default=None)
@@ -37,7 +37,10 @@ _decided: dict[str, int] = {}
 
 
 def tuned(device: Device, lower: Callable[[], list[Launch]], topics: Collection[Topic] = tuple(Topic)) -> list[Launch]:
-    """What `lower` gives when each `choose` of those topics in it picks the fastest. It may be called several times."""
+    """Returns the result of `lower` when each `choose` of these topics picks the fastest candidate.
+
+    `lower` may be called several times.
+    """
     if not isinstance(device, CudaGpu):
         return lower()
     while True:
@@ -55,87 +58,87 @@ def is_timing(topic: Topic) -> bool:
     return (current := _round.get()) is not None and topic in current.topics
 
 
-def choose(job: object, count: int, way: Callable[[int], Way], topic: Topic = Topic.TILES) -> int:
-    """Which of `count` ways to use. Outside `tuned` it is the first. The repr of `job` tells jobs apart.
+def choose(job: object, count: int, candidate: Callable[[int], Candidate], topic: Topic = Topic.TILES) -> int:
+    """Returns which of `count` candidates to use. Outside `tuned` it is the first. `repr(job)` identifies the job.
 
-    A way without launches is not possible. One that holds choices of its own is timed once those are made.
+    A candidate without launches is infeasible. One that contains choices of its own is timed once those are made.
     """
     current = _round.get()
     if current is None or topic not in current.topics or count == 1:
         return 0
     key = hashlib.sha256(repr((job, count, compiler.library_digest(), compiler.version())).encode()).hexdigest()
     if key not in _decided and key not in current.undecided:
-        if kept := cache.read(key):
-            _decided[key] = int(kept)
+        if cached := cache.read(key):
+            _decided[key] = int(cached)
         else:
-            guesses, first = current.guesses, way(0)
+            guesses, first = current.guesses, candidate(0)
             if current.guesses == guesses:
-                _enter(current, key, [first, *map(way, range(1, count))])
+                _register(current, key, [first, *map(candidate, range(1, count))])
     current.guesses += key not in _decided
     return _decided.get(key, 0)
 
 
-def _enter(current: _Round, key: str, ways: list[Way]) -> None:
-    if any(ways[1:]):
-        current.undecided[key] = ways
-    else:  # not for the cache: the others may be possible another time
+def _register(current: _Round, key: str, candidates: list[Candidate]) -> None:
+    if any(candidates[1:]):
+        current.undecided[key] = candidates
+    else:  # This is not cached, because the other candidates may be feasible another time.
         _decided[key] = 0
 
 
-def _decide(gpu: CudaGpu, jobs: dict[str, list[Way]], others: Sequence[Launch]) -> None:
-    """`others` are compiled in the same batch, which keeps all cores busy."""
-    ways = [way for job in jobs.values() for way in job]
-    gpu.load(launch.kernel for way in (*ways, others) for launch in way if isinstance(launch, KernelLaunch))
-    arena = Memory(gpu.pool, max(sum(map(_room, _memories(way))) for way in ways))
+def _decide(gpu: CudaGpu, jobs: dict[str, list[Candidate]], others: Sequence[Launch]) -> None:
+    """Times every job's candidates. `others` are compiled in the same batch, which keeps all cores busy."""
+    candidates = [candidate for job in jobs.values() for candidate in job]
+    gpu.load(
+        launch.kernel for candidate in (*candidates, others) for launch in candidate if isinstance(launch, KernelLaunch)
+    )
+    arena = Memory(
+        gpu.pool, max(sum(aligned(memory.nbytes) for memory in _memories(candidate)) for candidate in candidates)
+    )
     arena.allocate()
     gpu.clear(arena.address, arena.nbytes)
     for key, job in jobs.items():
-        seconds = [_time(gpu, _moved(way, arena)) for way in job]
-        _decided[key] = seconds.index(min(seconds)) if min(seconds) < WORTHWHILE * seconds[0] else 0
+        seconds = [_time(gpu, _relocated(candidate, arena)) for candidate in job]
+        _decided[key] = seconds.index(min(seconds)) if min(seconds) < MAX_TIME_RATIO * seconds[0] else 0
         cache.write(key, str(_decided[key]).encode())
     del arena
     gpu.pool.release()
 
 
-def _time(gpu: CudaGpu, way: Way) -> float:
-    """A library that fails only loses its place."""
+def _time(gpu: CudaGpu, candidate: Candidate) -> float:
+    """Returns a candidate's seconds. It is infinite if the candidate is infeasible, or if its library call fails."""
     try:
-        return gpu.time_launches(way) if way else math.inf
+        return gpu.time_launches(candidate) if candidate else math.inf
     except DeviceError:
-        if not any(isinstance(launch, LibraryLaunch) for launch in way):
+        if not any(isinstance(launch, LibraryLaunch) for launch in candidate):
             raise
         return math.inf
 
 
-def _room(memory: Memory) -> int:
-    return -(-memory.nbytes // ALIGNMENT) * ALIGNMENT
+def _memories(candidate: Candidate) -> list[Memory]:
+    return list(dict.fromkeys(buffer.memory for launch in candidate for buffer in launch.reads))
 
 
-def _memories(way: Way) -> list[Memory]:
-    return list(dict.fromkeys(buffer.memory for launch in way for buffer in launch.reads))
-
-
-def _moved(way: Way, arena: Memory) -> Way:
-    """The same launches on the arena, so that timing them touches no weight and places no temporary."""
+def _relocated(candidate: Candidate, arena: Memory) -> Candidate:
+    """Returns the launches relocated to the arena, so that timing them touches no weight and places no temporary."""
     offsets, end = {}, 0
-    for memory in _memories(way):
-        offsets[memory], end = end, end + _room(memory)
-    move = functools.partial(_move, arena=arena, offsets=offsets)
-    moved: Way = []
-    for launch in way:
-        operands = move(launch.arguments), map(move, launch.writes)
+    for memory in _memories(candidate):
+        offsets[memory], end = end, end + aligned(memory.nbytes)
+    relocate = functools.partial(_relocate, arena=arena, offsets=offsets)
+    relocated: Candidate = []
+    for launch in candidate:
+        operands = relocate(launch.arguments), map(relocate, launch.writes)
         if isinstance(launch, KernelLaunch):
-            moved.append(KernelLaunch(launch.kernel, launch.grid, launch.threads, *operands))
+            relocated.append(KernelLaunch(launch.kernel, launch.grid, launch.threads, *operands))
         elif isinstance(launch, LibraryLaunch):
-            moved.append(LibraryLaunch(launch.function, *operands))
-    return moved
+            relocated.append(LibraryLaunch(launch.function, *operands))
+    return relocated
 
 
-def _move(argument: Any, arena: Memory, offsets: dict[Memory, int]) -> Any:
-    """Not a closure: one that calls itself is a cycle, which would keep the arena until a garbage collection."""
+def _relocate(argument: Any, arena: Memory, offsets: dict[Memory, int]) -> Any:
+    """Relocates an argument. A recursive closure would be a reference cycle, and keep the arena until a collection."""
     if isinstance(argument, Buffer):
         offset = offsets[argument.memory] + argument.offset
         return Buffer(argument.device, argument.shape, argument.dtype, argument.pitch, arena, offset)
     if isinstance(argument, tuple):
-        return getattr(argument, "_make", tuple)(_move(member, arena, offsets) for member in argument)
+        return getattr(argument, "_make", tuple)(_relocate(member, arena, offsets) for member in argument)
     return argument

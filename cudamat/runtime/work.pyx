@@ -1,4 +1,4 @@
-"""How matrix ops reach a device: at once or, while their thread is recording, onto a tape."""
+"""Submits matrix ops to a device: at once or, while their thread is recording, onto a tape."""
 
 from cpython.pythread cimport PyThread_get_thread_ident
 
@@ -9,7 +9,7 @@ from cudamat.runtime.errors import CaptureError
 
 
 cdef class Work:
-    """A kernel, a loop or a library call, which takes one struct. Only a GPU's has use for `grid` and `stream`."""
+    """Runs a kernel, a loop or a library call that takes one struct. Only a GPU uses `grid` and `stream`."""
 
     cdef run(self, void* arguments, Grid grid, size_t stream):
         raise NotImplementedError
@@ -22,9 +22,9 @@ cdef class Step:
 
 
 cdef class Tape:
-    """Work to be run later. `kept` holds whatever it needs alive: a buffer joins when its address is taken.
+    """Records work to run later. `kept` keeps alive what the work needs; a buffer joins when its address is taken.
 
-    Its `draws` of random numbers count on from `random_state`, which holds a seed and a number of draws.
+    Its `draws` of random numbers continue from `random_state`, which holds a seed and a draw counter.
     """
 
     def __init__(self, Device device):
@@ -68,11 +68,11 @@ cdef submit(Device device, Work work, void* arguments, size_t nbytes, Grid grid)
     tape.steps.append(step)
 
 
-def keep_alive(Device device, thing):
-    """For something other than memory that submitted work uses."""
+def keep_alive(Device device, resource):
+    """Keeps an object that submitted work uses, other than memory, alive as long as the tape that is recording."""
     cdef Tape tape = tape_of(device)
     if tape is not None:
-        tape.kept.add(thing)
+        tape.kept.add(resource)
 
 
 def refuse_while_recording(Device device, str action):

@@ -158,7 +158,7 @@ def test_operators(rng, name):
         apply(a, cm.empty((33, 1)))
 
 
-def test_negation_and_the_product_operator(rng):
+def test_negation_and_the_matmul_operator(rng):
     (a, x), (b, y) = pair(rng, (6, 7)), pair(rng, (7, 6))
     for result, expected in [(-a, -x), (a @ b, x @ y), (a.T @ a, x.T @ x), (a @ a.T, x @ x.T), (a.T @ b.T, x.T @ y.T)]:
         assert_holds(result, expected)
@@ -207,7 +207,7 @@ def test_views_at_any_offset_and_operands_that_overlap_the_target(rng):
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(1, 1, 1), (7, 3, 5), (1, 300, 130), (257, 190, 301), (3, 0, 2)])
-def test_products(rng, m, k, n):
+def test_matmuls(rng, m, k, n):
     (a, x), (b, y), (c, z) = pair(rng, (m, k)), pair(rng, (k, n)), pair(rng, (m, n))
     for left in (a, CUDAMatrix(x.T).T):
         for right in (b, CUDAMatrix(y.T).T):
@@ -224,7 +224,7 @@ def test_products(rng, m, k, n):
         assert_holds(result, expected, 4e-4)
 
 
-def test_a_product_into_its_own_operand(rng):
+def test_a_matmul_into_its_own_operand(rng):
     matrix, x = pair(rng, (150, 150))
     matrix.set_trans(True)
     assert_holds(cm.dot(matrix, matrix, matrix), x.T @ x.T, 2e-4)
@@ -308,7 +308,7 @@ def test_errors():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_runs_of_small_ops_on_overlapping_views_keep_their_order(seed):
-    """On a GPU they share launches, where no thread needs another's result."""
+    """Checks the order, since on a GPU ops share launches where no thread needs another's result."""
     rng = np.random.default_rng(seed)
     matrix, x = pair(rng, (300, 24))
     for _ in range(150):

@@ -12,7 +12,7 @@ from cudamat.runtime.dtypes import FLOAT32
 
 
 def training_loop(seed):
-    """A body with temporaries, views, products, routines, images and random numbers; and what it changes."""
+    """Returns a body with temporaries, views, matmuls, routines, images and random numbers, and what it changes."""
     rng = np.random.default_rng(seed)
     (images, _), (filters, _) = image_pair(rng, (3, 6, 6, 8)), image_pair(rng, (3, 3, 3, 4))
     (weights, _), totals, desc = pair(rng, (64, 700)), cm.empty((1, 700)), cm.GetConvDesc(3, 4, 3, 3, 1, 1, 0, 0)
@@ -33,7 +33,7 @@ def test_replays_do_what_the_loop_would():
     CUDAMatrix.init_random(1)
     with cm.capture() as step:
         recorded()
-    np.testing.assert_array_equal(found[0], expected[0])  # recording runs nothing
+    np.testing.assert_array_equal(found[0], expected[0])  # Recording runs nothing.
     del recorded
     gc.collect()
     cm.release_memory()
@@ -46,7 +46,7 @@ def test_replays_do_what_the_loop_would():
         assert_holds(ours, theirs.asarray())
 
 
-def test_each_replay_reads_present_values_and_draws_anew():
+def test_each_replay_reads_current_values_and_draws_new_random_numbers():
     CUDAMatrix.init_random(0)
     batch, seen = CUDAMatrix(np.zeros((5, 3))), []
     with cm.capture() as step:

@@ -10,7 +10,7 @@ import cudamat as cm
 from cudamat import CUDAMatrix
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
-BUSY_CYCLES = 10**8  # long enough for the host to get ahead
+BUSY_CYCLES = 10**8  # This is long enough for the host to get ahead.
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_matrices_share_with_each_other(rng, device):
     shared.assign(0)
     assert_holds(matrix, x * [1, 1, 0, 0, 0, 1, 1])
     assert_holds(copied, x)
-    matrix.__dlpack__(), matrix.__dlpack__(max_version=(1, 0))  # capsules that nobody takes
+    matrix.__dlpack__(), matrix.__dlpack__(max_version=(1, 0))  # Nobody consumes these capsules.
     del matrix, copied
     cm.empty((5, 7)).assign(np.nan)
     assert shared.add(1).sum() == 15
@@ -96,7 +96,7 @@ def test_pytorch(torch, device_name):
 def test_pytorchs_default_stream_and_ours_keep_order_after_the_exchange(on_gpu, torch):
     matrix = cm.empty((3, 4))
     tensor = torch.as_tensor(matrix, device="cuda")
-    for turn in range(1, 3):  # the first loads kernels, which waits for everything
+    for turn in range(1, 3):  # The first iteration loads kernels, which synchronizes everything.
         keep_busy(matrix)
         assert tensor.sum().item() == 12 * (2 * turn - 1)
         torch.cuda._sleep(BUSY_CYCLES)

@@ -1,4 +1,4 @@
-"""Norms of values whose squares overflow or underflow float32."""
+"""Tests norms of values whose squares overflow or underflow float32."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Adder layers on a CUDAMatrix, against their formulas in float64, a tap at a time."""
+"""Tests adder layers on a CUDAMatrix against their formulas in float64, one tap at a time."""
 
 import itertools
 from typing import NamedTuple
@@ -13,9 +13,9 @@ from cudamat.cudamat_conv_gemm import adderAdapt, adderDown, adderOutp, adderUp
 
 
 class Case(NamedTuple):
-    """Pairs are (y, x). `extra` windows go beyond those that fit."""
+    """Describes a test case. Pairs are (y, x). `extra` windows go beyond those that fit."""
 
-    cases: int
+    samples: int
     channels: int
     filters: int
     size: tuple
@@ -32,9 +32,9 @@ class Case(NamedTuple):
         return cm.GetConvDesc(self.channels, self.filters, *self.kernel, *self.stride, *self.padding, 1, 1, 0, *bounds)
 
     def operands(self, rng, centre=0):
-        """x, g and w, of which half the differences are clipped."""
+        """Returns x, g and w, for which half of the differences are clipped."""
         windows = np.add(cm.GetOutputShape(*self.size, self.desc), self.extra)
-        shapes = (self.channels, *self.size, self.cases), (self.filters, *windows, self.cases)
+        shapes = (self.channels, *self.size, self.samples), (self.filters, *windows, self.samples)
         shapes += (cm.GetWShape(self.desc)[3::-1],)
         x, g, w = (rng.standard_normal(shape) for shape in shapes)
         return [values.astype(np.float32).astype(float) for values in (x + centre, g, w + centre)]
@@ -44,8 +44,8 @@ class Case(NamedTuple):
         for window, tap in itertools.product(np.ndindex(g.shape[1:3]), np.ndindex(self.kernel)):
             pixel = np.multiply(window, self.stride) - self.padding + tap
             is_inside, gradient = all((pixel >= 0) & (pixel < self.size)), g[self.outputs, *window]
-            values = x[self.inputs, *pixel] if is_inside else np.zeros((1, self.cases))
-            differences = values[:, None] - w[:, *tap, :, None]  # [channel][filter][case]
+            values = x[self.inputs, *pixel] if is_inside else np.zeros((1, self.samples))
+            differences = values[:, None] - w[:, *tap, :, None]  # [channel][filter][sample]
             y[self.outputs, *window] -= np.abs(differences).sum(0)
             dw[:, *tap] += (gradient * differences).sum(2)
             if is_inside:
@@ -66,7 +66,7 @@ CASES = {
     "ranges": Case(37, 7, 12, (5, 5), (5, 4), padding=(2, 0), inputs=slice(1, 6), outputs=slice(2, 11)),
     "more parts than windows": Case(2500, 2, 3, (2, 3), (2, 2), padding=(0, 0)),
 }
-SAME = Case(40, 3, 3, (6, 6))  # whose outputs are shaped like its images
+SAME = Case(40, 3, 3, (6, 6))  # Its outputs have the shape of its images.
 
 
 def assert_near(matrix, expected):
@@ -95,9 +95,9 @@ def test_the_three_passes(rng, case):
 def test_views_keep_to_their_own_memory(rng, name):
     def fenced(values):
         whole = CUDAMatrix(np.pad(values.ravel(), 301, constant_values=np.nan)[None])
-        *maps, height, width, cases = values.shape
-        view = whole.slice(301, 301 + values.size).reshape((cases, -1))
-        return whole, view.set_shape4d((cases, width, height, *maps))
+        *maps, height, width, samples = values.shape
+        view = whole.slice(301, 301 + values.size).reshape((samples, -1))
+        return whole, view.set_shape4d((samples, width, height, *maps))
 
     case = CASES[name]
     operands = case.operands(rng)
@@ -130,7 +130,7 @@ def test_gradients_of_zero_stay_zero(rng):
 
 def test_nan_reaches_what_depends_on_it_and_no_more(rng):
     x, g, w = SAME.operands(rng)
-    x[0, 0, 0, 0] = np.nan  # which taps in the padding read too
+    x[0, 0, 0, 0] = np.nan  # Taps in the padding read this pixel too.
     for (function, *inputs), result in zip(passes(*map(as_images, (x, g, w))), SAME.results(x, g, w), strict=True):
         function(*inputs, targets := as_images(np.zeros_like(result)), SAME.desc)
         np.testing.assert_array_equal(np.isnan(targets.asarray().T.ravel()), np.isnan(result.ravel()))
@@ -145,9 +145,9 @@ def test_targets_may_be_inputs(rng, index, overwritten):
     assert_near(inputs[overwritten], 2 * operands[overwritten] + case.results(*operands)[index])
 
 
-@pytest.mark.parametrize(("cases", "width", "count"), [(1, 300, 7), (5000, 6, 11), (0, 4, 3)])
-def test_plain_matrices(rng, cases, width, count):
-    (rows, x), (centres, w), (hidden, g) = (pair(rng, s) for s in [(cases, width), (count, width), (cases, count)])
+@pytest.mark.parametrize(("samples", "width", "count"), [(1, 300, 7), (5000, 6, 11), (0, 4, 3)])
+def test_plain_matrices(rng, samples, width, count):
+    (rows, x), (centres, w), (hidden, g) = (pair(rng, s) for s in [(samples, width), (count, width), (samples, count)])
     desc, differences = cm.GetConvDesc(width, count, 1, 1, 1, 1, 0, 0), x[:, None] - w
     adderUp(rows, centres, y := poisoned(g.shape), desc)
     adderDown(rows, hidden, centres, dx := poisoned(x.shape), desc)
@@ -164,7 +164,7 @@ def adapted(d, rate=0.2):
 @pytest.mark.parametrize(
     ("shape", "size"), [((1, 1), 1), ((10, 27), 1e-15), ((10, 27), 1e-9), ((10, 270), 1e30), ((1030, 1031), 1)]
 )
-def test_the_adaptive_rate(rng, shape, size):
+def test_the_adaptive_learning_rate(rng, shape, size):
     (gradients, d), (velocity, v) = pair(rng, shape, -size, size), pair(rng, shape)
     adderAdapt(gradients, targets := poisoned(shape))
     np.testing.assert_allclose(targets.asarray(), adapted(d), 1e-6, equal_nan=False)

@@ -22,7 +22,7 @@ def variant(request):
 
 @pytest.fixture
 def textures_read(device, monkeypatch):
-    """Whether each launch so far was given textures."""
+    """Returns a list that records whether each launch was given textures."""
     if not device.is_gpu:
         pytest.skip("only a GPU has textures")
     choices, over = [], device.textures.over
@@ -46,7 +46,7 @@ def result_of(function, inputs, shape, *settings):
         ((8, 3, 5, 11), (2, 8, 9, 12)),
         ((300, 1, 1, 19), (5, 64, 299)),
         ((2100, 1, 1, 3), (7, 1000)),
-        ((9300, 1, 1, 2), (6,)),  # more than a block of threads holds
+        ((9300, 1, 1, 2), (6,)),  # More channels than a thread block holds.
     ],
     ids=str,
 )
@@ -146,10 +146,10 @@ def test_textures_neither_go_stale_nor_leak(rng, device, textures_read, monkeypa
     gc.collect()
     cm.release_memory()
     before, made = cm.memory_stats().textures, []
-    monkeypatch.setattr("cudamat.runtime.textures.MOST_CACHED", before + 4)
+    monkeypatch.setattr("cudamat.runtime.textures.MAX_CACHED", before + 4)
     monkeypatch.setattr(device, "call", lambda name, *given, call=device.call: made.append(name) or call(name, *given))
-    for cases in [3, 3, 2, 5, 4, 1, 6, 3]:  # all in one size class of the pool
-        images, x = image_pair(rng, (5, 2, 2, cases))
+    for samples in [3, 3, 2, 5, 4, 1, 6, 3]:  # These are all in one size class of the pool.
+        images, x = image_pair(rng, (5, 2, 2, samples))
         found = result_of(cudamat_conv.ResponseNormCrossMap, [images], x.shape, 3, 0.3, 0.75, False)
         assert_images(found, across_maps(x, x, x, 3, 0.3, 0.75, False)[0])
         assert 0 < cm.memory_stats().textures <= before + 4

@@ -1,4 +1,4 @@
-"""Convolutions and pools of the fork's modules, against a table of which pixel each tap of each window reads."""
+"""Tests the Toronto fork's convolutions and pools against a table of the pixel that each tap of each window reads."""
 
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ each_module = pytest.mark.parametrize("module", [cudamat_conv, cudamat_conv_gemm
 
 
 class Case(NamedTuple):
-    """Triples are (t, y, x). `extra` windows go beyond those that fit."""
+    """Describes a test case. Triples are (t, y, x). `extra` windows go beyond those that fit."""
 
-    cases: int
+    samples: int
     channels: int
     filters: int
     size: tuple
@@ -35,7 +35,7 @@ class Case(NamedTuple):
 
     @property
     def reads(self):
-        """For each axis, [window, tap, pixel]."""
+        """Returns a [window, tap, pixel] table for each axis."""
         tables = []
         for size, kernel, stride, padding, extra in zip(*self[3:8], strict=True):
             starts = np.arange((size + 2 * padding - kernel) // stride + 1 + extra) * stride - padding
@@ -43,7 +43,7 @@ class Case(NamedTuple):
         return [table.astype(float) for table in tables]
 
     def shape(self, channels, sizes):
-        return sizes[0], channels, *sizes[1:], self.cases
+        return sizes[0], channels, *sizes[1:], self.samples
 
     @property
     def image_shape(self):
@@ -53,7 +53,7 @@ class Case(NamedTuple):
         return self.shape(channels, [len(table) for table in self.reads])
 
     def patches(self, x):
-        """[window t, y, x][tap t, channel, y, x][case]."""
+        """Returns the patches as [window t, y, x][tap t, channel, y, x][sample]."""
         return np.einsum("AaT,BbY,CcX,TkYXn->ABCakbcn", *self.reads, x, optimize=True)
 
     def unpatch(self, patches):
@@ -63,8 +63,9 @@ class Case(NamedTuple):
 FLAT = [
     Case(1, 1, 1, (1, 1, 1), (1, 1, 1)),
     Case(131, 3, 5, (1, 7, 9), (1, 3, 2), (1, 2, 1), (0, 1, 2)),
-    Case(3, 5, 17, (1, 9, 11), (1, 2, 2), (1, 3, 4), (0, 0, 1)),  # strides beyond the kernel
-    Case(9, 2, 3, (1, 6, 7), (1, 3, 3), (1, 2, 2), (0, 4, 0), (0, 1, -1)),  # windows outside, and pixels in none
+    Case(3, 5, 17, (1, 9, 11), (1, 2, 2), (1, 3, 4), (0, 0, 1)),  # Strides beyond the kernel.
+    # Windows outside the image, and pixels in no window.
+    Case(9, 2, 3, (1, 6, 7), (1, 3, 3), (1, 2, 2), (0, 4, 0), (0, 1, -1)),
     Case(16, 7, 6, (1, 5, 5), (1, 5, 4), padding=(0, 2, 0), inputs=slice(2, 5), outputs=slice(1, 4)),
 ]
 DEEP = [
@@ -80,7 +81,7 @@ def bands(request, monkeypatch):
 
 
 def operands(rng, case, local=False):
-    """Images, filters and gradients, with the results of the three passes."""
+    """Returns images, filters and gradients, with the results of the three passes."""
     (images, x), (hidden, g) = image_pair(rng, case.image_shape), image_pair(rng, case.output_shape(case.filters))
     patches, chosen = case.patches(x[:, case.inputs]), g[:, case.outputs]
     own = "BC" * local

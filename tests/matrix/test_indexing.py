@@ -7,7 +7,7 @@ import cudamat as cm
 from cudamat import CUDAMatException, CUDAMatrix
 
 each_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
-OUT_OF_RANGE = [3, -4, 1e20, -np.inf, np.nan]  # for three columns
+OUT_OF_RANGE = [3, -4, 1e20, -np.inf, np.nan]  # These are out of range for three columns.
 
 
 @each_shape
@@ -73,12 +73,12 @@ def test_where_and_blockify(rng, shape):
 
 
 def test_extracting_patches(rng):
-    cases, channels, height, width = 37, 3, 6, 9
-    images, x = pair(rng, (channels * height * width, cases))
-    lefts, tops, flips = rng.integers(0, 5, cases), rng.integers(0, 3, cases), rng.random(cases)
+    samples, channels, height, width = 37, 3, 6, 9
+    images, x = pair(rng, (channels * height * width, samples))
+    lefts, tops, flips = rng.integers(0, 5, samples), rng.integers(0, 3, samples), rng.random(samples)
     expected = np.array([
         (image[:, :, ::-1] if flip > 0.5 else image)[:, top : top + 4, left : left + 5].ravel()
-        for image, left, top, flip in zip(x.T.reshape(cases, channels, height, width), lefts, tops, flips, strict=True)
+        for image, left, top, flip in zip(x.T.reshape(-1, channels, height, width), lefts, tops, flips, strict=True)
     ])  # fmt: skip
     for extract, result in [(cm.extract_patches, expected), (cm.extract_patches_col, expected.T)]:
         patches = poisoned(result.shape)

@@ -1,4 +1,4 @@
-"""Matrices at the GPU's own texture limit, and of over 2^31 elements. Samples of each result are checked."""
+"""Tests matrices at the GPU's texture limit, and with over 2^31 elements. Only parts of each result are checked."""
 
 import fcntl
 import gc
@@ -12,8 +12,8 @@ from reference_norms import across_maps, within_map
 import cudamat as cm
 from cudamat import CUDAMatrix, cudamat_conv, cudamat_conv_gemm
 
-CASES, SIDE = 1024, 32
-MAP_VALUES = CASES * SIDE * SIDE
+SAMPLES, SIDE = 1024, 32
+MAP_VALUES = SAMPLES * SIDE * SIDE
 
 
 def random_matrices(device, count, shape):
@@ -28,7 +28,7 @@ def random_matrices(device, count, shape):
 
 @pytest.fixture(autouse=True)
 def one_at_a_time(tmp_path_factory):
-    """Each needs most of the GPU's memory, and other test processes share that."""
+    """Runs these tests one at a time, since each needs most of the GPU's memory, which other test processes share."""
     with open(tmp_path_factory.getbasetemp().parent / "large.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -85,20 +85,20 @@ def test_adder_layers(device):
 
 
 @pytest.mark.parametrize("size", ["at the texture limit", "above it", "over 2^31"])
-def test_every_normalisation(device, size, monkeypatch):
+def test_every_normalization(device, size, monkeypatch):
     fitting = cm.get_texture_limit() // (4 * MAP_VALUES)
     channels = {"at the texture limit": fitting, "above it": fitting + 1, "over 2^31": 2**31 // MAP_VALUES + 3}[size]
-    images, grads, diffs, denoms, acts, targets = random_matrices(device, 6, (CASES, SIDE, SIDE, channels))
+    images, grads, diffs, denoms, acts, targets = random_matrices(device, 6, (SAMPLES, SIDE, SIDE, channels))
     textured, over = [], device.textures.over
     monkeypatch.setattr(device.textures, "over", lambda *given: textured.append(bool(found := over(*given))) or found)
 
     def pixels(matrix):  # the first and the last, in every map
         indices = (np.arange(channels)[:, None] * SIDE**2 + [0, SIDE**2 - 1]).ravel()
-        return columns_of(matrix, indices).T.reshape(channels, 1, 2, CASES)[..., -40:]
+        return columns_of(matrix, indices).T.reshape(channels, 1, 2, SAMPLES)[..., -40:]
 
     def maps(matrix):  # the first and the last
         indices = (np.array([[0], [channels - 1]]) * SIDE**2 + np.arange(SIDE**2)).ravel()
-        return columns_of(matrix, indices).T.reshape(2, SIDE, SIDE, CASES)[..., -40:]
+        return columns_of(matrix, indices).T.reshape(2, SIDE, SIDE, SAMPLES)[..., -40:]
 
     def result(function, inputs, sample, *settings, into=targets):
         function(*inputs, into.assign(np.nan), *settings)

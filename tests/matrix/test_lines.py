@@ -44,7 +44,7 @@ def test_unit_rows_and_running_sums(rng, shape):
 
 @pytest.mark.parametrize("kind", [sparse.csr_matrix, sparse.csr_array])
 @pytest.mark.parametrize("density", [0, 0.05, 1])
-def test_sparse_products(rng, kind, density):
+def test_sparse_matmuls(rng, kind, density):
     values = rng.standard_normal((70, 33)) * (rng.random((70, 33)) < density)
     matrix, (dense, y) = cm.SparseCUDAMatrix(kind(values), copy_on_host=False), pair(rng, (33, 9))
     assert (matrix.size, matrix.scipy_array.dtype) == ((70, 33), np.float32)

@@ -1,4 +1,4 @@
-"""Axes of over 2^24 elements, beyond which float32 neither holds every index nor counts by one."""
+"""Tests axes of over 2^24 elements, beyond which float32 neither holds every index nor counts by one."""
 
 import numpy as np
 import pytest

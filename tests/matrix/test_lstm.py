@@ -1,4 +1,4 @@
-"""The gradients are checked against central differences of a float64 step."""
+"""Tests the LSTM functions. The gradients are checked against central differences of a float64 step."""
 
 import numpy as np
 import pytest
@@ -7,11 +7,11 @@ from scipy.special import expit
 
 import cudamat as cm
 
-CASES, CELLS = 35, 3
+SAMPLES, CELLS = 35, 3
 
 
 def step(inputs, previous, peepholes, relu=False):
-    """With cases as rows. Returns h, c and the gates, side by side."""
+    """Returns h, c and the gates side by side, with samples as rows."""
     (i, f, a, o), (wi, wf, wo) = np.split(inputs, 4, 1), np.split(peepholes, 3, 1)
     i, f, a = expit(i + wi * previous), expit(f + wf * previous), np.maximum(a, 0) if relu else np.tanh(a)
     c = f * previous + i * a
@@ -32,8 +32,8 @@ def gradient(objective, values):
 
 @pytest.mark.parametrize("init", [False, True])
 @pytest.mark.parametrize("relu", [False, True])
-def test_with_cases_as_rows(rng, relu, init):
-    s_in, before = pair(rng, (CASES, 6 * CELLS), 0.1 if relu else -1, 1)
+def test_with_samples_as_rows(rng, relu, init):
+    s_in, before = pair(rng, (SAMPLES, 6 * CELLS), 0.1 if relu else -1, 1)
     (s_out, now), (d_in, d_before), (d_out, d_now) = (pair(rng, before.shape, -1, 1) for _ in range(3))
     shapes = (4 * CELLS, CELLS), (1, 3 * CELLS), (1, 4 * CELLS)
     (w_dense, dense), (w_diag, diag), (b, bias) = (pair(rng, shape, -1, 1) for shape in shapes)
@@ -61,9 +61,9 @@ def test_with_cases_as_rows(rng, relu, init):
 
 
 @pytest.mark.parametrize("init", [False, True])
-def test_with_cases_as_columns(rng, init):
-    shape = CELLS, CASES
-    (gates, inputs), (w, peepholes) = pair(rng, (4 * CELLS, CASES)), pair(rng, (CELLS, 3), -1, 1)
+def test_with_samples_as_columns(rng, init):
+    shape = CELLS, SAMPLES
+    (gates, inputs), (w, peepholes) = pair(rng, (4 * CELLS, SAMPLES)), pair(rng, (CELLS, 3), -1, 1)
     (cell_prev, previous), (cell_deriv, dc), (output_deriv, dh) = (pair(rng, shape) for _ in range(3))
     cell, output, prev_deriv, gates_deriv = poisoned(shape), poisoned(shape), poisoned(shape), poisoned(inputs.shape)
 

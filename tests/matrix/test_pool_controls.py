@@ -10,7 +10,7 @@ MIB = 1 << 20
 
 @pytest.fixture
 def start():
-    """The statistics of an emptied cache."""
+    """Returns the memory statistics after emptying the cache."""
     gc.collect()
     cm.release_memory()
     yield cm.memory_stats()

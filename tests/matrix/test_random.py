@@ -18,7 +18,7 @@ def seeded():
 
 
 def drawn(method, value, *arguments):
-    """Into a target, which must leave x as it is."""
+    """Returns a sampler's draws into a target, after checking that x is unchanged."""
     x, target = CUDAMatrix(np.full(SHAPE, value)), poisoned(SHAPE)
     assert getattr(x, method)(*arguments, target) is x
     assert (x.asarray() == np.float32(value)).all()
@@ -61,7 +61,7 @@ def test_drawing_needs_a_seed(device_name, monkeypatch):
     ("method", "value", "chance"),
     [("sample_bernoulli", p, p) for p in (0, 0.3, 1)] + [("sample_bernoulli_tanh", 2 * p - 1, p) for p in (0, 0.3, 1)],
 )
-def test_coins(method, value, chance):
+def test_bernoulli(method, value, chance):
     coins = drawn(method, value)
     assert set(coins) <= {0, 1}
     assert stats.binomtest(int(coins.sum()), coins.size, chance).pvalue > 0.001

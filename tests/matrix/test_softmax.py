@@ -45,7 +45,7 @@ def test_softmax_in_slices(rng):
         cm.softmax(matrix)
 
 
-def test_labels_that_are_no_class():
+def test_labels_that_are_out_of_range():
     matrix, labels = CUDAMatrix(np.full((2, 4), 0.5)), row([-1, 2, np.nan, 1e30])
     assert np.isnan(matrix.get_softmax_cross_entropy(labels, cm.empty((1, 4))).asarray()).all()
     assert_holds(matrix.get_softmax_correct(labels, poisoned((1, 4))), np.zeros((1, 4)))

@@ -9,7 +9,7 @@ from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32
 
 SAME = Window((3, 3), (1, 1), (1, 1))
-CASES = {  # x's shape, the filters, the window
+CASES = {  # x's shape, the number of filters, and the window.
     "one of everything": ((1, 1, 1, 1), 1, Window((1, 1))),
     "on the tile": ((8, 4, 4, 16), 16, SAME),
     "K=27": ((8, 4, 4, 3), 16, SAME),
@@ -26,7 +26,7 @@ CASES = {  # x's shape, the filters, the window
 
 
 def reference(x, filters, dy, window):
-    """The result and both surrogate gradients, from every difference."""
+    """Returns the result and both surrogate gradients, computed from every difference."""
     (top, left), (bottom, right), (down, across) = window.padding, window.padding_after, window.stride
     padded = np.pad(x, [(0, 0), (top, bottom), (left, right), (0, 0)])
     patches = sliding_window_view(padded, window.size, (1, 2))[:, ::down, ::across].transpose(0, 1, 2, 4, 5, 3)

@@ -27,7 +27,7 @@ def test_forward_and_backward(engine, rng, shape):
     (x, values), (dy, dy_values) = engine.random(rng, shape), engine.random(rng, shape)
     y, dx, tables = engine.poisoned(shape), engine.poisoned(shape), [batch_norm.table_for(x) for _ in range(2)]
     gradients = engine.poisoned(channels, FLOAT32), engine.poisoned(channels, FLOAT32)
-    for gradient in gradients:  # their padding is never written
+    for gradient in gradients:  # Their padding is never written.
         gradient.view((gradient.pitch,)).upload(np.where(np.arange(gradient.pitch) < shape[3], np.nan, 0))
     run(
         batch_norm.measure(x, norm, tables[0])
@@ -36,16 +36,14 @@ def test_forward_and_backward(engine, rng, shape):
         + batch_norm.affine(dy, tables[1], dx, second=x)
     )
     normalised = reference.standardise(values, EPSILON)
-    deviation = np.sqrt(values.var(AXES, keepdims=True) + EPSILON)
+    std = np.sqrt(values.var(AXES, keepdims=True) + EPSILON)
     assert_matches(y, gamma * normalised + beta)
     assert_matches(norm.running_mean, KEPT * mean + (1 - KEPT) * values.mean(AXES))
-    assert_matches(
-        norm.running_spread, KEPT * spread + (1 - KEPT) * (values.var(AXES, ddof=1) if standard else deviation)
-    )
+    assert_matches(norm.running_spread, KEPT * spread + (1 - KEPT) * (values.var(AXES, ddof=1) if standard else std))
     assert_matches(gradients[0], 0.5 * (dy_values * normalised).sum(AXES, keepdims=True))
     assert_matches(gradients[1], 0.5 * dy_values.sum(AXES, keepdims=True))
-    centred = dy_values - dy_values.mean(AXES) - normalised * (dy_values * normalised).mean(AXES)
-    assert_matches(dx, gamma / deviation * centred, 2e-3 if shape[0] == 2 else 5e-5)  # two values nearly cancel
+    centered = dy_values - dy_values.mean(AXES) - normalised * (dy_values * normalised).mean(AXES)
+    assert_matches(dx, gamma / std * centered, 2e-3 if shape[0] == 2 else 5e-5)  # Two values nearly cancel.
 
 
 @each_type
@@ -77,7 +75,7 @@ def test_one_value_is_too_few(cpu, rng):
 
 @pytest.mark.parametrize("engine", [GPU_BFLOAT16], indirect=True, ids=str)
 @pytest.mark.parametrize("shape", SHAPES[2:4], ids=str)
-def test_signs_gate_like_the_values(engine, rng, shape):
+def test_a_relus_bit_mask_gives_the_same_gradient_as_its_values(engine, rng, shape):
     (x, _), (dy, dy_values), (norm, _) = (
         *(engine.random(rng, shape) for _ in range(2)),
         random_norm(engine, rng, shape[3]),
@@ -94,7 +92,7 @@ def test_signs_gate_like_the_values(engine, rng, shape):
 
 
 @pytest.mark.parametrize("engine", [GPU_BFLOAT16], indirect=True, ids=str)
-def test_a_max_pool_can_normalise_as_it_reads(engine, rng):
+def test_a_max_pool_can_normalize_as_it_reads(engine, rng):
     shape, window, kind = (3, 9, 8, 21), Window((3, 3), (2, 2), (1, 1)), pool.Kind.FIRST_MAXIMUM
     (x, values), (norm, (gamma, beta, mean, spread)) = engine.random(rng, shape), random_norm(engine, rng, 21)
     active = np.maximum(gamma * (values - mean) / np.sqrt(spread + EPSILON) + beta, 0)
@@ -112,7 +110,7 @@ def test_a_max_pool_can_normalise_as_it_reads(engine, rng):
 
 @pytest.mark.parametrize("engine", [GPU_BFLOAT16], indirect=True, ids=str)
 @pytest.mark.parametrize("shape", [(3, 9, 8, 3), (9, 21, 20, 21), (2, 5, 4, 300)], ids=str)
-def test_a_max_pool_can_go_back_through_batch_norm(engine, rng, shape):
+def test_a_max_pool_can_backpropagate_through_batch_norm(engine, rng, shape):
     window, kind = Window((3, 2), (2, 2), (1, 0)), pool.Kind.FIRST_MAXIMUM
     (x, values), (norm, (gamma, beta, *_)) = engine.random(rng, shape), random_norm(engine, rng, shape[3])
     normalised = reference.standardise(values, EPSILON)
@@ -130,5 +128,5 @@ def test_a_max_pool_can_go_back_through_batch_norm(engine, rng, shape):
     )
     sent = reference.pool_gradient(active, dy_values, window, False, first_only=True) * (active > 0)
     assert_matches(gradients[0], (sent * normalised).sum(AXES, keepdims=True))
-    centred = sent - sent.mean(AXES) - normalised * (sent * normalised).mean(AXES)
-    assert_matches(dx, gamma / np.sqrt(values.var(AXES) + EPSILON) * centred)
+    centered = sent - sent.mean(AXES) - normalised * (sent * normalised).mean(AXES)
+    assert_matches(dx, gamma / np.sqrt(values.var(AXES) + EPSILON) * centered)

@@ -17,7 +17,7 @@ CASES = {
 
 @each_type
 @pytest.mark.parametrize("case", CASES)
-def test_pieces_lie_side_by_side(engine, rng, case):
+def test_pieces_are_concatenated(engine, rng, case):
     pieces, parts = [], []
     for channels, first, count in CASES[case]:
         source, values = engine.random(rng, (3, 5, 7, channels)) if channels else (None, np.zeros((3, 5, 7, count)))

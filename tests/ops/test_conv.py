@@ -64,7 +64,7 @@ def check_all_three(engine, rng, shape, count, window, groups=1):
     )
     expected_dx, expected_dw = reference.conv_gradients(x_values, filter_values, dy_values, window)
     assert_matches(y, expected, noise, slack=engine.slack(expected))
-    sparseness = np.prod(window.stride) ** 0.5  # most of dx may be zeros
+    sparseness = np.prod(window.stride) ** 0.5  # Most of dx may be zeros.
     assert_matches(dx, expected_dx, noise * sparseness, slack=engine.slack(expected_dx))
     assert_matches(dw, expected_dw, noise, slack=engine.slack(expected_dw))
 
@@ -176,7 +176,7 @@ def test_groups_drop_the_units_that_any_other_op_would(engine, case):
 
 @pytest.mark.parametrize("engine", [e for e in CONV_ENGINES if e.dtype.name == "bfloat16"], indirect=True, ids=str)
 @pytest.mark.parametrize("case", ["depthwise", "many groups of fours", "two wide groups", "bundles of groups"])
-def test_groups_are_gated_by_signs_and_leave_sums_to_others(engine, rng, case):
+def test_groups_apply_a_relus_bit_mask_and_do_not_fuse_channel_sums(engine, rng, case):
     shape, count, window, groups = GROUPED_CASES[case]
     filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
     dy, dy_values = engine.random(rng, (shape[0], *window.positions(*shape[1:3]), count))

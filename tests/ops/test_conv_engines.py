@@ -1,4 +1,4 @@
-"""How a convolution is fitted to cuDNN, and how an engine is chosen. `test_conv.py` has the results of both."""
+"""Tests how a convolution is lowered to cuDNN, and how an engine is chosen. `test_conv.py` checks the results."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ each_cudnn = pytest.mark.parametrize("engine", CUDNN_ENGINES, indirect=True, ids
 
 
 class Layer:
-    """Small operands that are never filled."""
+    """Holds small operands that are never filled."""
 
     def __init__(self, gpu, dtype=BFLOAT16, channels=64, count=64, groups=1):
         self.gpu, shapes = gpu, [(2, 6, 6, channels), (count, 3, 3, channels // groups), (2, 6, 6, count)]
@@ -47,13 +47,13 @@ def uses_cudnn(launches):
 
 
 def charging(cudnn_seconds, native_seconds, others=0):
-    """`others` is the time of each launch beside cuDNN's."""
-    return lambda way: cudnn_seconds + others * (len(way) - 1) if uses_cudnn(way) else native_seconds
+    """Returns a mock timer, in which each launch other than cuDNN's takes the time `others`."""
+    return lambda candidate: cudnn_seconds + others * (len(candidate) - 1) if uses_cudnn(candidate) else native_seconds
 
 
 @each_cudnn
 @pytest.mark.parametrize("mode", Mode)
-def test_every_way_that_could_be_timed_is_right_and_repeats_exactly(engine, rng, mode):
+def test_every_candidate_is_correct_and_deterministic(engine, rng, mode):
     (x, x_values), (filters, filter_values) = (engine.random(rng, s) for s in [(8, 14, 14, 64), (96, 3, 3, 64)])
     (y, y_values), (bias, bias_values) = engine.random(rng, (8, 14, 14, 96)), engine.random(rng, (1, 1, 1, 96), FLOAT32)
     gradients = reference.conv_gradients(x_values, filter_values, y_values, SAME)
@@ -62,13 +62,13 @@ def test_every_way_that_could_be_timed_is_right_and_repeats_exactly(engine, rng,
     operands = ((x, filters, out), (out, filters, y), (x, out, y))[mode]
     epilogue = Epilogue(bias=bias, activation=Activation.RELU) if is_forward else PLAIN
     expected = np.maximum(plain + bias_values, 0) if is_forward else plain
-    ways = list(conv_cudnn.ways(Pass(mode, *operands, SAME, epilogue, engine.tf32)))
-    assert 1 <= len(ways) <= conv_cudnn.MOST_WAYS
-    for way in ways:
+    candidates = list(conv_cudnn.candidates(Pass(mode, *operands, SAME, epilogue, engine.tf32)))
+    assert 1 <= len(candidates) <= conv_cudnn.MAX_CANDIDATES
+    for candidate in candidates:
         results = []
         for _ in range(2):
             out.upload(np.full(out.shape, np.nan))
-            run(way)
+            run(candidate)
             results.append(out.download())
         slack = engine.slack(plain, bias_values if is_forward else 0)
         assert_matches(out, expected, 8e-3 if engine.tf32 else 5e-5, slack=slack)
@@ -76,17 +76,17 @@ def test_every_way_that_could_be_timed_is_right_and_repeats_exactly(engine, rng,
 
 
 @each_cudnn
-def test_every_way_passes_nan_through_a_relu(engine, rng):
+def test_every_candidate_propagates_nan_through_a_relu(engine, rng):
     (x, values), (filters, _) = (engine.random(rng, shape) for shape in [(8, 14, 14, 64), (96, 3, 3, 64)])
     (bias, _), (out, _) = engine.random(rng, (1, 1, 1, 96), FLOAT32), engine.random(rng, (8, 14, 14, 96))
     values[3, 5, 7, 11] = np.nan
     x.upload(values)
     epilogue = Epilogue(bias=bias, activation=Activation.RELU)
-    ways = list(conv_cudnn.ways(Pass(Mode.FORWARD, x, filters, out, SAME, epilogue, engine.tf32)))
-    assert ways
-    for way in ways:
+    candidates = list(conv_cudnn.candidates(Pass(Mode.FORWARD, x, filters, out, SAME, epilogue, engine.tf32)))
+    assert candidates
+    for candidate in candidates:
         out.zero()
-        run(way)
+        run(candidate)
         assert np.isnan(out.download()[3, 4:7, 6:9]).all()
 
 
@@ -97,12 +97,12 @@ def test_only_what_cudnn_cannot_do_has_a_launch_of_its_own(simulated):
     assert names(layer.forward(Engine.CUDNN, Epilogue(bias=layer.bias))) == ["pointwise", "cudnn_forward"]
     for unfused in (relu._replace(scale=2.0), relu._replace(activation=Activation.TANH), relu._replace(bias=None)):
         assert names(plain.forward(Engine.CUDNN, unfused)) == ["cudnn_forward", "pointwise"]
-    assert names(odd.forward(Engine.CUDNN)) == ["cudnn_forward", "pointwise"]  # which zeroes the padding
+    assert names(odd.forward(Engine.CUDNN)) == ["cudnn_forward", "pointwise"]  # The second launch zeroes the padding.
     assert names(Layer(simulated, groups=8).forward(Engine.CUDNN)) == ["cudnn_forward"]
     assert names(Layer(simulated, groups=64).forward(Engine.CUDNN)) == ["rearrange", "cudnn_forward"]
 
 
-def test_an_epilogue_that_cudnn_turns_down_runs_apart(simulated):
+def test_an_epilogue_that_cudnn_rejects_runs_separately(simulated):
     simulated.library.can_fuse, layer = False, Layer(simulated)
     assert names(layer.forward(Engine.CUDNN, Epilogue(bias=layer.bias))) == ["cudnn_forward", "pointwise"]
 
@@ -151,7 +151,10 @@ def test_cudnn_needs_a_real_gpu_and_the_library(simulated, monkeypatch):
 
 
 def test_cudnn_takes_its_fastest_plan_only_when_timing(simulated):
-    layer, simulated.seconds = Layer(simulated), lambda way: 1 if way[0].function.workspace_bytes == 70_001 else 2
+    layer, simulated.seconds = (
+        Layer(simulated),
+        lambda candidate: 1 if candidate[0].function.workspace_bytes == 70_001 else 2,
+    )
     assert layer.tuned(Engine.CUDNN)[0].function.workspace_bytes == 70_001
     assert layer.forward(Engine.CUDNN)[0].function.workspace_bytes == 131
 
@@ -160,9 +163,9 @@ def test_cudnn_takes_its_fastest_plan_only_when_timing(simulated):
 def test_auto_takes_cudnn_if_it_is_faster_and_remembers(simulated, seconds, is_taken):
     layer, simulated.seconds = Layer(simulated), charging(seconds, 1)
     assert uses_cudnn(layer.tuned(Engine.AUTO)) == is_taken
-    assert not uses_cudnn(layer.forward(Engine.AUTO))  # as with --deterministic
+    assert not uses_cudnn(layer.forward(Engine.AUTO))  # This is what --deterministic does.
 
-    tuning._decided.clear()  # as in a new process
+    tuning._decided.clear()  # This simulates a new process.
     conv_cudnn._searches.clear()
     simulated.timed.clear()
     assert uses_cudnn(layer.tuned(Engine.AUTO)) == is_taken
@@ -183,7 +186,9 @@ def test_auto_counts_the_fusion_that_is_lost(simulated):
 def test_auto_counts_the_sums_that_cudnn_leaves_to_others(simulated, monkeypatch, seconds, is_taken):
     monkeypatch.setattr(conv_engines, "TUNED_CAPABILITIES", ())
     layer, sums = Layer(PlanningGpu("sm_90a")), ChannelSums()
-    layer.gpu.seconds = lambda way: (seconds if uses_cudnn(way) else 10) + 5 * ("channel_sums" in names(way))
+    layer.gpu.seconds = lambda candidate: (
+        (seconds if uses_cudnn(candidate) else 10) + 5 * ("channel_sums" in names(candidate))
+    )
     monkeypatch.setattr("cudamat.runtime.cudnn_plans.Plan.rehearse", lambda *_: None)
     assert uses_cudnn(layer.tuned(Engine.AUTO, Epilogue(sums=sums))) == is_taken
     assert (sums.parts is None) == is_taken
@@ -199,7 +204,7 @@ def test_auto_does_not_count_what_is_done_once_to_fixed_weights(simulated):
 def test_auto_compares_cudnn_with_the_best_of_our_tiles(simulated):
     layer = Layer(simulated)
     estimated = layer.forward(Engine.NATIVE)[0].kernel
-    simulated.seconds = lambda way: 2 if uses_cudnn(way) else 3 if way[0].kernel == estimated else 1
+    simulated.seconds = lambda candidate: 2 if uses_cudnn(candidate) else 3 if candidate[0].kernel == estimated else 1
     launches = layer.tuned(Engine.AUTO)
     assert not uses_cudnn(launches) and launches[0].kernel != estimated
     assert any(map(uses_cudnn, simulated.timed))
@@ -208,7 +213,7 @@ def test_auto_compares_cudnn_with_the_best_of_our_tiles(simulated):
 def test_timing_engines_alone_leaves_the_tiles_as_estimated(simulated):
     layer = Layer(simulated)
     estimated = layer.forward(Engine.NATIVE)[0].kernel
-    simulated.seconds = lambda way: 4 if uses_cudnn(way) else 3 if way[0].kernel == estimated else 1
+    simulated.seconds = lambda candidate: 4 if uses_cudnn(candidate) else 3 if candidate[0].kernel == estimated else 1
     assert layer.tuned(Engine.AUTO, topics=[tuning.Topic.ENGINES])[0].kernel == estimated
 
 
@@ -221,19 +226,19 @@ def test_auto_survives_any_failure(simulated, function, was_chosen):
     simulated.seconds = charging(1, 2)
     if was_chosen:
         assert uses_cudnn(Layer(simulated).tuned(Engine.AUTO))
-    fresh = type(simulated)("sm_80", simulated.library)  # which has no handle yet
+    fresh = type(simulated)("sm_80", simulated.library)  # This GPU has no handle yet.
     fresh.seconds, simulated.library.broken = simulated.seconds, {function}
     assert not uses_cudnn(Layer(fresh).tuned(Engine.AUTO))
 
     simulated.library.broken, simulated.library.stream = set(), 0
     tuning._decided.clear()
     conv_cudnn._searches.clear()
-    assert uses_cudnn(Layer(fresh).tuned(Engine.AUTO))  # the failure was not kept
+    assert uses_cudnn(Layer(fresh).tuned(Engine.AUTO))  # The failure was not cached.
 
 
 def test_auto_survives_a_failure_while_timing(simulated):
-    def seconds(way):
-        if uses_cudnn(way):
+    def seconds(candidate):
+        if uses_cudnn(candidate):
             raise DeviceError("it failed")
         return 1
 
@@ -241,7 +246,7 @@ def test_auto_survives_a_failure_while_timing(simulated):
     assert not uses_cudnn(Layer(simulated).tuned(Engine.AUTO))
 
 
-def test_auto_does_without_the_library_and_never_seeks_it_on_hopper(simulated, monkeypatch):
+def test_auto_works_without_the_library_and_never_loads_it_on_hopper(simulated, monkeypatch):
     monkeypatch.setattr(cudnn, "_load", lambda: None)
     assert not uses_cudnn(Layer(simulated).tuned(Engine.AUTO))
     monkeypatch.setattr(cudnn, "_load", pytest.fail)
@@ -255,7 +260,9 @@ def test_auto_times_both_engines_on_a_real_gpu(engine, rng, monkeypatch, tmp_pat
     monkeypatch.setattr(conv_engines, "TUNED_CAPABILITIES", ())
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "_decided", {})
-    monkeypatch.setattr(gpu, "time_launches", lambda way: (time_launches(way), timed.append(uses_cudnn(way)))[0])
+    monkeypatch.setattr(
+        gpu, "time_launches", lambda candidate: (time_launches(candidate), timed.append(uses_cudnn(candidate)))[0]
+    )
     (x, x_values), (filters, filter_values) = (engine.random(rng, s) for s in [(8, 14, 14, 64), (96, 3, 3, 64)])
     y, expected = engine.poisoned((8, 14, 14, 96)), reference.conv(x_values, filter_values, SAME)
     run(tuning.tuned(gpu, lambda: conv.forward(x, filters, y, SAME, tf32=engine.tf32, engine=Engine.AUTO)))

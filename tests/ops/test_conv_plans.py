@@ -1,4 +1,4 @@
-"""Any plan that the cost model or the timing could pick gives the same result, with the epilogues of batch norm."""
+"""Tests that every plan that the cost model or autotuning could pick is correct, with batch norm's epilogues."""
 
 import numpy as np
 import pytest
@@ -33,7 +33,7 @@ def engines(*tiers, dtypes=("bfloat16",)):
 
 @pytest.fixture
 def pick(monkeypatch):
-    """`pick(choose)` makes every product use `choose(all its plans)`, on a GPU so small that blocks take many turns."""
+    """Returns `pick(choose)`, which makes every GEMM use `choose(its plans)` on a GPU so small that blocks loop."""
 
     def use(gpu, choose):
         monkeypatch.setattr(gpu, "chip", gpu.chip._replace(multiprocessors=5))
@@ -50,7 +50,7 @@ def signs_of(engine, positive):
 
 
 def check_layer(engine, rng, shape, count, window):
-    """Returns how many of the two ops took their channel sums."""
+    """Returns how many of the two ops fused their channel sums."""
     noise = 8e-3 if engine.tf32 else 1e-4
     (x, x_values), (filters, filter_values) = (engine.random(rng, s) for s in (shape, (count, *window.size, shape[3])))
     plain = reference.conv(x_values, filter_values, window)
@@ -92,7 +92,9 @@ def check_layer(engine, rng, shape, count, window):
 @pytest.mark.parametrize("position", range(max(len(WGMMA_TILES), len(MMA_TILES))))
 def test_every_tile(engine, rng, pick, position):
     def choose(plans):
-        tiles = [plan for plan in plans if not isinstance(plan, Banding) and plan.splits == 1 and not plan.writers]
+        tiles = [
+            plan for plan in plans if not isinstance(plan, Banding) and plan.splits == 1 and not plan.epilogue_warps
+        ]
         return tiles[position % len(tiles)]._replace(splits=1 + position % 2)
 
     pick(engine.device, choose)
@@ -102,9 +104,9 @@ def test_every_tile(engine, rng, pick, position):
 
 @engines("wgmma")
 @pytest.mark.parametrize("tile", [tile for tile in WGMMA_TILES if tile[1].bit_count() == 1], ids=str)
-def test_every_staged_tile_takes_the_sums(engine, rng, pick, tile):
+def test_every_staged_tile_fuses_the_sums(engine, rng, pick, tile):
     def choose(plans):
-        return next((plan for plan in plans if plan.writers and (plan.rows, plan.columns) == tile), plans[0])
+        return next((plan for plan in plans if plan.epilogue_warps and (plan.rows, plan.columns) == tile), plans[0])
 
     pick(engine.device, choose)
     assert check_layer(engine, rng, (7, 17, 17, 69), 136, Window((2, 2))) == 2
@@ -113,7 +115,7 @@ def test_every_staged_tile_takes_the_sums(engine, rng, pick, tile):
 @engines("wgmma", dtypes=("bfloat16", "float16"))
 @pytest.mark.parametrize("window", [Window((1, 1)), Window((3, 3), (2, 2), (1, 1)), Window((8, 8))], ids=str)
 def test_staged_tiles_are_placed_like_any(engine, rng, pick, window):
-    pick(engine.device, lambda plans: next((plan for plan in plans if plan.writers), plans[0]))
+    pick(engine.device, lambda plans: next((plan for plan in plans if plan.epilogue_warps), plans[0]))
     assert check_layer(engine, rng, (12, 8, 8, 64), 128, window) >= 1
 
 
@@ -134,7 +136,7 @@ def test_bands(engine, pick, case, seed):
     assert used[-1]
 
 
-SMALL_PRODUCTS = {
+SMALL_GEMMS = {
     "ragged": ((1, 13, 11, 200), 77, Window((3, 3), (2, 1), (1, 0))),
     "deeper than the ring": ((2, 5, 5, 1100), 136, SAME),
     "pointwise": ((3, 7, 7, 512), 64, Window((1, 1))),
@@ -145,17 +147,17 @@ SMALL_PRODUCTS = {
 @engines("wgmma")
 @pytest.mark.parametrize("splits", conv_cluster_split_k.SPLITS)
 @pytest.mark.parametrize("columns", conv_cluster_split_k.WIDTHS)
-@pytest.mark.parametrize("case", SMALL_PRODUCTS)
-def test_bursts_in_a_chain(engine, rng, monkeypatch, case, columns, splits):
-    """The second starts while the first runs, and adds its result."""
+@pytest.mark.parametrize("case", SMALL_GEMMS)
+def test_cluster_split_k_in_a_chain(engine, rng, monkeypatch, case, columns, splits):
+    """Checks that the second kernel, which starts while the first runs, can add the first one's result."""
 
     def shortlist(*job):
         return [plan for plan in conv_choice.all_plans(*job) if plan[:2] == (columns, splits)]
 
     monkeypatch.setattr(conv_choice, "_shortlists", {})
     monkeypatch.setattr(conv_choice, "shortlist", shortlist)
-    monkeypatch.setattr(conv_cluster_split_k, "MOST_STEPS", 1000)
-    shape, count, window = SMALL_PRODUCTS[case]
+    monkeypatch.setattr(conv_cluster_split_k, "MAX_STEPS", 1000)
+    shape, count, window = SMALL_GEMMS[case]
     (x, x_values), (filters, filter_values) = (engine.random(rng, s) for s in (shape, (count, *window.size, shape[3])))
     plain = reference.conv(x_values, filter_values, window)
     bias, bias_values = engine.random(rng, (1, *plain.shape[1:]) if splits == 2 else (1, 1, 1, count), FLOAT32)

@@ -1,4 +1,4 @@
-"""The CPU's convolution, with each instruction set and each way of sharing the work among threads."""
+"""Tests the CPU's convolution with each instruction set, and each way of dividing the work among threads."""
 
 import os
 import subprocess
@@ -49,8 +49,8 @@ def set_thread_count():
     loops.set_thread_count(threads.usable_cores())
 
 
-def check_all_products(cpu, rng, shape, count, groups, window):
-    """The epilogues show whether each value is finished exactly once."""
+def check_all_passes(cpu, rng, shape, count, groups, window):
+    """Checks all three passes. The epilogues show whether each value is finished exactly once."""
     engine = CPU._replace(device=cpu)
     x, x_values = engine.random(rng, shape)
     filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
@@ -77,14 +77,14 @@ def check_all_products(cpu, rng, shape, count, groups, window):
 
 @pytest.mark.parametrize("case", CASES)
 def test_instruction_sets(cpu, rng, instruction_set, case):
-    check_all_products(cpu, rng, *CASES[case])
+    check_all_passes(cpu, rng, *CASES[case])
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("count", [1, 3, 16])
 def test_thread_counts(cpu, rng, set_thread_count, count, case):
     set_thread_count(count)
-    check_all_products(cpu, rng, *CASES[case])
+    check_all_passes(cpu, rng, *CASES[case])
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -97,7 +97,7 @@ def test_random_shapes(cpu, instruction_set, set_thread_count, seed):
     span = (np.array(window.size) - 1) * window.dilation + 1
     least = np.maximum(span - window.padding - window.end_padding, 1)
     shape = (int(rng.integers(1, 6)), *(least + rng.integers(0, rng.choice([1, 18]), 2)).tolist(), groups * channels)
-    check_all_products(cpu, rng, shape, groups * count, groups, window)
+    check_all_passes(cpu, rng, shape, groups * count, groups, window)
 
 
 ACTIVATIONS = {

@@ -1,4 +1,4 @@
-"""Our calls against the real cuDNN, which plans for a GPU that it is told about. They need the library, but no GPU."""
+"""Tests our calls against the real cuDNN, which plans for a described GPU. They need the library, but no GPU."""
 
 import json
 import re
@@ -35,7 +35,7 @@ PROPERTIES = {
 
 
 def planning_gpu(monkeypatch, architecture):
-    """Every descriptor is the library's own. Only the calls that take a handle are left out."""
+    """Returns a GPU whose descriptors are all the library's own. Only the calls that take a handle are skipped."""
     if gpu_count():
         pytest.skip("the library may consult the real GPU, on which the other tests run it")
     gpu = PlanningGpu(architecture)
@@ -130,7 +130,7 @@ def test_float32_stays_off_the_tensor_cores(monkeypatch, tf32):
     gpu, notes, numbers = planning_gpu(monkeypatch, "sm_90a"), {}, cudnn.Descriptor.numbers
 
     def noting(engine, name):
-        notes[name] = numbers(engine, name)  # the last engine that is looked at is the one taken
+        notes[name] = numbers(engine, name)  # The last engine that is inspected is the one that is chosen.
         return notes[name]
 
     monkeypatch.setattr(cudnn.Descriptor, "numbers", noting)

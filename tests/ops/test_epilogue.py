@@ -15,7 +15,7 @@ def dropped_ones(engine, shape, probability, key=7, step=0):
 
 @each_type
 @pytest.mark.parametrize("shape", [(3, 5, 7, 11), (2, 1, 1, 3), (1, 2, 2, 5000)], ids=str)
-def test_logistic_and_its_gate(engine, rng, shape):
+def test_logistic_and_its_backward_pass(engine, rng, shape):
     (x, values), (bias, bias_values) = engine.random(rng, shape), engine.random(rng, (1, 1, 1, shape[3]), FLOAT32)
     outputs = rng.integers(0, 32, shape) / 16
     y, dx = engine.poisoned(shape, FLOAT32), engine.poisoned(shape)
@@ -29,10 +29,10 @@ def test_logistic_and_its_gate(engine, rng, shape):
 
 @each_type
 @pytest.mark.parametrize("activation", [a for a in Activation if a > Activation.RELU], ids=lambda a: a.name)
-def test_activations_and_their_gates(engine, rng, activation):
+def test_activations_and_their_backward_passes(engine, rng, activation):
     shape = (3, 4, 5, 11)
     values, (dy, dy_values) = (rng.integers(-40, 40, shape) + 0.5) / 4, engine.random(rng, shape)
-    values.flat[:2] = -100.5, 100.5  # like the rest, away from every kink
+    values.flat[:2] = -100.5, 100.5  # Like the other values, these are away from every kink.
     ahead, expected, behind = (reference.activate(activation.name, values + h, 0.25) for h in (1e-6, 0, -1e-6))
     x, y, dx = engine.put(values), engine.poisoned(shape), engine.poisoned(shape)
     operand = x if activation.needs_input else y
@@ -53,7 +53,7 @@ def test_relu_keeps_a_nan(engine):
 
 
 @each_type
-def test_dropout_zeroes_its_share_independently_and_scales_the_rest(engine):
+def test_dropout_zeroes_its_fraction_independently_and_scales_the_rest(engine):
     shape = (50, 4, 5, 37)
     result = dropped_ones(engine, shape, 0.75)
     assert set(np.unique(result)) == {0, 4}

@@ -16,7 +16,7 @@ CASES = {
 
 
 def gradient_of(function, operand, dy):
-    """Of a linear function, from its value at each unit vector."""
+    """Returns the gradient of a linear function, from its value at each unit vector."""
     units = np.eye(operand.size).reshape(-1, *operand.shape)
     return np.reshape([np.sum(function(unit) * dy) for unit in units], operand.shape)
 

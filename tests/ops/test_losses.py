@@ -11,7 +11,7 @@ shapes = pytest.mark.parametrize("shape", [(7, 1, 1, 10), (3, 2, 3, 5), (2, 1, 1
 
 
 def scored(engine, x, targets, scoring):
-    """The gradient's buffer, and each case's loss and metric. Totals start at 1, to show that they are added to."""
+    """Returns the gradient's buffer, and each sample's loss and metric. Totals start at 1, to show accumulation."""
     totals, gradient = engine.device.array(np.ones((len(x), losses.TOTALS)), FLOAT64), engine.poisoned(x.shape)
     run(losses.score(engine.put(x, FLOAT32), engine.put(targets[:, None, None], FLOAT32), totals, scoring, gradient))
     *sums, finite_steps, counted = (totals.download() - 1).T
@@ -22,7 +22,7 @@ def scored(engine, x, targets, scoring):
 
 @each_type
 @shapes
-def test_softmax_spans_the_case_and_survives_large_inputs(engine, rng, shape):
+def test_softmax_spans_the_sample_and_survives_large_inputs(engine, rng, shape):
     values = 192.0 + rng.integers(-4, 5, shape)
     y = engine.poisoned(shape)
     run(losses.softmax(engine.put(values), y))
@@ -31,7 +31,7 @@ def test_softmax_spans_the_case_and_survives_large_inputs(engine, rng, shape):
 
 @each_type
 @shapes
-def test_cross_entropy_and_accuracy_where_the_first_of_equals_wins(engine, rng, shape):
+def test_cross_entropy_and_accuracy_where_ties_go_to_the_lower_index(engine, rng, shape):
     x = rng.integers(-2, 3, shape).astype(float)
     y = reference.flat(reference.softmax(x))
     labels = np.where(np.arange(len(x)) % 2, y.argmax(1), rng.integers(y.shape[1], size=len(x)))
@@ -79,7 +79,7 @@ def test_cross_entropy_against_distributions(engine, rng):
 @shapes
 @pytest.mark.parametrize("top_k", [1, 3])
 def test_label_smoothing_and_top_k(engine, rng, shape, top_k):
-    x = 15.0 * rng.integers(-2, 3, shape)  # ties, and probabilities far below the logarithm's floor
+    x = 15.0 * rng.integers(-2, 3, shape)  # This gives ties, and probabilities far below the logarithm's floor.
     y = reference.flat(reference.softmax(x))
     places = (np.arange(len(x)) + top_k - 1) % min(5, y.shape[1])
     labels = np.argsort(-y, kind="stable")[np.arange(len(x)), places]
@@ -96,15 +96,15 @@ def test_label_smoothing_and_top_k(engine, rng, shape, top_k):
 @pytest.mark.parametrize("power", [1, 2])
 def test_hinges_and_accuracy_without_a_softmax(engine, rng, shape, power):
     x = rng.standard_normal(shape).astype(np.float32).astype(float)
-    y, cases = reference.flat(x), np.arange(len(x))
-    labels = np.where(cases % 2, y.argmax(1), rng.integers(y.shape[1], size=len(x)))
+    y, samples = reference.flat(x), np.arange(len(x))
+    labels = np.where(samples % 2, y.argmax(1), rng.integers(y.shape[1], size=len(x)))
     hinge = Loss.HINGE_LINEAR if power == 1 else Loss.HINGE_QUADRATIC
     scoring = Scoring(False, True, hinge, Loss.CLASSIFICATION_MULTINOMIAL, 0.5, margin=0.75)
     gradient, loss, accuracy = scored(engine, x, labels[:, None], scoring)
-    excess = np.maximum(0.75 + y - y[cases, labels, None], 0)
-    excess[cases, labels] = 0
+    excess = np.maximum(0.75 + y - y[samples, labels, None], 0)
+    excess[samples, labels] = 0
     slopes = excess ** (power - 1) * (excess > 0)
-    slopes[cases, labels] = -slopes.sum(1)
+    slopes[samples, labels] = -slopes.sum(1)
     assert_matches(gradient, reference.unflat(0.5 * slopes, shape))
     np.testing.assert_allclose(loss, (excess**power).sum(1) / power, rtol=1e-5, atol=1e-6)
     np.testing.assert_array_equal(accuracy, y.argmax(1) == labels)

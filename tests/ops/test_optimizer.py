@@ -31,7 +31,7 @@ RULES = [
 ]
 
 
-def reference_rate(rule, t):
+def reference_learning_rate(rule, t):
     f, floor = t / max(rule.decay_timescale, 1), rule.minimum_rate / rule.rate
     share = {
         Decay.NONE: 1,
@@ -46,7 +46,7 @@ def reference_rate(rule, t):
 
 
 def reference_step(rule, t, g, w, v, h):
-    mu, rate = rule.final_momentum, reference_rate(rule, t)
+    mu, rate = rule.final_momentum, reference_learning_rate(rule, t)
     if rule.momentum_timescale:
         mu = rule.initial_momentum + (mu - rule.initial_momentum) * (1 - np.exp(-t / rule.momentum_timescale))
     if rule.nesterov and not rule.standard_momentum and rule.method is not Method.ADAM:
@@ -98,7 +98,7 @@ def test_six_steps_of_every_rule_in_one_optimizer(engine, rng):
     assert optimizer.steps.download().tolist() == [6] * len(RULES)
 
 
-def test_scaled_rates_apply_from_the_next_step(device):
+def test_scaled_learning_rates_apply_from_the_next_step(device):
     state = State(*(device.array(np.full(4, value), FLOAT32) for value in (1, 0, 0)))
     optimizer = Optimizer(state, [Tensor(0, 1, 4, Rule(rate=1.0))])
     step = Program(optimizer.begin_step() + optimizer.finish_step())

@@ -20,7 +20,7 @@ CASES = {
 
 
 def tied_values(rng, shape):
-    """Mostly negative, so that padding would win if it could."""
+    """Returns values that are mostly negative, so that padding would be the maximum if it counted."""
     return rng.integers(-9, 2, shape).astype(float)
 
 

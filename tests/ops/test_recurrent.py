@@ -7,7 +7,7 @@ from cudamat.ops import recurrent
 from cudamat.ops.recurrent import Cell, States, Sweep, Trace
 from cudamat.runtime.dtypes import FLOAT32
 
-SIZES = {  # cases, steps, hidden
+SIZES = {  # Samples, steps and hidden units.
     "one of everything": (1, 1, 1),
     "odd": (11, 7, 21),
     "held in registers": (64, 4, 512),
@@ -26,22 +26,22 @@ def values_of(buffer):
 
 
 def check(engine, rng, cell, sizes, has_options):
-    (cases, steps, hidden), states = sizes, 1 + (cell is Cell.LSTM)
-    gates, frames, tolerance = cell.gates * hidden, cases * steps, 1e-5 + 3 * ROUNDING[engine.dtype]
+    (samples, steps, hidden), states = sizes, 1 + (cell is Cell.LSTM)
+    gates, frames, tolerance = cell.gates * hidden, samples * steps, 1e-5 + 3 * ROUNDING[engine.dtype]
 
     def given(rows, channels, is_there=True):
         buffer, values = engine.random(rng, (rows, 1, 1, channels))
         return (buffer, values[:, 0, 0]) if is_there else (None, 0 * values[:, 0, 0])
 
     def new_states():
-        return States(*(engine.poisoned((cases, 1, 1, hidden)) for _ in range(states)))
+        return States(*(engine.poisoned((samples, 1, 1, hidden)) for _ in range(states)))
 
     weights = engine.put(rng.standard_normal((gates, 1, 1, hidden)) / np.sqrt(hidden))
     (projected, inputs), (dy, dy_values) = given(frames, gates), given(frames, hidden)
-    initial, (h, c) = zip(*(given(cases, hidden, has_options and i < states) for i in range(2)), strict=True)
-    of_final, (dh, dc) = zip(*(given(cases, hidden, has_options and i < states) for i in range(2)), strict=True)
+    initial, (h, c) = zip(*(given(samples, hidden, has_options and i < states) for i in range(2)), strict=True)
+    of_final, (dh, dc) = zip(*(given(samples, hidden, has_options and i < states) for i in range(2)), strict=True)
     bias, bias_values = engine.random(rng, (1, 1, 1, gates), FLOAT32) if has_options else (None, np.zeros(gates))
-    lengths = rng.integers(steps + 1, size=cases) if has_options else np.full(cases, steps)
+    lengths = rng.integers(steps + 1, size=samples) if has_options else np.full(samples, steps)
     sweep = Sweep(cell, steps, has_options, engine.put(lengths.reshape(-1, 1, 1, 1), FLOAT32) if has_options else None)
     y, final, of_initial, of_projected = (
         engine.poisoned(dy.shape),
@@ -56,7 +56,7 @@ def check(engine, rng, cell, sizes, has_options):
     run(launches + launches)
 
     def results(inputs=inputs, h=h, c=c, extra=np.zeros_like(inputs)):  # noqa: B008
-        shape, own = (cases, steps, gates), (values_of(weights), bias_values.ravel())
+        shape, own = (samples, steps, gates), (values_of(weights), bias_values.ravel())
         y, h, c = reference_cells.sweep(
             cell.name, inputs.reshape(shape), *own, h, c, lengths, has_options, extra.reshape(shape)
         )
@@ -71,14 +71,14 @@ def check(engine, rng, cell, sizes, has_options):
         "c": (c, of_initial[1]),
     }
     for name, (values, buffer) in wrt.items():
-        if buffer:  # each case's slope along a direction of its own
+        if buffer:  # This checks each sample's derivative along a direction of its own.
             direction = rng.standard_normal(values.shape)
             moved = results(**{name: values + 1e-30j * direction})
             slopes = sum(
-                (1e30 * r.imag * d).reshape(cases, -1).sum(1) for r, d in zip(moved, (dy_values, dh, dc), strict=True)
+                (1e30 * r.imag * d).reshape(samples, -1).sum(1) for r, d in zip(moved, (dy_values, dh, dc), strict=True)
             )
-            terms = (values_of(buffer) * direction).reshape(cases, -1)
-            has_kinks = cell is Cell.RELU and engine.dtype is not FLOAT32  # that rounding may cross
+            terms = (values_of(buffer) * direction).reshape(samples, -1)
+            has_kinks = cell is Cell.RELU and engine.dtype is not FLOAT32  # Rounding may cross a kink.
             errors = abs(terms.sum(1) - slopes) / (np.linalg.norm(terms, axis=1) + 0.1)
             assert (np.quantile(errors, 0.6) if has_kinks else errors.max()) < 8 * tolerance, name
 

@@ -1,6 +1,6 @@
-"""A process that compiles kernels and tunes a choice through the cache in `./cache`, and prints what it had to do.
+"""Compiles kernels and autotunes a choice through the cache in `./cache`, and prints what it had to do.
 
-Arguments: the user to become (or -1), which way is to seem fastest, and the variants of the kernel to compile.
+Arguments: the user to become (or -1), which candidate is to seem fastest, and the variants of the kernel to compile.
 It prints "ready", and starts when its input ends.
 """
 
@@ -15,11 +15,11 @@ from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import DescribedGpu
 from cudamat.runtime.kernel import specialise
 
-WAYS = 3
+CANDIDATES = 3
 
 
 class TimedGpu(DescribedGpu):
-    """Way n has n + 1 launches."""
+    """Mocks timing for candidates of which the n-th has n + 1 launches."""
 
     def __init__(self, fastest):
         super().__init__("sm_80")
@@ -35,13 +35,14 @@ class TimedGpu(DescribedGpu):
 
 def main(user, fastest, *variants):
     kernels = [specialise("copy_block", WAY=0, VARIANT=variant) for variant in variants]
-    compiler.build(kernels[0], "sm_80")  # loads everything now: another user may not be able to read this Python
+    # This loads everything now, since another user may not be able to read this Python.
+    compiler.build(kernels[0], "sm_80")
     builds, build = [], compiler.build
     compiler.build = lambda *arguments: builds.append(arguments) or build(*arguments)
     tuning.CudaGpu, gpu = TimedGpu, TimedGpu(fastest)
     x, y = (gpu.empty((1, 1, 1, 8), FLOAT32) for _ in range(2))
 
-    def way(number):
+    def candidate(number):
         return pointwise(x, y) * (number + 1)
 
     os.umask(0o077)
@@ -51,7 +52,7 @@ def main(user, fastest, *variants):
         os.setuid(user)
     print("ready", flush=True)
     sys.stdin.read()
-    choice = len(tuning.tuned(gpu, lambda: way(tuning.choose((gpu.chip, "copying"), WAYS, way)))) - 1
+    choice = len(tuning.tuned(gpu, lambda: candidate(tuning.choose((gpu.chip, "copying"), CANDIDATES, candidate)))) - 1
     code = hashlib.sha256(b"".join(map(gpu.compile(kernels).get, kernels))).hexdigest()
     print(json.dumps({"builds": len(builds), "timings": gpu.timings, "choice": choice, "code": code}))
 

@@ -1,4 +1,4 @@
-"""The kernel cache under real processes. Permission bits do not bind root, so under root those become other users."""
+"""Tests the kernel cache with real processes. Root ignores permission bits, so under root they become other users."""
 
 import json
 import os
@@ -19,7 +19,7 @@ needs_two_users = pytest.mark.skipif(not IS_ROOT, reason="only root can act as t
 
 @pytest.fixture
 def folder(nvrtc, tmp_path, monkeypatch):
-    """The cache, named from the working directory, since other users cannot pass through the folders above that."""
+    """Returns the cache as a relative path, since other users cannot traverse the folders above it."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", "cache")
     tmp_path.chmod(0o777)
@@ -64,7 +64,7 @@ def test_a_read_only_cache_serves_what_it_has_and_says_once_that_it_takes_no_mor
     assert contents(folder) == before
 
 
-def test_a_choice_that_cannot_be_kept_is_still_used(folder):
+def test_a_choice_that_cannot_be_cached_is_still_used(folder):
     folder.mkdir(0o555)
     assert use(ANN, fastest=2)["choice"] == 2
     assert not contents(folder)
@@ -83,7 +83,7 @@ def test_users_with_private_umasks_share_their_work(folder, mode):
 
 
 @needs_two_users
-def test_another_users_damaged_entries_are_passed_over(folder):
+def test_another_users_damaged_entries_are_skipped(folder):
     folder.mkdir()
     folder.chmod(0o1777)
     first = use(ANN)
@@ -97,7 +97,7 @@ def test_another_users_damaged_entries_are_passed_over(folder):
 
 @pytest.mark.parametrize("users", [(-1, -1), pytest.param((ANN, BOB), marks=needs_two_users)], ids=["one", "two"])
 def test_processes_fill_it_at_once(folder, users):
-    if users[0] != users[1]:  # otherwise they race to make the folder too
+    if users[0] != users[1]:  # Otherwise they race to create the folder too.
         folder.mkdir()
         folder.chmod(0o1777)
     variants = range(8)
@@ -110,7 +110,7 @@ def test_processes_fill_it_at_once(folder, users):
     assert len(contents(folder)) == len(variants) + 1
 
 
-def test_an_entry_is_whole_while_others_rewrite_it(tmp_path, monkeypatch):
+def test_an_entry_is_complete_while_others_rewrite_it(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path))
     versions = [bytes([number]) * 100_000 * number for number in (1, 2)]
     cache.write("key", versions[0])

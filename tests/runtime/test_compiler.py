@@ -11,7 +11,7 @@ KERNEL = specialise("copy_block", WAY=0)
 
 @pytest.fixture
 def builds(nvrtc, tmp_path, monkeypatch):
-    """The kernels that NVRTC is asked for, with an empty cache in `tmp_path`."""
+    """Returns the list of kernels that NVRTC is asked to compile, with an empty cache in `tmp_path`."""
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path / "cache"))
     asked, build = [], compiler.build
     monkeypatch.setattr(compiler, "build", lambda kernel, *rest: asked.append(kernel) or build(kernel, *rest))

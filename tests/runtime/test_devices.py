@@ -7,7 +7,7 @@ import pytest
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.dtypes import FLOAT32
-from cudamat.runtime.errors import DeviceError, ExhaustedError
+from cudamat.runtime.errors import DeviceError, DriverOutOfMemoryError
 from cudamat.runtime.gpu import DescribedGpu
 
 SUM = "import cudamat as cm; print(cm.empty((2, 3)).add(1).sum(), cm.empty((1, 1)).sum())"
@@ -66,7 +66,7 @@ def test_a_driver_call_that_finds_no_memory_gets_the_pools_cache(gpu, monkeypatc
 
     def call(function, *arguments, real=driver.call):
         if function == "cuMemGetInfo" and gpu.pool.cached:
-            raise ExhaustedError("out of memory")
+            raise DriverOutOfMemoryError("out of memory")
         return real(function, *arguments)
 
     gpu.empty((5,), FLOAT32)
