@@ -4,25 +4,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convnet.data.dummy import USUAL_ROWS, DummyRows
+from convnet.data.dummy import DEFAULT_ROWS, DummyRows
 from convnet.data.hdf5.rows import Hdf5Rows
 from convnet.data.images.box_rows import BoxRows, followed_layer
 from convnet.data.images.config import describe_augmentation
-from convnet.data.images.listing_cache import Listings
-from convnet.data.images.raw_rows import CropRows, ImageRows, WindowRows
-from convnet.data.images.rows import ClassRows, PhotoRows, name_classes, usual_batch_size
-from convnet.data.rows import FIRST_TURN, Rows, Turn
+from convnet.data.images.listing_cache import ListingCache
+from convnet.data.images.raw_rows import CropRows, RawImageRows, WindowRows
+from convnet.data.images.rows import ClassRows, ImageRows, name_classes, usual_batch_size
+from convnet.data.rows import FIRST_CHUNK, Chunk, Rows
 from convnet.data.streams.alignment import align
-from convnet.data.streams.recording import record, record_photos
+from convnet.data.streams.recording import record, record_defaults
 from convnet.data.streams.scaling import follow_layer, takes_pixels
 from convnet.data.streams.sequences import sequences_of
 from convnet.data.streams.stream import Stream
 from convnet.data.tables.rows import TxtRows
 from convnet.data.text.rows import TextRows, check_widths
 from convnet.data.video.rows import VideoRows
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.parallel.ranks import ALONE, Ranks
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import warn
@@ -44,7 +45,7 @@ class Dataset:
     def __init__(
         self,
         network: Network,
-        config: Config,
+        config: schema.DatasetConfig,
         layers: Sequence[Layer],
         is_for_training: bool = False,
         may_skip: bool = False,
@@ -52,14 +53,14 @@ class Dataset:
     ) -> None:
         self.ranks = ranks
         self.network, self.config, self._is_for_training, self._may_skip = network, config, is_for_training, may_skip
-        self.skipped: set[int] = set()  # the rows that `read` has met so far whose photos are bad
+        self.skipped: set[int] = set()  # the rows that `read` has met so far whose images are bad
         self._overridden: dict[str, list[str]] = {}
         self._configs = _by_layer(network, config)
         fed: dict[str, list[Layer]] = {}
         for layer in layers:
             fed.setdefault(network.data_owner(layer).name, []).append(layer)
-        photos = [name for name in fed if enum_name(self._config(name), "data_type") == "PHOTOS"]
-        self._listings = Listings([(self._configs[name], network.layers[name]) for name in photos])
+        images = [name for name in fed if enum_name(self._config(name), "data_type") == "PHOTOS"]
+        self._listings = ListingCache([(self._configs[name], network.layers[name]) for name in images])
         self._opened: list[Rows] = []
         try:
             streams = {name: self._stream(name, fed[name]) for name in sorted(fed, key=self._opening_order)}
@@ -71,20 +72,20 @@ class Dataset:
         except BaseException:
             self.close()
             raise
-        jittered = [rows for rows in self._opened if isinstance(rows, ImageRows) and rows.is_random]
+        jittered = [rows for rows in self._opened if isinstance(rows, RawImageRows) and rows.is_random]
         for rows in jittered:  # so that a mask gets its image's jitter
             rows.key = jittered[0].key
         self.row_bytes = sum(stream.row_bytes for stream in self.streams.values())
-        self.has_photos = any(isinstance(rows, PhotoRows) for rows in self._opened)
+        self.has_photos = any(isinstance(rows, ImageRows) for rows in self._opened)
         self.has_text, self._overlap = bool(texts), texts[0].overlap if texts else 1
         self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
         self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)
-        share = max(self.rows // ranks.count, 1)
+        rows_per_rank = max(self.rows // ranks.count, 1)
         if (self.has_photos or self.has_text) and not config.HasField("batch_size"):
-            config.batch_size = usual_batch_size(share)
-        elif self.has_photos and is_for_training and config.batch_size > share:
-            warn(f"{self.batch_in_words}, but there are only {self.rows} photos; each batch has them all.")
-            config.batch_size = share
+            config.batch_size = usual_batch_size(rows_per_rank)
+        elif self.has_photos and is_for_training and config.batch_size > rows_per_rank:
+            warn(f"{self.batch_in_words}, but there are only {self.rows} images; each batch has them all.")
+            config.batch_size = rows_per_rank
 
     @property
     def combined_batch_size(self) -> int:
@@ -103,20 +104,20 @@ class Dataset:
         """
         return max(int(self.rows / self._overlap) // max(self.combined_batch_size, 1), 1)
 
-    def read(self, rows: np.ndarray, turn: Turn = FIRST_TURN) -> list[np.ndarray]:
-        """An array for each stream. Other cases among these stand in for photos that were skipped."""
+    def read(self, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> list[np.ndarray]:
+        """An array for each stream. Other cases among these stand in for images that were skipped."""
         arrays, skipped = [], set()
         for stream in self.streams.values():
-            values, bad = stream.read(rows, turn)
+            values, bad = stream.read(rows, chunk)
             arrays.append(values)
             skipped.update(bad)
         self.skipped.update(rows[list(skipped)].tolist())
         if len(skipped) == len(rows) and self._is_for_training:
-            raise ConvnetError(f"{len(rows)} photos in a row cannot be read, which is too many to skip; fix them.")
+            raise ConvnetError(f"{len(rows)} images in a row cannot be read, which is too many to skip; fix them.")
         if 0 < len(skipped) < len(rows):
-            stand_ins = np.resize(np.delete(np.arange(len(rows)), list(skipped)), len(skipped))
+            substitutes = np.resize(np.delete(np.arange(len(rows)), list(skipped)), len(skipped))
             for values in arrays:
-                values[sorted(skipped)] = values[stand_ins]
+                values[sorted(skipped)] = values[substitutes]
         return arrays
 
     def preparation_in_words(self) -> list[str]:
@@ -129,7 +130,7 @@ class Dataset:
         ]
 
     def decoded_paths(self) -> list[str]:
-        """Of its photos and videos."""
+        """Of its images and videos."""
         return [path for rows in self._opened for path in getattr(rows, "paths", ())]
 
     def close(self) -> None:
@@ -137,7 +138,7 @@ class Dataset:
             if hasattr(rows, "close"):
                 rows.close()
 
-    def _config(self, name: str) -> Config:
+    def _config(self, name: str) -> schema.DataStreamConfig:
         if name not in self._configs:
             needs = "data" if self.network.layers[name].is_input else "targets"
             raise ConvnetError(f"layer '{name}' gets no {needs}; add a data_config with layer_name: \"{name}\".")
@@ -146,13 +147,13 @@ class Dataset:
     def _opening_order(self, name: str) -> int:
         return OPENING_ORDER.get(enum_name(self._config(name), "data_type"), 0)
 
-    def _stream(self, name: str, takers: list[Layer]) -> Stream:
+    def _stream(self, name: str, layers: list[Layer]) -> Stream:
         config, layer = self._config(name), self.network.layers[name]
         with concerning(f"data_config '{name}'"):
             self._opened.append(rows := self._rows(config, layer))
             if config.is_sequence and not isinstance(rows, DummyRows):
                 self._opened.append(sequences_of(rows, config, self._opened))
-            stream = Stream(config, self._opened[-1], takers, name)
+            stream = Stream(config, self._opened[-1], layers, name)
             if takes_pixels(config, layer):
                 follow_layer(stream, layer)
                 if self._is_for_training and (fields := record(stream, layer)):
@@ -161,7 +162,7 @@ class Dataset:
                 layer.config.preprocessing.bit_depth = bit_depth
             return stream
 
-    def _rows(self, config: Config, layer: Layer) -> Rows:
+    def _rows(self, config: schema.DataStreamConfig, layer: Layer) -> Rows:
         seed = self.network.model.seed
         match enum_name(config, "data_type"):
             case "HDF5":
@@ -171,9 +172,9 @@ class Dataset:
             case "TEXT":
                 return TextRows(config, layer)
             case "DUMMY":
-                return DummyRows(config, layer, seed, self._opened[-1].count if self._opened else USUAL_ROWS)
+                return DummyRows(config, layer, seed, self._opened[-1].count if self._opened else DEFAULT_ROWS)
             case "IMAGE_RAW":
-                return ImageRows(config, layer, seed, self._may_skip)
+                return RawImageRows(config, layer, seed, self._may_skip)
             case "CROPS":
                 return CropRows(config, layer, self._may_skip)
             case "SLIDING_WINDOW":
@@ -183,22 +184,22 @@ class Dataset:
             case "BOUNDING_BOX":
                 images = followed_layer(self.network, config)
                 return BoxRows(config, self._config(images.name), images)
-        return self._photo_rows(config, layer)
+        return self._image_rows(config, layer)
 
-    def _photo_rows(self, config: Config, layer: Layer) -> Rows:
-        photos = self._listings.of(config, layer)
+    def _image_rows(self, config: schema.DataStreamConfig, layer: Layer) -> Rows:
+        images = self._listings.of(config, layer)
         if layer.is_input:
-            rows = PhotoRows(config, photos, layer, self.network.model.seed, self._may_skip)
+            rows = ImageRows(config, images, layer, self.network.model.seed, self._may_skip)
             if self._is_for_training:
-                record_photos(layer, rows.bit_depth)
+                record_defaults(layer, rows.bit_depth)
             return rows
         if self._is_for_training:
-            name_classes(layer, photos)
-        return ClassRows(photos, layer)
+            name_classes(layer, images)
+        return ClassRows(images, layer)
 
 
-def _by_layer(network: Network, config: Config) -> dict[str, Config]:
-    configs: dict[str, Config] = {}
+def _by_layer(network: Network, config: schema.DatasetConfig) -> dict[str, schema.DataStreamConfig]:
+    configs: dict[str, schema.DataStreamConfig] = {}
     for stream in config.data_config:
         layer = network.layer(stream.layer_name)
         if layer.name in configs or layer.config.tied_data or not (layer.is_input or layer.is_output):

@@ -4,12 +4,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from convnet.data.sizes import image_size
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.seeds import generator_for
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
-USUAL_ROWS = 100_000
+DEFAULT_ROWS = 100_000
 
 
 class DummyRows:
@@ -17,7 +17,7 @@ class DummyRows:
 
     name = "the DUMMY stream"
 
-    def __init__(self, config: Config, layer: Layer, seed: int, count: int) -> None:
+    def __init__(self, config: schema.DataStreamConfig, layer: Layer, seed: int, count: int) -> None:
         self.count, self.width = count, layer.row.size if layer.indices else _stored_width(config, layer)
         self.row_shape, self.dtype = [self.width], FLOAT32 if layer.indices else UINT8
         self._is_one_hot = layer.activation == "SOFTMAX_DIST"
@@ -35,7 +35,7 @@ class DummyRows:
         return values.astype(self.dtype.storage, copy=False)
 
 
-def _stored_width(config: Config, layer: Layer) -> int:
+def _stored_width(config: schema.DataStreamConfig, layer: Layer) -> int:
     """More than the layer's size, if rows are cropped."""
     height, width = image_size(config, layer)
     crop = (height, width) if layer.shape[:2] == (1, 1) else layer.shape[:2]

@@ -57,7 +57,7 @@ class Share:
         return self.order.batch_size // self.count
 
     @property
-    def first_case(self) -> int:
+    def first_sample(self) -> int:
         return self.index * self.batch_size
 
     @property
@@ -66,7 +66,7 @@ class Share:
 
     def in_whole_chunk(self, pass_number: int) -> np.ndarray:
         """Its columns of the order's positions."""
-        return self.order.positions(pass_number)[:, self.first_case : self.first_case + self.batch_size]
+        return self.order.positions(pass_number)[:, self.first_sample : self.first_sample + self.batch_size]
 
     def places(self, chunk: int) -> np.ndarray:
         """The positions in that chunk of the rows that it needs, rising."""

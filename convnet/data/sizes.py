@@ -2,9 +2,10 @@
 
 import math
 
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import MAX_RESIZE
-from convnet.formats.pbtxt.schema import Config, for_axis
+from convnet.formats.pbtxt.schema import for_axis
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import UINT8
 
@@ -14,23 +15,23 @@ class DecodedRows:
 
     dtype, count, is_random = UINT8, 0, False
 
-    def __init__(self, config: Config, layer: Layer, frames: int = 1) -> None:
+    def __init__(self, config: schema.DataStreamConfig, layer: Layer, frames: int = 1) -> None:
         self.channels, height, width = _image_shape(config, layer)
         self.row_shape, self.image_size = [frames * self.channels, height, width], (height, width)
         self.name, self.width = f"'{config.file_pattern}'", math.prod(self.row_shape)
 
 
-def frames_per_row(config: Config) -> int:
+def frames_per_row(config: schema.DataStreamConfig) -> int:
     return max(config.seq_length, 1) if config.is_sequence and not config.pick_first else 1
 
 
-def image_size(config: Config, layer: Layer) -> tuple[int, int]:
+def image_size(config: schema.DataStreamConfig, layer: Layer) -> tuple[int, int]:
     """Of a stored row."""
-    usual = config.gpu_image_size_y or layer.shape.height, config.gpu_image_size_x or layer.shape.width
-    return _size(config, "image_size", usual)
+    default = config.gpu_image_size_y or layer.shape.height, config.gpu_image_size_x or layer.shape.width
+    return _size(config, "image_size", default)
 
 
-def raw_image_size(config: Config, layer: Layer) -> tuple[int, int]:
+def raw_image_size(config: schema.DataStreamConfig, layer: Layer) -> tuple[int, int]:
     """Of the box that an image is resized to cover."""
     stored = image_size(config, layer)
     raw = _size(config, "raw_image_size", stored)
@@ -42,21 +43,21 @@ def raw_image_size(config: Config, layer: Layer) -> tuple[int, int]:
     return raw
 
 
-def _image_shape(config: Config, layer: Layer) -> tuple[int, int, int]:
-    """Of a row that is decoded: its colours, height and width."""
+def _image_shape(config: schema.DataStreamConfig, layer: Layer) -> tuple[int, int, int]:
+    """Of a row that is decoded: its colors, height and width."""
     channels, size = layer.shape.channels // frames_per_row(config), image_size(config, layer)
     if layer.indices:
         raise ConvnetError(f"{layer.label} takes class labels, not pixels; give it a TXT or HDF5 stream.")
     if size == (1, 1) and channels > 3:
         raise ConvnetError(f"{layer.label} is flat, so it does not say how large the images are; set image_size.")
-    colours = config.num_colors if config.HasField("num_colors") or channels != 1 else 1
-    if colours not in (1, 3):
-        raise ConvnetError(f"num_colors is {colours}; images and videos have 3, or 1 for grey.")
-    return colours, *size
+    colors = config.num_colors if config.HasField("num_colors") or channels != 1 else 1
+    if colors not in (1, 3):
+        raise ConvnetError(f"num_colors is {colors}; images and videos have 3, or 1 for gray.")
+    return colors, *size
 
 
-def _size(config: Config, field: str, usual: tuple[int, int]) -> tuple[int, int]:
-    height, width = for_axis(config, field, "y") or usual[0], for_axis(config, field, "x") or usual[1]
+def _size(config: schema.DataStreamConfig, field: str, default: tuple[int, int]) -> tuple[int, int]:
+    height, width = for_axis(config, field, "y") or default[0], for_axis(config, field, "x") or default[1]
     if not (0 < height <= MAX_RESIZE and 0 < width <= MAX_RESIZE):
         raise ConvnetError(f"{field} is {height}x{width}; each side must be from 1 to {MAX_RESIZE}.")
     return height, width

@@ -7,14 +7,13 @@ import numpy as np
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.atomic import replacing_hdf5
 
 BYTE_MEAN, BYTE_DEVIATION = 127.5, 73.9
 
 
-def random_dataset(network: Network, batch_size: int, batches: int, folder: Path) -> Config:
-    """A DatasetConfig whose files are in `folder`. Inputs are bytes that each step normalises, as it would photos."""
+def random_dataset(network: Network, batch_size: int, batches: int, folder: Path) -> schema.DatasetConfig:
+    """A DatasetConfig whose files are in `folder`. Inputs are bytes that each step normalizes, as it would images."""
     dataset = schema.DatasetConfig(batch_size=batch_size, randomize_gpu=True)
     generator, rows = np.random.default_rng(0), batch_size * batches
     for number, layer in enumerate(network.inputs + network.outputs):

@@ -1,1 +1,1 @@
-"""Runs trained networks: compiled for fixed weights, on arrays or photos."""
+"""Runs trained networks: compiled for fixed weights, on arrays or images."""

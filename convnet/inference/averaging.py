@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from convnet.formats.pbtxt.schema import Config
+from convnet.formats.pbtxt import schema
 from convnet.inference.dataset_passes import DatasetPasses
 from convnet.support.errors import ConvnetError
 from cudamat.ops.images import ceil_div
 
 
-def check_averages(feature: Config) -> None:
+def check_averages(feature: schema.FeatureStreamConfig) -> None:
     for field in ("average_batches", "average_online"):
         if (count := getattr(feature, field)) < 1:
             raise ConvnetError(f"{field} of '{feature.layer}' is {count}; it must be 1 or more.")
@@ -21,11 +21,11 @@ class Averager:
     set. With `drop_last`, there are only as many rows as in Toronto ConvNet, and the rest are left out.
     """
 
-    def __init__(self, feature: Config, source: DatasetPasses, drop_last: bool) -> None:
+    def __init__(self, feature: schema.FeatureStreamConfig, source: DatasetPasses, drop_last: bool) -> None:
         self._passes, self._run = feature.average_batches, feature.average_online
-        self._to_come, self._drop_last = source.rows, drop_last
-        self._to_give = source.rows // self._passes if drop_last else _rows_of_groups(source, self._passes)
-        self.rows = self._to_give // self._run if drop_last else ceil_div(self._to_give, self._run)
+        self._rows_to_read, self._drop_last = source.rows, drop_last
+        self._rows_to_emit = source.rows // self._passes if drop_last else _rows_of_groups(source, self._passes)
+        self.rows = self._rows_to_emit // self._run if drop_last else ceil_div(self._rows_to_emit, self._run)
         if not self.rows:
             raise ConvnetError(
                 f"feature '{feature.layer}' would be empty: it averages {self._passes * self._run:,} rows, and the "
@@ -37,10 +37,10 @@ class Averager:
 
     def add(self, values: np.ndarray) -> np.ndarray:
         """Returns the rows that this pass completes."""
-        self._to_come -= len(values)
+        self._rows_to_read -= len(values)
         values = self._over_passes(values) if self._passes > 1 else values
         values = self._over_rows(values) if self._run > 1 else values
-        if self._run_length and not (self._to_come or self._drop_last):
+        if self._run_length and not (self._rows_to_read or self._drop_last):
             self.is_ragged = True
             return np.vstack([values, self._run_sum / self._run_length])
         return values
@@ -51,12 +51,12 @@ class Averager:
         else:
             self._sums = values.astype(np.float64)
         self._lengths.append(len(values))
-        if len(self._lengths) < self._passes and self._to_come:
+        if len(self._lengths) < self._passes and self._rows_to_read:
             return values[:0]
-        sums = self._sums[: self._to_give]
+        sums = self._sums[: self._rows_to_emit]
         counts = len(self._lengths) - np.searchsorted(self._lengths[::-1], np.arange(len(sums)), "right")
         self.is_ragged |= bool((counts < self._passes).any())
-        self._to_give -= len(sums)
+        self._rows_to_emit -= len(sums)
         self._lengths = []
         return sums / counts[:, None]
 

@@ -127,7 +127,7 @@ class _Hdf5File:
         for dataset, first, array in zip(self._datasets, self._rows, arrays, strict=True):
             if len(array):
                 dataset[first : first + len(array)] = array.reshape(len(array), -1).astype(np.float32, copy=False)
-        self._rows = _counted_on(self._rows, arrays)
+        self._rows = _add_counts(self._rows, arrays)
 
     def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
         texts = {FILENAMES: paths}
@@ -150,7 +150,7 @@ class _NpyFiles:
     def append(self, arrays: Sequence[np.ndarray]) -> None:
         for file, array in zip(self._matrices, arrays, strict=True):
             file.write(np.ascontiguousarray(array, "<f4").ravel().data)
-        self._rows = _counted_on(self._rows, arrays)
+        self._rows = _add_counts(self._rows, arrays)
         self._write_headers()
 
     def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
@@ -167,5 +167,5 @@ class _NpyFiles:
             file.seek(0, os.SEEK_END)
 
 
-def _counted_on(rows: Sequence[int], arrays: Sequence[np.ndarray]) -> list[int]:
+def _add_counts(rows: Sequence[int], arrays: Sequence[np.ndarray]) -> list[int]:
     return [count + len(array) for count, array in zip(rows, arrays, strict=True)]

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 
 
-class _Gate:
+class _ForkGuard:
     """Any number of threads can be inside at once. A fork waits until all have left, and keeps others out."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class _Gate:
             self._changed.notify_all()
 
 
-without_forks = _Gate()  # `with without_forks():` must not be nested
+without_forks = _ForkGuard()  # `with without_forks():` must not be nested
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=without_forks.close, after_in_parent=without_forks.open, after_in_child=without_forks.reset

@@ -8,7 +8,7 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.support.errors import ConvnetError
 
-BANDS = (1, 2, 3, 4)  # grey or RGB, each with or without alpha
+BANDS = (1, 2, 3, 4)  # gray or RGB, each with or without alpha
 
 
 def as_batch(pixels: np.ndarray, layer: Layer) -> np.ndarray:
@@ -47,7 +47,7 @@ def fits_as_it_is(batch: np.ndarray, layer: Layer) -> bool:
 
 
 def in_layer_order(rows: np.ndarray, layer: Layer) -> np.ndarray:
-    """Returns rows of red, green and blue planes with their colours in the order that the layer takes."""
+    """Returns rows of red, green and blue planes with their colors in the order that the layer takes."""
     if not (layer.config.preprocessing.bgr and layer.frame.channels == 3):
         return rows
     return rows.reshape(len(rows), layer.frames, 3, layer.frame.size // 3)[:, :, ::-1].reshape(rows.shape)

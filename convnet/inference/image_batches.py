@@ -1,4 +1,4 @@
-"""Photos in order, a batch at a time, decoded ahead of their use."""
+"""Images in order, a batch at a time, decoded ahead of their use."""
 
 import itertools
 from collections import deque
@@ -16,19 +16,19 @@ from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.parallel.ranks import ALONE, Ranks
 from convnet.support.errors import ConvnetError
 
-AHEAD_BYTES, FEWEST_AHEAD = 256 << 20, 2  # enough to keep the cores busy while a network is compiled
+PREFETCH_BYTES, MIN_PREFETCHED_BATCHES = 256 << 20, 2  # enough to keep the cores busy while a network is compiled
 
 
 class PhotoBatch(NamedTuple):
-    """`pixels` has a row for each view of each of `paths`. `skipped` has the other photos, each with the reason."""
+    """`pixels` has a row for each view of each of `paths`. `skipped` has the other images, each with the reason."""
 
     paths: list[str]
     pixels: np.ndarray
     skipped: list[tuple[str, str]]
 
 
-class PhotoBatches:
-    """For the input `layer`. Decoding starts at once, and stops on `close`. A batch has at most `size` photos.
+class ImageBatches:
+    """For the input `layer`. Decoding starts at once, and stops on `close`. A batch has at most `size` images.
 
     Of all batches it gives those that fall to this one of the `ranks`, which take them in turns.
     """
@@ -43,15 +43,17 @@ class PhotoBatches:
         ranks: Ranks = ALONE,
     ) -> None:
         settings = layer.config.preprocessing
-        cut = cut_for(layer, settings, ten_crop)
+        transform = cut_for(layer, settings, ten_crop)
         self.statistics = statistics_for(layer, settings)
         checked_bit_depth(paths, settings.bit_depth)
         are_files = all(isinstance(path, str) for path in paths)  # images in memory are not worth sending to a process
-        self._skips, self._decoders = skips, Decoders(cut, len(paths) // ranks.count * are_files)
+        self._skips, self._decoders = skips, Decoders(transform, len(paths) // ranks.count * are_files)
         firsts = range(ranks.index * size, len(paths), ranks.count * size)
         self._waiting = ((first, paths[first : first + size]) for first in firsts)
         self._started: deque[tuple[Sequence[str], Pending]] = deque()
-        self._start(max(AHEAD_BYTES // (size * cut.views * max(cut.view_bytes, 1 << 16)), FEWEST_AHEAD))
+        self._start(
+            max(PREFETCH_BYTES // (size * transform.views * max(transform.view_bytes, 1 << 16)), MIN_PREFETCHED_BATCHES)
+        )
 
     def __iter__(self) -> Iterator[PhotoBatch]:
         while self._started:

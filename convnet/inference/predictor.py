@@ -83,9 +83,14 @@ class Predictor:
             x = [x]
         elif isinstance(x, Iterator | Set) or (isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "OUT"):
             x = list(x)
-        if isinstance(x, Sequence) and x and all(map(_is_image, x)) and (takes_images(layer) or _has_image_objects(x)):
+        if (
+            isinstance(x, Sequence)
+            and x
+            and all(map(_is_image_input, x))
+            and (takes_images(layer) or _has_image_objects(x))
+        ):
             return self._on_images(request, layer, _sources(x, layer))
-        values = as_numbers(x, "the input must be an array of numbers, Pillow images, or paths of photos;")
+        values = as_numbers(x, "the input must be an array of numbers, Pillow images, or paths of images;")
         is_scaled = is_image(layer) or layer.config.HasField("preprocessing")
         if values.dtype == np.uint8 and is_scaled:
             return self._on_pixels(request, layer, values)
@@ -115,14 +120,14 @@ class Predictor:
 
     def _on_rows(self, request: Request, rows: np.ndarray, statistics: Statistics | None = None) -> Results:
         if request.ten_crop:
-            raise ConvnetError("ten_crop cuts photos; give their paths, Pillow images or uint8 images.")
+            raise ConvnetError("ten_crop cuts images; give their paths, Pillow images or uint8 images.")
         return len(rows), self._runner.on_rows(request, rows, statistics) if len(rows) else iter(())
 
     def _shape(self, layer: Layer, pool: str | None) -> tuple[int, ...]:
         return (layer.shape.channels,) if pool else self._opened.result_shape(layer)
 
 
-def _is_image(item: Any) -> bool:
+def _is_image_input(item: Any) -> bool:
     is_pixels = isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim in (2, 3)
     return is_pixels or isinstance(item, str | os.PathLike | Image.Image)
 

@@ -1,4 +1,4 @@
-"""Takes any number of arrays or photos through a network, a batch at a time."""
+"""Takes any number of arrays or images through a network, a batch at a time."""
 
 import contextlib
 import itertools
@@ -15,7 +15,7 @@ from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.preprocessing import Statistics
 from convnet.inference.compiler import Inference
 from convnet.inference.fork_safety import without_forks
-from convnet.inference.image_batches import PhotoBatch, PhotoBatches
+from convnet.inference.image_batches import ImageBatches, PhotoBatch
 from convnet.inference.slots import Slots
 from convnet.ir.weights import Weights
 from convnet.parallel.ranks import ALONE, Ranks
@@ -24,8 +24,8 @@ from cudamat.ops.images import ceil_div
 from cudamat.runtime.devices import get_device, may_use_gpus
 
 GPU_BATCH, CPU_BATCH = 256, 8  # cases; more are no faster
-LARGEST_LAYER = 1 << 28  # values in a batch; it bounds the batch of a network with large images
-MOST_COMPILED = 6
+MAX_LAYER_VALUES = 1 << 28  # values in a batch; it bounds the batch of a network with large images
+MAX_COMPILED = 6
 
 
 class Request(NamedTuple):
@@ -39,18 +39,18 @@ class Request(NamedTuple):
 
 
 def mean_of_views(rows: np.ndarray, request: Request) -> np.ndarray:
-    """A row for each photo."""
+    """A row for each image."""
     return rows.reshape(-1, request.views, *rows.shape[1:]).mean(axis=1) if request.ten_crop else rows
 
 
 class Runner:
-    """It opens its device only when it first needs it, so that photos are decoded meanwhile. Not for two threads."""
+    """It opens its device only when it first needs it, so that images are decoded meanwhile. Not for two threads."""
 
     def __init__(self, network: Network, weights: Weights, device_name: str | None) -> None:
         self.network, self._weights, self._device_name = network, weights, device_name
         self._compiled: dict[object, tuple[Slots, Inference]] = {}  # the latest used comes last
         self._inputs: dict[Request, Layer] = {}
-        self._largest_batch = LARGEST_LAYER // max(layer.shape.size for layer in network.layers.values())
+        self._max_batch_size = MAX_LAYER_VALUES // max(layer.shape.size for layer in network.layers.values())
 
     def input_of(self, request: Request) -> Layer:
         return self._inputs.get(request) or self._inputs.setdefault(request, self._find_input(request))
@@ -65,21 +65,21 @@ class Runner:
             raise ConvnetError(f"{unlike[0].label} takes a crop of '{owner.name}'; use --feature-config.")
         return owner
 
-    def batch_size_for(self, cases: int, views: int = 1) -> int:
+    def batch_size_for(self, samples: int, views: int = 1) -> int:
         """On a GPU a power of four, so that few are ever compiled; on the CPU, one that wastes little of the last."""
         is_gpu = may_use_gpus(self._device_name)
-        most = max(min(GPU_BATCH if is_gpu else CPU_BATCH, self._largest_batch) // views, 1)
+        limit = max(min(GPU_BATCH if is_gpu else CPU_BATCH, self._max_batch_size) // views, 1)
         if is_gpu:
-            return min(4 ** ceil_div((cases - 1).bit_length(), 2), most)
-        return ceil_div(cases, ceil_div(cases, most))
+            return min(4 ** ceil_div((samples - 1).bit_length(), 2), limit)
+        return ceil_div(samples, ceil_div(samples, limit))
 
     def compiled(
         self, request: Request, batch_size: int, statistics: Statistics | None = None
     ) -> tuple[Slots, Inference]:
-        """For floats or, with their `statistics`, for photos."""
+        """For floats or, with their `statistics`, for images."""
         key = request, batch_size, statistics is None
         if key not in self._compiled:
-            if len(self._compiled) >= MOST_COMPILED:
+            if len(self._compiled) >= MAX_COMPILED:
                 del self._compiled[next(iter(self._compiled))]
             with without_forks():
                 device = get_device(self._device_name)
@@ -96,7 +96,7 @@ class Runner:
         """Yields an array for each layer of each batch. A row is ordered [channel][y][x]; bytes need `statistics`."""
         slots, inference = self.compiled(request, self.batch_size_for(len(rows)), statistics)
         for first in range(0, len(rows), slots.batch_size):
-            yield _computed(slots, inference, rows[first : first + slots.batch_size], first)
+            yield _compute(slots, inference, rows[first : first + slots.batch_size], first)
 
     def on_photos(
         self,
@@ -111,22 +111,22 @@ class Runner:
         The `ranks` share the batches, and the first gets them all.
         """
         size = min(batch_size, len(paths)) if batch_size else self.batch_size_for(len(paths), request.views)
-        batches = PhotoBatches(paths, self.input_of(request), size, request.ten_crop, skip_bad, ranks)
+        batches = ImageBatches(paths, self.input_of(request), size, request.ten_crop, skip_bad, ranks)
         with contextlib.closing(batches):
             slots, inference = self.compiled(request, size * request.views, batches.statistics)
 
-            def result(turn: int, batch: PhotoBatch) -> tuple[PhotoBatch, list[np.ndarray]]:
+            def result(number: int, batch: PhotoBatch) -> tuple[PhotoBatch, list[np.ndarray]]:
                 if not batch.paths:
                     return batch, []
-                arrays = _computed(
-                    slots, inference, batch.pixels, (turn * ranks.count + ranks.index) * slots.batch_size
+                arrays = _compute(
+                    slots, inference, batch.pixels, (number * ranks.count + ranks.index) * slots.batch_size
                 )
                 return batch._replace(pixels=batch.pixels[:0]), arrays  # the first rank needs no pixels
 
             yield from ranks.in_turns(itertools.starmap(result, enumerate(batches)))
 
 
-def _computed(slots: Slots, inference: Inference, rows: np.ndarray, first: int) -> list[np.ndarray]:
+def _compute(slots: Slots, inference: Inference, rows: np.ndarray, first: int) -> list[np.ndarray]:
     with without_forks():
         slots.fill(rows)
         inference.program()

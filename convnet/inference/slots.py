@@ -10,7 +10,7 @@ from cudamat.runtime.memory import Device
 
 
 class Slots(Batches):
-    """For floats or, given each channel's mean and deviation, of a photo's bytes."""
+    """For floats or, given each channel's mean and deviation, of an image's bytes."""
 
     def __init__(
         self, device: Device, layer: Layer, batch_size: int, statistics: tuple[np.ndarray, np.ndarray] | None = None

@@ -11,7 +11,7 @@ from PIL import Image
 import convnet
 from convnet import ConvnetError
 from convnet.builder import Builder
-from convnet.inference import image_batches as photo_batches
+from convnet.inference import image_batches as image_batches
 from convnet.toronto.python_class import ConvNet
 
 SETTINGS = {"mean": [0.3, 0.4, 0.5], "std": [0.2]}
@@ -50,7 +50,7 @@ def test_every_form_of_an_image_gives_its_files_result(save, rng, device_name, s
 
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("shape", [(6, 5), (9, 8), (9, 8, 2), (9, 8, 4)])
-def test_grey_and_transparent_arrays_are_converted_as_files_are(save, rng, channels, shape):
+def test_gray_and_transparent_arrays_are_converted_as_files_are(save, rng, channels, shape):
     net, pixels = load(save, channels, mean=[0.5]), rng.integers(256, size=(2, *shape), dtype=np.uint8)
     expected = net.predict(files_of(pixels))
     for x in (pixels, list(pixels)):
@@ -67,7 +67,7 @@ def test_floats_get_no_preprocessing_and_other_integers_are_ambiguous(save, rng)
         net.predict(np.zeros((2, 7, 6, 5), np.uint8))
 
 
-def test_bytes_of_any_number_of_channels_are_normalised(save, rng):
+def test_bytes_of_any_number_of_channels_are_normalized(save, rng):
     net, pixels = load(save, 2, mean=[0.25, 0.5], std=[0.5]), rng.integers(256, size=(3, 2, 6, 5), dtype=np.uint8)
     expected = (pixels / 255 - np.reshape([0.25, 0.5], (2, 1, 1))) / 0.5
     assert_close(net.features(pixels, "input")["input"], expected)
@@ -79,7 +79,7 @@ def test_bytes_of_any_number_of_channels_are_normalised(save, rng):
 def test_a_child_can_predict_although_another_thread_was_predicting_at_the_fork(save, rng, monkeypatch):
     net, x = load(save, **SETTINGS), rng.standard_normal((1, 3, 6, 5))
     expected, is_inside, may_leave = net.predict(x), threading.Event(), threading.Event()
-    monkeypatch.setattr(photo_batches, "checked_bit_depth", lambda *_: is_inside.set() or may_leave.wait())
+    monkeypatch.setattr(image_batches, "checked_bit_depth", lambda *_: is_inside.set() or may_leave.wait())
     thread = threading.Thread(target=net.predict, args=[Image.new("RGB", (9, 9))])
     thread.start()
     try:

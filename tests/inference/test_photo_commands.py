@@ -1,4 +1,4 @@
-"""`extract`, `predict` and `layers`, on photos that need no scaling, so that their features are known exactly."""
+"""`extract`, `predict` and `layers`, on images that need no scaling, so that their features are known exactly."""
 
 import json
 import os
@@ -16,7 +16,7 @@ import convnet
 from convnet.builder import Builder
 from convnet.cli import main
 from convnet.inference import feature_files
-from convnet.inference import image_batches as photo_batches
+from convnet.inference import image_batches as image_batches
 
 SIDE, MEAN, STD = 8, [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
 
@@ -29,7 +29,7 @@ class Folder:
         net.fc("classes", x, 3, alias=["logits"], class_name=["ant", "bee", "cat"])
         self.model, self.weights, self._capsys = net.model, save(net.model), capsys
 
-    def add_photos(self, count, side=SIDE):
+    def add_images(self, count, side=SIDE):
         Path("photos").mkdir()
         self.pixels = np.random.default_rng(count).integers(256, size=(count, side, side, 3), dtype=np.uint8)
         self.paths = [f"photos/{number:04} é.png" for number in range(count)]
@@ -66,9 +66,9 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 
-def test_803_photos_at_batch_50_give_803_rows_in_order(folder, device_name, monkeypatch):
-    monkeypatch.setattr(photo_batches, "AHEAD_BYTES", 1)
-    folder.add_photos(803)
+def test_803_images_at_batch_50_give_803_rows_in_order(folder, device_name, monkeypatch):
+    monkeypatch.setattr(image_batches, "AHEAD_BYTES", 1)
+    folder.add_images(803)
     assert "803 rows" in folder.extract("--layers", "conv, logits", "--batch-size", 50, device=device_name)
     written = read()
     assert written.keys() == {"conv", "logits", "filenames"}
@@ -78,21 +78,21 @@ def test_803_photos_at_batch_50_give_803_rows_in_order(folder, device_name, monk
 
 
 def test_by_default_it_writes_what_the_head_reads_and_flags_override_the_preprocessing(folder):
-    folder.add_photos(3)
+    folder.add_images(3)
     folder.extract("--mean", "0.1")
     assert_close(read()["hidden"], folder.expected("hidden", mean=0.1))
 
 
 def test_npy_files_and_pooling(folder):
-    folder.add_photos(11)
+    folder.add_images(11)
     folder.extract("--layers", "conv,hidden", "--pool", "average", output="new/out.npy")
     assert_close(np.load("new/out.conv.npy"), folder.expected("conv").reshape(11, 4, -1).mean(axis=2))
     assert_close(np.load("new/out.hidden.npy"), folder.expected("hidden"))
     assert Path("new/out.filenames.txt").read_text("utf-8").splitlines() == folder.paths
 
 
-def test_ten_crop_averages_the_corners_the_centre_and_their_mirror_images(folder, device_name):
-    folder.add_photos(5, side=SIDE + 4)
+def test_ten_crop_averages_the_corners_the_center_and_their_mirror_images(folder, device_name):
+    folder.add_images(5, side=SIDE + 4)
     folder.extract("--ten-crop", "--resize", SIDE + 4, "--batch-size", 2, device=device_name)
     crops = [folder.pixels[:, y : y + SIDE, x : x + SIDE] for y, x in ((0, 0), (0, 4), (4, 0), (4, 4), (2, 2))]
     expected = np.mean([folder.expected("hidden", view) for crop in crops for view in (crop, crop[:, :, ::-1])], axis=0)
@@ -102,8 +102,8 @@ def test_ten_crop_averages_the_corners_the_centre_and_their_mirror_images(folder
 
 
 @pytest.mark.parametrize("output", ["out.h5", "out.npy"])
-def test_a_bad_photo_stops_the_run_or_is_recorded(folder, output):
-    folder.add_photos(9)
+def test_a_bad_image_stops_the_run_or_is_recorded(folder, output):
+    folder.add_images(9)
     folder.extract(output=output)
     before, bad = Path(output).read_bytes(), [2, 3, 6]  # a whole batch, and half of one
     for row in bad:
@@ -121,15 +121,15 @@ def test_a_bad_photo_stops_the_run_or_is_recorded(folder, output):
     assert_close(rows, np.delete(folder.expected("hidden"), bad, 0))
 
 
-def test_no_readable_photo_is_an_error(folder):
-    folder.add_photos(1)
+def test_no_readable_image_is_an_error(folder):
+    folder.add_images(1)
     Path(folder.paths[0]).write_bytes(b"")
     assert "none of the photos could be read" in folder.extract("--skip-bad", status=1)
     assert not Path("out.h5").exists()
 
 
 def test_predict_prints_the_likeliest_classes(folder):
-    folder.add_photos(2)
+    folder.add_images(2)
     powers = np.exp(folder.expected("classes"))
     chances = powers / powers.sum(axis=1, keepdims=True)
     folder.run("predict", "photos/*", "--top", 2, "--json")
@@ -148,7 +148,7 @@ def test_predict_prints_the_likeliest_classes(folder):
 
 
 def test_predict_takes_no_second_softmax(folder, save):
-    folder.add_photos(1)
+    folder.add_images(1)
     folder.model.layer[-1].activation = "SOFTMAX"
     folder.weights = save(folder.model)
     folder.run("predict", "photos", "--json")
@@ -162,13 +162,13 @@ def test_predict_takes_a_softmax_after_tied_weights(folder, save):
     x = net.fc("first", net.input("input", 3, SIDE, SIDE, preprocessing={}), 3)
     net.fc("classes", net.fc("second", x, 3, activation="logistic"), 3, tied_to="first:second")
     save(net.model)
-    folder.add_photos(1)
+    folder.add_images(1)
     folder.run("predict", "photos", "--json")
     assert sum(each["probability"] for each in json.loads(folder.out)["classes"]) == pytest.approx(1, abs=1e-5)
 
 
 def test_a_backbone_gives_its_output_and_no_classes(folder, save):
-    folder.add_photos(2)
+    folder.add_images(2)
     del folder.model.layer[2:], folder.model.edge[1:]
     folder.weights = save(folder.model)
     folder.extract()
@@ -177,7 +177,7 @@ def test_a_backbone_gives_its_output_and_no_classes(folder, save):
 
 
 def test_a_lone_score_is_a_value_until_its_class_is_named(folder, save):
-    folder.add_photos(1)
+    folder.add_images(1)
     folder.model.layer.add(name="lone", num_channels=1)
     folder.model.edge.add(source="hidden", dest="lone")
     folder.weights = save(folder.model)
@@ -192,7 +192,7 @@ def test_a_lone_score_is_a_value_until_its_class_is_named(folder, save):
 
 @pytest.mark.parametrize("activation", ["LINEAR", "LOGISTIC"])
 def test_a_regression_prints_its_values_in_order_also_once_exported(folder, save, activation):
-    folder.add_photos(2)
+    folder.add_images(2)
     folder.model.layer[-1].loss_function, folder.model.layer[-1].activation = "SQUARED_ERROR", activation
     folder.weights = save(folder.model)
     expected = folder.expected("classes")
@@ -208,7 +208,7 @@ def test_a_regression_prints_its_values_in_order_also_once_exported(folder, save
 
 
 def test_weights_keep_the_classes_of_their_run(folder):
-    folder.add_photos(1)
+    folder.add_images(1)
     Path("run.h5").write_bytes(Path("net.h5").read_bytes())
     Path("run.pbtxt").write_text(Path("net.pbtxt").read_text().replace("bee", "yak") + 'timestamp: "1"')
     assert "is 'bee', but was 'yak'" in folder.run("predict", "photos", "--weights", "run.h5", status=1)
@@ -216,8 +216,8 @@ def test_weights_keep_the_classes_of_their_run(folder):
     assert "yak" in folder.run("predict", "photos", "--weights", "run.h5")
 
 
-def test_bgr_moves_the_models_statistics_with_their_colours(folder):
-    folder.add_photos(2)
+def test_bgr_moves_the_models_statistics_with_their_colors(folder):
+    folder.add_images(2)
     folder.extract("--layers", "input", "--bgr")
     assert_close(read()["input"], folder.expected("input").reshape(2, 3, -1)[:, ::-1].reshape(2, -1))
     assert "divide both by 255" in folder.extract("--mean", "124,116,104", status=1)
@@ -225,16 +225,16 @@ def test_bgr_moves_the_models_statistics_with_their_colours(folder):
 
 
 def test_python_takes_any_paths(folder):
-    folder.add_photos(2)
+    folder.add_images(2)
     Path("photos/list.txt").write_text("0000 é.png\n0001 é.png", "utf-8")
     net = convnet.load("net.pbtxt", device="cpu")
-    for photos in ("photos/list.txt", map(Path, folder.paths), np.array(folder.paths, object)):
-        assert_close(net.predict(photos), folder.expected("classes"))
+    for images in ("photos/list.txt", map(Path, folder.paths), np.array(folder.paths, object)):
+        assert_close(net.predict(images), folder.expected("classes"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_no_half_written_file(folder, monkeypatch, number):
-    folder.add_photos(2)
+    folder.add_images(2)
     usual = signal.signal(number, signal.SIG_DFL)
     monkeypatch.setattr(feature_files._Hdf5File, "append", lambda *_: signal.raise_signal(number))
     with pytest.raises(SystemExit, match=str(128 + number)):
@@ -249,7 +249,7 @@ def test_layers_lists_names_shapes_and_preprocessing(folder):
 
 
 def test_mistakes(folder):
-    folder.add_photos(2)
+    folder.add_images(2)
     assert "Did you mean 'hidden'" in folder.extract("--layers", "hiden", status=1)
     assert "also an input" in folder.extract(output="net.h5", status=1)
     assert "ends in .h5 or .npy" in folder.extract(output=folder.paths[1], status=1)

@@ -73,7 +73,7 @@ def test_random_networks(device_name, save, tmp_path, random_model, seed, precis
     assert_layers(net.features(x, layers), expected_for(model, weights, x), TOLERANCES[precision])
 
 
-def test_any_number_of_cases_and_pooling(device_name, rng, save, monkeypatch):
+def test_any_number_of_samples_and_pooling(device_name, rng, save, monkeypatch):
     monkeypatch.setattr(runner, "GPU_BATCH", 4)
     monkeypatch.setattr(runner, "MOST_COMPILED", 2)
     weights, x = save(model := branched()), images(rng, 11)

@@ -59,7 +59,7 @@ class Study:
         net = convnet.load(model, device=device, **options)
         return net.features(self.paths if x is None else x, "input")["input"].reshape(4, -1)
 
-    def normalised(self):
+    def normalized(self):
         return ((self.pixels / 255 - [0.3, 0.4, 0.5]) / 0.25).transpose(0, 3, 1, 2).reshape(4, -1)
 
 
@@ -111,12 +111,12 @@ def test_bytes_for_a_flat_layer_are_scaled_as_its_rows_were(study, source, monke
 
 def test_bytes_get_the_stated_statistics_unless_they_are_marked(study):
     study.train(ROWS, STATED)
-    assert_close(study.streamed(), study.normalised())
+    assert_close(study.streamed(), study.normalized())
     study.project.edit("features.pbtxt", ROWS, f"{ROWS} preprocessed: true")
     assert_close(study.streamed(), study.pixels.transpose(0, 3, 1, 2).reshape(4, -1))
 
 
-def test_a_stream_that_normalises_replaces_the_stated_statistics_and_says_so(study):
+def test_a_stream_that_normalizes_replaces_the_stated_statistics_and_says_so(study):
     assert "replaces the mean, std of its preprocessing" in study.train(f"{ROWS} {PIXELWISE}", STATED)
     expected = study.streamed()
     assert_close(expected, ((study.pixels - [100.0, 110, 120]) / [50, 60, 70]).transpose(0, 3, 1, 2).reshape(4, -1))
@@ -125,7 +125,7 @@ def test_a_stream_that_normalises_replaces_the_stated_statistics_and_says_so(stu
 
 
 @pytest.mark.parametrize("layer", ["", STATED, "preprocessing {}", "preprocessing { mean: 0.5 std: 0.5 }"])
-def test_grey_levels_from_minus_one_to_one_are_recognised(study, layer):
+def test_gray_levels_from_minus_one_to_one_are_recognized(study, layer):
     study.train(ROWS, layer, stored=lambda x: x / 127.5 - 1)
     assert_close(study.predicted(), study.pixels.transpose(0, 3, 1, 2).reshape(4, -1) / 127.5 - 1)
 
@@ -135,7 +135,7 @@ def test_pretrained_weights_bring_their_preprocessing_unless_the_model_states_on
     study.train(ROWS, STATED)
     start = f'name: "tuned" pretrained_model: "{study.project.newest()}"'
     Path("tuned.pbtxt").write_text((MODEL % own).replace('name: "net"', start))
-    expected = study.pixels.transpose(0, 3, 1, 2).reshape(4, -1) / 255 if own else study.normalised()
+    expected = study.pixels.transpose(0, 3, 1, 2).reshape(4, -1) / 255 if own else study.normalized()
     assert_close(study.predicted(model="tuned.pbtxt"), expected)
     study.project.run("train", "tuned.pbtxt", "train.pbtxt")
     assert_close(study.predicted(model="tuned.pbtxt"), expected)
@@ -147,7 +147,7 @@ def test_layers_prints_what_a_run_recorded(study):
 
 
 @pytest.mark.parametrize("white", [1, 255])
-def test_plain_pixels_as_floats_are_refused_by_a_layer_that_expects_them_normalised(study, white):
+def test_plain_pixels_as_floats_are_refused_by_a_layer_that_expects_them_normalized(study, white):
     assert f"plain pixels from 0 to {white}" in study.train(ROWS, STATED, stored=lambda x: x / 255 * white, status=1)
 
 
@@ -165,15 +165,15 @@ def test_a_scale_that_cannot_be_recorded_is_asked_for(study, source, reason):
         with pytest.raises(ConvnetError, match=f"{reason}.*--mean and --std"):
             study.predicted(x)
     assert_close(study.predicted(study.streamed()), study.streamed())
-    assert_close(study.predicted(preprocessing={"mean": [0.3, 0.4, 0.5], "std": 0.25}), study.normalised())
+    assert_close(study.predicted(preprocessing={"mean": [0.3, 0.4, 0.5], "std": 0.25}), study.normalized())
 
 
 def test_a_scale_that_was_not_recorded_can_be_added_to_the_model(study):
     study.train(ROWS, stored=lambda x: x / 100 - 1)
     Path("net.pbtxt").write_text(MODEL % STATED)
-    assert_close(study.predicted(), study.normalised())
+    assert_close(study.predicted(), study.normalized())
     study.project.run("train", "net.pbtxt", "train.pbtxt", "--resume", "--max-iter", 4)
-    assert_close(study.predicted(), study.normalised())
+    assert_close(study.predicted(), study.normalized())
 
 
 def test_weights_of_unknown_origin_take_no_images(study):

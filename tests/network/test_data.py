@@ -91,7 +91,7 @@ def test_a_deviation_of_zero_counts_as_one(project, device_name):
     np.testing.assert_allclose(extracted_input(project, device_name, "normalize: true"), expected, rtol=1e-6)
 
 
-def test_larger_images_are_cut_to_the_layer_after_normalising_each_colour(project, device_name, rng):
+def test_larger_images_are_cut_to_the_layer_after_normalizing_each_color(project, device_name, rng):
     images = rng.integers(0, 256, (ROWS, 2, 9, 9), np.uint8)
     project.store(images=images.reshape(ROWS, -1), pixel_mean=[[100.0, 50.0]], pixel_std=[[2.0, 4.0]])
     expected = (images[:, :, 1:7, 2:7] - np.reshape([100, 50], (2, 1, 1))) / np.reshape([2, 4], (2, 1, 1))

@@ -17,11 +17,16 @@ def smooth(rng, height=24, width=40):
     return np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC))
 
 
-def views(path, cut=WHOLE, seed=0):
+def views(path, transform=WHOLE, seed=0):
     """Each is (height, width, bands)."""
-    pixels, problem = decode(cut, path if isinstance(path, Image.Image) else str(path), seed)
+    pixels, problem = decode(transform, path if isinstance(path, Image.Image) else str(path), seed)
     assert problem is None
-    return np.frombuffer(pixels, np.uint8).reshape(cut.views, -1, *cut.size[::-1]).transpose(0, 2, 3, 1).astype(int)
+    return (
+        np.frombuffer(pixels, np.uint8)
+        .reshape(transform.views, -1, *transform.size[::-1])
+        .transpose(0, 2, 3, 1)
+        .astype(int)
+    )
 
 
 def saved(pixels, name="photo.png", orientation=None, **options):
@@ -36,8 +41,8 @@ def png_chunk(kind, data):
     return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
 
-def write_png(name, width, height, depth, colour_type, data, chunks=b"", interlace=0):
-    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, interlace)) + chunks
+def write_png(name, width, height, depth, color_type, data, chunks=b"", interlace=0):
+    header = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, color_type, 0, 0, interlace)) + chunks
     Path(name).write_bytes(
         b"\x89PNG\r\n\x1a\n" + header + png_chunk(b"IDAT", zlib.compress(data)) + png_chunk(b"IEND", b"")
     )

@@ -46,7 +46,7 @@ def test_a_partly_filled_range_is_refused(bits, offered, extension):
     assert_array_equal(views(paths[0], WHOLE._replace(size=(8, 8), box=(8, 8), bit_depth=bits))[0, ..., 0], RAMP)
 
 
-def test_colour_files_keep_their_low_bits(rng):
+def test_color_files_keep_their_low_bits(rng):
     values = rng.integers(4096, size=(24, 40, 3)).astype(">u2")
     write_png("a.png", 40, 24, 16, 2, b"".join(b"\0" + row.tobytes() for row in values))
     tifffile.imwrite("a.tif", values)

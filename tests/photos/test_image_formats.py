@@ -25,8 +25,8 @@ JPEG_KINDS = [
 ]
 
 
-def on_white(colours, alpha):
-    return colours * (alpha / 255) + 255 - alpha
+def on_white(colors, alpha):
+    return colors * (alpha / 255) + 255 - alpha
 
 
 def encoded(pixels, kind, **options):
@@ -46,8 +46,8 @@ def test_transparent_images_are_composited_on_white(rng, name, mode):
     stored = np.asarray(image).astype(float)
     expected = np.broadcast_to(on_white(stored[..., :-1], stored[..., -1:]), (24, 40, 3))
     assert_allclose(views(saved(image, name, lossless=True))[0], expected, atol=1)
-    grey = views(name, WHOLE._replace(bands="L"))[0, ..., 0]
-    assert_allclose(grey, expected @ [0.299, 0.587, 0.114], atol=1.5)
+    gray = views(name, WHOLE._replace(bands="L"))[0, ..., 0]
+    assert_allclose(gray, expected @ [0.299, 0.587, 0.114], atol=1.5)
     assert_allclose(views(image)[0], expected, atol=1)
     assert_array_equal(image, stored)
 
@@ -55,16 +55,16 @@ def test_transparent_images_are_composited_on_white(rng, name, mode):
 @pytest.mark.parametrize(
     ("mode", "name", "key"), [("P", "a.gif", 0), ("P", "a.png", 0), ("L", "a.png", 0), ("RGB", "a.png", (0, 0, 0))]
 )
-def test_a_transparent_colour_becomes_white(rng, mode, name, key):
+def test_a_transparent_color_becomes_white(rng, mode, name, key):
     pixels = 100 * rng.integers(2, size=(24, 40), dtype=np.uint8)
     saved(Image.fromarray(pixels).convert(mode), name, transparency=key)
     assert_array_equal(views(name)[0, ..., 1], np.where(pixels, 100, 255))
 
 
 @pytest.mark.parametrize(("colour_type", "bands"), [(4, 2), (6, 4)])
-def test_alpha_of_16_bits(rng, colour_type, bands):
+def test_alpha_of_16_bits(rng, color_type, bands):
     values = rng.integers(65536, size=(24, 40, bands)).astype(">u2")
-    write_png("a.png", 40, 24, 16, colour_type, b"".join(b"\0" + row.tobytes() for row in values))
+    write_png("a.png", 40, 24, 16, color_type, b"".join(b"\0" + row.tobytes() for row in values))
     assert np.abs(views("a.png")[0] - on_white(values[..., :-1] / 257, values[..., -1:] / 257)).max() <= 1.5
 
 
@@ -73,7 +73,7 @@ def test_a_jpeg_with_all_its_pixels_is_read_however_it_ends(rng, options):
     whole = encoded(smooth(rng, 90, 120), "JPEG", **options)
     expected = Image.open(io.BytesIO(whole))
     for ending in (END, b"", b"\xff", bytes(500), bytes(500) + END, b"\0\0trailer\xff\x12", END + b"more", whole):
-        assert_array_equal(read_whole(written(whole[:-2] + ending), is_grey=False), expected)
+        assert_array_equal(read_whole(written(whole[:-2] + ending), is_gray=False), expected)
 
 
 @pytest.mark.parametrize("optimize", [False, True])
@@ -82,7 +82,7 @@ def test_a_jpeg_that_ends_in_flat_blocks_needs_no_end_marker(rng, optimize):
     for _ in range(60):
         pixels[:24, :40] = smooth(rng)
         whole = encoded(pixels, "JPEG", optimize=optimize)
-        assert_array_equal(read_whole(written(whole[:-2]), is_grey=False), Image.open(io.BytesIO(whole)))
+        assert_array_equal(read_whole(written(whole[:-2]), is_gray=False), Image.open(io.BytesIO(whole)))
         last_bytes.add(whole[-3])
     assert 0 in last_bytes
 
@@ -91,8 +91,8 @@ def test_a_jpeg_that_ends_in_flat_blocks_needs_no_end_marker(rng, optimize):
 def test_a_jpeg_with_missing_data_is_refused(rng, options):
     whole = encoded(rng.integers(256, size=(90, 120, 3), dtype=np.uint8), "JPEG", **options)
     starts = [at for at in range(len(whole)) if whole.startswith(b"\xff\xda", at)]
-    for cut in [*starts[1:], *rng.integers(starts[0], len(whole) - 200, 12)]:
-        kept = whole[:cut]
+    for transform in [*starts[1:], *rng.integers(starts[0], len(whole) - 200, 12)]:
+        kept = whole[:transform]
         for data in (kept, kept + END, kept.ljust(len(whole), b"\0"), kept.ljust(len(whole) - 2, b"\0") + END):
             assert "it is damaged" in problem_with(written(data))
 
@@ -105,7 +105,7 @@ def test_a_jpeg_with_a_hole_is_refused_but_flat_areas_are_not(rng):
 
 
 def test_a_lossless_jpeg_is_read_at_any_scale_but_only_whole(rng):
-    """Each sample is predicted from its left neighbour. The code 0 adds nothing, and the code 10 1 adds one."""
+    """Each sample is predicted from its left neighbor. The code 0 adds nothing, and the code 10 1 adds one."""
     steps = rng.integers(2, size=(64, 64))
     steps[:, 0] = 0
     bits = "".join("101" if step else "0" for step in steps.ravel())
@@ -114,7 +114,7 @@ def test_a_lossless_jpeg_is_read_at_any_scale_but_only_whole(rng):
     table = b"\xff\xc4\0\x15\0" + bytes([1, 1, *[0] * 14, 0, 1])
     whole = b"\xff\xd8" + frame + table + scan + int(bits, 2).to_bytes(len(bits) // 8) + END
     expected, small = (128 + steps.cumsum(axis=1)).astype(np.uint8), Cut((4, 4), (4, 4))
-    assert_array_equal(read_whole(written(whole), is_grey=True), expected)
+    assert_array_equal(read_whole(written(whole), is_gray=True), expected)
     assert_array_equal(views("a.jpg", small), views(saved(expected), small))
     for data in (whole[:500], whole[:500] + END):
         assert "data is missing" in problem_with(written(data))
@@ -124,7 +124,7 @@ def test_an_arithmetic_coded_jpeg_needs_its_end_marker():
     """Arithmetic coding leaves out final zeros, so a scan without data is valid."""
     header = encoded(np.zeros((8, 8), np.uint8), "JPEG").replace(b"\xff\xc0", b"\xff\xc9")
     header = header[: header.index(b"\xff\xda") + 10]
-    assert read_whole(written(header + END), is_grey=True).size == (8, 8)
+    assert read_whole(written(header + END), is_gray=True).size == (8, 8)
     assert "data is missing" in problem_with(written(header + bytes(500)))
 
 
@@ -141,25 +141,25 @@ def test_a_png_with_large_metadata_is_read_and_turned_upright(rng, kind):
 
 
 @pytest.mark.parametrize(("depth", "colour_type", "row"), [(8, 2, 120), (8, 0, 40), (16, 0, 80), (1, 0, 5), (8, 3, 40)])
-def test_a_png_whose_data_ends_early_is_refused(rng, depth, colour_type, row):
+def test_a_png_whose_data_ends_early_is_refused(rng, depth, color_type, row):
     data = b"".join(b"\0" + rng.bytes(row) for _ in range(24))
-    palette = png_chunk(b"PLTE", rng.bytes(768)) * (colour_type == 3)
-    write_png("a.png", 40, 24, depth, colour_type, data, palette)
+    palette = png_chunk(b"PLTE", rng.bytes(768)) * (color_type == 3)
+    write_png("a.png", 40, 24, depth, color_type, data, palette)
     assert_array_equal(views(written(Path("a.png").read_bytes()[:-12], "no end.png")), views("a.png"))
-    write_png("a.png", 40, 24, depth, colour_type, data[: -row - 1], palette)
+    write_png("a.png", 40, 24, depth, color_type, data[: -row - 1], palette)
     assert "data is missing" in problem_with("a.png")
 
 
-def test_a_png_of_any_flat_colour_is_read():
+def test_a_png_of_any_flat_color_is_read():
     for value in range(256):
         write_png("a.png", 2, 2, 8, 0, bytes([0, value, value]) * 2)
-        assert read_whole("a.png", is_grey=True).tobytes() == bytes([value] * 4)
+        assert read_whole("a.png", is_gray=True).tobytes() == bytes([value] * 4)
 
 
 def test_an_interlaced_png_needs_all_its_passes():
     passes = bytes([0, 10, 0, 20, 0, 30, 40])
     write_png("a.png", 2, 2, 8, 0, passes, interlace=1)
-    assert read_whole("a.png", is_grey=True).tobytes() == bytes([10, 20, 30, 40])
+    assert read_whole("a.png", is_gray=True).tobytes() == bytes([10, 20, 30, 40])
     write_png("a.png", 2, 2, 8, 0, passes[:4], interlace=1)
     assert "data is missing" in problem_with("a.png")
 

@@ -13,11 +13,11 @@ import pytest
 from PIL import Image
 
 from convnet.data.images import decoders
-from convnet.data.images.decoders import FEWEST_FOR_PROCESSES, Decoders
+from convnet.data.images.decoders import MIN_IMAGES_FOR_PROCESSES, Decoders
 from convnet.data.images.transform import Cut
 from convnet.support.errors import ConvnetError
 
-CUT = Cut((4, 3), (4, 3))
+TRANSFORM = Cut((4, 3), (4, 3))
 CRASHING_WORKER = """
 import os
 from convnet.data.images import worker
@@ -37,7 +37,7 @@ sys.stdin.read()
 
 
 @pytest.fixture
-def photos(monkeypatch):
+def images(monkeypatch):
     """Each is as bright as its number."""
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     for number in range(50):
@@ -46,8 +46,8 @@ def photos(monkeypatch):
 
 
 @pytest.fixture
-def pool(photos):
-    pool = Decoders(CUT, FEWEST_FOR_PROCESSES)
+def pool(images):
+    pool = Decoders(TRANSFORM, MIN_IMAGES_FOR_PROCESSES)
     yield pool
     pool.close()
 
@@ -59,14 +59,14 @@ def is_running(pid):
         return False
 
 
-@pytest.mark.parametrize("count", [1, FEWEST_FOR_PROCESSES])
+@pytest.mark.parametrize("count", [1, MIN_IMAGES_FOR_PROCESSES])
 @pytest.mark.parametrize("ten_crop", [False, True])
-def test_rows_keep_their_order_and_bad_photos_their_place(photos, count, ten_crop):
+def test_rows_keep_their_order_and_bad_images_their_place(images, count, ten_crop):
     Path("17.png").write_text("no photo")
     os.rename("3.png", odd := os.fsdecode(b"caf\xe9 \n-3.png"))
-    photos[3] = odd, 0
-    pool = Decoders(CUT._replace(ten_crop=ten_crop), count)
-    pending = [pool.submit(photos[first:end]) for first, end in ((0, 41), (41, 41), (41, 50))]
+    images[3] = odd, 0
+    pool = Decoders(TRANSFORM._replace(ten_crop=ten_crop), count)
+    pending = [pool.submit(images[first:end]) for first, end in ((0, 41), (41, 41), (41, 50))]
     pixels, problems = zip(*(batch.result() for batch in pending), strict=True)
     pool.close()
     expected = np.where(np.arange(50) == 17, 0, np.arange(50)).repeat(10 if ten_crop else 1)
@@ -74,45 +74,45 @@ def test_rows_keep_their_order_and_bad_photos_their_place(photos, count, ten_cro
     assert [list(batch) for batch in problems] == [[17], [], []]
 
 
-def test_memory_serves_again_only_when_no_view_of_it_is_left(pool, photos):
-    kept = [pool.submit(photos[number : number + 2]).result()[0][1, :5] for number in range(20)]
+def test_memory_serves_again_only_when_no_view_of_it_is_left(pool, images):
+    kept = [pool.submit(images[number : number + 2]).result()[0][1, :5] for number in range(20)]
     assert [view[0] for view in kept] == list(range(1, 21))
-    assert len({pool.submit(photos[:2]).result()[0].ctypes.data for _ in range(40)}) < 8
+    assert len({pool.submit(images[:2]).result()[0].ctypes.data for _ in range(40)}) < 8
 
 
-def test_a_photo_that_crashes_its_decoder_is_the_only_one_lost(photos, monkeypatch):
+def test_a_image_that_crashes_its_decoder_is_the_only_one_lost(images, monkeypatch):
     monkeypatch.setattr(decoders._Worker, "command", staticmethod(lambda: [sys.executable, "-c", CRASHING_WORKER]))
-    pool = Decoders(CUT, FEWEST_FOR_PROCESSES)
-    pixels, problems = pool.submit(photos).result()
+    pool = Decoders(TRANSFORM, MIN_IMAGES_FOR_PROCESSES)
+    pixels, problems = pool.submit(images).result()
     pool.close()
     assert problems == {7: "its decoder crashed, or ran out of memory"}
     assert pixels[:, 0].tolist() == [number * (number != 7) for number in range(50)]
 
 
-def test_workers_that_are_killed_are_replaced_and_no_photo_is_blamed(pool, photos):
+def test_workers_that_are_killed_are_replaced_and_no_image_is_blamed(pool, images):
     all_started = threading.Barrier(3)
     list(pool._threads.map(lambda _: (pool._own_worker(), all_started.wait(60)), range(3)))
     for worker in pool._workers.values():
         worker._process.kill()
     for number in range(9):
-        pixels, problems = pool.submit([photos[number]]).result()
+        pixels, problems = pool.submit([images[number]]).result()
         assert not problems and pixels[0, 0] == number
 
 
 @pytest.mark.parametrize("command", [["/no/such/python"], [sys.executable, "-c", "raise SystemExit(1)"]])
-def test_a_worker_that_cannot_start_is_an_error(photos, monkeypatch, command):
+def test_a_worker_that_cannot_start_is_an_error(images, monkeypatch, command):
     monkeypatch.setattr(decoders._Worker, "command", staticmethod(lambda: command))
-    pool = Decoders(CUT, FEWEST_FOR_PROCESSES)
+    pool = Decoders(TRANSFORM, MIN_IMAGES_FOR_PROCESSES)
     with pytest.raises(ConvnetError, match="cannot start"):
-        pool.submit(photos).result()
+        pool.submit(images).result()
     pool.close()
 
 
 @pytest.mark.parametrize("has_begun", [False, True])
-def test_closing_abandons_the_work_and_ends_every_process(pool, photos, has_begun):
+def test_closing_abandons_the_work_and_ends_every_process(pool, images, has_begun):
     if has_begun:
-        pool.submit(photos).result()
-    pool.submit(photos * 200)
+        pool.submit(images).result()
+    pool.submit(images * 200)
     pool.close()
     assert all(worker._process.returncode is not None for worker in pool._workers.values())
     assert pool._workers or not has_begun
@@ -120,7 +120,7 @@ def test_closing_abandons_the_work_and_ends_every_process(pool, photos, has_begu
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_workers_end_with_a_parent_that_never_closed_them(photos, number):
+def test_workers_end_with_a_parent_that_never_closed_them(images, number):
     pipe = subprocess.PIPE
     with subprocess.Popen([sys.executable, "-c", PARENT], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as parent:
         workers = [int(word) for word in parent.stdout.readline().split()]

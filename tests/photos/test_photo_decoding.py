@@ -1,4 +1,4 @@
-"""From a file to a layer's bytes, against NumPy and against scaling the whole photo before cutting it."""
+"""From a file to a layer's bytes, against NumPy and against scaling the whole image before cutting it."""
 
 import os
 from pathlib import Path
@@ -8,9 +8,8 @@ import pytest
 from image_kit import WHOLE, problem_with, saved, smooth, views, write_png
 from PIL import Image
 
-from convnet.data.images import transform
 from convnet.data.images.decoding import looks_like_photo
-from convnet.data.images.transform import Cut
+from convnet.data.images.transform import Cut, _read
 
 STORED_AS = {  # from an upright (height, width, bands) array, by EXIF's orientation
     1: lambda x: x,
@@ -36,19 +35,19 @@ EXACT_JPEG = {"quality": 100, "subsampling": 0}
         ("a.tif", {"compression": "tiff_lzw"}),
     ],
 )
-def test_photos_are_turned_upright(rng, name, options, orientation):
+def test_images_are_turned_upright(rng, name, options, orientation):
     upright = smooth(rng)
     (view,) = views(saved(STORED_AS[orientation](upright), name, orientation, **options))
     assert np.abs(view - upright).max() <= 4 * (name == "a.jpg")
 
 
 @pytest.mark.parametrize("orientation", [0, 9, 65535])
-def test_an_unknown_orientation_leaves_a_photo_as_stored(rng, orientation):
+def test_an_unknown_orientation_leaves_a_image_as_stored(rng, orientation):
     pixels = smooth(rng)
     np.testing.assert_array_equal(views(saved(pixels, orientation=orientation))[0], pixels)
 
 
-def test_damaged_metadata_does_not_lose_the_photo(rng, recwarn):
+def test_damaged_metadata_does_not_lose_the_image(rng, recwarn):
     pixels = smooth(rng)
     (view,) = views(saved(pixels, "a.jpg", exif=b"Exif\0\0II*\0\xff\xff\xff\x7f", **EXACT_JPEG))
     assert np.abs(view - pixels).max() <= 4
@@ -58,10 +57,10 @@ def test_damaged_metadata_does_not_lose_the_photo(rng, recwarn):
 def test_a_large_jpeg_is_decoded_at_a_fraction_without_shifting(orientation):
     y, x = np.mgrid[:321, :401]
     upright = np.stack([127 + 120 * np.sin(x / 17), 127 + 120 * np.sin(y / 17), x / 2], 2).astype(np.uint8)
-    cut = Cut((9, 8), (10, 9), "STRETCH")
+    transform = Cut((9, 8), (10, 9), "STRETCH")
     name = saved(STORED_AS[orientation](upright), "a.jpg", orientation, **EXACT_JPEG)
-    assert sorted(transform._read(name, cut).pixels.size) == [41, 51]
-    assert np.abs(views(name, cut) - views(saved(upright), cut))[0, 1:-1, 1:-1].max() <= 3
+    assert sorted(_read(name, transform).pixels.size) == [41, 51]
+    assert np.abs(views(name, transform) - views(saved(upright), transform))[0, 1:-1, 1:-1].max() <= 3
 
 
 @pytest.mark.parametrize(
@@ -81,14 +80,14 @@ def test_a_large_jpeg_is_decoded_at_a_fraction_without_shifting(orientation):
     ],
 )
 def test_modes_and_formats(rng, mode, name, options, tolerance):
-    photo = Image.fromarray(smooth(rng)).convert(mode)
-    expected = np.asarray(photo.convert("RGB"))
-    assert np.abs(views(saved(photo, name, **options))[0] - expected).max() <= tolerance
+    image = Image.fromarray(smooth(rng)).convert(mode)
+    expected = np.asarray(image.convert("RGB"))
+    assert np.abs(views(saved(image, name, **options))[0] - expected).max() <= tolerance
     assert looks_like_photo(name)
 
 
 @pytest.mark.parametrize(("name", "order"), [("a.png", "<"), ("a.tif", "<"), ("a.tif", ">"), ("a.pgm", ">")])
-def test_grey_of_16_bits_is_scaled_and_not_clipped(rng, name, order):
+def test_gray_of_16_bits_is_scaled_and_not_clipped(rng, name, order):
     values = rng.integers(65536, size=(24, 40)).astype(f"{order}u2")
     if name == "a.pgm":
         Path(name).write_bytes(b"P5 40 24 65535\n" + values.tobytes())
@@ -97,7 +96,7 @@ def test_grey_of_16_bits_is_scaled_and_not_clipped(rng, name, order):
     np.testing.assert_array_equal(views(name)[0], np.round(values / 257)[..., None].repeat(3, 2))
 
 
-def test_colour_of_16_bits(rng):
+def test_color_of_16_bits(rng):
     values = rng.integers(65536, size=(24, 40, 3)).astype(">u2")
     write_png("a.png", 40, 24, 16, 2, b"".join(b"\0" + row.tobytes() for row in values))
     assert np.abs(views("a.png")[0] - values / 257).max() <= 1
@@ -110,7 +109,7 @@ def test_an_animation_gives_its_first_frame(rng):
     )
 
 
-def test_bands_may_be_reversed_or_grey(rng):
+def test_bands_may_be_reversed_or_gray(rng):
     name = saved(pixels := smooth(rng))
     np.testing.assert_array_equal(views(name, WHOLE._replace(bands="BGR"))[0], pixels[..., ::-1])
     assert np.abs(views(name, WHOLE._replace(bands="L"))[0, ..., 0] - pixels @ [0.299, 0.587, 0.114]).max() < 0.6
@@ -118,28 +117,28 @@ def test_bands_may_be_reversed_or_grey(rng):
 
 @pytest.mark.parametrize("interpolation", ["BILINEAR", "BICUBIC", "LANCZOS"])
 @pytest.mark.parametrize("shape", [(37, 50), (91, 33), (19, 19), (5, 9), (1, 1), (2, 300)])
-def test_ten_crops_are_those_of_the_scaled_photo(rng, shape, interpolation):
-    photo = Image.fromarray(rng.integers(256, size=(*shape, 3), dtype=np.uint8))
+def test_ten_crops_are_those_of_the_scaled_image(rng, shape, interpolation):
+    image = Image.fromarray(rng.integers(256, size=(*shape, 3), dtype=np.uint8))
     height, width = (int(19 * side / min(shape)) for side in shape)
-    narrow = photo.resize((width, photo.height), Image.Resampling[interpolation])
+    narrow = image.resize((width, image.height), Image.Resampling[interpolation])
     scaled = np.asarray(narrow.resize((width, height), Image.Resampling[interpolation]))
     places = [(round((height - 16) / 2), round((width - 16) / 2))]
     places += [(top, left) for top in (0, height - 16) for left in (0, width - 16)]
     crops = np.stack([scaled[top : top + 16, left : left + 16] for top, left in places])
-    cut = Cut((16, 16), (19, 19), "CROP", interpolation)
-    ten = views(saved(photo), cut._replace(ten_crop=True))
+    transform = Cut((16, 16), (19, 19), "CROP", interpolation)
+    ten = views(saved(image), transform._replace(ten_crop=True))
     errors = np.abs(ten - np.concatenate([crops, crops[:, :, ::-1]]))
     assert errors.max() <= 2 and errors.mean() < 0.1
-    np.testing.assert_array_equal(views("photo.png", cut)[0], ten[0])
+    np.testing.assert_array_equal(views("photo.png", transform)[0], ten[0])
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize(("shape", "rows", "columns"), [((10, 40), (5, 10), (0, 20)), ((32, 8), (0, 16), (8, 12))])
-def test_a_letterbox_is_grey_round_the_whole_photo(mode, shape, rows, columns):
+def test_a_letterbox_is_gray_round_the_whole_image(mode, shape, rows, columns):
     expected = np.full((16, 20, 3), 128)
     expected[slice(*rows), slice(*columns)] = 7
-    photo = Image.fromarray(np.full(shape, 7, np.uint8)).convert(mode)
-    ten = views(saved(photo), Cut((20, 16), (20, 16), "LETTERBOX", ten_crop=True))
+    image = Image.fromarray(np.full(shape, 7, np.uint8)).convert(mode)
+    ten = views(saved(image), Cut((20, 16), (20, 16), "LETTERBOX", ten_crop=True))
     np.testing.assert_array_equal(ten, [expected] * 10)
 
 
@@ -156,9 +155,9 @@ def test_corner_bilinear_aligns_the_corners(rng, size):
 
 def test_random_parts_follow_their_seed_and_cover_the_range():
     y, x = np.mgrid[:200, :250]
-    name, cut = saved(np.stack([x, y, x], 2).astype(np.uint8)), Cut((50, 50), (50, 50), least_area=0.25)
-    parts = np.stack([views(name, cut, seed)[0] for seed in range(200)])
-    np.testing.assert_array_equal(views(name, cut, 7)[0], parts[7])
+    name, transform = saved(np.stack([x, y, x], 2).astype(np.uint8)), Cut((50, 50), (50, 50), min_area=0.25)
+    parts = np.stack([views(name, transform, seed)[0] for seed in range(200)])
+    np.testing.assert_array_equal(views(name, transform, 7)[0], parts[7])
     across, down = (np.ptp(parts[..., band], axis=(1, 2)) * 50 / 49 for band in (0, 1))
     areas, ratios = across * down / x.size, across / down
     assert 0.24 < areas.min() < 0.28 and 0.85 < areas.max() < 1.01
@@ -166,10 +165,10 @@ def test_random_parts_follow_their_seed_and_cover_the_range():
     assert parts[..., 0].min() < 5 and parts[..., 0].max() > 244
 
 
-def test_a_thin_photo_gives_its_centre_instead_of_a_random_part():
+def test_a_thin_image_gives_its_center_instead_of_a_random_part():
     pixels = np.zeros((6, 900), np.uint8)
     pixels[:, 440:460] = 200
-    assert (views(saved(pixels), Cut((8, 8), (8, 8), least_area=0.5)) == 200).all()
+    assert (views(saved(pixels), Cut((8, 8), (8, 8), min_area=0.5)) == 200).all()
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif", "a.gif", "a.bmp", "a.ppm", "a.jp2"])
@@ -181,7 +180,7 @@ def test_truncated_files_are_refused(rng, name, share):
     assert "it is damaged" in problem_with(name)
 
 
-def test_what_is_no_photo_is_explained():
+def test_what_is_no_image_is_explained():
     Path("empty.jpg").touch()
     Path("page.jpg").write_text("<html>Not found</html>")
     Path("program.jpg").write_text("%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")
@@ -214,10 +213,10 @@ def test_a_pillow_without_avif_reads_the_rest_and_says_what_it_has(rng, monkeypa
 
 
 @pytest.mark.parametrize("interpolation", ["BILINEAR", "BICUBIC"])
-def test_real_photos_match_torchvision(shared, interpolation):
+def test_real_images_match_torchvision(shared, interpolation):
     transforms = pytest.importorskip("torchvision.transforms")
-    resize, cut = transforms.Resize(235, transforms.InterpolationMode[interpolation]), Cut((224, 224), (235, 235))
+    resize, transform = transforms.Resize(235, transforms.InterpolationMode[interpolation]), Cut((224, 224), (235, 235))
     for path in sorted((shared / "data" / "imagenet-sample").glob("*.jpg"))[::4]:
         expected = np.asarray(transforms.CenterCrop(224)(resize(Image.open(path).convert("RGB"))))
-        errors = np.abs(views(path, cut._replace(interpolation=interpolation))[0] - expected)
+        errors = np.abs(views(path, transform._replace(interpolation=interpolation))[0] - expected)
         assert errors.max() <= 2 and errors.mean() < 0.05, path

@@ -1,4 +1,4 @@
-"""Finding photos in folders, by patterns and in lists, and numbering their classes."""
+"""Finding images in folders, by patterns and in lists, and numbering their classes."""
 
 import os
 from pathlib import Path
@@ -24,7 +24,7 @@ def listed(text, name="list.txt", encoding="utf-8"):
     return name
 
 
-def test_a_folder_gives_its_photos_in_order_and_names_what_it_skips(capsys):
+def test_a_folder_gives_its_images_in_order_and_names_what_it_skips(capsys):
     Path("pets/notes.txt").write_text("no photo")
     Path("pets/cat/empty.jpg").touch()
     os.mkfifo("pets/pipe")
@@ -42,7 +42,7 @@ def test_inputs_keep_their_order_and_their_repeats():
 
 
 @pytest.mark.parametrize(("name", "message"), [("pest", "no file or folder matches"), ("empty", "holds no photos")])
-def test_an_input_without_photos_is_an_error(name, message):
+def test_an_input_without_images_is_an_error(name, message):
     os.mkdir("empty")
     with pytest.raises(ConvnetError, match=message):
         find_photos(["pets", name])
@@ -58,7 +58,7 @@ def test_class_folders_may_be_nested_or_linked():
     assert found.indices(found.classes, 2) == [0, 0, 1, 1]
 
 
-def test_a_photo_outside_the_class_folders_is_an_error():
+def test_a_image_outside_the_class_folders_is_an_error():
     with pytest.raises(ConvnetError, match=r"pets/cat/0\.jpeg has no class"):
         find_labelled("pets/cat")
 
@@ -80,7 +80,7 @@ def test_lists_as_people_save_them(heading, line, encoding):
     assert find_photos(["list.txt"]) == PHOTOS
 
 
-def test_a_lists_paths_may_start_at_its_folder_and_a_missing_photo_keeps_its_place():
+def test_a_lists_paths_may_start_at_its_folder_and_a_missing_image_keeps_its_place():
     name = listed("cat\\0.jpeg\ncat/lost one.jpg\n" + os.path.abspath(PHOTOS[0]), "pets/all")
     assert find_photos([name]) == [PHOTOS[2], "cat/lost one.jpg", os.path.abspath(PHOTOS[0])]
 

@@ -1,4 +1,4 @@
-"""`convnet train` on folders and lists of photos."""
+"""`convnet train` on folders and lists of images."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from project import assert_same, read, without_record
 
 from convnet.cli import main
 from convnet.data.images import decoders
-from convnet.data.images.rows import PhotoRows, usual_batch_size
+from convnet.data.images.rows import ImageRows, usual_batch_size
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
 
@@ -31,7 +31,7 @@ CLASSES = {"blue": 2, "green": 1, "red": 0}
 
 @pytest.fixture(autouse=True)
 def folders(project, rng):
-    """Each class is brighter in its band. The validation photos need no scaling, and some are in the wrong class."""
+    """Each class is brighter in its band. The validation images need no scaling, and some are in the wrong class."""
     Path("net.pbtxt").write_text(MODEL)
     for split, count, shape in (("train", 15, (20, 27, 3)), ("valid", 7, (6, 10, 3))):
         for name, band in CLASSES.items():
@@ -65,19 +65,19 @@ def last_validation(printed):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The rows and pixels of each chunk of training photos, by its number."""
-    chunks, usual = {}, PhotoRows.decode
+    """The rows and pixels of each chunk of training images, by its number."""
+    chunks, usual = {}, ImageRows.decode
 
     def decode(self, rows, turn):
         pixels, skipped = usual(self, rows, turn)
         chunks[turn.number] = rows, pixels.copy()
         return pixels, skipped
 
-    monkeypatch.setattr(PhotoRows, "decode", decode)
+    monkeypatch.setattr(ImageRows, "decode", decode)
     return chunks
 
 
-def test_it_learns_and_scores_each_validation_photo_once(project, device_name):
+def test_it_learns_and_scores_each_validation_image_once(project, device_name):
     printed = train(project, "train", "valid", device=device_name)
     assert "Training on 45 photos, in batches of 8." in printed and "warning" not in printed
     assert last_validation(printed) == pytest.approx(scores_by_hand(project, [*Path("valid").glob("*/*")]), abs=0.006)
@@ -86,7 +86,7 @@ def test_it_learns_and_scores_each_validation_photo_once(project, device_name):
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 20, 45])
-def test_validation_in_many_chunks_leaves_out_bad_photos(project, monkeypatch, batch_size):
+def test_validation_in_many_chunks_leaves_out_bad_images(project, monkeypatch, batch_size):
     monkeypatch.setattr("convnet.data.device.chunking.DECODED_ROWS", 3)
     good = [*Path("valid").glob("*/*")]
     for number in range(7):
@@ -96,7 +96,7 @@ def test_validation_in_many_chunks_leaves_out_bad_photos(project, monkeypatch, b
     assert printed.count("skipped valid/green/03.png: it is empty") == 1
 
 
-def test_each_epoch_has_every_photo_once_in_a_new_order_with_new_crops(project, decoded):
+def test_each_epoch_has_every_image_once_in_a_new_order_with_new_crops(project, decoded):
     train(project, "train")
     rows, pixels = (np.concatenate([decoded[turn][part] for turn in range(6)]) for part in (0, 1))
     epochs = rows[:225].reshape(5, 45)
@@ -104,8 +104,8 @@ def test_each_epoch_has_every_photo_once_in_a_new_order_with_new_crops(project, 
     assert len({tuple(epoch) for epoch in epochs}) == 5
     assert len(np.unique(pixels, axis=0)) == len(pixels)
     assert min(Counter(rows[:24] // 15).values()) > 2
-    (photos, _) = saved_model(project).train_dataset.data_config
-    assert photos.random_resized_crop and not photos.can_flip
+    (images, _) = saved_model(project).train_dataset.data_config
+    assert images.random_resized_crop and not images.can_flip
 
 
 def test_a_folder_is_augmented_as_init_writes_and_the_run_says_how(project):
@@ -159,7 +159,7 @@ def test_validation_with_fewer_classes_is_numbered_as_training_is(project):
     assert last_validation(printed) == pytest.approx(scores_by_hand(project, [*Path("valid").glob("*/*")]), abs=0.006)
 
 
-def test_a_models_own_settings_for_photos_are_kept(project, decoded):
+def test_a_models_own_settings_for_images_are_kept(project, decoded):
     streams = [
         f'data_config {{ layer_name: "{name}" data_type: PHOTOS file_pattern: "x" }}' for name in ("input", "output")
     ]
@@ -180,10 +180,12 @@ def test_a_data_config_may_have_a_lists_ending(project):
     assert saved_model(project).train_dataset.batch_size == 4
 
 
-def test_a_bad_photo_stops_the_run_and_its_processes_unless_it_is_skipped(project, monkeypatch):
+def test_a_bad_image_stops_the_run_and_its_processes_unless_it_is_skipped(project, monkeypatch):
     workers, start = [], decoders._Worker.__init__
     monkeypatch.setattr(decoders, "FEWEST_FOR_PROCESSES", 1)
-    monkeypatch.setattr(decoders._Worker, "__init__", lambda self, cut: start(self, cut) or workers.append(self))
+    monkeypatch.setattr(
+        decoders._Worker, "__init__", lambda self, transform: start(self, transform) or workers.append(self)
+    )
     Path("train/red/3.png").write_bytes(Path("train/red/3.png").read_bytes()[:99])
     assert re.search(r"error: cannot read train/red/3.png: .* --skip-bad", train(project, "train", "valid", status=1))
     assert workers and all(worker._process.returncode is not None for worker in workers)

@@ -13,14 +13,14 @@ def test_any_part_to_any_size(rng, mode, interpolation):
     for _ in range(60):
         (width, height), size = rng.integers(1, 70, (2, 2)).tolist()
         values = rng.choice([0, 255, *rng.integers(256, size=2)], (height, width, 3))  # extremes overshoot
-        photo = Image.fromarray(values.astype(np.uint8)).convert(mode)
+        image = Image.fromarray(values.astype(np.uint8)).convert(mode)
         # In eighths, which Pillow's float32 box holds exactly.
-        (left, right), (top, bottom) = (np.sort(rng.choice(8 * n + 1, 2, replace=False)) / 8 for n in photo.size)
+        (left, right), (top, bottom) = (np.sort(rng.choice(8 * n + 1, 2, replace=False)) / 8 for n in image.size)
         box = left, top, right, bottom
-        pixels = photo.tobytes("raw", "RGBX" if mode == "RGB" else "L")
-        rows = photo.resize((size[0], height), Image.Resampling[interpolation], (left, 0, right, height))
+        pixels = image.tobytes("raw", "RGBX" if mode == "RGB" else "L")
+        rows = image.resize((size[0], height), Image.Resampling[interpolation], (left, 0, right, height))
         expected = rows.resize(size, Image.Resampling[interpolation], (0, top, size[0], bottom))
-        planes = resampling.scale(pixels, photo.size, box, size, interpolation)
+        planes = resampling.scale(pixels, image.size, box, size, interpolation)
         assert planes == b"".join(plane.tobytes() for plane in expected.split())
 
 

@@ -72,12 +72,12 @@ def test_the_photometric_interpretation(rng, dtype):
     assert_array_equal(views("a.tif")[0, ..., 2], pixels[..., 0])
     tifffile.imwrite("a.tif", np.dstack([~values, 0 * alpha]), photometric="separated")
     assert_array_equal(views("a.tif")[0], pixels)
-    for extra, colours, expected in (
+    for extra, colors, expected in (
         ("unspecified", values, pixels),
         ("unassalpha", values, pixels / 5 + 204),
         ("assocalpha", values // 5, pixels / 5 + 204),
     ):
-        tifffile.imwrite("a.tif", np.dstack([colours, alpha]), photometric="rgb", extrasamples=[extra])
+        tifffile.imwrite("a.tif", np.dstack([colors, alpha]), photometric="rgb", extrasamples=[extra])
         assert_allclose(views("a.tif")[0], expected, atol=1.5)
 
 
@@ -156,5 +156,5 @@ def test_uncompressed_strips_are_read_despite_wrong_sizes(rng, dtype, counts):
 
 
 def test_an_uncompressed_file_has_no_predictor(rng):
-    grey = smooth(rng)[..., 0]
-    assert_array_equal(views(write_strips([grey.tobytes()], {BITS: 8, PREDICTOR: 2}))[0, ..., 0], grey)
+    gray = smooth(rng)[..., 0]
+    assert_array_equal(views(write_strips([gray.tobytes()], {BITS: 8, PREDICTOR: 2}))[0, ..., 0], gray)

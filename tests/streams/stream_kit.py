@@ -8,7 +8,7 @@ from PIL import Image
 
 from convnet.cli import main
 from convnet.data.dataset import Dataset
-from convnet.data.rows import Turn
+from convnet.data.rows import Chunk
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
@@ -35,10 +35,10 @@ def open_streams(shape, text, **model):
     return Dataset(network, config, layers, may_skip=True)
 
 
-def rows_of(shape, kind, file, fields="", turn=0, **model):
+def rows_of(shape, kind, file, fields="", chunk=0, **model):
     """All of them, in the layer's shape."""
     dataset = open_streams(shape, stream(kind, file, fields), **model)
-    (values,) = dataset.read(np.arange(dataset.rows), Turn(turn))
+    (values,) = dataset.read(np.arange(dataset.rows), Chunk(chunk))
     dataset.close()
     return values.reshape(-1, *shape)
 
@@ -52,7 +52,7 @@ def extract_input(streams, device="cpu"):
 
 
 def save_images(rng, sizes, name="images.txt"):
-    """Sizes are (height, width). Returns them ordered [colour][y][x]."""
+    """Sizes are (height, width). Returns them ordered [color][y][x]."""
     images = [rng.integers(256, size=(3, *size), dtype=np.uint8) for size in sizes]
     for number, image in enumerate(images):
         Image.fromarray(image.transpose(1, 2, 0)).save(f"{number}.png")
@@ -80,6 +80,6 @@ def cover(image, height, width):
     return resize(image, int(down * width / across + 1e-9), width)
 
 
-def centre(image, height, width):
+def center(image, height, width):
     top, left = (image.shape[1] - height) // 2, (image.shape[2] - width) // 2
     return image[:, top : top + height, left : left + width]

@@ -11,13 +11,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from project import assert_same, read
 from scipy.ndimage import map_coordinates
-from stream_kit import centre, cover, extract_input, open_streams, resize, rows_of, save_images, stream, write_model
+from stream_kit import center, cover, extract_input, open_streams, resize, rows_of, save_images, stream, write_model
 
 from convnet.cli import main
 from convnet.data.images.bilinear import resized
 from convnet.data.images.box_rows import BoxRows
 from convnet.data.images.raw_transforms import Jitter
-from convnet.data.rows import Turn
+from convnet.data.rows import Chunk
 from convnet.support.errors import ConvnetError
 
 SIZES = [(13, 29), (31, 11), (9, 12), (1, 1), (2, 40), (4, 3)]
@@ -32,13 +32,13 @@ def test_resizing_is_exact_at_any_size(rng):
         assert_array_equal(actual.transpose(2, 0, 1), resize(image, down, across))
 
 
-def test_images_cover_the_raw_box_and_are_cut_at_the_centre(rng):
-    expected = [centre(cover(image, 9, 12), 6, 7) for image in save_images(rng, SIZES)]
+def test_images_cover_the_raw_box_and_are_cut_at_the_center(rng):
+    expected = [center(cover(image, 9, 12), 6, 7) for image in save_images(rng, SIZES)]
     assert_array_equal(rows_of((3, 6, 7), "IMAGE_RAW", "images.txt", RAW), expected)
 
 
 def test_they_reach_the_layer_through_a_second_crop(rng, device_name):
-    expected = [centre(centre(cover(image, 9, 12), 8, 8), 6, 5) for image in save_images(rng, SIZES)]
+    expected = [center(center(cover(image, 9, 12), 8, 8), 6, 5) for image in save_images(rng, SIZES)]
     write_model((3, 6, 5))
     assert extract_input(stream("IMAGE_RAW", "images.txt", f"{RAW} image_size: 8"), device_name) == 0
     assert_array_equal(read("features.h5")["input"], np.reshape(expected, (6, -1)))
@@ -47,21 +47,21 @@ def test_they_reach_the_layer_through_a_second_crop(rng, device_name):
 def test_ten_rows_are_five_crops_and_their_mirrors(rng):
     expected = []
     for whole in (cover(image, 9, 12) for image in save_images(rng, SIZES)):
-        crops = [centre(whole, 6, 7), whole[:, :6, :7], whole[:, :6, -7:], whole[:, -6:, -7:], whole[:, -6:, :7]]
+        crops = [center(whole, 6, 7), whole[:, :6, :7], whole[:, :6, -7:], whole[:, -6:, -7:], whole[:, -6:, :7]]
         expected += crops + [crop[:, :, ::-1] for crop in crops]
     assert_array_equal(rows_of((3, 6, 7), "IMAGE_RAW", "images.txt", f"{RAW} avg10_full_image: true"), expected)
 
 
-def test_grey_is_repeated_and_a_grey_layer_gets_grey(rng):
-    Image.fromarray(grey := rng.integers(256, size=(5, 4), dtype=np.uint8)).save("grey.png")
+def test_gray_is_repeated_and_a_gray_layer_gets_gray(rng):
+    Image.fromarray(gray := rng.integers(256, size=(5, 4), dtype=np.uint8)).save("grey.png")
     Path("images.txt").write_text("grey.png")
     for channels in (1, 3):
-        assert_array_equal(rows_of((channels, 5, 4), "IMAGE_RAW", "images.txt"), [[grey] * channels])
+        assert_array_equal(rows_of((channels, 5, 4), "IMAGE_RAW", "images.txt"), [[gray] * channels])
 
 
 def test_processes_serve_several_threads_at_once(rng, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    expected = np.array([centre(cover(image, 9, 12), 6, 7).ravel() for image in save_images(rng, SIZES)])
+    expected = np.array([center(cover(image, 9, 12), 6, 7).ravel() for image in save_images(rng, SIZES)])
     Path("images.txt").write_text((Path("images.txt").read_text() + "\n") * 50)
     dataset = open_streams((3, 6, 7), stream("IMAGE_RAW", "images.txt", RAW))
     chunks = rng.permutation(300).reshape(6, 50)
@@ -99,18 +99,18 @@ def test_jitter_cuts_then_rotates_then_resizes(rng, monkeypatch, degrees):
     region = image[:, 3:27, 5:29].astype(np.float64)
     turned = np.array([map_coordinates(plane, [source.imag, source.real], order=1, mode="nearest") for plane in region])
     actual = rows_of((3, 7, 8), "IMAGE_RAW", "images.txt", "raw_image_size: 10 jitter_raw_image: true")
-    assert_allclose(actual[0], centre(resize(turned, 10, 10), 7, 8), atol=1 if degrees else 0)
+    assert_allclose(actual[0], center(resize(turned, 10, 10), 7, 8), atol=1 if degrees else 0)
 
 
 def test_jitter_depends_on_the_seed_and_the_turn_alone(rng):
     save_images(rng, [(30, 41)] * 4)
     fields = "jitter_raw_image: true min_scale: 1.5 random_rotate_max_angle: 20"
     first, other_turn, other_seed = (
-        rows_of((3, 6, 7), "IMAGE_RAW", "images.txt", fields, turn, seed=seed)
-        for turn, seed in ((5, 1), (6, 1), (5, 2))
+        rows_of((3, 6, 7), "IMAGE_RAW", "images.txt", fields, chunk, seed=seed)
+        for chunk, seed in ((5, 1), (6, 1), (5, 2))
     )
     dataset = open_streams((3, 6, 7), stream("IMAGE_RAW", "images.txt", fields))
-    assert_array_equal(dataset.read(np.array([3, 1]), Turn(5))[0], first[[3, 1]].reshape(2, -1))
+    assert_array_equal(dataset.read(np.array([3, 1]), Chunk(5))[0], first[[3, 1]].reshape(2, -1))
     assert dataset.is_random and all((first != other).any(axis=(1, 2, 3)).all() for other in (other_turn, other_seed))
 
 
@@ -129,14 +129,14 @@ def test_an_image_is_first_cut_round_its_box(rng, line, fields, part):
     (image,), (left, top, right, bottom) = save_images(rng, [(30, 40)]), part
     Path("boxes.txt").write_text(line)
     actual = rows_of((3, 6, 7), "IMAGE_RAW", "images.txt", f'{RAW} bbox_file: "boxes.txt" {fields}')
-    assert_array_equal(actual[0], centre(cover(image[:, top:bottom, left:right], 9, 12), 6, 7))
+    assert_array_equal(actual[0], center(cover(image[:, top:bottom, left:right], 9, 12), 6, 7))
 
 
 def test_each_turn_picks_one_of_the_boxes(rng):
     (image,) = save_images(rng, [(30, 40)])
     Path("boxes.txt").write_text("40 30  0 0 5 5  10 10 15 15  30 20 35 25")
     dataset = open_streams((3, 5, 5), stream("IMAGE_RAW", "images.txt", 'bbox_file: "boxes.txt"'))
-    seen = {dataset.read(np.array([0]), Turn(turn))[0].tobytes() for turn in range(30)}
+    seen = {dataset.read(np.array([0]), Chunk(chunk))[0].tobytes() for chunk in range(30)}
     assert seen == {image[:, y : y + 5, x : x + 5].tobytes() for x, y in ((0, 0), (10, 10), (30, 20))}
     assert dataset.is_random
 
@@ -157,7 +157,7 @@ def test_crops_are_boxes_or_squares_inside_the_image(rng, fields, parts):
 
 
 @pytest.mark.parametrize("stride", [1, 3, 50])
-def test_windows_are_centred_at_multiples_of_the_stride(rng, stride):
+def test_windows_are_centered_at_multiples_of_the_stride(rng, stride):
     expected = []
     for image in save_images(rng, [(7, 9), (1, 2), (6, 4)]):
         padded = np.pad(image, ((0, 0), (2, 9), (2, 9)), "edge")
@@ -167,7 +167,7 @@ def test_windows_are_centred_at_multiples_of_the_stride(rng, stride):
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
-def test_windows_of_a_turned_photo_are_upright(name):
+def test_windows_of_a_turned_image_are_upright(name):
     exif = Image.Exif()
     exif[0x112] = 6
     Image.fromarray(np.tile(np.arange(0, 240, 20, dtype=np.uint8), (3, 1))).save(name, exif=exif)
@@ -261,7 +261,7 @@ def test_a_broken_image_stops_the_run_or_is_skipped(rng, capsys):
 
 def test_image2hdf5_writes_the_rows_of_image_raw(rng, monkeypatch):
     monkeypatch.setattr("convnet.toronto.image2hdf5.MAX_PER_SLAB", 4)
-    expected = [centre(cover(image, 9, 9), 6, 6).ravel() for image in save_images(rng, SIZES)]
+    expected = [center(cover(image, 9, 9), 6, 6).ravel() for image in save_images(rng, SIZES)]
     assert main(["image2hdf5", "-i=images.txt", "-o=out.h5", "-s=9", "-c=6"]) == 0
     data = read("out.h5")["data"]
     assert_array_equal(data, expected)

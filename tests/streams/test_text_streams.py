@@ -12,7 +12,7 @@ from project import read
 from stream_kit import extract_input, open_streams, rows_of, save_images, stream, write_model
 
 from convnet.data.images.listing import find_labelled
-from convnet.data.rows import Turn
+from convnet.data.rows import Chunk
 from convnet.data.tables import numbers
 from convnet.data.tables.boundaries import read_boundaries
 from convnet.data.tables.file_lists import read_paths
@@ -115,7 +115,7 @@ def test_a_list_is_the_same_however_it_is_saved(listed, text):
 
 
 @pytest.mark.parametrize("line", ["{} {}", "{}\t{}", "{},{}", "{}; {}", '"{}","{}"'])
-def test_so_is_a_list_of_photos(listed, line):
+def test_so_is_a_list_of_images(listed, line):
     names = [unicodedata.normalize("NFD", name) for name in NAMES]
     lines = [line.format("path", "label"), "", *map(line.format, names, "012")]
     for data in savings("\n".join(lines)):
@@ -196,7 +196,7 @@ def test_dummy_rows_fit_their_layers_and_stay_the_same():
     dataset = open_streams((2, 6, 5), streams)
     images, labels = dataset.read(rows := np.arange(99_950, 100_000))
     assert dataset.rows == 100_000 and np.unique(images, axis=0).shape == (50, 128) and set(labels.flat) == {0, 1, 2}
-    assert_array_equal(open_streams((2, 6, 5), streams).read(rows[::-1], Turn(3))[0], images[::-1])
+    assert_array_equal(open_streams((2, 6, 5), streams).read(rows[::-1], Chunk(3))[0], images[::-1])
 
 
 def test_dummy_rows_are_as_many_as_the_others(project, device_name):

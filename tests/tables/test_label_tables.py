@@ -23,7 +23,7 @@ PETS = ["cat", "dog"] * 4
 
 
 @pytest.fixture(autouse=True)
-def photos():
+def images():
     os.mkdir("train")
     for at, path in enumerate(PATHS):
         Image.new("L", (2, 2), at).save(path)

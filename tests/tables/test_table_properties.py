@@ -18,13 +18,13 @@ VALUES = [[1, -2.5, 300], [4, 5, 6], [0.125, 0, -1e-07], [7, 8, 9]]
 
 
 @pytest.fixture
-def photos():
+def images():
     for path in PATHS:
         write(path, "")
 
 
 @pytest.mark.parametrize("header", [None, ["Fichier"], ["path"]])
-def test_a_list_of_paths(photos, header):
+def test_a_list_of_paths(images, header):
     for text in savings([[path] for path in PATHS], header):
         assert read_paths("table.csv") == find_photos(["table.csv"]) == PATHS, text
 
@@ -39,7 +39,7 @@ def test_a_list_of_paths(photos, header):
         (["id", "breed", "site"], lambda at, path, label: [path[4:-4], label, "ab"[at % 2]]),
     ],
 )
-def test_a_list_of_labels(photos, header, row):
+def test_a_list_of_labels(images, header, row):
     for text in savings(list(map(row, range(6), PATHS, LABELS)), header):
         assert find_labelled("table.csv")[1:] == (PATHS, LABELS), text
         assert find_photos(["table.csv"]) == PATHS, text

@@ -36,26 +36,26 @@ class Plan(NamedTuple):
     chunking: Chunking = AS_CONFIGURED
 
 
-def plan_in_order(dataset: Dataset, device: Device, room: int, is_reused: bool) -> Plan:
+def plan_in_order(dataset: Dataset, device: Device, budget: int, is_reused: bool) -> Plan:
     batch_size, row_bytes = min(dataset.config.batch_size, dataset.rows) * dataset.ranks.count, dataset.row_bytes
     batches = ceil_div(dataset.rows, batch_size)
-    if is_reused and _can_hold(dataset, device, room):
+    if is_reused and _can_hold(dataset, device, budget):
         return Plan(Order(dataset.rows, batch_size, batches * batch_size), 0)
-    most = min(IN_ORDER_BYTES // row_bytes, DECODED_ROWS if dataset.is_decoded else dataset.rows + batch_size)
-    chunks = ceil_div(batches, steps := min(max(most // batch_size, 1), batches))
-    slots = min(_slots(steps * batch_size * row_bytes, room, SMALL_SLOTS), chunks)
+    max_rows = min(IN_ORDER_BYTES // row_bytes, DECODED_ROWS if dataset.is_decoded else dataset.rows + batch_size)
+    chunks = ceil_div(batches, steps := min(max(max_rows // batch_size, 1), batches))
+    slots = min(_slot_count(steps * batch_size * row_bytes, budget, SMALL_SLOTS), chunks)
     return Plan(Order(dataset.rows, batch_size, steps * batch_size), slots)
 
 
-def plan_training(dataset: Dataset, device: Device, room: int, earlier: Chunking | None) -> Plan:
+def plan_training(dataset: Dataset, device: Device, budget: int, previous: Chunking | None) -> Plan:
     config, rows, batch_size, row_bytes = dataset.config, dataset.rows, dataset.combined_batch_size, dataset.row_bytes
     chunk_size = config.chunk_size if 0 < config.chunk_size < rows else rows
     run_length = max(config.random_access_chunk_size, 1) if config.randomize_cpu else 0
-    shuffles, is_resident = config.randomize_gpu, _can_hold(dataset, device, room)
+    shuffles, is_resident = config.randomize_gpu, _can_hold(dataset, device, budget)
     if chunk_size < batch_size:
         limit = f"the data has only {rows} rows" if chunk_size == rows else f"chunk_size is only {chunk_size}"
         raise ConvnetError(f"{dataset.batch_in_words}, but {limit}; lower batch_size.")
-    if _is_decoded_afresh(dataset) and chunk_size == rows:
+    if _is_decoded_each_epoch(dataset) and chunk_size == rows:
         chunk_size = max(min(DECODED_ROWS, rows) // batch_size, 1) * batch_size
         run_length = run_length or int(config.randomize_gpu)
         shuffles = shuffles and config.max_reuse_count > 0  # a chunk may span two epochs, which shuffling would mix
@@ -63,36 +63,36 @@ def plan_training(dataset: Dataset, device: Device, room: int, earlier: Chunking
         chunk_size -= chunk_size % batch_size
 
     def fits(chunking: Chunking) -> bool:
-        return is_resident or (chunking.chunk_size or chunk_size) * row_bytes <= room
+        return is_resident or (chunking.chunk_size or chunk_size) * row_bytes <= budget
 
     chunking = AS_CONFIGURED
     if not fits(chunking):
-        size = max(min(room // LARGE_SLOTS, CHUNK_BYTES) // row_bytes // batch_size, 1) * batch_size
+        size = max(min(budget // LARGE_SLOTS, CHUNK_BYTES) // row_bytes // batch_size, 1) * batch_size
         # Shuffling within our chunks alone would leave sorted data sorted.
         mixing = max(min(STREAMED_RUN_BYTES // row_bytes, size // 256), 1) * config.randomize_gpu
         chunking = Chunking(size, run_length or mixing)
-    if earlier and earlier != chunking:
-        if fits(earlier) and earlier.chunk_size <= chunk_size and earlier.chunk_size % batch_size == 0:
-            chunking = earlier
+    if previous and previous != chunking:
+        if fits(previous) and previous.chunk_size <= chunk_size and previous.chunk_size % batch_size == 0:
+            chunking = previous
         else:
             warn("the data cannot be read in the same chunks as before, so its order is not that of an unbroken run.")
     if chunking.chunk_size:
         chunk_size, run_length = chunking
     passes = 1 + max(config.max_reuse_count, 0)
     order = Order(rows, batch_size, chunk_size, passes, run_length, shuffles, dataset.network.model.seed)
-    most_slots = SMALL_SLOTS if dataset.is_decoded and chunk_size <= 4 * DECODED_ROWS else LARGE_SLOTS
-    return Plan(order, 0 if is_resident else _slots(chunk_size * row_bytes, room, most_slots), chunking)
+    max_slots = SMALL_SLOTS if dataset.is_decoded and chunk_size <= 4 * DECODED_ROWS else LARGE_SLOTS
+    return Plan(order, 0 if is_resident else _slot_count(chunk_size * row_bytes, budget, max_slots), chunking)
 
 
-def _is_decoded_afresh(dataset: Dataset) -> bool:
+def _is_decoded_each_epoch(dataset: Dataset) -> bool:
     return dataset.has_photos or dataset.is_random
 
 
-def _can_hold(dataset: Dataset, device: Device, room: int) -> bool:
+def _can_hold(dataset: Dataset, device: Device, budget: int) -> bool:
     if 0 < dataset.config.chunk_size < dataset.rows:
-        room = min(room, ALWAYS_HELD_ON_GPU if device.is_gpu else ALWAYS_HELD_ON_CPU)
-    return not _is_decoded_afresh(dataset) and dataset.rows * dataset.row_bytes <= room
+        budget = min(budget, ALWAYS_HELD_ON_GPU if device.is_gpu else ALWAYS_HELD_ON_CPU)
+    return not _is_decoded_each_epoch(dataset) and dataset.rows * dataset.row_bytes <= budget
 
 
-def _slots(chunk_bytes: int, room: int, most: int) -> int:
-    return min(max(room // chunk_bytes, 1), most)
+def _slot_count(chunk_bytes: int, budget: int, max_slots: int) -> int:
+    return min(max(budget // chunk_bytes, 1), max_slots)

@@ -9,10 +9,10 @@ import numpy as np
 from convnet.data.batches import Batches
 from convnet.data.dataset import Dataset
 from convnet.data.device.chunking import Chunking, plan_in_order, plan_training
-from convnet.data.device.loader import Loader, settle
+from convnet.data.device.loader import Loader, cancel_or_wait
 from convnet.data.images.box_rows import BoxRows, followed_layer
 from convnet.data.order import Share
-from convnet.data.rows import Turn
+from convnet.data.rows import Chunk
 from convnet.data.streams.cropping import is_cropped
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.localizer import fields_of_view
@@ -24,7 +24,7 @@ from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.memory import Device
 
 RESIDENT_SHARE = 0.5  # of the device's free memory, at most; activations need the rest
-LABELS_AT_ONCE = 1 << 20
+LABELS_PER_READ = 1 << 20
 
 
 class Feed(Batches):
@@ -50,14 +50,14 @@ class Feed(Batches):
         for field in ("batch_size", "multiplicity"):
             if getattr(config, field) < 1:
                 raise ConvnetError(f"{field} is {getattr(config, field)}; it must be 1 or more.")
-        room = min(ranks.gather(max(min(int(free * RESIDENT_SHARE), free - reserved), 0)))
+        budget = min(ranks.gather(max(min(int(free * RESIDENT_SHARE), free - reserved), 0)))
         if once_in_order:
-            plan = plan_in_order(dataset, device, room, is_reused)
+            plan = plan_in_order(dataset, device, budget, is_reused)
         else:
-            plan = plan_training(dataset, device, room, Chunking(*chunking) if chunking else None)
+            plan = plan_training(dataset, device, budget, Chunking(*chunking) if chunking else None)
         self._order, self.is_resident, self.chunking = plan.order, not plan.slots, plan.chunking
-        self._share = share = Share(plan.order, ranks.index, ranks.count)
-        self.batch_size, self.combined_batch_size = share.batch_size, plan.order.batch_size
+        self._shard = shard = Share(plan.order, ranks.index, ranks.count)
+        self.batch_size, self.combined_batch_size = shard.batch_size, plan.order.batch_size
         self.multiplicity, self.noise_names = config.multiplicity, () if ranks.is_first else ("rank", ranks.index)
         self._last_chunk = (self.rows - 1) // plan.order.chunk_size if once_in_order else sys.maxsize
 
@@ -66,8 +66,8 @@ class Feed(Batches):
         self._statistics = {name: [device.array(x, FLOAT32) for x in s.statistics] for name, s in self._streams.items()}
         self._noise = {name: device.array(s.noise, FLOAT32) for name, s in self._streams.items() if s.noise is not None}
         self.next_step, self._pass, self._chunk = 0, -1, -1
-        self._ahead: dict[int, Future[None]] = {}
-        self._loader = Loader(device, dataset, plan.slots or 1, share.chunk_size if plan.slots else self.rows)
+        self._prefetched: dict[int, Future[None]] = {}
+        self._loader = Loader(device, dataset, plan.slots or 1, shard.chunk_size if plan.slots else self.rows)
         try:
             self._loader.load(0, np.arange(self.rows)).result() if self.is_resident else self._check_labels()
         except BaseException:
@@ -76,17 +76,17 @@ class Feed(Batches):
 
     def source(self, layer: Layer) -> Source:
         owner = self._network.data_owner(layer).name
-        stream, (mean, deviation) = self._streams[owner], self._statistics[owner] or (None, None)
-        cropped, taker = owner, layer.name
+        stream, (mean, std) = self._streams[owner], self._statistics[owner] or (None, None)
+        cropped, receiver = owner, layer.name
         if isinstance(stream.rows, BoxRows):
-            cropped = taker = followed_layer(self._network, stream.config).name
-        cropping = self._streams[cropped].croppings[taker]
+            cropped = receiver = followed_layer(self._network, stream.config).name
+        cropping = self._streams[cropped].croppings[receiver]
         key = key_for(self._network.model.seed, "crop", self._streams[cropped].crop_seed_name)
         if is_cropped(cropping):  # as in the original, an image that is not cut has one view
             cropping = cropping._replace(views=self.multiplicity)
         rows, noise = self._loader.buffers[owner], self._noise.get(owner)
-        source = Source(rows, self._positions, self.step, cropping, mean, deviation, key, noise, self.multiplicity)
-        return source._replace(first_case=self._share.first_case)
+        source = Source(rows, self._positions, self.step, cropping, mean, std, key, noise, self.multiplicity)
+        return source._replace(first_case=self._shard.first_sample)
 
     def fields_of_view(self, layer: Layer) -> FieldsOfView | None:
         has_boxes = isinstance(self._streams[self._network.data_owner(layer).name].rows, BoxRows)
@@ -99,7 +99,7 @@ class Feed(Batches):
     @property
     def own_firsts(self) -> range:
         """Once in order: the row with which each of this rank's batches starts. Some ranks may have one less."""
-        return range(self._share.first_case, self.rows, self.combined_batch_size)
+        return range(self._shard.first_sample, self.rows, self.combined_batch_size)
 
     def run(self, program: Callable[[], None], steps: int, once_ready: Callable[[], None] = lambda: None) -> None:
         """Queues `program`, which must count `step`, so many times. The host acts only between passes.
@@ -116,26 +116,26 @@ class Feed(Batches):
             self.next_step += count
 
     def close(self) -> None:
-        """Stops reading ahead, and any processes that decode photos."""
+        """Stops reading ahead, and any processes that decode images."""
         self._loader.close()
         self._dataset.close()
 
     def _check_labels(self) -> None:
         """They are small, and a bad one should not wait hours to be found."""
         for stream in (stream for stream in self._streams.values() if stream.indices and stream.rows.width == 1):
-            for first in range(0, self.rows, LABELS_AT_ONCE):
-                stream.read(np.arange(first, min(first + LABELS_AT_ONCE, self.rows)))
+            for first in range(0, self.rows, LABELS_PER_READ):
+                stream.read(np.arange(first, min(first + LABELS_PER_READ, self.rows)))
 
     def _prepare(self, pass_number: int) -> None:
         if pass_number == self._pass:
             return
         chunk = pass_number // self._order.passes_per_chunk
         if self.is_resident:
-            positions = self._order.chunk(chunk)[self._share.in_whole_chunk(pass_number)]
+            positions = self._order.chunk(chunk)[self._shard.in_whole_chunk(pass_number)]
         else:
             if chunk != self._chunk:
                 self._await(chunk)
-            positions = self._share.positions(pass_number) + chunk % self._loader.slots * self._loader.slot_rows
+            positions = self._shard.positions(pass_number) + chunk % self._loader.slots * self._loader.slot_rows
         self._positions.upload(positions)
         self._pass, self._chunk = pass_number, chunk
 
@@ -143,10 +143,12 @@ class Feed(Batches):
         """And starts on those after it, each in the slot of one that has been served."""
         loader, self._pass, self._chunk = self._loader, -1, -1
         wanted = [chunk, *range(chunk + 1, min(chunk + loader.slots, self._last_chunk + 1))]
-        settle(load for number, load in self._ahead.items() if number not in wanted)
-        self._ahead = {number: load for number, load in self._ahead.items() if number in wanted}
+        cancel_or_wait(load for number, load in self._prefetched.items() if number not in wanted)
+        self._prefetched = {number: load for number, load in self._prefetched.items() if number in wanted}
         for number in wanted:
-            if number not in self._ahead:
-                turn = Turn(number, self._share.places(number))
-                self._ahead[number] = loader.load(number % loader.slots, self._order.chunk(number)[turn.places], turn)
-        self._ahead[chunk].result()
+            if number not in self._prefetched:
+                part = Chunk(number, self._shard.places(number))
+                self._prefetched[number] = loader.load(
+                    number % loader.slots, self._order.chunk(number)[part.positions], part
+                )
+        self._prefetched[chunk].result()

@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from convnet.data.dataset import Dataset
-from convnet.data.rows import FIRST_TURN, Turn
+from convnet.data.rows import FIRST_CHUNK, Chunk
 from convnet.data.streams.stream import Stream
 from cudamat.cpu.threads import usable_cores
 from cudamat.runtime.memory import Device
 from cudamat.runtime.side_uploads import LANE_BYTES, Mark, filling
 
-MOST_READERS = 8
-FEWEST_DECODED = 256  # rows at a time; enough to keep every core busy
+MAX_READERS = 8
+MIN_DECODED_ROWS = 256  # rows at a time; enough to keep every core busy
 
 
 class Loader:
@@ -27,42 +27,42 @@ class Loader:
             for name, stream in dataset.streams.items()
         }
         self._loads = ThreadPoolExecutor(slots if dataset.is_decoded else 1, "convnet-loading")
-        self._readers = ThreadPoolExecutor(min(usable_cores(), MOST_READERS), "convnet-reading")
+        self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS), "convnet-reading")
 
-    def load(self, slot: int, rows: np.ndarray, turn: Turn = FIRST_TURN) -> Future[None]:
+    def load(self, slot: int, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> Future[None]:
         """The work that is queued so far may still read the slot. Later work must wait for the result."""
         fill = self._decode if self._dataset.is_decoded else self._read
-        return self._loads.submit(fill, slot * self.slot_rows, rows, turn, Mark(self._device))
+        return self._loads.submit(fill, slot * self.slot_rows, rows, chunk, Mark(self._device))
 
     def close(self) -> None:
         for threads in (self._loads, self._readers):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _read(self, first: int, rows: np.ndarray, turn: Turn, after: Mark) -> None:
+    def _read(self, first: int, rows: np.ndarray, chunk: Chunk, after: Mark) -> None:
         def read(name: str, stream: Stream, start: int, count: int) -> None:
             with self._filling(name, first + start, count, after) as values:
                 stream.read_into(values, rows[start : start + count])
 
         jobs = [
-            self._readers.submit(read, name, stream, *piece)
+            self._readers.submit(read, name, stream, *span)
             for name, stream in self._dataset.streams.items()
-            for piece in _pieces(len(rows), LANE_BYTES // stream.row_bytes)
+            for span in _spans(len(rows), LANE_BYTES // stream.row_bytes)
         ]
         try:
             for job in jobs:
                 job.result()
         finally:
-            settle(jobs)
+            cancel_or_wait(jobs)
 
-    def _decode(self, first: int, rows: np.ndarray, turn: Turn, after: Mark) -> None:
+    def _decode(self, first: int, rows: np.ndarray, chunk: Chunk, after: Mark) -> None:
         """Random rows go all at once, since a turn seeds them by their positions."""
         dataset = self._dataset
-        for start, count in _pieces(
-            len(rows), len(rows) if dataset.has_photos or dataset.is_random else FEWEST_DECODED
+        for start, count in _spans(
+            len(rows), len(rows) if dataset.has_photos or dataset.is_random else MIN_DECODED_ROWS
         ):
-            arrays = dataset.read(rows[start : start + count], turn)
+            arrays = dataset.read(rows[start : start + count], chunk)
             for (name, stream), array in zip(dataset.streams.items(), arrays, strict=True):
-                for part, length in _pieces(count, LANE_BYTES // stream.row_bytes):
+                for part, length in _spans(count, LANE_BYTES // stream.row_bytes):
                     with self._filling(name, first + start + part, length, after) as values:
                         values[:] = array[part : part + length]
 
@@ -71,11 +71,11 @@ class Loader:
         return filling(buffer.view((count, buffer.pitch), start=first * buffer.pitch), after)
 
 
-def settle(jobs: Iterable[Future[None]]) -> None:
+def cancel_or_wait(jobs: Iterable[Future[None]]) -> None:
     """Afterwards none of them writes anything."""
     wait([job for job in jobs if not job.cancel()])
 
 
-def _pieces(total: int, most: int) -> list[tuple[int, int]]:
-    most = max(most, 1)
-    return [(start, min(most, total - start)) for start in range(0, total, most)]
+def _spans(total: int, max_length: int) -> list[tuple[int, int]]:
+    max_length = max(max_length, 1)
+    return [(start, min(max_length, total - start)) for start in range(0, total, max_length)]

@@ -10,7 +10,7 @@ import numpy as np
 from convnet.data.hdf5.sources import check_sources
 from convnet.data.reading import read_rows
 from convnet.files import numeric_dataset, open_hdf5, read_floats
-from convnet.formats.pbtxt.schema import Config
+from convnet.formats.pbtxt import schema
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
@@ -22,7 +22,7 @@ CLIPS_SUFFIX = "_frames_per_video"  # of the dataset in which video2hdf5 says wh
 class Hdf5Rows:
     """Bytes stay bytes, which take a quarter of the memory. Every other type becomes float32."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: schema.DataStreamConfig) -> None:
         file = open_hdf5(config.file_pattern, allow_external=True)
         self._dataset = numeric_dataset(file, config.dataset_name)
         self.name = f"'{config.dataset_name}' in {config.file_pattern}"
@@ -49,12 +49,12 @@ class Hdf5Rows:
 
     def read_into(self, values: np.ndarray, rows: np.ndarray) -> None:
         stored = values if values.dtype == self._stored_type else np.empty(values.shape, self._stored_type)
-        (self._read_plainly if self._block_rows else self._read_through_library)(stored, rows)
+        (self._read_directly if self._block_rows else self._read_through_library)(stored, rows)
         if stored is not values:
             with np.errstate(over="ignore", invalid="ignore"):
                 values[:] = stored
 
-    def _read_plainly(self, values: np.ndarray, rows: np.ndarray) -> None:
+    def _read_directly(self, values: np.ndarray, rows: np.ndarray) -> None:
         """The library serves one thread at a time, and takes long over each short read."""
         blocks, within = np.divmod(rows.astype(np.int64), self._block_rows)
         offsets = self._blocks[blocks] + within * (self.width * values.itemsize)
@@ -62,14 +62,14 @@ class Hdf5Rows:
             raise ConvnetError(f"{self.name} is damaged: it ends too soon, or its disk fails.")
 
     def _read_through_library(self, values: np.ndarray, rows: np.ndarray) -> None:
-        """In the order of the file, a run of neighbours at a time, so that a compressed chunk serves all its rows."""
-        places = np.argsort(rows, kind="stable")
-        is_start = (np.diff(rows[places]) != 1) | (rows[places[1:]] % self._rows_per_read == 0)
+        """In the order of the file, a run of neighbors at a time, so that a compressed chunk serves all its rows."""
+        order = np.argsort(rows, kind="stable")
+        is_start = (np.diff(rows[order]) != 1) | (rows[order[1:]] % self._rows_per_read == 0)
         starts = [0, *(np.flatnonzero(is_start) + 1).tolist()]
         try:
             for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
-                first = rows[places[start]]
-                values[places[start:end]] = self._dataset[first : first + end - start].reshape(end - start, -1)
+                first = rows[order[start]]
+                values[order[start:end]] = self._dataset[first : first + end - start].reshape(end - start, -1)
         except OSError as error:
             raise ConvnetError(f"{self.name} is damaged: {error}") from None
 
@@ -84,8 +84,8 @@ def _rows_per_read(dataset: h5py.Dataset) -> int:
 def _plain_blocks(dataset: h5py.Dataset) -> tuple[int, np.ndarray]:
     """Where whole rows lie in the file as NumPy has them: the rows in each such block, and its offset. Or 0 rows."""
     none, layout, file = (0, np.empty(0, np.int64)), dataset.id.get_create_plist(), dataset.file
-    is_usual_file = file.driver == "sec2" and not file.userblock_size and sys.platform != "win32"
-    if not is_usual_file or layout.get_nfilters() or dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
+    is_plain_file = file.driver == "sec2" and not file.userblock_size and sys.platform != "win32"
+    if not is_plain_file or layout.get_nfilters() or dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
         return none
     if not dataset.chunks:
         offset = dataset.id.get_offset()

@@ -7,16 +7,17 @@ from convnet.data.sizes import image_size, raw_image_size
 from convnet.data.tables.boxes import read_sized_boxes
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import Columns
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import FLOAT32
 
-UNFOLLOWED_TYPES = ("CROPS", "SLIDING_WINDOW", "PHOTOS", "BOUNDING_BOX")
+UNSUPPORTED_TYPES = ("CROPS", "SLIDING_WINDOW", "PHOTOS", "BOUNDING_BOX")
 
 
-def followed_layer(network: Network, config: Config) -> Layer:
+def followed_layer(network: Network, config: schema.DataStreamConfig) -> Layer:
     """The input whose stream has the images. Where there is only one, noise_layer_name may be left out."""
     inputs = [layer for layer in network.inputs if not layer.config.tied_data]
     layer = network.layer(config.noise_layer_name) if config.noise_layer_name else inputs[0]
@@ -33,29 +34,29 @@ class BoxRows:
 
     dtype = FLOAT32
 
-    def __init__(self, config: Config, images: Config, images_layer: Layer) -> None:
+    def __init__(self, config: schema.DataStreamConfig, images: schema.DataStreamConfig, images_layer: Layer) -> None:
         kind = enum_name(images, "data_type")
         unfollowed = [field for field in REGION_FIELDS if kind == "IMAGE_RAW" and getattr(images, field)]
-        if unfollowed or kind in UNFOLLOWED_TYPES:
+        if unfollowed or kind in UNSUPPORTED_TYPES:
             raise ConvnetError(
                 f"boxes cannot follow the {[*unfollowed, kind][0]} of {images_layer.label}; give that layer a plain "
                 "IMAGE_RAW or HDF5 stream, and vary it with can_translate and can_flip."
             )
         paths = read_paths(images.file_pattern, True, Columns.of(images)) if kind == "IMAGE_RAW" else []
         boxes, sizes = read_sized_boxes(config.file_pattern, paths)
-        stored = wholes = np.array(image_size(images, images_layer)[::-1])
+        stored = resized = np.array(image_size(images, images_layer)[::-1])
         if kind != "VIDEO_RAW":  # whose frames are stretched
             raw = np.array(raw_image_size(images, images_layer)[::-1])
-            wholes = np.maximum(raw, sizes * raw[::-1] // sizes[:, ::-1])
+            resized = np.maximum(raw, sizes * raw[::-1] // sizes[:, ::-1])
         scales, offsets = (
             np.tile(np.broadcast_to(values, sizes.shape), 2).repeat(boxes.counts, axis=0)
-            for values in (wholes / sizes, (wholes - stored) // 2)
+            for values in (resized / sizes, (resized - stored) // 2)
         )
         self._corners = np.vstack([boxes.corners * scales - offsets, np.zeros(4)]).astype(np.float32)
-        self._firsts, self._most = boxes.firsts, max(int(boxes.counts.max()), 1)
-        self.name, self.count, self.width = f"'{config.file_pattern}'", len(sizes), 4 * self._most
+        self._firsts, self._max_boxes = boxes.firsts, max(int(boxes.counts.max()), 1)
+        self.name, self.count, self.width = f"'{config.file_pattern}'", len(sizes), 4 * self._max_boxes
         self.row_shape = [self.width]
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        boxes = self._firsts[rows, None] + np.arange(self._most)
+        boxes = self._firsts[rows, None] + np.arange(self._max_boxes)
         return self._corners[np.where(boxes < self._firsts[rows + 1, None], boxes, -1)].reshape(len(rows), self.width)

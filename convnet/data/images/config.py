@@ -1,4 +1,4 @@
-"""The data config that a folder or a list of photos stands for."""
+"""The data config that a folder or a list of images stands for."""
 
 import copy
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from convnet.data.tables.file_lists import LIST_SUFFIXES
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.errors import ConvnetError
 from convnet.support.text import sniff
 
@@ -24,16 +24,18 @@ def names_photos(path: Path) -> bool:
     return not CONFIG_LINE.search(sniff(path))
 
 
-def photo_streams(dataset: Config) -> list[Config]:
+def photo_streams(dataset: schema.DatasetConfig) -> list[schema.DataStreamConfig]:
     return [stream for stream in dataset.data_config if enum_name(stream, "data_type") == "PHOTOS"]
 
 
-def photo_dataset(model: Config, own: Config, path: Path, is_for_training: bool) -> Config:
-    """If the model's `own` dataset is of photos too, it keeps its settings. Any other gives only its batch size."""
+def photo_dataset(
+    model: schema.Model, own: schema.DatasetConfig, path: Path, is_for_training: bool
+) -> schema.DatasetConfig:
+    """If the model's `own` dataset is of images too, it keeps its settings. Any other gives only its batch size."""
     if own.data_config and len(photo_streams(own)) == len(own.data_config):
         dataset = copy.deepcopy(own)
     else:
-        dataset = _usual_dataset(Network(model), is_for_training)
+        dataset = _default_dataset_for(Network(model), is_for_training)
         if own.HasField("batch_size"):
             dataset.batch_size = own.batch_size
     for stream in dataset.data_config:
@@ -41,7 +43,7 @@ def photo_dataset(model: Config, own: Config, path: Path, is_for_training: bool)
     return dataset
 
 
-def default_dataset(layers: Sequence[str], is_for_training: bool, pattern: str = "") -> Config:
+def default_dataset(layers: Sequence[str], is_for_training: bool, pattern: str = "") -> schema.DatasetConfig:
     """Returns the PHOTOS streams of an input and its outputs, both for `convnet init` and for a bare folder.
 
     Images are never mirrored by default, because a mirror image may belong to another class.
@@ -54,7 +56,7 @@ def default_dataset(layers: Sequence[str], is_for_training: bool, pattern: str =
     return dataset
 
 
-def describe_augmentation(config: Config) -> str:
+def describe_augmentation(config: schema.DataStreamConfig) -> str:
     """Returns what a stream does at random, in words, or an empty string."""
     steps = {
         f"random crops of {config.min_crop_area:.0%} of an image or more": (
@@ -63,7 +65,7 @@ def describe_augmentation(config: Config) -> str:
         "jitter": config.jitter_raw_image and enum_name(config, "data_type") == "IMAGE_RAW",
         "random shifts": config.can_translate,
         "mirroring": config.can_flip,
-        "colour noise": config.pca_noise_stddev,
+        "color noise": config.pca_noise_stddev,
     }
     return ", ".join(step for step, is_on in steps.items() if is_on)
 
@@ -75,9 +77,9 @@ def recordable(path: Path) -> str:
         raise ConvnetError(f"the name {str(path)!a} is not UTF-8, so a run cannot record it; rename it.") from None
 
 
-def _usual_dataset(network: Network, is_for_training: bool) -> Config:
+def _default_dataset_for(network: Network, is_for_training: bool) -> schema.DatasetConfig:
     first, *others = (layer.name for layer in network.inputs if not layer.config.tied_data)
     if others:
-        raise ConvnetError(f"photos feed one input, but it has '{first}' and '{others[0]}'; write a data config.")
+        raise ConvnetError(f"images feed one input, but it has '{first}' and '{others[0]}'; write a data config.")
     names = [first, *(layer.name for layer in network.outputs if not layer.config.tied_data)]
     return default_dataset(names, is_for_training)

@@ -1,4 +1,4 @@
-"""Decodes photos on every core, in the background.
+"""Decodes images on every core, in the background.
 
 Pillow parses headers in Python, so beyond a few cores threads would queue for the interpreter. Each thread here
 therefore hands its work to a process. Those are not multiprocessing's, which would import the user's script again, or
@@ -20,61 +20,61 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 import numpy as np
 
 from convnet.data.images.formats.loading import Source
-from convnet.data.images.transform import Cutter, decode
+from convnet.data.images.transform import Transform, decode
 from convnet.support.children import import_path
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
-FEWEST_FOR_PROCESSES = 256  # photos; with fewer, starting processes takes longer than it saves
-MOST_CORES = 64  # more would decode faster than a GPU takes photos
-MOST_PER_JOB = 16  # views
-MOST_SPARE_BLOCKS = 4
+MIN_IMAGES_FOR_PROCESSES = 256  # images; with fewer, starting processes takes longer than it saves
+MAX_CORES = 64  # more would decode faster than a GPU takes images
+MAX_VIEWS_PER_JOB = 16  # views
+MAX_SPARE_BLOCKS = 4
 PIPE_BYTES = 1 << 20
-THREAD_NAME = "convnet-photos"
-# Without these, glibc gives each photo's memory back to the system, and faults it in again for the next.
+THREAD_NAME = "convnet-images"
+# Without these, glibc gives each image's memory back to the system, and faults it in again for the next.
 WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 
-Photos = Sequence[tuple[Source, object]]  # each with what its cutter needs besides, such as a seed
-Problems = list[str | None]  # for each photo, why it could not be read
+Tasks = Sequence[tuple[Source, object]]  # each with what its cutter needs besides, such as a seed
+Problems = list[str | None]  # for each image, why it could not be read
 
 
 class Pending:
-    """Photos that are being decoded."""
+    """Images that are being decoded."""
 
     def __init__(self, pixels: np.ndarray, jobs: list[Future[Problems]]) -> None:
         self._pixels, self._jobs = pixels, jobs
 
     def result(self) -> tuple[np.ndarray, dict[int, str]]:
-        """A row of bytes for each view of each photo, and by the photo's position why any are zeros instead."""
-        problems = (why for job in self._jobs for why in job.result())
-        return self._pixels, {position: why for position, why in enumerate(problems) if why}
+        """A row of bytes for each view of each image, and by the image's position why any are zeros instead."""
+        problems = (reason for job in self._jobs for reason in job.result())
+        return self._pixels, {position: reason for position, reason in enumerate(problems) if reason}
 
 
 class Decoders:
-    """For about `count` photos in all. Its processes start at once, in the background; close it to stop them."""
+    """For about `count` images in all. Its processes start at once, in the background; close it to stop them."""
 
-    def __init__(self, cut: Cutter, count: int) -> None:
-        self.cut, self.cores = cut, min(usable_cores(), MOST_CORES)
-        self._has_processes = count >= FEWEST_FOR_PROCESSES and bool(sys.executable)
+    def __init__(self, transform: Transform, count: int) -> None:
+        self.transform, self.cores = transform, min(usable_cores(), MAX_CORES)
+        self._has_processes = count >= MIN_IMAGES_FOR_PROCESSES and bool(sys.executable)
         self._threads = ThreadPoolExecutor(self.cores, THREAD_NAME)
         self._workers: dict[int, _Worker] = {}  # by thread
         self._is_closed = False
-        self._spare_blocks: deque[memoryview] = deque(maxlen=MOST_SPARE_BLOCKS)
+        self._spare_blocks: deque[memoryview] = deque(maxlen=MAX_SPARE_BLOCKS)
         if self._has_processes:
             for _ in range(self.cores):
                 self._threads.submit(self._own_worker)
-        else:  # of large photos and odd metadata, which we have our own rules for
+        else:  # of large images and odd metadata, which we have our own rules for
             warnings.filterwarnings("ignore", module=r"PIL\.", append=True)
 
-    def submit(self, photos: Photos) -> Pending:
-        pixels = self._new_bytes(len(photos) * self.cut.views * self.cut.view_bytes)
-        by_photo = pixels.reshape(len(photos), self.cut.views, self.cut.view_bytes)
-        each = max(min(-(-len(photos) // self.cores), MOST_PER_JOB // self.cut.views), 1)
+    def submit(self, tasks: Tasks) -> Pending:
+        pixels = self._new_bytes(len(tasks) * self.transform.views * self.transform.view_bytes)
+        by_image = pixels.reshape(len(tasks), self.transform.views, self.transform.view_bytes)
+        per_job = max(min(-(-len(tasks) // self.cores), MAX_VIEWS_PER_JOB // self.transform.views), 1)
         jobs = [
-            self._threads.submit(self._decode, photos[first : first + each], by_photo[first : first + each])
-            for first in range(0, len(photos), each)
+            self._threads.submit(self._decode, tasks[first : first + per_job], by_image[first : first + per_job])
+            for first in range(0, len(tasks), per_job)
         ]
-        return Pending(pixels.reshape(-1, self.cut.view_bytes), jobs)
+        return Pending(pixels.reshape(-1, self.transform.view_bytes), jobs)
 
     def close(self) -> None:
         """Abandons what is pending."""
@@ -97,16 +97,16 @@ class Decoders:
         weakref.finalize(array, self._spare_blocks.append, block)
         return array
 
-    def _decode(self, photos: Photos, out: np.ndarray) -> Problems:
+    def _decode(self, tasks: Tasks, out: np.ndarray) -> Problems:
         if not self._has_processes:
-            decoded = [decode(self.cut, path, choice) for path, choice in photos]
+            decoded = [decode(self.transform, path, choice) for path, choice in tasks]
             out.reshape(-1).data[:] = b"".join(pixels for pixels, _ in decoded)
             return [problem for _, problem in decoded]
-        for _ in range(2):  # a worker that is killed from outside, for want of memory say, is no fault of the photo's
+        for _ in range(2):  # a worker that is killed from outside, for want of memory say, is no fault of the image's
             with contextlib.suppress(EOFError):
-                return self._own_worker().decode(photos, out)
-            if len(photos) > 1:
-                return [self._decode([photo], out[at : at + 1])[0] for at, photo in enumerate(photos)]
+                return self._own_worker().decode(tasks, out)
+            if len(tasks) > 1:
+                return [self._decode([image], out[at : at + 1])[0] for at, image in enumerate(tasks)]
         out[:] = 0
         return ["its decoder crashed, or ran out of memory"]
 
@@ -117,19 +117,19 @@ class Decoders:
         if self._is_closed:
             raise CancelledError
         try:
-            worker = self._workers[thread] = _Worker(self.cut)
-            worker.decode([], np.empty(0, np.uint8))  # so that a failure to start is not blamed on a photo
+            worker = self._workers[thread] = _Worker(self.transform)
+            worker.decode([], np.empty(0, np.uint8))  # so that a failure to start is not blamed on an image
         except (OSError, EOFError) as error:
-            why = error if isinstance(error, OSError) else "it ended at once; run it to see why"
-            raise ConvnetError(f"cannot start `{' '.join(_Worker.command())}` to decode photos: {why}.") from None
+            reason = error if isinstance(error, OSError) else "it ended at once; run it to see why"
+            raise ConvnetError(f"cannot start `{' '.join(_Worker.command())}` to decode images: {reason}.") from None
         return worker
 
 
 class _Worker:
     """In a session of its own, where Ctrl-C does not reach it: the parent may want to finish its step."""
 
-    def __init__(self, cut: Cutter) -> None:
-        self._cut, self.is_stopped = cut, False
+    def __init__(self, transform: Transform) -> None:
+        self._transform, self.is_stopped = transform, False
         self._process = subprocess.Popen(
             self.command(),
             stdin=subprocess.PIPE,
@@ -150,10 +150,10 @@ class _Worker:
     def command() -> list[str]:
         return [sys.executable, "-P", "-m", "convnet.data.images.worker"]
 
-    def decode(self, photos: Photos, out: np.ndarray) -> Problems:
+    def decode(self, tasks: Tasks, out: np.ndarray) -> Problems:
         """Raises EOFError if the process has ended."""
         try:
-            pickle.dump((self._cut, photos), self._jobs)
+            pickle.dump((self._transform, tasks), self._jobs)
             self._jobs.flush()
             self._answers.readinto(out.reshape(-1).data)  # type: ignore[attr-defined]
             return pickle.load(self._answers)

@@ -9,7 +9,7 @@ from convnet.data.images.formats.refusals import Refused, too_large, unsupported
 from convnet.data.images.views import Size
 
 # By EXIF's orientation: the turn, and whether the stored right or bottom edge ends up at the left, and on top.
-TURNS = {
+EXIF_TRANSPOSES = {
     2: (Image.Transpose.FLIP_LEFT_RIGHT, True, False),
     3: (Image.Transpose.ROTATE_180, True, True),
     4: (Image.Transpose.FLIP_TOP_BOTTOM, False, True),
@@ -32,16 +32,16 @@ class Upright(NamedTuple):
     top: float = 0.0
 
 
-def read_whole(source: Source, is_grey: bool, bit_depth: int = 0) -> Image.Image:
+def read_whole(source: Source, is_gray: bool, bit_depth: int = 0) -> Image.Image:
     """Returns the image upright and opaque, with the mode L or RGB."""
-    return read_upright(source, is_grey, bit_depth).pixels
+    return read_upright(source, is_gray, bit_depth).pixels
 
 
 def upright_size(path: str) -> Size:
     if header := jpeg_header(path):
         (width, height), orientation = header
         return (height, width) if 5 <= orientation <= 8 else (width, height)
-    return read_whole(path, is_grey=False).size
+    return read_whole(path, is_gray=False).size
 
 
 def looks_like_photo(path: str) -> bool:
@@ -70,20 +70,20 @@ def explain(error: Exception) -> str:
     return f"it is damaged ({detail})"
 
 
-def read_upright(source: Source, is_grey: bool, bit_depth: int, min_side: int = 0) -> Upright:
+def read_upright(source: Source, is_gray: bool, bit_depth: int, min_side: int = 0) -> Upright:
     stored, orientation, size = load(source, min_side)
-    pixels = _opaque(stored if isinstance(stored, Image.Image) else stored.to_image(bit_depth), is_grey)
+    pixels = _opaque(stored if isinstance(stored, Image.Image) else stored.to_image(bit_depth), is_gray)
     width, height = size or pixels.size
-    if orientation not in TURNS:
+    if orientation not in EXIF_TRANSPOSES:
         return Upright(pixels, width, height)
-    turn, ends_left, ends_on_top = TURNS[orientation]
-    pixels, (width, height) = pixels.transpose(turn), (width, height) if orientation < 5 else (height, width)
+    transpose, ends_left, ends_on_top = EXIF_TRANSPOSES[orientation]
+    pixels, (width, height) = pixels.transpose(transpose), (width, height) if orientation < 5 else (height, width)
     return Upright(pixels, width, height, ends_left * (pixels.width - width), ends_on_top * (pixels.height - height))
 
 
-def _opaque(image: Image.Image, is_grey: bool) -> Image.Image:
+def _opaque(image: Image.Image, is_gray: bool) -> Image.Image:
     """Returns the image with the mode L or RGB, composited on white."""
-    mode = "L" if is_grey or image.mode in ("1", "L", "LA", "La") else "RGB"
+    mode = "L" if is_gray or image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
         drawing = image.convert("LA" if image.mode == "La" else "RGBA")
         image = Image.new(drawing.mode[:-1], image.size, "white")

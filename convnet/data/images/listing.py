@@ -14,7 +14,7 @@ from convnet.data.tables.reader import DETECTED, Columns, Row
 from convnet.support.errors import ConvnetError, suggestion
 from convnet.support.notices import warn
 
-# A file with one of these is meant to be a photo, so it is an error if it cannot be read as one.
+# A file with one of these is meant to be an image, so it is an error if it cannot be read as one.
 SUFFIXES = """.jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .pbm .pnm .webp .tif .tiff .jp2 .avif .heic .heif
     .jxl .hif .j2k .jpf .jpx .apng""".split()  # noqa: SIM905
 MAX_CONFLICTING_FRACTION = 0.02  # of the images; if more have several labels, a table has a row for each tag
@@ -56,27 +56,27 @@ class Labelled(NamedTuple):
 
 def find_photos(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DETECTED) -> list[str]:
     """Returns the images of all inputs, each of which is an image, a folder, a pattern or a table."""
-    photos, others, names = list[str](), list[str](), list(map(os.path.expanduser, inputs))
+    images, others, names = list[str](), list[str](), list(map(os.path.expanduser, inputs))
     for name in names:
         if os.path.isdir(name):
             if names[1:] and not (base := os.path.basename(name)).startswith(".") and is_system_name(base):
                 continue  # a shell's * matched it
-            found = list(_photos_among(files_under(name), others))
+            found = list(_images_among(files_under(name), others))
         elif os.path.exists(name):
             found = _listed(name, columns) if _is_list(name) else [name]
         elif matches := files_matching(name):
-            found = list(_photos_among(matches, others))
+            found = list(_images_among(matches, others))
         elif os.path.lexists(name):
             found = [name]
         elif name.startswith("hf:"):
-            raise ConvnetError(f"'{name}' is a model, and comes before the photos.")
+            raise ConvnetError(f"'{name}' is a model, and comes before the images.")
         else:
             raise ConvnetError(f"no file or folder matches '{name}' (the working directory is {Path.cwd()}).")
         if not found:
-            raise _no_photos(name)
-        photos += found
+            raise _no_images(name)
+        images += found
     _report(others)
-    return photos
+    return images
 
 
 def find_labelled(origin: str, columns: Columns = DETECTED, known: Collection[str] = ()) -> Labelled:
@@ -90,7 +90,7 @@ def find_labelled(origin: str, columns: Columns = DETECTED, known: Collection[st
 def _in_class_folders(folder: str, known: set[str]) -> Labelled:
     paths, names, others, flat, loose = list[str](), list[str](), list[str](), set[str](), list[str]()
     start = len(os.path.join(folder, ""))
-    for path in _photos_among(files_under(folder), others):
+    for path in _images_among(files_under(folder), others):
         name, is_inside, rest = path[start:].partition(os.sep)
         if not is_inside:
             loose.append(path)
@@ -101,10 +101,10 @@ def _in_class_folders(folder: str, known: set[str]) -> Labelled:
             flat.add(name)
     refuse_splits(folder, dict.fromkeys(names), flat)
     if loose:
-        remedy = "put the photos of each class in a folder of their own, or name a table of images and labels"
+        remedy = "put the images of each class in a folder of their own, or name a table of images and labels"
         raise ConvnetError(f"{loose[0]} has no class; {remedy}.")
     if not paths:
-        raise _no_photos(folder)
+        raise _no_images(folder)
     _report(others)
     labels = _classes_of(names, known, lambda name: os.fsencode(name).decode(errors="replace"))
     check_letter_case(list(dict.fromkeys(labels)), known, lambda label: paths[labels.index(label)])
@@ -112,7 +112,7 @@ def _in_class_folders(folder: str, known: set[str]) -> Labelled:
 
 
 def _in_table(name: str, columns: Columns, known: set[str]) -> Labelled:
-    files, paths, rows = FileList(name, _has_photo_suffix, columns.image), list[str](), list[Row]()
+    files, paths, rows = FileList(name, _has_image_suffix, columns.image), list[str](), list[Row]()
     for path, row in files.rows(may_be_missing=True):
         paths.append(path)
         rows.append(row)
@@ -123,12 +123,12 @@ def _in_table(name: str, columns: Columns, known: set[str]) -> Labelled:
         """A label is a class, whatever it says, if the model has it or if it names its image's folder."""
         return class_key(label) in {*map(class_key, Path(examples[label]).parts[:-1])} or class_key(label) in keys
 
-    def place(label: str) -> str:
+    def location(label: str) -> str:
         at = labels.index(label)
         return f"{name}, line {rows[at].line}: '{paths[at]}'"
 
-    check_classes(list(examples), is_meant, place)
-    check_letter_case(list(examples), known, place)
+    check_classes(list(examples), is_meant, location)
+    check_letter_case(list(examples), known, location)
     if len(first_labels := dict(zip(reversed(paths), reversed(labels), strict=True))) < len(paths):
         seconds = {paths[at]: at for at in reversed(range(len(paths))) if labels[at] != first_labels[paths[at]]}
         if len(seconds) > max(MAX_CONFLICTING_FRACTION * len(first_labels), 1):
@@ -150,7 +150,7 @@ def _classes_of(labels: list[str], known: set[str], clean: Callable[[str], str])
 
 
 def _listed(name: str, columns: Columns) -> list[str]:
-    files, paths, lines = FileList(name, _has_photo_suffix, columns.image), list[str](), list[int]()
+    files, paths, lines = FileList(name, _has_image_suffix, columns.image), list[str](), list[int]()
     for path, row in files.rows(may_be_missing=True, takes_all=True):
         paths.append(path)
         lines.append(row.line)
@@ -163,8 +163,8 @@ def _listed(name: str, columns: Columns) -> list[str]:
     return paths
 
 
-def _no_photos(name: str) -> ConvnetError:
-    return ConvnetError(f"'{name}' holds no photos; check the path.")
+def _no_images(name: str) -> ConvnetError:
+    return ConvnetError(f"'{name}' holds no images; check the path.")
 
 
 def _are_numbers(names: Iterable[str]) -> bool:
@@ -175,7 +175,7 @@ def _is_below(label: str, count: int) -> bool:
     return _are_numbers([label]) and int(label) < count
 
 
-def _has_photo_suffix(path: str) -> bool:
+def _has_image_suffix(path: str) -> bool:
     return path[path.rfind(".") :].lower() in SUFFIXES
 
 
@@ -183,9 +183,9 @@ def _is_list(path: str) -> bool:
     return os.path.splitext(path)[1].lower() in LIST_SUFFIXES and not (os.path.isfile(path) and looks_like_photo(path))
 
 
-def _photos_among(files: Iterable[str], others: list[str]) -> Iterator[str]:
+def _images_among(files: Iterable[str], others: list[str]) -> Iterator[str]:
     for path in files:
-        if _has_photo_suffix(path) or (os.path.isfile(path) and looks_like_photo(path)):
+        if _has_image_suffix(path) or (os.path.isfile(path) and looks_like_photo(path)):
             yield path
         else:
             others.append(path)
@@ -193,5 +193,5 @@ def _photos_among(files: Iterable[str], others: list[str]) -> Iterator[str]:
 
 def _report(others: Sequence[str]) -> None:
     if others:
-        more = f" and {len(others) - 1:,} more files, which are not photos" if others[1:] else ", which is not a photo"
+        more = f" and {len(others) - 1:,} more files, which are not images" if others[1:] else ", which is not an image"
         warn(f"skipped {others[0]}{more}.")

@@ -14,34 +14,34 @@ from convnet.data.images.decoding import Box, read_whole
 from convnet.data.images.formats.refusals import Refused
 from convnet.data.images.views import CLOCKWISE, Size, views_of
 
-_latest = threading.local()  # neighbouring rows often come from one image
+_latest = threading.local()  # neighboring rows often come from one image
 
 
 @dataclass(frozen=True)
-class RawCut:
+class RawTransform:
     """Each choice gives one row, of this size."""
 
     size: Size
-    colours: int
+    colors: int
     bit_depth: int = field(default=0, kw_only=True)
     views = 1
 
     @property
     def view_bytes(self) -> int:
-        return self.colours * self.size[0] * self.size[1]
+        return self.colors * self.size[0] * self.size[1]
 
     def pixels(self, path: str, choice: Any, /) -> bytes:
         raise NotImplementedError
 
     def _read(self, path: str) -> np.ndarray:
         if getattr(_latest, "key", None) != (self, path):
-            _latest.pixels = np.atleast_3d(np.asarray(read_whole(path, self.colours == 1, self.bit_depth)))
+            _latest.pixels = np.atleast_3d(np.asarray(read_whole(path, self.colors == 1, self.bit_depth)))
             _latest.key = self, path
         return _latest.pixels
 
     def planar(self, pixels: np.ndarray) -> bytes:
-        planes = np.empty((self.colours, *pixels.shape[:2]), np.uint8)
-        planes[:] = pixels.transpose(2, 0, 1)  # grey is repeated
+        planes = np.empty((self.colors, *pixels.shape[:2]), np.uint8)
+        planes[:] = pixels.transpose(2, 0, 1)  # gray is repeated
         return planes.tobytes()
 
 
@@ -62,19 +62,19 @@ class Jitter(NamedTuple):
         """The region's left, top, right and bottom; and its angle."""
         generator = random.Random(seed)
         scale = min(image[0] / box[0], image[1] / box[1]) / max(generator.uniform(self.min_scale, 1), 1)
-        across, down = max(round(box[0] * scale), 1), max(round(box[1] * scale), 1)
-        left, top = generator.randint(0, image[0] - across), generator.randint(0, image[1] - down)
-        return (left, top, left + across, top + down), generator.randint(-self.max_degrees, self.max_degrees)
+        width, height = max(round(box[0] * scale), 1), max(round(box[1] * scale), 1)
+        left, top = generator.randint(0, image[0] - width), generator.randint(0, image[1] - height)
+        return (left, top, left + width, top + height), generator.randint(-self.max_degrees, self.max_degrees)
 
 
 @dataclass(frozen=True)
-class ImageCut(RawCut):
+class ImageCut(RawTransform):
     """IMAGE_RAW."""
 
     raw_size: Size
     jitter: Jitter | None = None
     context: float = 1.0
-    centres_box: bool = False
+    centers_on_box: bool = False
 
     def pixels(self, path: str, choice: Choice) -> bytes:
         image = self._read(path)
@@ -93,15 +93,16 @@ class ImageCut(RawCut):
         if size != stated and size == stated[::-1]:
             raise Refused(f"upright, it is {size[0]} by {size[1]} pixels, but bbox_file has those the other way round")
         scaled = [edge * size[at % 2] / stated[at % 2] for at, edge in enumerate(box)]
-        centre, side = _square(scaled, size, self.context)
+        center, side = _square(scaled, size, self.context)
         halves = [
-            min(side / 2, at, end - at) if self.centres_box else side / 2 for at, end in zip(centre, size, strict=True)
+            min(side / 2, at, end - at) if self.centers_on_box else side / 2
+            for at, end in zip(center, size, strict=True)
         ]
-        return _part(image, *((at - half, at + half) for at, half in zip(centre, halves, strict=True)))
+        return _crop(image, *((at - half, at + half) for at, half in zip(center, halves, strict=True)))
 
 
 @dataclass(frozen=True)
-class BoxCut(RawCut):
+class BoxTransform(RawTransform):
     """CROPS. The square round a box is moved, and if need be shrunk, to lie inside the image."""
 
     context: float
@@ -110,21 +111,23 @@ class BoxCut(RawCut):
     def pixels(self, path: str, box: Box) -> bytes:
         image = self._read(path)
         size = _size_of(image)
-        centre, side = _square(list(box), size, self.context)
+        center, side = _square(list(box), size, self.context)
         spans = [(box[0], box[2]), (box[1], box[3])]
         if not self.warps:
-            side = max(min(_nearest(side), *size), 1)
-            starts = [min(max(_nearest(at - side / 2), 0), end - side) for at, end in zip(centre, size, strict=True)]
+            side = max(min(_round_half_up(side), *size), 1)
+            starts = [
+                min(max(_round_half_up(at - side / 2), 0), end - side) for at, end in zip(center, size, strict=True)
+            ]
             spans = [(start, start + side) for start in starts]
-        return self.planar(resized(_part(image, *spans), self.size))
+        return self.planar(resized(_crop(image, *spans), self.size))
 
 
 @dataclass(frozen=True)
-class WindowCut(RawCut):
+class WindowTransform(RawTransform):
     """SLIDING_WINDOW. Beyond the image, its edge is repeated."""
 
-    def pixels(self, path: str, centre: Size) -> bytes:
-        x, y = (np.arange(side) + at - side // 2 for at, side in zip(centre, self.size, strict=True))
+    def pixels(self, path: str, center: Size) -> bytes:
+        x, y = (np.arange(side) + at - side // 2 for at, side in zip(center, self.size, strict=True))
         image = self._read(path)
         left, right = max(x[0], 0), x[-1] + 1
         return self.planar(image[y.clip(0, len(image) - 1), left:right].take(x - left, axis=1, mode="clip"))
@@ -134,12 +137,12 @@ def _size_of(image: np.ndarray) -> Size:
     return image.shape[1], image.shape[0]
 
 
-def _nearest(place: float) -> int:
-    return math.floor(place + 0.5)
+def _round_half_up(coordinate: float) -> int:
+    return math.floor(coordinate + 0.5)
 
 
 def _square(box: list[float], size: Size, context: float) -> tuple[tuple[float, float], float]:
-    """Its centre and side."""
+    """Its center and side."""
     left, top, right, bottom = box
     if left > size[0] or top > size[1] or right < 0 or bottom < 0:
         edges = " ".join(f"{edge:g}" for edge in box)
@@ -147,17 +150,17 @@ def _square(box: list[float], size: Size, context: float) -> tuple[tuple[float, 
     return ((left + right) / 2, (top + bottom) / 2), context * max(right - left, bottom - top)
 
 
-def _part(image: np.ndarray, *spans: tuple[float, float]) -> np.ndarray:
+def _crop(image: np.ndarray, *spans: tuple[float, float]) -> np.ndarray:
     """The spans of x and y are rounded, and cut to the image; a pixel at least is left."""
     slices = []
     for (start, end), size in zip(spans, _size_of(image), strict=True):
-        first = min(max(_nearest(start), 0), size - 1)
-        slices.append(slice(first, max(_nearest(end), first + 1)))
+        first = min(max(_round_half_up(start), 0), size - 1)
+        slices.append(slice(first, max(_round_half_up(end), first + 1)))
     return image[slices[1], slices[0]]
 
 
 def _rotated(image: np.ndarray, degrees: int) -> np.ndarray:
-    """Anticlockwise about its centre, and zoomed so that a square stays full."""
+    """Anticlockwise about its center, and zoomed so that a square stays full."""
     if not degrees:
         return image
     cos, sin, size = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), _size_of(image)

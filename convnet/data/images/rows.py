@@ -1,4 +1,4 @@
-"""The rows of a PHOTOS stream: the photos themselves, or their classes."""
+"""The rows of a PHOTOS stream: the images themselves, or their classes."""
 
 import os
 import weakref
@@ -7,36 +7,36 @@ from pathlib import Path
 import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
-from convnet.data.images.decoders import Decoders, Photos
+from convnet.data.images.decoders import Decoders, Tasks
 from convnet.data.images.listing import Labelled
 from convnet.data.images.preprocessing import cut_for
-from convnet.data.images.transform import Cutter
-from convnet.data.rows import Turn
+from convnet.data.images.transform import Transform
+from convnet.data.rows import Chunk
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import TO_TRAIN, states_scale, statistics_for, unknown_scale
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 from convnet.support.seeds import generator_for
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")
-BATCH_SIZES, FEWEST_STEPS = (64, 32, 16, 8), 8  # in an epoch
+BATCH_SIZES, MIN_STEPS_PER_EPOCH = (64, 32, 16, 8), 8  # in an epoch
 
 
 class RowDecoder:
-    """Decodes about `count` rows' photos in all. One that cannot be read is an error or, if it `skips`, a warning."""
+    """Decodes about `count` rows' images in all. One that cannot be read is an error or, if it `skips`, a warning."""
 
-    def __init__(self, cut: Cutter, count: int, skips: bool, other_remedy: str = "") -> None:
-        self._decoders, self._skips, self._other_remedy = Decoders(cut, count), skips, other_remedy
+    def __init__(self, transform: Transform, count: int, skips: bool, other_remedy: str = "") -> None:
+        self._decoders, self._skips, self._other_remedy = Decoders(transform, count), skips, other_remedy
         self._reported: set[str] = set()
         self.close = weakref.finalize(self, self._decoders.close)
 
-    def decode(self, photos: Photos) -> tuple[np.ndarray, list[int]]:
+    def decode(self, images: Tasks) -> tuple[np.ndarray, list[int]]:
         """Their rows, and the positions of any that were skipped."""
-        pixels, problems = self._decoders.submit(photos).result()
+        pixels, problems = self._decoders.submit(images).result()
         for position, problem in problems.items():
-            path = photos[position][0]
+            path = images[position][0]
             if not self._skips:
                 raise ConvnetError(f"cannot read {path}: {problem}. Fix or remove it{self._other_remedy}.")
             if path not in self._reported:
@@ -45,12 +45,14 @@ class RowDecoder:
         return pixels, list(problems)
 
 
-class PhotoRows:
+class ImageRows:
     """Unlike other rows, these are decoded again each time that they are read."""
 
     dtype = UINT8
 
-    def __init__(self, config: Config, photos: Labelled, layer: Layer, seed: int, may_skip: bool) -> None:
+    def __init__(
+        self, config: schema.DataStreamConfig, images: Labelled, layer: Layer, seed: int, may_skip: bool
+    ) -> None:
         for field, _ in config.ListFields():
             if field.name in HDF5_FIELDS or "image_size" in field.name:
                 raise ConvnetError(f"PHOTOS take no {field.name}; use the `preprocessing` of {layer.label}.")
@@ -59,40 +61,44 @@ class PhotoRows:
         if not 0 < config.min_crop_area <= 1:
             raise ConvnetError(f"min_crop_area is {config.min_crop_area:g}; it must be above 0, and at most 1.")
         settings = layer.config.preprocessing
-        cut = cut_for(layer, settings, min_area=config.random_resized_crop * config.min_crop_area)
+        transform = cut_for(layer, settings, min_area=config.random_resized_crop * config.min_crop_area)
         if settings.unknown_scale and not states_scale(layer):
             raise unknown_scale(layer, TO_TRAIN)
         self.statistics = statistics_for(layer, settings)
-        self.bit_depth = checked_bit_depth(photos.paths, settings.bit_depth)
-        self.name, self.count = f"'{photos.origin}'", len(photos.paths)
+        self.bit_depth = checked_bit_depth(images.paths, settings.bit_depth)
+        self.name, self.count = f"'{images.origin}'", len(images.paths)
         self.row_shape = list(layer.shape.channels_first)
         self.width = layer.shape.size
-        self.paths, self._seed, self.is_random = photos.paths, seed, config.random_resized_crop
-        self._decoder = RowDecoder(cut, self.count, may_skip and config.skip_bad, ", or use --skip-bad" * may_skip)
+        self.paths, self._seed, self.is_random = images.paths, seed, config.random_resized_crop
+        self._decoder = RowDecoder(
+            transform, self.count, may_skip and config.skip_bad, ", or use --skip-bad" * may_skip
+        )
         self.close = self._decoder.close
 
-    def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
-        """Those rows, and the positions of any that were skipped. Each `turn` has other random crops."""
-        places = np.arange(len(rows)) if turn.places is None else turn.places
-        draws = generator_for(self._seed, "photo crops", turn.number).integers(2**62, size=places.max(initial=0) + 1)
-        seeds = draws[places].tolist()
+    def decode(self, rows: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, list[int]]:
+        """Those rows, and the positions of any that were skipped. Each `chunk` has other random crops."""
+        positions = np.arange(len(rows)) if chunk.positions is None else chunk.positions
+        draws = generator_for(self._seed, "photo crops", chunk.number).integers(
+            2**62, size=positions.max(initial=0) + 1
+        )
+        seeds = draws[positions].tolist()
         return self._decoder.decode([(self.paths[row], seed) for row, seed in zip(rows, seeds, strict=True)])
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return short_path(self.paths[row])
 
 
 class ClassRows:
     dtype, width = FLOAT32, 1
 
-    def __init__(self, photos: Labelled, layer: Layer) -> None:
+    def __init__(self, images: Labelled, layer: Layer) -> None:
         if not layer.has_labels:
             raise ConvnetError(
-                f"{layer.label} is not SOFTMAX, so it cannot learn the photos' classes; "
+                f"{layer.label} is not SOFTMAX, so it cannot learn the images' classes; "
                 "`convnet import --classes` gives a network a head that can."
             )
-        self.name, self.count, self.row_shape = f"'{photos.origin}'", len(photos.paths), list[int]()
-        self._labels = np.array(photos.indices(layer.config.class_name, layer.shape.size), np.float32)
+        self.name, self.count, self.row_shape = f"'{images.origin}'", len(images.paths), list[int]()
+        self._labels = np.array(images.indices(layer.config.class_name, layer.shape.size), np.float32)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._labels[rows, None]
@@ -103,19 +109,19 @@ def short_path(path: str) -> str:
     return os.path.join(*Path(path).parts[-2:])
 
 
-def usual_batch_size(photos: int) -> int:
-    """Smaller for few photos, so that an epoch still has several steps."""
-    return next((size for size in BATCH_SIZES if size * FEWEST_STEPS <= photos), min(BATCH_SIZES[-1], photos))
+def usual_batch_size(images: int) -> int:
+    """Smaller for few images, so that an epoch still has several steps."""
+    return next((size for size in BATCH_SIZES if size * MIN_STEPS_PER_EPOCH <= images), min(BATCH_SIZES[-1], images))
 
 
-def name_classes(layer: Layer, photos: Labelled) -> None:
+def name_classes(layer: Layer, images: Labelled) -> None:
     """Records the training data's classes in a layer that has no names, so that all other data is numbered alike."""
-    classes, units = photos.classes, layer.shape.size
-    if layer.config.class_name or not layer.has_labels or photos.is_numbered_below(units):
+    classes, units = images.classes, layer.shape.size
+    if layer.config.class_name or not layer.has_labels or images.is_numbered_below(units):
         return
     if len(classes) != units:
         raise ConvnetError(
-            f"'{photos.origin}' has {len(classes)} classes, but {layer.label} has {units} units; change its "
+            f"'{images.origin}' has {len(classes)} classes, but {layer.label} has {units} units; change its "
             "num_channels, give each unit a class_name, or make a new head with `convnet import --classes`."
         )
     layer.config.class_name.extend(classes)

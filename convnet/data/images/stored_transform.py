@@ -9,7 +9,7 @@ from convnet.data.images.transform import Cut
 from convnet.data.images.views import Size, render, views_of
 
 
-class StoredCut(Cut):
+class StoredTransform(Cut):
     """Resizes an image, crops `stored_size` from its center, and takes the views from that crop.
 
     Both offsets are rounded down, as a stream's are. The base class rounds as torchvision does, which can differ by a

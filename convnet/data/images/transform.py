@@ -13,13 +13,13 @@ from convnet.data.images.formats.loading import Source
 from convnet.data.images.views import Size, render, view_count, views_of
 
 DRAFT_MARGIN = 4  # a JPEG is decoded at a fraction of its size only while it stays so many times the size needed
-WIDEST_CROP, CROP_TRIES = 4 / 3, 10
-GREY = 128
-Planes = Sequence[bytes | memoryview]  # a grey plane, or a red, a green and a blue one
+MAX_ASPECT_RATIO, CROP_TRIES = 4 / 3, 10
+LETTERBOX_GRAY = 128
+Planes = Sequence[bytes | memoryview]  # a gray plane, or a red, a green and a blue one
 
 
-class Cutter(Protocol):
-    """How photos become rows of bytes. It is sent to other processes."""
+class Transform(Protocol):
+    """How images become rows of bytes. It is sent to other processes."""
 
     @property
     def views(self) -> int: ...
@@ -34,7 +34,7 @@ class Cutter(Protocol):
 class Cut(NamedTuple):
     """`fit` and `interpolation` are names from the schema's Preprocessing; `bands` is "RGB", "BGR" or "L".
 
-    With a `least_area`, a random part of the photo is taken. With `ten_crop`, it gives ten views. A `bit_depth`
+    With a `min_area`, a random part of the image is taken. With `ten_crop`, it gives ten views. A `bit_depth`
     other than 0 says how many bits 16-bit samples use.
     """
 
@@ -43,10 +43,10 @@ class Cut(NamedTuple):
     fit: str = "CROP"
     interpolation: str = "BILINEAR"
     bands: str = "RGB"
-    least_area: float = 0.0
+    min_area: float = 0.0
     ten_crop: bool = False
     bit_depth: int = 0
-    stored_size: Size | None = None  # used only by `StoredCut`
+    stored_size: Size | None = None  # used only by `StoredTransform`
 
     @property
     def views(self) -> int:
@@ -63,16 +63,16 @@ class Cut(NamedTuple):
         return b"".join(planes)
 
 
-def _resized(photo: Upright, box: Box, size: Size, interpolation: str) -> Planes:
-    left, top = photo.left + box[0], photo.top + box[1]
-    right, bottom = min(photo.left + box[2], photo.pixels.width), min(photo.top + box[3], photo.pixels.height)
+def _resized(image: Upright, box: Box, size: Size, interpolation: str) -> Planes:
+    left, top = image.left + box[0], image.top + box[1]
+    right, bottom = min(image.left + box[2], image.pixels.width), min(image.top + box[3], image.pixels.height)
     if interpolation in resampling.REACHES:
-        return _averaged(photo.pixels, (left, top, right, bottom), size, interpolation)
+        return _filtered(image.pixels, (left, top, right, bottom), size, interpolation)
     if interpolation == "NEAREST":
-        return _planes(photo.pixels.resize(size, Image.Resampling.NEAREST, (left, top, right, bottom)))
+        return _planes(image.pixels.resize(size, Image.Resampling.NEAREST, (left, top, right, bottom)))
     x, y = max(right - left - 1, 0) / max(size[0] - 1, 1), max(bottom - top - 1, 0) / max(size[1] - 1, 1)
     mapping = x, 0, left + (1 - x) / 2, 0, y, top + (1 - y) / 2
-    return _planes(photo.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR))
+    return _planes(image.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR))
 
 
 def _planes(image: Image.Image) -> Planes:
@@ -83,81 +83,83 @@ def _as_image(plane: bytes | memoryview, size: Size) -> Image.Image:
     return Image.frombuffer("L", size, plane, "raw", "L", 0, 1)
 
 
-def _averaged(photo: Image.Image, box: Box, size: Size, interpolation: str) -> Planes:
+def _filtered(image: Image.Image, box: Box, size: Size, interpolation: str) -> Planes:
     """Only the pixels that the filter reaches are copied out of Pillow."""
     x, y = (resampling.REACHES[interpolation] * max((box[2 + axis] - box[axis]) / size[axis], 1) for axis in (0, 1))
     left, top = max(int(box[0] - x), 0), max(int(box[1] - y), 0)
-    reach = left, top, min(math.ceil(box[2] + x), photo.width), min(math.ceil(box[3] + y), photo.height)
-    near = photo if reach == (0, 0, *photo.size) else photo.crop(reach)
+    reach = left, top, min(math.ceil(box[2] + x), image.width), min(math.ceil(box[3] + y), image.height)
+    near = image if reach == (0, 0, *image.size) else image.crop(reach)
     pixels = near.tobytes("raw", "L" if near.mode == "L" else "RGBX")
     within = box[0] - left, box[1] - top, box[2] - left, box[3] - top
     planes, area = memoryview(resampling.scale(pixels, near.size, within, size, interpolation)), size[0] * size[1]
     return [planes[at : at + area] for at in range(0, len(planes), area)]
 
 
-def decode(cut: Cutter, source: Source, choice: Any) -> tuple[bytes, str | None]:
+def decode(transform: Transform, source: Source, choice: Any) -> tuple[bytes, str | None]:
     """Returns the bytes of an image's views; or as many zeros, and the reason why it cannot be read."""
     try:
-        return cut.pixels(source, choice), None
+        return transform.pixels(source, choice), None
     except Exception as error:  # a damaged file can make a decoder raise anything
-        return bytes(cut.views * cut.view_bytes), explain(error)
+        return bytes(transform.views * transform.view_bytes), explain(error)
 
 
-def _read(source: Source, cut: Cut) -> Upright:
-    min_side = math.ceil(max(cut.box) * (cut.least_area**-0.5 if cut.least_area else DRAFT_MARGIN))
-    averages = cut.interpolation not in ("NEAREST", "CORNER_BILINEAR")
-    return read_upright(source, cut.bands == "L", cut.bit_depth, min_side if averages else 0)
+def _read(source: Source, transform: Cut) -> Upright:
+    min_side = math.ceil(max(transform.box) * (transform.min_area**-0.5 if transform.min_area else DRAFT_MARGIN))
+    averages = transform.interpolation not in ("NEAREST", "CORNER_BILINEAR")
+    return read_upright(source, transform.bands == "L", transform.bit_depth, min_side if averages else 0)
 
 
-def _views(photo: Upright, cut: Cut, seed: int) -> list[Planes]:
-    if cut.least_area:
-        return [_resized(photo, _random_part(photo, cut.least_area, seed), cut.size, cut.interpolation)]
-    width, height = cut.size
-    whole = _resized_size(photo, cut)
-    x, y = photo.width / whole[0], photo.height / whole[1]
+def _views(image: Upright, transform: Cut, seed: int) -> list[Planes]:
+    if transform.min_area:
+        return [
+            _resized(image, _random_region(image, transform.min_area, seed), transform.size, transform.interpolation)
+        ]
+    width, height = transform.size
+    whole = _resized_size(image, transform)
+    x, y = image.width / whole[0], image.height / whole[1]
 
     def crop_at(offset: Size) -> Planes:
-        if cut.fit == "LETTERBOX":
-            return _letterbox(photo, cut)
+        if transform.fit == "LETTERBOX":
+            return _letterbox(image, transform)
         left, top = offset
         box = left * x, top * y, (left + width) * x, (top + height) * y
-        return _resized(photo, box, cut.size, cut.interpolation)
+        return _resized(image, box, transform.size, transform.interpolation)
 
-    views = views_of(whole, cut.size, cut.ten_crop, rounding=round)  # This is torchvision's rounding.
-    return render(views, crop_at, lambda crop: _mirrored(crop, cut.size))
+    views = views_of(whole, transform.size, transform.ten_crop, rounding=round)  # This is torchvision's rounding.
+    return render(views, crop_at, lambda crop: _mirrored(crop, transform.size))
 
 
 def _mirrored(view: Planes, size: Size) -> Planes:
     return [_as_image(plane, size).transpose(Image.Transpose.FLIP_LEFT_RIGHT).tobytes() for plane in view]
 
 
-def _resized_size(photo: Upright, cut: Cut) -> Size:
+def _resized_size(image: Upright, transform: Cut) -> Size:
     """Returns the size that the whole image would have after resizing. Only its crops are ever computed."""
-    if cut.fit != "CROP":
-        return cut.size if cut.fit == "LETTERBOX" else cut.box
-    width, height = cut.box
-    return max(width, int(height * photo.width / photo.height)), max(height, int(width * photo.height / photo.width))
+    if transform.fit != "CROP":
+        return transform.size if transform.fit == "LETTERBOX" else transform.box
+    width, height = transform.box
+    return max(width, int(height * image.width / image.height)), max(height, int(width * image.height / image.width))
 
 
-def _letterbox(photo: Upright, cut: Cut) -> Planes:
-    width, height = cut.size
-    across = max(min(width, int(height * photo.width / photo.height)), 1)
-    down = max(min(height, int(width * photo.height / photo.width)), 1)
-    fitted = _resized(photo, (0, 0, photo.width, photo.height), (across, down), cut.interpolation)
-    canvases = [Image.new("L", cut.size, GREY) for _ in fitted]
+def _letterbox(image: Upright, transform: Cut) -> Planes:
+    width, height = transform.size
+    new_width = max(min(width, int(height * image.width / image.height)), 1)
+    new_height = max(min(height, int(width * image.height / image.width)), 1)
+    fitted = _resized(image, (0, 0, image.width, image.height), (new_width, new_height), transform.interpolation)
+    canvases = [Image.new("L", transform.size, LETTERBOX_GRAY) for _ in fitted]
     for canvas, plane in zip(canvases, fitted, strict=True):
-        canvas.paste(_as_image(plane, (across, down)), ((width - across) // 2, (height - down) // 2))
+        canvas.paste(_as_image(plane, (new_width, new_height)), ((width - new_width) // 2, (height - new_height) // 2))
     return [canvas.tobytes() for canvas in canvases]
 
 
-def _random_part(photo: Upright, least_area: float, seed: int) -> Box:
-    """As in Szegedy et al.'s Inception: if no draw fits, the centre, cut to the nearest shape allowed."""
-    width, height, draw = photo.width, photo.height, random.Random(seed).uniform
+def _random_region(image: Upright, min_area: float, seed: int) -> Box:
+    """As in Szegedy et al.'s Inception: if no draw fits, the center, cut to the nearest shape allowed."""
+    width, height, draw = image.width, image.height, random.Random(seed).uniform
     for _ in range(CROP_TRIES):
-        area, ratio = width * height * draw(least_area, 1), WIDEST_CROP ** draw(-1, 1)
-        across, down = math.sqrt(area * ratio), math.sqrt(area / ratio)
-        if across <= width and down <= height:
-            left, top = draw(0, width - across), draw(0, height - down)
-            return left, top, min(left + across, width), min(top + down, height)
-    across, down = min(width, height * WIDEST_CROP), min(height, width * WIDEST_CROP)
-    return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2
+        area, ratio = width * height * draw(min_area, 1), MAX_ASPECT_RATIO ** draw(-1, 1)
+        new_width, new_height = math.sqrt(area * ratio), math.sqrt(area / ratio)
+        if new_width <= width and new_height <= height:
+            left, top = draw(0, width - new_width), draw(0, height - new_height)
+            return left, top, min(left + new_width, width), min(top + new_height, height)
+    new_width, new_height = min(width, height * MAX_ASPECT_RATIO), min(height, width * MAX_ASPECT_RATIO)
+    return (width - new_width) / 2, (height - new_height) / 2, (width + new_width) / 2, (height + new_height) / 2

@@ -1,4 +1,4 @@
-"""A process that decodes photos: it answers each pickled job on its input with their bytes, and then the problems."""
+"""A process that decodes images: it answers each pickled job on its input with their bytes, and then the problems."""
 
 import pickle
 import sys
@@ -6,7 +6,7 @@ import warnings
 
 from convnet.data.images.transform import decode
 
-WRITE_BYTES = 512 << 10  # a few photos, so that the parent is seldom woken
+WRITE_BYTES = 512 << 10  # a few images, so that the parent is seldom woken
 
 
 def serve() -> None:
@@ -14,12 +14,12 @@ def serve() -> None:
     with open(sys.stdout.fileno(), "wb", WRITE_BYTES) as answers:
         while True:
             try:
-                cut, photos = pickle.load(sys.stdin.buffer)
+                transform, tasks = pickle.load(sys.stdin.buffer)
             except EOFError:  # the parent has ended, in whatever way
                 return
             problems = []
-            for path, choice in photos:
-                pixels, problem = decode(cut, path, choice)
+            for path, choice in tasks:
+                pixels, problem = decode(transform, path, choice)
                 answers.write(pixels)
                 problems.append(problem)
             pickle.dump(problems, answers)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from convnet.data.images.raw_rows import REGION_FIELDS
 from convnet.data.streams.cropping import is_cropped
 from convnet.data.streams.stream import Stream
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import Config, enum_name, for_axis
+from convnet.formats.pbtxt.schema import enum_name, for_axis
 from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Cropping
 
@@ -51,17 +52,17 @@ def _unflatten(target: Stream, leader: Stream) -> None:
         target.croppings = dict.fromkeys(target.croppings, Cropping(channels, height, width, height, width))
 
 
-def _slack(cropping: Cropping) -> tuple[int, int]:
+def _margin(cropping: Cropping) -> tuple[int, int]:
     """Returns how far a crop can move, down and across."""
     padding = 2 * cropping.padding
     return cropping.stored_height + padding - cropping.height, cropping.stored_width + padding - cropping.width
 
 
 def _moves(cropping: Cropping, views: int) -> bool:
-    return any(_slack(cropping)) if cropping.translate else views > 1 and is_cropped(cropping)
+    return any(_margin(cropping)) if cropping.translate else views > 1 and is_cropped(cropping)
 
 
-def _part_settings(config: Config) -> dict[str, object]:
+def _region_settings(config: schema.DataStreamConfig) -> dict[str, object]:
     kind = enum_name(config, "data_type")
     if kind == "PHOTOS" and config.random_resized_crop:
         return {"random_resized_crop": True}
@@ -71,12 +72,12 @@ def _part_settings(config: Config) -> dict[str, object]:
 
 
 def _is_augmented(stream: Stream, views: int) -> bool:
-    return bool(_part_settings(stream.config)) or any(c.flip or _moves(c, views) for c in stream.croppings.values())
+    return bool(_region_settings(stream.config)) or any(c.flip or _moves(c, views) for c in stream.croppings.values())
 
 
 def _follow(mask: Stream, leader: Stream, views: int) -> None:
     subject = f"the targets '{mask.config.layer_name}' would not line up with the images '{leader.config.layer_name}'"
-    wanted, own = _part_settings(leader.config), _part_settings(mask.config)
+    wanted, own = _region_settings(leader.config), _region_settings(mask.config)
     if different := [field for field in wanted | own if (wanted.get(field) or None) != (own.get(field) or None)]:
         remedy = "remove it" if "random_resized_crop" in wanted else "read both as IMAGE_RAW with the same settings"
         raise ConvnetError(f"{subject}, because they differ in {different[0]}; {remedy}.")
@@ -87,8 +88,8 @@ def _follow(mask: Stream, leader: Stream, views: int) -> None:
             raise ConvnetError(f"{subject}, because only the targets have {field}; set it for both, or for neither.")
         padding = cropping.padding or image.padding * (cropping[1:3] == image[1:3])
         mask.croppings[name] = followed = cropping._replace(flip=image.flip, translate=image.translate, padding=padding)
-        if (_moves(image, views) or _moves(followed, views)) and _slack(followed) != _slack(image):
-            spans = ["{}x{}".format(*_slack(each)) for each in (image, followed)]
+        if (_moves(image, views) or _moves(followed, views)) and _margin(followed) != _margin(image):
+            spans = ["{}x{}".format(*_margin(each)) for each in (image, followed)]
             raise ConvnetError(
                 f"{subject}: a crop can move by {spans[0]} pixels in the images, and by {spans[1]} in the targets. "
                 "Store both at one scale and with the same margin, or remove can_translate and multiplicity."

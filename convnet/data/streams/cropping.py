@@ -1,8 +1,9 @@
 """Checks a stream's rows against a layer, and finds how the one is cut from the other."""
 
 from convnet.data.rows import Rows
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.schema import Config, for_axis
+from convnet.formats.pbtxt.schema import for_axis
 from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Cropping
 
@@ -17,13 +18,13 @@ def is_cropped(cropping: Cropping) -> bool:
     return (cropping.height, cropping.width) != (cropping.stored_height, cropping.stored_width)
 
 
-def refuse_image_fields(config: Config, kind: str) -> None:
+def refuse_image_fields(config: schema.DataStreamConfig, kind: str) -> None:
     for field in IMAGE_FIELDS:
         if getattr(config, field):
             raise ConvnetError(f"these rows are {kind}, to which {field} cannot apply; remove it.")
 
 
-def cropping_for(config: Config, rows: Rows, layer: Layer, frames: int) -> Cropping:
+def cropping_for(config: schema.DataStreamConfig, rows: Rows, layer: Layer, frames: int) -> Cropping:
     if layer.indices and (layer.is_input or layer.activation == "FRAME_SOFTMAX"):
         if rows.width != (wanted := layer.row.size):
             what = "a length" if layer.longest is not None else f"an index for each of its {wanted} frames"
@@ -32,11 +33,11 @@ def cropping_for(config: Config, rows: Rows, layer: Layer, frames: int) -> Cropp
         return Cropping(wanted, 1, 1, 1, 1)
     if layer.has_labels:
         if rows.width != 1:
-            taker, remedy = "a SOFTMAX layer", "for a row of probabilities, use SOFTMAX_DIST"
+            receiver, remedy = "a SOFTMAX layer", "for a row of probabilities, use SOFTMAX_DIST"
             if layer.activation != "SOFTMAX":
-                taker, remedy = "a hinge loss", "store the index of each row's class"
+                receiver, remedy = "a hinge loss", "store the index of each row's class"
             raise ConvnetError(
-                f"{rows.name} has {rows.width} values per row, but {taker} takes one class index; "
+                f"{rows.name} has {rows.width} values per row, but {receiver} takes one class index; "
                 f"{'set pick_first' if config.is_sequence and not config.pick_first else remedy}."
             )
         refuse_image_fields(config, "class labels")
@@ -44,11 +45,11 @@ def cropping_for(config: Config, rows: Rows, layer: Layer, frames: int) -> Cropp
     shape, padding = layer.shape, config.crop_padding
     stored = [for_axis(config, "image_size", axis) or own for axis, own in zip("yx", shape, strict=False)]
     stored = list(getattr(rows, "image_size", stored))
-    is_cut = rows.width != shape.size
+    needs_crop = rows.width != shape.size
     crop = [
-        getattr(config, f"gpu_image_size_{axis}") or (shape if is_cut else stored)[i] for i, axis in enumerate("yx")
+        getattr(config, f"gpu_image_size_{axis}") or (shape if needs_crop else stored)[i] for i, axis in enumerate("yx")
     ]
-    if not is_cut and crop == stored and not (config.can_flip or padding):
+    if not needs_crop and crop == stored and not (config.can_flip or padding):
         stored = crop = [shape.height, shape.width]  # rows pass unchanged, whatever they are said to be
     if padding and not 0 < padding < min(crop):
         raise ConvnetError(
@@ -60,7 +61,7 @@ def cropping_for(config: Config, rows: Rows, layer: Layer, frames: int) -> Cropp
     if (
         remainder
         or not fits
-        or not all(0 < cut <= whole + 2 * padding for cut, whole in zip(crop, stored, strict=True))
+        or not all(0 < side <= whole + 2 * padding for side, whole in zip(crop, stored, strict=True))
     ):
         raise ConvnetError(
             f"{rows.name} has {rows.width} values per row, and {layer.label} takes {shape.size} "
@@ -79,7 +80,7 @@ def cropping_for(config: Config, rows: Rows, layer: Layer, frames: int) -> Cropp
         )
     if (
         config.HasField("num_colors")
-        and (is_cut or config.can_flip or padding)
+        and (needs_crop or config.can_flip or padding)
         and config.num_colors * frames != channels
     ):
         raise ConvnetError(f"num_colors is {config.num_colors}, but {rows.name} has {channels / frames:g}; correct it.")

@@ -8,14 +8,15 @@ from convnet.data.hdf5.rows import Hdf5Rows
 from convnet.data.rows import Rows
 from convnet.data.sizes import DecodedRows, frames_per_row, raw_image_size
 from convnet.data.streams.cropping import is_cropped
-from convnet.data.streams.scaling import normalises, sample_of, takes_pixels, white_of
+from convnet.data.streams.scaling import normalizes, sample_of, takes_pixels, white_of
 from convnet.data.streams.sequences import sequences_of
 from convnet.data.streams.stream import Stream
 from convnet.data.tables.rows import TxtRows
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.preprocessing import SCALE_FIELDS, is_image, set_statistic, states_scale, statistics_for
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Cropping
@@ -35,17 +36,17 @@ def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str
     if not (is_image(layer) or layer.config.HasField("preprocessing")):
         # Other rows need a record only if bytes would need scaling. Zeros and ones say nothing of a scale.
         is_divided = white == 1 and (sample % 1).any()
-        if not (is_divided or (white == 255 and normalises(config))):
+        if not (is_divided or (white == 255 and normalizes(config))):
             return []
     stated, cropping, is_stated = copy.deepcopy(settings), stream.croppings[layer.name], states_scale(layer)
-    if normalises(config) or not is_stated:
+    if normalizes(config) or not is_stated:
         keeps_scale = False
     elif config.preprocessed or has_bytes:
         keeps_scale = follows_layer
     else:
-        keeps_scale = _may_be_normalised(sample, white, layer)
+        keeps_scale = _may_be_normalized(sample, white, layer)
     if not keeps_scale:
-        black, white = (-1, 1) if not white and _is_centred(sample) else (0, white)
+        black, white = (-1, 1) if not white and _is_centered(sample) else (0, white)
         _record_scale(stream, layer, black, white)
     # Rows that were prepared elsewhere are taken to have been resized as the layer states.
     is_prepared = keeps_scale and (config.preprocessed or not has_bytes) and not is_cropped(cropping)
@@ -56,7 +57,7 @@ def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str
     return [name for name in changed if name != "unknown_scale"]
 
 
-def record_photos(layer: Layer, bit_depth: int) -> None:
+def record_defaults(layer: Layer, bit_depth: int) -> None:
     """A PHOTOS stream follows the layer, so it remains to say that the defaults were used where nothing is stated."""
     settings = layer.config.preprocessing
     settings.SetInParent()
@@ -74,22 +75,22 @@ def record_old_run(network: Network) -> None:
         try:
             record(Stream(config, _rows_of_old_run(config, layer), [layer]), layer, follows_layer=False)
         except ConvnetError:
-            if normalises(config):
+            if normalizes(config):
                 set_from(layer.config.preprocessing, dict.fromkeys(SCALE_FIELDS))
                 layer.config.preprocessing.unknown_scale = "its run's training data or mean_file cannot be read"
 
 
-def _rows_of_old_run(config: Config, layer: Layer) -> Rows:
+def _rows_of_old_run(config: schema.DataStreamConfig, layer: Layer) -> Rows:
     if (kind := enum_name(config, "data_type")) in DECODED_TYPES:
         return DecodedRows(config, layer, frames_per_row(config))  # No file is opened.
     rows: Rows = Hdf5Rows(config) if kind == "HDF5" else TxtRows(config, layer)
     return sequences_of(rows, config) if config.is_sequence else rows
 
 
-def _may_be_normalised(sample: np.ndarray, white: int | None, layer: Layer) -> bool:
+def _may_be_normalized(sample: np.ndarray, white: int | None, layer: Layer) -> bool:
     """Returns whether floats can be what the layer's own mean and standard deviation make of images."""
     mean, std = statistics_for(layer, layer.config.preprocessing)
-    if _is_centred(sample):
+    if _is_centered(sample):
         return np.allclose(mean, 127.5) and np.allclose(std, 127.5)
     if not np.ptp(sample) or not sample.min() >= 0:
         return True
@@ -98,8 +99,8 @@ def _may_be_normalised(sample: np.ndarray, white: int | None, layer: Layer) -> b
     return bool(mean.max() <= 0 and sample.max() <= 2 * ((255 - mean) / std).max())
 
 
-def _is_centred(sample: np.ndarray) -> bool:
-    """Returns whether floats are grey levels that run from -1 to 1. Those two values alone say nothing of a scale."""
+def _is_centered(sample: np.ndarray) -> bool:
+    """Returns whether floats are gray levels that run from -1 to 1. Those two values alone say nothing of a scale."""
     return bool(sample.min() < 0 and white_of((sample + 1) / 2) == 1 and (sample % 1).any())
 
 
@@ -117,12 +118,12 @@ def _record_scale(stream: Stream, layer: Layer, black: int, white: int | None) -
         settings.unknown_scale = f"its mean image has over {MAX_RECORDED_VALUES:,} values, too many to record"
     else:
         for name, values in (("mean", statistics[0] - black), ("std", statistics[1])):
-            centre = _in_centre(values, cropping).reshape(layer.shape.channels, -1)
-            set_statistic(settings, name, centre / (white - black))
+            center = _in_center(values, cropping).reshape(layer.shape.channels, -1)
+            set_statistic(settings, name, center / (white - black))
 
 
-def _in_centre(values: np.ndarray, cropping: Cropping) -> np.ndarray:
-    """Returns a statistic's value for each element of the centre crop, given one in all, per channel or per element."""
+def _in_center(values: np.ndarray, cropping: Cropping) -> np.ndarray:
+    """Returns a statistic's value for each element of the center crop, given one in all, per channel or per element."""
     channels, stored_height, stored_width, height, width = cropping[:5]
     shape = (-1, 1, 1) if len(values) in (1, channels) else (channels, stored_height, stored_width)
     whole = np.broadcast_to(values.reshape(shape), (channels, stored_height, stored_width))
@@ -130,7 +131,7 @@ def _in_centre(values: np.ndarray, cropping: Cropping) -> np.ndarray:
     return whole[:, top : top + height, left : left + width]
 
 
-def _record_geometry(config: Config, layer: Layer, cropping: Cropping) -> None:
+def _record_geometry(config: schema.DataStreamConfig, layer: Layer, cropping: Cropping) -> None:
     kind, settings, size = enum_name(config, "data_type"), layer.config.preprocessing, list(layer.shape[:2])
     stored = [max(cropping.stored_height, size[0]), max(cropping.stored_width, size[1])]
     box = list(raw_image_size(config, layer)) if kind == "IMAGE_RAW" else stored

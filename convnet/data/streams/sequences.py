@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from convnet.data.images.box_rows import BoxRows
-from convnet.data.rows import Turn, place_of
+from convnet.data.rows import Chunk, location_of
 from convnet.data.sizes import frames_per_row
 from convnet.data.tables.boundaries import read_boundaries
-from convnet.formats.pbtxt.schema import Config
+from convnet.formats.pbtxt import schema
 from convnet.support.errors import ConvnetError
 
 
-def sequences_of(frames: Any, config: Config, others: Iterable[Any] = ()) -> "Sequences":
+def sequences_of(frames: Any, config: schema.DataStreamConfig, others: Iterable[Any] = ()) -> "Sequences":
     """Returns the runs of `frames`. `others` are the data set's open streams, whose videos these frames may label."""
     clips = _clips(frames, config, others)
     if isinstance(frames, BoxRows):
@@ -21,7 +21,7 @@ def sequences_of(frames: Any, config: Config, others: Iterable[Any] = ()) -> "Se
     return (DecodedSequences if hasattr(frames, "decode") else StoredSequences)(frames, config, clips)
 
 
-def _clips(frames: Any, config: Config, others: Iterable[Any]) -> np.ndarray:
+def _clips(frames: Any, config: schema.DataStreamConfig, others: Iterable[Any]) -> np.ndarray:
     """Returns the number of frames in each clip. No clip runs from one video into the next."""
     source = next((rows for rows in (frames, *others) if hasattr(rows, "clips") and rows.count == frames.count), None)
     videos = source.clips if source else np.array([frames.count])
@@ -43,7 +43,7 @@ def _clips(frames: Any, config: Config, others: Iterable[Any]) -> np.ndarray:
 class Sequences:
     """A row is the frames of a run, one after another. Whoever opened the frames closes them."""
 
-    def __init__(self, frames: Any, config: Config, clips: np.ndarray) -> None:
+    def __init__(self, frames: Any, config: schema.DataStreamConfig, clips: np.ndarray) -> None:
         if not 1 <= config.seq_length <= clips.max():
             raise ConvnetError(
                 f"seq_length is {config.seq_length}; it must be from 1 to {clips.max()}, the longest clip's frames."
@@ -56,14 +56,14 @@ class Sequences:
         self.count, self.width, self.dtype = int(self._ends[-1]), frames.width * self._length, frames.dtype
         self.row_shape, self.is_random = [self.width], getattr(frames, "is_random", False)
         if len(frames.row_shape) in (2, 3):
-            colours, height, width = [1, *frames.row_shape][-3:]
-            self.row_shape = [self._length * colours, height, width]
+            colors, height, width = [1, *frames.row_shape][-3:]
+            self.row_shape = [self._length * colors, height, width]
         if hasattr(frames, "image_size"):
             self.image_size = frames.image_size
 
-    def place(self, row: int) -> str:
-        place = place_of(self._frames, int(self._frames_of(np.array([row]))[0, 0]))
-        return f"the sequence that starts at {place}" if self._length > 1 else place
+    def location(self, row: int) -> str:
+        location = location_of(self._frames, int(self._frames_of(np.array([row]))[0, 0]))
+        return f"the sequence that starts at {location}" if self._length > 1 else location
 
     def _frames_of(self, rows: np.ndarray) -> np.ndarray:
         firsts = rows + self._shifts[np.searchsorted(self._ends, rows, "right")]
@@ -86,8 +86,8 @@ class BoxSequences(StoredSequences, BoxRows):
 
 
 class DecodedSequences(Sequences):
-    def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
+    def decode(self, rows: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, list[int]]:
         frames, positions = self._distinct_frames(rows)
-        pixels, skipped = self._frames.decode(frames, turn)
+        pixels, skipped = self._frames.decode(frames, chunk)
         is_skipped = np.isin(positions, skipped).any(axis=1)
         return pixels[positions].reshape(len(rows), self.width), np.flatnonzero(is_skipped).tolist()

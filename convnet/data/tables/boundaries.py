@@ -16,5 +16,5 @@ def read_boundaries(path: str | Path) -> np.ndarray:
     is_good = (lines.values >= 0) & (lines.values <= MAX_FRAMES) & (lines.values == np.floor(lines.values))
     if not is_good.all():
         at = int(np.argmin(is_good))
-        raise ConvnetError(f"{lines.place_of_value(at)}: {lines.values[at]:g} is no number of frames; correct it.")
+        raise ConvnetError(f"{lines.location_of_value(at)}: {lines.values[at]:g} is no number of frames; correct it.")
     return lines.values.astype(np.int64)

@@ -45,7 +45,7 @@ def read_sized_boxes(path: str, images: Sequence[str] = ()) -> tuple[Boxes, np.n
     if not (is_good := ((sizes >= 1) & (sizes <= MAX_COORDINATE)).all(axis=1)).all():
         line = int(np.argmin(is_good))
         raise ConvnetError(
-            f"{lines.place(line)}: no image is {sizes[line, 0]:g} by {sizes[line, 1]:g} pixels; start the line with "
+            f"{lines.location(line)}: no image is {sizes[line, 0]:g} by {sizes[line, 1]:g} pixels; start the line with "
             "its `width height`."
         )
     _check(lines, corners, lines.counts // 4, (sizes > MAX_RELATIVE).any(axis=1).repeat(lines.counts // 4))
@@ -107,8 +107,8 @@ def _columns(table: Table, is_sized: bool) -> list[int] | None:
     names = next((names.split() for names in CORNER_KEYS if corners.keys() == set(names.split())), [])
     sides = [at for side in SIDE_KEYS * is_sized for at, key in enumerate(keys) if re.fullmatch(side, key)]
     columns = sides + [corners[name] for name in names]
-    usual = values[: 4 + 2 * is_sized]
-    if names and not has_ids and len(values) == 5 + is_sized and columns in (usual, usual[-4:]):
+    default = values[: 4 + 2 * is_sized]
+    if names and not has_ids and len(values) == 5 + is_sized and columns in (default, default[-4:]):
         return None  # a row may have more boxes, or none
     if len(columns) != 4 + 2 * is_sized:
         sizes = " after the image's `width height`" * is_sized
@@ -121,12 +121,12 @@ def _read(path: str, is_sized: bool) -> NumberLines:
     table = open_numbers(path)
     lines = numbers_in(table, _columns(table, is_sized))
     starts = (np.cumsum(lines.counts) - lines.counts)[rows := np.flatnonzero(np.isin(lines.counts, (5, 6)))]
-    label, centre, size = np.split(lines.values[starts[:, None] + np.arange(5)], [1, 3], axis=1)
-    is_yolo = np.hstack([label % 1 == 0, (centre > 0) & (centre < 1), (size > 0) & (size <= 1)]).all(axis=1)
+    label, center, size = np.split(lines.values[starts[:, None] + np.arange(5)], [1, 3], axis=1)
+    is_yolo = np.hstack([label % 1 == 0, (center > 0) & (center < 1), (size > 0) & (size <= 1)]).all(axis=1)
     if is_yolo.any():
         raise ConvnetError(
-            f"{lines.place(rows[np.argmax(is_yolo)])}: its values are from 0 to 1, as in YOLO's `class x_centre "
-            f"y_centre width height`, so its box is under one pixel; {IN_PIXELS}."
+            f"{lines.location(rows[np.argmax(is_yolo)])}: its values are from 0 to 1, as in YOLO's `class x_center "
+            f"y_center width height`, so its box is under one pixel; {IN_PIXELS}."
         )
     return lines
 
@@ -144,5 +144,5 @@ def _check(lines: NumberLines, corners: np.ndarray, counts: np.ndarray, are_pixe
     ):
         if is_bad.any():
             box = int(np.argmax(is_bad))
-            place = lines.place(int(np.searchsorted(np.cumsum(counts), box, "right")))
-            raise ConvnetError(f"{place}: '{' '.join(f'{edge:g}' for edge in corners[box])}' {problem} {IN_PIXELS}.")
+            location = lines.location(int(np.searchsorted(np.cumsum(counts), box, "right")))
+            raise ConvnetError(f"{location}: '{' '.join(f'{edge:g}' for edge in corners[box])}' {problem} {IN_PIXELS}.")

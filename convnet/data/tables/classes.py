@@ -59,24 +59,24 @@ def standard_labels(labels: Iterable[str]) -> dict[str, str]:
     return {written: standard(label) for written, label in tidy.items()}
 
 
-def check_classes(labels: Sequence[str], is_meant: Callable[[str], bool], place: Callable[[str], str]) -> None:
+def check_classes(labels: Sequence[str], is_meant: Callable[[str], bool], location: Callable[[str], str]) -> None:
     """Refuses labels that are missing, real-valued or lists of tags, unless such a label `is_meant` as a class.
 
-    `labels` are distinct and in order of appearance. `place` says where one first appears.
+    `labels` are distinct and in order of appearance. `location` says where one first appears.
     """
     for label, problem in _problems(labels):
         if not is_meant(label):
-            raise ConvnetError(f"{place(label)} {problem}")
+            raise ConvnetError(f"{location(label)} {problem}")
 
 
-def check_letter_case(labels: Sequence[str], known: Collection[str], place: Callable[[str], str]) -> None:
+def check_letter_case(labels: Sequence[str], known: Collection[str], location: Callable[[str], str]) -> None:
     """Refuses classes that differ only in letter case, except single letters and classes that are both `known`."""
     spellings: dict[str, str] = {}
     for label in labels:
         other = spellings.setdefault(label.casefold(), label)
         if other != label and len(label) > 1 and not (label in known and other in known):
             raise ConvnetError(
-                f"{place(label)} has the class {shown(label)}, and another has {shown(other)}; if they are one class, "
+                f"{location(label)} has the class {shown(label)}, and another has {shown(other)}; if they are one class, "
                 f"spell them alike. {_IF_THEY_ARE_CLASSES}"
             )
 

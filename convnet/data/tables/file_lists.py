@@ -156,15 +156,15 @@ class FileList:
         A title may have such a word too, so the row with the most known headers counts.
         """
         images = {*headers.IMAGES, *[key_of(choice)] * (not choice.isdecimal())} - {""}
-        best, most = Row(0, []), 0
+        best, best_count = Row(0, []), 0
         for row, below in itertools.pairwise(self.table.sample):
             cells = row.cells[:MAX_COLUMNS]
             if any(self._is_wanted(cell) or self._locator.matches(cell) for cell in cells):
                 break
             keys = set(map(key_of, cells))
             is_prose = self.table.delimiter == " " and len(row.cells) != len(below.cells)
-            if keys & images and not is_prose and (known := len(keys & {*images, *headers.LABELS})) > most:
-                best, most = row, known
+            if keys & images and not is_prose and (known := len(keys & {*images, *headers.LABELS})) > best_count:
+                best, best_count = row, known
         return best
 
     def _find_files(self, choice: str) -> _Match:

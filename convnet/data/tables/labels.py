@@ -7,7 +7,7 @@ from convnet.data.folders import split_of
 from convnet.data.tables import headers
 from convnet.data.tables.classes import number_in
 from convnet.data.tables.file_lists import FileList
-from convnet.data.tables.reader import Row, Table, commonest_width, shown
+from convnet.data.tables.reader import Row, Table, most_common_width, shown
 from convnet.support.errors import ConvnetError
 
 MIN_ONE_HOT_ROWS = 10  # after so many, a row that is not one-hot is a mistake
@@ -18,7 +18,7 @@ _KNOWN_KEYS = {*headers.IMAGES, *headers.LABELS}
 def labels_of(files: FileList, rows: Sequence[Row], choice: str = "") -> list[str]:
     """Returns each row's label as it is written. `choice` names their column, which is otherwise detected."""
     table = files.table
-    width = len(table.header) or commonest_width(rows)
+    width = len(table.header) or most_common_width(rows)
     others = [at for at in range(max(width, 2)) if at != files.column]
     if choice:
         if (column := table.column(choice)) == files.column:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.data.tables import headers
-from convnet.data.tables.reader import MISSING, Row, Table, commonest_width, shown
+from convnet.data.tables.reader import MISSING, Row, Table, most_common_width, shown
 from convnet.support.errors import ConvnetError
 
 BLOCK_CELLS = 1 << 14  # converted at a time
@@ -37,11 +37,11 @@ class NumberLines(NamedTuple):
     counts: np.ndarray
     numbers: np.ndarray
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return f"{self.source.path}, line {self.numbers[row]}"
 
-    def place_of_value(self, index: int) -> str:
-        return self.place(int(np.searchsorted(np.cumsum(self.counts), index, "right")))
+    def location_of_value(self, index: int) -> str:
+        return self.location(int(np.searchsorted(np.cumsum(self.counts), index, "right")))
 
     def require(self, is_good: np.ndarray, wanted: str) -> None:
         """Refuses the first row that `is_good` says has the wrong number of values."""
@@ -50,7 +50,7 @@ class NumberLines(NamedTuple):
             count = f"{self.counts[row]} value{'' if self.counts[row] == 1 else 's'}"
             has_commas = self.source.delimiter == "," and not self.source.header
             commas = " A comma separates values, so write 1,5 as 1.5 and 1,000 as 1000." * has_commas
-            raise ConvnetError(f"{self.place(row)}: it has {count}, but {wanted}.{commas}")
+            raise ConvnetError(f"{self.location(row)}: it has {count}, but {wanted}.{commas}")
 
     def matrix(self) -> np.ndarray:
         wanted = f"line {self.numbers[0]} has {self.counts[0]}; fill in any missing value"
@@ -137,8 +137,8 @@ def numbers_in(
     """
     result = _all_at_once(table, columns, dtype) or _cell_by_cell(table, columns, dtype, words, remedy)
     if not (is_finite := np.isfinite(result.values)).all():
-        place = result.place_of_value(int(np.argmin(is_finite)))
-        raise ConvnetError(f"{place}: a value is NaN, infinite or too large for {np.dtype(dtype)}; correct it.")
+        location = result.location_of_value(int(np.argmin(is_finite)))
+        raise ConvnetError(f"{location}: a value is NaN, infinite or too large for {np.dtype(dtype)}; correct it.")
     return result
 
 
@@ -149,7 +149,7 @@ def _first_line_of_data(sample: list[Row], words: Words) -> float:
         return cell in words or bool(_NUMBER_LIKE.fullmatch(cell) or (cell and MISSING.fullmatch(cell)))
 
     later = sample[len(sample) // 2 :][-20:]
-    width = commonest_width(later) if later else 0
+    width = most_common_width(later) if later else 0
     numeric = [at for at in range(width) if 2 * sum(is_value(row.cell(at)) for row in later) > len(later)]
     wide = next((row for row in sample if len(row.cells) >= width), None)
     if wide and numeric[1:] and all(cell and not is_value(cell) for cell in wide.cells):

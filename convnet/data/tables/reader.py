@@ -86,7 +86,7 @@ class Table:
         self._first_line = self.sample[0].line if self.sample else len(self.lines) + 1
         if not (above and self.sample):
             return
-        names, width = above[-1].cells, commonest_width(self.sample)
+        names, width = above[-1].cells, most_common_width(self.sample)
         if len(names) == width - 1 and self._has_row_names(above[-1]):
             names = ["", *names]
         padded = next(self._reader([self.text(self.sample[0])]))
@@ -205,7 +205,7 @@ def column_in(header: list[str], choice: str, width: int) -> int | None:
     return int(choice) - 1 if re.fullmatch(r"[1-9][0-9]{0,8}", choice) and int(choice) <= width else None
 
 
-def commonest_width(rows: Iterable[Row]) -> int:
+def most_common_width(rows: Iterable[Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 

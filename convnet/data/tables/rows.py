@@ -19,8 +19,8 @@ from convnet.data.tables.numbers import (
     value_columns,
 )
 from convnet.data.tables.reader import MAX_COLUMNS, Table
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import FLOAT32
 
@@ -30,7 +30,7 @@ class TxtRows:
 
     dtype = FLOAT32
 
-    def __init__(self, config: Config, layer: Layer, others: Sequence[Rows] = ()) -> None:
+    def __init__(self, config: schema.DataStreamConfig, layer: Layer, others: Sequence[Rows] = ()) -> None:
         names = layer.config.class_name if layer.has_labels else ()
         words = TRUTH_VALUES | {name: str(index) for index, name in enumerate(names) if not is_number(name)}
         remedy = f" If it has class names, list them as the class_name fields of {layer.label}." * layer.has_labels
@@ -64,7 +64,7 @@ class TxtRows:
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._table[rows]
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return f"{self._path}, line {self._lines[row]}"
 
 
@@ -74,7 +74,9 @@ def _keys_of(rows: Rows) -> Sequence[str] | None:
     return keys if keys and len(keys) == rows.count else None
 
 
-def _id_column(table: Table, config: Config, width: int, words: Words, keys: Sequence[str]) -> int | None:
+def _id_column(
+    table: Table, config: schema.DataStreamConfig, width: int, words: Words, keys: Sequence[str]
+) -> int | None:
     """Returns the column that is chosen or looks like ids, or else the index. `keys` are those of another stream."""
     if config.image_column:
         return table.column(config.image_column)
@@ -100,7 +102,7 @@ def _is_text(cell: str, words: Words) -> bool:
 
 
 def _value_columns(
-    table: Table, config: Config, layer: Layer, id_column: int | None, width: int, words: Words
+    table: Table, config: schema.DataStreamConfig, layer: Layer, id_column: int | None, width: int, words: Words
 ) -> list[int] | None:
     """Returns the columns that feed the layer, or None for all. One table may hold both the inputs and the labels."""
     every = value_columns(table)

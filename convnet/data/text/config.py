@@ -9,19 +9,19 @@ from pathlib import Path
 from convnet.data.images.config import CONFIG_LINE, recordable
 from convnet.data.text.characters import read_text
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 from convnet.support.text import sniff
 
-TRAINING_SHARE, VALIDATION_PARTS = 0.9, 10
-OVERLAPPING_CHARACTERS = 32 << 20  # pieces overlap as far as they then hold no more than this
+TRAINING_FRACTION, VALIDATION_PARTS = 0.9, 10
+MAX_OVERLAPPING_CHARACTERS = 32 << 20  # pieces overlap as far as they then hold no more than this
 _CONFIG_START = re.compile(rf"(?:\s|#.*)*+(?:{'|'.join(schema.DatasetConfig.DESCRIPTOR.fields_by_name)})\s*[:{{<]")
 
 
-def names_text(model: Config, path: Path) -> bool:
+def names_text(model: schema.Model, path: Path) -> bool:
     """Whether the model reads characters, and the file is no data config. A text may quote one, further down."""
-    if len({layer.one_hot for layer in _ends(model)}) < 2:
+    if len({layer.one_hot for layer in _character_layers(model)}) < 2:
         return False
     if not os.path.isfile(path):
         return path.suffix.lower() != ".pbtxt"
@@ -30,21 +30,21 @@ def names_text(model: Config, path: Path) -> bool:
     return not (any if path.suffix.lower() == ".pbtxt" else all)(signs)
 
 
-def text_streams(*datasets: Config) -> list[Config]:
+def text_streams(*datasets: schema.DatasetConfig) -> list[schema.DataStreamConfig]:
     return [stream for data in datasets for stream in data.data_config if enum_name(stream, "data_type") == "TEXT"]
 
 
-def train_on_text(model: Config, path: Path, has_validation: bool) -> None:
+def train_on_text(model: schema.Model, path: Path, has_validation: bool) -> None:
     """Unless it `has_validation`, or the model has other data for that, the last tenth of the text validates."""
-    length, frames = len(read_text(path).codes), max(max(layer.image_size_t for layer in _ends(model)), 1)
+    length, frames = len(read_text(path).codes), max(max(layer.image_size_t for layer in _character_layers(model)), 1)
     trained_on = {stream.file_pattern for stream in text_streams(model.train_dataset)}
     if trained_on & {stream.file_pattern for stream in text_streams(model.valid_dataset)}:
         model.ClearField("valid_dataset")
-    fields: dict[str, float] = {"stride": min(max(math.ceil(length * frames / OVERLAPPING_CHARACTERS), 1), frames)}
+    fields: dict[str, float] = {"stride": min(max(math.ceil(length * frames / MAX_OVERLAPPING_CHARACTERS), 1), frames)}
     if not (has_validation or model.valid_dataset.data_config):
         if length >= (needed := VALIDATION_PARTS * (frames + 1)):
-            fields["text_end"] = TRAINING_SHARE
-            _set_dataset(model, model.valid_dataset, path, text_start=TRAINING_SHARE)
+            fields["text_end"] = TRAINING_FRACTION
+            _set_dataset(model, model.valid_dataset, path, text_start=TRAINING_FRACTION)
         elif length > frames:
             model.ClearField("valid_dataset")
             warn(f"{path} has {length:,} characters, and it takes {needed:,} to validate on the last tenth; all train.")
@@ -52,11 +52,11 @@ def train_on_text(model: Config, path: Path, has_validation: bool) -> None:
     model.train_dataset.randomize_gpu = True
 
 
-def validate_on_text(model: Config, path: Path) -> None:
+def validate_on_text(model: schema.Model, path: Path) -> None:
     _set_dataset(model, model.valid_dataset, path)
 
 
-def name_characters(model: Config) -> None:
+def name_characters(model: schema.Model) -> None:
     """Gives the layers that TEXT feeds an alphabet: that of one of them, or else all that the texts hold."""
     layers = _fed_by_text(model)
     alphabet = next((list(layer.class_name) for layer in layers if layer.class_name), None)
@@ -67,20 +67,20 @@ def name_characters(model: Config) -> None:
         _set_alphabet(layer, alphabet or ())
 
 
-def keep_alphabet(model: Config, trained: Config | None) -> None:
+def keep_alphabet(model: schema.Model, trained: schema.Model | None) -> None:
     """Gives its layers the alphabet, and so the size, that they were `trained` with."""
     alphabets = {layer.name: layer.class_name for layer in _fed_by_text(trained)} if trained else {}
-    for layer in _ends(model):
+    for layer in _character_layers(model):
         _set_alphabet(layer, alphabets.get(layer.name, ()))
 
 
-def _set_alphabet(layer: Config, alphabet: Iterable[str]) -> None:
+def _set_alphabet(layer: schema.Layer, alphabet: Iterable[str]) -> None:
     if not layer.class_name:
         layer.class_name.extend(alphabet)
         layer.num_channels = len(layer.class_name) or layer.num_channels
 
 
-def _ends(model: Config) -> list[Config]:
+def _character_layers(model: schema.Model) -> list[schema.Layer]:
     """The layers that can take characters."""
     sources = {edge.source for edge in model.edge}
     return [
@@ -90,14 +90,14 @@ def _ends(model: Config) -> list[Config]:
     ]
 
 
-def _fed_by_text(model: Config) -> list[Config]:
+def _fed_by_text(model: schema.Model) -> list[schema.Layer]:
     names = {stream.layer_name for stream in text_streams(model.train_dataset, model.valid_dataset)}
-    return [layer for layer in _ends(model) if names & {layer.name, layer.tied_data, *layer.alias}]
+    return [layer for layer in _character_layers(model) if names & {layer.name, layer.tied_data, *layer.alias}]
 
 
-def _set_dataset(model: Config, dataset: Config, path: Path, **fields: float) -> None:
+def _set_dataset(model: schema.Model, dataset: schema.DatasetConfig, path: Path, **fields: float) -> None:
     """Of what it had, the batch size stays."""
-    layers, dests = _ends(model), {edge.dest for edge in model.edge}
+    layers, dests = _character_layers(model), {edge.dest for edge in model.edge}
     if others := [layer.name for layer in model.layer if not (layer.name in dests or layer.one_hot)]:
         raise ConvnetError(f"a text feeds only one_hot inputs, and layer '{others[0]}' is none; write a data config.")
     common = {"file_pattern": recordable(path), "data_type": "TEXT", **fields}

@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 
 from convnet.data.text.characters import Text, alphabet_of, in_words, read_text
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
@@ -19,7 +19,7 @@ class TextRows:
     `overlap` is the number of pieces that a character is in.
     """
 
-    def __init__(self, config: Config, layer: Layer) -> None:
+    def __init__(self, config: schema.DataStreamConfig, layer: Layer) -> None:
         if not (layer.config.one_hot or layer.activation == "FRAME_SOFTMAX"):
             raise ConvnetError(f"TEXT feeds a one_hot input or a FRAME_SOFTMAX output, and {layer.label} is neither.")
         if config.is_sequence:
@@ -33,21 +33,23 @@ class TextRows:
         part = self._part(config, len(text.codes))
         self._first, self._stride = part.start, stride
         self._indices = _indices(text, part, layer, config.file_pattern).astype(self.dtype.storage)
-        pieces = np.lib.stride_tricks.sliding_window_view(text.codes[part], self.width + 1)[::stride]
-        self._pieces, self.count = pieces[:, :-1] if layer.is_input else pieces[:, 1:], len(pieces)
+        sequences = np.lib.stride_tricks.sliding_window_view(text.codes[part], self.width + 1)[::stride]
+        self._sequences, self.count = sequences[:, :-1] if layer.is_input else sequences[:, 1:], len(sequences)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        return self._indices[self._pieces[rows]]
+        return self._indices[self._sequences[rows]]
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return f"character {self._first + row * self._stride + 1:,} of {self.name}"
 
-    def _part(self, config: Config, length: int) -> slice:
+    def _part(self, config: schema.DataStreamConfig, length: int) -> slice:
         if not 0 <= config.text_start < config.text_end <= 1:
             raise ConvnetError(
                 f"text_start is {config.text_start:g} and text_end {config.text_end:g}; they must rise, from 0 to 1."
             )
-        start, end = (Fraction(str(np.float32(share))) for share in (config.text_start, config.text_end))  # as typed
+        start, end = (
+            Fraction(str(np.float32(fraction))) for fraction in (config.text_start, config.text_end)
+        )  # as typed
         part = slice(int(start * length), int(end * length))
         if part.stop - part.start <= self.width:
             of_part = " in the part from text_start to text_end" * (end - start < 1)

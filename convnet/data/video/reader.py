@@ -20,7 +20,7 @@ from cudamat.runtime.extras import how_to_install
 MIN_PYAV = 17
 MAX_FRAME_PIXELS = 8192 * 4352  # 8K, the largest frame of any level of H.264 or HEVC
 MIN_TILT = 0.02  # the sine of about one degree
-NEAR = 16  # frames; decoding so many is about as quick as seeking
+MAX_DECODED_GAP = 16  # frames; decoding so many is about as quick as seeking
 SEEK_TRIES = 3  # some formats land after the key frame that is asked for
 TIMED_FORMATS = {"mp4", "matroska", "mpegts", "flv", "nut"}  # these store when each frame is shown
 COUNTED_FORMATS = {"avi", "asf"}  # these when it is decoded, which differs if there are B-frames
@@ -30,20 +30,20 @@ Frames = Generator[Any, None, None]  # PyAV's
 
 def video_paths(name: str, columns: Columns = DETECTED) -> list[str]:
     """A video, or those of a list."""
-    ending = os.path.splitext(name)[1].lower()
-    if ending and ending in LIST_SUFFIXES:
+    extension = os.path.splitext(name)[1].lower()
+    if extension and extension in LIST_SUFFIXES:
         return read_paths(name, columns=columns)
     if not os.path.isfile(name):
         raise ConvnetError(f"there is no video or .txt list '{name}' (the working directory is {os.getcwd()}).")
     return [name]
 
 
-def frame_row(frame: Any, size: Size, colours: int) -> np.ndarray:
-    """Returns the frame as a player shows it, stretched to `size` and ordered [colour][y][x]."""
+def frame_row(frame: Any, size: Size, colors: int) -> np.ndarray:
+    """Returns the frame as a player shows it, stretched to `size` and ordered [color][y][x]."""
     if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
-        pixels = np.asarray(read_whole(Image.fromarray(frame.to_ndarray(format="rgba")), is_grey=colours == 1))
+        pixels = np.asarray(read_whole(Image.fromarray(frame.to_ndarray(format="rgba")), is_gray=colors == 1))
     else:
-        pixels = frame.to_ndarray(format="rgb24" if colours == 3 else "gray")
+        pixels = frame.to_ndarray(format="rgb24" if colors == 3 else "gray")
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         pixels = _displayed(pixels, np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2].T)
     return resized(np.ascontiguousarray(np.atleast_3d(pixels)), size).transpose(2, 0, 1)
@@ -62,8 +62,8 @@ def _displayed(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     if max(abs(a), abs(d)) < MIN_TILT:
         return pixels.swapaxes(0, 1)[:: round(c), :: round(b)]
     image, inverse = Image.fromarray(pixels), np.linalg.inv(matrix)
-    centre = np.array(image.size) / 2
-    mapping = np.column_stack([inverse, centre - inverse @ centre]).ravel().tolist()
+    center = np.array(image.size) / 2
+    mapping = np.column_stack([inverse, center - inverse @ center]).ravel().tolist()
     return np.asarray(image.transform(image.size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR))
 
 
@@ -136,8 +136,8 @@ class Video:
                 decoder.options = limit
                 yield container, container.streams.video[0]
         except (av.FFmpegError, OSError) as error:
-            why = error.strerror or error
-            raise ConvnetError(f"cannot read the video {self.path}: {why}. Fix or remove it.") from None
+            reason = error.strerror or error
+            raise ConvnetError(f"cannot read the video {self.path}: {reason}. Fix or remove it.") from None
 
 
 def _shown_packets(container: Any, stream: Any) -> Iterator[Any]:
@@ -156,7 +156,7 @@ class Cursor:
 
     def frame(self, number: int) -> Any | None:
         """None if the video ends before it. `number` is `position` or more."""
-        if number > self.position + NEAR and (found := self._seek(number)) and self.position > number:
+        if number > self.position + MAX_DECODED_GAP and (found := self._seek(number)) and self.position > number:
             return found
         while True:
             frame = next(self._frames, None)

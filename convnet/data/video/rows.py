@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from convnet.data.rows import Turn
+from convnet.data.rows import Chunk
 from convnet.data.sizes import DecodedRows
 from convnet.data.tables.boundaries import read_boundaries
 from convnet.data.tables.reader import Columns
 from convnet.data.video.reader import Cursor, Video, frame_row, video_paths
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.atomic import replacing
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
@@ -26,7 +26,7 @@ RECOUNT = "remove that file, and the frames are counted again."
 class VideoRows(DecodedRows):
     """Videos are read side by side. Cursors stay open where they stopped, so that rows in order need no seek."""
 
-    def __init__(self, config: Config, layer: Layer) -> None:
+    def __init__(self, config: schema.DataStreamConfig, layer: Layer) -> None:
         super().__init__(config, layer)
         self.paths, self._boundary_file = video_paths(config.file_pattern, Columns.of(config)), config.boundary_file
         self._videos = [Video(path, is_threaded=len(self.paths) < usable_cores()) for path in self.paths]
@@ -42,7 +42,7 @@ class VideoRows(DecodedRows):
             video.count = count
         self.clips, self._firsts, self.count = counts, np.cumsum(counts) - counts, int(counts.sum())
 
-    def decode(self, rows: np.ndarray, turn: Turn) -> tuple[np.ndarray, list[int]]:
+    def decode(self, rows: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, list[int]]:
         pixels, order = np.empty((len(rows), *self.row_shape), np.uint8), np.argsort(rows)
         videos = np.searchsorted(self._firsts, rows, "right") - 1
         numbers = rows - self._firsts[videos]
@@ -58,7 +58,7 @@ class VideoRows(DecodedRows):
         while self._idle:
             self._idle.pop().close()
 
-    def _counts(self, config: Config) -> np.ndarray:
+    def _counts(self, config: schema.DataStreamConfig) -> np.ndarray:
         """Returns the number of frames in each video. For sequences, a boundary file may list shorter clips instead."""
         is_cached = os.path.exists(config.boundary_file)
         if is_cached:
@@ -93,13 +93,13 @@ class VideoRows(DecodedRows):
 
     def _read(self, video: Video, numbers: np.ndarray, places: np.ndarray, pixels: np.ndarray) -> None:
         """Writes the frames with these ascending `numbers` to those `places` in `pixels`."""
-        (colours, height, width), cursor = self.row_shape, self._cursor(video, numbers[0])
+        (colors, height, width), cursor = self.row_shape, self._cursor(video, numbers[0])
         for number, place in zip(numbers.tolist(), places, strict=True):
             self._check_open()
             if number >= cursor.position:  # or else it is wanted twice
                 if (frame := cursor.frame(number)) is None:
                     raise self._changed(video, f"{cursor.position} frames")
-                row = frame_row(frame, (width, height), colours)
+                row = frame_row(frame, (width, height), colors)
             pixels[place] = row
         if cursor.position < video.count:
             return self._keep(cursor)

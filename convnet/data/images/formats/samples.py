@@ -13,7 +13,7 @@ MAX_16_BITS = 65535
 class Samples(NamedTuple):
     """`colors` is (height, width, bands), and `mode` is Pillow's name for the bands: L, RGB, CMYK or YCbCr.
 
-    Unsigned samples run from 0 to `maximum`. Signed ones have a range of the same size that is centred on zero.
+    Unsigned samples run from 0 to `maximum`. Signed ones have a range of the same size that is centered on zero.
     """
 
     colors: np.ndarray
@@ -56,7 +56,7 @@ def from_integers(values: np.ndarray) -> np.ndarray:
 
 
 def from_pillow(image: Image.Image) -> Samples:
-    """Returns the samples of a grey image of mode I or I;16."""
+    """Returns the samples of a gray image of mode I or I;16."""
     values = np.asarray(image)[..., None]
     return with_color_key(Samples(from_integers(values) if image.mode == "I" else values, "L"), image)
 
