@@ -1,4 +1,4 @@
-"""Where a compiled program finds its batches."""
+"""Defines where a compiled program finds its batches."""
 
 from typing import Protocol
 
@@ -9,13 +9,16 @@ from cudamat.runtime.memory import Buffer
 
 
 class Batches(Protocol):
+    """Provides the data of a network's input and output layers on a device."""
+
     batch_size: int
-    step: Buffer  # the counter that the sources follow
-    noise_names: tuple[object, ...] = ()  # what tells this process's random numbers from those of the others
+    step: Buffer  # the step counter, which selects each source's batch
+    # These extend the seed, so that each rank draws its own random numbers.
+    noise_names: tuple[object, ...] = ()
 
     def source(self, layer: Layer) -> Source:
         raise NotImplementedError
 
     def fields_of_view(self, layer: Layer) -> FieldsOfView | None:
-        """Only where the source of an output has boxes."""
+        """Returns an output's receptive fields if its source holds boxes, and otherwise None."""
         return None

@@ -1,4 +1,4 @@
-"""A data config's streams, opened and checked against the layers that they feed. Needs no device."""
+"""Opens a data config's streams, and checks them against the layers that they feed. This needs no device."""
 
 from collections.abc import Sequence
 
@@ -34,12 +34,14 @@ OPENING_ORDER = {"VIDEO_RAW": -1, "TXT": 1, "DUMMY": 2}
 
 
 class Dataset:
-    """`streams` are by the name of the layer that each names. Those that none of `layers` needs are left closed.
+    """Holds the `streams` that `layers` need, by the name of the layer that each names. Other streams stay closed.
 
-    Data that `is_for_training` records its preprocessing and its classes in the model.
-    Images and texts leave a batch size in `config`, if it has none. Its skip_bad counts only if the caller `may_skip`.
-    It `is_decoded` if some stream decodes files, and `is_random` if some stream's rows differ from turn to turn.
-    The config's batch size is that of each of the `ranks`.
+    A dataset that `is_for_training` records its preprocessing and its classes in the model. PHOTOS and TEXT streams
+    write a default batch size into `config`, if it has none; that is the batch size of each of the `ranks`. The
+    config's skip_bad applies only if the caller `may_skip`.
+
+    `is_decoded` says that some stream decodes files, and `is_random` that some stream's rows differ from chunk to
+    chunk.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class Dataset:
     ) -> None:
         self.ranks = ranks
         self.network, self.config, self._is_for_training, self._may_skip = network, config, is_for_training, may_skip
-        self.skipped: set[int] = set()  # the rows that `read` has met so far whose images are bad
+        self.skipped: set[int] = set()  # the rows with unreadable images that `read` has met so far
         self._overridden: dict[str, list[str]] = {}
         self._configs = _by_layer(network, config)
         fed: dict[str, list[Layer]] = {}
@@ -73,7 +75,7 @@ class Dataset:
             self.close()
             raise
         jittered = [rows for rows in self._opened if isinstance(rows, RawImageRows) and rows.is_random]
-        for rows in jittered:  # so that a mask gets its image's jitter
+        for rows in jittered:  # A mask must get the same jitter as its image.
             rows.key = jittered[0].key
         self.row_bytes = sum(stream.row_bytes for stream in self.streams.values())
         self.has_photos = any(isinstance(rows, ImageRows) for rows in self._opened)
@@ -84,7 +86,7 @@ class Dataset:
         if (self.has_photos or self.has_text) and not config.HasField("batch_size"):
             config.batch_size = usual_batch_size(rows_per_rank)
         elif self.has_photos and is_for_training and config.batch_size > rows_per_rank:
-            warn(f"{self.batch_in_words}, but there are only {self.rows} images; each batch has them all.")
+            warn(f"{self.batch_description}, but there are only {self.rows} images; each batch has them all.")
             config.batch_size = rows_per_rank
 
     @property
@@ -92,20 +94,20 @@ class Dataset:
         return self.config.batch_size * self.ranks.count
 
     @property
-    def batch_in_words(self) -> str:
+    def batch_description(self) -> str:
         each = f" on each of {self.ranks.count} ranks" * (self.ranks.count > 1)
         return f"batch_size is {self.config.batch_size}{each}"
 
     @property
     def steps_per_epoch(self) -> int:
-        """The whole batches. Chunks play no part, so that a schedule does not depend on free memory.
+        """Returns the number of full batches. It ignores chunks, so that a schedule does not depend on free memory.
 
-        An epoch has as many characters as its text, however much the pieces overlap.
+        An epoch of text has as many characters as the text, however much the sequences overlap.
         """
         return max(int(self.rows / self._overlap) // max(self.combined_batch_size, 1), 1)
 
     def read(self, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> list[np.ndarray]:
-        """An array for each stream. Other cases among these stand in for images that were skipped."""
+        """Returns an array for each stream. A sample whose image is skipped is replaced by another of these samples."""
         arrays, skipped = [], set()
         for stream in self.streams.values():
             values, bad = stream.read(rows, chunk)
@@ -130,7 +132,7 @@ class Dataset:
         ]
 
     def decoded_paths(self) -> list[str]:
-        """Of its images and videos."""
+        """Returns the paths of all images and videos."""
         return [path for rows in self._opened for path in getattr(rows, "paths", ())]
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The rows of a DUMMY stream: random, but the same each time."""
+"""Generates the rows of a DUMMY stream, which are random but the same in every run."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,7 +13,7 @@ DEFAULT_ROWS = 100_000
 
 
 class DummyRows:
-    """Labels, or else zeros and ones, which suit any input and loss. Rows overlap in one line of such numbers."""
+    """Holds labels, or else zeros and ones, which suit any input and loss. Rows are overlapping views of one array."""
 
     name = "the DUMMY stream"
 
@@ -36,7 +36,7 @@ class DummyRows:
 
 
 def _stored_width(config: schema.DataStreamConfig, layer: Layer) -> int:
-    """More than the layer's size, if rows are cropped."""
+    """Returns the values in a stored row, which exceed the layer's size if rows are cropped."""
     height, width = image_size(config, layer)
     crop = (height, width) if layer.shape[:2] == (1, 1) else layer.shape[:2]
     area = (config.gpu_image_size_y or crop[0]) * (config.gpu_image_size_x or crop[1])

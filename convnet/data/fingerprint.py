@@ -42,7 +42,7 @@ def _sampled_rows(stream: Stream, count: int) -> Iterator[np.ndarray]:
 
 
 def _digest_of_files(paths: Sequence[str]) -> bytes:
-    """Covers every file's name without its folder, the sizes of many files, and the first bytes of some."""
+    """Hashes every file's name without its folder, the sizes of many files, and the first bytes of some."""
     digest = hashlib.sha256(os.fsencode("\0".join(path.rpartition(os.sep)[2] for path in paths)))
     with ThreadPoolExecutor(READERS) as threads:
         for describe, limit in ((_size, MAX_SIZED_FILES), (_first_bytes, MAX_READ_FILES)):

@@ -45,7 +45,7 @@ def files_under(root: str) -> list[str]:
         for entry in entries_of(folder):
             if entry.is_symlink():
                 (waiting if os.path.isdir(entry) else files).append(entry.path)
-            elif entry.is_dir():  # this needs no system call
+            elif entry.is_dir():  # This needs no system call.
                 waiting.appendleft(entry.path)
             else:
                 files.append(entry.path)
@@ -107,7 +107,7 @@ def entries_of(folder: str) -> list[os.DirEntry[str]]:
 
 
 def _matches(pattern: str) -> Iterator[str]:
-    """As `glob`, whose own `**` follows every link however often it leads to the same folder."""
+    """Yields the matches of `glob`, but visits a folder once. Its own `**` would follow every link to that folder."""
     parts = pattern.split(os.sep)
     if "**" not in parts:
         yield from glob.glob(pattern)

@@ -1,4 +1,4 @@
-"""Which rows each step gets. It is a function of the seed and the step alone, so a resumed run sees the same data."""
+"""Decides the rows of each step from the seed and the step alone, so that a resumed run sees the same data."""
 
 import functools
 from dataclasses import dataclass
@@ -10,9 +10,10 @@ from convnet.support.seeds import generator_for
 
 @dataclass(frozen=True)
 class Order:
-    """Epochs follow one another, and are cut into chunks. A pass serves a chunk's whole batches.
+    """Splits the endless sequence of epochs into chunks. One pass over a chunk serves all of its full batches.
 
-    With a `run_length`, an epoch has runs of so many rows in random order. `shuffles` reorders the chunk for each pass.
+    With a `run_length`, an epoch consists of runs of that many consecutive rows, in random order. `shuffles` reorders
+    the chunk for each pass.
     """
 
     rows: int
@@ -28,6 +29,7 @@ class Order:
         return self.chunk_size // self.batch_size
 
     def chunk(self, number: int) -> np.ndarray:
+        """Returns the rows of a chunk."""
         first, end = number * self.chunk_size, (number + 1) * self.chunk_size
         if not self.run_length:
             return np.arange(first, end) % self.rows
@@ -37,7 +39,7 @@ class Order:
         )
 
     def positions(self, pass_number: int) -> np.ndarray:
-        """A line for each step of the pass, of positions in its chunk."""
+        """Returns a pass's batches as a (steps, batch size) array of positions in its chunk."""
         positions = np.arange(self.chunk_size)
         if self.shuffles:
             generator_for(self.seed, "shuffle", pass_number).shuffle(positions)
@@ -46,7 +48,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Share:
-    """What is rank `index`'s in an order: the same part of every batch, where `count` ranks have one each."""
+    """Selects the shard of an order for rank `index` of `count`, which is the same slice of every batch."""
 
     order: Order
     index: int = 0
@@ -65,17 +67,17 @@ class Share:
         return self.order.chunk_size if self._has_whole_chunks else self.order.steps_per_pass * self.batch_size
 
     def in_whole_chunk(self, pass_number: int) -> np.ndarray:
-        """Its columns of the order's positions."""
+        """Returns this rank's columns of the order's positions."""
         return self.order.positions(pass_number)[:, self.first_sample : self.first_sample + self.batch_size]
 
     def places(self, chunk: int) -> np.ndarray:
-        """The positions in that chunk of the rows that it needs, rising."""
+        """Returns the positions in a chunk of the rows that this rank needs, in ascending order."""
         if self._has_whole_chunks:
             return np.arange(self.order.chunk_size)
         return np.sort(self.in_whole_chunk(chunk * self.order.passes_per_chunk), axis=None)
 
     def positions(self, pass_number: int) -> np.ndarray:
-        """A line for each step of the pass, of positions among its `places`."""
+        """Returns a pass's batches as a (steps, batch size) array of indices into `places`."""
         positions = self.in_whole_chunk(pass_number)
         return positions if self._has_whole_chunks else np.searchsorted(np.sort(positions, axis=None), positions)
 

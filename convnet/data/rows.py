@@ -1,4 +1,4 @@
-"""What each type of stream provides."""
+"""Defines what each type of stream provides."""
 
 from typing import NamedTuple, Protocol
 
@@ -8,7 +8,10 @@ from cudamat.runtime.dtypes import DType
 
 
 class Chunk(NamedTuple):
-    """One reading of a chunk, with random numbers of its own: of all its rows, or of those at these rising `positions`."""
+    """Identifies one read of a chunk, whose `number` seeds the random augmentation.
+
+    `positions` lists, in ascending order, which of the chunk's rows are read. None means all of them.
+    """
 
     number: int = 0
     positions: np.ndarray | None = None
@@ -18,11 +21,12 @@ FIRST_CHUNK = Chunk()
 
 
 class Rows(Protocol):
-    """They have `read(rows)`, which gives a flat array for each, or else `decode(rows, chunk)`: see `Stream.read`.
+    """Describes the rows of a stream. Each row is one sample, flattened to `width` values.
 
-    Some also have `read_into(values, rows)`; `image_size`, where they know better than the config; `is_random`, if a
-    row differs from turn to turn; `location(row)`, which says where a user finds it; `paths`, of the files that they
-    decode; and `close()`.
+    A stored stream has `read(rows)`, and a decoded one has `decode(rows, chunk)`: see `Stream.read`. These members are
+    optional: `read_into(values, rows)`; `image_size`, which overrides the config's; `is_random`, if a row differs from
+    chunk to chunk; `location(row)`, which tells a user where to find a row; `paths`, of the files to decode; and
+    `close()`.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""The sizes that a stream's config gives its images, or leaves to the layer. Heights come first."""
+"""Works out the image sizes that a stream's config states or leaves to the layer. Heights come first."""
 
 import math
 
@@ -26,25 +26,25 @@ def frames_per_row(config: schema.DataStreamConfig) -> int:
 
 
 def image_size(config: schema.DataStreamConfig, layer: Layer) -> tuple[int, int]:
-    """Of a stored row."""
+    """Returns the image size of a stored row."""
     default = config.gpu_image_size_y or layer.shape.height, config.gpu_image_size_x or layer.shape.width
     return _size(config, "image_size", default)
 
 
 def raw_image_size(config: schema.DataStreamConfig, layer: Layer) -> tuple[int, int]:
-    """Of the box that an image is resized to cover."""
+    """Returns the size of the box that an image is resized to cover."""
     stored = image_size(config, layer)
     raw = _size(config, "raw_image_size", stored)
     if raw[0] < stored[0] or raw[1] < stored[1]:
         raise ConvnetError(
-            f"raw_image_size is {raw[0]}x{raw[1]}, too small to cut {stored[0]}x{stored[1]} from; raise it, or lower "
+            f"raw_image_size is {raw[0]}x{raw[1]}, too small to crop {stored[0]}x{stored[1]} from; raise it, or lower "
             "image_size."
         )
     return raw
 
 
 def _image_shape(config: schema.DataStreamConfig, layer: Layer) -> tuple[int, int, int]:
-    """Of a row that is decoded: its colors, height and width."""
+    """Returns the channels, height and width of one decoded image or frame."""
     channels, size = layer.shape.channels // frames_per_row(config), image_size(config, layer)
     if layer.indices:
         raise ConvnetError(f"{layer.label} takes class labels, not pixels; give it a TXT or HDF5 stream.")

@@ -1,4 +1,4 @@
-"""Random data of the shapes that a network takes, for timing it."""
+"""Generates random data of the shapes that a network takes, for timing it."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ BYTE_MEAN, BYTE_DEVIATION = 127.5, 73.9
 
 
 def random_dataset(network: Network, batch_size: int, batches: int, folder: Path) -> schema.DatasetConfig:
-    """A DatasetConfig whose files are in `folder`. Inputs are bytes that each step normalizes, as it would images."""
+    """Writes data into `folder`, and returns its config. Inputs are bytes that each step normalizes, like images."""
     dataset = schema.DatasetConfig(batch_size=batch_size, randomize_gpu=True)
     generator, rows = np.random.default_rng(0), batch_size * batches
     for number, layer in enumerate(network.inputs + network.outputs):
@@ -33,7 +33,7 @@ def random_dataset(network: Network, batch_size: int, batches: int, folder: Path
 
 
 def random_targets(layer: Layer, rows: int, generator: np.random.Generator) -> np.ndarray:
-    """Class indices or lengths, or for any other layer a distribution over its units."""
+    """Returns random class indices or lengths or, for any other layer, random distributions over its units."""
     if layer.indices:
         return generator.integers(layer.indices.stop, size=(rows, layer.row.size))
     return generator.dirichlet(np.ones(layer.shape.size), rows).astype(np.float32)

@@ -1,1 +1,1 @@
-"""Runs trained networks: compiled for fixed weights, on arrays or images."""
+"""Runs trained networks on arrays or images, compiled for fixed weights."""

@@ -1,4 +1,4 @@
-"""A feature's average_batches and average_online."""
+"""Averages features as their average_batches and average_online fields ask."""
 
 import numpy as np
 
@@ -32,8 +32,8 @@ class Averager:
                 f"data has {source.rows:,}; lower average_batches or average_online, or remove drop_last."
             )
         self.is_ragged = False
-        self._sums, self._lengths = np.zeros(0), list[int]()  # of the group of passes that is open
-        self._run_sum, self._run_length = np.zeros(()), 0  # and of the run of rows
+        self._sums, self._lengths = np.zeros(0), list[int]()  # the unfinished group of passes
+        self._run_sum, self._run_length = np.zeros(()), 0  # the unfinished run of rows
 
     def add(self, values: np.ndarray) -> np.ndarray:
         """Returns the rows that this pass completes."""

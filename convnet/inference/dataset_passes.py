@@ -1,4 +1,4 @@
-"""Takes a dataset through a network, once and in order."""
+"""Runs a network over a dataset, once and in order."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -16,9 +16,9 @@ from cudamat.runtime.memory import Device
 
 
 class DatasetPasses(contextlib.AbstractContextManager["DatasetPasses"]):
-    """Gives a matrix for each of `layers` in each forward pass: [batch][view][case], the last batch cut short.
+    """Yields a matrix for each of `layers` from each forward pass. Rows come in the order [batch][view][sample].
 
-    The dataset's ranks share the batches, and the first gets all matrices.
+    The last batch may be smaller. The dataset's ranks divide the batches among them, and rank 0 gets all matrices.
     """
 
     def __init__(

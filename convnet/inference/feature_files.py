@@ -46,7 +46,7 @@ def files_for(output: Path, names: Sequence[str], has_images: bool) -> list[Path
 
 
 class FeatureOutput:
-    """The files that an extraction writes. Create it before the work starts, so that a refusal comes early.
+    """Writes the files of an extraction. Create it before the work starts, so that a refusal comes early.
 
     `images` is None for rows that have no names. All .npy files of an output share one list of names, so those that an
     earlier run wrote for other layers stay only while that list still holds for them.
@@ -115,7 +115,8 @@ class _Hdf5File:
     def __init__(self, file: h5py.File, shapes: Mapping[str, tuple[int, int]], may_skip: bool) -> None:
         self._file, self._rows, self._datasets = file, [0] * len(shapes), []
         for name, (max_rows, width) in shapes.items():
-            chunks = (min(max(CHUNK_VALUES // width, 1), max_rows), width) if may_skip else None  # so it can shrink
+            # Only a chunked dataset can shrink after images are skipped.
+            chunks = (min(max(CHUNK_VALUES // width, 1), max_rows), width) if may_skip else None
             try:
                 self._datasets.append(file.create_dataset(name, (max_rows, width), np.float32, chunks=chunks))
             except (ValueError, TypeError):
@@ -159,7 +160,7 @@ class _NpyFiles:
             file.writelines(_line(line) + b"\n" for line in lines)
 
     def _write_headers(self) -> None:
-        """NumPy pads a header so that its first axis can grow in place."""
+        """Rewrites the headers. NumPy pads a header so that its first axis can grow in place."""
         for file, rows, width in zip(self._matrices, self._rows, self._widths, strict=True):
             file.seek(0)
             header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}

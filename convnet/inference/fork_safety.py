@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 
 class _ForkGuard:
-    """Any number of threads can be inside at once. A fork waits until all have left, and keeps others out."""
+    """Lets any number of threads be inside at once. A fork waits until all have left, and keeps others out."""
 
     def __init__(self) -> None:
         self.reset()
@@ -43,7 +43,7 @@ class _ForkGuard:
             self._changed.notify_all()
 
 
-without_forks = _ForkGuard()  # `with without_forks():` must not be nested
+without_forks = _ForkGuard()  # `with without_forks():` must not be nested.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=without_forks.close, after_in_parent=without_forks.open, after_in_child=without_forks.reset

@@ -1,4 +1,4 @@
-"""Images in order, a batch at a time, decoded ahead of their use."""
+"""Decodes images in order, a batch at a time, ahead of their use."""
 
 import itertools
 from collections import deque
@@ -16,11 +16,12 @@ from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.parallel.ranks import ALONE, Ranks
 from convnet.support.errors import ConvnetError
 
-PREFETCH_BYTES, MIN_PREFETCHED_BATCHES = 256 << 20, 2  # enough to keep the cores busy while a network is compiled
+# Prefetching this much keeps the cores busy while a network is compiled.
+PREFETCH_BYTES, MIN_PREFETCHED_BATCHES = 256 << 20, 2
 
 
 class PhotoBatch(NamedTuple):
-    """`pixels` has a row for each view of each of `paths`. `skipped` has the other images, each with the reason."""
+    """Holds a row of `pixels` for each view of each of `paths`, and the `skipped` images, each with the reason."""
 
     paths: list[str]
     pixels: np.ndarray
@@ -28,9 +29,9 @@ class PhotoBatch(NamedTuple):
 
 
 class ImageBatches:
-    """For the input `layer`. Decoding starts at once, and stops on `close`. A batch has at most `size` images.
+    """Yields batches of at most `size` images for an input `layer`. Decoding starts at once, and stops on `close`.
 
-    Of all batches it gives those that fall to this one of the `ranks`, which take them in turns.
+    The `ranks` take the batches in turn, and each is given only its own.
     """
 
     def __init__(
@@ -46,7 +47,8 @@ class ImageBatches:
         transform = cut_for(layer, settings, ten_crop)
         self.statistics = statistics_for(layer, settings)
         checked_bit_depth(paths, settings.bit_depth)
-        are_files = all(isinstance(path, str) for path in paths)  # images in memory are not worth sending to a process
+        # Images that are already in memory are not worth sending to a worker process.
+        are_files = all(isinstance(path, str) for path in paths)
         self._skips, self._decoders = skips, Decoders(transform, len(paths) // ranks.count * are_files)
         firsts = range(ranks.index * size, len(paths), ranks.count * size)
         self._waiting = ((first, paths[first : first + size]) for first in firsts)

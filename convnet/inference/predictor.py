@@ -1,4 +1,4 @@
-"""What `convnet.load` returns. See docs/features.md."""
+"""Defines the predictor that `convnet.load` returns. See docs/features.md."""
 
 import itertools
 import os
@@ -29,32 +29,33 @@ Results = tuple[int, Iterator[list[np.ndarray]]]  # the number of samples, and e
 
 
 class Predictor:
-    """A trained network on a device. It compiles itself for each new request, and keeps the latest few.
+    """Runs a trained network on a device. It compiles a program for each new request, and keeps the latest few.
 
     `x` is a float NCHW array, which reaches the network as it is; or images, which get the model's preprocessing: a
     Pillow image, a uint8 array, a path (of an image, a folder, a pattern or a list), or a list of those.
     For a one_hot input it is an (N, frames) array of indices.
-    Results are float32, with a row per case: (N, C) for a layer of one pixel or a pooled one, and otherwise NCHW.
+    Results are float32, with a row per sample: (N, C) for a layer of one pixel or a pooled one, and otherwise NCHW.
     """
 
     def __init__(self, opened: Imported, device: str | None) -> None:
         self._gpu_process = os.getpid() if get_device(device).is_gpu else None
         self._opened, self._runner = opened, Runner(opened.network, opened.weights, device)
-        self._locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy one that another thread holds
+        # Each process has its own lock, because a fork may copy one that another thread holds.
+        self._locks: dict[int, threading.Lock] = {}
 
     @property
     def layers(self) -> list[str]:
         return [config.name for config in self._opened.network.model.layer]
 
     def predict(self, x: Any, *, ten_crop: bool = False) -> np.ndarray:
-        """The last output."""
+        """Returns the network's last output."""
         name = self._opened.network.last_output.name
         return self.features(x, [name], ten_crop=ten_crop)[name]
 
     def features(
         self, x: Any, layers: str | Iterable[str], *, pool: str | None = None, ten_crop: bool = False
     ) -> dict[str, np.ndarray]:
-        """By the names given. `pool` is "average" or "max", over each channel's pixels."""
+        """Returns the values of `layers`, by name. `pool` is "average" or "max", over each channel's pixels."""
         names = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
         if pool not in (None, *POOLS):
             raise ConvnetError(f"pool is {pool!r}; it must be 'average', 'max' or None.")
@@ -113,14 +114,14 @@ class Predictor:
         return self._on_rows(request, rows, statistics_for(layer, layer.config.preprocessing))
 
     def _on_images(self, request: Request, layer: Layer, images: Sequence[Source]) -> Results:
-        cut_for(layer, layer.config.preprocessing)  # it may take no images at all
+        cut_for(layer, layer.config.preprocessing)  # This raises if the layer cannot take images.
         require_scale(self._opened, layer, AS_FLOATS)
         batches = self._runner.on_photos(request, images) if images else ()
         return len(images), ([mean_of_views(array, request) for array in arrays] for _, arrays in batches)
 
     def _on_rows(self, request: Request, rows: np.ndarray, statistics: Statistics | None = None) -> Results:
         if request.ten_crop:
-            raise ConvnetError("ten_crop cuts images; give their paths, Pillow images or uint8 images.")
+            raise ConvnetError("ten_crop needs images; give their paths, Pillow images or uint8 images.")
         return len(rows), self._runner.on_rows(request, rows, statistics) if len(rows) else iter(())
 
     def _shape(self, layer: Layer, pool: str | None) -> tuple[int, ...]:

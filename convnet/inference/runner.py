@@ -1,4 +1,4 @@
-"""Takes any number of arrays or images through a network, a batch at a time."""
+"""Runs a network on any number of arrays or images, a batch at a time."""
 
 import contextlib
 import itertools
@@ -23,12 +23,14 @@ from convnet.support.errors import ConvnetError
 from cudamat.ops.images import ceil_div
 from cudamat.runtime.devices import get_device, may_use_gpus
 
-GPU_BATCH, CPU_BATCH = 256, 8  # cases; more are no faster
-MAX_LAYER_VALUES = 1 << 28  # values in a batch; it bounds the batch of a network with large images
+GPU_BATCH, CPU_BATCH = 256, 8  # Larger batches are no faster.
+MAX_LAYER_VALUES = 1 << 28  # the most values of one layer in a batch, which limits batches of large images
 MAX_COMPILED = 6
 
 
 class Request(NamedTuple):
+    """Says which layers to compute, how to pool them, and whether each image has ten views."""
+
     layers: tuple[Layer, ...]
     pool: str | None = None
     ten_crop: bool = False
@@ -39,16 +41,19 @@ class Request(NamedTuple):
 
 
 def mean_of_views(rows: np.ndarray, request: Request) -> np.ndarray:
-    """A row for each image."""
+    """Averages the views of each image into one row."""
     return rows.reshape(-1, request.views, *rows.shape[1:]).mean(axis=1) if request.ten_crop else rows
 
 
 class Runner:
-    """It opens its device only when it first needs it, so that images are decoded meanwhile. Not for two threads."""
+    """Compiles and runs requests. It is not thread-safe.
+
+    The device is opened only when it is first needed, so that images are decoded in the meantime.
+    """
 
     def __init__(self, network: Network, weights: Weights, device_name: str | None) -> None:
         self.network, self._weights, self._device_name = network, weights, device_name
-        self._compiled: dict[object, tuple[Slots, Inference]] = {}  # the latest used comes last
+        self._compiled: dict[object, tuple[Slots, Inference]] = {}  # The most recently used comes last.
         self._inputs: dict[Request, Layer] = {}
         self._max_batch_size = MAX_LAYER_VALUES // max(layer.shape.size for layer in network.layers.values())
 
@@ -66,7 +71,7 @@ class Runner:
         return owner
 
     def batch_size_for(self, samples: int, views: int = 1) -> int:
-        """On a GPU a power of four, so that few are ever compiled; on the CPU, one that wastes little of the last."""
+        """Returns a power of four on a GPU, so that few sizes are compiled. On the CPU, it evens out the batches."""
         is_gpu = may_use_gpus(self._device_name)
         limit = max(min(GPU_BATCH if is_gpu else CPU_BATCH, self._max_batch_size) // views, 1)
         if is_gpu:
@@ -76,7 +81,7 @@ class Runner:
     def compiled(
         self, request: Request, batch_size: int, statistics: Statistics | None = None
     ) -> tuple[Slots, Inference]:
-        """For floats or, with their `statistics`, for images."""
+        """Returns the input buffer and the program for floats or, given their `statistics`, for bytes."""
         key = request, batch_size, statistics is None
         if key not in self._compiled:
             if len(self._compiled) >= MAX_COMPILED:
@@ -106,9 +111,9 @@ class Runner:
         skip_bad: bool = False,
         ranks: Ranks = ALONE,
     ) -> Iterator[tuple[PhotoBatch, list[np.ndarray]]]:
-        """Works as `on_rows`, with a row for each view of each image, and no arrays if a whole batch was skipped.
+        """Yields each batch with its arrays, which have a row for each view. A batch that is wholly skipped has none.
 
-        The `ranks` share the batches, and the first gets them all.
+        The `ranks` divide the batches among them, and rank 0 gets them all.
         """
         size = min(batch_size, len(paths)) if batch_size else self.batch_size_for(len(paths), request.views)
         batches = ImageBatches(paths, self.input_of(request), size, request.ten_crop, skip_bad, ranks)
@@ -121,7 +126,7 @@ class Runner:
                 arrays = _compute(
                     slots, inference, batch.pixels, (number * ranks.count + ranks.index) * slots.batch_size
                 )
-                return batch._replace(pixels=batch.pixels[:0]), arrays  # the first rank needs no pixels
+                return batch._replace(pixels=batch.pixels[:0]), arrays  # Rank 0 needs no pixels.
 
             yield from ranks.in_turns(itertools.starmap(result, enumerate(batches)))
 

@@ -1,4 +1,4 @@
-"""Room on a device for one batch of one input."""
+"""Holds one batch of one input on a device."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from cudamat.runtime.memory import Device
 
 
 class Slots(Batches):
-    """For floats or, given each channel's mean and deviation, of an image's bytes."""
+    """Holds a batch of floats or, given the mean and standard deviation as `statistics`, of an image's bytes."""
 
     def __init__(
         self, device: Device, layer: Layer, batch_size: int, statistics: tuple[np.ndarray, np.ndarray] | None = None
@@ -29,5 +29,5 @@ class Slots(Batches):
         return self._source
 
     def fill(self, rows: np.ndarray) -> None:
-        """The first slots, each with a row ordered [channel][y][x]. The rest keep what they had."""
+        """Uploads rows ordered [channel][y][x] to the start of the batch. The other rows keep their values."""
         self._source.rows.view(rows.shape).upload(rows)

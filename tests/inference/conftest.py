@@ -8,7 +8,7 @@ from convnet.formats.pbtxt.network import Network
 
 @pytest.fixture
 def save(tmp_path, monkeypatch, rng):
-    """`save(model)` writes net.pbtxt and net.h5 in the working directory, with random weights, and returns those."""
+    """Returns `save(model)`, which writes net.pbtxt and net.h5 with random weights, and returns those weights."""
     monkeypatch.chdir(tmp_path)
 
     def draw(parameter):

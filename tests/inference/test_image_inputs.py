@@ -1,4 +1,4 @@
-"""Pillow images and uint8 arrays get what their files get, and a predictor survives a fork."""
+"""Tests that Pillow images and uint8 arrays give the results of their files, and that a predictor survives a fork."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""`extract`, `predict` and `layers`, on images that need no scaling, so that their features are known exactly."""
+"""Tests `extract`, `predict` and `layers` on images that need no resizing, whose features are known exactly."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`convnet.load` against a float64 forward pass, and what its compiler does to a network."""
+"""Tests `convnet.load` against a float64 forward pass, and what its compiler does to a network."""
 
 from types import SimpleNamespace
 
@@ -20,7 +20,7 @@ FOR_ANY_DEVICE = SimpleNamespace(tf32=False, dtype=FLOAT32)
 
 
 def branched():
-    """Joins within a join, a join that cannot be in place, and batch norms in every position."""
+    """Builds nested concatenations, one that cannot be done in place, and batch norms in every position."""
     net, norm = Builder("branched"), {"batch_normalize": True}
     stem = net.conv("stem", net.input("input", 3, SIDE, SIDE), 32, 3, padding=1, has_no_bias=False, shared_bias=False)
     x = net.batch_norm("stem_norm", stem, activation="relu", bn_form="ORIGINAL")
@@ -94,7 +94,7 @@ def test_an_input_that_is_stored_flat_keeps_its_shape(device_name, rng, save):
     np.testing.assert_array_equal(loaded.features(x, "input", pool="max")["input"], x.max(axis=(2, 3)))
 
 
-def test_on_a_gpu_norms_fold_joins_vanish_and_branches_part(save, monkeypatch):
+def test_on_a_gpu_norms_fold_concatenations_vanish_and_branches_run_in_parallel(save, monkeypatch):
     save(branched())
     gpu, (network, weights, *_) = DescribedGpu("sm_90a"), open_model("net.pbtxt")
     monkeypatch.setattr(gpu, "compile", lambda kernels: None)

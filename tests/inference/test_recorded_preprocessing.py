@@ -1,4 +1,4 @@
-"""Images get in prediction what the training stream gave the network, whatever its source."""
+"""Tests that prediction preprocesses images as the training stream did, whatever its source."""
 
 import re
 import shutil
@@ -27,7 +27,7 @@ LARGER = "image_size_y: 9 image_size_x: 8"
 
 
 class Study:
-    """Four images, as files and as HDF5 rows."""
+    """Holds four images, as files and as HDF5 rows."""
 
     def __init__(self, project, rng):
         self.project, self._rng = project, rng

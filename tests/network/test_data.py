@@ -40,7 +40,7 @@ def leave_room_for(rows, device, monkeypatch):
 
 @pytest.fixture
 def loads(monkeypatch):
-    """The rows of each load, in turn."""
+    """Records the rows of each load, in order."""
     loaded, load = [], Loader.load
     monkeypatch.setattr(Loader, "load", lambda self, *what: loaded.append(what[1]) or load(self, *what))
     return loaded
@@ -85,13 +85,13 @@ def test_stored_types_and_shapes(project, rng, dtype, shape):
     np.testing.assert_array_equal(extracted_input(project, "cpu", ""), images.reshape(ROWS, 60))
 
 
-def test_a_deviation_of_zero_counts_as_one(project, device_name):
+def test_a_standard_deviation_of_zero_counts_as_one(project, device_name):
     project.store(mean=np.full((1, 60), 2.0), std=np.arange(60.0)[None])
     expected = (project.images - 2) / np.maximum(np.arange(60), 1)
     np.testing.assert_allclose(extracted_input(project, device_name, "normalize: true"), expected, rtol=1e-6)
 
 
-def test_larger_images_are_cut_to_the_layer_after_normalizing_each_color(project, device_name, rng):
+def test_larger_images_are_cropped_to_the_layer_after_normalizing_each_color(project, device_name, rng):
     images = rng.integers(0, 256, (ROWS, 2, 9, 9), np.uint8)
     project.store(images=images.reshape(ROWS, -1), pixel_mean=[[100.0, 50.0]], pixel_std=[[2.0, 4.0]])
     expected = (images[:, :, 1:7, 2:7] - np.reshape([100, 50], (2, 1, 1))) / np.reshape([2, 4], (2, 1, 1))

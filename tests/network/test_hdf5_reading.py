@@ -1,4 +1,4 @@
-"""A model's HDF5 files cannot read other files, and ordinary files open wherever and however they are stored."""
+"""Tests that a model's HDF5 files cannot read other files, and that ordinary files open however they are stored."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""A mask gets its image's flips and crops."""
+"""Tests that a mask gets its image's flips and crops."""
 
 from pathlib import Path
 
@@ -64,5 +64,5 @@ def test_the_mask_of_a_flat_layer_lines_up(project, rng, mask):
         (f"{FILES} {JITTER}", FILES, "differ in jitter_raw_image"),
     ],
 )
-def test_settings_that_would_part_them_are_refused(project, rng, image, mask, message):
+def test_settings_that_would_misalign_them_are_refused(project, rng, image, mask, message):
     assert message in train(project, rng, image, mask, status=1)

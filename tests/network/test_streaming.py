@@ -1,4 +1,4 @@
-"""Rows from each layout of HDF5, and chunks that are loaded while the device works on others."""
+"""Tests rows from each layout of HDF5, and chunks that are loaded while the device works on others."""
 
 import queue
 import re
@@ -63,7 +63,7 @@ def test_rows_that_were_never_written_have_the_fill_value(project, chunks, userb
     np.testing.assert_array_equal(rows_in("rows.h5").read(np.arange(6)), expected)
 
 
-def test_a_file_that_is_cut_short_while_it_is_read_is_refused(project):
+def test_a_file_that_is_truncated_while_it_is_read_is_refused(project):
     with h5py.File("rows.h5", "w") as file:
         file["rows"] = np.ones((1000, 100))
     rows = rows_in("rows.h5")

@@ -18,7 +18,7 @@ def smooth(rng, height=24, width=40):
 
 
 def views(path, transform=WHOLE, seed=0):
-    """Each is (height, width, bands)."""
+    """Returns an image's views, each of the shape (height, width, bands)."""
     pixels, problem = decode(transform, path if isinstance(path, Image.Image) else str(path), seed)
     assert problem is None
     return (

@@ -1,4 +1,4 @@
-"""16-bit files that fill only part of their range are refused, under every command, until their depth is stated."""
+"""Tests that every command refuses 16-bit files that fill only part of their range until their depth is stated."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Transparency, metadata and missing data in JPEG, PNG, HEIC and the other formats that Pillow decodes."""
+"""Tests transparency, metadata and missing data in JPEG, PNG, HEIC and the other formats that Pillow decodes."""
 
 import io
 import struct

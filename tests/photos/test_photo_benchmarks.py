@@ -1,4 +1,4 @@
-"""The benchmarks that start from images, and PyTorch's counterpart of the newer layers, on the CPU."""
+"""Tests the benchmarks that start from images, and PyTorch's counterpart of the newer layers, on the CPU."""
 
 import json
 

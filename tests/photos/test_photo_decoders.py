@@ -1,4 +1,4 @@
-"""The threads and processes that decode: order, crashes, and that none is left behind."""
+"""Tests the threads and processes that decode: order, crashes, and that none is left behind."""
 
 import os
 import signal
@@ -38,7 +38,7 @@ sys.stdin.read()
 
 @pytest.fixture
 def images(monkeypatch):
-    """Each is as bright as its number."""
+    """Writes images, each of which is as bright as its number."""
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     for number in range(50):
         Image.new("L", (8, 6), number).save(f"{number}.png")
@@ -74,7 +74,7 @@ def test_rows_keep_their_order_and_bad_images_their_place(images, count, ten_cro
     assert [list(batch) for batch in problems] == [[17], [], []]
 
 
-def test_memory_serves_again_only_when_no_view_of_it_is_left(pool, images):
+def test_memory_is_reused_only_when_no_view_of_it_is_left(pool, images):
     kept = [pool.submit(images[number : number + 2]).result()[0][1, :5] for number in range(20)]
     assert [view[0] for view in kept] == list(range(1, 21))
     assert len({pool.submit(images[:2]).result()[0].ctypes.data for _ in range(40)}) < 8

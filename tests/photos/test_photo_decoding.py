@@ -1,4 +1,4 @@
-"""From a file to a layer's bytes, against NumPy and against scaling the whole image before cutting it."""
+"""Tests the way from a file to a layer's bytes, against NumPy and against resizing the whole image before cropping."""
 
 import os
 from pathlib import Path
@@ -134,7 +134,7 @@ def test_ten_crops_are_those_of_the_scaled_image(rng, shape, interpolation):
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize(("shape", "rows", "columns"), [((10, 40), (5, 10), (0, 20)), ((32, 8), (0, 16), (8, 12))])
-def test_a_letterbox_is_gray_round_the_whole_image(mode, shape, rows, columns):
+def test_a_letterbox_is_gray_around_the_whole_image(mode, shape, rows, columns):
     expected = np.full((16, 20, 3), 128)
     expected[slice(*rows), slice(*columns)] = 7
     image = Image.fromarray(np.full(shape, 7, np.uint8)).convert(mode)
@@ -153,7 +153,7 @@ def test_corner_bilinear_aligns_the_corners(rng, size):
     assert np.abs(views(saved(pixels), Cut(size, size, "STRETCH", "CORNER_BILINEAR"))[0] - expected).max() <= 1.01
 
 
-def test_random_parts_follow_their_seed_and_cover_the_range():
+def test_random_crops_follow_their_seed_and_cover_the_range():
     y, x = np.mgrid[:200, :250]
     name, transform = saved(np.stack([x, y, x], 2).astype(np.uint8)), Cut((50, 50), (50, 50), min_area=0.25)
     parts = np.stack([views(name, transform, seed)[0] for seed in range(200)])
@@ -165,7 +165,7 @@ def test_random_parts_follow_their_seed_and_cover_the_range():
     assert parts[..., 0].min() < 5 and parts[..., 0].max() > 244
 
 
-def test_a_thin_image_gives_its_center_instead_of_a_random_part():
+def test_a_thin_image_gives_its_center_instead_of_a_random_crop():
     pixels = np.zeros((6, 900), np.uint8)
     pixels[:, 440:460] = 200
     assert (views(saved(pixels), Cut((8, 8), (8, 8), min_area=0.5)) == 200).all()

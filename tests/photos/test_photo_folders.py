@@ -1,4 +1,4 @@
-"""Folders of images: splits are no classes, system folders are skipped, and a linked folder counts once."""
+"""Tests folders of images: splits are not classes, system folders are skipped, and a linked folder counts once."""
 
 import os
 from pathlib import Path
@@ -71,7 +71,7 @@ def test_thumbnails_and_trash_are_skipped(capsys, name):
 
 def test_a_folder_that_many_links_reach_counts_once():
     fill(" ".join(f"{level:02}" for level in range(40)))
-    for level in range(39):  # there are 2**39 ways to the last folder
+    for level in range(39):  # There are 2**39 paths to the last folder.
         os.symlink(f"../{level + 1:02}", f"set/{level:02}/a")
         os.symlink(f"../{level + 1:02}", f"set/{level:02}/b")
     expected = [f"set/{level:02}/0.png" for level in range(40)]

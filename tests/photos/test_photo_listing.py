@@ -1,4 +1,4 @@
-"""Finding images in folders, by patterns and in lists, and numbering their classes."""
+"""Tests finding images in folders, by patterns and in lists, and numbering their classes."""
 
 import os
 from pathlib import Path

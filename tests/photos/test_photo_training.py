@@ -1,4 +1,4 @@
-"""`convnet train` on folders and lists of images."""
+"""Tests `convnet train` on folders and lists of images."""
 
 import os
 import re
@@ -65,7 +65,7 @@ def last_validation(printed):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The rows and pixels of each chunk of training images, by its number."""
+    """Records the rows and pixels of each chunk of training images, by its number."""
     chunks, usual = {}, ImageRows.decode
 
     def decode(self, rows, turn):
@@ -173,7 +173,7 @@ def test_batches_fit_small_folders(project):
     assert "batch_size is 256, but there are only 45 photos" in train(project, "train", "--batch-size", 256)
 
 
-def test_a_data_config_may_have_a_lists_ending(project):
+def test_a_data_config_may_have_a_lists_file_extension(project):
     Path("net.pbtxt").write_text(MODEL_OF_ROWS)
     shutil.copy("train.pbtxt", "train.txt")
     assert "--skip-bad has no effect" in train(project, "train.txt", "--batch-size", 4, "--skip-bad")

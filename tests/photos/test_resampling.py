@@ -1,4 +1,4 @@
-"""Our scaling gives Pillow's bytes."""
+"""Tests that our resizing gives Pillow's bytes."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from convnet.data.images import resampling
 def test_any_part_to_any_size(rng, mode, interpolation):
     for _ in range(60):
         (width, height), size = rng.integers(1, 70, (2, 2)).tolist()
-        values = rng.choice([0, 255, *rng.integers(256, size=2)], (height, width, 3))  # extremes overshoot
+        values = rng.choice([0, 255, *rng.integers(256, size=2)], (height, width, 3))  # Extreme values overshoot.
         image = Image.fromarray(values.astype(np.uint8)).convert(mode)
         # In eighths, which Pillow's float32 box holds exactly.
         (left, right), (top, bottom) = (np.sort(rng.choice(8 * n + 1, 2, replace=False)) / 8 for n in image.size)

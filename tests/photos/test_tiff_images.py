@@ -1,4 +1,4 @@
-"""A TIFF file is read as its tags declare."""
+"""Tests that a TIFF file is read as its tags declare."""
 
 import struct
 from pathlib import Path

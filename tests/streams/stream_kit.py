@@ -36,7 +36,7 @@ def open_streams(shape, text, **model):
 
 
 def rows_of(shape, kind, file, fields="", chunk=0, **model):
-    """All of them, in the layer's shape."""
+    """Returns all rows, in the layer's shape."""
     dataset = open_streams(shape, stream(kind, file, fields), **model)
     (values,) = dataset.read(np.arange(dataset.rows), Chunk(chunk))
     dataset.close()
@@ -44,7 +44,7 @@ def rows_of(shape, kind, file, fields="", chunk=0, **model):
 
 
 def extract_input(streams, device="cpu"):
-    """Through the command line, into features.h5. Returns its status."""
+    """Extracts into features.h5 through the command line, and returns its status."""
     Path("features.pbtxt").write_text(
         f'output_file: "features.h5" feature {{ layer: "input" }} input {{ {streams} batch_size: 4 }}'
     )
@@ -52,7 +52,7 @@ def extract_input(streams, device="cpu"):
 
 
 def save_images(rng, sizes, name="images.txt"):
-    """Sizes are (height, width). Returns them ordered [color][y][x]."""
+    """Writes images of these (height, width) sizes, and returns them ordered [color][y][x]."""
     images = [rng.integers(256, size=(3, *size), dtype=np.uint8) for size in sizes]
     for number, image in enumerate(images):
         Image.fromarray(image.transpose(1, 2, 0)).save(f"{number}.png")
@@ -68,7 +68,7 @@ def resize(image, height, width):
             place = min(max((at + 0.5) * source / size - 0.5, 0), source - 1)
             first = math.floor(place)
             before, after = result.take(first, axis), result.take(min(first + 1, source - 1), axis)
-            lines.append(np.floor(before + (after - before) * (place - first) + 0.5 + 1e-9))  # ties go up
+            lines.append(np.floor(before + (after - before) * (place - first) + 0.5 + 1e-9))  # Ties round up.
         result = np.stack(lines, axis)
     return result
 

@@ -1,4 +1,4 @@
-"""An HDF5 data set may refer to other files, but none of its values may be missing."""
+"""Tests that an HDF5 dataset may refer to other files, but that none of its values may be missing."""
 
 import os
 import zlib
@@ -26,7 +26,7 @@ def store(path, values, **options):
 
 
 def join(path, parts, **options):
-    """`parts` has the source file of each selection."""
+    """Writes a virtual dataset. `parts` has the source file of each selection."""
     layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
     for source, selection in parts.items():
         layout[selection] = h5py.VirtualSource(source, "x", VALUES[selection].shape)

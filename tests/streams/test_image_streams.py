@@ -1,4 +1,4 @@
-"""IMAGE_RAW, CROPS, SLIDING_WINDOW, BOUNDING_BOX and image2hdf5."""
+"""Tests IMAGE_RAW, CROPS, SLIDING_WINDOW, BOUNDING_BOX and image2hdf5."""
 
 import math
 import shutil
@@ -32,7 +32,7 @@ def test_resizing_is_exact_at_any_size(rng):
         assert_array_equal(actual.transpose(2, 0, 1), resize(image, down, across))
 
 
-def test_images_cover_the_raw_box_and_are_cut_at_the_center(rng):
+def test_images_cover_the_raw_box_and_are_cropped_at_the_center(rng):
     expected = [center(cover(image, 9, 12), 6, 7) for image in save_images(rng, SIZES)]
     assert_array_equal(rows_of((3, 6, 7), "IMAGE_RAW", "images.txt", RAW), expected)
 
@@ -90,7 +90,7 @@ def test_jitter_draws_regions_of_the_raw_shape_anywhere(min_scale, narrowest):
 
 
 @pytest.mark.parametrize("degrees", [0, 25, -140])
-def test_jitter_cuts_then_rotates_then_resizes(rng, monkeypatch, degrees):
+def test_jitter_crops_then_rotates_then_resizes(rng, monkeypatch, degrees):
     (image,) = save_images(rng, [(30, 41)])
     monkeypatch.setattr(Jitter, "draw", lambda *_: ((5, 3, 29, 27), degrees))
     y, x = np.mgrid[:24, :24] - 11.5
@@ -102,7 +102,7 @@ def test_jitter_cuts_then_rotates_then_resizes(rng, monkeypatch, degrees):
     assert_allclose(actual[0], center(resize(turned, 10, 10), 7, 8), atol=1 if degrees else 0)
 
 
-def test_jitter_depends_on_the_seed_and_the_turn_alone(rng):
+def test_jitter_depends_on_the_seed_and_the_chunk_alone(rng):
     save_images(rng, [(30, 41)] * 4)
     fields = "jitter_raw_image: true min_scale: 1.5 random_rotate_max_angle: 20"
     first, other_turn, other_seed = (
@@ -125,14 +125,14 @@ def test_jitter_depends_on_the_seed_and_the_turn_alone(rng):
         ("40 30", "", (0, 0, 40, 30)),
     ],
 )
-def test_an_image_is_first_cut_round_its_box(rng, line, fields, part):
+def test_an_image_is_first_cropped_around_its_box(rng, line, fields, part):
     (image,), (left, top, right, bottom) = save_images(rng, [(30, 40)]), part
     Path("boxes.txt").write_text(line)
     actual = rows_of((3, 6, 7), "IMAGE_RAW", "images.txt", f'{RAW} bbox_file: "boxes.txt" {fields}')
     assert_array_equal(actual[0], center(cover(image[:, top:bottom, left:right], 9, 12), 6, 7))
 
 
-def test_each_turn_picks_one_of_the_boxes(rng):
+def test_each_chunk_picks_one_of_the_boxes(rng):
     (image,) = save_images(rng, [(30, 40)])
     Path("boxes.txt").write_text("40 30  0 0 5 5  10 10 15 15  30 20 35 25")
     dataset = open_streams((3, 5, 5), stream("IMAGE_RAW", "images.txt", 'bbox_file: "boxes.txt"'))
@@ -167,7 +167,7 @@ def test_windows_are_centered_at_multiples_of_the_stride(rng, stride):
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
-def test_windows_of_a_turned_image_are_upright(name):
+def test_windows_of_a_rotated_image_are_upright(name):
     exif = Image.Exif()
     exif[0x112] = 6
     Image.fromarray(np.tile(np.arange(0, 240, 20, dtype=np.uint8), (3, 1))).save(name, exif=exif)

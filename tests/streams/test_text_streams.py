@@ -1,4 +1,4 @@
-"""Tables and lists as people save them; TXT, DUMMY and sequences."""
+"""Tests tables and lists as people save them, and TXT, DUMMY and sequences."""
 
 import os
 import random
@@ -115,7 +115,7 @@ def test_a_list_is_the_same_however_it_is_saved(listed, text):
 
 
 @pytest.mark.parametrize("line", ["{} {}", "{}\t{}", "{},{}", "{}; {}", '"{}","{}"'])
-def test_so_is_a_list_of_images(listed, line):
+def test_a_list_of_images_is_the_same_however_it_is_saved(listed, line):
     names = [unicodedata.normalize("NFD", name) for name in NAMES]
     lines = [line.format("path", "label"), "", *map(line.format, names, "012")]
     for data in savings("\n".join(lines)):

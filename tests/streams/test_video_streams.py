@@ -1,4 +1,4 @@
-"""VIDEO_RAW and video2hdf5, against all frames decoded in order."""
+"""Tests VIDEO_RAW and video2hdf5, against all frames decoded in order."""
 
 import contextlib
 import struct
@@ -35,7 +35,7 @@ def av():
 
 
 def save_video(av, name, count, codec="mpeg4", options=None):
-    """Returns its rows. No frame is like another, or like its mirror image."""
+    """Writes a video, and returns its rows. No frame is like another, or like its mirror image."""
     if codec not in av.codecs_available:
         pytest.skip(f"this PyAV has no {codec}")
     y, x = np.mgrid[:32, :48]
@@ -124,7 +124,7 @@ def save_still(av, pixels, matrix=None, name="a.mov"):
         ((0, -2, -2, 0), lambda x: np.rot90(x, 2).swapaxes(0, 1)),
     ],
 )
-def test_the_display_matrix_turns_and_mirrors(av, rng, matrix, shown):
+def test_the_display_matrix_rotates_and_mirrors(av, rng, matrix, shown):
     save_still(av, pixels := rng.integers(256, size=(4, 6, 3), dtype=np.uint8), matrix)
     expected = shown(pixels).transpose(2, 0, 1)
     assert_array_equal(rows_of(expected.shape, "VIDEO_RAW", "a.mov")[0], expected)
@@ -149,7 +149,7 @@ def test_cached_counts_are_checked_before_any_frame_is_used(av, monkeypatch, nam
     save_video(av, name, 6)
     open_streams(shape, streams).close()
     with monkeypatch.context() as patch:
-        patch.setattr(Video, "frames", None)  # a count that is right needs no decoding
+        patch.setattr(Video, "frames", None)  # A correct count needs no decoding.
         open_streams(shape, streams).close()
     for count in (4, 9):
         save_video(av, name, count)

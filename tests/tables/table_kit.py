@@ -36,7 +36,7 @@ def savings(rows, header=None, count=60, delimiters=",;\t| ", has_empty_rows=Tru
         for _ in range(chooser.randrange(3) * has_empty_rows):
             body.insert(chooser.randrange(len(body) + 1), [])
         lines = [*chooser.choice(titles), *([header] if header else []), *body]
-        if delimiter != " " and chooser.random() < 0.4:  # a spreadsheet fills every row to one width
+        if delimiter != " " and chooser.random() < 0.4:  # A spreadsheet pads every row to one width.
             width = max(map(len, lines)) + chooser.randrange(2)
             lines = [line + [""] * (width - len(line)) if width > 1 else line for line in lines]
         file = io.StringIO()
@@ -50,7 +50,7 @@ def savings(rows, header=None, count=60, delimiters=",;\t| ", has_empty_rows=Tru
 
 
 def open_dataset(streams, inputs="num_channels: 2", output="num_channels: 3 activation: SOFTMAX"):
-    """`streams` are the fields of the input's stream and then, if it has one, of the output's."""
+    """Opens a dataset. `streams` are the fields of the input's stream and then, if it has one, of the output's."""
     layers = f'layer {{ name: "input" {inputs} }} layer {{ name: "output" {output} }}'
     write("net.pbtxt", f'name: "net" seed: 1 {layers} edge {{ source: "input" dest: "output" }}')
     names = ["input", "output"][: len(streams)]

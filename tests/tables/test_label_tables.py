@@ -1,4 +1,4 @@
-"""Tables of images and labels: their columns, their ids and their classes."""
+"""Tests tables of images and labels: their columns, their ids and their classes."""
 
 import json
 import os
@@ -76,7 +76,7 @@ def test_columns_are_found_by_their_header_or_their_content(header, row):
         ("path,fold", "{path},{label}", "fold"),
     ],
 )
-def test_a_doubtful_label_column_must_be_named(header, row, choice):
+def test_an_ambiguous_label_column_must_be_named(header, row, choice):
     with pytest.raises(ConvnetError, match=r"table\.csv, line 1: .*--label-column"):
         find_labelled(table(header, row))
     assert find_labelled("table.csv", Columns(label=choice)).labels == PETS
@@ -132,7 +132,7 @@ def test_an_id_of_two_files_is_refused():
         find_labelled(table("id,label", "{at},{label}"))
 
 
-def test_many_paths_may_share_a_line_but_pairs_are_doubtful():
+def test_many_paths_may_share_a_line_but_pairs_are_ambiguous():
     assert find_photos([write("list.txt", " ".join(PATHS * 300))]) == PATHS * 300
     assert find_photos([write("list.txt", f"{' '.join(PATHS[:5])}\n{' '.join(PATHS[5:])}")]) == PATHS
     with pytest.raises(ConvnetError, match="line 1: each line has two images"):
@@ -156,7 +156,7 @@ def test_a_missing_label_is_placed_by_its_line(usual, odd):
 
 @pytest.mark.parametrize("cell", ["", "NA", "#REF!"])
 @pytest.mark.parametrize("line", [2, 4])
-def test_so_is_a_missing_file_name(cell, line):
+def test_a_missing_file_name_is_placed_by_its_line(cell, line):
     lines = Path(table("path,label")).read_text().split("\n")
     lines[line - 1] = f"{cell},cat"
     with pytest.raises(ConvnetError, match=f"line {line}: its file name is missing"):
@@ -224,7 +224,7 @@ def test_a_label_that_names_its_images_folder_is_a_class():
         ("id,label\nx1,a\nx2,b", "line 2: there is no file 'x1'"),
     ],
 )
-def test_a_doubtful_table_is_refused(text, message):
+def test_an_ambiguous_table_is_refused(text, message):
     with pytest.raises(ConvnetError, match=re.escape(message)):
         find_labelled(write("table.csv", text))
 

@@ -1,4 +1,4 @@
-"""TXT streams, their ids and their missing values; boxes in other units; class names."""
+"""Tests TXT streams, their ids and their missing values; boxes in other units; class names."""
 
 import re
 

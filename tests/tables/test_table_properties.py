@@ -1,4 +1,4 @@
-"""Every table gives the same result across delimiters, encodings, line endings, quoting, empty rows and titles."""
+"""Tests that no table's result depends on delimiters, encodings, line endings, quoting, empty rows and titles."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Chooses between holding a dataset on a device and streaming it, and in what chunks."""
+"""Decides whether a dataset stays resident on a device or is streamed, and in what chunks."""
 
 from typing import NamedTuple
 
@@ -9,17 +9,17 @@ from convnet.support.notices import warn
 from cudamat.ops.images import ceil_div
 from cudamat.runtime.memory import Device
 
-CHUNK_BYTES = 1 << 30  # of a training chunk whose size we choose
-IN_ORDER_BYTES = 16 << 20  # of a chunk that is not shuffled
-STREAMED_RUN_BYTES = 256 << 10  # shorter reads at random places are slow
-DECODED_ROWS = 128  # of a chunk; with SMALL_SLOTS of those, enough to keep every core busy
+CHUNK_BYTES = 1 << 30  # the largest training chunk, if the config gives no size
+IN_ORDER_BYTES = 16 << 20  # the largest chunk that is read in order
+STREAMED_RUN_BYTES = 256 << 10  # Shorter reads at random offsets are slow.
+DECODED_ROWS = 128  # The rows in a decoded chunk. SMALL_SLOTS of these keep every core busy.
 SMALL_SLOTS, LARGE_SLOTS = 4, 2
-# A chunk_size asks for bounded memory. So little is held anyway, which spares small steps their wait for the disk.
+# A chunk_size asks for bounded memory. Data this small stays resident anyway, so short steps never wait for the disk.
 ALWAYS_HELD_ON_GPU, ALWAYS_HELD_ON_CPU = 1 << 30, 16 << 20
 
 
 class Chunking(NamedTuple):
-    """The part of an order that follows free memory."""
+    """Holds the settings of an order that depend on free memory. A checkpoint records them, for an exact resume."""
 
     chunk_size: int
     run_length: int
@@ -29,7 +29,7 @@ AS_CONFIGURED = Chunking(0, 0)
 
 
 class Plan(NamedTuple):
-    """The device holds so many `slots` of a chunk each; or, without any, all rows. A batch is all ranks' together."""
+    """Holds an order, whose batch spans all ranks, and how many chunks the device holds. 0 `slots` means all rows."""
 
     order: Order
     slots: int
@@ -37,6 +37,7 @@ class Plan(NamedTuple):
 
 
 def plan_in_order(dataset: Dataset, device: Device, budget: int, is_reused: bool) -> Plan:
+    """Plans one pass over the rows as they are stored, within a `budget` of device bytes."""
     batch_size, row_bytes = min(dataset.config.batch_size, dataset.rows) * dataset.ranks.count, dataset.row_bytes
     batches = ceil_div(dataset.rows, batch_size)
     if is_reused and _can_hold(dataset, device, budget):
@@ -48,18 +49,20 @@ def plan_in_order(dataset: Dataset, device: Device, budget: int, is_reused: bool
 
 
 def plan_training(dataset: Dataset, device: Device, budget: int, previous: Chunking | None) -> Plan:
+    """Plans the config's order within a `budget` of device bytes, keeping a `previous` chunking that still fits."""
     config, rows, batch_size, row_bytes = dataset.config, dataset.rows, dataset.combined_batch_size, dataset.row_bytes
     chunk_size = config.chunk_size if 0 < config.chunk_size < rows else rows
     run_length = max(config.random_access_chunk_size, 1) if config.randomize_cpu else 0
     shuffles, is_resident = config.randomize_gpu, _can_hold(dataset, device, budget)
     if chunk_size < batch_size:
         limit = f"the data has only {rows} rows" if chunk_size == rows else f"chunk_size is only {chunk_size}"
-        raise ConvnetError(f"{dataset.batch_in_words}, but {limit}; lower batch_size.")
+        raise ConvnetError(f"{dataset.batch_description}, but {limit}; lower batch_size.")
     if _is_decoded_each_epoch(dataset) and chunk_size == rows:
         chunk_size = max(min(DECODED_ROWS, rows) // batch_size, 1) * batch_size
         run_length = run_length or int(config.randomize_gpu)
-        shuffles = shuffles and config.max_reuse_count > 0  # a chunk may span two epochs, which shuffling would mix
-    if not (shuffles or config.drop_last):  # the remainder would be the same rows in every epoch
+        # A chunk may span two epochs, which shuffling would mix.
+        shuffles = shuffles and config.max_reuse_count > 0
+    if not (shuffles or config.drop_last):  # The remainder would be the same rows in every epoch.
         chunk_size -= chunk_size % batch_size
 
     def fits(chunking: Chunking) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps a dataset's rows on the device: all of them where they fit, and otherwise a chunk at a time."""
+"""Keeps a dataset's rows on the device: all of them if they fit, and otherwise a few chunks at a time."""
 
 import sys
 from collections.abc import Callable
@@ -23,17 +23,18 @@ from cudamat.ops.boxes import FieldsOfView
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.memory import Device
 
-RESIDENT_SHARE = 0.5  # of the device's free memory, at most; activations need the rest
+RESIDENT_SHARE = 0.5  # the largest fraction of free device memory for data; activations need the rest
 LABELS_PER_READ = 1 << 20
 
 
 class Feed(Batches):
-    """Step s serves batch s // multiplicity, as view s % multiplicity.
+    """Serves batches on the device. Step s gets batch s
 
-    With `once_in_order`, the batches have the rows as they come, and they stay on the device only if the feed
-    `is_reused`. Otherwise the order is the config's, in the `chunking` of an earlier run if that still fits.
-    `reserved` bytes of the device are left for the step. Each of the dataset's ranks gets its part of every batch, of
-    `batch_size` cases.
+    multiplicity, as view s % multiplicity.
+
+    With `once_in_order`, rows come in their stored order, and stay resident only if the feed `is_reused`. Otherwise the
+    order is the config's, in the `chunking` of an earlier run if that still fits. `reserved` bytes of the device are
+    left for the step. Each of the dataset's ranks gets `batch_size` samples of every combined batch.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Feed(Batches):
             cropped = receiver = followed_layer(self._network, stream.config).name
         cropping = self._streams[cropped].croppings[receiver]
         key = key_for(self._network.model.seed, "crop", self._streams[cropped].crop_seed_name)
-        if is_cropped(cropping):  # as in the original, an image that is not cut has one view
+        if is_cropped(cropping):  # As in Toronto ConvNet, an image that is not cropped has one view.
             cropping = cropping._replace(views=self.multiplicity)
         rows, noise = self._loader.buffers[owner], self._noise.get(owner)
         source = Source(rows, self._positions, self.step, cropping, mean, std, key, noise, self.multiplicity)
@@ -98,13 +99,13 @@ class Feed(Batches):
 
     @property
     def own_firsts(self) -> range:
-        """Once in order: the row with which each of this rank's batches starts. Some ranks may have one less."""
+        """Returns the first row of each of this rank's batches, for `once_in_order`. Some ranks may have one fewer."""
         return range(self._shard.first_sample, self.rows, self.combined_batch_size)
 
     def run(self, program: Callable[[], None], steps: int, once_ready: Callable[[], None] = lambda: None) -> None:
-        """Queues `program`, which must count `step`, so many times. The host acts only between passes.
+        """Queues `program` for `steps` steps. The program must increment `step`.
 
-        There it calls `once_ready`, when the rows for the next steps have been read.
+        The host acts only between passes, where it calls `once_ready` after the rows for the next steps have been read.
         """
         end, per_pass = self.next_step + steps, self._order.steps_per_pass * self.multiplicity
         while self.next_step < end:
@@ -116,12 +117,12 @@ class Feed(Batches):
             self.next_step += count
 
     def close(self) -> None:
-        """Stops reading ahead, and any processes that decode images."""
+        """Stops prefetching, and stops any processes that decode images."""
         self._loader.close()
         self._dataset.close()
 
     def _check_labels(self) -> None:
-        """They are small, and a bad one should not wait hours to be found."""
+        """Reads all labels now. They are small, and a bad one should not take hours to show up."""
         for stream in (stream for stream in self._streams.values() if stream.indices and stream.rows.width == 1):
             for first in range(0, self.rows, LABELS_PER_READ):
                 stream.read(np.arange(first, min(first + LABELS_PER_READ, self.rows)))
@@ -140,7 +141,7 @@ class Feed(Batches):
         self._pass, self._chunk = pass_number, chunk
 
     def _await(self, chunk: int) -> None:
-        """And starts on those after it, each in the slot of one that has been served."""
+        """Waits for a chunk, and prefetches those after it into the slots of chunks that have been served."""
         loader, self._pass, self._chunk = self._loader, -1, -1
         wanted = [chunk, *range(chunk + 1, min(chunk + loader.slots, self._last_chunk + 1))]
         cancel_or_wait(load for number, load in self._prefetched.items() if number not in wanted)

@@ -1,4 +1,4 @@
-"""Moves a dataset's rows onto a device, in the background, while that works on others."""
+"""Copies a dataset's rows to a device in the background, while the device works on earlier rows."""
 
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,11 +14,11 @@ from cudamat.runtime.memory import Device
 from cudamat.runtime.side_uploads import LANE_BYTES, Mark, filling
 
 MAX_READERS = 8
-MIN_DECODED_ROWS = 256  # rows at a time; enough to keep every core busy
+MIN_DECODED_ROWS = 256  # Decoding this many rows at a time keeps every core busy.
 
 
 class Loader:
-    """`buffers`, by stream, have `slots` of `slot_rows` rows each. So many loads may be under way."""
+    """Fills a buffer for each stream, which has `slots` slots of `slot_rows` rows. Each slot can have one load."""
 
     def __init__(self, device: Device, dataset: Dataset, slots: int, slot_rows: int) -> None:
         self._device, self._dataset, self.slots, self.slot_rows = device, dataset, slots, slot_rows
@@ -30,7 +30,7 @@ class Loader:
         self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS), "convnet-reading")
 
     def load(self, slot: int, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> Future[None]:
-        """The work that is queued so far may still read the slot. Later work must wait for the result."""
+        """Starts to fill a slot. Work that is already queued may still read it; later work must wait for the result."""
         fill = self._decode if self._dataset.is_decoded else self._read
         return self._loads.submit(fill, slot * self.slot_rows, rows, chunk, Mark(self._device))
 
@@ -55,7 +55,7 @@ class Loader:
             cancel_or_wait(jobs)
 
     def _decode(self, first: int, rows: np.ndarray, chunk: Chunk, after: Mark) -> None:
-        """Random rows go all at once, since a turn seeds them by their positions."""
+        """Decodes and uploads the rows. Random rows are decoded in one call, since their positions seed them."""
         dataset = self._dataset
         for start, count in _spans(
             len(rows), len(rows) if dataset.has_photos or dataset.is_random else MIN_DECODED_ROWS
@@ -72,10 +72,11 @@ class Loader:
 
 
 def cancel_or_wait(jobs: Iterable[Future[None]]) -> None:
-    """Afterwards none of them writes anything."""
+    """Cancels the jobs that have not started, and waits for the others, so that none writes afterwards."""
     wait([job for job in jobs if not job.cancel()])
 
 
 def _spans(total: int, max_length: int) -> list[tuple[int, int]]:
+    """Splits a range into (start, length) pairs."""
     max_length = max(max_length, 1)
     return [(start, min(max_length, total - start)) for start in range(0, total, max_length)]

@@ -1,4 +1,4 @@
-"""The rows of an HDF5 dataset."""
+"""Reads the rows of an HDF5 dataset."""
 
 import math
 import os
@@ -15,12 +15,12 @@ from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 MAX_ROWS = 2**31 - 1
-MAX_CHUNKS_PER_READ = 1024  # HDF5 takes several kilobytes for each chunk of a read, however small the chunk
-CLIPS_SUFFIX = "_frames_per_video"  # of the dataset in which video2hdf5 says where each video ends
+MAX_CHUNKS_PER_READ = 1024  # HDF5 allocates several kilobytes for each chunk of a read, however small the chunk.
+CLIPS_SUFFIX = "_frames_per_video"  # the suffix of the dataset in which video2hdf5 stores each video's length
 
 
 class Hdf5Rows:
-    """Bytes stay bytes, which take a quarter of the memory. Every other type becomes float32."""
+    """Reads uint8 as it is, which takes a quarter of the memory, and every other type as float32."""
 
     def __init__(self, config: schema.DataStreamConfig) -> None:
         file = open_hdf5(config.file_pattern, allow_external=True)
@@ -39,11 +39,12 @@ class Hdf5Rows:
         self._block_rows, self._blocks = _plain_blocks(self._dataset)
         self._rows_per_read = _rows_per_read(self._dataset)
         self._descriptor = self._dataset.file.id.get_vfd_handle() if self._block_rows else -1
-        if self._block_rows and hasattr(os, "posix_fadvise"):  # or the system spends the disk on rows after each run
+        # Without this advice, the system's read-ahead wastes the disk on the rows after each run.
+        if self._block_rows and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """Those rows, flat."""
+        """Returns the rows, flattened."""
         self.read_into(values := np.empty((len(rows), self.width), self.dtype.storage), rows)
         return values
 
@@ -55,14 +56,14 @@ class Hdf5Rows:
                 values[:] = stored
 
     def _read_directly(self, values: np.ndarray, rows: np.ndarray) -> None:
-        """The library serves one thread at a time, and takes long over each short read."""
+        """Reads without the HDF5 library, which serves one thread at a time and is slow for short reads."""
         blocks, within = np.divmod(rows.astype(np.int64), self._block_rows)
         offsets = self._blocks[blocks] + within * (self.width * values.itemsize)
         if not read_rows(self._descriptor, offsets, values.view(np.uint8)):
             raise ConvnetError(f"{self.name} is damaged: it ends too soon, or its disk fails.")
 
     def _read_through_library(self, values: np.ndarray, rows: np.ndarray) -> None:
-        """In the order of the file, a run of neighbors at a time, so that a compressed chunk serves all its rows."""
+        """Reads runs of adjacent rows in file order, so that a compressed chunk is inflated once for all its rows."""
         order = np.argsort(rows, kind="stable")
         is_start = (np.diff(rows[order]) != 1) | (rows[order[1:]] % self._rows_per_read == 0)
         starts = [0, *(np.flatnonzero(is_start) + 1).tolist()]
@@ -82,7 +83,10 @@ def _rows_per_read(dataset: h5py.Dataset) -> int:
 
 
 def _plain_blocks(dataset: h5py.Dataset) -> tuple[int, np.ndarray]:
-    """Where whole rows lie in the file as NumPy has them: the rows in each such block, and its offset. Or 0 rows."""
+    """Returns the rows per block and the blocks' file offsets, if whole rows are stored in NumPy's layout.
+
+    For any other layout, it returns 0 rows per block.
+    """
     none, layout, file = (0, np.empty(0, np.int64)), dataset.id.get_create_plist(), dataset.file
     is_plain_file = file.driver == "sec2" and not file.userblock_size and sys.platform != "win32"
     if not is_plain_file or layout.get_nfilters() or dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
@@ -95,6 +99,6 @@ def _plain_blocks(dataset: h5py.Dataset) -> tuple[int, np.ndarray]:
     offsets: dict[int, int] = {}
     dataset.id.chunk_iter(lambda chunk: offsets.update({chunk.chunk_offset[0]: chunk.byte_offset}))
     firsts = range(0, len(dataset), dataset.chunks[0])
-    if len(offsets) != len(firsts) or not all(first in offsets for first in firsts):  # some were never written
+    if len(offsets) != len(firsts) or not all(first in offsets for first in firsts):  # Some were never written.
         return none
     return dataset.chunks[0], np.array([offsets[first] for first in firsts], np.int64)

@@ -13,7 +13,7 @@ MAX_UNWRITTEN_VALUES = 1 << 24
 # Beyond that many values, these limit the values for each value that is stored, and for each compressed byte.
 MAX_SPARSITY, MAX_VALUES_PER_BYTE = 100, 100_000
 MAX_VIRTUAL_DEPTH = 16
-SPARE_DESCRIPTORS = 64  # for the files that a run opens besides the sources
+SPARE_DESCRIPTORS = 64  # descriptors for the files that a run opens besides the sources
 
 
 def check_sources(dataset: h5py.Dataset, depth: int = 0) -> list[h5py.Dataset]:
@@ -33,7 +33,7 @@ def check_sources(dataset: h5py.Dataset, depth: int = 0) -> list[h5py.Dataset]:
 
 
 def _check_written(dataset: h5py.Dataset, name: str) -> None:
-    """Sparse data is read. A file that is all but empty, or whose writer left rows out, is refused."""
+    """Refuses a file that is almost empty, or whose writer left rows out. Sparse data is accepted."""
     size, stored_bytes = math.prod(dataset.shape), dataset.id.get_storage_size()
     stored, rows = (size, len(dataset)) if stored_bytes else (0, 0)
     if dataset.chunks and stored:
@@ -136,7 +136,7 @@ def _holds(source: h5py.Dataset, selection: h5py.h5s.SpaceID, count: int) -> boo
 
 
 def _check_coverage(dataset: h5py.Dataset, name: str, spans: list[tuple[int, int]], mapped: float) -> None:
-    """Every row needs a source. A gap within rows, as between a detector's modules, needs a stated fill value."""
+    """Checks that every row has a source. A gap within rows, as between a detector's modules, needs a fill value."""
     covered = 0
     for first, end in [*sorted(spans), (len(dataset), len(dataset))]:
         if first > covered:

@@ -1,1 +1,1 @@
-"""Images, for extraction and training alike: finding them, decoding them on every core, and cutting them to size."""
+"""Finds images, decodes them on every core, and resizes and crops them, for training and inference alike."""

@@ -11,7 +11,7 @@ from convnet.support.errors import ConvnetError
 MIN_BIT_DEPTH, MAX_BIT_DEPTH = 8, 16
 MAX_PARTIAL_BITS = 14
 MAX_SAMPLED = 200  # images whose headers are read
-MAX_DECODED = 32  # 16-bit images among those
+MAX_DECODED = 32  # 16-bit images that are decoded
 
 
 def checked_bit_depth(sources: Sequence[Source], stated: int = 0) -> int:
@@ -34,7 +34,7 @@ def checked_bit_depth(sources: Sequence[Source], stated: int = 0) -> int:
             dark.append((bits, "a Pillow image" if isinstance(source, Image.Image) else str(source)))
         if len(dark) == MAX_DECODED:
             break
-    if len(dark) <= has_8_bit_images:  # one dark image among ordinary ones says nothing about the data set
+    if len(dark) <= has_8_bit_images:  # One dark image among ordinary ones says nothing about the dataset.
         return 0
     bits, name = max(dark)
     depth, others = max(bits + bits % 2, MIN_BIT_DEPTH), ", and the other sampled files use no more" * (len(dark) > 1)
@@ -47,11 +47,11 @@ def checked_bit_depth(sources: Sequence[Source], stated: int = 0) -> int:
 
 def _used_bits(source: Source) -> int | None:
     """Returns how many bits a 16-bit image uses, or None for any other image. An unreadable one counts as black."""
-    if isinstance(source, str) and source.lower().endswith((".jpg", ".jpeg")):  # this keeps start-up quick
+    if isinstance(source, str) and source.lower().endswith((".jpg", ".jpeg")):  # This keeps start-up fast.
         return None
     try:
         pixels = load(source).pixels if may_have_16_bits(source) else None
-    except Exception:  # the file is reported when its turn comes
+    except Exception:  # The file is reported when it is decoded for use.
         return 0
     if pixels is None or isinstance(pixels, Image.Image) or pixels.maximum != 2**MAX_BIT_DEPTH - 1:
         return None

@@ -1,4 +1,4 @@
-"""The rows of a BOUNDING_BOX stream: each image's boxes, from which the device makes a localizer's targets."""
+"""Reads the rows of a BOUNDING_BOX stream: each image's boxes, from which the device makes a localizer's targets."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ UNSUPPORTED_TYPES = ("CROPS", "SLIDING_WINDOW", "PHOTOS", "BOUNDING_BOX")
 
 
 def followed_layer(network: Network, config: schema.DataStreamConfig) -> Layer:
-    """The input whose stream has the images. Where there is only one, noise_layer_name may be left out."""
+    """Returns the input that gets the boxes' images. If there is only one input, noise_layer_name is optional."""
     inputs = [layer for layer in network.inputs if not layer.config.tied_data]
     layer = network.layer(config.noise_layer_name) if config.noise_layer_name else inputs[0]
     if not layer.is_input or (not config.noise_layer_name and len(inputs) > 1):
@@ -27,9 +27,10 @@ def followed_layer(network: Network, config: schema.DataStreamConfig) -> Layer:
 
 
 class BoxRows:
-    """xmin, ymin, xmax and ymax in the pixels of the images' stored rows, unclipped. Boxes of zeros fill each row.
+    """Holds xmin, ymin, xmax and ymax in the pixels of the stored images, unclipped. Rows are padded with zero boxes.
 
-    `images` is the stream of `images_layer`. Rows that it does not decode are taken to be as image2hdf5 makes them.
+    `images` is the stream of `images_layer`. If that stream does not decode its rows, they are assumed to be as
+    image2hdf5 makes them.
     """
 
     dtype = FLOAT32
@@ -45,7 +46,7 @@ class BoxRows:
         paths = read_paths(images.file_pattern, True, Columns.of(images)) if kind == "IMAGE_RAW" else []
         boxes, sizes = read_sized_boxes(config.file_pattern, paths)
         stored = resized = np.array(image_size(images, images_layer)[::-1])
-        if kind != "VIDEO_RAW":  # whose frames are stretched
+        if kind != "VIDEO_RAW":  # Video frames are stretched instead.
             raw = np.array(raw_image_size(images, images_layer)[::-1])
             resized = np.maximum(raw, sizes * raw[::-1] // sizes[:, ::-1])
         scales, offsets = (

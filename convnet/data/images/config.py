@@ -1,4 +1,4 @@
-"""The data config that a folder or a list of images stands for."""
+"""Builds the data config that a folder or a list of images stands for."""
 
 import copy
 import os
@@ -13,12 +13,12 @@ from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.errors import ConvnetError
 from convnet.support.text import sniff
 
-MIN_CROP_AREA = 0.6  # a short run cannot learn from tiny crops
+MIN_CROP_AREA = 0.6  # A short run cannot learn from tiny crops.
 CONFIG_LINE = re.compile(r"^[^#\n]*\b(data_config|layer)\s*:?\s*[{<\[]", re.MULTILINE)
 
 
 def names_photos(path: Path) -> bool:
-    """A data config may be called train.txt too, so such a file is told by its content."""
+    """Returns whether a path is a folder or a list of images. A .txt file may be a data config, so content decides."""
     if not os.path.isfile(path) or path.suffix.lower() not in LIST_SUFFIXES:
         return os.path.isdir(path)
     return not CONFIG_LINE.search(sniff(path))
@@ -31,7 +31,10 @@ def photo_streams(dataset: schema.DatasetConfig) -> list[schema.DataStreamConfig
 def photo_dataset(
     model: schema.Model, own: schema.DatasetConfig, path: Path, is_for_training: bool
 ) -> schema.DatasetConfig:
-    """If the model's `own` dataset is of images too, it keeps its settings. Any other gives only its batch size."""
+    """Returns the data config for the images at `path`.
+
+    If the model's `own` dataset has only PHOTOS streams, its settings are kept. Otherwise only its batch size is.
+    """
     if own.data_config and len(photo_streams(own)) == len(own.data_config):
         dataset = copy.deepcopy(own)
     else:
@@ -57,7 +60,7 @@ def default_dataset(layers: Sequence[str], is_for_training: bool, pattern: str =
 
 
 def describe_augmentation(config: schema.DataStreamConfig) -> str:
-    """Returns what a stream does at random, in words, or an empty string."""
+    """Returns a description of a stream's random augmentation, or an empty string."""
     steps = {
         f"random crops of {config.min_crop_area:.0%} of an image or more": (
             config.random_resized_crop and enum_name(config, "data_type") == "PHOTOS"
@@ -71,6 +74,7 @@ def describe_augmentation(config: schema.DataStreamConfig) -> str:
 
 
 def recordable(path: Path) -> str:
+    """Returns the path as a string that a config can hold, which must be valid UTF-8."""
     try:
         return str(path).encode().decode()
     except UnicodeEncodeError:

@@ -1,8 +1,8 @@
 """Decodes images on every core, in the background.
 
-Pillow parses headers in Python, so beyond a few cores threads would queue for the interpreter. Each thread here
-therefore hands its work to a process. Those are not multiprocessing's, which would import the user's script again, or
-fork a process that has a GPU open; and they answer through pipes, as containers often have little shared memory.
+Pillow parses headers in Python, so beyond a few cores threads would queue for the GIL. Each thread here therefore
+hands its work to a worker process. The workers do not use multiprocessing, which would import the user's script again
+or fork a process that has a GPU open. They answer through pipes, because containers often have little shared memory.
 """
 
 import contextlib
@@ -25,33 +25,33 @@ from convnet.support.children import import_path
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
-MIN_IMAGES_FOR_PROCESSES = 256  # images; with fewer, starting processes takes longer than it saves
-MAX_CORES = 64  # more would decode faster than a GPU takes images
-MAX_VIEWS_PER_JOB = 16  # views
+MIN_IMAGES_FOR_PROCESSES = 256  # With fewer, starting processes takes longer than it saves.
+MAX_CORES = 64  # More would decode faster than a GPU can consume images.
+MAX_VIEWS_PER_JOB = 16
 MAX_SPARE_BLOCKS = 4
 PIPE_BYTES = 1 << 20
 THREAD_NAME = "convnet-images"
 # Without these, glibc gives each image's memory back to the system, and faults it in again for the next.
 WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 
-Tasks = Sequence[tuple[Source, object]]  # each with what its cutter needs besides, such as a seed
-Problems = list[str | None]  # for each image, why it could not be read
+Tasks = Sequence[tuple[Source, object]]  # images, each with its transform's argument, such as a seed
+Problems = list[str | None]  # for each image, the reason why it could not be read, or None
 
 
 class Pending:
-    """Images that are being decoded."""
+    """Holds images that are still being decoded."""
 
     def __init__(self, pixels: np.ndarray, jobs: list[Future[Problems]]) -> None:
         self._pixels, self._jobs = pixels, jobs
 
     def result(self) -> tuple[np.ndarray, dict[int, str]]:
-        """A row of bytes for each view of each image, and by the image's position why any are zeros instead."""
+        """Returns a row of bytes for each view, and the errors by image position. A bad image's rows are zeros."""
         problems = (reason for job in self._jobs for reason in job.result())
         return self._pixels, {position: reason for position, reason in enumerate(problems) if reason}
 
 
 class Decoders:
-    """For about `count` images in all. Its processes start at once, in the background; close it to stop them."""
+    """Decodes about `count` images in all. Any workers start at once, in the background, and `close` stops them."""
 
     def __init__(self, transform: Transform, count: int) -> None:
         self.transform, self.cores = transform, min(usable_cores(), MAX_CORES)
@@ -63,7 +63,7 @@ class Decoders:
         if self._has_processes:
             for _ in range(self.cores):
                 self._threads.submit(self._own_worker)
-        else:  # of large images and odd metadata, which we have our own rules for
+        else:  # Pillow warns of large images and odd metadata, for which we have our own rules.
             warnings.filterwarnings("ignore", module=r"PIL\.", append=True)
 
     def submit(self, tasks: Tasks) -> Pending:
@@ -77,17 +77,18 @@ class Decoders:
         return Pending(pixels.reshape(-1, self.transform.view_bytes), jobs)
 
     def close(self) -> None:
-        """Abandons what is pending."""
+        """Abandons pending work, and stops the workers."""
         self._is_closed = True
         for worker in list(self._workers.values()):
             worker.kill()
-        is_own_thread = threading.current_thread().name.startswith(THREAD_NAME)  # the garbage collector runs in any
+        # The garbage collector may call this from any thread, including one of ours.
+        is_own_thread = threading.current_thread().name.startswith(THREAD_NAME)
         self._threads.shutdown(wait=not is_own_thread, cancel_futures=True)
         for worker in list(self._workers.values()):
             worker.stop()
 
     def _new_bytes(self, count: int) -> np.ndarray:
-        """Fresh pages are slow to touch, so a block serves again once nothing refers to its last array."""
+        """Returns uninitialized bytes. New pages are slow to touch, so a block is reused once its array is released."""
         block = memoryview(b"")
         with contextlib.suppress(IndexError):
             block = self._spare_blocks.pop()
@@ -102,7 +103,8 @@ class Decoders:
             decoded = [decode(self.transform, path, choice) for path, choice in tasks]
             out.reshape(-1).data[:] = b"".join(pixels for pixels, _ in decoded)
             return [problem for _, problem in decoded]
-        for _ in range(2):  # a worker that is killed from outside, for want of memory say, is no fault of the image's
+        # Try twice: a worker may be killed from outside, say for lack of memory, through no fault of the image.
+        for _ in range(2):
             with contextlib.suppress(EOFError):
                 return self._own_worker().decode(tasks, out)
             if len(tasks) > 1:
@@ -118,7 +120,7 @@ class Decoders:
             raise CancelledError
         try:
             worker = self._workers[thread] = _Worker(self.transform)
-            worker.decode([], np.empty(0, np.uint8))  # so that a failure to start is not blamed on an image
+            worker.decode([], np.empty(0, np.uint8))  # A failure to start must not be blamed on an image.
         except (OSError, EOFError) as error:
             reason = error if isinstance(error, OSError) else "it ended at once; run it to see why"
             raise ConvnetError(f"cannot start `{' '.join(_Worker.command())}` to decode images: {reason}.") from None
@@ -126,7 +128,7 @@ class Decoders:
 
 
 class _Worker:
-    """In a session of its own, where Ctrl-C does not reach it: the parent may want to finish its step."""
+    """Runs a worker process in its own session, where Ctrl-C does not reach it, so the parent can finish its step."""
 
     def __init__(self, transform: Transform) -> None:
         self._transform, self.is_stopped = transform, False
@@ -143,7 +145,7 @@ class _Worker:
         if sys.platform == "linux":
             import fcntl
 
-            with contextlib.suppress(OSError):  # a user's share of large pipes is limited
+            with contextlib.suppress(OSError):  # The system limits each user's memory for large pipes.
                 fcntl.fcntl(self._answers, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
     @staticmethod
@@ -151,7 +153,7 @@ class _Worker:
         return [sys.executable, "-P", "-m", "convnet.data.images.worker"]
 
     def decode(self, tasks: Tasks, out: np.ndarray) -> Problems:
-        """Raises EOFError if the process has ended."""
+        """Decodes the images into `out`. Raises EOFError if the process has ended."""
         try:
             pickle.dump((self._transform, tasks), self._jobs)
             self._jobs.flush()

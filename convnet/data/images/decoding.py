@@ -1,4 +1,4 @@
-"""Turns an image into bytes ordered [channel][y][x]. It imports little, so that a worker starts quickly."""
+"""Decodes an image as upright, opaque pixels. This module imports little, so that a worker starts quickly."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from convnet.data.images.formats.loading import Source, is_image, jpeg_header, l
 from convnet.data.images.formats.refusals import Refused, too_large, unsupported
 from convnet.data.images.views import Size
 
-# By EXIF's orientation: the turn, and whether the stored right or bottom edge ends up at the left, and on top.
+# By EXIF orientation: the transpose, and whether it moves the stored right or bottom edge to the left, and to the top.
 EXIF_TRANSPOSES = {
     2: (Image.Transpose.FLIP_LEFT_RIGHT, True, False),
     3: (Image.Transpose.ROTATE_180, True, True),
@@ -23,7 +23,10 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom
 
 
 class Upright(NamedTuple):
-    """`pixels` has the mode L or RGB. A JPEG that was decoded at a fraction of its size may end within a pixel."""
+    """Holds upright `pixels` of mode L or RGB, and the exact extent of the image within them.
+
+    A JPEG that was decoded at a fraction of its size may start or end within a pixel.
+    """
 
     pixels: Image.Image
     width: float
@@ -71,6 +74,7 @@ def explain(error: Exception) -> str:
 
 
 def read_upright(source: Source, is_gray: bool, bit_depth: int, min_side: int = 0) -> Upright:
+    """Decodes an image. With a `min_side`, a JPEG may be decoded at a reduced size whose sides are at least that."""
     stored, orientation, size = load(source, min_side)
     pixels = _opaque(stored if isinstance(stored, Image.Image) else stored.to_image(bit_depth), is_gray)
     width, height = size or pixels.size
@@ -88,6 +92,6 @@ def _opaque(image: Image.Image, is_gray: bool) -> Image.Image:
         drawing = image.convert("LA" if image.mode == "La" else "RGBA")
         image = Image.new(drawing.mode[:-1], image.size, "white")
         image.paste(drawing, mask=drawing)
-    elif image.mode == "LAB":  # Pillow converts it only to RGB
+    elif image.mode == "LAB":  # Pillow converts LAB only to RGB.
         image = image.convert("RGB")
     return image if image.mode == mode else image.convert(mode)

@@ -14,14 +14,14 @@ from convnet.data.tables.reader import DETECTED, Columns, Row
 from convnet.support.errors import ConvnetError, suggestion
 from convnet.support.notices import warn
 
-# A file with one of these is meant to be an image, so it is an error if it cannot be read as one.
+# A file with one of these extensions is meant to be an image, so it is an error if it cannot be read as one.
 SUFFIXES = """.jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .pbm .pnm .webp .tif .tiff .jp2 .avif .heic .heif
     .jxl .hif .j2k .jpf .jpx .apng""".split()  # noqa: SIM905
-MAX_CONFLICTING_FRACTION = 0.02  # of the images; if more have several labels, a table has a row for each tag
+MAX_CONFLICTING_FRACTION = 0.02  # If more of the images have several labels, the table has a row for each tag.
 
 
 class Labelled(NamedTuple):
-    """Images and their classes. `origin` is the folder or the table."""
+    """Holds the paths of images and their labels. `origin` is the folder or the table that lists them."""
 
     origin: str
     paths: list[str]
@@ -29,7 +29,7 @@ class Labelled(NamedTuple):
 
     @property
     def classes(self) -> list[str]:
-        """The classes in order of name or, if all are numbers, of value."""
+        """Returns the classes, sorted by name or, if all are numbers, by value."""
         names = set(self.labels)
         return sorted(names, key=lambda name: (int(name), name)) if _are_numbers(names) else sorted(names)
 
@@ -60,7 +60,7 @@ def find_photos(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DET
     for name in names:
         if os.path.isdir(name):
             if names[1:] and not (base := os.path.basename(name)).startswith(".") and is_system_name(base):
-                continue  # a shell's * matched it
+                continue  # A shell's * matched it.
             found = list(_images_among(files_under(name), others))
         elif os.path.exists(name):
             found = _listed(name, columns) if _is_list(name) else [name]
@@ -120,7 +120,7 @@ def _in_table(name: str, columns: Columns, known: set[str]) -> Labelled:
     examples, keys = dict(zip(labels, paths, strict=True)), set(map(class_key, known))
 
     def is_meant(label: str) -> bool:
-        """A label is a class, whatever it says, if the model has it or if it names its image's folder."""
+        """Returns whether the label is a class whatever it says: the model has it, or it names its image's folder."""
         return class_key(label) in {*map(class_key, Path(examples[label]).parts[:-1])} or class_key(label) in keys
 
     def location(label: str) -> str:

@@ -1,4 +1,4 @@
-"""The images and classes of a data config's PHOTOS streams. Each folder or table is read once."""
+"""Finds the images and labels of a data config's PHOTOS streams."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from convnet.formats.pbtxt.layer import Layer
 
 
 class ListingCache:
-    """`streams` are the PHOTOS streams in use, each with its layer."""
+    """Reads each labeled folder or table once. `streams` are the PHOTOS streams in use, each with its layer."""
 
     def __init__(self, streams: Sequence[tuple[schema.DataStreamConfig, Layer]]) -> None:
         self._streams, self._found = streams, dict[tuple[str, str], Labelled]()

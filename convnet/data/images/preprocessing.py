@@ -34,13 +34,13 @@ def cut_for(layer: Layer, settings: schema.Preprocessing, ten_crop: bool = False
     transform = Cut(size, box, fit, interpolation, bands, min_area, ten_crop, settings.bit_depth)
     if interpolation == "HALF_PIXEL_BILINEAR" and (min_area or fit == "LETTERBOX"):
         return transform._replace(interpolation="BILINEAR")
-    is_plain = min_area or (stored == size and interpolation != "HALF_PIXEL_BILINEAR")
-    return (
-        transform if is_plain else StoredTransform(*transform._replace(stored_size=stored if stored != size else None))
-    )
+    if min_area or (stored == size and interpolation != "HALF_PIXEL_BILINEAR"):
+        return transform
+    return StoredTransform(*transform._replace(stored_size=stored if stored != size else None))
 
 
 def describe(layer: Layer, settings: schema.Preprocessing) -> str:
+    """Returns a sentence that tells a user what the preprocessing does."""
     if not states_scale(layer):
         return f"The preprocessing is not known, because {settings.unknown_scale or UNSTATED}."
     scale = " and ".join(_shown(layer, settings, name) for name in ("mean", "std"))
@@ -50,7 +50,7 @@ def describe(layer: Layer, settings: schema.Preprocessing) -> str:
     size, box = (f"{height}x{width}" for width, height in (transform.size, transform.box))
     scaled = {"CROP": f"scaled to cover {box}", "STRETCH": f"stretched to {box}", "LETTERBOX": f"fitted into {box}"}
     return (
-        f"Images are {scaled[transform.fit]} ({transform.interpolation.lower()}) and cut to {size}, in "
+        f"Images are {scaled[transform.fit]} ({transform.interpolation.lower()}) and cropped to {size}, in "
         f"{'gray' if transform.bands == 'L' else transform.bands}, with {scale}."
     )
 

@@ -1,4 +1,4 @@
-"""The rows that IMAGE_RAW, CROPS and SLIDING_WINDOW streams cut from a list of image files."""
+"""Reads the rows of IMAGE_RAW, CROPS and SLIDING_WINDOW streams, which crop them from a list of image files."""
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,7 @@ REGION_FIELDS = ("jitter_raw_image", "bbox_file", "avg10_full_image")
 
 
 class ListedRows(DecodedRows):
-    """A subclass calls `_start` with the number of rows that each image gives, and makes each row's `_choice`."""
+    """Decodes rows from a list of images. A subclass gives `_start` each image's row count, and defines `_choice`."""
 
     def __init__(self, config: schema.DataStreamConfig, layer: Layer, may_skip: bool) -> None:
         super().__init__(config, layer)
@@ -36,7 +36,7 @@ class ListedRows(DecodedRows):
         self.bit_depth = checked_bit_depth(self.paths, layer.config.preprocessing.bit_depth)
 
     def decode(self, rows: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, list[int]]:
-        """Those rows, and the positions of any that were skipped."""
+        """Returns the rows, and the positions of any that were skipped."""
         images = np.searchsorted(self._firsts, rows, "right") - 1
         parts = zip(images.tolist(), (rows - self._firsts[images]).tolist(), strict=True)
         return self._decoder.decode([(self.paths[image], self._choice(image, part, chunk)) for image, part in parts])
@@ -53,11 +53,12 @@ class ListedRows(DecodedRows):
         self._decoder = RowDecoder(transform, self.count, self._skips, ", or set skip_bad: true" * self._may_skip)
 
     def _choice(self, image: int, part: int, chunk: Chunk) -> object:
+        """Returns the transform's argument for row number `part` of an image."""
         raise NotImplementedError
 
 
 class RawImageRows(ListedRows):
-    """What is random in a row depends on the seed, the stream, the image and the turn alone."""
+    """Reads an IMAGE_RAW stream. A row's random choices depend only on the seed, stream, image and chunk."""
 
     def __init__(self, config: schema.DataStreamConfig, layer: Layer, seed: int, may_skip: bool) -> None:
         super().__init__(config, layer, may_skip)
@@ -86,9 +87,11 @@ class RawImageRows(ListedRows):
 
 
 class CropRows(ListedRows):
+    """Reads a CROPS stream, which has a row for each box."""
+
     def __init__(self, config: schema.DataStreamConfig, layer: Layer, may_skip: bool) -> None:
         if not config.bbox_file:
-            raise ConvnetError("CROPS need the boxes to cut; name their file in bbox_file.")
+            raise ConvnetError("CROPS need the boxes to crop; name their file in bbox_file.")
         super().__init__(config, layer, may_skip)
         self._boxes = read_weighted_boxes(config.bbox_file, self.paths)
         self._start(BoxTransform(self._size, self.channels, _context(config), config.warp_bbox), self._boxes.counts)
@@ -98,7 +101,7 @@ class CropRows(ListedRows):
 
 
 class WindowRows(ListedRows):
-    """An image that does not tell its size is never skipped, as that would move all later rows."""
+    """Reads a SLIDING_WINDOW stream. An image whose size is unreadable is never skipped, as later rows would shift."""
 
     def __init__(self, config: schema.DataStreamConfig, layer: Layer, may_skip: bool) -> None:
         if config.stride < 1:
@@ -123,5 +126,5 @@ def _context(config: schema.DataStreamConfig) -> float:
 def _read_size(path: str) -> Size:
     try:
         return upright_size(path)
-    except Exception as error:  # a damaged file can make a decoder raise anything
+    except Exception as error:  # A damaged file can make a decoder raise anything.
         raise ConvnetError(f"cannot read {path}: {explain(error)}. Fix or remove it.") from None

@@ -1,4 +1,4 @@
-"""How Toronto ConvNet's streams cut rows from image files. Sizes have the width first."""
+"""Crops rows from image files as Toronto ConvNet's streams do. Sizes have the width first."""
 
 import math
 import random
@@ -14,12 +14,12 @@ from convnet.data.images.decoding import Box, read_whole
 from convnet.data.images.formats.refusals import Refused
 from convnet.data.images.views import CLOCKWISE, Size, views_of
 
-_latest = threading.local()  # neighboring rows often come from one image
+_latest = threading.local()  # Each thread caches its latest image, since adjacent rows often come from one image.
 
 
 @dataclass(frozen=True)
 class RawTransform:
-    """Each choice gives one row, of this size."""
+    """Makes one row of `size` pixels from an image and a choice."""
 
     size: Size
     colors: int
@@ -41,12 +41,12 @@ class RawTransform:
 
     def planar(self, pixels: np.ndarray) -> bytes:
         planes = np.empty((self.colors, *pixels.shape[:2]), np.uint8)
-        planes[:] = pixels.transpose(2, 0, 1)  # gray is repeated
+        planes[:] = pixels.transpose(2, 0, 1)  # A gray image is repeated for each color.
         return planes.tobytes()
 
 
 class Choice(NamedTuple):
-    """`view` is one of the ten crops, and `seed` picks the jitter. `box` is in an image of the size `stated`."""
+    """Selects one row of an image: a `view` of the ten, a `seed` for the jitter, and a `box` in a `stated` size."""
 
     view: int = 0
     seed: int = 0
@@ -59,7 +59,7 @@ class Jitter(NamedTuple):
     max_degrees: int
 
     def draw(self, image: Size, box: Size, seed: int) -> tuple[tuple[int, int, int, int], int]:
-        """The region's left, top, right and bottom; and its angle."""
+        """Returns a random region as (left, top, right, bottom), and its angle in degrees."""
         generator = random.Random(seed)
         scale = min(image[0] / box[0], image[1] / box[1]) / max(generator.uniform(self.min_scale, 1), 1)
         width, height = max(round(box[0] * scale), 1), max(round(box[1] * scale), 1)
@@ -69,7 +69,7 @@ class Jitter(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageCut(RawTransform):
-    """IMAGE_RAW."""
+    """Makes the rows of IMAGE_RAW: an image is resized to cover `raw_size`, and then cropped."""
 
     raw_size: Size
     jitter: Jitter | None = None
@@ -103,7 +103,7 @@ class ImageCut(RawTransform):
 
 @dataclass(frozen=True)
 class BoxTransform(RawTransform):
-    """CROPS. The square round a box is moved, and if need be shrunk, to lie inside the image."""
+    """Makes the rows of CROPS. The square around a box is moved, and shrunk if necessary, to lie inside the image."""
 
     context: float
     warps: bool
@@ -124,7 +124,7 @@ class BoxTransform(RawTransform):
 
 @dataclass(frozen=True)
 class WindowTransform(RawTransform):
-    """SLIDING_WINDOW. Beyond the image, its edge is repeated."""
+    """Makes the rows of SLIDING_WINDOW. Where a window extends beyond the image, the edge pixels are repeated."""
 
     def pixels(self, path: str, center: Size) -> bytes:
         x, y = (np.arange(side) + at - side // 2 for at, side in zip(center, self.size, strict=True))
@@ -142,7 +142,7 @@ def _round_half_up(coordinate: float) -> int:
 
 
 def _square(box: list[float], size: Size, context: float) -> tuple[tuple[float, float], float]:
-    """Its center and side."""
+    """Returns the center and the side of the square around a box."""
     left, top, right, bottom = box
     if left > size[0] or top > size[1] or right < 0 or bottom < 0:
         edges = " ".join(f"{edge:g}" for edge in box)
@@ -151,7 +151,7 @@ def _square(box: list[float], size: Size, context: float) -> tuple[tuple[float, 
 
 
 def _crop(image: np.ndarray, *spans: tuple[float, float]) -> np.ndarray:
-    """The spans of x and y are rounded, and cut to the image; a pixel at least is left."""
+    """Crops to the spans of x and y, which are rounded and clipped to the image. At least one pixel is left."""
     slices = []
     for (start, end), size in zip(spans, _size_of(image), strict=True):
         first = min(max(_round_half_up(start), 0), size - 1)
@@ -160,7 +160,7 @@ def _crop(image: np.ndarray, *spans: tuple[float, float]) -> np.ndarray:
 
 
 def _rotated(image: np.ndarray, degrees: int) -> np.ndarray:
-    """Anticlockwise about its center, and zoomed so that a square stays full."""
+    """Rotates an image counterclockwise about its center, zoomed so that a square image has no empty corners."""
     if not degrees:
         return image
     cos, sin, size = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), _size_of(image)

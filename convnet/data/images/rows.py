@@ -1,4 +1,4 @@
-"""The rows of a PHOTOS stream: the images themselves, or their classes."""
+"""Reads the rows of a PHOTOS stream: the images themselves, or their classes."""
 
 import os
 import weakref
@@ -21,11 +21,11 @@ from convnet.support.seeds import generator_for
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")
-BATCH_SIZES, MIN_STEPS_PER_EPOCH = (64, 32, 16, 8), 8  # in an epoch
+BATCH_SIZES, MIN_STEPS_PER_EPOCH = (64, 32, 16, 8), 8
 
 
 class RowDecoder:
-    """Decodes about `count` rows' images in all. One that cannot be read is an error or, if it `skips`, a warning."""
+    """Decodes about `count` rows in all. An unreadable image is an error or, with `skips`, a warning."""
 
     def __init__(self, transform: Transform, count: int, skips: bool, other_remedy: str = "") -> None:
         self._decoders, self._skips, self._other_remedy = Decoders(transform, count), skips, other_remedy
@@ -33,7 +33,7 @@ class RowDecoder:
         self.close = weakref.finalize(self, self._decoders.close)
 
     def decode(self, images: Tasks) -> tuple[np.ndarray, list[int]]:
-        """Their rows, and the positions of any that were skipped."""
+        """Returns the images' rows, and the positions of any that were skipped."""
         pixels, problems = self._decoders.submit(images).result()
         for position, problem in problems.items():
             path = images[position][0]
@@ -46,7 +46,7 @@ class RowDecoder:
 
 
 class ImageRows:
-    """Unlike other rows, these are decoded again each time that they are read."""
+    """Gives an input layer its images, which are decoded again each time that they are read."""
 
     dtype = UINT8
 
@@ -76,8 +76,9 @@ class ImageRows:
         self.close = self._decoder.close
 
     def decode(self, rows: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, list[int]]:
-        """Those rows, and the positions of any that were skipped. Each `chunk` has other random crops."""
+        """Returns the rows, and the positions of any that were skipped. Each `chunk` has other random crops."""
         positions = np.arange(len(rows)) if chunk.positions is None else chunk.positions
+        # The label "photo crops" is part of the seed, so resuming a saved run depends on it.
         draws = generator_for(self._seed, "photo crops", chunk.number).integers(
             2**62, size=positions.max(initial=0) + 1
         )
@@ -89,6 +90,8 @@ class ImageRows:
 
 
 class ClassRows:
+    """Gives an output layer the class index of each image."""
+
     dtype, width = FLOAT32, 1
 
     def __init__(self, images: Labelled, layer: Layer) -> None:
@@ -105,13 +108,13 @@ class ClassRows:
 
 
 def short_path(path: str) -> str:
-    """With its folder, which often names its class."""
+    """Returns a file's name with its folder, which often names its class."""
     return os.path.join(*Path(path).parts[-2:])
 
 
-def usual_batch_size(images: int) -> int:
-    """Smaller for few images, so that an epoch still has several steps."""
-    return next((size for size in BATCH_SIZES if size * MIN_STEPS_PER_EPOCH <= images), min(BATCH_SIZES[-1], images))
+def usual_batch_size(samples: int) -> int:
+    """Returns the default batch size. It is smaller for few samples, so that an epoch still has several steps."""
+    return next((size for size in BATCH_SIZES if size * MIN_STEPS_PER_EPOCH <= samples), min(BATCH_SIZES[-1], samples))
 
 
 def name_classes(layer: Layer, images: Labelled) -> None:

@@ -1,4 +1,4 @@
-"""Resizes and crops an image."""
+"""Resizes and crops an image into bytes ordered [channel][y][x]. It imports little, so that a worker starts quickly."""
 
 import math
 import random
@@ -12,14 +12,14 @@ from convnet.data.images.decoding import Box, Upright, explain, read_upright
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.views import Size, render, view_count, views_of
 
-DRAFT_MARGIN = 4  # a JPEG is decoded at a fraction of its size only while it stays so many times the size needed
+DRAFT_MARGIN = 4  # A JPEG is decoded at a reduced size only if that is still this many times the size needed.
 MAX_ASPECT_RATIO, CROP_TRIES = 4 / 3, 10
 LETTERBOX_GRAY = 128
 Planes = Sequence[bytes | memoryview]  # a gray plane, or a red, a green and a blue one
 
 
 class Transform(Protocol):
-    """How images become rows of bytes. It is sent to other processes."""
+    """Turns images into rows of bytes. A transform is pickled and sent to the workers."""
 
     @property
     def views(self) -> int: ...
@@ -28,14 +28,15 @@ class Transform(Protocol):
     def view_bytes(self) -> int: ...
 
     def pixels(self, source: Any, choice: Any, /) -> bytes:
-        """Returns all views of an image. `choice` is what else differs from row to row."""
+        """Returns all views of an image. `choice` holds whatever else differs from row to row."""
 
 
 class Cut(NamedTuple):
-    """`fit` and `interpolation` are names from the schema's Preprocessing; `bands` is "RGB", "BGR" or "L".
+    """Resizes an image to fit `box`, and crops `size` from it.
 
-    With a `min_area`, a random part of the image is taken. With `ten_crop`, it gives ten views. A `bit_depth`
-    other than 0 says how many bits 16-bit samples use.
+    `fit` and `interpolation` are names from the schema's Preprocessing, and `bands` is "RGB", "BGR" or "L". With a
+    `min_area`, it takes a random resized crop instead. With `ten_crop`, it gives ten views. A nonzero `bit_depth` says
+    how many bits 16-bit samples use.
     """
 
     size: Size
@@ -64,6 +65,7 @@ class Cut(NamedTuple):
 
 
 def _resized(image: Upright, box: Box, size: Size, interpolation: str) -> Planes:
+    """Returns a region of the image, resized to `size`."""
     left, top = image.left + box[0], image.top + box[1]
     right, bottom = min(image.left + box[2], image.pixels.width), min(image.top + box[3], image.pixels.height)
     if interpolation in resampling.REACHES:
@@ -84,7 +86,7 @@ def _as_image(plane: bytes | memoryview, size: Size) -> Image.Image:
 
 
 def _filtered(image: Image.Image, box: Box, size: Size, interpolation: str) -> Planes:
-    """Only the pixels that the filter reaches are copied out of Pillow."""
+    """Resizes a region with an antialiasing filter. Only the pixels that the filter reaches are copied from Pillow."""
     x, y = (resampling.REACHES[interpolation] * max((box[2 + axis] - box[axis]) / size[axis], 1) for axis in (0, 1))
     left, top = max(int(box[0] - x), 0), max(int(box[1] - y), 0)
     reach = left, top, min(math.ceil(box[2] + x), image.width), min(math.ceil(box[3] + y), image.height)
@@ -99,14 +101,14 @@ def decode(transform: Transform, source: Source, choice: Any) -> tuple[bytes, st
     """Returns the bytes of an image's views; or as many zeros, and the reason why it cannot be read."""
     try:
         return transform.pixels(source, choice), None
-    except Exception as error:  # a damaged file can make a decoder raise anything
+    except Exception as error:  # A damaged file can make a decoder raise anything.
         return bytes(transform.views * transform.view_bytes), explain(error)
 
 
 def _read(source: Source, transform: Cut) -> Upright:
     min_side = math.ceil(max(transform.box) * (transform.min_area**-0.5 if transform.min_area else DRAFT_MARGIN))
-    averages = transform.interpolation not in ("NEAREST", "CORNER_BILINEAR")
-    return read_upright(source, transform.bands == "L", transform.bit_depth, min_side if averages else 0)
+    is_filtered = transform.interpolation not in ("NEAREST", "CORNER_BILINEAR")
+    return read_upright(source, transform.bands == "L", transform.bit_depth, min_side if is_filtered else 0)
 
 
 def _views(image: Upright, transform: Cut, seed: int) -> list[Planes]:
@@ -153,7 +155,10 @@ def _letterbox(image: Upright, transform: Cut) -> Planes:
 
 
 def _random_region(image: Upright, min_area: float, seed: int) -> Box:
-    """As in Szegedy et al.'s Inception: if no draw fits, the center, cut to the nearest shape allowed."""
+    """Returns a random region, as in Inception (Szegedy et al.).
+
+    If no draw fits inside the image, it returns the center, cropped to the nearest allowed aspect ratio.
+    """
     width, height, draw = image.width, image.height, random.Random(seed).uniform
     for _ in range(CROP_TRIES):
         area, ratio = width * height * draw(min_area, 1), MAX_ASPECT_RATIO ** draw(-1, 1)

@@ -1,4 +1,4 @@
-"""A process that decodes images: it answers each pickled job on its input with their bytes, and then the problems."""
+"""Runs a decoding worker, which answers each pickled job on its input with the images' bytes and then the errors."""
 
 import pickle
 import sys
@@ -6,7 +6,7 @@ import warnings
 
 from convnet.data.images.transform import decode
 
-WRITE_BYTES = 512 << 10  # a few images, so that the parent is seldom woken
+WRITE_BYTES = 512 << 10  # This holds a few images, so that the parent is seldom woken.
 
 
 def serve() -> None:
@@ -15,7 +15,7 @@ def serve() -> None:
         while True:
             try:
                 transform, tasks = pickle.load(sys.stdin.buffer)
-            except EOFError:  # the parent has ended, in whatever way
+            except EOFError:  # The parent has ended.
                 return
             problems = []
             for path, choice in tasks:

@@ -39,6 +39,7 @@ def align(network: Network, streams: Mapping[str, Stream], views: int) -> None:
 
 
 def _is_map(stream: Stream) -> bool:
+    """Returns whether the stream's samples have more than one pixel."""
     return any(cropping[3:5] != (1, 1) for cropping in stream.croppings.values())
 
 
@@ -53,7 +54,7 @@ def _unflatten(target: Stream, leader: Stream) -> None:
 
 
 def _margin(cropping: Cropping) -> tuple[int, int]:
-    """Returns how far a crop can move, down and across."""
+    """Returns how far a crop can move, vertically and horizontally."""
     padding = 2 * cropping.padding
     return cropping.stored_height + padding - cropping.height, cropping.stored_width + padding - cropping.width
 
@@ -76,6 +77,7 @@ def _is_augmented(stream: Stream, views: int) -> bool:
 
 
 def _follow(mask: Stream, leader: Stream, views: int) -> None:
+    """Gives a mask its leader's flip and crop, or raises an error if the two cannot line up."""
     subject = f"the targets '{mask.config.layer_name}' would not line up with the images '{leader.config.layer_name}'"
     wanted, own = _region_settings(leader.config), _region_settings(mask.config)
     if different := [field for field in wanted | own if (wanted.get(field) or None) != (own.get(field) or None)]:

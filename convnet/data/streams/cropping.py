@@ -1,4 +1,4 @@
-"""Checks a stream's rows against a layer, and finds how the one is cut from the other."""
+"""Checks a stream's rows against a layer, and works out how the layer's input is cropped from them."""
 
 from convnet.data.rows import Rows
 from convnet.formats.pbtxt import schema
@@ -25,6 +25,7 @@ def refuse_image_fields(config: schema.DataStreamConfig, kind: str) -> None:
 
 
 def cropping_for(config: schema.DataStreamConfig, rows: Rows, layer: Layer, frames: int) -> Cropping:
+    """Returns how a row becomes the layer's values, or raises an error if it cannot."""
     if layer.indices and (layer.is_input or layer.activation == "FRAME_SOFTMAX"):
         if rows.width != (wanted := layer.row.size):
             what = "a length" if layer.longest is not None else f"an index for each of its {wanted} frames"
@@ -50,7 +51,7 @@ def cropping_for(config: schema.DataStreamConfig, rows: Rows, layer: Layer, fram
         getattr(config, f"gpu_image_size_{axis}") or (shape if needs_crop else stored)[i] for i, axis in enumerate("yx")
     ]
     if not needs_crop and crop == stored and not (config.can_flip or padding):
-        stored = crop = [shape.height, shape.width]  # rows pass unchanged, whatever they are said to be
+        stored = crop = [shape.height, shape.width]  # The rows pass unchanged, whatever size the config states.
     if padding and not 0 < padding < min(crop):
         raise ConvnetError(
             f"crop_padding is {padding}; it must be at least 0, and less than the sides of the crop, which is "

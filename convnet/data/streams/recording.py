@@ -22,12 +22,12 @@ from convnet.support.errors import ConvnetError
 from cudamat.ops.batches import Cropping
 from cudamat.runtime.dtypes import UINT8
 
-MAX_RECORDED_VALUES = 1 << 20  # of a mean image; two of them must fit into a config
+MAX_RECORDED_VALUES = 1 << 20  # the largest mean image; two of them must fit into a config
 DECODED_TYPES = ("IMAGE_RAW", "CROPS", "SLIDING_WINDOW", "VIDEO_RAW")
 
 
 def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str]:
-    """Returns the fields whose stated values the stream replaces.
+    """Records a stream's preprocessing in its layer, and returns the stated fields that this replaces.
 
     Runs without a record never applied a layer's preprocessing to such a stream; for them `follows_layer` is False.
     """
@@ -58,7 +58,7 @@ def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str
 
 
 def record_defaults(layer: Layer, bit_depth: int) -> None:
-    """A PHOTOS stream follows the layer, so it remains to say that the defaults were used where nothing is stated."""
+    """Records that a PHOTOS stream, which follows its layer, used the defaults wherever the layer states nothing."""
     settings = layer.config.preprocessing
     settings.SetInParent()
     if bit_depth:

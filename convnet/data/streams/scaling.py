@@ -16,7 +16,7 @@ from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import UINT8
 
 SAMPLED_ROWS, SAMPLED_VALUES = 64, 1 << 20
-GRAY_LEVEL_TOLERANCE = 0.07  # float16 rounds pixel / 255 by up to so many gray levels
+GRAY_LEVEL_TOLERANCE = 0.07  # Rounding pixel / 255 to float16 moves it by up to this many gray levels.
 TO_PASS = "If the rows are meant to reach the layer as they are, add `preprocessed: true` to their data_config."
 
 
@@ -31,6 +31,7 @@ def takes_pixels(config: schema.DataStreamConfig, layer: Layer) -> bool:
 
 
 def follow_layer(stream: Stream, layer: Layer) -> None:
+    """Gives a stream of bytes its layer's mean and standard deviation, and refuses floats that need them."""
     if normalizes(stream.config) or stream.config.preprocessed:
         return
     rows, settings = stream.rows, layer.config.preprocessing

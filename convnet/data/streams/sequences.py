@@ -1,4 +1,4 @@
-"""Runs of another stream's rows, which are then frames."""
+"""Groups the consecutive rows of a stream, as frames, into sequences."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +14,7 @@ from convnet.support.errors import ConvnetError
 
 
 def sequences_of(frames: Any, config: schema.DataStreamConfig, others: Iterable[Any] = ()) -> "Sequences":
-    """Returns the runs of `frames`. `others` are the data set's open streams, whose videos these frames may label."""
+    """Returns the sequences of `frames`. `others` are the open streams, whose videos these frames may label."""
     clips = _clips(frames, config, others)
     if isinstance(frames, BoxRows):
         return BoxSequences(frames, config, clips)
@@ -41,7 +41,7 @@ def _clips(frames: Any, config: schema.DataStreamConfig, others: Iterable[Any]) 
 
 
 class Sequences:
-    """A row is the frames of a run, one after another. Whoever opened the frames closes them."""
+    """Makes a row of each sequence by concatenating its frames. Whoever opened the frames closes them."""
 
     def __init__(self, frames: Any, config: schema.DataStreamConfig, clips: np.ndarray) -> None:
         if not 1 <= config.seq_length <= clips.max():
@@ -50,7 +50,9 @@ class Sequences:
             )
         runs = np.maximum(clips - config.seq_length + 1, 0)
         self._ends = np.cumsum(runs)
-        self._shifts = (np.cumsum(clips) - clips) - (self._ends - runs)  # from a row to its first frame, by clip
+        self._shifts = (np.cumsum(clips) - clips) - (
+            self._ends - runs
+        )  # for each clip, a row's first frame minus the row
         self._frames, self._length = frames, frames_per_row(config)
         self.name = f"{frames.name} in sequences of {config.seq_length}"
         self.count, self.width, self.dtype = int(self._ends[-1]), frames.width * self._length, frames.dtype
@@ -70,7 +72,7 @@ class Sequences:
         return firsts[:, None] + np.arange(self._length)
 
     def _distinct_frames(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Runs overlap, and each frame is read once. Also, for each row, where its frames are among these."""
+        """Returns each frame that the rows need once, although sequences overlap, and each row's indices in them."""
         frames, positions = np.unique(self._frames_of(rows), return_inverse=True)
         return frames, positions.reshape(len(rows), self._length)
 
@@ -82,7 +84,7 @@ class StoredSequences(Sequences):
 
 
 class BoxSequences(StoredSequences, BoxRows):
-    """A run has the boxes of all its frames."""
+    """Gives each sequence the boxes of all its frames."""
 
 
 class DecodedSequences(Sequences):

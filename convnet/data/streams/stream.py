@@ -1,4 +1,4 @@
-"""One stream of a data config, checked against the layers that it feeds."""
+"""Checks one stream of a data config against the layers that it feeds, and reads its rows."""
 
 import numpy as np
 
@@ -15,14 +15,14 @@ from cudamat.ops.batches import Cropping
 from cudamat.runtime.dtypes import FLOAT32
 
 MAX_NOISE_CHANNELS = 64
-MAX_SPARE_STATISTICS = 1 << 24  # a mean file that is further from fitting is not even read
+MAX_SPARE_STATISTICS = 1 << 24  # A mean file with more values than this and than a row is not even read.
 
 
 class Stream:
-    """`layers` are the one that it names, and those whose data is tied to that one.
+    """Prepares `rows` for `layers`, which are the layer that the config names and those whose data is tied to it.
 
-    `statistics` has the mean and the deviation, per channel or per element; or nothing. `noise` is as for `Source`.
-    Streams with the same `crop_seed_name` draw the same crops and flips.
+    `statistics` holds the mean and the standard deviation, per channel or per element, or is empty. `noise` is as in
+    `Source`. Streams with the same `crop_seed_name` draw the same crops and flips.
     """
 
     def __init__(self, config: schema.DataStreamConfig, rows: Rows, layers: list[Layer], name: str = "") -> None:
@@ -42,7 +42,7 @@ class Stream:
         self.statistics = self._read_statistics(layers)
 
     def read(self, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> tuple[np.ndarray, list[int]]:
-        """Their values, and the positions of images that were skipped. Each `chunk` has other random crops."""
+        """Returns the rows' values, and the positions of skipped images. Each `chunk` has other random crops."""
         if hasattr(self.rows, "decode"):
             values, skipped = self.rows.decode(rows, chunk)
         else:
@@ -59,6 +59,7 @@ class Stream:
             values[:] = self.read(rows)[0]
 
     def _finish(self, values: np.ndarray, rows: np.ndarray) -> None:
+        """Checks the values, and applies the channel order and normalize_local in place."""
         if self.indices:
             low, high, kind = self.indices[0], self.indices[-1], "lengths" if self._are_lengths else "labels"
             is_bad = ~((values >= low) & (values <= high) & (values == np.floor(values)))
@@ -79,7 +80,7 @@ class Stream:
             raise ConvnetError(f"{location_of(self.rows, rows[row])} holds {values[row, column]:g}, but {wanted}.")
 
     def _is_flat(self) -> bool:
-        """If so, its layers say nothing of colors."""
+        """Returns whether every layer is flat, and so says nothing about colors."""
         return all(
             self.rows.width // self._frames in (c.channels // self._frames, *c[1:3]) for c in self.croppings.values()
         )
@@ -124,7 +125,7 @@ class Stream:
         return tuple(np.tile(np.repeat(x, repeats), frames) for x in (mean, np.where(std == 0, 1, std)))
 
     def _sizes_of_statistics(self) -> set[int]:
-        """Those of one frame, or of all."""
+        """Returns the sizes that the mean and the standard deviation may have, for one frame or for all."""
         config, width, frames = self.config, self.rows.width, self._frames
         if not config.pixelwise_normalize:
             return {width, width // frames}
@@ -137,14 +138,16 @@ class Stream:
     def _set_noise(self, eigenvectors: np.ndarray, scales: np.ndarray, colors: int, layers: list[Layer]) -> None:
         if (eigenvectors.size, scales.size) != (colors**2, colors) or colors > MAX_NOISE_CHANNELS:
             raise ConvnetError(
-                f"'U' and 'S' in {self.config.mean_file} have {eigenvectors.size} and {scales.size} values; PCA noise on "
-                f"{colors} colors needs {colors**2} and {colors}, and takes up to {MAX_NOISE_CHANNELS} colors."
+                f"'U' and 'S' in {self.config.mean_file} have {eigenvectors.size} and {scales.size} values; "
+                f"PCA noise on {colors} colors needs {colors**2} and {colors}, and takes up to "
+                f"{MAX_NOISE_CHANNELS} colors."
             )
         self.noise = self.config.pca_noise_stddev * eigenvectors.reshape(colors, colors) * scales
         planes = self._frames * colors
         for layer in layers:
             cropping = self.croppings[layer.name]
-            if colors > 1 and cropping.channels != planes:  # the noise follows channels, so a flat row needs them
+            # The noise is drawn per channel, so a flat row must be split into channels.
+            if colors > 1 and cropping.channels != planes:
                 if layer.stored[:2] != (1, 1) or cropping.flip or cropping.padding or is_cropped(cropping):
                     raise ConvnetError(f"{layer.label} needs a channel for each of the {colors} colors of the noise.")
                 length = self.rows.width // planes

@@ -1,1 +1,1 @@
-"""One reader for tables, and what each kind of table means. See docs/tables.md."""
+"""Reads tables with one parser, and interprets each kind of table. See docs/tables.md."""

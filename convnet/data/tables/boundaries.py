@@ -7,11 +7,11 @@ import numpy as np
 from convnet.data.tables.numbers import read_numbers
 from convnet.support.errors import ConvnetError
 
-MAX_FRAMES = 2**31 - 1  # of a clip
+MAX_FRAMES = 2**31 - 1  # the longest clip
 
 
 def read_boundaries(path: str | Path) -> np.ndarray:
-    """The frames in each clip, however they are spread over lines."""
+    """Returns the number of frames in each clip, however the numbers are spread over lines."""
     lines = read_numbers(path)
     is_good = (lines.values >= 0) & (lines.values <= MAX_FRAMES) & (lines.values == np.floor(lines.values))
     if not is_good.all():

@@ -1,4 +1,4 @@
-"""Tables of boxes: a row for each image, or a row for each box with its image's id."""
+"""Reads tables of boxes, which have a row for each image, or a row for each box with its image's id."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from convnet.data.tables.reader import Table, shown
 from convnet.support.errors import ConvnetError
 
 MAX_COORDINATE = 1e9
-MAX_RELATIVE = 1.5  # coordinates from 0 to 1 may overshoot the image
+MAX_RELATIVE = 1.5  # Coordinates from 0 to 1 may overshoot the image.
 CORNER_KEYS = ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom")
 SIDE_KEYS = (".*width|w", ".*height|h")
 IN_PIXELS = "write `xmin ymin xmax ymax`, in pixels"
@@ -23,7 +23,7 @@ _COORDINATE_KEY = re.compile(
 
 
 class Boxes(NamedTuple):
-    """`corners` has each box's xmin, ymin, xmax and ymax. Image i has those from firsts[i] to firsts[i + 1]."""
+    """Holds each box's xmin, ymin, xmax and ymax. Image i has the `corners` from firsts[i] to firsts[i + 1]."""
 
     corners: np.ndarray
     firsts: np.ndarray
@@ -50,7 +50,7 @@ def read_sized_boxes(path: str, images: Sequence[str] = ()) -> tuple[Boxes, np.n
         )
     _check(lines, corners, lines.counts // 4, (sizes > MAX_RELATIVE).any(axis=1).repeat(lines.counts // 4))
     if joined := _joined(lines.source, corners, images):
-        return joined[0], sizes[joined[1]]  # the size of an image without boxes is not used
+        return joined[0], sizes[joined[1]]  # The size of an image without boxes is not used.
     return Boxes(corners, np.cumsum(np.r_[0, lines.counts // 4])), sizes
 
 
@@ -80,7 +80,7 @@ def _id_columns(table: Table) -> list[int]:
 
 
 def _joined(table: Table, corners: np.ndarray, images: Sequence[str]) -> tuple[Boxes, np.ndarray] | None:
-    """If the table has ids, and so a box in each row, returns each image's boxes and its first row, or -1."""
+    """Returns each image's boxes and its first row, or -1, if the table has ids and so one box in each row."""
     if not (columns := _id_columns(table)):
         return None
     ids = Ids(table, columns[0])
@@ -101,7 +101,7 @@ def _columns(table: Table, is_sized: bool) -> list[int] | None:
     keys, values = table.keys, value_columns(table)
     found = [(match[1], at) for at, key in enumerate(keys) if (match := _COORDINATE_KEY.fullmatch(key))]
     has_ids = bool(_id_columns(table))
-    if not found or (len(found) >= 8 and not has_ids):  # it has no header row, or heads several boxes
+    if not found or (len(found) >= 8 and not has_ids):  # There is no header row, or it names several boxes.
         return None
     corners = dict(found)
     names = next((names.split() for names in CORNER_KEYS if corners.keys() == set(names.split())), [])
@@ -109,15 +109,15 @@ def _columns(table: Table, is_sized: bool) -> list[int] | None:
     columns = sides + [corners[name] for name in names]
     default = values[: 4 + 2 * is_sized]
     if names and not has_ids and len(values) == 5 + is_sized and columns in (default, default[-4:]):
-        return None  # a row may have more boxes, or none
+        return None  # A row may have more boxes, or none.
     if len(columns) != 4 + 2 * is_sized:
         sizes = " after the image's `width height`" * is_sized
         raise table.error(table.header_line, f"its boxes are given as {table.describe(values)}; {IN_PIXELS}{sizes}.")
-    return columns if is_sized else [*columns, columns[0]]  # the weight is not used
+    return columns if is_sized else [*columns, columns[0]]  # The weight is not used.
 
 
 def _read(path: str, is_sized: bool) -> NumberLines:
-    """Refuses a file whose values are in YOLO's layout."""
+    """Reads the table's numbers, and refuses a file in YOLO's layout."""
     table = open_numbers(path)
     lines = numbers_in(table, _columns(table, is_sized))
     starts = (np.cumsum(lines.counts) - lines.counts)[rows := np.flatnonzero(np.isin(lines.counts, (5, 6)))]
@@ -132,7 +132,7 @@ def _read(path: str, is_sized: bool) -> NumberLines:
 
 
 def _check(lines: NumberLines, corners: np.ndarray, counts: np.ndarray, are_pixels: np.ndarray) -> None:
-    """`are_pixels` is false for the boxes of an image whose stated size is 1 by 1, as those are scaled to it."""
+    """Refuses invalid boxes. `are_pixels` is false where the stated image size is 1 by 1, as those boxes are scaled."""
     largest = np.abs(corners).max(axis=1, initial=0)
     is_small = (largest > 0) & (largest <= MAX_RELATIVE) & are_pixels
     is_relative = is_small & ((corners % 1).any(axis=1) | (largest <= MAX_RELATIVE).all())

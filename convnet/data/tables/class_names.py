@@ -1,4 +1,4 @@
-"""Files of class names: a name on each line, or a table of indices and names."""
+"""Reads files of class names, which have a name on each line or a table of indices and names."""
 
 import re
 from collections.abc import Iterator
@@ -11,23 +11,24 @@ from convnet.data.tables.reader import MISSING, PADDING, Row, Table, shown, unqu
 from convnet.support.errors import ConvnetError
 
 MAX_TITLE_LINES = 10
-PANDAS_HEADERS = (["", "0"], ["0", "1"], ["", "0", "1"])  # of unnamed columns
-_INDEX = re.compile(r"\{?(\d{1,9})(\.0*)?:?", re.ASCII)  # also as the key of a printed dictionary
+PANDAS_HEADERS = (["", "0"], ["0", "1"], ["", "0", "1"])  # the headers of unnamed columns
+_INDEX = re.compile(r"\{?(\d{1,9})(\.0*)?:?", re.ASCII)  # This also matches the key of a printed dictionary.
 
-Names = dict[int, str]  # by line
+Names = dict[int, str]  # names by line number
 
 
 def read_class_names(path: str | Path, count: int) -> list[str]:
     """Returns the names of `count` classes, in the order of their indices if the file gives those."""
     table = Table(path)
     detected, problem = table.delimiter, None
-    for delimiter in dict.fromkeys([detected, *":\t;, "]):  # commas within names can outnumber the true delimiter
+    # Other delimiters are tried too, because commas within names can outnumber the true delimiter.
+    for delimiter in dict.fromkeys([detected, *":\t;, "]):
         table.split_at(delimiter)
         for indices, names in _indexed_readings(table):
             try:
                 return _in_order(table, indices, names, count)
             except ConvnetError as error:
-                if delimiter == detected != " ":  # otherwise the numbers may be part of names, as in "50 euros"
+                if delimiter == detected != " ":  # Otherwise the numbers may be part of names, as in "50 euros".
                     problem = problem or error
     if problem:
         raise problem
@@ -48,10 +49,11 @@ def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names]]:
         if 2 * indices[first:].count(None) >= len(indices) - first:
             continue
         if header and column not in (*headed, 0) and max(filter(None, indices), default=0) > len(rows):
-            continue  # it has other numbers, such as each class's number of images
+            continue  # The column has other numbers, such as each class's image count.
         names = {row.line: _name_beside(table, row, column, header) for row in rows[first:]}
         are_repeated = 2 * len(set(names.values())) <= len(names) + (table.delimiter == " ")
-        if header or len(names) == 1 or not are_repeated:  # the numbers of "stage 1" and "stage 2" are no indices
+        # The numbers in "stage 1" and "stage 2" are not indices.
+        if header or len(names) == 1 or not are_repeated:
             yield indices[first:], names
 
 
@@ -79,9 +81,9 @@ def _name_beside(table: Table, row: Row, column: int, header: list[str]) -> str:
     if header[2:]:
         return _headed_name(row, header)
     text, cells = table.text(row).rstrip(PADDING), row.cells[:-1] if column else row.cells[1:]
-    if table.delimiter != " ":  # other columns of numbers are no part of the name
+    if table.delimiter != " ":  # Other columns of numbers are not part of the name.
         cells = [cell for cell in cells if not _INDEX.fullmatch(cell)] or cells
-    if cells[1:]:  # the name holds the delimiter
+    if cells[1:]:  # The name contains the delimiter.
         cells = [text.rpartition(table.delimiter)[0] if column else text.split(table.delimiter.strip() or None, 1)[1]]
     name = "".join(cells).strip()
     return unquoted(name.rstrip(",}")) if re.match(r"\{?\d+:", text) else name.removesuffix(":")
@@ -102,14 +104,15 @@ def _plain_readings(table: Table) -> Iterator[Names]:
     names = {row.line: _whole_name(table, row) for row in table}
     top = [line for line in list(names)[:MAX_TITLE_LINES] if key_of(names[line]) in headers.CLASS_NAMES]
     if top and (top[0] == min(names) or top[0] - 1 not in names):
-        yield {line: name for line, name in names.items() if line > top[0]}  # below a header
+        yield {line: name for line, name in names.items() if line > top[0]}  # the lines below a header
     yield names
-    if not top or top[0] > 1:  # a name may look like a comment or a delimiter
+    if not top or top[0] > 1:  # A name may look like a comment or a delimiter.
         yield {number: unquoted(line.strip()) for number, line in enumerate(table.lines, 1) if line.strip()}
-    if [name for name in names.values() if len(name) == 1] in (["0"], ["x"]):  # as pandas and R head a lone column
+    # These are the headers that pandas and R give a single unnamed column.
+    if [name for name in names.values() if len(name) == 1] in (["0"], ["x"]):
         top = top or [line for line in list(names)[:1] if len(names[line]) == 1]
     for end in [*top, *(line for line in table.empty_lines() if line < MAX_TITLE_LINES)]:
-        yield {line: name for line, name in names.items() if line > end}  # below a title
+        yield {line: name for line, name in names.items() if line > end}  # the lines below a title
 
 
 def _whole_name(table: Table, row: Row) -> str:
@@ -118,7 +121,7 @@ def _whole_name(table: Table, row: Row) -> str:
 
 
 def _in_order(table: Table, indices: list[int | None], names: Names, count: int) -> list[str]:
-    """The indices count from 0 or, if that is the only way that they fit, from 1."""
+    """Returns the names sorted by index. Indices count from 0, or from 1 if that is the only way that they fit."""
     if len(names) != count:
         found = f"{len(names):,} names, but there are {count:,} classes"
         raise ConvnetError(f"{table.path} has {found}; give a line for each.")

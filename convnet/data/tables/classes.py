@@ -1,4 +1,4 @@
-"""Decides which labels are one class, and refuses labels that are no classes."""
+"""Decides which labels are the same class, and refuses labels that are not classes."""
 
 import re
 import unicodedata
@@ -10,8 +10,8 @@ from convnet.data.tables.reader import MISSING, shown
 from convnet.support.errors import ConvnetError
 
 # Names may look like lists of tags by chance, so it takes these fractions of the classes to refuse them.
-MIN_JOINED_FRACTION = 0.02  # that are only other classes joined; ImageNet has "ski", "mask" and "ski mask"
-MIN_RECOMBINED_FRACTION = 0.3  # that have only words of other classes, as "no passing" and "end of no passing" do
+MIN_JOINED_FRACTION = 0.02  # classes that join other classes; ImageNet has "ski", "mask" and "ski mask"
+MIN_RECOMBINED_FRACTION = 0.3  # classes that reuse only other classes' words, as "end of no passing" may
 _IF_THEY_ARE_CLASSES = "If these really are classes, rename them, or list them as the output layer's class_name fields."
 GARBLED = "whose accents are garbled; the file is damaged or mixes encodings. Correct it, and save it as UTF-8."
 _NUMBER = re.compile(r"[-+]?(\d{1,19}([.,]\d{0,30})?|\.\d{1,30}|\d([.,]\d{1,30})?[eE][-+]?\d{1,3})")
@@ -76,8 +76,8 @@ def check_letter_case(labels: Sequence[str], known: Collection[str], location: C
         other = spellings.setdefault(label.casefold(), label)
         if other != label and len(label) > 1 and not (label in known and other in known):
             raise ConvnetError(
-                f"{location(label)} has the class {shown(label)}, and another has {shown(other)}; if they are one class, "
-                f"spell them alike. {_IF_THEY_ARE_CLASSES}"
+                f"{location(label)} has the class {shown(label)}, and another has {shown(other)}; if they are one "
+                f"class, spell them alike. {_IF_THEY_ARE_CLASSES}"
             )
 
 
@@ -110,7 +110,7 @@ def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
     """Returns the labels that are lists of tags."""
     ordered = {label: _TAG.findall(label.casefold()) for label in labels}
     tags = {label: frozenset(own) for label, own in ordered.items()}
-    orders = Counter(frozenset(own) for own in set(map(tuple, ordered.values())))  # how many each set of tags has
+    orders = Counter(frozenset(own) for own in set(map(tuple, ordered.values())))  # the orderings of each tag set
     uses = Counter(tag for own in orders for tag in own)
     # The words of names keep their places, as "red" and "fox" do. Tags may come first or later.
     moving = {own[0] for own in ordered.values() if own[1:]} & {tag for own in ordered.values() for tag in own[1:]}
@@ -133,7 +133,7 @@ def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
     several = [label for label in words if len(tags[label]) > 1]
     for test, allowed in (
         (is_joined, MIN_JOINED_FRACTION * len(labels)),
-        (is_recombined, max(MIN_RECOMBINED_FRACTION * len(labels), 1)),  # "hot dog" beside "not hot dog" is one
+        (is_recombined, max(MIN_RECOMBINED_FRACTION * len(labels), 1)),  # One is allowed, as in "not hot dog".
         (is_listed, 0),
     ):
         if len(found := list(filter(test, several))) > allowed:

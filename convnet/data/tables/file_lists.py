@@ -1,4 +1,4 @@
-"""Tables that name files: which column has them, and which file each row means."""
+"""Reads tables that name files: finds the column that has them, and the file that each row means."""
 
 import itertools
 import os
@@ -26,13 +26,13 @@ from convnet.support.errors import ConvnetError
 
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list", "")
 MAX_PATH = 1024
-SEARCHED_ROWS = 20  # of the sample, in each column
+SEARCHED_ROWS = 20  # rows of the sample that are searched in each column
 _GAP = re.compile(r"\s*+[\t,;|]\s*+|\s++")
 _EXTENSION = re.compile(r"""\.[A-Za-z]\w{1,3}["']?(?=$|[\s,;|])""")
 
 
 class _Match(NamedTuple):
-    """`locator` finds so many different `files` in the searched rows of `column`."""
+    """Records that `locator` finds this many distinct `files` in the searched rows of `column`."""
 
     files: int
     column: int
@@ -44,7 +44,7 @@ def has_extension(path: str) -> bool:
 
 
 class FileList:
-    """A table with a `column` of files. `choice` names that column, which is otherwise detected."""
+    """Reads a table with a `column` of files. `choice` names that column, which is otherwise detected."""
 
     def __init__(self, path: str | Path, is_wanted: IsWanted, choice: str = "") -> None:
         if os.path.isdir(path):
@@ -55,7 +55,7 @@ class FileList:
         _, self.column, self._locator = self._find_files(choice)
         table.find_header(self._is_data)
         if self._header.cells[1:] and not table.header and key_of(self._header.cell(self.column)) in headers.IMAGES:
-            table.header_line, table.header = self._header  # although most rows have another width
+            table.header_line, table.header = self._header  # It is the header row although its width differs.
         if choice:
             self.column = table.column(choice)
         self._has_one_per_row = bool(choice or self.column or table.columns_headed(headers.IMAGES))
@@ -108,7 +108,7 @@ class FileList:
         while start < len(text):
             written, exists = self._leading_path(text[start : start + MAX_PATH])
             if start and not exists and (written.startswith("#") or not self._is_wanted(unquoted(written))):
-                return  # the rest is a label
+                return  # The rest is a label.
             gap = _GAP.match(text, start + len(written))
             start = gap.end() if gap else start + len(written)
             if not takes_all:
@@ -139,10 +139,10 @@ class FileList:
             return True
         if self._locator.ids_of:
             return len(row.cells) == len(self.table.sample[-1].cells) and bool(re.fullmatch(r"\S*\d\S*", cell))
-        return bool(re.fullmatch(r"(?![\d/]+$)[^\s/\\]*[/\\]\S*", cell))  # a path, but no date
+        return bool(re.fullmatch(r"(?![\d/]+$)[^\s/\\]*[/\\]\S*", cell))  # This matches a path, but not a date.
 
     def _is_data(self, row: Row) -> bool:
-        """Whatever follows a header row of several columns is data, even if it names no file."""
+        """Returns whether a row is data. Any row below a header row of several columns is, even if it names no file."""
         cell = row.cell(self.column)
         if self.column == 0 and not self._locator.matches(cell):
             cell = unquoted(self._leading_path(self.table.text(row))[0])
@@ -151,7 +151,7 @@ class FileList:
         return row.line > self._header.line if self._header.cells[1:] else self._is_like_file(cell, row)
 
     def _header_row(self, choice: str) -> Row:
-        """Returns the row above all paths that heads a column as images, or else an empty row.
+        """Returns the row above all paths that has a header for images, or else an empty row.
 
         A title may have such a word too, so the row with the most known headers counts.
         """
@@ -189,9 +189,10 @@ class FileList:
         return plain._replace(column=next((at for at in columns if self._is_wanted(rows[0].cell(at))), paths.column))
 
     def _best_column(self, locator: Locator, rows: list[Row], columns: list[int]) -> _Match:
-        """Of several columns that name files, such as images and masks, the header decides, or else the first."""
+        """Returns the column that names files. Among several, such as images and masks, header or order decides."""
         keys = [key_of(name) for name in self._header.cells]
-        if locator.ids_of and keys and columns[1:]:  # row numbers and labels may be the names of files, such as 0.jpg
+        # Row numbers and labels may happen to be the names of files, such as 0.jpg.
+        if locator.ids_of and keys and columns[1:]:
             columns = [at for at in columns if self._may_hold_ids(self._header.cell(at))] or columns
         counts = {at: sum(bool(locator.matches(cell)) for cell in {row.cell(at) for row in rows}) for at in columns}
         good = [at for at in columns if 2 * counts[at] >= max(counts.values())]

@@ -1,4 +1,4 @@
-"""The headers that say what a column holds. Each list is in order of preference, and is spelled as by `key_of`."""
+"""Lists the headers that say what a column holds, in order of preference, and spelled as `key_of` returns them."""
 
 # ruff: noqa: SIM905
 
@@ -13,11 +13,11 @@ CLASS_NAMES = """classname classnames labelname displayname categoryname signnam
     category categories breed species""".split()
 CLASS_INDICES = "classid classindex classidx labelid categoryid id label class target index idx".split()
 NEVER_LABELS = re.compile(r"(image|img)?(width|height|channels)|split|subset|usage|k?fold|isvalid")
-METADATA = re.compile(  # such a column holds the labels only if there is no other
+METADATA = re.compile(  # Such a column holds the labels only if there is no other.
     r"(file)?size|[wh]|set|dataset|weight|url|date|time(stamp)?|notes?|comments?|source|licen[cs]e|id|index|idx"
 )
-ENDS_IN_ID = re.compile(r"[\W_][Ii][Dd]$|[a-z]I[Dd]$")  # as "photo_id" and "PassengerId" do, unlike "acid"
-ROW_NAMES = re.compile(r"|Unnamed: [\d.]+|level_0|\.\.\.1")  # as pandas and R head their index
+ENDS_IN_ID = re.compile(r"[\W_][Ii][Dd]$|[a-z]I[Dd]$")  # This matches "photo_id" and "PassengerId", but not "acid".
+ROW_NAMES = re.compile(r"|Unnamed: [\d.]+|level_0|\.\.\.1")  # the headers of the index in pandas and R
 
 
 def key_of(header: str) -> str:

@@ -11,7 +11,7 @@ from convnet.support.errors import ConvnetError
 
 
 class Ids:
-    """The `cells` of a table's column of ids. `firsts` has, for each row, the first row with the same id."""
+    """Holds the `cells` of a table's id column. `firsts` has, for each row, the first row with the same id."""
 
     def __init__(self, table: Table, column: int) -> None:
         self._table, self._lines, self.cells = table, list[int](), list[str]()

@@ -10,7 +10,7 @@ from convnet.data.tables.file_lists import FileList
 from convnet.data.tables.reader import Row, Table, most_common_width, shown
 from convnet.support.errors import ConvnetError
 
-MIN_ONE_HOT_ROWS = 10  # after so many, a row that is not one-hot is a mistake
+MIN_ONE_HOT_ROWS = 10  # After this many one-hot rows, a row that is not one-hot is a mistake.
 _MARKS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _KNOWN_KEYS = {*headers.IMAGES, *headers.LABELS}
 

@@ -13,7 +13,7 @@ from convnet.support.errors import ConvnetError
 
 MAX_SEARCHED_DEPTH, MAX_SEARCHED_FOLDERS = 3, 2000
 
-IsWanted = Callable[[str], bool]  # tells from a name whether it is a file of the expected kind
+IsWanted = Callable[[str], bool]  # This tells from a name whether it is a file of the expected kind.
 
 
 class Locator:
@@ -116,7 +116,7 @@ def default_folders(table: str) -> list[str]:
 def _files_below(root: str, is_wanted: IsWanted) -> list[str]:
     files, folders = list[str](), [(root, 0)]
     for folder, depth in folders:
-        with contextlib.suppress(ConvnetError):  # a folder that cannot be listed
+        with contextlib.suppress(ConvnetError):  # A folder that cannot be listed is skipped.
             for entry in entries_of(folder or "."):
                 if is_wanted(entry.name) and not entry.is_dir(follow_symlinks=False):
                     files.append(folder + entry.name)
@@ -126,7 +126,7 @@ def _files_below(root: str, is_wanted: IsWanted) -> list[str]:
 
 
 def _spellings(path: str) -> list[str]:
-    """A list may come from Windows, or from macOS with its own form of accents."""
+    """Returns the ways to spell a path. A list may come from Windows, or from macOS with its own form of accents."""
     if path.isascii() and path[0] != "~" and "\\" not in path:
         return [path]
     spellings = [os.path.expanduser(path), path.replace("\\", "/")]

@@ -1,4 +1,4 @@
-"""Tables of numbers: the rows of TXT streams, boxes, clip boundaries, priors and scores."""
+"""Reads tables of numbers: the rows of TXT streams, boxes, clip boundaries, priors and scores."""
 
 import contextlib
 import itertools
@@ -14,10 +14,10 @@ from convnet.data.tables import headers
 from convnet.data.tables.reader import MISSING, Row, Table, most_common_width, shown
 from convnet.support.errors import ConvnetError
 
-BLOCK_CELLS = 1 << 14  # converted at a time
+BLOCK_CELLS = 1 << 14  # cells that are converted at a time
 TRUTH_VALUES = {"True": "1", "TRUE": "1", "true": "1", "False": "0", "FALSE": "0", "false": "0"}
 _NUMBER = re.compile(r"[-+]?(\d++\.?\d*+|\.\d++)(e[-+]?\d++)?", re.ASCII | re.IGNORECASE)
-_NUMBER_LIKE = re.compile(  # also as mistyped, or in a format that is refused
+_NUMBER_LIKE = re.compile(  # This also matches mistyped numbers, and formats that are refused.
     r"[-+\N{MINUS SIGN}$€£(']{0,2}([.,]?\d[\d.,'\s]*+(e[-+]?\d+|[^\sa-z_]*+|[lo]\d*+)|inf|infinity|nan|none)|[-?]",
     re.IGNORECASE,
 )
@@ -30,7 +30,7 @@ Words = Mapping[str, str]  # the numbers that some words stand for
 
 
 class NumberLines(NamedTuple):
-    """`values` are those of all rows, which have `counts` each. `numbers` are the rows' lines, from 1."""
+    """Holds the `values` of all rows, how many each row has (`counts`), and the rows' line `numbers`, from 1."""
 
     source: Table
     values: np.ndarray
@@ -75,7 +75,7 @@ def open_numbers(path: str | Path, words: Words = TRUTH_VALUES, remedy: str = ""
     table = Table(path)
     later = table.sample[len(table.sample) // 2 :]
     if later and all(table.text(row) in words for row in later):
-        table.split_at("\t")  # a lone column of words, which may hold spaces
+        table.split_at("\t")  # It is a single column of words, which may contain spaces.
     elif table.delimiter == "\t" and not all(_has_tab_columns(table, row, later[0]) for row in later):
         table.split_at(" ")
     first_line = _first_line_of_data(table.sample, words)
@@ -95,7 +95,7 @@ def skip_numbered_header(table: Table, count: int | None = None) -> None:
     `count` is the number of rows that the table should have, if that is known.
     """
     first, *rest = table.sample
-    is_spaced = table.delimiter == " " and len(first.cells) > 1  # pandas does not write that
+    is_spaced = table.delimiter == " " and len(first.cells) > 1  # pandas does not write such a row.
     if table.header or is_spaced or not (rest and _counts_from_zero(first.cells)):
         return
     if (rows := len(table.row_lines())) == count:
@@ -153,7 +153,8 @@ def _first_line_of_data(sample: list[Row], words: Words) -> float:
     numeric = [at for at in range(width) if 2 * sum(is_value(row.cell(at)) for row in later) > len(later)]
     wide = next((row for row in sample if len(row.cells) >= width), None)
     if wide and numeric[1:] and all(cell and not is_value(cell) for cell in wide.cells):
-        sample = [row for row in sample if row.line >= wide.line]  # above a header row, even a date is a title
+        # Above a header row, even a date is a title.
+        sample = [row for row in sample if row.line >= wide.line]
     for line, cells in sample:
         keys = [headers.key_of(cell) for cell in cells[:3] + cells[-1:] if cell not in words]
         is_named = len(cells) == width and not _HEADER_KEYS.isdisjoint(keys)
@@ -161,7 +162,7 @@ def _first_line_of_data(sample: list[Row], words: Words) -> float:
             return line + 1
         if is_named and (keys[0] in headers.IDS or any(not is_value(cells[at]) for at in numeric)):
             return line + 1
-        if len(cells) == width > len(numeric) > 0:  # the table also has columns of text
+        if len(cells) == width > len(numeric) > 0:  # The table also has columns of text.
             is_data = 2 * sum(is_value(cells[at]) for at in numeric) >= len(numeric) + (len(numeric) > 2)
         else:
             filled = [cell for cell in cells if cell and not (cells[1:] and _DATE_OR_TIME.fullmatch(cell))]
@@ -180,7 +181,7 @@ def _all_at_once(table: Table, columns: Sequence[int] | None, dtype: type[np.flo
         if matrix.shape == (len(numbers), table.width):
             values = matrix if list(wanted) == list(range(table.width)) else matrix[:, wanted]
             return NumberLines(table, values.ravel(), np.full(len(numbers), len(wanted)), np.array(numbers))
-    if columns is None and table.delimiter == " " and not wanted[0]:  # rows of boxes differ in length
+    if columns is None and table.delimiter == " " and not wanted[0]:  # Rows of boxes differ in length.
         with contextlib.suppress(ValueError):
             values = np.loadtxt(itertools.chain.from_iterable(map(str.split, lines)), dtype, None, ndmin=1)
             return NumberLines(table, values, np.array([len(line.split()) for line in lines]), np.array(numbers))
@@ -265,7 +266,7 @@ def _mistake(cell: str, line: str, remedy: str) -> str:
     if MISSING.fullmatch(cell):
         mark = f" ({shown(cell)} is not a number)" * bool(cell)
         return f"a value is missing{mark}; fill it in, or remove that sample from every stream."
-    written = line if re.search(r"\d[\s;]+\S", cell) else cell  # the line has two kinds of delimiter
+    written = line if re.search(r"\d[\s;]+\S", cell) else cell  # The line has two kinds of delimiter.
     if word := next((word for word in re.split(r"[\s;]", written) if re.search(r"\d,\d", word)), None):
         return f"the comma in {shown(word)} may mark decimals, thousands or the next value. {_REMEDY}"
     return f"{shown(cell)} is not a number. {_REMEDY}{remedy}"

@@ -14,9 +14,10 @@ from convnet.support.text import read_lines
 
 DELIMITERS = "\t;,|"  # in order of preference; a table with none of these is split at spaces
 PADDING = DELIMITERS + " "
-SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 1 << 16  # the sample decides the delimiter, the header row and the columns
-MIN_SAMPLED_ROWS = 4  # however long they are
-MAX_COLUMNS = 64  # that are searched for file names and ids
+# The first rows are a sample, which decides the delimiter, the header row and the columns.
+SAMPLED_ROWS, SAMPLED_CHARACTERS = 200, 1 << 16
+MIN_SAMPLED_ROWS = 4  # This many rows are sampled however long they are.
+MAX_COLUMNS = 64  # columns that are searched for file names and ids
 MAX_SHOWN = 80  # characters of a cell in a message
 _SPREADSHEET_ERROR = r"#([¡¿]?[^\W\da-z][^\sa-z,;|!?]{1,15}+[!?]|[^\W\da-z]/[^\W\da-z]|NV|#{3,})"  # in any language
 MISSING = re.compile(rf"|NA|N/A|n/a|N\.A\.|NaN|-?nan|NAN|NaT|NULL|null|<NA>|\\N|{_SPREADSHEET_ERROR}")
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 
 class Columns(NamedTuple):
-    """The columns that a user has chosen, each by its header or its number from 1. An empty one is detected."""
+    """Holds the columns that a user has chosen, each by its header or its number from 1. An empty one is detected."""
 
     image: str = ""
     label: str = ""
@@ -41,7 +42,7 @@ class Columns(NamedTuple):
 
     @property
     def flags(self) -> list[str]:
-        """The command-line flags that make this choice."""
+        """Returns the command-line flags that make this choice."""
         return [word for field, choice in self._asdict().items() if choice for word in (f"--{field}-column", choice)]
 
 
@@ -49,7 +50,7 @@ DETECTED = Columns()
 
 
 class Row(NamedTuple):
-    """`line` counts from 1. `cells` are stripped, and do not include empty cells at the end."""
+    """Holds a row's `line` number, from 1, and its stripped `cells`, without any empty cells at the end."""
 
     line: int
     cells: list[str]
@@ -59,7 +60,7 @@ class Row(NamedTuple):
 
 
 class Table:
-    """A file's rows, without comments and empty rows. After `find_header`, also without titles and the header row.
+    """Yields a file's rows, without comments and empty rows. `find_header` also removes titles and the header row.
 
     A line that starts with # is a comment, unless `is_content` says otherwise. `sample` has the first rows.
     """
@@ -166,11 +167,11 @@ class Table:
         return ConvnetError(f"{self.path}, line {line}: {problem}")
 
     def _has_row_names(self, header: Row) -> bool:
-        """Returns whether a row that lacks one cell is the header of R's write.table, which heads no row names."""
+        """Returns whether a row that lacks one cell is the header of R's write.table, which omits the row names."""
         names = [row.cells[0] for row in self.sample]
         if all(self.text(row).startswith(f'"{at}"') for at, row in enumerate(self.sample, 1)):
             return len(names) > 1
-        is_known = not {"v1", *IDS, *LABELS}.isdisjoint(map(key_of, header.cells))  # otherwise it may be a title
+        is_known = not {"v1", *IDS, *LABELS}.isdisjoint(map(key_of, header.cells))  # Otherwise it may be a title.
         is_header = is_known and header.cells[1:] and (self.delimiter != " " or self.text(header).endswith('"'))
         return bool(is_header) and all(map(str.isdecimal, names)) and len(set(names)) == len(names) > 2
 
@@ -185,7 +186,7 @@ class Table:
         return line == '""' or not _EMPTY_ROW.fullmatch(line)
 
     def _reader(self, lines: Iterable[str], strict: bool = False) -> Iterator[list[str]]:
-        csv.field_size_limit(2**31 - 1)  # a cell may hold a run-length mask, or a line may be one long cell
+        csv.field_size_limit(2**31 - 1)  # A cell may hold a run-length mask, or a line may be one long cell.
         return csv.reader(lines, delimiter=self.delimiter, quotechar=self.quote, skipinitialspace=True, strict=strict)
 
     def _check_quotes(self, first: int, last: int) -> None:
@@ -233,7 +234,7 @@ def _sampled(rows: Iterable[T], length: Callable[[T], int]) -> list[T]:
 def _squeezed(line: str) -> str:
     """Prepares a line for splitting at any white space. Spaces inside quotes stay as they are."""
     line = line.strip().rstrip(PADDING)
-    if line.isprintable():  # it has no other white space than spaces, and `csv` skips runs of those
+    if line.isprintable():  # Its only white space is spaces, and `csv` skips runs of those.
         return line
     return line.replace("\t", " ") if '"' in line or "'" in line else " ".join(line.split())
 

@@ -1,4 +1,4 @@
-"""The rows of a TXT stream: a row of a table of numbers each, joined by id to the other streams."""
+"""Reads the rows of a TXT stream from a table of numbers, joined by id to the other streams."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ from cudamat.runtime.dtypes import FLOAT32
 
 
 class TxtRows:
-    """`others` are the rows of the streams opened before. If the table has a column of ids, it follows their order."""
+    """Holds a table in memory. If it has ids, its rows follow the order of `others`, the streams opened before."""
 
     dtype = FLOAT32
 
@@ -82,7 +82,7 @@ def _id_column(
         return table.column(config.image_column)
     values, found = value_columns(table), table.columns_headed(headers.IDS)
     index = 0 if table.header and values[0] else None
-    if len(values) <= width:  # every column of numbers is needed
+    if len(values) <= width:  # Every column of numbers is needed.
         return next((at for at in found if values[1:] and not is_number(table.sample[0].cell(at))), index)
     labels = [table.column(config.label_column)] if config.label_column else table.columns_headed(headers.LABELS)[:1]
     cells = {at: {row.cell(at) for row in table.sample} for at in [*found, *values[:MAX_COLUMNS], values[-1]]}
@@ -91,7 +91,8 @@ def _id_column(
     if table.header and values[0] in varied and headers.ENDS_IN_ID.search(table.header[values[0]]):
         likely.append(values[0])
     found += [at for at in (values[0], values[-1]) if at in likely and len(cells[at]) == len(table.sample) > 1]
-    if keys and len({*found, *likely}) > len(found[:1]):  # a column that names the other stream's rows comes first
+    # A column that names the other stream's rows comes first.
+    if keys and len({*found, *likely}) > len(found[:1]):
         names = {name for key in keys for name in ids_of_path(key, 1)}
         found[:0] = [at for at in found + likely if any(ids_of_path(cell, 1)[0] in names for cell in cells[at])]
     return found[0] if found else index
@@ -107,7 +108,7 @@ def _value_columns(
     """Returns the columns that feed the layer, or None for all. One table may hold both the inputs and the labels."""
     every = value_columns(table)
     values = [at for at in every if at != id_column]
-    if table.header and len(values) > width and not layer.has_labels:  # columns of notes are ignored
+    if table.header and len(values) > width and not layer.has_labels:  # Columns of notes are ignored.
         values = [at for at in values if not all(_is_text(row.cell(at), words) for row in table.sample)] or values
     labels = [table.column(config.label_column)] if config.label_column else table.columns_headed(headers.LABELS)[:1]
     if layer.is_input:

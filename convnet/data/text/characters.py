@@ -1,4 +1,4 @@
-"""The rows of a TEXT stream: pieces of a text, as indices into an alphabet."""
+"""Reads a text file as indices into its alphabet, and checks a layer's alphabet."""
 
 import functools
 import os
@@ -13,11 +13,11 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.support.errors import MOST_LISTED, ConvnetError
 from convnet.support.text import decode_exactly, read_bytes
 
-BLOCK_CHARACTERS = 1 << 20  # converted at a time
+BLOCK_CHARACTERS = 1 << 20  # characters that are converted at a time
 
 
 class Text(NamedTuple):
-    """`codes` has an index into `alphabet`, which is sorted, for each character."""
+    """Holds a sorted `alphabet`, and in `codes` the index into it of each character of the text."""
 
     alphabet: str
     codes: np.ndarray
@@ -33,6 +33,7 @@ def read_text(path: str | Path) -> Text:
 
 @functools.lru_cache(maxsize=2)
 def _read_once(path: Path, version: tuple[int, ...]) -> Text:
+    """Reads a text. `version` only keys the cache, so that a changed file is read again."""
     text = decode_exactly(read_bytes(path), path, is_prose=True).replace("\r\n", "\n")
     blocks = [slice(start, start + BLOCK_CHARACTERS) for start in range(0, len(text), BLOCK_CHARACTERS)]
     is_used = np.zeros(sys.maxunicode + 1, bool)
@@ -51,7 +52,7 @@ def _code_points(block: str) -> np.ndarray:
 
 
 def alphabet_of(layer: Layer) -> dict[str, int]:
-    """The index of each of its characters."""
+    """Returns the index of each of the layer's characters."""
     names = layer.config.class_name
     alphabet = {name: index for index, name in enumerate(names) if len(name) == 1}
     if not names:
@@ -65,5 +66,6 @@ def alphabet_of(layer: Layer) -> dict[str, int]:
 
 
 def in_words(characters: Iterable[str]) -> str:
+    """Returns a list of the characters for a message, with their code points."""
     names = [f"{character!r} (U+{ord(character):04X})" for character in characters]
     return ", ".join(names[:MOST_LISTED]) + f" and {len(names) - MOST_LISTED} more" * (len(names) > MOST_LISTED)

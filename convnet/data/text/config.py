@@ -1,4 +1,4 @@
-"""The data config that a text file stands for, and the alphabet that a model gets from its texts."""
+"""Builds the data config that a text file stands for, and gives a model the alphabet of its texts."""
 
 import math
 import os
@@ -15,12 +15,12 @@ from convnet.support.notices import warn
 from convnet.support.text import sniff
 
 TRAINING_FRACTION, VALIDATION_PARTS = 0.9, 10
-MAX_OVERLAPPING_CHARACTERS = 32 << 20  # pieces overlap as far as they then hold no more than this
+MAX_OVERLAPPING_CHARACTERS = 32 << 20  # Sequences overlap as far as this total length allows.
 _CONFIG_START = re.compile(rf"(?:\s|#.*)*+(?:{'|'.join(schema.DatasetConfig.DESCRIPTOR.fields_by_name)})\s*[:{{<]")
 
 
 def names_text(model: schema.Model, path: Path) -> bool:
-    """Whether the model reads characters, and the file is no data config. A text may quote one, further down."""
+    """Returns whether the model reads characters and the file is not a data config. A text may quote one later on."""
     if len({layer.one_hot for layer in _character_layers(model)}) < 2:
         return False
     if not os.path.isfile(path):
@@ -35,7 +35,7 @@ def text_streams(*datasets: schema.DatasetConfig) -> list[schema.DataStreamConfi
 
 
 def train_on_text(model: schema.Model, path: Path, has_validation: bool) -> None:
-    """Unless it `has_validation`, or the model has other data for that, the last tenth of the text validates."""
+    """Makes the text the training data. Its last tenth validates, unless there is other validation data."""
     length, frames = len(read_text(path).codes), max(max(layer.image_size_t for layer in _character_layers(model)), 1)
     trained_on = {stream.file_pattern for stream in text_streams(model.train_dataset)}
     if trained_on & {stream.file_pattern for stream in text_streams(model.valid_dataset)}:
@@ -68,7 +68,7 @@ def name_characters(model: schema.Model) -> None:
 
 
 def keep_alphabet(model: schema.Model, trained: schema.Model | None) -> None:
-    """Gives its layers the alphabet, and so the size, that they were `trained` with."""
+    """Gives the model's layers the alphabet, and so the size, that they were `trained` with."""
     alphabets = {layer.name: layer.class_name for layer in _fed_by_text(trained)} if trained else {}
     for layer in _character_layers(model):
         _set_alphabet(layer, alphabets.get(layer.name, ()))
@@ -81,7 +81,7 @@ def _set_alphabet(layer: schema.Layer, alphabet: Iterable[str]) -> None:
 
 
 def _character_layers(model: schema.Model) -> list[schema.Layer]:
-    """The layers that can take characters."""
+    """Returns the inputs and outputs that can take characters."""
     sources = {edge.source for edge in model.edge}
     return [
         layer
@@ -96,7 +96,7 @@ def _fed_by_text(model: schema.Model) -> list[schema.Layer]:
 
 
 def _set_dataset(model: schema.Model, dataset: schema.DatasetConfig, path: Path, **fields: float) -> None:
-    """Of what it had, the batch size stays."""
+    """Replaces `dataset` with the TEXT streams of a file, keeping only its batch size."""
     layers, dests = _character_layers(model), {edge.dest for edge in model.edge}
     if others := [layer.name for layer in model.layer if not (layer.name in dests or layer.one_hot)]:
         raise ConvnetError(f"a text feeds only one_hot inputs, and layer '{others[0]}' is none; write a data config.")

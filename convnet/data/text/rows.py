@@ -14,16 +14,16 @@ from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 
 class TextRows:
-    """An input gets a piece without its last character, and an output without its first.
+    """Splits a text into sequences. An input gets each without its last character, and an output without its first.
 
-    `overlap` is the number of pieces that a character is in.
+    `overlap` is the number of sequences that contain each character.
     """
 
     def __init__(self, config: schema.DataStreamConfig, layer: Layer) -> None:
         if not (layer.config.one_hot or layer.activation == "FRAME_SOFTMAX"):
             raise ConvnetError(f"TEXT feeds a one_hot input or a FRAME_SOFTMAX output, and {layer.label} is neither.")
         if config.is_sequence:
-            raise ConvnetError("TEXT is cut into pieces of the input's image_size_t; remove is_sequence.")
+            raise ConvnetError("TEXT is split into sequences of the input's image_size_t; remove is_sequence.")
         stride = config.stride if config.HasField("stride") else layer.frames
         if stride < 1:
             raise ConvnetError(f"stride is {stride}; it must be 1 or more.")
@@ -49,7 +49,7 @@ class TextRows:
             )
         start, end = (
             Fraction(str(np.float32(fraction))) for fraction in (config.text_start, config.text_end)
-        )  # as typed
+        )  # the decimals as typed
         part = slice(int(start * length), int(end * length))
         if part.stop - part.start <= self.width:
             of_part = " in the part from text_start to text_end" * (end - start < 1)
@@ -62,7 +62,7 @@ class TextRows:
 
 
 def _indices(text: Text, part: slice, layer: Layer, path: str) -> np.ndarray:
-    """Where the layer's alphabet has each character of the text's."""
+    """Returns the index in the layer's alphabet of each character in the text's alphabet."""
     alphabet = alphabet_of(layer)
     indices = np.array([alphabet.get(character, -1) for character in text.alphabet])
     if indices.min() < 0 and (is_unknown := (indices < 0)[text.codes[part]]).any():

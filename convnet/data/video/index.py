@@ -8,7 +8,7 @@ from typing import IO
 from convnet.support.errors import ConvnetError
 
 SAMPLE_SIZES = (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsz")  # nested boxes, as in ISO/IEC 14496-12
-MAX_SAMPLES_PER_BYTE = 64  # old QuickTime files count each sample of compressed sound
+MAX_SAMPLES_PER_BYTE = 64  # Old QuickTime files count each sample of compressed sound.
 
 
 def check_index(path: str) -> None:

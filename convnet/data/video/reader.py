@@ -20,16 +20,16 @@ from cudamat.runtime.extras import how_to_install
 MIN_PYAV = 17
 MAX_FRAME_PIXELS = 8192 * 4352  # 8K, the largest frame of any level of H.264 or HEVC
 MIN_TILT = 0.02  # the sine of about one degree
-MAX_DECODED_GAP = 16  # frames; decoding so many is about as quick as seeking
-SEEK_TRIES = 3  # some formats land after the key frame that is asked for
-TIMED_FORMATS = {"mp4", "matroska", "mpegts", "flv", "nut"}  # these store when each frame is shown
-COUNTED_FORMATS = {"avi", "asf"}  # these when it is decoded, which differs if there are B-frames
+MAX_DECODED_GAP = 16  # Decoding this many frames is about as fast as seeking.
+SEEK_TRIES = 3  # Some formats land after the key frame that is asked for.
+TIMED_FORMATS = {"mp4", "matroska", "mpegts", "flv", "nut"}  # These store presentation times.
+COUNTED_FORMATS = {"avi", "asf"}  # These store decoding times, which differ from those if there are B-frames.
 
-Frames = Generator[Any, None, None]  # PyAV's
+Frames = Generator[Any, None, None]  # PyAV's video frames
 
 
 def video_paths(name: str, columns: Columns = DETECTED) -> list[str]:
-    """A video, or those of a list."""
+    """Returns the path of one video, or the paths in a list of videos."""
     extension = os.path.splitext(name)[1].lower()
     if extension and extension in LIST_SUFFIXES:
         return read_paths(name, columns=columns)
@@ -68,11 +68,11 @@ def _displayed(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 
 class Video:
-    """What is known of a file. `count` is as boundary_file says, or as was counted."""
+    """Holds what is known about a video file. `count` is its number of frames, from boundary_file or from counting."""
 
     def __init__(self, path: str, is_threaded: bool = True) -> None:
         self.path, self.count, self._is_threaded = path, 0, is_threaded
-        self.can_seek = True  # until its times prove unfit for numbering the frames
+        self.can_seek = True  # This holds until the timestamps prove unfit for numbering the frames.
         self._times: tuple[np.ndarray, np.ndarray] | None = None
 
     def all_frames(self) -> Frames:
@@ -83,7 +83,7 @@ class Video:
             yield from frames
 
     def frames(self, time: int | None = None) -> Frames:
-        """From the start, or from about that time."""
+        """Yields the frames from the start, or from about `time`."""
         with self._opened() as (container, stream):
             decoder = stream.codec_context
             decoder.thread_type, decoder.thread_count = "AUTO", 0 if self._is_threaded else 1
@@ -97,7 +97,7 @@ class Video:
             return count == stream.frames or count == sum(1 for _ in _shown_packets(container, stream))
 
     def times(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of each frame in order; and the numbers of the key frames. Nothing is decoded for these."""
+        """Returns the sorted timestamps of all frames, and the numbers of the key frames. Nothing is decoded."""
         if self._times is None:
             with self._opened() as (container, stream):
                 names = set(container.format.name.split(","))
@@ -121,7 +121,8 @@ class Video:
             )
         limit = {"max_pixels": str(MAX_FRAME_PIXELS)}
         settings: dict[str, Any] = {"metadata_errors": "ignore"} if version < 19 else {}
-        if version > 17:  # PyAV 17 crashes on options if a file's streams are found only by probing, as in MPEG
+        # PyAV 17 crashes on options if a file's streams are found only by probing, as in MPEG.
+        if version > 17:
             settings["options"] = limit
         try:
             check_index(self.path)
@@ -145,9 +146,10 @@ def _shown_packets(container: Any, stream: Any) -> Iterator[Any]:
 
 
 class Cursor:
-    """An open video, for one thread at a time. `position` is the number of the frame that comes next.
+    """Reads an open video, for one thread at a time. `position` is the number of the next frame.
 
-    After a seek, times say where it is, and each frame is checked against them. If they fail, it counts from the start.
+    After a seek, timestamps give the position, and each frame is checked against them. If a check fails, the cursor
+    counts frames from the start instead.
     """
 
     def __init__(self, video: Video) -> None:
@@ -155,7 +157,7 @@ class Cursor:
         self._frames = video.frames()
 
     def frame(self, number: int) -> Any | None:
-        """None if the video ends before it. `number` is `position` or more."""
+        """Returns frame `number`, which must be at least `position`, or None if the video ends before it."""
         if number > self.position + MAX_DECODED_GAP and (found := self._seek(number)) and self.position > number:
             return found
         while True:
@@ -171,14 +173,14 @@ class Cursor:
                     return frame
 
     def has_more(self) -> bool:
-        """Spends a frame."""
+        """Returns whether there is another frame, and consumes it."""
         return next(self._frames, None) is not None
 
     def close(self) -> None:
         self._frames.close()
 
     def _seek(self, number: int) -> Any | None:
-        """Reads a key frame that is at most `number`, if that gets it further."""
+        """Seeks to a key frame after `position` and up to `number`, and returns that frame, or None if it cannot."""
         times, keys = self.video.times()
         if not self.video.can_seek:
             return None

@@ -1,4 +1,4 @@
-"""The rows of a VIDEO_RAW stream: the frames of its videos."""
+"""Reads the rows of a VIDEO_RAW stream, which are the frames of its videos."""
 
 import contextlib
 import os
@@ -19,12 +19,12 @@ from convnet.support.atomic import replacing
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
-MAX_IDLE_CURSORS = 8  # more than the chunks that are read at once
+MAX_IDLE_CURSORS = 8  # This exceeds the number of chunks that are read at once.
 RECOUNT = "remove that file, and the frames are counted again."
 
 
 class VideoRows(DecodedRows):
-    """Videos are read side by side. Cursors stay open where they stopped, so that rows in order need no seek."""
+    """Decodes several videos in parallel. Cursors stay open where they stopped, so rows in order need no seek."""
 
     def __init__(self, config: schema.DataStreamConfig, layer: Layer) -> None:
         super().__init__(config, layer)
@@ -78,7 +78,7 @@ class VideoRows(DecodedRows):
         return counts
 
     def _check_count(self, video: Video, cached: int) -> None:
-        """The frames are decoded only if neither the header nor the packets confirm the cached count."""
+        """Checks a cached frame count. Frames are decoded only if neither the header nor the packets confirm it."""
         self._check_open()
         if not (cached and video.seems_to_have(cached)) and (count := self._count(video)) != cached:
             raise ConvnetError(f"{video.path} has {count} frames, but {self._boundary_file} says {cached}; {RECOUNT}")
@@ -91,16 +91,16 @@ class VideoRows(DecodedRows):
             count += 1
         return count
 
-    def _read(self, video: Video, numbers: np.ndarray, places: np.ndarray, pixels: np.ndarray) -> None:
-        """Writes the frames with these ascending `numbers` to those `places` in `pixels`."""
+    def _read(self, video: Video, numbers: np.ndarray, positions: np.ndarray, pixels: np.ndarray) -> None:
+        """Writes the frames with these ascending `numbers` to those `positions` in `pixels`."""
         (colors, height, width), cursor = self.row_shape, self._cursor(video, numbers[0])
-        for number, place in zip(numbers.tolist(), places, strict=True):
+        for number, position in zip(numbers.tolist(), positions, strict=True):
             self._check_open()
-            if number >= cursor.position:  # or else it is wanted twice
+            if number >= cursor.position:  # Otherwise the same frame is wanted again.
                 if (frame := cursor.frame(number)) is None:
                     raise self._changed(video, f"{cursor.position} frames")
                 row = frame_row(frame, (width, height), colors)
-            pixels[place] = row
+            pixels[position] = row
         if cursor.position < video.count:
             return self._keep(cursor)
         with contextlib.closing(cursor):

@@ -19,18 +19,19 @@ DHT, RST0, SOI, EOI, SOS, DRI = 0xC4, 0xD0, 0xD8, 0xD9, 0xDA, 0xDD
 END = bytes([0xFF, EOI])
 PROGRESSIVE, LOSSLESS = 0xC2, 0xC3
 CHECKED_FRAMES = (0xC0, 0xC1, PROGRESSIVE, LOSSLESS)
-ARITHMETIC_FRAMES = (0xC9, 0xCA)  # their decoder cannot wait for data, so only the end marker shows that they are whole
-UNSUPPORTED_FRAMES = (0xC5, 0xC6, 0xC7, 0xCB, 0xCD, 0xCE, 0xCF, 0xF7)  # the last is JPEG-LS
+# The arithmetic decoder cannot wait for data, so only the end marker shows that these frames are complete.
+ARITHMETIC_FRAMES = (0xC9, 0xCA)
+UNSUPPORTED_FRAMES = (0xC5, 0xC6, 0xC7, 0xCB, 0xCD, 0xCE, 0xCF, 0xF7)  # The last is JPEG-LS.
 ALL_COEFFICIENTS = 2**64 - 1
 # The decoder reads up to 8 bytes ahead, so a run is followed by padding. Bits that are all ones are no valid code.
 READ_AHEAD, PADDING, OTHER_PADDING = 8, b"\xff\x00" * 8 + b"\x7f", bytes(range(0x51, 0xF1, 16))
-HOLE = bytes(64)  # an interrupted download or copy leaves zeros
-MAX_FINAL_ZEROS = 2  # bytes; with most tables, the last two blocks are zero bits if their color is flat
-MIN_CHECKED_INTERVAL = 16  # MCUs; shorter restart intervals are only counted, as checking each would be slow
+HOLE = bytes(64)  # An interrupted download or copy leaves zeros.
+MAX_FINAL_ZEROS = 2  # With most tables, the last two blocks are zero bits if their color is flat.
+MIN_CHECKED_INTERVAL = 16  # Restart intervals of fewer MCUs are only counted, as checking each would be slow.
 
 
 def open_jpeg(file: IO[bytes]) -> Image.Image:
-    """Reads the header."""
+    """Reads the header, and leaves the pixels undecoded."""
     try:
         return JpegImagePlugin.JpegImageFile(file)
     except SyntaxError as error:
@@ -44,10 +45,11 @@ def open_jpeg(file: IO[bytes]) -> Image.Image:
 
 def load_jpeg(image: Image.Image, data: bytes) -> Image.Image:
     """Returns the pixels of the opened `image`, at the size that its `draft` has set. `data` is the whole file."""
-    data = data.rstrip(b"\xff")  # half of an end marker
+    data = data.rstrip(b"\xff")  # This removes half of an end marker.
     reader = _Reader(image, data, PADDING if data.endswith(END) else OTHER_PADDING)
     pixels = reader.read()
-    if reader.lacks_end:  # the file is whole only if no pixel comes from the padding, or from zeros that fill it up
+    # Without an end marker, a file is complete only if no pixel comes from the padding or from trailing zeros.
+    if reader.lacks_end:
         kept = data if reader.may_code_zeros() else data[: len(data.rstrip(b"\0")) + MAX_FINAL_ZEROS]
         if _Reader(image, kept, PADDING).read().tobytes() != pixels.tobytes():
             raise incomplete()
@@ -129,7 +131,7 @@ class _Reader:
         sampling = {name: divmod(both, 16) for name, both in zip(self._frame[6::3], self._frame[7::3], strict=True)}
         max_x, max_y = map(max, zip(*sampling.values(), strict=True))
         x, y = sampling[components[0]] if len(components) == 1 else (1, 1)
-        side = 1 if self._kind == LOSSLESS else 8  # of a block
+        side = 1 if self._kind == LOSSLESS else 8  # the side of a block
         units = -(-width * x // (side * max_x)) * -(-height * y // (side * max_y))
         return (units - 1) // self._restart_interval
 
@@ -152,7 +154,7 @@ class _Reader:
             symbols = tables.read(sum(head[1:]))
             if head[0] >> 4 and symbols[0]:
                 return False
-        return bool(self._tables)  # a Motion JPEG frame has none, and uses the standard's
+        return bool(self._tables)  # A Motion JPEG frame has no tables, and uses the standard ones.
 
     def _is_finished_at(self, end: int, padding: bytes = b"") -> bool:
         """Feeds the file up to `end` and then the padding, and returns whether the decoder has finished its run.

@@ -28,15 +28,15 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = str | Image.Image  # a path, or an image of the caller's, which is never changed
 
-READ_BYTES = 256 << 10  # most images then take one system call
+READ_BYTES = 256 << 10  # Most images then take one system call.
 # These RAW formats are TIFF files, and not all of them say in a standard tag what they are.
 RAW_EXTENSION = re.compile(r"\.(3fr|arw|cr2|dcr|dng|erf|fff|iiq|kdc|mef|mos|nef|nrw|pef|sr2|srf|srw)$", re.IGNORECASE)
-REREAD_FORMATS = ("JPEG", "MPO", "PNG", "PPM", "TIFF")  # for these, we do more than Pillow does
-_pillow_lock = threading.Lock()  # several threads may be given the same image, and so the same open file
+REREAD_FORMATS = ("JPEG", "MPO", "PNG", "PPM", "TIFF")  # For these formats, we do more than Pillow does.
+_pillow_lock = threading.Lock()  # Several threads may be given the same image, and so the same open file.
 
 
 def _renew_lock() -> None:
-    """A forked child lacks the thread that may hold the lock."""
+    """Replaces the lock in a forked child, which lacks the thread that may hold it."""
     global _pillow_lock
     _pillow_lock = threading.Lock()
 
@@ -46,7 +46,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Loaded(NamedTuple):
-    """An image as it is stored. A JPEG that was decoded at a fraction of its size has a `size` within its pixels."""
+    """Holds an image as it is stored. For a JPEG decoded at a reduced size, `size` is its exact extent in pixels."""
 
     pixels: "Image.Image | Samples"
     orientation: int = 1
@@ -54,7 +54,7 @@ class Loaded(NamedTuple):
 
 
 def load(source: Source, min_side: int = 0) -> Loaded:
-    """Given a `min_side`, a JPEG is decoded at the smallest fraction of its size that leaves both sides so long."""
+    """Loads an image. With a `min_side`, a JPEG is decoded at the smallest scale that keeps both sides that long."""
     if isinstance(source, Image.Image):
         with _pillow_lock:
             data = _unread_file(source)
@@ -74,7 +74,7 @@ def jpeg_header(path: str) -> tuple[tuple[int, int], int] | None:
 def is_image(path: str) -> bool:
     """Returns whether the file starts as an image of a supported format does, or as a camera RAW file."""
     with _opened(path) as (file, name):
-        if name == "PPM":  # a text may start with its signature
+        if name == "PPM":  # A text file may start with this signature.
             Image.open(file, formats=[name])
         return name in SUPPORTED or name == CAMERA_RAW
 
@@ -104,7 +104,7 @@ def _has_16_bits(file: IO[bytes], name: str | None) -> bool:
 def _opened(path: str, buffer_bytes: int = READ_BYTES) -> Iterator[tuple[IO[bytes], str | None]]:
     """Yields the file, and the name of its format."""
 
-    def without_waiting(name: str, flags: int) -> int:  # for a pipe's writer
+    def without_waiting(name: str, flags: int) -> int:  # Opening a pipe would wait for its writer.
         return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))
 
     with open(path, "rb", buffer_bytes, opener=without_waiting) as file:
@@ -120,7 +120,8 @@ def _load_file(file: IO[bytes], name: str | None, min_side: int) -> Loaded:
     if name == "JPEG":
         image = jpeg.open_jpeg(file)
         check_size(*image.size)
-        can_scale = bool(image.quantization)  # a lossless JPEG has no such tables, and libjpeg cannot scale it
+        # A lossless JPEG has no quantization tables, and libjpeg cannot scale it.
+        can_scale = bool(image.quantization)
         draft = image.draft(None, (min_side, min_side)) if min_side and can_scale else None
         file.seek(0)
         return Loaded(jpeg.load_jpeg(image, file.read()), _orientation(image), draft[1][2:] if draft else None)
@@ -137,7 +138,7 @@ def _load_file(file: IO[bytes], name: str | None, min_side: int) -> Loaded:
     check_density(image.width, image.height, file_bytes)
     if (maximum := _ppm_maximum(image)) > 255:
         return Loaded(_ppm_samples(image, file, maximum))
-    if name == "BMP" and image.mode == "RGBA" and image.getextrema()[3] == (0, 0):  # the fourth byte is unused
+    if name == "BMP" and image.mode == "RGBA" and image.getextrema()[3] == (0, 0):  # The fourth byte is unused.
         image = image.convert("RGB")
     return _from_pillow(image)
 
@@ -198,7 +199,8 @@ def _unread_file(image: Image.Image) -> bytes | None:
         return None
     if image.fp is None or getattr(image.fp, "closed", False):
         raise Refused("its file was closed before its pixels were loaded; call its `load` method first")
-    if image.format not in REREAD_FORMATS or image.tell() or image.decoderconfig:  # the last two: `seek` and `draft`
+    # `tell` and `decoderconfig` show that the caller has used `seek` or `draft`.
+    if image.format not in REREAD_FORMATS or image.tell() or image.decoderconfig:
         return None
     position = image.fp.tell()
     image.fp.seek(0)
@@ -224,5 +226,5 @@ def _from_pillow(image: Image.Image) -> Loaded:
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show an image with damaged metadata as it is stored
+    except Exception:  # Viewers show an image with damaged metadata as it is stored.
         return 1

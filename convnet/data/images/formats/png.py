@@ -42,7 +42,7 @@ def load_png(data: bytes) -> tuple[Image.Image, "Samples | None"]:
     may_end_early = is_interlaced or image.getpixel((0, height - 1)) == _sentinel(image.mode)
     if may_end_early and _inflated_size(b"".join(compressed), size) < size:
         raise incomplete()
-    if color_type == 0 and depth in (2, 4) and "transparency" in image.info:  # Pillow scales all but this value
+    if color_type == 0 and depth in (2, 4) and "transparency" in image.info:  # Pillow scales all but this value.
         image.info["transparency"] *= 255 // (2**depth - 1)
     return image, _color_samples(image, needed, color_type) if depth == 16 and color_type else None
 
@@ -88,7 +88,7 @@ def _inflated_size(compressed: bytes, limit: int) -> int:
 def _decode(data: bytes, raw_mode: str | None = None) -> Image.Image:
     image = PngImagePlugin.PngImageFile(io.BytesIO(data))
     if raw_mode:
-        tile = image.tile[0]  # a plain tuple before Pillow 11
+        tile = image.tile[0]  # This is a plain tuple before Pillow 11.
         image.tile = [tile._replace(args=raw_mode) if hasattr(tile, "_replace") else (*tile[:3], raw_mode)]
     pixels = Image.new(image.mode, image.size, None)
     pixels.putpixel((0, image.height - 1), _sentinel(image.mode))

@@ -1,4 +1,4 @@
-"""The reasons for which an image is not read. Each continues the words "cannot read FILE: "."""
+"""Defines the reasons for which an image is not read. Each message follows the words `cannot read FILE:`."""
 
 MAX_PIXELS = 160_000_000
 LARGE_PIXELS, MAX_PIXELS_PER_BYTE = 40_000_000, 1000

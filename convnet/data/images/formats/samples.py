@@ -1,4 +1,4 @@
-"""Images whose samples are not bytes, and their scaling to bytes."""
+"""Holds images whose samples are not bytes, and scales them to bytes."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ MAX_16_BITS = 65535
 
 
 class Samples(NamedTuple):
-    """`colors` is (height, width, bands), and `mode` is Pillow's name for the bands: L, RGB, CMYK or YCbCr.
+    """Holds `colors` of the shape (height, width, bands). `mode` is Pillow's name for the bands: L, RGB, CMYK or YCbCr.
 
     Unsigned samples run from 0 to `maximum`. Signed ones have a range of the same size that is centered on zero.
     """
@@ -25,7 +25,7 @@ class Samples(NamedTuple):
 
     @property
     def used_bits(self) -> int:
-        """The fewest bits that hold every sample."""
+        """Returns the fewest bits that hold every sample."""
         if self.colors.dtype.kind == "i":
             return max(int(self.colors.max()), ~int(self.colors.min())).bit_length() + 1
         return int(self.colors.max()).bit_length()
@@ -70,7 +70,7 @@ def with_color_key(samples: Samples, image: Image.Image) -> Samples:
 
 def _to_bytes(values: np.ndarray, maximum: int) -> np.ndarray:
     if values.dtype.kind == "i":
-        values = values.astype(np.uint16) + np.uint16((maximum + 1) // 2)  # negative values wrap round
+        values = values.astype(np.uint16) + np.uint16((maximum + 1) // 2)  # Negative values wrap around.
     if maximum == 255:
         return values.astype(np.uint8, copy=False)
     return np.rint(np.arange(MAX_16_BITS + 1).clip(max=maximum) * (255 / maximum)).astype(np.uint8)[values]

@@ -23,10 +23,10 @@ from convnet.data.images.formats.refusals import (
 from convnet.data.images.formats.samples import Samples, from_integers
 from convnet.data.images.formats.tiff_segments import BYTE_CODECS, read_samples
 
-logging.getLogger("tifffile").addHandler(logging.NullHandler())  # a bad file gets one message, which is ours
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # A bad file gets only our own message.
 
 PHOTOMETRIC_TAG, ORIENTATION_TAG, STRIP_BYTE_COUNTS_TAG, DNG_VERSION_TAG = 262, 274, 279, 50706
-MODES = {  # each with the number of its bands
+MODES = {  # Pillow's mode, and the number of bands
     PHOTOMETRIC.MINISWHITE: ("L", 1),
     PHOTOMETRIC.MINISBLACK: ("L", 1),
     PHOTOMETRIC.PALETTE: ("P", 1),
@@ -47,7 +47,8 @@ MAX_RATIOS = {
 }
 MAX_SAMPLES_PER_PIXEL = 8
 PLAIN_LAYOUTS = (PHOTOMETRIC.MINISBLACK, 1, 8, PLANARCONFIG.CONTIG), (PHOTOMETRIC.RGB, 3, 8, PLANARCONFIG.CONTIG)
-IMAGE_CODECS = 2, 3, 4, COMPRESSION.OJPEG, COMPRESSION.JPEG  # the first three are CCITT's, whose names vary in tifffile
+# The first three are CCITT's, whose names differ between versions of tifffile.
+IMAGE_CODECS = 2, 3, 4, COMPRESSION.OJPEG, COMPRESSION.JPEG
 CHANNEL_COUNT = re.compile(r'(?:\nchannels=|\bSizeC=")(\d{1,9})')
 
 
@@ -70,7 +71,7 @@ def load_tiff(file: IO[bytes]) -> tuple[Image.Image | Samples, int]:
         except SyntaxError:
             raise unsupported(_describe(page)) from None
         image.seek(page.index)
-        image.load()  # this turns it upright
+        image.load()  # This also turns the image upright.
         return image, 1
 
 
@@ -91,12 +92,12 @@ def _main_page(file: IO[bytes]) -> Iterator[TiffPage]:
 
 
 def _ignore_stale_tags(page: TiffPage) -> None:
-    """Programs leave a predictor in uncompressed files, and omit or overstate their strips' sizes. Viewers cope."""
+    """Ignores, as viewers do, a predictor in an uncompressed file, and strip sizes that are missing or too large."""
     page.predictor = PREDICTOR.NONE
     if page.is_tiled or page.is_subsampled or not (page.rowsperstrip and isinstance(page.bitspersample, int)):
         return
     row_bytes, step = math.ceil(page.imagewidth * page.shaped[-1] * page.bitspersample / 8), page.rowsperstrip
-    tops = itertools.cycle(range(0, page.imagelength, step))  # each plane starts again
+    tops = itertools.cycle(range(0, page.imagelength, step))  # Each plane starts again at the top.
     sizes = [row_bytes * min(step, page.imagelength - top) for _, top in zip(page.dataoffsets, tops, strict=False)]
     stated = page.databytecounts if STRIP_BYTE_COUNTS_TAG in page.tags else sizes
     page.databytecounts = tuple(min(size, count or size) for size, count in zip(sizes, stated, strict=False))
@@ -143,7 +144,7 @@ def _needs_samples(page: TiffPage) -> bool:
 
 
 def _has_channels_in_pages(page: TiffPage) -> bool:
-    """ImageJ and OME-TIFF store each channel as a page, so the first page is only part of the first image."""
+    """Returns whether each channel is a page, as in ImageJ and OME-TIFF. The first page is then not a whole image."""
     channels = CHANNEL_COUNT.search(page.description)
     return bool(channels and int(channels[1]) > page.samplesperpixel and page.parent.pages.is_multipage)
 
@@ -161,7 +162,7 @@ def _samples(page: TiffPage) -> Samples:
         values = from_integers(values)
     alpha = values[..., bands] if has_alpha else None
     if mode == "P":
-        palette = page.colormap.T  # of 16 bits, though some programs store bytes in it
+        palette = page.colormap.T  # It has 16 bits, though some programs store bytes in it.
         colors = (palette >> 8 if palette.max() > 255 else palette).astype(np.uint8)[values[..., 0]]
         return Samples(colors, "RGB", 255, None if alpha is None else (alpha * (255 / maximum)).astype(np.uint8))
     is_inverted = page.photometric == PHOTOMETRIC.MINISWHITE and PHOTOMETRIC_TAG in page.tags

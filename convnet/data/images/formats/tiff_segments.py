@@ -28,7 +28,7 @@ def read_samples(page: TiffPage) -> np.ndarray:
 
 
 def _read_plane(page: TiffPage, plane: int) -> np.ndarray:
-    """A strip is treated as a tile of the image's width. Only the last strip may have fewer rows."""
+    """Reads one plane. A strip is treated as a tile of the image's width, and only the last may have fewer rows."""
     height, width = page.imagelength, page.imagewidth
     rows, columns = (page.tilelength, page.tilewidth) if page.is_tiled else (min(page.rowsperstrip, height), width)
     down, across = math.ceil(height / rows), math.ceil(width / columns)
@@ -69,7 +69,8 @@ def _decompress(page: TiffPage, segments: list[bytes], size: tuple[int, int], ro
         [b"II*\0", struct.pack("<I", directory), *segments, lists, bytes([len(tags), 0]), *entries, bytes(4)]
     )
     image = TiffImagePlugin.TiffImageFile(io.BytesIO(data))
-    image.im = Image.new("L", size).im  # allocating it, Pillow would count each byte as a pixel against its limit
+    # If Pillow allocated the image, it would count each byte as a pixel against its limit.
+    image.im = Image.new("L", size).im
     return np.asarray(image)
 
 
@@ -81,6 +82,6 @@ def _unpack(page: TiffPage, rows: np.ndarray, count: int) -> np.ndarray:
     first, skipped = np.divmod(np.arange(count, dtype=np.uint32) * np.uint32(bits), np.uint32(8))
     values = np.empty((len(rows), count), f"{kind}{1 if bits < 8 else 2}")
     for row, out in zip(np.pad(rows, ((0, 0), (0, 3))), values, strict=True):
-        words = np.ndarray(len(row) - 3, ">u4", row, strides=1)  # one starts at each byte
+        words = np.ndarray(len(row) - 3, ">u4", row, strides=1)  # A word starts at each byte.
         out[:] = (words[first] << skipped).view(f"{kind}4") >> (32 - bits)
     return values
