@@ -11,7 +11,7 @@ from PIL import Image
 import convnet
 from convnet import ConvnetError
 from convnet.builder import Builder
-from convnet.inference import image_batches as image_batches
+from convnet.inference import image_batches
 from convnet.toronto.python_class import ConvNet
 
 SETTINGS = {"mean": [0.3, 0.4, 0.5], "std": [0.2]}

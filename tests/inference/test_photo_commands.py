@@ -15,8 +15,7 @@ from random_models import reference_layers
 import convnet
 from convnet.builder import Builder
 from convnet.cli import main
-from convnet.inference import feature_files
-from convnet.inference import image_batches as image_batches
+from convnet.inference import feature_files, image_batches
 
 SIDE, MEAN, STD = 8, [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
 
@@ -67,7 +66,7 @@ def assert_close(actual, expected):
 
 
 def test_803_images_at_batch_50_give_803_rows_in_order(folder, device_name, monkeypatch):
-    monkeypatch.setattr(image_batches, "AHEAD_BYTES", 1)
+    monkeypatch.setattr(image_batches, "PREFETCH_BYTES", 1)
     folder.add_images(803)
     assert "803 rows" in folder.extract("--layers", "conv, logits", "--batch-size", 50, device=device_name)
     written = read()

@@ -75,7 +75,7 @@ def test_random_networks(device_name, save, tmp_path, random_model, seed, precis
 
 def test_any_number_of_samples_and_pooling(device_name, rng, save, monkeypatch):
     monkeypatch.setattr(runner, "GPU_BATCH", 4)
-    monkeypatch.setattr(runner, "MOST_COMPILED", 2)
+    monkeypatch.setattr(runner, "MAX_COMPILED", 2)
     weights, x = save(model := branched()), images(rng, 11)
     net, expected = convnet.load("net.pbtxt", device=device_name), expected_for(model, weights, x)
     for count in (11, 0, 3, 11):
@@ -139,7 +139,7 @@ def test_an_overflow_is_an_error(gpu, save):
         (lambda net, x: net.predict(x.transpose(0, 2, 3, 1)), r"takes \(N, 3, 9, 9\); move the channels first"),
         (lambda net, x: net.predict(x[0]), "add the batch's axis"),
         (lambda net, x: net.predict(x[..., 1:]), "another input_size"),
-        (lambda net, x: net.predict(x * [[[[1]]], [[[np.nan]]]]), r"case 1 \(from 0\) of the input holds NaN"),
+        (lambda net, x: net.predict(x * [[[[1]]], [[[np.nan]]]]), r"sample 1 \(from 0\) of the input holds NaN"),
         (lambda net, x: net.predict(None), "must be an array of numbers"),
         (lambda net, x: net.predict(x * 1j), "must be an array of numbers"),
         (lambda net, x: net.predict(x, ten_crop=True), "give their paths"),

@@ -61,7 +61,7 @@ def test_a_transparent_color_becomes_white(rng, mode, name, key):
     assert_array_equal(views(name)[0, ..., 1], np.where(pixels, 100, 255))
 
 
-@pytest.mark.parametrize(("colour_type", "bands"), [(4, 2), (6, 4)])
+@pytest.mark.parametrize(("color_type", "bands"), [(4, 2), (6, 4)])
 def test_alpha_of_16_bits(rng, color_type, bands):
     values = rng.integers(65536, size=(24, 40, bands)).astype(">u2")
     write_png("a.png", 40, 24, 16, color_type, b"".join(b"\0" + row.tobytes() for row in values))
@@ -140,7 +140,7 @@ def test_a_png_with_large_metadata_is_read_and_turned_upright(rng, kind):
     assert_array_equal(views(saved(np.rot90(pixels), "a.png", 6, pnginfo=text, **options))[0], pixels)
 
 
-@pytest.mark.parametrize(("depth", "colour_type", "row"), [(8, 2, 120), (8, 0, 40), (16, 0, 80), (1, 0, 5), (8, 3, 40)])
+@pytest.mark.parametrize(("depth", "color_type", "row"), [(8, 2, 120), (8, 0, 40), (16, 0, 80), (1, 0, 5), (8, 3, 40)])
 def test_a_png_whose_data_ends_early_is_refused(rng, depth, color_type, row):
     data = b"".join(b"\0" + rng.bytes(row) for _ in range(24))
     palette = png_chunk(b"PLTE", rng.bytes(768)) * (color_type == 3)

@@ -135,7 +135,7 @@ def test_resuming_and_decoding_in_processes_change_nothing(project, device_name,
     train(project, "train", "valid", "--deterministic", device=device_name)
     unbroken = read(project.newest())
     shutil.rmtree("runs")
-    monkeypatch.setattr(decoders, "FEWEST_FOR_PROCESSES", 1)
+    monkeypatch.setattr(decoders, "MIN_IMAGES_FOR_PROCESSES", 1)
     train(project, "train", "valid", "--deterministic", "--max-iter", 7, device=device_name)
     train(project, "train", "valid", "--deterministic", "--max-iter", 18, "--resume", device=device_name)
     project.run("train", project.newest(".pbtxt"), "--deterministic", "--max-iter", 30, device=device_name)
@@ -170,7 +170,7 @@ def test_a_models_own_settings_for_images_are_kept(project, decoded):
 
 def test_batches_fit_small_folders(project):
     assert [usual_batch_size(count) for count in (1, 5, 100, 200, 300, 10**6)] == [1, 5, 8, 16, 32, 64]
-    assert "batch_size is 256, but there are only 45 photos" in train(project, "train", "--batch-size", 256)
+    assert "batch_size is 256, but there are only 45 images" in train(project, "train", "--batch-size", 256)
 
 
 def test_a_data_config_may_have_a_lists_file_extension(project):
@@ -182,7 +182,7 @@ def test_a_data_config_may_have_a_lists_file_extension(project):
 
 def test_a_bad_image_stops_the_run_and_its_processes_unless_it_is_skipped(project, monkeypatch):
     workers, start = [], decoders._Worker.__init__
-    monkeypatch.setattr(decoders, "FEWEST_FOR_PROCESSES", 1)
+    monkeypatch.setattr(decoders, "MIN_IMAGES_FOR_PROCESSES", 1)
     monkeypatch.setattr(
         decoders._Worker, "__init__", lambda self, transform: start(self, transform) or workers.append(self)
     )

@@ -228,7 +228,7 @@ def test_boxes_refuse_what_they_cannot_follow(rng, field):
 @pytest.mark.parametrize(
     ("kind", "fields", "boxes", "message"),
     [
-        ("IMAGE_RAW", "raw_image_size: 6", "", "6x6, too small to cut 6x7"),
+        ("IMAGE_RAW", "raw_image_size: 6", "", "6x6, too small to crop 6x7"),
         ("IMAGE_RAW", "image_size: -3", "", "from 1 to"),
         ("IMAGE_RAW", "num_colors: 2", "", "have 3, or 1"),
         ("IMAGE_RAW", "", "12 9 1 1 4 4", "1 lines of boxes, but 'images.txt' lists 2"),

@@ -55,8 +55,9 @@ class TextRows:
             of_part = " in the part from text_start to text_end" * (end - start < 1)
             raise ConvnetError(
                 f"{self.name} {f'has {length:,} characters' if length else 'is empty'}, but "
-                f"{math.ceil((self.width + 1) / (end - start)):,} characters are needed, for a piece of {self.width} "
-                f"and the one after it{of_part}; give a longer text{', or lower image_size_t' * (length > 1)}."
+                f"{math.ceil((self.width + 1) / (end - start)):,} characters are needed, for a sequence of "
+                f"{self.width} and the one after it{of_part}; give a longer text"
+                f"{', or lower image_size_t' * (length > 1)}."
             )
         return part
 
