@@ -41,7 +41,7 @@ class ListedRows(DecodedRows):
         parts = zip(images.tolist(), (rows - self._firsts[images]).tolist(), strict=True)
         return self._decoder.decode([(self.paths[image], self._choice(image, part, chunk)) for image, part in parts])
 
-    def location(self, row: int) -> str:
+    def place(self, row: int) -> str:
         return short_path(self.paths[np.searchsorted(self._firsts, row, "right") - 1])
 
     def close(self) -> None:

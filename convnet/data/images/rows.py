@@ -85,7 +85,7 @@ class ImageRows:
         seeds = draws[positions].tolist()
         return self._decoder.decode([(self.paths[row], seed) for row, seed in zip(rows, seeds, strict=True)])
 
-    def location(self, row: int) -> str:
+    def place(self, row: int) -> str:
         return short_path(self.paths[row])
 
 

@@ -112,7 +112,7 @@ class Stream:
             mean, std = (read_floats(file, name, max_size=limit) for name in names)
             pca = [read_floats(file, name, max_size=limit) for name in "US"] if config.pca_noise_stddev else None
         if mean.size != std.size or mean.size not in self._sizes_of_statistics():
-            unit = "color (see num_colors)" if config.pixelwise_normalize else f"element of a row ({frame})"
+            unit = "colour (see num_colors)" if config.pixelwise_normalize else f"element of a row ({frame})"
             raise ConvnetError(
                 f"'{names[0]}' and '{names[1]}' in {config.mean_file} have {mean.size} and {std.size} values; "
                 f"each needs one per {unit}."

@@ -39,7 +39,7 @@ class TextRows:
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._indices[self._sequences[rows]]
 
-    def location(self, row: int) -> str:
+    def place(self, row: int) -> str:
         return f"character {self._first + row * self._stride + 1:,} of {self.name}"
 
     def _part(self, config: schema.DataStreamConfig, length: int) -> slice:
