@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from convnet.commands.arguments import COMMANDS, PRECISIONS
+from convnet.commands.toronto_arguments import TOOLS
 from convnet.support.exceptions import ConvnetError
 from convnet.support.notices import note
 from convnet.support.stopping import exiting_on_signals
 from convnet.support.terminal import escape, say
-from convnet.toronto.arguments import TOOLS
 
 __all__ = ["PRECISIONS", "main", "script"]
 

@@ -17,8 +17,8 @@ from convnet.support.notices import warn
 from convnet.support.overwrite_guard import OverwriteGuard
 from convnet.support.terminal import say, shell_command
 from convnet.training.starter import recipe
+from convnet.training.starter.image_statistics import survey
 from convnet.training.starter.splitting import hold_out, list_text, seen_from
-from convnet.training.starter.survey import survey
 
 CONFIGS, LISTS = ("net.pbtxt", "train.pbtxt", "valid.pbtxt"), ("train.txt", "valid.txt")
 COMMENTS = (

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from rich.console import Console
 
-from convnet.commands import resuming
 from convnet.commands.common import read_model, warn_of_idle_settings
 from convnet.compiler.optimizers import check_learning_rates
 from convnet.compiler.options import Options
@@ -27,6 +26,7 @@ from convnet.reports import summary
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import warn
 from convnet.support.stopping import Stopped, StopSignals
+from convnet.training import resuming
 from convnet.training.loop import Start, TrainingLoop
 from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing

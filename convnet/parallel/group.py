@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from convnet.parallel import buckets
 from convnet.parallel.host_exchange import HostExchange
 from convnet.parallel.ranks import Ranks, T
-from convnet.parallel.remarks import Remarks
+from convnet.parallel.shared_stderr import SharedStderr
 from convnet.parallel.transport import Transport
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
@@ -34,7 +34,7 @@ class RankGroup(Ranks):
     def __init__(self, transport: Transport) -> None:
         self._transport, self._collectives = transport, transport.collectives
         self.index, self.count, self.neighbours = transport.index, transport.count, transport.neighbours
-        self.remarks = Remarks(sys.stderr, speaks=self.is_first)
+        self.remarks = SharedStderr(sys.stderr, speaks=self.is_first)
         self._heeded: list[StopSignals] = []
         self._has_shared_error = self._is_out_of_step = False
 

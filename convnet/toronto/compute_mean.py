@@ -8,14 +8,14 @@ from convnet.reports import summary
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 from convnet.support.overwrite_guard import OverwriteGuard
-from convnet.toronto.lone_layer import LoneLayer
+from convnet.toronto.standalone_layer import StandaloneLayer
 
 BATCH_VALUES = 1 << 20  # their float64 copy stays near the processor
 MAX_CORRELATED = 4096  # channels
 
 
 def run(arguments: Namespace) -> int:
-    lone, console = LoneLayer(arguments.layer, arguments.data, normalizes=False), summary.open_console()
+    lone, console = StandaloneLayer(arguments.layer, arguments.data, normalizes=False), summary.open_console()
     guard = OverwriteGuard("compute_mean", [arguments.output], arguments.overwrite, lone.paths)
     layer, dataset, data = lone.layer, lone.dataset, lone.data
     if data.batch_size < 1:

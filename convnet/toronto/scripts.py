@@ -3,6 +3,6 @@
 import functools
 
 from convnet.cli import script
-from convnet.toronto.arguments import TOOLS
+from convnet.commands.toronto_arguments import TOOLS
 
 globals().update({name: functools.partial(script, name) for name in TOOLS})

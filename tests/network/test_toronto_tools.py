@@ -15,9 +15,9 @@ from PIL import Image
 from project import IMAGES, LABELS, ROWS, assert_same, read
 
 import convnet
+from convnet.commands.toronto_arguments import TOOLS
 from convnet.toronto import boards, compute_mean
-from convnet.toronto.arguments import TOOLS
-from convnet.toronto.lone_layer import LoneLayer
+from convnet.toronto.standalone_layer import StandaloneLayer
 
 TRAIN = "--model=net.pbtxt", "--train=train.pbtxt", "--val=valid.pbtxt", "--max-iter=3"
 LAYER = 'name: "input" num_channels: 2 image_size_y: 6 image_size_x: 5 dropprob: 0.5'
@@ -177,11 +177,11 @@ def test_compute_mean(project, tool, device_name, monkeypatch, rng, frames, offs
 def test_compute_means_file_normalises_and_drives_pca_noise(project, tool):
     tool("compute_mean", "--data=train.pbtxt", "--layer=layer.pbtxt", "--output=mean.h5")
     project.edit("train.pbtxt", '"images"', '"images" pixelwise_normalize: true mean_file: "mean.h5"')
-    with (lone := LoneLayer(Path("layer.pbtxt"), Path("train.pbtxt"))).passes("cpu") as passes:
+    with (lone := StandaloneLayer(Path("layer.pbtxt"), Path("train.pbtxt"))).passes("cpu") as passes:
         colours = np.vstack([rows for (rows,) in passes]).reshape(ROWS, lone.layer.shape.channels, -1)
     np.testing.assert_allclose([colours.mean(axis=(0, 2)), colours.std(axis=(0, 2))], [[0, 0], [1, 1]], atol=1e-6)
     project.edit("train.pbtxt", '"images"', '"images" pca_noise_stddev: 1')
-    with LoneLayer(Path("layer.pbtxt"), Path("train.pbtxt")).passes("cpu") as passes:
+    with StandaloneLayer(Path("layer.pbtxt"), Path("train.pbtxt")).passes("cpu") as passes:
         assert np.vstack([rows for (rows,) in passes]).std() > 1.1
 
 

@@ -101,7 +101,7 @@ def test_killing_the_command_kills_its_ranks(project, jobs):
 
 @pytest.mark.parametrize("turn", [3, 7])
 def test_a_signal_in_the_midst_of_a_collective_ends_an_extraction(project, jobs, turn):
-    first = before("parallel.remarks.Remarks.take", "signal.raise_signal(signal.SIGTERM)", turn=turn)
+    first = before("parallel.shared_stderr.SharedStderr.take", "signal.raise_signal(signal.SIGTERM)", turn=turn)
     files = os.listdir()
     words = "extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--random-weights"
     printed = jobs.run(2, *words, first=first, fails=True)

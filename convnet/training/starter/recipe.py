@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from convnet.formats.pbtxt.builder import Builder
 from convnet.formats.pbtxt.schema import Config
 from convnet.formats.pbtxt.writer import set_from
-from convnet.training.starter.survey import Survey
+from convnet.training.starter.image_statistics import Survey
 
 SMALLEST_SIDE, LARGEST_SIDE = 8, 64  # of an input whose size is not asked for
 LARGEST_UNSTRIDED, LARGEST_LAST_MAP = 48, 8

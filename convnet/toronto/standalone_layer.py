@@ -13,7 +13,7 @@ from convnet.support.errors import ConvnetError, concerning, suggestion
 from cudamat.runtime.devices import get_device
 
 
-class LoneLayer:
+class StandaloneLayer:
     """Unless it `normalizes`, it ignores the config's mean_file and all that depends on that file."""
 
     def __init__(self, layer_path: Path, data_path: Path, normalizes: bool = True) -> None:

@@ -11,14 +11,14 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.support.errors import ConvnetError
 from convnet.support.overwrite_guard import OverwriteGuard
 from convnet.support.terminal import say
-from convnet.toronto.lone_layer import LoneLayer
+from convnet.toronto.standalone_layer import StandaloneLayer
 
 MAX_CASES, MAX_VALUES = 100, 1 << 25
 SMALLEST_SIDE, GAP = 48, 2  # in pixels of the sheet
 
 
 def run(arguments: Namespace) -> int:
-    lone = LoneLayer(arguments.layer, arguments.data)
+    lone = StandaloneLayer(arguments.layer, arguments.data)
     output = arguments.output or Path(f"{arguments.data.stem}_cases.png")
     if output.suffix.lower() != ".png":
         raise ConvnetError(f"--output is '{output}'; name a file that ends in .png.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TextIO
 
 
-class Remarks(io.TextIOBase):
+class SharedStderr(io.TextIOBase):
     """Stands in for standard error. If it `speaks`, it prints each new line; otherwise it keeps them to be taken."""
 
     def __init__(self, stream: TextIO, speaks: bool) -> None:

@@ -182,7 +182,7 @@ TOOLS = {
     "image2hdf5": ("Pack images into an HDF5 file.", _add_image2hdf5, "image2hdf5"),
     "video2hdf5": ("Pack the frames of videos into an HDF5 file.", _add_video2hdf5, "video2hdf5"),
     "run_grad_check": ("Check gradients against central differences.", _add_grad_check, "run_grad_check"),
-    "test_data_handler": ("Draw a batch of cases as the network gets it.", _add_test_data_handler, "show_cases"),
+    "test_data_handler": ("Draw a batch of cases as the network gets it.", _add_test_data_handler, "show_samples"),
     "pbtxt2dot": ("Write a network as a Graphviz graph.", _add_pbtxt2dot, "pbtxt2dot"),
     "show_plots": ("Plot 1 - metric from the logs in a folder.", _add_show_plots, "show_plots"),
     "show_results": ("Print the ten likeliest classes of each row.", _add_show_results, "show_results"),
