@@ -1,4 +1,4 @@
-"""`convnet.perf_stats`, under the name by which Toronto ConvNet's programs import it."""
+"""Offers `convnet.perf_stats` under the name by which Toronto ConvNet's programs import it."""
 
 from convnet.perf_stats import ReadTrainLog, ReadValLog
 

@@ -1,12 +1,12 @@
 """Trains convolutional networks and extracts their features.
 
-The `convnet` command, `load`, `ConvnetError` and `convnet.builder` are public, and so are the original's `ConvNet`,
+The `convnet` command, `load`, `ConvnetError` and `convnet.builder` are public, and so are Toronto ConvNet's `ConvNet`,
 `LockGPU` and `FreeGPU`.
 """
 
 from convnet.support.exceptions import ConvnetError
 
-TYPE_CHECKING = False  # the photos' decoders import this package, and must start quickly
+TYPE_CHECKING = False  # The image decoders' processes import this package, and must start quickly.
 if TYPE_CHECKING:
     import os
     from collections.abc import Mapping
@@ -41,7 +41,7 @@ def load(
 
 
 def __getattr__(name: str) -> "Any":
-    """The original's names load when they are first used."""
+    """Imports Toronto ConvNet's names when they are first used."""
     if name not in __all__:
         raise AttributeError(f"module 'convnet' has no attribute '{name}'")
     from convnet.toronto import python_class

@@ -1,23 +1,27 @@
-"""The `convnet` command. It imports a subcommand only to run it, so that --help is instant."""
+"""Runs `convnet` and Toronto ConvNet's tools. It imports a subcommand only to run it, so that --help is instant."""
 
 import argparse
 import contextlib
+import functools
 import importlib
 import io
 import keyword
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, NoReturn
 
 from convnet.commands.arguments import COMMANDS, PRECISIONS
 from convnet.commands.toronto_arguments import TOOLS
 from convnet.support.exceptions import ConvnetError
-from convnet.support.notices import note
 from convnet.support.stopping import exiting_on_signals
 from convnet.support.terminal import escape, say
 
-__all__ = ["PRECISIONS", "main", "script"]
+if TYPE_CHECKING:
+    from convnet.parallel.ranks import Ranks
+
+__all__ = ["PRECISIONS", "main", "script", "tools"]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     command = argv[0].replace("-", "_").removesuffix(".py") if argv else ""
-    if command in COMMANDS or command in TOOLS:  # a subparser cannot take options among its positional arguments
+    if command in COMMANDS or command in TOOLS:  # A subparser cannot take options among positional arguments.
         return script(command, argv[1:], f"convnet {command}")
     from convnet.support.version import installed_version
 
@@ -48,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def script(command: str, argv: Sequence[str] | None = None, name: str | None = None) -> int:
-    """One subcommand as a program of its own."""
+    """Runs one subcommand as a program of its own, and returns its exit status."""
     argv = sys.argv[1:] if argv is None else argv
     if command == "run_convnet" and not _asks_for_the_demo(argv):
         command = "train"
@@ -59,8 +63,12 @@ def script(command: str, argv: Sequence[str] | None = None, name: str | None = N
     return _run(command, parser.parse_intermixed_args(argv), argv)
 
 
+# The entry points that pyproject.toml names.
+tools = SimpleNamespace(**{name: functools.partial(script, name) for name in TOOLS})
+
+
 def _asks_for_the_demo(argv: Sequence[str]) -> bool:
-    """Whether a checkpoint follows the model, where training has its data."""
+    """Returns whether a checkpoint follows the model, where training has its data."""
     if len(argv) < 2 or argv[0].startswith("-"):
         return False
     if argv[1].lower().endswith((".h5", ".hdf5", ".hdf", ".h5polyak")):
@@ -70,27 +78,30 @@ def _asks_for_the_demo(argv: Sequence[str]) -> bool:
     return False
 
 
-def _module_of(command: str) -> str:
+def _call(command: str, arguments: argparse.Namespace) -> int:
     if command in TOOLS:
-        return f"convnet.toronto.{TOOLS[command][2]}"
-    return f"convnet.commands.{command}{'_' * keyword.iskeyword(command)}"
+        return getattr(importlib.import_module("convnet.commands.toronto_tools"), TOOLS[command][2])(arguments)
+    return importlib.import_module(f"convnet.commands.{command}{'_' * keyword.iskeyword(command)}").run(arguments)
 
 
 def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str]) -> int:
-    def here() -> int:
-        return importlib.import_module(_module_of(command)).run(arguments)
+    from convnet.commands.output import printing_logs
 
-    def where_asked() -> int:
+    def run_on(device: str | None, ranks: "Ranks") -> int:
+        arguments.device, arguments.ranks = device, ranks
+        return _call(command, arguments)
+
+    def launch() -> int:
         if "board" in arguments or "boards" in arguments:
-            from convnet.toronto.boards import choose_devices
-
-            choose_devices(arguments)
+            _choose_boards(arguments)
         if "devices" not in arguments:
             with exiting_on_signals():
-                return here()
+                return _call(command, arguments)
         from convnet.parallel import job
 
-        return job.run(here, arguments, reporting_errors, [command, *argv])
+        # Toronto ConvNet's tool can do the work of all its boards in one process.
+        request = job.JobRequest(arguments.device, arguments.devices, needs_mpi="boards" not in arguments)
+        return job.run(run_on, request, reporting_errors, [command, *argv])
 
     def reporting_errors(run: Callable[[], int]) -> int:
         try:
@@ -98,17 +109,27 @@ def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str]) -> in
         except KeyboardInterrupt:
             return 130
         except ImportError as error:
-            problem = f"the installation is broken ({error}); `convnet doctor` says how to fix it."
-            note(f"error: {problem}")
+            say(f"error: the installation is broken ({error}); `convnet doctor` says how to fix it.", file=sys.stderr)
             return 1
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may have letters that the locale lacks.
-    return reporting_errors(where_asked)
+    with printing_logs():
+        return reporting_errors(launch)
+
+
+def _choose_boards(arguments: argparse.Namespace) -> None:
+    """Turns a tool's `board` into its `device`, or its `boards` into the `devices` of its ranks."""
+    from convnet.toronto import boards
+
+    if "boards" in arguments:
+        arguments.devices = boards.rank_devices_for(arguments.boards, arguments.device)
+    else:
+        arguments.device = boards.single_device_for(arguments.board, arguments.device)
 
 
 def _user_errors(command: str) -> tuple[type[Exception], ...]:
-    if command == "doctor":  # it must start even where cudamat cannot be imported
+    if command == "doctor":  # It must start even where cudamat cannot be imported.
         return (ConvnetError,)
     from cudamat.runtime.errors import CUDAMatException
 

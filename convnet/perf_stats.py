@@ -1,4 +1,4 @@
-"""The logs of a run and of all the runs that it resumed, as arrays. `prefix` is `<checkpoint_dir>/<name>`."""
+"""Reads the logs of a run and of all the runs that it resumed. `prefix` is `<checkpoint_dir>/<name>`."""
 
 import os
 from pathlib import Path
@@ -15,19 +15,19 @@ __all__ = ["ReadTrainLog", "ReadValLog"]
 
 
 def ReadTrainLog(prefix: str | os.PathLike[str], timestamp: str | int) -> np.ndarray:
-    """A row for each line: the step, the seconds, and each output's metric."""
+    """Returns a row for each line: the step, the seconds, and each output's metric."""
     return _stacked(prefix, timestamp, "train")
 
 
 def ReadValLog(prefix: str | os.PathLike[str], timestamp: str | int) -> np.ndarray:
-    """A row for each line: the step, and each output's metric."""
+    """Returns a row for each line: the step, and each output's metric."""
     return _stacked(prefix, timestamp, "valid")
 
 
 def _stacked(prefix: str | os.PathLike[str], timestamp: str | int, kind: str) -> np.ndarray:
     stem = os.path.expanduser(prefix)
     stamps = read_config(f"{stem}_{timestamp}.pbtxt", schema.Model).timestamp or [timestamp]
-    runs = [read_logs([Path(f"{stem}_{stamp}")]) for stamp in stamps]  # one by one, so that repeated steps stay
+    runs = [read_logs([Path(f"{stem}_{stamp}")]) for stamp in stamps]  # Separate reads keep repeated steps.
     for problem in (problem for logs in runs for problem in logs.problems):
         warn(problem)
     tables = [table for logs in runs if len(table := getattr(logs, kind))] or [getattr(runs[-1], kind)]

@@ -1,1 +1,4 @@
-"""The subcommands of `convnet`. Each module has `run(arguments)`, which returns the exit status."""
+"""Parses the subcommands' arguments, calls the library, and prints the results.
+
+Each subcommand's module has `run(arguments)`, which returns the exit status.
+"""

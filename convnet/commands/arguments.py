@@ -1,4 +1,4 @@
-"""The arguments of each subcommand. It imports nothing heavy."""
+"""Declares the arguments of each subcommand. It imports nothing heavy."""
 
 import contextlib
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 FITS = ("crop", "stretch", "letterbox")
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest", "corner_bilinear")
-HOTTEST = 1_000_000
+MAX_TEMPERATURE = 1_000_000
 
 
 def _add_own_model(parser: ArgumentParser) -> None:
@@ -77,8 +77,8 @@ def add_run_options(parser: ArgumentParser) -> None:
 def _add_preprocessing(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("preprocessing", "Each overrides the model's own.")
     group.add_argument("--preset", type=str.lower, metavar="NAME", help="a common preprocessing, such as imagenet")
-    group.add_argument("--resize", type=count, metavar="N", help="the shorter side before the centre is cut out")
-    group.add_argument("--fit", type=str.lower, choices=FITS, help="how a photo of another shape is fitted")
+    group.add_argument("--resize", type=count, metavar="N", help="the shorter side before the center crop")
+    group.add_argument("--fit", type=str.lower, choices=FITS, help="how an image of another shape is fitted")
     group.add_argument("--interpolation", type=str.lower, choices=INTERPOLATIONS)
     group.add_argument("--mean", type=_numbers, metavar="M,M,M", help="the input is (pixel / 255 - mean) / std")
     group.add_argument("--std", type=_numbers, metavar="S,S,S", help="both are in the order of the channels")
@@ -101,24 +101,24 @@ def add_overwrite(parser: ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace the output, whatever wrote it")
 
 
-def _add_photo_options(parser: ArgumentParser) -> None:
+def _add_image_options(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--batch-size", type=count, metavar="N", help="photos at a time; it changes results by rounding alone"
+        "--batch-size", type=count, metavar="N", help="images at a time; it changes results by rounding alone"
     )
     parser.add_argument("--ten-crop", action="store_true", help="average over five crops and their mirror images")
-    parser.add_argument("--skip-bad", action="store_true", help="leave out photos that cannot be read, and list them")
+    parser.add_argument("--skip-bad", action="store_true", help="leave out images that cannot be read, and list them")
     _add_columns(parser, has_labels=False)
     _add_preprocessing(parser)
 
 
 def _add_init(parser: ArgumentParser) -> None:
-    parser.add_argument("photos", metavar="PHOTOS", help="a folder of class folders, or a list of `path label`")
+    parser.add_argument("images", metavar="PHOTOS", help="a folder of class folders, or a list of `path label`")
     parser.add_argument(
-        "valid", nargs="?", metavar="VALID", help="photos to validate on, likewise (default: a tenth of each class)"
+        "valid", nargs="?", metavar="VALID", help="images to validate on, likewise (default: a tenth of each class)"
     )
     parser.add_argument("--output", default=".", metavar="FOLDER", help="where the files go (default: here)")
     parser.add_argument(
-        "--input-size", type=_size, metavar="H[xW]", help="default: the photos' usual shorter side, from 8 to 64"
+        "--input-size", type=_size, metavar="H[xW]", help="default: the images' median shorter side, from 8 to 64"
     )
     add_overwrite(parser)
     _add_bit_depth(parser)
@@ -139,7 +139,7 @@ def _add_train(parser: ArgumentParser) -> None:
     _add_devices(parser)
     add_run_options(parser)
     parser.add_argument("--batch-size", type=count, metavar="N", help="overrides the training data's")
-    parser.add_argument("--skip-bad", action="store_true", help="train on, though some photos cannot be read")
+    parser.add_argument("--skip-bad", action="store_true", help="skip images that cannot be read")
     _add_bit_depth(parser)
     _add_columns(parser)
 
@@ -156,7 +156,7 @@ def _add_profile(parser: ArgumentParser) -> None:
 
 def _add_extract(parser: ArgumentParser) -> None:
     _add_model_with_weights(parser)
-    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="photos, folders, patterns or lists")
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help="images, folders, patterns or lists")
     parser.add_argument("--layers", metavar="A,B", help="default: the layer that the network's head reads")
     parser.add_argument("--output", type=Path, metavar="OUT.h5", help="an HDF5 or .npy file")
     add_overwrite(parser)
@@ -168,26 +168,26 @@ def _add_extract(parser: ArgumentParser) -> None:
     _add_devices(parser)
     add_precision(parser)
     add_engine(parser)
-    _add_photo_options(parser)
+    _add_image_options(parser)
 
 
 def _add_predict(parser: ArgumentParser) -> None:
     _add_model_with_weights(parser)
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="photos, folders, patterns or lists")
-    parser.add_argument("--top", type=count, default=5, metavar="K", help="classes for each photo (default: 5)")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="images, folders, patterns or lists")
+    parser.add_argument("--top", type=count, default=5, metavar="K", help="classes for each image (default: 5)")
     parser.add_argument("--layer", metavar="NAME", help="the scores (default: the last output)")
     parser.add_argument(
         "--class-names", type=Path, metavar="FILE", help="a name on each line, or a table of indices and names"
     )
-    parser.add_argument("--json", action="store_true", help="print a JSON line for each photo")
+    parser.add_argument("--json", action="store_true", help="print a JSON line for each image")
     add_device(parser)
     add_precision(parser)
     add_engine(parser)
-    _add_photo_options(parser)
+    _add_image_options(parser)
 
 
 def _add_sample(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL.pbtxt", help="a model of characters")
+    parser.add_argument("model", type=Path, metavar="MODEL.pbtxt", help="a character-level model")
     parser.add_argument(
         "--weights",
         type=Path,
@@ -195,7 +195,7 @@ def _add_sample(parser: ArgumentParser) -> None:
         help="a checkpoint, or a folder (default: the model's newest finished run)",
     )
     add_random_weights(parser)
-    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to go on from")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue")
     parser.add_argument(
         "--temperature", type=_temperature, default=1.0, metavar="T", help="0 takes the likeliest (default: 1)"
     )
@@ -238,7 +238,7 @@ def _add_report(parser: ArgumentParser) -> None:
 
 
 def arguments_for(command: str, **given: object) -> Namespace:
-    """For a tool that runs a subcommand: the defaults of all that is not `given`."""
+    """Returns a subcommand's arguments, with the default of each one that is not `given`."""
     parser = ArgumentParser()
     COMMANDS[command][1](parser)
     return Namespace(**vars(parser.parse_args(["MODEL"])) | given)
@@ -265,9 +265,9 @@ def _seed(text: str) -> int:
 
 def _temperature(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= HOTTEST:
+        if 0 <= float(text) <= MAX_TEMPERATURE:
             return float(text)
-    raise ArgumentTypeError(f"'{text}' is not a number from 0 to {HOTTEST}, such as 0.8")
+    raise ArgumentTypeError(f"'{text}' is not a number from 0 to {MAX_TEMPERATURE}, such as 0.8")
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -283,15 +283,15 @@ def _numbers(text: str) -> list[float]:
 
 
 COMMANDS = {
-    "init": ("Write a starter network and its data configs, for a folder of photos.", _add_init),
+    "init": ("Write a starter network and its data configs, for a folder of images.", _add_init),
     "train": ("Train a network.", _add_train),
-    "extract": ("Write a row of features for each photo, into an HDF5 or .npy file.", _add_extract),
-    "predict": ("Print the likeliest classes of each photo.", _add_predict),
-    "sample": ("Print text that a model of characters makes up.", _add_sample),
+    "extract": ("Write a row of features for each image, into an HDF5 or .npy file.", _add_extract),
+    "predict": ("Print the likeliest classes of each image.", _add_predict),
+    "sample": ("Sample text from a character-level model.", _add_sample),
     "layers": ("List a network's layers.", _add_any_model),
     "import": ("Write any network as a .pbtxt and a checkpoint, ready to fine-tune.", _add_import),
     "export": ("Write a network as ONNX.", _add_export),
     "report": ("Write an HTML page of a run's curves, network, filters and mistakes.", _add_report),
     "profile": ("Time each kernel of a network's training step.", _add_profile),
-    "doctor": ("Check the installation and the devices, and say how to mend what is missing.", _add_doctor),
+    "doctor": ("Check the installation and the devices, and say how to fix what is missing.", _add_doctor),
 }

@@ -1,16 +1,18 @@
-"""`convnet layers`."""
+"""Implements `convnet layers`."""
 
 from argparse import Namespace
 
+from convnet.commands.console import open_console
 from convnet.data.images.preprocessing import describe
 from convnet.inference.opening import open_network
-from convnet.reports import summary
+from convnet.reports.summary import layer_table
+from convnet.support.terminal import say
 
 
 def run(arguments: Namespace) -> int:
-    console, network = summary.open_console(), open_network(arguments.model, arguments.weights, arguments.input_size)
-    console.print(summary.layer_table(network, with_aliases=True))
+    network = open_network(arguments.model, arguments.weights, arguments.input_size)
+    open_console().print(layer_table(network, with_aliases=True))
     for layer in network.inputs:
         if layer.config.HasField("preprocessing"):
-            console.print(describe(layer, layer.config.preprocessing), soft_wrap=True)
+            say(describe(layer, layer.config.preprocessing))
     return 0

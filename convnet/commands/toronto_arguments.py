@@ -1,4 +1,4 @@
-"""The original's flags, tool by tool. It imports nothing heavy."""
+"""Declares the flags of Toronto ConvNet's tools. It imports nothing heavy."""
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError
@@ -26,8 +26,8 @@ def _add_board_first(parser: ArgumentParser) -> None:
     add_device(parser)
 
 
-def _add_idle_board(parser: ArgumentParser) -> None:
-    parser.add_argument("--board", "-b", dest="idle_board", metavar="N", help="ignored")
+def _add_ignored_board(parser: ArgumentParser) -> None:
+    parser.add_argument("--board", "-b", dest="ignored_board", metavar="N", help="ignored")
     parser.add_argument("--device", default="cpu", metavar="D", help="cpu, cuda or cuda:N (default: cpu)")
 
 
@@ -51,7 +51,7 @@ def _add_train(parser: ArgumentParser) -> None:
 
 def _add_train_cpu(parser: ArgumentParser) -> None:
     _add_training(parser)
-    _add_idle_board(parser)
+    _add_ignored_board(parser)
 
 
 def _add_train_data_parallel(parser: ArgumentParser) -> None:
@@ -75,7 +75,7 @@ def _add_extract(parser: ArgumentParser) -> None:
 
 def _add_extract_cpu(parser: ArgumentParser) -> None:
     _add_extraction(parser, needs_config=False)
-    _add_idle_board(parser)
+    _add_ignored_board(parser)
     older = parser.add_argument_group("without a feature config", "The paths of images are read from standard input.")
     older.add_argument("--parameters", type=_path, metavar="PARAMS.h5", help="a checkpoint")
     older.add_argument("--mean", type=_path, metavar="MEANS.h5", help="has pixel_mean and pixel_std")
@@ -98,7 +98,9 @@ def _add_image2hdf5(parser: ArgumentParser) -> None:
     parser.add_argument("--bit-depth", type=count, metavar="N", help="how many bits 16-bit images use, such as 12")
     parser.add_argument("--image-column", metavar="C", help="the list's column of paths (default: detected)")
     parser.add_argument("--resize", "-s", type=count, default=256, metavar="N", help="the shorter side (default: 256)")
-    parser.add_argument("--crop", "-c", type=count, default=256, metavar="N", help="the centre's side (default: 256)")
+    parser.add_argument(
+        "--crop", "-c", type=count, default=256, metavar="N", help="the center crop's side (default: 256)"
+    )
 
 
 def _add_video2hdf5(parser: ArgumentParser) -> None:
@@ -156,18 +158,18 @@ def _digits(text: str) -> str:
 
 
 def _path(text: str) -> Path:
-    """A shell leaves the ~ of --model=~/net.pbtxt as it is."""
+    """Returns the path with its ~ expanded, which a shell does not do in --model=~/net.pbtxt."""
     if not text:
         raise ArgumentTypeError("it is empty; name a file")
     return Path(os.path.expanduser(text))
 
 
 def _path_or_none(text: str) -> Path | None:
-    """As in the original, --val= is no file."""
+    """Returns None for an empty value, since Toronto ConvNet takes --val= to mean no file."""
     return _path(text) if text else None
 
 
-# By name: the purpose, the arguments, and the module beside this one that has `run`.
+# By name: the purpose, the arguments, and the function in `toronto_tools`.
 TOOLS = {
     "train_convnet": ("Train a network.", _add_train, "train_convnet"),
     "train_convnet_cpu": ("Train a network on the CPU.", _add_train_cpu, "train_convnet"),
@@ -178,13 +180,17 @@ TOOLS = {
     ),
     "extract_representation": ("Write layers' states into an HDF5 file.", _add_extract, "extract_representation"),
     "extract_representation_cpu": ("Write layers' states, on the CPU.", _add_extract_cpu, "extract_representation"),
-    "compute_mean": ("Write the means and deviations of a data set.", _add_compute_mean, "compute_mean"),
+    "compute_mean": ("Write the means and standard deviations of a dataset.", _add_compute_mean, "compute_mean"),
     "image2hdf5": ("Pack images into an HDF5 file.", _add_image2hdf5, "image2hdf5"),
     "video2hdf5": ("Pack the frames of videos into an HDF5 file.", _add_video2hdf5, "video2hdf5"),
     "run_grad_check": ("Check gradients against central differences.", _add_grad_check, "run_grad_check"),
-    "test_data_handler": ("Draw a batch of cases as the network gets it.", _add_test_data_handler, "show_samples"),
+    "test_data_handler": (
+        "Draw a batch of samples as the network gets it.",
+        _add_test_data_handler,
+        "test_data_handler",
+    ),
     "pbtxt2dot": ("Write a network as a Graphviz graph.", _add_pbtxt2dot, "pbtxt2dot"),
     "show_plots": ("Plot 1 - metric from the logs in a folder.", _add_show_plots, "show_plots"),
     "show_results": ("Print the ten likeliest classes of each row.", _add_show_results, "show_results"),
-    "run_convnet": ("Run the ConvNet class on random cases.", _add_demo, "run_convnet"),
+    "run_convnet": ("Run the ConvNet class on random samples.", _add_demo, "run_convnet"),
 }

@@ -1,1 +1,4 @@
-"""The checks of `convnet doctor`. `findings`, `isolation` and `package` work even where cudamat cannot be imported."""
+"""Holds the checks of `convnet doctor`.
+
+`checks`, `findings`, `isolation` and `package` work even where cudamat cannot be imported.
+"""

@@ -20,19 +20,19 @@ INSTALL_DRIVER = f"install NVIDIA's driver, release {NEEDED_DRIVER} or later"
 
 
 def check_devices(asked: str | None) -> Iterator[Finding]:
-    """A GPU that cannot be used fails the report if it was `asked` for, or if a run would stop at it."""
-    driver, gpus = isolated(_look_at_driver) if (asked or "").lower() != "cpu" else (None, 0)
+    """Checks the `asked` device, or else all. An unusable GPU fails if it was asked for, or would stop a run."""
+    driver, gpus = isolated(_check_driver) if (asked or "").lower() != "cpu" else (None, 0)
     if driver:
         yield driver
     for name in [asked] if asked else ["cpu", *(f"cuda:{index}" for index in range(gpus))]:
         try:
-            yield isolated(_try, name, bool(asked), CONVNET_MPI="off")  # under a launcher, each checks its own
+            yield isolated(_check_device, name, bool(asked), CONVNET_MPI="off")  # Under a launcher, each checks alone.
         except ConvnetError as error:
             yield Finding(State.FAILED, name, str(error))
 
 
-def _look_at_driver() -> tuple[Finding, int]:
-    """With the number of GPUs that it offers."""
+def _check_driver() -> tuple[Finding, int]:
+    """Returns the driver's finding, and the number of GPUs that it offers."""
     if not (version := _cuda_version_of_driver()):
         if _has_nvidia_card():
             remedy = f"{INSTALL_DRIVER}; a container must be started with the GPU, as by `docker run --gpus all`"
@@ -41,7 +41,7 @@ def _look_at_driver() -> tuple[Finding, int]:
     facts = f"for CUDA {version // 1000}.{version % 1000 // 10}"
     if not (problem := devices.gpu_problem()):
         return Finding(State.OK, "driver", facts), devices.gpu_count()
-    remedy = ""  # otherwise the problem says it
+    remedy = ""  # In other cases, the problem states the remedy.
     if version // 1000 < NEEDED_CUDA:
         remedy = INSTALL_DRIVER
     elif "offers no GPU" in problem:
@@ -52,7 +52,7 @@ def _look_at_driver() -> tuple[Finding, int]:
     return Finding(State.WARNING, "driver", f"{facts}, but {problem.removesuffix('.')}", remedy), 0
 
 
-def _try(name: str, is_asked: bool) -> Finding:
+def _check_device(name: str, is_asked: bool) -> Finding:
     try:
         device = devices.get_device(name)
     except OldGpuError as error:
@@ -65,7 +65,7 @@ def _try(name: str, is_asked: bool) -> Finding:
 
 
 def _cuda_version_of_driver() -> int:
-    """13000 for 13.0, and 0 without a driver. It needs none of the extras."""
+    """Returns 13000 for CUDA 13.0, and 0 without a driver. It needs none of the extras."""
     version = ctypes.c_int()
     with contextlib.suppress(OSError):
         ctypes.CDLL(devices.DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))

@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""Defines the result of a check."""
 
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
@@ -9,11 +9,11 @@ class State(Enum):
     OK = "ok"
     ABSENT = "absent"  # something optional
     WARNING = "warning"
-    FAILED = "FAILED"  # these alone make the exit status 1
+    FAILED = "FAILED"  # the only state that makes the exit status 1
 
 
 class Finding(NamedTuple):
-    """`remedy` is a clause, such as "update the driver"."""
+    """Holds one result. `remedy` is a clause, such as "update the driver"."""
 
     state: State
     subject: str
@@ -21,15 +21,15 @@ class Finding(NamedTuple):
     remedy: str = ""
 
 
-def in_words(error: BaseException) -> str:
-    """One line, with no full stop."""
+def describe_error(error: BaseException) -> str:
+    """Returns the error's message on one line, with no full stop."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return " ".join(lines)[:400].removesuffix(".") or type(error).__name__
 
 
 def guarded(subject: str, check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
-    """A check that breaks is a finding too, and the later ones still run."""
+    """Yields a check's findings. An exception becomes a finding too, so that the later checks still run."""
     try:
         yield from check()
     except Exception as error:
-        yield Finding(State.FAILED, subject, f"cannot be checked: {in_words(error)}")
+        yield Finding(State.FAILED, subject, f"cannot be checked: {describe_error(error)}")

@@ -17,7 +17,7 @@ from cudamat.runtime.kernel import specialise
 
 
 class Library(NamedTuple):
-    """`describe` gives None if it is not installed, and raises if it is and does not work."""
+    """Names an optional library. `describe` returns None if it is not installed, and raises if it is broken."""
 
     name: str
     purpose: str
@@ -103,7 +103,7 @@ def _imported(*modules: str) -> str | None:
 
 
 def _dotted(version: int) -> str:
-    """9.19.1 for 91901."""
+    """Returns "9.19.1" for 91901."""
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
@@ -121,13 +121,13 @@ def _nvidia_path(name: str) -> str | None:
 def _has(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # its parent
+    except ModuleNotFoundError:  # Its parent package is missing.
         return False
 
 
 LIBRARIES = (
     Library("NVRTC", "for any work on a GPU", "cuda", _nvrtc),
-    Library("cuBLAS", "for matrix products on a GPU", "cuda", _cublas),
+    Library("cuBLAS", "for matrix multiplication on a GPU", "cuda", _cublas),
     Library("cuDNN", "for the cudnn engine", "cudnn", _cudnn),
     Library("NCCL", "for joining GPUs directly", "nccl", _nccl),
     Library("MPI", "for training under mpirun, on several machines", "mpich", _mpi),

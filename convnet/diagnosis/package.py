@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import convnet
-from convnet.diagnosis.findings import Finding, State, in_words
+from convnet.diagnosis.findings import Finding, State, describe_error
 from convnet.support.terminal import shell_command
 from convnet.support.version import installed_version
 
@@ -49,8 +49,8 @@ def check_package() -> Iterator[Finding]:
 def import_problem(module: str) -> str | None:
     try:
         importlib.import_module(module)
-    except Exception as error:  # a mismatch of binaries raises almost anything
-        return in_words(error)
+    except Exception as error:  # A mismatch of binaries raises almost anything.
+        return describe_error(error)
     return None
 
 

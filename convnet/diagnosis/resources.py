@@ -10,11 +10,11 @@ from convnet.diagnosis.findings import Finding, State
 from cudamat.cpu.threads import allowed_cores, usable_cores
 from cudamat.runtime import cache
 
-PREFIXES_OF_SETTINGS = ("CUDAMAT_", "CONVNET_", "CUDA_VISIBLE_DEVICES", "OMP_", "GOMP_")
+VARIABLE_PREFIXES = ("CUDAMAT_", "CONVNET_", "CUDA_VISIBLE_DEVICES", "OMP_", "GOMP_")
 
 
 def check_settings() -> Iterator[Finding]:
-    settings = [f"{name}={os.environ[name]}" for name in sorted(os.environ) if name.startswith(PREFIXES_OF_SETTINGS)]
+    settings = [f"{name}={os.environ[name]}" for name in sorted(os.environ) if name.startswith(VARIABLE_PREFIXES)]
     if settings:
         yield Finding(State.OK, "settings", " ".join(settings))
 
@@ -34,7 +34,7 @@ def check_cache() -> Iterator[Finding]:
     folder, problem, sizes = cache.folder(), cache.write_problem(), []
     with contextlib.suppress(OSError):
         for entry in os.scandir(folder):
-            with contextlib.suppress(OSError):  # another process may rename it meanwhile
+            with contextlib.suppress(OSError):  # Another process may rename it meanwhile.
                 sizes.append(entry.stat().st_size)
     facts = f"{folder}, with {len(sizes):,} entries in {sum(sizes) / 2**20:,.1f} MiB"
     if problem:

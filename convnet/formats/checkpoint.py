@@ -1,4 +1,4 @@
-"""Checkpoints: HDF5 in Toronto ConvNet's layout, with a few more root attributes. See docs/runs.md."""
+"""Reads and writes checkpoints: HDF5 in Toronto ConvNet's layout, with a few more attributes. See docs/runs.md."""
 
 import contextlib
 import itertools
@@ -20,11 +20,11 @@ from convnet.support.notices import warn
 from cudamat.ops.images import ceil_div
 from cudamat.ops.optimizer import Method, Rule
 
-FORMAT_VERSION = 1  # the original's files have none, and count as 0
+FORMAT_VERSION = 1  # Toronto ConvNet's files have none, and count as 0.
 HISTORY_SUFFIXES = {Method.ADAGRAD: "_adagrad_history", Method.RMSPROP: "_rms_history", Method.ADAM: "_adam_square"}
 # Each kind of velocity means something else, so each has a name of its own.
-ORIGINAL_VELOCITY, STANDARD_VELOCITY, ADAM_MEAN = VELOCITY_SUFFIXES = "_gradient_history", "_momentum", "_adam_mean"
-SPREADS = ("running_deviation", "running_variance")  # batch norm has one or the other, by its bn_form
+TORONTO_VELOCITY, STANDARD_VELOCITY, ADAM_MEAN = VELOCITY_SUFFIXES = "_gradient_history", "_momentum", "_adam_mean"
+DISPERSIONS = ("running_deviation", "running_variance")  # A batch norm's bn_form picks one.
 CHUNKING = ("__chunk_size__", "__chunk_run_length__")
 COMPACT_BYTES, CHUNK_BYTES = 4096, 1 << 20
 MAX_COUNT, MAX_NOTES = 2**31 - 1, 1 << 26
@@ -33,19 +33,19 @@ Destination = TrainingStore | Weights
 
 
 class Diverged(ConvnetError):
-    """The weights are no longer worth saving."""
+    """Signals that the weights are no longer worth saving."""
 
 
 class Position(NamedTuple):
-    """How far a run has come, and all of its state but the parameters' and Polyak's."""
+    """Holds how far a run has come, and all of its state except the parameters' and the Polyak copies."""
 
     iteration: int = 0
-    reductions: int = 0  # this and the next two are the reduce-lr rule's
-    stalls_to_skip: int = 1
+    reductions: int = 0  # This field and the next two are the plateau rule's state.
+    plateaus_to_skip: int = 1
     recent_metrics: tuple[float, ...] = ()
-    owes_validation: bool = False  # it stopped during this step's
+    owes_validation: bool = False  # whether the run stopped during this step's validation
     summed_steps: int = 0  # since the last line of the log
-    sums: np.ndarray | None = None  # over those: the loss and the metric of each output's places in the batch
+    sums: np.ndarray | None = None  # each output's loss and metric over those steps, by position in the batch
     chunking: tuple[int, int] | None = None  # the feed's
     batch_size: int = 0  # of all ranks together; 0 if it is not known
 
@@ -100,7 +100,7 @@ def read_parameter(file: h5py.File, owner: str, store: Destination, parameter: P
 
     def read(key: str) -> np.ndarray:
         values = read_like(file, key, parameter)
-        if key.endswith((*SPREADS, HISTORY_SUFFIXES[Method.ADAM])) and (values < 0).any():
+        if key.endswith((*DISPERSIONS, HISTORY_SUFFIXES[Method.ADAM])) and (values < 0).any():
             raise DamagedFile(f"'{key}' in {file.filename} holds negative values; the file is damaged.")
         return values
 
@@ -112,21 +112,21 @@ def read_parameter(file: h5py.File, owner: str, store: Destination, parameter: P
     if not isinstance(store, TrainingStore) or parameter.is_statistic:
         return Values(value)
     rule, step = store.rules[parameter], _count(file, f"{name}_step")
-    if is_converted or _has_foreign_velocity(file, name, rule):  # the forms of batch norm scale gradients differently
+    if is_converted or _has_foreign_velocity(file, name, rule):  # The batch norm forms scale gradients differently.
         return Values(value, step=step)
     velocity, history = (
         read(name + suffix) if suffix and name + suffix in file else None
         for suffix in (_velocity_suffix(rule), HISTORY_SUFFIXES.get(rule.method))
     )
-    is_originals = not _count(file, "__format_version__")
-    if is_originals and velocity is not None and history is not None and np.array_equal(history, velocity):
-        history = None  # the original saved the velocity here by mistake
+    is_torontos = not _count(file, "__format_version__")
+    if is_torontos and velocity is not None and history is not None and np.array_equal(history, velocity):
+        history = None  # Toronto ConvNet saved the velocity here by mistake.
     adam_step, memory = _count(file, f"{name}_adam_step"), _read_lbfgs_memory(file, name, parameter)
     return Values(value, velocity, history, step, adam_step, memory=memory)
 
 
 def read_like(file: h5py.File, name: str, parameter: Parameter) -> np.ndarray:
-    """A dataset with as many elements as `parameter`, in the shape that files give that."""
+    """Reads a dataset that must have as many elements as `parameter`, and returns it in the parameter's file shape."""
     if (dataset := numeric_dataset(file, name)).size != parameter.size:
         raise ConvnetError(
             f"'{name}' in {file.filename} has shape {dataset.shape}, but the model needs {parameter.file_shape}; "
@@ -136,7 +136,7 @@ def read_like(file: h5py.File, name: str, parameter: Parameter) -> np.ndarray:
 
 
 def has_batch_norm(file: h5py.File, layer: str) -> bool:
-    return any(f"{layer}:{role}" in file for role in ("gamma", "beta", "running_mean", *SPREADS))
+    return any(f"{layer}:{role}" in file for role in ("gamma", "beta", "running_mean", *DISPERSIONS))
 
 
 def read_notes(file: h5py.File, name: str, dtype: type = np.float64) -> np.ndarray | None:
@@ -149,7 +149,7 @@ def read_notes(file: h5py.File, name: str, dtype: type = np.float64) -> np.ndarr
 
 
 def _write(path: Path, entries: Entries, step: int) -> None:
-    with replacing_hdf5(path, libver=("v108", "v108")) as file:  # HDF5 1.8's structures have checksums
+    with replacing_hdf5(path, libver=("v108", "v108")) as file:  # HDF5 1.8's structures have checksums.
         for name, array in entries:
             if not np.ndim(array):
                 file.attrs[name] = np.int32(min(int(array), MAX_COUNT))
@@ -179,7 +179,7 @@ def _position_state(position: Position) -> Iterator[tuple[str, np.ndarray | int]
     yield "__format_version__", FORMAT_VERSION
     yield "__current_iter__", position.iteration
     yield "__lr_reduce_counter__", position.reductions
-    yield "__lr_stalls_to_skip__", position.stalls_to_skip
+    yield "__lr_stalls_to_skip__", position.plateaus_to_skip
     if position.recent_metrics:
         yield "__lr_recent_metrics__", np.array(position.recent_metrics, np.float32)
     if position.owes_validation:
@@ -198,7 +198,7 @@ def _read_position(file: h5py.File) -> Position:
     return Position(
         iteration,
         _count(file, "__lr_reduce_counter__"),
-        _count(file, "__lr_stalls_to_skip__", Position().stalls_to_skip),
+        _count(file, "__lr_stalls_to_skip__", Position().plateaus_to_skip),
         () if metrics is None else tuple(metrics.tolist()),
         bool(_count(file, "__owes_validation__")),
         min(_count(file, "__log_steps__"), iteration),
@@ -209,9 +209,9 @@ def _read_position(file: h5py.File) -> Position:
 
 
 def _write_with_checksums(file: h5py.File, name: str, array: np.ndarray) -> None:
-    """A small array goes in its header, and a large one in chunks.
+    """Writes a small array into its dataset's header, and a large one in chunks.
 
-    Nothing checks their index. A chunk that it loses reads as NaN, and none is so small that padding could pass for it.
+    The chunk index has no checksum. A lost chunk reads as NaN, and none is so small that padding could pass for it.
     """
     if array.nbytes <= COMPACT_BYTES:
         layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -219,12 +219,12 @@ def _write_with_checksums(file: h5py.File, name: str, array: np.ndarray) -> None
         file.create_dataset(name, data=array, dcpl=layout)
         return
     rows = ceil_div(len(array), ceil_div(array.nbytes, CHUNK_BYTES))
-    lost = np.nan if array.dtype.kind == "f" else 0xFF  # no UTF-8 text has that byte
+    lost = np.nan if array.dtype.kind == "f" else 0xFF  # No UTF-8 text has that byte.
     file.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True, fillvalue=lost)
 
 
 def _read_lbfgs_memory(file: h5py.File, name: str, parameter: Parameter) -> dict[str, np.ndarray]:
-    """Whichever parts the file has."""
+    """Returns whichever parts of L-BFGS's memory the file has."""
     keys = ["lbfgs_w", "lbfgs_q"]
     for pair in itertools.takewhile(lambda pair: f"{name}_lbfgs_s_{pair}" in file, itertools.count()):
         keys += [f"lbfgs_s_{pair}", f"lbfgs_y_{pair}"]
@@ -234,7 +234,7 @@ def _read_lbfgs_memory(file: h5py.File, name: str, parameter: Parameter) -> dict
 
 
 def _load_parameters(file: h5py.File, store: Destination) -> None:
-    """Warns once of each kind of state that the file cannot give as it is."""
+    """Loads every parameter, and warns once of each kind of state that the file cannot give as it is."""
     problems: dict[str, Parameter] = {}
     for parameter in store.parameters:
         owner = parameter.owner_name
@@ -244,7 +244,7 @@ def _load_parameters(file: h5py.File, store: Destination) -> None:
                     f"{file.filename} has no batch norm for {parameter.owner_label}; use the model file that it was "
                     "trained with, or take its weights through PRETRAINED edges."
                 )
-            problems.setdefault("has no batch norm for {}; it gets its starting values", parameter)
+            problems.setdefault("has no batch norm for {}; it gets its initial values", parameter)
             store.write(parameter, Values(parameter.constant_start))
             continue
         store.write(parameter, read_parameter(file, owner, store, parameter))
@@ -261,15 +261,18 @@ def _load_parameters(file: h5py.File, store: Destination) -> None:
 def _velocity_suffix(rule: Rule) -> str:
     if rule.method is Method.ADAM:
         return ADAM_MEAN
-    return STANDARD_VELOCITY if rule.standard_momentum else ORIGINAL_VELOCITY
+    return STANDARD_VELOCITY if rule.standard_momentum else TORONTO_VELOCITY
 
 
 def _has_foreign_velocity(file: h5py.File, name: str, rule: Rule) -> bool:
-    """The original form's is a move of the weights under any optimizer. The others go with their history."""
+    """Returns whether the file's velocity belongs to another optimizer or momentum form.
+
+    Toronto ConvNet's velocity is a weight update, valid under any optimizer. The other kinds need their own history.
+    """
     found = [suffix for suffix in VELOCITY_SUFFIXES if name + suffix in file]
     if found != [_velocity_suffix(rule)]:
         return bool(found)
-    return found != [ORIGINAL_VELOCITY] and any(
+    return found != [TORONTO_VELOCITY] and any(
         (name + suffix in file) != (method is rule.method) for method, suffix in HISTORY_SUFFIXES.items()
     )
 
@@ -277,14 +280,14 @@ def _has_foreign_velocity(file: h5py.File, name: str, rule: Rule) -> bool:
 def _has_other_bn_form(file: h5py.File, owner: str, parameter: Parameter) -> bool:
     if parameter.is_of_edge:
         return False
-    own, other = SPREADS if enum_name(parameter.owner, "bn_form") == "ORIGINAL" else SPREADS[::-1]
+    own, other = DISPERSIONS if enum_name(parameter.owner, "bn_form") == "ORIGINAL" else DISPERSIONS[::-1]
     return f"{owner}:{other}" in file and f"{owner}:{own}" not in file
 
 
 def _count(file: h5py.File, name: str, default: int = 0) -> int:
     if name not in file.attrs:
         return default
-    stored = file.attrs.get_id(name)  # HDF5 may never return from reading a damaged string
+    stored = file.attrs.get_id(name)  # HDF5 may never return from reading a damaged string.
     if stored.dtype.kind in "iu" and stored.shape is not None and math.prod(stored.shape) == 1:
         count = int(np.ravel(file.attrs[name])[0])
         if 0 <= count <= MAX_COUNT:

@@ -10,6 +10,7 @@ from typing import Any
 from convnet.data.streams.recording import record_old_run
 from convnet.formats.draft import Imported
 from convnet.formats.initialization import starts_untrained
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.definition import definition_of, take_preprocessing
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
@@ -23,12 +24,13 @@ from convnet.formats.pbtxt.preprocessing import (
     statistics_for,
     unknown_scale,
 )
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.formats.pbtxt.writer import set_from
 from convnet.formats.runs.record import read_record
+from convnet.formats.runs.saved import SavedRun
 from convnet.support.errors import ConvnetError, concerning, suggestion
 
-MAX_STATISTICS = {"mean": 1, "std": 10}  # larger ones can only be meant for bytes
+MAX_STATISTICS = {"mean": 1, "std": 10}  # Larger values can only be meant for pixels from 0 to 255.
 # "crop" is the fraction of the resized image that the layer covers.
 PRESETS: dict[str, dict[str, Any]] = {
     "imagenet": {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "crop": 0.875},
@@ -66,12 +68,15 @@ def require_scale(opened: Imported, layer: Layer, other_remedy: str = "") -> Non
         raise unknown_scale(layer, other_remedy)
 
 
-def inherit_from_run(model: Config, trained: Config, predates_records: bool) -> None:
-    """Gives the model's inputs the preprocessing with which its weights were `trained`.
+def bind_to_run(model: schema.Model, model_path: Path, run: SavedRun, is_whole: bool = False) -> None:
+    """Does `SavedRun.bind`, and gives the model's inputs the preprocessing with which the run was trained.
 
-    A run that `predates_records` did not record what its streams did, so that is found from its training data.
+    A run that predates records did not record what its streams did, so that is found from its training data.
     """
-    if predates_records:
+    run.bind(model, model_path, is_whole)
+    if not (trained := run.model):
+        return
+    if predates_records := not run.record:
         trained = copy.deepcopy(trained)
         with contextlib.suppress(ConvnetError):
             record_old_run(Network(trained))
@@ -83,17 +88,17 @@ def inherit_from_run(model: Config, trained: Config, predates_records: bool) -> 
             take_preprocessing(layer, own)
 
 
-def inherit_from_pretrained(model: Config) -> None:
+def inherit_from_pretrained(model: schema.Model) -> None:
     """Gives an input that states no preprocessing the one recorded with the pretrained weights that read it."""
     inputs = {layer.name: layer for layer in model.layer if not any(edge.dest == layer.name for edge in model.edge)}
     sizes = {layer.name: (layer.image_size_y, layer.image_size_x) for layer in definition_of(model).layer}
     for edge in (edge for edge in model.edge if edge.source in inputs):
         layer, path = inputs[edge.source], edge.pretrained_model or model.pretrained_model
-        is_drawn = edge.HasField("initialization") and enum_name(edge, "initialization") != "PRETRAINED"
-        if not path or is_drawn or states_preprocessing(layer):
+        is_random = edge.HasField("initialization") and enum_name(edge, "initialization") != "PRETRAINED"
+        if not path or is_random or states_preprocessing(layer):
             continue
         name = edge.pretrained_edge_name.partition(":")[0] or layer.name
-        with contextlib.suppress(ConvnetError):  # loading the weights will report it
+        with contextlib.suppress(ConvnetError):  # Loading the weights will report it.
             for old in record.network.layer if (record := read_record(Path(path))) else ():
                 if old.name == name and old.HasField("preprocessing"):
                     set_from(old.preprocessing, {"overridden": None, "bit_depth": None})
@@ -113,7 +118,7 @@ def _apply_preset(layer: Layer, name: str) -> None:
 
 def _override(layer: Layer, fields: Mapping[str, Any]) -> None:
     own = layer.config.preprocessing
-    if fields.get("bgr") not in (None, own.bgr):  # the statistics that stay must follow their colours
+    if fields.get("bgr") not in (None, own.bgr):  # The statistics that remain must follow their channels.
         own.mean.reverse()
         own.std.reverse()
         if (own.mean_image or own.std_image) and layer.shape.channels == 3:

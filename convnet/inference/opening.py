@@ -2,28 +2,29 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from convnet.formats import checkpoint
 from convnet.formats.draft import Imported
-from convnet.formats.hub.model import is_hub_name, read_hub
+from convnet.formats.hub.model import class_names, is_hub_name, read_hub
 from convnet.formats.initialization import initialize, starts_untrained
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.engines import check_engines, set_engine
+from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.preprocessing import rescale
-from convnet.formats.pbtxt.reader import read_config
-from convnet.formats.pbtxt.schema import Config
+from convnet.formats.pbtxt.reader import input_paths, read_config
 from convnet.formats.pbtxt.writer import set_from
 from convnet.formats.runs.weight_choice import choose_run, refuse_random_weights
-from convnet.inference.input_preprocessing import inherit_from_pretrained, with_overrides
+from convnet.inference.input_preprocessing import bind_to_run, inherit_from_pretrained, with_overrides
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError, concerning
-from cudamat.runtime.devices import get_device
+from cudamat.runtime.devices import get_device, open_in_background
 
-MOST_SIDE = 16384
+MAX_SIDE = 16384
 NOT_MODELS = {
     **dict.fromkeys(
         (".h5", ".h5best", ".h5polyak", ".weights"),
@@ -33,6 +34,46 @@ NOT_MODELS = {
 }
 
 
+@dataclass(frozen=True)
+class ModelSource:
+    """Names a model, and holds what the user overrides in it. The fields are as in `convnet.load`."""
+
+    name: str
+    weights: Path | None = None
+    input_size: tuple[int, int] | None = None
+    preprocessing: Mapping[str, Any] | None = None
+    random_weights: bool = False
+    precision: str | None = None
+    engine: str | None = None
+
+    def open(self) -> Imported:
+        opened = open_model(self.name, self.weights, self.input_size, self.preprocessing, self.random_weights)
+        set_precision(opened.network.model, self.precision)
+        return opened
+
+    def open_on(self, device: str | None) -> Imported:
+        """Opens the model while the device starts up, and checks that the model's engines can run there."""
+        open_in_background(device)
+        opened = self.open()
+        settle_engines(opened.network.model, self.name, self.engine, device)
+        return opened
+
+    def files(self, opened: Imported) -> list[str | Path | None]:
+        """Returns the files that the model may have been read from, which no output may replace."""
+        beside = f"{self.name}.data", f"{os.path.splitext(self.name)[0]}.weights"
+        return [self.name, *beside, self.weights, opened.weights.origin, *input_paths(opened.network.model)]
+
+    def name_classes(self, layer: Layer) -> None:
+        """Gives the scores of a network from the Hub their class names, if those are available."""
+        if is_hub_name(self.name) and len(names := class_names(self.name)) == layer.shape.size:
+            layer.config.class_name.extend(names)
+
+
+def is_foreign(name: str) -> bool:
+    """Returns whether the model is in another framework's format, which brings its own weights."""
+    return is_hub_name(name) or Path(name).suffix.lower() in (".onnx", ".cfg")
+
+
 def open_model(
     name: str | os.PathLike[str],
     weights: str | os.PathLike[str] | None = None,
@@ -40,12 +81,12 @@ def open_model(
     preprocessing: Mapping[str, Any] | None = None,
     random_weights: bool = False,
 ) -> Imported:
-    """`preprocessing` has fields of the schema's Preprocessing, which replace the model's own.
+    """Reads a model and its weights. `preprocessing` has fields of Preprocessing, which replace the model's own.
 
     With `random_weights`, a .pbtxt gets the weights that training would start from.
     """
     name, path = os.fspath(name), Path(weights).expanduser() if weights else None
-    if random_weights and (path or is_hub_name(name) or Path(name).suffix.lower() in (".onnx", ".cfg")):
+    if random_weights and (path or is_foreign(name)):
         raise ConvnetError("--random-weights is for a .pbtxt that is given no --weights; leave it out.")
     opened = _read(name, path, _as_pair(input_size), random_weights)
     return with_overrides(opened, preprocessing)
@@ -58,13 +99,13 @@ def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | 
     return open_model(name, weights, input_size).network
 
 
-def set_precision(model: Config, precision: str | None) -> None:
+def set_precision(model: schema.Model, precision: str | None) -> None:
     if precision:
         set_from(model, {"precision": precision})
 
 
-def settle_engines(model: Config, origin: object, engine: str | None, device_name: str | None) -> None:
-    """`engine`, if given, replaces those that the file `origin` names. One that cannot run is an error."""
+def settle_engines(model: schema.Model, origin: object, engine: str | None, device_name: str | None) -> None:
+    """Replaces the engines that the file `origin` names by `engine`, if given, and refuses any that cannot run."""
     set_engine(model, engine, device_name)
     with concerning(origin):
         check_engines(model, device_name)
@@ -91,13 +132,13 @@ def _read(name: str, weights: Path | None, size: tuple[int, int] | None, random_
         raise ConvnetError(f"there is no file '{name}'; for the network of that name, write hf:{name}.")
     if name.isalnum() and not os.path.exists(path):
         raise ConvnetError(f"there is no file '{name}'. A network's name is like hf:timm/resnet50.a1_in1k.")
-    return _read_ours(path, weights, size, random_weights)
+    return _read_pbtxt(path, weights, size, random_weights)
 
 
-def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None, random_weights: bool) -> Imported:
+def _read_pbtxt(path: Path, named: Path | None, size: tuple[int, int] | None, random_weights: bool) -> Imported:
     model = read_config(path, schema.Model)
     if run := None if random_weights else choose_run(model, path, named):
-        run.bind(model, path)
+        bind_to_run(model, path, run)
     else:
         inherit_from_pretrained(model)
     network = _network_of(model, path, size)
@@ -118,7 +159,7 @@ def _read_ours(path: Path, named: Path | None, size: tuple[int, int] | None, ran
 
 
 def _check_memory(network: Network) -> None:
-    """The host holds all the weights, whichever device runs them."""
+    """Refuses weights that do not fit in host memory, which holds them all whichever device runs them."""
     needed, free = 4 * sum(parameter.size for parameter in network.parameters), get_device("cpu").free_bytes()
     if needed > free:
         largest = max(network.parameters, key=lambda parameter: parameter.size)
@@ -128,7 +169,7 @@ def _check_memory(network: Network) -> None:
         )
 
 
-def _network_of(model: Config, path: Path, size: tuple[int, int] | None) -> Network:
+def _network_of(model: schema.Model, path: Path, size: tuple[int, int] | None) -> Network:
     with concerning(path):
         return _resized(Network(model), size) if size else Network(model)
 
@@ -144,6 +185,6 @@ def _as_pair(size: Any) -> tuple[int, int] | None:
     if size is None:
         return None
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(isinstance(side, Integral) and 0 < int(side) <= MOST_SIDE for side in sides):
-        raise ConvnetError(f"the input size is {size}; give a side, or a height and a width, from 1 to {MOST_SIDE}.")
+    if len(sides) != 2 or not all(isinstance(side, Integral) and 0 < int(side) <= MAX_SIDE for side in sides):
+        raise ConvnetError(f"the input size is {size}; give a side, or a height and a width, from 1 to {MAX_SIDE}.")
     return int(sides[0]), int(sides[1])

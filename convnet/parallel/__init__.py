@@ -1,1 +1,1 @@
-"""Training and extraction in several processes. See docs/parallel.md."""
+"""Runs training and extraction in several processes. See docs/parallel.md."""

@@ -7,37 +7,41 @@ from typing import Protocol
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer, Memory
 
-BUCKETS = 8  # unless that makes them too small to be worth a call, or so large that the last is long in coming
-FEWEST_BYTES, MOST_BYTES = 256 << 10, 24 << 20
+# The index of buckets, unless that makes them too small to be worth a call, or so large that the last one is late.
+BUCKETS = 8
+MIN_BYTES, MAX_BYTES = 256 << 10, 24 << 20
 
 
 class Exchange(Protocol):
     def average(self, buffers: Sequence[Buffer]) -> tuple[Sequence[Launch], Sequence[Launch]]:
-        """What to launch once they are ready, and what before they are read again."""
+        """Returns what to launch once the buffers are ready, and what to launch before they are read again."""
 
 
 def plan(launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[list[int]]:
-    """Positions in `buffers`, as they become ready. Those that no launch writes are the same everywhere already."""
+    """Returns buckets of indices into `buffers`, in the order in which they become ready.
+
+    Buffers that no launch writes are left out, as they are the same in all ranks already.
+    """
     written, ends = _last_positions([launch.writes for launch in launches], buffers), _ends(launches, buffers)
-    numbers = sorted((number for number, last in enumerate(written) if last >= 0), key=ends.__getitem__)
-    enough = min(max(sum(buffers[number].nbytes for number in numbers) // BUCKETS, FEWEST_BYTES), MOST_BYTES)
-    buckets, size = list[list[int]](), enough
-    for number in numbers:
-        if size >= enough:
+    indices = sorted((index for index, last in enumerate(written) if last >= 0), key=ends.__getitem__)
+    target_bytes = min(max(sum(buffers[index].nbytes for index in indices) // BUCKETS, MIN_BYTES), MAX_BYTES)
+    buckets, size = list[list[int]](), target_bytes
+    for index in indices:
+        if size >= target_bytes:
             buckets, size = [*buckets, []], 0
-        buckets[-1].append(number)
-        size += buffers[number].nbytes
+        buckets[-1].append(index)
+        size += buffers[index].nbytes
     return buckets
 
 
 def insert(
     launches: Sequence[Launch], buffers: Sequence[Buffer], buckets: Sequence[Sequence[int]], exchange: Exchange
 ) -> list[Launch]:
-    """The buckets keep their order, which may have been planned for another process's launches."""
+    """Inserts each bucket's all-reduce. The buckets keep their order, which may come from another rank's launches."""
     ends, result, finishing, done = _ends(launches, buffers), list[Launch](), list[Launch](), 0
     for bucket in buckets:
-        end = max(done, *(ends[number] for number in bucket))
-        starts, finishes = exchange.average(_joined([buffers[number] for number in bucket]))
+        end = max(done, *(ends[index] for index in bucket))
+        starts, finishes = exchange.average(_joined([buffers[index] for index in bucket]))
         result += [*launches[done:end], *starts]
         finishing += finishes
         done = end
@@ -45,12 +49,12 @@ def insert(
 
 
 def _ends(launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[int]:
-    """For each buffer, how many launches it takes until the rest leave it alone."""
+    """Returns, for each buffer, the index of launches up to and including the last that touches it."""
     return [last + 1 for last in _last_positions([launch.reads + launch.writes for launch in launches], buffers)]
 
 
 def _last_positions(touched: Sequence[Sequence[Buffer]], buffers: Sequence[Buffer]) -> list[int]:
-    """For each buffer, the last of `touched` that has some of its bytes, or -1. It needs no addresses."""
+    """Returns, for each buffer, the index of the last of `touched` that overlaps it, or -1. It needs no addresses."""
     by_memory: dict[Memory, list[tuple[int, int, int]]] = {}
     for position, others in enumerate(touched):
         for other in others:
@@ -65,7 +69,7 @@ def _last_positions(touched: Sequence[Sequence[Buffer]], buffers: Sequence[Buffe
 
 
 def _joined(buffers: Sequence[Buffer]) -> list[Buffer]:
-    """Flat, with neighbours as one."""
+    """Returns flat views of the buffers, with adjacent ones merged."""
     memories = list(dict.fromkeys(buffer.memory for buffer in buffers))
     joined: list[Buffer] = []
     for buffer in itertools.chain.from_iterable(

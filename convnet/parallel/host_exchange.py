@@ -1,4 +1,4 @@
-"""Averages buffers through the host's memory, on a thread of its own, while the device goes on."""
+"""Averages buffers through the host's memory, on a thread of its own, while the device keeps working."""
 
 import itertools
 import queue
@@ -12,7 +12,7 @@ from cudamat.runtime.memory import Buffer
 
 
 class HostExchange:
-    """`average_in_place` gets the buckets one at a time, in the order in which they were started."""
+    """Passes the buckets to `average_in_place` one at a time, in the order in which they were started."""
 
     def __init__(self, average_in_place: Callable[[np.ndarray], None]) -> None:
         self._average_in_place = average_in_place

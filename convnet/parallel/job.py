@@ -1,4 +1,4 @@
-"""Runs a command alone, starts its ranks, or makes this process one of those."""
+"""Runs a command in this process alone, starts a rank per device, or joins a job as one of its ranks."""
 
 import contextlib
 import io
@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 import traceback
-from argparse import Namespace
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from convnet.parallel import launcher, local, supervising
+from convnet.parallel.ranks import ALONE, Ranks
 from convnet.parallel.transport import LostRankError, Transport
 from convnet.support.exceptions import ConvnetError
 from convnet.support.notices import warn
@@ -23,85 +23,89 @@ from cudamat.runtime.errors import DeviceError
 if TYPE_CHECKING:
     from convnet.parallel.group import RankGroup
 
-Command = Callable[[], int]
-Reporter = Callable[[Command], int]  # runs a command, and turns its error into a message and a status
+Command = Callable[[str | None, Ranks], int]  # takes this process's device and the ranks, and returns the exit status
+Reporter = Callable[[Callable[[], int]], int]  # runs a function, and turns its error into a message and a status
 
 
-def run(command: Command, arguments: Namespace, reporting_errors: Reporter, words: Sequence[str]) -> int:
-    """`words` are the command as `convnet` takes it."""
-    if arguments.devices and arguments.device:
+class JobRequest(NamedTuple):
+    """Says where to run: on `device`, or with a rank on each of the `devices`."""
+
+    device: str | None
+    devices: Sequence[str] | None
+    needs_mpi: bool = True  # whether a launcher's job fails, rather than runs alone, if MPI cannot be used
+
+
+def run(command: Command, request: JobRequest, reporting_errors: Reporter, argv: Sequence[str]) -> int:
+    """Runs the command, and returns the job's exit status. Ranks that it starts run `convnet` with `argv`."""
+    device, devices, needs_mpi = request
+    if devices and device:
         raise ConvnetError("--device and --devices both say where to run; leave out one.")
-    if transport := _own_transport(arguments):
+    if transport := _own_transport(needs_mpi):
         try:
-            return _run_as_rank(command, arguments, reporting_errors, transport)
+            return _run_as_rank(command, request, reporting_errors, transport)
         except LostRankError:
             transport.abort(1)
-    if arguments.devices and len(arguments.devices) > 1 and launcher.launched_size() in (None, 1):
-        return supervising.run_ranks(len(arguments.devices), [sys.executable, "-P", "-m", "convnet", *words])
-    return _run_alone(command, arguments)
+    if devices and len(devices) > 1 and launcher.launched_size() in (None, 1):
+        return supervising.run_ranks(len(devices), [sys.executable, "-P", "-m", "convnet", *argv])
+    with exiting_on_signals():
+        return command(devices[0] if devices else device, ALONE)
 
 
-def _own_transport(arguments: Namespace) -> Transport | None:
+def _own_transport(needs_mpi: bool) -> Transport | None:
     """Joins the job that this process is a rank of, if there is one."""
     if endpoint := local.inherited_endpoint():
         return local.LocalTransport(endpoint)
     if (size := launcher.launched_size()) is None:
         return None
     try:
-        with handling([signal.SIGINT], signal.SIG_DFL):  # or a rank could wait in MPI's start for one that has left
+        # With Python's handler, a rank could wait in MPI's start-up for one that has left.
+        with handling([signal.SIGINT], signal.SIG_DFL):
             return _join_mpi(size)
     except ConvnetError:
-        # A scheduler's job of one task needs no MPI, and Toronto's tool can do the work of all in one process.
-        if size != 1 and "boards" not in arguments:
+        if size != 1 and needs_mpi:  # A scheduler's job of one task needs no MPI.
             raise
         return None
 
 
-def _run_alone(command: Command, arguments: Namespace) -> int:
-    arguments.device = arguments.devices[0] if arguments.devices else arguments.device
-    with exiting_on_signals():
-        return command()
-
-
-def _run_as_rank(command: Command, arguments: Namespace, reporting_errors: Reporter, transport: Transport) -> int:
-    """Gives `arguments` their `ranks`, and this one's `device`. Only the first rank prints."""
+def _run_as_rank(command: Command, request: JobRequest, reporting_errors: Reporter, transport: Transport) -> int:
+    """Runs the command as one rank of a job. Only rank 0 prints."""
     from convnet.parallel.group import RankGroup
 
     ranks = RankGroup(transport)
 
-    def with_the_others() -> int:
+    def run_in_group() -> int:
         with ranks.stopping_on(signals), ranks.together():
-            _share_cores(ranks)
-            arguments.ranks, arguments.device = ranks, _own_device(ranks, arguments)
+            _divide_cores(ranks)
+            device_name = _own_device(ranks, request)
             try:
-                device = get_device(arguments.device)
-            except DeviceError as error:  # a mistake, as against a device that fails
+                device = get_device(device_name)
+            except DeviceError as error:  # This is the user's mistake, unlike a device that fails later.
                 raise ConvnetError(str(error)) from None
-            ranks.settle_on(device)
-            return command()
+            ranks.set_device(device)
+            return command(device_name, ranks)
 
     with StopSignals() as signals:
         try:
             with (
                 _own_output(ranks) as output,
                 contextlib.redirect_stdout(output),
-                contextlib.redirect_stderr(ranks.remarks),
+                contextlib.redirect_stderr(ranks.stderr),
             ):
-                status = reporting_errors(with_the_others)
+                status = reporting_errors(run_in_group)
         except Stopped:
             status = signals.status
         except LostRankError:
             raise
-        except (SystemExit, OSError):  # its output was closed
+        except (SystemExit, OSError):  # Its output was closed.
             status = 1
-        except Exception:  # the others must not wait for ever, even for a fault of ours
+        except Exception:  # The other ranks must not wait forever, even after a bug.
             traceback.print_exc()
             status = 1
         return ranks.leave(status)
 
 
-class _Relayed(io.TextIOWrapper):
-    """Open MPI gives a rank a terminal, even where the job's output goes into a file."""
+class _RelayedOutput(io.TextIOWrapper):
+    """Is never a terminal. Open MPI gives a rank one even where the job's output goes into a file."""
 
     def isatty(self) -> bool:
         return False
@@ -109,11 +113,11 @@ class _Relayed(io.TextIOWrapper):
 
 def _own_output(ranks: "RankGroup") -> io.TextIOWrapper:
     descriptor = os.dup(sys.stdout.fileno()) if ranks.is_first else os.open(os.devnull, os.O_WRONLY)
-    return _Relayed(os.fdopen(descriptor, "wb"), sys.stdout.encoding, "backslashreplace", line_buffering=True)
+    return _RelayedOutput(os.fdopen(descriptor, "wb"), sys.stdout.encoding, "backslashreplace", line_buffering=True)
 
 
 def _join_mpi(size: int) -> Transport:
-    if launcher.OPEN_MPI_SIZE in os.environ:  # or mpi4py would take any other library that is beside it
+    if launcher.OPEN_MPI_SIZE in os.environ:  # Otherwise mpi4py would take any other MPI that is beside it.
         os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
     try:
         from convnet.parallel.mpi import MpiTransport
@@ -131,23 +135,23 @@ def _join_mpi(size: int) -> Transport:
     return transport
 
 
-def _own_device(ranks: "RankGroup", arguments: Namespace) -> str | None:
-    place, neighbours = ranks.neighbours.index(ranks.index), len(ranks.neighbours)
-    if listed := arguments.devices:
+def _own_device(ranks: "RankGroup", request: JobRequest) -> str | None:
+    local_rank, neighbors = ranks.neighbors.index(ranks.index), len(ranks.neighbors)
+    if listed := request.devices:
         if len(listed) == ranks.count:
             return listed[ranks.index]
-        if len(listed) > neighbours:
-            warn(f"a machine has only {neighbours} of the ranks, so {listed[neighbours]} is not used.")
-        return listed[place % len(listed)]
-    asked = (arguments.device or os.environ.get("CUDAMAT_DEVICE", "")).strip().lower()
-    return f"cuda:{place % gpus}" if asked in ("", "cuda") and (gpus := gpu_count()) else arguments.device
+        if len(listed) > neighbors:
+            warn(f"a machine has only {neighbors} of the ranks, so {listed[neighbors]} is not used.")
+        return listed[local_rank % len(listed)]
+    asked = (request.device or os.environ.get("CUDAMAT_DEVICE", "")).strip().lower()
+    return f"cuda:{local_rank % gpus}" if asked in ("", "cuda") and (gpus := gpu_count()) else request.device
 
 
-def _share_cores(ranks: "RankGroup") -> None:
-    """Among those that may run on the same ones, unless the user has chosen a number of threads."""
+def _divide_cores(ranks: "RankGroup") -> None:
+    """Divides the cores among the ranks that may run on them, unless the user has chosen a number of threads."""
     own = allowed_cores()
     cores = ranks.gather(own)
     if not os.environ.get("OMP_NUM_THREADS"):
-        rivals = sum(not own.isdisjoint(cores[index]) for index in ranks.neighbours)
-        os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // rivals, 1))
+        sharing = sum(not own.isdisjoint(cores[index]) for index in ranks.neighbors)
+        os.environ["OMP_NUM_THREADS"] = str(max(usable_cores() // sharing, 1))
         loops.set_thread_count(usable_cores())

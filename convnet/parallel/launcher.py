@@ -1,4 +1,4 @@
-"""Knows MPI's launchers: whether one started this process, and where to find one."""
+"""Detects whether an MPI launcher started this process, and finds a launcher."""
 
 import importlib.util
 import os
@@ -19,7 +19,7 @@ def launched_size() -> int | None:
     if os.environ.get("CONVNET_MPI", "").strip().lower() == "off" or not (sizes or "PMIX_RANK" in os.environ):
         return None
     size = [*sizes, *tasks, 0][0]
-    return None if size == 1 and tasks else size  # Slurm offers MPI to every job, and perhaps not mpi4py's kind
+    return None if size == 1 and tasks else size  # Slurm offers every job an MPI, perhaps not mpi4py's.
 
 
 def _numbers_in(variables: Sequence[str]) -> list[int]:

@@ -1,4 +1,4 @@
-"""The transport of the ranks that --devices starts: socket pairs and shared memory, which they inherit.
+"""Connects the ranks that --devices starts, through socket pairs and shared memory that they inherit.
 
 Nothing here has a name or a port, so no other process can reach it, and nothing is left behind by a job that is killed.
 """
@@ -27,7 +27,7 @@ SLOT_LENGTH = 1 << 19  # floats that a rank shares at a time
 
 
 class Endpoint(NamedTuple):
-    """One rank's place in the job, and its file descriptors. Rank 0 has a socket to each other rank on each channel."""
+    """Holds one rank's number and file descriptors. Rank 0 has a socket to each other rank on each channel."""
 
     rank: int
     ranks: int
@@ -58,7 +58,7 @@ def endpoints(count: int) -> Iterator[list[Endpoint]]:
 
 
 def _unnamed_file() -> IO[bytes]:
-    """A memfd is not limited by the size of /dev/shm, which is small in a container."""
+    """Returns a file for shared memory. A memfd is not limited by /dev/shm, which is small in a container."""
     return open(os.memfd_create("convnet-gradients"), "rb+") if sys.platform == "linux" else tempfile.TemporaryFile()
 
 
@@ -73,7 +73,7 @@ def inherited_endpoint() -> Endpoint | None:
 
 
 class LocalChannel:
-    """Every message passes through rank 0."""
+    """Implements `Channel` over sockets. Every message passes through rank 0."""
 
     def __init__(self, is_first: bool, sockets: Sequence[int]) -> None:
         self._is_first, self._peers = is_first, [Connection(descriptor) for descriptor in sockets]
@@ -125,14 +125,14 @@ class LocalTransport:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.index, self.count = endpoint.rank, endpoint.ranks
-        self.neighbours: Sequence[int] = range(self.count)
+        self.neighbors: Sequence[int] = range(self.count)
         channels: list[Channel] = [LocalChannel(self.index == 0, sockets) for sockets in endpoint.sockets]
         self.collectives, self.shutdown, self._gradients = channels
         shared = np.frombuffer(mmap.mmap(endpoint.memory, 0), np.float32).reshape(self.count + 1, -1)
         self._slots, self._mean = shared[:-1], shared[-1]
 
     def average(self, values: np.ndarray) -> None:
-        """Each rank averages one part of the slots, in rank order, so all get the same bits in every run."""
+        """Averages in place. Each rank sums one part of the slots in rank order, so every run gives the same bits."""
         for start in range(0, len(values), len(self._mean)):
             chunk = values[start : start + len(self._mean)]
             part = slice(*(len(chunk) * rank // self.count for rank in (self.index, self.index + 1)))

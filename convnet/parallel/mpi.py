@@ -1,4 +1,4 @@
-"""The transport of ranks that an MPI launcher started. Importing this module starts MPI."""
+"""Connects the ranks that an MPI launcher started. Importing this module starts MPI."""
 
 import math
 import os
@@ -53,7 +53,7 @@ class MpiTransport:
         self.collectives: Channel = MpiChannel()
         self.shutdown: Channel = MpiChannel()
         self._gradients = MpiChannel()
-        self.neighbours: Sequence[int] = world.Split_type(MPI.COMM_TYPE_SHARED, self.index).allgather(self.index)
+        self.neighbors: Sequence[int] = world.Split_type(MPI.COMM_TYPE_SHARED, self.index).allgather(self.index)
 
     def average(self, values: np.ndarray) -> None:
         self._gradients.barrier()

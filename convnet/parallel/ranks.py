@@ -1,7 +1,6 @@
-"""The processes of a job, as one of them sees them."""
+"""Defines the collective operations of a job's ranks."""
 
 import contextlib
-from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -14,55 +13,55 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """A process on its own, unless a subclass joins several. Then all must call the same methods in the same order.
+    """Stands for a single process, unless a subclass joins several. Those must call the same methods in the same order.
 
-    Every method is a collective operation. A process that has failed sends its error in the next one, and all raise it.
+    Every method is a collective operation. A rank that has failed sends its error in the next one, and all raise it.
     """
 
     index, count = 0, 1
-    sharers = 1  # those that use the memory of this one's device, itself among them
+    sharers = 1  # the number of ranks that use this rank's device, itself included
 
     @property
     def is_first(self) -> bool:
-        """It alone writes files."""
+        """Returns whether this is rank 0, which alone writes files."""
         return self.index == 0
 
     def gather(self, value: T) -> list[T]:
-        """Each one's value, which should be small."""
+        """Returns every rank's value, which should be small."""
         return [value]
 
     def meet(self) -> None:
         self.gather(None)
 
     def from_first(self, make: Callable[[], T]) -> T:
-        """What `make` returns in the first, which alone calls it."""
+        """Calls `make` in rank 0 alone, and broadcasts its result."""
         return make()
 
     def in_turns(self, items: Iterable[T], each: int = 1) -> Iterator[T]:
-        """For the first, `each` of everyone's items in turn, until there are no more. For the others, nothing."""
+        """Yields all ranks' items in rank 0, taking `each` from every rank in turn. Yields nothing in the others."""
         return iter(items)
 
     def together(self) -> contextlib.AbstractContextManager[None]:
-        """A block that ends well in all, or with the same error in all. Catch errors only from such a block."""
+        """Makes a block succeed in all ranks, or raise the same error in all. Catch errors only from such a block."""
         return contextlib.nullcontext()
 
     def stopping_on(self, signals: StopSignals) -> contextlib.AbstractContextManager[None]:
-        """A block in which a signal raises Stopped: at once in a lone process, in a job at its next collective."""
+        """Makes a signal in the block raise Stopped: at once in a single process, in a job at its next collective."""
         return signals.interrupting()
 
     def averaging(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
-        """The launches, with more that leave in each of `buffers` its mean over the processes.
+        """Returns the launches, with the all-reduces that leave in each of `buffers` its mean over the ranks.
 
         Such a program waits for the other ranks, so it must follow a collective with nothing between that can fail.
         """
         return list(launches)
 
     def describe(self) -> str:
-        """A sentence for the user, if there is anything to say."""
+        """Returns a sentence that describes the job, or "" for a single process."""
         return ""
 
     def insist_on(self, value: object, subject: str) -> None:
-        """That all have the same."""
+        """Raises an error that names `subject`, unless all ranks have the same value."""
         values = self.gather(value)
         if others := [index for index, own in enumerate(values) if own != values[0]]:
             raise ConvnetError(
@@ -72,8 +71,3 @@ class Ranks:
 
 
 ALONE = Ranks()
-
-
-def ranks_of(arguments: Namespace) -> Ranks:
-    """Those that a command is run by."""
-    return getattr(arguments, "ranks", ALONE)

@@ -1,4 +1,4 @@
-"""What a job's processes write to standard error, said once."""
+"""Merges the standard error of a job's ranks, so that each line is printed once."""
 
 import io
 import threading
@@ -7,17 +7,17 @@ from typing import TextIO
 
 
 class SharedStderr(io.TextIOBase):
-    """Stands in for standard error. If it `speaks`, it prints each new line; otherwise it keeps them to be taken."""
+    """Stands in for standard error. If it `prints`, it prints each new line; otherwise it keeps them for `take`."""
 
-    def __init__(self, stream: TextIO, speaks: bool) -> None:
-        self._stream, self._speaks, self._lock = stream, speaks, threading.RLock()
-        self._unfinished, self._kept, self._said = "", list[str](), set[str]()
+    def __init__(self, stream: TextIO, prints: bool) -> None:
+        self._stream, self._prints, self._lock = stream, prints, threading.RLock()
+        self._unfinished, self._kept, self._printed = "", list[str](), set[str]()
 
     def write(self, text: str) -> int:
         with self._lock:
             *lines, self._unfinished = (self._unfinished + text).split("\n")
-            if self._speaks:
-                self.say(lines)
+            if self._prints:
+                self.print_new(lines)
             else:
                 self._kept += lines
         return len(text)
@@ -27,9 +27,9 @@ class SharedStderr(io.TextIOBase):
             lines, self._kept = self._kept, []
         return lines
 
-    def say(self, lines: Iterable[str]) -> None:
+    def print_new(self, lines: Iterable[str]) -> None:
         with self._lock:
             for line in lines:
-                if line not in self._said:
-                    self._said.add(line)
+                if line not in self._printed:
+                    self._printed.add(line)
                     print(line, file=self._stream, flush=True)

@@ -32,16 +32,16 @@ Rank = subprocess.Popen[bytes]
 def run_ranks(count: int, command: Sequence[str]) -> int:
     """Runs `command` in `count` ranks, and returns the job's exit status."""
     signals: list[int] = []
-    is_cut_off = threading.Event()
+    output_closed = threading.Event()
     with handling(SIGNALS, lambda number, _: signals.append(number)), contextlib.ExitStack() as stack:
-        outputs = [stack.enter_context(_relaying(stream, is_cut_off)) for stream in (sys.stdout, sys.stderr)]
+        outputs = [stack.enter_context(_relaying(stream, output_closed)) for stream in (sys.stdout, sys.stderr)]
         with local.endpoints(count) as endpoints:
             ranks = [stack.enter_context(_running(command, endpoint, *outputs)) for endpoint in endpoints]
-        _wait(ranks, signals, is_cut_off)
+        _wait(ranks, signals, output_closed)
         statuses = [rank.poll() or 0 for rank in ranks]
     if signals:
         return 128 + signals[0]
-    if is_cut_off.is_set():
+    if output_closed.is_set():
         return 1
     if (lowest := min(statuses)) < 0:
         hint = ", as happens when memory runs out" * (lowest == -signal.SIGKILL)
@@ -51,7 +51,7 @@ def run_ranks(count: int, command: Sequence[str]) -> int:
     return max(statuses)
 
 
-def _wait(ranks: Sequence[Rank], signals: Sequence[int], is_cut_off: threading.Event) -> None:
+def _wait(ranks: Sequence[Rank], signals: Sequence[int], output_closed: threading.Event) -> None:
     """Returns when all ranks have ended, or when those that are left must be killed.
 
     A signal or a closed output reaches the ranks as SIGTERM, on which they save and stop. That may take long, so they
@@ -60,12 +60,12 @@ def _wait(ranks: Sequence[Rank], signals: Sequence[int], is_cut_off: threading.E
     stopped_at = failed_at = math.inf
     seen = 0
     while None in (statuses := [rank.poll() for rank in ranks]):
-        now, is_signalled, seen = time.monotonic(), len(signals) > seen, len(signals)
+        now, is_signaled, seen = time.monotonic(), len(signals) > seen, len(signals)
         if any(statuses):
             failed_at = min(failed_at, now)
-        if now > failed_at + MAX_CLEANUP_SECONDS or (is_signalled and now > stopped_at + MAX_CLEANUP_SECONDS):
+        if now > failed_at + MAX_CLEANUP_SECONDS or (is_signaled and now > stopped_at + MAX_CLEANUP_SECONDS):
             return
-        if stopped_at == math.inf and (signals or is_cut_off.is_set()):
+        if stopped_at == math.inf and (signals or output_closed.is_set()):
             stopped_at = now
             for rank in ranks:
                 rank.terminate()
@@ -100,10 +100,10 @@ def _dying_with_this_process() -> Callable[[], object] | None:
 
 
 @contextlib.contextmanager
-def _relaying(output: TextIO, is_cut_off: threading.Event) -> Iterator[int]:
+def _relaying(output: TextIO, output_closed: threading.Event) -> Iterator[int]:
     """Yields a descriptor whose lines go to `output`. It stays writable if that closes, so the ranks can still save."""
     source, descriptor = os.pipe()
-    relay = threading.Thread(target=_relay, args=(source, output, is_cut_off))
+    relay = threading.Thread(target=_relay, args=(source, output, output_closed))
     relay.start()
     try:
         yield descriptor
@@ -112,11 +112,11 @@ def _relaying(output: TextIO, is_cut_off: threading.Event) -> Iterator[int]:
         relay.join()
 
 
-def _relay(source: int, output: TextIO, is_cut_off: threading.Event) -> None:
+def _relay(source: int, output: TextIO, output_closed: threading.Event) -> None:
     with open(source, errors="backslashreplace") as lines:
         for line in lines:
             try:
                 print(line, end="", file=output, flush=True)
             except OSError:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
-                is_cut_off.set()
+                output_closed.set()

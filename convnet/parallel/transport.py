@@ -1,4 +1,4 @@
-"""What carries a job's messages: MPI under a launcher, or sockets and shared memory under --devices."""
+"""Defines what carries a job's messages: MPI under a launcher, or sockets and shared memory under --devices."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import numpy as np
 
 
 class LostRankError(Exception):
-    """Another rank's process has ended. That rank or the supervisor reports why."""
+    """Signals that another rank's process has ended. That rank or the supervisor reports why."""
 
 
 class Channel(Protocol):
-    """Collective operations. A rank that waits on one channel is never matched with a rank on another."""
+    """Offers collective operations. A rank that waits on one channel is never matched with a rank on another."""
 
     def barrier(self, seconds: float = math.inf) -> bool:
         """Waits for all ranks, and returns whether they arrived in time."""
@@ -30,7 +30,7 @@ class Channel(Protocol):
 class Transport(Protocol):
     index: int
     count: int
-    neighbours: Sequence[int]  # the ranks on this machine
+    neighbors: Sequence[int]  # the ranks on this machine
     collectives: Channel
     shutdown: Channel
     description: str  # completes "gradients are averaged ..."

@@ -17,7 +17,7 @@ def escape(text: str, keep: str = "") -> str:
 
 
 def say(*lines: object, file: TextIO | None = None, flush: bool = False) -> None:
-    """Prints each argument as one line, escaped. Commands use it or `summary.open_console`, and never `print`."""
+    """Prints each argument as one line, escaped. Commands use it or `console.open_console`, and never `print`."""
     stream = file or sys.stdout
     if stream:  # It is None if the shell closed it.
         stream.write("".join(f"{escape(str(line))}\n" for line in lines))

@@ -1,1 +1,1 @@
-"""The commands of Toronto ConvNet, under their own names and flags. See docs/toronto.md."""
+"""Does the work of Toronto ConvNet's tools, and offers its Python class. See docs/toronto.md."""

@@ -1,7 +1,6 @@
-"""What the original's --board means here."""
+"""Maps Toronto ConvNet's --board to devices."""
 
 import os
-from argparse import Namespace
 
 from convnet.parallel import launcher
 from convnet.support.errors import ConvnetError
@@ -9,18 +8,15 @@ from convnet.support.notices import warn
 from cudamat.runtime.devices import gpu_count, may_use_gpus
 
 
-def choose_devices(arguments: Namespace) -> None:
-    """Turns a tool's `board` into its `device`, or its `boards` into the `devices` of ranks."""
-    if "boards" in arguments:
-        arguments.devices = _rank_devices_for(arguments.boards, arguments.device)
-        return
-    if len(arguments.board) > 1:
-        warn(f"of the boards {arguments.board}, only one is used: layers and edges are not placed by gpu_id.")
-    arguments.device = device_for(arguments.board, arguments.device)
+def single_device_for(boards: str, device: str | None) -> str | None:
+    """Returns the device of a tool that runs on one board, and warns if it was given several."""
+    if len(boards) > 1:
+        warn(f"of the boards {boards}, only one is used: layers and edges are not placed by gpu_id.")
+    return device_for(boards, device)
 
 
 def device_for(boards: str, device: str | None) -> str | None:
-    """`device` wins. None leaves the choice to cudamat, which says so where it falls back on the CPU."""
+    """Returns `device` or else the first board's. None leaves the choice to cudamat, which reports a CPU fallback."""
     if device or not boards:
         return device
     if not may_use_gpus():
@@ -32,8 +28,8 @@ def device_for(boards: str, device: str | None) -> str | None:
     return f"cuda:{boards[0]}"
 
 
-def _rank_devices_for(boards: str, device: str | None) -> list[str] | None:
-    """None unless there are those boards, and can be such ranks."""
+def rank_devices_for(boards: str, device: str | None) -> list[str] | None:
+    """Returns a device per rank, or None if the boards do not exist or there will be no ranks."""
     has_ranks = launcher.launched_size() is not None or len(boards) > 1
     if device or not (boards and has_ranks) or int(max(boards)) >= gpu_count():
         return None

@@ -1,6 +1,6 @@
-"""`pbtxt2dot`: a network as a graph for Graphviz."""
+"""Writes a network as a Graphviz graph, for `pbtxt2dot`."""
 
-from argparse import Namespace
+from pathlib import Path
 
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
@@ -15,19 +15,17 @@ ESCAPES = {code: f"\\\\x{code:02x}" for code in range(32)} | str.maketrans(
 )
 
 
-def run(arguments: Namespace) -> int:
-    path, output = arguments.model, arguments.output
+def write_dot(path: Path, output: Path, overwrite: bool = False) -> None:
     model = read_config(path, schema.Model)
     with concerning(path):
         network = Network(model)
-    guard = OverwriteGuard("pbtxt2dot", [output], arguments.overwrite, [path, *input_paths(model)])
+    guard = OverwriteGuard("pbtxt2dot", [output], overwrite, [path, *input_paths(model)])
     with guard.replacing() as (file,):
         file.write(_graph(network).encode())
-    return 0
 
 
 def _graph(network: Network) -> str:
-    """Nodes are numbered, so that names appear only in labels."""
+    """Returns the graph's text. Nodes are numbered, so that names appear only in labels."""
     numbers = {name: number for number, name in enumerate(network.layers)}
     lines = ['node [shape=box, style=rounded, fontname="Helvetica"]', 'edge [fontname="Helvetica", fontsize=11]']
     for layer in network.layers.values():

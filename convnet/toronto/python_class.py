@@ -1,4 +1,4 @@
-"""Toronto ConvNet's Python class, which only runs forward, and its GPU locks. See docs/toronto.md."""
+"""Offers Toronto ConvNet's Python class, which only runs forward, and its GPU locks. See docs/toronto.md."""
 
 import os
 import time
@@ -42,22 +42,20 @@ class ConvNet:
         self._take(open_model(self._path, params_h5))
 
     def SetNormalizer(self, means_h5: str | os.PathLike[str], size_y: int, size_x: int) -> None:
-        """Makes each later sample (x - pixel_mean) / pixel_std, for colours of `size_y` by `size_x` pixels."""
+        """Makes each later sample (x - pixel_mean) / pixel_std, for channels of `size_y` by `size_x` pixels."""
         layer = self._input
         with open_hdf5(Path(means_h5).expanduser()) as file:
-            mean, deviation = (
-                read_floats(file, name, max_size=layer.frame.size) for name in ("pixel_mean", "pixel_std")
-            )
-        if mean.size != deviation.size or min(size_y, size_x) < 1 or mean.size * size_y * size_x != layer.frame.size:
+            mean, std = (read_floats(file, name, max_size=layer.frame.size) for name in ("pixel_mean", "pixel_std"))
+        if mean.size != std.size or min(size_y, size_x) < 1 or mean.size * size_y * size_x != layer.frame.size:
             raise ConvnetError(
-                f"{means_h5} has {mean.size} means and {deviation.size} standard deviations, for colours of "
+                f"{means_h5} has {mean.size} means and {std.size} standard deviations, for channels of "
                 f"{size_y}x{size_x} pixels, but {layer.label} is {layer.frame}; check the file and the size."
             )
-        mean, deviation = (np.tile(np.repeat(x, size_y * size_x), layer.frames) for x in (mean, deviation))
-        self._normalizer = mean, np.where(deviation == 0, 1, deviation)
+        mean, std = (np.tile(np.repeat(x, size_y * size_x), layer.frames) for x in (mean, std))
+        self._normalizer = mean, np.where(std == 0, 1, std)
 
     def SetBatchSize(self, n: int) -> None:
-        """There is nothing to prepare: `Fprop` takes any number of samples."""
+        """Does nothing, since `Fprop` takes any number of samples."""
 
     def Fprop(self, array: Any) -> None:
         """Runs the samples. It keeps the layers that `GetState` has been asked for, so the others can be fused away."""
@@ -135,7 +133,7 @@ def LockGPU(max_retries: int = 10) -> int:
 
 
 def FreeGPU(board: int) -> None:
-    """Only a lock that this program took is freed."""
+    """Frees the board's lock, if this program took it."""
     if board in _locked:
         _locked.remove(board)
         gpu_lock2.free_lock(board)

@@ -1,9 +1,8 @@
-"""`show_plots`: the curves of all the runs in a folder, on one page."""
+"""Plots the curves of all the runs in a folder on one page, for `show_plots`."""
 
-from argparse import Namespace
+from pathlib import Path
 
 from convnet.formats.runs.files import ENDINGS
-from convnet.reports import summary
 from convnet.reports.chart import Line, chart
 from convnet.reports.curves import curves_of
 from convnet.reports.document import page_guard, write_page
@@ -12,24 +11,23 @@ from convnet.reports.logs import read_logs
 from convnet.reports.markup import Markup, note, tag
 from convnet.reports.page import section
 from convnet.support.errors import ConvnetError
+from convnet.support.notices import log_progress
 
 
-def run(arguments: Namespace) -> int:
-    folder = arguments.directory
-    output = arguments.output or folder / "plots.html"
+def write_plots(folder: Path, output: Path | None = None, overwrite: bool = False) -> None:
+    output = output or folder / "plots.html"
     if not folder.is_dir():
         raise ConvnetError(f"there is no folder '{folder}'; name the model's checkpoint_dir.")
     runs = [Run(prefix) for prefix in reversed(prefixes_in(folder))]
-    inputs = [f"{own.prefix}{suffix}" for own in runs for suffix in ENDINGS]
-    guard = page_guard("show_plots", output, arguments.overwrite, inputs)
-    continued = {prefix for own in runs for prefix in own.prefixes[:-1]}
-    sections = [*filter(None, (_plots(own) for own in runs if own.prefix not in continued))]
+    inputs = [f"{run.prefix}{suffix}" for run in runs for suffix in ENDINGS]
+    guard = page_guard("show_plots", output, overwrite, inputs)
+    continued = {prefix for run in runs for prefix in run.prefixes[:-1]}
+    sections = [*filter(None, (_plots(run) for run in runs if run.prefix not in continued))]
     if not sections:
         raise ConvnetError(f"'{folder}' has no _train.log or _valid.log with results; name a model's checkpoint_dir.")
     write_page(guard, f"The runs in {folder.resolve().name}", sections)
     runs_shown = f"{len(sections)} run{'s' * (len(sections) > 1)}"
-    summary.open_console().print(f"Wrote the plots of {runs_shown} to {output}; open it in a browser.", soft_wrap=True)
-    return 0
+    log_progress(f"Wrote the plots of {runs_shown} to {output}; open it in a browser.")
 
 
 def _plots(found: Run) -> Markup | None:

@@ -1,7 +1,6 @@
-"""`show_results.py`."""
+"""Finds the top classes in a file of scores, for `show_results.py`."""
 
 import contextlib
-from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,21 +13,19 @@ from convnet.data.tables.numbers import read_table
 from convnet.files import blaming_damage, numeric_dataset, open_hdf5
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import note
-from convnet.support.terminal import say
 
 TOP, NAMES, SLAB_VALUES = 10, "class_names_CLS.txt", 1 << 20
 
 
-def run(arguments: Namespace) -> int:
-    with _opened(arguments.scores) as scores:
-        names, step = _class_names(arguments, scores.shape[1]), max(SLAB_VALUES // scores.shape[1], 1)
+def top_classes(path: Path, class_names: Path | None = None) -> Iterator[list[tuple[str, float]]]:
+    """Yields, for each row of a text or HDF5 file, the names and the scores of its top classes."""
+    with _opened(path) as scores:
+        names, step = _class_names(class_names, path, scores.shape[1]), max(SLAB_VALUES // scores.shape[1], 1)
         for first in range(0, len(scores), step):
-            with blaming_damage(arguments.scores):
+            with blaming_damage(path):
                 slab = np.asarray(scores[first : first + step], np.float64)
-            best = np.argsort(-slab, kind="stable")[:, :TOP]
-            for number, (row, classes) in enumerate(zip(slab, best, strict=True), first):
-                say(f"row {number}", *(f"  {row[at]:9.5f}  {names[at]}" for at in classes))
-    return 0
+            for row, best in zip(slab, np.argsort(-slab, kind="stable")[:, :TOP], strict=True):
+                yield [(names[index], row[index]) for index in best]
 
 
 @contextlib.contextmanager
@@ -46,9 +43,9 @@ def _opened(path: Path) -> Iterator[np.ndarray | h5py.Dataset]:
         yield scores
 
 
-def _class_names(arguments: Namespace, count: int) -> list[str]:
-    defaults = (path for path in (Path(NAMES), arguments.scores.with_name(NAMES)) if path.is_file())
-    if not (path := arguments.class_names or next(defaults, None)):
+def _class_names(given: Path | None, scores: Path, count: int) -> list[str]:
+    defaults = (path for path in (Path(NAMES), scores.with_name(NAMES)) if path.is_file())
+    if not (path := given or next(defaults, None)):
         note(f"There is no {NAMES} here or beside the scores, so classes are numbered; see --class-names.")
         return [f"class {number}" for number in range(count)]
     return read_class_names(path, count)

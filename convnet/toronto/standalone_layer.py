@@ -1,4 +1,4 @@
-"""A data config's cases as one input layer gets them, for the tools that take a layer instead of a model."""
+"""Reads a data config's samples as one input layer gets them, for the tools that take a layer instead of a model."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from convnet.data.dataset import Dataset
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import input_paths, read_config
-from convnet.formats.pbtxt.schema import Config, for_axis
+from convnet.formats.pbtxt.schema import for_axis
 from convnet.inference.dataset_passes import DatasetPasses
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError, concerning, suggestion
@@ -14,7 +14,7 @@ from cudamat.runtime.devices import get_device
 
 
 class StandaloneLayer:
-    """Unless it `normalizes`, it ignores the config's mean_file and all that depends on that file."""
+    """Holds a layer and its dataset. Unless it `normalizes`, it ignores the mean_file and all that depends on it."""
 
     def __init__(self, layer_path: Path, data_path: Path, normalizes: bool = True) -> None:
         layer, self.data = read_config(layer_path, schema.Layer), read_config(data_path, schema.DatasetConfig)
@@ -39,8 +39,9 @@ class StandaloneLayer:
         if needs_whole_rows:
             _undo_cropping(layer, self.data)
         _take_missing_sizes(layer, self.data.data_config[0])
-        reader = {"name": f"{layer.name}'s reader", "num_channels": 1}  # a network needs an edge; this one never runs
-        model = schema.Model(layer=[layer, reader], edge=[{"source": layer.name, "dest": reader["name"]}])
+        # A network needs an edge. This one never runs.
+        reader = schema.Layer(name=f"{layer.name}'s reader", num_channels=1)
+        model = schema.Model(layer=[layer, reader], edge=[schema.Edge(source=layer.name, dest=reader.name)])
         with concerning(layer_path):
             network = Network(model)
         self.layer = network.inputs[0]
@@ -54,7 +55,7 @@ class StandaloneLayer:
             return DatasetPasses(opened, self.dataset, Weights([]), [self.layer])
 
 
-def _undo_cropping(layer: Config, data: Config) -> None:
+def _undo_cropping(layer: schema.Layer, data: schema.DatasetConfig) -> None:
     """Gives the layer the size of the stored images, because `normalize` applies its mean before the crop."""
     stream, data.multiplicity = data.data_config[0], 1
     if layer.num_channels == stream.num_colors and all(for_axis(stream, "image_size", axis) for axis in "yx"):
@@ -63,8 +64,8 @@ def _undo_cropping(layer: Config, data: Config) -> None:
             stream.ClearField(f"gpu_image_size_{axis}")
 
 
-def _take_missing_sizes(layer: Config, stream: Config) -> None:
-    """There is no model to give a patch_size. A layer with more channels than the stream has colours is flat."""
+def _take_missing_sizes(layer: schema.Layer, stream: schema.DataStreamConfig) -> None:
+    """Sizes the layer by the stream, for want of a patch_size. A layer with more channels than the stream is flat."""
     for axis in "yx":
         field = f"image_size_{axis}"
         is_missing = getattr(layer, field) <= 0 if layer.HasField(field) else layer.num_channels == stream.num_colors

@@ -1,1 +1,1 @@
-"""Training: the compiled steps, the loop around them, and a run's files and progress."""
+"""Trains networks. `run.run_training` sets up a run from its settings, and drives a `Trainer` to the last step."""

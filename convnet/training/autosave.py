@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 
 BUDGET = 0.01  # the fraction of a run's time that saving may take
-FREE_SECONDS = 0.25  # beyond that, so that a short run of a small model saves at every validation
+FREE_SECONDS = 0.25  # an extra allowance, so that a short run of a small model saves at every validation
 # The clock saves once a tenth of the time so far is unsaved, within these bounds, so a long run writes little.
 UNSAVED_FRACTION, MIN_SECONDS, MAX_SECONDS = 0.1, 20.0, 600.0
 
 
 class Autosave:
-    """A save that the budget does not cover is put off until it does."""
+    """Schedules automatic saves. A save that the budget does not cover is postponed until it does."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -19,7 +19,7 @@ class Autosave:
         self._spent = self._last_cost = 0.0
         self._has_validated = False
 
-    def validated(self) -> None:
+    def record_validation(self) -> None:
         self._has_validated = True
 
     def is_due(self) -> bool:
@@ -31,7 +31,7 @@ class Autosave:
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
-        """Wraps every save. One that was asked for runs up no debt, so it cannot put off the later ones for long."""
+        """Times a save. A requested save is not charged to the budget, so it cannot postpone later ones for long."""
         began, is_automatic = self._clock(), self.is_due()
         yield
         self._last_saved, self._has_validated = self._clock(), False

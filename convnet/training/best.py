@@ -20,7 +20,7 @@ SCORE, CRITERION = "__validation_score__", "__validation_criterion__"
 
 
 class BestWeights:
-    """The weights wait in the host's memory until the run's next save. Of equal metrics, the lower loss wins."""
+    """Holds the best weights in host memory until the run's next save. Of equal metrics, the lower loss wins."""
 
     def __init__(self, network: Network, record: RunRecord) -> None:
         self._parameters, self._record, self._watched = network.parameters, record, watched_output(network)

@@ -1,4 +1,4 @@
-"""Keeps a run's page fresh while it trains."""
+"""Keeps a run's HTML page up to date while it trains."""
 
 import functools
 import time
@@ -12,23 +12,23 @@ from convnet.reports.page import FILTERS, Page
 from convnet.support.notices import warn
 from convnet.training.trainer import Trainer
 
-PAGE_SHARE, SURVEY_SHARE = 0.015, 0.015  # of the training's time
-LEAST_PAUSE = 1  # seconds between pages
-LEAST_SURVEY, MOST_SURVEY = 0.5, 5  # seconds
+PAGE_FRACTION, SURVEY_FRACTION = 0.015, 0.015  # of the training time
+MIN_PAUSE = 1  # seconds between pages
+MIN_SURVEY, MAX_SURVEY = 0.5, 5  # seconds
 
 
 class LiveReport:
-    """The first page and the last are always written. Others wait until training has earned the time for them."""
+    """Rewrites the page within a time budget. The first page and the last are always written."""
 
     def __init__(self, trainer: Trainer, files: RunFiles) -> None:
         self._prefix = files.model.with_suffix("")
         self.path = Path(f"{self._prefix}.html")
         self._trainer, self._has_warned = trainer, False
         self._next_page = time.monotonic()
-        self._surveys_paid = self._next_page  # when training will have earned the time of the surveys so far
+        self._surveys_covered = self._next_page  # when the budget will have covered the surveys so far
 
     def refresh(self, step: int, final: bool = False) -> None:
-        """It only reads the trainer, and never raises: the first failure is a warning."""
+        """Rewrites the page if that is due. It only reads the trainer, and never raises: the first failure warns."""
         began = time.monotonic()
         if began < self._next_page and not final:
             return
@@ -42,10 +42,10 @@ class LiveReport:
             page.write(guard, step, facts, reloads=not final, batch_size=self._trainer.feed.combined_batch_size)
         except Exception as error:
             if not self._has_warned:
-                warn(f"{self.path} is not up to date, but training goes on: {error}")
+                warn(f"{self.path} is not up to date, but training continues: {error}")
             self._has_warned = True
         now = time.monotonic()
-        self._next_page = now + max((now - began - surveying) / PAGE_SHARE, LEAST_PAUSE)
+        self._next_page = now + max((now - began - surveying) / PAGE_FRACTION, MIN_PAUSE)
 
     @functools.cached_property
     def _page(self) -> Page:
@@ -53,15 +53,15 @@ class LiveReport:
         return Page(network.model.name, network, Run(self._prefix).prefixes, problem)
 
     def _survey_if_due(self, step: int, final: bool) -> float:
-        """Returns the seconds that it took."""
+        """Scores samples for the page if the budget allows. Returns the seconds that this took."""
         began = time.monotonic()
-        earned = min((began - self._surveys_paid) * SURVEY_SHARE, MOST_SURVEY)
-        if earned < LEAST_SURVEY and not final:
+        budget = min((began - self._surveys_covered) * SURVEY_FRACTION, MAX_SURVEY)
+        if budget < MIN_SURVEY and not final:
             return 0
         try:
             trainer, when = self._trainer, f"With the weights of step {step:,}."
-            self._page.put_cases(trainer.network, lambda: trainer.store, max(earned, LEAST_SURVEY), when)
+            self._page.put_cases(trainer.network, lambda: trainer.store, max(budget, MIN_SURVEY), when)
         finally:
             seconds = time.monotonic() - began
-            self._surveys_paid += seconds / SURVEY_SHARE + seconds
+            self._surveys_covered += seconds / SURVEY_FRACTION + seconds
         return seconds

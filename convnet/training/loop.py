@@ -1,4 +1,4 @@
-"""Runs a trainer to `max_iter`: logs, averages, validates, reduces rates and saves, each at its period."""
+"""Runs a trainer to `max_iter`. It logs, averages, validates, lowers learning rates and saves, each at its period."""
 
 import contextlib
 import itertools
@@ -16,6 +16,7 @@ from convnet.formats.runs.files import RunFiles
 from convnet.formats.runs.record import RunRecord
 from convnet.formats.runs.saved import SavedRun
 from convnet.support.errors import ConvnetError
+from convnet.support.notices import log_progress
 from convnet.support.stopping import Stopped, StopSignals
 from convnet.training.autosave import Autosave
 from convnet.training.best import BestWeights
@@ -24,11 +25,11 @@ from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Progress
 from convnet.training.trainer import Trainer
 
-BURST_SECONDS = 0.1  # between looks at the device, which are all that the host does while it trains
+SYNC_SECONDS = 0.1  # between synchronizations with the device, which are all that the host does while it trains
 
 
-class Start(NamedTuple):
-    """A run that is ready for its first step. `source` is the run that it resumes."""
+class PreparedRun(NamedTuple):
+    """Holds a run that is ready for its first step. `source` is the run that it resumes."""
 
     trainer: Trainer
     plateau: PlateauRule
@@ -39,67 +40,69 @@ class Start(NamedTuple):
 
 
 class TrainingLoop:
-    """What a step changes is changed before anything is written or printed, so a save after any error is exact."""
+    """Trains a prepared run. It updates its state before it writes or logs, so a save after any error is exact."""
 
-    def __init__(self, start: Start, files: RunFiles, progress: Progress, signals: StopSignals) -> None:
-        self._trainer, self._plateau, self._polyak, self.position, self._record, source = start
-        self._model, self._files, self._progress, self._signals = start.trainer.model, files, progress, signals
-        self._ranks = start.trainer.ranks
-        self._first_step, self._seconds, self._burst = self.position.iteration, 0.0, 1
-        self._kept = (source.checkpoint, self._first_step) if source else None  # the last good checkpoint, and its step
-        self._autosave, self.best = Autosave(), BestWeights(start.trainer.network, start.record)
+    def __init__(self, prepared: PreparedRun, files: RunFiles, progress: Progress, signals: StopSignals) -> None:
+        self._trainer, self._plateau, self._polyak, self.position, self._record, source = prepared
+        self._model, self._files, self._progress, self._signals = prepared.trainer.model, files, progress, signals
+        self._ranks = prepared.trainer.ranks
+        self._first_step, self._seconds, self._steps_per_sync = self.position.iteration, 0.0, 1
+        self._last_good = (
+            (source.checkpoint, self._first_step) if source else None
+        )  # the last good checkpoint, and its step
+        self._autosave, self.best = Autosave(), BestWeights(prepared.trainer.network, prepared.record)
         if source and self._ranks.is_first:
             self.best.continue_from(source.checkpoint.with_suffix(files.best.suffix))
         self._saved: tuple[int, bool] | None = None
         self._trainer.feed.seek(self._first_step)
-        self._trainer.store.scale_rates(self._plateau.rate_factor(self.position))
+        self._trainer.store.scale_rates(self._plateau.lr_factor(self.position))
         self._logged_step = self._first_step - self._restore_sums()
         self._page = None
         if self._model.display and self._ranks.is_first:
             from convnet.training.live_report import LiveReport
 
             self._page = LiveReport(self._trainer, files)
-            progress.say(f"{self._page.path} follows this run.")
+            log_progress(f"{self._page.path} follows this run.")
 
     @property
     def is_finished(self) -> bool:
         return self.position.iteration >= self._model.max_iter and not self.position.owes_validation
 
     def run(self) -> None:
-        """To the end, or to a signal. Unless the loss diverged, the last step is saved."""
+        """Trains until the last step or a signal. Unless the loss diverged, the last step is saved."""
         try:
             with contextlib.suppress(Stopped), self._ranks.together():
                 self._validate_if_owed()
-                while not self.is_finished and self._agree_to_go_on():
+                while not self.is_finished and self._should_continue():
                     self._advance()
             self._save()
-        except (ConvnetError, OSError, SystemExit) as error:  # Rich exits when its output is closed
+        except (ConvnetError, OSError, SystemExit) as error:  # Rich exits when its output is closed.
             if not isinstance(error, Diverged) and self._trainer.feed.next_step > self._first_step:
-                with contextlib.suppress(ConvnetError):  # the first error is the one to report
+                with contextlib.suppress(ConvnetError):  # The first error is the one to report.
                     self._save()
             with contextlib.suppress(ConvnetError):
                 self.best.save(self._files.best)
-            if isinstance(error, ConvnetError) and self._kept:
-                raise ConvnetError(f"{error} {self._kept[0]} keeps step {self._kept[1]}.") from None
+            if isinstance(error, ConvnetError) and self._last_good:
+                raise ConvnetError(f"{error} {self._last_good[0]} keeps step {self._last_good[1]}.") from None
             raise
         finally:
             if self._page:
                 self._page.refresh(self.position.iteration, final=True)
 
-    def _agree_to_go_on(self) -> bool:
-        """Also agrees on the next burst's length, and saves if that is due. A signal to any rank stops them all."""
-        own = self._burst, self._signals.received, self._autosave.is_due()
-        bursts, signals, saves = zip(*self._ranks.gather(own), strict=True)
-        self._burst = min(bursts)
+    def _should_continue(self) -> bool:
+        """Returns whether no rank got a signal. The ranks also agree on the next steps' number, and save if due."""
+        own = self._steps_per_sync, self._signals.received, self._autosave.is_due()
+        step_counts, signals, saves = zip(*self._ranks.gather(own), strict=True)
+        self._steps_per_sync = min(step_counts)
         if saves[0]:
             self._save()
         return not any(signals)
 
     def _advance(self) -> None:
-        """Trains a burst, up to the next thing that is due, and does that."""
+        """Trains until the next synchronization or periodic task, and does the tasks that are due."""
         trainer, model, start = self._trainer, self._model, self.position.iteration
         periods = [period for period in (model.print_after, model.validate_after, model.save_after) if period > 0]
-        steps = min(self._burst, model.max_iter - start, *(period - start % period for period in periods))
+        steps = min(self._steps_per_sync, model.max_iter - start, *(period - start % period for period in periods))
         step, began = start + steps, time.perf_counter()
         for due in self._polyak.steps_due(start, step):
             trainer.train(due - trainer.feed.next_step)
@@ -107,7 +110,7 @@ class TrainingLoop:
         trainer.train(step - trainer.feed.next_step)
         scores, seconds = self._training_scores(), time.perf_counter() - began
         self._seconds += seconds
-        self._burst = max(1, min(4 * self._burst, int(steps * BURST_SECONDS / seconds)))
+        self._steps_per_sync = max(1, min(4 * self._steps_per_sync, int(steps * SYNC_SECONDS / seconds)))
 
         def crossed(period: int) -> bool:
             return period > 0 and step // period > start // period
@@ -115,23 +118,23 @@ class TrainingLoop:
         is_last, validates = step == model.max_iter, trainer.can_validate and crossed(model.validate_after)
         self.position = self.position._replace(iteration=step, owes_validation=validates)
         self._check_metrics(scores, f"by step {step}")
-        if crossed(model.print_after):  # a last line out of turn leaves the sums to a run that goes on
+        if crossed(model.print_after):  # A final line between periods leaves the sums for a resumed run.
             self._logged_step = step
             for tally in trainer.tallies:
                 tally.reset()
-        self._progress.advanced(step, steps, seconds, scores)
+        self._progress.advance(step, steps, seconds, scores)
         if crossed(model.print_after) or (is_last and model.print_after <= 0):
             self._log(scores)
         self._validate_if_owed()
         if trainer.can_validate and is_last and not validates:
-            self._progress.validated(step, self._validation_scores())
+            self._progress.log_validation(step, self._validation_scores())
         if crossed(model.save_after):
             self._save()
         if self._page and crossed(model.display_after if model.display_after > 0 else model.print_after):
             self._page.refresh(step)
 
     def _training_scores(self) -> list[Score]:
-        """The means since the last line of the log."""
+        """Returns the mean scores since the last line of the log."""
         tallies = self._trainer.tallies
         scores = [tally.mean() for tally in tallies]
         if failed := [tally for tally, score in zip(tallies, scores, strict=True) if not math.isfinite(score.loss)]:
@@ -145,8 +148,8 @@ class TrainingLoop:
             scores = trainer.validate(self._signals.interrupting())
             when = f"in the validation at step {step}"
             for layer, score in zip(trainer.network.outputs, scores, strict=True):
-                if not math.isfinite(score.loss):  # its data may be at fault, so these weights are better than none
-                    raise (Diverged if self._kept else ConvnetError)(_not_finite(layer, when))
+                if not math.isfinite(score.loss):  # The data may be at fault, so these weights are better than none.
+                    raise (Diverged if self._last_good else ConvnetError)(_not_finite(layer, when))
             self._check_metrics(scores, when)
             if self._ranks.is_first and self._model.validate_after > 0:
                 self.best.offer(scores, step, trainer.store)
@@ -163,11 +166,11 @@ class TrainingLoop:
             return
         self._files.log_training(step, self._seconds, [score.metric for score in scores])
         self._seconds = 0.0
-        self._progress.logged(step, scores)
+        self._progress.log_training(step, scores)
         for weight in (p for p in store.parameters if p.role == "weight" and self._model.print_weights):
             filters = store.value(weight).download().reshape(weight.shape[0], -1)
             norms = np.sqrt(np.einsum("ij,ij->i", filters, filters, dtype=np.float64))
-            self._progress.weighed(step, weight.name if weight.suffix else weight.owner_name, norms.mean())
+            self._progress.log_weight_norm(step, weight.name if weight.suffix else weight.owner_name, norms.mean())
 
     def _validate_if_owed(self) -> None:
         before = self.position._replace(owes_validation=False)
@@ -175,28 +178,26 @@ class TrainingLoop:
             self.position = before
             return
         scores = self._validation_scores()
-        self._ranks.from_first(lambda: self._files.log_validation(before.iteration, [own.metric for own in scores]))
+        self._ranks.from_first(lambda: self._files.log_validation(before.iteration, [score.metric for score in scores]))
         self.position = self._plateau.after_validation(before, scores)
-        self._autosave.validated()
-        self._progress.validated(before.iteration, scores)
+        self._autosave.record_validation()
+        self._progress.log_validation(before.iteration, scores)
         if self.position.reductions > before.reductions:
-            factor = self._plateau.rate_factor(self.position)
+            factor = self._plateau.lr_factor(self.position)
             self._trainer.store.scale_rates(factor)
-            self._progress.say(
-                f"Validation has reached a plateau: the learning rates are now {factor:g} of the model's."
-            )
+            log_progress(f"Validation has reached a plateau: the learning rates are now {factor:g} of the model's.")
 
     def _restore_sums(self) -> int:
-        """Returns the steps that they cover: none if the outputs or the batch size have changed."""
+        """Restores the metric sums. Returns the steps that they cover: 0 if the outputs or the batch size changed."""
         sums, steps, tallies = self.position.sums, self.position.summed_steps, self._trainer.tallies
         return steps if sums is not None and restore_sums(tallies, sums, steps) else 0
 
     def _save(self) -> None:
-        trainer, step = self._trainer, self._trainer.feed.next_step  # ahead of `position` if a burst failed part-way
+        trainer, step = self._trainer, self._trainer.feed.next_step  # ahead of `position` after a failure part-way
         if self._saved == (step, self.position.owes_validation):
             return
         with self._autosave.saving():
-            self._training_scores()  # such a burst may have diverged too
+            self._training_scores()  # The steps before such a failure may have diverged too.
             sums = sums_of(trainer.tallies)
             position = self.position._replace(
                 iteration=step,
@@ -211,7 +212,7 @@ class TrainingLoop:
             finally:
                 path, more = self._files.checkpoint, itertools.chain(self._polyak.datasets(), self._record.datasets())
                 self._ranks.from_first(lambda: checkpoint.save(path, trainer.store, position, more))
-                self._saved, self._kept = (step, position.owes_validation), (path, step)
+                self._saved, self._last_good = (step, position.owes_validation), (path, step)
 
     def _save_average_and_best(self, position: Position) -> None:
         if self._polyak.is_on:
@@ -221,4 +222,4 @@ class TrainingLoop:
 
 
 def _not_finite(layer: Layer, when: str) -> str:
-    return f"{layer.label}: the loss stopped being finite {when}; lower epsilon, or normalise the data."
+    return f"{layer.label}: the loss stopped being finite {when}; lower epsilon, or normalize the data."

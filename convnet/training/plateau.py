@@ -28,6 +28,8 @@ def is_accuracy(output: Layer) -> bool:
 
 
 class PlateauRule:
+    """Applies the model's `reduce_lr_*` fields. Its state is in `Position`, so that a checkpoint keeps it."""
+
     def __init__(self, network: Network) -> None:
         self._model = model = network.model
         self._max_reductions = model.reduce_lr_max if model.HasField("reduce_lr_max") else math.inf
@@ -47,14 +49,14 @@ class PlateauRule:
         if model.HasField("smaller_is_better"):
             self._smaller_is_better = model.smaller_is_better
 
-    def rate_factor(self, position: Position) -> float:
+    def lr_factor(self, position: Position) -> float:
         return self._model.reduce_lr_factor**position.reductions
 
     def after_validation(self, position: Position, scores: Sequence[Score]) -> Position:
         if not self._is_on:
             return position
         model, count = self._model, self._model.reduce_lr_num_steps
-        latest = float(np.float32(scores[self._watched].metric))  # as a checkpoint keeps it
+        latest = float(np.float32(scores[self._watched].metric))  # A checkpoint keeps it in float32.
         recent = (*position.recent_metrics, latest)[-count:]
         position = position._replace(recent_metrics=recent)
         if len(recent) < count or position.reductions >= self._max_reductions:
@@ -63,6 +65,6 @@ class PlateauRule:
         gain = -gain if self._smaller_is_better else gain
         if gain >= model.reduce_lr_threshold if model.HasField("reduce_lr_threshold") else gain > 0:
             return position
-        if position.stalls_to_skip:
-            return position._replace(stalls_to_skip=position.stalls_to_skip - 1)
-        return position._replace(reductions=position.reductions + 1, stalls_to_skip=count + 1)
+        if position.plateaus_to_skip:
+            return position._replace(plateaus_to_skip=position.plateaus_to_skip - 1)
+        return position._replace(reductions=position.reductions + 1, plateaus_to_skip=count + 1)

@@ -1,4 +1,4 @@
-"""Polyak averaging: a ring of recent copies of the edges' parameters, whose mean is validated and saved."""
+"""Implements Polyak averaging: the mean of recent copies of the edges' parameters is validated and saved."""
 
 import contextlib
 import itertools
@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.formats import checkpoint
-from convnet.formats.pbtxt import limits
-from convnet.formats.pbtxt.schema import Config
+from convnet.formats.pbtxt import limits, schema
 from convnet.ir.parameters import ALIGNMENT, Parameter, TrainingStore
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
@@ -21,21 +20,21 @@ from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.memory import Buffer, Device
 from cudamat.runtime.program import Program
 
-ROOM_SHARE = 0.5  # of the free memory
-MOST_COPIES = limits.MOST_NUMBERS["polyak_queue_size"]
+MEMORY_FRACTION = 0.5  # of the free memory, which the copies may take
+MAX_COPIES = limits.MOST_NUMBERS["polyak_queue_size"]
 
 
 class Copy(NamedTuple):
-    """`flat` is laid out as the store's weights are, and `take` fills it from them."""
+    """Holds one copy. `flat` is laid out as the store's weights are, and `take` fills it from them."""
 
     flat: Buffer
     take: Callable[[], None]
 
 
 class PolyakRing:
-    """It stays empty unless the model has a `polyak_after`. The copies are on the device as far as it has room."""
+    """Keeps a ring of copies if the model has a `polyak_after`: on the device as far as they fit, then on the host."""
 
-    def __init__(self, model: Config, store: TrainingStore) -> None:
+    def __init__(self, model: schema.Model, store: TrainingStore) -> None:
         self._model, self._store, self.is_on = model, store, model.polyak_after > 0
         self._parameters = [parameter for parameter in store.parameters if parameter.is_of_edge]
         self._spare = self._allocate() if self.is_on else []
@@ -53,7 +52,7 @@ class PolyakRing:
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Meanwhile the store's edges have the ring's mean, unless it is empty."""
+        """Gives the store's edges the ring's mean during the block, unless the ring is empty."""
         if not self._ring:
             yield
             return
@@ -65,7 +64,7 @@ class PolyakRing:
             self._store.restore(live)
 
     def datasets(self) -> Iterator[tuple[str, np.ndarray]]:
-        """For a checkpoint."""
+        """Yields the copies as a checkpoint's datasets."""
         for (index, copy), parameter in itertools.product(enumerate(self._ring), self._parameters):
             yield _name(index, parameter), parameter.as_columns(self._view(copy, parameter).download())
 
@@ -74,9 +73,7 @@ class PolyakRing:
         if not (self.is_on and self._parameters):
             return
         with checkpoint.opened(path) as file:
-            indices = [
-                *itertools.takewhile(lambda index: _name(index, self._parameters[0]) in file, range(MOST_COPIES))
-            ]
+            indices = [*itertools.takewhile(lambda index: _name(index, self._parameters[0]) in file, range(MAX_COPIES))]
             if not all(_name(index, parameter) in file for index in indices for parameter in self._parameters):
                 warn(f"{path} has Polyak copies of only some edges, so the average starts again.")
                 return
@@ -87,7 +84,7 @@ class PolyakRing:
                     self._view(copy, parameter).upload(parameter.channels_last(columns))
 
     def _skips(self, step: int) -> bool:
-        """As in Toronto ConvNet, the window of a periodic validation or save ends just before that step."""
+        """Returns whether to take no copy. As in Toronto ConvNet, a window ends before its validation or save."""
         model = self._model
         span, periods = model.polyak_after * model.polyak_queue_size, (model.validate_after, model.save_after)
         is_in_a_window = any(period <= 0 or step % period >= period - span for period in periods)
@@ -95,15 +92,17 @@ class PolyakRing:
 
     def _allocate(self) -> list[Copy]:
         count, weights, host = self._model.polyak_queue_size, self._store.weights, get_device("cpu")
-        if not 1 <= count <= MOST_COPIES:
-            raise ConvnetError(f"polyak_queue_size is {count}; with polyak_after it must be from 1 to {MOST_COPIES:,}.")
-        rooms = {device: int(device.free_bytes() * ROOM_SHARE) // weights.nbytes for device in (weights.device, host)}
-        if count > sum(rooms.values()):
+        if not 1 <= count <= MAX_COPIES:
+            raise ConvnetError(f"polyak_queue_size is {count}; with polyak_after it must be from 1 to {MAX_COPIES:,}.")
+        capacity = {
+            device: int(device.free_bytes() * MEMORY_FRACTION) // weights.nbytes for device in (weights.device, host)
+        }
+        if count > sum(capacity.values()):
             raise ConvnetError(
-                f"polyak_queue_size is {count}, but memory has room for {sum(rooms.values())} copies of the weights, "
-                f"of {weights.nbytes:,} bytes each; lower it."
+                f"polyak_queue_size is {count}, but memory has room for {sum(capacity.values())} copies of the "
+                f"weights, of {weights.nbytes:,} bytes each; lower it."
             )
-        return [self._new_copy(weights.device if index < rooms[weights.device] else host) for index in range(count)]
+        return [self._new_copy(weights.device if index < capacity[weights.device] else host) for index in range(count)]
 
     def _new_copy(self, device: Device) -> Copy:
         weights = self._store.weights
@@ -118,7 +117,7 @@ class PolyakRing:
         return self._ring[-1]
 
     def _mean(self, live: np.ndarray) -> np.ndarray:
-        """Summed on the host in float64, so that it does not depend on where the copies are."""
+        """Returns the mean. It is summed on the host in float64, so that it does not depend on where the copies are."""
         mean = live.copy()
         for value in map(self._store.value, self._parameters):
             start, total = value.offset // FLOAT32.itemsize, np.zeros(value.length)

@@ -1,26 +1,40 @@
-"""Times each launch of a training step, beside the least that the device's measured ceilings allow."""
+"""Times each launch of a training step, and compares it with the roofline of the device's measured ceilings."""
 
 import math
 import statistics
+import tempfile
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from convnet.data.images.config import names_photos
+from convnet.data.synthetic import random_dataset
+from convnet.data.text.config import names_text, train_on_text
+from convnet.formats.initialization import initialize
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import Precision
+from convnet.formats.pbtxt.reader import read_config
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.notices import warn
+from convnet.training.settings import TrainingSettings, read_model
 from convnet.training.trainer import Trainer
 from cudamat.ops import conv
 from cudamat.ops.epilogue import pointwise
 from cudamat.ops.images import Window, images
+from cudamat.runtime.devices import get_device
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch, LibraryLaunch
 from cudamat.runtime.memory import Buffer, Device
 from cudamat.runtime.program import Program
 
+DEFAULT_BATCH_SIZE = 128
 COPY_BYTES = 256 << 20  # several times any cache
-SAMPLE_SECONDS, SAMPLES = 0.1, 3
-RESULT_AND_FILTERS = {  # where those, or their gradients, are among the arguments of a call on the CPU
+TRIAL_SECONDS, TRIALS = 0.1, 3
+RESULT_AND_FILTERS = {  # their positions, or their gradients', among the arguments of a call on the CPU
     "conv_forward": (2, 1),
     "conv_input_gradient": (0, 1),
     "conv_weight_gradient": (1, 2),
@@ -30,14 +44,14 @@ RESULT_AND_FILTERS = {  # where those, or their gradients, are among the argumen
 
 
 class Ceilings(NamedTuple):
-    """Per second."""
+    """Holds a device's peak arithmetic and memory throughput, per second."""
 
     flops: float
     bytes: float
 
 
 class Cost(NamedTuple):
-    """Of one launch, or the sum of several. `floor` is the time of its arithmetic or its bytes, whichever is longer."""
+    """Holds the cost of one launch or several. `floor` is the time of its FLOPs or its bytes, whichever is longer."""
 
     layer: str
     kernel: str
@@ -53,14 +67,15 @@ class Cost(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """`step_seconds` is the time of the whole step, in which launches may overlap."""
+    """Holds a step's costs. `step_seconds` is the time of the whole step, in which launches may overlap."""
 
+    trainer: Trainer
     ceilings: Ceilings
     step_seconds: float
     costs: list[Cost]
 
     def by_kernel(self) -> list[Cost]:
-        """The slowest first."""
+        """Returns each kernel's total cost, the slowest first."""
         kernels = dict.fromkeys(cost.kernel for cost in self.costs)
         sums = [total((cost for cost in self.costs if cost.kernel == kernel), kernel) for kernel in kernels]
         return sorted(sums, key=lambda cost: -cost.seconds)
@@ -70,32 +85,69 @@ def total(costs: Iterable[Cost], kernel: str = "") -> Cost:
     return Cost._make(["", kernel, *map(sum, zip(*(cost[2:] for cost in costs), strict=True))])
 
 
+def profile_model(settings: TrainingSettings) -> Profile:
+    """Profiles the model on one batch of `settings.train`, or else of random data."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = profile(trainer := _one_batch_trainer(settings, Path(folder)))
+    if not all(math.isfinite(tally.mean().loss) for tally in trainer.tallies):
+        warn("the loss is not finite, which may change the times; normalize the data, or lower init_wt.")
+    return result
+
+
+def _one_batch_trainer(settings: TrainingSettings, folder: Path) -> Trainer:
+    """Returns a trainer that repeats one batch, and learns nothing. Any random data is written into `folder`."""
+    model, device, data = read_model(settings), get_device(settings.device), settings.train
+    dataset, is_config = model.train_dataset, False
+    if data and names_text(model, data):
+        train_on_text(model, data, has_validation=True)
+    elif data and names_photos(data):
+        raise ConvnetError(f"'{data}' holds photos, whose decoding is not timed; leave it out.")
+    elif data:
+        dataset, is_config = read_config(data, schema.DatasetConfig), True
+    own_size = dataset.batch_size if is_config or dataset.HasField("batch_size") else DEFAULT_BATCH_SIZE
+    batch_size = settings.batch_size or own_size
+    if not data:
+        with concerning(settings.model):
+            dataset = random_dataset(Network(model), batch_size, int(batch_size > 0), folder)
+    model.train_dataset.CopyFrom(dataset)
+    model.train_dataset.batch_size = model.train_dataset.max_dataset_size = batch_size
+    for _, message, field, _ in list(schema.set_fields(model)):
+        if field.name in ("valid_dataset", "max_epochs", "minimum_epsilon"):
+            message.ClearField(field.name)
+    model.max_iter = 2**31 - 1  # A schedule may need an end.
+    trainer = Trainer(model, device, settings.origins, settings.options)
+    with concerning(settings.model):
+        initialize(trainer.store, model)
+    trainer.store.optimizer.scale_rates(0)
+    return trainer
+
+
 def profile(trainer: Trainer) -> Profile:
-    """The trainer's rates must be 0, as its update is repeated with one gradient."""
+    """Profiles a trainer. Its learning rates must be 0, as its update is repeated with one gradient."""
     device, costs = trainer.device, []
     ceilings = measure_ceilings(device, trainer.precision)
     # Tensor cores cannot take distances, so an adder's term counts as a multiply-add in float32.
-    needs_plain = trainer.precision != Precision() and "adder" in map(_kernel_name, trainer.program.launches)
-    plain = measure_ceilings(device, Precision()) if needs_plain else ceilings
+    needs_float32 = trainer.precision != Precision() and "adder" in map(_kernel_name, trainer.program.launches)
+    float32 = measure_ceilings(device, Precision()) if needs_float32 else ceilings
     step_seconds = _time_step(trainer)
     # Temporaries share memory, so only in the program's order does each launch find its true inputs.
     for launch in trainer.program.launches:
         flops, moved = _flops(launch), _bytes_moved(launch)
-        floor = max(flops / (plain if _kernel_name(launch) == "adder" else ceilings).flops, moved / ceilings.bytes)
+        floor = max(flops / (float32 if _kernel_name(launch) == "adder" else ceilings).flops, moved / ceilings.bytes)
         costs.append(Cost(launch.label, _kernel_name(launch), 1, flops, moved, device.time_launches([launch]), floor))
-    return Profile(ceilings, step_seconds, costs)
+    return Profile(trainer, ceilings, step_seconds, costs)
 
 
 def measure_ceilings(device: Device, precision: Precision) -> Ceilings:
-    """From a large convolution and a large copy. The operands are random, as zeros let a GPU run faster."""
-    cases, channels = (device.chip.multiprocessors, 512) if isinstance(device, Gpu) else (16, 256)
-    x, y = (_random_images(device, (cases, 16, 16, channels), precision) for _ in range(2))
+    """Times a large convolution and a large copy. The operands are random, as zeros let a GPU run faster."""
+    batch_size, channels = (device.chip.multiprocessors, 512) if isinstance(device, Gpu) else (16, 256)
+    x, y = (_random_images(device, (batch_size, 16, 16, channels), precision) for _ in range(2))
     filters = _random_images(device, (channels, 3, 3, channels), precision)
-    product = conv.forward(x, filters, y, Window((3, 3), padding=(1, 1)), tf32=precision.tf32)
+    convolution = conv.forward(x, filters, y, Window((3, 3), padding=(1, 1)), tf32=precision.tf32)
     shape = (COPY_BYTES // (1024 * precision.dtype.itemsize), 1, 1, 1024)
     source, copy = (device.zeros(shape, precision.dtype) for _ in range(2))
     flops = 2 * math.prod(y.shape) * math.prod(filters.shape[1:])
-    return Ceilings(flops / _best_time(product), 2 * COPY_BYTES / _best_time(pointwise(source, copy)))
+    return Ceilings(flops / _best_time(convolution), 2 * COPY_BYTES / _best_time(pointwise(source, copy)))
 
 
 def _random_images(device: Device, shape: tuple[int, ...], precision: Precision) -> Buffer:
@@ -106,7 +158,7 @@ def _random_images(device: Device, shape: tuple[int, ...], precision: Precision)
 
 def _best_time(launches: list[Launch]) -> float:
     program = Program(launches)
-    return min(program.device.time_launches(program.launches) for _ in range(SAMPLES))
+    return min(program.device.time_launches(program.launches) for _ in range(TRIALS))
 
 
 def _time_step(trainer: Trainer) -> float:
@@ -119,20 +171,20 @@ def _time_step(trainer: Trainer) -> float:
         return (time.perf_counter() - began) / steps
 
     trainer.train(1)
-    steps = math.ceil(SAMPLE_SECONDS / mean_of(1))
-    return statistics.median(mean_of(steps) for _ in range(SAMPLES))
+    steps = math.ceil(TRIAL_SECONDS / mean_of(1))
+    return statistics.median(mean_of(steps) for _ in range(TRIALS))
 
 
 def _flops(launch: Launch) -> int:
-    """Each of an edge's three products is one call on the CPU, with the arithmetic of the forward one."""
-    if isinstance(launch, HostLaunch) and (places := RESULT_AND_FILTERS.get(_kernel_name(launch))):
-        result, filters = (launch.arguments[place].shape for place in places)
+    """Returns a launch's FLOPs. On the CPU, each of a convolution's three passes is one call with the same count."""
+    if isinstance(launch, HostLaunch) and (positions := RESULT_AND_FILTERS.get(_kernel_name(launch))):
+        result, filters = (launch.arguments[position].shape for position in positions)
         return 2 * math.prod(result) * math.prod(filters[1:])
     return launch.flops
 
 
 def _bytes_moved(launch: Launch) -> int:
-    """Each operand counts once."""
+    """Returns the bytes that a launch reads and writes. Each operand counts once."""
     return sum(nbytes for _, _, nbytes in {(b.memory, b.offset, b.nbytes) for b in launch.reads + launch.writes})
 
 

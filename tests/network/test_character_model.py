@@ -230,7 +230,7 @@ def test_features_and_profiles_take_texts_and_indices(book, device_name):
     codes = np.array([ALPHABET.index(character) for character in VERSE * 100])[:798].reshape(-1, FRAMES)
     np.testing.assert_allclose(read("f.h5")["output"], chances(book, codes).reshape(133, -1), atol=1e-5)
     assert "6 frames of 6x1x1" in book.run("layers", "net.pbtxt", "--weights", "runs")
-    assert "A step of 8 cases" in book.run("profile", "net.pbtxt", "book.txt", "--batch-size", 8, device=device_name)
+    assert "A step of 8 samples" in book.run("profile", "net.pbtxt", "book.txt", "--batch-size", 8, device=device_name)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def displayed(project):
 @pytest.fixture
 def eager(monkeypatch):
     """Every refresh does everything."""
-    for name, value in {"PAGE_SHARE": 1e12, "SURVEY_SHARE": 1e12, "LEAST_PAUSE": 0}.items():
+    for name, value in {"PAGE_FRACTION": 1e12, "SURVEY_FRACTION": 1e12, "MIN_PAUSE": 0}.items():
         monkeypatch.setattr(live_report, name, value)
 
 
@@ -90,7 +90,7 @@ def test_a_page_that_cannot_be_written_is_one_warning(displayed, eager, monkeypa
 
     monkeypatch.setattr(live_report.LiveReport, "__init__", begin_and_block)
     printed = displayed.train("--max-iter", 5)
-    assert printed.count("warning") == 1 and "training goes on" in printed and "Saved step 5" in printed
+    assert printed.count("warning") == 1 and "training continues" in printed and "Saved step 5" in printed
 
 
 def test_a_run_that_diverges_leaves_a_last_page_that_says_so(displayed):

@@ -81,7 +81,7 @@ def test_a_ring_that_cannot_be_is_refused_at_once(project, monkeypatch):
     project.edit("net.pbtxt", "seed: 3", "seed: 3 polyak_after: 2")
     assert "net.pbtxt: polyak_queue_size is 0" in project.train(status=1)
     project.edit("net.pbtxt", "seed: 3", "seed: 3 polyak_queue_size: 5")
-    monkeypatch.setattr(polyak, "ROOM_SHARE", 0)
+    monkeypatch.setattr(polyak, "MEMORY_FRACTION", 0)
     assert re.search("room for 0 copies .* lower it", project.train(status=1))
     assert not Path("runs").exists()
 

@@ -36,7 +36,7 @@ def test_a_convolution_counts_its_products_and_operands(project):
 def test_the_tables_show_the_launches_that_fusion_saves(project):
     fused, apart = (project.run("profile", "net.pbtxt", *flags) for flags in ([], ["--no-fuse"]))
     assert re.search(r"Layer +Kernel +Time \(us\) +Share +Floor \(us\) +Floor/time +TFLOP/s +GB/s", fused)
-    counts = [int(re.search(r"A step of 128 cases .* Its (\d+) launches", printed)[1]) for printed in (fused, apart)]
+    counts = [int(re.search(r"A step of 128 samples .* Its (\d+) launches", printed)[1]) for printed in (fused, apart)]
     assert counts[0] < counts[1]
 
 

@@ -12,8 +12,7 @@ from PIL import Image
 from project import ROWS, read
 
 from convnet.cli import main
-from convnet.commands import report as command
-from convnet.reports import probe
+from convnet.reports import probe, run_report
 from convnet.reports.logs import read_logs
 
 
@@ -86,7 +85,7 @@ def test_regression_shows_the_largest_losses_of_the_training_data(project):
 
 def test_it_stops_when_time_is_up_and_says_how_far_it_came(project, monkeypatch):
     project.train()
-    monkeypatch.setattr(command, "SURVEY_SECONDS", 0)
+    monkeypatch.setattr(run_report, "SURVEY_SECONDS", 0)
     assert f"Looked at {probe.CPU_BATCH} of the {ROWS} validation samples" in text(report())
 
 

@@ -26,7 +26,7 @@ def simulate(seconds, save_seconds, validation_period=None):
         if (now := now + 1) > seconds:
             return times
         if validation_period and second % validation_period == 0:
-            policy.validated()
+            policy.record_validation()
         if policy.is_due():
             times.append(now)
             with policy.saving():

@@ -12,7 +12,8 @@ import pytest
 from writers import Writers
 
 from convnet.cli import main
-from convnet.reports import summary
+from convnet.commands.console import counting_bar
+from convnet.support.notices import log_progress
 from convnet.support.terminal import escape, shell_command
 
 HOSTILE = "a\x1b]0;title\x07\x9b2J\u202e\r\nforged[red]b"
@@ -87,8 +88,8 @@ def test_show_results(writers):
 def test_a_progress_bar_keeps_its_own_escapes(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    with summary.counting(console := summary.open_console(), 2):
-        console.print(HOSTILE, soft_wrap=True)
+    with counting_bar(2):
+        log_progress(HOSTILE)
     printed = capsys.readouterr().out
     assert SHOWN in printed and "\x1b[?25l" in printed and "\x1b]0;" not in printed
 

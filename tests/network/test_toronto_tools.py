@@ -53,7 +53,7 @@ def test_each_tool_is_a_script_and_a_subcommand(name, capsys):
 
 
 def test_help_imports_nothing_heavy():
-    program = "import sys, convnet.toronto.scripts; print({'numpy', 'h5py', 'google'} & set(sys.modules))"
+    program = "import sys, convnet.cli; print({'numpy', 'h5py', 'google'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "set()\n"
 
 

@@ -19,7 +19,7 @@ import convnet
 from convnet import ConvnetError
 from convnet.cli import main
 from convnet.diagnosis import devices, isolation, libraries, package, resources, trial
-from convnet.diagnosis.findings import in_words
+from convnet.diagnosis.findings import describe_error
 from convnet.parallel import launcher
 from cudamat.runtime import compiler, gpu
 from cudamat.runtime import devices as runtime
@@ -46,7 +46,7 @@ def in_this_process(function, *arguments, **_):
     try:
         return function(*arguments)
     except Exception as error:
-        raise ConvnetError(in_words(error)) from None
+        raise ConvnetError(describe_error(error)) from None
 
 
 @pytest.fixture
@@ -248,7 +248,7 @@ def test_a_child_may_answer_raise_crash_or_hang(monkeypatch):
         isolation.isolated(signal.raise_signal, signal.SIGKILL)
     with pytest.raises(ConvnetError, match="exited with status 1: MPI gave up"):
         isolation.isolated(sys.exit, "MPI gave up")
-    monkeypatch.setattr(isolation, "PATIENCE", 0.1)
+    monkeypatch.setattr(isolation, "TIMEOUT", 0.1)
     with pytest.raises(ConvnetError, match="no answer"):
         isolation.isolated(time.sleep, 100)
 

@@ -12,11 +12,11 @@ from installed import ROOT
 from PIL import Image
 
 from convnet.cli import main
-from convnet.commands import init
 from convnet.data.images.listing import find_labelled
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
+from convnet.training.starter.project import CONFIGS, LISTS
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def test_the_printed_commands_learn_and_extract(convnet, device_name, monkeypatc
     monkeypatch.setenv("CUDAMAT_DEVICE", device_name)
     stripes("photos")
     printed = convnet("init", "photos")
-    assert "2 classes: 18 photos to train on, and 2 to validate on" in printed
+    assert "2 classes: 18 images to train on, and 2 to validate on" in printed
     follow(convnet, commands_in(printed))
     with h5py.File("features.h5") as file:
         assert file["features"].shape == (20, 64)
@@ -90,7 +90,7 @@ def test_the_lists_part_every_class_and_keep_odd_names(convnet, output):
     whole = find_labelled("~odd 'photos'")
     expected = sorted(zip(map(os.path.realpath, whole.paths), whole.labels, strict=True))
     follow(convnet, commands_in(convnet("init", "~odd 'photos'", "--output", output)), "--max-iter", "1")
-    train, valid = map(find_labelled, init.LISTS)
+    train, valid = map(find_labelled, LISTS)
     assert sorted(valid.labels) == sorted(2 * classes)
     paths = map(os.path.realpath, train.paths + valid.paths)
     assert sorted(zip(paths, train.labels + valid.labels, strict=True)) == expected
@@ -103,7 +103,7 @@ def test_photos_to_validate_on_are_used_as_they_are(convnet):
     (remedy,) = re.findall("`(.*)`", convnet("init", "data", status=1))
     assert remedy == "convnet init data/train data/test"
     follow(convnet, commands_in(convnet(*remedy.split()[1:], "--output", "out")), "--max-iter", "1")
-    assert not any(map(os.path.exists, init.LISTS))
+    assert not any(map(os.path.exists, LISTS))
     assert read_config(Path("valid.pbtxt"), schema.DatasetConfig).data_config[0].file_pattern == "../data/test"
 
 
@@ -142,7 +142,7 @@ def test_a_bad_photo_is_named_and_skipped(convnet):
     follow(convnet, commands_in(printed), "--max-iter", "3")
 
 
-@pytest.mark.parametrize("name", init.CONFIGS + init.LISTS)
+@pytest.mark.parametrize("name", CONFIGS + LISTS)
 def test_no_file_is_replaced(convnet, name):
     stripes("photos", count=2)
     Path(name).write_text("mine")
@@ -160,10 +160,10 @@ def test_no_file_is_replaced(convnet, name):
         ("absent", "there is no folder or list 'absent'"),
         ("empty", "'empty' holds no photos"),
         ("photos/down", "photos/down/0.png has no class; put the photos of each class in a folder"),
-        ("photos/down/0.png", "is one photo"),
+        ("photos/down/0.png", "is one image"),
         ("single", "'single' has only the class 'cat', and two or more are needed; add"),
         ("outer", "name 'outer/inner' itself"),
-        ("few", "'few' has one photo of each class"),
+        ("few", "'few' has one image of each class"),
         ("broken", "cannot read broken/"),
         ("unlistable", "a list cannot hold the name 'unlistable/a\\nb/"),
         ("photos single", "the class 'cat' of single/cat/0.png is not the model's"),

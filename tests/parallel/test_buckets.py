@@ -36,7 +36,7 @@ class Averaging(Ranks):
 @pytest.fixture
 def model(project, monkeypatch):
     monkeypatch.setattr(parameters, "LARGE", 50)
-    monkeypatch.setattr(buckets, "FEWEST_BYTES", 1)
+    monkeypatch.setattr(buckets, "MIN_BYTES", 1)
     project.edit("net.pbtxt", "RECTIFIED_LINEAR", "RECTIFIED_LINEAR batch_normalize: true")
     model = read_config("net.pbtxt", schema.Model)
     model.train_dataset.CopyFrom(read_config("train.pbtxt", schema.DatasetConfig))

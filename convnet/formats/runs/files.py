@@ -1,4 +1,4 @@
-"""Starts a run's files, which are `<checkpoint_dir>/<name>_<timestamp>` with a few extensions, and writes its logs."""
+"""Creates a run's files, which are `<checkpoint_dir>/<name>_<timestamp>` with a few extensions, and writes its logs."""
 
 import contextlib
 import copy
@@ -13,7 +13,6 @@ from convnet.formats.pbtxt.engines import make_portable
 from convnet.formats.pbtxt.idle import SCHEDULE_FIELDS, idle_fields
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import INPUT_PATHS
-from convnet.formats.pbtxt.schema import Config
 from convnet.formats.pbtxt.writer import message_text
 from convnet.formats.runs.saved import checkpoints_in
 from convnet.support.atomic import remove_abandoned_partials, replacing
@@ -27,10 +26,10 @@ ENDINGS = (".pbtxt", ".h5", ".h5polyak", ".h5best", *LOG_ENDINGS)
 class RunFiles:
     """Claims a new timestamp in the model's checkpoint_dir, and writes there the model as it is trained.
 
-    Its paths start from `home`. `source` is the model file that the run belongs to.
+    That model's paths start from `base_folder`. `source` is the model file that the run belongs to.
     """
 
-    def __init__(self, network: Network, home: Path, source: Path | None) -> None:
+    def __init__(self, network: Network, base_folder: Path, source: Path | None) -> None:
         model, folder = network.model, Path(network.model.checkpoint_dir)
         if "/" in model.name:
             raise ConvnetError(f"the model's name '{model.name}' holds a slash; put the folder in checkpoint_dir.")
@@ -44,7 +43,7 @@ class RunFiles:
         except OSError as error:
             raise ConvnetError(f"cannot write in '{folder}': {error.strerror}; change checkpoint_dir.") from None
         trained = _as_trained(network, stamp)
-        _give_a_home(trained, home, source)
+        _rebase_paths(trained, base_folder, source)
         try:
             with replacing(self.model) as (file,):
                 file.write(message_text(trained).encode())
@@ -53,9 +52,9 @@ class RunFiles:
             raise
 
     def _claim(self, prefix: Path) -> bool:
-        """By making the log, the only file that may be empty."""
+        """Claims the prefix by creating the training log, the only file that may be empty. Returns false if taken."""
         self.model, self.checkpoint, self.average, self.best, self._train_log, self._valid_log = (
-            Path(f"{prefix}{ending}") for ending in ENDINGS
+            Path(f"{prefix}{suffix}") for suffix in ENDINGS
         )
         if self.model.exists() or self.checkpoint.exists():
             return False
@@ -75,12 +74,12 @@ class RunFiles:
 def _one_second_after(stamp: str) -> str:
     try:
         return (datetime.datetime.strptime(stamp, TIMESTAMP) + datetime.timedelta(seconds=1)).strftime(TIMESTAMP)
-    except (ValueError, OverflowError):  # fourteen digits that someone chose
+    except (ValueError, OverflowError):  # The user chose fourteen digits that are not a date.
         return str(int(stamp) + 1)
 
 
-def _as_trained(network: Network, stamp: str) -> Config:
-    """A copy of the model, with optimizer defaults merged into its edges and layers, and the timestamp appended."""
+def _as_trained(network: Network, stamp: str) -> schema.Model:
+    """Returns a copy of the model, with optimizer defaults merged into edges and layers, and the timestamp added."""
     model = copy.deepcopy(network.model)
     owners = [*network.model.edge, *network.model.layer]
     copies = dict(zip(map(id, owners), [*model.edge, *model.layer], strict=True))
@@ -88,7 +87,7 @@ def _as_trained(network: Network, stamp: str) -> Config:
         merged = merged_optimizer(model, parameter.owner, parameter.role)
         getattr(copies[id(parameter.owner)], f"{parameter.role}_optimizer").CopyFrom(merged)
     for role in ("weight", "bias"):
-        model.ClearField(f"default_{role}_optimizer")  # or editing it would seem to change the rates
+        model.ClearField(f"default_{role}_optimizer")  # Otherwise editing it would seem to have an effect.
     for message, field, _ in list(idle_fields(model)):
         if field in SCHEDULE_FIELDS:  # It came from a default that this optimizer overrides, and would now be refused.
             message.ClearField(field)
@@ -97,28 +96,28 @@ def _as_trained(network: Network, stamp: str) -> Config:
     return model
 
 
-def _give_a_home(model: Config, wanted: Path, source: Path | None) -> None:
+def _rebase_paths(model: schema.Model, wanted: Path, source: Path | None) -> None:
     """Makes paths start from that folder, or the nearest above it that holds the run. Others become absolute.
 
-    A run that was sent elsewhere by an absolute path does not move with its data, so it has no home.
+    A run that was sent elsewhere by an absolute path does not move with its data, so all its paths are absolute.
     """
     folder = Path(os.path.abspath(model.checkpoint_dir))
     candidates = [wanted] if os.path.isabs(model.checkpoint_dir) else [wanted, *wanted.parents]
-    home = next(filter(folder.is_relative_to, candidates), None)
+    base_folder = next(filter(folder.is_relative_to, candidates), None)
     inputs = [entry for entry in schema.set_fields(model) if entry[2].name in INPUT_PATHS and entry[3]]
     paths = [(message, field.name, Path(value).absolute()) for _, message, field, value in inputs]
     for message, name, path in [*paths, (model, "checkpoint_dir", folder)]:
-        text = str(path.relative_to(home) if home and path.is_relative_to(home) else path)
-        with contextlib.suppress(UnicodeError):  # a config cannot hold every folder's name
+        text = str(path.relative_to(base_folder) if base_folder and path.is_relative_to(base_folder) else path)
+        with contextlib.suppress(UnicodeError):  # A config cannot hold every folder's name.
             setattr(message, name, f"./{text}" if text.startswith("~") else text)
     model.ClearField("trained_from")
     if source:
         with contextlib.suppress(UnicodeError):
-            model.trained_from = os.path.relpath(source, os.path.realpath(folder)) if home else str(source)
+            model.trained_from = os.path.relpath(source, os.path.realpath(folder)) if base_folder else str(source)
 
 
 def _append(path: Path, step: int, values: Iterable[float]) -> None:
-    """A whole line or nothing."""
+    """Appends a whole line to a log, or nothing."""
     line = " ".join([str(step), *(f"{value:.6g}" for value in values)]).encode() + b"\n"
     try:
         with open(path, "ab", buffering=0) as log:

@@ -1,4 +1,4 @@
-"""What a checkpoint records of the run that made it: the network's definition, and fingerprints of the data."""
+"""Defines what a checkpoint records of the run that made it: the network's definition, and fingerprints of the data."""
 
 import json
 from collections.abc import Iterator
@@ -11,18 +11,17 @@ from google.protobuf import text_format
 from convnet.files import DamagedFile
 from convnet.formats import checkpoint
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.schema import Config
 from convnet.formats.pbtxt.writer import model_text
 
 NETWORK, DATA = "__network__", "__data__"
 
 
 class Fingerprint(NamedTuple):
-    """Identifies a data set by its number of rows and a digest for each layer that it feeds."""
+    """Identifies a dataset by its number of rows and a digest for each layer that it feeds."""
 
     rows: int
     digests: dict[str, str]
-    steps_per_epoch: int  # it follows the batch size, so it is no part of the identity
+    steps_per_epoch: int  # This follows the batch size, so it is no part of the identity.
 
     def difference_from(self, old: "Fingerprint") -> str | None:
         if self.rows != old.rows:
@@ -32,9 +31,9 @@ class Fingerprint(NamedTuple):
 
 
 class RunRecord(NamedTuple):
-    """`data` has the fingerprint of "train_dataset" and, if the run validated, of "valid_dataset"."""
+    """Holds a run's record. `data` has the fingerprints of "train_dataset" and of any "valid_dataset"."""
 
-    network: Config
+    network: schema.Model
     data: dict[str, Fingerprint]
 
     def datasets(self) -> Iterator[tuple[str, np.ndarray]]:

@@ -11,22 +11,20 @@ from convnet.formats import checkpoint
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.definition import definition_of, first_difference, inherit, unshared_layer
 from convnet.formats.pbtxt.reader import read_config
-from convnet.formats.pbtxt.schema import Config
 from convnet.formats.runs.record import RunRecord, read_record
-from convnet.inference.input_preprocessing import inherit_from_run
 from convnet.support.errors import ConvnetError
 
 
 class SavedRun:
-    """A checkpoint and what is known of its run. Each fact is read when it is first needed."""
+    """Holds a checkpoint and what is known of its run. Each fact is read when it is first needed."""
 
     def __init__(self, checkpoint: Path) -> None:
         self.checkpoint, self.model_path = checkpoint, checkpoint.parent / f"{checkpoint.stem}.pbtxt"
         self.timestamp = checkpoint.stem.rpartition("_")[2]
 
     @functools.cached_property
-    def model(self) -> Config | None:
-        """The model as the run trained it, unless the checkpoint was moved away from that file."""
+    def model(self) -> schema.Model | None:
+        """Returns the model as the run trained it, unless the checkpoint was moved away from that file."""
         try:
             model = read_config(self.model_path, schema.Model)
         except ConvnetError:
@@ -38,7 +36,7 @@ class SavedRun:
         return read_record(self.checkpoint)
 
     @functools.cached_property
-    def definition(self) -> Config | None:
+    def definition(self) -> schema.Model | None:
         if self.record:
             return self.record.network
         return definition_of(self.model) if self.model else None
@@ -49,24 +47,27 @@ class SavedRun:
 
     @property
     def last_step(self) -> int:
-        """The step at which the run was to end, or 0 if that is not known."""
+        """Returns the step at which the run was to end, or 0 if that is not known."""
         return self.model.max_iter if self.model else 0
 
     @property
     def is_finished(self) -> bool:
-        """A run that cannot be shown to be unfinished counts as finished, so that a damaged one is reported."""
+        """Returns true unless the run is known to be unfinished, so that a damaged one is chosen and reported."""
         with contextlib.suppress(ConvnetError):
             return not self.model or self.step >= self.last_step
         return True
 
     @property
     def source(self) -> Path | None:
-        """The model file that the run was started from, if that is recorded and the file is still there."""
+        """Returns the model file that the run was started from, if that is recorded and the file still exists."""
         source = source_of(self.model, self.model_path) if self.model else None
         return source if source and os.path.isfile(source) else None
 
-    def difference_from(self, model: Config) -> str | None:
-        """Resuming a run without a record may correct its preprocessing, so that first run's model still fits."""
+    def difference_from(self, model: schema.Model) -> str | None:
+        """Describes the first way in which the model differs from this run's, or returns None if it fits.
+
+        Resuming a run without a record may correct its preprocessing, so that first run's model still fits.
+        """
         difference = first_difference(model, self.definition) if self.definition else None
         if difference and self.model and self.model.timestamp[1:]:
             first = SavedRun(self.checkpoint.with_name(f"{self.model.name}_{self.model.timestamp[0]}.h5"))
@@ -74,10 +75,11 @@ class SavedRun:
                 return first_difference(model, first.definition) and difference
         return difference
 
-    def bind(self, model: Config, model_path: Path, is_whole: bool = False) -> None:
-        """Refuses a model that was edited since this run, and gives any other the run's classes and preprocessing.
+    def bind(self, model: schema.Model, model_path: Path, is_whole: bool = False) -> None:
+        """Refuses a model that was edited since this run, and gives any other what the run's definition adds.
 
-        Unless it must be whole, as for resuming, the model may have other layers at its end.
+        Unless it must be whole, as for resuming, the model may have other layers at its end. Code that will run the
+        model calls `bind_to_run`, which also settles its preprocessing.
         """
         difference = self.difference_from(model)
         if is_whole and self.definition:
@@ -91,18 +93,16 @@ class SavedRun:
             )
         if self.definition:
             inherit(model, self.definition)
-        if self.model:
-            inherit_from_run(model, self.model, predates_records=not self.record)
 
 
-def source_of(model: Config, model_path: Path) -> Path | None:
+def source_of(model: schema.Model, model_path: Path) -> Path | None:
     """Returns the file that a model's runs belong to: its own or, for a run's saved model, the one it came from."""
     if not _is_saved_model(model, model_path):
         return Path(os.path.realpath(model_path))
     return Path(os.path.realpath(model_path.parent / model.trained_from)) if model.trained_from else None
 
 
-def folders_for(model: Config, model_path: Path) -> list[Path]:
+def folders_for(model: schema.Model, model_path: Path) -> list[Path]:
     """Returns the folders that may hold the model's runs, the likeliest first."""
     here, beside = Path(model.checkpoint_dir), model_path.parent / model.checkpoint_dir
     if _is_saved_model(model, model_path):
@@ -110,7 +110,7 @@ def folders_for(model: Config, model_path: Path) -> list[Path]:
     return [here, model_path.parent, beside] if model.timestamp else [here, beside]
 
 
-def own_checkpoint(model: Config, model_path: Path) -> Path | None:
+def own_checkpoint(model: schema.Model, model_path: Path) -> Path | None:
     """Returns the checkpoint of the model's last timestamp, or None if it has no timestamps."""
     if not model.timestamp:
         return None
@@ -161,16 +161,16 @@ def own_runs(runs: Sequence[SavedRun], model_path: Path) -> list[SavedRun]:
     return [run for run in runs if not is_of_another_model(run, source, runs) and (run.source or is_within(run))]
 
 
-def newest_that_fits(runs: Sequence[SavedRun], model: Config) -> SavedRun:
+def newest_that_fits(runs: Sequence[SavedRun], model: schema.Model) -> SavedRun:
     """Returns the newest run of this very network. If there is none it returns the newest, which `bind` refuses."""
     for run in runs:
         try:
             if not run.difference_from(model):
                 return run
-        except ConvnetError:  # loading it will report the damage
+        except ConvnetError:  # Loading it will report the damage.
             return run
     return runs[0]
 
 
-def _is_saved_model(model: Config, model_path: Path) -> bool:
+def _is_saved_model(model: schema.Model, model_path: Path) -> bool:
     return bool(model.timestamp) and model_path.stem == f"{model.name}_{model.timestamp[-1]}"

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from convnet.formats.pbtxt.schema import Config
+from convnet.formats.pbtxt import schema
 from convnet.formats.runs.saved import (
     SavedRun,
     folders_for,
@@ -18,7 +18,7 @@ from convnet.support.notices import note
 from convnet.support.terminal import shell_command
 
 
-def choose_run(model: Config, path: Path, weights: Path | None) -> SavedRun | None:
+def choose_run(model: schema.Model, path: Path, weights: Path | None) -> SavedRun | None:
     """Returns the run that `weights` names, or else the model's own. Returns None if the model was never trained."""
     if weights and not weights.is_dir():
         return SavedRun(weights)
@@ -46,7 +46,7 @@ def choose_run(model: Config, path: Path, weights: Path | None) -> SavedRun | No
     return run
 
 
-def refuse_random_weights(model: Config, path: Path, subject: str) -> ConvnetError:
+def refuse_random_weights(model: schema.Model, path: Path, subject: str) -> ConvnetError:
     """Returns the error for a model that has no run, and in which `subject` starts untrained."""
     remedy = "Train it first or, if it was trained in another folder, name its runs with --weights."
     if others := runs_in(folders_for(model, path), model.name):
@@ -58,7 +58,7 @@ def refuse_random_weights(model: Config, path: Path, subject: str) -> ConvnetErr
     )
 
 
-def _runs_in_folder(model: Config, path: Path, folder: Path) -> list[SavedRun]:
+def _runs_in_folder(model: schema.Model, path: Path, folder: Path) -> list[SavedRun]:
     """Returns the model file's own runs, or else those that it can only have been meant to use."""
     if not (runs := runs_in([folder], model.name)):
         raise ConvnetError(
@@ -69,7 +69,7 @@ def _runs_in_folder(model: Config, path: Path, folder: Path) -> list[SavedRun]:
         return own_runs(runs, source)
     if unclaimed := [run for run in runs if not run.source]:
         return unclaimed
-    # A copy of a model may borrow its runs. In its own checkpoint_dir, though, another folder's model is a stranger.
+    # A copy of a model may borrow its runs. In its own checkpoint_dir, though, another folder's model is unrelated.
     other, *more = {run.source for run in runs if run.source}
     is_own_folder = os.path.realpath(folder) in map(os.path.realpath, folders_for(model, path))
     if more or (is_own_folder and source and other.parent != source.parent):

@@ -1,1 +1,1 @@
-"""What `convnet init` makes of labelled photos: what they are like, a split, a network and its data configs."""
+"""Makes what `convnet init` writes for labeled images: a validation split, a network and its data configs."""

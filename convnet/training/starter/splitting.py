@@ -1,4 +1,4 @@
-"""Holds photos out for validation, and writes the lists that say which."""
+"""Holds images out for validation, and writes the lists that say which."""
 
 import os
 import random
@@ -9,34 +9,34 @@ from pathlib import Path
 from convnet.data.images.listing import Labelled
 from convnet.support.errors import ConvnetError
 
-HELD_OUT = 0.1
+VALIDATION_FRACTION = 0.1
 
 
-def hold_out(photos: Labelled) -> tuple[Labelled, Labelled]:
-    """For training and for validation. Every class of two or more photos is in both, and the choice never varies."""
-    rows_by_class, chooser, held = defaultdict(list), random.Random(0), set[int]()
-    for row, label in enumerate(photos.labels):
+def hold_out(images: Labelled) -> tuple[Labelled, Labelled]:
+    """Returns a fixed split into training and validation images. Every class of two or more images is in both."""
+    rows_by_class, rng, held = defaultdict(list), random.Random(0), set[int]()
+    for row, label in enumerate(images.labels):
         rows_by_class[label].append(row)
     for rows in rows_by_class.values():
-        held.update(chooser.sample(rows, max(round(HELD_OUT * len(rows)), 1) if rows[1:] else 0))
+        held.update(rng.sample(rows, max(round(VALIDATION_FRACTION * len(rows)), 1) if rows[1:] else 0))
     if not held:
-        raise ConvnetError(f"'{photos.origin}' has one photo of each class, so none is left to validate on; add more.")
-    kept = [row for row in range(len(photos.paths)) if row not in held]
-    return _part(photos, kept), _part(photos, sorted(held))
+        raise ConvnetError(f"'{images.origin}' has one image of each class, so none is left to validate on; add more.")
+    kept = [row for row in range(len(images.paths)) if row not in held]
+    return _subset(images, kept), _subset(images, sorted(held))
 
 
-def list_text(photos: Labelled, folder: Path) -> str:
-    """A `path label` line for each, for a list in `folder`."""
+def list_text(images: Labelled, folder: Path) -> str:
+    """Returns a `path label` line for each image, for a list that lies in `folder`."""
     lines = []
-    for path, label in zip(photos.paths, photos.labels, strict=True):
+    for path, label in zip(images.paths, images.labels, strict=True):
         if re.search("[\n\r\ud800-\udfff\ufffd]", path):
-            raise ConvnetError(f"a list cannot hold the name {path!a}; rename it, or name photos to validate on.")
-        lines.append(f"{_quoted(seen_from(folder, path))}\t{_quoted(label)}\n")
+            raise ConvnetError(f"a list cannot hold the name {path!a}; rename it, or name images to validate on.")
+        lines.append(f"{_quoted(relative_to(folder, path))}\t{_quoted(label)}\n")
     return "".join(lines)
 
 
-def seen_from(folder: Path, path: str) -> str:
-    """A relative path stays so, and so survives a move of both."""
+def relative_to(folder: Path, path: str) -> str:
+    """Returns `path` as seen from `folder`. A relative path stays relative, so that both can be moved together."""
     if os.path.isabs(path):
         return path
     if os.path.realpath(folder) != os.getcwd():
@@ -44,8 +44,8 @@ def seen_from(folder: Path, path: str) -> str:
     return f"./{path}" if path.startswith("~") else path
 
 
-def _part(photos: Labelled, rows: list[int]) -> Labelled:
-    return Labelled(photos.origin, [photos.paths[row] for row in rows], [photos.labels[row] for row in rows])
+def _subset(images: Labelled, rows: list[int]) -> Labelled:
+    return Labelled(images.origin, [images.paths[row] for row in rows], [images.labels[row] for row in rows])
 
 
 def _quoted(field: str) -> str:

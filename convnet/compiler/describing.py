@@ -1,0 +1,10 @@
+"""Describes where a network runs."""
+
+from convnet.formats.pbtxt.precision import Precision, leaves_tensor_cores_idle
+from cudamat.runtime.memory import Device
+
+
+def describe_device(device: Device, precision: Precision, faster: str = "bfloat16") -> str:
+    """Names the device and the precision, and suggests the `faster` precision if the tensor cores are unused."""
+    hint = f" Its tensor cores are several times faster: try --precision {faster}."
+    return f"Running on {device} in {precision}.{hint if leaves_tensor_cores_idle(device, precision) else ''}"

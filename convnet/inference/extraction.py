@@ -1,0 +1,166 @@
+"""Writes layers' activations into feature files. `Extractor` is what `convnet extract` calls."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from convnet.compiler.describing import describe_device
+from convnet.data.dataset import Dataset
+from convnet.data.images.config import photo_streams
+from convnet.data.images.listing import find_photos
+from convnet.formats.draft import Imported
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.heads import find_head
+from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.reader import input_paths, read_config
+from convnet.inference import feature_files
+from convnet.inference.averaging import Averager, check_averages
+from convnet.inference.dataset_passes import DatasetPasses
+from convnet.inference.image_inference import ImageInputs, run_on_images
+from convnet.inference.input_preprocessing import require_scale
+from convnet.inference.opening import ModelSource
+from convnet.inference.runner import Request, mean_of_views
+from convnet.parallel.ranks import ALONE, Ranks
+from convnet.support.errors import ConvnetError, concerning
+from convnet.support.notices import log_progress, warn
+from convnet.support.progress_bar import ProgressBar, no_bar
+from convnet.support.seeds import key_for
+from cudamat.runtime.devices import get_device
+
+Shapes = dict[str, tuple[int, int]]  # the rows and the width of each layer's features
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """Extracts a model's features. `pool` is "average" or "max", and leaves one value per channel."""
+
+    source: ModelSource
+    device: str | None = None
+    pool: str | None = None
+    overwrite: bool = False
+    ranks: Ranks = ALONE
+    bar: ProgressBar = no_bar
+
+    def from_images(self, images: ImageInputs, output: Path, layer_names: str | None = None) -> None:
+        """Writes a row per image for each of the comma-separated layers, or else for the layer that the head reads."""
+        paths, opened, ranks = find_photos(images.names, images.columns), self.source.open_on(self.device), self.ranks
+        layers = opened.network.layers_named(layer_names) if layer_names else _layer_before_head(opened.network)
+        widths, output = self._widths(layers), output.expanduser()
+        inputs = [*self.source.files(opened), *images.names, *paths]
+        files = feature_files.FeatureOutput(output, list(layers), paths, self.overwrite, inputs)
+        request = Request(tuple(layers.values()), self.pool, images.ten_crop)
+        if ranks.count > 1:  # Hashing millions of paths takes a while.
+            ranks.insist_on(key_for(0, *paths), "the images")
+        ranks.insist_on(
+            (widths, images.batch_size, request[1:], opened.weights.origin), "the weights, layers or options"
+        )
+        if not ranks.is_first:
+            with run_on_images(opened, self.device, request, paths, images, ranks) as batches:
+                return _exhaust(batches)
+        kept: list[str] = []
+        skipped: list[tuple[str, str]] = []
+        with (
+            files.writing(_shapes(len(paths), widths), images.skip_bad) as file,
+            run_on_images(opened, self.device, request, paths, images, ranks) as batches,
+            self.bar(len(paths)) as advance,
+        ):
+            for batch, arrays in batches:
+                if not kept and not skipped:
+                    self._log_device(opened)
+                if arrays:
+                    file.append([mean_of_views(array, request) for array in arrays])
+                kept += batch.paths
+                skipped += batch.skipped
+                advance(len(batch.paths) + len(batch.skipped))
+            file.name_rows(kept, skipped)
+        _log_written(_shapes(len(kept), widths), output, opened)
+        if skipped:
+            log_progress(f"Skipped {len(skipped):,} of the images; the output lists them.")
+
+    def from_config(self, path: Path, output: Path | None = None, batch_size: int | None = None) -> None:
+        """Writes the features that a FeatureExtractorConfig asks for. `output` and `batch_size` override its own."""
+        opened, ranks = self.source.open_on(self.device), self.ranks
+        network, config = opened.network, read_config(path, schema.FeatureExtractorConfig)
+        if batch_size:
+            config.input.batch_size = batch_size
+        with concerning(path):
+            features = _features_by_layer(config)
+            layers = {name: network.layer(name) for name in features}
+        widths, output = self._widths(layers), Path(output or config.output_file).expanduser()
+        inputs = [*self.source.files(opened), path, *input_paths(config)]
+        files = feature_files.FeatureOutput(output, list(layers), None, self.overwrite, inputs)
+        device, wanted = get_device(self.device), list(layers.values())
+        ranks.insist_on((str(config), widths, opened.weights.origin), "the weights or the feature config")
+        with concerning(path):
+            for stream in photo_streams(config.input):
+                if (layer := network.layer(stream.layer_name)).is_input:
+                    require_scale(opened, layer)
+            dataset = Dataset(network, config.input, network.inputs_behind(wanted), ranks=ranks)
+            passes = DatasetPasses(device, dataset, opened.weights, wanted, self.pool)
+        with passes:
+            files.guard.add_inputs(dataset.decoded_paths())
+            with concerning(path):
+                averagers = {name: Averager(own, passes, config.input.drop_last) for name, own in features.items()}
+            if not ranks.is_first:
+                return _exhaust(passes)
+            for sentence in idle_settings(config):
+                warn(sentence)
+            self._log_device(opened)
+            shapes = {name: (averager.rows, widths[name]) for name, averager in averagers.items()}
+            with files.writing(shapes) as file, self.bar(passes.rows) as advance:
+                for arrays in passes:
+                    file.append([own.add(array) for own, array in zip(averagers.values(), arrays, strict=True)])
+                    advance(len(arrays[0]))
+        _log_written(shapes, output, opened)
+        for name, averager in averagers.items():
+            if averager.is_ragged:
+                warn(f"the data does not fill the last averages of '{name}', so those rows are means of fewer samples.")
+
+    def _widths(self, layers: dict[str, Layer]) -> dict[str, int]:
+        return {name: layer.shape.channels if self.pool else layer.shape.size for name, layer in layers.items()}
+
+    def _log_device(self, opened: Imported) -> None:
+        device = get_device(self.device)
+        log_progress(describe_device(device, precision_on(device, opened.network.model), faster="float16"))
+
+
+def _exhaust(work: Iterable[object]) -> None:
+    """Does this rank's part of the work, whose results go to rank 0."""
+    for _ in work:
+        pass
+
+
+def _features_by_layer(config: schema.FeatureExtractorConfig) -> dict[str, schema.FeatureStreamConfig]:
+    if not config.feature:
+        raise ConvnetError('it names no layer; add one, as in: feature { layer: "output" }')
+    features: dict[str, schema.FeatureStreamConfig] = {}
+    for feature in config.feature:
+        check_averages(feature)
+        first = features.setdefault(feature.layer, feature)
+        if (first.average_batches, first.average_online) != (feature.average_batches, feature.average_online):
+            raise ConvnetError(f"it averages '{feature.layer}' in two ways, which would share a name; remove one.")
+    return features
+
+
+def _layer_before_head(network: Network) -> dict[str, Layer]:
+    """Returns, by name, the layer that the head reads, or the output if there is no head."""
+    head = find_head(network)
+    layer = network.layers[head.edges[0].config.source] if head else network.last_output
+    return {layer.name: layer}
+
+
+def _shapes(rows: int, widths: dict[str, int]) -> Shapes:
+    return {name: (rows, width) for name, width in widths.items()}
+
+
+def _log_written(shapes: Shapes, output: Path, opened: Imported) -> None:
+    by_rows: dict[int, list[str]] = {}
+    for name, (rows, width) in shapes.items():
+        by_rows.setdefault(rows, []).append(f"{name} ({width})")
+    written = " and ".join(f"{rows:,} rows of {', '.join(names)}" for rows, names in by_rows.items())
+    paths = ", ".join(map(str, feature_files.files_for(output, list(shapes), False)))
+    origin = f", from {opened.weights.origin}" if opened.weights.origin else ""
+    log_progress(f"Wrote {written} to {paths}{origin}.")

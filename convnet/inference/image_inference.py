@@ -1,0 +1,55 @@
+"""Runs an opened model on image files, for extraction and prediction."""
+
+import contextlib
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convnet.data.images.preprocessing import cut_for
+from convnet.data.tables.reader import DETECTED, Columns
+from convnet.formats.draft import Imported
+from convnet.inference.image_batches import PhotoBatch
+from convnet.inference.input_preprocessing import require_scale
+from convnet.inference.runner import Request, Runner
+from convnet.parallel.ranks import ALONE, Ranks
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
+
+Results = Generator[tuple[PhotoBatch, list[np.ndarray]], None, None]
+
+
+class ImageInputs(NamedTuple):
+    """Names images, and says how to read them. Each of the `names` is a file, a folder, a pattern or a list."""
+
+    names: Sequence[str]
+    columns: Columns = DETECTED
+    batch_size: int | None = None
+    ten_crop: bool = False
+    skip_bad: bool = False
+
+
+def run_on_images(
+    opened: Imported,
+    device: str | None,
+    request: Request,
+    paths: Sequence[str],
+    images: ImageInputs,
+    ranks: Ranks = ALONE,
+) -> contextlib.closing[Results]:
+    """Yields what `Runner.on_photos` does, and warns of each image that is skipped."""
+    runner = Runner(opened.network, opened.weights, device)
+    cut_for(layer := runner.input_of(request), layer.config.preprocessing)  # This refuses an input of another kind.
+    require_scale(opened, layer)
+
+    def results() -> Results:
+        read = 0
+        for batch, arrays in runner.on_photos(request, paths, images.batch_size, images.skip_bad, ranks):
+            for path, problem in batch.skipped:
+                warn(f"skipped {path}: {problem}.")
+            read += len(batch.paths)
+            yield batch, arrays
+        if ranks.is_first and not read:
+            raise ConvnetError("none of the photos could be read.")
+
+    return contextlib.closing(results())

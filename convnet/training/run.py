@@ -1,0 +1,176 @@
+"""Sets up a training run and carries it out. `run_training` is what `convnet train` calls."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from convnet.compiler.describing import describe_device
+from convnet.compiler.optimizers import check_learning_rates
+from convnet.data.images.config import names_photos, photo_streams
+from convnet.data.text.config import keep_alphabet, text_streams
+from convnet.files import DamagedFile
+from convnet.formats import checkpoint
+from convnet.formats.initialization import initialize
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.idle import check_schedules, idle_settings
+from convnet.formats.pbtxt.reader import home_of
+from convnet.formats.runs import files as runs
+from convnet.formats.runs.saved import SavedRun, source_of
+from convnet.inference.input_preprocessing import bind_to_run, inherit_from_pretrained
+from convnet.parallel.ranks import ALONE, Ranks
+from convnet.support.errors import concerning
+from convnet.support.notices import log_progress, warn
+from convnet.support.stopping import Stopped, StopSignals
+from convnet.training import resuming
+from convnet.training.loop import PreparedRun, TrainingLoop
+from convnet.training.plateau import PlateauRule
+from convnet.training.polyak import PolyakRing
+from convnet.training.progress import Display, Progress, no_display
+from convnet.training.settings import TrainingSettings, apply_settings, read_model
+from convnet.training.trainer import Trainer
+from cudamat.runtime.devices import get_device
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    """Holds how far a run came, and where it was saved. A run that was stopped during its set-up has no files."""
+
+    is_finished: bool
+    step: int = 0
+    checkpoint: Path | None = None
+    model: Path | None = None  # the saved .pbtxt, which loads that checkpoint
+    best_step: int | None = None  # the step that validated best, if this call knows of one
+    signal: int | None = None  # the signal that this process received, if any
+
+
+def run_training(settings: TrainingSettings, ranks: Ranks = ALONE, display: Display = no_display) -> TrainingResult:
+    """Trains a model to its last step, and saves the run.
+
+    In the main thread, SIGINT, SIGTERM and SIGHUP make it save and return early, with `is_finished` false.
+    """
+    with StopSignals() as signals, contextlib.ExitStack() as cleanup:
+        try:
+            with ranks.stopping_on(signals), ranks.together():
+                model = read_model(settings)
+                base_folder = _relocate_saved_model(model, settings.model)
+                prepared = _prepare(model, settings, ranks)
+                cleanup.callback(prepared.trainer.close)
+        except Stopped:
+            log_progress("Stopped before the first step.")
+            return TrainingResult(is_finished=False, signal=signals.received)
+        return _train(prepared, model, settings.model, base_folder, display, signals)
+
+
+def _relocate_saved_model(model: schema.Model, path: Path) -> Path:
+    """Makes a run's saved model write its next run beside itself. Returns the folder that its paths start from."""
+    if not (base_folder := home_of(model, path)):
+        return Path.cwd()
+    model.checkpoint_dir = str(path.parent)
+    return base_folder
+
+
+def _prepare(model: schema.Model, settings: TrainingSettings, ranks: Ranks) -> PreparedRun:
+    """Prepares the run. When resuming, it falls back from a damaged checkpoint to the one that preceded it."""
+    has_default_augmentation = (
+        settings.train and names_photos(settings.train) and not photo_streams(model.train_dataset)
+    )
+    apply_settings(model, settings)
+    source = resuming.starting_run(model, settings)
+    if has_default_augmentation and source and source.model:
+        resuming.keep_augmentation(model, source.model)
+    while True:
+        try:
+            with ranks.together():
+                return _prepare_from(source, model, settings, ranks)
+        except DamagedFile as error:
+            if not (source and settings.resume):
+                raise
+            source = resuming.run_before(source.checkpoint, model, error)
+
+
+def _prepare_from(
+    source: SavedRun | None, model: schema.Model, settings: TrainingSettings, ranks: Ranks
+) -> PreparedRun:
+    """Compiles the model, and loads the state of the run `source` or else initializes the weights."""
+    position = checkpoint.position_in(source.checkpoint) if source else checkpoint.Position()
+    device = get_device(settings.device)
+    if source:
+        bind_to_run(model, settings.model, source, is_whole=True)
+    elif text_streams(model.train_dataset) and model.pretrained_model:
+        keep_alphabet(model, SavedRun(Path(model.pretrained_model)).model)
+    else:
+        inherit_from_pretrained(model)
+    ranks.insist_on((source and source.checkpoint.name, position.iteration), "the checkpoint to resume")
+    ranks.insist_on(model.SerializeToString(deterministic=True), "the model or its data configs")
+    trainer = Trainer(model, device, settings.origins, settings.options, position.chunking, ranks)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(trainer.close)
+        with concerning(settings.model):
+            check_learning_rates(trainer.model, trainer.network.parameters)
+            check_schedules(model)
+            plateau, polyak = PlateauRule(trainer.network), PolyakRing(trainer.model, trainer.store)
+            if not source:
+                initialize(trainer.store, trainer.model)
+        record = trainer.record()
+        if source:
+            resuming.check_data(source, model, record, settings)
+            checkpoint.load(source.checkpoint, trainer.store)
+            polyak.load(source.checkpoint)
+        if ranks.count > 1:  # Different machines may round the initial weights differently.
+            trainer.store.restore(ranks.from_first(trainer.store.snapshot))
+        on_failure.pop_all()
+    return PreparedRun(trainer, plateau, polyak, position, record, source)
+
+
+def _train(
+    prepared: PreparedRun,
+    model: schema.Model,
+    model_path: Path,
+    base_folder: Path,
+    display: Display,
+    signals: StopSignals,
+) -> TrainingResult:
+    """Runs the loop. `model` is as the user wrote it, whereas the trainer's copy has its epochs converted to steps."""
+    trainer, source, position = prepared.trainer, prepared.source, prepared.position
+    first_step, last_step, batch_size = position.iteration, trainer.model.max_iter, trainer.feed.combined_batch_size
+    resuming.warn_if_batch_size_changes(position.batch_size, batch_size, trainer.ranks.count)
+    if source and first_step >= last_step + position.owes_validation:
+        log_progress(f"{source.checkpoint} is at step {first_step} already; to continue, raise --max-iter.")
+        return TrainingResult(True, first_step, source.checkpoint, source.model_path if source.model else None)
+    with concerning(model_path):
+        files = trainer.ranks.from_first(
+            lambda: runs.RunFiles(trainer.network, base_folder, source_of(model, model_path))
+        )
+
+    for sentence in idle_settings(model):
+        warn(sentence)
+    if source and source.model:
+        resuming.warn_if_schedule_moves(trainer.model, trainer.network.parameters, source.model.max_iter)
+    with display(trainer.network, first_step, last_step) as update_bar:
+        _log_start(prepared)
+        progress = Progress(trainer.tallies, batch_size, first_step, last_step, update_bar)
+        loop = TrainingLoop(prepared, files, progress, signals)
+        loop.run()
+        step, best_step = loop.position.iteration, loop.best.step
+        log_progress(f"Saved step {step} in {files.checkpoint}; {files.model.name} beside it loads it.")
+        if prepared.polyak.is_on:
+            log_progress(f"For the averaged weights, give --weights {files.average}.")
+        if best_step not in (None, step):
+            log_progress(f"Step {best_step} validated best; for its weights, give --weights {files.best}.")
+        if not loop.is_finished:
+            log_progress("Stopped early. To continue, run the same command with --resume.")
+    return TrainingResult(loop.is_finished, step, files.checkpoint, files.model, best_step, signals.received)
+
+
+def _log_start(prepared: PreparedRun) -> None:
+    trainer = prepared.trainer
+    ranks, feed = trainer.ranks, trainer.feed
+    log_progress(describe_device(trainer.device, trainer.precision))
+    if job := ranks.describe():
+        log_progress(f"{job} A step takes {ranks.count} x {feed.batch_size} = {feed.combined_batch_size} samples.")
+    if trainer.has_photos:
+        log_progress(f"Training on {feed.rows:,} photos, in batches of {feed.combined_batch_size}.")
+    for sentence in trainer.preparation:
+        log_progress(sentence)
+    if prepared.source:
+        log_progress(f"Resuming from step {prepared.position.iteration} of {prepared.source.checkpoint}.")
