@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from convnet.formats.pbtxt.edges.base import Edge, window_of
-from convnet.formats.pbtxt.edges.recurrent import Recurrent
+from convnet.formats.pbtxt.edges import Edge, window_of
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.ir.ops.recurrent import Recurrent
 from convnet.ir.parameters import Parameter
 from convnet.support.errors import ConvnetError
 from cudamat.ops.images import Window
@@ -106,7 +106,8 @@ class _Layer(nn.Module):
         if config.batch_normalize:
             kind = _FrozenNorm if config.bn_frozen else nn.BatchNorm2d
             stages.append(norm := kind(layer.frame.channels, config.bn_epsilon, 1 - config.bn_f))
-            if config.bn_frozen and not layer.has_standard_norm:  # its running divisor holds the epsilon already
+            # The running divisor of Toronto ConvNet's form includes the epsilon already.
+            if config.bn_frozen and enum_name(config, "bn_form") == "ORIGINAL":
                 norm.running_var -= config.bn_epsilon
             nn.init.constant_(norm.weight, config.init_gamma)
             by_role = {"gamma": norm.weight, "beta": norm.bias}
@@ -121,7 +122,7 @@ class _Layer(nn.Module):
     def _sum(self, states: dict[str, Tensor]) -> Tensor:
         sums: dict[str, Tensor] = {}
         for edge in self.edges:
-            y = edge(states[edge.source])
+            y = edge(states[edge.op.x.shape])
             sums[edge.dest_slice] = sums[edge.dest_slice] + y if edge.dest_slice in sums else y
         if list(sums) == [""]:
             return sums[""]
@@ -157,13 +158,13 @@ class _OneHot(nn.Module):
 class _Edge(nn.Module):
     def __init__(self, network: Network, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
-        config, kind = edge.config, edge.type_name
+        config, kind = edge.config, edge.kind
         self.source, self.dest_slice, self.is_blocked = config.source, config.dest_slice, config.block_backprop
         self.channels = _slices(network.layers[config.source].config).get(config.source_slice)
         self.operation: Function
-        if not edge.is_by_frame:
+        if not edge.op.is_per_frame:
             raise ConvnetError(f"{edge.label}: a window over frames has no counterpart in PyTorch here.")
-        if isinstance(edge, Recurrent) and edge.parameters:
+        if isinstance(edge.op, Recurrent) and edge.parameters:
             self.operation = _Recurrent(edge, tensors)
         elif kind == "ADDER" and edge.parameters:
             self.operation = _Adder(edge, tensors)
@@ -190,11 +191,11 @@ class _Weighted(nn.Module):
         super().__init__()
         weight, bias = [*edge.parameters, None][:2]
         assert weight
-        (filters, height, width, channels), kind = weight.shape, edge.type_name
+        (filters, height, width, channels), kind = weight.shape, edge.kind
         is_shared = bias is not None and bias.size == filters
-        is_by_frame = edge.frames > 1 and kind == "CONV_ONETOONE" and edge.source == (1, 1, channels)
+        is_by_frame = edge.op.y.frames > 1 and kind == "CONV_ONETOONE" and edge.op.x.shape == (1, 1, channels)
         self.is_flat = kind == "FC" or is_by_frame
-        if bias and not is_shared and edge.frames > 1:
+        if bias and not is_shared and edge.op.y.frames > 1:
             raise ConvnetError(f"{edge.label}: a bias for each frame has no counterpart in PyTorch here.")
         self.pad: Function = nn.Identity()
         if self.is_flat:
@@ -222,13 +223,13 @@ class _Weighted(nn.Module):
 
 
 class _Recurrent(nn.Module):
-    def __init__(self, edge: Recurrent, tensors: dict[Parameter, nn.Parameter]) -> None:
+    def __init__(self, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
-        config, self.frames = edge.config, edge.frames
+        config, self.frames = edge.config, edge.op.y.frames
         relu = functools.partial(nn.RNN, nonlinearity="relu")
-        self.cells = {"LSTM": nn.LSTM, "GRU": nn.GRU, "RNN_TANH": nn.RNN, "RNN_RELU": relu}[edge.type_name](
-            edge.source.size,
-            edge.hidden,
+        self.cells = {"LSTM": nn.LSTM, "GRU": nn.GRU, "RNN_TANH": nn.RNN, "RNN_RELU": relu}[edge.kind](
+            edge.op.x.shape.size,
+            edge.shape.channels // (1 + config.bidirectional),
             config.num_stacks,
             bias=not config.has_no_bias,
             batch_first=True,
@@ -266,7 +267,11 @@ class _Distances(torch.autograd.Function):
 class _Adder(nn.Module):
     def __init__(self, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
-        self.window, self.shape, self.rate = edge.window, edge.shape.channels_first, edge.config.adaptive_rate
+        self.window, self.shape, self.rate = (
+            window_of(edge.config),
+            edge.shape.channels_first,
+            edge.config.adaptive_rate,
+        )
         filters, *taps = edge.parameters[0].shape
         self.weight = nn.Parameter(torch.randn(filters, math.prod(taps), 1))
         self.bias = nn.Parameter(torch.rand(filters, 1, 1)) if edge.parameters[1:] else None
@@ -288,7 +293,7 @@ class _Local(nn.Module):
     def __init__(self, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
         self.window, (height, width, filters) = window_of(edge.config), edge.shape
-        self.shape, taps = (filters, height, width), edge.source.channels * math.prod(self.window.size)
+        self.shape, taps = (filters, height, width), edge.op.x.shape.channels * math.prod(self.window.size)
         self.weight = nn.Parameter(torch.randn(filters, height * width, taps) / taps**0.5)
         self.bias = nn.Parameter(torch.zeros(self.shape)) if edge.parameters[1:] else None
         tensors.update(zip(edge.parameters, (self.weight, self.bias), strict=False))
@@ -299,7 +304,7 @@ class _Local(nn.Module):
 
 
 def _pool(edge: Edge, is_max: bool) -> Function:
-    window, image, counts_padding = window_of(edge.config), edge.source[:2], edge.config.average_counts_padding
+    window, image, counts_padding = window_of(edge.config), edge.op.x.shape[:2], edge.config.average_counts_padding
     size = tuple(given if given > 0 else whole for given, whole in zip(window.size, image, strict=True))
     stride, before, after = window.stride, window.padding, window.padding_after
     if not is_max and size == image and before == after == (0, 0):
@@ -328,7 +333,7 @@ def _pool(edge: Edge, is_max: bool) -> Function:
 
 
 def _response_norm(edge: Edge) -> Function:
-    config, channels = edge.config, edge.source.channels
+    config, channels = edge.config, edge.op.x.shape.channels
     size = int(np.float32(config.frac_of_filters_response_norm) * np.float32(channels))
     scale, power = config.add_scale, config.pow_scale
 
@@ -342,7 +347,7 @@ def _activation(layer: Layer) -> list[nn.Module]:
     if layer.activation == "LINEAR":
         return []
     if layer.activation == "RECTIFIED_LINEAR":
-        kinds = [edge.type_name for edge in layer.incoming]
+        kinds = [edge.kind for edge in layer.incoming]
         return [nn.ReLU(inplace=layer.config.batch_normalize or len(kinds) > 1 or kinds == ["CONVOLUTIONAL"])]
     if layer.activation == "LEAKY_RELU":
         return [nn.LeakyReLU(layer.config.leaky_slope)]

@@ -132,7 +132,7 @@ class Pair:
         if stack:
             key, like = key_for(self.reference.model.seed, "dropout", name_of(config), stack), schema.Layer(name="like")
             like.dropprob = config.stack_dropprob
-            with mock.patch("convnet.compiler.forward.key_for", return_value=key):
+            with mock.patch("convnet.compiler.compile.key_for", return_value=key):
                 return self._noise(like, (*shape, 1, 1)).reshape(shape)
         is_input = config in self.reference.inputs
         return noise_of(self._project, self._device_name, config, shape, is_input, self._steps, self._way)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from convnet.formats.onnx.exporting import model as exporting
 from PIL import Image
 from project import ROWS
 
 from convnet.cli import main
-from convnet.formats.onnx.exporting import model as exporting
 
 EXTRACT = "extract net.pbtxt --weights runs"
 COMMANDS = {  # each with its output

@@ -1,6 +1,7 @@
 """Describes where a network runs."""
 
-from convnet.formats.pbtxt.precision import Precision, leaves_tensor_cores_idle
+from convnet.formats.pbtxt.precision import leaves_tensor_cores_idle
+from convnet.ir.values import Precision
 from cudamat.runtime.memory import Device
 
 

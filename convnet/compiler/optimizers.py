@@ -1,11 +1,11 @@
-"""From the optimizer fields of a model to the rules that the update kernel follows."""
+"""Translates a model's optimizer fields into the rules that the update kernel follows."""
 
-import math
 from collections.abc import Iterable
 
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import merged_optimizer
 from convnet.formats.pbtxt.freezing import is_fixed
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.parameters import Parameter
 from convnet.support.errors import ConvnetError, concerning
 from cudamat.ops.gradient_norms import Norms
@@ -19,14 +19,14 @@ METHODS = {
     "ADAM": Method.ADAM,
     "ADAMW": Method.ADAM,
 }
-LEAST_ADAM_EPSILON = 1e-30  # it must not round to 0
+MIN_ADAM_EPSILON = 1e-30  # It must not round to 0.
 DEFAULT_MOMENTUM_TIMESCALE = 500
 DECAYS_TO_THE_END = ("LINEAR", "COSINE")
 
 
-def rule_for(model: Config, parameter: Parameter) -> Rule:
-    """The model's lengths must be in steps."""
-    if parameter.is_statistic:
+def rule_for(model: schema.Model, parameter: Parameter) -> Rule:
+    """Returns a parameter's update rule. The model's lengths must already be in steps."""
+    if parameter.is_statistic or parameter.is_constant:
         return Rule()
     config = merged_optimizer(model, parameter.owner, parameter.role)
     kind, decay = enum_name(config, "optimizer_type"), Decay[enum_name(config, "epsilon_decay")]
@@ -60,11 +60,11 @@ def rule_for(model: Config, parameter: Parameter) -> Rule:
         adam_epsilon=config.adam_epsilon,
         milestones=tuple(config.milestones),
         lbfgs_memory=config.lbfgs_memory,
-        norms=Norms(_adapted_norm(parameter), config.max_gradient_norm, model.max_gradient_norm),
+        norms=Norms(parameter.gradient_norm, config.max_gradient_norm, model.max_gradient_norm),
     )
 
 
-def check_learning_rates(model: Config, parameters: Iterable[Parameter]) -> None:
+def check_learning_rates(model: schema.Model, parameters: Iterable[Parameter]) -> None:
     """Refuses a model that leaves a parameter without a learning rate, or in which every learning rate is 0."""
     optimizers = {p: merged_optimizer(model, p.owner, p.role) for p in parameters if p.learns}
     unset = [parameter for parameter, optimizer in optimizers.items() if not optimizer.HasField("epsilon")]
@@ -80,12 +80,7 @@ def check_learning_rates(model: Config, parameters: Iterable[Parameter]) -> None
         raise ConvnetError(f"every learning rate is 0, so nothing would be learned; {remedy}")
 
 
-def _adapted_norm(parameter: Parameter) -> float:
-    is_adder = parameter.role == "weight" and enum_name(parameter.owner, "edge_type") == "ADDER"
-    return parameter.owner.adaptive_rate * math.sqrt(parameter.size) if is_adder else 0.0
-
-
-def _check_ranges(config: Config) -> None:
+def _check_ranges(config: schema.Optimizer) -> None:
     if config.epsilon < 0:
         raise ConvnetError(f"epsilon is {config.epsilon:g}; a learning rate cannot be negative.")
     for field in ("initial_momentum", "final_momentum", "rms_prop_factor"):
@@ -96,20 +91,20 @@ def _check_ranges(config: Config) -> None:
             raise ConvnetError(f"{field} is {getattr(config, field):g}; it must be at least 0, and below 1.")
     if enum_name(config, "optimizer_type") == "LBFGS" and config.lbfgs_memory < 1:
         raise ConvnetError(f"lbfgs_memory is {config.lbfgs_memory}; LBFGS needs 1 or more, such as 5.")
-    if config.adam_epsilon < LEAST_ADAM_EPSILON:
-        raise ConvnetError(f"adam_epsilon is {config.adam_epsilon:g}; it must be {LEAST_ADAM_EPSILON} or more.")
+    if config.adam_epsilon < MIN_ADAM_EPSILON:
+        raise ConvnetError(f"adam_epsilon is {config.adam_epsilon:g}; it must be {MIN_ADAM_EPSILON} or more.")
     for field, steps in (("warmup_steps", config.warmup_steps), ("milestones", min(config.milestones, default=0))):
         if steps < 0:
             raise ConvnetError(f"{field} holds {steps}; a number of steps cannot be negative.")
 
 
-def ends_with_the_run(config: Config) -> bool:
+def ends_with_the_run(config: schema.Optimizer) -> bool:
     """Returns whether the optimizer's decay takes its length from the run's."""
     decay, has_length = enum_name(config, "epsilon_decay"), config.HasField("epsilon_decay_timescale")
     return decay in DECAYS_TO_THE_END and config.epsilon_decay_timescale <= 0 and (decay == "COSINE" or not has_length)
 
 
-def _momentum_schedule(config: Config) -> tuple[float, int]:
+def _momentum_schedule(config: schema.Optimizer) -> tuple[float, int]:
     """Returns the final momentum and the timescale of the transition to it."""
     if config.HasField("momentum_transition_timescale") or not config.HasField("initial_momentum"):
         return config.final_momentum, config.momentum_transition_timescale
@@ -118,7 +113,7 @@ def _momentum_schedule(config: Config) -> tuple[float, int]:
     return config.initial_momentum, 0
 
 
-def _decay_timescale(config: Config, decay: Decay, last_step: int) -> int:
+def _decay_timescale(config: schema.Optimizer, decay: Decay, last_step: int) -> int:
     """Returns the decay's length in steps, and refuses a decay that would leave the learning rate constant."""
     timescale, name = config.epsilon_decay_timescale, enum_name(config, "epsilon_decay")
     if decay is Decay.NONE:

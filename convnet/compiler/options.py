@@ -1,17 +1,14 @@
-"""How a network is compiled. These choices change results by rounding alone."""
+"""Holds the choices of how a network is compiled. They change results by rounding alone."""
 
-from argparse import Namespace
 from typing import NamedTuple
 
 
 class Options(NamedTuple):
-    """`deterministic` picks tiles without timing them, so that every run on one model of GPU adds in the same order."""
-
     fuse: bool = True
-    deterministic: bool = False
+    deterministic: bool = False  # If True, tiles are not timed, so every run on one model of GPU adds in one order.
 
     @classmethod
-    def from_flags(cls, arguments: Namespace) -> "Options":
+    def from_flags(cls, arguments):  # type: ignore[no-untyped-def]
         return cls(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
 
 

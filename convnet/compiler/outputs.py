@@ -1,4 +1,4 @@
-"""How an output layer is scored: its loss, its metric, and their running totals on the device."""
+"""Scores output layers: chooses each one's loss and metric, and accumulates their totals on the device."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name
+from convnet.ir.graph import Graph
+from convnet.ir.ops import loss as loss_op
+from convnet.ir.ops.frames import Reframe
+from convnet.ir.values import ValueType
 from convnet.parallel.ranks import ALONE, Ranks
 from convnet.support.errors import ConvnetError
 from cudamat.ops.losses import HINGES, TOTALS, Loss, Scoring
@@ -14,20 +19,20 @@ from cudamat.runtime.dtypes import FLOAT64
 from cudamat.runtime.memory import Device
 
 LOSSES = {loss.name: loss for loss in Loss}
-USUAL_LOSSES = {"SOFTMAX_DIST": Loss.CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED, "LOGISTIC": Loss.CROSS_ENTROPY_BINARY}
+SUGGESTED_LOSSES = {"SOFTMAX_DIST": Loss.CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED, "LOGISTIC": Loss.CROSS_ENTROPY_BINARY}
 ACCURACIES = (Loss.CLASSIFICATION_MULTINOMIAL, Loss.CLASSIFICATION_BINARY)
 
 
 class Score(NamedTuple):
-    """Means per case or, for a FRAME_SOFTMAX, per frame that counts."""
+    """Holds means per sample or, for a FRAME_SOFTMAX, per frame that counts."""
 
     loss: float
     metric: float
 
     @classmethod
     def of(cls, totals: np.ndarray) -> "Score":
-        loss, metric, _, cases = totals.tolist()
-        return cls(loss / (cases or 1), metric / (cases or 1))
+        loss, metric, _, samples = totals.tolist()
+        return cls(loss / (samples or 1), metric / (samples or 1))
 
 
 def scoring_of(layer: Layer) -> Scoring:
@@ -35,7 +40,7 @@ def scoring_of(layer: Layer) -> Scoring:
     loss, metric = (LOSSES[enum_name(config, field)] for field in ("loss_function", "performance_metric"))
     if not layer.has_labels and not config.HasField("performance_metric"):
         metric = loss
-    instead = USUAL_LOSSES.get(layer.activation, Loss.SQUARED_ERROR)
+    instead = SUGGESTED_LOSSES.get(layer.activation, Loss.SQUARED_ERROR)
     for field, chosen in (("loss_function", loss), ("performance_metric", metric)):
         lacks_labels = chosen is Loss.CLASSIFICATION_MULTINOMIAL and not layer.has_labels
         if lacks_labels or (chosen is Loss.CROSS_ENTROPY_MULTINOMIAL and not (layer.has_softmax and layer.has_labels)):
@@ -58,10 +63,24 @@ def scoring_of(layer: Layer) -> Scoring:
     return scoring._replace(smoothing=config.label_smoothing * scoring.softmax, top_k=config.top_k, margin=margin)
 
 
-class Tally:
-    """One output's totals since the last reset, kept per position in the batch so that no atomics are needed.
+def with_losses(network: Network) -> Graph:
+    """Returns the network's graph with a loss op for each output layer."""
+    graph = network.graph.copy()
+    for layer in network.outputs:
+        scoring, targets = scoring_of(layer), layer.data
+        if layer.indexed_frames > 1:
+            targets = graph.add(Reframe(frames=layer.indexed_frames, name=targets.name, label=layer.label), targets)
+        scores = layer.logits if scoring.softmax else layer.value
+        receiver, dtype = (layer.logits, ValueType.COMPUTE) if layer.loss_skips_activation else (scores, None)
+        loss = loss_op.Loss(scoring=scoring, name=layer.name, label=layer.label)
+        graph.add(loss, scores, targets, receiver, dtype=dtype).name = f"{layer.name}/gradient"
+    return graph
 
-    `totals` and `by_case` are this process's. All else covers the `ranks`.
+
+class Tally:
+    """Accumulates one output's totals since the last reset, per position in the batch so that no atomics are needed.
+
+    `totals` and `by_case` are this process's. All other methods are collective operations of the `ranks`.
     """
 
     def __init__(self, device: Device, layer: Layer, batch_size: int, ranks: Ranks = ALONE) -> None:
@@ -69,15 +88,15 @@ class Tally:
         self.totals = device.zeros((batch_size * layer.indexed_frames, TOTALS), FLOAT64)
 
     def mean(self) -> Score:
-        """Waits for the device."""
+        """Returns the mean scores, after waiting for the device."""
         return Score.of(np.sum(self.ranks.gather(self.totals.download().sum(axis=0)), axis=0))
 
     def by_case(self) -> np.ndarray:
-        """The totals of each position in the batch: over frames, their mean."""
+        """Returns the totals of each position in the batch, averaged over its frames."""
         return self.totals.download().reshape(-1, self.layer.indexed_frames, TOTALS).mean(axis=1)
 
     def finite_steps(self) -> int:
-        """Those since the last reset, before the first whose loss was not finite."""
+        """Returns the number of steps since the last reset, before the first whose loss was not finite."""
         return int(min(self.ranks.gather(self.totals.download()[:, 2].min())))
 
     def reset(self) -> None:
@@ -85,13 +104,13 @@ class Tally:
 
 
 def sums_of(tallies: Sequence[Tally]) -> np.ndarray:
-    """What a checkpoint keeps of them: the same as of one process with the ranks' batches together."""
+    """Returns the totals for a checkpoint. They equal those of one process with all the ranks' batches together."""
     parts = [part for tally in tallies for part in tally.ranks.gather(tally.totals.download())]
     return np.concatenate(parts)[:, _kept_columns(tallies)]
 
 
 def restore_sums(tallies: Sequence[Tally], sums: np.ndarray, steps: int) -> bool:
-    """Of so many steps. Returns whether they fit."""
+    """Restores the totals of that many steps, and returns whether they fit."""
     columns, ends = _kept_columns(tallies), np.cumsum([tally.totals.shape[0] * tally.ranks.count for tally in tallies])
     if sums.size != ends[-1] * len(columns):
         return False
@@ -103,5 +122,5 @@ def restore_sums(tallies: Sequence[Tally], sums: np.ndarray, steps: int) -> bool
 
 
 def _kept_columns(tallies: Sequence[Tally]) -> list[int]:
-    """The others equal the steps, unless some frames may not count."""
+    """Returns the columns to save. The others equal the number of steps, unless some frames may not count."""
     return [0, 1, 3] if any(tally.layer.activation == "FRAME_SOFTMAX" for tally in tallies) else [0, 1]

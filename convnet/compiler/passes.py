@@ -1,12 +1,9 @@
-"""Passes from a graph's nodes to launches. `keep` has the temporaries that are read after the program has run."""
+"""Prunes and fuses nodes, and lowers them to launches. `keep` has the temporaries that are read after the program."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from convnet.ir.nodes.batch_norm import Affine, Measuring
-from convnet.ir.nodes.nodes import ImageOp, Node, Pointwise
-from convnet.ir.nodes.pooling import PoolingGradient
-from convnet.ir.nodes.slices import Assembly
+from convnet.ir.nodes import Affine, ChannelCopy, ChannelStatistics, ImageNode, Node, Pointwise
 from convnet.support.errors import concerning
 from cudamat.ops.channels import Piece
 from cudamat.ops.epilogue import PLAIN, Activation, signs_for
@@ -28,23 +25,28 @@ def prune(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
 def fuse(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     """Saves passes over memory. Results change by rounding alone."""
     nodes = _absorb_earlier(_absorb_pointwise(nodes, keep), keep)
-    nodes = _skip_pool_gradients(nodes)
-    _gate_by_signs(nodes)
-    _sum_on_the_way(nodes)
+    nodes = _merge_into_readers(nodes)
+    _read_relu_signs(nodes)
+    _sum_in_epilogues(nodes)
     return nodes
 
 
-def join_in_place(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
-    """On a GPU, has each part of a concatenation written straight into it. It must be the last pass."""
+def concatenate_in_place(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
+    """Lets a GPU write each part of a concatenation straight into it. This must be the last pass."""
     readers, producers, dropped = _readers(nodes, keep), _producers(nodes), set()
 
     def is_movable(piece: Piece) -> bool:
-        if not (part := piece.source) or not isinstance(producer := producers.get(part), ImageOp):
+        if not (part := piece.source) or not isinstance(producer := producers.get(part), ImageNode):
             return False
-        return readers[part] == 1 and producer.can_write_a_range and part.pitch == piece.channels and not part.pitch % 8
+        return (
+            readers[part] == 1
+            and producer.can_write_channel_range
+            and part.pitch == piece.channels
+            and not part.pitch % 8
+        )
 
-    for node in reversed(nodes):  # so that a join within a join knows its place
-        if isinstance(node, Assembly) and node.outputs[0].device.is_gpu and node.epilogue == PLAIN:
+    for node in reversed(nodes):  # An inner concatenation needs its place in the outer one.
+        if isinstance(node, ChannelCopy) and node.outputs[0].device.is_gpu and node.epilogue == PLAIN:
             if not all(map(is_movable, node.pieces)):
                 continue
             first = 0
@@ -56,15 +58,15 @@ def join_in_place(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]
 
 
 def _absorb_pointwise(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
-    """Moves each pointwise node into the op before it, where nothing else reads what lies between them."""
+    """Moves each pointwise node into the node before it, where nothing else reads what lies between them."""
     readers = _readers(nodes, keep)
     producers: dict[Buffer, Node] = {}
-    fused: dict[Node, None] = {}  # an ordered set
+    fused: dict[Node, None] = {}  # It is an ordered set.
     for node in nodes:
-        for later in node.orders() if isinstance(node, Pointwise) else ():
+        for later in node.operand_orders() if isinstance(node, Pointwise) else ():
             producer = producers.get(later.inputs[0])
             if producer and readers[later.inputs[0]] == 1 and producer.absorb(later):
-                del fused[producer]  # it takes the later place, where the epilogue's operands are ready
+                del fused[producer]  # It takes the later place, where the epilogue's operands are ready.
                 node = producer
                 break
         fused[node] = None
@@ -82,8 +84,8 @@ def _absorb_earlier(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Nod
     return [node for node in nodes if node not in absorbed]
 
 
-def _skip_pool_gradients(nodes: Sequence[Node]) -> list[Node]:
-    """A max pool's gradient is large and mostly zeros. Where only a batch norm reads it, it is never written."""
+def _merge_into_readers(nodes: Sequence[Node]) -> list[Node]:
+    """Drops each node whose readers can compute its output as they go."""
     readers: dict[Buffer, list[Node]] = defaultdict(list)
     for node in nodes:
         for buffer in node.reads():
@@ -91,27 +93,29 @@ def _skip_pool_gradients(nodes: Sequence[Node]) -> list[Node]:
     replacements: dict[Node, Node | None] = {}
     for node in nodes:
         own = readers[node.outputs[0]]
-        if isinstance(node, PoolingGradient) and len(own) == 2 and (merged := node.merged_with(*own)):
+        if merged := node.merged_into(own):
+            for old, new in zip(own, merged, strict=True):
+                new.label = old.label
             replacements |= {node: None, **dict(zip(own, merged, strict=True))}
     return [*filter(None, (replacements.get(node, node) for node in nodes))]
 
 
-def _gate_by_signs(nodes: Sequence[Node]) -> None:
-    """A ReLU's gradient reads a bit for each unit, and not its value, where the forward pass can write those."""
+def _read_relu_signs(nodes: Sequence[Node]) -> None:
+    """Lets a ReLU's backward pass read a bit for each unit, and not its value, where the forward pass can write it."""
     producers = _producers(nodes)
     for node in nodes:
-        if isinstance(node, ImageOp) and (gate := node.epilogue.gate) and gate.activation is Activation.RELU:
+        if isinstance(node, ImageNode) and (gate := node.epilogue.gate) and gate.activation is Activation.RELU:
             producer = producers.get(gate.operand)
             if isinstance(producer, Affine) and (signs := signs_for(gate.operand)):
                 producer.outputs[1:] = producer.outputs[1:] or [signs]
                 node.epilogue = node.epilogue._replace(gate=gate._replace(operand=producer.outputs[1]))
 
 
-def _sum_on_the_way(nodes: Sequence[Node]) -> None:
-    """Asks the op that writes what a batch norm measures to add it up too."""
+def _sum_in_epilogues(nodes: Sequence[Node]) -> None:
+    """Asks the node that writes a batch norm's input to compute the channel sums too."""
     producers, written = _producers(nodes), {node.outputs[0]: position for position, node in enumerate(nodes)}
     for node in nodes:
-        if isinstance(node, Measuring) and isinstance(producer := producers.get(node.inputs[0]), ImageOp):
+        if isinstance(node, ChannelStatistics) and isinstance(producer := producers.get(node.inputs[0]), ImageNode):
             measured, paired = node.inputs[0], node.sums.paired
             can_pair = not paired or (paired.dtype is measured.dtype and written[paired] < written[measured])
             if can_pair and not producer.epilogue.sums:

@@ -1,10 +1,11 @@
-"""From an optimizer's shared_prior fields to the groups of weights that it pulls together."""
+"""Translates an optimizer's shared_prior fields into the groups of weights that it pulls together."""
 
 import numpy as np
 
 from convnet.data.tables.numbers import read_numbers
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import merged_optimizer
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.parameters import Parameter
 from convnet.support.errors import ConvnetError, concerning
 from cudamat.ops.images import pitch_of
@@ -12,20 +13,20 @@ from cudamat.ops.shared_prior import Prior
 from cudamat.runtime.memory import Device
 
 
-def priors_for(model: Config, parameters: list[Parameter], device: Device) -> dict[Parameter, Prior]:
-    """Its strength is l2_decay, so without that there is none. RMSProp and LBFGS have none either."""
+def priors_for(model: schema.Model, parameters: list[Parameter], device: Device) -> dict[Parameter, Prior]:
+    """Returns each parameter's prior. Its strength is l2_decay, so it needs that. RMSProp and L-BFGS have none."""
     priors = {}
     for parameter in (parameter for parameter in parameters if parameter.learns):
         config = merged_optimizer(model, parameter.owner, parameter.role)
-        is_heeded = enum_name(config, "optimizer_type") not in ("RMSPROP_SGD", "LBFGS")
-        if config.shared_prior and config.l2_decay > 0 and is_heeded:
+        is_supported = enum_name(config, "optimizer_type") not in ("RMSPROP_SGD", "LBFGS")
+        if config.shared_prior and config.l2_decay > 0 and is_supported:
             with concerning(f"{parameter.owner_label}: {parameter.role}_optimizer"):
                 priors[parameter] = _prior(config, parameter, pitch_of(device, parameter.shape[3]))
     return priors
 
 
-def _prior(config: Config, parameter: Parameter, pitch: int) -> Prior:
-    """Over the output units or, if only those fit, over each unit's inputs."""
+def _prior(config: schema.Optimizer, parameter: Parameter, pitch: int) -> Prior:
+    """Returns a prior over the output units or, if only those fit the file, over each unit's inputs."""
     path, cost = config.shared_prior_file, config.shared_prior_cost
     if not path or cost < 0:
         raise ConvnetError("shared_prior needs a shared_prior_file, and a shared_prior_cost of 0 or more.")

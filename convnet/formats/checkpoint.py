@@ -12,7 +12,8 @@ import numpy as np
 
 from convnet.files import DamagedFile, blaming_damage, numeric_dataset, open_hdf5, read_floats
 from convnet.formats.pbtxt.schema import enum_name
-from convnet.ir.parameters import RING, Parameter, TrainingStore, Values
+from convnet.ir.parameters import Parameter, Values
+from convnet.ir.stores import RING, TrainingStore
 from convnet.ir.weights import Weights
 from convnet.support.atomic import replacing_hdf5
 from convnet.support.errors import ConvnetError

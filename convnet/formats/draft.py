@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convnet.formats.pbtxt.builder import Builder
-from convnet.formats.pbtxt.edges import EDGE_TYPES
-from convnet.formats.pbtxt.edges.base import Shape
+from convnet.formats.pbtxt.edges import op_for
 from convnet.formats.pbtxt.freezing import FIXED
 from convnet.formats.pbtxt.layer import Layer, declared_channels, slice_of
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import OUTPUT, Config, enum_name
+from convnet.ir.graph import Graph
+from convnet.ir.values import Shape, Value
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError, concerning
 
@@ -140,7 +141,8 @@ class Draft:
         if edge.source_slice:
             source = source._replace(channels=len(slice_of(self._configs[edge.source], edge.source_slice)))
         filters = len(slice_of(config, edge.dest_slice)) if edge.dest_slice else channels
-        shape = EDGE_TYPES[enum_name(edge, "edge_type")](edge, source, filters).shape
+        x = Value(edge.source, source)
+        shape = Graph().add(op_for(edge, x, filters), x).shape
         return shape._replace(channels=channels or shape.channels)
 
 

@@ -1,4 +1,4 @@
-"""Gives parameters their first values: drawn from the seed, or taken from a pretrained checkpoint."""
+"""Gives parameters their initial values: drawn from the seed, or taken from a pretrained checkpoint."""
 
 import math
 from collections.abc import Sequence
@@ -10,19 +10,21 @@ import numpy as np
 from convnet.files import numeric_dataset
 from convnet.formats import checkpoint
 from convnet.formats.checkpoint import Destination
-from convnet.formats.pbtxt.schema import Config, enum_name
-from convnet.ir.parameters import Draw, Parameter, TrainingStore, Values
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.schema import enum_name
+from convnet.ir.parameters import Draw, Parameter, Values
+from convnet.ir.stores import TrainingStore
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import warn
 from convnet.support.seeds import generator_for
 from cudamat.cpu.threads import usable_cores
 from cudamat.ops.optimizer import Decay, Rule
 
-BLOCK_SIZE = 1 << 18  # about so many weights share a random stream; a change gives every seed other weights
-SPARSE_CONNECTIONS = 15  # into each unit, as in Martens (2010)
+BLOCK_SIZE = 1 << 18  # About this many weights share a random stream. A change would give every seed other weights.
+SPARSE_CONNECTIONS = 15  # Each unit gets this many nonzero weights, as in Martens (2010).
 
 
-def initialize(store: Destination, model: Config) -> None:
+def initialize(store: Destination, model: schema.Model) -> None:
     drawn = []
     for parameter in store.parameters:
         is_weight = parameter.role == "weight"
@@ -35,8 +37,8 @@ def initialize(store: Destination, model: Config) -> None:
             _load_edge(store, parameter, model)
         elif _is_inherited(parameter, model):
             continue
-        elif parameter.usual and not parameter.owner.HasField("initialization" if is_weight else "init_bias"):
-            store.write(parameter, Values(_usual_values(parameter, parameter.usual, model.seed)))
+        elif parameter.default_draw and not parameter.owner.HasField("initialization" if is_weight else "init_bias"):
+            store.write(parameter, Values(_default_values(parameter, parameter.default_draw, model.seed)))
         elif is_weight and enum_name(parameter.owner, "initialization") != "CONSTANT":
             drawn.append(parameter)
             store.write_optimizer_state(parameter)
@@ -48,7 +50,7 @@ def initialize(store: Destination, model: Config) -> None:
     _draw(store, drawn, model.seed)
 
 
-def starts_untrained(parameter: Parameter, model: Config) -> bool:
+def starts_untrained(parameter: Parameter, model: schema.Model) -> bool:
     return parameter.is_of_edge and not (_is_pretrained(parameter) or _is_inherited(parameter, model))
 
 
@@ -56,11 +58,11 @@ def _is_pretrained(parameter: Parameter) -> bool:
     return parameter.is_of_edge and enum_name(parameter.owner, "initialization") == "PRETRAINED"
 
 
-def _is_inherited(parameter: Parameter, model: Config) -> bool:
+def _is_inherited(parameter: Parameter, model: schema.Model) -> bool:
     return bool(model.pretrained_model) and parameter.is_of_edge and not parameter.owner.HasField("initialization")
 
 
-def _inherit(store: Destination, model: Config) -> None:
+def _inherit(store: Destination, model: schema.Model) -> None:
     """Loads the model's own pretrained_model. A batch norm starts from scratch if an edge into its layer does."""
     renewed = {edge.dest for edge in model.edge if edge.HasField("initialization")}
     with concerning("pretrained_model"), checkpoint.opened(model.pretrained_model) as file:
@@ -73,16 +75,16 @@ def _inherit(store: Destination, model: Config) -> None:
                     raise ConvnetError(f"{error} {remedy}{' into it' * (not parameter.is_of_edge)}.") from None
 
 
-def _usual_values(parameter: Parameter, draw: Draw, seed: int) -> np.ndarray:
+def _default_values(parameter: Parameter, draw: Draw, seed: int) -> np.ndarray:
     generator, shape = generator_for(seed, "initial", parameter.name), parameter.file_shape
     values = (
         generator.standard_normal(shape, np.float32) if draw.is_normal else 2 * generator.random(shape, np.float32) - 1
     )
-    return draw.centre + values * (draw.spread * (parameter.owner.init_wt if parameter.role == "weight" else 1))
+    return draw.center + values * (draw.spread * (parameter.owner.init_wt if parameter.role == "weight" else 1))
 
 
 def _draw(store: Destination, weights: Sequence[Parameter], seed: int) -> None:
-    """In blocks of whole filters, whose numbers depend on neither the device nor the threads."""
+    """Draws blocks of whole filters, whose numbers depend on neither the device nor the threads."""
     blocks = []
     for weight in weights:
         filters, count = weight.shape[0], max(BLOCK_SIZE // weight.file_shape[0], 1)
@@ -94,7 +96,7 @@ def _draw(store: Destination, weights: Sequence[Parameter], seed: int) -> None:
 
 
 def _draw_filters(seed: int, weight: Parameter, first: int, count: int) -> np.ndarray:
-    """Drawn in the order of files. A block is small enough to be transposed within the cache."""
+    """Draws them in the order of files. A block is small enough to be transposed within the cache."""
     edge, shape, kind = weight.owner, (weight.file_shape[0], count), enum_name(weight.owner, "initialization")
     generator = generator_for(seed, "initial", weight.name, *([first] if first else []))
     if "UNIFORM" in kind:
@@ -104,21 +106,20 @@ def _draw_filters(seed: int, weight: Parameter, first: int, count: int) -> np.nd
         values = generator.standard_normal(shape, np.float32)
         values *= edge.init_wt * (1 if kind.endswith("_GAUSSIAN") else math.sqrt(_variance(kind, weight)))
     if kind == "SPARSE_GAUSSIAN":
-        by_unit = values.reshape(weight.planes if enum_name(edge, "edge_type") == "LOCAL" else 1, -1, count)
+        by_unit = values.reshape(weight.units_per_filter, -1, count)
         by_unit[generator.random(by_unit.shape).argsort(axis=1) >= SPARSE_CONNECTIONS] = 0
     return np.ascontiguousarray(weight.channels_last(values))
 
 
 def _variance(kind: str, weight: Parameter) -> float:
-    """For the kinds that follow a fan. An FC edge has no kernel, though it is computed with one."""
+    """Returns the variance for the kinds of initialization that follow the fan-in or the fan-out."""
     filters, height, width, channels = weight.shape
     if kind == "KAIMING_NORMAL_FAN_OUT":
-        taps = {"FC": 1, "LOCAL": height * width}.get(enum_name(weight.owner, "edge_type"))
-        return 2 / (filters * (taps or weight.planes * height * width))
+        return 2 / (filters * weight.taps)
     return (2 if kind.startswith("KAIMING") else 1) / (height * width * channels)
 
 
-def _load_edge(store: Destination, parameter: Parameter, model: Config) -> None:
+def _load_edge(store: Destination, parameter: Parameter, model: schema.Model) -> None:
     edge = parameter.owner
     with concerning(parameter.owner_label):
         if not (path := edge.pretrained_model or model.pretrained_model):
@@ -127,9 +128,9 @@ def _load_edge(store: Destination, parameter: Parameter, model: Config) -> None:
             _load(file, edge.pretrained_edge_name or parameter.owner_name, store, parameter)
 
 
-def _load_batch_norms(store: Destination, model: Config) -> None:
-    """A layer's comes with the first PRETRAINED edge into it whose checkpoint has one of that size."""
-    edges: dict[str, list[Config]] = {}
+def _load_batch_norms(store: Destination, model: schema.Model) -> None:
+    """Loads each layer's batch norm with the first PRETRAINED edge into it whose checkpoint has one of that size."""
+    edges: dict[str, list[schema.Edge]] = {}
     for edge in model.edge:
         if enum_name(edge, "initialization") == "PRETRAINED" and (edge.pretrained_model or model.pretrained_model):
             edges.setdefault(edge.dest, []).append(edge)
@@ -144,9 +145,9 @@ def _load_batch_norms(store: Destination, model: Config) -> None:
         warn(f"{missed[0]}; it gets its starting values, here and wherever else that is so.")
 
 
-def _load_batch_norm(store: Destination, gamma: Parameter, edge: Config, model: Config) -> bool:
-    words = edge.pretrained_edge_name.split(":")  # a layer's name may hold a colon too
-    names = [":".join(words[cut:]) for cut in range(1, len(words))] or [edge.dest]
+def _load_batch_norm(store: Destination, gamma: Parameter, edge: schema.Edge, model: schema.Model) -> bool:
+    words = edge.pretrained_edge_name.split(":")  # A layer's name may hold a colon too.
+    names = [":".join(words[start:]) for start in range(1, len(words))] or [edge.dest]
     names += [name.removesuffix(f"_{edge.dest_slice}") for name in names if edge.dest_slice]
     with checkpoint.opened(edge.pretrained_model or model.pretrained_model) as file:
         layer = next((name for name in names if _size_in(file, f"{name}:gamma") == gamma.size), None)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from convnet.formats.onnx.exporting.model import write_onnx
+from convnet.formats.onnx.export import write_onnx
 from convnet.inference.opening import ModelSource
 from convnet.support.errors import concerning
 from convnet.support.notices import log_progress

@@ -1,4 +1,4 @@
-"""A network's weights on the host, without any optimizer state."""
+"""Holds a network's weights on the host, without any optimizer state."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +9,12 @@ from convnet.ir.parameters import Parameter, Values
 
 
 class Weights(dict[str, np.ndarray]):
-    """By the parameter's name, in its shape, but in any order of memory. It is written as a `TrainingStore` is."""
+    """Maps each parameter's name to an array of its shape. It has the writing methods of `TrainingStore`."""
 
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         super().__init__()
         self.parameters = list(parameters)
-        self.origin: Path | None = None  # the checkpoint, if they are one's
+        self.origin: Path | None = None  # It is the checkpoint that they came from, if any.
 
     def write(self, parameter: Parameter, values: Values) -> None:
         self[parameter.name] = parameter.channels_last(values.value)
@@ -25,4 +25,4 @@ class Weights(dict[str, np.ndarray]):
         self[parameter.name][first : first + len(filters)] = filters
 
     def write_optimizer_state(self, parameter: Parameter) -> None:
-        """There is none to reset."""
+        """Does nothing, because there is no state to reset."""

@@ -1,13 +1,12 @@
-"""The lines of text that label layers and edges, in a drawing or in Graphviz."""
+"""Writes the lines of text that label layers and edges, in a drawing or in Graphviz."""
 
-from convnet.formats.pbtxt.edges.base import Edge
-from convnet.formats.pbtxt.edges.identity import Identity
+from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.layer import Layer, slices_of
 from convnet.reports.summary import ACTIVATION_WORDS
 
 
 def layer_caption(layer: Layer) -> list[str]:
-    """Its name comes first."""
+    """Returns the lines of a layer's caption, its name first."""
     config = layer.config
     stages = [
         "batch norm" * config.batch_normalize,
@@ -28,7 +27,7 @@ def edge_caption(edge: Edge) -> list[str]:
     config = edge.config
     lines = [
         f"from {config.source_slice}" * bool(config.source_slice),
-        "" if isinstance(edge, Identity) else edge.describe(),
+        "" if edge.is_identity else edge.describe(),
         f"tied to {config.tied_to}" * bool(config.tied_to),
         "blocked" * config.block_backprop,
         f"into {config.dest_slice}" * bool(config.dest_slice),

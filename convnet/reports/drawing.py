@@ -4,7 +4,7 @@ import unicodedata
 
 import numpy as np
 
-from convnet.formats.pbtxt.edges.base import Edge
+from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.reports.captions import edge_caption, layer_caption

@@ -10,7 +10,7 @@ import numpy as np
 
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.ir.parameters import ParameterStore
+from convnet.ir.stores import ParameterStore
 from convnet.reports.probe import Probe
 from convnet.support.errors import ConvnetError, concerning
 

@@ -1,10 +1,11 @@
-"""Pictures of the first edges' filters, and of those marked `display`."""
+"""Draws the first edges' filters, and those of edges marked `display`."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from convnet.formats.pbtxt.edges.weighted import FullyConnected, LocallyConnected, Weighted
+from convnet.formats.pbtxt.edges import Edge
+from convnet.formats.pbtxt.heads import is_trained
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.ir.parameters import Parameter
@@ -15,7 +16,7 @@ MOST_EDGES, MOST_FILTERS = 16, 128
 
 
 def filters_section(network: Network, value_of: Callable[[Parameter], np.ndarray]) -> Content:
-    """`value_of` gives a parameter in its own shape."""
+    """Returns the section of a report. `value_of` gives a parameter's values in its own shape."""
     if not (edges := _edges_to_show(network)):
         if any(edge.parameters for edge in network.edges):
             return note("The first edges with weights are recurrent, and have no filters to picture.")
@@ -33,23 +34,21 @@ def filters_section(network: Network, value_of: Callable[[Parameter], np.ndarray
     ]
 
 
-def _edges_to_show(network: Network) -> list[Weighted]:
-    """Of edges that share their weights, the first."""
-    is_raw: dict[str, bool] = {}  # whether no weights come before a layer
-    chosen: dict[Parameter, Weighted] = {}
+def _edges_to_show(network: Network) -> list[Edge]:
+    """Returns the edges whose filters are drawn. Of edges that share their weights, only the first is."""
+    is_raw: dict[str, bool] = {}  # It says whether no weights come before a layer.
+    chosen: dict[Parameter, Edge] = {}
     for layer in network.layers.values():
-        is_raw[layer.name] = all(is_raw[e.config.source] and not e.used_parameters for e in layer.incoming)
+        is_raw[layer.name] = all(is_raw[e.config.source] and not is_trained(e) for e in layer.incoming)
         for edge in layer.incoming:
-            if isinstance(edge, Weighted) and (is_raw[edge.config.source] or edge.config.display):
-                chosen.setdefault(edge.weight, edge)
+            if edge.op.has_filters and (is_raw[edge.config.source] or edge.config.display):
+                chosen.setdefault(edge.op.parameters["weight"], edge)
     return [*chosen.values()]
 
 
-def _filters(edge: Weighted, source: Layer, value_of: Callable[[Parameter], np.ndarray]) -> Content:
-    count, sides = edge.weight.shape[0], edge.weight.shape[1:3]
-    if isinstance(edge, FullyConnected):
-        sides = source.shape[:2]
-    filters, remarks = value_of(edge.weight).transpose(0, 3, 1, 2), []
+def _filters(edge: Edge, source: Layer, value_of: Callable[[Parameter], np.ndarray]) -> Content:
+    filters, remark = edge.op.filter_images(value_of(edge.op.parameters["weight"]), source.shape)
+    count, sides, remarks = len(filters), filters.shape[2:], [remark] * bool(remark)
     if not np.isfinite(filters[:MOST_FILTERS]).all():
         return note("Its weights are no longer finite.")
     if sides == (1, 1):
@@ -57,17 +56,12 @@ def _filters(edge: Weighted, source: Layer, value_of: Callable[[Parameter], np.n
         matrix = picture(filters.reshape(1, count, -1, 1)[:, :1024, :1024], f"weights of {edge.name}", is_signed=True)
         remark = f"Its filters are not pictures, as {why}. Here each is a row of weights, and all share one scale."
         return [tag("div", matrix, class_="tiles large"), note(remark)]
-    filters = filters[:MOST_FILTERS].reshape(min(count, MOST_FILTERS), -1, *sides)
-    if isinstance(edge, LocallyConnected):
-        height, width, _ = edge.shape
-        filters = filters.reshape(len(filters), height, width, -1, *sides)[:, height // 2, width // 2]
-        remarks.append("Each position has its own; these are the middle one's.")
-    is_colour = source.frame.channels == 3 and not edge.config.source_slice and edge.config.groups == 1
-    stacks = [planes_of(own, 3 if is_colour else 1, source.config.preprocessing.bgr) for own in filters]
+    is_color = source.frame.channels == 3 and not edge.config.source_slice and edge.config.groups == 1
+    stacks = [planes_of(own, 3 if is_color else 1, source.config.preprocessing.bgr) for own in filters[:MOST_FILTERS]]
     if count > MOST_FILTERS:
         remarks.append(f"These are the first {MOST_FILTERS} of {count:,}.")
     if (planes := len(stacks[0])) > 1:
         part = f"the first {MOST_PLANES} of " * (planes > MOST_PLANES)
-        remarks.append(f"Each shows {part}its {planes:,} {'frames' if is_colour else 'channels'}.")
+        remarks.append(f"Each shows {part}its {planes:,} {'frames' if is_color else 'channels'}.")
     tiles = (picture(stack, f"filter {index}", is_signed=True) for index, stack in enumerate(stacks))
     return [tag("div", tiles, class_="tiles" + " large" * (planes > 1)), note(" ".join(remarks)) if remarks else ""]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from convnet.formats.pbtxt.edges.base import Edge
+from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 

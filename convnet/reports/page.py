@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from convnet.formats.pbtxt.network import Network
-from convnet.ir.parameters import ParameterStore
+from convnet.ir.stores import ParameterStore
 from convnet.reports.curves import curves_section
 from convnet.reports.document import write_page
 from convnet.reports.drawing import network_section

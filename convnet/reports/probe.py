@@ -1,42 +1,42 @@
-"""Takes a dataset's cases through a network, and keeps each case's own results."""
+"""Runs a network over a dataset, and keeps each sample's own results."""
 
 import copy
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from convnet.compiler import passes
-from convnet.compiler.forward import ForwardPass
-from convnet.compiler.outputs import Tally
+from convnet.compiler.compile import Context, Mode, compile
+from convnet.compiler.options import USUAL
+from convnet.compiler.outputs import Tally, with_losses
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import precision_on
-from convnet.formats.pbtxt.schema import Config
-from convnet.ir.nodes.graph import Graph
-from convnet.ir.nodes.nodes import Call, ImageOp
-from convnet.ir.parameters import ParameterStore
+from convnet.ir.stores import ParameterStore
 from cudamat.ops import batches
-from cudamat.ops.boxes import box_targets
+from cudamat.ops.images import images
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.memory import Buffer
 from cudamat.runtime.program import Program
 
-GPU_BATCH, CPU_BATCH = 128, 32  # cases
-LARGEST_LAYER = 1 << 24  # values in a batch, so that it fits beside a run that is training
-STRETCH_CASES, STRETCH_BYTES = 512, 32 << 20  # read in one place; the larger counts
+GPU_BATCH, CPU_BATCH = 128, 32  # samples
+LARGEST_LAYER = 1 << 24  # It counts values in a batch, which must fit beside a run that is training.
+STRETCH_SAMPLES, STRETCH_BYTES = 512, 32 << 20  # The larger of the two is read in one place.
 ORDER_FIELDS = ("chunk_size", "max_reuse_count", "randomize_cpu", "randomize_gpu", "multiplicity")
 NOISE_FIELDS = ("can_translate", "can_flip", "pca_noise_stddev", "jitter_raw_image", "random_resized_crop")
 
 
 class Probe:
-    """It only reads `store`. After each batch it has the activations of the outputs and of the layers `shown`.
+    """Gives, after each batch, the activations of the outputs and of the layers `shown`.
 
-    Cases come without augmentation. Close it.
+    It only reads `store`, and applies no augmentation. The caller must close it.
     """
 
-    def __init__(self, network: Network, store: ParameterStore, config: Config, shown: Sequence[Layer]) -> None:
+    def __init__(
+        self, network: Network, store: ParameterStore, config: schema.DatasetConfig, shown: Sequence[Layer]
+    ) -> None:
         device, largest = store.device, max(layer.shape.size for layer in network.layers.values())
         config = _plain(config, max(min(GPU_BATCH if device.is_gpu else CPU_BATCH, LARGEST_LAYER // largest), 1))
         self.dataset = Dataset(network, config, network.inputs + network.outputs, may_skip=True)
@@ -44,24 +44,26 @@ class Probe:
         self._feed = Feed(device, self.dataset, once_in_order=True)
         self.close = self._feed.close
 
-        graph = Graph(device, precision_on(device, network.model), training=False)
-        forward = ForwardPass(network, store, self._feed, graph)
-        self._tallies = {layer: Tally(device, layer, self._feed.batch_size) for layer in network.outputs}
-        for tally in self._tallies.values():
-            forward.score(tally)
-        self._activations = {layer: forward.activations[layer.name] for layer in (*network.outputs, *shown)}
-        self._data = {layer: self._gather(graph, layer) for layer in network.inputs + network.outputs}
+        batch_size, feed = self._feed.batch_size, self._feed
+        self._tallies = {layer: Tally(device, layer, batch_size) for layer in network.outputs}
+        context = Context(network, store, feed, precision_on(device, network.model), USUAL, [*self._tallies.values()])
+        results = [*(layer.value for layer in (*network.outputs, *shown)), *(layer.data for layer in network.outputs)]
+        compiled = compile(with_losses(network), context, Mode.EVALUATION, results)
+        self._activations = {layer: compiled.results[layer.value] for layer in (*network.outputs, *shown)}
+        self._data = {layer: compiled.results[layer.data] for layer in network.outputs}
+        for layer in network.inputs:  # A report shows their data before it is normalized.
+            raw = self._data[layer] = images(device, (batch_size, 1, 1, layer.row.size), FLOAT32)
+            compiled.launches.extend(batches.gather(feed.source(layer)._replace(mean=None, deviation=None), raw))
         kept = [*self._activations.values(), *self._data.values()]
-        launches = passes.lower(passes.fuse(passes.prune(graph.nodes, kept), kept))
-        self._program = Program([*launches, *batches.count_step(self._feed.step)], kept)
+        self._program = Program([*compiled.launches, *batches.count_step(feed.step)], kept)
 
     def batches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Runs each, and gives the positions of its real cases, and their rows in the data.
+        """Runs each batch, and yields the positions of its real samples, and their rows in the data.
 
         Stretches of the data come in a random order, so that a caller who stops early has not seen only its start.
         """
         size, count = self._feed.batch_size, self.dataset.rows
-        stretch = max(STRETCH_CASES, STRETCH_BYTES // self.dataset.row_bytes) // size * size
+        stretch = max(STRETCH_SAMPLES, STRETCH_BYTES // self.dataset.row_bytes) // size * size
         for start in np.random.default_rng(0).permutation(np.arange(0, count, stretch)).tolist():
             self._feed.seek(start // size)
             for first in range(start, min(start + stretch, count), size):
@@ -73,34 +75,25 @@ class Probe:
                 yield rows - first, rows
 
     def losses(self, layer: Layer) -> np.ndarray:
-        """Each case's; by frame, the mean of those that count."""
+        """Returns each sample's loss or, for a loss per frame, the mean over the frames that count."""
         totals = self._tallies[layer].by_case()
         return totals[:, 0] / np.where(totals[:, 3] > 0, totals[:, 3], 1)
 
     def activations(self, layer: Layer, position: int | None = None) -> np.ndarray:
-        """A row for each case, or that of one."""
+        """Returns a row for each sample, or the row of one."""
         return _rows_of(self._activations[layer], position)
 
     def data(self, layer: Layer, position: int | None = None) -> np.ndarray:
-        """Likewise: an output's targets, or an input's values before any mean is taken from them."""
+        """Returns an output's targets, or an input's values before normalization, as `activations` does."""
         return _rows_of(self._data[layer], position)
 
     def place(self, row: int) -> str:
-        """Where a user finds that case."""
+        """Returns where a user finds that sample."""
         rows = self._first_stream.rows
         return rows.place(row) if hasattr(rows, "place") else f"row {row}"
 
-    def _gather(self, graph: Graph, layer: Layer) -> Buffer:
-        source = self._feed.source(layer)
-        if layer.is_input:
-            source = source._replace(mean=None, deviation=None)
-        out = graph.temporary((self._feed.batch_size, 1, 1, layer.row.size), FLOAT32)
-        if fields := None if layer.is_input else self._feed.fields_of_view(layer):
-            return graph.add(Call(layer.label, [], [out], lambda: box_targets(source, fields, out)))
-        return graph.add(ImageOp(layer.label, [], out, lambda to, ending: batches.gather(source, to, ending)))
 
-
-def _plain(config: Config, batch_size: int) -> Config:
+def _plain(config: schema.DatasetConfig, batch_size: int) -> schema.DatasetConfig:
     plain = copy.deepcopy(config)
     plain.batch_size = batch_size
     for field in ORDER_FIELDS:
@@ -112,8 +105,8 @@ def _plain(config: Config, batch_size: int) -> Config:
 
 
 def _rows_of(buffer: Buffer, position: int | None) -> np.ndarray:
-    cases, height, width, _ = buffer.shape
+    samples, height, width, _ = buffer.shape
     if position is None:
-        return buffer.download().transpose(0, 3, 1, 2).reshape(cases, -1)
-    case = buffer.view((1, *buffer.shape[1:]), buffer.pitch, position * height * width * buffer.pitch)
-    return _rows_of(case, None)[0]
+        return buffer.download().transpose(0, 3, 1, 2).reshape(samples, -1)
+    sample = buffer.view((1, *buffer.shape[1:]), buffer.pitch, position * height * width * buffer.pitch)
+    return _rows_of(sample, None)[0]

@@ -7,7 +7,7 @@ from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.reader import input_paths
 from convnet.formats.runs import files as runs
-from convnet.inference.store import FixedStore
+from convnet.ir.stores import FixedStore
 from convnet.ir.weights import Weights
 from convnet.reports.document import page_guard
 from convnet.reports.filters import filters_section

@@ -1,4 +1,4 @@
-"""What the commands print before they start: the table of layers, and where they run."""
+"""Builds what the commands print before they start: the table of layers, and where they run."""
 
 import contextlib
 import functools
@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from convnet.formats.pbtxt.edges.base import Edge
-from convnet.formats.pbtxt.edges.identity import Identity
+from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.layer import Layer, slices_of
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import Precision, leaves_tensor_cores_idle
+from convnet.formats.pbtxt.precision import leaves_tensor_cores_idle
+from convnet.ir.values import Precision
 from convnet.support.terminal import escape
 from cudamat.runtime.memory import Device
 
@@ -22,7 +22,7 @@ ACTIVATION_WORDS = {"LINEAR": "", "RECTIFIED_LINEAR": "relu"}
 
 
 class _EscapingConsole(Console):
-    """Rich turns every string into text here, whether it is a line, a table's cell or a title."""
+    """Escapes every string as Rich turns it into text, whether it is a line, a table's cell or a title."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(escape(text), **options)
@@ -37,7 +37,7 @@ def open_console() -> Console:
 
 
 def layer_table(network: Network, with_aliases: bool = False) -> Table:
-    """FLOPs are those of the products in one case's forward pass, two for each multiply-add.
+    """Returns a row for each layer. FLOPs are those of one sample's forward matmuls, two for each multiply-add.
 
     Batch norm's running statistics do not count as parameters.
     """
@@ -50,7 +50,7 @@ def layer_table(network: Network, with_aliases: bool = False) -> Table:
         show_footer=True,
     )
     above, layers = "", list(network.layers.values())
-    if with_aliases:  # for a reader who picks a layer, the file's order is the clearer
+    if with_aliases:  # For a reader who picks a layer, the file's order is clearer.
         layers = [network.layers[config.name] for config in network.model.layer]
         if with_aliases := any(layer.config.alias for layer in layers):
             table.add_column("Also called", overflow="fold")
@@ -70,7 +70,7 @@ def device_line(device: Device, precision: Precision, faster: str = "bfloat16") 
 
 @contextlib.contextmanager
 def counting(console: Console, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that moves a progress bar on, where there is a terminal to show one."""
+    """Yields a function that advances a progress bar, where there is a terminal to show one."""
     if not console.is_terminal:
         yield lambda count: None
         return
@@ -81,11 +81,13 @@ def counting(console: Console, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def _parameter_count(layer: Layer) -> int:
-    return sum(parameter.size for parameter in layer.all_parameters if not parameter.is_statistic)
+    return sum(
+        parameter.size for parameter in layer.all_parameters if not (parameter.is_statistic or parameter.is_constant)
+    )
 
 
 def _recipe(layer: Layer, above: str) -> str:
-    """`a + b` is a sum, and `[a | b]` joins slices. A lone edge from the layer `above` goes without its source."""
+    """Describes a layer: `a + b` is a sum, and `[a | b]` a concatenation. A lone source that is `above` is left out."""
 
     def into(name: str) -> str:
         edges = [edge for edge in layer.incoming if edge.is_summed and edge.config.dest_slice == name]
@@ -111,7 +113,7 @@ def _source(edge: Edge) -> str:
 
 def _term(edge: Edge, implied_source: str) -> str:
     source = _source(edge)
-    if isinstance(edge, Identity):
+    if edge.is_identity:
         return source
     recipe = "tied " * bool(edge.config.tied_to) + edge.describe()
     return recipe if source == implied_source else f"{recipe} of {source}"

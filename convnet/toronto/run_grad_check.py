@@ -10,11 +10,11 @@ from convnet.formats import checkpoint
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import Precision
 from convnet.formats.pbtxt.reader import input_paths, read_config
 from convnet.formats.runs.saved import SavedRun, own_checkpoint
 from convnet.inference.input_preprocessing import bind_to_run
-from convnet.ir.parameters import TrainingStore
+from convnet.ir.stores import TrainingStore
+from convnet.ir.values import Precision
 from convnet.support.errors import concerning
 from convnet.support.notices import log_progress
 from convnet.support.overwrite_guard import OverwriteGuard

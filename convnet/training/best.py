@@ -11,7 +11,7 @@ from convnet.compiler.outputs import Score, scoring_of
 from convnet.formats import checkpoint
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.runs.record import RunRecord
-from convnet.ir.parameters import TrainingStore
+from convnet.ir.stores import TrainingStore
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError
 from convnet.training.plateau import is_accuracy, watched_output

@@ -55,6 +55,7 @@ def freeze_up_to(network: Network, last: str) -> None:
             "the network has no head to leave free; add one with --classes, or name a layer to --freeze."
         )
     freeze(network.model, {layer.name for layer in frozen})
+    network = Network(network.model)
     if not count_trainable(network):
         raise ConvnetError(f"--freeze {last} leaves nothing to learn; name an earlier layer.")
 

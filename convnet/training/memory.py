@@ -1,20 +1,22 @@
-"""Whether training a network fits a device's memory, and what in it is largest if not."""
+"""Checks that training fits a device's memory, and names the largest part if it does not."""
 
 import contextlib
 from collections.abc import Iterator
 
 from convnet.data.dataset import Dataset
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import Precision
+from convnet.ir.values import Precision
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.memory import Device
 
-BYTES_TO_TRAIN = 12  # for each weight: itself, its velocity and its gradient, or a copy to save
+BYTES_TO_TRAIN = 12  # Each weight needs its value, its velocity, and its gradient or a copy to save.
 
 
 def step_bytes(network: Network, batch_size: int, precision: Precision) -> int:
-    """Roughly what training keeps of the activations: each layer's sum and its result, and what edges add."""
-    values = sum(2 * layer.shape.size for layer in network.layers.values()) + sum(e.kept_values for e in network.edges)
+    """Estimates the bytes of activations that training keeps: each layer's sum and result, and what ops add."""
+    values = sum(2 * layer.shape.size for layer in network.layers.values()) + sum(
+        op.saved_values for op in network.graph.ops
+    )
     return batch_size * precision.dtype.itemsize * values
 
 

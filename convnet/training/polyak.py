@@ -11,7 +11,8 @@ import numpy as np
 
 from convnet.formats import checkpoint
 from convnet.formats.pbtxt import limits, schema
-from convnet.ir.parameters import ALIGNMENT, Parameter, TrainingStore
+from convnet.ir.parameters import Parameter
+from convnet.ir.stores import ALIGNMENT, TrainingStore
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 from cudamat.ops.epilogue import pointwise

@@ -16,8 +16,8 @@ from convnet.data.text.config import names_text, train_on_text
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import Precision
 from convnet.formats.pbtxt.reader import read_config
+from convnet.ir.values import Precision
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import warn
 from convnet.training.settings import TrainingSettings, read_model

@@ -1,34 +1,37 @@
-"""A network compiled for training on a device, with its data."""
+"""Compiles a network for training on a device, with its data."""
 
 import contextlib
 import copy
 from typing import NamedTuple
 
-from convnet.compiler import steps as compiler
+from convnet.compiler.compile import Context, Mode, compile
 from convnet.compiler.optimizers import rule_for
 from convnet.compiler.options import USUAL, Options
-from convnet.compiler.outputs import Score, Tally, scoring_of
+from convnet.compiler.outputs import Score, Tally, scoring_of, with_losses
 from convnet.compiler.priors import priors_for
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
 from convnet.data.fingerprint import fingerprint
 from convnet.data.text.config import name_characters
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.definition import definition_of
 from convnet.formats.pbtxt.epochs import convert_epochs
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import precision_on
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.formats.runs.record import RunRecord
-from convnet.ir.parameters import TrainingStore
+from convnet.ir.stores import TrainingStore
 from convnet.parallel.ranks import ALONE, Ranks
 from convnet.support.errors import ConvnetError, concerning
 from convnet.training import memory
 from convnet.training.validation import Validation
+from cudamat.ops.batches import count_step
 from cudamat.runtime.memory import Device
+from cudamat.runtime.program import Program
 
 
 class Origins(NamedTuple):
-    """What errors call the model and its two datasets: their files."""
+    """Holds the names by which errors call the model and its two datasets, which are their files."""
 
     model: str = "the model"
     train: str = "train_dataset"
@@ -36,15 +39,15 @@ class Origins(NamedTuple):
 
 
 class Trainer:
-    """Its weights start as zeros: initialise `store`, or load a checkpoint into it. The data is the model's own.
+    """Runs training steps on the model's own data. The weights start as zeros: initialize `store`, or load it.
 
     `model` is a copy of the one given, with its lengths in epochs turned into steps, and its texts' alphabet.
-    `chunking` is the feed's in the run that this one goes on from. All `ranks` make one, and use it alike.
+    `chunking` is the feed's in the run that this one resumes. Every rank makes a trainer, and calls the same methods.
     """
 
     def __init__(
         self,
-        model: Config,
+        model: schema.Model,
         device: Device,
         origins: Origins | None = None,
         options: Options = USUAL,
@@ -53,7 +56,7 @@ class Trainer:
     ) -> None:
         self.model = model = copy.deepcopy(model)
         self.ranks = ranks
-        if ranks.sharers > 1:  # they would spoil each other's timings, and cache those
+        if ranks.sharers > 1:  # Ranks on one GPU would spoil each other's timings, and cache those.
             options = options._replace(deterministic=True)
         self.device, self.precision = device, precision_on(device, model)
         self._origins = origins = origins or Origins()
@@ -77,14 +80,22 @@ class Trainer:
                 self.feed = feed = Feed(device, dataset, chunking=chunking, reserved=reserved)
             self.tallies = [Tally(device, layer, feed.batch_size, ranks) for layer in network.outputs]
             with concerning(origins.model):
-                self.program = compiler.training_step(
-                    network, self.store, feed, self.precision, self.tallies, options, ranks
-                )
+                context = Context(network, self.store, feed, self.precision, options, self.tallies)
+                self.program = self._compile_step(context)
             if self.can_validate:
                 self._validation = Validation(network, self.store, self.precision, origins.valid, options, ranks)
 
+    def _compile_step(self, context: Context) -> Program:
+        compiled, store = compile(with_losses(self.network), context, Mode.TRAINING), self.store
+        for parameter in store.parameters:
+            if parameter.learns and parameter not in compiled.parameter_gradients:  # No loss depends on it.
+                store.gradient(parameter).memory.allocate()
+                store.gradient(parameter).zero()
+        both_passes = self.ranks.averaging([*compiled.launches, *count_step(self.feed.step)], store.batch_results())
+        return Program([*store.optimizer.begin_step(), *both_passes, *store.optimizer.finish_step()])
+
     def train(self, steps: int) -> None:
-        """Queues so many steps, and does not wait for them."""
+        """Queues that many steps, and does not wait for them."""
         self.feed.run(self.program, steps, self.ranks.meet)
 
     def validate(self, while_scoring: contextlib.AbstractContextManager[None] | None = None) -> list[Score]:
@@ -102,7 +113,7 @@ class Trainer:
         return RunRecord(definition_of(self.model), data)
 
     def close(self) -> None:
-        """Stops any processes that decode photos, without waiting for the trainer to be collected."""
+        """Stops any processes that decode images, without waiting for the trainer to be collected."""
         self.feed.close()
         if self.can_validate:
             self._validation.feed.close()
@@ -120,3 +131,6 @@ def _check_trainable(network: Network) -> None:
         raise ConvnetError("nothing can learn: every edge has block_backprop, or no weights.")
     for layer in network.outputs:
         scoring_of(layer)
+    for layer in network.layers.values():
+        if layer.has_softmax and layer.config.dropprob:
+            raise ConvnetError(f"{layer.label}: a softmax cannot have dropout; remove dropprob.")

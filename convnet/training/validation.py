@@ -5,39 +5,41 @@ import copy
 
 import numpy as np
 
-from convnet.compiler import steps as compiler
+from convnet.compiler.compile import Context, Mode, compile
 from convnet.compiler.options import Options
-from convnet.compiler.outputs import Score, Tally
+from convnet.compiler.outputs import Score, Tally, with_losses
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
 from convnet.data.images.config import photo_streams
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import Precision
-from convnet.formats.pbtxt.schema import Config
-from convnet.ir.parameters import TrainingStore
+from convnet.ir.stores import TrainingStore
+from convnet.ir.values import Precision
 from convnet.parallel.ranks import Ranks
 from convnet.support.errors import ConvnetError, concerning
+from cudamat.ops.batches import count_step
 
 
 class Validation:
-    """`origin` is what errors call the data."""
+    """Scores every row of the validation data, which errors call `origin`."""
 
     def __init__(
         self, network: Network, store: TrainingStore, precision: Precision, origin: str, options: Options, ranks: Ranks
     ) -> None:
         self._origin, self._ranks, layers = origin, ranks, network.inputs + network.outputs
         with concerning(origin):
-            self.dataset = Dataset(network, _centred(network.model), layers, may_skip=True, ranks=ranks)
+            self.dataset = Dataset(network, _centered(network.model), layers, may_skip=True, ranks=ranks)
             self.feed = Feed(store.device, self.dataset, once_in_order=True, is_reused=True)
         self._tallies = [Tally(store.device, layer, self.feed.batch_size) for layer in network.outputs]
-        self._step = compiler.validation_step(network, store, self.feed, precision, self._tallies, options)
+        context = Context(network, store, self.feed, precision, options, self._tallies)
+        self._step = compile(with_losses(network), context, Mode.EVALUATION).program(*count_step(self.feed.step))
 
     def run(self, while_scoring: contextlib.AbstractContextManager[None]) -> list[Score]:
         """Returns each output's score over every row that can be read."""
         with self._ranks.together(), while_scoring:
             own = self._own_totals()
-        totals, cases = (np.sum(parts, axis=0) for parts in zip(*self._ranks.gather(own), strict=True))
-        if not cases:
+        totals, samples = (np.sum(parts, axis=0) for parts in zip(*self._ranks.gather(own), strict=True))
+        if not samples:
             raise ConvnetError(f"{self._origin}: none of its images can be read; fix them.")
         return [Score.of(row) for row in totals]
 
@@ -50,24 +52,24 @@ class Validation:
         full = range(firsts.start, rows - size + 1, firsts.step)
         firsts, whole = full if dataset.config.drop_last else firsts, 0 if dataset.is_decoded else len(full)
         self.feed.seek(0)
-        totals, cases = self._totals_over(whole).sum(axis=1), whole * size
+        totals, samples = self._totals_over(whole).sum(axis=1), whole * size
         for first in firsts[whole:]:
-            by_case = self._totals_over(1)
+            by_sample = self._totals_over(1)
             counted = [at for at in range(min(size, rows - first)) if first + at not in dataset.skipped]
-            totals += by_case[:, counted].sum(axis=1)
-            cases += len(counted)
-        return totals, cases
+            totals += by_sample[:, counted].sum(axis=1)
+            samples += len(counted)
+        return totals, samples
 
     def _totals_over(self, batches: int) -> np.ndarray:
-        """By output and position in the batch, over so many more."""
+        """Runs that many more batches, and returns their totals by output and by position in the batch."""
         for tally in self._tallies:
             tally.reset()
         self.feed.run(self._step, batches * self.feed.multiplicity)
         return np.stack([tally.by_case() for tally in self._tallies])
 
 
-def _centred(model: Config) -> Config:
-    """A copy without the settings that would shift rows into padding."""
+def _centered(model: schema.Model) -> schema.DatasetConfig:
+    """Returns the validation config without the settings that would shift rows into padding."""
     plain = copy.deepcopy(model.valid_dataset)
     for stream in plain.data_config:
         if stream.crop_padding:

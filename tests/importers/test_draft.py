@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from convnet.formats.draft import Draft
-from convnet.formats.pbtxt.edges.base import Shape
+from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
 
 

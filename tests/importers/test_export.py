@@ -16,7 +16,7 @@ from reference_network import ReferenceNetwork
 import convnet
 from convnet.cli import main
 from convnet.formats.checkpoint import write_weights
-from convnet.formats.onnx.exporting import model as exporting
+from convnet.formats.onnx import export as exporting
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
@@ -176,7 +176,7 @@ def test_random_networks_in_every_layer(make, seed):
 def test_an_adder_is_refused_by_name(rng, capsys):
     save(one_edge("edge_type: ADDER kernel_size: 3", "num_channels: 2"), rng)
     assert main(["export", "net.pbtxt", "--output", "net.onnx"]) == 1
-    assert "edge 'in:out' is ADDER" in capsys.readouterr().err and not Path("net.onnx").exists()
+    assert "edge 'in:out' (adder 3x3) has no ONNX" in capsys.readouterr().err and not Path("net.onnx").exists()
 
 
 @pytest.mark.parametrize("name", MODELS | recurrent_models.MODELS)

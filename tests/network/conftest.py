@@ -5,7 +5,7 @@ import pytest
 from pairs import WAYS
 from project import Project
 
-from convnet.ir import parameters
+from convnet.ir import stores
 from convnet.training import autosave
 from cudamat.runtime import memory_plan, program
 
@@ -32,7 +32,7 @@ def eager_autosave(monkeypatch):
 def way(request, device_name, monkeypatch):
     """Unfused, small buffers are also treated as large ones are."""
     if request.param == "unfused":
-        monkeypatch.setattr(parameters, "LARGE", 50)
+        monkeypatch.setattr(stores, "LARGE", 50)
         monkeypatch.setattr(program, "plan_memory", functools.partial(memory_plan.plan_memory, smallest_shared=0))
     if request.param == "bfloat16" and device_name == "cpu":
         pytest.skip("the CPU computes in float32")

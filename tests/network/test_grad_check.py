@@ -11,11 +11,10 @@ from project import read
 from reference_network import ReferenceNetwork
 
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.edges import EDGE_TYPES
-from convnet.formats.pbtxt.edges.recurrent import CELLS
+from convnet.formats.pbtxt.edges import CELLS
 from convnet.formats.pbtxt.reader import read_config
 from convnet.formats.pbtxt.schema import FINALS, INITIALS
-from convnet.ir.nodes.graph import Graph
+from convnet.ir.tape import Tape
 from convnet.support.seeds import generator_for
 from convnet.training.checking import compiled
 from cudamat.ops import pool
@@ -53,17 +52,24 @@ def chain(edge, first="", last=CLASSES, hidden="activation: RECTIFIED_LINEAR"):
     ]
 
 
-def spoil(monkeypatch, kind, factor):
-    """The backward pass of the edge 'a:b' multiplies by `factor`."""
-    right = EDGE_TYPES[kind].forward
+def spoil(monkeypatch, factor, label="edge 'a:b'"):
+    """Makes the backward pass of one edge multiply by `factor`."""
+    right = Tape.on_gradients
 
-    def forward(edge, graph, *arguments):
-        backward = right(edge, graph, *arguments)
-        if edge.name != "a:b":
-            return backward
-        return lambda dy: backward(graph.pointwise("fault", dy, Epilogue(scale=factor)))
+    def on_gradients(tape, outputs, backward):
+        def wrong(*gradients):
+            backward(*(dy and tape.pointwise(dy, Epilogue(scale=factor)) for dy in gradients))
 
-    monkeypatch.setattr(EDGE_TYPES[kind], "forward", forward)
+        right(tape, outputs, wrong if tape.label == label else backward)
+
+    monkeypatch.setattr(Tape, "on_gradients", on_gradients)
+    # An identity has no backward pass of its own, unless it copies.
+    monkeypatch.setattr("convnet.ir.ops.identity.cast", lambda tape, x, dtype: copied(tape, x))
+
+
+def copied(tape, x):
+    tape.record(x, y := tape.pointwise(x), lambda dy: dy)
+    return y
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
@@ -73,7 +79,7 @@ def test_each_edge_type_passes_when_right_and_fails_when_wrong(project, device_n
     assert list(verdicts) in (["a:b weights", "a:b bias"], ["a:b source"])
     assert all(re.fullmatch("passed(, allowing.*)?", verdict) for verdict in verdicts.values())
     assert "all are checked" not in printed
-    spoil(monkeypatch, kind, 1.03)
+    spoil(monkeypatch, 1.03)
     verdicts, printed = check(project, layers, device=device_name, status=1)
     assert set(verdicts.values()) == {"FAILED"}
     assert "Failed: a:b." in printed
@@ -86,7 +92,7 @@ def test_no_setting_hides_a_wrong_gradient(project, monkeypatch, factor, setting
     """The first weights of a LOCAL edge meet only padding."""
     layers = chain(f"LOCAL {SETTINGS['LOCAL']} grad_check: true {settings}")
     check(project, layers)
-    spoil(monkeypatch, "LOCAL", factor)
+    spoil(monkeypatch, factor)
     assert check(project, layers, status=1)[0]["a:b weights"] == "FAILED"
 
 
@@ -116,13 +122,13 @@ def test_with_no_edge_marked_all_are_checked(project, device_name, name):
 def test_what_is_hard_to_measure(project, device_name, monkeypatch, layers):
     verdicts, _ = check(project, layers, device=device_name)
     assert re.fullmatch("passed(, allowing.*)?", verdicts["in:a weights"])
-    spoil(monkeypatch, "FC", 1.1)
+    spoil(monkeypatch, 1.1)
     verdicts, _ = check(project, layers, device=device_name, status=1)
     assert (verdicts["in:a weights"], verdicts["b:out weights"][:6]) == ("FAILED", "passed")
 
 
 def test_a_gradient_that_must_be_zero(project, device_name, monkeypatch):
-    monkeypatch.setattr("convnet.ir.parameters.LARGE", 10)
+    monkeypatch.setattr("convnet.ir.stores.LARGE", 10)
     verdicts, _ = check(project, chain("FC", hidden="batch_normalize: true"), device=device_name)
     assert "is 0" in verdicts["in:a bias"]
     verdicts, _ = check(project, chain("FC block_backprop: true"), device=device_name)
@@ -202,12 +208,7 @@ def test_a_wrong_gradient_of_final_states_fails(project, monkeypatch, cell):
     ]
     verdicts, printed = check(project, layers)
     assert len(verdicts) == 4 and "a:out: it only carries values" in printed
-    right = Graph.add_gradient
-
-    def add_gradient(graph, label, value, gradient):
-        right(graph, label, value, graph.pointwise(label, gradient, Epilogue(scale=1.03 if "in:a" in label else 1)))
-
-    monkeypatch.setattr(Graph, "add_gradient", add_gradient)
+    spoil(monkeypatch, 1.03, "edge 'in:a'")
     assert {*check(project, layers, status=1)[0].values()} == {"FAILED"}
 
 

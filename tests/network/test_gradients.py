@@ -8,7 +8,7 @@ from random_models import classic_model, modern_model, reference_loss
 from convnet.compiler.options import Options
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
-from convnet.ir import parameters
+from convnet.ir import stores
 from convnet.training.trainer import Trainer
 from cudamat.runtime import memory_plan, program
 
@@ -32,7 +32,7 @@ def lengths_of(gradients):
 @pytest.fixture(autouse=True)
 def small_buffers_are_treated_as_large(monkeypatch):
     monkeypatch.setattr("convnet.training.trainer._check_trainable", lambda network: None)  # it refuses float16
-    monkeypatch.setattr(parameters, "LARGE", 1000)
+    monkeypatch.setattr(stores, "LARGE", 1000)
     monkeypatch.setattr(
         program, "plan_memory", lambda *arguments: memory_plan.plan_memory(*arguments, smallest_shared=0)
     )
@@ -103,7 +103,7 @@ def test_weights_before_a_frozen_edge_get_no_gradient(engine, tmp_path):
     model = modern_model(np.random.default_rng(0), engine, tmp_path / "data.h5")
     model.edge[-2].block_backprop = True
     weights, _, gradients, _ = one_step(model, engine.device)
-    assert any(weights[name].size >= parameters.LARGE for name in gradients)
+    assert any(weights[name].size >= stores.LARGE for name in gradients)
     flat = model.layer[-2].name
     assert {name for name, gradient in gradients.items() if gradient.any()} == {
         f"{flat}:{role}" for role in ("gamma", "beta", "output:weight", "output:bias")

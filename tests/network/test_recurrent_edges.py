@@ -14,7 +14,7 @@ from scipy import stats
 
 from convnet.cli import main
 from convnet.inference.opening import open_model
-from convnet.ir import parameters
+from convnet.ir import stores
 
 LENGTHS = np.array([2, 4, 1, 3, 4, 2])
 
@@ -101,7 +101,7 @@ def test_final_states_are_extracted_on_their_own(project, device_name):
 @pytest.mark.parametrize(("own", "joint"), [(0.1, 100), (0, 0.1), (0.1, 0.2)])
 def test_clipping_by_norm(project, device_name, monkeypatch, optimizer, own, joint):
     """Of tied weights, and of some that have update launches of their own."""
-    monkeypatch.setattr(parameters, "LARGE", 100)
+    monkeypatch.setattr(stores, "LARGE", 100)
     layers = [
         text.replace(BOTH, f"{BOTH} weight_optimizer {{ {optimizer} max_gradient_norm: {own} }}")
         for text in MODELS["tied encoder and decoder"]
@@ -183,7 +183,7 @@ def test_all_start_uniform_within_one_over_the_root_of_the_hidden_size(project, 
         (["in GRU num_stacks: 2", "five INITIAL_STATE"], "source is 5x1x1, but .* takes 10x1x1.*num_channels: 10"),
         (["in GRU", "in INITIAL_STATE"], "source is 4 frames of 3x1x1, but"),
         (["in GRU", "five INITIAL_STATE", "five INITIAL_STATE"], "another INITIAL_STATE"),
-        (["in GRU", "five LENGTHS"], "takes 1x1x1: a case's number of frames"),
+        (["in GRU", "five LENGTHS"], "takes 1x1x1: a sample's number of frames"),
         (["in GRU", "learned LENGTHS"], "plain input layer"),
         (["in CONV_ONETOONE", "five INITIAL_STATE"], "exactly one recurrent edge into layer 'cells', which has 0"),
         (["five INITIAL_STATE"], "which has 0"),

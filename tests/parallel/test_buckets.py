@@ -11,7 +11,7 @@ import pytest
 from convnet.data.order import Order, Share
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
-from convnet.ir import parameters
+from convnet.ir import stores
 from convnet.parallel import buckets
 from convnet.parallel.host_exchange import HostExchange
 from convnet.parallel.ranks import Ranks
@@ -35,7 +35,7 @@ class Averaging(Ranks):
 
 @pytest.fixture
 def model(project, monkeypatch):
-    monkeypatch.setattr(parameters, "LARGE", 50)
+    monkeypatch.setattr(stores, "LARGE", 50)
     monkeypatch.setattr(buckets, "MIN_BYTES", 1)
     project.edit("net.pbtxt", "RECTIFIED_LINEAR", "RECTIFIED_LINEAR batch_normalize: true")
     model = read_config("net.pbtxt", schema.Model)

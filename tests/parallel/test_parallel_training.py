@@ -18,8 +18,8 @@ import convnet
 
 FILES = "net.pbtxt", "train.pbtxt", "valid.pbtxt"
 # Every tensor has a bucket of its own, and the larger weights a gradient of their own.
-AS_IF_LARGE = "from convnet import parameters; from convnet.parallel import buckets\n"
-AS_IF_LARGE += "parameters.LARGE, buckets.MIN_BYTES, buckets.BUCKETS = 50, 1, 10**6\n"
+AS_IF_LARGE = "from convnet.ir import stores; from convnet.parallel import buckets\n"
+AS_IF_LARGE += "stores.LARGE, buckets.MIN_BYTES, buckets.BUCKETS = 50, 1, 10**6\n"
 STREAMED = "from convnet.data.device import chunking; chunking.ALWAYS_HELD_ON_CPU = chunking.ALWAYS_HELD_ON_GPU = 0\n"
 
 

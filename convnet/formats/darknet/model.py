@@ -12,9 +12,9 @@ from convnet.formats.darknet.cfg import LARGEST, Section, read_sections
 from convnet.formats.darknet.weights import WeightsFile
 from convnet.formats.draft import Draft, Imported
 from convnet.formats.pbtxt import limits
-from convnet.formats.pbtxt.edges.base import Shape
-from convnet.formats.pbtxt.edges.norm import share_for
+from convnet.formats.pbtxt.edges import fraction_for
 from convnet.formats.pbtxt.freezing import freeze
+from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError, concerning, suggestion
 from convnet.support.notices import warn
 
@@ -262,7 +262,7 @@ class _Layers:
             raise ConvnetError(f"{section.quote('kappa')} is not supported; it must be above 0.")
         if size % 2 == 0:
             x = moves.reverse_channels(draft, f"{name}.reversed", x)
-        fields = {"add_scale": alpha / kappa, "frac_of_filters_response_norm": share_for(size, channels)}
+        fields = {"add_scale": alpha / kappa, "frac_of_filters_response_norm": fraction_for(size, channels)}
         x = draft.layer("response_norm", f"{name}.norm", x, 1, beta=beta, **fields)
         if size % 2 == 0:
             x = moves.reverse_channels(draft, f"{name}.restored", x)

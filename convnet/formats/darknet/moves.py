@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from convnet.formats.draft import Draft
-from convnet.formats.pbtxt.edges.base import Shape
 from convnet.formats.pbtxt.freezing import FIXED
+from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
 
 MAX_CONSTANTS = 1 << 26  # in the whole network

@@ -11,7 +11,7 @@ import numpy as np
 from convnet.formats.draft import Draft, Imported
 from convnet.formats.hub import files as hub_files
 from convnet.formats.hub.resnet import ResNet, depths_of
-from convnet.formats.pbtxt.edges.base import Shape
+from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.text import decode, read_bytes
 

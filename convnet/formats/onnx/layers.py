@@ -8,8 +8,8 @@ import numpy as np
 
 from convnet.formats.onnx.node import MIXES_CASES, Node
 from convnet.formats.onnx.views import View, Views, axis_fields
-from convnet.formats.pbtxt.edges.base import Shape
-from convnet.formats.pbtxt.edges.norm import share_for
+from convnet.formats.pbtxt.edges import fraction_for
+from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
 
 MOST_SOFTMAXES = 64
@@ -186,7 +186,7 @@ def _response_norm(views: Views, node: Node) -> View:
         raise ConvnetError(f"size={size} and bias={bias:g} are not supported; both must be positive.")
     channels, add_scale = x.shape[0], node.get("alpha", 1e-4) / size / bias
     size = min(size, 2 * channels - 1)  # which reaches every channel from any
-    fields = {"add_scale": add_scale, "pow_scale": beta, "frac_of_filters_response_norm": share_for(size, channels)}
+    fields = {"add_scale": add_scale, "pow_scale": beta, "frac_of_filters_response_norm": fraction_for(size, channels)}
 
     def mirrored(view: View, name: str) -> View:
         """Our even window has its odd channel below, and ONNX's above."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from convnet.formats.draft import Draft, plain_name
 from convnet.formats.onnx.moves import check_size
-from convnet.formats.pbtxt.edges.base import Shape
 from convnet.formats.pbtxt.freezing import FIXED
+from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
 
 # An element of a view is scale * layer[at] + shift, where `at` counts in the order [channel][y][x].

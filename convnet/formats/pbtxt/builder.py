@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.edges.norm import share_for
+from convnet.formats.pbtxt.edges import fraction_for
 from convnet.formats.pbtxt.layer import declared_channels
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import complete
@@ -70,7 +70,7 @@ class Builder:
                 raise ConvnetError(
                     f"size is {size}; it must be a whole number from 1 to the source's {channels} channels."
                 )
-            share = share_for(size, channels)
+            share = fraction_for(size, channels)
         edge = {"edge_type": "RESPONSE_NORM", "add_scale": alpha / size, "pow_scale": beta}
         return self._add(name, [edge | {"source": source, "frac_of_filters_response_norm": share}], fields)
 

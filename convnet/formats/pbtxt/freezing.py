@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from convnet.formats.pbtxt.schema import TYPES_WITH_WEIGHTS, Config, enum_name
+from convnet.formats.pbtxt.schema import Config, has_weights
 
 FIXED = {"epsilon": 0, "l2_decay": 0}  # the optimizer of constants that are written as weights
 
@@ -14,7 +14,7 @@ def is_fixed(optimizer: Config) -> bool:
 def freeze(model: Config, layers: Collection[str]) -> None:
     """Edges without weights are left alone: no gradient is computed that nothing learns from."""
     for edge in model.edge:
-        if edge.dest in layers and enum_name(edge, "edge_type") in TYPES_WITH_WEIGHTS:
+        if edge.dest in layers and has_weights(edge):
             edge.block_backprop = True
     for layer in model.layer:
         if layer.name in layers and layer.batch_normalize:

@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convnet.formats.pbtxt.edges.base import Edge
-from convnet.formats.pbtxt.edges.weighted import Convolution
+from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.freezing import is_fixed
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name
+from convnet.ir.ops.conv import Conv
 
 REGRESSION_LOSSES = ("SQUARED_ERROR", "LINEAR_ERROR")
 
 
 class Head(NamedTuple):
-    """The classifier's `edges` with weights, and the `layers` from the one that they enter to the output."""
+    """Holds the classifier's `edges` with weights, and the `layers` from the one that they enter to the output."""
 
     edges: list[Edge]
     layers: list[Layer]
 
 
 def find_head(network: Network) -> Head | None:
-    """The last trained weights, if they are in one layer that looks like a classifier's rather than a backbone's."""
+    """Returns the last trained weights, if they are in one layer that looks like a classifier's."""
     output, trained, passed = network.last_output, list[Layer](), list[Layer]()
     wanted = {output.name}
     for layer in reversed(network.layers.values()):
@@ -34,9 +34,9 @@ def find_head(network: Network) -> Head | None:
     if len(trained) != 1 or any(layer.is_input for layer in passed):
         return None
     edges = list(filter(is_trained, trained[0].incoming))
-    if not all(isinstance(edge, Convolution) for edge in edges):
+    if not all(isinstance(edge.op, Conv) and edge.op.is_linear for edge in edges):
         return None
-    kinds = {edge.type_name for edge in edges}
+    kinds = {edge.kind for edge in edges}
     is_pooled_map = (
         output.shape.size == trained[0].shape.channels
         and all(edge.used_parameters[0].shape[1:3] == (1, 1) or edge.shape[:2] == (1, 1) for edge in edges)
@@ -46,7 +46,7 @@ def find_head(network: Network) -> Head | None:
 
 
 def is_trained(edge: Edge) -> bool:
-    return bool(edge.used_parameters) and not is_fixed(edge.config.weight_optimizer)
+    return any(not p.is_constant for p in edge.used_parameters) and not is_fixed(edge.config.weight_optimizer)
 
 
 def is_regression(output: Layer) -> bool:

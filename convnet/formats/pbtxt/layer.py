@@ -1,35 +1,36 @@
-"""A layer: its shape, its slices and its batch norm's parameters."""
+"""Describes a layer of a model: its shape, its slices, its data, and its values in the IR."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from convnet.formats.pbtxt.edges.base import Edge, Shape, describe_size
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.edges import Edge
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.parameters import Parameter
+from convnet.ir.values import Shape, Value, describe_size
 from convnet.support.errors import ConvnetError, suggestion
 
 
 @dataclass(eq=False)
 class Layer:
-    """The channels of `shape` are those of all its frames, one frame after another.
+    """Describes a layer. The channels of `shape` are those of all its frames, one frame after another.
 
-    `stored` is `shape`, or its flat form for an input that only FC edges read, which then needs no padding.
+    `stored` is `shape`, or its flat form for an input that only FC edges read, which then needs no padded channels.
     """
 
-    config: Config
+    config: schema.Layer
     shape: Shape
     stored: Shape
     is_output: bool
     incoming: list[Edge] = field(default_factory=list)
     frames: int = 1
-    longest: int | None = None  # for an input that gives the lengths of sequences
-    parameters: list[Parameter] = field(init=False)  # gamma, beta, and the running mean and spread; or none
-
-    def __post_init__(self) -> None:
-        spread = "running_variance" if self.has_standard_norm else "running_deviation"
-        roles = ("gamma", "beta", "running_mean", spread) if self.config.batch_normalize else ()
-        self.parameters = [Parameter(self.config, role, (1, 1, 1, self.frame.channels)) for role in roles]
+    longest: int | None = None  # Only an input that gives the lengths of sequences has it.
+    parameters: list[Parameter] = field(default_factory=list)  # They are those of its batch norm, if it has one.
+    value: Value = field(init=False)  # It is the layer's result, in the `stored` shape.
+    by_frame: Value = field(init=False)  # It is that result as edges read it, with the frames in the batch.
+    logits: Value = field(init=False)  # It is the input of the activation.
+    data: Value = field(init=False)  # It is an input's data or an output's targets. Other layers have none.
 
     @property
     def name(self) -> str:
@@ -53,7 +54,7 @@ class Layer:
 
     @property
     def all_parameters(self) -> list[Parameter]:
-        """Those of the edges that enter it, and its own."""
+        """Returns the parameters of the edges that enter it, and its own."""
         return [*(parameter for edge in self.incoming for parameter in edge.parameters), *self.parameters]
 
     @property
@@ -66,7 +67,7 @@ class Layer:
 
     @property
     def has_labels(self) -> bool:
-        """Whether its target is a class index, or one for each frame."""
+        """Returns whether its target is a class index, or one for each frame."""
         scores = (enum_name(self.config, field) for field in ("loss_function", "performance_metric"))
         is_hinged = self.is_output and any(name.startswith("HINGE") for name in scores)
         return self.activation in ("SOFTMAX", "FRAME_SOFTMAX") or is_hinged
@@ -77,17 +78,17 @@ class Layer:
 
     @property
     def indexed_frames(self) -> int:
-        """How many class indices make a case, where it has any: one, or one for each frame."""
+        """Returns how many class indices make a sample, where it has any: one, or one for each frame."""
         return self.frames if self.activation == "FRAME_SOFTMAX" or self.config.one_hot else 1
 
     @property
     def classes(self) -> int:
-        """The units that an index chooses among, and that class_name fields name."""
+        """Returns the number of units that an index chooses among, and that class_name fields name."""
         return self.shape.size // self.indexed_frames
 
     @property
     def indices(self) -> range | None:
-        """What its data may hold, if that is whole numbers: classes, where a frame may have none; or lengths."""
+        """Returns the range of its data, if that is lengths or classes. A frame without a class has -1."""
         if self.longest is not None:
             return range(self.longest + 1)
         if self.activation == "FRAME_SOFTMAX" or self.config.one_hot:
@@ -96,15 +97,16 @@ class Layer:
 
     @property
     def row(self) -> Shape:
-        """Of a case's data or targets, once they are cut."""
+        """Returns the shape of a sample's data or targets, after any crop."""
         return Shape(1, 1, self.indexed_frames) if self.indices else self.shape
 
     @property
-    def has_standard_norm(self) -> bool:
-        return enum_name(self.config, "bn_form") == "STANDARD"
+    def loss_skips_activation(self) -> bool:
+        """Returns whether the loss's gradient goes straight to the activation's input, as in Toronto ConvNet."""
+        return self.has_softmax or self.activation in ("LINEAR", "LOGISTIC", "RECTIFIED_LINEAR")
 
 
-def check_settings(config: Config) -> None:
+def check_settings(config: schema.Layer) -> None:
     if config.dropprob < 0 or (config.dropprob >= 1 and not config.gaussian_dropout):
         raise ConvnetError(f"dropprob is {config.dropprob:g}; it must be at least 0, and below 1.")
     if not 0 <= config.bn_f <= 1:
@@ -130,8 +132,8 @@ def check_indices(layer: Layer) -> None:
         )
 
 
-def slices_of(config: Config) -> dict[str, range]:
-    """The channels of each slice, in their order. The layer's own follow them."""
+def slices_of(config: schema.Layer) -> dict[str, range]:
+    """Returns the channels of each slice, in their order. The layer's own channels follow them."""
     slices, start = {}, 0
     for part in sorted(config.layer_slice, key=lambda part: part.name.encode()):
         slices[part.name] = range(start, start + part.num_channels)
@@ -139,12 +141,12 @@ def slices_of(config: Config) -> dict[str, range]:
     return slices
 
 
-def slice_of(config: Config, name: str) -> range:
+def slice_of(config: schema.Layer, name: str) -> range:
     if name not in (slices := slices_of(config)):
         raise ConvnetError(f"layer '{config.name}' has no layer_slice '{name}'. {suggestion(name, slices)}")
     return slices[name]
 
 
-def declared_channels(config: Config) -> int:
-    """0 leaves them to the edges."""
+def declared_channels(config: schema.Layer) -> int:
+    """Returns the layer's channels, or 0 if it leaves them to its edges."""
     return max(config.num_channels, 0) + sum(part.num_channels for part in config.layer_slice)

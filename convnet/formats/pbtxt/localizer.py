@@ -1,4 +1,4 @@
-"""What each position of a localizer's output sees of its input."""
+"""Finds the receptive field of each position of a localizer's output."""
 
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
@@ -7,13 +7,13 @@ from cudamat.ops.boxes import FieldsOfView, Sight
 
 
 def fields_of_view(network: Network, output: Layer) -> FieldsOfView:
-    """Through each layer's first edge. Lengths are measured in patch_size, or else in the input's width."""
+    """Follows each layer's first edge. Lengths are measured in patch_size, or else in the input's width."""
     if output.shape.channels != 4 or output.has_labels or not output.is_output:
         raise ConvnetError(
             f"{output.label} takes boxes, so it must be an output without class labels, and with 4 channels: xmin, "
             "ymin, xmax and ymax."
         )
-    layer, sights = output, (Sight(), Sight())
+    layer, fields = output, (Sight(), Sight())
     while layer.incoming:
         edge = layer.incoming[0]
         layer = network.layers[edge.config.source]
@@ -23,10 +23,10 @@ def fields_of_view(network: Network, output: Layer) -> FieldsOfView:
                 above.stride * own.stride,
                 (above.size - 1) * own.stride + own.size,
             )
-            for above, own in zip(sights, edge.sights(), strict=True)
+            for above, own in zip(fields, edge.op.receptive_field(), strict=True)
         )
-        sights = y, x
+        fields = y, x
     unit = network.model.patch_size if network.model.patch_size > 0 else layer.shape.width
-    if layer.stored != layer.shape:  # an FC edge saw it flat
-        sights = Sight(0, 1, layer.shape.height), Sight(0, 1, layer.shape.width)
-    return FieldsOfView(output.shape.height, output.shape.width, *sights, unit)
+    if layer.stored != layer.shape:  # An FC edge read it flat.
+        fields = Sight(0, 1, layer.shape.height), Sight(0, 1, layer.shape.width)
+    return FieldsOfView(output.shape.height, output.shape.width, *fields, unit)

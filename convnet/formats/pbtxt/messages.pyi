@@ -307,7 +307,7 @@ class LayerSlice(_message.Message):
     def __init__(self, name: _Optional[str] = ..., num_channels: _Optional[int] = ...) -> None: ...
 
 class Edge(_message.Message):
-    __slots__ = ("source", "dest", "edge_type", "kernel_size", "stride", "padding", "initialization", "init_wt", "init_bias", "weight_optimizer", "bias_optimizer", "shared_bias", "block_backprop", "tied_to", "has_no_bias", "scale_gradients", "partial_sum", "sample_factor", "response_norm_in_blocks", "add_scale", "pow_scale", "frac_of_filters_response_norm", "gpu_id", "pretrained_model", "pretrained_edge_name", "display", "source_slice", "dest_slice", "grad_check", "grad_check_num_params", "grad_check_epsilon", "kernel_size_y", "kernel_size_x", "kernel_size_t", "stride_y", "stride_x", "stride_t", "padding_y", "padding_x", "padding_t", "groups", "dilation", "dilation_y", "dilation_x", "padding_bottom", "padding_right", "ceil_mode", "average_counts_padding", "first_maximum_only", "adaptive_rate", "num_stacks", "bidirectional", "stack_dropprob", "engine")
+    __slots__ = ("source", "dest", "edge_type", "kernel_size", "stride", "padding", "initialization", "init_wt", "init_bias", "weight_optimizer", "bias_optimizer", "shared_bias", "block_backprop", "tied_to", "has_no_bias", "scale_gradients", "partial_sum", "sample_factor", "response_norm_in_blocks", "add_scale", "pow_scale", "frac_of_filters_response_norm", "gpu_id", "pretrained_model", "pretrained_edge_name", "display", "source_slice", "dest_slice", "grad_check", "grad_check_num_params", "grad_check_epsilon", "kernel_size_y", "kernel_size_x", "kernel_size_t", "stride_y", "stride_x", "stride_t", "padding_y", "padding_x", "padding_t", "groups", "dilation", "dilation_y", "dilation_x", "padding_bottom", "padding_right", "ceil_mode", "average_counts_padding", "first_maximum_only", "adaptive_rate", "num_stacks", "bidirectional", "stack_dropprob", "engine", "clip", "softmax")
     class EdgeType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FC: _ClassVar[Edge.EdgeType]
@@ -428,6 +428,8 @@ class Edge(_message.Message):
     BIDIRECTIONAL_FIELD_NUMBER: _ClassVar[int]
     STACK_DROPPROB_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
+    CLIP_FIELD_NUMBER: _ClassVar[int]
+    SOFTMAX_FIELD_NUMBER: _ClassVar[int]
     source: str
     dest: str
     edge_type: Edge.EdgeType
@@ -482,7 +484,33 @@ class Edge(_message.Message):
     bidirectional: bool
     stack_dropprob: float
     engine: Model.Engine
-    def __init__(self, source: _Optional[str] = ..., dest: _Optional[str] = ..., edge_type: _Optional[_Union[Edge.EdgeType, str]] = ..., kernel_size: _Optional[int] = ..., stride: _Optional[int] = ..., padding: _Optional[int] = ..., initialization: _Optional[_Union[Edge.Initialization, str]] = ..., init_wt: _Optional[float] = ..., init_bias: _Optional[float] = ..., weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., shared_bias: _Optional[bool] = ..., block_backprop: _Optional[bool] = ..., tied_to: _Optional[str] = ..., has_no_bias: _Optional[bool] = ..., scale_gradients: _Optional[float] = ..., partial_sum: _Optional[int] = ..., sample_factor: _Optional[int] = ..., response_norm_in_blocks: _Optional[bool] = ..., add_scale: _Optional[float] = ..., pow_scale: _Optional[float] = ..., frac_of_filters_response_norm: _Optional[float] = ..., gpu_id: _Optional[int] = ..., pretrained_model: _Optional[str] = ..., pretrained_edge_name: _Optional[str] = ..., display: _Optional[bool] = ..., source_slice: _Optional[str] = ..., dest_slice: _Optional[str] = ..., grad_check: _Optional[bool] = ..., grad_check_num_params: _Optional[int] = ..., grad_check_epsilon: _Optional[_Iterable[float]] = ..., kernel_size_y: _Optional[int] = ..., kernel_size_x: _Optional[int] = ..., kernel_size_t: _Optional[int] = ..., stride_y: _Optional[int] = ..., stride_x: _Optional[int] = ..., stride_t: _Optional[int] = ..., padding_y: _Optional[int] = ..., padding_x: _Optional[int] = ..., padding_t: _Optional[int] = ..., groups: _Optional[int] = ..., dilation: _Optional[int] = ..., dilation_y: _Optional[int] = ..., dilation_x: _Optional[int] = ..., padding_bottom: _Optional[int] = ..., padding_right: _Optional[int] = ..., ceil_mode: _Optional[bool] = ..., average_counts_padding: _Optional[bool] = ..., first_maximum_only: _Optional[bool] = ..., adaptive_rate: _Optional[float] = ..., num_stacks: _Optional[int] = ..., bidirectional: _Optional[bool] = ..., stack_dropprob: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ...) -> None: ...
+    clip: ClipOp
+    softmax: SoftmaxOp
+    def __init__(self, source: _Optional[str] = ..., dest: _Optional[str] = ..., edge_type: _Optional[_Union[Edge.EdgeType, str]] = ..., kernel_size: _Optional[int] = ..., stride: _Optional[int] = ..., padding: _Optional[int] = ..., initialization: _Optional[_Union[Edge.Initialization, str]] = ..., init_wt: _Optional[float] = ..., init_bias: _Optional[float] = ..., weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., shared_bias: _Optional[bool] = ..., block_backprop: _Optional[bool] = ..., tied_to: _Optional[str] = ..., has_no_bias: _Optional[bool] = ..., scale_gradients: _Optional[float] = ..., partial_sum: _Optional[int] = ..., sample_factor: _Optional[int] = ..., response_norm_in_blocks: _Optional[bool] = ..., add_scale: _Optional[float] = ..., pow_scale: _Optional[float] = ..., frac_of_filters_response_norm: _Optional[float] = ..., gpu_id: _Optional[int] = ..., pretrained_model: _Optional[str] = ..., pretrained_edge_name: _Optional[str] = ..., display: _Optional[bool] = ..., source_slice: _Optional[str] = ..., dest_slice: _Optional[str] = ..., grad_check: _Optional[bool] = ..., grad_check_num_params: _Optional[int] = ..., grad_check_epsilon: _Optional[_Iterable[float]] = ..., kernel_size_y: _Optional[int] = ..., kernel_size_x: _Optional[int] = ..., kernel_size_t: _Optional[int] = ..., stride_y: _Optional[int] = ..., stride_x: _Optional[int] = ..., stride_t: _Optional[int] = ..., padding_y: _Optional[int] = ..., padding_x: _Optional[int] = ..., padding_t: _Optional[int] = ..., groups: _Optional[int] = ..., dilation: _Optional[int] = ..., dilation_y: _Optional[int] = ..., dilation_x: _Optional[int] = ..., padding_bottom: _Optional[int] = ..., padding_right: _Optional[int] = ..., ceil_mode: _Optional[bool] = ..., average_counts_padding: _Optional[bool] = ..., first_maximum_only: _Optional[bool] = ..., adaptive_rate: _Optional[float] = ..., num_stacks: _Optional[int] = ..., bidirectional: _Optional[bool] = ..., stack_dropprob: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., clip: _Optional[_Union[ClipOp, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxOp, _Mapping]] = ...) -> None: ...
+
+class ClipOp(_message.Message):
+    __slots__ = ("min", "max")
+    MIN_FIELD_NUMBER: _ClassVar[int]
+    MAX_FIELD_NUMBER: _ClassVar[int]
+    min: float
+    max: float
+    def __init__(self, min: _Optional[float] = ..., max: _Optional[float] = ...) -> None: ...
+
+class SoftmaxOp(_message.Message):
+    __slots__ = ("axis",)
+    class Axis(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ALL: _ClassVar[SoftmaxOp.Axis]
+        CHANNELS: _ClassVar[SoftmaxOp.Axis]
+        HEIGHT: _ClassVar[SoftmaxOp.Axis]
+        WIDTH: _ClassVar[SoftmaxOp.Axis]
+    ALL: SoftmaxOp.Axis
+    CHANNELS: SoftmaxOp.Axis
+    HEIGHT: SoftmaxOp.Axis
+    WIDTH: SoftmaxOp.Axis
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    axis: SoftmaxOp.Axis
+    def __init__(self, axis: _Optional[_Union[SoftmaxOp.Axis, str]] = ...) -> None: ...
 
 class Optimizer(_message.Message):
     __slots__ = ("optimizer_type", "epsilon", "epsilon_decay_timescale", "initial_momentum", "final_momentum", "momentum_transition_timescale", "l2_decay", "weight_norm_limit", "weight_norm_constraint", "epsilon_decay", "minimum_epsilon", "decay_factor", "gradient_clip", "lbfgs_memory", "start_optimization_after", "adagrad_delta", "rms_prop_factor", "nesterov_momentum", "shared_prior", "shared_prior_cost", "shared_prior_file", "momentum_form", "adam_beta1", "adam_beta2", "adam_epsilon", "warmup_steps", "milestones", "epsilon_decay_epochs", "warmup_epochs", "milestone_epochs", "max_gradient_norm")

@@ -1,24 +1,14 @@
-"""What `Model.precision` means on a device."""
+"""Says what `Model.precision` means on a device."""
 
-from typing import NamedTuple
-
-from convnet.formats.pbtxt.schema import Config, enum_name
-from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.schema import enum_name
+from convnet.ir.values import Precision
+from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from cudamat.runtime.gpu import Gpu, Tier
 from cudamat.runtime.memory import Device
 
 
-class Precision(NamedTuple):
-    """`dtype` is that of activations, their gradients, and the weights that they meet."""
-
-    dtype: DType = FLOAT32
-    tf32: bool = False
-
-    def __str__(self) -> str:
-        return "tf32" if self.tf32 else self.dtype.name
-
-
-def precision_on(device: Device, model: Config) -> Precision:
+def precision_on(device: Device, model: schema.Model) -> Precision:
     name = enum_name(model, "precision") if device.is_gpu else "FLOAT32"
     return Precision({"BFLOAT16": BFLOAT16, "FLOAT16": FLOAT16}.get(name, FLOAT32), name == "TF32")
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from google.protobuf.message import Message
 
 from convnet.formats.pbtxt.messages import *  # noqa: F403
+from convnet.ir.op import Op, op_class
 
 Config: TypeAlias = Any  # any of the messages; their fields exist only at run time
 
@@ -31,8 +32,20 @@ def edge_name(edge: Config) -> str:
     return ":".join("_".join(filter(None, end)) for end in ends)
 
 
+def edge_kind(edge: Config) -> str:
+    """Returns the name of an edge's typed op in upper case, such as "CLIP", or else of its edge_type."""
+    return (edge.WhichOneof("op") or enum_name(edge, "edge_type")).upper()
+
+
+def has_weights(edge: Config) -> bool:
+    """Returns whether the edge's op has parameters, of its own or tied."""
+    if field := edge.WhichOneof("op"):
+        return op_class(field).declare_parameters is not Op.declare_parameters
+    return edge_kind(edge) in TYPES_WITH_WEIGHTS
+
+
 def owns_weights(edge: Config) -> bool:
-    return enum_name(edge, "edge_type") in TYPES_WITH_WEIGHTS and not edge.tied_to
+    return has_weights(edge) and not edge.tied_to
 
 
 def saved_names(edges: Iterable[Config]) -> Callable[[Config], str]:

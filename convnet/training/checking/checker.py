@@ -1,4 +1,4 @@
-"""Which gradients of an edge are checked, and the verdict on each."""
+"""Chooses which gradients of an edge are checked, and gives a verdict on each."""
 
 import functools
 import math
@@ -6,22 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.formats.pbtxt.edges.adder import Adder
-from convnet.formats.pbtxt.edges.base import Edge
-from convnet.formats.pbtxt.edges.pool import MaxPool
-from convnet.formats.pbtxt.edges.recurrent import Carrier, Recurrent
+from convnet.compiler.outputs import with_losses
+from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.network import Network
-from convnet.ir.parameters import Parameter, TrainingStore
+from convnet.ir.graph import Graph
+from convnet.ir.parameters import Parameter
+from convnet.ir.stores import TrainingStore
+from convnet.ir.values import Value
 from convnet.support.errors import ConvnetError
 from convnet.support.seeds import generator_for
-from convnet.training.checking.compiled import RandomBatch, WholeNetwork, source_of
+from convnet.training.checking.compiled import RandomBatch, WholeNetwork, input_of
 from convnet.training.checking.differences import TOLERANCE, Slopes, Variable
 
-USUAL_COUNT, USUAL_EPSILONS = 10, (1e-2, 1e-3, 1e-4)
+DEFAULT_COUNT, DEFAULT_EPSILONS = 10, (1e-2, 1e-3, 1e-4)
 
 
 class Finding(NamedTuple):
-    """Of an edge's "weights", "bias" or "source". The `indices` of a parameter's elements are flat, in files' order."""
+    """Holds the result for an edge's "weights", "bias" or "source". `indices` are flat, in the order of files."""
 
     part: str
     indices: np.ndarray
@@ -31,7 +32,7 @@ class Finding(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        """The original's rule, or that of what noise cannot explain. A few elements might miss a fault of the whole."""
+        """Applies Toronto ConvNet's rule, allowing for noise. A few elements might miss a fault, so `whole` counts."""
         is_close = self.elements.error() < TOLERANCE or self.elements.unexplained_error() < TOLERANCE
         return is_close and self.whole.unexplained_error() < TOLERANCE
 
@@ -50,31 +51,32 @@ def epsilons_of(edge: Edge) -> list[float]:
     for epsilon in edge.config.grad_check_epsilon:
         if not 0 < epsilon < math.inf:
             raise ConvnetError(f"{edge.label}: grad_check_epsilon is {epsilon:g}; give a positive step, such as 0.001.")
-    return list(edge.config.grad_check_epsilon or USUAL_EPSILONS)
+    return list(edge.config.grad_check_epsilon or DEFAULT_EPSILONS)
 
 
 class Checker:
-    """`store` has the weights. It sets every scale_gradients of the network to 1, which gives true gradients."""
+    """Checks the weights in `store`. It sets each op's gradient scale to 1, which gives true gradients."""
 
     def __init__(self, network: Network, store: TrainingStore, batch_size: int) -> None:
         self._network, self._store = network, store
         for edge in network.edges:
-            edge.config.scale_gradients = 1
+            edge.op.gradient_scale = 1
         self._batch = RandomBatch(store.device, network, batch_size)
-        self._as_written = WholeNetwork(network, store, self._batch)
+        self._graph = with_losses(network)
+        self._as_written = WholeNetwork(network, self._graph, store, self._batch)
 
     def why_not(self, edge: Edge) -> str | None:
-        """If differences cannot check it."""
+        """Returns the reason, if finite differences cannot check the edge."""
         learning = {parameter for parameter in edge.used_parameters if parameter.learns}
         if edge.config.block_backprop:
             return "it has block_backprop, and so no gradient to check"
-        if isinstance(edge, Adder):
+        if not edge.op.with_true_gradient():
             return "not checked, as an ADDER edge's gradients are by design not the derivatives of its result"
-        if learning & self._behind_adders:
+        if learning & self._before_surrogates:
             return "not checked, as its gradient comes through an ADDER edge, and so is no derivative"
-        if isinstance(edge, Carrier):
+        if edge.carries_state:
             return "it only carries values, so any gradient through it is checked at the weights before it"
-        if isinstance(edge, Recurrent) and not learning:
+        if len(edge.op.outputs) > 1 and not learning:
             return "not checked, as it is tied to a blocked edge; its gradient is checked at the weights before it"
         return None
 
@@ -83,18 +85,19 @@ class Checker:
         return [self._check_parameter(edge, *part) for part in parts.items()] or [self._check_source(edge)]
 
     @functools.cached_property
-    def _behind_adders(self) -> set[Parameter]:
-        layers, parameters = set[str](), set[Parameter]()
-        for edge in reversed(self._network.edges):
-            if not edge.config.block_backprop and (isinstance(edge, Adder) or edge.config.dest in layers):
-                layers.add(edge.config.source)
-                parameters.update(edge.used_parameters)
+    def _before_surrogates(self) -> set[Parameter]:
+        """Returns the parameters whose gradients are, or pass through, surrogate gradients."""
+        values, parameters = set[Value](), set[Parameter]()
+        for op in reversed(self._network.graph.ops):
+            if not op.frozen and not (op.with_true_gradient() and values.isdisjoint(op.outputs)):
+                values.update(op.inputs)
+                parameters.update(op.parameters.values())
         return parameters
 
     def _check_source(self, edge: Edge) -> Finding:
         generator = self._generator(edge, "source")
-        variable = source_of(edge, self._store, generator)
-        indices = _telling(variable, edge.config.grad_check_num_params, generator)
+        variable = input_of(edge.op, self._network, self._store, generator)
+        indices = _chosen_indices(variable, edge.config.grad_check_num_params, generator)
         slopes = variable.slopes_at(indices, epsilons_of(edge))
         return Finding("source", indices, slopes, variable.slope_along_gradient(generator))
 
@@ -106,7 +109,7 @@ class Checker:
             if (count := edge.config.grad_check_num_params) > 0:
                 indices = np.arange(min(count, parameter.size))
             else:
-                indices = np.flatnonzero(np.isin(places, _telling(variable, count, generator)))
+                indices = np.flatnonzero(np.isin(places, _chosen_indices(variable, count, generator)))
             slopes = variable.slopes_at(places[indices], epsilons_of(edge))
             return Finding(part, indices, slopes, variable.slope_along_gradient(generator))
 
@@ -117,25 +120,21 @@ class Checker:
 
     @functools.cached_property
     def _without_ties(self) -> WholeNetwork | None:
-        """Each tied maximum gets the whole gradient, which is no derivative. The pools must be right on their own."""
-        pools = [e for e in self._network.edges if isinstance(e, MaxPool) and not e.config.first_maximum_only]
-        if not pools or not all(self._check_source(pool).passes for pool in pools):
+        """Returns the network with true gradients in place of those that count ties, if those ops pass alone."""
+        tied = [edge for edge in self._network.edges if edge.op.with_true_gradient() not in (edge.op, None)]
+        if not tied or not all(edge.op.frozen or self._check_source(edge).passes for edge in tied):
             return None
-        for pool in pools:
-            pool.config.first_maximum_only = True
-        network = WholeNetwork(self._network, self._store, self._batch)
-        for pool in pools:
-            pool.config.first_maximum_only = False
-        return network
+        graph = Graph([op.with_true_gradient() or op for op in self._graph.ops])
+        return WholeNetwork(self._network, graph, self._store, self._batch)
 
     def _generator(self, edge: Edge, part: str) -> np.random.Generator:
         return generator_for(self._network.model.seed, "gradient check", edge.name, part)
 
 
-def _telling(variable: Variable, count: int, generator: np.random.Generator) -> np.ndarray:
-    """Half are the largest, and half at random. The first few are often idle, such as those that meet padding."""
+def _chosen_indices(variable: Variable, count: int, generator: np.random.Generator) -> np.ndarray:
+    """Picks the largest for half, and the rest at random. The first few are often 0, as when they meet padding."""
     size = variable.gradient.size
-    count = min(count if count > 0 else USUAL_COUNT, size)
+    count = min(count if count > 0 else DEFAULT_COUNT, size)
     largest = np.argpartition(-abs(variable.gradient), count // 2)[: count // 2]
     others = generator.choice(size, count, replace=False)
     return np.sort([*largest, *others[~np.isin(others, largest)]][:count])

@@ -1,34 +1,34 @@
-"""A network's two passes, or one edge's, compiled in true float32 on random data."""
-
-from collections.abc import Sequence
+"""Compiles both passes of a network, or of one op, in true float32 on random data."""
 
 import numpy as np
 
-from convnet.compiler import passes
-from convnet.compiler.forward import ForwardPass
+from convnet.compiler.compile import Context, Mode, compile
+from convnet.compiler.options import Options
 from convnet.compiler.outputs import Tally
 from convnet.data.batches import Batches
 from convnet.data.synthetic import random_targets
-from convnet.formats.pbtxt.edges.base import Edge
-from convnet.formats.pbtxt.edges.recurrent import Final, Recurrent
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import Precision
-from convnet.ir.nodes.graph import Graph
-from convnet.ir.parameters import Parameter, TrainingStore
+from convnet.ir.graph import Graph
+from convnet.ir.op import Op
+from convnet.ir.ops.identity import Identity
+from convnet.ir.ops.loss import Loss
+from convnet.ir.parameters import Parameter
+from convnet.ir.stores import TrainingStore
+from convnet.ir.values import Precision, Value
 from convnet.support.seeds import generator_for
 from convnet.training.checking.differences import Function, Variable
 from cudamat.ops.batches import Cropping, Source
 from cudamat.ops.images import pitch_of
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.memory import Buffer, Device
-from cudamat.runtime.program import Program
 
-CASES_ALONE = 4  # an edge treats each case apart, so a few suffice
+SAMPLES_ALONE = 4  # An op that is checked alone treats each sample apart, so a few suffice.
+UNTUNED = Options(deterministic=True)
 
 
 class RandomBatch(Batches):
-    """Always the same. So are the dropout masks, as the step never moves."""
+    """Gives the same batch every time. The dropout masks are the same too, because the step never advances."""
 
     def __init__(self, device: Device, network: Network, batch_size: int) -> None:
         self.batch_size, self.step = batch_size, device.zeros((1,), INT64)
@@ -48,69 +48,39 @@ class RandomBatch(Batches):
         return self._sources[layer]
 
 
-class _ScoredGraph(Graph):
-    def given_gradients(self) -> dict[Buffer, Buffer]:
-        """Before the backward pass, these are the losses'."""
-        return dict(self._gradients)
-
-
-class _Pass(ForwardPass):
-    """Blocked edges give what is `held` for them. Those that have nothing there add their results."""
-
-    def __init__(self, network: Network, store: TrainingStore, batch: RandomBatch, held: dict[Edge, Buffer]) -> None:
-        self._held, graph = held, _ScoredGraph(store.device, Precision(), training=True)
-        super().__init__(network, store, batch, graph)
-        for layer in network.outputs:
-            self.score(Tally(store.device, layer, batch.batch_size))
-        self.gradients = graph.given_gradients()
-
-    def _edge(self, layer: Layer, edge: Edge) -> Buffer:
-        out = self._held.get(edge) or super()._edge(layer, edge)
-        behind = self._layers[edge.config.source].incoming if isinstance(edge, Final) else []
-        makers = edge, *(other for other in behind if isinstance(other, Recurrent))
-        return self._held.setdefault(edge, out) if any(maker.config.block_backprop for maker in makers) else out
-
-
 class WholeNetwork:
-    """Its function ends where each loss hands over its gradient, as that may pass over the output's activation.
+    """Checks a graph up to where each loss hands over its gradient, which may skip the output's activation.
 
-    What a blocked edge gives is a constant of it.
+    The outputs of frozen ops are constants of the function.
     """
 
-    def __init__(self, network: Network, store: TrainingStore, batch: RandomBatch) -> None:
-        self._store = store
-        held: dict[Edge, Buffer] = {}
-        graph = _Pass(network, store, batch, held).graph
-        graph.add_backward_pass()
-        gradients = {parameter: store.gradient(parameter) for parameter in network.parameters if parameter.learns}
-        _compile(graph, [*held.values(), *gradients.values()])()
-        written = {buffer.memory for node in graph.nodes for buffer in node.outputs}
-        self._gradients = {  # a large one has no place if no loss depends on it
-            parameter: buffer.download() if buffer.memory in written else np.zeros(buffer.shape, np.float32)
-            for parameter, buffer in gradients.items()
-        }
-        forward = _Pass(network, store, batch, held)
-        program = _compile(forward.graph, [*forward.gradients, *forward.gradients.values()])
-        self._function = Function(program, forward.gradients, 1 / batch.batch_size)
+    def __init__(self, network: Network, graph: Graph, store: TrainingStore, batch: RandomBatch) -> None:
+        """Takes the network's graph with its losses, or a variant of it."""
+        self._store, tallies = store, [Tally(store.device, layer, batch.batch_size) for layer in network.outputs]
+        context = Context(network, store, batch, Precision(), UNTUNED, tallies)
+        both = compile(graph, context, Mode.TRAINING, [y for op in graph.ops if op.frozen for y in op.outputs])
+        both.program()()
+        self._gradients = {parameter: buffer.download() for parameter, buffer in both.parameter_gradients.items()}
+        gradient_of = {op.inputs[-1]: op.y for op in graph.ops if isinstance(op, Loss)}
+        forward = compile(graph, context, Mode.TRAINING_FORWARD, [*gradient_of, *gradient_of.values()], both.results)
+        terms = {forward.results[y]: forward.results[dy] for y, dy in gradient_of.items()}
+        self._function = Function(forward.program(), terms, 1 / batch.batch_size)
 
     def variable(self, parameter: Parameter) -> Variable:
-        return Variable(self._function, self._store.value(parameter), self._gradients[parameter])
+        gradient = self._gradients.get(parameter, np.zeros(parameter.shape, np.float32))  # No loss may depend on it.
+        return Variable(self._function, self._store.value(parameter), gradient)
 
 
-def source_of(edge: Edge, store: TrainingStore, generator: np.random.Generator) -> Variable:
-    """Of the edge on its own, which is given a random gradient."""
+def input_of(op: Op, network: Network, store: TrainingStore, generator: np.random.Generator) -> Variable:
+    """Returns the input of an op that runs on its own, and is given a random gradient."""
 
-    def random(frames: int, shape: Sequence[int]) -> Buffer:
-        values = generator.standard_normal((CASES_ALONE * frames, *shape))
-        return store.device.array(values, FLOAT32, pitch_of(store.device, shape[-1]))
+    def random(value: Value) -> Buffer:
+        values = generator.standard_normal((SAMPLES_ALONE * value.frames, *value.shape))
+        return store.device.array(values, FLOAT32, pitch_of(store.device, value.shape.channels))
 
-    x, dy = random(edge.source_frames, edge.source), random(edge.frames, edge.shape)
-    graph = Graph(store.device, Precision(), training=True)
-    y = graph.temporary(dy.shape)
-    dx = edge.forward(graph, store, x, y)(dy)
-    function = Function(_compile(graph, [y, dx]), {y: dy})
-    return Variable(function, x, dx.download())
-
-
-def _compile(graph: Graph, results: Sequence[Buffer]) -> Program:
-    return Program(passes.lower(passes.fuse(passes.prune(graph.nodes, results), results)), results)
+    x, dy, graph = random(op.x), random(op.y), Graph([op])
+    y = graph.add(Identity(frozen=True), op.y)  # This copy makes a launch even where the op makes none.
+    context = Context(network, store, RandomBatch(store.device, network, SAMPLES_ALONE), Precision(), UNTUNED)
+    compiled = compile(graph, context, Mode.TRAINING, [y], {op.x: x}, {op.y: dy})
+    function = Function(compiled.program(), {compiled.results[y]: dy})
+    return Variable(function, x, compiled.input_gradients[op.x].download())

@@ -1,1 +1,0 @@
-"""Our networks as ONNX. See docs/importing.md."""

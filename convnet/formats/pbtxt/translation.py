@@ -1,0 +1,219 @@
+"""Translates layers into the IR. A layer sums its edges, then applies batch norm, an activation and dropout."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.edges import CELLS, Edge, op_for
+from convnet.formats.pbtxt.layer import Layer, check_indices, check_settings, declared_channels, slice_of, slices_of
+from convnet.formats.pbtxt.schema import FINALS, INITIALS, PRESET_TYPES, edge_kind, edge_name, enum_name
+from convnet.ir.graph import Graph
+from convnet.ir.op import Op
+from convnet.ir.ops.activation import Activate
+from convnet.ir.ops.add import Add
+from convnet.ir.ops.batch_norm import BatchNorm
+from convnet.ir.ops.concat import Concat
+from convnet.ir.ops.frames import Reframe
+from convnet.ir.ops.gaussian_dropout import GaussianDropout
+from convnet.ir.ops.one_hot import OneHot
+from convnet.ir.ops.recurrent import STATES, Recurrent
+from convnet.ir.ops.slice import ChannelSlice
+from convnet.ir.ops.softmax import Softmax
+from convnet.ir.values import Shape, Value, ValueType, describe_size
+from convnet.support.errors import ConvnetError, concerning
+from cudamat.ops.epilogue import Activation
+
+ACTIVATIONS = {"RECTIFIED_LINEAR": Activation.RELU} | {activation.name: activation for activation in Activation}
+RECURRENT_INPUTS = dict(zip(PRESET_TYPES, (*STATES, "lengths"), strict=True))
+
+
+class Translation:
+    """Builds `graph` a layer at a time. Each layer must come after those that it reads."""
+
+    def __init__(self, patch_size: int = 0, saved_name: Callable[[schema.Edge], str] = edge_name) -> None:
+        """Takes the model's default input size, and a function that names an edge in checkpoints."""
+        self.graph = Graph()
+        self.layers: dict[str, Layer] = {}
+        self._patch_size, self._saved_name = patch_size, saved_name
+
+    def add_layer(self, config: schema.Layer, entering: Sequence[schema.Edge], leaving: Sequence[schema.Edge]) -> Layer:
+        """Adds the ops of a layer and of the edges that enter it. A layer that no edge leaves is an output."""
+        with concerning(label := f"layer '{config.name}'"):
+            check_settings(config)
+        edges = self._add_edges(config, entering, is_output=not leaving)
+        with concerning(label):
+            if not entering and not leaving:
+                raise ConvnetError("no edge enters or leaves it; connect it, or remove it.")
+            summed = [edge for edge in edges if edge.is_summed]
+            frame = _common_shape(config, summed) if edges else self._input_shape(config)
+            frames = summed[0].op.y.frames if edges else max(config.image_size_t, 1)
+            shape = frame._replace(channels=frames * frame.channels)
+            needs_geometry = bool(edges) or config.batch_normalize or config.one_hot
+            needs_geometry |= any(edge.source_slice or edge_kind(edge) != "FC" for edge in leaving)
+            stored = shape if needs_geometry else Shape(1, 1, shape.size)
+            layer = self.layers[config.name] = Layer(config, shape, stored, not leaving, edges, frames)
+            check_indices(layer)
+            has_lengths = any(edge_kind(edge) == "LENGTHS" for edge in leaving)
+            self._add_stages(layer, self._sum(layer, summed) if edges else self._input(layer, has_lengths))
+        return layer
+
+    def _add(self, layer: Layer, op: Op, *inputs: Value, dtype: ValueType | None = None) -> Value:
+        op.name, op.label = layer.name, layer.label
+        y = self.graph.add(op, *inputs, dtype=dtype)
+        y.name = f"{layer.name}/{type(op).__name__.lower()}"
+        return y
+
+    def _reframed(self, layer: Layer, x: Value, frames: int) -> Value:
+        return x if x.frames == frames else self._add(layer, Reframe(frames=frames), x)
+
+    def _input(self, layer: Layer, has_lengths: bool) -> Value:
+        if layer.config.one_hot:
+            layer.data = Value(f"{layer.name}/indices", layer.row, dtype=ValueType.FLOAT32)
+            return self._add(layer, OneHot(classes=layer.classes), layer.data, dtype=ValueType.COMPUTE)
+        layer.data = Value(layer.name, layer.stored, dtype=ValueType.FLOAT32 if has_lengths else ValueType.COMPUTE)
+        return self._reframed(layer, layer.data, layer.stored_frames)
+
+    def _sum(self, layer: Layer, edges: list[Edge]) -> Value:
+        """Sums the edges into each slice, concatenates the slices, and adds the edges into the whole layer."""
+        slices, terms = slices_of(layer.config), dict[str, list[Value]]()
+        for edge in edges:
+            terms.setdefault(edge.config.dest_slice, []).append(edge.op.y)
+        total = functools.partial(functools.reduce, lambda first, second: self._add(layer, Add(), first, second))
+        if fed := [name for name in slices if name in terms]:
+            concat = Concat(starts=[slices[name].start for name in fed], channels=layer.frame.channels)
+            terms.setdefault("", []).append(self._add(layer, concat, *(total(terms[name]) for name in fed)))
+        return total(terms[""])
+
+    def _add_stages(self, layer: Layer, x: Value) -> None:
+        config, frames = layer.config, layer.stored_frames
+        if config.batch_normalize:
+            norm = BatchNorm(
+                epsilon=config.bn_epsilon,
+                decay=config.bn_f,
+                is_standard=enum_name(config, "bn_form") == "STANDARD",
+                uses_running_statistics=config.bn_frozen,
+            )
+            x = self._add(layer, norm, x, dtype=ValueType.FLOAT32 if layer.is_output else ValueType.COMPUTE)
+            layer.parameters = [*norm.parameters.values()]
+            norm.parameters["gamma"].fill = config.init_gamma
+            for parameter in layer.parameters:
+                parameter.owner = config
+        layer.logits = x if layer.activation == "FRAME_SOFTMAX" else self._reframed(layer, x, 1)
+        y = self._add(layer, Softmax(), layer.logits) if layer.has_softmax else self._activated(layer, x)
+        layer.value, layer.by_frame = self._reframed(layer, y, 1), self._reframed(layer, y, frames)
+        layer.value.name = layer.name
+        if layer.is_output:
+            layer.data = Value(f"{layer.name}/targets", Shape(1, 1, layer.row.size), dtype=ValueType.FLOAT32)
+
+    def _activated(self, layer: Layer, x: Value) -> Value:
+        config, function = layer.config, ACTIVATIONS[layer.activation]
+        dropout = 0.0 if config.gaussian_dropout else config.dropprob
+        if function is not Activation.LINEAR or dropout:
+            slope = config.leaky_slope if function is Activation.LEAKY_RELU else 0.0
+            x = self._add(layer, Activate(function=function, slope=slope, dropout=dropout), x)
+        if config.gaussian_dropout and config.dropprob:
+            x = self._add(layer, GaussianDropout(std=config.dropprob, limit=config.max_act_gaussian_dropout), x)
+        return x
+
+    def _add_edges(self, dest: schema.Layer, configs: Sequence[schema.Edge], is_output: bool) -> list[Edge]:
+        """Returns the edges that are summed, and then those that give a recurrent edge its other inputs."""
+        presets = [self._add_edge(config, dest) for config in configs if edge_kind(config) in PRESET_TYPES]
+        summed = [config for config in configs if edge_kind(config) not in PRESET_TYPES]
+        edges = [self._add_edge(config, dest, presets) for config in summed]
+        is_float32 = is_output or (dest.batch_normalize and any(edge.op.needs_float32 for edge in edges))
+        for edge in edges:
+            edge.op.y.dtype = ValueType.FLOAT32 if is_float32 else ValueType.COMPUTE
+        for preset in presets:
+            with concerning(preset.label):
+                self._check_preset(preset, presets, _recurrent_among(edges, dest.name))
+        return edges + presets
+
+    def _add_edge(self, config: schema.Edge, dest: schema.Layer, presets: Sequence[Edge] = ()) -> Edge:
+        source, kind = self.layers[config.source], edge_kind(config)
+        with concerning(label := f"edge '{edge_name(config)}'"):
+            x = source.by_frame
+            if kind in FINALS:
+                _check_state(recurrent := _recurrent_among(source.incoming, source.name), kind)
+                x = recurrent.outputs[1 + FINALS.index(kind)]
+                if config.source_slice:
+                    raise ConvnetError("a final state has no slices; give it a layer of its own, and slice that.")
+            if name := config.source_slice:
+                part = ChannelSlice(channels=slice_of(source.config, name), name=f"{source.name}[{name}]", label=label)
+                x = self.graph.add(part, x)
+            channels = len(slice_of(dest, config.dest_slice)) if config.dest_slice else declared_channels(dest)
+            op, inputs = op_for(config, x, channels), [x]
+            if isinstance(op, Recurrent):
+                op.other_inputs = [RECURRENT_INPUTS[preset.kind] for preset in presets]
+                inputs += [preset.op.y for preset in presets]
+            self.graph.add(op, *inputs)
+        for parameter in op.parameters.values():
+            parameter.owner, parameter.owner_name = config, self._saved_name(config)
+            parameter.fill = config.init_wt if parameter.role == "weight" else config.init_bias
+        return Edge(config, op)
+
+    def _check_preset(self, preset: Edge, presets: list[Edge], recurrent: Recurrent) -> None:
+        if any(other is not preset and other.kind == preset.kind for other in presets):
+            raise ConvnetError(f"layer '{preset.config.dest}' has another {preset.kind} edge; remove one.")
+        _check_state(recurrent, preset.kind)
+        source, channels, what = self.layers[preset.config.source], 1, "a sample's number of frames"
+        if preset.kind in INITIALS:
+            channels, what = recurrent.state_channels, f"{recurrent.hidden} for each stack and direction"
+        if (preset.op.y.frames, preset.shape) != (1, Shape(1, 1, channels)):
+            raise ConvnetError(
+                f"its source is {describe_size(preset.shape, preset.op.y.frames)}, but {recurrent.label} takes "
+                f"{channels}x1x1: {what}. Give layer '{source.name}' num_channels: {channels}, and no other size."
+            )
+        if preset.kind == "LENGTHS":
+            source.longest = min(recurrent.x.frames, source.longest or recurrent.x.frames)
+
+    def _input_shape(self, config: schema.Layer) -> Shape:
+        height, width = (size if size > 0 else self._patch_size for size in (config.image_size_y, config.image_size_x))
+        if min(height, width, declared_channels(config)) < 1:
+            raise ConvnetError(
+                "no edge enters it, so as an input it needs positive num_channels, image_size_y and image_size_x."
+            )
+        return Shape(height, width, declared_channels(config))
+
+
+def _recurrent_among(edges: list[Edge], layer: str) -> Recurrent:
+    found = [edge.op for edge in edges if isinstance(edge.op, Recurrent)]
+    if len(found) != 1:
+        raise ConvnetError(
+            f"it needs exactly one recurrent edge into layer '{layer}', which has {len(found)}; those are "
+            f"{', '.join(CELLS)}."
+        )
+    return found[0]
+
+
+def _check_state(op: Recurrent, kind: str) -> None:
+    if kind.endswith("_CELL") and "cell" not in op.states:
+        cell = next(name for name, cell in CELLS.items() if cell is op.cell)
+        raise ConvnetError(f"only an LSTM has a cell, and {op.label} is {cell}; use {kind[:-4]}STATE.")
+
+
+def _common_shape(config: schema.Layer, edges: list[Edge]) -> Shape:
+    first, slices, declared = edges[0], slices_of(config), declared_channels(config)
+    for edge in edges:
+        name = edge.config.dest_slice
+        wanted = len(slices[name]) if name else declared
+        if wanted and edge.shape.channels != wanted:
+            whose = f" of the slice '{name}'" if name else ", with the slices'," if slices else ""
+            raise ConvnetError(
+                f"num_channels{whose} is {wanted}, but {edge.label} gives {edge.shape.channels}; make them equal."
+            )
+        is_as_large = (edge.op.y.frames, *edge.shape[:2]) == (first.op.y.frames, *first.shape[:2])
+        if not is_as_large or (not declared and edge.shape != first.shape):
+            remedy = "change a kernel, stride or padding"
+            if is_as_large:
+                remedy = "match their channels with a 1x1 convolution, or join them with a layer_slice for each"
+            raise ConvnetError(
+                f"{first.label} gives {describe_size(first.shape, first.op.y.frames)}, but {edge.label} gives "
+                f"{describe_size(edge.shape, edge.op.y.frames)}; "
+                f"edges into one layer are {'joined' if slices else 'summed'}, so {remedy}."
+            )
+    if "" not in (fed := {edge.config.dest_slice for edge in edges}):
+        if unfed := [name for name in slices if name not in fed]:
+            raise ConvnetError(f"no edge enters its slice '{unfed[0]}'; add one with that dest_slice, or remove it.")
+        if config.num_channels > 0:
+            raise ConvnetError("num_channels adds channels beside its slices, but no edge enters those; remove it.")
+    return first.shape._replace(channels=declared or first.shape.channels)

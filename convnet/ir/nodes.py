@@ -1,0 +1,126 @@
+"""Defines the nodes into which ops are lowered. One node writes each buffer, before any node reads it.
+
+A node makes its launches only after pruning and fusion, which may give it another output and a longer epilogue.
+"""
+
+from collections.abc import Callable, Sequence
+
+from cudamat.ops import batch_norm
+from cudamat.ops.channels import Piece, assemble
+from cudamat.ops.epilogue import PLAIN, ChannelSums, Epilogue, pointwise
+from cudamat.runtime.launch import Launch, buffers_in
+from cudamat.runtime.memory import Buffer
+
+Emit = Callable[[Buffer, Epilogue], list[Launch]]
+
+
+class Node:
+    """Stands for some launches. Its `label` names the layer or edge that it works for."""
+
+    def __init__(self, inputs: Sequence[Buffer | None], outputs: Sequence[Buffer | None]) -> None:
+        self.label = ""
+        self.inputs, self.outputs = [*filter(None, inputs)], [*filter(None, outputs)]
+
+    def reads(self) -> list[Buffer]:
+        return self.inputs
+
+    def launches(self) -> list[Launch]:
+        raise NotImplementedError
+
+    def absorb(self, later: "Pointwise") -> bool:
+        """Takes over the work and the output of `later`, the only reader of this node's first output, if it can."""
+        return False
+
+    def absorb_earlier(self, earlier: "Node") -> bool:
+        """Takes over the work of `earlier`, whose first output only this node reads, if it can."""
+        return False
+
+    def merged_into(self, readers: Sequence["Node"]) -> Sequence["Node"]:
+        """Returns a replacement for each reader of this node's first output, if they can do without this node."""
+        return ()
+
+
+class Call(Node):
+    """Stands for work without an epilogue."""
+
+    def __init__(
+        self, inputs: Sequence[Buffer | None], outputs: Sequence[Buffer | None], emit: Callable[[], list[Launch]]
+    ) -> None:
+        super().__init__(inputs, outputs)
+        self._emit = emit
+
+    def launches(self) -> list[Launch]:
+        return self._emit()
+
+
+class ImageNode(Node):
+    """Stands for work that writes images through an epilogue, by the launches of `emit(out, epilogue)`."""
+
+    can_write_channel_range = True  # On a GPU, its output may be some channels of a wider image.
+
+    def __init__(self, inputs: Sequence[Buffer | None], out: Buffer, emit: Emit, epilogue: Epilogue = PLAIN) -> None:
+        super().__init__(inputs, [out])
+        self._emit, self.epilogue = emit, epilogue
+
+    def reads(self) -> list[Buffer]:
+        paired = self.epilogue.sums and self.epilogue.sums.paired
+        return [*self.inputs, *buffers_in((self.epilogue, paired))]
+
+    def launches(self) -> list[Launch]:
+        return self._emit(self.outputs[0], self.epilogue)
+
+    def absorb(self, later: "Pointwise") -> bool:
+        joined = self.epilogue.then(later.epilogue)
+        if joined is None or later.outputs[0].dtype is not self.outputs[0].dtype:
+            return False
+        self.outputs[0], self.epilogue = later.outputs[0], joined
+        return True
+
+
+class Pointwise(ImageNode):
+    """Runs an epilogue on its own, unless fusion moves it into the node before it."""
+
+    def __init__(self, x: Buffer, out: Buffer, epilogue: Epilogue) -> None:
+        super().__init__([x], out, lambda out, epilogue: pointwise(x, out, epilogue), epilogue)
+
+    def operand_orders(self) -> list["Pointwise"]:
+        """Returns this node and, if it is a plain sum, one with its operands swapped."""
+        addend, (x,), (out,) = self.epilogue.addend, self.inputs, self.outputs
+        if addend and self.epilogue == Epilogue(addend=addend) and x.dtype is out.dtype:
+            return [self, Pointwise(addend, out, Epilogue(addend=x))]
+        return [self]
+
+
+class ChannelStatistics(Node):
+    """Makes a table from the channel `sums` of its first input. `emit(parts)` gets them if its producer made them."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        sums: ChannelSums,
+        emit: Callable[[Buffer | None], list[Launch]],
+    ) -> None:
+        super().__init__(inputs, outputs)
+        self.sums, self.emit = sums, emit
+
+    def launches(self) -> list[Launch]:
+        return self.emit(self.sums.parts)
+
+
+class Affine(ImageNode):
+    """Applies a table of coefficients to each channel. A second output, if it gets one, has the signs of the first."""
+
+    def __init__(self, x: Buffer, table: Buffer, out: Buffer, second: Buffer | None = None) -> None:
+        def emit(to: Buffer, epilogue: Epilogue) -> list[Launch]:
+            return batch_norm.affine(x, table, to, epilogue, second, *self.outputs[1:])
+
+        super().__init__([x, table, second], out, emit)
+
+
+class ChannelCopy(ImageNode):
+    """Copies ranges of channels, or zeros, side by side into its output."""
+
+    def __init__(self, pieces: Sequence[Piece], out: Buffer) -> None:
+        super().__init__([piece.source for piece in pieces], out, lambda to, epilogue: assemble(pieces, to, epilogue))
+        self.pieces = [piece for piece in pieces if piece.channels]
