@@ -44,8 +44,8 @@ def with_recipe(network: Network, weights: Weights, name: str, checkpoint: str) 
     return Network(model)
 
 
-def freeze_up_to(network: Network, last: str) -> None:
-    """Freezes, in the network's model, the layer `last` and those before it or, if that is empty, all but the head."""
+def freeze_up_to(network: Network, last: str) -> Network:
+    """Returns the network with the layer `last` and those before it frozen or, if that is empty, all but the head."""
     if last:
         frozen = network.behind([network.layer(last)])
     elif head := find_head(network):
@@ -58,6 +58,7 @@ def freeze_up_to(network: Network, last: str) -> None:
     network = Network(network.model)
     if not count_trainable(network):
         raise ConvnetError(f"--freeze {last} leaves nothing to learn; name an earlier layer.")
+    return network
 
 
 def count_trainable(network: Network) -> int:

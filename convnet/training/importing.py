@@ -60,7 +60,7 @@ def import_model(
             network = with_new_head(network, count, names, fine_tuning.NEW_HEAD)
             set_from(network.model, {"precision": "BFLOAT16"})
         if freeze is not None:
-            fine_tuning.freeze_up_to(network, freeze)
+            network = fine_tuning.freeze_up_to(network, freeze)
     _write(network, opened.weights, f"Imported from {source.name}", guard)
     return ImportResult(network, model_path, weights_path)
 
