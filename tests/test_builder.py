@@ -48,7 +48,7 @@ def test_a_response_norm_spans_the_channels_asked_for(channels):
     net.input("input", channels, 2, 2)
     for size in sizes:
         net.response_norm(f"norm{size}", "input", size)
-    assert [edge.norm.size for edge in Network(net.model).edges] == list(sizes)
+    assert [edge.op.settings.size for edge in Network(net.model).edges] == list(sizes)
 
 
 def test_slices_are_named_so_that_they_lie_in_the_order_given(net):

@@ -47,7 +47,7 @@ def test_mistakes_filters_and_activations_are_the_networks_own(project, device_n
     project.edit("net.pbtxt", 'name: "conv"', 'name: "conv" display: true')
     project.train("--max-iter", 3)  # After more steps, the probabilities round to 1.
     project.store(labels=(labels := (project.labels + np.arange(ROWS)) % 3))
-    for name, value in {"CPU_BATCH": 10, "GPU_BATCH": 10, "STRETCH_CASES": 10, "STRETCH_BYTES": 1}.items():
+    for name, value in {"CPU_BATCH": 10, "GPU_BATCH": 10, "STRETCH_SAMPLES": 10, "STRETCH_BYTES": 1}.items():
         monkeypatch.setattr(probe, name, value)
     page, (conv, sums) = report(device=device_name), forward(project)
 
