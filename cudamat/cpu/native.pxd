@@ -15,7 +15,7 @@ cdef extern from "matrix/matrix.hpp" namespace "cpu" nogil:
     void reduce(int, const Reduction&) except +
     void copy_block(const Block&) except +
     void gemm(const Product&) except +
-    void normalise(const LocalNorm&) except +
+    void local_norm(const LocalNorm&) except +
 
 cdef extern from "routines/routine_list.hpp" namespace "cpu" nogil:
     cppclass Routine:

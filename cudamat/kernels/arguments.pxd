@@ -80,7 +80,7 @@ cdef extern from "norm/local_norm.h":
 
 cdef extern from "routines/routine.h":
     enum:
-        MOST_WORDS
+        MAX_WORDS
     struct Call:
         i64 rows, columns, cost, team_size
-        u64 words[MOST_WORDS]
+        u64 words[MAX_WORDS]

@@ -22,20 +22,20 @@ struct Window {
 // As in kernels/common/epilogue.cuh. An op writes its plain result to `out`, then finishes each piece while it is in
 // cache.
 struct Output : Images {
-  float scale, slope, drop_scale, kept, gate_slope;
-  const float *bias, *addend, *gate;
+  float scale, slope, drop_scale, keep_prob, backward_slope;
+  const float *bias, *addend, *saved;
   i64 bias_size;
-  int activation, gate_activation;
+  int activation, backward_activation;
   u32 drop_threshold;
   u64 key, step;
 
   void finish(i64 first, i64 length) const {
-    constexpr i64 PIECE = 2048;
-    for (i64 done = 0; done < length; done += PIECE) finish_piece(first + done, smaller(PIECE, length - done));
+    constexpr i64 CHUNK = 2048;
+    for (i64 done = 0; done < length; done += CHUNK) finish_chunk(first + done, smaller(CHUNK, length - done));
   }
 
  private:
-  void finish_piece(i64 first, i64 length) const {
+  void finish_chunk(i64 first, i64 length) const {
     float* __restrict__ values = data + first;
     const auto update = [&](auto formula) {
       for (i64 i = 0; i < length; ++i) values[i] = formula(values[i], first + i);
@@ -47,9 +47,9 @@ struct Output : Images {
     unless_linear(activation,
                   [&](auto kind) { update([=, slope = slope](float x, i64) { return activate(kind, x, slope); }); });
     if (drop_threshold) drop(values, first, length);
-    unless_linear(gate_activation, [&](auto kind) {
-      update([=, gate = gate, kept = kept, slope = gate_slope](float x, i64 at) {
-        return through_activation(kind, x, gate[at], kept, slope);
+    unless_linear(backward_activation, [&](auto kind) {
+      update([=, saved = saved, keep_prob = keep_prob, slope = backward_slope](float x, i64 at) {
+        return through_activation(kind, x, saved[at], keep_prob, slope);
       });
     });
   }

@@ -5,12 +5,12 @@ cdef extern from "common/images.hpp" nogil:
         float* data
         int count, height, width, channels
     cppclass Output(Images):
-        float scale, slope, drop_scale, kept, gate_slope
+        float scale, slope, drop_scale, keep_prob, backward_slope
         const float* bias
         const float* addend
-        const float* gate
+        const float* saved
         i64 bias_size
-        int activation, gate_activation
+        int activation, backward_activation
         unsigned drop_threshold
         u64 key, step
     struct Window:
@@ -39,15 +39,15 @@ cdef Images images_of(Buffer buffer) except *:
 cdef Output output_of(Buffer buffer, epilogue) except *:
     cdef Output out
     describe(&out, buffer)
-    out.scale, bias, addend, out.activation, out.slope, dropout, gate, _ = epilogue
+    out.scale, bias, addend, out.activation, out.slope, dropout, backward, _ = epilogue
     out.bias, out.bias_size, out.addend = floats(bias), bias.length if bias else 0, floats(addend)
-    out.drop_threshold, out.gate_activation = 0, 0
+    out.drop_threshold, out.backward_activation = 0, 0
     if dropout:
         out.drop_threshold, out.drop_scale = dropout.threshold, 1 / (1 - dropout.probability)
         out.key, out.step = dropout.key, counter(dropout.step)
-    if gate:
-        out.gate_activation, out.gate, out.kept = gate.activation, floats(gate.operand), gate.kept
-        out.gate_slope = gate.slope
+    if backward:
+        out.backward_activation, out.saved, out.keep_prob = backward.activation, floats(backward.operand), backward.kept
+        out.backward_slope = backward.slope
     return out
 
 

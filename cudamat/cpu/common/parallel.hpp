@@ -39,41 +39,41 @@ template <class Body> FOR_EACH_INSTRUCTION_SET bool run_range(const Body& body, 
 // Calls body(first, last) on even shares of [0, count), where an item takes about `cost` operations.
 template <class Body> void parallel_for(i64 count, i64 cost, const Body& body) {
   const double worthwhile = double(count) * cost / WORK_PER_THREAD;
-  const int shares = int(larger(1.0, smaller(worthwhile, double(smaller<i64>(thread_count, count)))));
+  const int splits = int(larger(1.0, smaller(worthwhile, double(smaller<i64>(thread_count, count)))));
   std::atomic<bool> succeeded = true;
-  if (shares == 1) {
+  if (splits == 1) {
     succeeded = run_range(body, 0, count);
   } else {
 #pragma omp parallel for num_threads(thread_count) schedule(static, 1)
-    for (int share = 0; share < shares; ++share)
-      if (!run_range(body, count * share / shares, count * (share + 1) / shares)) succeeded = false;
+    for (int split = 0; split < splits; ++split)
+      if (!run_range(body, count * split / splits, count * (split + 1) / splits)) succeeded = false;
   }
   if (!succeeded) throw std::bad_alloc();
 }
 
 // Calls body(task) for each of [0, count). A thread that has done its own even share helps with the others.
 template <class Body> void parallel_tasks(i64 count, i64 cost, const Body& body) {
-  struct alignas(64) Share {
+  struct alignas(64) Split {
     std::atomic<i64> taken{0};
   };
-  const i64 shares = smaller<i64>(count, thread_count);
-  std::vector<Share> progress(shares);
-  parallel_for(shares, count / shares * cost, [&](i64 own, i64) {
-    for (i64 i = 0; i < shares; ++i) {
-      const i64 share = (own + i) % shares, first = count * share / shares, size = count * (share + 1) / shares - first;
-      std::atomic<i64>& taken = progress[share].taken;
+  const i64 splits = smaller<i64>(count, thread_count);
+  std::vector<Split> progress(splits);
+  parallel_for(splits, count / splits * cost, [&](i64 own, i64) {
+    for (i64 i = 0; i < splits; ++i) {
+      const i64 split = (own + i) % splits, first = count * split / splits, size = count * (split + 1) / splits - first;
+      std::atomic<i64>& taken = progress[split].taken;
       for (i64 task; taken < size && (task = taken++) < size;) body(first + task);
     }
   });
 }
 
 // While one lives, its thread takes subnormal numbers for zero. On them x86 arithmetic is a hundred times slower.
-struct FlushTinyNumbers {
+struct FlushDenormals {
 #ifdef __SSE2__
   static constexpr u32 FLUSH_RESULTS = 0x8000, FLUSH_OPERANDS = 0x40;
   const u32 before = _mm_getcsr();
-  FlushTinyNumbers() { _mm_setcsr(before | FLUSH_RESULTS | FLUSH_OPERANDS); }
-  ~FlushTinyNumbers() { _mm_setcsr(before); }
+  FlushDenormals() { _mm_setcsr(before | FLUSH_RESULTS | FLUSH_OPERANDS); }
+  ~FlushDenormals() { _mm_setcsr(before); }
 #endif
 };
 
@@ -86,18 +86,18 @@ inline float* scratch(i64 size) {
 }
 
 // A row-major matrix whose rows lie `pitch` apart, or its transpose.
-struct Factor {
+struct MatrixView {
   const float* data;
   i64 pitch;
   bool transposed = false;
 
-  Factor from(i64 row, i64 column) const {
+  MatrixView from(i64 row, i64 column) const {
     return {data + (transposed ? column * pitch + row : row * pitch + column), pitch, transposed};
   }
 };
 
 // c (rows x columns, row-major) = alpha * a * b + beta * c, on the calling thread.
-inline void multiply(Factor a, Factor b, float* c, int c_pitch, int rows, int columns, int depth, float alpha = 1,
+inline void matmul(MatrixView a, MatrixView b, float* c, int c_pitch, int rows, int columns, int depth, float alpha = 1,
                      float beta = 0) {
   int a_pitch = larger<i64>(a.pitch, 1), b_pitch = larger<i64>(b.pitch, 1);
   sgemm(b.transposed ? "T" : "N", a.transposed ? "T" : "N", &columns, &rows, &depth, &alpha, b.data, &b_pitch, a.data,
@@ -105,9 +105,9 @@ inline void multiply(Factor a, Factor b, float* c, int c_pitch, int rows, int co
 }
 
 // Calls body(row, rows, column, columns) for tiles of a product, of at most `most_rows` rows, enough for all threads.
-template <class Body> void for_each_tile(i64 rows, i64 columns, i64 depth, i64 most_rows, const Body& body) {
+template <class Body> void for_each_tile(i64 rows, i64 columns, i64 depth, i64 max_rows, const Body& body) {
   if (!rows || !columns) return;
-  i64 down = ceil_div(rows, most_rows), across = 1;
+  i64 down = ceil_div(rows, max_rows), across = 1;
   const bool is_large = double(rows) * columns * depth > 32 * WORK_PER_THREAD;
   while (is_large && down * across < 4 * thread_count && down * across % thread_count && down * across < rows * columns)
     ++(rows / down >= columns / across && down < rows ? down : across);

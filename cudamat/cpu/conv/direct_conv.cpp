@@ -9,21 +9,21 @@
 namespace {
 
 // A block's share of the source and the result stays in the second-level cache, and a pass's steps in the first.
-constexpr i64 BLOCK_FLOATS = 1 << 17, LEAST_BLOCK_PIXELS = 256, PASS_FLOATS = 6 << 10, MOST_PASS_STEPS = 160;
-constexpr i64 MOST_PARTIAL_SUMS = 1 << 24;
+constexpr i64 BLOCK_FLOATS = 1 << 17, MIN_BLOCK_PIXELS = 256, PASS_FLOATS = 6 << 10, MAX_PASS_STEPS = 160;
+constexpr i64 MAX_PARTIAL_SUMS = 1 << 24;
 
 // The channels of the result that one kernel computes, and the first channel of the source that they read.
 struct Panel {
   i64 column, width, channel;
-  void (*multiply)(const GatheredProduct&);
+  void (*multiply)(const IndirectGemm&);
 };
 
 // A thread's task is a share of the result's lines, counted through the batch, by a slice of the panels.
-struct Division {
-  i64 shares, slices;
+struct Partition {
+  i64 splits, slices;
 };
 struct Task {
-  i64 share, first_line, last_line, first_panel, last_panel;
+  i64 split, first_line, last_line, first_panel, last_panel;
 };
 
 // The filters are seen as a matrix with a row for each tap and channel of a group, and a column for each of the result.
@@ -49,7 +49,7 @@ struct Convolution {
     const bool is_depthwise = channels == 1 && columns == 1;
     for (i64 column = 0; column < result.channels; column += panels.back().width) {
       const i64 left = is_depthwise ? result.channels - column : columns - column % columns;
-      const GatheredKernel& kernel = kernel_for(left, !is_depthwise);
+      const IndirectKernel& kernel = kernel_for(left, !is_depthwise);
       panels.push_back({column, smaller<i64>(kernel.width, left), column / columns * channels,
                         is_depthwise ? kernel.depthwise : kernel.dense});
       overhang = larger(overhang, column + kernel.width - result.channels);
@@ -60,25 +60,25 @@ struct Convolution {
 
   // The division among threads whose largest task is cheapest. Fetching a filter costs about as much as applying it to
   // 64 pixels, and fetching a patch as applying 16 filters.
-  Division divide(i64 most_shares) const {
-    Division best{1, 1};
-    double least = INFINITY;
+  Partition best_partition(i64 max_splits) const {
+    Partition best{1, 1};
+    double min_cost = INFINITY;
     for (i64 slices = 1, count = panels.size(); slices <= smaller<i64>(count, thread_count); ++slices) {
-      const i64 shares = larger<i64>(smaller(smaller(lines(), most_shares), thread_count / slices), 1);
+      const i64 splits = larger<i64>(smaller(smaller(lines(), max_splits), thread_count / slices), 1);
       const i64 width = smaller<i64>(ceil_div(count, slices) * panels[0].width, result.channels);
-      const double cost = (ceil_div(lines(), shares) * result.width + 64.0) * (width + 16);
-      if (cost < least) least = cost, best = {shares, slices};
+      const double cost = (ceil_div(lines(), splits) * result.width + 64.0) * (width + 16);
+      if (cost < min_cost) min_cost = cost, best = {splits, slices};
     }
     return best;
   }
 
-  template <class Body> void for_each_task(Division division, const Body& body) const {
-    const i64 count = panels.size(), shares = division.shares, slices = division.slices;
-    const i64 cost = result.pixels() / shares * (depth * result.channels / slices / 16 + 1);
-    parallel_for(shares * slices, cost, [&](i64 first, i64 last) {
+  template <class Body> void for_each_task(Partition partition, const Body& body) const {
+    const i64 count = panels.size(), splits = partition.splits, slices = partition.slices;
+    const i64 cost = result.pixels() / splits * (depth * result.channels / slices / 16 + 1);
+    parallel_for(splits * slices, cost, [&](i64 first, i64 last) {
       for (i64 task = first; task < last; ++task) {
-        const i64 share = task / slices, slice = task % slices;
-        body(Task{share, lines() * share / shares, lines() * (share + 1) / shares, count * slice / slices,
+        const i64 split = task / slices, slice = task % slices;
+        body(Task{split, lines() * split / splits, lines() * (split + 1) / splits, count * slice / slices,
                   count * (slice + 1) / slices});
       }
     });
@@ -88,7 +88,7 @@ struct Convolution {
   template <class Visit, class Finish> void for_each_region(Task task, Visit visit, Finish finish) const {
     const i64 fitting = BLOCK_FLOATS * result.height / (source.case_size() + result.case_size());
     const i64 count = task.last_line - task.first_line;
-    const i64 blocks = ceil_div(count, larger(fitting, ceil_div<i64>(LEAST_BLOCK_PIXELS, result.width)));
+    const i64 blocks = ceil_div(count, larger(fitting, ceil_div<i64>(MIN_BLOCK_PIXELS, result.width)));
     Table pixels, taps;
     for (i64 i = 0; i < blocks; ++i) {
       Task block = task;
@@ -132,8 +132,8 @@ struct Convolution {
 
   // The task's panels of the product of the source and b.
   void multiply(Task task, const Table& rows, const Table& steps, const float* b, float* c, bool adds_to_c) const {
-    const i64 count = steps.size(), most = smaller(MOST_PASS_STEPS, PASS_FLOATS / panels[0].width);
-    const i64 passes = larger<i64>(ceil_div(count, most), 1);
+    const i64 count = steps.size(), max_steps = smaller(MAX_PASS_STEPS, PASS_FLOATS / panels[0].width);
+    const i64 passes = larger<i64>(ceil_div(count, max_steps), 1);
     for (i64 pass = 0; pass < passes; ++pass) {
       const i64 first = count * pass / passes, last = count * (pass + 1) / passes;
       for (i64 i = task.first_panel; i < task.last_panel; ++i) {
@@ -150,7 +150,7 @@ struct Convolution {
       finish_tile(out, out.channels, block.first_line * out.width, (block.last_line - block.first_line) * out.width,
                   first.column, last.column + last.width - first.column);
     };
-    for_each_task(divide(thread_count), [&](Task task) {
+    for_each_task(best_partition(thread_count), [&](Task task) {
       for_each_region(
           task, [&](const Table& pixels, const Table& taps) { multiply(task, pixels, taps, matrix, out.data, false); },
           finish);
@@ -186,16 +186,16 @@ void direct::input_gradient(Images dy, Images filters, const Output& dx, Window 
 void direct::weight_gradient(Images x, Images dy, const Output& dw, Window window) {
   const Convolution conv(x, dy, window, x.channels / dw.channels, false);
   const i64 size = conv.depth * conv.pitch, dy_size = dy.pixels() * dy.channels;
-  const Division division = conv.divide(MOST_PARTIAL_SUMS / size);
-  const i64 shares = division.shares;
-  float* parts = scratch(shares * size + (conv.overhang ? dy_size + conv.overhang : 0));
+  const Partition partition = conv.best_partition(MAX_PARTIAL_SUMS / size);
+  const i64 splits = partition.splits;
+  float* partials = scratch(splits * size + (conv.overhang ? dy_size + conv.overhang : 0));
   if (conv.overhang) {  // dy has no room after it
-    const float* original = std::exchange(dy.data, parts + shares * size);
+    const float* original = std::exchange(dy.data, partials + splits * size);
     parallel_for(dy_size, 1,
                  [&](i64 first, i64 last) { std::copy_n(original + first, last - first, dy.data + first); });
   }
-  conv.for_each_task(division, [&](Task task) {
-    float* sums = parts + task.share * size;
+  conv.for_each_task(partition, [&](Task task) {
+    float* sums = partials + task.split * size;
     const Panel &first = conv.panels[task.first_panel], &last = conv.panels[task.last_panel - 1];
     for (float* row = sums; row < sums + size; row += conv.pitch)
       std::fill(row + first.column, row + last.column + last.width, 0.f);
@@ -203,11 +203,11 @@ void direct::weight_gradient(Images x, Images dy, const Output& dw, Window windo
         task, [&](const Table& pixels, const Table& taps) { conv.multiply(task, taps, pixels, dy.data, sums, true); },
         [](Task) {});
   });
-  parallel_for(conv.depth, (shares + 4) * dw.count, [&](i64 first, i64 last) {
+  parallel_for(conv.depth, (splits + 4) * dw.count, [&](i64 first, i64 last) {
     for (i64 row = first; row < last; ++row)
-      for (i64 share = 1; share < shares; ++share)
-        for (i64 i = row * conv.pitch; i < row * conv.pitch + dw.count; ++i) parts[i] += parts[share * size + i];
-    transpose(parts + first * conv.pitch, conv.pitch, dw.data + first, conv.depth, last - first, dw.count);
+      for (i64 split = 1; split < splits; ++split)
+        for (i64 i = row * conv.pitch; i < row * conv.pitch + dw.count; ++i) partials[i] += partials[split * size + i];
+    transpose(partials + first * conv.pitch, conv.pitch, dw.data + first, conv.depth, last - first, dw.count);
     finish_tile(dw, conv.depth, 0, dw.count, first, last - first);
   });
 }

@@ -6,29 +6,29 @@
 
 namespace {
 
-template <class Vector> INLINED void write_part(const Vector& vector, float* c, const GatheredProduct& product) {
+template <class Vector> INLINED void write_partial_sums(const Vector& vector, float* c, const IndirectGemm& gemm) {
   const Vector sums = vector;  // a copy, as taking the address of the tile would keep it out of registers
   float values[sizeof sums / sizeof(float)];
   memcpy(values, &sums, sizeof sums);
-  for (i64 j = 0; j < product.columns; ++j) c[j] = product.adds_to_c ? c[j] + values[j] : values[j];
+  for (i64 j = 0; j < gemm.columns; ++j) c[j] = gemm.adds_to_c ? c[j] + values[j] : values[j];
 }
 
 // The ROWS rows from `first`, or as many as are left.
 template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>
-INLINED void multiply_tile(const GatheredProduct& product, i64 first) {
+INLINED void multiply_tile(const IndirectGemm& gemm, i64 first) {
   using Vector = typename Floats<LANES>::Vector;
-  const Offsets* rows = product.rows + first;
-  const i64 count = product.row_count - first;
+  const Offsets* rows = gemm.rows + first;
+  const i64 count = gemm.row_count - first;
   const float* a[ROWS];
   Vector sums[ROWS][VECTORS];
   UNROLLED
   for (int i = 0; i < ROWS; ++i) {
-    a[i] = product.a + rows[i < count ? i : 0].a;
+    a[i] = gemm.a + rows[i < count ? i : 0].a;
     UNROLLED
     for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
   }
-  for (const Offsets *step = product.steps, *end = step + product.step_count; step != end; ++step) {
-    const Vector* b = reinterpret_cast<const Vector*>(product.b + step->other);
+  for (const Offsets *step = gemm.steps, *end = step + gemm.step_count; step != end; ++step) {
+    const Vector* b = reinterpret_cast<const Vector*>(gemm.b + step->other);
     UNROLLED
     for (int i = 0; i < ROWS; ++i) UNROLLED
     for (int j = 0; j < VECTORS; ++j) {
@@ -39,28 +39,28 @@ INLINED void multiply_tile(const GatheredProduct& product, i64 first) {
   UNROLLED
   for (int i = 0; i < ROWS; ++i) {
     if (i >= count) break;
-    Vector* c = reinterpret_cast<Vector*>(product.c + rows[i].other);
-    if (VECTORS == 1 && product.columns < LANES) write_part(sums[i][0], product.c + rows[i].other, product);
+    Vector* c = reinterpret_cast<Vector*>(gemm.c + rows[i].other);
+    if (VECTORS == 1 && gemm.columns < LANES) write_partial_sums(sums[i][0], gemm.c + rows[i].other, gemm);
     else UNROLLED
-    for (int j = 0; j < VECTORS; ++j) c[j] = product.adds_to_c ? c[j] + sums[i][j] : sums[i][j];
+    for (int j = 0; j < VECTORS; ++j) c[j] = gemm.adds_to_c ? c[j] + sums[i][j] : sums[i][j];
   }
 }
 
-template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> INLINED void multiply_rows(GatheredProduct product) {
+template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> INLINED void multiply_rows(IndirectGemm gemm) {
   i64 first = 0;
-  for (; product.row_count - first > ROWS / 2; first += ROWS)
-    multiply_tile<LANES, VECTORS, ROWS, DEPTHWISE>(product, first);
-  if (first < product.row_count) multiply_tile<LANES, VECTORS, ROWS / 2, DEPTHWISE>(product, first);
+  for (; gemm.row_count - first > ROWS / 2; first += ROWS)
+    multiply_tile<LANES, VECTORS, ROWS, DEPTHWISE>(gemm, first);
+  if (first < gemm.row_count) multiply_tile<LANES, VECTORS, ROWS / 2, DEPTHWISE>(gemm, first);
 }
 
 // Defines NAME<lanes, vectors, rows>, a kernel whose functions have the given attributes.
 #define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                               \
   template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                         \
-  ATTRIBUTES void multiply_##NAME(const GatheredProduct& product) {                                   \
-    multiply_rows<LANES, VECTORS, ROWS, DEPTHWISE>(product);                                          \
+  ATTRIBUTES void multiply_##NAME(const IndirectGemm& gemm) {                                   \
+    multiply_rows<LANES, VECTORS, ROWS, DEPTHWISE>(gemm);                                          \
   }                                                                                                   \
   template <int LANES, int VECTORS, int ROWS>                                                         \
-  constexpr GatheredKernel NAME{LANES * VECTORS, LANES, multiply_##NAME<LANES, VECTORS, ROWS, false>, \
+  constexpr IndirectKernel NAME{LANES * VECTORS, LANES, multiply_##NAME<LANES, VECTORS, ROWS, false>, \
                                 multiply_##NAME<LANES, VECTORS, 4, true>};
 
 DEFINE_KERNEL(portable, )
@@ -71,7 +71,7 @@ DEFINE_KERNEL(avx512, FOR_AVX512)
 #endif
 
 // In order of preference. The sums of a tile, a row of b and a value of a fit in the registers.
-constexpr GatheredKernel KERNELS[] = {
+constexpr IndirectKernel KERNELS[] = {
 #ifdef FOR_AVX2
     avx512<16, 4, 6>,  avx512<16, 3, 8>,  avx512<16, 2, 8>, avx512<16, 1, 8>, avx2<8, 2, 6>, avx2<8, 1, 8>,
 #endif
@@ -82,10 +82,10 @@ constexpr GatheredKernel KERNELS[] = {
 
 }  // namespace
 
-const GatheredKernel& kernel_for(i64 columns, bool may_overhang) {
+const IndirectKernel& kernel_for(i64 columns, bool may_overhang) {
   const int lanes = usable_lanes();
   if (may_overhang && columns < lanes) columns = columns > 8 ? lanes : smaller(lanes, 8);
-  const GatheredKernel* kernel = KERNELS;
+  const IndirectKernel* kernel = KERNELS;
   while (kernel->width > columns || kernel->lanes > lanes) ++kernel;
   return *kernel;
 }

@@ -6,12 +6,12 @@
 struct Offsets {
   i64 a, other;
 
-  bool operator==(const Offsets& rival) const { return a == rival.a && other == rival.other; }
+  bool operator==(const Offsets& that) const { return a == that.a && other == that.other; }
 };
 
 // For each row, c[row.other + j] = the sum over steps of a[row.a + step.a] * b[step.other + j], for j below `columns`.
 // A depthwise kernel reads a[row.a + step.a + j] instead. A kernel reads for its whole width, even if that is more.
-struct GatheredProduct {
+struct IndirectGemm {
   const float *a, *b;
   float* c;
   const Offsets *rows, *steps;
@@ -19,10 +19,10 @@ struct GatheredProduct {
   bool adds_to_c;
 };
 
-struct GatheredKernel {
+struct IndirectKernel {
   int width, lanes;
-  void (*dense)(const GatheredProduct&), (*depthwise)(const GatheredProduct&);
+  void (*dense)(const IndirectGemm&), (*depthwise)(const IndirectGemm&);
 };
 
 // The best kernel to begin `columns` with. With `may_overhang`, that can be a single vector which is wider.
-const GatheredKernel& kernel_for(i64 columns, bool may_overhang);
+const IndirectKernel& kernel_for(i64 columns, bool may_overhang);

@@ -9,7 +9,7 @@
 namespace {
 
 // Two passes and a block's share of the source stay in the second-level cache. A smaller block would wait for filters.
-constexpr i64 PASS_FLOATS = 20 << 10, BLOCK_FLOATS = 1 << 17, LEAST_BLOCK_PIXELS = 96, MOST_BLOCK_PIXELS = 288;
+constexpr i64 PASS_FLOATS = 20 << 10, BLOCK_FLOATS = 1 << 17, MIN_BLOCK_PIXELS = 96, MAX_BLOCK_PIXELS = 288;
 constexpr i64 FETCH_COST = 16;  // of a value, in products of it
 
 // The channels of the result that one kernel computes, the first channel of the source that they read, and where the
@@ -35,14 +35,14 @@ std::vector<Panel> panels_of(Images filters, int groups) {
 }
 
 // Takes the stages that the kernels can apply out of `out`, into a product.
-PanelProduct take_stages(Output& out) {
-  PanelProduct product{};
-  product.least = -INFINITY, product.most = INFINITY;
-  if (out.scale != 1 || (out.bias && out.bias_size != out.channels)) return product;
-  std::swap(product.bias, out.bias), std::swap(product.addend, out.addend);
-  if (out.activation == RELU6) product.most = 6;
-  if (out.activation == RELU || out.activation == RELU6) product.least = 0, out.activation = LINEAR;
-  return product;
+PanelGemm take_fusable_epilogue(Output& out) {
+  PanelGemm gemm{};
+  gemm.minimum = -INFINITY, gemm.maximum = INFINITY;
+  if (out.scale != 1 || (out.bias && out.bias_size != out.channels)) return gemm;
+  std::swap(gemm.bias, out.bias), std::swap(gemm.addend, out.addend);
+  if (out.activation == RELU6) gemm.maximum = 6;
+  if (out.activation == RELU || out.activation == RELU6) gemm.minimum = 0, out.activation = LINEAR;
+  return gemm;
 }
 
 // A part of a block's tables of pixels and of runs.
@@ -57,13 +57,13 @@ struct Block {
   i64 tile_steps = 0;  // for one panel
 };
 
-struct Stretch {
+struct PrefetchRange {
   const float* start;
   i64 size;
 };
 
 // A thread's task is a block of the pixels by a slice of the panels.
-struct Division {
+struct Partition {
   i64 blocks, slices;
 };
 
@@ -71,7 +71,7 @@ struct Convolution {
   Images source, filters;
   Output out;
   Window window;
-  PanelProduct stages;
+  PanelGemm fused;
   bool depthwise;
   std::vector<Band> down, across;
   std::vector<Panel> panels;
@@ -81,24 +81,24 @@ struct Convolution {
         filters(filters),
         out(y),
         window(w),
-        stages(take_stages(out)),
+        fused(take_fusable_epilogue(out)),
         depthwise(is_depthwise(filters, groups)),
         down(bands_along({w.height, w.stride_y, w.pad_y, w.dilation_y}, x.height, y.height, false)),
         across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, x.width, y.width, false)),
         panels(panels_of(filters, groups)) {}
 
   // The division whose busiest thread has least to do.
-  Division divide() const {
+  Partition best_partition() const {
     const i64 pixels = out.pixels(), count = panels.size(), taps = window.height * window.width;
-    const i64 fitting = std::clamp(BLOCK_FLOATS / source.channels, LEAST_BLOCK_PIXELS, MOST_BLOCK_PIXELS);
-    Division best{1, 1};
-    double least = INFINITY;
+    const i64 fitting = std::clamp(BLOCK_FLOATS / source.channels, MIN_BLOCK_PIXELS, MAX_BLOCK_PIXELS);
+    Partition best{1, 1};
+    double min_cost = INFINITY;
     for (i64 slices = 1; slices <= smaller<i64>(count, thread_count); ++slices) {
       const i64 rounds = ceil_div(ceil_div(pixels, fitting) * slices, i64(thread_count));
       const i64 blocks = smaller(rounds * thread_count / slices, pixels);
       const i64 width = smaller<i64>(ceil_div(count, slices) * panels[0].columns, out.channels);
       const double cost = rounds * (ceil_div(pixels, blocks) + FETCH_COST) * (width + double(FETCH_COST) / taps);
-      if (cost < least) least = cost, best = {blocks, slices};
+      if (cost < min_cost) min_cost = cost, best = {blocks, slices};
     }
     return best;
   }
@@ -146,48 +146,48 @@ struct Convolution {
   }
 
   // The last pass fetches `afterwards` or, if that is empty, the start of the next panel.
-  void multiply(const Block& block, const Panel& panel, Stretch afterwards) const {
+  void multiply(const Block& block, const Panel& panel, PrefetchRange afterwards) const {
     const i64 depth = filters.case_size(), width = panel.kernel->width;
     // Alike for every panel, so that equal filters give equal sums.
     const i64 passes = depthwise ? 1 : ceil_div(depth * panels[0].kernel->width, PASS_FLOATS);
-    PanelProduct product = stages;
-    product.a = source.data + panel.channel, product.b = filters.data + panel.start;
-    product.c = out.data + panel.column, product.columns = panel.columns;
-    if (product.bias) product.bias += panel.column;
-    if (product.addend) product.addend += panel.column;
+    PanelGemm gemm = fused;
+    gemm.a = source.data + panel.channel, gemm.b = filters.data + panel.start;
+    gemm.c = out.data + panel.column, gemm.columns = panel.columns;
+    if (gemm.bias) gemm.bias += panel.column;
+    if (gemm.addend) gemm.addend += panel.column;
     for (i64 pass = 0; pass < passes; ++pass) {
-      product.first_step = depth * pass / passes, product.last_step = depth * (pass + 1) / passes;
-      product.adds_to_c = pass > 0, product.is_last = pass == passes - 1;
-      const i64 steps = product.last_step - product.first_step;
-      const Stretch next_pass{product.b + product.last_step * width, steps * width};
-      const Stretch upcoming = product.is_last && afterwards.size ? afterwards : next_pass;
-      const i64 requests = block.tile_steps / passes / STEPS_PER_REQUEST * ceil_div<i64>(width, LINE_FLOATS) + 1;
-      product.upcoming = upcoming.start, product.pace = smaller<i64>(ceil_div(upcoming.size, requests), LINE_FLOATS);
+      gemm.first_step = depth * pass / passes, gemm.last_step = depth * (pass + 1) / passes;
+      gemm.adds_to_c = pass > 0, gemm.is_last = pass == passes - 1;
+      const i64 steps = gemm.last_step - gemm.first_step;
+      const PrefetchRange next_pass{gemm.b + gemm.last_step * width, steps * width};
+      const PrefetchRange upcoming = gemm.is_last && afterwards.size ? afterwards : next_pass;
+      const i64 prefetches = block.tile_steps / passes / STEPS_PER_PREFETCH * ceil_div<i64>(width, LINE_FLOATS) + 1;
+      gemm.upcoming = upcoming.start, gemm.prefetch_stride = smaller<i64>(ceil_div(upcoming.size, prefetches), LINE_FLOATS);
       for (const Region& region : block.regions) {
-        product.rows = block.pixels.data() + region.first_pixel, product.row_count = region.pixels;
-        product.runs = block.runs.data() + region.first_run, product.run_count = region.runs;
-        (depthwise ? panel.kernel->depthwise : panel.kernel->dense)(product);
+        gemm.rows = block.pixels.data() + region.first_pixel, gemm.row_count = region.pixels;
+        gemm.runs = block.runs.data() + region.first_run, gemm.run_count = region.runs;
+        (depthwise ? panel.kernel->depthwise : panel.kernel->dense)(gemm);
       }
     }
   }
 
   // Pixels [first, last) by the panels from `first_panel` to `last_panel`, with both.
   void compute(i64 first, i64 last, const Panel* first_panel, const Panel* last_panel) const {
-    [[maybe_unused]] const FlushTinyNumbers flushing{};  // a dead channel's filters may have decayed that far
+    [[maybe_unused]] const FlushDenormals flushing{};  // a dead channel's filters may have decayed that far
     const Block block = block_of(first, last);
     const i64 columns = last_panel->column + last_panel->columns - first_panel->column;
-    const bool is_foreseeable = columns == out.channels && source.pixels() == out.pixels() && last < out.pixels();
-    const Stretch next_block{source.data + last * source.channels, (last - first) * source.channels};
+    const bool can_prefetch_block = columns == out.channels && source.pixels() == out.pixels() && last < out.pixels();
+    const PrefetchRange next_block{source.data + last * source.channels, (last - first) * source.channels};
     for (const Panel* panel = first_panel; panel <= last_panel; ++panel)
-      multiply(block, *panel, panel == last_panel && is_foreseeable ? next_block : Stretch{});
+      multiply(block, *panel, panel == last_panel && can_prefetch_block ? next_block : PrefetchRange{});
     finish_tile(out, out.channels, first, last - first, first_panel->column, columns);
   }
 
   void run() const {
-    const Division division = divide();
-    const i64 blocks = division.blocks, slices = division.slices, pixels = out.pixels(), count = panels.size();
-    const i64 products = (pixels / blocks + FETCH_COST) * filters.case_size() * out.channels / slices;
-    parallel_tasks(blocks * slices, products / (depthwise ? 1 : 8), [&](i64 task) {
+    const Partition partition = best_partition();
+    const i64 blocks = partition.blocks, slices = partition.slices, pixels = out.pixels(), count = panels.size();
+    const i64 operations = (pixels / blocks + FETCH_COST) * filters.case_size() * out.channels / slices;
+    parallel_tasks(blocks * slices, operations / (depthwise ? 1 : 8), [&](i64 task) {
       const i64 block = task / slices, slice = task % slices;
       compute(pixels * block / blocks, pixels * (block + 1) / blocks, &panels[count * slice / slices],
               &panels[count * (slice + 1) / slices - 1]);

@@ -5,7 +5,7 @@
 namespace {
 
 // Asks for a line to be brought to the second-level cache. It may lie outside any array.
-INLINED void request([[maybe_unused]] const float* line) {
+INLINED void prefetch([[maybe_unused]] const float* line) {
 #ifdef __GNUC__
   __builtin_prefetch(line, 0, 2);
 #endif
@@ -13,30 +13,30 @@ INLINED void request([[maybe_unused]] const float* line) {
 
 // Writes a vector or a float of sums. A NaN stays a NaN.
 template <int LANES>
-INLINED void write(const typename Floats<LANES>::Vector& sums, const PanelProduct& product, i64 row, i64 column) {
+INLINED void write(const typename Floats<LANES>::Vector& sums, const PanelGemm& gemm, i64 row, i64 column) {
   using Vector = typename Floats<LANES>::Vector;
-  Vector *c = reinterpret_cast<Vector*>(product.c + row + column), value = sums;
-  if (product.adds_to_c) value += *c;
-  if (product.is_last) {
-    if (product.bias) value += *reinterpret_cast<const Vector*>(product.bias + column);
-    if (product.addend) value += *reinterpret_cast<const Vector*>(product.addend + row + column);
-    const Vector least = product.least - Vector{}, most = product.most - Vector{};
-    value = least > value ? least : value;
-    value = most < value ? most : value;
+  Vector *c = reinterpret_cast<Vector*>(gemm.c + row + column), value = sums;
+  if (gemm.adds_to_c) value += *c;
+  if (gemm.is_last) {
+    if (gemm.bias) value += *reinterpret_cast<const Vector*>(gemm.bias + column);
+    if (gemm.addend) value += *reinterpret_cast<const Vector*>(gemm.addend + row + column);
+    const Vector minimum = gemm.minimum - Vector{}, maximum = gemm.maximum - Vector{};
+    value = minimum > value ? minimum : value;
+    value = maximum < value ? maximum : value;
   }
   *c = value;
 }
 
 // Writes a tile that is wider than the product.
-void write_ragged(const float* tile, i64 width, const PanelProduct product, const Offsets* rows, i64 count) {
+void write_ragged(const float* tile, i64 width, const PanelGemm gemm, const Offsets* rows, i64 count) {
   for (i64 i = 0; i < count; ++i) {
     const float* sums = tile + i * width;
     i64 j = 0;
 #ifdef __GNUC__
-    for (; j + 4 <= product.columns; j += 4)
-      write<4>(*reinterpret_cast<const Floats<4>::Vector*>(sums + j), product, rows[i].other, j);
+    for (; j + 4 <= gemm.columns; j += 4)
+      write<4>(*reinterpret_cast<const Floats<4>::Vector*>(sums + j), gemm, rows[i].other, j);
 #endif
-    for (; j < product.columns; ++j) write<1>(sums[j], product, rows[i].other, j);
+    for (; j < gemm.columns; ++j) write<1>(sums[j], gemm, rows[i].other, j);
   }
 }
 
@@ -55,57 +55,57 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
     }
   }
 
-  INLINED void add_runs(PanelProduct& product, const Offsets* rows, const float* const (&a)[ROWS]) {
+  INLINED void add_runs(PanelGemm& gemm, const Offsets* rows, const float* const (&a)[ROWS]) {
     // What the tile ends on is requested a row at a time, since all at once would stall it.
-    const float *endings[2 * ROWS], **wanted = endings, *upcoming = product.upcoming;
-    if (!product.adds_to_c) UNROLLED
-    for (int i = 0; i < ROWS; ++i) *wanted++ = product.c + rows[i].other;
-    if (product.is_last && product.addend) UNROLLED
-    for (int i = 0; i < ROWS; ++i) *wanted++ = product.addend + rows[i].other;
-    for (const Run *run = product.runs, *end = run + product.run_count; run != end; ++run) {
-      const i64 first = larger(run->step, product.first_step), shift = run->a - run->step;
-      const i64 last = smaller(run->step + run->length, product.last_step) + shift, pace = product.pace;
-      const float* b = product.b + first * WIDTH;
+    const float *epilogue_rows[2 * ROWS], **wanted = epilogue_rows, *upcoming = gemm.upcoming;
+    if (!gemm.adds_to_c) UNROLLED
+    for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.c + rows[i].other;
+    if (gemm.is_last && gemm.addend) UNROLLED
+    for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.addend + rows[i].other;
+    for (const Run *run = gemm.runs, *end = run + gemm.run_count; run != end; ++run) {
+      const i64 first = larger(run->step, gemm.first_step), shift = run->a - run->step;
+      const i64 last = smaller(run->step + run->length, gemm.last_step) + shift, prefetch_stride = gemm.prefetch_stride;
+      const float* b = gemm.b + first * WIDTH;
       i64 at = first + shift;
-      for (; at <= last - STEPS_PER_REQUEST; at += STEPS_PER_REQUEST, b += STEPS_PER_REQUEST * WIDTH) {
-        if (wanted != endings) {
+      for (; at <= last - STEPS_PER_PREFETCH; at += STEPS_PER_PREFETCH, b += STEPS_PER_PREFETCH * WIDTH) {
+        if (wanted != epilogue_rows) {
           const float* row = *--wanted;
           UNROLLED
-          for (int j = 0; j < LINES; ++j) request(row + j * LINE_FLOATS);
+          for (int j = 0; j < LINES; ++j) prefetch(row + j * LINE_FLOATS);
         }
         UNROLLED
-        for (int k = 0; k < STEPS_PER_REQUEST; ++k) {
-          if (k < LINES) request(upcoming), upcoming += pace;
+        for (int k = 0; k < STEPS_PER_PREFETCH; ++k) {
+          if (k < LINES) prefetch(upcoming), upcoming += prefetch_stride;
           add_step(a, at + k, b + k * WIDTH);
         }
       }
       for (; at < last; ++at, b += WIDTH) add_step(a, at, b);
     }
-    product.upcoming = upcoming;
+    gemm.upcoming = upcoming;
   }
 
-  INLINED void multiply(PanelProduct& product, const Offsets* rows) {
+  INLINED void multiply(PanelGemm& gemm, const Offsets* rows) {
     const float* a[ROWS];
     UNROLLED
     for (int i = 0; i < ROWS; ++i) {
-      a[i] = product.a + rows[i].a;
+      a[i] = gemm.a + rows[i].a;
       UNROLLED
       for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
     }
     if constexpr (DEPTHWISE)
-      for (const Run *run = product.runs, *end = run + product.run_count; run != end; ++run)
-        add_step(a, run->a, product.b + run->step * WIDTH);
-    else add_runs(product, rows, a);
-    finish(product, rows);
+      for (const Run *run = gemm.runs, *end = run + gemm.run_count; run != end; ++run)
+        add_step(a, run->a, gemm.b + run->step * WIDTH);
+    else add_runs(gemm, rows, a);
+    finish(gemm, rows);
   }
 
-  INLINED void finish(const PanelProduct product, const Offsets* rows) const {
-    if (DEPTHWISE || LANES == 1 || product.columns == WIDTH) {
+  INLINED void finish(const PanelGemm gemm, const Offsets* rows) const {
+    if (DEPTHWISE || LANES == 1 || gemm.columns == WIDTH) {
       UNROLLED
       for (int i = 0; i < ROWS; ++i) {
         const i64 row = rows[i].other;
         UNROLLED
-        for (int j = 0; j < VECTORS; ++j) write<LANES>(sums[i][j], product, row, j * LANES);
+        for (int j = 0; j < VECTORS; ++j) write<LANES>(sums[i][j], gemm, row, j * LANES);
       }
       return;
     }
@@ -113,25 +113,25 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
     UNROLLED
     for (int i = 0; i < ROWS; ++i) UNROLLED
     for (int j = 0; j < VECTORS; ++j) reinterpret_cast<Vector*>(values[i])[j] = sums[i][j];
-    write_ragged(values[0], WIDTH, product, rows, ROWS);
+    write_ragged(values[0], WIDTH, gemm, rows, ROWS);
   }
 };
 
 // Cuts the rows into tiles of nearly one height. BY_HEIGHT multiply a number of tiles of one row, of two, and so on.
-template <auto... BY_HEIGHT> void multiply_evenly(PanelProduct& product) {
+template <auto... BY_HEIGHT> void multiply_evenly(PanelGemm& gemm) {
   static_assert(sizeof...(BY_HEIGHT) == TILE_ROWS);
-  static constexpr void (*multiply[])(PanelProduct&, const Offsets*, i64) = {BY_HEIGHT...};
-  const i64 tiles = ceil_div<i64>(product.row_count, TILE_ROWS);
-  const i64 height = product.row_count / tiles, taller = product.row_count % tiles;
-  if (taller) multiply[height](product, product.rows, taller);
-  multiply[height - 1](product, product.rows + taller * (height + 1), tiles - taller);
+  static constexpr void (*multiply[])(PanelGemm&, const Offsets*, i64) = {BY_HEIGHT...};
+  const i64 tiles = ceil_div<i64>(gemm.row_count, TILE_ROWS);
+  const i64 height = gemm.row_count / tiles, taller = gemm.row_count % tiles;
+  if (taller) multiply[height](gemm, gemm.rows, taller);
+  multiply[height - 1](gemm, gemm.rows + taller * (height + 1), tiles - taller);
 }
 
 // Defines NAME<lanes, vectors>, a kernel whose functions have the given attributes.
 #define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                                     \
   template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                               \
-  ATTRIBUTES void multiply_##NAME(PanelProduct& product, const Offsets* rows, i64 count) {                  \
-    for (; count; --count, rows += ROWS) Tile<LANES, VECTORS, ROWS, DEPTHWISE>().multiply(product, rows);   \
+  ATTRIBUTES void multiply_##NAME(PanelGemm& gemm, const Offsets* rows, i64 count) {                  \
+    for (; count; --count, rows += ROWS) Tile<LANES, VECTORS, ROWS, DEPTHWISE>().multiply(gemm, rows);   \
   }                                                                                                         \
   template <int LANES, int VECTORS, bool DEPTHWISE, int... ROWS>                                            \
   constexpr auto NAME##_tiles = multiply_evenly<multiply_##NAME<LANES, VECTORS, ROWS, DEPTHWISE>...>;       \

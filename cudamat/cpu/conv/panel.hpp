@@ -11,7 +11,7 @@ struct Run {
 
 // For each row, c[row.other + j] = the sum over the runs' steps in [first_step, last_step) of a[row.a + where the step
 // lies] * b[step * the kernel's width + j], for j below `columns`. A depthwise kernel reads a[... + j] instead.
-struct PanelProduct {
+struct PanelGemm {
   const float *a, *b;
   float* c;
   const Offsets* rows;
@@ -20,19 +20,19 @@ struct PanelProduct {
   bool adds_to_c, is_last;
   // The last product of a sum adds these, unless they are null, and then clamps it. `addend` is laid out as `c`.
   const float *bias, *addend;
-  float least, most;
+  float minimum, maximum;
   // What the kernel fetches into the cache as it goes, moving on by `pace` floats for each request.
   const float* upcoming;
-  i64 pace;
+  i64 prefetch_stride;
 };
 
 struct PanelKernel {
   int width, lanes;
-  void (*dense)(PanelProduct&), (*depthwise)(PanelProduct&);
+  void (*dense)(PanelGemm&), (*depthwise)(PanelGemm&);
 };
 
 // A kernel makes a request for each cache line of the panel that it reads in a step, once in so many steps.
-constexpr int STEPS_PER_REQUEST = 4;
+constexpr int STEPS_PER_PREFETCH = 4;
 
 inline i64 widest_vector_for(i64 columns) { return columns > 8 ? 16 : columns > 4 ? 8 : 4; }
 

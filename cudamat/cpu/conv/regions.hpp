@@ -25,8 +25,8 @@ inline std::vector<Band> bands_along(Axis axis, i64 source_size, i64 result_size
     for (i64 tap = 0; tap < axis.taps; ++tap) {
       const i64 shift = tap * axis.dilation - axis.padding;
       if (is_backward && (position - shift) % axis.stride) continue;
-      const i64 met = is_backward ? (position - shift) / axis.stride : position * axis.stride + shift;
-      if (met >= 0 && met < source_size) taps.push_back({met, tap});
+      const i64 source = is_backward ? (position - shift) / axis.stride : position * axis.stride + shift;
+      if (source >= 0 && source < source_size) taps.push_back({source, tap});
     }
     const i64 origin = taps.empty() ? 0 : taps[0].a;
     for (Offsets& tap : taps) tap.a -= origin;

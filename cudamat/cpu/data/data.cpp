@@ -5,54 +5,54 @@ namespace {
 
 // One channel of line `y` of a crop, to every `step`-th float of `line`.
 template <class Stored>
-void cut_line(const Stored* row, const cpu::Rows& rows, Cropping how, Crop crop, int channel, float noise, int y,
+void crop_line(const Stored* row, const cpu::Rows& rows, Cropping config, Crop crop, int channel, float noise, int y,
               i64 step, float* __restrict__ line) {
-  int left = 0, right = how.width;
-  for (; left < right && crop.is_padding(how, y, left); ++left) line[left * step] = 0;
-  for (; left < right && crop.is_padding(how, y, right - 1); --right) line[(right - 1) * step] = 0;
-  const i64 origin = crop.source(how, channel, y, 0), direction = crop.mirrored ? -1 : 1;
+  int left = 0, right = config.width;
+  for (; left < right && crop.is_padding(config, y, left); ++left) line[left * step] = 0;
+  for (; left < right && crop.is_padding(config, y, right - 1); --right) line[(right - 1) * step] = 0;
+  const i64 origin = crop.source(config, channel, y, 0), direction = crop.mirrored ? -1 : 1;
   const auto fill = [&](auto value_at) {
     for (i64 x = left; x < right; ++x) line[x * step] = value_at(origin + direction * x);
   };
   if (!rows.mean) fill([&](i64 at) { return row[at]; });
-  else if (!rows.per_channel) fill([&](i64 at) { return (row[at] - rows.mean[at]) / rows.deviation[at]; });
-  else fill([&](i64 at) { return (row[at] - rows.mean[channel]) / rows.deviation[channel]; });
+  else if (!rows.per_channel) fill([&](i64 at) { return (row[at] - rows.mean[at]) / rows.std_dev[at]; });
+  else fill([&](i64 at) { return (row[at] - rows.mean[channel]) / rows.std_dev[channel]; });
   if (noise)
     for (i64 x = left; x < right; ++x) line[x * step] += noise;
 }
 
 }  // namespace
 
-void cpu::gather_batch(Rows rows, const int* order, Cropping how, u64 key, u64 step, int first_case,
+void cpu::gather_batch(Rows rows, const int* order, Cropping config, u64 key, u64 step, int first_sample,
                        const Output& out) {
-  const i64 stored_size = i64(how.channels) * how.stored_height * how.stored_width;
+  const i64 stored_size = i64(config.channels) * config.stored_height * config.stored_width;
   const bool flat = out.height * out.width == 1;
-  const i64 line_size = i64(how.width) * how.channels;
-  parallel_for(i64(out.count) * how.height, line_size, [&](i64 first, i64 last) {
-    std::vector<float> noise(larger(rows.noisy_colours, 1));
-    for (i64 position = first / how.height; position * how.height < last; ++position) {
-      const Crop crop(how, key, step, first_case + position);
+  const i64 line_size = i64(config.width) * config.channels;
+  parallel_for(i64(out.count) * config.height, line_size, [&](i64 first, i64 last) {
+    std::vector<float> noise(larger(rows.noisy_colors, 1));
+    for (i64 position = first / config.height; position * config.height < last; ++position) {
+      const Crop crop(config, key, step, first_sample + position);
       std::fill(noise.begin(), noise.end(), 0);
-      draw_colour_noise(rows.noisy_colours, key, step, first_case + position, [&](int k, float z) {
-        for (int colour = 0; colour < rows.noisy_colours; ++colour)
-          noise[colour] += rows.noise[colour * rows.noisy_colours + k] * z;
+      draw_color_noise(rows.noisy_colors, key, step, first_sample + position, [&](int k, float z) {
+        for (int color = 0; color < rows.noisy_colors; ++color)
+          noise[color] += rows.noise[color * rows.noisy_colors + k] * z;
       });
       const i64 start = order[position] * stored_size, own = position * out.case_size();
-      const i64 top = larger(first - position * how.height, 0ll);
-      const i64 bottom = smaller<i64>(last - position * how.height, how.height);
-      const auto flat_line = [&](i64 channel, i64 y) { return own + (channel * how.height + y) * how.width; };
-      const auto cut = [&](const auto* row) {
+      const i64 top = larger(first - position * config.height, 0ll);
+      const i64 bottom = smaller<i64>(last - position * config.height, config.height);
+      const auto flat_line = [&](i64 channel, i64 y) { return own + (channel * config.height + y) * config.width; };
+      const auto crop_sample = [&](const auto* row) {
         for (i64 y = top; y < bottom; ++y)
-          for (int channel = 0; channel < how.channels; ++channel) {
+          for (int channel = 0; channel < config.channels; ++channel) {
             float* line = out.data + (flat ? flat_line(channel, y) : own + y * line_size + channel);
-            cut_line(row, rows, how, crop, channel, noise[channel % noise.size()], y, flat ? 1 : how.channels, line);
+            crop_line(row, rows, config, crop, channel, noise[channel % noise.size()], y, flat ? 1 : config.channels, line);
           }
       };
-      if (rows.are_bytes) cut(static_cast<const u8*>(rows.data) + start);
-      else cut(static_cast<const float*>(rows.data) + start);
-      if (!flat || bottom - top == how.height) out.finish(own + top * line_size, (bottom - top) * line_size);
+      if (rows.are_bytes) crop_sample(static_cast<const u8*>(rows.data) + start);
+      else crop_sample(static_cast<const float*>(rows.data) + start);
+      if (!flat || bottom - top == config.height) out.finish(own + top * line_size, (bottom - top) * line_size);
       else
-        for (int c = 0; c < how.channels; ++c) out.finish(flat_line(c, top), (bottom - top) * how.width);
+        for (int c = 0; c < config.channels; ++c) out.finish(flat_line(c, top), (bottom - top) * config.width);
     }
   });
 }
@@ -65,12 +65,12 @@ void cpu::one_hot(const float* indices, const Output& out) {
   });
 }
 
-void cpu::box_targets(const float* boxes, int count, const int* order, Cropping how, u64 key, u64 step, int first_case,
+void cpu::box_targets(const float* boxes, int count, const int* order, Cropping config, u64 key, u64 step, int first_sample,
                       FieldsOfView fields, Images out) {
   const int positions = fields.rows * fields.columns;
   for (int slot = 0; slot < out.count; ++slot) {
-    const Crop crop(how, key, step, first_case + slot);
+    const Crop crop(config, key, step, first_sample + slot);
     for (int position = 0; position < positions; ++position)
-      fields.aim(boxes + i64(order[slot]) * 4 * count, count, how, crop, position, out.at(slot, 0, 0));
+      fields.write_targets(boxes + i64(order[slot]) * 4 * count, count, config, crop, position, out.at(slot, 0, 0));
   }
 }

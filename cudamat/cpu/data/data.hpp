@@ -11,12 +11,12 @@ namespace cpu {
 struct Rows {
   const void* data;
   bool are_bytes, per_channel;
-  const float *mean, *deviation, *noise;
-  int noisy_colours;
+  const float *mean, *std_dev, *noise;
+  int noisy_colors;
 };
 
-void gather_batch(Rows rows, const int* order, Cropping cropping, u64 key, u64 step, int first_case, const Output& out);
-void box_targets(const float* boxes, int count, const int* order, Cropping cropping, u64 key, u64 step, int first_case,
+void gather_batch(Rows rows, const int* order, Cropping cropping, u64 key, u64 step, int first_sample, const Output& out);
+void box_targets(const float* boxes, int count, const int* order, Cropping cropping, u64 key, u64 step, int first_sample,
                  FieldsOfView fields, Images out);
 void one_hot(const float* indices, const Output& out);
 

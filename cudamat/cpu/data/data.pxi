@@ -5,19 +5,19 @@ cdef extern from "data/data.hpp" nogil:
         int channels, stored_height, stored_width, height, width
         bint translate, flip
         int padding, views
-    struct Sight:
+    struct ReceptiveField:
         float start, stride, size
     struct FieldsOfView:
         int rows, columns
-        Sight y, x
+        ReceptiveField y, x
         float unit
     struct Rows "cpu::Rows":
         const void* data
         bint are_bytes, per_channel
         const float* mean
-        const float* deviation
+        const float* std_dev
         const float* noise
-        int noisy_colours
+        int noisy_colors
 
     void cpu_gather_batch "cpu::gather_batch"(Rows, const int*, Cropping, u64, u64, int, const Output&) except +
     void cpu_box_targets "cpu::box_targets"(
@@ -26,7 +26,7 @@ cdef extern from "data/data.hpp" nogil:
     void cpu_one_hot "cpu::one_hot"(const float*, const Output&) except +
 
 
-cdef const int* this_steps_order(source) except NULL:
+cdef const int* current_order(source) except NULL:
     lines, cases = source.order.shape
     return <int*>floats(source.order) + <i64>(counter(source.step) // source.repeats % lines * cases)
 
@@ -38,24 +38,24 @@ def count_step(Buffer step):
 def gather_batch(source, bint per_channel, result, epilogue):
     cdef Output out = output_of(result, epilogue)
     cdef u64 key = source.key, step = counter(source.step)
-    cdef const int* order = this_steps_order(source)
-    cdef int first_case = source.first_case
+    cdef const int* order = current_order(source)
+    cdef int first_sample = source.first_case
     cdef Rows rows
     rows.data, rows.are_bytes, rows.per_channel = floats(source.rows), source.rows.dtype.itemsize == 1, per_channel
-    rows.mean, rows.deviation = floats(source.mean), floats(source.deviation)
-    rows.noise, rows.noisy_colours = floats(source.noise), source.noise.shape[0] if source.noise else 0
-    cdef Cropping how = source.cropping._asdict()
+    rows.mean, rows.std_dev = floats(source.mean), floats(source.deviation)
+    rows.noise, rows.noisy_colors = floats(source.noise), source.noise.shape[0] if source.noise else 0
+    cdef Cropping config = source.cropping._asdict()
     with nogil:
-        cpu_gather_batch(rows, order, how, key, step, first_case, out)
+        cpu_gather_batch(rows, order, config, key, step, first_sample, out)
 
 
 def box_targets(source, fields, out):
-    cdef FieldsOfView sights = fields._replace(y=fields.y._asdict(), x=fields.x._asdict())._asdict()
-    cdef Cropping how = source.cropping._asdict()
-    cdef const int* order = this_steps_order(source)
+    cdef FieldsOfView grid = fields._replace(y=fields.y._asdict(), x=fields.x._asdict())._asdict()
+    cdef Cropping config = source.cropping._asdict()
+    cdef const int* order = current_order(source)
     cdef int count = source.rows.shape[1] // 4
     cdef u64 key = source.key, step = counter(source.step)
-    cpu_box_targets(floats(source.rows), count, order, how, key, step, source.first_case, sights, images_of(out))
+    cpu_box_targets(floats(source.rows), count, order, config, key, step, source.first_case, grid, images_of(out))
 
 
 def one_hot(indices, result, epilogue):

@@ -6,6 +6,6 @@
 
 namespace cpu {
 
-void score(Images x, const float* targets, float* y, float* gradient, double* totals, Scoring scoring);
+void score(Images x, const float* targets, float* y, float* gradient, double* totals, LossConfig scoring);
 
 }  // namespace cpu

@@ -1,21 +1,21 @@
 # Losses and metrics.
 
 cdef extern from "loss/loss.hpp" nogil:
-    struct Scoring:
+    struct LossConfig:
         int units
-        bint softmax, labelled
+        bint softmax, labeled
         int loss, metric
         float gradient_scale, smoothing
         int top_k
         float margin
 
-    void cpu_score "cpu::score"(Images, const float*, float*, float*, double*, Scoring) except +
+    void cpu_score "cpu::score"(Images, const float*, float*, float*, double*, LossConfig) except +
 
 
 def score(x, targets, y, gradient, totals, scoring):
-    cdef Images cases = images_of(x)
-    cdef Scoring how
-    how.units = cases.height * cases.width * cases.channels
-    how.softmax, how.labelled, how.loss, how.metric, how.gradient_scale, how.smoothing, how.top_k = scoring[:-1]
-    how.margin = scoring.margin
-    cpu_score(cases, floats(targets), floats(y), floats(gradient), <double*>floats(totals), how)
+    cdef Images samples = images_of(x)
+    cdef LossConfig config
+    config.units = samples.height * samples.width * samples.channels
+    config.softmax, config.labeled, config.loss, config.metric, config.gradient_scale, config.smoothing, config.top_k = scoring[:-1]
+    config.margin = scoring.margin
+    cpu_score(samples, floats(targets), floats(y), floats(gradient), <double*>floats(totals), config)

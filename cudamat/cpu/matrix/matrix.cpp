@@ -114,9 +114,9 @@ void cpu::copy_block(const Block& op) {
 // A column-major product is the row-major product of the transposes, in the other order.
 void cpu::gemm(const Product& op) {
   const auto multiply_tile = [&](i64 which, i64 row, i64 rows, i64 column, i64 columns) {
-    const Factor a{op.a + which * op.a_step, op.a_pitch, bool(op.transpose_a)};
-    const Factor b{op.b + which * op.b_step, op.b_pitch, bool(op.transpose_b)};
-    multiply(b.from(row, 0), a.from(0, column), op.c + which * op.c_step + row * op.c_pitch + column, op.c_pitch, rows,
+    const MatrixView a{op.a + which * op.a_step, op.a_pitch, bool(op.transpose_a)};
+    const MatrixView b{op.b + which * op.b_step, op.b_pitch, bool(op.transpose_b)};
+    matmul(b.from(row, 0), a.from(0, column), op.c + which * op.c_step + row * op.c_pitch + column, op.c_pitch, rows,
              columns, op.k, op.alpha, op.beta);
   };
   if (op.count == 1) return for_each_tile(op.n, op.m, op.k, op.n, [&](auto... tile) { multiply_tile(0, tile...); });

@@ -12,6 +12,6 @@ void elementwise(int formula, int spread, const Elementwise& op);
 void reduce(int reducer, const Reduction& op);
 void copy_block(const Block& op);
 void gemm(const Product& op);
-void normalise(const LocalNorm& op);
+void local_norm(const LocalNorm& op);
 
 }  // namespace cpu

@@ -28,7 +28,7 @@ cdef class BlockLoop(Work):
 
 cdef class LocalNormLoop(Work):
     cdef run(self, void* arguments, Grid grid, size_t stream):
-        native.normalise((<LocalNorm*>arguments)[0])
+        native.local_norm((<LocalNorm*>arguments)[0])
 
 
 cdef class ProductLoop(Work):

@@ -4,10 +4,10 @@
 namespace {
 
 // Pixels are taken in lines of at least this many values, so that loops over few channels still fill the vectors.
-constexpr int SHORTEST_LINE = 128;
-constexpr int LINES_IN_FLOAT = 32, MOST_SHARES = 64;
+constexpr int MIN_LINE_LENGTH = 128;
+constexpr int LINES_IN_FLOAT = 32, MAX_SPLITS = 64;
 
-int pixels_per_line(int channels) { return ceil_div(SHORTEST_LINE, channels); }
+int pixels_per_line(int channels) { return ceil_div(MIN_LINE_LENGTH, channels); }
 
 std::vector<float> repeated(const float* values, int channels) {
   std::vector<float> line(i64(pixels_per_line(channels)) * channels);
@@ -21,13 +21,13 @@ std::vector<double> channel_sums(Images x, const float* dy) {
   const int channels = x.channels;
   const std::vector<float> pivots = repeated(x.data, channels);
   const i64 line = pivots.size(), size = x.pixels() * channels, piece = LINES_IN_FLOAT * line;
-  const i64 pieces = ceil_div(size, piece), shares = smaller<i64>(pieces, MOST_SHARES);
-  std::vector<double> totals(shares * 2 * channels);
-  parallel_for(shares, size / shares, [&](i64 first, i64 last) {
+  const i64 pieces = ceil_div(size, piece), splits = smaller<i64>(pieces, MAX_SPLITS);
+  std::vector<double> totals(splits * 2 * channels);
+  parallel_for(splits, size / splits, [&](i64 first, i64 last) {
     float* __restrict__ sums = scratch(2 * line), * __restrict__ products = sums + line;
     const float* __restrict__ pivot = pivots.data();
-    for (i64 share = first; share < last; ++share)
-      for (i64 number = pieces * share / shares; number < pieces * (share + 1) / shares; ++number) {
+    for (i64 split = first; split < last; ++split)
+      for (i64 number = pieces * split / splits; number < pieces * (split + 1) / splits; ++number) {
         for (i64 i = 0; i < line; ++i) sums[i] = products[i] = 0;
         for (i64 at = number * piece; at < smaller(size, (number + 1) * piece); at += line) {
           const float *values = x.data + at, *gradients = dy ? dy + at : nullptr;
@@ -36,25 +36,25 @@ std::vector<double> channel_sums(Images x, const float* dy) {
             sums[i] += a, products[i] += a * d;
           }
         }
-        double* total = &totals[share * 2 * channels];
+        double* total = &totals[split * 2 * channels];
         for (i64 at = 0; at < line; at += channels)
           for (int c = 0; c < channels; ++c) total[c] += sums[at + c], total[channels + c] += products[at + c];
       }
   });
-  for (i64 share = 1; share < shares; ++share)
-    for (int i = 0; i < 2 * channels; ++i) totals[i] += totals[share * 2 * channels + i];
+  for (i64 split = 1; split < splits; ++split)
+    for (int i = 0; i < 2 * channels; ++i) totals[i] += totals[split * 2 * channels + i];
   return totals;
 }
 
 }  // namespace
 
-void cpu::batch_norm_finalize(Normalisation how, Images x, const float* dy, ChannelInputs inputs,
+void cpu::batch_norm_finalize(BatchNormConfig config, Images x, const float* dy, ChannelInputs inputs,
                               ChannelOutputs outputs) {
   const int channels = x.channels;
   const std::vector<double> totals = x.data ? channel_sums(x, dy) : std::vector<double>(2 * channels);
   for (int c = 0; c < channels; ++c) {
     const float in[4] = {inputs.of[0][c], inputs.of[1][c], inputs.of[2][c], inputs.of[3][c]};
-    settle_channel(how, in, totals[c], totals[channels + c], x.data ? x.data[c] : 0, outputs, c, channels);
+    finalize_channel(config, in, totals[c], totals[channels + c], x.data ? x.data[c] : 0, outputs, c, channels);
   }
 }
 

@@ -52,10 +52,10 @@ void sum_windows(const LocalNorm& op, float*& cells, float*& spare, bool backwar
 }
 
 // `power` is a constant for the usual one, so that its loops are vectorised.
-template <class Power> void normalise_strip(const LocalNorm op, const Strip strip, Power power) {
+template <class Power> void normalize_strip(const LocalNorm op, const Strip strip, Power power) {
   const float *x = op.x.data, *m = op.m.data, *g = op.g.data, *known = op.known_denominators.data;
   float* const out = op.out;
-  if (op.kind == SHARES) return strip.for_each([&](i64, i64 at) { out[at] = share_of(op, g[at], x[at], known[at]); });
+  if (op.kind == SHARES) return strip.for_each([&](i64, i64 at) { out[at] = window_term(op, g[at], x[at], known[at]); });
   float *cells = scratch(2 * strip.count * STRIP), *spare = cells + strip.count * STRIP;
   if (strip.lanes < STRIP) std::fill_n(cells, strip.count * STRIP, 0.f);
   if (op.kind == BACKWARD) {
@@ -69,7 +69,7 @@ template <class Power> void normalise_strip(const LocalNorm op, const Strip stri
       return strip.for_each([&](i64 i, i64 at) { out[at] = x[at] * inverse_power(cells[i], power()); });
     strip.for_each([&](i64 i, i64 at) {
       const float factor = inverse_power(cells[i], power());
-      out[at] = g[at] * factor, cells[i] = share_of(op, g[at], x[at] * factor, cells[i]);
+      out[at] = g[at] * factor, cells[i] = window_term(op, g[at], x[at] * factor, cells[i]);
     });
   }
   sum_windows(op, cells, spare, true);
@@ -78,14 +78,14 @@ template <class Power> void normalise_strip(const LocalNorm op, const Strip stri
 
 }  // namespace
 
-void cpu::normalise(const LocalNorm& op) {
+void cpu::local_norm(const LocalNorm& op) {
   const i64 count = op.height * op.width, strips = ceil_div(op.run, STRIP);
   parallel_for(op.maps * strips, 16 * STRIP * count, [&](i64 first, i64 last) {
     for (i64 item = first; item < last; ++item) {
       const i64 lane = item % strips * STRIP;
       const Strip strip{count, item / strips * count * op.run + lane, op.run, smaller(STRIP, op.run - lane)};
-      if (op.power == 0.75f) normalise_strip(op, strip, [] { return 0.75f; });
-      else normalise_strip(op, strip, [&] { return op.power; });
+      if (op.power == 0.75f) normalize_strip(op, strip, [] { return 0.75f; });
+      else normalize_strip(op, strip, [&] { return op.power; });
     }
   });
 }

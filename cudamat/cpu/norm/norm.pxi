@@ -1,10 +1,10 @@
 # Batch norm and response norm.
 
 cdef extern from "norm/norm.hpp" nogil:
-    struct Normalisation:
+    struct BatchNormConfig:
         int kind "pass"
         bint standard
-        float count, epsilon, kept, gradient_scale
+        float count, epsilon, running_decay, gradient_scale
     struct ChannelInputs:
         const float* of[4]
     struct ChannelOutputs:
@@ -14,7 +14,7 @@ cdef extern from "norm/norm.hpp" nogil:
 
     void cpu_response_norm "cpu::response_norm"(const float*, const float*, const Output&, int, float, float, bint) except +
     void cpu_batch_norm_finalize "cpu::batch_norm_finalize"(
-        Normalisation, Images, const float*, ChannelInputs, ChannelOutputs) except +
+        BatchNormConfig, Images, const float*, ChannelInputs, ChannelOutputs) except +
     void cpu_affine "cpu::affine"(const float*, const float*, const float*, const Output&) except +
 
 
@@ -29,9 +29,9 @@ def response_norm(x, dy, result, norm, epilogue):
         cpu_response_norm(inputs, gradient, out, size, add_scale, power, blocked)
 
 
-def batch_norm_finalize(normalisation, x, dy, inputs, outputs):
-    cdef Normalisation how
-    how.kind, how.standard, how.count, how.epsilon, how.kept, how.gradient_scale = normalisation
+def batch_norm_finalize(settings, x, dy, inputs, outputs):
+    cdef BatchNormConfig config
+    config.kind, config.standard, config.count, config.epsilon, config.running_decay, config.gradient_scale = settings
     cdef Images source = images_of(x or outputs[0])
     source.data = floats(x)
     cdef float* gradient = floats(dy)
@@ -41,7 +41,7 @@ def batch_norm_finalize(normalisation, x, dy, inputs, outputs):
     cdef ChannelOutputs made
     made.table, made.first, made.second = floats(outputs[0]), floats(outputs[1]), floats(outputs[2])
     with nogil:
-        cpu_batch_norm_finalize(how, source, gradient, known, made)
+        cpu_batch_norm_finalize(config, source, gradient, known, made)
 
 
 def affine(x, second, table, result, epilogue):

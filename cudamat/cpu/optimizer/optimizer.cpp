@@ -4,27 +4,27 @@
 namespace {
 
 template <int METHOD, bool HAS_PULLS = false>
-void update_span(const Rule rule, const Pace pace, const cpu::Parameters& state, Span span) {
-  if (!HAS_PULLS && state.pulls) return update_span<METHOD, true>(rule, pace, state, span);
+void update_span(const Rule rule, const ScheduledValues scheduled, const cpu::Parameters& state, Span span) {
+  if (!HAS_PULLS && state.prior_gradients) return update_span<METHOD, true>(rule, scheduled, state, span);
   const float* __restrict__ gradients = state.gradients + span.start;
   float* __restrict__ weights = state.weights + span.start, * __restrict__ velocities = state.velocities + span.start;
-  const float* __restrict__ pulls = HAS_PULLS ? state.pulls + span.start : nullptr;
+  const float* __restrict__ prior_gradients = HAS_PULLS ? state.prior_gradients + span.start : nullptr;
   float* __restrict__ histories = METHOD == SGD ? nullptr : state.histories + span.start;
-  const auto update_all = [&](const Rule rule, const Pace pace) {
+  const auto update_all = [&](const Rule rule, const ScheduledValues scheduled) {
     for (i64 i = 0; i < span.length; ++i) {
       float weight = weights[i], velocity = velocities[i], history = METHOD == SGD ? 0 : histories[i];
-      update(METHOD, rule, pace, gradients[i], HAS_PULLS ? pulls + i : nullptr, weight, velocity, history);
+      update(METHOD, rule, scheduled, gradients[i], HAS_PULLS ? prior_gradients + i : nullptr, weight, velocity, history);
       weights[i] = weight, velocities[i] = velocity;
       if (METHOD != SGD) histories[i] = history;
     }
   };
   // GCC vectorises the loop only if it has no branches, so the usual settings become constants.
-  Rule usual_rule = rule;
-  Pace usual_pace = pace;
-  usual_rule.gradient_clip = 0, usual_pace.started = 1;
-  if (!pace.started || rule.gradient_clip > 0) update_all(rule, pace);
-  else update_all(usual_rule, usual_pace);
-  if (!bounds_norm(rule, pace)) return;
+  Rule unclipped_rule = rule;
+  ScheduledValues running = scheduled;
+  unclipped_rule.gradient_clip = 0, running.started = 1;
+  if (!scheduled.started || rule.gradient_clip > 0) update_all(rule, scheduled);
+  else update_all(unclipped_rule, running);
+  if (!bounds_norm(rule, scheduled)) return;
   double squares = 0;
 #pragma omp simd reduction(+ : squares)
   for (i64 i = 0; i < span.length; ++i) squares += double(weights[i]) * weights[i];
@@ -39,36 +39,36 @@ void update_span(const Rule rule, const Pace pace, const cpu::Parameters& state,
 
 void cpu::gradient_squares(const Span* spans, i64 count, const float* gradients, double* squares) {
   parallel_for(count, 4096, [&](i64 first, i64 last) {
-    for (i64 i = first; i < last; ++i) squares[spans[i].tensor] = squares_of(gradients, spans[i]);
+    for (i64 i = first; i < last; ++i) squares[spans[i].tensor] = sum_of_squares(gradients, spans[i]);
   });
 }
 
-void cpu::lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const Pace* pace) {
+void cpu::lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const ScheduledValues* scheduled) {
   std::vector<double> alphas(lbfgs.capacity);
-  lbfgs.find_direction(*rule, *pace, alphas.data());
+  lbfgs.find_direction(*rule, *scheduled, alphas.data());
 }
 
 void cpu::pull_together(SharedPrior prior) {
   parallel_for(prior.groups * prior.lines, 20, [&](i64 first, i64 last) {
-    for (i64 task = first; task < last; ++task) prior.pull(task);
+    for (i64 task = first; task < last; ++task) prior.compute_gradient(task);
   });
 }
 
-void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const Pace* paces, Parameters state,
+void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const ScheduledValues* schedules, Parameters state,
                          bool looking_ahead) {
   parallel_for(count, 1024, [&](i64 first, i64 last) {
-    [[maybe_unused]] const FlushTinyNumbers flushing{};  // an idle unit's velocity decays that far
+    [[maybe_unused]] const FlushDenormals flushing{};  // an idle unit's velocity decays that far
     for (const Span* span = spans + first; span < spans + last; ++span) {
       const Rule& rule = rules[span->tensor];
-      const Pace& pace = paces[span->tensor];
+      const ScheduledValues& scheduled = schedules[span->tensor];
       if (looking_ahead)
         for (i64 i = span->start; i < span->start + span->length; ++i)
-          look_ahead(pace, state.weights[i], state.velocities[i]);
-      else if (rule.method == SGD) update_span<SGD>(rule, pace, state, *span);
-      else if (rule.method == ADAGRAD) update_span<ADAGRAD>(rule, pace, state, *span);
-      else if (rule.method == LBFGS) update_span<LBFGS>(rule, pace, state, *span);
-      else if (rule.method == ADAM) update_span<ADAM>(rule, pace, state, *span);
-      else update_span<RMSPROP>(rule, pace, state, *span);
+          look_ahead(scheduled, state.weights[i], state.velocities[i]);
+      else if (rule.method == SGD) update_span<SGD>(rule, scheduled, state, *span);
+      else if (rule.method == ADAGRAD) update_span<ADAGRAD>(rule, scheduled, state, *span);
+      else if (rule.method == LBFGS) update_span<LBFGS>(rule, scheduled, state, *span);
+      else if (rule.method == ADAM) update_span<ADAM>(rule, scheduled, state, *span);
+      else update_span<RMSPROP>(rule, scheduled, state, *span);
     }
   });
 }

@@ -9,14 +9,14 @@
 namespace cpu {
 
 struct Parameters {
-  const float *gradients, *pulls;
+  const float *gradients, *prior_gradients;
   float *weights, *velocities, *histories;
 };
 
 void gradient_squares(const Span* spans, i64 count, const float* gradients, double* squares);
-void lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const Pace* pace);
+void lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const ScheduledValues* scheduled);
 void pull_together(SharedPrior prior);
-void update_weights(const Span* spans, i64 count, const Rule* rules, const Pace* paces, Parameters state,
+void update_weights(const Span* spans, i64 count, const Rule* rules, const ScheduledValues* schedules, Parameters state,
                     bool looking_ahead);
 
 }  // namespace cpu

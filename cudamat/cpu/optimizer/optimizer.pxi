@@ -3,7 +3,7 @@
 cdef extern from "optimizer/optimizer.hpp" nogil:
     struct Rule:
         pass
-    struct Pace:
+    struct ScheduledValues:
         pass
     struct Span:
         pass
@@ -12,27 +12,27 @@ cdef extern from "optimizer/optimizer.hpp" nogil:
     struct SharedPrior:
         pass
     cppclass GradientNorms:
-        void settle()
+        void compute_scales()
     struct Parameters "cpu::Parameters":
         const float* gradients
-        const float* pulls
+        const float* prior_gradients
         float* weights
         float* velocities
         float* histories
 
-    Pace next_pace(const Rule&, i64&, i64&, const int*, int)
+    ScheduledValues advance_schedule(const Rule&, i64&, i64&, const int*, int)
     void cpu_gradient_squares "cpu::gradient_squares"(const Span*, i64, const float*, double*) except +
-    void cpu_lbfgs_direction "cpu::lbfgs_direction"(Lbfgs, const Rule*, const Pace*) except +
+    void cpu_lbfgs_direction "cpu::lbfgs_direction"(Lbfgs, const Rule*, const ScheduledValues*) except +
     void cpu_pull_together "cpu::pull_together"(SharedPrior) except +
-    void cpu_update_weights "cpu::update_weights"(const Span*, i64, const Rule*, const Pace*, Parameters, bint) except +
+    void cpu_update_weights "cpu::update_weights"(const Span*, i64, const Rule*, const ScheduledValues*, Parameters, bint) except +
 
 
 def advance_schedules(
-    Buffer rules, int count, Buffer milestones, int milestone_count, Buffer steps, Buffer adam_steps, Buffer paces
+    Buffer rules, int count, Buffer milestones, int milestone_count, Buffer steps, Buffer adam_steps, Buffer schedules
 ):
     cdef int tensor
     for tensor in range(count):
-        (<Pace*>paces.pointer())[tensor] = next_pace(
+        (<ScheduledValues*>schedules.pointer())[tensor] = advance_schedule(
             (<Rule*>rules.pointer())[tensor],
             (<i64*>steps.pointer())[tensor],
             (<i64*>adam_steps.pointer())[tensor],
@@ -44,17 +44,17 @@ def advance_schedules(
 def gradient_scales(fields):
     cdef GradientNorms norms
     fill_words(&norms, sizeof(norms), fields)
-    norms.settle()
+    norms.compute_scales()
 
 
 def gradient_squares(spans, gradients, squares):
     cpu_gradient_squares(<Span*>floats(spans), spans.shape[0], floats(gradients), <double*>floats(squares))
 
 
-def lbfgs_direction(fields, rule, pace):
+def lbfgs_direction(fields, rule, scheduled):
     cdef Lbfgs lbfgs
     fill_words(&lbfgs, sizeof(lbfgs), fields)
-    cpu_lbfgs_direction(lbfgs, <Rule*>floats(rule), <Pace*>floats(pace))
+    cpu_lbfgs_direction(lbfgs, <Rule*>floats(rule), <ScheduledValues*>floats(scheduled))
 
 
 def pull_together(fields):
@@ -64,10 +64,10 @@ def pull_together(fields):
 
 
 def update_weights(
-    Buffer spans, Buffer rules, Buffer paces, gradients, weights, velocities, histories, rounded, pulls, bint look_ahead
+    Buffer spans, Buffer rules, Buffer schedules, gradients, weights, velocities, histories, rounded, prior_gradients, bint look_ahead
 ):
     cdef Parameters state
-    state.gradients, state.pulls, state.weights = floats(gradients), floats(pulls), floats(weights)
+    state.gradients, state.prior_gradients, state.weights = floats(gradients), floats(prior_gradients), floats(weights)
     state.velocities, state.histories = floats(velocities), floats(histories)
     cpu_update_weights(<Span*>spans.pointer(), spans.shape[0], <Rule*>rules.pointer(),
-                          <Pace*>paces.pointer(), state, look_ahead)
+                          <ScheduledValues*>schedules.pointer(), state, look_ahead)

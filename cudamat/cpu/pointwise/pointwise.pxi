@@ -2,7 +2,7 @@
 
 cdef extern from "pointwise/pointwise.hpp" nogil:
     struct GaussianDropout:
-        float deviation, limit
+        float std_dev, limit
         u64 key, step
 
     void cpu_pointwise "cpu::pointwise"(const float*, const Output&) except +
@@ -17,10 +17,10 @@ def pointwise(x, result, epilogue):
 
 
 def gaussian_dropout(x, dy, result, dropout, epilogue):
-    cdef GaussianDropout how
-    how.deviation, how.limit, how.key, how.step = dropout.deviation, dropout.limit, dropout.key, counter(dropout.step)
+    cdef GaussianDropout config
+    config.std_dev, config.limit, config.key, config.step = dropout.deviation, dropout.limit, dropout.key, counter(dropout.step)
     cdef float* inputs = floats(x)
     cdef float* gradient = floats(dy)
     cdef Output out = output_of(result, epilogue)
     with nogil:
-        cpu_gaussian_dropout(how, inputs, gradient, out)
+        cpu_gaussian_dropout(config, inputs, gradient, out)

@@ -17,24 +17,24 @@ using Forward = ForwardCells<PlainMath>;
 using Backward = BackwardCells<PlainMath>;
 
 // `weights` has a row for each product of each unit, as long as a published one. The threads share out the units.
-template <class Cells> void sweep(Sweep how, const Cells& cells, const float* weights, int products, i64 depth) {
+template <class Cells> void sweep(Sweep config, const Cells& cells, const float* weights, int products, i64 depth) {
   constexpr i64 RUN = 16;
-  for (int row = 0; row < how.cases; ++row)
-    for (int unit = 0; unit < how.hidden; ++unit) cells.start(how, row, unit);
-  for (int round = 0; round < Cells::rounds(how); ++round)
-    parallel_for(ceil_div(how.hidden, RUN), RUN * how.cases * (100 + products * depth / 8), [&](i64 first, i64 last) {
-      const int time = Cells::source_time(how, round), start = first * RUN,
-                units = smaller(last * RUN, how.hidden) - start;
-      float* sums = scratch(products * how.cases * units);
+  for (int row = 0; row < config.samples; ++row)
+    for (int unit = 0; unit < config.hidden; ++unit) cells.start(config, row, unit);
+  for (int round = 0; round < Cells::rounds(config); ++round)
+    parallel_for(ceil_div(config.hidden, RUN), RUN * config.samples * (100 + products * depth / 8), [&](i64 first, i64 last) {
+      const int time = Cells::source_time(config, round), start = first * RUN,
+                units = smaller(last * RUN, config.hidden) - start;
+      float* sums = scratch(products * config.samples * units);
       for (int i = 0; time >= 0 && i < products; ++i)
-        multiply({cells.published() + time * depth, how.steps * depth},
-                 {weights + (i * how.hidden + start) * depth, depth, true}, sums + i * how.cases * units, units,
-                 how.cases, units, depth);
-      for (int row = 0; row < how.cases; ++row)
+        matmul({cells.published() + time * depth, config.steps * depth},
+                 {weights + (i * config.hidden + start) * depth, depth, true}, sums + i * config.samples * units, units,
+                 config.samples, units, depth);
+      for (int row = 0; row < config.samples; ++row)
         for (int unit = 0; unit < units; ++unit) {
           float own[4] = {};
-          for (int i = 0; time >= 0 && i < products; ++i) own[i] = sums[(i * how.cases + row) * units + unit];
-          cells.finish(how, row, start + unit, round, cells.fetch(how, row, start + unit, round), own);
+          for (int i = 0; time >= 0 && i < products; ++i) own[i] = sums[(i * config.samples + row) * units + unit];
+          cells.finish(config, row, start + unit, round, cells.fetch(config, row, start + unit, round), own);
         }
     });
 }

@@ -13,16 +13,16 @@ cdef extern from "recurrent/recurrent.hpp" nogil:
 
 
 def recurrent(bint is_backward, sizes, buffers, weights):
-    cdef Sweep how
+    cdef Sweep config
     cdef Forward forward
     cdef Backward backward
     cdef float* rows = floats(weights)
-    fill_words(&how, sizeof(how), sizes)
+    fill_words(&config, sizeof(config), sizes)
     if is_backward:
         fill_words(&backward, sizeof(backward), buffers)
         with serial_blas(), nogil:
-            cpu_sweep[Backward](how, backward, rows, 1, how.gates_pitch)
+            cpu_sweep[Backward](config, backward, rows, 1, config.gates_pitch)
     else:
         fill_words(&forward, sizeof(forward), buffers)
         with serial_blas(), nogil:
-            cpu_sweep[Forward](how, forward, rows, how.gates(), how.pitch)
+            cpu_sweep[Forward](config, forward, rows, config.gates(), config.pitch)

@@ -58,7 +58,7 @@ template <auto FUNCTION, class Unit, class... Parameters> void loop_over(const C
 
 template <auto FUNCTION, class Unit, class... Parameters>
 bool list_routine(void (*)(Unit, Parameters...), const char* name, const char* file) {
-  static_assert((words_in<Parameters> + ... + 0) <= MOST_WORDS);
+  static_assert((words_in<Parameters> + ... + 0) <= MAX_WORDS);
   listed_routines()[name] = {file, (letters_of<Parameters>() + ... + ""), std::is_same_v<Unit, Team>,
                              loop_over<FUNCTION, Unit, Parameters...>};
   return true;

@@ -22,23 +22,23 @@ enum Activation {
   STAIR
 };
 
-constexpr float SELU_SLOPE = 1.05070099f, SELU_DEPTH = 1.75809934f;
+constexpr float SELU_SCALE = 1.05070099f, SELU_SCALED_ALPHA = 1.75809934f;
 
-inline float logistic_of(float x) { return 1 / (1 + expf(-x)); }
-inline float normal_below(float x) { return 0.5f * erfcf(-0.707106781f * x); }
+inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+inline float normal_cdf(float x) { return 0.5f * erfcf(-0.707106781f * x); }
 
 // A NaN stays a NaN, so that a diverged network shows. `slope` is LEAKY_RELU's.
 inline float activate(int activation, float x, float slope) {
   switch (activation) {
-    case LOGISTIC: return logistic_of(x);
+    case LOGISTIC: return sigmoid(x);
     case RELU: return x < 0 ? 0 : x;
     case LEAKY_RELU: return x < 0 ? slope * x : x;
     case RELU6: return x < 0 ? 0 : x > 6 ? 6 : x;
     case TANGENT: return tanhf(x);
-    case GELU: return x * normal_below(x);
-    case SILU: return x * logistic_of(x);
+    case GELU: return x * normal_cdf(x);
+    case SILU: return x * sigmoid(x);
     case ELU: return x < 0 ? expm1f(x) : x;
-    case SELU: return x < 0 ? SELU_DEPTH * expm1f(x) : SELU_SLOPE * x;
+    case SELU: return x < 0 ? SELU_SCALED_ALPHA * expm1f(x) : SELU_SCALE * x;
     case HARD_TANH: return x < -1 ? -1 : x > 1 ? 1 : x;
     case RAMP: return (x < 0 ? 0.1f : 1.1f) * x;
     case LOGGY: return tanhf(0.5f * x);
@@ -52,23 +52,23 @@ inline float activate(int activation, float x, float slope) {
 // The gradient before the activation. `at` is its input or its output: see `needs_input` in ops/epilogue.py.
 // LOGISTIC and RELU may have been followed by a dropout that kept the share `kept`: a dropped unit has the output 0,
 // where both slopes are 0, so no mask is needed.
-inline float through_activation(int activation, float gradient, float at, float kept, float slope) {
+inline float through_activation(int activation, float gradient, float saved, float keep_prob, float slope) {
   switch (activation) {
-    case LOGISTIC: return gradient * at * (1 - at * kept);
-    case RELU: return at > 0 ? gradient * (1 / kept) : 0;
-    case LEAKY_RELU: return at > 0 ? gradient : slope * gradient;
-    case RELU6: return at > 0 && at < 6 ? gradient : 0;
-    case TANGENT: return gradient * (1 - at * at);
-    case GELU: return gradient * (normal_below(at) + at * 0.398942280f * expf(-0.5f * at * at));
-    case SILU: return gradient * logistic_of(at) * (1 + at * logistic_of(-at));
-    case ELU: return at > 0 ? gradient : gradient * (at + 1);
-    case SELU: return gradient * (at > 0 ? SELU_SLOPE : at + SELU_DEPTH);
-    case HARD_TANH: return at > -1 && at < 1 ? gradient : 0;
-    case RAMP: return gradient * (at > 0 ? 1.1f : 0.1f);
-    case LOGGY: return gradient * 0.5f * (1 - at * at);
-    case LHTAN: return at > 0 && at < 1 ? gradient : 0.001f * gradient;
-    case PLSE: return gradient * (at < -4 || at > 4 ? 0.01f : 0.125f);
-    case STAIR: return at - 2 * floorf(0.5f * at) > 1 ? gradient : 0;
+    case LOGISTIC: return gradient * saved * (1 - saved * keep_prob);
+    case RELU: return saved > 0 ? gradient * (1 / keep_prob) : 0;
+    case LEAKY_RELU: return saved > 0 ? gradient : slope * gradient;
+    case RELU6: return saved > 0 && saved < 6 ? gradient : 0;
+    case TANGENT: return gradient * (1 - saved * saved);
+    case GELU: return gradient * (normal_cdf(saved) + saved * 0.398942280f * expf(-0.5f * saved * saved));
+    case SILU: return gradient * sigmoid(saved) * (1 + saved * sigmoid(-saved));
+    case ELU: return saved > 0 ? gradient : gradient * (saved + 1);
+    case SELU: return gradient * (saved > 0 ? SELU_SCALE : saved + SELU_SCALED_ALPHA);
+    case HARD_TANH: return saved > -1 && saved < 1 ? gradient : 0;
+    case RAMP: return gradient * (saved > 0 ? 1.1f : 0.1f);
+    case LOGGY: return gradient * 0.5f * (1 - saved * saved);
+    case LHTAN: return saved > 0 && saved < 1 ? gradient : 0.001f * gradient;
+    case PLSE: return gradient * (saved < -4 || saved > 4 ? 0.01f : 0.125f);
+    case STAIR: return saved - 2 * floorf(0.5f * saved) > 1 ? gradient : 0;
     default: return gradient;
   }
 }

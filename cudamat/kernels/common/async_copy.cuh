@@ -15,7 +15,7 @@ template <int V, class T> inline Vector<T, V> load_or_zeros(const T* operand, So
   return source.exists ? load<V>(operand + source.offset) : Vector<T, V>{};
 }
 
-template <int V, bool THROUGH_L1 = false, class T> inline void copy_async(T* to, const T* operand, Source source) {
+template <int V, bool THROUGH_L1 = false, class T> inline void cp_async(T* to, const T* operand, Source source) {
   constexpr int BYTES = V * sizeof(T);
 #if __CUDA_ARCH__ >= 800
   const T* from = source.exists ? operand + source.offset : operand;
@@ -31,13 +31,13 @@ template <int V, bool THROUGH_L1 = false, class T> inline void copy_async(T* to,
 #endif
 }
 
-inline void commit_copies() {
+inline void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" : : : "memory");
 #endif
 }
 
-template <int STILL_PENDING> inline void await_copies() {
+template <int STILL_PENDING> inline void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" : : "n"(STILL_PENDING) : "memory");
 #endif

@@ -11,12 +11,12 @@ struct Epilogue {
   Out* out;
   const float* bias;
   const Out* addend;
-  const Out* gate;  // or, with GATE_BITS, a byte for every eight channels
+  const Out* saved;  // or, with GATE_BITS, a byte for every eight channels
   const i64* step;
   u64 dropout_key;
 
   template <int V> struct Operands {
-    Vector<Out, V> addend, gate;
+    Vector<Out, V> addend, saved;
     u32 bits;
   };
 
@@ -25,8 +25,8 @@ struct Epilogue {
     Operands<V> operands = {};
     const i64 at = i64(pixel) * OUT_PITCH + channel;
     if constexpr (HAS_ADDEND) operands.addend = load<V>(addend + at);
-    if constexpr (GATE_BITS) operands.bits = reinterpret_cast<const u8*>(gate)[u64(at) / 8];
-    else if constexpr (GATE != LINEAR) operands.gate = load<V>(gate + at);
+    if constexpr (GATE_BITS) operands.bits = reinterpret_cast<const u8*>(saved)[u64(at) / 8];
+    else if constexpr (GATE != LINEAR) operands.saved = load<V>(saved + at);
     return operands;
   }
 
@@ -45,7 +45,7 @@ struct Epilogue {
       bits = dropout_bits(dropout_key, *step, pixel, OUT_CHANNELS, channel);
       if (V == 4 && channel % 8) bits.word[0] = bits.word[2], bits.word[1] = bits.word[3];
     }
-    const u32 open = V == 4 ? operands.bits >> channel % 8 : operands.bits;
+    const u32 mask = V == 4 ? operands.bits >> channel % 8 : operands.bits;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       float value = SCALE * values[i];
@@ -54,8 +54,8 @@ struct Epilogue {
       value = activate(ACTIVATION, value, SLOPE);
       if constexpr (DROP_THRESHOLD > 0)
         value = is_dropped(bits.word[i / 2], i, DROP_THRESHOLD) ? 0 : value * DROP_SCALE;
-      if constexpr (GATE_BITS) value = open & 1 << i ? value * (1 / GATE_KEPT) : 0;
-      else value = through_activation(GATE, value, operands.gate[i], GATE_KEPT, GATE_SLOPE);
+      if constexpr (GATE_BITS) value = mask & 1 << i ? value * (1 / GATE_KEPT) : 0;
+      else value = through_activation(GATE, value, operands.saved[i], GATE_KEPT, GATE_SLOPE);
       values[i] = OUT_CHANNELS == OUT_PITCH || channel + i < OUT_CHANNELS ? value : 0;
     }
     const auto rounded = pack<Out>(values);

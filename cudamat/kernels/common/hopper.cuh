@@ -8,17 +8,17 @@ struct alignas(64) TensorMap {
 // The engine lays a box out as lines of 64 16-bit elements, swizzled in groups of eight lines.
 constexpr int LINE = 64, LINE_BYTES = 128, BOX_BYTES = 64 * LINE_BYTES;
 
-inline void init_barrier(u32 barrier, int arrivals) {
+inline void mbarrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(barrier), "r"(arrivals));
 }
-inline void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
-inline void arrive(u32 barrier) {
+inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
+inline void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(barrier) : "memory");
 }
-inline void arrive_expecting(u32 barrier, int bytes) {
+inline void mbarrier_arrive_expect_tx(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier), "r"(bytes) : "memory");
 }
-inline void await(u32 barrier, u32 parity) {
+inline void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
                :
                : "r"(barrier), "r"(parity)
@@ -26,27 +26,27 @@ inline void await(u32 barrier, u32 parity) {
 }
 
 // Barriers among THREADS threads, numbered from 1. Threads that only `pass` do not wait for the others.
-template <int NUMBER, int THREADS> inline void meet() {
+template <int NUMBER, int THREADS> inline void named_barrier_sync() {
   asm volatile("bar.sync %0, %1;" : : "n"(NUMBER), "n"(THREADS) : "memory");
 }
-template <int NUMBER, int THREADS> inline void pass() {
+template <int NUMBER, int THREADS> inline void named_barrier_arrive() {
   asm volatile("bar.arrive %0, %1;" : : "n"(NUMBER), "n"(THREADS) : "memory");
 }
 
 // A warpgroup that started with FROM registers for each thread gives some up, or waits for those that others gave up.
-template <int FROM, int TO> inline void change_registers() {
+template <int FROM, int TO> inline void set_max_registers() {
   if constexpr (TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(TO));
   if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(TO));
 }
 
 // Every thread of a cluster calls both. After the second, the barriers that any block had set up may be used.
-inline void enter_cluster() {
+inline void cluster_arrive() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" : : : "memory");
 }
-inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" : : : "memory"); }
+inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" : : : "memory"); }
 
 // Stores into the shared memory of the cluster's block `rank`, and counts the bytes towards that block's `barrier`.
-inline void send(u32 rank, u32 to, u32 barrier, const float (&values)[4]) {
+inline void store_to_cluster(u32 rank, u32 to, u32 barrier, const float (&values)[4]) {
   asm volatile(
       "{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;"
       " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier];}"
@@ -54,7 +54,7 @@ inline void send(u32 rank, u32 to, u32 barrier, const float (&values)[4]) {
       : "r"(rank), "r"(to), "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
       : "memory");
 }
-inline void await_sent(u32 barrier) {
+inline void mbarrier_wait_cluster(u32 barrier) {
   asm volatile(
       "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], 0; @!p bra AGAIN;}"
       :
@@ -62,16 +62,16 @@ inline void await_sent(u32 barrier) {
       : "memory");
 }
 
-inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
+inline void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
 
 // Copies count their bytes towards `barrier`. Whatever lies outside the tensor arrives as zeros.
-inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
+inline void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                :
                : "r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y)
                : "memory");
 }
-inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
+inline void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
       :
@@ -79,7 +79,7 @@ inline void copy_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, in
       : "memory");
 }
 // A line per window, from the one with its corner at (x, y) on: the pixel at (dx, dy) within each.
-inline void copy_windows(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx,
+inline void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx,
                          u16 dy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
@@ -94,13 +94,13 @@ inline u64 operand_descriptor(u32 address) {
   return (address & 0x3FFFF) >> 4 | u64(BOX_BYTES / 16) << 16 | 64ull << 32 | 1ull << 62;
 }
 
-inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
-inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
-template <int STILL_PENDING> inline void await_products() {
+inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
+template <int STILL_PENDING> inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(STILL_PENDING) : "memory");
 }
 // Keeps the compiler from reading sums before the wait that completes them.
-template <int N> inline void pin(float (&sums)[N]) {
+template <int N> inline void fence_accumulators(float (&sums)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }

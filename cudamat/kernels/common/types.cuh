@@ -93,7 +93,7 @@ inline void await_earlier_kernels() {
 }
 
 // Lets such a successor start now, and not only at this kernel's end. In a training step, that is slower.
-inline void release_later_kernels() {
+inline void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -27,9 +27,9 @@ inline void stage_filters(const float* filters, int first, int column, float* st
       for (int i = 0; i < 4; ++i) staged[(index + i) * BN + own] = four[i];
     } else {
       const auto four =
-          load_or_zeros<4>(filters, mirrored_filter_element(first + item * 4 / BN, column + item * 4 % BN));
-      const auto changed = [&](int i) { return IS_HALVED ? 0.5f * four[i] + 0.5f : four[i]; };
-      store(staged + 4 * item, {changed(0), changed(1), changed(2), changed(3)});
+          load_or_zeros<4>(filters, flipped_filter_element(first + item * 4 / BN, column + item * 4 % BN));
+      const auto transformed = [&](int i) { return IS_HALVED ? 0.5f * four[i] + 0.5f : four[i]; };
+      store(staged + 4 * item, {transformed(0), transformed(1), transformed(2), transformed(3)});
     }
   }
 }
@@ -51,7 +51,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void adder(con
 #pragma unroll
     for (int j = 0; j < BN; j += OUT_VECTOR) {
       if (MODE == FORWARD || !has_columns(j)) continue;
-      const auto loaded = load<OUT_VECTOR>(x + i64(place(row, 0).pixel) * COLUMNS + tile.column + j);
+      const auto loaded = load<OUT_VECTOR>(x + i64(output_position(row, 0).pixel) * COLUMNS + tile.column + j);
 #pragma unroll
       for (int k = 0; k < OUT_VECTOR; ++k) own[i][j + k] = IS_HALVED ? 0.5f * loaded[k] : loaded[k];
     }
@@ -104,6 +104,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void adder(con
       float values[OUT_VECTOR];
 #pragma unroll
       for (int k = 0; k < OUT_VECTOR; ++k) values[k] = IS_HALVED ? 2 * sums[i][j + k] - totals[i] : sums[i][j + k];
-      epilogue.write(place(row_of(i), 0).pixel, tile.column + j, values);
+      epilogue.write(output_position(row_of(i), 0).pixel, tile.column + j, values);
     }
 }

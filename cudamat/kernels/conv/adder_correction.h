@@ -9,18 +9,18 @@ struct AdderCorrection {
   float* out;
 
   void correct(i64 filter, int tap, float scale) const {
-    const Crew crew;
+    const Crew group;
     double inside = 0, outside = 0;  // of the windows where this tap meets the image, and its padding
-    for (int position = crew.rank; position < p * q; position += crew.size) {
+    for (int position = group.rank; position < p * q; position += group.size) {
       const u32 y = position / int(q) * stride_y - pad_y + tap / int(s);
       const u32 x = position % int(q) * stride_x - pad_x + tap % int(s);
       (y < h && x < w ? inside : outside) += dy_sums[position * dy_pitch + filter];
     }
-    inside = crew.sum(inside), outside = crew.sum(outside);
-    for (i64 channel = crew.rank; channel < pitch; channel += crew.size) {
+    inside = group.sum(inside), outside = group.sum(outside);
+    for (i64 channel = group.rank; channel < pitch; channel += group.size) {
       const i64 at = (filter * r * s + tap) * pitch + channel;
-      const double weight = filters[at], centre = pivot ? pivot[channel] : 0;
-      const double sum = (pivot ? -products[at] : products[at]) - inside * (weight - centre) - outside * weight;
+      const double weight = filters[at], center = pivot ? pivot[channel] : 0;
+      const double sum = (pivot ? -products[at] : products[at]) - inside * (weight - center) - outside * weight;
       out[at] = channel < channels ? scale * sum : 0;
     }
   }

@@ -5,112 +5,112 @@
 #include "conv/fragments.cuh"
 #include "conv/tma_pipeline.cuh"
 
-constexpr int STEPS = TAPS * SLABS, OWN_ROWS = BM / SPLITS, MULTIPLIERS = 128;
-constexpr int V = 4, ACROSS = BN / V, DOWN = MULTIPLIERS / ACROSS, TURNS = ceil_div(OWN_ROWS, DOWN);
+constexpr int STEPS = TAPS * CHANNEL_BLOCKS, OWN_ROWS = BM / SPLITS, CONSUMER_THREADS = 128;
+constexpr int V = 4, ACROSS = BN / V, DOWN = CONSUMER_THREADS / ACROSS, ITERATIONS = ceil_div(OWN_ROWS, DOWN);
 using BlockTile = Tile<COLUMNS, STEPS>;
 
-struct Inbox {
+struct PartialSums {
   alignas(16) float sums[SPLITS][OWN_ROWS][BN + 16];  // the padding spreads rows over the banks
   alignas(16) u64 barrier;
 };
-static_assert(MODE == FORWARD && BM == 64 && MULTIPLIERS % ACROSS == 0 && RING_BYTES + sizeof(Inbox) == SHARED_BYTES);
+static_assert(MODE == FORWARD && BM == 64 && CONSUMER_THREADS % ACROSS == 0 && RING_BYTES + sizeof(PartialSums) == SHARED_BYTES);
 
 // Releasing before the wait would let a whole chain of kernels crowd in, which is slower.
-inline void await_inputs() {
+inline void wait_for_inputs() {
   await_earlier_kernels();
-  release_later_kernels();
+  launch_dependents();
 }
 
 inline void produce(Ring ring, const TensorMap& image, const TensorMap& filters, const BlockTile& tile) {
   const int ahead = smaller(STAGES, tile.last - tile.first);
   for (int stage = 0; stage < ahead; ++stage) {
     const Ring own{ring.base, u32(stage)};
-    arrive_expecting(own.full(), STAGE_BYTES);
-    copy_filters(own.b(), filters, own.full(), tile.column, tile.first + stage);
+    mbarrier_arrive_expect_tx(own.full(), STAGE_BYTES);
+    load_filters(own.b(), filters, own.full(), tile.column, tile.first + stage);
   }
-  await_inputs();
+  wait_for_inputs();
 #pragma unroll
   for (int stage = 0; stage < STAGES; ++stage, ring.advance())
-    if (stage < ahead) copy_patches(ring.a(), image, ring.full(), tile.row, tile.first + stage);
+    if (stage < ahead) load_im2col(ring.a(), image, ring.full(), tile.row, tile.first + stage);
 #pragma unroll 1
   for (int step = tile.first + STAGES; step < tile.last; ++step, ring.advance()) {
-    await(ring.empty(), ring.phase ^ 1);
-    arrive_expecting(ring.full(), STAGE_BYTES);
-    copy_patches(ring.a(), image, ring.full(), tile.row, step);
-    copy_filters(ring.b(), filters, ring.full(), tile.column, step);
+    mbarrier_wait(ring.empty(), ring.phase ^ 1);
+    mbarrier_arrive_expect_tx(ring.full(), STAGE_BYTES);
+    load_im2col(ring.a(), image, ring.full(), tile.row, step);
+    load_filters(ring.b(), filters, ring.full(), tile.column, step);
   }
 }
 
 // Hands each row of the sums to the block that finishes it, and waits for this block's own.
-inline void exchange(const float (&sums)[BN / 2], Inbox& inbox, int split) {
+inline void exchange(const float (&sums)[BN / 2], PartialSums& partials, int split) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int half = 0; half < 2; ++half)
 #pragma unroll
     for (int column = 0; column < BN; column += 16) {
       const int row = threadIdx.x / 32 * 16 + lane / 4 + 8 * half;
-      float values[V], *to = &inbox.sums[split][row % OWN_ROWS][column + lane % 2 * 8 + lane % 4 / 2 * 4];
+      float values[V], *to = &partials.sums[split][row % OWN_ROWS][column + lane % 2 * 8 + lane % 4 / 2 * 4];
       interleave<2>(sums + column / 2 + 2 * half, sums + column / 2 + 2 * half + 4, 1, values);
       if constexpr (SPLITS == 1) store(to, values);
-      else send(row / OWN_ROWS, shared_address(to), shared_address(&inbox.barrier), values);
+      else store_to_cluster(row / OWN_ROWS, shared_address(to), shared_address(&partials.barrier), values);
     }
-  if constexpr (SPLITS == 1) meet<1, MULTIPLIERS>();
-  else await_sent(shared_address(&inbox.barrier));
+  if constexpr (SPLITS == 1) named_barrier_sync<1, CONSUMER_THREADS>();
+  else mbarrier_wait_cluster(shared_address(&partials.barrier));
 }
 
-inline void consume(Ring ring, Inbox& inbox, const BlockTile& tile, const Epilogue& epilogue) {
+inline void consume(Ring ring, PartialSums& partials, const BlockTile& tile, const Epilogue& epilogue) {
   const int own_column = threadIdx.x % ACROSS * V, column = tile.column + own_column;
   const auto for_each_own = [&](auto visit) {
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-      const int own_row = threadIdx.x / ACROSS + turn * DOWN, row = tile.row + tile.split * OWN_ROWS + own_row;
-      if (own_row < OWN_ROWS && row < ROWS && column < COLUMNS) visit(turn, own_row, place(row, column));
+    for (int iteration = 0; iteration < ITERATIONS; ++iteration) {
+      const int own_row = threadIdx.x / ACROSS + iteration * DOWN, row = tile.row + tile.split * OWN_ROWS + own_row;
+      if (own_row < OWN_ROWS && row < ROWS && column < COLUMNS) visit(iteration, own_row, output_position(row, column));
     }
   };
-  constexpr int BIASES = BIAS_PIXELS > 1 ? TURNS : 1;
+  constexpr int BIASES = BIAS_PIXELS > 1 ? ITERATIONS : 1;
   Vector<float, V> biases[BIASES];
-  Epilogue::Operands<V> operands[TURNS];
-  for_each_own([&](int turn, int, Place at) {
-    if (turn < BIASES) biases[turn] = epilogue.fetch_biases<V>(at.pixel, at.channel);
+  Epilogue::Operands<V> operands[ITERATIONS];
+  for_each_own([&](int iteration, int, OutputPosition at) {
+    if (iteration < BIASES) biases[iteration] = epilogue.fetch_biases<V>(at.pixel, at.channel);
   });
-  await_inputs();
-  for_each_own([&](int turn, int, Place at) { operands[turn] = epilogue.fetch<V>(at.pixel, at.channel); });
+  wait_for_inputs();
+  for_each_own([&](int iteration, int, OutputPosition at) { operands[iteration] = epilogue.fetch<V>(at.pixel, at.channel); });
   float sums[1][BN / 2];
   multiply_steps(ring, sums, 0, tile.first, tile.last);
-  pin(sums[0]);
-  exchange(sums[0], inbox, tile.split);
-  for_each_own([&](int turn, int own_row, Place at) {
+  fence_accumulators(sums[0]);
+  exchange(sums[0], partials, tile.split);
+  for_each_own([&](int iteration, int own_row, OutputPosition at) {
     float values[V] = {};
 #pragma unroll
     for (int split = 0; split < SPLITS; ++split) {
-      const auto part = load<V>(&inbox.sums[split][own_row][own_column]);
+      const auto partial = load<V>(&partials.sums[split][own_row][own_column]);
 #pragma unroll
-      for (int i = 0; i < V; ++i) values[i] += part[i];
+      for (int i = 0; i < V; ++i) values[i] += partial[i];
     }
-    epilogue.write(at.pixel, at.channel, values, operands[turn], biases[turn % BIASES]);
+    epilogue.write(at.pixel, at.channel, values, operands[iteration], biases[iteration % BIASES]);
   });
 }
 
 extern "C" __global__ __cluster_dims__(SPLITS, 1, 1)
-    __launch_bounds__(MULTIPLIERS + 32) void conv_cluster_split_k(const __grid_constant__ TensorMap image,
+    __launch_bounds__(CONSUMER_THREADS + 32) void conv_cluster_split_k(const __grid_constant__ TensorMap image,
                                                                   const __grid_constant__ TensorMap filters,
                                                                   const Epilogue epilogue) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
-  Inbox& inbox = *reinterpret_cast<Inbox*>(shared + RING_BYTES);
+  PartialSums& partials = *reinterpret_cast<PartialSums*>(shared + RING_BYTES);
   const BlockTile tile(blockIdx.x % SPLITS * BlockTile::PER_SPLIT + blockIdx.x / SPLITS);
   if (threadIdx.x < STAGES) {
     const Ring own{ring.base, threadIdx.x};
-    init_barrier(own.full(), 1), init_barrier(own.empty(), 1);
-    publish_barriers();
+    mbarrier_init(own.full(), 1), mbarrier_init(own.empty(), 1);
+    fence_proxy_async();
   }
-  if (threadIdx.x == MULTIPLIERS) prefetch(filters), prefetch(image);
+  if (threadIdx.x == CONSUMER_THREADS) prefetch_tensor_map(filters), prefetch_tensor_map(image);
   if (SPLITS > 1 && threadIdx.x == 32) {
-    init_barrier(shared_address(&inbox.barrier), 1);
-    arrive_expecting(shared_address(&inbox.barrier), BM * BN * sizeof(float));
+    mbarrier_init(shared_address(&partials.barrier), 1);
+    mbarrier_arrive_expect_tx(shared_address(&partials.barrier), BM * BN * sizeof(float));
   }
   __syncthreads();
-  if constexpr (SPLITS > 1) enter_cluster(), await_cluster();
-  if (threadIdx.x < MULTIPLIERS) consume(ring, inbox, tile, epilogue);
-  else if (threadIdx.x == MULTIPLIERS) produce(ring, image, filters, tile);
+  if constexpr (SPLITS > 1) cluster_arrive(), cluster_wait();
+  if (threadIdx.x < CONSUMER_THREADS) consume(ring, partials, tile, epilogue);
+  else if (threadIdx.x == CONSUMER_THREADS) produce(ring, image, filters, tile);
 }

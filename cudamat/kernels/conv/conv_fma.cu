@@ -49,7 +49,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void conv_fma(const In* image, 
     for (int piece = 0; piece < COLUMN_PIECES; ++piece) {
       const int own_row = tile.row + row + i / 4 * 64 + i % 4 * ROW_STEP,
                 own_column = tile.column + column + 64 * piece;
-      const Place at = place(tile.split * ROWS + own_row, own_column);
+      const OutputPosition at = output_position(tile.split * ROWS + own_row, own_column);
       if (own_row < ROWS && own_column < COLUMNS) epilogue.write(at.pixel, at.channel, sums[i][piece]);
     }
 }

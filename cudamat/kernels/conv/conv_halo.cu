@@ -19,13 +19,13 @@ struct Filters {
 #pragma unroll 5
       for (u32 i = threadIdx.x; i < DEPTH * (BN / V); i += THREADS) {
         const u32 element = i / (BN / V), channel = i % (BN / V) * V;
-        const auto pairs = load_or_zeros<V>(filters, mirrored_filter_element(filter_index(element), channel));
+        const auto pairs = load_or_zeros<V>(filters, flipped_filter_element(filter_index(element), channel));
 #pragma unroll
         for (int j = 0; j < V / 2; ++j)
           *reinterpret_cast<u32*>(&lines[element][position_of(channel) + 8 * j]) = pairs.word[j];
       }
     } else {
-      constexpr int RUN = IS_THIN ? 4 : 8;
+      constexpr int RUN = HAS_FOUR_CHANNELS ? 4 : 8;
 #pragma unroll 5
       for (u32 i = threadIdx.x; i < BN * (DEPTH / RUN); i += THREADS) {
         const u32 filter = i / (DEPTH / RUN), element = i % (DEPTH / RUN) * RUN;
@@ -50,7 +50,7 @@ struct Shared {
 };
 static_assert(larger<int>(sizeof(Shared), WARPS * 2 * BN * sizeof(float)) == SHARED_BYTES);
 
-inline void multiply_strips(const Halo& halo, const Filters& filters, int first, float (&products)[STRIPS][BN / 2]) {
+inline void multiply_strips(const Halo& halo, const Filters& filters, int first, float (&accumulators)[STRIPS][BN / 2]) {
   const int lane = threadIdx.x % 32;
   u32 windows[STRIPS];
 #pragma unroll
@@ -65,7 +65,7 @@ inline void multiply_strips(const Halo& halo, const Filters& filters, int first,
     for (int column = 0; column < BN; column += 16) {
       filters.load_fragment(column, 16 * step, b);
 #pragma unroll
-      for (int i = 0; i < STRIPS; ++i) multiply_fragments(products[i] + column / 2, a[i], b);
+      for (int i = 0; i < STRIPS; ++i) multiply_fragments(accumulators[i] + column / 2, a[i], b);
     }
   }
 }
@@ -80,7 +80,7 @@ template <class Visit> inline void for_each_own(const Band& band, int first, Vis
       const int point = first + 8 * row + lane / 4, column = span * SPAN + lane % 4 * V;
       const bool is_whole = P % BAND == 0 && BAND_POINTS % (16 * STRIPS) == 0;
       if ((is_whole || point < band.points) && (COLUMNS == BN || column < COLUMNS))
-        visit(row, span, place(band.first_point + point, column));
+        visit(row, span, output_position(band.first_point + point, column));
     }
 }
 
@@ -96,7 +96,7 @@ inline void finish_sums(const ChannelSums& sums, float (&own)[SPANS][2 * V], flo
       store(scratch + 2 * (threadIdx.x / 32 * BN + span * SPAN + threadIdx.x % 4 * V), own[span]);
   }
   __syncthreads();
-  write_part<WARPS, BN, OUT_PITCH>(sums.parts, blockIdx.x, 0, scratch, threadIdx.x, THREADS);
+  write_partial_sums<WARPS, BN, OUT_PITCH>(sums.partials, blockIdx.x, 0, scratch, threadIdx.x, THREADS);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo(const In* image, const In* filters,
@@ -110,16 +110,16 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo
     for (int first = threadIdx.x / 32 * 16 * STRIPS; first < band.points; first += WARPS * 16 * STRIPS) {
       Epilogue::Operands<V> operands[2 * STRIPS][SPANS];
       Vector<Out, V> paired[2 * STRIPS][SPANS];
-      for_each_own(band, first, [&](int row, int span, Place at) {
+      for_each_own(band, first, [&](int row, int span, OutputPosition at) {
         operands[row][span] = epilogue.fetch<V>(at.pixel, at.channel);
         paired[row][span] = sums.fetch<V>(at.pixel, at.channel);
       });
-      float products[STRIPS][BN / 2] = {};
-      multiply_strips(shared.halos[stage], shared.filters, first, products);
-      for_each_own(band, first, [&](int row, int span, Place at) {
+      float accumulators[STRIPS][BN / 2] = {};
+      multiply_strips(shared.halos[stage], shared.filters, first, accumulators);
+      for_each_own(band, first, [&](int row, int span, OutputPosition at) {
         float values[V];
 #pragma unroll
-        for (int i = 0; i < V; ++i) values[i] = products[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2];
+        for (int i = 0; i < V; ++i) values[i] = accumulators[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2];
         const auto written = epilogue.write(at.pixel, at.channel, values, operands[row][span]);
         ChannelSums::add(own_sums[span], written, paired[row][span]);
       });

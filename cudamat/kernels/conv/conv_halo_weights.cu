@@ -17,7 +17,7 @@ struct Stage {
       const u32 point = i / (BM / V), filter = i % (BM / V) * V;
       const bool exists = (point < band.points) & (filter < DY_PITCH);
       const i64 offset = i64(band.first_point + point) * DY_PITCH + filter;
-      copy_async<V, THROUGH_L1>(&dy[point][filter], gradient, {offset, exists});
+      cp_async<V, THROUGH_L1>(&dy[point][filter], gradient, {offset, exists});
     }
   }
 };
@@ -25,7 +25,7 @@ struct Stage {
 using Sums = float[BM / 16][OWN_STEPS][8];
 
 // What each row of warps found, to be added up.
-struct Shares {
+struct WarpPartials {
   alignas(16) float of[WARPS_DOWN][BM][WARPS_ACROSS * OWN_STEPS * 16 + 8];
 
   void put(const Sums& sums, int down, int first_step) {
@@ -46,16 +46,16 @@ struct Shares {
       float total[4] = {};
 #pragma unroll
       for (int down = 0; down < WARPS_DOWN; ++down) {
-        const auto share = load<4>(&of[down][row][element]);
+        const auto partial = load<4>(&of[down][row][element]);
 #pragma unroll
-        for (int j = 0; j < 4; ++j) total[j] += share[j];
+        for (int j = 0; j < 4; ++j) total[j] += partial[j];
       }
-      const Place at = place(blockIdx.x * ROWS + row, column);
+      const OutputPosition at = output_position(blockIdx.x * ROWS + row, column);
       if (column < COLUMNS) epilogue.write(at.pixel, at.channel, total);
     }
   }
 };
-static_assert(larger(sizeof(Stage) * STAGES, sizeof(Shares)) == SHARED_BYTES);
+static_assert(larger(sizeof(Stage) * STAGES, sizeof(WarpPartials)) == SHARED_BYTES);
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo_weights(const In* image, const In* dy,
                                                                                          const Epilogue epilogue) {
@@ -86,8 +86,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo
   };
   await_earlier_kernels();
   for_each_band([&](int number, const Band& band) { stages[number].fill(image, dy, band); }, [] {}, use);
-  Shares& shares = *reinterpret_cast<Shares*>(memory);
-  shares.put(sums, down, first_step);
+  WarpPartials& partials = *reinterpret_cast<WarpPartials*>(memory);
+  partials.put(sums, down, first_step);
   __syncthreads();
-  shares.write(epilogue);
+  partials.write(epilogue);
 }

@@ -9,26 +9,26 @@ constexpr int STRIPS = BM / 64 / GROUPS;
 static_assert(RING_BYTES + (WRITERS ? sizeof(StagedTile) : 0) == SHARED_BYTES);
 static_assert(MODE != WEIGHT_GRADIENT || BN % LINE == 0);
 
-using BlockTile = Choice<MODE == WEIGHT_GRADIENT, Tile<TAPS * SLABS * LINE, ceil_div(POINTS, LINE)>,
-                         Tile<COLUMNS, TAPS * SLABS>>::Type;
+using BlockTile = Choice<MODE == WEIGHT_GRADIENT, Tile<TAPS * CHANNEL_BLOCKS * LINE, ceil_div(POINTS, LINE)>,
+                         Tile<COLUMNS, TAPS * CHANNEL_BLOCKS>>::Type;
 
-inline void copy_stage(const Ring& ring, const TensorMap& image, const TensorMap& other, const BlockTile& tile,
+inline void load_stage(const Ring& ring, const TensorMap& image, const TensorMap& other, const BlockTile& tile,
                        u32 step) {
   if constexpr (MODE == WEIGHT_GRADIENT) {
     for (int box = 0; box < BM / LINE; ++box)
-      copy_box(ring.a() + box * BOX_BYTES, other, ring.full(), tile.row + box * LINE, step * LINE);
+      tma_load(ring.a() + box * BOX_BYTES, other, ring.full(), tile.row + box * LINE, step * LINE);
     for (int box = 0; box < BN / LINE; ++box)
-      copy_patches(ring.b() + box * BOX_BYTES, image, ring.full(), step * LINE,
-                   smaller(tile.column / LINE + box, TAPS * SLABS - 1));
+      load_im2col(ring.b() + box * BOX_BYTES, image, ring.full(), step * LINE,
+                   smaller(tile.column / LINE + box, TAPS * CHANNEL_BLOCKS - 1));
     return;
   }
-  copy_patches(ring.a(), image, ring.full(), tile.row, step);
+  load_im2col(ring.a(), image, ring.full(), tile.row, step);
   if constexpr (MODE == FORWARD) {
-    copy_filters(ring.b(), other, ring.full(), tile.column, step);
+    load_filters(ring.b(), other, ring.full(), tile.column, step);
   } else {
-    const u32 tap = step / SLABS, channel = step % SLABS * LINE;
+    const u32 tap = step / CHANNEL_BLOCKS, channel = step % CHANNEL_BLOCKS * LINE;
     for (int box = 0; box < ceil_div(BN, LINE); ++box)
-      copy_box(ring.b() + box * BOX_BYTES, other, ring.full(), tile.column + box * LINE, filter_tap(tap), channel);
+      tma_load(ring.b() + box * BOX_BYTES, other, ring.full(), tile.column + box * LINE, filter_tap(tap), channel);
   }
 }
 
@@ -37,17 +37,17 @@ inline void produce(Ring ring, const TensorMap& image, const TensorMap& other) {
     const BlockTile tile(number);
 #pragma unroll 1
     for (int step = tile.first; step < tile.last; ++step, ring.advance()) {
-      await(ring.empty(), ring.phase ^ 1);
-      arrive_expecting(ring.full(), STAGE_BYTES);
-      copy_stage(ring, image, other, tile, step);
+      mbarrier_wait(ring.empty(), ring.phase ^ 1);
+      mbarrier_arrive_expect_tx(ring.full(), STAGE_BYTES);
+      load_stage(ring, image, other, tile, step);
     }
   }
 }
 
 // A weight gradient's tiles count columns in whole slabs; the product has none for a slab's padding.
-inline int product_column(u32 column) {
+inline int gemm_column(u32 column) {
   if constexpr (MODE != WEIGHT_GRADIENT || C % LINE == 0) return column;
-  const u32 tap = column / (SLABS * LINE), channel = column % (SLABS * LINE);
+  const u32 tap = column / (CHANNEL_BLOCKS * LINE), channel = column % (CHANNEL_BLOCKS * LINE);
   return channel < C ? tap * C + channel : COLUMNS;
 }
 
@@ -57,31 +57,31 @@ inline void consume(Ring ring, StagedTile& staged, const Epilogue& epilogue) {
   for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
     const BlockTile tile(number);
     multiply_steps(ring, sums, first_strip, tile.first, tile.last);
-    if (WRITERS && number != blockIdx.x) meet<DRAINED, STAGING_THREADS>();
+    if (WRITERS && number != blockIdx.x) named_barrier_sync<DRAINED, STAGING_THREADS>();
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
       const int row = (first_strip + strip) * 64 + threadIdx.x / 32 % 4 * 16;
-      pin(sums[strip]);
+      fence_accumulators(sums[strip]);
       if constexpr (WRITERS > 0) staged.put(sums[strip], row);
       else
         write_strip<BN>(epilogue, sums[strip], tile.row + row, tile.split,
-                        [&](int offset) { return product_column(tile.column + offset); });
+                        [&](int offset) { return gemm_column(tile.column + offset); });
     }
-    if constexpr (WRITERS > 0) pass<STAGED, STAGING_THREADS>();
+    if constexpr (WRITERS > 0) named_barrier_arrive<STAGED, STAGING_THREADS>();
   }
 }
 
 // Where the feeding thread has a whole warpgroup, the roles share out the block's registers by their needs.
-constexpr int FEEDER = STAGING_THREADS;
-constexpr bool TRADES_REGISTERS = THREADS == FEEDER + 128;
-constexpr int EQUAL_SHARE = 65536 / THREADS / 8 * 8, FEEDING = THREADS > 512 ? 32 : 40;
-constexpr int MULTIPLYING = !WRITERS ? 232 : THREADS > 512 ? 96 : 168;
-constexpr int LEFT_OVER = THREADS / 128 * EQUAL_SHARE - FEEDING - GROUPS * MULTIPLYING;
-constexpr int WRITING = smaller(LEFT_OVER / larger(WRITERS / 4, 1) / 8 * 8, 232);
-static_assert(!TRADES_REGISTERS || (WRITING >= 0 && RESIDENT_BLOCKS == 1 && WRITERS % 4 == 0));
+constexpr int PRODUCER_THREAD = STAGING_THREADS;
+constexpr bool REALLOCATES_REGISTERS = THREADS == PRODUCER_THREAD + 128;
+constexpr int INITIAL_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = THREADS > 512 ? 32 : 40;
+constexpr int CONSUMER_REGISTERS = !WRITERS ? 232 : THREADS > 512 ? 96 : 168;
+constexpr int SPARE_REGISTERS = THREADS / 128 * INITIAL_REGISTERS - PRODUCER_REGISTERS - GROUPS * CONSUMER_REGISTERS;
+constexpr int EPILOGUE_REGISTERS = smaller(SPARE_REGISTERS / larger(WRITERS / 4, 1) / 8 * 8, 232);
+static_assert(!REALLOCATES_REGISTERS || (EPILOGUE_REGISTERS >= 0 && RESIDENT_BLOCKS == 1 && WRITERS % 4 == 0));
 
-template <int REGISTERS> inline void take_role() {
-  if constexpr (TRADES_REGISTERS) change_registers<EQUAL_SHARE, REGISTERS>();
+template <int REGISTERS> inline void reallocate_registers() {
+  if constexpr (REALLOCATES_REGISTERS) set_max_registers<INITIAL_REGISTERS, REGISTERS>();
 }
 
 extern "C" __global__ __launch_bounds__(THREADS,
@@ -93,21 +93,21 @@ extern "C" __global__ __launch_bounds__(THREADS,
   const Ring ring{shared_address(shared)};
   if (threadIdx.x < STAGES) {
     const Ring own{ring.base, threadIdx.x};
-    init_barrier(own.full(), 1), init_barrier(own.empty(), GROUPS);
-    publish_barriers();
+    mbarrier_init(own.full(), 1), mbarrier_init(own.empty(), GROUPS);
+    fence_proxy_async();
   }
-  if (threadIdx.x == FEEDER) prefetch(image), prefetch(other);
+  if (threadIdx.x == PRODUCER_THREAD) prefetch_tensor_map(image), prefetch_tensor_map(other);
   __syncthreads();
   await_earlier_kernels();
   StagedTile& staged = *reinterpret_cast<StagedTile*>(shared + RING_BYTES);
   if (threadIdx.x < 128 * GROUPS) {
-    take_role<MULTIPLYING>();
+    reallocate_registers<CONSUMER_REGISTERS>();
     consume(ring, staged, epilogue);
-  } else if (threadIdx.x >= FEEDER) {
-    take_role<FEEDING>();
-    if (threadIdx.x == FEEDER) produce(ring, image, other);
+  } else if (threadIdx.x >= PRODUCER_THREAD) {
+    reallocate_registers<PRODUCER_REGISTERS>();
+    if (threadIdx.x == PRODUCER_THREAD) produce(ring, image, other);
   } else if constexpr (WRITERS > 0) {
-    take_role<WRITING>();
+    reallocate_registers<EPILOGUE_REGISTERS>();
     write_staged_tiles<BlockTile>(staged, reinterpret_cast<float*>(shared), epilogue, sums);
   }
 }

@@ -15,9 +15,9 @@ template <int N> inline void interleave(const float* first, const float* second,
 
 // Writes a warp's 16 x WIDTH strip. Lanes first trade values until each has a vector of neighbouring columns.
 // `product_column(c)` is the column of the product that column c of the strip holds, or COLUMNS or more for none.
-template <int WIDTH, class ProductColumn>
+template <int WIDTH, class GemmColumn>
 inline void write_strip(const Epilogue& epilogue, const float (&strip)[WIDTH / 2], int first_row, int split,
-                        ProductColumn product_column) {
+                        GemmColumn gemm_column) {
   constexpr int V = OUT_VECTOR, SPAN = 4 * V, SPANS = WIDTH / SPAN;  // four lanes cover a span of one row
   constexpr int BATCH = SPANS % 4 == 0 ? 4 : SPANS % 3 == 0 ? 3 : SPANS % 2 == 0 ? 2 : 1;
   static_assert(WIDTH % SPAN == 0);
@@ -25,14 +25,14 @@ inline void write_strip(const Epilogue& epilogue, const float (&strip)[WIDTH / 2
 #pragma unroll
   for (int batch = 0; batch < 2 * SPANS; batch += BATCH) {
     const int half = batch / SPANS, row = first_row + lane / 4 + 8 * half;
-    Place at[BATCH];
+    OutputPosition at[BATCH];
     bool inside[BATCH];
     Epilogue::Operands<V> operands[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const int column = product_column((batch % SPANS + i) * SPAN + own_column);
+      const int column = gemm_column((batch % SPANS + i) * SPAN + own_column);
       inside[i] = row < ROWS && column < COLUMNS;
-      at[i] = place(split * ROWS + row, column);
+      at[i] = output_position(split * ROWS + row, column);
       if (inside[i]) operands[i] = epilogue.fetch<V>(at[i].pixel, at[i].channel);
     }
 #pragma unroll

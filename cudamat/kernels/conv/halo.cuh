@@ -7,16 +7,16 @@
 #include "conv/implicit_gemm.cuh"
 #include "common/mma.cuh"
 
-constexpr bool IS_THIN = C == 4;
-constexpr int PIXELS_PER_SLOT = IS_THIN && STRIDE_X % 2 == 0 ? 2 : 1;
-constexpr int SLOT = IS_THIN ? 8 : (C / 8 | 1) * 8;  // elements; an odd number of units spreads slots over the banks
+constexpr bool HAS_FOUR_CHANNELS = C == 4;
+constexpr int PIXELS_PER_SLOT = HAS_FOUR_CHANNELS && STRIDE_X % 2 == 0 ? 2 : 1;
+constexpr int SLOT = HAS_FOUR_CHANNELS ? 8 : (C / 8 | 1) * 8;  // elements; an odd number of units spreads slots over the banks
 constexpr int ROW_UNITS = ceil_div(S * C, 8), UNITS = R * ROW_UNITS, STEPS = ceil_div(UNITS, 2);
 constexpr int HALO_HEIGHT = (BAND - 1) * STRIDE_Y + (R - 1) * DILATION_Y + 1;
 constexpr int HALO_WIDTH =
-    ((Q - 1) * STRIDE_X + (IS_THIN ? 2 * (ROW_UNITS - 1) : (S - 1) * DILATION_X)) / PIXELS_PER_SLOT + 1;
+    ((Q - 1) * STRIDE_X + (HAS_FOUR_CHANNELS ? 2 * (ROW_UNITS - 1) : (S - 1) * DILATION_X)) / PIXELS_PER_SLOT + 1;
 constexpr int BANDS_PER_IMAGE = ceil_div(P, BAND), BANDS = IMAGES * BANDS_PER_IMAGE, BAND_POINTS = BAND * Q;
 constexpr bool THROUGH_L1 = true;  // which is faster for copies into padded lines
-static_assert(sizeof(In) == 2 && (!IS_THIN || DILATION_X == 1));
+static_assert(sizeof(In) == 2 && (!HAS_FOUR_CHANNELS || DILATION_X == 1));
 
 struct Band {
   int image, top, first_point, points;
@@ -32,13 +32,13 @@ struct Halo {
   alignas(16) In slots[HALO_HEIGHT * HALO_WIDTH][SLOT];
 
   void fill(const In* image, const Band& band) {
-    constexpr int V = IS_THIN ? 4 : 8, PIECES = IS_THIN ? 2 : C / 8;
+    constexpr int V = HAS_FOUR_CHANNELS ? 4 : 8, PIECES = HAS_FOUR_CHANNELS ? 2 : C / 8;
 #pragma unroll 4
     for (u32 i = threadIdx.x; i < HALO_HEIGHT * HALO_WIDTH * PIECES; i += THREADS) {
       const u32 slot = i / PIECES, piece = i % PIECES, y = band.top * STRIDE_Y + ORIGIN_Y + slot / HALO_WIDTH;
-      const u32 x = ORIGIN_X + int(slot % HALO_WIDTH) * PIXELS_PER_SLOT + (IS_THIN ? piece : 0);
-      const i64 offset = i64((band.image * H + y) * W + x) * C + (IS_THIN ? 0 : piece * V);
-      copy_async<V, THROUGH_L1>(&slots[slot][piece * V], image, {offset, bool((y < H) & (x < W))});
+      const u32 x = ORIGIN_X + int(slot % HALO_WIDTH) * PIXELS_PER_SLOT + (HAS_FOUR_CHANNELS ? piece : 0);
+      const i64 offset = i64((band.image * H + y) * W + x) * C + (HAS_FOUR_CHANNELS ? 0 : piece * V);
+      cp_async<V, THROUGH_L1>(&slots[slot][piece * V], image, {offset, bool((y < H) & (x < W))});
     }
   }
 };
@@ -62,16 +62,16 @@ inline u32 filter_index(u32 element) {
 
 // Calls `fill(stage, band)` and later `use(stage, band)` for this block's bands, filling one stage while the other is
 // in use. `meanwhile()` runs while the first arrives. All threads have left both stages when it returns.
-template <class Fill, class Meanwhile, class Use> inline void for_each_band(Fill fill, Meanwhile meanwhile, Use use) {
+template <class Fill, class Prologue, class Use> inline void for_each_band(Fill fill, Prologue prologue, Use use) {
   fill(0, Band(blockIdx.x));
-  meanwhile();
-  commit_copies();
+  prologue();
+  cp_async_commit();
 #pragma unroll 1
   for (int number = blockIdx.x, stage = 0; number < BANDS; number += gridDim.x, stage ^= STAGES - 1) {
-    await_copies<0>();
+    cp_async_wait<0>();
     __syncthreads();  // this stage has arrived for all, and all have left the other
     if (STAGES > 1 && number + gridDim.x < BANDS) fill(stage ^ 1, Band(number + gridDim.x));
-    commit_copies();
+    cp_async_commit();
     use(stage, Band(number));
   }
   __syncthreads();

@@ -32,7 +32,7 @@ inline Corner window_corner(u32 point) {
 inline int filter_tap(u32 tap) { return FIRST_TAP + int(tap / S) * TAP_STEP_Y + int(tap % S) * TAP_STEP_X; }
 
 // Of an input gradient's other operand, at `index` through the depth.
-inline Source mirrored_filter_element(u32 index, u32 column) {
+inline Source flipped_filter_element(u32 index, u32 column) {
   const u32 filter = index % C;
   return {(i64(filter) * FILTER_TAPS + filter_tap(index / C)) * COLUMNS + column,
           bool((index < TAPS * C) & (filter < FILTERS) & (column < COLUMNS))};

@@ -16,7 +16,7 @@ struct Local {
   }
 
   // Calls visit(row, column) if that tap of the window at `position` lies in the image.
-  template <class Visit> void meet(int position, int tap, Visit visit) const {
+  template <class Visit> void visit_tap(int position, int tap, Visit visit) const {
     const int row = position / q * stride_y - pad_y + tap / s, column = position % q * stride_x - pad_x + tap % s;
     if (u32(row) < u32(h) && u32(column) < u32(w)) visit(row, column);
   }
@@ -28,7 +28,7 @@ struct Local {
     if (pass == LOCAL_FORWARD) {
       const int image = pixel / (p * q), position = pixel % (p * q);
       for (int tap = 0; tap < r * s; ++tap)
-        meet(position, tap, [&](int row, int column) {
+        visit_tap(position, tap, [&](int row, int column) {
           const i64 x = x_at(image, row, column), weights = filter_at(channel, tap, position);
           for (int c = 0; c < channels; ++c) sum += first(x + c) * second(weights + c);
         });
@@ -43,7 +43,7 @@ struct Local {
       }
     } else {
       const int filter = pixel / (r * s), position = channel / channels;
-      meet(position, pixel % (r * s), [&](int row, int column) {
+      visit_tap(position, pixel % (r * s), [&](int row, int column) {
         for (int image = 0; image < cases; ++image)
           sum += first(x_at(image, row, column) + channel % channels) * second(y_at(image, position) + filter);
       });

@@ -2,7 +2,7 @@
 #include "conv/narrow_groups.cuh"
 
 constexpr i64 ITEMS = i64(STRIPS) * VECTORS;
-constexpr int UNROLLED
+constexpr int UNROLL_FACTOR
 = R * S * RUN <= (SCATTER ? 4 : 9) ? S : 1;  // more would spill registers
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups(const In* image, const In* filters,
@@ -15,9 +15,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups(const In*
   float sums[STRIP][V] = {};
 #pragma unroll 1
   for (int first = 0; first < IN_GROUP; first += RUN)
-#pragma unroll UNROLLED
+#pragma unroll UNROLL_FACTOR
     for (int s = 0; s < S; ++s)
-      down_column(image, strip, s, column, first, [&](int r, const Inputs(&inputs)[STRIP]) {
+      for_each_tap_in_column(image, strip, s, column, first, [&](int r, const Inputs(&inputs)[STRIP]) {
         const int tap = FIRST_TAP + r * TAP_STEP_Y + s * TAP_STEP_X;
 #pragma unroll
         for (int c = 0; c < RUN; ++c) {
@@ -32,7 +32,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups(const In*
   Epilogue::Operands<V> operands[STRIP];
 #pragma unroll
   for (int i = 0; i < STRIP; ++i) {
-    pixels[i] = place(strip.point(i), column).pixel;
+    pixels[i] = output_position(strip.point(i), column).pixel;
     if (strip.has(i)) operands[i] = epilogue.fetch<V>(pixels[i], column);
   }
 #pragma unroll

@@ -48,7 +48,7 @@ struct Inputs {
 
 // Calls `use(r, inputs)` for each tap r down column s of the window, with the inputs of every point of the strip.
 template <class Use>
-inline void down_column(const In* image, const Strip& strip, int s, u32 column, int first, Use use) {
+inline void for_each_tap_in_column(const In* image, const Strip& strip, int s, u32 column, int first, Use use) {
   const int top = strip.y * STRIDE_Y + ORIGIN_Y, x = strip.x * STRIDE_X + ORIGIN_X + s * DILATION_X;
   const In* corner = image + ((i64(strip.image) * H + top) * W + x) * C;
   Inputs inputs[STRIP];

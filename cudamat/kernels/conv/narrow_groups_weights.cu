@@ -2,8 +2,8 @@
 // every RUN x V weights of a column of the window.
 #include "conv/narrow_groups.cuh"
 
-constexpr int RUNS = IN_GROUP / RUN, PER_SHARE = VECTORS * S * RUNS;
-constexpr i64 ITEMS = i64(SHARES) * PER_SHARE;
+constexpr int RUNS = IN_GROUP / RUN, PER_SPLIT = VECTORS * S * RUNS;
+constexpr i64 ITEMS = i64(SHARES) * PER_SPLIT;
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups_weights(const In* image, const In* dy,
                                                                                const Epilogue epilogue) {
@@ -11,16 +11,16 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups_weights(c
   const auto item = thread_number<ITEMS + THREADS>();
   if (item >= ITEMS) return;
   const int column = item % VECTORS * V, s = item / VECTORS % S, first = item / (VECTORS * S) % RUNS * RUN;
-  const int share = item / PER_SHARE, last = i64(STRIPS) * (share + 1) / SHARES;
+  const int split = item / PER_SPLIT, last = i64(STRIPS) * (split + 1) / SHARES;
   float sums[R][RUN][V] = {};
 #pragma unroll 1
-  for (int number = i64(STRIPS) * share / SHARES; number < last; ++number) {
+  for (int number = i64(STRIPS) * split / SHARES; number < last; ++number) {
     const Strip strip(number);
     const In* top = dy + i64(strip.point(0)) * COLUMNS + column;
     Vector<In, V> gradients[STRIP];
 #pragma unroll
     for (int i = 0; i < STRIP; ++i) gradients[i] = load_or_zero<V>(top + i64(i) * Q * COLUMNS, strip.has(i));
-    down_column(image, strip, s, column, first, [&](int r, const Inputs(&inputs)[STRIP]) {
+    for_each_tap_in_column(image, strip, s, column, first, [&](int r, const Inputs(&inputs)[STRIP]) {
 #pragma unroll
       for (int i = 0; i < STRIP; ++i)
 #pragma unroll
@@ -32,5 +32,5 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups_weights(c
 #pragma unroll
   for (int r = 0; r < R; ++r)
 #pragma unroll
-    for (int c = 0; c < RUN; ++c) epilogue.write(share * ROWS + (r * S + s) * IN_GROUP + first + c, column, sums[r][c]);
+    for (int c = 0; c < RUN; ++c) epilogue.write(split * ROWS + (r * S + s) * IN_GROUP + first + c, column, sums[r][c]);
 }

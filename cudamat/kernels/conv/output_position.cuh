@@ -5,11 +5,11 @@
 #pragma once
 #include "common/epilogue.cuh"
 
-struct Place {
+struct OutputPosition {
   int pixel, channel;
 };
 
-inline Place place(u32 row, u32 column) {
+inline OutputPosition output_position(u32 row, u32 column) {
   if constexpr (SCATTER) {
     const u32 image = row / (GRID_HEIGHT * GRID_WIDTH), y = row / GRID_WIDTH % GRID_HEIGHT, x = row % GRID_WIDTH;
     row = (image * OUT_HEIGHT + OUT_TOP + y * OUT_STEP_Y) * OUT_WIDTH + OUT_LEFT + x * OUT_STEP_X;

@@ -35,12 +35,12 @@ inline void fill(Destination& panel, const In* operand, int first_line, int firs
   for (int i = 0; i < ceil_div(Destination::LINES, DOWN); ++i) {
     const int line = own_line + i * DOWN;
     if ((i + 1) * DOWN <= Destination::LINES || line < Destination::LINES)
-      copy_async<V, THROUGH_L1>(&panel.lines[line][position], operand,
+      cp_async<V, THROUGH_L1>(&panel.lines[line][position], operand,
                                 source(first_line + line, first_position + position));
   }
 }
 
-inline Source patch_element(u32 point, u32 index) {
+inline Source im2col_element(u32 point, u32 index) {
   const Corner corner = window_corner(point);
   const int tap = index / C, dy = tap / S * DILATION_Y, dx = tap % S * DILATION_X;
   constexpr bool ROWS_INSIDE = ORIGIN_Y >= 0 && ORIGIN_Y + (P - 1) * STRIDE_Y + (R - 1) * DILATION_Y < H;
@@ -51,17 +51,17 @@ inline Source patch_element(u32 point, u32 index) {
 }
 
 inline void fill_stage(Stage& stage, const In* image, const In* other, const BlockTile& tile, int depth) {
-  const auto patches = [](u32 point, u32 index) { return patch_element(point, index); };
+  const auto im2col = [](u32 point, u32 index) { return im2col_element(point, index); };
   if constexpr (MODE == WEIGHT_GRADIENT) {
     fill<DY_PITCH>(stage.a, other, depth, tile.row,
                    [](u32 i, u32 j) { return matrix_element<POINTS, DY_PITCH>(i, j); });
-    fill<C>(stage.b, image, depth, tile.column, patches);
+    fill<C>(stage.b, image, depth, tile.column, im2col);
     return;
   }
-  fill<C>(stage.a, image, tile.row, depth, patches);
+  fill<C>(stage.a, image, tile.row, depth, im2col);
   if constexpr (MODE == FORWARD)
     fill<DEPTH>(stage.b, other, tile.column, depth, [](u32 i, u32 j) { return matrix_element<FILTERS, DEPTH>(i, j); });
-  else fill<COLUMNS>(stage.b, other, depth, tile.column, [](u32 i, u32 j) { return mirrored_filter_element(i, j); });
+  else fill<COLUMNS>(stage.b, other, depth, tile.column, [](u32 i, u32 j) { return flipped_filter_element(i, j); });
 }
 
 // Calls `multiply(stage)` for each step of the tile's share of the depth.
@@ -71,16 +71,16 @@ inline void for_each_stage(const In* image, const In* other, const BlockTile& ti
 #pragma unroll
   for (int ahead = 0; ahead < STAGES - 1; ++ahead) {
     if (tile.first + ahead < tile.last) fill_stage(stages[ahead], image, other, tile, (tile.first + ahead) * BK);
-    commit_copies();
+    cp_async_commit();
   }
-  int current = 0, vacant = STAGES - 1;
+  int current = 0, free_stage = STAGES - 1;
 #pragma unroll 1
   for (int step = tile.first; step < tile.last; ++step) {
-    await_copies<STAGES - 2>();
+    cp_async_wait<STAGES - 2>();
     __syncthreads();  // the current stage has arrived for all, and all have left the vacant one
-    if (step + STAGES - 1 < tile.last) fill_stage(stages[vacant], image, other, tile, (step + STAGES - 1) * BK);
-    commit_copies();
+    if (step + STAGES - 1 < tile.last) fill_stage(stages[free_stage], image, other, tile, (step + STAGES - 1) * BK);
+    cp_async_commit();
     multiply(stages[current]);
-    vacant = current, current = current + 1 == STAGES ? 0 : current + 1;
+    free_stage = current, current = current + 1 == STAGES ? 0 : current + 1;
   }
 }

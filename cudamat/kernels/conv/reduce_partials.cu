@@ -5,7 +5,7 @@
 
 constexpr i64 ITEMS = i64(ROWS) * (COLUMNS / V);
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials(const In* parts, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials(const In* partials, const Epilogue epilogue) {
   await_earlier_kernels();
   const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
   const auto item = Count<ITEMS + ACROSS>(blockIdx.x) * ACROSS + across;
@@ -13,8 +13,8 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials(const
   float sums[V] = {};
   if (item < ITEMS) {
 #pragma unroll 8
-    for (int part = first + down; part < last; part += DOWN) {
-      const auto loaded = load<V>(parts + (part * ITEMS + item) * V);
+    for (int split = first + down; split < last; split += DOWN) {
+      const auto loaded = load<V>(partials + (split * ITEMS + item) * V);
 #pragma unroll
       for (int i = 0; i < V; ++i) sums[i] += loaded[i];
     }
@@ -31,6 +31,6 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials(const
     }
   }
   if (down || item >= ITEMS) return;
-  const Place at = place(blockIdx.y * ROWS + item / (COLUMNS / V), item % (COLUMNS / V) * V);
+  const OutputPosition at = output_position(blockIdx.y * ROWS + item / (COLUMNS / V), item % (COLUMNS / V) * V);
   epilogue.write(at.pixel, at.channel, sums);
 }

@@ -2,7 +2,7 @@
 // channel sums. A row is a pixel. Constants: also ACROSS, DOWN and V.
 #include "norm/channel_sums.cuh"
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_sums(const float* parts,
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_sums(const float* partials,
                                                                                      const Epilogue epilogue,
                                                                                      const ChannelSums sums) {
   await_earlier_kernels();
@@ -12,12 +12,12 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_
     const auto paired = sums.fetch<V>(row, own.channel);
     float total[V] = {};
 #pragma unroll 8
-    for (int part = 0; part < PARTS; ++part) {
-      const auto loaded = load<V>(parts + (i64(part) * ROWS + row) * COLUMNS + own.channel);
+    for (int split = 0; split < PARTS; ++split) {
+      const auto loaded = load<V>(partials + (i64(split) * ROWS + row) * COLUMNS + own.channel);
 #pragma unroll
       for (int i = 0; i < V; ++i) total[i] += loaded[i];
     }
     ChannelSums::add(own.sums, epilogue.write(row, own.channel, total, operands), paired);
   }
-  own.finish(sums.parts);
+  own.finish(sums.partials);
 }

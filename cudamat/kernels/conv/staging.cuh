@@ -32,10 +32,10 @@ struct StagedTile {
 template <class BlockTile, int V = 8>
 inline void write_staged_tiles(const StagedTile& staged, float* scratch, const Epilogue& epilogue,
                                const ChannelSums& sums) {
-  constexpr int WRITING_THREADS = 32 * larger(WRITERS, 1), ACROSS = BN / V, DOWN = WRITING_THREADS / ACROSS;
+  constexpr int EPILOGUE_THREADS = 32 * larger(WRITERS, 1), ACROSS = BN / V, DOWN = EPILOGUE_THREADS / ACROSS;
   constexpr int FETCHED = HAS_ADDEND + (GATE != LINEAR && !GATE_BITS) + (SUMMED == WITH_PAIRED);
   constexpr int BATCH = smaller(BM / DOWN, FETCHED > 2 || SCATTER || DROP_THRESHOLD ? 4 : 8);
-  static_assert(WRITING_THREADS % ACROSS == 0 && sizeof(Out) * V == 16);
+  static_assert(EPILOGUE_THREADS % ACROSS == 0 && sizeof(Out) * V == 16);
   const int thread = threadIdx.x - 128 * GROUPS, own_row = thread / ACROSS, own_column = thread % ACROSS * V;
   float own_sums[2 * V] = {};
   for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
@@ -52,28 +52,28 @@ inline void write_staged_tiles(const StagedTile& staged, float* scratch, const E
       Vector<Out, V> paired[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const Place at = place(tile.row + row(i), column);
+        const OutputPosition at = output_position(tile.row + row(i), column);
         if (is_inside(i))
           operands[i] = epilogue.fetch<V>(at.pixel, at.channel), paired[i] = sums.fetch<V>(at.pixel, at.channel);
       }
-      if (first == 0) meet<STAGED, STAGING_THREADS>();
+      if (first == 0) named_barrier_sync<STAGED, STAGING_THREADS>();
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (!is_inside(i)) continue;
-        const auto product = load<V>(&staged.rows[row(i)][own_column]);
+        const auto result = load<V>(&staged.rows[row(i)][own_column]);
         float values[V];
 #pragma unroll
-        for (int j = 0; j < V; ++j) values[j] = product[j];
-        const Place at = place(tile.row + row(i), column);
+        for (int j = 0; j < V; ++j) values[j] = result[j];
+        const OutputPosition at = output_position(tile.row + row(i), column);
         ChannelSums::add(own_sums, epilogue.write(at.pixel, at.channel, values, operands[i]), paired[i]);
       }
     }
-    if (number + gridDim.x < BlockTile::COUNT) pass<DRAINED, STAGING_THREADS>();
+    if (number + gridDim.x < BlockTile::COUNT) named_barrier_arrive<DRAINED, STAGING_THREADS>();
   }
   if constexpr (SUMMED != NOTHING) {
     store(scratch + 2 * V * thread, own_sums);
-    meet<SUMS_SHARED, WRITING_THREADS>();
-    write_part<DOWN, BN, OUT_PITCH>(sums.parts, blockIdx.x / BlockTile::ACROSS, blockIdx.x % BlockTile::ACROSS * BN,
-                                    scratch, thread, WRITING_THREADS);
+    named_barrier_sync<SUMS_SHARED, EPILOGUE_THREADS>();
+    write_partial_sums<DOWN, BN, OUT_PITCH>(sums.partials, blockIdx.x / BlockTile::ACROSS, blockIdx.x % BlockTile::ACROSS * BN,
+                                    scratch, thread, EPILOGUE_THREADS);
   }
 }

@@ -6,10 +6,10 @@
 #include "conv/implicit_gemm.cuh"
 #include "common/hopper.cuh"
 
-constexpr int SLABS = ceil_div(C, LINE);
+constexpr int CHANNEL_BLOCKS = ceil_div(C, LINE);
 constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
 constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
-constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || SLABS > 1 ? LINE : C;  // the rest of a step is all zeros
+constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || CHANNEL_BLOCKS > 1 ? LINE : C;  // the rest of a step is all zeros
 constexpr int RING_BYTES = STAGES * (STAGE_BYTES + 16);
 
 // A position in the ring. `full` completes when a stage has arrived, and `empty` when every warpgroup has left it.
@@ -26,18 +26,18 @@ struct Ring {
 };
 
 // One slab (counted over all taps) of the windows from `point` on.
-inline void copy_patches(u32 to, const TensorMap& image, u32 barrier, u32 point, u32 slab) {
-  const u32 tap = slab / SLABS, channel = slab % SLABS * LINE;
+inline void load_im2col(u32 to, const TensorMap& image, u32 barrier, u32 point, u32 channel_block) {
+  const u32 tap = channel_block / CHANNEL_BLOCKS, channel = channel_block % CHANNEL_BLOCKS * LINE;
   const Corner corner = window_corner(point);
-  if constexpr (POINTWISE) copy_box(to, image, barrier, channel, point);
+  if constexpr (POINTWISE) tma_load(to, image, barrier, channel, point);
   else
-    copy_windows(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S * DILATION_X,
+    tma_load_im2col(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S * DILATION_X,
                  tap / S * DILATION_Y);
 }
 
 // That slab of a forward product's filters.
-inline void copy_filters(u32 to, const TensorMap& filters, u32 barrier, u32 first_filter, u32 slab) {
-  copy_box(to, filters, barrier, slab % SLABS * LINE, slab / SLABS, first_filter);
+inline void load_filters(u32 to, const TensorMap& filters, u32 barrier, u32 first_filter, u32 channel_block) {
+  tma_load(to, filters, barrier, channel_block % CHANNEL_BLOCKS * LINE, channel_block / CHANNEL_BLOCKS, first_filter);
 }
 
 // A warpgroup's STRIPS strips of 64 rows, through the steps from `first` to before `last`.
@@ -47,8 +47,8 @@ inline void multiply_steps(Ring& ring, float (&sums)[STRIPS][BN / 2], int first_
   u32 previous = 0;
 #pragma unroll 1
   for (int step = first; step < last; ++step, ring.advance()) {
-    await(ring.full(), ring.phase);
-    begin_products();
+    mbarrier_wait(ring.full(), ring.phase);
+    wgmma_fence();
 #pragma unroll
     for (int depth = 0; depth < STEP_DEPTH; depth += 16)
 #pragma unroll
@@ -58,11 +58,11 @@ inline void multiply_steps(Ring& ring, float (&sums)[STRIPS][BN / 2], int first_
         wgmma<In, BN, A_TRANSPOSED, B_TRANSPOSED>(sums[strip], operand_descriptor(a), operand_descriptor(b),
                                                   depth || step > first);
       }
-    commit_products();
-    await_products<1>();
-    if (is_leader && step > first) arrive(previous);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (is_leader && step > first) mbarrier_arrive(previous);
     previous = ring.empty();
   }
-  await_products<0>();
-  if (is_leader) arrive(previous);
+  wgmma_wait<0>();
+  if (is_leader) mbarrier_arrive(previous);
 }

@@ -2,29 +2,29 @@
 #pragma once
 #include "data/crop.h"
 
-struct Sight {
+struct ReceptiveField {
   float start, stride, size;
 };  // along one axis of the crop, in pixels
 
 struct FieldsOfView {
   int rows, columns;
-  Sight y, x;
+  ReceptiveField y, x;
   float unit;
 
   // Writes the four targets of one position, a plane apart. `boxes` has xmin, ymin, xmax and ymax of each.
-  void aim(const float* boxes, int count, Cropping how, Crop crop, int position, float* targets) const {
+  void write_targets(const float* boxes, int count, Cropping config, Crop crop, int position, float* targets) const {
     const float left = x.start + position % columns * x.stride, top = y.start + position / columns * y.stride;
-    float best[4] = {}, most_visible = -1;
+    float best[4] = {}, max_visible = -1;
     for (const float* box = boxes; box < boxes + 4 * count; box += 4) {
       const float width = box[2] - box[0], height = box[3] - box[1];
       if (width <= 0 || height <= 0) continue;
-      const float xmin = (crop.mirrored ? how.stored_width - box[2] : box[0]) - crop.left - left;
+      const float xmin = (crop.mirrored ? config.stored_width - box[2] : box[0]) - crop.left - left;
       const float ymin = box[1] - crop.top - top;
       const float across = smaller(xmin + width, x.size) - larger(xmin, 0.f);
       const float down = smaller(ymin + height, y.size) - larger(ymin, 0.f);
       const float visible = larger(across, 0.f) * larger(down, 0.f) / (width * height);
-      if (visible > most_visible + 1e-5f)  // rounding must not part boxes that are wholly in view
-        most_visible = visible, best[0] = xmin, best[1] = ymin, best[2] = xmin + width, best[3] = ymin + height;
+      if (visible > max_visible + 1e-5f)  // rounding must not part boxes that are wholly in view
+        max_visible = visible, best[0] = xmin, best[1] = ymin, best[2] = xmin + width, best[3] = ymin + height;
     }
     for (int i = 0; i < 4; ++i) targets[i * rows * columns + position] = best[i] / unit;
   }

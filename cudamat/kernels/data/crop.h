@@ -12,34 +12,34 @@ struct Crop {
   int top, left;  // in the stored image, so negative within its padding
   bool mirrored;
 
-  Crop(Cropping how, u64 key, u64 step, int position) {
-    const int slack_y = how.stored_height + 2 * how.padding - how.height;
-    const int slack_x = how.stored_width + 2 * how.padding - how.width;
-    const RandomBits bits = how.translate || how.flip ? philox(key, step, position) : RandomBits{};
-    const u32 view = u32(step) % how.views, corner = view % 5;  // the centre, then clockwise from the top left
+  Crop(Cropping config, u64 key, u64 step, int position) {
+    const int slack_y = config.stored_height + 2 * config.padding - config.height;
+    const int slack_x = config.stored_width + 2 * config.padding - config.width;
+    const RandomBits bits = config.translate || config.flip ? philox(key, step, position) : RandomBits{};
+    const u32 view = u32(step) % config.views, corner = view % 5;  // the centre, then clockwise from the top left
     const int fixed_top = !corner ? slack_y / 2 : corner < 3 ? 0 : slack_y;
     const int fixed_left = !corner ? slack_x / 2 : corner == 2 || corner == 3 ? slack_x : 0;
-    top = (how.translate ? int(u64(bits.word[0]) * (slack_y + 1) >> 32) : fixed_top) - how.padding;
-    left = (how.translate ? int(u64(bits.word[1]) * (slack_x + 1) >> 32) : fixed_left) - how.padding;
-    mirrored = how.flip ? bits.word[2] & 1 : view >= 5;
+    top = (config.translate ? int(u64(bits.word[0]) * (slack_y + 1) >> 32) : fixed_top) - config.padding;
+    left = (config.translate ? int(u64(bits.word[1]) * (slack_x + 1) >> 32) : fixed_left) - config.padding;
+    mirrored = config.flip ? bits.word[2] & 1 : view >= 5;
   }
 
-  bool is_padding(Cropping how, int y, int x) const {
-    return how.padding && (u32(top + y) >= u32(how.stored_height) || u32(left + x) >= u32(how.stored_width));
+  bool is_padding(Cropping config, int y, int x) const {
+    return config.padding && (u32(top + y) >= u32(config.stored_height) || u32(left + x) >= u32(config.stored_width));
   }
 
   // The index in the stored row of any other pixel of the crop. The image is mirrored first, then cut.
-  int source(Cropping how, int channel, int y, int x) const {
-    return (channel * how.stored_height + top + y) * how.stored_width +
-           (mirrored ? how.stored_width - 1 - left - x : left + x);
+  int source(Cropping config, int channel, int y, int x) const {
+    return (channel * config.stored_height + top + y) * config.stored_width +
+           (mirrored ? config.stored_width - 1 - left - x : left + x);
   }
 };
 
 // Calls add(k, z) with each of a case's standard normal numbers for colour noise.
-template <class Add> inline void draw_colour_noise(int colours, u64 key, u64 step, int position, Add add) {
-  for (int first = 0; first < colours; first += 4) {
+template <class Add> inline void draw_color_noise(int colors, u64 key, u64 step, int position, Add add) {
+  for (int first = 0; first < colors; first += 4) {
     float z[4];
     draw_four(true, philox(key, step, u64(1 + first) << 32 | position), z);  // apart from the crops' numbers
-    for (int i = 0; i < smaller(4, colours - first); ++i) add(first + i, z[i]);
+    for (int i = 0; i < smaller(4, colors - first); ++i) add(first + i, z[i]);
   }
 }

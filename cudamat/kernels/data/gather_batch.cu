@@ -5,27 +5,27 @@
 
 extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* __restrict__ order, i64 batches,
                                         const i64* __restrict__ step, const float* __restrict__ mean,
-                                        const float* __restrict__ deviation, const float* __restrict__ noise, u64 key,
+                                        const float* __restrict__ std_dev, const float* __restrict__ noise, u64 key,
                                         const Epilogue epilogue) {
   const Item<BATCH * OUT_PIXELS, V> item;
   if (!item.exists) return;
-  constexpr Cropping HOW{CHANNELS, STORED_HEIGHT, STORED_WIDTH, HEIGHT, WIDTH, TRANSLATE, FLIP, PADDING, VIEWS};
+  constexpr Cropping CONFIG{CHANNELS, STORED_HEIGHT, STORED_WIDTH, HEIGHT, WIDTH, TRANSLATE, FLIP, PADDING, VIEWS};
   const int position = item.pixel / OUT_PIXELS;
   const u32 line = u32(*step) / REPEATS % u32(batches);
   const In* row = rows + i64(order[line * BATCH + position]) * (CHANNELS * STORED_HEIGHT * STORED_WIDTH);
-  const Crop crop(HOW, key, *step, FIRST_CASE + position);
+  const Crop crop(CONFIG, key, *step, FIRST_CASE + position);
   float values[V] = {}, z[larger(NOISY_COLOURS, 1)];
-  draw_colour_noise(NOISY_COLOURS, key, *step, FIRST_CASE + position, [&](int k, float drawn) { z[k] = drawn; });
+  draw_color_noise(NOISY_COLOURS, key, *step, FIRST_CASE + position, [&](int k, float drawn) { z[k] = drawn; });
 #pragma unroll
   for (int i = 0; i < smaller(V, OUT_CHANNELS); ++i) {
     const u32 own_channel = smaller<u32>(item.channel + i, OUT_CHANNELS - 1);
     const u32 channel = OUT_PIXELS == 1 ? own_channel / (HEIGHT * WIDTH) : own_channel;
     const u32 pixel = OUT_PIXELS == 1 ? own_channel % (HEIGHT * WIDTH) : item.pixel % OUT_PIXELS;
-    if (crop.is_padding(HOW, pixel / WIDTH, pixel % WIDTH)) continue;
-    const int source = crop.source(HOW, channel, pixel / WIDTH, pixel % WIDTH),
+    if (crop.is_padding(CONFIG, pixel / WIDTH, pixel % WIDTH)) continue;
+    const int source = crop.source(CONFIG, channel, pixel / WIDTH, pixel % WIDTH),
               statistic = PER_CHANNEL ? channel : source;
     values[i] = widen(row[source]);
-    if constexpr (NORMALISED) values[i] = (values[i] - mean[statistic]) / deviation[statistic];
+    if constexpr (NORMALISED) values[i] = (values[i] - mean[statistic]) / std_dev[statistic];
     const float* mix = noise + channel % larger(NOISY_COLOURS, 1) * NOISY_COLOURS;
     for (int k = 0; k < NOISY_COLOURS; ++k) values[i] += mix[k] * z[k];
   }

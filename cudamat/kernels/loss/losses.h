@@ -38,9 +38,9 @@ inline float loss_gradient(int loss, float y, float t) {
   return loss == CROSS_ENTROPY_BINARY && t < 0 ? 0 : y - t;
 }
 
-struct Scoring {
+struct LossConfig {
   int units;
-  bool softmax, labelled;  // a labelled case has one target: the index of its class
+  bool softmax, labeled;  // a labelled case has one target: the index of its class
   int loss, metric;
   float gradient_scale, smoothing;
   int top_k;
@@ -58,63 +58,63 @@ constexpr int TOTALS =
 
 // `input(unit)` reads the case and `emit(unit, output, gradient)` takes the results.
 template <class Input, class Emit>
-inline void score_case(Scoring how, Input input, const float* targets, Emit emit, double* totals) {
-  const Crew crew;
-  float top = -LARGEST_FLOAT, normaliser = 1;
-  int winner = how.units;  // the first of the largest
-  if (how.softmax || how.labelled) {
+inline void sample_loss(LossConfig config, Input input, const float* targets, Emit emit, double* totals) {
+  const Crew group;
+  float top = -LARGEST_FLOAT, normalizer = 1;
+  int argmax = config.units;  // the first of the largest
+  if (config.softmax || config.labeled) {
     float own_top = -LARGEST_FLOAT;
-    for (int unit = crew.rank; unit < how.units; unit += crew.size)
-      if (const float x = input(unit); x > own_top) own_top = x, winner = unit;
-    top = crew.max(own_top);
-    winner = crew.min(own_top == top ? winner : how.units);
+    for (int unit = group.rank; unit < config.units; unit += group.size)
+      if (const float x = input(unit); x > own_top) own_top = x, argmax = unit;
+    top = group.max(own_top);
+    argmax = group.min(own_top == top ? argmax : config.units);
   }
-  if (how.softmax) {
+  if (config.softmax) {
     float sum = 0;
-    for (int unit = crew.rank; unit < how.units; unit += crew.size) sum += expf(input(unit) - top);
-    normaliser = 1 / crew.sum(sum);
+    for (int unit = group.rank; unit < config.units; unit += group.size) sum += expf(input(unit) - top);
+    normalizer = 1 / group.sum(sum);
   }
-  const bool scored = how.loss != NO_LOSS;
-  const int label = scored && how.labelled ? int(targets[0]) : -1;
-  if (scored && how.labelled && label < 0) {  // a frame beyond the end of its sequence
-    for (int unit = crew.rank; unit < how.units; unit += crew.size) emit(unit, 0, 0);
-    if (crew.rank == 0) totals[2] += totals[0] - totals[0] == 0;
+  const bool scored = config.loss != NO_LOSS;
+  const int label = scored && config.labeled ? int(targets[0]) : -1;
+  if (scored && config.labeled && label < 0) {  // a frame beyond the end of its sequence
+    for (int unit = group.rank; unit < config.units; unit += group.size) emit(unit, 0, 0);
+    if (group.rank == 0) totals[2] += totals[0] - totals[0] == 0;
     return;
   }
-  const bool smooths = how.smoothing > 0, ranks = how.top_k > 1, hinges = is_hinge(how.loss) || is_hinge(how.metric);
-  const float log_normaliser = smooths ? logf(normaliser) : 0, labels_input = ranks || hinges ? input(label) : 0;
-  const auto excess = [&](int c) { return c == label ? 0 : larger(how.margin + input(c) - labels_input, 0.f); };
-  const auto hinge_slope = [&](int unit) { return how.loss == HINGE_LINEAR ? float(excess(unit) > 0) : excess(unit); };
+  const bool smooths = config.smoothing > 0, ranks = config.top_k > 1, hinges = is_hinge(config.loss) || is_hinge(config.metric);
+  const float log_normalizer = smooths ? logf(normalizer) : 0, label_input = ranks || hinges ? input(label) : 0;
+  const auto excess = [&](int c) { return c == label ? 0 : larger(config.margin + input(c) - label_input, 0.f); };
+  const auto hinge_slope = [&](int unit) { return config.loss == HINGE_LINEAR ? float(excess(unit) > 0) : excess(unit); };
   float others_slope = 0;
-  if (is_hinge(how.loss)) {
-    for (int unit = crew.rank; unit < how.units; unit += crew.size) others_slope += hinge_slope(unit);
-    others_slope = crew.sum(others_slope);
+  if (is_hinge(config.loss)) {
+    for (int unit = group.rank; unit < config.units; unit += group.size) others_slope += hinge_slope(unit);
+    others_slope = group.sum(others_slope);
   }
   float loss = 0, metric = 0, counted = 0, ahead_of_label = 0;
-  for (int unit = crew.rank; unit < how.units; unit += crew.size) {
-    const float x = input(unit), y = how.softmax ? expf(x - top) * normaliser : x;
-    const float t = !scored || how.labelled ? float(unit == label) : targets[unit];
-    const float smooth_t = (1 - how.smoothing) * t + how.smoothing / how.units;
+  for (int unit = group.rank; unit < config.units; unit += group.size) {
+    const float x = input(unit), y = config.softmax ? expf(x - top) * normalizer : x;
+    const float t = !scored || config.labeled ? float(unit == label) : targets[unit];
+    const float smooth_t = (1 - config.smoothing) * t + config.smoothing / config.units;
     const auto term = [&](int kind) {
       if (is_hinge(kind)) return kind == HINGE_LINEAR ? excess(unit) : 0.5f * excess(unit) * excess(unit);
       // Smoothing weighs the least likely classes too, so LOG_FLOOR would show.
-      return smooths && is_cross_entropy(kind) ? -smooth_t * (x - top + log_normaliser) : loss_term(kind, y, t);
+      return smooths && is_cross_entropy(kind) ? -smooth_t * (x - top + log_normalizer) : loss_term(kind, y, t);
     };
-    const float wanted = smooths && is_cross_entropy(how.loss) ? smooth_t : t;
-    if (is_hinge(how.loss)) emit(unit, y, how.gradient_scale * (unit == label ? -others_slope : hinge_slope(unit)));
-    else emit(unit, y, how.gradient_scale * loss_gradient(how.loss, y, wanted));
-    loss += term(how.loss), metric += term(how.metric), counted += t >= 0;
-    if (ranks) ahead_of_label += unit < label ? !(x < labels_input) : unit > label && !(x <= labels_input);
+    const float target = smooths && is_cross_entropy(config.loss) ? smooth_t : t;
+    if (is_hinge(config.loss)) emit(unit, y, config.gradient_scale * (unit == label ? -others_slope : hinge_slope(unit)));
+    else emit(unit, y, config.gradient_scale * loss_gradient(config.loss, y, target));
+    loss += term(config.loss), metric += term(config.metric), counted += t >= 0;
+    if (ranks) ahead_of_label += unit < label ? !(x < label_input) : unit > label && !(x <= label_input);
   }
   if (!scored) return;
-  loss = crew.sum(loss), metric = crew.sum(metric);
-  if (how.loss == CLASSIFICATION_BINARY || how.metric == CLASSIFICATION_BINARY) counted = crew.sum(counted);
-  if (ranks) ahead_of_label = crew.sum(ahead_of_label);
+  loss = group.sum(loss), metric = group.sum(metric);
+  if (config.loss == CLASSIFICATION_BINARY || config.metric == CLASSIFICATION_BINARY) counted = group.sum(counted);
+  if (ranks) ahead_of_label = group.sum(ahead_of_label);
   const auto value = [&](int kind, float sum) {
-    if (kind == CLASSIFICATION_MULTINOMIAL) return float(ranks ? ahead_of_label < how.top_k : winner == label);
+    if (kind == CLASSIFICATION_MULTINOMIAL) return float(ranks ? ahead_of_label < config.top_k : argmax == label);
     return kind == CLASSIFICATION_BINARY ? sum / larger(counted, 1.f) : sum;
   };
-  if (crew.rank) return;
-  const double total = totals[0] += value(how.loss, loss);
-  totals[1] += value(how.metric, metric), totals[2] += total - total == 0, totals[3] += 1;
+  if (group.rank) return;
+  const double total = totals[0] += value(config.loss, loss);
+  totals[1] += value(config.metric, metric), totals[2] += total - total == 0, totals[3] += 1;
 }

@@ -16,7 +16,7 @@ using Result = Partial<REDUCER, Value>;
 static_assert(sizeof(Result) == 16);  // as ops/matrices.pyx allocates
 
 constexpr bool IS_LIGHT = WAY == NEIGHBOURS && REDUCER < SUM_OF_PRODUCTS;
-constexpr int THREADS = 256, IN_FLIGHT = IS_LIGHT ? 16 : 8;
+constexpr int THREADS = 256, LOADS_IN_FLIGHT = IS_LIGHT ? 16 : 8;
 // With fewer than the 80 registers of three blocks, a sum of products waits for each pair of loads in turn.
 constexpr int MIN_BLOCKS = IS_LIGHT ? 6 : REDUCER == SUM_OF_PRODUCTS ? 3 : 0;
 
@@ -45,17 +45,17 @@ inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
   const i64 along = WAY == NEIGHBOURS ? 1 : op.along, step = op.team * along;
   i64 i = op.stretch * blockIdx.y + rank, at = j * op.across + i * along;
   ScaledSums sums;
-  for (; i < last; i += IN_FLIGHT * op.team, at += IN_FLIGHT * step) {
-    const int left = smaller<i64>(last - i, IN_FLIGHT * THREADS);
-    float x[IN_FLIGHT], y[IN_FLIGHT];
+  for (; i < last; i += LOADS_IN_FLIGHT * op.team, at += LOADS_IN_FLIGHT * step) {
+    const int left = smaller<i64>(last - i, LOADS_IN_FLIGHT * THREADS);
+    float x[LOADS_IN_FLIGHT], y[LOADS_IN_FLIGHT];
 #pragma unroll
-    for (int n = 0; n < IN_FLIGHT; ++n) {
+    for (int n = 0; n < LOADS_IN_FLIGHT; ++n) {
       // An int offset keeps the light kernels within their 40 registers.
       x[n] = n * op.team < left ? (IS_LIGHT ? (op.x + at)[n * op.team] : op.x[at + n * step]) : 0;
       y[n] = REDUCER == SUM_OF_PRODUCTS && n * op.team < left ? op.y[at + n * step] : x[n];
     }
 #pragma unroll
-    for (int n = 0; n < IN_FLIGHT; ++n) {
+    for (int n = 0; n < LOADS_IN_FLIGHT; ++n) {
       if constexpr (Result::IS_SUM) sums.take(x[n], y[n]);
       else if (n * op.team < left) result.take(x[n], i + n * op.team);
     }
@@ -75,8 +75,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void reduce(const R
   if (j < op.count) {
     if constexpr (WAY == JOINING) {
 #pragma unroll 4
-      for (i64 share = rank; share < op.shares; share += op.team)
-        result.take(parts[j * op.shares + share].value, parts[j * op.shares + share].index);
+      for (i64 split = rank; split < op.shares; split += op.team)
+        result.take(parts[j * op.shares + split].value, parts[j * op.shares + split].index);
     } else {
       take_terms(op, j, rank, result);
     }

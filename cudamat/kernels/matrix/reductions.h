@@ -24,9 +24,9 @@ struct Reduction {
 template <int REDUCER, class Value> struct Partial {
   static constexpr bool IS_SUM = REDUCER < LARGEST;
   static constexpr bool MULTIPLIES = REDUCER == SUM_OF_SQUARES || REDUCER == SUM_OF_PRODUCTS;
-  static constexpr i64 NOWHERE = ~0ull >> 1;
+  static constexpr i64 NO_INDEX = ~0ull >> 1;
   Value value = IS_SUM ? 0 : REDUCER == LARGEST ? -LARGEST_FLOAT : LARGEST_FLOAT;
-  i64 index = NOWHERE;
+  i64 index = NO_INDEX;
 
   static Value term(Value x, Value y) { return MULTIPLIES ? x * y : REDUCER == SUM_OF_MAGNITUDES && x < 0 ? -x : x; }
 
@@ -41,7 +41,7 @@ template <int REDUCER, class Value> struct Partial {
   }
 
   void finish(const Reduction& op, i64 j) const {
-    const i64 position = index == NOWHERE ? 0 : index;
+    const i64 position = index == NO_INDEX ? 0 : index;
     if (op.outcome == EXACT) {
       if constexpr (IS_SUM) static_cast<double*>(op.out)[j] = value;
       else static_cast<i64*>(op.out)[j] = position;

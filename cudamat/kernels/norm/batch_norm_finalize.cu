@@ -3,7 +3,7 @@
 // any.
 #include "norm/batch_norm.h"
 
-extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const float* parts, const Pivot* pivots,
+extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const float* partials, const Pivot* pivots,
                                                                           const ChannelInputs inputs,
                                                                           const ChannelOutputs outputs) {
   await_earlier_kernels();
@@ -14,8 +14,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const 
   const float pivot = pivots ? widen(pivots[channel]) : 0;
   float sum = 0, products = 0;
 #pragma unroll 16
-  for (int part = threadIdx.x / 4; part < PARTS; part += THREADS / 4) {
-    const auto pair = load<2>(parts + (i64(part) * PITCH + channel) * 2);
+  for (int split = threadIdx.x / 4; split < PARTS; split += THREADS / 4) {
+    const auto pair = load<2>(partials + (i64(split) * PITCH + channel) * 2);
     sum += pair[0], products += pair[1];
   }
   const auto across_lanes = [&] {
@@ -38,7 +38,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const 
   }
   if (threadIdx.x >= 4) return;
   if (channel < CHANNELS) {
-    settle_channel({PASS, STANDARD, COUNT, EPSILON, KEPT, GRADIENT_SCALE}, in, sum, products, pivot, outputs, channel,
+    finalize_channel({PASS, STANDARD, COUNT, EPSILON, KEPT, GRADIENT_SCALE}, in, sum, products, pivot, outputs, channel,
                    PITCH);
   } else {
     for (int row = 0; row < 4; ++row) outputs.table[row * PITCH + channel] = 0;

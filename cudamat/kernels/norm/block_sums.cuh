@@ -3,12 +3,12 @@
 
 // Adds up the DOWN lines of `shared`, each with the sums of WIDTH channels from `first` on.
 template <int DOWN, int WIDTH, int PITCH>
-inline void write_part(float* parts, int part, int first, const float* shared, int thread, int threads) {
+inline void write_partial_sums(float* partials, int split, int first, const float* shared, int thread, int threads) {
   for (int i = thread; i < 2 * WIDTH; i += threads) {
     float total = 0;
 #pragma unroll 16
     for (int line = 0; line < DOWN; ++line) total += shared[line * 2 * WIDTH + i];
-    if (2 * first + i < 2 * PITCH) parts[(i64(part) * PITCH + first) * 2 + i] = total;
+    if (2 * first + i < 2 * PITCH) partials[(i64(split) * PITCH + first) * 2 + i] = total;
   }
 }
 
@@ -17,10 +17,10 @@ template <int ACROSS, int DOWN, int V, int PITCH> struct SummingThread {
   const int down = threadIdx.x / ACROSS, channel = (blockIdx.y * ACROSS + threadIdx.x % ACROSS) * V;
   float sums[2 * V] = {};
 
-  void finish(float* parts) const {
+  void finish(float* partials) const {
     __shared__ __align__(16) float shared[DOWN * ACROSS * 2 * V];
     store(shared + threadIdx.x * 2 * V, sums);
     __syncthreads();
-    write_part<DOWN, ACROSS * V, PITCH>(parts, blockIdx.x, blockIdx.y * ACROSS * V, shared, threadIdx.x, ACROSS * DOWN);
+    write_partial_sums<DOWN, ACROSS * V, PITCH>(partials, blockIdx.x, blockIdx.y * ACROSS * V, shared, threadIdx.x, ACROSS * DOWN);
   }
 };

@@ -8,7 +8,7 @@ enum Summed { NOTHING, WITH_ITSELF, WITH_PAIRED };
 
 struct ChannelSums {
   const Out* paired;
-  float* parts;
+  float* partials;
 
   template <int V> Vector<Out, V> fetch(int pixel, int channel) const {
     if constexpr (SUMMED == WITH_PAIRED) return load<V>(paired + i64(pixel) * OUT_PITCH + channel);

@@ -31,16 +31,16 @@ struct LocalNorm {
   float add_scale, power, min_div;
 };
 
-struct Reach {
+struct WindowRange {
   i64 first, last;
 };
 
 // The window of position i of `length`, or with `backward` the positions whose windows hold i.
-inline Reach window_of(i64 i, i64 length, int size, bool blocked, bool backward) {
+inline WindowRange window_of(i64 i, i64 length, int size, bool blocked, bool backward) {
   const i64 first = blocked ? i / size * size : i - (backward ? (size - 1) / 2 : size / 2);
   return {larger(first, 0ll), smaller(first + size, length)};
 }
 
-inline float share_of(const LocalNorm& op, float g, float y, float denominator) {
+inline float window_term(const LocalNorm& op, float g, float y, float denominator) {
   return -2 * op.add_scale * op.power * g * y / denominator;
 }

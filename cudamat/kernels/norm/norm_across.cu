@@ -8,45 +8,45 @@ static_assert(STRETCH % 2, "an odd stretch keeps the threads of a warp on differ
 
 enum Window { SHORT, LONG, BLOCKED };  // a SHORT one is shorter than a stretch
 
-using Stretch = float[STRETCH];
+using Chunk = float[STRETCH];
 
 // One position's share of shared memory, whose entries lie LANES apart: a value for each channel, with a stretch of
 // zeros on either side, and a total for each stretch.
 struct Column {
   float *values, *totals;
-  int stretches, own_stretch;
+  int chunks, own_chunk;
 
-  int first() const { return own_stretch * STRETCH; }
+  int first() const { return own_chunk * STRETCH; }
 
   void clear_margins() const {
 #pragma unroll
     for (int i = 0; i < STRETCH; ++i) {
-      if (own_stretch == 0) values[(i - STRETCH) * LANES] = 0;
-      if (own_stretch == stretches - 1) values[(first() + STRETCH + i) * LANES] = 0;
+      if (own_chunk == 0) values[(i - STRETCH) * LANES] = 0;
+      if (own_chunk == chunks - 1) values[(first() + STRETCH + i) * LANES] = 0;
     }
   }
 
-  void publish(const Stretch& own) const {
+  void publish(const Chunk& own) const {
     float total = 0;
 #pragma unroll
     for (int i = 0; i < STRETCH; ++i) values[(first() + i) * LANES] = own[i], total += own[i];
-    if constexpr (WINDOW == LONG) totals[own_stretch * LANES] = total;
+    if constexpr (WINDOW == LONG) totals[own_chunk * LANES] = total;
     __syncthreads();
   }
 
   // Up to a stretch of values from any channel on.
   const float* from(int channel) const {
-    return values + smaller(larger(channel, -STRETCH), stretches * STRETCH) * LANES;
+    return values + smaller(larger(channel, -STRETCH), chunks * STRETCH) * LANES;
   }
 
   float sum_of(const float* entries, int begin, int end) const {
     float sum = 0;
 #pragma unroll 4
-    for (int i = larger(begin, 0); i < smaller(end, stretches); ++i) sum += entries[i * LANES];
+    for (int i = larger(begin, 0); i < smaller(end, chunks); ++i) sum += entries[i * LANES];
     return sum;
   }
 
-  void short_window_sums(const Stretch& own, int before, int size, Stretch& sums) const {
+  void short_window_sums(const Chunk& own, int before, int size, Chunk& sums) const {
     publish(own);
     const float* start = values + (first() - before) * LANES;
     float near[2 * STRETCH - 2];
@@ -62,11 +62,11 @@ struct Column {
   }
 
   // The windows share a core: a head, whole stretches and a tail. Each adds some of the channels on either side of it.
-  void long_window_sums(const Stretch& own, int before, int size, Stretch& sums) const {
+  void long_window_sums(const Chunk& own, int before, int size, Chunk& sums) const {
     publish(own);
     const int core = size - STRETCH + 1, head = smaller<int>(u32(before + 1) % STRETCH, core);
     const int whole = u32(core - head) / STRETCH, tail = core - head - whole * STRETCH;
-    const int start = first() - before, end = start + size, first_whole = own_stretch + 1 - u32(before + 1) / STRETCH;
+    const int start = first() - before, end = start + size, first_whole = own_chunk + 1 - u32(before + 1) / STRETCH;
     const float *below = from(start), *heads = from(start + STRETCH - 1), *tails = from(end - tail), *above = from(end);
     float sum = sum_of(totals, first_whole, first_whole + whole);
 #pragma unroll
@@ -82,7 +82,7 @@ struct Column {
   }
 
   // A thread sums the pieces of blocks in its stretch, and shares the first and the last, which may go on in others.
-  void block_sums(const Stretch& own, int size, Stretch& sums) const {
+  void block_sums(const Chunk& own, int size, Chunk& sums) const {
     const int before = u32(first()) % u32(size);
     u32 ends = 0;
     int end = size - before;
@@ -92,10 +92,10 @@ struct Column {
     for (int i = 0; i < STRETCH; ++i) sums[i] = running + own[i], running = ends >> i & 1 ? 0 : sums[i];
 #pragma unroll
     for (int i = STRETCH - 2; i >= 0; --i) sums[i] = ends >> i & 1 ? sums[i] : sums[i + 1];
-    values[own_stretch * LANES] = sums[0], totals[own_stretch * LANES] = running;
+    values[own_chunk * LANES] = sums[0], totals[own_chunk * LANES] = running;
     __syncthreads();
-    const float below = sum_of(totals, u32(first() - before) / STRETCH, own_stretch);
-    const float above = sum_of(values, own_stretch + 1, u32(first() + end - 1) / STRETCH + 1);
+    const float below = sum_of(totals, u32(first() - before) / STRETCH, own_chunk);
+    const float above = sum_of(values, own_chunk + 1, u32(first() + end - 1) / STRETCH + 1);
 #pragma unroll
     for (int i = 0; i < STRETCH; ++i) {
       if (!(ends & ((1u << i) - 1))) sums[i] += below;
@@ -103,7 +103,7 @@ struct Column {
     }
   }
 
-  void window_sums(const Stretch& own, int before, int size, Stretch& sums) const {
+  void window_sums(const Chunk& own, int before, int size, Chunk& sums) const {
     if constexpr (WINDOW == BLOCKED) block_sums(own, size, sums);
     else if constexpr (WINDOW == SHORT) short_window_sums(own, before, size, sums);
     else long_window_sums(own, before, size, sums);
@@ -119,7 +119,7 @@ extern "C" __global__ __maxnreg__(REGISTERS) void norm_across(const LocalNorm op
   const i64 start = u64(run) * u32(column.first()) + position;
   const int count = position < run ? int(op.width) - column.first() : 0;
   const auto at = [&](int i) { return start + u64(run) * u32(i); };
-  Stretch x, m, g, own, sums;
+  Chunk x, m, g, own, sums;
 #pragma unroll
   for (int i = 0; i < STRETCH; ++i) {
     x[i] = i < count ? read(op.x, at(i)) : 0;
@@ -132,9 +132,9 @@ extern "C" __global__ __maxnreg__(REGISTERS) void norm_across(const LocalNorm op
   column.window_sums(own, op.size_x / 2, op.size_x, sums);
 #pragma unroll
   for (int i = 0; i < STRETCH; ++i) {
-    const float logarithm = quick_log2(op.min_div + op.add_scale * sums[i]), factor = quick_exp2(-op.power * logarithm);
+    const float logarithm = fast_log2(op.min_div + op.add_scale * sums[i]), factor = fast_exp2(-op.power * logarithm);
     if constexpr (PASS == ACROSS_FORWARD) sums[i] = x[i] * factor;
-    else g[i] *= factor, own[i] = i < count ? g[i] * x[i] * quick_exp2(-logarithm) : 0;
+    else g[i] *= factor, own[i] = i < count ? g[i] * x[i] * fast_exp2(-logarithm) : 0;
   }
   if constexpr (PASS == ACROSS_BACKWARD) {
     __syncthreads();

@@ -8,16 +8,16 @@ inline float read(const Source& source, i64 at) {
 }
 
 // Powers come from these two, to about 1e-6. powf would take longer than moving the data does.
-inline float quick_log2(float x) {
+inline float fast_log2(float x) {
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
 
-inline float quick_exp2(float x) {
+inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
 
 inline float factor_of(float denominator, float power) {
-  return power == 0 ? 1 : quick_exp2(-power * quick_log2(denominator));
+  return power == 0 ? 1 : fast_exp2(-power * fast_log2(denominator));
 }

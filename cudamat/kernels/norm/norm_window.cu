@@ -4,7 +4,7 @@
 
 // `start` is the element at (top, x).
 inline void sum_windows(const LocalNorm& op, i64 start, int top, int x, float (&sums)[DOWN]) {
-  const Reach across = window_of(x, op.width, op.size_x, op.blocked, PASS == BACKWARD);
+  const WindowRange across = window_of(x, op.width, op.size_x, op.blocked, PASS == BACKWARD);
   const int above = top - (op.size_y - (PASS == BACKWARD)) / 2, width = across.last - across.first;
   const int first = larger(above, 0), last = smaller(above + op.size_y + DOWN - 1, int(op.height));
   start += ((first - top) * op.width + across.first - x) * op.run;
@@ -47,7 +47,7 @@ extern "C" __global__ __launch_bounds__(256) void norm_window(const LocalNorm op
       if (op.denominators) op.denominators[at] = denominator;
       op.out[at] = first[j] * factor_of(denominator, op.power);
     } else if constexpr (PASS == SHARES) {
-      op.out[at] = share_of(op, first[j], second[j], denominators[j]);
+      op.out[at] = window_term(op, first[j], second[j], denominators[j]);
     } else {
       op.out[at] = first[j] * factor_of(denominators[j], op.power) + second[j] * sums[j];
     }

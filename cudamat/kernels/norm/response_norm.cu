@@ -10,9 +10,9 @@ static_assert(2 * TILE * LINE * sizeof(float) == SHARED_BYTES);
 
 inline void sum_windows(const float* values, float* sums, int before) {
   __syncthreads();
-  for (int stretch = threadIdx.x; stretch < TILE * ceil_div(OUT_CHANNELS, SIZE); stretch += THREADS) {
-    const int line = stretch % TILE * LINE;
-    window_sums(values + line, sums + line, OUT_CHANNELS, SIZE, before, BLOCKED, stretch / TILE * SIZE,
+  for (int chunk = threadIdx.x; chunk < TILE * ceil_div(OUT_CHANNELS, SIZE); chunk += THREADS) {
+    const int line = chunk % TILE * LINE;
+    window_sums(values + line, sums + line, OUT_CHANNELS, SIZE, before, BLOCKED, chunk / TILE * SIZE,
                 [](u32 channel) { return channel + channel / V; });
   }
   __syncthreads();

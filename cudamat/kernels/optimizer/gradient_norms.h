@@ -3,12 +3,12 @@
 #include "common/thread_group.h"
 #include "optimizer/update_rule.h"
 
-inline double squares_of(const float* gradients, Span span) {
-  const Crew crew;
+inline double sum_of_squares(const float* gradients, Span span) {
+  const Crew group;
   double sum = 0;
-  for (i64 i = span.start + crew.rank; i < span.start + span.length; i += crew.size)
+  for (i64 i = span.start + group.rank; i < span.start + span.length; i += group.size)
     sum += double(gradients[i]) * gradients[i];
-  return crew.sum(sum);
+  return group.sum(sum);
 }
 
 struct GradientNorms {
@@ -16,21 +16,21 @@ struct GradientNorms {
   const i64* bounds;  // a tensor's `squares` lie between two of these
   const double* squares;
   const double* settings;  // each tensor's wanted norm and its limit; then the limit of all together
-  Pace* paces;
+  ScheduledValues* schedules;
 
-  void settle() const {
-    const Crew crew;
+  void compute_scales() const {
+    const Crew group;
     const auto within = [](double limit, double norm) { return limit > 0 && norm > limit ? limit / norm : 1; };
     double all = 0;
-    for (i64 tensor = crew.rank; tensor < tensors; tensor += crew.size) {
+    for (i64 tensor = group.rank; tensor < tensors; tensor += group.size) {
       double sum = 0;
       for (i64 i = bounds[tensor]; i < bounds[tensor + 1]; ++i) sum += squares[i];
-      const double wanted = settings[2 * tensor], norm = sqrt(sum);
-      double scale = wanted > 0 ? wanted / larger(norm, 1e-12) : 1;
+      const double target_norm = settings[2 * tensor], norm = sqrt(sum);
+      double scale = target_norm > 0 ? target_norm / larger(norm, 1e-12) : 1;
       scale *= within(settings[2 * tensor + 1], scale * norm);
-      paces[tensor].gradient_scale_root = sqrt(scale), all += scale * scale * sum;
+      schedules[tensor].gradient_scale_root = sqrt(scale), all += scale * scale * sum;
     }
-    const float root = sqrt(within(settings[2 * tensors], sqrt(crew.sum(all))));
-    for (i64 tensor = crew.rank; tensor < tensors; tensor += crew.size) paces[tensor].gradient_scale_root *= root;
+    const float root = sqrt(within(settings[2 * tensors], sqrt(group.sum(all))));
+    for (i64 tensor = group.rank; tensor < tensors; tensor += group.size) schedules[tensor].gradient_scale_root *= root;
   }
 };

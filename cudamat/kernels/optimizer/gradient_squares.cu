@@ -3,6 +3,6 @@
 
 extern "C" __global__ __launch_bounds__(THREADS) void gradient_squares(const Span* spans, const float* gradients,
                                                                        double* squares) {
-  const double sum = squares_of(gradients, spans[blockIdx.x]);
+  const double sum = sum_of_squares(gradients, spans[blockIdx.x]);
   if (threadIdx.x == 0) squares[spans[blockIdx.x].tensor] = sum;
 }

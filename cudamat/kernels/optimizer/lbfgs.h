@@ -10,16 +10,16 @@ struct Lbfgs {
   int* ring;  // the oldest pair's place, and the points met so far: one more than the pairs
 
   // Replaces `gradient` by the direction. `alphas` is room for `capacity` numbers. A thread keeps to its own elements.
-  void find_direction(const Rule& rule, const Pace& pace, double* alphas) const {
-    if (!pace.started) return;
-    const Crew crew;
+  void find_direction(const Rule& rule, const ScheduledValues& scheduled, double* alphas) const {
+    if (!scheduled.started) return;
+    const Crew group;
     const auto each = [&](auto body) {
-      for (i64 i = crew.rank; i < length; i += crew.size) body(i);
+      for (i64 i = group.rank; i < length; i += group.size) body(i);
     };
     const auto sum = [&](auto term) {
       double total = 0;
       each([&](i64 i) { total += term(i); });
-      return crew.sum(total);
+      return group.sum(total);
     };
     const auto dot = [&](const float* a, const float* b) { return sum([&](i64 i) { return double(a[i]) * b[i]; }); };
     int start = ring[0], pairs = ring[1] - 1;
@@ -27,7 +27,7 @@ struct Lbfgs {
     const auto y = [&](int age) { return s(age) + capacity * length; };
     float *q = gradient, *old_weights = memory, *old_gradient = memory + length;
 
-    each([&](i64 i) { q[i] = pace.scaled(q[i]) + rule.l2_decay * weights[i]; });
+    each([&](i64 i) { q[i] = scheduled.scaled(q[i]) + rule.l2_decay * weights[i]; });
     const double curvature = sum([&](i64 i) { return double(weights[i] - old_weights[i]) * (q[i] - old_gradient[i]); });
     if (pairs >= 0 && curvature > 0) {
       float *new_s = s(pairs), *new_y = y(pairs);
@@ -37,7 +37,7 @@ struct Lbfgs {
     }
     each([&](i64 i) { old_weights[i] = weights[i], old_gradient[i] = q[i]; });
     pairs = larger(pairs, 0);
-    if (crew.rank == 0) ring[0] = start, ring[1] = pairs + 1;
+    if (group.rank == 0) ring[0] = start, ring[1] = pairs + 1;
 
     for (int age = pairs - 1; age >= 0; --age) {
       const float *own_s = s(age), *own_y = y(age);
@@ -50,8 +50,8 @@ struct Lbfgs {
     }
     for (int age = 0; age < pairs; ++age) {
       const float *own_s = s(age), *own_y = y(age);
-      const float share = alphas[age] - dot(own_y, q) / dot(own_s, own_y);
-      each([&](i64 i) { q[i] += share * own_s[i]; });
+      const float weight = alphas[age] - dot(own_y, q) / dot(own_s, own_y);
+      each([&](i64 i) { q[i] += weight * own_s[i]; });
     }
   }
 };

@@ -2,7 +2,7 @@
 #include "optimizer/lbfgs.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void lbfgs_direction(const Lbfgs lbfgs, const Rule* rule,
-                                                                      const Pace* pace) {
+                                                                      const ScheduledValues* scheduled) {
   double alphas[CAPACITY];
-  lbfgs.find_direction(*rule, *pace, alphas);
+  lbfgs.find_direction(*rule, *scheduled, alphas);
 }

@@ -3,5 +3,5 @@
 
 extern "C" __global__ void shared_prior_gradient(const SharedPrior prior) {
   const i64 task = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (task < prior.groups * prior.lines) prior.pull(task);
+  if (task < prior.groups * prior.lines) prior.compute_gradient(task);
 }

@@ -3,12 +3,12 @@
 #include "optimizer/update_rule.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
-    const Span* spans, const Rule* rules, const Pace* paces, const float* __restrict__ gradients,
+    const Span* spans, const Rule* rules, const ScheduledValues* schedules, const float* __restrict__ gradients,
     float* __restrict__ weights, float* __restrict__ velocities, float* __restrict__ histories,
-    Rounded* __restrict__ rounded, const float* __restrict__ pulls) {
+    Rounded* __restrict__ rounded, const float* __restrict__ prior_gradients) {
   const Span span = spans[blockIdx.x];
   const Rule rule = rules[span.tensor];
-  const Pace pace = paces[span.tensor];
+  const ScheduledValues scheduled = schedules[span.tensor];
   const int method = HAS_HISTORY ? rule.method : SGD;
   const i64 first = span.start + 4 * threadIdx.x, end = span.start + span.length;
   const auto write_weights = [&](i64 at, const float (&values)[4]) {
@@ -25,16 +25,16 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       weight[i] = old_weights[i], velocity[i] = old_velocities[i], history[i] = old_histories[i];
-      const float* pull = HAS_PULLS ? pulls + at + i : nullptr;
-      if constexpr (LOOK_AHEAD) look_ahead(pace, weight[i], velocity[i]);
-      else update(method, rule, pace, gradient[i], pull, weight[i], velocity[i], history[i]);
+      const float* prior_gradient = HAS_PULLS ? prior_gradients + at + i : nullptr;
+      if constexpr (LOOK_AHEAD) look_ahead(scheduled, weight[i], velocity[i]);
+      else update(method, rule, scheduled, gradient[i], prior_gradient, weight[i], velocity[i], history[i]);
       squares += weight[i] * weight[i];
     }
     write_weights(at, weight);
     store(velocities + at, velocity);
     if (method != SGD) store(histories + at, history);
   }
-  if (LOOK_AHEAD || !bounds_norm(rule, pace)) return;
+  if (LOOK_AHEAD || !bounds_norm(rule, scheduled)) return;
   const auto add = [](auto a, auto b) { return a + b; };
   squares = across_block<THREADS>(squares, add);
   float factor = norm_factor(rule, squares), again = 1;

@@ -3,7 +3,7 @@
 #include "common/philox.h"
 
 struct GaussianDropout {
-  float deviation, limit;  // a limit that is not positive is off
+  float std_dev, limit;  // a limit that is not positive is off
   u64 key, step;
 
   // `read(i)` gives channel + i of the forward pass's input. With `is_backward`, `values` hold their gradients.
@@ -12,7 +12,7 @@ struct GaussianDropout {
     float noise[4];
     draw_four(true, philox(key, step, pixel * ceil_div(channels, 4) + channel / 4), noise);
     for (int i = 0; i < smaller(4, channels - channel); ++i) {
-      const float factor = 1 + deviation * noise[i], y = read(i) * factor;
+      const float factor = 1 + std_dev * noise[i], y = read(i) * factor;
       const bool is_clipped = limit > 0 && fabsf(y) > limit;
       if (is_backward) values[i] = is_clipped ? 0 : values[i] * factor;
       else values[i] = is_clipped ? copysignf(limit, y) : y;

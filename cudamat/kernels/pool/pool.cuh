@@ -5,11 +5,11 @@
 #include "pool/pool_window.h"
 
 // The tap (y * S + x) of each of V channels' first maximum.
-struct alignas(V * sizeof(Winner) < 16 ? V * sizeof(Winner) : 16) Winners {
+struct alignas(V * sizeof(Winner) < 16 ? V * sizeof(Winner) : 16) Argmax {
   Winner tap[V];
 };
-constexpr Winner NO_WINNER = Winner(-1);
-constexpr int UNROLLED
+constexpr Winner NO_ARGMAX = Winner(-1);
+constexpr int UNROLL_FACTOR
 = R * S <= 25 ? 25 : 16;
 
 // Calls `visit(tap, inside, vector)` for each tap of an output pixel's window. Outside the image, the vector is any.
@@ -17,7 +17,7 @@ template <class Visit> inline void for_each_tap(const In* x, u32 pixel, int chan
   constexpr bool ROWS_INSIDE = PAD_Y == 0 && (P - 1) * STRIDE_Y + R <= H;
   constexpr bool COLUMNS_INSIDE = PAD_X == 0 && (Q - 1) * STRIDE_X + S <= W;
   const int image = pixel / (P * Q), p = pixel / Q % P, q = pixel % Q;
-#pragma unroll UNROLLED
+#pragma unroll UNROLL_FACTOR
   for (int tap = 0; tap < R * S; ++tap) {
     const int row = p * STRIDE_Y - PAD_Y + tap / S, column = q * STRIDE_X - PAD_X + tap % S;
     const bool inside = (ROWS_INSIDE || u32(row) < H) & (COLUMNS_INSIDE || u32(column) < W);

@@ -5,7 +5,7 @@
 
 constexpr int DOWN = smaller(ceil_div(R, STRIDE_Y), P), ACROSS = smaller(ceil_div(S, STRIDE_X), Q);
 
-extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y, const Winner* winners,
+extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y, const Winner* argmax,
                                          const float* table, const Epilogue epilogue) {
   await_earlier_kernels();
   const Item<IMAGES * H * W, V> item;
@@ -15,7 +15,7 @@ extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y,
   Vector<In, V> own;
   if constexpr (KIND == EVERY_MAXIMUM || NORMALISED) own = load<V>(x + i64(item.pixel) * OUT_PITCH + item.channel);
   float sums[V] = {};
-#pragma unroll UNROLLED
+#pragma unroll UNROLL_FACTOR
   for (int window = 0; window < DOWN * ACROSS; ++window) {
     const int p = smaller(int(u32(row) / STRIDE_Y), P - 1) - window / ACROSS;
     const int q = smaller(int(u32(column) / STRIDE_X), Q - 1) - window % ACROSS;
@@ -23,16 +23,16 @@ extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y,
     const bool covers = (p >= 0) & (q >= 0) & (r < R) & (s < S);
     const i64 at = i64((image * P + p) * Q + q) * OUT_PITCH + item.channel;
     Vector<In, V> gradient = {}, maximum = {};
-    Winners found = {};
+    Argmax found = {};
     if (covers) {
       gradient = load<V>(dy + at);
       if constexpr (KIND == EVERY_MAXIMUM) maximum = load<V>(y + at);
-      if constexpr (KIND == FIRST_MAXIMUM) found = *reinterpret_cast<const Winners*>(winners + at);
+      if constexpr (KIND == FIRST_MAXIMUM) found = *reinterpret_cast<const Argmax*>(argmax + at);
     }
-    const float share = is_average(KIND) && covers ? 1 / window_area(p, q) : 0;
+    const float inverse_area = is_average(KIND) && covers ? 1 / window_area(p, q) : 0;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      if constexpr (is_average(KIND)) sums[i] += share * gradient[i];
+      if constexpr (is_average(KIND)) sums[i] += inverse_area * gradient[i];
       else if (KIND == EVERY_MAXIMUM ? own[i] == maximum[i] : found.tap[i] == r * S + s) sums[i] += gradient[i];
     }
   }

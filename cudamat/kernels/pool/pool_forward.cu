@@ -2,7 +2,7 @@
 #include "norm/batch_norm.h"
 #include "pool/pool.cuh"
 
-extern "C" __global__ void pool_forward(const In* x, const float* table, Winner* winners, const Epilogue epilogue) {
+extern "C" __global__ void pool_forward(const In* x, const float* table, Winner* argmax, const Epilogue epilogue) {
   await_earlier_kernels();
   const Item<IMAGES * P * Q, V> item;
   if (!item.exists) return;
@@ -14,7 +14,7 @@ extern "C" __global__ void pool_forward(const In* x, const float* table, Winner*
   float values[V];
   int best[V];
 #pragma unroll
-  for (int i = 0; i < V; ++i) values[i] = is_average(KIND) ? 0 : __uint_as_float(0xFF800000), best[i] = NO_WINNER;
+  for (int i = 0; i < V; ++i) values[i] = is_average(KIND) ? 0 : __uint_as_float(0xFF800000), best[i] = NO_ARGMAX;
   for_each_tap(x, item.pixel, item.channel, [&](int tap, bool inside, const Vector<In, V>& loaded) {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
@@ -25,18 +25,18 @@ extern "C" __global__ void pool_forward(const In* x, const float* table, Winner*
   });
   if constexpr (NORMALISED) {  // a ReLU and a maximum can trade places; a window of NaNs has no maximum
 #pragma unroll
-    for (int i = 0; i < V; ++i) values[i] = best[i] == NO_WINNER ? __uint_as_float(0x7FC00000) : larger(values[i], 0.f);
+    for (int i = 0; i < V; ++i) values[i] = best[i] == NO_ARGMAX ? __uint_as_float(0x7FC00000) : larger(values[i], 0.f);
   }
   if constexpr (KIND == FIRST_MAXIMUM) {
-    Winners found;
+    Argmax found;
 #pragma unroll
-    for (int i = 0; i < V; ++i) found.tap[i] = POSITIVE_ONLY && values[i] <= 0 ? NO_WINNER : Winner(best[i]);
-    *reinterpret_cast<Winners*>(winners + i64(item.pixel) * OUT_PITCH + item.channel) = found;
+    for (int i = 0; i < V; ++i) found.tap[i] = POSITIVE_ONLY && values[i] <= 0 ? NO_ARGMAX : Winner(best[i]);
+    *reinterpret_cast<Argmax*>(argmax + i64(item.pixel) * OUT_PITCH + item.channel) = found;
   }
   if constexpr (is_average(KIND)) {
-    const float share = 1 / window_area(item.pixel / Q % P, item.pixel % Q);
+    const float inverse_area = 1 / window_area(item.pixel / Q % P, item.pixel % Q);
 #pragma unroll
-    for (int i = 0; i < V; ++i) values[i] *= share;
+    for (int i = 0; i < V; ++i) values[i] *= inverse_area;
   }
   epilogue.write(item.pixel, item.channel, values);
 }

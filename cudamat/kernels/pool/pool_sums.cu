@@ -3,14 +3,14 @@
 #include "norm/block_sums.cuh"
 #include "pool/pool.cuh"
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void pool_sums(const In* dy, const In* x, const Winner* winners,
-                                                                     float* parts) {
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void pool_sums(const In* dy, const In* x, const Winner* argmax,
+                                                                     float* partials) {
   await_earlier_kernels();
   SummingThread<ACROSS, DOWN, V, OUT_PITCH> own;
   for (u32 pixel = blockIdx.x * DOWN + own.down; pixel < IMAGES * P * Q && own.channel < OUT_PITCH;
        pixel += gridDim.x * DOWN) {
     const auto gradient = load<V>(dy + i64(pixel) * OUT_PITCH + own.channel);
-    const Winners found = *reinterpret_cast<const Winners*>(winners + i64(pixel) * OUT_PITCH + own.channel);
+    const Argmax found = *reinterpret_cast<const Argmax*>(argmax + i64(pixel) * OUT_PITCH + own.channel);
     float chosen[V] = {};
     for_each_tap(x, pixel, own.channel, [&](int tap, bool, const Vector<In, V>& loaded) {
 #pragma unroll
@@ -18,9 +18,9 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void pool_sums(const In* d
     });
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      const float sent = found.tap[i] == NO_WINNER ? 0 : gradient[i];
+      const float sent = found.tap[i] == NO_ARGMAX ? 0 : gradient[i];
       own.sums[2 * i] += sent, own.sums[2 * i + 1] += sent * chosen[i];
     }
   }
-  own.finish(parts);
+  own.finish(partials);
 }

@@ -9,7 +9,7 @@
 enum CellKind { RELU_CELL, TANH_CELL, GRU_CELL, LSTM_CELL };  // as in ops/recurrent.py
 
 struct Sweep {
-  i64 cell, cases, steps, hidden, is_reversed, pitch, gates_pitch, lengths_pitch;
+  i64 cell, samples, steps, hidden, is_reversed, pitch, gates_pitch, lengths_pitch;
 
   constexpr int gates() const { return cell == LSTM_CELL ? 4 : cell == GRU_CELL ? 3 : 1; }
   constexpr int saved() const { return cell >= GRU_CELL ? 4 : 1; }
@@ -31,64 +31,64 @@ template <class Math> struct ForwardCells {
     float bias[4], memory, length;
   };
 
-  static constexpr int rounds(Sweep how) { return how.steps; }
-  static constexpr int source_time(Sweep how, int round) { return how.time(round); }
+  static constexpr int rounds(Sweep config) { return config.steps; }
+  static constexpr int source_time(Sweep config, int round) { return config.time(round); }
   const T* published() const { return previous; }
 
-  void start(Sweep how, int row, int unit) const {
-    const auto given = [&](const T* initial) { return initial ? Math::read(initial[row * how.pitch + unit]) : 0; };
-    hand_on(how, row, unit, 0, given(initial_state), given(initial_cell));
+  void start(Sweep config, int row, int unit) const {
+    const auto given = [&](const T* initial) { return initial ? Math::read(initial[row * config.pitch + unit]) : 0; };
+    store_state(config, row, unit, 0, given(initial_state), given(initial_cell));
   }
 
-  template <class Need> void foresee(Sweep how, int row, int unit, int step, Need need) const {
-    const i64 frame = how.frame(row, step);
-    for (int gate = 0; gate < how.gates(); ++gate) need(projected + frame * how.gates_pitch + gate * how.hidden + unit);
-    need(previous + frame * how.pitch + unit);
+  template <class Prefetch> void for_each_prefetch(Sweep config, int row, int unit, int step, Prefetch prefetch) const {
+    const i64 frame = config.frame(row, step);
+    for (int gate = 0; gate < config.gates(); ++gate) prefetch(projected + frame * config.gates_pitch + gate * config.hidden + unit);
+    prefetch(previous + frame * config.pitch + unit);
   }
 
-  Fetched fetch(Sweep how, int row, int unit, int step) const {
-    const i64 frame = how.frame(row, step);
-    Fetched got = {};
-    for (int gate = 0; gate < how.gates(); ++gate) {
-      got.projected[gate] = projected[frame * how.gates_pitch + gate * how.hidden + unit];
-      if (bias) got.bias[gate] = bias[gate * how.hidden + unit];
+  Fetched fetch(Sweep config, int row, int unit, int step) const {
+    const i64 frame = config.frame(row, step);
+    Fetched fetched = {};
+    for (int gate = 0; gate < config.gates(); ++gate) {
+      fetched.projected[gate] = projected[frame * config.gates_pitch + gate * config.hidden + unit];
+      if (bias) fetched.bias[gate] = bias[gate * config.hidden + unit];
     }
-    if (how.cell >= GRU_CELL) got.memory = memory[frame * how.hidden + unit];
-    got.length = how.steps;
-    if (lengths) got.length = lengths[row * how.lengths_pitch], got.state = previous[frame * how.pitch + unit];
-    return got;
+    if (config.cell >= GRU_CELL) fetched.memory = memory[frame * config.hidden + unit];
+    fetched.length = config.steps;
+    if (lengths) fetched.length = lengths[row * config.lengths_pitch], fetched.state = previous[frame * config.pitch + unit];
+    return fetched;
   }
 
-  void finish(Sweep how, int row, int unit, int step, const Fetched& got, const float (&products)[4]) const {
-    float a[4] = {}, state, cell = got.memory;
-    for (int gate = 0; gate < how.gates(); ++gate)
-      a[gate] = Math::read(got.projected[gate]) + got.bias[gate] + products[gate];
-    if (how.cell == LSTM_CELL) {
+  void finish(Sweep config, int row, int unit, int step, const Fetched& fetched, const float (&products)[4]) const {
+    float a[4] = {}, state, cell = fetched.memory;
+    for (int gate = 0; gate < config.gates(); ++gate)
+      a[gate] = Math::read(fetched.projected[gate]) + fetched.bias[gate] + products[gate];
+    if (config.cell == LSTM_CELL) {
       cell = Math::logistic(a[1]) * cell + Math::logistic(a[0]) * Math::tanh(a[2]);
       state = Math::logistic(a[3]) * Math::tanh(cell);
-    } else if (how.cell == GRU_CELL) {
-      a[3] = got.bias[2] + products[2], a[2] = Math::read(got.projected[2]) + Math::logistic(a[0]) * a[3];
-      const float kept = Math::logistic(a[1]);
-      state = (1 - kept) * Math::tanh(a[2]) + kept * got.memory;
+    } else if (config.cell == GRU_CELL) {
+      a[3] = fetched.bias[2] + products[2], a[2] = Math::read(fetched.projected[2]) + Math::logistic(a[0]) * a[3];
+      const float update = Math::logistic(a[1]);
+      state = (1 - update) * Math::tanh(a[2]) + update * fetched.memory;
     } else {
-      state = how.cell == TANH_CELL ? Math::tanh(a[0]) : larger(a[0], 0.f);
+      state = config.cell == TANH_CELL ? Math::tanh(a[0]) : larger(a[0], 0.f);
     }
-    const bool has_ended = !(how.time(step) < got.length);
-    if (has_ended) state = how.cell == GRU_CELL ? got.memory : Math::read(got.state), cell = got.memory;
-    hand_on(how, row, unit, step + 1, state, cell);
-    const i64 frame = how.frame(row, step);
-    y[frame * how.pitch + unit] = Math::written(has_ended ? 0 : state);
-    for (int i = 0; saved && i < how.saved(); ++i)
-      saved[(frame * how.saved() + i) * how.hidden + unit] = Math::written(a[i]);
+    const bool has_ended = !(config.time(step) < fetched.length);
+    if (has_ended) state = config.cell == GRU_CELL ? fetched.memory : Math::read(fetched.state), cell = fetched.memory;
+    store_state(config, row, unit, step + 1, state, cell);
+    const i64 frame = config.frame(row, step);
+    y[frame * config.pitch + unit] = Math::written(has_ended ? 0 : state);
+    for (int i = 0; saved && i < config.saved(); ++i)
+      saved[(frame * config.saved() + i) * config.hidden + unit] = Math::written(a[i]);
   }
 
-  void hand_on(Sweep how, int row, int unit, int step, float state, float cell) const {
-    if (step < how.steps) {
-      Math::publish(previous + how.frame(row, step) * how.pitch + unit, state);
-      if (how.cell >= GRU_CELL) memory[how.frame(row, step) * how.hidden + unit] = how.cell == GRU_CELL ? state : cell;
+  void store_state(Sweep config, int row, int unit, int step, float state, float cell) const {
+    if (step < config.steps) {
+      Math::publish(previous + config.frame(row, step) * config.pitch + unit, state);
+      if (config.cell >= GRU_CELL) memory[config.frame(row, step) * config.hidden + unit] = config.cell == GRU_CELL ? state : cell;
     } else {
-      final_state[row * how.pitch + unit] = Math::written(state);
-      if (how.cell == LSTM_CELL) final_cell[row * how.pitch + unit] = Math::written(cell);
+      final_state[row * config.pitch + unit] = Math::written(state);
+      if (config.cell == LSTM_CELL) final_cell[row * config.pitch + unit] = Math::written(cell);
     }
   }
 };
@@ -107,66 +107,66 @@ template <class Math> struct BackwardCells {
     float memory, length, state, cell;
   };
 
-  static constexpr int rounds(Sweep how) { return how.steps + 1; }
-  static constexpr int source_time(Sweep how, int round) { return round ? how.time(how.steps - round) : -1; }
+  static constexpr int rounds(Sweep config) { return config.steps + 1; }
+  static constexpr int source_time(Sweep config, int round) { return round ? config.time(config.steps - round) : -1; }
   const T* published() const { return recurrent; }
-  float* own(Sweep how, int row, int unit) const { return carried + 2 * (row * how.hidden + unit); }
+  float* own(Sweep config, int row, int unit) const { return carried + 2 * (row * config.hidden + unit); }
 
-  void start(Sweep how, int row, int unit) const {
-    const auto given = [&](const T* last) { return last ? Math::read(last[row * how.pitch + unit]) : 0; };
-    own(how, row, unit)[0] = given(final_state), own(how, row, unit)[1] = given(final_cell);
+  void start(Sweep config, int row, int unit) const {
+    const auto given = [&](const T* last) { return last ? Math::read(last[row * config.pitch + unit]) : 0; };
+    own(config, row, unit)[0] = given(final_state), own(config, row, unit)[1] = given(final_cell);
   }
 
-  template <class Need> void foresee(Sweep how, int row, int unit, int round, Need need) const {
-    const i64 frame = how.frame(row, how.steps - 1 - round);
-    for (int i = 0; i < how.saved(); ++i) need(saved + (frame * how.saved() + i) * how.hidden + unit);
-    for (int gate = 0; gate < how.gates(); ++gate) need(recurrent + frame * how.gates_pitch + gate * how.hidden + unit);
-    if (dy) need(dy + frame * how.pitch + unit);
-    if (how.cell >= GRU_CELL) need(memory + frame * how.hidden + unit);
+  template <class Prefetch> void for_each_prefetch(Sweep config, int row, int unit, int round, Prefetch prefetch) const {
+    const i64 frame = config.frame(row, config.steps - 1 - round);
+    for (int i = 0; i < config.saved(); ++i) prefetch(saved + (frame * config.saved() + i) * config.hidden + unit);
+    for (int gate = 0; gate < config.gates(); ++gate) prefetch(recurrent + frame * config.gates_pitch + gate * config.hidden + unit);
+    if (dy) prefetch(dy + frame * config.pitch + unit);
+    if (config.cell >= GRU_CELL) prefetch(memory + frame * config.hidden + unit);
   }
 
-  Fetched fetch(Sweep how, int row, int unit, int round) const {
-    Fetched got = {};
-    got.state = own(how, row, unit)[0], got.cell = own(how, row, unit)[1];
-    if (round == how.steps) return got;
-    const i64 frame = how.frame(row, how.steps - 1 - round);
-    for (int i = 0; i < how.saved(); ++i) got.saved[i] = saved[(frame * how.saved() + i) * how.hidden + unit];
-    if (dy) got.dy = dy[frame * how.pitch + unit];
-    if (how.cell >= GRU_CELL) got.memory = memory[frame * how.hidden + unit];
-    got.length = lengths ? lengths[row * how.lengths_pitch] : how.steps;
-    return got;
+  Fetched fetch(Sweep config, int row, int unit, int round) const {
+    Fetched fetched = {};
+    fetched.state = own(config, row, unit)[0], fetched.cell = own(config, row, unit)[1];
+    if (round == config.steps) return fetched;
+    const i64 frame = config.frame(row, config.steps - 1 - round);
+    for (int i = 0; i < config.saved(); ++i) fetched.saved[i] = saved[(frame * config.saved() + i) * config.hidden + unit];
+    if (dy) fetched.dy = dy[frame * config.pitch + unit];
+    if (config.cell >= GRU_CELL) fetched.memory = memory[frame * config.hidden + unit];
+    fetched.length = lengths ? lengths[row * config.lengths_pitch] : config.steps;
+    return fetched;
   }
 
-  void finish(Sweep how, int row, int unit, int round, const Fetched& got, const float (&products)[4]) const {
-    const float later = got.state + products[0], dh = later + Math::read(got.dy);
-    if (round == how.steps) {
-      initial_state[row * how.pitch + unit] = Math::written(later);
-      if (how.cell == LSTM_CELL) initial_cell[row * how.pitch + unit] = Math::written(got.cell);
+  void finish(Sweep config, int row, int unit, int round, const Fetched& fetched, const float (&products)[4]) const {
+    const float later = fetched.state + products[0], dh = later + Math::read(fetched.dy);
+    if (round == config.steps) {
+      initial_state[row * config.pitch + unit] = Math::written(later);
+      if (config.cell == LSTM_CELL) initial_cell[row * config.pitch + unit] = Math::written(fetched.cell);
       return;
     }
-    const auto a = [&](int i) { return Math::read(got.saved[i]); };
+    const auto a = [&](int i) { return Math::read(fetched.saved[i]); };
     float da[4] = {}, state = 0, cell = 0, reset = 1;
-    if (how.cell == LSTM_CELL) {
+    if (config.cell == LSTM_CELL) {
       const float i = Math::logistic(a(0)), f = Math::logistic(a(1)), g = Math::tanh(a(2)), o = Math::logistic(a(3));
-      const float squashed = Math::tanh(f * got.memory + i * g), dc = got.cell + dh * o * (1 - squashed * squashed);
-      da[0] = dc * g * i * (1 - i), da[1] = dc * got.memory * f * (1 - f), da[2] = dc * i * (1 - g * g);
+      const float squashed = Math::tanh(f * fetched.memory + i * g), dc = fetched.cell + dh * o * (1 - squashed * squashed);
+      da[0] = dc * g * i * (1 - i), da[1] = dc * fetched.memory * f * (1 - f), da[2] = dc * i * (1 - g * g);
       da[3] = dh * squashed * o * (1 - o), cell = dc * f;
-    } else if (how.cell == GRU_CELL) {
-      const float kept = Math::logistic(a(1)), fresh = Math::tanh(a(2));
-      reset = Math::logistic(a(0)), da[2] = dh * (1 - kept) * (1 - fresh * fresh);
-      da[0] = da[2] * a(3) * reset * (1 - reset), da[1] = dh * (got.memory - fresh) * kept * (1 - kept),
-      state = dh * kept;
+    } else if (config.cell == GRU_CELL) {
+      const float update = Math::logistic(a(1)), candidate = Math::tanh(a(2));
+      reset = Math::logistic(a(0)), da[2] = dh * (1 - update) * (1 - candidate * candidate);
+      da[0] = da[2] * a(3) * reset * (1 - reset), da[1] = dh * (fetched.memory - candidate) * update * (1 - update),
+      state = dh * update;
     } else {
       const float y = Math::tanh(a(0));
-      da[0] = how.cell == TANH_CELL ? dh * (1 - y * y) : a(0) > 0 ? dh : 0;
+      da[0] = config.cell == TANH_CELL ? dh * (1 - y * y) : a(0) > 0 ? dh : 0;
     }
-    const int step = how.steps - 1 - round;
-    const bool has_ended = !(how.time(step) < got.length);
-    for (int gate = 0; gate < how.gates(); ++gate) {
-      const i64 at = how.frame(row, step) * how.gates_pitch + gate * how.hidden + unit;
+    const int step = config.steps - 1 - round;
+    const bool has_ended = !(config.time(step) < fetched.length);
+    for (int gate = 0; gate < config.gates(); ++gate) {
+      const i64 at = config.frame(row, step) * config.gates_pitch + gate * config.hidden + unit;
       Math::publish(recurrent + at, has_ended ? 0 : gate == 2 ? da[gate] * reset : da[gate]);
-      if (how.cell == GRU_CELL) projected[at] = Math::written(has_ended ? 0 : da[gate]);
+      if (config.cell == GRU_CELL) projected[at] = Math::written(has_ended ? 0 : da[gate]);
     }
-    own(how, row, unit)[0] = has_ended ? later : state, own(how, row, unit)[1] = has_ended ? got.cell : cell;
+    own(config, row, unit)[0] = has_ended ? later : state, own(config, row, unit)[1] = has_ended ? fetched.cell : cell;
   }
 };

@@ -12,7 +12,7 @@ inline void publish_element(In* to, float value) {
   }
 }
 
-template <int V> inline Vector<In, V> look_at(const In* from) {
+template <int V> inline Vector<In, V> load_relaxed(const In* from) {
   Vector<In, V> seen;
   u32* word = seen.word;
   if constexpr (sizeof(seen) == 16)
@@ -31,7 +31,7 @@ template <int V> inline bool is_missing(const Vector<In, V>& seen) {
 }
 
 // Marks the first CHANNELS of each row as missing, and makes its padding zeros. The whole grid calls it.
-template <i64 ROWS, int CHANNELS, int PITCH, int V> inline void expect_elements(In* rows) {
+template <i64 ROWS, int CHANNELS, int PITCH, int V> inline void mark_missing(In* rows) {
   constexpr int PER_WORD = 4 / sizeof(In);
   for (i64 item = blockIdx.x * blockDim.x + threadIdx.x; item < ROWS * PITCH / V; item += gridDim.x * blockDim.x) {
     const int left = CHANNELS == PITCH ? V : CHANNELS - int(item % (PITCH / V)) * V;
@@ -44,7 +44,7 @@ template <i64 ROWS, int CHANNELS, int PITCH, int V> inline void expect_elements(
 }
 
 // `arrivals` only ever grows, by the size of the grid with each launch.
-inline void meet_grid(u64* arrivals) {
+inline void grid_barrier(u64* arrivals) {
   __syncthreads();
   if (threadIdx.x == 0) {
     __threadfence();

@@ -28,7 +28,7 @@ inline void bessel_fraction(Cell cell, Reusable x, float* out, float order, i64 
 }
 ROUTINE(bessel_fraction);
 
-template <class A, class B> inline double column_product(Team team, A x, B y, i64 rows) {
+template <class A, class B> inline double column_dot(Team team, A x, B y, i64 rows) {
   double sum = 0;  // a product of floats may be beyond a float's range
   for (i64 i = team.rank; i < rows; i += team.size)
     sum += double(x[i + rows * team.column]) * y[i + rows * team.column];
@@ -36,7 +36,7 @@ template <class A, class B> inline double column_product(Team team, A x, B y, i6
 }
 
 inline void squash_capsules(Team team, Reusable x, float* out, float* lengths, float* ratios, i64 rows) {
-  const double length = sqrt(column_product(team, x, x, rows));
+  const double length = sqrt(column_dot(team, x, x, rows));
   const float scale = length > 1e9 ? 1 / length : bessel_ratio_per_unit(length);
   for (i64 i = team.rank; i < rows; i += team.size) out[i + rows * team.column] = scale * x[i + rows * team.column];
   if (team.rank == 0) lengths[team.column] = length, ratios[team.column] = bessel_ratio_of(length);
@@ -46,7 +46,7 @@ ROUTINE(squash_capsules);
 // x is the gradient of the squashed capsules y. A capsule of length 0 has the formula's limit.
 inline void capsules_gradient(Team team, Reusable x, Reusable y, const float* lengths, const float* ratios, float* out,
                               i64 rows, float cost, float scale) {
-  const double l = lengths[team.column], f = ratios[team.column], product = column_product(team, x, y, rows);
+  const double l = lengths[team.column], f = ratios[team.column], product = column_dot(team, x, y, rows);
   const double slope = l == 0 ? 0.5 : f / l, sparsity = cost * l / (f * (double(scale) * scale + l * l));
   const float of_x = slope, of_y = l == 0 ? 0 : product / f * ((1 - f * f - slope) / f - 1 / l) + sparsity;
   for (i64 i = team.rank; i < rows; i += team.size) {

@@ -17,9 +17,9 @@ inline void gather_patches(Team team, const float* images, float* patches, Geome
   const Place pixel{g.x.start(window - row * u32(g.x.count)) + tap.x, g.y.start(band.first_row + row) + tap.y,
                     int(band.first_channel) + tap.channel, g.t.start(band.frame) + tap.t};
   const bool is_inside = is_within(pixel.x, g.x.size) && is_within(pixel.y, g.y.size) && is_within(pixel.t, g.t.size);
-  const i64 from = g.pixel(pixel), to = g.cases * team.column;
+  const i64 from = g.pixel(pixel), to = g.samples * team.column;
   team.fold(
-      g.cases, 0,
+      g.samples, 0,
       [&](auto take) {
         if (is_inside) take([&](float, i64 n) { return images[from + n]; });
       },
@@ -36,12 +36,12 @@ inline void scatter_patches(Team team, const float* patches, float* images, Geom
   const Range rows{larger<int>(over.first, band.first_row), smaller<int>(over.last, band.first_row + band.rows)};
   const i64 map = at.channel + band.channels * at.t, to = g.pixel(pixel);
   team.fold(
-      g.cases, 0,
+      g.samples, 0,
       [&](auto take) {
         for_each_place(g.x.windows_over(pixel.x), rows, 0, {0, 1}, [&](Place window) {
           const i64 tap =
               pixel.x - g.x.start(window.x) + g.x.kernel * (pixel.y - g.y.start(window.y) + g.y.kernel * map);
-          const i64 from = g.cases * (window.x + g.x.count * (window.y - band.first_row + band.rows * tap));
+          const i64 from = g.samples * (window.x + g.x.count * (window.y - band.first_row + band.rows * tap));
           take([&](float sum, i64 n) { return sum + patches[from + n]; });
         });
       },
@@ -59,7 +59,7 @@ inline void tap_products(Team team, const float* images, const float* hidden, fl
     if (!is_within(x, g.x.size)) continue;
     const float* pixel = images + g.pixel({x, y, int(band.first_channel) + channel, 0});
     const float* window = hidden + g.window({column, row, channel, 0});
-    for (i64 n = team.rank; n < g.cases; n += team.size) sum += pixel[n] * window[n];
+    for (i64 n = team.rank; n < g.samples; n += team.size) sum += pixel[n] * window[n];
   }
   sum = team.sum(sum);
   if (team.rank == 0) out[team.column] = sum;

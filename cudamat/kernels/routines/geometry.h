@@ -35,12 +35,12 @@ inline Place place_of(i64 index, u32 width, u32 height, u32 channels) {
 }
 
 struct Geometry {
-  i64 cases, channels;
+  i64 samples, channels;
   Axis x, y, t;
 
   // Where the cases of a pixel start, and those of a window that has an output for each channel.
-  i64 pixel(Place at) const { return cases * (at.x + x.size * (at.y + y.size * (at.channel + channels * at.t))); }
-  i64 window(Place at) const { return cases * (at.x + x.count * (at.y + y.count * (at.channel + channels * at.t))); }
+  i64 pixel(Place at) const { return samples * (at.x + x.size * (at.y + y.size * (at.channel + channels * at.t))); }
+  i64 window(Place at) const { return samples * (at.x + x.count * (at.y + y.count * (at.channel + channels * at.t))); }
 };
 
 template <class Visit> inline void for_each_place(Range across, Range down, int channel, Range frames, Visit visit) {

@@ -37,9 +37,9 @@ inline void unit_rows_gradient(Team team, Reusable x, Reusable v, float* out, i6
       squares += Number(v[at]) * v[at], products += Number(v[at]) * x[at];
     const Number square = team.sum(squares), product = team.sum(products);
     if (sizeof(Number) == sizeof(float) && !(is_in_safe_range(square) && is_in_safe_range(product))) return false;
-    const Number share = product / square, length = sqrt(square);
+    const Number projection = product / square, length = sqrt(square);
 #pragma unroll(sizeof(Number) == sizeof(float) ? 4 : 1)
-    for (i64 at = first; at < rows * columns; at += step) out[at] = (x[at] - v[at] * share) / length;
+    for (i64 at = first; at < rows * columns; at += step) out[at] = (x[at] - v[at] * projection) / length;
     return true;
   };
   if (!compute_with(float(), Team::Sum())) compute_with(double(), double());
@@ -48,8 +48,8 @@ ROUTINE(unit_rows_gradient);
 
 // Each member takes a stretch of the column, and starts from the total of the stretches above.
 inline void running_sums(Team team, Reusable x, float* out, i64 rows) {
-  const i64 stretch = ceil_div(rows, i64(team.size)), top = rows * team.column;
-  const i64 first = top + stretch * team.rank, last = smaller(first + stretch, top + rows);
+  const i64 chunk = ceil_div(rows, i64(team.size)), top = rows * team.column;
+  const i64 first = top + chunk * team.rank, last = smaller(first + chunk, top + rows);
   double own = 0, sum = 0;
   for (i64 at = first; at < last && team.rank < team.size - 1; ++at) own += x[at];
   for (int member = 0; member < team.size - 1; ++member) {

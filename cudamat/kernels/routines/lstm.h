@@ -6,15 +6,15 @@ namespace routines {
 
 // The gates come in the order i, f, a, o, and the peepholes in the order i, f, o.
 struct Lstm {
-  i64 cells, cases, cases_are_rows, uses_relu;
+  i64 cells, samples, samples_are_rows, uses_relu;
 
-  i64 unit(Cell cell) const { return cases_are_rows ? cell.column : cell.row; }
+  i64 unit(Cell cell) const { return samples_are_rows ? cell.column : cell.row; }
   i64 gate(Cell cell, int which) const {
-    return cases_are_rows ? cell.at + which * cells * cases : cell.row + cells * (which + 4 * cell.column);
+    return samples_are_rows ? cell.at + which * cells * samples : cell.row + cells * (which + 4 * cell.column);
   }
 };
 
-inline float logistic(float x) { return 1 / (1 + expf(-x)); }
+inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 // The gates come in before their activations, and go out after them. `bias` may be null.
 inline void lstm_forward(Cell cell, float* gates, Reusable previous, float* state, float* output,
@@ -24,9 +24,9 @@ inline void lstm_forward(Cell cell, float* gates, Reusable previous, float* stat
     return gates[lstm.gate(cell, which)] + (bias ? bias[lstm.unit(cell) + which * lstm.cells] : 0);
   };
   const float before = previous ? previous[cell.at] : 0;
-  const float i = logistic(input(0) + peephole[0] * before), f = logistic(input(1) + peephole[lstm.cells] * before);
+  const float i = sigmoid(input(0) + peephole[0] * before), f = sigmoid(input(1) + peephole[lstm.cells] * before);
   const float a = lstm.uses_relu ? larger(input(2), 0.f) : tanhf(input(2)), c = f * before + i * a;
-  const float o = logistic(input(3) + peephole[2 * lstm.cells] * c), activated[] = {i, f, a, o};
+  const float o = sigmoid(input(3) + peephole[2 * lstm.cells] * c), activated[] = {i, f, a, o};
   for (int which = 0; which < 4; ++which) gates[lstm.gate(cell, which)] = activated[which];
   state[cell.at] = c, output[cell.at] = o * (lstm.uses_relu ? c : tanhf(c));
 }
@@ -54,10 +54,10 @@ inline void lstm_peephole_gradient(Team team, const float* d_gates, const float*
                                    float* d_peepholes, Lstm lstm) {
   const i64 which = team.column / lstm.cells, unit = team.column % lstm.cells;
   const float* seen = which == 2 ? state : previous;
-  const float* d_gate = d_gates + (which == 2 ? 3 : which) * lstm.cells * lstm.cases;
+  const float* d_gate = d_gates + (which == 2 ? 3 : which) * lstm.cells * lstm.samples;
   Team::Sum sum = 0;
-  for (i64 n = team.rank; seen && n < lstm.cases; n += team.size)
-    sum += seen[n + lstm.cases * unit] * d_gate[n + lstm.cases * unit];
+  for (i64 n = team.rank; seen && n < lstm.samples; n += team.size)
+    sum += seen[n + lstm.samples * unit] * d_gate[n + lstm.samples * unit];
   sum = team.sum(sum);
   if (team.rank == 0) d_peepholes[team.column] += sum;
 }

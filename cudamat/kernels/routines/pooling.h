@@ -23,9 +23,9 @@ inline float area_of(const Geometry& g, Place window) {
 template <class Total = float, class Step, class Finish>
 inline void fold_window(Team team, const Geometry& g, float start, Step step, Finish finish) {
   const Place window = place_of(team.column, g.x.count, g.y.count, g.channels);
-  const i64 own = g.cases * team.column;
+  const i64 own = g.samples * team.column;
   team.fold<Total>(
-      g.cases, start,
+      g.samples, start,
       [&](auto take) {
         for_each_pixel(g, window, [&](Place pixel) {
           const i64 from = g.pixel(pixel);
@@ -70,9 +70,9 @@ ROUTINE(max_pool_tangent);
 inline void pool_gradient(Team team, const float* images, const float* maxes, const float* gradients, float* out,
                           Geometry g, float keep) {
   const Place pixel = place_of(team.column, g.x.size, g.y.size, g.channels);
-  const i64 own = g.cases * team.column;
+  const i64 own = g.samples * team.column;
   team.fold(
-      g.cases, 0,
+      g.samples, 0,
       [&](auto take) {
         for_each_window(g, pixel, [&](Place window) {
           const i64 from = g.window(window);
@@ -82,8 +82,8 @@ inline void pool_gradient(Team team, const float* images, const float* maxes, co
               return sum + (images[own + n] == maxes[from + n] ? gradient : 0);
             });
           } else {
-            const float share = 1 / area_of(g, window);
-            take([&](float sum, i64 n) { return sum + share * gradients[from + n]; });
+            const float inverse_area = 1 / area_of(g, window);
+            take([&](float sum, i64 n) { return sum + inverse_area * gradients[from + n]; });
           }
         });
       },
@@ -101,8 +101,8 @@ inline void response_norm_tangent(Cell cell, const float* x, const float* tangen
     squares += x[at] * x[at], products += x[at] * tangents[at];
   }
   const float denominator = 1 + add_scale * squares;
-  const float through_window = 2 * add_scale * power * x[cell.at] * products / denominator;
-  out[cell.at] = powf(denominator, -power) * (tangents[cell.at] - through_window);
+  const float window_gradient = 2 * add_scale * power * x[cell.at] * products / denominator;
+  out[cell.at] = powf(denominator, -power) * (tangents[cell.at] - window_gradient);
 }
 ROUTINE(response_norm_tangent);
 

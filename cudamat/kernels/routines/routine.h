@@ -84,15 +84,15 @@ struct Team {
 // Returns the sum of term(i) for i = first, first + step, ... below `last`. A float32 sum drifts as it grows long, so
 // a Sum takes at most 256 terms, which bounds its error at 8e-6 of their magnitudes.
 template <class Sum, class Term> inline Sum long_sum(i64 first, i64 last, i64 step, Term term) {
-  const auto stretch = [&](i64 start, i64 end) {
+  const auto chunk = [&](i64 start, i64 end) {
     Sum sum = 0;
     for (i64 i = start; i < end; i += step) sum += term(i);
     return sum;
   };
   const i64 span = 256 * step;
-  if (last - first <= span) return stretch(first, last);
+  if (last - first <= span) return chunk(first, last);
   double total = 0;
-  for (i64 start = first; start < last; start += span) total += stretch(start, smaller(start + span, last));
+  for (i64 start = first; start < last; start += span) total += chunk(start, smaller(start + span, last));
   return total;
 }
 
@@ -112,12 +112,12 @@ inline bool is_within(i64 index, i64 count) { return u64(index) < u64(count); }
 // keep * old + value. With keep = 0, `old` is not read.
 inline void blend(float& old, float keep, float value) { old = keep == 0 ? value : keep * old + value; }
 
-constexpr int MOST_WORDS = 40;
+constexpr int MAX_WORDS = 40;
 
 // `cost` is roughly the operations for each cell, which tells the CPU how many threads to wake.
 struct Call {
   i64 rows, columns, cost, team_size;
-  u64 words[MOST_WORDS];
+  u64 words[MAX_WORDS];
 };
 
 template <class... T> struct Types {};

@@ -4,7 +4,7 @@
 
 namespace routines {
 
-constexpr int MOST_TRIES = 100;
+constexpr int MAX_ATTEMPTS = 100;
 
 struct Uniforms {
   RandomBits bits;
@@ -14,19 +14,19 @@ struct Uniforms {
 };
 
 inline Uniforms uniforms(Random random, Cell cell, int attempt) {
-  return {random.bits(cell.at * MOST_TRIES + attempt)};
+  return {random.bits(cell.at * MAX_ATTEMPTS + attempt)};
 }
 
 inline double poisson_by_inversion(double rate, double u) {
   int count = 0;
-  for (double term = exp(-rate); u > term && count < MOST_TRIES; term *= rate / ++count) u -= term;
+  for (double term = exp(-rate); u > term && count < MAX_ATTEMPTS; term *= rate / ++count) u -= term;
   return count;
 }
 
 // Transformed rejection (Hörmann, 1993), for rates of 10 or more.
 inline double poisson_by_rejection(double rate, Random random, Cell cell) {
   const double b = 0.931 + 2.53 * sqrt(rate), a = -0.059 + 0.02483 * b, scale = 1.1239 + 1.1328 / (b - 3.4);
-  for (int attempt = 0; attempt < MOST_TRIES; ++attempt) {
+  for (int attempt = 0; attempt < MAX_ATTEMPTS; ++attempt) {
     const Uniforms drawn = uniforms(random, cell, attempt);
     const double u = drawn[0] - 0.5, v = drawn[1], edge = 0.5 - fabs(u);
     const double k = floor((2 * a / edge + b) * u + rate + 0.43);
@@ -52,7 +52,7 @@ inline void draw_vmf(Cell cell, Reusable concentrations, float* out, float dimen
   const double b = freedom / (2 * kappa + sqrt(4 * kappa * kappa + freedom * freedom)), peak = (1 - b) / (1 + b);
   const double bound = kappa * peak + freedom * log(1 - peak * peak + tiny);
   double result = kappa == kappa ? 1 : kappa;
-  for (int attempt = 0; attempt < MOST_TRIES; ++attempt) {
+  for (int attempt = 0; attempt < MAX_ATTEMPTS; ++attempt) {
     const Uniforms u = uniforms(random, cell, attempt);
     const double radius = dimensions > 2 ? sqrt(1 - pow(u[0], 2 / (freedom - 1))) : 1;
     const double z = (1 + radius * cosf(6.283185307f * float(u[1]))) / 2, w = (1 - (1 + b) * z) / (1 - (1 - b) * z);

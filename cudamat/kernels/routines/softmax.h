@@ -5,25 +5,25 @@
 namespace routines {
 
 // Where the classes of each case lie: cases are columns, or rows.
-struct Cases {
-  i64 classes, case_stride, class_stride;
+struct SampleLayout {
+  i64 classes, sample_stride, class_stride;
 
-  i64 at(i64 which, i64 label) const { return which * case_stride + label * class_stride; }
+  i64 at(i64 which, i64 label) const { return which * sample_stride + label * class_stride; }
 };
 
-inline void softmax(Team team, Reusable x, float* out, Cases cases) {
+inline void softmax(Team team, Reusable x, float* out, SampleLayout samples) {
   float top = -LARGEST_FLOAT;
-  for (i64 i = team.rank; i < cases.classes; i += team.size) top = larger(top, x[cases.at(team.column, i)]);
+  for (i64 i = team.rank; i < samples.classes; i += team.size) top = larger(top, x[samples.at(team.column, i)]);
   top = team.largest(top);
-  const auto weight = [&](i64 i) { return expf(x[cases.at(team.column, i)] - top); };
-  const float total = team.sum(long_sum<Team::Sum>(team.rank, cases.classes, team.size, weight));
-  for (i64 i = team.rank; i < cases.classes; i += team.size) out[cases.at(team.column, i)] = weight(i) / total;
+  const auto weight = [&](i64 i) { return expf(x[samples.at(team.column, i)] - top); };
+  const float total = team.sum(long_sum<Team::Sum>(team.rank, samples.classes, team.size, weight));
+  for (i64 i = team.rank; i < samples.classes; i += team.size) out[samples.at(team.column, i)] = weight(i) / total;
 }
 ROUTINE(softmax);
 
-inline void subtract_one_hot(Cell cell, Reusable x, const float* labels, float* out, i64 cases_are_rows) {
-  const i64 label = index_of(labels[cases_are_rows ? cell.row : cell.column]);
-  out[cell.at] = label == (cases_are_rows ? cell.column : cell.row) ? x[cell.at] - 1 : x[cell.at];
+inline void subtract_one_hot(Cell cell, Reusable x, const float* labels, float* out, i64 samples_are_rows) {
+  const i64 label = index_of(labels[samples_are_rows ? cell.row : cell.column]);
+  out[cell.at] = label == (samples_are_rows ? cell.column : cell.row) ? x[cell.at] - 1 : x[cell.at];
 }
 ROUTINE(subtract_one_hot);
 
@@ -33,14 +33,14 @@ inline void mark_rows(Cell cell, const i64* rows, float* out, float keep) {
 }
 ROUTINE(mark_rows);
 
-inline void cross_entropy_of_labels(Cell cell, const float* x, Reusable labels, float* out, Cases cases, float tiny) {
+inline void cross_entropy_of_labels(Cell cell, const float* x, Reusable labels, float* out, SampleLayout samples, float tiny) {
   const i64 label = index_of(labels[cell.at]);
-  out[cell.at] = is_within(label, cases.classes) ? -logf(x[cases.at(cell.at, label)] + tiny) : not_a_number();
+  out[cell.at] = is_within(label, samples.classes) ? -logf(x[samples.at(cell.at, label)] + tiny) : not_a_number();
 }
 ROUTINE(cross_entropy_of_labels);
 
-inline void match_labels(Cell cell, const i64* guesses, Reusable labels, float* out) {
-  out[cell.at] = guesses[cell.at] == index_of(labels[cell.at]);
+inline void match_labels(Cell cell, const i64* predictions, Reusable labels, float* out) {
+  out[cell.at] = predictions[cell.at] == index_of(labels[cell.at]);
 }
 ROUTINE(match_labels);
 
