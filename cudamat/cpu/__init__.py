@@ -1,4 +1,4 @@
-"""The CPU back end: the loops behind `cudamat.ops`, threaded with OpenMP, on SciPy's BLAS. Internal."""
+"""Holds the internal CPU back end: the loops behind `cudamat.ops`, which use OpenMP and SciPy's BLAS."""
 
 import importlib
 

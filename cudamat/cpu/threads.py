@@ -1,4 +1,4 @@
-"""How many threads the CPU loops use, and the single-threaded BLAS that they call."""
+"""Chooses how many threads the CPU loops use, and keeps the BLAS that they call single-threaded."""
 
 import contextlib
 import functools
@@ -11,12 +11,12 @@ from typing import Any
 
 
 def allowed_cores() -> set[int]:
-    """Those that this process may run on."""
+    """Returns the cores that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:
-    """OMP_NUM_THREADS, or else the cores this process may use. More threads than a container's quota would crawl."""
+    """Returns OMP_NUM_THREADS, or else the allowed cores, up to a container's quota: more threads would be slow."""
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if asked.isdecimal() and int(asked) > 0:
         return int(asked)
@@ -30,7 +30,7 @@ def usable_cores() -> int:
 
 @contextlib.contextmanager
 def brief_spinning() -> Iterator[None]:
-    """If GCC's OpenMP is loaded inside `with`, its idle threads soon sleep, unless the user has chosen how they wait.
+    """Makes idle threads sleep soon if GCC's OpenMP is loaded inside `with`, unless the user has set a wait policy.
 
     By default they spin for milliseconds, and on a busy machine keep the core from the thread that they wait for.
     """
@@ -45,7 +45,7 @@ def brief_spinning() -> Iterator[None]:
 
 
 class SerialBlas:
-    """While any thread is inside `with`, the BLAS libraries of the process start no threads of their own."""
+    """Limits the process's BLAS libraries to one thread while any thread is inside `with`."""
 
     def __init__(self) -> None:
         from scipy.linalg import cython_blas
@@ -74,5 +74,5 @@ class SerialBlas:
 
 @functools.cache
 def serial_blas() -> SerialBlas:
-    """Loaded on first use: SciPy takes longer to import than all of cudamat."""
+    """Returns the shared `SerialBlas`, made on first use because SciPy takes longer to import than all of cudamat."""
     return SerialBlas()

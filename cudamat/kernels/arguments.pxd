@@ -1,4 +1,4 @@
-# What the matrix ops pass to either back end.
+# The structs that the matrix ops pass to either back end.
 
 ctypedef long long i64
 ctypedef unsigned long long u64

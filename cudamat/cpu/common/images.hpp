@@ -19,8 +19,8 @@ struct Window {
   int height, width, stride_y, stride_x, pad_y, pad_x, pad_bottom, pad_right, dilation_y, dilation_x;
 };
 
-// As in kernels/common/epilogue.cuh. An op writes its plain result to `out`, then finishes each piece while it is in
-// cache.
+// An output with its epilogue, as in kernels/common/epilogue.cuh. An op writes its plain result to `data`, and then
+// calls `finish` to apply the epilogue to each range while that is still in the cache.
 struct Output : Images {
   float scale, slope, drop_scale, keep_prob, backward_slope;
   const float *bias, *addend, *saved;
@@ -54,7 +54,7 @@ struct Output : Images {
     });
   }
 
-  // Calls `use` with the activation: as a constant, so that its loop is vectorised, unless it needs the C library.
+  // Calls `use` with the activation. Unless it needs the C library, it is a constant, so that its loop is vectorized.
   template <class Use> static void unless_linear(int kind, Use use) {
     if (kind == RELU) use(std::integral_constant<int, RELU>());
     else if (kind == LEAKY_RELU) use(std::integral_constant<int, LEAKY_RELU>());
@@ -69,7 +69,7 @@ struct Output : Images {
       const RandomBits bits = dropout_bits(key, step, pixel, channels, channel);
       const int run = smaller<i64>(smaller(8 - channel % 8, channels - channel), length - done);
       for (int i = 0; i < run; ++i, ++channel, ++done) {
-        // A mask instead of a branch, which would be mispredicted half the time.
+        // A mask replaces a branch, which would be mispredicted half the time.
         const u32 mask = u32(is_dropped(bits.word[channel % 8 / 2], channel, drop_threshold)) - 1;
         float scaled = values[done] * drop_scale;
         u32 word;

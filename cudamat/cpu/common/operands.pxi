@@ -1,4 +1,4 @@
-# The operands of images.hpp, from buffers, epilogues and windows.
+# Builds the operands of images.hpp from buffers, epilogues and windows.
 
 cdef extern from "common/images.hpp" nogil:
     cppclass Images:

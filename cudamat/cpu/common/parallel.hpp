@@ -1,4 +1,4 @@
-// Threads, vector instructions and the BLAS: what all CPU loops run on.
+// The threading, instruction-set dispatch and BLAS access that all CPU loops use.
 #pragma once
 #include <atomic>
 #include <cstdint>
@@ -20,13 +20,14 @@
 using Sgemm = void (*)(const char*, const char*, int*, int*, int*, float*, const float*, int*, const float*, int*,
                        float*, float*, int*);
 
-// Set by loops.pyx. The BLAS runs on one thread, inside ours: two pools would spin against each other.
+// loops.pyx sets these. The BLAS runs single-threaded inside our threads, since two pools would spin against each
+// other.
 inline int thread_count = 1;
 inline Sgemm sgemm = nullptr;
 
-constexpr i64 WORK_PER_THREAD = 1 << 15;  // in simple operations; less is not worth waking a thread
+constexpr i64 WORK_PER_THREAD = 1 << 15;  // in simple operations; less work does not justify waking a thread
 
-// GCC cannot pass an exception out of a cloned function, so a failed allocation is returned.
+// Returns false if an allocation fails, because GCC cannot pass an exception out of a cloned function.
 template <class Body> FOR_EACH_INSTRUCTION_SET bool run_range(const Body& body, i64 first, i64 last) {
   try {
     body(first, last);
@@ -36,7 +37,7 @@ template <class Body> FOR_EACH_INSTRUCTION_SET bool run_range(const Body& body, 
   }
 }
 
-// Calls body(first, last) on even shares of [0, count), where an item takes about `cost` operations.
+// Calls body(first, last) on equal ranges of [0, count), where an item takes about `cost` operations.
 template <class Body> void parallel_for(i64 count, i64 cost, const Body& body) {
   const double worthwhile = double(count) * cost / WORK_PER_THREAD;
   const int splits = int(larger(1.0, smaller(worthwhile, double(smaller<i64>(thread_count, count)))));
@@ -51,7 +52,7 @@ template <class Body> void parallel_for(i64 count, i64 cost, const Body& body) {
   if (!succeeded) throw std::bad_alloc();
 }
 
-// Calls body(task) for each of [0, count). A thread that has done its own even share helps with the others.
+// Calls body(task) for each task in [0, count). A thread that has finished its own range steals from the others.
 template <class Body> void parallel_tasks(i64 count, i64 cost, const Body& body) {
   struct alignas(64) Split {
     std::atomic<i64> taken{0};
@@ -67,7 +68,7 @@ template <class Body> void parallel_tasks(i64 count, i64 cost, const Body& body)
   });
 }
 
-// While one lives, its thread takes subnormal numbers for zero. On them x86 arithmetic is a hundred times slower.
+// Flushes denormals to zero on this thread during its lifetime. On x86, their arithmetic is a hundred times slower.
 struct FlushDenormals {
 #ifdef __SSE2__
   static constexpr u32 FLUSH_RESULTS = 0x8000, FLUSH_OPERANDS = 0x40;
@@ -77,7 +78,7 @@ struct FlushDenormals {
 #endif
 };
 
-// Room for `size` floats that belongs to the calling thread, until its next call. It starts a cache line.
+// Returns `size` floats of thread-local memory, aligned to a cache line and valid until the thread's next call.
 inline float* scratch(i64 size) {
   constexpr i64 LINE = 16;
   static thread_local std::vector<float> room;
@@ -85,7 +86,7 @@ inline float* scratch(i64 size) {
   return room.data() + -(reinterpret_cast<std::uintptr_t>(room.data()) / sizeof(float)) % LINE;
 }
 
-// A row-major matrix whose rows lie `pitch` apart, or its transpose.
+// A row-major matrix whose rows are `pitch` apart, or its transpose.
 struct MatrixView {
   const float* data;
   i64 pitch;
@@ -96,7 +97,7 @@ struct MatrixView {
   }
 };
 
-// c (rows x columns, row-major) = alpha * a * b + beta * c, on the calling thread.
+// Computes c (rows x columns, row-major) = alpha * a * b + beta * c, on the calling thread.
 inline void matmul(MatrixView a, MatrixView b, float* c, int c_pitch, int rows, int columns, int depth, float alpha = 1,
                      float beta = 0) {
   int a_pitch = larger<i64>(a.pitch, 1), b_pitch = larger<i64>(b.pitch, 1);
@@ -104,7 +105,7 @@ inline void matmul(MatrixView a, MatrixView b, float* c, int c_pitch, int rows, 
         &a_pitch, &beta, c, &c_pitch);
 }
 
-// Calls body(row, rows, column, columns) for tiles of a product, of at most `most_rows` rows, enough for all threads.
+// Calls body(row, rows, column, columns) for tiles of a matmul: enough for all threads, and at most `max_rows` high.
 template <class Body> void for_each_tile(i64 rows, i64 columns, i64 depth, i64 max_rows, const Body& body) {
   if (!rows || !columns) return;
   i64 down = ceil_div(rows, max_rows), across = 1;

@@ -25,7 +25,7 @@ template <int LANES> struct Floats {
 };
 #endif
 
-// The floats in the processor's widest vector.
+// Returns the number of floats in the processor's widest vector.
 inline int lanes_of_processor() {
 #ifdef FOR_AVX2
   if (__builtin_cpu_supports("avx512f")) return 16;
@@ -34,6 +34,6 @@ inline int lanes_of_processor() {
   return 4;
 }
 
-inline int lane_limit = 16;  // lets tests reach the kernels of other processors
+inline int lane_limit = 16;  // Tests lower this to reach the kernels of other processors.
 
 inline int usable_lanes() { return smaller(lanes_of_processor(), lane_limit); }

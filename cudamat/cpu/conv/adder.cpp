@@ -17,7 +17,8 @@ void cpu::adder_forward(Images x, Images filters, const Output& y, Window window
           std::copy_n(x.at(image, row, column), x.channels, to);
         else std::fill_n(to, x.channels, 0.f);
       }
-      for (int filter = 0; filter < y.channels; filter += 4) {  // four at once, so that no sum waits for the last
+      // Four independent sums hide the latency of an addition.
+      for (int filter = 0; filter < y.channels; filter += 4) {
         const auto weights = [&](int i) { return filters.at(smaller(filter + i, y.channels - 1), 0, 0); };
         const float *w0 = weights(0), *w1 = weights(1), *w2 = weights(2), *w3 = weights(3);
         float s0 = 0, s1 = 0, s2 = 0, s3 = 0;

@@ -1,4 +1,4 @@
-// Convolution: a plain matrix product goes to the BLAS, and everything else to direct_conv.cpp.
+// Convolution. A plain matmul goes to the BLAS, and everything else to direct_conv.cpp.
 #include <algorithm>
 
 #include "conv/conv.hpp"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr i64 BLOCK_POINTS = 256, MAX_PARTIAL_SUMS = 1 << 24;
 
-// Whether x in memory has a row for each pixel of y, holding its patch: for a fully connected layer, or a 1x1 filter.
+// Returns whether x already is its own im2col matrix, as for a fully connected layer or a 1x1 filter.
 bool is_matmul(Images x, Images filters, Images y, Window window) {
   const bool whole = window.height == x.height && window.width == x.width && y.height * y.width == 1;
   const bool single = window.height * window.width == 1 && window.stride_y == 1 && window.stride_x == 1 &&
@@ -17,7 +17,7 @@ bool is_matmul(Images x, Images filters, Images y, Window window) {
   return (whole || single) && is_dense && window.pad_y == 0 && window.pad_x == 0;
 }
 
-// out (rows x columns) = a * b, finished.
+// Computes out (rows x columns) = a * b, and applies the epilogue.
 void matmul_tiles(MatrixView a, MatrixView b, const Output& out, i64 rows, i64 columns, i64 depth) {
   for_each_tile(rows, columns, depth, BLOCK_POINTS, [&](i64 row, i64 height, i64 column, i64 width) {
     matmul(a.from(row, 0), b.from(0, column), out.data + row * columns + column, columns, height, width, depth);
@@ -25,7 +25,7 @@ void matmul_tiles(MatrixView a, MatrixView b, const Output& out, i64 rows, i64 c
   });
 }
 
-// out = the sum of itself and `count` arrays like it in `parts`, finished.
+// Adds the `count` arrays in `partials` to `out`, and applies the epilogue.
 void reduce_partials(const std::vector<float>& partials, i64 count, const Output& out) {
   const i64 size = out.pixels() * out.channels;
   parallel_for(size, count + 1, [&](i64 first, i64 last) {
@@ -49,7 +49,7 @@ void cpu::conv_input_gradient(Images dy, Images filters, const Output& dx, Windo
   matmul_tiles({dy.data, dy.channels}, {filters.data, depth}, dx, dy.pixels(), depth, dy.channels);
 }
 
-// Threads share out the points, each with sums of its own; where those would be too large, the filters too.
+// Threads split the points, each with its own partial sums. If those would be too large, they split the filters too.
 void cpu::conv_weight_gradient(Images x, Images dy, const Output& dw, Window window) {
   if (!is_matmul(x, dw, dy, window)) return direct::weight_gradient(x, dy, dw, window);
   const i64 depth = dw.case_size(), points = dy.pixels(), filters = dy.channels, size = filters * depth;
@@ -72,10 +72,10 @@ void cpu::conv_weight_gradient(Images x, Images dy, const Output& dw, Window win
 
 void cpu::bias_gradient(Images dy, const Output& db) {
   const i64 size = db.case_size(), rows = dy.pixels() * dy.channels / size;
-  const i64 splits = ceil_div(rows, 4 * BLOCK_POINTS);  // short sums keep float32 accurate
+  const i64 splits = ceil_div(rows, 4 * BLOCK_POINTS);  // Short sums keep float32 accurate.
   std::vector<float> partials(splits * size);
   parallel_for(splits, rows / splits * size, [&](i64 first, i64 last) {
-    float* __restrict__ sums = scratch(size);  // in `parts`, threads would contend for cache lines
+    float* __restrict__ sums = scratch(size);  // In `partials`, threads would contend for cache lines.
     for (i64 split = first; split < last; ++split) {
       std::fill_n(sums, size, 0.f);
       for (i64 row = rows * split / splits; row < rows * (split + 1) / splits; ++row)

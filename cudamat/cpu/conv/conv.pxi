@@ -25,7 +25,7 @@ cdef extern from "common/vectors.hpp":
 
 
 def limit_vector_lanes(int lanes):
-    """For tests: keeps convolutions to vectors of so many floats. Returns whether the processor has them."""
+    """Limits convolutions to vectors of `lanes` floats, for tests. Returns whether the processor has such vectors."""
     global lane_limit
     lane_limit = max(lanes, 1)
     return lanes <= lanes_of_processor()

@@ -1,5 +1,5 @@
-// The pixels of the result fall into regions, within which the same taps of the filter meet the source. A region is one
-// gathered product of its pixels and its taps, so no work goes to padding, or to the gaps that a stride leaves.
+// Direct convolution. The output pixels fall into regions, within which the same filter taps lie inside the source. A
+// region is one indirect GEMM of its pixels and its taps, so no work is spent on padding or on a stride's gaps.
 #include <algorithm>
 #include <utility>
 
@@ -8,7 +8,7 @@
 
 namespace {
 
-// A block's share of the source and the result stays in the second-level cache, and a pass's steps in the first.
+// A block's part of the source and the result stays in the L2 cache, and a pass's steps stay in the L1 cache.
 constexpr i64 BLOCK_FLOATS = 1 << 17, MIN_BLOCK_PIXELS = 256, PASS_FLOATS = 6 << 10, MAX_PASS_STEPS = 160;
 constexpr i64 MAX_PARTIAL_SUMS = 1 << 24;
 
@@ -18,7 +18,7 @@ struct Panel {
   void (*multiply)(const IndirectGemm&);
 };
 
-// A thread's task is a share of the result's lines, counted through the batch, by a slice of the panels.
+// A thread's task is one split of the result's lines, counted through the batch, by one slice of the panels.
 struct Partition {
   i64 splits, slices;
 };
@@ -26,7 +26,7 @@ struct Task {
   i64 split, first_line, last_line, first_panel, last_panel;
 };
 
-// The filters are seen as a matrix with a row for each tap and channel of a group, and a column for each of the result.
+// The filters are viewed as a matrix with a row for each tap and channel of a group, and a column per output channel.
 struct Convolution {
   Images source, result;
   Window window;
@@ -43,7 +43,7 @@ struct Convolution {
         channels(source.channels / groups),
         columns(result.channels / groups),
         depth(channels * w.height * w.width),
-        pitch((ceil_div(result.channels, 16) | 1) * 16),  // an odd number of cache lines spreads rows over the cache
+        pitch((ceil_div(result.channels, 16) | 1) * 16),  // An odd number of cache lines avoids cache conflicts.
         down(bands_along({w.height, w.stride_y, w.pad_y, w.dilation_y}, source.height, result.height, is_backward)),
         across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, source.width, result.width, is_backward)) {
     const bool is_depthwise = channels == 1 && columns == 1;
@@ -58,8 +58,8 @@ struct Convolution {
 
   i64 lines() const { return i64(result.count) * result.height; }
 
-  // The division among threads whose largest task is cheapest. Fetching a filter costs about as much as applying it to
-  // 64 pixels, and fetching a patch as applying 16 filters.
+  // Returns the partition among threads whose largest task is cheapest. Loading a filter costs about as much as
+  // applying it to 64 pixels, and loading a window about as much as applying 16 filters.
   Partition best_partition(i64 max_splits) const {
     Partition best{1, 1};
     double min_cost = INFINITY;
@@ -84,7 +84,7 @@ struct Convolution {
     });
   }
 
-  // Cuts the task into blocks. Calls visit(pixels, taps) on each region of one, then finish(block).
+  // Splits the task into blocks. Calls visit(pixels, taps) on each region of a block, and then finish(block).
   template <class Visit, class Finish> void for_each_region(Task task, Visit visit, Finish finish) const {
     const i64 fitting = BLOCK_FLOATS * result.height / (source.case_size() + result.case_size());
     const i64 count = task.last_line - task.first_line;
@@ -130,7 +130,7 @@ struct Convolution {
       }
   }
 
-  // The task's panels of the product of the source and b.
+  // Computes the task's panels of the GEMM of the source and b.
   void multiply(Task task, const Table& rows, const Table& steps, const float* b, float* c, bool adds_to_c) const {
     const i64 count = steps.size(), max_steps = smaller(MAX_PASS_STEPS, PASS_FLOATS / panels[0].width);
     const i64 passes = larger<i64>(ceil_div(count, max_steps), 1);
@@ -182,14 +182,14 @@ void direct::input_gradient(Images dy, Images filters, const Output& dx, Window 
   conv.apply(matrix, dx);
 }
 
-// Taps and pixels change places in the product. Each share of the lines has sums of its own, which are added in order.
+// Taps and pixels swap roles in the GEMM. Each split of the lines has its own partial sums, which are added in order.
 void direct::weight_gradient(Images x, Images dy, const Output& dw, Window window) {
   const Convolution conv(x, dy, window, x.channels / dw.channels, false);
   const i64 size = conv.depth * conv.pitch, dy_size = dy.pixels() * dy.channels;
   const Partition partition = conv.best_partition(MAX_PARTIAL_SUMS / size);
   const i64 splits = partition.splits;
   float* partials = scratch(splits * size + (conv.overhang ? dy_size + conv.overhang : 0));
-  if (conv.overhang) {  // dy has no room after it
+  if (conv.overhang) {  // The kernels would read past the end of dy, so it is copied.
     const float* original = std::exchange(dy.data, partials + splits * size);
     parallel_for(dy_size, 1,
                  [&](i64 first, i64 last) { std::copy_n(original + first, last - first, dy.data + first); });

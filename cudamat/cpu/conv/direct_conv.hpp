@@ -1,15 +1,15 @@
-// Convolution straight from the images, for any window and any number of groups.
+// Direct convolution, without im2col, for any window and any number of groups.
 #pragma once
 #include "common/images.hpp"
 #include "common/parallel.hpp"
 
-// Finishes a tile of `out`, seen as a matrix whose rows lie `pitch` apart.
+// Applies the epilogue to a tile of `out`, viewed as a matrix whose rows are `pitch` apart.
 inline void finish_tile(const Output& out, i64 pitch, i64 row, i64 rows, i64 column, i64 columns) {
   if (columns == pitch) return out.finish(row * pitch, rows * pitch);
   for (i64 i = row; i < row + rows; ++i) out.finish(i * pitch + column, columns);
 }
 
-// to (columns x rows) = the transpose of from (rows x columns).
+// Writes the transpose of `from` (rows x columns) to `to`.
 inline void transpose(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 rows, i64 columns) {
   constexpr i64 SIDE = 16;
   for (i64 top = 0; top < rows; top += SIDE)
@@ -23,7 +23,7 @@ inline void transpose(const float* from, i64 from_pitch, float* to, i64 to_pitch
         for (i64 j = 0; j < width; ++j)
           for (i64 i = 0; i < height; ++i) to[(left + j) * to_pitch + top + i] = tile[i][j];
       };
-      if (height == SIDE && width == SIDE) move(SIDE, SIDE);  // constant sizes let it use vectors
+      if (height == SIDE && width == SIDE) move(SIDE, SIDE);  // Constant sizes let the compiler vectorize.
       else move(height, width);
     }
 }

@@ -1,4 +1,4 @@
-// The kernels of a gathered product: one loop that keeps a tile of sums in registers, built for each instruction set.
+// The microkernels of the indirect GEMM: one loop with its accumulators in registers, built for each instruction set.
 #include <string.h>
 
 #include "conv/indirect_gemm.hpp"
@@ -7,13 +7,13 @@
 namespace {
 
 template <class Vector> INLINED void write_partial_sums(const Vector& vector, float* c, const IndirectGemm& gemm) {
-  const Vector sums = vector;  // a copy, as taking the address of the tile would keep it out of registers
+  const Vector sums = vector;  // Taking the address of the tile would keep it out of registers.
   float values[sizeof sums / sizeof(float)];
   memcpy(values, &sums, sizeof sums);
   for (i64 j = 0; j < gemm.columns; ++j) c[j] = gemm.adds_to_c ? c[j] + values[j] : values[j];
 }
 
-// The ROWS rows from `first`, or as many as are left.
+// Computes ROWS rows starting at `first`, or as many as are left.
 template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>
 INLINED void multiply_tile(const IndirectGemm& gemm, i64 first) {
   using Vector = typename Floats<LANES>::Vector;
@@ -70,7 +70,7 @@ DEFINE_KERNEL(avx2, FOR_AVX2)
 DEFINE_KERNEL(avx512, FOR_AVX512)
 #endif
 
-// In order of preference. The sums of a tile, a row of b and a value of a fit in the registers.
+// The kernels, in order of preference. A tile's accumulators, a row of b and a value of a fit in the registers.
 constexpr IndirectKernel KERNELS[] = {
 #ifdef FOR_AVX2
     avx512<16, 4, 6>,  avx512<16, 3, 8>,  avx512<16, 2, 8>, avx512<16, 1, 8>, avx2<8, 2, 6>, avx2<8, 1, 8>,

@@ -1,8 +1,8 @@
-// A matrix product whose factors are gathered through tables of offsets, so that patches need never be copied.
+// An indirect GEMM, which reads its operands through tables of offsets, so that no im2col copy is needed.
 #pragma once
 #include "common/portable.h"
 
-// Where a row or a step lies: in `a`, and in the other matrix that it indexes.
+// The offsets of a row or a step: in `a`, and in the other matrix that it indexes.
 struct Offsets {
   i64 a, other;
 
@@ -10,7 +10,7 @@ struct Offsets {
 };
 
 // For each row, c[row.other + j] = the sum over steps of a[row.a + step.a] * b[step.other + j], for j below `columns`.
-// A depthwise kernel reads a[row.a + step.a + j] instead. A kernel reads for its whole width, even if that is more.
+// A depthwise kernel reads a[row.a + step.a + j] instead. A kernel reads its whole width, even beyond `columns`.
 struct IndirectGemm {
   const float *a, *b;
   float* c;
@@ -24,5 +24,5 @@ struct IndirectKernel {
   void (*dense)(const IndirectGemm&), (*depthwise)(const IndirectGemm&);
 };
 
-// The best kernel to begin `columns` with. With `may_overhang`, that can be a single vector which is wider.
+// Returns the best kernel for the first of `columns` columns. With `may_overhang`, it can be a single wider vector.
 const IndirectKernel& kernel_for(i64 columns, bool may_overhang);

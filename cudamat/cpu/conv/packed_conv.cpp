@@ -1,5 +1,5 @@
-// A thread takes a block of pixels through one panel after another, and through each in passes of some steps. While
-// the block's regions share one pass, they fetch the next into the cache.
+// Convolution from packed filters. A thread multiplies a block of pixels by one panel after another, each in passes of
+// several steps. While the block's regions run one pass, they prefetch the next.
 #include "conv/packed_conv.hpp"
 
 #include "conv/regions.hpp"
@@ -8,12 +8,12 @@
 
 namespace {
 
-// Two passes and a block's share of the source stay in the second-level cache. A smaller block would wait for filters.
+// Two passes and a block's part of the source stay in the L2 cache. A smaller block would wait for its filters.
 constexpr i64 PASS_FLOATS = 20 << 10, BLOCK_FLOATS = 1 << 17, MIN_BLOCK_PIXELS = 96, MAX_BLOCK_PIXELS = 288;
-constexpr i64 FETCH_COST = 16;  // of a value, in products of it
+constexpr i64 FETCH_COST = 16;  // the cost of loading a value, in multiplications
 
-// The channels of the result that one kernel computes, the first channel of the source that they read, and where the
-// panel starts. It has a row for each step: each tap, and each channel of a group.
+// The output channels that one kernel computes, the first source channel that they read, and the panel's offset. A
+// panel has one row per step, and a step is one tap of one channel of a group.
 struct Panel {
   i64 column, columns, channel, start;
   const PanelKernel* kernel;
@@ -34,7 +34,7 @@ std::vector<Panel> panels_of(Images filters, int groups) {
   return panels;
 }
 
-// Takes the stages that the kernels can apply out of `out`, into a product.
+// Moves the epilogue stages that the microkernels can apply from `out` into the returned GEMM.
 PanelGemm take_fusable_epilogue(Output& out) {
   PanelGemm gemm{};
   gemm.minimum = -INFINITY, gemm.maximum = INFINITY;
@@ -45,7 +45,7 @@ PanelGemm take_fusable_epilogue(Output& out) {
   return gemm;
 }
 
-// A part of a block's tables of pixels and of runs.
+// A range of a block's pixels, and a range of its runs.
 struct Region {
   i64 first_pixel, pixels, first_run, runs;
 };
@@ -87,7 +87,7 @@ struct Convolution {
         across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, x.width, y.width, false)),
         panels(panels_of(filters, groups)) {}
 
-  // The division whose busiest thread has least to do.
+  // Returns the partition whose busiest thread has the least work.
   Partition best_partition() const {
     const i64 pixels = out.pixels(), count = panels.size(), taps = window.height * window.width;
     const i64 fitting = std::clamp(BLOCK_FLOATS / source.channels, MIN_BLOCK_PIXELS, MAX_BLOCK_PIXELS);
@@ -115,7 +115,7 @@ struct Convolution {
       }
   }
 
-  // Taps that follow each other in the source as they do in the panel make one run.
+  // Taps that are consecutive in both the source and the panel are merged into one run.
   void list_runs(const Band& y, const Band& x, std::vector<Run>& runs) const {
     const size_t known = runs.size();
     for (const Offsets& row : y.taps)
@@ -145,10 +145,10 @@ struct Convolution {
     return block;
   }
 
-  // The last pass fetches `afterwards` or, if that is empty, the start of the next panel.
+  // The last pass prefetches `afterwards` or, if that is empty, the start of the next panel.
   void multiply(const Block& block, const Panel& panel, PrefetchRange afterwards) const {
     const i64 depth = filters.case_size(), width = panel.kernel->width;
-    // Alike for every panel, so that equal filters give equal sums.
+    // Every panel has the same passes, so that equal filters give equal sums.
     const i64 passes = depthwise ? 1 : ceil_div(depth * panels[0].kernel->width, PASS_FLOATS);
     PanelGemm gemm = fused;
     gemm.a = source.data + panel.channel, gemm.b = filters.data + panel.start;
@@ -171,9 +171,9 @@ struct Convolution {
     }
   }
 
-  // Pixels [first, last) by the panels from `first_panel` to `last_panel`, with both.
+  // Computes pixels [first, last) for the panels from `first_panel` to `last_panel` inclusive.
   void compute(i64 first, i64 last, const Panel* first_panel, const Panel* last_panel) const {
-    [[maybe_unused]] const FlushDenormals flushing{};  // a dead channel's filters may have decayed that far
+    [[maybe_unused]] const FlushDenormals flushing{};  // A dead channel's filters may have decayed to denormals.
     const Block block = block_of(first, last);
     const i64 columns = last_panel->column + last_panel->columns - first_panel->column;
     const bool can_prefetch_block = columns == out.channels && source.pixels() == out.pixels() && last < out.pixels();

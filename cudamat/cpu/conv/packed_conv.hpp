@@ -4,7 +4,7 @@
 
 namespace packed {
 
-// The floats that `pack` may write, with any instruction set. Only the shape of the filters is read.
+// Returns how many floats `pack` may write, with any instruction set. Only the shape of the filters is read.
 i64 size(Images filters, int groups);
 void pack(Images filters, int groups, float* packed);
 void forward(Images x, const float* packed, int groups, const Output& y, Window window);

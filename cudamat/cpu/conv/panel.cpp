@@ -1,10 +1,10 @@
-// The kernels of a panel's product: one loop that keeps a tile of sums in registers, built for each instruction set.
+// The microkernels of the panel GEMM: one loop with its accumulators in registers, built for each instruction set.
 #include "conv/panel.hpp"
 #include "common/vectors.hpp"
 
 namespace {
 
-// Asks for a line to be brought to the second-level cache. It may lie outside any array.
+// Prefetches a cache line into L2. The address may lie outside any array.
 INLINED void prefetch([[maybe_unused]] const float* line) {
 #ifdef __GNUC__
   __builtin_prefetch(line, 0, 2);
@@ -27,7 +27,7 @@ INLINED void write(const typename Floats<LANES>::Vector& sums, const PanelGemm& 
   *c = value;
 }
 
-// Writes a tile that is wider than the product.
+// Writes a tile that is wider than the GEMM's result.
 void write_ragged(const float* tile, i64 width, const PanelGemm gemm, const Offsets* rows, i64 count) {
   for (i64 i = 0; i < count; ++i) {
     const float* sums = tile + i * width;
@@ -56,7 +56,7 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
   }
 
   INLINED void add_runs(PanelGemm& gemm, const Offsets* rows, const float* const (&a)[ROWS]) {
-    // What the tile ends on is requested a row at a time, since all at once would stall it.
+    // The epilogue's operands are prefetched one row at a time, since all at once would stall the loop.
     const float *epilogue_rows[2 * ROWS], **wanted = epilogue_rows, *upcoming = gemm.upcoming;
     if (!gemm.adds_to_c) UNROLLED
     for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.c + rows[i].other;
@@ -109,7 +109,7 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
       }
       return;
     }
-    float values[ROWS][WIDTH];  // a copy, as indexing the tile would keep it out of registers
+    float values[ROWS][WIDTH];  // Indexing the tile itself would keep it out of registers.
     UNROLLED
     for (int i = 0; i < ROWS; ++i) UNROLLED
     for (int j = 0; j < VECTORS; ++j) reinterpret_cast<Vector*>(values[i])[j] = sums[i][j];
@@ -117,7 +117,8 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
   }
 };
 
-// Cuts the rows into tiles of nearly one height. BY_HEIGHT multiply a number of tiles of one row, of two, and so on.
+// Splits the rows into tiles of nearly equal height. BY_HEIGHT are the functions for tiles of one row, two rows, and so
+// on.
 template <auto... BY_HEIGHT> void multiply_evenly(PanelGemm& gemm) {
   static_assert(sizeof...(BY_HEIGHT) == TILE_ROWS);
   static constexpr void (*multiply[])(PanelGemm&, const Offsets*, i64) = {BY_HEIGHT...};
@@ -146,7 +147,7 @@ DEFINE_KERNEL(avx2, FOR_AVX2)
 DEFINE_KERNEL(avx512, FOR_AVX512)
 #endif
 
-// The widest come first. The sums of a tile, a row of b and a value of a fit in the registers.
+// The kernels, widest first. A tile's accumulators, a row of b and a value of a fit in the registers.
 constexpr PanelKernel KERNELS[] = {
 #ifdef FOR_AVX2
     avx512<16, 4>,  avx512<16, 3>,  avx512<16, 2>, avx512<16, 1>, avx2<8, 2>, avx2<8, 1>,
@@ -162,7 +163,7 @@ const PanelKernel& panel_kernel_for(i64 columns, bool may_overhang) {
   const i64 lanes = usable_lanes();
   if (may_overhang) {
     const i64 vector = smaller<i64>(lanes, widest_vector_for(columns)), vectors = ceil_div(columns, vector);
-    // Even panels, since a narrow one is slow.
+    // The panels get equal widths, since a narrow one is slow.
     columns = lanes == 16 ? ceil_div(vectors, ceil_div(vectors, WIDEST_PANEL / lanes)) * vector : vectors * vector;
   }
   const PanelKernel* kernel = KERNELS;

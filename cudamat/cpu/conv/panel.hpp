@@ -1,10 +1,10 @@
-// The product of scattered pixels and a panel: some columns of the filters, packed so that they are read in order.
+// The GEMM of scattered pixels and a panel: some columns of the filters, packed in the order in which they are read.
 #pragma once
 #include "conv/indirect_gemm.hpp"
 
 constexpr int TILE_ROWS = 6, WIDEST_PANEL = 64, LINE_FLOATS = 16;
 
-// `length` steps from `step` on, whose values lie side by side from `a` on.
+// `length` steps starting at `step`, whose values are contiguous starting at `a`.
 struct Run {
   i64 a, step, length;
 };
@@ -18,10 +18,10 @@ struct PanelGemm {
   const Run* runs;
   i64 row_count, run_count, first_step, last_step, columns;
   bool adds_to_c, is_last;
-  // The last product of a sum adds these, unless they are null, and then clamps it. `addend` is laid out as `c`.
+  // The last pass adds these, unless they are null, and then clamps the sum. `addend` is laid out like `c`.
   const float *bias, *addend;
   float minimum, maximum;
-  // What the kernel fetches into the cache as it goes, moving on by `pace` floats for each request.
+  // The kernel prefetches from here as it runs, advancing by `prefetch_stride` floats each time.
   const float* upcoming;
   i64 prefetch_stride;
 };
@@ -31,10 +31,11 @@ struct PanelKernel {
   void (*dense)(PanelGemm&), (*depthwise)(PanelGemm&);
 };
 
-// A kernel makes a request for each cache line of the panel that it reads in a step, once in so many steps.
+// Once in this many steps, a kernel issues one prefetch for each cache line in a row of the panel.
 constexpr int STEPS_PER_PREFETCH = 4;
 
 inline i64 widest_vector_for(i64 columns) { return columns > 8 ? 16 : columns > 4 ? 8 : 4; }
 
-// The best kernel to begin `columns` with. With `may_overhang`, it can be wider, by less than one vector.
+// Returns the best kernel for the first of `columns` columns. With `may_overhang`, it can be wider by less than a
+// vector.
 const PanelKernel& panel_kernel_for(i64 columns, bool may_overhang);

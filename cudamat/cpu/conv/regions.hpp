@@ -1,4 +1,4 @@
-// Cuts the result of a convolution into regions, within which the same taps of the filter meet the source.
+// Splits a convolution's output into regions, within which the same filter taps lie inside the source.
 #pragma once
 #include <algorithm>
 #include <vector>
@@ -7,7 +7,7 @@
 
 using Table = std::vector<Offsets>;
 
-// A region, along one axis. A position and a tap meet the source at the sum of their `a`; `other` is their own index.
+// A region along one axis. A position and a tap read the source at the sum of their `a`; `other` is their own index.
 struct Band {
   Table positions, taps;
 };
@@ -16,7 +16,8 @@ struct Axis {
   int taps, stride, padding, dilation;
 };
 
-// The longest comes first, as it reads memory in the order that the processor foresees.
+// Returns the bands of one axis. The longest comes first, since it reads memory in an order that the processor
+// prefetches.
 inline std::vector<Band> bands_along(Axis axis, i64 source_size, i64 result_size, bool is_backward) {
   std::vector<Band> bands;
   Table taps;

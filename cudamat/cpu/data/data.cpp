@@ -3,7 +3,7 @@
 
 namespace {
 
-// One channel of line `y` of a crop, to every `step`-th float of `line`.
+// Writes one channel of line `y` of a crop to every `step`-th float of `line`.
 template <class Stored>
 void crop_line(const Stored* row, const cpu::Rows& rows, Cropping config, Crop crop, int channel, float noise, int y,
               i64 step, float* __restrict__ line) {

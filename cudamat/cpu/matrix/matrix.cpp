@@ -12,7 +12,7 @@ template <int... ALL, class Body> void with_constant(std::integer_sequence<int, 
   ((value == ALL ? body(std::integral_constant<int, ALL>()) : void()), ...);
 }
 
-// Operands are `out` itself or apart from it, so iterations are independent.
+// Each operand is either `out` itself or disjoint from it, so iterations are independent.
 template <int FORMULA> void apply_to_run(const Elementwise op, i64 first, i64 length, const float* v, float scalar) {
   const float* x = op.x + first;
   float* out = op.out + first;
@@ -111,7 +111,7 @@ void cpu::copy_block(const Block& op) {
   });
 }
 
-// A column-major product is the row-major product of the transposes, in the other order.
+// A column-major GEMM is the row-major GEMM of the transposes, in the other order.
 void cpu::gemm(const Product& op) {
   const auto multiply_tile = [&](i64 which, i64 row, i64 rows, i64 column, i64 columns) {
     const MatrixView a{op.a + which * op.a_step, op.a_pitch, bool(op.transpose_a)};

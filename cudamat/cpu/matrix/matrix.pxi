@@ -38,7 +38,7 @@ cdef class ProductLoop(Work):
 
 
 cdef class RoutineLoop(Work):
-    """A routine of kernels/routines, and what the C++ compiler found out about it. See routine.h."""
+    """Runs a routine of kernels/routines, and holds the signature that the C++ compiler deduced. See routine.h."""
 
     cdef const native.Routine* routine
     cdef readonly str header

@@ -1,4 +1,4 @@
-// Batch norm's sums and its map. The arithmetic between them is in kernels/norm/batch_norm.h.
+// Batch norm's channel sums and its affine map. The arithmetic between them is in kernels/norm/batch_norm.h.
 #include "norm/norm.hpp"
 
 namespace {
@@ -15,8 +15,8 @@ std::vector<float> repeated(const float* values, int channels) {
   return line;
 }
 
-// As kernels/norm/channel_sums.cu: all the sums, then all the products. The order of adding does not depend on the
-// threads.
+// Returns the sums of kernels/norm/channel_sums.cu: all those of a, and then all those of a * d. The summation order
+// does not depend on the number of threads.
 std::vector<double> channel_sums(Images x, const float* dy) {
   const int channels = x.channels;
   const std::vector<float> pivots = repeated(x.data, channels);

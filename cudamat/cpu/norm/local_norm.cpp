@@ -1,4 +1,4 @@
-// Response and contrast norm in the original's layout, a strip of neighbouring cases at a time.
+// Response and contrast norm in Toronto ConvNet's layout, one strip of adjacent samples at a time.
 #include <algorithm>
 
 #include "matrix/matrix.hpp"
@@ -19,8 +19,8 @@ struct Strip {
   }
 };
 
-// Window sums along one axis of `length` cells that lie `step` floats apart. As in window_sums.h, a sliding sum is a
-// suffix of one stretch plus a prefix of the next, so its cost does not depend on `size`, and nothing is subtracted.
+// Sums the windows along one axis of `length` cells, `step` floats apart. As in window_sums.h, a sliding sum is a
+// suffix of one chunk plus a prefix of the next, so its cost does not depend on `size`, and nothing is subtracted.
 void sum_along(const float* values, float* sums, i64 length, i64 step, i64 size, bool blocked, bool backward) {
   const i64 before = blocked ? 0 : backward ? (size - 1) / 2 : size / 2;
   const auto add = [&](float* total, i64 i) {
@@ -51,7 +51,7 @@ void sum_windows(const LocalNorm& op, float*& cells, float*& spare, bool backwar
     sum_along(spare + x * STRIP, cells + x * STRIP, op.height, line, op.size_y, false, backward);
 }
 
-// `power` is a constant for the usual one, so that its loops are vectorised.
+// `power` returns a constant for the common value of 0.75, so that those loops are vectorized.
 template <class Power> void normalize_strip(const LocalNorm op, const Strip strip, Power power) {
   const float *x = op.x.data, *m = op.m.data, *g = op.g.data, *known = op.known_denominators.data;
   float* const out = op.out;

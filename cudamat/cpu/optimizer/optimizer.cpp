@@ -18,7 +18,7 @@ void update_span(const Rule rule, const ScheduledValues scheduled, const cpu::Pa
       if (METHOD != SGD) histories[i] = history;
     }
   };
-  // GCC vectorises the loop only if it has no branches, so the usual settings become constants.
+  // GCC vectorizes the loop only if it has no branches, so the common settings become constants.
   Rule unclipped_rule = rule;
   ScheduledValues running = scheduled;
   unclipped_rule.gradient_clip = 0, running.started = 1;
@@ -57,7 +57,7 @@ void cpu::pull_together(SharedPrior prior) {
 void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const ScheduledValues* schedules, Parameters state,
                          bool looking_ahead) {
   parallel_for(count, 1024, [&](i64 first, i64 last) {
-    [[maybe_unused]] const FlushDenormals flushing{};  // an idle unit's velocity decays that far
+    [[maybe_unused]] const FlushDenormals flushing{};  // An inactive unit's velocity decays to denormals.
     for (const Span* span = spans + first; span < spans + last; ++span) {
       const Rule& rule = rules[span->tensor];
       const ScheduledValues& scheduled = schedules[span->tensor];

@@ -57,7 +57,7 @@ void cpu::pool_backward(Images dy, const float* x, const float* y, const Output&
   const bool average = is_average(kind);
   const int channels = dy.channels;
   parallel_for(dy.count, dy.case_size() * window.height * window.width / 4, [&](i64 first, i64 last) {
-    float* __restrict__ remaining = scratch(channels);  // of a window's gradient
+    float* __restrict__ remaining = scratch(channels);  // the part of a window's gradient that no maximum has taken
     const float fraction_left = kind == FIRST_MAXIMUM ? 0 : 1;
     for (i64 image = first; image < last; ++image) {
       std::fill_n(dx.at(image, 0, 0), dx.case_size(), 0.f);

@@ -11,12 +11,14 @@ struct PlainMath {
   static float written(float x) { return x; }
   static void publish(float* to, float x) { *to = x; }
   static float logistic(float x) { return 1 / (1 + expf(-x)); }
-  static float tanh(float x) { return fabsf(x) < 0.25f ? tanhf(x) : 2 * logistic(2 * x) - 1; }  // the second is quicker
+  // The second form is faster.
+  static float tanh(float x) { return fabsf(x) < 0.25f ? tanhf(x) : 2 * logistic(2 * x) - 1; }
 };
 using Forward = ForwardCells<PlainMath>;
 using Backward = BackwardCells<PlainMath>;
 
-// `weights` has a row for each product of each unit, as long as a published one. The threads share out the units.
+// Runs one pass. `weights` has a row, as long as a published row, for each dot product of each unit. The threads split
+// the units.
 template <class Cells> void sweep(Sweep config, const Cells& cells, const float* weights, int products, i64 depth) {
   constexpr i64 RUN = 16;
   for (int row = 0; row < config.samples; ++row)

@@ -22,7 +22,7 @@ inline std::map<std::string, Routine>& listed_routines() {
   return routines;
 }
 
-// A letter for each word that the caller packs; a struct of integers is a tuple in brackets.
+// Returns a letter for each word that the caller packs; a struct of integers is a tuple in brackets.
 template <class T> std::string letters_of() {
   if constexpr (std::is_same_v<T, i64>) return "i";
   else if constexpr (std::is_same_v<T, float>) return "f";

@@ -1,8 +1,8 @@
-// Activations and dropout, element by element.
+// Elementwise activations, their gradients, and dropout masks.
 #pragma once
 #include "common/philox.h"
 
-// As in ops/epilogue.py. TANGENT is tanh, whose usual name formulas.h has.
+// Mirrors ops/epilogue.py. TANGENT is tanh: formulas.h already uses the name TANH.
 enum Activation {
   LINEAR,
   LOGISTIC,
@@ -27,7 +27,7 @@ constexpr float SELU_SCALE = 1.05070099f, SELU_SCALED_ALPHA = 1.75809934f;
 inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 inline float normal_cdf(float x) { return 0.5f * erfcf(-0.707106781f * x); }
 
-// A NaN stays a NaN, so that a diverged network shows. `slope` is LEAKY_RELU's.
+// Applies an activation. A NaN stays a NaN, so that divergence is visible. Only LEAKY_RELU reads `slope`.
 inline float activate(int activation, float x, float slope) {
   switch (activation) {
     case LOGISTIC: return sigmoid(x);
@@ -49,9 +49,9 @@ inline float activate(int activation, float x, float slope) {
   }
 }
 
-// The gradient before the activation. `at` is its input or its output: see `needs_input` in ops/epilogue.py.
-// LOGISTIC and RELU may have been followed by a dropout that kept the share `kept`: a dropped unit has the output 0,
-// where both slopes are 0, so no mask is needed.
+// Returns the gradient with respect to the activation's input. `saved` is the activation's input or its output: see
+// `needs_input` in ops/epilogue.py. A dropout with `keep_prob` may have followed LOGISTIC or RELU. A dropped unit has
+// the output 0, where both derivatives are 0, so no mask is needed.
 inline float through_activation(int activation, float gradient, float saved, float keep_prob, float slope) {
   switch (activation) {
     case LOGISTIC: return gradient * saved * (1 - saved * keep_prob);
@@ -73,7 +73,7 @@ inline float through_activation(int activation, float gradient, float saved, flo
   }
 }
 
-// One draw decides eight channels of a pixel, with 16 bits each. The pitch plays no part, so both back ends drop
+// Returns the random bits for eight channels of a pixel, 16 bits each. The pitch plays no part, so both back ends drop
 // the same units.
 inline RandomBits dropout_bits(u64 key, u64 step, i64 pixel, int channels, int channel) {
   return philox(key, step, pixel * ceil_div(channels, 8) + channel / 8);

@@ -1,7 +1,7 @@
-// Copies from global to shared memory that, from sm_80 on, no thread waits for until it asks to.
+// Asynchronous copies from global to shared memory (cp.async). Before sm_80 they are ordinary loads and stores.
 #pragma once
 
-// An operand's element, or a zero where `exists` is false.
+// The offset of an operand's element. If `exists` is false, the element is read as zero.
 struct Source {
   i64 offset;
   bool exists;

@@ -1,17 +1,20 @@
-// How every image kernel writes its result: out = gate(dropout(activate(SCALE * value + bias + addend))).
-// The constants and the struct's fields come from ops/epilogue.py. Padding channels are written as zeros.
-// The pixels of `out` lie OUT_STRIDE apart, which is more than OUT_PITCH where it is a range of a wider image.
+// The epilogue through which every image kernel writes its result:
+//
+//   out = activation_backward(dropout(activate(SCALE * value + bias + addend)))
+//
+// The constants and the struct's fields come from ops/epilogue.py. Padding channels are written as zeros. The pixels of
+// `out` are OUT_STRIDE apart, which exceeds OUT_PITCH if `out` is a channel range of a wider image.
 #pragma once
 #include "common/activation.h"
 
-// The channels that one thread handles, where it is free to choose.
+// The number of channels per thread, for kernels that are free to choose.
 constexpr int OUT_VECTOR = OUT_PITCH % 8 == 0 && sizeof(Out) == 2 ? 8 : 4;
 
 struct Epilogue {
   Out* out;
   const float* bias;
   const Out* addend;
-  const Out* saved;  // or, with GATE_BITS, a byte for every eight channels
+  const Out* saved;  // for the activation backward; with GATE_BITS, a mask with one byte per eight channels
   const i64* step;
   u64 dropout_key;
 
@@ -20,7 +23,7 @@ struct Epilogue {
     u32 bits;
   };
 
-  // Apart from `write`, so that a kernel can start several fetches before it needs the first.
+  // Loads the operands of `write`. It is separate so that a kernel can issue several loads before it needs the first.
   template <int V> Operands<V> fetch(int pixel, int channel) const {
     Operands<V> operands = {};
     const i64 at = i64(pixel) * OUT_PITCH + channel;
@@ -35,7 +38,7 @@ struct Epilogue {
     else return load<V>(bias + i64(u32(pixel) % larger(BIAS_PIXELS, 1)) * OUT_PITCH + channel);
   }
 
-  // Returns what it wrote, and leaves the same in `values` before rounding.
+  // Applies the epilogue and stores the result. Returns the stored vector, and leaves it unrounded in `values`.
   template <int V>
   Vector<Out, V> write(int pixel, int channel, float (&values)[V], const Operands<V>& operands,
                        const Vector<float, V>& biases) const {
@@ -72,7 +75,7 @@ struct Epilogue {
   }
 };
 
-// The pixel and first channel of this thread, in a kernel with a thread per V channels of each of PIXELS pixels.
+// This thread's pixel and first channel, in a kernel with one thread per V channels of each of PIXELS pixels.
 template <int PIXELS, int V> struct Item {
   static constexpr int PER_PIXEL = OUT_PITCH / V;
   static constexpr i64 COUNT = i64(PIXELS) * PER_PIXEL;

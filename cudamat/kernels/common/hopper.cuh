@@ -1,11 +1,11 @@
-// Hopper's instructions: barriers in shared memory, the tensor copy engine (TMA), and warpgroup products (wgmma).
+// Hopper's instructions: mbarriers, clusters, the tensor memory accelerator (TMA), and warpgroup matmuls (wgmma).
 #pragma once
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// The engine lays a box out as lines of 64 16-bit elements, swizzled in groups of eight lines.
+// TMA lays a box out as lines of 64 16-bit elements, swizzled in groups of eight lines.
 constexpr int LINE = 64, LINE_BYTES = 128, BOX_BYTES = 64 * LINE_BYTES;
 
 inline void mbarrier_init(u32 barrier, int arrivals) {
@@ -25,7 +25,7 @@ inline void mbarrier_wait(u32 barrier, u32 parity) {
                : "memory");
 }
 
-// Barriers among THREADS threads, numbered from 1. Threads that only `pass` do not wait for the others.
+// Named barriers among THREADS threads, numbered from 1. A thread that only arrives does not wait for the others.
 template <int NUMBER, int THREADS> inline void named_barrier_sync() {
   asm volatile("bar.sync %0, %1;" : : "n"(NUMBER), "n"(THREADS) : "memory");
 }
@@ -33,13 +33,13 @@ template <int NUMBER, int THREADS> inline void named_barrier_arrive() {
   asm volatile("bar.arrive %0, %1;" : : "n"(NUMBER), "n"(THREADS) : "memory");
 }
 
-// A warpgroup that started with FROM registers for each thread gives some up, or waits for those that others gave up.
+// Changes a warpgroup's registers per thread. An increase waits until other warpgroups have released enough.
 template <int FROM, int TO> inline void set_max_registers() {
   if constexpr (TO < FROM) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(TO));
   if constexpr (TO > FROM) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(TO));
 }
 
-// Every thread of a cluster calls both. After the second, the barriers that any block had set up may be used.
+// A cluster barrier: every thread calls both functions. After the wait, any block's mbarriers may be used.
 inline void cluster_arrive() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" : : : "memory");
 }
@@ -64,7 +64,7 @@ inline void mbarrier_wait_cluster(u32 barrier) {
 
 inline void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
 
-// Copies count their bytes towards `barrier`. Whatever lies outside the tensor arrives as zeros.
+// Starts a TMA load, which counts its bytes towards `barrier`. Elements outside the tensor arrive as zeros.
 inline void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                :
@@ -78,7 +78,8 @@ inline void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y, in
       : "r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z)
       : "memory");
 }
-// A line per window, from the one with its corner at (x, y) on: the pixel at (dx, dy) within each.
+// Starts a TMA load in im2col mode, with one line per window, from the window whose corner is at (x, y). Each line is
+// the pixel at (dx, dy) within its window.
 inline void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx,
                          u16 dy) {
   asm volatile(
@@ -89,7 +90,8 @@ inline void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, int chann
       : "memory");
 }
 
-// 128-byte swizzle; 1024 bytes between groups of eight lines; BOX_BYTES between the boxes of a transposed operand.
+// Returns wgmma's descriptor of an operand in shared memory. The swizzle is 128 bytes, groups of eight lines are 1024
+// bytes apart, and the boxes of a transposed operand are BOX_BYTES apart.
 inline u64 operand_descriptor(u32 address) {
   return (address & 0x3FFFF) >> 4 | u64(BOX_BYTES / 16) << 16 | 64ull << 32 | 1ull << 62;
 }
@@ -99,13 +101,13 @@ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : :
 template <int STILL_PENDING> inline void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(STILL_PENDING) : "memory");
 }
-// Keeps the compiler from reading sums before the wait that completes them.
+// Keeps the compiler from reading the accumulators before the wait that completes them.
 template <int N> inline void fence_accumulators(float (&sums)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// The instruction names every register of its sums, so each width has an operand list of its own.
+// The instruction names every accumulator register, so each width has its own operand list.
 #define SUMS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUMS_64 SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SUMS_96 SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"

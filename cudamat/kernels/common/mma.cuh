@@ -1,7 +1,7 @@
 // A warp's tensor-core instructions on sm_80 and later, for operands of the type In.
 #pragma once
 
-// Four 8 x 8 matrices of 16-bit floats. Each lane gives the address of one line, eight lanes to a matrix.
+// Loads four 8 x 8 matrices of 16-bit floats. Each lane gives the address of one line, eight lanes per matrix.
 template <bool TRANSPOSED> inline void load_matrices(u32 line, u32 (&fragment)[4]) {
   if constexpr (TRANSPOSED)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -25,7 +25,7 @@ inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (is_same<In, f16>) MMA("m16n8k16", "f16");
 }
 
-// Adds to 16 x 16 sums. Register i of an operand has the half i % 2 of its 16, and the half i / 2 of the depth.
+// Accumulates a 16 x 16 tile. Register i of an operand holds half i % 2 of its 16 rows, and half i / 2 of the depth.
 inline void multiply_fragments(float* sums, const u32 (&a)[4], const u32 (&b)[4]) {
   mma(sums, a, b[0], b[2]);
   mma(sums + 4, a, b[1], b[3]);

@@ -6,7 +6,7 @@ struct RandomBits {
   u32 word[4];
 };
 
-// `draw` counts calls or steps, and `index` the positions within one.
+// Returns 128 random bits. `draw` counts calls or steps, and `index` counts the positions within one.
 inline RandomBits philox(u64 key, u64 draw, u64 index) {
   u32 a = u32(index), b = u32(index >> 32), c = u32(draw), d = u32(draw >> 32), k0 = u32(key), k1 = u32(key >> 32);
   for (int round = 0; round < 10; ++round) {
@@ -17,7 +17,8 @@ inline RandomBits philox(u64 key, u64 draw, u64 index) {
   return {{a, b, c, d}};
 }
 
-// One draw from the matrices' stream. Recorded work has a `state`: the seed, and the draws made before this replay.
+// One draw from CUDAMatrix's random stream. Captured work has a `state`, which holds the seed and the number of draws
+// made before this replay.
 struct Random {
   const u64* state;
   u64 seed, draw;
@@ -25,10 +26,10 @@ struct Random {
   RandomBits bits(u64 index) const { return philox(state ? state[0] : seed, state ? state[1] + draw : draw, index); }
 };
 
-// On (0, 1].
+// Returns a uniform number in (0, 1].
 inline float uniform(u32 bits) { return float((bits >> 8) + 1) * 0x1p-24f; }
 
-// Four uniform numbers, or four standard normal ones by the Box-Muller transform.
+// Writes four uniform numbers, or four standard normal ones by the Box-Muller transform.
 inline void draw_four(bool normal, RandomBits bits, float (&out)[4]) {
   for (int i = 0; i < 4; ++i) out[i] = uniform(bits.word[i]);
   if (!normal) return;

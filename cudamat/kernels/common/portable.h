@@ -1,4 +1,5 @@
-// The `.h` files here hold arithmetic that both back ends compile: NVRTC for the GPU, and the C++ compiler for the CPU.
+// Basic types and functions for both back ends. The `.h` files under kernels/ are compiled twice: by NVRTC for the GPU,
+// and by the C++ compiler for the CPU.
 #pragma once
 #ifndef __CUDACC_RTC__
 #include <math.h>

@@ -1,8 +1,9 @@
-// The square of a float overflows from about 2e19 and underflows below about 1e-19, although its root does not.
+// Range-safe sums of squares. The square of a float overflows from about 2e19 and underflows below about 1e-19,
+// although the square root of the sum does not.
 #pragma once
 #include "common/portable.h"
 
-// Whether a float32 factor, or a sum of squares or products, has neither overflowed nor lost bits to underflow.
+// Returns whether a float32 factor, or a sum of squares or products, has neither overflowed nor lost bits to underflow.
 inline bool is_in_safe_range(float sum) { return fabsf(sum) >= 0x1p-100f && fabsf(sum) <= LARGEST_FLOAT; }
 
 inline float power_of_two(int exponent) {
@@ -12,7 +13,7 @@ inline float power_of_two(int exponent) {
   return result;
 }
 
-// sqrt(a * x^2 + b * y^2), for weights from 0 to 1. It has no branch, so that the CPU's loops stay vectorised.
+// Returns sqrt(a * x^2 + b * y^2), for weights from 0 to 1. It has no branch, so that the CPU's loops stay vectorized.
 inline float weighted_hypot(float a, float x, float b, float y) {
   const float plain = a * x * x + b * y * y;
   const int shift = (-int(plain < 0x1p-100f) & 88) | (-int(plain > LARGEST_FLOAT) & -65);

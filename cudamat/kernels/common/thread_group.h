@@ -1,4 +1,4 @@
-// The threads that share one job: a block on the GPU, and one thread on the CPU. All of them call each function.
+// A cooperative group: one block on the GPU, and one thread on the CPU. Every member must call each reduction.
 #pragma once
 #include "common/portable.h"
 

@@ -1,4 +1,4 @@
-// Element types and vector access. Every kernel starts with this file, and then the constants that specialise it.
+// Element types, vector access and reductions. Every kernel starts with this file, followed by its constants.
 #pragma once
 #include "common/portable.h"
 
@@ -18,7 +18,7 @@ template <class A, class B> struct Choice<false, A, B> {
   using Type = B;
 };
 
-// Division by a constant is cheaper in 32 bits, so thread numbers are wide only where they must be.
+// Division by a constant is cheaper in 32 bits, so thread indices have 64 bits only where they need them.
 template <i64 LIMIT> using Count = typename Choice<(LIMIT < (1ll << 31)), u32, u64>::Type;
 template <i64 LIMIT> inline Count<LIMIT> thread_number() { return Count<LIMIT>(blockIdx.x) * blockDim.x + threadIdx.x; }
 
@@ -31,7 +31,7 @@ inline float widen(f16 x) {
   return wide;
 }
 
-// To nearest even.
+// Converts a float to T, rounding to nearest even.
 template <class T> inline T narrow(float x);
 template <> inline float narrow(float x) { return x; }
 template <> inline f16 narrow(float x) {
@@ -55,7 +55,7 @@ template <class T> inline u32 narrow_pair(float low, float high) {
 #endif
 }
 
-// V floats or 16-bit floats as they lie in memory, moved by the widest instructions.
+// V floats or 16-bit floats in their memory layout, aligned so that the widest instructions can move them.
 template <class T, int V> struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16) Vector {
   u32 word[sizeof(T) * V / 4];
 
@@ -84,15 +84,16 @@ template <int V, class T> inline void store(T* to, const float (&values)[V]) {
   *reinterpret_cast<Vector<T, V>*>(to) = pack<T>(values);
 }
 
-// A kernel that calls this, before it touches global memory, may start before the writes of the one before it have
-// landed. Its pointers must not be __restrict__, or the compiler may move their loads above the wait.
+// Programmatic dependent launch: a kernel that calls this before it touches global memory may start before the previous
+// kernel's writes are visible. Its pointers must not be __restrict__, or the compiler may move their loads above the
+// wait.
 inline void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");
 #endif
 }
 
-// Lets such a successor start now, and not only at this kernel's end. In a training step, that is slower.
+// Lets a dependent kernel start now, instead of at this kernel's end. In a training step, that is slower.
 inline void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -109,12 +110,12 @@ template <class T, class Combine> inline T across_warp(T value, Combine combine)
   return value;
 }
 
-// Every thread of the block calls it, and gets the result.
+// Reduces `value` over the block. Every thread must call it, and every thread gets the result.
 template <int BLOCK, class T, class Combine> inline T across_block(T value, Combine combine) {
   value = across_warp(value, combine);
   if constexpr (BLOCK > 32) {
     __shared__ T of_warp[BLOCK / 32];
-    __syncthreads();  // an earlier call may still be reading
+    __syncthreads();  // An earlier call may still be reading.
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
     value = of_warp[0];

@@ -1,7 +1,9 @@
-// An adder layer's forward pass or input gradient, over the patches of implicit_gemm.cuh. The filters are float32.
-// A thread has EACH rows of BN columns in registers, and reads its own patches; the block shares STAGE steps of
-// filters. Constants: those, THREADS, the product's, and CLIPS_EXACTLY, without which a clip is 2 * saturate((d + 1) /
-// 2) - 1.
+// An adder layer's forward pass or input gradient, over the windows of implicit_gemm.cuh. The filters are float32. A
+// thread holds EACH rows of BN columns in registers and reads its own windows. The block keeps STAGE steps of the
+// filters in shared memory.
+//
+// Constants: those above, THREADS, the GEMM's, and CLIPS_EXACTLY. Without CLIPS_EXACTLY, a difference d is clipped as 2
+// * saturate((d + 1) / 2) - 1.
 #include "conv/implicit_gemm.cuh"
 
 constexpr int V = C % 8 ? 4 : 8, STEPS = TAPS * C / V;
@@ -16,7 +18,7 @@ inline float clip_to_one(float x) {
 #endif
 }
 
-// To `staged`, as [index through the depth][column].
+// Copies STAGE steps of the filters to `staged`, laid out as [depth][column].
 inline void stage_filters(const float* filters, int first, int column, float* staged) {
 #pragma unroll 6
   for (int item = threadIdx.x; item < STAGE * V * BN / 4; item += THREADS) {
@@ -34,7 +36,7 @@ inline void stage_filters(const float* filters, int first, int column, float* st
   }
 }
 
-// `x` is the layer's input, for the input gradient.
+// `x` is the layer's input, which only the input gradient reads.
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void adder(const In* image, const float* filters,
                                                                              const In* x, const Epilogue epilogue) {
   __shared__ __align__(16) float staged[STAGE * V * BN];

@@ -1,4 +1,4 @@
-// A block for each tap of each filter. Constants: THREADS and SCALE.
+// Runs adder_correction.h with one block per tap of each filter. Constants: THREADS and SCALE.
 #include "conv/adder_correction.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void adder_correction(const AdderCorrection correction) {

@@ -1,16 +1,17 @@
-// From a convolution's weight gradient to an adder layer's. The contract is in ops/adder.py.
+// Turns a convolution's weight gradient into an adder layer's. The contract is in ops/adder.py.
 #pragma once
 #include "common/thread_group.h"
 
 struct AdderCorrection {
   i64 h, w, p, q, r, s, stride_y, stride_x, pad_y, pad_x, channels, pitch, dy_pitch;
   const float *products, *dy_sums, *filters;
-  const float* pivot;  // if it is there, the products are with pivot - x, and else with x
+  const float* pivot;  // If it is not null, `products` were taken with pivot - x instead of x.
   float* out;
 
   void correct(i64 filter, int tap, float scale) const {
     const Crew group;
-    double inside = 0, outside = 0;  // of the windows where this tap meets the image, and its padding
+    // the sums of dy over the windows where this tap is in the image, or in the padding
+    double inside = 0, outside = 0;
     for (int position = group.rank; position < p * q; position += group.size) {
       const u32 y = position / int(q) * stride_y - pad_y + tap / int(s);
       const u32 x = position % int(q) * stride_x - pad_x + tap % int(s);

@@ -1,7 +1,8 @@
-// A small forward product on Hopper, whose time is mostly waiting. Its filters and biases must never change.
+// A small, latency-bound forward convolution on Hopper. Its filters and biases must never change.
 //
-// A block has one tile. It starts while the kernel before it still runs, and fetches its filters meanwhile. The SPLITS
-// blocks of a cluster share the tile's depth; each then gets the others' sums for some rows, and finishes those.
+// A block has one tile. With programmatic dependent launch, it loads its filters while the previous kernel still runs.
+// The SPLITS blocks of a cluster split the tile's depth (split-K). Each then receives the others' partial sums for some
+// of the rows, and runs the epilogue on those rows.
 #include "conv/fragments.cuh"
 #include "conv/tma_pipeline.cuh"
 
@@ -10,12 +11,12 @@ constexpr int V = 4, ACROSS = BN / V, DOWN = CONSUMER_THREADS / ACROSS, ITERATIO
 using BlockTile = Tile<COLUMNS, STEPS>;
 
 struct PartialSums {
-  alignas(16) float sums[SPLITS][OWN_ROWS][BN + 16];  // the padding spreads rows over the banks
+  alignas(16) float sums[SPLITS][OWN_ROWS][BN + 16];  // The padding avoids bank conflicts.
   alignas(16) u64 barrier;
 };
 static_assert(MODE == FORWARD && BM == 64 && CONSUMER_THREADS % ACROSS == 0 && RING_BYTES + sizeof(PartialSums) == SHARED_BYTES);
 
-// Releasing before the wait would let a whole chain of kernels crowd in, which is slower.
+// Launching dependents before the wait would let a whole chain of kernels start at once, which is slower.
 inline void wait_for_inputs() {
   await_earlier_kernels();
   launch_dependents();
@@ -41,7 +42,7 @@ inline void produce(Ring ring, const TensorMap& image, const TensorMap& filters,
   }
 }
 
-// Hands each row of the sums to the block that finishes it, and waits for this block's own.
+// Sends each row of the sums to the block that owns it, and waits for this block's rows.
 inline void exchange(const float (&sums)[BN / 2], PartialSums& partials, int split) {
   const int lane = threadIdx.x % 32;
 #pragma unroll

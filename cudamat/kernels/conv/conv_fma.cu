@@ -1,11 +1,11 @@
-// Convolution by plain multiply-adds: true float32 on any card, and every precision on cards before sm_80.
-// The block's threads form a 16 x 16 grid, and each owns 4 x 4 pieces of the tile.
+// Convolution by plain multiply-adds: true float32 on any GPU, and every precision on GPUs before sm_80. The block's
+// threads form a 16 x 16 grid, and each owns 4 x 4 pieces of the tile.
 #include "conv/pipeline.cuh"
 
 static_assert(THREADS == 256 && BM % 64 == 0 && BN % 64 == 0);
 constexpr int ROW_PIECES = BM / 64, COLUMN_PIECES = BN / 64;
 
-// Four rows or columns, `step` apart, by four of the depth. A transposed panel needs a step of 1.
+// Loads four rows or columns, `step` apart, at four consecutive depths. A transposed panel needs a step of 1.
 template <class Source>
 inline void load_piece(const Source& panel, int first, int step, int depth, float (&piece)[4][4]) {
 #pragma unroll
@@ -19,7 +19,7 @@ inline void load_piece(const Source& panel, int first, int step, int depth, floa
 extern "C" __global__ __launch_bounds__(THREADS) void conv_fma(const In* image, const In* other,
                                                                const Epilogue epilogue) {
   const BlockTile tile(blockIdx.x);
-  // Eight neighbouring lanes share their columns and read different banks for their rows.
+  // Eight adjacent lanes have the same columns, and read their rows from different banks.
   const int down = threadIdx.x % 8 + threadIdx.x / 32 % 2 * 8, across = threadIdx.x / 8 % 4 + threadIdx.x / 64 * 4;
   constexpr int ROW_STEP = A_TRANSPOSED ? 1 : 16;
   const int row = A_TRANSPOSED ? 4 * down : down, column = 4 * across;

@@ -1,9 +1,9 @@
-// A forward pass or input gradient from halos, with all the filters in shared memory.
-// A warp takes STRIPS strips of 16 points at a time, by all BN columns. With one stage, a block has only one band.
+// The forward pass or input gradient of a halo convolution (see halo.cuh), with all the filters in shared memory. A
+// warp computes STRIPS strips of 16 points by all BN columns at a time. With one stage, a block has only one band.
 #include "norm/channel_sums.cuh"
 #include "conv/halo.cuh"
 
-// The filters are ordered so that each lane's sums are V neighbouring channels of every span of 4 V.
+// The filters are permuted so that each lane's accumulators are V adjacent channels of every span of 4 * V.
 constexpr int V = BN % 32 ? 4 : 8, SPAN = 4 * V, SPANS = BN / SPAN, WARPS = THREADS / 32;
 inline int position_of(u32 channel) {
   return channel / SPAN * SPAN + channel % V / 2 * 8 + channel % SPAN / V * 2 + channel % 2;
@@ -13,7 +13,7 @@ struct Filters {
   static constexpr int DEPTH = 16 * STEPS, LINES = B_TRANSPOSED ? DEPTH : BN, PITCH = (B_TRANSPOSED ? BN : DEPTH) + 8;
   alignas(16) In lines[LINES][PITCH];
 
-  // Every block reads the same few lines at once, which is faster by plain loads than by copies that skip L1.
+  // Every block reads the same few cache lines at once, so plain loads are faster than copies that bypass L1.
   void fill(const In* filters) {
     if constexpr (B_TRANSPOSED) {
 #pragma unroll 5
@@ -70,7 +70,7 @@ inline void multiply_strips(const Halo& halo, const Filters& filters, int first,
   }
 }
 
-// Calls `visit(row, span, place)` for what this lane holds of the strips from the point `first` on.
+// Calls `visit(row, span, position)` for each vector that this lane holds of the strips that start at point `first`.
 template <class Visit> inline void for_each_own(const Band& band, int first, Visit visit) {
   const int lane = threadIdx.x % 32;
 #pragma unroll

@@ -1,5 +1,6 @@
-// A weight gradient from halos. Each block keeps all of it in registers, and writes ROWS rows of its own at the end.
-// WARPS_ACROSS warps share out the filter's units, each for all BM filters; those below them share out the points.
+// The weight gradient of a halo convolution (see halo.cuh). Each block keeps a whole partial gradient in registers, and
+// writes its own ROWS rows at the end. The warps form a grid: its WARPS_ACROSS columns split the filter's units, each
+// for all BM filters, and its rows split the points.
 #include "conv/halo.cuh"
 
 constexpr int WARPS_DOWN = THREADS / 32 / WARPS_ACROSS, OWN_STEPS = ceil_div(STEPS, WARPS_ACROSS);
@@ -24,7 +25,7 @@ struct Stage {
 
 using Sums = float[BM / 16][OWN_STEPS][8];
 
-// What each row of warps found, to be added up.
+// The partial sums of each row of warps.
 struct WarpPartials {
   alignas(16) float of[WARPS_DOWN][BM][WARPS_ACROSS * OWN_STEPS * 16 + 8];
 

@@ -7,7 +7,7 @@
 constexpr int WARP_ROWS = BM / (THREADS / 32 / WARPS_ACROSS), WARP_COLUMNS = BN / WARPS_ACROSS;
 constexpr int MMA_DEPTH = 32 / sizeof(In);
 
-// 16 rows or columns by MMA_DEPTH.
+// Loads 16 rows or columns by MMA_DEPTH.
 template <class Source> inline void load_fragment(const Source& panel, int first, int depth, u32 (&fragment)[4]) {
   const int lane = threadIdx.x % 32;
   if constexpr (sizeof(In) == 4) {

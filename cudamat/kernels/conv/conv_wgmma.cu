@@ -1,6 +1,7 @@
-// Convolution on Hopper, in 16-bit floats. One thread feeds a ring of STAGES stages through the copy engine, while
-// GROUPS warpgroups multiply. Blocks stay for many tiles, so the next tile's operands arrive during the epilogue.
-// With WRITERS, so many more warps run the epilogue, and the next tile's products do not wait for it either.
+// Warp-specialized convolution on Hopper, in 16-bit floats. One producer thread fills a ring of STAGES stages by TMA,
+// while GROUPS consumer warpgroups multiply. Blocks are persistent, so the next tile's operands arrive during the
+// epilogue. If WRITERS is not 0, that many extra warps run the epilogue, so the next tile's matmuls do not wait for it
+// either.
 #include "conv/fragments.cuh"
 #include "conv/tma_pipeline.cuh"
 #include "conv/staging.cuh"
@@ -44,7 +45,7 @@ inline void produce(Ring ring, const TensorMap& image, const TensorMap& other) {
   }
 }
 
-// A weight gradient's tiles count columns in whole slabs; the product has none for a slab's padding.
+// Maps a tile column to a GEMM column. A weight gradient's tiles count whole channel blocks, whose padding has none.
 inline int gemm_column(u32 column) {
   if constexpr (MODE != WEIGHT_GRADIENT || C % LINE == 0) return column;
   const u32 tap = column / (CHANNEL_BLOCKS * LINE), channel = column % (CHANNEL_BLOCKS * LINE);
@@ -71,7 +72,7 @@ inline void consume(Ring ring, StagedTile& staged, const Epilogue& epilogue) {
   }
 }
 
-// Where the feeding thread has a whole warpgroup, the roles share out the block's registers by their needs.
+// If the producer has a whole warpgroup, the block's registers are reallocated according to each role's needs.
 constexpr int PRODUCER_THREAD = STAGING_THREADS;
 constexpr bool REALLOCATES_REGISTERS = THREADS == PRODUCER_THREAD + 128;
 constexpr int INITIAL_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = THREADS > 512 ? 32 : 40;

@@ -1,9 +1,9 @@
-// Writes tensor-core accumulators, which `mma` and `wgmma` lay out alike: of each 16 x 8 piece, lane l holds
-// columns 2(l % 4) and the next, in rows l / 4 and l / 4 + 8.
+// Writes tensor-core accumulators. `mma` and `wgmma` use the same layout: in each 16 x 8 fragment, lane l holds columns
+// 2(l % 4) and 2(l % 4) + 1 of rows l / 4 and l / 4 + 8.
 #pragma once
 #include "conv/implicit_gemm.cuh"
 
-// Trades halves with the lane `distance` away. The lower lane ends with both `first`s, the upper with both `second`s.
+// Exchanges halves with the lane `distance` away. The lower lane gets both `first`s, and the upper lane both `second`s.
 template <int N> inline void interleave(const float* first, const float* second, int distance, float* joined) {
   const bool upper = threadIdx.x & distance;
 #pragma unroll
@@ -13,12 +13,12 @@ template <int N> inline void interleave(const float* first, const float* second,
   }
 }
 
-// Writes a warp's 16 x WIDTH strip. Lanes first trade values until each has a vector of neighbouring columns.
-// `product_column(c)` is the column of the product that column c of the strip holds, or COLUMNS or more for none.
+// Writes a warp's 16 x WIDTH strip. Lanes first exchange values until each has a vector of adjacent columns.
+// `gemm_column(c)` maps column c of the strip to a column of the GEMM, or to COLUMNS or more if there is none.
 template <int WIDTH, class GemmColumn>
 inline void write_strip(const Epilogue& epilogue, const float (&strip)[WIDTH / 2], int first_row, int split,
                         GemmColumn gemm_column) {
-  constexpr int V = OUT_VECTOR, SPAN = 4 * V, SPANS = WIDTH / SPAN;  // four lanes cover a span of one row
+  constexpr int V = OUT_VECTOR, SPAN = 4 * V, SPANS = WIDTH / SPAN;  // Four lanes cover a span of one row.
   constexpr int BATCH = SPANS % 4 == 0 ? 4 : SPANS % 3 == 0 ? 3 : SPANS % 2 == 0 ? 2 : 1;
   static_assert(WIDTH % SPAN == 0);
   const int lane = threadIdx.x % 32, own_column = V == 8 ? lane % 4 * 8 : lane % 2 * 8 + lane % 4 / 2 * 4;

@@ -1,24 +1,25 @@
-// A convolution as a ROWS x COLUMNS matrix product that never stores its patches. Shared by the three tiers.
+// Convolution as an implicit GEMM with a ROWS x COLUMNS result: the im2col matrix is never stored. The `fma`, `mma` and
+// `wgmma` tiers share this file.
 //
-// Patches are R x S windows of an IMAGES x H x W x C image (C is the pitch), one for each point of a P x Q grid.
-// The first starts at (ORIGIN_Y, ORIGIN_X), the rest STRIDE_Y and STRIDE_X apart; outside the image they are zero.
-// Their taps are DILATION_Y and DILATION_X apart.
+// The im2col matrix has an R x S window of an IMAGES x H x W x C image (C is the pitch) for each point of a P x Q grid.
+// The first window starts at (ORIGIN_Y, ORIGIN_X), windows are STRIDE_Y and STRIDE_X apart, and their taps are
+// DILATION_Y and DILATION_X apart. Taps outside the image are zero.
 //
-//   MODE              product                        the other operand
-//   FORWARD           patches * filters^T            FILTERS x (R S C)
-//   INPUT_GRADIENT    patches of dy * filters        FILTERS x FILTER_TAPS x COLUMNS, of which `filter_tap` picks R x S
-//   WEIGHT_GRADIENT   dy^T * patches                 (IMAGES P Q) x DY_PITCH
+//   MODE              GEMM                     the other operand
+//   FORWARD           im2col(x) * filters^T    FILTERS x (R S C)
+//   INPUT_GRADIENT    im2col(dy) * filters     FILTERS x FILTER_TAPS x COLUMNS, of which `filter_tap` picks R x S
+//   WEIGHT_GRADIENT   dy^T * im2col(x)         (IMAGES P Q) x DY_PITCH
 //
-// A block multiplies BM x BN tiles. With SPLITS > 1 the depth is shared out, and each share writes ROWS rows of its
-// own.
+// A block computes BM x BN tiles. The depth is the GEMM's K dimension. With SPLITS > 1 (split-K), each split takes a
+// range of the depth and writes its own ROWS rows.
 #pragma once
 #include "common/async_copy.cuh"
 #include "conv/output_position.cuh"
 
-enum Mode { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT };  // as in ops/conv_product.py
+enum Mode { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT };  // Mirrors `Mode` in cudamat/ops.
 
 constexpr int POINTS = IMAGES * P * Q, TAPS = R * S;
-// Whether an operand's depth is its slow axis in memory.
+// An operand is transposed if the depth is its slow axis in memory.
 constexpr bool A_TRANSPOSED = MODE == WEIGHT_GRADIENT, B_TRANSPOSED = MODE != FORWARD;
 
 struct Corner {
@@ -31,14 +32,14 @@ inline Corner window_corner(u32 point) {
 
 inline int filter_tap(u32 tap) { return FIRST_TAP + int(tap / S) * TAP_STEP_Y + int(tap % S) * TAP_STEP_X; }
 
-// Of an input gradient's other operand, at `index` through the depth.
+// Locates an element of the filters for the input gradient. `index` is the position along the depth.
 inline Source flipped_filter_element(u32 index, u32 column) {
   const u32 filter = index % C;
   return {(i64(filter) * FILTER_TAPS + filter_tap(index / C)) * COLUMNS + column,
           bool((index < TAPS * C) & (filter < FILTERS) & (column < COLUMNS))};
 }
 
-// A tile's position, and its share [first, last) of STEPS steps through the depth. No share is empty.
+// A tile's position, and its range [first, last) of the STEPS steps along the depth. No range is empty.
 template <int TILE_COLUMNS, int STEPS> struct Tile {
   static constexpr int ACROSS = ceil_div(TILE_COLUMNS, BN), PER_SPLIT = ceil_div(ROWS, BM) * ACROSS;
   static constexpr int COUNT = PER_SPLIT * SPLITS;

@@ -1,4 +1,5 @@
-// A pass of a locally connected layer, with a thread for four results. Constants: In, PASS, PIXELS, and Local's.
+// One pass of a locally connected layer, with one thread per four outputs. Constants: In, PASS, PIXELS, and the fields
+// of `Local`.
 #include "common/epilogue.cuh"
 #include "conv/local.h"
 

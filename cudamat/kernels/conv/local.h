@@ -1,10 +1,10 @@
-// Locally connected layers, an element of the result at a time. The layouts are described in ops/local.py.
+// Locally connected layers, one output element at a time. The layouts are described in ops/local.py.
 #pragma once
 #include "common/portable.h"
 
-enum LocalPass { LOCAL_FORWARD, LOCAL_INPUT_GRADIENT, LOCAL_WEIGHT_GRADIENT };  // Mode, in ops/conv_product.py
+enum LocalPass { LOCAL_FORWARD, LOCAL_INPUT_GRADIENT, LOCAL_WEIGHT_GRADIENT };  // Mirrors `Mode` in cudamat/ops.
 
-// From images x (cases, h, w, channels) to y (cases, p, q, filters), by windows of r x s.
+// A layer that maps x (samples, h, w, channels) to y (samples, p, q, filters), with r x s windows.
 struct Local {
   int cases, h, w, channels, p, q, filters, r, s, stride_y, stride_x, pad_y, pad_x;
   int x_pitch, y_pitch, filter_pitch;
@@ -21,7 +21,8 @@ struct Local {
     if (u32(row) < u32(h) && u32(column) < u32(w)) visit(row, column);
   }
 
-  // `first` and `second` read the pass's operands: x and the filters, dy and the filters, or x and dy.
+  // Returns one output element. `first` and `second` read the pass's operands: x and the filters, dy and the filters,
+  // or x and dy.
   template <class First, class Second>
   float result(int pass, u32 pixel, int channel, First first, Second second) const {
     float sum = 0;

@@ -1,9 +1,10 @@
-// The forward pass or a phase of the input gradient, with a thread for V results of each strip.
+// The forward pass, or one phase of the input gradient, of a convolution in narrow groups. A thread computes V outputs
+// of one strip.
 #include "conv/narrow_groups.cuh"
 
 constexpr i64 ITEMS = i64(STRIPS) * VECTORS;
 constexpr int UNROLL_FACTOR
-= R * S * RUN <= (SCATTER ? 4 : 9) ? S : 1;  // more would spill registers
+= R * S * RUN <= (SCATTER ? 4 : 9) ? S : 1;  // More would spill registers.
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups(const In* image, const In* filters,
                                                                        const Epilogue epilogue) {

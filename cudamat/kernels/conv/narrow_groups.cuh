@@ -1,16 +1,16 @@
-// Convolution in groups too narrow for a matrix product, depthwise ones above all. The patches are those of
-// implicit_gemm.cuh, and so are their constants.
+// Direct convolution for groups that are too narrow for a GEMM, such as depthwise ones. The windows and their constants
+// are those of implicit_gemm.cuh.
 //
-// Each of GROUPS groups joins IN_GROUP channels of the image to OUT_GROUP of the result. Filters are packed as
-// [tap][channel within its group][COLUMNS results], so that the weights of a thread's V results are one vector.
-// A thread takes RUN channels of its groups at a time, for a strip of STRIP points that lie one under another.
+// Each of GROUPS groups maps IN_GROUP input channels to OUT_GROUP output channels. Filters are packed as [tap][channel
+// within its group][COLUMNS outputs], so that the weights of a thread's V outputs are one vector. A thread takes RUN
+// channels of its groups at a time, for a vertical strip of STRIP points.
 #pragma once
 #include "conv/output_position.cuh"
 
 constexpr int VECTORS = COLUMNS / V, STRIPS_DOWN = ceil_div(P, STRIP), STRIPS = IMAGES * STRIPS_DOWN * Q;
 static_assert(RUN == 1 || (RUN == 4 && IN_GROUP % RUN == 0 && OUT_GROUP % V == 0));
 
-// Its top point, in the grid.
+// A vertical strip of the output grid, given by its top point.
 struct Strip {
   int image, y, x;
 
@@ -25,7 +25,7 @@ template <int N> inline Vector<In, N> load_or_zero(const In* from, bool exists) 
   return loaded;
 }
 
-// What the V results from `column` on see of one pixel: the RUN channels from `first` on, each of its own group.
+// The inputs at one pixel for the V outputs from `column`: RUN channels of each output's group, starting at `first`.
 struct Inputs {
   float at[RUN][V];
 

@@ -1,5 +1,5 @@
-// The gradient of packed filters. Each of SHARES shares of the strips writes ROWS rows of its own, with a thread for
-// every RUN x V weights of a column of the window.
+// The gradient of the packed filters of narrow_groups.cuh. The strips are split into SHARES ranges, each of which
+// writes its own ROWS rows. A thread computes RUN x V weights for one column of the window.
 #include "conv/narrow_groups.cuh"
 
 constexpr int RUNS = IN_GROUP / RUN, PER_SPLIT = VECTORS * S * RUNS;

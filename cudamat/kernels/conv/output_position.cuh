@@ -1,7 +1,7 @@
-// Where an element of a ROWS x COLUMNS product belongs in the output image.
+// Maps an element of a ROWS x COLUMNS GEMM result to its pixel and channel in the output image.
 //
-// A row covers COLUMNS / OUT_PITCH pixels: several where a whole filter or image was flattened into it.
-// Where SCATTER is set, rows form a GRID_HEIGHT x GRID_WIDTH grid that takes every OUT_STEP-th pixel of the image.
+// A row covers COLUMNS / OUT_PITCH pixels, which is more than one if a whole filter or image was flattened into it.
+// With SCATTER, the rows form a GRID_HEIGHT x GRID_WIDTH grid that takes every OUT_STEP-th pixel of the image.
 #pragma once
 #include "common/epilogue.cuh"
 

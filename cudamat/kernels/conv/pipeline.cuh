@@ -1,13 +1,13 @@
-// Brings both operands into shared memory, STAGES steps of BK ahead, for the `mma` and `fma` tiers.
-// Constants: those of implicit_gemm.cuh, In, BK, STAGES and THREADS.
+// The cp.async pipeline of the `mma` and `fma` tiers. It keeps STAGES steps of both operands, each BK deep, in shared
+// memory. Constants: those of implicit_gemm.cuh, In, BK, STAGES and THREADS.
 #pragma once
 #include "conv/implicit_gemm.cuh"
 
 constexpr int DEPTH = MODE == WEIGHT_GRADIENT ? POINTS : TAPS * C;
-constexpr bool THROUGH_L1 = C < 32;  // neighbouring windows of a thin image share cache lines
+constexpr bool THROUGH_L1 = C < 32;  // With few channels, adjacent windows share cache lines.
 using BlockTile = Tile<COLUMNS, ceil_div(DEPTH, BK)>;
 
-// SIZE x BK elements of an operand, in the order they have in memory. Lines are padded to spread them over the banks.
+// SIZE x BK elements of an operand, in their order in global memory. Lines are padded to avoid bank conflicts.
 template <int SIZE, bool IS_TRANSPOSED> struct Panel {
   static constexpr bool TRANSPOSED = IS_TRANSPOSED;
   static constexpr int LINES = TRANSPOSED ? BK : SIZE, LENGTH = TRANSPOSED ? SIZE : BK;
@@ -23,8 +23,8 @@ struct Stage {
 };
 static_assert(sizeof(Stage) * STAGES == SHARED_BYTES);
 
-// Fills a panel from `source(line, position)`, in vectors that do not straddle a run of RUN contiguous elements.
-// A thread keeps one position for all its lines, so that what follows from the position is computed once.
+// Fills a panel from `source(line, position)`, in vectors that do not straddle a run of RUN contiguous elements. A
+// thread keeps one position for all its lines, so whatever depends on the position is computed once.
 template <int RUN, class Destination, class Locate>
 inline void fill(Destination& panel, const In* operand, int first_line, int first_position, Locate source) {
   constexpr int V = RUN % 8 == 0 && sizeof(In) == 2 ? 8 : 4;
@@ -64,7 +64,7 @@ inline void fill_stage(Stage& stage, const In* image, const In* other, const Blo
   else fill<COLUMNS>(stage.b, other, depth, tile.column, [](u32 i, u32 j) { return flipped_filter_element(i, j); });
 }
 
-// Calls `multiply(stage)` for each step of the tile's share of the depth.
+// Calls `multiply(stage)` for each step of the tile's range of the depth.
 template <class Multiply>
 inline void for_each_stage(const In* image, const In* other, const BlockTile& tile, Multiply multiply) {
   extern __shared__ Stage stages[];
@@ -77,7 +77,7 @@ inline void for_each_stage(const In* image, const In* other, const BlockTile& ti
 #pragma unroll 1
   for (int step = tile.first; step < tile.last; ++step) {
     cp_async_wait<STAGES - 2>();
-    __syncthreads();  // the current stage has arrived for all, and all have left the vacant one
+    __syncthreads();  // The current stage is visible to all threads, and all have finished with the free one.
     if (step + STAGES - 1 < tile.last) fill_stage(stages[free_stage], image, other, tile, (step + STAGES - 1) * BK);
     cp_async_commit();
     multiply(stages[current]);

@@ -1,6 +1,6 @@
-// Adds up PARTS matrices of ROWS x COLUMNS, always in the same order. With no parts, the sum is zero.
-// Each of GROUPS (blockIdx.y) takes a share of the parts and writes ROWS rows of its own.
-// A block is ACROSS threads of V columns each, by DOWN threads that share the parts. Constants: those, and In.
+// Adds up PARTS partial results of ROWS x COLUMNS, always in the same order. If there are none, the sum is zero. Each
+// of GROUPS groups (blockIdx.y) takes a range of the partials and writes its own ROWS rows. A block is ACROSS threads
+// of V columns each, by DOWN threads that split the partials. Constants: those above, and In.
 #include "conv/output_position.cuh"
 
 constexpr i64 ITEMS = i64(ROWS) * (COLUMNS / V);
@@ -22,7 +22,7 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials(const
   if constexpr (DOWN > 1) {
     __shared__ float shared[V][DOWN * ACROSS];
 #pragma unroll
-    for (int half = DOWN / 2; half; half /= 2) {  // DOWN is a power of two; each round writes slots of its own
+    for (int half = DOWN / 2; half; half /= 2) {  // DOWN is a power of two. Each round writes its own slots.
       if (down >= half && down < 2 * half)
         for (int i = 0; i < V; ++i) shared[i][threadIdx.x] = sums[i];
       __syncthreads();

@@ -1,5 +1,5 @@
-// Adds up PARTS float32 matrices of ROWS x COLUMNS in order, as `reduce_partials.cu` does, and takes the result's
-// channel sums. A row is a pixel. Constants: also ACROSS, DOWN and V.
+// Adds up PARTS float32 partial results of ROWS x COLUMNS in order, as reduce_partials.cu does, and takes the result's
+// channel sums. A row is a pixel. Constants: those above, ACROSS, DOWN and V.
 #include "norm/channel_sums.cuh"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_sums(const float* partials,

@@ -1,8 +1,8 @@
-// Rearranges an operand of a convolution in groups. Constants: ORDER, In, IN_PITCH, IN_CHANNELS, IN_PIXELS, PIXELS, V,
+// Rearranges an operand of a grouped convolution. Constants: ORDER, In, IN_PITCH, IN_CHANNELS, IN_PIXELS, PIXELS, V,
 // and the filters' TAPS, GROUP_FILTERS and GROUP_CHANNELS.
 #include "common/epilogue.cuh"
 
-enum Order { WIDEN, NARROW, PACK, PACK_TRANSPOSED, UNPACK, SPLIT };  // as in ops/conv_groups.py
+enum Order { WIDEN, NARROW, PACK, PACK_TRANSPOSED, UNPACK, SPLIT };  // Mirrors ops/conv_groups.py.
 
 struct Source {
   u32 pixel, channel;
@@ -10,7 +10,7 @@ struct Source {
 };
 
 inline Source source_of(u32 pixel, u32 channel) {
-  // In widened filters, the first channel of this filter's group.
+  // `start` is the first channel of this filter's group, in the widened filters.
   const u32 start = pixel / (TAPS * GROUP_FILTERS) * GROUP_CHANNELS % (ORDER == WIDEN ? OUT_CHANNELS : IN_CHANNELS);
   switch (ORDER) {
     case WIDEN: return {pixel, channel - start, channel - start < GROUP_CHANNELS};

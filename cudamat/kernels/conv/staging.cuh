@@ -1,5 +1,6 @@
-// Hands tiles, rounded to 16 bits, from the GROUPS warpgroups that multiply to WRITERS warps, which run the epilogue.
-// A writer keeps to eight columns, so its reads and writes cover whole lines and its channel sums are few.
+// Passes tiles, rounded to 16 bits, through shared memory from the GROUPS consumer warpgroups to WRITERS warps, which
+// run the epilogue. An epilogue thread always has the same eight columns, so its warp reads and writes whole cache
+// lines and it needs few channel sums.
 #pragma once
 #include "norm/channel_sums.cuh"
 #include "conv/implicit_gemm.cuh"
@@ -9,9 +10,9 @@ enum Barrier { STAGED = 1, DRAINED, SUMS_SHARED };
 constexpr int STAGING_THREADS = 128 * GROUPS + 32 * WRITERS;
 
 struct StagedTile {
-  alignas(16) In rows[BM][BN + 8];  // the padding spreads them over the banks
+  alignas(16) In rows[BM][BN + 8];  // The padding avoids bank conflicts.
 
-  // A warp's 16 rows, as `fragments.cuh` describes them.
+  // Stores a warp's 16 rows, given in the layout that fragments.cuh describes.
   void put(const float (&strip)[BN / 2], int first_row) {
     const u32 own = shared_address(&rows[first_row + threadIdx.x % 16][threadIdx.x / 16 % 2 * 8]);
 #pragma unroll
@@ -27,8 +28,8 @@ struct StagedTile {
   }
 };
 
-// To take channel sums, a block must keep its columns, so the grid is a multiple of the tiles across.
-// `scratch` is shared memory that is free once the last tile is staged.
+// Runs the epilogue on each of this block's tiles. To take channel sums, a block must keep the same columns, so the
+// grid size is a multiple of the tiles per row. `scratch` is shared memory that is free once the last tile is staged.
 template <class BlockTile, int V = 8>
 inline void write_staged_tiles(const StagedTile& staged, float* scratch, const Epilogue& epilogue,
                                const ChannelSums& sums) {

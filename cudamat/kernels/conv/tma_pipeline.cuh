@@ -1,6 +1,6 @@
-// A ring of STAGES stages in shared memory, which Hopper's copy engine fills with a step of a product's operands.
+// A ring buffer of STAGES stages in shared memory. TMA fills each stage with one step of the GEMM's operands.
 //
-// Channels go in slabs of 64, and a short last slab arrives padded with zeros. Where every window is one pixel
+// Channels are loaded in blocks of 64, and a short last block arrives padded with zeros. If every window is one pixel
 // (POINTWISE), the image is read as a plain matrix.
 #pragma once
 #include "conv/implicit_gemm.cuh"
@@ -9,10 +9,12 @@
 constexpr int CHANNEL_BLOCKS = ceil_div(C, LINE);
 constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
 constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
-constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || CHANNEL_BLOCKS > 1 ? LINE : C;  // the rest of a step is all zeros
+// The rest of a step is all zeros.
+constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || CHANNEL_BLOCKS > 1 ? LINE : C;
 constexpr int RING_BYTES = STAGES * (STAGE_BYTES + 16);
 
-// A position in the ring. `full` completes when a stage has arrived, and `empty` when every warpgroup has left it.
+// A position in the ring. The mbarrier `full` completes when a stage has arrived, and `empty` completes when every
+// warpgroup has finished with the stage.
 struct Ring {
   u32 base, stage = 0, phase = 0;
 
@@ -25,7 +27,7 @@ struct Ring {
   }
 };
 
-// One slab (counted over all taps) of the windows from `point` on.
+// Loads one channel block, counted over all taps, of the windows that start at `point`.
 inline void load_im2col(u32 to, const TensorMap& image, u32 barrier, u32 point, u32 channel_block) {
   const u32 tap = channel_block / CHANNEL_BLOCKS, channel = channel_block % CHANNEL_BLOCKS * LINE;
   const Corner corner = window_corner(point);
@@ -35,12 +37,12 @@ inline void load_im2col(u32 to, const TensorMap& image, u32 barrier, u32 point, 
                  tap / S * DILATION_Y);
 }
 
-// That slab of a forward product's filters.
+// Loads one channel block, counted over all taps, of the forward pass's filters.
 inline void load_filters(u32 to, const TensorMap& filters, u32 barrier, u32 first_filter, u32 channel_block) {
   tma_load(to, filters, barrier, channel_block % CHANNEL_BLOCKS * LINE, channel_block / CHANNEL_BLOCKS, first_filter);
 }
 
-// A warpgroup's STRIPS strips of 64 rows, through the steps from `first` to before `last`.
+// Accumulates a warpgroup's STRIPS strips of 64 rows over the steps [first, last).
 template <int STRIPS>
 inline void multiply_steps(Ring& ring, float (&sums)[STRIPS][BN / 2], int first_strip, int first, int last) {
   const bool is_leader = threadIdx.x % 128 == 0;

@@ -1,4 +1,4 @@
-// A localizer's targets, with a thread for each position of each case. The constants come from ops/boxes.py.
+// Computes a localizer's targets, with one thread per position of each sample. The constants come from ops/boxes.py.
 #include "data/boxes.h"
 
 extern "C" __global__ void box_targets(const float* boxes, const int* order, i64 batches, const i64* step, u64 key,

@@ -4,14 +4,14 @@
 
 struct ReceptiveField {
   float start, stride, size;
-};  // along one axis of the crop, in pixels
+};  // The receptive fields along one axis of the crop, in pixels.
 
 struct FieldsOfView {
   int rows, columns;
   ReceptiveField y, x;
   float unit;
 
-  // Writes the four targets of one position, a plane apart. `boxes` has xmin, ymin, xmax and ymax of each.
+  // Writes the four targets of one position, one plane apart. `boxes` holds each box's xmin, ymin, xmax and ymax.
   void write_targets(const float* boxes, int count, Cropping config, Crop crop, int position, float* targets) const {
     const float left = x.start + position % columns * x.stride, top = y.start + position / columns * y.stride;
     float best[4] = {}, max_visible = -1;
@@ -23,7 +23,7 @@ struct FieldsOfView {
       const float across = smaller(xmin + width, x.size) - larger(xmin, 0.f);
       const float down = smaller(ymin + height, y.size) - larger(ymin, 0.f);
       const float visible = larger(across, 0.f) * larger(down, 0.f) / (width * height);
-      if (visible > max_visible + 1e-5f)  // rounding must not part boxes that are wholly in view
+      if (visible > max_visible + 1e-5f)  // Rounding must not break ties between wholly visible boxes.
         max_visible = visible, best[0] = xmin, best[1] = ymin, best[2] = xmin + width, best[3] = ymin + height;
     }
     for (int i = 0; i < 4; ++i) targets[i * rows * columns + position] = best[i] / unit;

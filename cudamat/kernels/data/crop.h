@@ -1,4 +1,4 @@
-// Where a case is cut from its stored image.
+// Chooses a sample's crop of its stored image.
 #pragma once
 #include "common/philox.h"
 
@@ -9,14 +9,14 @@ struct Cropping {
 };
 
 struct Crop {
-  int top, left;  // in the stored image, so negative within its padding
+  int top, left;  // relative to the stored image, so negative within its padding
   bool mirrored;
 
   Crop(Cropping config, u64 key, u64 step, int position) {
     const int slack_y = config.stored_height + 2 * config.padding - config.height;
     const int slack_x = config.stored_width + 2 * config.padding - config.width;
     const RandomBits bits = config.translate || config.flip ? philox(key, step, position) : RandomBits{};
-    const u32 view = u32(step) % config.views, corner = view % 5;  // the centre, then clockwise from the top left
+    const u32 view = u32(step) % config.views, corner = view % 5;  // the center, then clockwise from the top left
     const int fixed_top = !corner ? slack_y / 2 : corner < 3 ? 0 : slack_y;
     const int fixed_left = !corner ? slack_x / 2 : corner == 2 || corner == 3 ? slack_x : 0;
     top = (config.translate ? int(u64(bits.word[0]) * (slack_y + 1) >> 32) : fixed_top) - config.padding;
@@ -28,18 +28,19 @@ struct Crop {
     return config.padding && (u32(top + y) >= u32(config.stored_height) || u32(left + x) >= u32(config.stored_width));
   }
 
-  // The index in the stored row of any other pixel of the crop. The image is mirrored first, then cut.
+  // Returns the index in the stored row of a crop pixel that is not padding. The image is mirrored, and then cropped.
   int source(Cropping config, int channel, int y, int x) const {
     return (channel * config.stored_height + top + y) * config.stored_width +
            (mirrored ? config.stored_width - 1 - left - x : left + x);
   }
 };
 
-// Calls add(k, z) with each of a case's standard normal numbers for colour noise.
+// Calls add(k, z) with each of a sample's standard normal numbers for color noise.
 template <class Add> inline void draw_color_noise(int colors, u64 key, u64 step, int position, Add add) {
   for (int first = 0; first < colors; first += 4) {
     float z[4];
-    draw_four(true, philox(key, step, u64(1 + first) << 32 | position), z);  // apart from the crops' numbers
+    // The counter differs from those of the crops.
+    draw_four(true, philox(key, step, u64(1 + first) << 32 | position), z);
     for (int i = 0; i < smaller(4, colors - first); ++i) add(first + i, z[i]);
   }
 }

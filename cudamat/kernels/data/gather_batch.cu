@@ -1,5 +1,6 @@
-// Makes a batch from stored rows: picks, pads, crops, mirrors, normalises, adds colour noise, and moves channels last.
-// Constants: In, V, OUT_PIXELS (per case), NORMALISED, PER_CHANNEL, NOISY_COLOURS, and Source's.
+// Assembles a batch from stored rows: selects, pads, crops, mirrors, normalizes, adds color noise, and moves channels
+// last. Constants: In, V, OUT_PIXELS (per sample), NORMALISED, PER_CHANNEL, NOISY_COLOURS, and those of `Source` in
+// ops/batches.py.
 #include "data/crop.h"
 #include "common/epilogue.cuh"
 

@@ -1,4 +1,4 @@
-// From an index for each frame to a pixel for each. Constants: PIXELS, FRAMES, and PITCH, which is that of the indices.
+// Turns each frame's index into a one-hot pixel. Constants: PIXELS, FRAMES, and PITCH, the pitch of the indices.
 #include "common/epilogue.cuh"
 
 extern "C" __global__ void one_hot(const float* indices, const Epilogue epilogue) {

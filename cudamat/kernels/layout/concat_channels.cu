@@ -1,8 +1,8 @@
-// Lays runs of other images' channels side by side. Constants: In, PIXELS, V, PIECES, and ALIGNED, if no vector
-// of the output straddles two runs, or two vectors of its source.
+// Concatenates channel ranges of several images. Constants: In, PIXELS, V, PIECES, and ALIGNED, which says that no
+// output vector straddles two ranges or two vectors of its source.
 #include "common/epilogue.cuh"
 
-// The output's channels [start, end) are the source's from `first` on.
+// The output's channels [start, end) are copied from the source's channels that start at `first`.
 struct Piece {
   const In* source;
   i64 pitch, first, start, end;

@@ -1,5 +1,5 @@
-// Softmax, loss, metric and gradient in one pass, a block per case. Units are numbered [channel][pixel], as in
-// data files. The constants come from ops/losses.py.
+// Computes softmax, loss, metric and gradient in one pass, with one block per sample. Units are numbered
+// [channel][pixel], as in data files. The constants come from ops/losses.py.
 #include "loss/losses.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict__ x, const float* __restrict__ targets,

@@ -1,8 +1,8 @@
-// Losses and metrics of one case. A crew shares the case's units.
+// The losses and metrics of one sample. The threads of a cooperative group split the sample's units.
 #pragma once
 #include "common/thread_group.h"
 
-enum Loss {  // as in ops/losses.py
+enum Loss {  // Mirrors ops/losses.py.
   SQUARED_ERROR,
   LINEAR_ERROR,
   CROSS_ENTROPY_MULTINOMIAL,
@@ -17,7 +17,7 @@ enum Loss {  // as in ops/losses.py
 
 constexpr float LOG_FLOOR = 1e-10f;
 
-// What one unit with output y and target t adds to the value. A class label counts as a one-hot target.
+// Returns the term of one unit with output y and target t. A class label counts as a one-hot target.
 inline float loss_term(int loss, float y, float t) {
   switch (loss) {
     case SQUARED_ERROR: return 0.5f * (y - t) * (y - t);
@@ -31,7 +31,7 @@ inline float loss_term(int loss, float y, float t) {
   }
 }
 
-// With respect to the unit's input, whatever its activation.
+// Returns the gradient with respect to the unit's pre-activation, whichever activation it has.
 inline float loss_gradient(int loss, float y, float t) {
   if (loss == CLASSIFICATION_MULTINOMIAL || loss == CLASSIFICATION_BINARY) return 0;
   if (loss == LINEAR_ERROR) return 1;
@@ -40,7 +40,7 @@ inline float loss_gradient(int loss, float y, float t) {
 
 struct LossConfig {
   int units;
-  bool softmax, labeled;  // a labelled case has one target: the index of its class
+  bool softmax, labeled;  // A labeled sample has one target: the index of its class.
   int loss, metric;
   float gradient_scale, smoothing;
   int top_k;
@@ -54,14 +54,14 @@ inline bool is_cross_entropy(int loss) {
 inline bool is_hinge(int loss) { return loss == HINGE_LINEAR || loss == HINGE_QUADRATIC; }
 
 constexpr int TOTALS =
-    4;  // the loss, the metric, the steps while that loss was still finite, and the cases that counted
+    4;  // The accumulators: the loss, the metric, the steps while the loss was still finite, and the samples counted.
 
-// `input(unit)` reads the case and `emit(unit, output, gradient)` takes the results.
+// Adds one sample to `totals`. `input(unit)` reads the sample, and `emit(unit, output, gradient)` takes the results.
 template <class Input, class Emit>
 inline void sample_loss(LossConfig config, Input input, const float* targets, Emit emit, double* totals) {
   const Crew group;
   float top = -LARGEST_FLOAT, normalizer = 1;
-  int argmax = config.units;  // the first of the largest
+  int argmax = config.units;  // The first maximum wins ties.
   if (config.softmax || config.labeled) {
     float own_top = -LARGEST_FLOAT;
     for (int unit = group.rank; unit < config.units; unit += group.size)
@@ -76,7 +76,7 @@ inline void sample_loss(LossConfig config, Input input, const float* targets, Em
   }
   const bool scored = config.loss != NO_LOSS;
   const int label = scored && config.labeled ? int(targets[0]) : -1;
-  if (scored && config.labeled && label < 0) {  // a frame beyond the end of its sequence
+  if (scored && config.labeled && label < 0) {  // This frame is beyond the end of its sequence.
     for (int unit = group.rank; unit < config.units; unit += group.size) emit(unit, 0, 0);
     if (group.rank == 0) totals[2] += totals[0] - totals[0] == 0;
     return;
@@ -97,7 +97,7 @@ inline void sample_loss(LossConfig config, Input input, const float* targets, Em
     const float smooth_t = (1 - config.smoothing) * t + config.smoothing / config.units;
     const auto term = [&](int kind) {
       if (is_hinge(kind)) return kind == HINGE_LINEAR ? excess(unit) : 0.5f * excess(unit) * excess(unit);
-      // Smoothing weighs the least likely classes too, so LOG_FLOOR would show.
+      // Label smoothing weights the least likely classes too, so LOG_FLOOR would distort the loss.
       return smooths && is_cross_entropy(kind) ? -smooth_t * (x - top + log_normalizer) : loss_term(kind, y, t);
     };
     const float target = smooths && is_cross_entropy(config.loss) ? smooth_t : t;

@@ -10,12 +10,12 @@ struct Block {
   int transpose;
 };
 
-// c (m x n) = alpha * a * b + beta * c. With `tf32`, a GPU may round the factors to 10 bits.
+// A batched GEMM: c (m x n) = alpha * a * b + beta * c. With `tf32`, a GPU may round a and b to 10 mantissa bits.
 struct Product {
   const float *a, *b;
   float* c;
   i64 m, n, k, a_pitch, b_pitch, c_pitch;
-  i64 count, a_step, b_step, c_step;  // so many products, whose operands lie so far apart
+  i64 count, a_step, b_step, c_step;  // the batch size, and the strides between consecutive matrices
   float alpha, beta;
   int transpose_a, transpose_b, tf32;
 };

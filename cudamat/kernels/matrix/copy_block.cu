@@ -1,12 +1,12 @@
-// Copies a block of a matrix with 256 threads to a block. Constant: WAY.
+// Copies or transposes a block of a matrix, with 256 threads per thread block. Constant: WAY.
 #include "matrix/blocks.h"
 
 enum Way { FLAT, TILED, SKEWED };
 
 constexpr int SIDE = 64, STEP = 256 / SIDE, SECTOR = 8, HALO = WAY == SKEWED ? SECTOR : 0;
 
-// A tile turns in shared memory, so that reads and writes both run along columns. Writing part of a sector is slow,
-// so where the result's columns do not start at one, a SKEWED tile moves each of its stretches up to the last start.
+// Transposes a tile through shared memory, so that reads and writes are both coalesced. Writing part of a sector is
+// slow, so if the result's columns are not sector-aligned, a SKEWED tile shifts each column back to a sector boundary.
 inline void transpose_tile(const Block& op) {
   __shared__ float tile[HALO + SIDE][SIDE + 1];
   const u32 down = ceil_div(op.rows, i64(SIDE));
@@ -29,7 +29,7 @@ inline void transpose_tile(const Block& op) {
   }
 }
 
-// A thread for every 256th of 1024 elements, in the order in which they are written.
+// A thread block copies 1024 elements in the order in which they are written, and a thread takes every 256th.
 inline void copy_elements(const Block& op) {
   const i64 size = op.rows * op.columns, height = op.transpose ? op.columns : op.rows;
   float held[4];

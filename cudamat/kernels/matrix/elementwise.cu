@@ -1,7 +1,7 @@
-// A thread per four elements of a matrix whose size is known only at run time. Constants: FORMULA and SPREAD.
+// Applies a formula to a matrix of run-time size, with one thread per four elements. Constants: FORMULA and SPREAD.
 #include "matrix/formulas.h"
 
-// Moves elements [first, first + count) in one instruction where that is possible.
+// Loads elements [first, first + count), in one instruction if possible.
 inline void read(const float* from, i64 first, int count, float (&values)[4]) {
   if (count == 4 && u64(from) % 16 == 0) {
     const auto vector = load<4>(from + first);

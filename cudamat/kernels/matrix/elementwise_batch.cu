@@ -1,5 +1,5 @@
-// Runs several small elementwise ops in one launch, with a thread for each element. ops/elementwise_batch.pyx makes
-// sure that no thread needs what another writes.
+// Runs several small elementwise ops in one launch, with one thread per element. ops/elementwise_batch.pyx ensures that
+// no thread reads what another writes.
 #include "matrix/formulas.h"
 
 inline float operand(const Elementwise& op, int spread, u32 at) {

@@ -60,14 +60,14 @@ enum Formula {
   FORMULA_COUNT
 };
 
-// What v is: one number, a matrix like x, a vector that serves every column or every row, or random numbers.
+// How v is broadcast: it is a scalar, a matrix like x, a column vector, a row vector, or random numbers.
 enum Spread { SCALAR, MATRIX, COLUMN, ROW, UNIFORM, NORMAL, SPREAD_COUNT };
 
 struct Coefficients {
   float a, b, c;
 };
 
-// An exponential variate from a uniform one. It is never 0, though u may be 1.
+// Returns an exponential variate from a uniform one. It is never 0, although u may be 1.
 inline float exponential(float u) { return -logf(smaller(u, 1 - 0x1p-24f)); }
 
 inline float sign_of(float x) { return float(x > 0) - float(x < 0); }
@@ -107,7 +107,7 @@ inline float apply_formula(int formula, float x, float v, Coefficients coefficie
     case CORRECT: return x * (v >= a) + (1 - x) * (v < a);
     case ROOT_MEAN_SQUARE: return weighted_hypot(a, x, 1 - a, v);
     case DROP: return v > a ? coefficients.c * x : coefficients.b;
-    case ABOVE_DRAW: return v <= x;  // a draw may be 1, and a probability of 1 must hold even then
+    case ABOVE_DRAW: return v <= x;  // A draw may be 1, and a probability of 1 must succeed even then.
     case BELOW_HALF_RAISED: return v <= (1 + x) / 2;
     case POWER: return powf(x, v);
     case EXP: return expf(x);

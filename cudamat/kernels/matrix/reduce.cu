@@ -1,9 +1,9 @@
-// op.team threads, a power of two, reduce op.stretch terms of one result. If that has several such shares, each is
-// left in op.parts, and a second launch joins them. Constants: REDUCER and WAY.
+// Reduces a matrix along one axis. op.team threads, a power of two, reduce op.stretch terms of one result. If a result
+// has several such splits, each is written to op.parts, and a second launch reduces those. Constants: REDUCER and WAY.
 #include "matrix/reductions.h"
 #include "common/safe_squares.h"
 
-enum Way { APART, NEIGHBOURS, JOINING };  // how one result's terms lie
+enum Way { APART, NEIGHBOURS, JOINING };  // the layout of one result's terms
 
 template <bool IS_SUM> struct Accumulator {
   using Type = float;
@@ -13,14 +13,14 @@ template <> struct Accumulator<true> {
 };
 using Value = Accumulator<(REDUCER < LARGEST)>::Type;
 using Result = Partial<REDUCER, Value>;
-static_assert(sizeof(Result) == 16);  // as ops/matrices.pyx allocates
+static_assert(sizeof(Result) == 16);  // ops/matrices.pyx allocates this size.
 
 constexpr bool IS_LIGHT = WAY == NEIGHBOURS && REDUCER < SUM_OF_PRODUCTS;
 constexpr int THREADS = 256, LOADS_IN_FLIGHT = IS_LIGHT ? 16 : 8;
 // With fewer than the 80 registers of three blocks, a sum of products waits for each pair of loads in turn.
 constexpr int MIN_BLOCKS = IS_LIGHT ? 6 : REDUCER == SUM_OF_PRODUCTS ? 3 : 0;
 
-// Few cards are fast at doubles, so a thread adds its own terms as floats, at three scales, of which one is in range.
+// Few GPUs are fast at doubles, so a thread adds its terms as floats at three scales, of which one is in range.
 struct ScaledSums {
   static constexpr float DOWN = 0x1p-80f, UP = 0x1p100f;
   float plain = 0, of_large = 0, of_small = 0;
@@ -67,7 +67,7 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void reduce(const R
   __shared__ Value values[THREADS];
   __shared__ i64 indices[Result::IS_SUM ? 1 : THREADS];
   Result* const parts = static_cast<Result*>(op.parts);
-  // Neighbouring threads read neighbouring elements. Those of one team lie `gap` apart.
+  // Adjacent threads read adjacent elements. The threads of one team are `gap` apart.
   const int team_bits = __ffs(op.team) - 1, width = THREADS >> team_bits, gap = WAY == APART ? width : 1;
   const int rank = threadIdx.x >> (__ffs(gap) - 1) & (op.team - 1);
   const i64 j = i64(blockIdx.x) * width + (gap == 1 ? threadIdx.x >> team_bits : threadIdx.x & (width - 1));

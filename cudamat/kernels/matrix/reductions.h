@@ -4,7 +4,7 @@
 
 enum Reducer { SUM, SUM_OF_SQUARES, SUM_OF_MAGNITUDES, SUM_OF_PRODUCTS, LARGEST, SMALLEST, REDUCER_COUNT };
 
-// What a reduction writes. EXACT is a double for a sum and an i64 index for an extreme, with no scale and no keep.
+// What a reduction writes. EXACT is a double for a sum or an i64 index for an extreme, and ignores `scale` and `keep`.
 enum Outcome { FLOAT_VALUE, FLOAT_INDEX, EXACT };
 
 // out[j] = scale * (the reduction of x[j * across + i * along] over i < length) + keep * out[j], for j < count.
@@ -15,12 +15,12 @@ struct Reduction {
   i64 count, length, across, along;
   float scale, keep;
   int outcome;
-  int team;  // this and the rest are for reduce.cu
+  int team;  // Only reduce.cu reads this field and those below.
   i64 shares, stretch;
   void* parts;
 };
 
-// The result so far. NaN never becomes an extreme, and the first of equals wins.
+// A partial result. NaN never becomes an extreme, and the first index wins ties.
 template <int REDUCER, class Value> struct Partial {
   static constexpr bool IS_SUM = REDUCER < LARGEST;
   static constexpr bool MULTIPLIES = REDUCER == SUM_OF_SQUARES || REDUCER == SUM_OF_PRODUCTS;

@@ -1,13 +1,15 @@
-// out = epilogue(scale * x + shift + second_scale * second), from a table of coefficients per channel.
-// A block is ACROSS threads of V channels each, by DOWN threads of EACH pixels.
-// Constants: those, In, Second, PIXELS, HAS_SECOND, and HAS_SIGNS, to note which results are positive.
+// Computes out = epilogue(scale * x + shift + second_scale * second), from a table of per-channel coefficients. A block
+// is ACROSS threads of V channels each, by DOWN threads of EACH pixels.
+// Constants: those above, In, Second, PIXELS, HAS_SECOND, and HAS_SIGNS, which writes a bit mask of the positive
+// results.
 #include "norm/batch_norm.h"
 #include "common/epilogue.cuh"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, const Second* second, const float* table,
                                                                   u8* signs, const Epilogue epilogue) {
   await_earlier_kernels();
-  // From the end: the cache still has what the kernel before wrote last, and keeps what the next one reads first.
+  // Blocks run in reverse order: the cache still holds what the previous kernel wrote last, and will hold what the next
+  // kernel reads first.
   const u32 first = (gridDim.x - 1 - blockIdx.x) * (DOWN * EACH) + threadIdx.x / ACROSS;
   const int channel = (blockIdx.y * ACROSS + threadIdx.x % ACROSS) * V;
   if (OUT_PITCH % (ACROSS * V) && channel >= OUT_PITCH) return;

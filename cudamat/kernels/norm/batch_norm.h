@@ -1,10 +1,10 @@
-// Batch norm's arithmetic for one channel. Both passes end in a map out = scale * x + shift, so this makes those.
+// Batch norm's per-channel arithmetic. Both passes end in an affine map, whose coefficients this file computes.
 #pragma once
 #include "common/portable.h"
 
-enum Pass { MEASURE, RECALL, MEASURE_GRADIENT };  // as in ops/batch_norm.py
+enum Pass { MEASURE, RECALL, MEASURE_GRADIENT };  // Mirrors ops/batch_norm.py.
 
-// The rows of a table of coefficients. The backward pass's table has SECOND_SCALE, for the forward pass's input.
+// The rows of a table of coefficients. In the backward pass, SECOND_SCALE_ROW multiplies the forward pass's input.
 enum Row { SCALE_ROW, SHIFT_ROW, MEAN_ROW, INVERSE_STD_ROW, SECOND_SCALE_ROW = MEAN_ROW };
 
 struct BatchNormConfig {
@@ -13,19 +13,21 @@ struct BatchNormConfig {
   float count, epsilon, running_decay, gradient_scale;
 };
 
-// Four vectors with a value per channel. The forward passes read gamma, beta, the running mean and the running spread.
-// The backward pass reads the forward pass's scale, mean and inverse deviation.
+// Four per-channel vectors. The forward passes read gamma, beta, the running mean and the running dispersion, which is
+// the variance if `standard` is set and otherwise the standard deviation. The backward pass reads the forward pass's
+// scale, mean and inverse standard deviation.
 struct ChannelInputs {
   const float* of[4];
 };
 
-// MEASURE writes the running mean and spread to `first` and `second`, and MEASURE_GRADIENT gamma's and beta's
-// gradients.
+// MEASURE writes the running mean and dispersion to `first` and `second`. MEASURE_GRADIENT writes the gradients of
+// gamma and beta there.
 struct ChannelOutputs {
   float *table, *first, *second;
 };
 
-// With d = x - pivot: `sum` and `products` are those of d and d * d or, in the backward pass, of dy and dy * d.
+// Writes one channel's coefficients. With d = x - pivot, `sum` and `products` are the sums of d and d * d or, in the
+// backward pass, of dy and dy * d.
 inline void finalize_channel(BatchNormConfig config, const float (&in)[4], float sum, float products, float pivot,
                            ChannelOutputs out, int channel, int pitch) {
   const auto row = [&](int number) -> float& { return out.table[number * pitch + channel]; };

@@ -1,6 +1,6 @@
-// Adds up PARTS rows of channel sums, in a fixed order, and makes batch norm's coefficients. A block per four channels.
-// Constants: those of Normalisation, PARTS, THREADS, CHANNELS, PITCH, and Pivot, the type of `pivots` where there are
-// any.
+// Adds up PARTS rows of partial channel sums in a fixed order, and computes batch norm's coefficients. A block takes
+// four channels. Constants: the fields of `BatchNormConfig`, PARTS, THREADS, CHANNELS, PITCH, and Pivot, the element
+// type of `pivots`, which may be null.
 #include "norm/batch_norm.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const float* partials, const Pivot* pivots,

@@ -1,7 +1,7 @@
-// How a block leaves its share of batch norm's two sums: as a row of `parts`, laid out [channel][2].
+// Writes a block's partial sums for batch norm as one row of `partials`, laid out as [channel][2].
 #pragma once
 
-// Adds up the DOWN lines of `shared`, each with the sums of WIDTH channels from `first` on.
+// Adds up the DOWN lines of `shared`, each of which holds the sums of WIDTH channels starting at `first`.
 template <int DOWN, int WIDTH, int PITCH>
 inline void write_partial_sums(float* partials, int split, int first, const float* shared, int thread, int threads) {
   for (int i = thread; i < 2 * WIDTH; i += threads) {
@@ -12,7 +12,8 @@ inline void write_partial_sums(float* partials, int split, int first, const floa
   }
 }
 
-// For a block of ACROSS threads of V channels each, by DOWN. blockIdx.x is its part, and blockIdx.y its channels.
+// One thread's sums, in a block of ACROSS threads of V channels each by DOWN threads. blockIdx.x selects the row of
+// `partials`, and blockIdx.y the channels.
 template <int ACROSS, int DOWN, int V, int PITCH> struct SummingThread {
   const int down = threadIdx.x / ACROSS, channel = (blockIdx.y * ACROSS + threadIdx.x % ACROSS) * V;
   float sums[2 * V] = {};

@@ -1,6 +1,6 @@
-// A row of `parts` per blockIdx.x: each channel's sums, over a share of the PIXELS, of a and a * d, where d is x less
-// its first pixel, which keeps a large mean from cancelling. `a` is dy if there is one, and else d.
-// A block is ACROSS threads of V channels each, by DOWN. Constants: those, In, Gradient, PITCH, HAS_DY.
+// Writes one row of `partials` per blockIdx.x: each channel's sums of a and a * d, over some of the PIXELS. d is x
+// minus its first pixel, which avoids cancellation when the mean is large. a is dy if HAS_DY, and otherwise d. A block
+// is ACROSS threads of V channels each, by DOWN threads. Constants: those above, In, Gradient and PITCH.
 #include "norm/block_sums.cuh"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void channel_sums(const In* x, const Gradient* dy, float* partials) {

@@ -1,4 +1,4 @@
-// Batch norm's sums, taken by the kernel that writes the values: for each channel, of out and of out * paired.
+// Batch norm's sums, fused into the kernel that writes the values: each channel's sums of out and of out * paired.
 // SUMMED and the struct's fields come from ops/sums.py.
 #pragma once
 #include "norm/block_sums.cuh"

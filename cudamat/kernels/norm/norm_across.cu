@@ -1,17 +1,17 @@
-// The ACROSS passes of local_norm.h. A block takes all channels of LANES neighbouring positions, and a thread
-// STRETCH channels of one. Each input is read once, the cost hardly depends on the window, and nothing is subtracted,
-// so a large value cannot spoil the sums that it has left.
-// Constants: those two, PASS, TEXTURED, CONTRAST (m is not x), WINDOW and REGISTERS.
+// The ACROSS passes of local_norm.h. A block takes all channels of LANES adjacent positions, and a thread takes a chunk
+// of STRETCH channels of one position. Each input is read once, and the cost hardly depends on the window size. Nothing
+// is subtracted, so a large value cannot spoil the sums of later windows.
+// Constants: those above, PASS, TEXTURED, CONTRAST (m is not x), WINDOW and REGISTERS.
 #include "norm/norm_reads.cuh"
 
-static_assert(STRETCH % 2, "an odd stretch keeps the threads of a warp on different banks");
+static_assert(STRETCH % 2, "an odd chunk keeps the threads of a warp on different banks");
 
-enum Window { SHORT, LONG, BLOCKED };  // a SHORT one is shorter than a stretch
+enum Window { SHORT, LONG, BLOCKED };  // A SHORT window is shorter than a chunk.
 
 using Chunk = float[STRETCH];
 
-// One position's share of shared memory, whose entries lie LANES apart: a value for each channel, with a stretch of
-// zeros on either side, and a total for each stretch.
+// One position's shared memory, whose entries are LANES apart: a value for each channel, with a chunk of zeros on
+// either side, and a total for each chunk.
 struct Column {
   float *values, *totals;
   int chunks, own_chunk;
@@ -34,7 +34,7 @@ struct Column {
     __syncthreads();
   }
 
-  // Up to a stretch of values from any channel on.
+  // Returns a pointer to the values from any channel on. Up to one chunk may be read from it.
   const float* from(int channel) const {
     return values + smaller(larger(channel, -STRETCH), chunks * STRETCH) * LANES;
   }
@@ -61,7 +61,7 @@ struct Column {
     }
   }
 
-  // The windows share a core: a head, whole stretches and a tail. Each adds some of the channels on either side of it.
+  // A thread's windows have a common core: a head, whole chunks and a tail. Each adds some channels on either side.
   void long_window_sums(const Chunk& own, int before, int size, Chunk& sums) const {
     publish(own);
     const int core = size - STRETCH + 1, head = smaller<int>(u32(before + 1) % STRETCH, core);
@@ -81,7 +81,8 @@ struct Column {
     for (int i = 1; i < STRETCH; ++i) sums[i] += sum += above[(i - 1) * LANES];
   }
 
-  // A thread sums the pieces of blocks in its stretch, and shares the first and the last, which may go on in others.
+  // A thread sums the pieces of blocks in its chunk. It publishes the first and last, which may extend into other
+  // chunks.
   void block_sums(const Chunk& own, int size, Chunk& sums) const {
     const int before = u32(first()) % u32(size);
     u32 ends = 0;

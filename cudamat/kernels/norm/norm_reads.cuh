@@ -1,4 +1,4 @@
-// What the normalisation kernels share. Constant: TEXTURED, which chooses how every input is read.
+// Helpers for norm_across.cu and norm_window.cu. Constant: TEXTURED, which chooses how every input is read.
 #pragma once
 #include "norm/local_norm.h"
 
@@ -7,7 +7,7 @@ inline float read(const Source& source, i64 at) {
   else return __ldg(source.data + at);
 }
 
-// Powers come from these two, to about 1e-6. powf would take longer than moving the data does.
+// Powers are computed from these two, to about 1e-6. powf would take longer than moving the data does.
 inline float fast_log2(float x) {
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;

@@ -1,8 +1,8 @@
-// The passes FORWARD, SHARES and BACKWARD of local_norm.h. A thread takes DOWN pixels of a column, which share most
-// of their windows' rows. Constants: PASS, TEXTURED and DOWN.
+// The passes FORWARD, SHARES and BACKWARD of local_norm.h. A thread takes DOWN pixels of a column, whose windows have
+// most of their rows in common. Constants: PASS, TEXTURED and DOWN.
 #include "norm/norm_reads.cuh"
 
-// `start` is the element at (top, x).
+// Sums the windows of DOWN pixels. `start` is the index of the element at (top, x).
 inline void sum_windows(const LocalNorm& op, i64 start, int top, int x, float (&sums)[DOWN]) {
   const WindowRange across = window_of(x, op.width, op.size_x, op.blocked, PASS == BACKWARD);
   const int above = top - (op.size_y - (PASS == BACKWARD)) / 2, width = across.last - across.first;
@@ -35,7 +35,8 @@ extern "C" __global__ __launch_bounds__(256) void norm_window(const LocalNorm op
     const i64 at = start + smaller(j, rows - 1) * line;
     first[j] = read(PASS == FORWARD ? op.x : op.g, at);
     if constexpr (PASS == FORWARD) continue;
-    second[j] = PASS == SHARES ? op.x.data[at] : read(op.m, at);  // y may be the output, so it is read plainly
+    // y may be the output, so it is not read through the read-only cache.
+    second[j] = PASS == SHARES ? op.x.data[at] : read(op.m, at);
     denominators[j] = read(op.known_denominators, at);
   }
 #pragma unroll

@@ -1,11 +1,11 @@
-// Cross-map response norm, y = x * D^-POWER with D = 1 + ADD_SCALE * (sum of x^2 over SIZE channels), or its
-// gradient. A block holds TILE pixels in shared memory. It moves them a vector per thread, and sums them a
-// stretch of SIZE channels per thread. Constants: those, In, V, PIXELS, THREADS, BLOCKED and BACKWARD.
+// Cross-map response norm, y = x * D^-POWER with D = 1 + ADD_SCALE * (sum of x^2 over SIZE channels), or its gradient.
+// A block holds TILE pixels in shared memory. A thread moves one vector at a time, and sums one chunk of SIZE channels
+// at a time. Constants: those above, In, V, PIXELS, THREADS, BLOCKED and BACKWARD.
 #include "common/epilogue.cuh"
 #include "norm/window_sums.h"
 
 constexpr int VECTORS = OUT_PITCH / V, ROUNDS = ceil_div(TILE * VECTORS, THREADS);
-constexpr int LINE = (OUT_PITCH + VECTORS) | 1;  // a gap after each vector, and an odd length, avoid bank conflicts
+constexpr int LINE = (OUT_PITCH + VECTORS) | 1;  // A gap after each vector and an odd length avoid bank conflicts.
 static_assert(2 * TILE * LINE * sizeof(float) == SHARED_BYTES);
 
 inline void sum_windows(const float* values, float* sums, int before) {
@@ -52,7 +52,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void response_norm(const In* __
       if constexpr (BACKWARD) values[slot + i] = __fdividef(results[round][i] * inputs[round][i], denominator);
     }
   });
-  if constexpr (BACKWARD) sum_windows(values, sums, SIZE - 1 - SIZE / 2);  // over the windows that hold a channel
+  if constexpr (BACKWARD) sum_windows(values, sums, SIZE - 1 - SIZE / 2);  // over the windows that contain a channel
   for_each_vector([&](int round, int pixel, int channel, int slot) {
     if constexpr (BACKWARD) {
 #pragma unroll

@@ -2,9 +2,9 @@
 #pragma once
 #include "common/portable.h"
 
-// Writes the sums of channels [first, first + size). Channel j sums [j - before, j - before + size), or its block.
-// A sliding sum is a suffix of one stretch plus a prefix of the next (van Herk, 1992). Nothing is subtracted,
-// so a large value cannot spoil the sums that it has left. `slot` maps a channel to its index in both arrays.
+// Writes the sums of channels [first, first + size). Channel j sums [j - before, j - before + size), or its block. A
+// sliding sum is a suffix of one chunk plus a prefix of the next (van Herk, 1992). Nothing is subtracted, so a large
+// value cannot spoil the sums of later windows. `slot` maps a channel to its index in both arrays.
 template <class Slot>
 inline void window_sums(const float* __restrict__ values, float* __restrict__ sums, int channels, int size, int before,
                         bool blocked, int first, Slot slot) {
@@ -23,7 +23,7 @@ inline void window_sums(const float* __restrict__ values, float* __restrict__ su
   }
 }
 
-// base^-power, with a short cut for the usual power.
+// Returns base^-power, with a fast path for the common power of 0.75.
 inline float inverse_power(float base, float power) {
   if (power != 0.75f) return powf(base, -power);
 #ifdef __CUDACC_RTC__

@@ -1,4 +1,4 @@
-// A thread per tensor: this step's rate and momentum. Counts the step.
+// Computes this step's learning rate and momentum, and counts the step, with one thread per tensor.
 #include "optimizer/update_rule.h"
 
 extern "C" __global__ void advance_schedules(const Rule* rules, i64 tensors, const int* milestones, i64 milestone_count,

@@ -13,9 +13,9 @@ inline double sum_of_squares(const float* gradients, Span span) {
 
 struct GradientNorms {
   i64 tensors;
-  const i64* bounds;  // a tensor's `squares` lie between two of these
+  const i64* bounds;  // Tensor t owns `squares` from bounds[t] to before bounds[t + 1].
   const double* squares;
-  const double* settings;  // each tensor's wanted norm and its limit; then the limit of all together
+  const double* settings;  // each tensor's target norm and limit, and then the limit of the global norm
   ScheduledValues* schedules;
 
   void compute_scales() const {

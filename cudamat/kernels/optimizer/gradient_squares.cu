@@ -1,4 +1,4 @@
-// A block for each span, whose `tensor` is the place for its sum of squares. Constants: THREADS.
+// Writes each span's sum of squares to squares[span.tensor], with one block per span. Constant: THREADS.
 #include "optimizer/gradient_norms.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void gradient_squares(const Span* spans, const float* gradients,

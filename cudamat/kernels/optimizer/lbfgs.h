@@ -1,4 +1,4 @@
-// LBFGS's direction for one tensor. The layout of its memory is described in ops/lbfgs.py.
+// The L-BFGS direction for one tensor. The layout of its memory is described in ops/lbfgs.py.
 #pragma once
 #include "common/thread_group.h"
 #include "optimizer/update_rule.h"
@@ -7,9 +7,10 @@ struct Lbfgs {
   i64 length, capacity;
   float *memory, *gradient;
   const float* weights;
-  int* ring;  // the oldest pair's place, and the points met so far: one more than the pairs
+  int* ring;  // the index of the oldest pair, and the number of points, which is one more than the pairs
 
-  // Replaces `gradient` by the direction. `alphas` is room for `capacity` numbers. A thread keeps to its own elements.
+  // Replaces `gradient` by the direction. `alphas` has room for `capacity` numbers. A thread touches only its own
+  // elements.
   void find_direction(const Rule& rule, const ScheduledValues& scheduled, double* alphas) const {
     if (!scheduled.started) return;
     const Crew group;

@@ -1,4 +1,4 @@
-// One block works out a tensor's LBFGS direction. Constants: THREADS, and CAPACITY, which is that of `lbfgs`.
+// Computes a tensor's L-BFGS direction in one block. Constants: THREADS, and CAPACITY, which equals lbfgs.capacity.
 #include "optimizer/lbfgs.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void lbfgs_direction(const Lbfgs lbfgs, const Rule* rule,

@@ -1,14 +1,14 @@
-// What a shared prior adds to a tensor's gradient. The layout is described in ops/shared_prior.py.
+// The term that a shared prior adds to a tensor's gradient. The layout is described in ops/shared_prior.py.
 #pragma once
 #include "common/portable.h"
 
 struct SharedPrior {
   i64 groups, lines, line_stride;
-  const i64 *bounds, *members;  // a group's members lie between two bounds, and are offsets within a line
+  const i64 *bounds, *members;  // A group's members lie between two bounds, and are offsets within a line.
   const float *weights, *decay_and_cost;
   float* prior_gradients;
 
-  // For one group of one line. Neighbouring tasks are neighbours in memory.
+  // Writes the gradient of one group of one line. Consecutive tasks are adjacent in memory.
   void compute_gradient(i64 task) const {
     const i64 group = line_stride == 1 ? task / lines : task % groups;
     const i64 line = (line_stride == 1 ? task % lines : task / groups) * line_stride;

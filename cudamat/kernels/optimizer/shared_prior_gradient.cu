@@ -1,4 +1,4 @@
-// A shared prior, with a thread for each group of each line.
+// Computes a shared prior's gradient, with one thread per group of each line.
 #include "optimizer/shared_prior.h"
 
 extern "C" __global__ void shared_prior_gradient(const SharedPrior prior) {

@@ -5,7 +5,7 @@
 enum Method { SGD, ADAGRAD, RMSPROP, ADAM, LBFGS };
 enum Decay { NO_DECAY, INVERSE_T, EXPONENTIAL, LINEAR_DECAY, EXPONENTIAL_STEP, COSINE_DECAY, MILESTONES };
 
-// One tensor's settings. A limit, clip or timescale that is not positive is off.
+// One tensor's settings. A limit, clip or timescale that is not positive is disabled.
 struct Rule {
   int method, nesterov, standard_momentum, decouples_decay;
   int start_after, decay, decay_timescale, momentum_timescale, warmup_steps;
@@ -14,18 +14,19 @@ struct Rule {
   float adam_beta1, adam_beta2, adam_epsilon;
 };
 
-// What the schedules give for the current step. Every form of momentum is
-//   velocity = kept * velocity + added * gradient;  weight -= by_velocity * velocity + by_gradient * gradient.
+// The schedules' values for the current step. Every form of momentum is
+//   velocity = velocity_decay * velocity + gradient_weight * gradient
+//   weight -= velocity_step * velocity + gradient_step * gradient
 struct ScheduledValues {
   float velocity_decay, gradient_weight, velocity_step, gradient_step;
   float learning_rate, momentum, started;
-  float history_scale;        // Adagrad's root of the step count, or what corrects the bias of Adam's root
-  float gradient_scale_root;  // see gradient_norms.h. The scale itself may be too small for a float
+  float history_scale;  // Adagrad's square root of the step count, or Adam's second-moment bias correction
+  float gradient_scale_root;  // See gradient_norms.h. The scale itself may be too small for a float.
 
   float scaled(float gradient) const { return gradient * gradient_scale_root * gradient_scale_root; }
 };
 
-// A run of one tensor's elements. Where a norm applies, it is exactly one unit's weights.
+// A range of one tensor's elements. If a norm limit or constraint applies, it is exactly one unit's weights.
 struct Span {
   i64 tensor, start, length;
 };
@@ -48,7 +49,8 @@ inline double learning_rate_at(const Rule& rule, i64 step, const int* milestones
   return step < rule.warmup_steps ? learning_rate * (step + 1) / rule.warmup_steps : learning_rate;
 }
 
-// Counts the step, and in `adam_steps` the gradients that Adam's means hold. A negative milestone is padding.
+// Returns this step's values. Increments `steps`, and `adam_steps`, which counts the gradients in Adam's moments. A
+// negative milestone is padding.
 inline ScheduledValues advance_schedule(const Rule& rule, i64& steps, i64& adam_steps, const int* milestones, int milestone_count) {
   const i64 step = steps++;
   const bool started = step >= rule.start_after;
@@ -66,12 +68,13 @@ inline ScheduledValues advance_schedule(const Rule& rule, i64& steps, i64& adam_
     scheduled.gradient_weight = 1, scheduled.velocity_step = rule.nesterov ? learning_rate * momentum : learning_rate;
     scheduled.gradient_step = rule.nesterov ? learning_rate : 0;
   } else if (rule.nesterov) {
-    scheduled.velocity_decay = 1, scheduled.velocity_step = 0, scheduled.gradient_step = learning_rate;  // look_ahead did the rest
+    // look_ahead did the rest.
+    scheduled.velocity_decay = 1, scheduled.velocity_step = 0, scheduled.gradient_step = learning_rate;
   }
   return scheduled;
 }
 
-// The original's form of Nesterov's move, made before the forward pass.
+// Makes Toronto ConvNet's form of the Nesterov step, which comes before the forward pass.
 inline void look_ahead(const ScheduledValues& scheduled, float& weight, float& velocity) {
   velocity *= scheduled.momentum, weight -= velocity;
 }
@@ -79,8 +82,8 @@ inline void look_ahead(const ScheduledValues& scheduled, float& weight, float& v
 // The reciprocal of a tiny history would overflow, so this divides. A NaN gradient stays NaN.
 inline float divide_by_history(float gradient, float history) { return history > 0 ? gradient / history : 0 * gradient; }
 
-// Plain SGD has no `history`. It is 0 for padding, whose gradient is 0 too. `pull` is a shared prior's, if any.
-// LBFGS has put its direction in the place of the gradient.
+// Updates one weight. Plain SGD has no `history`. For padding, the history and the gradient are both 0.
+// `prior_gradient` is null without a shared prior. For L-BFGS, `gradient` is already the direction.
 inline void update(int method, const Rule& rule, const ScheduledValues& scheduled, float gradient, const float* prior_gradient, float& weight,
                    float& velocity, float& history) {
   if (method != LBFGS) gradient = scheduled.scaled(gradient);
@@ -114,7 +117,7 @@ inline bool bounds_norm(const Rule& rule, const ScheduledValues& scheduled) {
   return scheduled.started && (rule.norm_limit > 0 || rule.norm_constraint > 0);
 }
 
-// What to multiply a unit's weights by, given the sum of their squares.
+// Returns the factor for a unit's weights, given the sum of their squares.
 template <class T> inline T norm_factor(const Rule& rule, T squares) {
   const T norm = sqrt(squares);
   if (rule.norm_constraint > 0) return norm > 0 ? rule.norm_constraint / norm : 1;

@@ -1,5 +1,5 @@
-// One optimizer step for many tensors, a block per span. It also writes the 16-bit weights for the next step.
-// Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, HAS_PULLS, and Rounded, which is float where there is no 16-bit copy.
+// Runs one optimizer step for many tensors, with one block per span, and writes the next step's 16-bit weights.
+// Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, HAS_PULLS, and Rounded, which is float if there is no 16-bit copy.
 #include "optimizer/update_rule.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
@@ -45,7 +45,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
       const auto own = load<4>(weights + at);
       for (int i = 0; i < 4; ++i) exact += double(own[i]) * own[i];
     }
-    // This factor may be beyond a float's range, so its root is applied twice.
+    // The factor may be beyond a float's range, so its square root is applied twice.
     factor = again = sqrt(norm_factor(rule, across_block<THREADS>(exact, add)));
   }
   if (factor == 1) return;

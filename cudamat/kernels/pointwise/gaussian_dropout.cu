@@ -1,4 +1,4 @@
-// Either pass of Gaussian dropout. Constants: In, Gradient, PIXELS, BACKWARD, DEVIATION, LIMIT.
+// The forward or backward pass of Gaussian dropout. Constants: In, Gradient, PIXELS, BACKWARD, DEVIATION and LIMIT.
 #include "common/epilogue.cuh"
 #include "pointwise/gaussian_dropout.h"
 

@@ -3,10 +3,11 @@
 #include "common/philox.h"
 
 struct GaussianDropout {
-  float std_dev, limit;  // a limit that is not positive is off
+  float std_dev, limit;  // A limit that is not positive is disabled.
   u64 key, step;
 
-  // `read(i)` gives channel + i of the forward pass's input. With `is_backward`, `values` hold their gradients.
+  // `read(i)` returns channel + i of the forward pass's input. With `is_backward`, `values` hold the output's
+  // gradients.
   template <class Read>
   void apply(bool is_backward, i64 pixel, int channels, int channel, Read read, float* values) const {
     float noise[4];

@@ -1,4 +1,4 @@
-// An epilogue on its own. Constants: In, PIXELS, V.
+// Applies an epilogue alone. Constants: In, PIXELS and V.
 #include "common/epilogue.cuh"
 
 extern "C" __global__ void pointwise(const In* x, const Epilogue epilogue) {

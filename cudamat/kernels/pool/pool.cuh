@@ -1,10 +1,11 @@
-// Pooling an IMAGES x H x W image to P x Q, by R x S windows that are cut to the image.
-// Constants: those, STRIDE_Y, STRIDE_X, PAD_Y, PAD_X, PAD_BOTTOM, PAD_RIGHT, In, V, KIND, Winner and POSITIVE_ONLY.
+// Pools an IMAGES x H x W image to P x Q, with R x S windows that are clipped to the image.
+// Constants: those above, STRIDE_Y, STRIDE_X, PAD_Y, PAD_X, PAD_BOTTOM, PAD_RIGHT, In, V, KIND, Winner and
+// POSITIVE_ONLY.
 #pragma once
 #include "common/epilogue.cuh"
 #include "pool/pool_window.h"
 
-// The tap (y * S + x) of each of V channels' first maximum.
+// The tap (y * S + x) of the first maximum, for each of V channels.
 struct alignas(V * sizeof(Winner) < 16 ? V * sizeof(Winner) : 16) Argmax {
   Winner tap[V];
 };
@@ -12,7 +13,8 @@ constexpr Winner NO_ARGMAX = Winner(-1);
 constexpr int UNROLL_FACTOR
 = R * S <= 25 ? 25 : 16;
 
-// Calls `visit(tap, inside, vector)` for each tap of an output pixel's window. Outside the image, the vector is any.
+// Calls `visit(tap, inside, vector)` for each tap of an output pixel's window. Outside the image, `vector` is
+// arbitrary.
 template <class Visit> inline void for_each_tap(const In* x, u32 pixel, int channel, Visit visit) {
   constexpr bool ROWS_INSIDE = PAD_Y == 0 && (P - 1) * STRIDE_Y + R <= H;
   constexpr bool COLUMNS_INSIDE = PAD_X == 0 && (Q - 1) * STRIDE_X + S <= W;
@@ -21,7 +23,7 @@ template <class Visit> inline void for_each_tap(const In* x, u32 pixel, int chan
   for (int tap = 0; tap < R * S; ++tap) {
     const int row = p * STRIDE_Y - PAD_Y + tap / S, column = q * STRIDE_X - PAD_X + tap % S;
     const bool inside = (ROWS_INSIDE || u32(row) < H) & (COLUMNS_INSIDE || u32(column) < W);
-    // Loading from a safe place, instead of branching, lets all the window's loads be in flight together.
+    // Loading from a valid address, instead of branching, lets all the window's loads be in flight together.
     visit(tap, inside, load<V>(x + i64(inside ? (image * H + row) * W + column : image * H * W) * OUT_PITCH + channel));
   }
 }

@@ -1,5 +1,6 @@
-// A thread per V channels of an input pixel gathers from the windows that cover it, so no atomics are needed.
-// With NORMALISED, it goes on through batch norm, whose input was x and whose backward pass made `table`.
+// The backward pass of pooling. A thread takes V channels of an input pixel and gathers from the windows that cover it,
+// so no atomics are needed. With NORMALISED, it also applies batch norm's backward pass, from its input x and its
+// coefficients in `table`.
 #include "norm/batch_norm.h"
 #include "pool/pool.cuh"
 

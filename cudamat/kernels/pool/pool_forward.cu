@@ -1,4 +1,5 @@
-// A thread per V channels of an output pixel. With NORMALISED, it pools the ReLU of batch norm's map of x.
+// The forward pass of pooling, with one thread per V channels of an output pixel. With NORMALISED, it pools relu(scale
+// * x + shift), from batch norm's coefficients in `table`.
 #include "norm/batch_norm.h"
 #include "pool/pool.cuh"
 
@@ -23,7 +24,7 @@ extern "C" __global__ void pool_forward(const In* x, const float* table, Winner*
       else if (inside && value > values[i]) values[i] = value, best[i] = tap;
     }
   });
-  if constexpr (NORMALISED) {  // a ReLU and a maximum can trade places; a window of NaNs has no maximum
+  if constexpr (NORMALISED) {  // ReLU commutes with max. A window of NaNs has no maximum.
 #pragma unroll
     for (int i = 0; i < V; ++i) values[i] = best[i] == NO_ARGMAX ? __uint_as_float(0x7FC00000) : larger(values[i], 0.f);
   }

@@ -1,5 +1,5 @@
-// The sums that batch norm's backward pass needs, of the gradient that a max pool sends to x and of that times x.
-// Only winners get any, so they are taken over the pool's output. Constants: also ACROSS and DOWN.
+// Computes the sums for batch norm's backward pass: those of dx and dx * x, where dx is a max pool's input gradient. dx
+// is zero except at the maxima, so the sums run over the pool's output. Constants: pool.cuh's, ACROSS and DOWN.
 #include "norm/block_sums.cuh"
 #include "pool/pool.cuh"
 

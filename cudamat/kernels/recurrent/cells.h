@@ -1,12 +1,13 @@
-// The recurrent cells, for one unit of one case at a time. The buffers are described in ops/recurrent.py.
+// The recurrent cells, for one unit of one sample at a time. The buffers are described in ops/recurrent.py.
 //
-// Either pass has `rounds`. In each, a unit takes products of its weights with what all units published for the time
-// `source_time`, if there is one. It `fetch`es whatever else it needs before those are ready, and then `finish`es.
-// `foresee` calls back with the places that a round will need from beyond the caches.
+// Each pass has `rounds` rounds. In a round, a unit takes the dot products of its weights with the values that all
+// units published for the time `source_time`, if there is one. `fetch` loads its other operands before the dot products
+// are ready, and `finish` completes the round. `for_each_prefetch` visits the addresses that a round would miss in the
+// caches.
 #pragma once
 #include "common/portable.h"
 
-enum CellKind { RELU_CELL, TANH_CELL, GRU_CELL, LSTM_CELL };  // as in ops/recurrent.py
+enum CellKind { RELU_CELL, TANH_CELL, GRU_CELL, LSTM_CELL };  // Mirrors ops/recurrent.py.
 
 struct Sweep {
   i64 cell, samples, steps, hidden, is_reversed, pitch, gates_pitch, lengths_pitch;
@@ -17,7 +18,7 @@ struct Sweep {
   constexpr i64 frame(int row, int step) const { return row * steps + time(step); }
 };
 
-// `Math` reads, writes and publishes elements of its Type, and has a logistic and a tanh to match.
+// `Math` reads, writes and publishes elements of its Type, and has a logistic and a tanh of matching accuracy.
 template <class Math> struct ForwardCells {
   using T = typename Math::Type;
   const T* projected;
@@ -93,12 +94,12 @@ template <class Math> struct ForwardCells {
   }
 };
 
-// Round r takes the gradient back through step `steps - 1 - r`, and the last round to the initial states.
+// Round r backpropagates through step `steps - 1 - r`. The last round computes the gradients of the initial states.
 template <class Math> struct BackwardCells {
   using T = typename Math::Type;
   const T* saved;
   const float *memory, *lengths;
-  const T *dy, *final_state, *final_cell;  // the last two, and the initial ones below, are gradients
+  const T *dy, *final_state, *final_cell;  // The last two, and the initial ones below, are gradients.
   T *projected, *recurrent, *initial_state, *initial_cell;
   float* carried;  // for each unit, the gradients of its state and its cell that pass through no weights
 

@@ -1,5 +1,5 @@
-// How blocks that run at the same time hand each other elements of the type In, without a flag or a fence.
-// A place holds all ones, a NaN that no arithmetic gives, until its element arrives; and each is written once.
+// Passes elements of the type In between co-resident blocks, without a flag or a fence. Until its element arrives, a
+// location holds all ones, which is a NaN that no arithmetic produces. Each location is written once.
 #pragma once
 
 inline void publish_element(In* to, float value) {
@@ -30,7 +30,7 @@ template <int V> inline bool is_missing(const Vector<In, V>& seen) {
   return found;
 }
 
-// Marks the first CHANNELS of each row as missing, and makes its padding zeros. The whole grid calls it.
+// Marks the first CHANNELS of each row as missing, and zeroes the row's padding. The whole grid must call it.
 template <i64 ROWS, int CHANNELS, int PITCH, int V> inline void mark_missing(In* rows) {
   constexpr int PER_WORD = 4 / sizeof(In);
   for (i64 item = blockIdx.x * blockDim.x + threadIdx.x; item < ROWS * PITCH / V; item += gridDim.x * blockDim.x) {
@@ -43,7 +43,7 @@ template <i64 ROWS, int CHANNELS, int PITCH, int V> inline void mark_missing(In*
   }
 }
 
-// `arrivals` only ever grows, by the size of the grid with each launch.
+// Waits for every block of the grid. `arrivals` is never reset: it grows by the grid size with each launch.
 inline void grid_barrier(u64* arrivals) {
   __syncthreads();
   if (threadIdx.x == 0) {

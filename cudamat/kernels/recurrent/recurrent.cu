@@ -1,9 +1,11 @@
-// All time steps of a recurrent layer's forward or backward pass. The blocks must run at the same time.
+// A persistent kernel for all time steps of a recurrent layer's forward or backward pass. All its blocks must be
+// resident at the same time.
 //
-// An item is UNITS units of eight cases. In each round a block waits for those cases' published rows, multiplies them
-// by its units' rows of `weights`, and finishes a unit of a case on each thread. The warps form WARPS_DOWN groups
-// of those rows, and share the depth within each. With HOLDS_WEIGHTS, a block's items all have the same units, and
-// their weights stay in registers; otherwise the caches keep what they can. The constants come from ops/recurrent.py.
+// An item is UNITS units of eight samples. In each round a block waits for those samples' published rows, multiplies
+// them by its units' rows of `weights`, and finishes one unit of one sample per thread. The warps form WARPS_DOWN
+// groups, which split those rows, and the warps of a group split the depth. With HOLDS_WEIGHTS, all items of a block
+// have the same units, whose weights stay in registers; otherwise the weights rely on the caches. The constants come
+// from ops/recurrent.py.
 #include "recurrent/cells.h"
 #include "recurrent/exchange.cuh"
 #include "common/mma.cuh"
@@ -19,12 +21,12 @@ struct Math {
 using Cells = Choice<BACKWARD, BackwardCells<Math>, ForwardCells<Math>>::Type;
 
 constexpr int THREADS = 256, TILE = 8, GATES = CELL == LSTM_CELL ? 4 : CELL == GRU_CELL ? 3 : 1;
-constexpr int PREFETCH_ROUNDS = 2;  // rounds; a place that is published into must be in the cache too
-constexpr int PRODUCTS = BACKWARD ? 1 : GATES, LINES = PRODUCTS * UNITS;  // of a unit, and of an item
+constexpr int PREFETCH_ROUNDS = 2;  // An address that will be published to must be in the cache too.
+constexpr int PRODUCTS = BACKWARD ? 1 : GATES, LINES = PRODUCTS * UNITS;  // dot products per unit, and per item
 constexpr int DEPTH = BACKWARD ? GATES_PITCH : PITCH, V = sizeof(In) == 2 && DEPTH % 8 == 0 ? 8 : 4;
 constexpr int SLICES = ceil_div(HIDDEN, UNITS), ITEMS = SLICES * ceil_div(CASES, TILE);
 constexpr int WARPS_ACROSS = THREADS / 32 / WARPS_DOWN, OWN_LINES = LINES / WARPS_DOWN;
-// Four lanes take a vector each of one stretch of the depth. A warp waits for AT_ONCE stretches together.
+// Four lanes each take one vector of a chunk of the depth. A warp waits for AT_ONCE chunks together.
 constexpr int CHUNKS = ceil_div(DEPTH, 4 * V * WARPS_ACROSS), AT_ONCE = smaller(CHUNKS, 8);
 
 template <int ROWS, int CHANNELS, int ROW_PITCH> inline void clear_padding(In* rows) {
@@ -46,7 +48,7 @@ inline void prepare(const BackwardCells<Math>& cells) {
   clear_padding<CASES, HIDDEN, PITCH>(cells.initial_state), clear_padding<CASES, HIDDEN, PITCH>(cells.initial_cell);
 }
 
-// A lane's part in the products of an item.
+// One lane's part of an item's matmul.
 struct WarpMatmul {
   const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   const int first_line = warp / WARPS_ACROSS * OWN_LINES;
@@ -63,7 +65,7 @@ struct WarpMatmul {
 
   int depth_of(int chunk) const { return ((warp % WARPS_ACROSS * CHUNKS + chunk) * 4 + quarter) * V; }
 
-  // What lies beyond the weights is replaced by their last, and is multiplied by zeros or never used.
+  // Indices beyond the weights are clamped. Those values are multiplied by zeros or never used.
   Vector<In, V> weights_of(int slice, int line, int chunk) const {
     const int unit = smaller(slice * UNITS + (first_line + line) % UNITS, HIDDEN - 1);
     const i64 row = (first_line + line) / UNITS * HIDDEN + unit;
@@ -84,9 +86,10 @@ struct WarpMatmul {
     } while (__any_sync(ALL_LANES, waits));
   }
 
-  // `row` is the published one of this lane's case. `parts` gets the warp's share of the depth.
+  // `row` is the published row of this lane's sample. `partials` gets the sums over the warp's range of the depth.
   void multiply(const In* row, int slice, float (&partials)[TILE][LINES + 4]) const {
-    constexpr int CHAINS = USES_TENSOR_CORES && OWN_LINES <= 32 ? 2 : 1;  // so that no product waits for the last
+    // Two chains keep each mma from waiting for the previous one.
+    constexpr int CHAINS = USES_TENSOR_CORES && OWN_LINES <= 32 ? 2 : 1;
     float sums[CHAINS][USES_TENSOR_CORES ? OWN_LINES / 4 : OWN_LINES] = {};
 #pragma unroll HOLDS_WEIGHTS ? CHUNKS : 1
     for (int first = 0; first < CHUNKS; first += AT_ONCE) {
@@ -133,7 +136,7 @@ struct WarpMatmul {
 extern "C" __global__ __launch_bounds__(THREADS, 1) void recurrent(const Cells cells, const In* weights,
                                                                    u64* arrivals) {
   constexpr Sweep CONFIG{CELL, CASES, STEPS, HIDDEN, IS_REVERSED, PITCH, GATES_PITCH, LENGTHS_PITCH};
-  __shared__ float partials[2][WARPS_ACROSS][TILE][LINES + 4];  // items take turns, so that one barrier serves each
+  __shared__ float partials[2][WARPS_ACROSS][TILE][LINES + 4];  // Double buffering lets each item use only one barrier.
   prepare(cells);
   const WarpMatmul matmul(weights);
   grid_barrier(arrivals);

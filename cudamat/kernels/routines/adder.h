@@ -1,19 +1,19 @@
-// Adder layers on images in the original's layout. Each thread keeps a tile of sums, and reads the images in place.
-// A tile that overhangs the filters or channels repeats the last one, and what it finds there is not written.
-// A tap in the padding reads the first pixel and drops it, so that no load waits for a branch.
+// Adder layers on images in Toronto ConvNet's layout. Each thread keeps a tile of sums, and reads the images in place.
+// A tile that overhangs the filters or channels repeats the last one, and those results are not written. A tap in the
+// padding reads the first pixel and discards it, so that no load waits for a branch.
 #pragma once
 #include "routines/geometry.h"
 
 namespace routines {
 
-constexpr int TILE_SAMPLES = 128, TILE_FILTERS = 8, TILE_CHANNELS = 4;  // as in images/adder.py
+constexpr int TILE_SAMPLES = 128, TILE_FILTERS = 8, TILE_CHANNELS = 4;  // Mirrors images/adder.py.
 
-// The channels of the images, and of the outputs, that take part. Filters are [channel][ky][kx][filter].
+// The ranges of input and output channels that take part. Filters are [channel][ky][kx][filter].
 struct ChannelRanges {
   i64 first_channel, channels, first_filter, filters;
 };
 
-// The `index`th run of SIZE among `total` things.
+// Run number `index` of SIZE items, out of `total` items.
 template <int SIZE> struct Run {
   i64 first;
   int count;
@@ -33,7 +33,7 @@ inline void blend_rows(Team team, int rows, const float (&totals)[Team::AT_ONCE]
   team.repeat(count, [&](int i) { blend(out[team.rank + i * team.size], keep, totals[i]); });
 }
 
-// A team for each run of filters, window, and run of cases, in that order.
+// Runs with one team per run of filters, window, and run of samples, in that order.
 inline void adder_outputs(Team team, const float* images, const float* weights, float* out, Geometry g, ChannelRanges ranges,
                           float keep) {
   const Place at = place_of(team.column, ceil_div<i64>(ranges.filters, TILE_FILTERS), g.x.count, g.y.count);
@@ -65,7 +65,7 @@ inline void adder_outputs(Team team, const float* images, const float* weights, 
 }
 ROUTINE(adder_outputs);
 
-// A team for each run of channels, pixel, and run of cases, in that order.
+// Runs with one team per run of channels, pixel, and run of samples, in that order.
 inline void adder_image_gradient(Team team, const float* images, const float* hidden, const float* weights, float* out,
                                  Geometry g, ChannelRanges ranges, float keep) {
   const Place at = place_of(team.column, ceil_div<i64>(ranges.channels, TILE_CHANNELS), g.x.size, g.y.size);
@@ -97,13 +97,14 @@ inline void adder_image_gradient(Team team, const float* images, const float* hi
 }
 ROUTINE(adder_image_gradient);
 
-// How many windows and cases each part of the filters' gradient sums. Both fit 32 bits.
+// The numbers of windows and samples that each partial filter gradient sums. Both fit in 32 bits.
 struct Split {
   i64 windows, samples;
 };
 
-// A team for each tap, run of channels, run of filters and part, in that order. `parts` is [part][as the filters].
-// Every difference is taken before it is multiplied, so nothing cancels where images and filters are far from 0.
+// Runs with one team per tap, run of channels, run of filters and split, in that order. `partials` holds one array like
+// the filters per split. Each difference is taken before it is multiplied, which avoids cancellation when the images
+// and filters are far from 0.
 inline void adder_filter_gradient(Team team, const float* images, const float* hidden, const float* weights,
                                   float* partials, Geometry g, ChannelRanges ranges, Split split) {
   const Place tap = place_of(team.column, g.x.kernel, g.y.kernel, ceil_div<i64>(ranges.channels, TILE_CHANNELS));

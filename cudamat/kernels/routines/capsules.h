@@ -4,7 +4,8 @@
 
 namespace routines {
 
-// I1(x) / (x * I0(x)), by a continued fraction or, for large x, the asymptotic series. Both are right to float32.
+// Returns I1(x) / (x * I0(x)), by a continued fraction or, for large x, the asymptotic series. Both are accurate to
+// float32.
 inline float bessel_ratio_per_unit(float x) {
   if (fabsf(x) > 24) {
     const float r = 1 / fabsf(x);
@@ -29,7 +30,7 @@ inline void bessel_fraction(Cell cell, Reusable x, float* out, float order, i64 
 ROUTINE(bessel_fraction);
 
 template <class A, class B> inline double column_dot(Team team, A x, B y, i64 rows) {
-  double sum = 0;  // a product of floats may be beyond a float's range
+  double sum = 0;  // A product of floats may be beyond a float's range.
   for (i64 i = team.rank; i < rows; i += team.size)
     sum += double(x[i + rows * team.column]) * y[i + rows * team.column];
   return team.sum(sum);
@@ -43,7 +44,7 @@ inline void squash_capsules(Team team, Reusable x, float* out, float* lengths, f
 }
 ROUTINE(squash_capsules);
 
-// x is the gradient of the squashed capsules y. A capsule of length 0 has the formula's limit.
+// x is the gradient of the squashed capsules y. A capsule of length 0 gets the formula's limit.
 inline void capsules_gradient(Team team, Reusable x, Reusable y, const float* lengths, const float* ratios, float* out,
                               i64 rows, float cost, float scale) {
   const double l = lengths[team.column], f = ratios[team.column], product = column_dot(team, x, y, rows);

@@ -1,15 +1,16 @@
-// Moves images in the original's layout to and from patches, so that a convolution is a matrix product.
+// im2col and col2im for images in Toronto ConvNet's layout, which turn a convolution into a matmul.
 #pragma once
 #include "routines/geometry.h"
 
 namespace routines {
 
-// Some rows of the windows of one frame, on some channels. Their patches are [kt][channel][ky][kx][row][x][case].
+// Some rows of the windows of one frame, on some channels. Their im2col matrix is
+// [kt][channel][ky][kx][row][x][sample].
 struct Band {
   i64 frame, first_row, rows, first_channel, channels;
 };
 
-// A team for each tap of each window.
+// Runs with one team per tap of each window.
 inline void gather_patches(Team team, const float* images, float* patches, Geometry g, Band band) {
   const u32 windows = g.x.count * band.rows, tap_number = u32(team.column) / windows;
   const u32 window = u32(team.column) - tap_number * windows, row = window / u32(g.x.count);
@@ -27,7 +28,7 @@ inline void gather_patches(Team team, const float* images, float* patches, Geome
 }
 ROUTINE(gather_patches);
 
-// Adds the patches' values to the pixels that they came from. A team for each pixel of the `lines` from `top` on.
+// Adds the im2col values to the pixels that they came from. Runs with one team per pixel of `lines` rows from `top`.
 inline void scatter_patches(Team team, const float* patches, float* images, Geometry g, Band band, i64 top, i64 lines) {
   const Place at = place_of(team.column, g.x.size, lines, band.channels);
   const Place pixel{at.x, int(top) + at.y, int(band.first_channel) + at.channel, g.t.start(band.frame) + at.t};
@@ -49,7 +50,8 @@ inline void scatter_patches(Team team, const float* patches, float* images, Geom
 }
 ROUTINE(scatter_patches);
 
-// A team for each row of windows, channel and tap, in that order. `hidden` starts at the first channel's partner.
+// Runs with one team per row of windows, channel and tap, in that order. `hidden` starts at the output channel that is
+// paired with the first input channel.
 inline void tap_products(Team team, const float* images, const float* hidden, float* out, Geometry g, Band band) {
   const Place at = place_of(team.column, g.y.count, band.channels, g.x.kernel);
   const int row = at.x, channel = at.y, y = g.y.start(row) + at.t;

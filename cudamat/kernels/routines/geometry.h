@@ -1,4 +1,4 @@
-// Windows on images in the original's layout, [time][channel][y][x][case]. As `Geometry` in images/geometry.py.
+// Windows on images in Toronto ConvNet's layout, [time][channel][y][x][sample]. Mirrors images/geometry.py.
 #pragma once
 #include "routines/routine.h"
 
@@ -8,7 +8,7 @@ struct Range {
   int first, last;
 };
 
-// Window i of `count` starts at pixel i * stride - padding of `size`. All of those fit 32 bits, which divide faster.
+// Window i of `count` starts at pixel i * stride - padding of `size`. All values fit in 32 bits, which divide faster.
 struct Axis {
   i64 size, count, kernel, stride, padding;
 
@@ -38,7 +38,7 @@ struct Geometry {
   i64 samples, channels;
   Axis x, y, t;
 
-  // Where the cases of a pixel start, and those of a window that has an output for each channel.
+  // These return the index of the first sample of an input pixel, or of a window with one output per channel.
   i64 pixel(Place at) const { return samples * (at.x + x.size * (at.y + y.size * (at.channel + channels * at.t))); }
   i64 window(Place at) const { return samples * (at.x + x.count * (at.y + y.count * (at.channel + channels * at.t))); }
 };

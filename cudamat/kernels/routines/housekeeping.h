@@ -1,4 +1,4 @@
-// What captures and exchanges with other libraries need.
+// Routines for captured work and for exchanging arrays with other libraries.
 #pragma once
 #include "routines/routine.h"
 

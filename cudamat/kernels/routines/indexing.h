@@ -1,4 +1,4 @@
-// Moving columns and rows by index. An index that is out of range is read as NaN, and is never written.
+// Moves columns and rows by index. An index that is out of range reads NaN, and is never written to.
 #pragma once
 #include "routines/routine.h"
 
@@ -39,7 +39,7 @@ inline void swap_columns(Cell cell, float* x, float* y, const float* ones, const
 }
 ROUTINE(swap_columns);
 
-// Each column of `out` looks through all indices, so that it adds in a fixed order.
+// Each column of `out` scans all indices, so that it adds in a fixed order.
 template <class Total>
 inline void accumulate(Team team, const float* x, const float* indices, float* out, i64 rows, i64 columns, float mult,
                        i64 averages) {

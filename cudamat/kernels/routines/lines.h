@@ -1,11 +1,11 @@
-// Work along the rows, columns or diagonal of a matrix.
+// Routines that work along the rows, columns or diagonal of a matrix.
 #pragma once
 #include "routines/routine.h"
 #include "common/safe_squares.h"
 
 namespace routines {
 
-// Run over a column of `side` cells. `v` may be null, for the scalar.
+// Runs over a column of `side` cells. If `v` is null, `scalar` is the operand.
 inline void change_diagonal(Cell cell, Reusable x, const float* v, float* out, i64 side, float scalar, i64 multiplies) {
   const i64 at = cell.at * (side + 1);
   const float operand = v ? v[cell.at] : scalar;
@@ -25,7 +25,7 @@ inline void scale_lines(Cell cell, Reusable x, const double* factors, float* out
 }
 ROUTINE(scale_lines);
 
-// A team for each row. The gradient of v / |v|, given x for the gradient of that.
+// Computes the gradient with respect to v of v / |v|, whose own gradient is x. Runs with one team per row.
 inline void unit_rows_gradient(Team team, Reusable x, Reusable v, float* out, i64 rows, i64 columns) {
   const i64 first = team.column + rows * team.rank, step = rows * team.size;
   // Returns false, with nothing written, if a sum of Numbers is out of range.
@@ -46,7 +46,7 @@ inline void unit_rows_gradient(Team team, Reusable x, Reusable v, float* out, i6
 }
 ROUTINE(unit_rows_gradient);
 
-// Each member takes a stretch of the column, and starts from the total of the stretches above.
+// Each member takes a chunk of the column, and starts from the total of the chunks above.
 inline void running_sums(Team team, Reusable x, float* out, i64 rows) {
   const i64 chunk = ceil_div(rows, i64(team.size)), top = rows * team.column;
   const i64 first = top + chunk * team.rank, last = smaller(first + chunk, top + rows);

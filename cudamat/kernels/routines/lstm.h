@@ -1,4 +1,4 @@
-// One step of an LSTM with peepholes, run over its cells and cases. `previous` is null at the first step.
+// One step of an LSTM with peepholes, run over its cells and samples. `previous` is null at the first step.
 #pragma once
 #include "routines/routine.h"
 
@@ -16,7 +16,7 @@ struct Lstm {
 
 inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-// The gates come in before their activations, and go out after them. `bias` may be null.
+// `gates` holds the pre-activations on entry, and the activations on return. `bias` may be null.
 inline void lstm_forward(Cell cell, float* gates, Reusable previous, float* state, float* output,
                          const float* peepholes, const float* bias, Lstm lstm) {
   const float* peephole = peepholes + lstm.unit(cell);
@@ -32,7 +32,7 @@ inline void lstm_forward(Cell cell, float* gates, Reusable previous, float* stat
 }
 ROUTINE(lstm_forward);
 
-// `d_state` is what later steps send. `d_whole_state`, unless null, gets that plus what comes through the output.
+// `d_state` is the gradient from later steps. `d_whole_state`, unless null, gets that plus the gradient via the output.
 inline void lstm_backward(Cell cell, Reusable gates, const float* previous, const float* state, Reusable d_state,
                           const float* d_output, const float* peepholes, float* d_gates, float* d_previous,
                           float* d_whole_state, Lstm lstm) {
@@ -49,7 +49,7 @@ inline void lstm_backward(Cell cell, Reusable gates, const float* previous, cons
 }
 ROUTINE(lstm_backward);
 
-// A team for each peephole. Cases are rows.
+// Runs with one team per peephole. Samples are rows.
 inline void lstm_peephole_gradient(Team team, const float* d_gates, const float* previous, const float* state,
                                    float* d_peepholes, Lstm lstm) {
   const i64 which = team.column / lstm.cells, unit = team.column % lstm.cells;

@@ -8,7 +8,7 @@ struct Cropping {
   i64 width, height, channels, patch_width, patch_height;
 };
 
-// Images are columns of [channel][y][x]. Patches are too, or with `by_rows` they are rows.
+// Images are columns of [channel][y][x]. Patches are columns too, or rows with `by_rows`.
 inline void extract_patches(Cell cell, const float* images, const float* lefts, const float* tops, const float* flips,
                             float* patches, Cropping crop, i64 by_rows) {
   const i64 image = by_rows ? cell.row : cell.column, value = by_rows ? cell.column : cell.row;

@@ -1,4 +1,4 @@
-// Pools in the original's layout, with a team for each pixel or window of each channel. Windows are clipped.
+// Pooling in Toronto ConvNet's layout, with one team per pixel or window of each channel. Windows are clipped.
 #pragma once
 #include "routines/geometry.h"
 
@@ -12,7 +12,7 @@ template <class Visit> inline void for_each_window(const Geometry& g, Place pixe
   for_each_place(g.x.windows_over(pixel.x), g.y.windows_over(pixel.y), pixel.channel, g.t.windows_over(pixel.t), visit);
 }
 
-// At least 1, so that a window that lies wholly in the padding has a mean of 0.
+// Returns the window's area, but at least 1, so that a window that lies wholly in the padding has a mean of 0.
 inline float area_of(const Geometry& g, Place window) {
   const auto length = [](Range range) { return float(range.last - range.first); };
   const float face = length(g.x.pixels_of(window.x)) * length(g.y.pixels_of(window.y));
@@ -66,7 +66,7 @@ inline void max_pool_tangent(Team team, const float* images, const float* tangen
 }
 ROUTINE(max_pool_tangent);
 
-// With null `images` and `maxes`, that of an average pool.
+// Computes a max pool's gradient or, if `images` and `maxes` are null, an average pool's.
 inline void pool_gradient(Team team, const float* images, const float* maxes, const float* gradients, float* out,
                           Geometry g, float keep) {
   const Place pixel = place_of(team.column, g.x.size, g.y.size, g.channels);
@@ -91,7 +91,7 @@ inline void pool_gradient(Team team, const float* images, const float* maxes, co
 }
 ROUTINE(pool_gradient);
 
-// The derivative of cross-map response norm in the direction `tangents`. Run over positions and channels.
+// Computes the derivative of cross-map response norm in the direction `tangents`. Runs over positions and channels.
 inline void response_norm_tangent(Cell cell, const float* x, const float* tangents, float* out, i64 run, i64 channels,
                                   i64 size, i64 blocked, float add_scale, float power) {
   const i64 first = blocked ? cell.column / size * size : cell.column - size / 2;

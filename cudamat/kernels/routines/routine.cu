@@ -1,4 +1,4 @@
-// Runs the routine CHOSEN, with a thread for each cell or a team for each column. See routine.h.
+// Runs the routine CHOSEN, with one thread per cell or one team per column. See routine.h.
 template <class Unit, class... Parameters> inline void run(void (*)(Unit, Parameters...), const Call& call) {
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   Unit unit;

@@ -10,22 +10,22 @@
 #pragma once
 #include "common/philox.h"
 
-#define ROUTINE(name)  // the CPU back end redefines this, to list it
+#define ROUTINE(name)  // The CPU back end redefines this, to register the routine.
 
 // One element of the rows x columns that a routine is run over. `at` is row + rows * column.
 struct Cell {
   i64 row, column, at;
 };
 
-// The threads that share one column's work: up to a warp, or on the CPU one. All call `sum` and `largest` together.
-// `sweep` calls body(i, row) for a member's rows of at most 128, and may repeat the last to spare the GPU branches.
-// LANES is how many neighbouring rows one member can take as a vector.
+// The threads that cooperate on one column: up to a warp on the GPU, and one on the CPU. All members must call `sum`
+// and `largest` together. `sweep` calls body(i, row) for a member's rows out of at most 128, and may repeat the last
+// row to avoid branches on the GPU. LANES is the number of adjacent rows that one member can take as a vector.
 struct Team {
   i64 column;
   int rank;
 #ifdef __CUDACC_RTC__
   int size;
-  using Sum = float;  // one thread adds a whole column on the CPU, and needs more bits
+  using Sum = float;  // On the CPU, one thread adds a whole column and needs more bits.
   static constexpr int AT_ONCE = 4, LANES = 1;
 
   template <class T, class Combine> T across(T x, Combine combine) const {
@@ -67,8 +67,8 @@ struct Team {
     return across(x, [](T a, T b) { return larger(a, b); });
   }
 
-  // For each row, folds some steps into a total and calls finish(row, total). `steps(take)` calls take(step) for each,
-  // where step(total, row) gives the next total. Several rows go at once, which shares the work of finding the steps.
+  // For each row, folds some steps into a total and calls finish(row, total). `steps(take)` calls take(step) for each
+  // step, where step(total, row) returns the next total. Rows go several at a time, to amortize finding the steps.
   template <class Total = float, class Steps, class Finish>
   void fold(i64 rows, float start, Steps steps, Finish finish) const {
     for (i64 first = rank; first < rows; first += AT_ONCE * size) {
@@ -96,7 +96,7 @@ template <class Sum, class Term> inline Sum long_sum(i64 first, i64 last, i64 st
   return total;
 }
 
-// An input that may be an output itself, because no element is read after it is written, or by another thread.
+// An input that may alias an output, because no element is read after it is written, or by another thread.
 struct Reusable {
   const float* data;
   operator const float*() const { return data; }
@@ -104,17 +104,17 @@ struct Reusable {
 
 inline float not_a_number() { return nanf(""); }
 
-// A float as an index, truncated. NaN and the infinities give one that is out of any range.
+// Truncates a float to an index. NaN and the infinities give an index that is out of any range.
 inline i64 index_of(float value) { return fabsf(value) < 0x1p60f ? i64(value) : 1ll << 60; }
 
 inline bool is_within(i64 index, i64 count) { return u64(index) < u64(count); }
 
-// keep * old + value. With keep = 0, `old` is not read.
+// Sets old = keep * old + value. With keep = 0, `old` is not read.
 inline void blend(float& old, float keep, float value) { old = keep == 0 ? value : keep * old + value; }
 
 constexpr int MAX_WORDS = 40;
 
-// `cost` is roughly the operations for each cell, which tells the CPU how many threads to wake.
+// A routine's packed arguments. `cost` estimates the operations per cell, which tells the CPU how many threads to use.
 struct Call {
   i64 rows, columns, cost, team_size;
   u64 words[MAX_WORDS];
@@ -123,7 +123,7 @@ struct Call {
 template <class... T> struct Types {};
 template <class T> constexpr int words_in = (sizeof(T) + 7) / 8;
 
-// Calls body with the arguments that `words` holds, each starting a word.
+// Calls body with the arguments that `words` holds. Each argument starts at a word boundary.
 template <class Body, class... Known> inline void unpack(Types<>, const u64*, Body body, Known... known) {
   body(known...);
 }

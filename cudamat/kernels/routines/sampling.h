@@ -1,4 +1,4 @@
-// Draws by rejection, which need several random numbers for each element.
+// Rejection sampling, which needs several random numbers per element.
 #pragma once
 #include "routines/routine.h"
 
@@ -9,7 +9,7 @@ constexpr int MAX_ATTEMPTS = 100;
 struct Uniforms {
   RandomBits bits;
 
-  // On (0, 1).
+  // Returns a uniform number in (0, 1).
   double operator[](int i) const { return (bits.word[i] + 0.5) * 0x1p-32; }
 };
 
@@ -23,7 +23,7 @@ inline double poisson_by_inversion(double rate, double u) {
   return count;
 }
 
-// Transformed rejection (Hörmann, 1993), for rates of 10 or more.
+// Draws by transformed rejection (Hörmann, 1993), for rates of 10 or more.
 inline double poisson_by_rejection(double rate, Random random, Cell cell) {
   const double b = 0.931 + 2.53 * sqrt(rate), a = -0.059 + 0.02483 * b, scale = 1.1239 + 1.1328 / (b - 3.4);
   for (int attempt = 0; attempt < MAX_ATTEMPTS; ++attempt) {
@@ -46,7 +46,7 @@ inline void draw_poisson(Cell cell, Reusable rates, float* out, Random random) {
 }
 ROUTINE(draw_poisson);
 
-// The cosine of a von Mises-Fisher draw (Wood, 1994), from symmetric beta variates (Ulrich, 1984).
+// Draws the cosine of a von Mises-Fisher variate (Wood, 1994), from symmetric beta variates (Ulrich, 1984).
 inline void draw_vmf(Cell cell, Reusable concentrations, float* out, float dimensions, float tiny, Random random) {
   const double kappa = concentrations[cell.at], freedom = dimensions - 1.0;
   const double b = freedom / (2 * kappa + sqrt(4 * kappa * kappa + freedom * freedom)), peak = (1 - b) / (1 + b);

@@ -1,10 +1,10 @@
-// Softmax, and what is computed from probabilities and labels.
+// Softmax, and routines on probabilities and labels.
 #pragma once
 #include "routines/routine.h"
 
 namespace routines {
 
-// Where the classes of each case lie: cases are columns, or rows.
+// The strides of samples and classes. Samples are either columns or rows.
 struct SampleLayout {
   i64 classes, sample_stride, class_stride;
 
@@ -27,7 +27,7 @@ inline void subtract_one_hot(Cell cell, Reusable x, const float* labels, float* 
 }
 ROUTINE(subtract_one_hot);
 
-// out = keep * out + onehot(rows), where `rows` has one row for each column.
+// Sets out = keep * out + onehot(rows), where `rows` has one row index per column.
 inline void mark_rows(Cell cell, const i64* rows, float* out, float keep) {
   blend(out[cell.at], keep, rows[cell.column] == cell.row);
 }
