@@ -54,7 +54,8 @@ cdef Output output_of(Buffer buffer, epilogue) except *:
 cdef Window window_of(window) except *:
     cdef Window result
     (result.height, result.width), (result.stride_y, result.stride_x), (result.pad_y, result.pad_x) = window[:3]
-    (result.pad_bottom, result.pad_right), (result.dilation_y, result.dilation_x) = window.padding_after, window.dilation
+    result.pad_bottom, result.pad_right = window.padding_after
+    result.dilation_y, result.dilation_x = window.dilation
     return result
 
 

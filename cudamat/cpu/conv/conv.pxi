@@ -7,7 +7,8 @@ cdef extern from "conv/conv.hpp" nogil:
         void correct(i64, int, float)
 
     void cpu_adder_forward "cpu::adder_forward"(Images, Images, const Output&, Window) except +
-    void cpu_adder_input_gradient "cpu::adder_input_gradient"(const float*, Images, Images, const Output&, Window) except +
+    void cpu_adder_input_gradient "cpu::adder_input_gradient"(
+        const float*, Images, Images, const Output&, Window) except +
     void cpu_local "cpu::local"(int, Local, const float*, const float*, const Output&) except +
     void cpu_conv_forward "cpu::conv_forward"(Images, Images, const Output&, Window) except +
     void cpu_conv_input_gradient "cpu::conv_input_gradient"(Images, Images, const Output&, Window) except +
@@ -23,6 +24,8 @@ cdef extern from "common/vectors.hpp":
     int lane_limit
     int lanes_of_processor()
 
+ctypedef void (*ConvPass)(Images, Images, const Output&, Window) except + nogil
+
 
 def limit_vector_lanes(int lanes):
     """Limits convolutions to vectors of `lanes` floats, for tests. Returns whether the processor has such vectors."""
@@ -31,12 +34,17 @@ def limit_vector_lanes(int lanes):
     return lanes <= lanes_of_processor()
 
 
-def conv_forward(x, filters, y, window, epilogue):
-    cdef Images source = images_of(x), weights = images_of(filters)
-    cdef Output out = output_of(y, epilogue)
+cdef run_pass(ConvPass loop, first, second, result, window, epilogue):
+    cdef Images a = images_of(first), b = images_of(second)
+    cdef Output out = output_of(result, epilogue)
     cdef Window geometry = window_of(window)
-    with serial_blas(), nogil:
-        cpu_conv_forward(source, weights, out, geometry)
+    with nogil:
+        loop(a, b, out, geometry)
+
+
+def conv_forward(x, filters, y, window, epilogue):
+    with serial_blas():
+        run_pass(cpu_conv_forward, x, filters, y, window, epilogue)
 
 
 def packed_length(filters, int groups):
@@ -62,19 +70,13 @@ def conv_packed(x, packed, int groups, y, window, epilogue):
 
 
 def conv_input_gradient(dy, filters, dx, window, epilogue):
-    cdef Images source = images_of(dy), weights = images_of(filters)
-    cdef Output out = output_of(dx, epilogue)
-    cdef Window geometry = window_of(window)
-    with serial_blas(), nogil:
-        cpu_conv_input_gradient(source, weights, out, geometry)
+    with serial_blas():
+        run_pass(cpu_conv_input_gradient, dy, filters, dx, window, epilogue)
 
 
 def conv_weight_gradient(x, dy, dw, window, epilogue):
-    cdef Images source = images_of(x), gradient = images_of(dy)
-    cdef Output out = output_of(dw, epilogue)
-    cdef Window geometry = window_of(window)
-    with serial_blas(), nogil:
-        cpu_conv_weight_gradient(source, gradient, out, geometry)
+    with serial_blas():
+        run_pass(cpu_conv_weight_gradient, x, dy, dw, window, epilogue)
 
 
 def local(int kind, layer, first, second, result, epilogue):
@@ -94,11 +96,7 @@ def bias_gradient(dy, db, epilogue):
 
 
 def adder_forward(x, filters, y, window, epilogue):
-    cdef Images source = images_of(x), weights = images_of(filters)
-    cdef Output out = output_of(y, epilogue)
-    cdef Window geometry = window_of(window)
-    with nogil:
-        cpu_adder_forward(source, weights, out, geometry)
+    run_pass(cpu_adder_forward, x, filters, y, window, epilogue)
 
 
 def adder_input_gradient(x, dy, filters, dx, window, epilogue):

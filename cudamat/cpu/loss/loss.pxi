@@ -16,6 +16,6 @@ def score(x, targets, y, gradient, totals, scoring):
     cdef Images samples = images_of(x)
     cdef LossConfig config
     config.units = samples.height * samples.width * samples.channels
-    config.softmax, config.labeled, config.loss, config.metric, config.gradient_scale, config.smoothing, config.top_k = scoring[:-1]
-    config.margin = scoring.margin
+    config.softmax, config.labeled, config.loss, config.metric = scoring[:4]
+    config.gradient_scale, config.smoothing, config.top_k, config.margin = scoring[4:]
     cpu_score(samples, floats(targets), floats(y), floats(gradient), <double*>floats(totals), config)

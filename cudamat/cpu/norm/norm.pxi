@@ -12,7 +12,8 @@ cdef extern from "norm/norm.hpp" nogil:
         float* first
         float* second
 
-    void cpu_response_norm "cpu::response_norm"(const float*, const float*, const Output&, int, float, float, bint) except +
+    void cpu_response_norm "cpu::response_norm"(
+        const float*, const float*, const Output&, int, float, float, bint) except +
     void cpu_batch_norm_finalize "cpu::batch_norm_finalize"(
         BatchNormConfig, Images, const float*, ChannelInputs, ChannelOutputs) except +
     void cpu_affine "cpu::affine"(const float*, const float*, const float*, const Output&) except +

@@ -24,7 +24,8 @@ cdef extern from "optimizer/optimizer.hpp" nogil:
     void cpu_gradient_squares "cpu::gradient_squares"(const Span*, i64, const float*, double*) except +
     void cpu_lbfgs_direction "cpu::lbfgs_direction"(Lbfgs, const Rule*, const ScheduledValues*) except +
     void cpu_pull_together "cpu::pull_together"(SharedPrior) except +
-    void cpu_update_weights "cpu::update_weights"(const Span*, i64, const Rule*, const ScheduledValues*, Parameters, bint) except +
+    void cpu_update_weights "cpu::update_weights"(
+        const Span*, i64, const Rule*, const ScheduledValues*, Parameters, bint) except +
 
 
 def advance_schedules(
@@ -64,10 +65,11 @@ def pull_together(fields):
 
 
 def update_weights(
-    Buffer spans, Buffer rules, Buffer schedules, gradients, weights, velocities, histories, rounded, prior_gradients, bint look_ahead
+    Buffer spans, Buffer rules, Buffer schedules, gradients, weights, velocities, histories, rounded, prior_gradients,
+    bint look_ahead
 ):
     cdef Parameters state
     state.gradients, state.prior_gradients, state.weights = floats(gradients), floats(prior_gradients), floats(weights)
     state.velocities, state.histories = floats(velocities), floats(histories)
     cpu_update_weights(<Span*>spans.pointer(), spans.shape[0], <Rule*>rules.pointer(),
-                          <ScheduledValues*>schedules.pointer(), state, look_ahead)
+                       <ScheduledValues*>schedules.pointer(), state, look_ahead)

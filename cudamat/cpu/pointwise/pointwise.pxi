@@ -6,7 +6,8 @@ cdef extern from "pointwise/pointwise.hpp" nogil:
         u64 key, step
 
     void cpu_pointwise "cpu::pointwise"(const float*, const Output&) except +
-    void cpu_gaussian_dropout "cpu::gaussian_dropout"(GaussianDropout, const float*, const float*, const Output&) except +
+    void cpu_gaussian_dropout "cpu::gaussian_dropout"(
+        GaussianDropout, const float*, const float*, const Output&) except +
 
 
 def pointwise(x, result, epilogue):
@@ -18,7 +19,8 @@ def pointwise(x, result, epilogue):
 
 def gaussian_dropout(x, dy, result, dropout, epilogue):
     cdef GaussianDropout config
-    config.std_dev, config.limit, config.key, config.step = dropout.deviation, dropout.limit, dropout.key, counter(dropout.step)
+    config.std_dev, config.limit = dropout.deviation, dropout.limit
+    config.key, config.step = dropout.key, counter(dropout.step)
     cdef float* inputs = floats(x)
     cdef float* gradient = floats(dy)
     cdef Output out = output_of(result, epilogue)

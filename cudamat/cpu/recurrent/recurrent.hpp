@@ -10,7 +10,7 @@ struct PlainMath {
   static float read(float x) { return x; }
   static float written(float x) { return x; }
   static void publish(float* to, float x) { *to = x; }
-  static float logistic(float x) { return 1 / (1 + expf(-x)); }
+  static float logistic(float x) { return sigmoid(x); }
   // The second form is faster.
   static float tanh(float x) { return fabsf(x) < 0.25f ? tanhf(x) : 2 * logistic(2 * x) - 1; }
 };

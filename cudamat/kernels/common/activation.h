@@ -24,7 +24,6 @@ enum Activation {
 
 constexpr float SELU_SCALE = 1.05070099f, SELU_SCALED_ALPHA = 1.75809934f;
 
-inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 inline float normal_cdf(float x) { return 0.5f * erfcf(-0.707106781f * x); }
 
 // Applies an activation. A NaN stays a NaN, so that divergence is visible. Only LEAKY_RELU reads `slope`.

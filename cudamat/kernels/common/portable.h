@@ -17,3 +17,5 @@ constexpr float LARGEST_FLOAT = 3.402823466e38f;
 template <class T> constexpr T smaller(T a, T b) { return b < a ? b : a; }
 template <class T> constexpr T larger(T a, T b) { return a < b ? b : a; }
 template <class T> constexpr T ceil_div(T a, T b) { return (a + b - 1) / b; }
+
+inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }

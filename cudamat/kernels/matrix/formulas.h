@@ -112,7 +112,7 @@ inline float apply_formula(int formula, float x, float v, Coefficients coefficie
     case POWER: return powf(x, v);
     case EXP: return expf(x);
     case LOG: return logf(x + v);
-    case SIGMOID: return 1 / (1 + expf(-x));
+    case SIGMOID: return sigmoid(x);
     case TANH: return tanhf(x);
     case SINE: return sinf(x);
     case COSINE: return cosf(x);

@@ -5,13 +5,7 @@
 
 enum Way { APART, NEIGHBOURS, JOINING };  // the layout of one result's terms
 
-template <bool IS_SUM> struct Accumulator {
-  using Type = float;
-};
-template <> struct Accumulator<true> {
-  using Type = double;
-};
-using Value = Accumulator<(REDUCER < LARGEST)>::Type;
+using Value = Choice<(REDUCER < LARGEST), double, float>::Type;
 using Result = Partial<REDUCER, Value>;
 static_assert(sizeof(Result) == 16);  // ops/matrices.pyx allocates this size.
 

@@ -15,7 +15,7 @@ struct Math {
   static float read(In x) { return widen(x); }
   static In written(float x) { return narrow<In>(x); }
   static void publish(In* to, float x) { publish_element(to, x); }
-  static float logistic(float x) { return sizeof(In) == 4 ? 1 / (1 + expf(-x)) : __fdividef(1, 1 + __expf(-x)); }
+  static float logistic(float x) { return sizeof(In) == 4 ? sigmoid(x) : __fdividef(1, 1 + __expf(-x)); }
   static float tanh(float x) { return sizeof(In) == 4 ? tanhf(x) : 2 * logistic(2 * x) - 1; }
 };
 using Cells = Choice<BACKWARD, BackwardCells<Math>, ForwardCells<Math>>::Type;

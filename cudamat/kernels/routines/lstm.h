@@ -14,8 +14,6 @@ struct Lstm {
   }
 };
 
-inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
-
 // `gates` holds the pre-activations on entry, and the activations on return. `bias` may be null.
 inline void lstm_forward(Cell cell, float* gates, Reusable previous, float* state, float* output,
                          const float* peepholes, const float* bias, Lstm lstm) {
