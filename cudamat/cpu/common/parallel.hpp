@@ -99,7 +99,7 @@ struct MatrixView {
 
 // Computes c (rows x columns, row-major) = alpha * a * b + beta * c, on the calling thread.
 inline void matmul(MatrixView a, MatrixView b, float* c, int c_pitch, int rows, int columns, int depth, float alpha = 1,
-                     float beta = 0) {
+                   float beta = 0) {
   int a_pitch = larger<i64>(a.pitch, 1), b_pitch = larger<i64>(b.pitch, 1);
   sgemm(b.transposed ? "T" : "N", a.transposed ? "T" : "N", &columns, &rows, &depth, &alpha, b.data, &b_pitch, a.data,
         &a_pitch, &beta, c, &c_pitch);

@@ -64,7 +64,7 @@ void cpu::conv_weight_gradient(Images x, Images dy, const Output& dw, Window win
       float* sums = (split ? partials.data() + (split - 1) * size : dw.data) + filter * depth;
       for (i64 point = begin; point < end; point += BLOCK_POINTS)
         matmul(MatrixView{dy.data, filters, true}.from(filter, point), {x.data + point * depth, depth}, sums, depth,
-                 filters * (slice + 1) / slices - filter, depth, smaller(BLOCK_POINTS, end - point), 1, point > begin);
+               filters * (slice + 1) / slices - filter, depth, smaller(BLOCK_POINTS, end - point), 1, point > begin);
     }
   });
   reduce_partials(partials, splits - 1, dw);

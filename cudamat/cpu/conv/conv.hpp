@@ -1,9 +1,9 @@
 // Convolution. Each function has the contract of its op in cudamat/ops.
 #pragma once
-#include "conv/adder_correction.h"
 #include "common/images.hpp"
-#include "conv/local.h"
 #include "common/parallel.hpp"
+#include "conv/adder_correction.h"
+#include "conv/local.h"
 
 namespace cpu {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "conv/regions.hpp"
 #include "conv/direct_conv.hpp"
+#include "conv/regions.hpp"
 
 namespace {
 

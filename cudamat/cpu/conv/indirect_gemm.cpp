@@ -1,8 +1,8 @@
 // The microkernels of the indirect GEMM: one loop with its accumulators in registers, built for each instruction set.
 #include <string.h>
 
-#include "conv/indirect_gemm.hpp"
 #include "common/vectors.hpp"
+#include "conv/indirect_gemm.hpp"
 
 namespace {
 
@@ -30,10 +30,12 @@ INLINED void multiply_tile(const IndirectGemm& gemm, i64 first) {
   for (const Offsets *step = gemm.steps, *end = step + gemm.step_count; step != end; ++step) {
     const Vector* b = reinterpret_cast<const Vector*>(gemm.b + step->other);
     UNROLLED
-    for (int i = 0; i < ROWS; ++i) UNROLLED
-    for (int j = 0; j < VECTORS; ++j) {
-      if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + step->a)[j] * b[j];
-      else sums[i][j] += a[i][step->a] * b[j];
+    for (int i = 0; i < ROWS; ++i) {
+      UNROLLED
+      for (int j = 0; j < VECTORS; ++j) {
+        if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + step->a)[j] * b[j];
+        else sums[i][j] += a[i][step->a] * b[j];
+      }
     }
   }
   UNROLLED
@@ -41,23 +43,24 @@ INLINED void multiply_tile(const IndirectGemm& gemm, i64 first) {
     if (i >= count) break;
     Vector* c = reinterpret_cast<Vector*>(gemm.c + rows[i].other);
     if (VECTORS == 1 && gemm.columns < LANES) write_partial_sums(sums[i][0], gemm.c + rows[i].other, gemm);
-    else UNROLLED
-    for (int j = 0; j < VECTORS; ++j) c[j] = gemm.adds_to_c ? c[j] + sums[i][j] : sums[i][j];
+    else {
+      UNROLLED
+      for (int j = 0; j < VECTORS; ++j) c[j] = gemm.adds_to_c ? c[j] + sums[i][j] : sums[i][j];
+    }
   }
 }
 
 template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> INLINED void multiply_rows(IndirectGemm gemm) {
   i64 first = 0;
-  for (; gemm.row_count - first > ROWS / 2; first += ROWS)
-    multiply_tile<LANES, VECTORS, ROWS, DEPTHWISE>(gemm, first);
+  for (; gemm.row_count - first > ROWS / 2; first += ROWS) multiply_tile<LANES, VECTORS, ROWS, DEPTHWISE>(gemm, first);
   if (first < gemm.row_count) multiply_tile<LANES, VECTORS, ROWS / 2, DEPTHWISE>(gemm, first);
 }
 
 // Defines NAME<lanes, vectors, rows>, a kernel whose functions have the given attributes.
 #define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                               \
   template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                         \
-  ATTRIBUTES void multiply_##NAME(const IndirectGemm& gemm) {                                   \
-    multiply_rows<LANES, VECTORS, ROWS, DEPTHWISE>(gemm);                                          \
+  ATTRIBUTES void multiply_##NAME(const IndirectGemm& gemm) {                                         \
+    multiply_rows<LANES, VECTORS, ROWS, DEPTHWISE>(gemm);                                             \
   }                                                                                                   \
   template <int LANES, int VECTORS, int ROWS>                                                         \
   constexpr IndirectKernel NAME{LANES * VECTORS, LANES, multiply_##NAME<LANES, VECTORS, ROWS, false>, \

@@ -2,9 +2,9 @@
 // several steps. While the block's regions run one pass, they prefetch the next.
 #include "conv/packed_conv.hpp"
 
-#include "conv/regions.hpp"
 #include "conv/direct_conv.hpp"
 #include "conv/panel.hpp"
+#include "conv/regions.hpp"
 
 namespace {
 
@@ -162,7 +162,8 @@ struct Convolution {
       const PrefetchRange next_pass{gemm.b + gemm.last_step * width, steps * width};
       const PrefetchRange upcoming = gemm.is_last && afterwards.size ? afterwards : next_pass;
       const i64 prefetches = block.tile_steps / passes / STEPS_PER_PREFETCH * ceil_div<i64>(width, LINE_FLOATS) + 1;
-      gemm.upcoming = upcoming.start, gemm.prefetch_stride = smaller<i64>(ceil_div(upcoming.size, prefetches), LINE_FLOATS);
+      gemm.upcoming = upcoming.start,
+      gemm.prefetch_stride = smaller<i64>(ceil_div(upcoming.size, prefetches), LINE_FLOATS);
       for (const Region& region : block.regions) {
         gemm.rows = block.pixels.data() + region.first_pixel, gemm.row_count = region.pixels;
         gemm.runs = block.runs.data() + region.first_run, gemm.run_count = region.runs;

@@ -1,6 +1,6 @@
 // The microkernels of the panel GEMM: one loop with its accumulators in registers, built for each instruction set.
-#include "conv/panel.hpp"
 #include "common/vectors.hpp"
+#include "conv/panel.hpp"
 
 namespace {
 
@@ -48,20 +48,26 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
   INLINED void add_step(const float* const (&a)[ROWS], i64 at, const float* weights) {
     const Vector* b = reinterpret_cast<const Vector*>(weights);
     UNROLLED
-    for (int i = 0; i < ROWS; ++i) UNROLLED
-    for (int j = 0; j < VECTORS; ++j) {
-      if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + at)[j] * b[j];
-      else sums[i][j] += a[i][at] * b[j];
+    for (int i = 0; i < ROWS; ++i) {
+      UNROLLED
+      for (int j = 0; j < VECTORS; ++j) {
+        if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + at)[j] * b[j];
+        else sums[i][j] += a[i][at] * b[j];
+      }
     }
   }
 
   INLINED void add_runs(PanelGemm& gemm, const Offsets* rows, const float* const (&a)[ROWS]) {
     // The epilogue's operands are prefetched one row at a time, since all at once would stall the loop.
     const float *epilogue_rows[2 * ROWS], **wanted = epilogue_rows, *upcoming = gemm.upcoming;
-    if (!gemm.adds_to_c) UNROLLED
-    for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.c + rows[i].other;
-    if (gemm.is_last && gemm.addend) UNROLLED
-    for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.addend + rows[i].other;
+    if (!gemm.adds_to_c) {
+      UNROLLED
+      for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.c + rows[i].other;
+    }
+    if (gemm.is_last && gemm.addend) {
+      UNROLLED
+      for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.addend + rows[i].other;
+    }
     for (const Run *run = gemm.runs, *end = run + gemm.run_count; run != end; ++run) {
       const i64 first = larger(run->step, gemm.first_step), shift = run->a - run->step;
       const i64 last = smaller(run->step + run->length, gemm.last_step) + shift, prefetch_stride = gemm.prefetch_stride;
@@ -111,8 +117,10 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
     }
     float values[ROWS][WIDTH];  // Indexing the tile itself would keep it out of registers.
     UNROLLED
-    for (int i = 0; i < ROWS; ++i) UNROLLED
-    for (int j = 0; j < VECTORS; ++j) reinterpret_cast<Vector*>(values[i])[j] = sums[i][j];
+    for (int i = 0; i < ROWS; ++i) {
+      UNROLLED
+      for (int j = 0; j < VECTORS; ++j) reinterpret_cast<Vector*>(values[i])[j] = sums[i][j];
+    }
     write_ragged(values[0], WIDTH, gemm, rows, ROWS);
   }
 };
@@ -131,8 +139,8 @@ template <auto... BY_HEIGHT> void multiply_evenly(PanelGemm& gemm) {
 // Defines NAME<lanes, vectors>, a kernel whose functions have the given attributes.
 #define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                                     \
   template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                               \
-  ATTRIBUTES void multiply_##NAME(PanelGemm& gemm, const Offsets* rows, i64 count) {                  \
-    for (; count; --count, rows += ROWS) Tile<LANES, VECTORS, ROWS, DEPTHWISE>().multiply(gemm, rows);   \
+  ATTRIBUTES void multiply_##NAME(PanelGemm& gemm, const Offsets* rows, i64 count) {                        \
+    for (; count; --count, rows += ROWS) Tile<LANES, VECTORS, ROWS, DEPTHWISE>().multiply(gemm, rows);      \
   }                                                                                                         \
   template <int LANES, int VECTORS, bool DEPTHWISE, int... ROWS>                                            \
   constexpr auto NAME##_tiles = multiply_evenly<multiply_##NAME<LANES, VECTORS, ROWS, DEPTHWISE>...>;       \

@@ -6,7 +6,7 @@ namespace {
 // Writes one channel of line `y` of a crop to every `step`-th float of `line`.
 template <class Stored>
 void crop_line(const Stored* row, const cpu::Rows& rows, Cropping config, Crop crop, int channel, float noise, int y,
-              i64 step, float* __restrict__ line) {
+               i64 step, float* __restrict__ line) {
   int left = 0, right = config.width;
   for (; left < right && crop.is_padding(config, y, left); ++left) line[left * step] = 0;
   for (; left < right && crop.is_padding(config, y, right - 1); --right) line[(right - 1) * step] = 0;
@@ -45,7 +45,8 @@ void cpu::gather_batch(Rows rows, const int* order, Cropping config, u64 key, u6
         for (i64 y = top; y < bottom; ++y)
           for (int channel = 0; channel < config.channels; ++channel) {
             float* line = out.data + (flat ? flat_line(channel, y) : own + y * line_size + channel);
-            crop_line(row, rows, config, crop, channel, noise[channel % noise.size()], y, flat ? 1 : config.channels, line);
+            crop_line(row, rows, config, crop, channel, noise[channel % noise.size()], y, flat ? 1 : config.channels,
+                      line);
           }
       };
       if (rows.are_bytes) crop_sample(static_cast<const u8*>(rows.data) + start);
@@ -65,8 +66,8 @@ void cpu::one_hot(const float* indices, const Output& out) {
   });
 }
 
-void cpu::box_targets(const float* boxes, int count, const int* order, Cropping config, u64 key, u64 step, int first_sample,
-                      FieldsOfView fields, Images out) {
+void cpu::box_targets(const float* boxes, int count, const int* order, Cropping config, u64 key, u64 step,
+                      int first_sample, FieldsOfView fields, Images out) {
   const int positions = fields.rows * fields.columns;
   for (int slot = 0; slot < out.count; ++slot) {
     const Crop crop(config, key, step, first_sample + slot);

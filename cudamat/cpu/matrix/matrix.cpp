@@ -117,7 +117,7 @@ void cpu::gemm(const Product& op) {
     const MatrixView a{op.a + which * op.a_step, op.a_pitch, bool(op.transpose_a)};
     const MatrixView b{op.b + which * op.b_step, op.b_pitch, bool(op.transpose_b)};
     matmul(b.from(row, 0), a.from(0, column), op.c + which * op.c_step + row * op.c_pitch + column, op.c_pitch, rows,
-             columns, op.k, op.alpha, op.beta);
+           columns, op.k, op.alpha, op.beta);
   };
   if (op.count == 1) return for_each_tile(op.n, op.m, op.k, op.n, [&](auto... tile) { multiply_tile(0, tile...); });
   parallel_for(op.count, op.m * op.n * (op.k / 16 + 1), [&](i64 first, i64 last) {

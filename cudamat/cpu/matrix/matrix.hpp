@@ -1,10 +1,10 @@
 // Column-major matrices. Each function has the contract of its op in cudamat/ops.
 #pragma once
+#include "common/parallel.hpp"
 #include "matrix/blocks.h"
 #include "matrix/formulas.h"
-#include "norm/local_norm.h"
-#include "common/parallel.hpp"
 #include "matrix/reductions.h"
+#include "norm/local_norm.h"
 
 namespace cpu {
 

@@ -13,7 +13,8 @@ void update_span(const Rule rule, const ScheduledValues scheduled, const cpu::Pa
   const auto update_all = [&](const Rule rule, const ScheduledValues scheduled) {
     for (i64 i = 0; i < span.length; ++i) {
       float weight = weights[i], velocity = velocities[i], history = METHOD == SGD ? 0 : histories[i];
-      update(METHOD, rule, scheduled, gradients[i], HAS_PULLS ? prior_gradients + i : nullptr, weight, velocity, history);
+      update(METHOD, rule, scheduled, gradients[i], HAS_PULLS ? prior_gradients + i : nullptr, weight, velocity,
+             history);
       weights[i] = weight, velocities[i] = velocity;
       if (METHOD != SGD) histories[i] = history;
     }
@@ -54,8 +55,8 @@ void cpu::pull_together(SharedPrior prior) {
   });
 }
 
-void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const ScheduledValues* schedules, Parameters state,
-                         bool looking_ahead) {
+void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const ScheduledValues* schedules,
+                         Parameters state, bool looking_ahead) {
   parallel_for(count, 1024, [&](i64 first, i64 last) {
     [[maybe_unused]] const FlushDenormals flushing{};  // An inactive unit's velocity decays to denormals.
     for (const Span* span = spans + first; span < spans + last; ++span) {

@@ -1,7 +1,7 @@
 // Recurrent layers: the loop around kernels/recurrent/cells.h.
 #pragma once
-#include "recurrent/cells.h"
 #include "common/parallel.hpp"
+#include "recurrent/cells.h"
 
 namespace cpu {
 
@@ -24,21 +24,22 @@ template <class Cells> void sweep(Sweep config, const Cells& cells, const float*
   for (int row = 0; row < config.samples; ++row)
     for (int unit = 0; unit < config.hidden; ++unit) cells.start(config, row, unit);
   for (int round = 0; round < Cells::rounds(config); ++round)
-    parallel_for(ceil_div(config.hidden, RUN), RUN * config.samples * (100 + products * depth / 8), [&](i64 first, i64 last) {
-      const int time = Cells::source_time(config, round), start = first * RUN,
-                units = smaller(last * RUN, config.hidden) - start;
-      float* sums = scratch(products * config.samples * units);
-      for (int i = 0; time >= 0 && i < products; ++i)
-        matmul({cells.published() + time * depth, config.steps * depth},
-                 {weights + (i * config.hidden + start) * depth, depth, true}, sums + i * config.samples * units, units,
-                 config.samples, units, depth);
-      for (int row = 0; row < config.samples; ++row)
-        for (int unit = 0; unit < units; ++unit) {
-          float own[4] = {};
-          for (int i = 0; time >= 0 && i < products; ++i) own[i] = sums[(i * config.samples + row) * units + unit];
-          cells.finish(config, row, start + unit, round, cells.fetch(config, row, start + unit, round), own);
-        }
-    });
+    parallel_for(
+        ceil_div(config.hidden, RUN), RUN * config.samples * (100 + products * depth / 8), [&](i64 first, i64 last) {
+          const int time = Cells::source_time(config, round), start = first * RUN,
+                    units = smaller(last * RUN, config.hidden) - start;
+          float* sums = scratch(products * config.samples * units);
+          for (int i = 0; time >= 0 && i < products; ++i)
+            matmul({cells.published() + time * depth, config.steps * depth},
+                   {weights + (i * config.hidden + start) * depth, depth, true}, sums + i * config.samples * units,
+                   units, config.samples, units, depth);
+          for (int row = 0; row < config.samples; ++row)
+            for (int unit = 0; unit < units; ++unit) {
+              float own[4] = {};
+              for (int i = 0; time >= 0 && i < products; ++i) own[i] = sums[(i * config.samples + row) * units + unit];
+              cells.finish(config, row, start + unit, round, cells.fetch(config, row, start + unit, round), own);
+            }
+        });
 }
 
 }  // namespace cpu

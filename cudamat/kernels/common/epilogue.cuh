@@ -84,6 +84,8 @@ template <int PIXELS, int V> struct Item {
 
   Item() {
     const auto number = thread_number<COUNT + 1024>();
-    pixel = number / PER_PIXEL, channel = number % PER_PIXEL * V, exists = number < COUNT;
+    pixel = number / PER_PIXEL;
+    channel = number % PER_PIXEL * V;
+    exists = number < COUNT;
   }
 };

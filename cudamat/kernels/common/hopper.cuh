@@ -62,7 +62,9 @@ inline void mbarrier_wait_cluster(u32 barrier) {
       : "memory");
 }
 
-inline void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory"); }
+inline void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory");
+}
 
 // Starts a TMA load, which counts its bytes towards `barrier`. Elements outside the tensor arrive as zeros.
 inline void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
@@ -81,7 +83,7 @@ inline void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y, in
 // Starts a TMA load in im2col mode, with one line per window, from the window whose corner is at (x, y). Each line is
 // the pixel at (dx, dy) within its window.
 inline void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx,
-                         u16 dy) {
+                            u16 dy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"

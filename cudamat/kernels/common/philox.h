@@ -11,7 +11,10 @@ inline RandomBits philox(u64 key, u64 draw, u64 index) {
   u32 a = u32(index), b = u32(index >> 32), c = u32(draw), d = u32(draw >> 32), k0 = u32(key), k1 = u32(key >> 32);
   for (int round = 0; round < 10; ++round) {
     const u64 first = u64(0xD2511F53u) * a, second = u64(0xCD9E8D57u) * c;
-    a = u32(second >> 32) ^ b ^ k0, b = u32(second), c = u32(first >> 32) ^ d ^ k1, d = u32(first);
+    a = u32(second >> 32) ^ b ^ k0;
+    b = u32(second);
+    c = u32(first >> 32) ^ d ^ k1;
+    d = u32(first);
     k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
   }
   return {{a, b, c, d}};

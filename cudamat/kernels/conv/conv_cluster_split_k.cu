@@ -14,7 +14,8 @@ struct PartialSums {
   alignas(16) float sums[SPLITS][OWN_ROWS][BN + 16];  // The padding avoids bank conflicts.
   alignas(16) u64 barrier;
 };
-static_assert(MODE == FORWARD && BM == 64 && CONSUMER_THREADS % ACROSS == 0 && RING_BYTES + sizeof(PartialSums) == SHARED_BYTES);
+static_assert(MODE == FORWARD && BM == 64 && CONSUMER_THREADS % ACROSS == 0 &&
+              RING_BYTES + sizeof(PartialSums) == SHARED_BYTES);
 
 // Launching dependents before the wait would let a whole chain of kernels start at once, which is slower.
 inline void wait_for_inputs() {
@@ -75,7 +76,8 @@ inline void consume(Ring ring, PartialSums& partials, const BlockTile& tile, con
     if (iteration < BIASES) biases[iteration] = epilogue.fetch_biases<V>(at.pixel, at.channel);
   });
   wait_for_inputs();
-  for_each_own([&](int iteration, int, OutputPosition at) { operands[iteration] = epilogue.fetch<V>(at.pixel, at.channel); });
+  for_each_own(
+      [&](int iteration, int, OutputPosition at) { operands[iteration] = epilogue.fetch<V>(at.pixel, at.channel); });
   float sums[1][BN / 2];
   multiply_steps(ring, sums, 0, tile.first, tile.last);
   fence_accumulators(sums[0]);
@@ -94,8 +96,8 @@ inline void consume(Ring ring, PartialSums& partials, const BlockTile& tile, con
 
 extern "C" __global__ __cluster_dims__(SPLITS, 1, 1)
     __launch_bounds__(CONSUMER_THREADS + 32) void conv_cluster_split_k(const __grid_constant__ TensorMap image,
-                                                                  const __grid_constant__ TensorMap filters,
-                                                                  const Epilogue epilogue) {
+                                                                       const __grid_constant__ TensorMap filters,
+                                                                       const Epilogue epilogue) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
   PartialSums& partials = *reinterpret_cast<PartialSums*>(shared + RING_BYTES);

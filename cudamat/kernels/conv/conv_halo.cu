@@ -1,7 +1,7 @@
 // The forward pass or input gradient of a halo convolution (see halo.cuh), with all the filters in shared memory. A
 // warp computes STRIPS strips of 16 points by all BN columns at a time. With one stage, a block has only one band.
-#include "norm/channel_sums.cuh"
 #include "conv/halo.cuh"
+#include "norm/channel_sums.cuh"
 
 // The filters are permuted so that each lane's accumulators are V adjacent channels of every span of 4 * V.
 constexpr int V = BN % 32 ? 4 : 8, SPAN = 4 * V, SPANS = BN / SPAN, WARPS = THREADS / 32;
@@ -50,7 +50,8 @@ struct Shared {
 };
 static_assert(larger<int>(sizeof(Shared), WARPS * 2 * BN * sizeof(float)) == SHARED_BYTES);
 
-inline void multiply_strips(const Halo& halo, const Filters& filters, int first, float (&accumulators)[STRIPS][BN / 2]) {
+inline void multiply_strips(const Halo& halo, const Filters& filters, int first,
+                            float (&accumulators)[STRIPS][BN / 2]) {
   const int lane = threadIdx.x % 32;
   u32 windows[STRIPS];
 #pragma unroll
@@ -119,7 +120,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo
       for_each_own(band, first, [&](int row, int span, OutputPosition at) {
         float values[V];
 #pragma unroll
-        for (int i = 0; i < V; ++i) values[i] = accumulators[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2];
+        for (int i = 0; i < V; ++i)
+          values[i] = accumulators[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2];
         const auto written = epilogue.write(at.pixel, at.channel, values, operands[row][span]);
         ChannelSums::add(own_sums[span], written, paired[row][span]);
       });

@@ -1,8 +1,8 @@
 // Convolution on the tensor cores of sm_80 and later: 16-bit floats, or float32 rounded to TF32.
 // The block's warps form a grid WARPS_ACROSS wide.
-#include "conv/pipeline.cuh"
-#include "conv/fragments.cuh"
 #include "common/mma.cuh"
+#include "conv/fragments.cuh"
+#include "conv/pipeline.cuh"
 
 constexpr int WARP_ROWS = BM / (THREADS / 32 / WARPS_ACROSS), WARP_COLUMNS = BN / WARPS_ACROSS;
 constexpr int MMA_DEPTH = 32 / sizeof(In);

@@ -3,8 +3,8 @@
 // epilogue. If WRITERS is not 0, that many extra warps run the epilogue, so the next tile's matmuls do not wait for it
 // either.
 #include "conv/fragments.cuh"
-#include "conv/tma_pipeline.cuh"
 #include "conv/staging.cuh"
+#include "conv/tma_pipeline.cuh"
 
 constexpr int STRIPS = BM / 64 / GROUPS;
 static_assert(RING_BYTES + (WRITERS ? sizeof(StagedTile) : 0) == SHARED_BYTES);
@@ -20,7 +20,7 @@ inline void load_stage(const Ring& ring, const TensorMap& image, const TensorMap
       tma_load(ring.a() + box * BOX_BYTES, other, ring.full(), tile.row + box * LINE, step * LINE);
     for (int box = 0; box < BN / LINE; ++box)
       load_im2col(ring.b() + box * BOX_BYTES, image, ring.full(), step * LINE,
-                   smaller(tile.column / LINE + box, TAPS * CHANNEL_BLOCKS - 1));
+                  smaller(tile.column / LINE + box, TAPS * CHANNEL_BLOCKS - 1));
     return;
   }
   load_im2col(ring.a(), image, ring.full(), tile.row, step);

@@ -6,8 +6,8 @@
 // for each pixel at which a unit can start, and that slot also holds the next pixel. ops/conv_halo.py mirrors these
 // sizes.
 #pragma once
-#include "conv/implicit_gemm.cuh"
 #include "common/mma.cuh"
+#include "conv/implicit_gemm.cuh"
 
 constexpr bool HAS_FOUR_CHANNELS = C == 4;
 constexpr int PIXELS_PER_SLOT = HAS_FOUR_CHANNELS && STRIDE_X % 2 == 0 ? 2 : 1;

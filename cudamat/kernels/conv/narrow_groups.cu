@@ -3,8 +3,7 @@
 #include "conv/narrow_groups.cuh"
 
 constexpr i64 ITEMS = i64(STRIPS) * VECTORS;
-constexpr int UNROLL_FACTOR
-= R * S * RUN <= (SCATTER ? 4 : 9) ? S : 1;  // More would spill registers.
+constexpr int UNROLL_FACTOR = R * S * RUN <= (SCATTER ? 4 : 9) ? S : 1;  // More would spill registers.
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups(const In* image, const In* filters,
                                                                        const Epilogue epilogue) {

@@ -36,7 +36,7 @@ inline void fill(Destination& panel, const In* operand, int first_line, int firs
     const int line = own_line + i * DOWN;
     if ((i + 1) * DOWN <= Destination::LINES || line < Destination::LINES)
       cp_async<V, THROUGH_L1>(&panel.lines[line][position], operand,
-                                source(first_line + line, first_position + position));
+                              source(first_line + line, first_position + position));
   }
 }
 

@@ -5,7 +5,8 @@
 
 constexpr i64 ITEMS = i64(ROWS) * (COLUMNS / V);
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials(const In* partials, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials(const In* partials,
+                                                                           const Epilogue epilogue) {
   await_earlier_kernels();
   const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
   const auto item = Count<ITEMS + ACROSS>(blockIdx.x) * ACROSS + across;

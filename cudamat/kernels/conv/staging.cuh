@@ -2,9 +2,9 @@
 // run the epilogue. An epilogue thread always has the same eight columns, so its warp reads and writes whole cache
 // lines and it needs few channel sums.
 #pragma once
-#include "norm/channel_sums.cuh"
-#include "conv/implicit_gemm.cuh"
 #include "common/hopper.cuh"
+#include "conv/implicit_gemm.cuh"
+#include "norm/channel_sums.cuh"
 
 enum Barrier { STAGED = 1, DRAINED, SUMS_SHARED };
 constexpr int STAGING_THREADS = 128 * GROUPS + 32 * WRITERS;
@@ -74,7 +74,7 @@ inline void write_staged_tiles(const StagedTile& staged, float* scratch, const E
   if constexpr (SUMMED != NOTHING) {
     store(scratch + 2 * V * thread, own_sums);
     named_barrier_sync<SUMS_SHARED, EPILOGUE_THREADS>();
-    write_partial_sums<DOWN, BN, OUT_PITCH>(sums.partials, blockIdx.x / BlockTile::ACROSS, blockIdx.x % BlockTile::ACROSS * BN,
-                                    scratch, thread, EPILOGUE_THREADS);
+    write_partial_sums<DOWN, BN, OUT_PITCH>(sums.partials, blockIdx.x / BlockTile::ACROSS,
+                                            blockIdx.x % BlockTile::ACROSS * BN, scratch, thread, EPILOGUE_THREADS);
   }
 }

@@ -3,8 +3,8 @@
 // Channels are loaded in blocks of 64, and a short last block arrives padded with zeros. If every window is one pixel
 // (POINTWISE), the image is read as a plain matrix.
 #pragma once
-#include "conv/implicit_gemm.cuh"
 #include "common/hopper.cuh"
+#include "conv/implicit_gemm.cuh"
 
 constexpr int CHANNEL_BLOCKS = ceil_div(C, LINE);
 constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
@@ -34,7 +34,7 @@ inline void load_im2col(u32 to, const TensorMap& image, u32 barrier, u32 point, 
   if constexpr (POINTWISE) tma_load(to, image, barrier, channel, point);
   else
     tma_load_im2col(to, image, barrier, channel, corner.x, corner.y, corner.image, tap % S * DILATION_X,
-                 tap / S * DILATION_Y);
+                    tap / S * DILATION_Y);
 }
 
 // Loads one channel block, counted over all taps, of the forward pass's filters.

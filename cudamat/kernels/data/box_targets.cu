@@ -9,7 +9,8 @@ extern "C" __global__ void box_targets(const float* boxes, const int* order, i64
   if (slot >= BATCH) return;
   const int position = thread % (ROWS * COLUMNS);
   const float* own = boxes + i64(order[*step / REPEATS % batches * BATCH + slot]) * 4 * BOXES;
-  FIELDS.write_targets(own, BOXES, CONFIG, Crop(CONFIG, key, *step, FIRST_CASE + slot), position, targets + slot * PITCH);
+  FIELDS.write_targets(own, BOXES, CONFIG, Crop(CONFIG, key, *step, FIRST_CASE + slot), position,
+                       targets + slot * PITCH);
   if (position == 0)
     for (int padding = 4 * ROWS * COLUMNS; padding < PITCH; ++padding) targets[slot * PITCH + padding] = 0;
 }

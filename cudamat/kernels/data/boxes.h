@@ -23,8 +23,14 @@ struct FieldsOfView {
       const float across = smaller(xmin + width, x.size) - larger(xmin, 0.f);
       const float down = smaller(ymin + height, y.size) - larger(ymin, 0.f);
       const float visible = larger(across, 0.f) * larger(down, 0.f) / (width * height);
-      if (visible > max_visible + 1e-5f)  // Rounding must not break ties between wholly visible boxes.
-        max_visible = visible, best[0] = xmin, best[1] = ymin, best[2] = xmin + width, best[3] = ymin + height;
+      // Rounding must not break ties between wholly visible boxes.
+      if (visible > max_visible + 1e-5f) {
+        max_visible = visible;
+        best[0] = xmin;
+        best[1] = ymin;
+        best[2] = xmin + width;
+        best[3] = ymin + height;
+      }
     }
     for (int i = 0; i < 4; ++i) targets[i * rows * columns + position] = best[i] / unit;
   }

@@ -1,8 +1,8 @@
 // Assembles a batch from stored rows: selects, pads, crops, mirrors, normalizes, adds color noise, and moves channels
 // last. Constants: In, V, OUT_PIXELS (per sample), NORMALISED, PER_CHANNEL, NOISY_COLOURS, and those of `Source` in
 // ops/batches.py.
-#include "data/crop.h"
 #include "common/epilogue.cuh"
+#include "data/crop.h"
 
 extern "C" __global__ void gather_batch(const In* __restrict__ rows, const int* __restrict__ order, i64 batches,
                                         const i64* __restrict__ step, const float* __restrict__ mean,

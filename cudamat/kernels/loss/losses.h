@@ -81,10 +81,13 @@ inline void sample_loss(LossConfig config, Input input, const float* targets, Em
     if (group.rank == 0) totals[2] += totals[0] - totals[0] == 0;
     return;
   }
-  const bool smooths = config.smoothing > 0, ranks = config.top_k > 1, hinges = is_hinge(config.loss) || is_hinge(config.metric);
+  const bool smooths = config.smoothing > 0, ranks = config.top_k > 1,
+             hinges = is_hinge(config.loss) || is_hinge(config.metric);
   const float log_normalizer = smooths ? logf(normalizer) : 0, label_input = ranks || hinges ? input(label) : 0;
   const auto excess = [&](int c) { return c == label ? 0 : larger(config.margin + input(c) - label_input, 0.f); };
-  const auto hinge_slope = [&](int unit) { return config.loss == HINGE_LINEAR ? float(excess(unit) > 0) : excess(unit); };
+  const auto hinge_slope = [&](int unit) {
+    return config.loss == HINGE_LINEAR ? float(excess(unit) > 0) : excess(unit);
+  };
   float others_slope = 0;
   if (is_hinge(config.loss)) {
     for (int unit = group.rank; unit < config.units; unit += group.size) others_slope += hinge_slope(unit);
@@ -101,9 +104,12 @@ inline void sample_loss(LossConfig config, Input input, const float* targets, Em
       return smooths && is_cross_entropy(kind) ? -smooth_t * (x - top + log_normalizer) : loss_term(kind, y, t);
     };
     const float target = smooths && is_cross_entropy(config.loss) ? smooth_t : t;
-    if (is_hinge(config.loss)) emit(unit, y, config.gradient_scale * (unit == label ? -others_slope : hinge_slope(unit)));
+    if (is_hinge(config.loss))
+      emit(unit, y, config.gradient_scale * (unit == label ? -others_slope : hinge_slope(unit)));
     else emit(unit, y, config.gradient_scale * loss_gradient(config.loss, y, target));
-    loss += term(config.loss), metric += term(config.metric), counted += t >= 0;
+    loss += term(config.loss);
+    metric += term(config.metric);
+    counted += t >= 0;
     if (ranks) ahead_of_label += unit < label ? !(x < label_input) : unit > label && !(x <= label_input);
   }
   if (!scored) return;
@@ -116,5 +122,7 @@ inline void sample_loss(LossConfig config, Input input, const float* targets, Em
   };
   if (group.rank) return;
   const double total = totals[0] += value(config.loss, loss);
-  totals[1] += value(config.metric, metric), totals[2] += total - total == 0, totals[3] += 1;
+  totals[1] += value(config.metric, metric);
+  totals[2] += total - total == 0;
+  totals[3] += 1;
 }

@@ -1,7 +1,7 @@
 // Reduces a matrix along one axis. op.team threads, a power of two, reduce op.stretch terms of one result. If a result
 // has several such splits, each is written to op.parts, and a second launch reduces those. Constants: REDUCER and WAY.
-#include "matrix/reductions.h"
 #include "common/safe_squares.h"
+#include "matrix/reductions.h"
 
 enum Way { APART, NEIGHBOURS, JOINING };  // the layout of one result's terms
 

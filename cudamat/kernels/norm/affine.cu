@@ -2,8 +2,8 @@
 // is ACROSS threads of V channels each, by DOWN threads of EACH pixels.
 // Constants: those above, In, Second, PIXELS, HAS_SECOND, and HAS_SIGNS, which writes a bit mask of the positive
 // results.
-#include "norm/batch_norm.h"
 #include "common/epilogue.cuh"
+#include "norm/batch_norm.h"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, const Second* second, const float* table,
                                                                   u8* signs, const Epilogue epilogue) {

@@ -29,7 +29,7 @@ struct ChannelOutputs {
 // Writes one channel's coefficients. With d = x - pivot, `sum` and `products` are the sums of d and d * d or, in the
 // backward pass, of dy and dy * d.
 inline void finalize_channel(BatchNormConfig config, const float (&in)[4], float sum, float products, float pivot,
-                           ChannelOutputs out, int channel, int pitch) {
+                             ChannelOutputs out, int channel, int pitch) {
   const auto row = [&](int number) -> float& { return out.table[number * pitch + channel]; };
   const float inverse_count = 1 / config.count;
   if (config.pass == MEASURE_GRADIENT) {

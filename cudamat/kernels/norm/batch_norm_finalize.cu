@@ -39,7 +39,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const 
   if (threadIdx.x >= 4) return;
   if (channel < CHANNELS) {
     finalize_channel({PASS, STANDARD, COUNT, EPSILON, KEPT, GRADIENT_SCALE}, in, sum, products, pivot, outputs, channel,
-                   PITCH);
+                     PITCH);
   } else {
     for (int row = 0; row < 4; ++row) outputs.table[row * PITCH + channel] = 0;
   }

@@ -22,6 +22,7 @@ template <int ACROSS, int DOWN, int V, int PITCH> struct SummingThread {
     __shared__ __align__(16) float shared[DOWN * ACROSS * 2 * V];
     store(shared + threadIdx.x * 2 * V, sums);
     __syncthreads();
-    write_partial_sums<DOWN, ACROSS * V, PITCH>(partials, blockIdx.x, blockIdx.y * ACROSS * V, shared, threadIdx.x, ACROSS * DOWN);
+    write_partial_sums<DOWN, ACROSS * V, PITCH>(partials, blockIdx.x, blockIdx.y * ACROSS * V, shared, threadIdx.x,
+                                                ACROSS * DOWN);
   }
 };

@@ -3,14 +3,16 @@
 // is ACROSS threads of V channels each, by DOWN threads. Constants: those above, In, Gradient and PITCH.
 #include "norm/block_sums.cuh"
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void channel_sums(const In* x, const Gradient* dy, float* partials) {
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void channel_sums(const In* x, const Gradient* dy,
+                                                                        float* partials) {
   await_earlier_kernels();
   constexpr int LOADS_IN_FLIGHT = 4;
   SummingThread<ACROSS, DOWN, V, PITCH> own;
   const int down = own.down, channel = own.channel;
   if (channel < PITCH) {
     const auto pivot = load<V>(x + channel);
-    for (u32 first = blockIdx.x * DOWN * LOADS_IN_FLIGHT + down; first < PIXELS; first += gridDim.x * DOWN * LOADS_IN_FLIGHT) {
+    for (u32 first = blockIdx.x * DOWN * LOADS_IN_FLIGHT + down; first < PIXELS;
+         first += gridDim.x * DOWN * LOADS_IN_FLIGHT) {
       Vector<In, V> values[LOADS_IN_FLIGHT];
       Vector<Gradient, V> gradients[LOADS_IN_FLIGHT];
 #pragma unroll

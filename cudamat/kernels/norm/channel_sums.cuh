@@ -1,8 +1,8 @@
 // Batch norm's sums, fused into the kernel that writes the values: each channel's sums of out and of out * paired.
 // SUMMED and the struct's fields come from ops/sums.py.
 #pragma once
-#include "norm/block_sums.cuh"
 #include "common/epilogue.cuh"
+#include "norm/block_sums.cuh"
 
 enum Summed { NOTHING, WITH_ITSELF, WITH_PAIRED };
 

@@ -10,8 +10,8 @@ enum NormPass {
   ACROSS_FORWARD,   // out = y
   ACROSS_BACKWARD,  // out = dx
   FORWARD,          // denominators = D, unless that is null; out = y
-  SHARES,  // out = term, from y in `x`; it has no window
-  BACKWARD,  // out = dx, from the terms in `x`
+  SHARES,           // out = term, from y in `x`; it has no window
+  BACKWARD,         // out = dx, from the terms in `x`
   PASS_COUNT
 };
 

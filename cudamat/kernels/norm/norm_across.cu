@@ -35,9 +35,7 @@ struct Column {
   }
 
   // Returns a pointer to the values from any channel on. Up to one chunk may be read from it.
-  const float* from(int channel) const {
-    return values + smaller(larger(channel, -STRETCH), chunks * STRETCH) * LANES;
-  }
+  const float* from(int channel) const { return values + smaller(larger(channel, -STRETCH), chunks * STRETCH) * LANES; }
 
   float sum_of(const float* entries, int begin, int end) const {
     float sum = 0;

@@ -17,6 +17,7 @@ struct SharedPrior {
     float sum = 0;
     for (i64 i = first; i < end; ++i) sum += weights[line + members[i]];
     const float center = sum / (end - first + cost / decay);
-    for (i64 i = first; i < end; ++i) prior_gradients[line + members[i]] = decay * (weights[line + members[i]] - center);
+    for (i64 i = first; i < end; ++i)
+      prior_gradients[line + members[i]] = decay * (weights[line + members[i]] - center);
   }
 };

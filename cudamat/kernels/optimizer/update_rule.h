@@ -20,7 +20,7 @@ struct Rule {
 struct ScheduledValues {
   float velocity_decay, gradient_weight, velocity_step, gradient_step;
   float learning_rate, momentum, started;
-  float history_scale;  // Adagrad's square root of the step count, or Adam's second-moment bias correction
+  float history_scale;        // Adagrad's square root of the step count, or Adam's second-moment bias correction
   float gradient_scale_root;  // See gradient_norms.h. The scale itself may be too small for a float.
 
   float scaled(float gradient) const { return gradient * gradient_scale_root * gradient_scale_root; }
@@ -39,7 +39,8 @@ inline double learning_rate_at(const Rule& rule, i64 step, const int* milestones
     if (rule.decay == INVERSE_T) learning_rate /= 1 + progress;
     if (rule.decay == EXPONENTIAL) learning_rate *= exp(-progress);
     if (rule.decay == LINEAR_DECAY) learning_rate -= fall * smaller(progress, 1.0);
-    if (rule.decay == EXPONENTIAL_STEP) learning_rate *= pow(double(rule.decay_factor), double(step / rule.decay_timescale));
+    if (rule.decay == EXPONENTIAL_STEP)
+      learning_rate *= pow(double(rule.decay_factor), double(step / rule.decay_timescale));
     if (rule.decay == COSINE_DECAY) learning_rate -= fall * (1 - cos(PI * smaller(progress, 1.0))) / 2;
   }
   if (rule.decay == MILESTONES)
@@ -51,14 +52,17 @@ inline double learning_rate_at(const Rule& rule, i64 step, const int* milestones
 
 // Returns this step's values. Increments `steps`, and `adam_steps`, which counts the gradients in Adam's moments. A
 // negative milestone is padding.
-inline ScheduledValues advance_schedule(const Rule& rule, i64& steps, i64& adam_steps, const int* milestones, int milestone_count) {
+inline ScheduledValues advance_schedule(const Rule& rule, i64& steps, i64& adam_steps, const int* milestones,
+                                        int milestone_count) {
   const i64 step = steps++;
   const bool started = step >= rule.start_after;
   double gap = 0;
   if (rule.momentum_timescale > 0)
     gap = (double(rule.final_momentum) - rule.initial_momentum) * exp(-double(step) / rule.momentum_timescale);
-  const float learning_rate = learning_rate_at(rule, step, milestones, milestone_count), momentum = rule.final_momentum - gap;
-  ScheduledValues scheduled{momentum, learning_rate, 1, 0, learning_rate, momentum, float(started), sqrtf(float(step) + 1), 1};
+  const float learning_rate = learning_rate_at(rule, step, milestones, milestone_count),
+              momentum = rule.final_momentum - gap;
+  ScheduledValues scheduled{momentum,       learning_rate,          1, 0, learning_rate, momentum,
+                            float(started), sqrtf(float(step) + 1), 1};
   if (rule.method == ADAM) {
     const double count = larger(adam_steps += started, i64(1));
     scheduled.velocity_decay = rule.adam_beta1, scheduled.gradient_weight = 1 - rule.adam_beta1;
@@ -69,7 +73,9 @@ inline ScheduledValues advance_schedule(const Rule& rule, i64& steps, i64& adam_
     scheduled.gradient_step = rule.nesterov ? learning_rate : 0;
   } else if (rule.nesterov) {
     // look_ahead did the rest.
-    scheduled.velocity_decay = 1, scheduled.velocity_step = 0, scheduled.gradient_step = learning_rate;
+    scheduled.velocity_decay = 1;
+    scheduled.velocity_step = 0;
+    scheduled.gradient_step = learning_rate;
   }
   return scheduled;
 }
@@ -80,12 +86,14 @@ inline void look_ahead(const ScheduledValues& scheduled, float& weight, float& v
 }
 
 // The reciprocal of a tiny history would overflow, so this divides. A NaN gradient stays NaN.
-inline float divide_by_history(float gradient, float history) { return history > 0 ? gradient / history : 0 * gradient; }
+inline float divide_by_history(float gradient, float history) {
+  return history > 0 ? gradient / history : 0 * gradient;
+}
 
 // Updates one weight. Plain SGD has no `history`. For padding, the history and the gradient are both 0.
 // `prior_gradient` is null without a shared prior. For L-BFGS, `gradient` is already the direction.
-inline void update(int method, const Rule& rule, const ScheduledValues& scheduled, float gradient, const float* prior_gradient, float& weight,
-                   float& velocity, float& history) {
+inline void update(int method, const Rule& rule, const ScheduledValues& scheduled, float gradient,
+                   const float* prior_gradient, float& weight, float& velocity, float& history) {
   if (method != LBFGS) gradient = scheduled.scaled(gradient);
   if (method == ADAGRAD) {
     history = rule.adagrad_delta + weighted_hypot(1, history - rule.adagrad_delta, 1, gradient);

@@ -24,7 +24,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
     float weight[4], velocity[4], history[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      weight[i] = old_weights[i], velocity[i] = old_velocities[i], history[i] = old_histories[i];
+      weight[i] = old_weights[i];
+      velocity[i] = old_velocities[i];
+      history[i] = old_histories[i];
       const float* prior_gradient = HAS_PULLS ? prior_gradients + at + i : nullptr;
       if constexpr (LOOK_AHEAD) look_ahead(scheduled, weight[i], velocity[i]);
       else update(method, rule, scheduled, gradient[i], prior_gradient, weight[i], velocity[i], history[i]);

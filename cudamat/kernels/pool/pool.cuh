@@ -10,8 +10,7 @@ struct alignas(V * sizeof(Winner) < 16 ? V * sizeof(Winner) : 16) Argmax {
   Winner tap[V];
 };
 constexpr Winner NO_ARGMAX = Winner(-1);
-constexpr int UNROLL_FACTOR
-= R * S <= 25 ? 25 : 16;
+constexpr int UNROLL_FACTOR = R * S <= 25 ? 25 : 16;
 
 // Calls `visit(tap, inside, vector)` for each tap of an output pixel's window. Outside the image, `vector` is
 // arbitrary.

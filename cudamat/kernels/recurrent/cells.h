@@ -43,7 +43,8 @@ template <class Math> struct ForwardCells {
 
   template <class Prefetch> void for_each_prefetch(Sweep config, int row, int unit, int step, Prefetch prefetch) const {
     const i64 frame = config.frame(row, step);
-    for (int gate = 0; gate < config.gates(); ++gate) prefetch(projected + frame * config.gates_pitch + gate * config.hidden + unit);
+    for (int gate = 0; gate < config.gates(); ++gate)
+      prefetch(projected + frame * config.gates_pitch + gate * config.hidden + unit);
     prefetch(previous + frame * config.pitch + unit);
   }
 
@@ -56,7 +57,8 @@ template <class Math> struct ForwardCells {
     }
     if (config.cell >= GRU_CELL) fetched.memory = memory[frame * config.hidden + unit];
     fetched.length = config.steps;
-    if (lengths) fetched.length = lengths[row * config.lengths_pitch], fetched.state = previous[frame * config.pitch + unit];
+    if (lengths)
+      fetched.length = lengths[row * config.lengths_pitch], fetched.state = previous[frame * config.pitch + unit];
     return fetched;
   }
 
@@ -86,7 +88,8 @@ template <class Math> struct ForwardCells {
   void store_state(Sweep config, int row, int unit, int step, float state, float cell) const {
     if (step < config.steps) {
       Math::publish(previous + config.frame(row, step) * config.pitch + unit, state);
-      if (config.cell >= GRU_CELL) memory[config.frame(row, step) * config.hidden + unit] = config.cell == GRU_CELL ? state : cell;
+      if (config.cell >= GRU_CELL)
+        memory[config.frame(row, step) * config.hidden + unit] = config.cell == GRU_CELL ? state : cell;
     } else {
       final_state[row * config.pitch + unit] = Math::written(state);
       if (config.cell == LSTM_CELL) final_cell[row * config.pitch + unit] = Math::written(cell);
@@ -118,10 +121,12 @@ template <class Math> struct BackwardCells {
     own(config, row, unit)[0] = given(final_state), own(config, row, unit)[1] = given(final_cell);
   }
 
-  template <class Prefetch> void for_each_prefetch(Sweep config, int row, int unit, int round, Prefetch prefetch) const {
+  template <class Prefetch>
+  void for_each_prefetch(Sweep config, int row, int unit, int round, Prefetch prefetch) const {
     const i64 frame = config.frame(row, config.steps - 1 - round);
     for (int i = 0; i < config.saved(); ++i) prefetch(saved + (frame * config.saved() + i) * config.hidden + unit);
-    for (int gate = 0; gate < config.gates(); ++gate) prefetch(recurrent + frame * config.gates_pitch + gate * config.hidden + unit);
+    for (int gate = 0; gate < config.gates(); ++gate)
+      prefetch(recurrent + frame * config.gates_pitch + gate * config.hidden + unit);
     if (dy) prefetch(dy + frame * config.pitch + unit);
     if (config.cell >= GRU_CELL) prefetch(memory + frame * config.hidden + unit);
   }
@@ -131,7 +136,8 @@ template <class Math> struct BackwardCells {
     fetched.state = own(config, row, unit)[0], fetched.cell = own(config, row, unit)[1];
     if (round == config.steps) return fetched;
     const i64 frame = config.frame(row, config.steps - 1 - round);
-    for (int i = 0; i < config.saved(); ++i) fetched.saved[i] = saved[(frame * config.saved() + i) * config.hidden + unit];
+    for (int i = 0; i < config.saved(); ++i)
+      fetched.saved[i] = saved[(frame * config.saved() + i) * config.hidden + unit];
     if (dy) fetched.dy = dy[frame * config.pitch + unit];
     if (config.cell >= GRU_CELL) fetched.memory = memory[frame * config.hidden + unit];
     fetched.length = lengths ? lengths[row * config.lengths_pitch] : config.steps;
@@ -149,13 +155,17 @@ template <class Math> struct BackwardCells {
     float da[4] = {}, state = 0, cell = 0, reset = 1;
     if (config.cell == LSTM_CELL) {
       const float i = Math::logistic(a(0)), f = Math::logistic(a(1)), g = Math::tanh(a(2)), o = Math::logistic(a(3));
-      const float squashed = Math::tanh(f * fetched.memory + i * g), dc = fetched.cell + dh * o * (1 - squashed * squashed);
-      da[0] = dc * g * i * (1 - i), da[1] = dc * fetched.memory * f * (1 - f), da[2] = dc * i * (1 - g * g);
+      const float squashed = Math::tanh(f * fetched.memory + i * g),
+                  dc = fetched.cell + dh * o * (1 - squashed * squashed);
+      da[0] = dc * g * i * (1 - i);
+      da[1] = dc * fetched.memory * f * (1 - f);
+      da[2] = dc * i * (1 - g * g);
       da[3] = dh * squashed * o * (1 - o), cell = dc * f;
     } else if (config.cell == GRU_CELL) {
       const float update = Math::logistic(a(1)), candidate = Math::tanh(a(2));
       reset = Math::logistic(a(0)), da[2] = dh * (1 - update) * (1 - candidate * candidate);
-      da[0] = da[2] * a(3) * reset * (1 - reset), da[1] = dh * (fetched.memory - candidate) * update * (1 - update),
+      da[0] = da[2] * a(3) * reset * (1 - reset);
+      da[1] = dh * (fetched.memory - candidate) * update * (1 - update);
       state = dh * update;
     } else {
       const float y = Math::tanh(a(0));

@@ -6,9 +6,9 @@
 // groups, which split those rows, and the warps of a group split the depth. With HOLDS_WEIGHTS, all items of a block
 // have the same units, whose weights stay in registers; otherwise the weights rely on the caches. The constants come
 // from ops/recurrent.py.
+#include "common/mma.cuh"
 #include "recurrent/cells.h"
 #include "recurrent/exchange.cuh"
-#include "common/mma.cuh"
 
 struct Math {
   using Type = In;
@@ -59,8 +59,7 @@ struct WarpMatmul {
 #pragma unroll
     for (int chunk = 0; chunk < (HOLDS_WEIGHTS ? CHUNKS : 0); ++chunk)
 #pragma unroll
-      for (int i = 0; i < OWN_LINES / 8; ++i)
-        held[chunk][i] = weights_of(blockIdx.x % SLICES, 8 * i + group, chunk);
+      for (int i = 0; i < OWN_LINES / 8; ++i) held[chunk][i] = weights_of(blockIdx.x % SLICES, 8 * i + group, chunk);
   }
 
   int depth_of(int chunk) const { return ((warp % WARPS_ACROSS * CHUNKS + chunk) * 4 + quarter) * V; }

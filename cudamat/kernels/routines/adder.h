@@ -34,8 +34,8 @@ inline void blend_rows(Team team, int rows, const float (&totals)[Team::AT_ONCE]
 }
 
 // Runs with one team per run of filters, window, and run of samples, in that order.
-inline void adder_outputs(Team team, const float* images, const float* weights, float* out, Geometry g, ChannelRanges ranges,
-                          float keep) {
+inline void adder_outputs(Team team, const float* images, const float* weights, float* out, Geometry g,
+                          ChannelRanges ranges, float keep) {
   const Place at = place_of(team.column, ceil_div<i64>(ranges.filters, TILE_FILTERS), g.x.count, g.y.count);
   const Run<TILE_FILTERS> filters(at.x, ranges.filters);
   const Run<TILE_SAMPLES> samples(at.t, g.samples);
@@ -77,8 +77,9 @@ inline void adder_image_gradient(Team team, const float* images, const float* hi
     return g.pixel({column, row, int(ranges.first_channel + channels[c]), 0}) + samples.first;
   };
   float x[TILE_CHANNELS][Team::AT_ONCE], totals[TILE_CHANNELS][Team::AT_ONCE];
-  channels.each(
-      [&](int c) { team.sweep(samples.count, [&](int i, int n) { x[c][i] = images[start(c) + n], totals[c][i] = 0; }); });
+  channels.each([&](int c) {
+    team.sweep(samples.count, [&](int i, int n) { x[c][i] = images[start(c) + n], totals[c][i] = 0; });
+  });
   for_each_place(g.x.windows_over(column), g.y.windows_over(row), ranges.first_filter, {0, 1}, [&](Place window) {
     const float* dy = hidden + g.window(window) + samples.first;
     const i64 tap = column - g.x.start(window.x) + g.x.kernel * (row - g.y.start(window.y));
@@ -153,7 +154,9 @@ inline void adder_filter_gradient(Team team, const float* images, const float* h
 ROUTINE(adder_filter_gradient);
 
 // Replaces one sum of squares by the scale, which may be too small for a float.
-inline void adaptive_scale(Cell, double* squares, float target_norm) { *squares = target_norm / larger(sqrt(*squares), 1e-12); }
+inline void adaptive_scale(Cell, double* squares, float target_norm) {
+  *squares = target_norm / larger(sqrt(*squares), 1e-12);
+}
 ROUTINE(adaptive_scale);
 
 inline void adapt_length(Cell cell, Reusable x, const double* scale, float* out, float keep) {

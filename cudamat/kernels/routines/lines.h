@@ -1,7 +1,7 @@
 // Routines that work along the rows, columns or diagonal of a matrix.
 #pragma once
-#include "routines/routine.h"
 #include "common/safe_squares.h"
+#include "routines/routine.h"
 
 namespace routines {
 

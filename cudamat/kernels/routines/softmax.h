@@ -33,7 +33,8 @@ inline void mark_rows(Cell cell, const i64* rows, float* out, float keep) {
 }
 ROUTINE(mark_rows);
 
-inline void cross_entropy_of_labels(Cell cell, const float* x, Reusable labels, float* out, SampleLayout samples, float tiny) {
+inline void cross_entropy_of_labels(Cell cell, const float* x, Reusable labels, float* out, SampleLayout samples,
+                                    float tiny) {
   const i64 label = index_of(labels[cell.at]);
   out[cell.at] = is_within(label, samples.classes) ? -logf(x[samples.at(cell.at, label)] + tiny) : not_a_number();
 }
