@@ -27,8 +27,8 @@ cdef extern from "data/data.hpp" nogil:
 
 
 cdef const int* current_order(source) except NULL:
-    lines, cases = source.order.shape
-    return <int*>floats(source.order) + <i64>(counter(source.step) // source.repeats % lines * cases)
+    lines, samples = source.order.shape
+    return <int*>floats(source.order) + <i64>(counter(source.step) // source.repeats % lines * samples)
 
 
 def count_step(Buffer step):

@@ -1,5 +1,5 @@
-// The forward pass of pooling, with one thread per V channels of an output pixel. With NORMALISED, it pools relu(scale
-// * x + shift), from batch norm's coefficients in `table`.
+// The forward pass of pooling, with one thread per V channels of an output pixel.
+// With NORMALISED, it pools relu(scale * x + shift), from batch norm's coefficients in `table`.
 #include "norm/batch_norm.h"
 #include "pool/pool.cuh"
 
