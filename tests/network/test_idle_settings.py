@@ -21,7 +21,7 @@ def in_stream(fields):
 
 
 @pytest.mark.parametrize(
-    ("old", "idle", "heeded", "reason"),
+    ("old", "ignored", "used", "reason"),
     [
         ("MAXPOOL kernel_size: 2", "MAXPOOL sample_factor: 2", "UPSAMPLE sample_factor: 2", "with edge_type MAXPOOL"),
         ("edge_type: FC", "num_stacks: 2", "edge_type: GRU num_stacks: 2", "with edge_type FC"),
@@ -51,10 +51,10 @@ def in_stream(fields):
         ),
     ],
 )
-def test_in_a_model(old, idle, heeded, reason):
-    (sentence,) = in_model(old, idle)
+def test_in_a_model(old, ignored, used, reason):
+    (sentence,) = in_model(old, ignored)
     assert f"has no effect {reason}" in sentence
-    assert not in_model(old, heeded)
+    assert not in_model(old, used)
 
 
 @pytest.mark.parametrize(
@@ -74,10 +74,10 @@ def test_in_a_stream(fields, needed, reason):
     assert not in_stream(f"{fields} {needed}")
 
 
-@pytest.mark.parametrize(("followed", "is_idle"), [("a", False), ("", False), ("other", True)])
-def test_the_raw_size_of_stored_images_places_the_boxes_that_follow_them(followed, is_idle):
+@pytest.mark.parametrize(("followed", "is_ignored"), [("a", False), ("", False), ("other", True)])
+def test_the_raw_size_of_stored_images_places_the_boxes_that_follow_them(followed, is_ignored):
     boxes = f'layer_name: "c" file_pattern: "d" data_type: BOUNDING_BOX noise_layer_name: "{followed}"'
-    assert bool(in_stream(f"raw_image_size: 9 }} data_config {{ {boxes}")) == is_idle
+    assert bool(in_stream(f"raw_image_size: 9 }} data_config {{ {boxes}")) == is_ignored
 
 
 def test_placement_gets_one_notice_in_all(project):

@@ -1,13 +1,15 @@
-"""The part of a model that gives its weights their meaning, and how two models differ in it."""
+"""Extracts the part of a model that gives its weights their meaning, and compares it between two models."""
 
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from google.protobuf.message import Message
+
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.idle import idle_fields
-from convnet.formats.pbtxt.schema import Config, edge_name, enum_name, for_axis
+from convnet.formats.pbtxt.schema import edge_kind, edge_name, enum_name, for_axis, op_message
 
 # Editing these changes how a network is trained, shown or run, but not what its weights compute. Any other field
 # counts, so a new one is safe by default.
@@ -26,10 +28,10 @@ FREE_FIELDS = {
     ),
 }
 PER_AXIS = ("kernel_size", "stride", "padding", "dilation")
-INHERITED = ("class_name", "preprocessing", "num_channels")  # a model may leave these to its run or its edges
+INHERITED = ("class_name", "preprocessing", "num_channels")  # A model may leave these to its run or its edges.
 
 
-def definition_of(model: Config) -> Config:
+def definition_of(model: schema.Model) -> schema.Model:
     """Returns the model's layers and edges, with their classes and preprocessing, and without any training settings."""
     definition, hidden = schema.Model(layer=model.layer, edge=model.edge), {edge.dest for edge in model.edge}
     for part in (*definition.layer, *definition.edge):
@@ -42,26 +44,28 @@ def definition_of(model: Config) -> Config:
             elif getattr(layer, field) <= 0:
                 setattr(layer, field, model.patch_size)
     for message, field, _ in list(idle_fields(definition)):
-        if not field.endswith("_t"):  # these only seem idle, now that the number of frames is gone
+        if not field.endswith("_t"):  # These only seem ignored, because image_size_t has been cleared.
             message.ClearField(field)
     return definition
 
 
-def first_difference(model: Config, trained: Config) -> str | None:
-    """Describes a way in which the model would compute something else than the definition that was `trained`.
+def first_difference(model: schema.Model, trained: schema.Model) -> str | None:
+    """Describes a way in which the model would compute something other than the definition that was `trained`.
 
     Layers that were added or removed at the end change none of the others, so they are no difference.
     """
     return next(_differences(definition_of(model), trained), None)
 
 
-def unshared_layer(model: Config, trained: Config) -> str | None:
+def unshared_layer(model: schema.Model, trained: schema.Model) -> str | None:
     """Describes a layer that only one of the two has."""
-    now, then = ({layer.name for layer in own.layer} for own in (model, trained))
-    return next((f"layer '{name}' was {'added' if name in now else 'removed'}" for name in sorted(now ^ then)), None)
+    current, previous = ({layer.name for layer in own.layer} for own in (model, trained))
+    return next(
+        (f"layer '{name}' was {'added' if name in current else 'removed'}" for name in sorted(current ^ previous)), None
+    )
 
 
-def inherit(model: Config, trained: Config) -> None:
+def inherit(model: schema.Model, trained: schema.Model) -> None:
     """Gives the model the class names and the preprocessing that it was `trained` with."""
     by_name = {layer.name: layer for layer in trained.layer}
     for layer, old in ((layer, by_name[layer.name]) for layer in model.layer if layer.name in by_name):
@@ -70,12 +74,12 @@ def inherit(model: Config, trained: Config) -> None:
             if _holds_characters(old):
                 layer.num_channels = old.num_channels
         if old.HasField("preprocessing"):
-            scale = _scale_stated_since(layer, old)
+            scale = _added_normalization(layer, old)
             take_preprocessing(layer, old.preprocessing)
             layer.preprocessing.MergeFrom(schema.Preprocessing(**scale))
 
 
-def take_preprocessing(layer: Config, trained: Config) -> None:
+def take_preprocessing(layer: schema.Layer, trained: schema.Preprocessing) -> None:
     """Replaces the layer's preprocessing. It keeps its bit depth if the run had none."""
     bit_depth = trained.bit_depth or layer.preprocessing.bit_depth
     layer.preprocessing.SetInParent()
@@ -84,22 +88,24 @@ def take_preprocessing(layer: Config, trained: Config) -> None:
         layer.preprocessing.bit_depth = bit_depth
 
 
-def _scale_stated_since(layer: Config, old: Config) -> dict[str, Any]:
-    """Returns the layer's mean and std, if they were added because its run could not tell them."""
+def _added_normalization(layer: schema.Layer, old: schema.Layer) -> dict[str, Any]:
+    """Returns the layer's mean and std, if they were added because its run could not determine them."""
     scale = {name: list(getattr(layer.preprocessing, name)) for name in ("mean", "std")}
-    then = old.preprocessing
-    was_unknown = then.unknown_scale and not (then.mean or then.std or scale.keys() & set(then.overridden))
+    previous = old.preprocessing
+    was_unknown = previous.unknown_scale and not (
+        previous.mean or previous.std or scale.keys() & set(previous.overridden)
+    )
     return scale if was_unknown and all(scale.values()) else {}
 
 
-def _differences(now: Config, then: Config) -> Iterator[str]:
-    old_layers = {layer.name: layer for layer in then.layer}
-    shared = {layer.name: layer for layer in now.layer if layer.name in old_layers}
+def _differences(current: schema.Model, previous: schema.Model) -> Iterator[str]:
+    old_layers = {layer.name: layer for layer in previous.layer}
+    shared = {layer.name: layer for layer in current.layer if layer.name in old_layers}
     if not shared:
         yield "none of its layers has the name of a trained one"
     for name, layer in shared.items():
         yield from (f"layer '{name}': {change}" for change in _layer_changes(layer, old_layers[name]))
-    edges, old_edges = (_by_name(edge for edge in model.edge if edge.dest in shared) for model in (now, then))
+    edges, old_edges = (_by_name(edge for edge in model.edge if edge.dest in shared) for model in (current, previous))
     for name in edges | old_edges:
         if len(edges[name]) != len(old_edges[name]):
             yield f"edge '{name}' was {'added' if len(edges[name]) > len(old_edges[name]) else 'removed'}"
@@ -107,7 +113,7 @@ def _differences(now: Config, then: Config) -> Iterator[str]:
             yield from (f"edge '{name}': {change}" for change in _changes(_settings(edge), _settings(old)))
 
 
-def _layer_changes(layer: Config, old: Config) -> Iterator[str]:
+def _layer_changes(layer: schema.Layer, old: schema.Layer) -> Iterator[str]:
     yield from _changes(_settings(layer), _settings(old))
     is_sized = layer.num_channels > 0 and old.num_channels > 0 and not (old.class_name and _holds_characters(old))
     if is_sized and layer.num_channels != old.num_channels:
@@ -120,24 +126,33 @@ def _layer_changes(layer: Config, old: Config) -> Iterator[str]:
     if old.HasField("preprocessing"):
         names = {field.name for field, _ in layer.preprocessing.ListFields()}
         names -= {"overridden", *old.preprocessing.overridden, *["bit_depth"] * (not old.preprocessing.bit_depth)}
-        names -= _scale_stated_since(layer, old).keys()
-        stated = {name: _shown(layer.preprocessing, name) for name in sorted(names)}
-        used = {name: _shown(old.preprocessing, name) for name in stated}
+        names -= _added_normalization(layer, old).keys()
+        stated = {name: _format_field(layer.preprocessing, name) for name in sorted(names)}
+        used = {name: _format_field(old.preprocessing, name) for name in stated}
         yield from (f"preprocessing: {change}" for change in _changes(stated, used))
 
 
-def _changes(now: dict[str, str], then: dict[str, str]) -> Iterator[str]:
-    return (f"{field} is {value}, but was {then[field]}" for field, value in now.items() if value != then[field])
+def _changes(current: dict[str, str], previous: dict[str, str]) -> Iterator[str]:
+    """Describes each setting that both have, with different values."""
+    for field, value in current.items():
+        if value != previous.get(field, value):
+            yield f"{field} is {value}, but was {previous[field]}"
 
 
-def _settings(part: Config) -> dict[str, str]:
+def _settings(part: Message) -> dict[str, str]:
     """Returns the value of each field of a layer or an edge, so that all spellings of one setting are equal."""
     skipped = {*FREE_FIELDS[part.DESCRIPTOR.name], *INHERITED, *(f"{f}_{axis}" for f in PER_AXIS for axis in "yx")}
-    return {name: _shown(part, name) for name in part.DESCRIPTOR.fields_by_name if name not in skipped}
+    fields = (field.name for field in part.DESCRIPTOR.fields if not field.containing_oneof)
+    settings = {name: _format_field(part, name) for name in fields if name not in skipped}
+    if isinstance(part, schema.Edge) and (op := op_message(part)) is not None:
+        settings["edge_type"] = kind = edge_kind(part)
+        settings |= {f"{kind.lower()}: {name}": _format_value(op, name) for name in op.DESCRIPTOR.fields_by_name}
+    return settings
 
 
-def _shown(message: Config, name: str) -> str:
-    field, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
+def _format_field(message: Message, name: str) -> str:
+    """Formats a field of a layer, an edge or a preprocessing, with any fields that override it applied."""
+    value = getattr(message, name)
     if name in PER_AXIS:
         return " by ".join(dict.fromkeys(str(for_axis(message, name, axis)) for axis in "yx"))
     if name in ("padding_bottom", "padding_right") and not message.HasField(name):
@@ -149,20 +164,25 @@ def _shown(message: Config, name: str) -> str:
         return ",".join(numbers if len(set(numbers)) > 1 else numbers[:1])
     if name in ("mean_image", "std_image"):
         return f"an image with the checksum {zlib.crc32(''.join(value).encode()):08x}"
-    if field.enum_type:
+    return _format_value(message, name)
+
+
+def _format_value(message: Message, name: str) -> str:
+    value = getattr(message, name)
+    if message.DESCRIPTOR.fields_by_name[name].enum_type:
         return enum_name(message, name)
     if isinstance(value, str):
         return f"'{value}'"
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
 
-def _by_name(edges: Iterable[Config]) -> dict[str, list[Config]]:
-    """Groups edges by name. Those of a residual block may share one."""
+def _by_name(edges: Iterable[schema.Edge]) -> dict[str, list[schema.Edge]]:
+    """Groups edges by name. A residual block's edges may share a name."""
     groups = defaultdict(list)
-    for edge in sorted(edges, key=lambda edge: edge.edge_type):
+    for edge in sorted(edges, key=edge_kind):
         groups[edge_name(edge)].append(edge)
     return groups
 
 
-def _holds_characters(layer: Config) -> bool:
+def _holds_characters(layer: schema.Layer) -> bool:
     return layer.one_hot or enum_name(layer, "activation") == "FRAME_SOFTMAX"

@@ -22,7 +22,8 @@ MAX_ENTRIES = {
     "milestone_epochs": 1000,
     "grad_check_epsilon": 1000,
 }
-MOST_NUMBERS = {  # Each limit also holds for the field's axes and sides, such as stride_y and padding_bottom.
+# Each limit also holds for the field's axes and sides, such as stride_y, and for a typed op's field of that name.
+MOST_NUMBERS = {
     "batch_size": 1 << 24,
     "image_size": 1 << 24,
     "gpu_image_size": 1 << 24,
@@ -59,8 +60,10 @@ def check_config(config: Message) -> None:
                     )
         elif name in MAX_ENTRIES:
             check_count(name, len(value), place)
-        elif name in _LIMIT_BY_FIELD and value > _LIMIT_BY_FIELD[name]:
-            raise ConvnetError(f"{place}{name} is {value:,}, over the limit of {_LIMIT_BY_FIELD[name]:,}; lower it.")
+        elif name in _LIMIT_BY_FIELD:
+            largest, limit = value if isinstance(value, int | float) else max(value), _LIMIT_BY_FIELD[name]
+            if largest > limit:
+                raise ConvnetError(f"{place}{name} is {largest:,}, over the limit of {limit:,}; lower it.")
 
 
 def check_count(field: str, count: int, place: str = "") -> None:

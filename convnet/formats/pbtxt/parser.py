@@ -62,6 +62,7 @@ _CLEARER_MESSAGES = {
     r'^Expected ":"': "a field's name must be followed by a colon, as in seed: 1.",
     r"^Expected identifier or number, got /": "a comment starts with #, and a path needs double quotes.",
     r'should not have multiple "(\w+)" fields': r"\1 is set twice; remove one.",
+    r'Field "(\w+)" is specified along with field "(\w+)"': r"an edge has one op, but this has \2 and \1; remove one.",
 }
 
 
@@ -132,6 +133,8 @@ def _explain(error: text_format.ParseError, kind: type[Message]) -> str:
     if unknown := re.search(r'Enum type "([\w.]+)" has no value (?:named|with number) (.*)\.', message):
         if unknown[1].endswith(".Engine"):
             return f"{unknown[2]} is no engine. {engine_choices()}"
+        if unknown[1].endswith(".EdgeType") and (op := unknown[2].lower()) in schema.OP_FIELDS:
+            return f"{unknown[2]} is an op with a message of its own; write {op} {{ }} in place of the edge_type."
         values = schema.DESCRIPTOR.pool.FindEnumTypeByName(unknown[1]).values_by_name
         # All values are listed, because the closest name misleads: RELU is RECTIFIED_LINEAR, not RELU6.
         return f"{unknown[2]} is no {unknown[1].split('.')[-1]}. The choices are: {', '.join(values)}."

@@ -1,12 +1,13 @@
-"""Which edge a tied one takes after."""
+"""Resolves each tied edge to its owner, which is the untied edge whose weights and settings it uses."""
 
 import copy
 from collections.abc import Sequence
 
-from convnet.formats.pbtxt.schema import Config, edge_name, enum_name
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.schema import edge_kind, edge_name, op_message
 from convnet.support.errors import ConvnetError, concerning, suggestion
 
-# Every field whose name starts so comes from the owner.
+# A tied edge takes from its owner every field whose name has one of these prefixes, and a typed op's attributes.
 INHERITED = (
     *("kernel_size", "stride", "padding", "dilation", "groups", "shared_bias", "has_no_bias", "sample_factor"),
     *("add_scale", "pow_scale", "frac_of_filters_response_norm", "response_norm_in_blocks"),
@@ -14,37 +15,42 @@ INHERITED = (
 )
 
 
-def edges_by_name(edges: Sequence[Config]) -> dict[str, Config]:
-    """A residual block's two edges share a name. It then means the one of the type that is tied to it."""
-    ties = {(edge.tied_to, edge.edge_type) for edge in edges}
-    return {edge_name(edge): edge for edge in sorted(edges, key=lambda edge: (edge_name(edge), edge.edge_type) in ties)}
+def edges_by_name(edges: Sequence[schema.Edge]) -> dict[str, schema.Edge]:
+    """Returns the edges by name. If two share a name, as in a residual block, the kind that is tied to wins."""
+    ties = {(edge.tied_to, edge_kind(edge)) for edge in edges}
+    return {
+        edge_name(edge): edge for edge in sorted(edges, key=lambda edge: (edge_name(edge), edge_kind(edge)) in ties)
+    }
 
 
-def owners_of(edges: Sequence[Config]) -> dict[str, Config]:
-    """By each name that a tied_to holds: the untied edge that it leads to."""
+def owners_of(edges: Sequence[schema.Edge]) -> dict[str, schema.Edge]:
+    """Maps each name in a tied_to to the untied edge that it leads to."""
     by_name = edges_by_name(edges)
-    owners: dict[str, Config] = {}
+    owners: dict[str, schema.Edge] = {}
     for edge in edges:
         with concerning(f"edge '{edge_name(edge)}'"):
-            owner, passed = edge, dict[str, None]()
+            owner, visited = edge, dict[str, None]()
             while name := owner.tied_to:
                 if name not in by_name:
                     raise ConvnetError(f"tied_to names no edge: '{name}'. {suggestion(name, by_name)}")
-                if name in passed:
+                if name in visited:
                     raise ConvnetError(f"tied_to goes round in a circle, through '{name}'; leave one edge untied.")
-                owner, passed[name] = owners.get(name, by_name[name]), None
-            if owner.edge_type != edge.edge_type:
-                kinds = [enum_name(each, "edge_type") for each in (edge, owner)]
+                owner, visited[name] = owners.get(name, by_name[name]), None
+            if edge_kind(owner) != edge_kind(edge):
                 raise ConvnetError(
-                    f"it is {kinds[0]}, but is tied to an edge that is {kinds[1]}; repeat that edge_type."
+                    f"it is {edge_kind(edge)}, but is tied to an edge that is {edge_kind(owner)}; "
+                    f"repeat that {'edge_type' if op_message(owner) is None else 'op'}."
                 )
-        owners |= dict.fromkeys(passed, owner)
+        owners |= dict.fromkeys(visited, owner)
     return owners
 
 
-def with_settings_of(owner: Config, tied: Config) -> Config:
+def with_settings_of(owner: schema.Edge, tied: schema.Edge) -> schema.Edge:
+    """Returns a copy of a tied edge that has its owner's shared settings."""
     merged = copy.deepcopy(tied)
     for name in merged.DESCRIPTOR.fields_by_name:
         if name.startswith(INHERITED):
             setattr(merged, name, getattr(owner, name)) if owner.HasField(name) else merged.ClearField(name)
+    if field := owner.WhichOneof("op"):
+        getattr(merged, field).CopyFrom(op_message(owner))
     return merged
