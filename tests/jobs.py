@@ -14,7 +14,7 @@ from project import read, without_record
 
 from convnet.parallel import local
 
-LONGEST = 240  # seconds; only a job that hangs meets it
+LONGEST = 240  # Only a job that hangs takes this many seconds.
 RANK = f"""
 import json, os, sys
 from convnet.cli import main
@@ -74,7 +74,7 @@ class Jobs:
         return printed
 
     def run(self, ranks, *words, device="cpu", first="", fails=False):
-        """A subcommand. Each rank runs the code `first`, which may read `rank`. All share one device."""
+        """Runs a subcommand. Each rank runs the code `first`, which may read `rank`. All share one device."""
         device = "cuda:0" if device == "cuda" else device
         printed = self.python(ranks, "-c", RANK.format(first), *words, "--device", device, fails=fails)
         assert "Traceback" not in printed, printed
@@ -91,13 +91,13 @@ class Jobs:
 
 
 def _hear_signals():
-    """Even if the tests run in the background, or under nohup."""
+    """Restores the default handlers, even if the tests run in the background, or under nohup."""
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
 
 
 def take_run(project):
-    """The newest checkpoint, and the metrics of the training logs. It removes the run."""
+    """Returns the newest checkpoint, and the metrics of the training logs. It removes the run."""
     lines = [
         line.split() for path in sorted(Path("runs").glob("*_train.log")) for line in path.read_text().splitlines()
     ]
@@ -108,7 +108,7 @@ def take_run(project):
 
 
 def assert_alike(first, second):
-    """But for the order of sums."""
+    """Asserts equality up to the rounding that the order of sums causes."""
     assert first.keys() == second.keys()
     for name, value in first.items():
         tolerance = 1e-4 * np.abs(value).max() + 1e-7

@@ -27,15 +27,15 @@ ODD_VALUES = [
 ]
 
 
-@pytest.fixture(params=["ours", "the original's"])
+@pytest.fixture(params=["ours", "Toronto ConvNet's"])
 def sound(request, project):
-    """The bytes of a checkpoint of step 7."""
+    """Returns the bytes of a checkpoint of step 7."""
     state = "polyak_after: 2 polyak_queue_size: 2 reduce_lr_factor: 0.5 reduce_lr_num_steps: 2 reduce_lr_max: 1"
     project.edit("net.pbtxt", "seed: 3", f"seed: 3 {state}")
     project.edit("net.pbtxt", "RECTIFIED_LINEAR", "RECTIFIED_LINEAR batch_normalize: true")
     project.edit("net.pbtxt", "epsilon: 0.05 }", "epsilon: 0.05 optimizer_type: ADAGRAD_SGD }")
     project.edit("net.pbtxt", "edge_type: FC", "weight_optimizer { optimizer_type: LBFGS lbfgs_memory: 1 }")
-    project.edit("net.pbtxt", "num_channels: 4", "num_channels: 64")  # so that some datasets have chunks
+    project.edit("net.pbtxt", "num_channels: 4", "num_channels: 64")  # Some datasets then have chunks.
     pretrained = f'edge {{ initialization: PRETRAINED pretrained_model: "{VICTIM}"'
     Path("tuned.pbtxt").write_text(Path("net.pbtxt").read_text().replace("edge {", pretrained))
     project.train("--max-iter", 7)
@@ -95,9 +95,9 @@ def spoil_structure(rng):
 
 
 def outcomes(capsys):
-    """Of each command: its status, what it complained of, and its HDF5 files."""
+    """Returns each command's status, its warnings and errors, and its HDF5 files."""
     for command in COMMANDS:
-        faulthandler.dump_traceback_later(120, exit=True, file=2)  # a hang inside HDF5 ends no other way
+        faulthandler.dump_traceback_later(120, exit=True, file=2)  # A hang inside HDF5 ends no other way.
         try:
             status, errors = main([*command, "--device", "cpu"]), capsys.readouterr().err
         finally:
@@ -112,7 +112,7 @@ def outcomes(capsys):
 
 
 @pytest.mark.parametrize("spoil", [spoil_bytes, spoil_structure])
-def test_a_spoilt_checkpoint_gives_a_result_or_a_clear_error(sound, spoil, capsys):
+def test_a_damaged_checkpoint_gives_a_result_or_a_clear_error(sound, spoil, capsys):
     shutil.rmtree("runs")
     VICTIM.parent.mkdir()
     VICTIM.write_bytes(sound)
@@ -124,9 +124,9 @@ def test_a_spoilt_checkpoint_gives_a_result_or_a_clear_error(sound, spoil, capsy
         with np.errstate(all="ignore"):
             spoil(np.random.default_rng(seed)) if seed else VICTIM.write_bytes(sound[: len(sound) // 2])
         try:
-            for (status, errors, result), (_, usual, right) in zip(outcomes(capsys), expected, strict=True):
+            for (status, errors, result), (_, expected_errors, right) in zip(outcomes(capsys), expected, strict=True):
                 refusals += status
-                if has_checksums and errors == usual:  # nothing may change unannounced
+                if has_checksums and errors == expected_errors:  # Nothing may change unannounced.
                     assert_same(result[0], right[0])
         except Exception as error:
             error.add_note(f"The seed is {seed}.")

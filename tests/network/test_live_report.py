@@ -1,4 +1,4 @@
-"""The page that follows a run with `display: true`."""
+"""With `display: true`, a page follows the run."""
 
 import types
 from pathlib import Path
@@ -23,7 +23,7 @@ def displayed(project):
 
 @pytest.fixture
 def eager(monkeypatch):
-    """Every refresh does everything."""
+    """Makes every refresh do all its work."""
     for name, value in {"PAGE_FRACTION": 1e12, "SURVEY_FRACTION": 1e12, "MIN_PAUSE": 0}.items():
         monkeypatch.setattr(live_report, name, value)
 
@@ -61,7 +61,7 @@ def test_the_page_follows_the_run_and_changes_no_bit_of_it(displayed, eager, mon
 
 
 def test_refreshing_at_every_step_takes_a_few_percent(displayed, monkeypatch):
-    """On a clock that a step moves by 2 s, a page by 0.2 s, and a survey by 0.3 s more than it is given."""
+    """Uses a clock that a step moves by 2 s, a page by 0.2 s, and a survey by 0.3 s more than it is given."""
     seconds, refresh = {"training": 0.0, "page": 0.0, "survey": 0.0}, live_report.LiveReport.refresh
 
     def spend(kind, amount):

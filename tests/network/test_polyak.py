@@ -30,7 +30,10 @@ def train(project, steps, *flags, device="cpu"):
         ("validate_after: 20 polyak_after: 2 polyak_queue_size: 2", [18, 20]),
         ("validate_after: 10 save_after: 100 polyak_after: 3 polyak_queue_size: 2", [15, 18]),
         ("validate_after: 20 polyak_after: 7 polyak_queue_size: 9", [7, 14]),
-        ("validate_after: 20 polyak_after: 21 polyak_queue_size: 2", [20]),  # an empty ring stands for the live weights
+        (
+            "validate_after: 20 polyak_after: 21 polyak_queue_size: 2",
+            [20],
+        ),  # An empty ring stands for the live weights.
     ],
 )
 def test_the_average_is_saved_and_validated(project, device_name, settings, averaged):
@@ -77,7 +80,7 @@ def test_a_shorter_ring_keeps_the_newest_copies(project):
     assert "__polyak_1__input:conv:weight" not in after
 
 
-def test_a_ring_that_cannot_be_is_refused_at_once(project, monkeypatch):
+def test_a_ring_of_an_impossible_size_is_refused_at_once(project, monkeypatch):
     project.edit("net.pbtxt", "seed: 3", "seed: 3 polyak_after: 2")
     assert "net.pbtxt: polyak_queue_size is 0" in project.train(status=1)
     project.edit("net.pbtxt", "seed: 3", "seed: 3 polyak_queue_size: 5")

@@ -21,7 +21,7 @@ def test_the_figures_follow_from_the_network_and_the_times(project, device_name)
     assert not Path("runs").exists()
 
 
-def test_a_convolution_counts_its_products_and_operands(project):
+def test_a_convolution_counts_its_flops_and_operands(project):
     launches = json.loads(project.run("profile", "net.pbtxt", "train.pbtxt", "--json"))["launches"]
     own = {launch["kernel"]: launch for launch in launches if launch["layer"] == "edge 'input:conv'"}
     results, taps = 8 * 4 * 3 * 4, 3 * 3 * 2
@@ -55,4 +55,4 @@ def test_adder_and_recurrent_launches_count_their_own_arithmetic(project, device
     launches = json.loads(printed)["launches"]
     for edge, products in (("conv:pool", 6 * 8 * 16), ("pool:output", 9 * (48 + 3))):
         counted, exact = sum(launch["flops"] for launch in launches if edge in launch["layer"]), 3 * 2 * 8 * products
-        assert exact <= counted <= exact * (1 if device_name == "cpu" else 3)  # a GPU's may count padding
+        assert exact <= counted <= exact * (1 if device_name == "cpu" else 3)  # A GPU may count padding.

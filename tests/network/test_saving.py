@@ -1,4 +1,4 @@
-"""Saves that nobody asked for: after validations, by the clock, and of the weights that validated best."""
+"""A run saves by itself after validations and by the clock, and keeps the weights that validated best."""
 
 import itertools
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Whatever stops a run, it goes on to the end that it would have had."""
+"""Whatever stops a run, it resumes to the end that it would have had."""
 
 import contextlib
 import itertools
@@ -33,7 +33,7 @@ STATEFUL = (
 
 @pytest.fixture
 def project(project):
-    """With every kind of state that a run has."""
+    """Returns a project with every kind of state that a run has."""
     project.edit("net.pbtxt", "validate_after: 5", STATEFUL)
     project.edit("net.pbtxt", "RECTIFIED_LINEAR", "RECTIFIED_LINEAR batch_normalize: true")
     project.edit("net.pbtxt", "SOFTMAX", "SOFTMAX performance_metric: CROSS_ENTROPY_MULTINOMIAL")
@@ -44,7 +44,7 @@ def project(project):
 
 
 def outcome(project):
-    """The last checkpoint and average, and the metrics of the logs, a later line replacing an earlier of its step."""
+    """Returns the last checkpoint and average, and the logs' metrics. Of two lines for one step, the later counts."""
     result = read(project.newest()) | {f"mean {k}": v for k, v in read(project.newest(".h5polyak")).items()}
     for kind in ("train", "valid"):
         lines = [line for path in sorted(Path("runs").glob(f"*_{kind}.log")) for line in path.read_text().splitlines()]
@@ -76,7 +76,7 @@ def with_views(project, monkeypatch):
     project.edit("train.pbtxt", "batch_size", "multiplicity: 3 batch_size")
 
 
-def with_colour_noise(project, monkeypatch):
+def with_color_noise(project, monkeypatch):
     project.store(pixel_mean=np.zeros((1, 2)), pixel_std=np.ones((1, 2)), S=np.ones((1, 2)), U=np.eye(2))
     noise = 'pixelwise_normalize: true mean_file: "data.h5" num_colors: 2 pca_noise_stddev: 0.3'
     project.edit("train.pbtxt", "can_flip", f"{noise} can_flip")
@@ -111,7 +111,7 @@ def resident(project, monkeypatch):
 
 @pytest.mark.parametrize(
     "vary",
-    [resident, streamed, with_views, with_colour_noise, with_gaussian_dropout, with_lbfgs, with_jittered_images],
+    [resident, streamed, with_views, with_color_noise, with_gaussian_dropout, with_lbfgs, with_jittered_images],
 )
 def test_20_steps_equal_7_and_13(project, device_name, monkeypatch, vary):
     vary(project, monkeypatch)
@@ -202,7 +202,7 @@ def test_a_run_resumes_after_every_kill(project, device_name):
     print(f"{hits} of {KILLS} kills fell inside a save, in {end} steps.")
 
 
-def test_the_whole_state_of_format_1_goes_on(project):
+def test_the_whole_state_of_format_1_resumes(project):
     """tests/formats/v1_whole_state.h5 is this model's, stopped in step 8's validation. Never write it again."""
     with_lbfgs(project, None)
     stored = ROOT / "tests" / "formats" / "v1_whole_state.h5"
@@ -271,15 +271,15 @@ def test_another_run_does_not_stand_in_for_a_damaged_one(project):
 
 @contextlib.contextmanager
 def files_limited_to(size):
-    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.filterwarnings("error")  # an error that h5py swallows becomes a warning
+@pytest.mark.filterwarnings("error")  # An error that h5py swallows becomes a warning.
 def test_a_full_disk_at_any_byte_harms_no_checkpoint(project):
     straight = unbroken(project)
     project.train("--max-iter", 7)

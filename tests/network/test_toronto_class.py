@@ -1,4 +1,4 @@
-"""The original's Python API."""
+"""Tests Toronto ConvNet's Python API."""
 
 import runpy
 from pathlib import Path
@@ -33,12 +33,12 @@ def test_states_follow_the_weights_the_normalizer_and_the_batch(project, device)
         assert net.Fprop(project.images[:count].reshape(count, 2, 6, 5)) is None
         expected = expected_features(normalised, read(path)) | {"input": normalised}
         for name in names:
-            net.GetState(name)[:] = np.nan  # it is the caller's own
+            net.GetState(name)[:] = np.nan  # The array is the caller's own.
             np.testing.assert_allclose(net.GetState(name), expected[name][:count], rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("case", ["slices", "subnet", "upsample", "rnorm_blocked", "avgpool_padded"])
-def test_it_has_the_originals_states_beyond_the_edges_that_its_class_knew(shared, device, case):
+def test_it_has_torontos_states_beyond_the_edges_that_its_class_knew(shared, device, case):
     storage.use_device(device)
     folder = shared / "golden" / "convnet" / case
     net = convnet.ConvNet(folder / "net_golden.pbtxt")
@@ -48,7 +48,7 @@ def test_it_has_the_originals_states_beyond_the_edges_that_its_class_knew(shared
         np.testing.assert_allclose(net.GetState(name), values, rtol=1e-4, atol=1e-5, strict=True)
 
 
-def test_frames_are_normalised_alike(project, device, rng):
+def test_frames_are_normalized_alike(project, device, rng):
     storage.use_device(device)
     project.edit("net.pbtxt", "image_size_x: 5", "image_size_x: 5 image_size_t: 3")
     project.store(pixel_mean=[0.5, -1], pixel_std=[2, 0])
@@ -97,7 +97,7 @@ def test_boards_are_locked_and_the_cpu_is_not(tmp_path, monkeypatch):
     for module in (gpu_lock2, python_class):
         monkeypatch.setattr(module, "gpu_count", lambda: 2)
     monkeypatch.setattr(python_class, "cuda_set_device", (chosen := []).append)
-    monkeypatch.setattr(gpu_lock2, "obtain_lock_id", gpu_lock2.obtain_lock_id_to_hog)  # it starts no watcher
+    monkeypatch.setattr(gpu_lock2, "obtain_lock_id", gpu_lock2.obtain_lock_id_to_hog)  # It starts no watcher.
     assert [gpu_lock2.obtain_lock_id_to_hog(), convnet.LockGPU(), *chosen] == [0, 1, 1]
     with pytest.raises(convnet.ConvnetError, match="every GPU is locked"):
         convnet.LockGPU(1)

@@ -1,4 +1,4 @@
-"""The original's example configs, unchanged but for the paths of their data, on stand-in data."""
+"""Runs Toronto ConvNet's example configs on stand-in data. Only the paths of their data are changed."""
 
 import os
 import re
@@ -60,7 +60,7 @@ def test_mnist(enter, example, rng, capsys):
     assert read(trained.with_suffix(".h5"))["__current_iter__"] == 1
 
     extraction = "extract_representation", f"--model={trained}", "--feature-config=feature_config.pbtxt"
-    if example == "mnist-conv":  # its feature config is a copy of the other network's, and the original stops too
+    if example == "mnist-conv":  # Its feature config is the other network's, so Toronto ConvNet fails too.
         assert run_script(*extraction) == 1
         assert "no layer 'hidden2'. Did you mean 'hidden2_conv'" in capsys.readouterr().err
         Path("feature_config.pbtxt").write_text(Path("feature_config.pbtxt").read_text().replace("n2", "n2_maxpool"))
@@ -78,7 +78,7 @@ def photos(enter, rng):
 
 @pytest.fixture
 def imagenet(photos, device, rng):
-    """The data, and the checkpoint that the network's timestamp names."""
+    """Writes the data, and the checkpoint that the network's timestamp names."""
     if not (device.is_gpu or IS_ASKED_FOR):
         pytest.skip("slow on a CPU; set CONVNET_SLOW_TESTS=1")
     for part, rows in (("train", 256), ("valid", 128)):
@@ -90,11 +90,11 @@ def imagenet(photos, device, rng):
     with h5py.File(f"{CLS_NET}.h5", "w") as file:
         checkpoint.write_weights(file, weights)
     yield
-    for path in Path().glob("*.h5"):  # over a gigabyte
+    for path in Path().glob("*.h5"):  # They take over a gigabyte.
         path.unlink()
 
 
-def test_imagenet_photos(photos):
+def test_imagenet_images(photos):
     Path("input.pbtxt").write_text('name: "input" num_channels: 3 image_size_y: 224 image_size_x: 224')
     assert run_script("test_data_handler", 0, "test_images.pbtxt", "input.pbtxt") == 0
     assert np.asarray(Image.open("test_images_cases.png")).shape == (226, 2 * 226, 3)

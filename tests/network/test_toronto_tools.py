@@ -1,4 +1,4 @@
-"""The original's commands, with its flags."""
+"""Tests Toronto ConvNet's commands, with their flags."""
 
 import contextlib
 import io
@@ -100,7 +100,7 @@ def test_data_parallel_training_takes_the_gradient_that_the_ranks_would_average(
 
 @pytest.fixture
 def photos(project, rng):
-    """A folder of them, and a data config without a batch size."""
+    """Writes a folder of images, and a data config without a batch size."""
     project.edit("net.pbtxt", "num_channels: 2", "num_channels: 3")
     for number in range(24):
         (folder := Path("photos", f"class {number % 3}")).mkdir(parents=True, exist_ok=True)
@@ -110,7 +110,7 @@ def photos(project, rng):
 
 
 @pytest.mark.parametrize("data", ["photos", "photos.pbtxt"])
-def test_data_parallel_training_on_one_device_takes_photos_as_train_convnet_does(project, tool, photos, data):
+def test_data_parallel_training_on_one_device_takes_images_as_train_convnet_does(project, tool, photos, data):
     flags = "--model=net.pbtxt", f"--train={data}", "--max-iter=2"
     assert "with the batch size of one" in tool("train_convnet_data_parallel", "--board=01", *flags)
     parallel = weights(project.newest())
@@ -118,7 +118,7 @@ def test_data_parallel_training_on_one_device_takes_photos_as_train_convnet_does
     assert_same(parallel, weights(project.newest()))
 
 
-def test_no_tool_writes_over_a_photo_that_it_reads(tool, photos):
+def test_no_tool_writes_over_an_image_that_it_reads(tool, photos):
     Path("layer.pbtxt").write_text(LAYER.replace("num_channels: 2", "num_channels: 3"))
     photo = "--output=photos/class 1/1.png"
     assert "also an input" in tool("test_data_handler", 0, "photos.pbtxt", "layer.pbtxt", photo, status=1)
@@ -139,9 +139,9 @@ def test_the_older_extraction_reads_paths_and_writes_text(project, tool, monkeyp
         return tool("extract_representation_cpu", *flags, *words, **options)
 
     extract("\n".join(f"photo {number}.png" for number in range(11)), "--layer=input,output")
-    centres = ((pixels[:, :, 2:7] - [100.0, 120, 90]) / [50, 60, 70]).transpose(0, 3, 1, 2)
-    np.testing.assert_allclose(np.loadtxt("out/input.txt"), centres.reshape(11, -1), atol=1e-6)
-    expected = convnet.load("net.pbtxt", project.newest(), "cpu").predict(centres)
+    crops = ((pixels[:, :, 2:7] - [100.0, 120, 90]) / [50, 60, 70]).transpose(0, 3, 1, 2)
+    np.testing.assert_allclose(np.loadtxt("out/input.txt"), crops.reshape(11, -1), atol=1e-6)
+    expected = convnet.load("net.pbtxt", project.newest(), "cpu").predict(crops)
     np.testing.assert_allclose(np.loadtxt("out/output.txt"), expected, atol=1e-5)
     assert "standard input, line 2" in extract("photo 0.png\nlost.png", "--layer=output", status=1)
     assert "or else --layer too" in extract("", status=1)
@@ -159,14 +159,14 @@ def test_compute_mean(project, tool, device_name, monkeypatch, rng, frames, offs
     project.edit("train.pbtxt", "batch_size", f"drop_last: {rows < ROWS} batch_size")
     assert f"of {rows} samples" in tool("compute_mean", "-b=0", "-d=train.pbtxt", "-l=layer.pbtxt", "-o=mean.h5")
     whole = images[:rows].astype(float)
-    colours = np.moveaxis(whole, 2, 0).reshape(2, -1)
+    channels = np.moveaxis(whole, 2, 0).reshape(2, -1)
     expected = {
         "mean": whole.mean(axis=0).reshape(1, -1),
         "std": whole.std(axis=0).reshape(1, -1),
-        "pixel_mean": colours.mean(axis=1)[None],
-        "pixel_std": colours.std(axis=1)[None],
-        "pixel_cov": np.corrcoef(colours),
-        "S": np.linalg.eigvalsh(np.corrcoef(colours))[::-1],
+        "pixel_mean": channels.mean(axis=1)[None],
+        "pixel_std": channels.std(axis=1)[None],
+        "pixel_cov": np.corrcoef(channels),
+        "S": np.linalg.eigvalsh(np.corrcoef(channels))[::-1],
     }
     ours = read("mean.h5")
     for name, values in expected.items():
@@ -174,12 +174,12 @@ def test_compute_mean(project, tool, device_name, monkeypatch, rng, frames, offs
     np.testing.assert_allclose(ours["U"] * ours["S"] @ ours["U"].T, expected["pixel_cov"], atol=1e-6)
 
 
-def test_compute_means_file_normalises_and_drives_pca_noise(project, tool):
+def test_compute_means_file_normalizes_and_drives_pca_noise(project, tool):
     tool("compute_mean", "--data=train.pbtxt", "--layer=layer.pbtxt", "--output=mean.h5")
     project.edit("train.pbtxt", '"images"', '"images" pixelwise_normalize: true mean_file: "mean.h5"')
-    with (lone := StandaloneLayer(Path("layer.pbtxt"), Path("train.pbtxt"))).passes("cpu") as passes:
-        colours = np.vstack([rows for (rows,) in passes]).reshape(ROWS, lone.layer.shape.channels, -1)
-    np.testing.assert_allclose([colours.mean(axis=(0, 2)), colours.std(axis=(0, 2))], [[0, 0], [1, 1]], atol=1e-6)
+    with (standalone := StandaloneLayer(Path("layer.pbtxt"), Path("train.pbtxt"))).passes("cpu") as passes:
+        channels = np.vstack([rows for (rows,) in passes]).reshape(ROWS, standalone.layer.shape.channels, -1)
+    np.testing.assert_allclose([channels.mean(axis=(0, 2)), channels.std(axis=(0, 2))], [[0, 0], [1, 1]], atol=1e-6)
     project.edit("train.pbtxt", '"images"', '"images" pca_noise_stddev: 1')
     with StandaloneLayer(Path("layer.pbtxt"), Path("train.pbtxt")).passes("cpu") as passes:
         assert np.vstack([rows for (rows,) in passes]).std() > 1.1
@@ -233,7 +233,7 @@ def test_compute_means_mistakes(project, tool):
     assert "no data_config for 'inputs'. Did you mean 'input'" in tool(*flags, "--output=mean.h5", status=1)
 
 
-def test_the_data_handlers_cases_are_drawn(project, tool, rng):
+def test_the_data_handlers_samples_are_drawn(project, tool, rng):
     images = rng.integers(256, size=(ROWS, 3, 4, 6), dtype=np.uint8)
     project.store(images=images.reshape(ROWS, -1))
     Path("layer.pbtxt").write_text('name: "input" num_channels: 3')

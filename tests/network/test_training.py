@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 @pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
-def test_a_run_learns_and_leaves_the_originals_files(project, device_name, precision):
+def test_a_run_learns_and_leaves_torontos_files(project, device_name, precision):
     printed = project.train("--max-iter", 62, "--precision", precision, device=device_name)
     assert re.search(r"conv +conv 3x3, relu +4x4x3 +76 +1.7 k", printed)
     assert re.search(r"step 60  train  loss [\d.]+  accuracy [\d.]+%  [\d,]+ images/s  0:00:\d\d left", printed)
@@ -38,8 +38,8 @@ def test_a_run_learns_and_leaves_the_originals_files(project, device_name, preci
 @pytest.mark.parametrize("how", ["--resume", "the saved model"])
 def test_a_resumed_run_equals_a_straight_one_bit_for_bit(project, device_name, how):
     project.edit("net.pbtxt", "epsilon: 0.05 }", "epsilon: 0.05 optimizer_type: RMSPROP_SGD rms_prop_factor: 0.9 }")
-    stalling = "reduce_lr_factor: 0.5 reduce_lr_num_steps: 2 reduce_lr_max: 3 reduce_lr_threshold: 9"
-    project.edit("net.pbtxt", "validate_after: 5", f"validate_after: 2 {stalling}")
+    plateau_rule = "reduce_lr_factor: 0.5 reduce_lr_num_steps: 2 reduce_lr_max: 3 reduce_lr_threshold: 9"
+    project.edit("net.pbtxt", "validate_after: 5", f"validate_after: 2 {plateau_rule}")
     project.edit("train.pbtxt", '"images"', '"images" can_flip: true')
     project.edit("train.pbtxt", "batch_size", "randomize_cpu: true chunk_size: 20 batch_size")
     project.train(device=device_name)
@@ -92,7 +92,7 @@ def test_a_signal_or_a_closed_output_saves_and_stops(project, number):
         "--device",
         "cpu",
     ]
-    heed = number and (lambda: signal.signal(number, signal.SIG_DFL))  # the tests may run with it ignored
+    heed = number and (lambda: signal.signal(number, signal.SIG_DFL))  # The tests may run with it ignored.
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         assert any("images/s" in line for line in process.stdout)
         if number:
@@ -121,7 +121,7 @@ def test_validation_scores_each_row_once_whatever_its_config_says(project):
     assert project.newest("_valid.log").read_text() == plain
 
 
-def test_a_falling_loss_is_no_stall(project):
+def test_a_falling_loss_is_no_plateau(project):
     project.store(labels=np.eye(3)[project.labels])
     project.edit("net.pbtxt", "SOFTMAX", "LOGISTIC loss_function: CROSS_ENTROPY_BINARY")
     project.edit("net.pbtxt", "seed: 3", "seed: 3 reduce_lr_factor: 0.1 reduce_lr_num_steps: 2 reduce_lr_max: 9")
@@ -167,11 +167,11 @@ def test_display_refreshes_the_page_at_its_period_and_at_the_end(project, monkey
     assert calls == [*((step, False) for step in steps), (20, True)]
 
 
-def test_reducing_rates_spares_the_originals_batch_norm(project):
+def test_reducing_learning_rates_skips_torontos_batch_norm(project):
     project.edit("net.pbtxt", "RECTIFIED_LINEAR", "RECTIFIED_LINEAR batch_normalize: true")
     project.edit("net.pbtxt", "final_momentum: 0.9", "")
-    stalling = "reduce_lr_factor: 0 reduce_lr_num_steps: 2 reduce_lr_max: 1 reduce_lr_threshold: 9"
-    project.edit("net.pbtxt", "seed: 3", f"seed: 3 {stalling}")
+    plateau_rule = "reduce_lr_factor: 0 reduce_lr_num_steps: 2 reduce_lr_max: 1 reduce_lr_threshold: 9"
+    project.edit("net.pbtxt", "seed: 3", f"seed: 3 {plateau_rule}")
     project.train("--max-iter", 15)
     before = read(project.newest())
     project.train()
@@ -200,7 +200,7 @@ def test_a_failed_save_harms_no_earlier_checkpoint(project, no_autosave, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("kind", "deviation", "bound"),
+    ("kind", "std", "bound"),
     [
         ("DENSE_GAUSSIAN", 2, None),
         ("DENSE_GAUSSIAN_SQRT_FAN_IN", 2 / 18**0.5, None),
@@ -212,7 +212,7 @@ def test_a_failed_save_harms_no_earlier_checkpoint(project, no_autosave, monkeyp
         ("CONSTANT", 0, 2),
     ],
 )
-def test_initial_weights(project, kind, deviation, bound):
+def test_initial_weights(project, kind, std, bound):
     project.edit("net.pbtxt", "num_channels: 4", "num_channels: 1000")
     project.edit(
         "net.pbtxt",
@@ -222,9 +222,9 @@ def test_initial_weights(project, kind, deviation, bound):
     project.train("--max-iter", 1)
     saved = read(project.newest())
     weights = saved["input:conv:weight"]
-    assert weights.std() == pytest.approx(deviation, rel=0.02)
-    assert weights.mean() == pytest.approx(0 if deviation else 2, abs=0.03 * deviation)
-    assert abs(weights).max() == pytest.approx(bound, rel=0.01) if bound else abs(weights).max() > 3 * deviation
+    assert weights.std() == pytest.approx(std, rel=0.02)
+    assert weights.mean() == pytest.approx(0 if std else 2, abs=0.03 * std)
+    assert abs(weights).max() == pytest.approx(bound, rel=0.01) if bound else abs(weights).max() > 3 * std
     assert (saved["input:conv:bias"] == 0.5).all()
 
 

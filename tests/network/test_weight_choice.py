@@ -1,4 +1,4 @@
-"""Which checkpoint a model runs with, and what happens when the model or the data has changed since."""
+"""Tests which checkpoint a model runs with, and what happens when the model or the data has changed since."""
 
 import re
 import shutil
@@ -201,7 +201,7 @@ def test_resuming_on_changed_data_needs_a_flag(project, change):
     assert "Resuming from step 7" in project.train("--resume")
 
 
-def test_resuming_with_another_normalisation_is_refused(project):
+def test_resuming_with_another_normalization_is_refused(project):
     project.train("--max-iter", 5)
     project.edit("train.pbtxt", '"images"', '"images" normalize_local: true')
     assert "gives layer 'input' other values" in project.train("--resume", status=1)

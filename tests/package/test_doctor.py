@@ -1,4 +1,4 @@
-"""`convnet doctor`: for real on this machine's devices, and on mock drivers for the rest."""
+"""Tests `convnet doctor`, for real on this machine's devices, and on mock drivers for the rest."""
 
 import ctypes
 import os
@@ -29,7 +29,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def lines_of(printed):
-    """The state and the text of each finding, by its subject."""
+    """Returns the state and the text of each finding, by its subject."""
     found = re.findall(r"^(ok|absent|warning|FAILED) +(\S+) +(.*(?:\n +-> .*)?)", printed, re.MULTILINE)
     return {subject: f"{state} {' '.join(text.split())}" for state, subject, text in found}
 
@@ -74,7 +74,7 @@ def doctor(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def machine(doctor, monkeypatch):
-    """Has a driver. Each of its `gpus` is an architecture, or the error that opening it raises."""
+    """Mocks a driver. Each of its `gpus` is an architecture, or the error that opening it raises."""
     machine, real_library = SimpleNamespace(cuda=13020, gpus=["sm_90a"], refusal=None), ctypes.CDLL
 
     def tell_version(reference):
@@ -255,7 +255,7 @@ def test_a_child_may_answer_raise_crash_or_hang(monkeypatch):
 
 @pytest.mark.parametrize(("score", "words"), [(np.nan, "differ from the CPU's by nan"), (0.25, "gets 25%")])
 def test_the_trial_notices_wrong_results(monkeypatch, score, words):
-    monkeypatch.setattr(trial, "use_device", lambda device: None)  # or later tests' matrices would follow
+    monkeypatch.setattr(trial, "use_device", lambda device: None)  # Later tests' matrices must not follow.
     network = SimpleNamespace(predict=lambda images: np.full((len(images), trial.CLASSES), score))
     monkeypatch.setattr(convnet, "load", lambda *_: network)
     with pytest.raises(ConvnetError, match=words):

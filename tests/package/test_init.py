@@ -1,4 +1,4 @@
-"""`convnet init`, and the commands that it prints."""
+"""Tests `convnet init`, and the commands that it prints."""
 
 import os
 import re
@@ -82,7 +82,7 @@ def test_the_quick_start_works_as_written(convnet):
 
 
 @pytest.mark.parametrize("output", [".", "my runs/first", "link"])
-def test_the_lists_part_every_class_and_keep_odd_names(convnet, output):
+def test_the_lists_split_every_class_and_keep_odd_names(convnet, output):
     classes = ["#1", "big dog", 'say "a, b"; c', "é", "007"]
     stripes("~odd 'photos'", classes, count=20)
     os.makedirs("far/away")
@@ -97,7 +97,7 @@ def test_the_lists_part_every_class_and_keep_odd_names(convnet, output):
     assert network().last_output.config.class_name == sorted(classes)
 
 
-def test_photos_to_validate_on_are_used_as_they_are(convnet):
+def test_images_to_validate_on_are_used_as_they_are(convnet):
     stripes("data/train", ["10", "2", "3"])
     stripes("data/test", ["3"])
     (remedy,) = re.findall("`(.*)`", convnet("init", "data", status=1))
@@ -117,13 +117,13 @@ def test_photos_to_validate_on_are_used_as_they_are(convnet):
         ((20, 20), "RGB", ["--input-size", "35x130"], "3x35x130"),
     ],
 )
-def test_the_network_fits_the_photos(convnet, size, mode, flags, shape):
+def test_the_network_fits_the_images(convnet, size, mode, flags, shape):
     stripes("photos", count=2, size=size, mode=mode)
     follow(convnet, commands_in(convnet("init", "photos", *flags)), "--max-iter", "1")
     assert str(network().inputs[0].shape) == shape
 
 
-def test_the_statistics_are_the_photos(convnet):
+def test_the_statistics_are_the_images(convnet):
     for name, red in (("dark", 0), ("light", 102)):
         os.makedirs(f"photos/{name}")
         for number in range(2):
@@ -133,7 +133,7 @@ def test_the_statistics_are_the_photos(convnet):
     np.testing.assert_allclose([settings.mean, settings.std], [[0.2, 1, 0], [0.2, 0.02, 0.02]], 1e-6)
 
 
-def test_a_bad_photo_is_named_and_skipped(convnet):
+def test_a_bad_image_is_named_and_skipped(convnet):
     stripes("photos")
     stripes("valid", count=1)
     Path("photos/down/3.png").write_text("no photo")

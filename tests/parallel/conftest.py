@@ -7,7 +7,7 @@ from convnet.parallel import launcher
 
 @pytest.fixture
 def project(tmp_path, monkeypatch, capsys):
-    """Without dropout, whose masks each rank draws for itself."""
+    """Returns a project without dropout, whose masks each rank draws for itself."""
     monkeypatch.chdir(tmp_path)
     project = Project(capsys)
     project.edit("net.pbtxt", "dropprob: 0.1", "")

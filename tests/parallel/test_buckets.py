@@ -1,4 +1,4 @@
-"""Where a step averages its gradients. GPUs are described ones here, and NCCL is a recorder."""
+"""Checks where a step all-reduces its gradients. The GPUs are only described, and NCCL's calls are recorded."""
 
 import ctypes
 import itertools
@@ -111,7 +111,7 @@ def test_buckets_follow_the_backward_pass_and_leave_out_what_nothing_writes(cpu)
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_shares_of_an_order_make_up_its_batches(seed):
+def test_the_shards_of_an_order_make_up_its_batches(seed):
     rng = np.random.default_rng(seed)
     ranks, size, spare, more, passes, run = rng.integers(1, [5, 5, 20, 30, 3, 4]).tolist()
     order = Order(

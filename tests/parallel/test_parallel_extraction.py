@@ -41,7 +41,7 @@ def test_a_feature_config(project, jobs, device_name, ranks, data):
 
 @pytest.mark.parametrize("batch_size", [3, 16])
 @on_both_transports
-def test_photos_some_of_them_bad(project, jobs, photos, device_name, batch_size):
+def test_images_some_of_them_bad(project, jobs, photos, device_name, batch_size):
     for number in (3, 4, 5, 17):
         Path(f"photos/{number:02}.png").write_text("not a photo")
     flags = "--skip-bad", "--ten-crop", "--batch-size", batch_size
@@ -54,12 +54,12 @@ def test_photos_some_of_them_bad(project, jobs, photos, device_name, batch_size)
 def test_the_script_starts_its_own_ranks(project, jobs, photos):
     project.run(*photos, "alone.npy")
     jobs.python(None, ROOT / "extract_features.py", *photos[1:], "together.npy", "--devices", "cpu,cpu")
-    for ending in ("pool.npy", "output.npy", "filenames.txt"):
-        assert Path(f"together.{ending}").read_bytes() == Path(f"alone.{ending}").read_bytes()
+    for suffix in ("pool.npy", "output.npy", "filenames.txt"):
+        assert Path(f"together.{suffix}").read_bytes() == Path(f"alone.{suffix}").read_bytes()
 
 
 @on_both_transports
-def test_a_photo_that_another_rank_cannot_read_leaves_no_file(project, jobs, photos):
+def test_an_image_that_another_rank_cannot_read_leaves_no_file(project, jobs, photos):
     Path("photos/16.png").write_text("not a photo")
     before = os.listdir()
     printed = jobs.run(2, *photos, "together.h5", "--batch-size", 3, fails=True)

@@ -20,17 +20,17 @@ FILES = "net.pbtxt", "train.pbtxt", "valid.pbtxt"
 
 
 def before(function, action, rank=1, turn=1):
-    """Code that makes one rank do `action` before that call of a function of convnet's."""
+    """Returns code that makes one rank do `action` before that call of a function of convnet's."""
     owner, name = f"convnet.{function}".rsplit(".", 1)
     return f"""
 import itertools, os, pkgutil, signal
 from convnet import ConvnetError
 from cudamat.runtime.errors import DeviceError
 owner, turns = pkgutil.resolve_name("{owner}"), itertools.count(1)
-def wrapper(*arguments, usual=owner.{name}, **options):
+def wrapper(*arguments, function=owner.{name}, **options):
     if rank == {rank} and next(turns) == {turn}:
         {action}
-    return usual(*arguments, **options)
+    return function(*arguments, **options)
 owner.{name} = wrapper
 """
 
@@ -100,7 +100,7 @@ def test_killing_the_command_kills_its_ranks(project, jobs):
 
 
 @pytest.mark.parametrize("turn", [3, 7])
-def test_a_signal_in_the_midst_of_a_collective_ends_an_extraction(project, jobs, turn):
+def test_a_signal_during_a_collective_ends_an_extraction(project, jobs, turn):
     first = before("parallel.shared_stderr.SharedStderr.take", "signal.raise_signal(signal.SIGTERM)", turn=turn)
     files = os.listdir()
     words = "extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--random-weights"
@@ -110,7 +110,7 @@ def test_a_signal_in_the_midst_of_a_collective_ends_an_extraction(project, jobs,
 
 @on_both_transports
 def test_a_signal_before_the_first_step(project, jobs):
-    first = before("compiler.training_step", "signal.raise_signal(signal.SIGINT)")
+    first = before("compiler.steps.training_step", "signal.raise_signal(signal.SIGINT)")
     assert jobs.train(3, first=first, fails=True).count("Stopped before the first step.") == 1
     assert not Path("runs").exists()
 
@@ -137,7 +137,9 @@ def test_a_loss_that_diverges_in_one_rank_stops_all(project, jobs):
 @on_both_transports
 def test_a_save_that_fails_ends_all_ranks(project, jobs):
     project.edit("net.pbtxt", "print_after: 5 validate_after: 5", "save_after: 4")
-    printed = jobs.train(2, first=before("checkpoint.save", "raise ConvnetError('Full.')", 0, turn=2), fails=True)
+    printed = jobs.train(
+        2, first=before("formats.checkpoint.save", "raise ConvnetError('Full.')", 0, turn=2), fails=True
+    )
     assert printed.count("error: Full.") == 1 and "ends the job" not in printed and saved_step(project) == 8
 
 
@@ -150,7 +152,7 @@ def test_a_device_that_fails_within_a_step_ends_the_job(project, jobs):
 
 
 @on_both_transports
-def test_a_fault_of_ours_in_one_rank_ends_the_job(project, jobs):
+def test_a_bug_in_one_rank_ends_the_job(project, jobs):
     first = RANK.format(before("training.trainer.Trainer.train", "1 / 0"))
     assert "ZeroDivisionError" in jobs.python(2, "-c", first, "train", *FILES, fails=True)
 

@@ -53,18 +53,18 @@ def test_devices_starts_the_ranks(project, jobs, device_name):
     assert_alike(alone(project, 16, device=device_name), together)
 
 
-def test_a_jobs_pages_count_the_cases_of_all_ranks(project, jobs):
+def test_a_jobs_pages_count_the_samples_of_all_ranks(project, jobs):
     project.edit("net.pbtxt", "seed: 3", "seed: 3 display: true")
     jobs.train(2)
     steps, seconds = np.loadtxt(project.newest("_train.log")).T[:2]
-    rate = f"at {16 * (steps[-1] - steps[0]) / seconds[1:].sum():,.0f} cases a second"
+    throughput = f"at {16 * (steps[-1] - steps[0]) / seconds[1:].sum():,.0f} samples a second"
     live = project.newest(".html").read_text()
     project.run("report", "runs", "--output", "later.html")
     for page in (live, Path("later.html").read_text()):
-        assert rate in page and "in batches of 16" in page
+        assert throughput in page and "in batches of 16" in page
 
 
-def test_the_originals_tool_has_ranks_too_and_says_once_that_nothing_is_placed(project, jobs):
+def test_torontos_tool_has_ranks_too_and_says_once_that_nothing_is_placed(project, jobs):
     project.edit("net.pbtxt", "edge_type: FC", "edge_type: FC gpu_id: 1")
     flags = "--board=01", "--model=net.pbtxt", "--train=train.pbtxt", "--val=valid.pbtxt"
     printed = jobs.run(2, "train_convnet_data_parallel", *flags)
@@ -102,7 +102,7 @@ def test_streamed_and_augmented_rows_are_those_of_one_process(project, jobs, dev
     assert_alike(alone(project, 9, device=device_name), together)
 
 
-def test_whole_gradients_are_normalised_and_clipped_after_averaging(project, jobs, device_name):
+def test_whole_gradients_are_normalized_and_clipped_after_averaging(project, jobs, device_name):
     project.edit("net.pbtxt", "CONVOLUTIONAL", "ADDER")
     project.edit("net.pbtxt", "activation: RECTIFIED_LINEAR", "")
     project.edit("net.pbtxt", "edge_type: FC", "init_wt: 0.01 weight_optimizer { epsilon: 1e-3 }")
@@ -112,7 +112,7 @@ def test_whole_gradients_are_normalised_and_clipped_after_averaging(project, job
     assert_alike(alone(project, 16, "--max-iter", 4, device=device_name), together)
 
 
-def test_photos_get_the_crops_of_one_process(project, jobs, rng):
+def test_images_get_the_crops_of_one_process(project, jobs, rng):
     project.edit("net.pbtxt", "num_channels: 2", "num_channels: 3")
     for number in range(26):
         os.makedirs(folder := f"photos/class {number % 3}", exist_ok=True)
@@ -143,7 +143,7 @@ def test_a_recurrent_network_learns_a_text_as_one_process_does(project, jobs, de
 
 @pytest.mark.parametrize(("ranks", "batch_size"), [(2, 10), (3, 7), (3, 30)])
 def test_validation_covers_every_row_once(project, jobs, device_name, ranks, batch_size):
-    project.store(labels=(labels := np.roll(project.labels, 1)))  # so that rows differ much in their losses
+    project.store(labels=(labels := np.roll(project.labels, 1)))  # The rows then differ much in their losses.
     project.edit("valid.pbtxt", "batch_size: 10", f"batch_size: {batch_size}")
     printed = jobs.train(ranks, "--max-iter", 5, device=device_name, first=STREAMED)
     chances = convnet.load("net.pbtxt", project.newest(), "cpu").predict(project.images.reshape(ROWS, 2, 6, 5))
@@ -173,7 +173,7 @@ def test_with_batch_norm_and_dropout_all_ranks_hold_one_state_which_resumes_exac
 
 
 def test_each_rank_drops_other_units(project, jobs):
-    """With all rows alike, ranks with one mask would take the step of a lone process."""
+    """With all rows alike, ranks with one mask would take the step of a single process."""
     project.edit("net.pbtxt", "RECTIFIED_LINEAR", "RECTIFIED_LINEAR dropprob: 0.5")
     project.store(images=project.images[[0] * ROWS], labels=np.zeros(ROWS))
     jobs.train(2, "--max-iter", 1)
@@ -183,8 +183,8 @@ def test_each_rank_drops_other_units(project, jobs):
 
 @pytest.mark.parametrize("name", ["local", "tied and blocked"])
 def test_awkward_networks_against_float64(project, jobs, device_name, monkeypatch, name):
-    pair, share = Pair(project, device_name, MODELS[name]), ("--batch-size", BATCH // 2)
-    monkeypatch.setattr(pair, "_run", lambda *words: jobs.run(2, *words, *share, device=device_name, first=AS_IF_LARGE))
+    pair, flags = Pair(project, device_name, MODELS[name]), ("--batch-size", BATCH // 2)
+    monkeypatch.setattr(pair, "_run", lambda *words: jobs.run(2, *words, *flags, device=device_name, first=AS_IF_LARGE))
     pair.train_until(3)
 
 
