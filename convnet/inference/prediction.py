@@ -10,6 +10,7 @@ from convnet.data.images.listing import find_photos
 from convnet.data.tables.class_names import read_class_names
 from convnet.formats.pbtxt.heads import is_regression
 from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.logits import gives_logits
 from convnet.formats.pbtxt.network import Network
 from convnet.inference.image_inference import ImageInputs, run_on_images
 from convnet.inference.opening import ModelSource
@@ -41,7 +42,7 @@ def predict_images(
         source.name_classes(output)
     names = read_class_names(class_names, output.shape.size) if class_names else output.config.class_name
     are_values = _gives_values(opened.network, output, names)
-    are_logits = not are_values and _gives_logits(opened.network, output)
+    are_logits = not are_values and gives_logits(opened.network, output)
     request = Request((output,), ten_crop=images.ten_crop)
     with run_on_images(opened, device, request, paths, images) as batches:
         for batch, arrays in batches:
@@ -58,7 +59,7 @@ def _scores_layer(network: Network, name: str | None) -> Layer:
     if name is None and network.outputs[1:]:
         others = ", ".join(f"'{other.name}'" for other in network.outputs if other is not layer)
         warn(f"the classes are taken from the output '{layer.name}'; --layer can name another, such as {others}.")
-    if layer.shape[:2] != (1, 1) and (_gives_logits(network, layer) or _gives_values(network, layer)):
+    if layer.shape[:2] != (1, 1) and (gives_logits(network, layer) or _gives_values(network, layer)):
         raise ConvnetError(f"{layer.label} is a map of {layer.shape}, not a score for each class; use `extract`.")
     return layer
 
@@ -67,18 +68,8 @@ def _gives_values(network: Network, layer: Layer, names: Sequence[str] = ()) -> 
     """Returns whether the layer is or feeds only a regression, or is a single number that nothing marks as a logit."""
     if all(is_regression(output) for output in network.outputs if layer in network.behind([output])):
         return True
-    is_scalar = layer.shape.size == 1 and layer.is_output and _gives_logits(network, layer)
+    is_scalar = layer.shape.size == 1 and layer.is_output and gives_logits(network, layer)
     return is_scalar and not (names or layer.config.HasField("loss_function"))
-
-
-def _gives_logits(network: Network, output: Layer) -> bool:
-    """Returns whether no softmax or sigmoid comes between the last weights and `output`."""
-    layer = output
-    while not layer.activation.startswith(("SOFTMAX", "LOGISTIC")):
-        if layer.is_input or any(edge.used_parameters for edge in layer.incoming):
-            return True
-        layer = network.layers[layer.incoming[0].config.source]
-    return False
 
 
 def _softmax(scores: np.ndarray) -> np.ndarray:
