@@ -179,7 +179,7 @@ def _format_value(message: Message, name: str) -> str:
 def _by_name(edges: Iterable[schema.Edge]) -> dict[str, list[schema.Edge]]:
     """Groups edges by name. A residual block's edges may share a name."""
     groups = defaultdict(list)
-    for edge in sorted(edges, key=edge_kind):
+    for edge in sorted(edges, key=lambda edge: (edge.edge_type, edge_kind(edge))):
         groups[edge_name(edge)].append(edge)
     return groups
 
