@@ -12,8 +12,9 @@ from cudamat.runtime.devices import get_device
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.gpu import Tier
 
-# The tests that start processes or train for more than a few steps, as prefixes of their IDs within tests/.
-SLOW_TESTS = (
+TESTS = Path(__file__).resolve().parent
+# These files and folders mostly start processes or train for more than a few steps.
+SLOW_PATHS = (
     "importers/test_onnx_wheel.py",
     "matrix/test_large.py",
     "network/test_character_model.py",
@@ -25,7 +26,7 @@ SLOW_TESTS = (
     "network/test_toronto_examples.py",
     "package/test_doctor.py",
     "package/test_init.py",
-    "parallel/",
+    "parallel",
     "photos/test_photo_benchmarks.py",
     "photos/test_photo_decoders.py",
     "photos/test_photo_training.py",
@@ -37,6 +38,12 @@ SLOW_TESTS = (
     "test_examples.py",
     "test_gpu_lock.py",
 )
+
+
+def pytest_configure(config):
+    for path in SLOW_PATHS:
+        if not (TESTS / path).exists():
+            config.issue_config_time_warning(UserWarning(f"SLOW_PATHS lists {path}, which does not exist"), 2)
 
 
 def pytest_addoption(parser):
@@ -57,7 +64,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
         if any(engine.is_cudnn for engine in gpu_engines) or "cudnn_gpu" in item.fixturenames:
             item.add_marker("cudnn")
-        if item.nodeid.removeprefix("tests/").startswith(SLOW_TESTS):
+        starts_processes = not {"subprocess", "multiprocessing"}.isdisjoint(item.function.__code__.co_names)
+        if starts_processes or any(item.path.is_relative_to(TESTS / path) for path in SLOW_PATHS):
             item.add_marker("slow")
 
 
@@ -136,7 +144,7 @@ def rng():
 
 @pytest.fixture
 def shared():
-    folder = Path(__file__).resolve().parents[2] / "shared"
+    folder = TESTS.parents[1] / "shared"
     if not (folder / "golden").is_dir():
         pytest.skip("needs Toronto ConvNet's outputs in ../shared/golden")
     return folder
