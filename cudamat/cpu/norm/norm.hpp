@@ -9,7 +9,7 @@ namespace cpu {
 // `dy` is null for the forward pass.
 void response_norm(const float* x, const float* dy, const Output& out, int size, float add_scale, float power,
                    bool blocked);
-// For RECALL, `x` has only its channels. `dy` is null in the forward pass.
+// For INFERENCE_PASS, `x` has only its channels. `dy` is null in the forward pass.
 void batch_norm_finalize(BatchNormConfig config, Images x, const float* dy, ChannelInputs inputs,
                          ChannelOutputs outputs);
 // `second` is null in the forward pass.

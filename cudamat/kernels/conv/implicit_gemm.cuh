@@ -16,7 +16,7 @@
 #include "common/async_copy.cuh"
 #include "conv/output_position.cuh"
 
-enum Mode { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT };  // Mirrors `Mode` in cudamat/ops.
+enum Mode { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT };  // Mirrors `Mode` in ops/conv_gemm.py.
 
 constexpr int POINTS = IMAGES * P * Q, TAPS = R * S;
 // An operand is transposed if the depth is its slow axis in memory.

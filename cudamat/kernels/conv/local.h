@@ -2,7 +2,7 @@
 #pragma once
 #include "common/portable.h"
 
-enum LocalPass { LOCAL_FORWARD, LOCAL_INPUT_GRADIENT, LOCAL_WEIGHT_GRADIENT };  // Mirrors `Mode` in cudamat/ops.
+enum LocalPass { LOCAL_FORWARD, LOCAL_INPUT_GRADIENT, LOCAL_WEIGHT_GRADIENT };  // Mirrors `Mode` in ops/conv_gemm.py.
 
 // A layer that maps x (samples, h, w, channels) to y (samples, p, q, filters), with r x s windows.
 struct Local {

@@ -3,13 +3,13 @@
 #include "common/safe_squares.h"
 #include "matrix/reductions.h"
 
-enum Way { APART, NEIGHBOURS, JOINING };  // the layout of one result's terms
+enum Way { STRIDED, CONTIGUOUS, PARTIALS };  // the layout of one result's terms
 
 using Value = Choice<(REDUCER < LARGEST), double, float>::Type;
 using Result = Partial<REDUCER, Value>;
 static_assert(sizeof(Result) == 16);  // ops/matrices.pyx allocates this size.
 
-constexpr bool IS_LIGHT = WAY == NEIGHBOURS && REDUCER < SUM_OF_PRODUCTS;
+constexpr bool IS_LIGHT = WAY == CONTIGUOUS && REDUCER < SUM_OF_PRODUCTS;
 constexpr int THREADS = 256, LOADS_IN_FLIGHT = IS_LIGHT ? 16 : 8;
 // With fewer than the 80 registers of three blocks, a sum of products waits for each pair of loads in turn.
 constexpr int MIN_BLOCKS = IS_LIGHT ? 6 : REDUCER == SUM_OF_PRODUCTS ? 3 : 0;
@@ -36,7 +36,7 @@ struct ScaledSums {
 
 inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
   const i64 last = smaller(op.stretch * (blockIdx.y + 1), op.length);
-  const i64 along = WAY == NEIGHBOURS ? 1 : op.along, step = op.team * along;
+  const i64 along = WAY == CONTIGUOUS ? 1 : op.along, step = op.team * along;
   i64 i = op.stretch * blockIdx.y + rank, at = j * op.across + i * along;
   ScaledSums sums;
   for (; i < last; i += LOADS_IN_FLIGHT * op.team, at += LOADS_IN_FLIGHT * step) {
@@ -62,12 +62,12 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void reduce(const R
   __shared__ i64 indices[Result::IS_SUM ? 1 : THREADS];
   Result* const parts = static_cast<Result*>(op.parts);
   // Adjacent threads read adjacent elements. The threads of one team are `gap` apart.
-  const int team_bits = __ffs(op.team) - 1, width = THREADS >> team_bits, gap = WAY == APART ? width : 1;
+  const int team_bits = __ffs(op.team) - 1, width = THREADS >> team_bits, gap = WAY == STRIDED ? width : 1;
   const int rank = threadIdx.x >> (__ffs(gap) - 1) & (op.team - 1);
   const i64 j = i64(blockIdx.x) * width + (gap == 1 ? threadIdx.x >> team_bits : threadIdx.x & (width - 1));
   Result result;
   if (j < op.count) {
-    if constexpr (WAY == JOINING) {
+    if constexpr (WAY == PARTIALS) {
 #pragma unroll 4
       for (i64 split = rank; split < op.shares; split += op.team)
         result.take(parts[j * op.shares + split].value, parts[j * op.shares + split].index);
@@ -88,6 +88,6 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void reduce(const R
       result.take(values[threadIdx.x + distance], Result::IS_SUM ? 0 : indices[threadIdx.x + distance]);
   }
   if (rank || j >= op.count) return;
-  if (WAY == JOINING || op.shares == 1) result.finish(op, j);
+  if (WAY == PARTIALS || op.shares == 1) result.finish(op, j);
   else parts[j * op.shares + blockIdx.y] = result;
 }

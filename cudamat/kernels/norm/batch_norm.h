@@ -2,7 +2,7 @@
 #pragma once
 #include "common/portable.h"
 
-enum Pass { MEASURE, RECALL, MEASURE_GRADIENT };  // Mirrors ops/batch_norm.py.
+enum Pass { TRAINING_PASS, INFERENCE_PASS, BACKWARD_PASS };  // Mirrors ops/batch_norm.py.
 
 // The rows of a table of coefficients. In the backward pass, SECOND_SCALE_ROW multiplies the forward pass's input.
 enum Row { SCALE_ROW, SHIFT_ROW, MEAN_ROW, INVERSE_STD_ROW, SECOND_SCALE_ROW = MEAN_ROW };
@@ -20,7 +20,7 @@ struct ChannelInputs {
   const float* of[4];
 };
 
-// MEASURE writes the running mean and dispersion to `first` and `second`. MEASURE_GRADIENT writes the gradients of
+// TRAINING_PASS writes the running mean and dispersion to `first` and `second`. BACKWARD_PASS writes the gradients of
 // gamma and beta there.
 struct ChannelOutputs {
   float *table, *first, *second;
@@ -32,7 +32,7 @@ inline void finalize_channel(BatchNormConfig config, const float (&in)[4], float
                              ChannelOutputs out, int channel, int pitch) {
   const auto row = [&](int number) -> float& { return out.table[number * pitch + channel]; };
   const float inverse_count = 1 / config.count;
-  if (config.pass == MEASURE_GRADIENT) {
+  if (config.pass == BACKWARD_PASS) {
     const float scale = in[0], mean = in[1], inverse_std = in[2];
     const float gamma_gradient = (products - (mean - pivot) * sum) * inverse_std;
     const float second_scale = -scale * inverse_std * gamma_gradient * inverse_count;
@@ -42,7 +42,7 @@ inline void finalize_channel(BatchNormConfig config, const float (&in)[4], float
     return;
   }
   float mean = in[2], std_dev = config.standard ? sqrtf(in[3] + config.epsilon) : in[3];
-  if (config.pass == MEASURE) {
+  if (config.pass == TRAINING_PASS) {
     const float offset = sum * inverse_count, variance = larger(products * inverse_count - offset * offset, 0.f);
     mean = pivot + offset, std_dev = sqrtf(variance + config.epsilon);
     const float dispersion = config.standard ? variance * (config.count / (config.count - 1)) : std_dev;

@@ -1,5 +1,5 @@
 // Batch norm's sums, fused into the kernel that writes the values: each channel's sums of out and of out * paired.
-// SUMMED and the struct's fields come from ops/sums.py.
+// SUMMED and the struct's fields come from ops/target.py.
 #pragma once
 #include "common/epilogue.cuh"
 #include "norm/block_sums.cuh"
