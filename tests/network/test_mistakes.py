@@ -69,7 +69,6 @@ IN_THE_MODEL = [
     ("dropprob: 0.1", "num_channels: 5", "layer 'pool': num_channels is 5, but edge 'conv:pool' gives 4"),
     ("dropprob: 0.1", "dropprob: 1", ", line 6: layer 'pool': dropprob is 1"),
     ("dropprob: 0.1", 'tied_data: "input"', "layer 'pool': tied_data"),
-    ("RECTIFIED_LINEAR", "SOFTMAX", "layer 'conv': a softmax cannot be trained through"),
     ("SOFTMAX", "LINEAR", "layer 'output' .* needs 'activation: SOFTMAX'"),
     ("edge_type: FC", "initialization: PRETRAINED", "edge 'pool:output': .*pretrained_model"),
 ]

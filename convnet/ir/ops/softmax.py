@@ -1,32 +1,56 @@
 """Defines the softmax."""
 
+import functools
 from dataclasses import dataclass
 
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
 from convnet.ir.tape import Tape
-from convnet.support.errors import ConvnetError
 from cudamat.ops import losses
+from cudamat.ops.epilogue import Epilogue
+from cudamat.ops.images import pixels_of, vector_width
+from cudamat.ops.launching import Rows, image_launch
+from cudamat.runtime.kernel import Constant
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
+
+ONNX_AXES = {"CHANNELS": 1, "HEIGHT": 2, "WIDTH": 3}
 
 
 @dataclass(eq=False, kw_only=True)
 class Softmax(Op):
-    """Normalizes over all channels and pixels of each frame."""
+    """Normalizes each frame along one of `ONNX_AXES`, or over "ALL" of its values.
 
-    axis: str = "ALL"
+    Without an `axis` it is a layer's activation. That spans all values too, but is computed by the loss's kernel, so
+    that it gives the very probabilities that the loss scores.
+    """
+
+    axis: str | None = None
 
     def describe(self) -> str:
-        return "softmax"
+        return f"softmax over {self.axis.lower()}" if self.axis in ONNX_AXES else "softmax"
 
     def forward(self, tape: Tape, x: Buffer, y: Buffer) -> Backward:
-        def refuse() -> list[Launch]:
-            raise ConvnetError("a softmax cannot be trained through; set block_backprop on the edges that leave it.")
+        if self.axis:
+            tape.emit([x], y, functools.partial(self.launches, x, None))
+        else:
+            tape.call([x], [y], lambda: losses.softmax(x, y))
+        return lambda dy: tape.emit([y, dy], tape.temporary(x.shape), functools.partial(self.launches, y, dy))
 
-        tape.call([x], [y], lambda: losses.softmax(x, y))
-        return lambda dy: tape.call([dy], [tape.temporary(dy.shape)], refuse)
+    def launches(self, x: Buffer, dy: Buffer | None, out: Buffer, epilogue: Epilogue) -> list[Launch]:
+        """Returns the launches of the forward pass or, given `dy`, of the backward pass, whose `x` is the softmax."""
+        _, height, width, _ = x.shape
+        lines = {"CHANNELS": (1, 1), "HEIGHT": (height, width), "WIDTH": (width, 1)}
+        length, stride = lines.get(self.axis or "ALL", (height * width, 1))  # Both count pixels.
+        across_channels = self.axis not in ("HEIGHT", "WIDTH")
+        count, vectors = pixels_of(x) // length, x.pitch // vector_width(out, x)
+        rows = Rows(count, length * vectors) if across_channels else Rows(count * vectors, length)
+        constants: dict[str, Constant] = {"LENGTH": length, "STRIDE": stride, "ACROSS_CHANNELS": across_channels}
+        constants |= {"BACKWARD": dy is not None, "Gradient": (dy or x).dtype}
+        return [image_launch("softmax", [x, dy], out, epilogue, constants, rows)]
 
     def to_onnx(self, onnx: OnnxWriter, x: Tensor) -> Tensor:
+        if self.axis in ONNX_AXES:
+            return onnx.add("Softmax", onnx.image(x, self.x.shape), axis=ONNX_AXES[self.axis])
         y = onnx.add("Softmax", onnx.flat(x), axis=1)
         return y if self.y.shape[:2] == (1, 1) else onnx.image(y, self.y.shape)
