@@ -27,14 +27,15 @@ from convnet.compiler.options import Options
 from convnet.data.synthetic import random_targets
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
+from convnet.formats.pbtxt.writer import set_from
 from convnet.ir.parameters import Parameter, Values
 from convnet.support.errors import ConvnetError
 from convnet.training.trainer import Trainer
 from cudamat.runtime.devices import get_device
 
-MOST_INPUTS = 32 * 3 * 224 * 224  # in a batch of our choosing, so that float64 fits a GPU
-VANISHING = 1e-10  # of the largest gradient's norm; that of a bias before batch norm is 0 but for rounding
+MAX_INPUTS = 32 * 3 * 224 * 224  # It bounds the default batch, so that float64 fits a GPU.
+VANISHING = 1e-10  # It is relative to the largest gradient. A bias before batch norm has only rounding errors.
 
 Arrays = dict[str, np.ndarray]
 
@@ -45,13 +46,13 @@ class Step(NamedTuple):
 
 
 def random_weights(network: Network) -> Arrays:
-    """In the layout of files. No bias, gamma or beta is 0 or 1, which would hide mistakes in their use."""
+    """Returns weights in the layout of files. No bias, gamma or beta is 0 or 1, which would hide mistakes."""
     generator, order = np.random.default_rng(1), list(network.layers)
     joins = [layer for layer in network.layers.values() if len(layer.incoming) > 1]
     branch_ends = {max((edge.config.source for edge in layer.incoming), key=order.index) for layer in joins}
 
     def draw(parameter: Parameter) -> np.ndarray:
-        noise = generator.random(parameter.file_shape[::-1], np.float32).T  # so that uploading it is quick
+        noise = generator.random(parameter.file_shape[::-1], np.float32).T  # This order uploads quickly.
         noise -= 0.5
         if parameter.role == "weight":
             return noise * np.float32((12 / len(noise)) ** 0.5)
@@ -63,29 +64,29 @@ def random_weights(network: Network) -> Arrays:
     return {parameter.name: draw(parameter) for parameter in network.parameters if not parameter.is_statistic}
 
 
-def add_random_batch(model: Config, network: Network, cases: int, path: Path) -> Arrays:
+def add_random_batch(model: schema.Model, network: Network, samples: int, path: Path) -> Arrays:
     """Returns the rows of each layer that is fed."""
     generator = np.random.default_rng(2)
     rows: Arrays = {}
-    model.train_dataset.batch_size = cases
+    model.train_dataset.batch_size = samples
     with h5py.File(path, "w") as file:
         for layer in (layer for layer in network.inputs + network.outputs if not layer.config.tied_data):
-            shape, name = (cases, layer.shape.size), str(len(rows))
+            shape, name = (samples, layer.shape.size), str(len(rows))
             file[name] = rows[layer.name] = (
                 generator.standard_normal(shape, np.float32)
                 if layer.is_input and not layer.indices
-                else random_targets(layer, cases, generator)
+                else random_targets(layer, samples, generator)
             )
             model.train_dataset.data_config.add(layer_name=layer.name, file_pattern=str(path), dataset_name=name)
     return {layer.name: rows[network.data_owner(layer).name] for layer in network.inputs + network.outputs}
 
 
 def our_step(
-    model: Config, precision: str, weights: Arrays, module: TorchNetwork, arguments: argparse.Namespace
+    model: schema.Model, precision: str, weights: Arrays, module: TorchNetwork, arguments: argparse.Namespace
 ) -> Step:
-    """With a rate of 1 and no momentum, the velocity after a step is the gradient that the optimizer was given."""
-    model.precision = schema.Model.Precision.Value(precision.upper())
-    options = Options.from_flags(arguments)
+    """Runs one step. With a learning rate of 1 and no momentum, the velocity after it is the gradient."""
+    set_from(model, {"precision": precision.upper()})
+    options = Options(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
     trainer = Trainer(model, get_device(arguments.device), options=options)
     counterparts, gradients = {parameter.name: parameter for parameter in module.tensors}, {}
     for parameter in trainer.network.parameters:
@@ -123,7 +124,7 @@ def torch_step(module: TorchNetwork, network: Network, rows: Arrays, dtype: torc
 
 
 def compare(ours: Step, theirs: Step, reference: Step, truth: Step) -> workloads.Figures:
-    """A gradient that vanishes in `truth` is measured against the largest one, and has no ratio."""
+    """Returns the errors. A gradient that vanishes in `truth` is measured against the largest, and has no ratio."""
     norms = {name: gradient.norm().item() for name, gradient in truth.gradients.items()}
     largest = max(norms.values())
     real = [name for name, norm in norms.items() if norm > VANISHING * largest]
@@ -156,7 +157,7 @@ def compare(ours: Step, theirs: Step, reference: Step, truth: Step) -> workloads
     }
 
 
-def remove_kinks(model: Config) -> None:
+def remove_kinks(model: schema.Model) -> None:
     for layer in model.layer:
         if enum_name(layer, "activation") in ("RECTIFIED_LINEAR", "LEAKY_RELU", "RELU6"):
             layer.activation = schema.Layer.SILU
@@ -175,10 +176,10 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
     if arguments.smooth:
         remove_kinks(model)
     network = Network(copy.deepcopy(model))
-    most_cases = max(MOST_INPUTS // sum(layer.shape.size for layer in network.inputs), 2)
-    cases = arguments.batch_size or min(workloads.batch_size_of(name, arguments), most_cases)
+    max_samples = max(MAX_INPUTS // sum(layer.shape.size for layer in network.inputs), 2)
+    samples = arguments.batch_size or min(workloads.batch_size_of(name, arguments), max_samples)
     weights = random_weights(network)
-    rows = add_random_batch(model, network, cases, Path(tempfile.mkdtemp(dir=scratch), "batch.h5"))
+    rows = add_random_batch(model, network, samples, Path(tempfile.mkdtemp(dir=scratch), "batch.h5"))
 
     torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     with torch.device(str(device).split()[0] if torch.cuda.is_available() else "cpu"):
@@ -188,7 +189,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
             tensor.copy_(module.shaped_like(parameter, weights[parameter.name]))
     truth, single = (torch_step(module, network, rows, dtype) for dtype in (torch.float64, torch.float32))
     torch.cuda.empty_cache()
-    figures: workloads.Figures = {"batch_size": cases, "tensors": len(truth.gradients), "loss": round(truth.loss, 6)}
+    figures: workloads.Figures = {"batch_size": samples, "tensors": len(truth.gradients), "loss": round(truth.loss, 6)}
     figures["float32"] = compare(our_step(model, "float32", weights, module, arguments), single, truth, truth)
     if device.is_gpu:
         half = torch_step(module, network, rows, torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Any of our networks as a PyTorch module, made of the layers that a user of PyTorch would choose."""
+"""Builds any of our networks as a PyTorch module, from the layers that a user of PyTorch would choose."""
 
 import functools
 import math
@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.edges import Edge, window_of
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.ops.recurrent import Recurrent
 from convnet.ir.parameters import Parameter
 from convnet.support.errors import ConvnetError
@@ -35,7 +36,7 @@ DARKNET_ACTIVATIONS: dict[str, Function] = {
     "PLSE": lambda x: 0.115 * x.clamp(-4, 4) + 0.01 * x + 0.5,
     "STAIR": lambda x: (x / 2).floor() + (x - x.floor()) * (x.floor() % 2),
 }
-FOLDED_LOSSES = {  # these take their activation's input
+FOLDED_LOSSES = {  # These take their activation's input.
     "SOFTMAX": "CROSS_ENTROPY_MULTINOMIAL",
     "FRAME_SOFTMAX": "CROSS_ENTROPY_MULTINOMIAL",
     "SOFTMAX_DIST": "CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED",
@@ -44,9 +45,9 @@ FOLDED_LOSSES = {  # these take their activation's input
 
 
 class TorchNetwork(nn.Module):
-    """From the inputs, as (cases, channels, height, width), and the targets, to each output's mean loss in training.
+    """Computes each output's mean training loss from the inputs, (samples, channels, height, width), and targets.
 
-    A one_hot input is (cases, frames) indices. Within, each frame is a case of its own.
+    A one_hot input is (samples, frames) indices. Within, each frame is a sample of its own.
     `tensors` has the counterpart of each of our parameters that is not a running statistic.
     """
 
@@ -69,7 +70,7 @@ class TorchNetwork(nn.Module):
         states = dict(zip(self.input_names, inputs, strict=True))
         for layer, finished in zip(self.layers, self.finished, strict=True):
             states[layer.name] = layer(states)
-            for name in finished:  # or it would take more memory than a module written by hand
+            for name in finished:  # Keeping them would take more memory than a module written by hand.
                 del states[name]
         return [loss(states[name], target) for (name, loss), target in zip(self.losses, targets, strict=True)]
 
@@ -78,7 +79,7 @@ class TorchNetwork(nn.Module):
         return sum(terms[1:], terms[0])
 
     def shaped_like(self, parameter: Parameter, values: np.ndarray) -> Tensor:
-        """From the layout of our files to that of the parameter's counterpart, on its device."""
+        """Converts values from the layout of our files to that of the parameter's counterpart, on its device."""
         tensor = self.tensors[parameter]
         return torch.from_numpy(values).to(tensor.device).T.reshape(tensor.shape)
 
@@ -134,7 +135,7 @@ class _Layer(nn.Module):
 
 
 class _FrozenNorm(nn.BatchNorm2d):
-    """Its statistics keep their starting values."""
+    """Normalizes by statistics that keep their initial values."""
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
@@ -243,7 +244,7 @@ class _Recurrent(nn.Module):
 
 
 class _Distances(torch.autograd.Function):
-    """Minus the L1 distance of patches, (cases, 1, taps, positions), from filters, (filters, taps, 1).
+    """Computes minus the L1 distance of patches, (samples, 1, taps, positions), from filters, (filters, taps, 1).
 
     The gradients are AdderNet's: clipped for the patches, and for the filters scaled to the root mean square `rate`.
     """
@@ -360,7 +361,7 @@ def _activation(layer: Layer) -> list[nn.Module]:
 
 def _loss_of(layer: Layer) -> Callable[[Tensor, Tensor], Tensor]:
     loss, smoothing = enum_name(layer.config, "loss_function"), layer.config.label_smoothing
-    # Our gradient passes over an output's ReLU or logistic, so with another loss it is no function's true gradient.
+    # Our gradient skips an output's ReLU or logistic, so with another loss it is no function's true gradient.
     if loss != FOLDED_LOSSES.get(layer.activation, "SQUARED_ERROR") or layer.activation == "RECTIFIED_LINEAR":
         raise ConvnetError(f"{layer.label}: {loss} after {layer.activation} has no counterpart in PyTorch.")
     if loss == "SQUARED_ERROR":
@@ -383,7 +384,7 @@ def _gradient_scale(network: Network, parameter: Parameter) -> float:
     return 1 / (shape.height * shape.width) if enum_name(parameter.owner, "bn_form") == "ORIGINAL" else 1
 
 
-def _slices(layer: Config) -> dict[str, slice]:
+def _slices(layer: schema.Layer) -> dict[str, slice]:
     ranges, start = {}, 0
     for part in sorted(layer.layer_slice, key=lambda part: part.name):
         ranges[part.name] = slice(start, start + part.num_channels)

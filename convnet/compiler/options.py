@@ -7,9 +7,5 @@ class Options(NamedTuple):
     fuse: bool = True
     deterministic: bool = False  # If True, tiles are not timed, so every run on one model of GPU adds in one order.
 
-    @classmethod
-    def from_flags(cls, arguments):  # type: ignore[no-untyped-def]
-        return cls(fuse=not arguments.no_fuse, deterministic=arguments.deterministic)
-
 
 USUAL = Options()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from convnet.ir.op import Op
 from convnet.ir.parameters import Parameter
-from convnet.ir.values import Value, ValueType
+from convnet.ir.values import Value, ValueType, describe_size
 
 
 @dataclass
@@ -16,7 +16,18 @@ class Graph:
     ops: list[Op] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return "\n".join([*(f"{value} = input" for value in self.inputs), *map(str, self.ops)])
+        names, uses = dict[Value, str](), Counter[str]()
+
+        def declared(value: Value) -> str:
+            uses[value.name] += 1
+            names[value] = f"%{value.name}" + f"#{uses[value.name]}" * (uses[value.name] > 1)
+            return f"{names[value]}: {value.dtype.value}[{describe_size(value.shape, value.frames)}]"
+
+        lines = [f"{declared(value)} = input" for value in self.inputs]
+        for op in self.ops:
+            operands = [names[x] for x in op.inputs] + [f"{p.name}{list(p.shape)}" for p in op.parameters.values()]
+            lines.append(f"{', '.join(map(declared, op.outputs))} = {op.describe()} ({', '.join(operands)})")
+        return "\n".join(lines)
 
     def add(self, op: Op, *inputs: Value, dtype: ValueType | None = None) -> Value:
         """Appends an op, gives it its outputs and parameters, and returns its first output.

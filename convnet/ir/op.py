@@ -38,10 +38,6 @@ class Op:
     outputs: list[Value] = field(default_factory=list)
     parameters: dict[str, Parameter] = field(default_factory=dict)
 
-    def __str__(self) -> str:
-        operands = [f"%{x.name}" for x in self.inputs] + [f"{p.name}{list(p.shape)}" for p in self.parameters.values()]
-        return f"{', '.join(map(str, self.outputs))} = {self.describe()} ({', '.join(operands)})"
-
     @property
     def x(self) -> Value:
         return self.inputs[0]

@@ -61,9 +61,6 @@ class Value:
     frames: int = 1
     dtype: ValueType = ValueType.COMPUTE
 
-    def __str__(self) -> str:
-        return f"%{self.name}: {self.dtype.value}[{describe_size(self.shape, self.frames)}]"
-
 
 def describe_size(frame: Shape, frames: int) -> str:
     return f"{frames} frames of " * (frames > 1) + str(frame)

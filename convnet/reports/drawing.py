@@ -13,17 +13,17 @@ from convnet.reports.markup import Content, Markup, note, tag
 
 MOST_EDGES, MOST_LETTERS = 3000, 34
 LETTER, LINE, PADDING, GAP = 7.3, 15, 5, 18  # pixels
-LEAST_BEND, MOST_BEND, BEND_SLOPE = 7, 46, 0.14  # the height in which an edge moves across
+MIN_BEND, MAX_BEND, BEND_SLOPE = 7, 46, 0.14  # They set the height in which an edge moves across.
 ARROW = 6
-LEAST_SCALE = 0.8  # a narrower page scrolls
+MIN_SCALE = 0.8  # A narrower page scrolls.
 
 
 def network_section(network: Network) -> Content:
     if len(network.edges) > MOST_EDGES:
         return note(f"Its {len(network.edges):,} edges are more than the {MOST_EDGES:,} that can be drawn here.")
     drawing = _Drawing(network)
-    size = f"max-width: {drawing.width:.0f}px; min-width: {drawing.width * LEAST_SCALE:.0f}px"
-    middle = tag("i")  # where a narrow page starts to scroll from
+    size = f"max-width: {drawing.width:.0f}px; min-width: {drawing.width * MIN_SCALE:.0f}px"
+    middle = tag("i")  # A narrow page starts to scroll from here.
     return [
         note("Shapes are channels x height x width. Edges that meet are summed, unless they go into different slices."),
         tag("div", tag("div", middle, drawing.svg(), style=size), class_="network"),
@@ -38,7 +38,7 @@ class _Drawing:
         }
         widths = {part: np.full(len(rows), float(GAP)) for part, rows in self._rows.items()}
         for part, own in widths.items():
-            own[-1] += self._width(part)  # an edge's caption is in its last row
+            own[-1] += self._width(part)  # An edge's caption is in its last row.
         self._x = centres_of(network, self._rows, widths)
         self.width = max(self._x[part] + own.max() / 2 for part, own in widths.items())
 
@@ -49,7 +49,7 @@ class _Drawing:
         for edge in network.edges:
             source, dest = self._ends(edge)
             for place, end, more in ((self._rows[edge][0], 0), source, 0), ((self._rows[edge][-1], 2), dest, ARROW):
-                bend = min(LEAST_BEND + BEND_SLOPE * abs(self._x[edge] - self._x[end]), MOST_BEND) + more
+                bend = min(MIN_BEND + BEND_SLOPE * abs(self._x[edge] - self._x[end]), MAX_BEND) + more
                 bands[place] = max(bands[place], bend)
         self._bottoms = 1 + bands.cumsum().reshape(bands.shape)
 
@@ -86,7 +86,7 @@ class _Drawing:
     def _wire(self, edge: Edge) -> Markup:
         (source, dest), rows, x = self._ends(edge), self._rows[edge], self._x[edge]
         start, end = self._x[source], self._x[dest]
-        if len(dest.incoming) > 1:  # each has a place of its own on the layer
+        if len(dest.incoming) > 1:  # Each edge ends at a point of its own on the layer.
             order = sorted(dest.incoming, key=self._x.__getitem__)
             end += ((order.index(edge) + 0.5) / len(order) - 0.5) * min(self._width(dest) - 8, 16 * len(order))
         leaves, fanned = self._bottoms[rows[0] - 1, 2], self._bottoms[rows[0], 0]
@@ -124,7 +124,7 @@ def _bend(x: float, y: float, to_x: float, to_y: float) -> str:
 
 
 def _shortened(line: str) -> str:
-    """Names tend to differ at their ends, so the middle goes."""
+    """Shortens a line in its middle, because names tend to differ at their ends."""
     return line if len(line) <= MOST_LETTERS else f"{line[: MOST_LETTERS // 2]}…{line[1 - MOST_LETTERS // 2 :]}"
 
 

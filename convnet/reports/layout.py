@@ -12,7 +12,7 @@ Part = Layer | Edge
 
 
 def rows_of(network: Network) -> dict[Part, range]:
-    """A layer has an even row, and an edge all those between its ends. Each part comes after those above it."""
+    """Returns the rows of each part, from the top. A layer has an even row, and an edge all those between its ends."""
     rows: dict[Part, range] = {}
     for layer in network.layers.values():
         starts = {edge: rows[network.layers[edge.config.source]].stop for edge in layer.incoming}
@@ -23,7 +23,7 @@ def rows_of(network: Network) -> dict[Part, range]:
 
 
 def centres_of(network: Network, rows: Mapping[Part, range], widths: Mapping[Part, np.ndarray]) -> dict[Part, float]:
-    """Across the page, from 0. A part has a width in each of its rows, and none overlap.
+    """Returns each part's position across the page, from 0. A part has a width in each of its rows, and none overlap.
 
     Each column is halfway between where it would be if all were pushed to the left, and to the right.
     """
@@ -44,7 +44,7 @@ def centres_of(network: Network, rows: Mapping[Part, range], widths: Mapping[Par
 
 
 def _columns(network: Network, rows: Mapping[Part, range]) -> list[list[Part]]:
-    """From left to right, the stretches that neither branch nor join."""
+    """Returns the chains that neither branch nor join, from left to right."""
     above: dict[Part, list[Part]] = {layer: [*layer.incoming] for layer in network.layers.values()}
     above |= {edge: [network.layers[edge.config.source]] for edge in network.edges}
     below: dict[Part, list[Part]] = {part: [] for part in rows}

@@ -215,4 +215,4 @@ def test_a_wrong_gradient_of_final_states_fails(project, monkeypatch, cell):
 def test_surrogate_gradients_are_said_to_be_unchecked(project):
     verdicts, printed = check(project, chain("ADDER kernel_size: 1"))
     assert [*verdicts] == ["b:out weights", "b:out bias"]
-    assert "in:a: not checked, as its gradient comes through an ADDER" in printed and "a:b: not checked" in printed
+    assert "in:a: not checked, as its gradient comes through edge 'a:b'" in printed and "a:b: not checked" in printed

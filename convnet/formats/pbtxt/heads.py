@@ -55,4 +55,4 @@ def is_regression(output: Layer) -> bool:
 
 
 def has_softmax(layers: Sequence[Layer]) -> bool:
-    return any(layer.has_softmax for layer in layers)
+    return any(layer.has_softmax or any(edge.kind == "SOFTMAX" for edge in layer.incoming) for layer in layers)

@@ -10,6 +10,7 @@ from convnet.compiler.outputs import with_losses
 from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.network import Network
 from convnet.ir.graph import Graph
+from convnet.ir.op import Op
 from convnet.ir.parameters import Parameter
 from convnet.ir.stores import TrainingStore
 from convnet.ir.values import Value
@@ -71,9 +72,9 @@ class Checker:
         if edge.config.block_backprop:
             return "it has block_backprop, and so no gradient to check"
         if not edge.op.with_true_gradient():
-            return "not checked, as an ADDER edge's gradients are by design not the derivatives of its result"
-        if learning & self._before_surrogates:
-            return "not checked, as its gradient comes through an ADDER edge, and so is no derivative"
+            return f"not checked, as an {edge.kind} edge's gradients are by design not the derivatives of its result"
+        if surrogate := next(filter(None, map(self._before_surrogates.get, learning)), None):
+            return f"not checked, as its gradient comes through {surrogate.label}, whose gradient is no derivative"
         if edge.carries_state:
             return "it only carries values, so any gradient through it is checked at the weights before it"
         if len(edge.op.outputs) > 1 and not learning:
@@ -85,14 +86,14 @@ class Checker:
         return [self._check_parameter(edge, *part) for part in parts.items()] or [self._check_source(edge)]
 
     @functools.cached_property
-    def _before_surrogates(self) -> set[Parameter]:
-        """Returns the parameters whose gradients are, or pass through, surrogate gradients."""
-        values, parameters = set[Value](), set[Parameter]()
-        for op in reversed(self._network.graph.ops):
-            if not op.frozen and not (op.with_true_gradient() and values.isdisjoint(op.outputs)):
-                values.update(op.inputs)
-                parameters.update(op.parameters.values())
-        return parameters
+    def _before_surrogates(self) -> dict[Parameter | Value, Op]:
+        """Maps each parameter and value whose gradient comes through a surrogate gradient to an op that has one."""
+        found: dict[Parameter | Value, Op] = {}
+        for op in (op for op in reversed(self._network.graph.ops) if not op.frozen):
+            later = next(filter(None, map(found.get, op.outputs)), None)
+            if surrogate := later if op.with_true_gradient() else op:
+                found |= dict.fromkeys([*op.inputs, *op.parameters.values()], surrogate)
+        return found
 
     def _check_source(self, edge: Edge) -> Finding:
         generator = self._generator(edge, "source")
