@@ -1,12 +1,21 @@
-"""Compiles the kernel library for each architecture named (default: all that we know), with no GPU and no cache."""
+"""Compiles the kernel library for each architecture named (default: all that we know), with no GPU and no cache.
+
+A kernel is compiled with the constants of real launches. They come from the examples in this script or, for a kernel
+that has none, from its tests in `tests/ops/test_KERNEL*.py`. So only a kernel that is planned differently for different
+GPUs needs an example here.
+"""
 
 import itertools
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 
 from cudamat.cpu import loops
 from cudamat.ops import (
@@ -35,7 +44,7 @@ from cudamat.ops.noise import GaussianDropout, gaussian_dropout
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
 from cudamat.ops.shared_prior import Prior
 from cudamat.ops.target import Target
-from cudamat.runtime import compiler
+from cudamat.runtime import compiler, devices
 from cudamat.runtime.chips import KNOWN_CHIPS, Tier
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from cudamat.runtime.gpu import DescribedGpu
@@ -43,10 +52,35 @@ from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.launch import KernelLaunch, Launch
 
 SAMPLES, SIDE, CHANNELS = 128, 16, 128
+OP_TESTS = Path(__file__).resolve().parents[1] / "tests" / "ops"
 NEEDED_TIERS = {
     **dict.fromkeys(("conv_wgmma", "conv_cluster_split_k"), Tier.WGMMA),
     **dict.fromkeys(("conv_mma", "conv_halo", "conv_halo_weights"), Tier.MMA),
 }
+
+
+class RecordingGpu(DescribedGpu):
+    """Records the kernels of a test's first program, and then ends that test, since nothing can run here."""
+
+    def __init__(self) -> None:
+        super().__init__("sm_75")  # What is planned for the oldest architecture compiles for all.
+        self.kernels: list[Kernel] = []
+
+    def compile(self, kernels: Iterable[Kernel]) -> dict[Kernel, bytes]:
+        self.kernels += kernels
+        pytest.skip("its kernels are recorded")
+
+    def copy_out(self, array: np.ndarray, address: int) -> None:
+        array[...] = 0
+
+
+def kernels_from_tests(names: set[str]) -> list[Kernel]:
+    """Returns the variants of the named kernels that their tests launch, once for each set of types and flags."""
+    gpu, files = RecordingGpu(), sorted({str(path) for name in names for path in OP_TESTS.glob(f"test_{name}*.py")})
+    with mock.patch.object(devices, "get_device", return_value=gpu):
+        if files and pytest.main([*files, "-m", "gpu", "-qq", "-rfE"]):
+            sys.exit("error: the tests could not build their launches.")
+    return list({re.sub(r"= -?\d.*", "", k.source): k for k in gpu.kernels if k.name in names}.values())
 
 
 def convolutions(
@@ -149,6 +183,7 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
 
 
 def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
+    """Yields the kernels of this script's examples."""
     launches = convolutions(gpu, FLOAT32, tf32=True) + convolutions(gpu, BFLOAT16, tf32=False, channels=16)
     for dtype in (FLOAT32, BFLOAT16):
         launches += other_network_ops(gpu, dtype) + batch_norms(gpu, dtype)
@@ -162,7 +197,7 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
     yield elementwise_batch.KERNEL
     yield from local_norm.sample_kernels()
     yield from map(routines.kernel, loops.routine_names())
-    for name, counts in matrices.CONSTANTS.items():  # every value of each constant, though not every combination
+    for name, counts in matrices.CONSTANTS.items():  # Every value of each constant, though not every combination.
         for i in range(max(counts.values())):
             yield matrices.kernel(name, *(i % count for count in counts.values()))
 
@@ -170,12 +205,15 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
 def main(architectures: list[str]) -> None:
     if unknown := set(architectures) - set(KNOWN_CHIPS):
         sys.exit(f"error: unknown architecture {unknown.pop()}; choose from {', '.join(KNOWN_CHIPS)}.")
+    library = {path.stem for path in compiler.KERNEL_FOLDER.rglob("*.cu")}
+    tested = kernels_from_tests(library - {kernel.name for kernel in kernels_for(DescribedGpu("sm_90a"))})
     for architecture in architectures or KNOWN_CHIPS:
-        kernels = set(kernels_for(DescribedGpu(architecture)))
-        expected = {path.stem for path in compiler.KERNEL_FOLDER.rglob("*.cu")}
-        expected -= {name for name, tier in NEEDED_TIERS.items() if tier not in KNOWN_CHIPS[architecture].tiers}
+        kernels = {*kernels_for(DescribedGpu(architecture)), *tested}
+        expected = library - {
+            name for name, tier in NEEDED_TIERS.items() if tier not in KNOWN_CHIPS[architecture].tiers
+        }
         if missed := expected - {kernel.name for kernel in kernels}:
-            sys.exit(f"error: nothing here compiles {', '.join(sorted(missed))}; add a use of each to this script.")
+            sys.exit(f"error: nothing launches {', '.join(sorted(missed))}; test each in tests/ops/test_KERNEL.py.")
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             built = list(threads.map(compiler.build, kernels, itertools.repeat(architecture)))
         print(f"{architecture}: compiled {len(built)} variants of {len(expected)} kernels", flush=True)
