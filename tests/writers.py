@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from convnet.formats.onnx.exporting import model as exporting
 from PIL import Image
 from project import ROWS
 
 from convnet.cli import main
+from convnet.formats.onnx import export
 
 EXTRACT = "extract net.pbtxt --weights runs"
 COMMANDS = {  # each with its output
@@ -65,5 +65,5 @@ class Writers:
         return self.run(*EXTRACT.split(), "photos", "--output", output, *flags, **options)
 
     def force_a_side_file(self, monkeypatch):
-        monkeypatch.setattr(exporting, "MAX_INSIDE", 0)
-        monkeypatch.setattr(exporting, "PAGE", 64)
+        monkeypatch.setattr(export, "MAX_INSIDE", 0)
+        monkeypatch.setattr(export, "PAGE", 64)
