@@ -1,39 +1,13 @@
-"""Builds what the commands print before they start: the table of layers, and where they run."""
-
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+"""Builds the table of a network's layers."""
 
 from rich import box
-from rich.console import Console
 from rich.table import Column, Table
-from rich.text import Text
 
 from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.layer import Layer, slices_of
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import leaves_tensor_cores_idle
-from convnet.ir.values import Precision
-from convnet.support.terminal import escape
-from cudamat.runtime.memory import Device
 
 ACTIVATION_WORDS = {"LINEAR": "", "RECTIFIED_LINEAR": "relu"}
-
-
-class _EscapingConsole(Console):
-    """Escapes every string as Rich turns it into text, whether it is a line, a table's cell or a title."""
-
-    def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str(escape(text), **options)
-
-
-def open_console() -> Console:
-    """Returns a console that escapes control characters and ignores markup. Off a terminal, nothing is wrapped."""
-    console = _EscapingConsole(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 1000
-    return console
 
 
 def layer_table(network: Network, with_aliases: bool = False) -> Table:
@@ -61,23 +35,6 @@ def layer_table(network: Network, with_aliases: bool = False) -> Table:
         table.add_row(*cells, *[", ".join(layer.config.alias)] * with_aliases)
         above = layer.name
     return table
-
-
-def device_line(device: Device, precision: Precision, faster: str = "bfloat16") -> str:
-    hint = f" Its tensor cores are several times faster: try --precision {faster}."
-    return f"Running on {device} in {precision}.{hint if leaves_tensor_cores_idle(device, precision) else ''}"
-
-
-@contextlib.contextmanager
-def counting(console: Console, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances a progress bar, where there is a terminal to show one."""
-    if not console.is_terminal:
-        yield lambda count: None
-        return
-    from rich.progress import Progress
-
-    with Progress(console=console, transient=True) as progress:
-        yield functools.partial(progress.advance, progress.add_task("", total=total))
 
 
 def _parameter_count(layer: Layer) -> int:

@@ -1,6 +1,7 @@
 import re
 
 from convnet.builder import Builder
+from convnet.commands.console import open_console
 from convnet.formats.pbtxt.network import Network
 from convnet.reports import summary
 
@@ -15,7 +16,7 @@ def test_the_table_shows_batch_norm_sums_and_slices(capsys):
     net.concat("both", ["sum", "input"])
     net.max_pool("pool", "both", dropprob=0.5)
     net.fc("output", "sum", 2, activation="softmax")
-    summary.open_console().print(summary.layer_table(Network(net.model)))
+    open_console().print(summary.layer_table(Network(net.model)))
     rows = [re.split(r"\s{2,}", line.strip()) for line in capsys.readouterr().out.splitlines() if "─" not in line]
     assert rows[1:] == [
         ["input", "data", "3x8x8"],
