@@ -58,5 +58,10 @@ def test_no_file_installs_the_project_by_name():
     assert commands and not [command for command in commands if re.search(by_name, command)]
 
 
+def test_the_paths_that_contributors_are_sent_to_exist():
+    paths = re.findall(r"`([\w.]+/[\w./]+)`", (ROOT / "CONTRIBUTING.md").read_text())
+    assert len(paths) > 20 and not [path for path in paths if not (ROOT / path).exists()]
+
+
 def test_the_license_and_the_notice_are_in_the_metadata():
     assert set(metadata.metadata(extras.DISTRIBUTION).get_all("License-File")) == {"LICENSE", "NOTICE"}
