@@ -110,7 +110,7 @@ def test_a_signal_during_a_collective_ends_an_extraction(project, jobs, turn):
 
 @on_both_transports
 def test_a_signal_before_the_first_step(project, jobs):
-    first = before("compiler.steps.training_step", "signal.raise_signal(signal.SIGINT)")
+    first = before("training.trainer.Trainer.record", "signal.raise_signal(signal.SIGINT)")
     assert jobs.train(3, first=first, fails=True).count("Stopped before the first step.") == 1
     assert not Path("runs").exists()
 
