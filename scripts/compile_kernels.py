@@ -17,7 +17,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from convnet.ir.ops import layer_norm
 from cudamat.cpu import loops
 from cudamat.ops import (
     adder,
@@ -171,7 +170,6 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         *local.forward(x, images(gpu, (CHANNELS, 3, 3, SIDE * SIDE * CHANNELS), dtype), y, window),
         *norm.forward(x, y, settings),
         *norm.backward(x, x, y, settings),
-        *layer_norm.Passes(x, x, x, None, 1e-5).forward(y, Epilogue()),
         *losses.score(
             x, images(gpu, (SAMPLES, 1, 1, 1), FLOAT32), gpu.empty((SAMPLES, losses.TOTALS), FLOAT64), scoring, y
         ),
