@@ -1,38 +1,47 @@
 """Writes model files from Python, for networks too long to type. See docs/models.md."""
 
 import copy
+from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from google.protobuf.message import Message
 
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.edges import fraction_for
 from convnet.formats.pbtxt.layer import declared_channels
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import complete
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import edge_kind, enum_name
+from convnet.formats.pbtxt.translation import Translation
 from convnet.formats.pbtxt.writer import model_text, set_from
+from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError, concerning, suggestion
 from convnet.support.overwrite_guard import OverwriteGuard
 
 _LAYER_FIELDS, _EDGE_FIELDS = schema.Layer.DESCRIPTOR.fields_by_name, schema.Edge.DESCRIPTOR.fields_by_name
+_OPS = {field.name for field in schema.Edge.DESCRIPTOR.oneofs_by_name["op"].fields}
 
 
 class Builder:
-    """Each method adds the layer `name` and the edges into it, and returns that name, to be a later layer's source.
+    """Builds a model. Each method adds the layer `name` and its edges, and returns that name for use as a source.
 
-    Further keywords are fields of the schema: here of Model, and in the methods of Layer or Edge. A message is given
-    as a dict, and an enum's value by its name, in any case. `model` is the Model so far, and may be edited.
+    Further keywords are fields of the schema: of Model in the constructor, and of Layer or Edge in the methods. A
+    message is given as a dict, and an enum's value by its name, in any letter case. `model` is the Model so far, and
+    may be edited.
     """
 
     def __init__(self, name: str, *, optimizer: Mapping[str, Any] | None = None, **fields: Any) -> None:
-        """`optimizer` is the default for both weights and biases."""
-        self.model: Config = schema.Model()
-        self._channels: dict[str, int] = {}
+        """Starts a model. `optimizer` is the default for both weights and biases."""
+        self.model = schema.Model()
+        self._channels: dict[str, int] = {}  # A layer has 0 here if only `shape_of` can tell its channels.
+        self._untranslated: deque[tuple[schema.Layer, list[schema.Edge]]] = deque()
         with concerning(f"model '{name}'"):
             if optimizer:
                 set_from(self.model, {"default_weight_optimizer": optimizer, "default_bias_optimizer": optimizer})
             set_from(self.model, {"name": name, "seed": 1} | fields)
+        self._translation = Translation(self.model.patch_size)
 
     def input(self, name: str, channels: int, height: int = 1, width: int = 1, **fields: Any) -> str:
         return self._add(name, [], {"num_channels": channels, "image_size_y": height, "image_size_x": width} | fields)
@@ -46,57 +55,74 @@ class Builder:
         return self._add(name, [edge], {"num_channels": channels} | fields)
 
     def recurrent(self, name: str, source: str, channels: int, cell: str = "LSTM", **fields: Any) -> str:
-        """`cell` is the edge_type: LSTM, GRU, RNN_TANH or RNN_RELU."""
+        """Adds a recurrent layer. `cell` is the edge_type: LSTM, GRU, RNN_TANH or RNN_RELU."""
         return self._add(name, [{"source": source, "edge_type": cell}], {"num_channels": channels} | fields)
 
     def fc(self, name: str, source: str, channels: int, **fields: Any) -> str:
         return self._add(name, [{"source": source, "edge_type": "FC"}], {"num_channels": channels} | fields)
 
     def max_pool(self, name: str, source: str, kernel_size: int | None = None, **fields: Any) -> str:
-        """The stride is the window's size unless given. Without a size, the window is the whole image."""
+        """Adds a max pool. The stride defaults to the window's size, and the window to the whole image."""
         return self._add(name, [_pool(source, "MAXPOOL", kernel_size)], fields)
 
     def average_pool(self, name: str, source: str, kernel_size: int | None = None, **fields: Any) -> str:
-        """Likewise."""
+        """Adds an average pool. The stride defaults to the window's size, and the window to the whole image."""
         return self._add(name, [_pool(source, "AVERAGE_POOL", kernel_size)], fields)
 
     def response_norm(
         self, name: str, source: str, size: int, alpha: float = 1e-4, beta: float = 0.75, **fields: Any
     ) -> str:
-        """x * (1 + alpha / size * the sum of x^2 over `size` channels)^-beta."""
+        """Computes x * (1 + alpha / size * the sum of x^2 over `size` channels)^-beta."""
         with concerning(f"layer '{name}'"):
-            channels = self._channels_read(source, fields.get("source_slice", ""))
+            channels = self._count_channels(source, fields.get("source_slice", ""))
             if not 1 <= size <= channels or size % 1:
                 raise ConvnetError(
                     f"size is {size}; it must be a whole number from 1 to the source's {channels} channels."
                 )
-            share = fraction_for(size, channels)
+            fraction = fraction_for(size, channels)
         edge = {"edge_type": "RESPONSE_NORM", "add_scale": alpha / size, "pow_scale": beta}
-        return self._add(name, [edge | {"source": source, "frac_of_filters_response_norm": share}], fields)
+        return self._add(name, [edge | {"source": source, "frac_of_filters_response_norm": fraction}], fields)
 
     def batch_norm(self, name: str, source: str, **fields: Any) -> str:
-        """As a layer of its own. Any other layer takes `batch_normalize=True`."""
+        """Adds a batch norm as a layer of its own. Any other layer takes `batch_normalize=True`."""
         return self.add(name, [source], batch_normalize=True, **fields)
 
     def dropout(self, name: str, source: str, dropprob: float, **fields: Any) -> str:
-        """As a layer of its own. Any other layer takes `dropprob`."""
+        """Adds dropout as a layer of its own. Any other layer takes `dropprob`."""
         return self.add(name, [source], dropprob=dropprob, **fields)
 
     def add(self, name: str, sources: Sequence[str], **fields: Any) -> str:
         return self._add(name, _identities(name, sources), fields)
 
     def concat(self, name: str, sources: Sequence[str], **fields: Any) -> str:
-        """Joins the channels, in the order given."""
+        """Concatenates the channels of the sources, in the order given."""
         edges, slices = _identities(name, sources), []
-        for place, edge in enumerate(edges):
-            edge["dest_slice"] = f"{place:0{len(str(len(edges) - 1))}}_{edge['source']}"  # slices lie in order of name
+        for index, edge in enumerate(edges):
+            edge["dest_slice"] = f"{index:0{len(str(len(edges) - 1))}}_{edge['source']}"  # Slices lie in order of name.
             with concerning(f"layer '{name}'"):
-                channels = self._channels_read(edge["source"], fields.get("source_slice", ""))
+                channels = self._count_channels(edge["source"], fields.get("source_slice", ""))
             slices.append({"name": edge["dest_slice"], "num_channels": channels})
         return self._add(name, edges, {"layer_slice": slices} | fields)
 
+    def op(self, name: str, source: str, kind: str, **fields: Any) -> str:
+        """Adds a typed op, such as "slice" or "pad". Keywords are fields of the op's message, or of Layer or Edge."""
+        if kind not in _OPS:
+            raise ConvnetError(f"layer '{name}': there is no op '{kind}'. {suggestion(kind, sorted(_OPS))}")
+        own = getattr(schema.Edge(), kind).DESCRIPTOR.fields_by_name
+        attributes = {field: fields.pop(field) for field in own if field in fields}
+        return self._add(name, [{"source": source, kind: attributes}], fields)
+
+    def shape_of(self, name: str) -> Shape:
+        """Returns the shape of one frame of a layer, by translating the layers so far into the IR."""
+        if self.model.subnet:
+            raise ConvnetError(f"with subnets, the shape of '{name}' is not known yet; give it num_channels.")
+        while self._untranslated:
+            self._translation.add_layer(*self._untranslated[0], leaving=[schema.Edge(edge_type="IDENTITY")])
+            self._untranslated.popleft()
+        return self._translation.layers[name].frame
+
     def text(self, comment: str = "") -> str:
-        """The file: a line for each layer, and under it one for each edge that enters it."""
+        """Returns the file, which has a line for each layer, and under it one for each edge that enters it."""
         return model_text(self.model, comment)
 
     def write(self, path: str | Path, comment: str = "", *, overwrite: bool = False) -> None:
@@ -127,19 +153,24 @@ class Builder:
                 set_from(
                     edge, {"dest": name, **own} | {field: fields[field] for field in fields if field in _EDGE_FIELDS}
                 )
-                if enum_name(edge, "edge_type") in ("CONVOLUTIONAL", "FC"):
+                if edge_kind(edge) in ("CONVOLUTIONAL", "FC"):
                     _complete_weighted(edge, layer)
-                elif enum_name(edge, "edge_type") == "ADDER":
-                    _clear_idle(edge)
+                elif edge_kind(edge) == "ADDER":
+                    _clear_defaults(edge)
             read = [self._channels_read(e.source, e.source_slice) for e in edges if not self._is_included(e.source)]
-        self._channels[name] = declared_channels(layer) or max(read, default=0)
+        is_typed_op = any(edge.WhichOneof("op") for edge in edges)
+        self._channels[name] = declared_channels(layer) or (0 if is_typed_op else max(read, default=0))
+        self._untranslated.append((layer, edges))
         self.model.layer.append(layer)
         self.model.edge.extend(edges)
         return name
 
     def _is_included(self, name: str) -> bool:
-        """Whether it may be a subnet's layer, which only `write` can tell."""
+        """Returns whether a name may be that of a subnet's layer, which only `write` can tell."""
         return name not in self._channels and any(name.startswith(f"{subnet.name}_") for subnet in self.model.subnet)
+
+    def _count_channels(self, source: str, slice_name: str) -> int:
+        return self._channels_read(source, slice_name) or self.shape_of(source).channels
 
     def _channels_read(self, source: str, slice_name: str) -> int:
         if self._is_included(str(source)):
@@ -165,21 +196,21 @@ def _identities(name: str, sources: Sequence[str]) -> list[dict[str, Any]]:
     return [{"source": source, "edge_type": "IDENTITY"} for source in sources]
 
 
-def _complete_weighted(edge: Config, layer: Config) -> None:
-    if "SOFTMAX" not in enum_name(layer, "activation"):  # Kaiming's gain would start it overconfident
+def _complete_weighted(edge: schema.Edge, layer: schema.Layer) -> None:
+    if "SOFTMAX" not in enum_name(layer, "activation"):  # Kaiming's gain would make a softmax overconfident.
         _set_unless_given(edge, initialization="KAIMING_NORMAL")
     if layer.batch_normalize:
         _set_unless_given(edge, has_no_bias=True)
-    if enum_name(edge, "edge_type") == "CONVOLUTIONAL" and not edge.has_no_bias:
+    if edge_kind(edge) == "CONVOLUTIONAL" and not edge.has_no_bias:
         _set_unless_given(edge, shared_bias=True)
-    _clear_idle(edge)
+    _clear_defaults(edge)
 
 
-def _clear_idle(edge: Config) -> None:
-    for field, idle in (("stride", 1), ("padding", 0)):
-        if getattr(edge, field) == idle:
+def _clear_defaults(edge: schema.Edge) -> None:
+    for field, default in (("stride", 1), ("padding", 0)):
+        if getattr(edge, field) == default:
             edge.ClearField(field)
 
 
-def _set_unless_given(message: Config, **fields: Any) -> None:
+def _set_unless_given(message: Message, **fields: Any) -> None:
     set_from(message, {name: value for name, value in fields.items() if not message.HasField(name)})

@@ -307,7 +307,7 @@ class LayerSlice(_message.Message):
     def __init__(self, name: _Optional[str] = ..., num_channels: _Optional[int] = ...) -> None: ...
 
 class Edge(_message.Message):
-    __slots__ = ("source", "dest", "edge_type", "kernel_size", "stride", "padding", "initialization", "init_wt", "init_bias", "weight_optimizer", "bias_optimizer", "shared_bias", "block_backprop", "tied_to", "has_no_bias", "scale_gradients", "partial_sum", "sample_factor", "response_norm_in_blocks", "add_scale", "pow_scale", "frac_of_filters_response_norm", "gpu_id", "pretrained_model", "pretrained_edge_name", "display", "source_slice", "dest_slice", "grad_check", "grad_check_num_params", "grad_check_epsilon", "kernel_size_y", "kernel_size_x", "kernel_size_t", "stride_y", "stride_x", "stride_t", "padding_y", "padding_x", "padding_t", "groups", "dilation", "dilation_y", "dilation_x", "padding_bottom", "padding_right", "ceil_mode", "average_counts_padding", "first_maximum_only", "adaptive_rate", "num_stacks", "bidirectional", "stack_dropprob", "engine", "clip", "softmax", "layer_norm")
+    __slots__ = ("source", "dest", "edge_type", "kernel_size", "stride", "padding", "initialization", "init_wt", "init_bias", "weight_optimizer", "bias_optimizer", "shared_bias", "block_backprop", "tied_to", "has_no_bias", "scale_gradients", "partial_sum", "sample_factor", "response_norm_in_blocks", "add_scale", "pow_scale", "frac_of_filters_response_norm", "gpu_id", "pretrained_model", "pretrained_edge_name", "display", "source_slice", "dest_slice", "grad_check", "grad_check_num_params", "grad_check_epsilon", "kernel_size_y", "kernel_size_x", "kernel_size_t", "stride_y", "stride_x", "stride_t", "padding_y", "padding_x", "padding_t", "groups", "dilation", "dilation_y", "dilation_x", "padding_bottom", "padding_right", "ceil_mode", "average_counts_padding", "first_maximum_only", "adaptive_rate", "num_stacks", "bidirectional", "stack_dropprob", "engine", "clip", "softmax", "slice", "gather", "pad", "reshape", "transpose", "scale", "layer_norm")
     class EdgeType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FC: _ClassVar[Edge.EdgeType]
@@ -430,6 +430,12 @@ class Edge(_message.Message):
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     CLIP_FIELD_NUMBER: _ClassVar[int]
     SOFTMAX_FIELD_NUMBER: _ClassVar[int]
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    GATHER_FIELD_NUMBER: _ClassVar[int]
+    PAD_FIELD_NUMBER: _ClassVar[int]
+    RESHAPE_FIELD_NUMBER: _ClassVar[int]
+    TRANSPOSE_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
     LAYER_NORM_FIELD_NUMBER: _ClassVar[int]
     source: str
     dest: str
@@ -487,8 +493,14 @@ class Edge(_message.Message):
     engine: Model.Engine
     clip: ClipOp
     softmax: SoftmaxOp
+    slice: SliceOp
+    gather: GatherOp
+    pad: PadOp
+    reshape: ReshapeOp
+    transpose: TransposeOp
+    scale: ScaleOp
     layer_norm: LayerNormOp
-    def __init__(self, source: _Optional[str] = ..., dest: _Optional[str] = ..., edge_type: _Optional[_Union[Edge.EdgeType, str]] = ..., kernel_size: _Optional[int] = ..., stride: _Optional[int] = ..., padding: _Optional[int] = ..., initialization: _Optional[_Union[Edge.Initialization, str]] = ..., init_wt: _Optional[float] = ..., init_bias: _Optional[float] = ..., weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., shared_bias: _Optional[bool] = ..., block_backprop: _Optional[bool] = ..., tied_to: _Optional[str] = ..., has_no_bias: _Optional[bool] = ..., scale_gradients: _Optional[float] = ..., partial_sum: _Optional[int] = ..., sample_factor: _Optional[int] = ..., response_norm_in_blocks: _Optional[bool] = ..., add_scale: _Optional[float] = ..., pow_scale: _Optional[float] = ..., frac_of_filters_response_norm: _Optional[float] = ..., gpu_id: _Optional[int] = ..., pretrained_model: _Optional[str] = ..., pretrained_edge_name: _Optional[str] = ..., display: _Optional[bool] = ..., source_slice: _Optional[str] = ..., dest_slice: _Optional[str] = ..., grad_check: _Optional[bool] = ..., grad_check_num_params: _Optional[int] = ..., grad_check_epsilon: _Optional[_Iterable[float]] = ..., kernel_size_y: _Optional[int] = ..., kernel_size_x: _Optional[int] = ..., kernel_size_t: _Optional[int] = ..., stride_y: _Optional[int] = ..., stride_x: _Optional[int] = ..., stride_t: _Optional[int] = ..., padding_y: _Optional[int] = ..., padding_x: _Optional[int] = ..., padding_t: _Optional[int] = ..., groups: _Optional[int] = ..., dilation: _Optional[int] = ..., dilation_y: _Optional[int] = ..., dilation_x: _Optional[int] = ..., padding_bottom: _Optional[int] = ..., padding_right: _Optional[int] = ..., ceil_mode: _Optional[bool] = ..., average_counts_padding: _Optional[bool] = ..., first_maximum_only: _Optional[bool] = ..., adaptive_rate: _Optional[float] = ..., num_stacks: _Optional[int] = ..., bidirectional: _Optional[bool] = ..., stack_dropprob: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., clip: _Optional[_Union[ClipOp, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxOp, _Mapping]] = ..., layer_norm: _Optional[_Union[LayerNormOp, _Mapping]] = ...) -> None: ...
+    def __init__(self, source: _Optional[str] = ..., dest: _Optional[str] = ..., edge_type: _Optional[_Union[Edge.EdgeType, str]] = ..., kernel_size: _Optional[int] = ..., stride: _Optional[int] = ..., padding: _Optional[int] = ..., initialization: _Optional[_Union[Edge.Initialization, str]] = ..., init_wt: _Optional[float] = ..., init_bias: _Optional[float] = ..., weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., shared_bias: _Optional[bool] = ..., block_backprop: _Optional[bool] = ..., tied_to: _Optional[str] = ..., has_no_bias: _Optional[bool] = ..., scale_gradients: _Optional[float] = ..., partial_sum: _Optional[int] = ..., sample_factor: _Optional[int] = ..., response_norm_in_blocks: _Optional[bool] = ..., add_scale: _Optional[float] = ..., pow_scale: _Optional[float] = ..., frac_of_filters_response_norm: _Optional[float] = ..., gpu_id: _Optional[int] = ..., pretrained_model: _Optional[str] = ..., pretrained_edge_name: _Optional[str] = ..., display: _Optional[bool] = ..., source_slice: _Optional[str] = ..., dest_slice: _Optional[str] = ..., grad_check: _Optional[bool] = ..., grad_check_num_params: _Optional[int] = ..., grad_check_epsilon: _Optional[_Iterable[float]] = ..., kernel_size_y: _Optional[int] = ..., kernel_size_x: _Optional[int] = ..., kernel_size_t: _Optional[int] = ..., stride_y: _Optional[int] = ..., stride_x: _Optional[int] = ..., stride_t: _Optional[int] = ..., padding_y: _Optional[int] = ..., padding_x: _Optional[int] = ..., padding_t: _Optional[int] = ..., groups: _Optional[int] = ..., dilation: _Optional[int] = ..., dilation_y: _Optional[int] = ..., dilation_x: _Optional[int] = ..., padding_bottom: _Optional[int] = ..., padding_right: _Optional[int] = ..., ceil_mode: _Optional[bool] = ..., average_counts_padding: _Optional[bool] = ..., first_maximum_only: _Optional[bool] = ..., adaptive_rate: _Optional[float] = ..., num_stacks: _Optional[int] = ..., bidirectional: _Optional[bool] = ..., stack_dropprob: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., clip: _Optional[_Union[ClipOp, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxOp, _Mapping]] = ..., slice: _Optional[_Union[SliceOp, _Mapping]] = ..., gather: _Optional[_Union[GatherOp, _Mapping]] = ..., pad: _Optional[_Union[PadOp, _Mapping]] = ..., reshape: _Optional[_Union[ReshapeOp, _Mapping]] = ..., transpose: _Optional[_Union[TransposeOp, _Mapping]] = ..., scale: _Optional[_Union[ScaleOp, _Mapping]] = ..., layer_norm: _Optional[_Union[LayerNormOp, _Mapping]] = ...) -> None: ...
 
 class ClipOp(_message.Message):
     __slots__ = ("min", "max")
@@ -519,6 +531,76 @@ class LayerNormOp(_message.Message):
     EPSILON_FIELD_NUMBER: _ClassVar[int]
     epsilon: float
     def __init__(self, epsilon: _Optional[float] = ...) -> None: ...
+
+class SliceOp(_message.Message):
+    __slots__ = ("start", "size", "step")
+    START_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    start: _containers.RepeatedScalarFieldContainer[int]
+    size: _containers.RepeatedScalarFieldContainer[int]
+    step: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, start: _Optional[_Iterable[int]] = ..., size: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class GatherOp(_message.Message):
+    __slots__ = ("channels", "rows", "columns")
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    channels: _containers.RepeatedScalarFieldContainer[int]
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    columns: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, channels: _Optional[_Iterable[int]] = ..., rows: _Optional[_Iterable[int]] = ..., columns: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PadOp(_message.Message):
+    __slots__ = ("before", "after", "interior", "mode", "value")
+    class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        CONSTANT: _ClassVar[PadOp.Mode]
+        REFLECT: _ClassVar[PadOp.Mode]
+        EDGE: _ClassVar[PadOp.Mode]
+        WRAP: _ClassVar[PadOp.Mode]
+    CONSTANT: PadOp.Mode
+    REFLECT: PadOp.Mode
+    EDGE: PadOp.Mode
+    WRAP: PadOp.Mode
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    INTERIOR_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    before: _containers.RepeatedScalarFieldContainer[int]
+    after: _containers.RepeatedScalarFieldContainer[int]
+    interior: _containers.RepeatedScalarFieldContainer[int]
+    mode: PadOp.Mode
+    value: float
+    def __init__(self, before: _Optional[_Iterable[int]] = ..., after: _Optional[_Iterable[int]] = ..., interior: _Optional[_Iterable[int]] = ..., mode: _Optional[_Union[PadOp.Mode, str]] = ..., value: _Optional[float] = ...) -> None: ...
+
+class ReshapeOp(_message.Message):
+    __slots__ = ("shape",)
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class TransposeOp(_message.Message):
+    __slots__ = ("perm", "source_shape", "shape")
+    PERM_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    perm: _containers.RepeatedScalarFieldContainer[int]
+    source_shape: _containers.RepeatedScalarFieldContainer[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, perm: _Optional[_Iterable[int]] = ..., source_shape: _Optional[_Iterable[int]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ScaleOp(_message.Message):
+    __slots__ = ("scale", "shift", "per_element")
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_FIELD_NUMBER: _ClassVar[int]
+    PER_ELEMENT_FIELD_NUMBER: _ClassVar[int]
+    scale: _containers.RepeatedScalarFieldContainer[float]
+    shift: _containers.RepeatedScalarFieldContainer[float]
+    per_element: bool
+    def __init__(self, scale: _Optional[_Iterable[float]] = ..., shift: _Optional[_Iterable[float]] = ..., per_element: _Optional[bool] = ...) -> None: ...
 
 class Optimizer(_message.Message):
     __slots__ = ("optimizer_type", "epsilon", "epsilon_decay_timescale", "initial_momentum", "final_momentum", "momentum_transition_timescale", "l2_decay", "weight_norm_limit", "weight_norm_constraint", "epsilon_decay", "minimum_epsilon", "decay_factor", "gradient_clip", "lbfgs_memory", "start_optimization_after", "adagrad_delta", "rms_prop_factor", "nesterov_momentum", "shared_prior", "shared_prior_cost", "shared_prior_file", "momentum_form", "adam_beta1", "adam_beta2", "adam_epsilon", "warmup_steps", "milestones", "epsilon_decay_epochs", "warmup_epochs", "milestone_epochs", "max_gradient_norm")

@@ -58,7 +58,8 @@ def _validate_and_resolve(config: Message, path: Path) -> None:
         raise ConvnetError(f"{subject} needs these fields; add them: {', '.join(missing[:8])}.")
     for place, message, field, value in schema.set_fields(config):
         for item in [value] if isinstance(value, str | int | float | Message) else value:
-            if isinstance(item, float) and not math.isfinite(item) and item != field.default_value:
+            allowed = (-math.inf, math.inf) if field.full_name == "config.PadOp.value" else (field.default_value,)
+            if isinstance(item, float) and not math.isfinite(item) and item not in allowed:
                 raise ConvnetError(f"{place}{field.name} is {item}; give a number within float32's range.")
             if isinstance(item, str) and "\0" in item and field.name != "class_name":
                 raise ConvnetError(f"{place}{field.name} holds a null character; remove it.")

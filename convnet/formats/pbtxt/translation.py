@@ -17,7 +17,7 @@ from convnet.ir.ops.frames import Reframe
 from convnet.ir.ops.gaussian_dropout import GaussianDropout
 from convnet.ir.ops.one_hot import OneHot
 from convnet.ir.ops.recurrent import STATES, Recurrent
-from convnet.ir.ops.slice import ChannelSlice
+from convnet.ir.ops.slice import Slice
 from convnet.ir.ops.softmax import Softmax
 from convnet.ir.values import Shape, Value, ValueType, describe_size
 from convnet.support.errors import ConvnetError, concerning
@@ -138,7 +138,10 @@ class Translation:
                 if config.source_slice:
                     raise ConvnetError("a final state has no slices; give it a layer of its own, and slice that.")
             if name := config.source_slice:
-                part = ChannelSlice(channels=slice_of(source.config, name), name=f"{source.name}[{name}]", label=label)
+                kept = slice_of(source.config, name)
+                part = Slice(
+                    start=(kept.start, 0, 0), size=(len(kept), 0, 0), name=f"{source.name}[{name}]", label=label
+                )
                 x = self.graph.add(part, x)
             channels = len(slice_of(dest, config.dest_slice)) if config.dest_slice else declared_channels(dest)
             op, inputs = op_for(config, x, channels), [x]
