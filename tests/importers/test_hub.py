@@ -24,7 +24,7 @@ SETTINGS = {"input_size": [3, 33, 33], "crop_pct": 0.9, "interpolation": "bicubi
 
 
 class TinyResNet:
-    """A resnet18 of few channels. It draws its tensors while it computes the `logits` of `x`, in float64."""
+    """Holds a narrow resnet18. It draws its tensors while it computes the `logits` of `x`, in float64."""
 
     def __init__(self, rng):
         self._rng, self.tensors = rng, {}
@@ -47,7 +47,7 @@ class TinyResNet:
         return f"hf:{folder}"
 
     def _draw(self, key, *shape, mean=0):
-        """Multiples of 1/128, which every type of float holds."""
+        """Returns multiples of 1/128, which every type of float holds."""
         self.tensors[key] = (mean + self._rng.integers(-32, 33, shape) / 128).astype(np.float32)
         return self.tensors[key].astype(np.float64)
 
@@ -67,7 +67,7 @@ def tiny(rng):
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    """An empty one, and no network."""
+    """Provides an empty cache, and no network."""
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     return tmp_path / "cache"
@@ -135,11 +135,11 @@ def test_each_architecture_agrees_with_timm_in_every_module(tmp_path, rng, archi
 
 
 @pytest.mark.parametrize("changes", [{}, {"crop_mode": "squash"}, {"crop_pct": None, "interpolation": "bilinear"}])
-def test_photos_are_prepared_as_timm_does(tmp_path, tiny, rng, changes):
+def test_images_are_prepared_as_timm_does(tmp_path, tiny, rng, changes):
     timm = pytest.importorskip("timm")
     (settings := tiny.config["pretrained_cfg"]).update(changes)
-    (photo := Image.fromarray(rng.integers(40, 216, (57, 80, 3), np.uint8))).save(tmp_path / "photo.png")
-    expected = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))(photo).numpy()
+    (image := Image.fromarray(rng.integers(40, 216, (57, 80, 3), np.uint8))).save(tmp_path / "photo.png")
+    expected = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))(image).numpy()
     actual = convnet.load(tiny.write(tmp_path), device="cpu").features(tmp_path / "photo.png", ["input"])["input"]
     assert np.abs(actual[0] - expected).max() < 1.5 / 255 / 0.224
     assert np.abs(actual[0] - expected).mean() < 1e-3
@@ -166,7 +166,7 @@ def test_weights_are_downloaded_only_for_a_known_architecture(tmp_path, tiny, mo
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    """A Hub on the loopback interface, which answers every request with its `status` and `headers`."""
+    """Runs a Hub on the loopback interface, which answers every request with its `status` and `headers`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -187,14 +187,14 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setattr(hub, "hf_hub_download", lambda *names: download(*names, token=server.token))
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        for module in (constants, hub.file_download):  # before 1.0, the second has a copy
+        for module in (constants, hub.file_download):  # Before 1.0, the second has a copy.
             monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         assert hub.hf_hub_url("timm/tiny", "config.json").startswith(endpoint)
         monkeypatch.setattr(socket, "getaddrinfo", resolve_only_the_server)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        reset = getattr(hub.utils, "reset_sessions", lambda: None)  # before 1.0, a session remembers being offline
+        reset = getattr(hub.utils, "reset_sessions", lambda: None)  # Before 1.0, a session remembers being offline.
         reset()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -266,7 +266,7 @@ def test_other_configs_are_refused_by_name(tmp_path, tiny, changes, words):
         ("layer2.0.conv1.weight", np.ones((8, 5, 3, 3), np.float32), r"layer2\.0\.conv1.*shape"),
         ("bn1.bias", np.ones(9, np.float32), "'bn1'.*shape"),
         ("fc.weight", np.ones(8, np.float32), r"fc\.weight.*shape"),
-        ("fc.weight", np.ones((4, 8), np.int8), "quantised"),
+        ("fc.weight", np.ones((4, 8), np.int8), "quantized"),
         ("fc.bias", np.full(4, np.nan, np.float32), "damaged"),
     ],
 )
@@ -311,7 +311,7 @@ def test_a_tiny_file_that_claims_huge_tensors_is_refused(tmp_path, tiny):
     header = json.dumps({"conv1.weight": tensor}).encode()
     for length in (len(header), 2**40):
         (tmp_path / "model.safetensors").write_bytes(struct.pack("<Q", length) + header)
-        with pytest.raises(ConvnetError, match="damaged or cut short"):
+        with pytest.raises(ConvnetError, match="damaged or truncated"):
             read_hub(name)
 
 

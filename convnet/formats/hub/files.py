@@ -11,8 +11,8 @@ from typing import Any
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.extras import how_to_install
 
-SHORT_WAIT = 3  # seconds
-MAX_REASON = 200  # characters of the Hub's own message
+SHORT_WAIT = 3  # In seconds.
+MAX_REASON = 200  # So many characters of the Hub's own message are shown.
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -25,7 +25,7 @@ def require(module: str) -> Any:
 
 
 def folder_with(source: str, files: Sequence[str]) -> Path | None:
-    """`source` is a folder or a repository. None means that the files must be downloaded."""
+    """Returns the local folder of `source`, a folder or a repository, or None if the files must be downloaded."""
     if os.path.isdir(path := os.path.expanduser(source)):
         if missing := _missing(Path(path), files):
             raise ConvnetError(f"the folder has no {missing[0]}; it needs {' and '.join(files)}, as timm saves them.")
@@ -41,14 +41,14 @@ def folder_with(source: str, files: Sequence[str]) -> Path | None:
     return None if _missing(folder, files) else folder
 
 
-def download(repository: str, file: str, is_patient: bool = True) -> Path:
-    """Unless it `is_patient`, a Hub that does not answer at once is not tried again."""
+def download(repository: str, file: str, retry: bool = True) -> Path:
+    """Downloads a file into the cache. Without `retry`, it gives up if the Hub does not answer at once."""
     hub = require("huggingface_hub")
     try:
-        if not is_patient:
+        if not retry:
             hub.get_hf_file_metadata(hub.hf_hub_url(repository, file), timeout=SHORT_WAIT)
         return Path(hub.hf_hub_download(repository, file))
-    except Exception as error:  # which kinds depends on the library's version, and on its HTTP client
+    except Exception as error:  # The types depend on the library's version and on its HTTP client.
         raise ConvnetError(_explain(error, file)) from None
 
 

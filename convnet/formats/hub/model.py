@@ -1,4 +1,4 @@
-"""timm's pretrained ResNets, by their names on the Hugging Face Hub or from a folder. See docs/importing.md."""
+"""Imports timm's pretrained ResNets from the Hugging Face Hub or from a folder. See docs/importing.md."""
 
 import importlib
 import json
@@ -16,7 +16,7 @@ from convnet.support.errors import ConvnetError, concerning
 from convnet.support.text import decode, read_bytes
 
 PREFIX, CONFIG, WEIGHTS = "hf:", "config.json", "model.safetensors"
-IMAGENET_NAMES, IMAGENET_CLASSES = "microsoft/resnet-50", 1000  # timm keeps them in its package, not on the Hub
+IMAGENET_NAMES, IMAGENET_CLASSES = "microsoft/resnet-50", 1000  # timm keeps the names in its package, not on the Hub.
 MAX_CLASSES = 1_000_000
 FITS = {"center": "CROP", "squash": "STRETCH"}
 TIMM_DEFAULTS = {
@@ -34,19 +34,19 @@ def is_hub_name(name: str) -> bool:
 
 
 def read_hub(name: str, input_size: tuple[int, int] | None = None) -> Imported:
-    """`name` is hf:OWNER/MODEL or hf:FOLDER. What is in the cache is used without asking the Hub."""
+    """Imports hf:OWNER/MODEL or hf:FOLDER. Files that are in the cache are used without asking the Hub."""
     source = name[len(PREFIX) :]
     with concerning(name):
         folder = hub_files.folder_with(source, [CONFIG, WEIGHTS])
         config = _read_config(folder / CONFIG if folder else hub_files.download(source, CONFIG))
-        depths = depths_of(config)  # before the long download
+        depths = depths_of(config)  # An unsupported model is refused before the long download.
         tensors = _read_tensors(folder / WEIGHTS if folder else hub_files.download(source, WEIGHTS))
         draft = Draft(Path(source).absolute().name)
         resnet, settings = ResNet(draft, tensors), TIMM_DEFAULTS | _pretrained_settings(config)
         height, width = input_size or _size(settings)
         shape = Shape(height, width, resnet.input_channels)
-        photo = draft.input("input", shape, preprocessing=_preprocessing(settings, shape))
-        return draft.finish(resnet.build(photo, depths))
+        image = draft.input("input", shape, preprocessing=_preprocessing(settings, shape))
+        return draft.finish(resnet.build(image, depths))
 
 
 def class_names(name: str) -> list[str]:
@@ -64,7 +64,7 @@ def class_names(name: str) -> list[str]:
             names = _config_of(IMAGENET_NAMES).get("id2label")
     except ConvnetError:
         return []
-    if isinstance(names, dict):  # by index, perhaps with gaps
+    if isinstance(names, dict):  # The keys are indices, perhaps with gaps.
         size = count if isinstance(count, int) and count <= MAX_CLASSES else len(names)
         names = [names.get(str(number), number) for number in range(size)]
     if not isinstance(names, list) or (isinstance(count, int) and count != len(names)):
@@ -75,7 +75,7 @@ def class_names(name: str) -> list[str]:
 
 def _config_of(source: str) -> dict[str, Any]:
     folder = hub_files.folder_with(source, [CONFIG])
-    return _read_config(folder / CONFIG if folder else hub_files.download(source, CONFIG, is_patient=False))
+    return _read_config(folder / CONFIG if folder else hub_files.download(source, CONFIG, retry=False))
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _pretrained_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Older files have them at the top. To timm, an empty one is unset."""
+    """Returns `pretrained_cfg`, which older files have at the top level. As in timm, an empty value is unset."""
     return {key: value for key, value in (config.get("pretrained_cfg") or config).items() if value}
 
 
@@ -103,12 +103,12 @@ def _size(settings: dict[str, Any]) -> tuple[int, int]:
 
 
 def _preprocessing(settings: dict[str, Any], shape: Shape) -> dict[str, Any]:
-    share, mode = settings["crop_pct"], str(settings["crop_mode"])
-    if not isinstance(share, int | float) or not 0.01 <= share <= 1:
-        raise ConvnetError(f"crop_pct in {CONFIG} is {share!r}; it must be a number from 0.01 to 1.")
+    fraction, mode = settings["crop_pct"], str(settings["crop_mode"])
+    if not isinstance(fraction, int | float) or not 0.01 <= fraction <= 1:
+        raise ConvnetError(f"crop_pct in {CONFIG} is {fraction!r}; it must be a number from 0.01 to 1.")
     if mode not in FITS:
         raise ConvnetError(f"crop_mode in {CONFIG} is '{mode}'; only {' and '.join(FITS)} are supported.")
-    resize = math.floor(min(shape.height, shape.width) / share)
+    resize = math.floor(min(shape.height, shape.width) / fraction)
     return {"fit": FITS[mode], "resize": resize} | {key: settings[key] for key in ("interpolation", "mean", "std")}
 
 
@@ -119,9 +119,9 @@ def _read_tensors(path: Path) -> dict[str, np.ndarray]:
             kinds = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
             floats = [key for key in kinds if not key.endswith("num_batches_tracked")]
             if odd := [key for key in floats if kinds[key] not in ("F64", "F32", "F16", "BF16")]:
-                raise ConvnetError(f"'{odd[0]}' in {path} holds {kinds[odd[0]]}; quantised weights are not supported.")
+                raise ConvnetError(f"'{odd[0]}' in {path} holds {kinds[odd[0]]}; quantized weights are not supported.")
             if "BF16" in kinds.values():
-                importlib.import_module("ml_dtypes")  # it teaches NumPy that type
+                importlib.import_module("ml_dtypes")  # The import registers that type with NumPy.
             return {key: file.get_tensor(key) for key in floats}
     except (safetensors.SafetensorError, OSError) as error:
-        raise ConvnetError(f"{path} is damaged or cut short ({error}); delete it, and get it again.") from None
+        raise ConvnetError(f"{path} is damaged or truncated ({error}); delete it, and get it again.") from None

@@ -8,7 +8,8 @@ import numpy as np
 from convnet.formats.draft import Draft
 from convnet.support.errors import ConvnetError, suggestion
 
-# The blocks in each stage. Other variants can have the same tensors and yet compute something else, as resnetaa50 does.
+# The key is the number of blocks in each stage. Only listed names are accepted, because other variants, such as
+# resnetaa50, have the same tensors and yet compute something else.
 _FAMILIES = {
     (1, 1, 1, 1): "resnet10t resnet14t",
     (2, 2, 2, 2): "resnet18 resnet18d resnet26 resnet26d resnet26t",
@@ -20,16 +21,16 @@ _FAMILIES = {
     (3, 24, 36, 3): "resnet200 resnet200d",
 }
 ARCHITECTURES = {name: depths for depths, names in _FAMILIES.items() for name in names.split()}
-# Arguments of timm's constructor that show in the tensors, or matter only to its training.
-HARMLESS = """in_chans num_classes base_width cardinality stem_width stem_type avg_down drop_rate drop_path_rate
-    drop_block_rate zero_init_last""".split()  # noqa: SIM905
-USUAL = {"global_pool": "avg", "output_stride": 32, "act_layer": "relu"}
+# These arguments of timm's constructor show in the tensors, or matter only in training.
+IGNORED_ARGUMENTS = """in_chans num_classes base_width cardinality stem_width stem_type avg_down drop_rate
+    drop_path_rate drop_block_rate zero_init_last""".split()  # noqa: SIM905
+DEFAULT_ARGUMENTS = {"global_pool": "avg", "output_stride": 32, "act_layer": "relu"}
 STATISTICS = ("weight", "bias", "running_mean", "running_var")
 MISMATCH = "the weights do not belong to the architecture in config.json."
 
 
 def depths_of(config: dict[str, Any]) -> Sequence[int]:
-    """Refuses what is not known to be a plain ResNet."""
+    """Returns the number of blocks in each stage. It refuses a model that is not known to be a plain ResNet."""
     if "architecture" not in config:
         raise ConvnetError("it is not one of timm's models; use one such as hf:timm/resnet50.a1_in1k, or an ONNX file.")
     if (name := str(config["architecture"]).partition(".")[0]) not in ARCHITECTURES:
@@ -37,15 +38,15 @@ def depths_of(config: dict[str, Any]) -> Sequence[int]:
             f"the architecture '{name}' is not supported by name; use an ONNX export of it, or a plain ResNet. "
             + suggestion(name, ARCHITECTURES)
         )
-    arguments = {key: config[key] for key in USUAL if key in config} | (config.get("model_args") or {})
+    arguments = {key: config[key] for key in DEFAULT_ARGUMENTS if key in config} | (config.get("model_args") or {})
     for key, value in arguments.items():
-        if key not in HARMLESS and (key, value) not in USUAL.items():
+        if key not in IGNORED_ARGUMENTS and (key, value) not in DEFAULT_ARGUMENTS.items():
             raise ConvnetError(f"config.json sets {key} to {value!r}, which is not supported; use an ONNX export.")
     return ARCHITECTURES[name]
 
 
 class ResNet:
-    """It takes each tensor out of `tensors` as it uses it."""
+    """Adds a ResNet's layers to a draft, and removes each tensor from `tensors` as it is used."""
 
     def __init__(self, draft: Draft, tensors: dict[str, np.ndarray]) -> None:
         self._draft, self._tensors = draft, tensors
