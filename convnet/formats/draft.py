@@ -1,4 +1,4 @@
-"""What every importer writes into: a model that grows a layer at a time, with its weights and its shapes."""
+"""Collects what an importer reads: a model that grows a layer at a time, with its weights and its shapes."""
 
 import itertools
 import re
@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.builder import Builder
-from convnet.formats.pbtxt.edges import op_for
-from convnet.formats.pbtxt.freezing import FIXED
-from convnet.formats.pbtxt.layer import Layer, declared_channels, slice_of
+from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import OUTPUT, Config, enum_name
-from convnet.ir.graph import Graph
-from convnet.ir.values import Shape, Value
+from convnet.formats.pbtxt.schema import OUTPUT, enum_name
+from convnet.ir.values import Shape
 from convnet.ir.weights import Weights
-from convnet.support.errors import ConvnetError, concerning
+from convnet.support.errors import ConvnetError
+
+MAX_LISTED_CONSTANTS = 4096  # More constants than this go into the checkpoint, not into the model file.
 
 
 class Imported(NamedTuple):
-    """`shapes` has, by layer, any shape of one sample that the source declares for a result."""
+    """Holds a network with its weights. `shapes` has the sample shapes that the source declares, by layer."""
 
     network: Network
     weights: Weights
@@ -31,24 +31,24 @@ class Imported(NamedTuple):
 
 
 class Draft:
-    """Each method adds a layer and returns its name: the one given, made fit for a file and unique.
+    """Builds a model. Each method adds a layer and returns its name: the one given, made unique and safe for files.
 
     The name given stays as an alias. Further keywords are fields of Layer or Edge, as in `Builder`.
     """
 
     def __init__(self, name: str, reserved: Iterable[str] = ()) -> None:
-        """No name is made up that is `reserved` for a later layer."""
+        """Starts a model. The names that it makes up avoid those `reserved` for later layers."""
         self.builder = Builder(plain_name(name))
         self.shapes: dict[str, Shape] = {}
-        self.arrays: dict[str, np.ndarray] = {}  # by the parameter's name, in its shape
-        self._configs: dict[str, Config] = {}
+        self.arrays: dict[str, np.ndarray] = {}  # It holds each parameter's values, by name and in its shape.
+        self.configs: dict[str, schema.Layer] = {}
         self._taken, self._reserved = {OUTPUT}, set(reserved)
 
     def input(self, name: str, shape: Shape, **fields: Any) -> str:
         return self.layer("input", name, shape.channels, shape.height, shape.width, **fields)
 
     def conv(self, name: str, source: str, filters: np.ndarray, bias: np.ndarray | None, **fields: Any) -> str:
-        """`filters` is (filters, channels of a group, height, width)."""
+        """Adds a convolution. `filters` is (filters, channels of a group, height, width)."""
         count, _, height, width = filters.shape
         if width != height:
             fields["kernel_size_x"] = width
@@ -56,24 +56,54 @@ class Draft:
         return self._with_weights(name, source, filters, bias)
 
     def fc(self, name: str, source: str, matrix: np.ndarray, bias: np.ndarray | None, **fields: Any) -> str:
-        """`matrix` has a row for each output, ordered [channel][y][x]."""
+        """Adds a fully connected layer. `matrix` has a row for each output, ordered [channel][y][x]."""
         height, width, channels = shape = self.shapes[source]
         if matrix.shape[1:] != (shape.size,):
             raise ConvnetError(f"layer '{name}': its weights of shape {matrix.shape} do not fit an input of {shape}.")
         name = self.layer("fc", name, source, len(matrix), has_no_bias=bias is None or None, **fields)
         return self._with_weights(name, source, matrix.reshape(-1, channels, height, width), bias)
 
-    def affine(self, name: str, source: str, scale: np.ndarray | float, shift: np.ndarray | float) -> str:
-        """scale * x + shift, with one value of each or one per channel. Training leaves them as they are."""
-        channels = self.shapes[source].channels
-        scales, shifts = (np.broadcast_to(np.ravel(values), channels) for values in (scale, shift))
-        fields = {"groups": channels, "weight_optimizer": FIXED, "bias_optimizer": FIXED}
-        return self.conv(name, source, scales.reshape(-1, 1, 1, 1), shifts, **fields)
+    def select(self, name: str, source: str, *indices: Sequence[int]) -> str:
+        """Keeps the listed channels, rows and columns. It adds no layer if that would change nothing."""
+        whole, ranges = [*map(range, self.shapes[source].channels_first)], [*map(_as_range, indices)]
+        if ranges == whole:
+            return source
+        if len(even := [*filter(None, ranges)]) == len(ranges):
+            start, step = [own.start for own in even], [own.step for own in even]
+            return self.op(name, source, "slice", start=start, size=[*map(len, even)], step=step)
+        listed = zip(("channels", "rows", "columns"), indices, ranges, whole, strict=True)
+        return self.op(name, source, "gather", **{field: own for field, own, kept, full in listed if kept != full})
+
+    def reshape(self, name: str, source: str, shape: Shape) -> str:
+        """Gives the values another shape. It adds no layer if they have that shape already."""
+        return source if shape == self.shapes[source] else self.op(name, source, "reshape", shape=shape.channels_first)
+
+    def scale(self, name: str, source: str, scale: np.ndarray | float, shift: np.ndarray | float = 0) -> str:
+        """Computes x * scale + shift, for scalars or arrays of three axes. It adds no layer if that is x."""
+        scale, shift = np.asarray(scale, float), np.asarray(shift, float)
+        if not all((np.abs(values) <= np.finfo(np.float32).max).all() for values in (scale, shift)):
+            raise ConvnetError(f"layer '{name}': its scale or shift is damaged, or beyond the range of float32.")
+        if (scale == 1).all() and not shift.any():
+            return source
+        if all(values.size <= MAX_LISTED_CONSTANTS and values.shape[1:] in ((), (1, 1)) for values in (scale, shift)):
+            return self.op(name, source, "scale", scale=_listed(scale, 1), shift=_listed(shift, 0))
+        name = self.op(name, source, "scale", per_element=True)
+        for role, values in (("weight", scale), ("bias", shift)):
+            full = np.broadcast_to(values, (1, *self.shapes[source].channels_first))
+            self.arrays[f"{source}:{name}:{role}"] = full.transpose(0, 2, 3, 1)
+        return name
+
+    def softmax(self, name: str, source: str, axis: int) -> str:
+        """Normalizes along the channels, the height or the width, for an `axis` of 0, 1 or 2."""
+        return self.op(name, source, "softmax", axis=("CHANNELS", "HEIGHT", "WIDTH")[axis])
+
+    def op(self, name: str, source: str, kind: str, **fields: Any) -> str:
+        return self.layer("op", name, source, kind, **fields)
 
     def batch_norm(self, name: str, source: str, statistics: Sequence[np.ndarray], **fields: Any) -> str:
-        """From gamma, beta, the mean, and the variance or, in the ORIGINAL `bn_form`, the whole divisor."""
+        """Adds a batch norm from gamma, beta, the mean, and the variance or, in the ORIGINAL form, the divisor."""
         name = self.layer("batch_norm", name, source, **fields)
-        spread = "variance" if enum_name(self._configs[name], "bn_form") == "STANDARD" else "deviation"
+        spread = "variance" if enum_name(self.configs[name], "bn_form") == "STANDARD" else "deviation"
         for role, values in zip(("gamma", "beta", "running_mean", f"running_{spread}"), statistics, strict=True):
             self.arrays[f"{name}:{role}"] = np.reshape(values, (1, 1, 1, -1))
         return name
@@ -82,32 +112,31 @@ class Draft:
         return self.layer("add", name, [source], activation=activation, **fields)
 
     def layer(self, method: str, name: str, *arguments: Any, **fields: Any) -> str:
-        """Through any method of `Builder`. The caller puts any weights into `arrays`."""
+        """Adds a layer through any method of `Builder`. The caller puts any weights into `arrays`."""
         own, model = self._unique(name), self.builder.model
         first_edge = len(model.edge)
         getattr(self.builder, method)(own, *arguments, **fields)
-        self._configs[own] = config = model.layer[-1]
+        self.configs[own] = model.layer[-1]
         self._taken.add(own)
         self.alias(own, name)
         for edge in model.edge[first_edge:]:
-            edge.ClearField("initialization")  # so that it takes its weights from the model's pretrained_model
-        with concerning(f"layer '{own}'"):
-            self.shapes[own] = self._shape(config, model.edge[first_edge:])
+            edge.ClearField("initialization")  # The weights then come from the model's pretrained_model.
+        self.shapes[own] = self.builder.shape_of(own)
         return own
 
     def alias(self, layer: str, name: str) -> None:
-        """Unless a layer answers to that name already."""
+        """Gives a layer another name, unless that is taken."""
         if name and name not in self._taken:
-            self._configs[layer].alias.append(name)
+            self.configs[layer].alias.append(name)
             self._taken.add(name)
 
     def finish(self, output: str, shapes: dict[str, tuple[int, ...]] | None = None) -> Imported:
-        """Checks the whole, and that every weight is there, of its shape and finite."""
-        self._configs[output].alias.append(OUTPUT)
+        """Builds the network, and checks that every parameter has finite values of the right shape."""
+        self.configs[output].alias.append(OUTPUT)
         network = Network(self.builder.model)
         weights = Weights(network.parameters)
         for edge in network.edges:
-            if (source := network.layers[edge.config.source]).stored != source.shape:  # an input that is kept flat
+            if (source := network.layers[edge.config.source]).stored != source.shape:  # The input is stored flat.
                 name = edge.parameters[0].name
                 self.arrays[name] = self.arrays[name].transpose(0, 3, 1, 2).reshape(-1, *source.stored)
         for parameter in network.parameters:
@@ -133,19 +162,20 @@ class Draft:
             self.arrays[f"{source}:{name}:bias"] = np.reshape(bias, (1, 1, 1, -1))
         return name
 
-    def _shape(self, config: Config, edges: Sequence[Config]) -> Shape:
-        channels = declared_channels(config)
-        if not edges:
-            return Shape(config.image_size_y, config.image_size_x, channels)
-        edge, source = edges[0], self.shapes[edges[0].source]
-        if edge.source_slice:
-            source = source._replace(channels=len(slice_of(self._configs[edge.source], edge.source_slice)))
-        filters = len(slice_of(config, edge.dest_slice)) if edge.dest_slice else channels
-        x = Value(edge.source, source)
-        shape = Graph().add(op_for(edge, x, filters), x).shape
-        return shape._replace(channels=channels or shape.channels)
+
+def _as_range(indices: Sequence[int]) -> range | None:
+    """Returns the indices as a range, or None if they are not evenly spaced."""
+    step = (indices[1] - indices[0] if indices[1:] else 1) or 1
+    spaced = range(indices[0], indices[0] + step * len(indices), step)
+    return spaced if isinstance(indices, range) or tuple(spaced) == tuple(indices) else None
+
+
+def _listed(values: np.ndarray, default: float) -> list[float]:
+    """Returns the shortest list that gives each channel its value."""
+    first, *others = values.ravel().tolist()
+    return [first, *others] if (values != first).any() else [first] * (first != default)
 
 
 def plain_name(name: str) -> str:
-    """HDF5 reads a slash as a folder, a colon ends an edge's source, and a comma parts the layers of --layers."""
+    """Returns a name without the separators of HDF5 (slash), of edge names (colon) and of --layers (comma)."""
     return re.sub(r"[^\w.+-]+", "_", name).strip("_.") or "layer"

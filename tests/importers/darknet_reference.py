@@ -1,4 +1,4 @@
-"""Darknet's layers in float64 NCHW, a position at a time. It draws the weights as it goes, and writes both files."""
+"""Computes Darknet's layers in float64 NCHW. It draws the weights as it goes, and writes both files."""
 
 import struct
 
@@ -113,7 +113,7 @@ class Darknet:
 
 
 def _patches(x, size, stride, before, after, fill=0.0):
-    """Ordered [y][x][case][channel][row][column]."""
+    """Returns the windows, ordered [y][x][sample][channel][row][column]."""
     x = np.pad(x, [(0, 0), (0, 0), (before, after), (before, after)], constant_values=fill)
     rows, columns = (range(0, extent - size + 1, stride) for extent in x.shape[2:])
     return np.array([[x[..., i : i + size, j : j + size] for j in columns] for i in rows])

@@ -9,7 +9,7 @@ import convnet
 
 
 class Graph:
-    """`graph.Relu(x)` adds a node and returns its output's name. An array, list or number becomes an initializer."""
+    """Builds a graph. `graph.Relu(x)` adds a node and returns its output's name. Other inputs become initializers."""
 
     def __init__(self, shape, opset=20, batch="batch", dtype=np.float32):
         self.shape, self.opset, self.batch, self.dtype = shape, opset, batch, np.dtype(dtype)
@@ -58,13 +58,13 @@ class Graph:
         onnx.save(self.model(*outputs), folder / "net.onnx", **options)
         return folder / "net.onnx"
 
-    def cases(self, shape=None):
+    def samples(self, shape=None):
         count = self.batch if isinstance(self.batch, int) else 3
         return (2 * self.rng.standard_normal((count, *(shape or self.shape)))).astype(self.dtype)
 
 
 def runtime_outputs(path, x):
-    """Unoptimised, so that the reference is the graph as it is written."""
+    """Returns the outputs of ONNX Runtime. It does not optimize, so that it runs the graph as it is written."""
     onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -84,7 +84,7 @@ def as_taken(x):
 
 
 def assert_agrees(path, x, device_name, ours=None, **options):
-    """`ours` is our input, where that is not `x`."""
+    """Checks all outputs against ONNX Runtime, and returns the network. It gets `ours` if that is given, else `x`."""
     expected, network = runtime_outputs(path, x), convnet.load(path, device=device_name, **options)
     results = network.features(as_taken(x) if ours is None else ours, [*expected, "output"])
     for name, values in expected.items():

@@ -14,7 +14,7 @@ SMALL = (3, 6, 5), [conv(4, 3, pad=1, batch_normalize=1), ("maxpool", {"stride":
 
 
 def assert_agrees(cfg, darknet, device="cpu", **options):
-    """In every section, which is asked for by its number."""
+    """Compares the result of every section, which is asked for by its number."""
     names = [str(number) for number in range(len(darknet.outputs))]
     results = convnet.load(cfg, device=device, **options).features(darknet.x, [*names, "output"])
     for name, expected in zip([*names, "output"], [*darknet.outputs, darknet.outputs[-1]], strict=True):
@@ -29,15 +29,15 @@ def test_darknets_own_outputs(shared, device_name, case):
     actual = convnet.load(folder / "net.cfg", device=device_name).predict(np.load(folder / "input.npy"))
     expected = np.load(folder / "expected.npy")
     assert actual.shape == expected.shape
-    atol = 5e-3 if case == "lrn_activations" else 1e-5  # Darknet's window is off by one
+    atol = 5e-3 if case == "lrn_activations" else 1e-5  # Darknet's window is off by one.
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=atol, equal_nan=False)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_every_section(tmp_path, rng, device_name, capsys, name):
+def test_every_section(tmp_path, rng, device_name, caplog, name):
     darknet = Darknet(rng, *NETWORKS[name])
     assert_agrees(darknet.write(tmp_path), darknet, device_name)
-    assert "warning" not in capsys.readouterr().err
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("version", [(0, 1, 0), (0, 0, 0), (1000, 0, 0), (0, 1001, 0), (1001, 0, 0)])
@@ -47,7 +47,7 @@ def test_older_headers_are_shorter_and_may_transpose(tmp_path, rng, version):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_syntax_is_darknets(tmp_path, rng, capsys, encoding):
+def test_the_syntax_is_darknets(tmp_path, rng, caplog, encoding):
     darknet = Darknet(
         rng, (3, 6, 5), [conv(12, 3, "relu"), ("maxpool", {"stride": 2}), ("softmax", {"temperature": 0.5})]
     )
@@ -58,7 +58,7 @@ def test_the_syntax_is_darknets(tmp_path, rng, capsys, encoding):
         [ max ]\nstride=+2\n[soft]\ntemperature=.5f\n[cost]\ntype=sse"""
     (cfg := darknet.write(tmp_path)).write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert_agrees(cfg, darknet)
-    warnings = capsys.readouterr().err
+    warnings = caplog.text
     for words in ("size=3.9 on line 10 is read as 3", "size is set again on line 11", "strid=2"):
         assert warnings.count(words) == 1
     assert "#wide" not in warnings
@@ -81,7 +81,7 @@ def test_the_size_and_the_weights_can_be_given(tmp_path, rng):
     assert_agrees(cfg, darknet, weights=other, input_size=(6, 5))
 
 
-def test_photos_are_letterboxed(tmp_path, rng):
+def test_images_are_letterboxed(tmp_path, rng):
     Image.fromarray(np.tile(np.uint8([0, 90, 240])[None, :, None], (1, 1, 3))).save(tmp_path / "strip.png")
     cfg = Darknet(rng, (3, 3, 5), [conv(1)]).write(tmp_path)
     seen = convnet.load(cfg, device="cpu").features(tmp_path / "strip.png", ["input"])["input"]
@@ -105,10 +105,10 @@ def test_weights_of_another_length_are_refused(tmp_path, rng, change):
         ((1, 1, 16_000_000), "[batchnorm]\n" * 9, "has 20 bytes, but"),
         ((1, 1, 1), "[conv]\nfilters=16000000\nbatch_normalize=1\ndontloadscales=1", "has 20 bytes, but"),
         ((900, 900, 9), "[local]\nfilters=9\nsize=3\n[connected]\noutput=99", "has 20 bytes, but"),
-        ((1, 1, 8000), "[lrn]\nsize=2\n" * 3, "constants, and 67,108,864 is the limit"),
-        ((3, 3, 16_000_000), "[crop]\n[shortcut]\nfrom=0\nalpha=2", "constants, and 67,108,864 is the limit"),
-        ((1, 1, 16_000_000), "[softmax]\ngroups=16000000", "over the limit of 4,096"),
-        ((1, 1, 4096), "[softmax]\ngroups=4096\n" * 9, "over the limit of 20,000"),
+        ((1, 1, 16_000_000), "[lrn]\nsize=2\n" * 3 + "[connected]", "has 20 bytes, but"),
+        ((3, 3, 16_000_000), "[crop]\n[shortcut]\nfrom=0\nalpha=2\n[connected]", "has 20 bytes, but"),
+        ((1, 1, 16_000_000), "[softmax]\ngroups=16000000\n[connected]", "has 20 bytes, but"),
+        ((16_000_000, 16_000_000, 2), "[lrn]\nsize=2", "over the limit"),
     ],
 )
 def test_a_tiny_file_that_claims_a_huge_network_allocates_nothing(tmp_path, size, sections, words):

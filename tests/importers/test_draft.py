@@ -1,4 +1,4 @@
-"""What importers write into: its names, its shapes, and its checks of the weights."""
+"""Tests the draft that importers write into: its names, its shapes, and its checks of the weights."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ def test_names_are_made_plain_and_unique_and_take_no_other_layers(draft):
 def test_its_shapes_are_the_networks(draft):
     conv = draft.conv("conv", "x", np.ones((6, 2, 1, 3)), np.ones(6), groups=2, padding_right=2)
     pool = draft.layer("max_pool", "pool", conv, 2, ceil_mode=True)
-    joined = draft.layer("concat", "joined", [pool, draft.affine("scaled", pool, 2, np.arange(6))])
+    joined = draft.layer("concat", "joined", [pool, draft.scale("scaled", pool, 2, np.arange(6).reshape(6, 1, 1))])
     part = draft.layer("add", "part", [joined], source_slice="1_scaled")
     normed = draft.batch_norm("normed", part, np.ones((4, 6)), bn_form="ORIGINAL")
     network = draft.finish(draft.fc("fc", normed, np.ones((2, 72)), None)).network

@@ -49,7 +49,7 @@ WINDOWS = [
     "kernel_size: 4 stride: 3 padding_y: 2 padding_bottom: 0 padding_right: 3 ceil_mode: true",
 ]
 POOLS = ["MAXPOOL", "AVERAGE_POOL", "AVERAGE_POOL average_counts_padding: true"]
-NORMS = [f"frac_of_filters_response_norm: {share} pow_scale: 0.6" for share in (0.2, 0.5, 0.7, 1.2, 2)]
+NORMS = [f"frac_of_filters_response_norm: {fraction} pow_scale: 0.6" for fraction in (0.2, 0.5, 0.7, 1.2, 2)]
 NORMS += [f"{NORMS[2]} response_norm_in_blocks: true", "frac_of_filters_response_norm: 0.5 pow_scale: -1"]
 BRANCHES = """name: "net" seed: 1
 layer { name: "in" num_channels: 2 image_size_y: 4 image_size_x: 3 batch_normalize: true layer_slice { name: "s" num_channels: 1 } }
@@ -78,7 +78,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def save(model, rng):
-    """As net.pbtxt, with random weights. Returns a batch for its first input."""
+    """Saves the model as net.pbtxt, with random weights, and returns a batch for its first input."""
     network = Network(model := text_format.Parse(model, schema.Model()) if isinstance(model, str) else model)
     weights = Weights(network.parameters)
     for parameter in network.parameters:
@@ -162,8 +162,8 @@ def test_slices_tied_data_and_any_layers(rng):
         ["in", "extra"],
         ["grown", "aside"],
     ]
-    (normalised,) = exported("--layers", "in").run(None, {"in": x})
-    assert_close(normalised, convnet.load("net.pbtxt", device="cpu").features(x, "in")["in"])
+    (normalized,) = exported("--layers", "in").run(None, {"in": x})
+    assert_close(normalized, convnet.load("net.pbtxt", device="cpu").features(x, "in")["in"])
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -224,7 +224,7 @@ def test_tied_weights_are_stored_once(rng):
 @pytest.mark.parametrize("example", ["mnist/lenet", "cifar10/vgg-bn", "cifar10/resnet20", "imagenet/resnet50"])
 def test_the_examples_there_and_back(rng, example):
     model = read_config(EXAMPLES / f"{example}.pbtxt", schema.Model)
-    model.layer[-1].ClearField("activation")  # a saturated softmax would hide errors
+    model.layer[-1].ClearField("activation")  # A saturated softmax would hide errors.
     (result,) = assert_agrees(x := save(model, rng)[:2]).values()
     assert_close(convnet.load("net.onnx", device="cpu").predict(x), result)
 

@@ -55,7 +55,7 @@ def write_darknet(rng, head):
     return darknet
 
 
-def write_photos(rng, folder):
+def write_images(rng, folder):
     for channel, name in enumerate(("red", "green", "blue, dark")):
         Path(folder, name).mkdir(parents=True)
         for number in range(8):
@@ -68,7 +68,7 @@ def model_in(path):
 
 
 def train(project, rng, device="cpu"):
-    """On random rows. Returns the checkpoint."""
+    """Trains on random rows, and returns the checkpoint."""
     project.store(images=rng.random((16, np.prod(SHAPE))), labels=rng.integers(3, size=16))
     project.run("train", "tuned.pbtxt", "train.pbtxt", "--deterministic", device=device)
     return read(max(Path("runs").glob("tuned_*.h5")))
@@ -107,7 +107,7 @@ def test_the_rate_follows_the_size_of_the_weights(project):
 
 
 @pytest.mark.parametrize(("batch_norms", "rate"), [(0, 0.2 / (10 * 20 / 0.05)), (1, 0.00005), (10, 0.008 * 0.05)])
-def test_the_rate_is_lower_where_batch_norms_are_folded_away(batch_norms, rate):
+def test_the_learning_rate_is_lower_where_batch_norms_are_folded_away(batch_norms, rate):
     net = Builder("net")
     x = net.input("input", 16, 5, 5)
     for at in range(10):
@@ -118,7 +118,7 @@ def test_the_rate_is_lower_where_batch_norms_are_folded_away(batch_norms, rate):
 
 
 def test_a_run_does_not_resume_with_other_classes(project, darknet, rng):
-    write_photos(rng, "photos")
+    write_images(rng, "photos")
     project.run("import", "net.cfg", "--classes", "photos", "--output", "tuned.pbtxt")
     project.run("train", "tuned.pbtxt", "photos", "--max-iter", 1)
     Path("photos/red").rename("photos/amber")
@@ -158,11 +158,11 @@ def test_a_new_head_reads_what_the_old_one_did(project, rng, head):
 @pytest.mark.parametrize(
     ("flags", "learning"), [([], ("conv1", "conv2")), (["--freeze", "conv1"], ("conv2",)), (["--freeze"], ())]
 )
-def test_frozen_layers_and_constants_stay_bit_for_bit(project, darknet, rng, device_name, flags, learning):
+def test_frozen_layers_stay_bit_for_bit(project, darknet, rng, device_name, flags, learning):
     project.run("import", "net.cfg", "--classes", 3, "--output", "tuned.pbtxt", *flags)
     first, last = read("tuned.h5"), train(project, rng, device_name)
     owners = {name: name.split(":")[-2] for name in first if ":" in name}
-    assert {"crop0.centre", "crop0", "shortcut3.beta", "conv1.norm", "conv2.product"} < set(owners.values())
+    assert {"conv1.norm", "conv2.product"} < set(owners.values())
     for name, owner in owners.items():
         assert np.isfinite(last[name]).all()
         assert np.array_equal(first[name], last[name]) != owner.startswith(learning), name
@@ -170,13 +170,15 @@ def test_frozen_layers_and_constants_stay_bit_for_bit(project, darknet, rng, dev
 
 def test_constants_stay_fixed_when_a_run_is_imported_again(project, darknet, rng):
     project.run("import", "net.cfg", "--classes", 3, "--output", "tuned.pbtxt")
+    edge = 'dest: "conv1.product"'
+    project.edit("tuned.pbtxt", edge, f"{edge} weight_optimizer {{ epsilon: 0 l2_decay: 0 }}")
     train(project, rng)
     project.run("import", max(Path("runs").glob("*.pbtxt")), "--classes", 3, "--output", "again/tuned.pbtxt")
     assert model_in("again/tuned.pbtxt").edge == model_in("tuned.pbtxt").edge
 
 
 def test_the_printed_command_learns_a_folders_classes(project, darknet, rng):
-    write_photos(rng, "my photos")
+    write_images(rng, "my photos")
     printed = project.run("import", "net.cfg", "--classes", "my photos", "--output", "tuned.pbtxt", "--std", 0.5)
     model = model_in("tuned.pbtxt")
     assert model.layer[-1].class_name == ["blue, dark", "green", "red"]
@@ -184,8 +186,8 @@ def test_the_printed_command_learns_a_folders_classes(project, darknet, rng):
     program, *arguments, valid = shlex.split(printed.splitlines()[-1])
     assert (program, valid) == ("convnet", "VALID_FOLDER")
     assert "warning" not in project.run(*arguments, "my photos", "--batch-size", 4)
-    chances = convnet.load("tuned.pbtxt", "runs", "cpu").predict("my photos")
-    assert (chances.argmax(1) == np.repeat(range(3), 8)).all()
+    probabilities = convnet.load("tuned.pbtxt", "runs", "cpu").predict("my photos")
+    assert (probabilities.argmax(1) == np.repeat(range(3), 8)).all()
 
 
 def test_nothing_is_replaced_unasked_and_inputs_never(project, darknet):

@@ -1,4 +1,4 @@
-"""ONNX files that are unsupported, damaged, or point where they should not."""
+"""Tests ONNX files that are unsupported, damaged, or point where they should not."""
 
 import os
 
@@ -51,8 +51,10 @@ def test_all_unsupported_operators_are_named_at_once(tmp_path):
         (lambda g: g.Mul(g.Mul("x", g.Add(g.Erf(g.Div("x", 1.5)), 1.0)), 0.5), "Erf"),
         (lambda g: g.Div(1.0, "x"), "dividing by data"),
         (lambda g: g.Cast("x", to=TensorProto.INT32), "to=INT32"),
-        (lambda g: g.Softmax("x", axis=1), "6400 softmaxes"),
-        (lambda g: g.Transpose("x", perm=[0, 1, 3, 2]), "only for small tensors"),
+        (lambda g: g.Transpose("x", perm=[0, 1, 1, 2]), "not a permutation"),
+        (lambda g: g.Gather("x", [4], axis=1), "do not fit together"),
+        (lambda g: g.Gather("x", g.Expand([0], [2**21]), axis=1), "2,097,152 indices"),
+        (lambda g: g.Div("x", 0.0), "damaged"),
         (lambda g: g.Slice("x", [2], [2], [1]), "empty"),
         (lambda g: g.Softmax("x", axis=0), BATCH),
         (lambda g: g.ReduceMean("x"), BATCH),
@@ -66,7 +68,7 @@ def test_all_unsupported_operators_are_named_at_once(tmp_path):
         (lambda g: g.Add("x", g.random(3, 1, 1, 1)), BATCH),
         (lambda g: g.Add("x", g.Flatten(g.GlobalMaxPool("x"))), BATCH),
         (lambda g: g.Gemm(g.Flatten("x"), g.random(3, 2), transA=1), "transA=1"),
-        (lambda g: g.Div("x", g.Cast(g.Shape("x", end=1), to=1)), "depends on the batch's size"),
+        (lambda g: g.Div("x", g.Cast(g.Shape("x", end=1), to=1)), "depends on the batch size"),
         (lambda g: g.Shape("x"), "a shape"),
         (lambda g: g.Constant(value_int=1), "no input"),
         (lambda g: g.Relu("nowhere"), "'nowhere'"),
@@ -76,7 +78,7 @@ def test_all_unsupported_operators_are_named_at_once(tmp_path):
         (lambda g: g.Add("x", g.Mul(g.ConstantOfShape([2**20, 1]), g.ConstantOfShape([2**20]))), "too large"),
         (lambda g: g.Sum("x", *(g.ConstantOfShape([2**28]) for _ in range(5))), "GiB of constants"),
         (lambda g: g.Pad("x", [0, 0, 0, 0, 0, 0, 2**40, 2**40]), "too large"),
-        (lambda g: g.Pad("x", [0, 0, 1, 1, 0, 0, 1, 1], -np.inf), "padding with -inf"),
+        (lambda g: g.Pad("x", [0, 0, 1, 1, 0, 0, 1, 1], np.nan), "padding with NaN"),
     ],
 )
 def test_what_cannot_be_reproduced_is_refused(tmp_path, build, message):
@@ -118,7 +120,7 @@ def test_what_is_no_model_is_refused(tmp_path):
 
 
 def damaged(model, rng):
-    """With a node's operator, input or attribute, or a tensor's field, changed."""
+    """Returns the model with a node's operator, input or attribute, or a tensor's field, changed."""
     nodes, tensors = model.graph.node, model.graph.initializer
     node, other, tensor = (items[rng.integers(len(items))] for items in (nodes, nodes, tensors))
     number = int(rng.choice([-(2**62), -3, -1, 0, 1, 2, 5, 2**31, 2**62]))
@@ -175,7 +177,7 @@ def weights_of(path):
 
 @pytest.fixture
 def folder(tmp_path):
-    """With the weights in data/w, from byte 3, and a copy beside the folder."""
+    """Returns a folder with the weights in data/w, from byte 3, and a copy beside the folder."""
     (folder := tmp_path / "model").joinpath("data").mkdir(parents=True)
     for path in (folder / "data/w", tmp_path / "outside"):
         path.write_bytes(b"abc" + WEIGHTS.tobytes())

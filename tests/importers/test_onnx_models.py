@@ -1,4 +1,4 @@
-"""Whole ONNX graphs, in the forms that exporters write: their names, sizes, types and metadata."""
+"""Tests whole ONNX graphs, in the forms that exporters write: their names, sizes, types and metadata."""
 
 import json
 
@@ -16,13 +16,13 @@ SIZE = (3, 19, 23)
 
 
 def transformed(g):
-    """As in Inception-v3 and GoogLeNet."""
-    colours = [g.Unsqueeze(g.Gather("x", g.Constant(value_int=c), axis=1), [1]) for c in range(3)]
-    return g.Concat(*(g.Add(g.Mul(x, 0.4 + c / 10), -0.03 * c) for c, x in enumerate(colours)), axis=1)
+    """Adds the input transform of Inception-v3 and GoogLeNet."""
+    colors = [g.Unsqueeze(g.Gather("x", g.Constant(value_int=c), axis=1), [1]) for c in range(3)]
+    return g.Concat(*(g.Add(g.Mul(x, 0.4 + c / 10), -0.03 * c) for c, x in enumerate(colors)), axis=1)
 
 
 def features(g, x):
-    """A block from each family."""
+    """Adds a block from each family of networks."""
     x = g.MaxPool(g.Relu(g.conv(x, 3, 8, 3, 3)), kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)
     wide = g.Relu(g.conv(x, 8, 8, 1, 7, pads=[0, 3, 0, 3]))
     x = g.Relu(g.Add(x, wide))
@@ -54,7 +54,7 @@ def test_both_exporters_forms_agree_at_any_batch_size(tmp_path, device_name, hea
     graph = Graph(SIZE, batch=batch)
     head(graph, features(graph, transformed(graph)))
     path = graph.save(tmp_path, save_as_external_data=head is dynamo_head, size_threshold=100, location="net.data")
-    x = graph.cases()
+    x = graph.samples()
     network = assert_agrees(path, x, device_name)
     assert_close(network.predict(np.concatenate([x, x, x])[-3:])[-1:], runtime_outputs(path, x)["logits"][-1:])
 
@@ -62,7 +62,7 @@ def test_both_exporters_forms_agree_at_any_batch_size(tmp_path, device_name, hea
 def test_every_tensor_and_node_answers_to_its_name(tmp_path):
     graph = Graph(SIZE)
     legacy_head(graph, graph.Dropout(features(graph, "x")))
-    nodes, x = [node for node in graph.nodes if node.op_type not in ("Constant", "Identity")], graph.cases()
+    nodes, x = [node for node in graph.nodes if node.op_type not in ("Constant", "Identity")], graph.samples()
     expected = runtime_outputs(graph.save(tmp_path, *(node.output[0] for node in nodes)), x)
     network = convnet.load(graph.save(tmp_path), device="cpu")
     results = network.features(x, [*expected, *(node.name for node in nodes)])
@@ -76,7 +76,7 @@ def test_a_tensors_name_outranks_a_nodes_and_any_that_is_made_up(tmp_path):
     graph = Graph((4,))
     graph.Neg(graph.Sigmoid(graph.Tanh("x", outputs=["a/b"]), outputs=["a_b"]), outputs=["y"])
     graph.nodes[0].name = "y"
-    x = graph.cases()
+    x = graph.samples()
     results = convnet.load(graph.save(tmp_path), device="cpu").features(x, ["a/b", "a_b", "y"])
     for name, expected in runtime_outputs(graph.save(tmp_path, "a/b", "a_b", "y"), x).items():
         assert_close(results[name], expected)
@@ -88,7 +88,7 @@ def test_the_input_transform_is_one_layer_and_a_matmul_keeps_its_bias(tmp_path):
     x = graph.Add(graph.MatMul(graph.Flatten(x), graph.random(3, 5)), graph.random(5))
     graph.Mul(x, graph.Sigmoid(x))
     network = read_onnx(graph.save(tmp_path), None).network
-    assert [edge.describe() for edge in network.edges] == ["conv 1x1 groups 3", "max 19x23", "fc", "identity"]
+    assert [edge.describe() for edge in network.edges] == ["scale", "max 19x23", "fc", "identity"]
     assert len(network.edges[2].parameters) == 2
 
 
@@ -98,12 +98,12 @@ def test_several_outputs_keep_their_own_shapes(tmp_path, last):
     graph.Softmax("logits", outputs=["output"])
     graph.Identity("x", outputs=["copy"])
     graph.Erf("x")  # which no output needs
-    assert_agrees(graph.save(tmp_path, last, "copy", "pooled", "flat"), graph.cases(), "cpu")
+    assert_agrees(graph.save(tmp_path, last, "copy", "pooled", "flat"), graph.samples(), "cpu")
 
 
 def test_nodes_may_come_in_any_order_and_initializers_among_the_inputs(tmp_path):
     graph = classifier()
-    x = graph.cases()
+    x = graph.samples()
     expected = runtime_outputs(graph.save(tmp_path), x)["logits"]
     graph.nodes.reverse()
     model = graph.model("logits")
@@ -140,14 +140,14 @@ def test_weights_may_be_of_any_float(tmp_path, kind, is_raw):
         helper.make_tensor("w", code, (8, 5), raw.tobytes() if is_raw else matrix.ravel(), is_raw)
     )
     graph.Cast(graph.MatMul(graph.Cast("x", to=code), "w"), to=TensorProto.FLOAT)
-    x = graph.cases()
+    x = graph.samples()
     assert_close(convnet.load(graph.save(tmp_path), device="cpu").predict(x), x @ matrix)
 
 
 def test_a_dynamic_batch_may_have_its_traced_size_in_a_reshape(tmp_path):
     graph = Graph((2, 3, 4))
     graph.Reshape(graph.Reshape("x", [1, -1]), [8, 4, 6])
-    x = graph.cases()
+    x = graph.samples()
     assert_close(convnet.load(graph.save(tmp_path), device="cpu").predict(x), x.reshape(3, 4, 6))
 
 
@@ -155,7 +155,7 @@ def test_a_dynamic_size_must_be_given_and_a_fixed_one_may_be_replaced(tmp_path):
     graph = classifier((3, "height", "width"))
     with pytest.raises(ConvnetError, match=r"input 'x'.*--input-size"):
         convnet.load(graph.save(tmp_path), device="cpu")
-    x = graph.cases((3, 14, 17))
+    x = graph.samples((3, 14, 17))
     expected = assert_agrees(graph.save(tmp_path), x, "cpu", input_size=(14, 17)).predict(x)
     assert_close(convnet.load(classifier().save(tmp_path), device="cpu", input_size=(14, 17)).predict(x), expected)
 
@@ -204,4 +204,4 @@ def test_constants_are_computed_as_onnx_computes_them(tmp_path):
     chosen = graph.Where(graph.Equal(halves, -3.0), graph.Sqrt(rounded), graph.Expand(graph.Neg(2.0), [4]))
     graph.Add(graph.Mul("x", graph.Max(halves, chosen)), graph.Pad(graph.Slice(rounded, [0], [3]), [1, 0]))
     graph.initializers.append(numpy_helper.from_array(np.array(["unused"]), "text"))
-    assert_agrees(graph.save(tmp_path), graph.cases(), "cpu")
+    assert_agrees(graph.save(tmp_path), graph.samples(), "cpu")

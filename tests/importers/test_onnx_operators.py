@@ -1,4 +1,4 @@
-"""Each ONNX operator, and each trap in its meaning, against ONNX Runtime."""
+"""Tests each ONNX operator, and each subtlety of its meaning, against ONNX Runtime."""
 
 import math
 
@@ -32,7 +32,7 @@ def shuffle(g, x):
 
 
 def chunks(g):
-    """As PyTorch's legacy exporter writes chunk(2)."""
+    """Adds chunk(2) as PyTorch's legacy exporter writes it, and then a ShuffleNet block."""
     half = g.Div(g.Add(g.Gather(g.Shape("x"), [1]), [1]), [2])
     first, second = g.Slice("x", [0], half, [1]), g.Slice("x", half, g.Mul(half, [2]), [1])
     return shuffle(g, g.Concat(first, g.conv(second, 3, 3, 1, 1), axis=1))
@@ -70,6 +70,12 @@ ON_BOTH = [
     case("old-softmax", lambda g: g.Softmax("x"), opset=11),
     case("softmax-rows", lambda g: g.Softmax("x", axis=1), (4, 3)),
     case("mean-of-rows", lambda g: g.ReduceMean("x", [2])),
+    case("large-transpose", lambda g: g.Transpose("x", perm=[0, 2, 3, 1]), (5, 70, 90)),
+    case("large-reflection", lambda g: g.Pad("x", [0, 0, 3, 3, 0, 0, 3, 3], mode="reflect"), (8, 70, 90)),
+    case("softmax-of-each-pixel", lambda g: g.Softmax("x", axis=1), (5, 70, 90)),
+    case("scale-each-element", lambda g: g.Relu(g.Add(g.Mul("x", g.random(*IMAGE)), g.random(7, 1)))),
+    case("scale-each-channel", lambda g: g.Add(g.Mul("x", g.random(6, 1, 1)), 0.5)),
+    case("gather-rows", lambda g: g.Gather("x", [[6, 0], [0, -2]], axis=2)),
 ]
 # These differ only on the host.
 ON_THE_CPU = [
@@ -98,7 +104,7 @@ ON_THE_CPU = [
     case("mean-dropping", lambda g: g.ReduceMean("x", [2, 3], keepdims=0)),
     case("mean-of-columns", lambda g: g.ReduceMean("x", [-1], keepdims=0)),
     case("mean-of-channels", lambda g: g.ReduceMean("x", [1])),
-    case("mean-of-a-case", lambda g: g.ReduceMean("x", [1, 2, 3])),
+    case("mean-of-a-sample", lambda g: g.ReduceMean("x", [1, 2, 3])),
     case("mean-of-nothing", lambda g: g.ReduceMean("x", noop_with_empty_axes=1)),
     case("max-of-channels", lambda g: g.ReduceMax("x", [1, 3], keepdims=0)),
     case("default-lrn", lambda g: g.LRN(g.Mul("x", 40.0), size=5)),
@@ -148,7 +154,7 @@ ON_THE_CPU = [
     case("from-a-constant", lambda g: g.Sub(g.random(6, 1, 1), "x")),
     case("along-the-width", lambda g: g.Mul(g.Add("x", g.random(6)), g.random(6)), (6, 6, 6)),
     case("mean-image", lambda g: g.Sub("x", g.random(1, *IMAGE))),
-    case("grey-to-colour", lambda g: g.conv(g.Mul("x", g.random(3, 1, 1)), 3, 4, 3, 3), (1, 7, 10)),
+    case("gray-to-color", lambda g: g.conv(g.Mul("x", g.random(3, 1, 1)), 3, 4, 3, 3), (1, 7, 10)),
     case("sum", lambda g: g.Sum("x", g.Tanh("x"), g.random(6, 1, 1), "x")),
     case("sum-of-one", lambda g: g.Sum("x")),
     case("difference", lambda g: g.Sub("x", g.GlobalAveragePool("x"))),
@@ -170,6 +176,11 @@ ON_THE_CPU = [
     case("old-pad", lambda g: g.Pad("x", pads=[0, 0, 1, 2, 0, 0, 0, 1], value=2.0), opset=9),
     case("negative-pad", lambda g: g.Pad("x", [0, 0, -1, 2, 0, 0, 1, -3])),
     case("reflecting-pad", lambda g: g.Pad("x", [0, 0, 1, 2, 0, 0, 2, 1], mode="reflect")),
+    case("edge-pad", lambda g: g.Pad("x", [0, 1, 1, 2, 0, 0, 2, 9], mode="edge")),
+    case("wrapping-pad", lambda g: g.Pad("x", [0, 1, 1, 2, 0, 0, 2, 1], mode="wrap")),
+    case("infinite-pad", lambda g: g.MaxPool(g.Pad("x", [0, 0, 1, 1, 0, 0, 0, 0], -np.inf), kernel_shape=[2, 2])),
+    case("unused-split", lambda g: g.Split("x", axis=3, num_outputs=3, outputs=["a", "b", "c"])),
+    case("times-one", lambda g: g.conv(g.Mul("x", 1.0), 6, 2, 1, 1)),
     case("flatten", lambda g: g.Flatten(g.Relu("x"), axis=-3)),
     case("copied-batch", lambda g: flat(g, [0, -1])),
     case("inferred-batch", lambda g: flat(g, [-1, 420])),
@@ -183,7 +194,7 @@ ON_THE_CPU = [
 
 def check(build, shape, options, folder, device_name):
     graph = Graph(shape, **options)
-    assert_agrees(graph.save(folder, build(graph)), graph.cases(), device_name)
+    assert_agrees(graph.save(folder, build(graph)), graph.samples(), device_name)
 
 
 @pytest.mark.parametrize(("build", "shape", "options"), ON_BOTH)
@@ -201,7 +212,7 @@ def test_an_even_response_norm_reaches_further_up_than_down(tmp_path, size, bias
     """ONNX Runtime takes only odd sizes."""
     graph = Graph(IMAGE)
     graph.LRN("x", size=size, alpha=0.9, bias=bias)
-    x = graph.cases()
+    x = graph.samples()
     sums = np.stack([(x[:, max(c - (size - 1) // 2, 0) : c + size // 2 + 1] ** 2).sum(1) for c in range(6)], 1)
     assert_close(convnet.load(graph.save(tmp_path), device="cpu").predict(x), x / (bias + 0.9 / size * sums) ** 0.75)
 
@@ -209,5 +220,5 @@ def test_an_even_response_norm_reaches_further_up_than_down(tmp_path, size, bias
 def test_before_opset_7_an_axis_places_the_constant(tmp_path):
     graph = Graph(IMAGE, opset=6)
     graph.Mul("x", scales := graph.random(6), broadcast=1, axis=1)
-    x = graph.cases()
+    x = graph.samples()
     assert_close(convnet.load(graph.save(tmp_path), device="cpu").predict(x), x * scales[:, None, None])

@@ -12,7 +12,7 @@ from project import Project
 import convnet
 from convnet import ConvnetError
 
-COLOUR, NAMES = np.array([51, 102, 204]), "{0: 'red', 2: \"it's blue\", 1: 'green'}"
+COLOR, NAMES = np.array([51, 102, 204]), "{0: 'red', 2: \"it's blue\", 1: 'green'}"
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def project(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in "ab":
         Path(f"photos/{name}").mkdir(parents=True)
-        Image.new("RGB", (12, 9), tuple(COLOUR)).save(f"photos/{name}/0.png")
+        Image.new("RGB", (12, 9), tuple(COLOR)).save(f"photos/{name}/0.png")
     return Project(capsys)
 
 
@@ -70,12 +70,12 @@ def test_importing_exporting_and_training_invent_nothing(project):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"mean": 0.5, "std": 0.25}, (COLOUR / 255 - 0.5) / 0.25),
-        ({"preset": "imagenet"}, (COLOUR / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]),
-        ({"preset": "inception", "std": 1}, COLOUR / 255 - 0.5),
-        ({"preset": "caffe"}, COLOUR[::-1] - [103.939, 116.779, 123.68]),
-        ({"preset": "unit"}, COLOUR / 255),
-        ({"preset": "bytes"}, COLOUR),
+        ({"mean": 0.5, "std": 0.25}, (COLOR / 255 - 0.5) / 0.25),
+        ({"preset": "imagenet"}, (COLOR / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]),
+        ({"preset": "inception", "std": 1}, COLOR / 255 - 0.5),
+        ({"preset": "caffe"}, COLOR[::-1] - [103.939, 116.779, 123.68]),
+        ({"preset": "unit"}, COLOR / 255),
+        ({"preset": "bytes"}, COLOR),
     ],
 )
 def test_what_the_user_states_is_used_and_stored(project, settings, expected):
@@ -94,10 +94,10 @@ def test_an_unknown_preset_is_refused():
 
 def test_ultralytics_metadata_gives_the_scale_and_the_names(project):
     write(names=NAMES, author="Ultralytics", task="classify")
-    np.testing.assert_allclose(seen(), COLOUR / 255, 1e-5)
+    np.testing.assert_allclose(seen(), COLOR / 255, 1e-5)
     assert project.run("predict", "m.onnx", "photos/a", "--top", 1).endswith("%  it's blue\n")
 
 
 def test_a_uint8_input_takes_bytes():
     write(np.uint8)
-    np.testing.assert_allclose(seen(), COLOUR, 1e-5)
+    np.testing.assert_allclose(seen(), COLOR, 1e-5)

@@ -1,4 +1,4 @@
-"""The test material that comes with the onnx package: its node cases, and its real graphs."""
+"""Runs the test material that comes with the onnx package: its node cases, and its real graphs."""
 
 import functools
 import re
@@ -29,7 +29,7 @@ OPERATORS = """Add AveragePool BatchNormalization Clip Concat Conv Div Dropout E
 
 @functools.cache
 def node_cases():
-    """Each has a name, a model, inputs and outputs. Older releases keep them in files, and newer ones build them."""
+    """Returns each test's name, model, inputs and outputs. Older releases store them, and newer ones build them."""
     from onnx.backend.test.loader import load_model_tests
 
     with warnings.catch_warnings(action="ignore"):
@@ -71,7 +71,7 @@ def test_node_cases_are_right_or_refused(tmp_path):
 
 
 def with_random_weights(model, rng):
-    """In place of the ConstantOfShape nodes. A weight has a variance of 2 / fan-in, and the rest are near 1 or 0."""
+    """Replaces ConstantOfShape by random values: of variance 2 / fan-in for weights, and else near 1 or 0."""
     graph = model.graph
     shapes = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     reshaped = {node.input[0]: node.input[1] for node in graph.node if node.op_type == "Reshape"}
@@ -84,7 +84,7 @@ def with_random_weights(model, rng):
         values = noise * (24 / float(np.prod(used[1:]))) ** 0.5 if len(used) > 1 else noise / 16 + (name in gains)
         graph.initializer.append(numpy_helper.from_array(values, name))
         graph.node.remove(node)
-    if graph.node[-1].op_type == "Softmax":  # which could hide an error
+    if graph.node[-1].op_type == "Softmax":  # A softmax could hide an error.
         graph.output.insert(0, onnx.ValueInfoProto(name=graph.node[-1].input[0]))
     model.ir_version = 4
     return model

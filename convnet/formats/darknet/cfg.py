@@ -1,4 +1,4 @@
-"""Darknet's .cfg syntax: sections of keys, whose numbers are read as C reads them."""
+"""Parses Darknet's .cfg, which has sections of keys whose numbers are read as C reads them."""
 
 import difflib
 import math
@@ -9,7 +9,7 @@ from convnet.formats.pbtxt import limits
 from convnet.support.errors import ConvnetError
 from convnet.support.text import numbered_lines
 
-LARGEST = 1 << 24
+MAX_INTEGER = 1 << 24
 ALIASES = {
     "network": "net",
     "conv": "convolutional",
@@ -23,20 +23,20 @@ _INTEGER, _REAL = re.compile(r"[+-]?[0-9]{1,30}"), re.compile(r"[+-]?([0-9]+\.?[
 
 
 class Section:
-    """A key without a default is required. `notes` says where Darknet reads the section other than it looks."""
+    """Holds one section. A key without a default is required. `notes` warns where Darknet reads it unexpectedly."""
 
     def __init__(self, path: Path, line: int, kind: str) -> None:
-        self.kind, self.place = ALIASES.get(kind, kind), f"{path}, line {line}"
+        self.kind, self.location = ALIASES.get(kind, kind), f"{path}, line {line}"
         self._path = path
         self._entries: dict[str, tuple[int, str]] = {}
-        self._asked: set[str] = set()
-        self.notes: dict[str, None] = {}  # an ordered set
+        self._read: set[str] = set()
+        self.notes: dict[str, None] = {}  # It serves as an ordered set.
 
     def __contains__(self, key: str) -> bool:
         return key in self._entries
 
     def add(self, line: int, key: str, value: str) -> None:
-        """The first of duplicates wins."""
+        """Adds a key. If it is repeated, the first value wins."""
         if self._entries.setdefault(key, (line, value))[1] != value:
             self.note(f"{key[:40]} is set again on line {line}; as in Darknet, the first value counts.")
 
@@ -44,24 +44,24 @@ class Section:
         self.notes[f"{self._path}: {text}"] = None
 
     def word(self, key: str, default: str | None = None) -> str:
-        self._asked.add(key)
+        self._read.add(key)
         if key in self._entries:
             return self._entries[key][1]
         if default is None:
             raise ConvnetError(f"it needs the key '{key}'; add it.")
         return default
 
-    def integer(self, key: str, default: int | None = None, least: int = 1) -> int:
-        return self._integer(key, self.word(key, None if default is None else str(default)), least)
+    def integer(self, key: str, default: int | None = None, minimum: int = 1) -> int:
+        return self._integer(key, self.word(key, None if default is None else str(default)), minimum)
 
     def integers(self, key: str) -> list[int]:
-        return [self._integer(key, word, -LARGEST) for word in self.word(key).split(",")]
+        return [self._integer(key, word, -MAX_INTEGER) for word in self.word(key).split(",")]
 
     def flag(self, key: str) -> bool:
-        return bool(self.integer(key, 0, -LARGEST))
+        return bool(self.integer(key, 0, -MAX_INTEGER))
 
     def real(self, key: str, default: float) -> float:
-        if not math.isfinite(value := float(self._start(key, self.word(key, str(default)), _REAL))):
+        if not math.isfinite(value := float(self._number_prefix(key, self.word(key, str(default)), _REAL))):
             raise ConvnetError(f"{self.quote(key)} is out of range; correct it.")
         return value
 
@@ -69,22 +69,22 @@ class Section:
         line, value = self._entries[key]
         return f"{key[:40]}={value[:40]} on line {line}"
 
-    def unasked(self) -> list[str]:
-        return [key for key in self._entries if key not in self._asked]
+    def unread_keys(self) -> list[str]:
+        return [key for key in self._entries if key not in self._read]
 
-    def meant_by(self, key: str) -> str | None:
-        """Returns the missing key that `key` stands for: the same in another letter case, or a misspelt activation."""
+    def intended_key(self, key: str) -> str | None:
+        """Returns the missing key that `key` stands for, in another letter case or as a misspelled activation."""
         is_activation = difflib.get_close_matches(key[:40].lower(), ["activation"], cutoff=0.8)
         meant = "activation" if is_activation else key.lower()
-        return meant if meant in self._asked and meant not in self else None
+        return meant if meant in self._read and meant not in self else None
 
-    def _integer(self, key: str, word: str, least: int) -> int:
-        if not least <= (value := int(self._start(key, word, _INTEGER))) <= LARGEST:
-            raise ConvnetError(f"{self.quote(key)} must be from {least} to {LARGEST}.")
+    def _integer(self, key: str, word: str, minimum: int) -> int:
+        if not minimum <= (value := int(self._number_prefix(key, word, _INTEGER))) <= MAX_INTEGER:
+            raise ConvnetError(f"{self.quote(key)} must be from {minimum} to {MAX_INTEGER}.")
         return value
 
-    def _start(self, key: str, word: str, number: re.Pattern[str]) -> str:
-        """The longest that is a number."""
+    def _number_prefix(self, key: str, word: str, number: re.Pattern[str]) -> str:
+        """Returns the longest prefix of `word` that is a number."""
         if not (start := number.match(word)):
             raise ConvnetError(f"{self.quote(key)} is not a number; correct it.")
         if not re.match(r"(\.0*)?($|[#;])", word[start.end() :]):
@@ -93,7 +93,7 @@ class Section:
 
 
 def read_sections(path: Path) -> list[Section]:
-    """[net], and then the layers."""
+    """Returns the [net] section, followed by the sections of the layers."""
     sections: list[Section] = []
     for number, text in numbered_lines(path):
         line = re.sub(r"[\s\ufeff\u200b]", "", text)

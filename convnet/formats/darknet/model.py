@@ -1,4 +1,4 @@
-"""Darknet classifiers, from a .cfg and its .weights. See docs/importing.md."""
+"""Imports a Darknet classifier from a .cfg and its .weights. See docs/importing.md."""
 
 import re
 from collections.abc import Callable
@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from convnet.formats.darknet import moves
-from convnet.formats.darknet.cfg import LARGEST, Section, read_sections
+from convnet.formats.darknet.cfg import MAX_INTEGER, Section, read_sections
 from convnet.formats.darknet.weights import WeightsFile
 from convnet.formats.draft import Draft, Imported
 from convnet.formats.pbtxt import limits
@@ -29,9 +28,9 @@ ACTIVATIONS: dict[str, dict[str, Any]] = {
     "leaky": {"activation": "LEAKY_RELU", "leaky_slope": 0.1},
     "relie": {"activation": "LEAKY_RELU", "leaky_slope": 0.01},
 }
-# Darknet ignores these, but the forks that they come from compute something else.
-FORKS_ACTIVATIONS = ("mish", "hard_mish", "swish", "gelu", "relu6", "revleaky", "normalize_channels")
-FORKS_KEYS = """dilation stride_x stride_y antialiasing maxpool_depth groups group_id share_index weights_type sway
+# Darknet ignores these activations and keys, but they change the result in the forks that they come from.
+FORK_ACTIVATIONS = ("mish", "hard_mish", "swish", "gelu", "relu6", "revleaky", "normalize_channels")
+FORK_KEYS = """dilation stride_x stride_y antialiasing maxpool_depth groups group_id share_index weights_type sway
     rotate stretch stretch_sway coordconv deform""".split()  # noqa: SIM905
 TRAINING_KEYS = """learning_rate dontsave smooth flip angle saturation exposure shift noloss type scale ratio noobj
     thresh""".split()  # noqa: SIM905
@@ -39,19 +38,17 @@ SHORT_NAMES = {"convolutional": "conv", "normalization": "lrn"}
 
 
 def read_darknet(cfg: Path, weights: Path | None = None, input_size: tuple[int, int] | None = None) -> Imported:
-    """Without `weights`, it takes the .weights file of the same name."""
+    """Returns the network and its weights, which by default are in the .weights file of the same name."""
     net, *sections = read_sections(cfg)
     if weights is None:
         weights = cfg.with_suffix(".weights")
         if not weights.exists():
             raise ConvnetError(f"there is no {weights.name} beside {cfg}; name the weights with --weights.")
-    file, dry_run, draft = WeightsFile(weights), moves.DryRun(cfg.stem), Draft(cfg.stem)
-    if not any(_build(dry_run, file, net, sections, input_size).results):
+    file, draft = WeightsFile(weights), Draft(cfg.stem)
+    # A dry run counts the weights, so that a file of the wrong length is refused before anything is allocated.
+    if not any(_build(Draft(cfg.stem), file, net, sections, input_size).results):
         raise ConvnetError(f"{cfg} has no layers; is the file whole?")
-    constants = sum(array.size for array in dry_run.arrays.values()) - file.taken
     file.load(cfg)
-    with concerning(cfg):
-        moves.check_constants(constants)
     layers = _build(draft, file, net, sections, input_size)
     for section in (net, *sections):
         for note in section.notes:
@@ -66,21 +63,21 @@ def read_darknet(cfg: Path, weights: Path | None = None, input_size: tuple[int, 
 def _build(
     draft: Draft, file: WeightsFile, net: Section, sections: list[Section], input_size: tuple[int, int] | None
 ) -> "_Layers":
-    with concerning(f"{net.place}: [net]"):
+    with concerning(f"{net.location}: [net]"):
         layers = _Layers(draft, file, net, input_size)
     for number, section in enumerate(sections):
-        with concerning(f"{section.place}: [{section.kind}], layer {number}"):
+        with concerning(f"{section.location}: [{section.kind}], layer {number}"):
             layers.add(section)
     return layers
 
 
 class _Layers:
-    """Each section's method takes the name for its result and the section, and returns the layer that holds that."""
+    """Converts sections to layers. Each kind's method takes a name and the section, and returns its last layer."""
 
     def __init__(self, draft: Draft, file: WeightsFile, net: Section, input_size: tuple[int, int] | None) -> None:
-        self._draft, self._file, self._skipped_layers = draft, file, 0
-        self.results: list[str | None] = []  # of each section; a cost has none
-        self.vectors: set[str] = set()  # layers that Darknet gives no height and width
+        self._draft, self._file = draft, file
+        self.results: list[str | None] = []  # The last layer of each section. A cost has none.
+        self.vectors: set[str] = set()  # The layers to which Darknet gives no height and width.
         if "inputs" in net and not any(net.integer(key, 0, 0) for key in ("height", "width", "channels")):
             if input_size:
                 raise ConvnetError("its input is a flat vector, which has no size to replace; remove --input-size.")
@@ -117,16 +114,16 @@ class _Layers:
             )
         name = f"{SHORT_NAMES.get(section.kind, section.kind)}{number}"
         self.results.append(result := self._methods[section.kind](name, section))
-        limits.check_count("layer", len(self._draft.shapes) + self._skipped_layers)
+        limits.check_count("layer", len(self._draft.shapes))
         if result:
             self._draft.alias(result, name)
             self._draft.alias(result, str(number))
         if section.flag("stopbackward"):
             self._freeze_all()
-        for key in section.unasked():
-            if key in FORKS_KEYS and section.word(key) != ("1" if key in ("dilation", "groups") else "0"):
+        for key in section.unread_keys():
+            if key in FORK_KEYS and section.word(key) != ("1" if key in ("dilation", "groups") else "0"):
                 raise ConvnetError(f"{section.quote(key)} belongs to a fork of Darknet, and is not supported.")
-            if meant := section.meant_by(key):
+            if meant := section.intended_key(key):
                 raise ConvnetError(f"Darknet would ignore {section.quote(key)}; write '{meant}', or remove the line.")
             if key not in (*TRAINING_KEYS, "dontloadscales"):
                 section.note(f"{section.quote(key)} is ignored in [{section.kind}], as it is by Darknet.")
@@ -147,7 +144,7 @@ class _Layers:
         fields = {"stride": section.integer("stride", 1), "padding": size // 2 if section.flag("pad") else padding}
         fields |= {"groups": groups} if groups > 1 else {}
         x = self._draft.conv(f"{name}.product", x, filters, None if statistics else bias, **fields)
-        return self._activate(name, section, self._normalise(f"{name}.norm", x, bias, statistics))
+        return self._activate(name, section, self._normalize(f"{name}.norm", x, bias, statistics))
 
     def _connected(self, name: str, section: Section) -> str:
         x, count, take = self._previous(), section.integer("output", 1), self._file.take
@@ -155,7 +152,7 @@ class _Layers:
         matrix = take(inputs, count).T if self._file.has_transposed_matrices else take(count, inputs)
         statistics = self._statistics(section, count)
         x = self._draft.fc(f"{name}.product", x, matrix, None if statistics else bias)
-        return self._activate(name, section, self._normalise(f"{name}.norm", x, bias, statistics))
+        return self._activate(name, section, self._normalize(f"{name}.norm", x, bias, statistics))
 
     def _local(self, name: str, section: Section) -> str:
         x, count, size, stride = self._image(), *(section.integer(key, 1) for key in ("filters", "size", "stride"))
@@ -167,12 +164,15 @@ class _Layers:
             raise ConvnetError(f"{section.quote('size')} does not fit a {height}x{width} image.")
         bias = self._file.take(count, rows, columns)
         filters = self._file.take(rows, columns, count, channels, size, size)
-        x = moves.local(self._draft, f"{name}.product", x, filters, bias, stride=stride, padding=pad)
-        return self._activate(name, section, x)
+        fields = {"edge_type": "LOCAL", "stride": stride, "padding": pad}
+        y = self._draft.layer("conv", f"{name}.product", x, count, size, **fields)
+        self._draft.arrays[f"{x}:{y}:weight"] = filters.transpose(2, 4, 5, 0, 1, 3).reshape(count, size, size, -1)
+        self._draft.arrays[f"{x}:{y}:bias"] = bias.transpose(1, 2, 0)[None]
+        return self._activate(name, section, y)
 
     def _batchnorm(self, name: str, _: Section) -> str:
         channels = self._draft.shapes[x := self._image()].channels
-        return self._normalise(name, x, np.broadcast_to(0, channels), list(self._file.take(3, channels)))
+        return self._normalize(name, x, np.broadcast_to(0, channels), list(self._file.take(3, channels)))
 
     def _maxpool(self, name: str, section: Section) -> str:
         size = section.integer("size", stride := section.integer("stride", 1))
@@ -186,61 +186,58 @@ class _Layers:
             if (size := section.integer(key, 1)) > extent:
                 raise ConvnetError(f"{section.quote(key)} is more than its input's {extent}.")
             kept.append(range((extent - size) // 2, (extent + size) // 2))
-        x = moves.pick(self._draft, f"{name}.centre", x, *kept)
-        return x if section.flag("noadjust") else self._draft.affine(name, x, 2, -1)
+        x = self._draft.select(f"{name}.centre", x, range(self._draft.shapes[x].channels), *kept)
+        return x if section.flag("noadjust") else self._draft.scale(name, x, 2, -1)
 
     def _dropout(self, name: str, section: Section) -> str:
-        if not 0 <= np.float32(share := section.real("probability", 0.5)) < 1:
+        if not 0 <= np.float32(probability := section.real("probability", 0.5)) < 1:
             raise ConvnetError(f"{section.quote('probability')} must be at least 0, and below 1.")
-        return self._like(self._previous(), self._draft.layer("dropout", name, self._previous(), share))
+        return self._like(self._previous(), self._draft.layer("dropout", name, self._previous(), probability))
 
     def _softmax(self, name: str, section: Section) -> str:
         draft, x, groups = self._draft, self._previous(), section.integer("groups", 1)
         if "tree" in section or section.flag("spatial"):
             raise ConvnetError(f"{section.quote('tree' if 'tree' in section else 'spatial')} is not supported.")
         if (temperature := section.real("temperature", 1)) != 1:
-            if abs(temperature) < 1 / LARGEST:
+            if abs(temperature) < 1 / MAX_INTEGER:
                 raise ConvnetError(f"{section.quote('temperature')} is too near 0 to divide by.")
-            x = draft.affine(f"{name}.tempered", x, 1 / temperature, 0)
+            x = draft.scale(f"{name}.tempered", x, 1 / temperature)
         if groups == 1:
             return self._as_vector(draft.activation(name, x, "SOFTMAX"))
         if draft.shapes[x].size % groups:
             raise ConvnetError(f"{section.quote('groups')} must divide its {draft.shapes[x].size} inputs.")
-        limits.check_count("layer_slice", groups, f"{section.quote('groups')}: ")
-        if draft.shapes[x].channels % groups:
-            x = moves.flatten(draft, f"{name}.flat", x)
-        if isinstance(draft, moves.DryRun):  # the groups' layers change no shape, and are slow to add
-            self._skipped_layers += groups
-            return self._as_vector(draft.activation(name, x, "SOFTMAX"))
-        x, slices = moves.divide(draft, f"{name}.groups", x, [draft.shapes[x].channels // groups] * groups)
-        parts = [draft.activation(f"{name}.{part}", x, "SOFTMAX", source_slice=part) for part in slices]
-        return self._as_vector(draft.layer("concat", name, parts))
+        x = draft.reshape(f"{name}.groups", x, Shape(draft.shapes[x].size // groups, 1, groups))
+        return self._as_vector(draft.softmax(name, x, 1))
 
     def _shortcut(self, name: str, section: Section) -> str:
         draft, x = self._draft, self._image()
-        other = self._image(self._referred(section, "from", section.integer("from", None, -LARGEST)))
+        other = self._image(self._referred(section, "from", section.integer("from", None, -MAX_INTEGER)))
         own, theirs = draft.shapes[x], draft.shapes[other]
         down, up = theirs.width // own.width, own.width // theirs.width
         if (down, up) != (theirs.height // own.height, own.height // theirs.height):
             raise ConvnetError(f"it cannot add {theirs} to {own}; heights and widths must be in the same ratio.")
-        if down:
-            rows, columns = (range(0, down * extent, down) for extent in own[:2])
-            other = moves.pick(draft, f"{name}.sampled", other, rows, columns)
-        if theirs.channels > own.channels:
-            other, (first,) = moves.divide(draft, f"{name}.divided", other, [own.channels])
-            other = draft.layer("add", f"{name}.first", [other], source_slice=first)
-        if (alpha := section.real("alpha", 1)) != 1:
-            x = moves.scale_part(draft, f"{name}.alpha", x, alpha, draft.shapes[other], up)
-        if (beta := section.real("beta", 1)) != 1:
-            other = draft.affine(f"{name}.beta", other, beta, 0)
-        if not down:
-            other = moves.spread(draft, f"{name}.spread", other, own.height, own.width, up)
-        if (rest := own.channels - theirs.channels) > 0:
-            first_channels = [{"name": "first", "num_channels": theirs.channels}]
-            x = draft.layer("add", f"{name}.sum", [x, other], layer_slice=first_channels, num_channels=rest)
-            draft.builder.model.edge[-1].dest_slice = "first"
-        else:
-            x = draft.layer("add", f"{name}.sum", [x, other])
+        # The two overlap in the channels that both have, and in the pixels of the smaller image, which are evenly
+        # spaced in the larger one.
+        channels, counts = range(min(own.channels, theirs.channels)), (own if down else theirs)[:2]
+        own_step, their_step = (1, down) if down else (up, 1)
+
+        def term(role: str, layer: str, step: int, factor: float) -> str:
+            """Returns a layer of the result's shape with `factor` times the overlap, and zeros elsewhere."""
+            pixels = (range(0, step * count, step) for count in counts)
+            layer = draft.select(f"{name}.{role}_overlap", layer, channels, *pixels)
+            layer = draft.scale(f"{name}.{role}", layer, factor)
+            if draft.shapes[layer] == own:
+                return layer
+            spare = (extent - own_step * (count - 1) - 1 for extent, count in zip(own, counts, strict=False))
+            after, interior = [own.channels - len(channels), *spare], [0, own_step - 1, own_step - 1]
+            return draft.op(f"{name}.{role}_padded", layer, "pad", after=after, interior=interior if up > 1 else None)
+
+        alpha, terms = section.real("alpha", 1), [term("beta", other, their_step, section.real("beta", 1))]
+        if Shape(*counts, len(channels)) == own:
+            x = draft.scale(f"{name}.alpha", x, alpha)
+        elif alpha != 1:  # Darknet scales only the overlap.
+            terms.append(term("alpha", x, own_step, alpha - 1))
+        x = draft.layer("add", f"{name}.sum", [x, *terms])
         return self._activate(name, section, x, "linear")
 
     def _route(self, name: str, section: Section) -> str:
@@ -249,46 +246,48 @@ class _Layers:
             return self._like(parts[0], draft.layer("add", name, parts))
         if len({draft.shapes[part][:2] for part in parts}) == 1 and self.vectors.isdisjoint(parts):
             return draft.layer("concat", name, parts)
-        parts = [moves.flatten(draft, f"{name}.flat{place}", part) for place, part in enumerate(parts)]
+        parts = [draft.reshape(f"{name}.flat{i}", x, Shape(1, 1, draft.shapes[x].size)) for i, x in enumerate(parts)]
         return self._as_vector(draft.layer("concat", name, parts))
 
     def _normalization(self, name: str, section: Section) -> str:
-        """x * (kappa + alpha * sum)^-beta is kappa^-beta times ours. An even window leans the other way than ours."""
+        """Computes x * (kappa + alpha * sum)^-beta, which is kappa^-beta times a response norm.
+
+        An even window has its extra channel on the other side in Darknet, so the channels are reversed around it.
+        """
         draft, x = self._draft, self._image()
-        channels = draft.shapes[x].channels
+        height, width, channels = draft.shapes[x]
         size = min(section.integer("size", 5), 2 * channels - 1)
         alpha, beta, kappa = section.real("alpha", 0.0001), section.real("beta", 0.75), section.real("kappa", 1)
         if kappa <= 0:
             raise ConvnetError(f"{section.quote('kappa')} is not supported; it must be above 0.")
-        if size % 2 == 0:
-            x = moves.reverse_channels(draft, f"{name}.reversed", x)
+        indices = range(channels)[:: 1 if size % 2 else -1], range(height), range(width)
+        x = draft.select(f"{name}.reversed", x, *indices)
         fields = {"add_scale": alpha / kappa, "frac_of_filters_response_norm": fraction_for(size, channels)}
         x = draft.layer("response_norm", f"{name}.norm", x, 1, beta=beta, **fields)
-        if size % 2 == 0:
-            x = moves.reverse_channels(draft, f"{name}.restored", x)
+        x = draft.select(f"{name}.restored", x, *indices)
         with np.errstate(over="ignore"):
-            return x if kappa == 1 else draft.affine(name, x, np.power(kappa, -beta), 0)
+            return draft.scale(name, x, np.power(kappa, -beta))
 
     def _statistics(self, section: Section, count: int) -> list[np.ndarray]:
-        """The scale, mean and variance of its batch norm, or none."""
+        """Returns the scale, mean and variance of the section's batch norm, or nothing if it has none."""
         if not section.flag("batch_normalize"):
             return []
         if section.flag("dontloadscales"):
             return [np.broadcast_to(value, count) for value in (1, 0, 0)]
         return list(self._file.take(3, count))
 
-    def _normalise(self, name: str, x: str, bias: np.ndarray, statistics: list[np.ndarray]) -> str:
+    def _normalize(self, name: str, x: str, bias: np.ndarray, statistics: list[np.ndarray]) -> str:
         if not statistics:
             return x
         scale, mean, variance = statistics
-        with np.errstate(invalid="ignore"):  # the draft refuses the NaN
-            divisor = moves.computed(self._draft, variance.shape, lambda: np.sqrt(variance) + DIVISOR_FLOOR)
+        with np.errstate(invalid="ignore"):  # The draft refuses the NaN of a negative variance.
+            divisor = np.sqrt(variance) + DIVISOR_FLOOR if self._file.is_loaded else variance
         return self._draft.batch_norm(name, x, (scale, bias, mean, divisor), bn_form="ORIGINAL")
 
     def _activate(self, name: str, section: Section, x: str, default: str = "logistic") -> str:
         if (word := section.word("activation", default)) == "linear":
             return x
-        if word.startswith(FORKS_ACTIVATIONS):
+        if word.startswith(FORK_ACTIVATIONS):
             raise ConvnetError(f"{section.quote('activation')} belongs to a fork of Darknet, and is not supported.")
         if word not in ACTIVATIONS:
             raise ConvnetError(

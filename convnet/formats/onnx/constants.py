@@ -1,4 +1,4 @@
-"""Evaluates, on the host, the nodes that do not depend on the data: weights' aliases, and chains of shapes."""
+"""Evaluates, on the host, the nodes that do not depend on the data: aliases of weights, and shape arithmetic."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,19 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convnet.formats.onnx import moves as onnx_moves
 from convnet.formats.onnx.file import dtype_of, type_name
-from convnet.formats.onnx.moves import MOST_BYTES, MOVES, check_size
+from convnet.formats.onnx.moves import MAX_BYTES, MOVES, check_size
 from convnet.formats.onnx.node import Node
 from convnet.support.errors import ConvnetError
 
 TRIAL_BATCHES = (1009, 2)
-MOST_BYTES_IN_ALL = 4 * MOST_BYTES
+MAX_TOTAL_BYTES = 4 * MAX_BYTES
 
 
 @dataclass
 class ByBatch:
-    """What depends on the size of a dynamic batch: its value for each of TRIAL_BATCHES."""
+    """Holds a constant that depends on the size of a dynamic batch, as its value for each of TRIAL_BATCHES."""
 
     arrays: list[np.ndarray]
 
@@ -28,12 +27,12 @@ def by_batch(arrays: Sequence[np.ndarray]) -> np.ndarray | ByBatch:
 
 
 def shape_slice(node: Node, shape: Sequence[int]) -> np.ndarray:
-    """The operator Shape."""
+    """Returns the result of a Shape node whose input has `shape`."""
     return np.array(shape[node.get("start", 0) : node.get("end", len(shape))], np.int64)
 
 
-class Folder:
-    """Keeps count of what it makes, so that a small file cannot ask for all the memory."""
+class ConstantFolder:
+    """Evaluates nodes, and counts the bytes of their results so that a small file cannot exhaust the memory."""
 
     def __init__(self) -> None:
         self._bytes = 0
@@ -43,7 +42,7 @@ class Folder:
         return are_known and node.kind in FOLDS
 
     def fold(self, node: Node) -> Sequence[np.ndarray | ByBatch]:
-        """The node's outputs."""
+        """Returns the node's outputs."""
         if node.is_constant:
             return self._evaluate(node)
         operands, trials = node.operands, []
@@ -53,11 +52,11 @@ class Folder:
         return [by_batch(arrays) for arrays in zip(*trials, strict=True)]
 
     def _evaluate(self, node: Node) -> list[np.ndarray]:
-        made = FOLDS[node.kind](node)
-        results = [np.asarray(array) for array in (made if isinstance(made, list) else [made])]
+        result = FOLDS[node.kind](node)
+        results = [np.asarray(array) for array in (result if isinstance(result, list) else [result])]
         self._bytes += sum(array.nbytes for array in results)
-        if self._bytes > MOST_BYTES_IN_ALL:
-            raise ConvnetError(f"the model computes over {MOST_BYTES_IN_ALL >> 30} GiB of constants; check it.")
+        if self._bytes > MAX_TOTAL_BYTES:
+            raise ConvnetError(f"the model computes over {MAX_TOTAL_BYTES >> 30} GiB of constants; check it.")
         return results
 
 
@@ -79,7 +78,7 @@ def _cast(node: Node) -> np.ndarray:
     node.ignore("saturate", "round_mode")
     if type_name(node.get("to", 0)) == "BFLOAT16":
         bits = node.constant(0).astype(np.float32).view(np.uint32)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)  # to the nearest, or else to even
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)  # This rounds to nearest even.
     return node.constant(0).astype(dtype_of(node.get("to", 0)), copy=False)
 
 
@@ -93,7 +92,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _elementwise(function: Callable[..., np.ndarray], node: Node) -> np.ndarray:
-    operands = [node.constant(place) for place in range(len(node.operands))]
+    operands = [node.constant(index) for index in range(len(node.operands))]
     if isinstance(function, np.ufunc) and len(operands) != function.nin:
         raise ValueError(f"it takes {function.nin} inputs")
     check_size(np.broadcast_shapes(*(operand.shape for operand in operands)), 8)
@@ -105,12 +104,7 @@ def _moved(node: Node) -> np.ndarray:
     return MOVES[node.kind](node, node.constant(0))
 
 
-def _pad(node: Node) -> np.ndarray:
-    x = node.constant(0)
-    return onnx_moves.pad(node, x, onnx_moves.pad_widths(node, x.ndim), np.array(node.setting("value", 2, 0.0)))
-
-
-def _product(node: Node) -> np.ndarray:
+def _reduce_prod(node: Node) -> np.ndarray:
     x, axes = node.constant(0), node.setting("axes", 1, [])
     return x.prod(
         tuple(axes) or (() if node.get("noop_with_empty_axes", 0) else None), keepdims=node.get("keepdims", 1)
@@ -145,8 +139,6 @@ FOLDS: dict[str, Callable[[Node], np.ndarray | list[np.ndarray]]] = {
     ),
     "Expand": lambda node: _broadcast(node.constant(0), node.constant(1).tolist()),
     "Identity": lambda node: node.constant(0),
-    "Pad": _pad,
-    "ReduceProd": _product,
+    "ReduceProd": _reduce_prod,
     "Shape": lambda node: shape_slice(node, node.constant(0).shape),
-    "Split": lambda node: onnx_moves.split(node, node.constant(0)),
 }

@@ -1,4 +1,4 @@
-"""Reads an ONNX file and its tensors, which may lie in side files."""
+"""Reads an ONNX file and its tensors, whose data may be external, in side files."""
 
 import math
 import os
@@ -12,9 +12,9 @@ from convnet.formats.onnx.schema import ModelProto, TensorProto
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.text import read_bytes
 
-Proto: TypeAlias = Any  # any of ONNX's messages
+Proto: TypeAlias = Any  # It stands for any of ONNX's messages.
 
-MOST_FILE_BYTES = 2**31 - 1  # protobuf's limit
+MAX_FILE_BYTES = 2**31 - 1  # This is protobuf's limit.
 DEFAULT_DOMAINS = ("", "ai.onnx")
 FLOATS = ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16")
 INTEGERS = ("BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
@@ -26,8 +26,8 @@ AGAIN = "export or download the model again"
 
 
 def read_model(path: Path) -> Proto:
-    """Without the contents of any side file."""
-    if os.path.exists(path) and not (path.is_file() and path.stat().st_size <= MOST_FILE_BYTES):
+    """Returns the model, without the contents of any side file."""
+    if os.path.exists(path) and not (path.is_file() and path.stat().st_size <= MAX_FILE_BYTES):
         raise ConvnetError(f"{path} is no ordinary file of under 2 GiB, as an ONNX model is; check the path.")
     data, model = read_bytes(path), ModelProto()
     if data.startswith(b"version https://git-lfs"):
@@ -37,7 +37,7 @@ def read_model(path: Path) -> Proto:
     except (DecodeError, UnicodeDecodeError):
         model.Clear()
     if not model.graph.output or not opset_of(model):
-        raise ConvnetError(f"{path} is not an ONNX model, or is cut short; {AGAIN}.")
+        raise ConvnetError(f"{path} is not an ONNX model, or is truncated; {AGAIN}.")
     return model
 
 
@@ -46,7 +46,7 @@ def opset_of(model: Proto) -> int:
 
 
 def text_of(field: str | bytes) -> str:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    """Returns a string field as text. Protobuf gives bytes for a string that is not UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
@@ -55,7 +55,7 @@ def type_name(code: int) -> str:
 
 
 def dtype_of(code: int) -> np.dtype:
-    """NumPy has no BFLOAT16, so float32 holds those."""
+    """Returns the NumPy type for an ONNX type. NumPy has no BFLOAT16, so that gives float32."""
     if (name := type_name(code)) not in FLOATS + INTEGERS:
         raise ConvnetError(f"the type {name} is not supported; export the model in float32.")
     return np.dtype(np.float32 if name in ("FLOAT", "BFLOAT16") else name.lower())
@@ -64,8 +64,8 @@ def dtype_of(code: int) -> np.dtype:
 def read_tensor(tensor: Proto, model_path: Path) -> np.ndarray:
     with concerning(f"tensor '{text_of(tensor.name)}'"):
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
-        is_brain_float = tensor.data_type == TensorProto.BFLOAT16
-        stored = np.dtype("<u2") if is_brain_float else dtype.newbyteorder("<")
+        is_bfloat16 = tensor.data_type == TensorProto.BFLOAT16
+        stored = np.dtype("<u2") if is_bfloat16 else dtype.newbyteorder("<")
         try:
             if min(shape, default=0) < 0:
                 raise ValueError
@@ -73,14 +73,14 @@ def read_tensor(tensor: Proto, model_path: Path) -> np.ndarray:
                 values = np.frombuffer(_side_bytes(tensor, math.prod(shape) * stored.itemsize, model_path), stored)
             elif tensor.HasField("raw_data"):
                 values = np.frombuffer(tensor.raw_data, stored)
-            elif tensor.data_type in (TensorProto.FLOAT16, TensorProto.BFLOAT16):  # as their bits
+            elif tensor.data_type in (TensorProto.FLOAT16, TensorProto.BFLOAT16):  # The field holds their bits.
                 values = np.array(tensor.int32_data, "<u2").view(stored)
             else:
                 values = np.array(getattr(tensor, TYPED_FIELDS.get(type_name(tensor.data_type), "int32_data")), stored)
             values = values.reshape(shape)
         except (ValueError, OverflowError):
             raise ConvnetError(f"its data do not fit its shape {shape}; {AGAIN}.") from None
-    return (values.astype(np.uint32) << 16).view(np.float32) if is_brain_float else values
+    return (values.astype(np.uint32) << 16).view(np.float32) if is_bfloat16 else values
 
 
 def _side_bytes(tensor: Proto, length: int, model_path: Path) -> np.ndarray:
@@ -100,7 +100,7 @@ def _side_bytes(tensor: Proto, length: int, model_path: Path) -> np.ndarray:
 
 
 def _side_file(location: str, model_path: Path) -> Path:
-    """A model that is a link, as in a hub's cache, has two folders: the link's, and the one where it really lies."""
+    """Finds a side file in the model's folder or, if the model is a link as in a hub's cache, in its target's."""
     folders = [Path(os.path.realpath(model_path.parent)), Path(os.path.realpath(model_path)).parent]
     outside = f"its side file {location!r} lies outside the model's folder; save the model with its data beside it."
     if "\0" in location or Path(location).anchor or ".." in Path(location).parts:

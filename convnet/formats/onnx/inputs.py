@@ -1,4 +1,4 @@
-"""An ONNX graph's inputs as input layers: their size, their layout and how they take photos."""
+"""Turns an ONNX graph's inputs into input layers, and finds their size, layout and preprocessing."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,15 @@ from convnet.formats.onnx.file import FLOATS, INTEGERS, Proto, text_of, type_nam
 from convnet.formats.onnx.moves import check_size
 from convnet.formats.onnx.node import Node
 from convnet.formats.onnx.pointwise import POINTWISE
-from convnet.formats.onnx.views import View, Views, image_shape
+from convnet.formats.onnx.view import View, image_shape
+from convnet.formats.onnx.views import Views
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.preprocessing import rescale
-from convnet.formats.pbtxt.schema import Config
 from convnet.support.errors import ConvnetError
 
 
 class Input:
-    """`shape` is that of one case, channels first."""
+    """Describes one input of the graph. `shape` is that of one sample, channels first."""
 
     def __init__(self, declared: Proto, nodes: Sequence[Node], size: tuple[int, int] | None) -> None:
         self.name, tensor = text_of(declared.name), declared.type.tensor_type
@@ -25,7 +25,7 @@ class Input:
             raise ConvnetError("it declares no dimensions; export the model with a shape such as (batch, 3, 224, 224).")
         batch, *shape = (max(dimension.dim_value, 0) for dimension in tensor.shape.dim)
         self.batch = batch or None
-        self.is_channels_last = len(shape) == 3 and _is_turned_first(self.name, nodes)
+        self.is_channels_last = len(shape) == 3 and _is_transposed_first(self.name, nodes)
         if self.is_channels_last:
             shape = [shape[2], *shape[:2]]
         self._declared_size = (shape[1], shape[2]) if len(shape) == 3 else (0, 0)
@@ -41,11 +41,11 @@ class Input:
         check_size(self.shape, 4)
 
     def add_to(self, views: Views) -> View:
-        view = View(views.draft.input(self.name, image_shape(self.shape)), self.shape, name=self.name)
+        view = views.of(views.draft.input(self.name, image_shape(self.shape)), self.shape)
         return views.transposed(view, [1, 2, 0]) if self.is_channels_last else view
 
-    def preprocessing(self, stated: Config | None) -> Config | None:
-        """Returns the one that the metadata `stated`, at this input's size. Without that, an image's is not guessed."""
+    def preprocessing(self, stated: schema.Preprocessing | None) -> schema.Preprocessing | None:
+        """Returns the preprocessing that the metadata `stated`, at this input's size. It never guesses one."""
         if stated is not None:
             if self.is_resized and min(self._declared_size) > 0:
                 rescale(stated, self._declared_size, (self.shape[1], self.shape[2]))
@@ -58,7 +58,7 @@ class Input:
 
 
 def _readers(name: str, nodes: Sequence[Node], through: Sequence[str]) -> list[Node]:
-    """Those that read the tensor, or what nodes of the kinds `through` make of it."""
+    """Returns the nodes that read a tensor, directly or `through` nodes of some kinds."""
     names, readers = {name}, []
     for node in nodes:
         if not names.isdisjoint(node.inputs):
@@ -67,8 +67,8 @@ def _readers(name: str, nodes: Sequence[Node], through: Sequence[str]) -> list[N
     return readers
 
 
-def _is_turned_first(name: str, nodes: Sequence[Node]) -> bool:
-    """Whether a Transpose to NCHW comes before anything that has a window or weights."""
+def _is_transposed_first(name: str, nodes: Sequence[Node]) -> bool:
+    """Returns whether a Transpose to NCHW comes before anything that has a window or weights."""
     through = [*POINTWISE, "Cast", "Concat", "Gather", "Identity", "Pad", "Slice", "Split"]
     ends = [node for node in _readers(name, nodes, through) if node.kind not in (*through, "Shape")]
     return bool(ends) and all(node.kind == "Transpose" and node.get("perm", []) == [0, 3, 1, 2] for node in ends)

@@ -1,4 +1,4 @@
-"""The ONNX operators that rearrange data, or pass it on. They give views."""
+"""Converts the ONNX operators that rearrange data, or pass it on unchanged."""
 
 import math
 from collections.abc import Callable
@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from convnet.formats.onnx import moves as onnx_moves
+from convnet.formats.onnx import moves
 from convnet.formats.onnx.constants import TRIAL_BATCHES, ByBatch, by_batch, shape_slice
 from convnet.formats.onnx.file import FLOATS, type_name
-from convnet.formats.onnx.layers import data_of, padding_fields
-from convnet.formats.onnx.moves import MOVES
-from convnet.formats.onnx.node import MIXES_CASES, Node
-from convnet.formats.onnx.views import UNIT, View, Views
+from convnet.formats.onnx.layers import data_of
+from convnet.formats.onnx.node import MIXES_SAMPLES, Node
+from convnet.formats.onnx.view import View
+from convnet.formats.onnx.views import Views
 from convnet.support.errors import ConvnetError
+
+MAX_INDICES = 1 << 20  # A Gather's indices are written into the model file.
 
 
 def _batches(views: Views) -> tuple[int, ...]:
@@ -32,44 +34,62 @@ def _reshape(views: Views, node: Node) -> View:
         targets = [node.setting("shape", 1, [])] * len(TRIAL_BATCHES)
     shapes = set()
     for batch, target in zip(_batches(views), targets, strict=False):
-        cases, *shape = onnx_moves.reshape_target(node, (batch, *x.shape), target)
-        # A file may call its batch dynamic, and still have here the size that it was traced with.
-        is_traced = not views.batch and not isinstance(given, ByBatch) and (cases == 1 or -1 not in shape)
-        if cases not in (-1, batch) and not is_traced:
-            raise ConvnetError(f"as a reshape of {x.shape} to {target}, {MIXES_CASES}")
-        if cases != -1 and shape.count(-1) == 1:
+        samples, *shape = moves.reshape_target(node, (batch, *x.shape), target)
+        # A file may call its batch dynamic, and yet reshape to the batch size that it was traced with.
+        is_traced = not views.batch and not isinstance(given, ByBatch) and (samples == 1 or -1 not in shape)
+        if samples not in (-1, batch) and not is_traced:
+            raise ConvnetError(f"as a reshape of {x.shape} to {target}, {MIXES_SAMPLES}")
+        if samples != -1 and shape.count(-1) == 1:
             shape[shape.index(-1)] = x.size // -math.prod(shape)
         if math.prod(shape) != x.size or min(shape, default=1) < 1:
             raise ConvnetError(
-                f"a case of shape {x.shape} does not fit {target[1:]}; the batch must stay the first axis."
+                f"a sample of shape {x.shape} does not fit {target[1:]}; the batch must stay the first axis."
             )
         shapes.add(tuple(shape))
     if len(shapes) > 1:
-        raise ConvnetError(MIXES_CASES)
+        raise ConvnetError(MIXES_SAMPLES)
     return x.reshaped(shapes.pop())
 
 
-def _keeping_order(views: Views, node: Node) -> View:
-    """Needs only a shape, so it works on a stand-in that takes no memory."""
+def _reshape_like(views: Views, node: Node) -> View:
+    """Converts a Flatten, Squeeze or Unsqueeze. It finds the new shape on a placeholder that takes no memory."""
     x = data_of(node)
     if node.kind == "Squeeze" and views.batch == 1 and not node.setting("axes", 1, []):
-        raise ConvnetError(f"without axes {MIXES_CASES}")
+        raise ConvnetError(f"without axes {MIXES_SAMPLES}")
     if node.kind == "Flatten" and views.batch != 1:
         node.axes([node.get("axis", 1)] if node.get("axis", 1) != x.rank else [], x.rank)
-    cases, *shape = MOVES[node.kind](node, np.broadcast_to(False, (1, *x.shape))).shape
-    if cases != 1:
-        raise ConvnetError(MIXES_CASES)
+    samples, *shape = moves.MOVES[node.kind](node, np.broadcast_to(False, (1, *x.shape))).shape
+    if samples != 1:
+        raise ConvnetError(MIXES_SAMPLES)
     return x.reshaped(shape)
 
 
-def _move(views: Views, node: Node) -> View:
+def _transpose(views: Views, node: Node) -> View:
     x = data_of(node)
-    return views.picking(x.layer, MOVES[node.kind](node, x.spelt_out()[None])[0, ...], node.result)
+    return views.transposed(x, [axis - 1 for axis in moves.permutation(node, x.rank)[1:]])
+
+
+def _slice(views: Views, node: Node) -> View:
+    x = data_of(node)
+    for axis, kept in moves.slices(node, (1, *x.shape)).items():
+        x = views.selected(node.part("sliced"), x, axis - 1, range(x.shape[axis - 1])[kept])
+    return x
+
+
+def _gather(views: Views, node: Node) -> View:
+    x, indices = data_of(node), node.constant(1)
+    axis = node.axes([node.get("axis", 0)], x.rank)[0] - 1
+    if indices.size > MAX_INDICES:
+        raise ConvnetError(f"it has {indices.size:,} indices, and only {MAX_INDICES:,} are supported.")
+    from_front = [range(x.shape[axis])[index] for index in indices.ravel().tolist()]
+    result = views.selected(node.result, x, axis, from_front)
+    return result.reshaped([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
 
 
 def _split(views: Views, node: Node) -> list[View]:
     x = data_of(node)
-    return [views.picking(x.layer, part[0], node.result) for part in onnx_moves.split(node, x.spelt_out()[None])]
+    axis, parts = moves.split_parts(node, (1, *x.shape))
+    return [views.selected(node.result, x, axis - 1, part) for part in parts]
 
 
 def _concat(views: Views, node: Node) -> View:
@@ -80,31 +100,15 @@ def _concat(views: Views, node: Node) -> View:
 
 
 def _pad(views: Views, node: Node) -> View:
-    x, value, mode = data_of(node), node.setting("value", 2, 0.0), node.get("mode", "constant")
-    widths = onnx_moves.pad_widths(node, x.rank)[1:]
-    if not np.any(widths):
-        return x
-    if mode == "constant" and np.max(widths) > 0 and not np.isfinite(value).all():
-        raise ConvnetError(f"padding with {value} is not supported; before a pool, use the pool's own pads.")
-    if x.rank == 4 and mode == "constant" and np.min(widths) >= 0:
-        if widths[2] == (0, 0) and views.is_channels_last(x):
-            padded = _pad_pixels(views, node.part("nchw"), views.transposed(x, [2, 0, 1]), widths[:2], value)
-            return views.transposed(padded, [1, 2, 0])
-        if widths[0] == (0, 0) and not views.is_channels_last(x):
-            return _pad_pixels(views, node.result, x, widths[1:], value)
-        if np.any(widths[1:]) and not views.is_channels_last(x):
-            x, widths = _pad_pixels(views, node.part("pixels"), x, widths[1:], value), [widths[0], (0, 0), (0, 0)]
-    units = onnx_moves.pad(node, x.spelt_out(), widths, np.array((0, 0, value), UNIT))
-    return views.picking(x.layer, units, node.result)
-
-
-def _pad_pixels(views: Views, name: str, x: View, widths: list[tuple[int, int]], value: float) -> View:
-    (top, bottom), (left, right), (channels, height, width) = *widths, x.shape
-    shape = (channels, top + height + bottom, left + width + right)
-    onnx_moves.check_size(shape, 4)
-    border = np.broadcast_to(np.pad(np.zeros((height, width), np.float32), widths, constant_values=value), shape)
-    fields = padding_fields(top, left, bottom, right) | {"groups": channels}
-    return views.of(views.fixed_conv(name, views.layer(x), np.ones((channels, 1, 1, 1)), border, **fields))
+    x, value, mode = data_of(node), node.setting("value", 2, 0.0), moves.pad_mode(node)
+    widths = moves.pad_widths(node, x.rank)[1:]
+    if mode == "constant" and math.isnan(value) and np.any(widths):
+        raise ConvnetError("padding with NaN is not supported.")
+    for axis, pair in enumerate(widths):
+        if min(pair) < 0:
+            x = views.selected(node.part("cropped"), x, axis, range(x.shape[axis])[moves.unpadded(*pair)])
+    fields = {"value": value or None} if mode == "constant" else {"mode": mode}
+    return views.padded(node.result, x, [(max(before, 0), max(after, 0)) for before, after in widths], **fields)
 
 
 def _cast(views: Views, node: Node) -> View:
@@ -130,15 +134,17 @@ def _dropout(views: Views, node: Node) -> View:
 
 
 LAYOUTS: dict[str, Callable[[Views, Node], Any]] = {
-    **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), _keeping_order),
-    **dict.fromkeys(("Gather", "Slice", "Transpose"), _move),
+    **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), _reshape_like),
     "Cast": _cast,
     "CastLike": _cast_like,
     "Concat": _concat,
     "Dropout": _dropout,
+    "Gather": _gather,
     "Identity": lambda views, node: data_of(node),
     "Pad": _pad,
     "Reshape": _reshape,
     "Shape": _shape,
+    "Slice": _slice,
     "Split": _split,
+    "Transpose": _transpose,
 }

@@ -1,4 +1,4 @@
-"""What an ONNX model's metadata says of its images and its outputs: in our own keys, or in those of Ultralytics."""
+"""Reads and writes the ONNX metadata on preprocessing and outputs. It also reads the keys of Ultralytics."""
 
 import ast
 import contextlib
@@ -12,17 +12,18 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.heads import REGRESSION_LOSSES, is_regression
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import states_scale
-from convnet.formats.pbtxt.schema import Config, enum_name
+from convnet.formats.pbtxt.schema import enum_name
+from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError
 
-PREPROCESSING_KEY = "convnet.preprocessing"  # a Preprocessing message, as protobuf text
-CLASS_NAMES_KEY = "convnet.class_names"  # a JSON list
-LOSS_KEY = "convnet.loss_function"  # only a regression has it
-MAX_NAMES_LENGTH = 1 << 20  # Python's parser needs hundreds of bytes for each character
+PREPROCESSING_KEY = "convnet.preprocessing"  # A Preprocessing message, as protobuf text.
+CLASS_NAMES_KEY = "convnet.class_names"  # A JSON list.
+LOSS_KEY = "convnet.loss_function"  # Only a regression has it.
+MAX_NAMES_LENGTH = 1 << 20  # Python's parser needs hundreds of bytes for each character.
 
 
 def metadata_of(first_input: Layer, last_output: Layer) -> dict[str, str]:
-    """Returns what an export says. A preprocessing that is not known is left out."""
+    """Returns the metadata of an export. A preprocessing that is not known is left out."""
     metadata = {}
     if states_scale(first_input):
         settings = copy.deepcopy(first_input.config.preprocessing)
@@ -36,7 +37,7 @@ def metadata_of(first_input: Layer, last_output: Layer) -> dict[str, str]:
     return metadata
 
 
-def stated_preprocessing(metadata: Mapping[str, str]) -> Config | None:
+def stated_preprocessing(metadata: Mapping[str, str]) -> schema.Preprocessing | None:
     if PREPROCESSING_KEY in metadata:
         try:
             return text_format.Parse(metadata[PREPROCESSING_KEY], schema.Preprocessing())
@@ -50,17 +51,17 @@ def stated_preprocessing(metadata: Mapping[str, str]) -> Config | None:
     return schema.Preprocessing(fit=fit, mean=[0], std=[1])
 
 
-def describe_output(metadata: Mapping[str, str], output: Config, size: int) -> None:
+def describe_output(metadata: Mapping[str, str], output: schema.Layer, size: int) -> None:
     """Gives the last output, which has `size` values, any class names and loss function that the metadata states."""
     if metadata.get(LOSS_KEY) in REGRESSION_LOSSES:
-        output.loss_function = metadata[LOSS_KEY]
+        set_from(output, {"loss_function": metadata[LOSS_KEY]})
     if CLASS_NAMES_KEY in metadata:
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             names = json.loads(metadata[CLASS_NAMES_KEY])
             output.class_name.extend(names if isinstance(names, list) else [])
         if len(output.class_name) != size:
             raise ConvnetError(f"the metadata {CLASS_NAMES_KEY} is no JSON list of {size} names; fix or remove it.")
-    elif len(names := _ultralytics_names(metadata)) == size:  # a detector's output is not a score for each class
+    elif len(names := _ultralytics_names(metadata)) == size:  # A detector's output is not a score for each class.
         output.class_name.extend(names)
 
 

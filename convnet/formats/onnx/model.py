@@ -1,4 +1,4 @@
-"""Reads an ONNX model as one of ours. See docs/onnx.md."""
+"""Imports an ONNX model. See docs/onnx.md."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convnet.formats.draft import Draft, Imported, plain_name
-from convnet.formats.onnx.constants import FOLDS, ByBatch, Folder
+from convnet.formats.onnx.constants import FOLDS, ByBatch, ConstantFolder
 from convnet.formats.onnx.file import Proto, opset_of, read_model, read_tensor, text_of
 from convnet.formats.onnx.inputs import Input
 from convnet.formats.onnx.layers import LAYERS
@@ -16,16 +16,17 @@ from convnet.formats.onnx.metadata import describe_output, stated_preprocessing
 from convnet.formats.onnx.node import Node, in_order, read_node
 from convnet.formats.onnx.patterns import Patterns
 from convnet.formats.onnx.pointwise import POINTWISE
-from convnet.formats.onnx.views import View, Views
-from convnet.formats.pbtxt.schema import OUTPUT, Config
+from convnet.formats.onnx.view import View
+from convnet.formats.onnx.views import Views
+from convnet.formats.pbtxt.schema import OUTPUT
 from convnet.support.errors import ConvnetError, concerning
 
-MOST_WEIGHTS = 2**31  # layers may share a constant, so a small file can ask for any number
+MAX_WEIGHTS = 2**31  # Layers may share a constant, so a small file can ask for any number of weights.
 OPERATORS = LAYERS | LAYOUTS | POINTWISE
 
 
 def read_onnx(path: Path, input_size: tuple[int, int] | None = None) -> Imported:
-    """`input_size` is a height and a width, which replace the file's."""
+    """Returns the network and its weights. `input_size` is a height and a width that replace the file's."""
     model = read_model(path)
     with concerning(path):
         return _Conversion(model, path).run(input_size)
@@ -34,7 +35,7 @@ def read_onnx(path: Path, input_size: tuple[int, int] | None = None) -> Imported
 class _Conversion:
     def __init__(self, model: Proto, path: Path) -> None:
         graph, opset = model.graph, opset_of(model)
-        self._path, self._folder = path, Folder()
+        self._path, self._folder = path, ConstantFolder()
         self._metadata = {text_of(entry.key): text_of(entry.value) for entry in model.metadata_props}
         self._outputs = [text_of(output.name) for output in graph.output]
         initializers = {text_of(tensor.name): tensor for tensor in graph.initializer}
@@ -61,9 +62,9 @@ class _Conversion:
         for given in inputs:
             stated = stated_preprocessing(self._metadata) if given is inputs[0] else None
             view = self._values[given.name] = given.add_to(views)
-            self._shapes[view.layer] = given.shape
+            self._shapes[view.selection.layer] = given.shape
             if (preprocessing := given.preprocessing(stated)) is not None:
-                self._config_of(view.layer).preprocessing.CopyFrom(preprocessing)
+                self._draft.configs[view.selection.layer].preprocessing.CopyFrom(preprocessing)
         with _hinting_at(inputs[0]):
             for node in self._nodes:
                 if not self._fold(node):
@@ -71,13 +72,13 @@ class _Conversion:
             layers = {name: self._output_layer(views, name) for name in dict.fromkeys(self._outputs)}
         last = layers.get(OUTPUT, layers[self._outputs[-1]])
         self._add_aliases(views)
-        describe_output(self._metadata, self._config_of(last), self._draft.shapes[last].size)
-        if (count := sum(array.size for array in self._draft.arrays.values())) > MOST_WEIGHTS:
-            raise ConvnetError(f"its layers have {count:,} weights, and only {MOST_WEIGHTS:,} are supported.")
+        describe_output(self._metadata, self._draft.configs[last], self._draft.shapes[last].size)
+        if (count := sum(array.size for array in self._draft.arrays.values())) > MAX_WEIGHTS:
+            raise ConvnetError(f"its layers have {count:,} weights, and only {MAX_WEIGHTS:,} are supported.")
         return self._draft.finish(last, self._shapes)
 
     def _fold(self, node: Node) -> bool:
-        """Evaluates the node, if it needs no data. The node itself stands in for an input that is not known."""
+        """Evaluates the node if it needs no data, and returns whether it did. The node stands in for unknown inputs."""
         node.operands = [self._values.get(name, node) if name else None for name in node.inputs]
         if not self._folder.can_fold(node):
             return False
@@ -94,12 +95,12 @@ class _Conversion:
             if has_data and node.kind != "Shape":
                 data.update(filter(None, node.outputs))
         if found:
-            places = [
+            listed = [
                 f"{kind} ({first.label}{f' and {len(others)} more' if others else ''})"
                 for kind, (first, *others) in found.items()
             ]
             raise ConvnetError(
-                f"{'these operators are' if places[1:] else 'this operator is'} not supported: {', '.join(places)}. "
+                f"{'these operators are' if listed[1:] else 'this operator is'} not supported: {', '.join(listed)}. "
                 "Export the model without them, or cut it before them with onnx.utils.extract_model."
             )
 
@@ -107,44 +108,44 @@ class _Conversion:
         with node.converting():
             for name, operand in zip(node.inputs, node.operands, strict=True):
                 if name and name not in self._values:
-                    raise ConvnetError(f"it reads '{name}', but of its maker only the first output is supported.")
+                    raise ConvnetError(
+                        f"it reads '{name}', but only the first output of that tensor's node is supported."
+                    )
                 if isinstance(operand, ByBatch) and node.kind != "Reshape":
-                    raise ConvnetError(f"'{name}' depends on the batch's size, which only a Reshape may use.")
+                    raise ConvnetError(f"'{name}' depends on the batch size, which only a Reshape may use.")
             if not any(isinstance(operand, View) for operand in node.operands):
                 raise ConvnetError("it is supported only on data; export the model with its constants folded.")
-            made = OPERATORS[node.kind](views, node)
-        for place, value in enumerate(made if isinstance(made, list) else [made]):
-            name = node.outputs[place]
+            results = OPERATORS[node.kind](views, node)
+        for index, value in enumerate(results if isinstance(results, list) else [results]):
+            name = node.outputs[index]
             self._values[name] = (
-                replace(value, name=name if place else node.result) if isinstance(value, View) else value
+                replace(value, name=name if index else node.result) if isinstance(value, View) else value
             )
 
     def _output_layer(self, views: Views, name: str) -> str:
-        """A layer has only one shape, so an output that reshapes another tensor gets a layer of its own."""
+        """Returns the layer of a graph output. A layer has only one shape, so a reshaped tensor gets a new layer."""
         with concerning(f"output '{name}'"):
             if not isinstance(view := self._values.get(name), View):
                 raise ConvnetError("it is a constant, a shape, a mask or indices; export the model without it.")
-            layer = views.any_layer(view)
-        is_usual = view.shape == self._draft.shapes[layer].of_result
-        if layer in self._shapes or not (is_usual or layer == plain_name(view.name)):
+            layer = views.existing_layer(view) or (views.layer(view) if view.order else views.stored(view))
+        has_default_shape = view.shape == self._draft.shapes[layer].of_result
+        if layer in self._shapes or not (has_default_shape or layer == plain_name(view.name)):
             layer = self._draft.layer("add", view.name, [layer])
-        self._values[name], self._shapes[layer] = View(layer, view.shape), view.shape
+        self._values[name], self._shapes[layer] = views.of(layer, view.shape), view.shape
         return layer
 
     def _add_aliases(self, views: Views) -> None:
-        """Tensors' names come before nodes'."""
+        """Makes layers answer to the names of tensors and nodes. A tensor's name takes precedence."""
         names = [(name, name) for node in self._nodes for name in node.outputs]
         for alias, name in names + [(node.name, node.outputs[0]) for node in self._nodes]:
             view = self._values.get(name)
-            if isinstance(view, View) and (layer := view.layer if view.units is None else views.made_of(view)):
+            if isinstance(view, View) and (layer := views.existing_layer(view)):
                 self._draft.alias(layer, alias)
-
-    def _config_of(self, layer: str) -> Config:
-        return next(config for config in self._draft.builder.model.layer if config.name == layer)
 
 
 @contextlib.contextmanager
 def _hinting_at(given: Input) -> Iterator[None]:
+    """Adds a hint to any error if the input was resized, because that is the likely cause."""
     try:
         yield
     except ConvnetError as error:

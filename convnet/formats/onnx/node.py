@@ -1,4 +1,4 @@
-"""An ONNX graph's nodes: their attributes and operands, and their order."""
+"""Reads the nodes of an ONNX graph, with their attributes and operands, and sorts them."""
 
 import contextlib
 import graphlib
@@ -15,12 +15,12 @@ from convnet.formats.onnx.schema import AttributeProto
 from convnet.formats.pbtxt.schema import OUTPUT
 from convnet.support.errors import ConvnetError, concerning
 
-MIXES_CASES = "it works across the first axis, which must stay the batch; only networks that keep cases apart import."
+MIXES_SAMPLES = "it works across the first axis, which must stay the batch; an imported network may not mix samples."
 
 
 @dataclass(eq=False)
 class Node:
-    """`operands` has what is known of each input: an array, a `View`, or None for one that is left out."""
+    """Holds one node. `operands` has an array or a `View` for each input, or None for an input that is left out."""
 
     kind: str
     name: str
@@ -37,16 +37,16 @@ class Node:
 
     @property
     def result(self) -> str:
-        """What to call the layer with its result."""
-        is_dull = self.outputs[0] in (f"{self.name}_output_0", OUTPUT)
-        return plain_name(self.name or self.kind) if is_dull else self.outputs[0]
+        """Returns the name for the layer that holds the node's result."""
+        is_generic = self.outputs[0] in (f"{self.name}_output_0", OUTPUT)
+        return plain_name(self.name or self.kind) if is_generic else self.outputs[0]
 
     def part(self, role: str) -> str:
-        """What to call a layer on the way there."""
+        """Returns the name for a layer that holds an intermediate result."""
         return f"{plain_name(self.result)}.{role}"
 
     def get(self, name: str, default: Any) -> Any:
-        """An attribute, which has the type of any default."""
+        """Returns an attribute, which must have the type of `default` unless that is None."""
         self._read.add(name)
         value = self.attributes.get(name, default)
         if default is not None and type(value) is not type(default):
@@ -54,39 +54,39 @@ class Node:
         return value
 
     def ignore(self, *names: str) -> None:
-        """Those attributes make no difference to inference."""
+        """Accepts attributes that make no difference to inference."""
         self._read.update(names)
 
     def require(self, name: str, value: Any) -> None:
         if self.get(name, value) != value:
             raise ConvnetError(f"{name}={self.attributes[name]!r} is not supported; only {value!r} is.")
 
-    def constant(self, place: int) -> np.ndarray:
-        if (operand := self.optional(place)) is None:
-            raise ConvnetError(f"it lacks its input number {place + 1}; {AGAIN}.")
+    def constant(self, index: int) -> np.ndarray:
+        if (operand := self.optional(index)) is None:
+            raise ConvnetError(f"it lacks its input number {index + 1}; {AGAIN}.")
         return operand
 
-    def optional(self, place: int) -> np.ndarray | None:
-        operand = self.operands[place] if place < len(self.operands) else None
+    def optional(self, index: int) -> np.ndarray | None:
+        operand = self.operands[index] if index < len(self.operands) else None
         if operand is not None and not isinstance(operand, np.ndarray):
             raise ConvnetError(
-                f"its input '{self.inputs[place]}' is supported only as a constant; export the model with its weights."
+                f"its input '{self.inputs[index]}' is supported only as a constant; export the model with its weights."
             )
         return operand
 
-    def setting(self, name: str, place: int, default: Any = None) -> Any:
-        """An attribute that later opsets made an input: a list if the default is one, and otherwise as it comes."""
-        if (operand := self.optional(place)) is None:
+    def setting(self, name: str, index: int, default: Any = None) -> Any:
+        """Returns an attribute that later opsets made an input: as a list if `default` is one, else as a scalar."""
+        if (operand := self.optional(index)) is None:
             return self.get(name, default)
         return operand.ravel().tolist() if isinstance(default, list) else operand.item()
 
     def axes(self, axes: Iterable[int], rank: int) -> tuple[int, ...]:
-        """Counted from the front. Only a constant's first axis may be among them."""
+        """Returns the axes counted from the front. It refuses the batch axis, which only constants lack."""
         if not all(-rank <= axis < rank for axis in axes):
             raise ConvnetError(f"the axes {list(axes)} do not fit {rank} dimensions; {AGAIN}.")
         counted = tuple(axis % rank for axis in axes)
         if 0 in counted and not self.is_constant:
-            raise ConvnetError(MIXES_CASES)
+            raise ConvnetError(MIXES_SAMPLES)
         return counted
 
     @property
@@ -116,23 +116,23 @@ def read_node(proto: Proto, opset: int, model_path: Path) -> Node:
 
 
 def in_order(nodes: Sequence[Node], given: Iterable[str], wanted: Iterable[str]) -> list[Node]:
-    """The nodes that lead from the tensors `given` to those `wanted`, in the file's order if that is a valid one."""
-    makers: dict[str, Node | None] = dict.fromkeys(["", *given])
+    """Returns the nodes between the tensors `given` and `wanted`, in the file's order if that is topological."""
+    producers: dict[str, Node | None] = dict.fromkeys(["", *given])
     for node in nodes:
         for name in filter(None, node.outputs):
-            if makers.setdefault(name, node) is not node:
+            if producers.setdefault(name, node) is not node:
                 raise ConvnetError(f"{node.label} makes '{name}', which exists already; {AGAIN}.")
     needs: dict[Node, list[Node]] = {}
     waiting = list(wanted)
     while waiting:
-        if (name := waiting.pop()) not in makers:
+        if (name := waiting.pop()) not in producers:
             raise ConvnetError(f"no node, input or dense initializer gives the tensor '{name}'; {AGAIN}.")
-        if (maker := makers[name]) and maker not in needs:
-            needs[maker] = [before for before in map(makers.get, maker.inputs) if before]
-            waiting += maker.inputs
-    places = {node: place for place, node in enumerate(nodes) if node in needs}
-    if all(places[before] < place for node, place in places.items() for before in needs[node]):
-        return list(places)
+        if (producer := producers[name]) and producer not in needs:
+            needs[producer] = [before for before in map(producers.get, producer.inputs) if before]
+            waiting += producer.inputs
+    positions = {node: index for index, node in enumerate(nodes) if node in needs}
+    if all(positions[before] < index for node, index in positions.items() for before in needs[node]):
+        return list(positions)
     try:
         return list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:

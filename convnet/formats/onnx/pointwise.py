@@ -1,36 +1,35 @@
-"""The ONNX operators that work element by element: arithmetic and activations."""
+"""Converts the elementwise ONNX operators: arithmetic and activations."""
 
 import math
 from collections.abc import Callable
 
 import numpy as np
 
-from convnet.formats.onnx.layers import data_of, per_case
+from convnet.formats.onnx.layers import data_of, per_sample
 from convnet.formats.onnx.moves import check_size
-from convnet.formats.onnx.node import MIXES_CASES, Node
-from convnet.formats.onnx.views import UNIT, View, Views
+from convnet.formats.onnx.node import MIXES_SAMPLES, Node
+from convnet.formats.onnx.view import View
+from convnet.formats.onnx.views import Views
 from convnet.support.errors import ConvnetError
 
 RELU = "RECTIFIED_LINEAR"
 SELU_ALPHA, SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
-UNBOUNDED = 1e30  # exporters write the largest float for a bound that is left out
+UNBOUNDED = 1e30  # Exporters write the largest float for a bound that is left out.
+CLIPPING_ACTIVATIONS = {(0.0, math.inf): RELU, (0.0, 6.0): "RELU6", (-1.0, 1.0): "HARD_TANH"}
 
 
 def _operands(views: Views, node: Node) -> tuple[list[View], list[np.ndarray]]:
-    """The data, broadcast to one shape, and the constants."""
+    """Returns the data operands, broadcast to one shape, and the constant operands."""
     data = [operand for operand in node.operands if isinstance(operand, View)]
-    constants = [node.constant(place) for place, operand in enumerate(node.operands) if not isinstance(operand, View)]
+    constants = [node.constant(index) for index, operand in enumerate(node.operands) if not isinstance(operand, View)]
     if len({view.rank for view in data}) != 1:
-        raise ConvnetError(MIXES_CASES)
+        raise ConvnetError(MIXES_SAMPLES)
     rank, shape = data[0].rank, np.broadcast_shapes(*(view.shape for view in data))
     if node.opset < 7 and node.get("broadcast", 0) and constants and "axis" in node.attributes:
         trailing = rank - node.get("axis", 0) - constants[0].ndim
         constants[0] = constants[0].reshape(constants[0].shape + (1,) * trailing)
-    for place, view in enumerate(data):
-        if view.shape != shape:
-            check_size(shape, UNIT.itemsize)
-            data[place] = views.picking(view.layer, np.broadcast_to(view.spelt_out(), shape), node.part("spread"))
-    return data, [per_case(node, values, rank).astype(np.float64) for values in constants]
+    data = [views.broadcast(node.part("broadcast"), view, shape) for view in data]
+    return data, [per_sample(node, values, rank).astype(np.float64) for values in constants]
 
 
 def _sum(views: Views, node: Node) -> View:
@@ -69,28 +68,15 @@ def _clip(views: Views, node: Node) -> View:
     low, high = -math.inf if low < -UNBOUNDED else low, math.inf if high > UNBOUNDED else high
     if (low, high) == (-math.inf, math.inf):
         return x
-    if (low, high) == (-1, 1):
-        return views.activated(node.result, x, "HARD_TANH")
-    if low >= high:
-        return views.scaled(node.result, x, 0, high)
-
-    def ramp(name: str, start: float, end: float) -> View:
-        """x, kept between `start`, which is the nearer to 0, and `end`."""
-        is_open = math.isinf(end)
-        scale = math.copysign(1, end) if is_open else 6 / (end - start)
-        if (scale, start) == (1, 0):
-            return views.activated(name, x, RELU if is_open else "RELU6")
-        stretched = views.scaled(node.part("stretched"), x, scale, -scale * start)
-        clipped = views.activated(node.part("clipped"), stretched, RELU if is_open else "RELU6")
-        return views.scaled(name, clipped, 1 / scale, start)
-
-    if low < 0 < high:  # each side from 0, so that a far bound costs small values no precision
-        return views.summed(node.result, [ramp(node.part("below"), 0, low), ramp(node.part("above"), 0, high)])
-    return ramp(node.result, low, high) if low >= 0 else ramp(node.result, high, low)
+    if (low, high) in CLIPPING_ACTIVATIONS:
+        return views.activated(node.result, x, CLIPPING_ACTIVATIONS[low, high])
+    low = min(low, high)  # In ONNX, the upper bound wins.
+    bounds = {"min": None if low == -math.inf else low, "max": None if high == math.inf else high}
+    return views.elementwise(node.result, [x], lambda name, xs: views.draft.op(name, xs[0], "clip", **bounds))
 
 
 def _two_sided(views: Views, node: Node, below: View, depth: np.ndarray | float, slope: float = 1) -> View:
-    """slope * x above 0, and depth * below elsewhere. `below` is x above 0."""
+    """Returns slope * x where x > 0, and depth * below elsewhere. Where x > 0, `below` must equal x."""
     above = views.activated(node.part("relu"), data_of(node), RELU)
     terms = views.scaled(node.part("below"), below, depth), views.scaled(node.part("above"), above, slope - depth)
     return views.summed(node.result, terms)
@@ -98,7 +84,7 @@ def _two_sided(views: Views, node: Node, below: View, depth: np.ndarray | float,
 
 def _leaky_relu(views: Views, node: Node) -> View:
     x = data_of(node)
-    slope = per_case(node, node.constant(1), x.rank) if node.kind == "PRelu" else np.array(node.get("alpha", 0.01))
+    slope = per_sample(node, node.constant(1), x.rank) if node.kind == "PRelu" else np.array(node.get("alpha", 0.01))
     if node.opset < 7 and slope.shape == x.shape[:1]:
         slope = slope.reshape(-1, *(1 for _ in x.shape[1:]))
     if slope.size == 1 and slope.item() >= 0:
@@ -110,8 +96,8 @@ def _elu(views: Views, node: Node) -> View:
     x, is_scaled = data_of(node), node.kind == "Selu"
     alpha = node.get("alpha", SELU_ALPHA if is_scaled else 1.0)
     gamma = node.get("gamma", SELU_GAMMA) if is_scaled else 1
-    for activation, usual in (("ELU", (1, 1)), ("SELU", (SELU_ALPHA, SELU_GAMMA))):
-        if np.allclose((alpha, gamma), usual, rtol=2e-7, atol=0):
+    for activation, defaults in (("ELU", (1, 1)), ("SELU", (SELU_ALPHA, SELU_GAMMA))):
+        if np.allclose((alpha, gamma), defaults, rtol=2e-7, atol=0):
             return views.activated(node.result, x, activation)
     return _two_sided(views, node, views.activated(node.part("elu"), x, "ELU"), alpha * gamma, gamma)
 

@@ -1,6 +1,6 @@
-"""ONNX's messages, from the `onnx` package's own generated module.
+"""Offers ONNX's messages, from the generated module of the `onnx` package.
 
-That is loaded alone: importing the package registers many new types with NumPy, which takes over half a second.
+That module is loaded alone, because importing the package registers many types with NumPy, which takes over 0.5 s.
 """
 
 import importlib

@@ -1,266 +1,206 @@
-"""ONNX tensors as views of our layers, so that reshapes, transposes and slices cost nothing until a layer is needed."""
+"""Applies operators to views. Reshapes, transposes and slices add no layer until something needs their result."""
 
-import math
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from convnet.formats.draft import Draft, plain_name
 from convnet.formats.onnx.moves import check_size
-from convnet.formats.pbtxt.freezing import FIXED
+from convnet.formats.onnx.view import MAX_LISTED_CHANNELS, Selection, View, image_shape
 from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
 
-# An element of a view is scale * layer[at] + shift, where `at` counts in the order [channel][y][x].
-UNIT = np.dtype([("at", np.int32), ("scale", np.float32), ("shift", np.float32)])
-MOST_FIXED_WEIGHTS = 1 << 24
-
-
-@dataclass(frozen=True, eq=False)
-class View:
-    """`shape` is that of one case. Without `units`, the elements are the layer's, in their order.
-
-    `name` is for the layer that may have to be made of it.
-    """
-
-    layer: str
-    shape: tuple[int, ...]
-    units: np.ndarray | None = None
-    name: str = ""
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def rank(self) -> int:
-        """With the batch."""
-        return len(self.shape) + 1
-
-    def spelt_out(self) -> np.ndarray:
-        """Its units, not to be changed."""
-        if self.units is not None:
-            return self.units
-        check_size(self.shape, UNIT.itemsize)
-        units = np.zeros(self.size, UNIT)
-        units["at"], units["scale"] = np.arange(self.size), 1
-        return units.reshape(self.shape)
-
-    def reshaped(self, shape: Sequence[int]) -> "View":
-        return replace(self, shape=tuple(shape), units=None if self.units is None else self.units.reshape(shape))
-
-
-def image_shape(shape: Sequence[int]) -> Shape:
-    """Of a layer whose units are in that order."""
-    channels, height, width = (math.prod(shape[:-2]), *shape[-2:]) if len(shape) > 3 else (*shape, 1, 1, 1)[:3]
-    return Shape(height, width, channels)
-
 
 class Views:
-    """Makes layers of views. `batch` is the size that the file fixes, or None."""
+    """Adds the layers of views to a draft. `batch` is the batch size that the file fixes, or None."""
 
     def __init__(self, draft: Draft, batch: int | None) -> None:
         self.draft, self.batch = draft, batch
+        self._selected: dict[Selection, str] = {}
         self._made: dict[View, dict[Shape, str]] = {}
 
-    def of(self, layer: str, rank: int = 4) -> View:
-        """Below rank 4, the last axes have one element."""
-        height, width, channels = self.draft.shapes[layer]
-        check_size((channels, height, width), 4)
-        return View(layer, (channels, height, width)[: rank - 1], name=layer)
+    def of(self, layer: str, shape: Sequence[int] | None = None) -> View:
+        """Returns a view of a whole layer, by default in the shape (channels, height, width)."""
+        extents = self.draft.shapes[layer].channels_first
+        check_size(extents, 4)
+        selection = Selection(layer, tuple(map(range, extents)))
+        self._selected[selection] = layer
+        return View(selection, extents if shape is None else tuple(shape), layer)
 
-    def picking(self, layer: str, units: np.ndarray, name: str) -> View:
-        if not units.size:
-            raise ConvnetError("its result is empty.")
-        is_whole = units.size == self.draft.shapes[layer].size and _is_unscaled(units)
-        is_in_order = is_whole and np.array_equal(units["at"].ravel(), np.arange(units.size))
-        return View(layer, units.shape, None if is_in_order else units, name)
+    def is_layer(self, view: View) -> bool:
+        """Returns whether the view is a whole layer, or just a reshape of one."""
+        return not view.order and self._selected.get(view.selection) == view.selection.layer
 
-    def transposed(self, view: View, order: Sequence[int]) -> View:
-        """`order` leaves the batch out."""
-        return self.picking(view.layer, view.spelt_out().transpose(order), f"{plain_name(view.name)}.transposed")
+    def existing_layer(self, view: View) -> str | None:
+        """Returns a layer that has the view's elements in their order, if there is one already."""
+        if not view.order:
+            return self._selected.get(view.selection)
+        return next(iter(self._made.get(view, {}).values()), None)
 
-    def is_channels_last(self, view: View) -> bool:
-        height, width, _ = self.draft.shapes[view.layer]
-        if view.units is None or view.shape[:-1] != (height, width):
-            return False
-        return bool((view.units["at"] % (height * width) == np.arange(height * width).reshape(height, width, 1)).all())
+    def stored(self, view: View) -> str:
+        """Returns a layer that has the view's elements in the selection's order and shape."""
+        return self._apply(_stored_name(view.name, view), view.selection)
 
     def layer(self, view: View, shape: Shape | None = None) -> str:
-        """One with the view's elements in their order, in that shape or else the view's."""
-        shape = shape or image_shape(view.shape)
-        if view.units is None and self.draft.shapes[view.layer] == shape:
-            return view.layer
-        made = self._made.setdefault(view, {})
+        """Returns a layer that has the view's elements in their order, in `shape` or else in the view's shape."""
+        shape, made = shape or image_shape(view.shape), self._made.setdefault(view, {})
         if shape not in made:
-            made[shape] = self._by_channel(view, shape) or self._by_unit(view, shape)
+            view = view if view.selection in self._selected else view.with_channels_listed()
+            if view.order:
+                sizes, perm = view.permutation()
+                fields = {"perm": perm, "source_shape": sizes, "shape": shape.channels_first}
+                made[shape] = self.draft.op(view.name, self.stored(view), "transpose", **fields)
+            else:
+                name = view.name if view.selection.shape == shape.channels_first else _part(view.name, "selected")
+                made[shape] = self.draft.reshape(view.name, self._apply(name, view.selection), shape)
         return made[shape]
 
-    def any_layer(self, view: View) -> str:
-        """Likewise, in whichever shape costs least."""
-        if layer := self.made_of(view):
-            return layer
-        source = self.draft.shapes[view.layer]
-        for shape in (image_shape(view.shape), source._replace(channels=view.size // (source.height * source.width))):
-            if shape.size == view.size and (layer := self._by_channel(view, shape)):
-                return self._made.setdefault(view, {}).setdefault(shape, layer)
-        return self.layer(view, Shape(1, 1, view.size))
+    def transposed(self, view: View, perm: Sequence[int]) -> View:
+        result = view.transposed(perm)
+        if not result:
+            return self.transposed(self.of(self.layer(view), view.shape), perm)
+        return replace(result, name=_part(view.name, "transposed"))
 
-    def made_of(self, view: View) -> str | None:
-        """Any such layer that there is already."""
-        return view.layer if view.units is None else next(iter(self._made.get(view, {}).values()), None)
+    def selected(self, name: str, view: View, axis: int, indices: Sequence[int]) -> View:
+        """Returns the elements at some `indices` along one axis."""
+        if not indices:
+            raise ConvnetError("its result is empty.")
+        check_size(shape := view.resized(axis, len(indices)), 4)
+        if view.selection.is_scaled:
+            view = replace(view, selection=self.of(self.stored(view)).selection)
+        view = view.with_channels_listed()
+        selection, (before, extent, after) = view.selection, view.around(axis).shape
+        channels = before * max(extent, len(indices)) * after // selection.pixels
+        if not view.order and after % selection.pixels == 0 and channels <= MAX_LISTED_CHANNELS:
+            kept = np.reshape(selection.indices[0], (before, extent, -1))[:, list(indices)]
+            return View(selection.with_indices(0, tuple(kept.ravel().tolist())), shape, name)
+        view, axis = (view, axis) if view.rank <= 4 else (view.around(axis), 1)
+        view, perm = self._aligned(view)
+        selection = view.selection.with_indices(perm[axis], _take(view.selection.indices[perm[axis]], indices))
+        return replace(self.transposed(View(selection, selection.shape, name), perm), shape=shape, name=name)
 
-    def whole(self, view: View) -> View:
-        """The same values, as some order of all the units of a layer, unscaled."""
-        if view.units is None:
+    def padded(self, name: str, view: View, widths: Sequence[tuple[int, int]], **fields: Any) -> View:
+        """Adds elements before and after each axis. Further keywords are fields of PadOp."""
+        if not any(map(any, widths)):
             return view
-        source, at = self.draft.shapes[view.layer], view.units["at"].ravel()
-        if view.size != source.size or np.bincount(at).max() > 1 or np.array_equal(at, np.arange(view.size)):
-            return View(self.any_layer(view), view.shape, name=view.name)
-        if _is_unscaled(view.units):
+        check_size(shape := [size + sum(pair) for size, pair in zip(view.shape, widths, strict=True)], 4)
+        if view.rank > 4:
+            for axis, pair in enumerate(widths):
+                grown = self.padded(_part(name, f"axis{axis}"), view.around(axis), [(0, 0), pair, (0, 0)], **fields)
+                view = grown.reshaped(view.resized(axis, shape[axis]))
             return view
-        ordered, order = np.empty(view.size, UNIT), view.units.copy()
-        ordered[at], order["scale"], order["shift"] = view.units.ravel(), 1, 0
-        layer = self.layer(View(view.layer, ordered.shape, ordered, _reordered(view.name)), source)
-        return View(layer, view.shape, order, view.name)
+        view, perm = self._aligned(view)
+        before, after = np.array([*widths, (0, 0), (0, 0)])[np.argsort(perm)].T.tolist()
+        layer = self.draft.op(_stored_name(name, view), self.stored(view), "pad", before=before, after=after, **fields)
+        return replace(self.transposed(self.of(layer), perm), shape=tuple(shape), name=name)
 
-    def each(self, name: str, views: Sequence[View], make: Callable[[str, list[str]], str]) -> View:
-        """For what does not depend on the elements' order. `make` adds a layer, from a name and its sources."""
-        first, *others = wholes = [self.whole(view) for view in views]
-        shape = self.draft.shapes[first.layer]
-        if not all(self.draft.shapes[view.layer] == shape and _same_order(view, first) for view in others):
-            return View(make(name, [self.layer(view) for view in wholes]), first.shape, name=name)
-        layer = make(name if first.units is None else _reordered(name), [view.layer for view in wholes])
-        return replace(first, layer=layer, name=name)
+    def broadcast(self, name: str, view: View, shape: Sequence[int]) -> View:
+        """Repeats the axes that have one element, by padding them with that element."""
+        widths = [(0, size - own) for size, own in zip(shape, view.shape, strict=True)]
+        return self.padded(name, view, widths, mode="EDGE")
+
+    def softmax(self, name: str, view: View, axis: int) -> View:
+        folded, axis = (view, axis) if view.rank <= 4 else (view.around(axis), 1)
+        folded, perm = self._aligned(folded)
+        layer = self.draft.softmax(_stored_name(name, folded), self.stored(folded), perm[axis])
+        return View(self.of(layer).selection, view.shape, name, folded.order)
+
+    def elementwise(self, name: str, views: Sequence[View], make: Callable[[str, list[str]], str]) -> View:
+        """Applies an op that keeps the order of the elements. `make` adds its layer, from a name and the sources."""
+        first = views[0]
+        if any((view.selection.shape, view.order) != (first.selection.shape, first.order) for view in views):
+            return self.of(make(name, [self.layer(view) for view in views]), first.shape)
+        layer = make(_stored_name(name, first), [self.stored(view) for view in views])
+        return replace(first, selection=self.of(layer).selection, name=name)
 
     def activated(self, name: str, view: View, activation: str, **fields: Any) -> View:
-        return self.each(name, [view], lambda own, given: self.draft.activation(own, given[0], activation, **fields))
+        return self.elementwise(name, [view], lambda own, xs: self.draft.activation(own, xs[0], activation, **fields))
 
     def summed(self, name: str, views: Sequence[View]) -> View:
-        return self.each(name, views, lambda own, sources: self.draft.layer("add", own, sources))
+        return self.elementwise(name, views, lambda own, sources: self.draft.layer("add", own, sources))
 
     def scaled(self, name: str, view: View, scale: np.ndarray | float, shift: np.ndarray | float = 0) -> View:
-        """scale * x + shift. Part of a layer gets no layer yet, so that parts which are joined again share one."""
+        """Returns scale * x + shift. Part of a layer gets no layer yet, so that parts which are joined share one."""
         shape = np.broadcast_shapes(view.shape, np.shape(scale), np.shape(shift))
-        is_layer = view.units is None and shape == view.shape and image_shape(shape) == self.draft.shapes[view.layer]
-        if is_layer and len(shape) <= 3 and all(_is_per_channel(values, shape) for values in (scale, shift)):
-            return View(self.draft.affine(name, view.layer, scale, shift), shape, name=name)
-        check_size(shape, UNIT.itemsize)
-        units = np.broadcast_to(view.spelt_out(), shape).copy()
-        units["scale"], units["shift"] = units["scale"] * np.float64(scale), units["shift"] * np.float64(scale) + shift
-        result = self.picking(view.layer, units, name)
-        return self.whole(result) if view.units is None else result
+        view = self.broadcast(_part(name, "broadcast"), view, shape)
+        scale, shift = (_compact(view.as_stored(np.broadcast_to(values, shape))[0]) for values in (scale, shift))
+        earlier = view.selection
+        check_size(np.broadcast_shapes(scale.shape, shift.shape, earlier.scale.shape, earlier.shift.shape), 8)
+        selection = replace(earlier, scale=earlier.scale * scale, shift=earlier.shift * scale + shift)
+        result = View(selection, shape, name, view.order)
+        if not self.is_layer(view):
+            return result
+        return self.of(self.stored(result), shape) if selection.is_scaled else self.summed(name, [view])
 
     def joined(self, name: str, views: Sequence[View], axis: int) -> View:
-        """`axis` leaves the batch out."""
-        if len({(len(view.shape), view.shape[:axis], view.shape[axis + 1 :]) for view in views}) > 1:
+        if len({(len(view.shape), view.resized(axis, 0)) for view in views}) > 1:
             raise ValueError(f"the shapes are {', '.join(str(view.shape) for view in views)}")
-        shape = (*views[0].shape[:axis], sum(view.shape[axis] for view in views), *views[0].shape[axis + 1 :])
-        check_size(shape, 4)
-        if len({self.draft.shapes[view.layer][:2] for view in views}) > 1:
-            is_by_channel = axis == 0 and len(shape) > 1
-            layers = [self.layer(view, None if is_by_channel else Shape(1, 1, view.size)) for view in views]
-            views = [View(layer, view.shape) for layer, view in zip(layers, views, strict=True)]
-        layers = [view.layer for view in views]
-        if axis == 0 and all(view.units is None for view in views):
-            return View(self.draft.layer("concat", name, layers) if layers[1:] else layers[0], shape, name=name)
-        check_size(shape, UNIT.itemsize)
-        layers = list(dict.fromkeys(layers))
-        starts = dict(zip(layers, np.cumsum([0] + [self.draft.shapes[layer].size for layer in layers]), strict=False))
-        parts = [view.spelt_out().copy() for view in views]
-        for view, part in zip(views, parts, strict=True):
-            part["at"] += starts[view.layer]
-        layer = self.draft.layer("concat", f"{plain_name(name)}.sources", layers) if layers[1:] else layers[0]
-        return self.picking(layer, np.concatenate(parts, axis), name)
+        check_size(shape := views[0].resized(axis, sum(view.shape[axis] for view in views)), 4)
+        if axis:
+            perm = [axis, *(other for other in range(len(shape)) if other != axis)]
+            result = self.joined(_part(name, "sources"), [self.transposed(view, perm) for view in views], 0)
+            return self.transposed(result, np.argsort(perm).tolist())
+        parts = [view.selection for view in views]
+        if any(view.order for view in views) or not self._can_join(parts):
+            layers = [self.layer(view) for view in views]
+        elif all(map(self.is_layer, views)):
+            layers = [part.layer for part in parts]
+        else:
+            return View(self._join_selections(_part(name, "sources"), parts), shape, name)
+        return self.of(self._concat(name, layers), shape)
 
-    def fixed_conv(self, name: str, source: str, filters: np.ndarray, shifts: np.ndarray, **fields: Any) -> str:
-        """`shifts` has the result's shape, channels first. Training leaves all as it is."""
-        first = shifts[:, :1, :1]
-        if not shifts.any():
-            return self.draft.conv(name, source, filters, None, weight_optimizer=FIXED, **fields)
-        is_shared = bool((shifts == first).all())
-        fields |= {"weight_optimizer": FIXED, "bias_optimizer": FIXED, "shared_bias": is_shared}
-        layer = self.draft.conv(name, source, filters, first, **fields)
-        if not is_shared:
-            self.draft.arrays[f"{source}:{layer}:bias"] = shifts.transpose(1, 2, 0)[None]
-        return layer
+    def _can_join(self, parts: Sequence[Selection]) -> bool:
+        """Returns whether the parts have the same pixels of equally large images, and are scaled only by channel."""
+        grids = {(self.draft.shapes[part.layer][:2], part.indices[1:]) for part in parts}
+        is_per_channel = all(values[0].size == 1 for part in parts for values in (part.scale, part.shift))
+        return len(grids) == 1 and is_per_channel and sum(part.shape[0] for part in parts) <= MAX_LISTED_CHANNELS
 
-    def _by_channel(self, view: View, shape: Shape) -> str | None:
-        """A convolution, if each channel is a multiple of the same grid of pixels in some channel of the source."""
-        source, units = self.draft.shapes[view.layer], view.spelt_out().reshape(shape.channels, *shape[:2])
-        scales, (picked, pixels) = units["scale"][:, 0, 0], np.divmod(units["at"], source.height * source.width)
-        grid = pixels[np.argmax(scales != 0)]
-        rows, columns = _line(grid[:, 0] // source.width, source.height), _line(grid[0] % source.width, source.width)
-        if not rows or not columns or (units["scale"] != scales[:, None, None]).any():
-            return None
-        is_on_grid = (picked == picked[:, :1, :1]) & (pixels == np.array(rows)[:, None] * source.width + columns)
-        if not is_on_grid[scales != 0].all():
-            return None
-        is_depthwise = np.array_equal(picked[:, 0, 0], np.arange(source.channels))
-        window = [
-            max(line.start, extent - line.step * len(line)) + 1
-            for line, extent in ((rows, source.height), (columns, source.width))
-        ]
-        filters = _zero_weights(view, shape.channels, 1 if is_depthwise else source.channels, *window)
-        filters[np.arange(shape.channels), 0 if is_depthwise else picked[:, 0, 0], rows.start, columns.start] = scales
-        fields = axis_fields("stride", rows.step, columns.step, 1) | (
-            {"groups": shape.channels} if is_depthwise else {}
-        )
-        return self.fixed_conv(view.name, view.layer, filters, units["shift"], **fields)
+    def _join_selections(self, name: str, parts: Sequence[Selection]) -> Selection:
+        """Returns one selection from the concatenation of the parts' whole layers, which saves a layer for each."""
+        layers = list(dict.fromkeys(part.layer for part in parts))
+        starts = [0, *itertools.accumulate(self.draft.shapes[layer].channels for layer in layers)]
+        channels = tuple(starts[layers.index(part.layer)] + channel for part in parts for channel in part.indices[0])
+        scale = np.concatenate([np.broadcast_to(part.scale, (part.shape[0], 1, 1)) for part in parts])
+        shift = np.concatenate([np.broadcast_to(part.shift, (part.shape[0], 1, 1)) for part in parts])
+        return Selection(self._concat(name, layers), (channels, *parts[0].indices[1:]), scale, shift)
 
-    def _by_unit(self, view: View, shape: Shape) -> str:
-        """A weight for each pair of units. For an image, a padded window then spreads them over the pixels."""
-        rows, columns, count = shape
-        matrix = _zero_weights(view, view.size, self.draft.shapes[view.layer].size)
-        units = view.spelt_out().reshape(count, rows, columns)
-        matrix[np.arange(units.size), units["at"].ravel()] = units["scale"].ravel()
-        name = view.name if rows * columns == 1 else f"{plain_name(view.name)}.flat"
-        flat = self.draft.fc(name, view.layer, matrix, units["shift"], weight_optimizer=FIXED, bias_optimizer=FIXED)
-        if rows * columns == 1:
-            return flat
-        filters = _zero_weights(view, count, units.size, rows, columns)
-        channel, y, x = np.indices(units.shape).reshape(3, -1)
-        filters[channel, np.arange(units.size), rows - 1 - y, columns - 1 - x] = 1
-        return self.fixed_conv(
-            view.name, flat, filters, np.zeros(units.shape), padding_y=rows - 1, padding_x=columns - 1
-        )
+    def _concat(self, name: str, layers: Sequence[str]) -> str:
+        return self.draft.layer("concat", name, layers) if layers[1:] else layers[0]
+
+    def _apply(self, name: str, selection: Selection) -> str:
+        if selection not in self._selected:
+            own = _part(name, "unscaled") if selection.is_scaled else name
+            layer = self.draft.select(own, selection.layer, *selection.indices)
+            self._selected[selection] = self.draft.scale(name, layer, selection.scale, selection.shift)
+        return self._selected[selection]
+
+    def _aligned(self, view: View) -> tuple[View, Sequence[int]]:
+        """Returns the same tensor as a permutation of a selection's three axes, and that permutation."""
+        stored, shape = View(view.selection, view.selection.shape, view.name), image_shape(view.shape).channels_first
+        for perm in itertools.permutations(range(3)):
+            if (permuted := stored.transposed(perm)) and (permuted.shape, permuted.order) == (shape, view.order):
+                return view, perm
+        return self.of(self.layer(view), view.shape), range(3)
 
 
-def axis_fields(field: str, y: int, x: int, usual: int) -> dict[str, int]:
-    """The fewest fields of an edge that set something for both axes."""
-    return {f"{field}_y": y, f"{field}_x": x} if y != x else {field: y} if y != usual else {}
+def _take(items: Sequence[int], indices: Sequence[int]) -> Sequence[int]:
+    if isinstance(indices, range):
+        return items[indices.start :: indices.step][: len(indices)]
+    return tuple(items[index] for index in indices)
 
 
-def _line(places: np.ndarray, extent: int) -> range | None:
-    """Those places, if they rise in even steps."""
-    step = int(places[1] - places[0]) if len(places) > 1 else 1
-    line = range(places[0], extent, max(step, 1))[: len(places)]
-    return line if np.array_equal(line, places) else None
+def _compact(values: np.ndarray) -> np.ndarray:
+    """Returns the array without the repeats that broadcasting gave it."""
+    return values[tuple(slice(None if stride else 1) for stride in values.strides)]
 
 
-def _zero_weights(view: View, *shape: int) -> np.ndarray:
-    if math.prod(shape) > MOST_FIXED_WEIGHTS:
-        raise ConvnetError(
-            f"'{view.name}' of shape {view.shape} has its pixels moved, or scaled one by one, which is supported only "
-            "for small tensors; export the model without that step."
-        )
-    return np.zeros(shape, np.float32)
+def _part(name: str, role: str) -> str:
+    return f"{plain_name(name)}.{role}"
 
 
-def _is_per_channel(values: np.ndarray | float, shape: Sequence[int]) -> bool:
-    return np.size(values) == 1 or np.shape(values) == (shape[0], *(1 for _ in shape[1:]))
-
-
-def _is_unscaled(units: np.ndarray) -> bool:
-    return bool((units["scale"] == 1).all() and not units["shift"].any())
-
-
-def _same_order(a: View, b: View) -> bool:
-    return a.units is b.units if a.units is None or b.units is None else np.array_equal(a.units, b.units)
-
-
-def _reordered(name: str) -> str:
-    """For a layer with a tensor's values in another order, which must not answer to its name."""
-    return f"{plain_name(name)}.nchw"
+def _stored_name(name: str, view: View) -> str:
+    """Names a layer that is stored like `view`. If its values are in another order, it cannot take a tensor's name."""
+    return _part(name, "nchw") if view.order else name
