@@ -16,7 +16,7 @@ from cudamat.runtime.memory import Device
 def priors_for(model: schema.Model, parameters: list[Parameter], device: Device) -> dict[Parameter, Prior]:
     """Returns each parameter's prior. Its strength is l2_decay, so it needs that. RMSProp and L-BFGS have none."""
     priors = {}
-    for parameter in (parameter for parameter in parameters if parameter.learns):
+    for parameter in (parameter for parameter in parameters if parameter.learns and not parameter.is_scale):
         config = merged_optimizer(model, parameter.owner, parameter.role)
         is_supported = enum_name(config, "optimizer_type") not in ("RMSPROP_SGD", "LBFGS")
         if config.shared_prior and config.l2_decay > 0 and is_supported:

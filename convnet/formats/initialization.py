@@ -80,7 +80,8 @@ def _default_values(parameter: Parameter, draw: Draw, seed: int) -> np.ndarray:
     values = (
         generator.standard_normal(shape, np.float32) if draw.is_normal else 2 * generator.random(shape, np.float32) - 1
     )
-    return draw.center + values * (draw.spread * (parameter.owner.init_wt if parameter.role == "weight" else 1))
+    factor = parameter.owner.init_wt if parameter.role == "weight" else 1
+    return draw.center * factor + values * (draw.spread * factor)
 
 
 def _draw(store: Destination, weights: Sequence[Parameter], seed: int) -> None:

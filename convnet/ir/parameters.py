@@ -29,6 +29,7 @@ class Parameter:
     owner: Any = None  # It is the front end's edge or layer, which states the optimizer. The IR never reads it.
     learns: bool = True
     is_constant: bool = False  # If True, it is a part of the function, such as an imported scale, and never learns.
+    is_scale: bool = False  # If True, it has a factor per channel, so bounds on the norm of a filter do not apply.
     is_float32: bool = False  # If True, kernels read it in float32 in every precision.
     follows_plateau: bool = True  # If False, its learning rate is not reduced on a plateau.
     gradient_norm: float = 0.0  # If positive, its gradient is scaled to this L2 norm.

@@ -63,3 +63,12 @@ def test_a_frozen_one_keeps_its_initial_ones_and_zeros(project, device_name):
 def test_an_epsilon_of_zero_is_refused(project):
     project.edit("net.pbtxt", "epsilon: 0.01", "epsilon: 0")
     assert "edge 'conv:pool': the epsilon of layer_norm is 0" in project.train(status=1)
+
+
+def test_a_bound_on_filters_leaves_the_scale_alone(project):
+    project.edit("net.pbtxt", "default_weight_optimizer {", "default_weight_optimizer { weight_norm_constraint: 0.1")
+    project.edit("net.pbtxt", "layer_norm", "init_wt: 2 layer_norm")
+    project.train("--max-iter", 1)
+    saved = read(project.newest())
+    np.testing.assert_allclose(np.linalg.norm(saved["input:conv:weight"], axis=0), 0.1, rtol=1e-5)
+    np.testing.assert_allclose(saved[SCALE], 2, atol=0.1)

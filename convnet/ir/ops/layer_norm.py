@@ -41,7 +41,7 @@ class LayerNorm(Op):
 
     def declare_parameters(self) -> list[Parameter]:
         shape, ones = (1, 1, 1, self.x.shape.channels), Draw(is_normal=False, spread=0, center=1)
-        return [Parameter("weight", shape, is_float32=True, default_draw=ones), Parameter("bias", shape)]
+        return [Parameter("weight", shape, is_scale=True, is_float32=True, default_draw=ones), Parameter("bias", shape)]
 
     def forward(self, tape: Tape, x: Buffer, y: Buffer) -> Backward:
         scale, shift = map(tape.store.value, self.parameters.values())
