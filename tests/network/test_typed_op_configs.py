@@ -7,7 +7,7 @@ from google.protobuf import text_format
 
 from convnet.formats.pbtxt import limits, schema
 from convnet.formats.pbtxt.definition import definition_of, first_difference
-from convnet.formats.pbtxt.freezing import freeze
+from convnet.formats.pbtxt.freezing import freeze, has_trainable_weights
 from convnet.formats.pbtxt.idle import idle_settings
 from convnet.formats.pbtxt.reader import read_config
 from convnet.formats.pbtxt.ties import edges_by_name, owners_of, with_settings_of
@@ -57,11 +57,19 @@ def test_an_op_survives_writing_and_reading(op):
     assert edge.WhichOneof("op") == op
 
 
-def test_an_attribute_may_be_set_to_its_default_even_if_that_is_infinite(op):
-    model = model_with(f"{op} {{ }}")
-    message = schema.op_message(model.edge[0])
-    set_from(message, {f.name: f.default_value for f in message.DESCRIPTOR.fields if f.type == f.TYPE_FLOAT})
-    assert read(model_text(model)) == model
+def test_only_a_scalar_attribute_may_be_infinite_and_none_may_be_nan(op):
+    message = getattr(schema.Edge(), op)
+    for name in (field.name for field in message.DESCRIPTOR.fields if field.type == field.TYPE_FLOAT):
+        model = model_with(f"{op} {{ {name}: -inf }}")
+        if isinstance(getattr(message, name), float):
+            assert read(model_text(model)) == model
+        else:
+            with pytest.raises(ConvnetError, match=f"{op}: {name} is -inf"):
+                read(model_text(model))
+        with pytest.raises(ConvnetError, match=f"{op}: {name} is nan"):
+            read(model_text(model).replace("-inf", "nan"))
+    with pytest.raises(ConvnetError, match="init_wt is inf"):
+        read(model_text(model_with(f"{op} {{ }} init_wt: inf")))
 
 
 def test_misplaced_ops_get_a_remedy(op):
@@ -98,12 +106,16 @@ def test_the_fields_of_edge_types_are_reported_as_ignored(op, field):
     assert sentence == f"edge 'a:b': {field.split(':')[0]} has no effect with the op {op}."
 
 
-def test_only_an_op_with_parameters_uses_optimizers_and_is_frozen(op):
-    model = model_with(f"{op} {{ }} init_wt: 2 weight_optimizer {{ epsilon: 0.1 }} bias_optimizer {{ epsilon: 0.2 }}")
-    has_weights = schema.has_weights(model.edge[0])
-    assert len(list(idle_settings(model))) == (0 if has_weights else 3)
+@pytest.mark.parametrize(
+    ("text", "has_parameters", "learns"),
+    [("clip { }", False, False), ("scale { per_element: true }", True, False), ("layer_norm { }", True, True)],
+)
+def test_only_trainable_parameters_use_optimizers_and_are_frozen(text, has_parameters, learns):
+    model = model_with(f"{text} init_wt: 2 weight_optimizer {{ epsilon: 0.1 }} bias_optimizer {{ epsilon: 0.2 }}")
+    ignored = [sentence.split()[2] for sentence in idle_settings(model)]
+    assert ignored == ["init_wt"] * (not has_parameters) + ["weight_optimizer", "bias_optimizer"] * (not learns)
     freeze(model, {"b", "c"})
-    assert [edge.block_backprop for edge in model.edge] == [has_weights, False]
+    assert [edge.block_backprop for edge in model.edge] == [learns, False]
 
 
 def test_a_tied_edge_takes_its_owners_attributes(op):
@@ -145,5 +157,5 @@ def test_a_subnet_keeps_its_ops_and_their_ties(op):
     owner, tied = model.edge
     assert tied.HasField(op) and tied.tied_to == "s_a:s_b"
     assert schema.op_message(owner) == schema.op_message(inner.edge[0])
-    assert owner.weight_optimizer.start_optimization_after == 5 * schema.has_weights(owner)
+    assert owner.weight_optimizer.start_optimization_after == 5 * has_trainable_weights(owner)
     assert not tied.HasField("weight_optimizer") and not list(idle_settings(model))

@@ -9,6 +9,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import DEFAULT_OF_ROLE, merged_optimizer
 from convnet.formats.pbtxt.engines import TYPES_WITH_ENGINES
 from convnet.formats.pbtxt.epochs import IN_STEPS
+from convnet.formats.pbtxt.freezing import has_trainable_weights
 from convnet.formats.pbtxt.schema import (
     FINALS,
     PRESET_TYPES,
@@ -25,7 +26,7 @@ from convnet.formats.pbtxt.ties import INHERITED, edges_by_name
 from convnet.support.errors import ConvnetError
 
 WINDOW_FIELDS = ("kernel_size", "stride", "padding")
-WEIGHT_FIELDS = ("init", "weight_optimizer", "bias_optimizer", "scale_gradients")
+LEARNING_FIELDS = ("weight_optimizer", "bias_optimizer", "scale_gradients")
 TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "ADDER", "MAXPOOL", "AVERAGE_POOL")
 NORM_FIELDS = ("add_scale", "pow_scale", "frac_of_filters_response_norm", "response_norm_in_blocks")
 EDGE_TYPES_USING = {
@@ -183,10 +184,12 @@ def _why_ignored_in_edge(context: _Context, edge: schema.Edge, field: str, value
     is_kaiming = field == "initialization" and enum_name(edge, field).startswith("KAIMING")
     is_pretrained = enum_name(edge, "initialization") == "PRETRAINED"
     loads_batch_norm = field == "initialization" and is_pretrained  # It loads the destination's batch norm too.
-    is_about_weights = field.startswith(WEIGHT_FIELDS) and not loads_batch_norm
+    is_initializer = field.startswith("init") and not loads_batch_norm
     # Toronto ConvNet's files may set these fields on its own edge types, such as pools, so those get no warning.
     is_new_kind = bool(op) or kind in ("IDENTITY", *PRESET_TYPES, *FINALS)
-    if (is_kaiming or (is_about_weights and is_new_kind)) and not has_weights(edge):
+    if (is_kaiming or (is_initializer and is_new_kind)) and not has_weights(edge):
+        return with_kind
+    if field in LEARNING_FIELDS and is_new_kind and not has_trainable_weights(edge):
         return with_kind
     if field.startswith("pretrained_") and not is_pretrained:
         return "without 'initialization: PRETRAINED'"

@@ -60,7 +60,7 @@ def check_config(config: Message) -> None:
                     )
         elif name in MAX_ENTRIES:
             check_count(name, len(value), place)
-        elif name in _LIMIT_BY_FIELD:
+        elif name in _LIMIT_BY_FIELD and not field.message_type:
             largest, limit = value if isinstance(value, int | float) else max(value), _LIMIT_BY_FIELD[name]
             if largest > limit:
                 raise ConvnetError(f"{place}{name} is {largest:,}, over the limit of {limit:,}; lower it.")

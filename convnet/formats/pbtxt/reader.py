@@ -11,6 +11,8 @@ from convnet.formats.pbtxt.parser import CONFIG_KINDS, INPUT_PATHS, OUTPUT_PATHS
 from convnet.formats.pbtxt.subnets import expand_subnets
 from convnet.support.errors import ConvnetError, concerning
 
+_OP_MESSAGES = {schema.Edge.DESCRIPTOR.fields_by_name[name].message_type for name in schema.OP_FIELDS}
+
 
 def read_config(path: str | Path, kind: type[MessageT]) -> MessageT:
     """Returns the validated message of class `kind` in a file, with paths resolved and subnets expanded."""
@@ -57,9 +59,10 @@ def _validate_and_resolve(config: Message, path: Path) -> None:
                 break
         raise ConvnetError(f"{subject} needs these fields; add them: {', '.join(missing[:8])}.")
     for place, message, field, value in schema.set_fields(config):
+        # An op's scalar attribute may be a bound or a fill value, so the op checks its range.
+        may_be_infinite = message.DESCRIPTOR in _OP_MESSAGES and isinstance(value, float)
         for item in [value] if isinstance(value, str | int | float | Message) else value:
-            allowed = (-math.inf, math.inf) if field.full_name == "config.PadOp.value" else (field.default_value,)
-            if isinstance(item, float) and not math.isfinite(item) and item not in allowed:
+            if isinstance(item, float) and not (math.isfinite(item) or (math.isinf(item) and may_be_infinite)):
                 raise ConvnetError(f"{place}{field.name} is {item}; give a number within float32's range.")
             if isinstance(item, str) and "\0" in item and field.name != "class_name":
                 raise ConvnetError(f"{place}{field.name} holds a null character; remove it.")

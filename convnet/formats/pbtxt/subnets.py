@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from convnet.formats.pbtxt import limits, schema
+from convnet.formats.pbtxt.freezing import has_trainable_weights
 from convnet.formats.pbtxt.schema import edge_name, enum_name, owns_weights, saved_names
 from convnet.formats.pbtxt.ties import edges_by_name
 from convnet.formats.pbtxt.writer import set_from
@@ -155,7 +156,7 @@ def _adapt_edge(edge: schema.Edge, subnet: schema.Subnet, owner: schema.Edge) ->
         edge.tied_to = edge_name(owner)
     if subnet.block_backprop:
         edge.block_backprop = True
-    if owns_weights(edge):
+    if has_trainable_weights(edge) and not edge.tied_to:
         for optimizer in (edge.weight_optimizer, edge.bias_optimizer):
             optimizer.start_optimization_after = subnet.start_optimization_after
     _offset_gpu_id(edge, subnet)
