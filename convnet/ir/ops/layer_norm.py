@@ -1,6 +1,7 @@
 """Defines layer normalization over the channels of each pixel, as in ConvNeXt and the vision transformer."""
 
 import functools
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -35,8 +36,8 @@ class LayerNorm(Op):
         return "layer norm"
 
     def output_shape(self) -> Shape:
-        if self.epsilon <= 0:
-            raise ConvnetError(f"the epsilon of layer_norm is {self.epsilon:g}; it must be positive.")
+        if not 0 < self.epsilon < math.inf:
+            raise ConvnetError(f"the epsilon of layer_norm is {self.epsilon:g}; it must be positive and finite.")
         return self.x.shape
 
     def declare_parameters(self) -> list[Parameter]:
