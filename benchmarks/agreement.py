@@ -90,13 +90,13 @@ def our_step(
     trainer = Trainer(model, get_device(arguments.device), options=options)
     counterparts, gradients = {parameter.name: parameter for parameter in module.tensors}, {}
     for parameter in trainer.network.parameters:
-        trainer.store.write(parameter, Values(weights.get(parameter.name, parameter.constant_start)))
+        trainer.store.write(parameter, Values(weights.get(parameter.name, parameter.constant_values)))
     trainer.train(1)
     for parameter in filter(lambda parameter: parameter.learns, trainer.network.parameters):
         velocity = trainer.store.read(parameter).velocity
         assert velocity is not None
         gradients[parameter.name] = module.shaped_like(counterparts[parameter.name], velocity)
-    return Step(sum(tally.mean().loss for tally in trainer.tallies), gradients)
+    return Step(sum(accumulator.mean().loss for accumulator in trainer.accumulators), gradients)
 
 
 def torch_step(module: TorchNetwork, network: Network, rows: Arrays, dtype: torch.dtype) -> Step:

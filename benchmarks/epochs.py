@@ -13,7 +13,7 @@ import run
 import workloads
 
 from convnet.data.dataset import Dataset
-from convnet.data.synthetic import BYTE_DEVIATION, BYTE_MEAN
+from convnet.data.synthetic import BYTE_MEAN, BYTE_STD
 from convnet.formats.pbtxt.network import Network
 
 NAMES = ["resnet20", "vgg-bn"]
@@ -26,7 +26,7 @@ def write_random_images(path: Path) -> None:
         for name, rows in (("train", 50_000), ("test", 10_000)):
             file[name] = generator.integers(256, size=(rows, 3, 32, 32), dtype=np.uint8)
             file[f"{name}_labels"] = generator.integers(10, size=rows)
-        file["pixel_mean"], file["pixel_std"] = np.full(3, BYTE_MEAN), np.full(3, BYTE_DEVIATION)
+        file["pixel_mean"], file["pixel_std"] = np.full(3, BYTE_MEAN), np.full(3, BYTE_STD)
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:

@@ -18,7 +18,7 @@ from PIL import Image, ImageOps
 
 import convnet
 from convnet.commands.arguments import PRECISIONS
-from convnet.data.images.listing import find_photos
+from convnet.data.images.listing import find_images
 
 MODELS = ("hf:timm/resnet18.a1_in1k", "hf:timm/resnet50.a1_in1k")
 MIN_AGREEMENT, MIN_COSINE, MIN_BFLOAT16_COSINE = 0.99, 0.999, 0.99
@@ -49,7 +49,7 @@ def main() -> int:
     parser.add_argument("--device")
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=["float32"])
     arguments = parser.parse_intermixed_args()
-    paths, passes = find_photos([arguments.folder]), []
+    paths, passes = find_images([arguments.folder]), []
     for name in arguments.models:
         features, logits = timm_outputs(name, paths)
         for precision in arguments.precision:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from convnet.data.images.listing import find_photos
+from convnet.data.images.listing import find_images
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
@@ -51,7 +51,7 @@ def make_jpegs(samples: str, folder: Path, count: int) -> list[Path]:
 
     folder.mkdir()
     with ThreadPoolExecutor(usable_cores()) as threads:
-        return list(threads.map(convert, range(min(count, MAX_DISTINCT)), find_photos([samples])))
+        return list(threads.map(convert, range(min(count, MAX_DISTINCT)), find_images([samples])))
 
 
 def link_into_class_folders(jpegs: list[Path], folder: Path, count: int) -> Path:

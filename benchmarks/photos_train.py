@@ -13,7 +13,7 @@ from pathlib import Path
 import photos_files
 import workloads
 
-from convnet.data.images.config import photo_dataset
+from convnet.data.images.config import image_dataset
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
@@ -27,7 +27,7 @@ def our_seconds(arguments: argparse.Namespace, folder: Path) -> float:
     model.print_after, model.max_iter = arguments.warm_up, (1 + PERIODS) * arguments.warm_up
     set_from(model.layer[0], {"preprocessing": PREPROCESSING})
     model.train_dataset.batch_size = arguments.batch_size
-    model.train_dataset.CopyFrom(photo_dataset(model, model.train_dataset, folder, is_for_training=True))
+    model.train_dataset.CopyFrom(image_dataset(model, model.train_dataset, folder, is_for_training=True))
     set_from(model.train_dataset.data_config[0], {"min_crop_area": 0.08, "can_flip": True})  # PyTorch does the same.
     times = workloads.time_log_lines(model, arguments, folder.parent)
     return times[-1] - times[0]

@@ -72,7 +72,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
     trainer.device.synchronize()
     first_step = time.perf_counter() - start_time
     ms = median_ms(trainer.train, trainer.device.synchronize)
-    if not math.isfinite(trainer.tallies[0].mean().loss):
+    if not math.isfinite(trainer.accumulators[0].mean().loss):
         raise ConvnetError("the loss is not finite, so the time would mean nothing.")
     return {
         "ms": ms,

@@ -370,14 +370,12 @@ def _loss_of(layer: Layer) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda x, t: (
             (functional.binary_cross_entropy_with_logits(x.flatten(1), t, reduction="none") * (t >= 0)).sum(1).mean()
         )
-    labelled = layer.has_labels
-    return lambda x, t: functional.cross_entropy(
-        x.flatten(1), t.flatten() if labelled else t, label_smoothing=smoothing
-    )
+    labeled = layer.has_labels
+    return lambda x, t: functional.cross_entropy(x.flatten(1), t.flatten() if labeled else t, label_smoothing=smoothing)
 
 
 def _gradient_scale(network: Network, parameter: Parameter) -> float:
-    if parameter.is_of_edge:
+    if parameter.belongs_to_edge:
         is_adaptive = enum_name(edge := parameter.owner, "edge_type") == "ADDER" and edge.adaptive_rate
         return 1 if is_adaptive and parameter.role == "weight" else edge.scale_gradients
     shape = network.layers[parameter.owner.name].shape

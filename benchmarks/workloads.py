@@ -22,7 +22,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
 from convnet.formats.pbtxt.writer import set_from
-from convnet.inference.opening import settle_engines
+from convnet.inference.opening import select_engines
 from convnet.support.errors import ConvnetError
 from convnet.training.trainer import Trainer
 from cudamat.runtime.devices import get_device
@@ -83,7 +83,7 @@ def bare_model(name: str, precision: str | None = None, optimizer: schema.Optimi
 def timed_model(name: str, arguments: argparse.Namespace) -> schema.Model:
     """Returns the bare model, with the command line's precision and engine."""
     model = bare_model(name, arguments.precision)
-    settle_engines(model, name, arguments.engine, arguments.device)
+    select_engines(model, name, arguments.engine, arguments.device)
     return model
 
 

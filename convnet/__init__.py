@@ -30,13 +30,13 @@ def load(
     random_weights: bool = False,
 ) -> "Predictor":
     """Opens a .pbtxt, .onnx or Darknet .cfg file, or `hf:timm/NAME`. See docs/features.md."""
-    from convnet.inference.opening import open_model, set_precision, settle_engines
+    from convnet.inference.opening import open_model, select_engines, set_precision
     from convnet.inference.predictor import Predictor
 
     opened = open_model(path, weights, input_size, preprocessing, random_weights)
     set_precision(opened.network.model, precision)
     device = device and str(device)
-    settle_engines(opened.network.model, path, engine, device)
+    select_engines(opened.network.model, path, engine, device)
     return Predictor(opened, device)
 
 

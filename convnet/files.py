@@ -45,7 +45,7 @@ def open_hdf5(path: str | Path, allow_external: bool = False) -> h5py.File:
 
 
 @contextlib.contextmanager
-def blaming_damage(subject: object) -> Iterator[None]:
+def translating_hdf5_errors(subject: object) -> Iterator[None]:
     """Turns h5py's errors, which can be of almost any type, into DamagedFile. Other code's errors pass through."""
     try:
         yield
@@ -58,7 +58,7 @@ def blaming_damage(subject: object) -> Iterator[None]:
 
 def numeric_dataset(file: h5py.File, name: str) -> h5py.Dataset:
     """Returns a dataset of integers or floats, with the filters that decompress it loaded."""
-    with blaming_damage(f"'{name}' in {file.filename}"):
+    with translating_hdf5_errors(f"'{name}' in {file.filename}"):
         dataset = _item(file, name) if name and name in file else None
         if not isinstance(dataset, h5py.Dataset):
             others = (other for other in file if isinstance(other, str) and other != name)
@@ -71,7 +71,7 @@ def numeric_dataset(file: h5py.File, name: str) -> h5py.Dataset:
 
 def read_floats(file: h5py.File, name: str, dtype: type = np.float32, max_size: float = math.inf) -> np.ndarray:
     """Returns a whole dataset, flat and finite. One with more than `max_size` values is refused before it is read."""
-    with blaming_damage(f"'{name}' in {file.filename}"), np.errstate(all="ignore"):
+    with translating_hdf5_errors(f"'{name}' in {file.filename}"), np.errstate(all="ignore"):
         dataset = numeric_dataset(file, name)
         if math.prod(dataset.shape) > max_size:
             raise ConvnetError(

@@ -37,7 +37,15 @@ from cudamat.ops import (
     sums,
 )
 from cudamat.ops.channels import Piece, assemble
-from cudamat.ops.epilogue import Activation, ChannelSums, Dropout, Epilogue, Gate, pointwise, signs_for
+from cudamat.ops.epilogue import (
+    Activation,
+    ActivationBackward,
+    ChannelSums,
+    Dropout,
+    Epilogue,
+    pointwise,
+    relu_mask_for,
+)
 from cudamat.ops.gradient_norms import Norms
 from cudamat.ops.images import Window, images
 from cudamat.ops.noise import GaussianDropout, gaussian_dropout
@@ -93,7 +101,9 @@ def convolutions(
     return [
         *conv.forward(x.view(one), filters, y.view(one), window, Epilogue(bias=bias), tf32, fixed_filters=True),
         *conv.forward(x, filters, y, window, Epilogue(bias=bias, activation=Activation.RELU), tf32),
-        *conv.input_gradient(y, filters, x, window, Epilogue(gate=Gate(Activation.RELU, y), sums=ChannelSums(y)), tf32),
+        *conv.input_gradient(
+            y, filters, x, window, Epilogue(backward=ActivationBackward(Activation.RELU, y), sums=ChannelSums(y)), tf32
+        ),
         *conv.weight_gradient(x, y, dw, window, tf32=tf32),
         *conv.bias_gradient(y, bias),
     ]
@@ -102,15 +112,15 @@ def convolutions(
 def batch_norms(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     x, y = (images(gpu, (SAMPLES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
     vector, table, window = images(gpu, (1, 1, 1, CHANNELS), FLOAT32), batch_norm.table_for(x), Window((1, 1))
-    winners, kind = pool.winners_for(y, window), pool.Kind.FIRST_MAXIMUM
+    argmax_indices, kind = pool.argmax_for(y, window), pool.Kind.FIRST_MAXIMUM
     target = Target(y, SAMPLES * SIDE * SIDE, CHANNELS, Epilogue(sums=ChannelSums(x)))
     return [
-        *batch_norm.measure(x, batch_norm.BatchNorm(vector, vector, vector, vector, 1e-5, 0.9, True), table),
-        *batch_norm.measure_gradient(x, y, table, table, (vector, vector), 1.0),
-        *batch_norm.affine(x, table, y, Epilogue(activation=Activation.GELU), x, signs_for(y)),
-        *pool.forward(x, y, window, kind, winners, table=table),
-        *pool.gradient_sums(y, x, window, winners)[0],
-        *pool.backward(y, x, window, kind, x, None, winners, table=table),
+        *batch_norm.training_table(x, batch_norm.BatchNorm(vector, vector, vector, vector, 1e-5, 0.9, True), table),
+        *batch_norm.backward_table(x, y, table, table, (vector, vector), 1.0),
+        *batch_norm.affine(x, table, y, Epilogue(activation=Activation.GELU), x, relu_mask_for(y)),
+        *pool.forward(x, y, window, kind, argmax_indices, table=table),
+        *pool.gradient_sums(y, x, window, argmax_indices)[0],
+        *pool.backward(y, x, window, kind, x, None, argmax_indices, table=table),
         *sums.reduce_partials_with_sums(target.in_parts(2).out, 2, target)[0],
     ]
 
@@ -131,12 +141,12 @@ def sequences(gpu: DescribedGpu, dtype: DType, cell: recurrent.Cell) -> list[Lau
     y, first, second = (images(gpu, (SAMPLES * steps, 1, 1, channels), dtype) for channels in (hidden, gates, gates))
     state, weights = (images(gpu, (rows, 1, 1, hidden), dtype) for rows in (SAMPLES, gates))
     states = recurrent.States(state, state if cell is recurrent.Cell.LSTM else None)
-    sweep, trace = recurrent.Sweep(cell, steps, lengths=lengths), recurrent.Trace.like(y, cell, True)
+    recurrence, trace = recurrent.Recurrence(cell, steps, lengths=lengths), recurrent.SavedStates.like(y, cell, True)
     return [
         *batches.one_hot(images(gpu, (SAMPLES, 1, 1, steps), FLOAT32), y),
-        *recurrent.forward(sweep, first, weights, None, states, y, states, trace),
+        *recurrent.forward(recurrence, first, weights, None, states, y, states, trace),
         *recurrent.backward(
-            sweep, trace, weights, y, states, first, second if cell is recurrent.Cell.GRU else first, states
+            recurrence, trace, weights, y, states, first, second if cell is recurrent.Cell.GRU else first, states
         ),
     ]
 
@@ -154,7 +164,7 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         state, [*tensors[:2], tensors[2]._replace(prior=Prior(np.arange(16), np.zeros(16), 1, 16, 1))]
     )
     fields, targets = (
-        boxes.FieldsOfView(1, 1, boxes.Sight(), boxes.Sight(), 1),
+        boxes.ReceptiveFields(1, 1, boxes.ReceptiveField(), boxes.ReceptiveField(), 1),
         images(gpu, (SAMPLES, 1, 1, 4), FLOAT32),
     )
     launches = [
@@ -177,8 +187,10 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         *optimizer.finish_step(),
     ]
     for kind in pool.Kind:
-        winners = pool.winners_for(y, window)
-        launches += pool.forward(x, y, window, kind, winners) + pool.backward(y, x, window, kind, x, y, winners)
+        argmax_indices = pool.argmax_for(y, window)
+        launches += pool.forward(x, y, window, kind, argmax_indices) + pool.backward(
+            y, x, window, kind, x, y, argmax_indices
+        )
     return launches
 
 

@@ -14,7 +14,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.schema import enum_name
 
 WEIGHTED = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE", "ADDER")
-INITIALS, FINALS = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")
+INITIAL_STATE_TYPES, FINAL_STATE_TYPES = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")
 PASSED_OVER = ("LINEAR", "LOGISTIC", "RECTIFIED_LINEAR", "SOFTMAX", "FRAME_SOFTMAX")
 OVER_A_CHANNEL = {"axis": (0, 1, 3, 4), "keepdims": True}
 
@@ -105,7 +105,7 @@ class ReferenceNetwork:
     def _sum_edges(self, layer):
         total = None
         for edge in (edge for edge in self.model.edge if edge.dest == layer.name):
-            if enum_name(edge, "edge_type") in (*INITIALS, "LENGTHS"):
+            if enum_name(edge, "edge_type") in (*INITIAL_STATE_TYPES, "LENGTHS"):
                 continue
             y, channels = self._follow(edge), channels_of(layer, edge.dest_slice)
             if total is None:
@@ -125,15 +125,17 @@ class ReferenceNetwork:
                 kind, edge, owner, x, given.stop - given.start
             )
         else:
-            y, backward = reference_edges.unweighted("IDENTITY" if kind in FINALS else kind, owner, x, self._first_only)
+            y, backward = reference_edges.unweighted(
+                "IDENTITY" if kind in FINAL_STATE_TYPES else kind, owner, x, self._first_only
+            )
         if not edge.block_backprop:
             self._tape.append(lambda: add_gradient(backward(self._gradients[edge.dest, "sum"][:, :, given])))
         return y
 
     def _read(self, edge):
         """What an edge takes from its source, and the function that takes the gradient of that."""
-        is_final = (kind := enum_name(edge, "edge_type")) in FINALS
-        source = self._finals[edge.source][FINALS.index(kind)] if is_final else self.states[edge.source]
+        is_final = (kind := enum_name(edge, "edge_type")) in FINAL_STATE_TYPES
+        source = self._finals[edge.source][FINAL_STATE_TYPES.index(kind)] if is_final else self.states[edge.source]
         taken = slice(None) if is_final else channels_of(self._layers[edge.source], edge.source_slice)
 
         def add_gradient(gradient):
@@ -167,7 +169,7 @@ class ReferenceNetwork:
         def flat(states):
             return states.swapaxes(1, 2).reshape(2, *state_shape)
 
-        initial = stacked(beside[of][0] if of in beside else 0 for of in INITIALS)
+        initial = stacked(beside[of][0] if of in beside else 0 for of in INITIAL_STATE_TYPES)
         lengths = beside["LENGTHS"][0].ravel().astype(int) if "LENGTHS" in beside else np.full(cases, steps)
         dropped = range(1, owner.num_stacks) if self._training and edge.stack_dropprob else ()
         masks = [self._noise(edge, (cases, steps, channels), stack) for stack in dropped]
@@ -175,12 +177,12 @@ class ReferenceNetwork:
         self._finals[edge.dest] = flat(final)
 
         def pass_back(dy):
-            of_final = stacked(self._gradients[edge.dest, of] for of in FINALS)
+            of_final = stacked(self._gradients[edge.dest, of] for of in FINAL_STATE_TYPES)
             dx, of_initial, gradients = backward(dy.reshape(y.shape), of_final)
             for own, gradient in gradients.items():
                 columns = gradient.T if gradient.ndim == 2 else gradient[:, None]
                 self._gradients[f"{name}:{own}"] += edge.scale_gradients / cases * columns
-            for of, gradient in zip(INITIALS, flat(of_initial), strict=True):
+            for of, gradient in zip(INITIAL_STATE_TYPES, flat(of_initial), strict=True):
                 if of in beside:
                     beside[of][1](gradient)
             return dx.reshape(x.shape)

@@ -12,7 +12,7 @@ def windows(length, size, blocked=False):
     return sparse.csr_array((np.ones(ends[-1]), np.concatenate(spans), ends), (length, length))
 
 
-def normalised(x, m, g, sum_windows, add_scale, power, min_div):
+def normalized(x, m, g, sum_windows, add_scale, power, min_div):
     denominators = min_div + add_scale * sum_windows(m**2, False)
     y = x * denominators**-power
     return (
@@ -28,7 +28,7 @@ def across_maps(x, m, g, size, add_scale, power, blocked, min_div=1):
     def sum_windows(values, backward):
         return ((table.T if backward else table) @ values.reshape(len(x), -1)).reshape(x.shape)
 
-    return normalised(x, m, g, sum_windows, add_scale, power, min_div)[:2]
+    return normalized(x, m, g, sum_windows, add_scale, power, min_div)[:2]
 
 
 def within_map(x, m, g, size, add_scale, power):
@@ -38,4 +38,4 @@ def within_map(x, m, g, size, add_scale, power):
     def sum_windows(values, backward):
         return np.einsum("yY,xX,cyxn->cYXn" if backward else "Yy,Xx,cyxn->cYXn", down, across, values, optimize=True)
 
-    return normalised(x, m, g, sum_windows, add_scale, power, 1)
+    return normalized(x, m, g, sum_windows, add_scale, power, 1)

@@ -11,7 +11,8 @@ from cudnn_stand_in import OWN_STREAM, StandIn, memory_at
 
 from cudamat.ops import conv_cudnn
 from cudamat.ops.epilogue import Activation
-from cudamat.runtime import cudnn, graphs, side_uploads, tuning
+from cudamat.runtime import async_uploads as async_uploads
+from cudamat.runtime import cudnn, graphs, tuning
 from cudamat.runtime.chips import KNOWN_CHIPS
 from cudamat.runtime.gpu import CudaGpu, DescribedGpu, Gpu
 from cudamat.runtime.launch import LibraryLaunch
@@ -85,7 +86,7 @@ class SimulatedGpu(PlanningGpu):
 def isolate(monkeypatch):
     """Lets programs be built on these GPUs, and forgets all earlier plans and choices."""
     monkeypatch.setattr(graphs, "graph_of_launches", lambda gpu, launches, waits: gpu.graph_of(launches))
-    monkeypatch.setattr(side_uploads, "CudaGpu", SimpleNamespace)  # This makes data skip the pinned upload path.
+    monkeypatch.setattr(async_uploads, "CudaGpu", SimpleNamespace)  # This makes data skip the pinned upload path.
     monkeypatch.setattr(conv_cudnn, "_searches", {})
     monkeypatch.setattr(tuning, "_decided", {})
 
@@ -123,9 +124,9 @@ def _pixels(buffer, pitch, count):
         return buffer.dtype.decode(stored).astype(np.float64).reshape(count, pitch)
 
 
-def _write(c, values, out, bias, addend, gate, step, key):
+def _write(c, values, out, bias, addend, backward, step, key):
     """Emulates `epilogue.cuh`, with ReLU as the only activation."""
-    assert {c.ACTIVATION, c.GATE} <= {Activation.LINEAR, Activation.RELU}
+    assert {c.ACTIVATION, c.BACKWARD_ACTIVATION} <= {Activation.LINEAR, Activation.RELU}
     count, pitch = values.shape
     values = c.SCALE * values
     if bias:
@@ -136,11 +137,13 @@ def _write(c, values, out, bias, addend, gate, step, key):
         values = np.maximum(values, 0)
     if step:
         values *= c.DROP_SCALE * (np.random.default_rng(key).integers(1 << 16, size=values.shape) >= c.DROP_THRESHOLD)
-    if gate:
+    if backward:
         is_open = (
-            np.unpackbits(gate.download(), 1, bitorder="little") if c.GATE_BITS else _pixels(gate, pitch, count) > 0
+            np.unpackbits(backward.download(), 1, bitorder="little")
+            if c.HAS_RELU_MASK
+            else _pixels(backward, pitch, count) > 0
         )
-        values = np.where(is_open, values / c.GATE_KEPT, 0)
+        values = np.where(is_open, values / c.BACKWARD_KEEP_PROB, 0)
     values[:, c.OUT_CHANNELS :] = 0
     flat = memory_at(out.address, (count - 1) * c.OUT_STRIDE + pitch, out.dtype.storage)
     strides = c.OUT_STRIDE * flat.itemsize, flat.itemsize

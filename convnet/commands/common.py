@@ -5,7 +5,7 @@ from pathlib import Path
 
 from convnet.formats.pbtxt import schema
 from convnet.inference.opening import ModelSource
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError
 
 
@@ -25,7 +25,7 @@ def model_source(arguments: Namespace) -> ModelSource:
 
 def ranks_of(arguments: Namespace) -> Ranks:
     """Returns the ranks that run the command."""
-    return getattr(arguments, "ranks", ALONE)
+    return getattr(arguments, "ranks", SINGLE_PROCESS)
 
 
 def output_path(path: Path, suffix: str) -> Path:

@@ -20,11 +20,11 @@ def train_convnet(arguments: Namespace) -> int:
 
 def train_convnet_data_parallel(arguments: Namespace) -> int:
     """Trains with a rank per board or, if there are no ranks, in one process that takes all the boards' batches."""
-    from convnet.parallel.ranks import ALONE
+    from convnet.parallel.ranks import SINGLE_PROCESS
     from convnet.toronto.boards import device_for
     from convnet.toronto.data_parallel import single_process_batch_size
 
-    if arguments.ranks is ALONE:
+    if arguments.ranks is SINGLE_PROCESS:
         if next((os.environ[name] for name in RANK_VARIABLES if os.environ.get(name)), "0") != "0":
             return 0
         arguments.device = device_for(arguments.boards, arguments.device)

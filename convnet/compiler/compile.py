@@ -5,8 +5,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from convnet.compiler import passes
-from convnet.compiler.options import USUAL, Options
-from convnet.compiler.outputs import Tally
+from convnet.compiler.options import DEFAULT_OPTIONS, Options
+from convnet.compiler.outputs import MetricAccumulator
 from convnet.data.batches import Batches
 from convnet.formats.pbtxt.engines import engines_of
 from convnet.formats.pbtxt.layer import Layer
@@ -40,8 +40,8 @@ class Context(NamedTuple):
     store: ParameterStore
     batches: Batches
     precision: Precision
-    options: Options = USUAL
-    accumulators: Sequence[Tally] = ()  # There is one for each loss op of the graph.
+    options: Options = DEFAULT_OPTIONS
+    accumulators: Sequence[MetricAccumulator] = ()  # There is one for each loss op of the graph.
 
 
 class Compiled(NamedTuple):

@@ -8,4 +8,4 @@ class Options(NamedTuple):
     deterministic: bool = False  # If True, tiles are not timed, so every run on one model of GPU adds in one order.
 
 
-USUAL = Options()
+DEFAULT_OPTIONS = Options()

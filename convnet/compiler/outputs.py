@@ -12,7 +12,7 @@ from convnet.ir.graph import Graph
 from convnet.ir.ops import loss as loss_op
 from convnet.ir.ops.frames import Reframe
 from convnet.ir.values import ValueType
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError
 from cudamat.ops.losses import HINGES, TOTALS, Loss, Scoring
 from cudamat.runtime.dtypes import FLOAT64
@@ -77,13 +77,13 @@ def with_losses(network: Network) -> Graph:
     return graph
 
 
-class Tally:
+class MetricAccumulator:
     """Accumulates one output's totals since the last reset, per position in the batch so that no atomics are needed.
 
-    `totals` and `by_case` are this process's. All other methods are collective operations of the `ranks`.
+    `totals` and `by_sample` are this process's. All other methods are collective operations of the `ranks`.
     """
 
-    def __init__(self, device: Device, layer: Layer, batch_size: int, ranks: Ranks = ALONE) -> None:
+    def __init__(self, device: Device, layer: Layer, batch_size: int, ranks: Ranks = SINGLE_PROCESS) -> None:
         self.layer, self.scoring, self.ranks = layer, scoring_of(layer), ranks
         self.totals = device.zeros((batch_size * layer.indexed_frames, TOTALS), FLOAT64)
 
@@ -91,7 +91,7 @@ class Tally:
         """Returns the mean scores, after waiting for the device."""
         return Score.of(np.sum(self.ranks.gather(self.totals.download().sum(axis=0)), axis=0))
 
-    def by_case(self) -> np.ndarray:
+    def by_sample(self) -> np.ndarray:
         """Returns the totals of each position in the batch, averaged over its frames."""
         return self.totals.download().reshape(-1, self.layer.indexed_frames, TOTALS).mean(axis=1)
 
@@ -103,24 +103,27 @@ class Tally:
         self.totals.zero()
 
 
-def sums_of(tallies: Sequence[Tally]) -> np.ndarray:
+def sums_of(accumulators: Sequence[MetricAccumulator]) -> np.ndarray:
     """Returns the totals for a checkpoint. They equal those of one process with all the ranks' batches together."""
-    parts = [part for tally in tallies for part in tally.ranks.gather(tally.totals.download())]
-    return np.concatenate(parts)[:, _kept_columns(tallies)]
+    parts = [part for accumulator in accumulators for part in accumulator.ranks.gather(accumulator.totals.download())]
+    return np.concatenate(parts)[:, _kept_columns(accumulators)]
 
 
-def restore_sums(tallies: Sequence[Tally], sums: np.ndarray, steps: int) -> bool:
+def restore_sums(accumulators: Sequence[MetricAccumulator], sums: np.ndarray, steps: int) -> bool:
     """Restores the totals of that many steps, and returns whether they fit."""
-    columns, ends = _kept_columns(tallies), np.cumsum([tally.totals.shape[0] * tally.ranks.count for tally in tallies])
+    columns, ends = (
+        _kept_columns(accumulators),
+        np.cumsum([accumulator.totals.shape[0] * accumulator.ranks.count for accumulator in accumulators]),
+    )
     if sums.size != ends[-1] * len(columns):
         return False
     totals = np.full((ends[-1], TOTALS), float(steps))
     totals[:, columns] = sums.reshape(-1, len(columns))
-    for tally, own in zip(tallies, np.split(totals, ends[:-1]), strict=True):
-        tally.totals.upload(np.split(own, tally.ranks.count)[tally.ranks.index])
+    for accumulator, own in zip(accumulators, np.split(totals, ends[:-1]), strict=True):
+        accumulator.totals.upload(np.split(own, accumulator.ranks.count)[accumulator.ranks.index])
     return True
 
 
-def _kept_columns(tallies: Sequence[Tally]) -> list[int]:
+def _kept_columns(accumulators: Sequence[MetricAccumulator]) -> list[int]:
     """Returns the columns to save. The others equal the number of steps, unless some frames may not count."""
-    return [0, 1, 3] if any(tally.layer.activation == "FRAME_SOFTMAX" for tally in tallies) else [0, 1]
+    return [0, 1, 3] if any(accumulator.layer.activation == "FRAME_SOFTMAX" for accumulator in accumulators) else [0, 1]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from convnet.ir.nodes import Affine, ChannelCopy, ChannelStatistics, ImageNode, Node, Pointwise
 from convnet.support.errors import concerning
 from cudamat.ops.channels import Piece
-from cudamat.ops.epilogue import PLAIN, Activation, signs_for
+from cudamat.ops.epilogue import PLAIN, Activation, relu_mask_for
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 from cudamat.runtime.ranges import ChannelRange
@@ -26,7 +26,7 @@ def fuse(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     """Saves passes over memory. Results change by rounding alone."""
     nodes = _absorb_earlier(_absorb_pointwise(nodes, keep), keep)
     nodes = _merge_into_readers(nodes)
-    _read_relu_signs(nodes)
+    _read_relu_masks(nodes)
     _sum_in_epilogues(nodes)
     return nodes
 
@@ -100,15 +100,19 @@ def _merge_into_readers(nodes: Sequence[Node]) -> list[Node]:
     return [*filter(None, (replacements.get(node, node) for node in nodes))]
 
 
-def _read_relu_signs(nodes: Sequence[Node]) -> None:
+def _read_relu_masks(nodes: Sequence[Node]) -> None:
     """Lets a ReLU's backward pass read a bit for each unit, and not its value, where the forward pass can write it."""
     producers = _producers(nodes)
     for node in nodes:
-        if isinstance(node, ImageNode) and (gate := node.epilogue.gate) and gate.activation is Activation.RELU:
-            producer = producers.get(gate.operand)
-            if isinstance(producer, Affine) and (signs := signs_for(gate.operand)):
-                producer.outputs[1:] = producer.outputs[1:] or [signs]
-                node.epilogue = node.epilogue._replace(gate=gate._replace(operand=producer.outputs[1]))
+        if (
+            isinstance(node, ImageNode)
+            and (backward := node.epilogue.backward)
+            and backward.activation is Activation.RELU
+        ):
+            producer = producers.get(backward.operand)
+            if isinstance(producer, Affine) and (relu_mask := relu_mask_for(backward.operand)):
+                producer.outputs[1:] = producer.outputs[1:] or [relu_mask]
+                node.epilogue = node.epilogue._replace(backward=backward._replace(operand=producer.outputs[1]))
 
 
 def _sum_in_epilogues(nodes: Sequence[Node]) -> None:

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from convnet.formats.pbtxt.layer import Layer
 from cudamat.ops.batches import Source
-from cudamat.ops.boxes import FieldsOfView
+from cudamat.ops.boxes import ReceptiveFields
 from cudamat.runtime.memory import Buffer
 
 
@@ -19,6 +19,6 @@ class Batches(Protocol):
     def source(self, layer: Layer) -> Source:
         raise NotImplementedError
 
-    def fields_of_view(self, layer: Layer) -> FieldsOfView | None:
+    def fields_of_view(self, layer: Layer) -> ReceptiveFields | None:
         """Returns an output's receptive fields if its source holds boxes, and otherwise None."""
         return None

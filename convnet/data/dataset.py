@@ -10,7 +10,7 @@ from convnet.data.images.box_rows import BoxRows, followed_layer
 from convnet.data.images.config import describe_augmentation
 from convnet.data.images.listing_cache import ListingCache
 from convnet.data.images.raw_rows import CropRows, RawImageRows, WindowRows
-from convnet.data.images.rows import ClassRows, ImageRows, name_classes, usual_batch_size
+from convnet.data.images.rows import ClassRows, ImageRows, default_batch_size, name_classes
 from convnet.data.rows import FIRST_CHUNK, Chunk, Rows
 from convnet.data.streams.alignment import align
 from convnet.data.streams.recording import record, record_defaults
@@ -24,7 +24,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import warn
 
@@ -51,7 +51,7 @@ class Dataset:
         layers: Sequence[Layer],
         is_for_training: bool = False,
         may_skip: bool = False,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
         self.ranks = ranks
         self.network, self.config, self._is_for_training, self._may_skip = network, config, is_for_training, may_skip
@@ -70,7 +70,7 @@ class Dataset:
             align(network, self.streams, config.multiplicity)
             check_widths(texts := [rows for rows in self._opened if isinstance(rows, TextRows)])
             self.rows = _common_length(list(self.streams.values()), config.max_dataset_size)
-            ranks.insist_on(self.rows, "the number of its rows")
+            ranks.require_equal(self.rows, "the number of its rows")
         except BaseException:
             self.close()
             raise
@@ -78,14 +78,14 @@ class Dataset:
         for rows in jittered:  # A mask must get the same jitter as its image.
             rows.key = jittered[0].key
         self.row_bytes = sum(stream.row_bytes for stream in self.streams.values())
-        self.has_photos = any(isinstance(rows, ImageRows) for rows in self._opened)
+        self.has_images = any(isinstance(rows, ImageRows) for rows in self._opened)
         self.has_text, self._overlap = bool(texts), texts[0].overlap if texts else 1
         self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
         self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)
         rows_per_rank = max(self.rows // ranks.count, 1)
-        if (self.has_photos or self.has_text) and not config.HasField("batch_size"):
-            config.batch_size = usual_batch_size(rows_per_rank)
-        elif self.has_photos and is_for_training and config.batch_size > rows_per_rank:
+        if (self.has_images or self.has_text) and not config.HasField("batch_size"):
+            config.batch_size = default_batch_size(rows_per_rank)
+        elif self.has_images and is_for_training and config.batch_size > rows_per_rank:
             warn(f"{self.batch_description}, but there are only {self.rows} images; each batch has them all.")
             config.batch_size = rows_per_rank
 
@@ -122,7 +122,7 @@ class Dataset:
                 values[sorted(skipped)] = values[substitutes]
         return arrays
 
-    def preparation_in_words(self) -> list[str]:
+    def describe_preprocessing(self) -> list[str]:
         """Returns a sentence for each input that is augmented, and for each whose stream overrides the model."""
         inputs = {name: stream for name, stream in self.streams.items() if self.network.layers[name].is_input}
         augmented = {name: describe_augmentation(stream.config) for name, stream in inputs.items()}

@@ -47,7 +47,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """Selects the shard of an order for rank `index` of `count`, which is the same slice of every batch."""
 
     order: Order

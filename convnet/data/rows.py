@@ -25,7 +25,7 @@ class Rows(Protocol):
 
     A stored stream has `read(rows)`, and a decoded one has `decode(rows, chunk)`: see `Stream.read`. These members are
     optional: `read_into(values, rows)`; `image_size`, which overrides the config's; `is_random`, if a row differs from
-    chunk to chunk; `place(row)`, which tells a user where to find a row; `paths`, of the files to decode; and
+    chunk to chunk; `location(row)`, which tells a user where to find a row; `paths`, of the files to decode; and
     `close()`.
     """
 
@@ -37,4 +37,4 @@ class Rows(Protocol):
 
 
 def location_of(rows: Rows, row: int) -> str:
-    return rows.place(row) if hasattr(rows, "place") else f"row {row} (from 0) of {rows.name}"
+    return rows.location(row) if hasattr(rows, "location") else f"row {row} (from 0) of {rows.name}"

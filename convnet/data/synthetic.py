@@ -9,7 +9,7 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.support.atomic import replacing_hdf5
 
-BYTE_MEAN, BYTE_DEVIATION = 127.5, 73.9
+BYTE_MEAN, BYTE_STD = 127.5, 73.9
 
 
 def random_dataset(network: Network, batch_size: int, batches: int, folder: Path) -> schema.DatasetConfig:
@@ -25,7 +25,7 @@ def random_dataset(network: Network, batch_size: int, batches: int, folder: Path
             if layer.is_input and not layer.indices:
                 file["rows"] = generator.integers(256, size=(rows, layer.shape.size), dtype=np.uint8)
                 file["pixel_mean"] = np.full(layer.frame.channels, BYTE_MEAN)
-                file["pixel_std"] = np.full(layer.frame.channels, BYTE_DEVIATION)
+                file["pixel_std"] = np.full(layer.frame.channels, BYTE_STD)
                 stream.pixelwise_normalize, stream.mean_file = True, path
             else:
                 file["rows"] = random_targets(layer, rows, generator)

@@ -13,7 +13,7 @@ from convnet.support.exceptions import ConvnetError
 from cudamat.runtime import compiler, cudnn, nccl
 from cudamat.runtime.extras import how_to_install
 from cudamat.runtime.gpu import OLDEST_CAPABILITY
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 
 
 class Library(NamedTuple):
@@ -41,7 +41,7 @@ def check_libraries() -> Iterator[Finding]:
 def _nvrtc() -> str | None:
     if not (_has("cuda.bindings") and (path := _nvidia_path("nvrtc"))):
         return None
-    compiler.build(specialise("copy_block", WAY=0), f"sm_{OLDEST_CAPABILITY}")
+    compiler.build(specialize("copy_block", WAY=0), f"sm_{OLDEST_CAPABILITY}")
     return "{}.{}, {}; it compiles a kernel".format(*compiler.version(), path)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from convnet.files import DamagedFile, blaming_damage, numeric_dataset, open_hdf5, read_floats
+from convnet.files import DamagedFile, numeric_dataset, open_hdf5, read_floats, translating_hdf5_errors
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.parameters import Parameter, Values
 from convnet.ir.stores import RING, TrainingStore
@@ -87,7 +87,7 @@ def position_in(path: Path) -> Position:
 
 @contextlib.contextmanager
 def opened(path: str | Path) -> Iterator[h5py.File]:
-    with blaming_damage(path), open_hdf5(path) as file:
+    with translating_hdf5_errors(path), open_hdf5(path) as file:
         if (version := _count(file, "__format_version__")) > FORMAT_VERSION:
             raise ConvnetError(
                 f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade it."
@@ -239,14 +239,14 @@ def _load_parameters(file: h5py.File, store: Destination) -> None:
     problems: dict[str, Parameter] = {}
     for parameter in store.parameters:
         owner = parameter.owner_name
-        if not parameter.is_of_edge and not has_batch_norm(file, owner):
+        if not parameter.belongs_to_edge and not has_batch_norm(file, owner):
             if _count(file, "__format_version__"):
                 raise ConvnetError(
                     f"{file.filename} has no batch norm for {parameter.owner_label}; use the model file that it was "
                     "trained with, or take its weights through PRETRAINED edges."
                 )
             problems.setdefault("has no batch norm for {}; it gets its initial values", parameter)
-            store.write(parameter, Values(parameter.constant_start))
+            store.write(parameter, Values(parameter.constant_values))
             continue
         store.write(parameter, read_parameter(file, owner, store, parameter))
         if _has_other_bn_form(file, owner, parameter):
@@ -279,7 +279,7 @@ def _has_foreign_velocity(file: h5py.File, name: str, rule: Rule) -> bool:
 
 
 def _has_other_bn_form(file: h5py.File, owner: str, parameter: Parameter) -> bool:
-    if parameter.is_of_edge:
+    if parameter.belongs_to_edge:
         return False
     own, other = DISPERSIONS if enum_name(parameter.owner, "bn_form") == "ORIGINAL" else DISPERSIONS[::-1]
     return f"{owner}:{other}" in file and f"{owner}:{own}" not in file

@@ -27,7 +27,7 @@ class Imported(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
 
     def result_shape(self, layer: Layer) -> tuple[int, ...]:
-        return self.shapes.get(layer.name, layer.shape.of_result)
+        return self.shapes.get(layer.name, layer.shape.result_shape)
 
 
 class Draft:

@@ -43,7 +43,7 @@ def initialize(store: Destination, model: schema.Model) -> None:
             drawn.append(parameter)
             store.write_optimizer_state(parameter)
         else:
-            store.write(parameter, Values(parameter.constant_start))
+            store.write(parameter, Values(parameter.constant_values))
     if model.pretrained_model:
         _inherit(store, model)
     _load_batch_norms(store, model)
@@ -51,15 +51,15 @@ def initialize(store: Destination, model: schema.Model) -> None:
 
 
 def starts_untrained(parameter: Parameter, model: schema.Model) -> bool:
-    return parameter.is_of_edge and not (_is_pretrained(parameter) or _is_inherited(parameter, model))
+    return parameter.belongs_to_edge and not (_is_pretrained(parameter) or _is_inherited(parameter, model))
 
 
 def _is_pretrained(parameter: Parameter) -> bool:
-    return parameter.is_of_edge and enum_name(parameter.owner, "initialization") == "PRETRAINED"
+    return parameter.belongs_to_edge and enum_name(parameter.owner, "initialization") == "PRETRAINED"
 
 
 def _is_inherited(parameter: Parameter, model: schema.Model) -> bool:
-    return bool(model.pretrained_model) and parameter.is_of_edge and not parameter.owner.HasField("initialization")
+    return bool(model.pretrained_model) and parameter.belongs_to_edge and not parameter.owner.HasField("initialization")
 
 
 def _inherit(store: Destination, model: schema.Model) -> None:
@@ -68,11 +68,11 @@ def _inherit(store: Destination, model: schema.Model) -> None:
     with concerning("pretrained_model"), checkpoint.opened(model.pretrained_model) as file:
         for parameter in store.parameters:
             owner, remedy = parameter.owner_name, "To start it from scratch, set an `initialization` on the edge"
-            if _is_inherited(parameter, model) or not (parameter.is_of_edge or owner in renewed):
+            if _is_inherited(parameter, model) or not (parameter.belongs_to_edge or owner in renewed):
                 try:
                     _load(file, owner, store, parameter)
                 except ConvnetError as error:
-                    raise ConvnetError(f"{error} {remedy}{' into it' * (not parameter.is_of_edge)}.") from None
+                    raise ConvnetError(f"{error} {remedy}{' into it' * (not parameter.belongs_to_edge)}.") from None
 
 
 def _default_values(parameter: Parameter, draw: Draw, seed: int) -> np.ndarray:
@@ -155,7 +155,7 @@ def _load_batch_norm(store: Destination, gamma: Parameter, edge: schema.Edge, mo
         if layer is None:
             return False
         for parameter in store.parameters:
-            if not parameter.is_of_edge and parameter.owner_name == edge.dest:
+            if not parameter.belongs_to_edge and parameter.owner_name == edge.dest:
                 _load(file, layer, store, parameter)
     return True
 

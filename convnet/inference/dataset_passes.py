@@ -35,10 +35,10 @@ class DatasetPasses(contextlib.AbstractContextManager["DatasetPasses"]):
             raise
 
     def __iter__(self) -> Iterator[list[np.ndarray]]:
-        return self._ranks.in_turns(self._own_passes(), self.views)
+        return self._ranks.interleave(self._own_passes(), self.views)
 
     def _own_passes(self) -> Iterator[list[np.ndarray]]:
-        for first in self._feed.own_firsts:
+        for first in self._feed.batch_starts:
             count = min(self.batch_size, self._feed.rows - first)
             for _ in range(self.views):
                 self._feed.run(self._inference.program, 1)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from convnet.compiler.describing import describe_device
 from convnet.data.dataset import Dataset
-from convnet.data.images.config import photo_streams
-from convnet.data.images.listing import find_photos
+from convnet.data.images.config import image_streams
+from convnet.data.images.listing import find_images
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.heads import find_head
-from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.ignored import ignored_settings
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import precision_on
@@ -23,7 +23,7 @@ from convnet.inference.image_inference import ImageInputs, run_on_images
 from convnet.inference.input_preprocessing import require_scale
 from convnet.inference.opening import ModelSource
 from convnet.inference.runner import Request, mean_of_views
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import log_progress, warn
 from convnet.support.progress_bar import ProgressBar, no_bar
@@ -41,20 +41,20 @@ class Extractor:
     device: str | None = None
     pool: str | None = None
     overwrite: bool = False
-    ranks: Ranks = ALONE
+    ranks: Ranks = SINGLE_PROCESS
     bar: ProgressBar = no_bar
 
     def from_images(self, images: ImageInputs, output: Path, layer_names: str | None = None) -> None:
         """Writes a row per image for each of the comma-separated layers, or else for the layer that the head reads."""
-        paths, opened, ranks = find_photos(images.names, images.columns), self.source.open_on(self.device), self.ranks
+        paths, opened, ranks = find_images(images.names, images.columns), self.source.open_on(self.device), self.ranks
         layers = opened.network.layers_named(layer_names) if layer_names else _layer_before_head(opened.network)
         widths, output = self._widths(layers), output.expanduser()
         inputs = [*self.source.files(opened), *images.names, *paths]
         files = feature_files.FeatureOutput(output, list(layers), paths, self.overwrite, inputs)
         request = Request(tuple(layers.values()), self.pool, images.ten_crop)
         if ranks.count > 1:  # Hashing millions of paths takes a while.
-            ranks.insist_on(key_for(0, *paths), "the images")
-        ranks.insist_on(
+            ranks.require_equal(key_for(0, *paths), "the images")
+        ranks.require_equal(
             (widths, images.batch_size, request[1:], opened.weights.origin), "the weights, layers or options"
         )
         if not ranks.is_first:
@@ -93,9 +93,9 @@ class Extractor:
         inputs = [*self.source.files(opened), path, *input_paths(config)]
         files = feature_files.FeatureOutput(output, list(layers), None, self.overwrite, inputs)
         device, wanted = get_device(self.device), list(layers.values())
-        ranks.insist_on((str(config), widths, opened.weights.origin), "the weights or the feature config")
+        ranks.require_equal((str(config), widths, opened.weights.origin), "the weights or the feature config")
         with concerning(path):
-            for stream in photo_streams(config.input):
+            for stream in image_streams(config.input):
                 if (layer := network.layer(stream.layer_name)).is_input:
                     require_scale(opened, layer)
             dataset = Dataset(network, config.input, network.inputs_behind(wanted), ranks=ranks)
@@ -106,7 +106,7 @@ class Extractor:
                 averagers = {name: Averager(own, passes, config.input.drop_last) for name, own in features.items()}
             if not ranks.is_first:
                 return _exhaust(passes)
-            for sentence in idle_settings(config):
+            for sentence in ignored_settings(config):
                 warn(sentence)
             self._log_device(opened)
             shapes = {name: (averager.rows, widths[name]) for name, averager in averagers.items()}

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from convnet.data.images.preprocessing import cut_for
+from convnet.data.images.preprocessing import transform_for
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.support.errors import ConvnetError
@@ -42,7 +42,7 @@ def as_images(batch: np.ndarray) -> list[Image.Image]:
 
 def fits_as_it_is(batch: np.ndarray, layer: Layer) -> bool:
     """Returns whether the images have the layer's shape, and its preprocessing would neither resize nor crop them."""
-    box = cut_for(layer, layer.config.preprocessing).box
+    box = transform_for(layer, layer.config.preprocessing).box
     return batch.shape[1:] == tuple(layer.shape) and box == (layer.shape.width, layer.shape.height)
 
 
@@ -53,7 +53,7 @@ def in_layer_order(rows: np.ndarray, layer: Layer) -> np.ndarray:
     return rows.reshape(len(rows), layer.frames, 3, layer.frame.size // 3)[:, :, ::-1].reshape(rows.shape)
 
 
-def normalised(rows: np.ndarray, layer: Layer) -> np.ndarray:
+def normalized(rows: np.ndarray, layer: Layer) -> np.ndarray:
     """Returns the floats that the layer gets for rows of bytes of its own size."""
     mean, std = statistics_for(layer, layer.config.preprocessing)
     planes = in_layer_order(rows, layer).reshape(len(rows), len(mean), -1).astype(np.float32)

@@ -10,17 +10,17 @@ import numpy as np
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Pending
 from convnet.data.images.formats.loading import Source
-from convnet.data.images.preprocessing import cut_for
+from convnet.data.images.preprocessing import transform_for
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import statistics_for
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError
 
 # Prefetching this much keeps the cores busy while a network is compiled.
 PREFETCH_BYTES, MIN_PREFETCHED_BATCHES = 256 << 20, 2
 
 
-class PhotoBatch(NamedTuple):
+class ImageBatch(NamedTuple):
     """Holds a row of `pixels` for each view of each of `paths`, and the `skipped` images, each with the reason."""
 
     paths: list[str]
@@ -41,10 +41,10 @@ class ImageBatches:
         size: int,
         ten_crop: bool,
         skips: bool = False,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
         settings = layer.config.preprocessing
-        transform = cut_for(layer, settings, ten_crop)
+        transform = transform_for(layer, settings, ten_crop)
         self.statistics = statistics_for(layer, settings)
         checked_bit_depth(paths, settings.bit_depth)
         # Images that are already in memory are not worth sending to a worker process.
@@ -57,7 +57,7 @@ class ImageBatches:
             max(PREFETCH_BYTES // (size * transform.views * max(transform.view_bytes, 1 << 16)), MIN_PREFETCHED_BATCHES)
         )
 
-    def __iter__(self) -> Iterator[PhotoBatch]:
+    def __iter__(self) -> Iterator[ImageBatch]:
         while self._started:
             paths, pending = self._started.popleft()
             pixels, problems = pending.result()
@@ -69,7 +69,7 @@ class ImageBatches:
                 )
             if skipped:
                 pixels = np.delete(pixels.reshape(len(paths), -1), list(problems), 0).reshape(-1, pixels.shape[1])
-            yield PhotoBatch([path for at, path in enumerate(paths) if at not in problems], pixels, skipped)
+            yield ImageBatch([path for at, path in enumerate(paths) if at not in problems], pixels, skipped)
 
     def close(self) -> None:
         self._decoders.close()

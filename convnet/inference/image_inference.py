@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.data.images.preprocessing import cut_for
+from convnet.data.images.preprocessing import transform_for
 from convnet.data.tables.reader import DETECTED, Columns
 from convnet.formats.draft import Imported
-from convnet.inference.image_batches import PhotoBatch
+from convnet.inference.image_batches import ImageBatch
 from convnet.inference.input_preprocessing import require_scale
 from convnet.inference.runner import Request, Runner
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 
-Results = Generator[tuple[PhotoBatch, list[np.ndarray]], None, None]
+Results = Generator[tuple[ImageBatch, list[np.ndarray]], None, None]
 
 
 class ImageInputs(NamedTuple):
@@ -35,16 +35,18 @@ def run_on_images(
     request: Request,
     paths: Sequence[str],
     images: ImageInputs,
-    ranks: Ranks = ALONE,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> contextlib.closing[Results]:
-    """Yields what `Runner.on_photos` does, and warns of each image that is skipped."""
+    """Yields what `Runner.on_images` does, and warns of each image that is skipped."""
     runner = Runner(opened.network, opened.weights, device)
-    cut_for(layer := runner.input_of(request), layer.config.preprocessing)  # This refuses an input of another kind.
+    transform_for(
+        layer := runner.input_of(request), layer.config.preprocessing
+    )  # This refuses an input of another kind.
     require_scale(opened, layer)
 
     def results() -> Results:
         read = 0
-        for batch, arrays in runner.on_photos(request, paths, images.batch_size, images.skip_bad, ranks):
+        for batch, arrays in runner.on_images(request, paths, images.batch_size, images.skip_bad, ranks):
             for path, problem in batch.skipped:
                 warn(f"skipped {path}: {problem}.")
             read += len(batch.paths)

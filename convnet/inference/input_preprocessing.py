@@ -58,7 +58,7 @@ def knows_scale(opened: Imported, layer: Layer) -> bool:
     """Returns whether it is known what the layer expects of pixels. Weights that were never trained expect nothing."""
     if states_scale(layer):
         return True
-    weights = (parameter for parameter in opened.network.parameters if parameter.is_of_edge)
+    weights = (parameter for parameter in opened.network.parameters if parameter.belongs_to_edge)
     is_untrained = all(not opened.weights.origin and starts_untrained(p, opened.network.model) for p in weights)
     return is_untrained and not layer.config.preprocessing.unknown_scale
 

@@ -55,7 +55,7 @@ class ModelSource:
         """Opens the model while the device starts up, and checks that the model's engines can run there."""
         open_in_background(device)
         opened = self.open()
-        settle_engines(opened.network.model, self.name, self.engine, device)
+        select_engines(opened.network.model, self.name, self.engine, device)
         return opened
 
     def files(self, opened: Imported) -> list[str | Path | None]:
@@ -104,7 +104,7 @@ def set_precision(model: schema.Model, precision: str | None) -> None:
         set_from(model, {"precision": precision})
 
 
-def settle_engines(model: schema.Model, origin: object, engine: str | None, device_name: str | None) -> None:
+def select_engines(model: schema.Model, origin: object, engine: str | None, device_name: str | None) -> None:
     """Replaces the engines that the file `origin` names by `engine`, if given, and refuses any that cannot run."""
     set_engine(model, engine, device_name)
     with concerning(origin):
@@ -150,7 +150,7 @@ def _read_pbtxt(path: Path, named: Path | None, size: tuple[int, int] | None, ra
         checkpoint.load(run.checkpoint, weights)
         weights.origin = run.checkpoint
     elif untrained and not random_weights:
-        is_whole = len(untrained) == sum(parameter.is_of_edge for parameter in network.parameters)
+        is_whole = len(untrained) == sum(parameter.belongs_to_edge for parameter in network.parameters)
         raise refuse_random_weights(model, path, "it" if is_whole else untrained[0].owner_label)
     else:
         with concerning(path):

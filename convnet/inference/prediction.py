@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.data.images.listing import find_photos
+from convnet.data.images.listing import find_images
 from convnet.data.tables.class_names import read_class_names
 from convnet.formats.pbtxt.heads import is_regression
 from convnet.formats.pbtxt.layer import Layer
@@ -36,7 +36,7 @@ def predict_images(
     class_names: Path | None = None,
 ) -> Generator[Prediction, None, None]:
     """Yields a prediction per image, from the named layer or else the last output. Close it to stop the decoders."""
-    paths, opened = find_photos(images.names, images.columns), source.open_on(device)
+    paths, opened = find_images(images.names, images.columns), source.open_on(device)
     output = _scores_layer(opened.network, layer_name)
     if not class_names:
         source.name_classes(output)

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from convnet.data.images.formats.loading import Source
-from convnet.data.images.listing import find_photos
-from convnet.data.images.preprocessing import cut_for
+from convnet.data.images.listing import find_images
+from convnet.data.images.preprocessing import transform_for
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import Statistics, is_image, states_scale, statistics_for, takes_images
@@ -114,9 +114,9 @@ class Predictor:
         return self._on_rows(request, rows, statistics_for(layer, layer.config.preprocessing))
 
     def _on_images(self, request: Request, layer: Layer, images: Sequence[Source]) -> Results:
-        cut_for(layer, layer.config.preprocessing)  # This raises if the layer cannot take images.
+        transform_for(layer, layer.config.preprocessing)  # This raises if the layer cannot take images.
         require_scale(self._opened, layer, AS_FLOATS)
-        batches = self._runner.on_photos(request, images) if images else ()
+        batches = self._runner.on_images(request, images) if images else ()
         return len(images), ([mean_of_views(array, request) for array in arrays] for _, arrays in batches)
 
     def _on_rows(self, request: Request, rows: np.ndarray, statistics: Statistics | None = None) -> Results:
@@ -141,7 +141,7 @@ def _sources(items: Sequence[Any], layer: Layer) -> list[Source]:
     sources: list[Source] = []
     for are_paths, group in itertools.groupby(items, lambda item: isinstance(item, str | os.PathLike)):
         if are_paths:
-            sources += find_photos(group)
+            sources += find_images(group)
         else:
             for item in group:
                 is_pillow = isinstance(item, Image.Image)

@@ -15,10 +15,10 @@ from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.preprocessing import Statistics
 from convnet.inference.compiler import Inference
 from convnet.inference.fork_safety import without_forks
-from convnet.inference.image_batches import ImageBatches, PhotoBatch
+from convnet.inference.image_batches import ImageBatch, ImageBatches
 from convnet.inference.slots import Slots
 from convnet.ir.weights import Weights
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError
 from cudamat.ops.images import ceil_div
 from cudamat.runtime.devices import get_device, may_use_gpus
@@ -103,14 +103,14 @@ class Runner:
         for first in range(0, len(rows), slots.batch_size):
             yield _compute(slots, inference, rows[first : first + slots.batch_size], first)
 
-    def on_photos(
+    def on_images(
         self,
         request: Request,
         paths: Sequence[Source],
         batch_size: int | None = None,
         skip_bad: bool = False,
-        ranks: Ranks = ALONE,
-    ) -> Iterator[tuple[PhotoBatch, list[np.ndarray]]]:
+        ranks: Ranks = SINGLE_PROCESS,
+    ) -> Iterator[tuple[ImageBatch, list[np.ndarray]]]:
         """Yields each batch with its arrays, which have a row for each view. A batch that is wholly skipped has none.
 
         The `ranks` divide the batches among them, and rank 0 gets them all.
@@ -120,7 +120,7 @@ class Runner:
         with contextlib.closing(batches):
             slots, inference = self.compiled(request, size * request.views, batches.statistics)
 
-            def result(number: int, batch: PhotoBatch) -> tuple[PhotoBatch, list[np.ndarray]]:
+            def result(number: int, batch: ImageBatch) -> tuple[ImageBatch, list[np.ndarray]]:
                 if not batch.paths:
                     return batch, []
                 arrays = _compute(
@@ -128,7 +128,7 @@ class Runner:
                 )
                 return batch._replace(pixels=batch.pixels[:0]), arrays  # Rank 0 needs no pixels.
 
-            yield from ranks.in_turns(itertools.starmap(result, enumerate(batches)))
+            yield from ranks.interleave(itertools.starmap(result, enumerate(batches)))
 
 
 def _compute(slots: Slots, inference: Inference, rows: np.ndarray, first: int) -> list[np.ndarray]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from convnet.data.text.characters import alphabet_of, in_words
+from convnet.data.text.characters import alphabet_of, describe_characters
 from convnet.inference.opening import ModelSource
 from convnet.inference.stepping import Stepper
 from convnet.support.errors import ConvnetError, concerning
@@ -25,10 +25,13 @@ def generate_text(
         stepper = Stepper(opened.network, opened.weights, get_device(device))
         known, written = alphabet_of(stepper.reader), [*alphabet_of(stepper.writer)]
         if unread := [character for character in written if character not in known]:
-            raise ConvnetError(f"{stepper.reader.label} lacks {in_words(unread)}, which {stepper.writer.label} writes.")
+            raise ConvnetError(
+                f"{stepper.reader.label} lacks {describe_characters(unread)}, which {stepper.writer.label} writes."
+            )
     if unknown := [character for character in dict.fromkeys(prompt) if character not in known]:
         raise ConvnetError(
-            f"the prompt has characters that are not in the model's alphabet: {in_words(unknown)}; leave them out."
+            f"the prompt has characters that are not in the model's alphabet: {describe_characters(unknown)}; "
+            "leave them out."
         )
     *before, index = [known[character] for character in prompt] or [known.get("\n", -1)]
     for earlier in before:

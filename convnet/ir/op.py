@@ -12,7 +12,7 @@ from convnet.ir.parameters import Parameter
 from convnet.ir.tape import Tape
 from convnet.ir.values import Shape, Value
 from convnet.support.errors import ConvnetError
-from cudamat.ops.boxes import Sight
+from cudamat.ops.boxes import ReceptiveField
 from cudamat.runtime.memory import Buffer
 
 # Takes the gradient of an op's output, adds the nodes for its parameters' gradients, and returns that of its input.
@@ -103,9 +103,9 @@ class Op:
         """Returns whether, outside training, the output is the sum of the inputs, or the only input itself."""
         return False
 
-    def receptive_field(self) -> list[Sight]:
+    def receptive_field(self) -> list[ReceptiveField]:
         """Returns what an output pixel reads of the input, along the height and along the width."""
-        return [Sight(0, 1, 1)] * 2
+        return [ReceptiveField(0, 1, 1)] * 2
 
     def filter_images(self, weight: np.ndarray, image: Shape) -> tuple[np.ndarray, str]:
         """Returns the weights as (filters, planes, height, width), given the input's `image` shape, and any remark."""

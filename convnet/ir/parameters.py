@@ -40,7 +40,7 @@ class Parameter:
     units_per_filter: int = 1  # A locally connected filter holds the weights of many output pixels.
 
     @property
-    def is_of_edge(self) -> bool:
+    def belongs_to_edge(self) -> bool:
         return self.role in ("weight", "bias")
 
     @property
@@ -54,7 +54,7 @@ class Parameter:
 
     @property
     def owner_label(self) -> str:
-        return f"{'edge' if self.is_of_edge else 'layer'} '{self.owner_name}'"
+        return f"{'edge' if self.belongs_to_edge else 'layer'} '{self.owner_name}'"
 
     @property
     def file_shape(self) -> tuple[int, int]:
@@ -66,7 +66,7 @@ class Parameter:
         return math.prod(self.shape)
 
     @property
-    def constant_start(self) -> np.ndarray:
+    def constant_values(self) -> np.ndarray:
         return np.full(self.file_shape, self.fill, np.float32)
 
     def channels_last(self, columns: np.ndarray) -> np.ndarray:

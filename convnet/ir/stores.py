@@ -107,8 +107,8 @@ class TrainingStore(ParameterStore):
         for flat in filter(None, (self.weights, self._rounded)):
             flat.upload(snapshot)
 
-    def scale_rates(self, factor: float) -> None:
-        self.optimizer.scale_rates([factor if parameter.follows_plateau else 1 for parameter in self._indices])
+    def scale_learning_rates(self, factor: float) -> None:
+        self.optimizer.scale_learning_rates([factor if parameter.follows_plateau else 1 for parameter in self._indices])
 
     def write(self, parameter: Parameter, values: Values) -> None:
         self.write_filters(parameter, 0, parameter.channels_last(values.value))

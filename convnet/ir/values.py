@@ -27,7 +27,7 @@ class Shape(NamedTuple):
         return self.channels, self.height, self.width
 
     @property
-    def of_result(self) -> tuple[int, ...]:
+    def result_shape(self) -> tuple[int, ...]:
         """Returns the shape that users get: channels first or, for one pixel, the channels alone."""
         return (self.channels,) if self[:2] == (1, 1) else self.channels_first
 

@@ -26,9 +26,10 @@ ABORT_SECONDS = 3.0  # seconds that a rank which is out of step waits for the ot
 
 
 class RankGroup(Ranks):
-    """Joins a job's ranks. Call `set_device` before `averaging`, and `leave` at the end. Rank 0 prints all `stderr`.
+    """Joins a job's ranks. Call `set_device` before `with_all_reduce`, and `leave` at the end.
 
-    No signal handler may raise during a collective operation, as this rank would then miss how it ended.
+    Rank 0 prints all `stderr`. No signal handler may raise during a collective operation, as this rank would then miss
+    how it ended.
     """
 
     def __init__(self, transport: Transport) -> None:
@@ -41,19 +42,19 @@ class RankGroup(Ranks):
     def set_device(self, device: Device) -> None:
         own = self.neighbors[0], device.bus_id if isinstance(device, CudaGpu) else None
         self._device, self._locations = device, self.gather(own)
-        self.sharers = self._locations.count(own)
+        self.ranks_on_device = self._locations.count(own)
         if len({bus_id is None for _, bus_id in self._locations}) > 1:
             raise ConvnetError("some ranks are on a GPU, and some on the CPU; give all one kind, with --device.")
 
     def gather(self, value: T) -> list[T]:
         return self._allgather(value, None)
 
-    def from_first(self, make: Callable[[], T]) -> T:
+    def broadcast_from_first(self, make: Callable[[], T]) -> T:
         with self.together():
             value = make() if self.is_first else None
         return self._collectives.broadcast(value)
 
-    def in_turns(self, items: Iterable[T], each: int = 1) -> Iterator[T]:
+    def interleave(self, items: Iterable[T], each: int = 1) -> Iterator[T]:
         items = iter(items)
         while any(self.gather(bool(own := list(itertools.islice(items, each))))):
             yield from itertools.chain.from_iterable(self._collectives.gather(own))
@@ -71,7 +72,7 @@ class RankGroup(Ranks):
             if not (self._has_shared_error or self._is_out_of_step):
                 self._allgather(None, error)
             raise
-        self.meet()
+        self.barrier()
 
     @contextlib.contextmanager
     def stopping_on(self, signals: StopSignals) -> Iterator[None]:
@@ -81,8 +82,8 @@ class RankGroup(Ranks):
         finally:
             self._stop_signals.pop()
 
-    def averaging(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
-        planned = self.from_first(lambda: buckets.plan(launches, buffers))
+    def with_all_reduce(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
+        planned = self.broadcast_from_first(lambda: buckets.plan(launches, buffers))
         return buckets.insert(launches, buffers, planned, self._exchange)
 
     def describe(self) -> str:
@@ -120,7 +121,7 @@ class RankGroup(Ranks):
     def _exchange(self) -> buckets.Exchange:
         gpu = self._device
         if isinstance(gpu, CudaGpu) and len(set(self._locations)) == self.count and all(self.gather(self._has_nccl())):
-            return nccl.Communicator(gpu, self.from_first(nccl.new_identity), self.index, self.count)
+            return nccl.Communicator(gpu, self.broadcast_from_first(nccl.new_identity), self.index, self.count)
         return HostExchange(self._transport.average)
 
     def _has_nccl(self) -> bool:

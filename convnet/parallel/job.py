@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from convnet.parallel import launcher, local, supervising
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.parallel.transport import LostRankError, Transport
 from convnet.support.exceptions import ConvnetError
 from convnet.support.notices import warn
@@ -48,7 +48,7 @@ def run(command: Command, request: JobRequest, reporting_errors: Reporter, argv:
     if devices and len(devices) > 1 and launcher.launched_size() in (None, 1):
         return supervising.run_ranks(len(devices), [sys.executable, "-P", "-m", "convnet", *argv])
     with exiting_on_signals():
-        return command(devices[0] if devices else device, ALONE)
+        return command(devices[0] if devices else device, SINGLE_PROCESS)
 
 
 def _own_transport(needs_mpi: bool) -> Transport | None:

@@ -19,7 +19,7 @@ class Ranks:
     """
 
     index, count = 0, 1
-    sharers = 1  # the number of ranks that use this rank's device, itself included
+    ranks_on_device = 1  # the number of ranks that use this rank's device, itself included
 
     @property
     def is_first(self) -> bool:
@@ -30,14 +30,14 @@ class Ranks:
         """Returns every rank's value, which should be small."""
         return [value]
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         self.gather(None)
 
-    def from_first(self, make: Callable[[], T]) -> T:
+    def broadcast_from_first(self, make: Callable[[], T]) -> T:
         """Calls `make` in rank 0 alone, and broadcasts its result."""
         return make()
 
-    def in_turns(self, items: Iterable[T], each: int = 1) -> Iterator[T]:
+    def interleave(self, items: Iterable[T], each: int = 1) -> Iterator[T]:
         """Yields all ranks' items in rank 0, taking `each` from every rank in turn. Yields nothing in the others."""
         return iter(items)
 
@@ -49,7 +49,7 @@ class Ranks:
         """Makes a signal in the block raise Stopped: at once in a single process, in a job at its next collective."""
         return signals.interrupting()
 
-    def averaging(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
+    def with_all_reduce(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
         """Returns the launches, with the all-reduces that leave in each of `buffers` its mean over the ranks.
 
         Such a program waits for the other ranks, so it must follow a collective with nothing between that can fail.
@@ -60,7 +60,7 @@ class Ranks:
         """Returns a sentence that describes the job, or "" for a single process."""
         return ""
 
-    def insist_on(self, value: object, subject: str) -> None:
+    def require_equal(self, value: object, subject: str) -> None:
         """Raises an error that names `subject`, unless all ranks have the same value."""
         values = self.gather(value)
         if others := [index for index, own in enumerate(values) if own != values[0]]:
@@ -70,4 +70,4 @@ class Ranks:
             )
 
 
-ALONE = Ranks()
+SINGLE_PROCESS = Ranks()

@@ -14,7 +14,7 @@ def layer_caption(layer: Layer) -> list[str]:
         f"{'Gaussian ' * config.gaussian_dropout}dropout {config.dropprob:g}" * bool(config.dropprob),
     ]
     lines = [
-        layer.size_in_words if layer.frames > 1 else "x".join(map(str, layer.shape.of_result)),
+        layer.size_in_words if layer.frames > 1 else "x".join(map(str, layer.shape.result_shape)),
         ", ".join(filter(None, stages)),
         f"data of {config.tied_data}" * bool(config.tied_data),
     ]

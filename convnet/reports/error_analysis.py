@@ -76,7 +76,7 @@ def analyze_errors(network: Network, store: ParameterStore, seconds: float) -> E
 def _scan(probe: Probe, analysis: ErrorAnalysis, inputs: list[Layer], hidden: list[Layer], seconds: float) -> None:
     def sample(position: int, row: int, layers: list[Layer]) -> Sample:
         rows = {layer: probe.data(layer, position) for layer in inputs}
-        return Sample(probe.place(row), rows | {layer: probe.activations(layer, position) for layer in layers})
+        return Sample(probe.location(row), rows | {layer: probe.activations(layer, position) for layer in layers})
 
     deadline = None
     for positions, rows in probe.batches():

@@ -10,7 +10,7 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.ir.parameters import Parameter
 from convnet.reports.markup import Content, note, tag
-from convnet.reports.pictures import MOST_PLANES, picture, planes_of
+from convnet.reports.pictures import MAX_PLANES, picture, planes_of
 
 MOST_EDGES, MOST_FILTERS = 16, 128
 
@@ -61,7 +61,7 @@ def _filters(edge: Edge, source: Layer, value_of: Callable[[Parameter], np.ndarr
     if count > MOST_FILTERS:
         remarks.append(f"These are the first {MOST_FILTERS} of {count:,}.")
     if (planes := len(stacks[0])) > 1:
-        part = f"the first {MOST_PLANES} of " * (planes > MOST_PLANES)
+        part = f"the first {MAX_PLANES} of " * (planes > MAX_PLANES)
         remarks.append(f"Each shows {part}its {planes:,} {'frames' if is_color else 'channels'}.")
     tiles = (picture(stack, f"filter {index}", is_signed=True) for index, stack in enumerate(stacks))
     return [tag("div", tiles, class_="tiles" + " large" * (planes > 1)), note(" ".join(remarks)) if remarks else ""]

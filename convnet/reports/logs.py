@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.formats.runs.files import LOG_ENDINGS
+from convnet.formats.runs.files import LOG_SUFFIXES
 from convnet.support.errors import ConvnetError
 from convnet.support.text import decode, read_bytes, sniff
 
@@ -43,7 +43,7 @@ def read_logs(prefixes: Sequence[Path], outputs: int | None = None) -> Logs:
     for prefix in reversed(prefixes):
         pair = [
             _read(Path(f"{prefix}{suffix}"), outputs + extra, problems)
-            for suffix, extra in zip(LOG_ENDINGS, (2, 1), strict=True)
+            for suffix, extra in zip(LOG_SUFFIXES, (2, 1), strict=True)
         ]
         parts.append([rows[rows[:, 0] < end] for rows in pair])
         end = min(rows[:, 0].min(initial=end) for rows in pair)
@@ -52,7 +52,7 @@ def read_logs(prefixes: Sequence[Path], outputs: int | None = None) -> Logs:
 
 
 def _count_outputs(prefix: Path) -> int:
-    for suffix, extra in zip(LOG_ENDINGS, (2, 1), strict=True):
+    for suffix, extra in zip(LOG_SUFFIXES, (2, 1), strict=True):
         with contextlib.suppress(ConvnetError):
             lines = sniff(f"{prefix}{suffix}").split("\n")
             if widths := Counter(width for line in lines if (width := len(line.split())) > extra):

@@ -38,7 +38,9 @@ class Page:
         """Sets a section's content, which stays until it is set again."""
         self._sections[title] = section(title, content)
 
-    def put_cases(self, network: Network, store: Callable[[], ParameterStore], seconds: float, when: str = "") -> None:
+    def put_samples(
+        self, network: Network, store: Callable[[], ParameterStore], seconds: float, when: str = ""
+    ) -> None:
         """Sets the sections on mistakes and activations, or explains in them why they are missing."""
         builders = {MISTAKES: mistakes_section} | ({ACTIVATIONS: activations_section} if shown_layers(network) else {})
         try:

@@ -10,7 +10,7 @@ from PIL import Image
 from convnet.formats.pbtxt.layer import Layer
 from convnet.reports.markup import Markup, tag
 
-MOST_PLANES, MAX_SIDE = 16, 256
+MAX_PLANES, MAX_SIDE = 16, 256
 SMOOTH_SIDE = 100  # A smaller picture is enlarged without smoothing.
 
 
@@ -29,7 +29,7 @@ def sample_picture(layer: Layer, row: np.ndarray, label: str) -> Markup:
 
 def picture(planes: np.ndarray, label: str, is_signed: bool = False) -> Markup:
     """Renders the first planes in a grid, on one scale from black to white. If `is_signed`, 0 is mid-gray."""
-    planes = np.nan_to_num(planes[:MOST_PLANES]).astype(np.float64)
+    planes = np.nan_to_num(planes[:MAX_PLANES]).astype(np.float64)
     low, high = planes.min(), planes.max()
     if is_signed:
         low, high = min(low, -high), max(high, -low)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from convnet.compiler.compile import Context, Mode, compile
-from convnet.compiler.options import USUAL
-from convnet.compiler.outputs import Tally, with_losses
+from convnet.compiler.options import DEFAULT_OPTIONS
+from convnet.compiler.outputs import MetricAccumulator, with_losses
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
 from convnet.formats.pbtxt import schema
@@ -45,15 +45,17 @@ class Probe:
         self.close = self._feed.close
 
         batch_size, feed = self._feed.batch_size, self._feed
-        self._tallies = {layer: Tally(device, layer, batch_size) for layer in network.outputs}
-        context = Context(network, store, feed, precision_on(device, network.model), USUAL, [*self._tallies.values()])
+        self._accumulators = {layer: MetricAccumulator(device, layer, batch_size) for layer in network.outputs}
+        context = Context(
+            network, store, feed, precision_on(device, network.model), DEFAULT_OPTIONS, [*self._accumulators.values()]
+        )
         results = [*(layer.value for layer in (*network.outputs, *shown)), *(layer.data for layer in network.outputs)]
         compiled = compile(with_losses(network), context, Mode.EVALUATION, results)
         self._activations = {layer: compiled.results[layer.value] for layer in (*network.outputs, *shown)}
         self._data = {layer: compiled.results[layer.data] for layer in network.outputs}
         for layer in network.inputs:  # A report shows their data before it is normalized.
             raw = self._data[layer] = images(device, (batch_size, 1, 1, layer.row.size), FLOAT32)
-            compiled.launches.extend(batches.gather(feed.source(layer)._replace(mean=None, deviation=None), raw))
+            compiled.launches.extend(batches.gather(feed.source(layer)._replace(mean=None, std=None), raw))
         kept = [*self._activations.values(), *self._data.values()]
         self._program = Program([*compiled.launches, *batches.count_step(feed.step)], kept)
 
@@ -67,8 +69,8 @@ class Probe:
         for start in np.random.default_rng(0).permutation(np.arange(0, count, stretch)).tolist():
             self._feed.seek(start // size)
             for first in range(start, min(start + stretch, count), size):
-                for tally in self._tallies.values():
-                    tally.reset()
+                for accumulator in self._accumulators.values():
+                    accumulator.reset()
                 self._feed.run(self._program, 1)
                 rows = np.arange(first, min(first + size, count))
                 rows = rows[~np.isin(rows, list(self.dataset.skipped))]
@@ -76,7 +78,7 @@ class Probe:
 
     def losses(self, layer: Layer) -> np.ndarray:
         """Returns each sample's loss or, for a loss per frame, the mean over the frames that count."""
-        totals = self._tallies[layer].by_case()
+        totals = self._accumulators[layer].by_sample()
         return totals[:, 0] / np.where(totals[:, 3] > 0, totals[:, 3], 1)
 
     def activations(self, layer: Layer, position: int | None = None) -> np.ndarray:
@@ -87,10 +89,10 @@ class Probe:
         """Returns an output's targets, or an input's values before normalization, as `activations` does."""
         return _rows_of(self._data[layer], position)
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         """Returns where a user finds that sample."""
         rows = self._first_stream.rows
-        return rows.place(row) if hasattr(rows, "place") else f"row {row}"
+        return rows.location(row) if hasattr(rows, "location") else f"row {row}"
 
 
 def _plain(config: schema.DatasetConfig, batch_size: int) -> schema.DatasetConfig:

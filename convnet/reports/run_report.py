@@ -11,8 +11,8 @@ from convnet.ir.stores import FixedStore
 from convnet.ir.weights import Weights
 from convnet.reports.document import page_guard
 from convnet.reports.filters import filters_section
-from convnet.reports.finding import find_run
 from convnet.reports.page import FILTERS, Page
+from convnet.reports.run_lookup import find_run
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import log_progress, warn
 from cudamat.runtime.devices import get_device
@@ -25,7 +25,7 @@ def write_report(run: Path, output: Path | None = None, overwrite: bool = False,
     found = find_run(run.expanduser())
     output = output.expanduser() if output else Path(f"{found.prefix}.html")
     network, source, weights, position = found.network, found.newest_checkpoint(), None, checkpoint.Position()
-    inputs = [f"{prefix}{suffix}" for prefix in (found.prefix, *found.prefixes) for suffix in runs.ENDINGS]
+    inputs = [f"{prefix}{suffix}" for prefix in (found.prefix, *found.prefixes) for suffix in runs.RUN_SUFFIXES]
     inputs += input_paths(network.model) if network else []
     named = None if run.suffix == ".html" else run  # A run may be named by its page.
     guard = page_guard("report", output, overwrite, [named, *inputs])
@@ -54,4 +54,4 @@ def _put_results(page: Page, network: Network, weights: Weights, device_name: st
         return FixedStore(device, network.parameters, lambda p: weights[p.name], precision_on(device, network.model))
 
     page.put(FILTERS, filters_section(network, lambda parameter: weights[parameter.name]))
-    page.put_cases(network, store, SURVEY_SECONDS)
+    page.put_samples(network, store, SURVEY_SECONDS)

@@ -10,7 +10,7 @@ from cudamat.runtime.errors import ShapeError
 
 __all__ = ["ConvnetError", "concerning", "suggestion"]
 
-MOST_LISTED = 12
+MAX_LISTED_CHOICES = 12
 MAX_COMPARED_CHARACTERS = 200  # Comparing two names takes quadratic time.
 
 
@@ -31,4 +31,4 @@ def suggestion(name: str, choices: Iterable[str]) -> str:
     listed = [*by_lower_case.values()]
     if not listed:
         return "It has none."
-    return f"The choices are: {', '.join(listed[:MOST_LISTED])}{', ...' * (len(listed) > MOST_LISTED)}."
+    return f"The choices are: {', '.join(listed[:MAX_LISTED_CHOICES])}{', ...' * (len(listed) > MAX_LISTED_CHOICES)}."

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import h5py
 
-from convnet.files import blaming_damage, open_hdf5
+from convnet.files import open_hdf5, translating_hdf5_errors
 from convnet.support import atomic, provenance
 from convnet.support.errors import ConvnetError
 
@@ -121,7 +121,7 @@ def _file_identity(path: str | Path) -> tuple[int, int] | None:
 def is_checkpoint(path: Path) -> bool:
     """Returns whether a file is a readable HDF5 checkpoint."""
     try:
-        with blaming_damage(path), open_hdf5(path) as file:
+        with translating_hdf5_errors(path), open_hdf5(path) as file:
             return "__current_iter__" in file.attrs
     except ConvnetError:
         return False

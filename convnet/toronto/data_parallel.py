@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from convnet.data.images.config import names_photos, photo_streams
+from convnet.data.images.config import image_streams, names_images
 from convnet.data.text.config import names_text, text_streams
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
@@ -26,7 +26,7 @@ def single_process_batch_size(model: Path, train: Path, boards: int) -> int | No
 
 def _config_with_batch_size(model: Path, train: Path) -> schema.DatasetConfig | None:
     """Returns the data config, or None for images and texts that leave the batch size to the trainer."""
-    if names_photos(train) or names_text(read_config(model, schema.Model), train):
+    if names_images(train) or names_text(read_config(model, schema.Model), train):
         return None
     data = read_config(train, schema.DatasetConfig)
-    return data if data.HasField("batch_size") or not (photo_streams(data) or text_streams(data)) else None
+    return data if data.HasField("batch_size") or not (image_streams(data) or text_streams(data)) else None

@@ -7,7 +7,7 @@ import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Pending
-from convnet.data.images.raw_transforms import Choice, ImageCut
+from convnet.data.images.raw_transforms import Choice, RawImageTransform
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import DETECTED, Columns
 from convnet.formats.pbtxt.preprocessing import MAX_RESIZE
@@ -33,7 +33,7 @@ def pack_images(
     if not crop <= resize <= MAX_RESIZE:
         raise ConvnetError(f"--resize is {resize}; it must be from --crop, which is {crop}, to {MAX_RESIZE}.")
     paths = read_paths(listing, columns=columns)
-    transform = ImageCut((crop, crop), 3, (resize, resize), bit_depth=checked_bit_depth(paths, bit_depth))
+    transform = RawImageTransform((crop, crop), 3, (resize, resize), bit_depth=checked_bit_depth(paths, bit_depth))
     guard = OverwriteGuard("image2hdf5", [output], overwrite, [listing, *paths])
     slab = min(max(SLAB_BYTES // transform.view_bytes, 1), MAX_PER_SLAB)
     with (

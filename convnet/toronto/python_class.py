@@ -12,7 +12,7 @@ from convnet.formats.draft import Imported
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import states_scale
 from convnet.inference.arrays import as_finite_rows, as_floats, as_indices, as_numbers
-from convnet.inference.image_arrays import normalised
+from convnet.inference.image_arrays import normalized
 from convnet.inference.opening import open_model, open_network
 from convnet.inference.runner import Request, Runner
 from convnet.ir.weights import Weights
@@ -101,7 +101,7 @@ class ConvNet:
                 f"{layer.shape.size} values ({layer.shape}); the first axis must count them."
             )
         if rows.dtype == np.uint8 and states_scale(layer) and not self._normalizer:
-            return normalised(rows.reshape(len(rows), -1), layer)
+            return normalized(rows.reshape(len(rows), -1), layer)
         rows = as_finite_rows(as_floats(rows, "").copy(), layer.shape.size)
         if self._normalizer:
             rows -= self._normalizer[0]

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from convnet.formats.runs.files import ENDINGS
+from convnet.formats.runs.files import RUN_SUFFIXES
 from convnet.reports.chart import Line, chart
 from convnet.reports.curves import curves_of
 from convnet.reports.document import page_guard, write_page
-from convnet.reports.finding import Run, prefixes_in
 from convnet.reports.logs import read_logs
 from convnet.reports.markup import Markup, note, tag
 from convnet.reports.page import section
+from convnet.reports.run_lookup import Run, prefixes_in
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import log_progress
 
@@ -19,7 +19,7 @@ def write_plots(folder: Path, output: Path | None = None, overwrite: bool = Fals
     if not folder.is_dir():
         raise ConvnetError(f"there is no folder '{folder}'; name the model's checkpoint_dir.")
     runs = [Run(prefix) for prefix in reversed(prefixes_in(folder))]
-    inputs = [f"{run.prefix}{suffix}" for run in runs for suffix in ENDINGS]
+    inputs = [f"{run.prefix}{suffix}" for run in runs for suffix in RUN_SUFFIXES]
     guard = page_guard("show_plots", output, overwrite, inputs)
     continued = {prefix for run in runs for prefix in run.prefixes[:-1]}
     sections = [*filter(None, (_plots(run) for run in runs if run.prefix not in continued))]

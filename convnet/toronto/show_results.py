@@ -10,7 +10,7 @@ import numpy as np
 from convnet.data.hdf5.sources import check_sources
 from convnet.data.tables.class_names import read_class_names
 from convnet.data.tables.numbers import read_table
-from convnet.files import blaming_damage, numeric_dataset, open_hdf5
+from convnet.files import numeric_dataset, open_hdf5, translating_hdf5_errors
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import note
 
@@ -22,7 +22,7 @@ def top_classes(path: Path, class_names: Path | None = None) -> Iterator[list[tu
     with _opened(path) as scores:
         names, step = _class_names(class_names, path, scores.shape[1]), max(SLAB_VALUES // scores.shape[1], 1)
         for first in range(0, len(scores), step):
-            with blaming_damage(path):
+            with translating_hdf5_errors(path):
                 slab = np.asarray(scores[first : first + step], np.float64)
             for row, best in zip(slab, np.argsort(-slab, kind="stable")[:, :TOP], strict=True):
                 yield [(names[index], row[index]) for index in best]

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from convnet.data.images.listing import find_labelled
-from convnet.data.images.preprocessing import cut_for
+from convnet.data.images.listing import find_labeled
+from convnet.data.images.preprocessing import transform_for
 from convnet.data.tables.reader import DETECTED, Columns
 from convnet.formats import checkpoint
 from convnet.formats.draft import Imported, plain_name
@@ -71,7 +71,7 @@ def _count_classes(classes: int | str, columns: Columns) -> tuple[int, list[str]
         count, names = classes, []
     else:
         with concerning("--classes"):
-            count = len(names := find_labelled(os.path.expanduser(classes), columns).classes)
+            count = len(names := find_labeled(os.path.expanduser(classes), columns).classes)
     if not 2 <= count <= MAX_CLASSES:
         raise ConvnetError(f"--classes {classes}: a head needs from 2 to {MAX_CLASSES:,} classes, not {count:,}.")
     return count, names
@@ -86,7 +86,7 @@ def _check_preprocessing(opened: Imported, has_new_head: bool, trains_on_images:
         if states_scale(layer):  # These calls refuse overrides that do not fit the layer.
             statistics_for(layer, layer.config.preprocessing)
             if takes_images(layer):
-                cut_for(layer, layer.config.preprocessing)
+                transform_for(layer, layer.config.preprocessing)
 
 
 def _reference_to(weights: Path) -> str:

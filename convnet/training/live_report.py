@@ -7,8 +7,8 @@ from pathlib import Path
 from convnet.formats.runs.files import RunFiles
 from convnet.reports.document import page_guard
 from convnet.reports.filters import filters_section
-from convnet.reports.finding import Run
 from convnet.reports.page import FILTERS, Page
+from convnet.reports.run_lookup import Run
 from convnet.support.notices import warn
 from convnet.training.trainer import Trainer
 
@@ -60,7 +60,7 @@ class LiveReport:
             return 0
         try:
             trainer, when = self._trainer, f"With the weights of step {step:,}."
-            self._page.put_cases(trainer.network, lambda: trainer.store, max(budget, MIN_SURVEY), when)
+            self._page.put_samples(trainer.network, lambda: trainer.store, max(budget, MIN_SURVEY), when)
         finally:
             seconds = time.monotonic() - began
             self._surveys_covered += seconds / SURVEY_FRACTION + seconds

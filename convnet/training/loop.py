@@ -55,7 +55,7 @@ class TrainingLoop:
             self.best.continue_from(source.checkpoint.with_suffix(files.best.suffix))
         self._saved: tuple[int, bool] | None = None
         self._trainer.feed.seek(self._first_step)
-        self._trainer.store.scale_rates(self._plateau.lr_factor(self.position))
+        self._trainer.store.scale_learning_rates(self._plateau.lr_factor(self.position))
         self._logged_step = self._first_step - self._restore_sums()
         self._page = None
         if self._model.display and self._ranks.is_first:
@@ -120,8 +120,8 @@ class TrainingLoop:
         self._check_metrics(scores, f"by step {step}")
         if crossed(model.print_after):  # A final line between periods leaves the sums for a resumed run.
             self._logged_step = step
-            for tally in trainer.tallies:
-                tally.reset()
+            for accumulator in trainer.accumulators:
+                accumulator.reset()
         self._progress.advance(step, steps, seconds, scores)
         if crossed(model.print_after) or (is_last and model.print_after <= 0):
             self._log(scores)
@@ -135,10 +135,14 @@ class TrainingLoop:
 
     def _training_scores(self) -> list[Score]:
         """Returns the mean scores since the last line of the log."""
-        tallies = self._trainer.tallies
-        scores = [tally.mean() for tally in tallies]
-        if failed := [tally for tally, score in zip(tallies, scores, strict=True) if not math.isfinite(score.loss)]:
-            first = min(failed, key=lambda tally: tally.finite_steps())
+        accumulators = self._trainer.accumulators
+        scores = [accumulator.mean() for accumulator in accumulators]
+        if failed := [
+            accumulator
+            for accumulator, score in zip(accumulators, scores, strict=True)
+            if not math.isfinite(score.loss)
+        ]:
+            first = min(failed, key=lambda accumulator: accumulator.finite_steps())
             raise Diverged(_not_finite(first.layer, f"at step {self._logged_step + first.finite_steps() + 1}"))
         return scores
 
@@ -178,19 +182,21 @@ class TrainingLoop:
             self.position = before
             return
         scores = self._validation_scores()
-        self._ranks.from_first(lambda: self._files.log_validation(before.iteration, [score.metric for score in scores]))
+        self._ranks.broadcast_from_first(
+            lambda: self._files.log_validation(before.iteration, [score.metric for score in scores])
+        )
         self.position = self._plateau.after_validation(before, scores)
         self._autosave.record_validation()
         self._progress.log_validation(before.iteration, scores)
         if self.position.reductions > before.reductions:
             factor = self._plateau.lr_factor(self.position)
-            self._trainer.store.scale_rates(factor)
+            self._trainer.store.scale_learning_rates(factor)
             log_progress(f"Validation has reached a plateau: the learning rates are now {factor:g} of the model's.")
 
     def _restore_sums(self) -> int:
         """Restores the metric sums. Returns the steps that they cover: 0 if the outputs or the batch size changed."""
-        sums, steps, tallies = self.position.sums, self.position.summed_steps, self._trainer.tallies
-        return steps if sums is not None and restore_sums(tallies, sums, steps) else 0
+        sums, steps, accumulators = self.position.sums, self.position.summed_steps, self._trainer.accumulators
+        return steps if sums is not None and restore_sums(accumulators, sums, steps) else 0
 
     def _save(self) -> None:
         trainer, step = self._trainer, self._trainer.feed.next_step  # ahead of `position` after a failure part-way
@@ -198,7 +204,7 @@ class TrainingLoop:
             return
         with self._autosave.saving():
             self._training_scores()  # The steps before such a failure may have diverged too.
-            sums = sums_of(trainer.tallies)
+            sums = sums_of(trainer.accumulators)
             position = self.position._replace(
                 iteration=step,
                 summed_steps=step - self._logged_step,
@@ -208,10 +214,10 @@ class TrainingLoop:
             )
             # The checkpoint comes last, since a run that finds it finished writes no more. It is tried in any case.
             try:
-                self._ranks.from_first(lambda: self._save_average_and_best(position))
+                self._ranks.broadcast_from_first(lambda: self._save_average_and_best(position))
             finally:
                 path, more = self._files.checkpoint, itertools.chain(self._polyak.datasets(), self._record.datasets())
-                self._ranks.from_first(lambda: checkpoint.save(path, trainer.store, position, more))
+                self._ranks.broadcast_from_first(lambda: checkpoint.save(path, trainer.store, position, more))
                 self._saved, self._last_good = (step, position.owes_validation), (path, step)
 
     def _save_average_and_best(self, position: Position) -> None:

@@ -22,7 +22,7 @@ from cudamat.runtime.memory import Buffer, Device
 from cudamat.runtime.program import Program
 
 MEMORY_FRACTION = 0.5  # of the free memory, which the copies may take
-MAX_COPIES = limits.MOST_NUMBERS["polyak_queue_size"]
+MAX_COPIES = limits.MAX_FIELD_VALUES["polyak_queue_size"]
 
 
 class Copy(NamedTuple):
@@ -37,7 +37,7 @@ class PolyakRing:
 
     def __init__(self, model: schema.Model, store: TrainingStore) -> None:
         self._model, self._store, self.is_on = model, store, model.polyak_after > 0
-        self._parameters = [parameter for parameter in store.parameters if parameter.is_of_edge]
+        self._parameters = [parameter for parameter in store.parameters if parameter.belongs_to_edge]
         self._spare = self._allocate() if self.is_on else []
         self._ring: deque[Copy] = deque()  # oldest first
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.data.images.config import names_photos
+from convnet.data.images.config import names_images
 from convnet.data.synthetic import random_dataset
 from convnet.data.text.config import names_text, train_on_text
 from convnet.formats.initialization import initialize
@@ -89,7 +89,7 @@ def profile_model(settings: TrainingSettings) -> Profile:
     """Profiles the model on one batch of `settings.train`, or else of random data."""
     with tempfile.TemporaryDirectory() as folder:
         result = profile(trainer := _one_batch_trainer(settings, Path(folder)))
-    if not all(math.isfinite(tally.mean().loss) for tally in trainer.tallies):
+    if not all(math.isfinite(accumulator.mean().loss) for accumulator in trainer.accumulators):
         warn("the loss is not finite, which may change the times; normalize the data, or lower init_wt.")
     return result
 
@@ -100,7 +100,7 @@ def _one_batch_trainer(settings: TrainingSettings, folder: Path) -> Trainer:
     dataset, is_config = model.train_dataset, False
     if data and names_text(model, data):
         train_on_text(model, data, has_validation=True)
-    elif data and names_photos(data):
+    elif data and names_images(data):
         raise ConvnetError(f"'{data}' holds photos, whose decoding is not timed; leave it out.")
     elif data:
         dataset, is_config = read_config(data, schema.DatasetConfig), True
@@ -118,7 +118,7 @@ def _one_batch_trainer(settings: TrainingSettings, folder: Path) -> Trainer:
     trainer = Trainer(model, device, settings.origins, settings.options)
     with concerning(settings.model):
         initialize(trainer.store, model)
-    trainer.store.optimizer.scale_rates(0)
+    trainer.store.optimizer.scale_learning_rates(0)
     return trainer
 
 

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from convnet.compiler.outputs import ACCURACIES, Score, Tally
+from convnet.compiler.outputs import ACCURACIES, MetricAccumulator, Score
 from convnet.formats.pbtxt.network import Network
 from convnet.support.notices import log_progress
 from cudamat.ops.losses import Loss
@@ -27,11 +27,18 @@ class Progress:
     """Formats a run's scores, throughput and remaining time."""
 
     def __init__(
-        self, tallies: Sequence[Tally], batch_size: int, first_step: int, last_step: int, update_bar: UpdateBar | None
+        self,
+        accumulators: Sequence[MetricAccumulator],
+        batch_size: int,
+        first_step: int,
+        last_step: int,
+        update_bar: UpdateBar | None,
     ) -> None:
-        self._tallies, self._batch_size, self._update_bar = tallies, batch_size, update_bar
+        self._accumulators, self._batch_size, self._update_bar = accumulators, batch_size, update_bar
         self._first_step, self._last_step = first_step, last_step
-        self._unit = "sequences" if any(tally.layer.indexed_frames > 1 for tally in tallies) else "images"
+        self._unit = (
+            "sequences" if any(accumulator.layer.indexed_frames > 1 for accumulator in accumulators) else "images"
+        )
         self._timings: deque[tuple[int, float]] = deque(maxlen=THROUGHPUT_WINDOW)
         self._began = self._last_line = time.monotonic()
 
@@ -40,8 +47,8 @@ class Progress:
         self._timings.append((steps, seconds))
         if self._update_bar:
             loss = sum(
-                score.loss * tally.layer.config.loss_function_weight
-                for tally, score in zip(self._tallies, scores, strict=True)
+                score.loss * accumulator.layer.config.loss_function_weight
+                for accumulator, score in zip(self._accumulators, scores, strict=True)
             )
             self._update_bar(step, f"loss {loss:.4f}  {self._throughput(step)}")
         elif time.monotonic() - self._last_line > MAX_QUIET_SECONDS:
@@ -69,11 +76,11 @@ class Progress:
 
     def _describe(self, scores: Sequence[Score]) -> str:
         parts = []
-        for tally, score in zip(self._tallies, scores, strict=True):
-            parts += [f"{tally.layer.name}:"] * (len(scores) > 1) + [f"loss {score.loss:.4f}"]
-            if (metric := tally.scoring.metric) in ACCURACIES:
-                is_top_k = metric is Loss.CLASSIFICATION_MULTINOMIAL and tally.scoring.top_k > 1
-                parts += [f"top-{tally.scoring.top_k} " * is_top_k + f"accuracy {score.metric:.2%}"]
-            elif metric is not tally.scoring.loss:
+        for accumulator, score in zip(self._accumulators, scores, strict=True):
+            parts += [f"{accumulator.layer.name}:"] * (len(scores) > 1) + [f"loss {score.loss:.4f}"]
+            if (metric := accumulator.scoring.metric) in ACCURACIES:
+                is_top_k = metric is Loss.CLASSIFICATION_MULTINOMIAL and accumulator.scoring.top_k > 1
+                parts += [f"top-{accumulator.scoring.top_k} " * is_top_k + f"accuracy {score.metric:.2%}"]
+            elif metric is not accumulator.scoring.loss:
                 parts.append(f"{metric.name.lower()} {score.metric:.4f}")
         return "  ".join(parts)

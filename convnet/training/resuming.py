@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from convnet.compiler.optimizers import ends_with_the_run
-from convnet.data.images.config import photo_streams
+from convnet.data.images.config import image_streams
 from convnet.files import DamagedFile
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import merged_optimizer
@@ -83,8 +83,8 @@ def check_data(run: SavedRun, model: schema.Model, record: RunRecord, settings: 
 
 def keep_augmentation(model: schema.Model, trained: schema.Model) -> None:
     """Gives a bare folder or list of images the augmentation of the run that is resumed, in place of the default."""
-    earlier = {stream.layer_name: stream for stream in photo_streams(trained.train_dataset)}
-    for stream in photo_streams(model.train_dataset):
+    earlier = {stream.layer_name: stream for stream in image_streams(trained.train_dataset)}
+    for stream in image_streams(model.train_dataset):
         if old := earlier.get(stream.layer_name):
             set_from(stream, {field: getattr(old, field) if old.HasField(field) else None for field in AUGMENTATION})
 

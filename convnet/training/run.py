@@ -6,18 +6,18 @@ from pathlib import Path
 
 from convnet.compiler.describing import describe_device
 from convnet.compiler.optimizers import check_learning_rates
-from convnet.data.images.config import names_photos, photo_streams
+from convnet.data.images.config import image_streams, names_images
 from convnet.data.text.config import keep_alphabet, text_streams
 from convnet.files import DamagedFile
 from convnet.formats import checkpoint
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.idle import check_schedules, idle_settings
-from convnet.formats.pbtxt.reader import home_of
+from convnet.formats.pbtxt.ignored import check_schedules, ignored_settings
+from convnet.formats.pbtxt.reader import run_base_folder
 from convnet.formats.runs import files as runs
 from convnet.formats.runs.saved import SavedRun, source_of
 from convnet.inference.input_preprocessing import bind_to_run, inherit_from_pretrained
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import concerning
 from convnet.support.notices import log_progress, warn
 from convnet.support.stopping import Stopped, StopSignals
@@ -43,7 +43,9 @@ class TrainingResult:
     signal: int | None = None  # the signal that this process received, if any
 
 
-def run_training(settings: TrainingSettings, ranks: Ranks = ALONE, display: Display = no_display) -> TrainingResult:
+def run_training(
+    settings: TrainingSettings, ranks: Ranks = SINGLE_PROCESS, display: Display = no_display
+) -> TrainingResult:
     """Trains a model to its last step, and saves the run.
 
     In the main thread, SIGINT, SIGTERM and SIGHUP make it save and return early, with `is_finished` false.
@@ -63,7 +65,7 @@ def run_training(settings: TrainingSettings, ranks: Ranks = ALONE, display: Disp
 
 def _relocate_saved_model(model: schema.Model, path: Path) -> Path:
     """Makes a run's saved model write its next run beside itself. Returns the folder that its paths start from."""
-    if not (base_folder := home_of(model, path)):
+    if not (base_folder := run_base_folder(model, path)):
         return Path.cwd()
     model.checkpoint_dir = str(path.parent)
     return base_folder
@@ -72,7 +74,7 @@ def _relocate_saved_model(model: schema.Model, path: Path) -> Path:
 def _prepare(model: schema.Model, settings: TrainingSettings, ranks: Ranks) -> PreparedRun:
     """Prepares the run. When resuming, it falls back from a damaged checkpoint to the one that preceded it."""
     has_default_augmentation = (
-        settings.train and names_photos(settings.train) and not photo_streams(model.train_dataset)
+        settings.train and names_images(settings.train) and not image_streams(model.train_dataset)
     )
     apply_settings(model, settings)
     source = resuming.starting_run(model, settings)
@@ -100,8 +102,8 @@ def _prepare_from(
         keep_alphabet(model, SavedRun(Path(model.pretrained_model)).model)
     else:
         inherit_from_pretrained(model)
-    ranks.insist_on((source and source.checkpoint.name, position.iteration), "the checkpoint to resume")
-    ranks.insist_on(model.SerializeToString(deterministic=True), "the model or its data configs")
+    ranks.require_equal((source and source.checkpoint.name, position.iteration), "the checkpoint to resume")
+    ranks.require_equal(model.SerializeToString(deterministic=True), "the model or its data configs")
     trainer = Trainer(model, device, settings.origins, settings.options, position.chunking, ranks)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(trainer.close)
@@ -117,7 +119,7 @@ def _prepare_from(
             checkpoint.load(source.checkpoint, trainer.store)
             polyak.load(source.checkpoint)
         if ranks.count > 1:  # Different machines may round the initial weights differently.
-            trainer.store.restore(ranks.from_first(trainer.store.snapshot))
+            trainer.store.restore(ranks.broadcast_from_first(trainer.store.snapshot))
         on_failure.pop_all()
     return PreparedRun(trainer, plateau, polyak, position, record, source)
 
@@ -138,17 +140,17 @@ def _train(
         log_progress(f"{source.checkpoint} is at step {first_step} already; to continue, raise --max-iter.")
         return TrainingResult(True, first_step, source.checkpoint, source.model_path if source.model else None)
     with concerning(model_path):
-        files = trainer.ranks.from_first(
+        files = trainer.ranks.broadcast_from_first(
             lambda: runs.RunFiles(trainer.network, base_folder, source_of(model, model_path))
         )
 
-    for sentence in idle_settings(model):
+    for sentence in ignored_settings(model):
         warn(sentence)
     if source and source.model:
         resuming.warn_if_schedule_moves(trainer.model, trainer.network.parameters, source.model.max_iter)
     with display(trainer.network, first_step, last_step) as update_bar:
         _log_start(prepared)
-        progress = Progress(trainer.tallies, batch_size, first_step, last_step, update_bar)
+        progress = Progress(trainer.accumulators, batch_size, first_step, last_step, update_bar)
         loop = TrainingLoop(prepared, files, progress, signals)
         loop.run()
         step, best_step = loop.position.iteration, loop.best.step
@@ -168,7 +170,7 @@ def _log_start(prepared: PreparedRun) -> None:
     log_progress(describe_device(trainer.device, trainer.precision))
     if job := ranks.describe():
         log_progress(f"{job} A step takes {ranks.count} x {feed.batch_size} = {feed.combined_batch_size} samples.")
-    if trainer.has_photos:
+    if trainer.has_images:
         log_progress(f"Training on {feed.rows:,} photos, in batches of {feed.combined_batch_size}.")
     for sentence in trainer.preparation:
         log_progress(sentence)

@@ -4,12 +4,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from convnet.compiler.options import Options
-from convnet.data.images.config import names_photos, photo_dataset, photo_streams
+from convnet.data.images.config import image_dataset, image_streams, names_images
 from convnet.data.tables.reader import Columns
 from convnet.data.text.config import names_text, train_on_text, validate_on_text
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
-from convnet.inference.opening import is_foreign, set_precision, settle_engines
+from convnet.inference.opening import is_foreign, select_engines, set_precision
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import warn
 from convnet.support.terminal import shell_command
@@ -53,7 +53,7 @@ def read_model(settings: TrainingSettings) -> schema.Model:
         raise ConvnetError(f"this needs a .pbtxt; first run `{command}`.")
     model = read_config(settings.model, schema.Model)
     set_precision(model, settings.precision)
-    settle_engines(model, settings.model, settings.engine, settings.device)
+    select_engines(model, settings.model, settings.engine, settings.device)
     return model
 
 
@@ -82,16 +82,16 @@ def apply_settings(model: schema.Model, settings: TrainingSettings) -> None:
 def _set_dataset(
     model: schema.Model, dataset: schema.DatasetConfig, path: Path, model_path: Path, is_for_training: bool
 ) -> None:
-    if names_photos(path):
+    if names_images(path):
         with concerning(model_path):
-            dataset.CopyFrom(photo_dataset(model, dataset, path, is_for_training))
+            dataset.CopyFrom(image_dataset(model, dataset, path, is_for_training))
     else:
         dataset.CopyFrom(read_config(path, schema.DatasetConfig))
     dataset.SetInParent()
 
 
 def _apply_image_settings(model: schema.Model, settings: TrainingSettings) -> None:
-    streams = photo_streams(model.train_dataset) + photo_streams(model.valid_dataset)
+    streams = image_streams(model.train_dataset) + image_streams(model.valid_dataset)
     given = {"image_column": settings.columns.image, "label_column": settings.columns.label}
     for name, value in (given | {"skip_bad": settings.skip_bad}).items():
         if not value:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from convnet.compiler.compile import Context, Mode, compile
 from convnet.compiler.optimizers import rule_for
-from convnet.compiler.options import USUAL, Options
-from convnet.compiler.outputs import Score, Tally, scoring_of, with_losses
+from convnet.compiler.options import DEFAULT_OPTIONS, Options
+from convnet.compiler.outputs import MetricAccumulator, Score, scoring_of, with_losses
 from convnet.compiler.priors import priors_for
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
@@ -21,7 +21,7 @@ from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.formats.runs.record import RunRecord
 from convnet.ir.stores import TrainingStore
-from convnet.parallel.ranks import ALONE, Ranks
+from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError, concerning
 from convnet.training import memory
 from convnet.training.validation import Validation
@@ -50,13 +50,13 @@ class Trainer:
         model: schema.Model,
         device: Device,
         origins: Origins | None = None,
-        options: Options = USUAL,
+        options: Options = DEFAULT_OPTIONS,
         chunking: tuple[int, int] | None = None,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
         self.model = model = copy.deepcopy(model)
         self.ranks = ranks
-        if ranks.sharers > 1:  # Ranks on one GPU would spoil each other's timings, and cache those.
+        if ranks.ranks_on_device > 1:  # Ranks on one GPU would spoil each other's timings, and cache those.
             options = options._replace(deterministic=True)
         self.device, self.precision = device, precision_on(device, model)
         self._origins = origins = origins or Origins()
@@ -67,9 +67,9 @@ class Trainer:
         layers = network.inputs + network.outputs
         with concerning(origins.train):
             dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True, ranks=ranks)
-        self._dataset, self.preparation = dataset, dataset.preparation_in_words()
+        self._dataset, self.preparation = dataset, dataset.describe_preprocessing()
         self.steps_per_epoch, batch_size = dataset.steps_per_epoch, min(dataset.config.batch_size, dataset.rows)
-        self.has_photos, self.can_validate = dataset.has_photos, model.HasField("valid_dataset")
+        self.has_images, self.can_validate = dataset.has_images, model.HasField("valid_dataset")
         with memory.fitting(dataset, device, batch_size, self.precision, origins.model):
             with concerning(origins.model):
                 convert_epochs(model, self.steps_per_epoch)
@@ -78,9 +78,9 @@ class Trainer:
             with concerning(origins.train):
                 reserved = memory.step_bytes(network, batch_size, self.precision)
                 self.feed = feed = Feed(device, dataset, chunking=chunking, reserved=reserved)
-            self.tallies = [Tally(device, layer, feed.batch_size, ranks) for layer in network.outputs]
+            self.accumulators = [MetricAccumulator(device, layer, feed.batch_size, ranks) for layer in network.outputs]
             with concerning(origins.model):
-                context = Context(network, self.store, feed, self.precision, options, self.tallies)
+                context = Context(network, self.store, feed, self.precision, options, self.accumulators)
                 self.program = self._compile_step(context)
             if self.can_validate:
                 self._validation = Validation(network, self.store, self.precision, origins.valid, options, ranks)
@@ -91,12 +91,14 @@ class Trainer:
             if parameter.learns and parameter not in compiled.parameter_gradients:  # No loss depends on it.
                 store.gradient(parameter).memory.allocate()
                 store.gradient(parameter).zero()
-        both_passes = self.ranks.averaging([*compiled.launches, *count_step(self.feed.step)], store.batch_results())
+        both_passes = self.ranks.with_all_reduce(
+            [*compiled.launches, *count_step(self.feed.step)], store.batch_results()
+        )
         return Program([*store.optimizer.begin_step(), *both_passes, *store.optimizer.finish_step()])
 
     def train(self, steps: int) -> None:
         """Queues that many steps, and does not wait for them."""
-        self.feed.run(self.program, steps, self.ranks.meet)
+        self.feed.run(self.program, steps, self.ranks.barrier)
 
     def validate(self, while_scoring: contextlib.AbstractContextManager[None] | None = None) -> list[Score]:
         return self._validation.run(while_scoring or contextlib.nullcontext())

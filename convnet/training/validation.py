@@ -7,10 +7,10 @@ import numpy as np
 
 from convnet.compiler.compile import Context, Mode, compile
 from convnet.compiler.options import Options
-from convnet.compiler.outputs import Score, Tally, with_losses
+from convnet.compiler.outputs import MetricAccumulator, Score, with_losses
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
-from convnet.data.images.config import photo_streams
+from convnet.data.images.config import image_streams
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.ir.stores import TrainingStore
@@ -30,8 +30,8 @@ class Validation:
         with concerning(origin):
             self.dataset = Dataset(network, _centered(network.model), layers, may_skip=True, ranks=ranks)
             self.feed = Feed(store.device, self.dataset, once_in_order=True, is_reused=True)
-        self._tallies = [Tally(store.device, layer, self.feed.batch_size) for layer in network.outputs]
-        context = Context(network, store, self.feed, precision, options, self._tallies)
+        self._accumulators = [MetricAccumulator(store.device, layer, self.feed.batch_size) for layer in network.outputs]
+        context = Context(network, store, self.feed, precision, options, self._accumulators)
         self._step = compile(with_losses(network), context, Mode.EVALUATION).program(*count_step(self.feed.step))
 
     def run(self, while_scoring: contextlib.AbstractContextManager[None]) -> list[Score]:
@@ -48,7 +48,7 @@ class Validation:
 
         Samples that only fill the last batch, or that replace unreadable images, do not count.
         """
-        dataset, firsts, size, rows = self.dataset, self.feed.own_firsts, self.feed.batch_size, self.feed.rows
+        dataset, firsts, size, rows = self.dataset, self.feed.batch_starts, self.feed.batch_size, self.feed.rows
         full = range(firsts.start, rows - size + 1, firsts.step)
         firsts, whole = full if dataset.config.drop_last else firsts, 0 if dataset.is_decoded else len(full)
         self.feed.seek(0)
@@ -62,10 +62,10 @@ class Validation:
 
     def _totals_over(self, batches: int) -> np.ndarray:
         """Runs that many more batches, and returns their totals by output and by position in the batch."""
-        for tally in self._tallies:
-            tally.reset()
+        for accumulator in self._accumulators:
+            accumulator.reset()
         self.feed.run(self._step, batches * self.feed.multiplicity)
-        return np.stack([tally.by_case() for tally in self._tallies])
+        return np.stack([accumulator.by_sample() for accumulator in self._accumulators])
 
 
 def _centered(model: schema.Model) -> schema.DatasetConfig:
@@ -74,6 +74,6 @@ def _centered(model: schema.Model) -> schema.DatasetConfig:
     for stream in plain.data_config:
         if stream.crop_padding:
             stream.ClearField("can_translate")
-    if photo_streams(plain) and not plain.HasField("batch_size"):
+    if image_streams(plain) and not plain.HasField("batch_size"):
         plain.batch_size = model.train_dataset.batch_size
     return plain

@@ -6,7 +6,7 @@ Network ops run without the GIL. Matrix ops keep it, so that no other thread can
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 
 from cudamat.cpu cimport native
-from cudamat.kernels.arguments cimport Block, Call, Elementwise, LocalNorm, Product, Reduction, i64, u64
+from cudamat.kernels.arguments cimport Block, Call, Elementwise, LocalNorm, Gemm, Reduction, i64, u64
 from cudamat.runtime.memory cimport Buffer
 from cudamat.runtime.work cimport Grid, Work
 

@@ -3,7 +3,7 @@
 from libcpp.map cimport map
 from libcpp.string cimport string
 
-from cudamat.kernels.arguments cimport Block, Call, Elementwise, LocalNorm, Product, Reduction
+from cudamat.kernels.arguments cimport Block, Call, Elementwise, LocalNorm, Gemm, Reduction
 
 cdef extern from "common/parallel.hpp" nogil:
     ctypedef void* Sgemm
@@ -14,7 +14,7 @@ cdef extern from "matrix/matrix.hpp" namespace "cpu" nogil:
     void elementwise(int, int, const Elementwise&) except +
     void reduce(int, const Reduction&) except +
     void copy_block(const Block&) except +
-    void gemm(const Product&) except +
+    void gemm(const Gemm&) except +
     void local_norm(const LocalNorm&) except +
 
 cdef extern from "routines/routine_list.hpp" namespace "cpu" nogil:

@@ -82,7 +82,7 @@ class Convolution:
             start = band.first_row * g.y.stride - g.y.padding
             top, bottom = max(start, 0), min(start + (band.rows - 1) * g.y.stride + g.y.kernel, g.y.size)
             shape = g.samples, g.x.size * max(bottom - top, 0) * band.channels * g.t.kernel
-            routines.run("scatter_patches", shape, patches, out, g.words, band, top, bottom - top, cost=g.x.kernel)
+            routines.run("col2im", shape, patches, out, g.words, band, top, bottom - top, cost=g.x.kernel)
 
     def filter_gradient(
         self, target: CUDAMatrix, beta: float, alpha: float = 1.0, tile: tuple[int, int] | None = None
@@ -138,7 +138,7 @@ class Convolution:
                 band = self._band(frame, first_row, min(rows, g.y.count - first_row))
                 if images is not None:
                     shape = g.samples, g.x.count * band.rows * self.taps
-                    routines.run("gather_patches", shape, images, patches, g.words, band, cost=1)
+                    routines.run("im2col", shape, images, patches, g.words, band, cost=1)
                 yield band, patches
 
     def _split(self, band: Band) -> tuple[int, int]:

@@ -28,12 +28,12 @@ cdef extern from "matrix/formulas.h":
         Coefficients coefficients
         Random random
     enum:
-        MOST_BATCHED
+        MAX_BATCHED
     struct Batch:
         int count
-        unsigned char formulas[MOST_BATCHED]
-        unsigned char spreads[MOST_BATCHED]
-        Elementwise ops[MOST_BATCHED]
+        unsigned char formulas[MAX_BATCHED]
+        unsigned char spreads[MAX_BATCHED]
+        Elementwise ops[MAX_BATCHED]
 
 cdef extern from "matrix/reductions.h":
     enum Reducer:
@@ -47,8 +47,8 @@ cdef extern from "matrix/reductions.h":
         i64 count, length, across, along
         float scale, keep
         int outcome, team
-        i64 shares, stretch
-        void* parts
+        i64 splits, chunk
+        void* partials
 
 cdef extern from "matrix/blocks.h":
     struct Block:
@@ -56,7 +56,7 @@ cdef extern from "matrix/blocks.h":
         float* to
         i64 source_pitch, to_pitch, rows, columns
         int transpose
-    struct Product:
+    struct Gemm:
         const float* a
         const float* b
         float* c
@@ -66,7 +66,7 @@ cdef extern from "matrix/blocks.h":
 
 cdef extern from "norm/local_norm.h":
     enum NormPass:
-        ACROSS_FORWARD, ACROSS_BACKWARD, FORWARD, SHARES, BACKWARD, PASS_COUNT
+        ACROSS_FORWARD, ACROSS_BACKWARD, FORWARD, WINDOW_TERMS, BACKWARD, PASS_COUNT
     struct Source:
         const float* data
         u64 texture

@@ -1,7 +1,7 @@
 """Implements the functions of the cudamat API, and the checked operations that `CUDAMatrix`'s methods share."""
 
 from cudamat.kernels cimport arguments as k
-from cudamat.kernels.arguments cimport Coefficients, Elementwise, Product, Random, Reduction, i64
+from cudamat.kernels.arguments cimport Coefficients, Elementwise, Gemm, Random, Reduction, i64
 from cudamat.matrix.storage cimport Storage, TransposedCUDAMatrix
 from cudamat.ops cimport matrices
 from cudamat.runtime.memory cimport Buffer
@@ -148,7 +148,7 @@ cdef Storage matmul(m1, m2, target, float alpha, float beta):
     cdef Storage out = a.as_target(target, m, n)
     a, b = a.copy_if_overlapping(out), b.copy_if_overlapping(out)
     held = a._buffer, b._buffer, out._buffer
-    matrices.gemm(a.device, Product(
+    matrices.gemm(a.device, Gemm(
         a.data(), b.data(), out.data(), m, n, depth, a.rows, b.rows, m, 1, 0, 0, 0, alpha,
         0 if target is None else beta, flip_a, flip_b, False
     ))

@@ -49,7 +49,7 @@ def capsulify(images: CUDAMatrix, output: CUDAMatrix, image_size: int, crop_size
     if side % tile_side:
         raise errors.dimension_error(f"Tiles of side {tile_side} do not fill an image of side {side}.")
     shape = side * side, shape_of(images)[1]
-    run("cut_into_tiles", shape, expect(images, shape), expect(output, shape), side, tile_side, cost=32)
+    run("split_into_tiles", shape, expect(images, shape), expect(output, shape), side, tile_side, cost=32)
 
 
 def correlate(mat: CUDAMatrix, kernel: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:

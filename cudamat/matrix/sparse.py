@@ -57,5 +57,5 @@ def sparse_dot(
     (rows, depth), columns = sparse_mat.size, shape_of(dense_mat)[1]
     refuse_transposed(expect(dense_mat, (depth, columns)))
     out, cost = new_or(target, dense_mat, (rows, columns)), 1 + sparse_mat._buffers[2].length // max(rows, 1)
-    run("sparse_product", out.shape, *sparse_mat._buffers, dense_mat, out, depth, mult, cost=cost)
+    run("sparse_matmul", out.shape, *sparse_mat._buffers, dense_mat, out, depth, mult, cost=cost)
     return out

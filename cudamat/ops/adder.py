@@ -14,7 +14,7 @@ from cudamat.ops.target import Target
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 from cudamat.runtime.tuning import choose
@@ -69,7 +69,7 @@ def weight_gradient(
     fields = *sizes, conv_dw, dy_sums, filters, pivot, dw
     if not device.is_gpu:
         return [*launches, HostLaunch(loops.adder_correction, (fields, scale), [dw])]
-    kernel = specialise("adder_correction", THREADS=THREADS, SCALE=float(scale))
+    kernel = specialize("adder_correction", THREADS=THREADS, SCALE=float(scale))
     return [*launches, KernelLaunch(kernel, pixels_of(dw), THREADS, (fields,), [dw])]
 
 
@@ -92,7 +92,7 @@ def _launches(gemm: Gemm, x: Buffer | None) -> list[Launch]:
         return ceil_div(target.rows, thread_rows * THREADS) * ceil_div(target.columns, columns)
 
     def candidate(thread_rows: int) -> list[Launch]:
-        kernel = specialise(
+        kernel = specialize(
             "adder",
             THREADS=THREADS,
             EACH=thread_rows,

@@ -7,13 +7,13 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.cpu import loops
-from cudamat.ops.epilogue import PLAIN, Epilogue, check_signs
+from cudamat.ops.epilogue import PLAIN, Epilogue, check_relu_mask
 from cudamat.ops.images import THREADS, block_shape, ceil_div, check_images, images, pixels_of, vector_width
 from cudamat.ops.sums import channel_sums
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -30,7 +30,7 @@ class Pass(IntEnum):
 class BatchNorm(NamedTuple):
     """Holds batch norm's parameters and running statistics, each a float32 (1, 1, 1, channels).
 
-    Each step keeps the fraction `kept` of the running statistics. `running_spread` is the unbiased variance if
+    Each step keeps the fraction `keep_fraction` of the running statistics. `running_spread` is the unbiased variance if
     `standard`, and otherwise the square root of epsilon plus the biased variance.
     """
 
@@ -39,7 +39,7 @@ class BatchNorm(NamedTuple):
     running_mean: Buffer
     running_spread: Buffer
     epsilon: float
-    kept: float
+    keep_fraction: float
     standard: bool
 
 
@@ -50,7 +50,7 @@ class _Settings(NamedTuple):
     standard: bool = False
     values: float = 1.0
     epsilon: float = 0.0
-    kept: float = 0.0
+    keep_fraction: float = 0.0
     gradient_scale: float = 1.0
 
 
@@ -59,24 +59,24 @@ def table_for(x: Buffer) -> Buffer:
     return images(x.device, (1, 1, TABLE_ROWS, x.shape[3]), FLOAT32)
 
 
-def measure(x: Buffer, norm: BatchNorm, table: Buffer, parts: Buffer | None = None) -> list[Launch]:
+def training_table(x: Buffer, norm: BatchNorm, table: Buffer, parts: Buffer | None = None) -> list[Launch]:
     """Fills `table` from the batch's statistics, and updates the running statistics.
 
     `parts` holds the partial sums of x's `ChannelSums`, if the op that wrote x computed them.
     """
     if pixels_of(x) < 2:
         raise ShapeError("batch norm needs two or more values of thread_pixels channel to train on; raise batch_size.")
-    settings = _Settings(Pass.TRAINING, norm.standard, pixels_of(x), norm.epsilon, norm.kept)
+    settings = _Settings(Pass.TRAINING, norm.standard, pixels_of(x), norm.epsilon, norm.keep_fraction)
     return _finalize(settings, x, None, parts, norm[:4], (table, norm.running_mean, norm.running_spread))
 
 
-def recall(norm: BatchNorm, table: Buffer) -> list[Launch]:
+def inference_table(norm: BatchNorm, table: Buffer) -> list[Launch]:
     """Fills `table` from the running statistics."""
     settings = _Settings(Pass.INFERENCE, norm.standard, epsilon=norm.epsilon)
     return _finalize(settings, None, None, None, norm[:4], (table, None, None))
 
 
-def measure_gradient(
+def backward_table(
     x: Buffer,
     dy: Buffer | None,
     forward_table: Buffer,
@@ -105,18 +105,18 @@ def affine(
     out: Buffer,
     epilogue: Epilogue = PLAIN,
     second: Buffer | None = None,
-    signs: Buffer | None = None,
+    relu_mask: Buffer | None = None,
 ) -> list[Launch]:
     """Computes out = epilogue(scale * x + shift + second_scale * second).
 
-    `signs` gets a bit mask of the positive results.
+    `relu_mask` gets a bit mask of the positive results.
     """
     for operand in filter(None, (x, second)):
         check_images("batch norm", operand, out.shape)
     check_images("batch norm", table, (1, 1, TABLE_ROWS, out.shape[3]), FLOAT32)
     epilogue.check("batch norm", out)
-    if signs:
-        check_signs("batch norm", signs, out)
+    if relu_mask:
+        check_relu_mask("batch norm", relu_mask, out)
     gpu = out.device
     if not isinstance(gpu, Gpu):
         return [HostLaunch(loops.affine, (x, second, table, out, epilogue), [out])]
@@ -124,7 +124,7 @@ def affine(
     across, down, columns = block_shape(out.pitch // vector, THREADS)
     thread_pixels = max(min(pixels_of(out) // down * columns // (3 * gpu.chip.multiprocessors), LOADS_IN_FLIGHT), 1)
     thread_pixels = 1 << thread_pixels.bit_length() - 1
-    kernel = specialise(
+    kernel = specialize(
         "affine",
         In=x.dtype,
         Second=(second or x).dtype,
@@ -134,11 +134,15 @@ def affine(
         DOWN=down,
         EACH=thread_pixels,
         HAS_SECOND=second is not None,
-        HAS_SIGNS=signs is not None,
+        WRITES_RELU_MASK=relu_mask is not None,
         **epilogue.constants(out),
     )
     grid = ceil_div(pixels_of(out), down * thread_pixels), columns
-    return [KernelLaunch(kernel, grid, across * down, (x, second, table, signs, epilogue.argument(out)), [out, signs])]
+    return [
+        KernelLaunch(
+            kernel, grid, across * down, (x, second, table, relu_mask, epilogue.argument(out)), [out, relu_mask]
+        )
+    ]
 
 
 def _finalize(
@@ -160,16 +164,16 @@ def _finalize(
     parts, pivots = (summing[0].writes[0], x) if summing else (parts, None)
     count = parts.shape[0] if parts else 0
     threads = min(max(1 << (count // 2).bit_length(), 32), 1024)
-    kernel = specialise(
+    kernel = specialize(
         "batch_norm_finalize",
         Pivot=(pivots or table).dtype,
-        PARTS=count,
+        PARTIALS=count,
         THREADS=threads,
         CHANNELS=channels,
         PITCH=table.pitch,
         PASS=settings.kind,
         STANDARD=settings.standard,
-        **dict(zip(("COUNT", "EPSILON", "KEPT", "GRADIENT_SCALE"), map(float, settings[2:]), strict=True)),
+        **dict(zip(("COUNT", "EPSILON", "RUNNING_DECAY", "GRADIENT_SCALE"), map(float, settings[2:]), strict=True)),
     )
     first_pixel = pivots and pivots.view((pivots.pitch,))
     return [*summing, KernelLaunch(kernel, table.pitch // 4, threads, (parts, first_pixel, inputs, outputs), outputs)]

@@ -8,7 +8,7 @@ from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import THREADS, blocks_for, check_images, vector_width
 from cudamat.runtime.dtypes import FLOAT32, INT32, UINT8
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -40,7 +40,7 @@ class Source(NamedTuple):
 
     `key` seeds the crops and the noise. With a square matrix `noise`, channel c of each sample gains element c %
     len(noise) of noise @ z, for a standard normal z. Crops and noise are drawn as for a larger batch, in which these
-    samples start at index `first_case`.
+    samples start at index `first_sample`.
     """
 
     rows: Buffer
@@ -48,38 +48,38 @@ class Source(NamedTuple):
     step: Buffer
     cropping: Cropping
     mean: Buffer | None = None
-    deviation: Buffer | None = None
+    std: Buffer | None = None
     key: int = 0
     noise: Buffer | None = None
     repeats: int = 1
-    first_case: int = 0
+    first_sample: int = 0
 
     def constants(self) -> dict[str, int]:
         cropping = {name.upper(): value for name, value in self.cropping._asdict().items()}
-        return {"BATCH": self.order.shape[1], "REPEATS": self.repeats, "FIRST_CASE": self.first_case, **cropping}
+        return {"BATCH": self.order.shape[1], "REPEATS": self.repeats, "FIRST_SAMPLE": self.first_sample, **cropping}
 
 
 def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
     """Writes the step's batch. `out` has the crop's shape, or is flat: (samples, 1, 1, size), in the stored order."""
-    rows, order, step, cropping, mean, deviation, key, noise, *_ = source
+    rows, order, step, cropping, mean, std, key, noise, *_ = source
     _check(source, out)
     epilogue.check("batch", out)
     per_channel = mean is not None and mean.length == cropping.channels
     if not out.device.is_gpu:
         return [HostLaunch(loops.gather_batch, (source, per_channel, out, epilogue), [out])]
     vector = vector_width(out)
-    kernel = specialise(
+    kernel = specialize(
         "gather_batch",
         In=rows.dtype,
         V=vector,
         OUT_PIXELS=out.shape[1] * out.shape[2],
-        NORMALISED=mean is not None,
+        NORMALIZED=mean is not None,
         PER_CHANNEL=per_channel,
-        NOISY_COLOURS=noise.shape[0] if noise else 0,
+        NOISY_COLORS=noise.shape[0] if noise else 0,
         **source.constants(),
         **epilogue.constants(out),
     )
-    arguments = rows, order, order.shape[0], step, mean, deviation, noise, key, epilogue.argument(out)
+    arguments = rows, order, order.shape[0], step, mean, std, noise, key, epilogue.argument(out)
     return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, arguments, [out])]
 
 
@@ -91,7 +91,7 @@ def one_hot(indices: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> list[La
     epilogue.check("one-hot", out)
     if not out.device.is_gpu:
         return [HostLaunch(loops.one_hot, (indices, out, epilogue), [out])]
-    kernel = specialise(
+    kernel = specialize(
         "one_hot", PIXELS=samples * frames, FRAMES=frames, PITCH=indices.pitch, **epilogue.constants(out)
     )
     return [KernelLaunch(kernel, blocks_for(out, vector_width(out)), THREADS, (indices, epilogue.argument(out)), [out])]
@@ -101,7 +101,7 @@ def count_step(step: Buffer) -> list[Launch]:
     """Increments the int64 step counter, which selects the batch and the dropout masks."""
     if not step.device.is_gpu:
         return [HostLaunch(loops.count_step, (step,), [step])]
-    return [KernelLaunch(specialise("count_step"), 1, 1, (step,), [step])]
+    return [KernelLaunch(specialize("count_step"), 1, 1, (step,), [step])]
 
 
 def _check(source: Source, out: Buffer) -> None:
@@ -124,6 +124,6 @@ def _check(source: Source, out: Buffer) -> None:
         )
     if source.noise and (source.noise.length != source.noise.shape[0] ** 2 or channels % source.noise.shape[0]):
         raise ShapeError(f"batch: the noise {source.noise} does not fit {source.cropping}")
-    sizes = {statistic and statistic.length for statistic in (source.mean, source.deviation)}
+    sizes = {statistic and statistic.length for statistic in (source.mean, source.std)}
     if sizes not in ({None}, {channels}, {stored_size}):
-        raise ShapeError(f"batch: mean {source.mean} and std {source.deviation} do not fit {source.cropping}")
+        raise ShapeError(f"batch: mean {source.mean} and std {source.std} do not fit {source.cropping}")

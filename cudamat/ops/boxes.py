@@ -7,12 +7,12 @@ from cudamat.ops.batches import Source
 from cudamat.ops.images import THREADS, ceil_div, check_images
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 
-class Sight(NamedTuple):
+class ReceptiveField(NamedTuple):
     """Describes receptive fields on one axis: position i covers `size` pixels of the crop from start + i * stride."""
 
     start: float = 0.0
@@ -20,17 +20,17 @@ class Sight(NamedTuple):
     size: float = 1.0
 
 
-class FieldsOfView(NamedTuple):
+class ReceptiveFields(NamedTuple):
     """Describes the receptive fields of a grid of positions. Targets are measured in units of `unit` pixels."""
 
     rows: int
     columns: int
-    y: Sight
-    x: Sight
+    y: ReceptiveField
+    x: ReceptiveField
     unit: float
 
 
-def box_targets(source: Source, fields: FieldsOfView, out: Buffer) -> list[Launch]:
+def box_targets(source: Source, fields: ReceptiveFields, out: Buffer) -> list[Launch]:
     """Writes for each position the first box with the largest fraction inside its receptive field, or zeros.
 
     Coordinates are relative to the field's top left corner. A row of `source` has xmin, ymin, xmax and ymax of each
@@ -49,6 +49,6 @@ def box_targets(source: Source, fields: FieldsOfView, out: Buffer) -> list[Launc
         for name, value in getattr(fields, axis)._asdict().items()
     }
     sizes = {"ROWS": fields.rows, "COLUMNS": fields.columns, "BOXES": boxes.shape[1] // 4, "PITCH": out.pitch}
-    kernel = specialise("box_targets", UNIT=float(fields.unit), **sizes, **axes, **source.constants())
+    kernel = specialize("box_targets", UNIT=float(fields.unit), **sizes, **axes, **source.constants())
     arguments = boxes, source.order, source.order.shape[0], source.step, source.key, out
     return [KernelLaunch(kernel, ceil_div(samples * positions, THREADS), THREADS, arguments, [out])]

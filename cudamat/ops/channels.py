@@ -8,7 +8,7 @@ from cudamat.cpu import loops
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import THREADS, blocks_for, check_images, pixels_of, vector_width
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -46,5 +46,5 @@ def assemble(pieces: Sequence[Piece], out: Buffer, epilogue: Epilogue = PLAIN) -
     vector = vector_width(out)
     is_aligned = not any(number % vector for run in runs for number in run[1:])
     sizes = {"PIXELS": pixels_of(out), "V": vector, "PIECES": len(runs), "ALIGNED": is_aligned}
-    kernel = specialise("concat_channels", In=dtype, **sizes, **epilogue.constants(out))
+    kernel = specialize("concat_channels", In=dtype, **sizes, **epilogue.constants(out))
     return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, (tuple(runs), epilogue.argument(out)), [out])]

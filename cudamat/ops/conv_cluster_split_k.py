@@ -11,7 +11,7 @@ from cudamat.ops.conv_tiling import SLAB, shared_bytes_per_block, tier_for
 from cudamat.ops.images import ceil_div
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import KernelLaunch
 
 ROWS, THREADS = 64, 160
@@ -49,7 +49,7 @@ class ClusterSplitK(NamedTuple):
     def lower(self, gpu: Gpu, gemm: Gemm) -> Lowered:
         sizes = {"BM": ROWS, "BN": self.columns, "STAGES": self.stages, "SPLITS": self.splits}
         sizes["POINTWISE"] = gemm.im2col.is_pointwise
-        kernel = specialise("conv_cluster_split_k", self.shared_bytes, **sizes, **gemm.constants())
+        kernel = specialize("conv_cluster_split_k", self.shared_bytes, **sizes, **gemm.constants())
         arguments = *tensor_maps(gemm, ROWS, self.columns), gemm.target.argument()
         return Lowered([KernelLaunch(kernel, self.blocks(gemm), THREADS, arguments, [gemm.target.out])])
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from cudamat.ops import conv_choice
 from cudamat.ops.conv_gemm import Gemm, Im2col, Mode, Taps
 from cudamat.ops.epilogue import PLAIN, Epilogue
-from cudamat.ops.images import MOST_PIXELS, THREADS, blocks_for, ceil_div, images, pixels_of, vector_width
+from cudamat.ops.images import MAX_PIXELS, THREADS, blocks_for, ceil_div, images, pixels_of, vector_width
 from cudamat.ops.sums import reduce_partials
 from cudamat.ops.target import Scatter, Target
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -80,7 +80,7 @@ def _count_bundles(gemm: Gemm, groups: Groups, tf32: bool) -> int:
     def is_usable(bundles: int) -> bool:
         widths = [groups.number // bundles * width for width in (groups.channels, groups.filters)]
         is_even = groups.number % bundles == 0 and all(width % 8 == 0 for width in widths)
-        return is_even and max(widths) >= MIN_BUNDLE_WIDTH and pixels * bundles <= MOST_PIXELS
+        return is_even and max(widths) >= MIN_BUNDLE_WIDTH and pixels * bundles <= MAX_PIXELS
 
     bundles = max(filter(is_usable, range(2, MAX_BUNDLES + 1)), default=1)
     has_tensor_cores = (image.dtype.itemsize == 2 or tf32) and Tier.MMA in gpu.allowed_tiers
@@ -90,7 +90,7 @@ def _count_bundles(gemm: Gemm, groups: Groups, tf32: bool) -> int:
 
 def _regroup(order: Order, groups: Groups, source: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> Launch:
     vector = vector_width(out)
-    kernel = specialise(
+    kernel = specialize(
         "regroup",
         ORDER=order,
         In=source.dtype,
@@ -180,7 +180,7 @@ def _direct(gemms: Sequence[Gemm], groups: Groups) -> list[Launch]:
         if is_forward:
             gemm = gemm._replace(filter_taps=Taps(groups.taps, 0, gemm.im2col.size[1], 1))
         sizes = _direct_sizes(gemm, groups)
-        kernel = specialise("narrow_groups", **sizes, **gemm.constants())
+        kernel = specialize("narrow_groups", **sizes, **gemm.constants())
         blocks = ceil_div(_count_strips(gemm.im2col) * out.pitch // sizes["V"], THREADS)
         arguments = gemm.im2col.image, packed, gemm.target.argument()
         launches.append(KernelLaunch(kernel, blocks, THREADS, arguments, [out]))
@@ -198,7 +198,9 @@ def _direct_weights(gemm: Gemm, groups: Groups) -> list[Launch]:
     packed = images(gpu, (*im2col.size, groups.channels, dy.shape[3]), FLOAT32)
     total = Target(packed, pixels_of(packed), packed.pitch)
     parts = total.in_parts(splits)
-    kernel = specialise("narrow_groups_weights", SHARES=splits, **sizes, **gemm._replace(target=parts).constants())
+    kernel = specialize(
+        "narrow_groups_weights", STRIP_SPLITS=splits, **sizes, **gemm._replace(target=parts).constants()
+    )
     arguments = im2col.image, dy, parts.argument()
     launch = KernelLaunch(kernel, ceil_div(splits * threads, THREADS), THREADS, arguments, [parts.out])
     launch.flops = gemm.flops

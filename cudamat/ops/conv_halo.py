@@ -9,7 +9,7 @@ from cudamat.ops.images import ceil_div
 from cudamat.ops.sums import reduce_partials
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import Constant, specialise
+from cudamat.runtime.kernel import Constant, specialize
 from cudamat.runtime.launch import KernelLaunch
 
 MAX_CHANNELS, MAX_FILTERS, MAX_STEPS, MIN_POINTS = 64, 96, 40, 64
@@ -89,12 +89,12 @@ class Banding(NamedTuple):
         if gemm.mode is Mode.WEIGHT_GRADIENT:
             parts = target.in_parts(self.blocks)
             constants |= gemm._replace(target=parts).constants()
-            kernel = specialise("conv_halo_weights", shared_bytes, WARPS_ACROSS=self.warp_layout, **constants)
+            kernel = specialize("conv_halo_weights", shared_bytes, WARPS_ACROSS=self.warp_layout, **constants)
             launch = KernelLaunch(kernel, self.blocks, threads, (*operands, parts.argument()), [parts.out])
             return Lowered([launch, *reduce_partials(parts.out, self.blocks, target)])
         sums = target.summing(self.blocks)
         constants |= gemm.constants()
-        kernel = specialise("conv_halo", shared_bytes, STRIPS=self.warp_layout, SUMMED=sums.summed, **constants)
+        kernel = specialize("conv_halo", shared_bytes, STRIPS=self.warp_layout, SUMMED=sums.summed, **constants)
         arguments = *operands, target.argument(), sums.argument()
         return Lowered([KernelLaunch(kernel, self.blocks, threads, arguments, [target.out, sums.parts])], sums.parts)
 

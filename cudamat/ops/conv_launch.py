@@ -6,7 +6,7 @@ from cudamat.ops.sums import reduce_partials, reduce_partials_with_sums
 from cudamat.ops.target import Summing
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import Constant, specialise
+from cudamat.runtime.kernel import Constant, specialize
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.tensor_map import TensorMap
 
@@ -35,14 +35,18 @@ def _launch(gpu: Gpu, gemm: Gemm, tiling: Tiling, sums: Summing) -> Launch:
     }
     arguments: tuple[object, ...] = gemm.im2col.image, gemm.other, gemm.target.argument()
     if tiling.tier is Tier.WGMMA:
-        constants |= {"GROUPS": tiling.groups, "WRITERS": tiling.epilogue_warps, "RESIDENT_BLOCKS": tiling.resident}
+        constants |= {
+            "GROUPS": tiling.groups,
+            "EPILOGUE_WARPS": tiling.epilogue_warps,
+            "RESIDENT_BLOCKS": tiling.resident,
+        }
         constants |= {"POINTWISE": gemm.im2col.is_pointwise, "SUMMED": sums.summed}
         arguments = *tensor_maps(gemm, tiling.rows, tiling.columns), arguments[2], sums.argument()
     else:
         constants["BK"] = tiling.depth
         if tiling.tier is Tier.MMA:
             constants["WARPS_ACROSS"] = MMA_TILES[tiling.rows, tiling.columns]
-    kernel = specialise(f"conv_{tiling.tier.value}", tiling.shared_bytes, **constants, **gemm.constants())
+    kernel = specialize(f"conv_{tiling.tier.value}", tiling.shared_bytes, **constants, **gemm.constants())
     blocks = tiling.blocks(gpu, gemm)
     return KernelLaunch(kernel, blocks, tiling.threads, arguments, [gemm.target.out, sums.parts])
 

@@ -8,13 +8,13 @@ from cudamat.kernels.arguments cimport Batch, Elementwise, i64
 from cudamat.runtime.memory cimport Backlog, Device
 from cudamat.runtime.work cimport Grid, Work, tape_of
 
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 
 cdef enum:
     THREADS = 256
     MAX_ELEMENTS = 1 << 17  # Above this many elements, the GPU takes about as long as the launch.
 
-KERNEL = specialise("elementwise_batch")
+KERNEL = specialize("elementwise_batch")
 
 
 cdef class PendingOps(Backlog):
@@ -70,6 +70,6 @@ cdef bint try_defer(Device gpu, Work single, Grid grid, int formula, int spread,
     batch.ops[i], batch.formulas[i], batch.spreads[i] = op[0], formula, spread
     pending.single, pending.grid, pending.largest = single, grid, max(pending.largest if i else 0, op.size)
     pending.count += 1
-    if pending.count == k.MOST_BATCHED:
+    if pending.count == k.MAX_BATCHED:
         gpu.flush()
     return True

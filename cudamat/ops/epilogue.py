@@ -7,7 +7,7 @@ from cudamat.cpu import loops
 from cudamat.ops.images import THREADS, blocks_for, check_images, pixels_of, vector_width
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import Constant, specialise
+from cudamat.runtime.kernel import Constant, specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 from cudamat.runtime.ranges import ChannelRange
@@ -54,20 +54,20 @@ class Dropout(NamedTuple):
         return round(self.probability * DROPOUT_LEVELS)
 
 
-class Gate(NamedTuple):
+class ActivationBackward(NamedTuple):
     """Describes an activation's backward pass. `operand` is its input if it `needs_input`, and otherwise its output.
 
-    For a logistic or a ReLU, `operand` may be the output of a following dropout, which kept the fraction `kept`. For a
-    ReLU, it may be a bit mask from `signs_for`.
+    For a logistic or a ReLU, `operand` may be the output of a following dropout, which kept `keep_fraction`. For a
+    ReLU, it may be a bit mask from `relu_mask_for`.
     """
 
     activation: Activation
     operand: Buffer
-    kept: float = 1.0
+    keep_fraction: float = 1.0
     slope: float = 0.0
 
     @property
-    def has_signs(self) -> bool:
+    def has_relu_mask(self) -> bool:
         return self.operand.dtype is UINT8
 
 
@@ -94,7 +94,7 @@ class Epilogue(NamedTuple):
     activation: Activation = Activation.LINEAR
     slope: float = 0.0  # The negative slope of LEAKY_RELU.
     dropout: Dropout | None = None
-    gate: Gate | None = None
+    backward: ActivationBackward | None = None
     sums: ChannelSums | None = None
 
     def then(self, later: "Epilogue") -> "Epilogue | None":
@@ -109,10 +109,14 @@ class Epilogue(NamedTuple):
 
     def check(self, op: str, out: Buffer) -> None:
         check_images(op, out)
-        has_signs = self.gate and self.gate.has_signs
-        if self.gate and has_signs:
-            check_signs(op, self.gate.operand, out)
-        for operand in (self.addend, self.gate and not has_signs and self.gate.operand, self.sums and self.sums.paired):
+        has_relu_mask = self.backward and self.backward.has_relu_mask
+        if self.backward and has_relu_mask:
+            check_relu_mask(op, self.backward.operand, out)
+        for operand in (
+            self.addend,
+            self.backward and not has_relu_mask and self.backward.operand,
+            self.sums and self.sums.paired,
+        ):
             if operand:
                 check_images(op, operand, out.shape, out.dtype)
         if self.bias:
@@ -135,32 +139,36 @@ class Epilogue(NamedTuple):
             "SLOPE": float(self.slope),
             "DROP_THRESHOLD": self.dropout.threshold if self.dropout else 0,
             "DROP_SCALE": 1 / (1 - self.dropout.probability) if self.dropout else 1.0,
-            "GATE": self.gate.activation if self.gate else Activation.LINEAR,
-            "GATE_KEPT": float(self.gate.kept) if self.gate else 1.0,
-            "GATE_SLOPE": float(self.gate.slope) if self.gate else 0.0,
-            "GATE_BITS": bool(self.gate and self.gate.has_signs),
+            "BACKWARD_ACTIVATION": self.backward.activation if self.backward else Activation.LINEAR,
+            "BACKWARD_KEEP_PROB": float(self.backward.keep_fraction) if self.backward else 1.0,
+            "BACKWARD_SLOPE": float(self.backward.slope) if self.backward else 0.0,
+            "HAS_RELU_MASK": bool(self.backward and self.backward.has_relu_mask),
         }
 
     def argument(self, out: Buffer) -> tuple[Any, ...]:
         """Returns the argument struct of `epilogue.cuh`."""
         step, key = (self.dropout.step, self.dropout.key) if self.dropout else (None, 0)
-        return out, self.bias, self.addend, self.gate and self.gate.operand, step, key
+        return out, self.bias, self.addend, self.backward and self.backward.operand, step, key
 
 
 PLAIN = Epilogue()
 
 
-def signs_for(out: Buffer) -> Buffer | None:
+def relu_mask_for(out: Buffer) -> Buffer | None:
     """Returns a temporary bit mask with a bit for each element of `out`, or None if its layout does not allow one."""
-    return out.device.temporary((pixels_of(out), out.pitch // 8), UINT8) if _can_have_signs(out) else None
+    return out.device.temporary((pixels_of(out), out.pitch // 8), UINT8) if _can_have_relu_mask(out) else None
 
 
-def check_signs(op: str, signs: Buffer, out: Buffer) -> None:
-    if not _can_have_signs(out) or signs.shape != (pixels_of(out), out.pitch // 8) or signs.dtype is not UINT8:
-        raise ShapeError(f"{op}: {signs} cannot hold the signs of {out}")
+def check_relu_mask(op: str, relu_mask: Buffer, out: Buffer) -> None:
+    if (
+        not _can_have_relu_mask(out)
+        or relu_mask.shape != (pixels_of(out), out.pitch // 8)
+        or relu_mask.dtype is not UINT8
+    ):
+        raise ShapeError(f"{op}: {relu_mask} cannot hold the relu_mask of {out}")
 
 
-def _can_have_signs(out: Buffer) -> bool:
+def _can_have_relu_mask(out: Buffer) -> bool:
     return vector_width(out) == 8
 
 
@@ -171,5 +179,5 @@ def pointwise(x: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch
     if not out.device.is_gpu:
         return [HostLaunch(loops.pointwise, (x, out, epilogue), [out])]
     vector = vector_width(x, out)
-    kernel = specialise("pointwise", In=x.dtype, PIXELS=pixels_of(x), V=vector, **epilogue.constants(out))
+    kernel = specialize("pointwise", In=x.dtype, PIXELS=pixels_of(x), V=vector, **epilogue.constants(out))
     return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, (x, epilogue.argument(out)), [out])]

@@ -8,7 +8,7 @@ import numpy as np
 from cudamat.cpu import loops
 from cudamat.ops.images import THREADS, ceil_div
 from cudamat.runtime.dtypes import FLOAT64, INT64
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -59,4 +59,4 @@ def compute_scales(gradients: Sequence[Gradient], step_values: Buffer) -> list[L
 def _launch(name: str, blocks: int, arguments: tuple[object, ...], written: Buffer) -> Launch:
     if not written.device.is_gpu:
         return HostLaunch(getattr(loops, name), arguments, [written])
-    return KernelLaunch(specialise(name, THREADS=THREADS), blocks, THREADS, arguments, [written])
+    return KernelLaunch(specialize(name, THREADS=THREADS), blocks, THREADS, arguments, [written])

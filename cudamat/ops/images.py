@@ -11,7 +11,7 @@ from cudamat.runtime.dtypes import FLOAT32, DType
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.memory import Buffer, Device
 
-MOST_PIXELS = 2**31 - 2**16  # Pixel indices and offsets within a sample are 32-bit. All other offsets are 64-bit.
+MAX_PIXELS = 2**31 - 2**16  # Pixel indices and offsets within a sample are 32-bit. All other offsets are 64-bit.
 THREADS = 256  # The block size of kernels that have a thread per vector.
 
 
@@ -97,7 +97,7 @@ def check_images(op: str, buffer: Buffer, shape: Sequence[int] | None = None, dt
         raise ShapeError(f"{op}: {buffer} with pitch {buffer.pitch} is not a batch of images")
     if (shape and buffer.shape != tuple(shape)) or (dtype and buffer.dtype is not dtype):
         raise ShapeError(f"{op}: expected {dtype or buffer.dtype}{list(shape or buffer.shape)}, but got {buffer}")
-    if max(pixels_of(buffer), buffer.length // buffer.shape[0]) > MOST_PIXELS:
-        raise ShapeError(f"{op}: {buffer} has over {MOST_PIXELS:,} pixels in all, or values in one sample")
+    if max(pixels_of(buffer), buffer.length // buffer.shape[0]) > MAX_PIXELS:
+        raise ShapeError(f"{op}: {buffer} has over {MAX_PIXELS:,} pixels in all, or values in one sample")
     if not buffer.device.is_gpu and buffer.dtype is not FLOAT32:
         raise ShapeError(f"{op}: the CPU computes in float32, not {buffer.dtype}")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cudamat.cpu import loops
 from cudamat.ops.epilogue import Epilogue
 from cudamat.ops.images import THREADS, ceil_div, pixels_of, vector_width
-from cudamat.runtime.kernel import Constant, specialise
+from cudamat.runtime.kernel import Constant, specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -52,6 +52,6 @@ def image_launch(
     threads = rows.threads if rows.threads > WARP_SIZE else THREADS  # A row that spans warps has a block to itself.
     defaults = {"In": first.dtype, "PIXELS": pixels_of(out), "V": vector, **epilogue.constants(out)}
     layout = {"ROWS": rows.number, "ROW_THREADS": rows.threads, "THREADS": threads}
-    kernel = specialise(name, **{**defaults, **layout, **constants})
+    kernel = specialize(name, **{**defaults, **layout, **constants})
     blocks = ceil_div(rows.number * rows.threads, threads)
     return KernelLaunch(kernel, blocks, threads, (*buffers, epilogue.argument(out)), writes)

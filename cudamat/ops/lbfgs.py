@@ -2,7 +2,7 @@
 
 from cudamat.cpu import loops
 from cudamat.runtime.dtypes import FLOAT32, INT32
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer, Device
 
@@ -26,5 +26,5 @@ class Lbfgs:
         writes = self.memory, gradient, self.ring
         if not gradient.device.is_gpu:
             return [HostLaunch(loops.lbfgs_direction, (fields, rule, step_values), writes)]
-        kernel = specialise("lbfgs_direction", THREADS=THREADS, CAPACITY=self.capacity)
+        kernel = specialize("lbfgs_direction", THREADS=THREADS, CAPACITY=self.capacity)
         return [KernelLaunch(kernel, 1, THREADS, (fields, rule, step_values), writes)]

@@ -10,7 +10,7 @@ from cudamat.ops.conv_gemm import Mode
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import THREADS, Window, blocks_for, check_images, pixels_of
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -18,7 +18,7 @@ from cudamat.runtime.memory import Buffer
 class _Local(NamedTuple):
     """Mirrors the struct of `local.h`."""
 
-    cases: int
+    samples: int
     h: int
     w: int
     channels: int
@@ -67,5 +67,5 @@ def _launches(
     if not out.device.is_gpu:
         return [HostLaunch(loops.local, (kind, layer, first, second, out, epilogue), [out])]
     sizes = {name.upper(): size for name, size in layer._asdict().items()}
-    kernel = specialise("local", In=first.dtype, PASS=kind, PIXELS=pixels_of(out), **sizes, **epilogue.constants(out))
+    kernel = specialize("local", In=first.dtype, PASS=kind, PIXELS=pixels_of(out), **sizes, **epilogue.constants(out))
     return [KernelLaunch(kernel, blocks_for(out, 4), THREADS, (first, second, epilogue.argument(out)), [out])]

@@ -17,14 +17,14 @@ import sys
 from collections import namedtuple
 
 from cudamat.cpu import loops
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.work import keep_alive
 
 Layout = namedtuple("Layout", "maps height width run")
 Settings = namedtuple("Settings", "size add_scale power min_div blocked")
-Tile = namedtuple("Tile", "WINDOW STRETCH LANES REGISTERS")  # The constants of norm_across.cu.
+Tile = namedtuple("Tile", "WINDOW CHUNK LANES REGISTERS")  # The constants of norm_across.cu.
 
-STRETCHES, MAX_THREADS = (3, 9, 17), 512  # Channels per thread, and the block size limit, of norm_across.cu.
+CHUNK_SIZES, MAX_THREADS = (3, 9, 17), 512  # Channels per thread, and the block size limit, of norm_across.cu.
 DOWN = 8  # Pixels per thread in norm_window.cu.
 SHORT, LONG, BLOCKED = range(3)
 
@@ -33,8 +33,8 @@ texture_limit = sys.maxsize  # In bytes. Each GPU has its own limit as well.
 
 def kernel(int kind, bint textured, bint contrast=False, tile=None):
     if kind > k.ACROSS_BACKWARD:
-        return specialise("norm_window", PASS=kind, TEXTURED=textured, DOWN=DOWN)
-    return specialise("norm_across", PASS=kind, TEXTURED=textured, CONTRAST=contrast, **tile._asdict())
+        return specialize("norm_window", PASS=kind, TEXTURED=textured, DOWN=DOWN)
+    return specialize("norm_across", PASS=kind, TEXTURED=textured, CONTRAST=contrast, **tile._asdict())
 
 
 def sample_kernels():
@@ -52,16 +52,16 @@ def tile_for(kind, contrast, channels, size, blocked):
 
     Wide blocks read whole lines, but several must fit a multiprocessor to overlap loads and sums.
     """
-    stretch = min([stretch for stretch in STRETCHES if stretch >= channels], default=STRETCHES[-1])
-    stretches, lanes = ceil_div(channels, stretch), 1
+    chunk = min([chunk for chunk in CHUNK_SIZES if chunk >= channels], default=CHUNK_SIZES[-1])
+    chunks, lanes = ceil_div(channels, chunk), 1
     for max_lanes, max_threads in ((8 if kind == k.ACROSS_BACKWARD else 32, MAX_THREADS), (128, MAX_THREADS // 2)):
-        while lanes < max_lanes and 2 * lanes * stretches <= max_threads:
+        while lanes < max_lanes and 2 * lanes * chunks <= max_threads:
             lanes *= 2
-    window = BLOCKED if blocked else SHORT if size < stretch else LONG
+    window = BLOCKED if blocked else SHORT if size < chunk else LONG
     registers = 64
     if kind == k.ACROSS_BACKWARD:  # With 64 it would spill, which costs more than lower occupancy does.
-        registers = 128 if contrast else 80 if window == SHORT or lanes * stretches <= MAX_THREADS // 2 else 64
-    return Tile(window, stretch, lanes, registers)
+        registers = 128 if contrast else 80 if window == SHORT or lanes * chunks <= MAX_THREADS // 2 else 64
+    return Tile(window, chunk, lanes, registers)
 
 
 def within_map(x, m, denominators, y, layout, settings):
@@ -88,12 +88,12 @@ def across_maps_gradient(g, x, m, dx, channels, settings):
 
 
 cdef fits_a_block(x, channels):
-    return not x.device.is_gpu or (channels <= STRETCHES[-1] * MAX_THREADS and x.length < channels << 31)
+    return not x.device.is_gpu or (channels <= CHUNK_SIZES[-1] * MAX_THREADS and x.length < channels << 31)
 
 
 cdef gradient_in_two_passes(g, denominators, m, y, dx, layout, size_y, settings):
     g, denominators, m = [copy_if_overlapping(buffer, [y]) for buffer in (g, denominators, m)]
-    run_pass(k.SHARES, layout, size_y, settings, (y, None, g, denominators), y)
+    run_pass(k.WINDOW_TERMS, layout, size_y, settings, (y, None, g, denominators), y)
     run_pass(k.BACKWARD, layout, size_y, settings, (y, m, g, denominators), dx)
 
 
@@ -106,7 +106,7 @@ cdef run_pass(int kind, layout, size_y, settings, tuple inputs, Buffer out, Buff
         return
     memset(&op, 0, sizeof(op))
     sources[:] = [&op.x, &op.m, &op.g, &op.known_denominators]
-    outputs = [] if kind == k.SHARES else [out] if denominators is None else [out, denominators]
+    outputs = [] if kind == k.WINDOW_TERMS else [out] if denominators is None else [out, denominators]
     safe = {buffer: copy_if_overlapping(buffer, outputs) for buffer in inputs if buffer is not None}
     textures = device.textures.over(list(safe.values()), texture_limit) if device.is_gpu else None
     for i, buffer in enumerate(inputs):
@@ -130,9 +130,9 @@ cdef run_pass(int kind, layout, size_y, settings, tuple inputs, Buffer out, Buff
     key = kind, bool(textures)
     if kind <= k.ACROSS_BACKWARD:
         contrast = inputs[1] is not inputs[0]
-        _, stretch, lanes, _ = tile = tile_for(kind, contrast, op.width, op.size_x, op.blocked)
-        grid.blocks_x, grid.threads = ceil_div(op.run, lanes), lanes * ceil_div(op.width, stretch)
-        grid.shared_bytes = (grid.threads * (stretch + 1) + 2 * stretch * lanes) * sizeof(float)
+        _, chunk, lanes, _ = tile = tile_for(kind, contrast, op.width, op.size_x, op.blocked)
+        grid.blocks_x, grid.threads = ceil_div(op.run, lanes), lanes * ceil_div(op.width, chunk)
+        grid.shared_bytes = (grid.threads * (chunk + 1) + 2 * chunk * lanes) * sizeof(float)
         key += contrast, tile
     if key not in device.matrix_kernels:
         device.matrix_kernels[key] = device.function(kernel(*key)) if device.is_gpu else loops.LocalNormLoop()

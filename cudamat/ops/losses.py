@@ -8,7 +8,7 @@ from cudamat.cpu import loops
 from cudamat.ops.images import check_images
 from cudamat.runtime.dtypes import FLOAT32, FLOAT64
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -35,13 +35,13 @@ TOTALS = 4
 class Scoring(NamedTuple):
     """Holds the settings of a loss and a metric.
 
-    A `labelled` sample has one target, which is its class index. Any other sample has a target for each unit.
+    A `labeled` sample has one target, which is its class index. Any other sample has a target for each unit.
     Cross-entropy spreads the fraction `smoothing` of a label over all classes. Accuracy accepts the `top_k` most likely
     classes, and ties go to the lower index. A hinge loss wants the label's input to exceed every other by `margin`.
     """
 
     softmax: bool
-    labelled: bool = False
+    labeled: bool = False
     loss: Loss = Loss.NONE
     metric: Loss = Loss.NONE
     gradient_scale: float = 1.0
@@ -61,13 +61,13 @@ def score(x: Buffer, targets: Buffer, totals: Buffer, scoring: Scoring, gradient
     A sample with a negative label has no gradient, and adds only to the third total. `x` is the softmax's input if
     there is a softmax, and otherwise the layer's output. `targets` is (samples, 1, 1, width).
     """
-    check_images("loss", targets, (x.shape[0], 1, 1, 1 if scoring.labelled else math.prod(x.shape[1:])), FLOAT32)
+    check_images("loss", targets, (x.shape[0], 1, 1, 1 if scoring.labeled else math.prod(x.shape[1:])), FLOAT32)
     if totals.shape != (x.shape[0], TOTALS) or totals.dtype is not FLOAT64:
         raise ShapeError(f"loss: expected totals of float64[{x.shape[0]}, {TOTALS}], but got {totals}")
     ranks = {scoring.loss, scoring.metric} & {Loss.CLASSIFICATION_MULTINOMIAL, *HINGES} or scoring.top_k != 1
-    if ranks and not scoring.labelled:
+    if ranks and not scoring.labeled:
         raise ShapeError("loss: accuracy, top_k and hinges need class labels")
-    if scoring.smoothing and not (scoring.softmax and scoring.labelled):
+    if scoring.smoothing and not (scoring.softmax and scoring.labeled):
         raise ShapeError("loss: smoothing needs a softmax and class labels")
     if gradient:
         check_images("loss", gradient, x.shape)
@@ -87,7 +87,7 @@ def _launches(
     if not x.device.is_gpu:
         return [HostLaunch(loops.score, (*buffers, scoring), writes)]
     threads = 32 if math.prod(x.shape[1:]) <= 128 else 256
-    kernel = specialise(
+    kernel = specialize(
         "loss",
         In=x.dtype,
         Gradient=(gradient or x).dtype,
@@ -99,7 +99,7 @@ def _launches(
         HAS_OUTPUT=y is not None,
         HAS_GRADIENT=gradient is not None,
         SOFTMAX=scoring.softmax,
-        LABELLED=scoring.labelled,
+        LABELED=scoring.labeled,
         LOSS=scoring.loss,
         METRIC=scoring.metric,
         GRADIENT_SCALE=float(scoring.gradient_scale),

@@ -1,4 +1,4 @@
-from cudamat.kernels.arguments cimport Block, Elementwise, Product, Random, Reduction, i64
+from cudamat.kernels.arguments cimport Block, Elementwise, Gemm, Random, Reduction, i64
 from cudamat.runtime.memory cimport Buffer, Device
 
 cdef Random next_draw(Device device) except *
@@ -6,7 +6,7 @@ cdef elementwise(Device device, int formula, int spread, Elementwise op, bint is
 cdef copy(Device device, const float* source, float* to, i64 size)
 cdef reduce(Device device, int reducer, Reduction op)
 cdef copy_block(Device device, Block op)
-cdef gemm(Device device, Product op)
+cdef gemm(Device device, Gemm op)
 cpdef Buffer copy_if_overlapping(Buffer buffer, outputs)
 
 

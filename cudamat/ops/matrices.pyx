@@ -1,7 +1,7 @@
 """Implements ops on column-major float32 matrices. Sizes are run-time arguments, so a new shape needs no compile."""
 
 from cudamat.kernels cimport arguments as k
-from cudamat.kernels.arguments cimport Block, Elementwise, Product, Random, Reduction, i64, u64
+from cudamat.kernels.arguments cimport Block, Elementwise, Gemm, Random, Reduction, i64, u64
 from cudamat.ops.elementwise_batch cimport try_defer
 from cudamat.runtime.memory cimport Buffer, Device
 from cudamat.runtime.work cimport Grid, Tape, Work, submit, tape_of
@@ -12,7 +12,7 @@ from cudamat.cpu import loops
 from cudamat.runtime.cublas import Cublas
 from cudamat.runtime.dtypes import UINT8
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 
 cdef enum:
     THREADS = 256
@@ -50,7 +50,7 @@ cdef u64 seed = 0, draws = 0
 
 
 def kernel(name, *values):
-    return specialise(name, **dict(zip(CONSTANTS[name], values)))
+    return specialize(name, **dict(zip(CONSTANTS[name], values)))
 
 
 cdef Work work(Device device, Kind kind, int first=0, int second=0):
@@ -65,7 +65,7 @@ cdef Work work(Device device, Kind kind, int first=0, int second=0):
     elif kind == REDUCE:
         found = loops.ReductionLoop(first)
     else:
-        found = loops.BlockLoop() if kind == COPY_BLOCK else loops.ProductLoop()
+        found = loops.BlockLoop() if kind == COPY_BLOCK else loops.GemmLoop()
     return device.matrix_kernels.setdefault(key, found)
 
 
@@ -145,21 +145,21 @@ cdef int threads_per_result(i64 count, i64 length, bint is_contiguous) noexcept:
 
 cdef reduce(Device device, int reducer, Reduction op):
     """Submits a reduction. Either `op.along` or `op.across` must be 1."""
-    cdef Buffer parts
+    cdef Buffer partials
     if not op.count:
         return
     op.team = threads_per_result(op.count, op.length, op.along == 1)
     cdef i64 blocks = ceil_div(op.count * op.team, THREADS)
     cdef i64 worthwhile = op.length // max(op.team * MIN_TERMS_PER_SPLIT, THREADS)
-    op.shares = max(min(ENOUGH_BLOCKS // blocks, worthwhile), 1) if device.is_gpu else 1
-    op.stretch = ceil_div(ceil_div(op.length, op.shares), THREADS) * THREADS
-    if op.shares > 1:
-        parts = device.empty((op.shares * op.count * PARTIAL_BYTES,), UINT8)
-        op.parts = parts.pointer()
+    op.splits = max(min(ENOUGH_BLOCKS // blocks, worthwhile), 1) if device.is_gpu else 1
+    op.chunk = ceil_div(ceil_div(op.length, op.splits), THREADS) * THREADS
+    if op.splits > 1:
+        partials = device.empty((op.splits * op.count * PARTIAL_BYTES,), UINT8)
+        op.partials = partials.pointer()
     submit(device, work(device, REDUCE, reducer, CONTIGUOUS if op.along == 1 else STRIDED), &op, sizeof(op),
-           Grid(blocks, op.shares, THREADS, 0))
-    if op.shares > 1:
-        op.team = threads_per_result(op.count, op.shares, True)
+           Grid(blocks, op.splits, THREADS, 0))
+    if op.splits > 1:
+        op.team = threads_per_result(op.count, op.splits, True)
         submit(device, work(device, REDUCE, reducer, PARTIALS), &op, sizeof(op),
                Grid(ceil_div(op.count * op.team, THREADS), 1, THREADS, 0))
 
@@ -175,7 +175,7 @@ cdef copy_block(Device device, Block op):
         submit(device, work(device, COPY_BLOCK, variant), &op, sizeof(op), Grid(blocks, 1, THREADS, 0))
 
 
-cdef gemm(Device device, Product op):
+cdef gemm(Device device, Gemm op):
     op.tf32, op.a_pitch, op.b_pitch = tf32_allowed, max(op.a_pitch, 1), max(op.b_pitch, 1)
     if not device.is_gpu and max(op.m, op.n, op.k, op.a_pitch, op.b_pitch, op.c_pitch) >> 31:
         raise ValueError("On the CPU, each side of a matmul's matrices must be under 2^31.")
@@ -188,7 +188,7 @@ def batched_gemm(a, b, c, sizes, float alpha, float beta, i64 count=1):
     """
     m, n, depth = sizes
     if count and m and n and depth:
-        gemm(c.buffer.device, Product(
+        gemm(c.buffer.device, Gemm(
             start_of(a, m, depth, count), start_of(b, depth, n, count), start_of(c, m, n, count), m, n, depth, a.pitch,
             b.pitch, c.pitch, count, a.step, b.step, c.step, alpha, beta, a.transposed, b.transposed, False
         ))

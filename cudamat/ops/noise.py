@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cudamat.cpu import loops
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import THREADS, blocks_for, check_images, pixels_of
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -16,7 +16,7 @@ class GaussianDropout(NamedTuple):
     The noise depends on `key` and the counter `step`.
     """
 
-    deviation: float
+    std: float
     limit: float
     key: int
     step: Buffer
@@ -31,13 +31,13 @@ def gaussian_dropout(
     epilogue.check("dropout", out)
     if not out.device.is_gpu:
         return [HostLaunch(loops.gaussian_dropout, (x, dy, out, dropout, epilogue), [out])]
-    kernel = specialise(
+    kernel = specialize(
         "gaussian_dropout",
         In=x.dtype,
         Gradient=(dy or x).dtype,
         PIXELS=pixels_of(x),
         BACKWARD=dy is not None,
-        DEVIATION=float(dropout.deviation),
+        STD_DEV=float(dropout.std),
         LIMIT=float(dropout.limit),
         **epilogue.constants(out),
     )

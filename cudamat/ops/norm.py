@@ -7,7 +7,7 @@ from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import ceil_div, check_images, pixels_of, vector_width
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -49,7 +49,7 @@ def _launches(x: Buffer, dy: Buffer | None, out: Buffer, norm: ResponseNorm, epi
     if shared_bytes > gpu.chip.shared_bytes:
         raise ShapeError(f"response norm: {x.shape[3]} channels do not fit the shared memory of {gpu.chip.name}")
     threads = THREADS if x.pitch <= TILE_ELEMENTS else 4 * THREADS
-    kernel = specialise(
+    kernel = specialize(
         "response_norm",
         shared_bytes,
         In=x.dtype,

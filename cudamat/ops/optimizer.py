@@ -14,7 +14,7 @@ from cudamat.ops.lbfgs import Lbfgs
 from cudamat.ops.shared_prior import Prior, prior_gradient
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -56,8 +56,8 @@ class Rule(NamedTuple):
     decay_timescale: int = 0
     momentum_timescale: int = 0
     warmup_steps: int = 0
-    rate: float = 0.0
-    minimum_rate: float = 0.0
+    learning_rate: float = 0.0
+    min_learning_rate: float = 0.0
     decay_factor: float = 1.0
     initial_momentum: float = 0.0
     final_momentum: float = 0.0
@@ -80,7 +80,7 @@ class Rule(NamedTuple):
 
     def words(self) -> np.ndarray:
         """Returns the C struct as 32-bit words."""
-        integers = self._fields.index("rate")
+        integers = self._fields.index("learning_rate")
         return np.concatenate(
             [np.array(self[:integers], np.int32), np.array(self[integers:-3], np.float32).view(np.int32)]
         )
@@ -148,12 +148,12 @@ class Optimizer:
         self._milestones = device.array(np.array([row + (-1,) * (longest - len(row)) for row in lists]), INT32)
         self._step_values = device.empty((len(tensors), STEP_VALUE_FIELDS), FLOAT32)
         self._rules = device.empty((len(tensors), len(Rule().words())), INT32)
-        self.scale_rates(1.0)
+        self.scale_learning_rates(1.0)
 
-    def scale_rates(self, factors: float | Sequence[float]) -> None:
+    def scale_learning_rates(self, factors: float | Sequence[float]) -> None:
         """Sets each tensor's base learning rate to its factor times the one in its rule, from the next step on."""
         pairs = zip(self.tensors, np.broadcast_to(factors, len(self.tensors)), strict=True)
-        rules = [tensor.rule._replace(rate=tensor.rule.rate * factor) for tensor, factor in pairs]
+        rules = [tensor.rule._replace(learning_rate=tensor.rule.learning_rate * factor) for tensor, factor in pairs]
         self._rules.upload(np.stack([rule.words() for rule in rules]))
 
     def begin_step(self) -> list[Launch]:
@@ -162,7 +162,7 @@ class Optimizer:
         arguments = self._rules, count, self._milestones, self._milestones.shape[1], *writes
         schedules: Launch
         if self._device.is_gpu:
-            schedules = KernelLaunch(specialise("advance_schedules"), ceil_div(count, 32), 32, arguments, writes)
+            schedules = KernelLaunch(specialize("advance_schedules"), ceil_div(count, 32), 32, arguments, writes)
         else:
             schedules = HostLaunch(loops.advance_schedules, arguments, writes)
         nesterov_indices = [index for index, tensor in enumerate(self.tensors) if tensor.rule.looks_ahead]
@@ -208,12 +208,12 @@ class Optimizer:
         arguments, writes = (spans, self._rules, self._step_values, *state, prior_terms), state[1:]
         if not self._device.is_gpu:
             return [HostLaunch(loops.update_weights, (*arguments, look_ahead), writes)]
-        kernel = specialise(
+        kernel = specialize(
             "update_weights",
             THREADS=THREADS,
             LOOK_AHEAD=look_ahead,
             HAS_HISTORY=state.histories is not None,
-            HAS_PULLS=prior_terms is not None,
+            HAS_PRIOR_GRADIENTS=prior_terms is not None,
             Rounded=(state.rounded or state.weights).dtype,
         )
         return [KernelLaunch(kernel, spans.shape[0], THREADS, arguments, writes)]

@@ -9,7 +9,7 @@ from cudamat.ops.images import THREADS, Window, blocks_for, check_images, images
 from cudamat.ops.sums import SummingBlocks
 from cudamat.runtime.dtypes import FLOAT32, INT32, UINT8, DType
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import Kernel, specialise
+from cudamat.runtime.kernel import Kernel, specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -33,17 +33,17 @@ def positions(window: Window, height: int, width: int) -> tuple[int, int]:
     return result
 
 
-def has_winners(y: Buffer, kind: Kind) -> bool:
+def saves_argmax(y: Buffer, kind: Kind) -> bool:
     """Returns whether the forward pass saves the argmax of each window for the backward pass."""
     return kind is Kind.FIRST_MAXIMUM and y.device.is_gpu
 
 
 def needs_values(y: Buffer, kind: Kind) -> bool:
     """Returns whether the backward pass finds the maxima again, from `x` and `y` as they were before any epilogue."""
-    return kind in (Kind.EVERY_MAXIMUM, Kind.FIRST_MAXIMUM) and not has_winners(y, kind)
+    return kind in (Kind.EVERY_MAXIMUM, Kind.FIRST_MAXIMUM) and not saves_argmax(y, kind)
 
 
-def winners_for(y: Buffer, window: Window) -> Buffer:
+def argmax_for(y: Buffer, window: Window) -> Buffer:
     """Returns a temporary in which FIRST_MAXIMUM on a GPU saves the argmax of each window."""
     return images(y.device, y.shape, _argmax_dtype(window))
 
@@ -53,7 +53,7 @@ def forward(
     y: Buffer,
     window: Window,
     kind: Kind,
-    winners: Buffer | None = None,
+    argmax_indices: Buffer | None = None,
     positive_only: bool = False,
     epilogue: Epilogue = PLAIN,
     table: Buffer | None = None,
@@ -64,15 +64,15 @@ def forward(
     norm's `table`, the pool first applies that table and a ReLU. Both options need a pool that saves its argmax.
     """
     if table:
-        assert has_winners(y, kind)
+        assert saves_argmax(y, kind)
         check_images("pool", table, (1, 1, TABLE_ROWS, x.shape[3]), FLOAT32)
-    _check("pool", x, y, window, kind, winners)
+    _check("pool", x, y, window, kind, argmax_indices)
     epilogue.check("pool", y)
     if not y.device.is_gpu:
         return [HostLaunch(loops.pool_forward, (x, y, window, kind, epilogue), [y])]
     kernel, vector = _kernel("pool_forward", x, y, x, y, window, kind, positive_only, epilogue, table is not None)
-    arguments = x, table, winners, epilogue.argument(y)
-    return [KernelLaunch(kernel, blocks_for(y, vector), THREADS, arguments, [y, winners])]
+    arguments = x, table, argmax_indices, epilogue.argument(y)
+    return [KernelLaunch(kernel, blocks_for(y, vector), THREADS, arguments, [y, argmax_indices])]
 
 
 def backward(
@@ -82,20 +82,20 @@ def backward(
     kind: Kind,
     x: Buffer | None = None,
     y: Buffer | None = None,
-    winners: Buffer | None = None,
+    argmax_indices: Buffer | None = None,
     epilogue: Epilogue = PLAIN,
     table: Buffer | None = None,
 ) -> list[Launch]:
-    """Writes the input's gradient to `dx`. A max pool needs `winners` or, if it `needs_values`, `x` and `y`.
+    """Writes the input's gradient to `dx`. A max pool needs `argmax_indices` or, if it `needs_values`, `x` and `y`.
 
     Given the `table` of batch norm's backward pass, a pool that saved its argmax continues back through that batch
     norm, whose input was `x`.
     """
     if table:
-        assert x and has_winners(dy, kind)
+        assert x and saves_argmax(dy, kind)
         check_images("pool gradient", x, dx.shape, dy.dtype)
         check_images("pool gradient", table, (1, 1, TABLE_ROWS, x.shape[3]), FLOAT32)
-    _check("pool gradient", dx, dy, window, kind, winners)
+    _check("pool gradient", dx, dy, window, kind, argmax_indices)
     epilogue.check("pool gradient", dx)
     if needs_values(dy, kind):
         assert x and y
@@ -104,30 +104,30 @@ def backward(
     if not dx.device.is_gpu:
         return [HostLaunch(loops.pool_backward, (dy, x, y, dx, window, kind, epilogue), [dx])]
     kernel, vector = _kernel("pool_backward", dx, dy, dy, dx, window, kind, False, epilogue, table is not None)
-    arguments = dy, x, y, winners, table, epilogue.argument(dx)
+    arguments = dy, x, y, argmax_indices, table, epilogue.argument(dx)
     return [KernelLaunch(kernel, blocks_for(dx, vector), THREADS, arguments, [dx])]
 
 
-def gradient_sums(dy: Buffer, x: Buffer, window: Window, winners: Buffer) -> tuple[list[Launch], Buffer]:
+def gradient_sums(dy: Buffer, x: Buffer, window: Window, argmax_indices: Buffer) -> tuple[list[Launch], Buffer]:
     """Computes partial `ChannelSums`, paired with `x`, of what FIRST_MAXIMUM's backward pass would write."""
-    _check("pool gradient", x, dy, window, Kind.FIRST_MAXIMUM, winners)
+    _check("pool gradient", x, dy, window, Kind.FIRST_MAXIMUM, argmax_indices)
     check_images("pool gradient", x, dtype=dy.dtype)
     blocks = SummingBlocks.of(dy, vector_width(dy))
     sizes, parts = {"ACROSS": blocks.across, "DOWN": blocks.down}, blocks.parts_for(dy)
     kernel, _ = _kernel("pool_sums", x, dy, dy, x, window, Kind.FIRST_MAXIMUM, False, PLAIN, False, **sizes)
-    return [KernelLaunch(kernel, blocks.grid, blocks.threads, (dy, x, winners, parts), [parts])], parts
+    return [KernelLaunch(kernel, blocks.grid, blocks.threads, (dy, x, argmax_indices, parts), [parts])], parts
 
 
 def _argmax_dtype(window: Window) -> DType:
     return UINT8 if window.size[0] * window.size[1] < 256 else INT32
 
 
-def _check(op: str, large: Buffer, small: Buffer, window: Window, kind: Kind, winners: Buffer | None) -> None:
+def _check(op: str, large: Buffer, small: Buffer, window: Window, kind: Kind, argmax_indices: Buffer | None) -> None:
     check_images(op, large)
     check_images(op, small, (large.shape[0], *positions(window, *large.shape[1:3]), large.shape[3]))
-    if has_winners(small, kind):
-        assert winners
-        check_images(op, winners, small.shape, _argmax_dtype(window))
+    if saves_argmax(small, kind):
+        assert argmax_indices
+        check_images(op, argmax_indices, small.shape, _argmax_dtype(window))
 
 
 def _kernel(
@@ -160,13 +160,13 @@ def _kernel(
         "PAD_RIGHT",
     )
     sizes = (*large.shape[:3], *small.shape[1:3], *window.size, *window.stride, *window.padding, *window.padding_after)
-    kernel = specialise(
+    kernel = specialize(
         name,
         In=source.dtype,
-        Winner=_argmax_dtype(window),
+        ArgmaxIndex=_argmax_dtype(window),
         V=vector,
         KIND=kind,
-        NORMALISED=normalized,
+        NORMALIZED=normalized,
         POSITIVE_ONLY=positive_only,
         **dict(zip(names, sizes, strict=True)),
         **epilogue.constants(out),

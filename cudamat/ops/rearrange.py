@@ -15,7 +15,7 @@ from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import THREADS, blocks_for, check_images, images, pixels_of, vector_width
 from cudamat.runtime.dtypes import INT32
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -33,7 +33,7 @@ class Stacking(NamedTuple):
         return (self.frames + 2 * self.padding - self.size) // self.stride + 1
 
     @property
-    def is_idle(self) -> bool:
+    def is_identity(self) -> bool:
         return self.size == 1 and self.stacks == self.frames and not self.padding
 
     def stacked(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -207,7 +207,7 @@ def _launches(
     vector, constants = vector_width(out), {name.upper(): value for name, value in how.items()}
     # The fill is passed as its bits, because a float constant cannot be infinite.
     constants |= {"FACTOR_PIXELS": factor_pixels, "FILL_BITS": int(np.float32(fill).view(np.uint32))}
-    kernel = specialise(
+    kernel = specialize(
         "rearrange", In=x.dtype, PIXELS=pixels_of(out), V=vector, **constants, **epilogue.constants(out)
     )
     return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, (x, table, factors, epilogue.argument(out)), [out])]

@@ -13,7 +13,7 @@ from cudamat.ops.rearrange import transpose
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.dtypes import FLOAT32, INT64
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -32,7 +32,7 @@ class Cell(IntEnum):
         return {Cell.GRU: 3, Cell.LSTM: 4}.get(self, 1)
 
 
-class Sweep(NamedTuple):
+class Recurrence(NamedTuple):
     """Describes a recurrence.
 
     Beyond its `lengths`, a float32 (samples, 1, 1, 1), a sample keeps its states and outputs 0.
@@ -51,7 +51,7 @@ class States(NamedTuple):
     cell: Buffer | None = None
 
 
-class Trace(NamedTuple):
+class SavedStates(NamedTuple):
     """Holds what the forward pass saves of each step: the previous state, the gates' inputs, and float32 `memory`.
 
     `memory` is an LSTM's cell before the step, or a GRU's state. Only the backward pass needs `saved`.
@@ -62,7 +62,7 @@ class Trace(NamedTuple):
     memory: Buffer | None
 
     @classmethod
-    def like(cls, y: Buffer, cell: Cell, is_for_training: bool) -> "Trace":
+    def like(cls, y: Buffer, cell: Cell, is_for_training: bool) -> "SavedStates":
         device, (frames, _, _, hidden), is_gated = y.device, y.shape, cell.gates > 1
         saved = device.temporary((frames, (4 if is_gated else 1) * hidden), y.dtype) if is_for_training else None
         memory = device.temporary((frames, hidden), FLOAT32) if is_gated else None
@@ -70,29 +70,29 @@ class Trace(NamedTuple):
 
 
 def forward(
-    sweep: Sweep,
+    recurrence: Recurrence,
     projected: Buffer,
     weights: Buffer,
     bias: Buffer | None,
     initial: States,
     y: Buffer,
     final: States,
-    trace: Trace,
+    trace: SavedStates,
 ) -> list[Launch]:
     """Runs all steps. `projected` is the input's term of the gates.
 
     The recurrent term is computed from `weights`, which are (gates, 1, 1, hidden), and `bias`.
     """
-    _check(sweep, weights, [y, trace.previous], [projected], initial, final)
+    _check(recurrence, weights, [y, trace.previous], [projected], initial, final)
     if bias:
         check_images("recurrent", bias, (1, 1, 1, weights.shape[0]), FLOAT32)
     written = y, *final, *trace
-    return _launches(False, sweep, y, (projected, bias, sweep.lengths, *initial, *written), weights, written)
+    return _launches(False, recurrence, y, (projected, bias, recurrence.lengths, *initial, *written), weights, written)
 
 
 def backward(
-    sweep: Sweep,
-    trace: Trace,
+    recurrence: Recurrence,
+    trace: SavedStates,
     weights: Buffer,
     dy: Buffer | None,
     final: States,
@@ -104,58 +104,68 @@ def backward(
 
     Except in a GRU, `projected` and `recurrent` are one buffer.
     """
-    assert trace.saved and (projected is recurrent) == (sweep.cell is not Cell.GRU)
-    _check(sweep, weights, [dy, trace.previous], [projected, recurrent], final, initial)
+    assert trace.saved and (projected is recurrent) == (recurrence.cell is not Cell.GRU)
+    _check(recurrence, weights, [dy, trace.previous], [projected, recurrent], final, initial)
     device, hidden = weights.device, weights.shape[3]
     transposed = images(device, (hidden, 1, 1, weights.shape[0]), weights.dtype)
-    written = projected, recurrent, *initial, device.temporary((projected.shape[0] // sweep.steps, 2 * hidden), FLOAT32)
-    buffers = trace.saved, trace.memory, sweep.lengths, dy, *final, *written
-    return transpose(weights, transposed) + _launches(True, sweep, trace.previous, buffers, transposed, written)
+    written = (
+        projected,
+        recurrent,
+        *initial,
+        device.temporary((projected.shape[0] // recurrence.steps, 2 * hidden), FLOAT32),
+    )
+    buffers = trace.saved, trace.memory, recurrence.lengths, dy, *final, *written
+    return transpose(weights, transposed) + _launches(True, recurrence, trace.previous, buffers, transposed, written)
 
 
 def _check(
-    sweep: Sweep, weights: Buffer, sequences: list[Buffer | None], gates: list[Buffer], read: States, written: States
+    recurrence: Recurrence,
+    weights: Buffer,
+    sequences: list[Buffer | None],
+    gates: list[Buffer],
+    read: States,
+    written: States,
 ) -> None:
-    hidden, samples, dtype = weights.shape[3], gates[0].shape[0] // sweep.steps, weights.dtype
-    assert written.state and (written.cell is not None) == (sweep.cell is Cell.LSTM)
-    check_images("recurrent", weights, (sweep.cell.gates * hidden, 1, 1, hidden))
+    hidden, samples, dtype = weights.shape[3], gates[0].shape[0] // recurrence.steps, weights.dtype
+    assert written.state and (written.cell is not None) == (recurrence.cell is Cell.LSTM)
+    check_images("recurrent", weights, (recurrence.cell.gates * hidden, 1, 1, hidden))
     for buffer in filter(None, sequences):
-        check_images("recurrent", buffer, (samples * sweep.steps, 1, 1, hidden), dtype)
+        check_images("recurrent", buffer, (samples * recurrence.steps, 1, 1, hidden), dtype)
     for buffer in gates:
-        check_images("recurrent", buffer, (samples * sweep.steps, 1, 1, weights.shape[0]), dtype)
+        check_images("recurrent", buffer, (samples * recurrence.steps, 1, 1, weights.shape[0]), dtype)
     for buffer in filter(None, (*read, *written)):
         check_images("recurrent state", buffer, (samples, 1, 1, hidden), dtype)
-    if sweep.lengths:
-        check_images("recurrent lengths", sweep.lengths, (samples, 1, 1, 1), FLOAT32)
+    if recurrence.lengths:
+        check_images("recurrent lengths", recurrence.lengths, (samples, 1, 1, 1), FLOAT32)
 
 
 def _launches(
     is_backward: bool,
-    sweep: Sweep,
+    recurrence: Recurrence,
     like_y: Buffer,
     buffers: tuple[Buffer | None, ...],
     weights: Buffer,
     written: tuple[Buffer | None, ...],
 ) -> list[Launch]:
-    gpu, samples, hidden = weights.device, like_y.shape[0] // sweep.steps, like_y.shape[3]
+    gpu, samples, hidden = weights.device, like_y.shape[0] // recurrence.steps, like_y.shape[3]
     sizes = {
-        "CELL": sweep.cell,
-        "CASES": samples,
-        "STEPS": sweep.steps,
+        "CELL": recurrence.cell,
+        "SAMPLES": samples,
+        "STEPS": recurrence.steps,
         "HIDDEN": hidden,
-        "IS_REVERSED": sweep.is_reversed,
+        "IS_REVERSED": recurrence.is_reversed,
     }
-    sizes |= {"PITCH": like_y.pitch, "GATES_PITCH": pitch_of(gpu, sweep.cell.gates * hidden)}
+    sizes |= {"PITCH": like_y.pitch, "GATES_PITCH": pitch_of(gpu, recurrence.cell.gates * hidden)}
     sizes |= {"LENGTHS_PITCH": pitch_of(gpu, 1)}
     launch: Launch
     if isinstance(gpu, Gpu):
         tiling, arrivals = _tiling(gpu, samples, hidden, weights), gpu.zeros((1,), INT64)
-        kernel = specialise("recurrent", In=weights.dtype, BACKWARD=is_backward, **sizes, **tiling)
+        kernel = specialize("recurrent", In=weights.dtype, BACKWARD=is_backward, **sizes, **tiling)
         launch = KernelLaunch(kernel, tiling["BLOCKS"], THREADS, (buffers, weights, arrivals), [*written, arrivals])
         launch.is_cooperative = True
     else:
         launch = HostLaunch(loops.recurrent, (is_backward, tuple(sizes.values()), buffers, weights), written)
-    launch.flops = 2 * like_y.shape[0] * sweep.cell.gates * hidden**2
+    launch.flops = 2 * like_y.shape[0] * recurrence.cell.gates * hidden**2
     return [launch]
 
 
@@ -173,8 +183,8 @@ def _tiling(gpu: Gpu, samples: int, hidden: int, weights: Buffer) -> dict[str, i
         return 2 if gates > 1 and gates * units % 32 == 0 else 1
 
     def can_hold(units: int) -> bool:
-        stretch = 32 * THREADS // 32 // warps_down(units)
-        held = gates * units * ceil_div(depth, stretch) * stretch
+        chunk = 32 * THREADS // 32 // warps_down(units)
+        held = gates * units * ceil_div(depth, chunk) * chunk
         return uses_tensor_cores and held <= HELD_WEIGHTS and ceil_div(hidden, units) <= max_blocks
 
     units = 32 if ceil_div(hidden, 16) * tiles > max_blocks and hidden > 16 and can_hold(32) else 16

@@ -8,7 +8,7 @@ from cudamat.cpu import loops
 from cudamat.ops.images import THREADS, ceil_div
 from cudamat.runtime.dtypes import FLOAT32, INT64
 from cudamat.runtime.errors import ShapeError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -34,6 +34,6 @@ def prior_gradient(weights: Buffer, prior_terms: Buffer, prior: Prior, decay: fl
     numbers = device.array(np.array([decay, prior.cost]), FLOAT32)
     fields = len(sizes), prior.lines, prior.line_stride, bounds, members, weights, numbers, prior_terms
     if not device.is_gpu:
-        return [HostLaunch(loops.pull_together, (fields,), [prior_terms])]
+        return [HostLaunch(loops.shared_prior_gradient, (fields,), [prior_terms])]
     blocks = ceil_div(len(sizes) * prior.lines, THREADS)
-    return [KernelLaunch(specialise("shared_prior_gradient"), blocks, THREADS, (fields,), [prior_terms])]
+    return [KernelLaunch(specialize("shared_prior_gradient"), blocks, THREADS, (fields,), [prior_terms])]

@@ -7,7 +7,7 @@ from cudamat.ops.images import THREADS, block_shape, ceil_div, pixels_of, vector
 from cudamat.ops.target import Target
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
@@ -61,8 +61,8 @@ def reduce_partials(parts: Buffer | None, count: int, target: Target) -> list[La
     groups = groups if groups >= 4 else 1
 
     written = target.in_parts(groups) if groups > 1 else target
-    sizes = {"PARTS": count, "GROUPS": groups, "ACROSS": across, "DOWN": down, "V": vector}
-    kernel = specialise("reduce_partials", In=parts.dtype if parts else FLOAT32, **sizes, **written.constants())
+    sizes = {"PARTIALS": count, "GROUPS": groups, "ACROSS": across, "DOWN": down, "V": vector}
+    kernel = specialize("reduce_partials", In=parts.dtype if parts else FLOAT32, **sizes, **written.constants())
     launch = KernelLaunch(kernel, (blocks, groups), across * down, (parts, written.argument()), [written.out])
     return [launch, *(reduce_partials(written.out, groups, target) if groups > 1 else [])]
 
@@ -71,9 +71,9 @@ def reduce_partials_with_sums(parts: Buffer, count: int, target: Target) -> tupl
     """Returns `reduce_partials` of a few float32 matrices, and the target's partial channel sums, which it fuses."""
     blocks = SummingBlocks.of(target.out, 4)
     sums = target.summing(blocks.grid[0])
-    constants = {"PARTS": count, "SUMMED": sums.summed, **blocks.constants(), **target.constants()}
+    constants = {"PARTIALS": count, "SUMMED": sums.summed, **blocks.constants(), **target.constants()}
     kernel, arguments = (
-        specialise("reduce_partials_with_sums", **constants),
+        specialize("reduce_partials_with_sums", **constants),
         (parts, target.argument(), sums.argument()),
     )
     return [KernelLaunch(kernel, blocks.grid, blocks.threads, arguments, [target.out, sums.parts])], sums.parts
@@ -89,5 +89,5 @@ def channel_sums(x: Buffer, dy: Buffer | None) -> Launch:
     vector = vector_width(x, dy or x)
     blocks = SummingBlocks.of(x, vector, MIN_SUMMED_PIXELS)
     parts, sizes = blocks.parts_for(x), {"PIXELS": pixels_of(x), "PITCH": x.pitch, **blocks.constants()}
-    kernel = specialise("channel_sums", In=x.dtype, Gradient=(dy or x).dtype, HAS_DY=dy is not None, **sizes)
+    kernel = specialize("channel_sums", In=x.dtype, Gradient=(dy or x).dtype, HAS_DY=dy is not None, **sizes)
     return KernelLaunch(kernel, blocks.grid, blocks.threads, (x, dy, parts), [parts])

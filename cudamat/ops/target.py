@@ -82,8 +82,8 @@ class Target(NamedTuple):
     @property
     def fetched(self) -> int:
         """Returns how many output-sized images the epilogue reads."""
-        addend, gate = self.epilogue.addend, self.epilogue.gate
-        return bool(addend) + bool(gate and not gate.has_signs) + (self.summed is Summed.WITH_PAIRED)
+        addend, backward = self.epilogue.addend, self.epilogue.backward
+        return bool(addend) + bool(backward and not backward.has_relu_mask) + (self.summed is Summed.WITH_PAIRED)
 
     def summing(self, count: int) -> Summing:
         """Returns the operands for fusing those sums, with a temporary for `count` partial sums."""

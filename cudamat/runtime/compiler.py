@@ -60,7 +60,7 @@ def version() -> tuple[int, int]:
 @functools.cache
 def supports_dependent_launch(name: str) -> bool:
     """Returns whether the kernel waits for its predecessors itself, as programmatic dependent launch requires."""
-    return b"await_earlier_kernels();" in _library()[f"{name}.cu".encode()]
+    return b"grid_dependency_wait();" in _library()[f"{name}.cu".encode()]
 
 
 def _key(kernel: Kernel, architecture: str) -> str:

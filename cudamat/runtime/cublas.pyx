@@ -1,6 +1,6 @@
 """Runs GEMMs with cuBLAS, which is loaded on first use because it is large and networks do not need it."""
 
-from cudamat.kernels.arguments cimport Product, i64
+from cudamat.kernels.arguments cimport Gemm, i64
 from cudamat.runtime.work cimport Grid, Work
 
 import ctypes
@@ -62,7 +62,7 @@ cdef class Cublas(Work):
         self.set_workspace = address_of(library.cublasSetWorkspace_v2)
 
     cdef run(self, void* arguments, Grid grid, size_t stream):
-        cdef Product* op = <Product*>arguments
+        cdef Gemm* op = <Gemm*>arguments
         self.context.activate()
         if stream != self.stream:  # Setting the stream resets the workspace.
             check((<SetStream>self.set_stream)(self.handle, <void*>stream), "cublasSetStream")

@@ -74,7 +74,7 @@ class Plan:
             finally:  # A capture's stream is destroyed soon afterward.
                 call("cudnnSetStream", handle.address, handle.gpu.stream)
 
-    def rehearse(self, sizes: Sequence[int]) -> None:
+    def warm_up(self, sizes: Sequence[int]) -> None:
         """Runs on zeros of `sizes` bytes: directly, so that cuDNN loads what it needs, and then in a graph."""
         gpu = self._handle.gpu
         launch = self.launch([gpu.zeros((size,), UINT8) for size in sizes])
@@ -140,6 +140,6 @@ class Search:
                 return
             plan = Plan(self._handle, config, self._name)
         if plan.workspace_bytes <= self._max_workspace:
-            plan.rehearse(self._sizes)
+            plan.warm_up(self._sizes)
             self._handle.gpu.pool.release()  # Nothing else is likely to need blocks of those sizes.
             self._found.append(plan)

@@ -17,7 +17,7 @@ class Kernel(NamedTuple):
     shared_bytes: int
 
 
-def specialise(name: str, shared_bytes: int = 0, /, **constants: Constant) -> Kernel:
+def specialize(name: str, shared_bytes: int = 0, /, **constants: Constant) -> Kernel:
     """Returns the kernel `name`, with `constants` declared ahead of its source.
 
     `SHARED_BYTES` is declared too, so that a kernel can assert the size that it is launched with.

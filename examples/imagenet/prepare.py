@@ -18,15 +18,15 @@ import h5py
 import numpy as np
 
 from convnet.data.images.decoders import Decoders, Pending
-from convnet.data.images.listing import find_labelled
-from convnet.data.images.transform import Cut
+from convnet.data.images.listing import find_labeled
+from convnet.data.images.transform import ImageTransform
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 from convnet.support.overwrite_guard import OverwriteGuard
 
 HERE = Path(__file__).resolve().parent
 SIDE = 256
-SHAPE, CUT = (3, SIDE, SIDE), Cut((SIDE, SIDE), (SIDE, SIDE), interpolation="BICUBIC")
+SHAPE, CUT = (3, SIDE, SIDE), ImageTransform((SIDE, SIDE), (SIDE, SIDE), interpolation="BICUBIC")
 CHUNK_SIZE = 512  # One chunk of images is decoded while the previous chunk is written.
 STATISTICS_ROWS = 20_000  # The rows are shuffled, so the first ones are a fair sample.
 
@@ -70,7 +70,7 @@ def write_statistics(file: h5py.File) -> None:
 
 def convert(train: str, validation: str, output: Path, overwrite: bool = False) -> None:
     guard = OverwriteGuard("imagenet/prepare.py", [output], overwrite, [train, validation])
-    splits = {"train": find_labelled(train), "validation": find_labelled(validation)}
+    splits = {"train": find_labeled(train), "validation": find_labeled(validation)}
     classes, counts = splits["train"].classes, []
     labels = {name: labeled.indices(classes, len(classes)) for name, labeled in splits.items()}
     with guard.replacing_hdf5() as file:

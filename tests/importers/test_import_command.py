@@ -11,7 +11,7 @@ from project import Project, read
 import convnet
 from convnet.builder import Builder
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.ignored import ignored_settings
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
 from convnet.ir.weights import Weights
@@ -147,7 +147,7 @@ def test_a_new_head_reads_what_the_old_one_did(project, rng, head):
     assert new.predict(darknet.x).shape == (3, 3)
     np.testing.assert_allclose(new.predict(darknet.x).sum(1), 1, 1e-5)
     model = model_in("tuned.pbtxt")
-    assert list(idle_settings(model)) == ["validate_after_epochs has no effect without validation data."]
+    assert list(ignored_settings(model)) == ["validate_after_epochs has no effect without validation data."]
     assert schema.enum_name(model, "precision") == "BFLOAT16"
     first, last = read("tuned.h5"), train(project, rng)
     assert all(np.array_equal(first[name], last[name]) for name in first if ":" in name)

@@ -196,18 +196,18 @@ def test_pools(rng, module, suffix, case):
     getattr(module, f"MaxPool{suffix}")(images, outputs, case.desc)
     maxes = per_window(np.where(inside, patches, -2e38)).max(-1)
     assert_images(outputs, maxes)
-    winners = patches == per_tap(maxes)
+    argmax_indices = patches == per_tap(maxes)
     for keep in (0, 0.5):
         for name, inputs, sent in [
             ("Avg", [grad], inside * per_tap(g / area)),
-            ("Max", [images, grad, outputs], winners * per_tap(g)),
+            ("Max", [images, grad, outputs], argmax_indices * per_tap(g)),
         ]:
             targets = as_images(x if keep else x * np.nan)
             getattr(module, f"{name}Pool{suffix}Undo")(*inputs, targets, case.desc, keep)
             assert_images(targets, keep * x + case.unpatch(sent))
     tangents, r = image_pair(rng, x.shape)
     cudamat_conv_gemm.MaxPoolRprop(images, tangents, outputs, grad, case.desc, 3)
-    assert_images(grad, 3 * g + per_window(winners * case.patches(r)).sum(-1))
+    assert_images(grad, 3 * g + per_window(argmax_indices * case.patches(r)).sum(-1))
 
 
 def test_a_max_pool_skips_nan():

@@ -35,7 +35,7 @@ def test_random_runs_visit_every_row_once_per_epoch(run_length):
 
 def leave_room_for(rows, device, monkeypatch):
     monkeypatch.setattr(type(device), "free_bytes", lambda _: 1 << 30)
-    monkeypatch.setattr(feed, "RESIDENT_SHARE", rows * 244 / 2**30)
+    monkeypatch.setattr(feed, "MAX_RESIDENT_FRACTION", rows * 244 / 2**30)
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def without_cudnn(monkeypatch):
 @pytest.fixture
 def planning(simulated, monkeypatch):
     """An A100 that runs nothing, with the stand-in's plans."""
-    monkeypatch.setattr(cudnn_plans.Plan, "rehearse", lambda *_: None)
+    monkeypatch.setattr(cudnn_plans.Plan, "warm_up", lambda *_: None)
     return PlanningGpu("sm_80")
 
 
@@ -219,11 +219,11 @@ def test_a_network_on_cudnn_agrees_with_the_reference(project, cudnn_gpu, monkey
 def test_a_network_that_auto_deals_to_both_engines_agrees_too(project, cudnn_gpu, monkeypatch, first, precision):
     chosen = {}
 
-    def in_turns(job, *_):
+    def interleave(job, *_):
         return chosen.setdefault(repr(job), (first + len(chosen)) % 2)
 
     monkeypatch.setattr(conv_engines, "TUNED_CAPABILITIES", ())
-    monkeypatch.setattr(conv_engines, "tuning", SimpleNamespace(**vars(tuning) | {"choose": in_turns}))
+    monkeypatch.setattr(conv_engines, "tuning", SimpleNamespace(**vars(tuning) | {"choose": interleave}))
     pair = Pair(project, "cuda", BRANCHES, precision)
     pair.train_until(5)
     pair.extract()

@@ -13,7 +13,7 @@ from reference_network import ReferenceNetwork
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.edges import CELLS
 from convnet.formats.pbtxt.reader import read_config
-from convnet.formats.pbtxt.schema import FINALS, INITIALS
+from convnet.formats.pbtxt.schema import FINAL_STATE_TYPES, INITIAL_STATE_TYPES
 from convnet.ir.tape import Tape
 from convnet.support.seeds import generator_for
 from convnet.training.checking import compiled
@@ -190,7 +190,9 @@ def test_no_input_is_written_over(project):
 
 
 def test_no_edge_type_is_left_out():
-    assert {*SETTINGS, "ADDER", *CELLS, *INITIALS, *FINALS, "LENGTHS"} == {*schema.Edge.EdgeType.keys()}
+    assert {*SETTINGS, "ADDER", *CELLS, *INITIAL_STATE_TYPES, *FINAL_STATE_TYPES, "LENGTHS"} == {
+        *schema.Edge.EdgeType.keys()
+    }
 
 
 @pytest.mark.parametrize("name", recurrent_models.MODELS)

@@ -20,7 +20,7 @@ def one_step(model, device, fuse=True):
     before = {p.name: trainer.store.read(p).value.astype(float) for p in trainer.network.parameters}
     trainer.train(1)
     gradients = {p.name: trainer.store.read(p).velocity for p in trainer.network.parameters if p.learns}
-    return before, trainer.tallies[0].mean().loss, gradients, len(trainer.program.launches)
+    return before, trainer.accumulators[0].mean().loss, gradients, len(trainer.program.launches)
 
 
 def lengths_of(gradients):

@@ -5,19 +5,19 @@ from google.protobuf import text_format
 from project import MODEL
 
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.ignored import ignored_settings
 from convnet.formats.pbtxt.reader import read_config
 
 TWIN = 'layer { name: "twin" } edge { source: "input" dest: "twin" edge_type: CONVOLUTIONAL tied_to: "input:conv" %s }'
 
 
 def in_model(old, new):
-    return list(idle_settings(text_format.Parse(MODEL.replace(old, new, 1), schema.Model())))
+    return list(ignored_settings(text_format.Parse(MODEL.replace(old, new, 1), schema.Model())))
 
 
 def in_stream(fields):
     text = f'data_config {{ layer_name: "a" file_pattern: "b" {fields} }}'
-    return list(idle_settings(text_format.Parse(text, schema.DatasetConfig())))
+    return list(ignored_settings(text_format.Parse(text, schema.DatasetConfig())))
 
 
 @pytest.mark.parametrize(
@@ -99,5 +99,5 @@ def test_toronto_convnets_files_give_no_warning(shared):
             if is_model
             else schema.DatasetConfig
         )
-        sentences = [own for own in idle_settings(read_config(path, kind)) if "without validation data" not in own]
+        sentences = [own for own in ignored_settings(read_config(path, kind)) if "without validation data" not in own]
         assert not sentences, path

@@ -69,6 +69,6 @@ def test_the_builder_writes_nothing_that_the_reader_would_refuse(tmp_path):
 
 def test_every_limit_is_of_a_field_and_is_stated():
     fields = {field.name for message in schema.DESCRIPTOR.message_types_by_name.values() for field in message.fields}
-    for name, limit in (limits.MAX_ENTRIES | limits.MOST_NUMBERS).items():
+    for name, limit in (limits.MAX_ENTRIES | limits.MAX_FIELD_VALUES).items():
         assert {name, f"{name}_y"} & fields
         assert re.search(rf"`{name}`.*\| {limit:,} \|", PAGE.read_text()), name

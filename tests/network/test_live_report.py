@@ -74,7 +74,7 @@ def test_refreshing_at_every_step_takes_a_few_percent(displayed, monkeypatch):
     monkeypatch.setattr(live_report, "time", types.SimpleNamespace(monotonic=lambda: sum(seconds.values())))
     monkeypatch.setattr(live_report.LiveReport, "refresh", step_and_refresh)
     monkeypatch.setattr(page.Page, "write", lambda *_, **__: spend("page", 0.2))
-    monkeypatch.setattr(page.Page, "put_cases", lambda _, __, ___, given, when: spend("survey", given + 0.3))
+    monkeypatch.setattr(page.Page, "put_samples", lambda _, __, ___, given, when: spend("survey", given + 0.3))
     displayed.edit("net.pbtxt", "print_after: 5 validate_after: 5", "print_after: 1")
     displayed.train("--max-iter", 300)
     assert 0.01 < seconds["page"] / seconds["training"] < 0.02

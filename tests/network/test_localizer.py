@@ -14,7 +14,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.localizer import fields_of_view
 from convnet.formats.pbtxt.network import Network
 from cudamat.ops import batches
-from cudamat.ops.boxes import Sight, box_targets
+from cudamat.ops.boxes import ReceptiveField, box_targets
 from cudamat.ops.images import images
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.program import Program
@@ -84,7 +84,7 @@ def test_an_fc_edge_sees_the_whole_image():
     del model.layer[1], model.edge[:]
     model.edge.add(source="input", dest="boxes")
     network = Network(model)
-    assert fields_of_view(network, network.outputs[0]) == (1, 1, Sight(0, 1, 9), Sight(0, 1, 10), 10)
+    assert fields_of_view(network, network.outputs[0]) == (1, 1, ReceptiveField(0, 1, 9), ReceptiveField(0, 1, 10), 10)
 
 
 def test_a_layer_that_cannot_take_boxes_is_named(project, boxes):

@@ -11,7 +11,7 @@ from project import ROWS, assert_same, read
 from convnet.data.device import feed
 from convnet.formats import checkpoint, initialization
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.ignored import ignored_settings
 from convnet.formats.pbtxt.reader import read_config
 from convnet.training.trainer import Trainer
 
@@ -91,7 +91,7 @@ def test_epochs_mean_their_steps_and_are_saved_as_such(project, chunks):
 
 
 def test_a_trainer_has_steps_and_leaves_the_given_model_alone(project, cpu, monkeypatch):
-    monkeypatch.setattr(feed, "RESIDENT_SHARE", 0)  # chunks of one batch
+    monkeypatch.setattr(feed, "MAX_RESIDENT_FRACTION", 0)  # chunks of one batch
     project.edit("net.pbtxt", "max_iter: 20", "max_epochs: 3")
     default = "epsilon_decay: MILESTONES decay_factor: 0.5 milestones: [2, 3] warmup_steps: 7"
     project.edit("net.pbtxt", WEIGHTS, default)
@@ -192,14 +192,14 @@ IDLE = [
 @pytest.mark.parametrize(("old", "new", "sentence"), IDLE, ids=[case[1][-40:] for case in IDLE])
 def test_idle_settings(project, old, new, sentence):
     project.edit("net.pbtxt", old, new)
-    (warning,) = idle_settings(whole_model())
+    (warning,) = ignored_settings(whole_model())
     assert re.search(sentence, warning)
 
 
 def test_a_default_that_one_edge_heeds_is_not_idle(project):
     project.edit("net.pbtxt", WEIGHTS, f"{WEIGHTS} adam_beta2: 0.9")
     project.edit("net.pbtxt", "edge_type: FC", "weight_optimizer { optimizer_type: ADAMW }")
-    assert not list(idle_settings(whole_model()))
+    assert not list(ignored_settings(whole_model()))
 
 
 def test_padding_that_no_crop_reaches_is_idle(project):

@@ -20,7 +20,7 @@ from convnet.support.errors import ConvnetError
 from cudamat.ops import batches
 from cudamat.ops.epilogue import Epilogue, pointwise
 from cudamat.ops.images import images
-from cudamat.runtime import side_uploads
+from cudamat.runtime import async_uploads as async_uploads
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.program import Program
 
@@ -91,9 +91,9 @@ def test_no_chunk_is_overwritten_before_its_steps_have_run(project, device, rng,
     """The steps are slow, so that the host and the readers get far ahead of a GPU."""
     # A read ahead can outlast the test. This is undone last, so that no small lane reaches the pool of later tests.
     own_lanes = queue.SimpleQueue()
-    monkeypatch.setattr(side_uploads, "_idle_lanes", lambda _: own_lanes)
-    monkeypatch.setattr(loader, "LANE_BYTES", piece_bytes)
-    monkeypatch.setattr(side_uploads, "LANE_BYTES", piece_bytes)
+    monkeypatch.setattr(async_uploads, "_idle_lanes", lambda _: own_lanes)
+    monkeypatch.setattr(loader, "PINNED_BYTES", piece_bytes)
+    monkeypatch.setattr(async_uploads, "PINNED_BYTES", piece_bytes)
     project.store(images=(values := rng.integers(0, 100, (200, 60)).astype(np.float32)))
     feed, layer = open_feed(device, "batch_size: 4 chunk_size: 14 randomize_cpu: true randomize_gpu: true")
     total, batch, summed = (images(device, (4, 1, 1, 60), FLOAT32) for _ in range(3))

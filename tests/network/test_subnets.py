@@ -9,7 +9,7 @@ from project import MODEL, assert_same, read
 
 from convnet.builder import Builder
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.ignored import ignored_settings
 from convnet.formats.pbtxt.reader import read_config
 from convnet.support.errors import ConvnetError
 
@@ -92,10 +92,10 @@ def test_nested_subnets_find_their_files_from_their_own_folders(project):
     assert (model.edge[0].pretrained_model, model.edge[0].pretrained_edge_name) == ("data.h5", "leaf_input:leaf_conv")
 
 
-@pytest.mark.parametrize("normalised", ["conv", "pool"])
+@pytest.mark.parametrize("normalized", ["conv", "pool"])
 @pytest.mark.parametrize("way", ["parameters_file", "pretrained_model"])
-def test_a_trained_subnet_computes_what_it_did_alone(project, way, normalised):
-    project.edit("net.pbtxt", f'name: "{normalised}"', f'name: "{normalised}" batch_normalize: true')
+def test_a_trained_subnet_computes_what_it_did_alone(project, way, normalized):
+    project.edit("net.pbtxt", f'name: "{normalized}"', f'name: "{normalized}" batch_normalize: true')
     inner = Path("net.pbtxt").read_text()
     project.train()
     project.edit("features.pbtxt", 'feature { layer: "pool" }', "")
@@ -131,7 +131,7 @@ def test_a_run_needs_its_subnets_no_longer(project):
 
 def test_what_an_expansion_sets_is_not_reported_as_ignored(project):
     around(project, 'parameters_file: "data.h5"', MODEL.replace("MAXPOOL kernel_size: 2", "IDENTITY"))
-    assert not list(idle_settings(read_config("net.pbtxt", schema.Model)))
+    assert not list(ignored_settings(read_config("net.pbtxt", schema.Model)))
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def with_jittered_images(project, monkeypatch):
 
 
 def streamed(project, monkeypatch):
-    monkeypatch.setattr(feed, "RESIDENT_SHARE", 0)
+    monkeypatch.setattr(feed, "MAX_RESIDENT_FRACTION", 0)
 
 
 def resident(project, monkeypatch):

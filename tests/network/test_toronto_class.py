@@ -27,11 +27,11 @@ def test_states_follow_the_weights_the_normalizer_and_the_batch(project, device)
     assert [net.GetNumDims(name) for name in net.GetLayerNames()] == [60, 48, 24, 3]
     net.SetNormalizer("data.h5", 6, 5)
     net.SetBatchSize(128)
-    normalised = (project.images - np.repeat([0.5, -1], 30)) / np.repeat([2, 3], 30)
+    normalized = (project.images - np.repeat([0.5, -1], 30)) / np.repeat([2, 3], 30)
     for path, count, names in ((early, 43, ["output"]), (project.newest(), 5, ["output", "input", "pool"])):
         net.Load(path)
         assert net.Fprop(project.images[:count].reshape(count, 2, 6, 5)) is None
-        expected = expected_features(normalised, read(path)) | {"input": normalised}
+        expected = expected_features(normalized, read(path)) | {"input": normalized}
         for name in names:
             net.GetState(name)[:] = np.nan  # The array is the caller's own.
             np.testing.assert_allclose(net.GetState(name), expected[name][:count], rtol=1e-5, atol=1e-5)

@@ -106,7 +106,7 @@ def test_a_bad_row_found_late_costs_no_training(project, monkeypatch):
     project.images[30, 0] = np.inf
     project.store(images=project.images)
     project.edit("train.pbtxt", "randomize_gpu: true", "")
-    monkeypatch.setattr(feed, "RESIDENT_SHARE", 0)
+    monkeypatch.setattr(feed, "MAX_RESIDENT_FRACTION", 0)
     assert re.search("row 30 .* keeps step 3", project.train(status=1))
     saved = read(project.newest())
     assert saved["__current_iter__"] == saved["pool:output:bias_step"] == 3

@@ -48,9 +48,9 @@ def test_unshuffled_training_visits_every_row_equally(project, device, device_na
     project.edit("train.pbtxt", "randomize_gpu: true", settings + " chunk_size: 43" * ("drop" in settings))
     if is_streamed and "20" in settings:
         monkeypatch.setattr(type(device), "free_bytes", lambda _: 1 << 30)
-        monkeypatch.setattr(feed, "RESIDENT_SHARE", 30 * 176 / 2**30)
+        monkeypatch.setattr(feed, "MAX_RESIDENT_FRACTION", 30 * 176 / 2**30)
     elif is_streamed and not settings:
-        monkeypatch.setattr(feed, "RESIDENT_SHARE", 0)
+        monkeypatch.setattr(feed, "MAX_RESIDENT_FRACTION", 0)
     project.run("train", "net.pbtxt", "train.pbtxt", "--max-iter", ROWS, device=device_name)
     visits = np.rint(read(project.newest())["input:output:weight"].ravel() * 8e6)
     assert visits.sum() == 8 * ROWS

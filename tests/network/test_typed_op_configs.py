@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from convnet.formats.pbtxt import limits, schema
 from convnet.formats.pbtxt.definition import definition_of, first_difference
 from convnet.formats.pbtxt.freezing import freeze, has_trainable_weights
-from convnet.formats.pbtxt.idle import idle_settings
+from convnet.formats.pbtxt.ignored import ignored_settings
 from convnet.formats.pbtxt.reader import read_config
 from convnet.formats.pbtxt.ties import edges_by_name, owners_of, with_settings_of
 from convnet.formats.pbtxt.writer import model_text, set_from
@@ -52,7 +52,7 @@ def test_an_op_survives_writing_and_reading(op):
     for text in (f"{op} {{ }}", *(text for _, text in attributes(op))):
         model = model_with(text)
         assert read(model_text(model)) == model and schema.edge_kind(model.edge[0]) == op.upper()
-        assert not list(idle_settings(model))
+        assert not list(ignored_settings(model))
     set_from(edge := schema.Edge(), {op: {}})
     assert edge.WhichOneof("op") == op
 
@@ -102,7 +102,7 @@ def test_limits_hold_for_attributes_by_name(op, monkeypatch):
 
 @pytest.mark.parametrize("field", ["kernel_size: 3", "groups: 2", "has_no_bias: true", "engine: NATIVE"])
 def test_the_fields_of_edge_types_are_reported_as_ignored(op, field):
-    (sentence,) = idle_settings(model_with(f"{op} {{ }} {field}"))
+    (sentence,) = ignored_settings(model_with(f"{op} {{ }} {field}"))
     assert sentence == f"edge 'a:b': {field.split(':')[0]} has no effect with the op {op}."
 
 
@@ -112,7 +112,7 @@ def test_the_fields_of_edge_types_are_reported_as_ignored(op, field):
 )
 def test_only_trainable_parameters_use_optimizers_and_are_frozen(text, has_parameters, learns):
     model = model_with(f"{text} init_wt: 2 weight_optimizer {{ epsilon: 0.1 }} bias_optimizer {{ epsilon: 0.2 }}")
-    ignored = [sentence.split()[2] for sentence in idle_settings(model)]
+    ignored = [sentence.split()[2] for sentence in ignored_settings(model)]
     assert ignored == ["init_wt"] * (not has_parameters) + ["weight_optimizer", "bias_optimizer"] * (not learns)
     freeze(model, {"b", "c"})
     assert [edge.block_backprop for edge in model.edge] == [learns, False]
@@ -123,10 +123,12 @@ def test_a_tied_edge_takes_its_owners_attributes(op):
         model = model_with(text, f'{op} {{ }} tied_to: "a:b"')
         owner, tied = model.edge
         assert schema.op_message(with_settings_of(owners_of(model.edge)["a:b"], tied)) == schema.op_message(owner)
-        assert not list(idle_settings(model)) and not list(idle_settings(model_with(text, f'{text} tied_to: "a:b"')))
+        assert not list(ignored_settings(model)) and not list(
+            ignored_settings(model_with(text, f'{text} tied_to: "a:b"'))
+        )
 
         differing = model_with(f"{op} {{ }}", f'{text} tied_to: "a:b"')
-        (sentence,) = idle_settings(differing)
+        (sentence,) = ignored_settings(differing)
         assert sentence == f"edge 'b:c': {op}: {name} has no effect on a tied edge, which follows 'a:b'."
         assert definition_of(differing) == definition_of(model_with(f"{op} {{ }}", f'{op} {{ }} tied_to: "a:b"'))
 
@@ -158,4 +160,4 @@ def test_a_subnet_keeps_its_ops_and_their_ties(op):
     assert tied.HasField(op) and tied.tied_to == "s_a:s_b"
     assert schema.op_message(owner) == schema.op_message(inner.edge[0])
     assert owner.weight_optimizer.start_optimization_after == 5 * has_trainable_weights(owner)
-    assert not tied.HasField("weight_optimizer") and not list(idle_settings(model))
+    assert not tied.HasField("weight_optimizer") and not list(ignored_settings(model))

@@ -4,7 +4,7 @@ from engines import assert_matches, each_type, run
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cudamat.ops import adder
-from cudamat.ops.epilogue import Activation, Epilogue, Gate
+from cudamat.ops.epilogue import Activation, ActivationBackward, Epilogue
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32
 
@@ -88,7 +88,9 @@ def test_both_passes_end_in_an_epilogue(engine, rng):
     y, dx = engine.poisoned(dy.shape), engine.poisoned(shape)
     run(
         adder.forward(x, filters, y, window, Epilogue(bias=bias))
-        + adder.input_gradient(x, dy, filters, dx, window, Epilogue(addend=x, gate=Gate(Activation.RELU, x)))
+        + adder.input_gradient(
+            x, dy, filters, dx, window, Epilogue(addend=x, backward=ActivationBackward(Activation.RELU, x))
+        )
     )
     expected_y, expected_dx, _ = reference(x_values, filter_values, dy_values, window)
     assert_matches(y, expected_y + bias_values)

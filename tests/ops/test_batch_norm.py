@@ -5,7 +5,7 @@ from engines import GPU_BFLOAT16, assert_matches, each_type, run
 
 from cudamat.ops import batch_norm, pool
 from cudamat.ops.batch_norm import BatchNorm
-from cudamat.ops.epilogue import Activation, Epilogue, Gate, pointwise, signs_for
+from cudamat.ops.epilogue import Activation, ActivationBackward, Epilogue, pointwise, relu_mask_for
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
@@ -30,19 +30,19 @@ def test_forward_and_backward(engine, rng, shape):
     for gradient in gradients:  # Their padding is never written.
         gradient.view((gradient.pitch,)).upload(np.where(np.arange(gradient.pitch) < shape[3], np.nan, 0))
     run(
-        batch_norm.measure(x, norm, tables[0])
+        batch_norm.training_table(x, norm, tables[0])
         + batch_norm.affine(x, tables[0], y)
-        + batch_norm.measure_gradient(x, dy, *tables, gradients, 0.5)
+        + batch_norm.backward_table(x, dy, *tables, gradients, 0.5)
         + batch_norm.affine(dy, tables[1], dx, second=x)
     )
-    normalised = reference.standardise(values, EPSILON)
+    normalized = reference.standardise(values, EPSILON)
     std = np.sqrt(values.var(AXES, keepdims=True) + EPSILON)
-    assert_matches(y, gamma * normalised + beta)
+    assert_matches(y, gamma * normalized + beta)
     assert_matches(norm.running_mean, KEPT * mean + (1 - KEPT) * values.mean(AXES))
     assert_matches(norm.running_spread, KEPT * spread + (1 - KEPT) * (values.var(AXES, ddof=1) if standard else std))
-    assert_matches(gradients[0], 0.5 * (dy_values * normalised).sum(AXES, keepdims=True))
+    assert_matches(gradients[0], 0.5 * (dy_values * normalized).sum(AXES, keepdims=True))
     assert_matches(gradients[1], 0.5 * dy_values.sum(AXES, keepdims=True))
-    centered = dy_values - dy_values.mean(AXES) - normalised * (dy_values * normalised).mean(AXES)
+    centered = dy_values - dy_values.mean(AXES) - normalized * (dy_values * normalized).mean(AXES)
     assert_matches(dx, gamma / std * centered, 2e-3 if shape[0] == 2 else 5e-5)  # Two values nearly cancel.
 
 
@@ -52,7 +52,7 @@ def test_inference_uses_the_running_statistics(engine, rng, standard):
     norm, (gamma, beta, mean, spread) = random_norm(engine, rng, 13, standard)
     (x, values), y = engine.random(rng, (1, 2, 3, 13)), engine.poisoned((1, 2, 3, 13))
     table = batch_norm.table_for(x)
-    run(batch_norm.recall(norm, table) + batch_norm.affine(x, table, y))
+    run(batch_norm.inference_table(norm, table) + batch_norm.affine(x, table, y))
     assert_matches(y, gamma * (values - mean) / (np.sqrt(spread + EPSILON) if standard else spread) + beta)
     assert_matches(norm.running_mean, mean)
 
@@ -62,7 +62,7 @@ def test_a_large_mean_does_not_cancel_the_variance(device, rng, mean):
     engine, shape = GPU_BFLOAT16._replace(device=device, dtype=FLOAT32), (50, 9, 9, 5)
     values = (mean + rng.standard_normal(shape)).astype(np.float32).astype(float)
     x, (norm, (*_, spread)) = engine.put(values), random_norm(engine, rng, 5)
-    run(batch_norm.measure(x, norm, batch_norm.table_for(x)))
+    run(batch_norm.training_table(x, norm, batch_norm.table_for(x)))
     assert_matches(norm.running_spread, KEPT * spread + (1 - KEPT) * values.var(AXES, ddof=1))
 
 
@@ -70,7 +70,7 @@ def test_one_value_is_too_few(cpu, rng):
     engine = GPU_BFLOAT16._replace(device=cpu, dtype=FLOAT32)
     x = engine.poisoned((1, 1, 1, 4))
     with pytest.raises(ShapeError, match="raise batch_size"):
-        batch_norm.measure(x, random_norm(engine, rng, 4)[0], batch_norm.table_for(x))
+        batch_norm.training_table(x, random_norm(engine, rng, 4)[0], batch_norm.table_for(x))
 
 
 @pytest.mark.parametrize("engine", [GPU_BFLOAT16], indirect=True, ids=str)
@@ -81,11 +81,11 @@ def test_a_relus_bit_mask_gives_the_same_gradient_as_its_values(engine, rng, sha
         random_norm(engine, rng, shape[3]),
     )
     y, dx, table = engine.poisoned(shape), engine.poisoned(shape), batch_norm.table_for(x)
-    signs = signs_for(y)
+    signs = relu_mask_for(y)
     run(
-        batch_norm.recall(norm, table)
+        batch_norm.inference_table(norm, table)
         + batch_norm.affine(x, table, y, Epilogue(activation=Activation.RELU), signs=signs)
-        + pointwise(dy, dx, Epilogue(gate=Gate(Activation.RELU, signs, 0.5)))
+        + pointwise(dy, dx, Epilogue(backward=ActivationBackward(Activation.RELU, signs, 0.5)))
     )
     assert 0.2 < np.mean(y.download() > 0) < 0.8
     assert_matches(dx, 2 * dy_values * (y.download() > 0))
@@ -98,11 +98,11 @@ def test_a_max_pool_can_normalize_as_it_reads(engine, rng):
     active = np.maximum(gamma * (values - mean) / np.sqrt(spread + EPSILON) + beta, 0)
     expected = reference.pool(active, window, False)
     (dy, dy_values), y, dx = engine.random(rng, expected.shape), engine.poisoned(expected.shape), engine.poisoned(shape)
-    table, winners = batch_norm.table_for(x), pool.winners_for(y, window)
+    table, argmax_indices = batch_norm.table_for(x), pool.argmax_for(y, window)
     run(
-        batch_norm.recall(norm, table)
-        + pool.forward(x, y, window, kind, winners, True, table=table)
-        + pool.backward(dy, dx, window, kind, winners=winners)
+        batch_norm.inference_table(norm, table)
+        + pool.forward(x, y, window, kind, argmax_indices, True, table=table)
+        + pool.backward(dy, dx, window, kind, argmax_indices=argmax_indices)
     )
     assert_matches(y, expected)
     assert_matches(dx, reference.pool_gradient(active, dy_values, window, False, first_only=True) * (active > 0))
@@ -113,20 +113,23 @@ def test_a_max_pool_can_normalize_as_it_reads(engine, rng):
 def test_a_max_pool_can_backpropagate_through_batch_norm(engine, rng, shape):
     window, kind = Window((3, 2), (2, 2), (1, 0)), pool.Kind.FIRST_MAXIMUM
     (x, values), (norm, (gamma, beta, *_)) = engine.random(rng, shape), random_norm(engine, rng, shape[3])
-    normalised = reference.standardise(values, EPSILON)
-    active = np.maximum(gamma * normalised + beta, 0)
+    normalized = reference.standardise(values, EPSILON)
+    active = np.maximum(gamma * normalized + beta, 0)
     dy, dy_values = engine.random(rng, reference.pool(active, window, False).shape)
     y, dx, tables = engine.poisoned(dy.shape), engine.poisoned(shape), [batch_norm.table_for(x) for _ in range(2)]
-    winners, gradients = pool.winners_for(y, window), [engine.random(rng, gamma.shape, FLOAT32)[0] for _ in range(2)]
-    summing, parts = pool.gradient_sums(dy, x, window, winners)
+    argmax_indices, gradients = (
+        pool.argmax_for(y, window),
+        [engine.random(rng, gamma.shape, FLOAT32)[0] for _ in range(2)],
+    )
+    summing, parts = pool.gradient_sums(dy, x, window, argmax_indices)
     run(
-        batch_norm.measure(x, norm, tables[0])
-        + pool.forward(x, y, window, kind, winners, True, table=tables[0])
+        batch_norm.training_table(x, norm, tables[0])
+        + pool.forward(x, y, window, kind, argmax_indices, True, table=tables[0])
         + summing
-        + batch_norm.measure_gradient(x, None, *tables, gradients, 1, parts)
-        + pool.backward(dy, dx, window, kind, x, None, winners, table=tables[1])
+        + batch_norm.backward_table(x, None, *tables, gradients, 1, parts)
+        + pool.backward(dy, dx, window, kind, x, None, argmax_indices, table=tables[1])
     )
     sent = reference.pool_gradient(active, dy_values, window, False, first_only=True) * (active > 0)
-    assert_matches(gradients[0], (sent * normalised).sum(AXES, keepdims=True))
-    centered = sent - sent.mean(AXES) - normalised * (sent * normalised).mean(AXES)
+    assert_matches(gradients[0], (sent * normalized).sum(AXES, keepdims=True))
+    centered = sent - sent.mean(AXES) - normalized * (sent * normalized).mean(AXES)
     assert_matches(dx, gamma / np.sqrt(values.var(AXES) + EPSILON) * centered)

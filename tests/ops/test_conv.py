@@ -4,7 +4,7 @@ import reference
 from engines import CONV_ENGINES, assert_matches, each_conv_engine, run
 
 from cudamat.ops import conv
-from cudamat.ops.epilogue import Activation, ChannelSums, Dropout, Epilogue, Gate, pointwise
+from cudamat.ops.epilogue import Activation, ActivationBackward, ChannelSums, Dropout, Epilogue, pointwise
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32, INT64, UINT8
 from cudamat.runtime.errors import ShapeError
@@ -119,7 +119,7 @@ def test_epilogues(engine, rng, case):
     (dy, dy_values), (addend, addend_values) = engine.random(rng, plain.shape), engine.random(rng, shape)
     y, dx = engine.poisoned(plain.shape), engine.poisoned(shape)
     forward = Epilogue(0.5, bias, dy, Activation.RELU)
-    backward = Epilogue(addend=addend, gate=Gate(Activation.RELU, x, 0.5))
+    backward = Epilogue(addend=addend, backward=ActivationBackward(Activation.RELU, x, 0.5))
     run(
         conv.forward(x, filters, y, window, forward, **engine.options)
         + conv.input_gradient(dy, filters, dx, window, backward, **engine.options)
@@ -185,7 +185,12 @@ def test_groups_apply_a_relus_bit_mask_and_do_not_fuse_channel_sums(engine, rng,
     signs = engine.device.array(np.packbits(is_open.reshape(-1, dx.pitch), 1, bitorder="little"), UINT8)
     run(
         conv.input_gradient(
-            dy, filters, dx, window, Epilogue(gate=Gate(Activation.RELU, signs), sums=sums), **engine.options
+            dy,
+            filters,
+            dx,
+            window,
+            Epilogue(backward=ActivationBackward(Activation.RELU, signs), sums=sums),
+            **engine.options,
         )
     )
     plain = reference.conv_gradients(np.zeros(shape), filter_values, dy_values, window)[0]

@@ -189,7 +189,7 @@ def test_auto_counts_the_sums_that_cudnn_leaves_to_others(simulated, monkeypatch
     layer.gpu.seconds = lambda candidate: (
         (seconds if uses_cudnn(candidate) else 10) + 5 * ("channel_sums" in names(candidate))
     )
-    monkeypatch.setattr("cudamat.runtime.cudnn_plans.Plan.rehearse", lambda *_: None)
+    monkeypatch.setattr("cudamat.runtime.cudnn_plans.Plan.warm_up", lambda *_: None)
     assert uses_cudnn(layer.tuned(Engine.AUTO, Epilogue(sums=sums))) == is_taken
     assert (sums.parts is None) == is_taken
 

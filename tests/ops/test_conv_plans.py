@@ -8,7 +8,7 @@ from engines import ENGINES, assert_matches, run
 from cudamat.ops import conv, conv_choice, conv_cluster_split_k
 from cudamat.ops.conv_halo import Banding
 from cudamat.ops.conv_tiling import MMA_TILES, WGMMA_TILES
-from cudamat.ops.epilogue import Activation, ChannelSums, Epilogue, Gate
+from cudamat.ops.epilogue import Activation, ActivationBackward, ChannelSums, Epilogue
 from cudamat.ops.images import Window, pitch_of
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
@@ -60,11 +60,15 @@ def check_layer(engine, rng, shape, count, window):
     )
     (addend, addend_values), (paired, paired_values) = (engine.random(rng, shape) for _ in range(2))
     y, dx, dw = engine.poisoned(dy.shape), engine.poisoned(shape), engine.poisoned(filters.shape, FLOAT32)
-    gate = Gate(Activation.RELU, signs_of(engine, x_values > 0) if engine.dtype.itemsize == 2 and shape[3] > 4 else x)
+    backward = ActivationBackward(
+        Activation.RELU, signs_of(engine, x_values > 0) if engine.dtype.itemsize == 2 and shape[3] > 4 else x
+    )
     sums = ChannelSums(), ChannelSums(paired)
     launches = [
         *conv.forward(x, filters, y, window, Epilogue(bias=bias, sums=sums[0]), engine.tf32),
-        *conv.input_gradient(dy, filters, dx, window, Epilogue(addend=addend, gate=gate, sums=sums[1]), engine.tf32),
+        *conv.input_gradient(
+            dy, filters, dx, window, Epilogue(addend=addend, backward=backward, sums=sums[1]), engine.tf32
+        ),
         *conv.weight_gradient(x, dy, dw, window, tf32=engine.tf32),
     ]
     taken = [each.parts for each in sums if each.parts]

@@ -3,7 +3,7 @@ import pytest
 import reference
 from engines import Engine, assert_matches, each_type, run
 
-from cudamat.ops.epilogue import Activation, Dropout, Epilogue, Gate, pointwise
+from cudamat.ops.epilogue import Activation, ActivationBackward, Dropout, Epilogue, pointwise
 from cudamat.runtime.dtypes import FLOAT32, INT64
 
 
@@ -21,7 +21,7 @@ def test_logistic_and_its_backward_pass(engine, rng, shape):
     y, dx = engine.poisoned(shape, FLOAT32), engine.poisoned(shape)
     run(
         pointwise(x, y, Epilogue(2.0, bias, activation=Activation.LOGISTIC))
-        + pointwise(x, dx, Epilogue(gate=Gate(Activation.LOGISTIC, engine.put(outputs), 0.5)))
+        + pointwise(x, dx, Epilogue(backward=ActivationBackward(Activation.LOGISTIC, engine.put(outputs), 0.5)))
     )
     assert_matches(y, reference.logistic(2 * values + bias_values))
     assert_matches(dx, values * 2 * (outputs / 2) * (1 - outputs / 2))
@@ -38,7 +38,7 @@ def test_activations_and_their_backward_passes(engine, rng, activation):
     operand = x if activation.needs_input else y
     run(
         pointwise(x, y, Epilogue(activation=activation, slope=0.25))
-        + pointwise(dy, dx, Epilogue(gate=Gate(activation, operand, slope=0.25)))
+        + pointwise(dy, dx, Epilogue(backward=ActivationBackward(activation, operand, slope=0.25)))
     )
     assert_matches(y, expected)
     from_rounded_output = 2 * dy_values if activation.name in ("TANH", "ELU", "SELU", "LOGGY") else None

@@ -16,7 +16,7 @@ def scored(engine, x, targets, scoring):
     run(losses.score(engine.put(x, FLOAT32), engine.put(targets[:, None, None], FLOAT32), totals, scoring, gradient))
     *sums, finite_steps, counted = (totals.download() - 1).T
     np.testing.assert_array_equal(finite_steps, np.isfinite(sums[0]))
-    np.testing.assert_array_equal(counted, targets[:, 0] >= 0 if scoring.labelled else 1)
+    np.testing.assert_array_equal(counted, targets[:, 0] >= 0 if scoring.labeled else 1)
     return gradient, *sums
 
 

@@ -7,7 +7,7 @@ from cudamat.ops.optimizer import Decay, Method, Optimizer, Rule, State, Tensor
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.program import Program
 
-BASE = Rule(rate=0.1, final_momentum=0.9, l2_decay=0.01)
+BASE = Rule(learning_rate=0.1, final_momentum=0.9, l2_decay=0.01)
 STANDARD = BASE._replace(standard_momentum=True, decay=Decay.COSINE, decay_timescale=5)
 ADAM = BASE._replace(method=Method.ADAM, adam_beta1=0.75, adam_beta2=0.875, adam_epsilon=0.01)
 RULES = [
@@ -18,11 +18,14 @@ RULES = [
     BASE._replace(gradient_clip=0.3, start_after=2),
     BASE._replace(norm_limit=34.0),
     BASE._replace(norm_constraint=2.0),
-    *(BASE._replace(decay=decay, decay_timescale=2, decay_factor=0.5, minimum_rate=0.03) for decay in list(Decay)[1:]),
+    *(
+        BASE._replace(decay=decay, decay_timescale=2, decay_factor=0.5, min_learning_rate=0.03)
+        for decay in list(Decay)[1:]
+    ),
     STANDARD,
     STANDARD._replace(nesterov=True, initial_momentum=0.3, momentum_timescale=3),
     STANDARD._replace(method=Method.RMSPROP, rms_factor=0.8),
-    STANDARD._replace(warmup_steps=4, minimum_rate=0.05),
+    STANDARD._replace(warmup_steps=4, min_learning_rate=0.05),
     BASE._replace(decay=Decay.MILESTONES, milestones=(4, 1, 4), decay_factor=0.5),
     BASE._replace(decay=Decay.MILESTONES, milestones=(0,), decay_factor=0.5),
     ADAM,
@@ -32,7 +35,7 @@ RULES = [
 
 
 def reference_learning_rate(rule, t):
-    f, floor = t / max(rule.decay_timescale, 1), rule.minimum_rate / rule.rate
+    f, floor = t / max(rule.decay_timescale, 1), rule.min_learning_rate / rule.learning_rate
     share = {
         Decay.NONE: 1,
         Decay.INVERSE_T: 1 / (1 + f),
@@ -42,7 +45,7 @@ def reference_learning_rate(rule, t):
         Decay.COSINE: floor + (1 - floor) * np.cos(np.pi / 2 * min(f, 1)) ** 2,
         Decay.MILESTONES: rule.decay_factor ** sum(t >= milestone for milestone in rule.milestones),
     }[rule.decay]
-    return rule.rate * max(share, floor) * min((t + 1) / max(rule.warmup_steps, 1), 1)
+    return rule.learning_rate * max(share, floor) * min((t + 1) / max(rule.warmup_steps, 1), 1)
 
 
 def reference_step(rule, t, g, w, v, h):
@@ -100,10 +103,10 @@ def test_six_steps_of_every_rule_in_one_optimizer(engine, rng):
 
 def test_scaled_learning_rates_apply_from_the_next_step(device):
     state = State(*(device.array(np.full(4, value), FLOAT32) for value in (1, 0, 0)))
-    optimizer = Optimizer(state, [Tensor(0, 1, 4, Rule(rate=1.0))])
+    optimizer = Optimizer(state, [Tensor(0, 1, 4, Rule(learning_rate=1.0))])
     step = Program(optimizer.begin_step() + optimizer.finish_step())
     step()
-    optimizer.scale_rates(0.25)
+    optimizer.scale_learning_rates(0.25)
     step()
     assert state.weights.download() == pytest.approx([-1.25] * 4)
 
@@ -119,7 +122,7 @@ def one_step(device, rule, weights, gradients):
 @pytest.mark.parametrize("size", [1e-30, 2e19, 1e30, 3e38])
 def test_norms_of_values_whose_squares_are_beyond_float32(device, size):
     signs = np.resize([1.0, -1.0], 1600)
-    values, zeros, plain = signs * size, 0 * signs, Rule(rate=1.0)
+    values, zeros, plain = signs * size, 0 * signs, Rule(learning_rate=1.0)
     limited = min(size, 0.05)
     for rule, weights, gradients, expected in [
         (plain._replace(norm_constraint=2.0), values, zeros, 0.05),

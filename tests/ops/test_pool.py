@@ -67,10 +67,10 @@ def test_only_the_first_maximum_gets_the_gradient(engine, rng, case, positive_on
     values = tied_values(rng, shape)
     expected = reference.pool(values, window, False)
     x, y, dx = engine.put(values), engine.poisoned(expected.shape), engine.poisoned(shape)
-    (dy, dy_values), winners = engine.random(rng, expected.shape), pool.winners_for(y, window)
+    (dy, dy_values), argmax_indices = engine.random(rng, expected.shape), pool.argmax_for(y, window)
     run(
-        pool.forward(x, y, window, Kind.FIRST_MAXIMUM, winners, positive_only)
-        + pool.backward(dy, dx, window, Kind.FIRST_MAXIMUM, x, y, winners)
+        pool.forward(x, y, window, Kind.FIRST_MAXIMUM, argmax_indices, positive_only)
+        + pool.backward(dy, dx, window, Kind.FIRST_MAXIMUM, x, y, argmax_indices)
     )
     assert_matches(y, expected)
     gradient = reference.pool_gradient(values, dy_values, window, False, first_only=True)

@@ -4,7 +4,7 @@ import reference_cells
 from engines import CPU, ENGINES, GPU_BFLOAT16, GPU_FLOAT32, ROUNDING, run
 
 from cudamat.ops import recurrent
-from cudamat.ops.recurrent import Cell, States, Sweep, Trace
+from cudamat.ops.recurrent import Cell, Recurrence, SavedStates, States
 from cudamat.runtime.dtypes import FLOAT32
 
 SIZES = {  # Samples, steps and hidden units.
@@ -42,7 +42,9 @@ def check(engine, rng, cell, sizes, has_options):
     of_final, (dh, dc) = zip(*(given(samples, hidden, has_options and i < states) for i in range(2)), strict=True)
     bias, bias_values = engine.random(rng, (1, 1, 1, gates), FLOAT32) if has_options else (None, np.zeros(gates))
     lengths = rng.integers(steps + 1, size=samples) if has_options else np.full(samples, steps)
-    sweep = Sweep(cell, steps, has_options, engine.put(lengths.reshape(-1, 1, 1, 1), FLOAT32) if has_options else None)
+    recurrence = Recurrence(
+        cell, steps, has_options, engine.put(lengths.reshape(-1, 1, 1, 1), FLOAT32) if has_options else None
+    )
     y, final, of_initial, of_projected = (
         engine.poisoned(dy.shape),
         new_states(),
@@ -50,14 +52,16 @@ def check(engine, rng, cell, sizes, has_options):
         engine.poisoned(projected.shape),
     )
     of_recurrent = engine.poisoned(projected.shape) if cell is Cell.GRU else of_projected
-    trace = Trace.like(y, cell, is_for_training=True)
-    launches = recurrent.forward(sweep, projected, weights, bias, States(*initial), y, final, trace)
-    launches += recurrent.backward(sweep, trace, weights, dy, States(*of_final), of_projected, of_recurrent, of_initial)
+    trace = SavedStates.like(y, cell, is_for_training=True)
+    launches = recurrent.forward(recurrence, projected, weights, bias, States(*initial), y, final, trace)
+    launches += recurrent.backward(
+        recurrence, trace, weights, dy, States(*of_final), of_projected, of_recurrent, of_initial
+    )
     run(launches + launches)
 
     def results(inputs=inputs, h=h, c=c, extra=np.zeros_like(inputs)):  # noqa: B008
         shape, own = (samples, steps, gates), (values_of(weights), bias_values.ravel())
-        y, h, c = reference_cells.sweep(
+        y, h, c = reference_cells.recurrence(
             cell.name, inputs.reshape(shape), *own, h, c, lengths, has_options, extra.reshape(shape)
         )
         return y.reshape(frames, hidden), h, c
@@ -117,7 +121,14 @@ def test_a_nan_of_all_ones_spreads_and_does_not_hang(engine):
     )
     run(
         recurrent.forward(
-            Sweep(Cell.RELU, 3), projected, weights, None, States(state), y, final, Trace.like(y, Cell.RELU, False)
+            Recurrence(Cell.RELU, 3),
+            projected,
+            weights,
+            None,
+            States(state),
+            y,
+            final,
+            SavedStates.like(y, Cell.RELU, False),
         )
     )
     assert np.isnan(y.download()).all()

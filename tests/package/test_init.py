@@ -12,7 +12,7 @@ from installed import ROOT
 from PIL import Image
 
 from convnet.cli import main
-from convnet.data.images.listing import find_labelled
+from convnet.data.images.listing import find_labeled
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
@@ -87,10 +87,10 @@ def test_the_lists_split_every_class_and_keep_odd_names(convnet, output):
     stripes("~odd 'photos'", classes, count=20)
     os.makedirs("far/away")
     os.symlink("far/away", "link")
-    whole = find_labelled("~odd 'photos'")
+    whole = find_labeled("~odd 'photos'")
     expected = sorted(zip(map(os.path.realpath, whole.paths), whole.labels, strict=True))
     follow(convnet, commands_in(convnet("init", "~odd 'photos'", "--output", output)), "--max-iter", "1")
-    train, valid = map(find_labelled, LISTS)
+    train, valid = map(find_labeled, LISTS)
     assert sorted(valid.labels) == sorted(2 * classes)
     paths = map(os.path.realpath, train.paths + valid.paths)
     assert sorted(zip(paths, train.labels + valid.labels, strict=True)) == expected

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from convnet.data.order import Order, Share
+from convnet.data.order import Order, Shard
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
 from convnet.ir import stores
@@ -29,7 +29,7 @@ class Averaging(Ranks):
     def __init__(self, exchange):
         self._exchange = exchange
 
-    def averaging(self, launches, buffers):
+    def with_all_reduce(self, launches, buffers):
         return buckets.insert(launches, buffers, buckets.plan(launches, buffers), self._exchange)
 
 
@@ -118,7 +118,7 @@ def test_the_shards_of_an_order_make_up_its_batches(seed):
         ranks * size + spare + more, ranks * size, ranks * size + spare, passes, run - 1, bool(seed % 2), seed
     )
     for number in range(5):
-        rows, shares = order.chunk(number // passes), [Share(order, index, ranks) for index in range(ranks)]
+        rows, shares = order.chunk(number // passes), [Shard(order, index, ranks) for index in range(ranks)]
         held = [rows[share.places(number // passes)] for share in shares]
         assert [len(own) for own in held] == [share.chunk_size for share in shares]
         served = [own[share.positions(number)] for own, share in zip(held, shares, strict=True)]

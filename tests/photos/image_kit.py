@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from convnet.data.images.transform import Cut, decode
+from convnet.data.images.transform import ImageTransform, decode
 
-WHOLE = Cut((40, 24), (40, 24))
+WHOLE = ImageTransform((40, 24), (40, 24))
 
 
 def smooth(rng, height=24, width=40):

@@ -12,8 +12,8 @@ from image_kit import WHOLE, png_chunk, problem_with, saved, smooth, views, writ
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, PngImagePlugin
 
-from convnet.data.images.decoding import looks_like_photo, read_whole
-from convnet.data.images.transform import Cut
+from convnet.data.images.decoding import looks_like_image, read_whole
+from convnet.data.images.transform import ImageTransform
 
 END = b"\xff\xd9"
 JPEG_KINDS = [
@@ -113,7 +113,7 @@ def test_a_lossless_jpeg_is_read_at_any_scale_but_only_whole(rng):
     frame, scan = b"\xff\xc3\0\x0b\x08\0\x40\0\x40\1\1\x11\0", b"\xff\xda\0\x08\1\1\0\1\0\0"
     table = b"\xff\xc4\0\x15\0" + bytes([1, 1, *[0] * 14, 0, 1])
     whole = b"\xff\xd8" + frame + table + scan + int(bits, 2).to_bytes(len(bits) // 8) + END
-    expected, small = (128 + steps.cumsum(axis=1)).astype(np.uint8), Cut((4, 4), (4, 4))
+    expected, small = (128 + steps.cumsum(axis=1)).astype(np.uint8), ImageTransform((4, 4), (4, 4))
     assert_array_equal(read_whole(written(whole), is_gray=True), expected)
     assert_array_equal(views("a.jpg", small), views(saved(expected), small))
     for data in (whole[:500], whole[:500] + END):
@@ -181,7 +181,7 @@ def test_heic_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     name = written(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(40), "phone.jpg")
     assert "it is a HEIC file" in (problem := problem_with(name)) and "[heic]" in problem
-    assert looks_like_photo(name)
+    assert looks_like_image(name)
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,10 @@ from PIL import Image
 
 from convnet.data.images import decoders
 from convnet.data.images.decoders import MIN_IMAGES_FOR_PROCESSES, Decoders
-from convnet.data.images.transform import Cut
+from convnet.data.images.transform import ImageTransform
 from convnet.support.errors import ConvnetError
 
-TRANSFORM = Cut((4, 3), (4, 3))
+TRANSFORM = ImageTransform((4, 3), (4, 3))
 CRASHING_WORKER = """
 import os
 from convnet.data.images import worker
@@ -28,8 +28,8 @@ worker.serve()
 PARENT = """
 import sys
 from convnet.data.images.decoders import Decoders
-from convnet.data.images.transform import Cut
-decoders = Decoders(Cut((4, 3), (4, 3)), 1000)
+from convnet.data.images.transform import ImageTransform
+decoders = Decoders(ImageTransform((4, 3), (4, 3)), 1000)
 decoders.submit([("0.png", 0)] * 200).result()
 print(*(worker._process.pid for worker in decoders._workers.values()), flush=True)
 sys.stdin.read()

@@ -8,8 +8,8 @@ import pytest
 from image_kit import WHOLE, problem_with, saved, smooth, views, write_png
 from PIL import Image
 
-from convnet.data.images.decoding import looks_like_photo
-from convnet.data.images.transform import Cut, _read
+from convnet.data.images.decoding import looks_like_image
+from convnet.data.images.transform import ImageTransform, _read
 
 STORED_AS = {  # from an upright (height, width, bands) array, by EXIF's orientation
     1: lambda x: x,
@@ -57,7 +57,7 @@ def test_damaged_metadata_does_not_lose_the_image(rng, recwarn):
 def test_a_large_jpeg_is_decoded_at_a_fraction_without_shifting(orientation):
     y, x = np.mgrid[:321, :401]
     upright = np.stack([127 + 120 * np.sin(x / 17), 127 + 120 * np.sin(y / 17), x / 2], 2).astype(np.uint8)
-    transform = Cut((9, 8), (10, 9), "STRETCH")
+    transform = ImageTransform((9, 8), (10, 9), "STRETCH")
     name = saved(STORED_AS[orientation](upright), "a.jpg", orientation, **EXACT_JPEG)
     assert sorted(_read(name, transform).pixels.size) == [41, 51]
     assert np.abs(views(name, transform) - views(saved(upright), transform))[0, 1:-1, 1:-1].max() <= 3
@@ -83,7 +83,7 @@ def test_modes_and_formats(rng, mode, name, options, tolerance):
     image = Image.fromarray(smooth(rng)).convert(mode)
     expected = np.asarray(image.convert("RGB"))
     assert np.abs(views(saved(image, name, **options))[0] - expected).max() <= tolerance
-    assert looks_like_photo(name)
+    assert looks_like_image(name)
 
 
 @pytest.mark.parametrize(("name", "order"), [("a.png", "<"), ("a.tif", "<"), ("a.tif", ">"), ("a.pgm", ">")])
@@ -125,7 +125,7 @@ def test_ten_crops_are_those_of_the_scaled_image(rng, shape, interpolation):
     places = [(round((height - 16) / 2), round((width - 16) / 2))]
     places += [(top, left) for top in (0, height - 16) for left in (0, width - 16)]
     crops = np.stack([scaled[top : top + 16, left : left + 16] for top, left in places])
-    transform = Cut((16, 16), (19, 19), "CROP", interpolation)
+    transform = ImageTransform((16, 16), (19, 19), "CROP", interpolation)
     ten = views(saved(image), transform._replace(ten_crop=True))
     errors = np.abs(ten - np.concatenate([crops, crops[:, :, ::-1]]))
     assert errors.max() <= 2 and errors.mean() < 0.1
@@ -138,7 +138,7 @@ def test_a_letterbox_is_gray_around_the_whole_image(mode, shape, rows, columns):
     expected = np.full((16, 20, 3), 128)
     expected[slice(*rows), slice(*columns)] = 7
     image = Image.fromarray(np.full(shape, 7, np.uint8)).convert(mode)
-    ten = views(saved(image), Cut((20, 16), (20, 16), "LETTERBOX", ten_crop=True))
+    ten = views(saved(image), ImageTransform((20, 16), (20, 16), "LETTERBOX", ten_crop=True))
     np.testing.assert_array_equal(ten, [expected] * 10)
 
 
@@ -150,12 +150,15 @@ def test_corner_bilinear_aligns_the_corners(rng, size):
         expected = np.apply_along_axis(
             lambda line, at: np.interp(at, np.arange(len(line)), line), axis, expected, places
         )
-    assert np.abs(views(saved(pixels), Cut(size, size, "STRETCH", "CORNER_BILINEAR"))[0] - expected).max() <= 1.01
+    assert (
+        np.abs(views(saved(pixels), ImageTransform(size, size, "STRETCH", "CORNER_BILINEAR"))[0] - expected).max()
+        <= 1.01
+    )
 
 
 def test_random_crops_follow_their_seed_and_cover_the_range():
     y, x = np.mgrid[:200, :250]
-    name, transform = saved(np.stack([x, y, x], 2).astype(np.uint8)), Cut((50, 50), (50, 50), min_area=0.25)
+    name, transform = saved(np.stack([x, y, x], 2).astype(np.uint8)), ImageTransform((50, 50), (50, 50), min_area=0.25)
     parts = np.stack([views(name, transform, seed)[0] for seed in range(200)])
     np.testing.assert_array_equal(views(name, transform, 7)[0], parts[7])
     across, down = (np.ptp(parts[..., band], axis=(1, 2)) * 50 / 49 for band in (0, 1))
@@ -168,7 +171,7 @@ def test_random_crops_follow_their_seed_and_cover_the_range():
 def test_a_thin_image_gives_its_center_instead_of_a_random_crop():
     pixels = np.zeros((6, 900), np.uint8)
     pixels[:, 440:460] = 200
-    assert (views(saved(pixels), Cut((8, 8), (8, 8), min_area=0.5)) == 200).all()
+    assert (views(saved(pixels), ImageTransform((8, 8), (8, 8), min_area=0.5)) == 200).all()
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif", "a.gif", "a.bmp", "a.ppm", "a.jp2"])
@@ -192,7 +195,7 @@ def test_what_is_no_image_is_explained():
     reasons |= {"page.jpg": "a web page", "program.jpg": "PostScript, which is not supported", "no.jpg": "No such"}
     for name, reason in reasons.items():
         assert reason in problem_with(name)
-        assert not looks_like_photo(name)
+        assert not looks_like_image(name)
     assert all("range is unknown" in problem_with(name) for name in ("floats.tif", "wide.tif"))
 
 
@@ -201,7 +204,7 @@ def test_what_is_no_image_is_explained():
 def test_the_pixel_limit_is_applied_before_decoding(side):
     write_png("vast.png", side, side, 8, 0, b"")
     assert "more pixels than the limit of 160,000,000" in problem_with("vast.png")
-    assert looks_like_photo("vast.png")
+    assert looks_like_image("vast.png")
 
 
 def test_a_pillow_without_avif_reads_the_rest_and_says_what_it_has(rng, monkeypatch):
@@ -215,7 +218,10 @@ def test_a_pillow_without_avif_reads_the_rest_and_says_what_it_has(rng, monkeypa
 @pytest.mark.parametrize("interpolation", ["BILINEAR", "BICUBIC"])
 def test_real_images_match_torchvision(shared, interpolation):
     transforms = pytest.importorskip("torchvision.transforms")
-    resize, transform = transforms.Resize(235, transforms.InterpolationMode[interpolation]), Cut((224, 224), (235, 235))
+    resize, transform = (
+        transforms.Resize(235, transforms.InterpolationMode[interpolation]),
+        ImageTransform((224, 224), (235, 235)),
+    )
     for path in sorted((shared / "data" / "imagenet-sample").glob("*.jpg"))[::4]:
         expected = np.asarray(transforms.CenterCrop(224)(resize(Image.open(path).convert("RGB"))))
         errors = np.abs(views(path, transform._replace(interpolation=interpolation))[0] - expected)

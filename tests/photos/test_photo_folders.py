@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from convnet.cli import main
-from convnet.data.images.listing import find_labelled, find_photos
+from convnet.data.images.listing import find_images, find_labeled
 from convnet.support.errors import ConvnetError
 
 
@@ -33,8 +33,8 @@ def fill(folders):
 def test_splits_are_never_classes(folders):
     fill(folders)
     with pytest.raises(ConvnetError, match="parts of a data set, not classes"):
-        find_labelled("set")
-    assert len(find_photos(["set"])) == len(folders.split())
+        find_labeled("set")
+    assert len(find_images(["set"])) == len(folders.split())
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_splits_are_never_classes(folders):
 )
 def test_a_class_may_resemble_a_split(folders):
     fill(folders)
-    assert find_labelled("set").classes == folders.removesuffix("/old").split()
+    assert find_labeled("set").classes == folders.removesuffix("/old").split()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_every_command_refuses_splits(capsys, monkeypatch, command):
 def test_thumbnails_and_trash_are_skipped(capsys, name):
     fill(f"cat dog {name} cat/{name}/0.png")
     expected = ["set/cat/0.png", "set/dog/0.png"]
-    assert find_labelled("set").paths == find_photos(["set/**/*.png"]) == find_photos(["set/*"]) == expected
+    assert find_labeled("set").paths == find_images(["set/**/*.png"]) == find_images(["set/*"]) == expected
     assert not capsys.readouterr().err
 
 
@@ -75,6 +75,6 @@ def test_a_folder_that_many_links_reach_counts_once():
         os.symlink(f"../{level + 1:02}", f"set/{level:02}/a")
         os.symlink(f"../{level + 1:02}", f"set/{level:02}/b")
     expected = [f"set/{level:02}/0.png" for level in range(40)]
-    assert find_labelled("set").paths == find_photos(["set/**/*.png"]) == expected
-    assert len(find_photos(["set/00"])) == 40
-    assert find_photos(["set/00/*/0.png"]) == ["set/00/a/0.png"]
+    assert find_labeled("set").paths == find_images(["set/**/*.png"]) == expected
+    assert len(find_images(["set/00"])) == 40
+    assert find_images(["set/00/*/0.png"]) == ["set/00/a/0.png"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from convnet.data.images.listing import Labelled, find_labelled, find_photos
+from convnet.data.images.listing import LabeledImages, find_images, find_labeled
 from convnet.support.errors import ConvnetError
 
 PHOTOS = ["pets/big dog/a, b.JPG", "pets/big dog/é 2.png", "pets/cat/0.jpeg", "pets/cat/more/no ending"]
@@ -31,28 +31,28 @@ def test_a_folder_gives_its_images_in_order_and_names_what_it_skips(capsys):
     os.symlink("..", "pets/cat/circle")
     os.symlink("itself", "pets/itself")
     os.symlink("nowhere", "pets/cat/lost.png")
-    assert find_photos(["pets"]) == [*PHOTOS[:3], "pets/cat/empty.jpg", "pets/cat/lost.png", PHOTOS[3]]
+    assert find_images(["pets"]) == [*PHOTOS[:3], "pets/cat/empty.jpg", "pets/cat/lost.png", PHOTOS[3]]
     assert "skipped pets/itself and 2 more files" in capsys.readouterr().err
 
 
 def test_inputs_keep_their_order_and_their_repeats():
     Image.new("L", (2, 2)).save("[1].png")
     inputs = [Path(PHOTOS[3]), "pets/*/*.png", "[1].png", "pets/cat/**", PHOTOS[3]]
-    assert find_photos(inputs) == [PHOTOS[3], PHOTOS[1], "[1].png", *PHOTOS[2:], PHOTOS[3]]
+    assert find_images(inputs) == [PHOTOS[3], PHOTOS[1], "[1].png", *PHOTOS[2:], PHOTOS[3]]
 
 
 @pytest.mark.parametrize(("name", "message"), [("pest", "no file or folder matches"), ("empty", "holds no photos")])
 def test_an_input_without_images_is_an_error(name, message):
     os.mkdir("empty")
     with pytest.raises(ConvnetError, match=message):
-        find_photos(["pets", name])
+        find_images(["pets", name])
 
 
 def test_class_folders_may_be_nested_or_linked():
     os.renames("pets/cat/more", "elsewhere")
     os.symlink("../../elsewhere", "pets/cat/more")
     os.symlink("cat", "pets/a kitten")
-    found = find_labelled("pets/")
+    found = find_labeled("pets/")
     assert found.paths == PHOTOS
     assert found.classes == ["big dog", "cat"]
     assert found.indices(found.classes, 2) == [0, 0, 1, 1]
@@ -60,7 +60,7 @@ def test_class_folders_may_be_nested_or_linked():
 
 def test_a_image_outside_the_class_folders_is_an_error():
     with pytest.raises(ConvnetError, match=r"pets/cat/0\.jpeg has no class"):
-        find_labelled("pets/cat")
+        find_labeled("pets/cat")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -76,18 +76,18 @@ def test_a_image_outside_the_class_folders_is_an_error():
 def test_lists_as_people_save_them(heading, line, encoding):
     labels = ["big dog", "big dog", "tabby, or cat", "caf\u00e9"]
     text = heading + "".join(map(line.format, PHOTOS, [*labels[:3], "cafe\u0301"]))
-    assert find_labelled(listed(text, encoding=encoding)) == ("list.txt", PHOTOS, labels)
-    assert find_photos(["list.txt"]) == PHOTOS
+    assert find_labeled(listed(text, encoding=encoding)) == ("list.txt", PHOTOS, labels)
+    assert find_images(["list.txt"]) == PHOTOS
 
 
 def test_a_lists_paths_may_start_at_its_folder_and_a_missing_image_keeps_its_place():
     name = listed("cat\\0.jpeg\ncat/lost one.jpg\n" + os.path.abspath(PHOTOS[0]), "pets/all")
-    assert find_photos([name]) == [PHOTOS[2], "cat/lost one.jpg", os.path.abspath(PHOTOS[0])]
+    assert find_images([name]) == [PHOTOS[2], "cat/lost one.jpg", os.path.abspath(PHOTOS[0])]
 
 
 @pytest.mark.parametrize("spelling", ["{}", "{:02}", "{:.1f}", "{:.18e}"])
 def test_numbers_are_class_indices_however_they_are_written(spelling):
-    found = find_labelled(listed("".join(f"{PHOTOS[2]} {spelling.format(label)}\n" for label in (10, 2, 0))))
+    found = find_labeled(listed("".join(f"{PHOTOS[2]} {spelling.format(label)}\n" for label in (10, 2, 0))))
     assert found.indices([], 11) == [10, 2, 0]
     assert found.indices(found.classes, 3) == [2, 1, 0]
 
@@ -104,14 +104,14 @@ def test_numbers_are_class_indices_however_they_are_written(spelling):
 )
 def test_mistakes_in_a_list_name_their_line(text, message):
     with pytest.raises(ConvnetError, match=message):
-        find_labelled(listed(text, encoding="latin-1"))
+        find_labeled(listed(text, encoding="latin-1"))
 
 
 def test_classes_that_differ_only_by_case_are_refused_unless_the_model_has_both():
     name = listed(f"{PHOTOS[2]} cat\n{PHOTOS[3]} Cat\n")
-    assert find_labelled(name, known=["cat", "Cat"]).classes == ["Cat", "cat"]
+    assert find_labeled(name, known=["cat", "Cat"]).classes == ["Cat", "cat"]
     with pytest.raises(ConvnetError, match=r"line 2: .* the class 'Cat', and another has 'cat'"):
-        find_labelled(name)
+        find_labeled(name)
 
 
 @pytest.mark.parametrize(
@@ -125,4 +125,4 @@ def test_classes_that_differ_only_by_case_are_refused_unless_the_model_has_both(
 )
 def test_a_class_that_the_model_lacks_is_named(labels, classes, message):
     with pytest.raises(ConvnetError, match=message):
-        Labelled("list", ["a", "b"], labels).indices(classes, 2)
+        LabeledImages("list", ["a", "b"], labels).indices(classes, 2)

@@ -14,7 +14,7 @@ from project import assert_same, read, without_record
 
 from convnet.cli import main
 from convnet.data.images import decoders
-from convnet.data.images.rows import ImageRows, usual_batch_size
+from convnet.data.images.rows import ImageRows, default_batch_size
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
 
@@ -169,7 +169,7 @@ def test_a_models_own_settings_for_images_are_kept(project, decoded):
 
 
 def test_batches_fit_small_folders(project):
-    assert [usual_batch_size(count) for count in (1, 5, 100, 200, 300, 10**6)] == [1, 5, 8, 16, 32, 64]
+    assert [default_batch_size(count) for count in (1, 5, 100, 200, 300, 10**6)] == [1, 5, 8, 16, 32, 64]
     assert "batch_size is 256, but there are only 45 images" in train(project, "train", "--batch-size", 256)
 
 

@@ -10,7 +10,7 @@ from image_kit import problem_with, saved, smooth, views
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from convnet.data.images.decoding import looks_like_photo
+from convnet.data.images.decoding import looks_like_image
 
 WIDTH, HEIGHT, BITS, COMPRESSION, PHOTOMETRIC, SAMPLES, PLANAR, PREDICTOR = 256, 257, 258, 259, 262, 277, 284, 317
 
@@ -103,7 +103,7 @@ def test_a_camera_raw_file_is_never_read_as_its_thumbnail(rng, clue):
         file.write(smooth(rng, 6, 10), subifds=1, subfiletype=int(clue == "thumbnail"), extratags=version)
         file.write(np.zeros((24, 40), np.uint16), photometric="cfa" if clue == "sensor" else "minisblack")
     assert problem_with(name).startswith("it is a camera RAW file, which is not supported")
-    assert looks_like_photo(name)
+    assert looks_like_image(name)
 
 
 @pytest.mark.parametrize("kind", ["imagej", "ome"])

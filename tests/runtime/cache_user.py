@@ -13,7 +13,7 @@ from cudamat.ops.epilogue import pointwise
 from cudamat.runtime import compiler, tuning
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import DescribedGpu
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 
 CANDIDATES = 3
 
@@ -34,7 +34,7 @@ class TimedGpu(DescribedGpu):
 
 
 def main(user, fastest, *variants):
-    kernels = [specialise("copy_block", WAY=0, VARIANT=variant) for variant in variants]
+    kernels = [specialize("copy_block", WAY=0, VARIANT=variant) for variant in variants]
     # This loads everything now, since another user may not be able to read this Python.
     compiler.build(kernels[0], "sm_80")
     builds, build = [], compiler.build

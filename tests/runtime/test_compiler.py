@@ -4,9 +4,9 @@ import pytest
 
 from cudamat.runtime import cache, compiler
 from cudamat.runtime.errors import CompileError
-from cudamat.runtime.kernel import specialise
+from cudamat.runtime.kernel import specialize
 
-KERNEL = specialise("copy_block", WAY=0)
+KERNEL = specialize("copy_block", WAY=0)
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def builds(nvrtc, tmp_path, monkeypatch):
 
 
 def test_a_kernel_is_compiled_once_for_each_source_and_architecture(builds):
-    other = specialise("copy_block", WAY=1)
+    other = specialize("copy_block", WAY=1)
     first = compiler.compile_all([KERNEL, other, KERNEL], "sm_80")
     assert compiler.compile_all([KERNEL, other], "sm_80") == first
     assert len(builds) == 2
@@ -50,4 +50,4 @@ def test_each_kernel_has_a_unique_name_and_defines_the_function_of_that_name():
 
 def test_a_failed_compile_shows_the_log(builds):
     with pytest.raises(CompileError, match=r'(?s)copy_block\.cu for sm_80.*"WAY" is undefined'):
-        compiler.compile_all([specialise("copy_block")], "sm_80")
+        compiler.compile_all([specialize("copy_block")], "sm_80")

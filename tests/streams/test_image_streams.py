@@ -69,7 +69,7 @@ def test_processes_serve_several_threads_at_once(rng, monkeypatch):
         actual = [values for (values,) in threads.map(dataset.read, chunks)]
     dataset.close()
     assert_array_equal(actual, expected[chunks % 6])
-    assert dataset.is_decoded and not (dataset.is_random or dataset.has_photos)
+    assert dataset.is_decoded and not (dataset.is_random or dataset.has_images)
 
 
 @pytest.mark.parametrize(("min_scale", "narrowest"), [(0, 40), (0.5, 40), (2, 20)])

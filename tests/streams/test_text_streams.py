@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from project import read
 from stream_kit import extract_input, open_streams, rows_of, save_images, stream, write_model
 
-from convnet.data.images.listing import find_labelled
+from convnet.data.images.listing import find_labeled
 from convnet.data.rows import Chunk
 from convnet.data.tables import numbers
 from convnet.data.tables.boundaries import read_boundaries
@@ -120,7 +120,7 @@ def test_a_list_of_images_is_the_same_however_it_is_saved(listed, line):
     lines = [line.format("path", "label"), "", *map(line.format, names, "012")]
     for data in savings("\n".join(lines)):
         Path("set/list.txt").write_bytes(data)
-        assert find_labelled("set/list.txt")[1:] == (listed, ["0", "1", "2"])
+        assert find_labeled("set/list.txt")[1:] == (listed, ["0", "1", "2"])
 
 
 def test_the_working_directory_is_tried_for_each_path_but_never_hides_another_file(listed):

@@ -11,7 +11,7 @@ from PIL import Image
 from table_kit import open_dataset, txt, write
 
 from convnet.cli import main
-from convnet.data.images.listing import find_labelled, find_photos
+from convnet.data.images.listing import find_images, find_labeled
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import Columns
 from convnet.formats.pbtxt import schema
@@ -62,8 +62,8 @@ def table(header, row="{path},{label}", labels=PETS, name="table.csv"):
     ],
 )
 def test_columns_are_found_by_their_header_or_their_content(header, row):
-    assert find_labelled(table(header, row))[1:] == (PATHS, PETS)
-    assert find_photos(["table.csv"]) == read_paths("table.csv") == PATHS
+    assert find_labeled(table(header, row))[1:] == (PATHS, PETS)
+    assert find_images(["table.csv"]) == read_paths("table.csv") == PATHS
 
 
 @pytest.mark.parametrize(
@@ -78,66 +78,66 @@ def test_columns_are_found_by_their_header_or_their_content(header, row):
 )
 def test_an_ambiguous_label_column_must_be_named(header, row, choice):
     with pytest.raises(ConvnetError, match=r"table\.csv, line 1: .*--label-column"):
-        find_labelled(table(header, row))
-    assert find_labelled("table.csv", Columns(label=choice)).labels == PETS
+        find_labeled(table(header, row))
+    assert find_labeled("table.csv", Columns(label=choice)).labels == PETS
 
 
 def test_a_label_that_resembles_a_header_is_a_label():
-    assert find_labelled(table("scan,kind", "{at},{label}", ["sketch", "photo"] * 4)).paths == PATHS
+    assert find_labeled(table("scan,kind", "{at},{label}", ["sketch", "photo"] * 4)).paths == PATHS
 
 
 def test_a_header_in_words_does_not_split_a_label():
-    assert find_labelled(table("file name class", "{path} big {label}")).classes == ["big cat", "big dog"]
+    assert find_labeled(table("file name class", "{path} big {label}")).classes == ["big cat", "big dog"]
 
 
 def test_the_image_column_may_be_named():
     table("image,Left View,label", "train/0.png,{path},{label}")
-    assert find_photos(["table.csv"], Columns("left_view")) == read_paths("table.csv", columns=Columns("2")) == PATHS
+    assert find_images(["table.csv"], Columns("left_view")) == read_paths("table.csv", columns=Columns("2")) == PATHS
     with pytest.raises(ConvnetError, match=r"has no column 'lable'\. Did you mean 'label'"):
-        find_labelled("table.csv", Columns(label="lable"))
+        find_labeled("table.csv", Columns(label="lable"))
     with pytest.raises(ConvnetError, match="column 'image' has the images"):
-        find_labelled("table.csv", Columns("1", "1"))
+        find_labeled("table.csv", Columns("1", "1"))
 
 
 def test_ids_that_two_folders_have_go_by_the_tables_name():
     for at in range(8):
         write(f"test/{at}.png", "")
-    assert find_labelled(table("id,label", "{at},{label}", name="trainLabels.csv")).paths == PATHS
+    assert find_labeled(table("id,label", "{at},{label}", name="trainLabels.csv")).paths == PATHS
     with pytest.raises(
         ConvnetError, match=r"line 2: '0' names both .*test/0\.png and .*train/0\.png; write the folder"
     ):
-        find_labelled(table("id,label", "{at},{label}"))
+        find_labeled(table("id,label", "{at},{label}"))
 
 
 @pytest.mark.parametrize("folder", ["part_{half}", "{label}", "images/all/{label}"])
 @pytest.mark.parametrize("row", ["x{at},{label}", "x{at}.png,{label}"])
 def test_a_tables_files_may_lie_in_several_folders(folder, row):
     paths = [write(f"{folder.format(half=at // 4, label=PETS[at])}/x{at}.png", "") for at in range(8)]
-    assert find_labelled(table("image,label", row))[1:] == (paths, PETS)
+    assert find_labeled(table("image,label", row))[1:] == (paths, PETS)
 
 
 @pytest.mark.parametrize(
     ("header", "cat", "dog"), [("filename, cat, dog", "1, 0", "0, 1"), ("id,dog,fox,cat", "0.0,0.0,1.0", "1.0,0.0,0.0")]
 )
 def test_a_column_of_zeros_and_ones_for_each_class_gives_its_header(header, cat, dog):
-    assert find_labelled(table(header, labels=[cat, dog] * 4)).labels == PETS
+    assert find_labeled(table(header, labels=[cat, dog] * 4)).labels == PETS
     rows = [f"train/0.png,{cat}"] * 11 + [f"train/1.png,{dog.replace('1', '0')}"]
     with pytest.raises(ConvnetError, match="line 13: an image has one class, so exactly one of the columns"):
-        find_labelled(write("table.csv", "\n".join([header, *rows])))
+        find_labeled(write("table.csv", "\n".join([header, *rows])))
 
 
 def test_an_id_of_two_files_is_refused():
     write("train/3.jpg", "")
     with pytest.raises(ConvnetError, match=r"line 5: '3' names both .*3\.jpg and .*3\.png; add the file extension"):
-        find_labelled(table("id,label", "{at},{label}"))
+        find_labeled(table("id,label", "{at},{label}"))
 
 
 def test_many_paths_may_share_a_line_but_pairs_are_ambiguous():
-    assert find_photos([write("list.txt", " ".join(PATHS * 300))]) == PATHS * 300
-    assert find_photos([write("list.txt", f"{' '.join(PATHS[:5])}\n{' '.join(PATHS[5:])}")]) == PATHS
+    assert find_images([write("list.txt", " ".join(PATHS * 300))]) == PATHS * 300
+    assert find_images([write("list.txt", f"{' '.join(PATHS[:5])}\n{' '.join(PATHS[5:])}")]) == PATHS
     with pytest.raises(ConvnetError, match="line 1: each line has two images"):
-        find_photos([table("", "{path} train/0.png")])
-    assert find_photos(["table.csv"], Columns("1")) == PATHS
+        find_images([table("", "{path} train/0.png")])
+    assert find_images(["table.csv"], Columns("1")) == PATHS
 
 
 def with_seventh(usual, odd):
@@ -151,7 +151,7 @@ def with_seventh(usual, odd):
 )
 def test_a_missing_label_is_placed_by_its_line(usual, odd):
     with pytest.raises(ConvnetError, match=r"line 8: 'train/6\.png' has no label"):
-        find_labelled(with_seventh(usual, odd))
+        find_labeled(with_seventh(usual, odd))
 
 
 @pytest.mark.parametrize("cell", ["", "NA", "#REF!"])
@@ -160,7 +160,7 @@ def test_a_missing_file_name_is_placed_by_its_line(cell, line):
     lines = Path(table("path,label")).read_text().split("\n")
     lines[line - 1] = f"{cell},cat"
     with pytest.raises(ConvnetError, match=f"line {line}: its file name is missing"):
-        find_labelled(write("table.csv", "\n".join(lines)))
+        find_labeled(write("table.csv", "\n".join(lines)))
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_missing_file_name_is_placed_by_its_line(cell, line):
     ],
 )
 def test_labels_that_differ_only_in_spacing_or_number_format_are_one_class(usual, odd, classes):
-    assert find_labelled(with_seventh(usual, odd)).classes == classes
+    assert find_labeled(with_seventh(usual, odd)).classes == classes
 
 
 @pytest.mark.parametrize(
@@ -203,13 +203,13 @@ def test_labels_that_differ_only_in_spacing_or_number_format_are_one_class(usual
 )
 def test_values_and_tags_are_classes_only_if_the_model_has_them(usual, odd, problem):
     with pytest.raises(ConvnetError, match=f"line [238]: .* which is {problem}"):
-        find_labelled(with_seventh(usual, odd))
-    assert len(find_labelled("table.csv", known=[*usual, odd.strip('"')]).classes) == 3
+        find_labeled(with_seventh(usual, odd))
+    assert len(find_labeled("table.csv", known=[*usual, odd.strip('"')]).classes) == 3
 
 
 def test_a_label_that_names_its_images_folder_is_a_class():
     paths = [write(f"{label}/a.png", "") for label in ("NA", "0.5", "1.5")]
-    assert find_labelled(write("list.txt", "\n".join(f"{path} {path[:-6]}" for path in paths))).classes[2] == "NA"
+    assert find_labeled(write("list.txt", "\n".join(f"{path} {path[:-6]}" for path in paths))).classes[2] == "NA"
 
 
 @pytest.mark.parametrize(
@@ -226,20 +226,20 @@ def test_a_label_that_names_its_images_folder_is_a_class():
 )
 def test_an_ambiguous_table_is_refused(text, message):
     with pytest.raises(ConvnetError, match=re.escape(message)):
-        find_labelled(write("table.csv", text))
+        find_labeled(write("table.csv", text))
 
 
 def test_text_in_another_encoding_is_refused():
     for encoding, text in (("utf-16-le", "train/0.png,cat"), ("shift_jis", "train/0.png,\u3001")):
         with pytest.raises(ConvnetError, match=r"table\.csv is not text.*save it as UTF-8"):
-            find_labelled(write("table.csv", text, encoding))
+            find_labeled(write("table.csv", text, encoding))
 
 
 def test_a_damaged_byte_never_garbles_the_class_names():
     text = Path(table("path,label", labels=["café", "thé"] * 4)).read_bytes()
     Path("table.csv").write_bytes(text.replace(b"label", b"lab\xe9l"))
     with pytest.raises(ConvnetError, match=r"line 2: .* 'cafÃ©', whose accents are garbled"):
-        find_labelled("table.csv")
+        find_labeled("table.csv")
 
 
 IMAGES = "num_channels: 1 image_size_y: 2 image_size_x: 2"

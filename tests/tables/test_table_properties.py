@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from table_kit import open_dataset, savings, txt, write
 
-from convnet.data.images.listing import find_labelled, find_photos
+from convnet.data.images.listing import find_images, find_labeled
 from convnet.data.tables import numbers
 from convnet.data.tables.boundaries import read_boundaries
 from convnet.data.tables.boxes import read_sized_boxes, read_weighted_boxes
@@ -26,7 +26,7 @@ def images():
 @pytest.mark.parametrize("header", [None, ["Fichier"], ["path"]])
 def test_a_list_of_paths(images, header):
     for text in savings([[path] for path in PATHS], header):
-        assert read_paths("table.csv") == find_photos(["table.csv"]) == PATHS, text
+        assert read_paths("table.csv") == find_images(["table.csv"]) == PATHS, text
 
 
 @pytest.mark.parametrize(
@@ -41,8 +41,8 @@ def test_a_list_of_paths(images, header):
 )
 def test_a_list_of_labels(images, header, row):
     for text in savings(list(map(row, range(6), PATHS, LABELS)), header):
-        assert find_labelled("table.csv")[1:] == (PATHS, LABELS), text
-        assert find_photos(["table.csv"]) == PATHS, text
+        assert find_labeled("table.csv")[1:] == (PATHS, LABELS), text
+        assert find_images(["table.csv"]) == PATHS, text
 
 
 NAMES = ["tench, Tinca tinca", "big dog", "thé", "50 euros"]

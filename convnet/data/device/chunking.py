@@ -88,7 +88,7 @@ def plan_training(dataset: Dataset, device: Device, budget: int, previous: Chunk
 
 
 def _is_decoded_each_epoch(dataset: Dataset) -> bool:
-    return dataset.has_photos or dataset.is_random
+    return dataset.has_images or dataset.is_random
 
 
 def _can_hold(dataset: Dataset, device: Device, budget: int) -> bool:

@@ -11,7 +11,7 @@ from convnet.data.dataset import Dataset
 from convnet.data.device.chunking import Chunking, plan_in_order, plan_training
 from convnet.data.device.loader import Loader, cancel_or_wait
 from convnet.data.images.box_rows import BoxRows, followed_layer
-from convnet.data.order import Share
+from convnet.data.order import Shard
 from convnet.data.rows import Chunk
 from convnet.data.streams.cropping import is_cropped
 from convnet.formats.pbtxt.layer import Layer
@@ -19,11 +19,11 @@ from convnet.formats.pbtxt.localizer import fields_of_view
 from convnet.support.errors import ConvnetError
 from convnet.support.seeds import key_for
 from cudamat.ops.batches import Source
-from cudamat.ops.boxes import FieldsOfView
+from cudamat.ops.boxes import ReceptiveFields
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.memory import Device
 
-RESIDENT_SHARE = 0.5  # the largest fraction of free device memory for data; activations need the rest
+MAX_RESIDENT_FRACTION = 0.5  # the largest fraction of free device memory for data; activations need the rest
 LABELS_PER_READ = 1 << 20
 
 
@@ -46,18 +46,18 @@ class Feed(Batches):
         chunking: tuple[int, int] | None = None,
         reserved: int = 0,
     ) -> None:
-        config, ranks, free = dataset.config, dataset.ranks, device.free_bytes() // dataset.ranks.sharers
+        config, ranks, free = dataset.config, dataset.ranks, device.free_bytes() // dataset.ranks.ranks_on_device
         self._dataset, self._streams, self._network, self.rows = dataset, dataset.streams, dataset.network, dataset.rows
         for field in ("batch_size", "multiplicity"):
             if getattr(config, field) < 1:
                 raise ConvnetError(f"{field} is {getattr(config, field)}; it must be 1 or more.")
-        budget = min(ranks.gather(max(min(int(free * RESIDENT_SHARE), free - reserved), 0)))
+        budget = min(ranks.gather(max(min(int(free * MAX_RESIDENT_FRACTION), free - reserved), 0)))
         if once_in_order:
             plan = plan_in_order(dataset, device, budget, is_reused)
         else:
             plan = plan_training(dataset, device, budget, Chunking(*chunking) if chunking else None)
         self._order, self.is_resident, self.chunking = plan.order, not plan.slots, plan.chunking
-        self._shard = shard = Share(plan.order, ranks.index, ranks.count)
+        self._shard = shard = Shard(plan.order, ranks.index, ranks.count)
         self.batch_size, self.combined_batch_size = shard.batch_size, plan.order.batch_size
         self.multiplicity, self.noise_names = config.multiplicity, () if ranks.is_first else ("rank", ranks.index)
         self._last_chunk = (self.rows - 1) // plan.order.chunk_size if once_in_order else sys.maxsize
@@ -87,9 +87,9 @@ class Feed(Batches):
             cropping = cropping._replace(views=self.multiplicity)
         rows, noise = self._loader.buffers[owner], self._noise.get(owner)
         source = Source(rows, self._positions, self.step, cropping, mean, std, key, noise, self.multiplicity)
-        return source._replace(first_case=self._shard.first_sample)
+        return source._replace(first_sample=self._shard.first_sample)
 
-    def fields_of_view(self, layer: Layer) -> FieldsOfView | None:
+    def fields_of_view(self, layer: Layer) -> ReceptiveFields | None:
         has_boxes = isinstance(self._streams[self._network.data_owner(layer).name].rows, BoxRows)
         return fields_of_view(self._network, layer) if has_boxes else None
 
@@ -98,7 +98,7 @@ class Feed(Batches):
         self.step.upload(np.array([step]))
 
     @property
-    def own_firsts(self) -> range:
+    def batch_starts(self) -> range:
         """Returns the first row of each of this rank's batches, for `once_in_order`. Some ranks may have one fewer."""
         return range(self._shard.first_sample, self.rows, self.combined_batch_size)
 

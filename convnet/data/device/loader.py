@@ -10,8 +10,8 @@ from convnet.data.dataset import Dataset
 from convnet.data.rows import FIRST_CHUNK, Chunk
 from convnet.data.streams.stream import Stream
 from cudamat.cpu.threads import usable_cores
+from cudamat.runtime.async_uploads import PINNED_BYTES, QueuedWork, uploading
 from cudamat.runtime.memory import Device
-from cudamat.runtime.side_uploads import LANE_BYTES, Mark, filling
 
 MAX_READERS = 8
 MIN_DECODED_ROWS = 256  # Decoding this many rows at a time keeps every core busy.
@@ -32,13 +32,13 @@ class Loader:
     def load(self, slot: int, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> Future[None]:
         """Starts to fill a slot. Work that is already queued may still read it; later work must wait for the result."""
         fill = self._decode if self._dataset.is_decoded else self._read
-        return self._loads.submit(fill, slot * self.slot_rows, rows, chunk, Mark(self._device))
+        return self._loads.submit(fill, slot * self.slot_rows, rows, chunk, QueuedWork(self._device))
 
     def close(self) -> None:
         for threads in (self._loads, self._readers):
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _read(self, first: int, rows: np.ndarray, chunk: Chunk, after: Mark) -> None:
+    def _read(self, first: int, rows: np.ndarray, chunk: Chunk, after: QueuedWork) -> None:
         def read(name: str, stream: Stream, start: int, count: int) -> None:
             with self._filling(name, first + start, count, after) as values:
                 stream.read_into(values, rows[start : start + count])
@@ -46,7 +46,7 @@ class Loader:
         jobs = [
             self._readers.submit(read, name, stream, *span)
             for name, stream in self._dataset.streams.items()
-            for span in _spans(len(rows), LANE_BYTES // stream.row_bytes)
+            for span in _spans(len(rows), PINNED_BYTES // stream.row_bytes)
         ]
         try:
             for job in jobs:
@@ -54,21 +54,21 @@ class Loader:
         finally:
             cancel_or_wait(jobs)
 
-    def _decode(self, first: int, rows: np.ndarray, chunk: Chunk, after: Mark) -> None:
+    def _decode(self, first: int, rows: np.ndarray, chunk: Chunk, after: QueuedWork) -> None:
         """Decodes and uploads the rows. Random rows are decoded in one call, since their positions seed them."""
         dataset = self._dataset
         for start, count in _spans(
-            len(rows), len(rows) if dataset.has_photos or dataset.is_random else MIN_DECODED_ROWS
+            len(rows), len(rows) if dataset.has_images or dataset.is_random else MIN_DECODED_ROWS
         ):
             arrays = dataset.read(rows[start : start + count], chunk)
             for (name, stream), array in zip(dataset.streams.items(), arrays, strict=True):
-                for part, length in _spans(count, LANE_BYTES // stream.row_bytes):
+                for part, length in _spans(count, PINNED_BYTES // stream.row_bytes):
                     with self._filling(name, first + start + part, length, after) as values:
                         values[:] = array[part : part + length]
 
-    def _filling(self, name: str, first: int, count: int, after: Mark) -> AbstractContextManager[np.ndarray]:
+    def _filling(self, name: str, first: int, count: int, after: QueuedWork) -> AbstractContextManager[np.ndarray]:
         buffer = self.buffers[name]
-        return filling(buffer.view((count, buffer.pitch), start=first * buffer.pitch), after)
+        return uploading(buffer.view((count, buffer.pitch), start=first * buffer.pitch), after)
 
 
 def cancel_or_wait(jobs: Iterable[Future[None]]) -> None:

@@ -6,7 +6,7 @@ import os
 
 import h5py
 
-from convnet.files import blaming_damage, numeric_dataset, open_hdf5
+from convnet.files import numeric_dataset, open_hdf5, translating_hdf5_errors
 from convnet.support.errors import ConvnetError, concerning
 
 MAX_UNWRITTEN_VALUES = 1 << 24
@@ -22,7 +22,7 @@ def check_sources(dataset: h5py.Dataset, depth: int = 0) -> list[h5py.Dataset]:
     Keep the sources while the dataset is read. HDF5 then shares their open files, and cannot fail to open one later.
     """
     name = f"'{dataset.name.lstrip('/')}' in {dataset.file.filename}"
-    with blaming_damage(name):
+    with translating_hdf5_errors(name):
         if dataset.is_virtual:
             return _virtual_sources(dataset, name, depth)
         if dataset.external:

@@ -17,25 +17,25 @@ MIN_CROP_AREA = 0.6  # A short run cannot learn from tiny crops.
 CONFIG_LINE = re.compile(r"^[^#\n]*\b(data_config|layer)\s*:?\s*[{<\[]", re.MULTILINE)
 
 
-def names_photos(path: Path) -> bool:
+def names_images(path: Path) -> bool:
     """Returns whether a path is a folder or a list of images. A .txt file may be a data config, so content decides."""
     if not os.path.isfile(path) or path.suffix.lower() not in LIST_SUFFIXES:
         return os.path.isdir(path)
     return not CONFIG_LINE.search(sniff(path))
 
 
-def photo_streams(dataset: schema.DatasetConfig) -> list[schema.DataStreamConfig]:
+def image_streams(dataset: schema.DatasetConfig) -> list[schema.DataStreamConfig]:
     return [stream for stream in dataset.data_config if enum_name(stream, "data_type") == "PHOTOS"]
 
 
-def photo_dataset(
+def image_dataset(
     model: schema.Model, own: schema.DatasetConfig, path: Path, is_for_training: bool
 ) -> schema.DatasetConfig:
     """Returns the data config for the images at `path`.
 
     If the model's `own` dataset has only PHOTOS streams, its settings are kept. Otherwise only its batch size is.
     """
-    if own.data_config and len(photo_streams(own)) == len(own.data_config):
+    if own.data_config and len(image_streams(own)) == len(own.data_config):
         dataset = copy.deepcopy(own)
     else:
         dataset = _default_dataset_for(Network(model), is_for_training)

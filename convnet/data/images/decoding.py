@@ -47,7 +47,7 @@ def upright_size(path: str) -> Size:
     return read_whole(path, is_gray=False).size
 
 
-def looks_like_photo(path: str) -> bool:
+def looks_like_image(path: str) -> bool:
     """Returns whether the file is an image, judging by its header."""
     try:
         return is_image(path)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from convnet.data.folders import files_matching, files_under, is_system_name, refuse_splits
-from convnet.data.images.decoding import looks_like_photo
+from convnet.data.images.decoding import looks_like_image
 from convnet.data.tables.classes import check_classes, check_letter_case, class_key, standard_labels, without_comment
 from convnet.data.tables.file_lists import LIST_SUFFIXES, FileList
 from convnet.data.tables.labels import labels_of
@@ -20,7 +20,7 @@ SUFFIXES = """.jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .pbm .pnm .webp .ti
 MAX_CONFLICTING_FRACTION = 0.02  # If more of the images have several labels, the table has a row for each tag.
 
 
-class Labelled(NamedTuple):
+class LabeledImages(NamedTuple):
     """Holds the paths of images and their labels. `origin` is the folder or the table that lists them."""
 
     origin: str
@@ -54,7 +54,7 @@ class Labelled(NamedTuple):
         raise ConvnetError(f"{self.origin}: the class '{label}' of {self.paths[row]} is not the model's. {remedy}")
 
 
-def find_photos(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DETECTED) -> list[str]:
+def find_images(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DETECTED) -> list[str]:
     """Returns the images of all inputs, each of which is an image, a folder, a pattern or a table."""
     images, others, names = list[str](), list[str](), list(map(os.path.expanduser, inputs))
     for name in names:
@@ -79,7 +79,7 @@ def find_photos(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DET
     return images
 
 
-def find_labelled(origin: str, columns: Columns = DETECTED, known: Collection[str] = ()) -> Labelled:
+def find_labeled(origin: str, columns: Columns = DETECTED, known: Collection[str] = ()) -> LabeledImages:
     """Reads a folder with a folder for each class, or a table. Labels among `known` are classes, whatever they say."""
     if not os.path.exists(origin):
         raise ConvnetError(f"there is no folder or list '{origin}' (the working directory is {Path.cwd()}).")
@@ -87,7 +87,7 @@ def find_labelled(origin: str, columns: Columns = DETECTED, known: Collection[st
     return _in_class_folders(origin, known) if os.path.isdir(origin) else _in_table(origin, columns, known)
 
 
-def _in_class_folders(folder: str, known: set[str]) -> Labelled:
+def _in_class_folders(folder: str, known: set[str]) -> LabeledImages:
     paths, names, others, flat, loose = list[str](), list[str](), list[str](), set[str](), list[str]()
     start = len(os.path.join(folder, ""))
     for path in _images_among(files_under(folder), others):
@@ -108,10 +108,10 @@ def _in_class_folders(folder: str, known: set[str]) -> Labelled:
     _report(others)
     labels = _classes_of(names, known, lambda name: os.fsencode(name).decode(errors="replace"))
     check_letter_case(list(dict.fromkeys(labels)), known, lambda label: paths[labels.index(label)])
-    return Labelled(folder, paths, labels)
+    return LabeledImages(folder, paths, labels)
 
 
-def _in_table(name: str, columns: Columns, known: set[str]) -> Labelled:
+def _in_table(name: str, columns: Columns, known: set[str]) -> LabeledImages:
     files, paths, rows = FileList(name, _has_image_suffix, columns.image), list[str](), list[Row]()
     for path, row in files.rows(may_be_missing=True):
         paths.append(path)
@@ -138,7 +138,7 @@ def _in_table(name: str, columns: Columns, known: set[str]) -> Labelled:
                 f"'{paths[at]}' has a second label, as {len(seconds):,} images do, but an image has one class. Keep "
                 "one row for each image.",
             )
-    return Labelled(name, paths, labels)
+    return LabeledImages(name, paths, labels)
 
 
 def _classes_of(labels: list[str], known: set[str], clean: Callable[[str], str]) -> list[str]:
@@ -180,12 +180,12 @@ def _has_image_suffix(path: str) -> bool:
 
 
 def _is_list(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in LIST_SUFFIXES and not (os.path.isfile(path) and looks_like_photo(path))
+    return os.path.splitext(path)[1].lower() in LIST_SUFFIXES and not (os.path.isfile(path) and looks_like_image(path))
 
 
 def _images_among(files: Iterable[str], others: list[str]) -> Iterator[str]:
     for path in files:
-        if _has_image_suffix(path) or (os.path.isfile(path) and looks_like_photo(path)):
+        if _has_image_suffix(path) or (os.path.isfile(path) and looks_like_image(path)):
             yield path
         else:
             others.append(path)

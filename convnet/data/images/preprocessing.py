@@ -1,7 +1,7 @@
 """Turns an input layer's `preprocessing` into the transform that resizes and crops an image."""
 
 from convnet.data.images.stored_transform import StoredTransform
-from convnet.data.images.transform import Cut
+from convnet.data.images.transform import ImageTransform
 from convnet.data.images.views import Size
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
@@ -10,7 +10,9 @@ from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.errors import ConvnetError
 
 
-def cut_for(layer: Layer, settings: schema.Preprocessing, ten_crop: bool = False, min_area: float = 0.0) -> Cut:
+def transform_for(
+    layer: Layer, settings: schema.Preprocessing, ten_crop: bool = False, min_area: float = 0.0
+) -> ImageTransform:
     """Returns how images are resized and cropped. With a `min_area`, the crop is random."""
     height, width, channels = layer.shape
     if layer.frames > 1:
@@ -31,7 +33,7 @@ def cut_for(layer: Layer, settings: schema.Preprocessing, ten_crop: bool = False
         box = stored = size
     elif box[0] < stored[0] or box[1] < stored[1]:
         raise ConvnetError(f"stored_size is {list(settings.stored_size)}; give a box that is at least as large.")
-    transform = Cut(size, box, fit, interpolation, bands, min_area, ten_crop, settings.bit_depth)
+    transform = ImageTransform(size, box, fit, interpolation, bands, min_area, ten_crop, settings.bit_depth)
     if interpolation == "HALF_PIXEL_BILINEAR" and (min_area or fit == "LETTERBOX"):
         return transform._replace(interpolation="BILINEAR")
     if min_area or (stored == size and interpolation != "HALF_PIXEL_BILINEAR"):
@@ -46,7 +48,7 @@ def describe(layer: Layer, settings: schema.Preprocessing) -> str:
     scale = " and ".join(_shown(layer, settings, name) for name in ("mean", "std"))
     if layer.frames > 1 or layer.shape.channels not in (1, 3):
         return f"Bytes are divided by 255, and normalized with {scale}."
-    transform = cut_for(layer, settings)
+    transform = transform_for(layer, settings)
     size, box = (f"{height}x{width}" for width, height in (transform.size, transform.box))
     scaled = {"CROP": f"scaled to cover {box}", "STRETCH": f"stretched to {box}", "LETTERBOX": f"fitted into {box}"}
     return (

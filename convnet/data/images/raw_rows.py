@@ -7,7 +7,14 @@ import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoding import explain, upright_size
-from convnet.data.images.raw_transforms import BoxTransform, Choice, ImageCut, Jitter, RawTransform, WindowTransform
+from convnet.data.images.raw_transforms import (
+    BoxTransform,
+    Choice,
+    Jitter,
+    RawImageTransform,
+    RawTransform,
+    WindowTransform,
+)
 from convnet.data.images.rows import RowDecoder, short_path
 from convnet.data.images.views import Size, view_count
 from convnet.data.rows import Chunk
@@ -41,7 +48,7 @@ class ListedRows(DecodedRows):
         parts = zip(images.tolist(), (rows - self._firsts[images]).tolist(), strict=True)
         return self._decoder.decode([(self.paths[image], self._choice(image, part, chunk)) for image, part in parts])
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return short_path(self.paths[np.searchsorted(self._firsts, row, "right") - 1])
 
     def close(self) -> None:
@@ -73,7 +80,7 @@ class RawImageRows(ListedRows):
         self.is_random = config.jitter_raw_image or bool(self._boxes and self._boxes.counts.max() > 1)
         height, width = raw_image_size(config, layer)
         jitter = Jitter(config.min_scale, int(abs(config.random_rotate_max_angle))) if config.jitter_raw_image else None
-        transform = ImageCut(
+        transform = RawImageTransform(
             self._size, self.channels, (width, height), jitter, _context(config), config.center_on_bbox
         )
         self._start(transform, np.full(len(self.paths), view_count(config.avg10_full_image)))

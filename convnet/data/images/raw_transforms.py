@@ -68,7 +68,7 @@ class Jitter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ImageCut(RawTransform):
+class RawImageTransform(RawTransform):
     """Makes the rows of IMAGE_RAW: an image is resized to cover `raw_size`, and then cropped."""
 
     raw_size: Size

@@ -35,7 +35,8 @@ struct Axis {
     std::vector<double> own(pitch);
     for (int i = 0; i < count; ++i) {
       const double centre = start + (i + 0.5) * step;
-      const int first = std::max(int(centre - reach + 0.5), 0), taps = std::min(int(centre + reach + 0.5), size) - first;
+      const int first = std::max(int(centre - reach + 0.5), 0),
+                taps = std::min(int(centre + reach + 0.5), size) - first;
       double total = 0;
       for (int j = 0; j < taps; ++j) total += own[j] = weight_at(filter, (first + j - centre + 0.5) * (1 / stretch));
       for (int j = 0; j < taps; ++j) weights[i * pitch + j] = std::lround(own[j] / total * (1 << FRACTION_BITS));

@@ -8,13 +8,13 @@ import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Tasks
-from convnet.data.images.listing import Labelled
-from convnet.data.images.preprocessing import cut_for
+from convnet.data.images.listing import LabeledImages
+from convnet.data.images.preprocessing import transform_for
 from convnet.data.images.transform import Transform
 from convnet.data.rows import Chunk
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.preprocessing import TO_TRAIN, states_scale, statistics_for, unknown_scale
+from convnet.formats.pbtxt.preprocessing import TRAINING_REMEDY, states_scale, statistics_for, unknown_scale
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 from convnet.support.seeds import generator_for
@@ -51,7 +51,7 @@ class ImageRows:
     dtype = UINT8
 
     def __init__(
-        self, config: schema.DataStreamConfig, images: Labelled, layer: Layer, seed: int, may_skip: bool
+        self, config: schema.DataStreamConfig, images: LabeledImages, layer: Layer, seed: int, may_skip: bool
     ) -> None:
         for field, _ in config.ListFields():
             if field.name in HDF5_FIELDS or "image_size" in field.name:
@@ -61,9 +61,9 @@ class ImageRows:
         if not 0 < config.min_crop_area <= 1:
             raise ConvnetError(f"min_crop_area is {config.min_crop_area:g}; it must be above 0, and at most 1.")
         settings = layer.config.preprocessing
-        transform = cut_for(layer, settings, min_area=config.random_resized_crop * config.min_crop_area)
+        transform = transform_for(layer, settings, min_area=config.random_resized_crop * config.min_crop_area)
         if settings.unknown_scale and not states_scale(layer):
-            raise unknown_scale(layer, TO_TRAIN)
+            raise unknown_scale(layer, TRAINING_REMEDY)
         self.statistics = statistics_for(layer, settings)
         self.bit_depth = checked_bit_depth(images.paths, settings.bit_depth)
         self.name, self.count = f"'{images.origin}'", len(images.paths)
@@ -85,7 +85,7 @@ class ImageRows:
         seeds = draws[positions].tolist()
         return self._decoder.decode([(self.paths[row], seed) for row, seed in zip(rows, seeds, strict=True)])
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return short_path(self.paths[row])
 
 
@@ -94,7 +94,7 @@ class ClassRows:
 
     dtype, width = FLOAT32, 1
 
-    def __init__(self, images: Labelled, layer: Layer) -> None:
+    def __init__(self, images: LabeledImages, layer: Layer) -> None:
         if not layer.has_labels:
             raise ConvnetError(
                 f"{layer.label} is not SOFTMAX, so it cannot learn the images' classes; "
@@ -112,12 +112,12 @@ def short_path(path: str) -> str:
     return os.path.join(*Path(path).parts[-2:])
 
 
-def usual_batch_size(samples: int) -> int:
+def default_batch_size(samples: int) -> int:
     """Returns the default batch size. It is smaller for few samples, so that an epoch still has several steps."""
     return next((size for size in BATCH_SIZES if size * MIN_STEPS_PER_EPOCH <= samples), min(BATCH_SIZES[-1], samples))
 
 
-def name_classes(layer: Layer, images: Labelled) -> None:
+def name_classes(layer: Layer, images: LabeledImages) -> None:
     """Records the training data's classes in a layer that has no names, so that all other data is numbered alike."""
     classes, units = images.classes, layer.shape.size
     if layer.config.class_name or not layer.has_labels or images.is_numbered_below(units):

@@ -5,11 +5,11 @@ import numpy as np
 from convnet.data.images.bilinear import covering, resized
 from convnet.data.images.decoding import read_whole
 from convnet.data.images.formats.loading import Source
-from convnet.data.images.transform import Cut
+from convnet.data.images.transform import ImageTransform
 from convnet.data.images.views import Size, render, views_of
 
 
-class StoredTransform(Cut):
+class StoredTransform(ImageTransform):
     """Resizes an image, crops `stored_size` from its center, and takes the views from that crop.
 
     Both offsets are rounded down, as a stream's are. The base class rounds as torchvision does, which can differ by a
@@ -22,7 +22,7 @@ class StoredTransform(Cut):
             whole = covering((image.shape[1], image.shape[0]), self.box) if self.fit == "CROP" else self.box
             bands = ["RGB".index(band) if image.shape[2] > 1 else 0 for band in self.bands]
         else:
-            whole, planes = self.box, Cut.pixels(self._replace(size=self.box, ten_crop=False), source, seed)
+            whole, planes = self.box, ImageTransform.pixels(self._replace(size=self.box, ten_crop=False), source, seed)
             image = np.frombuffer(planes, np.uint8).reshape(-1, whole[1], whole[0])
         stored = self.stored_size or whole
 

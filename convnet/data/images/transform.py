@@ -31,7 +31,7 @@ class Transform(Protocol):
         """Returns all views of an image. `choice` holds whatever else differs from row to row."""
 
 
-class Cut(NamedTuple):
+class ImageTransform(NamedTuple):
     """Resizes an image to fit `box`, and crops `size` from it.
 
     `fit` and `interpolation` are names from the schema's Preprocessing, and `bands` is "RGB", "BGR" or "L". With a
@@ -105,13 +105,13 @@ def decode(transform: Transform, source: Source, choice: Any) -> tuple[bytes, st
         return bytes(transform.views * transform.view_bytes), explain(error)
 
 
-def _read(source: Source, transform: Cut) -> Upright:
+def _read(source: Source, transform: ImageTransform) -> Upright:
     min_side = math.ceil(max(transform.box) * (transform.min_area**-0.5 if transform.min_area else DRAFT_MARGIN))
     is_filtered = transform.interpolation not in ("NEAREST", "CORNER_BILINEAR")
     return read_upright(source, transform.bands == "L", transform.bit_depth, min_side if is_filtered else 0)
 
 
-def _views(image: Upright, transform: Cut, seed: int) -> list[Planes]:
+def _views(image: Upright, transform: ImageTransform, seed: int) -> list[Planes]:
     if transform.min_area:
         return [
             _resized(image, _random_region(image, transform.min_area, seed), transform.size, transform.interpolation)
@@ -135,7 +135,7 @@ def _mirrored(view: Planes, size: Size) -> Planes:
     return [_as_image(plane, size).transpose(Image.Transpose.FLIP_LEFT_RIGHT).tobytes() for plane in view]
 
 
-def _resized_size(image: Upright, transform: Cut) -> Size:
+def _resized_size(image: Upright, transform: ImageTransform) -> Size:
     """Returns the size that the whole image would have after resizing. Only its crops are ever computed."""
     if transform.fit != "CROP":
         return transform.size if transform.fit == "LETTERBOX" else transform.box
@@ -143,7 +143,7 @@ def _resized_size(image: Upright, transform: Cut) -> Size:
     return max(width, int(height * image.width / image.height)), max(height, int(width * image.height / image.width))
 
 
-def _letterbox(image: Upright, transform: Cut) -> Planes:
+def _letterbox(image: Upright, transform: ImageTransform) -> Planes:
     width, height = transform.size
     new_width = max(min(width, int(height * image.width / image.height)), 1)
     new_height = max(min(height, int(width * image.height / image.width)), 1)

@@ -10,7 +10,7 @@ from convnet.data.rows import Rows
 from convnet.data.streams.stream import Stream
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.preprocessing import TO_TRAIN, states_scale, statistics_for, unknown_scale
+from convnet.formats.pbtxt.preprocessing import TRAINING_REMEDY, states_scale, statistics_for, unknown_scale
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.dtypes import UINT8
@@ -37,7 +37,7 @@ def follow_layer(stream: Stream, layer: Layer) -> None:
     rows, settings = stream.rows, layer.config.preprocessing
     if not states_scale(layer):
         if settings.unknown_scale and rows.dtype is UINT8:
-            raise unknown_scale(layer, f"{TO_TRAIN} {TO_PASS}")
+            raise unknown_scale(layer, f"{TRAINING_REMEDY} {TO_PASS}")
     elif rows.dtype is UINT8:
         _adopt_statistics(stream, layer)
     elif (white := white_of(sample := sample_of(rows))) and np.ptp(sample):

@@ -63,7 +63,7 @@ class Sequences:
         if hasattr(frames, "image_size"):
             self.image_size = frames.image_size
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         location = location_of(self._frames, int(self._frames_of(np.array([row]))[0, 0]))
         return f"the sequence that starts at {location}" if self._length > 1 else location
 

@@ -64,7 +64,7 @@ class TxtRows:
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._table[rows]
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return f"{self._path}, line {self._lines[row]}"
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.formats.pbtxt.layer import Layer
-from convnet.support.errors import MOST_LISTED, ConvnetError
+from convnet.support.errors import MAX_LISTED_CHOICES, ConvnetError
 from convnet.support.text import decode_exactly, read_bytes
 
 BLOCK_CHARACTERS = 1 << 20  # characters that are converted at a time
@@ -65,7 +65,9 @@ def alphabet_of(layer: Layer) -> dict[str, int]:
     return alphabet
 
 
-def in_words(characters: Iterable[str]) -> str:
+def describe_characters(characters: Iterable[str]) -> str:
     """Returns a list of the characters for a message, with their code points."""
     names = [f"{character!r} (U+{ord(character):04X})" for character in characters]
-    return ", ".join(names[:MOST_LISTED]) + f" and {len(names) - MOST_LISTED} more" * (len(names) > MOST_LISTED)
+    return ", ".join(names[:MAX_LISTED_CHOICES]) + f" and {len(names) - MAX_LISTED_CHOICES} more" * (
+        len(names) > MAX_LISTED_CHOICES
+    )

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from convnet.data.text.characters import Text, alphabet_of, in_words, read_text
+from convnet.data.text.characters import Text, alphabet_of, describe_characters, read_text
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.support.errors import ConvnetError
@@ -39,7 +39,7 @@ class TextRows:
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._indices[self._sequences[rows]]
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return f"character {self._first + row * self._stride + 1:,} of {self.name}"
 
     def _part(self, config: schema.DataStreamConfig, length: int) -> slice:
@@ -70,8 +70,8 @@ def _indices(text: Text, part: slice, layer: Layer, path: str) -> np.ndarray:
         at = part.start + int(is_unknown.argmax())
         line = 1 + np.count_nonzero(text.codes[:at] == text.alphabet.index("\n")) if "\n" in text.alphabet else 1
         raise ConvnetError(
-            f"{path}, line {line}: {in_words(text.alphabet[text.codes[at]])} is not in the alphabet of {layer.label}; "
-            "remove it, or train from scratch with a model without class_name fields."
+            f"{path}, line {line}: {describe_characters(text.alphabet[text.codes[at]])} is not in the alphabet of "
+            f"{layer.label}; remove it, or train from scratch with a model without class_name fields."
         )
     return indices.clip(0)
 

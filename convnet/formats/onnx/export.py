@@ -67,7 +67,8 @@ def _build(opened: Imported, outputs: Mapping[str, Layer]) -> tuple[Any, dict[st
         name = onnx.unique(name) if any(name == layer.name for layer in inputs) else name
         results.append(_declare(onnx.named(y, name, is_new=y != x).name, shape))
     declared = [
-        _declare(layer.name, layer.row.of_result if layer.indices else layer.shape.channels_first) for layer in inputs
+        _declare(layer.name, layer.row.result_shape if layer.indices else layer.shape.channels_first)
+        for layer in inputs
     ]
     opsets = [helper.make_opsetid("", onnx.opset)]
     operators = [helper.make_node(n.operator, n.inputs, n.outputs, n.name, **n.attributes) for n in onnx.nodes]

@@ -128,7 +128,7 @@ class _Conversion:
             if not isinstance(view := self._values.get(name), View):
                 raise ConvnetError("it is a constant, a shape, a mask or indices; export the model without it.")
             layer = views.existing_layer(view) or (views.layer(view) if view.order else views.stored(view))
-        has_default_shape = view.shape == self._draft.shapes[layer].of_result
+        has_default_shape = view.shape == self._draft.shapes[layer].result_shape
         if layer in self._shapes or not (has_default_shape or layer == plain_name(view.name)):
             layer = self._draft.layer("add", view.name, [layer])
         self._values[name], self._shapes[layer] = views.of(layer, view.shape), view.shape

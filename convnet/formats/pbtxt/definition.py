@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.idle import idle_fields
+from convnet.formats.pbtxt.ignored import ignored_fields
 from convnet.formats.pbtxt.schema import edge_kind, edge_name, enum_name, for_axis, op_message
 
 # Editing these changes how a network is trained, shown or run, but not what its weights compute. Any other field
@@ -43,7 +43,7 @@ def definition_of(model: schema.Model) -> schema.Model:
                 layer.ClearField(field)
             elif getattr(layer, field) <= 0:
                 setattr(layer, field, model.patch_size)
-    for message, field, _ in list(idle_fields(definition)):
+    for message, field, _ in list(ignored_fields(definition)):
         if not field.endswith("_t"):  # These only seem ignored, because image_size_t has been cleared.
             message.ClearField(field)
     return definition

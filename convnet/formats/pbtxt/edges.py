@@ -9,7 +9,14 @@ import numpy as np
 from google.protobuf.message import Message
 
 from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.schema import FINALS, PRESET_TYPES, edge_kind, edge_name, enum_name, for_axis
+from convnet.formats.pbtxt.schema import (
+    FINAL_STATE_TYPES,
+    RECURRENT_INPUT_TYPES,
+    edge_kind,
+    edge_name,
+    enum_name,
+    for_axis,
+)
 from convnet.ir.op import Op, op_class
 from convnet.ir.ops.adder import Adder
 from convnet.ir.ops.conv import Conv
@@ -63,11 +70,11 @@ class Edge:
     @property
     def is_summed(self) -> bool:
         """Returns False if it gives the layer's recurrent edge its initial state or its lengths."""
-        return self.kind not in PRESET_TYPES
+        return self.kind not in RECURRENT_INPUT_TYPES
 
     @property
     def carries_state(self) -> bool:
-        return self.kind in (*PRESET_TYPES, *FINALS)
+        return self.kind in (*RECURRENT_INPUT_TYPES, *FINAL_STATE_TYPES)
 
     @property
     def is_identity(self) -> bool:
@@ -147,7 +154,7 @@ def _weighted(config: schema.Edge, x: Value, channels: int) -> Op:
     if kind == "FC":
         return Linear(**common, has_bias=has_bias)
     if kind == "LOCAL":
-        if x.frames > 1 or not stacking.is_idle:
+        if x.frames > 1 or not stacking.is_identity:
             raise ConvnetError("a LOCAL edge takes one frame; pool the frames first, or use a CONVOLUTIONAL edge.")
         return LocalConv(**common, has_bias=has_bias, shares_bias=False)
     if kind == "ADDER":
@@ -214,7 +221,7 @@ _TRANSLATORS: dict[str, Callable[[schema.Edge, Value, int], Op]] = {
     **dict.fromkeys(("MAXPOOL", "AVERAGE_POOL"), _pool),
     **dict.fromkeys(("UPSAMPLE", "DOWNSAMPLE"), _resample),
     **dict.fromkeys(CELLS, _recurrent),
-    **dict.fromkeys(("IDENTITY", *PRESET_TYPES, *FINALS), lambda *_: Identity()),
+    **dict.fromkeys(("IDENTITY", *RECURRENT_INPUT_TYPES, *FINAL_STATE_TYPES), lambda *_: Identity()),
     "RESPONSE_NORM": _response_norm,
     "RGBTOYUV": lambda *_: RgbToYuv(),
 }

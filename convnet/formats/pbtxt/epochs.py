@@ -4,7 +4,7 @@ from convnet.formats.pbtxt import schema
 from convnet.support.errors import ConvnetError
 
 MAX_STEPS = 2**31 - 1
-IN_STEPS = {
+STEP_FIELDS = {
     "max_epochs": "max_iter",
     "print_after_epochs": "print_after",
     "validate_after_epochs": "validate_after",
@@ -17,9 +17,9 @@ IN_STEPS = {
 
 def convert_epochs(model: schema.Model, steps_per_epoch: int) -> None:
     """Replaces each field that counts epochs by the matching field that counts steps."""
-    durations = [entry for entry in schema.set_fields(model) if entry[2].name in IN_STEPS]
+    durations = [entry for entry in schema.set_fields(model) if entry[2].name in STEP_FIELDS]
     for place, message, field, value in durations:
-        name, step_field = place + field.name, IN_STEPS[field.name]
+        name, step_field = place + field.name, STEP_FIELDS[field.name]
         if any(other.name == step_field for other, _ in message.ListFields()):
             raise ConvnetError(f"{name} and {step_field} are both set; remove one.")
         if isinstance(value, float):

@@ -4,13 +4,13 @@ from google.protobuf.message import Message
 
 from convnet.formats.pbtxt.schema import set_fields
 from convnet.support.errors import ConvnetError
-from cudamat.ops.images import MOST_PIXELS
+from cudamat.ops.images import MAX_PIXELS
 
 MAX_CONFIG_BYTES = 16 << 20  # per config, and for all of a model's subnets, counting every inclusion
 MAX_SUBNET_DEPTH = 16
 MAX_STRING_LENGTH = 16_384  # ONNX optimizers make long names, by joining those of the nodes that they fuse.
-MOST_VALUES = MOST_PIXELS  # per sample of a layer, or per filter
-MOST_WEIGHTS = 2**44  # per edge
+MAX_VALUES = MAX_PIXELS  # per sample of a layer, or per filter
+MAX_WEIGHTS = 2**44  # per edge
 MAX_ENTRIES = {
     "layer": 20_000,
     "edge": 100_000,
@@ -23,7 +23,7 @@ MAX_ENTRIES = {
     "grad_check_epsilon": 1000,
 }
 # Each limit also holds for the field's axes and sides, such as stride_y, and for a typed op's field of that name.
-MOST_NUMBERS = {
+MAX_FIELD_VALUES = {
     "batch_size": 1 << 24,
     "image_size": 1 << 24,
     "gpu_image_size": 1 << 24,
@@ -44,7 +44,9 @@ MOST_NUMBERS = {
     "num_channels_multiplier": 65_536,
 }
 _SIDES = ("y", "x", "t", "bottom", "right")
-_LIMIT_BY_FIELD = {f"{name}_{side}": limit for name, limit in MOST_NUMBERS.items() for side in _SIDES} | MOST_NUMBERS
+_LIMIT_BY_FIELD = {
+    f"{name}_{side}": limit for name, limit in MAX_FIELD_VALUES.items() for side in _SIDES
+} | MAX_FIELD_VALUES
 
 
 def check_config(config: Message) -> None:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.limits import MOST_VALUES, MOST_WEIGHTS, check_count
+from convnet.formats.pbtxt.limits import MAX_VALUES, MAX_WEIGHTS, check_count
 from convnet.formats.pbtxt.schema import OUTPUT, edge_name, saved_names
 from convnet.formats.pbtxt.ties import owners_of, with_settings_of
 from convnet.formats.pbtxt.translation import Translation
-from convnet.support.errors import MOST_LISTED, ConvnetError, concerning, suggestion
+from convnet.support.errors import MAX_LISTED_CHOICES, ConvnetError, concerning, suggestion
 
 
 class Network:
@@ -114,16 +114,16 @@ def _check_limits(network: Network) -> None:
     check_count("layer", len(network.model.layer))
     check_count("edge", len(network.model.edge))
     for layer in network.layers.values():
-        if layer.shape.size > MOST_VALUES:
+        if layer.shape.size > MAX_VALUES:
             raise ConvnetError(
                 f"{layer.label}: it is {layer.shape}, which needs {4 * layer.shape.size:,} bytes of memory for each "
-                f"sample and is over the limit of {MOST_VALUES:,} values; give it fewer channels or pixels."
+                f"sample and is over the limit of {MAX_VALUES:,} values; give it fewer channels or pixels."
             )
     for weight in network.parameters:
-        if weight.size > MOST_WEIGHTS or math.prod(weight.shape[1:]) > MOST_VALUES:
+        if weight.size > MAX_WEIGHTS or math.prod(weight.shape[1:]) > MAX_VALUES:
             raise ConvnetError(
                 f"{weight.owner_label}: its weights need {4 * weight.size:,} bytes of memory, and are over the "
-                f"limit of {MOST_WEIGHTS:,} in all or {MOST_VALUES:,} for each channel; make its layers smaller."
+                f"limit of {MAX_WEIGHTS:,} in all or {MAX_VALUES:,} for each channel; make its layers smaller."
             )
 
 
@@ -161,7 +161,9 @@ def _breadth_first(
             path[name] = len(path)
             name = next(edge.source for edge in entering[name] if waiting[edge.source])
         names = [name, *reversed([*path][path[name] :])]
-        cycle = " -> ".join(names if len(names) <= MOST_LISTED else [*names[: MOST_LISTED - 2], "...", name])
+        cycle = " -> ".join(
+            names if len(names) <= MAX_LISTED_CHOICES else [*names[: MAX_LISTED_CHOICES - 2], "...", name]
+        )
         raise ConvnetError(f"the edges form a cycle, {cycle}; remove one of them.")
     configs = {layer.name: layer for layer in model.layer}
     return [configs[name] for name in order]

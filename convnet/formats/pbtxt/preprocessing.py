@@ -12,7 +12,7 @@ MAX_RESIZE = 16384
 LINE_LENGTH = 16_000  # Each line of base64 must stay within the limit on a config's strings.
 SCALE_FIELDS = ("mean", "std", "mean_image", "std_image", "unknown_scale")
 UNSTATED = "the model does not state it"
-TO_TRAIN = "To train, give those flags to `convnet import`, or add mean and std to the layer's `preprocessing`."
+TRAINING_REMEDY = "To train, give those flags to `convnet import`, or add mean and std to the layer's `preprocessing`."
 
 Statistics = tuple[np.ndarray, np.ndarray]
 

@@ -29,7 +29,7 @@ def complete(config: Message, path: Path) -> None:
         expand_subnets(config, path, _read_subnet)
 
 
-def home_of(model: schema.Model, path: Path) -> Path | None:
+def run_base_folder(model: schema.Model, path: Path) -> Path | None:
     """Returns the folder that a saved run's relative paths start from: the file's folder, less `checkpoint_dir`."""
     checkpoint_dir, folder = Path(model.checkpoint_dir), Path(os.path.abspath(path.parent))
     home = Path(*folder.parts[: len(folder.parts) - len(checkpoint_dir.parts)])
@@ -50,7 +50,7 @@ def _read_subnet(path: Path) -> schema.Model:
 
 def _validate_and_resolve(config: Message, path: Path) -> None:
     limits.check_config(config)
-    home = home_of(config, path) if isinstance(config, schema.Model) else None
+    home = run_base_folder(config, path) if isinstance(config, schema.Model) else None
     if missing := config.FindInitializationErrors():  # type: ignore[attr-defined]  # Message's stub lacks it.
         subject = CONFIG_KINDS[config.DESCRIPTOR.name]
         for place, message, _, _ in schema.set_fields(config):

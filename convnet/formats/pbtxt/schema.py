@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
@@ -11,13 +11,14 @@ from convnet.formats.pbtxt.messages import *  # noqa: F403
 from convnet.formats.pbtxt.messages import Edge
 from convnet.ir.op import Op, op_class
 
-Config: TypeAlias = Any  # any of the messages; their fields exist only at run time
-
 RECURRENT_TYPES = ("RNN_RELU", "RNN_TANH", "GRU", "LSTM")
 OUTPUT = "output"  # the alias of the layer that is predicted
 TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE", "ADDER", *RECURRENT_TYPES)
-INITIALS, FINALS = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")
-PRESET_TYPES = (*INITIALS, "LENGTHS")  # These edges give a recurrent edge its other inputs, and are not summed.
+INITIAL_STATE_TYPES, FINAL_STATE_TYPES = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")
+RECURRENT_INPUT_TYPES = (
+    *INITIAL_STATE_TYPES,
+    "LENGTHS",
+)  # These edges give a recurrent edge its other inputs, and are not summed.
 OP_FIELDS = tuple(field.name for field in Edge.DESCRIPTOR.oneofs_by_name["op"].fields)  # one for each typed op
 
 

@@ -5,7 +5,7 @@ import copy
 from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import FINALS, INITIALS
+from convnet.formats.pbtxt.schema import FINAL_STATE_TYPES, INITIAL_STATE_TYPES
 from convnet.formats.pbtxt.writer import set_from
 from convnet.ir.ops.conv import Conv
 from convnet.ir.ops.recurrent import Recurrent
@@ -22,7 +22,7 @@ def single_frame_network(network: Network, output: Layer) -> tuple[Network, dict
     for edge_config in model.edge:  # The edges that the logits do not need may span frames.
         set_from(edge_config, dict.fromkeys(("kernel_size_t", "stride_t", "padding_t")))
     for edge in (edge for layer in layers for edge in layer.incoming):
-        for initial, final, state in zip(INITIALS, FINALS, edge.op.outputs[1:], strict=False):
+        for initial, final, state in zip(INITIAL_STATE_TYPES, FINAL_STATE_TYPES, edge.op.outputs[1:], strict=False):
             before, after = f"{initial} of {edge.name}", f"{final} of {edge.name}"
             model.layer.add(name=before, num_channels=state.shape.channels, image_size_y=1, image_size_x=1)
             model.layer.add(name=after)

@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.edges import CELLS, Edge, op_for
 from convnet.formats.pbtxt.layer import Layer, check_indices, check_settings, declared_channels, slice_of, slices_of
-from convnet.formats.pbtxt.schema import FINALS, INITIALS, PRESET_TYPES, edge_kind, edge_name, enum_name
+from convnet.formats.pbtxt.schema import (
+    FINAL_STATE_TYPES,
+    INITIAL_STATE_TYPES,
+    RECURRENT_INPUT_TYPES,
+    edge_kind,
+    edge_name,
+    enum_name,
+)
 from convnet.ir.graph import Graph
 from convnet.ir.op import Op
 from convnet.ir.ops.activation import Activate
@@ -24,7 +31,7 @@ from convnet.support.errors import ConvnetError, concerning
 from cudamat.ops.epilogue import Activation
 
 ACTIVATIONS = {"RECTIFIED_LINEAR": Activation.RELU} | {activation.name: activation for activation in Activation}
-RECURRENT_INPUTS = dict(zip(PRESET_TYPES, (*STATES, "lengths"), strict=True))
+RECURRENT_INPUTS = dict(zip(RECURRENT_INPUT_TYPES, (*STATES, "lengths"), strict=True))
 
 
 class Translation:
@@ -117,8 +124,8 @@ class Translation:
 
     def _add_edges(self, dest: schema.Layer, configs: Sequence[schema.Edge], is_output: bool) -> list[Edge]:
         """Returns the edges that are summed, and then those that give a recurrent edge its other inputs."""
-        presets = [self._add_edge(config, dest) for config in configs if edge_kind(config) in PRESET_TYPES]
-        summed = [config for config in configs if edge_kind(config) not in PRESET_TYPES]
+        presets = [self._add_edge(config, dest) for config in configs if edge_kind(config) in RECURRENT_INPUT_TYPES]
+        summed = [config for config in configs if edge_kind(config) not in RECURRENT_INPUT_TYPES]
         edges = [self._add_edge(config, dest, presets) for config in summed]
         is_float32 = is_output or (dest.batch_normalize and any(edge.op.needs_float32 for edge in edges))
         for edge in edges:
@@ -132,9 +139,9 @@ class Translation:
         source, kind = self.layers[config.source], edge_kind(config)
         with concerning(label := f"edge '{edge_name(config)}'"):
             x = source.by_frame
-            if kind in FINALS:
+            if kind in FINAL_STATE_TYPES:
                 _check_state(recurrent := _recurrent_among(source.incoming, source.name), kind)
-                x = recurrent.outputs[1 + FINALS.index(kind)]
+                x = recurrent.outputs[1 + FINAL_STATE_TYPES.index(kind)]
                 if config.source_slice:
                     raise ConvnetError("a final state has no slices; give it a layer of its own, and slice that.")
             if name := config.source_slice:
@@ -159,7 +166,7 @@ class Translation:
             raise ConvnetError(f"layer '{preset.config.dest}' has another {preset.kind} edge; remove one.")
         _check_state(recurrent, preset.kind)
         source, channels, what = self.layers[preset.config.source], 1, "a sample's number of frames"
-        if preset.kind in INITIALS:
+        if preset.kind in INITIAL_STATE_TYPES:
             channels, what = recurrent.state_channels, f"{recurrent.hidden} for each stack and direction"
         if (preset.op.y.frames, preset.shape) != (1, Shape(1, 1, channels)):
             raise ConvnetError(

@@ -10,7 +10,7 @@ from pathlib import Path
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import merged_optimizer
 from convnet.formats.pbtxt.engines import make_portable
-from convnet.formats.pbtxt.idle import SCHEDULE_FIELDS, idle_fields
+from convnet.formats.pbtxt.ignored import SCHEDULE_FIELDS, ignored_fields
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import INPUT_PATHS
 from convnet.formats.pbtxt.writer import message_text
@@ -19,8 +19,8 @@ from convnet.support.atomic import remove_abandoned_partials, replacing
 from convnet.support.errors import ConvnetError
 
 TIMESTAMP = "%Y%m%d%H%M%S"
-LOG_ENDINGS = ("_train.log", "_valid.log")
-ENDINGS = (".pbtxt", ".h5", ".h5polyak", ".h5best", *LOG_ENDINGS)
+LOG_SUFFIXES = ("_train.log", "_valid.log")
+RUN_SUFFIXES = (".pbtxt", ".h5", ".h5polyak", ".h5best", *LOG_SUFFIXES)
 
 
 class RunFiles:
@@ -54,7 +54,7 @@ class RunFiles:
     def _claim(self, prefix: Path) -> bool:
         """Claims the prefix by creating the training log, the only file that may be empty. Returns false if taken."""
         self.model, self.checkpoint, self.average, self.best, self._train_log, self._valid_log = (
-            Path(f"{prefix}{suffix}") for suffix in ENDINGS
+            Path(f"{prefix}{suffix}") for suffix in RUN_SUFFIXES
         )
         if self.model.exists() or self.checkpoint.exists():
             return False
@@ -88,7 +88,7 @@ def _as_trained(network: Network, stamp: str) -> schema.Model:
         getattr(copies[id(parameter.owner)], f"{parameter.role}_optimizer").CopyFrom(merged)
     for role in ("weight", "bias"):
         model.ClearField(f"default_{role}_optimizer")  # Otherwise editing it would seem to have an effect.
-    for message, field, _ in list(idle_fields(model)):
+    for message, field, _ in list(ignored_fields(model)):
         if field in SCHEDULE_FIELDS:  # It came from a default that this optimizer overrides, and would now be refused.
             message.ClearField(field)
     make_portable(model)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Op
 from convnet.ir.tape import Tape
-from cudamat.ops.epilogue import PLAIN, Activation, Dropout, Epilogue, Gate
+from cudamat.ops.epilogue import PLAIN, Activation, ActivationBackward, Dropout, Epilogue
 from cudamat.runtime.memory import Buffer
 
 FLAT_AT_ZERO = (Activation.LOGISTIC, Activation.RELU)  # Their slope is 0 where their output is 0.
@@ -75,11 +75,13 @@ def activate(tape: Tape, x: Buffer, function: Activation, slope: float, dropout:
         y, backward = tape.pointwise(x, forward), forward
     elif function in FLAT_AT_ZERO:
         y = tape.pointwise(x, forward)
-        backward = Epilogue(gate=Gate(function, y, 1 - dropout.probability if dropout else 1))
+        backward = Epilogue(backward=ActivationBackward(function, y, 1 - dropout.probability if dropout else 1))
     else:
         active = tape.pointwise(x, forward._replace(dropout=None))
         y = tape.pointwise(active, Epilogue(dropout=dropout)) if dropout else active
-        backward = Epilogue(dropout=dropout, gate=Gate(function, x if function.needs_input else active, slope=slope))
+        backward = Epilogue(
+            dropout=dropout, backward=ActivationBackward(function, x if function.needs_input else active, slope=slope)
+        )
 
     def input_gradient(dy: Buffer) -> Buffer:
         dx, dtype = tape.pointwise(dy, backward), tape.precision.dtype

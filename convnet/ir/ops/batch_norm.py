@@ -46,7 +46,7 @@ class BatchNorm(Op):
 
         def apply(source: Buffer, out: Buffer, norm: batch_norm.BatchNorm) -> Buffer:
             table = batch_norm.table_for(source)
-            tape.call([], [table], lambda: batch_norm.recall(norm, table))
+            tape.call([], [table], lambda: batch_norm.inference_table(norm, table))
             return tape.add(Affine(source, table, out))
 
         def backward(dy: Buffer) -> Buffer:
@@ -60,7 +60,9 @@ class BatchNorm(Op):
         table = batch_norm.table_for(x)
         written = [table, norm.running_mean, norm.running_spread]
         tape.add(
-            ChannelStatistics([x], written, ChannelSums(), lambda parts: batch_norm.measure(x, norm, table, parts))
+            ChannelStatistics(
+                [x], written, ChannelSums(), lambda parts: batch_norm.training_table(x, norm, table, parts)
+            )
         )
         tape.add(Affine(x, table, y))
 
@@ -69,7 +71,7 @@ class BatchNorm(Op):
             gradients = tape.gradient_of(self.parameters["gamma"]), tape.gradient_of(self.parameters["beta"])
 
             def emit(parts: Buffer | None) -> list[Launch]:
-                return batch_norm.measure_gradient(x, None if parts else dy, table, back_table, gradients, scale, parts)
+                return batch_norm.backward_table(x, None if parts else dy, table, back_table, gradients, scale, parts)
 
             tape.add(ChannelStatistics([dy, x, table], [back_table, *gradients], ChannelSums(x), emit))
             return tape.add(Affine(dy, back_table, tape.temporary(x.shape), x))

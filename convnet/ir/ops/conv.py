@@ -131,7 +131,7 @@ class Conv(Windowed):
             [*window.padding],
             [*window.padding_after],
         )
-        if has_time := not self.stacking.is_idle:
+        if has_time := not self.stacking.is_identity:
             x = onnx.add("Transpose", onnx.reshape(x, frames, *self.x.shape.channels_first), perm=swap)
             filters = filters.reshape(self.filters, size, -1, *window.size).transpose(swap)
             strides, dilations, pads, ends = [stride, *strides], [1, *dilations], [padding, *pads], [padding, *ends]

@@ -38,7 +38,7 @@ class Reframe(Op):
 
 def stacked(tape: Tape, x: Buffer, stacking: Stacking, epilogue: Epilogue = PLAIN) -> Buffer:
     """Returns an image for each window of frames, which has their channels side by side."""
-    if stacking.is_idle and epilogue == PLAIN:
+    if stacking.is_identity and epilogue == PLAIN:
         return x
     y = tape.temporary(stacking.stacked(x.shape), x.dtype)
     return tape.emit([x], y, lambda out, epilogue: stack_frames(x, out, stacking, epilogue), epilogue)
@@ -46,7 +46,7 @@ def stacked(tape: Tape, x: Buffer, stacking: Stacking, epilogue: Epilogue = PLAI
 
 def unstacked(tape: Tape, x: Buffer, stacking: Stacking, y: Buffer | None = None) -> Buffer:
     """Returns the gradient of `stacked`, which is also its inverse if no frame is in two windows."""
-    if stacking.is_idle and not y:
+    if stacking.is_identity and not y:
         return x
     y = y or tape.temporary(stacking.unstacked(x.shape), x.dtype)
     return tape.emit([x], y, lambda out, epilogue: unstack_frames(x, out, stacking, epilogue))

@@ -10,7 +10,7 @@ from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.ops.gather import Gather, per_axis, shape_from
 from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
-from cudamat.ops.boxes import Sight
+from cudamat.ops.boxes import ReceptiveField
 
 
 @dataclass(eq=False, kw_only=True)
@@ -47,8 +47,8 @@ class Pad(Gather):
     def fill(self) -> float:
         return self.value
 
-    def receptive_field(self) -> list[Sight]:
-        return [Sight(-before / (gap + 1), 1 / (gap + 1), 1) for _, before, _, gap in self._axes()[1:]]
+    def receptive_field(self) -> list[ReceptiveField]:
+        return [ReceptiveField(-before / (gap + 1), 1 / (gap + 1), 1) for _, before, _, gap in self._axes()[1:]]
 
     def to_onnx(self, onnx: OnnxWriter, x: Tensor) -> Tensor:
         sizes, before, after, gaps = np.array(self._axes()).T

@@ -12,7 +12,7 @@ from convnet.ir.ops.windowed import Windowed
 from convnet.ir.tape import Tape
 from convnet.ir.values import Shape
 from cudamat.ops import pool
-from cudamat.ops.epilogue import PLAIN, Activation, Epilogue, Gate
+from cudamat.ops.epilogue import PLAIN, Activation, ActivationBackward, Epilogue
 from cudamat.ops.images import Window
 from cudamat.ops.pool import Kind
 from cudamat.runtime.launch import Launch
@@ -67,17 +67,17 @@ class Pool(Windowed):
             return buffer.view(shape, buffer.pitch)
 
         window = self._time_window
-        winners = pool.winners_for(rows(y), window) if pool.has_winners(y, kind) else None
-        tape.call([x], [y, winners], lambda: pool.forward(rows(x), rows(y), window, kind, winners))
+        argmax_indices = pool.argmax_for(rows(y), window) if pool.saves_argmax(y, kind) else None
+        tape.call([x], [y, argmax_indices], lambda: pool.forward(rows(x), rows(y), window, kind, argmax_indices))
 
         def backward(dy: Buffer) -> Buffer:
             dx, values = tape.temporary(x.shape), [x, y] if pool.needs_values(y, kind) else []
 
             def launches() -> list[Launch]:
                 inputs, maxima = map(rows, values) if values else (None, None)
-                return pool.backward(rows(dy), rows(dx), window, kind, inputs, maxima, winners)
+                return pool.backward(rows(dy), rows(dx), window, kind, inputs, maxima, argmax_indices)
 
-            return tape.call([dy, winners, *values], [dx], launches)
+            return tape.call([dy, argmax_indices, *values], [dx], launches)
 
         return backward
 
@@ -110,19 +110,21 @@ class _PoolNode(ImageNode):
     def __init__(self, x: Buffer, y: Buffer, window: Window, kind: Kind) -> None:
         super().__init__([x], y, self._forward)
         self.x, self.y, self.window, self.kind, self.positive_only = x, y, window, kind, False
-        self.winners = pool.winners_for(y, window) if pool.has_winners(y, kind) else None
-        self.outputs += filter(None, [self.winners])
+        self.argmax_indices = pool.argmax_for(y, window) if pool.saves_argmax(y, kind) else None
+        self.outputs += filter(None, [self.argmax_indices])
         self._table: Buffer | None = None
 
     def absorb_earlier(self, earlier: Node) -> bool:
         """Absorbs a batch norm and its ReLU, whose large output is then never written."""
-        if not (self.winners and isinstance(earlier, Affine) and earlier.epilogue == RELU):
+        if not (self.argmax_indices and isinstance(earlier, Affine) and earlier.epilogue == RELU):
             return False
         self.x, self._table = self.inputs = earlier.inputs
         return True
 
     def _forward(self, y: Buffer, epilogue: Epilogue) -> list[Launch]:
-        return pool.forward(self.x, y, self.window, self.kind, self.winners, self.positive_only, epilogue, self._table)
+        return pool.forward(
+            self.x, y, self.window, self.kind, self.argmax_indices, self.positive_only, epilogue, self._table
+        )
 
 
 class _PoolGradientNode(ImageNode):
@@ -130,24 +132,24 @@ class _PoolGradientNode(ImageNode):
         x, y = (forward.x, forward.y) if pool.needs_values(dx, forward.kind) else (None, None)
 
         def emit(out: Buffer, epilogue: Epilogue) -> list[Launch]:
-            return pool.backward(dy, out, forward.window, forward.kind, x, y, forward.winners, epilogue)
+            return pool.backward(dy, out, forward.window, forward.kind, x, y, forward.argmax_indices, epilogue)
 
-        super().__init__([dy, x, y, forward.winners], dx, emit)
+        super().__init__([dy, x, y, forward.argmax_indices], dx, emit)
         self._forward, self._dy = forward, dy
 
     def absorb(self, later: Pointwise) -> bool:
         """Folds the backward pass of a ReLU before the pool into the indices, so the large image is not read again."""
-        is_own_relu = later.epilogue == Epilogue(gate=Gate(Activation.RELU, self._forward.x))
-        if not (is_own_relu and self._forward.winners and self.epilogue == PLAIN):
+        is_own_relu = later.epilogue == Epilogue(backward=ActivationBackward(Activation.RELU, self._forward.x))
+        if not (is_own_relu and self._forward.argmax_indices and self.epilogue == PLAIN):
             return super().absorb(later)
         self._forward.positive_only, self.outputs[0] = True, later.outputs[0]
         return True
 
     def merged_into(self, readers: Sequence[Node]) -> Sequence[Node]:
         """Lets a batch norm's backward pass compute this gradient, which is large and mostly zeros, as it reads it."""
-        forward, dy, winners = self._forward, self._dy, self._forward.winners
+        forward, dy, argmax_indices = self._forward, self._dy, self._forward.argmax_indices
         match readers:
-            case [ChannelStatistics() as statistics, Affine() as affine] if winners and self.epilogue == PLAIN:
+            case [ChannelStatistics() as statistics, Affine() as affine] if argmax_indices and self.epilogue == PLAIN:
                 x, table = statistics.sums.paired, statistics.outputs[0]
             case _:
                 return ()
@@ -157,13 +159,13 @@ class _PoolGradientNode(ImageNode):
             return ()
 
         def measure() -> list[Launch]:
-            launches, parts = pool.gradient_sums(dy, x, forward.window, winners)
+            launches, parts = pool.gradient_sums(dy, x, forward.window, argmax_indices)
             return launches + statistics.emit(parts)
 
         def apply(out: Buffer, epilogue: Epilogue) -> list[Launch]:
-            return pool.backward(dy, out, forward.window, forward.kind, x, None, winners, epilogue, table)
+            return pool.backward(dy, out, forward.window, forward.kind, x, None, argmax_indices, epilogue, table)
 
         return (
-            Call([dy, winners, *statistics.inputs[1:]], statistics.outputs, measure),
-            ImageNode([dy, winners, x, table], affine.outputs[0], apply, affine.epilogue),
+            Call([dy, argmax_indices, *statistics.inputs[1:]], statistics.outputs, measure),
+            ImageNode([dy, argmax_indices, x, table], affine.outputs[0], apply, affine.epilogue),
         )

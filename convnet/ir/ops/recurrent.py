@@ -16,10 +16,10 @@ from convnet.ir.parameters import Draw, Parameter
 from convnet.ir.tape import Tape
 from convnet.ir.values import Shape, Value
 from cudamat.ops import conv, recurrent
-from cudamat.ops.boxes import Sight
+from cudamat.ops.boxes import ReceptiveField
 from cudamat.ops.epilogue import Activation, Epilogue
 from cudamat.ops.images import Window
-from cudamat.ops.recurrent import Cell, States, Sweep, Trace
+from cudamat.ops.recurrent import Cell, Recurrence, SavedStates, States
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 
@@ -63,8 +63,8 @@ class Recurrent(Op):
         kind = ("" if self.cell.gates > 1 else "rnn ") + self.cell.name.lower()
         return kind + f" x{self.stacks}" * (self.stacks > 1) + " both ways" * (self.directions > 1)
 
-    def receptive_field(self) -> list[Sight]:
-        return [Sight(0, 1, size) for size in self.x.shape[:2]]
+    def receptive_field(self) -> list[ReceptiveField]:
+        return [ReceptiveField(0, 1, size) for size in self.x.shape[:2]]
 
     def output_shape(self) -> Shape:
         return Shape(1, 1, self.directions * self.hidden)
@@ -98,8 +98,8 @@ class Recurrent(Op):
             for suffix in self._suffixes(stack):
                 channels = range(len(finals) * self.hidden, (len(finals) + 1) * self.hidden)
                 initial = States(*(take_channels(tape, given[s], channels) if s in given else None for s in STATES))
-                sweep = Sweep(self.cell, self.x.frames, bool(parts), given.get("lengths"))
-                y, final = self._lower_direction(tape, sweep, suffix, x, initial)
+                recurrence = Recurrence(self.cell, self.x.frames, bool(parts), given.get("lengths"))
+                y, final = self._lower_direction(tape, recurrence, suffix, x, initial)
                 parts.append(y)
                 finals.append(final)
             x = joined(parts) if parts[1:] else parts[0]
@@ -107,7 +107,7 @@ class Recurrent(Op):
         return [cast(tape, x, tape.dtype_of(self.y)), *states]
 
     def _lower_direction(
-        self, tape: Tape, sweep: Sweep, suffix: str, x: Buffer, initial: States
+        self, tape: Tape, recurrence: Recurrence, suffix: str, x: Buffer, initial: States
     ) -> tuple[Buffer, States]:
         """Lowers one direction of one stack: a matmul for all steps' inputs, and then one launch for all steps."""
         sides, store, tf32 = (f"_ih{suffix}", f"_hh{suffix}"), tape.store, tape.precision.tf32
@@ -119,10 +119,12 @@ class Recurrent(Op):
             return States(*(tape.temporary((tape.batch_size, 1, 1, self.hidden)) for _ in self.states))
 
         gates, y = (tape.temporary((x.shape[0], 1, 1, count * self.hidden)) for count in (self.cell.gates, 1))
-        final, trace, biased = new_states(), Trace.like(y, self.cell, tape.training), Epilogue(bias=input_bias)
+        final, trace, biased = new_states(), SavedStates.like(y, self.cell, tape.training), Epilogue(bias=input_bias)
         tape.call([x], [gates], lambda: conv.forward(x, input_weights, gates, frame, biased, tf32, store.is_fixed))
-        run = functools.partial(recurrent.forward, sweep, gates, state_weights, state_bias, initial, y, final, trace)
-        tape.call([gates, sweep.lengths, *initial], [y, *final, *trace], run)
+        run = functools.partial(
+            recurrent.forward, recurrence, gates, state_weights, state_bias, initial, y, final, trace
+        )
+        tape.call([gates, recurrence.lengths, *initial], [y, *final, *trace], run)
 
         def add_parameter_gradients(side: str, source: Buffer, dy: Buffer) -> None:
             dw, window = tape.gradient_of(self.parameters[f"weight{side}"]), Window((source.shape[1], source.shape[2]))
@@ -136,7 +138,9 @@ class Recurrent(Op):
             d_state_gates = tape.temporary(gates.shape) if self.cell is Cell.GRU else d_gates
             operands = trace, state_weights, dy, States(*d_final), d_gates, d_state_gates, d_initial
             written = [d_gates, d_state_gates, *d_initial]
-            tape.call([dy, *d_final, *trace, sweep.lengths], written, lambda: recurrent.backward(sweep, *operands))
+            tape.call(
+                [dy, *d_final, *trace, recurrence.lengths], written, lambda: recurrent.backward(recurrence, *operands)
+            )
 
             def input_gradient(out: Buffer, epilogue: Epilogue) -> list[Launch]:
                 return conv.input_gradient(d_gates, input_weights, out, frame, epilogue, tf32)

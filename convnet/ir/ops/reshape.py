@@ -9,7 +9,7 @@ from convnet.ir.ops.gather import per_axis, shape_from
 from convnet.ir.tape import Tape
 from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
-from cudamat.ops.boxes import Sight
+from cudamat.ops.boxes import ReceptiveField
 from cudamat.ops.rearrange import reshape
 from cudamat.runtime.memory import Buffer
 
@@ -32,8 +32,8 @@ class Reshape(Op):
             raise ConvnetError(f"its {self.x.shape} source cannot become {shape}; give a shape of the same size.")
         return shape
 
-    def receptive_field(self) -> list[Sight]:
-        return [Sight(0, 0, extent) for extent in self.x.shape[:2]]  # A pixel may come from anywhere.
+    def receptive_field(self) -> list[ReceptiveField]:
+        return [ReceptiveField(0, 0, extent) for extent in self.x.shape[:2]]  # A pixel may come from anywhere.
 
     def forward(self, tape: Tape, x: Buffer, y: Buffer) -> Backward:
         tape.emit([x], y, lambda out, epilogue: reshape(x, out, epilogue))

@@ -10,7 +10,7 @@ from convnet.ir.ops.concat import take_channels
 from convnet.ir.ops.gather import Gather, per_axis
 from convnet.ir.tape import Tape
 from convnet.support.errors import ConvnetError
-from cudamat.ops.boxes import Sight
+from cudamat.ops.boxes import ReceptiveField
 from cudamat.runtime.memory import Buffer
 
 
@@ -39,8 +39,8 @@ class Slice(Gather):
             ranges.append(rest[: size or None])
         return ranges
 
-    def receptive_field(self) -> list[Sight]:
-        return [Sight(own.start, own.step, 1) for own in self.indices()[1:]]
+    def receptive_field(self) -> list[ReceptiveField]:
+        return [ReceptiveField(own.start, own.step, 1) for own in self.indices()[1:]]
 
     def lower(self, tape: Tape, inputs: Sequence[Buffer]) -> Sequence[Buffer]:
         channels, *pixels = self.indices()

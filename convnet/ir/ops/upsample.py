@@ -9,7 +9,7 @@ from convnet.ir.op import Backward, Op
 from convnet.ir.tape import Tape
 from convnet.ir.values import Shape
 from cudamat.ops import pool
-from cudamat.ops.boxes import Sight
+from cudamat.ops.boxes import ReceptiveField
 from cudamat.ops.epilogue import Epilogue
 from cudamat.ops.images import Window
 from cudamat.ops.rearrange import repeat_pixels
@@ -27,8 +27,8 @@ class Upsample(Op):
         height, width, channels = self.x.shape
         return Shape(height * self.factor, width * self.factor, channels)
 
-    def receptive_field(self) -> list[Sight]:
-        return [Sight(0, 1 / self.factor, 1 / self.factor)] * 2
+    def receptive_field(self) -> list[ReceptiveField]:
+        return [ReceptiveField(0, 1 / self.factor, 1 / self.factor)] * 2
 
     def forward(self, tape: Tape, x: Buffer, y: Buffer) -> Backward:
         block = Window((self.factor, self.factor), (self.factor, self.factor))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from convnet.ir.op import Op
-from cudamat.ops.boxes import Sight
+from cudamat.ops.boxes import ReceptiveField
 from cudamat.ops.images import Window
 from cudamat.ops.rearrange import Stacking
 
@@ -15,11 +15,11 @@ class Windowed(Op):
 
     @property
     def is_per_frame(self) -> bool:
-        return self.stacking.is_idle and self.y.frames == self.x.frames
+        return self.stacking.is_identity and self.y.frames == self.x.frames
 
-    def receptive_field(self) -> list[Sight]:
+    def receptive_field(self) -> list[ReceptiveField]:
         size, stride, padding, _, dilation, _ = self.window
-        return [Sight(-padding[axis], stride[axis], dilation[axis] * (size[axis] - 1) + 1) for axis in (0, 1)]
+        return [ReceptiveField(-padding[axis], stride[axis], dilation[axis] * (size[axis] - 1) + 1) for axis in (0, 1)]
 
     def describe_window(self) -> str:
         (height, width), stride, padding, end_padding, dilation, ceil = self.window
@@ -30,8 +30,8 @@ class Windowed(Op):
             f"pad {_pair(padding)}+{_pair(end_padding)}" if end_padding else f"pad {_pair(padding)}" * any(padding),
             f"dilation {_pair(dilation)}" * (dilation != (1, 1)),
             "ceil" * ceil,
-            f"over {frames} frames" * (not self.stacking.is_idle),
-            f"/{frame_stride}" * (frame_stride > 1 and not self.stacking.is_idle),
+            f"over {frames} frames" * (not self.stacking.is_identity),
+            f"/{frame_stride}" * (frame_stride > 1 and not self.stacking.is_identity),
             f"pad {frame_padding}" * (frame_padding > 0),
         ]
         return " ".join(filter(None, words))

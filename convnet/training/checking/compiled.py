@@ -4,7 +4,7 @@ import numpy as np
 
 from convnet.compiler.compile import Context, Mode, compile
 from convnet.compiler.options import Options
-from convnet.compiler.outputs import Tally
+from convnet.compiler.outputs import MetricAccumulator
 from convnet.data.batches import Batches
 from convnet.data.synthetic import random_targets
 from convnet.formats.pbtxt.layer import Layer
@@ -56,8 +56,11 @@ class WholeNetwork:
 
     def __init__(self, network: Network, graph: Graph, store: TrainingStore, batch: RandomBatch) -> None:
         """Takes the network's graph with its losses, or a variant of it."""
-        self._store, tallies = store, [Tally(store.device, layer, batch.batch_size) for layer in network.outputs]
-        context = Context(network, store, batch, Precision(), UNTUNED, tallies)
+        self._store, accumulators = (
+            store,
+            [MetricAccumulator(store.device, layer, batch.batch_size) for layer in network.outputs],
+        )
+        context = Context(network, store, batch, Precision(), UNTUNED, accumulators)
         both = compile(graph, context, Mode.TRAINING, [y for op in graph.ops if op.frozen for y in op.outputs])
         both.program()()
         self._gradients = {parameter: buffer.download() for parameter, buffer in both.parameter_gradients.items()}

@@ -9,11 +9,11 @@ import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoding import explain, upright_size
-from convnet.data.images.transform import Cut
+from convnet.data.images.transform import ImageTransform
 from convnet.support.errors import ConvnetError
 
 MAX_IMAGES = 200
-THUMBNAIL = Cut((64, 64), (64, 64))
+THUMBNAIL = ImageTransform((64, 64), (64, 64))
 MIN_STD = 0.02  # A channel that hardly varies must not be amplified.
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from convnet.data.images.config import default_dataset, recordable
-from convnet.data.images.decoding import looks_like_photo
-from convnet.data.images.listing import Labelled, find_labelled
-from convnet.data.images.rows import usual_batch_size
+from convnet.data.images.decoding import looks_like_image
+from convnet.data.images.listing import LabeledImages, find_labeled
+from convnet.data.images.rows import default_batch_size
 from convnet.data.tables.reader import DETECTED, Columns
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.writer import message_text, model_text, set_from
@@ -55,7 +55,7 @@ def write_project(
         (train, valid), patterns = hold_out(train), list(LISTS)
         lists = [list_text(split, folder) for split in (train, valid)]
 
-    statistics, batch_size = measure_images(train.paths, bit_depth or 0), usual_batch_size(len(train.paths))
+    statistics, batch_size = measure_images(train.paths, bit_depth or 0), default_batch_size(len(train.paths))
     size = input_size or recipe.input_size_for(statistics)
     with concerning(f"a network for {len(classes):,} classes and {size[0]}x{size[1]} pixels"):
         network = Network(recipe.starter_model(classes, statistics, size))
@@ -80,13 +80,13 @@ def write_project(
     return StarterProject(outputs, source, bool(statistics.unreadable))
 
 
-def _find(name: str, columns: Columns, known: Sequence[str] = ()) -> Labelled:
-    if os.path.isfile(name := os.path.expanduser(name)) and looks_like_photo(name):
+def _find(name: str, columns: Columns, known: Sequence[str] = ()) -> LabeledImages:
+    if os.path.isfile(name := os.path.expanduser(name)) and looks_like_image(name):
         raise ConvnetError(f"{name} is one image; name the folder that has a folder of images for each class.")
-    return find_labelled(name, columns, known)
+    return find_labeled(name, columns, known)
 
 
-def _classes_of(images: Labelled) -> list[str]:
+def _classes_of(images: LabeledImages) -> list[str]:
     classes, origin = images.classes, images.origin
     is_nested = os.path.isdir(origin) and all(Path(path).parent.parent != Path(origin) for path in images.paths)
     if len(classes) < 2:

@@ -6,13 +6,13 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from convnet.data.images.listing import Labelled
+from convnet.data.images.listing import LabeledImages
 from convnet.support.errors import ConvnetError
 
 VALIDATION_FRACTION = 0.1
 
 
-def hold_out(images: Labelled) -> tuple[Labelled, Labelled]:
+def hold_out(images: LabeledImages) -> tuple[LabeledImages, LabeledImages]:
     """Returns a fixed split into training and validation images. Every class of two or more images is in both."""
     rows_by_class, rng, held = defaultdict(list), random.Random(0), set[int]()
     for row, label in enumerate(images.labels):
@@ -25,7 +25,7 @@ def hold_out(images: Labelled) -> tuple[Labelled, Labelled]:
     return _subset(images, kept), _subset(images, sorted(held))
 
 
-def list_text(images: Labelled, folder: Path) -> str:
+def list_text(images: LabeledImages, folder: Path) -> str:
     """Returns a `path label` line for each image, for a list that lies in `folder`."""
     lines = []
     for path, label in zip(images.paths, images.labels, strict=True):
@@ -44,8 +44,8 @@ def relative_to(folder: Path, path: str) -> str:
     return f"./{path}" if path.startswith("~") else path
 
 
-def _subset(images: Labelled, rows: list[int]) -> Labelled:
-    return Labelled(images.origin, [images.paths[row] for row in rows], [images.labels[row] for row in rows])
+def _subset(images: LabeledImages, rows: list[int]) -> LabeledImages:
+    return LabeledImages(images.origin, [images.paths[row] for row in rows], [images.labels[row] for row in rows])
 
 
 def _quoted(field: str) -> str:

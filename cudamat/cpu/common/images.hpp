@@ -11,7 +11,7 @@ struct Images {
   int count, height, width, channels;
 
   i64 pixels() const { return i64(count) * height * width; }
-  i64 case_size() const { return i64(height) * width * channels; }
+  i64 sample_size() const { return i64(height) * width * channels; }
   float* at(i64 image, i64 y, i64 x) const { return data + ((image * height + y) * width + x) * channels; }
 };
 
@@ -49,7 +49,7 @@ struct Output : Images {
     if (drop_threshold) drop(values, first, length);
     unless_linear(backward_activation, [&](auto kind) {
       update([=, saved = saved, keep_prob = keep_prob, slope = backward_slope](float x, i64 at) {
-        return through_activation(kind, x, saved[at], keep_prob, slope);
+        return activation_gradient(kind, x, saved[at], keep_prob, slope);
       });
     });
   }

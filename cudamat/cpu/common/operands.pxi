@@ -46,7 +46,7 @@ cdef Output output_of(Buffer buffer, epilogue) except *:
         out.drop_threshold, out.drop_scale = dropout.threshold, 1 / (1 - dropout.probability)
         out.key, out.step = dropout.key, counter(dropout.step)
     if backward:
-        out.backward_activation, out.saved, out.keep_prob = backward.activation, floats(backward.operand), backward.kept
+        out.backward_activation, out.saved, out.keep_prob = backward.activation, floats(backward.operand), backward.keep_fraction
         out.backward_slope = backward.slope
     return out
 

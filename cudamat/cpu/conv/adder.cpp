@@ -4,7 +4,7 @@
 #include "conv/conv.hpp"
 
 void cpu::adder_forward(Images x, Images filters, const Output& y, Window window) {
-  const i64 depth = filters.case_size();
+  const i64 depth = filters.sample_size();
   parallel_for(y.pixels(), depth * y.channels / 4, [&](i64 first, i64 last) {
     float* __restrict__ patch = scratch(depth);
     for (i64 pixel = first; pixel < last; ++pixel) {
@@ -41,7 +41,7 @@ namespace {
 template <int RUN>
 void add_clipped(const float* x, const float* dy, const float* weights, const Images& filters, float* dx) {
   float sums[RUN] = {};
-  for (int filter = 0; filter < filters.count; ++filter, weights += filters.case_size())
+  for (int filter = 0; filter < filters.count; ++filter, weights += filters.sample_size())
 #pragma omp simd
     for (int i = 0; i < RUN; ++i) sums[i] += dy[filter] * larger(smaller(weights[i] - x[i], 1.f), -1.f);
   for (int i = 0; i < RUN; ++i) dx[i] += sums[i];
@@ -50,7 +50,7 @@ void add_clipped(const float* x, const float* dy, const float* weights, const Im
 }  // namespace
 
 void cpu::adder_input_gradient(const float* x, Images dy, Images filters, const Output& dx, Window window) {
-  parallel_for(dx.pixels(), filters.case_size() * filters.count / 2, [&](i64 first, i64 last) {
+  parallel_for(dx.pixels(), filters.sample_size() * filters.count / 2, [&](i64 first, i64 last) {
     for (i64 pixel = first; pixel < last; ++pixel) {
       const float* own = x + pixel * dx.channels;
       float* sums = dx.data + pixel * dx.channels;

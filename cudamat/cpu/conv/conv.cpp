@@ -39,20 +39,20 @@ void reduce_partials(const std::vector<float>& partials, i64 count, const Output
 
 void cpu::conv_forward(Images x, Images filters, const Output& y, Window window) {
   if (!is_matmul(x, filters, y, window)) return direct::forward(x, filters, y, window);
-  const i64 depth = filters.case_size();
+  const i64 depth = filters.sample_size();
   matmul_tiles({x.data, depth}, {filters.data, depth, true}, y, y.pixels(), y.channels, depth);
 }
 
 void cpu::conv_input_gradient(Images dy, Images filters, const Output& dx, Window window) {
   if (!is_matmul(dx, filters, dy, window)) return direct::input_gradient(dy, filters, dx, window);
-  const i64 depth = filters.case_size();
+  const i64 depth = filters.sample_size();
   matmul_tiles({dy.data, dy.channels}, {filters.data, depth}, dx, dy.pixels(), depth, dy.channels);
 }
 
 // Threads split the points, each with its own partial sums. If those would be too large, they split the filters too.
 void cpu::conv_weight_gradient(Images x, Images dy, const Output& dw, Window window) {
   if (!is_matmul(x, dw, dy, window)) return direct::weight_gradient(x, dy, dw, window);
-  const i64 depth = dw.case_size(), points = dy.pixels(), filters = dy.channels, size = filters * depth;
+  const i64 depth = dw.sample_size(), points = dy.pixels(), filters = dy.channels, size = filters * depth;
   const i64 splits =
       larger<i64>(smaller<i64>(smaller(points / BLOCK_POINTS, MAX_PARTIAL_SUMS / size), thread_count), 1);
   const i64 slices = smaller(thread_count / splits, filters);
@@ -71,7 +71,7 @@ void cpu::conv_weight_gradient(Images x, Images dy, const Output& dw, Window win
 }
 
 void cpu::bias_gradient(Images dy, const Output& db) {
-  const i64 size = db.case_size(), rows = dy.pixels() * dy.channels / size;
+  const i64 size = db.sample_size(), rows = dy.pixels() * dy.channels / size;
   const i64 splits = ceil_div(rows, 4 * BLOCK_POINTS);  // Short sums keep float32 accurate.
   std::vector<float> partials(splits * size);
   parallel_for(splits, rows / splits * size, [&](i64 first, i64 last) {

@@ -2,7 +2,7 @@
 
 cdef extern from "conv/conv.hpp" nogil:
     struct Local:
-        int cases, h, w, channels, p, q, filters, r, s, stride_y, stride_x, pad_y, pad_x, x_pitch, y_pitch, filter_pitch
+        int samples, h, w, channels, p, q, filters, r, s, stride_y, stride_x, pad_y, pad_x, x_pitch, y_pitch, filter_pitch
     cppclass AdderCorrection:
         void correct(i64, int, float)
 

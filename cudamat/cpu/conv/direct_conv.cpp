@@ -86,7 +86,7 @@ struct Convolution {
 
   // Splits the task into blocks. Calls visit(pixels, taps) on each region of a block, and then finish(block).
   template <class Visit, class Finish> void for_each_region(Task task, Visit visit, Finish finish) const {
-    const i64 fitting = BLOCK_FLOATS * result.height / (source.case_size() + result.case_size());
+    const i64 fitting = BLOCK_FLOATS * result.height / (source.sample_size() + result.sample_size());
     const i64 count = task.last_line - task.first_line;
     const i64 blocks = ceil_div(count, larger(fitting, ceil_div<i64>(MIN_BLOCK_PIXELS, result.width)));
     Table pixels, taps;

@@ -29,7 +29,7 @@ std::vector<Panel> panels_of(Images filters, int groups) {
     const i64 left = depthwise ? filters.count - column : per_group - column % per_group;
     const PanelKernel& kernel = panel_kernel_for(left, !depthwise);
     panels.push_back({column, smaller<i64>(kernel.width, left), column / per_group * filters.channels, start, &kernel});
-    start += kernel.width * filters.case_size();
+    start += kernel.width * filters.sample_size();
   }
   return panels;
 }
@@ -147,7 +147,7 @@ struct Convolution {
 
   // The last pass prefetches `afterwards` or, if that is empty, the start of the next panel.
   void multiply(const Block& block, const Panel& panel, PrefetchRange afterwards) const {
-    const i64 depth = filters.case_size(), width = panel.kernel->width;
+    const i64 depth = filters.sample_size(), width = panel.kernel->width;
     // Every panel has the same passes, so that equal filters give equal sums.
     const i64 passes = depthwise ? 1 : ceil_div(depth * panels[0].kernel->width, PASS_FLOATS);
     PanelGemm gemm = fused;
@@ -187,7 +187,7 @@ struct Convolution {
   void run() const {
     const Partition partition = best_partition();
     const i64 blocks = partition.blocks, slices = partition.slices, pixels = out.pixels(), count = panels.size();
-    const i64 operations = (pixels / blocks + FETCH_COST) * filters.case_size() * out.channels / slices;
+    const i64 operations = (pixels / blocks + FETCH_COST) * filters.sample_size() * out.channels / slices;
     parallel_tasks(blocks * slices, operations / (depthwise ? 1 : 8), [&](i64 task) {
       const i64 block = task / slices, slice = task % slices;
       compute(pixels * block / blocks, pixels * (block + 1) / blocks, &panels[count * slice / slices],
@@ -200,12 +200,12 @@ struct Convolution {
 
 i64 packed::size(Images filters, int groups) {
   const i64 per_group = filters.count / groups, vector = widest_vector_for(per_group);
-  return groups * (is_depthwise(filters, groups) ? 1 : ceil_div(per_group, vector) * vector) * filters.case_size();
+  return groups * (is_depthwise(filters, groups) ? 1 : ceil_div(per_group, vector) * vector) * filters.sample_size();
 }
 
 void packed::pack(Images filters, int groups, float* packed) {
   const std::vector<Panel> panels = panels_of(filters, groups);
-  const i64 depth = filters.case_size();
+  const i64 depth = filters.sample_size();
   parallel_for(panels.size(), 4 * depth * panels[0].columns, [&](i64 first, i64 last) {
     for (i64 i = first; i < last; ++i) {
       const Panel& panel = panels[i];

@@ -37,7 +37,7 @@ void cpu::gather_batch(Rows rows, const int* order, Cropping config, u64 key, u6
         for (int color = 0; color < rows.noisy_colors; ++color)
           noise[color] += rows.noise[color * rows.noisy_colors + k] * z;
       });
-      const i64 start = order[position] * stored_size, own = position * out.case_size();
+      const i64 start = order[position] * stored_size, own = position * out.sample_size();
       const i64 top = larger(first - position * config.height, 0ll);
       const i64 bottom = smaller<i64>(last - position * config.height, config.height);
       const auto flat_line = [&](i64 channel, i64 y) { return own + (channel * config.height + y) * config.width; };
@@ -67,7 +67,7 @@ void cpu::one_hot(const float* indices, const Output& out) {
 }
 
 void cpu::box_targets(const float* boxes, int count, const int* order, Cropping config, u64 key, u64 step,
-                      int first_sample, FieldsOfView fields, Images out) {
+                      int first_sample, ReceptiveFields fields, Images out) {
   const int positions = fields.rows * fields.columns;
   for (int slot = 0; slot < out.count; ++slot) {
     const Crop crop(config, key, step, first_sample + slot);

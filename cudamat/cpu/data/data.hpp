@@ -18,7 +18,7 @@ struct Rows {
 void gather_batch(Rows rows, const int* order, Cropping cropping, u64 key, u64 step, int first_sample,
                   const Output& out);
 void box_targets(const float* boxes, int count, const int* order, Cropping cropping, u64 key, u64 step,
-                 int first_sample, FieldsOfView fields, Images out);
+                 int first_sample, ReceptiveFields fields, Images out);
 void one_hot(const float* indices, const Output& out);
 
 }  // namespace cpu

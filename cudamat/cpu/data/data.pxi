@@ -7,7 +7,7 @@ cdef extern from "data/data.hpp" nogil:
         int padding, views
     struct ReceptiveField:
         float start, stride, size
-    struct FieldsOfView:
+    struct ReceptiveFields:
         int rows, columns
         ReceptiveField y, x
         float unit
@@ -21,7 +21,7 @@ cdef extern from "data/data.hpp" nogil:
 
     void cpu_gather_batch "cpu::gather_batch"(Rows, const int*, Cropping, u64, u64, int, const Output&) except +
     void cpu_box_targets "cpu::box_targets"(
-        const float*, int, const int*, Cropping, u64, u64, int, FieldsOfView, Images
+        const float*, int, const int*, Cropping, u64, u64, int, ReceptiveFields, Images
     )
     void cpu_one_hot "cpu::one_hot"(const float*, const Output&) except +
 
@@ -39,10 +39,10 @@ def gather_batch(source, bint per_channel, result, epilogue):
     cdef Output out = output_of(result, epilogue)
     cdef u64 key = source.key, step = counter(source.step)
     cdef const int* order = current_order(source)
-    cdef int first_sample = source.first_case
+    cdef int first_sample = source.first_sample
     cdef Rows rows
     rows.data, rows.are_bytes, rows.per_channel = floats(source.rows), source.rows.dtype.itemsize == 1, per_channel
-    rows.mean, rows.std_dev = floats(source.mean), floats(source.deviation)
+    rows.mean, rows.std_dev = floats(source.mean), floats(source.std)
     rows.noise, rows.noisy_colors = floats(source.noise), source.noise.shape[0] if source.noise else 0
     cdef Cropping config = source.cropping._asdict()
     with nogil:
@@ -50,12 +50,12 @@ def gather_batch(source, bint per_channel, result, epilogue):
 
 
 def box_targets(source, fields, out):
-    cdef FieldsOfView grid = fields._replace(y=fields.y._asdict(), x=fields.x._asdict())._asdict()
+    cdef ReceptiveFields grid = fields._replace(y=fields.y._asdict(), x=fields.x._asdict())._asdict()
     cdef Cropping config = source.cropping._asdict()
     cdef const int* order = current_order(source)
     cdef int count = source.rows.shape[1] // 4
     cdef u64 key = source.key, step = counter(source.step)
-    cpu_box_targets(floats(source.rows), count, order, config, key, step, source.first_case, grid, images_of(out))
+    cpu_box_targets(floats(source.rows), count, order, config, key, step, source.first_sample, grid, images_of(out))
 
 
 def one_hot(indices, result, epilogue):

@@ -112,7 +112,7 @@ void cpu::copy_block(const Block& op) {
 }
 
 // A column-major GEMM is the row-major GEMM of the transposes, in the other order.
-void cpu::gemm(const Product& op) {
+void cpu::gemm(const Gemm& op) {
   const auto multiply_tile = [&](i64 which, i64 row, i64 rows, i64 column, i64 columns) {
     const MatrixView a{op.a + which * op.a_step, op.a_pitch, bool(op.transpose_a)};
     const MatrixView b{op.b + which * op.b_step, op.b_pitch, bool(op.transpose_b)};

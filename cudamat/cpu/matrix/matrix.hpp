@@ -11,7 +11,7 @@ namespace cpu {
 void elementwise(int formula, int spread, const Elementwise& op);
 void reduce(int reducer, const Reduction& op);
 void copy_block(const Block& op);
-void gemm(const Product& op);
+void gemm(const Gemm& op);
 void local_norm(const LocalNorm& op);
 
 }  // namespace cpu

@@ -31,10 +31,10 @@ cdef class LocalNormLoop(Work):
         native.local_norm((<LocalNorm*>arguments)[0])
 
 
-cdef class ProductLoop(Work):
+cdef class GemmLoop(Work):
     cdef run(self, void* arguments, Grid grid, size_t stream):
         with serial_blas():
-            native.gemm((<Product*>arguments)[0])
+            native.gemm((<Gemm*>arguments)[0])
 
 
 cdef class RoutineLoop(Work):

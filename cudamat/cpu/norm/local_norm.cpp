@@ -55,7 +55,7 @@ void sum_windows(const LocalNorm& op, float*& cells, float*& spare, bool backwar
 template <class Power> void normalize_strip(const LocalNorm op, const Strip strip, Power power) {
   const float *x = op.x.data, *m = op.m.data, *g = op.g.data, *known = op.known_denominators.data;
   float* const out = op.out;
-  if (op.kind == SHARES)
+  if (op.kind == WINDOW_TERMS)
     return strip.for_each([&](i64, i64 at) { out[at] = window_term(op, g[at], x[at], known[at]); });
   float *cells = scratch(2 * strip.count * STRIP), *spare = cells + strip.count * STRIP;
   if (strip.lanes < STRIP) std::fill_n(cells, strip.count * STRIP, 0.f);

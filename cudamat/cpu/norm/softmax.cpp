@@ -6,7 +6,7 @@ static void softmax(const Constants& constants, const Output& out, const float* 
   const bool across_channels = constants.at("ACROSS_CHANNELS");
   const i64 length = constants.at("LENGTH") * (across_channels ? out.channels : 1);
   const i64 stride = across_channels ? 1 : constants.at("STRIDE") * out.channels, size = out.pixels() * out.channels;
-  const auto finite_input = [=](i64 at) { return smaller(larger(x[at], -LARGEST_FLOAT), LARGEST_FLOAT); };
+  const auto finite_input = [=](i64 at) { return smaller(larger(x[at], -MAX_FLOAT), MAX_FLOAT); };
   parallel_for(size / length, 20 * length, [&](i64 first, i64 last) {
     for (i64 row = first; row < last; ++row) {
       const i64 start = row / stride * length * stride + row % stride, end = start + length * stride;
@@ -15,7 +15,7 @@ static void softmax(const Constants& constants, const Output& out, const float* 
         for (i64 at = start; at < end; at += stride) sum += x[at] * dy[at];
         for (i64 at = start; at < end; at += stride) out.data[at] = x[at] * (dy[at] - float(sum));
       } else {
-        float maximum = -LARGEST_FLOAT;
+        float maximum = -MAX_FLOAT;
         for (i64 at = start; at < end; at += stride) maximum = larger(maximum, finite_input(at));
         for (i64 at = start; at < end; at += stride) sum += out.data[at] = expf(finite_input(at) - maximum);
         for (i64 at = start; at < end; at += stride) out.data[at] /= float(sum);

@@ -3,18 +3,18 @@
 
 namespace {
 
-template <int METHOD, bool HAS_PULLS = false>
+template <int METHOD, bool HAS_PRIOR_GRADIENTS = false>
 void update_span(const Rule rule, const ScheduledValues scheduled, const cpu::Parameters& state, Span span) {
-  if (!HAS_PULLS && state.prior_gradients) return update_span<METHOD, true>(rule, scheduled, state, span);
+  if (!HAS_PRIOR_GRADIENTS && state.prior_gradients) return update_span<METHOD, true>(rule, scheduled, state, span);
   const float* __restrict__ gradients = state.gradients + span.start;
   float* __restrict__ weights = state.weights + span.start, * __restrict__ velocities = state.velocities + span.start;
-  const float* __restrict__ prior_gradients = HAS_PULLS ? state.prior_gradients + span.start : nullptr;
+  const float* __restrict__ prior_gradients = HAS_PRIOR_GRADIENTS ? state.prior_gradients + span.start : nullptr;
   float* __restrict__ histories = METHOD == SGD ? nullptr : state.histories + span.start;
   const auto update_all = [&](const Rule rule, const ScheduledValues scheduled) {
     for (i64 i = 0; i < span.length; ++i) {
       float weight = weights[i], velocity = velocities[i], history = METHOD == SGD ? 0 : histories[i];
-      update(METHOD, rule, scheduled, gradients[i], HAS_PULLS ? prior_gradients + i : nullptr, weight, velocity,
-             history);
+      update(METHOD, rule, scheduled, gradients[i], HAS_PRIOR_GRADIENTS ? prior_gradients + i : nullptr, weight,
+             velocity, history);
       weights[i] = weight, velocities[i] = velocity;
       if (METHOD != SGD) histories[i] = history;
     }
@@ -49,7 +49,7 @@ void cpu::lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const ScheduledValues* 
   lbfgs.find_direction(*rule, *scheduled, alphas.data());
 }
 
-void cpu::pull_together(SharedPrior prior) {
+void cpu::shared_prior_gradient(SharedPrior prior) {
   parallel_for(prior.groups * prior.lines, 20, [&](i64 first, i64 last) {
     for (i64 task = first; task < last; ++task) prior.compute_gradient(task);
   });

@@ -23,7 +23,7 @@ cdef extern from "optimizer/optimizer.hpp" nogil:
     ScheduledValues advance_schedule(const Rule&, i64&, i64&, const int*, int)
     void cpu_gradient_squares "cpu::gradient_squares"(const Span*, i64, const float*, double*) except +
     void cpu_lbfgs_direction "cpu::lbfgs_direction"(Lbfgs, const Rule*, const ScheduledValues*) except +
-    void cpu_pull_together "cpu::pull_together"(SharedPrior) except +
+    void cpu_pull_together "cpu::shared_prior_gradient"(SharedPrior) except +
     void cpu_update_weights "cpu::update_weights"(
         const Span*, i64, const Rule*, const ScheduledValues*, Parameters, bint) except +
 
@@ -58,7 +58,7 @@ def lbfgs_direction(fields, rule, scheduled):
     cpu_lbfgs_direction(lbfgs, <Rule*>floats(rule), <ScheduledValues*>floats(scheduled))
 
 
-def pull_together(fields):
+def shared_prior_gradient(fields):
     cdef SharedPrior prior
     fill_words(&prior, sizeof(prior), fields)
     cpu_pull_together(prior)

@@ -19,7 +19,7 @@ def pointwise(x, result, epilogue):
 
 def gaussian_dropout(x, dy, result, dropout, epilogue):
     cdef GaussianDropout config
-    config.std_dev, config.limit = dropout.deviation, dropout.limit
+    config.std_dev, config.limit = dropout.std, dropout.limit
     config.key, config.step = dropout.key, counter(dropout.step)
     cdef float* inputs = floats(x)
     cdef float* gradient = floats(dy)

@@ -56,11 +56,11 @@ void cpu::pool_forward(Images x, const Output& y, Window window, int kind) {
 void cpu::pool_backward(Images dy, const float* x, const float* y, const Output& dx, Window window, int kind) {
   const bool average = is_average(kind);
   const int channels = dy.channels;
-  parallel_for(dy.count, dy.case_size() * window.height * window.width / 4, [&](i64 first, i64 last) {
+  parallel_for(dy.count, dy.sample_size() * window.height * window.width / 4, [&](i64 first, i64 last) {
     float* __restrict__ remaining = scratch(channels);  // the part of a window's gradient that no maximum has taken
     const float fraction_left = kind == FIRST_MAXIMUM ? 0 : 1;
     for (i64 image = first; image < last; ++image) {
-      std::fill_n(dx.at(image, 0, 0), dx.case_size(), 0.f);
+      std::fill_n(dx.at(image, 0, 0), dx.sample_size(), 0.f);
       for (int p = 0; p < dy.height; ++p)
         for (int q = 0; q < dy.width; ++q) {
           const ClippedWindow clipped(dx, window, kind, p, q);
@@ -80,7 +80,7 @@ void cpu::pool_backward(Images dy, const float* x, const float* y, const Output&
             }
           });
         }
-      dx.finish(image * dx.case_size(), dx.case_size());
+      dx.finish(image * dx.sample_size(), dx.sample_size());
     }
   });
 }

@@ -19,7 +19,8 @@ using Backward = BackwardCells<PlainMath>;
 
 // Runs one pass. `weights` has a row, as long as a published row, for each dot product of each unit. The threads split
 // the units.
-template <class Cells> void sweep(Sweep config, const Cells& cells, const float* weights, int products, i64 depth) {
+template <class Cells>
+void sweep(Recurrence config, const Cells& cells, const float* weights, int products, i64 depth) {
   constexpr i64 RUN = 16;
   for (int row = 0; row < config.samples; ++row)
     for (int unit = 0; unit < config.hidden; ++unit) cells.start(config, row, unit);

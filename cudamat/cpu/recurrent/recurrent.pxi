@@ -1,7 +1,7 @@
 # Recurrent layers.
 
 cdef extern from "recurrent/recurrent.hpp" nogil:
-    cppclass Sweep:
+    cppclass Recurrence:
         i64 pitch, gates_pitch
         int gates()
     cppclass Forward "cpu::Forward":
@@ -9,11 +9,11 @@ cdef extern from "recurrent/recurrent.hpp" nogil:
     cppclass Backward "cpu::Backward":
         pass
 
-    void cpu_sweep "cpu::sweep"[Cells](Sweep, const Cells&, const float*, int, i64) except +
+    void cpu_sweep "cpu::sweep"[Cells](Recurrence, const Cells&, const float*, int, i64) except +
 
 
 def recurrent(bint is_backward, sizes, buffers, weights):
-    cdef Sweep config
+    cdef Recurrence config
     cdef Forward forward
     cdef Backward backward
     cdef float* rows = floats(weights)

@@ -51,7 +51,7 @@ inline float activate(int activation, float x, float slope) {
 // Returns the gradient with respect to the activation's input. `saved` is the activation's input or its output: see
 // `needs_input` in ops/epilogue.py. A dropout with `keep_prob` may have followed LOGISTIC or RELU. A dropped unit has
 // the output 0, where both derivatives are 0, so no mask is needed.
-inline float through_activation(int activation, float gradient, float saved, float keep_prob, float slope) {
+inline float activation_gradient(int activation, float gradient, float saved, float keep_prob, float slope) {
   switch (activation) {
     case LOGISTIC: return gradient * saved * (1 - saved * keep_prob);
     case RELU: return saved > 0 ? gradient * (1 / keep_prob) : 0;

@@ -14,7 +14,7 @@ struct Epilogue {
   Out* out;
   const float* bias;
   const Out* addend;
-  const Out* saved;  // for the activation backward; with GATE_BITS, a mask with one byte per eight channels
+  const Out* saved;  // for the activation backward; with HAS_RELU_MASK, a mask with one byte per eight channels
   const i64* step;
   u64 dropout_key;
 
@@ -28,8 +28,8 @@ struct Epilogue {
     Operands<V> operands = {};
     const i64 at = i64(pixel) * OUT_PITCH + channel;
     if constexpr (HAS_ADDEND) operands.addend = load<V>(addend + at);
-    if constexpr (GATE_BITS) operands.bits = reinterpret_cast<const u8*>(saved)[u64(at) / 8];
-    else if constexpr (GATE != LINEAR) operands.saved = load<V>(saved + at);
+    if constexpr (HAS_RELU_MASK) operands.bits = reinterpret_cast<const u8*>(saved)[u64(at) / 8];
+    else if constexpr (BACKWARD_ACTIVATION != LINEAR) operands.saved = load<V>(saved + at);
     return operands;
   }
 
@@ -57,8 +57,9 @@ struct Epilogue {
       value = activate(ACTIVATION, value, SLOPE);
       if constexpr (DROP_THRESHOLD > 0)
         value = is_dropped(bits.word[i / 2], i, DROP_THRESHOLD) ? 0 : value * DROP_SCALE;
-      if constexpr (GATE_BITS) value = mask & 1 << i ? value * (1 / GATE_KEPT) : 0;
-      else value = through_activation(GATE, value, operands.saved[i], GATE_KEPT, GATE_SLOPE);
+      if constexpr (HAS_RELU_MASK) value = mask & 1 << i ? value * (1 / BACKWARD_KEEP_PROB) : 0;
+      else
+        value = activation_gradient(BACKWARD_ACTIVATION, value, operands.saved[i], BACKWARD_KEEP_PROB, BACKWARD_SLOPE);
       values[i] = OUT_CHANNELS == OUT_PITCH || channel + i < OUT_CHANNELS ? value : 0;
     }
     const auto rounded = pack<Out>(values);

@@ -12,7 +12,7 @@ typedef unsigned u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-constexpr float LARGEST_FLOAT = 3.402823466e38f;
+constexpr float MAX_FLOAT = 3.402823466e38f;
 
 template <class T> constexpr T smaller(T a, T b) { return b < a ? b : a; }
 template <class T> constexpr T larger(T a, T b) { return a < b ? b : a; }

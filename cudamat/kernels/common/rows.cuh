@@ -18,7 +18,7 @@ struct Row {
   // Returns the combination of the group's values, in a fixed order. Every thread of the block must call it.
   template <class Combine> static float reduce(float value, Combine combine) {
     if constexpr (ROW_THREADS > 32) {
-      return across_block<THREADS>(value, combine);
+      return block_reduce<THREADS>(value, combine);
     } else {
 #pragma unroll
       for (int distance = ROW_THREADS / 2; distance; distance /= 2)

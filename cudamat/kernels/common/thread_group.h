@@ -3,22 +3,22 @@
 #include "common/portable.h"
 
 #ifdef __CUDACC_RTC__
-struct Crew {
+struct ThreadGroup {
   static constexpr int size = THREADS;
   const int rank = threadIdx.x;
 
   template <class T> T sum(T x) const {
-    return across_block<THREADS>(x, [](T a, T b) { return a + b; });
+    return block_reduce<THREADS>(x, [](T a, T b) { return a + b; });
   }
   template <class T> T max(T x) const {
-    return across_block<THREADS>(x, [](T a, T b) { return larger(a, b); });
+    return block_reduce<THREADS>(x, [](T a, T b) { return larger(a, b); });
   }
   template <class T> T min(T x) const {
-    return across_block<THREADS>(x, [](T a, T b) { return smaller(a, b); });
+    return block_reduce<THREADS>(x, [](T a, T b) { return smaller(a, b); });
   }
 };
 #else
-struct Crew {
+struct ThreadGroup {
   static constexpr int size = 1, rank = 0;
 
   template <class T> static T sum(T value) { return value; }

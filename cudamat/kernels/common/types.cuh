@@ -87,7 +87,7 @@ template <int V, class T> inline void store(T* to, const float (&values)[V]) {
 // Programmatic dependent launch: a kernel that calls this before it touches global memory may start before the previous
 // kernel's writes are visible. Its pointers must not be __restrict__, or the compiler may move their loads above the
 // wait.
-inline void await_earlier_kernels() {
+inline void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");
 #endif
@@ -104,15 +104,15 @@ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
-template <class T, class Combine> inline T across_warp(T value, Combine combine) {
+template <class T, class Combine> inline T warp_reduce(T value, Combine combine) {
 #pragma unroll
   for (int distance = 16; distance; distance /= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
   return value;
 }
 
 // Reduces `value` over the block. Every thread must call it, and every thread gets the result.
-template <int BLOCK, class T, class Combine> inline T across_block(T value, Combine combine) {
-  value = across_warp(value, combine);
+template <int BLOCK, class T, class Combine> inline T block_reduce(T value, Combine combine) {
+  value = warp_reduce(value, combine);
   if constexpr (BLOCK > 32) {
     __shared__ T of_warp[BLOCK / 32];
     __syncthreads();  // An earlier call may still be reading.

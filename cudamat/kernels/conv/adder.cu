@@ -40,7 +40,7 @@ inline void stage_filters(const float* filters, int first, int column, float* st
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void adder(const In* image, const float* filters,
                                                                              const In* x, const Epilogue epilogue) {
   __shared__ __align__(16) float staged[STAGE * V * BN];
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Tile<COLUMNS, 1> tile(blockIdx.x);
   const auto row_of = [&](int i) { return tile.row + i * THREADS + threadIdx.x; };
   const auto has_columns = [&](int from) { return COLUMNS % BN == 0 || tile.column + from < COLUMNS; };

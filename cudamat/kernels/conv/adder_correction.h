@@ -9,7 +9,7 @@ struct AdderCorrection {
   float* out;
 
   void correct(i64 filter, int tap, float scale) const {
-    const Crew group;
+    const ThreadGroup group;
     // the sums of dy over the windows where this tap is in the image, or in the padding
     double inside = 0, outside = 0;
     for (int position = group.rank; position < p * q; position += group.size) {

@@ -19,7 +19,7 @@ static_assert(MODE == FORWARD && BM == 64 && CONSUMER_THREADS % ACROSS == 0 &&
 
 // Launching dependents before the wait would let a whole chain of kernels start at once, which is slower.
 inline void wait_for_inputs() {
-  await_earlier_kernels();
+  grid_dependency_wait();
   launch_dependents();
 }
 

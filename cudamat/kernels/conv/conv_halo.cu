@@ -127,7 +127,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo
       });
     }
   };
-  await_earlier_kernels();
+  grid_dependency_wait();
   for_each_band([&](int stage, const Band& band) { shared.halos[stage].fill(image, band); },
                 [&] { shared.filters.fill(filters); }, use);
   if constexpr (SUMMED != NOTHING) finish_sums(sums, own_sums, reinterpret_cast<float*>(memory));

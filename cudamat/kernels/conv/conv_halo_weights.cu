@@ -85,7 +85,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo
       }
     }
   };
-  await_earlier_kernels();
+  grid_dependency_wait();
   for_each_band([&](int number, const Band& band) { stages[number].fill(image, dy, band); }, [] {}, use);
   WarpPartials& partials = *reinterpret_cast<WarpPartials*>(memory);
   partials.put(sums, down, first_step);

@@ -25,7 +25,7 @@ template <class Source> inline void load_fragment(const Source& panel, int first
 
 extern "C" __global__ __launch_bounds__(THREADS) void conv_mma(const In* image, const In* other,
                                                                const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const BlockTile tile(blockIdx.x);
   const int warp = threadIdx.x / 32, row = warp / WARPS_ACROSS * WARP_ROWS, column = warp % WARPS_ACROSS * WARP_COLUMNS;
   float sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};

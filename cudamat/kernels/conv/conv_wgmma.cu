@@ -1,13 +1,13 @@
 // Warp-specialized convolution on Hopper, in 16-bit floats. One producer thread fills a ring of STAGES stages by TMA,
 // while GROUPS consumer warpgroups multiply. Blocks are persistent, so the next tile's operands arrive during the
-// epilogue. If WRITERS is not 0, that many extra warps run the epilogue, so the next tile's matmuls do not wait for it
-// either.
+// epilogue. If EPILOGUE_WARPS is not 0, that many extra warps run the epilogue, so the next tile's matmuls do not wait
+// for it either.
 #include "conv/fragments.cuh"
 #include "conv/staging.cuh"
 #include "conv/tma_pipeline.cuh"
 
 constexpr int STRIPS = BM / 64 / GROUPS;
-static_assert(RING_BYTES + (WRITERS ? sizeof(StagedTile) : 0) == SHARED_BYTES);
+static_assert(RING_BYTES + (EPILOGUE_WARPS ? sizeof(StagedTile) : 0) == SHARED_BYTES);
 static_assert(MODE != WEIGHT_GRADIENT || BN % LINE == 0);
 
 using BlockTile = Choice<MODE == WEIGHT_GRADIENT, Tile<TAPS * CHANNEL_BLOCKS * LINE, ceil_div(POINTS, LINE)>,
@@ -58,17 +58,17 @@ inline void consume(Ring ring, StagedTile& staged, const Epilogue& epilogue) {
   for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
     const BlockTile tile(number);
     multiply_steps(ring, sums, first_strip, tile.first, tile.last);
-    if (WRITERS && number != blockIdx.x) named_barrier_sync<DRAINED, STAGING_THREADS>();
+    if (EPILOGUE_WARPS && number != blockIdx.x) named_barrier_sync<DRAINED, STAGING_THREADS>();
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
       const int row = (first_strip + strip) * 64 + threadIdx.x / 32 % 4 * 16;
       fence_accumulators(sums[strip]);
-      if constexpr (WRITERS > 0) staged.put(sums[strip], row);
+      if constexpr (EPILOGUE_WARPS > 0) staged.put(sums[strip], row);
       else
         write_strip<BN>(epilogue, sums[strip], tile.row + row, tile.split,
                         [&](int offset) { return gemm_column(tile.column + offset); });
     }
-    if constexpr (WRITERS > 0) named_barrier_arrive<STAGED, STAGING_THREADS>();
+    if constexpr (EPILOGUE_WARPS > 0) named_barrier_arrive<STAGED, STAGING_THREADS>();
   }
 }
 
@@ -76,10 +76,10 @@ inline void consume(Ring ring, StagedTile& staged, const Epilogue& epilogue) {
 constexpr int PRODUCER_THREAD = STAGING_THREADS;
 constexpr bool REALLOCATES_REGISTERS = THREADS == PRODUCER_THREAD + 128;
 constexpr int INITIAL_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = THREADS > 512 ? 32 : 40;
-constexpr int CONSUMER_REGISTERS = !WRITERS ? 232 : THREADS > 512 ? 96 : 168;
+constexpr int CONSUMER_REGISTERS = !EPILOGUE_WARPS ? 232 : THREADS > 512 ? 96 : 168;
 constexpr int SPARE_REGISTERS = THREADS / 128 * INITIAL_REGISTERS - PRODUCER_REGISTERS - GROUPS * CONSUMER_REGISTERS;
-constexpr int EPILOGUE_REGISTERS = smaller(SPARE_REGISTERS / larger(WRITERS / 4, 1) / 8 * 8, 232);
-static_assert(!REALLOCATES_REGISTERS || (EPILOGUE_REGISTERS >= 0 && RESIDENT_BLOCKS == 1 && WRITERS % 4 == 0));
+constexpr int EPILOGUE_REGISTERS = smaller(SPARE_REGISTERS / larger(EPILOGUE_WARPS / 4, 1) / 8 * 8, 232);
+static_assert(!REALLOCATES_REGISTERS || (EPILOGUE_REGISTERS >= 0 && RESIDENT_BLOCKS == 1 && EPILOGUE_WARPS % 4 == 0));
 
 template <int REGISTERS> inline void reallocate_registers() {
   if constexpr (REALLOCATES_REGISTERS) set_max_registers<INITIAL_REGISTERS, REGISTERS>();
@@ -99,7 +99,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
   }
   if (threadIdx.x == PRODUCER_THREAD) prefetch_tensor_map(image), prefetch_tensor_map(other);
   __syncthreads();
-  await_earlier_kernels();
+  grid_dependency_wait();
   StagedTile& staged = *reinterpret_cast<StagedTile*>(shared + RING_BYTES);
   if (threadIdx.x < 128 * GROUPS) {
     reallocate_registers<CONSUMER_REGISTERS>();
@@ -107,7 +107,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
   } else if (threadIdx.x >= PRODUCER_THREAD) {
     reallocate_registers<PRODUCER_REGISTERS>();
     if (threadIdx.x == PRODUCER_THREAD) produce(ring, image, other);
-  } else if constexpr (WRITERS > 0) {
+  } else if constexpr (EPILOGUE_WARPS > 0) {
     reallocate_registers<EPILOGUE_REGISTERS>();
     write_staged_tiles<BlockTile>(staged, reinterpret_cast<float*>(shared), epilogue, sums);
   }

@@ -4,11 +4,11 @@
 #include "conv/local.h"
 
 extern "C" __global__ void local(const In* first, const In* second, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Item<PIXELS, 4> item;
   if (!item.exists) return;
-  constexpr Local LAYER{CASES, H,        W,        CHANNELS, P,     Q,       FILTERS, R,
-                        S,     STRIDE_Y, STRIDE_X, PAD_Y,    PAD_X, X_PITCH, Y_PITCH, FILTER_PITCH};
+  constexpr Local LAYER{SAMPLES, H,        W,        CHANNELS, P,     Q,       FILTERS, R,
+                        S,       STRIDE_Y, STRIDE_X, PAD_Y,    PAD_X, X_PITCH, Y_PITCH, FILTER_PITCH};
   const auto read_first = [&](i64 at) { return widen(first[at]); };
   const auto read_second = [&](i64 at) { return widen(second[at]); };
   float values[4] = {};

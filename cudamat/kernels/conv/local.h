@@ -6,7 +6,7 @@ enum LocalPass { LOCAL_FORWARD, LOCAL_INPUT_GRADIENT, LOCAL_WEIGHT_GRADIENT };  
 
 // A layer that maps x (samples, h, w, channels) to y (samples, p, q, filters), with r x s windows.
 struct Local {
-  int cases, h, w, channels, p, q, filters, r, s, stride_y, stride_x, pad_y, pad_x;
+  int samples, h, w, channels, p, q, filters, r, s, stride_y, stride_x, pad_y, pad_x;
   int x_pitch, y_pitch, filter_pitch;
 
   i64 x_at(int image, int row, int column) const { return ((i64(image) * h + row) * w + column) * x_pitch; }
@@ -45,7 +45,7 @@ struct Local {
     } else {
       const int filter = pixel / (r * s), position = channel / channels;
       visit_tap(position, pixel % (r * s), [&](int row, int column) {
-        for (int image = 0; image < cases; ++image)
+        for (int image = 0; image < samples; ++image)
           sum += first(x_at(image, row, column) + channel % channels) * second(y_at(image, position) + filter);
       });
     }

@@ -7,7 +7,7 @@ constexpr int UNROLL_FACTOR = R * S * RUN <= (SCATTER ? 4 : 9) ? S : 1;  // More
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void narrow_groups(const In* image, const In* filters,
                                                                        const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const auto item = thread_number<ITEMS + THREADS>();
   if (item >= ITEMS) return;
   const Strip strip(item / VECTORS);

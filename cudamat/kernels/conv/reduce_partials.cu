@@ -1,16 +1,16 @@
-// Adds up PARTS partial results of ROWS x COLUMNS, always in the same order. If there are none, the sum is zero. Each
-// of GROUPS groups (blockIdx.y) takes a range of the partials and writes its own ROWS rows. A block is ACROSS threads
-// of V columns each, by DOWN threads that split the partials. Constants: those above, and In.
+// Adds up PARTIALS partial results of ROWS x COLUMNS, always in the same order. If there are none, the sum is zero.
+// Each of GROUPS groups (blockIdx.y) takes a range of the partials and writes its own ROWS rows. A block is ACROSS
+// threads of V columns each, by DOWN threads that split the partials. Constants: those above, and In.
 #include "conv/output_position.cuh"
 
 constexpr i64 ITEMS = i64(ROWS) * (COLUMNS / V);
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials(const In* partials,
                                                                            const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const int across = threadIdx.x % ACROSS, down = threadIdx.x / ACROSS;
   const auto item = Count<ITEMS + ACROSS>(blockIdx.x) * ACROSS + across;
-  const int first = i64(PARTS) * blockIdx.y / GROUPS, last = i64(PARTS) * (blockIdx.y + 1) / GROUPS;
+  const int first = i64(PARTIALS) * blockIdx.y / GROUPS, last = i64(PARTIALS) * (blockIdx.y + 1) / GROUPS;
   float sums[V] = {};
   if (item < ITEMS) {
 #pragma unroll 8

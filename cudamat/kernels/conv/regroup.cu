@@ -26,7 +26,7 @@ inline Source source_of(u32 pixel, u32 channel) {
 }
 
 extern "C" __global__ void regroup(const In* from, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Item<PIXELS, V> item;
   if (!item.exists) return;
   float values[V];

@@ -1,13 +1,13 @@
-// Passes tiles, rounded to 16 bits, through shared memory from the GROUPS consumer warpgroups to WRITERS warps, which
-// run the epilogue. An epilogue thread always has the same eight columns, so its warp reads and writes whole cache
-// lines and it needs few channel sums.
+// Passes tiles, rounded to 16 bits, through shared memory from the GROUPS consumer warpgroups to EPILOGUE_WARPS warps,
+// which run the epilogue. An epilogue thread always has the same eight columns, so its warp reads and writes whole
+// cache lines and it needs few channel sums.
 #pragma once
 #include "common/hopper.cuh"
 #include "conv/implicit_gemm.cuh"
 #include "norm/channel_sums.cuh"
 
 enum Barrier { STAGED = 1, DRAINED, SUMS_SHARED };
-constexpr int STAGING_THREADS = 128 * GROUPS + 32 * WRITERS;
+constexpr int STAGING_THREADS = 128 * GROUPS + 32 * EPILOGUE_WARPS;
 
 struct StagedTile {
   alignas(16) In rows[BM][BN + 8];  // The padding avoids bank conflicts.
@@ -33,8 +33,8 @@ struct StagedTile {
 template <class BlockTile, int V = 8>
 inline void write_staged_tiles(const StagedTile& staged, float* scratch, const Epilogue& epilogue,
                                const ChannelSums& sums) {
-  constexpr int EPILOGUE_THREADS = 32 * larger(WRITERS, 1), ACROSS = BN / V, DOWN = EPILOGUE_THREADS / ACROSS;
-  constexpr int FETCHED = HAS_ADDEND + (GATE != LINEAR && !GATE_BITS) + (SUMMED == WITH_PAIRED);
+  constexpr int EPILOGUE_THREADS = 32 * larger(EPILOGUE_WARPS, 1), ACROSS = BN / V, DOWN = EPILOGUE_THREADS / ACROSS;
+  constexpr int FETCHED = HAS_ADDEND + (BACKWARD_ACTIVATION != LINEAR && !HAS_RELU_MASK) + (SUMMED == WITH_PAIRED);
   constexpr int BATCH = smaller(BM / DOWN, FETCHED > 2 || SCATTER || DROP_THRESHOLD ? 4 : 8);
   static_assert(EPILOGUE_THREADS % ACROSS == 0 && sizeof(Out) * V == 16);
   const int thread = threadIdx.x - 128 * GROUPS, own_row = thread / ACROSS, own_column = thread % ACROSS * V;

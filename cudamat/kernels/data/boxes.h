@@ -6,7 +6,7 @@ struct ReceptiveField {
   float start, stride, size;
 };  // The receptive fields along one axis of the crop, in pixels.
 
-struct FieldsOfView {
+struct ReceptiveFields {
   int rows, columns;
   ReceptiveField y, x;
   float unit;

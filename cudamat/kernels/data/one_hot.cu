@@ -2,7 +2,7 @@
 #include "common/epilogue.cuh"
 
 extern "C" __global__ void one_hot(const float* indices, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Item<PIXELS, OUT_VECTOR> item;
   if (!item.exists) return;
   const float index = indices[i64(item.pixel / FRAMES) * PITCH + item.pixel % FRAMES];

@@ -23,7 +23,7 @@ inline const In* locate(const Pieces& pieces, u32 pixel, int channel) {
 }
 
 extern "C" __global__ void concat_channels(const Pieces pieces, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Item<PIXELS, V> item;
   if (!item.exists) return;
   float values[V];

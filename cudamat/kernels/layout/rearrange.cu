@@ -4,7 +4,7 @@
 #include "layout/rearrangement.h"
 
 extern "C" __global__ void rearrange(const In* x, const int* table, const float* factors, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Item<PIXELS, V> item;
   if (!item.exists) return;
   constexpr Rearrangement HOW{MOVE, H, W, PITCH, P, Q, RUN, IS_SUM, FRAMES, STACKS, SIZE, STRIDE, PADDING};

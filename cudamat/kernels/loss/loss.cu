@@ -13,6 +13,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict_
   };
   for (int padding = UNITS + threadIdx.x; padding < PITCH * PIXELS; padding += THREADS) emit(padding, 0, 0);
   sample_loss(
-      {UNITS, SOFTMAX, LABELLED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN},
+      {UNITS, SOFTMAX, LABELED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN},
       [&](int unit) { return widen(x[offset(unit)]); }, targets + row * TARGET_PITCH, emit, totals + TOTALS * row);
 }

@@ -59,11 +59,11 @@ constexpr int TOTALS =
 // Adds one sample to `totals`. `input(unit)` reads the sample, and `emit(unit, output, gradient)` takes the results.
 template <class Input, class Emit>
 inline void sample_loss(LossConfig config, Input input, const float* targets, Emit emit, double* totals) {
-  const Crew group;
-  float top = -LARGEST_FLOAT, normalizer = 1;
+  const ThreadGroup group;
+  float top = -MAX_FLOAT, normalizer = 1;
   int argmax = config.units;  // The first maximum wins ties.
   if (config.softmax || config.labeled) {
-    float own_top = -LARGEST_FLOAT;
+    float own_top = -MAX_FLOAT;
     for (int unit = group.rank; unit < config.units; unit += group.size)
       if (const float x = input(unit); x > own_top) own_top = x, argmax = unit;
     top = group.max(own_top);

@@ -11,7 +11,7 @@ struct Block {
 };
 
 // A batched GEMM: c (m x n) = alpha * a * b + beta * c. With `tf32`, a GPU may round a and b to 10 mantissa bits.
-struct Product {
+struct Gemm {
   const float *a, *b;
   float* c;
   i64 m, n, k, a_pitch, b_pitch, c_pitch;

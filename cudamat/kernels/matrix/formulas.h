@@ -141,10 +141,10 @@ struct Elementwise {
   Random random;
 };
 
-constexpr int MOST_BATCHED = 12;
+constexpr int MAX_BATCHED = 12;
 
 struct Batch {
   int count;
-  u8 formulas[MOST_BATCHED], spreads[MOST_BATCHED];
-  Elementwise ops[MOST_BATCHED];
+  u8 formulas[MAX_BATCHED], spreads[MAX_BATCHED];
+  Elementwise ops[MAX_BATCHED];
 };

@@ -1,5 +1,6 @@
-// Reduces a matrix along one axis. op.team threads, a power of two, reduce op.stretch terms of one result. If a result
-// has several such splits, each is written to op.parts, and a second launch reduces those. Constants: REDUCER and WAY.
+// Reduces a matrix along one axis. op.team threads, a power of two, reduce op.chunk terms of one result. If a result
+// has several such splits, each is written to op.partials, and a second launch reduces those. Constants: REDUCER and
+// WAY.
 #include "common/safe_squares.h"
 #include "matrix/reductions.h"
 
@@ -31,13 +32,13 @@ struct ScaledSums {
     return plain;
   }
 
-  static bool is_finite(float x) { return fabsf(x) <= LARGEST_FLOAT; }
+  static bool is_finite(float x) { return fabsf(x) <= MAX_FLOAT; }
 };
 
 inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
-  const i64 last = smaller(op.stretch * (blockIdx.y + 1), op.length);
+  const i64 last = smaller(op.chunk * (blockIdx.y + 1), op.length);
   const i64 along = WAY == CONTIGUOUS ? 1 : op.along, step = op.team * along;
-  i64 i = op.stretch * blockIdx.y + rank, at = j * op.across + i * along;
+  i64 i = op.chunk * blockIdx.y + rank, at = j * op.across + i * along;
   ScaledSums sums;
   for (; i < last; i += LOADS_IN_FLIGHT * op.team, at += LOADS_IN_FLIGHT * step) {
     const int left = smaller<i64>(last - i, LOADS_IN_FLIGHT * THREADS);
@@ -60,7 +61,7 @@ inline void take_terms(const Reduction& op, i64 j, int rank, Result& result) {
 extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void reduce(const Reduction op) {
   __shared__ Value values[THREADS];
   __shared__ i64 indices[Result::IS_SUM ? 1 : THREADS];
-  Result* const parts = static_cast<Result*>(op.parts);
+  Result* const partials = static_cast<Result*>(op.partials);
   // Adjacent threads read adjacent elements. The threads of one team are `gap` apart.
   const int team_bits = __ffs(op.team) - 1, width = THREADS >> team_bits, gap = WAY == STRIDED ? width : 1;
   const int rank = threadIdx.x >> (__ffs(gap) - 1) & (op.team - 1);
@@ -69,8 +70,8 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void reduce(const R
   if (j < op.count) {
     if constexpr (WAY == PARTIALS) {
 #pragma unroll 4
-      for (i64 split = rank; split < op.shares; split += op.team)
-        result.take(parts[j * op.shares + split].value, parts[j * op.shares + split].index);
+      for (i64 split = rank; split < op.splits; split += op.team)
+        result.take(partials[j * op.splits + split].value, partials[j * op.splits + split].index);
     } else {
       take_terms(op, j, rank, result);
     }
@@ -88,6 +89,6 @@ extern "C" __global__ __launch_bounds__(THREADS, MIN_BLOCKS) void reduce(const R
       result.take(values[threadIdx.x + distance], Result::IS_SUM ? 0 : indices[threadIdx.x + distance]);
   }
   if (rank || j >= op.count) return;
-  if (WAY == PARTIALS || op.shares == 1) result.finish(op, j);
-  else parts[j * op.shares + blockIdx.y] = result;
+  if (WAY == PARTIALS || op.splits == 1) result.finish(op, j);
+  else partials[j * op.splits + blockIdx.y] = result;
 }

@@ -16,8 +16,8 @@ struct Reduction {
   float scale, keep;
   int outcome;
   int team;  // Only reduce.cu reads this field and those below.
-  i64 shares, stretch;
-  void* parts;
+  i64 splits, chunk;
+  void* partials;
 };
 
 // A partial result. NaN never becomes an extreme, and the first index wins ties.
@@ -25,7 +25,7 @@ template <int REDUCER, class Value> struct Partial {
   static constexpr bool IS_SUM = REDUCER < LARGEST;
   static constexpr bool MULTIPLIES = REDUCER == SUM_OF_SQUARES || REDUCER == SUM_OF_PRODUCTS;
   static constexpr i64 NO_INDEX = ~0ull >> 1;
-  Value value = IS_SUM ? 0 : REDUCER == LARGEST ? -LARGEST_FLOAT : LARGEST_FLOAT;
+  Value value = IS_SUM ? 0 : REDUCER == LARGEST ? -MAX_FLOAT : MAX_FLOAT;
   i64 index = NO_INDEX;
 
   static Value term(Value x, Value y) { return MULTIPLIES ? x * y : REDUCER == SUM_OF_MAGNITUDES && x < 0 ? -x : x; }

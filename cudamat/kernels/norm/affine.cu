@@ -1,13 +1,13 @@
 // Computes out = epilogue(scale * x + shift + second_scale * second), from a table of per-channel coefficients. A block
 // is ACROSS threads of V channels each, by DOWN threads of EACH pixels.
-// Constants: those above, In, Second, PIXELS, HAS_SECOND, and HAS_SIGNS, which writes a bit mask of the positive
+// Constants: those above, In, Second, PIXELS, HAS_SECOND, and WRITES_RELU_MASK, which writes a bit mask of the positive
 // results.
 #include "common/epilogue.cuh"
 #include "norm/batch_norm.h"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, const Second* second, const float* table,
                                                                   u8* signs, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   // Blocks run in reverse order: the cache still holds what the previous kernel wrote last, and will hold what the next
   // kernel reads first.
   const u32 first = (gridDim.x - 1 - blockIdx.x) * (DOWN * EACH) + threadIdx.x / ACROSS;
@@ -34,7 +34,7 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, c
     for (int j = 0; j < V; ++j)
       values[j] = fmaf(scale[j], xs[i][j], HAS_SECOND ? fmaf(second_scale[j], seconds[i][j], shift[j]) : shift[j]);
     epilogue.write(first + i * DOWN, channel, values, operands[i]);
-    if constexpr (HAS_SIGNS) {
+    if constexpr (WRITES_RELU_MASK) {
       u32 bits = 0;
 #pragma unroll
       for (int j = 0; j < V; ++j) bits |= (values[j] > 0) << j;

@@ -1,12 +1,12 @@
-// Adds up PARTS rows of partial channel sums in a fixed order, and computes batch norm's coefficients. A block takes
-// four channels. Constants: the fields of `BatchNormConfig`, PARTS, THREADS, CHANNELS, PITCH, and Pivot, the element
+// Adds up PARTIALS rows of partial channel sums in a fixed order, and computes batch norm's coefficients. A block takes
+// four channels. Constants: the fields of `BatchNormConfig`, PARTIALS, THREADS, CHANNELS, PITCH, and Pivot, the element
 // type of `pivots`, which may be null.
 #include "norm/batch_norm.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const float* partials, const Pivot* pivots,
                                                                           const ChannelInputs inputs,
                                                                           const ChannelOutputs outputs) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const int own = threadIdx.x % 4, channel = 4 * blockIdx.x + own;
   float in[4];
 #pragma unroll
@@ -14,7 +14,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const 
   const float pivot = pivots ? widen(pivots[channel]) : 0;
   float sum = 0, products = 0;
 #pragma unroll 16
-  for (int split = threadIdx.x / 4; split < PARTS; split += THREADS / 4) {
+  for (int split = threadIdx.x / 4; split < PARTIALS; split += THREADS / 4) {
     const auto pair = load<2>(partials + (i64(split) * PITCH + channel) * 2);
     sum += pair[0], products += pair[1];
   }
@@ -38,8 +38,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void batch_norm_finalize(const 
   }
   if (threadIdx.x >= 4) return;
   if (channel < CHANNELS) {
-    finalize_channel({PASS, STANDARD, COUNT, EPSILON, KEPT, GRADIENT_SCALE}, in, sum, products, pivot, outputs, channel,
-                     PITCH);
+    finalize_channel({PASS, STANDARD, COUNT, EPSILON, RUNNING_DECAY, GRADIENT_SCALE}, in, sum, products, pivot, outputs,
+                     channel, PITCH);
   } else {
     for (int row = 0; row < 4; ++row) outputs.table[row * PITCH + channel] = 0;
   }

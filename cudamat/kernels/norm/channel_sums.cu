@@ -5,7 +5,7 @@
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void channel_sums(const In* x, const Gradient* dy,
                                                                         float* partials) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   constexpr int LOADS_IN_FLIGHT = 4;
   SummingThread<ACROSS, DOWN, V, PITCH> own;
   const int down = own.down, channel = own.channel;

@@ -125,7 +125,7 @@ inline void parameter_gradients(const In* x, const Gradient* dy, const Statistic
 extern "C" __global__ __launch_bounds__(THREADS) void layer_norm(const In* x, const Gradient* dy, const float* scale,
                                                                  const float* shift, Statistics* saved,
                                                                  float* shift_parts, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   if constexpr (PASS == FORWARD) forward(x, scale, shift, saved, epilogue);
   else if constexpr (PASS == INPUT_GRADIENT) input_gradient(x, dy, scale, saved, epilogue);
   else parameter_gradients(x, dy, saved, shift_parts, epilogue);

@@ -10,7 +10,7 @@ enum NormPass {
   ACROSS_FORWARD,   // out = y
   ACROSS_BACKWARD,  // out = dx
   FORWARD,          // denominators = D, unless that is null; out = y
-  SHARES,           // out = term, from y in `x`; it has no window
+  WINDOW_TERMS,     // out = term, from y in `x`; it has no window
   BACKWARD,         // out = dx, from the terms in `x`
   PASS_COUNT
 };
@@ -22,7 +22,7 @@ struct Source {
 };
 
 // The data is [maps][height][width][run]. A window is size_y x size_x, and is clipped. Across channels, the channels
-// are the x axis. No output may overlap an input, except that SHARES may overwrite y.
+// are the x axis. No output may overlap an input, except that WINDOW_TERMS may overwrite y.
 struct LocalNorm {
   Source x, m, g, known_denominators;
   float *out, *denominators;

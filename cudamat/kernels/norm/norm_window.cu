@@ -1,5 +1,5 @@
-// The passes FORWARD, SHARES and BACKWARD of local_norm.h. A thread takes DOWN pixels of a column, whose windows have
-// most of their rows in common. Constants: PASS, TEXTURED and DOWN.
+// The passes FORWARD, WINDOW_TERMS and BACKWARD of local_norm.h. A thread takes DOWN pixels of a column, whose windows
+// have most of their rows in common. Constants: PASS, TEXTURED and DOWN.
 #include "norm/norm_reads.cuh"
 
 // Sums the windows of DOWN pixels. `start` is the index of the element at (top, x).
@@ -29,14 +29,14 @@ extern "C" __global__ __launch_bounds__(256) void norm_window(const LocalNorm op
   const int top = (band - map * bands) * DOWN, rows = op.height - top;
   const i64 start = (map * op.height + top) * line + within;
   float first[DOWN], second[DOWN], denominators[DOWN], sums[DOWN] = {};
-  if constexpr (PASS != SHARES) sum_windows(op, start, top, within / op.run, sums);
+  if constexpr (PASS != WINDOW_TERMS) sum_windows(op, start, top, within / op.run, sums);
 #pragma unroll
   for (int j = 0; j < DOWN; ++j) {
     const i64 at = start + smaller(j, rows - 1) * line;
     first[j] = read(PASS == FORWARD ? op.x : op.g, at);
     if constexpr (PASS == FORWARD) continue;
     // y may be the output, so it is not read through the read-only cache.
-    second[j] = PASS == SHARES ? op.x.data[at] : read(op.m, at);
+    second[j] = PASS == WINDOW_TERMS ? op.x.data[at] : read(op.m, at);
     denominators[j] = read(op.known_denominators, at);
   }
 #pragma unroll
@@ -47,7 +47,7 @@ extern "C" __global__ __launch_bounds__(256) void norm_window(const LocalNorm op
       const float denominator = op.min_div + op.add_scale * sums[j];
       if (op.denominators) op.denominators[at] = denominator;
       op.out[at] = first[j] * factor_of(denominator, op.power);
-    } else if constexpr (PASS == SHARES) {
+    } else if constexpr (PASS == WINDOW_TERMS) {
       op.out[at] = window_term(op, first[j], second[j], denominators[j]);
     } else {
       op.out[at] = first[j] * factor_of(denominators[j], op.power) + second[j] * sums[j];

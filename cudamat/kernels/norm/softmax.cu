@@ -9,11 +9,11 @@ constexpr int VECTORS = OUT_PITCH / V;
 constexpr int ROW_VECTORS = ACROSS_CHANNELS ? VECTORS : 1, ROWS_PER_PIXEL = VECTORS / ROW_VECTORS;
 
 // Infinite inputs count as the largest finite ones, so that x - max is never NaN unless x is.
-inline float finite_value(float x) { return smaller(larger(x, -LARGEST_FLOAT), LARGEST_FLOAT); }
+inline float finite_value(float x) { return smaller(larger(x, -MAX_FLOAT), MAX_FLOAT); }
 
 extern "C" __global__ __launch_bounds__(THREADS) void softmax(const In* x, const Gradient* dy,
                                                               const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Row row;
   const u32 line = row.number / ROWS_PER_PIXEL, first_channel = row.number % ROWS_PER_PIXEL * V;
   const u32 first_pixel = line / STRIDE * (LENGTH * STRIDE) + line % STRIDE;
@@ -46,7 +46,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void softmax(const In* x, const
   const auto term = [&](int i, float x, float dy) { return BACKWARD ? x * dy : expf(finite_value(x) - maxima[i]); };
   if constexpr (!BACKWARD)
     reduce(
-        maxima, -LARGEST_FLOAT, [](float a, float b) { return larger(a, b); },
+        maxima, -MAX_FLOAT, [](float a, float b) { return larger(a, b); },
         [](int, float x, float) { return finite_value(x); });
   reduce(sums, 0, [](float a, float b) { return a + b; }, term);
   if (!row.exists) return;

@@ -4,7 +4,7 @@
 #include "optimizer/update_rule.h"
 
 inline double sum_of_squares(const float* gradients, Span span) {
-  const Crew group;
+  const ThreadGroup group;
   double sum = 0;
   for (i64 i = span.start + group.rank; i < span.start + span.length; i += group.size)
     sum += double(gradients[i]) * gradients[i];
@@ -19,7 +19,7 @@ struct GradientNorms {
   ScheduledValues* schedules;
 
   void compute_scales() const {
-    const Crew group;
+    const ThreadGroup group;
     const auto within = [](double limit, double norm) { return limit > 0 && norm > limit ? limit / norm : 1; };
     double all = 0;
     for (i64 tensor = group.rank; tensor < tensors; tensor += group.size) {

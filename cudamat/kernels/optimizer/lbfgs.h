@@ -13,7 +13,7 @@ struct Lbfgs {
   // elements.
   void find_direction(const Rule& rule, const ScheduledValues& scheduled, double* alphas) const {
     if (!scheduled.started) return;
-    const Crew group;
+    const ThreadGroup group;
     const auto each = [&](auto body) {
       for (i64 i = group.rank; i < length; i += group.size) body(i);
     };

@@ -1,5 +1,6 @@
 // Runs one optimizer step for many tensors, with one block per span, and writes the next step's 16-bit weights.
-// Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, HAS_PULLS, and Rounded, which is float if there is no 16-bit copy.
+// Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, HAS_PRIOR_GRADIENTS, and Rounded, which is float if there is no 16-bit
+// copy.
 #include "optimizer/update_rule.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
@@ -27,7 +28,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
       weight[i] = old_weights[i];
       velocity[i] = old_velocities[i];
       history[i] = old_histories[i];
-      const float* prior_gradient = HAS_PULLS ? prior_gradients + at + i : nullptr;
+      const float* prior_gradient = HAS_PRIOR_GRADIENTS ? prior_gradients + at + i : nullptr;
       if constexpr (LOOK_AHEAD) look_ahead(scheduled, weight[i], velocity[i]);
       else update(method, rule, scheduled, gradient[i], prior_gradient, weight[i], velocity[i], history[i]);
       squares += weight[i] * weight[i];
@@ -38,7 +39,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
   }
   if (LOOK_AHEAD || !bounds_norm(rule, scheduled)) return;
   const auto add = [](auto a, auto b) { return a + b; };
-  squares = across_block<THREADS>(squares, add);
+  squares = block_reduce<THREADS>(squares, add);
   float factor = norm_factor(rule, squares), again = 1;
   if (!is_in_safe_range(squares) || !is_in_safe_range(factor)) {
     double exact = 0;
@@ -48,7 +49,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
       for (int i = 0; i < 4; ++i) exact += double(own[i]) * own[i];
     }
     // The factor may be beyond a float's range, so its square root is applied twice.
-    factor = again = sqrt(norm_factor(rule, across_block<THREADS>(exact, add)));
+    factor = again = sqrt(norm_factor(rule, block_reduce<THREADS>(exact, add)));
   }
   if (factor == 1) return;
   for (i64 at = first; at < end; at += 4 * THREADS) {

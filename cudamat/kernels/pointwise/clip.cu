@@ -4,7 +4,7 @@
 #include "pointwise/clip.h"
 
 extern "C" __global__ void clip(const In* x, const Gradient* dy, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Item<PIXELS, V> item;
   if (!item.exists) return;
   const Clip bounds(LOW_BITS, HIGH_BITS);

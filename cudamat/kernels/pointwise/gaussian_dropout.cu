@@ -1,4 +1,4 @@
-// The forward or backward pass of Gaussian dropout. Constants: In, Gradient, PIXELS, BACKWARD, DEVIATION and LIMIT.
+// The forward or backward pass of Gaussian dropout. Constants: In, Gradient, PIXELS, BACKWARD, STD_DEV and LIMIT.
 #include "common/epilogue.cuh"
 #include "pointwise/gaussian_dropout.h"
 
@@ -10,7 +10,7 @@ extern "C" __global__ void gaussian_dropout(const In* x, const Gradient* dy, con
   const auto inputs = load<4>(x + at);
   const auto gradients = BACKWARD ? load<4>(dy + at) : Vector<Gradient, 4>{};
   float values[4] = {gradients[0], gradients[1], gradients[2], gradients[3]};
-  const GaussianDropout dropout{DEVIATION, LIMIT, key, u64(*step)};
+  const GaussianDropout dropout{STD_DEV, LIMIT, key, u64(*step)};
   dropout.apply(BACKWARD, item.pixel, OUT_CHANNELS, item.channel, [&](int i) { return inputs[i]; }, values);
   epilogue.write(item.pixel, item.channel, values);
 }

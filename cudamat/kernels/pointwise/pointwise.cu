@@ -2,7 +2,7 @@
 #include "common/epilogue.cuh"
 
 extern "C" __global__ void pointwise(const In* x, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Item<PIXELS, V> item;
   if (!item.exists) return;
   const auto loaded = load<V>(x + i64(item.pixel) * OUT_PITCH + item.channel);

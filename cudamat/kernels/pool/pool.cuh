@@ -1,15 +1,15 @@
 // Pools an IMAGES x H x W image to P x Q, with R x S windows that are clipped to the image.
-// Constants: those above, STRIDE_Y, STRIDE_X, PAD_Y, PAD_X, PAD_BOTTOM, PAD_RIGHT, In, V, KIND, Winner and
+// Constants: those above, STRIDE_Y, STRIDE_X, PAD_Y, PAD_X, PAD_BOTTOM, PAD_RIGHT, In, V, KIND, ArgmaxIndex and
 // POSITIVE_ONLY.
 #pragma once
 #include "common/epilogue.cuh"
 #include "pool/pool_window.h"
 
 // The tap (y * S + x) of the first maximum, for each of V channels.
-struct alignas(V * sizeof(Winner) < 16 ? V * sizeof(Winner) : 16) Argmax {
-  Winner tap[V];
+struct alignas(V * sizeof(ArgmaxIndex) < 16 ? V * sizeof(ArgmaxIndex) : 16) Argmax {
+  ArgmaxIndex tap[V];
 };
-constexpr Winner NO_ARGMAX = Winner(-1);
+constexpr ArgmaxIndex NO_ARGMAX = ArgmaxIndex(-1);
 constexpr int UNROLL_FACTOR = R * S <= 25 ? 25 : 16;
 
 // Calls `visit(tap, inside, vector)` for each tap of an output pixel's window. Outside the image, `vector` is

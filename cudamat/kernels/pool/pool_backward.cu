@@ -1,20 +1,20 @@
 // The backward pass of pooling. A thread takes V channels of an input pixel and gathers from the windows that cover it,
-// so no atomics are needed. With NORMALISED, it also applies batch norm's backward pass, from its input x and its
+// so no atomics are needed. With NORMALIZED, it also applies batch norm's backward pass, from its input x and its
 // coefficients in `table`.
 #include "norm/batch_norm.h"
 #include "pool/pool.cuh"
 
 constexpr int DOWN = smaller(ceil_div(R, STRIDE_Y), P), ACROSS = smaller(ceil_div(S, STRIDE_X), Q);
 
-extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y, const Winner* argmax,
+extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y, const ArgmaxIndex* argmax,
                                          const float* table, const Epilogue epilogue) {
-  await_earlier_kernels();
+  grid_dependency_wait();
   const Item<IMAGES * H * W, V> item;
   if (!item.exists) return;
   const int image = item.pixel / (H * W), row = item.pixel / W % H + PAD_Y, column = item.pixel % W + PAD_X;
   const auto operands = epilogue.fetch<V>(item.pixel, item.channel);
   Vector<In, V> own;
-  if constexpr (KIND == EVERY_MAXIMUM || NORMALISED) own = load<V>(x + i64(item.pixel) * OUT_PITCH + item.channel);
+  if constexpr (KIND == EVERY_MAXIMUM || NORMALIZED) own = load<V>(x + i64(item.pixel) * OUT_PITCH + item.channel);
   float sums[V] = {};
 #pragma unroll UNROLL_FACTOR
   for (int window = 0; window < DOWN * ACROSS; ++window) {
@@ -37,7 +37,7 @@ extern "C" __global__ void pool_backward(const In* dy, const In* x, const In* y,
       else if (KIND == EVERY_MAXIMUM ? own[i] == maximum[i] : found.tap[i] == r * S + s) sums[i] += gradient[i];
     }
   }
-  if constexpr (NORMALISED) {
+  if constexpr (NORMALIZED) {
     const auto line = [&](int number) { return load<V>(table + number * OUT_PITCH + item.channel); };
     const auto scale = line(SCALE_ROW), shift = line(SHIFT_ROW), second_scale = line(SECOND_SCALE_ROW);
 #pragma unroll

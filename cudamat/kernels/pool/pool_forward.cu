@@ -1,14 +1,14 @@
 // The forward pass of pooling, with one thread per V channels of an output pixel.
-// With NORMALISED, it pools relu(scale * x + shift), from batch norm's coefficients in `table`.
+// With NORMALIZED, it pools relu(scale * x + shift), from batch norm's coefficients in `table`.
 #include "norm/batch_norm.h"
 #include "pool/pool.cuh"
 
-extern "C" __global__ void pool_forward(const In* x, const float* table, Winner* argmax, const Epilogue epilogue) {
-  await_earlier_kernels();
+extern "C" __global__ void pool_forward(const In* x, const float* table, ArgmaxIndex* argmax, const Epilogue epilogue) {
+  grid_dependency_wait();
   const Item<IMAGES * P * Q, V> item;
   if (!item.exists) return;
   Vector<float, V> scale, shift;
-  if constexpr (NORMALISED) {
+  if constexpr (NORMALIZED) {
     scale = load<V>(table + SCALE_ROW * OUT_PITCH + item.channel);
     shift = load<V>(table + SHIFT_ROW * OUT_PITCH + item.channel);
   }
@@ -19,19 +19,19 @@ extern "C" __global__ void pool_forward(const In* x, const float* table, Winner*
   for_each_tap(x, item.pixel, item.channel, [&](int tap, bool inside, const Vector<In, V>& loaded) {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      const float value = NORMALISED ? fmaf(scale[i], loaded[i], shift[i]) : loaded[i];
+      const float value = NORMALIZED ? fmaf(scale[i], loaded[i], shift[i]) : loaded[i];
       if constexpr (is_average(KIND)) values[i] += inside ? value : 0;
       else if (inside && value > values[i]) values[i] = value, best[i] = tap;
     }
   });
-  if constexpr (NORMALISED) {  // ReLU commutes with max. A window of NaNs has no maximum.
+  if constexpr (NORMALIZED) {  // ReLU commutes with max. A window of NaNs has no maximum.
 #pragma unroll
     for (int i = 0; i < V; ++i) values[i] = best[i] == NO_ARGMAX ? __uint_as_float(0x7FC00000) : larger(values[i], 0.f);
   }
   if constexpr (KIND == FIRST_MAXIMUM) {
     Argmax found;
 #pragma unroll
-    for (int i = 0; i < V; ++i) found.tap[i] = POSITIVE_ONLY && values[i] <= 0 ? NO_ARGMAX : Winner(best[i]);
+    for (int i = 0; i < V; ++i) found.tap[i] = POSITIVE_ONLY && values[i] <= 0 ? NO_ARGMAX : ArgmaxIndex(best[i]);
     *reinterpret_cast<Argmax*>(argmax + i64(item.pixel) * OUT_PITCH + item.channel) = found;
   }
   if constexpr (is_average(KIND)) {

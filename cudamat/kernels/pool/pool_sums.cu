@@ -3,9 +3,9 @@
 #include "norm/block_sums.cuh"
 #include "pool/pool.cuh"
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void pool_sums(const In* dy, const In* x, const Winner* argmax,
-                                                                     float* partials) {
-  await_earlier_kernels();
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void pool_sums(const In* dy, const In* x,
+                                                                     const ArgmaxIndex* argmax, float* partials) {
+  grid_dependency_wait();
   SummingThread<ACROSS, DOWN, V, OUT_PITCH> own;
   for (u32 pixel = blockIdx.x * DOWN + own.down; pixel < IMAGES * P * Q && own.channel < OUT_PITCH;
        pixel += gridDim.x * DOWN) {

@@ -9,7 +9,7 @@
 
 enum CellKind { RELU_CELL, TANH_CELL, GRU_CELL, LSTM_CELL };  // Mirrors ops/recurrent.py.
 
-struct Sweep {
+struct Recurrence {
   i64 cell, samples, steps, hidden, is_reversed, pitch, gates_pitch, lengths_pitch;
 
   constexpr int gates() const { return cell == LSTM_CELL ? 4 : cell == GRU_CELL ? 3 : 1; }
@@ -32,23 +32,24 @@ template <class Math> struct ForwardCells {
     float bias[4], memory, length;
   };
 
-  static constexpr int rounds(Sweep config) { return config.steps; }
-  static constexpr int source_time(Sweep config, int round) { return config.time(round); }
+  static constexpr int rounds(Recurrence config) { return config.steps; }
+  static constexpr int source_time(Recurrence config, int round) { return config.time(round); }
   const T* published() const { return previous; }
 
-  void start(Sweep config, int row, int unit) const {
+  void start(Recurrence config, int row, int unit) const {
     const auto given = [&](const T* initial) { return initial ? Math::read(initial[row * config.pitch + unit]) : 0; };
     store_state(config, row, unit, 0, given(initial_state), given(initial_cell));
   }
 
-  template <class Prefetch> void for_each_prefetch(Sweep config, int row, int unit, int step, Prefetch prefetch) const {
+  template <class Prefetch>
+  void for_each_prefetch(Recurrence config, int row, int unit, int step, Prefetch prefetch) const {
     const i64 frame = config.frame(row, step);
     for (int gate = 0; gate < config.gates(); ++gate)
       prefetch(projected + frame * config.gates_pitch + gate * config.hidden + unit);
     prefetch(previous + frame * config.pitch + unit);
   }
 
-  Fetched fetch(Sweep config, int row, int unit, int step) const {
+  Fetched fetch(Recurrence config, int row, int unit, int step) const {
     const i64 frame = config.frame(row, step);
     Fetched fetched = {};
     for (int gate = 0; gate < config.gates(); ++gate) {
@@ -62,7 +63,8 @@ template <class Math> struct ForwardCells {
     return fetched;
   }
 
-  void finish(Sweep config, int row, int unit, int step, const Fetched& fetched, const float (&products)[4]) const {
+  void finish(Recurrence config, int row, int unit, int step, const Fetched& fetched,
+              const float (&products)[4]) const {
     float a[4] = {}, state, cell = fetched.memory;
     for (int gate = 0; gate < config.gates(); ++gate)
       a[gate] = Math::read(fetched.projected[gate]) + fetched.bias[gate] + products[gate];
@@ -85,7 +87,7 @@ template <class Math> struct ForwardCells {
       saved[(frame * config.saved() + i) * config.hidden + unit] = Math::written(a[i]);
   }
 
-  void store_state(Sweep config, int row, int unit, int step, float state, float cell) const {
+  void store_state(Recurrence config, int row, int unit, int step, float state, float cell) const {
     if (step < config.steps) {
       Math::publish(previous + config.frame(row, step) * config.pitch + unit, state);
       if (config.cell >= GRU_CELL)
@@ -111,18 +113,20 @@ template <class Math> struct BackwardCells {
     float memory, length, state, cell;
   };
 
-  static constexpr int rounds(Sweep config) { return config.steps + 1; }
-  static constexpr int source_time(Sweep config, int round) { return round ? config.time(config.steps - round) : -1; }
+  static constexpr int rounds(Recurrence config) { return config.steps + 1; }
+  static constexpr int source_time(Recurrence config, int round) {
+    return round ? config.time(config.steps - round) : -1;
+  }
   const T* published() const { return recurrent; }
-  float* own(Sweep config, int row, int unit) const { return carried + 2 * (row * config.hidden + unit); }
+  float* own(Recurrence config, int row, int unit) const { return carried + 2 * (row * config.hidden + unit); }
 
-  void start(Sweep config, int row, int unit) const {
+  void start(Recurrence config, int row, int unit) const {
     const auto given = [&](const T* last) { return last ? Math::read(last[row * config.pitch + unit]) : 0; };
     own(config, row, unit)[0] = given(final_state), own(config, row, unit)[1] = given(final_cell);
   }
 
   template <class Prefetch>
-  void for_each_prefetch(Sweep config, int row, int unit, int round, Prefetch prefetch) const {
+  void for_each_prefetch(Recurrence config, int row, int unit, int round, Prefetch prefetch) const {
     const i64 frame = config.frame(row, config.steps - 1 - round);
     for (int i = 0; i < config.saved(); ++i) prefetch(saved + (frame * config.saved() + i) * config.hidden + unit);
     for (int gate = 0; gate < config.gates(); ++gate)
@@ -131,7 +135,7 @@ template <class Math> struct BackwardCells {
     if (config.cell >= GRU_CELL) prefetch(memory + frame * config.hidden + unit);
   }
 
-  Fetched fetch(Sweep config, int row, int unit, int round) const {
+  Fetched fetch(Recurrence config, int row, int unit, int round) const {
     Fetched fetched = {};
     fetched.state = own(config, row, unit)[0], fetched.cell = own(config, row, unit)[1];
     if (round == config.steps) return fetched;
@@ -144,7 +148,8 @@ template <class Math> struct BackwardCells {
     return fetched;
   }
 
-  void finish(Sweep config, int row, int unit, int round, const Fetched& fetched, const float (&products)[4]) const {
+  void finish(Recurrence config, int row, int unit, int round, const Fetched& fetched,
+              const float (&products)[4]) const {
     const float later = fetched.state + products[0], dh = later + Math::read(fetched.dy);
     if (round == config.steps) {
       initial_state[row * config.pitch + unit] = Math::written(later);

@@ -24,7 +24,7 @@ constexpr int THREADS = 256, TILE = 8, GATES = CELL == LSTM_CELL ? 4 : CELL == G
 constexpr int PREFETCH_ROUNDS = 2;  // An address that will be published to must be in the cache too.
 constexpr int PRODUCTS = BACKWARD ? 1 : GATES, LINES = PRODUCTS * UNITS;  // dot products per unit, and per item
 constexpr int DEPTH = BACKWARD ? GATES_PITCH : PITCH, V = sizeof(In) == 2 && DEPTH % 8 == 0 ? 8 : 4;
-constexpr int SLICES = ceil_div(HIDDEN, UNITS), ITEMS = SLICES * ceil_div(CASES, TILE);
+constexpr int SLICES = ceil_div(HIDDEN, UNITS), ITEMS = SLICES * ceil_div(SAMPLES, TILE);
 constexpr int WARPS_ACROSS = THREADS / 32 / WARPS_DOWN, OWN_LINES = LINES / WARPS_DOWN;
 // Four lanes each take one vector of a chunk of the depth. A warp waits for AT_ONCE chunks together.
 constexpr int CHUNKS = ceil_div(DEPTH, 4 * V * WARPS_ACROSS), AT_ONCE = smaller(CHUNKS, 8);
@@ -37,15 +37,15 @@ template <int ROWS, int CHANNELS, int ROW_PITCH> inline void clear_padding(In* r
 }
 
 inline void prepare(const ForwardCells<Math>& cells) {
-  mark_missing<CASES * STEPS, HIDDEN, PITCH, V>(cells.previous);
-  clear_padding<CASES * STEPS, HIDDEN, PITCH>(cells.y);
-  clear_padding<CASES, HIDDEN, PITCH>(cells.final_state), clear_padding<CASES, HIDDEN, PITCH>(cells.final_cell);
+  mark_missing<SAMPLES * STEPS, HIDDEN, PITCH, V>(cells.previous);
+  clear_padding<SAMPLES * STEPS, HIDDEN, PITCH>(cells.y);
+  clear_padding<SAMPLES, HIDDEN, PITCH>(cells.final_state), clear_padding<SAMPLES, HIDDEN, PITCH>(cells.final_cell);
 }
 
 inline void prepare(const BackwardCells<Math>& cells) {
-  mark_missing<CASES * STEPS, GATES * HIDDEN, GATES_PITCH, V>(cells.recurrent);
-  if (CELL == GRU_CELL) clear_padding<CASES * STEPS, GATES * HIDDEN, GATES_PITCH>(cells.projected);
-  clear_padding<CASES, HIDDEN, PITCH>(cells.initial_state), clear_padding<CASES, HIDDEN, PITCH>(cells.initial_cell);
+  mark_missing<SAMPLES * STEPS, GATES * HIDDEN, GATES_PITCH, V>(cells.recurrent);
+  if (CELL == GRU_CELL) clear_padding<SAMPLES * STEPS, GATES * HIDDEN, GATES_PITCH>(cells.projected);
+  clear_padding<SAMPLES, HIDDEN, PITCH>(cells.initial_state), clear_padding<SAMPLES, HIDDEN, PITCH>(cells.initial_cell);
 }
 
 // One lane's part of an item's matmul.
@@ -134,7 +134,7 @@ struct WarpMatmul {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void recurrent(const Cells cells, const In* weights,
                                                                    u64* arrivals) {
-  constexpr Sweep CONFIG{CELL, CASES, STEPS, HIDDEN, IS_REVERSED, PITCH, GATES_PITCH, LENGTHS_PITCH};
+  constexpr Recurrence CONFIG{CELL, SAMPLES, STEPS, HIDDEN, IS_REVERSED, PITCH, GATES_PITCH, LENGTHS_PITCH};
   __shared__ float partials[2][WARPS_ACROSS][TILE][LINES + 4];  // Double buffering lets each item use only one barrier.
   prepare(cells);
   const WarpMatmul matmul(weights);
@@ -145,7 +145,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void recurrent(const Cells c
 #pragma unroll 1
     for (int item = blockIdx.x; item < ITEMS; item += BLOCKS) {
       const int row = item / SLICES * TILE + slot, unit = item % SLICES * UNITS + line;
-      body(item, row, unit, slot < TILE && row < CASES && unit < HIDDEN);
+      body(item, row, unit, slot < TILE && row < SAMPLES && unit < HIDDEN);
       if (ITEMS == BLOCKS) break;
     }
   };
@@ -164,7 +164,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void recurrent(const Cells c
         });
       float products[4] = {};
       if (const int time = Cells::source_time(CONFIG, round); time >= 0) {
-        const i64 own_sample = smaller(item / SLICES * TILE + matmul.group, CASES - 1);
+        const i64 own_sample = smaller(item / SLICES * TILE + matmul.group, SAMPLES - 1);
         const In* published = cells.published() + (own_sample * STEPS + time) * DEPTH;
         matmul.multiply(published, item % SLICES, partials[turn ^= 1][matmul.warp % WARPS_ACROSS]);
         __syncthreads();

@@ -11,7 +11,7 @@ struct Band {
 };
 
 // Runs with one team per tap of each window.
-inline void gather_patches(Team team, const float* images, float* patches, Geometry g, Band band) {
+inline void im2col(Team team, const float* images, float* patches, Geometry g, Band band) {
   const u32 windows = g.x.count * band.rows, tap_number = u32(team.column) / windows;
   const u32 window = u32(team.column) - tap_number * windows, row = window / u32(g.x.count);
   const Place tap = place_of(tap_number, g.x.kernel, g.y.kernel, band.channels);
@@ -26,10 +26,10 @@ inline void gather_patches(Team team, const float* images, float* patches, Geome
       },
       [&](i64 n, float value) { patches[to + n] = value; });
 }
-ROUTINE(gather_patches);
+ROUTINE(im2col);
 
 // Adds the im2col values to the pixels that they came from. Runs with one team per pixel of `lines` rows from `top`.
-inline void scatter_patches(Team team, const float* patches, float* images, Geometry g, Band band, i64 top, i64 lines) {
+inline void col2im(Team team, const float* patches, float* images, Geometry g, Band band, i64 top, i64 lines) {
   const Place at = place_of(team.column, g.x.size, lines, band.channels);
   const Place pixel{at.x, int(top) + at.y, int(band.first_channel) + at.channel, g.t.start(band.frame) + at.t};
   if (!is_within(pixel.t, g.t.size)) return;
@@ -48,7 +48,7 @@ inline void scatter_patches(Team team, const float* patches, float* images, Geom
       },
       [&](i64 n, float sum) { images[to + n] += sum; });
 }
-ROUTINE(scatter_patches);
+ROUTINE(col2im);
 
 // Runs with one team per row of windows, channel and tap, in that order. `hidden` starts at the output channel that is
 // paired with the first input channel.

@@ -61,11 +61,11 @@ inline void running_sums(Team team, Reusable x, float* out, i64 rows) {
 ROUTINE(running_sums);
 
 // Row r of the sparse matrix has the values and columns in [starts[r], starts[r + 1]).
-inline void sparse_product(Cell cell, const i64* starts, const i64* columns, const float* values, const float* dense,
-                           float* out, i64 dense_rows, float mult) {
+inline void sparse_matmul(Cell cell, const i64* starts, const i64* columns, const float* values, const float* dense,
+                          float* out, i64 dense_rows, float mult) {
   const auto term = [=, own = dense + dense_rows * cell.column](i64 i) { return values[i] * own[columns[i]]; };
   out[cell.at] = mult * long_sum<float>(starts[cell.row], starts[cell.row + 1], 1, term);
 }
-ROUTINE(sparse_product);
+ROUTINE(sparse_matmul);
 
 }  // namespace routines

@@ -33,12 +33,12 @@ inline void translate(Cell cell, const float* images, const float* x_offsets, co
 }
 ROUTINE(translate);
 
-inline void cut_into_tiles(Cell cell, const float* images, float* out, i64 side, i64 tile_side) {
+inline void split_into_tiles(Cell cell, const float* images, float* out, i64 side, i64 tile_side) {
   const i64 line = cell.row / tile_side, tile = line / tile_side, across = side / tile_side;
   const i64 x = tile % across * tile_side + cell.row % tile_side, y = tile / across * tile_side + line % tile_side;
   out[cell.at] = images[x + side * (y + side * cell.column)];
 }
-ROUTINE(cut_into_tiles);
+ROUTINE(split_into_tiles);
 
 inline void correlate(Cell cell, const float* x, const float* kernel, float* out, i64 rows, i64 columns,
                       i64 kernel_rows, i64 kernel_columns) {

@@ -39,10 +39,10 @@ inline double poisson_by_rejection(double rate, Random random, Cell cell) {
 
 inline void draw_poisson(Cell cell, Reusable rates, float* out, Random random) {
   const float rate = rates[cell.at];
-  out[cell.at] = !(rate >= 0)           ? not_a_number()
-                 : rate < 10            ? poisson_by_inversion(rate, uniforms(random, cell, 0)[0])
-                 : rate > LARGEST_FLOAT ? rate
-                                        : poisson_by_rejection(rate, random, cell);
+  out[cell.at] = !(rate >= 0)       ? not_a_number()
+                 : rate < 10        ? poisson_by_inversion(rate, uniforms(random, cell, 0)[0])
+                 : rate > MAX_FLOAT ? rate
+                                    : poisson_by_rejection(rate, random, cell);
 }
 ROUTINE(draw_poisson);
 

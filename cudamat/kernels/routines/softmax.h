@@ -12,7 +12,7 @@ struct SampleLayout {
 };
 
 inline void softmax(Team team, Reusable x, float* out, SampleLayout samples) {
-  float top = -LARGEST_FLOAT;
+  float top = -MAX_FLOAT;
   for (i64 i = team.rank; i < samples.classes; i += team.size) top = larger(top, x[samples.at(team.column, i)]);
   top = team.largest(top);
   const auto weight = [&](i64 i) { return expf(x[samples.at(team.column, i)] - top); };

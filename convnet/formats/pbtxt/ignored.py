@@ -8,11 +8,11 @@ from google.protobuf.message import Message
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import DEFAULT_OF_ROLE, merged_optimizer
 from convnet.formats.pbtxt.engines import TYPES_WITH_ENGINES
-from convnet.formats.pbtxt.epochs import IN_STEPS
+from convnet.formats.pbtxt.epochs import STEP_FIELDS
 from convnet.formats.pbtxt.freezing import has_trainable_weights
 from convnet.formats.pbtxt.schema import (
-    FINALS,
-    PRESET_TYPES,
+    FINAL_STATE_TYPES,
+    RECURRENT_INPUT_TYPES,
     RECURRENT_TYPES,
     edge_kind,
     enum_name,
@@ -97,21 +97,21 @@ class _Context:
         self.followed |= {layer.tied_data for layer in layers if layer.name in self.followed and layer.tied_data}
 
 
-def idle_settings(config: Message) -> Iterator[str]:
+def ignored_settings(config: Message) -> Iterator[str]:
     """Yields a sentence for each ignored setting, and a single one for all uses of gpu_id."""
-    yield from (sentence for *_, sentence in idle_fields(config))
+    yield from (sentence for *_, sentence in ignored_fields(config))
     if any(field.name == "gpu_id" and value for _, _, field, value in set_fields(config)):
         yield "gpu_id has no effect: a process runs the whole network on one device."
 
 
 def check_schedules(model: schema.Model) -> None:
     """Refuses a schedule that the model asks for, but that would not take effect."""
-    for _, field, sentence in idle_fields(model):
+    for _, field, sentence in ignored_fields(model):
         if field in SCHEDULE_FIELDS:
             raise ConvnetError(f"{sentence} Complete the schedule, or remove {field}.")
 
 
-def idle_fields(config: Message) -> Iterator[tuple[Message, str, str]]:
+def ignored_fields(config: Message) -> Iterator[tuple[Message, str, str]]:
     """Yields each ignored setting's message, its field name, and a sentence that explains it."""
     context, holder, holder_field = _Context(config), config, ""
     for place, message, field, value in set_fields(config):
@@ -170,7 +170,7 @@ def _why_ignored_in_edge(context: _Context, edge: schema.Edge, field: str, value
         return with_kind
     if field.startswith(WINDOW_FIELDS) and kind not in TYPES_WITH_WINDOWS and not is_one_pixel:
         return with_kind
-    if kind not in EDGE_TYPES_USING.get(field, [kind]) or (field == "dest_slice" and kind in PRESET_TYPES):
+    if kind not in EDGE_TYPES_USING.get(field, [kind]) or (field == "dest_slice" and kind in RECURRENT_INPUT_TYPES):
         return with_kind
     owner = context.untied.get(edge.tied_to)
     if owner is not None and field.startswith(INHERITED) and value != getattr(owner, field):
@@ -186,7 +186,7 @@ def _why_ignored_in_edge(context: _Context, edge: schema.Edge, field: str, value
     loads_batch_norm = field == "initialization" and is_pretrained  # It loads the destination's batch norm too.
     is_initializer = field.startswith("init") and not loads_batch_norm
     # Toronto ConvNet's files may set these fields on its own edge types, such as pools, so those get no warning.
-    is_new_kind = bool(op) or kind in ("IDENTITY", *PRESET_TYPES, *FINALS)
+    is_new_kind = bool(op) or kind in ("IDENTITY", *RECURRENT_INPUT_TYPES, *FINAL_STATE_TYPES)
     if (is_kaiming or (is_initializer and is_new_kind)) and not has_weights(edge):
         return with_kind
     if field in LEARNING_FIELDS and is_new_kind and not has_trainable_weights(edge):
@@ -269,7 +269,7 @@ def _optimizers_using(model: Any, holder: Any, holder_field: str, field: str) ->
 
 
 def _why_ignored_in_all(optimizers: list[schema.Optimizer], field: str) -> str | None:
-    reasons = [_why_ignored_in_optimizer(optimizer, IN_STEPS.get(field, field)) for optimizer in optimizers]
+    reasons = [_why_ignored_in_optimizer(optimizer, STEP_FIELDS.get(field, field)) for optimizer in optimizers]
     return reasons[0] if all(reasons) else None
 
 

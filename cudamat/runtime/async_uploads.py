@@ -13,10 +13,10 @@ import numpy as np
 from cudamat.runtime.gpu import CudaGpu, Gpu
 from cudamat.runtime.memory import Buffer, Device
 
-LANE_BYTES = 8 << 20  # A larger upload costs an extra host copy.
+PINNED_BYTES = 8 << 20  # A larger upload costs an extra host copy.
 
 
-class Mark:
+class QueuedWork:
     """Records an event after the work that is queued on a device so far."""
 
     def __init__(self, device: Device) -> None:
@@ -36,7 +36,7 @@ class Lane(NamedTuple):
 
 
 @contextlib.contextmanager
-def filling(buffer: Buffer, after: Mark) -> Iterator[np.ndarray]:
+def uploading(buffer: Buffer, after: QueuedWork) -> Iterator[np.ndarray]:
     """Yields an array whose contents are in `buffer` once the `with` block ends.
 
     The buffer must have no padding, and no work that is queued later than `after` may use it meanwhile.
@@ -49,12 +49,12 @@ def filling(buffer: Buffer, after: Mark) -> Iterator[np.ndarray]:
         yield np.empty(buffer.shape, storage)
         return
     with _lane_of(device) as lane:
-        values = lane.pinned[: buffer.nbytes] if buffer.nbytes <= LANE_BYTES else np.empty(buffer.nbytes, np.uint8)
+        values = lane.pinned[: buffer.nbytes] if buffer.nbytes <= PINNED_BYTES else np.empty(buffer.nbytes, np.uint8)
         yield values.view(storage).reshape(buffer.shape)
         device.call("cuStreamWaitEvent", lane.stream, after.event, 0)
-        for start in range(0, buffer.nbytes, LANE_BYTES):
-            size = min(LANE_BYTES, buffer.nbytes - start)
-            if buffer.nbytes > LANE_BYTES:
+        for start in range(0, buffer.nbytes, PINNED_BYTES):
+            size = min(PINNED_BYTES, buffer.nbytes - start)
+            if buffer.nbytes > PINNED_BYTES:
                 lane.pinned[:size] = values[start : start + size]
             device.call("cuMemcpyHtoDAsync", buffer.address + start, lane.pinned.ctypes.data, size, lane.stream)
             device.call("cuEventRecord", lane.copied, lane.stream)
@@ -81,7 +81,7 @@ def _lane_of(gpu: CudaGpu) -> Iterator[Lane]:
     except queue.Empty:
         flags = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
         lane = Lane(
-            _bytes_at(int(gpu.call("cuMemAllocHost", LANE_BYTES)), LANE_BYTES),
+            _bytes_at(int(gpu.call("cuMemAllocHost", PINNED_BYTES)), PINNED_BYTES),
             gpu.call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING),
             gpu.call("cuEventCreate", int(flags)),
         )

@@ -12,12 +12,13 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
 from convnet.formats.runs import files as runs
-from convnet.formats.runs.files import LOG_ENDINGS, TIMESTAMP
+from convnet.formats.runs.files import LOG_SUFFIXES, TIMESTAMP
 from convnet.formats.runs.saved import SavedRun, folders_for
+from convnet.inference.input_preprocessing import bind_to_run
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.overwrite_guard import is_checkpoint
 
-ENDINGS = (*runs.ENDINGS, ".html")
+RUN_SUFFIXES = (*runs.RUN_SUFFIXES, ".html")
 
 
 class Run:
@@ -32,11 +33,11 @@ class Run:
             model = read_config(model_path, schema.Model)
             self.name = model.name
             self.prefixes = [prefix.parent / f"{model.name}_{timestamp}" for timestamp in model.timestamp]
-            if not self.prefixes or _has_file(prefix, LOG_ENDINGS):  # Otherwise the logs may have an older name.
+            if not self.prefixes or _has_file(prefix, LOG_SUFFIXES):  # Otherwise the logs may have an older name.
                 self.prefixes[-1:] = [prefix]
             if model.timestamp and os.path.isfile(own_path := f"{prefix}.h5"):
                 with contextlib.suppress(DamagedFile):  # Loading reports the damage, and the page keeps its network.
-                    SavedRun(Path(own_path)).bind(model, model_path)
+                    bind_to_run(model, model_path, SavedRun(Path(own_path)))
             with concerning(model_path):
                 self.network = Network(model)
         except ConvnetError as error:
@@ -57,15 +58,15 @@ def find_run(path: Path) -> Run:
         if prefixes := prefixes_in(path):
             return Run(prefixes[-1])
         raise ConvnetError(f"'{path}' holds no run; name the model's checkpoint_dir, or the model's file.")
-    suffix = next((suffix for suffix in ENDINGS if path.name.endswith(suffix)), "")
+    suffix = next((suffix for suffix in RUN_SUFFIXES if path.name.endswith(suffix)), "")
     prefix = path.parent / path.name.removesuffix(suffix)
     if suffix and not path.is_file():
         raise ConvnetError(f"there is no file '{path}' (the working directory is {Path.cwd()}).")
-    if _has_file(prefix, LOG_ENDINGS) or _is_run_checkpoint(Path(f"{prefix}.h5")):
+    if _has_file(prefix, LOG_SUFFIXES) or _is_run_checkpoint(Path(f"{prefix}.h5")):
         return Run(prefix)
     if suffix not in ("", ".pbtxt") and not _has_timestamp(prefix):
         raise ConvnetError(f"{path} belongs to no run; name a checkpoint, a log, a model or a checkpoint_dir.")
-    if _has_timestamp(prefix) and _has_file(prefix, ENDINGS):
+    if _has_timestamp(prefix) and _has_file(prefix, RUN_SUFFIXES):
         return Run(prefix)
     for model_path in (path, Path(f"{prefix}.pbtxt")):
         if model_path.is_file():
@@ -79,12 +80,12 @@ def prefixes_in(folder: Path) -> list[Path]:
     """Returns the prefixes of a folder's runs, oldest first."""
     starts: dict[Path, str] = {}
     for path in sorted(folder.iterdir()) if os.path.isdir(folder) else ():
-        for suffix in (".pbtxt", ".h5", *LOG_ENDINGS):
+        for suffix in (".pbtxt", ".h5", *LOG_SUFFIXES):
             if path.name.endswith(suffix) and path.is_file():
                 prefix = folder / path.name.removesuffix(suffix)
                 if _has_timestamp(prefix):
                     starts[prefix] = prefix.name[-14:]
-                elif suffix in LOG_ENDINGS:
+                elif suffix in LOG_SUFFIXES:
                     starts[prefix] = datetime.datetime.fromtimestamp(path.stat().st_mtime).strftime(TIMESTAMP)
     return sorted(starts, key=starts.__getitem__)
 
@@ -99,7 +100,7 @@ def _run_of_model(path: Path) -> Run:
             if SavedRun(Path(f"{prefix}.h5")).source in sources:
                 return Run(prefix)
     for prefix in (folder / f"{model.name}_{timestamp}" for timestamp in model.timestamp[-1:] for folder in folders):
-        if _has_file(prefix, ENDINGS):
+        if _has_file(prefix, RUN_SUFFIXES):
             return Run(prefix, None if _has_file(prefix, (".pbtxt",)) else path)
     run = Run(path.with_suffix(""), path)
     if run.problem:
