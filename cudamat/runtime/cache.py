@@ -7,8 +7,8 @@ import contextlib
 import errno
 import functools
 import hashlib
+import logging
 import os
-import sys
 import uuid
 from pathlib import Path
 
@@ -73,8 +73,7 @@ def _store(key: str, content: bytes) -> None:
 
 @functools.cache
 def _warn_once(path: Path, problem: str) -> None:
-    print(
+    logging.getLogger("cudamat").warning(
         f"cudamat: cannot add to the kernel cache {path} ({problem}), so what it lacks is compiled on every run. "
-        "CUDAMAT_CACHE_DIR names another folder.",
-        file=sys.stderr,
+        "CUDAMAT_CACHE_DIR names another folder."
     )

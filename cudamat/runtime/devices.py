@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import logging
 import os
 import re
 import sys
@@ -74,7 +75,7 @@ def _best_device() -> Device:
         # A usable GPU that failed to open must not be mistaken for a missing one.
         if gpu_problem() is None and not isinstance(error, OldGpuError):
             raise DeviceError(f"Cannot use cuda:0: {error} CUDAMAT_DEVICE=cpu runs without it.") from None
-        print(f"cudamat: running on the CPU, because {error}", file=sys.stderr)
+        logging.getLogger("cudamat").warning("cudamat: running on the CPU, because %s", error)
         return _cpu()
 
 
