@@ -167,12 +167,16 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         boxes.ReceptiveFields(1, 1, boxes.ReceptiveField(), boxes.ReceptiveField(), 1),
         images(gpu, (SAMPLES, 1, 1, 4), FLOAT32),
     )
+    halves = [np.arange(extent) // 2 for extent in (CHANNELS, SIDE, SIDE)]
     launches = [
         *batches.gather(source, x),
         *batches.gather(source._replace(noise=gpu.empty((4, 4), FLOAT32), repeats=10), x),
         *boxes.box_targets(source._replace(rows=gpu.empty((SAMPLES, 8), FLOAT32)), fields, targets),
         *rearrange.unstack_frames(x, y, rearrange.Stacking(2, 1)),
         *rearrange.reshape(x, y),
+        *rearrange.gather(x, y, halves),
+        *rearrange.gather_backward(y, x, halves),
+        *rearrange.multiply(x, images(gpu, (1, 1, 1, CHANNELS), FLOAT32), y),
         *gaussian_dropout(x, x, y, GaussianDropout(0.5, 2, 1, step)),
         *batches.count_step(step),
         *pointwise(x, y, Epilogue(activation=Activation.LOGISTIC, dropout=Dropout(0.5, 1, step))),
