@@ -24,11 +24,11 @@ def project(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        ("predict photos/cat/1.jpg photos", "is a photo; a .pbtxt file is expected here. The model comes first"),
+        ("predict photos/cat/1.jpg photos", "is an image; a .pbtxt file is expected here. The model comes first"),
         ("train photos net.pbtxt", "is a folder; a .pbtxt file is expected here. The model comes first"),
-        ("extract photos hf:timm/resnet18 --output x.h5", "is a model, and comes before the photos"),
+        ("extract photos hf:timm/resnet18 --output x.h5", "is a model, and comes before the images"),
         ("predict resnet50 photos", "like hf:timm/"),
-        ("profile net.pbtxt photos", "holds photos"),
+        ("profile net.pbtxt photos", "holds image files"),
     ],
 )
 def test_arguments_in_the_wrong_place(project, words, advice):

@@ -19,10 +19,10 @@ def run(arguments: Namespace) -> int:
     if arguments.feature_config:
         for_images = arguments.inputs, arguments.layers, arguments.ten_crop, arguments.skip_bad
         if any(for_images) or {"resize", "fit", "interpolation"} & {*(source.preprocessing or ())}:
-            raise ConvnetError("--feature-config names the layers and the data; leave out photos, and their options.")
+            raise ConvnetError("--feature-config names the layers and the data; leave out images, and their options.")
         extractor.from_config(arguments.feature_config, output, arguments.batch_size)
     elif not arguments.inputs:
-        raise ConvnetError("name the photos after the model, or give --feature-config.")
+        raise ConvnetError("name the images after the model, or give --feature-config.")
     elif not output:
         raise ConvnetError("name the file to write, as in --output features.h5.")
     elif output.suffix.lower() not in (*feature_files.SUFFIXES, ""):

@@ -25,7 +25,7 @@ def as_floats(x: Any, wanted: str) -> np.ndarray:
 def as_finite_rows(samples: np.ndarray, width: int) -> np.ndarray:
     rows = samples.reshape(len(samples), width)
     if not (is_finite := np.isfinite(rows).all(axis=1)).all():
-        raise ConvnetError(f"case {is_finite.argmin()} (from 0) of the input holds NaN or infinite values; fix it.")
+        raise ConvnetError(f"sample {is_finite.argmin()} (from 0) of the input holds NaN or infinite values; fix it.")
     return rows
 
 
@@ -36,6 +36,6 @@ def as_indices(x: Any, layer: Layer) -> np.ndarray:
         raise ConvnetError(f"the input has the shape {rows.shape}, but {taken}; -1 can fill a short sequence.")
     if (is_bad := ~np.isin(rows, np.arange(-1, layer.classes))).any():
         sample, frame = np.argwhere(is_bad)[0]
-        held = f"case {sample} (from 0) of the input holds {rows[sample, frame]:g}"
+        held = f"sample {sample} (from 0) of the input holds {rows[sample, frame]:g}"
         raise ConvnetError(f"{held}, but {taken} from -1 to {layer.classes - 1}.")
     return rows

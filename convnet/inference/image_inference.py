@@ -52,6 +52,6 @@ def run_on_images(
             read += len(batch.paths)
             yield batch, arrays
         if ranks.is_first and not read:
-            raise ConvnetError("none of the photos could be read.")
+            raise ConvnetError("none of the images could be read.")
 
     return contextlib.closing(results())

@@ -40,9 +40,10 @@ img { display: block; image-rendering: pixelated; object-fit: contain } img.smoo
   margin-bottom: 10px }
 .tiles.large { --side: 104px } .large img { padding: 4px; background: var(--tint); border: 1px solid var(--rule) }
 .tiles img { width: 100%; max-height: 240px }
-.cases { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(170px, 46%), 1fr)); gap: 14px 10px;
+.samples { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(170px, 46%), 1fr)); gap: 14px 10px;
   font-size: 13px }
-.cases img { width: 100%; max-height: 180px; margin-bottom: 4px } .cases figure { border-top: 1px solid var(--rule) }
+.samples img { width: 100%; max-height: 180px; margin-bottom: 4px }
+.samples figure { border-top: 1px solid var(--rule) }
 .network { overflow-x: auto; animation: start-in-the-middle 2s }
 @keyframes start-in-the-middle { from, to { scroll-snap-type: x mandatory } }
 .network > div { position: relative; margin: auto } .network svg { display: block; width: 100% }

@@ -11,7 +11,7 @@ from convnet.reports.captions import edge_caption, layer_caption
 from convnet.reports.layout import Part, centres_of, rows_of
 from convnet.reports.markup import Content, Markup, note, tag
 
-MOST_EDGES, MOST_LETTERS = 3000, 34
+MAX_EDGES, MAX_LETTERS = 3000, 34
 LETTER, LINE, PADDING, GAP = 7.3, 15, 5, 18  # pixels
 MIN_BEND, MAX_BEND, BEND_SLOPE = 7, 46, 0.14  # They set the height in which an edge moves across.
 ARROW = 6
@@ -19,8 +19,8 @@ MIN_SCALE = 0.8  # A narrower page scrolls.
 
 
 def network_section(network: Network) -> Content:
-    if len(network.edges) > MOST_EDGES:
-        return note(f"Its {len(network.edges):,} edges are more than the {MOST_EDGES:,} that can be drawn here.")
+    if len(network.edges) > MAX_EDGES:
+        return note(f"Its {len(network.edges):,} edges are more than the {MAX_EDGES:,} that can be drawn here.")
     drawing = _Drawing(network)
     size = f"max-width: {drawing.width:.0f}px; min-width: {drawing.width * MIN_SCALE:.0f}px"
     middle = tag("i")  # A narrow page starts to scroll from here.
@@ -125,7 +125,7 @@ def _bend(x: float, y: float, to_x: float, to_y: float) -> str:
 
 def _shortened(line: str) -> str:
     """Shortens a line in its middle, because names tend to differ at their ends."""
-    return line if len(line) <= MOST_LETTERS else f"{line[: MOST_LETTERS // 2]}…{line[1 - MOST_LETTERS // 2 :]}"
+    return line if len(line) <= MAX_LETTERS else f"{line[: MAX_LETTERS // 2]}…{line[1 - MAX_LETTERS // 2 :]}"
 
 
 def _columns_in(line: str) -> int:

@@ -12,7 +12,7 @@ from convnet.ir.parameters import Parameter
 from convnet.reports.markup import Content, note, tag
 from convnet.reports.pictures import MAX_PLANES, picture, planes_of
 
-MOST_EDGES, MOST_FILTERS = 16, 128
+MAX_EDGES, MAX_FILTERS = 16, 128
 
 
 def filters_section(network: Network, value_of: Callable[[Parameter], np.ndarray]) -> Content:
@@ -28,9 +28,9 @@ def filters_section(network: Network, value_of: Callable[[Parameter], np.ndarray
                 tag("h3", f"{edge.name} ({edge.describe()})"),
                 _filters(edge, network.layers[edge.config.source], value_of),
             ]
-            for edge in edges[:MOST_EDGES]
+            for edge in edges[:MAX_EDGES]
         ],
-        note(f"These are the first {MOST_EDGES} of {len(edges)} edges.") if len(edges) > MOST_EDGES else "",
+        note(f"These are the first {MAX_EDGES} of {len(edges)} edges.") if len(edges) > MAX_EDGES else "",
     ]
 
 
@@ -49,7 +49,7 @@ def _edges_to_show(network: Network) -> list[Edge]:
 def _filters(edge: Edge, source: Layer, value_of: Callable[[Parameter], np.ndarray]) -> Content:
     filters, remark = edge.op.filter_images(value_of(edge.op.parameters["weight"]), source.shape)
     count, sides, remarks = len(filters), filters.shape[2:], [remark] * bool(remark)
-    if not np.isfinite(filters[:MOST_FILTERS]).all():
+    if not np.isfinite(filters[:MAX_FILTERS]).all():
         return note("Its weights are no longer finite.")
     if sides == (1, 1):
         why = f"{source.label} is flat" if source.shape[:2] == (1, 1) else "each sees one pixel"
@@ -57,9 +57,9 @@ def _filters(edge: Edge, source: Layer, value_of: Callable[[Parameter], np.ndarr
         remark = f"Its filters are not pictures, as {why}. Here each is a row of weights, and all share one scale."
         return [tag("div", matrix, class_="tiles large"), note(remark)]
     is_color = source.frame.channels == 3 and not edge.config.source_slice and edge.config.groups == 1
-    stacks = [planes_of(own, 3 if is_color else 1, source.config.preprocessing.bgr) for own in filters[:MOST_FILTERS]]
-    if count > MOST_FILTERS:
-        remarks.append(f"These are the first {MOST_FILTERS} of {count:,}.")
+    stacks = [planes_of(own, 3 if is_color else 1, source.config.preprocessing.bgr) for own in filters[:MAX_FILTERS]]
+    if count > MAX_FILTERS:
+        remarks.append(f"These are the first {MAX_FILTERS} of {count:,}.")
     if (planes := len(stacks[0])) > 1:
         part = f"the first {MAX_PLANES} of " * (planes > MAX_PLANES)
         remarks.append(f"Each shows {part}its {planes:,} {'frames' if is_color else 'channels'}.")

@@ -27,7 +27,7 @@ def mistakes_section(network: Network, analysis: ErrorAnalysis) -> Content:
             summary = f"Wrong answers: {wrong:,} ({wrong / analysis.seen:.2%}). The most confident come first."
         elif layer.has_labels:
             summary = "No answer is wrong."
-        cards = tag("div", (_card(layer, mistake) for mistake in worst), class_="cases")
+        cards = tag("div", (_card(layer, mistake) for mistake in worst), class_="samples")
         parts += [tag("h3", layer.name) if len(analysis.mistakes) > 1 else "", tag("p", summary), cards]
     return parts
 

@@ -101,7 +101,7 @@ def _one_batch_trainer(settings: TrainingSettings, folder: Path) -> Trainer:
     if data and names_text(model, data):
         train_on_text(model, data, has_validation=True)
     elif data and names_images(data):
-        raise ConvnetError(f"'{data}' holds photos, whose decoding is not timed; leave it out.")
+        raise ConvnetError(f"'{data}' holds image files, whose decoding is not timed; leave it out.")
     elif data:
         dataset, is_config = read_config(data, schema.DatasetConfig), True
     own_size = dataset.batch_size if is_config or dataset.HasField("batch_size") else DEFAULT_BATCH_SIZE

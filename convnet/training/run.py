@@ -171,7 +171,7 @@ def _log_start(prepared: PreparedRun) -> None:
     if job := ranks.describe():
         log_progress(f"{job} A step takes {ranks.count} x {feed.batch_size} = {feed.combined_batch_size} samples.")
     if trainer.has_images:
-        log_progress(f"Training on {feed.rows:,} photos, in batches of {feed.combined_batch_size}.")
+        log_progress(f"Training on {feed.rows:,} images, in batches of {feed.combined_batch_size}.")
     for sentence in trainer.preparation:
         log_progress(sentence)
     if prepared.source:

@@ -123,7 +123,7 @@ def test_a_bad_image_stops_the_run_or_is_recorded(folder, output):
 def test_no_readable_image_is_an_error(folder):
     folder.add_images(1)
     Path(folder.paths[0]).write_bytes(b"")
-    assert "none of the photos could be read" in folder.extract("--skip-bad", status=1)
+    assert "none of the images could be read" in folder.extract("--skip-bad", status=1)
     assert not Path("out.h5").exists()
 
 
@@ -258,7 +258,7 @@ def test_mistakes(folder):
     assert "a device or a pipe" in folder.extract(output="pipe.h5", status=1)
     assert "is a folder" in folder.extract(output="photos", status=1)
     assert "--output features.h5" in folder.run("extract", "photos", status=1)
-    assert "name the photos" in folder.run("extract", "--output", "out.h5", status=1)
-    assert "leave out photos" in folder.extract("--feature-config", "features.pbtxt", status=1)
+    assert "name the images" in folder.run("extract", "--output", "out.h5", status=1)
+    assert "leave out images" in folder.extract("--feature-config", "features.pbtxt", status=1)
     assert "give one, or 3" in folder.extract("--mean", "0.1,0.2", status=1)
     assert not Path("out.h5").exists()

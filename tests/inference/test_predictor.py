@@ -139,7 +139,7 @@ def test_an_overflow_is_an_error(gpu, save):
         (lambda net, x: net.predict(x.transpose(0, 2, 3, 1)), r"takes \(N, 3, 9, 9\); move the channels first"),
         (lambda net, x: net.predict(x[0]), "add the batch's axis"),
         (lambda net, x: net.predict(x[..., 1:]), "another input_size"),
-        (lambda net, x: net.predict(x * [[[[1]]], [[[np.nan]]]]), r"case 1 \(from 0\) of the input holds NaN"),
+        (lambda net, x: net.predict(x * [[[[1]]], [[[np.nan]]]]), r"sample 1 \(from 0\) of the input holds NaN"),
         (lambda net, x: net.predict(None), "must be an array of numbers"),
         (lambda net, x: net.predict(x * 1j), "must be an array of numbers"),
         (lambda net, x: net.predict(x, ten_crop=True), "give their paths"),

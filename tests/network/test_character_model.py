@@ -237,7 +237,7 @@ def test_features_and_profiles_take_texts_and_indices(book, device_name):
     ("x", "message"),
     [
         (np.zeros((2, 5)), r"shape \(2, 5\), but layer 'input' is one_hot, and takes an \(N, 6\) array"),
-        ([[0] * 6, [0, 0, 6, 0, 0, 0]], r"case 1 \(from 0\) of the input holds 6, .* from -1 to 5"),
+        ([[0] * 6, [0, 0, 6, 0, 0, 0]], r"sample 1 \(from 0\) of the input holds 6, .* from -1 to 5"),
         (np.full((1, 6), 0.5), "holds 0.5"),
         (np.full((1, 6), np.nan), "holds nan"),
         ("aab aa", "array of indices; not 'aab aa'"),

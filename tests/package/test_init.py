@@ -158,8 +158,8 @@ def test_no_file_is_replaced(convnet, name):
     ("arguments", "words"),
     [
         ("absent", "there is no folder or list 'absent'"),
-        ("empty", "'empty' holds no photos"),
-        ("photos/down", "photos/down/0.png has no class; put the photos of each class in a folder"),
+        ("empty", "'empty' holds no images"),
+        ("photos/down", "photos/down/0.png has no class; put the images of each class in a folder"),
         ("photos/down/0.png", "is one image"),
         ("single", "'single' has only the class 'cat', and two or more are needed; add"),
         ("outer", "name 'outer/inner' itself"),

@@ -41,7 +41,7 @@ def test_inputs_keep_their_order_and_their_repeats():
     assert find_images(inputs) == [PHOTOS[3], PHOTOS[1], "[1].png", *PHOTOS[2:], PHOTOS[3]]
 
 
-@pytest.mark.parametrize(("name", "message"), [("pest", "no file or folder matches"), ("empty", "holds no photos")])
+@pytest.mark.parametrize(("name", "message"), [("pest", "no file or folder matches"), ("empty", "holds no images")])
 def test_an_input_without_images_is_an_error(name, message):
     os.mkdir("empty")
     with pytest.raises(ConvnetError, match=message):

@@ -79,7 +79,7 @@ def decoded(monkeypatch):
 
 def test_it_learns_and_scores_each_validation_image_once(project, device_name):
     printed = train(project, "train", "valid", device=device_name)
-    assert "Training on 45 photos, in batches of 8." in printed and "warning" not in printed
+    assert "Training on 45 images, in batches of 8." in printed and "warning" not in printed
     assert last_validation(printed) == pytest.approx(scores_by_hand(project, [*Path("valid").glob("*/*")]), abs=0.006)
     assert last_validation(printed)[1] == pytest.approx(100 * 6 / 7, abs=0.01)
     assert saved_model(project).layer[-1].class_name == list(CLASSES)

@@ -69,7 +69,7 @@ def find_images(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DET
         elif os.path.lexists(name):
             found = [name]
         elif name.startswith("hf:"):
-            raise ConvnetError(f"'{name}' is a model, and comes before the photos.")
+            raise ConvnetError(f"'{name}' is a model, and comes before the images.")
         else:
             raise ConvnetError(f"no file or folder matches '{name}' (the working directory is {Path.cwd()}).")
         if not found:
@@ -101,7 +101,7 @@ def _in_class_folders(folder: str, known: set[str]) -> LabeledImages:
             flat.add(name)
     refuse_splits(folder, dict.fromkeys(names), flat)
     if loose:
-        remedy = "put the photos of each class in a folder of their own, or name a table of images and labels"
+        remedy = "put the images of each class in a folder of their own, or name a table of images and labels"
         raise ConvnetError(f"{loose[0]} has no class; {remedy}.")
     if not paths:
         raise _no_images(folder)
@@ -164,7 +164,7 @@ def _listed(name: str, columns: Columns) -> list[str]:
 
 
 def _no_images(name: str) -> ConvnetError:
-    return ConvnetError(f"'{name}' holds no photos; check the path.")
+    return ConvnetError(f"'{name}' holds no images; check the path.")
 
 
 def _are_numbers(names: Iterable[str]) -> bool:

@@ -84,7 +84,7 @@ def _read_text(path: Path) -> str:
         raise ConvnetError(f"{path} is a folder; a .pbtxt file is expected here. {ARGUMENT_ORDER_HINT}")
     data = read_bytes(path, limits.MAX_CONFIG_BYTES + 1)
     if data.startswith((b"\xff\xd8\xff", b"\x89PNG")):
-        raise ConvnetError(f"{path} is a photo; a .pbtxt file is expected here. {ARGUMENT_ORDER_HINT}")
+        raise ConvnetError(f"{path} is an image; a .pbtxt file is expected here. {ARGUMENT_ORDER_HINT}")
     if data.startswith(b"\x89HDF"):
         raise ConvnetError(f"{path} is HDF5; a .pbtxt file is expected here.")
     if len(data) > limits.MAX_CONFIG_BYTES:
