@@ -70,7 +70,9 @@ class Draft:
             return source
         if len(even := [*filter(None, ranges)]) == len(ranges):
             start, step = [own.start for own in even], [own.step for own in even]
-            return self.op(name, source, "slice", start=start, size=[*map(len, even)], step=step)
+            # A size of 0 runs to the end of the axis, at any input size.
+            size = [len(own) * (own != full[own.start :: own.step]) for own, full in zip(even, whole, strict=True)]
+            return self.op(name, source, "slice", start=start, size=size, step=step)
         listed = zip(("channels", "rows", "columns"), indices, ranges, whole, strict=True)
         return self.op(name, source, "gather", **{field: own for field, own, kept, full in listed if kept != full})
 

@@ -99,6 +99,11 @@ class Op:
         return True
 
     @property
+    def picks_fixed_pixels(self) -> bool:
+        """Returns whether the op selects pixels by positions that were chosen for one size of input."""
+        return False
+
+    @property
     def is_sum_at_inference(self) -> bool:
         """Returns whether, outside training, the output is the sum of the inputs, or the only input itself."""
         return False

@@ -71,6 +71,12 @@ def test_layers_answer_to_their_kind_and_number(tmp_path, rng):
     np.testing.assert_allclose(np.maximum(results["conv0.norm"], results["conv0.norm"] / 10), results["conv0"], 1e-6)
 
 
+def test_a_grouped_softmax_is_a_vector(tmp_path, rng):
+    darknet = Darknet(rng, (3, 6, 5), [("connected", {"output": 6}), ("softmax", {"groups": 2})])
+    pooled = convnet.load(darknet.write(tmp_path), device="cpu").features(darknet.x, ["output"], pool="average")
+    np.testing.assert_allclose(pooled["output"], darknet.outputs[-1], atol=1e-5, equal_nan=False)
+
+
 def test_the_size_and_the_weights_can_be_given(tmp_path, rng):
     darknet = Darknet(rng, (3, 6, 5), [conv(4, 3), ("avgpool", {})])
     darknet.text = darknet.text.replace("height=6", "height=60")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from onnx_graphs import Graph, assert_agrees, assert_close
+from onnx_graphs import Graph, assert_agrees, assert_close, runtime_outputs
 
 import convnet
 from convnet.cli import main
@@ -106,3 +106,54 @@ def test_consecutive_moves_share_one_layer(tmp_path):
     x = graph.Relu(graph.Slice(x, [0], [4], [1]))
     graph.Reshape(graph.Transpose(graph.Reshape(x, [0, 1, 2, 2, 3, 4]), perm=[0, 1, 4, 2, 5, 3]), [0, 1, 6, 8])
     assert kinds(graph, tmp_path) == ["SLICE", "GATHER", "TRANSPOSE"]
+
+
+def imported(graph, folder):
+    assert not main(["import", str(graph.save(folder)), "--output", str(folder / "saved.pbtxt")])
+    return folder / "saved.pbtxt"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda graph, x: graph.Slice(x, [1], [3], [1]),
+        lambda graph, x: graph.Slice(x, [1, 0], [10**6] * 2, [2, 3], [2, 2]),
+        lambda graph, x: graph.Div(graph.Sub(x, graph.random(4, 1, 1)), 2 + graph.random(4, 1, 1) ** 2),
+        lambda graph, x: graph.PRelu(x, graph.random(4, 1, 1)),
+    ],
+    ids=["channel slice", "subsampling", "normalization", "PRelu"],
+)
+def test_an_imported_model_runs_at_another_size(tmp_path, step):
+    graph = Graph((3, 8, 6))
+    step(graph, graph.conv("x", 3, 4, 1, 1))
+    saved = convnet.load(imported(graph, tmp_path), device="cpu", input_size=(14, 10))
+    graph.shape = (3, 14, 10)
+    (expected,) = runtime_outputs(graph.save(tmp_path), x := graph.samples()).values()
+    assert_close(saved.predict(x), expected)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda graph, x: graph.Slice(x, [1], [-1], [2]),
+        lambda graph, x: graph.Slice(x, [-2], [10**6], [3]),
+        lambda graph, x: graph.Slice(x, [-1], [-(10**6)], [3], [-1]),
+        lambda graph, x: graph.Gather(x, [0, 1, -1], axis=2),
+    ],
+    ids=["margins", "last columns", "flip", "gather"],
+)
+def test_an_imported_model_that_picks_pixels_refuses_another_size(tmp_path, step):
+    graph = Graph((3, 8, 6))
+    step(graph, graph.conv("x", 3, 4, 1, 1))
+    convnet.load(saved := imported(graph, tmp_path), device="cpu", input_size=(8, 6))
+    with pytest.raises(convnet.ConvnetError, match="picks fixed pixels of a 4x8x6 source, which would become 4x14x10"):
+        convnet.load(saved, device="cpu", input_size=(14, 10))
+
+
+def test_a_class_token_is_a_vector(tmp_path):
+    graph = Graph((3, 4, 5))
+    tokens = graph.Transpose(graph.Reshape(graph.conv("x", 3, 6, 1, 1), [0, 6, 20]), perm=[0, 2, 1])
+    token = graph.Gather(tokens, np.array(0), axis=1)
+    graph.MatMul(token, graph.random(6, 2))
+    features = convnet.load(graph.save(tmp_path), device="cpu").features(x := graph.samples(), [token], pool="average")
+    assert_close(features[token], runtime_outputs(graph.save(tmp_path, token), x)[token])

@@ -31,3 +31,15 @@ def test_the_softmax_is_applied_exactly_once(tmp_path, rng, device_name, activat
     (prediction,) = predict_images(ModelSource(str(model), random_weights=True), ImageInputs([image]), device_name)
     assert (prediction.path, prediction.is_regression) == (image, False)
     np.testing.assert_allclose(prediction.scores, powers / powers.sum(), rtol=1e-5)
+
+
+def test_a_scaled_sigmoid_is_a_regression(tmp_path, rng):
+    model, image = tmp_path / "net.pbtxt", str(tmp_path / "image.png")
+    model.write_text(
+        MODEL.format("", "scale { scale: 100 }").replace("channels: 4", "channels: 1 activation: LOGISTIC")
+    )
+    Image.fromarray(rng.integers(256, size=(5, 7, 3), dtype=np.uint8)).save(image)
+    sigmoid = convnet.load(model, device="cpu", random_weights=True).features(image, ["logits"])["logits"]
+    (prediction,) = predict_images(ModelSource(str(model), random_weights=True), ImageInputs([image]), "cpu")
+    assert prediction.is_regression
+    np.testing.assert_allclose(prediction.scores, 100 * sigmoid[0], rtol=1e-5)

@@ -206,8 +206,9 @@ class _Layers:
             return self._as_vector(draft.activation(name, x, "SOFTMAX"))
         if draft.shapes[x].size % groups:
             raise ConvnetError(f"{section.quote('groups')} must divide its {draft.shapes[x].size} inputs.")
-        x = draft.reshape(f"{name}.groups", x, Shape(draft.shapes[x].size // groups, 1, groups))
-        return self._as_vector(draft.softmax(name, x, 1))
+        shape = draft.shapes[x]
+        x = draft.reshape(f"{name}.groups", x, Shape(shape.size // groups, 1, groups))
+        return self._as_vector(draft.reshape(name, draft.softmax(f"{name}.grouped", x, 1), shape))
 
     def _shortcut(self, name: str, section: Section) -> str:
         draft, x = self._draft, self._image()

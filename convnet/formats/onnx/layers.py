@@ -166,6 +166,9 @@ def _linear(views: Views, node: Node, matrix: np.ndarray, bias: np.ndarray | Non
     bias = None if bias is None else np.broadcast_to(per_sample(node, bias, 2), len(matrix))
     shape = (*x.shape[:-1], len(matrix))
     if x.size == x.shape[-1]:
+        if not (x.order or views.existing_layer(x)) and x.selection.shape[0] == 1:
+            # A row that is cut from a matrix, such as a class token, gets a layer that is a vector.
+            x = views.of(views.layer(x, Shape(1, 1, x.size)), x.shape)
         return views.of(
             views.draft.fc(node.result, views.stored(x), x.as_stored(matrix).reshape(matrix.shape), bias), shape
         )

@@ -37,7 +37,8 @@ class Views:
     def existing_layer(self, view: View) -> str | None:
         """Returns a layer that has the view's elements in their order, if there is one already."""
         if not view.order:
-            return self._selected.get(view.selection)
+            made = self._made.get(view, {}).get(image_shape(view.shape))
+            return made or self._selected.get(view.selection)
         return next(iter(self._made.get(view, {}).values()), None)
 
     def stored(self, view: View) -> str:
@@ -193,8 +194,12 @@ def _take(items: Sequence[int], indices: Sequence[int]) -> Sequence[int]:
 
 
 def _compact(values: np.ndarray) -> np.ndarray:
-    """Returns the array without the repeats that broadcasting gave it."""
-    return values[tuple(slice(None if stride else 1) for stride in values.strides)]
+    """Returns the array with one element along each axis that it is constant on."""
+    for axis in range(values.ndim):
+        first = values[(slice(None),) * axis + (slice(1),)]
+        if not values.strides[axis] or (values == first).all():
+            values = first
+    return values
 
 
 def _part(name: str, role: str) -> str:

@@ -5,10 +5,10 @@ from convnet.formats.pbtxt.network import Network
 
 
 def gives_logits(network: Network, output: Layer) -> bool:
-    """Returns whether no softmax or sigmoid comes between the last weights and `output`."""
+    """Returns whether no softmax or sigmoid comes between the last weights, or constant scale, and `output`."""
     layer = output
     while not _gives_probabilities(layer):
-        if layer.is_input or any(edge.used_parameters for edge in layer.incoming):
+        if layer.is_input or any(edge.used_parameters or edge.kind == "SCALE" for edge in layer.incoming):
             return True
         layer = network.layers[layer.incoming[0].config.source]
     return False

@@ -30,6 +30,10 @@ class Gather(Op):
         listed = self.channels, self.rows, self.columns
         return [own or range(extent) for own, extent in zip(listed, self.x.shape.channels_first, strict=True)]
 
+    @property
+    def picks_fixed_pixels(self) -> bool:
+        return bool(self.rows or self.columns)
+
     def fill(self) -> float:
         """Returns the value that the index -1 gives."""
         return 0.0

@@ -39,6 +39,11 @@ class Slice(Gather):
             ranges.append(rest[: size or None])
         return ranges
 
+    @property
+    def picks_fixed_pixels(self) -> bool:
+        """Returns False only for subsampling, which keeps one phase of a step from end to end."""
+        return any(self.size[1:]) or any(own.start >= own.step for own in self.indices()[1:])
+
     def receptive_field(self) -> list[ReceptiveField]:
         return [ReceptiveField(own.start, own.step, 1) for own in self.indices()[1:]]
 
