@@ -121,7 +121,7 @@ def _sum_in_epilogues(nodes: Sequence[Node]) -> None:
     for node in nodes:
         if isinstance(node, ChannelStatistics) and isinstance(producer := producers.get(node.inputs[0]), ImageNode):
             measured, paired = node.inputs[0], node.sums.paired
-            can_pair = not paired or (paired.dtype is measured.dtype and written[paired] < written[measured])
+            can_pair = not paired or (paired.dtype is measured.dtype and written.get(paired, -1) < written[measured])
             if can_pair and not producer.epilogue.sums:
                 producer.epilogue = producer.epilogue._replace(sums=node.sums)
 

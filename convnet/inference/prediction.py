@@ -59,7 +59,8 @@ def _scores_layer(network: Network, name: str | None) -> Layer:
     if name is None and network.outputs[1:]:
         others = ", ".join(f"'{other.name}'" for other in network.outputs if other is not layer)
         warn(f"the classes are taken from the output '{layer.name}'; --layer can name another, such as {others}.")
-    if layer.shape[:2] != (1, 1) and (gives_logits(network, layer) or _gives_values(network, layer)):
+    is_per_pixel = min(layer.shape[:2]) > 1 and not layer.has_softmax  # A layer's own softmax spans all its pixels.
+    if is_per_pixel or (max(layer.shape[:2]) > 1 and (gives_logits(network, layer) or _gives_values(network, layer))):
         raise ConvnetError(f"{layer.label} is a map of {layer.shape}, not a score for each class; use `extract`.")
     return layer
 

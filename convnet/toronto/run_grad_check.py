@@ -15,7 +15,7 @@ from convnet.formats.runs.saved import SavedRun, own_checkpoint
 from convnet.inference.input_preprocessing import bind_to_run
 from convnet.ir.stores import TrainingStore
 from convnet.ir.values import Precision
-from convnet.support.errors import concerning
+from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import log_progress
 from convnet.support.overwrite_guard import OverwriteGuard
 from convnet.training.checking.checker import Checker, Finding, epsilons_of
@@ -32,6 +32,8 @@ def check_gradients(
         bind_to_run(model, path, SavedRun(start))
     with concerning(path):
         network = Network(model)
+        if not any(parameter.learns for parameter in network.parameters):
+            raise ConvnetError("nothing can learn, as every edge has block_backprop or no weights; unfreeze an edge.")
         marked = [edge for edge in network.edges if edge.config.grad_check]
         epsilons = {edge: epsilons_of(edge) for edge in marked or network.edges}
     guard = OverwriteGuard("run_grad_check", [output], overwrite, [path, *input_paths(model), start])

@@ -43,3 +43,14 @@ def test_a_scaled_sigmoid_is_a_regression(tmp_path, rng):
     (prediction,) = predict_images(ModelSource(str(model), random_weights=True), ImageInputs([image]), "cpu")
     assert prediction.is_regression
     np.testing.assert_allclose(prediction.scores, 100 * sigmoid[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("activation", "op"), [("", "softmax { axis: CHANNELS }"), ("activation: LOGISTIC", "edge_type: IDENTITY")]
+)
+def test_probabilities_for_each_pixel_are_not_classes(tmp_path, activation, op):
+    model, image = tmp_path / "net.pbtxt", str(tmp_path / "image.png")
+    model.write_text(MODEL.format(activation, op).replace("FC", "CONV_ONETOONE"))
+    Image.new("RGB", (7, 5)).save(image)
+    with pytest.raises(convnet.ConvnetError, match="is a map of 4x5x7"):
+        next(predict_images(ModelSource(str(model), random_weights=True), ImageInputs([image]), "cpu"))

@@ -218,3 +218,15 @@ def test_surrogate_gradients_are_said_to_be_unchecked(project):
     verdicts, printed = check(project, chain("ADDER kernel_size: 1"))
     assert [*verdicts] == ["b:out weights", "b:out bias"]
     assert "in:a: not checked, as its gradient comes through edge 'a:b'" in printed and "a:b: not checked" in printed
+
+
+def test_padding_with_an_infinity_passes(project):
+    padded = 'layer { name: "b" } edge { source: "a" dest: "b" pad { before: [0, 1, 1] value: -inf } }'
+    pooled = layer("c", "", "b MAXPOOL kernel_size: 2")
+    verdicts, _ = check(project, [*chain("IDENTITY")[:2], padded, pooled, layer("out", CLASSES, "c FC")])
+    assert verdicts["a:b source"] == "passed"
+
+
+def test_a_model_that_cannot_learn_is_refused(project):
+    _, printed = check(project, [layer("in", IMAGE), layer("out", "activation: SOFTMAX", "in MAXPOOL")], status=1)
+    assert "nothing can learn" in printed

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from google.protobuf import text_format
@@ -28,7 +28,7 @@ def set_from(message: Message, fields: Mapping[str, Any]) -> None:
                 current.SetInParent()
                 set_from(current, dict(value))
             elif hasattr(current, "extend"):
-                if isinstance(value, str | Mapping):
+                if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
                     raise TypeError("it takes a list")
                 message.ClearField(name)
                 for item in value:

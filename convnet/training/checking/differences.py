@@ -20,13 +20,19 @@ class Function:
     def __init__(self, program: Program, gradients: dict[Buffer, Buffer], scale: float = 1) -> None:
         self._program = program
         program()
-        self._terms = [(y, y.download(), scale * dy.download().astype(float)) for y, dy in gradients.items()]
+        self._terms = [(y, _finite(y), scale * dy.download().astype(float)) for y, dy in gradients.items()]
         self.rounding = ROUNDING * np.sqrt(sum(np.sum((start * dy) ** 2) for _, start, dy in self._terms))
 
     def change(self) -> np.ndarray:
         """Returns the change since the start, for each result and each sample."""
         self._program()
-        return np.concatenate([((y.download() - start) * dy).sum((1, 2, 3)) for y, start, dy in self._terms])
+        return np.concatenate([((_finite(y) - start) * dy).sum((1, 2, 3)) for y, start, dy in self._terms])
+
+
+def _finite(y: Buffer) -> np.ndarray:
+    """Returns the values, with 0 for an infinity such as a pad's fill, which never changes."""
+    values = y.download()
+    return np.where(np.isinf(values), 0, values)
 
 
 class Slopes(NamedTuple):
