@@ -121,7 +121,7 @@ def test_a_chunk_size_bounds_the_memory_whatever_the_rows(project, device, never
     assert held == [2 * 100 * 240] * 2
 
 
-def test_a_resumed_run_keeps_the_chunks_that_memory_chose(project, cpu, monkeypatch, capsys):
+def test_a_resumed_run_keeps_the_chunks_that_memory_chose(project, cpu, monkeypatch, caplog):
     def opened(rows_that_fit, earlier=None):
         monkeypatch.setattr(type(cpu), "free_bytes", lambda _: 2 * rows_that_fit * 240)
         return open_feed(cpu, "batch_size: 4 randomize_gpu: true", chunking=earlier)[0]
@@ -129,9 +129,9 @@ def test_a_resumed_run_keeps_the_chunks_that_memory_chose(project, cpu, monkeypa
     first = opened(25)
     assert first.chunking == (12, 1)
     assert opened(12, first.chunking)._order == opened(1000, first.chunking)._order == first._order
-    assert not capsys.readouterr().err
+    assert not caplog.text
     assert opened(11, first.chunking).chunking == (4, 1)
-    assert "not that of an unbroken run" in capsys.readouterr().err
+    assert "not that of an unbroken run" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_mistakes(project, cpu):
         "has 3 means": lambda: net.SetNormalizer("data.h5", 6, 5),
         "no dataset 'input:conv:weight'": lambda: net.Load("data.h5"),
         r"shape \(60,\)": lambda: net.Fprop(project.images[0]),
-        "case 1 ": lambda: net.Fprop([[0] * 60, [np.nan] * 60]),
+        "sample 1 ": lambda: net.Fprop([[0] * 60, [np.nan] * 60]),
         "array of numbers": lambda: net.Fprop("photo.jpg"),
     }.items():
         with pytest.raises(convnet.ConvnetError, match=message):

@@ -81,11 +81,11 @@ def test_a_relus_bit_mask_gives_the_same_gradient_as_its_values(engine, rng, sha
         random_norm(engine, rng, shape[3]),
     )
     y, dx, table = engine.poisoned(shape), engine.poisoned(shape), batch_norm.table_for(x)
-    signs = relu_mask_for(y)
+    mask = relu_mask_for(y)
     run(
         batch_norm.inference_table(norm, table)
-        + batch_norm.affine(x, table, y, Epilogue(activation=Activation.RELU), signs=signs)
-        + pointwise(dy, dx, Epilogue(backward=ActivationBackward(Activation.RELU, signs, 0.5)))
+        + batch_norm.affine(x, table, y, Epilogue(activation=Activation.RELU), relu_mask=mask)
+        + pointwise(dy, dx, Epilogue(backward=ActivationBackward(Activation.RELU, mask, 0.5)))
     )
     assert 0.2 < np.mean(y.download() > 0) < 0.8
     assert_matches(dx, 2 * dy_values * (y.download() > 0))

@@ -61,7 +61,7 @@ def check(engine, rng, cell, sizes, has_options):
 
     def results(inputs=inputs, h=h, c=c, extra=np.zeros_like(inputs)):  # noqa: B008
         shape, own = (samples, steps, gates), (values_of(weights), bias_values.ravel())
-        y, h, c = reference_cells.recurrence(
+        y, h, c = reference_cells.sweep(
             cell.name, inputs.reshape(shape), *own, h, c, lengths, has_options, extra.reshape(shape)
         )
         return y.reshape(frames, hidden), h, c

@@ -62,11 +62,11 @@ def test_every_command_refuses_splits(capsys, monkeypatch, command):
 
 
 @pytest.mark.parametrize("name", ["@eaDir", "#recycle", ".@__thumb", "@Recycle", "$RECYCLE.BIN"])
-def test_thumbnails_and_trash_are_skipped(capsys, name):
+def test_thumbnails_and_trash_are_skipped(caplog, name):
     fill(f"cat dog {name} cat/{name}/0.png")
     expected = ["set/cat/0.png", "set/dog/0.png"]
     assert find_labeled("set").paths == find_images(["set/**/*.png"]) == find_images(["set/*"]) == expected
-    assert not capsys.readouterr().err
+    assert not caplog.text
 
 
 def test_a_folder_that_many_links_reach_counts_once():

@@ -24,7 +24,7 @@ def listed(text, name="list.txt", encoding="utf-8"):
     return name
 
 
-def test_a_folder_gives_its_images_in_order_and_names_what_it_skips(capsys):
+def test_a_folder_gives_its_images_in_order_and_names_what_it_skips(caplog):
     Path("pets/notes.txt").write_text("no photo")
     Path("pets/cat/empty.jpg").touch()
     os.mkfifo("pets/pipe")
@@ -32,7 +32,7 @@ def test_a_folder_gives_its_images_in_order_and_names_what_it_skips(capsys):
     os.symlink("itself", "pets/itself")
     os.symlink("nowhere", "pets/cat/lost.png")
     assert find_images(["pets"]) == [*PHOTOS[:3], "pets/cat/empty.jpg", "pets/cat/lost.png", PHOTOS[3]]
-    assert "skipped pets/itself and 2 more files" in capsys.readouterr().err
+    assert "skipped pets/itself and 2 more files" in caplog.text
 
 
 def test_inputs_keep_their_order_and_their_repeats():

@@ -250,13 +250,13 @@ def test_mistakes_are_named(rng, kind, fields, boxes, message):
         rows_of((3, 6, 7), kind, "images.txt", fields + ' bbox_file: "boxes.txt"' * bool(boxes))
 
 
-def test_a_broken_image_stops_the_run_or_is_skipped(rng, capsys):
+def test_a_broken_image_stops_the_run_or_is_skipped(rng, caplog):
     images = save_images(rng, [(6, 7)] * 3)
     Path("1.png").write_bytes(Path("1.png").read_bytes()[:60])
     with pytest.raises(ConvnetError, match=r"cannot read 1\.png: it is damaged"):
         rows_of((3, 6, 7), "IMAGE_RAW", "images.txt")
     assert_array_equal(rows_of((3, 6, 7), "IMAGE_RAW", "images.txt", "skip_bad: true"), np.array(images)[[0, 0, 2]])
-    assert "skipped 1.png" in capsys.readouterr().err
+    assert "skipped 1.png" in caplog.text
 
 
 def test_image2hdf5_writes_the_rows_of_image_raw(rng, monkeypatch):
