@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from awkward_models import CLASSES, IMAGE, SAME, layer, model_of
+from awkward_models import CLASSES, IMAGE, MODELS, SAME, layer, model_of
 
 import convnet
 from convnet.formats.pbtxt import schema
@@ -121,3 +121,11 @@ def test_a_batch_norm_is_folded_only_where_no_result_changes(device, rng, monkey
     monkeypatch.setattr(FoldedBatchNorms, "_convolutions_summed_into", lambda *_: [])
     for values, expected in zip(actual, results(), strict=True):
         np.testing.assert_allclose(values, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_edges_into_the_whole_layer_run_before_those_into_its_slices():
+    """The order decides how 16-bit gradients round, so a resumed run depends on it."""
+    network = Network(model_of(*MODELS["colliding"]))
+    positions = {edge.name: network.graph.ops.index(edge.op) for edge in network.edges}
+    assert positions["in:a_b10"] < positions["in:a_b2"]
+    assert positions["a:b"] < positions["a_b2:b_b10"] < positions["a_b10:b_b10"]

@@ -126,7 +126,10 @@ class Translation:
         """Returns the edges that are summed, and then those that give a recurrent edge its other inputs."""
         presets = [self._add_edge(config, dest) for config in configs if edge_kind(config) in RECURRENT_INPUT_TYPES]
         summed = [config for config in configs if edge_kind(config) not in RECURRENT_INPUT_TYPES]
-        edges = [self._add_edge(config, dest, presets) for config in summed]
+        # The ops' order decides how 16-bit gradients round: edges into the whole layer come first, then each slice's.
+        order = sorted(range(len(summed)), key=lambda index: summed[index].dest_slice)
+        added = {index: self._add_edge(summed[index], dest, presets) for index in order}
+        edges = [added[index] for index in range(len(summed))]
         is_float32 = is_output or (dest.batch_normalize and any(edge.op.needs_float32 for edge in edges))
         for edge in edges:
             edge.op.y.dtype = ValueType.FLOAT32 if is_float32 else ValueType.COMPUTE
