@@ -23,8 +23,7 @@ def run(arguments: Namespace) -> int:
 
 def _show(result: ImportResult, data_arguments: list[str]) -> None:
     network = result.network
-    output = network.last_output
-    total = sum(p.size for p in network.parameters if not (p.is_statistic or p.is_constant))
+    output, total = network.last_output, sum(p.size for p in network.parameters if p.is_trainable)
     say(f"Wrote {result.model} and {result.checkpoint}.")
     if untrained := [p for p in network.parameters if p.role == "weight" and starts_untrained(p, network.model)]:
         say(f"A new head, '{output.name}', finds {output.classes:,} classes from '{untrained[0].owner.source}'.")

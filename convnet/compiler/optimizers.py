@@ -26,7 +26,7 @@ DECAYS_TO_THE_END = ("LINEAR", "COSINE")
 
 def rule_for(model: schema.Model, parameter: Parameter) -> Rule:
     """Returns a parameter's update rule. The model's lengths must already be in steps."""
-    if parameter.is_statistic or parameter.is_constant:
+    if not parameter.is_trainable:
         return Rule()
     config = merged_optimizer(model, parameter.owner, parameter.role)
     kind, decay = enum_name(config, "optimizer_type"), Decay[enum_name(config, "epsilon_decay")]

@@ -49,6 +49,11 @@ class Parameter:
         return self.role.startswith("running_")
 
     @property
+    def is_trainable(self) -> bool:
+        """Returns whether it is of a kind that an optimizer updates, even if it is frozen now."""
+        return not (self.is_statistic or self.is_constant)
+
+    @property
     def name(self) -> str:
         return f"{self.owner_name}:{self.role}{self.suffix}"
 

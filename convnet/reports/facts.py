@@ -68,7 +68,7 @@ def _time(logs: Logs, batch_size: int) -> Facts:
 
 
 def _setup(network: Network, batch_size: int) -> Facts:
-    model, learned = network.model, [parameter for parameter in network.parameters if not parameter.is_statistic]
+    model, learned = network.model, [parameter for parameter in network.parameters if parameter.is_trainable]
     yield "Network", f"{len(network.layers):,} layers, {sum(p.size for p in learned):,} parameters"
     yield "FLOPs", f"{sum(edge.flops for edge in network.edges):,} in one sample's forward pass"
     optimizers = {_optimizer(merged_optimizer(model, p.owner, p.role)): p for p in learned if p.role == "weight"}

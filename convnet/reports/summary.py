@@ -38,9 +38,7 @@ def layer_table(network: Network, with_aliases: bool = False) -> Table:
 
 
 def _parameter_count(layer: Layer) -> int:
-    return sum(
-        parameter.size for parameter in layer.all_parameters if not (parameter.is_statistic or parameter.is_constant)
-    )
+    return sum(parameter.size for parameter in layer.all_parameters if parameter.is_trainable)
 
 
 def _recipe(layer: Layer, above: str) -> str:
