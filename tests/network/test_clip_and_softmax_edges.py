@@ -42,6 +42,20 @@ def test_the_export_agrees_with_onnx_runtime(project, device_name, edge):
         np.testing.assert_allclose(actual, expected, atol=tolerance, equal_nan=False)
 
 
+@pytest.mark.parametrize("value", ["-inf", "inf"])
+def test_an_exported_softmax_takes_infinities(project, value):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    padded = f'pad {{ before: [0, 1, 0] value: {value} }} }} layer {{ name: "padded" }} edge {{ source: "padded"'
+    project.edit("net.pbtxt", 'dest: "pool" edge_type', f'dest: "padded" {padded} dest: "pool" edge_type')
+    use(project, "softmax { axis: CHANNELS }")
+    project.run("export", "net.pbtxt", "--output", "net.onnx", "--layers", "pool", "--random-weights")
+    images = project.images.reshape(-1, 2, 6, 5)
+    (exported,) = onnxruntime.InferenceSession("net.onnx").run(None, {"input": images})
+    ours = convnet.load("net.pbtxt", device="cpu", random_weights=True).features(images, ["pool"])["pool"]
+    np.testing.assert_allclose(exported, ours, atol=1e-5, equal_nan=False)
+    np.testing.assert_allclose(exported[:, :, 0], 1 / 4, atol=1e-6, equal_nan=False)
+
+
 def test_a_bound_that_is_not_a_number_is_refused(project):
     use(project, "clip { min: nan }")
     assert "edge 'conv:pool': clip: min is nan" in project.train(status=1)

@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+import numpy as np
+
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
 from convnet.ir.tape import Tape
@@ -15,6 +17,7 @@ from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 
 ONNX_AXES = {"CHANNELS": 1, "HEIGHT": 2, "WIDTH": 3}
+MAX_FLOAT = float(np.finfo(np.float32).max)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -50,6 +53,8 @@ class Softmax(Op):
         return [image_launch("softmax", [x, dy], out, epilogue, constants, rows)]
 
     def to_onnx(self, onnx: OnnxWriter, x: Tensor) -> Tensor:
+        if self.axis:  # The kernel takes an infinity as the largest float, where ONNX's Softmax gives NaN.
+            x = onnx.add("Clip", x, -MAX_FLOAT, MAX_FLOAT)
         if self.axis in ONNX_AXES:
             return onnx.add("Softmax", onnx.image(x, self.x.shape), axis=ONNX_AXES[self.axis])
         y = onnx.add("Softmax", onnx.flat(x), axis=1)
