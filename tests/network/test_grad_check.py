@@ -220,11 +220,14 @@ def test_surrogate_gradients_are_said_to_be_unchecked(project):
     assert "in:a: not checked, as its gradient comes through edge 'a:b'" in printed and "a:b: not checked" in printed
 
 
-def test_padding_with_an_infinity_passes(project):
-    padded = 'layer { name: "b" } edge { source: "a" dest: "b" pad { before: [0, 1, 1] value: -inf } }'
+@pytest.mark.parametrize("value", ["-inf", "-1e9"])
+def test_a_huge_fill_hides_no_wrong_gradient(project, monkeypatch, value):
+    padded = f'layer {{ name: "b" }} edge {{ source: "a" dest: "b" pad {{ before: [0, 1, 1] value: {value} }} }}'
     pooled = layer("c", "", "b MAXPOOL kernel_size: 2")
     verdicts, _ = check(project, [*chain("IDENTITY")[:2], padded, pooled, layer("out", CLASSES, "c FC")])
     assert verdicts["a:b source"] == "passed"
+    spoil(monkeypatch, 1.1)
+    assert check(project, status=1)[0]["a:b source"] == "FAILED"
 
 
 def test_a_model_that_cannot_learn_is_refused(project):

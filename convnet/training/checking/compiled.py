@@ -85,5 +85,12 @@ def input_of(op: Op, network: Network, store: TrainingStore, generator: np.rando
     y = graph.add(Identity(frozen=True), op.y)  # This copy makes a launch even where the op makes none.
     context = Context(network, store, RandomBatch(store.device, network, SAMPLES_ALONE), Precision(), UNTUNED)
     compiled = compile(graph, context, Mode.TRAINING, [y], {op.x: x}, {op.y: dy})
-    function = Function(compiled.program(), {compiled.results[y]: dy})
+    program, result, values = compiled.program(), compiled.results[y], x.download()
+
+    def result_for(inputs: np.ndarray) -> np.ndarray:
+        x.upload(inputs)
+        program()
+        return result.download()
+
+    function = Function(program, {result: dy}, is_constant=result_for(-values) == result_for(values))
     return Variable(function, x, compiled.input_gradients[op.x].download())

@@ -15,24 +15,32 @@ STEPS_ALONG = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)  # Weights and activations co
 
 
 class Function:
-    """Computes the sum of each result of `program` times its gradient, which is held at its present value."""
+    """Computes the sum of each result of `program` times its gradient, which is held at its present value.
 
-    def __init__(self, program: Program, gradients: dict[Buffer, Buffer], scale: float = 1) -> None:
+    `is_constant` marks results that no input affects, such as a pad's fill. However large, they add no rounding error.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        gradients: dict[Buffer, Buffer],
+        scale: float = 1,
+        is_constant: np.ndarray | bool = False,
+    ) -> None:
         self._program = program
         program()
-        self._terms = [(y, _finite(y), scale * dy.download().astype(float)) for y, dy in gradients.items()]
-        self.rounding = ROUNDING * np.sqrt(sum(np.sum((start * dy) ** 2) for _, start, dy in self._terms))
+        self._terms = [(y, y.download(), scale * dy.download().astype(float)) for y, dy in gradients.items()]
+        squares = (np.sum((np.where(is_constant, 0, start) * dy) ** 2) for _, start, dy in self._terms)
+        self.rounding = ROUNDING * np.sqrt(sum(squares))
 
     def change(self) -> np.ndarray:
         """Returns the change since the start, for each result and each sample."""
         self._program()
-        return np.concatenate([((_finite(y) - start) * dy).sum((1, 2, 3)) for y, start, dy in self._terms])
-
-
-def _finite(y: Buffer) -> np.ndarray:
-    """Returns the values, with 0 for an infinity such as a pad's fill, which never changes."""
-    values = y.download()
-    return np.where(np.isinf(values), 0, values)
+        changes = []
+        for y, start, dy in self._terms:
+            now = y.download()  # An infinity that stays has not changed.
+            changes.append((np.where(now == start, 0, now - start) * dy).sum((1, 2, 3)))
+        return np.concatenate(changes)
 
 
 class Slopes(NamedTuple):
