@@ -17,7 +17,7 @@ from comparisons import min_cosine
 from PIL import Image, ImageOps
 
 import convnet
-from convnet.commands.arguments import PRECISIONS
+from convnet.cli.arguments import PRECISIONS
 from convnet.data.images.listing import find_images
 
 MODELS = ("hf:timm/resnet18.a1_in1k", "hf:timm/resnet50.a1_in1k")

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import workloads
 
-from convnet.commands.arguments import add_engine
+from convnet.cli.arguments import add_engine
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network

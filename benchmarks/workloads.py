@@ -14,7 +14,7 @@ from typing import NamedTuple
 import h5py
 from google.protobuf import text_format
 
-from convnet.commands.arguments import PRECISIONS
+from convnet.cli.arguments import PRECISIONS
 from convnet.compiler.options import Options
 from convnet.data.synthetic import random_dataset
 from convnet.formats.initialization import initialize

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from convnet.files import DamagedFile, numeric_dataset, open_hdf5, read_floats, translating_hdf5_errors
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.parameters import Parameter, Values
 from convnet.ir.stores import RING, TrainingStore
 from convnet.ir.weights import Weights
 from convnet.support.atomic import replacing_hdf5
 from convnet.support.errors import ConvnetError
+from convnet.support.hdf5 import DamagedFile, numeric_dataset, open_hdf5, read_floats, translating_hdf5_errors
 from convnet.support.notices import warn
 from cudamat.ops.images import ceil_div
 from cudamat.ops.optimizer import Method, Rule

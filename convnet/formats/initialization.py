@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import h5py
 import numpy as np
 
-from convnet.files import numeric_dataset
 from convnet.formats import checkpoint
 from convnet.formats.checkpoint import Destination
 from convnet.formats.pbtxt import schema
@@ -15,6 +14,7 @@ from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.parameters import Draw, Parameter, Values
 from convnet.ir.stores import TrainingStore
 from convnet.support.errors import ConvnetError, concerning
+from convnet.support.hdf5 import numeric_dataset
 from convnet.support.notices import warn
 from convnet.support.seeds import generator_for
 from cudamat.cpu.threads import usable_cores

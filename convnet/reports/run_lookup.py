@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from convnet.files import DamagedFile
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
@@ -16,6 +15,7 @@ from convnet.formats.runs.files import LOG_SUFFIXES, TIMESTAMP
 from convnet.formats.runs.saved import SavedRun, folders_for
 from convnet.inference.input_preprocessing import bind_to_run
 from convnet.support.errors import ConvnetError, concerning
+from convnet.support.hdf5 import DamagedFile
 from convnet.support.overwrite_guard import is_checkpoint
 
 RUN_SUFFIXES = (*runs.RUN_SUFFIXES, ".html")

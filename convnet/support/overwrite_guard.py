@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 import h5py
 
-from convnet.files import open_hdf5, translating_hdf5_errors
 from convnet.support import atomic, provenance
 from convnet.support.errors import ConvnetError
+from convnet.support.hdf5 import open_hdf5, translating_hdf5_errors
 
 Inputs = Iterable[str | Path | None]
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from convnet.files import open_hdf5, read_floats
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import states_scale
@@ -17,6 +16,7 @@ from convnet.inference.opening import open_model, open_network
 from convnet.inference.runner import Request, Runner
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError
+from convnet.support.hdf5 import open_hdf5, read_floats
 from cudamat import cuda_set_device, gpu_lock2
 from cudamat.matrix.storage import use_device
 from cudamat.runtime.devices import gpu_count

@@ -10,8 +10,8 @@ import numpy as np
 from convnet.data.hdf5.sources import check_sources
 from convnet.data.tables.class_names import read_class_names
 from convnet.data.tables.numbers import read_table
-from convnet.files import numeric_dataset, open_hdf5, translating_hdf5_errors
 from convnet.support.errors import ConvnetError
+from convnet.support.hdf5 import numeric_dataset, open_hdf5, translating_hdf5_errors
 from convnet.support.notices import note
 
 TOP, NAMES, SLAB_VALUES = 10, "class_names_CLS.txt", 1 << 20

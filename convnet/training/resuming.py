@@ -8,7 +8,6 @@ from pathlib import Path
 
 from convnet.compiler.optimizers import ends_with_the_run
 from convnet.data.images.config import image_streams
-from convnet.files import DamagedFile
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import merged_optimizer
 from convnet.formats.pbtxt.schema import enum_name, owns_weights
@@ -26,6 +25,7 @@ from convnet.formats.runs.saved import (
 )
 from convnet.ir.parameters import Parameter
 from convnet.support.errors import ConvnetError
+from convnet.support.hdf5 import DamagedFile
 from convnet.support.notices import log_progress, warn
 from convnet.training.settings import TrainingSettings
 

@@ -8,7 +8,6 @@ from convnet.compiler.describing import describe_device
 from convnet.compiler.optimizers import check_learning_rates
 from convnet.data.images.config import image_streams, names_images
 from convnet.data.text.config import keep_alphabet, text_streams
-from convnet.files import DamagedFile
 from convnet.formats import checkpoint
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
@@ -19,6 +18,7 @@ from convnet.formats.runs.saved import SavedRun, source_of
 from convnet.inference.input_preprocessing import bind_to_run, inherit_from_pretrained
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import concerning
+from convnet.support.hdf5 import DamagedFile
 from convnet.support.notices import log_progress, warn
 from convnet.support.stopping import Stopped, StopSignals
 from convnet.training import resuming

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import convnet
-from convnet.files import DamagedFile, open_hdf5, read_floats
 from convnet.support.errors import ConvnetError
+from convnet.support.hdf5 import DamagedFile, open_hdf5, read_floats
 
 BIAS = "input:conv:bias"
 SECRET = np.arange(1, 5, dtype=np.float32)
@@ -144,7 +144,7 @@ def test_filters_are_loaded_only_when_needed_and_their_extra_is_named(project):
             file.create_dataset(name, data=np.arange(1000), **getattr(hdf5plugin, name)())
     program = """
 import sys
-from convnet.files import ConvnetError, open_hdf5, read_floats
+from convnet.support.hdf5 import ConvnetError, open_hdf5, read_floats
 with open_hdf5("packed.h5") as file:
     print(read_floats(file, "gzip").sum(), "hdf5plugin" in sys.modules)
     sys.modules["hdf5plugin"] = None

@@ -1,7 +1,7 @@
 import re
 
 from convnet.builder import Builder
-from convnet.commands.console import open_console
+from convnet.cli.console import open_console
 from convnet.formats.pbtxt.network import Network
 from convnet.reports import summary
 

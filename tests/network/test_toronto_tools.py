@@ -15,7 +15,7 @@ from PIL import Image
 from project import IMAGES, LABELS, ROWS, assert_same, read
 
 import convnet
-from convnet.commands.toronto_arguments import TOOLS
+from convnet.cli.toronto_arguments import TOOLS
 from convnet.toronto import boards, compute_mean
 from convnet.toronto.standalone_layer import StandaloneLayer
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from convnet.data.hdf5.sources import check_sources
 from convnet.data.reading import read_rows
-from convnet.files import numeric_dataset, open_hdf5, read_floats
 from convnet.formats.pbtxt import schema
 from convnet.support.errors import ConvnetError
+from convnet.support.hdf5 import numeric_dataset, open_hdf5, read_floats
 from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 MAX_ROWS = 2**31 - 1

@@ -6,8 +6,8 @@ import os
 
 import h5py
 
-from convnet.files import numeric_dataset, open_hdf5, translating_hdf5_errors
 from convnet.support.errors import ConvnetError, concerning
+from convnet.support.hdf5 import numeric_dataset, open_hdf5, translating_hdf5_errors
 
 MAX_UNWRITTEN_VALUES = 1 << 24
 # Beyond that many values, these limit the values for each value that is stored, and for each compressed byte.

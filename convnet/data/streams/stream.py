@@ -7,10 +7,10 @@ from convnet.data.images.rows import ImageRows
 from convnet.data.rows import FIRST_CHUNK, Chunk, Rows, location_of
 from convnet.data.sizes import frames_per_row
 from convnet.data.streams.cropping import cropping_for, is_cropped, refuse_image_fields
-from convnet.files import open_hdf5, read_floats
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.support.errors import ConvnetError
+from convnet.support.hdf5 import open_hdf5, read_floats
 from cudamat.ops.batches import Cropping
 from cudamat.runtime.dtypes import FLOAT32
 

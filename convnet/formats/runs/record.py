@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from google.protobuf import text_format
 
-from convnet.files import DamagedFile
 from convnet.formats import checkpoint
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.writer import model_text
+from convnet.support.hdf5 import DamagedFile
 
 NETWORK, DATA = "__network__", "__data__"
 

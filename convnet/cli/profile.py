@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from rich import box
 from rich.table import Column, Table
 
-from convnet.commands.arguments import arguments_for
-from convnet.commands.console import open_console
-from convnet.commands.train import training_settings
+from convnet.cli.arguments import arguments_for
+from convnet.cli.console import open_console
+from convnet.cli.train import training_settings
 from convnet.compiler.describing import describe_device
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.terminal import say

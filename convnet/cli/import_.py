@@ -3,7 +3,7 @@
 import re
 from argparse import Namespace
 
-from convnet.commands.common import model_source, output_path
+from convnet.cli.common import model_source, output_path
 from convnet.data.tables.reader import Columns
 from convnet.formats.initialization import starts_untrained
 from convnet.support.terminal import say, shell_command

@@ -4,7 +4,7 @@ import os
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
-from convnet.commands.arguments import (
+from convnet.cli.arguments import (
     add_device,
     add_overwrite,
     add_precision,

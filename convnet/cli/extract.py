@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from convnet.commands.common import model_source, ranks_of
-from convnet.commands.console import counting_bar
+from convnet.cli.common import model_source, ranks_of
+from convnet.cli.console import counting_bar
 from convnet.data.tables.reader import Columns
 from convnet.inference import feature_files
 from convnet.inference.extraction import Extractor

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from convnet.commands.console import open_console
+from convnet.cli.console import open_console
 from convnet.data.images.preprocessing import describe
 from convnet.inference.opening import open_network
 from convnet.reports.summary import layer_table

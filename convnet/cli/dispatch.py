@@ -12,16 +12,14 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NoReturn
 
-from convnet.commands.arguments import COMMANDS, PRECISIONS
-from convnet.commands.toronto_arguments import TOOLS
+from convnet.cli.arguments import COMMANDS
+from convnet.cli.toronto_arguments import TOOLS
 from convnet.support.exceptions import ConvnetError
 from convnet.support.stopping import exiting_on_signals
 from convnet.support.terminal import escape, say
 
 if TYPE_CHECKING:
     from convnet.parallel.ranks import Ranks
-
-__all__ = ["PRECISIONS", "main", "script", "tools"]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -80,12 +78,12 @@ def _asks_for_the_demo(argv: Sequence[str]) -> bool:
 
 def _call(command: str, arguments: argparse.Namespace) -> int:
     if command in TOOLS:
-        return getattr(importlib.import_module("convnet.commands.toronto_tools"), TOOLS[command][2])(arguments)
-    return importlib.import_module(f"convnet.commands.{command}{'_' * keyword.iskeyword(command)}").run(arguments)
+        return getattr(importlib.import_module("convnet.cli.toronto_tools"), TOOLS[command][2])(arguments)
+    return importlib.import_module(f"convnet.cli.{command}{'_' * keyword.iskeyword(command)}").run(arguments)
 
 
 def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str]) -> int:
-    from convnet.commands.output import printing_logs
+    from convnet.cli.output import printing_logs
 
     def run_on(device: str | None, ranks: "Ranks") -> int:
         arguments.device, arguments.ranks = device, ranks

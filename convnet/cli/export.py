@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from convnet.commands.common import model_source, output_path
+from convnet.cli.common import model_source, output_path
 from convnet.inference.exporting import export_model
 
 

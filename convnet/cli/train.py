@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from rich import progress
 
-from convnet.commands.common import ranks_of
-from convnet.commands.console import open_console, showing
+from convnet.cli.common import ranks_of
+from convnet.cli.console import open_console, showing
 from convnet.compiler.options import Options
 from convnet.data.tables.reader import Columns
 from convnet.formats.pbtxt.network import Network

@@ -6,7 +6,7 @@ from argparse import Namespace
 
 import numpy as np
 
-from convnet.commands.common import model_source
+from convnet.cli.common import model_source
 from convnet.data.tables.reader import Columns
 from convnet.inference.image_inference import ImageInputs
 from convnet.inference.prediction import Prediction, predict_images

@@ -4,7 +4,7 @@ import os
 import sys
 from argparse import Namespace
 
-from convnet.commands.arguments import arguments_for
+from convnet.cli.arguments import arguments_for
 from convnet.support.errors import ConvnetError
 from convnet.support.terminal import say
 
@@ -13,7 +13,7 @@ OLDER_FLAGS = ("parameters", "mean", "output", "layer")  # those of extraction w
 
 
 def train_convnet(arguments: Namespace) -> int:
-    from convnet.commands import train
+    from convnet.cli import train
 
     return train.run(arguments_for("train", **vars(arguments), valid=arguments.val))
 
@@ -34,7 +34,7 @@ def train_convnet_data_parallel(arguments: Namespace) -> int:
 
 
 def extract_representation(arguments: Namespace) -> int:
-    from convnet.commands import extract
+    from convnet.cli import extract
     from convnet.inference.opening import ModelSource
     from convnet.toronto.text_features import write_text_features
 
@@ -55,7 +55,7 @@ def extract_representation(arguments: Namespace) -> int:
 
 
 def compute_mean(arguments: Namespace) -> int:
-    from convnet.commands.console import counting_bar
+    from convnet.cli.console import counting_bar
     from convnet.toronto.compute_mean import write_means
 
     write_means(arguments.data, arguments.layer, arguments.output, arguments.overwrite, arguments.device, counting_bar)
@@ -63,7 +63,7 @@ def compute_mean(arguments: Namespace) -> int:
 
 
 def image2hdf5(arguments: Namespace) -> int:
-    from convnet.commands.console import counting_bar
+    from convnet.cli.console import counting_bar
     from convnet.data.tables.reader import Columns
     from convnet.toronto.image2hdf5 import pack_images
 

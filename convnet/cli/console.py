@@ -9,7 +9,7 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-from convnet.commands.output import routing
+from convnet.cli.output import routing
 from convnet.support.notices import PROGRESS
 from convnet.support.terminal import escape
 

@@ -2,3 +2,7 @@
 
 Each subcommand's module has `run(arguments)`, which returns the exit status.
 """
+
+from convnet.cli.dispatch import main, script, tools
+
+__all__ = ["main", "script", "tools"]
