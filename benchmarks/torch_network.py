@@ -204,7 +204,7 @@ class _Weighted(nn.Module):
         else:
             geometry = {}
             if kind == "CONVOLUTIONAL":
-                window = window_of(edge.config)
+                window = window_of(edge.config, edge.op.x.shape)
                 geometry = {"stride": window.stride, "padding": window.padding, "dilation": window.dilation}
                 if ends := window.end_padding:
                     top, left = geometry.pop("padding")
@@ -269,7 +269,7 @@ class _Adder(nn.Module):
     def __init__(self, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
         self.window, self.shape, self.rate = (
-            window_of(edge.config),
+            window_of(edge.config, edge.op.x.shape),
             edge.shape.channels_first,
             edge.config.adaptive_rate,
         )
@@ -293,7 +293,7 @@ def _patches(x: Tensor, window: Window) -> Tensor:
 class _Local(nn.Module):
     def __init__(self, edge: Edge, tensors: dict[Parameter, nn.Parameter]) -> None:
         super().__init__()
-        self.window, (height, width, filters) = window_of(edge.config), edge.shape
+        self.window, (height, width, filters) = window_of(edge.config, edge.op.x.shape), edge.shape
         self.shape, taps = (filters, height, width), edge.op.x.shape.channels * math.prod(self.window.size)
         self.weight = nn.Parameter(torch.randn(filters, height * width, taps) / taps**0.5)
         self.bias = nn.Parameter(torch.zeros(self.shape)) if edge.parameters[1:] else None
@@ -305,7 +305,11 @@ class _Local(nn.Module):
 
 
 def _pool(edge: Edge, is_max: bool) -> Function:
-    window, image, counts_padding = window_of(edge.config), edge.op.x.shape[:2], edge.config.average_counts_padding
+    window, image, counts_padding = (
+        window_of(edge.config, edge.op.x.shape),
+        edge.op.x.shape[:2],
+        edge.config.average_counts_padding,
+    )
     size = tuple(given if given > 0 else whole for given, whole in zip(window.size, image, strict=True))
     stride, before, after = window.stride, window.padding, window.padding_after
     if not is_max and size == image and before == after == (0, 0):

@@ -99,8 +99,18 @@ class Draft:
         """Normalizes along the channels, the height or the width, for an `axis` of 0, 1 or 2."""
         return self.op(name, source, "softmax", axis=("CHANNELS", "HEIGHT", "WIDTH")[axis])
 
-    def op(self, name: str, source: str, kind: str, **fields: Any) -> str:
-        return self.layer("op", name, source, kind, **fields)
+    def op(
+        self,
+        name: str,
+        source: str | Sequence[str],
+        kind: str,
+        weight: np.ndarray | None = None,
+        bias: np.ndarray | None = None,
+        **fields: Any,
+    ) -> str:
+        """Adds a typed op. Its `weight` has a value for each channel, or is channels first with three or four axes."""
+        name = self.layer("op", name, source, kind, **fields)
+        return self._with_weights(name, source if isinstance(source, str) else source[0], weight, bias)
 
     def batch_norm(self, name: str, source: str, statistics: Sequence[np.ndarray], **fields: Any) -> str:
         """Adds a batch norm from gamma, beta, the mean, and the variance or, in the ORIGINAL form, the divisor."""
@@ -158,8 +168,10 @@ class Draft:
         choices = itertools.chain([plain], (f"{plain}_{number}" for number in itertools.count(2)))
         return next(own for own in choices if own not in self._taken and (own == name or own not in self._reserved))
 
-    def _with_weights(self, name: str, source: str, filters: np.ndarray, bias: np.ndarray | None) -> str:
-        self.arrays[f"{source}:{name}:weight"] = filters.transpose(0, 2, 3, 1)
+    def _with_weights(self, name: str, source: str, weight: np.ndarray | None, bias: np.ndarray | None) -> str:
+        if weight is not None:
+            filters = weight.reshape(1, -1, 1, 1) if weight.ndim == 1 else weight if weight.ndim == 4 else weight[None]
+            self.arrays[f"{source}:{name}:weight"] = filters.transpose(0, 2, 3, 1)
         if bias is not None:
             self.arrays[f"{source}:{name}:bias"] = np.reshape(bias, (1, 1, 1, -1))
         return name

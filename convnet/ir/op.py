@@ -28,6 +28,7 @@ class Op:
 
     has_filters: ClassVar[bool] = False  # If True, reports draw its weights by `filter_images`.
     needs_float32: ClassVar[bool] = False  # If True, 16 bits are too few for an output that a batch norm reads.
+    operand_counts: ClassVar[tuple[int, ...]] = (0,)  # It takes any of these numbers of inputs after the first.
 
     name: str = ""  # It selects the op's engine and random numbers.
     label: str = ""  # Errors and profiles name the op by it.
@@ -63,6 +64,16 @@ class Op:
     def declare_parameters(self) -> list[Parameter]:
         """Returns new parameters. The other methods find them in `parameters`, by role and suffix."""
         return []
+
+    @property
+    def has_parameters(self) -> bool:
+        """Returns whether `declare_parameters` returns any. It must not depend on the inputs."""
+        return type(self).declare_parameters is not Op.declare_parameters
+
+    @property
+    def is_trainable(self) -> bool:
+        """Returns whether any of those parameters is not a constant. It must not depend on the inputs."""
+        return self.has_parameters
 
     def forward(self, tape: Tape, x: Buffer, y: Buffer) -> Backward:
         """Adds the nodes that compute `y` from `x`, and returns the backward pass."""

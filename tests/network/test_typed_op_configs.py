@@ -7,9 +7,10 @@ from google.protobuf import text_format
 
 from convnet.formats.pbtxt import limits, schema
 from convnet.formats.pbtxt.definition import definition_of, first_difference
-from convnet.formats.pbtxt.freezing import freeze, has_trainable_weights
+from convnet.formats.pbtxt.freezing import freeze
 from convnet.formats.pbtxt.ignored import ignored_settings
 from convnet.formats.pbtxt.reader import read_config
+from convnet.formats.pbtxt.schema import has_trainable_weights
 from convnet.formats.pbtxt.ties import edges_by_name, owners_of, with_settings_of
 from convnet.formats.pbtxt.writer import model_text, set_from
 from convnet.support.errors import ConvnetError

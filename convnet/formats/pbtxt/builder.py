@@ -3,6 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -104,13 +105,21 @@ class Builder:
             slices.append({"name": edge["dest_slice"], "num_channels": channels})
         return self._add(name, edges, {"layer_slice": slices} | fields)
 
-    def op(self, name: str, source: str, kind: str, **fields: Any) -> str:
-        """Adds a typed op, such as "slice" or "pad". Keywords are fields of the op's message, or of Layer or Edge."""
+    def op(self, name: str, source: str | Sequence[str], kind: str, **fields: Any) -> str:
+        """Adds a typed op, such as "slice" or "pad". Keywords are fields of the op's message, or of Layer or Edge.
+
+        A list of sources gives the op its operands. A single number may stand for a list of one.
+        """
         if kind not in _OPS:
             raise ConvnetError(f"layer '{name}': there is no op '{kind}'. {suggestion(kind, sorted(_OPS))}")
         own = getattr(schema.Edge(), kind).DESCRIPTOR.fields_by_name
         attributes = {field: fields.pop(field) for field in own if field in fields}
-        return self._add(name, [{"source": source, kind: attributes}], fields)
+        for field, value in attributes.items():
+            if isinstance(value, Real) and hasattr(getattr(getattr(schema.Edge(), kind), field), "extend"):
+                attributes[field] = [value]
+        first, *others = _identities(name, [source] if isinstance(source, str) else source)
+        operands = [other | {"edge_type": "OPERAND"} for other in others]
+        return self._add(name, [{"source": first["source"], kind: attributes}, *operands], fields)
 
     def shape_of(self, name: str) -> Shape:
         """Returns the shape of one frame of a layer, by translating the layers so far into the IR."""
@@ -150,9 +159,8 @@ class Builder:
             if layer.batch_normalize:
                 _set_unless_given(layer, bn_form="STANDARD", bn_f=0.9)
             for edge, own in zip(edges, edge_fields, strict=True):
-                set_from(
-                    edge, {"dest": name, **own} | {field: fields[field] for field in fields if field in _EDGE_FIELDS}
-                )
+                given = {field: fields[field] for field in fields if field in _EDGE_FIELDS}
+                set_from(edge, {"dest": name, **own} | ({} if own.get("edge_type") == "OPERAND" else given))
                 if edge_kind(edge) in ("CONVOLUTIONAL", "FC"):
                     _complete_weighted(edge, layer)
                 elif edge_kind(edge) == "ADDER":

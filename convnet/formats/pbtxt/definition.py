@@ -111,6 +111,10 @@ def _differences(current: schema.Model, previous: schema.Model) -> Iterator[str]
             yield f"edge '{name}' was {'added' if len(edges[name]) > len(old_edges[name]) else 'removed'}"
         for edge, old in zip(edges[name], old_edges[name], strict=False):
             yield from (f"edge '{name}': {change}" for change in _changes(_settings(edge), _settings(old)))
+    operands, old_operands = _operands_by_layer(current), _operands_by_layer(previous)
+    yield from (
+        f"layer '{name}': its operands were reordered" for name in shared if operands[name] != old_operands[name]
+    )
 
 
 def _layer_changes(layer: schema.Layer, old: schema.Layer) -> Iterator[str]:
@@ -182,6 +186,13 @@ def _by_name(edges: Iterable[schema.Edge]) -> dict[str, list[schema.Edge]]:
     for edge in sorted(edges, key=lambda edge: (edge.edge_type, edge_kind(edge))):
         groups[edge_name(edge)].append(edge)
     return groups
+
+
+def _operands_by_layer(model: schema.Model) -> dict[str, list[str]]:
+    operands = defaultdict(list)
+    for edge in (edge for edge in model.edge if edge_kind(edge) == "OPERAND"):
+        operands[edge.dest].append(edge_name(edge))
+    return operands
 
 
 def _holds_characters(layer: schema.Layer) -> bool:

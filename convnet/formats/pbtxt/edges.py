@@ -6,18 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import Message
 
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.schema import (
     FINAL_STATE_TYPES,
     RECURRENT_INPUT_TYPES,
+    UNSUMMED_TYPES,
     edge_kind,
     edge_name,
-    enum_name,
     for_axis,
 )
-from convnet.ir.op import Op, op_class
+from convnet.ir.op import Op
 from convnet.ir.ops.adder import Adder
 from convnet.ir.ops.conv import Conv
 from convnet.ir.ops.identity import Identity
@@ -32,7 +31,7 @@ from convnet.ir.parameters import Parameter
 from convnet.ir.values import Shape, Value
 from convnet.support.errors import ConvnetError
 from cudamat.ops import norm
-from cudamat.ops.images import Window
+from cudamat.ops.images import Window, ceil_div
 from cudamat.ops.pool import Kind
 from cudamat.ops.rearrange import Stacking
 from cudamat.ops.recurrent import Cell
@@ -69,12 +68,16 @@ class Edge:
 
     @property
     def is_summed(self) -> bool:
-        """Returns False if it gives the layer's recurrent edge its initial state or its lengths."""
-        return self.kind not in RECURRENT_INPUT_TYPES
+        """Returns False if it gives a further input to another edge's op."""
+        return self.kind not in UNSUMMED_TYPES
 
     @property
     def carries_state(self) -> bool:
         return self.kind in (*RECURRENT_INPUT_TYPES, *FINAL_STATE_TYPES)
+
+    @property
+    def only_carries_values(self) -> bool:
+        return self.carries_state or not self.is_summed
 
     @property
     def is_identity(self) -> bool:
@@ -92,7 +95,7 @@ class Edge:
     def describe(self) -> str:
         if self.kind == "DOWNSAMPLE":
             return f"downsample /{self.config.sample_factor}"
-        return self.kind.lower().replace("_", " ") if self.carries_state else self.op.describe()
+        return self.kind.lower().replace("_", " ") if self.only_carries_values else self.op.describe()
 
     def tie_to(self, owner: "Edge") -> None:
         """Gives up its own parameters for those of `owner`."""
@@ -120,19 +123,10 @@ def op_for(config: schema.Edge, x: Value, channels: int) -> Op:
     elif config.HasField("edge_type"):
         raise ConvnetError(f"it has both an edge_type and {field}; remove one.")
     else:
-        op = op_class(field)(**_attributes(getattr(config, field)))
+        op = schema.typed_op(config)
     op.name, op.frozen, op.gradient_scale = edge_name(config), config.block_backprop, config.scale_gradients
     op.label = f"edge '{op.name}'"
     return op
-
-
-def _attributes(message: Message) -> dict[str, Any]:
-    """Returns all fields by name. An enum gives the name of its value, and a repeated field a tuple."""
-    values = {
-        field.name: enum_name(message, field.name) if field.enum_type else getattr(message, field.name)
-        for field in message.DESCRIPTOR.fields
-    }
-    return {name: value if isinstance(value, int | float | str) else tuple(value) for name, value in values.items()}
 
 
 def _weighted(config: schema.Edge, x: Value, channels: int) -> Op:
@@ -146,7 +140,7 @@ def _weighted(config: schema.Edge, x: Value, channels: int) -> Op:
         window, stacking = Window(x.shape[:2]), Stacking(x.frames, x.frames)
     elif kind == "CONV_ONETOONE":
         window, stacking = Window((1, 1)), Stacking(x.frames, 1)
-    elif min((window := window_of(config)).size) < 1:
+    elif min((window := window_of(config, x.shape)).size) < 1:
         raise ConvnetError(f"a {kind} edge needs a kernel_size of 1 or more.")
     else:
         stacking = _stacking_of(config, x.frames)
@@ -165,9 +159,7 @@ def _weighted(config: schema.Edge, x: Value, channels: int) -> Op:
 
 
 def _pool(config: schema.Edge, x: Value, channels: int) -> Op:
-    window, (height, width, _) = window_of(config), x.shape
-    rows, columns = window.size
-    window = window._replace(size=(rows if rows > 0 else height, columns if columns > 0 else width))
+    window = window_of(config, x.shape)
     if edge_kind(config) == "MAXPOOL":
         kind = Kind.FIRST_MAXIMUM if config.first_maximum_only else Kind.EVERY_MAXIMUM
     else:
@@ -221,14 +213,14 @@ _TRANSLATORS: dict[str, Callable[[schema.Edge, Value, int], Op]] = {
     **dict.fromkeys(("MAXPOOL", "AVERAGE_POOL"), _pool),
     **dict.fromkeys(("UPSAMPLE", "DOWNSAMPLE"), _resample),
     **dict.fromkeys(CELLS, _recurrent),
-    **dict.fromkeys(("IDENTITY", *RECURRENT_INPUT_TYPES, *FINAL_STATE_TYPES), lambda *_: Identity()),
+    **dict.fromkeys(("IDENTITY", *UNSUMMED_TYPES, *FINAL_STATE_TYPES), lambda *_: Identity()),
     "RESPONSE_NORM": _response_norm,
     "RGBTOYUV": lambda *_: RgbToYuv(),
 }
 
 
-def window_of(config: schema.Edge) -> Window:
-    """Returns the window of a pool or a convolution, without the fields that only the other takes."""
+def window_of(config: schema.Edge, image: Shape) -> Window:
+    """Returns the window of a pool or a convolution over `image`, without the fields that only the other takes."""
     size, stride, padding, dilation = (
         (for_axis(config, field, "y"), for_axis(config, field, "x"))
         for field in ("kernel_size", "stride", "padding", "dilation")
@@ -237,12 +229,24 @@ def window_of(config: schema.Edge) -> Window:
         getattr(config, field) if config.HasField(field) else default
         for field, default in zip(("padding_bottom", "padding_right"), padding, strict=True)
     )
-    window = Window(size, stride, padding, None if (bottom, right) == padding else (bottom, right))
-    if edge_kind(config) == "CONVOLUTIONAL":
-        return window._replace(dilation=dilation)
-    if dilation != (1, 1):
+    kind = edge_kind(config)
+    if kind != "CONVOLUTIONAL" and dilation != (1, 1):
         raise ConvnetError("only a CONVOLUTIONAL edge can have a dilation; remove it.")
-    return window._replace(ceil=config.ceil_mode)
+    if kind.endswith("POOL"):
+        size = size[0] if size[0] > 0 else image.height, size[1] if size[1] > 0 else image.width
+    if config.padding_same and min(stride) > 0:
+        if any((*padding, bottom, right)):
+            raise ConvnetError("padding_same chooses the padding; remove the other padding fields.")
+        (top, bottom), (left, right) = map(same_padding, image[:2], size, stride, dilation)
+        padding = top, left
+    end_padding = None if (bottom, right) == padding else (bottom, right)
+    return Window(size, stride, padding, end_padding, dilation, config.ceil_mode and kind != "CONVOLUTIONAL")
+
+
+def same_padding(extent: int, size: int, stride: int, dilation: int) -> tuple[int, int]:
+    """Returns the padding before and after an axis that gives ceil(extent / stride) windows."""
+    total = max((ceil_div(extent, stride) - 1) * stride + dilation * (size - 1) + 1 - extent, 0)
+    return total // 2, total - total // 2
 
 
 def _stacking_of(config: schema.Edge, frames: int) -> Stacking:

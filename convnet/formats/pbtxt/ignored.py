@@ -9,14 +9,14 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import DEFAULT_OF_ROLE, merged_optimizer
 from convnet.formats.pbtxt.engines import TYPES_WITH_ENGINES
 from convnet.formats.pbtxt.epochs import STEP_FIELDS
-from convnet.formats.pbtxt.freezing import has_trainable_weights
 from convnet.formats.pbtxt.schema import (
     FINAL_STATE_TYPES,
-    RECURRENT_INPUT_TYPES,
     RECURRENT_TYPES,
+    UNSUMMED_TYPES,
     edge_kind,
     enum_name,
     for_axis,
+    has_trainable_weights,
     has_weights,
     op_message,
     owns_weights,
@@ -31,7 +31,7 @@ TYPES_WITH_WINDOWS = ("CONVOLUTIONAL", "LOCAL", "ADDER", "MAXPOOL", "AVERAGE_POO
 NORM_FIELDS = ("add_scale", "pow_scale", "frac_of_filters_response_norm", "response_norm_in_blocks")
 EDGE_TYPES_USING = {
     **dict.fromkeys(NORM_FIELDS, ("RESPONSE_NORM",)),
-    **dict.fromkeys(("dilation", "dilation_y", "dilation_x"), ("CONVOLUTIONAL",)),
+    **dict.fromkeys(("dilation", "dilation_y", "dilation_x", "padding_mode"), ("CONVOLUTIONAL",)),
     "groups": ("CONVOLUTIONAL", "CONV_ONETOONE"),
     "engine": TYPES_WITH_ENGINES,
     "ceil_mode": ("MAXPOOL", "AVERAGE_POOL"),
@@ -170,7 +170,7 @@ def _why_ignored_in_edge(context: _Context, edge: schema.Edge, field: str, value
         return with_kind
     if field.startswith(WINDOW_FIELDS) and kind not in TYPES_WITH_WINDOWS and not is_one_pixel:
         return with_kind
-    if kind not in EDGE_TYPES_USING.get(field, [kind]) or (field == "dest_slice" and kind in RECURRENT_INPUT_TYPES):
+    if kind not in EDGE_TYPES_USING.get(field, [kind]) or (field == "dest_slice" and kind in UNSUMMED_TYPES):
         return with_kind
     owner = context.untied.get(edge.tied_to)
     if owner is not None and field.startswith(INHERITED) and value != getattr(owner, field):
@@ -186,7 +186,7 @@ def _why_ignored_in_edge(context: _Context, edge: schema.Edge, field: str, value
     loads_batch_norm = field == "initialization" and is_pretrained  # It loads the destination's batch norm too.
     is_initializer = field.startswith("init") and not loads_batch_norm
     # Toronto ConvNet's files may set these fields on its own edge types, such as pools, so those get no warning.
-    is_new_kind = bool(op) or kind in ("IDENTITY", *RECURRENT_INPUT_TYPES, *FINAL_STATE_TYPES)
+    is_new_kind = bool(op) or kind in ("IDENTITY", *UNSUMMED_TYPES, *FINAL_STATE_TYPES)
     if (is_kaiming or (is_initializer and is_new_kind)) and not has_weights(edge):
         return with_kind
     if field in LEARNING_FIELDS and is_new_kind and not has_trainable_weights(edge):

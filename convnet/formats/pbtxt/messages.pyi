@@ -129,6 +129,26 @@ class Layer(_message.Message):
         PLSE: _ClassVar[Layer.Activation]
         STAIR: _ClassVar[Layer.Activation]
         FRAME_SOFTMAX: _ClassVar[Layer.Activation]
+        GELU_TANH: _ClassVar[Layer.Activation]
+        QUICK_GELU: _ClassVar[Layer.Activation]
+        HARD_SIGMOID: _ClassVar[Layer.Activation]
+        HARD_SWISH: _ClassVar[Layer.Activation]
+        SOFTPLUS: _ClassVar[Layer.Activation]
+        MISH: _ClassVar[Layer.Activation]
+        SOFTSIGN: _ClassVar[Layer.Activation]
+        ABS: _ClassVar[Layer.Activation]
+        SQUARE: _ClassVar[Layer.Activation]
+        SQRT: _ClassVar[Layer.Activation]
+        RECIPROCAL: _ClassVar[Layer.Activation]
+        EXP: _ClassVar[Layer.Activation]
+        LOG: _ClassVar[Layer.Activation]
+        ERF: _ClassVar[Layer.Activation]
+        SIN: _ClassVar[Layer.Activation]
+        COS: _ClassVar[Layer.Activation]
+        FLOOR: _ClassVar[Layer.Activation]
+        CEIL: _ClassVar[Layer.Activation]
+        ROUND: _ClassVar[Layer.Activation]
+        SIGN: _ClassVar[Layer.Activation]
     LINEAR: Layer.Activation
     LOGISTIC: Layer.Activation
     RECTIFIED_LINEAR: Layer.Activation
@@ -148,6 +168,26 @@ class Layer(_message.Message):
     PLSE: Layer.Activation
     STAIR: Layer.Activation
     FRAME_SOFTMAX: Layer.Activation
+    GELU_TANH: Layer.Activation
+    QUICK_GELU: Layer.Activation
+    HARD_SIGMOID: Layer.Activation
+    HARD_SWISH: Layer.Activation
+    SOFTPLUS: Layer.Activation
+    MISH: Layer.Activation
+    SOFTSIGN: Layer.Activation
+    ABS: Layer.Activation
+    SQUARE: Layer.Activation
+    SQRT: Layer.Activation
+    RECIPROCAL: Layer.Activation
+    EXP: Layer.Activation
+    LOG: Layer.Activation
+    ERF: Layer.Activation
+    SIN: Layer.Activation
+    COS: Layer.Activation
+    FLOOR: Layer.Activation
+    CEIL: Layer.Activation
+    ROUND: Layer.Activation
+    SIGN: Layer.Activation
     class BatchNormForm(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ORIGINAL: _ClassVar[Layer.BatchNormForm]
@@ -307,7 +347,7 @@ class LayerSlice(_message.Message):
     def __init__(self, name: _Optional[str] = ..., num_channels: _Optional[int] = ...) -> None: ...
 
 class Edge(_message.Message):
-    __slots__ = ("source", "dest", "edge_type", "kernel_size", "stride", "padding", "initialization", "init_wt", "init_bias", "weight_optimizer", "bias_optimizer", "shared_bias", "block_backprop", "tied_to", "has_no_bias", "scale_gradients", "partial_sum", "sample_factor", "response_norm_in_blocks", "add_scale", "pow_scale", "frac_of_filters_response_norm", "gpu_id", "pretrained_model", "pretrained_edge_name", "display", "source_slice", "dest_slice", "grad_check", "grad_check_num_params", "grad_check_epsilon", "kernel_size_y", "kernel_size_x", "kernel_size_t", "stride_y", "stride_x", "stride_t", "padding_y", "padding_x", "padding_t", "groups", "dilation", "dilation_y", "dilation_x", "padding_bottom", "padding_right", "ceil_mode", "average_counts_padding", "first_maximum_only", "adaptive_rate", "num_stacks", "bidirectional", "stack_dropprob", "engine", "clip", "softmax", "slice", "gather", "pad", "reshape", "transpose", "scale", "layer_norm")
+    __slots__ = ("source", "dest", "edge_type", "kernel_size", "stride", "padding", "initialization", "init_wt", "init_bias", "weight_optimizer", "bias_optimizer", "shared_bias", "block_backprop", "tied_to", "has_no_bias", "scale_gradients", "partial_sum", "sample_factor", "response_norm_in_blocks", "add_scale", "pow_scale", "frac_of_filters_response_norm", "gpu_id", "pretrained_model", "pretrained_edge_name", "display", "source_slice", "dest_slice", "grad_check", "grad_check_num_params", "grad_check_epsilon", "kernel_size_y", "kernel_size_x", "kernel_size_t", "stride_y", "stride_x", "stride_t", "padding_y", "padding_x", "padding_t", "groups", "dilation", "dilation_y", "dilation_x", "padding_bottom", "padding_right", "ceil_mode", "average_counts_padding", "first_maximum_only", "adaptive_rate", "num_stacks", "bidirectional", "stack_dropprob", "engine", "padding_same", "padding_mode", "clip", "softmax", "slice", "gather", "pad", "reshape", "transpose", "scale", "binary", "reduce", "layer_norm", "group_norm", "global_response_norm", "l2_norm", "stochastic_depth", "conv_transpose", "resize", "adaptive_pool", "pixel_shuffle", "matmul", "attention", "constant")
     class EdgeType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FC: _ClassVar[Edge.EdgeType]
@@ -331,6 +371,7 @@ class Edge(_message.Message):
         LENGTHS: _ClassVar[Edge.EdgeType]
         FINAL_STATE: _ClassVar[Edge.EdgeType]
         FINAL_CELL: _ClassVar[Edge.EdgeType]
+        OPERAND: _ClassVar[Edge.EdgeType]
     FC: Edge.EdgeType
     CONVOLUTIONAL: Edge.EdgeType
     LOCAL: Edge.EdgeType
@@ -352,6 +393,17 @@ class Edge(_message.Message):
     LENGTHS: Edge.EdgeType
     FINAL_STATE: Edge.EdgeType
     FINAL_CELL: Edge.EdgeType
+    OPERAND: Edge.EdgeType
+    class PaddingMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ZEROS: _ClassVar[Edge.PaddingMode]
+        REFLECT: _ClassVar[Edge.PaddingMode]
+        EDGE: _ClassVar[Edge.PaddingMode]
+        WRAP: _ClassVar[Edge.PaddingMode]
+    ZEROS: Edge.PaddingMode
+    REFLECT: Edge.PaddingMode
+    EDGE: Edge.PaddingMode
+    WRAP: Edge.PaddingMode
     class Initialization(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         DENSE_GAUSSIAN: _ClassVar[Edge.Initialization]
@@ -428,6 +480,8 @@ class Edge(_message.Message):
     BIDIRECTIONAL_FIELD_NUMBER: _ClassVar[int]
     STACK_DROPPROB_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
+    PADDING_SAME_FIELD_NUMBER: _ClassVar[int]
+    PADDING_MODE_FIELD_NUMBER: _ClassVar[int]
     CLIP_FIELD_NUMBER: _ClassVar[int]
     SOFTMAX_FIELD_NUMBER: _ClassVar[int]
     SLICE_FIELD_NUMBER: _ClassVar[int]
@@ -436,7 +490,20 @@ class Edge(_message.Message):
     RESHAPE_FIELD_NUMBER: _ClassVar[int]
     TRANSPOSE_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
+    BINARY_FIELD_NUMBER: _ClassVar[int]
+    REDUCE_FIELD_NUMBER: _ClassVar[int]
     LAYER_NORM_FIELD_NUMBER: _ClassVar[int]
+    GROUP_NORM_FIELD_NUMBER: _ClassVar[int]
+    GLOBAL_RESPONSE_NORM_FIELD_NUMBER: _ClassVar[int]
+    L2_NORM_FIELD_NUMBER: _ClassVar[int]
+    STOCHASTIC_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    CONV_TRANSPOSE_FIELD_NUMBER: _ClassVar[int]
+    RESIZE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTIVE_POOL_FIELD_NUMBER: _ClassVar[int]
+    PIXEL_SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    MATMUL_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    CONSTANT_FIELD_NUMBER: _ClassVar[int]
     source: str
     dest: str
     edge_type: Edge.EdgeType
@@ -491,6 +558,8 @@ class Edge(_message.Message):
     bidirectional: bool
     stack_dropprob: float
     engine: Model.Engine
+    padding_same: bool
+    padding_mode: Edge.PaddingMode
     clip: ClipOp
     softmax: SoftmaxOp
     slice: SliceOp
@@ -499,8 +568,21 @@ class Edge(_message.Message):
     reshape: ReshapeOp
     transpose: TransposeOp
     scale: ScaleOp
+    binary: BinaryOp
+    reduce: ReduceOp
     layer_norm: LayerNormOp
-    def __init__(self, source: _Optional[str] = ..., dest: _Optional[str] = ..., edge_type: _Optional[_Union[Edge.EdgeType, str]] = ..., kernel_size: _Optional[int] = ..., stride: _Optional[int] = ..., padding: _Optional[int] = ..., initialization: _Optional[_Union[Edge.Initialization, str]] = ..., init_wt: _Optional[float] = ..., init_bias: _Optional[float] = ..., weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., shared_bias: _Optional[bool] = ..., block_backprop: _Optional[bool] = ..., tied_to: _Optional[str] = ..., has_no_bias: _Optional[bool] = ..., scale_gradients: _Optional[float] = ..., partial_sum: _Optional[int] = ..., sample_factor: _Optional[int] = ..., response_norm_in_blocks: _Optional[bool] = ..., add_scale: _Optional[float] = ..., pow_scale: _Optional[float] = ..., frac_of_filters_response_norm: _Optional[float] = ..., gpu_id: _Optional[int] = ..., pretrained_model: _Optional[str] = ..., pretrained_edge_name: _Optional[str] = ..., display: _Optional[bool] = ..., source_slice: _Optional[str] = ..., dest_slice: _Optional[str] = ..., grad_check: _Optional[bool] = ..., grad_check_num_params: _Optional[int] = ..., grad_check_epsilon: _Optional[_Iterable[float]] = ..., kernel_size_y: _Optional[int] = ..., kernel_size_x: _Optional[int] = ..., kernel_size_t: _Optional[int] = ..., stride_y: _Optional[int] = ..., stride_x: _Optional[int] = ..., stride_t: _Optional[int] = ..., padding_y: _Optional[int] = ..., padding_x: _Optional[int] = ..., padding_t: _Optional[int] = ..., groups: _Optional[int] = ..., dilation: _Optional[int] = ..., dilation_y: _Optional[int] = ..., dilation_x: _Optional[int] = ..., padding_bottom: _Optional[int] = ..., padding_right: _Optional[int] = ..., ceil_mode: _Optional[bool] = ..., average_counts_padding: _Optional[bool] = ..., first_maximum_only: _Optional[bool] = ..., adaptive_rate: _Optional[float] = ..., num_stacks: _Optional[int] = ..., bidirectional: _Optional[bool] = ..., stack_dropprob: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., clip: _Optional[_Union[ClipOp, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxOp, _Mapping]] = ..., slice: _Optional[_Union[SliceOp, _Mapping]] = ..., gather: _Optional[_Union[GatherOp, _Mapping]] = ..., pad: _Optional[_Union[PadOp, _Mapping]] = ..., reshape: _Optional[_Union[ReshapeOp, _Mapping]] = ..., transpose: _Optional[_Union[TransposeOp, _Mapping]] = ..., scale: _Optional[_Union[ScaleOp, _Mapping]] = ..., layer_norm: _Optional[_Union[LayerNormOp, _Mapping]] = ...) -> None: ...
+    group_norm: GroupNormOp
+    global_response_norm: GlobalResponseNormOp
+    l2_norm: L2NormOp
+    stochastic_depth: StochasticDepthOp
+    conv_transpose: ConvTransposeOp
+    resize: ResizeOp
+    adaptive_pool: AdaptivePoolOp
+    pixel_shuffle: PixelShuffleOp
+    matmul: MatmulOp
+    attention: AttentionOp
+    constant: ConstantOp
+    def __init__(self, source: _Optional[str] = ..., dest: _Optional[str] = ..., edge_type: _Optional[_Union[Edge.EdgeType, str]] = ..., kernel_size: _Optional[int] = ..., stride: _Optional[int] = ..., padding: _Optional[int] = ..., initialization: _Optional[_Union[Edge.Initialization, str]] = ..., init_wt: _Optional[float] = ..., init_bias: _Optional[float] = ..., weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., shared_bias: _Optional[bool] = ..., block_backprop: _Optional[bool] = ..., tied_to: _Optional[str] = ..., has_no_bias: _Optional[bool] = ..., scale_gradients: _Optional[float] = ..., partial_sum: _Optional[int] = ..., sample_factor: _Optional[int] = ..., response_norm_in_blocks: _Optional[bool] = ..., add_scale: _Optional[float] = ..., pow_scale: _Optional[float] = ..., frac_of_filters_response_norm: _Optional[float] = ..., gpu_id: _Optional[int] = ..., pretrained_model: _Optional[str] = ..., pretrained_edge_name: _Optional[str] = ..., display: _Optional[bool] = ..., source_slice: _Optional[str] = ..., dest_slice: _Optional[str] = ..., grad_check: _Optional[bool] = ..., grad_check_num_params: _Optional[int] = ..., grad_check_epsilon: _Optional[_Iterable[float]] = ..., kernel_size_y: _Optional[int] = ..., kernel_size_x: _Optional[int] = ..., kernel_size_t: _Optional[int] = ..., stride_y: _Optional[int] = ..., stride_x: _Optional[int] = ..., stride_t: _Optional[int] = ..., padding_y: _Optional[int] = ..., padding_x: _Optional[int] = ..., padding_t: _Optional[int] = ..., groups: _Optional[int] = ..., dilation: _Optional[int] = ..., dilation_y: _Optional[int] = ..., dilation_x: _Optional[int] = ..., padding_bottom: _Optional[int] = ..., padding_right: _Optional[int] = ..., ceil_mode: _Optional[bool] = ..., average_counts_padding: _Optional[bool] = ..., first_maximum_only: _Optional[bool] = ..., adaptive_rate: _Optional[float] = ..., num_stacks: _Optional[int] = ..., bidirectional: _Optional[bool] = ..., stack_dropprob: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., padding_same: _Optional[bool] = ..., padding_mode: _Optional[_Union[Edge.PaddingMode, str]] = ..., clip: _Optional[_Union[ClipOp, _Mapping]] = ..., softmax: _Optional[_Union[SoftmaxOp, _Mapping]] = ..., slice: _Optional[_Union[SliceOp, _Mapping]] = ..., gather: _Optional[_Union[GatherOp, _Mapping]] = ..., pad: _Optional[_Union[PadOp, _Mapping]] = ..., reshape: _Optional[_Union[ReshapeOp, _Mapping]] = ..., transpose: _Optional[_Union[TransposeOp, _Mapping]] = ..., scale: _Optional[_Union[ScaleOp, _Mapping]] = ..., binary: _Optional[_Union[BinaryOp, _Mapping]] = ..., reduce: _Optional[_Union[ReduceOp, _Mapping]] = ..., layer_norm: _Optional[_Union[LayerNormOp, _Mapping]] = ..., group_norm: _Optional[_Union[GroupNormOp, _Mapping]] = ..., global_response_norm: _Optional[_Union[GlobalResponseNormOp, _Mapping]] = ..., l2_norm: _Optional[_Union[L2NormOp, _Mapping]] = ..., stochastic_depth: _Optional[_Union[StochasticDepthOp, _Mapping]] = ..., conv_transpose: _Optional[_Union[ConvTransposeOp, _Mapping]] = ..., resize: _Optional[_Union[ResizeOp, _Mapping]] = ..., adaptive_pool: _Optional[_Union[AdaptivePoolOp, _Mapping]] = ..., pixel_shuffle: _Optional[_Union[PixelShuffleOp, _Mapping]] = ..., matmul: _Optional[_Union[MatmulOp, _Mapping]] = ..., attention: _Optional[_Union[AttentionOp, _Mapping]] = ..., constant: _Optional[_Union[ConstantOp, _Mapping]] = ...) -> None: ...
 
 class ClipOp(_message.Message):
     __slots__ = ("min", "max")
@@ -511,7 +593,7 @@ class ClipOp(_message.Message):
     def __init__(self, min: _Optional[float] = ..., max: _Optional[float] = ...) -> None: ...
 
 class SoftmaxOp(_message.Message):
-    __slots__ = ("axis",)
+    __slots__ = ("axis", "log")
     class Axis(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ALL: _ClassVar[SoftmaxOp.Axis]
@@ -523,14 +605,220 @@ class SoftmaxOp(_message.Message):
     HEIGHT: SoftmaxOp.Axis
     WIDTH: SoftmaxOp.Axis
     AXIS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
     axis: SoftmaxOp.Axis
-    def __init__(self, axis: _Optional[_Union[SoftmaxOp.Axis, str]] = ...) -> None: ...
+    log: bool
+    def __init__(self, axis: _Optional[_Union[SoftmaxOp.Axis, str]] = ..., log: _Optional[bool] = ...) -> None: ...
 
 class LayerNormOp(_message.Message):
+    __slots__ = ("epsilon", "rms")
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    RMS_FIELD_NUMBER: _ClassVar[int]
+    epsilon: float
+    rms: bool
+    def __init__(self, epsilon: _Optional[float] = ..., rms: _Optional[bool] = ...) -> None: ...
+
+class GroupNormOp(_message.Message):
+    __slots__ = ("groups", "epsilon")
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    groups: int
+    epsilon: float
+    def __init__(self, groups: _Optional[int] = ..., epsilon: _Optional[float] = ...) -> None: ...
+
+class GlobalResponseNormOp(_message.Message):
     __slots__ = ("epsilon",)
     EPSILON_FIELD_NUMBER: _ClassVar[int]
     epsilon: float
     def __init__(self, epsilon: _Optional[float] = ...) -> None: ...
+
+class L2NormOp(_message.Message):
+    __slots__ = ("epsilon",)
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    epsilon: float
+    def __init__(self, epsilon: _Optional[float] = ...) -> None: ...
+
+class BinaryOp(_message.Message):
+    __slots__ = ("function", "weight_shape", "reversed", "is_constant")
+    class Function(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MULTIPLY: _ClassVar[BinaryOp.Function]
+        ADD: _ClassVar[BinaryOp.Function]
+        SUBTRACT: _ClassVar[BinaryOp.Function]
+        DIVIDE: _ClassVar[BinaryOp.Function]
+        POWER: _ClassVar[BinaryOp.Function]
+        MAXIMUM: _ClassVar[BinaryOp.Function]
+        MINIMUM: _ClassVar[BinaryOp.Function]
+        PRELU: _ClassVar[BinaryOp.Function]
+    MULTIPLY: BinaryOp.Function
+    ADD: BinaryOp.Function
+    SUBTRACT: BinaryOp.Function
+    DIVIDE: BinaryOp.Function
+    POWER: BinaryOp.Function
+    MAXIMUM: BinaryOp.Function
+    MINIMUM: BinaryOp.Function
+    PRELU: BinaryOp.Function
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    REVERSED_FIELD_NUMBER: _ClassVar[int]
+    IS_CONSTANT_FIELD_NUMBER: _ClassVar[int]
+    function: BinaryOp.Function
+    weight_shape: _containers.RepeatedScalarFieldContainer[int]
+    reversed: bool
+    is_constant: bool
+    def __init__(self, function: _Optional[_Union[BinaryOp.Function, str]] = ..., weight_shape: _Optional[_Iterable[int]] = ..., reversed: _Optional[bool] = ..., is_constant: _Optional[bool] = ...) -> None: ...
+
+class ConstantOp(_message.Message):
+    __slots__ = ("shape", "trainable")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TRAINABLE_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    trainable: bool
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ...) -> None: ...
+
+class ReduceOp(_message.Message):
+    __slots__ = ("function", "over_channels", "over_height", "over_width")
+    class Function(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MEAN: _ClassVar[ReduceOp.Function]
+        SUM: _ClassVar[ReduceOp.Function]
+        MAXIMUM: _ClassVar[ReduceOp.Function]
+        MINIMUM: _ClassVar[ReduceOp.Function]
+        L2_NORM: _ClassVar[ReduceOp.Function]
+        STD: _ClassVar[ReduceOp.Function]
+    MEAN: ReduceOp.Function
+    SUM: ReduceOp.Function
+    MAXIMUM: ReduceOp.Function
+    MINIMUM: ReduceOp.Function
+    L2_NORM: ReduceOp.Function
+    STD: ReduceOp.Function
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    OVER_CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    OVER_HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    OVER_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    function: ReduceOp.Function
+    over_channels: bool
+    over_height: bool
+    over_width: bool
+    def __init__(self, function: _Optional[_Union[ReduceOp.Function, str]] = ..., over_channels: _Optional[bool] = ..., over_height: _Optional[bool] = ..., over_width: _Optional[bool] = ...) -> None: ...
+
+class StochasticDepthOp(_message.Message):
+    __slots__ = ("probability",)
+    PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    probability: float
+    def __init__(self, probability: _Optional[float] = ...) -> None: ...
+
+class ConvTransposeOp(_message.Message):
+    __slots__ = ("channels", "kernel_size", "stride", "padding", "end_padding", "output_padding", "dilation", "groups", "has_bias")
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STRIDE_FIELD_NUMBER: _ClassVar[int]
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    END_PADDING_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_PADDING_FIELD_NUMBER: _ClassVar[int]
+    DILATION_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    HAS_BIAS_FIELD_NUMBER: _ClassVar[int]
+    channels: int
+    kernel_size: _containers.RepeatedScalarFieldContainer[int]
+    stride: _containers.RepeatedScalarFieldContainer[int]
+    padding: _containers.RepeatedScalarFieldContainer[int]
+    end_padding: _containers.RepeatedScalarFieldContainer[int]
+    output_padding: _containers.RepeatedScalarFieldContainer[int]
+    dilation: _containers.RepeatedScalarFieldContainer[int]
+    groups: int
+    has_bias: bool
+    def __init__(self, channels: _Optional[int] = ..., kernel_size: _Optional[_Iterable[int]] = ..., stride: _Optional[_Iterable[int]] = ..., padding: _Optional[_Iterable[int]] = ..., end_padding: _Optional[_Iterable[int]] = ..., output_padding: _Optional[_Iterable[int]] = ..., dilation: _Optional[_Iterable[int]] = ..., groups: _Optional[int] = ..., has_bias: _Optional[bool] = ...) -> None: ...
+
+class ResizeOp(_message.Message):
+    __slots__ = ("size", "scale", "mode", "coordinates", "rounding", "cubic_coefficient", "antialias", "exclude_outside")
+    class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        LINEAR: _ClassVar[ResizeOp.Mode]
+        NEAREST: _ClassVar[ResizeOp.Mode]
+        CUBIC: _ClassVar[ResizeOp.Mode]
+    LINEAR: ResizeOp.Mode
+    NEAREST: ResizeOp.Mode
+    CUBIC: ResizeOp.Mode
+    class Coordinates(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        HALF_PIXEL: _ClassVar[ResizeOp.Coordinates]
+        ALIGN_CORNERS: _ClassVar[ResizeOp.Coordinates]
+        ASYMMETRIC: _ClassVar[ResizeOp.Coordinates]
+        PYTORCH_HALF_PIXEL: _ClassVar[ResizeOp.Coordinates]
+        HALF_PIXEL_SYMMETRIC: _ClassVar[ResizeOp.Coordinates]
+        TF_HALF_PIXEL_FOR_NN: _ClassVar[ResizeOp.Coordinates]
+    HALF_PIXEL: ResizeOp.Coordinates
+    ALIGN_CORNERS: ResizeOp.Coordinates
+    ASYMMETRIC: ResizeOp.Coordinates
+    PYTORCH_HALF_PIXEL: ResizeOp.Coordinates
+    HALF_PIXEL_SYMMETRIC: ResizeOp.Coordinates
+    TF_HALF_PIXEL_FOR_NN: ResizeOp.Coordinates
+    class Rounding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ROUND_PREFER_CEIL: _ClassVar[ResizeOp.Rounding]
+        ROUND_PREFER_FLOOR: _ClassVar[ResizeOp.Rounding]
+        FLOOR: _ClassVar[ResizeOp.Rounding]
+        CEIL: _ClassVar[ResizeOp.Rounding]
+    ROUND_PREFER_CEIL: ResizeOp.Rounding
+    ROUND_PREFER_FLOOR: ResizeOp.Rounding
+    FLOOR: ResizeOp.Rounding
+    CEIL: ResizeOp.Rounding
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    COORDINATES_FIELD_NUMBER: _ClassVar[int]
+    ROUNDING_FIELD_NUMBER: _ClassVar[int]
+    CUBIC_COEFFICIENT_FIELD_NUMBER: _ClassVar[int]
+    ANTIALIAS_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_OUTSIDE_FIELD_NUMBER: _ClassVar[int]
+    size: _containers.RepeatedScalarFieldContainer[int]
+    scale: _containers.RepeatedScalarFieldContainer[float]
+    mode: ResizeOp.Mode
+    coordinates: ResizeOp.Coordinates
+    rounding: ResizeOp.Rounding
+    cubic_coefficient: float
+    antialias: bool
+    exclude_outside: bool
+    def __init__(self, size: _Optional[_Iterable[int]] = ..., scale: _Optional[_Iterable[float]] = ..., mode: _Optional[_Union[ResizeOp.Mode, str]] = ..., coordinates: _Optional[_Union[ResizeOp.Coordinates, str]] = ..., rounding: _Optional[_Union[ResizeOp.Rounding, str]] = ..., cubic_coefficient: _Optional[float] = ..., antialias: _Optional[bool] = ..., exclude_outside: _Optional[bool] = ...) -> None: ...
+
+class AdaptivePoolOp(_message.Message):
+    __slots__ = ("size", "maximum")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAXIMUM_FIELD_NUMBER: _ClassVar[int]
+    size: _containers.RepeatedScalarFieldContainer[int]
+    maximum: bool
+    def __init__(self, size: _Optional[_Iterable[int]] = ..., maximum: _Optional[bool] = ...) -> None: ...
+
+class PixelShuffleOp(_message.Message):
+    __slots__ = ("factor", "inverse")
+    FACTOR_FIELD_NUMBER: _ClassVar[int]
+    INVERSE_FIELD_NUMBER: _ClassVar[int]
+    factor: int
+    inverse: bool
+    def __init__(self, factor: _Optional[int] = ..., inverse: _Optional[bool] = ...) -> None: ...
+
+class MatmulOp(_message.Message):
+    __slots__ = ("groups", "transpose_a", "transpose_b")
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    TRANSPOSE_A_FIELD_NUMBER: _ClassVar[int]
+    TRANSPOSE_B_FIELD_NUMBER: _ClassVar[int]
+    groups: int
+    transpose_a: bool
+    transpose_b: bool
+    def __init__(self, groups: _Optional[int] = ..., transpose_a: _Optional[bool] = ..., transpose_b: _Optional[bool] = ...) -> None: ...
+
+class AttentionOp(_message.Message):
+    __slots__ = ("heads", "scale", "groups", "biases")
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
+    heads: int
+    scale: float
+    groups: int
+    biases: int
+    def __init__(self, heads: _Optional[int] = ..., scale: _Optional[float] = ..., groups: _Optional[int] = ..., biases: _Optional[int] = ...) -> None: ...
 
 class SliceOp(_message.Message):
     __slots__ = ("start", "size", "step")

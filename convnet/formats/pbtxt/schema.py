@@ -15,10 +15,8 @@ RECURRENT_TYPES = ("RNN_RELU", "RNN_TANH", "GRU", "LSTM")
 OUTPUT = "output"  # the alias of the layer that is predicted
 TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE", "ADDER", *RECURRENT_TYPES)
 INITIAL_STATE_TYPES, FINAL_STATE_TYPES = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")
-RECURRENT_INPUT_TYPES = (
-    *INITIAL_STATE_TYPES,
-    "LENGTHS",
-)  # These edges give a recurrent edge its other inputs, and are not summed.
+RECURRENT_INPUT_TYPES = (*INITIAL_STATE_TYPES, "LENGTHS")
+UNSUMMED_TYPES = (*RECURRENT_INPUT_TYPES, "OPERAND")  # These edges give another edge's op its further inputs.
 OP_FIELDS = tuple(field.name for field in Edge.DESCRIPTOR.oneofs_by_name["op"].fields)  # one for each typed op
 
 
@@ -49,11 +47,25 @@ def op_message(edge: Edge) -> Message | None:
     return getattr(edge, field) if (field := edge.WhichOneof("op")) else None
 
 
+def typed_op(edge: Edge) -> Op:
+    """Returns a new op for an edge's typed message. An enum gives its value's name, and a repeated field a tuple."""
+    message = getattr(edge, name := edge_kind(edge).lower())
+    values = {
+        field.name: enum_name(message, field.name) if field.enum_type else getattr(message, field.name)
+        for field in message.DESCRIPTOR.fields
+    }
+    attributes: dict[str, Any] = {k: v if isinstance(v, int | float | str) else tuple(v) for k, v in values.items()}
+    return op_class(name)(**attributes)
+
+
 def has_weights(edge: Edge) -> bool:
     """Returns whether the edge's op has parameters, of its own or tied."""
-    if field := edge.WhichOneof("op"):
-        return op_class(field).declare_parameters is not Op.declare_parameters
-    return edge_kind(edge) in TYPES_WITH_WEIGHTS
+    return typed_op(edge).has_parameters if edge.WhichOneof("op") else edge_kind(edge) in TYPES_WITH_WEIGHTS
+
+
+def has_trainable_weights(edge: Edge) -> bool:
+    """Returns whether the edge's op has any parameter that is not a constant, whether or not the edge is frozen."""
+    return typed_op(edge).is_trainable if edge.WhichOneof("op") else has_weights(edge)
 
 
 def owns_weights(edge: Edge) -> bool:

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from convnet.formats.pbtxt import limits, schema
-from convnet.formats.pbtxt.freezing import has_trainable_weights
-from convnet.formats.pbtxt.schema import edge_name, enum_name, owns_weights, saved_names
+from convnet.formats.pbtxt.schema import edge_name, enum_name, has_trainable_weights, owns_weights, saved_names
 from convnet.formats.pbtxt.ties import edges_by_name
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError, concerning, suggestion

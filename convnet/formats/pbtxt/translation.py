@@ -10,6 +10,7 @@ from convnet.formats.pbtxt.schema import (
     FINAL_STATE_TYPES,
     INITIAL_STATE_TYPES,
     RECURRENT_INPUT_TYPES,
+    UNSUMMED_TYPES,
     edge_kind,
     edge_name,
     enum_name,
@@ -20,9 +21,11 @@ from convnet.ir.ops.activation import Activate
 from convnet.ir.ops.add import Add
 from convnet.ir.ops.batch_norm import BatchNorm
 from convnet.ir.ops.concat import Concat
+from convnet.ir.ops.conv import Conv
 from convnet.ir.ops.frames import Reframe
 from convnet.ir.ops.gaussian_dropout import GaussianDropout
 from convnet.ir.ops.one_hot import OneHot
+from convnet.ir.ops.pad import Pad
 from convnet.ir.ops.recurrent import STATES, Recurrent
 from convnet.ir.ops.slice import Slice
 from convnet.ir.ops.softmax import Softmax
@@ -123,12 +126,13 @@ class Translation:
         return x
 
     def _add_edges(self, dest: schema.Layer, configs: Sequence[schema.Edge], is_output: bool) -> list[Edge]:
-        """Returns the edges that are summed, and then those that give a recurrent edge its other inputs."""
+        """Returns the edges that are summed, and then those that give one of those its further inputs."""
         presets = [self._add_edge(config, dest) for config in configs if edge_kind(config) in RECURRENT_INPUT_TYPES]
-        summed = [config for config in configs if edge_kind(config) not in RECURRENT_INPUT_TYPES]
+        operands = [self._add_edge(config, dest) for config in configs if edge_kind(config) == "OPERAND"]
+        summed = [config for config in configs if edge_kind(config) not in UNSUMMED_TYPES]
         # The ops' order decides how 16-bit gradients round: edges into the whole layer come first, then each slice's.
         order = sorted(range(len(summed)), key=lambda index: summed[index].dest_slice)
-        added = {index: self._add_edge(summed[index], dest, presets) for index in order}
+        added = {index: self._add_edge(summed[index], dest, presets, operands) for index in order}
         edges = [added[index] for index in range(len(summed))]
         is_float32 = is_output or (dest.batch_normalize and any(edge.op.needs_float32 for edge in edges))
         for edge in edges:
@@ -136,9 +140,16 @@ class Translation:
         for preset in presets:
             with concerning(preset.label):
                 self._check_preset(preset, presets, _recurrent_among(edges, dest.name))
-        return edges + presets
+        if operands and (count := sum(any(edge.op.operand_counts) for edge in edges)) != 1:
+            raise ConvnetError(
+                f"{operands[0].label}: it needs exactly one edge into layer '{dest.name}' whose op takes an operand, "
+                f"such as binary, but that layer has {count}."
+            )
+        return edges + presets + operands
 
-    def _add_edge(self, config: schema.Edge, dest: schema.Layer, presets: Sequence[Edge] = ()) -> Edge:
+    def _add_edge(
+        self, config: schema.Edge, dest: schema.Layer, presets: Sequence[Edge] = (), operands: Sequence[Edge] = ()
+    ) -> Edge:
         source, kind = self.layers[config.source], edge_kind(config)
         with concerning(label := f"edge '{edge_name(config)}'"):
             x = source.by_frame
@@ -158,11 +169,21 @@ class Translation:
             if isinstance(op, Recurrent):
                 op.other_inputs = [RECURRENT_INPUTS[preset.kind] for preset in presets]
                 inputs += [preset.op.y for preset in presets]
+            elif any(op.operand_counts):
+                inputs += _operands_of(op, x, operands)
+            elif isinstance(op, Conv) and kind == "CONVOLUTIONAL" and config.padding_mode:
+                inputs = [self._padded(op, x, enum_name(config, "padding_mode"))]
             self.graph.add(op, *inputs)
         for parameter in op.parameters.values():
             parameter.owner, parameter.owner_name = config, self._saved_name(config)
             parameter.fill = config.init_wt if parameter.role == "weight" else config.init_bias
         return Edge(config, op)
+
+    def _padded(self, conv: Conv, x: Value, mode: str) -> Value:
+        """Moves a convolution's padding into an op of its own, because convolutions pad only with zeros."""
+        before, after = (0, *conv.window.padding), (0, *conv.window.padding_after)
+        conv.window = conv.window._replace(padding=(0, 0), end_padding=None)
+        return self.graph.add(Pad(before=before, after=after, mode=mode, name=f"{conv.name}/pad", label=conv.label), x)
 
     def _check_preset(self, preset: Edge, presets: list[Edge], recurrent: Recurrent) -> None:
         if any(other is not preset and other.kind == preset.kind for other in presets):
@@ -186,6 +207,16 @@ class Translation:
                 "no edge enters it, so as an input it needs positive num_channels, image_size_y and image_size_x."
             )
         return Shape(height, width, declared_channels(config))
+
+
+def _operands_of(op: Op, x: Value, edges: Sequence[Edge]) -> list[Value]:
+    if len(edges) not in op.operand_counts:
+        counts = " or ".join(map(str, op.operand_counts))
+        raise ConvnetError(f"its layer has {len(edges)} edges of the type OPERAND, but its op takes {counts}.")
+    for edge in edges:
+        if edge.op.y.frames != x.frames:
+            raise ConvnetError(f"its source has {x.frames} frames, but that of {edge.label} has {edge.op.y.frames}.")
+    return [edge.op.y for edge in edges]
 
 
 def _recurrent_among(edges: list[Edge], layer: str) -> Recurrent:

@@ -31,6 +31,7 @@ class LayerNorm(Op):
     """Gives each pixel's channels zero mean and unit variance, then multiplies by a weight and adds a bias."""
 
     epsilon: float
+    rms: bool = False
 
     def describe(self) -> str:
         return "layer norm"

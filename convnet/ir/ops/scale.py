@@ -23,6 +23,8 @@ from cudamat.runtime.memory import Buffer
 class Scale(Op):
     """Computes x * scale + shift. With `per_element`, the two are constant parameters of the shape of a frame."""
 
+    is_trainable = False
+
     scale: Sequence[float] = ()
     shift: Sequence[float] = ()
     per_element: bool = False
@@ -36,6 +38,10 @@ class Scale(Op):
         if not {len(self.scale), len(self.shift)} <= {0, 1, channels := self.x.shape.channels}:
             raise ConvnetError(f"give scale and shift one value each, or one for each of the {channels} channels.")
         return self.x.shape
+
+    @property
+    def has_parameters(self) -> bool:
+        return self.per_element
 
     def declare_parameters(self) -> list[Parameter]:
         shape, ones = (1, *self.x.shape), Draw(False, spread=0, center=1)

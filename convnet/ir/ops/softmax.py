@@ -29,6 +29,7 @@ class Softmax(Op):
     """
 
     axis: str | None = None
+    log: bool = False
 
     def describe(self) -> str:
         return f"softmax over {self.axis.lower()}" if self.axis in ONNX_AXES else "softmax"

@@ -23,7 +23,7 @@ DEFAULT_COUNT, DEFAULT_EPSILONS = 10, (1e-2, 1e-3, 1e-4)
 
 
 class Finding(NamedTuple):
-    """Holds the result for an edge's "weights", "bias" or "source". `indices` are flat, in the order of files."""
+    """Holds the result for an edge's "weights", "bias", "source" or an operand. `indices` are in files' order."""
 
     part: str
     indices: np.ndarray
@@ -75,7 +75,7 @@ class Checker:
             return f"not checked, as an {edge.kind} edge's gradients are by design not the derivatives of its result"
         if surrogate := next(filter(None, map(self._before_surrogates.get, learning)), None):
             return f"not checked, as its gradient comes through {surrogate.label}, whose gradient is no derivative"
-        if edge.carries_state:
+        if edge.only_carries_values:
             return "it only carries values, so any gradient through it is checked at the weights before it"
         if len(edge.op.outputs) > 1 and not learning:
             return "not checked, as it is tied to a blocked edge; its gradient is checked at the weights before it"
@@ -83,7 +83,8 @@ class Checker:
 
     def check(self, edge: Edge) -> list[Finding]:
         parts = {("weights" if p.role == "weight" else "bias") + p.suffix: p for p in edge.used_parameters if p.learns}
-        return [self._check_parameter(edge, *part) for part in parts.items()] or [self._check_source(edge)]
+        found = [self._check_parameter(edge, *part) for part in parts.items()]
+        return found or [self._check_source(edge, index) for index in range(len(edge.op.inputs))]
 
     @functools.cached_property
     def _before_surrogates(self) -> dict[Parameter | Value, Op]:
@@ -95,12 +96,12 @@ class Checker:
                 found |= dict.fromkeys([*op.inputs, *op.parameters.values()], surrogate)
         return found
 
-    def _check_source(self, edge: Edge) -> Finding:
-        generator = self._generator(edge, "source")
-        variable = input_of(edge.op, self._network, self._store, generator)
+    def _check_source(self, edge: Edge, index: int = 0) -> Finding:
+        generator = self._generator(edge, part := f"operand {index}" if index else "source")
+        variable = input_of(edge.op, self._network, self._store, generator, index)
         indices = _chosen_indices(variable, edge.config.grad_check_num_params, generator)
         slopes = variable.slopes_at(indices, epsilons_of(edge))
-        return Finding("source", indices, slopes, variable.slope_along_gradient(generator))
+        return Finding(part, indices, slopes, variable.slope_along_gradient(generator))
 
     def _check_parameter(self, edge: Edge, part: str, parameter: Parameter) -> Finding:
         places = parameter.as_columns(np.arange(parameter.size).reshape(parameter.shape)).ravel()

@@ -74,17 +74,18 @@ class WholeNetwork:
         return Variable(self._function, self._store.value(parameter), gradient)
 
 
-def input_of(op: Op, network: Network, store: TrainingStore, generator: np.random.Generator) -> Variable:
-    """Returns the input of an op that runs on its own, and is given a random gradient."""
+def input_of(op: Op, network: Network, store: TrainingStore, generator: np.random.Generator, index: int) -> Variable:
+    """Returns one input of an op that runs on its own, and is given a random gradient."""
 
     def random(value: Value) -> Buffer:
         values = generator.standard_normal((SAMPLES_ALONE * value.frames, *value.shape))
         return store.device.array(values, FLOAT32, pitch_of(store.device, value.shape.channels))
 
-    x, dy, graph = random(op.x), random(op.y), Graph([op])
+    given, dy, graph = {value: random(value) for value in op.inputs}, random(op.y), Graph([op])
+    x = given[op.inputs[index]]
     y = graph.add(Identity(frozen=True), op.y)  # This copy makes a launch even where the op makes none.
     context = Context(network, store, RandomBatch(store.device, network, SAMPLES_ALONE), Precision(), UNTUNED)
-    compiled = compile(graph, context, Mode.TRAINING, [y], {op.x: x}, {op.y: dy})
+    compiled = compile(graph, context, Mode.TRAINING, [y], given, {op.y: dy})
     program, result, values = compiled.program(), compiled.results[y], x.download()
 
     def result_for(inputs: np.ndarray) -> np.ndarray:
@@ -93,4 +94,5 @@ def input_of(op: Op, network: Network, store: TrainingStore, generator: np.rando
         return result.download()
 
     function = Function(program, {result: dy}, is_constant=result_for(-values) == result_for(values))
-    return Variable(function, x, compiled.input_gradients[op.x].download())
+    gradient = compiled.input_gradients.get(op.inputs[index])  # An op may use only an input's shape.
+    return Variable(function, x, gradient.download() if gradient else np.zeros_like(values))
