@@ -48,6 +48,7 @@ from cudamat.ops.epilogue import (
 )
 from cudamat.ops.gradient_norms import Norms
 from cudamat.ops.images import Window, images
+from cudamat.ops.matmul import Heads, attention
 from cudamat.ops.noise import GaussianDropout, gaussian_dropout
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
 from cudamat.ops.shared_prior import Prior
@@ -63,7 +64,7 @@ SAMPLES, SIDE, CHANNELS = 128, 16, 128
 OP_TESTS = Path(__file__).resolve().parents[1] / "tests" / "ops"
 NEEDED_TIERS = {
     **dict.fromkeys(("conv_wgmma", "conv_cluster_split_k"), Tier.WGMMA),
-    **dict.fromkeys(("conv_mma", "conv_halo", "conv_halo_weights"), Tier.MMA),
+    **dict.fromkeys(("attention_mma", "conv_mma", "conv_halo", "conv_halo_weights"), Tier.MMA),
 }
 
 
@@ -133,6 +134,11 @@ def adders(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         *adder.input_gradient(x, y, filters, x, window),
         *adder.weight_gradient(x, y, filters, filters, window),
     ]
+
+
+def attentions(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
+    x, y = (images(gpu, (SAMPLES, SIDE, SIDE, parts * CHANNELS), dtype) for parts in (3, 1))
+    return attention([Heads(x, part * CHANNELS, CHANNELS // 2) for part in range(3)], None, y, SAMPLES, 0.1)
 
 
 def sequences(gpu: DescribedGpu, dtype: DType, cell: recurrent.Cell) -> list[Launch]:
@@ -208,7 +214,7 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
         launches += adders(gpu, dtype) + sequences(gpu, dtype, cell)
     for tier, dtype in itertools.product(gpu.chip.tiers, (FLOAT32, BFLOAT16, FLOAT16)):
         gpu.forced_tier = tier
-        launches += convolutions(gpu, dtype, tf32=False)
+        launches += convolutions(gpu, dtype, tf32=False) + attentions(gpu, dtype)
     yield from (launch.kernel for launch in launches if isinstance(launch, KernelLaunch))
     yield elementwise_batch.KERNEL
     yield from local_norm.sample_kernels()
