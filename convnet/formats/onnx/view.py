@@ -77,8 +77,8 @@ class View:
         """Returns the view with three axes, of which `axis` becomes the middle one."""
         return self.reshaped([math.prod(self.shape[:axis]), self.shape[axis], math.prod(self.shape[axis + 1 :])])
 
-    def transposed(self, perm: Sequence[int]) -> "View | None":
-        """Returns the view with its axes permuted, or None if no `order` can describe that."""
+    def loops(self) -> list[list[tuple[int, int]]] | None:
+        """Returns the loops that each axis consists of, or None if an axis cuts a loop into unequal parts."""
         remaining, loops_by_axis = list(self.order or [(self.size, 1)]), []
         for extent in self.shape:
             loops = []
@@ -92,11 +92,35 @@ class View:
                 loops.append((size, stride))
                 extent //= size
             loops_by_axis.append(loops)
+        return loops_by_axis
+
+    def transposed(self, perm: Sequence[int]) -> "View | None":
+        """Returns the view with its axes permuted, or None if no `order` can describe that."""
+        if (long := [axis for axis in perm if self.shape[axis] > 1]) == sorted(long):
+            return self.reshaped([self.shape[axis] for axis in perm])
+        if (loops_by_axis := self.loops()) is None:
+            return None
         order: list[tuple[int, int]] = []
         for size, stride in (loop for axis in perm for loop in loops_by_axis[axis]):
             is_contiguous = order and order[-1][1] == size * stride
             order.append((order.pop()[0] * size if is_contiguous else size, stride))
         return replace(self, shape=tuple(self.shape[axis] for axis in perm), order=tuple(order) if order[1:] else ())
+
+    def storage_order(self, axis: int) -> tuple[list[int], list[int], int] | None:
+        """Returns what `permutation` does, for a shape that has `axis` as one of its axes, and the position of that.
+
+        It returns None if the axis is stored in several pieces.
+        """
+        around = self.around(axis).loops()
+        if around is None or len(around[1]) > 1:
+            return None
+        before, own, after = around
+        if not own:  # An axis of one element may lie anywhere, so it goes where it is likely to be needed as it grows.
+            beside = before[-1][1] if before else self.size
+            own = [(1, self.size if self.selection.shape[0] == 1 else 1 if self.selection.pixels == 1 else beside)]
+        loops = [*before, *own, *after]
+        stored = sorted(loops, key=lambda loop: (-loop[1], -loop[0]))
+        return [size for size, _ in stored], [stored.index(loop) for loop in loops], stored.index(own[0])
 
     def permutation(self) -> tuple[list[int], list[int]]:
         """Returns a shape for the selection, and the permutation of that shape's axes which gives the view's order."""

@@ -7,96 +7,71 @@ from typing import Any
 
 import numpy as np
 
-from convnet.formats.draft import Draft, plain_name
 from convnet.formats.onnx.moves import check_size
+from convnet.formats.onnx.storage import Storage, part_name, stored_name
 from convnet.formats.onnx.view import MAX_LISTED_CHANNELS, Selection, View, image_shape
-from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
 
 
-class Views:
-    """Adds the layers of views to a draft. `batch` is the batch size that the file fixes, or None."""
+class Views(Storage):
+    """Applies operators to views where they are stored, so that a permutation is carried and not run."""
 
-    def __init__(self, draft: Draft, batch: int | None) -> None:
-        self.draft, self.batch = draft, batch
-        self._selected: dict[Selection, str] = {}
-        self._made: dict[View, dict[Shape, str]] = {}
-
-    def of(self, layer: str, shape: Sequence[int] | None = None) -> View:
-        """Returns a view of a whole layer, by default in the shape (channels, height, width)."""
-        extents = self.draft.shapes[layer].channels_first
-        check_size(extents, 4)
-        selection = Selection(layer, tuple(map(range, extents)))
-        self._selected[selection] = layer
-        return View(selection, extents if shape is None else tuple(shape), layer)
-
-    def is_layer(self, view: View) -> bool:
-        """Returns whether the view is a whole layer, or just a reshape of one."""
-        return not view.order and self._selected.get(view.selection) == view.selection.layer
-
-    def existing_layer(self, view: View) -> str | None:
-        """Returns a layer that has the view's elements in their order, if there is one already."""
-        if not view.order:
-            made = self._made.get(view, {}).get(image_shape(view.shape))
-            return made or self._selected.get(view.selection)
-        return next(iter(self._made.get(view, {}).values()), None)
-
-    def stored(self, view: View) -> str:
-        """Returns a layer that has the view's elements in the selection's order and shape."""
-        return self._apply(_stored_name(view.name, view), view.selection)
-
-    def layer(self, view: View, shape: Shape | None = None) -> str:
-        """Returns a layer that has the view's elements in their order, in `shape` or else in the view's shape."""
-        shape, made = shape or image_shape(view.shape), self._made.setdefault(view, {})
-        if shape not in made:
-            view = view if view.selection in self._selected else view.with_channels_listed()
-            if view.order:
-                sizes, perm = view.permutation()
-                fields = {"perm": perm, "source_shape": sizes, "shape": shape.channels_first}
-                made[shape] = self.draft.op(view.name, self.stored(view), "transpose", **fields)
-            else:
-                name = view.name if view.selection.shape == shape.channels_first else _part(view.name, "selected")
-                made[shape] = self.draft.reshape(view.name, self._apply(name, view.selection), shape)
-        return made[shape]
-
-    def transposed(self, view: View, perm: Sequence[int]) -> View:
-        result = view.transposed(perm)
-        if not result:
-            return self.transposed(self.of(self.layer(view), view.shape), perm)
-        return replace(result, name=_part(view.name, "transposed"))
+    def constant(self, name: str, values: np.ndarray) -> View:
+        """Returns a view of a new layer that gives every sample the same `values`."""
+        shape, source = image_shape(values.shape).channels_first, next(iter(self.draft.shapes))
+        return self.of(self.draft.op(name, source, "constant", values.reshape(shape), shape=shape), values.shape)
 
     def selected(self, name: str, view: View, axis: int, indices: Sequence[int]) -> View:
         """Returns the elements at some `indices` along one axis."""
         if not indices:
             raise ConvnetError("its result is empty.")
-        check_size(shape := view.resized(axis, len(indices)), 4)
+        if len(indices) == view.shape[axis] and all(index == own for own, index in enumerate(indices)):
+            return view
+        check_size(view.resized(axis, len(indices)), 4)
         if view.selection.is_scaled:
             view = replace(view, selection=self.of(self.stored(view)).selection)
-        view = view.with_channels_listed()
-        selection, (before, extent, after) = view.selection, view.around(axis).shape
-        channels = before * max(extent, len(indices)) * after // selection.pixels
-        if not view.order and after % selection.pixels == 0 and channels <= MAX_LISTED_CHANNELS:
-            kept = np.reshape(selection.indices[0], (before, extent, -1))[:, list(indices)]
-            return View(selection.with_indices(0, tuple(kept.ravel().tolist())), shape, name)
-        view, axis = (view, axis) if view.rank <= 4 else (view.around(axis), 1)
-        view, perm = self._aligned(view)
-        selection = view.selection.with_indices(perm[axis], _take(view.selection.indices[perm[axis]], indices))
-        return replace(self.transposed(View(selection, selection.shape, name), perm), shape=shape, name=name)
+        location = self.located(view if view.storage_order(axis) else view.with_channels_listed(), axis, len(indices))
+        return location.view_of(location.taken(indices), name)
 
     def padded(self, name: str, view: View, widths: Sequence[tuple[int, int]], **fields: Any) -> View:
         """Adds elements before and after each axis. Further keywords are fields of PadOp."""
         if not any(map(any, widths)):
             return view
         check_size(shape := [size + sum(pair) for size, pair in zip(view.shape, widths, strict=True)], 4)
-        if view.rank > 4:
-            for axis, pair in enumerate(widths):
-                grown = self.padded(_part(name, f"axis{axis}"), view.around(axis), [(0, 0), pair, (0, 0)], **fields)
-                view = grown.reshaped(view.resized(axis, shape[axis]))
-            return view
-        view, perm = self._aligned(view)
-        before, after = np.array([*widths, (0, 0), (0, 0)])[np.argsort(perm)].T.tolist()
-        layer = self.draft.op(_stored_name(name, view), self.stored(view), "pad", before=before, after=after, **fields)
-        return replace(self.transposed(self.of(layer), perm), shape=tuple(shape), name=name)
+        first = int(len(shape) > 1 and shape[0] == 1)  # It may stand for the batch.
+        for skipped in dict.fromkeys([0, first]):
+            if len(shape) - skipped <= 3 and (perm := _alignment(view.reshaped(view.shape[skipped:]))):
+                before, after = np.array([*widths[skipped:], (0, 0), (0, 0)])[np.argsort(perm)].T.tolist()
+                fields |= {"before": before, "after": after}
+                layer = self.draft.op(stored_name(name, view), self.stored(view), "pad", **fields)
+                return replace(self.transposed(self.of(layer), perm), shape=tuple(shape), name=name)
+        for axis, pair in enumerate(widths):
+            if any(pair):
+                view = self._padded_along(part_name(name, f"axis{axis}"), view, axis, pair, fields)
+        return replace(view, name=name)
+
+    def _padded_along(self, name: str, view: View, axis: int, widths: tuple[int, int], fields: dict[str, Any]) -> View:
+        extent, mode = view.shape[axis], fields.get("mode", "constant").lower()
+        location = self.located(view, axis, extent + sum(widths))
+        if location.outer == 1 and (
+            location.inner == 1 or mode in ("constant", "wrap") or (mode, extent) == ("edge", 1)
+        ):
+            before, after = (np.outer(widths, np.arange(3) == location.stored) * location.inner).tolist()
+            fields = (
+                fields
+                | {"before": before, "after": after}
+                | ({"mode": "wrap"} if mode != "constant" and location.inner > 1 else {})
+            )
+            layer = self.draft.op(name, self.stored(location.view), "pad", **fields)
+            return location.view_of(self.of(layer).selection, name)
+        if mode != "constant":
+            return self.selected(name, location.view, axis, np.pad(range(extent), widths, mode).tolist())
+        # The axis lies within the channels, so one more channel holds the fill, and the selection repeats it.
+        layer = self.draft.op(name, self.stored(location.view), "pad", after=[1, 0, 0], **fields)
+        fill = view.size // location.view.selection.pixels
+        own = np.arange(fill).reshape(location.outer, extent, location.inner)
+        channels = np.pad(own, [(0, 0), widths, (0, 0)], constant_values=fill)
+        return location.view_of(self.of(layer).selection.with_indices(0, tuple(channels.ravel().tolist())), name)
 
     def broadcast(self, name: str, view: View, shape: Sequence[int]) -> View:
         """Repeats the axes that have one element, by padding them with that element."""
@@ -106,16 +81,15 @@ class Views:
     def softmax(self, name: str, view: View, axis: int) -> View:
         folded, axis = (view, axis) if view.rank <= 4 else (view.around(axis), 1)
         folded, perm = self._aligned(folded)
-        layer = self.draft.softmax(_stored_name(name, folded), self.stored(folded), perm[axis])
+        layer = self.draft.softmax(stored_name(name, folded), self.stored(folded), perm[axis])
         return View(self.of(layer).selection, view.shape, name, folded.order)
 
     def elementwise(self, name: str, views: Sequence[View], make: Callable[[str, list[str]], str]) -> View:
         """Applies an op that keeps the order of the elements. `make` adds its layer, from a name and the sources."""
-        first = views[0]
-        if any((view.selection.shape, view.order) != (first.selection.shape, first.order) for view in views):
-            return self.of(make(name, [self.layer(view) for view in views]), first.shape)
-        layer = make(_stored_name(name, first), [self.stored(view) for view in views])
-        return replace(first, selection=self.of(layer).selection, name=name)
+        natural = image_shape(views[0].shape).channels_first
+        simplest = min(views, key=lambda view: (len(view.order), view.selection.shape != natural))
+        layer = make(stored_name(name, simplest), [self.stored(self.like(view, simplest)) for view in views])
+        return View(self.of(layer).selection, views[0].shape, name, simplest.order)
 
     def activated(self, name: str, view: View, activation: str, **fields: Any) -> View:
         return self.elementwise(name, [view], lambda own, xs: self.draft.activation(own, xs[0], activation, **fields))
@@ -126,7 +100,7 @@ class Views:
     def scaled(self, name: str, view: View, scale: np.ndarray | float, shift: np.ndarray | float = 0) -> View:
         """Returns scale * x + shift. Part of a layer gets no layer yet, so that parts which are joined share one."""
         shape = np.broadcast_shapes(view.shape, np.shape(scale), np.shape(shift))
-        view = self.broadcast(_part(name, "broadcast"), view, shape)
+        view = self.broadcast(part_name(name, "broadcast"), view, shape)
         scale, shift = (_compact(view.as_stored(np.broadcast_to(values, shape))[0]) for values in (scale, shift))
         earlier = view.selection
         check_size(np.broadcast_shapes(scale.shape, shift.shape, earlier.scale.shape, earlier.shift.shape), 8)
@@ -137,21 +111,51 @@ class Views:
         return self.of(self.stored(result), shape) if selection.is_scaled else self.summed(name, [view])
 
     def joined(self, name: str, views: Sequence[View], axis: int) -> View:
+        """Concatenates along one axis. The result is stored as the largest part is."""
         if len({(len(view.shape), view.resized(axis, 0)) for view in views}) > 1:
             raise ValueError(f"the shapes are {', '.join(str(view.shape) for view in views)}")
-        check_size(shape := views[0].resized(axis, sum(view.shape[axis] for view in views)), 4)
-        if axis:
-            perm = [axis, *(other for other in range(len(shape)) if other != axis)]
-            result = self.joined(_part(name, "sources"), [self.transposed(view, perm) for view in views], 0)
-            return self.transposed(result, np.argsort(perm).tolist())
+        check_size(views[0].resized(axis, extent := sum(view.shape[axis] for view in views)), 4)
+        if not views[1:]:
+            return views[0]
+        location = self.located(max(views, key=lambda view: view.size), axis, extent)
+        stored, outer, inner = location.stored, location.outer, location.inner
+        parts = []
+        for view in views:
+            sized = location.view.selection.with_indices(stored, range(outer * view.shape[axis] * inner))
+            parts.append(self.like(view, location.view_of(sized, name)))
+        own = part_name(name, "sources") if outer > 1 else stored_name(name, location.view)
+        selection = self._joined_pixels(own, parts, stored) if stored else self._joined_channels(own, parts)
+        if outer > 1:
+            if selection.is_scaled:
+                selection = self.of(self._apply(own, selection)).selection
+            ends = list(itertools.accumulate(part.selection.shape[0] for part in parts))
+            blocks = [block.reshape(outer, -1) for block in np.split(np.array(selection.indices[0]), ends[:-1])]
+            selection = selection.with_indices(0, tuple(np.hstack(blocks).ravel().tolist()))
+        return location.view_of(selection, name)
+
+    def _joined_channels(self, name: str, views: Sequence[View]) -> Selection:
         parts = [view.selection for view in views]
-        if any(view.order for view in views) or not self._can_join(parts):
-            layers = [self.layer(view) for view in views]
-        elif all(map(self.is_layer, views)):
-            layers = [part.layer for part in parts]
-        else:
-            return View(self._join_selections(_part(name, "sources"), parts), shape, name)
-        return self.of(self._concat(name, layers), shape)
+        if self._can_join(parts) and any(self._selected.get(part) != part.layer for part in parts):
+            return self._join_selections(part_name(name, "sources"), parts)
+        return self.of(self._concat(name, [self.stored(view) for view in views])).selection
+
+    def _joined_pixels(self, name: str, views: Sequence[View], stored: int) -> Selection:
+        """Joins rows or columns. Parts of one layer are a selection, and other parts are padded and added."""
+        parts = [view.selection for view in views]
+        sources = {(part.layer, *map(tuple, part.with_indices(stored, ()).indices)) for part in parts}
+        if len(sources) == 1 and not any(part.is_scaled for part in parts):
+            return parts[0].with_indices(stored, tuple(index for part in parts for index in part.indices[stored]))
+        if not views[1:]:
+            return parts[0]
+        halves = views[: len(views) // 2], views[len(views) // 2 :]
+        first, second = (self._joined_pixels(part_name(name, "half"), half, stored) for half in halves)
+        layers = []
+        for half, side, other in ((first, "after", second), (second, "before", first)):
+            widths: dict[str, Any] = {side: [other.shape[axis] * (axis == stored) for axis in range(3)]}
+            layers.append(
+                self.draft.op(part_name(name, "padded"), self._apply(part_name(name, "half"), half), "pad", **widths)
+            )
+        return self.of(self.draft.layer("add", name, layers)).selection
 
     def _can_join(self, parts: Sequence[Selection]) -> bool:
         """Returns whether the parts have the same pixels of equally large images, and are scaled only by channel."""
@@ -171,26 +175,19 @@ class Views:
     def _concat(self, name: str, layers: Sequence[str]) -> str:
         return self.draft.layer("concat", name, layers) if layers[1:] else layers[0]
 
-    def _apply(self, name: str, selection: Selection) -> str:
-        if selection not in self._selected:
-            own = _part(name, "unscaled") if selection.is_scaled else name
-            layer = self.draft.select(own, selection.layer, *selection.indices)
-            self._selected[selection] = self.draft.scale(name, layer, selection.scale, selection.shift)
-        return self._selected[selection]
-
     def _aligned(self, view: View) -> tuple[View, Sequence[int]]:
         """Returns the same tensor as a permutation of a selection's three axes, and that permutation."""
-        stored, shape = View(view.selection, view.selection.shape, view.name), image_shape(view.shape).channels_first
-        for perm in itertools.permutations(range(3)):
-            if (permuted := stored.transposed(perm)) and (permuted.shape, permuted.order) == (shape, view.order):
-                return view, perm
-        return self.of(self.layer(view), view.shape), range(3)
+        perm = _alignment(view)
+        return (view, perm) if perm else (self.of(self.layer(view), view.shape), range(3))
 
 
-def _take(items: Sequence[int], indices: Sequence[int]) -> Sequence[int]:
-    if isinstance(indices, range):
-        return items[indices.start :: indices.step][: len(indices)]
-    return tuple(items[index] for index in indices)
+def _alignment(view: View) -> Sequence[int] | None:
+    """Returns the permutation of the selection's three axes that gives the view, if there is one."""
+    stored, shape = View(view.selection, view.selection.shape, view.name), image_shape(view.shape).channels_first
+    for perm in itertools.permutations(range(3)):
+        if (permuted := stored.transposed(perm)) and (permuted.shape, permuted.order) == (shape, view.order):
+            return perm
+    return None
 
 
 def _compact(values: np.ndarray) -> np.ndarray:
@@ -200,12 +197,3 @@ def _compact(values: np.ndarray) -> np.ndarray:
         if not values.strides[axis] or (values == first).all():
             values = first
     return values
-
-
-def _part(name: str, role: str) -> str:
-    return f"{plain_name(name)}.{role}"
-
-
-def _stored_name(name: str, view: View) -> str:
-    """Names a layer that is stored like `view`. If its values are in another order, it cannot take a tensor's name."""
-    return _part(name, "nchw") if view.order else name
