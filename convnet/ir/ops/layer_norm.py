@@ -1,17 +1,14 @@
 """Defines layer normalization over the channels of each pixel, as in ConvNeXt and the vision transformer."""
 
 import functools
-import math
 from dataclasses import dataclass
 from enum import IntEnum
 
 from convnet.ir.nodes import ImageNode
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
-from convnet.ir.op import Backward, Op
-from convnet.ir.parameters import Draw, Parameter
+from convnet.ir.op import Backward
+from convnet.ir.ops.affine_norm import AffineNorm
 from convnet.ir.tape import Tape
-from convnet.ir.values import Shape
-from convnet.support.errors import ConvnetError
 from cudamat.ops.conv import bias_gradient
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import ceil_div, images, pixels_of, vector_width
@@ -27,45 +24,49 @@ MAX_PARTIAL_SUMS, MIN_PIXELS_PER_SUM = 1 << 19, 16
 
 
 @dataclass(eq=False, kw_only=True)
-class LayerNorm(Op):
-    """Gives each pixel's channels zero mean and unit variance, then multiplies by a weight and adds a bias."""
+class LayerNorm(AffineNorm):
+    """Gives each pixel's channels zero mean and unit variance, then multiplies by a weight and adds a bias.
 
-    epsilon: float
+    With `rms`, it divides by their root mean square, and does not subtract the mean.
+    """
+
+    field_name = "layer_norm"
+
     rms: bool = False
 
     def describe(self) -> str:
-        return "layer norm"
-
-    def output_shape(self) -> Shape:
-        if not 0 < self.epsilon < math.inf:
-            raise ConvnetError(f"the epsilon of layer_norm is {self.epsilon:g}; it must be positive and finite.")
-        return self.x.shape
-
-    def declare_parameters(self) -> list[Parameter]:
-        shape, ones = (1, 1, 1, self.x.shape.channels), Draw(is_normal=False, spread=0, center=1)
-        return [Parameter("weight", shape, is_scale=True, is_float32=True, default_draw=ones), Parameter("bias", shape)]
+        return "RMS norm" if self.rms else "layer norm"
 
     def forward(self, tape: Tape, x: Buffer, y: Buffer) -> Backward:
         scale, shift = map(tape.store.value, self.parameters.values())
-        statistics = tape.temporary((*x.shape[:3], STATISTICS), FLOAT32) if tape.training else None
-        passes = Passes(x, scale, shift, statistics, self.epsilon)
-        tape.add(node := ImageNode([x], y, passes.forward))
-        node.outputs += [statistics] if statistics else []
+        passes = Passes(Kind.RMS_NORM if self.rms else Kind.LAYER_NORM, x, self.epsilon, scale, shift)
+        input_gradient = passes.add_to(tape, y)
 
         def backward(dy: Buffer) -> Buffer:
             dscale, dshift = map(tape.gradient_of, self.parameters.values())
-            inputs, factor = [x, dy, statistics], self.gradient_scale / tape.batch_size
+            inputs, factor = [x, dy, passes.statistics], self.gradient_scale / tape.batch_size
             tape.call(inputs, [dscale, dshift], lambda: passes.parameter_gradients(dy, dscale, dshift, factor))
-            return tape.emit(inputs, tape.temporary(x.shape), functools.partial(passes.input_gradient, dy))
+            return input_gradient(dy)
 
         return backward
 
     def to_onnx(self, onnx: OnnxWriter, x: Tensor) -> Tensor:
-        """Moves the channels last and back, because ONNX normalizes the trailing axes."""
-        scale, shift = (onnx.shared(p, onnx.array(p).ravel()) for p in self.parameters.values())
-        channels_last = onnx.add("Transpose", onnx.image(x, self.x.shape), perm=[0, 2, 3, 1])
-        y = onnx.add("LayerNormalization", channels_last, scale, shift, axis=-1, epsilon=self.epsilon)
+        x = onnx.image(x, self.x.shape)
+        if self.rms:
+            mean_square = onnx.add("ReduceMean", onnx.add("Pow", x, 2.0), axes=[1])
+            root = onnx.add("Sqrt", onnx.add("Add", mean_square, self.epsilon))
+            return self.onnx_affine(onnx, onnx.add("Div", x, root))
+        channels_last = onnx.add("Transpose", x, perm=[0, 2, 3, 1])  # ONNX normalizes the trailing axes.
+        y = onnx.add("LayerNormalization", channels_last, *self.onnx_parameters(onnx), axis=-1, epsilon=self.epsilon)
         return onnx.add("Transpose", y, perm=[0, 3, 1, 2])
+
+
+class Kind(IntEnum):
+    """Selects what a pixel is divided by. The formulas are in `cudamat/kernels/norm/layer_norm.cu`."""
+
+    LAYER_NORM = 0
+    RMS_NORM = 1
+    UNIT_NORM = 2
 
 
 class Pass(IntEnum):
@@ -78,13 +79,25 @@ class Pass(IntEnum):
 
 @dataclass
 class Passes:
-    """Makes the launches of one layer norm. The forward pass fills `statistics`, if given, for the backward pass."""
+    """Makes the launches of one norm. The forward pass fills `statistics`, if given, for the backward pass."""
 
+    kind: Kind
     x: Buffer
-    scale: Buffer
-    shift: Buffer
-    statistics: Buffer | None
     epsilon: float
+    scale: Buffer | None = None  # UNIT_NORM has no scale and no shift.
+    shift: Buffer | None = None
+    statistics: Buffer | None = None
+
+    def add_to(self, tape: Tape, y: Buffer) -> Backward:
+        """Adds the forward pass to the tape, and returns the backward pass of the input alone."""
+        x = self.x
+        tape.add(node := ImageNode([x], y, self.forward))
+        if tape.training:
+            self.statistics = tape.temporary((*x.shape[:3], STATISTICS), FLOAT32)
+            node.outputs.append(self.statistics)
+        return lambda dy: tape.emit(
+            [x, dy, self.statistics], tape.temporary(x.shape), functools.partial(self.input_gradient, dy)
+        )
 
     def forward(self, y: Buffer, epilogue: Epilogue) -> list[Launch]:
         return [self._launch(Pass.FORWARD, None, y, epilogue)]
@@ -103,12 +116,12 @@ class Passes:
         ]
 
     def _launch(
-        self, kind: Pass, dy: Buffer | None, out: Buffer, epilogue: Epilogue, shift_parts: Buffer | None = None
+        self, which: Pass, dy: Buffer | None, out: Buffer, epilogue: Epilogue, shift_parts: Buffer | None = None
     ) -> Launch:
         x, pixels = self.x, pixels_of(self.x)
         buffers = [x, dy, self.scale, self.shift, self.statistics, shift_parts]
-        constants: dict[str, Constant] = {"PASS": kind, "EPSILON": float(self.epsilon), "INPUT_PIXELS": pixels}
-        constants["Gradient"] = (dy or x).dtype
-        rows = None if kind is Pass.PARAMETER_GRADIENTS else Rows(pixels, x.pitch // vector_width(out, x))
-        also_writes = [self.statistics if kind is Pass.FORWARD else shift_parts]
+        constants: dict[str, Constant] = {"PASS": which, "EPSILON": float(self.epsilon), "INPUT_PIXELS": pixels}
+        constants |= {"KIND": self.kind, "Gradient": (dy or x).dtype}
+        rows = None if which is Pass.PARAMETER_GRADIENTS else Rows(pixels, x.pitch // vector_width(out, x))
+        also_writes = [self.statistics if which is Pass.FORWARD else shift_parts]
         return image_launch("layer_norm", buffers, out, epilogue, constants, rows, also_writes)

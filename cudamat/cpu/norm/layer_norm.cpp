@@ -2,24 +2,17 @@
 #include <algorithm>
 
 #include "common/registry.hpp"
+#include "norm/statistics.h"
 
 namespace {
 
 enum Pass { FORWARD, INPUT_GRADIENT, PARAMETER_GRADIENTS };  // As in convnet/ir/ops/layer_norm.py.
 
-// The mean is kept as the pixel's first value plus an offset, so that a large mean costs no accuracy.
-struct Statistics {
-  float pivot, offset, inverse_std, unused;
-
-  float centered(float x) const { return (x - pivot) - offset; }
-  float normalized(float x) const { return centered(x) * inverse_std; }
-};
-
-template <class Term> float mean_of(int channels, Term term) {
+template <class Term> float sum_of(int channels, Term term) {
   double sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (int c = 0; c < channels; ++c) sum += term(c);
-  return sum / channels;
+  return sum;
 }
 
 // Calls body(pixel, at) for each pixel of `out`, whose first value is out.data[at], and then applies the epilogue.
@@ -33,31 +26,38 @@ template <class Body> void for_each_pixel(const Output& out, i64 cost, Body body
 }
 
 void layer_norm(const Constants& constants, const Output& out, const float* x, const float* dy, const float* scale,
-                const float* shift, Statistics* saved, float* shift_parts) {
-  const int pass = constants.at("PASS"), channels = out.channels;
+                const float* shift, NormStatistics* saved, float* shift_parts) {
+  const int pass = constants.at("PASS"), kind = constants.at("KIND"), channels = out.channels;
   const float epsilon = constants.at("EPSILON");
   const i64 input_pixels = constants.at("INPUT_PIXELS"), parts = out.pixels();
 
   const auto forward = [&](i64 pixel, i64 at) {
-    Statistics own = {x[at], 0, 0, 0};
-    own.offset = mean_of(channels, [=](int c) { return x[at + c] - own.pivot; });
-    const float variance = mean_of(channels, [=](int c) { return own.centered(x[at + c]) * own.centered(x[at + c]); });
-    own.inverse_std = 1 / sqrtf(variance + epsilon);
+    const float* inputs = x + at;
+    const auto own = pixel_statistics(kind, channels, epsilon, inputs[0], [=](auto term) {
+      return sum_of(channels, [=](int c) { return term(inputs[c]); });
+    });
     if (saved) saved[pixel] = own;
-    for (int c = 0; c < channels; ++c) out.data[at + c] = scale[c] * own.normalized(x[at + c]) + shift[c];
+    if (scale)
+      for (int c = 0; c < channels; ++c) out.data[at + c] = scale[c] * own.normalized(inputs[c]) + shift[c];
+    else
+      for (int c = 0; c < channels; ++c) out.data[at + c] = own.normalized(inputs[c]);
   };
   const auto input_gradient = [&](i64 pixel, i64 at) {
-    const Statistics own = saved[pixel];
+    const NormStatistics own = saved[pixel];
     const auto z = [=](int c) { return own.normalized(x[at + c]); };
-    const auto dz = [=](int c) { return scale[c] * dy[at + c]; };
-    const float mean = mean_of(channels, dz), weighted_mean = mean_of(channels, [=](int c) { return dz(c) * z(c); });
-    for (int c = 0; c < channels; ++c) out.data[at + c] = (dz(c) - mean - z(c) * weighted_mean) * own.inverse_std;
+    const auto write = [&](auto dz) {
+      const float mean = kind == LAYER_NORM ? sum_of(channels, dz) / channels : 0;
+      const float weighted_sum = sum_of(channels, [=](int c) { return dz(c) * z(c); });
+      for (int c = 0; c < channels; ++c) out.data[at + c] = own.input_gradient(z(c), dz(c), mean, weighted_sum);
+    };
+    if (scale) write([=](int c) { return scale[c] * dy[at + c]; });
+    else write([=](int c) { return dy[at + c]; });
   };
   const auto parameter_gradients = [&](i64 part, i64 at) {
     float* __restrict__ scale_sums = out.data + at, * __restrict__ shift_sums = shift_parts + at;
     std::fill_n(scale_sums, channels, 0.f), std::fill_n(shift_sums, channels, 0.f);
     for (i64 pixel = input_pixels * part / parts; pixel < input_pixels * (part + 1) / parts; ++pixel) {
-      const Statistics own = saved[pixel];
+      const NormStatistics own = saved[pixel];
       const float *inputs = x + pixel * channels, *gradients = dy + pixel * channels;
       for (int c = 0; c < channels; ++c)
         scale_sums[c] += gradients[c] * own.normalized(inputs[c]), shift_sums[c] += gradients[c];

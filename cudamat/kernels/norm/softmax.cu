@@ -1,4 +1,6 @@
-// Computes y = softmax(x) or, with BACKWARD, dx = y * (dy - sum(y * dy)), for which `x` holds y.
+// Computes y = softmax(x) or, with BACKWARD, dx = y * (dy - sum(y * dy)), for which `x` holds y. With IS_LOG, it
+// computes log(softmax(x)) or dx = dy - softmax(x) * sum(dy). There `x` is the input, because the exponential of a
+// rounded logarithm has few digits.
 //
 // A row is LENGTH pixels that lie STRIDE apart. With ACROSS_CHANNELS, one softmax spans all their channels. Without it,
 // the row has V of their channels, each with a softmax of its own. Other constants: In, Gradient and those of rows.cuh.
@@ -42,19 +44,26 @@ extern "C" __global__ __launch_bounds__(THREADS) void softmax(const In* x, const
     for (int i = 0; i < V; ++i) totals[i] = ACROSS_CHANNELS && i > 0 ? totals[0] : Row::reduce(totals[i], combine);
   };
 
-  float maxima[V] = {}, sums[V];
-  const auto term = [&](int i, float x, float dy) { return BACKWARD ? x * dy : expf(finite_value(x) - maxima[i]); };
-  if constexpr (!BACKWARD)
+  float maxima[V] = {}, sums[V] = {}, gradient_sums[V] = {};
+  const auto add = [](float a, float b) { return a + b; };
+  const auto shifted = [&](int i, float x) { return finite_value(x) - maxima[i]; };
+  if constexpr (IS_LOG || !BACKWARD) {
     reduce(
         maxima, -MAX_FLOAT, [](float a, float b) { return larger(a, b); },
         [](int, float x, float) { return finite_value(x); });
-  reduce(sums, 0, [](float a, float b) { return a + b; }, term);
+    reduce(sums, 0, add, [&](int i, float x, float) { return expf(shifted(i, x)); });
+  }
+  if constexpr (BACKWARD) reduce(gradient_sums, 0, add, [](int, float x, float dy) { return IS_LOG ? dy : x * dy; });
+  const auto result = [&](int i, float x, float dy) {
+    const float probability = expf(shifted(i, x)) * (1 / sums[i]);
+    if constexpr (BACKWARD) return IS_LOG ? dy - probability * gradient_sums[i] : x * (dy - gradient_sums[i]);
+    else return IS_LOG ? shifted(i, x) - logf(sums[i]) : probability;
+  };
   if (!row.exists) return;
   for_each_vector([&](int pixel, int channel, auto inputs, auto gradients) {
     float values[V];
 #pragma unroll
-    for (int i = 0; i < V; ++i)
-      values[i] = BACKWARD ? inputs[i] * (gradients[i] - sums[i]) : term(i, inputs[i], 0) * (1 / sums[i]);
+    for (int i = 0; i < V; ++i) values[i] = result(i, inputs[i], gradients[i]);
     epilogue.write(pixel, channel, values);
   });
 }
