@@ -22,19 +22,26 @@ class Windowed(Op):
         return [ReceptiveField(-padding[axis], stride[axis], dilation[axis] * (size[axis] - 1) + 1) for axis in (0, 1)]
 
     def describe_window(self) -> str:
-        (height, width), stride, padding, end_padding, dilation, ceil = self.window
         _, frames, frame_stride, frame_padding = self.stacking
         words = [
-            f"{height}x{width}",
-            f"/{_pair(stride)}" * (stride != (1, 1)),
-            f"pad {_pair(padding)}+{_pair(end_padding)}" if end_padding else f"pad {_pair(padding)}" * any(padding),
-            f"dilation {_pair(dilation)}" * (dilation != (1, 1)),
-            "ceil" * ceil,
+            describe_window(self.window),
             f"over {frames} frames" * (not self.stacking.is_identity),
             f"/{frame_stride}" * (frame_stride > 1 and not self.stacking.is_identity),
             f"pad {frame_padding}" * (frame_padding > 0),
         ]
         return " ".join(filter(None, words))
+
+
+def describe_window(window: Window) -> str:
+    (height, width), stride, padding, end_padding, dilation, ceil = window
+    words = [
+        f"{height}x{width}",
+        f"/{_pair(stride)}" * (stride != (1, 1)),
+        f"pad {_pair(padding)}+{_pair(end_padding)}" if end_padding else f"pad {_pair(padding)}" * any(padding),
+        f"dilation {_pair(dilation)}" * (dilation != (1, 1)),
+        "ceil" * ceil,
+    ]
+    return " ".join(filter(None, words))
 
 
 def _pair(values: tuple[int, int]) -> str:
