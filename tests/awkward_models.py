@@ -19,7 +19,7 @@ SLICES = 'layer_slice { name: "b2" num_channels: 2 } layer_slice { name: "b10" n
 
 
 def layer(name, fields="", *edges):
-    """An edge is `source[/slice][>dest_slice] TYPE fields`."""
+    """An edge is `source[/slice][>dest_slice] TYPE fields`, or has a typed op in place of the TYPE."""
     text = f'layer {{ name: "{name}" {fields} }}\n'
     for edge in edges:
         ends, kind = edge.split(" ", 1)
@@ -27,7 +27,7 @@ def layer(name, fields="", *edges):
         source, _, source_slice = source.partition("/")
         named = {"source": source, "source_slice": source_slice, "dest": name, "dest_slice": dest_slice}
         text += "edge { " + "".join(f'{field}: "{value}" ' for field, value in named.items() if value)
-        text += f"edge_type: {kind} }}\n"
+        text += f"{'edge_type: ' * kind[0].isupper()}{kind} }}\n"
     return text
 
 

@@ -33,6 +33,19 @@ SETTINGS = {
     "RGBTOYUV": "",
     "IDENTITY": "",
 }
+# Each op reads a 4x6x4 layer. Those that end in "+" read a second one as an operand.
+TYPED_OPS = [
+    *("clip { min: -0.3 max: 0.4 }", "softmax { axis: HEIGHT }", "softmax { axis: CHANNELS log: true }"),
+    *("slice { step: [1, 2, 1] }", "gather { rows: [0, 0, 3] }", "pad { before: [1, 2, 1] mode: REFLECT }"),
+    *("reshape { shape: [8, 3, 4] }", "transpose { perm: [2, 0, 1] }", "scale { scale: 3 shift: 1 }"),
+    *("binary { } +", "binary { function: PRELU weight_shape: [0, 1, 1] }", "constant { trainable: true }"),
+    *("reduce { over_height: true }", "reduce { function: STD over_channels: true }"),
+    *("layer_norm { }", "layer_norm { rms: true }", "group_norm { groups: 2 }", "l2_norm { }"),
+    *("global_response_norm { } initialization: DENSE_GAUSSIAN", "stochastic_depth { probability: 0.3 }"),
+    *("conv_transpose { channels: 3 kernel_size: 3 stride: 2 }", "resize { size: [9, 3] }", "pixel_shuffle { }"),
+    *("adaptive_pool { size: [4, 3] }", "matmul { groups: 6 } +", "matmul { transpose_a: true } +"),
+    *("matmul { transpose_b: true groups: 2 } +", "matmul { transpose_a: true transpose_b: true groups: 6 } +"),
+]
 
 
 def check(project, layers=None, batch_size=6, **options):
@@ -40,7 +53,9 @@ def check(project, layers=None, batch_size=6, **options):
     if layers:
         Path("net.pbtxt").write_text(str(model_of(*layers)))
     printed = project.run("run_grad_check", 0, "net.pbtxt", "check.h5", batch_size, **options)
-    return dict(re.findall(r"^(.*? (?:weights|bias|source)\w*): (.*) \(off by", printed, re.MULTILINE)), printed
+    return dict(
+        re.findall(r"^(.*? (?:weights|bias|source|operand 1)\w*): (.*) \(off by", printed, re.MULTILINE)
+    ), printed
 
 
 def chain(edge, first="", last=CLASSES, hidden="activation: RECTIFIED_LINEAR"):
@@ -84,6 +99,27 @@ def test_each_edge_type_passes_when_right_and_fails_when_wrong(project, device_n
     assert set(verdicts.values()) == {"FAILED"}
     assert "Failed: a:b." in printed
     assert "a:b_epsilon_values" in read("check.h5")
+
+
+@pytest.mark.parametrize("op", TYPED_OPS)
+def test_each_typed_op_passes_when_right_and_fails_when_wrong(project, device_name, monkeypatch, op):
+    layers = [
+        layer("in", "num_channels: 3 image_size_y: 6 image_size_x: 4"),
+        *(layer(name, "num_channels: 4 activation: TANH", f"in {SAME}") for name in ("a", "other")),
+        layer("b", "", f"a {op.removesuffix('+')}", *["other OPERAND"] * op.endswith("+")),
+        layer("out", CLASSES, "b FC", "a FC", "other FC"),
+    ]
+    verdicts, _ = check(project, layers, device=device_name)
+    own = [part for part in verdicts if part.startswith("a:b")]
+    assert own and ("a:b operand 1" in own) == op.endswith("+")
+    assert all(re.fullmatch("passed(, allowing.*)?", verdict) for verdict in verdicts.values())
+    spoil(monkeypatch, 1.03)
+    verdicts, _ = check(project, layers, device=device_name, status=1)
+    assert {verdicts[part] for part in own} == {"FAILED"}
+
+
+def test_every_typed_op_with_a_backward_pass_is_checked():
+    assert {op.split()[0] for op in TYPED_OPS} == {*schema.OP_FIELDS} - {"attention"}
 
 
 @pytest.mark.parametrize("factor", [0.0, -1.0, 0.97, 1e38])
@@ -190,7 +226,7 @@ def test_no_input_is_written_over(project):
 
 
 def test_no_edge_type_is_left_out():
-    assert {*SETTINGS, "ADDER", *CELLS, *INITIAL_STATE_TYPES, *FINAL_STATE_TYPES, "LENGTHS"} == {
+    assert {*SETTINGS, "ADDER", *CELLS, *INITIAL_STATE_TYPES, *FINAL_STATE_TYPES, "LENGTHS", "OPERAND"} == {
         *schema.Edge.EdgeType.keys()
     }
 

@@ -105,6 +105,19 @@ class Builder:
             slices.append({"name": edge["dest_slice"], "num_channels": channels})
         return self._add(name, edges, {"layer_slice": slices} | fields)
 
+    def multiply(self, name: str, sources: Sequence[str], **fields: Any) -> str:
+        """Multiplies two layers element by element. An axis of one element is broadcast, as a gate's pixel is."""
+        return self.op(name, sources, "binary", **fields)
+
+    def layer_scale(self, name: str, source: str, initial: float = 1e-6, **fields: Any) -> str:
+        """Multiplies each channel by a learned factor."""
+        defaults = {"weight_shape": [0, 1, 1], "initialization": "CONSTANT", "init_wt": initial}
+        return self.op(name, source, "binary", **defaults | fields)
+
+    def prelu(self, name: str, source: str, **fields: Any) -> str:
+        """Adds a leaky ReLU with a learned slope for each channel."""
+        return self.op(name, source, "binary", **{"function": "PRELU", "weight_shape": [0, 1, 1]} | fields)
+
     def op(self, name: str, source: str | Sequence[str], kind: str, **fields: Any) -> str:
         """Adds a typed op, such as "slice" or "pad". Keywords are fields of the op's message, or of Layer or Edge.
 
@@ -149,6 +162,8 @@ class Builder:
 
     def _add(self, name: str, edge_fields: Sequence[Mapping[str, Any]], fields: Mapping[str, Any]) -> str:
         layer, edges = schema.Layer(), [schema.Edge() for _ in edge_fields]
+        if fields.get("padding") == "same":
+            fields = {**fields, "padding": None, "padding_same": True}
         known = {*_LAYER_FIELDS, *(_EDGE_FIELDS if edges else ())}
         with concerning(f"layer '{name}'"):
             if unknown := [field for field in fields if field not in known]:
