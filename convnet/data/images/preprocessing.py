@@ -34,6 +34,7 @@ def transform_for(
     elif box[0] < stored[0] or box[1] < stored[1]:
         raise ConvnetError(f"stored_size is {list(settings.stored_size)}; give a box that is at least as large.")
     transform = ImageTransform(size, box, fit, interpolation, bands, min_area, ten_crop, settings.bit_depth)
+    transform = transform._replace(crop_rounds_down=settings.crop_rounds_down)
     if interpolation == "HALF_PIXEL_BILINEAR" and (min_area or fit == "LETTERBOX"):
         return transform._replace(interpolation="BILINEAR")
     if min_area or (stored == size and interpolation != "HALF_PIXEL_BILINEAR"):

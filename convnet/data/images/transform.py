@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from PIL import Image
@@ -48,6 +48,7 @@ class ImageTransform(NamedTuple):
     ten_crop: bool = False
     bit_depth: int = 0
     stored_size: Size | None = None  # used only by `StoredTransform`
+    crop_rounds_down: bool = False
 
     @property
     def views(self) -> int:
@@ -127,7 +128,8 @@ def _views(image: Upright, transform: ImageTransform, seed: int) -> list[Planes]
         box = left * x, top * y, (left + width) * x, (top + height) * y
         return _resized(image, box, transform.size, transform.interpolation)
 
-    views = views_of(whole, transform.size, transform.ten_crop, rounding=round)  # This is torchvision's rounding.
+    rounding: Callable[[float], int] = math.floor if transform.crop_rounds_down else round
+    views = views_of(whole, transform.size, transform.ten_crop, rounding=rounding)
     return render(views, crop_at, lambda crop: _mirrored(crop, transform.size))
 
 

@@ -11,6 +11,7 @@ from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.ops.conv import Conv
 
 REGRESSION_LOSSES = ("SQUARED_ERROR", "LINEAR_ERROR")
+HIDDEN_ACTIVATIONS = ("HARD_SWISH", "GELU", "SILU")  # No classifier's scores pass through these.
 
 
 class Head(NamedTuple):
@@ -40,7 +41,8 @@ def find_head(network: Network) -> Head | None:
     is_pooled_map = (
         output.shape.size == trained[0].shape.channels
         and all(edge.used_parameters[0].shape[1:3] == (1, 1) or edge.shape[:2] == (1, 1) for edge in edges)
-        and not any(layer.parameters for layer in passed)
+        and not any(layer.parameters or layer.activation in HIDDEN_ACTIVATIONS for layer in passed)
+        and not (trained[0].shape[:2] == (1, 1) and output.activation == "RECTIFIED_LINEAR")
     )
     return Head(edges, passed[::-1]) if kinds == {"FC"} or is_pooled_map or has_softmax(passed) else None
 

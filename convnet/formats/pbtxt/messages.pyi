@@ -287,7 +287,7 @@ class Layer(_message.Message):
     def __init__(self, name: _Optional[str] = ..., num_channels: _Optional[int] = ..., size: _Optional[int] = ..., dropprob: _Optional[float] = ..., is_input: _Optional[bool] = ..., activation: _Optional[_Union[Layer.Activation, str]] = ..., image_size_y: _Optional[int] = ..., image_size_x: _Optional[int] = ..., display: _Optional[bool] = ..., is_output: _Optional[bool] = ..., gaussian_dropout: _Optional[bool] = ..., max_act_gaussian_dropout: _Optional[float] = ..., gpu_id: _Optional[int] = ..., hinge_margin: _Optional[float] = ..., layer_slice: _Optional[_Iterable[_Union[LayerSlice, _Mapping]]] = ..., loss_function: _Optional[_Union[Layer.LossFunction, str]] = ..., performance_metric: _Optional[_Union[Layer.LossFunction, str]] = ..., loss_function_weight: _Optional[float] = ..., tied_data: _Optional[str] = ..., image_size_t: _Optional[int] = ..., batch_normalize: _Optional[bool] = ..., bn_f: _Optional[float] = ..., bn_epsilon: _Optional[float] = ..., gamma_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., beta_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bn_form: _Optional[_Union[Layer.BatchNormForm, str]] = ..., init_gamma: _Optional[float] = ..., leaky_slope: _Optional[float] = ..., label_smoothing: _Optional[float] = ..., top_k: _Optional[int] = ..., alias: _Optional[_Iterable[str]] = ..., bn_frozen: _Optional[bool] = ..., preprocessing: _Optional[_Union[Preprocessing, _Mapping]] = ..., class_name: _Optional[_Iterable[str]] = ..., one_hot: _Optional[bool] = ...) -> None: ...
 
 class Preprocessing(_message.Message):
-    __slots__ = ("fit", "resize", "interpolation", "mean", "std", "bgr", "bit_depth", "box", "stored_size", "unknown_scale", "mean_image", "std_image", "overridden")
+    __slots__ = ("fit", "resize", "interpolation", "mean", "std", "bgr", "bit_depth", "crop_rounds_down", "box", "stored_size", "unknown_scale", "mean_image", "std_image", "overridden")
     class Fit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         CROP: _ClassVar[Preprocessing.Fit]
@@ -317,6 +317,7 @@ class Preprocessing(_message.Message):
     STD_FIELD_NUMBER: _ClassVar[int]
     BGR_FIELD_NUMBER: _ClassVar[int]
     BIT_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    CROP_ROUNDS_DOWN_FIELD_NUMBER: _ClassVar[int]
     BOX_FIELD_NUMBER: _ClassVar[int]
     STORED_SIZE_FIELD_NUMBER: _ClassVar[int]
     UNKNOWN_SCALE_FIELD_NUMBER: _ClassVar[int]
@@ -330,13 +331,14 @@ class Preprocessing(_message.Message):
     std: _containers.RepeatedScalarFieldContainer[float]
     bgr: bool
     bit_depth: int
+    crop_rounds_down: bool
     box: _containers.RepeatedScalarFieldContainer[int]
     stored_size: _containers.RepeatedScalarFieldContainer[int]
     unknown_scale: str
     mean_image: _containers.RepeatedScalarFieldContainer[str]
     std_image: _containers.RepeatedScalarFieldContainer[str]
     overridden: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, fit: _Optional[_Union[Preprocessing.Fit, str]] = ..., resize: _Optional[int] = ..., interpolation: _Optional[_Union[Preprocessing.Interpolation, str]] = ..., mean: _Optional[_Iterable[float]] = ..., std: _Optional[_Iterable[float]] = ..., bgr: _Optional[bool] = ..., bit_depth: _Optional[int] = ..., box: _Optional[_Iterable[int]] = ..., stored_size: _Optional[_Iterable[int]] = ..., unknown_scale: _Optional[str] = ..., mean_image: _Optional[_Iterable[str]] = ..., std_image: _Optional[_Iterable[str]] = ..., overridden: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, fit: _Optional[_Union[Preprocessing.Fit, str]] = ..., resize: _Optional[int] = ..., interpolation: _Optional[_Union[Preprocessing.Interpolation, str]] = ..., mean: _Optional[_Iterable[float]] = ..., std: _Optional[_Iterable[float]] = ..., bgr: _Optional[bool] = ..., bit_depth: _Optional[int] = ..., crop_rounds_down: _Optional[bool] = ..., box: _Optional[_Iterable[int]] = ..., stored_size: _Optional[_Iterable[int]] = ..., unknown_scale: _Optional[str] = ..., mean_image: _Optional[_Iterable[str]] = ..., std_image: _Optional[_Iterable[str]] = ..., overridden: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LayerSlice(_message.Message):
     __slots__ = ("name", "num_channels")
