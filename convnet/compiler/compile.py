@@ -1,5 +1,6 @@
 """Compiles a graph of ops into launches, for training, validation, inference, reports and the gradient checker."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -143,10 +144,12 @@ def _load(tape: Tape, batches: Batches, layer: Layer) -> Buffer:
 def _run_constant_part(launches: Sequence[Launch], weights: set[Memory]) -> list[Launch]:
     """Runs, once, the launches that depend on the weights alone. Returns the others."""
     fixed, constant, others = set(weights), [], []
+    writers = Counter(memory for launch in launches for memory in {buffer.memory for buffer in launch.writes})
     for launch in launches:
         written = {buffer.memory for buffer in launch.writes}
         read = {buffer.memory for buffer in launch.reads} - written
-        if read and read <= fixed:
+        # Where several launches each write a part of a buffer, the other parts may depend on the input.
+        if read and read <= fixed and all(writers[memory] == 1 for memory in written):
             fixed |= written
             constant.append(launch)
         else:
