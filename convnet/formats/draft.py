@@ -25,6 +25,7 @@ class Imported(NamedTuple):
     network: Network
     weights: Weights
     shapes: dict[str, tuple[int, ...]]
+    channels_last: frozenset[str] = frozenset()  # It names the inputs that the source declares as NHWC.
 
     def result_shape(self, layer: Layer) -> tuple[int, ...]:
         return self.shapes.get(layer.name, layer.shape.result_shape)

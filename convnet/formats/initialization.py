@@ -115,9 +115,8 @@ def _draw_filters(seed: int, weight: Parameter, first: int, count: int) -> np.nd
 def _variance(kind: str, weight: Parameter) -> float:
     """Returns the variance for the kinds of initialization that follow the fan-in or the fan-out."""
     filters, height, width, channels = weight.shape
-    if kind == "KAIMING_NORMAL_FAN_OUT":
-        return 2 / (filters * weight.taps)
-    return (2 if kind.startswith("KAIMING") else 1) / (height * width * channels)
+    fan_in, fan_out = weight.fans or (height * width * channels, filters * weight.taps)
+    return (2 if kind.startswith("KAIMING") else 1) / (fan_out if kind == "KAIMING_NORMAL_FAN_OUT" else fan_in)
 
 
 def _load_edge(store: Destination, parameter: Parameter, model: schema.Model) -> None:

@@ -10,6 +10,7 @@ from convnet.ir.values import Shape
 from convnet.ir.weights import Weights
 
 OPSET = 17
+AXES_INPUT_OPSET = 18  # From this opset on, every reduction takes its axes as an input.
 FLOAT, INT32, BOOL = 1, 6, 9  # These are ONNX's numbers for the types of tensors.
 
 
@@ -79,6 +80,13 @@ class OnnxWriter:
             self.add("Identity", x)
         self.nodes[-1].outputs[0] = name
         return x._replace(name=name)
+
+    def finish(self) -> None:
+        """Adapts the nodes, which ops write for `OPSET`, to the later opset that one of the ops may have chosen."""
+        for node in self.nodes:
+            if self.opset >= AXES_INPUT_OPSET and node.operator.startswith("Reduce") and "axes" in node.attributes:
+                self.scope = node.name
+                node.inputs.append(self._constant(np.array(node.attributes.pop("axes"))))
 
     def unique(self, name: str) -> str:
         free, number = name, 1

@@ -37,6 +37,7 @@ class Parameter:
     fill: float = 0.0  # It is the value of each element, unless those are drawn at random.
     default_draw: Draw | None = None  # It applies unless the model chooses an initialization.
     taps: int = 1  # The fan-out is this many times the number of filters.
+    fans: tuple[float, float] | None = None  # It has the fan-in and the fan-out, if the shape does not give them.
     units_per_filter: int = 1  # A locally connected filter holds the weights of many output pixels.
 
     @property

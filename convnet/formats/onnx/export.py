@@ -70,6 +70,7 @@ def _build(opened: Imported, outputs: Mapping[str, Layer]) -> tuple[Any, dict[st
         _declare(layer.name, layer.row.result_shape if layer.indices else layer.shape.channels_first)
         for layer in inputs
     ]
+    onnx.finish()
     opsets = [helper.make_opsetid("", onnx.opset)]
     operators = [helper.make_node(n.operator, n.inputs, n.outputs, n.name, **n.attributes) for n in onnx.nodes]
     model = helper.make_model(

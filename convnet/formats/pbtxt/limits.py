@@ -31,6 +31,8 @@ MAX_FIELD_VALUES = {
     "kernel_size": 1 << 24,
     "stride": 1 << 24,
     "padding": 16_384,
+    "end_padding": 16_384,
+    "output_padding": 16_384,
     "crop_padding": 16_384,
     "dilation": 16_384,
     "sample_factor": 1024,
