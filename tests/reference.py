@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import erf, ndtr
 
 
 class Geometry(NamedTuple):
@@ -163,5 +163,25 @@ def activate(name, x, slope=0.0):
         "LHTAN": lambda: np.clip(x, 0, 1) + 0.001 * (x - np.clip(x, 0, 1)),
         "PLSE": lambda: np.clip(x, -4, 4) / 8 + 0.5 + 0.01 * (x - np.clip(x, -4, 4)),
         "STAIR": lambda: x // 2 + (x % 1) * (np.floor(x) % 2),
+        "GELU_TANH": lambda: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+        "QUICK_GELU": lambda: x * logistic(1.702 * x),
+        "HARD_SIGMOID": lambda: np.clip(x + 3, 0, 6) / 6,
+        "HARD_SWISH": lambda: x * np.clip(x + 3, 0, 6) / 6,
+        "SOFTPLUS": lambda: np.logaddexp(x, 0),
+        "MISH": lambda: x * np.tanh(np.logaddexp(x, 0)),
+        "SOFTSIGN": lambda: x / (1 + abs(x)),
+        "ABS": lambda: abs(x),
+        "SQUARE": lambda: x**2,
+        "SQRT": lambda: np.sqrt(x),
+        "RECIPROCAL": lambda: 1 / x,
+        "EXP": lambda: np.exp(x),
+        "LOG": lambda: np.log(x),
+        "ERF": lambda: erf(x),
+        "SIN": lambda: np.sin(x),
+        "COS": lambda: np.cos(x),
+        "FLOOR": lambda: np.floor(x),
+        "CEIL": lambda: np.ceil(x),
+        "ROUND": lambda: np.rint(x),
+        "SIGN": lambda: np.sign(x),
         "SOFTMAX": lambda: softmax(x),
     }[name.replace("RECTIFIED_LINEAR", "RELU")]()

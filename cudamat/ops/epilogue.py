@@ -32,11 +32,37 @@ class Activation(IntEnum):
     LHTAN = 13
     PLSE = 14
     STAIR = 15
+    GELU_TANH = 16
+    QUICK_GELU = 17
+    HARD_SIGMOID = 18
+    HARD_SWISH = 19
+    SOFTPLUS = 20
+    MISH = 21
+    SOFTSIGN = 22
+    ABS = 23
+    SQUARE = 24
+    SQRT = 25
+    RECIPROCAL = 26
+    EXP = 27
+    LOG = 28
+    ERF = 29
+    SIN = 30
+    COS = 31
+    FLOOR = 32
+    CEIL = 33
+    ROUND = 34
+    SIGN = 35
 
     @property
     def needs_input(self) -> bool:
         """Returns whether the derivative needs the input, because the rounded output does not determine it."""
-        return self.name in ("GELU", "SILU", "LHTAN", "PLSE", "STAIR")
+        return self.name in _NEEDING_INPUT
+
+
+_NEEDING_INPUT = (
+    *("GELU", "SILU", "LHTAN", "PLSE", "STAIR", "GELU_TANH", "QUICK_GELU", "HARD_SIGMOID", "HARD_SWISH", "SOFTPLUS"),
+    *("MISH", "SOFTSIGN", "ABS", "SQUARE", "LOG", "ERF", "SIN", "COS"),
+)
 
 
 class Dropout(NamedTuple):

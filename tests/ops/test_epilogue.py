@@ -3,6 +3,7 @@ import pytest
 import reference
 from engines import Engine, assert_matches, each_type, run
 
+from cudamat.cpu import loops
 from cudamat.ops.epilogue import Activation, ActivationBackward, Dropout, Epilogue, pointwise
 from cudamat.runtime.dtypes import FLOAT32, INT64
 
@@ -33,6 +34,10 @@ def test_activations_and_their_backward_passes(engine, rng, activation):
     shape = (3, 4, 5, 11)
     values, (dy, dy_values) = (rng.integers(-40, 40, shape) + 0.5) / 4, engine.random(rng, shape)
     values.flat[:2] = -100.5, 100.5  # Like the other values, these are away from every kink.
+    if activation.name in ("SQRT", "LOG"):
+        values = abs(values)
+    elif activation.name in ("EXP", "ROUND", "FLOOR", "CEIL"):
+        values = values.clip(-7.25, 7.25)
     ahead, expected, behind = (reference.activate(activation.name, values + h, 0.25) for h in (1e-6, 0, -1e-6))
     x, y, dx = engine.put(values), engine.poisoned(shape), engine.poisoned(shape)
     operand = x if activation.needs_input else y
@@ -42,7 +47,65 @@ def test_activations_and_their_backward_passes(engine, rng, activation):
     )
     assert_matches(y, expected)
     from_rounded_output = 2 * dy_values if activation.name in ("TANH", "ELU", "SELU", "LOGGY") else None
-    assert_matches(dx, dy_values * (ahead - behind) / 2e-6, rounded=from_rounded_output)
+    gradient = dy_values * (ahead - behind) / 2e-6
+    if activation.name in ("SQRT", "RECIPROCAL", "EXP"):
+        from_rounded_output = 2 * gradient
+    assert_matches(dx, gradient, rounded=from_rounded_output)
+
+
+SMOOTH = ["LOGISTIC", "SILU", "GELU", "GELU_TANH", "QUICK_GELU", "SOFTPLUS", "MISH"]
+
+
+def both_passes(engine, name, values):
+    """Returns the activation and its slope in float32."""
+    activation, values = Activation[name], np.reshape(values, (1, 1, 1, -1))
+    x, y, dx = engine.put(values), engine.poisoned(values.shape), engine.poisoned(values.shape)
+    backward = Epilogue(backward=ActivationBackward(activation, x if activation.needs_input else y))
+    run(pointwise(x, y, Epilogue(activation=activation)) + pointwise(engine.put(np.ones(values.shape)), dx, backward))
+    return y.download().ravel(), dx.download().ravel()
+
+
+@pytest.mark.parametrize("name", SMOOTH)
+def test_huge_inputs_do_not_overflow(device, name):
+    values = np.array([50, 89, 200, 1e10, 1e20, 3e38], np.float32)
+    y, slope = both_passes(Engine(device, FLOAT32), name, [-values, values])
+    expected = (1, 0) if name == "LOGISTIC" else (values, 1)
+    np.testing.assert_allclose([y[:6], slope[:6]], 0, atol=1e-19)
+    np.testing.assert_allclose(y[6:], expected[0], rtol=1e-6)
+    np.testing.assert_allclose(slope[6:], expected[1], atol=1e-6)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("name", [*SMOOTH, "EXP"])
+def test_the_cpu_keeps_its_digits_in_the_tails(cpu, name, lanes):
+    limit = 6 if "GELU" in name else 80
+    values = np.linspace(-limit, limit, 4099, dtype=np.float32)
+    try:
+        loops.limit_vector_lanes(lanes)
+        y, _ = both_passes(Engine(cpu, FLOAT32), name, values)
+    finally:
+        loops.limit_vector_lanes(16)
+    expected = reference.activate(name, values.astype(float))
+    np.testing.assert_allclose(y, expected, rtol=5e-6 if "GELU" in name else 5e-7, atol=1e-15 * ("TANH" in name))
+
+
+def test_every_activation_keeps_a_nan(cpu):
+    for activation in Activation:
+        assert np.isnan(both_passes(Engine(cpu, FLOAT32), activation.name, [np.nan, -np.nan])[0]).all(), activation.name
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "expected"),
+    [
+        ("ROUND", [-2.5, -1.5, 0.5, 1.5, 2.5, 1e30], [-2, -2, 0, 2, 2, 1e30]),
+        ("SIGN", [-np.inf, 0, 1e-30], [-1, 0, 1]),
+        ("EXP", [-np.inf, -200, 0, 89, np.inf], [0, 0, 1, np.inf, np.inf]),
+        ("LOG", [-1, 0, 1], [np.nan, -np.inf, 0]),
+        ("HARD_SIGMOID", [-np.inf, -3, 0, 3, np.inf], [0, 0, 0.5, 1, 1]),
+    ],
+)
+def test_exact_results(device, name, values, expected):
+    np.testing.assert_array_equal(both_passes(Engine(device, FLOAT32), name, values)[0], np.float32(expected))
 
 
 @each_type

@@ -10,7 +10,6 @@ from cudamat.ops.epilogue import PLAIN, Activation, ActivationBackward, Dropout,
 from cudamat.runtime.memory import Buffer
 
 FLAT_AT_ZERO = (Activation.LOGISTIC, Activation.RELU)  # Their slope is 0 where their output is 0.
-ONNX_OPERATORS = {"LOGISTIC": "Sigmoid", "RELU": "Relu", "TANH": "Tanh", "ELU": "Elu", "SELU": "Selu"}
 GELU_OPSET = 20
 
 
@@ -47,6 +46,19 @@ class Activate(Op):
             case Activation.GELU:
                 onnx.opset = GELU_OPSET
                 return add("Gelu", x)
+            case Activation.GELU_TANH:
+                onnx.opset = GELU_OPSET
+                return add("Gelu", x, approximate="tanh")
+            case Activation.QUICK_GELU:
+                return add("Mul", x, add("Sigmoid", add("Mul", x, 1.702)))
+            case Activation.LOGISTIC:
+                return add("Sigmoid", x)
+            case Activation.HARD_SIGMOID:
+                return add("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+            case Activation.MISH:
+                return add("Mul", x, add("Tanh", add("Softplus", x)))
+            case Activation.SQUARE:
+                return add("Mul", x, x)
             case Activation.SILU:
                 return add("Mul", x, add("Sigmoid", x))
             case Activation.RAMP:
@@ -63,7 +75,7 @@ class Activate(Op):
                 whole, half = add("Floor", x), add("Floor", add("Mul", x, 0.5))
                 is_odd = add("Sub", whole, add("Mul", half, 2))
                 return add("Add", half, add("Mul", add("Sub", x, whole), is_odd))
-        return add(ONNX_OPERATORS[self.function.name], x)
+        return add(self.function.name.title().replace("_", ""), x)  # The others have ONNX's names.
 
 
 def activate(tape: Tape, x: Buffer, function: Activation, slope: float, dropout: Dropout | None) -> Buffer:

@@ -2,8 +2,6 @@
 #pragma once
 #include <string.h>
 
-#include <type_traits>
-
 #include "common/activation.h"
 
 struct Images {
@@ -18,6 +16,12 @@ struct Images {
 struct Window {
   int height, width, stride_y, stride_x, pad_y, pad_x, pad_bottom, pad_right, dilation_y, dilation_x;
 };
+
+// These apply `activate` and `activation_gradient` in place. They are in pointwise/activation.cpp, so that each loop
+// does not get its own copy of every activation.
+void activate_range(int activation, float* values, i64 length, float slope);
+void activation_gradient_range(int activation, float* values, const float* saved, i64 length, float keep_prob,
+                               float slope);
 
 // An output with its epilogue, as in kernels/common/epilogue.cuh. An op writes its plain result to `data`, and then
 // calls `finish` to apply the epilogue to each range while that is still in the cache.
@@ -44,22 +48,15 @@ struct Output : Images {
     for (i64 done = 0, at = bias ? first % bias_size : 0; bias && done < length; done += bias_size - at, at = 0)
       for (i64 i = 0, run = smaller(bias_size - at, length - done); i < run; ++i) values[done + i] += bias[at + i];
     if (addend) update([&](float x, i64 at) { return x + addend[at]; });
-    unless_linear(activation,
-                  [&](auto kind) { update([=, slope = slope](float x, i64) { return activate(kind, x, slope); }); });
+    if (activation == RELU) update([](float x, i64) { return activate(RELU, x, 0); });
+    else if (activation != LINEAR) activate_range(activation, values, length, slope);
     if (drop_threshold) drop(values, first, length);
-    unless_linear(backward_activation, [&](auto kind) {
-      update([=, saved = saved, keep_prob = keep_prob, slope = backward_slope](float x, i64 at) {
-        return activation_gradient(kind, x, saved[at], keep_prob, slope);
+    if (backward_activation == RELU)
+      update([saved = saved, kept = keep_prob](float x, i64 at) {
+        return activation_gradient(RELU, x, saved[at], kept, 0);
       });
-    });
-  }
-
-  // Calls `use` with the activation. Unless it needs the C library, it is a constant, so that its loop is vectorized.
-  template <class Use> static void unless_linear(int kind, Use use) {
-    if (kind == RELU) use(std::integral_constant<int, RELU>());
-    else if (kind == LEAKY_RELU) use(std::integral_constant<int, LEAKY_RELU>());
-    else if (kind == RELU6) use(std::integral_constant<int, RELU6>());
-    else if (kind != LINEAR) use(kind);
+    else if (backward_activation != LINEAR)
+      activation_gradient_range(backward_activation, values, saved + first, length, keep_prob, backward_slope);
   }
 
   void drop(float* values, i64 first, i64 length) const {
