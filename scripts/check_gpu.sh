@@ -68,6 +68,8 @@ part_accuracy() {
         ${FASHION_MNIST:+--fashion-mnist "$FASHION_MNIST"}
     benchmark agreement --deterministic
     benchmark agreement --deterministic --smooth
+    benchmark gradient_agreement
+    benchmark gradient_agreement --precision bfloat16
     benchmark onnx_agreement --device "$CUDAMAT_DEVICE" --jobs 8
 }
 
