@@ -99,4 +99,4 @@ class Passes:
         x, slots = self.x, ceil_div(self.pixels, PIXELS_PER_THREAD)
         constants = {"SLOTS": slots, "Gradient": (dy or x).dtype, **self._constants(dy is not None)}
         threads = Rows(self.frames * slots * x.pitch // vector_width(out, x), 1)
-        return image_launch("frame_norm_apply", [x, dy, table], out, epilogue, constants, threads)
+        return image_launch("frame_norm", [x, dy, table], out, epilogue, constants, threads)

@@ -84,8 +84,7 @@ void frame_norm_table(const Constants& constants, const Output& out, const float
 }
 REGISTER_LOOP(frame_norm_table);
 
-void frame_norm_apply(const Constants& constants, const Output& out, const float* x, const float* dy,
-                      const float* table) {
+void frame_norm(const Constants& constants, const Output& out, const float* x, const float* dy, const float* table) {
   const i64 pixels = constants.at("FRAME_PIXELS"), channels = out.channels;
   const i64 cached_pixels = ceil_div<i64>(2048, channels);  // The epilogue takes this many at once.
   parallel_for(out.pixels(), 3 * channels, [&](i64 first, i64 last) {
@@ -105,6 +104,6 @@ void frame_norm_apply(const Constants& constants, const Output& out, const float
     }
   });
 }
-REGISTER_LOOP(frame_norm_apply);
+REGISTER_LOOP(frame_norm);
 
 }  // namespace

@@ -3,8 +3,8 @@
 #include "common/epilogue.cuh"
 #include "norm/frame_norm.h"
 
-extern "C" __global__ __launch_bounds__(THREADS) void frame_norm_apply(const In* x, const Gradient* dy,
-                                                                       const float* table, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(THREADS) void frame_norm(const In* x, const Gradient* dy, const float* table,
+                                                                 const Epilogue epilogue) {
   grid_dependency_wait();
   constexpr int ROUNDS = ceil_div<i64>(FRAME_PIXELS, SLOTS);
   const Item<FRAMES * SLOTS, V> item;
