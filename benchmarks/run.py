@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import workloads
 
-from convnet.cli.arguments import add_engine
+from convnet.cli.arguments import ENGINE
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
@@ -115,5 +115,5 @@ if __name__ == "__main__":
     parser = workloads.parser_for(__doc__, workloads.ALL_WORKLOADS, any_model=True)
     parser.add_argument("--inference", action="store_true", help="time a forward pass of any workload or model file")
     workloads.add_precision(parser)
-    add_engine(parser)
+    ENGINE.add_to(parser)
     workloads.report(parser, workloads.ALL_WORKLOADS, measure)

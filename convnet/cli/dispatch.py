@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NoReturn
 
-from convnet.cli.arguments import COMMANDS
+from convnet.cli.arguments import COMMANDS, add_arguments
 from convnet.cli.toronto_arguments import TOOLS
 from convnet.support.exceptions import ConvnetError
 from convnet.support.stopping import exiting_on_signals
@@ -43,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"convnet {installed_version()}")
     subcommands = parser.add_subparsers(dest="command", required=True)
-    for name, (purpose, add_arguments) in COMMANDS.items():
-        add_arguments(subcommands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False))
+    for name, (purpose, declared) in COMMANDS.items():
+        add_arguments(subcommands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False), declared)
     arguments = parser.parse_args(argv)
     return _run(arguments.command, arguments, argv[1:])
 
@@ -54,10 +54,10 @@ def script(command: str, argv: Sequence[str] | None = None, name: str | None = N
     argv = sys.argv[1:] if argv is None else argv
     if command == "run_convnet" and not _asks_for_the_demo(argv):
         command = "train"
-    purpose, add_arguments = COMMANDS.get(command) or TOOLS[command][:2]
+    purpose, declared = (COMMANDS | TOOLS)[command]
     # "resolve" lets video2hdf5 take -h for its height.
     parser = _Parser(name, description=purpose, allow_abbrev=False, conflict_handler="resolve")
-    add_arguments(parser)
+    add_arguments(parser, declared)
     return _run(command, parser.parse_intermixed_args(argv), argv)
 
 
@@ -78,7 +78,7 @@ def _asks_for_the_demo(argv: Sequence[str]) -> bool:
 
 def _call(command: str, arguments: argparse.Namespace) -> int:
     if command in TOOLS:
-        return getattr(importlib.import_module("convnet.cli.toronto_tools"), TOOLS[command][2])(arguments)
+        return getattr(importlib.import_module("convnet.cli.toronto_tools"), command.removesuffix("_cpu"))(arguments)
     return importlib.import_module(f"convnet.cli.{command}{'_' * keyword.iskeyword(command)}").run(arguments)
 
 
