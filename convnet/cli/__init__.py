@@ -1,6 +1,6 @@
 """Parses the subcommands' arguments, calls the library, and prints the results.
 
-Each subcommand's module has `run(arguments)`, which returns the exit status.
+Each subcommand's module has `run(arguments)`, which returns the exit status, or None for 0.
 """
 
 from convnet.cli.dispatch import main, script, tools

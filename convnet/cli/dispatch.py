@@ -78,8 +78,10 @@ def _asks_for_the_demo(argv: Sequence[str]) -> bool:
 
 def _call(command: str, arguments: argparse.Namespace) -> int:
     if command in TOOLS:
-        return getattr(importlib.import_module("convnet.cli.toronto_tools"), command.removesuffix("_cpu"))(arguments)
-    return importlib.import_module(f"convnet.cli.{command}{'_' * keyword.iskeyword(command)}").run(arguments)
+        run = getattr(importlib.import_module("convnet.cli.toronto_tools"), command.removesuffix("_cpu"))
+    else:
+        run = importlib.import_module(f"convnet.cli.{command}{'_' * keyword.iskeyword(command)}").run
+    return run(arguments) or 0
 
 
 def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str]) -> int:

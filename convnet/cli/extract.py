@@ -11,7 +11,7 @@ from convnet.inference.image_inference import ImageInputs
 from convnet.support.errors import ConvnetError
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace) -> None:
     source, output = model_source(arguments), arguments.output
     extractor = Extractor(
         source, arguments.device, arguments.pool, arguments.overwrite, ranks_of(arguments), counting_bar
@@ -32,4 +32,3 @@ def run(arguments: Namespace) -> int:
             arguments.inputs, Columns.of(arguments), arguments.batch_size, arguments.ten_crop, arguments.skip_bad
         )
         extractor.from_images(images, output, arguments.layers)
-    return 0

@@ -10,14 +10,13 @@ from convnet.support.terminal import say, shell_command
 from convnet.training.fine_tuning import ImportResult, count_trainable, import_model
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace) -> None:
     output, columns = arguments.output and output_path(arguments.output, ".pbtxt"), Columns.of(arguments)
     classes = arguments.classes
     if classes and re.fullmatch(r"[+-]?[0-9]{1,20}", classes):
         classes = int(classes)
     result = import_model(model_source(arguments), output, classes, arguments.freeze, columns, arguments.overwrite)
     _show(result, [classes if isinstance(classes, str) else "TRAIN_FOLDER", "VALID_FOLDER", *columns.flags])
-    return 0
 
 
 def _show(result: ImportResult, data_arguments: list[str]) -> None:

@@ -9,7 +9,7 @@ from convnet.support.terminal import say, shell_command
 from convnet.training.starter.project import CONFIGS, write_project
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace) -> None:
     folder, columns = Path(os.path.expanduser(arguments.output)), Columns.of(arguments)
     project = write_project(
         folder,
@@ -29,4 +29,3 @@ def run(arguments: Namespace) -> int:
     say(f"Wrote {', '.join(map(str, project.files))}. To train, and then to extract features:")
     for command in [["cd", str(folder)]] * (not folder.samefile(".")) + commands:
         say(f"  {shell_command(command)}")
-    return 0

@@ -13,7 +13,7 @@ from convnet.inference.prediction import Prediction, predict_images
 from convnet.support.terminal import say
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace) -> None:
     images = ImageInputs(
         arguments.inputs, Columns.of(arguments), arguments.batch_size, arguments.ten_crop, arguments.skip_bad
     )
@@ -24,7 +24,6 @@ def run(arguments: Namespace) -> int:
                 _show_values(prediction, arguments.json)
             else:
                 _show_classes(prediction, arguments.top, arguments.json)
-    return 0
 
 
 def _show_classes(prediction: Prediction, top: int, as_json: bool) -> None:

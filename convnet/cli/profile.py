@@ -19,14 +19,13 @@ from convnet.training.profiling import Cost, Profile
 FIGURES = ("Time (us)", "Share", "Floor (us)", "Floor/time", "TFLOP/s", "GB/s")
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace) -> None:
     profile = profiling.profile_model(training_settings(arguments_for("train", **vars(arguments))))
     engine = enum_name(profile.trainer.model, "engine").lower()
     if arguments.json:
         say(json.dumps(_as_json(profile, engine)))
     else:
         _show(profile, engine)
-    return 0
 
 
 def _as_json(profile: Profile, engine: str) -> dict[str, object]:

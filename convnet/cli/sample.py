@@ -9,7 +9,7 @@ from convnet.inference.text_generation import generate_text
 from convnet.support.terminal import escape
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace) -> None:
     precision = arguments.precision or "float32"
     source = ModelSource(
         str(arguments.model), arguments.weights, random_weights=arguments.random_weights, precision=precision
@@ -21,4 +21,3 @@ def run(arguments: Namespace) -> int:
         # A file or a pipe gets the model's text exactly, and a terminal gets its control characters escaped.
         sys.stdout.write(escape(text, keep="\n\t") if sys.stdout.isatty() else text)
         sys.stdout.flush()
-    return 0

@@ -33,7 +33,7 @@ def train_convnet_data_parallel(arguments: Namespace) -> int:
     return train_convnet(arguments)
 
 
-def extract_representation(arguments: Namespace) -> int:
+def extract_representation(arguments: Namespace) -> None:
     from convnet.cli import extract
     from convnet.inference.opening import ModelSource
     from convnet.toronto.text_features import write_text_features
@@ -51,32 +51,28 @@ def extract_representation(arguments: Namespace) -> int:
     write_text_features(
         source, arguments.layer, sys.stdin, arguments.mean, arguments.output, arguments.overwrite, arguments.device
     )
-    return 0
 
 
-def compute_mean(arguments: Namespace) -> int:
+def compute_mean(arguments: Namespace) -> None:
     from convnet.cli.console import counting_bar
     from convnet.toronto.layer_tools import write_means
 
     write_means(arguments.data, arguments.layer, arguments.output, arguments.overwrite, arguments.device, counting_bar)
-    return 0
 
 
-def image2hdf5(arguments: Namespace) -> int:
+def image2hdf5(arguments: Namespace) -> None:
     from convnet.cli.console import counting_bar
     from convnet.data.tables.reader import Columns
     from convnet.toronto.packing import pack_images
 
     sizes = arguments.resize, arguments.crop, arguments.bit_depth or 0
     pack_images(arguments.input, arguments.output, *sizes, Columns.of(arguments), arguments.overwrite, counting_bar)
-    return 0
 
 
-def video2hdf5(arguments: Namespace) -> int:
+def video2hdf5(arguments: Namespace) -> None:
     from convnet.toronto.packing import pack_videos
 
     pack_videos(arguments.input, arguments.output, arguments.width, arguments.height, arguments.overwrite)
-    return 0
 
 
 def run_grad_check(arguments: Namespace) -> int:
@@ -88,38 +84,33 @@ def run_grad_check(arguments: Namespace) -> int:
     return 1 if failed else 0
 
 
-def test_data_handler(arguments: Namespace) -> int:
+def test_data_handler(arguments: Namespace) -> None:
     from convnet.toronto.layer_tools import draw_samples
 
     draw_samples(arguments.data, arguments.layer, arguments.output, arguments.overwrite, arguments.device)
-    return 0
 
 
-def pbtxt2dot(arguments: Namespace) -> int:
+def pbtxt2dot(arguments: Namespace) -> None:
     from convnet.toronto.pbtxt2dot import write_dot
 
     write_dot(arguments.model, arguments.output, arguments.overwrite)
-    return 0
 
 
-def show_plots(arguments: Namespace) -> int:
+def show_plots(arguments: Namespace) -> None:
     from convnet.toronto.show_plots import write_plots
 
     write_plots(arguments.directory, arguments.output, arguments.overwrite)
-    return 0
 
 
-def show_results(arguments: Namespace) -> int:
+def show_results(arguments: Namespace) -> None:
     from convnet.toronto.show_results import top_classes
 
     for number, classes in enumerate(top_classes(arguments.scores, arguments.class_names)):
         say(f"row {number}", *(f"  {score:9.5f}  {name}" for name, score in classes))
-    return 0
 
 
-def run_convnet(arguments: Namespace) -> int:
+def run_convnet(arguments: Namespace) -> None:
     from convnet.toronto.python_class import run_demo
 
     shapes, output = run_demo(arguments.model, arguments.parameters, arguments.means, arguments.device)
     say(*(f"{name} {shape}" for name, shape in shapes.items()), *str(output).splitlines())
-    return 0
