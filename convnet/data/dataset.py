@@ -191,7 +191,7 @@ class Dataset:
         if layer.is_input:
             rows = ImageRows(config, images, layer, self.network.model.seed, self._may_skip)
             if self._is_for_training:
-                record_defaults(layer, rows.bit_depth)
+                record_defaults(layer)
             return rows
         if self._is_for_training:
             name_classes(layer, images)

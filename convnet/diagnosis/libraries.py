@@ -3,13 +3,14 @@
 import ctypes
 import importlib.util
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from convnet.diagnosis.findings import Finding, State
 from convnet.diagnosis.isolation import isolated
-from convnet.diagnosis.package import with_version
 from convnet.parallel import launcher
 from convnet.support.exceptions import ConvnetError
+from convnet.support.version import with_version
 from cudamat.runtime import compiler, cudnn, nccl
 from cudamat.runtime.extras import how_to_install
 from cudamat.runtime.gpu import OLDEST_CAPABILITY
@@ -78,22 +79,6 @@ def _mpi() -> str | None:
     return f"{facts}; its launcher is {launcher.find_mpiexec() or 'not on the PATH'}"
 
 
-def _hub() -> str | None:
-    return _imported("huggingface_hub", "safetensors")
-
-
-def _video() -> str | None:
-    return _imported("av")
-
-
-def _heic() -> str | None:
-    return _imported("pillow_heif")
-
-
-def _hdf5_filters() -> str | None:
-    return _imported("hdf5plugin")
-
-
 def _imported(*modules: str) -> str | None:
     if not all(map(_has, modules)):
         return None
@@ -131,10 +116,13 @@ LIBRARIES = (
     Library("cuDNN", "for the cudnn engine", "cudnn", _cudnn),
     Library("NCCL", "for joining GPUs directly", "nccl", _nccl),
     Library("MPI", "for training under mpirun, on several machines", "mpich", _mpi),
-    Library("hub", "for pretrained networks by name", "hub", _hub),
-    Library("video", "for reading video", "video", _video),
-    Library("HEIC", "for reading HEIC images", "heic", _heic),
+    Library("hub", "for pretrained networks by name", "hub", partial(_imported, "huggingface_hub", "safetensors")),
+    Library("video", "for reading video", "video", partial(_imported, "av")),
+    Library("HEIC", "for reading HEIC images", "heic", partial(_imported, "pillow_heif")),
     Library(
-        "filters", "for HDF5 files compressed with Blosc, LZ4, Zstandard and others", "hdf5-filters", _hdf5_filters
+        "filters",
+        "for HDF5 files compressed with Blosc, LZ4, Zstandard and others",
+        "hdf5-filters",
+        partial(_imported, "hdf5plugin"),
     ),
 )

@@ -4,13 +4,12 @@ import importlib.util
 import platform
 import sys
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 
 import convnet
 from convnet.diagnosis.findings import Finding, State, describe_error
 from convnet.support.terminal import shell_command
-from convnet.support.version import installed_version
+from convnet.support.version import installed_version, with_version
 
 FOLDER = Path(convnet.__file__).parent
 MODULES = {  # by distribution
@@ -52,13 +51,6 @@ def import_problem(module: str) -> str | None:
     except Exception as error:  # A mismatch of binaries raises almost anything.
         return describe_error(error)
     return None
-
-
-def with_version(distribution: str) -> str:
-    try:
-        return f"{distribution} {metadata.version(distribution)}"
-    except metadata.PackageNotFoundError:
-        return distribution
 
 
 def _check_own_modules() -> Finding:

@@ -176,21 +176,20 @@ def _parameter_state(store: TrainingStore) -> Iterator[tuple[str, np.ndarray | i
         yield from ((f"{name}_{key}", array) for key, array in (values.memory or {}).items())
 
 
-def _position_state(position: Position) -> Iterator[tuple[str, np.ndarray | int]]:
-    yield "__format_version__", FORMAT_VERSION
-    yield "__current_iter__", position.iteration
-    yield "__lr_reduce_counter__", position.reductions
-    yield "__lr_stalls_to_skip__", position.plateaus_to_skip
-    if position.recent_metrics:
-        yield "__lr_recent_metrics__", np.array(position.recent_metrics, np.float32)
-    if position.owes_validation:
-        yield "__owes_validation__", 1
-    if position.sums is not None:
-        yield from (("__log_steps__", position.summed_steps), ("__log_sums__", position.sums))
-    if position.chunking:
-        yield from zip(CHUNKING, position.chunking, strict=True)
-    if position.batch_size:
-        yield "__batch_size__", position.batch_size
+def _position_state(position: Position) -> Entries:
+    entries: dict[str, np.ndarray | int | None] = {  # None is not written.
+        "__format_version__": FORMAT_VERSION,
+        "__current_iter__": position.iteration,
+        "__lr_reduce_counter__": position.reductions,
+        "__lr_stalls_to_skip__": position.plateaus_to_skip,
+        "__lr_recent_metrics__": np.array(position.recent_metrics, np.float32) if position.recent_metrics else None,
+        "__owes_validation__": int(position.owes_validation) or None,
+        "__log_steps__": None if position.sums is None else position.summed_steps,
+        "__log_sums__": position.sums,
+        **dict(zip(CHUNKING, position.chunking or (), strict=False)),
+        "__batch_size__": position.batch_size or None,
+    }
+    return [(name, value) for name, value in entries.items() if value is not None]
 
 
 def _read_position(file: h5py.File) -> Position:

@@ -19,6 +19,7 @@ from cudamat.cpu import loops
 from cudamat.cpu.threads import allowed_cores, usable_cores
 from cudamat.runtime.devices import get_device, gpu_count
 from cudamat.runtime.errors import DeviceError
+from cudamat.runtime.extras import how_to_install
 
 if TYPE_CHECKING:
     from convnet.parallel.group import RankGroup
@@ -124,7 +125,8 @@ def _join_mpi(size: int) -> Transport:
     except (ImportError, RuntimeError) as error:
         raise ConvnetError(
             f"an MPI launcher started this, but mpi4py cannot be loaded ({str(error).splitlines()[0]}): "
-            f"{launcher.remedy()}. With CONVNET_MPI=off, each process runs on its own."
+            f"{how_to_install('mpi')}, which uses this machine's MPI. With CONVNET_MPI=off, each process runs on its "
+            "own."
         ) from None
     transport = MpiTransport()
     if size and size != transport.count:

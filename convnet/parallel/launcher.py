@@ -6,8 +6,6 @@ import shutil
 import sysconfig
 from collections.abc import Sequence
 
-from cudamat.runtime.extras import how_to_install
-
 OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
 SIZES = (OPEN_MPI_SIZE, "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 SLURM_SIZES = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
@@ -24,10 +22,6 @@ def launched_size() -> int | None:
 
 def _numbers_in(variables: Sequence[str]) -> list[int]:
     return [int(text) for name in variables if (text := os.environ.get(name, "")).isdecimal()]
-
-
-def remedy() -> str:
-    return f"{how_to_install('mpi')}, which uses this machine's MPI"
 
 
 def find_mpiexec() -> str | None:

@@ -40,9 +40,10 @@ class OverwriteGuard:
         self._check()
 
     def add_inputs(self, inputs: Inputs) -> None:
-        """Protects inputs, which may become known only after the guard was created."""
-        _refuse_inputs(self.paths, added := list(inputs))
-        self._inputs += added
+        """Refuses an output that is one of these inputs under any name. They may be added after the work starts."""
+        self._inputs += (added := list(inputs))
+        if output := _first_input_among(self.paths, added):
+            raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
 
     @contextlib.contextmanager
     def replacing(self) -> Iterator[list[BinaryIO]]:
@@ -93,12 +94,6 @@ class OverwriteGuard:
         if record.name == path.name and record.group != self._group:
             return f"is part of the output {record.group or record.name}"
         return ""
-
-
-def _refuse_inputs(outputs: Iterable[Path], inputs: Inputs) -> None:
-    """Refuses an output that is one of the inputs, under any name."""
-    if output := _first_input_among(outputs, inputs):
-        raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
 
 
 def _first_input_among(outputs: Iterable[Path], inputs: Inputs) -> Path | None:

@@ -48,8 +48,3 @@ def read_lines(path: str | Path) -> list[str]:
     if is_binary or "\0" in (text := decode(read_bytes(path), path)):
         raise ConvnetError(f"{path} is not text, or is UTF-16 without a byte order mark; save it as UTF-8 text or CSV.")
     return text.removesuffix("\n").split("\n")
-
-
-def numbered_lines(path: str | Path) -> list[tuple[int, str]]:
-    """Returns the lines that are not blank, stripped, with their numbers from 1."""
-    return [(number, text) for number, line in enumerate(read_lines(path), 1) if (text := line.strip())]

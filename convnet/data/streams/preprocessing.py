@@ -131,12 +131,10 @@ def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str
     return [name for name in changed if name != "unknown_scale"]
 
 
-def record_defaults(layer: Layer, bit_depth: int) -> None:
+def record_defaults(layer: Layer) -> None:
     """Records that a PHOTOS stream, which follows its layer, used the defaults wherever the layer states nothing."""
     settings = layer.config.preprocessing
     settings.SetInParent()
-    if bit_depth:
-        settings.bit_depth = bit_depth
     if not states_scale(layer):
         set_from(settings, {"mean": [0], "std": [1]})
 

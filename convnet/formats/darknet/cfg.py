@@ -7,7 +7,7 @@ from pathlib import Path
 
 from convnet.formats.pbtxt import limits
 from convnet.support.errors import ConvnetError
-from convnet.support.text import numbered_lines
+from convnet.support.text import read_lines
 
 MAX_INTEGER = 1 << 24
 ALIASES = {
@@ -95,7 +95,7 @@ class Section:
 def read_sections(path: Path) -> list[Section]:
     """Returns the [net] section, followed by the sections of the layers."""
     sections: list[Section] = []
-    for number, text in numbered_lines(path):
+    for number, text in enumerate(map(str.strip, read_lines(path)), 1):
         line = re.sub(r"[\s\ufeff\u200b]", "", text)
         if not line or line.startswith(("#", ";")):
             continue

@@ -119,7 +119,7 @@ class _Layers:
             self._draft.alias(result, name)
             self._draft.alias(result, str(number))
         if section.flag("stopbackward"):
-            self._freeze_all()
+            freeze(self._draft.builder.model, {layer.name for layer in self._draft.builder.model.layer})
         for key in section.unread_keys():
             if key in FORK_KEYS and section.word(key) != ("1" if key in ("dilation", "groups") else "0"):
                 raise ConvnetError(f"{section.quote(key)} belongs to a fork of Darknet, and is not supported.")
@@ -297,10 +297,6 @@ class _Layers:
                 + suggestion(re.split("[#;]", word)[0], ["linear", *ACTIVATIONS])
             )
         return self._like(x, self._draft.activation(name, x, **ACTIVATIONS[word]))
-
-    def _freeze_all(self) -> None:
-        model = self._draft.builder.model
-        freeze(model, {layer.name for layer in model.layer})
 
     def _previous(self) -> str:
         if not (layer := self.results[-1] if self.results else self._input):
