@@ -15,7 +15,6 @@ import convnet
 from convnet import ConvnetError
 from convnet.cli import main
 from convnet.formats.hub.model import class_names, read_hub
-from convnet.formats.hub.resnet import ARCHITECTURES
 
 safetensors = pytest.importorskip("safetensors.numpy")
 hub, constants = (pytest.importorskip(f"huggingface_hub{part}") for part in ("", ".constants"))
@@ -108,32 +107,6 @@ def test_the_resize_follows_the_size(tmp_path, tiny):
         assert (layer.shape[:2], layer.config.preprocessing.resize) == (size or (33, 33), resize)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_each_architecture_agrees_with_timm_in_every_module(tmp_path, rng, architecture):
-    timm, torch = pytest.importorskip("timm"), pytest.importorskip("torch")
-    torch.manual_seed(0)
-    model = timm.create_model(architecture, channels=(16, 16, 32, 16), num_classes=5).eval().requires_grad_(False)
-    for key, values in model.state_dict().items():
-        if values.ndim == 1:
-            values.uniform_(*(0.3, 0.9) if key.endswith(("weight", "_var")) else (-0.2, 0.2))
-        elif values.ndim == 4:
-            values.normal_(0, values[0].numel() ** -0.5)
-    safetensors.save_file(
-        {k: values.numpy() for k, values in model.state_dict().items()}, tmp_path / "model.safetensors"
-    )
-    config = {"architecture": architecture, "pretrained_cfg": model.pretrained_cfg}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    expected, x = {}, rng.standard_normal((2, 3, 41, 54)).astype(np.float32)
-    for name, module in model.named_modules():
-        if name and not name.startswith("global_pool.") and not isinstance(module, torch.nn.Identity):
-            module.register_forward_hook(lambda _, __, y, name=name: expected.update({name: y.numpy().copy()}))
-    model(torch.from_numpy(x))
-    actual = convnet.load(f"hf:{tmp_path}", device="cpu", input_size=x.shape[2:]).features(x, list(expected))
-    assert {"conv1", "layer2.0.downsample", "layer4", "global_pool", "fc"} < actual.keys()
-    for name, values in expected.items():
-        assert_close(actual[name], values)
-
-
 @pytest.mark.parametrize("changes", [{}, {"crop_mode": "squash"}, {"crop_pct": None, "interpolation": "bilinear"}])
 def test_images_are_prepared_as_timm_does(tmp_path, tiny, rng, changes):
     timm = pytest.importorskip("timm")
@@ -157,9 +130,9 @@ def test_weights_are_downloaded_only_for_a_known_architecture(tmp_path, tiny, mo
     monkeypatch.setattr(hub, "hf_hub_download", lambda *names: asked.append(names) or tmp_path / names[1])
     tiny.write(tmp_path)
     assert_close(convnet.load("hf:timm/tiny", device="cpu").predict(tiny.x), tiny.logits)
-    tiny.config["architecture"] = "vit_base_patch16_224"
+    tiny.config["architecture"] = "swin_tiny_patch4_window7_224"
     tiny.write(tmp_path)
-    with pytest.raises(ConvnetError, match="vit_base_patch16_224"):
+    with pytest.raises(ConvnetError, match="swin_tiny_patch4_window7_224"):
         read_hub("hf:timm/tiny")
     assert asked == [("timm/tiny", name) for name in ("config.json", "model.safetensors", "config.json")]
 

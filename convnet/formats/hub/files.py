@@ -1,9 +1,9 @@
 """Finds a model's files: in a folder, in huggingface_hub's cache, or on the Hub."""
 
+import contextlib
 import importlib
 import os
 import re
-from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.extras import how_to_install
 
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
 SHORT_WAIT = 3  # In seconds.
 MAX_REASON = 200  # So many characters of the Hub's own message are shown.
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -24,24 +25,57 @@ def require(module: str) -> Any:
         raise ConvnetError(f"it needs the package {package}, of the `hub` extra; {how_to_install('hub')}.") from None
 
 
-def folder_with(source: str, files: Sequence[str]) -> Path | None:
-    """Returns the local folder of `source`, a folder or a repository, or None if the files must be downloaded."""
-    if os.path.isdir(path := os.path.expanduser(source)):
-        if missing := _missing(Path(path), files):
-            raise ConvnetError(f"the folder has no {missing[0]}; it needs {' and '.join(files)}, as timm saves them.")
-        return Path(path)
-    if not _REPOSITORY.fullmatch(source):
-        raise ConvnetError("that is neither a folder nor a name on the Hub, such as hf:timm/resnet18.a1_in1k.")
-    # The cache's layout is documented, and the library's own look-up takes longer to import than a ResNet to read.
-    cache = Path(require("huggingface_hub.constants").HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
-    try:
-        folder = cache / "snapshots" / (cache / "refs" / "main").read_text().strip()
-    except (OSError, ValueError):
+class Files:
+    """Finds the files of `source`, a folder or a repository. The Hub is asked only for those not in the cache."""
+
+    def __init__(self, source: str, retry: bool = True) -> None:
+        self._source, self._retry = source, retry
+        self._is_local = os.path.isdir(path := os.path.expanduser(source))
+        if not self._is_local and not _REPOSITORY.fullmatch(source):
+            raise ConvnetError("that is neither a folder nor a name on the Hub, such as hf:timm/resnet18.a1_in1k.")
+        self._folder, self._absent = (Path(path), None) if self._is_local else _cached(source)
+
+    def find(self, *choices: str, asks_again: bool = False) -> Path | None:
+        """Returns the first of these files that the model has, and prefers one that needs no download.
+
+        Without `asks_again`, it does not ask for a file that the Hub did not have before.
+        """
+        for file in choices:
+            if self._folder and os.path.isfile(self._folder / file):
+                return self._folder / file
+        for file in () if self._is_local else choices:
+            if asks_again or not (self._absent and os.path.isfile(self._absent / file)):
+                with contextlib.suppress(_NoSuchFileError):
+                    return _download(self._source, file, self._retry)
         return None
-    return None if _missing(folder, files) else folder
+
+    def get(self, file: str, *others: str) -> Path:
+        """Returns a file that the model must have, or else one of the `others`."""
+        if path := self.find(file, *others, asks_again=True):
+            return path
+        if self._is_local:
+            raise ConvnetError(
+                f"the folder has no {file}; it needs {CONFIG} and {WEIGHTS}, as timm or transformers saves them."
+            )
+        raise ConvnetError(_not_found(file))
 
 
-def download(repository: str, file: str, retry: bool = True) -> Path:
+class _NoSuchFileError(ConvnetError):
+    """Says that the Hub has the model, but not that file."""
+
+
+def _cached(repository: str) -> tuple[Path | None, Path | None]:
+    """Returns the cache's folder of the model's files, and its folder that marks the files which the model lacks."""
+    # The cache's layout is documented, and the library's own look-up takes longer to import than a ResNet to read.
+    cache = Path(require("huggingface_hub.constants").HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    try:
+        commit = (cache / "refs" / "main").read_text().strip()
+    except (OSError, ValueError):
+        return None, None
+    return cache / "snapshots" / commit, cache / ".no_exist" / commit
+
+
+def _download(repository: str, file: str, retry: bool = True) -> Path:
     """Downloads a file into the cache. Without `retry`, it gives up if the Hub does not answer at once."""
     hub = require("huggingface_hub")
     try:
@@ -49,7 +83,8 @@ def download(repository: str, file: str, retry: bool = True) -> Path:
             hub.get_hf_file_metadata(hub.hf_hub_url(repository, file), timeout=SHORT_WAIT)
         return Path(hub.hf_hub_download(repository, file))
     except Exception as error:  # The types depend on the library's version and on its HTTP client.
-        raise ConvnetError(_explain(error, file)) from None
+        message = _explain(error, file)
+        raise (_NoSuchFileError if message == _not_found(file) else ConvnetError)(message) from None
 
 
 def _explain(error: BaseException, file: str) -> str:
@@ -87,10 +122,10 @@ def _explain(error: BaseException, file: str) -> str:
             "or copy the model's files into a folder and name that as hf:FOLDER."
         )
     if status == HTTPStatus.NOT_FOUND:
-        return f"the Hub has no {file} under that name; check the name, and that the model is one of timm's."
+        return _not_found(file)
     reason = f"HTTP {status}" if status else str(error).strip().partition("\n")[0]
     return f"its {file} could not be downloaded ({reason}); try again."
 
 
-def _missing(folder: Path, files: Sequence[str]) -> list[str]:
-    return [file for file in files if not os.path.isfile(folder / file)]
+def _not_found(file: str) -> str:
+    return f"the Hub has no {file} under that name; check the name, and that the model is saved as safetensors."

@@ -1,52 +1,60 @@
-"""Imports timm's pretrained ResNets from the Hugging Face Hub or from a folder. See docs/importing.md."""
+"""Imports the pretrained models of timm and transformers, from the Hub or from a folder. See docs/importing.md."""
 
-import importlib
-import json
-import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from convnet.formats.draft import Draft, Imported
-from convnet.formats.hub import files as hub_files
-from convnet.formats.hub.resnet import ResNet, depths_of
-from convnet.ir.values import Shape
+from convnet.formats.hub import timm_layout, transformers_layout
+from convnet.formats.hub.blocks import Architecture, Blocks
+from convnet.formats.hub.config import MAX_COUNT, Config
+from convnet.formats.hub.files import CONFIG, WEIGHTS, Files
+from convnet.formats.hub.image_processors import read_processor
+from convnet.formats.hub.tensors import RandomTensors, StoredTensors
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.preprocessing import rescale
+from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError, concerning
-from convnet.support.text import decode, read_bytes
 
-PREFIX, CONFIG, WEIGHTS = "hf:", "config.json", "model.safetensors"
+PREFIX, INDEX = "hf:", f"{WEIGHTS}.index.json"
+PROCESSOR, COMBINED_PROCESSOR = "preprocessor_config.json", "processor_config.json"
 IMAGENET_NAMES, IMAGENET_CLASSES = "microsoft/resnet-50", 1000  # timm keeps the names in its package, not on the Hub.
-MAX_CLASSES = 1_000_000
-FITS = {"center": "CROP", "squash": "STRETCH"}
-TIMM_DEFAULTS = {
-    "input_size": [3, 224, 224],
-    "interpolation": "bicubic",
-    "crop_pct": 0.875,
-    "crop_mode": "center",
-    "mean": [0.485, 0.456, 0.406],
-    "std": [0.229, 0.224, 0.225],
-}
+DEFAULT_SIZE = (224, 224)
+Size = tuple[int, int]
 
 
 def is_hub_name(name: str) -> bool:
     return name.lower().startswith(PREFIX)
 
 
-def read_hub(name: str, input_size: tuple[int, int] | None = None) -> Imported:
+def read_hub(name: str, input_size: Size | None = None) -> Imported:
     """Imports hf:OWNER/MODEL or hf:FOLDER. Files that are in the cache are used without asking the Hub."""
     source = name[len(PREFIX) :]
     with concerning(name):
-        folder = hub_files.folder_with(source, [CONFIG, WEIGHTS])
-        config = _read_config(folder / CONFIG if folder else hub_files.download(source, CONFIG))
-        depths = depths_of(config)  # An unsupported model is refused before the long download.
-        tensors = _read_tensors(folder / WEIGHTS if folder else hub_files.download(source, WEIGHTS))
-        draft = Draft(Path(source).absolute().name)
-        resnet, settings = ResNet(draft, tensors), TIMM_DEFAULTS | _pretrained_settings(config)
-        height, width = input_size or _size(settings)
-        shape = Shape(height, width, resnet.input_channels)
-        image = draft.input("input", shape, preprocessing=_preprocessing(settings, shape))
-        return draft.finish(resnet.build(image, depths))
+        files = Files(source)
+        config = Config.read(files.get(CONFIG))
+        # An unsupported model is refused before the long download.
+        if "architecture" in config.values:
+            architecture, size, preprocessing = _from_timm(config, input_size)
+        elif "model_type" in config.values:
+            architecture, size, preprocessing = _from_transformers(config, files, input_size)
+        else:
+            raise ConvnetError(f"its {CONFIG} is neither timm's nor transformers'; use an ONNX export of the model.")
+        tensors = StoredTensors(_weight_files(files))
+        blocks = Blocks(Draft(Path(source).absolute().name), tensors, size)
+        output = architecture.build(blocks)
+        tensors.check_all_used()
+        return _finish(blocks, output, preprocessing)
+
+
+def random_network(name: str, input_size: Size | None = None, classes: int = 1000, seed: int = 0) -> Imported:
+    """Builds one of timm's architectures from its name alone, with random weights. With 0 classes it is a backbone.
+
+    The default size is a transformer's own, and otherwise 224x224. Images get ImageNet's usual preprocessing.
+    """
+    with concerning(name):
+        architecture, size, preprocessing = _from_timm(Config(CONFIG, {"architecture": name}), input_size)
+        blocks = Blocks(Draft(name), RandomTensors(seed), size, classes)
+        return _finish(blocks, architecture.build(blocks), preprocessing)
 
 
 def class_names(name: str) -> list[str]:
@@ -56,16 +64,17 @@ def class_names(name: str) -> list[str]:
     """
     try:
         config = _config_of(name[len(PREFIX) :])
-        settings = _pretrained_settings(config)
-        count = config.get("num_classes", settings.get("num_classes"))
+        settings = timm_layout.settings(config)
+        count = config.values.get("num_classes", settings.get("num_classes"))
         descriptions = config.get("label_descriptions") or settings.get("label_descriptions")
         names = config.get("label_names") or settings.get("label_names") or settings.get("labels")
+        names = names or config.get("id2label")
         if not names and count == IMAGENET_CLASSES and "in1k" in str(settings.get("tag") or Path(name).name):
             names = _config_of(IMAGENET_NAMES).get("id2label")
     except ConvnetError:
         return []
     if isinstance(names, dict):  # The keys are indices, perhaps with gaps.
-        size = count if isinstance(count, int) and count <= MAX_CLASSES else len(names)
+        size = count if isinstance(count, int) and count <= MAX_COUNT else len(names)
         names = [names.get(str(number), number) for number in range(size)]
     if not isinstance(names, list) or (isinstance(count, int) and count != len(names)):
         return []
@@ -73,55 +82,45 @@ def class_names(name: str) -> list[str]:
     return [str(described.get(str(label)) or label) for label in names]
 
 
-def _config_of(source: str) -> dict[str, Any]:
-    folder = hub_files.folder_with(source, [CONFIG])
-    return _read_config(folder / CONFIG if folder else hub_files.download(source, CONFIG, retry=False))
+def _config_of(source: str) -> Config:
+    return Config.read(Files(source, retry=False).get(CONFIG))
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(decode(read_bytes(path), path))
-    except (ValueError, RecursionError) as error:
-        raise ConvnetError(f"{path} is not JSON ({error}); get it again.") from None
-    if not isinstance(config, dict) or not all(
-        isinstance(config.get(part) or {}, dict) for part in ("pretrained_cfg", "model_args")
-    ):
-        raise ConvnetError(f"{path} is not a model's config as timm saves it.")
-    return config
+def _from_timm(config: Config, size: Size | None) -> tuple[Architecture, Size, schema.Preprocessing]:
+    architecture, size = timm_layout.architecture_of(config), size or timm_layout.input_size(config)
+    return architecture, size, _preprocessing(timm_layout.preprocessing(config, size))
 
 
-def _pretrained_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns `pretrained_cfg`, which older files have at the top level. As in timm, an empty value is unset."""
-    return {key: value for key, value in (config.get("pretrained_cfg") or config).items() if value}
+def _from_transformers(
+    config: Config, files: Files, size: Size | None
+) -> tuple[Architecture, Size, schema.Preprocessing]:
+    architecture = transformers_layout.architecture_of(config)
+    processor = Config.read(path) if (path := files.find(PROCESSOR, COMBINED_PROCESSOR)) else None
+    if processor and processor.file == COMBINED_PROCESSOR:
+        processor = processor.part("image_processor")
+    if not processor or not processor.values:
+        own = architecture.encoder.size if isinstance(architecture, transformers_layout.Transformer) else DEFAULT_SIZE
+        return architecture, size or own, _preprocessing({"unknown_scale": f"the model has no {PROCESSOR}"})
+    own, fields = read_processor(processor, transformers_layout.MODEL_TYPES[config.get("model_type")][1])
+    rescale(preprocessing := _preprocessing(fields), own, size or own)
+    return architecture, size or own, preprocessing
 
 
-def _size(settings: dict[str, Any]) -> tuple[int, int]:
-    match settings["input_size"]:
-        case [_, int(height), int(width)] if min(height, width) > 0:
-            return height, width
-    raise ConvnetError(f"input_size in {CONFIG} is {settings['input_size']}; it must be [channels, height, width].")
+def _preprocessing(fields: dict[str, Any]) -> schema.Preprocessing:
+    set_from(preprocessing := schema.Preprocessing(), fields)
+    return preprocessing
 
 
-def _preprocessing(settings: dict[str, Any], shape: Shape) -> dict[str, Any]:
-    fraction, mode = settings["crop_pct"], str(settings["crop_mode"])
-    if not isinstance(fraction, int | float) or not 0.01 <= fraction <= 1:
-        raise ConvnetError(f"crop_pct in {CONFIG} is {fraction!r}; it must be a number from 0.01 to 1.")
-    if mode not in FITS:
-        raise ConvnetError(f"crop_mode in {CONFIG} is '{mode}'; only {' and '.join(FITS)} are supported.")
-    resize = math.floor(min(shape.height, shape.width) / fraction)
-    return {"fit": FITS[mode], "resize": resize} | {key: settings[key] for key in ("interpolation", "mean", "std")}
+def _weight_files(files: Files) -> list[Path]:
+    """Returns the one file of weights, or the shards that its index lists."""
+    if (path := files.get(WEIGHTS, INDEX)).name == WEIGHTS:
+        return [path]
+    shards = sorted(set(map(str, Config.read(path).part("weight_map").values.values())))
+    if odd := [shard for shard in shards if Path(shard).name != shard or not shard.endswith(".safetensors")]:
+        raise ConvnetError(f"{INDEX} lists {odd[0]!r}, which is not a safetensors file beside it; get it again.")
+    return [files.get(shard) for shard in shards]
 
 
-def _read_tensors(path: Path) -> dict[str, np.ndarray]:
-    safetensors = hub_files.require("safetensors")
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            kinds = {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-            floats = [key for key in kinds if not key.endswith("num_batches_tracked")]
-            if odd := [key for key in floats if kinds[key] not in ("F64", "F32", "F16", "BF16")]:
-                raise ConvnetError(f"'{odd[0]}' in {path} holds {kinds[odd[0]]}; quantized weights are not supported.")
-            if "BF16" in kinds.values():
-                importlib.import_module("ml_dtypes")  # The import registers that type with NumPy.
-            return {key: file.get_tensor(key) for key in floats}
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ConvnetError(f"{path} is damaged or truncated ({error}); delete it, and get it again.") from None
+def _finish(blocks: Blocks, output: str, preprocessing: schema.Preprocessing) -> Imported:
+    blocks.draft.configs["input"].preprocessing.CopyFrom(preprocessing)
+    return blocks.draft.finish(output)

@@ -1,124 +1,145 @@
-"""Builds one of timm's ResNets from the names and shapes of its tensors. Layers are named as timm's modules."""
+"""Describes timm's ResNets, ResNeXts and their squeeze-excite variants."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
+from convnet.formats.hub.blocks import Blocks, round_channels
 
-from convnet.formats.draft import Draft
-from convnet.support.errors import ConvnetError, suggestion
-
-# The key is the number of blocks in each stage. Only listed names are accepted, because other variants, such as
-# resnetaa50, have the same tensors and yet compute something else.
-_FAMILIES = {
-    (1, 1, 1, 1): "resnet10t resnet14t",
-    (2, 2, 2, 2): "resnet18 resnet18d resnet26 resnet26d resnet26t",
-    (3, 4, 6, 3): """resnet34 resnet34d resnet50 resnet50c resnet50d resnet50s resnet50t wide_resnet50_2
-        resnext50_32x4d resnext50d_32x4d""",
-    (3, 4, 23, 3): """resnet101 resnet101c resnet101d resnet101s wide_resnet101_2 resnext101_32x4d resnext101_32x8d
-        resnext101_32x16d resnext101_32x32d resnext101_64x4d""",
-    (3, 8, 36, 3): "resnet152 resnet152c resnet152d resnet152s",
-    (3, 24, 36, 3): "resnet200 resnet200d",
-}
-ARCHITECTURES = {name: depths for depths, names in _FAMILIES.items() for name in names.split()}
-# These arguments of timm's constructor show in the tensors, or matter only in training.
-IGNORED_ARGUMENTS = """in_chans num_classes base_width cardinality stem_width stem_type avg_down drop_rate
-    drop_path_rate drop_block_rate zero_init_last""".split()  # noqa: SIM905
-DEFAULT_ARGUMENTS = {"global_pool": "avg", "output_stride": 32, "act_layer": "relu"}
-STATISTICS = ("weight", "bias", "running_mean", "running_var")
-MISMATCH = "the weights do not belong to the architecture in config.json."
+WIDTHS = (64, 128, 256, 512)
+EXPANSION, SQUEEZE = 4, 1 / 16
 
 
-def depths_of(config: dict[str, Any]) -> Sequence[int]:
-    """Returns the number of blocks in each stage. It refuses a model that is not known to be a plain ResNet."""
-    if "architecture" not in config:
-        raise ConvnetError("it is not one of timm's models; use one such as hf:timm/resnet50.a1_in1k, or an ONNX file.")
-    if (name := str(config["architecture"]).partition(".")[0]) not in ARCHITECTURES:
-        raise ConvnetError(
-            f"the architecture '{name}' is not supported by name; use an ONNX export of it, or a plain ResNet. "
-            + suggestion(name, ARCHITECTURES)
-        )
-    arguments = {key: config[key] for key in DEFAULT_ARGUMENTS if key in config} | (config.get("model_args") or {})
-    for key, value in arguments.items():
-        if key not in IGNORED_ARGUMENTS and (key, value) not in DEFAULT_ARGUMENTS.items():
-            raise ConvnetError(f"config.json sets {key} to {value!r}, which is not supported; use an ONNX export.")
-    return ARCHITECTURES[name]
-
-
+@dataclass(frozen=True)
 class ResNet:
-    """Adds a ResNet's layers to a draft, and removes each tensor from `tensors` as it is used."""
+    """Describes a ResNet. A checkpoint's tensors override all that they show, such as the widths and the stem."""
 
-    def __init__(self, draft: Draft, tensors: dict[str, np.ndarray]) -> None:
-        self._draft, self._tensors = draft, tensors
-        self._has_deep_stem = "conv1.0.weight" in tensors
-        self.input_channels = self._peek("conv1.0.weight" if self._has_deep_stem else "conv1.weight", 4).shape[1]
+    depths: tuple[int, ...]
+    has_bottlenecks: bool = True
+    deep_stem: tuple[int, ...] = ()  # Three 3x3 convolutions of these widths replace the 7x7 one.
+    pools_shortcuts: bool = False
+    groups: int = 1
+    group_width: int = 64  # It is the first stage's, and doubles with each stage.
+    has_squeeze_excite: bool = False
+    is_antialiased: bool = False  # Average pools replace the max pool and the blocks' strides.
+    first_reduction: int = 1  # A bottleneck's first convolution is so many times narrower than its second.
+    shortcut_kernel: int = 1
 
-    def build(self, x: str, depths: Sequence[int]) -> str:
-        """Returns the last layer: the logits or, without a classifier, the pooled features."""
-        draft, x = self._draft, self._stem(x)
-        for stage, depth in enumerate(depths, 1):
+    def build(self, blocks: Blocks) -> str:
+        x = self._stem(blocks)
+        for stage, depth in enumerate(self.depths):
             for block in range(depth):
-                x = self._block(f"layer{stage}.{block}", x, 2 if stage > 1 and not block else 1)
-            draft.alias(x, f"layer{stage}")
-        x = draft.layer("average_pool", "global_pool", x)
-        if "fc.weight" in self._tensors:
-            x = draft.fc("fc", x, self._take("fc.weight", 2), self._take("fc.bias", 1))
-        if self._tensors:
-            raise ConvnetError(f"the tensor '{min(self._tensors)}' has no place in the network; {MISMATCH}")
-        return x
+                x = self._block(blocks, f"layer{stage + 1}.{block}", x, stage, 2 if stage and not block else 1)
+            blocks.alias(x, f"layer{stage + 1}")
+        return blocks.classifier("fc", blocks.global_pool("global_pool", x))
 
-    def _stem(self, x: str) -> str:
-        if self._has_deep_stem:
-            x = self._relu("conv1.2", self._norm("conv1.1", self._conv("conv1.0", x, 2)))
-            x = self._relu("conv1.5", self._norm("conv1.4", self._conv("conv1.3", x)))
-            self._draft.alias(x := self._conv("conv1.6", x), "conv1")
+    def _stem(self, blocks: Blocks) -> str:
+        if blocks.tensors.has("conv1.0.weight", bool(self.deep_stem)):
+            first, second, third = self.deep_stem or DEEP
+            x = _conv(blocks, "conv1.0", blocks.image("conv1.0"), first, 3, 2)
+            x = _conv(blocks, "conv1.3", _norm_relu(blocks, "conv1.1", "conv1.2", x), second, 3)
+            x = _conv(blocks, "conv1.6", _norm_relu(blocks, "conv1.4", "conv1.5", x), third, 3)
         else:
-            x = self._conv("conv1", x, 2)
-        x = self._relu("act1", self._norm("bn1", x))
-        return self._draft.layer("max_pool", "maxpool", x, 3, stride=2, padding=1)
+            x = _conv(blocks, "conv1", blocks.image("conv1"), WIDTHS[0], 7, 2)
+        x = _norm_relu(blocks, "bn1", "act1", blocks.alias(x, "conv1"))
+        if self.is_antialiased:
+            return blocks.antialias("maxpool", x, "average")
+        return blocks.draft.layer("max_pool", "maxpool", x, 3, stride=2, padding=1)
 
-    def _block(self, name: str, x: str, stride: int) -> str:
-        strides = (1, stride, 1) if f"{name}.conv3.weight" in self._tensors else (stride, 1)
+    def _block(self, blocks: Blocks, name: str, x: str, stage: int, stride: int) -> str:
+        width, inner = WIDTHS[stage], self.groups * self.group_width * 2**stage
+        if blocks.tensors.has(f"{name}.conv3.weight", self.has_bottlenecks):
+            first = inner // self.first_reduction
+            convs = [(first, 1, 1, 1), (inner, 3, stride, self.groups), (EXPANSION * width, 1, 1, 1)]
+        else:
+            convs = [(width, 3, stride, 1), (width, 3, 1, 1)]
         y = x
-        for number, step in enumerate(strides, 1):
-            y = self._norm(f"{name}.bn{number}", self._conv(f"{name}.conv{number}", y, step))
-            if number == len(strides):
-                y = self._draft.layer("add", f"{name}.sum", [y, self._shortcut(f"{name}.downsample", x, stride)])
-            y = self._relu(f"{name}.act{number}", y)
-        self._draft.alias(y, name)
-        return y
+        for number, (channels, kernel, step, groups) in enumerate(convs, 1):
+            is_pooled = self.is_antialiased and step > 1
+            y = _conv(blocks, f"{name}.conv{number}", y, channels, kernel, 1 if is_pooled else step, groups)
+            y = blocks.batch_norm(f"{name}.bn{number}", y)
+            if number == len(convs):
+                if self.has_squeeze_excite:
+                    y = blocks.squeeze_excite(f"{name}.se", y, round_channels(blocks.channels(y) * SQUEEZE, 0))
+                y = blocks.add(f"{name}.sum", y, self._shortcut(blocks, f"{name}.downsample", x, channels, stride))
+            y = blocks.activation(f"{name}.act{number}", y, "RELU")
+            if is_pooled:
+                y = blocks.antialias(f"{name}.aa", y, "average")
+        return blocks.alias(y, name)
 
-    def _shortcut(self, name: str, x: str, stride: int) -> str:
-        if f"{name}.0.weight" in self._tensors:
-            x = self._norm(f"{name}.1", self._conv(f"{name}.0", x, stride))
-        elif f"{name}.1.weight" in self._tensors:
+    def _shortcut(self, blocks: Blocks, name: str, x: str, channels: int, stride: int) -> str:
+        is_needed = stride > 1 or channels != blocks.channels(x)
+        if blocks.tensors.has(f"{name}.0.weight", is_needed and not self.pools_shortcuts):
+            kernel = self.shortcut_kernel if stride > 1 else 1
+            x = blocks.batch_norm(f"{name}.1", _conv(blocks, f"{name}.0", x, channels, kernel, stride))
+        elif blocks.tensors.has(f"{name}.1.weight", is_needed):
             if stride > 1:
-                x = self._draft.layer("average_pool", f"{name}.0", x, stride, ceil_mode=True)
-            x = self._norm(f"{name}.2", self._conv(f"{name}.1", x))
+                x = blocks.draft.layer("average_pool", f"{name}.0", x, stride, ceil_mode=True)
+            x = blocks.batch_norm(f"{name}.2", _conv(blocks, f"{name}.1", x, channels, 1))
         else:
             return x
-        self._draft.alias(x, name)
-        return x
+        return blocks.alias(x, name)
 
-    def _conv(self, name: str, x: str, stride: int = 1) -> str:
-        filters = self._take(f"{name}.weight", 4)
-        groups = max(self._draft.shapes[x].channels // filters.shape[1], 1)
-        fields = {"groups": groups} if groups > 1 else {}
-        return self._draft.conv(name, x, filters, None, stride=stride, padding=filters.shape[2] // 2, **fields)
 
-    def _norm(self, name: str, x: str) -> str:
-        return self._draft.batch_norm(name, x, [self._take(f"{name}.{role}", 1) for role in STATISTICS])
+def _conv(blocks: Blocks, name: str, x: str, channels: int, kernel: int, stride: int = 1, groups: int = 1) -> str:
+    inputs = blocks.channels(x)
+    channels, depth, kernel, _ = blocks.tensors.shape(f"{name}.weight", (channels, inputs // groups, kernel, kernel))
+    return blocks.conv(name, x, channels, kernel, stride, groups=max(inputs // depth, 1))
 
-    def _relu(self, name: str, x: str) -> str:
-        return self._draft.activation(name, x, "RELU")
 
-    def _peek(self, key: str, rank: int) -> np.ndarray:
-        if key not in self._tensors:
-            raise ConvnetError(f"there is no tensor '{key}'; {MISMATCH}")
-        if (tensor := self._tensors[key]).ndim != rank or not tensor.size:
-            raise ConvnetError(f"the tensor '{key}' has the shape {tensor.shape}; {MISMATCH}")
-        return tensor
+def _norm_relu(blocks: Blocks, norm: str, relu: str, x: str) -> str:
+    return blocks.activation(relu, blocks.batch_norm(norm, x), "RELU")
 
-    def _take(self, key: str, rank: int) -> np.ndarray:
-        self._peek(key, rank)
-        return self._tensors.pop(key)
+
+DEEP, TIERED, WIDE = (32, 32, 64), (24, 32, 64), (64, 64, 128)
+_DEPTHS = {
+    10: ResNet((1, 1, 1, 1), has_bottlenecks=False),
+    14: ResNet((1, 1, 1, 1)),
+    18: ResNet((2, 2, 2, 2), has_bottlenecks=False),
+    26: ResNet((2, 2, 2, 2)),
+    34: ResNet((3, 4, 6, 3), has_bottlenecks=False),
+    50: ResNet((3, 4, 6, 3)),
+    101: ResNet((3, 4, 23, 3)),
+    152: ResNet((3, 8, 36, 3)),
+    200: ResNet((3, 24, 36, 3)),
+    201: ResNet((3, 24, 36, 4)),
+    269: ResNet((3, 30, 48, 8)),
+}
+_D: dict[str, Any] = {"deep_stem": DEEP, "pools_shortcuts": True}
+_T: dict[str, Any] = {"deep_stem": TIERED, "pools_shortcuts": True}
+_SE: dict[str, Any] = {"has_squeeze_excite": True}
+_AA = _SE | _D | {"is_antialiased": True}
+
+
+def _variants(pattern: str, depths: list[int], groups: int = 1, width: int = 64, **fields: Any) -> dict[str, ResNet]:
+    return {pattern.format(n): replace(_DEPTHS[n], groups=groups, group_width=width, **fields) for n in depths}
+
+
+# Only listed names are accepted, because other variants, such as resnetblur50, have the same tensors and yet compute
+# something else.
+ARCHITECTURES = {
+    **_variants("resnet{}", [18, 26, 34, 50, 101, 152, 200]),
+    **_variants("resnet{}c", [50, 101, 152], deep_stem=DEEP),
+    **_variants("resnet{}d", [18, 26, 34, 50, 101, 152, 200], **_D),
+    **_variants("resnet{}s", [50, 101, 152], deep_stem=WIDE),
+    **_variants("resnet{}t", [10, 14, 26, 50], **_T),
+    **_variants("wide_resnet{}_2", [50, 101], 1, 128),
+    **_variants("resnext{}_32x4d", [50, 101], 32, 4),
+    **_variants("resnext{}d_32x4d", [50], 32, 4, **_D),
+    **_variants("resnext{}_32x8d", [101], 32, 8),
+    **_variants("resnext{}_32x16d", [101], 32, 16),
+    **_variants("resnext{}_32x32d", [101], 32, 32),
+    **_variants("resnext{}_64x4d", [101], 64, 4),
+    **_variants("seresnet{}", [18, 34, 50, 101, 152], **_SE),
+    **_variants("seresnet{}d", [152, 200, 269], **_SE, **_D),
+    **_variants("seresnet{}t", [50], **_SE, **_T),
+    **_variants("seresnetaa{}d", [50], **_AA),
+    **_variants("seresnext{}_32x4d", [50, 101], 32, 4, **_SE),
+    **_variants("seresnext{}d_32x4d", [26], 32, 4, **_SE, **_D),
+    **_variants("seresnext{}t_32x4d", [26], 32, 4, **_SE, **_T),
+    **_variants("seresnext{}_32x8d", [101], 32, 8, **_SE),
+    **_variants("seresnext{}d_32x8d", [101], 32, 8, **_SE, **_D),
+    **_variants("seresnext{}_64x4d", [101], 64, 4, **_SE),
+    **_variants("seresnextaa{}d_32x8d", [101], 32, 8, **_AA),
+    **_variants("seresnextaa{}d_32x8d", [201], 32, 8, **_AA | {"deep_stem": WIDE}),
+    **_variants("senet154", [152], 64, 4, **_SE, deep_stem=WIDE, first_reduction=2, shortcut_kernel=3),
+}
