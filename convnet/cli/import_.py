@@ -7,7 +7,8 @@ from convnet.cli.common import model_source, output_path
 from convnet.data.tables.reader import Columns
 from convnet.formats.initialization import starts_untrained
 from convnet.support.terminal import say, shell_command
-from convnet.training.fine_tuning import ImportResult, count_trainable, import_model
+from convnet.training import fine_tuning
+from convnet.training.importing import ImportResult, import_model
 
 
 def run(arguments: Namespace) -> None:
@@ -27,7 +28,7 @@ def _show(result: ImportResult, data_arguments: list[str]) -> None:
         say(f"A new head, '{output.name}', finds {output.classes:,} classes from '{untrained[0].owner.source}'.")
     if any(layer.config.preprocessing.unknown_scale for layer in network.inputs):
         say("Its preprocessing is not known, so it takes only floats. For images, import it with --mean and --std.")
-    learning = f"{count_trainable(network):,} of {total:,} weights will learn."
+    learning = f"{fine_tuning.count_trainable(network):,} of {total:,} weights will learn."
     if any(layer.indices for layer in network.inputs) or output.activation == "FRAME_SOFTMAX":
         say(learning)
     elif network.outputs == [output] and output.has_labels:

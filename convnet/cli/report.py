@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from convnet.reports.page import write_report
+from convnet.reports.run_report import write_report
 
 
 def run(arguments: Namespace) -> None:

@@ -55,7 +55,7 @@ def extract_representation(arguments: Namespace) -> None:
 
 def compute_mean(arguments: Namespace) -> None:
     from convnet.cli.console import counting_bar
-    from convnet.toronto.layer_tools import write_means
+    from convnet.toronto.compute_mean import write_means
 
     write_means(arguments.data, arguments.layer, arguments.output, arguments.overwrite, arguments.device, counting_bar)
 
@@ -63,14 +63,14 @@ def compute_mean(arguments: Namespace) -> None:
 def image2hdf5(arguments: Namespace) -> None:
     from convnet.cli.console import counting_bar
     from convnet.data.tables.reader import Columns
-    from convnet.toronto.packing import pack_images
+    from convnet.toronto.image2hdf5 import pack_images
 
     sizes = arguments.resize, arguments.crop, arguments.bit_depth or 0
     pack_images(arguments.input, arguments.output, *sizes, Columns.of(arguments), arguments.overwrite, counting_bar)
 
 
 def video2hdf5(arguments: Namespace) -> None:
-    from convnet.toronto.packing import pack_videos
+    from convnet.toronto.video2hdf5 import pack_videos
 
     pack_videos(arguments.input, arguments.output, arguments.width, arguments.height, arguments.overwrite)
 
@@ -85,7 +85,7 @@ def run_grad_check(arguments: Namespace) -> int:
 
 
 def test_data_handler(arguments: Namespace) -> None:
-    from convnet.toronto.layer_tools import draw_samples
+    from convnet.toronto.show_samples import draw_samples
 
     draw_samples(arguments.data, arguments.layer, arguments.output, arguments.overwrite, arguments.device)
 
@@ -110,7 +110,7 @@ def show_results(arguments: Namespace) -> None:
 
 
 def run_convnet(arguments: Namespace) -> None:
-    from convnet.toronto.python_class import run_demo
+    from convnet.toronto.run_convnet import run_demo
 
     shapes, output = run_demo(arguments.model, arguments.parameters, arguments.means, arguments.device)
     say(*(f"{name} {shape}" for name, shape in shapes.items()), *str(output).splitlines())

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from convnet.data.dummy import DEFAULT_ROWS, DummyRows
 from convnet.data.hdf5.rows import Hdf5Rows
 from convnet.data.images.box_rows import BoxRows, followed_layer
 from convnet.data.images.config import describe_augmentation
+from convnet.data.images.listing_cache import ListingCache
 from convnet.data.images.raw_rows import CropRows, RawImageRows, WindowRows
-from convnet.data.images.rows import ClassRows, ImageRows, ListingCache, default_batch_size, name_classes
+from convnet.data.images.rows import ClassRows, ImageRows, default_batch_size, name_classes
 from convnet.data.rows import FIRST_CHUNK, Chunk, Rows
 from convnet.data.streams.alignment import align
-from convnet.data.streams.preprocessing import follow_layer, record, record_defaults, takes_pixels
+from convnet.data.streams.recording import record, record_defaults
+from convnet.data.streams.scaling import follow_layer, takes_pixels
 from convnet.data.streams.sequences import sequences_of
 from convnet.data.streams.stream import Stream
-from convnet.data.synthetic import DEFAULT_ROWS, DummyRows
 from convnet.data.tables.rows import TxtRows
 from convnet.data.text.rows import TextRows, check_widths
 from convnet.data.video.rows import VideoRows

@@ -25,7 +25,8 @@ from convnet.inference.opening import ModelSource
 from convnet.inference.runner import Request, mean_of_views
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError, concerning
-from convnet.support.notices import ProgressBar, log_progress, no_bar, warn
+from convnet.support.notices import log_progress, warn
+from convnet.support.progress_bar import ProgressBar, no_bar
 from convnet.support.seeds import key_for
 from cudamat.runtime.devices import get_device
 

@@ -7,7 +7,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from convnet.data.streams.preprocessing import record_old_run
+from convnet.data.streams.recording import record_old_run
 from convnet.formats.draft import Imported
 from convnet.formats.initialization import starts_untrained
 from convnet.formats.pbtxt import schema

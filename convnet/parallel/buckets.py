@@ -1,17 +1,13 @@
 """Groups a step's gradients into buckets, so that each is averaged while the backward pass works on the next."""
 
 import itertools
-import queue
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-
-from cudamat.runtime.launch import HostLaunch, Launch
+from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer, Memory
 
-# The number of buckets, unless that makes them too small to be worth a call, or so large that the last one is late.
+# The index of buckets, unless that makes them too small to be worth a call, or so large that the last one is late.
 BUCKETS = 8
 MIN_BYTES, MAX_BYTES = 256 << 10, 24 << 20
 
@@ -53,7 +49,7 @@ def insert(
 
 
 def _ends(launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[int]:
-    """Returns, for each buffer, the number of launches up to and including the last that touches it."""
+    """Returns, for each buffer, the index of launches up to and including the last that touches it."""
     return [last + 1 for last in _last_positions([launch.reads + launch.writes for launch in launches], buffers)]
 
 
@@ -87,44 +83,3 @@ def _joined(buffers: Sequence[Buffer]) -> list[Buffer]:
 
 def _end(buffer: Buffer) -> int:
     return buffer.offset + buffer.nbytes
-
-
-class HostExchange:
-    """Averages buffers through the host's memory, on a thread of its own, while the device keeps working.
-
-    It passes the buckets to `average_in_place` one at a time, in the order in which they were started.
-    """
-
-    def __init__(self, average_in_place: Callable[[np.ndarray], None]) -> None:
-        self._average_in_place = average_in_place
-        self._started: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()
-        self._finished: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        # Python would wait for any other kind of thread as it exits, and this one may be waiting for a dead rank.
-        threading.Thread(target=self._work, name="convnet-averaging", daemon=True).start()
-
-    def average(self, buffers: Sequence[Buffer]) -> tuple[list[Launch], list[Launch]]:
-        ends = list(itertools.accumulate(buffer.length for buffer in buffers))
-        values = np.empty(ends[-1], np.float32)
-        parts = np.split(values, ends[:-1])
-
-        def start(*buffers: Buffer) -> None:
-            for buffer, part in zip(buffers, parts, strict=True):
-                buffer.device.copy_out(part, buffer.address)
-            self._started.put(values)
-
-        def finish(*buffers: Buffer) -> None:
-            if error := self._finished.get():
-                raise error
-            for buffer, part in zip(buffers, parts, strict=True):
-                buffer.device.copy_in(buffer.address, part)
-
-        return [HostLaunch(start, buffers, buffers)], [HostLaunch(finish, buffers, buffers)]
-
-    def _work(self) -> None:
-        while True:
-            try:
-                self._average_in_place(self._started.get())
-            except Exception as error:
-                self._finished.put(error)
-            else:
-                self._finished.put(None)

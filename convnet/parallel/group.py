@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from convnet.parallel import buckets
+from convnet.parallel.host_exchange import HostExchange
 from convnet.parallel.ranks import Ranks, T
 from convnet.parallel.shared_stderr import SharedStderr
 from convnet.parallel.transport import Transport
@@ -88,7 +89,7 @@ class RankGroup(Ranks):
     def describe(self) -> str:
         machines = len({first for first, _ in self._locations})
         where = f" on {machines} machines" * (machines > 1)
-        way = self._transport.description if isinstance(self._exchange, buckets.HostExchange) else "by NCCL"
+        way = self._transport.description if isinstance(self._exchange, HostExchange) else "by NCCL"
         return f"{self.count} rank{'s' * (self.count > 1)}{where}: gradients are averaged {way}."
 
     def leave(self, status: int) -> int:
@@ -121,7 +122,7 @@ class RankGroup(Ranks):
         gpu = self._device
         if isinstance(gpu, CudaGpu) and len(set(self._locations)) == self.count and all(self.gather(self._has_nccl())):
             return nccl.Communicator(gpu, self.broadcast_from_first(nccl.new_identity), self.index, self.count)
-        return buckets.HostExchange(self._transport.average)
+        return HostExchange(self._transport.average)
 
     def _has_nccl(self) -> bool:
         if os.environ.get("CONVNET_NCCL", "").strip().lower() == "off":

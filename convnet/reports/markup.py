@@ -1,67 +1,11 @@
-"""Builds HTML and SVG so that every plain string is escaped, and writes it as a document with its style sheet."""
+"""Builds HTML and SVG so that every plain string is escaped."""
 
 import html
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TypeAlias
-
-from convnet.support.errors import ConvnetError
-from convnet.support.overwrite_guard import Inputs, OverwriteGuard
 
 Content: TypeAlias = str | Iterable["Content"]
 VOID_ELEMENTS = ("img", "link", "meta")
-DOCTYPE = "<!doctype html>"
-RELOAD_SECONDS = 5
-STYLE = """
-:root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1b1f24; --faint: #59626e; --rule: #dde1e6;
-  --tint: #e8f0fb; --s0: #2563c9; --s1: #c2570c }
-@media (prefers-color-scheme: dark) {
-  :root { --page: #111418; --card: #1b1f25; --ink: #e6e9ed; --faint: #9ca6b3; --rule: #333a44; --tint: #1e2f4a;
-    --s0: #6ea8fe; --s1: #f7a35c } }
-* { box-sizing: border-box }
-body { margin: 0 auto; max-width: 1180px; padding: 16px; background: var(--page); color: var(--ink);
-  font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere }
-h1 { margin: 8px 0 0; font-size: 28px } h2 { margin: 0 0 8px; font-size: 19px }
-h3 { margin: 14px 0 6px; font-size: 15px } p { margin: 6px 0 } figure { margin: 0; min-width: 0 }
-section { margin-top: 16px; padding: 16px; background: var(--card); border: 1px solid var(--rule); border-radius: 8px }
-.note, dt { color: var(--faint) }
-dl { margin: 0 } dd { margin: 0 }
-.headlines { display: flex; flex-wrap: wrap; gap: 8px 36px; margin-bottom: 12px }
-.headlines dd { font-size: 26px; font-weight: 600 }
-.facts { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px }
-.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 420px), 1fr)); gap: 0 24px }
-.plot { padding: 14px 16px 40px 54px }
-.plot svg { display: block; overflow: visible } .plot text { fill: var(--faint); font-size: 12px }
-.plot line { stroke: var(--rule) }
-.plot path { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin: round; stroke-linecap: round;
-  vector-effect: non-scaling-stroke }
-.plot .range { fill: currentColor; stroke: none; opacity: .16 } .plot .dots { stroke-width: 6 }
-.legend { display: flex; flex-wrap: wrap; gap: 0 20px; font-size: 14px }
-.legend i { display: inline-block; width: 16px; margin-right: 6px; vertical-align: middle; border-top: 3px solid }
-.s0 { color: var(--s0) } .s1 { color: var(--s1) }
-img { display: block; image-rendering: pixelated; object-fit: contain } img.smooth { image-rendering: auto }
-.tiles { display: grid; grid-template-columns: repeat(auto-fill, minmax(var(--side, 44px), 1fr)); gap: 8px;
-  margin-bottom: 10px }
-.tiles.large { --side: 104px } .large img { padding: 4px; background: var(--tint); border: 1px solid var(--rule) }
-.tiles img { width: 100%; max-height: 240px }
-.samples { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(170px, 46%), 1fr)); gap: 14px 10px;
-  font-size: 13px }
-.samples img { width: 100%; max-height: 180px; margin-bottom: 4px }
-.samples figure { border-top: 1px solid var(--rule) }
-.network { overflow-x: auto; animation: start-in-the-middle 2s }
-@keyframes start-in-the-middle { from, to { scroll-snap-type: x mandatory } }
-.network > div { position: relative; margin: auto } .network svg { display: block; width: 100% }
-.network i { position: absolute; left: 50%; width: 1px; height: 1px; scroll-snap-align: center }
-.network text { font: 12px ui-monospace, Menlo, Consolas, monospace; text-anchor: middle; fill: var(--faint) }
-.network .name { font-weight: 700; fill: var(--ink) }
-.network rect { fill: var(--card) } .network .layer rect { fill: var(--page); stroke: var(--faint) }
-.network .end rect { fill: var(--tint); stroke: var(--s0) }
-.network path { fill: none; stroke: var(--faint); stroke-width: 1.2 } .network marker path { fill: var(--faint) }
-.network .wire { marker-end: url(#arrow) } .network .tied { stroke-dasharray: 4 3 }
-@media (max-width: 520px) {
-  body { padding: 8px; font-size: 14px } section { padding: 12px; margin-top: 10px } .headlines { gap: 8px 20px }
-  .facts { grid-template-columns: 5.5em 1fr; gap: 4px 10px } }
-"""
 
 
 class Markup(str):
@@ -86,26 +30,3 @@ def _joined(content: Content) -> str:
     if isinstance(content, str):
         return content if isinstance(content, Markup) else html.escape(content)
     return "".join(map(_joined, content))
-
-
-def write_page(guard: OverwriteGuard, title: str, content: Content, reloads: bool = False) -> None:
-    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-    head = [
-        tag("meta", charset="utf-8"),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("meta", http_equiv="Content-Security-Policy", content=policy),
-        tag("meta", http_equiv="refresh", content=RELOAD_SECONDS) if reloads else "",
-        tag("link", rel="icon", href="data:,"),
-        tag("title", title),
-        tag("style", Markup(STYLE)),
-    ]
-    page = DOCTYPE + tag("html", tag("head", head), tag("body", tag("h1", title), content), lang="en")
-    with guard.replacing() as (file,):
-        file.write(page.encode(errors="replace"))  # A file name need not be UTF-8.
-
-
-def page_guard(command: str, path: Path, overwrite: bool = False, inputs: Inputs = ()) -> OverwriteGuard:
-    """Checks that `command` may write a page to `path`, and returns the guard for `write_page`."""
-    if path.suffix.lower() in (".png", ".jpg", ".pdf", ".svg"):
-        raise ConvnetError(f"the output {path} would be a web page; name a file that ends in .html.")
-    return OverwriteGuard(command, [path], overwrite, inputs)

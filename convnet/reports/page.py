@@ -1,33 +1,25 @@
-"""Assembles a run's page from its sections. `convnet report` calls `write_report`."""
+"""Assembles a run's page from its sections."""
 
 import datetime
 from collections.abc import Callable
 from pathlib import Path
 
-from convnet.formats import checkpoint
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import precision_on
-from convnet.formats.pbtxt.reader import input_paths
-from convnet.formats.runs import files as runs
-from convnet.ir.stores import FixedStore, ParameterStore
-from convnet.ir.weights import Weights
+from convnet.ir.stores import ParameterStore
+from convnet.reports.curves import curves_section
+from convnet.reports.document import write_page
 from convnet.reports.drawing import network_section
 from convnet.reports.error_analysis import analyze_errors, shown_layers
-from convnet.reports.filters import filters_section
+from convnet.reports.facts import facts_section
 from convnet.reports.logs import read_logs
-from convnet.reports.markup import Content, Markup, note, page_guard, tag, write_page
-from convnet.reports.results import curves_section, facts_section
-from convnet.reports.run_lookup import find_run
+from convnet.reports.markup import Content, Markup, note, tag
 from convnet.reports.samples import activations_section, mistakes_section
 from convnet.support.errors import ConvnetError
-from convnet.support.notices import log_progress, warn
 from convnet.support.overwrite_guard import OverwriteGuard
-from cudamat.runtime.devices import get_device
 from cudamat.runtime.errors import CUDAMatException
 
 SECTION_ERRORS = (ConvnetError, CUDAMatException, MemoryError)  # These fail one section, and not the whole page.
 FILTERS, MISTAKES, ACTIVATIONS = "Filters", "Worst mistakes", "Activations"
-SURVEY_SECONDS = 15
 
 
 class Page:
@@ -80,40 +72,3 @@ class Page:
 
 def section(title: str, content: Content) -> Markup:
     return tag("section", tag("h2", title), content)
-
-
-def write_report(run: Path, output: Path | None = None, overwrite: bool = False, device: str | None = None) -> Path:
-    """Writes the page of `run`, which is a run's folder or one of its files. Returns the page's path."""
-    found = find_run(run.expanduser())
-    output = output.expanduser() if output else Path(f"{found.prefix}.html")
-    network, source, weights, position = found.network, found.newest_checkpoint(), None, checkpoint.Position()
-    inputs = [f"{prefix}{suffix}" for prefix in (found.prefix, *found.prefixes) for suffix in runs.RUN_SUFFIXES]
-    inputs += input_paths(network.model) if network else []
-    named = None if run.suffix == ".html" else run  # A run may be named by its page.
-    guard = page_guard("report", output, overwrite, [named, *inputs])
-    problem = found.problem or "There is no checkpoint yet."
-    if network and source:
-        try:
-            position = checkpoint.load(source, loaded := Weights(network.parameters))
-            weights = loaded
-        except ConvnetError as error:
-            problem = str(error)
-    if weights is None:
-        warn(f"the page has no filters or mistakes: {problem}")
-    page = Page(found.name, network, found.prefixes, problem)
-    if network and source and weights is not None:
-        _put_results(page, network, weights, device)
-    facts = {"Weights": f"{source}, at step {position.iteration:,}"} if weights is not None else {}
-    page.write(guard, position.iteration, facts, batch_size=position.batch_size)
-    log_progress(f"Wrote the report of {found.prefix} to {output}.")
-    return output
-
-
-def _put_results(page: Page, network: Network, weights: Weights, device_name: str | None) -> None:
-    device = get_device(device_name)
-
-    def store() -> FixedStore:
-        return FixedStore(device, network.parameters, lambda p: weights[p.name], precision_on(device, network.model))
-
-    page.put(FILTERS, filters_section(network, lambda parameter: weights[parameter.name]))
-    page.put_samples(network, store, SURVEY_SECONDS)

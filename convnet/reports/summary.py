@@ -1,4 +1,4 @@
-"""Describes a network in words: the table of its layers, and the captions of its layers and edges in a drawing."""
+"""Builds the table of a network's layers."""
 
 from rich import box
 from rich.table import Column, Table
@@ -79,33 +79,3 @@ def _abbreviated(count: int) -> str:
         if count >= 10**power:
             return f"{count / 10**power:.1f} {suffix}"
     return str(count or "")
-
-
-def layer_caption(layer: Layer) -> list[str]:
-    """Returns the lines of a layer's caption, its name first."""
-    config = layer.config
-    stages = [
-        "batch norm" * config.batch_normalize,
-        ACTIVATION_WORDS.get(layer.activation, layer.activation.lower().replace("_", " ")),
-        f"{'Gaussian ' * config.gaussian_dropout}dropout {config.dropprob:g}" * bool(config.dropprob),
-    ]
-    lines = [
-        layer.size_in_words if layer.frames > 1 else "x".join(map(str, layer.shape.result_shape)),
-        ", ".join(filter(None, stages)),
-        f"data of {config.tied_data}" * bool(config.tied_data),
-    ]
-    if slices := slices_of(config):
-        lines.append("slices " + " | ".join(str(len(channels)) for channels in slices.values()))
-    return [layer.name, *filter(None, lines)]
-
-
-def edge_caption(edge: Edge) -> list[str]:
-    config = edge.config
-    lines = [
-        f"from {config.source_slice}" * bool(config.source_slice),
-        "" if edge.is_identity else edge.describe(),
-        f"tied to {config.tied_to}" * bool(config.tied_to),
-        "blocked" * config.block_backprop,
-        f"into {config.dest_slice}" * bool(config.dest_slice),
-    ]
-    return [*filter(None, lines)]

@@ -1,16 +1,12 @@
 """Reports notes, warnings and progress through `logging`. Every message has its control characters escaped."""
 
-import contextlib
 import logging
 import sys
-from collections.abc import Callable
 
 from convnet.support.terminal import escape, say
 
 NOTICES = logging.getLogger("convnet")
 PROGRESS = logging.getLogger("convnet.progress")
-# Takes the total amount of work. Its block yields a function that advances the bar by an amount.
-ProgressBar = Callable[[int], contextlib.AbstractContextManager[Callable[[int], None]]]
 
 
 def note(text: str) -> None:
@@ -37,7 +33,3 @@ def _notify(level: int, text: str) -> None:
         NOTICES.log(level, escape(text), stacklevel=3)
     elif NOTICES.isEnabledFor(logging.WARNING) and level >= NOTICES.level:
         print_notice(level, text)  # Python's own handler of last resort would drop the notes.
-
-
-def no_bar(total: int) -> contextlib.AbstractContextManager[Callable[[int], None]]:
-    return contextlib.nullcontext(lambda count: None)

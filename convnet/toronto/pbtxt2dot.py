@@ -5,7 +5,7 @@ from pathlib import Path
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import input_paths, read_config
-from convnet.reports.summary import edge_caption, layer_caption
+from convnet.reports.captions import edge_caption, layer_caption
 from convnet.support.errors import concerning
 from convnet.support.overwrite_guard import OverwriteGuard
 

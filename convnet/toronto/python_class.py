@@ -19,10 +19,9 @@ from convnet.support.errors import ConvnetError
 from convnet.support.hdf5 import open_hdf5, read_floats
 from cudamat import cuda_set_device, gpu_lock2
 from cudamat.matrix.storage import use_device
-from cudamat.runtime.devices import get_device, gpu_count
+from cudamat.runtime.devices import gpu_count
 
 _locked: set[int] = set()
-SAMPLES = 128
 
 
 class ConvNet:
@@ -138,16 +137,3 @@ def FreeGPU(board: int) -> None:
     if board in _locked:
         _locked.remove(board)
         gpu_lock2.free_lock(board)
-
-
-def run_demo(
-    model: Path, parameters: Path, means: Path, device: str | None = None
-) -> tuple[dict[str, tuple[int, ...]], np.ndarray]:
-    """Runs `run_convnet.py`'s demo on random samples. Returns the shape of each layer's state, and the output's."""
-    network, net = open_network(str(model), None, None), ConvNet(model)
-    shape = network.inputs[0].shape
-    net.Load(parameters)
-    net.SetNormalizer(means, shape.height, shape.width)
-    use_device(get_device(device))
-    net.Fprop(np.random.default_rng(network.model.seed % 2**32).standard_normal((SAMPLES, shape.size), np.float32))
-    return {name: net.GetState(name).shape for name in net.GetLayerNames()}, net.GetState(network.last_output.name)

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from convnet.formats.runs.files import RUN_SUFFIXES
 from convnet.reports.chart import Line, chart
+from convnet.reports.curves import curves_of
+from convnet.reports.document import page_guard, write_page
 from convnet.reports.logs import read_logs
-from convnet.reports.markup import Markup, note, page_guard, tag, write_page
+from convnet.reports.markup import Markup, note, tag
 from convnet.reports.page import section
-from convnet.reports.results import curves_of
 from convnet.reports.run_lookup import Run, prefixes_in
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import log_progress

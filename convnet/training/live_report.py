@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from convnet.formats.runs.files import RunFiles
+from convnet.reports.document import page_guard
 from convnet.reports.filters import filters_section
-from convnet.reports.markup import page_guard
 from convnet.reports.page import FILTERS, Page
 from convnet.reports.run_lookup import Run
 from convnet.support.notices import warn

@@ -19,7 +19,8 @@ from convnet.support.errors import ConvnetError
 from convnet.support.notices import log_progress
 from convnet.support.stopping import Stopped, StopSignals
 from convnet.training.autosave import Autosave
-from convnet.training.monitoring import BestWeights, PlateauRule
+from convnet.training.best import BestWeights
+from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Progress
 from convnet.training.trainer import Trainer

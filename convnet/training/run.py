@@ -23,7 +23,7 @@ from convnet.support.notices import log_progress, warn
 from convnet.support.stopping import Stopped, StopSignals
 from convnet.training import resuming
 from convnet.training.loop import PreparedRun, TrainingLoop
-from convnet.training.monitoring import PlateauRule
+from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Display, Progress, no_display
 from convnet.training.settings import TrainingSettings, apply_settings, read_model

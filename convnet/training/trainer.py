@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from convnet.compiler.compile import Context, Mode, compile
@@ -22,15 +21,13 @@ from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.formats.runs.record import RunRecord
 from convnet.ir.stores import TrainingStore
-from convnet.ir.values import Precision
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError, concerning
+from convnet.training import memory
 from convnet.training.validation import Validation
 from cudamat.ops.batches import count_step
 from cudamat.runtime.memory import Device
 from cudamat.runtime.program import Program
-
-BYTES_TO_TRAIN = 12  # Each weight needs its value, its velocity, and its gradient or a copy to save.
 
 
 class Origins(NamedTuple):
@@ -73,13 +70,13 @@ class Trainer:
         self._dataset, self.preparation = dataset, dataset.describe_preprocessing()
         self.steps_per_epoch, batch_size = dataset.steps_per_epoch, min(dataset.config.batch_size, dataset.rows)
         self.has_images, self.can_validate = dataset.has_images, model.HasField("valid_dataset")
-        with _fitting_in_memory(dataset, device, batch_size, self.precision, origins.model):
+        with memory.fitting(dataset, device, batch_size, self.precision, origins.model):
             with concerning(origins.model):
                 convert_epochs(model, self.steps_per_epoch)
                 rules = {parameter: rule_for(model, parameter) for parameter in network.parameters}
                 self.store = TrainingStore(device, rules, self.precision, priors_for(model, network.parameters, device))
             with concerning(origins.train):
-                reserved = _step_bytes(network, batch_size, self.precision)
+                reserved = memory.step_bytes(network, batch_size, self.precision)
                 self.feed = feed = Feed(device, dataset, chunking=chunking, reserved=reserved)
             self.accumulators = [MetricAccumulator(device, layer, feed.batch_size, ranks) for layer in network.outputs]
             with concerning(origins.model):
@@ -139,39 +136,3 @@ def _check_trainable(network: Network) -> None:
     for layer in network.layers.values():
         if layer.has_softmax and layer.config.dropprob:
             raise ConvnetError(f"{layer.label}: a softmax cannot have dropout; remove dropprob.")
-
-
-def _step_bytes(network: Network, batch_size: int, precision: Precision) -> int:
-    """Estimates the bytes of activations that training keeps: each layer's sum and result, and what ops add."""
-    values = sum(2 * layer.shape.size for layer in network.layers.values()) + sum(
-        op.saved_values for op in network.graph.ops
-    )
-    return batch_size * precision.dtype.itemsize * values
-
-
-@contextlib.contextmanager
-def _fitting_in_memory(
-    dataset: Dataset, device: Device, batch_size: int, precision: Precision, origin: str
-) -> Iterator[None]:
-    """Refuses at once what cannot fit, and explains any lack of memory inside the block."""
-    network, free = dataset.network, device.free_bytes() + device.pool.cached
-    layer = max(network.layers.values(), key=lambda layer: layer.shape.size)
-    weight = max(network.parameters, key=lambda parameter: parameter.size)
-    stream = max(dataset.streams.values(), key=lambda stream: stream.row_bytes)
-    weights = BYTES_TO_TRAIN * sum(parameter.size for parameter in network.parameters)
-    batch, rows = batch_size * precision.dtype.itemsize * layer.shape.size, batch_size * stream.row_bytes
-    largest, lower = BYTES_TO_TRAIN * weight.size, "lower batch_size or --batch-size."
-    _, remedy = max(
-        (weights, f"The largest weights take {largest:,} bytes, in {weight.owner_label}; make it smaller."),
-        (batch, f"A batch of {batch_size:,} takes {batch:,} bytes in {layer.label} alone; {lower}"),
-        (rows, f"A batch of {batch_size:,} takes {rows:,} bytes of {stream.rows.name}; {lower}"),
-    )
-    if (needed := weights + max(batch, rows)) > free:
-        raise ConvnetError(
-            f"{origin}: it is too big for the memory of {device}: it needs at least {needed:,} bytes, and {free:,} "
-            f"are free. {remedy}"
-        )
-    try:
-        yield
-    except MemoryError as error:
-        raise ConvnetError(f"{origin}: {str(error).rstrip('.') or 'Out of memory'}. {remedy}") from None

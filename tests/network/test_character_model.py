@@ -11,13 +11,14 @@ from project import Project, assert_same, read
 import convnet
 from convnet.builder import Builder
 from convnet.data.dataset import Dataset
+from convnet.data.text import characters
+from convnet.data.text.characters import read_text
 from convnet.data.text.config import name_characters, train_on_text
-from convnet.data.text.rows import read_text
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
 from convnet.inference.opening import open_model
-from convnet.inference.text_generation import Stepper
+from convnet.inference.stepping import Stepper
 from convnet.support.errors import ConvnetError
 
 FRAMES = 6
@@ -134,7 +135,7 @@ def test_any_character_survives_the_runs_model(book):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_blocks_may_end_anywhere(book, monkeypatch, encoding):
-    monkeypatch.setattr("convnet.data.text.rows.BLOCK_CHARACTERS", 5)
+    monkeypatch.setattr(characters, "BLOCK_CHARACTERS", 5)
     write("book.txt", ((ODD + "\r\n") * 5 + "\r").encode(encoding))
     alphabet, codes = read_text("book.txt")
     assert "".join(alphabet[code] for code in codes) == (ODD + "\n") * 5 + "\r"

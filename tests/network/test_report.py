@@ -12,7 +12,7 @@ from PIL import Image
 from project import ROWS, read
 
 from convnet.cli import main
-from convnet.reports import error_analysis
+from convnet.reports import probe, run_report
 from convnet.reports.logs import read_logs
 
 
@@ -48,7 +48,7 @@ def test_mistakes_filters_and_activations_are_the_networks_own(project, device_n
     project.train("--max-iter", 3)  # After more steps, the probabilities round to 1.
     project.store(labels=(labels := (project.labels + np.arange(ROWS)) % 3))
     for name, value in {"CPU_BATCH": 10, "GPU_BATCH": 10, "STRETCH_SAMPLES": 10, "STRETCH_BYTES": 1}.items():
-        monkeypatch.setattr(error_analysis, name, value)
+        monkeypatch.setattr(probe, name, value)
     page, (conv, sums) = report(device=device_name), forward(project)
 
     probabilities = np.exp(sums) / np.exp(sums).sum(axis=1, keepdims=True)
@@ -85,8 +85,8 @@ def test_regression_shows_the_largest_losses_of_the_training_data(project):
 
 def test_it_stops_when_time_is_up_and_says_how_far_it_came(project, monkeypatch):
     project.train()
-    monkeypatch.setattr("convnet.reports.page.SURVEY_SECONDS", 0)
-    assert f"Looked at {error_analysis.CPU_BATCH} of the {ROWS} validation samples" in text(report())
+    monkeypatch.setattr(run_report, "SURVEY_SECONDS", 0)
+    assert f"Looked at {probe.CPU_BATCH} of the {ROWS} validation samples" in text(report())
 
 
 def test_images_are_named_and_keep_their_colors(project):

@@ -16,8 +16,8 @@ from project import IMAGES, LABELS, ROWS, assert_same, read
 
 import convnet
 from convnet.cli.toronto_arguments import TOOLS
-from convnet.toronto import boards, layer_tools
-from convnet.toronto.layer_tools import StandaloneLayer
+from convnet.toronto import boards, compute_mean
+from convnet.toronto.standalone_layer import StandaloneLayer
 
 TRAIN = "--model=net.pbtxt", "--train=train.pbtxt", "--val=valid.pbtxt", "--max-iter=3"
 LAYER = 'name: "input" num_channels: 2 image_size_y: 6 image_size_x: 5 dropprob: 0.5'
@@ -154,7 +154,7 @@ def test_compute_mean(project, tool, device_name, monkeypatch, rng, frames, offs
     images = (mixed + rng.standard_normal(mixed.shape[1:]) + offset).astype(np.float32)
     project.store(images=images.reshape(ROWS, -1))
     Path("layer.pbtxt").write_text(LAYER.replace("y: 6", f"y: {6 // frames} image_size_t: {frames}"))
-    monkeypatch.setattr(layer_tools, "BATCH_VALUES", 7 * 60)
+    monkeypatch.setattr(compute_mean, "BATCH_VALUES", 7 * 60)
     monkeypatch.setenv("CUDAMAT_DEVICE", device_name)
     project.edit("train.pbtxt", "batch_size", f"drop_last: {rows < ROWS} batch_size")
     assert f"of {rows} samples" in tool("compute_mean", "-b=0", "-d=train.pbtxt", "-l=layer.pbtxt", "-o=mean.h5")

@@ -18,7 +18,7 @@ from installed import ROOT
 import convnet
 from convnet import ConvnetError
 from convnet.cli import main
-from convnet.diagnosis import devices, isolation, libraries, package, resources
+from convnet.diagnosis import devices, isolation, libraries, package, resources, trial
 from convnet.diagnosis.findings import describe_error
 from convnet.parallel import launcher
 from cudamat.runtime import compiler, gpu
@@ -255,11 +255,11 @@ def test_a_child_may_answer_raise_crash_or_hang(monkeypatch):
 
 @pytest.mark.parametrize(("score", "words"), [(np.nan, "differ from the CPU's by nan"), (0.25, "gets 25%")])
 def test_the_trial_notices_wrong_results(monkeypatch, score, words):
-    monkeypatch.setattr(devices, "use_device", lambda device: None)  # Later tests' matrices must not follow.
-    network = SimpleNamespace(predict=lambda images: np.full((len(images), devices.CLASSES), score))
+    monkeypatch.setattr(trial, "use_device", lambda device: None)  # Later tests' matrices must not follow.
+    network = SimpleNamespace(predict=lambda images: np.full((len(images), trial.CLASSES), score))
     monkeypatch.setattr(convnet, "load", lambda *_: network)
     with pytest.raises(ConvnetError, match=words):
-        devices.run_trial("cpu")
+        trial.run_trial("cpu")
 
 
 def test_the_version_is_the_projects():

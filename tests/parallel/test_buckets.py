@@ -13,7 +13,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
 from convnet.ir import stores
 from convnet.parallel import buckets
-from convnet.parallel.buckets import HostExchange
+from convnet.parallel.host_exchange import HostExchange
 from convnet.parallel.ranks import Ranks
 from convnet.training.trainer import Trainer
 from cudamat.runtime import nccl

@@ -260,7 +260,7 @@ def test_a_broken_image_stops_the_run_or_is_skipped(rng, caplog):
 
 
 def test_image2hdf5_writes_the_rows_of_image_raw(rng, monkeypatch):
-    monkeypatch.setattr("convnet.toronto.packing.MAX_PER_SLAB", 4)
+    monkeypatch.setattr("convnet.toronto.image2hdf5.MAX_PER_SLAB", 4)
     expected = [center(cover(image, 9, 9), 6, 6).ravel() for image in save_images(rng, SIZES)]
     assert main(["image2hdf5", "-i=images.txt", "-o=out.h5", "-s=9", "-c=6"]) == 0
     data = read("out.h5")["data"]

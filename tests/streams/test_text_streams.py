@@ -14,8 +14,9 @@ from stream_kit import extract_input, open_streams, rows_of, save_images, stream
 from convnet.data.images.listing import find_labeled
 from convnet.data.rows import Chunk
 from convnet.data.tables import numbers
+from convnet.data.tables.boundaries import read_boundaries
 from convnet.data.tables.file_lists import read_paths
-from convnet.data.tables.numbers import read_boundaries, read_table
+from convnet.data.tables.numbers import read_table
 from convnet.support.errors import ConvnetError
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16")

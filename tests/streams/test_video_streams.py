@@ -229,7 +229,7 @@ def test_an_old_pyav_is_refused(av, monkeypatch):
 
 
 def test_video2hdf5_writes_a_row_for_each_frame(av, monkeypatch):
-    monkeypatch.setattr("convnet.toronto.packing.VIDEO_SLAB_BYTES", 400)
+    monkeypatch.setattr("convnet.toronto.video2hdf5.SLAB_BYTES", 400)
     expected = np.concatenate([save_video(av, f"{count}.avi", count) for count in (7, 3)])
     Path("videos.txt").write_text("7.avi 3.avi")
     assert main(["video2hdf5", "-i=videos.txt", "-o=out.h5", "-w=7", "-h=5"]) == 0

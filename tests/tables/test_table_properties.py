@@ -6,10 +6,10 @@ from table_kit import open_dataset, savings, txt, write
 
 from convnet.data.images.listing import find_images, find_labeled
 from convnet.data.tables import numbers
+from convnet.data.tables.boundaries import read_boundaries
 from convnet.data.tables.boxes import read_sized_boxes, read_weighted_boxes
 from convnet.data.tables.class_names import read_class_names
 from convnet.data.tables.file_lists import read_paths
-from convnet.data.tables.numbers import read_boundaries
 from convnet.support.text import read_lines
 
 PATHS = ["set/a.png", "set/my photo.png", "set/café, 2.png", "set/d;e.png", "set/l'été.png", "set/6.png"]

@@ -13,7 +13,7 @@ from convnet.data.device.loader import Loader, cancel_or_wait
 from convnet.data.images.box_rows import BoxRows, followed_layer
 from convnet.data.order import Shard
 from convnet.data.rows import Chunk
-from convnet.data.streams.stream import is_cropped
+from convnet.data.streams.cropping import is_cropped
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.localizer import fields_of_view
 from convnet.support.errors import ConvnetError

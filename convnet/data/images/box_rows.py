@@ -3,7 +3,7 @@
 import numpy as np
 
 from convnet.data.images.raw_rows import REGION_FIELDS
-from convnet.data.rows import image_size, raw_image_size
+from convnet.data.sizes import image_size, raw_image_size
 from convnet.data.tables.boxes import read_sized_boxes
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import Columns

@@ -1,6 +1,6 @@
 """Turns an input layer's `preprocessing` into the transform that resizes and crops an image."""
 
-from convnet.data.images.raw_transforms import StoredTransform
+from convnet.data.images.stored_transform import StoredTransform
 from convnet.data.images.transform import ImageTransform
 from convnet.data.images.views import Size
 from convnet.formats.pbtxt import schema

@@ -17,7 +17,8 @@ from convnet.data.images.raw_transforms import (
 )
 from convnet.data.images.rows import RowDecoder, short_path
 from convnet.data.images.views import Size, view_count
-from convnet.data.rows import Chunk, DecodedRows, raw_image_size
+from convnet.data.rows import Chunk
+from convnet.data.sizes import DecodedRows, raw_image_size
 from convnet.data.tables.boxes import read_sized_boxes, read_weighted_boxes
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import Columns

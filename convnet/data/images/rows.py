@@ -1,19 +1,17 @@
-"""Reads the rows of a PHOTOS stream: the images that it lists, or their classes."""
+"""Reads the rows of a PHOTOS stream: the images themselves, or their classes."""
 
 import os
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Tasks
-from convnet.data.images.listing import LabeledImages, find_images, find_labeled
+from convnet.data.images.listing import LabeledImages
 from convnet.data.images.preprocessing import transform_for
 from convnet.data.images.transform import Transform
 from convnet.data.rows import Chunk
-from convnet.data.tables.reader import Columns
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import TRAINING_REMEDY, states_scale, statistics_for, unknown_scale
@@ -24,27 +22,6 @@ from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")
 BATCH_SIZES, MIN_STEPS_PER_EPOCH = (64, 32, 16, 8), 8
-
-
-class ListingCache:
-    """Reads each labeled folder or table once. `streams` are the PHOTOS streams in use, each with its layer."""
-
-    def __init__(self, streams: Sequence[tuple[schema.DataStreamConfig, Layer]]) -> None:
-        self._streams, self._found = streams, dict[tuple[str, str], LabeledImages]()
-
-    def of(self, config: schema.DataStreamConfig, layer: Layer) -> LabeledImages:
-        """Returns a stream's images. They have no labels if no output layer takes its classes from the same source."""
-        origin = config.file_pattern
-        sharing = [(config, layer), *(each for each in self._streams if each[0].file_pattern == origin)]
-        config_of_labels, output = next((each for each in sharing if not each[1].is_input), (config, layer))
-        image = next(filter(None, (other.image_column for other, _ in sharing)), "")
-        if output.is_input:
-            return LabeledImages(origin, find_images([origin], Columns(image)), [])
-        inputs = (other.label_column for other, other_layer in sharing if other_layer.is_input)
-        label = config_of_labels.label_column or next(filter(None, inputs), "")
-        if (key := (output.name, image)) not in self._found:
-            self._found[key] = find_labeled(origin, Columns(image, label), output.config.class_name)
-        return self._found[key]
 
 
 class RowDecoder:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from convnet.data.images.raw_rows import REGION_FIELDS
-from convnet.data.streams.stream import Stream, is_cropped
+from convnet.data.streams.cropping import is_cropped
+from convnet.data.streams.stream import Stream
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name, for_axis

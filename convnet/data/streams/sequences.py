@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from convnet.data.images.box_rows import BoxRows
-from convnet.data.rows import Chunk, frames_per_row, location_of
-from convnet.data.tables.numbers import read_boundaries
+from convnet.data.rows import Chunk, location_of
+from convnet.data.sizes import frames_per_row
+from convnet.data.tables.boundaries import read_boundaries
 from convnet.formats.pbtxt import schema
 from convnet.support.errors import ConvnetError
 

@@ -27,7 +27,6 @@ _HEADER_KEYS = {*headers.IDS, *headers.LABELS}
 _REMEDY = "Write numbers as 1000.5, and separate them all in one way."
 
 Words = Mapping[str, str]  # the numbers that some words stand for
-MAX_FRAMES = 2**31 - 1  # the longest clip
 
 
 class NumberLines(NamedTuple):
@@ -271,13 +270,3 @@ def _mistake(cell: str, line: str, remedy: str) -> str:
     if word := next((word for word in re.split(r"[\s;]", written) if re.search(r"\d,\d", word)), None):
         return f"the comma in {shown(word)} may mark decimals, thousands or the next value. {_REMEDY}"
     return f"{shown(cell)} is not a number. {_REMEDY}{remedy}"
-
-
-def read_boundaries(path: str | Path) -> np.ndarray:
-    """Returns a boundary file's number of frames in each clip, however the numbers are spread over lines."""
-    lines = read_numbers(path)
-    is_good = (lines.values >= 0) & (lines.values <= MAX_FRAMES) & (lines.values == np.floor(lines.values))
-    if not is_good.all():
-        at = int(np.argmin(is_good))
-        raise ConvnetError(f"{lines.location_of_value(at)}: {lines.values[at]:g} is no number of frames; correct it.")
-    return lines.values.astype(np.int64)

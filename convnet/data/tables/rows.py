@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convnet.data.rows import Rows, frames_per_row
+from convnet.data.rows import Rows
+from convnet.data.sizes import frames_per_row
 from convnet.data.tables import headers
 from convnet.data.tables.joining import Ids
 from convnet.data.tables.locating import ids_of_path

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from convnet.data.images.config import CONFIG_LINE, recordable
-from convnet.data.text.rows import read_text
+from convnet.data.text.characters import read_text
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.errors import ConvnetError

@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import struct
 from collections.abc import Generator, Iterator
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -14,6 +13,7 @@ from convnet.data.images.decoding import read_whole
 from convnet.data.images.views import Size
 from convnet.data.tables.file_lists import LIST_SUFFIXES, read_paths
 from convnet.data.tables.reader import DETECTED, Columns
+from convnet.data.video.index import check_index
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.extras import how_to_install
 
@@ -26,8 +26,6 @@ TIMED_FORMATS = {"mp4", "matroska", "mpegts", "flv", "nut"}  # These store prese
 COUNTED_FORMATS = {"avi", "asf"}  # These store decoding times, which differ from those if there are B-frames.
 
 Frames = Generator[Any, None, None]  # PyAV's video frames
-SAMPLE_SIZES = (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsz")  # nested boxes, as in ISO/IEC 14496-12
-MAX_SAMPLES_PER_BYTE = 64  # Old QuickTime files count each sample of compressed sound.
 
 
 def video_paths(name: str, columns: Columns = DETECTED) -> list[str]:
@@ -127,7 +125,7 @@ class Video:
         if version > 17:
             settings["options"] = limit
         try:
-            _check_index(self.path)
+            check_index(self.path)
             with av.open(os.path.abspath(self.path), **settings) as container:
                 if not container.streams.video or not (decoder := container.streams.video[0].codec_context):
                     raise ConvnetError(f"{self.path} holds no video that can be decoded; convert or remove it.")
@@ -200,26 +198,3 @@ class Cursor:
     def _restart(self, frames: Frames, position: int) -> None:
         self.close()
         self._frames, self.position, self._has_sought = frames, position, position > 0
-
-
-def _check_index(path: str) -> None:
-    """Checks an MP4 or MOV file's index. FFmpeg allocates memory for every sample that it claims, as it opens it."""
-    with open(path, "rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        if (count := max(_sample_counts(file, 0, size), default=0)) > MAX_SAMPLES_PER_BYTE * size:
-            raise ConvnetError(f"{path} is damaged: it claims {count:,} frames in {size:,} bytes. Fix or remove it.")
-
-
-def _sample_counts(file: IO[bytes], start: int, end: int, depth: int = 0) -> Iterator[int]:
-    """Yields the number of samples in each track. A file of another format has no such boxes."""
-    while start + 8 <= end:
-        file.seek(start)
-        size, kind, long_size, count = struct.unpack(">I4sQI", file.read(20).ljust(20, b"\0"))
-        header, size = (16, long_size) if size == 1 else (8, size or end - start)
-        if size < header or not kind.isascii():
-            return
-        if kind == SAMPLE_SIZES[depth] == SAMPLE_SIZES[-1]:
-            yield count
-        elif kind == SAMPLE_SIZES[depth]:
-            yield from _sample_counts(file, start + header, min(start + size, end), depth + 1)
-        start += size

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from convnet.data.rows import Chunk, DecodedRows
-from convnet.data.tables.numbers import read_boundaries
+from convnet.data.rows import Chunk
+from convnet.data.sizes import DecodedRows
+from convnet.data.tables.boundaries import read_boundaries
 from convnet.data.tables.reader import Columns
 from convnet.data.video.reader import Cursor, Video, frame_row, video_paths
 from convnet.formats.pbtxt import schema

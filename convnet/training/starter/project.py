@@ -1,9 +1,6 @@
-"""Writes a starter network and its data configs for a set of labeled images, some of which it holds out."""
+"""Writes a starter network and its data configs for a set of labeled images."""
 
 import os
-import random
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +15,9 @@ from convnet.formats.pbtxt.writer import message_text, model_text, set_from
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import log_progress, warn
 from convnet.support.overwrite_guard import OverwriteGuard
-from convnet.training.starter.recipe import input_size_for, measure_images, starter_model
+from convnet.training.starter import recipe
+from convnet.training.starter.image_statistics import measure_images
+from convnet.training.starter.splitting import hold_out, list_text, relative_to
 
 CONFIGS, LISTS = ("net.pbtxt", "train.pbtxt", "valid.pbtxt"), ("train.txt", "valid.txt")
 COMMENTS = (
@@ -26,7 +25,6 @@ COMMENTS = (
     "Each image is cropped at random. Add `can_flip: true` to the input if mirror images keep their class.",
     "Validation scores the center of each image.",
 )
-VALIDATION_FRACTION = 0.1
 
 
 class StarterProject(NamedTuple):
@@ -58,9 +56,9 @@ def write_project(
         lists = [list_text(split, folder) for split in (train, valid)]
 
     statistics, batch_size = measure_images(train.paths, bit_depth or 0), default_batch_size(len(train.paths))
-    size = input_size or input_size_for(statistics)
+    size = input_size or recipe.input_size_for(statistics)
     with concerning(f"a network for {len(classes):,} classes and {size[0]}x{size[1]} pixels"):
-        network = Network(starter_model(classes, statistics, size))
+        network = Network(recipe.starter_model(classes, statistics, size))
     configs = [model_text(network.model, COMMENTS[0])]
     for pattern, comment, is_for_training in zip(patterns, COMMENTS[1:], (True, False), strict=True):
         dataset = default_dataset(["input", "output"], is_for_training, pattern)
@@ -95,43 +93,3 @@ def _classes_of(images: LabeledImages) -> list[str]:
         remedy = f"name '{os.path.join(origin, classes[0])}' itself" if is_nested else "add the images of another"
         raise ConvnetError(f"'{origin}' has only the class '{classes[0]}', and two or more are needed; {remedy}.")
     return classes
-
-
-def hold_out(images: LabeledImages) -> tuple[LabeledImages, LabeledImages]:
-    """Returns a fixed split into training and validation images. Every class of two or more images is in both."""
-    rows_by_class, rng, held = defaultdict(list), random.Random(0), set[int]()
-    for row, label in enumerate(images.labels):
-        rows_by_class[label].append(row)
-    for rows in rows_by_class.values():
-        held.update(rng.sample(rows, max(round(VALIDATION_FRACTION * len(rows)), 1) if rows[1:] else 0))
-    if not held:
-        raise ConvnetError(f"'{images.origin}' has one image of each class, so none is left to validate on; add more.")
-    kept = [row for row in range(len(images.paths)) if row not in held]
-    return _subset(images, kept), _subset(images, sorted(held))
-
-
-def list_text(images: LabeledImages, folder: Path) -> str:
-    """Returns a `path label` line for each image, for a list that lies in `folder`."""
-    lines = []
-    for path, label in zip(images.paths, images.labels, strict=True):
-        if re.search("[\n\r\ud800-\udfff\ufffd]", path):
-            raise ConvnetError(f"a list cannot hold the name {path!a}; rename it, or name images to validate on.")
-        lines.append(f"{_quoted(relative_to(folder, path))}\t{_quoted(label)}\n")
-    return "".join(lines)
-
-
-def relative_to(folder: Path, path: str) -> str:
-    """Returns `path` as seen from `folder`. A relative path stays relative, so that both can be moved together."""
-    if os.path.isabs(path):
-        return path
-    if os.path.realpath(folder) != os.getcwd():
-        path = os.path.join(os.path.relpath(os.getcwd(), os.path.realpath(folder)), path)
-    return f"./{path}" if path.startswith("~") else path
-
-
-def _subset(images: LabeledImages, rows: list[int]) -> LabeledImages:
-    return LabeledImages(images.origin, [images.paths[row] for row in rows], [images.labels[row] for row in rows])
-
-
-def _quoted(field: str) -> str:
-    return '"' + field.replace('"', '""') + '"' if re.search(r"""[\s,;"'#]""", field) else field

@@ -1,25 +1,14 @@
-"""Measures a set of images, and builds a small network for them that trains from scratch, even on a CPU."""
+"""Builds a small network that trains from scratch, even on a CPU."""
 
 import functools
 import itertools
-import random
-import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import numpy as np
-
-from convnet.data.images.bit_depth import checked_bit_depth
-from convnet.data.images.decoding import explain, upright_size
-from convnet.data.images.transform import ImageTransform
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.builder import Builder
 from convnet.formats.pbtxt.writer import set_from
-from convnet.support.errors import ConvnetError
+from convnet.training.starter.image_statistics import ImageStatistics
 
-MAX_IMAGES = 200
-THUMBNAIL = ImageTransform((64, 64), (64, 64))
-MIN_STD = 0.02  # A channel that hardly varies must not be amplified.
 MIN_SIDE, MAX_SIDE = 8, 64  # of the default input size
 MAX_UNSTRIDED_SIDE, MAX_FINAL_SIDE = 48, 8
 FIRST_CHANNELS, MAX_CHANNELS = 32, 256
@@ -33,42 +22,6 @@ RECIPE = {
     "default_weight_optimizer": OPTIMIZER | {"l2_decay": 0.05},
     "default_bias_optimizer": OPTIMIZER,
 }
-
-
-class ImageStatistics(NamedTuple):
-    """Describes a set of images. `mean` and `std` are of pixel / 255, and have one value if all images are gray."""
-
-    side: int  # the median shorter side
-    mean: list[float]
-    std: list[float]
-    unreadable: dict[str, str]  # the reasons, by path
-    bit_depth: int  # of its 16-bit images, or 0
-
-    @property
-    def channels(self) -> int:
-        return len(self.mean)
-
-
-def measure_images(paths: Sequence[str], bit_depth: int = 0) -> ImageStatistics:
-    thumbnail = THUMBNAIL._replace(bit_depth=checked_bit_depth(paths, bit_depth))
-    sides, thumbnails, unreadable = [], [], {}
-    for path in sorted(random.Random(0).sample(paths, min(MAX_IMAGES, len(paths)))):
-        try:
-            size, pixels = upright_size(path), thumbnail.pixels(path, 0)
-        except Exception as error:  # A damaged file can make a decoder raise anything.
-            unreadable[path] = explain(error)
-        else:
-            sides.append(min(size))
-            thumbnails.append(np.frombuffer(pixels, np.uint8).reshape(3, -1))
-    if not sides:
-        path, reason = next(iter(unreadable.items()))
-        raise ConvnetError(f"cannot read {path}: {reason}. Nor could any other image that was tried; convert them.")
-    planes = np.concatenate(thumbnails, axis=1) / 255
-    if (planes == planes[0]).all():
-        planes = planes[:1]
-    mean, std = planes.mean(axis=1), planes.std(axis=1).clip(MIN_STD)
-    side = statistics.median_low(sides)
-    return ImageStatistics(side, mean.round(3).tolist(), std.round(3).tolist(), unreadable, thumbnail.bit_depth)
 
 
 def input_size_for(images: ImageStatistics) -> tuple[int, int]:

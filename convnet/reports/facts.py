@@ -1,71 +1,22 @@
-"""Presents what a run has logged: a chart of each metric, and the latest results beside the run's settings."""
+"""Lists a run's latest results and its settings."""
 
 import datetime
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from convnet.compiler.outputs import ACCURACIES, scoring_of
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import merged_optimizer
-from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name
-from convnet.reports.chart import Line, chart, show_value
+from convnet.reports.chart import show_value
+from convnet.reports.curves import curves_of
 from convnet.reports.logs import Logs
-from convnet.reports.markup import Content, note, tag
-from convnet.support.errors import ConvnetError
+from convnet.reports.markup import Content, tag
 
 MAX_HEADLINES = 6
 
 Facts = Iterator[tuple[str, str]]
-
-
-class Curve(NamedTuple):
-    output: str
-    metric: str
-    is_accuracy: bool
-    train: Line
-    valid: Line
-
-
-def curves_of(network: Network | None, logs: Logs) -> list[Curve]:
-    """Returns a curve for each output."""
-    names = [(f"output {index + 1}", "metric", False) for index in range(logs.outputs)]
-    if network:
-        names = [(layer.name, *_metric_of(layer)) for layer in network.outputs]
-    return [
-        Curve(
-            *name,
-            Line("training", logs.train[:, 0], logs.train[:, 2 + index]),
-            Line("validation", logs.valid[:, 0], logs.valid[:, 1 + index]),
-        )
-        for index, name in enumerate(names)
-    ]
-
-
-def curves_section(network: Network | None, logs: Logs) -> Content:
-    notes = list(logs.problems)
-    if not len(logs.train) and not len(logs.valid):
-        return map(note, [*notes, "Nothing has been logged yet; print_after says how often that happens."])
-    if not len(logs.valid):
-        lacks_data = network and not network.model.HasField("valid_dataset")
-        why = "the run has no validation data" if lacks_data else "none has been logged; see validate_after"
-        notes.append(f"There is no validation curve, because {why}.")
-    charts = [chart(f"{c.output}: {c.metric}", [c.train, c.valid], c.is_accuracy) for c in curves_of(network, logs)]
-    return [tag("div", charts, class_="charts"), map(note, notes)]
-
-
-def _metric_of(layer: Layer) -> tuple[str, bool]:
-    """Returns the name of an output's metric, and whether it is an accuracy."""
-    try:
-        scoring = scoring_of(layer)
-    except ConvnetError:
-        return "metric", False
-    if scoring.metric in ACCURACIES:
-        return f"top-{scoring.top_k} " * (scoring.top_k > 1) + "accuracy", True
-    return scoring.metric.name.lower().replace("_", " "), False
 
 
 def facts_section(network: Network | None, logs: Logs, step: int, batch_size: int, files: dict[str, str]) -> Content:

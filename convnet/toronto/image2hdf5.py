@@ -1,26 +1,22 @@
-"""Packs images or the frames of videos into an HDF5 file, for `image2hdf5` and `video2hdf5`."""
+"""Packs images into an HDF5 file, for `image2hdf5`."""
 
 import contextlib
-import itertools
 from pathlib import Path
 
 import numpy as np
 
-from convnet.data.hdf5.rows import CLIPS_SUFFIX
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Pending
 from convnet.data.images.raw_transforms import Choice, RawImageTransform
 from convnet.data.tables.file_lists import read_paths
 from convnet.data.tables.reader import DETECTED, Columns
-from convnet.data.video.reader import Video, frame_row, video_paths
 from convnet.formats.pbtxt.preprocessing import MAX_RESIZE
 from convnet.support.errors import ConvnetError
-from convnet.support.notices import ProgressBar, log_progress, no_bar
+from convnet.support.notices import log_progress
 from convnet.support.overwrite_guard import OverwriteGuard
+from convnet.support.progress_bar import ProgressBar, no_bar
 
 SLAB_BYTES, MAX_PER_SLAB = 64 << 20, 1024  # One slab is decoded while the one before is written.
-VIDEO_SLAB_BYTES = 4 << 20
-CHUNK_BYTES = 64 << 10  # or one frame, so that reading rows at random wastes little
 
 
 def pack_images(
@@ -58,27 +54,3 @@ def pack_images(
             data[first : first + len(pixels)] = pixels
             advance(len(pixels))
     log_progress(f"Wrote {len(paths):,} images of 3x{crop}x{crop} to {output}.")
-
-
-def pack_videos(videos: Path, output: Path, width: int, height: int, overwrite: bool = False) -> None:
-    """Writes a uint8 row per frame of `videos`, which is a video or a .txt list of them."""
-    size, row_bytes = (width, height), 3 * width * height
-    if max(size) > MAX_RESIZE:
-        raise ConvnetError(f"--width is {width} and --height {height}; each must be at most {MAX_RESIZE}.")
-    paths = video_paths(str(videos))
-    guard = OverwriteGuard("video2hdf5", [output], overwrite, [videos, *paths])
-    slab, chunk = (max(limit // row_bytes, 1) for limit in (VIDEO_SLAB_BYTES, CHUNK_BYTES))
-    with guard.replacing_hdf5() as file:
-        data = file.create_dataset(
-            "data", (0, row_bytes), np.uint8, maxshape=(None, row_bytes), chunks=(chunk, row_bytes)
-        )
-        ends = []
-        for path in paths:
-            with contextlib.closing(Video(path).all_frames()) as frames:
-                while rows := [frame_row(frame, size, 3).ravel() for frame in itertools.islice(frames, slab)]:
-                    data.resize(len(data) + len(rows), axis=0)
-                    data[-len(rows) :] = rows
-            ends.append(len(data))
-        file["data" + CLIPS_SUFFIX] = np.diff(ends, prepend=0)
-        count = len(data)
-    log_progress(f"Wrote {count:,} frames of 3x{height}x{width} to {output}.")
