@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 from project import read
 
+import convnet
 from convnet.cli import main
 from convnet.support.errors import ConvnetError
 
@@ -46,6 +47,17 @@ def test_the_character_example_trains_and_samples_as_its_comment_says(tmp_path, 
     assert " valid  loss " in python(ROOT / "run_convnet.py", "char-lstm.pbtxt", "book.txt", *flags, cwd=tmp_path)
     drawn = python("-m", "convnet", "sample", "char-lstm.pbtxt", "--prompt", "Once", *flags[-2:], cwd=tmp_path)
     assert drawn.startswith("Once") and len(drawn) == 505 and set(drawn[:-1]) <= set(text)
+
+
+def test_the_unet_is_what_its_script_writes_and_learns_to_find_discs(tmp_path, monkeypatch, device_name):
+    for script in ("build.py", "prepare.py"):
+        python(shutil.copy(ROOT / "examples" / "unet" / script, tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert Path("unet.pbtxt").read_text() == (ROOT / "examples" / "unet" / "unet.pbtxt").read_text(), "run build.py"
+    assert main(["train", "unet.pbtxt", "--max-iter", "500", "--device", device_name]) == 0
+    data = read("shapes.h5")
+    found, discs = convnet.load("unet.pbtxt", device=device_name).predict(data["test"]) > 0.5, data["test_masks"] > 0
+    assert np.sum(found & discs) / np.sum(found | discs) > 0.65  # Marking the squares too would give about 0.45.
 
 
 @pytest.fixture
