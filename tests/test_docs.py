@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import convnet
 import cudamat
 from convnet.cli import main
 from convnet.formats.pbtxt import schema
@@ -38,6 +40,15 @@ def test_the_builders_network_runs_with_its_sum_fused(tmp_path, monkeypatch, cap
     assert main(["profile", "small.pbtxt", "--batch-size", "2", "--device", "cpu"]) == 0
     printed = capsys.readouterr().out
     assert "layer 'branch'" in printed and "pointwise" not in printed
+
+
+def test_the_blocks_of_the_ops_page_make_a_classifier(tmp_path, monkeypatch, device_name):
+    monkeypatch.chdir(tmp_path)
+    exec(snippets("python", "ops.md"), {})
+    net = convnet.load("blocks.pbtxt", random_weights=True, device=device_name)
+    probabilities = net.predict(np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32))
+    assert probabilities.shape == (2, 10) and np.ptp(probabilities, axis=0).max() > 0
+    np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
 
 
 @pytest.mark.parametrize("page", ["cudamat.md", "cudamat-images.md"])

@@ -159,4 +159,4 @@ def _run_constant_part(launches: Sequence[Launch], weights: set[Memory]) -> list
     if constant:
         Program(constant)()
         constant[0].device.synchronize()
-    return others
+    return others or constant[-1:]  # A program needs a launch, even if its results are constant.

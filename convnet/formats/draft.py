@@ -75,7 +75,8 @@ class Draft:
             size = [len(own) * (own != full[own.start :: own.step]) for own, full in zip(even, whole, strict=True)]
             return self.op(name, source, "slice", start=start, size=size, step=step)
         listed = zip(("channels", "rows", "columns"), indices, ranges, whole, strict=True)
-        return self.op(name, source, "gather", **{field: own for field, own, kept, full in listed if kept != full})
+        fields: dict[str, Any] = {field: own for field, own, kept, full in listed if kept != full}
+        return self.op(name, source, "gather", **fields)
 
     def reshape(self, name: str, source: str, shape: Shape) -> str:
         """Gives the values another shape. It adds no layer if they have that shape already."""

@@ -144,7 +144,7 @@ class Optimizer:
             if tensor.rule.method is Method.LBFGS
         }
         lists = [tensor.rule.milestones for tensor in tensors]
-        longest = max(1, *map(len, lists))
+        longest = max([1, *map(len, lists)])
         self._milestones = device.array(np.array([row + (-1,) * (longest - len(row)) for row in lists]), INT32)
         self._step_values = device.empty((len(tensors), STEP_VALUE_FIELDS), FLOAT32)
         self._rules = device.empty((len(tensors), len(Rule().words())), INT32)

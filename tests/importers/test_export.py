@@ -146,7 +146,8 @@ def test_activations(rng, activation, edge):
     model = one_edge(edge, f"num_channels: 6 activation: {activation} leaky_slope: 0.3")
     if activation in ("SQRT", "LOG", "RECIPROCAL"):  # A layer before them makes their input positive.
         model = one_edge(edge, "num_channels: 6 activation: LOGISTIC")
-        model += f'layer {{ name: "last" activation: {activation} }} edge {{ source: "out" dest: "last" edge_type: IDENTITY }}'
+        model += f'layer {{ name: "last" activation: {activation} }}'
+        model += 'edge { source: "out" dest: "last" edge_type: IDENTITY }'
     assert_agrees(4 * save(model, rng))
     assert onnx.load("net.onnx").opset_import[0].version == (20 if activation in ("GELU", "GELU_TANH") else 17)
 

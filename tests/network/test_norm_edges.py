@@ -36,7 +36,8 @@ def use(project, edge):
 def model_of(edge, size="image_size_y: 3 image_size_x: 5", activation="LINEAR"):
     return (
         f'name: "net" seed: 1 layer {{ name: "input" num_channels: 4 {size} }} layer {{ name: "output" }}'
-        f'layer {{ name: "hidden" activation: {activation} }} edge {{ source: "input" dest: "hidden" edge_type: IDENTITY }}'
+        f'layer {{ name: "hidden" activation: {activation} }}'
+        'edge { source: "input" dest: "hidden" edge_type: IDENTITY }'
         f'edge {{ source: "hidden" dest: "output" {with_drawn_parameters(edge)} }}'
     )
 

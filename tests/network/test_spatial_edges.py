@@ -10,6 +10,7 @@ from engines import ENGINES, assert_matches, each_type, run
 from google.protobuf import text_format
 
 import convnet
+from convnet.builder import Builder
 from convnet.compiler import passes
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.edges import op_for
@@ -238,6 +239,77 @@ def test_a_network_passes_the_gradient_check_trains_and_exports(project, device_
     (expected,) = onnxruntime.InferenceSession("net.onnx").run(None, {"input": batch})
     actual = convnet.load("net.pbtxt", device=device_name, precision="float32").features(batch, ["pool"])["pool"]
     np.testing.assert_allclose(actual, expected, atol=1e-5, equal_nan=False)
+
+
+def decoder(frames=1):
+    """Returns a network whose ops have epilogues, batch norms and concatenations to fuse with."""
+    net = Builder("decoder")
+    x = net.conv("stem", net.input("input", 2, 4, 6, image_size_t=frames), 8, 1, activation="tanh")
+    deep = net.op("deep", x, "pixel_shuffle", inverse=True)
+    gaps = net.op("gaps", deep, "conv_transpose", channels=8, kernel_size=1, stride=2, output_padding=1, init_bias=0.3)
+    pooled = net.op("pooled", deep, "adaptive_pool", size=[1, 2], activation="tanh")
+    joined = net.concat("joined", [gaps, net.op("like", [pooled, x], "resize", mode="cubic"), net.add("x", [x])])
+    x = net.op("normalized", joined, "conv_transpose", channels=8, stride=[1, 2], has_bias=False, batch_normalize=True)
+    x = net.op("grouped", x, "conv_transpose", channels=4, groups=4, kernel_size=2, activation="tanh")
+    net.op("output", x, "resize", scale=0.5, antialias=True, loss_function="SQUARED_ERROR")
+    return net
+
+
+@pytest.mark.parametrize("frames", [1, 2])
+def test_a_decoder_passes_the_gradient_check(project, device_name, frames):
+    decoder(frames).write("decoder.pbtxt")
+    printed = project.run("run_grad_check", 0, "decoder.pbtxt", "check.h5", 2, device=device_name)
+    assert "deep:gaps weights: passed" in printed and "pooled:like source: passed" in printed
+
+
+@pytest.mark.parametrize(("frames", "precision"), [(1, "float32"), (2, "float32"), (1, "bfloat16")])
+def test_a_decoder_agrees_with_its_export(project, device_name, rng, frames, precision):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    if precision != "float32" and device_name == "cpu":
+        pytest.skip("the CPU computes in float32")
+    decoder(frames).write("decoder.pbtxt")
+    project.run("export", "decoder.pbtxt", "--random-weights", "--output", "decoder.onnx")
+    batch = rng.standard_normal((3, 2 * frames, 4, 6), np.float32)
+    (expected,) = onnxruntime.InferenceSession("decoder.onnx").run(None, {"input": batch})
+    actual = convnet.load("decoder.pbtxt", random_weights=True, device=device_name, precision=precision).predict(batch)
+    np.testing.assert_allclose(actual, expected, atol=1e-5 if precision == "float32" else 0.03, equal_nan=False)
+
+
+@pytest.mark.parametrize(("kernel_size", "groups"), [(2, 1), (4, 2)])
+def test_initial_weights_keep_the_variance(project, rng, kernel_size, groups):
+    net, fields = Builder("net"), {"kernel_size": kernel_size, "groups": groups, "padding": 2}
+    net.op("output", net.input("input", 64, 6, 6), "conv_transpose", channels=8, stride=2, **fields)
+    net.write("wide.pbtxt")
+    batch = rng.standard_normal((4, 64, 6, 6), np.float32)
+    assert convnet.load("wide.pbtxt", random_weights=True, device="cpu").predict(batch).std() == pytest.approx(1, 0.1)
+
+
+def test_only_a_fixed_size_forbids_another_input_size(project):
+    (net := decoder()).write("decoder.pbtxt")
+    options = {"random_weights": True, "device": "cpu", "input_size": (6, 10)}
+    assert convnet.load("decoder.pbtxt", **options).predict(np.zeros((1, 2, 6, 10), np.float32)).shape == (1, 4, 3, 10)
+    net.op("fixed", "output", "resize", size=5)
+    net.write("decoder.pbtxt")
+    with pytest.raises(ConvnetError, match="edge 'output:fixed' picks fixed pixels"):
+        convnet.load("decoder.pbtxt", **options)
+
+
+@pytest.mark.parametrize(
+    ("edge", "field"),
+    [
+        ("conv_transpose { channels: 1 stride: 2 }", (0, 0.5, 0.5)),
+        ("conv_transpose { channels: 1 kernel_size: 3 dilation: 2 padding: 1 }", (-3, 1, 5)),
+        ("resize { scale: 2 mode: NEAREST }", (0, 0.5, 0.5)),
+        ("resize { scale: 2 mode: NEAREST coordinates: ASYMMETRIC rounding: FLOOR }", (0, 0.5, 0.5)),
+        ("resize { scale: 0.5 }", (0, 2, 2)),
+        ("resize { scale: 0.5 mode: CUBIC antialias: true }", (-3, 2, 8)),
+        ("adaptive_pool { size: 2 }", (0, 4, 4)),
+        ("pixel_shuffle { }", (0, 0.5, 0.5)),
+        ("pixel_shuffle { inverse: true }", (0, 2, 2)),
+    ],
+)
+def test_receptive_fields(edge, field):
+    assert op_of(edge, (8, 8, 4)).receptive_field() == [field] * 2
 
 
 @pytest.mark.parametrize(

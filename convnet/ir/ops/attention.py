@@ -98,7 +98,8 @@ class Attention(Op):
         return [y]
 
     def export(self, onnx: OnnxWriter, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        (queries, keys), qkv = self._tokens(), []
+        queries, keys = self._tokens()
+        qkv: list[Tensor] = []
         for (index, start, depth), tokens in zip(self._parts(), (queries, keys, keys), strict=True):
             x = inputs[index]
             if not inputs[1:]:

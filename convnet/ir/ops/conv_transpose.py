@@ -86,7 +86,10 @@ class ConvTranspose(Op):
         return Shape(height, width, self.channels)
 
     def declare_parameters(self) -> list[Parameter]:
-        weight = Parameter("weight", (self.x.shape.channels, *self._window.size, self.channels // self.groups))
+        inputs, outputs, size = self.x.shape.channels, self.channels // self.groups, self._window.size
+        taps_per_output = max(math.prod(size) / math.prod(self._window.stride), 1)  # The stride spreads the taps out.
+        fans = inputs // self.groups * taps_per_output, outputs * math.prod(size)
+        weight = Parameter("weight", (inputs, *size, outputs), fans=fans)
         return [weight, *[Parameter("bias", (1, 1, 1, self.channels))] * self.has_bias]
 
     def receptive_field(self) -> list[ReceptiveField]:
