@@ -2,8 +2,8 @@
 
 A JSON line for each model has `same_top_class`, the fraction of images on which both agree, and `least_cosine`, the
 lowest cosine similarity of an image's embedding. A backbone has no classes, so its largest feature stands for the top
-class. The source always runs in true float32, on the CPU. The exit status is 1 if float32 agrees on under 99% of the
-images, or any cosine is under 0.999 (0.99 in bfloat16, which has 3 bits fewer).
+class. The source always runs in true float32, on a GPU if PyTorch has one. The exit status is 1 if float32 agrees on
+under 99% of the images, or any cosine is under 0.999 (0.99 in bfloat16, which has 3 bits fewer).
 """
 
 import argparse
@@ -41,13 +41,15 @@ BATCH_SIZE = 20
 def source_outputs(source: str, paths: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the source's embeddings and outputs."""
     model, transform = hub_sources.load(source)
-    results = []
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    device, results = "cuda" if torch.cuda.is_available() else "cpu", []
     for first in range(0, len(paths), BATCH_SIZE):
         images = [
             ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths[first : first + BATCH_SIZE]
         ]
-        results.append(hub_sources.run(model, torch.stack([transform(image) for image in images])))
-    embeddings, outputs = (torch.cat(batches).numpy() for batches in zip(*results, strict=True))
+        x = torch.stack([transform(image) for image in images])
+        results.append(hub_sources.run(model.to(device), x.to(device)))
+    embeddings, outputs = (torch.cat(batches).cpu().numpy() for batches in zip(*results, strict=True))
     return embeddings, outputs
 
 
