@@ -1,8 +1,10 @@
-"""Compares torchvision's networks, as each of PyTorch's exporters writes them, with ONNX Runtime.
+"""Compares our import of ONNX files with ONNX Runtime: given files, or exports of torchvision's networks.
 
-A JSON line for each family and exporter has the `error` of our import, and the `export_error` of ONNX Runtime on what
-`convnet export` makes of that. An error is the largest difference over the largest output. The weights are random, and
-scaled so that the outputs depend on the image: `signal` is the same measure between two images' outputs.
+A JSON line for each file has the `error` of our import, the `export_error` of ONNX Runtime on what `convnet export`
+makes of that, and the `round_trip_error` of importing the export. An error is the largest difference over the largest
+value, in the worst output. `signal` is the same measure between two samples' outputs, and `copies` counts the layers
+that only move data. In float32, a file agrees if its errors are within 1e-4; in other precisions, if each sample's
+output has a `cosine` of 0.999 with ONNX Runtime's.
 """
 
 import argparse
@@ -13,139 +15,144 @@ import os
 import sys
 import tempfile
 import time
-import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
-import torch
-import torchvision
-from comparisons import relative_error
+from comparisons import min_cosine, relative_error
 
 import convnet
-from convnet import cli
+from convnet.inference.exporting import export_model
+from convnet.inference.opening import ModelSource
 
-TOLERANCE = 1e-4
-BATCH_SIZE = 3
+TOLERANCE, MIN_COSINE = 1e-4, 0.999
+BATCHES = 3  # This many samples are compared or, if the file fixes its batch size, this many batches.
 EXPORTERS = ("legacy", "dynamo")
-INCEPTION = {"aux_logits": False, "init_weights": False, "transform_input": True}
-# Each entry is the torchvision model, its options and its input size.
-FAMILIES: dict[str, tuple[str, dict[str, bool], int]] = {
-    "inception_v3": ("inception_v3", INCEPTION, 299),
-    "googlenet": ("googlenet", INCEPTION, 224),
-    "resnet": ("resnet50", {}, 224),
-    "vgg": ("vgg16", {}, 224),
-    "alexnet": ("alexnet", {}, 224),
-    "squeezenet": ("squeezenet1_1", {}, 224),
-    "densenet": ("densenet121", {}, 224),
-    "mobilenet_v2": ("mobilenet_v2", {}, 224),
-}
-VARIANTS: dict[str, tuple[str, dict[str, bool], int]] = {
-    "inception_v3_plain": ("inception_v3", INCEPTION | {"transform_input": False}, 299),
-    "vgg_bn": ("vgg11_bn", {}, 224),
-    "densenet201": ("densenet201", {}, 224),
-    "shufflenet_v2": ("shufflenet_v2_x0_5", {}, 224),
-}
+FAMILIES = ("inception_v3", "googlenet", "resnet", "vgg", "alexnet", "squeezenet", "densenet", "mobilenet_v2")
+COPIES = ("GATHER", "PAD", "RESHAPE", "SLICE", "TRANSPOSE")
 
 
-def random_images(side: int, seed: int) -> np.ndarray:
-    """Returns noise over coarse blocks, so that the images still differ after any pooling."""
-    rng, block = np.random.default_rng(seed), -(-side // 4)
-    blocks = rng.standard_normal((BATCH_SIZE, 3, 4, 4)).repeat(block, 2).repeat(block, 3)[..., :side, :side]
-    return (blocks + rng.standard_normal(blocks.shape)).astype(np.float32)
-
-
-@torch.no_grad()
-def random_model(family: str) -> Any:
-    """Returns a model with random weights, in which each batch norm's statistics are near those of its input."""
-    name, options, side = (FAMILIES | VARIANTS)[family]
-    torch.manual_seed(0)
-    model = torchvision.models.get_model(name, **options).eval()
-
-    def measure_statistics(norm: Any, inputs: Any) -> None:
-        variance, mean = torch.var_mean(inputs[0], (0, 2, 3))
-        norm.running_mean.uniform_(0, 0.5).mul_(mean)
-        norm.running_var.uniform_(0.8, 1.2).mul_(variance + mean**2 + 0.01)
-
-    hooks = []
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.weight.uniform_(0.5, 1.5)
-            hooks.append(module.register_forward_pre_hook(measure_statistics))
-        elif isinstance(module, torch.nn.Conv2d | torch.nn.Linear):
-            torch.nn.init.kaiming_normal_(module.weight)
-        if getattr(module, "bias", None) is not None:
-            module.bias.normal_(0, 0.2)
-    model(torch.from_numpy(random_images(side, 0)))
-    for hook in hooks:
-        hook.remove()
-    return model
-
-
-def export(model: Any, x: np.ndarray, path: Path, exporter: str, fixed_batch: bool) -> None:
-    options: dict[str, Any] = {"dynamo": exporter == "dynamo"}
-    if not fixed_batch and exporter == "dynamo":
-        options["dynamic_shapes"] = ({0: torch.export.Dim("batch")},)
-    elif not fixed_batch:
-        options["dynamic_axes"] = {"images": {0: "batch"}}
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (torch.from_numpy(x),), path, input_names=["images"], verbose=False, **options)
-
-
-def runtime_output(path: Path, x: np.ndarray) -> np.ndarray:
+def open_session(path: Path) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return session.run(None, {session.get_inputs()[0].name: x})[-1]
+    options.intra_op_num_threads, options.log_severity_level = int(os.environ["OMP_NUM_THREADS"]), 3
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def measure(family: str, exporter: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    x = random_images((FAMILIES | VARIANTS)[family][2], 1)
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        theirs, ours = Path(folder, f"{family}.onnx"), Path(folder, "exported.onnx")
-        export(random_model(family), x, theirs, exporter, arguments.fixed_batch)
-        reference = runtime_output(theirs, x)
-        start_time = time.perf_counter()
-        network = convnet.load(theirs, device=arguments.device, precision="float32")
-        seconds = time.perf_counter() - start_time
-        error = relative_error(network.predict(x), reference)
-        has_failed = cli.main(["export", str(theirs), "--output", str(ours)])
-        export_error = np.inf if has_failed else relative_error(runtime_output(ours, x), reference)
-    return {
-        "family": family,
-        "exporter": exporter,
-        "error": error,
-        "export_error": export_error,
-        "signal": relative_error(reference[1], reference[0]),
+def runtime_outputs(session: Any, x: np.ndarray) -> list[np.ndarray]:
+    (source,) = session.get_inputs()
+    batches = np.split(x, BATCHES) if is_fixed(source.shape[0]) else [x]
+    return [
+        np.concatenate(parts) for parts in zip(*(session.run(None, {source.name: b}) for b in batches), strict=True)
+    ]
+
+
+def is_fixed(size: Any) -> bool:
+    return isinstance(size, int) and size > 0
+
+
+def input_shape(session: Any, dynamic_size: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, int] | None]:
+    """Returns the shape of the samples and, if the file leaves it open, their height and width."""
+    batch, *shape = session.get_inputs()[0].shape
+    count = BATCHES * (batch if is_fixed(batch) else 1)
+    if all(map(is_fixed, shape)):
+        return (count, *shape), None
+    first = 0 if shape[2] in (1, 3) else 1
+    for axis, side in enumerate(dynamic_size, first):
+        shape[axis] = shape[axis] if is_fixed(shape[axis]) else side
+    return (count, *shape), (shape[first], shape[first + 1])
+
+
+def noise(shape: tuple[int, ...], seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def measure_file(path: Path, samples: Callable[..., np.ndarray], arguments: argparse.Namespace) -> dict[str, Any]:
+    session = open_session(path)
+    shape, size = input_shape(session, arguments.dynamic_size)
+    x, names = samples(shape, 1), [output.name for output in session.get_outputs()]
+    references = runtime_outputs(session, x)
+    options = {"device": arguments.device, "precision": arguments.precision}
+
+    def error_of(results: Any) -> float:
+        return float(np.max([relative_error(*pair) for pair in zip(results, references, strict=True)]))
+
+    start_time = time.perf_counter()
+    network = convnet.load(path, input_size=size, **options)
+    seconds = time.perf_counter() - start_time
+    results = list(network.features(x, names).values())
+    errors, source = {"error": error_of(results)}, ModelSource(str(path), input_size=size)
+    opened = source.open()
+    if arguments.precision == "float32":
+        with tempfile.TemporaryDirectory() as folder:
+            export_model(source, ours := Path(folder, "exported.onnx"), ",".join(names))
+            x = np.moveaxis(x, 3, 1) if opened.channels_last else x
+            session = open_session(ours)
+            errors["export_error"] = error_of(runtime_outputs(session, x))
+            names = [output.name for output in session.get_outputs()]
+            errors["round_trip_error"] = error_of(convnet.load(ours, **options).features(x, names).values())
+    cosine = np.min(
+        [min_cosine(*(y.reshape(len(x), -1) for y in pair)) for pair in zip(results, references, strict=True)]
+    )
+    is_exact = all(error <= TOLERANCE for error in errors.values())
+    return errors | {
+        "cosine": round(float(cosine), 6),
+        "signal": relative_error(references[-1][1], references[-1][0]),
+        "copies": Counter(edge.kind.lower() for edge in opened.network.edges if edge.kind in COPIES),
         "load_s": round(seconds, 2),
-        "agrees": error <= TOLERANCE and export_error <= TOLERANCE,
+        "agrees": is_exact if arguments.precision == "float32" else bool(cosine >= MIN_COSINE),
     }
+
+
+def measure(job: dict[str, str], arguments: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        if "file" in job:
+            return measure_file(Path(job["file"]), noise, arguments)
+        import torchvision_exports  # Only this needs PyTorch.
+
+        path = Path(folder, f"{job['family']}.onnx")
+        torchvision_exports.export(job["family"], path, job["exporter"], arguments.fixed_batch)
+        return measure_file(path, torchvision_exports.random_images, arguments)
+
+
+def jobs_for(name: str, exporters: Sequence[str]) -> list[dict[str, str]]:
+    if (path := Path(name)).is_dir():
+        return [{"file": str(own)} for own in sorted(path.glob("*.onnx"))]
+    return [{"file": name}] if path.is_file() else [{"family": name, "exporter": own} for own in exporters]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ", ".join(FAMILIES | VARIANTS)
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"of {names}; by default the first eight")
+    described = "an ONNX file, a folder of them, or a family of torchvision_exports.py; by default its first eight"
+    parser.add_argument("models", nargs="*", default=FAMILIES, metavar="MODEL", help=described)
     parser.add_argument("--device", help="cpu, cuda or cuda:N")
-    parser.add_argument("--exporter", choices=EXPORTERS, help="by default both")
-    parser.add_argument("--fixed-batch", action="store_true", help="export with the batch size built in")
+    parser.add_argument("--precision", default="float32", help="as for `convnet extract`; by default float32")
+    parser.add_argument(
+        "--dynamic-size",
+        nargs=2,
+        type=int,
+        default=(64, 160),
+        metavar=("HEIGHT", "WIDTH"),
+        help="for files that leave them open",
+    )
+    parser.add_argument("--exporter", choices=EXPORTERS, help="for a family; by default both")
+    parser.add_argument("--fixed-batch", action="store_true", help="export a family with the batch size built in")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes work at once")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.families if name not in FAMILIES | VARIANTS]:
-        parser.error(f"there is no family '{unknown[0]}'; the choices are {names}")
     if arguments.jobs < 1:
         parser.error("--jobs must be 1 or more")
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(torch.get_num_threads() // arguments.jobs, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(len(os.sched_getaffinity(0)) // arguments.jobs, 1)))
     exporters = [arguments.exporter] if arguments.exporter else EXPORTERS
-    jobs = [(family, exporter) for family in arguments.families or FAMILIES for exporter in exporters]
+    if not (jobs := [job for name in arguments.models for job in jobs_for(name, exporters)]):
+        parser.error("those folders hold no .onnx file")
     all_agree = True
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        for job, future in [(job, pool.submit(measure, *job, arguments)) for job in jobs]:
-            failure = {"family": job[0], "exporter": job[1], "failure": repr(future.exception()), "agrees": False}
-            figures = failure if future.exception() else future.result()
-            print(json.dumps(figures), flush=True)
+        for job, future in [(job, pool.submit(measure, job, arguments)) for job in jobs]:
+            figures = {"failure": repr(future.exception()), "agrees": False} if future.exception() else future.result()
+            print(json.dumps(job | figures), flush=True)
             all_agree &= bool(figures["agrees"])
     return 0 if all_agree else 1
 

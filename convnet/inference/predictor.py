@@ -33,7 +33,8 @@ class Predictor:
 
     `x` is a float NCHW array, which reaches the network as it is; or images, which get the model's preprocessing: a
     Pillow image, a uint8 array, a path (of an image, a folder, a pattern or a list), or a list of those.
-    For a one_hot input it is an (N, frames) array of indices.
+    An ONNX model with an NHWC input also takes float arrays in that order.
+    For a one_hot input `x` is an (N, frames) array of indices.
     Results are float32, with a row per sample: (N, C) for a layer of one pixel or a pooled one, and otherwise NCHW.
     """
 
@@ -100,6 +101,8 @@ class Predictor:
                 f"the input holds {values.dtype}. Convert it to uint8 if it holds pixels from 0 to 255, which get the "
                 "model's preprocessing, or to float32 if it is to reach the network as it is."
             )
+        if layer.name in self._opened.channels_last and values.shape[1:] == tuple(layer.shape):
+            values = np.moveaxis(values, 3, 1)
         rows = _as_rows(as_floats(values, ""), layer, self._opened.shapes.get(layer.name))
         return self._on_rows(request, as_finite_rows(rows, layer.shape.size))
 

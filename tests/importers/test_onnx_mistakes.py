@@ -23,10 +23,10 @@ def refused(path, message):
 
 def test_all_unsupported_operators_are_named_at_once(tmp_path):
     graph = Graph(IMAGE)
-    graph.Relu(graph.Sqrt(graph.Softplus(graph.Softplus("x"))), domain="com.example")
+    graph.Relu(graph.Det(graph.Atan(graph.Atan("x"))), domain="com.example")
     refused(
         graph.save(tmp_path),
-        r"Softplus \(node '/block.0/Softplus' and 1 more\), Sqrt \(node '/block.2/Sqrt'\), com.example.Relu \(node",
+        r"Atan \(node '/block.0/Atan' and 1 more\), Det \(node '/block.2/Det'\), com.example.Relu \(node",
     )
 
 
@@ -34,7 +34,7 @@ def test_all_unsupported_operators_are_named_at_once(tmp_path):
     ("build", "message"),
     [
         (lambda g: g.Relu("x", slope=2), r"block.0/Relu' \(Relu\): its attribute slope"),
-        (lambda g: g.Gelu("x", approximate="tanh"), "approximate='tanh'"),
+        (lambda g: g.Gelu("x", approximate="sigmoid"), "approximate='sigmoid'"),
         (lambda g: g.MaxPool("x", kernel_shape=[2, 2], dilations=[2, 2]), "dilations="),
         (lambda g: g.MaxPool("x", kernel_shape=[2, 2], auto_pad="SAME"), "auto_pad="),
         (lambda g: g.MaxPool("x", kernel_shape=[99, 99]), "does not fit"),
@@ -47,9 +47,6 @@ def test_all_unsupported_operators_are_named_at_once(tmp_path):
         (lambda g: g.conv("x", 3, 4, 1, 1), r"weights \(4, 3, 1, 1\)"),
         (lambda g: g.Conv("x", "x"), "only as a constant"),
         (lambda g: g.Conv("x", np.full((1, 4, 1, 1), np.nan)), "damaged"),
-        (lambda g: g.Mul("x", g.Sigmoid(g.Relu("x"))), "product of two"),
-        (lambda g: g.Mul(g.Mul("x", g.Add(g.Erf(g.Div("x", 1.5)), 1.0)), 0.5), "Erf"),
-        (lambda g: g.Div(1.0, "x"), "dividing by data"),
         (lambda g: g.Cast("x", to=TensorProto.INT32), "to=INT32"),
         (lambda g: g.Transpose("x", perm=[0, 1, 1, 2]), "not a permutation"),
         (lambda g: g.Gather("x", [4], axis=1), "do not fit together"),
@@ -67,7 +64,7 @@ def test_all_unsupported_operators_are_named_at_once(tmp_path):
         (lambda g: g.Concat("x", "x", axis=0), BATCH),
         (lambda g: g.Add("x", g.random(3, 1, 1, 1)), BATCH),
         (lambda g: g.Add("x", g.Flatten(g.GlobalMaxPool("x"))), BATCH),
-        (lambda g: g.Gemm(g.Flatten("x"), g.random(3, 2), transA=1), "transA=1"),
+        (lambda g: g.Gemm(g.Flatten("x"), g.random(3, 2), transA=1), BATCH),
         (lambda g: g.Div("x", g.Cast(g.Shape("x", end=1), to=1)), "depends on the batch size"),
         (lambda g: g.Shape("x"), "a shape"),
         (lambda g: g.Constant(value_int=1), "no input"),

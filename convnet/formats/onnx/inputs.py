@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 
-from convnet.formats.onnx.file import FLOATS, INTEGERS, Proto, text_of, type_name
-from convnet.formats.onnx.moves import check_size
-from convnet.formats.onnx.node import Node
-from convnet.formats.onnx.pointwise import POINTWISE
-from convnet.formats.onnx.view import View, image_shape
-from convnet.formats.onnx.views import Views
+from convnet.formats.onnx.graph.file import FLOATS, INTEGERS, Proto, check_size, text_of, type_name
+from convnet.formats.onnx.graph.node import Node
+from convnet.formats.onnx.operators.activations import POINTWISE
+from convnet.formats.onnx.operators.batch_axis import CHANNELWISE
+from convnet.formats.onnx.tensors.view import View, image_shape
+from convnet.formats.onnx.tensors.views import Views
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.preprocessing import rescale
 from convnet.support.errors import ConvnetError
+
+MIN_IMAGE_SIDE = 8
+CHANNELS_FIRST = {*CHANNELWISE, "DepthToSpace", "LRN", "SpaceToDepth"} - {"Resize", "Upsample"}
 
 
 class Input:
@@ -24,8 +27,8 @@ class Input:
         if not tensor.shape.dim:
             raise ConvnetError("it declares no dimensions; export the model with a shape such as (batch, 3, 224, 224).")
         batch, *shape = (max(dimension.dim_value, 0) for dimension in tensor.shape.dim)
-        self.batch = batch or None
-        self.is_channels_last = len(shape) == 3 and _is_transposed_first(self.name, nodes)
+        self.batch, self.layer = batch or None, ""
+        self.is_channels_last = len(shape) == 3 and _is_channels_last(self.name, shape, nodes)
         if self.is_channels_last:
             shape = [shape[2], *shape[:2]]
         self._declared_size = (shape[1], shape[2]) if len(shape) == 3 else (0, 0)
@@ -35,13 +38,14 @@ class Input:
         self.shape = (shape[0], *size) if size else tuple(shape)
         self.is_resized = self.shape != tuple(shape)
         if len(shape) == 3 and shape[0] and min(self.shape) < 1:
-            raise ConvnetError("its height and width are dynamic; choose them with --input-size, such as 224.")
+            raise ConvnetError(_dynamic_size(*self._declared_size))
         if 0 in self.shape:
             raise ConvnetError("only its batch, height and width may be dynamic; export the model with the rest fixed.")
         check_size(self.shape, 4)
 
     def add_to(self, views: Views) -> View:
-        view = views.of(views.draft.input(self.name, image_shape(self.shape)), self.shape)
+        self.layer = views.draft.input(self.name, image_shape(self.shape))
+        view = views.of(self.layer, self.shape)
         return views.transposed(view, [1, 2, 0]) if self.is_channels_last else view
 
     def preprocessing(self, stated: schema.Preprocessing | None) -> schema.Preprocessing | None:
@@ -67,8 +71,23 @@ def _readers(name: str, nodes: Sequence[Node], through: Sequence[str]) -> list[N
     return readers
 
 
-def _is_transposed_first(name: str, nodes: Sequence[Node]) -> bool:
-    """Returns whether a Transpose to NCHW comes before anything that has a window or weights."""
+def _is_channels_last(name: str, shape: Sequence[int], nodes: Sequence[Node]) -> bool:
+    """Returns whether an input of three axes is NHWC. A dynamic size is 0.
+
+    It is if a Transpose to NCHW comes before anything that has a window or weights, or if only its last axis can hold
+    an image's colors and no window slides over the others. In a cube the order cannot be told from an array's shape.
+    """
+    if len(set(shape)) == 1:
+        return False
     through = [*POINTWISE, "Cast", "Concat", "Gather", "Identity", "Pad", "Slice", "Split"]
     ends = [node for node in _readers(name, nodes, through) if node.kind not in (*through, "Shape")]
-    return bool(ends) and all(node.kind == "Transpose" and node.get("perm", []) == [0, 3, 1, 2] for node in ends)
+    if ends and all(node.kind == "Transpose" and node.get("perm", []) == [0, 3, 1, 2] for node in ends):
+        return True
+    has_colors_last = shape[2] in (1, 3) and all(size >= MIN_IMAGE_SIDE or not size for size in shape[:2])
+    return has_colors_last and not any(node.kind in CHANNELS_FIRST for node in ends)
+
+
+def _dynamic_size(height: int, width: int) -> str:
+    sides = "height and width are" if not (height or width) else "width is" if height else "height is"
+    pair = height or 224, width or 224
+    return f"its {sides} dynamic; choose the size, as with --input-size {pair[0]}x{pair[1]} or input_size={pair}."

@@ -7,16 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from convnet.formats.onnx.node import MIXES_SAMPLES, Node
-from convnet.support.errors import ConvnetError
-
-MAX_BYTES = 1 << 30
-
-
-def check_size(shape: Sequence[int], itemsize: int) -> None:
-    """Refuses a tensor that would take too much memory. Call it before the tensor is made."""
-    if math.prod(map(int, shape)) * itemsize > MAX_BYTES:
-        raise ConvnetError(f"a tensor of shape {tuple(map(int, shape))} is too large to import; check the model.")
+from convnet.formats.onnx.graph.file import check_size
+from convnet.formats.onnx.graph.node import Node, counted
 
 
 def reshape_target(node: Node, shape: Sequence[int], target: Sequence[int]) -> list[int]:
@@ -32,7 +24,7 @@ def pad_widths(node: Node, rank: int) -> list[tuple[int, int]]:
     widths = [(0, 0)] * rank
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if before or after:
-            widths[node.axes([axis], rank)[0]] = before, after
+            widths[counted([axis], rank)[0]] = before, after
     return widths
 
 
@@ -54,7 +46,7 @@ def slices(node: Node, shape: Sequence[int]) -> dict[int, slice]:
     kept = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if (start, step) != (0, 1) or end < 2**31 - 1:
-            (axis,) = node.axes([axis], len(shape))
+            (axis,) = counted([axis], len(shape))
             # Unlike Python, ONNX clamps the start into the axis when it steps backward too.
             kept[axis] = slice(max(start, -shape[axis]), end, step)
     return kept
@@ -62,7 +54,7 @@ def slices(node: Node, shape: Sequence[int]) -> dict[int, slice]:
 
 def split_parts(node: Node, shape: Sequence[int]) -> tuple[int, list[range]]:
     """Returns the axis of a Split, and the indices of each output along it."""
-    (axis,), parts = node.axes([node.get("axis", 0)], len(shape)), len(node.outputs)
+    (axis,), parts = counted([node.get("axis", 0)], len(shape)), len(node.outputs)
     node.require("num_outputs", parts)
     sizes = node.setting("split", 1, [])
     if sizes and (len(sizes) != parts or sum(sizes) != shape[axis] or min(sizes) < 0):
@@ -73,8 +65,6 @@ def split_parts(node: Node, shape: Sequence[int]) -> tuple[int, list[range]]:
 
 def permutation(node: Node, rank: int) -> list[int]:
     perm = node.get("perm", list(reversed(range(rank))))
-    if not node.is_constant and perm[0] != 0:
-        raise ConvnetError(MIXES_SAMPLES)
     perm = [range(rank)[axis] for axis in perm]
     if sorted(perm) != list(range(rank)):
         raise ValueError(f"{perm} is not a permutation of {rank} axes")
@@ -104,13 +94,13 @@ def _flatten(node: Node, x: np.ndarray) -> np.ndarray:
 
 
 def _squeeze(node: Node, x: np.ndarray) -> np.ndarray:
-    single = [axis for axis, size in enumerate(x.shape) if size == 1 and (axis or node.is_constant)]
-    return x.squeeze(node.axes(node.setting("axes", 1, []) or single, x.ndim))
+    single = [axis for axis, size in enumerate(x.shape) if size == 1]
+    return x.squeeze(counted(node.setting("axes", 1, []) or single, x.ndim))
 
 
 def _unsqueeze(node: Node, x: np.ndarray) -> np.ndarray:
     axes = node.setting("axes", 1, [])
-    return np.expand_dims(x, node.axes(axes, x.ndim + len(axes)))
+    return np.expand_dims(x, counted(axes, x.ndim + len(axes)))
 
 
 def _slice(node: Node, x: np.ndarray) -> np.ndarray:
@@ -119,7 +109,7 @@ def _slice(node: Node, x: np.ndarray) -> np.ndarray:
 
 
 def _gather(node: Node, x: np.ndarray) -> np.ndarray:
-    (axis,), indices = node.axes([node.get("axis", 0)], x.ndim), node.constant(1)
+    (axis,), indices = counted([node.get("axis", 0)], x.ndim), node.constant(1)
     check_size((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.itemsize)
     return np.take(x, indices, axis)
 

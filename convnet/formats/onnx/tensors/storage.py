@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from convnet.formats.draft import Draft, plain_name
-from convnet.formats.onnx.moves import check_size
-from convnet.formats.onnx.view import MAX_LISTED_CHANNELS, Order, Selection, View, image_shape
+from convnet.formats.onnx.graph.file import check_size
+from convnet.formats.onnx.tensors.view import MAX_LISTED_CHANNELS, Order, Selection, View, image_shape
 from convnet.ir.values import Shape
 
 
@@ -80,7 +80,7 @@ class Storage:
             view = view if view.selection in self._selected else view.with_channels_listed()
             if view.order:
                 sizes, perm = view.permutation()
-                fields = {"perm": perm, "source_shape": sizes, "shape": shape.channels_first}
+                fields: dict[str, Any] = {"perm": perm, "source_shape": sizes, "shape": shape.channels_first}
                 made[shape] = self.draft.op(view.name, self.stored(view), "transpose", **fields)
             else:
                 name = view.name if view.selection.shape == shape.channels_first else part_name(view.name, "selected")
@@ -113,6 +113,7 @@ class Storage:
         (sizes, _, position), shape = found, view.selection.shape
         before, size, after = math.prod(sizes[:position]), sizes[position], math.prod(sizes[position + 1 :])
         channels, pixels, extent = shape[0], view.selection.pixels, max(extent, size)
+        target: tuple[int, ...]
         for stored in range(3):
             if (before, size) == (math.prod(shape[:stored]), shape[stored]):
                 return Location(view, axis, stored, 1, 1, found)

@@ -2,19 +2,21 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from convnet.formats.onnx.schema import ModelProto, TensorProto
+from convnet.formats.onnx.graph.schema import ModelProto, TensorProto
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.text import read_bytes
 
 Proto: TypeAlias = Any  # It stands for any of ONNX's messages.
 
 MAX_FILE_BYTES = 2**31 - 1  # This is protobuf's limit.
+MAX_TENSOR_BYTES = 1 << 30  # It limits the tensors that a file computes, not those that it holds.
 DEFAULT_DOMAINS = ("", "ai.onnx")
 FLOATS = ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16")
 INTEGERS = ("BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
@@ -23,6 +25,12 @@ TYPED_FIELDS = {
     **dict.fromkeys(("UINT32", "UINT64"), "uint64_data"),
 }
 AGAIN = "export or download the model again"
+
+
+def check_size(shape: Sequence[int], itemsize: int) -> None:
+    """Refuses a tensor that would take too much memory. Call it before the tensor is made."""
+    if math.prod(map(int, shape)) * itemsize > MAX_TENSOR_BYTES:
+        raise ConvnetError(f"a tensor of shape {tuple(map(int, shape))} is too large to import; check the model.")
 
 
 def read_model(path: Path) -> Proto:

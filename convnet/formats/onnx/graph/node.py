@@ -1,21 +1,19 @@
-"""Reads the nodes of an ONNX graph, with their attributes and operands, and sorts them."""
+"""Holds the nodes of an ONNX graph, with their attributes and operands, and sorts them."""
 
 import contextlib
 import graphlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from convnet.formats.draft import plain_name
-from convnet.formats.onnx.file import AGAIN, DEFAULT_DOMAINS, Proto, read_tensor, text_of
-from convnet.formats.onnx.schema import AttributeProto
+from convnet.formats.onnx.graph.file import AGAIN
 from convnet.formats.pbtxt.schema import OUTPUT
 from convnet.support.errors import ConvnetError, concerning
 
-MIXES_SAMPLES = "it works across the first axis, which must stay the batch; an imported network may not mix samples."
+MIXES_SAMPLES = "it works across the batch, which is the input's first axis; an imported network may not mix samples."
 
 
 @dataclass(eq=False)
@@ -29,6 +27,7 @@ class Node:
     opset: int
     attributes: dict[str, Any]
     operands: list[Any] = field(default_factory=list)
+    refusal: str = ""  # It says which of the node's attributes is not supported.
     _read: set[str] = field(default_factory=set)
 
     @property
@@ -59,7 +58,12 @@ class Node:
 
     def require(self, name: str, value: Any) -> None:
         if self.get(name, value) != value:
-            raise ConvnetError(f"{name}={self.attributes[name]!r} is not supported; only {value!r} is.")
+            self.refuse(f"{name}={self.attributes[name]!r} is not supported; only {value!r} is.")
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Refuses the node for a reason that holds at any shape of its data, so that it can be listed with others."""
+        self.refusal = reason
+        raise ConvnetError(reason)
 
     def constant(self, index: int) -> np.ndarray:
         if (operand := self.optional(index)) is None:
@@ -70,7 +74,8 @@ class Node:
         operand = self.operands[index] if index < len(self.operands) else None
         if operand is not None and not isinstance(operand, np.ndarray):
             raise ConvnetError(
-                f"its input '{self.inputs[index]}' is supported only as a constant; export the model with its weights."
+                f"its input '{self.inputs[index]}' is supported only as a constant, which depends on neither the data "
+                "nor the batch size."
             )
         return operand
 
@@ -82,12 +87,9 @@ class Node:
 
     def axes(self, axes: Iterable[int], rank: int) -> tuple[int, ...]:
         """Returns the axes counted from the front. It refuses the batch axis, which only constants lack."""
-        if not all(-rank <= axis < rank for axis in axes):
-            raise ConvnetError(f"the axes {list(axes)} do not fit {rank} dimensions; {AGAIN}.")
-        counted = tuple(axis % rank for axis in axes)
-        if 0 in counted and not self.is_constant:
+        if 0 in (own := counted(axes, rank)) and not self.is_constant:
             raise ConvnetError(MIXES_SAMPLES)
-        return counted
+        return own
 
     @property
     def is_constant(self) -> bool:
@@ -103,16 +105,14 @@ class Node:
             except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
                 raise ConvnetError(f"its inputs and attributes do not fit together ({error}); {AGAIN}.") from None
             if unread := sorted(self.attributes.keys() - self._read - {"consumed_inputs"}):
-                raise ConvnetError(f"its attribute {unread[0]} is not supported.")
+                self.refuse(f"its attribute {unread[0]} is not supported.")
 
 
-def read_node(proto: Proto, opset: int, model_path: Path) -> Node:
-    domain = "" if proto.domain in DEFAULT_DOMAINS else f"{text_of(proto.domain)}."
-    inputs, outputs = ([text_of(name) for name in names] for names in (proto.input, proto.output or [""]))
-    node = Node(domain + text_of(proto.op_type), text_of(proto.name), inputs, outputs, opset, {})
-    with concerning(node.label):
-        node.attributes = {text_of(attribute.name): _value(attribute, model_path) for attribute in proto.attribute}
-    return node
+def counted(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    """Returns the axes counted from the front."""
+    if not all(-rank <= axis < rank for axis in axes):
+        raise ConvnetError(f"the axes {list(axes)} do not fit {rank} dimensions; {AGAIN}.")
+    return tuple(axis % rank for axis in axes)
 
 
 def in_order(nodes: Sequence[Node], given: Iterable[str], wanted: Iterable[str]) -> list[Node]:
@@ -137,13 +137,3 @@ def in_order(nodes: Sequence[Node], given: Iterable[str], wanted: Iterable[str])
         return list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
         raise ConvnetError(f"{error.args[1][0].label} is part of a cycle; {AGAIN}.") from None
-
-
-def _value(attribute: Proto, model_path: Path) -> Any:
-    if attribute.type == AttributeProto.TENSOR:
-        return read_tensor(attribute.t, model_path)
-    if attribute.type == AttributeProto.STRING:
-        return text_of(attribute.s)
-    numbers = {AttributeProto.INT: attribute.i, AttributeProto.INTS: list(attribute.ints)}
-    numbers |= {AttributeProto.FLOAT: attribute.f, AttributeProto.FLOATS: list(attribute.floats)}
-    return attribute if attribute.ref_attr_name else numbers.get(attribute.type, attribute)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from convnet.formats.onnx.moves import check_size
-from convnet.formats.onnx.storage import Storage, part_name, stored_name
-from convnet.formats.onnx.view import MAX_LISTED_CHANNELS, Selection, View, image_shape
+from convnet.formats.onnx.graph.file import check_size
+from convnet.formats.onnx.tensors.storage import Storage, part_name, stored_name
+from convnet.formats.onnx.tensors.view import MAX_LISTED_CHANNELS, Selection, View, image_shape
 from convnet.support.errors import ConvnetError
 
 

@@ -1,0 +1,1 @@
+"""Evaluates the nodes that do not depend on the data."""

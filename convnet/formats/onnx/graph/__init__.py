@@ -1,0 +1,1 @@
+"""Reads an ONNX file into a flat, sorted list of nodes."""

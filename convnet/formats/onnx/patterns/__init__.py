@@ -1,0 +1,1 @@
+"""Recognizes the ops that exporters decompose into several nodes."""

@@ -1,0 +1,1 @@
+"""Maps ONNX's tensors, of any rank and axis order, to layers, which have channels, rows and columns."""
