@@ -10,7 +10,7 @@ from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.graph import Graph
 from convnet.ir.ops import loss as loss_op
-from convnet.ir.ops.frames import Reframe
+from convnet.ir.ops.reframe import Reframe
 from convnet.ir.values import ValueType
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError

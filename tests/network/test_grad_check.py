@@ -44,6 +44,7 @@ TYPED_OPS = [
     *("global_response_norm { } initialization: DENSE_GAUSSIAN", "stochastic_depth { probability: 0.3 }"),
     *("conv_transpose { channels: 3 kernel_size: 3 stride: 2 }", "resize { size: [9, 3] }", "pixel_shuffle { }"),
     *("adaptive_pool { size: [4, 3] }", "matmul { groups: 6 } +", "matmul { transpose_a: true } +"),
+    "reframe { frames: 2 }",
     *("matmul { transpose_b: true groups: 2 } +", "matmul { transpose_a: true transpose_b: true groups: 6 } +"),
 ]
 

@@ -14,7 +14,7 @@ from convnet.formats.pbtxt.edges import fraction_for
 from convnet.formats.pbtxt.layer import declared_channels
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import complete
-from convnet.formats.pbtxt.schema import edge_kind, enum_name
+from convnet.formats.pbtxt.schema import RECURRENT_INPUT_TYPES, UNSUMMED_TYPES, edge_kind, enum_name
 from convnet.formats.pbtxt.translation import Translation
 from convnet.formats.pbtxt.writer import model_text, set_from
 from convnet.ir.values import Shape
@@ -56,8 +56,13 @@ class Builder:
         return self._add(name, [edge], {"num_channels": channels} | fields)
 
     def recurrent(self, name: str, source: str, channels: int, cell: str = "LSTM", **fields: Any) -> str:
-        """Adds a recurrent layer. `cell` is the edge_type: LSTM, GRU, RNN_TANH or RNN_RELU."""
-        return self._add(name, [{"source": source, "edge_type": cell}], {"num_channels": channels} | fields)
+        """Adds a recurrent layer. `cell` is the edge_type: LSTM, GRU, RNN_TANH or RNN_RELU.
+
+        The keywords `initial_state`, `initial_cell` and `lengths` name the sources of edges of those types.
+        """
+        given = {kind: fields.pop(kind.lower(), None) for kind in RECURRENT_INPUT_TYPES}
+        others = [{"source": layer, "edge_type": kind} for kind, layer in given.items() if layer]
+        return self._add(name, [{"source": source, "edge_type": cell}, *others], {"num_channels": channels} | fields)
 
     def fc(self, name: str, source: str, channels: int, **fields: Any) -> str:
         return self._add(name, [{"source": source, "edge_type": "FC"}], {"num_channels": channels} | fields)
@@ -175,7 +180,7 @@ class Builder:
                 _set_unless_given(layer, bn_form="STANDARD", bn_f=0.9)
             for edge, own in zip(edges, edge_fields, strict=True):
                 given = {field: fields[field] for field in fields if field in _EDGE_FIELDS}
-                set_from(edge, {"dest": name, **own} | ({} if own.get("edge_type") == "OPERAND" else given))
+                set_from(edge, {"dest": name, **own} | ({} if own.get("edge_type") in UNSUMMED_TYPES else given))
                 if edge_kind(edge) in ("CONVOLUTIONAL", "FC"):
                     _complete_weighted(edge, layer)
                 elif edge_kind(edge) == "ADDER":

@@ -22,11 +22,11 @@ from convnet.ir.ops.add import Add
 from convnet.ir.ops.batch_norm import BatchNorm
 from convnet.ir.ops.concat import Concat
 from convnet.ir.ops.conv import Conv
-from convnet.ir.ops.frames import Reframe
 from convnet.ir.ops.gaussian_dropout import GaussianDropout
 from convnet.ir.ops.one_hot import OneHot
 from convnet.ir.ops.pad import Pad
 from convnet.ir.ops.recurrent import STATES, Recurrent
+from convnet.ir.ops.reframe import Reframe
 from convnet.ir.ops.slice import Slice
 from convnet.ir.ops.softmax import Softmax
 from convnet.ir.values import Shape, Value, ValueType, describe_size

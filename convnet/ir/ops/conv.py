@@ -11,7 +11,7 @@ import numpy as np
 from convnet.ir.nodes import ImageNode
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward
-from convnet.ir.ops.frames import stacked, unstacked
+from convnet.ir.ops.reframe import stacked, unstacked
 from convnet.ir.ops.windowed import Windowed
 from convnet.ir.parameters import Parameter
 from convnet.ir.tape import Tape

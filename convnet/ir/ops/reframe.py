@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
 from convnet.ir.tape import Tape
-from convnet.ir.values import Shape
+from convnet.ir.values import Shape, describe_size
+from convnet.support.errors import ConvnetError
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.rearrange import Stacking, stack_frames, unstack_frames
 from cudamat.runtime.memory import Buffer
@@ -15,12 +16,21 @@ from cudamat.runtime.memory import Buffer
 class Reframe(Op):
     """Gives each sample a new number of `frames`: either its one frame is split by channels, or all are joined."""
 
-    frames: int
+    frames: int = 1
+
+    @property
+    def is_per_frame(self) -> bool:
+        return False
 
     def describe(self) -> str:
         return "frames to channels" if self.frames == 1 else "channels to frames"
 
     def output_shape(self) -> Shape:
+        if self.frames != 1 and (self.frames < 1 or self.x.frames > 1 or self.x.shape.channels % self.frames):
+            raise ConvnetError(
+                f"frames is {self.frames}, but its source is {describe_size(self.x.shape, self.x.frames)}; give 1, or "
+                "split a source of one frame by a divisor of its channels."
+            )
         return self.x.shape._replace(channels=self.x.shape.channels * self.x.frames // self.frames)
 
     def output_frames(self) -> int:
