@@ -8,7 +8,7 @@ import numpy as np
 
 from convnet.data.images.listing import find_images
 from convnet.data.tables.class_names import read_class_names
-from convnet.formats.pbtxt.heads import is_regression
+from convnet.formats.pbtxt.heads import EMBEDDING, is_regression
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.logits import gives_logits
 from convnet.formats.pbtxt.network import Network
@@ -59,6 +59,11 @@ def _scores_layer(network: Network, name: str | None) -> Layer:
     if name is None and network.outputs[1:]:
         others = ", ".join(f"'{other.name}'" for other in network.outputs if other is not layer)
         warn(f"the classes are taken from the output '{layer.name}'; --layer can name another, such as {others}.")
+    if name is None and EMBEDDING in layer.config.alias:
+        raise ConvnetError(
+            f"{layer.label} is a backbone's embedding, not a score for each class; use `extract`, or give the model a "
+            "head with `convnet import --classes`."
+        )
     is_per_pixel = min(layer.shape[:2]) > 1 and not layer.has_softmax  # A layer's own softmax spans all its pixels.
     if is_per_pixel or (max(layer.shape[:2]) > 1 and (gives_logits(network, layer) or _gives_values(network, layer))):
         raise ConvnetError(f"{layer.label} is a map of {layer.shape}, not a score for each class; use `extract`.")

@@ -12,6 +12,7 @@ from convnet.ir.ops.conv import Conv
 
 REGRESSION_LOSSES = ("SQUARED_ERROR", "LINEAR_ERROR")
 HIDDEN_ACTIVATIONS = ("HARD_SWISH", "GELU", "SILU")  # No classifier's scores pass through these.
+EMBEDDING = "embedding"  # This alias marks what a classifier reads. An output that has it is a backbone's.
 
 
 class Head(NamedTuple):
@@ -32,7 +33,7 @@ def find_head(network: Network) -> Head | None:
                 trained.append(layer)
             else:
                 wanted.update(edge.config.source for edge in layer.incoming)
-    if len(trained) != 1 or any(layer.is_input for layer in passed):
+    if len(trained) != 1 or EMBEDDING in output.config.alias or any(layer.is_input for layer in passed):
         return None
     edges = list(filter(is_trained, trained[0].incoming))
     if not all(isinstance(edge.op, Conv) and edge.op.is_linear for edge in edges):
