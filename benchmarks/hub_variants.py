@@ -2,8 +2,8 @@
 
 For each of timm's, it compares the tensors' names and shapes, and the attributes that those do not show, without
 allocating any weights. Up to --max-parameters it also runs both on an input of an odd size, and compares each module
-whose name is a layer's. A larger transformer runs with one block. It prints a JSON line for each name, and the exit
-status is 1 if anything differs.
+whose name is a layer's. A larger transformer runs with one block. Then it runs the cases in `ARGUMENTS`. It prints a
+JSON line for each, and the exit status is 1 if anything differs.
 """
 
 import argparse
@@ -33,6 +33,36 @@ ACTIVATIONS = {
     **{"ReLU": "RECTIFIED_LINEAR", "ReLU6": "RELU6", "SiLU": "SILU", "GELU": "GELU", "QuickGELU": "QUICK_GELU"},
     **{"Sigmoid": "LOGISTIC", "Hardsigmoid": "HARD_SIGMOID", "Hardswish": "HARD_SWISH"},
 }
+
+
+_VIT, _SMALL = "vit_tiny_patch16_224", {"depth": 2, "embed_dim": 24, "num_heads": 2}
+_MOBILE = """efficientnet_lite0 tf_efficientnetv2_b0 mobilenetv2_035 mobilenetv3_small_050 mobilenetv3_rw
+tf_mobilenetv3_small_minimal_100 mobilenetv4_conv_small_035"""
+# Each of these changes what a network computes or how it is saved. See `hub_sources.save_random`.
+ARGUMENTS: list[tuple[str, dict[str, Any]]] = [
+    ("resnet10t", {"layers": [1, 2, 1, 1], "channels": [8, 16, 16, 24], "stem_type": "", "avg_down": False}),
+    ("seresnext26d_32x4d", {"cardinality": 2, "base_width": 8, "stem_width": 16, "channels": [16, 16, 32, 32]}),
+    ("regnety_002", {"num_classes": 0, "drop_path_rate": 0.2, "global_pool": "fast"}),
+    *[
+        (name, {"act_layer": "mish", "bn_eps": 0.1, "pad_type": "" if name.startswith("tf_") else "same"} | more)
+        for more in ({"num_classes": 0}, {"num_classes": 3})
+        for name in _MOBILE.split()
+    ],
+    ("convnext_atto", {"dims": [8, 16, 24, 32], "depths": [1, 2, 1, 1], "norm_eps": 0.1, "act_layer": "silu"}),
+    ("convnext_atto", {"use_grn": True, "conv_mlp": False, "stem_type": "overlap"}),
+    ("convnext_atto", {"head_hidden_size": 20, "num_classes": 0, "act_layer": "relu"}),
+    ("convnextv2_atto", {"head_norm_first": True, "norm_eps": 0.1, "ls_init_value": 0.1, "conv_mlp": False}),
+    (_VIT, _SMALL | {"act_layer": "quick_gelu", "mlp_ratio": 2.5, "qkv_bias": False, "init_values": 0.1}),
+    (_VIT, _SMALL | {"reg_tokens": 2, "img_size": [32, 48], "patch_size": 8, "pre_norm": True, "num_classes": 0}),
+    (_VIT, _SMALL | {"reg_tokens": 2, "no_embed_class": True, "global_pool": "avg", "act_layer": "gelu_tanh"}),
+    (_VIT, _SMALL | {"class_token": False, "global_pool": "avg", "fc_norm": False, "dynamic_img_size": False}),
+    (_VIT, _SMALL | {"fc_norm": True}),
+    (_VIT, _SMALL | {"final_norm": False, "global_pool": "avg"}),
+    ("deit_tiny_distilled_patch16_224", _SMALL | {"num_classes": 0}),
+    ("vit_giant_patch14_reg4_dinov2", _SMALL | {"img_size": 56}),
+    *[(name, {"save_original_format": False}) for name in ("vit", "vit-classifier", "dinov2", "dinov2-swiglu", "clip")],
+    ("dinov2-registers", {"max_shard_size": "20KB"}),
+]
 
 
 class Shapes(RandomTensors):
@@ -118,7 +148,9 @@ def largest_error(model: Any, folder: Path, size: tuple[int, int], device: str |
 def run_both(name: str, device: str | None, **arguments: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         model, size = hub_sources.save_random(name, Path(folder), **arguments), (67, 82)
-        if hasattr(model, "patch_embed"):
+        if getattr(ARCHITECTURES.get(name), "is_antialiased", False) or "_aa_" in name:
+            size = 64, 96  # Their branches differ in size where a side is odd.
+        elif hasattr(model, "patch_embed"):
             model.set_input_size(size)
         elif name == "clip-classifier":  # It cannot resample its positions.
             size = (model.config.vision_config.image_size,) * 2
@@ -152,9 +184,17 @@ def main() -> int:
     if not (names := [name for name in names if any(fnmatch.fnmatch(name, own) for own in arguments.patterns)]):
         parser.error("no architecture has such a name")
     results = []
-    for name in names:
-        results.append(passes(line := check(name, arguments.max_parameters, arguments.device)))
-        print(json.dumps({"name": name, "passes": results[-1]} | line), flush=True)
+    for name, own in [*((name, {}) for name in names), *(case for case in ARGUMENTS if case[0] in names)]:
+        try:
+            line = (
+                run_both(name, arguments.device, **own)
+                if own
+                else check(name, arguments.max_parameters, arguments.device)
+            )
+        except convnet.ConvnetError as error:
+            line = {"differences": [str(error)]}
+        results.append(passes(line))
+        print(json.dumps({"name": name, "passes": results[-1]} | line | own), flush=True)
     return 0 if all(results) else 1
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from convnet.formats.draft import Draft
 from convnet.formats.hub.tensors import Tensors
 from convnet.formats.pbtxt.freezing import FIXED
+from convnet.formats.pbtxt.heads import EMBEDDING
 from convnet.ir.values import Shape
 
-EMBEDDING = "embedding"  # This alias names what the classifier reads, which is a backbone's output.
 STATISTICS = ("weight", "bias", "running_mean", "running_var")
 BLUR = np.outer([1, 2, 1], [1, 2, 1]) / 16
 
@@ -25,10 +25,10 @@ class Architecture(Protocol):
 class Blocks:
     """Adds layers to a draft. Each method returns the name of the last layer that it adds.
 
-    `size` is the input's height and width. `classes` counts only where the tensors do not show the classifier.
+    `size` is the input's height and width. A stored classifier overrides `classes`, unless that is 0.
     """
 
-    def __init__(self, draft: Draft, tensors: Tensors, size: tuple[int, int], classes: int = 1000) -> None:
+    def __init__(self, draft: Draft, tensors: Tensors, size: tuple[int, int], classes: int) -> None:
         self.draft, self.tensors, self.size, self.classes = draft, tensors, size, classes
 
     def channels(self, x: str) -> int:
@@ -112,8 +112,11 @@ class Blocks:
 
     def count_classes(self, classifier: str) -> int:
         """Returns the number of that module's outputs, or 0 if there is no such module."""
+        if not self.classes:
+            self.tensors.ignore(f"{classifier}.")
+            return 0
         key = f"{classifier}.weight"
-        return self.tensors.shape(key, (self.classes, 1))[0] if self.tensors.has(key, self.classes > 0) else 0
+        return self.tensors.shape(key, (self.classes, 1))[0] if self.tensors.has(key, True) else 0
 
     def classifier(self, name: str, x: str) -> str:
         """Adds the classifier, if there is one."""

@@ -74,6 +74,13 @@ class Config:
                 return height, width
         raise self.refuse(key, f"it must be a side, or a height and a width, from 1 to {MAX_COUNT:,}")
 
+    def square(self, key: str) -> int:
+        """Returns the side of a square, which is given in any of the forms of `sides`."""
+        height, width = self.sides(key)
+        if height != width:
+            raise self.refuse(key, "only a square is supported, so use an ONNX export")
+        return height
+
     def number(self, key: str, minimum: float = 1e-30, maximum: float = MAX_COUNT) -> float:
         if type(value := self.get(key)) not in (int, float) or not minimum <= value <= maximum:
             raise self.refuse(key, f"it must be a number from {minimum:g} to {maximum:g}")

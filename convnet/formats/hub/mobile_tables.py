@@ -19,8 +19,8 @@ def _changed(stages: Sequence[Sequence[Row]], **fields: Any) -> Stages:
 
 
 def _minimal(stages: Stages) -> Stages:
-    """Returns the stages without squeeze-excite, and with no kernel above 3x3."""
-    return [[row._replace(kernel=min(row.kernel, 3), se=False) for row in rows] for rows in stages]
+    """Returns the stages with one activation, no squeeze-excite, and no kernel above 3x3."""
+    return [[row._replace(kernel=min(row.kernel, 3), se=False, relu=False) for row in rows] for rows in stages]
 
 
 def _universal(channels: int, *runs: tuple[int, int, int, int]) -> list[Row]:
@@ -169,6 +169,7 @@ _ONLY_IN_TENSORFLOW = {
 ARCHITECTURES = {
     **_IN_BOTH,
     **_from_tensorflow(_IN_BOTH | _ONLY_IN_TENSORFLOW),
+    **{f"efficientnet_{size}_pruned": _IN_BOTH[f"efficientnet_{size}"] for size in ("es", "el")},
     "efficientnetv2_rw_t": Mobile(_V2_S, "SILU", stem=24, width=0.8, depth=0.9),
     "efficientnetv2_rw_s": Mobile(_V2_RW_S, "SILU", stem=24, head=1792),
     "efficientnetv2_rw_m": Mobile(_V2_RW_M, "SILU", stem=24, head=1792, width=1.2),

@@ -11,9 +11,11 @@ from convnet.formats.hub.files import CONFIG, WEIGHTS, Files
 from convnet.formats.hub.image_processors import read_processor
 from convnet.formats.hub.tensors import RandomTensors, StoredTensors
 from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.heads import EMBEDDING
 from convnet.formats.pbtxt.preprocessing import rescale
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError, concerning
+from convnet.support.notices import warn
 
 PREFIX, INDEX = "hf:", f"{WEIGHTS}.index.json"
 PROCESSOR, COMBINED_PROCESSOR = "preprocessor_config.json", "processor_config.json"
@@ -35,14 +37,23 @@ def read_hub(name: str, input_size: Size | None = None) -> Imported:
         # An unsupported model is refused before the long download.
         if "architecture" in config.values:
             architecture, size, preprocessing = _from_timm(config, input_size)
+            classes = timm_layout.stated_classes(config)
+            is_classifier = bool(classes)
         elif "model_type" in config.values:
             architecture, size, preprocessing = _from_transformers(config, files, input_size)
+            classes, is_classifier = None, "ForImageClassification" in str(config.get("architectures"))
         else:
             raise ConvnetError(f"its {CONFIG} is neither timm's nor transformers'; use an ONNX export of the model.")
         tensors = StoredTensors(_weight_files(files))
-        blocks = Blocks(Draft(Path(source).absolute().name), tensors, size)
+        blocks = Blocks(
+            Draft(Path(source).absolute().name), tensors, size, IMAGENET_CLASSES if classes is None else classes
+        )
         output = architecture.build(blocks)
         tensors.check_all_used()
+        if is_classifier and EMBEDDING in blocks.draft.configs[output].alias:
+            warn(
+                f"{name}: its {CONFIG} describes a classifier, but the weights have none; the output is the embedding."
+            )
         return _finish(blocks, output, preprocessing)
 
 

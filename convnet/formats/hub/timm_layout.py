@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from convnet.formats.hub import convnext, mobile_tables, regnet, resnet, timm_vit
-from convnet.formats.hub.blocks import Architecture
 from convnet.formats.hub.config import Config
 from convnet.formats.hub.mobile import Mobile
 from convnet.support.errors import ConvnetError, suggestion
@@ -17,6 +16,7 @@ ARCHITECTURES: dict[str, Any] = {
     for family in (resnet, regnet, mobile_tables, convnext, timm_vit)
     for name, architecture in family.ARCHITECTURES.items()
 }
+CLASSES = "num_classes"
 FITS = {"center": "CROP", "squash": "STRETCH"}
 DEFAULT_SETTINGS = {
     "input_size": [3, 224, 224],
@@ -33,6 +33,11 @@ def _one_of(choices: dict[Any, Any]) -> Reader:
     return lambda config, key: config.choice(key, choices)
 
 
+def _only(**defaults: Any) -> dict[str, tuple[str, Reader]]:
+    """Returns entries for arguments that are supported only at these values."""
+    return {key: ("", _one_of({value: None})) for key, value in defaults.items()}
+
+
 def _is_set(config: Config, key: str) -> bool:
     return config.get(key) is not None
 
@@ -41,14 +46,11 @@ def _is_set(config: Config, key: str) -> bool:
 IGNORED_ARGUMENTS = """in_chans num_classes base_width cardinality stem_width avg_down zero_init_last bn_momentum
     conv_mlp head_init_scale weight_init fix_init dynamic_img_size""".split()  # noqa: SIM905
 # Each other argument has the field that it sets, if any, and the function that reads its value.
-_CONVOLUTIONAL: dict[str, tuple[str, Reader]] = {
-    "global_pool": ("", _one_of({"avg": None})),
-    "output_stride": ("", _one_of({32: None})),
-    "act_layer": ("", _one_of({"relu": None})),
-}
+_CONVOLUTIONAL = _only(output_stride=32, act_layer="relu") | {"global_pool": ("", _one_of({"avg": None, "fast": None}))}
+_FOUR_COUNTS = functools.partial(Config.counts, length=4)
 ARGUMENTS: dict[type, dict[str, tuple[str, Reader]]] = {
     resnet.ResNet: _CONVOLUTIONAL
-    | {"stem_type": ("", Config.get), "channels": ("", Config.get), "layers": ("depths", Config.counts)},
+    | {"stem_type": ("", Config.get), "channels": ("", Config.get), "layers": ("depths", _FOUR_COUNTS)},
     regnet.RegNet: _CONVOLUTIONAL,
     Mobile: _CONVOLUTIONAL
     | {
@@ -57,22 +59,24 @@ ARGUMENTS: dict[type, dict[str, tuple[str, Reader]]] = {
         "pad_type": ("padding_same", _one_of({"same": True, "": False})),
     },
     convnext.ConvNext: _CONVOLUTIONAL
+    | _only(kernel_sizes=convnext.KERNEL, patch_size=convnext.PATCH, conv_bias=True)
     | {
         "act_layer": ("activation", Config.activation),
-        "depths": ("depths", functools.partial(Config.counts, length=4)),
-        "dims": ("widths", functools.partial(Config.counts, length=4)),
+        "depths": ("depths", _FOUR_COUNTS),
+        "dims": ("widths", _FOUR_COUNTS),
         "ls_init_value": ("has_layer_scale", _is_set),
         "use_grn": ("has_response_norm", Config.flag),
         "stem_type": ("stem", _one_of({stem: stem for stem in ("patch", "overlap", "overlap_tiered")})),
         "norm_eps": ("epsilon", Config.number),
         "head_norm_first": ("normalizes_before_pool", Config.flag),
-        "head_hidden_size": ("head_width", Config.count),
+        "head_hidden_size": ("head_width", lambda config, key: config.count(key) if config.get(key) else 0),
     },
-    timm_vit.Vit: {
+    timm_vit.Vit: _only(qk_norm=False, proj_bias=True, pos_embed="learn", dynamic_img_pad=False, use_naflex=False)
+    | {
         "global_pool": ("averages", _one_of({"token": False, "avg": True})),
         "act_layer": ("activation", Config.activation),
         "img_size": ("size", Config.sides),
-        "patch_size": ("patch", Config.count),
+        "patch_size": ("patch", Config.square),
         "embed_dim": ("width", Config.count),
         "depth": ("depth", Config.count),
         "num_heads": ("heads", Config.count),
@@ -99,12 +103,13 @@ def named(name: str) -> Any:
     return ARCHITECTURES[name]
 
 
-def architecture_of(config: Config) -> Architecture:
+def architecture_of(config: Config) -> Any:
     """Returns the config's architecture, changed by its `model_args`. It refuses any argument that it does not know."""
     architecture = named(str(config.get("architecture")))
     if isinstance(architecture, timm_vit.Vit) and _given_settings(config).get("input_size"):
         architecture = replace(architecture, size=_stated_size(config))
-    known, outer = ARGUMENTS[type(architecture)], {key: config.get(key) for key in _CONVOLUTIONAL if config.get(key)}
+    # Older versions record a changed pool only at the top level.
+    known, outer = ARGUMENTS[type(architecture)], {"global_pool": pool} if (pool := config.get("global_pool")) else {}
     arguments = Config(config.file, {**outer, **config.part("model_args").values})
     for key in arguments.values:
         if key in known:
@@ -119,15 +124,26 @@ def architecture_of(config: Config) -> Architecture:
 def input_size(config: Config) -> tuple[int, int]:
     """Returns the height and the width at which the model was trained."""
     architecture = architecture_of(config)
-    return architecture.size if isinstance(architecture, timm_vit.Vit) else _stated_size(config)
+    is_fixed = isinstance(architecture, timm_vit.Vit) and not config.part("model_args").flag("dynamic_img_size")
+    return architecture.size if is_fixed else _stated_size(config)
+
+
+def stated_classes(config: Config) -> int | None:
+    """Returns the number of classes, if the config has it. The places are in timm's order of precedence."""
+    places = [
+        own for own in (config.part("model_args"), config, config.part("pretrained_cfg")) if _is_set(own, CLASSES)
+    ]
+    return places[0].count(CLASSES, minimum=0) if places else None
 
 
 def preprocessing(config: Config, size: tuple[int, int]) -> dict[str, Any]:
     """Returns the fields of Preprocessing that reproduce timm's evaluation at that size."""
     own = settings(config)
+    box = [math.floor(side / own.number("crop_pct", 0.01, 1)) for side in size]
     return {
         "fit": own.choice("crop_mode", FITS),
-        "resize": math.floor(min(size) / own.number("crop_pct", 0.01, 1)),
+        "resize": min(box),
+        "box": box if size[0] != size[1] else None,
         "interpolation": own.get("interpolation"),
         "mean": own.numbers("mean"),
         "std": own.numbers("std"),

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from convnet.formats.hub.blocks import EMBEDDING, Blocks
+from convnet.formats.hub.blocks import Blocks
 from convnet.formats.hub.vit import Encoder, Names, first_token, tokens
+from convnet.formats.pbtxt.heads import EMBEDDING
 from convnet.support.errors import ConvnetError
+
+HEADS = ("head", "head_dist")
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,10 @@ class Vit:
 
     def _distilled_head(self, blocks: Blocks, x: str) -> str:
         """Adds the mean of both classifiers as one layer that reads both tokens or, without them, the tokens' mean."""
-        if not (classes := blocks.count_classes("head")):
+        if not (classes := max(map(blocks.count_classes, HEADS))):
             return blocks.alias(blocks.global_pool("pool", x), EMBEDDING)
         matrices, biases = (
-            [blocks.tensors.take(f"{head}.{role}", shape) / 2 for head in ("head", "head_dist")]
+            [blocks.tensors.take(f"{head}.{role}", shape) / 2 for head in HEADS]
             for role, shape in (("weight", (classes, self.width)), ("bias", (classes,)))
         )
         matrix = np.stack(matrices, 2).reshape(classes, -1)
@@ -113,6 +116,7 @@ ARCHITECTURES = {
     **_variants("vit_{}_patch{}_{}_miil", "base/16/224", has_qkv_bias=False),
     **_variants("vit_{}_patch{}_plus_{}", "base/16/240 base/32/256", **_PLUS, **_SCALED),
     **_variants("vit_{}_patch{}_36x1_{}", "small/16/224", depth=36, **_SCALED),
+    **_variants("eva_{}_patch{}_{}", "large/14/196 large/14/336", averages=True),
     **_variants("deit_{}_patch{}_{}", "tiny/16/224 small/16/224 base/16/224 base/16/384"),
     **_variants("deit_{}_distilled_patch{}_{}", "tiny/16/224 small/16/224 base/16/224 base/16/384", is_distilled=True),
     **_variants(

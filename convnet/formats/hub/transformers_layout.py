@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from convnet.formats.hub.blocks import EMBEDDING, Architecture, Blocks
+from convnet.formats.hub.blocks import Architecture, Blocks
 from convnet.formats.hub.config import Config
 from convnet.formats.hub.vit import Encoder, Names, first_token
+from convnet.formats.pbtxt.heads import EMBEDDING
 from convnet.support.errors import ConvnetError
 
 HIDDEN_STATE, POOLED, LOGITS = "last_hidden_state", "pooler_output", "logits"  # These are aliases of layers.
@@ -188,14 +189,14 @@ def _classifier(blocks: Blocks, name: str, x: str) -> str:
 
 
 def _encoder(config: Config, **fields: Any) -> Encoder:
-    if len(set(patch := config.sides("patch_size"))) > 1:
-        raise config.refuse("patch_size")
+    if config.flag("is_causal"):
+        raise config.refuse("is_causal")
     given: dict[str, Any] = {
         "width": config.count("hidden_size"),
         "depth": config.count("num_hidden_layers"),
         "heads": config.count("num_attention_heads"),
         "hidden": config.count("intermediate_size"),
-        "patch": patch[0],
+        "patch": config.square("patch_size"),
         "size": config.sides("image_size"),
         "activation": config.activation("hidden_act"),
         "epsilon": config.number("layer_norm_eps"),
