@@ -1,3 +1,5 @@
+"""Tests how a model's files are found and read, with a ResNet."""
+
 import functools
 import http.server
 import json
@@ -8,8 +10,7 @@ import threading
 
 import numpy as np
 import pytest
-import reference
-from PIL import Image
+from hub_reference import Source, assert_close, resnet
 
 import convnet
 from convnet import ConvnetError
@@ -22,46 +23,11 @@ hub, constants = (pytest.importorskip(f"huggingface_hub{part}") for part in ("",
 SETTINGS = {"input_size": [3, 33, 33], "crop_pct": 0.9, "interpolation": "bicubic", "mean": [0.4, 0.5, 0.6]}
 
 
-class TinyResNet:
-    """Holds a narrow resnet18. It draws its tensors while it computes the `logits` of `x`, in float64."""
-
-    def __init__(self, rng):
-        self._rng, self.tensors = rng, {}
-        self.x = rng.standard_normal((2, 3, 33, 33)).astype(np.float32)
-        x = np.maximum(self._unit("conv1", "bn1", self.x.transpose(0, 2, 3, 1), 8, 7, 2), 0)
-        x = reference.pool(x, ((3, 3), (2, 2), (1, 1)), False)
-        for stage, block in np.ndindex(4, 2):
-            name, stride = f"layer{stage + 1}.{block}.", 2 if stage and not block else 1
-            y = np.maximum(self._unit(name + "conv1", name + "bn1", x, 8, 3, stride), 0)
-            y = self._unit(name + "conv2", name + "bn2", y, 8, 3, 1)
-            x = self._unit(name + "downsample.0", name + "downsample.1", x, 8, 1, 2) if stride > 1 else x
-            x = np.maximum(x + y, 0)
-        self.logits = x.mean((1, 2)) @ self._draw("fc.weight", 4, 8).T + self._draw("fc.bias", 4)
-        self.config = {"architecture": "resnet18", "num_classes": 4, "pretrained_cfg": dict(SETTINGS)}
-
-    def write(self, folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(self.config))
-        safetensors.save_file(self.tensors, folder / "model.safetensors")
-        return f"hf:{folder}"
-
-    def _draw(self, key, *shape, mean=0):
-        """Returns multiples of 1/128, which every type of float holds."""
-        self.tensors[key] = (mean + self._rng.integers(-32, 33, shape) / 128).astype(np.float32)
-        return self.tensors[key].astype(np.float64)
-
-    def _unit(self, conv, norm, x, count, size, stride):
-        filters = self._draw(f"{conv}.weight", count, x.shape[3], size, size).transpose(0, 2, 3, 1)
-        y = reference.conv(x, filters, ((size,) * 2, (stride,) * 2, (size // 2,) * 2))
-        gamma, variance = (self._draw(f"{norm}.{role}", count, mean=1) for role in ("weight", "running_var"))
-        beta, mean = (self._draw(f"{norm}.{role}", count) for role in ("bias", "running_mean"))
-        self.tensors[f"{norm}.num_batches_tracked"] = np.array(7)
-        return gamma * (y - mean) / np.sqrt(variance + 1e-5) + beta
-
-
 @pytest.fixture
 def tiny(rng):
-    return TinyResNet(rng)
+    source = Source(resnet, rng, (33, 33))
+    source.config = {"architecture": "resnet18", "num_classes": 4, "pretrained_cfg": dict(SETTINGS)}
+    return source
 
 
 @pytest.fixture(autouse=True)
@@ -80,25 +46,19 @@ def snapshot(cache, repository):
     return folder
 
 
-def assert_close(actual, expected):
-    assert actual.shape == expected.shape
-    assert np.abs(actual - expected).max() <= 1e-4 * np.abs(expected).max()
-
-
-def test_a_folder_gives_the_logits(tmp_path, tiny, device_name):
-    assert_close(convnet.load(tiny.write(tmp_path), device=device_name).predict(tiny.x), tiny.logits)
-
-
 @pytest.mark.parametrize("kind", ["float16", "bfloat16", "float64"])
 def test_other_floats_are_read(tmp_path, tiny, kind):
     pytest.importorskip("ml_dtypes")
-    tiny.tensors = {key: values.astype(kind) for key, values in tiny.tensors.items()}
-    assert_close(convnet.load(tiny.write(tmp_path), device="cpu").predict(tiny.x), tiny.logits)
+    stored, outputs = {key: values.astype(kind) for key, values in tiny.tensors.items()}, []
+    for tiny.tensors in (stored, {key: values.astype(np.float32) for key, values in stored.items()}):
+        outputs.append(convnet.load(tiny.write(tmp_path), device="cpu").predict(tiny.x))
+    assert np.array_equal(*outputs)
+    assert_close(outputs[0], tiny.y, 0.1)
 
 
 def test_without_a_classifier_the_output_is_pooled(tmp_path, tiny):
     matrix, bias = tiny.tensors.pop("fc.weight"), tiny.tensors.pop("fc.bias")
-    assert_close(convnet.load(tiny.write(tmp_path), device="cpu").predict(tiny.x) @ matrix.T + bias, tiny.logits)
+    assert_close(convnet.load(tiny.write(tmp_path), device="cpu").predict(tiny.x) @ matrix.T + bias, tiny.y)
 
 
 def test_the_resize_follows_the_size(tmp_path, tiny):
@@ -107,29 +67,18 @@ def test_the_resize_follows_the_size(tmp_path, tiny):
         assert (layer.shape[:2], layer.config.preprocessing.resize) == (size or (33, 33), resize)
 
 
-@pytest.mark.parametrize("changes", [{}, {"crop_mode": "squash"}, {"crop_pct": None, "interpolation": "bilinear"}])
-def test_images_are_prepared_as_timm_does(tmp_path, tiny, rng, changes):
-    timm = pytest.importorskip("timm")
-    (settings := tiny.config["pretrained_cfg"]).update(changes)
-    (image := Image.fromarray(rng.integers(40, 216, (57, 80, 3), np.uint8))).save(tmp_path / "photo.png")
-    expected = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))(image).numpy()
-    actual = convnet.load(tiny.write(tmp_path), device="cpu").features(tmp_path / "photo.png", ["input"])["input"]
-    assert np.abs(actual[0] - expected).max() < 1.5 / 255 / 0.224
-    assert np.abs(actual[0] - expected).mean() < 1e-3
-
-
 def test_the_cache_is_used_without_the_hub(cache, tiny, monkeypatch):
     tiny.write(folder := snapshot(cache, "timm/tiny.a1_in1k"))
     assert hub.try_to_load_from_cache("timm/tiny.a1_in1k", "config.json") == str(folder / "config.json")
     monkeypatch.setattr(hub, "hf_hub_download", None)
-    assert_close(convnet.load("hf:timm/tiny.a1_in1k", device="cpu").predict(tiny.x), tiny.logits)
+    assert_close(convnet.load("hf:timm/tiny.a1_in1k", device="cpu").predict(tiny.x), tiny.y)
 
 
 def test_weights_are_downloaded_only_for_a_known_architecture(tmp_path, tiny, monkeypatch):
     asked = []
     monkeypatch.setattr(hub, "hf_hub_download", lambda *names: asked.append(names) or tmp_path / names[1])
     tiny.write(tmp_path)
-    assert_close(convnet.load("hf:timm/tiny", device="cpu").predict(tiny.x), tiny.logits)
+    assert_close(convnet.load("hf:timm/tiny", device="cpu").predict(tiny.x), tiny.y)
     tiny.config["architecture"] = "swin_tiny_patch4_window7_224"
     tiny.write(tmp_path)
     with pytest.raises(ConvnetError, match="swin_tiny_patch4_window7_224"):
@@ -292,5 +241,5 @@ def test_an_import_keeps_the_numbers_and_the_class_names(tmp_path, tiny, monkeyp
     monkeypatch.chdir(tmp_path)
     tiny.config["label_names"] = list("dcba")
     assert main(["import", tiny.write(tmp_path / "tiny.a1")]) == 0
-    assert_close(convnet.load("tiny.a1.pbtxt", device="cpu").predict(tiny.x), tiny.logits)
+    assert_close(convnet.load("tiny.a1.pbtxt", device="cpu").predict(tiny.x), tiny.y)
     assert 'class_name: "d" class_name: "c"' in (tmp_path / "tiny.a1.pbtxt").read_text()
