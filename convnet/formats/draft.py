@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,9 @@ class Imported(NamedTuple):
     weights: Weights
     shapes: dict[str, tuple[int, ...]]
     channels_last: frozenset[str] = frozenset()  # It names the inputs that the source declares as NHWC.
+    # For each output whose first axis is not just the batch, this has the axis that is (outer, batch, the rest), and
+    # `outer`. Its shape in `shapes` includes that axis, as it is for one sample.
+    batch_places: Mapping[str, tuple[int, int]] = MappingProxyType({})
 
     def result_shape(self, layer: Layer) -> tuple[int, ...]:
         return self.shapes.get(layer.name, layer.shape.result_shape)
@@ -143,6 +147,34 @@ class Draft:
         if name and name not in self._taken:
             self.configs[layer].alias.append(name)
             self._taken.add(name)
+
+    def release(self, name: str, layer: str) -> None:
+        """Frees a name or an alias of a layer. A layer that loses its name gets one that ends in ".nchw"."""
+        self._taken.discard(name)
+        if name != layer:
+            self.configs[layer].alias.remove(name)
+            return
+        self._taken.add(new := self._unique(f"{layer}.nchw"))
+        self.configs[new], self.shapes[new] = self.configs.pop(layer), self.shapes[layer]
+        self.configs[new].name = new
+        for edge in self.builder.model.edge:
+            edge.source, edge.dest = (new if own == layer else own for own in (edge.source, edge.dest))
+        for key in [key for key in self.arrays if layer in key.split(":")[:-1]]:
+            *owners, role = key.split(":")
+            self.arrays[":".join([*(new if own == layer else own for own in owners), role])] = self.arrays.pop(key)
+
+    def keep_only(self, layers: Iterable[str]) -> None:
+        """Removes the layers that those do not need, because a layer that nothing reads would be an output."""
+        model, needed = self.builder.model, set(layers)
+        for index in reversed(range(len(model.edge))):
+            if model.edge[index].dest in needed:
+                needed.add(model.edge[index].source)
+            else:
+                del model.edge[index]
+        for index in reversed(range(len(model.layer))):
+            if (name := model.layer[index].name) not in needed:
+                self._taken -= {*self.configs.pop(name).alias}
+                del model.layer[index]
 
     def finish(self, output: str, shapes: dict[str, tuple[int, ...]] | None = None) -> Imported:
         """Builds the network, and checks that every parameter has finite values of the right shape."""

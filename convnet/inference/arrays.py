@@ -1,4 +1,4 @@
-"""Checks the arrays that a program passes in."""
+"""Checks the arrays that a program passes in, and arranges those that it gets back."""
 
 import contextlib
 from typing import Any
@@ -39,3 +39,11 @@ def as_indices(x: Any, layer: Layer) -> np.ndarray:
         held = f"sample {sample} (from 0) of the input holds {rows[sample, frame]:g}"
         raise ConvnetError(f"{held}, but {taken} from -1 to {layer.classes - 1}.")
     return rows
+
+
+def with_batch_at(samples: np.ndarray, axis: int, outer: int) -> np.ndarray:
+    """Merges the first axis of `samples` into a sample's `axis`, which then has the shape (outer, batch, the rest)."""
+    count, *shape = samples.shape if samples.ndim > 1 else (len(samples), 1)
+    before, extent, after = shape[:axis], shape[axis], shape[axis + 1 :]
+    split = samples.reshape(count, *before, outer, extent // outer, *after)
+    return np.moveaxis(split, 0, axis + 1).reshape(*before, count * extent, *after)

@@ -15,7 +15,7 @@ from convnet.data.images.preprocessing import transform_for
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import Statistics, is_image, states_scale, statistics_for, takes_images
-from convnet.inference.arrays import as_finite_rows, as_floats, as_indices, as_numbers
+from convnet.inference.arrays import as_finite_rows, as_floats, as_indices, as_numbers, with_batch_at
 from convnet.inference.compiler import POOLS
 from convnet.inference.image_arrays import as_batch, as_images, fits_as_it_is, in_layer_order
 from convnet.inference.input_preprocessing import require_scale
@@ -36,6 +36,7 @@ class Predictor:
     An ONNX model with an NHWC input also takes float arrays in that order.
     For a one_hot input `x` is an (N, frames) array of indices.
     Results are float32, with a row per sample: (N, C) for a layer of one pixel or a pooled one, and otherwise NCHW.
+    An ONNX model's outputs have the shapes that its file gives them.
     """
 
     def __init__(self, opened: Imported, device: str | None) -> None:
@@ -76,6 +77,9 @@ class Predictor:
                 for result, array in zip(results, arrays, strict=True):
                     result[first : first + len(array)] = array.reshape(-1, *result.shape[1:])
                 first += len(arrays[0])
+        for index, layer in enumerate(request.layers):
+            if not pool and (place := self._opened.batch_places.get(layer.name)):
+                results[index] = with_batch_at(results[index], *place)
         return dict(zip(names, results, strict=True))
 
     def _run(self, request: Request, x: Any) -> Results:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from convnet.formats.onnx.graph.file import FLOATS, INTEGERS, Proto, check_size, text_of, type_name
 from convnet.formats.onnx.graph.node import Node
 from convnet.formats.onnx.operators.activations import POINTWISE
-from convnet.formats.onnx.operators.batch_axis import CHANNELWISE
+from convnet.formats.onnx.operators.batch_axis import CHANNELWISE, STACKABLE
 from convnet.formats.onnx.tensors.view import View, image_shape
 from convnet.formats.onnx.tensors.views import Views
 from convnet.formats.pbtxt import schema
@@ -13,7 +13,7 @@ from convnet.formats.pbtxt.preprocessing import rescale
 from convnet.support.errors import ConvnetError
 
 MIN_IMAGE_SIDE = 8
-CHANNELS_FIRST = {*CHANNELWISE, "DepthToSpace", "LRN", "SpaceToDepth"} - {"Resize", "Upsample"}
+CHANNELS_FIRST = {*CHANNELWISE, *STACKABLE, "Conv"} - {"Resize", "Upsample"}
 
 
 class Input:

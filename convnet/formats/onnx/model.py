@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from convnet.formats.draft import Draft, Imported, plain_name
+from convnet.formats.draft import Draft, Imported
 from convnet.formats.onnx.folding.constants import ConstantFolder
 from convnet.formats.onnx.graph.file import Proto, read_model, read_tensor, text_of
 from convnet.formats.onnx.graph.node import Node, in_order
@@ -17,7 +17,8 @@ from convnet.formats.onnx.graph.reader import BRANCHES, GraphReader
 from convnet.formats.onnx.inputs import Input
 from convnet.formats.onnx.metadata import describe_output, stated_preprocessing
 from convnet.formats.onnx.operators.table import OPERATORS, convert
-from convnet.formats.onnx.patterns.rewriting import Patterns
+from convnet.formats.onnx.outputs import Outputs
+from convnet.formats.onnx.patterns.rewriting import rewrite_patterns
 from convnet.formats.onnx.refusals import Refusals
 from convnet.formats.onnx.tensors.batches import Batched, FixedBatchError, is_data
 from convnet.formats.onnx.tensors.view import View
@@ -52,10 +53,9 @@ class _Conversion:
         self._inputs = [declared for name, declared in inputs.items() if name in used and name not in initializers]
         self._values: dict[str, Any] = {n: read_tensor(tensor, path) for n, tensor in initializers.items() if n in used}
         nodes = self._without_constants(nodes)
-        Patterns(nodes, self._values, self._outputs).rewrite()
+        rewrite_patterns(nodes, self._values, self._outputs)
         self._nodes = in_order(nodes, [*self._values, *inputs], self._outputs)
         self._draft = Draft(path.stem, reserved=used)
-        self._shapes: dict[str, tuple[int, ...]] = {}
         self._guessed: set[str] = set()  # These tensors follow a node that failed, so their shapes may be wrong.
 
     def run(self, input_size: tuple[int, int] | None, batch: int | None) -> Imported:
@@ -63,16 +63,17 @@ class _Conversion:
         inputs, views = self._add_inputs(input_size, batch)
         for node in self._with_branches_taken(self._nodes):
             self._convert(views, node)
+        outputs = Outputs(views, inputs)
         with _hinting_at(inputs):
             self._refusals.check()
-            layers = {name: self._output_layer(views, name) for name in dict.fromkeys(self._outputs)}
-        last = layers.get(OUTPUT, layers[self._outputs[-1]])
-        self._add_aliases(views)
+            for name in dict.fromkeys(self._outputs):
+                outputs.add(name, self._values.get(name))
+        outputs.name_layers(self._nodes, self._values)
+        last = outputs.layer(OUTPUT if OUTPUT in self._outputs else self._outputs[-1])
         describe_output(self._metadata, self._draft.configs[last], self._draft.shapes[last].size)
         if (count := sum(array.size for array in self._draft.arrays.values())) > MAX_WEIGHTS:
             raise ConvnetError(f"its layers have {count:,} weights, and only {MAX_WEIGHTS:,} are supported.")
-        channels_last = frozenset(given.layer for given in inputs if given.is_channels_last)
-        return self._draft.finish(last, self._shapes)._replace(channels_last=channels_last)
+        return outputs.finish(last)
 
     def _add_inputs(self, size: tuple[int, int] | None, batch: int | None) -> tuple[list[Input], Views]:
         if not self._inputs:
@@ -90,7 +91,6 @@ class _Conversion:
         for given in inputs:
             stated = stated_preprocessing(self._metadata) if given is inputs[0] else None
             self._values[given.name] = given.add_to(views)
-            self._shapes[given.layer] = given.shape
             if (preprocessing := given.preprocessing(stated)) is not None:
                 self._draft.configs[given.layer].preprocessing.CopyFrom(preprocessing)
         return inputs, views
@@ -163,28 +163,6 @@ class _Conversion:
             if isinstance(value, Batched):
                 value = replace(value, view=replace(value.view, name=own)).simplified()
             self._values[name] = replace(value, name=own) if isinstance(value, View) else value
-
-    def _output_layer(self, views: Views, name: str) -> str:
-        """Returns the layer of a graph output. A layer has only one shape, so a reshaped tensor gets a new layer."""
-        with concerning(f"output '{name}'"):
-            if isinstance(view := self._values.get(name), Batched):
-                raise ConvnetError("its first axis is not the batch; export the model with a row for each sample.")
-            if not isinstance(view, View):
-                raise ConvnetError("it is a constant, a shape, a mask or indices; export the model without it.")
-            layer = views.existing_layer(view) or (views.layer(view) if view.order else views.stored(view))
-        has_default_shape = view.shape == self._draft.shapes[layer].result_shape
-        if layer in self._shapes or not (has_default_shape or layer == plain_name(view.name)):
-            layer = self._draft.layer("add", view.name, [layer])
-        self._values[name], self._shapes[layer] = views.of(layer, view.shape), view.shape
-        return layer
-
-    def _add_aliases(self, views: Views) -> None:
-        """Makes layers answer to the names of tensors and nodes. A tensor's name takes precedence."""
-        names = [(name, name) for node in self._nodes for name in node.outputs]
-        for alias, name in names + [(node.name, node.outputs[0]) for node in self._nodes]:
-            view = self._values.get(name)
-            if isinstance(view, View) and (layer := views.existing_layer(view)):
-                self._draft.alias(layer, alias)
 
 
 @contextlib.contextmanager

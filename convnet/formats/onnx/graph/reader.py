@@ -109,6 +109,8 @@ def _value(attribute: Proto, model_path: Path) -> Any:
             return list(attribute.floats)
         case AttributeProto.STRING:
             return text_of(attribute.s)
+        case AttributeProto.STRINGS:
+            return [*map(text_of, attribute.strings)]
         case AttributeProto.TENSOR:
             return read_tensor(attribute.t, model_path)
     return attribute

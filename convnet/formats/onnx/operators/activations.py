@@ -8,6 +8,7 @@ import numpy as np
 
 from convnet.formats.onnx.graph.node import Node
 from convnet.formats.onnx.operators.arithmetic import ARITHMETIC, RELU, combined, weighted
+from convnet.formats.onnx.operators.masks import MASKS, compared
 from convnet.formats.onnx.operators.operands import data_of, per_sample
 from convnet.formats.onnx.tensors.view import View
 from convnet.formats.onnx.tensors.views import Views
@@ -91,15 +92,10 @@ def _hard_sigmoid(views: Views, node: Node) -> View:
     return views.activated(node.result, x, "HARD_SIGMOID")
 
 
-def _above(views: Views, node: Node, x: View, threshold: float) -> View:
-    """Returns 1 where x exceeds the threshold, and 0 elsewhere."""
-    excess = views.activated(node.part("excess"), views.scaled(node.part("shifted"), x, 1, -threshold), RELU)
-    return views.activated(node.part("mask"), excess, "SIGN")
-
-
 def _thresholded_relu(views: Views, node: Node) -> View:
     x = data_of(node)
-    return combined(views, node.result, "MULTIPLY", x, _above(views, node, x, node.get("alpha", 1.0)))
+    mask = compared(views, node.part("mask"), "Greater", x, per_sample(np.array(node.get("alpha", 1.0)), x.rank))
+    return combined(views, node.result, "MULTIPLY", x, mask)
 
 
 def _tan(views: Views, node: Node) -> View:
@@ -109,6 +105,7 @@ def _tan(views: Views, node: Node) -> View:
 
 POINTWISE: dict[str, Callable[[Views, Node], View]] = {
     **ARITHMETIC,
+    **MASKS,
     **{kind: functools.partial(_activation, activation) for kind, activation in ACTIVATIONS.items()},
     "Celu": _celu,
     "Elu": _elu,

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from convnet.formats.onnx.graph.node import Node
 from convnet.formats.onnx.operators.operands import Operand, data_of, data_rank, operand_of, per_sample
 from convnet.formats.onnx.tensors.arrangement import Arrangement, arranged_array
 from convnet.formats.onnx.tensors.storage import part_name
-from convnet.formats.onnx.tensors.view import View
+from convnet.formats.onnx.tensors.view import Selection, View
 from convnet.formats.onnx.tensors.views import Views
 
+LARGEST = float(np.finfo(np.float32).max)  # It stands for an infinite addend or fill, because weights must be finite.
 RELU = "RECTIFIED_LINEAR"
 UNBOUNDED = 1e30  # Exporters write the largest float for a bound that is left out.
 CLIPPING_ACTIVATIONS = {(0.0, math.inf): RELU, (0.0, 6.0): "RELU6", (-1.0, 1.0): "HARD_TANH"}
@@ -37,7 +39,7 @@ def combined(views: Views, name: str, function: str, a: Operand, b: Operand) -> 
     scalar = values.item() if values.size == 1 else math.nan
     match function, is_reversed:
         case "ADD", _:
-            return views.scaled(name, x, 1, values)
+            return views.scaled(name, x, 1, np.maximum(values, -LARGEST))  # A mask adds -inf before a softmax.
         case "SUBTRACT", _:
             return views.scaled(name, x, -1, values) if is_reversed else views.scaled(name, x, 1, -values)
         case ("MULTIPLY", _) | ("DIVIDE", False):
@@ -90,7 +92,8 @@ def _broadcast_for(views: Views, name: str, x: View, shape: Sequence[int], arran
     return views.broadcast(part_name(name, "broadcast"), x, needed)
 
 
-def _operands(node: Node) -> list[Operand]:
+def operands_of(node: Node) -> list[Operand]:
+    """Returns all operands of an elementwise node, with equal ranks."""
     rank = data_rank(node)
     if node.opset < 7 and node.get("broadcast", 0) and "axis" in node.attributes:
         values = node.constant(1)
@@ -99,12 +102,13 @@ def _operands(node: Node) -> list[Operand]:
     return [operand_of(node, index, rank) for index in range(len(node.operands))]
 
 
-def _binary(function: str, views: Views, node: Node) -> View:
-    a, b = _operands(node)
+def binary(function: str, views: Views, node: Node) -> View:
+    """Converts a node that applies a function of BinaryOp to its two operands."""
+    a, b = operands_of(node)
     return combined(views, node.result, function, a, b)
 
 
-def _chained(views: Views, name: str, function: str, operands: Sequence[Operand]) -> View:
+def chained(views: Views, name: str, function: str, operands: Sequence[Operand]) -> View:
     """Applies a commutative function to any number of operands."""
     x, *others = sorted(operands, key=lambda operand: not isinstance(operand, View))
     for number, other in enumerate(others, 1):
@@ -115,17 +119,34 @@ def _chained(views: Views, name: str, function: str, operands: Sequence[Operand]
 
 def _sum(views: Views, node: Node) -> View:
     """Converts a Sum or a Mean. All the terms of the first one's shape share a layer."""
-    operands, name = _operands(node), node.result if node.kind == "Sum" else node.part("sum")
+    operands, name = operands_of(node), node.result if node.kind == "Sum" else node.part("sum")
     data = [operand for operand in operands if isinstance(operand, View)]
     alike = [view for view in data if view.shape == data[0].shape]
     others = [operand for operand in operands if not any(operand is view for view in alike)]
     first = views.summed(node.part("partial") if others else name, alike) if alike[1:] else alike[0]
-    total = _chained(views, name, "ADD", [first, *others])
+    total = chained(views, name, "ADD", [first, *others])
     return total if node.kind == "Sum" else views.scaled(node.result, total, 1 / len(operands))
 
 
+def _weighted(views: Views, node: Node) -> View:
+    """Converts an Add or a Mul whose constant is a weight, such as a position embedding or a layer scale."""
+    x, function = data_of(node), _FUNCTIONS[node.get("operator", "")]
+    weight = operand_of(node, 1, x.rank)
+    assert isinstance(weight, np.ndarray)
+    if function == "ADD" and weight.shape == x.shape and (x.selection.scale == 1).all() and x.selection.shift.any():
+        # A pending shift, such as a class token, becomes part of the weight and so learns too.
+        (positions,) = x.as_stored(np.arange(x.size))
+        shift = np.empty(x.size)
+        shift[positions] = x.selection.shift
+        x, weight = (
+            replace(x, selection=Selection(x.selection.layer, x.selection.indices)),
+            weight + shift.reshape(x.shape),
+        )
+    return weighted(views, node.result, function, x, weight, learns=True)
+
+
 def _prelu(views: Views, node: Node) -> View:
-    x, slope = _operands(node)
+    x, slope = operands_of(node)
     if not isinstance(x, View) or isinstance(slope, View):
         return combined(views, node.result, "PRELU", x, slope)
     if node.opset < 7 and node.constant(1).shape == x.shape[:1]:
@@ -141,11 +162,12 @@ def _clip(views: Views, node: Node) -> View:
 
 _FUNCTIONS = {"Add": "ADD", "Div": "DIVIDE", "Mul": "MULTIPLY", "Pow": "POWER", "Sub": "SUBTRACT"}
 ARITHMETIC: dict[str, Callable[[Views, Node], View]] = {
-    **{kind: functools.partial(_binary, function) for kind, function in _FUNCTIONS.items()},
+    **{kind: functools.partial(binary, function) for kind, function in _FUNCTIONS.items()},
     "Clip": _clip,
-    "Max": lambda views, node: _chained(views, node.result, "MAXIMUM", _operands(node)),
+    "Max": lambda views, node: chained(views, node.result, "MAXIMUM", operands_of(node)),
     "Mean": _sum,
-    "Min": lambda views, node: _chained(views, node.result, "MINIMUM", _operands(node)),
+    "Min": lambda views, node: chained(views, node.result, "MINIMUM", operands_of(node)),
     "PRelu": _prelu,
     "Sum": _sum,
+    "fused.Weighted": _weighted,
 }

@@ -10,7 +10,7 @@ from convnet.formats.onnx.graph.file import check_size
 from convnet.formats.onnx.graph.node import MIXES_SAMPLES, Node
 from convnet.formats.onnx.operators.arithmetic import combined
 from convnet.formats.onnx.operators.matmul import matmul
-from convnet.formats.onnx.operators.operands import Operand, data_of, data_rank, operand_of, reshaped, sample_axes
+from convnet.formats.onnx.operators.operands import Operand, data_of, data_rank, operand_of, sample_axes
 from convnet.formats.onnx.operators.reductions import reduced, softmax
 from convnet.formats.onnx.tensors.arrangement import Arrangement, Part, arranged_array, count, within, without
 from convnet.formats.onnx.tensors.storage import part_name
@@ -206,7 +206,7 @@ def _mask(views: Views, node: Node, scores: Scores, is_kept: np.ndarray, fill: n
 
 
 def _split_heads(views: Views, x: View, heads: int) -> View:
-    return views.transposed(x.reshaped([x.shape[0], heads, _quotient(x.shape[1], heads)]), [1, 0, 2])
+    return views.transposed(x.reshaped([*x.shape[:2], heads, _quotient(x.shape[2], heads)]), [0, 2, 1, 3])
 
 
 def _quotient(total: int, parts: int) -> int:
@@ -216,37 +216,39 @@ def _quotient(total: int, parts: int) -> int:
 
 
 def _attention(views: Views, node: Node) -> View:
-    """Converts an Attention. Several heads of q may share one of k and v."""
+    """Converts an Attention, whose operands keep their first axis. Several heads of q may share one of k and v."""
     if any(node.inputs[4:]):
-        raise ConvnetError("a cache of keys and values is not supported.")
+        node.refuse("a cache of keys and values is not supported.")
     node.ignore("softmax_precision", "qk_matmul_output_mode")
-    qkv, counts = (
-        [data_of(node, index) for index in range(3)],
-        [node.get(f"{x}_num_heads", 0) for x in ("q", "kv", "kv")],
-    )
-    q, k, v = (_split_heads(views, x, heads) if x.rank == 3 else x for x, heads in zip(qkv, counts, strict=True))
-    (heads, queries, channels), (shared, keys, _) = q.shape, k.shape
-    scores = Scores.plain(4)
+    counts = [node.get(f"{x}_num_heads", 0) for x in ("q", "kv", "kv")]
+    qkv = [data_of(node, index) for index in range(3)]
+    q, k, v = (x if x.shape[3:] else _split_heads(views, x, heads) for x, heads in zip(qkv, counts, strict=True))
+    (sequences, heads, queries, channels), (_, shared, keys, _) = q.shape, k.shape
+    scores = Scores.plain(5)
     scores.factor *= node.get("scale", channels**-0.5)
     scores.cap, scores.is_guarded = max(node.get("softcap", 0.0), 0), True
 
-    def grouped(x: Operand) -> Operand:
-        return reshaped(x, [min(shared, x.shape[0]), _quotient(x.shape[0], min(shared, x.shape[0])), *x.shape[1:]])
+    def grouped(shape: Sequence[int]) -> list[int]:
+        """Splits the heads into those of k, and those that share each."""
+        return [shape[0], min(shared, shape[1]), _quotient(shape[1], min(shared, shape[1])), *shape[2:]]
 
     if any(node.inputs[3:4]):
-        mask = operand_of(node, 3, 4)
-        if isinstance(mask, np.ndarray):
-            mask = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
-            mask = np.pad(mask, [(0, 0), (0, 0), (0, keys - mask.shape[-1])], constant_values=-np.inf)
-        if mask.shape[0] not in (1, heads) or mask.shape[-1] != keys:
+        mask = node.constant(3)  # A mask that is data could be either bool or float, which layers do not tell.
+        mask = (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask).reshape((1, 1, 1, 1, *mask.shape)[-4:])
+        mask = np.pad(mask, [(0, 0)] * 3 + [(0, keys - mask.shape[-1])], constant_values=-np.inf)
+        if mask.shape[1] not in (1, heads):
             raise ConvnetError(f"its mask of shape {mask.shape} does not fit {heads} heads and {keys} keys.")
-        scores.add(grouped(mask))
+        scores.add(mask.reshape(grouped(mask.shape)))
     if node.get("is_causal", 0):
         check_size((queries, keys), 8)
         scores.add(np.where(np.tri(queries, keys), 0, -np.inf))
-    q, k, v = (x.reshaped([shared, _quotient(x.shape[0], shared), *x.shape[1:]]) for x in (q, k, v))
-    y = _attended(views, node.result, (q, _swapped(views, k), v), scores, [3]).reshaped([heads, queries, v.shape[-1]])
-    return y if qkv[0].rank == 4 else views.transposed(y, [1, 0, 2]).reshaped([queries, heads * v.shape[-1]])
+    q, k, v = (x.reshaped(grouped(x.shape)) for x in (q, k, v))
+    y = _attended(views, node.result, (q, _swapped(views, k), v), scores, [4]).reshaped(
+        [sequences, heads, queries, v.shape[-1]]
+    )
+    return (
+        y if qkv[0].shape[3:] else views.transposed(y, [0, 2, 1, 3]).reshaped([sequences, queries, heads * v.shape[-1]])
+    )
 
 
 ATTENTION: dict[str, Callable[[Views, Node], View]] = {"Attention": _attention, "fused.Attention": _recognized}

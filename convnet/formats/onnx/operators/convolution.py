@@ -1,68 +1,64 @@
-"""Converts the ONNX operators that slide a window: convolutions and pools."""
+"""Converts ONNX's convolutions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from convnet.formats.onnx.graph.file import check_size
 from convnet.formats.onnx.graph.node import Node
-from convnet.formats.onnx.operators.operands import image_of
+from convnet.formats.onnx.operators.operands import data_of, image_of, stacked, unstacked
+from convnet.formats.onnx.operators.windows import (
+    Span,
+    auto_pad,
+    pair,
+    window_fields,
+    window_of,
+    with_rank,
+    without_pad,
+)
 from convnet.formats.onnx.tensors.view import View
 from convnet.formats.onnx.tensors.views import Views
 from convnet.support.errors import ConvnetError
 
 
-def _axis_fields(field: str, y: int, x: int, default: int) -> dict[str, int]:
-    """Returns the fewest fields of an edge that set a value for both axes."""
-    return {f"{field}_y": y, f"{field}_x": x} if y != x else {field: y} if y != default else {}
-
-
-def _padding_fields(top: int, left: int, bottom: int, right: int) -> dict[str, int]:
-    ends = {"padding_bottom": bottom, "padding_right": right} if (bottom, right) != (top, left) else {}
-    return _axis_fields("padding", top, left, 0) | ends
-
-
-def _with_rank(views: Views, layer: str, rank: int) -> View:
-    """Returns a view of an image layer. At rank 3, the layer has one column."""
-    return views.of(layer, views.draft.shapes[layer].channels_first[: rank - 1])
-
-
-def _auto_pad(node: Node) -> str:
-    if (mode := node.get("auto_pad", "NOTSET")) not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        node.require("auto_pad", "NOTSET")
-    return mode
-
-
-def _window(node: Node, x: View, kernel: Sequence[int]) -> dict[str, Any]:
-    """Returns the fields for the stride, dilation and padding. A single spatial axis is an image of one column."""
-    axes, mode = len(kernel), _auto_pad(node)
-    strides, dilations = node.get("strides", [1] * axes), node.get("dilations", [1] * axes)
-    pads, befores, afters = node.get("pads", [0] * 2 * axes), [], []
-    if min(*kernel, *strides, *dilations) < 1:
-        raise ValueError("its window, strides and dilations must be positive")
-    for extent, size, stride, dilation, before, after in zip(
-        x.shape[1:], kernel, strides, dilations, pads[:axes], pads[axes:], strict=True
-    ):
-        if mode.startswith("SAME"):
-            total = max((-(-extent // stride) - 1) * stride + dilation * (size - 1) + 1 - extent, 0)
-            before = (total + (mode == "SAME_LOWER")) // 2
-            after = total - before
-        befores.append(0 if mode == "VALID" else before)
-        afters.append(0 if mode == "VALID" else after)
-    fields = _axis_fields("stride", *_pair(strides, 1), 1) | _axis_fields("dilation", *_pair(dilations, 1), 1)
-    return fields | _padding_fields(*_pair(befores, 0), *_pair(afters, 0))
-
-
-def _pair(values: Sequence[int], default: int) -> tuple[int, int]:
-    return values[0], values[1] if len(values) > 1 else default
-
-
 def _conv(views: Views, node: Node) -> View:
-    x, filters, groups = image_of(node), node.constant(1), node.get("group", 1)
-    if filters.ndim != x.rank or filters.shape[1] * groups != x.shape[0] or not filters.size:
+    x, filters, groups = data_of(node), node.constant(1), node.get("group", 1)
+    images = x if node.get("has_images_axis", False) else x.reshaped([1, *x.shape])
+    if filters.ndim != len(images.shape) or filters.shape[1] * groups != images.shape[1] or not filters.size:
         raise ConvnetError(f"its weights {filters.shape} with group={groups} do not fit an input of shape {x.shape}.")
     node.require("kernel_shape", list(filters.shape[2:]))
-    fields = _window(node, x, filters.shape[2:]) | {"groups": groups if groups != 1 else None}
-    filters = filters if x.rank == 4 else filters[..., None]
-    return _with_rank(views, views.draft.conv(node.result, views.layer(x), filters, node.optional(2), **fields), x.rank)
+    spans = window_of(node, images.shape[2:], filters.shape[2:])
+    y = (_conv_3d if spans[2:] else _conv_2d)(views, node, images, filters, spans)
+    return y.reshaped(y.shape[-len(x.shape) :])
+
+
+def _conv_2d(views: Views, node: Node, images: View, filters: np.ndarray, spans: Sequence[Span]) -> View:
+    """Convolves (images, channels, rows, ...). Several images are stacked, with their padding between them."""
+    (count, _, height, *_), rows, groups = images.shape, spans[0], node.get("group", 1)
+    name, kept = node.result, rows.count(height) if count > 1 else 0
+    if count > 1:
+        period = -(-(rows.before + height + rows.after) // rows.stride) * rows.stride
+        widths = [(rows.before, period - rows.before - height) if axis == 2 else (0, 0) for axis in range(filters.ndim)]
+        images, name = views.padded(node.part("padded"), images, widths), node.part("stacked")
+        spans = [rows._replace(before=0, after=max(rows.reach - rows.stride, 0)), *spans[1:]]
+    source, spans = without_pad(views, x := stacked(views, images), spans, 0)
+    fields = window_fields(spans) | {"groups": groups if groups != 1 else None}
+    layer = views.draft.conv(name, source, filters if spans[1:] else filters[..., None], node.optional(2), **fields)
+    y = unstacked(views, with_rank(views, layer, x.rank), count)
+    return views.selected(node.result, y, 2, range(kept)) if count > 1 else y
+
+
+def _conv_3d(views: Views, node: Node, clips: View, filters: np.ndarray, spans: Sequence[Span]) -> View:
+    """Makes an image of each window along the first spatial axis, with that window's frames among its channels."""
+    (count, channels, frames, *pixels), time = clips.shape, spans[0]
+    check_size([steps := time.count(frames), time.size, clips.size // frames], 4)
+    x = views.padded(node.part("padded"), clips, [(0, 0), (0, 0), (time.before, time.after), (0, 0), (0, 0)])
+    taps = [step * time.stride + tap * time.dilation for step in range(steps) for tap in range(time.size)]
+    x = views.selected(node.part("frames"), x, 2, taps).reshaped([count, channels, steps, time.size, *pixels])
+    images = views.transposed(x, [0, 2, 1, 3, 4, 5]).reshaped([count * steps, channels * time.size, *pixels])
+    y = _conv_2d(views, node, images, filters.reshape(len(filters), -1, *filters.shape[3:]), spans[1:])
+    return views.transposed(y.reshaped([count, steps, *y.shape[1:]]), [0, 2, 1, 3, 4])
 
 
 def _conv_transpose(views: Views, node: Node) -> View:
@@ -70,7 +66,7 @@ def _conv_transpose(views: Views, node: Node) -> View:
     if filters.ndim != x.rank or len(filters) != x.shape[0] or groups < 1 or not filters.size:
         raise ConvnetError(f"its weights {filters.shape} with group={groups} do not fit an input of shape {x.shape}.")
     node.require("kernel_shape", kernel := list(filters.shape[2:]))
-    axes, mode = len(kernel), _auto_pad(node)
+    axes, mode = len(kernel), auto_pad(node)
     strides, dilations = node.get("strides", [1] * axes), node.get("dilations", [1] * axes)
     pads, extras = node.get("pads", [0] * 2 * axes), node.get("output_padding", [0] * axes)
     wanted, befores, afters = node.get("output_shape", [])[-axes:], [], []
@@ -87,41 +83,21 @@ def _conv_transpose(views: Views, node: Node) -> View:
             after = total - before
         befores.append(before)
         afters.append(after - extra)
-    fields: dict[str, Any] = {"kernel_size": _pair(kernel, 1)}
+    fields: dict[str, Any] = {"kernel_size": pair(kernel, 1)}
     for field, values, default in (
         ("stride", strides, 1),
         ("dilation", dilations, 1),
         ("padding", befores, 0),
         ("output_padding", [max(-after, 0) for after in afters], 0),
     ):
-        fields[field] = _pair(values, default) if set(values) != {default} else None
+        fields[field] = pair(values, default) if set(values) != {default} else None
     if (ends := [max(after, 0) for after in afters]) != befores:
-        fields["end_padding"] = _pair(ends, 0)
+        fields["end_padding"] = pair(ends, 0)
     filters, bias = filters if x.rank == 4 else filters[..., None], node.optional(2)
     fields |= {"channels": filters.shape[1] * groups, "groups": groups if groups != 1 else None}
     fields |= {"has_bias": False} if bias is None else {}
     layer = views.draft.op(node.result, views.layer(x), "conv_transpose", filters, bias, **fields)
-    return _with_rank(views, layer, x.rank)
+    return with_rank(views, layer, x.rank)
 
 
-def _pool(views: Views, node: Node) -> View:
-    x, kernel, is_max = image_of(node), node.get("kernel_shape", []), node.kind == "MaxPool"
-    node.require("dilations", [1] * len(kernel))
-    node.ignore("storage_order")
-    fields = _window(node, x, kernel)
-    is_ceiled = node.get("ceil_mode", 0) and not node.get("auto_pad", "").startswith("SAME")
-    counts_padding = not is_max and node.get("count_include_pad", 0)
-    if max(kernel) == 1 and not fields:
-        return x
-    fields = {"stride": None} | _axis_fields("kernel_size", *_pair(kernel, 1), 0) | fields
-    fields |= {"ceil_mode": bool(is_ceiled) or None, "average_counts_padding": bool(counts_padding) or None}
-    size, method = fields.pop("kernel_size", None), "max_pool" if is_max else "average_pool"
-    return _with_rank(views, views.draft.layer(method, node.result, views.layer(x), size, **fields), x.rank)
-
-
-CONVOLUTIONS: dict[str, Callable[[Views, Node], View]] = {
-    "AveragePool": _pool,
-    "Conv": _conv,
-    "ConvTranspose": _conv_transpose,
-    "MaxPool": _pool,
-}
+CONVOLUTIONS: dict[str, Callable[[Views, Node], View]] = {"Conv": _conv, "ConvTranspose": _conv_transpose}

@@ -15,15 +15,12 @@ from convnet.formats.onnx.tensors.view import View
 from convnet.formats.onnx.tensors.views import Views
 from convnet.support.errors import ConvnetError
 
-LARGEST = float(np.finfo(np.float32).max)  # It stands for an infinite fill, because weights must be finite.
 Part = View | np.ndarray
 
 
-def _parts(views: Views, node: Node, indices: Sequence[int], rank: int = 0) -> tuple[Batched, list[Part]]:
-    """Returns the first operand that is data, and one sample of each operand. The data get at least `rank` axes."""
-    tensors = {
-        i: Batched.of(node.operands[i], views.batch).with_rank(rank) for i in indices if is_data(node.operands[i])
-    }
+def _parts(views: Views, node: Node, indices: Sequence[int]) -> tuple[Batched, list[Part]]:
+    """Returns the first operand that is data, and one sample of each operand."""
+    tensors = {i: Batched.of(node.operands[i], views.batch) for i in indices if is_data(node.operands[i])}
     first = next(iter(tensors.values()))
     if any(x.place != first.place for x in tensors.values()):
         raise ConvnetError(MIXES_SAMPLES)
@@ -65,25 +62,6 @@ def _concat(views: Views, node: Node) -> Batched:
     if len(tensors) < len(node.operands) or len({(x.axis, x.shape[axis] // x.outer) for x in tensors}) > 1:
         raise ConvnetError(MIXES_SAMPLES)
     return Batched(views.joined(node.result, [x.view for x in tensors], axis), axis, sum(x.outer for x in tensors))
-
-
-def _where(views: Views, node: Node) -> Batched:
-    """Converts a Where with a constant mask. Each tensor is multiplied by 0 or 1, and the results are added."""
-    if is_data(node.operands[0]):
-        node.refuse("a condition that depends on the data is not supported.")
-    rank = max(
-        Batched.of(own, views.batch).ndim if is_data(own) else own.ndim for own in node.operands if own is not None
-    )
-    first, (mask, *choices) = _parts(views, node, range(3), rank)
-    check_size(shape := np.broadcast_shapes(*(part.shape for part in (mask, *choices))), 8)
-    chosen = list(zip(choices, (np.asarray(mask, bool), ~np.asarray(mask, bool)), strict=True))
-    fill = sum(np.where(own, part, 0).astype(float) for part, own in chosen if not isinstance(part, View))
-    terms = []
-    for part, own in chosen:
-        if isinstance(part, View):
-            x = views.broadcast(node.part("broadcast"), part, shape)
-            terms.append(views.scaled(node.part("masked"), x, own * 1.0, np.clip(fill, -LARGEST, LARGEST)))
-    return replace(first, view=views.summed(node.result, terms) if terms[1:] else terms[0])
 
 
 def _scatter(views: Views, node: Node) -> Batched:
@@ -137,4 +115,4 @@ def _selected(views: Views, name: str, x: Part, axis: int, indices: Sequence[int
     return views.selected(name, x, axis, indices) if isinstance(x, View) else x.take(indices, axis)
 
 
-JOINS: dict[str, Callable[[Views, Node], Batched]] = {"Concat": _concat, "ScatterND": _scatter, "Where": _where}
+JOINS: dict[str, Callable[[Views, Node], Batched]] = {"Concat": _concat, "ScatterND": _scatter}

@@ -1,8 +1,9 @@
-"""Converts ONNX's matrix products: MatMul, Gemm and Einsum.
+"""Converts ONNX's matmuls: MatMul, Gemm and Einsum.
 
 All become one form: the sum, over their last axes, of the product of two operands that are broadcast together.
 """
 
+import math
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -135,18 +136,17 @@ def _rows_times(views: Views, name: str, x: View, matrix: np.ndarray, bias: np.n
 
 
 def _gemm(views: Views, node: Node) -> View:
-    if node.get("transA", 0):
-        raise ConvnetError(f"with transA=1 {MIXES_SAMPLES}")
-    x, matrix, alpha, beta = data_of(node), node.constant(1), node.get("alpha", 1.0), node.get("beta", 1.0)
+    alpha, beta = node.get("alpha", 1.0), node.get("beta", 1.0)
     node.ignore("broadcast")
+    x, matrix = data_of(node), node.constant(1)
+    x = views.transposed(x, [1, 0]) if node.get("transA", 0) else x
     matrix = matrix.T if node.get("transB", 0) else matrix
     matrix = matrix if alpha == 1 else matrix * np.float32(alpha)
-    if node.operands[2:] and isinstance(node.operands[2], View):
-        addend = node.operands[2] if beta == 1 else views.scaled(node.part("addend"), node.operands[2], beta)
-        operand_of(node, 2, x.rank)
-        return combined(views, node.result, "ADD", _rows_times(views, node.part("product"), x, matrix, None), addend)
-    bias = node.optional(2)
-    return _rows_times(views, node.result, x, matrix, None if bias is None else bias * np.float32(beta))
+    addend = operand_of(node, 2, x.rank) if any(node.inputs[2:]) else None
+    if isinstance(addend, View) or (addend is not None and math.prod(addend.shape[:-1]) > 1):
+        scaled = views.scaled(node.part("addend"), addend, beta) if isinstance(addend, View) else addend * beta
+        return combined(views, node.result, "ADD", _rows_times(views, node.part("matmul"), x, matrix, None), scaled)
+    return _rows_times(views, node.result, x, matrix, None if addend is None else addend.ravel() * np.float32(beta))
 
 
 def _matmul(views: Views, node: Node) -> View:
@@ -173,26 +173,25 @@ def _labels(term: str, rank: int) -> list[Hashable]:
     return labels
 
 
-def _einsum_node(views: Views, node: Node) -> View:
+def parse_equation(node: Node, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
+    """Returns the labels of each input of an Einsum, and those of its result."""
     left, arrow, right = node.get("equation", "").replace(" ", "").partition("->")
-    if len(node.operands) > 2:
-        raise ConvnetError(f"it has {len(node.operands)} inputs; only one or two are supported.")
-    ranks = [x.rank if isinstance(x, View) else node.constant(i).ndim for i, x in enumerate(node.operands)]
-    inputs = [_labels(term, rank) for term, rank in zip(left.split(","), ranks, strict=True)]
+    if len(ranks) > 2:
+        node.refuse("only one or two inputs are supported.")
+    inputs: list[Labels] = [_labels(term, rank) for term, rank in zip(left.split(","), ranks, strict=True)]
     if not arrow:
         right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
     dots = max(sum(isinstance(label, int) for label in labels) for labels in inputs)
-    batch, *result = _labels(right, len(right.replace("...", "")) + dots * ("..." in right)) or [None]
+    result = _labels(right, len(right.replace("...", "")) + dots * ("..." in right))
     if not {*result} <= {label for labels in inputs for label in labels}:
         raise ValueError(f"no input has all the indices of '{right}'")
-    terms = []
-    for x, labels in zip(node.operands, inputs, strict=True):
-        if isinstance(x, View) and labels[0] != batch:
-            raise ConvnetError(MIXES_SAMPLES)
-        if not isinstance(x, View) and batch in labels:
-            x = per_sample(np.moveaxis(x, labels.index(batch), 0), x.ndim)
-        terms.append((x, [label for label in labels if label != batch]))
-    return _einsum(views, node.result, terms, result)
+    return inputs, result
+
+
+def _einsum_node(views: Views, node: Node) -> View:
+    """Converts an Einsum. Each operand comes as one sample's tensor, with all of the axes that the equation names."""
+    inputs, result = parse_equation(node, [len(x.shape) for x in node.operands])
+    return _einsum(views, node.result, list(zip(node.operands, inputs, strict=True)), result)
 
 
 MATMULS: dict[str, Callable[[Views, Node], View]] = {"Einsum": _einsum_node, "Gemm": _gemm, "MatMul": _matmul}

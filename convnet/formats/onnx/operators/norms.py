@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from convnet.formats.onnx.graph.node import Node
+from convnet.formats.onnx.graph.node import MIXES_SAMPLES, Node
 from convnet.formats.onnx.operators.arithmetic import clipped, combined, weighted
 from convnet.formats.onnx.operators.operands import Operand, data_of, operand_of, per_sample, sample_axes
 from convnet.formats.onnx.operators.reductions import lp_norm, reduced
@@ -113,7 +113,11 @@ def _recognized_norm(views: Views, node: Node) -> View:
     x = data_of(node)
     like = data_of(node, 3) if node.operands[3:] else x
     per_sample(np.zeros((1,) * node.get("rank", 0)), x.rank)
-    axes = sample_axes(node, node.get("axes", []), x) if "axes" in node.attributes else range(1, len(x.shape))
+    first = int(node.get("has_images_axis", False))
+    named = [axis + first * (axis >= 0) for axis in node.get("axes", [])]
+    axes = sample_axes(node, named, x) if "axes" in node.attributes else range(first + 1, len(x.shape))
+    if first and (0 in axes or like.shape[0] != x.shape[0]):
+        raise ConvnetError(MIXES_SAMPLES)
     options = {"rms": bool(node.get("rms", 0)), "shape": like.shape}
     return normalized(views, node.result, x, axes, node.get("epsilon", 0.0), _affine_of(node, like.rank), **options)
 
@@ -148,7 +152,9 @@ def _mean_variance_normalization(views: Views, node: Node) -> View:
     x = data_of(node)
     axes = sample_axes(node, node.get("axes", [0, 2, 3]), x)
     centered = combined(views, node.part("centered"), "SUBTRACT", x, reduced(views, node.part("mean"), x, axes, "MEAN"))
-    divisor = views.scaled(node.part("divisor"), reduced(views, node.part("std"), x, axes, "STD"), 1, 1e-9)
+    divisor = views.scaled(
+        node.part("divisor"), reduced(views, node.part("std"), x, axes, "STD"), 1, node.get("epsilon", 1e-9)
+    )
     return combined(views, node.result, "DIVIDE", centered, divisor)
 
 

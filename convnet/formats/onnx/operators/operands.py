@@ -1,9 +1,12 @@
 """Reads the operands of a node as data or as constants, for the converters."""
 
+import math
+
 import numpy as np
 
 from convnet.formats.onnx.graph.node import MIXES_SAMPLES, Node
 from convnet.formats.onnx.tensors.view import View
+from convnet.formats.onnx.tensors.views import Views
 from convnet.support.errors import ConvnetError
 
 Operand = View | np.ndarray  # Neither has a batch axis.
@@ -49,3 +52,16 @@ def sample_axes(node: Node, axes: list[int] | range, x: View) -> tuple[int, ...]
 
 def reshaped(x: Operand, shape: tuple[int, ...] | list[int]) -> Operand:
     return x.reshaped(shape) if isinstance(x, View) else x.reshape(shape)
+
+
+def stacked(views: Views, images: View) -> View:
+    """Turns (images, channels, rows, ...) into one image that has all their rows."""
+    count, channels, *pixels = images.shape
+    moved = images if count == 1 else views.transposed(images, [1, 0, *range(2, len(images.shape))])
+    return moved.reshaped([channels, count * math.prod(pixels[:1]), *pixels[1:]])
+
+
+def unstacked(views: Views, x: View, count: int) -> View:
+    """Splits an image's rows among `count` images, which undoes `stacked`."""
+    channels, rows, *others = x.shape
+    return views.transposed(x.reshaped([channels, count, rows // count, *others]), [1, 0, *range(2, x.rank)])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convnet.formats.onnx.graph.node import Node
-from convnet.formats.onnx.operators.arithmetic import clipped, combined
+from convnet.formats.onnx.operators.arithmetic import chained, clipped, combined
 from convnet.formats.onnx.operators.operands import data_of, per_sample, sample_axes
 from convnet.formats.onnx.tensors.arrangement import Arrangement, within
 from convnet.formats.onnx.tensors.storage import part_name
@@ -15,7 +15,9 @@ from convnet.formats.onnx.tensors.view import View
 from convnet.formats.onnx.tensors.views import Views
 from convnet.support.errors import ConvnetError
 
-POOLS = {"MEAN": "average_pool", "MAXIMUM": "max_pool"}
+GLOBAL_POOLS = {"MEAN": "average_pool", "MAXIMUM": "max_pool"}
+BY_BINARY = {"MAXIMUM": "MAXIMUM", "MEAN": "ADD", "MINIMUM": "MINIMUM", "SUM": "ADD"}
+MAX_COMBINED = 4  # Up to this many slices cost less than a transpose.
 LARGE = 1e29
 # Each is an activation before the reduction, a function of ReduceOp, and an activation after it.
 REDUCTIONS = {
@@ -37,10 +39,14 @@ def reduced(views: Views, name: str, x: View, axes: Collection[int], function: s
         return x
     if shape == x.shape:
         return views.activated(name, x, "ABS") if function == "L2_NORM" else views.scaled(name, x, 0)
-    arrangement = Arrangement.of(x).separating(axes)
+    stored, (axis, *others) = Arrangement.of(x), [axis for axis in axes if x.shape[axis] > 1]
+    is_among_channels = within(stored.channels, [axis]) == within(stored.parts, [axis]) != stored.channels
+    if is_among_channels and not others and x.shape[axis] <= MAX_COMBINED and function in BY_BINARY and stored.pixels:
+        return _of_slices(views, name, x, axis, function)
+    arrangement = stored.separating(axes)
     source, kept = arrangement.layer(views, x), arrangement.without(axes)
-    if function in POOLS and kept == Arrangement(arrangement.channels):
-        return kept.result(views, name, shape, lambda own: views.draft.layer(POOLS[function], own, source))
+    if function in GLOBAL_POOLS and kept == Arrangement(arrangement.channels):
+        return kept.result(views, name, shape, lambda own: views.draft.layer(GLOBAL_POOLS[function], own, source))
     names = ("over_channels", "over_height", "over_width")
     fields: dict[str, Any] = {
         field: True for field, group in zip(names, arrangement, strict=True) if within(group, axes)
@@ -48,6 +54,14 @@ def reduced(views: Views, name: str, x: View, axes: Collection[int], function: s
     return kept.result(
         views, name, shape, lambda own: views.draft.op(own, source, "reduce", function=function, **fields)
     )
+
+
+def _of_slices(views: Views, name: str, x: View, axis: int, function: str) -> View:
+    """Reduces a short axis that shares the channels with others, as in split attention, without a transpose."""
+    parts = [views.selected(part_name(name, "part"), x, axis, range(i, i + 1)) for i in range(x.shape[axis])]
+    if function != "MEAN":
+        return chained(views, name, BY_BINARY[function], parts)
+    return views.scaled(name, chained(views, part_name(name, "sum"), "ADD", parts), 1 / len(parts))
 
 
 def softmax(views: Views, name: str, x: View, axes: Collection[int], log: bool = False) -> View:

@@ -14,6 +14,7 @@ from convnet.formats.onnx.graph.node import MIXES_SAMPLES, Node
 from convnet.formats.onnx.tensors.view import View
 from convnet.support.errors import ConvnetError
 
+ROUNDING = 1e-5
 TRIAL_BATCHES = (2, 5)  # What depends on a dynamic batch is evaluated at these sizes, and must give the same network.
 
 
@@ -29,7 +30,7 @@ class ByBatch:
 
 
 def by_batch(arrays: Sequence[np.ndarray]) -> np.ndarray | ByBatch:
-    is_fixed = all(np.array_equal(arrays[0], other, equal_nan=other.dtype.kind == "f") for other in arrays[1:])
+    is_fixed = all(_are_equal(arrays[0], other) for other in arrays[1:])
     return arrays[0] if is_fixed else ByBatch(list(arrays))
 
 
@@ -133,6 +134,14 @@ def _first_sample(array: np.ndarray, axis: int, outer: int, extent: int) -> np.n
     before, after = array.shape[:axis], array.shape[axis + 1 :]
     if array.shape[axis] % extent == 0:
         samples = np.moveaxis(array.reshape(*before, outer, -1, extent // outer, *after), axis + 1, 0)
-        if all(np.array_equal(samples[0], other, equal_nan=array.dtype.kind == "f") for other in samples[1:]):
+        if all(_are_equal(samples[0], other) for other in samples[1:]):
             return samples[0].reshape(*before, extent, *after)
     raise ConvnetError(MIXES_SAMPLES)
+
+
+def _are_equal(a: np.ndarray, b: np.ndarray) -> bool:
+    """Compares constants. A matmul on constants rounds differently for each sample and batch size, which is ignored."""
+    if a.shape != b.shape or a.dtype.kind != "f":
+        return np.array_equal(a, b)
+    typical = np.median(sizes) if (sizes := np.abs(a[np.isfinite(a)])).size else 0
+    return np.allclose(a, b, ROUNDING, ROUNDING * typical, equal_nan=True)

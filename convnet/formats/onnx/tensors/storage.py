@@ -48,6 +48,8 @@ class Storage:
 
     def __init__(self, draft: Draft, batch: int | None) -> None:
         self.draft, self.batch = draft, batch
+        # For each layer that pads with a constant, this has its source, its widths before and after, and the constant.
+        self.constant_pads: dict[str, tuple[str, list[int], list[int], float]] = {}
         self._selected: dict[Selection, str] = {}
         self._made: dict[tuple[Selection, Order], dict[Shape, str]] = {}
 
@@ -63,11 +65,14 @@ class Storage:
         """Returns whether the view is a whole layer, or just a reshape of one."""
         return not view.order and self._selected.get(view.selection) == view.selection.layer
 
-    def existing_layer(self, view: View) -> str | None:
-        """Returns a layer that has the view's elements in their order, if there is one already."""
+    def layers_with(self, view: View) -> list[str]:
+        """Returns the layers that have the view's elements in their order. One of the view's shape comes first."""
         made = self._made.get((view.selection, view.order), {})
-        fitting = made.get(image_shape(view.shape))
-        return fitting or (next(iter(made.values()), None) if view.order else self._selected.get(view.selection))
+        selected = None if view.order else self._selected.get(view.selection)
+        return [*filter(None, [made.get(image_shape(view.shape)), selected, *made.values()])]
+
+    def existing_layer(self, view: View) -> str | None:
+        return next(iter(self.layers_with(view)), None)
 
     def stored(self, view: View) -> str:
         """Returns a layer that has the view's elements in the selection's order and shape."""

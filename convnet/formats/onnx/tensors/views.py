@@ -44,6 +44,8 @@ class Views(Storage):
                 before, after = np.array([*widths[skipped:], (0, 0), (0, 0)])[np.argsort(perm)].T.tolist()
                 fields |= {"before": before, "after": after}
                 layer = self.draft.op(stored_name(name, view), self.stored(view), "pad", **fields)
+                if "mode" not in fields:
+                    self.constant_pads[layer] = self.stored(view), before, after, fields.get("value") or 0
                 return replace(self.transposed(self.of(layer), perm), shape=tuple(shape), name=name)
         for axis, pair in enumerate(widths):
             if any(pair):
@@ -77,12 +79,6 @@ class Views(Storage):
         """Repeats the axes that have one element, by padding them with that element."""
         widths = [(0, size - own) for size, own in zip(shape, view.shape, strict=True)]
         return self.padded(name, view, widths, mode="EDGE")
-
-    def softmax(self, name: str, view: View, axis: int) -> View:
-        folded, axis = (view, axis) if view.rank <= 4 else (view.around(axis), 1)
-        folded, perm = self._aligned(folded)
-        layer = self.draft.softmax(stored_name(name, folded), self.stored(folded), perm[axis])
-        return View(self.of(layer).selection, view.shape, name, folded.order)
 
     def elementwise(self, name: str, views: Sequence[View], make: Callable[[str, list[str]], str]) -> View:
         """Applies an op that keeps the order of the elements. `make` adds its layer, from a name and the sources."""
@@ -158,10 +154,15 @@ class Views(Storage):
         return self.of(self.draft.layer("add", name, layers)).selection
 
     def _can_join(self, parts: Sequence[Selection]) -> bool:
-        """Returns whether the parts have the same pixels of equally large images, and are scaled only by channel."""
+        """Returns whether the parts have the same pixels, are scaled only by channel, and leave no channel unused.
+
+        Unused channels do no harm if all parts come from one layer, because that needs no concatenation.
+        """
         grids = {(self.draft.shapes[part.layer][:2], part.indices[1:]) for part in parts}
         is_per_channel = all(values[0].size == 1 for part in parts for values in (part.scale, part.shift))
-        return len(grids) == 1 and is_per_channel and sum(part.shape[0] for part in parts) <= MAX_LISTED_CHANNELS
+        layers, channels = {part.layer for part in parts}, sum(part.shape[0] for part in parts)
+        uses_all = len(layers) == 1 or channels >= sum(self.draft.shapes[layer].channels for layer in layers)
+        return len(grids) == 1 and is_per_channel and uses_all and channels <= MAX_LISTED_CHANNELS
 
     def _join_selections(self, name: str, parts: Sequence[Selection]) -> Selection:
         """Returns one selection from the concatenation of the parts' whole layers, which saves a layer for each."""
@@ -174,11 +175,6 @@ class Views(Storage):
 
     def _concat(self, name: str, layers: Sequence[str]) -> str:
         return self.draft.layer("concat", name, layers) if layers[1:] else layers[0]
-
-    def _aligned(self, view: View) -> tuple[View, Sequence[int]]:
-        """Returns the same tensor as a permutation of a selection's three axes, and that permutation."""
-        perm = _alignment(view)
-        return (view, perm) if perm else (self.of(self.layer(view), view.shape), range(3))
 
 
 def _alignment(view: View) -> Sequence[int] | None:
