@@ -20,7 +20,14 @@ edge {{ source: "logits" dest: "output" {} }}
 
 @pytest.mark.parametrize(
     ("activation", "op"),
-    [("", "edge_type: IDENTITY"), ("activation: SOFTMAX", "edge_type: IDENTITY"), ("", "softmax {}")],
+    [
+        ("", "edge_type: IDENTITY"),
+        ("activation: SOFTMAX", "edge_type: IDENTITY"),
+        ("", "softmax {}"),
+        ("", "softmax { log: true }"),
+        ("activation: LOG", "softmax {}"),
+        ("activation: EXP", "softmax { log: true }"),
+    ],
 )
 def test_the_softmax_is_applied_exactly_once(tmp_path, rng, device_name, activation, op):
     model, image = tmp_path / "net.pbtxt", str(tmp_path / "image.png")
