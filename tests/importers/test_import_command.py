@@ -223,6 +223,15 @@ def test_mistakes_are_named_and_leave_nothing(project, darknet, flags, words):
     assert set(Path().iterdir()) == before
 
 
+def test_a_new_head_keeps_the_padding_mode_of_the_old_one(project):
+    net = Builder("net")
+    scores = net.conv("scores", net.input("input", *SHAPE), 7, 3, padding=1, padding_mode="reflect")
+    net.average_pool("output", scores, activation="softmax")
+    net.write("old.pbtxt")
+    project.run("import", "old.pbtxt", "--random-weights", "--classes", 3, "--output", "out.pbtxt")
+    assert schema.enum_name(model_in("out.pbtxt").edge[0], "padding_mode") == "REFLECT"
+
+
 def write_tied(tied, owner):
     edges = {name: f'source: "{name[0]}" dest: "{name[2]}"' for name in ("i:a", "a:b", "b:o")}
     edges[tied] += f' tied_to: "{owner}"'

@@ -11,7 +11,7 @@ from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError
 
 # A new head copies the old head's fields whose names start with one of these.
-GEOMETRY_PREFIXES = ("source", "source_slice", "kernel_size", "stride", "padding", "dilation", "edge_type")
+GEOMETRY_PREFIXES = ("source", "kernel_size", "stride", "padding", "dilation", "edge_type")
 
 
 def with_new_head(network: Network, count: int, names: Sequence[str], edge_fields: Mapping[str, object]) -> Network:
@@ -44,8 +44,11 @@ def with_new_head(network: Network, count: int, names: Sequence[str], edge_field
 
 
 def _geometry_of(edge: schema.Edge) -> dict[str, object]:
-    fields = {field.name: value for field, value in edge.ListFields() if field.name.startswith(GEOMETRY_PREFIXES)}
-    return fields | {"edge_type": enum_name(edge, "edge_type")}
+    return {"edge_type": "FC"} | {
+        field.name: enum_name(edge, field.name) if field.enum_type else value
+        for field, value in edge.ListFields()
+        if field.name.startswith(GEOMETRY_PREFIXES)
+    }
 
 
 def _keep_only(model: schema.Model, names: Collection[str]) -> None:
