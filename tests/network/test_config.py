@@ -7,6 +7,7 @@ import pytest
 from project import MODEL
 
 from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
 from convnet.support.errors import ConvnetError, concerning
 
@@ -127,3 +128,10 @@ def test_an_error_gets_its_line_only_where_one_fits(project, problem, place):
     Path("net.pbtxt").write_text(LAID_OUT)
     with pytest.raises(ConvnetError, match=f"^net.pbtxt{place}: {problem}$"), concerning("net.pbtxt"):
         raise ConvnetError(problem)
+
+
+def test_layers_are_in_torontos_breadth_first_order():
+    """The columns of the logs follow this order. Each pair of letters is an edge."""
+    edges = [schema.Edge(source=source, dest=dest) for source, dest in ("ce", "ad", "ac", "bf", "df", "bg", "ah")]
+    layers = [schema.Layer(name=name, num_channels=1) for name in "hgfedcba"]
+    assert "".join(Network(schema.Model(layer=layers, edge=edges)).layers) == "bagdchfe"

@@ -1,8 +1,9 @@
 """Checks a model, orders its layers, and translates them into a graph of ops. It needs no device."""
 
 import functools
+import graphlib
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 
 from convnet.formats.pbtxt import schema
@@ -27,7 +28,7 @@ class Network:
         for edge in model.edge:
             entering[edge.dest].append(with_settings_of(owners[edge.tied_to], edge) if edge.tied_to else edge)
             leaving[edge.source].append(edge)
-        for config in _breadth_first(model, entering, leaving):
+        for config in _breadth_first(model):
             translation.add_layer(config, entering[config.name], leaving[config.name])
         self.graph, self.layers = translation.graph, translation.layers
         self._by_any_name = self.layers | {a: layer for layer in self.layers.values() for a in layer.config.alias}
@@ -144,26 +145,15 @@ def _check_names(model: schema.Model) -> None:
                 )
 
 
-def _breadth_first(
-    model: schema.Model, entering: dict[str, list[schema.Edge]], leaving: dict[str, list[schema.Edge]]
-) -> list[schema.Layer]:
-    waiting = {name: len(edges) for name, edges in entering.items()}
-    queue, order = deque(name for name, count in waiting.items() if not count), []
-    while queue:
-        order.append(queue.popleft())
-        for edge in leaving[order[-1]]:
-            waiting[edge.dest] -= 1
-            if not waiting[edge.dest]:
-                queue.append(edge.dest)
-    if stuck := [name for name, count in waiting.items() if count]:
-        name, path = stuck[0], dict[str, int]()
-        while name not in path:
-            path[name] = len(path)
-            name = next(edge.source for edge in entering[name] if waiting[edge.source])
-        names = [name, *reversed([*path][path[name] :])]
-        cycle = " -> ".join(
-            names if len(names) <= MAX_LISTED_CHOICES else [*names[: MAX_LISTED_CHOICES - 2], "...", name]
-        )
-        raise ConvnetError(f"the edges form a cycle, {cycle}; remove one of them.")
+def _breadth_first(model: schema.Model) -> list[schema.Layer]:
+    """Returns the layers as they become ready: the inputs in the model's order, and the others in that of the edges."""
     configs = {layer.name: layer for layer in model.layer}
-    return [configs[name] for name in order]
+    sorter = graphlib.TopologicalSorter[str](dict.fromkeys(configs, ()))
+    for edge in model.edge:
+        sorter.add(edge.dest, edge.source)
+    try:
+        return [configs[name] for name in sorter.static_order()]
+    except graphlib.CycleError as error:
+        names = error.args[1]
+        shown = names if len(names) <= MAX_LISTED_CHOICES else [*names[: MAX_LISTED_CHOICES - 2], "...", names[-1]]
+        raise ConvnetError(f"the edges form a cycle, {' -> '.join(shown)}; remove one of them.") from None
