@@ -111,7 +111,7 @@ def _apply_preset(layer: Layer, name: str) -> None:
         raise ConvnetError(f"there is no preset '{name}'. {suggestion(name, PRESETS)}")
     fields, settings = dict(PRESETS[name.lower()]), layer.config.preprocessing
     if crop := fields.pop("crop", None):
-        set_from(settings, dict.fromkeys(("fit", "interpolation", "box", "stored_size", "crop_rounds_down")))
+        schema.clear(settings, "fit", "interpolation", "box", "stored_size", "crop_rounds_down")
         settings.resize = round(min(layer.shape[:2]) / crop)
     set_from(settings, dict.fromkeys((*SCALE_FIELDS, "bgr")) | fields)
 

@@ -98,11 +98,9 @@ class Probe:
 def _plain(config: schema.DatasetConfig, batch_size: int) -> schema.DatasetConfig:
     plain = copy.deepcopy(config)
     plain.batch_size = batch_size
-    for field in ORDER_FIELDS:
-        plain.ClearField(field)
+    schema.clear(plain, *ORDER_FIELDS)
     for stream in plain.data_config:
-        for field in NOISE_FIELDS:
-            stream.ClearField(field)
+        schema.clear(stream, *NOISE_FIELDS)
     return plain
 
 

@@ -22,14 +22,12 @@ class StandaloneLayer:
             stream.normalize for stream in self.data.data_config if stream.layer_name in (layer.name, layer.tied_data)
         )
         for stream in () if normalizes else self.data.data_config:
-            for field in ("mean_file", "normalize", "pixelwise_normalize", "pca_noise_stddev"):
-                stream.ClearField(field)
+            schema.clear(stream, "mean_file", "normalize", "pixelwise_normalize", "pca_noise_stddev")
             stream.preprocessed = True
         self.paths: list[str | Path] = [layer_path, data_path, *input_paths(self.data)]
         self._data_path = data_path
         layer.name = layer.tied_data or layer.name
-        for field in ("tied_data", "batch_normalize"):
-            layer.ClearField(field)
+        schema.clear(layer, "tied_data", "batch_normalize")
         names = [stream.layer_name for stream in self.data.data_config]
         if layer.name not in names:
             raise ConvnetError(f"{data_path} has no data_config for '{layer.name}'. {suggestion(layer.name, names)}")
@@ -59,9 +57,8 @@ def _undo_cropping(layer: schema.Layer, data: schema.DatasetConfig) -> None:
     """Gives the layer the size of the stored images, because `normalize` applies its mean before the crop."""
     stream, data.multiplicity = data.data_config[0], 1
     if layer.num_channels == stream.num_colors and all(for_axis(stream, "image_size", axis) for axis in "yx"):
-        for axis in "yx":
-            layer.ClearField(f"image_size_{axis}")
-            stream.ClearField(f"gpu_image_size_{axis}")
+        schema.clear(layer, "image_size_y", "image_size_x")
+        schema.clear(stream, "gpu_image_size_y", "gpu_image_size_x")
 
 
 def _take_missing_sizes(layer: schema.Layer, stream: schema.DataStreamConfig) -> None:

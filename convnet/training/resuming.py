@@ -147,8 +147,7 @@ def _learning_rates(model: schema.Model | None) -> list[float]:
 def _recipe(run: SavedRun) -> object:
     """Returns all that decides a run's weights, except its length."""
     if model := copy.deepcopy(run.model):
-        model.ClearField("timestamp")
-        model.ClearField("max_iter")
+        schema.clear(model, "timestamp", "max_iter")
     return model, run.record and run.record.data
 
 

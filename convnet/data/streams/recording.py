@@ -74,7 +74,7 @@ def record_old_run(network: Network) -> None:
             record(Stream(config, _rows_of_old_run(config, layer), [layer]), layer, follows_layer=False)
         except ConvnetError:
             if normalizes(config):
-                set_from(layer.config.preprocessing, dict.fromkeys(SCALE_FIELDS))
+                schema.clear(layer.config.preprocessing, *SCALE_FIELDS)
                 layer.config.preprocessing.unknown_scale = "its run's training data or mean_file cannot be read"
 
 
@@ -104,7 +104,7 @@ def _is_centered(sample: np.ndarray) -> bool:
 
 def _record_scale(stream: Stream, layer: Layer, black: int, white: int | None) -> None:
     settings, cropping = layer.config.preprocessing, stream.croppings[layer.name]
-    set_from(settings, dict.fromkeys((*SCALE_FIELDS, "bgr")))
+    schema.clear(settings, *SCALE_FIELDS, "bgr")
     statistics = stream.statistics or (np.zeros(1), np.ones(1))
     if not white:
         settings.unknown_scale = "it was trained on floats that are not plain pixels"

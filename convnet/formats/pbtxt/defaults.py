@@ -24,8 +24,7 @@ def merged_optimizer(model: schema.Model, owner: schema.Edge | schema.Layer, rol
     own = _merge(getattr(model, DEFAULT_OF_ROLE[role]), getattr(owner, f"{role}_optimizer"))
     if own.HasField("epsilon") or (followed := _followed_optimizer(model, owner, role)) is None:
         return own
-    for field in WEIGHT_ONLY_FIELDS:
-        followed.ClearField(field)
+    schema.clear(followed, *WEIGHT_ONLY_FIELDS)
     return _merge(followed, own)
 
 

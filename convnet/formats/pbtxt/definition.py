@@ -35,8 +35,7 @@ def definition_of(model: schema.Model) -> schema.Model:
     """Returns the model's layers and edges, with their classes and preprocessing, and without any training settings."""
     definition, hidden = schema.Model(layer=model.layer, edge=model.edge), {edge.dest for edge in model.edge}
     for part in (*definition.layer, *definition.edge):
-        for field in FREE_FIELDS[part.DESCRIPTOR.name]:
-            part.ClearField(field)
+        schema.clear(part, *FREE_FIELDS[part.DESCRIPTOR.name])
     for layer in definition.layer:
         for field in ("image_size_y", "image_size_x"):
             if layer.name in hidden:

@@ -60,8 +60,7 @@ def statistics_for(layer: Layer, settings: schema.Preprocessing) -> Statistics:
 
 def set_statistic(settings: schema.Preprocessing, name: str, values: np.ndarray) -> None:
     """Stores the "mean" or the "std" in its shortest form. `values` are for pixels from 0 to 1, a row per channel."""
-    settings.ClearField(name)
-    settings.ClearField(f"{name}_image")
+    schema.clear(settings, name, f"{name}_image")
     if (values == values.flat[0]).all():
         getattr(settings, name).append(values.flat[0])
     elif values.shape[1] > 1 and (values == values[:, :1]).all():

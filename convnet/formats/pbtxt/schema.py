@@ -32,6 +32,11 @@ def for_axis(message: Message, field: str, axis: str) -> int:
     return getattr(message, f"{field}_{axis}" if message.HasField(f"{field}_{axis}") else field)
 
 
+def clear(message: Message, *fields: str) -> None:
+    for field in fields:
+        message.ClearField(field)
+
+
 def edge_name(edge: Edge) -> str:
     ends = (edge.source, edge.source_slice), (edge.dest, edge.dest_slice)
     return ":".join("_".join(filter(None, end)) for end in ends)

@@ -5,8 +5,7 @@ import copy
 from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import FINAL_STATE_TYPES, INITIAL_STATE_TYPES
-from convnet.formats.pbtxt.writer import set_from
+from convnet.formats.pbtxt.schema import FINAL_STATE_TYPES, INITIAL_STATE_TYPES, clear
 from convnet.ir.ops.conv import Conv
 from convnet.ir.ops.recurrent import Recurrent
 from convnet.support.errors import ConvnetError
@@ -20,7 +19,7 @@ def single_frame_network(network: Network, output: Layer) -> tuple[Network, dict
         if config.name == output.name:
             config.ClearField("activation")
     for edge_config in model.edge:  # The edges that the logits do not need may span frames.
-        set_from(edge_config, dict.fromkeys(("kernel_size_t", "stride_t", "padding_t")))
+        clear(edge_config, "kernel_size_t", "stride_t", "padding_t")
     for edge in (edge for layer in layers for edge in layer.incoming):
         for initial, final, state in zip(INITIAL_STATE_TYPES, FINAL_STATE_TYPES, edge.op.outputs[1:], strict=False):
             before, after = f"{initial} of {edge.name}", f"{final} of {edge.name}"

@@ -17,7 +17,7 @@ def without_training_settings(old: schema.Model) -> schema.Model:
         if old.HasField(field):
             setattr(model, field, getattr(old, field))
     for edge in model.edge:
-        set_from(edge, dict.fromkeys(INITIALIZATION_FIELDS))
+        schema.clear(edge, *INITIALIZATION_FIELDS)
     for layer in model.layer:
         if layer.preprocessing.overridden:
             layer.preprocessing.ClearField("overridden")

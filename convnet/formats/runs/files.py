@@ -86,8 +86,8 @@ def _as_trained(network: Network, stamp: str) -> schema.Model:
     for parameter in (parameter for parameter in network.parameters if not parameter.is_statistic):
         merged = merged_optimizer(model, parameter.owner, parameter.role)
         getattr(copies[id(parameter.owner)], f"{parameter.role}_optimizer").CopyFrom(merged)
-    for role in ("weight", "bias"):
-        model.ClearField(f"default_{role}_optimizer")  # Otherwise editing it would seem to have an effect.
+    # Otherwise editing the defaults would seem to have an effect.
+    schema.clear(model, "default_weight_optimizer", "default_bias_optimizer")
     for message, field, _ in list(ignored_fields(model)):
         if field in SCHEDULE_FIELDS:  # It came from a default that this optimizer overrides, and would now be refused.
             message.ClearField(field)
