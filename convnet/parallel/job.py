@@ -7,9 +7,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from convnet.parallel import launcher, local, supervising
+from convnet.parallel.group import RankGroup
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.parallel.transport import LostRankError, Transport
 from convnet.support.exceptions import ConvnetError
@@ -20,9 +21,6 @@ from cudamat.cpu.threads import allowed_cores, usable_cores
 from cudamat.runtime.devices import get_device, gpu_count
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.extras import how_to_install
-
-if TYPE_CHECKING:
-    from convnet.parallel.group import RankGroup
 
 Command = Callable[[str | None, Ranks], int]  # takes this process's device and the ranks, and returns the exit status
 Reporter = Callable[[Callable[[], int]], int]  # runs a function, and turns its error into a message and a status
@@ -70,8 +68,6 @@ def _own_transport(needs_mpi: bool) -> Transport | None:
 
 def _run_as_rank(command: Command, request: JobRequest, reporting_errors: Reporter, transport: Transport) -> int:
     """Runs the command as one rank of a job. Only rank 0 prints."""
-    from convnet.parallel.group import RankGroup
-
     ranks = RankGroup(transport)
 
     def run_in_group() -> int:
@@ -112,7 +108,7 @@ class _RelayedOutput(io.TextIOWrapper):
         return False
 
 
-def _own_output(ranks: "RankGroup") -> io.TextIOWrapper:
+def _own_output(ranks: RankGroup) -> io.TextIOWrapper:
     descriptor = os.dup(sys.stdout.fileno()) if ranks.is_first else os.open(os.devnull, os.O_WRONLY)
     return _RelayedOutput(os.fdopen(descriptor, "wb"), sys.stdout.encoding, "backslashreplace", line_buffering=True)
 
@@ -137,7 +133,7 @@ def _join_mpi(size: int) -> Transport:
     return transport
 
 
-def _own_device(ranks: "RankGroup", request: JobRequest) -> str | None:
+def _own_device(ranks: RankGroup, request: JobRequest) -> str | None:
     local_rank, neighbors = ranks.neighbors.index(ranks.index), len(ranks.neighbors)
     if listed := request.devices:
         if len(listed) == ranks.count:
@@ -149,7 +145,7 @@ def _own_device(ranks: "RankGroup", request: JobRequest) -> str | None:
     return f"cuda:{local_rank % gpus}" if asked in ("", "cuda") and (gpus := gpu_count()) else request.device
 
 
-def _divide_cores(ranks: "RankGroup") -> None:
+def _divide_cores(ranks: RankGroup) -> None:
     """Divides the cores among the ranks that may run on them, unless the user has chosen a number of threads."""
     own = allowed_cores()
     cores = ranks.gather(own)

@@ -10,13 +10,12 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
+
+import h5py
 
 from convnet.support import stopping
 from convnet.support.exceptions import ConvnetError
-
-if TYPE_CHECKING:
-    import h5py
 
 if sys.platform != "win32":
     import fcntl
@@ -62,21 +61,19 @@ def replacing(*paths: Path, before_rename: Callable[[Sequence[Path]], None] | No
 
 
 @contextlib.contextmanager
-def replacing_hdf5(path: Path, **options: object) -> Iterator["h5py.File"]:
+def replacing_hdf5(path: Path, **options: object) -> Iterator[h5py.File]:
     """Combines `replacing` and `writing_hdf5`."""
     with replacing(path) as (raw,), writing_hdf5(raw, **options) as file:
         yield file
 
 
 @contextlib.contextmanager
-def writing_hdf5(raw: BinaryIO, **options: object) -> Iterator["h5py.File"]:
+def writing_hdf5(raw: BinaryIO, **options: object) -> Iterator[h5py.File]:
     """Writes HDF5 into an empty file, and raises OSError if the disk fills. `options` are those of h5py's File.
 
     HDF5 crashes if a write fails while it closes a dataset or a file. So datasets have no cache to flush, and a
     failure while the file closes is hidden from HDF5 and raised afterwards.
     """
-    import h5py
-
     with _Hdf5Sink(raw.fileno()) as sink:
         file = h5py.File(sink, "w", **{"rdcc_nbytes": 0, **options})
         try:
