@@ -6,8 +6,7 @@ from rich.table import Column, Table
 from convnet.formats.pbtxt.edges import Edge
 from convnet.formats.pbtxt.layer import Layer, slices_of
 from convnet.formats.pbtxt.network import Network
-
-ACTIVATION_WORDS = {"LINEAR": "", "RECTIFIED_LINEAR": "relu"}
+from convnet.reports.captions import describe_stages
 
 
 def layer_table(network: Network, with_aliases: bool = False) -> Table:
@@ -53,11 +52,7 @@ def _recipe(layer: Layer, above: str) -> str:
     stages = [
         " + ".join(filter(None, [into(""), joined])) or "data",
         *(f"{edge.describe()} from {_source(edge)}" for edge in layer.incoming if not edge.is_summed),
-        "batch norm" if layer.config.batch_normalize else "",
-        ACTIVATION_WORDS.get(layer.activation, layer.activation.lower().replace("_", " ")),
-        f"{'gaussian ' * layer.config.gaussian_dropout}dropout {layer.config.dropprob:g}"
-        if layer.config.dropprob
-        else "",
+        describe_stages(layer),
     ]
     return ", ".join(filter(None, stages))
 
