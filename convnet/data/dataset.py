@@ -79,11 +79,11 @@ class Dataset:
             rows.key = jittered[0].key
         self.row_bytes = sum(stream.row_bytes for stream in self.streams.values())
         self.has_images = any(isinstance(rows, ImageRows) for rows in self._opened)
-        self.has_text, self._overlap = bool(texts), texts[0].overlap if texts else 1
+        self._overlap = texts[0].overlap if texts else 1
         self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
         self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)
         rows_per_rank = max(self.rows // ranks.count, 1)
-        if (self.has_images or self.has_text) and not config.HasField("batch_size"):
+        if (self.has_images or texts) and not config.HasField("batch_size"):
             config.batch_size = default_batch_size(rows_per_rank)
         elif self.has_images and is_for_training and config.batch_size > rows_per_rank:
             warn(f"{self.batch_description}, but there are only {self.rows} images; each batch has them all.")

@@ -68,11 +68,11 @@ class Trainer:
         with concerning(origins.train):
             dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True, ranks=ranks)
         self._dataset, self.preparation = dataset, dataset.describe_preprocessing()
-        self.steps_per_epoch, batch_size = dataset.steps_per_epoch, min(dataset.config.batch_size, dataset.rows)
+        batch_size = min(dataset.config.batch_size, dataset.rows)
         self.has_images, self.can_validate = dataset.has_images, model.HasField("valid_dataset")
         with memory.fitting(dataset, device, batch_size, self.precision, origins.model):
             with concerning(origins.model):
-                convert_epochs(model, self.steps_per_epoch)
+                convert_epochs(model, dataset.steps_per_epoch)
                 rules = {parameter: rule_for(model, parameter) for parameter in network.parameters}
                 self.store = TrainingStore(device, rules, self.precision, priors_for(model, network.parameters, device))
             with concerning(origins.train):

@@ -40,7 +40,7 @@ def read_class_names(path: str | Path, count: int) -> list[str]:
 
 def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names]]:
     """Yields the indices and the names for each column that mostly holds indices, the likeliest first."""
-    header, rows = _split_header(table, list(table))
+    header, rows = _split_header(list(table))
     headed = [header.index(key) for key in headers.CLASS_INDICES if key in header]
     # The index that pandas and R add only counts the rows, so any other column of indices comes before it.
     for column in [*headed, *([1, -1, 0] if header[:1] == [""] and header[2:] else [0, -1])]:
@@ -57,7 +57,7 @@ def _indexed_readings(table: Table) -> Iterator[tuple[list[int | None], Names]]:
             yield indices[first:], names
 
 
-def _split_header(table: Table, rows: list[Row]) -> tuple[list[str], list[Row]]:
+def _split_header(rows: list[Row]) -> tuple[list[str], list[Row]]:
     """Returns the keys of a header row of several columns, if there is one, and the rows below it."""
     for at, row in enumerate(rows[:-1][:MAX_TITLE_LINES]):
         keys = [key_of(cell) for cell in row.cells]
@@ -97,7 +97,7 @@ def _headed_name(row: Row, header: list[str]) -> str:
 
 def _plain_readings(table: Table) -> Iterator[Names]:
     """Yields the ways to read a name from each line, the likeliest first. The number of classes picks among them."""
-    header, rows = _split_header(table, list(table))
+    header, rows = _split_header(list(table))
     if header and table.delimiter != " ":
         yield {row.line: _headed_name(row, header) for row in rows}
         return

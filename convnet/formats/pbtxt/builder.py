@@ -22,7 +22,6 @@ from convnet.support.errors import ConvnetError, concerning, suggestion
 from convnet.support.overwrite_guard import OverwriteGuard
 
 _LAYER_FIELDS, _EDGE_FIELDS = schema.Layer.DESCRIPTOR.fields_by_name, schema.Edge.DESCRIPTOR.fields_by_name
-_OPS = {field.name for field in schema.Edge.DESCRIPTOR.oneofs_by_name["op"].fields}
 
 
 class Builder:
@@ -128,8 +127,8 @@ class Builder:
 
         A list of sources gives the op its operands. A single number may stand for a list of one.
         """
-        if kind not in _OPS:
-            raise ConvnetError(f"layer '{name}': there is no op '{kind}'. {suggestion(kind, sorted(_OPS))}")
+        if kind not in schema.OP_FIELDS:
+            raise ConvnetError(f"layer '{name}': there is no op '{kind}'. {suggestion(kind, sorted(schema.OP_FIELDS))}")
         own = getattr(schema.Edge(), kind).DESCRIPTOR.fields_by_name
         attributes = {field: fields.pop(field) for field in own if field in fields}
         for field, value in attributes.items():

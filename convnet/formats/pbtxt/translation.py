@@ -46,7 +46,7 @@ class Translation:
         self.layers: dict[str, Layer] = {}
         self._patch_size, self._saved_name = patch_size, saved_name
 
-    def add_layer(self, config: schema.Layer, entering: Sequence[schema.Edge], leaving: Sequence[schema.Edge]) -> Layer:
+    def add_layer(self, config: schema.Layer, entering: Sequence[schema.Edge], leaving: Sequence[schema.Edge]) -> None:
         """Adds the ops of a layer and of the edges that enter it. A layer that no edge leaves is an output."""
         with concerning(label := f"layer '{config.name}'"):
             check_settings(config)
@@ -65,7 +65,6 @@ class Translation:
             check_indices(layer)
             has_lengths = any(edge_kind(edge) == "LENGTHS" for edge in leaving)
             self._add_stages(layer, self._sum(layer, summed) if edges else self._input(layer, has_lengths))
-        return layer
 
     def _add(self, layer: Layer, op: Op, *inputs: Value, dtype: ValueType | None = None) -> Value:
         op.name, op.label = layer.name, layer.label
