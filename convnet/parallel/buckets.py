@@ -7,7 +7,7 @@ from typing import Protocol
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer, Memory
 
-# The index of buckets, unless that makes them too small to be worth a call, or so large that the last one is late.
+# The number of buckets, unless that makes them too small to be worth a call, or so large that the last one is late.
 BUCKETS = 8
 MIN_BYTES, MAX_BYTES = 256 << 10, 24 << 20
 
@@ -49,7 +49,7 @@ def insert(
 
 
 def _ends(launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[int]:
-    """Returns, for each buffer, the index of launches up to and including the last that touches it."""
+    """Returns, for each buffer, the number of launches up to and including the last that touches it."""
     return [last + 1 for last in _last_positions([launch.reads + launch.writes for launch in launches], buffers)]
 
 

@@ -28,9 +28,7 @@ LABELS_PER_READ = 1 << 20
 
 
 class Feed(Batches):
-    """Serves batches on the device. Step s gets batch s
-
-    multiplicity, as view s % multiplicity.
+    """Serves batches on the device. Step s gets batch s // multiplicity, as view s % multiplicity.
 
     With `once_in_order`, rows come in their stored order, and stay resident only if the feed `is_reused`. Otherwise the
     order is the config's, in the `chunking` of an earlier run if that still fits. `reserved` bytes of the device are
