@@ -106,6 +106,13 @@ def test_the_names_of_transformers_5_are_read(tmp_path, rng):
     assert_close(predict(source, tmp_path), source.y)
 
 
+def test_a_model_of_timm_that_transformers_saved_is_read(tmp_path, rng):
+    source = Source(mobilenetv3, rng)
+    source.config |= {"model_type": "timm_wrapper", "model_args": None}
+    source.tensors = {f"timm_model.{key}": values for key, values in source.tensors.items()}
+    assert_close(predict(source, tmp_path), source.y)
+
+
 def test_id2label_names_the_classes(tmp_path, rng):
     (source := Source(vit, rng)).config["id2label"] = {"3": "a", "1": "c", "0": "d", "2": "b"}
     assert class_names(source.write(tmp_path)) == list("dcba")
