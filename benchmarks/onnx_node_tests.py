@@ -1,8 +1,9 @@
 """Runs the test cases that the `onnx` package has for single operators, and counts right results and refusals.
 
-A case's tensors have no batch, so each becomes the only sample of a file with a batch of one. A case runs twice: with
-its first input as data and the others as initializers, and with all of its float inputs as data. It is `right` if one
-of those gives the expected outputs, and `wrong` if one gives other values or an unexpected exception.
+A case runs in three ways. In the first, its first input is a batch and the others are initializers. Most cases have no
+batch axis, so in the other two the tensors are the only sample of a file with a batch of one: once with the first float
+input as data, and once with all of them. A case is `right` if one way gives the expected outputs, and `wrong` if any
+gives other values or an unexpected exception.
 """
 
 import argparse
@@ -36,7 +37,7 @@ def is_float(value: Any) -> bool:
 
 
 def as_network(case: Any, inputs: Sequence[np.ndarray], data: Sequence[int]) -> Any:
-    """Returns a model whose one input holds the inputs at the positions `data`, side by side."""
+    """Returns a model whose one input holds the inputs at the positions `data`. With none, the first stays as it is."""
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     graph, start = model.graph, 0
@@ -48,13 +49,15 @@ def as_network(case: Any, inputs: Sequence[np.ndarray], data: Sequence[int]) -> 
 
     for index, (declared, values) in enumerate(zip(graph.input, inputs, strict=True)):
         if index not in data:
-            constant(declared.name, values)
+            if index or data:
+                constant(declared.name, values)
             continue
         name, indices = f"{declared.name}/flat", np.arange(start, start := start + values.size)
         graph.node.append(helper.make_node("Gather", ["sample", constant(f"{name}/at", indices)], [name], axis=1))
         graph.node.append(helper.make_node("Reshape", [name, constant(f"{name}/to", values.shape)], [declared.name]))
-    del graph.input[:]
-    graph.input.append(helper.make_tensor_value_info("sample", TensorProto.FLOAT, [1, start]))
+    del graph.input[0 if data else 1 :]
+    if data:
+        graph.input.append(helper.make_tensor_value_info("sample", TensorProto.FLOAT, [1, start]))
     if not opset:
         model.opset_import.append(helper.make_opsetid("", 13))
     return model
@@ -65,9 +68,9 @@ def attempt(case: Any, data: Sequence[int], path: Path, device: str | None) -> s
     inputs, expected = ([*map(as_array, values)] for values in case.data_sets[0])
     onnx.save(as_network(case, inputs, data), path)
     names = [output.name for output in case.model.graph.output]
-    sample = np.concatenate([inputs[index].astype(np.float32).ravel() for index in data])[None]
+    x = np.concatenate([inputs[index].astype(np.float32).ravel() for index in data])[None] if data else inputs[0]
     try:
-        results = convnet.load(path, device=device, precision="float32").features(sample, names)
+        results = convnet.load(path, device=device, precision="float32").features(x.astype(np.float32), names)
     except convnet.ConvnetError as error:
         return f"refused: {error}".replace(f"{path}: ", "")
     except Exception as error:
@@ -87,7 +90,8 @@ def verdict(case: Any, path: Path, device: str | None) -> str:
     floats = tuple(index for index, values in enumerate(inputs) if is_float(values))
     if not floats or not all(isinstance(values, np.ndarray) for values in inputs):
         return "inapplicable: it has no float input, or an input that is no tensor"
-    verdicts = [attempt(case, data, path, device) for data in dict.fromkeys([floats[:1], floats])]
+    ways = [floats[:1], floats, *([] if floats[0] else [()])]
+    verdicts = [attempt(case, data, path, device) for data in dict.fromkeys(ways)]
     return min(verdicts, key=lambda own: ["wrong", "right", "refused"].index(own.partition(":")[0]))
 
 

@@ -6,6 +6,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import convnet
+from convnet.formats.onnx.model import read_onnx
+
+IMAGE = (6, 7, 10)
+END = 2**63 - 1
 
 
 class Graph:
@@ -91,3 +95,25 @@ def assert_agrees(path, x, device_name, ours=None, **options):
         assert_close(results[name], values)
     assert_close(results["output"], expected.get("output", values))
     return network
+
+
+def case(name, build, shape=IMAGE, **options):
+    """Returns the parameters of a test: a function that adds nodes to a `Graph`, and that graph's settings."""
+    return pytest.param(build, shape, options, id=name)
+
+
+def check(build, shape, options, folder, device_name="cpu"):
+    """Checks the tensor or the tensors that `build` returns against ONNX Runtime, and returns the file."""
+    graph = Graph(shape, **options)
+    outputs = build(graph)
+    assert_agrees(path := graph.save(folder, *np.atleast_1d(outputs).tolist()), graph.samples(), device_name)
+    return path
+
+
+def kinds_in(path):
+    """Returns the kinds of the imported edges, apart from sums and operands, and the layers' activations, in order."""
+    kinds = []
+    for layer in read_onnx(path).network.layers.values():
+        kinds += [edge.kind for edge in layer.incoming if edge.kind not in ("IDENTITY", "OPERAND")]
+        kinds += [layer.activation] * (layer.activation != "LINEAR")
+    return kinds

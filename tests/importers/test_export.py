@@ -114,12 +114,14 @@ def assert_close(actual, expected, name=""):
 
 
 def assert_agrees(x, *flags, model="net.pbtxt", device="cpu"):
-    """Returns ONNX Runtime's outputs."""
+    """Checks the export in ONNX Runtime and imported again, and returns ONNX Runtime's outputs."""
     session = exported(*flags, model=model)
     (source,), names = session.get_inputs(), [output.name for output in session.get_outputs()]
     results = dict(zip(names, session.run(None, {source.name: x}), strict=True))
     for name, expected in convnet.load(model, device=device, precision="float32").features(x, names).items():
         assert_close(results[name], expected, name)
+    for name, values in convnet.load("net.onnx", device=device, precision="float32").features(x, names).items():
+        assert_close(values, results[name], name)
     return results
 
 
@@ -130,9 +132,9 @@ def test_edges_with_weights(rng, edge):
 
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("kind", POOLS)
-def test_pools_there_and_back(rng, kind, window):
+def test_pools(rng, kind, window):
     x = save(one_edge(f"edge_type: {kind} {window}"), rng) - 1
-    assert_close(assert_agrees(x)["out"], convnet.load("net.onnx", device="cpu").predict(x))
+    assert_agrees(x)
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -145,7 +147,7 @@ def test_response_norms(rng, norm):
 def test_activations(rng, activation, edge):
     model = one_edge(edge, f"num_channels: 6 activation: {activation} leaky_slope: 0.3")
     if activation in ("SQRT", "LOG", "RECIPROCAL"):  # A layer before them makes their input positive.
-        model = one_edge(edge, "num_channels: 6 activation: LOGISTIC")
+        model = one_edge(edge, "num_channels: 6 activation: EXP")
         model += f'layer {{ name: "last" activation: {activation} }}'
         model += 'edge { source: "out" dest: "last" edge_type: IDENTITY }'
     assert_agrees(4 * save(model, rng))
@@ -153,9 +155,9 @@ def test_activations(rng, activation, edge):
 
 
 @pytest.mark.parametrize("form", ["ORIGINAL", "STANDARD"])
-def test_batch_norms_there_and_back(rng, form):
+def test_batch_norms(rng, form):
     x = save(one_edge("edge_type: IDENTITY", f"batch_normalize: true bn_form: {form} bn_epsilon: 0.1"), rng)
-    assert_close(assert_agrees(x)["out"], convnet.load("net.onnx", device="cpu").predict(x))
+    assert_agrees(x)
 
 
 def test_slices_tied_data_and_any_layers(rng):
@@ -197,6 +199,9 @@ def test_frames_samplers_tied_and_recurrent_edges_in_every_layer(rng, name):
     expected = reference.forward(inputs)
     for name, result in zip(names, session.run(None, inputs), strict=True):
         assert_close(result.reshape(3, -1), expected[name], name)
+    if len(inputs) == 1:  # A predictor takes no more.
+        for name, result in convnet.load("net.onnx", device="cpu").features(*inputs.values(), names).items():
+            assert_close(result.reshape(3, -1), expected[name], name)
 
 
 @pytest.mark.parametrize(
@@ -226,12 +231,13 @@ def test_tied_weights_are_stored_once(rng):
     assert [tensor.dims for tensor in onnx.load("net.onnx").graph.initializer].count([3, 3, 3, 3]) == 1
 
 
-@pytest.mark.parametrize("example", ["mnist/lenet", "cifar10/vgg-bn", "cifar10/resnet20", "imagenet/resnet50"])
-def test_the_examples_there_and_back(rng, example):
+@pytest.mark.parametrize(
+    "example", ["mnist/lenet", "cifar10/vgg-bn", "cifar10/resnet20", "imagenet/resnet50", "unet/unet"]
+)
+def test_the_examples(rng, example):
     model = read_config(EXAMPLES / f"{example}.pbtxt", schema.Model)
     model.layer[-1].ClearField("activation")  # A saturated softmax would hide errors.
-    (result,) = assert_agrees(x := save(model, rng)[:2]).values()
-    assert_close(convnet.load("net.onnx", device="cpu").predict(x), result)
+    assert_agrees(save(model, rng)[:2])
 
 
 def test_either_back_end_agrees(rng, device_name):

@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from onnx_graphs import Graph, assert_agrees, assert_close, runtime_outputs
+from onnx_graphs import Graph, assert_agrees, assert_close, kinds_in, runtime_outputs
 
 import convnet
 from convnet.cli import main
-from convnet.formats.onnx.model import read_onnx
 
 
 def random_shape(rng, size):
@@ -84,7 +83,7 @@ def test_padding_with_an_infinity_can_be_saved(tmp_path):
 
 def kinds(graph, folder):
     assert_agrees(path := graph.save(folder), graph.samples(), "cpu")
-    return [edge.kind for edge in read_onnx(path).network.edges if edge.kind != "IDENTITY"]
+    return [kind for kind in kinds_in(path) if kind not in ("TANH", "RECTIFIED_LINEAR")]
 
 
 def test_moves_that_cancel_or_feed_a_matmul_add_no_layer(tmp_path):

@@ -30,6 +30,12 @@ def test_all_unsupported_operators_are_named_at_once(tmp_path):
     )
 
 
+def test_operators_and_settings_that_are_not_supported_share_one_error(tmp_path):
+    graph = Graph(IMAGE)
+    graph.Asin(graph.Gelu(graph.Relu(graph.ArgMax("x", axis=1), slope=2), approximate="sigmoid"))
+    refused(graph.save(tmp_path), "ArgMax .*, Asin .* Also, .*attribute slope.* Also, .*approximate='sigmoid'")
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

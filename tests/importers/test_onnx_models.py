@@ -205,3 +205,23 @@ def test_constants_are_computed_as_onnx_computes_them(tmp_path):
     graph.Add(graph.Mul("x", graph.Max(halves, chosen)), graph.Pad(graph.Slice(rounded, [0], [3]), [1, 0]))
     graph.initializers.append(numpy_helper.from_array(np.array(["unused"]), "text"))
     assert_agrees(graph.save(tmp_path), graph.samples(), "cpu")
+
+
+@pytest.mark.parametrize("size", [(9, 12), ("height", "width")])
+def test_a_tensorflow_network_takes_and_gives_nhwc(tmp_path, device_name, size):
+    graph = Graph((*size, 3))
+    x = graph.Transpose(graph.Pad(graph.Mul("x", graph.random(3)), [0, 0, 0, 0, 0, 1, 1, 0]), perm=[0, 3, 1, 2])
+    x = graph.conv(graph.conv(x, 3, 4, 3, 3), 4, 5, 2, 2, strides=[2, 2], auto_pad="SAME_UPPER")
+    x = graph.Softmax(graph.Add(graph.Transpose(x, perm=[0, 2, 3, 1]), graph.random(5)), outputs=["masks:0"])
+    graph.ReduceMax(x, [1, 2], keepdims=0, outputs=["scores:0"])
+    path, x = graph.save(tmp_path, "masks:0", "scores:0"), graph.samples((9, 12, 3))
+    network = assert_agrees(path, x, device_name, input_size=(9, 12))
+    assert_close(network.predict(x.transpose(0, 3, 1, 2)), network.predict(x))
+    kinds = [edge.kind for edge in read_onnx(path, (9, 12)).network.edges]
+    assert (kinds.count("TRANSPOSE"), kinds.count("PAD")) == (1, 0)
+
+
+def test_rare_operators_are_evaluated_on_constants(tmp_path):
+    graph = Graph((3, 4))
+    graph.Mul("x", graph.Atan(graph.Trilu(graph.CumSum(graph.random(3, 4), 1))))
+    assert_agrees(graph.save(tmp_path), graph.samples(), "cpu")

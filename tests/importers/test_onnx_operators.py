@@ -5,16 +5,9 @@ import math
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
-from onnx_graphs import Graph, assert_agrees, assert_close
+from onnx_graphs import END, IMAGE, Graph, assert_close, case, check
 
 import convnet
-
-IMAGE = (6, 7, 10)
-END = 2**63 - 1
-
-
-def case(name, build, shape=IMAGE, **options):
-    return pytest.param(build, shape, options, id=name)
 
 
 def pool(kind, kernel, **attributes):
@@ -190,11 +183,6 @@ ON_THE_CPU = [
     case("made-weights", filled),
     case("bias-like-data", lambda g: g.Conv("x", g.random(4, 6, 1, 1), g.Expand(g.CastLike(2, "x"), [4]))),
 ]
-
-
-def check(build, shape, options, folder, device_name):
-    graph = Graph(shape, **options)
-    assert_agrees(graph.save(folder, build(graph)), graph.samples(), device_name)
 
 
 @pytest.mark.parametrize(("build", "shape", "options"), ON_BOTH)

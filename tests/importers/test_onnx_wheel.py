@@ -1,73 +1,32 @@
 """Runs the test material that comes with the onnx package: its node cases, and its real graphs."""
 
-import functools
-import re
-import warnings
+import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, numpy_helper
-from onnx_graphs import as_taken, assert_agrees
+from onnx import numpy_helper
+from onnx_graphs import assert_agrees
 
 import convnet
-from convnet.support.errors import ConvnetError
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
-# Each of these must import. The others of the same operators may be refused, but must not be wrong.
-REQUIRED = """basic_conv_with(out)?_padding conv_with_strides_.* conv_with_autopad_same global(average|max)pool.*
-    (max|average)pool_[12]d_(?!dil|uint8).* batchnorm_(example|epsilon) lrn(_default)? gemm_default_(?!matrix).*
-    gemm_(transposeB|alpha|beta) softmax_(example|large_number|axis_[12]|negative_axis|default_axis)
-    dropout_default(_ratio|_old)? reduce_mean_(do_not_|negative_axes_)?keepdims_(example|random) relu gather_1
-    constant_pad(_axes|_negative_axes)? clip(_example|_default_m..)? (add|sub|mul|div)_bcast matmul_2d
-    flatten_(axis1|default_axis)"""
-OPERATORS = """Add AveragePool BatchNormalization Clip Concat Conv Div Dropout Elu Flatten Gather Gelu Gemm
-    GlobalAveragePool GlobalMaxPool Identity LRN LeakyRelu MatMul MaxPool Mul Neg PRelu Pad ReduceMax ReduceMean Relu
-    Reshape Selu Sigmoid Slice Softmax Split Squeeze Sub Sum Swish Tanh Transpose Unsqueeze"""
+NODE_TESTS = Path(__file__).resolve().parents[2] / "benchmarks/onnx_node_tests.py"
+# No case of these operators may be refused. Those of the others may be, but must not be wrong.
+COMPLETE = """Add Celu Clip Concat Conv DepthToSpace Div Elu Erf Flatten Gather Gelu GlobalAveragePool GlobalMaxPool
+    GroupNormalization HardSigmoid HardSwish InstanceNormalization LRN LeakyRelu Mish Mul PRelu ReduceMean Relu Selu
+    Sigmoid SpaceToDepth Squeeze Sub Sum Tanh Tile Transpose Unsqueeze"""
 
 
-@functools.cache
-def node_cases():
-    """Returns each test's name, model, inputs and outputs. Older releases store them, and newer ones build them."""
-    from onnx.backend.test.loader import load_model_tests
-
-    with warnings.catch_warnings(action="ignore"):
-        found = load_model_tests(kind="node")
-    cases = []
-    for case in found:
-        model = case.model or onnx.load(Path(case.model_dir, "model.onnx"))
-        is_float = all(given.type.tensor_type.elem_type == TensorProto.FLOAT for given in model.graph.input[:1])
-        if [node.op_type in OPERATORS.split() for node in model.graph.node] == [True] and is_float:
-            cases.append((case.name, model, *(case.data_sets[0] if case.data_sets else stored(Path(case.model_dir)))))
-    return [case for case in cases if "_expanded" not in case[0]]
-
-
-def stored(folder):
-    files = (sorted(folder.glob(f"test_data_set_0/{kind}_*.pb")) for kind in ("input", "output"))
-    return [[numpy_helper.to_array(onnx.load_tensor(path)) for path in paths] for paths in files]
-
-
-def test_node_cases_are_right_or_refused(tmp_path):
-    imported, refused = [], {}
-    for name, model, (x, *weights), outputs in node_cases():
-        for declared, values in zip(model.graph.input[1:], weights, strict=True):
-            model.graph.initializer.append(numpy_helper.from_array(np.asarray(values), declared.name))
-        onnx.save(model, tmp_path / "case.onnx")
-        try:
-            network = convnet.load(tmp_path / "case.onnx", device="cpu")
-        except ConvnetError as error:
-            refused[name] = str(error)
-            continue
-        if x.size and np.isfinite(x).all():
-            results = network.features(as_taken(x), [output.name for output in model.graph.output])
-            for result, expected in zip(results.values(), outputs, strict=True):
-                assert result.shape == expected.shape, name
-                np.testing.assert_allclose(result, expected, rtol=1e-3, atol=1e-6, equal_nan=False, err_msg=name)
-            imported.append(name)
-    required = re.compile(f"test_({'|'.join(REQUIRED.split())})")
-    assert not {name: reason for name, reason in refused.items() if required.fullmatch(name)}
-    assert len(imported) > 100
+def test_node_cases_are_right_or_refused():
+    done = subprocess.run([sys.executable, NODE_TESTS, "--device", "cpu"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    counts = {line.pop("operator"): line for line in map(json.loads, done.stdout.splitlines())}
+    assert {kind: counts[kind] for kind in COMPLETE.split() if "refused" in counts[kind]} == {}
+    assert counts["all"]["right"] > 600
 
 
 def with_random_weights(model, rng):

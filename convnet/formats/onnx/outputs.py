@@ -6,7 +6,7 @@ from typing import NamedTuple
 from convnet.formats.draft import Imported, plain_name
 from convnet.formats.onnx.graph.node import Node
 from convnet.formats.onnx.inputs import Input
-from convnet.formats.onnx.tensors.batches import Batched
+from convnet.formats.onnx.tensors.batches import Batched, repeated_sample
 from convnet.formats.onnx.tensors.view import View
 from convnet.formats.onnx.tensors.views import Views
 from convnet.formats.pbtxt import schema
@@ -30,8 +30,12 @@ class Outputs:
         """Gives an output a layer. A layer has only one shape, so a reshaped tensor gets a new one."""
         views, view = self._views, value.view if isinstance(value, Batched) else value
         with concerning(f"output '{name}'"):
+            if (sample := repeated_sample(value, views.batch)) is not None:
+                value = view = views.constant(name, sample)
             if not isinstance(view, View):
-                raise ConvnetError("it is a constant, a shape, a mask or indices; export the model without it.")
+                raise ConvnetError(
+                    "it is a shape, indices, or a constant without a batch axis; export the model without it."
+                )
             layer = views.existing_layer(view) or (views.layer(view) if view.order else views.stored(view))
         is_taken = layer in (*map(self.layer, self._outputs), *(given.layer for given in self._inputs))
         has_default_shape = value is view and view.shape == self._draft.shapes[layer].result_shape

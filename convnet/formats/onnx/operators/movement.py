@@ -66,7 +66,8 @@ def _reshape(views: Views, node: Node) -> Batched:
         target = own.setting("shape", 1, [])
         shape, size = moves.reshape_target(node, x.shape_at(batch), target), x.view.size * batch
         # A file may call its batch dynamic, and yet reshape to the batch size that it was traced with.
-        is_traced = shape and ((shape[0] == 1 and -1 in shape) or math.prod(shape[1:]) == x.view.size)
+        is_for_one = shape[:1] == [1] and -1 in shape and -math.prod(shape) != x.view.size
+        is_traced = is_for_one or (shape and math.prod(shape[1:]) == x.view.size)
         if is_stated and is_traced and isinstance(node.operands[0], View):
             shape[0] = batch
         if shape.count(-1) == 1:

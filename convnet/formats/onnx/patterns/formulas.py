@@ -222,22 +222,22 @@ def _regions(graph: GraphIndex, last: Node) -> Iterator[tuple[str, list[Node]]]:
 
 def fuse_formula(graph: GraphIndex, last: Node) -> None:
     """Rewrites a node that ends a known formula, if nothing else reads that formula's steps."""
-    for x, nodes in _regions(graph, last) if last.kind in _OPERATORS else ():
+    regions = list(_regions(graph, last)) if last.kind in _OPERATORS else []
+    for x, nodes in reversed(regions):  # The largest comes first, because a layer norm ends in an RMS norm.
         is_curved = any(node.kind in _CURVES or node.kind in _REDUCTIONS for node in nodes)
-        if not (is_curved and graph.is_data(x) and graph.is_private(nodes, last)):
+        if not (nodes[1:] and is_curved and graph.is_data(x) and graph.is_private(nodes, last)):
             continue
         try:
             region = _Region(graph, x, nodes)
-            found = next(
-                (own for own in region.known() if are_close(region.result, own.formula, region.tolerance)), None
-            )
+            matches = (own for own in region.known() if are_close(region.result, own.formula, region.tolerance))
+            found = next(matches, None)
         except (ArithmeticError, LookupError, TypeError, ValueError):
             continue  # The nodes' own converters will report what is wrong with them.
-        if found and nodes[1:]:
+        if found:
             graph.rewrite(last, found.kind, [x, *found.constants], rank=region.rank, **found.attributes)
             for node in nodes[:-1]:
                 graph.remove(node)
-        elif last.kind == "Where":  # It is the guard of a softplus, which changes nothing.
+            return
+        if last.kind == "Where":  # It is the guard of a softplus, which changes nothing.
             graph.rewrite(last, "Identity", last.inputs[2:])
-        if found or last.kind not in _OPERATORS:
             return

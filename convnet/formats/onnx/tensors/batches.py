@@ -130,6 +130,15 @@ def batch_sizes(batch: int | None) -> tuple[int, ...]:
     return (batch,) if batch else TRIAL_BATCHES
 
 
+def repeated_sample(value: object, batch: int | None) -> np.ndarray | None:
+    """Returns one sample of a float constant whose first axis is the batch, if all of its samples are equal."""
+    arrays = value.arrays if isinstance(value, ByBatch) else [value] if isinstance(value, np.ndarray) else []
+    if [array.shape[:1] for array in arrays] != [(size,) for size in batch_sizes(batch)] or arrays[0].dtype.kind != "f":
+        return None
+    sample = np.asarray(arrays[0][0])
+    return sample if sample.size and all(_are_equal(sample, own) for array in arrays for own in array) else None
+
+
 def _first_sample(array: np.ndarray, axis: int, outer: int, extent: int) -> np.ndarray:
     before, after = array.shape[:axis], array.shape[axis + 1 :]
     if array.shape[axis] % extent == 0:
