@@ -159,6 +159,8 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator[workloads.Figures]:
+    if (workload := workloads.find(name)) and isinstance(workload.model, str):
+        raise ConvnetError("this script has no PyTorch version of timm's networks; time ours with run.py.")
     device, network = choose_device(arguments.device), Network(workloads.bare_model(name))
     arguments.device, on_gpu = str(device), device.type == "cuda"
     modes = arguments.modes or (MODES[:4] if on_gpu else MODES[:2])

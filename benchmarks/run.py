@@ -8,18 +8,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import workloads
 
 from convnet.cli.arguments import ENGINE
+from convnet.data.synthetic import random_images
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.schema import enum_name
-from convnet.inference.runner import Request, Runner
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError
+from convnet.training.profiling import run_once
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.launch import LibraryLaunch
 from cudamat.runtime.program import Program
@@ -59,7 +59,7 @@ def engine_figures(model: schema.Model, program: Program) -> workloads.Figures:
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workloads.Figures:
-    if name in workloads.INFERENCE_WORKLOADS or arguments.inference:
+    if workloads.is_inference(name) or arguments.inference:
         return measure_inference(name, arguments)
     model, batch_size = workloads.timed_model(name, arguments), workloads.batch_size_of(name, arguments)
     stored_bytes = workloads.add_random_data(model, batch_size, scratch)
@@ -89,17 +89,12 @@ def measure_inference(name: str, arguments: argparse.Namespace) -> workloads.Fig
     network = Network(workloads.timed_model(name, arguments))
     weights, batch_size = Weights(network.parameters), workloads.batch_size_of(name, arguments)
     initialize(weights, network.model)
-    _, _, channels = shape = network.inputs[0].shape
-    images = np.random.default_rng(0).integers(256, size=(batch_size, shape.size), dtype=np.uint8)
+    images = random_images(network.inputs[0], batch_size)
     gc.collect()
     device = get_device(arguments.device)
     device.pool.peak = used_before = device.pool.used
     start_time = time.perf_counter()
-    runner, scaling = Runner(network, weights, arguments.device), (np.full(channels, 128), np.full(channels, 74))
-    slots, inference = runner.compiled(Request((network.last_output,)), batch_size, scaling)
-    slots.fill(images)
-    inference.program()
-    inference.download(batch_size)  # This refuses values that are not finite.
+    inference = run_once(network, weights, arguments.device, images)
     first_step = time.perf_counter() - start_time
     return {
         "ms": median_ms(repeating(inference.program), device.synchronize),
@@ -112,8 +107,9 @@ def measure_inference(name: str, arguments: argparse.Namespace) -> workloads.Fig
 
 
 if __name__ == "__main__":
-    parser = workloads.parser_for(__doc__, workloads.ALL_WORKLOADS, any_model=True)
+    names = workloads.ALL_WORKLOADS | workloads.TIMM_WORKLOADS
+    parser = workloads.parser_for(__doc__, names, any_model=True)
     parser.add_argument("--inference", action="store_true", help="time a forward pass of any workload or model file")
     workloads.add_precision(parser)
     ENGINE.add_to(parser)
-    workloads.report(parser, workloads.ALL_WORKLOADS, measure)
+    workloads.report(parser, names, measure)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from google.protobuf import text_format
 from convnet.cli.arguments import PRECISIONS
 from convnet.compiler.options import Options
 from convnet.data.synthetic import random_dataset
+from convnet.formats.hub.model import random_network
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
@@ -38,8 +40,9 @@ Figures = dict[str, object]
 
 
 class Workload(NamedTuple):
-    model: Path
+    model: Path | str  # A file, or the name of one of timm's architectures.
     batch_size: int
+    is_inference: bool = False
 
 
 WORKLOADS = {
@@ -52,16 +55,50 @@ WORKLOADS = {
     "char-lstm": Workload(EXAMPLES / "text" / "char-lstm.pbtxt", 64),
 }
 INFERENCE_WORKLOADS = {
-    "inception-infer-1": Workload(EXAMPLES / "imagenet" / "inception-v3.pbtxt", 1),
-    "resnet50-infer-1": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 1),
-    "resnet50-infer-256": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 256),
+    "inception-infer-1": Workload(EXAMPLES / "imagenet" / "inception-v3.pbtxt", 1, True),
+    "resnet50-infer-1": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 1, True),
+    "resnet50-infer-256": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 256, True),
 }
 ALL_WORKLOADS = WORKLOADS | INFERENCE_WORKLOADS
+CONVNETS = {
+    "efficientnet-b0": "efficientnet_b0",
+    "mobilenetv3": "mobilenetv3_large_100",
+    "convnext-tiny": "convnext_tiny",
+}
+TIMM_WORKLOADS = {name: Workload(architecture, 128) for name, architecture in CONVNETS.items()} | {
+    f"{name}-infer-{batch_size}": Workload(architecture, batch_size, True)
+    for name, architecture in (CONVNETS | {"dinov2-small": "vit_small_patch14_dinov2"}).items()
+    for batch_size in (1, 256)
+}
+TIMM_SIZE = (224, 224)
+
+
+def find(name: str) -> Workload | None:
+    """Returns the workload of that name, which may be timm:NAME:train:BATCH or timm:NAME:infer:BATCH."""
+    if match := re.fullmatch(r"timm:([^:]+):(train|infer):([1-9]\d*)", name):
+        return Workload(match[1], int(match[3]), match[2] == "infer")
+    return (ALL_WORKLOADS | TIMM_WORKLOADS).get(name)
+
+
+def is_inference(name: str) -> bool:
+    return bool((workload := find(name)) and workload.is_inference)
+
+
+def timm_model(architecture: str, is_for_training: bool) -> schema.Model:
+    """Returns the network as it is imported, in bfloat16. For training it gets a softmax and its loss."""
+    model = random_network(architecture, TIMM_SIZE).network.model
+    set_from(model, {"precision": "bfloat16"})
+    if is_for_training:
+        set_from(model.layer[-1], {"activation": "softmax"})
+    return model
 
 
 def read_model(name: str, precision: str | None = None) -> schema.Model:
     """Returns a workload's model, or a model file's, with its own training recipe."""
-    model = read_config(ALL_WORKLOADS[name].model if name in ALL_WORKLOADS else name, schema.Model)
+    source = workload.model if (workload := find(name)) else Path(name)
+    model = (
+        read_config(source, schema.Model) if isinstance(source, Path) else timm_model(source, not is_inference(name))
+    )
     if precision:
         set_from(model, {"precision": precision})
     return model
@@ -88,9 +125,11 @@ def timed_model(name: str, arguments: argparse.Namespace) -> schema.Model:
 
 
 def batch_size_of(name: str, arguments: argparse.Namespace) -> int:
-    if not arguments.batch_size and name not in ALL_WORKLOADS:
+    if workload := find(name):
+        return arguments.batch_size or workload.batch_size
+    if not arguments.batch_size:
         raise ConvnetError("a model file needs --batch-size.")
-    return arguments.batch_size or ALL_WORKLOADS[name].batch_size
+    return arguments.batch_size
 
 
 def use_data(dataset: schema.DatasetConfig, path: Path, name: str, batch_size: int) -> None:
@@ -165,7 +204,7 @@ def time_log_lines(model: schema.Model, arguments: argparse.Namespace, folder: P
 
 def parser_for(description: str | None, names: Collection[str], any_model: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    choices = f"any of {', '.join(names)} (default: all){', or a model file' * any_model}"
+    choices = f"any of {', '.join(names)} (default: all){', timm:NAME:train|infer:BATCH, or a file' * any_model}"
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=choices)
     parser.add_argument("--device", help="cpu, cuda or cuda:N")
     parser.add_argument("--deterministic", action="store_true", help="as for run_convnet.py")
@@ -200,8 +239,8 @@ def report(
 ) -> None:
     """Prints a JSON line for each result of each chosen workload. All `measure` calls share one scratch folder."""
     arguments = parser.parse_intermixed_args()
-    files = [name for name in arguments.workloads if arguments.any_model and Path(name).is_file()]
-    if unknown := [name for name in arguments.workloads if name not in (*names, *files)]:
+    others = [name for name in arguments.workloads if arguments.any_model and (Path(name).is_file() or find(name))]
+    if unknown := [name for name in arguments.workloads if name not in (*names, *others)]:
         parser.error(f"there is no workload '{unknown[0]}'; choose from {', '.join(names)}")
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.workloads or names:

@@ -43,6 +43,7 @@ def one_batch_of_cifar(tmp_path, rng):
 
 def test_run_prints_a_line_for_each_workload(device_name):
     names = ["lenet", "resnet20", "adder-resnet20", "char-lstm", "resnet50-infer-1"]
+    names += ["timm:mobilenetv3_small_050:train:8", "timm:regnetx_002:infer:8"]
     results = figures_of("run.py", *names, "--batch-size", 4, "--device", device_name)
     assert [result["workload"] for result in results] == names
     assert all(min(result["ms"], result["first_step_s"], result["peak_mib"]) > 0 for result in results)

@@ -298,9 +298,11 @@ COMMANDS: Commands = {
         ],
     ),
     "profile": (
-        "Time each kernel of a network's training step.",
+        "Time each kernel of a network's training step, or of its inference.",
         [
-            *OWN_MODEL,
+            ANY_MODEL[0],
+            *OWN_MODEL[1:],
+            switch("--inference", "time the forward pass of extraction, as for any model that is not a .pbtxt"),
             Argument("train", type=Path, nargs="?", metavar="TRAIN", help="a data config or a text (default: random)"),
             Argument("--batch-size", type=count, metavar="N", help="default: the data's, the model's, or 128"),
             switch("--json", "print one JSON object instead of tables"),

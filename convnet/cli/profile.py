@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich import box
 from rich.table import Column, Table
@@ -12,6 +13,8 @@ from convnet.cli.console import open_console
 from convnet.cli.train import training_settings
 from convnet.compiler.describing import describe_device
 from convnet.formats.pbtxt.schema import enum_name
+from convnet.inference.opening import ModelSource, is_foreign
+from convnet.support.errors import ConvnetError
 from convnet.support.terminal import say
 from convnet.training import profiling
 from convnet.training.profiling import Cost, Profile
@@ -20,12 +23,24 @@ FIGURES = ("Time (us)", "Share", "Floor (us)", "Floor/time", "TFLOP/s", "GB/s")
 
 
 def run(arguments: Namespace) -> None:
-    profile = profiling.profile_model(training_settings(arguments_for("train", **vars(arguments))))
-    engine = enum_name(profile.trainer.model, "engine").lower()
+    if arguments.inference or is_foreign(arguments.model):
+        profile = _of_inference(arguments)
+    else:
+        flags = vars(arguments) | {"model": Path(arguments.model)}
+        profile = profiling.profile_model(training_settings(arguments_for("train", **flags)))
+    engine = enum_name(profile.model, "engine").lower()
     if arguments.json:
         say(json.dumps(_as_json(profile, engine)))
     else:
         _show(profile, engine)
+
+
+def _of_inference(arguments: Namespace) -> Profile:
+    if arguments.train or arguments.no_fuse:
+        raise ConvnetError("inference is profiled on random images, with fusion; leave out TRAIN and --no-fuse.")
+    options = {"precision": arguments.precision, "engine": arguments.engine}
+    source = ModelSource(arguments.model, random_weights=not is_foreign(arguments.model), **options)
+    return profiling.profile_inference(source, arguments.device, arguments.batch_size)
 
 
 def _as_json(profile: Profile, engine: str) -> dict[str, object]:
@@ -37,13 +52,12 @@ def _as_json(profile: Profile, engine: str) -> dict[str, object]:
     def throughput(flops: float, bandwidth: float) -> dict[str, float]:
         return {"tflops": round(flops / 1e12, 4), "gbps": round(bandwidth / 1e9, 2)}
 
-    trainer = profile.trainer
     return {
-        "model": trainer.model.name,
-        "device": str(trainer.device),
-        "precision": str(trainer.precision),
+        "model": profile.model.name,
+        "device": str(profile.device),
+        "precision": str(profile.precision),
         "engine": engine,
-        "batch_size": trainer.feed.batch_size,
+        "batch_size": profile.batch_size,
         "step_us": round(1e6 * profile.step_seconds, 3),
         "ceilings": throughput(*profile.ceilings),
         "launches": [{"layer": c.layer, **figures(c), "flops": c.flops, "bytes": c.bytes} for c in profile.costs],
@@ -59,12 +73,12 @@ def _show(profile: Profile, engine: str) -> None:
     console.print(
         "", _table(("Kernel", "Launches"), [(c.kernel, str(c.launches)) for c in kernels], kernels, total), ""
     )
-    trainer, on_cudnn = profile.trainer, sum(cost.engine == "cudnn" for cost in profile.costs)
+    on_cudnn = sum(cost.engine == "cudnn" for cost in profile.costs)
     say(
-        describe_device(trainer.device, trainer.precision),
+        describe_device(profile.device, profile.precision),
         f"The model's engine is {engine}, and cuDNN runs {on_cudnn or 'none'} of the launches.",
         f"Its measured ceilings are {ceilings.flops / 1e12:.3g} TFLOP/s and {ceilings.bytes / 1e9:,.0f} GB/s.",
-        f"A step of {trainer.feed.batch_size} samples takes {1e3 * profile.step_seconds:,.3f} ms. Its {total.launches} "
+        f"A step of {profile.batch_size} samples takes {1e3 * profile.step_seconds:,.3f} ms. Its {total.launches} "
         f"launches take {1e3 * total.seconds:,.3f} ms one by one, and their floors {1e3 * total.floor:,.3f} ms.",
     )
 

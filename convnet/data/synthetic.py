@@ -32,6 +32,11 @@ def random_dataset(network: Network, batch_size: int, batches: int, folder: Path
     return dataset
 
 
+def random_images(layer: Layer, rows: int) -> np.ndarray:
+    """Returns rows of random bytes for an input."""
+    return np.random.default_rng(0).integers(256, size=(rows, layer.shape.size), dtype=np.uint8)
+
+
 def random_targets(layer: Layer, rows: int, generator: np.random.Generator) -> np.ndarray:
     """Returns random class indices or lengths or, for any other layer, random distributions over its units."""
     if layer.indices:

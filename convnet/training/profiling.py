@@ -1,4 +1,4 @@
-"""Times each launch of a training step, and compares it with the roofline of the device's measured ceilings."""
+"""Times each launch of a training step or of inference, and compares it with the device's measured roofline."""
 
 import math
 import statistics
@@ -11,13 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.data.images.config import names_images
-from convnet.data.synthetic import random_dataset
+from convnet.data.synthetic import BYTE_MEAN, BYTE_STD, random_dataset, random_images
 from convnet.data.text.config import names_text, train_on_text
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.reader import read_config
+from convnet.inference.compiler import Inference
+from convnet.inference.opening import ModelSource
+from convnet.inference.runner import Request, Runner
 from convnet.ir.values import Precision
+from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import warn
 from convnet.training.settings import TrainingSettings, read_model
@@ -69,7 +74,10 @@ class Cost(NamedTuple):
 class Profile(NamedTuple):
     """Holds a step's costs. `step_seconds` is the time of the whole step, in which launches may overlap."""
 
-    trainer: Trainer
+    model: schema.Model
+    device: Device
+    precision: Precision
+    batch_size: int
     ceilings: Ceilings
     step_seconds: float
     costs: list[Cost]
@@ -88,10 +96,31 @@ def total(costs: Iterable[Cost], kernel: str = "") -> Cost:
 def profile_model(settings: TrainingSettings) -> Profile:
     """Profiles the model on one batch of `settings.train`, or else of random data."""
     with tempfile.TemporaryDirectory() as folder:
-        result = profile(trainer := _one_batch_trainer(settings, Path(folder)))
+        trainer = _one_batch_trainer(settings, Path(folder))
+        trainer.train(1)
+        result = _profile(trainer.model, trainer.program, trainer.precision, trainer.feed.batch_size)
     if not all(math.isfinite(accumulator.mean().loss) for accumulator in trainer.accumulators):
         warn("the loss is not finite, which may change the times; normalize the data, or lower init_wt.")
     return result
+
+
+def profile_inference(source: ModelSource, device_name: str | None, batch_size: int | None) -> Profile:
+    """Profiles the forward pass that feature extraction runs, on one batch of random images."""
+    network, weights, *_ = source.open_on(device_name)
+    images = random_images(network.inputs[0], batch_size or DEFAULT_BATCH_SIZE)
+    program = run_once(network, weights, device_name, images).program
+    return _profile(network.model, program, precision_on(program.device, network.model), len(images))
+
+
+def run_once(network: Network, weights: Weights, device_name: str | None, images: np.ndarray) -> Inference:
+    """Compiles the network's last output for a batch of random bytes, and runs it."""
+    channels, runner = network.inputs[0].shape.channels, Runner(network, weights, device_name)
+    scaling = np.full(channels, BYTE_MEAN), np.full(channels, BYTE_STD)
+    slots, inference = runner.compiled(Request((network.last_output,)), len(images), scaling)
+    slots.fill(images)
+    inference.program()
+    inference.download(len(images))  # This refuses values that are not finite.
+    return inference
 
 
 def _one_batch_trainer(settings: TrainingSettings, folder: Path) -> Trainer:
@@ -122,20 +151,20 @@ def _one_batch_trainer(settings: TrainingSettings, folder: Path) -> Trainer:
     return trainer
 
 
-def profile(trainer: Trainer) -> Profile:
-    """Profiles a trainer. Its learning rates must be 0, as its update is repeated with one gradient."""
-    device, costs = trainer.device, []
-    ceilings = measure_ceilings(device, trainer.precision)
+def _profile(model: schema.Model, program: Program, precision: Precision, batch_size: int) -> Profile:
+    """Profiles a program. Any learning rates must be 0, as an update is repeated with one gradient."""
+    device, costs = program.device, []
+    ceilings = measure_ceilings(device, precision)
     # Tensor cores cannot take distances, so an adder's term counts as a multiply-add in float32.
-    needs_float32 = trainer.precision != Precision() and "adder" in map(_kernel_name, trainer.program.launches)
+    needs_float32 = precision != Precision() and "adder" in map(_kernel_name, program.launches)
     float32 = measure_ceilings(device, Precision()) if needs_float32 else ceilings
-    step_seconds = _time_step(trainer)
+    step_seconds = _time_step(program)
     # Temporaries share memory, so only in the program's order does each launch find its true inputs.
-    for launch in trainer.program.launches:
+    for launch in program.launches:
         flops, moved = _flops(launch), _bytes_moved(launch)
         floor = max(flops / (float32 if _kernel_name(launch) == "adder" else ceilings).flops, moved / ceilings.bytes)
         costs.append(Cost(launch.label, _kernel_name(launch), 1, flops, moved, device.time_launches([launch]), floor))
-    return Profile(trainer, ceilings, step_seconds, costs)
+    return Profile(model, device, precision, batch_size, ceilings, step_seconds, costs)
 
 
 def measure_ceilings(device: Device, precision: Precision) -> Ceilings:
@@ -161,16 +190,15 @@ def _best_time(launches: list[Launch]) -> float:
     return min(program.device.time_launches(program.launches) for _ in range(TRIALS))
 
 
-def _time_step(trainer: Trainer) -> float:
+def _time_step(program: Program) -> float:
     def mean_of(steps: int) -> float:
-        trainer.device.synchronize()
+        program.device.synchronize()
         began = time.perf_counter()
         for _ in range(steps):
-            trainer.program()
-        trainer.device.synchronize()
+            program()
+        program.device.synchronize()
         return (time.perf_counter() - began) / steps
 
-    trainer.train(1)
     steps = math.ceil(TRIAL_SECONDS / mean_of(1))
     return statistics.median(mean_of(steps) for _ in range(TRIALS))
 

@@ -56,3 +56,12 @@ def test_adder_and_recurrent_launches_count_their_own_arithmetic(project, device
     for edge, products in (("conv:pool", 6 * 8 * 16), ("pool:output", 9 * (48 + 3))):
         counted, exact = sum(launch["flops"] for launch in launches if edge in launch["layer"]), 3 * 2 * 8 * products
         assert exact <= counted <= exact * (1 if device_name == "cpu" else 3)  # A GPU may count padding.
+
+
+def test_inference_has_only_the_forward_launches(project, device_name):
+    project.run("export", "net.pbtxt", "--random-weights", "--output", "net.onnx")
+    for model in (["net.pbtxt", "--inference"], ["net.onnx"]):
+        result = json.loads(project.run("profile", *model, "--batch-size", 5, "--json", device=device_name))
+        assert result["batch_size"] == 5 and min(launch["us"] for launch in result["launches"]) > 0
+        assert sum(launch["flops"] for launch in result["launches"]) == 2 * 5 * (48 * 18 + 24 * 3)
+    assert "leave out TRAIN" in project.run("profile", "net.onnx", "train.pbtxt", status=1)
