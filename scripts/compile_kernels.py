@@ -64,6 +64,7 @@ SAMPLES, SIDE, CHANNELS = 128, 16, 128
 OP_TESTS = Path(__file__).resolve().parents[1] / "tests" / "ops"
 NEEDED_TIERS = {
     **dict.fromkeys(("conv_wgmma", "conv_cluster_split_k"), Tier.WGMMA),
+    **dict.fromkeys(("conv_groups_mma", "conv_groups_mma_weights"), Tier.MMA),
     **dict.fromkeys(("attention_mma", "conv_mma", "conv_halo", "conv_halo_weights"), Tier.MMA),
 }
 

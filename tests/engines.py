@@ -97,3 +97,21 @@ def assert_matches(buffer, expected, noise=2e-5, rounded=None, slack=0):
         actual, expected, rtol=1.01 * ROUNDING[buffer.dtype] + noise, atol=noise * typical + 1e-7
     )
     assert (padding == 0).all()
+
+
+def run_with_sums(launches, *requests):
+    """Runs launches, and keeps the partial sums that they fuse, which start as NaN."""
+    for parts in filter(None, (request.parts for request in requests)):
+        parts.memory.allocate()
+        parts.upload(np.full(parts.shape, np.nan, np.float32))
+    run(launches)
+
+
+def assert_sums_match(sums, out, paired=None):
+    """Checks `ChannelSums`, if they were fused, against what `out` holds and the values that it is paired with."""
+    if sums.parts:
+        written = out.download().astype(float)
+        terms = np.stack([written, written * (written if paired is None else paired)], -1).reshape(-1, 2 * out.shape[3])
+        totals, padding = np.split(sums.parts.download().sum(0, float), [terms.shape[1]])
+        assert (np.abs(totals - terms.sum(0)) <= 1e-5 * np.abs(terms).sum(0)).all()
+        assert (padding == 0).all()

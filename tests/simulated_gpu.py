@@ -124,9 +124,10 @@ def _pixels(buffer, pitch, count):
         return buffer.dtype.decode(stored).astype(np.float64).reshape(count, pitch)
 
 
-def _write(c, values, out, bias, addend, backward, step, key):
+def _write(c, values, out, bias, multiplier, addend, residual, backward, table, step, key):
     """Emulates `epilogue.cuh`, with ReLU as the only activation."""
     assert {c.ACTIVATION, c.BACKWARD_ACTIVATION} <= {Activation.LINEAR, Activation.RELU}
+    assert not (multiplier or residual or table)
     count, pitch = values.shape
     values = c.SCALE * values
     if bias:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from convnet.ir.nodes import Affine, ChannelCopy, ChannelStatistics, ImageNode, Node, Pointwise
+from convnet.ir.nodes import Affine, ChannelCopy, ChannelStatistics, ImageNode, Node, PixelSum, Pointwise
 from convnet.support.errors import concerning
 from cudamat.ops.channels import Piece
 from cudamat.ops.epilogue import PLAIN, Activation, relu_mask_for
@@ -24,6 +24,7 @@ def prune(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
 
 def fuse(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     """Saves passes over memory. Results change by rounding alone."""
+    _recompute_activation_inputs(nodes)
     nodes = _absorb_earlier(_absorb_pointwise(nodes, keep), keep)
     nodes = _merge_into_readers(nodes)
     _read_relu_masks(nodes)
@@ -46,7 +47,7 @@ def concatenate_in_place(nodes: Sequence[Node], keep: Collection[Buffer]) -> lis
         )
 
     for node in reversed(nodes):  # An inner concatenation needs its place in the outer one.
-        if isinstance(node, ChannelCopy) and node.outputs[0].device.is_gpu and node.epilogue == PLAIN:
+        if isinstance(node, ChannelCopy) and node.outputs[0].device.is_gpu and node.epilogue.without_sums() == PLAIN:
             if not all(map(is_movable, node.pieces)):
                 continue
             first = 0
@@ -57,13 +58,26 @@ def concatenate_in_place(nodes: Sequence[Node], keep: Collection[Buffer]) -> lis
     return [node for node in nodes if node not in dropped]
 
 
+def _recompute_activation_inputs(nodes: Sequence[Node]) -> None:
+    """Lets an activation's backward pass apply the batch norm before it again, so that its result need not be stored.
+
+    The batch norm's backward pass reads the same input for its sums.
+    """
+    producers = _producers(nodes)
+    for node in nodes:
+        if isinstance(node, Pointwise) and (backward := node.epilogue.backward) and backward.activation.needs_input:
+            norm = producers.get(backward.operand)
+            if isinstance(norm, Affine) and (x := norm.inputs[0]).dtype is backward.operand.dtype:
+                node.epilogue = node.epilogue._replace(backward=backward._replace(operand=x, table=norm.inputs[1]))
+
+
 def _absorb_pointwise(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     """Moves each pointwise node into the node before it, where nothing else reads what lies between them."""
     readers = _readers(nodes, keep)
     producers: dict[Buffer, Node] = {}
     fused: dict[Node, None] = {}  # It is an ordered set.
     for node in nodes:
-        for later in node.operand_orders() if isinstance(node, Pointwise) else ():
+        for later in node.equivalents() if isinstance(node, Pointwise) else ():
             producer = producers.get(later.inputs[0])
             if producer and readers[later.inputs[0]] == 1 and producer.absorb(later):
                 del fused[producer]  # It takes the later place, where the epilogue's operands are ready.
@@ -116,10 +130,14 @@ def _read_relu_masks(nodes: Sequence[Node]) -> None:
 
 
 def _sum_in_epilogues(nodes: Sequence[Node]) -> None:
-    """Asks the node that writes a batch norm's input to compute the channel sums too."""
+    """Asks the node that writes a batch norm's or a global pool's input to compute the sums too."""
     producers, written = _producers(nodes), {node.outputs[0]: position for position, node in enumerate(nodes)}
     for node in nodes:
-        if isinstance(node, ChannelStatistics) and isinstance(producer := producers.get(node.inputs[0]), ImageNode):
+        if not (node.inputs and isinstance(producer := producers.get(node.inputs[0]), ImageNode)):
+            continue
+        if isinstance(node, PixelSum):
+            producer.epilogue = producer.epilogue._replace(pixel_sums=node.sums)
+        elif isinstance(node, ChannelStatistics):
             measured, paired = node.inputs[0], node.sums.paired
             can_pair = not paired or (paired.dtype is measured.dtype and written.get(paired, -1) < written[measured])
             if can_pair and not producer.epilogue.sums:

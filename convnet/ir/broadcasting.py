@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from convnet.ir.nodes import PixelSum, Pointwise
 from convnet.ir.parameters import Draw, Parameter
 from convnet.ir.tape import Tape
 from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
 from cudamat.ops.broadcast import Combine, Term, broadcast
-from cudamat.ops.epilogue import PLAIN, Epilogue
+from cudamat.ops.epilogue import PLAIN, Epilogue, multiplier_shapes
 from cudamat.runtime.memory import Buffer
 
 
@@ -19,8 +20,26 @@ def emit_terms(
     epilogue: Epilogue = PLAIN,
     combine: Combine = Combine.SUM,
 ) -> Buffer:
-    """Adds a node that runs `broadcast`, and returns `out`."""
+    """Adds a node that runs `broadcast`, and returns `out`. A multiplication becomes an epilogue if it can."""
+    if term is Term.MULTIPLY and epilogue == PLAIN:
+        for x, factors in (operands, operands[::-1]):
+            if x.shape == out.shape and factors.shape in multiplier_shapes(out):
+                return tape.add(Pointwise(x, out, Epilogue(multiplier=factors)))
     return tape.emit(operands, out, lambda to, fused: broadcast(term, operands, to, fused, combine), epilogue)
+
+
+def sum_over_pixels(tape: Tape, x: Buffer, y: Buffer, scale: float) -> None:
+    """Adds the node that writes `scale` times each channel's sum in each image to `y`, and records its gradient."""
+
+    def backward(dy: Buffer) -> None:
+        if earlier := tape.gradients.get(x):  # An epilogue can add a gradient that is the same for every pixel.
+            scaled = tape.pointwise(dy, Epilogue(scale), earlier.dtype)
+            tape.gradients[x] = tape.pointwise(earlier, Epilogue(addend=scaled))
+        else:
+            tape.gradients[x] = emit_terms(tape, Term.COPY, [dy], tape.temporary(x.shape), Epilogue(scale))
+
+    tape.add(PixelSum(x, y, Epilogue(scale)))
+    tape.on_gradients([y], backward)
 
 
 def emit_weight_gradient(tape: Tape, weight: Parameter, term: Term, operands: Sequence[Buffer], factor: float) -> None:

@@ -6,8 +6,10 @@ A node makes its launches only after pruning and fusion, which may give it anoth
 from collections.abc import Callable, Sequence
 
 from cudamat.ops import batch_norm
+from cudamat.ops.broadcast import Term, broadcast
 from cudamat.ops.channels import Piece, assemble
-from cudamat.ops.epilogue import PLAIN, ChannelSums, Epilogue, pointwise
+from cudamat.ops.epilogue import PLAIN, ChannelSums, Epilogue, PixelSums
+from cudamat.ops.sums import pointwise_with_sums
 from cudamat.runtime.launch import Launch, buffers_in
 from cudamat.runtime.memory import Buffer
 
@@ -81,14 +83,16 @@ class Pointwise(ImageNode):
     """Runs an epilogue on its own, unless fusion moves it into the node before it."""
 
     def __init__(self, x: Buffer, out: Buffer, epilogue: Epilogue) -> None:
-        super().__init__([x], out, lambda out, epilogue: pointwise(x, out, epilogue), epilogue)
+        super().__init__([x], out, lambda out, epilogue: pointwise_with_sums(x, out, epilogue), epilogue)
 
-    def operand_orders(self) -> list["Pointwise"]:
-        """Returns this node and, if it is a plain sum, one with its operands swapped."""
+    def equivalents(self) -> list["Pointwise"]:
+        """Returns this node and, if it is a plain sum, the same with its operands swapped or with a later stage."""
         addend, (x,), (out,) = self.epilogue.addend, self.inputs, self.outputs
-        if addend and self.epilogue == Epilogue(addend=addend) and x.dtype is out.dtype:
-            return [self, Pointwise(addend, out, Epilogue(addend=x))]
-        return [self]
+        if not (addend and self.epilogue == Epilogue(addend=addend) and addend.shape == x.shape):
+            return [self]
+        orders = [(x, addend), *[(addend, x)] * (x.dtype is out.dtype)]
+        early = [Pointwise(first, out, Epilogue(addend=second)) for first, second in orders]
+        return early + [Pointwise(first, out, Epilogue(residual=second)) for first, second in orders]
 
 
 class ChannelStatistics(Node):
@@ -106,6 +110,14 @@ class ChannelStatistics(Node):
 
     def launches(self) -> list[Launch]:
         return self.emit(self.sums.parts)
+
+
+class PixelSum(ImageNode):
+    """Sums each channel over each image's pixels. It starts from the partial `sums` if its producer made them."""
+
+    def __init__(self, x: Buffer, out: Buffer, epilogue: Epilogue) -> None:
+        self.sums = sums = PixelSums()
+        super().__init__([x], out, lambda to, fused: broadcast(Term.COPY, [sums.parts or x], to, fused), epilogue)
 
 
 class Affine(ImageNode):

@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.cpu import loops
-from cudamat.ops.epilogue import PLAIN, Epilogue, check_relu_mask
+from cudamat.ops.epilogue import PLAIN, TABLE_ROWS, Epilogue, check_relu_mask
 from cudamat.ops.images import THREADS, block_shape, ceil_div, check_images, images, pixels_of, vector_width
 from cudamat.ops.sums import channel_sums
 from cudamat.runtime.dtypes import FLOAT32
@@ -17,7 +17,6 @@ from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
-TABLE_ROWS = 4
 LOADS_IN_FLIGHT = 4  # Per thread.
 
 
@@ -65,7 +64,7 @@ def training_table(x: Buffer, norm: BatchNorm, table: Buffer, parts: Buffer | No
     `parts` holds the partial sums of x's `ChannelSums`, if the op that wrote x computed them.
     """
     if pixels_of(x) < 2:
-        raise ShapeError("batch norm needs two or more values of thread_pixels channel to train on; raise batch_size.")
+        raise ShapeError("batch norm needs two or more values of each channel to train on; raise batch_size.")
     settings = _Settings(Pass.TRAINING, norm.standard, pixels_of(x), norm.epsilon, norm.keep_fraction)
     return _finalize(settings, x, None, parts, norm[:4], (table, norm.running_mean, norm.running_spread))
 

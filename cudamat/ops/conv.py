@@ -9,7 +9,7 @@ import itertools
 import math
 
 from cudamat.cpu import loops
-from cudamat.ops import conv_choice, conv_engines, conv_groups, conv_packed
+from cudamat.ops import conv_choice, conv_engines, conv_group_tiles, conv_groups, conv_packed
 from cudamat.ops.conv_engines import Engine
 from cudamat.ops.conv_gemm import Gemm, Im2col, Mode, Pass, Taps
 from cudamat.ops.conv_groups import Groups
@@ -32,17 +32,30 @@ def forward(
     tf32: bool = False,
     fixed_filters: bool = False,
     engine: Engine = Engine.NATIVE,
+    gate: Buffer | None = None,
 ) -> list[Launch]:
-    """Writes the convolution to `y`. `fixed_filters` promises that no launch of the program writes filters or bias."""
+    """Writes the convolution to `y`. `fixed_filters` promises that no launch of the program writes filters or bias.
+
+    A `gate` multiplies `x` first, if the convolution `can_gate`.
+    """
     _check("convolution", x, filters, y, window)
     check_images("convolution", filters, dtype=x.dtype)
     epilogue.check("convolution", y)
+    if gate and not can_gate(x, filters, window, gate):
+        raise ShapeError(f"convolution: {filters} cannot apply the gate {gate} to {x}")
     if fixed_filters and not y.device.is_gpu:
         return conv_packed.forward(x, filters, y, window, epilogue)
     if not y.device.is_gpu:
         return [HostLaunch(loops.conv_forward, (x, filters, y, window, epilogue), [y])]
-    job = Pass(Mode.FORWARD, x, filters, y, window, epilogue, tf32, fixed_filters)
-    return conv_engines.lower(engine, job, _native_forward)
+    job = Pass(Mode.FORWARD, x, filters, y, window, epilogue, tf32, fixed_filters, gate)
+    return conv_engines.lower(Engine.NATIVE if gate else engine, job, _native)
+
+
+def can_gate(x: Buffer, filters: Buffer, window: Window, gate: Buffer) -> bool:
+    """Returns whether `forward` can multiply by `gate` as it loads `x`: on a GPU, for a dense 1x1 convolution."""
+    samples, _, _, channels = x.shape
+    is_pointwise = _im2col(x, filters, window).is_pointwise and filters.shape[1:] == (1, 1, channels)
+    return x.device.is_gpu and is_pointwise and (gate.shape, gate.dtype) == ((samples, 1, 1, channels), x.dtype)
 
 
 def input_gradient(
@@ -60,7 +73,7 @@ def input_gradient(
     if not dx.device.is_gpu:
         return [HostLaunch(loops.conv_input_gradient, (dy, filters, dx, window, epilogue), [dx])]
     job = Pass(Mode.INPUT_GRADIENT, dx, filters, dy, window, epilogue, tf32)
-    return conv_engines.lower(engine, job, _native_input_gradient)
+    return conv_engines.lower(engine, job, _native)
 
 
 def weight_gradient(
@@ -80,7 +93,7 @@ def weight_gradient(
     if not dw.device.is_gpu:
         return [HostLaunch(loops.conv_weight_gradient, (x, dy, dw, window, epilogue), [dw])]
     job = Pass(Mode.WEIGHT_GRADIENT, x, dw, dy, window, epilogue, tf32)
-    return conv_engines.lower(engine, job, _native_weight_gradient)
+    return conv_engines.lower(engine, job, _native)
 
 
 def bias_gradient(dy: Buffer, db: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:
@@ -99,16 +112,21 @@ def phase_gradients(dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epi
     return [_phase_gradient(dy, filters, dx, window, (y, x), epilogue) for y, x in phases]
 
 
-def _native_forward(job: Pass) -> list[Launch]:
-    _, x, filters, y, window, epilogue, tf32, fixed_filters = job
+def _native(job: Pass) -> list[Launch]:
+    by_gemms = (_forward_gemms, _input_gradient_gemms, _weight_gradient_gemms)[job.mode]
+    return conv_group_tiles.lower(job) or by_gemms(job)
+
+
+def _forward_gemms(job: Pass) -> list[Launch]:
+    _, x, filters, y, window, epilogue, tf32, fixed_filters, gate = job
     groups, target = Groups.of(x, filters), Target(y, pixels_of(y), y.pitch, epilogue)
-    gemm = Gemm(Mode.FORWARD, _im2col(x, filters, window), filters, target)
+    gemm = Gemm(Mode.FORWARD, _im2col(x, filters, window), filters, target, gate=gate)
     # Grouped filters are rearranged by a launch, so the GEMM's own filters are not fixed.
     return _lower_gemms([gemm._replace(has_fixed_filters=fixed_filters and groups.number == 1)], groups, tf32)
 
 
-def _native_input_gradient(job: Pass) -> list[Launch]:
-    _, dx, filters, dy, window, epilogue, tf32, _ = job
+def _input_gradient_gemms(job: Pass) -> list[Launch]:
+    _, dx, filters, dy, window, epilogue, tf32, *_ = job
     if _is_fully_connected(dx, filters, window):
         target = Target(dx, dx.shape[0], dx.length // dx.shape[0], epilogue)
         return conv_choice.lower_gemm(Gemm(Mode.INPUT_GRADIENT, Im2col(dy, (1, 1), (1, 1)), filters, target), tf32)
@@ -118,8 +136,8 @@ def _native_input_gradient(job: Pass) -> list[Launch]:
     return launches + [launch for target in untouched for launch in reduce_partials(None, 0, target)]
 
 
-def _native_weight_gradient(job: Pass) -> list[Launch]:
-    _, x, dw, dy, window, epilogue, tf32, _ = job
+def _weight_gradient_gemms(job: Pass) -> list[Launch]:
+    _, x, dw, dy, window, epilogue, tf32, *_ = job
     target = Target(dw, dw.shape[0], dw.length // dw.shape[0], epilogue)
     return _lower_gemms([Gemm(Mode.WEIGHT_GRADIENT, _im2col(x, dw, window), dy, target)], Groups.of(x, dw), tf32)
 

@@ -50,7 +50,7 @@ class ClusterSplitK(NamedTuple):
         sizes = {"BM": ROWS, "BN": self.columns, "STAGES": self.stages, "SPLITS": self.splits}
         sizes["POINTWISE"] = gemm.im2col.is_pointwise
         kernel = specialize("conv_cluster_split_k", self.shared_bytes, **sizes, **gemm.constants())
-        arguments = *tensor_maps(gemm, ROWS, self.columns), gemm.target.argument()
+        arguments = *tensor_maps(gemm, ROWS, self.columns), gemm.gate, gemm.target.argument()
         return Lowered([KernelLaunch(kernel, self.blocks(gemm), THREADS, arguments, [gemm.target.out])])
 
 
@@ -58,7 +58,7 @@ def cluster_plans(gpu: Gpu, gemm: Gemm) -> Iterator[ClusterSplitK]:
     """Yields every plan of this kind that is worth considering. A large GEMM has none."""
     if not gemm.has_fixed_filters or tier_for(gpu, gemm, False) is not Tier.WGMMA:
         return
-    room, max_blocks = shared_bytes_per_block(gpu, RESIDENT), MAX_WAVES * gpu.chip.multiprocessors
+    room, max_blocks = shared_bytes_per_block(gpu.chip, RESIDENT), MAX_WAVES * gpu.chip.multiprocessors
     for columns, splits in itertools.product(WIDTHS, SPLITS):
         plan = ClusterSplitK(columns, splits, _steps(gemm, splits))
         if splits <= _steps(gemm) and plan.stages <= MAX_STEPS and plan.blocks(gemm) <= max_blocks:

@@ -157,12 +157,12 @@ def _problem(job: Pass) -> Problem:
 
 def _fused_problem(job: Pass) -> Problem | None:
     """Returns the pass with its epilogue, or None if cuDNN cannot fuse the whole epilogue."""
-    problem, (_, bias, addend, activation, *_) = _problem(job), job.epilogue
+    problem, bias, addend = _problem(job), job.epilogue.bias, job.epilogue.addend
     if job.mode is not Mode.FORWARD or not bias or pixels_of(bias) > 1 or not _can_be_written(job.out, problem.result):
         return None
-    has_relu = activation is Activation.RELU
+    has_relu = job.epilogue.activation is Activation.RELU
     fusable = Epilogue(bias=bias, addend=addend, activation=Activation.RELU if has_relu else Activation.LINEAR)
-    if job.epilogue._replace(sums=None) != fusable:
+    if job.epilogue.without_sums() != fusable or (addend and addend.shape != job.out.shape):
         return None
     terms = (Tensor(term.shape, term.pitch, job.dtype) for term in (addend, bias) if term)
     return problem._replace(terms=tuple(terms), has_relu=has_relu)
@@ -175,7 +175,7 @@ def _can_be_written(out: Buffer, result: Tensor) -> bool:
 
 
 def _fused(job: Pass, problem: Problem) -> _Call:
-    (before, factors), (_, bias, addend, *_) = _factors(job, problem), job.epilogue
+    (before, factors), bias, addend = _factors(job, problem), job.epilogue.bias, job.epilogue.addend
     assert bias
     if job.dtype is not FLOAT32:  # The fused kernels take the bias in the result's dtype.
         before += pointwise(bias, bias := images(bias.device, bias.shape, job.dtype))
@@ -183,7 +183,7 @@ def _fused(job: Pass, problem: Problem) -> _Call:
 
 
 def _unfused(job: Pass, problem: Problem) -> _Call:
-    (before, factors), out, epilogue = _factors(job, problem), job.out, job.epilogue._replace(sums=None)
+    (before, factors), out, epilogue = _factors(job, problem), job.out, job.epilogue.without_sums()
     if epilogue == PLAIN and _can_be_written(out, problem.result):
         return _Call(before, [*factors, out], [])
     plain = images(out.device, out.shape, job.dtype)

@@ -34,8 +34,9 @@ def lower(engine: Engine, job: Pass, native: Native) -> list[Launch]:
         launches = _by_cudnn_if_faster(job, native)
     else:
         launches = []
-    if launches and job.epilogue.sums:
-        job.epilogue.sums.parts = None  # An earlier native lowering may have filled them.
+    for sums in (job.epilogue.sums, job.epilogue.pixel_sums):
+        if launches and sums:
+            sums.parts = None  # An earlier native lowering may have filled them.
     return launches or native(job)
 
 

@@ -31,6 +31,7 @@ class Pass(NamedTuple):
     epilogue: Epilogue
     tf32: bool
     has_fixed_filters: bool = False
+    gate: Buffer | None = None
 
     @property
     def out(self) -> Buffer:
@@ -106,6 +107,7 @@ class Gemm(NamedTuple):
     target: Target
     filter_taps: Taps = Taps()
     has_fixed_filters: bool = False  # If set, no launch of the program writes the filters or the bias.
+    gate: Buffer | None = None  # See `gate.cuh`.
 
     @property
     def flops(self) -> int:
@@ -133,6 +135,7 @@ class Gemm(NamedTuple):
             "DILATION_Y": dilation[0],
             "DILATION_X": dilation[1],
             "In": image.dtype,
+            "HAS_GATE": self.gate is not None,
             **dict(zip(names, sizes, strict=True)),
             **dict(zip(("FILTER_TAPS", "FIRST_TAP", "TAP_STEP_Y", "TAP_STEP_X"), self.filter_taps, strict=True)),
             "FILTERS": self.other.shape[0] if has_filters else self.target.rows,

@@ -1,4 +1,4 @@
-"""Lowers grouped convolutions on the GPU, in one of two ways.
+"""Lowers grouped convolutions on the GPU in one of two ways, where `conv_group_tiles` does not suit them.
 
 Wide groups are merged into a few bundles. Each bundle is a dense GEMM with block-diagonal filters. Where most of that
 work would be wasted, as in a depthwise convolution, the direct kernels of `narrow_groups.cuh` run instead.
@@ -68,7 +68,7 @@ def lower_gemms(gemms: Sequence[Gemm], groups: Groups, tf32: bool) -> list[Launc
 
 
 def _without_sums(gemm: Gemm) -> Gemm:
-    return gemm._replace(target=gemm.target._replace(epilogue=gemm.target.epilogue._replace(sums=None)))
+    return gemm._replace(target=gemm.target._replace(epilogue=gemm.target.epilogue.without_sums()))
 
 
 def _count_bundles(gemm: Gemm, groups: Groups, tf32: bool) -> int:
@@ -195,20 +195,21 @@ def _direct_weights(gemm: Gemm, groups: Groups) -> list[Launch]:
     threads = dy.pitch // sizes["V"] * im2col.size[1] * groups.channels // sizes["RUN"]
     saturating = THREADS_PER_MULTIPROCESSOR * gpu.chip.multiprocessors // threads
     splits = max(min(saturating, _count_strips(im2col) // MIN_STRIPS), 1)
-    packed = images(gpu, (*im2col.size, groups.channels, dy.shape[3]), FLOAT32)
-    total = Target(packed, pixels_of(packed), packed.pitch)
-    parts = total.in_parts(splits)
+    parts = Target(dy, groups.taps * groups.channels, dy.pitch).in_parts(splits)
     kernel = specialize(
         "narrow_groups_weights", STRIP_SPLITS=splits, **sizes, **gemm._replace(target=parts).constants()
     )
     arguments = im2col.image, dy, parts.argument()
     launch = KernelLaunch(kernel, ceil_div(splits * threads, THREADS), THREADS, arguments, [parts.out])
     launch.flops = gemm.flops
-    return [
-        launch,
-        *reduce_partials(parts.out, splits, total),
-        _regroup(Order.UNPACK, groups, packed, gemm.target.out, gemm.target.epilogue),
-    ]
+    return [launch, *sum_packed_filters(parts.out, splits, groups, gemm.target.out, gemm.target.epilogue)]
+
+
+def sum_packed_filters(parts: Buffer, count: int, groups: Groups, dw: Buffer, epilogue: Epilogue) -> list[Launch]:
+    """Writes to `dw` the sum of `count` partial weight gradients, each in the order PACK."""
+    packed = images(dw.device, (*dw.shape[1:], dw.shape[0]), FLOAT32)
+    total = Target(packed, pixels_of(packed), packed.pitch)
+    return [*reduce_partials(parts, count, total), _regroup(Order.UNPACK, groups, packed, dw, epilogue)]
 
 
 def _direct_sizes(gemm: Gemm, groups: Groups) -> dict[str, int]:

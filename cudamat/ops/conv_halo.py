@@ -142,7 +142,7 @@ def bandings(gpu: Gpu, gemm: Gemm) -> Iterator[Banding]:
         for warps, warp_layout in _warp_layouts(gemm, rows * width):
             for resident in range(1, RESIDENT + 1):
                 banding = Banding(rows, warps, warp_layout, min(_bands(gemm, rows), resident * cores))
-                room = shared_bytes_per_block(gpu, resident)
+                room = shared_bytes_per_block(gpu.chip, resident)
                 fits = banding.shared_bytes(gemm) <= room and resident <= banding.max_resident(gemm)
                 if fits and banding.blocks > (resident - 1) * cores:
                     yield banding
@@ -154,6 +154,7 @@ def _is_applicable(gpu: Gpu, gemm: Gemm) -> bool:
         Tier.MMA in gpu.allowed_tiers
         and gpu.forced_tier is not Tier.WGMMA
         and image.dtype.itemsize == 2
+        and not gemm.gate
         and (im2col.dilation[1] == 1 if image.pitch == 4 else image.pitch % 8 == 0 and image.pitch <= MAX_CHANNELS)
         and (gemm.mode is Mode.WEIGHT_GRADIENT or gemm.target.columns == gemm.target.out.pitch)
         and units.filters <= MAX_FILTERS

@@ -33,7 +33,7 @@ def _launch(gpu: Gpu, gemm: Gemm, tiling: Tiling, sums: Summing) -> Launch:
         "SPLITS": tiling.splits,
         "THREADS": tiling.threads,
     }
-    arguments: tuple[object, ...] = gemm.im2col.image, gemm.other, gemm.target.argument()
+    arguments: tuple[object, ...] = gemm.im2col.image, gemm.other, gemm.gate, gemm.target.argument()
     if tiling.tier is Tier.WGMMA:
         constants |= {
             "GROUPS": tiling.groups,
@@ -41,7 +41,7 @@ def _launch(gpu: Gpu, gemm: Gemm, tiling: Tiling, sums: Summing) -> Launch:
             "RESIDENT_BLOCKS": tiling.resident,
         }
         constants |= {"POINTWISE": gemm.im2col.is_pointwise, "SUMMED": sums.summed}
-        arguments = *tensor_maps(gemm, tiling.rows, tiling.columns), arguments[2], sums.argument()
+        arguments = *tensor_maps(gemm, tiling.rows, tiling.columns), *arguments[2:], sums.argument()
     else:
         constants["BK"] = tiling.depth
         if tiling.tier is Tier.MMA:

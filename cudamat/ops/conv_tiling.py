@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from cudamat.ops.conv_gemm import Gemm, Mode
 from cudamat.ops.images import ceil_div
-from cudamat.runtime.chips import Tier
+from cudamat.ops.target import Summed
+from cudamat.runtime.chips import Chip, Tier
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.tensor_map import MAX_TAP
 
@@ -98,7 +99,7 @@ class Tiling(NamedTuple):
         if self.splits > 1:
             cycles += summing_cycles(gpu, gemm, self.splits)
         if gemm.target.summed and not self.fuses_sums(gpu, gemm):
-            summed_bytes = gemm.target.summed * gemm.target.out.nbytes
+            summed_bytes = (1 if gemm.target.summed is Summed.WITH_ITSELF else 2) * gemm.target.out.nbytes
             cycles += LAUNCH_CYCLES + summed_bytes / (MEMORY_BYTES * gpu.chip.multiprocessors)
         return cycles
 
@@ -122,9 +123,9 @@ def tilings(gpu: Gpu, gemm: Gemm, tf32: bool) -> Iterator[Tiling]:
                 yield tiling._replace(splits=splits)
 
 
-def shared_bytes_per_block(gpu: Gpu, resident: int) -> int:
+def shared_bytes_per_block(chip: Chip, resident: int) -> int:
     """Returns the shared memory that each block may use, if `resident` blocks share a multiprocessor."""
-    return (gpu.chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
+    return (chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
 
 
 def summing_cycles(gpu: Gpu, gemm: Gemm, parts: int) -> float:
@@ -164,22 +165,22 @@ def _wgmma_tilings(gpu: Gpu, gemm: Gemm) -> Iterator[Tiling]:
         loaded_columns = columns if gemm.mode is Mode.FORWARD else ceil_div(columns, SLAB) * SLAB
         stage_bytes = (rows + loaded_columns) * SLAB * 2 + 16  # The 16 bytes hold two barriers.
         resident = 2 if rows * columns <= 128 * 64 else 1
-        room = shared_bytes_per_block(gpu, resident)
+        room = shared_bytes_per_block(gpu.chip, resident)
         if room // stage_bytes >= 3:
             yield Tiling(Tier.WGMMA, rows, columns, SLAB, min(room // stage_bytes, MAX_STAGES), stage_bytes, resident)
         if can_stage and columns.bit_count() == 1:
             staged = Tiling(
-                Tier.WGMMA, rows, columns, SLAB, 0, stage_bytes, epilogue_warps=_epilogue_warps(rows, columns)
+                Tier.WGMMA, rows, columns, SLAB, 0, stage_bytes, epilogue_warps=_epilogue_warps(gemm, rows, columns)
             )
             stages = (gpu.chip.shared_bytes - staged.shared_bytes) // stage_bytes
             yield staged._replace(stages=min(stages, MAX_STAGES))
 
 
-def _epilogue_warps(rows: int, columns: int) -> int:
+def _epilogue_warps(gemm: Gemm, rows: int, columns: int) -> int:
     """Returns as many epilogue warps as the registers allow. The widest wgmma compiles only with three warpgroups."""
     if columns == 256:
         return 3 if rows > 64 else 4
-    return 4 if rows * columns > 128 * 128 else 8
+    return 4 if rows * columns > 128 * (64 if gemm.gate else 128) else 8
 
 
 def _panel_tilings(gpu: Gpu, gemm: Gemm, tier: Tier) -> Iterator[Tiling]:

@@ -13,6 +13,7 @@ from cudamat.runtime.memory import Buffer
 from cudamat.runtime.ranges import ChannelRange
 
 DROPOUT_LEVELS = 1 << 16
+TABLE_ROWS = 4  # These are the rows of batch norm's coefficients, in `norm/coefficients.h`.
 
 
 class Activation(IntEnum):
@@ -84,13 +85,15 @@ class ActivationBackward(NamedTuple):
     """Describes an activation's backward pass. `operand` is its input if it `needs_input`, and otherwise its output.
 
     For a logistic or a ReLU, `operand` may be the output of a following dropout, which kept `keep_fraction`. For a
-    ReLU, it may be a bit mask from `relu_mask_for`.
+    ReLU, it may be a bit mask from `relu_mask_for`. With a batch norm's `table`, it is that batch norm's input, from
+    which the activation's input is computed again.
     """
 
     activation: Activation
     operand: Buffer
     keep_fraction: float = 1.0
     slope: float = 0.0
+    table: Buffer | None = None
 
     @property
     def has_relu_mask(self) -> bool:
@@ -108,20 +111,57 @@ class ChannelSums:
         self.parts: Buffer | None = None
 
 
+class PixelSums:
+    """Requests each channel's sum of out over each image's pixels.
+
+    An op that can fuse these sums sets `parts` to a float32 (N, count, 1, C), whose pixels are partial sums.
+    """
+
+    parts: Buffer | None = None
+
+
+class Extent(IntEnum):
+    """Lists what an epilogue's operand can have a value for. It is broadcast along the other axes."""
+
+    ABSENT = 0
+    PER_CHANNEL = 1
+    PER_IMAGE = 2
+    PER_IMAGE_AND_CHANNEL = 3
+    PER_ELEMENT = 4
+
+
+def _broadcast_extent(operand: Buffer | None, out: Buffer) -> Extent:
+    if not operand:
+        return Extent.ABSENT
+    if operand.shape[3] < out.shape[3]:
+        return Extent.PER_IMAGE
+    return Extent.PER_CHANNEL if operand.shape[0] < out.shape[0] else Extent.PER_IMAGE_AND_CHANNEL
+
+
+def multiplier_shapes(out: Buffer) -> list[tuple[int, ...]]:
+    """Returns the shapes that an epilogue's multiplier can have."""
+    samples, _, _, channels = out.shape
+    return [(samples, 1, 1, channels), (1, 1, 1, channels), (samples, 1, 1, 1)]
+
+
 class Epilogue(NamedTuple):
     """Describes an epilogue, whose stages apply in this order. No operand may overlap the output.
 
-    `bias` is float32, and (1, 1, 1, C) or (1, H, W, C).
+    `bias` is float32, and (1, 1, 1, C) or (1, H, W, C). `multiplier` has any dtype, and one of the `multiplier_shapes`.
+    `addend` and `residual` are like the output, but an addend may also be (N, 1, 1, C).
     """
 
     scale: float = 1.0
     bias: Buffer | None = None
+    multiplier: Buffer | None = None
     addend: Buffer | None = None
     activation: Activation = Activation.LINEAR
     slope: float = 0.0  # The negative slope of LEAKY_RELU.
     dropout: Dropout | None = None
+    residual: Buffer | None = None
     backward: ActivationBackward | None = None
     sums: ChannelSums | None = None
+    pixel_sums: PixelSums | None = None
 
     def then(self, later: "Epilogue") -> "Epilogue | None":
         """Returns one epilogue that applies this and then `later`, or None if the order of stages does not allow it."""
@@ -130,8 +170,15 @@ class Epilogue(NamedTuple):
             return None
         return Epilogue._make(later[stage] if stage in others else value for stage, value in enumerate(self))
 
+    def without_sums(self) -> "Epilogue":
+        return self._replace(sums=None, pixel_sums=None)
+
     def _stages(self) -> list[int]:
         return [stage for stage, (value, default) in enumerate(zip(self, PLAIN, strict=True)) if value != default]
+
+    def addend_extent(self, out: Buffer) -> Extent:
+        is_whole = self.addend and self.addend.length == out.length
+        return Extent.PER_ELEMENT if is_whole else _broadcast_extent(self.addend, out)
 
     def check(self, op: str, out: Buffer) -> None:
         check_images(op, out)
@@ -139,12 +186,19 @@ class Epilogue(NamedTuple):
         if self.backward and has_relu_mask:
             check_relu_mask(op, self.backward.operand, out)
         for operand in (
-            self.addend,
+            self.residual,
             self.backward and not has_relu_mask and self.backward.operand,
             self.sums and self.sums.paired,
         ):
             if operand:
                 check_images(op, operand, out.shape, out.dtype)
+        if self.addend:
+            is_broadcast = self.addend.shape == multiplier_shapes(out)[0]
+            check_images(op, self.addend, None if is_broadcast else out.shape, out.dtype)
+        if self.multiplier and self.multiplier.shape not in multiplier_shapes(out):
+            raise ShapeError(f"{op}: an epilogue cannot multiply {out} by {self.multiplier}")
+        if self.backward and self.backward.table:
+            check_images(op, self.backward.table, (1, 1, TABLE_ROWS, out.shape[3]), FLOAT32)
         if self.bias:
             shared = self.bias.shape[1:3] == (1, 1)
             check_images(op, self.bias, (1, 1, 1, out.shape[3]) if shared else (1, *out.shape[1:]), FLOAT32)
@@ -153,6 +207,9 @@ class Epilogue(NamedTuple):
 
     def constants(self, out: Buffer) -> dict[str, Constant]:
         """Returns the constants of `epilogue.cuh`."""
+        multiplier, addend = _broadcast_extent(self.multiplier, out), self.addend_extent(out)
+        table = self.backward and self.backward.table
+        is_per_image = not {multiplier, addend}.isdisjoint((Extent.PER_IMAGE, Extent.PER_IMAGE_AND_CHANNEL))
         return {
             "Out": out.dtype,
             "OUT_CHANNELS": out.shape[-1],
@@ -160,7 +217,13 @@ class Epilogue(NamedTuple):
             "OUT_STRIDE": out.whole.pitch if isinstance(out, ChannelRange) else out.pitch,
             "SCALE": float(self.scale),
             "BIAS_PIXELS": pixels_of(self.bias) if self.bias else 0,
-            "HAS_ADDEND": self.addend is not None,
+            "IMAGE_PIXELS": pixels_of(out) // out.shape[0] if is_per_image else 1,
+            "CHANNEL_PITCH": max(each.pitch for each in (out, self.multiplier, self.addend, table) if each),
+            "Multiplier": (self.multiplier or out).dtype,
+            "MULTIPLIER": multiplier,
+            "ADDEND": addend,
+            "HAS_RESIDUAL": self.residual is not None,
+            "HAS_SAVED_TABLE": table is not None,
             "ACTIVATION": self.activation,
             "SLOPE": float(self.slope),
             "DROP_THRESHOLD": self.dropout.threshold if self.dropout else 0,
@@ -174,7 +237,8 @@ class Epilogue(NamedTuple):
     def argument(self, out: Buffer) -> tuple[Any, ...]:
         """Returns the argument struct of `epilogue.cuh`."""
         step, key = (self.dropout.step, self.dropout.key) if self.dropout else (None, 0)
-        return out, self.bias, self.addend, self.backward and self.backward.operand, step, key
+        saved, table = (self.backward.operand, self.backward.table) if self.backward else (None, None)
+        return out, self.bias, self.multiplier, self.addend, self.residual, saved, table, step, key
 
 
 PLAIN = Epilogue()

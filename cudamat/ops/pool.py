@@ -3,8 +3,7 @@
 from enum import IntEnum
 
 from cudamat.cpu import loops
-from cudamat.ops.batch_norm import TABLE_ROWS
-from cudamat.ops.epilogue import PLAIN, Epilogue
+from cudamat.ops.epilogue import PLAIN, TABLE_ROWS, Epilogue
 from cudamat.ops.images import THREADS, Window, blocks_for, check_images, images, vector_width
 from cudamat.ops.sums import SummingBlocks
 from cudamat.runtime.dtypes import FLOAT32, INT32, UINT8, DType

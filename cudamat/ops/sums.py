@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cudamat.ops.epilogue import ChannelSums
+from cudamat.ops.epilogue import ChannelSums, Epilogue, pointwise
 from cudamat.ops.images import THREADS, block_shape, ceil_div, pixels_of, vector_width
 from cudamat.ops.target import Target
 from cudamat.runtime.dtypes import FLOAT32
@@ -12,7 +12,7 @@ from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 LOADS_PER_THREAD = 8  # Loads in flight at once. More partial sums than this are divided among threads.
-MIN_SUMMED_PIXELS = 4  # Per thread of `channel_sums`, which loads this many at once.
+MIN_SUMMED_PIXELS = 4  # Per thread of a kernel that takes sums, which loads this many at once.
 
 
 class SummingBlocks(NamedTuple):
@@ -68,15 +68,22 @@ def reduce_partials(parts: Buffer | None, count: int, target: Target) -> list[La
 
 
 def reduce_partials_with_sums(parts: Buffer, count: int, target: Target) -> tuple[list[Launch], Buffer | None]:
-    """Returns `reduce_partials` of a few float32 matrices, and the target's partial channel sums, which it fuses."""
-    blocks = SummingBlocks.of(target.out, 4)
+    """Returns `reduce_partials` of a few matrices, and the target's partial channel sums, which it fuses."""
+    geometry = (4, 1) if count > 1 else (vector_width(target.out), MIN_SUMMED_PIXELS)
+    blocks = SummingBlocks.of(target.out, *geometry)
     sums = target.summing(blocks.grid[0])
     constants = {"PARTIALS": count, "SUMMED": sums.summed, **blocks.constants(), **target.constants()}
-    kernel, arguments = (
-        specialize("reduce_partials_with_sums", **constants),
-        (parts, target.argument(), sums.argument()),
-    )
+    kernel = specialize("reduce_partials_with_sums", In=parts.dtype, **constants)
+    arguments = parts, target.argument(), sums.argument()
     return [KernelLaunch(kernel, blocks.grid, blocks.threads, arguments, [target.out, sums.parts])], sums.parts
+
+
+def pointwise_with_sums(x: Buffer, out: Buffer, epilogue: Epilogue) -> list[Launch]:
+    """Returns the launches of `pointwise`, and fuses the epilogue's channel sums where it can."""
+    launches, target = pointwise(x, out, epilogue), Target(out, pixels_of(out), out.pitch, epilogue)
+    if target.summed and epilogue.sums:
+        launches, epilogue.sums.parts = reduce_partials_with_sums(x, 1, target)
+    return launches
 
 
 def unfused_sums(out: Buffer, sums: ChannelSums) -> Launch:

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-from cudamat.ops.epilogue import PLAIN, Epilogue
+from cudamat.ops.epilogue import PLAIN, Epilogue, Extent
 from cudamat.ops.images import pixels_of
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.kernel import Constant
@@ -24,6 +24,7 @@ class Summed(IntEnum):
     NOTHING = 0
     WITH_ITSELF = 1
     WITH_PAIRED = 2
+    WITH_SAVED = 3  # The paired image is the operand of the activation's backward pass, which is loaded anyway.
 
 
 class Summing(NamedTuple):
@@ -74,16 +75,20 @@ class Target(NamedTuple):
     @property
     def summed(self) -> Summed:
         """Returns the sums that the kernel may fuse. Float32 needs the cancellation guard of `channel_sums.cu`."""
-        sums, out = self.epilogue.sums, self.out
-        if not sums or out.dtype.itemsize != 2 or (self.rows, self.columns) != (pixels_of(out), out.pitch):
+        sums, backward, out = self.epilogue.sums, self.epilogue.backward, self.out
+        is_whole = (self.rows, self.columns) == (pixels_of(out), out.pitch)
+        if not sums or out.dtype.itemsize != 2 or not is_whole:
             return Summed.NOTHING
-        return Summed.WITH_PAIRED if sums.paired else Summed.WITH_ITSELF
+        if not sums.paired:
+            return Summed.WITH_ITSELF
+        return Summed.WITH_SAVED if backward and backward.operand is sums.paired else Summed.WITH_PAIRED
 
     @property
     def fetched(self) -> int:
         """Returns how many output-sized images the epilogue reads."""
-        addend, backward = self.epilogue.addend, self.epilogue.backward
-        return bool(addend) + bool(backward and not backward.has_relu_mask) + (self.summed is Summed.WITH_PAIRED)
+        epilogue, backward = self.epilogue, self.epilogue.backward
+        terms = (epilogue.addend_extent(self.out) is Extent.PER_ELEMENT) + bool(epilogue.residual)
+        return terms + bool(backward and not backward.has_relu_mask) + (self.summed is Summed.WITH_PAIRED)
 
     def summing(self, count: int) -> Summing:
         """Returns the operands for fusing those sums, with a temporary for `count` partial sums."""

@@ -1,10 +1,18 @@
 import numpy as np
 import pytest
 import reference
-from engines import CONV_ENGINES, assert_matches, each_conv_engine, run
+from engines import CONV_ENGINES, assert_matches, assert_sums_match, each_conv_engine, run, run_with_sums
 
 from cudamat.ops import conv
-from cudamat.ops.epilogue import Activation, ActivationBackward, ChannelSums, Dropout, Epilogue, pointwise
+from cudamat.ops.epilogue import (
+    Activation,
+    ActivationBackward,
+    ChannelSums,
+    Dropout,
+    Epilogue,
+    multiplier_shapes,
+    pointwise,
+)
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32, INT64, UINT8
 from cudamat.runtime.errors import ShapeError
@@ -48,6 +56,11 @@ GROUPED_CASES = {
     "pointwise groups": ((4, 3, 5, 48), 216, Window((1, 1)), 3),
 }
 EVERY_CASE = {name: (*case, 1) for name, case in CASES.items()} | GROUPED_CASES
+
+
+def staged(engine, is_depthwise, values):
+    """Returns the values if tensor cores compute a depthwise convolution, which rounds them before its epilogue."""
+    return values if is_depthwise and engine.tier in ("mma", "wgmma") else None
 
 
 def check_all_three(engine, rng, shape, count, window, groups=1):
@@ -118,16 +131,31 @@ def test_epilogues(engine, rng, case):
     )
     (dy, dy_values), (addend, addend_values) = engine.random(rng, plain.shape), engine.random(rng, shape)
     y, dx = engine.poisoned(plain.shape), engine.poisoned(shape)
-    forward = Epilogue(0.5, bias, dy, Activation.RELU)
+    forward = Epilogue(0.5, bias, addend=dy, activation=Activation.RELU)
     backward = Epilogue(addend=addend, backward=ActivationBackward(Activation.RELU, x, 0.5))
     run(
         conv.forward(x, filters, y, window, forward, **engine.options)
         + conv.input_gradient(dy, filters, dx, window, backward, **engine.options)
     )
     noise = 8e-3 if engine.tf32 else 5e-5
-    assert_matches(y, np.maximum(0.5 * plain + bias_values + dy_values, 0), noise, slack=engine.slack(0.5 * plain))
+    expected = np.maximum(0.5 * plain + bias_values + dy_values, 0)
+    assert_matches(y, expected, noise, staged(engine, groups == count, 0.5 * plain), engine.slack(0.5 * plain))
     plain_dx = reference.conv_gradients(x_values, filter_values, dy_values, window)[0]
-    assert_matches(dx, 2 * (plain_dx + addend_values) * (x_values > 0), noise, slack=engine.slack(2 * plain_dx))
+    expected = 2 * (plain_dx + addend_values) * (x_values > 0)
+    assert_matches(dx, expected, noise, staged(engine, groups == count, 2 * plain_dx), engine.slack(2 * plain_dx))
+
+
+@pytest.mark.parametrize("case", ["odd channels", "fully connected", "multiplier", "two wide groups"])
+@pytest.mark.parametrize("kind", range(3))
+def test_broadcast_operands_of_epilogues(engine, rng, case, kind):
+    shape, count, window, groups = EVERY_CASE[case]
+    filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
+    (dy, dy_values), dx = engine.random(rng, (shape[0], *window.positions(*shape[1:3]), count)), engine.poisoned(shape)
+    multiplier, factors = engine.random(rng, multiplier_shapes(dx)[kind])
+    addend, terms = engine.random(rng, (shape[0], 1, 1, shape[3]))
+    run(conv.input_gradient(dy, filters, dx, window, Epilogue(multiplier=multiplier, addend=addend), engine.tf32))
+    scaled = factors * reference.conv_gradients(np.zeros(shape), filter_values, dy_values, window)[0]
+    assert_matches(dx, scaled + terms, 2e-2 if engine.tf32 else 5e-5, scaled)
 
 
 @pytest.mark.parametrize("case", ["colour stem", "odd channels", "whole slabs", "unequal padding", "depthwise"])
@@ -141,9 +169,11 @@ def test_the_epilogues_of_inference(engine, rng, case, has_addend, has_relu):
     bias, bias_values = engine.random(rng, (1, 1, 1, count), FLOAT32)
     addend, addend_values = engine.random(rng, plain.shape) if has_addend else (None, 0)
     y, activation = engine.poisoned(plain.shape), Activation.RELU if has_relu else Activation.LINEAR
-    run(conv.forward(x, filters, y, window, Epilogue(1.0, bias, addend, activation), **engine.options))
+    epilogue = Epilogue(bias=bias, addend=addend, activation=activation)
+    run(conv.forward(x, filters, y, window, epilogue, **engine.options))
     expected = np.maximum(plain + bias_values + addend_values, 0 if has_relu else -np.inf)
-    assert_matches(y, expected, 8e-3 if engine.tf32 else 5e-5, plain, engine.slack(plain, bias_values))
+    rounded = plain if (biased := staged(engine, groups == count, plain + bias_values)) is None else biased
+    assert_matches(y, expected, 8e-3 if engine.tf32 else 5e-5, rounded, engine.slack(plain, bias_values))
 
 
 @pytest.mark.parametrize("engine", [e for e in CONV_ENGINES if e.device != "cpu"], indirect=True, ids=str)
@@ -176,26 +206,18 @@ def test_groups_drop_the_units_that_any_other_op_would(engine, case):
 
 @pytest.mark.parametrize("engine", [e for e in CONV_ENGINES if e.dtype.name == "bfloat16"], indirect=True, ids=str)
 @pytest.mark.parametrize("case", ["depthwise", "many groups of fours", "two wide groups", "bundles of groups"])
-def test_groups_apply_a_relus_bit_mask_and_do_not_fuse_channel_sums(engine, rng, case):
+def test_groups_apply_a_relus_bit_mask_and_fuse_channel_sums_or_leave_them(engine, rng, case):
     shape, count, window, groups = GROUPED_CASES[case]
     filters, filter_values = engine.random(rng, (count, *window.size, shape[3] // groups))
     dy, dy_values = engine.random(rng, (shape[0], *window.positions(*shape[1:3]), count))
     dx, sums = engine.poisoned(shape), ChannelSums()
     is_open = rng.random((*shape[:3], dx.pitch)) < 0.5
     signs = engine.device.array(np.packbits(is_open.reshape(-1, dx.pitch), 1, bitorder="little"), UINT8)
-    run(
-        conv.input_gradient(
-            dy,
-            filters,
-            dx,
-            window,
-            Epilogue(backward=ActivationBackward(Activation.RELU, signs), sums=sums),
-            **engine.options,
-        )
-    )
+    epilogue = Epilogue(backward=ActivationBackward(Activation.RELU, signs), sums=sums)
+    run_with_sums(conv.input_gradient(dy, filters, dx, window, epilogue, **engine.options), sums)
     plain = reference.conv_gradients(np.zeros(shape), filter_values, dy_values, window)[0]
     assert_matches(dx, plain * is_open[..., : shape[3]], 5e-5, slack=engine.slack(plain))
-    assert sums.parts is None
+    assert_sums_match(sums, dx)
 
 
 @pytest.mark.parametrize("case", ["depthwise", "two wide groups"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import reference
-from engines import ENGINES, assert_matches, run
+from engines import ENGINES, assert_matches, assert_sums_match, run, run_with_sums
 
 from cudamat.ops import conv, conv_choice, conv_cluster_split_k
 from cudamat.ops.conv_halo import Banding
@@ -71,25 +71,14 @@ def check_layer(engine, rng, shape, count, window):
         ),
         *conv.weight_gradient(x, dy, dw, window, tf32=engine.tf32),
     ]
-    taken = [each.parts for each in sums if each.parts]
-    for parts in taken:
-        parts.memory.allocate()
-        parts.upload(np.full(parts.shape, np.nan, np.float32))
-    run(launches)
+    run_with_sums(launches, *sums)
     plain_dx, plain_dw = reference.conv_gradients(x_values, filter_values, dy_values, window)
     assert_matches(y, plain + bias_values, noise, plain)
     assert_matches(dx, (plain_dx + addend_values) * (x_values > 0), noise * np.prod(window.stride), plain_dx)
     assert_matches(dw, plain_dw, noise)
-    for asked, out, other in zip(sums, (y, dx), (None, paired_values), strict=True):
-        if asked.parts:
-            written = out.download().astype(float)
-            terms = np.stack([written, written * (written if other is None else other)], -1).reshape(
-                -1, 2 * out.shape[3]
-            )
-            totals, padding = np.split(asked.parts.download().sum(0, float), [terms.shape[1]])
-            assert (np.abs(totals - terms.sum(0)) <= 1e-5 * np.abs(terms).sum(0)).all()
-            assert (padding == 0).all()
-    return len(taken)
+    assert_sums_match(sums[0], y)
+    assert_sums_match(sums[1], dx, paired_values)
+    return sum(bool(each.parts) for each in sums)
 
 
 @engines("wgmma", "mma", "fma", dtypes=("bfloat16", "float32"))
@@ -176,3 +165,18 @@ def test_cluster_split_k_in_a_chain(engine, rng, monkeypatch, case, columns, spl
     run(launches)
     assert_matches(first, plain + bias_values, 1e-4, plain)
     assert_matches(second, np.maximum(plain + first.download(), 0), 1e-4, plain)
+
+
+@engines("wgmma", "mma", "fma", dtypes=("bfloat16", "float16", "float32"))
+@pytest.mark.parametrize("shape", [(5, 9, 7, 32), (3, 14, 14, 200), (70, 1, 1, 44), (2, 7, 7, 672)], ids=str)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gate_multiplies_the_input(engine, pick, monkeypatch, shape, seed):
+    rng, window = np.random.default_rng([seed, *shape, len(str(engine))]), Window((1, 1))
+    pick(engine.device, lambda plans: plans[rng.integers(len(plans))])
+    if is_small := seed == 0:  # With all of its multiprocessors, Hopper uses cluster split-K.
+        monkeypatch.setattr(engine.device, "chip", engine.device.chip._replace(multiprocessors=132))
+    (x, x_values), (gate, factors) = (engine.random(rng, s) for s in (shape, (shape[0], 1, 1, shape[3])))
+    (filters, filter_values), y = engine.random(rng, (40, 1, 1, shape[3])), engine.poisoned((*shape[:3], 40))
+    run(conv.forward(x, filters, y, window, tf32=engine.tf32, fixed_filters=is_small, gate=gate))
+    gated = engine.dtype.decode(engine.dtype.encode(x_values * factors)).astype(float)
+    assert_matches(y, reference.conv(gated, filter_values, window), 8e-3 if engine.tf32 else 1e-4)

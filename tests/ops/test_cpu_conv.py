@@ -59,7 +59,7 @@ def check_all_passes(cpu, rng, shape, count, groups, window):
     y, fixed_y, dx, dw = results = [engine.poisoned(buffer.shape) for buffer in (dy, dy, x, filters)]
     launches = (
         conv.forward(x, filters, y, window, Epilogue(bias=bias, activation=Activation.RELU))
-        + conv.forward(x, filters, fixed_y, window, Epilogue(1, bias, dy, Activation.RELU), fixed_filters=True)
+        + conv.forward(x, filters, fixed_y, window, Epilogue(1, bias, None, dy, Activation.RELU), fixed_filters=True)
         + conv.input_gradient(dy, filters, dx, window, Epilogue(addend=x))
         + conv.weight_gradient(x, dy, dw, window, Epilogue(0.5))
     )
@@ -119,7 +119,8 @@ def test_epilogues_of_fixed_filters(
     filters, filter_values = engine.random(rng, (75, 3, 3, 75 // groups))
     bias, bias_values = engine.random(rng, (1, *bias_pixels, 75)) if bias_pixels else (None, 0)
     y = engine.poisoned(x.shape)
-    run(conv.forward(x, filters, y, SAME, Epilogue(scale, bias, addend, activation, 0.25), fixed_filters=True))
+    epilogue = Epilogue(scale, bias, addend=addend, activation=activation, slope=0.25)
+    run(conv.forward(x, filters, y, SAME, epilogue, fixed_filters=True))
     plain = scale * reference.conv(x_values, filter_values, SAME) + bias_values + addend_values
     assert_matches(y, ACTIVATIONS[activation](plain), 5e-5)
 

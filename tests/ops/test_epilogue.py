@@ -1,11 +1,22 @@
 import numpy as np
 import pytest
 import reference
-from engines import Engine, assert_matches, each_type, run
+from engines import GPU_FLOAT16, Engine, assert_matches, assert_sums_match, each_type, run, run_with_sums
 
 from cudamat.cpu import loops
-from cudamat.ops.epilogue import Activation, ActivationBackward, Dropout, Epilogue, pointwise
+from cudamat.ops.epilogue import (
+    TABLE_ROWS,
+    Activation,
+    ActivationBackward,
+    ChannelSums,
+    Dropout,
+    Epilogue,
+    multiplier_shapes,
+    pointwise,
+)
+from cudamat.ops.sums import pointwise_with_sums
 from cudamat.runtime.dtypes import FLOAT32, INT64
+from cudamat.runtime.errors import ShapeError
 
 
 def dropped_ones(engine, shape, probability, key=7, step=0):
@@ -53,6 +64,38 @@ def test_activations_and_their_backward_passes(engine, rng, activation):
     assert_matches(dx, gradient, rounded=from_rounded_output)
 
 
+@each_type
+@pytest.mark.parametrize("shape", [(3, 5, 7, 11), (2, 1, 1, 3), (1, 2, 3, 16), (5, 3, 1, 1), (2, 2, 2, 2500)], ids=str)
+@pytest.mark.parametrize("kind", range(3))
+def test_broadcast_operands_and_a_residual(engine, rng, shape, kind):
+    (x, values), (residual, residuals), y = engine.random(rng, shape), engine.random(rng, shape), engine.poisoned(shape)
+    bias, biases = engine.random(rng, (1, 1, 1, shape[3]), FLOAT32)
+    multiplier, factors = engine.random(rng, multiplier_shapes(y)[kind], FLOAT32 if kind else None)
+    addend, terms = engine.random(rng, (shape[0], 1, 1, shape[3]))
+    run(pointwise(x, y, Epilogue(0.5, bias, multiplier, addend, Activation.RELU, residual=residual)))
+    assert_matches(y, np.maximum((0.5 * values + biases) * factors + terms, 0) + residuals)
+
+
+@each_type
+@pytest.mark.parametrize("shape", [(3, 5, 7, 11), (2, 9, 30, 24)], ids=str)
+def test_a_backward_pass_recomputes_a_batch_norm_and_takes_its_sums(engine, rng, shape):
+    (x, values), (dy, gradients), dx = engine.random(rng, shape), engine.random(rng, shape), engine.poisoned(shape)
+    (table, rows), sums = engine.random(rng, (1, 1, TABLE_ROWS, shape[3]), FLOAT32), ChannelSums(x)
+    backward = ActivationBackward(Activation.SILU, x, table=table)
+    launches = pointwise_with_sums(dy, dx, Epilogue(backward=backward, sums=sums))
+    assert bool(sums.parts) == (engine.dtype.itemsize == 2)
+    run_with_sums(launches, sums)
+    ahead, behind = (reference.activate("SILU", rows[0, 0, 0] * values + rows[0, 0, 1] + h) for h in (1e-6, -1e-6))
+    assert_matches(dx, gradients * (ahead - behind) / 2e-6)
+    assert_sums_match(sums, dx, values)
+
+
+def test_a_multiplier_must_be_the_same_for_all_pixels(cpu):
+    x = Engine(cpu, FLOAT32).poisoned((2, 3, 3, 4))
+    with pytest.raises(ShapeError, match="cannot multiply"):
+        pointwise(x, x, Epilogue(multiplier=x))
+
+
 SMOOTH = ["LOGISTIC", "SILU", "GELU", "GELU_TANH", "QUICK_GELU", "SOFTPLUS", "MISH"]
 
 
@@ -73,6 +116,19 @@ def test_huge_inputs_do_not_overflow(device, name):
     np.testing.assert_allclose([y[:6], slope[:6]], 0, atol=1e-19)
     np.testing.assert_allclose(y[6:], expected[0], rtol=1e-6)
     np.testing.assert_allclose(slope[6:], expected[1], atol=1e-6)
+
+
+@pytest.mark.parametrize("engine", [GPU_FLOAT16], indirect=True, ids=str)
+@pytest.mark.parametrize("name", SMOOTH)
+def test_approximations_are_within_the_rounding_of_every_float16(engine, name):
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    values = values[np.isfinite(values)].astype(float)
+    y, slope = both_passes(engine, name, values)
+    with np.errstate(over="ignore"):
+        ahead, expected, behind = (reference.activate(name, values + h) for h in (1e-5, 0, -1e-5))
+    np.testing.assert_allclose(y, expected, rtol=1.1 * 2**-11, atol=2**-24, equal_nan=False)
+    np.testing.assert_allclose(slope, (ahead - behind) / 2e-5, atol=1.1 * 2**-11, equal_nan=False)
+    assert np.isnan(both_passes(engine, name, [np.nan])[0]).all()
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])

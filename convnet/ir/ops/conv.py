@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from convnet.ir.nodes import ImageNode
+from convnet.ir.nodes import ImageNode, Node, Pointwise
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward
 from convnet.ir.ops.reframe import stacked, unstacked
@@ -32,6 +32,26 @@ class Passes(NamedTuple):
     forward: Pass
     input_gradient: Pass
     weight_gradient: Pass
+    gated_forward: Callable[..., list[Launch]] | None = None  # It is `forward` with the `gate` of `conv.forward`.
+
+
+class _ConvNode(ImageNode):
+    """Stands for a forward pass, which can apply a squeeze-excite gate as it loads its input."""
+
+    def __init__(self, passes: Passes, x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:
+        super().__init__([x], y, lambda out, epilogue: passes.forward(x, filters, out, window, epilogue))
+        self._gated_forward, self._filters, self._window = passes.gated_forward, filters, window
+
+    def absorb_earlier(self, earlier: Node) -> bool:
+        if not (isinstance(earlier, Pointwise) and (forward := self._gated_forward)):
+            return False
+        x, gate, filters, window = earlier.inputs[0], earlier.epilogue.multiplier, self._filters, self._window
+        is_gate_alone = earlier.epilogue == Epilogue(multiplier=gate) and x.dtype is self.inputs[0].dtype
+        if not (gate and is_gate_alone and conv.can_gate(x, filters, window, gate)):
+            return False
+        self.inputs = [x, gate]
+        self._emit = lambda out, epilogue: forward(x, filters, out, window, epilogue, gate=gate)
+        return True
 
 
 @dataclass(eq=False, kw_only=True)
@@ -80,10 +100,12 @@ class Conv(Windowed):
 
     def passes(self, tape: Tape) -> Passes:
         tf32, engine = tape.precision.tf32, tape.engines.get(self.name, Engine.NATIVE)
+        forward = functools.partial(conv.forward, tf32=tf32, fixed_filters=tape.store.is_fixed, engine=engine)
         return Passes(
-            functools.partial(conv.forward, tf32=tf32, fixed_filters=tape.store.is_fixed, engine=engine),
+            forward,
             functools.partial(conv.input_gradient, tf32=tf32, engine=engine),
             functools.partial(conv.weight_gradient, tf32=tf32, engine=engine),
+            None if engine is Engine.CUDNN else forward,
         )
 
     def convolve(self, tape: Tape, x: Buffer, y: Buffer, window: Window) -> Backward:
@@ -93,7 +115,7 @@ class Conv(Windowed):
         bias_frames = self.y.frames if bias and not self.shares_bias else 1
         like_bias = Stacking(bias_frames, bias_frames)
         unbiased = y if bias_frames == 1 else tape.temporary(y.shape, y.dtype)
-        node = ImageNode([x], unbiased, lambda out, epilogue: passes.forward(x, filters, out, window, epilogue))
+        node = _ConvNode(passes, x, filters, unbiased, window)
         node.can_write_channel_range = self.groups == 1
         tape.add(node)
         if bias_frames == 1:

@@ -1,10 +1,12 @@
 """Defines max and average pooling. A max pool can absorb the ReLU and the batch norm before it, in both passes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from convnet.ir.broadcasting import sum_over_pixels
 from convnet.ir.nodes import Affine, Call, ChannelStatistics, ImageNode, Node, Pointwise
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward
@@ -50,6 +52,12 @@ class Pool(Windowed):
         """Gives the gradient to one of several tied maxima. Giving it to each of them is no derivative."""
         return replace(self, kind=Kind.FIRST_MAXIMUM) if self.kind is Kind.EVERY_MAXIMUM else self
 
+    def lower(self, tape: Tape, inputs: Sequence[Buffer]) -> Sequence[Buffer]:
+        if self.is_max or not self.is_per_frame or not _is_global(self.window, self.x.shape, self.y.shape):
+            return super().lower(tape, inputs)
+        sum_over_pixels(tape, inputs[0], y := tape.buffer_for(self.y), 1 / math.prod(self.window.size))
+        return [y]
+
     def forward(self, tape: Tape, x: Buffer, y: Buffer) -> Backward:
         kind = self.kind
         if self.is_max and not tape.training:  # This kind stores no indices.
@@ -92,7 +100,7 @@ class Pool(Windowed):
     def _pool_in_onnx(self, onnx: OnnxWriter, x: Tensor, window: Window, source: Shape, shape: Shape) -> Tensor:
         """Writes what ceil_mode lets hang over as padding, because runtimes disagree about its corner cases."""
         operator, pads = "MaxPool" if self.is_max else "AveragePool", np.array(window.padding + window.padding_after)
-        if window.size == source[:2] and shape[:2] == (1, 1) and not pads.any():
+        if _is_global(window, source, shape):
             return onnx.add(f"Global{operator}", x)
         reach = (np.array(shape[:2]) - 1) * window.stride + window.size
         overhang = np.array([0, 0, *np.maximum(reach - pads[:2] - source[:2] - pads[2:], 0)])
@@ -104,6 +112,10 @@ class Pool(Windowed):
             else:
                 attributes["count_include_pad"] = 1
         return onnx.add(operator, x, pads=(pads + overhang).tolist(), **attributes)
+
+
+def _is_global(window: Window, source: Shape, result: Shape) -> bool:
+    return window.size == source[:2] and result[:2] == (1, 1) and not any(window.padding + window.padding_after)
 
 
 class _PoolNode(ImageNode):

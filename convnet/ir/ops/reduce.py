@@ -1,10 +1,11 @@
 """Defines the reductions of a frame along any of its axes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from convnet.ir.broadcasting import emit_terms
+from convnet.ir.broadcasting import emit_terms, sum_over_pixels
 from convnet.ir.nodes import Pointwise
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
@@ -45,6 +46,13 @@ class Reduce(Op):
 
     def receptive_field(self) -> list[ReceptiveField]:
         return [ReceptiveField(0, 1, self.x.shape[axis] // self.y.shape[axis]) for axis in (0, 1)]
+
+    def lower(self, tape: Tape, inputs: Sequence[Buffer]) -> Sequence[Buffer]:
+        if self.function not in ("MEAN", "SUM") or list(self.axes) != ["height", "width"]:
+            return super().lower(tape, inputs)
+        scale = self.y.shape.size / self.x.shape.size if self.function == "MEAN" else 1.0
+        sum_over_pixels(tape, inputs[0], y := tape.buffer_for(self.y), scale)
+        return [y]
 
     def forward(self, tape: Tape, x: Buffer, y: Buffer) -> Backward:
         is_mean = self.function in ("MEAN", "STD")

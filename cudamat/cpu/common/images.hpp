@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/activation.h"
+#include "norm/coefficients.h"
 
 struct Images {
   float* data;
@@ -27,18 +28,54 @@ void activation_gradient_range(int activation, float* values, const float* saved
 // calls `finish` to apply the epilogue to each range while that is still in the cache.
 struct Output : Images {
   float scale, slope, drop_scale, keep_prob, backward_slope;
-  const float *bias, *addend, *saved;
+  const float *bias, *addend, *residual, *saved, *saved_table;
+  Images multiplier, broadcast_addend;  // These have one pixel, and may have one image or one channel.
   i64 bias_size;
   int activation, backward_activation;
   u32 drop_threshold;
   u64 key, step;
 
   void finish(i64 first, i64 length) const {
-    constexpr i64 CHUNK = 2048;
     for (i64 done = 0; done < length; done += CHUNK) finish_chunk(first + done, smaller(CHUNK, length - done));
   }
 
  private:
+  static constexpr i64 CHUNK = 2048;
+
+  // Calls visit(done, image, channel, count) for each run of a range that lies within one pixel.
+  template <class Visit> void for_each_run(i64 first, i64 length, Visit visit) const {
+    const i64 image_pixels = i64(height) * width;
+    i64 image = first / sample_size(), pixel = first / channels % image_pixels;
+    for (i64 done = 0, channel = first % channels; done < length; done += channels - channel, channel = 0) {
+      visit(done, image, channel, smaller(channels - channel, length - done));
+      if (++pixel == image_pixels) pixel = 0, ++image;
+    }
+  }
+
+  // Sets each value of a range to formula(value, the value that `operand` broadcasts there).
+  template <class Formula> void combine(const Images& operand, i64 first, i64 length, Formula formula) const {
+    for_each_run(first, length, [&](i64 done, i64 image, i64 channel, i64 count) {
+      float* __restrict__ values = data + first + done;
+      const float* own = operand.at(operand.count > 1 ? image : 0, 0, 0);
+      if (operand.channels == 1)
+        for (i64 i = 0; i < count; ++i) values[i] = formula(values[i], own[0]);
+      else
+        for (i64 i = 0; i < count; ++i) values[i] = formula(values[i], own[channel + i]);
+    });
+  }
+
+  void apply_backward(i64 first, i64 length) const {
+    float inputs[CHUNK];
+    if (saved_table)
+      for_each_run(first, length, [&](i64 done, i64, i64 channel, i64 count) {
+        const float *scale = saved_table + SCALE_ROW * channels, *shift = saved_table + SHIFT_ROW * channels;
+        for (i64 i = 0; i < count; ++i)
+          inputs[done + i] = scale[channel + i] * saved[first + done + i] + shift[channel + i];
+      });
+    activation_gradient_range(backward_activation, data + first, saved_table ? inputs : saved + first, length,
+                              keep_prob, backward_slope);
+  }
+
   void finish_chunk(i64 first, i64 length) const {
     float* __restrict__ values = data + first;
     const auto update = [&](auto formula) {
@@ -47,16 +84,18 @@ struct Output : Images {
     if (scale != 1) update([scale = scale](float x, i64) { return scale * x; });
     for (i64 done = 0, at = bias ? first % bias_size : 0; bias && done < length; done += bias_size - at, at = 0)
       for (i64 i = 0, run = smaller(bias_size - at, length - done); i < run; ++i) values[done + i] += bias[at + i];
+    if (multiplier.data) combine(multiplier, first, length, [](float x, float factor) { return x * factor; });
+    if (broadcast_addend.data) combine(broadcast_addend, first, length, [](float x, float term) { return x + term; });
     if (addend) update([&](float x, i64 at) { return x + addend[at]; });
     if (activation == RELU) update([](float x, i64) { return activate(RELU, x, 0); });
     else if (activation != LINEAR) activate_range(activation, values, length, slope);
     if (drop_threshold) drop(values, first, length);
-    if (backward_activation == RELU)
+    if (residual) update([&](float x, i64 at) { return x + residual[at]; });
+    if (backward_activation == RELU && !saved_table)
       update([saved = saved, kept = keep_prob](float x, i64 at) {
         return activation_gradient(RELU, x, saved[at], kept, 0);
       });
-    else if (backward_activation != LINEAR)
-      activation_gradient_range(backward_activation, values, saved + first, length, keep_prob, backward_slope);
+    else if (backward_activation != LINEAR) apply_backward(first, length);
   }
 
   void drop(float* values, i64 first, i64 length) const {

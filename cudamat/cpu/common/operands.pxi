@@ -8,7 +8,10 @@ cdef extern from "common/images.hpp" nogil:
         float scale, slope, drop_scale, keep_prob, backward_slope
         const float* bias
         const float* addend
+        const float* residual
         const float* saved
+        const float* saved_table
+        Images multiplier, broadcast_addend
         i64 bias_size
         int activation, backward_activation
         unsigned drop_threshold
@@ -39,15 +42,22 @@ cdef Images images_of(Buffer buffer) except *:
 cdef Output output_of(Buffer buffer, epilogue) except *:
     cdef Output out
     describe(&out, buffer)
-    out.scale, bias, addend, out.activation, out.slope, dropout, backward, _ = epilogue
-    out.bias, out.bias_size, out.addend = floats(bias), bias.length if bias else 0, floats(addend)
+    out.scale, bias, multiplier, addend, out.activation, out.slope, dropout, residual, backward = epilogue[:9]
+    out.bias, out.bias_size, out.residual = floats(bias), bias.length if bias else 0, floats(residual)
+    out.addend = out.multiplier.data = out.broadcast_addend.data = NULL
+    if multiplier:
+        describe(&out.multiplier, multiplier)
+    if addend and addend.length < buffer.length:
+        describe(&out.broadcast_addend, addend)
+    elif addend:
+        out.addend = floats(addend)
     out.drop_threshold, out.backward_activation = 0, 0
     if dropout:
         out.drop_threshold, out.drop_scale = dropout.threshold, 1 / (1 - dropout.probability)
         out.key, out.step = dropout.key, counter(dropout.step)
     if backward:
         out.backward_activation, out.saved, out.keep_prob = backward.activation, floats(backward.operand), backward.keep_fraction
-        out.backward_slope = backward.slope
+        out.backward_slope, out.saved_table = backward.slope, floats(backward.table)
     return out
 
 

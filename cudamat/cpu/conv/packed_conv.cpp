@@ -39,7 +39,9 @@ PanelGemm take_fusable_epilogue(Output& out) {
   PanelGemm gemm{};
   gemm.minimum = -INFINITY, gemm.maximum = INFINITY;
   if (out.scale != 1 || (out.bias && out.bias_size != out.channels)) return gemm;
-  std::swap(gemm.bias, out.bias), std::swap(gemm.addend, out.addend);
+  std::swap(gemm.bias, out.bias);
+  if (out.multiplier.data || out.broadcast_addend.data) return gemm;
+  std::swap(gemm.addend, out.addend);
   if (out.activation == RELU6) gemm.maximum = 6;
   if (out.activation == RELU || out.activation == RELU6) gemm.minimum = 0, out.activation = LINEAR;
   return gemm;

@@ -48,7 +48,7 @@ constexpr float SELU_SCALE = 1.05070099f, SELU_SCALED_ALPHA = 1.75809934f, QUICK
 constexpr float GELU_LINEAR = 1.59576912f, GELU_CUBIC = 0.0713548163f;
 constexpr float SATURATED = 20;  // Beyond this, GELU_TANH and MISH have the slope 1, to float32's precision.
 
-// The functions on which the common activations rest. The CPU replaces them with ones that it can vectorize.
+// The functions on which the common activations rest. The CPU and 16-bit epilogues replace them with faster ones.
 struct LibraryMath {
   static float exp(float x) { return expf(x); }
   static float logistic(float x) { return sigmoid(x); }
@@ -128,7 +128,10 @@ inline float activation_gradient(int activation, float gradient, float saved, fl
     case RELU6: return saved > 0 && saved < 6 ? gradient : 0;
     case TANGENT: return gradient * (1 - saved * saved);
     case GELU: return gradient * (Math::normal_cdf(saved) + saved * 0.398942280f * Math::exp(-0.5f * saved * saved));
-    case SILU: return gradient * Math::logistic(saved) * (1 + saved * Math::logistic(-saved));
+    case SILU: {
+      const float gate = Math::logistic(saved);
+      return gradient * (gate + gate * (1 - gate) * saved);
+    }
     case ELU: return saved > 0 ? gradient : gradient * (saved + 1);
     case SELU: return gradient * (saved > 0 ? SELU_SCALE : saved + SELU_SCALED_ALPHA);
     case HARD_TANH: return saved > -1 && saved < 1 ? gradient : 0;

@@ -60,7 +60,7 @@ inline void exchange(const float (&sums)[BN / 2], PartialSums& partials, int spl
   else mbarrier_wait_cluster(shared_address(&partials.barrier));
 }
 
-inline void consume(Ring ring, PartialSums& partials, const BlockTile& tile, const Epilogue& epilogue) {
+inline void consume(Ring ring, PartialSums& partials, const BlockTile& tile, const In* gate, const Epilogue& epilogue) {
   const int own_column = threadIdx.x % ACROSS * V, column = tile.column + own_column;
   const auto for_each_own = [&](auto visit) {
 #pragma unroll
@@ -79,7 +79,7 @@ inline void consume(Ring ring, PartialSums& partials, const BlockTile& tile, con
   for_each_own(
       [&](int iteration, int, OutputPosition at) { operands[iteration] = epilogue.fetch<V>(at.pixel, at.channel); });
   float sums[1][BN / 2];
-  multiply_steps(ring, sums, 0, tile.first, tile.last);
+  multiply_steps(ring, sums, 0, tile, gate);
   fence_accumulators(sums[0]);
   exchange(sums[0], partials, tile.split);
   for_each_own([&](int iteration, int own_row, OutputPosition at) {
@@ -97,7 +97,7 @@ inline void consume(Ring ring, PartialSums& partials, const BlockTile& tile, con
 extern "C" __global__ __cluster_dims__(SPLITS, 1, 1)
     __launch_bounds__(CONSUMER_THREADS + 32) void conv_cluster_split_k(const __grid_constant__ TensorMap image,
                                                                        const __grid_constant__ TensorMap filters,
-                                                                       const Epilogue epilogue) {
+                                                                       const In* gate, const Epilogue epilogue) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
   PartialSums& partials = *reinterpret_cast<PartialSums*>(shared + RING_BYTES);
@@ -114,6 +114,6 @@ extern "C" __global__ __cluster_dims__(SPLITS, 1, 1)
   }
   __syncthreads();
   if constexpr (SPLITS > 1) cluster_arrive(), cluster_wait();
-  if (threadIdx.x < CONSUMER_THREADS) consume(ring, partials, tile, epilogue);
+  if (threadIdx.x < CONSUMER_THREADS) consume(ring, partials, tile, gate, epilogue);
   else if (threadIdx.x == CONSUMER_THREADS) produce(ring, image, filters, tile);
 }

@@ -123,7 +123,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo
         for (int i = 0; i < V; ++i)
           values[i] = accumulators[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2];
         const auto written = epilogue.write(at.pixel, at.channel, values, operands[row][span]);
-        ChannelSums::add(own_sums[span], written, paired[row][span]);
+        ChannelSums::add(own_sums[span], written, operands[row][span], paired[row][span]);
       });
     }
   };

@@ -23,13 +23,13 @@ template <class Source> inline void load_fragment(const Source& panel, int first
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void conv_mma(const In* image, const In* other,
+extern "C" __global__ __launch_bounds__(THREADS) void conv_mma(const In* image, const In* other, const In* gate,
                                                                const Epilogue epilogue) {
   grid_dependency_wait();
   const BlockTile tile(blockIdx.x);
   const int warp = threadIdx.x / 32, row = warp / WARPS_ACROSS * WARP_ROWS, column = warp % WARPS_ACROSS * WARP_COLUMNS;
   float sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};
-  for_each_stage(image, other, tile, [&](const Stage& stage) {
+  for_each_stage(image, other, gate, tile, [&](const Stage& stage) {
 #pragma unroll
     for (int depth = 0; depth < BK; depth += MMA_DEPTH) {
       u32 a[WARP_ROWS / 16][4];

@@ -52,12 +52,12 @@ inline int gemm_column(u32 column) {
   return channel < C ? tap * C + channel : COLUMNS;
 }
 
-inline void consume(Ring ring, StagedTile& staged, const Epilogue& epilogue) {
+inline void consume(Ring ring, StagedTile& staged, const In* gate, const Epilogue& epilogue) {
   const int first_strip = threadIdx.x / 128 * STRIPS;
   float sums[STRIPS][BN / 2];
   for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
     const BlockTile tile(number);
-    multiply_steps(ring, sums, first_strip, tile.first, tile.last);
+    multiply_steps(ring, sums, first_strip, tile, gate);
     if (EPILOGUE_WARPS && number != blockIdx.x) named_barrier_sync<DRAINED, STAGING_THREADS>();
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
@@ -88,7 +88,7 @@ template <int REGISTERS> inline void reallocate_registers() {
 extern "C" __global__ __launch_bounds__(THREADS,
                                         RESIDENT_BLOCKS) void conv_wgmma(const __grid_constant__ TensorMap image,
                                                                          const __grid_constant__ TensorMap other,
-                                                                         const Epilogue epilogue,
+                                                                         const In* gate, const Epilogue epilogue,
                                                                          const ChannelSums sums) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
@@ -103,7 +103,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
   StagedTile& staged = *reinterpret_cast<StagedTile*>(shared + RING_BYTES);
   if (threadIdx.x < 128 * GROUPS) {
     reallocate_registers<CONSUMER_REGISTERS>();
-    consume(ring, staged, epilogue);
+    consume(ring, staged, gate, epilogue);
   } else if (threadIdx.x >= PRODUCER_THREAD) {
     reallocate_registers<PRODUCER_REGISTERS>();
     if (threadIdx.x == PRODUCER_THREAD) produce(ring, image, other);

@@ -1,7 +1,7 @@
 // The cp.async pipeline of the `mma` and `fma` tiers. It keeps STAGES steps of both operands, each BK deep, in shared
 // memory. Constants: those of implicit_gemm.cuh, In, BK, STAGES and THREADS.
 #pragma once
-#include "conv/implicit_gemm.cuh"
+#include "conv/gate.cuh"
 
 constexpr int DEPTH = MODE == WEIGHT_GRADIENT ? POINTS : TAPS * C;
 constexpr bool THROUGH_L1 = C < 32;  // With few channels, adjacent windows share cache lines.
@@ -23,21 +23,27 @@ struct Stage {
 };
 static_assert(sizeof(Stage) * STAGES == SHARED_BYTES);
 
-// Fills a panel from `source(line, position)`, in vectors that do not straddle a run of RUN contiguous elements. A
-// thread keeps one position for all its lines, so whatever depends on the position is computed once.
-template <int RUN, class Destination, class Locate>
-inline void fill(Destination& panel, const In* operand, int first_line, int first_position, Locate source) {
-  constexpr int V = RUN % 8 == 0 && sizeof(In) == 2 ? 8 : 4;
-  constexpr int ACROSS = Destination::LENGTH / V, DOWN = THREADS / ACROSS;
+// The vectors of a panel do not straddle a run of RUN contiguous elements.
+template <int RUN> constexpr int PANEL_VECTOR = RUN % 8 == 0 && sizeof(In) == 2 ? 8 : 4;
+
+// Calls `visit(line, position)` for this thread's vectors of a panel. A thread keeps one position for all its lines, so
+// whatever depends on the position is computed once.
+template <int V, class Own, class Visit> inline void for_each_vector(const Own&, Visit visit) {
+  constexpr int ACROSS = Own::LENGTH / V, DOWN = THREADS / ACROSS;
   const int position = threadIdx.x % ACROSS * V, own_line = threadIdx.x / ACROSS;
   if (THREADS % ACROSS && own_line >= DOWN) return;
 #pragma unroll
-  for (int i = 0; i < ceil_div(Destination::LINES, DOWN); ++i) {
-    const int line = own_line + i * DOWN;
-    if ((i + 1) * DOWN <= Destination::LINES || line < Destination::LINES)
-      cp_async<V, THROUGH_L1>(&panel.lines[line][position], operand,
-                              source(first_line + line, first_position + position));
-  }
+  for (int i = 0; i < ceil_div(Own::LINES, DOWN); ++i)
+    if (const int line = own_line + i * DOWN; (i + 1) * DOWN <= Own::LINES || line < Own::LINES) visit(line, position);
+}
+
+// Fills a panel from `source(line, position)`.
+template <int RUN, class Destination, class Locate>
+inline void fill(Destination& panel, const In* operand, int first_line, int first_position, Locate source) {
+  for_each_vector<PANEL_VECTOR<RUN>>(panel, [&](int line, int position) {
+    cp_async<PANEL_VECTOR<RUN>, THROUGH_L1>(&panel.lines[line][position], operand,
+                                            source(first_line + line, first_position + position));
+  });
 }
 
 inline Source im2col_element(u32 point, u32 index) {
@@ -66,7 +72,7 @@ inline void fill_stage(Stage& stage, const In* image, const In* other, const Blo
 
 // Calls `multiply(stage)` for each step of the tile's range of the depth.
 template <class Multiply>
-inline void for_each_stage(const In* image, const In* other, const BlockTile& tile, Multiply multiply) {
+inline void for_each_stage(const In* image, const In* other, const In* gate, const BlockTile& tile, Multiply multiply) {
   extern __shared__ Stage stages[];
 #pragma unroll
   for (int ahead = 0; ahead < STAGES - 1; ++ahead) {
@@ -77,6 +83,11 @@ inline void for_each_stage(const In* image, const In* other, const BlockTile& ti
 #pragma unroll 1
   for (int step = tile.first; step < tile.last; ++step) {
     cp_async_wait<STAGES - 2>();
+    if constexpr (HAS_GATE)  // A thread can already see what it has copied itself.
+      for_each_vector<PANEL_VECTOR<C>>(stages[current].a, [&](int line, int position) {
+        apply_gate(&stages[current].a.lines[line][position],
+                   load_gate<PANEL_VECTOR<C>>(gate, tile.row + line, step * BK + position));
+      });
     __syncthreads();  // The current stage is visible to all threads, and all have finished with the free one.
     if (step + STAGES - 1 < tile.last) fill_stage(stages[free_stage], image, other, tile, (step + STAGES - 1) * BK);
     cp_async_commit();

@@ -1,23 +1,43 @@
-// Adds up PARTIALS float32 partial results of ROWS x COLUMNS in order, as reduce_partials.cu does, and takes the
-// result's channel sums. A row is a pixel. Constants: those above, ACROSS, DOWN and V.
+// Adds up PARTIALS partial results of ROWS x COLUMNS in order, as reduce_partials.cu does, and takes the result's
+// channel sums. A row is a pixel. Constants: those above, In, ACROSS, DOWN and V.
 #include "norm/channel_sums.cuh"
 
-extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_sums(const float* partials,
+constexpr int BATCH = PARTIALS == 1 ? 4 : 1;  // A thread loads this many rows at once.
+
+extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_sums(const In* partials,
                                                                                      const Epilogue epilogue,
                                                                                      const ChannelSums sums) {
   grid_dependency_wait();
   SummingThread<ACROSS, DOWN, V, COLUMNS> own;
-  for (u32 row = blockIdx.x * DOWN + own.down; row < ROWS && own.channel < COLUMNS; row += gridDim.x * DOWN) {
-    const auto operands = epilogue.fetch<V>(row, own.channel);
-    const auto paired = sums.fetch<V>(row, own.channel);
-    float total[V] = {};
-#pragma unroll 8
-    for (int split = 0; split < PARTIALS; ++split) {
-      const auto loaded = load<V>(partials + (i64(split) * ROWS + row) * COLUMNS + own.channel);
+  const u32 step = gridDim.x * DOWN * BATCH;
+  for (u32 first = blockIdx.x * DOWN * BATCH + own.down; first < ROWS && own.channel < COLUMNS; first += step) {
+    const auto row = [&](int i) { return first + i * DOWN; };
+    const auto partial = [&](int i, int split) {
+      return load<V>(partials + (i64(split) * ROWS + row(i)) * COLUMNS + own.channel);
+    };
+    Epilogue::Operands<V> operands[BATCH];
+    Vector<Out, V> paired[BATCH];
+    Vector<In, V> firsts[BATCH];
 #pragma unroll
-      for (int i = 0; i < V; ++i) total[i] += loaded[i];
+    for (int i = 0; i < BATCH; ++i) {
+      if (i && row(i) >= ROWS) continue;
+      operands[i] = epilogue.fetch<V>(row(i), own.channel), paired[i] = sums.fetch<V>(row(i), own.channel);
+      firsts[i] = partial(i, 0);
     }
-    ChannelSums::add(own.sums, epilogue.write(row, own.channel, total, operands), paired);
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      if (i && row(i) >= ROWS) continue;
+      float total[V];
+#pragma unroll
+      for (int j = 0; j < V; ++j) total[j] = firsts[i][j];
+#pragma unroll 8
+      for (int split = 1; split < PARTIALS; ++split) {
+        const auto loaded = partial(i, split);
+#pragma unroll
+        for (int j = 0; j < V; ++j) total[j] += loaded[j];
+      }
+      ChannelSums::add(own.sums, epilogue.write(row(i), own.channel, total, operands[i]), operands[i], paired[i]);
+    }
   }
   own.finish(sums.partials);
 }

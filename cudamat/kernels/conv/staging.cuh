@@ -34,7 +34,7 @@ template <class BlockTile, int V = 8>
 inline void write_staged_tiles(const StagedTile& staged, float* scratch, const Epilogue& epilogue,
                                const ChannelSums& sums) {
   constexpr int EPILOGUE_THREADS = 32 * larger(EPILOGUE_WARPS, 1), ACROSS = BN / V, DOWN = EPILOGUE_THREADS / ACROSS;
-  constexpr int FETCHED = HAS_ADDEND + (BACKWARD_ACTIVATION != LINEAR && !HAS_RELU_MASK) + (SUMMED == WITH_PAIRED);
+  constexpr int FETCHED = Epilogue::FETCHED + (SUMMED == WITH_PAIRED);
   constexpr int BATCH = smaller(BM / DOWN, FETCHED > 2 || SCATTER || DROP_THRESHOLD ? 4 : 8);
   static_assert(EPILOGUE_THREADS % ACROSS == 0 && sizeof(Out) * V == 16);
   const int thread = threadIdx.x - 128 * GROUPS, own_row = thread / ACROSS, own_column = thread % ACROSS * V;
@@ -66,7 +66,7 @@ inline void write_staged_tiles(const StagedTile& staged, float* scratch, const E
 #pragma unroll
         for (int j = 0; j < V; ++j) values[j] = result[j];
         const OutputPosition at = output_position(tile.row + row(i), column);
-        ChannelSums::add(own_sums, epilogue.write(at.pixel, at.channel, values, operands[i]), paired[i]);
+        ChannelSums::add(own_sums, epilogue.write(at.pixel, at.channel, values, operands[i]), operands[i], paired[i]);
       }
     }
     if (number + gridDim.x < BlockTile::COUNT) named_barrier_arrive<DRAINED, STAGING_THREADS>();

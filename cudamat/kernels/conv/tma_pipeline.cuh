@@ -4,13 +4,14 @@
 // (POINTWISE), the image is read as a plain matrix.
 #pragma once
 #include "common/hopper.cuh"
-#include "conv/implicit_gemm.cuh"
+#include "conv/gate.cuh"
 
 constexpr int CHANNEL_BLOCKS = ceil_div(C, LINE);
 constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
 constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
 // The rest of a step is all zeros.
 constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || CHANNEL_BLOCKS > 1 ? LINE : C;
+constexpr int FIRST_GATE_BARRIER = 4;  // Each warpgroup has one. Kernels may use the named barriers below it.
 constexpr int RING_BYTES = STAGES * (STAGE_BYTES + 16);
 
 // A position in the ring. The mbarrier `full` completes when a stage has arrived, and `empty` completes when every
@@ -42,14 +43,39 @@ inline void load_filters(u32 to, const TensorMap& filters, u32 barrier, u32 firs
   tma_load(to, filters, barrier, channel_block % CHANNEL_BLOCKS * LINE, channel_block / CHANNEL_BLOCKS, first_filter);
 }
 
-// Accumulates a warpgroup's STRIPS strips of 64 rows over the steps [first, last).
-template <int STRIPS>
-inline void multiply_steps(Ring& ring, float (&sums)[STRIPS][BN / 2], int first_strip, int first, int last) {
+// Waits for a stage, and applies the gate to a warpgroup's STRIPS strips of it, the first of which starts at `point`.
+template <int STRIPS> inline void await_gated(const Ring& ring, const In* gate, int first_strip, u32 point, u32 step) {
+  constexpr int PIECES = STEP_DEPTH > 32 ? 8 : 4, DOWN = 128 / PIECES, ROUNDS = 64 / DOWN;
+  const u32 piece = threadIdx.x % PIECES, row = threadIdx.x % 128 / PIECES;
+  // TMA swizzles the 16-byte pieces of a line by the line's number.
+  const u32 own = ring.a() + first_strip * BOX_BYTES + row * LINE_BYTES + 16 * (piece ^ row % 8);
+#pragma unroll
+  for (int strip = 0; strip < STRIPS; ++strip) {
+    Vector<In, 8> factors[ROUNDS];
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i)
+      factors[i] = load_gate<8>(gate, point + 64 * strip + row + i * DOWN, step * LINE + 8 * piece);
+    if (strip == 0) mbarrier_wait(ring.full(), ring.phase);
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i)
+      apply_gate(__cvta_shared_to_generic(own + strip * BOX_BYTES + i * DOWN * LINE_BYTES), factors[i]);
+  }
+  fence_proxy_async();
+  if (threadIdx.x < 128) named_barrier_sync<FIRST_GATE_BARRIER, 128>();
+  else named_barrier_sync<FIRST_GATE_BARRIER + 1, 128>();
+}
+
+// Accumulates a warpgroup's STRIPS strips of 64 rows over the tile's steps.
+template <int STRIPS, class BlockTile>
+inline void multiply_steps(Ring& ring, float (&sums)[STRIPS][BN / 2], int first_strip, const BlockTile& tile,
+                           const In* gate) {
   const bool is_leader = threadIdx.x % 128 == 0;
+  const int first = tile.first, last = tile.last;
   u32 previous = 0;
 #pragma unroll 1
   for (int step = first; step < last; ++step, ring.advance()) {
-    mbarrier_wait(ring.full(), ring.phase);
+    if constexpr (HAS_GATE) await_gated<STRIPS>(ring, gate, first_strip, tile.row + 64 * first_strip, step);
+    else mbarrier_wait(ring.full(), ring.phase);
     wgmma_fence();
 #pragma unroll
     for (int depth = 0; depth < STEP_DEPTH; depth += 16)

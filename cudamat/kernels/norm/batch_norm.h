@@ -1,11 +1,9 @@
 // Batch norm's per-channel arithmetic. Both passes end in an affine map, whose coefficients this file computes.
 #pragma once
 #include "common/portable.h"
+#include "norm/coefficients.h"
 
 enum Pass { TRAINING_PASS, INFERENCE_PASS, BACKWARD_PASS };  // Mirrors ops/batch_norm.py.
-
-// The rows of a table of coefficients. In the backward pass, SECOND_SCALE_ROW multiplies the forward pass's input.
-enum Row { SCALE_ROW, SHIFT_ROW, MEAN_ROW, INVERSE_STD_ROW, SECOND_SCALE_ROW = MEAN_ROW };
 
 struct BatchNormConfig {
   int pass;

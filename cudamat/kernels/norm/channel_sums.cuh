@@ -4,7 +4,7 @@
 #include "common/epilogue.cuh"
 #include "norm/block_sums.cuh"
 
-enum Summed { NOTHING, WITH_ITSELF, WITH_PAIRED };
+enum Summed { NOTHING, WITH_ITSELF, WITH_PAIRED, WITH_SAVED };
 
 struct ChannelSums {
   const Out* paired;
@@ -15,11 +15,11 @@ struct ChannelSums {
     return {};
   }
 
-  template <int V> static void add(float (&sums)[2 * V], const Vector<Out, V>& written, const Vector<Out, V>& fetched) {
+  template <int V>
+  static void add(float (&sums)[2 * V], const Vector<Out, V>& written, const Epilogue::Operands<V>& operands,
+                  const Vector<Out, V>& fetched) {
+    const auto& other = SUMMED == WITH_PAIRED ? fetched : SUMMED == WITH_SAVED ? operands.saved : written;
 #pragma unroll
-    for (int i = 0; i < V; ++i) {
-      sums[2 * i] += written[i];
-      sums[2 * i + 1] += written[i] * (SUMMED == WITH_PAIRED ? fetched[i] : written[i]);
-    }
+    for (int i = 0; i < V; ++i) sums[2 * i] += written[i], sums[2 * i + 1] += written[i] * other[i];
   }
 };

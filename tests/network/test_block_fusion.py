@@ -1,0 +1,82 @@
+"""Tests the fusions that today's blocks get, against the same networks without fusion."""
+
+import numpy as np
+import pytest
+from engines import ENGINES
+
+import convnet
+from convnet.builder import Builder
+from convnet.compiler.options import Options
+from convnet.data.synthetic import random_dataset
+from convnet.formats.initialization import initialize
+from convnet.formats.pbtxt.network import Network
+from convnet.training.trainer import Trainer
+
+ALL_ENGINES = pytest.mark.parametrize(
+    "engine", [e for e in ENGINES if not e.tf32 and e.dtype.name != "bfloat16"], indirect=True, ids=str
+)
+
+
+def inverted_residual(net, x, activation="silu"):
+    y = net.conv("expand", x, 48, 1, batch_normalize=True, activation=activation)
+    y = net.conv("depthwise", y, 48, 5, padding=2, groups=48, batch_normalize=True, activation=activation)
+    gate = net.conv("squeeze", net.average_pool("mean", y), 6, 1, activation=activation)
+    y = net.multiply("gated", [y, net.conv("gate", gate, 48, 1, activation="logistic")])
+    y = net.conv("project", y, 16, 1, batch_normalize=True)
+    return net.add("block", [x, net.op("dropped", y, "stochastic_depth", probability=0.25)])
+
+
+def convnext(net, x):
+    y = net.op("norm", net.conv("depthwise", x, 16, 7, padding=3, groups=16), "layer_norm")
+    y = net.conv("project", net.conv("expand", y, 64, 1, activation="gelu"), 16, 1, init_bias=0.5)
+    return net.add("block", [x, net.op("scaled", y, "binary", weight_shape=[0, 1, 1], initialization="DENSE_GAUSSIAN")])
+
+
+def residual_after_activation(net, x):
+    y = net.conv("groups", x, 32, 1, batch_normalize=True, activation="gelu")
+    y = net.conv("down", y, 32, 3, stride=2, padding=1, groups=2, batch_normalize=True, activation="silu")
+    return net.add("block", [y, net.conv("dense", y, 32, 3, padding=1, batch_normalize=True, activation="silu")])
+
+
+BLOCKS = [inverted_residual, convnext, residual_after_activation]
+
+
+def network(block, engine):
+    optimizer = {"epsilon": 1e-9, "final_momentum": 0.5, "momentum_form": "STANDARD"}
+    net = Builder("net", precision=engine.dtype.name.upper(), optimizer=optimizer, max_iter=1)
+    x = net.conv("stem", net.input("input", 3, 9, 10), 16, 3, padding=1, activation="tanh")
+    net.fc("output", net.average_pool("pool", block(net, x)), 5, activation="softmax")
+    return net
+
+
+def relative_error(actual, expected, floor=0.0):
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), floor)
+
+
+@ALL_ENGINES
+@pytest.mark.parametrize("block", BLOCKS)
+def test_fusion_changes_no_gradient(engine, tmp_path, monkeypatch, block):
+    monkeypatch.setattr("convnet.training.trainer._check_trainable", lambda network: None)  # It refuses float16.
+    model, results = network(block, engine).model, []
+    model.train_dataset.CopyFrom(random_dataset(Network(model), 6, 1, tmp_path))
+    for fuse in (True, False):
+        trainer = Trainer(model, engine.device, options=Options(fuse=fuse, deterministic=True))
+        initialize(trainer.store, model)
+        trainer.train(1)
+        results.append({p.name: trainer.store.read(p).velocity for p in trainer.network.parameters if p.learns})
+    fused, plain = results
+    floor = max(map(np.linalg.norm, plain.values())) / 30  # A shift before a batch norm has no gradient but rounding.
+    for name in plain:
+        assert relative_error(fused[name], plain[name], floor) < (0.02 if engine.dtype.itemsize == 2 else 1e-4), name
+
+
+@ALL_ENGINES
+@pytest.mark.parametrize("block", BLOCKS)
+def test_fusion_changes_no_feature(engine, tmp_path, rng, block):
+    (net := network(block, engine)).write(tmp_path / "net.pbtxt")
+    options = {"device": "cuda" if engine.device.is_gpu else "cpu", "precision": engine.dtype.name}
+    predictor = convnet.load(tmp_path / "net.pbtxt", random_weights=True, **options)
+    images = rng.standard_normal((5, 3, 9, 10), np.float32) * rng.uniform(0, 3, (5, 3, 1, 1)).astype(np.float32)
+    fused = predictor.features(images, ["block"])["block"]
+    plain = predictor.features(images, [layer.name for layer in net.model.layer])["block"]  # Every layer is stored.
+    assert relative_error(fused, plain) < (2e-3 if engine.dtype.itemsize == 2 else 1e-5)
