@@ -70,6 +70,7 @@ TIMM_WORKLOADS = {name: Workload(architecture, 128) for name, architecture in CO
     for name, architecture in (CONVNETS | {"dinov2-small": "vit_small_patch14_dinov2"}).items()
     for batch_size in (1, 256)
 }
+TODAYS_WORKLOADS = {"unet": Workload(ROOT / "benchmarks" / "unet.pbtxt", 32), **TIMM_WORKLOADS}
 TIMM_SIZE = (224, 224)
 
 
@@ -77,7 +78,7 @@ def find(name: str) -> Workload | None:
     """Returns the workload of that name, which may be timm:NAME:train:BATCH or timm:NAME:infer:BATCH."""
     if match := re.fullmatch(r"timm:([^:]+):(train|infer):([1-9]\d*)", name):
         return Workload(match[1], int(match[3]), match[2] == "infer")
-    return (ALL_WORKLOADS | TIMM_WORKLOADS).get(name)
+    return (ALL_WORKLOADS | TODAYS_WORKLOADS).get(name)
 
 
 def is_inference(name: str) -> bool:

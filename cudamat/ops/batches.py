@@ -12,6 +12,8 @@ from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
+MAX_THREAD_PIXELS, MIN_SHARING_LENGTH = 4, 1 << 22
+
 
 class Cropping(NamedTuple):
     """Describes how a stored [channel][y][x] row is cropped and flipped.
@@ -67,12 +69,15 @@ def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Laun
     per_channel = mean is not None and mean.length == cropping.channels
     if not out.device.is_gpu:
         return [HostLaunch(loops.gather_batch, (source, per_channel, out, epilogue), [out])]
-    vector = vector_width(out)
+    vector, pixels = vector_width(out), out.shape[1] * out.shape[2]
+    # Finding a sample takes a chain of loads, which a thread of a large batch shares among several pixels.
+    each = math.gcd(pixels, MAX_THREAD_PIXELS) if out.length >= MIN_SHARING_LENGTH else 1
     kernel = specialize(
         "gather_batch",
+        EACH=each,
         In=rows.dtype,
         V=vector,
-        OUT_PIXELS=out.shape[1] * out.shape[2],
+        OUT_PIXELS=pixels,
         NORMALIZED=mean is not None,
         PER_CHANNEL=per_channel,
         NOISY_COLORS=noise.shape[0] if noise else 0,
@@ -80,7 +85,7 @@ def gather(source: Source, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Laun
         **epilogue.constants(out),
     )
     arguments = rows, order, order.shape[0], step, mean, std, noise, key, epilogue.argument(out)
-    return [KernelLaunch(kernel, blocks_for(out, vector), THREADS, arguments, [out])]
+    return [KernelLaunch(kernel, blocks_for(out, vector * each), THREADS, arguments, [out])]
 
 
 def one_hot(indices: Buffer, out: Buffer, epilogue: Epilogue = PLAIN) -> list[Launch]:

@@ -86,7 +86,8 @@ def _launches(
     buffers, writes = (x, targets, y, gradient, totals), (y, gradient, totals)
     if not x.device.is_gpu:
         return [HostLaunch(loops.score, (*buffers, scoring), writes)]
-    threads = 32 if math.prod(x.shape[1:]) <= 128 else 256
+    units = math.prod(x.shape[1:])
+    threads = 32 if units <= 128 else 256 if units <= 4096 else 1024
     kernel = specialize(
         "loss",
         In=x.dtype,

@@ -13,7 +13,8 @@ from cudamat.runtime.dtypes import FLOAT32, INT32, INT64, UINT8
 @each_type
 @pytest.mark.parametrize("is_flat", [False, True])
 @pytest.mark.parametrize(("stored", "statistics"), [(UINT8, (3, 1, 1)), (FLOAT32, (3, 7, 8))], ids=str)
-def test_a_step_takes_its_rows_normalized_and_center_cropped(engine, rng, stored, statistics, is_flat):
+def test_a_step_takes_its_rows_normalized_and_center_cropped(engine, rng, monkeypatch, stored, statistics, is_flat):
+    monkeypatch.setattr(batches, "MIN_SHARING_LENGTH", 0 if stored is UINT8 else batches.MIN_SHARING_LENGTH)
     device, images = engine.device, rng.integers(0, 256, (9, 3, 7, 8))
     mean, deviation = rng.uniform(50, 100, (2, *statistics))
     order, step = rng.integers(0, 9, (3, 4)), device.array(np.array([3]), INT64)

@@ -53,12 +53,12 @@ inline bool is_cross_entropy(int loss) {
 
 inline bool is_hinge(int loss) { return loss == HINGE_LINEAR || loss == HINGE_QUADRATIC; }
 
-constexpr int TOTALS =
-    4;  // The accumulators: the loss, the metric, the steps while the loss was still finite, and the samples counted.
+// The accumulators: the loss, the metric, the steps while the loss was still finite, and the samples counted.
+constexpr int TOTALS = 4;
 
 // Adds one sample to `totals`. `input(unit)` reads the sample, and `emit(unit, output, gradient)` takes the results.
-template <class Input, class Emit>
-inline void sample_loss(LossConfig config, Input input, const float* targets, Emit emit, double* totals) {
+template <class Input, class Targets, class Emit>
+inline void sample_loss(LossConfig config, Input input, Targets targets, Emit emit, double* totals) {
   const ThreadGroup group;
   float top = -MAX_FLOAT, normalizer = 1;
   int argmax = config.units;  // The first maximum wins ties.
