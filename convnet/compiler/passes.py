@@ -26,7 +26,7 @@ def fuse(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     """Saves passes over memory. Results change by rounding alone."""
     _recompute_activation_inputs(nodes)
     nodes = _absorb_earlier(_absorb_pointwise(nodes, keep), keep)
-    nodes = _merge_into_readers(nodes)
+    nodes = _move_into_prologues(_merge_into_readers(nodes), keep)
     _read_relu_masks(nodes)
     _sum_in_epilogues(nodes)
     return nodes
@@ -89,21 +89,18 @@ def _absorb_pointwise(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[N
 
 
 def _absorb_earlier(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
-    """Lets a node compute its input as it reads it, where nothing else reads that."""
+    """Lets a node compute an operand itself, where nothing else reads that."""
     readers, producers, absorbed = _readers(nodes, keep), _producers(nodes), set()
     for node in nodes:
-        earlier = producers.get(node.inputs[0]) if node.inputs and readers[node.inputs[0]] == 1 else None
-        if earlier and node.absorb_earlier(earlier):
-            absorbed.add(earlier)
+        for operand in node.reads():
+            if readers[operand] == 1 and (earlier := producers.get(operand)) and node.absorb_earlier(earlier):
+                absorbed.add(earlier)
     return [node for node in nodes if node not in absorbed]
 
 
 def _merge_into_readers(nodes: Sequence[Node]) -> list[Node]:
     """Drops each node whose readers can compute its output as they go."""
-    readers: dict[Buffer, list[Node]] = defaultdict(list)
-    for node in nodes:
-        for buffer in node.reads():
-            readers[buffer].append(node)
+    readers = _reading_nodes(nodes)
     replacements: dict[Node, Node | None] = {}
     for node in nodes:
         own = readers[node.outputs[0]]
@@ -114,6 +111,20 @@ def _merge_into_readers(nodes: Sequence[Node]) -> list[Node]:
     return [*filter(None, (replacements.get(node, node) for node in nodes))]
 
 
+def _move_into_prologues(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
+    """Drops each node whose work all of its readers can do as they load, in both passes."""
+    readers, dropped = _reading_nodes(nodes), set()
+    for node in nodes:
+        out, own = node.outputs[0], readers[node.outputs[0]]
+        if not (prologue := node.as_prologue()) or out in keep or node.inputs[0].dtype is not out.dtype:
+            continue
+        if 0 < len(set(own)) == len(own) and all(reader.can_recompute(out, prologue) for reader in own):
+            for reader in own:
+                reader.recompute(out, prologue, node.inputs[0])
+            dropped.add(node)
+    return [node for node in nodes if node not in dropped]
+
+
 def _read_relu_masks(nodes: Sequence[Node]) -> None:
     """Lets a ReLU's backward pass read a bit for each unit, and not its value, where the forward pass can write it."""
     producers = _producers(nodes)
@@ -122,6 +133,7 @@ def _read_relu_masks(nodes: Sequence[Node]) -> None:
             isinstance(node, ImageNode)
             and (backward := node.epilogue.backward)
             and backward.activation is Activation.RELU
+            and not backward.table
         ):
             producer = producers.get(backward.operand)
             if isinstance(producer, Affine) and (relu_mask := relu_mask_for(backward.operand)):
@@ -146,6 +158,14 @@ def _sum_in_epilogues(nodes: Sequence[Node]) -> None:
 
 def _readers(nodes: Sequence[Node], keep: Collection[Buffer]) -> Counter[Buffer]:
     return Counter([*keep, *(buffer for node in nodes for buffer in node.reads())])
+
+
+def _reading_nodes(nodes: Sequence[Node]) -> dict[Buffer, list[Node]]:
+    readers = defaultdict(list)
+    for node in nodes:
+        for buffer in node.reads():
+            readers[buffer].append(node)
+    return readers
 
 
 def _producers(nodes: Sequence[Node]) -> dict[Buffer, Node]:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from cudamat.ops import batch_norm
 from cudamat.ops.broadcast import Term, broadcast
 from cudamat.ops.channels import Piece, assemble
-from cudamat.ops.epilogue import PLAIN, ChannelSums, Epilogue, PixelSums
+from cudamat.ops.conv_gemm import Prologue
+from cudamat.ops.epilogue import PLAIN, Activation, ActivationBackward, ChannelSums, Epilogue, PixelSums
 from cudamat.ops.sums import pointwise_with_sums
 from cudamat.runtime.launch import Launch, buffers_in
 from cudamat.runtime.memory import Buffer
@@ -36,6 +37,18 @@ class Node:
     def absorb_earlier(self, earlier: "Node") -> bool:
         """Takes over the work of `earlier`, whose first output only this node reads, if it can."""
         return False
+
+    def as_prologue(self) -> Prologue | None:
+        """Returns the prologue that turns this node's first input into its only output, if there is one."""
+        return None
+
+    def can_recompute(self, buffer: Buffer, prologue: Prologue) -> bool:
+        """Returns whether this node, which reads `buffer` once, can apply `prologue` to another buffer in its place."""
+        return False
+
+    def recompute(self, buffer: Buffer, prologue: Prologue, source: Buffer) -> None:
+        """Makes this node read `source` through `prologue`, where it read `buffer`."""
+        raise NotImplementedError
 
     def merged_into(self, readers: Sequence["Node"]) -> Sequence["Node"]:
         """Returns a replacement for each reader of this node's first output, if they can do without this node."""
@@ -78,12 +91,25 @@ class ImageNode(Node):
         self.outputs[0], self.epilogue = later.outputs[0], joined
         return True
 
+    def can_recompute(self, buffer: Buffer, prologue: Prologue) -> bool:
+        """A ReLU's backward pass gives the same result from its input, which an epilogue can recompute."""
+        is_relu = prologue.activation in (Activation.RELU, Activation.RELU6)
+        return is_relu and self.epilogue.backward == ActivationBackward(prologue.activation, buffer)
+
+    def recompute(self, buffer: Buffer, prologue: Prologue, source: Buffer) -> None:
+        backward = ActivationBackward(prologue.activation, source, table=prologue.table)
+        self.epilogue = self.epilogue._replace(backward=backward)
+
 
 class Pointwise(ImageNode):
     """Runs an epilogue on its own, unless fusion moves it into the node before it."""
 
     def __init__(self, x: Buffer, out: Buffer, epilogue: Epilogue) -> None:
         super().__init__([x], out, lambda out, epilogue: pointwise_with_sums(x, out, epilogue), epilogue)
+
+    def as_prologue(self) -> Prologue | None:
+        gate = self.epilogue.multiplier
+        return Prologue(gate=gate) if gate and self.epilogue == Epilogue(multiplier=gate) else None
 
     def equivalents(self) -> list["Pointwise"]:
         """Returns this node and, if it is a plain sum, the same with its operands swapped or with a later stage."""
@@ -128,6 +154,11 @@ class Affine(ImageNode):
             return batch_norm.affine(x, table, to, epilogue, second, *self.outputs[1:])
 
         super().__init__([x, table, second], out, emit)
+
+    def as_prologue(self) -> Prologue | None:
+        activation = self.epilogue.activation
+        is_simple = self.epilogue == Epilogue(activation=activation) and not self.inputs[2:]
+        return Prologue(self.inputs[1], activation) if is_simple else None
 
 
 class ChannelCopy(ImageNode):

@@ -11,9 +11,9 @@ import math
 from cudamat.cpu import loops
 from cudamat.ops import conv_choice, conv_engines, conv_group_tiles, conv_groups, conv_packed
 from cudamat.ops.conv_engines import Engine
-from cudamat.ops.conv_gemm import Gemm, Im2col, Mode, Pass, Taps
+from cudamat.ops.conv_gemm import Gemm, Im2col, Mode, Pass, Prologue, Shortcut, Taps
 from cudamat.ops.conv_groups import Groups
-from cudamat.ops.epilogue import PLAIN, Epilogue
+from cudamat.ops.epilogue import PLAIN, Activation, Epilogue
 from cudamat.ops.images import Window, ceil_div, check_images, pixels_of
 from cudamat.ops.sums import reduce_partials
 from cudamat.ops.target import Scatter, Target
@@ -32,30 +32,43 @@ def forward(
     tf32: bool = False,
     fixed_filters: bool = False,
     engine: Engine = Engine.NATIVE,
-    gate: Buffer | None = None,
+    prologue: Prologue | None = None,
+    shortcut: Shortcut | None = None,
 ) -> list[Launch]:
-    """Writes the convolution to `y`. `fixed_filters` promises that no launch of the program writes filters or bias.
-
-    A `gate` multiplies `x` first, if the convolution `can_gate`.
-    """
+    """Writes the convolution to `y`. `fixed_filters` promises that no launch of the program writes filters or bias."""
     _check("convolution", x, filters, y, window)
     check_images("convolution", filters, dtype=x.dtype)
     epilogue.check("convolution", y)
-    if gate and not can_gate(x, filters, window, gate):
-        raise ShapeError(f"convolution: {filters} cannot apply the gate {gate} to {x}")
+    job = _checked(Pass(Mode.FORWARD, x, filters, y, window, epilogue, tf32, fixed_filters, prologue, shortcut))
     if fixed_filters and not y.device.is_gpu:
         return conv_packed.forward(x, filters, y, window, epilogue)
     if not y.device.is_gpu:
         return [HostLaunch(loops.conv_forward, (x, filters, y, window, epilogue), [y])]
-    job = Pass(Mode.FORWARD, x, filters, y, window, epilogue, tf32, fixed_filters, gate)
-    return conv_engines.lower(Engine.NATIVE if gate else engine, job, _native)
+    return conv_engines.lower(engine, job, _native)
 
 
-def can_gate(x: Buffer, filters: Buffer, window: Window, gate: Buffer) -> bool:
-    """Returns whether `forward` can multiply by `gate` as it loads `x`: on a GPU, for a dense 1x1 convolution."""
+def can_apply_prologue(job: Pass) -> bool:
+    """Returns whether a pass can apply its prologue, whatever epilogue it gets. Only GPU kernels have prologues."""
+    x, filters, prologue = job.x, job.filters, job.prologue
+    if not (prologue and x.device.is_gpu) or job.mode is Mode.INPUT_GRADIENT or job.shortcut:
+        return False
+    if not prologue.gate:
+        return prologue.activation is not Activation.LEAKY_RELU and conv_group_tiles.suits(job)
     samples, _, _, channels = x.shape
-    is_pointwise = _im2col(x, filters, window).is_pointwise and filters.shape[1:] == (1, 1, channels)
-    return x.device.is_gpu and is_pointwise and (gate.shape, gate.dtype) == ((samples, 1, 1, channels), x.dtype)
+    is_pointwise = _im2col(x, filters, job.window).is_pointwise and filters.shape[1:] == (1, 1, channels)
+    is_gate_alone = prologue == Prologue(gate=prologue.gate) and prologue.gate.dtype is x.dtype
+    return (
+        job.mode is Mode.FORWARD and is_pointwise and is_gate_alone and prologue.gate.shape == (samples, 1, 1, channels)
+    )
+
+
+def can_add_shortcut(job: Pass) -> bool:
+    """Returns whether a pass can add its shortcut: on a GPU, in the forward pass of a convolution without groups."""
+    if not (job.shortcut and job.x.device.is_gpu) or job.mode is not Mode.FORWARD:
+        return False
+    (x, filters), is_dense = job.shortcut, job.filters.shape[3] == job.x.shape[3]
+    fits = x.shape[:3] == job.y.shape[:3] and filters.shape == (job.y.shape[3], 1, 1, x.shape[3])
+    return is_dense and fits and x.dtype is filters.dtype is job.dtype
 
 
 def input_gradient(
@@ -84,15 +97,16 @@ def weight_gradient(
     epilogue: Epilogue = PLAIN,
     tf32: bool = False,
     engine: Engine = Engine.NATIVE,
+    prologue: Prologue | None = None,
 ) -> list[Launch]:
     """Writes the filters' gradient, summed over the batch in float32 and in the same order on every run."""
     _check("weight gradient", x, dw, dy, window)
     check_images("weight gradient", dy, dtype=x.dtype)
     check_images("weight gradient", dw, dtype=FLOAT32)
     epilogue.check("weight gradient", dw)
+    job = _checked(Pass(Mode.WEIGHT_GRADIENT, x, dw, dy, window, epilogue, tf32, prologue=prologue))
     if not dw.device.is_gpu:
         return [HostLaunch(loops.conv_weight_gradient, (x, dy, dw, window, epilogue), [dw])]
-    job = Pass(Mode.WEIGHT_GRADIENT, x, dw, dy, window, epilogue, tf32)
     return conv_engines.lower(engine, job, _native)
 
 
@@ -114,13 +128,14 @@ def phase_gradients(dy: Buffer, filters: Buffer, dx: Buffer, window: Window, epi
 
 def _native(job: Pass) -> list[Launch]:
     by_gemms = (_forward_gemms, _input_gradient_gemms, _weight_gradient_gemms)[job.mode]
-    return conv_group_tiles.lower(job) or by_gemms(job)
+    return conv_group_tiles.lower(job) if conv_group_tiles.suits(job) else by_gemms(job)
 
 
 def _forward_gemms(job: Pass) -> list[Launch]:
-    _, x, filters, y, window, epilogue, tf32, fixed_filters, gate = job
+    _, x, filters, y, window, epilogue, tf32, fixed_filters, prologue, shortcut = job
     groups, target = Groups.of(x, filters), Target(y, pixels_of(y), y.pitch, epilogue)
-    gemm = Gemm(Mode.FORWARD, _im2col(x, filters, window), filters, target, gate=gate)
+    gate = prologue.gate if prologue else None
+    gemm = Gemm(Mode.FORWARD, _im2col(x, filters, window), filters, target, gate=gate, shortcut=shortcut)
     # Grouped filters are rearranged by a launch, so the GEMM's own filters are not fixed.
     return _lower_gemms([gemm._replace(has_fixed_filters=fixed_filters and groups.number == 1)], groups, tf32)
 
@@ -140,6 +155,14 @@ def _weight_gradient_gemms(job: Pass) -> list[Launch]:
     _, x, dw, dy, window, epilogue, tf32, *_ = job
     target = Target(dw, dw.shape[0], dw.length // dw.shape[0], epilogue)
     return _lower_gemms([Gemm(Mode.WEIGHT_GRADIENT, _im2col(x, dw, window), dy, target)], Groups.of(x, dw), tf32)
+
+
+def _checked(job: Pass) -> Pass:
+    if job.prologue and not can_apply_prologue(job):
+        raise ShapeError(f"convolution: {job.filters} cannot apply {job.prologue} to {job.x}")
+    if job.shortcut and not can_add_shortcut(job):
+        raise ShapeError(f"convolution: {job.filters} cannot add {job.shortcut} to {job.y}")
+    return job
 
 
 def _check(op: str, x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:

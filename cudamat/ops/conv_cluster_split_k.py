@@ -48,9 +48,9 @@ class ClusterSplitK(NamedTuple):
 
     def lower(self, gpu: Gpu, gemm: Gemm) -> Lowered:
         sizes = {"BM": ROWS, "BN": self.columns, "STAGES": self.stages, "SPLITS": self.splits}
-        sizes["POINTWISE"] = gemm.im2col.is_pointwise
+        sizes |= {"POINTWISE": gemm.im2col.is_pointwise, "KEEPS_FILTERS": False}
         kernel = specialize("conv_cluster_split_k", self.shared_bytes, **sizes, **gemm.constants())
-        arguments = *tensor_maps(gemm, ROWS, self.columns), gemm.gate, gemm.target.argument()
+        arguments = tensor_maps(gemm, ROWS, self.columns), gemm.gate, gemm.target.argument()
         return Lowered([KernelLaunch(kernel, self.blocks(gemm), THREADS, arguments, [gemm.target.out])])
 
 
@@ -68,4 +68,5 @@ def cluster_plans(gpu: Gpu, gemm: Gemm) -> Iterator[ClusterSplitK]:
 
 
 def _steps(gemm: Gemm, splits: int = 1) -> int:
-    return ceil_div(gemm.im2col.taps * ceil_div(gemm.im2col.image.pitch, SLAB), splits)
+    own = gemm.im2col.taps * ceil_div(gemm.im2col.image.pitch, SLAB)
+    return ceil_div(own + ceil_div(gemm.shortcut_pitch, SLAB), splits)

@@ -28,9 +28,11 @@ def lower(engine: Engine, job: Pass, native: Native) -> list[Launch]:
     gpu = job.out.device
     # cuDNN would round to 16 bits what is meant to stay float32.
     is_wide = job.mode is not Mode.WEIGHT_GRADIENT and job.out.dtype is not job.dtype
-    if engine is Engine.CUDNN and not is_wide:
+    if is_wide or job.prologue or job.shortcut:
+        launches = []
+    elif engine is Engine.CUDNN:
         launches = _by_cudnn(job)
-    elif engine is Engine.AUTO and not is_wide and isinstance(gpu, CudaGpu) and _is_worth_comparing(gpu):
+    elif engine is Engine.AUTO and isinstance(gpu, CudaGpu) and _is_worth_comparing(gpu):
         launches = _by_cudnn_if_faster(job, native)
     else:
         launches = []

@@ -4,7 +4,7 @@ import math
 from enum import IntEnum
 from typing import NamedTuple
 
-from cudamat.ops.epilogue import Epilogue
+from cudamat.ops.epilogue import Activation, Epilogue
 from cudamat.ops.images import Window
 from cudamat.ops.target import Target
 from cudamat.runtime.dtypes import DType
@@ -20,6 +20,24 @@ class Mode(IntEnum):
     WEIGHT_GRADIENT = 2
 
 
+class Prologue(NamedTuple):
+    """Describes work that a convolution does on its input as it loads it, so that the result is never stored.
+
+    That is either a batch norm's `table` and an `activation`, or a squeeze-excite `gate` of the shape (N, 1, 1, C).
+    """
+
+    table: Buffer | None = None
+    activation: Activation = Activation.LINEAR
+    gate: Buffer | None = None
+
+
+class Shortcut(NamedTuple):
+    """Describes a 1x1 convolution with a stride of 1, whose result a forward pass adds to its own within one GEMM."""
+
+    x: Buffer
+    filters: Buffer
+
+
 class Pass(NamedTuple):
     """Describes one of a convolution's three passes. `x`, `filters` and `y` are those values, or their gradients."""
 
@@ -31,7 +49,8 @@ class Pass(NamedTuple):
     epilogue: Epilogue
     tf32: bool
     has_fixed_filters: bool = False
-    gate: Buffer | None = None
+    prologue: Prologue | None = None
+    shortcut: Shortcut | None = None
 
     @property
     def out(self) -> Buffer:
@@ -108,6 +127,11 @@ class Gemm(NamedTuple):
     filter_taps: Taps = Taps()
     has_fixed_filters: bool = False  # If set, no launch of the program writes the filters or the bias.
     gate: Buffer | None = None  # See `gate.cuh`.
+    shortcut: Shortcut | None = None
+
+    @property
+    def shortcut_pitch(self) -> int:
+        return self.shortcut.x.pitch if self.shortcut else 0
 
     @property
     def flops(self) -> int:
@@ -116,14 +140,16 @@ class Gemm(NamedTuple):
         if self.mode is Mode.WEIGHT_GRADIENT:
             return 2 * im2col.points * math.prod(out.shape)
         columns = self.target.columns // out.pitch * out.shape[-1]
-        return 2 * im2col.points * im2col.taps * im2col.image.shape[3] * columns
+        depth = im2col.taps * im2col.image.shape[3] + (self.shortcut.x.shape[3] if self.shortcut else 0)
+        return 2 * im2col.points * depth * columns
 
     @property
     def moved_bytes(self) -> int:
         """Returns the memory traffic if each operand moves once."""
         target = self.target
         written = target.rows * target.columns * target.out.dtype.itemsize
-        return self.im2col.image.nbytes + self.other.nbytes + (1 + target.fetched) * written
+        operands = self.im2col.image, self.other, *(self.shortcut or ())
+        return sum(operand.nbytes for operand in operands) + (1 + target.fetched) * written
 
     def constants(self) -> dict[str, Constant]:
         image, grid, size, stride, origin, dilation = self.im2col
@@ -135,6 +161,7 @@ class Gemm(NamedTuple):
             "DILATION_Y": dilation[0],
             "DILATION_X": dilation[1],
             "In": image.dtype,
+            "SHORTCUT_C": self.shortcut_pitch,
             "HAS_GATE": self.gate is not None,
             **dict(zip(names, sizes, strict=True)),
             **dict(zip(("FILTER_TAPS", "FIRST_TAP", "TAP_STEP_Y", "TAP_STEP_X"), self.filter_taps, strict=True)),

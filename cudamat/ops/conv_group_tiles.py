@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudamat.ops import conv_groups
-from cudamat.ops.conv_gemm import Mode, Pass
+from cudamat.ops.conv_gemm import Mode, Pass, Prologue
 from cudamat.ops.conv_tiling import shared_bytes_per_block
 from cudamat.ops.images import ceil_div, images, pixels_of
 from cudamat.ops.target import Target
@@ -16,11 +17,13 @@ from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import Constant, specialize
 from cudamat.runtime.launch import KernelLaunch, Launch
+from cudamat.runtime.memory import Buffer
 
 MAX_WARPS, MAX_RESIDENT_THREADS, MAX_RESIDENT_BLOCKS, MAX_STRIDE = 12, 1024, 8, 4
 # A multiprocessor has four register files, each of which serves its own warps. A thread holds its filters or their
 # gradients, and some more.
 REGISTERS_PER_LANE, MAX_HELD_REGISTERS, SPARE_REGISTERS = 512, 144, 56
+MAX_GROUP = 64  # Its eight warps always fit a multiprocessor, and a wider group fills a dense GEMM's tiles.
 TILE_HEIGHTS = (2, 4, 8, 16)
 MAX_TIMED = 3
 
@@ -28,16 +31,21 @@ MAX_TIMED = 3
 class Costs(NamedTuple):
     """Holds one multiprocessor's cycles for each kind of work, and its latencies, fitted to timings on Hopper."""
 
-    copied_line: float = 3.0  # For each 128 bytes.
-    fragment: float = 2.0
-    mma: float = 0.8
-    written_vector: float = 0.5
-    held_register: float = 2.0  # For each warp.
-    tile_wait: float = 2000.0
-    row_wait: float = 30.0
+    copied_line: float  # For each 128 bytes.
+    split_sector: float  # The further cost of a slab that starts within a 32-byte sector, as a fraction.
+    split_line: float  # The bytes that are wasted for each pixel of a slab that is not the whole pixel.
+    mma: float
+    written_vector: float
+    held_register: float  # For each warp.
+    tile_wait: float
+    fragment_wait: float
+    exposed: float  # The fraction of a tile's work that a block cannot overlap with its own waiting.
 
 
-COSTS = {False: Costs(), True: Costs()}  # The key says whether they are for the weight gradient.
+COSTS = {  # The key says whether they are for the weight gradient.
+    False: Costs(3.6, 0.29, 30, 1.1, 2.1, 4.4, 1200, 22, 0.68),
+    True: Costs(3.0, 0.33, 41, 1.0, 1.5, 9.4, 970, 8, 0.35),
+}
 
 
 class Axis(NamedTuple):
@@ -84,7 +92,7 @@ class Problem(NamedTuple):
             return Axis(x, y, taps, stride, 1, dilation, -padding)
 
         target = _target(job)
-        registers = 0 if job.mode is Mode.WEIGHT_GRADIENT else 16 * bool(target.summed) + 24 * bool(target.fetched)
+        registers = 0 if job.mode is Mode.WEIGHT_GRADIENT else 16 * bool(target.summed) + 32 * bool(target.fetched)
         return cls(job.mode, job.x.shape[0], along(0), along(1), job.x.pitch, job.filters.shape[3], registers)
 
     @property
@@ -141,15 +149,14 @@ class Plan(NamedTuple):
         costs, (slabs, blocks) = COSTS[problem.is_weight_gradient], self.grid(chip, problem)
         rounds, together = ceil_div(self.tiles(problem), blocks), ceil_div(slabs * blocks, chip.multiprocessors)
         rows, pixels = problem.rows.halo(self.height), self.images * self.height * self.width
-        # A pixel's part of the slab may start and end within a cache line.
-        lines = (self.halo_pixels(problem) + pixels) * (self.slab + 16 * (self.slab < problem.pitch)) / 64
+        lines = (self.halo_pixels(problem) + pixels) * (2 * self.slab + costs.split_line * (slabs > 1)) / 128
+        lines *= 1 + costs.split_sector * (self.slab % 16 > 0 and slabs > 1)
         mmas = self.height * problem.rows.taps * problem.steps / problem.rows.spread
-        computing = self.warps * (rows * problem.steps * costs.fragment + mmas * costs.mma)
-        computing += pixels * self.slab / 8 * costs.written_vector
-        busy = (lines * costs.copied_line) ** 2 + computing**2
-        waiting = costs.tile_wait + rows * problem.steps * costs.row_wait
+        computing = self.warps * mmas * costs.mma + pixels * self.slab / 8 * costs.written_vector
+        busy = math.hypot(lines * costs.copied_line, computing)
+        waiting = costs.tile_wait + rows * problem.steps * costs.fragment_wait + costs.exposed * busy
         once = together * self.warps * problem.held_registers * costs.held_register
-        return once + rounds * (together**2 * busy + waiting**2) ** 0.5
+        return once + rounds * math.hypot(together * busy, waiting)
 
 
 def all_plans(chip: Chip, problem: Problem) -> Iterator[Plan]:
@@ -178,29 +185,39 @@ def shortlist(chip: Chip, problem: Problem) -> list[Plan]:
     return sorted(all_plans(chip, problem), key=lambda plan: plan.cycles(chip, problem))[:MAX_TIMED]
 
 
-def lower(job: Pass) -> list[Launch]:
-    """Returns the launches of a pass, or none if these kernels do not suit it. They fuse all requested sums."""
-    gpu, (filters, _, _, group), channels = job.out.device, job.filters.shape, job.x.shape[3]
+def suits(job: Pass) -> bool:
+    """Returns whether these kernels can run a pass. Its epilogue makes no difference."""
+    gpu, (filters, _, _, group), problem = job.out.device, job.filters.shape, Problem.of(job)
     assert isinstance(gpu, Gpu)
-    problem = Problem.of(job)
-    if not (
+    return (
         Tier.MMA in gpu.allowed_tiers
         and job.dtype.itemsize == 2
         and (problem.is_weight_gradient or job.out.dtype is job.dtype)
-        and group < channels == filters
+        and group < job.x.shape[3] == filters
         and problem.pitch % 8 == 0
         and (8 % group == 0 or group % 8 == 0)
+        and group <= MAX_GROUP
         and max(job.window.stride) <= MAX_STRIDE
         and problem.held_registers <= MAX_HELD_REGISTERS
-        and (plans := shortlist(gpu.chip, problem))
-    ):
-        return []
+        and bool(shortlist(gpu.chip, problem))
+    )
+
+
+def lower(job: Pass) -> list[Launch]:
+    """Returns the launches of a pass that these kernels suit. They fuse all the sums that its epilogue requests."""
+    gpu, problem = job.out.device, Problem.of(job)
+    assert isinstance(gpu, Gpu)
+    plans = shortlist(gpu.chip, problem)
     lower_plan = _weight_gradient if problem.is_weight_gradient else _convolution
-    key = gpu.chip, problem, job.dtype, job.epilogue.constants(job.out), plans
+    key = gpu.chip, problem, job.dtype, job.prologue, job.epilogue.constants(job.out), plans
     chosen = tuning.choose(key, len(plans), lambda number: lower_plan(gpu, job, problem, plans[number]))
     launches = lower_plan(gpu, job, problem, plans[chosen])
     launches[0].flops = job.flops
     return launches
+
+
+def _table(job: Pass) -> Buffer | None:
+    return job.prologue.table if job.prologue else None
 
 
 def _target(job: Pass) -> Target:
@@ -228,7 +245,7 @@ def _convolution(gpu: Gpu, job: Pass, problem: Problem, plan: Plan) -> list[Laun
         **epilogue.constants(out),
     )
     source = job.x if job.mode is Mode.FORWARD else job.y
-    arguments = source, job.filters, epilogue.argument(out), sums.argument(), pixel_sums
+    arguments = source, _table(job), job.filters, epilogue.argument(out), sums.argument(), pixel_sums
     return [KernelLaunch(kernel, grid, 32 * plan.warps, arguments, [out, sums.parts, pixel_sums])]
 
 
@@ -237,7 +254,7 @@ def _weight_gradient(gpu: Gpu, job: Pass, problem: Problem, plan: Plan) -> list[
     count = grid[1] * plan.strips
     parts = gpu.temporary((count * pixels_of(dw) // dw.shape[0] * problem.group, problem.pitch), FLOAT32)
     kernel = specialize("conv_groups_mma_weights", plan.shared_bytes(problem), **_constants(job, problem, plan))
-    launch = KernelLaunch(kernel, grid, 32 * plan.warps, (job.x, job.y, parts), [parts])
+    launch = KernelLaunch(kernel, grid, 32 * plan.warps, (job.x, _table(job), job.y, parts), [parts])
     return [launch, *conv_groups.sum_packed_filters(parts, count, conv_groups.Groups.of(job.x, dw), dw, job.epilogue)]
 
 
@@ -247,5 +264,6 @@ def _constants(job: Pass, problem: Problem, plan: Plan) -> dict[str, Constant]:
     for axis, suffix, sizes in ((problem.rows, "Y", "HPR"), (problem.columns, "X", "WQS")):
         names = *sizes, *(f"{name}_{suffix}" for name in ("STRIDE", "SPREAD", "DILATION", "ORIGIN"))
         constants |= dict(zip(names, axis, strict=True))
+    constants |= {"HAS_PROLOGUE": bool(job.prologue), "PROLOGUE_ACTIVATION": (job.prologue or Prologue()).activation}
     of_plan = "SLAB", "STRIPS", "TILE_IMAGES", "TILE_HEIGHT", "TILE_WIDTH", "RESIDENT_BLOCKS"
     return constants | dict(zip(of_plan, plan, strict=True)) | {"GROUP": problem.group}

@@ -40,7 +40,9 @@ class Units(NamedTuple):
         else:
             row_bytes = 16 * (channels // 8 | 1) * (last + (width - 1) * im2col.dilation[1] + 1)
         filters = gemm.target.rows if gemm.mode is Mode.WEIGHT_GRADIENT else gemm.target.columns
-        return cls(ceil_div(height * row_units, 2), row_bytes, ceil_div(filters, 16) * 16)
+        # Multiples of 32 filters are written in wider vectors, which repays the padding if there is little to multiply.
+        multiple = 32 if filters > 32 and im2col.taps == 1 and gemm.mode is not Mode.WEIGHT_GRADIENT else 16
+        return cls(ceil_div(height * row_units, 2), row_bytes, ceil_div(filters, multiple) * multiple)
 
 
 class Banding(NamedTuple):
@@ -154,7 +156,7 @@ def _is_applicable(gpu: Gpu, gemm: Gemm) -> bool:
         Tier.MMA in gpu.allowed_tiers
         and gpu.forced_tier is not Tier.WGMMA
         and image.dtype.itemsize == 2
-        and not gemm.gate
+        and not (gemm.gate or gemm.shortcut)
         and (im2col.dilation[1] == 1 if image.pitch == 4 else image.pitch % 8 == 0 and image.pitch <= MAX_CHANNELS)
         and (gemm.mode is Mode.WEIGHT_GRADIENT or gemm.target.columns == gemm.target.out.pitch)
         and units.filters <= MAX_FILTERS

@@ -1,6 +1,6 @@
 """Turns a convolution's GEMM and its tiling into launches of one tier's kernel."""
 
-from cudamat.ops.conv_gemm import Gemm, Lowered, Mode
+from cudamat.ops.conv_gemm import Gemm, Im2col, Lowered, Mode
 from cudamat.ops.conv_tiling import MMA_TILES, SLAB, Tiling
 from cudamat.ops.sums import reduce_partials, reduce_partials_with_sums
 from cudamat.ops.target import Summing
@@ -32,28 +32,34 @@ def _launch(gpu: Gpu, gemm: Gemm, tiling: Tiling, sums: Summing) -> Launch:
         "STAGES": tiling.stages,
         "SPLITS": tiling.splits,
         "THREADS": tiling.threads,
+        "SUMMED": sums.summed,
     }
-    arguments: tuple[object, ...] = gemm.im2col.image, gemm.other, gemm.gate, gemm.target.argument()
+    arguments: tuple[object, ...]
     if tiling.tier is Tier.WGMMA:
         constants |= {
             "GROUPS": tiling.groups,
             "EPILOGUE_WARPS": tiling.epilogue_warps,
             "RESIDENT_BLOCKS": tiling.resident,
         }
-        constants |= {"POINTWISE": gemm.im2col.is_pointwise, "SUMMED": sums.summed}
-        arguments = *tensor_maps(gemm, tiling.rows, tiling.columns), *arguments[2:], sums.argument()
+        constants |= {"POINTWISE": gemm.im2col.is_pointwise, "KEEPS_FILTERS": tiling.kept_bytes > 0}
+        arguments = tensor_maps(gemm, tiling.rows, tiling.columns), gemm.gate, gemm.target.argument(), sums.argument()
     else:
-        constants["BK"] = tiling.depth
+        operands = gemm.im2col.image, gemm.other, *(gemm.shortcut or (None, None)), gemm.gate
+        arguments, constants["BK"] = (operands, gemm.target.argument()), tiling.depth
         if tiling.tier is Tier.MMA:
             constants["WARPS_ACROSS"] = MMA_TILES[tiling.rows, tiling.columns]
+            arguments += (sums.argument(),)
     kernel = specialize(f"conv_{tiling.tier.value}", tiling.shared_bytes, **constants, **gemm.constants())
     blocks = tiling.blocks(gpu, gemm)
     return KernelLaunch(kernel, blocks, tiling.threads, arguments, [gemm.target.out, sums.parts])
 
 
-def tensor_maps(gemm: Gemm, rows: int, columns: int) -> tuple[TensorMap, TensorMap]:
-    """Returns the tensor maps of the image and of the other operand, for tiles of this size."""
-    return _image_map(gemm, rows), _other_map(gemm, columns)
+def tensor_maps(gemm: Gemm, rows: int, columns: int) -> tuple[TensorMap, ...]:
+    """Returns `Maps` of `tma_pipeline.cuh`, for tiles of this size."""
+    second = gemm
+    if gemm.shortcut:
+        second = gemm._replace(im2col=Im2col(gemm.shortcut.x, gemm.im2col.grid, (1, 1)), other=gemm.shortcut.filters)
+    return _image_map(gemm, rows), _other_map(gemm, columns), _image_map(second, rows), _other_map(second, columns)
 
 
 def _image_map(gemm: Gemm, rows: int) -> TensorMap:

@@ -12,7 +12,7 @@ from cudamat.runtime.tensor_map import MAX_TAP
 
 SLAB = 64  # The depth of a wgmma step, and the width of a TMA box.
 MIN_WGMMA_CHANNELS = 32  # With fewer, most of a slab is padding and `mma` is faster.
-MAX_STAGES, MAX_SPLITS_WITH_SUMS = 8, 16
+MIN_STAGES, MAX_STAGES, MAX_SPLITS_WITH_SUMS = 3, 8, 16
 RESERVED_SHARED_BYTES = 1024  # The driver adds this to each block.
 
 # Tiles as (rows, columns), and for `mma` how many of the four warps lie side by side. A warp's width is a multiple of
@@ -40,8 +40,9 @@ COSTS = {
     Tier.MMA: Costs(1400, 50, 10, 400, 500),
     Tier.FMA: Costs(125, 55, 25, 500, 1000),
 }
-LAUNCH_CYCLES, STAGING_WAIT = 4000, 430
+LAUNCH_CYCLES, STAGING_WAIT, LOAD_LATENCY, GATED_ROW = 4000, 430, 2500, 6
 MEMORY_BYTES, SUMMED_BYTES, STAGED = 13, 19, 18  # Throughputs per multiprocessor and cycle.
+RELOADING = 1.06  # The slowdown of blocks that all load the same filters again and again.
 UNHIDDEN = 0.2  # The fraction of the shorter of compute time and memory time that does not overlap the longer.
 
 
@@ -57,6 +58,7 @@ class Tiling(NamedTuple):
     resident: int = 1  # Blocks per multiprocessor, where the kernel is persistent.
     splits: int = 1
     epilogue_warps: int = 0  # Warps that only run the epilogue.
+    kept_bytes: int = 0  # The size of a block's filters, if they stay in shared memory for all of its tiles.
 
     @property
     def family(self) -> object:
@@ -77,18 +79,20 @@ class Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + (2 * self.rows * (self.columns + 8) if self.epilogue_warps else 0)
+        staged = 2 * self.rows * (self.columns + 8) if self.epilogue_warps else 0
+        return self.stages * self.stage_bytes + self.kept_bytes + staged
 
     def across(self, gemm: Gemm) -> int:
         return ceil_div(gemm.target.columns, self.columns)
 
     def fuses_sums(self, gpu: Gpu, gemm: Gemm) -> bool:
         can_stage = self.epilogue_warps > 0 and self.across(gemm) <= gpu.chip.multiprocessors
-        return bool(gemm.target.summed) and (can_stage or 1 < self.splits <= MAX_SPLITS_WITH_SUMS)
+        can_fuse = (can_stage or self.tier is Tier.MMA) if self.splits == 1 else self.splits <= MAX_SPLITS_WITH_SUMS
+        return bool(gemm.target.summed) and can_fuse
 
     def blocks(self, gpu: Gpu, gemm: Gemm) -> int:
         tiles, limit = self.extent(gemm)[0] * self.splits, self.resident * gpu.chip.multiprocessors
-        if self.epilogue_warps and self.fuses_sums(gpu, gemm):
+        if self.kept_bytes or (self.epilogue_warps and self.fuses_sums(gpu, gemm)):
             limit -= limit % self.across(gemm)
         return min(tiles, limit) if self.tier is Tier.WGMMA else tiles
 
@@ -109,7 +113,8 @@ class Tiling(NamedTuple):
         channels = im2col.image.pitch
         length = im2col.taps * (ceil_div(channels, SLAB) * SLAB if self.tier is Tier.WGMMA else channels)
         columns, depth = (length, im2col.points) if gemm.mode is Mode.WEIGHT_GRADIENT else (target.columns, length)
-        return ceil_div(target.rows, self.rows) * ceil_div(columns, self.columns), ceil_div(depth, self.depth)
+        steps = ceil_div(depth, self.depth) + ceil_div(gemm.shortcut_pitch, self.depth)
+        return ceil_div(target.rows, self.rows) * ceil_div(columns, self.columns), steps
 
 
 def tilings(gpu: Gpu, gemm: Gemm, tf32: bool) -> Iterator[Tiling]:
@@ -138,10 +143,15 @@ def tier_for(gpu: Gpu, gemm: Gemm, tf32: bool) -> Tier:
     allowed, image = gpu.allowed_tiers, gemm.im2col.image
     if image.dtype.itemsize == 4:
         return Tier.MMA if tf32 and Tier.MMA in allowed else Tier.FMA
-    is_worthwhile = gpu.forced_tier or image.pitch >= MIN_WGMMA_CHANNELS
+    is_worthwhile = gpu.forced_tier or image.pitch >= MIN_WGMMA_CHANNELS or _is_widening(gemm)
     if allowed[0] is Tier.WGMMA and not (is_worthwhile and _can_use_tma(gemm)):
         return Tier.MMA
     return allowed[0]
+
+
+def _is_widening(gemm: Gemm) -> bool:
+    """Returns whether the GEMM is a 1x1 convolution whose time goes into writing, which `wgmma` has warps for."""
+    return gemm.mode is not Mode.WEIGHT_GRADIENT and gemm.im2col.taps == 1 and gemm.target.columns > SLAB
 
 
 def _can_use_tma(gemm: Gemm) -> bool:
@@ -151,7 +161,7 @@ def _can_use_tma(gemm: Gemm) -> bool:
         Mode.INPUT_GRADIENT: gemm.target.columns,
         Mode.WEIGHT_GRADIENT: gemm.other.pitch,
     }[gemm.mode]
-    is_aligned = im2col.image.pitch % 8 == 0 and other_line % 8 == 0
+    is_aligned = im2col.image.pitch % 8 == other_line % 8 == gemm.shortcut_pitch % 8 == 0
     reach = max(size * dilation for size, dilation in zip(im2col.size, im2col.dilation, strict=True))
     return is_aligned and im2col.traversal.is_expressible and reach <= MAX_TAP
 
@@ -166,21 +176,31 @@ def _wgmma_tilings(gpu: Gpu, gemm: Gemm) -> Iterator[Tiling]:
         stage_bytes = (rows + loaded_columns) * SLAB * 2 + 16  # The 16 bytes hold two barriers.
         resident = 2 if rows * columns <= 128 * 64 else 1
         room = shared_bytes_per_block(gpu.chip, resident)
-        if room // stage_bytes >= 3:
+        if room // stage_bytes >= MIN_STAGES:
             yield Tiling(Tier.WGMMA, rows, columns, SLAB, min(room // stage_bytes, MAX_STAGES), stage_bytes, resident)
-        if can_stage and columns.bit_count() == 1:
+        if can_stage:
             staged = Tiling(
                 Tier.WGMMA, rows, columns, SLAB, 0, stage_bytes, epilogue_warps=_epilogue_warps(gemm, rows, columns)
             )
-            stages = (gpu.chip.shared_bytes - staged.shared_bytes) // stage_bytes
-            yield staged._replace(stages=min(stages, MAX_STAGES))
+            yield _filled(gpu, staged)
+            filter_bytes, (tiles, steps) = loaded_columns * SLAB * 2, staged.extent(gemm)
+            kept = _filled(
+                gpu, staged._replace(stage_bytes=stage_bytes - filter_bytes, kept_bytes=steps * filter_bytes)
+            )
+            if kept.stages >= MIN_STAGES and kept.across(gemm) <= gpu.chip.multiprocessors < tiles:
+                yield kept
+
+
+def _filled(gpu: Gpu, tiling: Tiling) -> Tiling:
+    """Returns a tiling that has no stages yet, with as many as fit."""
+    return tiling._replace(stages=min((gpu.chip.shared_bytes - tiling.shared_bytes) // tiling.stage_bytes, MAX_STAGES))
 
 
 def _epilogue_warps(gemm: Gemm, rows: int, columns: int) -> int:
     """Returns as many epilogue warps as the registers allow. The widest wgmma compiles only with three warpgroups."""
     if columns == 256:
         return 3 if rows > 64 else 4
-    return 4 if rows * columns > 128 * (64 if gemm.gate else 128) else 8
+    return 4 if rows * columns > 128 * (96 if gemm.gate else 128) or columns > 128 else 8
 
 
 def _panel_tilings(gpu: Gpu, gemm: Gemm, tier: Tier) -> Iterator[Tiling]:
@@ -201,11 +221,16 @@ def _panel_tilings(gpu: Gpu, gemm: Gemm, tier: Tier) -> Iterator[Tiling]:
 
 def _staged_cycles(gpu: Gpu, gemm: Gemm, tiling: Tiling) -> float:
     costs, area, (tiles, steps) = COSTS[Tier.WGMMA], tiling.rows * tiling.columns, tiling.extent(gemm)
-    step = max(area * tiling.depth / costs.multiply_adds, tiling.stage_bytes / costs.loaded_bytes, costs.step_wait)
-    multiplying = steps * step + area / STAGED + STAGING_WAIT
-    writing = area * (1 + gemm.target.fetched) / (tiling.epilogue_warps / 4 * costs.written) + STAGING_WAIT
+    step_wait, group_rows = max(costs.step_wait, LOAD_LATENCY / tiling.stages), tiling.rows // tiling.groups
+    step = max(area * tiling.depth / costs.multiply_adds, tiling.stage_bytes / costs.loaded_bytes, step_wait)
+    multiplying = steps * (step + GATED_ROW * group_rows * bool(gemm.gate)) + area / STAGED + STAGING_WAIT
+    # The epilogue's threads write whole rows, eight values each, so some of them may be idle.
+    threads = 32 * tiling.epilogue_warps
+    written = 8 * threads * tiling.groups * ceil_div(group_rows, threads // (tiling.columns // 8))
+    writing = written * (1 + gemm.target.fetched) / (tiling.epilogue_warps / 4 * costs.written) + STAGING_WAIT
     waves = ceil_div(tiles, tiling.blocks(gpu, gemm))
-    return waves * max(multiplying, writing) + min(multiplying, writing) + costs.tile_wait
+    reloading = 1 if tiling.kept_bytes else RELOADING
+    return reloading * waves * max(multiplying, writing) + min(multiplying, writing) + costs.tile_wait
 
 
 def _direct_cycles(gpu: Gpu, gemm: Gemm, tiling: Tiling) -> float:

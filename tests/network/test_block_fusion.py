@@ -38,7 +38,25 @@ def residual_after_activation(net, x):
     return net.add("block", [y, net.conv("dense", y, 32, 3, padding=1, batch_normalize=True, activation="silu")])
 
 
-BLOCKS = [inverted_residual, convnext, residual_after_activation]
+def bottleneck(net, x):
+    y = net.conv("reduce", x, 48, 1, batch_normalize=True, activation="relu")
+    y = net.conv("groups", y, 48, 3, padding=1, groups=2, batch_normalize=True, activation="relu")
+    y = net.conv("restore", y, 16, 1, batch_normalize=True)
+    return net.add("block", [y, x], activation="tanh")
+
+
+def projections(net, x):
+    """Adds a strided shortcut after its branch, and then one before its branch."""
+    for name, order in (("first", 1), ("block", -1)):
+        y = net.conv(f"{name}_down", x, 24, 3, stride=2, padding=1, activation="tanh")
+        y = net.conv(f"{name}_up", y, 40, 1, init_bias=0.5)
+        x = net.add(
+            name, [y, net.conv(f"{name}_shortcut", x, 40, 1, stride=2, init_bias=-1)][::order], activation="tanh"
+        )
+    return x
+
+
+BLOCKS = [inverted_residual, bottleneck, projections, convnext, residual_after_activation]
 
 
 def network(block, engine):

@@ -6,7 +6,8 @@ import reference
 from engines import ENGINES, assert_matches, assert_sums_match, run_with_sums
 
 from cudamat.ops import conv, conv_group_tiles
-from cudamat.ops.epilogue import Activation, ActivationBackward, ChannelSums, Epilogue, PixelSums
+from cudamat.ops.conv_gemm import Prologue
+from cudamat.ops.epilogue import TABLE_ROWS, Activation, ActivationBackward, ChannelSums, Epilogue, PixelSums
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32
 
@@ -41,22 +42,27 @@ def test_every_pass_and_its_sums(engine, monkeypatch, case):
     monkeypatch.setattr(engine.device, "chip", engine.device.chip._replace(multiprocessors=1))  # Blocks must loop.
     monkeypatch.setattr(conv_group_tiles, "shortlist", shortlist)
     (x, x_values), (filters, weights) = (engine.random(rng, s) for s in (shape, (shape[3], *window.size, group)))
-    plain = reference.conv(x_values, weights, window)
+    prologue, inputs = None, x_values
+    if not is_fixed:  # These coefficients make results that are exact in float32, and so round alike on both sides.
+        rows = rng.integers(-8, 9, (1, 1, TABLE_ROWS, shape[3])) / 4
+        prologue = Prologue(engine.put(rows, FLOAT32), Activation.RELU6)
+        inputs = engine.put(np.clip(rows[0, 0, 0] * x_values + rows[0, 0, 1], 0, 6)).download().astype(float)
+    plain = reference.conv(inputs, weights, window)
     (dy, dy_values), (bias, biases) = engine.random(rng, plain.shape), engine.random(rng, (1, 1, 1, shape[3]), FLOAT32)
     y, dx, dw = engine.poisoned(plain.shape), engine.poisoned(shape), engine.poisoned(filters.shape, FLOAT32)
     sums, paired_sums, pixel_sums = ChannelSums(), ChannelSums(x), PixelSums()
     forward = Epilogue(bias=bias, activation=Activation.RELU, sums=sums, pixel_sums=pixel_sums)
     backward = Epilogue(backward=ActivationBackward(Activation.RELU, x), sums=paired_sums)
     launches = [
-        *conv.forward(x, filters, y, window, forward, fixed_filters=is_fixed),
+        *conv.forward(x, filters, y, window, forward, fixed_filters=is_fixed, prologue=prologue),
         *conv.input_gradient(dy, filters, dx, window, backward),
-        *conv.weight_gradient(x, dy, dw, window),
+        *conv.weight_gradient(x, dy, dw, window, prologue=prologue),
     ]
     assert [launch.kernel.name for launch in launches[:3]] == [*["conv_groups_mma"] * 2, "conv_groups_mma_weights"]
     assert sums.parts and paired_sums.parts
     run_with_sums(launches, sums, paired_sums, pixel_sums)
 
-    plain_dx, plain_dw = reference.conv_gradients(x_values, weights, dy_values, window)
+    plain_dx, plain_dw = reference.conv_gradients(inputs, weights, dy_values, window)
     assert_matches(y, np.maximum(plain + biases, 0), 5e-5)
     assert_matches(dx, plain_dx * (x_values > 0), 2e-4)
     assert_matches(dw, plain_dw, 5e-5)

@@ -6,6 +6,7 @@ import reference
 from engines import ENGINES, assert_matches, assert_sums_match, run, run_with_sums
 
 from cudamat.ops import conv, conv_choice, conv_cluster_split_k
+from cudamat.ops.conv_gemm import Prologue, Shortcut
 from cudamat.ops.conv_halo import Banding
 from cudamat.ops.conv_tiling import MMA_TILES, WGMMA_TILES
 from cudamat.ops.epilogue import Activation, ActivationBackward, ChannelSums, Epilogue
@@ -92,17 +93,19 @@ def test_every_tile(engine, rng, pick, position):
 
     pick(engine.device, choose)
     taken = check_layer(engine, rng, (5, 17, 17, 72), 264, Window((2, 2)))
-    assert taken == (2 if position % 2 and engine.dtype.itemsize == 2 else 0)
+    assert taken == (2 if (position % 2 or engine.tier == "mma") and engine.dtype.itemsize == 2 else 0)
 
 
 @engines("wgmma")
-@pytest.mark.parametrize("tile", [tile for tile in WGMMA_TILES if tile[1].bit_count() == 1], ids=str)
-def test_every_staged_tile_fuses_the_sums(engine, rng, pick, tile):
+@pytest.mark.parametrize("tile", WGMMA_TILES, ids=str)
+@pytest.mark.parametrize("keeps_filters", [False, True])
+def test_every_staged_tile_fuses_the_sums(engine, rng, pick, tile, keeps_filters):
     def choose(plans):
-        return next((plan for plan in plans if plan.epilogue_warps and (plan.rows, plan.columns) == tile), plans[0])
+        staged = [plan for plan in plans if plan.epilogue_warps and (plan.rows, plan.columns) == tile]
+        return (staged or plans)[-1 if staged and keeps_filters else 0]
 
     pick(engine.device, choose)
-    assert check_layer(engine, rng, (7, 17, 17, 69), 136, Window((2, 2))) == 2
+    assert check_layer(engine, rng, (7, 17, 17, 69), 136, Window((1, 1) if keeps_filters else (2, 2))) == 2
 
 
 @engines("wgmma", dtypes=("bfloat16", "float16"))
@@ -177,6 +180,27 @@ def test_a_gate_multiplies_the_input(engine, pick, monkeypatch, shape, seed):
         monkeypatch.setattr(engine.device, "chip", engine.device.chip._replace(multiprocessors=132))
     (x, x_values), (gate, factors) = (engine.random(rng, s) for s in (shape, (shape[0], 1, 1, shape[3])))
     (filters, filter_values), y = engine.random(rng, (40, 1, 1, shape[3])), engine.poisoned((*shape[:3], 40))
-    run(conv.forward(x, filters, y, window, tf32=engine.tf32, fixed_filters=is_small, gate=gate))
+    run(conv.forward(x, filters, y, window, tf32=engine.tf32, fixed_filters=is_small, prologue=Prologue(gate=gate)))
     gated = engine.dtype.decode(engine.dtype.encode(x_values * factors)).astype(float)
     assert_matches(y, reference.conv(gated, filter_values, window), 8e-3 if engine.tf32 else 1e-4)
+
+
+@engines("wgmma", "mma", "fma", dtypes=("bfloat16", "float32"))
+@pytest.mark.parametrize(
+    ("shape", "window", "channels"),
+    [((5, 9, 7, 32), Window((1, 1)), 200), ((3, 13, 14, 136), Window((1, 1), (2, 2)), 24), ((2, 6, 5, 40), SAME, 3)],
+    ids=["pointwise", "strided", "3x3"],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shortcut_is_added(engine, pick, monkeypatch, shape, window, channels, seed):
+    rng = np.random.default_rng([seed, *shape, len(str(engine))])
+    pick(engine.device, lambda plans: plans[rng.integers(len(plans))])
+    if is_small := seed == 0:
+        monkeypatch.setattr(engine.device, "chip", engine.device.chip._replace(multiprocessors=132))
+    grid = shape[0], *window.positions(*shape[1:3])
+    shapes = shape, (72, *window.size, shape[3]), (*grid, channels), (72, 1, 1, channels)
+    (x, filters, *shortcut), values = zip(*(engine.random(rng, own) for own in shapes), strict=True)
+    y = engine.poisoned((*grid, 72))
+    run(conv.forward(x, filters, y, window, tf32=engine.tf32, fixed_filters=is_small, shortcut=Shortcut(*shortcut)))
+    expected = reference.conv(*values[:2], window) + reference.conv(*values[2:], Window((1, 1)))
+    assert_matches(y, expected, 8e-3 if engine.tf32 else 1e-4)

@@ -2,56 +2,27 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
-from convnet.ir.nodes import ImageNode, Node, Pointwise
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward
+from convnet.ir.ops.conv_nodes import InputReader, Passes
 from convnet.ir.ops.reframe import stacked, unstacked
 from convnet.ir.ops.windowed import Windowed
 from convnet.ir.parameters import Parameter
 from convnet.ir.tape import Tape
 from convnet.ir.values import Shape
 from convnet.support.errors import ConvnetError
-from cudamat.ops import conv
+from cudamat.ops import conv, conv_gemm
 from cudamat.ops.conv_engines import Engine
-from cudamat.ops.epilogue import Epilogue
+from cudamat.ops.conv_gemm import Mode
+from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import Window
 from cudamat.ops.rearrange import Stacking
-from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
-
-Pass = Callable[[Buffer, Buffer, Buffer, Window, Epilogue], list[Launch]]
-
-
-class Passes(NamedTuple):
-    forward: Pass
-    input_gradient: Pass
-    weight_gradient: Pass
-    gated_forward: Callable[..., list[Launch]] | None = None  # It is `forward` with the `gate` of `conv.forward`.
-
-
-class _ConvNode(ImageNode):
-    """Stands for a forward pass, which can apply a squeeze-excite gate as it loads its input."""
-
-    def __init__(self, passes: Passes, x: Buffer, filters: Buffer, y: Buffer, window: Window) -> None:
-        super().__init__([x], y, lambda out, epilogue: passes.forward(x, filters, out, window, epilogue))
-        self._gated_forward, self._filters, self._window = passes.gated_forward, filters, window
-
-    def absorb_earlier(self, earlier: Node) -> bool:
-        if not (isinstance(earlier, Pointwise) and (forward := self._gated_forward)):
-            return False
-        x, gate, filters, window = earlier.inputs[0], earlier.epilogue.multiplier, self._filters, self._window
-        is_gate_alone = earlier.epilogue == Epilogue(multiplier=gate) and x.dtype is self.inputs[0].dtype
-        if not (gate and is_gate_alone and conv.can_gate(x, filters, window, gate)):
-            return False
-        self.inputs = [x, gate]
-        self._emit = lambda out, epilogue: forward(x, filters, out, window, epilogue, gate=gate)
-        return True
 
 
 @dataclass(eq=False, kw_only=True)
@@ -100,12 +71,11 @@ class Conv(Windowed):
 
     def passes(self, tape: Tape) -> Passes:
         tf32, engine = tape.precision.tf32, tape.engines.get(self.name, Engine.NATIVE)
-        forward = functools.partial(conv.forward, tf32=tf32, fixed_filters=tape.store.is_fixed, engine=engine)
         return Passes(
-            forward,
+            functools.partial(conv.forward, tf32=tf32, fixed_filters=tape.store.is_fixed, engine=engine),
             functools.partial(conv.input_gradient, tf32=tf32, engine=engine),
             functools.partial(conv.weight_gradient, tf32=tf32, engine=engine),
-            None if engine is Engine.CUDNN else forward,
+            can_fuse=engine is not Engine.CUDNN,
         )
 
     def convolve(self, tape: Tape, x: Buffer, y: Buffer, window: Window) -> Backward:
@@ -115,7 +85,9 @@ class Conv(Windowed):
         bias_frames = self.y.frames if bias and not self.shares_bias else 1
         like_bias = Stacking(bias_frames, bias_frames)
         unbiased = y if bias_frames == 1 else tape.temporary(y.shape, y.dtype)
-        node = _ConvNode(passes, x, filters, unbiased, window)
+        tf32, is_fixed = tape.precision.tf32, tape.store.is_fixed
+        job = conv_gemm.Pass(Mode.FORWARD, x, filters, unbiased, window, PLAIN, tf32, is_fixed)
+        node = InputReader(passes, job)
         node.can_write_channel_range = self.groups == 1
         tape.add(node)
         if bias_frames == 1:
@@ -126,7 +98,7 @@ class Conv(Windowed):
         def backward(dy: Buffer) -> Buffer:
             dx, dw = tape.temporary(x.shape), tape.gradient_of(weight)
             mean = Epilogue(scale=self.gradient_scale / tape.batch_size)
-            tape.emit([x, dy], dw, lambda out, epilogue: passes.weight_gradient(x, dy, out, window, epilogue), mean)
+            tape.add(InputReader(passes, job._replace(mode=Mode.WEIGHT_GRADIENT, filters=dw, y=dy, epilogue=mean)))
             if bias:
                 db, terms = tape.gradient_of(bias), stacked(tape, dy, like_bias)
                 tape.emit([terms], db, lambda out, epilogue: conv.bias_gradient(terms, out, epilogue), mean)

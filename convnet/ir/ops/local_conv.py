@@ -7,7 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
-from convnet.ir.ops.conv import Conv, Passes
+from convnet.ir.ops.conv import Conv
+from convnet.ir.ops.conv_nodes import Passes
 from convnet.ir.parameters import Parameter
 from convnet.ir.tape import Tape
 from convnet.ir.values import Shape

@@ -128,7 +128,8 @@ class _PoolNode(ImageNode):
 
     def absorb_earlier(self, earlier: Node) -> bool:
         """Absorbs a batch norm and its ReLU, whose large output is then never written."""
-        if not (self.argmax_indices and isinstance(earlier, Affine) and earlier.epilogue == RELU):
+        is_norm = isinstance(earlier, Affine) and earlier.epilogue == RELU and earlier.outputs[0] is self.x
+        if not (self.argmax_indices and is_norm):
             return False
         self.x, self._table = self.inputs = earlier.inputs
         return True

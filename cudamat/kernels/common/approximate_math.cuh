@@ -2,8 +2,10 @@
 // 16-bit result, so epilogues use them for those.
 #pragma once
 
+constexpr float LOG2_E = 1.44269504f;
+
 struct ApproximateMath {
-  static float exp(float x) { return exp2(1.44269504f * x); }
+  static float exp(float x) { return exp2(LOG2_E * x); }
 
   static float logistic(float x) {
     float result;
@@ -21,7 +23,6 @@ struct ApproximateMath {
     return x < 0 ? tail : 1 - tail;
   }
 
- private:
   static float exp2(float x) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

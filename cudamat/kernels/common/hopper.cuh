@@ -26,11 +26,11 @@ inline void mbarrier_wait(u32 barrier, u32 parity) {
 }
 
 // Named barriers among THREADS threads, numbered from 1. A thread that only arrives does not wait for the others.
-template <int NUMBER, int THREADS> inline void named_barrier_sync() {
-  asm volatile("bar.sync %0, %1;" : : "n"(NUMBER), "n"(THREADS) : "memory");
+template <int THREADS> inline void named_barrier_sync(int number) {
+  asm volatile("bar.sync %0, %1;" : : "r"(number), "n"(THREADS) : "memory");
 }
-template <int NUMBER, int THREADS> inline void named_barrier_arrive() {
-  asm volatile("bar.arrive %0, %1;" : : "n"(NUMBER), "n"(THREADS) : "memory");
+template <int THREADS> inline void named_barrier_arrive(int number) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(number), "n"(THREADS) : "memory");
 }
 
 // Changes a warpgroup's registers per thread. An increase waits until other warpgroups have released enough.

@@ -25,6 +25,22 @@ inline void mma(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (is_same<In, f16>) MMA("m16n8k16", "f16");
 }
 
+// These two are for a depth of eight 16-bit floats. The first 16 lanes give the lines' addresses.
+inline void load_matrices(u32 line, u32 (&fragment)[2]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(fragment[0]), "=r"(fragment[1])
+               : "r"(line));
+}
+
+inline void mma(float* sums, const u32 (&a)[2], u32 b) {
+#define HALF_MMA(TYPE)                                                                                                 \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
+      : "r"(a[0]), "r"(a[1]), "r"(b))
+  if constexpr (is_same<In, bf16>) HALF_MMA("bf16");
+  if constexpr (is_same<In, f16>) HALF_MMA("f16");
+}
+
 // Accumulates a 16 x 16 tile. Register i of an operand holds half i % 2 of its 16 rows, and half i / 2 of the depth.
 inline void multiply_fragments(float* sums, const u32 (&a)[4], const u32 (&b)[4]) {
   mma(sums, a, b[0], b[2]);

@@ -84,6 +84,23 @@ template <int V, class T> inline void store(T* to, const float (&values)[V]) {
   *reinterpret_cast<Vector<T, V>*>(to) = pack<T>(values);
 }
 
+// Stores a vector if the `condition` holds. The store is predicated: with a branch, the compiler would move the work
+// that made the vector into it, and could no longer interleave that work for several vectors.
+template <class T, int V> inline void store_if(bool condition, T* to, const Vector<T, V>& vector) {
+  constexpr int WORDS = sizeof(vector) / 4;
+  const u32* word = vector.word;
+#pragma unroll
+  for (int i = 0; i + 4 <= WORDS; i += 4)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}"
+                 :
+                 : "r"(int(condition)), "l"(__cvta_generic_to_global(to) + 4 * i), "r"(word[i]), "r"(word[i + 1]),
+                   "r"(word[i + 2]), "r"(word[i + 3]));
+  if constexpr (WORDS == 2)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}"
+                 :
+                 : "r"(int(condition)), "l"(__cvta_generic_to_global(to)), "r"(word[0]), "r"(word[1]));
+}
+
 // Programmatic dependent launch: a kernel that calls this before it touches global memory may start before the previous
 // kernel's writes are visible. Its pointers must not be __restrict__, or the compiler may move their loads above the
 // wait.
@@ -103,6 +120,16 @@ inline void launch_dependents() {
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
+
+// Exchanges halves with the lane `distance` away. The lower lane gets both `first`s, and the upper lane both `second`s.
+template <int N> inline void interleave(const float* first, const float* second, int distance, float* joined) {
+  const bool upper = threadIdx.x & distance;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float received = __shfl_xor_sync(ALL_LANES, upper ? first[i] : second[i], distance);
+    joined[i] = upper ? received : first[i], joined[N + i] = upper ? second[i] : received;
+  }
+}
 
 template <class T, class Combine> inline T warp_reduce(T value, Combine combine) {
 #pragma unroll

@@ -1,12 +1,11 @@
-// A small, latency-bound forward convolution on Hopper. Its filters and biases must never change.
+// A small, latency-bound forward convolution on Hopper. Its filters must never change.
 //
 // A block has one tile. With programmatic dependent launch, it loads its filters while the previous kernel still runs.
 // The SPLITS blocks of a cluster split the tile's depth (split-K). Each then receives the others' partial sums for some
 // of the rows, and runs the epilogue on those rows.
-#include "conv/fragments.cuh"
 #include "conv/tma_pipeline.cuh"
 
-constexpr int STEPS = TAPS * CHANNEL_BLOCKS, OWN_ROWS = BM / SPLITS, CONSUMER_THREADS = 128;
+constexpr int OWN_ROWS = BM / SPLITS, CONSUMER_THREADS = 128;
 constexpr int V = 4, ACROSS = BN / V, DOWN = CONSUMER_THREADS / ACROSS, ITERATIONS = ceil_div(OWN_ROWS, DOWN);
 using BlockTile = Tile<COLUMNS, STEPS>;
 
@@ -14,7 +13,7 @@ struct PartialSums {
   alignas(16) float sums[SPLITS][OWN_ROWS][BN + 16];  // The padding avoids bank conflicts.
   alignas(16) u64 barrier;
 };
-static_assert(MODE == FORWARD && BM == 64 && CONSUMER_THREADS % ACROSS == 0 &&
+static_assert(MODE == FORWARD && !KEEPS_FILTERS && BM == 64 && CONSUMER_THREADS % ACROSS == 0 &&
               RING_BYTES + sizeof(PartialSums) == SHARED_BYTES);
 
 // Launching dependents before the wait would let a whole chain of kernels start at once, which is slower.
@@ -23,23 +22,23 @@ inline void wait_for_inputs() {
   launch_dependents();
 }
 
-inline void produce(Ring ring, const TensorMap& image, const TensorMap& filters, const BlockTile& tile) {
+inline void produce(Ring ring, const Maps& maps, const BlockTile& tile) {
   const int ahead = smaller(STAGES, tile.last - tile.first);
   for (int stage = 0; stage < ahead; ++stage) {
     const Ring own{ring.base, u32(stage)};
     mbarrier_arrive_expect_tx(own.full(), STAGE_BYTES);
-    load_filters(own.b(), filters, own.full(), tile.column, tile.first + stage);
+    maps.load_filters(own.b(0), own.full(), tile.column, tile.first + stage);
   }
   wait_for_inputs();
 #pragma unroll
   for (int stage = 0; stage < STAGES; ++stage, ring.advance())
-    if (stage < ahead) load_im2col(ring.a(), image, ring.full(), tile.row, tile.first + stage);
+    if (stage < ahead) maps.load_rows(ring.a(), ring.full(), tile.row, tile.first + stage);
 #pragma unroll 1
   for (int step = tile.first + STAGES; step < tile.last; ++step, ring.advance()) {
     mbarrier_wait(ring.empty(), ring.phase ^ 1);
     mbarrier_arrive_expect_tx(ring.full(), STAGE_BYTES);
-    load_im2col(ring.a(), image, ring.full(), tile.row, step);
-    load_filters(ring.b(), filters, ring.full(), tile.column, step);
+    maps.load_rows(ring.a(), ring.full(), tile.row, step);
+    maps.load_filters(ring.b(step), ring.full(), tile.column, step);
   }
 }
 
@@ -56,7 +55,7 @@ inline void exchange(const float (&sums)[BN / 2], PartialSums& partials, int spl
       if constexpr (SPLITS == 1) store(to, values);
       else store_to_cluster(row / OWN_ROWS, shared_address(to), shared_address(&partials.barrier), values);
     }
-  if constexpr (SPLITS == 1) named_barrier_sync<1, CONSUMER_THREADS>();
+  if constexpr (SPLITS == 1) named_barrier_sync<CONSUMER_THREADS>(1);
   else mbarrier_wait_cluster(shared_address(&partials.barrier));
 }
 
@@ -69,13 +68,9 @@ inline void consume(Ring ring, PartialSums& partials, const BlockTile& tile, con
       if (own_row < OWN_ROWS && row < ROWS && column < COLUMNS) visit(iteration, own_row, output_position(row, column));
     }
   };
-  constexpr int BIASES = BIAS_PIXELS > 1 ? ITERATIONS : 1;
-  Vector<float, V> biases[BIASES];
   Epilogue::Operands<V> operands[ITERATIONS];
-  for_each_own([&](int iteration, int, OutputPosition at) {
-    if (iteration < BIASES) biases[iteration] = epilogue.fetch_biases<V>(at.pixel, at.channel);
-  });
   wait_for_inputs();
+  const auto uniform = epilogue.uniform<V>(column < COLUMNS ? output_position(0, column).channel : 0);
   for_each_own(
       [&](int iteration, int, OutputPosition at) { operands[iteration] = epilogue.fetch<V>(at.pixel, at.channel); });
   float sums[1][BN / 2];
@@ -90,13 +85,12 @@ inline void consume(Ring ring, PartialSums& partials, const BlockTile& tile, con
 #pragma unroll
       for (int i = 0; i < V; ++i) values[i] += partial[i];
     }
-    epilogue.write(at.pixel, at.channel, values, operands[iteration], biases[iteration % BIASES]);
+    epilogue.write(at.pixel, at.channel, values, operands[iteration], uniform);
   });
 }
 
 extern "C" __global__ __cluster_dims__(SPLITS, 1, 1)
-    __launch_bounds__(CONSUMER_THREADS + 32) void conv_cluster_split_k(const __grid_constant__ TensorMap image,
-                                                                       const __grid_constant__ TensorMap filters,
+    __launch_bounds__(CONSUMER_THREADS + 32) void conv_cluster_split_k(const __grid_constant__ Maps maps,
                                                                        const In* gate, const Epilogue epilogue) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
@@ -107,7 +101,7 @@ extern "C" __global__ __cluster_dims__(SPLITS, 1, 1)
     mbarrier_init(own.full(), 1), mbarrier_init(own.empty(), 1);
     fence_proxy_async();
   }
-  if (threadIdx.x == CONSUMER_THREADS) prefetch_tensor_map(filters), prefetch_tensor_map(image);
+  if (threadIdx.x == CONSUMER_THREADS) maps.prefetch();
   if (SPLITS > 1 && threadIdx.x == 32) {
     mbarrier_init(shared_address(&partials.barrier), 1);
     mbarrier_arrive_expect_tx(shared_address(&partials.barrier), BM * BN * sizeof(float));
@@ -115,5 +109,5 @@ extern "C" __global__ __cluster_dims__(SPLITS, 1, 1)
   __syncthreads();
   if constexpr (SPLITS > 1) cluster_arrive(), cluster_wait();
   if (threadIdx.x < CONSUMER_THREADS) consume(ring, partials, tile, gate, epilogue);
-  else if (threadIdx.x == CONSUMER_THREADS) produce(ring, image, filters, tile);
+  else if (threadIdx.x == CONSUMER_THREADS) produce(ring, maps, tile);
 }

@@ -16,15 +16,14 @@ inline void load_piece(const Source& panel, int first, int step, int depth, floa
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void conv_fma(const In* image, const In* other, const In* gate,
-                                                               const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(THREADS) void conv_fma(const Operands operands, const Epilogue epilogue) {
   const BlockTile tile(blockIdx.x);
   // Eight adjacent lanes have the same columns, and read their rows from different banks.
   const int down = threadIdx.x % 8 + threadIdx.x / 32 % 2 * 8, across = threadIdx.x / 8 % 4 + threadIdx.x / 64 * 4;
   constexpr int ROW_STEP = A_TRANSPOSED ? 1 : 16;
   const int row = A_TRANSPOSED ? 4 * down : down, column = 4 * across;
   float sums[ROW_PIECES * 4][COLUMN_PIECES][4] = {};
-  for_each_stage(image, other, gate, tile, [&](const Stage& stage) {
+  for_each_stage(operands, tile, [&](const Stage& stage) {
 #pragma unroll
     for (int depth = 0; depth < BK; depth += 4) {
       float a[ROW_PIECES][4][4];

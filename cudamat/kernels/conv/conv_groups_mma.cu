@@ -47,11 +47,10 @@ struct Filters {
 template <int PHASE> struct Taps {
   static constexpr int next(int s) { return s >= S || Columns::position(PHASE, s) % SPREAD_X == 0 ? s : next(s + 1); }
   static constexpr int FIRST = next(0), GAP = next(FIRST + 1) - FIRST, COUNT = ceil_div(S - FIRST, GAP) * UNITS;
-  static constexpr int STEPS = ceil_div(COUNT, 2);
-  static constexpr int tap(int index) { return FIRST + smaller(index, COUNT - 1) / UNITS * GAP; }
+  static constexpr int tap(int index) { return FIRST + index / UNITS * GAP; }
   static constexpr int offset(int index) { return Halo::offset(Columns::position(PHASE, tap(index)), index % UNITS); }
   static u32 weights(const Filters& filters, int r, int index) {
-    return index < COUNT ? filters.at[r][tap(index) * UNITS + index % UNITS] : 0;
+    return filters.at[r][tap(index) * UNITS + index % UNITS];
   }
 };
 
@@ -74,7 +73,7 @@ template <int PHASE = 0> inline void multiply(Shared& shared, const Filters& fil
 #pragma unroll
   for (int row = 0; row < Rows::HALO; ++row) {
 #pragma unroll
-    for (int step = 0; step < Own::STEPS; ++step) {
+    for (int step = 0; step < Own::COUNT / 2; ++step) {
       u32 inputs[4];
       const u32 own = first + (lane.number < 16 ? Own::offset(2 * step) : Own::offset(2 * step + 1));
       load_matrices<false>(own + 2 * row * Halo::ROW_LENGTH, inputs);
@@ -82,6 +81,13 @@ template <int PHASE = 0> inline void multiply(Shared& shared, const Filters& fil
       for (int r = 0; r < R; ++r)
         if (const int y = output_row(row, r); y >= 0)
           mma(sums[y], inputs, Own::weights(filters, r, 2 * step), Own::weights(filters, r, 2 * step + 1));
+    }
+    if constexpr (Own::COUNT % 2) {
+      u32 inputs[2];
+      load_matrices(first + Own::offset(Own::COUNT - 1) + 2 * row * Halo::ROW_LENGTH, inputs);
+#pragma unroll
+      for (int r = 0; r < R; ++r)
+        if (const int y = output_row(row, r); y >= 0) mma(sums[y], inputs, Own::weights(filters, r, Own::COUNT - 1));
     }
 #pragma unroll
     for (int y = 0; y < TILE_HEIGHT; ++y) {
@@ -98,14 +104,15 @@ template <int PHASE = 0> inline void multiply(Shared& shared, const Filters& fil
 inline void write_tile(Shared& shared, const Tile& tile, const Epilogue& epilogue, const ChannelSums& sums,
                        float (&own_sums)[2 * V]) {
   constexpr int ROUNDS = ceil_div(SLOTS, DOWN), FETCHED = Epilogue::FETCHED + HAS_RELU_MASK + (SUMMED == WITH_PAIRED);
-  constexpr int BATCH = ceil_div(ROUNDS, ceil_div(ROUNDS, FETCHED == 1 ? 4 : 2));
+  constexpr int BATCH = ceil_div(ROUNDS, ceil_div(ROUNDS, FETCHED == 1 ? 4 : FETCHED ? 2 : 1));
   const Piece piece;
   if (!piece.exists()) return;
+  const auto uniform = epilogue.uniform<V>(piece.channel);
 #pragma unroll 1
   for (u32 first = piece.down; first < SLOTS; first += BATCH * DOWN) {
     int pixels[BATCH];
-    Epilogue::Operands<V> operands[BATCH];
-    Vector<Out, V> paired[BATCH];
+    Epilogue::Operands<V> operands[BATCH] = {};
+    Vector<Out, V> paired[BATCH] = {};
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
       const u32 slot = first + i * DOWN, image = tile.image + (TILE_IMAGES > 1 ? slot / IMAGE_SLOTS : 0);
@@ -117,20 +124,22 @@ inline void write_tile(Shared& shared, const Tile& tile, const Epilogue& epilogu
       if (exists)
         operands[i] = epilogue.fetch<V>(pixels[i], piece.channel), paired[i] = sums.fetch<V>(pixels[i], piece.channel);
     }
+    const auto staged = [&](int i) -> Vector<In, V>& {
+      return *reinterpret_cast<Vector<In, V>*>(&shared.staged[smaller<u32>(first + i * DOWN, SLOTS - 1)][piece.within]);
+    };
+    Vector<In, V> results[BATCH] = {};
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i)
+      if (pixels[i] >= 0) results[i] = staged(i);
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      if (first + i * DOWN >= SLOTS) continue;
-      auto& staged = *reinterpret_cast<Vector<In, V>*>(&shared.staged[first + i * DOWN][piece.within]);
-      Vector<Out, V> written = {};
-      if (pixels[i] >= 0) {
-        const auto result = staged;
-        float values[V];
+      float values[V];
 #pragma unroll
-        for (int j = 0; j < V; ++j) values[j] = result[j];
-        written = epilogue.write<V, !STARTS_FROM_BIAS>(pixels[i], piece.channel, values, operands[i]);
-        if constexpr (SUMMED != NOTHING) ChannelSums::add(own_sums, written, operands[i], paired[i]);
-      }
-      if constexpr (SUMS_PIXELS) staged = written;
+      for (int j = 0; j < V; ++j) values[j] = results[i][j];
+      const auto written =
+          epilogue.write<V, !STARTS_FROM_BIAS>(pixels[i], piece.channel, values, operands[i], uniform, pixels[i] >= 0);
+      if constexpr (SUMMED != NOTHING) ChannelSums::add(own_sums, written, operands[i], paired[i]);
+      if (SUMS_PIXELS && first + i * DOWN < SLOTS) staged(i) = written;
     }
   }
 }
@@ -156,7 +165,8 @@ inline void sum_pixels(const Shared& shared, int number, const Lane& lane, float
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_groups_mma(
-    const In* images, const In* weights, const Epilogue epilogue, const ChannelSums sums, float* pixel_sums) {
+    const In* images, const float* table, const In* weights, const Epilogue epilogue, const ChannelSums sums,
+    float* pixel_sums) {
   extern __shared__ __align__(16) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Lane lane;
@@ -173,6 +183,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_grou
     cp_async_commit();
     cp_async_wait<0>();
     __syncthreads();  // The halo is visible to all threads, and all have finished with the last staged tile.
+    shared.halo.apply_prologue(table, Tile(number));
     if (lane.exists()) multiply(shared, filters, lane);
     __syncthreads();  // And the reverse.
     if (number + gridDim.y < TILES) shared.halo.fill(images, Tile(number + gridDim.y));

@@ -50,6 +50,7 @@ inline void multiply(const Stage& stage, const Lane& lane, float (&sums)[R][STEP
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_groups_mma_weights(const In* images,
+                                                                                               const float* table,
                                                                                                const In* dy,
                                                                                                float* partials) {
   extern __shared__ Stage stages[];
@@ -63,6 +64,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_grou
     cp_async_wait<0>();
     __syncthreads();  // This stage is visible to all threads, and all have finished with the other.
     if (number + gridDim.y < TILES) stages[stage ^ 1].fill(images, dy, Tile(number + gridDim.y));
+    stages[stage].halo.apply_prologue(table, Tile(number));
     if (lane.exists()) multiply(stages[stage], lane, sums);
   }
   if (!lane.exists()) return;

@@ -71,7 +71,7 @@ inline void multiply_strips(const Halo& halo, const Filters& filters, int first,
   }
 }
 
-// Calls `visit(row, span, position)` for each vector that this lane holds of the strips that start at point `first`.
+// Calls `visit(row, span, position, exists)` for each vector that this lane holds of the strips from point `first` on.
 template <class Visit> inline void for_each_own(const Band& band, int first, Visit visit) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -80,24 +80,9 @@ template <class Visit> inline void for_each_own(const Band& band, int first, Vis
     for (int span = 0; span < SPANS; ++span) {
       const int point = first + 8 * row + lane / 4, column = span * SPAN + lane % 4 * V;
       const bool is_whole = P % BAND == 0 && BAND_POINTS % (16 * STRIPS) == 0;
-      if ((is_whole || point < band.points) && (COLUMNS == BN || column < COLUMNS))
-        visit(row, span, output_position(band.first_point + point, column));
+      const bool exists = (is_whole || point < band.points) && ((span + 1) * SPAN <= COLUMNS || column < COLUMNS);
+      visit(row, span, output_position(band.first_point + point, column), exists);
     }
-}
-
-inline void finish_sums(const ChannelSums& sums, float (&own)[SPANS][2 * V], float* scratch) {
-#pragma unroll
-  for (int span = 0; span < SPANS; ++span) {
-#pragma unroll
-    for (int i = 0; i < 2 * V; ++i)
-#pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2)
-        own[span][i] += __shfl_xor_sync(ALL_LANES, own[span][i], distance);
-    if (threadIdx.x % 32 < 4)
-      store(scratch + 2 * (threadIdx.x / 32 * BN + span * SPAN + threadIdx.x % 4 * V), own[span]);
-  }
-  __syncthreads();
-  write_partial_sums<WARPS, BN, OUT_PITCH>(sums.partials, blockIdx.x, 0, scratch, threadIdx.x, THREADS);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo(const In* image, const In* filters,
@@ -109,20 +94,25 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo
   const auto use = [&](int stage, const Band& band) {
 #pragma unroll 1
     for (int first = threadIdx.x / 32 * 16 * STRIPS; first < band.points; first += WARPS * 16 * STRIPS) {
-      Epilogue::Operands<V> operands[2 * STRIPS][SPANS];
-      Vector<Out, V> paired[2 * STRIPS][SPANS];
-      for_each_own(band, first, [&](int row, int span, OutputPosition at) {
+      Epilogue::Operands<V> operands[2 * STRIPS][SPANS] = {};
+      Vector<Out, V> paired[2 * STRIPS][SPANS] = {};
+      for_each_own(band, first, [&](int row, int span, OutputPosition at, bool exists) {
+        if (!exists) return;
         operands[row][span] = epilogue.fetch<V>(at.pixel, at.channel);
         paired[row][span] = sums.fetch<V>(at.pixel, at.channel);
       });
       float accumulators[STRIPS][BN / 2] = {};
       multiply_strips(shared.halos[stage], shared.filters, first, accumulators);
-      for_each_own(band, first, [&](int row, int span, OutputPosition at) {
+      Epilogue::Coefficients<V> uniform[SPANS];
+#pragma unroll
+      for (int span = 0; span < SPANS; ++span)
+        uniform[span] = epilogue.uniform<V>(smaller<u32>(span * SPAN + threadIdx.x % 4 * V, COLUMNS - V));
+      for_each_own(band, first, [&](int row, int span, OutputPosition at, bool exists) {
         float values[V];
 #pragma unroll
         for (int i = 0; i < V; ++i)
           values[i] = accumulators[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2];
-        const auto written = epilogue.write(at.pixel, at.channel, values, operands[row][span]);
+        const auto written = epilogue.write(at.pixel, at.channel, values, operands[row][span], uniform[span], exists);
         ChannelSums::add(own_sums[span], written, operands[row][span], paired[row][span]);
       });
     }
@@ -130,5 +120,9 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo
   grid_dependency_wait();
   for_each_band([&](int stage, const Band& band) { shared.halos[stage].fill(image, band); },
                 [&] { shared.filters.fill(filters); }, use);
-  if constexpr (SUMMED != NOTHING) finish_sums(sums, own_sums, reinterpret_cast<float*>(memory));
+  if constexpr (SUMMED != NOTHING) {
+    float* scratch = reinterpret_cast<float*>(memory);
+    share_fragment_sums(own_sums, scratch + 2 * (threadIdx.x / 32 * BN + threadIdx.x % 4 * V));
+    write_partial_sums<WARPS, BN, OUT_PITCH>(sums.partials, blockIdx.x, 0, scratch, threadIdx.x, THREADS);
+  }
 }

@@ -23,13 +23,13 @@ template <class Source> inline void load_fragment(const Source& panel, int first
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void conv_mma(const In* image, const In* other, const In* gate,
-                                                               const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(THREADS, 2) void conv_mma(const Operands operands, const Epilogue epilogue,
+                                                                  const ChannelSums channel_sums) {
   grid_dependency_wait();
   const BlockTile tile(blockIdx.x);
   const int warp = threadIdx.x / 32, row = warp / WARPS_ACROSS * WARP_ROWS, column = warp % WARPS_ACROSS * WARP_COLUMNS;
   float sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};
-  for_each_stage(image, other, gate, tile, [&](const Stage& stage) {
+  for_each_stage(operands, tile, [&](const Stage& stage) {
 #pragma unroll
     for (int depth = 0; depth < BK; depth += MMA_DEPTH) {
       u32 a[WARP_ROWS / 16][4];
@@ -44,8 +44,16 @@ extern "C" __global__ __launch_bounds__(THREADS) void conv_mma(const In* image, 
       }
     }
   });
+  float own_sums[WARP_COLUMNS / SPAN][2 * OUT_VECTOR] = {};
 #pragma unroll
   for (int i = 0; i < WARP_ROWS / 16; ++i)
-    write_strip<WARP_COLUMNS>(epilogue, sums[i], tile.row + row + 16 * i, tile.split,
-                              [&](int offset) { return tile.column + column + offset; });
+    write_strip<WARP_COLUMNS>(
+        epilogue, sums[i], tile.row + row + 16 * i, tile.split,
+        [&](int offset) { return tile.column + column + offset; }, channel_sums, own_sums);
+  if constexpr (SUMMED != NOTHING) {  // Each row of tiles writes a row of partial sums.
+    __shared__ __align__(16) float scratch[BM / WARP_ROWS][BN][2];
+    share_fragment_sums(own_sums, scratch[warp / WARPS_ACROSS][column + own_column()]);
+    write_partial_sums<BM / WARP_ROWS, BN, OUT_PITCH>(channel_sums.partials, tile.row / BM, tile.column, scratch[0][0],
+                                                      threadIdx.x, THREADS);
+  }
 }

@@ -9,38 +9,40 @@
 constexpr int STRIPS = BM / 64 / GROUPS;
 static_assert(RING_BYTES + (EPILOGUE_WARPS ? sizeof(StagedTile) : 0) == SHARED_BYTES);
 static_assert(MODE != WEIGHT_GRADIENT || BN % LINE == 0);
+static_assert(!KEEPS_FILTERS || (MODE != WEIGHT_GRADIENT && SPLITS == 1));
 
 using BlockTile = Choice<MODE == WEIGHT_GRADIENT, Tile<TAPS * CHANNEL_BLOCKS * LINE, ceil_div(POINTS, LINE)>,
-                         Tile<COLUMNS, TAPS * CHANNEL_BLOCKS>>::Type;
+                         Tile<COLUMNS, STEPS>>::Type;
 
-inline void load_stage(const Ring& ring, const TensorMap& image, const TensorMap& other, const BlockTile& tile,
-                       u32 step) {
+inline void load_stage(const Ring& ring, const Maps& maps, const BlockTile& tile, u32 step, bool has_filters) {
+  mbarrier_arrive_expect_tx(ring.full(), A_BYTES + (has_filters ? 0 : B_BYTES));
   if constexpr (MODE == WEIGHT_GRADIENT) {
     for (int box = 0; box < BM / LINE; ++box)
-      tma_load(ring.a() + box * BOX_BYTES, other, ring.full(), tile.row + box * LINE, step * LINE);
+      tma_load(ring.a() + box * BOX_BYTES, maps.other, ring.full(), tile.row + box * LINE, step * LINE);
     for (int box = 0; box < BN / LINE; ++box)
-      load_im2col(ring.b() + box * BOX_BYTES, image, ring.full(), step * LINE,
+      load_im2col(ring.b(step) + box * BOX_BYTES, maps.image, ring.full(), step * LINE,
                   smaller(tile.column / LINE + box, TAPS * CHANNEL_BLOCKS - 1));
     return;
   }
-  load_im2col(ring.a(), image, ring.full(), tile.row, step);
+  maps.load_rows(ring.a(), ring.full(), tile.row, step);
+  if (has_filters) return;
   if constexpr (MODE == FORWARD) {
-    load_filters(ring.b(), other, ring.full(), tile.column, step);
+    maps.load_filters(ring.b(step), ring.full(), tile.column, step);
   } else {
     const u32 tap = step / CHANNEL_BLOCKS, channel = step % CHANNEL_BLOCKS * LINE;
     for (int box = 0; box < ceil_div(BN, LINE); ++box)
-      tma_load(ring.b() + box * BOX_BYTES, other, ring.full(), tile.column + box * LINE, filter_tap(tap), channel);
+      tma_load(ring.b(step) + box * BOX_BYTES, maps.other, ring.full(), tile.column + box * LINE, filter_tap(tap),
+               channel);
   }
 }
 
-inline void produce(Ring ring, const TensorMap& image, const TensorMap& other) {
+inline void produce(Ring ring, const Maps& maps) {
   for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
     const BlockTile tile(number);
 #pragma unroll 1
     for (int step = tile.first; step < tile.last; ++step, ring.advance()) {
       mbarrier_wait(ring.empty(), ring.phase ^ 1);
-      mbarrier_arrive_expect_tx(ring.full(), STAGE_BYTES);
-      load_stage(ring, image, other, tile, step);
+      load_stage(ring, maps, tile, step, KEEPS_FILTERS && number != blockIdx.x);
     }
   }
 }
@@ -53,12 +55,12 @@ inline int gemm_column(u32 column) {
 }
 
 inline void consume(Ring ring, StagedTile& staged, const In* gate, const Epilogue& epilogue) {
-  const int first_strip = threadIdx.x / 128 * STRIPS;
+  const int group = threadIdx.x / 128, first_strip = group * STRIPS;
   float sums[STRIPS][BN / 2];
   for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
     const BlockTile tile(number);
     multiply_steps(ring, sums, first_strip, tile, gate);
-    if (EPILOGUE_WARPS && number != blockIdx.x) named_barrier_sync<DRAINED, STAGING_THREADS>();
+    if (EPILOGUE_WARPS && number != blockIdx.x) named_barrier_sync<STAGING_THREADS>(DRAINED + group);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
       const int row = (first_strip + strip) * 64 + threadIdx.x / 32 % 4 * 16;
@@ -68,12 +70,12 @@ inline void consume(Ring ring, StagedTile& staged, const In* gate, const Epilogu
         write_strip<BN>(epilogue, sums[strip], tile.row + row, tile.split,
                         [&](int offset) { return gemm_column(tile.column + offset); });
     }
-    if constexpr (EPILOGUE_WARPS > 0) named_barrier_arrive<STAGED, STAGING_THREADS>();
+    if constexpr (EPILOGUE_WARPS > 0) named_barrier_arrive<STAGING_THREADS>(STAGED + group);
   }
 }
 
 // If the producer has a whole warpgroup, the block's registers are reallocated according to each role's needs.
-constexpr int PRODUCER_THREAD = STAGING_THREADS;
+constexpr int PRODUCER_THREAD = 128 * GROUPS + 32 * EPILOGUE_WARPS;
 constexpr bool REALLOCATES_REGISTERS = THREADS == PRODUCER_THREAD + 128;
 constexpr int INITIAL_REGISTERS = 65536 / THREADS / 8 * 8, PRODUCER_REGISTERS = THREADS > 512 ? 32 : 40;
 constexpr int CONSUMER_REGISTERS = !EPILOGUE_WARPS ? 232 : THREADS > 512 ? 96 : 168;
@@ -85,11 +87,10 @@ template <int REGISTERS> inline void reallocate_registers() {
   if constexpr (REALLOCATES_REGISTERS) set_max_registers<INITIAL_REGISTERS, REGISTERS>();
 }
 
-extern "C" __global__ __launch_bounds__(THREADS,
-                                        RESIDENT_BLOCKS) void conv_wgmma(const __grid_constant__ TensorMap image,
-                                                                         const __grid_constant__ TensorMap other,
-                                                                         const In* gate, const Epilogue epilogue,
-                                                                         const ChannelSums sums) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_wgmma(const __grid_constant__ Maps maps,
+                                                                                  const In* gate,
+                                                                                  const Epilogue epilogue,
+                                                                                  const ChannelSums sums) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{shared_address(shared)};
   if (threadIdx.x < STAGES) {
@@ -97,7 +98,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
     mbarrier_init(own.full(), 1), mbarrier_init(own.empty(), GROUPS);
     fence_proxy_async();
   }
-  if (threadIdx.x == PRODUCER_THREAD) prefetch_tensor_map(image), prefetch_tensor_map(other);
+  if (threadIdx.x == PRODUCER_THREAD) maps.prefetch();
   __syncthreads();
   grid_dependency_wait();
   StagedTile& staged = *reinterpret_cast<StagedTile*>(shared + RING_BYTES);
@@ -106,7 +107,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
     consume(ring, staged, gate, epilogue);
   } else if (threadIdx.x >= PRODUCER_THREAD) {
     reallocate_registers<PRODUCER_REGISTERS>();
-    if (threadIdx.x == PRODUCER_THREAD) produce(ring, image, other);
+    if (threadIdx.x == PRODUCER_THREAD) produce(ring, maps);
   } else if constexpr (EPILOGUE_WARPS > 0) {
     reallocate_registers<EPILOGUE_REGISTERS>();
     write_staged_tiles<BlockTile>(staged, reinterpret_cast<float*>(shared), epilogue, sums);

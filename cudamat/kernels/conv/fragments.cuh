@@ -2,38 +2,41 @@
 // 2(l % 4) and 2(l % 4) + 1 of rows l / 4 and l / 4 + 8.
 #pragma once
 #include "conv/implicit_gemm.cuh"
+#include "norm/channel_sums.cuh"
 
-// Exchanges halves with the lane `distance` away. The lower lane gets both `first`s, and the upper lane both `second`s.
-template <int N> inline void interleave(const float* first, const float* second, int distance, float* joined) {
-  const bool upper = threadIdx.x & distance;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const float received = __shfl_xor_sync(ALL_LANES, upper ? first[i] : second[i], distance);
-    joined[i] = upper ? received : first[i], joined[N + i] = upper ? second[i] : received;
-  }
+// A lane has OUT_VECTOR adjacent columns of each span, which four lanes cover. They start at this one.
+constexpr int SPAN = 4 * OUT_VECTOR;
+inline int own_column() {
+  return OUT_VECTOR == 8 ? threadIdx.x % 4 * 8 : threadIdx.x % 2 * 8 + threadIdx.x % 4 / 2 * 4;
 }
 
 // Writes a warp's 16 x WIDTH strip. Lanes first exchange values until each has a vector of adjacent columns.
-// `gemm_column(c)` maps column c of the strip to a column of the GEMM, or to COLUMNS or more if there is none.
+// `gemm_column(c)` maps column c of the strip to a column of the GEMM, or to COLUMNS or more if there is none. The
+// lane's channel sums of each span are added to `own_sums`, if given.
 template <int WIDTH, class GemmColumn>
 inline void write_strip(const Epilogue& epilogue, const float (&strip)[WIDTH / 2], int first_row, int split,
-                        GemmColumn gemm_column) {
-  constexpr int V = OUT_VECTOR, SPAN = 4 * V, SPANS = WIDTH / SPAN;  // Four lanes cover a span of one row.
+                        GemmColumn gemm_column, const ChannelSums& sums = {},
+                        float (*own_sums)[2 * OUT_VECTOR] = nullptr) {
+  constexpr int V = OUT_VECTOR, SPANS = WIDTH / SPAN;
   constexpr int BATCH = SPANS % 4 == 0 ? 4 : SPANS % 3 == 0 ? 3 : SPANS % 2 == 0 ? 2 : 1;
   static_assert(WIDTH % SPAN == 0);
-  const int lane = threadIdx.x % 32, own_column = V == 8 ? lane % 4 * 8 : lane % 2 * 8 + lane % 4 / 2 * 4;
+  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int batch = 0; batch < 2 * SPANS; batch += BATCH) {
     const int half = batch / SPANS, row = first_row + lane / 4 + 8 * half;
     OutputPosition at[BATCH];
     bool inside[BATCH];
-    Epilogue::Operands<V> operands[BATCH];
+    Epilogue::Operands<V> operands[BATCH] = {};
+    Vector<Out, V> paired[BATCH] = {};
+    Epilogue::Coefficients<V> uniform[BATCH];
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      const int column = gemm_column((batch % SPANS + i) * SPAN + own_column);
+      const int column = gemm_column((batch % SPANS + i) * SPAN + own_column());
       inside[i] = row < ROWS && column < COLUMNS;
       at[i] = output_position(split * ROWS + row, column);
-      if (inside[i]) operands[i] = epilogue.fetch<V>(at[i].pixel, at[i].channel);
+      if (!inside[i]) continue;
+      operands[i] = epilogue.fetch<V>(at[i].pixel, at[i].channel), uniform[i] = epilogue.uniform<V>(at[i].channel);
+      if (own_sums) paired[i] = sums.fetch<V>(at[i].pixel, at[i].channel);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
@@ -47,7 +50,8 @@ inline void write_strip(const Epilogue& epilogue, const float (&strip)[WIDTH / 2
         interleave<2>(pairs + 8, pairs + 12, 1, fours[1]);
         interleave<4>(fours[0], fours[1], 2, values);
       }
-      if (inside[i]) epilogue.write(at[i].pixel, at[i].channel, values, operands[i]);
+      const auto written = epilogue.write(at[i].pixel, at[i].channel, values, operands[i], uniform[i], inside[i]);
+      if (own_sums) ChannelSums::add(own_sums[batch % SPANS + i], written, operands[i], paired[i]);
     }
   }
 }

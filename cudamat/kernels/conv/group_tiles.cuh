@@ -6,8 +6,11 @@
 // output channels and one of STRIPS strips of 16 columns, which it walks down, so that each fragment of the input
 // serves all the taps of a window's column. ops/conv_group_tiles.py mirrors the sizes here.
 #pragma once
+#include "common/activation.h"
+#include "common/approximate_math.cuh"
 #include "common/async_copy.cuh"
 #include "common/mma.cuh"
+#include "norm/coefficients.h"
 
 // Describes the rows or the columns. Tap t of output o reads the input (o * STRIDE + t * DILATION + ORIGIN) / SPREAD,
 // if that is a whole number. An input gradient has the convolution's stride as its SPREAD, and a STRIDE of 1.
@@ -80,6 +83,32 @@ struct Halo {
       copy_column<Rows::HALO, H, W>(&slots[0][image][slot_of(x)][piece.within], ROW_LENGTH, images, tile.image + image,
                                     top, left + x, piece);
     }
+  }
+
+  // With HAS_PROLOGUE, applies a batch norm's `table` and PROLOGUE_ACTIVATION to the pixels that are not padding. Every
+  // thread must call it, once the halo is visible.
+  void apply_prologue(const float* table, const Tile& tile) {
+    if constexpr (!HAS_PROLOGUE) return;
+    if (const Piece piece; piece.exists()) {
+      constexpr int SLOTS = Rows::HALO * TILE_IMAGES * WIDTH;
+      const auto row = [&](int number) { return load<8>(table + number * PITCH + piece.channel); };
+      const auto scales = row(SCALE_ROW), shifts = row(SHIFT_ROW);
+      const int top = Rows::first_input(tile.top), left = Columns::first_input(tile.left);
+#pragma unroll 2
+      for (u32 slot = piece.down; slot < SLOTS; slot += DOWN) {
+        const u32 column = slot % WIDTH, x = left + column % PER_PHASE * STRIDE_X + column / PER_PHASE;
+        const u32 y = top + slot / (TILE_IMAGES * WIDTH), image = tile.image + slot / WIDTH % TILE_IMAGES;
+        if (x >= W || y >= H || image >= IMAGES || (WIDTH > Columns::HALO && x - left >= Columns::HALO)) continue;
+        In* own = &slots[0][0][0][piece.within] + slot * SLOT;
+        const auto inputs = load<8>(own);
+        float values[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          values[i] = activate<ApproximateMath>(PROLOGUE_ACTIVATION, fmaf(scales[i], inputs[i], shifts[i]), 0);
+        store(own, values);
+      }
+    }
+    __syncthreads();
   }
 
   // Returns the address of a strip's column in the first row. Spare columns repeat the last one.

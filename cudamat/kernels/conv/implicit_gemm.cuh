@@ -10,6 +10,9 @@
 //   INPUT_GRADIENT    im2col(dy) * filters     FILTERS x FILTER_TAPS x COLUMNS, of which `filter_tap` picks R x S
 //   WEIGHT_GRADIENT   dy^T * im2col(x)         (IMAGES P Q) x DY_PITCH
 //
+// If SHORTCUT_C is not 0, the forward pass adds a 1x1 convolution of a second image, with that pitch and a pixel for
+// each point. Its channels extend the depth.
+//
 // A block computes BM x BN tiles. The depth is the GEMM's K dimension. With SPLITS > 1 (split-K), each split takes a
 // range of the depth and writes its own ROWS rows.
 #pragma once

@@ -5,7 +5,12 @@
 
 constexpr int DEPTH = MODE == WEIGHT_GRADIENT ? POINTS : TAPS * C;
 constexpr bool THROUGH_L1 = C < 32;  // With few channels, adjacent windows share cache lines.
-using BlockTile = Tile<COLUMNS, ceil_div(DEPTH, BK)>;
+constexpr int OWN_STEPS = ceil_div(DEPTH, BK);
+using BlockTile = Tile<COLUMNS, OWN_STEPS + ceil_div(SHORTCUT_C, BK)>;
+
+struct Operands {
+  const In *image, *other, *shortcut_image, *shortcut_filters, *gate;
+};
 
 // SIZE x BK elements of an operand, in their order in global memory. Lines are padded to avoid bank conflicts.
 template <int SIZE, bool IS_TRANSPOSED> struct Panel {
@@ -56,7 +61,15 @@ inline Source im2col_element(u32 point, u32 index) {
   return {i64(pixel) * C + index % C, bool(inside & (point < POINTS) & (index < TAPS * C))};
 }
 
-inline void fill_stage(Stage& stage, const In* image, const In* other, const BlockTile& tile, int depth) {
+inline void fill_stage(Stage& stage, const Operands& operands, const BlockTile& tile, int depth) {
+  const In *image = operands.image, *other = operands.other;
+  if (const int channel = depth - OWN_STEPS * BK; SHORTCUT_C > 0 && channel >= 0) {
+    fill<SHORTCUT_C>(stage.a, operands.shortcut_image, tile.row, channel,
+                     [](u32 i, u32 j) { return matrix_element<POINTS, SHORTCUT_C>(i, j); });
+    fill<SHORTCUT_C>(stage.b, operands.shortcut_filters, tile.column, channel,
+                     [](u32 i, u32 j) { return matrix_element<FILTERS, SHORTCUT_C>(i, j); });
+    return;
+  }
   const auto im2col = [](u32 point, u32 index) { return im2col_element(point, index); };
   if constexpr (MODE == WEIGHT_GRADIENT) {
     fill<DY_PITCH>(stage.a, other, depth, tile.row,
@@ -72,11 +85,11 @@ inline void fill_stage(Stage& stage, const In* image, const In* other, const Blo
 
 // Calls `multiply(stage)` for each step of the tile's range of the depth.
 template <class Multiply>
-inline void for_each_stage(const In* image, const In* other, const In* gate, const BlockTile& tile, Multiply multiply) {
+inline void for_each_stage(const Operands& operands, const BlockTile& tile, Multiply multiply) {
   extern __shared__ Stage stages[];
 #pragma unroll
   for (int ahead = 0; ahead < STAGES - 1; ++ahead) {
-    if (tile.first + ahead < tile.last) fill_stage(stages[ahead], image, other, tile, (tile.first + ahead) * BK);
+    if (tile.first + ahead < tile.last) fill_stage(stages[ahead], operands, tile, (tile.first + ahead) * BK);
     cp_async_commit();
   }
   int current = 0, free_stage = STAGES - 1;
@@ -86,10 +99,10 @@ inline void for_each_stage(const In* image, const In* other, const In* gate, con
     if constexpr (HAS_GATE)  // A thread can already see what it has copied itself.
       for_each_vector<PANEL_VECTOR<C>>(stages[current].a, [&](int line, int position) {
         apply_gate(&stages[current].a.lines[line][position],
-                   load_gate<PANEL_VECTOR<C>>(gate, tile.row + line, step * BK + position));
+                   load_gate<PANEL_VECTOR<C>>(operands.gate, tile.row + line, step * BK + position));
       });
     __syncthreads();  // The current stage is visible to all threads, and all have finished with the free one.
-    if (step + STAGES - 1 < tile.last) fill_stage(stages[free_stage], image, other, tile, (step + STAGES - 1) * BK);
+    if (step + STAGES - 1 < tile.last) fill_stage(stages[free_stage], operands, tile, (step + STAGES - 1) * BK);
     cp_async_commit();
     multiply(stages[current]);
     free_stage = current, current = current + 1 == STAGES ? 0 : current + 1;

@@ -9,6 +9,7 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_
                                                                                      const ChannelSums sums) {
   grid_dependency_wait();
   SummingThread<ACROSS, DOWN, V, COLUMNS> own;
+  const auto uniform = epilogue.uniform<V>(smaller(own.channel, COLUMNS - V));
   const u32 step = gridDim.x * DOWN * BATCH;
   for (u32 first = blockIdx.x * DOWN * BATCH + own.down; first < ROWS && own.channel < COLUMNS; first += step) {
     const auto row = [&](int i) { return first + i * DOWN; };
@@ -36,7 +37,8 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void reduce_partials_with_
 #pragma unroll
         for (int j = 0; j < V; ++j) total[j] += loaded[j];
       }
-      ChannelSums::add(own.sums, epilogue.write(row(i), own.channel, total, operands[i]), operands[i], paired[i]);
+      ChannelSums::add(own.sums, epilogue.write(row(i), own.channel, total, operands[i], uniform), operands[i],
+                       paired[i]);
     }
   }
   own.finish(sums.partials);

@@ -6,8 +6,9 @@
 #include "conv/implicit_gemm.cuh"
 #include "norm/channel_sums.cuh"
 
-enum Barrier { STAGED = 1, DRAINED, SUMS_SHARED };
-constexpr int STAGING_THREADS = 128 * GROUPS + 32 * EPILOGUE_WARPS;
+// Each warpgroup's rows have a pair of barriers of their own, so that it can stage them while the other's are written.
+enum Barrier { STAGED = 1, DRAINED = 3, SUMS_SHARED = 5 };
+constexpr int STAGING_THREADS = 128 + 32 * EPILOGUE_WARPS, GROUP_ROWS = BM / GROUPS;
 
 struct StagedTile {
   alignas(16) In rows[BM][BN + 8];  // The padding avoids bank conflicts.
@@ -28,52 +29,84 @@ struct StagedTile {
   }
 };
 
-// Runs the epilogue on each of this block's tiles. To take channel sums, a block must keep the same columns, so the
-// grid size is a multiple of the tiles per row. `scratch` is shared memory that is free once the last tile is staged.
+// An epilogue thread's part of a tile: a warpgroup's rows from `first` on, DOWN apart, with their operands.
+template <int V, int DOWN, int COUNT> struct Batch {
+  static constexpr bool FITS = GROUP_ROWS % (DOWN * COUNT) == 0;
+  int top, column, first;
+  bool exists;
+  Epilogue::Operands<V> operands[COUNT] = {};
+  Vector<Out, V> paired[COUNT] = {};
+
+  int row(int i) const { return first + i * DOWN; }
+  OutputPosition position(int i) const { return output_position(top + row(i), column); }
+  bool has(int i) const { return exists && (FITS || row(i) < GROUP_ROWS) && (ROWS % BM == 0 || top + row(i) < ROWS); }
+
+  void fetch(const Epilogue& epilogue, const ChannelSums& sums) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i)
+      if (const OutputPosition at = position(i); has(i))
+        operands[i] = epilogue.fetch<V>(at.pixel, at.channel), paired[i] = sums.fetch<V>(at.pixel, at.channel);
+  }
+
+  Epilogue::Coefficients<V> uniform(const Epilogue& epilogue) const {
+    return epilogue.uniform<V>(exists ? position(0).channel : 0);
+  }
+};
+
+// Runs the epilogue on each of this block's tiles. To take channel sums or keep its filters, a block must keep the same
+// columns, so the grid size is a multiple of the tiles per row. `scratch` is shared memory that is free once the last
+// tile is staged.
 template <class BlockTile, int V = 8>
 inline void write_staged_tiles(const StagedTile& staged, float* scratch, const Epilogue& epilogue,
                                const ChannelSums& sums) {
   constexpr int EPILOGUE_THREADS = 32 * larger(EPILOGUE_WARPS, 1), ACROSS = BN / V, DOWN = EPILOGUE_THREADS / ACROSS;
-  constexpr int FETCHED = Epilogue::FETCHED + (SUMMED == WITH_PAIRED);
-  constexpr int BATCH = smaller(BM / DOWN, FETCHED > 2 || SCATTER || DROP_THRESHOLD ? 4 : 8);
-  static_assert(EPILOGUE_THREADS % ACROSS == 0 && sizeof(Out) * V == 16);
-  const int thread = threadIdx.x - 128 * GROUPS, own_row = thread / ACROSS, own_column = thread % ACROSS * V;
-  float own_sums[2 * V] = {};
-  for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
+  constexpr int FETCHED = Epilogue::FETCHED + (SUMMED == WITH_PAIRED) + 2 * Epilogue::HAS_VARYING_COEFFICIENTS;
+  constexpr int ROUNDS = ceil_div(GROUP_ROWS, DOWN), BATCHES = ceil_div(ROUNDS, FETCHED > 2 ? 2 : FETCHED ? 4 : 5);
+  constexpr int COUNT = ceil_div(ROUNDS, BATCHES);
+  static_assert(sizeof(Out) * V == 16);
+  const int thread = threadIdx.x - 128 * GROUPS, own_column = thread % ACROSS * V;
+  const bool is_spare = EPILOGUE_THREADS % ACROSS && thread >= DOWN * ACROSS;
+  using Own = Batch<V, DOWN, COUNT>;
+  const auto batch_at = [&](int number, int index) {
     const BlockTile tile(number);
-    const int column = tile.column + own_column;
+    Own batch{tile.row + index / BATCHES * GROUP_ROWS, tile.column + own_column,
+              index % BATCHES * COUNT * DOWN + thread / ACROSS};
+    batch.exists = !is_spare && number < BlockTile::COUNT && (COLUMNS % BN == 0 || batch.column < COLUMNS);
+    batch.fetch(epilogue, sums);
+    return batch;
+  };
+  float own_sums[2 * V] = {};
+  Own batch = batch_at(blockIdx.x, 0);
+  auto uniform = batch.uniform(epilogue);
 #pragma unroll 1
-    for (int first = 0; first < BM; first += BATCH * DOWN) {
-      const auto row = [&](int i) { return first + own_row + i * DOWN; };
-      const auto is_inside = [&](int i) {
-        return (BM % (DOWN * BATCH) == 0 || row(i) < BM) && (ROWS % BM == 0 || tile.row + row(i) < ROWS) &&
-               (COLUMNS % BN == 0 || column < COLUMNS);
-      };
-      Epilogue::Operands<V> operands[BATCH];
-      Vector<Out, V> paired[BATCH];
+  for (int number = blockIdx.x, index = 0; number < BlockTile::COUNT;) {
+    const int group = index / BATCHES;
+    const bool is_first = index % BATCHES == 0, is_last = (index + 1) % BATCHES == 0;
+    const bool has_next_tile = number + gridDim.x < BlockTile::COUNT;
+    if (++index == GROUPS * BATCHES) number += gridDim.x, index = 0;
+    // The next batch's operands arrive while this one is written.
+    const Own next = batch_at(number, index);
+    const auto next_uniform = SUMMED != NOTHING || KEEPS_FILTERS ? uniform : next.uniform(epilogue);
+    if (is_first) named_barrier_sync<STAGING_THREADS>(STAGED + group);
+    Vector<In, V> results[COUNT];
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        const OutputPosition at = output_position(tile.row + row(i), column);
-        if (is_inside(i))
-          operands[i] = epilogue.fetch<V>(at.pixel, at.channel), paired[i] = sums.fetch<V>(at.pixel, at.channel);
-      }
-      if (first == 0) named_barrier_sync<STAGED, STAGING_THREADS>();
+    for (int i = 0; i < COUNT; ++i)
+      results[i] = load<V>(&staged.rows[group * GROUP_ROWS + smaller(batch.row(i), GROUP_ROWS - 1)][own_column]);
+    if (is_last && has_next_tile) named_barrier_arrive<STAGING_THREADS>(DRAINED + group);
 #pragma unroll
-      for (int i = 0; i < BATCH; ++i) {
-        if (!is_inside(i)) continue;
-        const auto result = load<V>(&staged.rows[row(i)][own_column]);
-        float values[V];
+    for (int i = 0; i < COUNT; ++i) {
+      float values[V];
 #pragma unroll
-        for (int j = 0; j < V; ++j) values[j] = result[j];
-        const OutputPosition at = output_position(tile.row + row(i), column);
-        ChannelSums::add(own_sums, epilogue.write(at.pixel, at.channel, values, operands[i]), operands[i], paired[i]);
-      }
+      for (int j = 0; j < V; ++j) values[j] = results[i][j];
+      const OutputPosition at = batch.position(i);
+      const auto written = epilogue.write(at.pixel, at.channel, values, batch.operands[i], uniform, batch.has(i));
+      ChannelSums::add(own_sums, written, batch.operands[i], batch.paired[i]);
     }
-    if (number + gridDim.x < BlockTile::COUNT) named_barrier_arrive<DRAINED, STAGING_THREADS>();
+    batch = next, uniform = next_uniform;
   }
   if constexpr (SUMMED != NOTHING) {
     store(scratch + 2 * V * thread, own_sums);
-    named_barrier_sync<SUMS_SHARED, EPILOGUE_THREADS>();
+    named_barrier_sync<EPILOGUE_THREADS>(SUMS_SHARED);
     write_partial_sums<DOWN, BN, OUT_PITCH>(sums.partials, blockIdx.x / BlockTile::ACROSS,
                                             blockIdx.x % BlockTile::ACROSS * BN, scratch, thread, EPILOGUE_THREADS);
   }

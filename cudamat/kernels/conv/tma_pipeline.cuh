@@ -6,13 +6,15 @@
 #include "common/hopper.cuh"
 #include "conv/gate.cuh"
 
-constexpr int CHANNEL_BLOCKS = ceil_div(C, LINE);
+constexpr int CHANNEL_BLOCKS = ceil_div(C, LINE), OWN_STEPS = TAPS * CHANNEL_BLOCKS;
+constexpr int STEPS = OWN_STEPS + ceil_div(SHORTCUT_C, LINE);  // A weight gradient steps through the points instead.
 constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
-constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
+// With KEEPS_FILTERS, a block loads the filters of every step once, with its first tile, and they stay after the ring.
+constexpr int STAGE_BYTES = A_BYTES + (KEEPS_FILTERS ? 0 : B_BYTES), KEPT_BYTES = KEEPS_FILTERS ? STEPS * B_BYTES : 0;
 // The rest of a step is all zeros.
-constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || CHANNEL_BLOCKS > 1 ? LINE : C;
-constexpr int FIRST_GATE_BARRIER = 4;  // Each warpgroup has one. Kernels may use the named barriers below it.
-constexpr int RING_BYTES = STAGES * (STAGE_BYTES + 16);
+constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || CHANNEL_BLOCKS > 1 ? LINE : smaller(larger(C, SHORTCUT_C), LINE);
+constexpr int FIRST_GATE_BARRIER = 6;  // Each warpgroup has one. Kernels may use the named barriers below it.
+constexpr int RING_BYTES = STAGES * (STAGE_BYTES + 16) + KEPT_BYTES;
 
 // A position in the ring. The mbarrier `full` completes when a stage has arrived, and `empty` completes when every
 // warpgroup has finished with the stage.
@@ -20,8 +22,8 @@ struct Ring {
   u32 base, stage = 0, phase = 0;
 
   u32 a() const { return base + stage * STAGE_BYTES; }
-  u32 b() const { return a() + A_BYTES; }
-  u32 full() const { return base + STAGES * STAGE_BYTES + 16 * stage; }
+  u32 b(u32 step) const { return KEEPS_FILTERS ? base + STAGES * STAGE_BYTES + step * B_BYTES : a() + A_BYTES; }
+  u32 full() const { return base + STAGES * STAGE_BYTES + KEPT_BYTES + 16 * stage; }
   u32 empty() const { return full() + 8; }
   void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
@@ -38,10 +40,28 @@ inline void load_im2col(u32 to, const TensorMap& image, u32 barrier, u32 point, 
                     tap / S * DILATION_Y);
 }
 
-// Loads one channel block, counted over all taps, of the forward pass's filters.
-inline void load_filters(u32 to, const TensorMap& filters, u32 barrier, u32 first_filter, u32 channel_block) {
-  tma_load(to, filters, barrier, channel_block % CHANNEL_BLOCKS * LINE, channel_block / CHANNEL_BLOCKS, first_filter);
-}
+// The tensor maps of a GEMM. Without a shortcut, its two are unused.
+struct Maps {
+  TensorMap image, other, shortcut_image, shortcut_filters;
+
+  void prefetch() const {
+    prefetch_tensor_map(other), prefetch_tensor_map(image);
+    if constexpr (SHORTCUT_C > 0) prefetch_tensor_map(shortcut_filters), prefetch_tensor_map(shortcut_image);
+  }
+
+  // Loads a step of the rows from `point` on.
+  void load_rows(u32 to, u32 barrier, u32 point, u32 step) const {
+    if (SHORTCUT_C > 0 && step >= OWN_STEPS) tma_load(to, shortcut_image, barrier, (step - OWN_STEPS) * LINE, point);
+    else load_im2col(to, image, barrier, point, step);
+  }
+
+  // Loads a step of the forward pass's filters from `first` on.
+  void load_filters(u32 to, u32 barrier, u32 first, u32 step) const {
+    if (SHORTCUT_C > 0 && step >= OWN_STEPS)
+      tma_load(to, shortcut_filters, barrier, (step - OWN_STEPS) * LINE, 0, first);
+    else tma_load(to, other, barrier, step % CHANNEL_BLOCKS * LINE, step / CHANNEL_BLOCKS, first);
+  }
+};
 
 // Waits for a stage, and applies the gate to a warpgroup's STRIPS strips of it, the first of which starts at `point`.
 template <int STRIPS> inline void await_gated(const Ring& ring, const In* gate, int first_strip, u32 point, u32 step) {
@@ -61,8 +81,7 @@ template <int STRIPS> inline void await_gated(const Ring& ring, const In* gate, 
       apply_gate(__cvta_shared_to_generic(own + strip * BOX_BYTES + i * DOWN * LINE_BYTES), factors[i]);
   }
   fence_proxy_async();
-  if (threadIdx.x < 128) named_barrier_sync<FIRST_GATE_BARRIER, 128>();
-  else named_barrier_sync<FIRST_GATE_BARRIER + 1, 128>();
+  named_barrier_sync<128>(FIRST_GATE_BARRIER + threadIdx.x / 128);
 }
 
 // Accumulates a warpgroup's STRIPS strips of 64 rows over the tile's steps.
@@ -82,7 +101,7 @@ inline void multiply_steps(Ring& ring, float (&sums)[STRIPS][BN / 2], int first_
 #pragma unroll
       for (int strip = 0; strip < STRIPS; ++strip) {
         const u32 a = ring.a() + (first_strip + strip) * BOX_BYTES + depth * (A_TRANSPOSED ? LINE_BYTES : 2);
-        const u32 b = ring.b() + depth * (B_TRANSPOSED ? LINE_BYTES : 2);
+        const u32 b = ring.b(step) + depth * (B_TRANSPOSED ? LINE_BYTES : 2);
         wgmma<In, BN, A_TRANSPOSED, B_TRANSPOSED>(sums[strip], operand_descriptor(a), operand_descriptor(b),
                                                   depth || step > first);
       }

@@ -25,6 +25,7 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, c
     if constexpr (HAS_SECOND) seconds[i] = load<V>(second + at);
   }
   const auto row = [&](int number) { return load<V>(table + number * OUT_PITCH + channel); };
+  const auto uniform = epilogue.uniform<V>(channel);
   const auto scale = row(SCALE_ROW), shift = row(SHIFT_ROW), second_scale = row(SECOND_SCALE_ROW);
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
@@ -33,7 +34,7 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, c
 #pragma unroll
     for (int j = 0; j < V; ++j)
       values[j] = fmaf(scale[j], xs[i][j], HAS_SECOND ? fmaf(second_scale[j], seconds[i][j], shift[j]) : shift[j]);
-    epilogue.write(first + i * DOWN, channel, values, operands[i]);
+    epilogue.write(first + i * DOWN, channel, values, operands[i], uniform);
     if constexpr (WRITES_RELU_MASK) {
       u32 bits = 0;
 #pragma unroll

@@ -12,6 +12,21 @@ inline void write_partial_sums(float* partials, int split, int first, const floa
   }
 }
 
+// Adds up the sums of the lanes that hold the same columns of a tensor core's result, and stores them for the block:
+// those of the first span at `to`, and each further one four vectors later.
+template <int SPANS, int LENGTH> inline void share_fragment_sums(float (&sums)[SPANS][LENGTH], float* to) {
+#pragma unroll
+  for (int span = 0; span < SPANS; ++span) {
+#pragma unroll
+    for (int i = 0; i < LENGTH; ++i)
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2)
+        sums[span][i] += __shfl_xor_sync(ALL_LANES, sums[span][i], distance);
+    if (threadIdx.x % 32 < 4) store(to + 4 * span * LENGTH, sums[span]);
+  }
+  __syncthreads();
+}
+
 // One thread's sums, in a block of ACROSS threads of V channels each by DOWN threads. blockIdx.x selects the row of
 // `partials`, and blockIdx.y the channels.
 template <int ACROSS, int DOWN, int V, int PITCH> struct SummingThread {
