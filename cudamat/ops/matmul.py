@@ -16,8 +16,9 @@ from cudamat.runtime.kernel import Constant, specialize
 from cudamat.runtime.launch import KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
-TILE, TILE_THREADS, MMA_THREADS = 64, 256, 128
-HEAD_ALIGNMENT, MAX_MMA_DEPTH = 8, 128
+TILE, TILE_THREADS = 64, 256
+HEAD_ALIGNMENT, MAX_MMA_DEPTH, MAX_WARPS = 8, 128, 4
+MIN_LONG_QUERIES = 768  # From here on, a warp takes two strips, whose partly filled last block then costs little.
 
 
 def matmul(
@@ -53,6 +54,24 @@ class Heads(NamedTuple):
     depth: int
 
 
+class AttentionPlan(NamedTuple):
+    """Describes a block of `attention_mma.cu`: its warps, their strips of 16 queries, and its tile of keys."""
+
+    warps: int
+    strips: int
+    keys: int
+    resident: int
+
+    @classmethod
+    def of(cls, gpu: Gpu, heads: int, queries: int, depth: int) -> "AttentionPlan":
+        """Returns a plan that leaves few warps idle, for `heads` heads in the whole batch."""
+        if depth <= 64 and queries >= MIN_LONG_QUERIES and heads * queries >= 256 * gpu.chip.multiprocessors:
+            return cls(MAX_WARPS, 2, 64, 2)
+        strips = ceil_div(queries, 16)
+        warps = ceil_div(strips, ceil_div(strips, MAX_WARPS))
+        return cls(warps, 1, 64 if depth <= 64 else 32, (16 if depth <= 64 else 12) // warps)
+
+
 def attention(
     qkv: Sequence[Heads], bias: Buffer | None, out: Buffer, sequences: int, scale: float, epilogue: Epilogue = PLAIN
 ) -> list[Launch]:
@@ -81,7 +100,10 @@ def attention(
     else:
         name, grid, threads = "attention", (blocks, ceil_div(v.depth, TILE)), TILE_THREADS
         if q.buffer.dtype.itemsize == 2 and Tier.MMA in gpu.allowed_tiers and max(q.depth, v.depth) <= MAX_MMA_DEPTH:
-            name, grid, threads = "attention_mma", (blocks, 1), MMA_THREADS
+            plan = AttentionPlan.of(gpu, sequences * heads, queries, max(q.depth, v.depth))
+            constants |= dict(zip(("WARPS", "STRIPS", "TILE", "RESIDENT_BLOCKS"), plan, strict=True))
+            blocks = sequences * heads * ceil_div(queries, 16 * plan.strips * plan.warps)
+            name, grid, threads = "attention_mma", (blocks, 1), 32 * plan.warps
         kernel = specialize(name, In=q.buffer.dtype, **constants, **epilogue.constants(out))
         launch = KernelLaunch(kernel, grid, threads, (*buffers, epilogue.argument(out)), [out])
     launch.flops = 2 * sequences * heads * queries * keys * (q.depth + v.depth)

@@ -27,8 +27,12 @@ def check(engine, out, expected, bound):
 
 
 @each_tier
-@pytest.mark.parametrize(("heads", "depth", "tokens"), [(1, 8, 1), (2, 64, 70), (3, 15, 17), (1, 80, 130), (1, 136, 9)])
-def test_packed_self_attention(engine, rng, heads, depth, tokens):
+@pytest.mark.parametrize(
+    ("heads", "depth", "tokens"), [(1, 8, 1), (2, 64, 70), (3, 15, 17), (1, 80, 130), (1, 136, 9), (1, 24, 790)]
+)
+def test_packed_self_attention(engine, rng, monkeypatch, heads, depth, tokens):
+    if engine.device.is_gpu:  # A long sequence then fills the GPU.
+        monkeypatch.setattr(engine.device, "chip", engine.device.chip._replace(multiprocessors=5))
     width = heads * depth
     (x, values), out = engine.random(rng, (2, 1, tokens, 3 * width)), engine.poisoned((2, 1, tokens, width))
     run(attention([Heads(x, part * width, depth) for part in range(3)], None, out, 2, 0.3))

@@ -22,7 +22,8 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS)
       float largest = -MAX_FLOAT;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        scores[i][j] = head.score(scores[i][j], query + i, first_key + tile_column() + j);
+        const int key = first_key + tile_column() + j;
+        scores[i][j] = head.score(scores[i][j], query + i, key, key < KEYS);
         largest = fmaxf(largest, scores[i][j]);
       }
       const float factor = softmax[i].advance(largest);

@@ -6,6 +6,9 @@
 #pragma once
 #include "common/epilogue.cuh"
 
+// Without a bias, a positive scale commutes with the maximum, so scores stay unscaled until their exponential.
+constexpr bool SCALES_LATE = BIASES == 0 && SCORE_SCALE > 0;
+
 // Locates one head of one sequence, and the block's tile of its queries.
 template <int TILE_QUERIES> struct Head {
   static constexpr int TILES = ceil_div(QUERIES, TILE_QUERIES);
@@ -22,11 +25,11 @@ template <int TILE_QUERIES> struct Head {
     first_query = blockIdx.x % TILES * TILE_QUERIES, first_pixel = sequence * QUERIES, first_channel = head * V_DEPTH;
   }
 
-  // Turns a dot product into a score. A key beyond the sequence gets no weight.
-  float score(float dot, int query, int key) const {
-    if (key >= KEYS) return __uint_as_float(0xFF800000);
+  // Turns a dot product into a score. A key that does not exist gets no weight.
+  float score(float dot, int query, int key, bool exists) const {
+    if (!exists) return __uint_as_float(0xFF800000);
     if constexpr (BIASES > 0) return SCORE_SCALE * dot + bias[i64(smaller(query, QUERIES - 1)) * BIAS_PITCH + key];
-    else return SCORE_SCALE * dot;
+    else return SCALES_LATE ? dot : SCORE_SCALE * dot;
   }
 };
 
@@ -58,5 +61,8 @@ template <int LANES> struct RunningSoftmax {
     return 1 / sum;
   }
 
-  static float exponential(float x) { return sizeof(In) == 4 ? expf(x) : __expf(x); }
+  static float exponential(float x) {
+    constexpr float FACTOR = SCALES_LATE ? SCORE_SCALE : 1;
+    return sizeof(In) == 4 ? expf(FACTOR * x) : ApproximateMath::exp2(FACTOR * LOG2_E * x);
+  }
 };
