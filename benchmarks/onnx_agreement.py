@@ -44,10 +44,10 @@ def open_session(path: Path) -> Any:
 
 def runtime_outputs(session: Any, x: np.ndarray) -> list[np.ndarray]:
     (source,) = session.get_inputs()
-    batches = np.split(x, BATCHES) if is_fixed(source.shape[0]) else [x]
-    return [
-        np.concatenate(parts) for parts in zip(*(session.run(None, {source.name: b}) for b in batches), strict=True)
-    ]
+    if not is_fixed(batch := source.shape[0]):
+        return session.run(None, {source.name: x})
+    outputs = zip(*(session.run(None, {source.name: part}) for part in np.split(x, BATCHES)), strict=True)
+    return [np.concatenate(parts, [*parts[0].shape, batch].index(batch) % parts[0].ndim) for parts in outputs]
 
 
 def is_fixed(size: Any) -> bool:

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 from onnx_graphs import Graph, assert_agrees, assert_close, case, check, kinds_in, runtime_outputs
 
 import convnet
+from convnet.cli import main
 from convnet.formats.onnx.model import read_onnx
 from convnet.support.errors import ConvnetError
 
@@ -130,3 +131,10 @@ def test_a_name_never_means_a_layer_with_its_values_in_another_order(tmp_path):
     with pytest.raises(ConvnetError, match=r"normalized\.nchw"):
         convnet.load(graph.save(tmp_path), device="cpu").features(x, "normalized")
     assert_agrees(graph.save(tmp_path, "normalized"), x, "cpu")
+
+
+@pytest.mark.parametrize("name", ["conv", "time first", "all in a row"])
+def test_an_export_keeps_the_batch_where_the_file_had_it(tmp_path, name):
+    path, x = check(CASES[name], CLIP, {}, tmp_path), Graph(CLIP).samples()
+    assert not main(["export", str(path), "--output", str(tmp_path / "exported.onnx")])
+    assert_close(*(runtime_outputs(own, x).popitem()[1] for own in (tmp_path / "exported.onnx", path)))

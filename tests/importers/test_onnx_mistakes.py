@@ -56,6 +56,7 @@ def test_operators_and_settings_that_are_not_supported_share_one_error(tmp_path)
         (lambda g: g.Transpose("x", perm=[0, 1, 1, 2]), "not a permutation"),
         (lambda g: g.Gather("x", [4], axis=1), "do not fit together"),
         (lambda g: g.Gather("x", g.Expand([0], [2**21]), axis=1), "2,097,152 indices"),
+        (lambda g: g.Add("x", g.random(79)), r"\(Add\): .*shapes \(4, 80, 80\) and \(1, 1, 79\)"),
         (lambda g: g.Div("x", 0.0), "damaged"),
         (lambda g: g.Slice("x", [2], [2], [1]), "empty"),
         (lambda g: g.Softmax("x", axis=0), BATCH),

@@ -167,6 +167,14 @@ def test_a_size_that_the_weights_forbid_is_refused(tmp_path):
         read_onnx(graph.save(tmp_path), (5, 5))
 
 
+@pytest.mark.parametrize("batch", ["batch", 1])
+def test_a_size_that_turns_pixels_into_rows_is_refused(tmp_path, batch):
+    graph = Graph((3, 4, 4), batch=batch)
+    graph.MatMul(graph.Reshape("x", [-1, 48]), graph.random(48, 2))
+    with pytest.raises(ConvnetError, match=r"several rows for each sample.*--input-size"):
+        read_onnx(graph.save(tmp_path), (8, 8))
+
+
 def with_metadata(graph, folder, **entries):
     model = graph.model()
     helper.set_model_props(model, {f"convnet.{key}": value for key, value in entries.items()})

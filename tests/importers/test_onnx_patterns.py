@@ -36,8 +36,15 @@ def layer_norm(g, x="x", axes=(1,), other_axes=None, shape=(6, 1, 1)):
 def keras_layer_norm(g):
     mean = g.ReduceMean("x", [1])
     centered = g.Sub("x", mean)
-    factor = g.Mul(g.Reciprocal(g.Sqrt(g.Add(g.ReduceMean(g.Mul(centered, centered), [1]), 1e-3))), g.random(6, 1, 1))
+    error = g.ReduceMean(centered, [1])
+    variance = g.Relu(g.Sub(g.ReduceMean(g.Mul(centered, centered), [1]), g.Mul(error, error)))
+    factor = g.Mul(g.Reciprocal(g.Sqrt(g.Add(variance, 1e-3))), g.random(6, 1, 1))
     return g.Add(g.Mul("x", factor), g.Sub(g.random(6, 1, 1), g.Mul(mean, factor)))
+
+
+def pooled_norm(g, x="x"):
+    centered = g.Sub(x, g.GlobalAveragePool(x))
+    return g.Div(centered, g.Sqrt(g.Add(g.GlobalAveragePool(g.Mul(centered, centered)), 1e-3)))
 
 
 def group_norm(g, x="x", gain=1.0):
@@ -81,6 +88,7 @@ RECOGNIZED = {
     "layer norm": (layer_norm, ["LAYER_NORM"]),
     "keras layer norm": (keras_layer_norm, ["LAYER_NORM"]),
     "instance norm": (lambda g: layer_norm(g, axes=(2, 3)), ["GROUP_NORM"]),
+    "instance norm by pools": (pooled_norm, ["GROUP_NORM"]),
     "rms norm": (lambda g: g.Div("x", g.Sqrt(g.Add(g.ReduceMean(g.Mul("x", "x"), [1]), 0.1))), ["LAYER_NORM"]),
     "group norm": (group_norm, ["GROUP_NORM"]),
     "l2 norm": (lambda g: g.Div("x", g.Expand(g.Clip(g.ReduceL2("x", [1]), 1e-6), g.Shape("x"))), ["L2_NORM"]),
@@ -146,9 +154,9 @@ def test_a_near_miss_is_computed_as_it_is_written(tmp_path, name):
 def test_norms_follow_a_batch_that_is_merged_with_windows(tmp_path):
     def build(g):
         x = g.Reshape("x", [-1, 6, 2, 5])
-        return g.Reshape(layer_norm(g, group_norm(g, x)), [-1, *IMAGE])
+        return g.Reshape(layer_norm(g, group_norm(g, pooled_norm(g, x))), [-1, *IMAGE])
 
-    assert sum(kind.endswith("_NORM") for kind in kinds_in(check(build, IMAGE, {}, tmp_path))) == 2
+    assert sum(kind.endswith("_NORM") for kind in kinds_in(check(build, IMAGE, {}, tmp_path))) == 3
 
 
 def small_transformer(g):

@@ -1,5 +1,6 @@
 """Writes an ONNX file: its graph, its metadata on preprocessing and classes, and any side file of constants."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -64,10 +65,13 @@ def _build(opened: Imported, outputs: Mapping[str, Layer]) -> tuple[Any, dict[st
             y = onnx.flat(x)
         else:
             y = x if shape == layer.shape.channels_first and not x.is_flat else onnx.reshape(x, *shape)
+        declared_shape: list[int | str | None] = [BATCH, *shape]
+        if place := opened.batch_places.get(layer.name):
+            y, declared_shape = _with_batch_at(onnx, y, shape or (1,), *place)
         name = onnx.unique(name) if any(name == layer.name for layer in inputs) else name
-        results.append(_declare(onnx.named(y, name, is_new=y != x).name, shape))
+        results.append(_declare(onnx.named(y, name, is_new=y != x).name, declared_shape))
     declared = [
-        _declare(layer.name, layer.row.result_shape if layer.indices else layer.shape.channels_first)
+        _declare(layer.name, [BATCH, *(layer.row.result_shape if layer.indices else layer.shape.channels_first)])
         for layer in inputs
     ]
     onnx.finish()
@@ -98,8 +102,19 @@ def _export_ops(
         known.update(tensors[y].name for y in op.outputs)
 
 
-def _declare(name: str, shape: Sequence[int]) -> Any:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *shape])
+def _with_batch_at(
+    onnx: OnnxWriter, x: Tensor, shape: Sequence[int], axis: int, outer: int
+) -> tuple[Tensor, list[int | str | None]]:
+    """Moves the batch back to where an imported model's output had it, and returns that output's shape too."""
+    before, after = shape[:axis], shape[axis + 1 :]
+    x = onnx.add(
+        "Transpose", onnx.reshape(x, math.prod(before) * outer, math.prod(shape[axis:]) // outer), perm=[1, 0, 2]
+    )
+    return onnx.add("Reshape", x, np.array([*before, -1, *after])), [*before, None, *after]
+
+
+def _declare(name: str, shape: Sequence[int | str | None]) -> Any:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
 
 def _write_beside(file: BinaryIO, location: str, name: str, array: np.ndarray) -> Any:

@@ -37,6 +37,7 @@ class Input:
             raise ConvnetError(f"it has {len(shape) + 1} dimensions and is no image; leave --input-size out.")
         self.shape = (shape[0], *size) if size else tuple(shape)
         self.is_resized = self.shape != tuple(shape)
+        self.overrides_size = self.is_resized and min(self._declared_size) > 0
         if len(shape) == 3 and shape[0] and min(self.shape) < 1:
             raise ConvnetError(_dynamic_size(*self._declared_size))
         if 0 in self.shape:
@@ -51,7 +52,7 @@ class Input:
     def preprocessing(self, stated: schema.Preprocessing | None) -> schema.Preprocessing | None:
         """Returns the preprocessing that the metadata `stated`, at this input's size. It never guesses one."""
         if stated is not None:
-            if self.is_resized and min(self._declared_size) > 0:
+            if self.overrides_size:
                 rescale(stated, self._declared_size, (self.shape[1], self.shape[2]))
             return stated
         if len(self.shape) != 3:

@@ -36,12 +36,14 @@ class Outputs:
                 raise ConvnetError(
                     "it is a shape, indices, or a constant without a batch axis; export the model without it."
                 )
+            place = _batch_place(value) if isinstance(value, Batched) else None
+            if place and view.size > 1 and view.shape[place[0]] > 1 and any(own.overrides_size for own in self._inputs):
+                raise ConvnetError("it has several rows for each sample, as when a Reshape is for the file's own size.")
             layer = views.existing_layer(view) or (views.layer(view) if view.order else views.stored(view))
         is_taken = layer in (*map(self.layer, self._outputs), *(given.layer for given in self._inputs))
         has_default_shape = value is view and view.shape == self._draft.shapes[layer].result_shape
         if is_taken or not (has_default_shape or layer == plain_name(view.name)):
             layer = self._draft.layer("add", view.name, [layer])
-        place = _batch_place(value) if isinstance(value, Batched) else None
         self._outputs[name] = _Output(self._draft.configs[layer], view.shape, place)
 
     def layer(self, name: str) -> str:

@@ -28,7 +28,11 @@ class Node:
     attributes: dict[str, Any]
     operands: list[Any] = field(default_factory=list)
     refusal: str = ""  # It says which of the node's attributes is not supported.
+    written_kind: str = ""  # Messages name this, because patterns change `kind`.
     _read: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.written_kind = self.written_kind or self.kind
 
     @property
     def label(self) -> str:
@@ -98,7 +102,7 @@ class Node:
     @contextlib.contextmanager
     def converting(self) -> Iterator[None]:
         """Names the node in any error, and refuses the attributes that nothing asked for."""
-        with concerning(f"{self.label} ({self.kind})"):
+        with concerning(f"{self.label} ({self.written_kind})"):
             try:
                 with np.errstate(all="ignore"):
                     yield

@@ -15,6 +15,7 @@ from convnet.formats.onnx.tensors.arrangement import Arrangement, arranged_array
 from convnet.formats.onnx.tensors.storage import part_name
 from convnet.formats.onnx.tensors.view import Selection, View
 from convnet.formats.onnx.tensors.views import Views
+from convnet.support.errors import ConvnetError
 
 LARGEST = float(np.finfo(np.float32).max)  # It stands for an infinite addend or fill, because weights must be finite.
 RELU = "RECTIFIED_LINEAR"
@@ -24,9 +25,15 @@ POWERS = {2.0: "SQUARE", 0.5: "SQRT", -1.0: "RECIPROCAL"}
 COMMUTATIVE = ("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM")
 
 
+def _broadcast_shape(a: Operand, b: Operand) -> tuple[int, ...]:
+    if any(own != other and 1 not in (own, other) for own, other in zip(a.shape, b.shape, strict=True)):
+        raise ConvnetError(f"for one sample, its inputs have the shapes {a.shape} and {b.shape}, which do not match.")
+    return np.broadcast_shapes(a.shape, b.shape)
+
+
 def combined(views: Views, name: str, function: str, a: Operand, b: Operand) -> View:
     """Applies a function of BinaryOp by the cheapest op. The operands have equal ranks, and one or both are data."""
-    check_size(np.broadcast_shapes(a.shape, b.shape), 4)
+    check_size(_broadcast_shape(a, b), 4)
     if isinstance(a, View) and isinstance(b, View):
         if function == "ADD" and a.shape == b.shape:
             return views.summed(name, [a, b])
@@ -55,7 +62,7 @@ def combined(views: Views, name: str, function: str, a: Operand, b: Operand) -> 
 
 def weighted(views: Views, name: str, function: str, x: View, weight: np.ndarray, learns: bool, **fields: Any) -> View:
     """Combines data with a weight. A weight that has to be repeated cannot learn, because its copies would part."""
-    x = views.broadcast(part_name(name, "broadcast"), x, shape := np.broadcast_shapes(x.shape, weight.shape))
+    x = views.broadcast(part_name(name, "broadcast"), x, shape := _broadcast_shape(x, weight))
     arrangement = Arrangement.of(x)
     source, array = arrangement.layer(views, x), arranged_array(weight, arrangement)
     is_constant = not learns or array.size != weight.size

@@ -1,6 +1,7 @@
-"""Runs the converters of the computing operators, which expect a batch-first view, on tensors of any kind.
+"""Finds which axes an operator works across, checks that the batch is not among them, and calls its converter.
 
-The converter gets one sample's tensor with all of its axes, as if a batch axis stood before them.
+A converter sees one sample without its batch axis. If the batch is not simply the first axis, the converter gets one
+sample's tensor with all of its axes instead, as if a batch axis stood before them.
 """
 
 from collections.abc import Callable, Mapping
@@ -36,7 +37,7 @@ GROUP_ATTRIBUTES = {"ConvTranspose": "group", "GroupNormalization": "num_groups"
 STACKABLE = ("BatchNormalization", "DepthToSpace", "LRN", "SpaceToDepth")
 
 
-def lifted(convert: Converter, views: Views, node: Node) -> View | Batched:
+def convert_per_sample(convert: Converter, views: Views, node: Node) -> View | Batched:
     """Converts a node, wherever its operands have the batch."""
     tensors = {index: Batched.of(own, views.batch) for index, own in enumerate(node.operands) if is_data(own)}
     ranks = {index: tensors.get(index, own).ndim for index, own in enumerate(node.operands) if own is not None}
@@ -110,7 +111,7 @@ def _axes(node: Node, rank: int) -> list[int] | None:
     if node.kind.startswith("Reduce"):
         axes = node.setting("axes", 1, []) or ([] if node.get("noop_with_empty_axes", 0) else range(rank))
     elif node.kind in NORMS_WITH_AXES:
-        axes = [*node.get("axes", [0, 2, 3]), *([node.get("axis", 1)] if "axis" in node.attributes else [])]
+        axes = [*_norm_axes(node, rank), *([node.get("axis", 1)] if "axis" in node.attributes else [])]
     elif node.kind in (*SOFTMAXES, *TRAILING_NORMS, "LpNormalization"):
         is_old = node.kind in SOFTMAXES and node.opset < 13
         (first,) = counted([node.get("axis", 1 if is_old else -1)], rank)
@@ -120,10 +121,15 @@ def _axes(node: Node, rank: int) -> list[int] | None:
     return sorted({axis - rank for axis in counted(axes, rank)})
 
 
+def _norm_axes(node: Node, rank: int) -> list[int]:
+    """Returns a norm's axes. The default is MeanVarianceNormalization's, and an empty list means the spatial axes."""
+    return node.get("axes", [0, 2, 3]) or list(range(2, rank))
+
+
 def _count_axes_from_the_back(node: Node, rank: int) -> None:
     """Rewrites a node's attributes so that they mean the same when its data have one more axis in front."""
     if node.kind in NORMS_WITH_AXES:
-        node.attributes["axes"] = [axis - rank for axis in counted(node.get("axes", [0, 2, 3]), rank)]
+        node.attributes["axes"] = [axis - rank for axis in counted(_norm_axes(node, rank), rank)]
         if "axis" in node.attributes:
             node.attributes["axis"] = node.attributes["axis"] % rank - rank
     elif (axes := _axes(node, rank)) and node.kind.startswith("Reduce"):

@@ -1,6 +1,6 @@
 """Converts ONNX's matmuls: MatMul, Gemm and Einsum.
 
-All become one form: the sum, over their last axes, of the product of two operands that are broadcast together.
+All become one form: two operands are broadcast together, multiplied, and summed over their last axes.
 """
 
 import math

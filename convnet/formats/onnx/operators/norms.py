@@ -115,7 +115,7 @@ def _recognized_norm(views: Views, node: Node) -> View:
     per_sample(np.zeros((1,) * node.get("rank", 0)), x.rank)
     first = int(node.get("has_images_axis", False))
     named = [axis + first * (axis >= 0) for axis in node.get("axes", [])]
-    axes = sample_axes(node, named, x) if "axes" in node.attributes else range(first + 1, len(x.shape))
+    axes = sample_axes(node, named, x) if named else range(first + 1, len(x.shape))
     if first and (0 in axes or like.shape[0] != x.shape[0]):
         raise ConvnetError(MIXES_SAMPLES)
     options = {"rms": bool(node.get("rms", 0)), "shape": like.shape}

@@ -5,7 +5,7 @@ from typing import Any
 from convnet.formats.onnx.graph.node import Node
 from convnet.formats.onnx.operators.activations import POINTWISE
 from convnet.formats.onnx.operators.attention import ATTENTION
-from convnet.formats.onnx.operators.batch_axis import lifted
+from convnet.formats.onnx.operators.batch_axis import convert_per_sample
 from convnet.formats.onnx.operators.batch_norm import BATCH_NORMS
 from convnet.formats.onnx.operators.convolution import CONVOLUTIONS
 from convnet.formats.onnx.operators.joins import JOINS
@@ -30,5 +30,5 @@ def convert(views: Views, node: Node) -> list[Any]:
     if node.kind in BATCH_AWARE:
         results: Any = BATCH_AWARE[node.kind](views, node)
     else:
-        results = lifted(PER_SAMPLE[node.kind], views, node)
+        results = convert_per_sample(PER_SAMPLE[node.kind], views, node)
     return results if isinstance(results, list) else [results]

@@ -17,6 +17,7 @@ from convnet.formats.onnx.patterns.index import GraphIndex, is_copy
 MAX_NODES = 24
 TOLERANCE = 2e-6  # Exporters write about seven digits of a constant.
 MIN_SOFTPLUS_THRESHOLD = 15  # From here on, softplus(x) is x in float32.
+SPATIAL = ()  # It stands for all axes after the channels, whose number is not known yet.
 X = atom("x")
 
 
@@ -79,7 +80,8 @@ def _l2_norm(x: Formula, axes: tuple[int, ...]) -> Formula:
 
 
 # Each takes the node's inputs and then its attributes, so that any other attribute is a TypeError.
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[..., Formula]] = {
+    "GlobalAveragePool": lambda x: _mean(x, SPATIAL),  # tf2onnx writes this for a mean over the last axes.
     "ReduceL2": _reduction(_l2_norm),
     "ReduceMean": _reduction(_mean),
     "ReduceSum": _reduction(lambda x, axes: atom("sum", x, axes)),
@@ -107,6 +109,7 @@ _OPERATORS: dict[str, Callable[..., Formula]] = {
     "Neg": lambda x: x * -1,
     "Pow": lambda a, b: a ** _number(b),
     "Reciprocal": lambda x: x**-1,
+    "Relu": lambda x: _clip(x, 0),
     "Sqrt": lambda x: x**0.5,
     "Sub": lambda a, b: a - b,
     "Sum": lambda *terms: sum(terms, formula(0)),
@@ -153,7 +156,7 @@ class _Region:
         if node.kind in _REDUCTIONS:
             if any(inputs[1:]):
                 attributes = attributes | {"axes": self._graph.constants[inputs[1]].ravel().tolist()}
-            self.axes.add(tuple(sorted(attributes["axes"])))
+            self.axes.add(tuple(sorted(attributes.get("axes", SPATIAL))))
             inputs = inputs[:1]
         self.numbers.update(value for value in attributes.values() if isinstance(value, float))
         inputs = inputs[:-1] if node.kind == "Clip" and not inputs[-1] else inputs
@@ -186,8 +189,8 @@ class _Region:
             for axes, epsilon in itertools.product(self.axes, epsilons):
                 yield from _norms(axes, epsilon, names, weight, bias)
                 for other in self.axes - {axes}:
-                    norm, attributes = _l2_norm(X, axes), {"axes": list(axes), "axis": other[0], "epsilon": epsilon}
                     if len(other) == 1 and epsilon:
+                        norm, attributes = _l2_norm(X, axes), {"axes": list(axes), "axis": other[0], "epsilon": epsilon}
                         response = X + X * norm / (_mean(norm, other) + epsilon) * weight + bias
                         yield Known(response, "fused.GlobalResponseNorm", names, attributes)
 
@@ -196,7 +199,9 @@ def _norms(
     axes: tuple[int, ...], epsilon: float, names: Sequence[str], weight: Formula | float, bias: Formula | float
 ) -> Iterator[Known]:
     mean, mean_square, attributes = _mean(X, axes), _mean(X * X, axes), {"axes": list(axes), "epsilon": epsilon}
-    for variance in (_mean((X - mean) ** 2, axes), mean_square - mean**2):
+    plain, by_moments = _mean((X - mean) ** 2, axes), mean_square - mean**2
+    corrected = plain - _mean(X - mean, axes) ** 2  # Keras subtracts the rounding error of the mean.
+    for variance in (plain, by_moments, _clip(by_moments, 0), _clip(corrected, 0)):
         yield Known((X - mean) / (variance + epsilon) ** 0.5 * weight + bias, "fused.Norm", names, attributes)
     yield Known(X / (mean_square + epsilon) ** 0.5 * weight + bias, "fused.Norm", names, attributes | {"rms": 1})
     if not any(names):

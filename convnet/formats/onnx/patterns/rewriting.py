@@ -33,6 +33,7 @@ def _expand_last(graph: GraphIndex, node: Node) -> None:
                 if graph.is_data(y):
                     graph.rename(expand, node.part("unexpanded"))
                     graph.rewrite(expand, node.kind, [x, y])
+                    expand.written_kind = node.kind
                     graph.rewrite(node, "Expand", [expand.outputs[0], shape])
                     return
 
