@@ -164,6 +164,20 @@ ON_THE_CPU = [
     case("gru", lambda g: recurrent(g, "GRU", 3, starts="constant", linear_before_reset=1), TOKENS),
     case("rnn", lambda g: recurrent(g, "RNN", 1, "forward"), TOKENS, batch=1),
     case("relu-rnn", lambda g: recurrent(g, "RNN", 1, activations=["Relu"] * 2), TOKENS, batch=2),
+    case("norm-statistics", lambda g: (g.LayerNormalization("x", g.random(10), outputs=[*"ymd"]), "m", "d")),
+    case("points", lambda g: g.GatherND(g.Transpose("x", perm=[2, 3, 0, 1]), [[[0, -1], [6, 2]], [[3, 3], [0, 9]]])),
+    case("points-of-each-sample", lambda g: g.GatherND("x", [[[4], [-1]]] * 2, batch_dims=1), batch=2),
+    case(
+        "elements",
+        lambda g: g.GatherElements("x", g.Expand(g.rng.integers(-12, 12, TOKENS), g.Shape("x")), axis=-1),
+        TOKENS,
+    ),
+    *(
+        case(
+            f"sequence{sizes}", lambda g, s=sizes: g.SequenceAt(g.SplitToSequence("x", *s, axis=2, keepdims=len(s)), -1)
+        )
+        for sizes in ([], [3], [[2, 5]])
+    ),
     case("expand", lambda g: g.Expand(g.ReduceMean("x", [1]), [1, 3, 1, 1])),
     case("tile", lambda g: g.Tile("x", [1, 2, 1, 3])),
     case("concat-constant", lambda g: g.Concat("x", g.random(1, 2, 12), "x", axis=1), TOKENS, batch=1),

@@ -6,6 +6,7 @@ sample's tensor with all of its axes instead, as if a batch axis stood before th
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from convnet.formats.onnx.tensors.view import View
 from convnet.formats.onnx.tensors.views import Views
 from convnet.support.errors import ConvnetError
 
-Converter = Callable[[Views, Node], View]
+Converter = Callable[[Views, Node], Any]  # It returns a view, or a list with one for each output.
 # It has the result's axis for each of an operand's, or None for one that the operator works across. Both count from -1.
 AxisMap = dict[int, int | None]
 
@@ -37,7 +38,7 @@ GROUP_ATTRIBUTES = {"ConvTranspose": "group", "GroupNormalization": "num_groups"
 STACKABLE = ("BatchNormalization", "DepthToSpace", "LRN", "SpaceToDepth")
 
 
-def convert_per_sample(convert: Converter, views: Views, node: Node) -> View | Batched:
+def convert_per_sample(convert: Converter, views: Views, node: Node) -> Any:
     """Converts a node, wherever its operands have the batch."""
     tensors = {index: Batched.of(own, views.batch) for index, own in enumerate(node.operands) if is_data(own)}
     ranks = {index: tensors.get(index, own).ndim for index, own in enumerate(node.operands) if own is not None}
@@ -63,8 +64,8 @@ def convert_per_sample(convert: Converter, views: Views, node: Node) -> View | B
         node.operands[index] = x.view if node.kind in TAKE_ALL_AXES else x.with_rank(rank).view
         if x.ndim < min(rank, 2) and node.kind in ("Gemm", "MatMul", "fused.Attention"):
             raise ConvnetError("a vector of data is supported only with the batch as an axis before it.")
-    result = convert(views, node)
-    return Batched(result, axis and axis + len(result.shape), first.outer)
+    results = result if isinstance(result := convert(views, node), list) else [result]
+    return [Batched(view, axis and axis + len(view.shape), first.outer) for view in results]
 
 
 def _axis_maps(node: Node, ranks: Mapping[int, int]) -> dict[int, AxisMap]:

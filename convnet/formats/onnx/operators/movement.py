@@ -1,5 +1,6 @@
 """Converts the ONNX operators that rearrange data, or pass it on unchanged. The batch may lie in any axis."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -112,16 +113,56 @@ def _slice(views: Views, node: Node) -> Batched:
     return x
 
 
+def _indices(node: Node) -> np.ndarray:
+    if (indices := node.constant(1)).size > MAX_INDICES:
+        raise ConvnetError(f"it has {indices.size:,} indices, and only {MAX_INDICES:,} are supported.")
+    return indices
+
+
 def _gather(views: Views, node: Node) -> Batched:
     x = tensor_of(views, node)
     (axis,), listed, shapes = counted([node.get("axis", 0)], x.ndim), [], {}
     for batch, own in trials(views, node):
-        indices, shape = own.constant(1), x.shape_at(batch)
-        if indices.size > MAX_INDICES:
-            raise ConvnetError(f"it has {indices.size:,} indices, and only {MAX_INDICES:,} are supported.")
+        indices, shape = _indices(own), x.shape_at(batch)
         listed.append([range(shape[axis])[index] for index in indices.ravel().tolist()])
         shapes[batch] = [*shape[:axis], *indices.shape, *shape[axis + 1 :]]
     return _reshaped(taken(views, node.result, x, axis, listed), shapes)
+
+
+def _gather_points(views: Views, node: Node) -> Batched:
+    """Converts a GatherND or a GatherElements to a Gather, along the merged axes that the indices address."""
+    x, listed, merged, shapes = tensor_of(views, node), [], {}, {}
+    for batch, own in trials(views, node):
+        indices, shape = _indices(own), x.shape_at(batch)
+        if node.kind == "GatherND":
+            leading = np.indices(indices.shape[:-1])[: node.get("batch_dims", 0)]
+            points = [*leading, *np.moveaxis(indices, -1, 0)]
+        else:
+            points = [*np.indices(indices.shape)]
+            points[counted([node.get("axis", 0)], x.ndim)[0]] = indices
+        sizes, others = shape[: len(points)], shape[len(points) :]
+        flat = np.ravel_multi_index([at + size * (at < 0) for at, size in zip(points, sizes, strict=True)], sizes)
+        listed.append(np.ravel(flat).tolist())
+        merged[batch], shapes[batch] = [math.prod(sizes), *others], [*np.shape(flat), *others]
+    return _reshaped(taken(views, node.result, _reshaped(x, merged), 0, listed), shapes)
+
+
+def _split_part(views: Views, node: Node) -> Batched:
+    """Converts a SequenceAt of a SplitToSequence. Its operands are the tensor, any sizes, and the index."""
+    x, sizes, keeps_axis = tensor_of(views, node), node.optional(1), node.get("keepdims", 1)
+    (axis,) = counted([node.get("axis", 0)], x.ndim)
+    if axis == x.axis:
+        raise ConvnetError(MIXES_SAMPLES)
+    extent = x.shape[axis]
+    if sizes is not None and sizes.ndim:
+        bounds = [0, *np.cumsum(sizes).tolist()]
+    else:
+        bounds = [*range(0, extent, 1 if sizes is None else sizes.item()), extent]
+    start, stop = list(itertools.pairwise(bounds))[node.constant(2).item()]
+    y = replace(x, view=views.selected(node.result, x.view, axis, range(extent)[start:stop]))
+    if sizes is not None or keeps_axis:
+        return y
+    return _reshaped(y, {n: np.delete(y.shape_at(n), axis).tolist() for n in batch_sizes(views.batch)})
 
 
 def _split(views: Views, node: Node) -> list[Batched]:
@@ -192,6 +233,8 @@ MOVEMENT: dict[str, Callable[[Views, Node], Any]] = {
     "Dropout": _dropout,
     "Expand": _expand,
     "Gather": _gather,
+    "GatherElements": _gather_points,
+    "GatherND": _gather_points,
     "Identity": tensor_of,
     "Pad": _pad,
     "Reshape": _reshape,
@@ -199,4 +242,5 @@ MOVEMENT: dict[str, Callable[[Views, Node], Any]] = {
     "Split": _split,
     "Tile": _tile,
     "Transpose": _transpose,
+    "fused.SplitPart": _split_part,
 }

@@ -86,12 +86,19 @@ def _affine_of(node: Node, rank: int) -> Affine:
     return weight, bias
 
 
-def _layer_norm(views: Views, node: Node) -> View:
+def _layer_norm(views: Views, node: Node) -> list[View]:
+    """Converts a layer or RMS norm. A layer norm's further outputs are the mean and the inverse of the divisor."""
     x, is_rms = data_of(node), "RMS" in node.kind or "Simplified" in node.kind
     (first,) = sample_axes(node, [node.get("axis", -1)], x)
     node.ignore("stash_type")
     axes, epsilon = range(first, len(x.shape)), node.get("epsilon", 1e-5)
-    return normalized(views, node.result, x, axes, epsilon, _affine_of(node, x.rank), rms=is_rms)
+    y = normalized(views, node.result, x, axes, epsilon, _affine_of(node, x.rank), rms=is_rms)
+    if is_rms or not any(node.outputs[1:]):
+        return [y]
+    variance = views.activated(node.part("variance"), reduced(views, node.part("std"), x, axes, "STD"), "SQUARE")
+    divisor = views.activated(node.part("divisor"), views.scaled(node.part("shifted"), variance, 1, epsilon), "SQRT")
+    mean = reduced(views, node.part("mean"), x, axes, "MEAN")
+    return [y, mean, views.activated(node.part("inverse"), divisor, "RECIPROCAL")]
 
 
 def _group_norm(views: Views, node: Node) -> View:
@@ -180,7 +187,7 @@ def _global_response_norm(views: Views, node: Node) -> View:
     return combined(views, node.result, "ADD", x, _affine(views, node.part("response"), gated, affine))
 
 
-NORMS: dict[str, Callable[[Views, Node], View]] = {
+NORMS: dict[str, Callable[[Views, Node], View | list[View]]] = {
     "GroupNormalization": _group_norm,
     "InstanceNormalization": _group_norm,
     "LayerNormalization": _layer_norm,

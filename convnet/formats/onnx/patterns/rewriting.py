@@ -18,10 +18,17 @@ from convnet.formats.onnx.patterns.weights import fuse_bias, mark_weights
 def rewrite_patterns(nodes: Sequence[Node], constants: Mapping[str, np.ndarray], outputs: Sequence[str]) -> None:
     """Rewrites activations, norms, attention and weights. The nodes that they replace are left for pruning."""
     graph = GraphIndex(nodes, constants, outputs)
-    for fuse in (_expand_last, fuse_formula, _fuse_group_norm, fuse_attention, fuse_bias):
+    for fuse in (_fuse_split_part, _expand_last, fuse_formula, _fuse_group_norm, fuse_attention, fuse_bias):
         for node in reversed(nodes):  # The longest of the groups that start at a node comes first.
             fuse(graph, node)
     mark_weights(graph, nodes)
+
+
+def _fuse_split_part(graph: GraphIndex, node: Node) -> None:
+    """Takes a part straight from the tensor that is split into a sequence, because layers cannot hold sequences."""
+    for sequence, index in orders(node, "SequenceAt"):
+        if (split := graph.producers.get(sequence)) and split.kind == "SplitToSequence":
+            graph.rewrite(node, "fused.SplitPart", [*[*split.inputs, "", ""][:2], index], **split.attributes)
 
 
 def _expand_last(graph: GraphIndex, node: Node) -> None:
