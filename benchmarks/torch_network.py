@@ -123,7 +123,7 @@ class _Layer(nn.Module):
     def _sum(self, states: dict[str, Tensor]) -> Tensor:
         sums: dict[str, Tensor] = {}
         for edge in self.edges:
-            y = edge(states[edge.op.x.shape])
+            y = edge(states[edge.source])
             sums[edge.dest_slice] = sums[edge.dest_slice] + y if edge.dest_slice in sums else y
         if list(sums) == [""]:
             return sums[""]
