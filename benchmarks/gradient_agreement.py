@@ -63,6 +63,14 @@ def randomized(module: torch.nn.Module) -> torch.nn.Module:
     return module
 
 
+def smoothen(module: torch.nn.Module) -> None:
+    """Replaces each ReLU with SiLU, so that rounding cannot carry a unit across a kink."""
+    for parent in module.modules():
+        for name, child in parent.named_children():
+            if isinstance(child, torch.nn.ReLU):
+                setattr(parent, name, torch.nn.SiLU())
+
+
 def through_onnx(module: torch.nn.Module, folder: Path) -> Imported:
     path, example = folder / "model.onnx", torch.randn(SAMPLES, 3, SIDE, SIDE)
     torch.onnx.export(module.eval(), (example,), path, dynamo=False, opset_version=17, do_constant_folding=False)
@@ -121,12 +129,14 @@ def compare(module: torch.nn.Module, imported: Imported, folder: Path, device: s
     return figures | {"agrees": bool(np.median(own) <= limits[0] and np.max(own) <= limits[1])}
 
 
-def measure(name: str, folder: Path, device: str | None, precision: str) -> dict:
+def measure(name: str, folder: Path, device: str | None, precision: str, smooth: bool) -> dict:
     torch.manual_seed(0)
     architecture = name.removeprefix("onnx:")
     size = {"img_size": SIDE} if architecture.endswith("_224") else {}
     module = randomized(UNet() if name == "onnx:unet" else timm.create_model(architecture, num_classes=CLASSES, **size))
     if name != architecture:
+        if smooth:
+            smoothen(module)
         return compare(module, through_onnx(module, folder), folder, device, precision)
     timm.models._hub.save_for_hf(module, folder, safe_serialization=True)
     return compare(module, read_hub(f"hf:{folder}", (SIDE, SIDE)), folder, device, precision)
@@ -137,11 +147,12 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=NAMES.split(), metavar="NAME")
     parser.add_argument("--device")
     parser.add_argument("--precision", choices=[name for name in PRECISIONS if name != "float16"], default="float32")
+    parser.add_argument("--smooth", action="store_true", help="replace ReLU with SiLU in an onnx:NAME")
     arguments, agreed = parser.parse_args(), []
     warnings.simplefilter("ignore")
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as folder:
-            figures = measure(name, Path(folder), arguments.device, arguments.precision)
+            figures = measure(name, Path(folder), arguments.device, arguments.precision, arguments.smooth)
         print(json.dumps({"model": name} | figures), flush=True)
         agreed.append(figures["agrees"])
     return 0 if all(agreed) else 1

@@ -9,6 +9,7 @@ output has a `cosine` of 0.999 with ONNX Runtime's.
 
 import argparse
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from comparisons import min_cosine, relative_error
+from PIL import Image
 
 import convnet
 from convnet.inference.exporting import export_model
@@ -39,6 +41,8 @@ COPIES = ("GATHER", "PAD", "RESHAPE", "SLICE", "TRANSPOSE")
 def open_session(path: Path) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = int(os.environ["OMP_NUM_THREADS"]), 3
+    # Its rewrites can change results: version 1.30 merges a Pad of zeros into a MaxPool, which pads with -inf.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
@@ -68,6 +72,13 @@ def input_shape(session: Any, dynamic_size: Sequence[int]) -> tuple[tuple[int, .
 
 def noise(shape: tuple[int, ...], seed: int) -> np.ndarray:
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def tiles(path: Path, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """Returns NCHW samples from -1 to 1, which are strips of one image, from top to bottom."""
+    count, _, height, width = shape
+    pixels = np.asarray(Image.open(path).convert("RGB").resize((width, count * height)), np.float32)
+    return pixels.reshape(count, height, width, 3).transpose(0, 3, 1, 2).copy() / 127.5 - 1
 
 
 def measure_file(path: Path, samples: Callable[..., np.ndarray], arguments: argparse.Namespace) -> dict[str, Any]:
@@ -110,7 +121,8 @@ def measure_file(path: Path, samples: Callable[..., np.ndarray], arguments: argp
 def measure(job: dict[str, str], arguments: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         if "file" in job:
-            return measure_file(Path(job["file"]), noise, arguments)
+            samples = functools.partial(tiles, arguments.image) if arguments.image else noise
+            return measure_file(Path(job["file"]), samples, arguments)
         import torchvision_exports  # Only this needs PyTorch.
 
         path = Path(folder, f"{job['family']}.onnx")
@@ -138,6 +150,7 @@ def main() -> int:
         metavar=("HEIGHT", "WIDTH"),
         help="for files that leave them open",
     )
+    parser.add_argument("--image", type=Path, help="the samples for an NCHW file; by default they are noise")
     parser.add_argument("--exporter", choices=EXPORTERS, help="for a family; by default both")
     parser.add_argument("--fixed-batch", action="store_true", help="export a family with the batch size built in")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes work at once")
