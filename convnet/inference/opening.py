@@ -178,13 +178,17 @@ def _resized(network: Network, size: tuple[int, int]) -> Network:
     for layer in network.inputs:
         layer.config.image_size_y, layer.config.image_size_x = size
         rescale(layer.config.preprocessing, layer.shape[:2], size)
-    resized = Network(network.model)
+    remedy = "Leave out --input-size or, for an imported model, give it to `convnet import`."
+    try:
+        resized = Network(network.model)
+    except ConvnetError as error:
+        raise ConvnetError(f"the network cannot take a {size[0]}x{size[1]} input: {error} {remedy}") from None
     sources = {op.label: op.x.shape for op in network.graph.ops if op.picks_fixed_pixels}
     for op in resized.graph.ops:
         if op.picks_fixed_pixels and op.x.shape[:2] != sources[op.label][:2]:
             raise ConvnetError(
                 f"{op.label} picks fixed pixels of a {sources[op.label]} source, which would become {op.x.shape}. "
-                "Leave out --input-size or, for an imported model, give it to `convnet import`."
+                f"{remedy}"
             )
     return resized
 

@@ -127,6 +127,14 @@ def test_another_input_size(rng, save):
     assert_layers(features, expected_for(net.model, weights, x), 2e-5)
 
 
+def test_an_input_size_that_does_not_fit_is_named_as_the_cause(save):
+    net = Builder("one size")
+    net.op("output", net.conv("conv", net.input("input", 3, 4, 4), 2, 1), "reshape", shape=[2, 1, 16])
+    save(net.model)
+    with pytest.raises(convnet.ConvnetError, match=r"cannot take a 5x6 input: .*conv:output.* Leave out --input-size"):
+        convnet.load("net.pbtxt", device="cpu", input_size=(5, 6))
+
+
 def test_an_overflow_is_an_error(gpu, save):
     save(branched())
     with pytest.raises(convnet.ConvnetError, match="layer 'stem' overflowed float16 at row 0"):
