@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from engines import ENGINES, Engine
 
+from cudamat.cpu import loops, threads
 from cudamat.runtime import cudnn
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.errors import DeviceError
@@ -99,6 +100,22 @@ def device_name(device):
 @pytest.fixture
 def cpu():
     return get_device("cpu")
+
+
+@pytest.fixture(params=[16, 8, 4, 1], ids=["avx512", "avx2", "portable", "scalar"])
+def instruction_set(request):
+    try:
+        if not loops.limit_vector_lanes(request.param):
+            pytest.skip(f"this processor has no vectors of {request.param} floats")
+        yield
+    finally:
+        loops.limit_vector_lanes(16)
+
+
+@pytest.fixture
+def set_thread_count():
+    yield loops.set_thread_count
+    loops.set_thread_count(threads.usable_cores())
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from convnet.ir.values import Precision, Value
 from convnet.support.seeds import key_for
 from cudamat.ops.batches import gather
 from cudamat.ops.boxes import box_targets
+from cudamat.ops.conv_chains import chain_convolutions
 from cudamat.ops.epilogue import Dropout
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer, Memory
@@ -85,6 +86,7 @@ def compile(
         nodes = passes.concatenate_in_place(nodes, keep)
         launches = tuned(context.store.device, lambda: passes.lower(nodes), [Topic.ENGINES])
         launches = _run_constant_part(launches, {context.store.value(p).memory for p in graph.parameter_uses()})
+        launches = chain_convolutions(launches, keep) if context.options.fuse else launches
     elif mode is Mode.TRAINING and not context.options.deterministic:
         launches = tuned(context.store.device, lambda: passes.lower(nodes))
     else:  # Nothing else runs long enough to repay the time that tuning takes.

@@ -9,7 +9,6 @@ import pytest
 import reference
 from engines import CPU, assert_matches, run
 
-from cudamat.cpu import loops, threads
 from cudamat.ops import conv
 from cudamat.ops.epilogue import Activation, Epilogue
 from cudamat.ops.images import Window
@@ -31,22 +30,6 @@ CASES = {
     "a stem": ((2, 23, 29, 3), 24, 1, Window((7, 7), (2, 2), (3, 3))),
     "fully connected": ((600, 2, 2, 30), 50, 1, Window((2, 2))),
 }
-
-
-@pytest.fixture(params=[16, 8, 4, 1], ids=["avx512", "avx2", "portable", "scalar"])
-def instruction_set(request):
-    try:
-        if not loops.limit_vector_lanes(request.param):
-            pytest.skip(f"this processor has no vectors of {request.param} floats")
-        yield
-    finally:
-        loops.limit_vector_lanes(16)
-
-
-@pytest.fixture
-def set_thread_count():
-    yield loops.set_thread_count
-    loops.set_thread_count(threads.usable_cores())
 
 
 def check_all_passes(cpu, rng, shape, count, groups, window):

@@ -39,6 +39,21 @@ struct Output : Images {
     for (i64 done = 0; done < length; done += CHUNK) finish_chunk(first + done, smaller(CHUNK, length - done));
   }
 
+  // Copies a range of `x` through the epilogue, a chunk at a time so that each is still in the cache.
+  void copy_from(const float* x, i64 first, i64 last) const {
+    for (; first < last; first += CHUNK) {
+      const i64 length = smaller(CHUNK, last - first);
+      memcpy(data + first, x + first, length * sizeof(float));
+      finish_chunk(first, length);
+    }
+  }
+
+  Output moved_to(float* place) const {
+    Output moved = *this;
+    moved.data = place;
+    return moved;
+  }
+
  private:
   static constexpr i64 CHUNK = 2048;
 

@@ -4,6 +4,7 @@ cdef extern from "common/images.hpp" nogil:
     cppclass Images:
         float* data
         int count, height, width, channels
+        i64 pixels()
     cppclass Output(Images):
         float scale, slope, drop_scale, keep_prob, backward_slope
         const float* bias
@@ -28,18 +29,20 @@ cdef u64 counter(Buffer step) except? 0:
     return (<u64*>step.pointer())[0]
 
 
-cdef describe(Images* images, Buffer buffer):
-    images.data = floats(buffer)
-    images.count, images.height, images.width, images.channels = buffer.shape
+cdef describe(Images* images, buffer):
+    """Takes a buffer, or just the shape of images that are not stored."""
+    cdef bint is_stored = isinstance(buffer, Buffer)
+    images.data = floats(buffer if is_stored else None)
+    images.count, images.height, images.width, images.channels = buffer.shape if is_stored else buffer
 
 
-cdef Images images_of(Buffer buffer) except *:
+cdef Images images_of(buffer) except *:
     cdef Images images
     describe(&images, buffer)
     return images
 
 
-cdef Output output_of(Buffer buffer, epilogue) except *:
+cdef Output output_of(buffer, epilogue) except *:
     cdef Output out
     describe(&out, buffer)
     out.scale, bias, multiplier, addend, out.activation, out.slope, dropout, residual, backward = epilogue[:9]
@@ -47,7 +50,7 @@ cdef Output output_of(Buffer buffer, epilogue) except *:
     out.addend = out.multiplier.data = out.broadcast_addend.data = NULL
     if multiplier:
         describe(&out.multiplier, multiplier)
-    if addend and addend.length < buffer.length:
+    if addend and addend.length < out.pixels() * out.channels:
         describe(&out.broadcast_addend, addend)
     elif addend:
         out.addend = floats(addend)

@@ -18,7 +18,14 @@ cdef extern from "conv/conv.hpp" nogil:
 cdef extern from "conv/packed_conv.hpp" nogil:
     i64 packed_size "packed::size"(Images, int) except +
     void packed_pack "packed::pack"(Images, int, float*) except +
-    void packed_forward "packed::forward"(Images, const float*, int, const Output&, Window) except +
+    cppclass Stage "packed::Stage":
+        Images x
+        const float* packed
+        int groups
+        Output y
+        Window window
+    void packed_forward "packed::forward"(const Stage&) except +
+    void packed_chain "packed::chain"(const vector[Stage]&) except +
 
 cdef extern from "common/vectors.hpp":
     int lane_limit
@@ -60,13 +67,26 @@ def pack_filters(filters, int groups, packed):
         packed_pack(weights, groups, panels)
 
 
-def conv_packed(x, packed, int groups, y, window, epilogue):
-    cdef Images source = images_of(x)
-    cdef float* panels = floats(packed)
-    cdef Output out = output_of(y, epilogue)
-    cdef Window geometry = window_of(window)
+cdef Stage stage_of(x, packed, int groups, y, window, epilogue) except *:
+    cdef Stage stage
+    stage.x, stage.packed, stage.groups = images_of(x), floats(packed), groups
+    stage.y, stage.window = output_of(y, epilogue), window_of(window)
+    return stage
+
+
+def conv_packed(x, packed, groups, y, window, epilogue):
+    cdef Stage stage = stage_of(x, packed, groups, y, window, epilogue)
     with nogil:
-        packed_forward(source, panels, groups, out, geometry)
+        packed_forward(stage)
+
+
+def conv_chain(*stages):
+    """Takes the arguments of `conv_packed` for each stage, with shapes in place of the results between stages."""
+    cdef vector[Stage] chained
+    for x, packed, groups, y, window, epilogue in stages:
+        chained.push_back(stage_of(x, packed, groups, y, window, epilogue))
+    with nogil:
+        packed_chain(chained)
 
 
 def conv_input_gradient(dy, filters, dx, window, epilogue):

@@ -89,14 +89,15 @@ struct Convolution {
         across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, x.width, y.width, false)),
         panels(panels_of(filters, groups)) {}
 
+  i64 block_pixels() const { return std::clamp(BLOCK_FLOATS / source.channels, MIN_BLOCK_PIXELS, MAX_BLOCK_PIXELS); }
+
   // Returns the partition whose busiest thread has the least work.
   Partition best_partition() const {
     const i64 pixels = out.pixels(), count = panels.size(), taps = window.height * window.width;
-    const i64 fitting = std::clamp(BLOCK_FLOATS / source.channels, MIN_BLOCK_PIXELS, MAX_BLOCK_PIXELS);
     Partition best{1, 1};
     double min_cost = INFINITY;
     for (i64 slices = 1; slices <= smaller<i64>(count, thread_count); ++slices) {
-      const i64 rounds = ceil_div(ceil_div(pixels, fitting) * slices, i64(thread_count));
+      const i64 rounds = ceil_div(ceil_div(pixels, block_pixels()) * slices, i64(thread_count));
       const i64 blocks = smaller(rounds * thread_count / slices, pixels);
       const i64 width = smaller<i64>(ceil_div(count, slices) * panels[0].columns, out.channels);
       const double cost = rounds * (ceil_div(pixels, blocks) + FETCH_COST) * (width + double(FETCH_COST) / taps);
@@ -148,13 +149,13 @@ struct Convolution {
   }
 
   // The last pass prefetches `afterwards` or, if that is empty, the start of the next panel.
-  void multiply(const Block& block, const Panel& panel, PrefetchRange afterwards) const {
+  void multiply(const float* x, float* y, const Block& block, const Panel& panel, PrefetchRange afterwards) const {
     const i64 depth = filters.sample_size(), width = panel.kernel->width;
     // Every panel has the same passes, so that equal filters give equal sums.
     const i64 passes = depthwise ? 1 : ceil_div(depth * panels[0].kernel->width, PASS_FLOATS);
     PanelGemm gemm = fused;
-    gemm.a = source.data + panel.channel, gemm.b = filters.data + panel.start;
-    gemm.c = out.data + panel.column, gemm.columns = panel.columns;
+    gemm.a = x + panel.channel, gemm.b = filters.data + panel.start;
+    gemm.c = y + panel.column, gemm.columns = panel.columns;
     if (gemm.bias) gemm.bias += panel.column;
     if (gemm.addend) gemm.addend += panel.column;
     for (i64 pass = 0; pass < passes; ++pass) {
@@ -174,16 +175,18 @@ struct Convolution {
     }
   }
 
-  // Computes pixels [first, last) for the panels from `first_panel` to `last_panel` inclusive.
-  void compute(i64 first, i64 last, const Panel* first_panel, const Panel* last_panel) const {
+  // Computes pixels [first, last) for the panels from `first_panel` to `last_panel` inclusive. `x` and `y` take the
+  // place of the operands' own data.
+  void compute(const float* x, float* y, i64 first, i64 last, const Panel* first_panel, const Panel* last_panel) const {
     [[maybe_unused]] const FlushDenormals flushing{};  // A dead channel's filters may have decayed to denormals.
     const Block block = block_of(first, last);
     const i64 columns = last_panel->column + last_panel->columns - first_panel->column;
-    const bool can_prefetch_block = columns == out.channels && source.pixels() == out.pixels() && last < out.pixels();
-    const PrefetchRange next_block{source.data + last * source.channels, (last - first) * source.channels};
+    const bool can_prefetch_block =
+        x == source.data && columns == out.channels && source.pixels() == out.pixels() && last < out.pixels();
+    const PrefetchRange next_block{x + last * source.channels, (last - first) * source.channels};
     for (const Panel* panel = first_panel; panel <= last_panel; ++panel)
-      multiply(block, *panel, panel == last_panel && can_prefetch_block ? next_block : PrefetchRange{});
-    finish_tile(out, out.channels, first, last - first, first_panel->column, columns);
+      multiply(x, y, block, *panel, panel == last_panel && can_prefetch_block ? next_block : PrefetchRange{});
+    finish_tile(out.moved_to(y), out.channels, first, last - first, first_panel->column, columns);
   }
 
   void run() const {
@@ -192,11 +195,17 @@ struct Convolution {
     const i64 operations = (pixels / blocks + FETCH_COST) * filters.sample_size() * out.channels / slices;
     parallel_tasks(blocks * slices, operations / (depthwise ? 1 : 8), [&](i64 task) {
       const i64 block = task / slices, slice = task % slices;
-      compute(pixels * block / blocks, pixels * (block + 1) / blocks, &panels[count * slice / slices],
-              &panels[count * (slice + 1) / slices - 1]);
+      compute(source.data, out.data, pixels * block / blocks, pixels * (block + 1) / blocks,
+              &panels[count * slice / slices], &panels[count * (slice + 1) / slices - 1]);
     });
   }
 };
+
+Convolution convolution_of(const packed::Stage& stage) {
+  const Images filters{const_cast<float*>(stage.packed), stage.y.channels, stage.window.height, stage.window.width,
+                       stage.x.channels / stage.groups};
+  return {stage.x, filters, stage.groups, stage.y, stage.window};
+}
 
 }  // namespace
 
@@ -218,7 +227,16 @@ void packed::pack(Images filters, int groups, float* packed) {
   });
 }
 
-void packed::forward(Images x, const float* packed, int groups, const Output& y, Window window) {
-  const Images filters{const_cast<float*>(packed), y.channels, window.height, window.width, x.channels / groups};
-  Convolution(x, filters, groups, y, window).run();
+void packed::forward(const Stage& stage) { convolution_of(stage).run(); }
+
+packed::PixelRange packed::pixel_range(const Stage& stage) {
+  return [conv = convolution_of(stage)](const float* x, float* y, i64 first, i64 last) {
+    const i64 count = last - first, blocks = ceil_div(count, conv.block_pixels());
+    const auto in_blocks = [&](i64, i64) {
+      for (i64 i = 0; i < blocks; ++i)
+        conv.compute(x, y, first + count * i / blocks, first + count * (i + 1) / blocks, &conv.panels.front(),
+                     &conv.panels.back());
+    };
+    if (!run_range(in_blocks, 0, 1)) throw std::bad_alloc();
+  };
 }

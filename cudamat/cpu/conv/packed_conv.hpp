@@ -1,5 +1,8 @@
 // Convolution from filters that were packed beforehand, for any window and any number of groups. It needs no BLAS.
 #pragma once
+#include <functional>
+#include <vector>
+
 #include "common/images.hpp"
 
 namespace packed {
@@ -7,6 +10,24 @@ namespace packed {
 // Returns how many floats `pack` may write, with any instruction set. Only the shape of the filters is read.
 i64 size(Images filters, int groups);
 void pack(Images filters, int groups, float* packed);
-void forward(Images x, const float* packed, int groups, const Output& y, Window window);
+
+struct Stage {
+  Images x;
+  const float* packed;
+  int groups;
+  Output y;
+  Window window;
+};
+
+void forward(const Stage& stage);
+
+// Computes the pixels [first, last) of a stage on the calling thread. `x` and `y` take the place of the operands' data,
+// and need to be valid only at the lines that those pixels touch.
+using PixelRange = std::function<void(const float* x, float* y, i64 first, i64 last)>;
+PixelRange pixel_range(const Stage& stage);
+
+// Runs stages of which each reads the result of the one before, and stores only the last result. A stage without
+// filters copies its source through its epilogue. It is in conv_chain.cpp.
+void chain(const std::vector<Stage>& stages);
 
 }  // namespace packed

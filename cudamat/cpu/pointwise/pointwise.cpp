@@ -2,10 +2,7 @@
 #include "pointwise/pointwise.hpp"
 
 void cpu::pointwise(const float* x, const Output& out) {
-  parallel_for(out.pixels() * out.channels, 1, [&](i64 first, i64 last) {
-    memcpy(out.data + first, x + first, (last - first) * sizeof(float));
-    out.finish(first, last - first);
-  });
+  parallel_for(out.pixels() * out.channels, 1, [&](i64 first, i64 last) { out.copy_from(x, first, last); });
 }
 
 void cpu::gaussian_dropout(GaussianDropout dropout, const float* x, const float* dy, const Output& out) {

@@ -1,0 +1,89 @@
+"""Joins consecutive CPU convolutions into chains, whose inner results never leave the cache.
+
+A chain gives the same bits as its launches. Its loop is `cpu/conv/conv_chain.cpp`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from cudamat.cpu import loops, threads
+from cudamat.ops.epilogue import Epilogue
+from cudamat.ops.images import Window
+from cudamat.runtime.launch import HostLaunch, Launch
+from cudamat.runtime.memory import Buffer, Memory
+
+MIN_RESULT_BYTES = 256 << 10  # A thread's part of a smaller result stays in its L2 cache anyway.
+MAX_FILTER_BYTES = 512 << 10  # Every step of a chain reads all of its filters, so they must stay in that cache too.
+MAX_OVERLAP = 0.2  # Each thread may recompute this fraction of its lines, where its range meets the next one.
+
+
+class Stage(NamedTuple):
+    """Holds the arguments of a packed convolution. Without filters, it stands for a pointwise launch."""
+
+    x: Buffer
+    packed: Buffer | None
+    groups: int
+    y: Buffer
+    window: Window
+    epilogue: Epilogue
+
+
+def chain_convolutions(launches: Sequence[Launch], keep: Collection[Buffer]) -> list[Launch]:
+    """Returns the launches with each run that gains by it joined. `keep` has the buffers that are read afterwards."""
+    uses = Counter(buffer.memory for buffers in (keep, *(launch.reads for launch in launches)) for buffer in buffers)
+    runs: list[list[Launch]] = []
+    for launch in launches:
+        if runs and _can_join(runs[-1], launch, uses) and _gains(_stages_of([*runs[-1], launch])):
+            runs[-1].append(launch)
+        else:
+            runs.append([launch])
+    return [chain(run) if run[1:] else run[0] for run in runs]
+
+
+def chain(launches: Sequence[Launch]) -> Launch:
+    """Joins packed convolutions and pointwise launches, of which each reads the result of the one before."""
+    stages = _stages_of(launches)
+    inner = {stage.y: stage.y.shape for stage in stages[:-1]}
+    arguments = [(inner.get(x, x), packed, groups, inner.get(y, y), *rest) for x, packed, groups, y, *rest in stages]
+    joined = HostLaunch(loops.conv_chain, arguments, [stages[-1].y])
+    joined.label, joined.flops = launches[-1].label, sum(launch.flops for launch in launches)
+    return joined
+
+
+def _stage_of(launch: Launch) -> Stage | None:
+    function = launch.function if isinstance(launch, HostLaunch) else None
+    if function is loops.pointwise:
+        x, y, epilogue = launch.arguments
+        return Stage(x, None, 1, y, Window((1, 1)), epilogue)
+    return Stage(*launch.arguments) if function is loops.conv_packed else None
+
+
+def _stages_of(launches: Sequence[Launch]) -> list[Stage]:
+    return [stage for stage in map(_stage_of, launches) if stage]
+
+
+def _can_join(run: Sequence[Launch], launch: Launch, uses: Counter[Memory]) -> bool:
+    """Returns whether only `launch` needs the result of `run`, and overwrites nothing that `run` still has to read."""
+    earlier, stage = _stage_of(run[-1]), _stage_of(launch)
+    if not earlier or not stage or stage.x is not earlier.y or stage.x.memory.address:
+        return False
+    is_in_place = any(buffer.memory is stage.y.memory for member in run for buffer in member.reads)
+    return uses[stage.x.memory] == 2 and not is_in_place  # A buffer's writer counts as one of its readers.
+
+
+def _gains(stages: Sequence[Stage]) -> bool:
+    """Returns whether the last stage should join the chain of the others."""
+    last, cores = stages[-1], threads.usable_cores()
+    filter_bytes = sum(4 * stage.packed.length for stage in stages if stage.packed)
+    if 4 * last.x.length < MIN_RESULT_BYTES * cores or filter_bytes > MAX_FILTER_BYTES:
+        return False
+    overlap = sum(_shared_lines(stage.window) / stage.x.shape[1] for stage in stages[1:])  # It is in images.
+    lines = math.prod(last.y.shape[:2])
+    return lines >= 4 * cores and overlap * cores <= MAX_OVERLAP * last.y.shape[0]
+
+
+def _shared_lines(window: Window) -> int:
+    """Returns how many lines of the source two neighboring lines of the result both read."""
+    return max((window.size[0] - 1) * window.dilation[0] + 1 - window.stride[0], 0)
