@@ -2,8 +2,8 @@
 #include "matmul/attention.cuh"
 #include "matmul/tile.cuh"
 
-extern "C" __global__ void __launch_bounds__(TILE_THREADS)
-    attention(const In* q, const In* k, const In* v, const float* bias, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(TILE_THREADS) void attention(const In* q, const In* k, const In* v,
+                                                                     const float* bias, const Epilogue epilogue) {
   grid_dependency_wait();
   __shared__ float weights[TILE][TILE + 1];
   const Head<TILE> head(q, k, v, bias);

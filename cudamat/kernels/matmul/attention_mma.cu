@@ -122,8 +122,9 @@ struct Queries {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    attention_mma(const In* q, const In* k, const In* v, const float* bias, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void attention_mma(const In* q, const In* k,
+                                                                                     const In* v, const float* bias,
+                                                                                     const Epilogue epilogue) {
   constexpr int WHOLE_TILES = KEYS / TILE;
   __shared__ Stage stages[2];
   grid_dependency_wait();

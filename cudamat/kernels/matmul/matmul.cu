@@ -4,7 +4,7 @@
 #include "common/epilogue.cuh"
 #include "matmul/tile.cuh"
 
-extern "C" __global__ void __launch_bounds__(TILE_THREADS) matmul(const A* a, const B* b, const Epilogue epilogue) {
+extern "C" __global__ __launch_bounds__(TILE_THREADS) void matmul(const A* a, const B* b, const Epilogue epilogue) {
   grid_dependency_wait();
   constexpr int ACROSS = ceil_div(OUT_PITCH, TILE), DOWN = ceil_div(M, TILE);
   const int matrix = blockIdx.x / ACROSS / DOWN, top = blockIdx.x / ACROSS % DOWN * TILE,
