@@ -58,6 +58,7 @@ def test_other_floats_are_read(tmp_path, tiny, kind):
 
 def test_without_a_classifier_the_output_is_pooled(tmp_path, tiny):
     matrix, bias = tiny.tensors.pop("fc.weight"), tiny.tensors.pop("fc.bias")
+    tiny.config["num_classes"] = 0
     assert_close(convnet.load(tiny.write(tmp_path), device="cpu").predict(tiny.x) @ matrix.T + bias, tiny.y)
 
 

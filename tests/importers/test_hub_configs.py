@@ -118,16 +118,26 @@ def test_id2label_names_the_classes(tmp_path, rng):
     assert class_names(source.write(tmp_path)) == list("dcba")
 
 
-def test_no_classes_make_a_backbone_and_a_lost_classifier_is_reported(tmp_path, rng, caplog):
+def test_no_classes_make_a_backbone_and_a_lost_classifier_is_refused(tmp_path, rng):
     source = Source(convnext, rng)
     source.config["num_classes"] = 0
     matrix, bias = source.tensors["head.fc.weight"], source.tensors["head.fc.bias"]
     assert_close(predict(source, tmp_path) @ matrix.T + bias, source.y)
-    assert "weights have none" not in caplog.text
     source.config["num_classes"] = 4
     del source.tensors["head.fc.weight"], source.tensors["head.fc.bias"]
+    with pytest.raises(ConvnetError, match="weights have none.*set num_classes to 0"):
+        predict(source, tmp_path)
+    source.config["num_classes"] = 0
     assert_close(predict(source, tmp_path) @ matrix.T + bias, source.y)
-    assert "weights have none" in caplog.text
+
+
+def test_a_lost_classifier_of_transformers_is_refused(tmp_path, rng):
+    (source := Source(vit, rng)).config["architectures"] = ["ViTForImageClassification"]
+    matrix, bias = source.tensors.pop("classifier.weight"), source.tensors.pop("classifier.bias")
+    with pytest.raises(ConvnetError, match="weights have none.*remove architectures"):
+        predict(source, tmp_path)
+    del source.config["architectures"]
+    assert_close(predict(source, tmp_path) @ matrix.T + bias, source.y)
 
 
 def test_shards_are_joined(tmp_path, rng):

@@ -15,7 +15,6 @@ from convnet.formats.pbtxt.heads import EMBEDDING
 from convnet.formats.pbtxt.preprocessing import rescale
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError, concerning
-from convnet.support.notices import warn
 
 PREFIX, INDEX = "hf:", f"{WEIGHTS}.index.json"
 PROCESSOR, COMBINED_PROCESSOR = "preprocessor_config.json", "processor_config.json"
@@ -38,10 +37,11 @@ def read_hub(name: str, input_size: Size | None = None) -> Imported:
         if "architecture" in config.values:
             architecture, size, preprocessing = _from_timm(config, input_size)
             classes = timm_layout.stated_classes(config)
-            is_classifier = bool(classes)
+            is_classifier, remedy = bool(classes), "set num_classes to 0"
         elif "model_type" in config.values:
             architecture, size, preprocessing = _from_transformers(config, files, input_size)
             classes, is_classifier = None, "ForImageClassification" in str(config.get("architectures"))
+            remedy = "remove architectures"
         else:
             raise ConvnetError(f"its {CONFIG} is neither timm's nor transformers'; use an ONNX export of the model.")
         tensors = StoredTensors(_weight_files(files))
@@ -51,8 +51,9 @@ def read_hub(name: str, input_size: Size | None = None) -> Imported:
         output = architecture.build(blocks)
         tensors.check_all_used()
         if is_classifier and EMBEDDING in blocks.draft.configs[output].alias:
-            warn(
-                f"{name}: its {CONFIG} describes a classifier, but the weights have none; the output is the embedding."
+            raise ConvnetError(
+                f"its {CONFIG} describes a classifier, but the weights have none. Save them again with it or, "
+                f"to get the embedding, {remedy} in {CONFIG}."
             )
         return _finish(blocks, output, preprocessing)
 
