@@ -29,6 +29,7 @@ class Node:
     operands: list[Any] = field(default_factory=list)
     refusal: str = ""  # It says which of the node's attributes is not supported.
     written_kind: str = ""  # Messages name this, because patterns change `kind`.
+    is_exact: bool = False  # If True, its constant is applied as written, and not merged into a scale and a shift.
     _read: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:

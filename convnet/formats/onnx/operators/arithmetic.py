@@ -31,7 +31,7 @@ def _broadcast_shape(a: Operand, b: Operand) -> tuple[int, ...]:
     return np.broadcast_shapes(a.shape, b.shape)
 
 
-def combined(views: Views, name: str, function: str, a: Operand, b: Operand) -> View:
+def combined(views: Views, name: str, function: str, a: Operand, b: Operand, is_exact: bool = False) -> View:
     """Applies a function of BinaryOp by the cheapest op. The operands have equal ranks, and one or both are data."""
     check_size(_broadcast_shape(a, b), 4)
     if isinstance(a, View) and isinstance(b, View):
@@ -45,6 +45,8 @@ def combined(views: Views, name: str, function: str, a: Operand, b: Operand) -> 
     is_reversed, values = x is b and function not in COMMUTATIVE, values.astype(np.float64)
     scalar = values.item() if values.size == 1 else math.nan
     match function, is_reversed:
+        case "ADD" | "SUBTRACT" | "MULTIPLY" | "DIVIDE", _ if is_exact and np.isfinite(values).all():
+            pass
         case "ADD", _:
             return views.scaled(name, x, 1, np.maximum(values, -LARGEST))  # A mask adds -inf before a softmax.
         case "SUBTRACT", _:
@@ -112,7 +114,7 @@ def operands_of(node: Node) -> list[Operand]:
 def binary(function: str, views: Views, node: Node) -> View:
     """Converts a node that applies a function of BinaryOp to its two operands."""
     a, b = operands_of(node)
-    return combined(views, node.result, function, a, b)
+    return combined(views, node.result, function, a, b, node.is_exact)
 
 
 def chained(views: Views, name: str, function: str, operands: Sequence[Operand]) -> View:

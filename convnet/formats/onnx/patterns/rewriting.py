@@ -10,6 +10,7 @@ import numpy as np
 
 from convnet.formats.onnx.graph.node import Node
 from convnet.formats.onnx.patterns.attention import fuse_attention
+from convnet.formats.onnx.patterns.exactness import mark_exact
 from convnet.formats.onnx.patterns.formulas import fuse_formula
 from convnet.formats.onnx.patterns.index import GraphIndex, orders
 from convnet.formats.onnx.patterns.weights import fuse_bias, mark_weights
@@ -22,6 +23,7 @@ def rewrite_patterns(nodes: Sequence[Node], constants: Mapping[str, np.ndarray],
         for node in reversed(nodes):  # The longest of the groups that start at a node comes first.
             fuse(graph, node)
     mark_weights(graph, nodes)
+    mark_exact(graph, nodes)
 
 
 def _fuse_split_part(graph: GraphIndex, node: Node) -> None:
