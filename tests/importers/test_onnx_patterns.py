@@ -186,3 +186,10 @@ def test_an_imported_network_is_fine_tuned(tmp_path, monkeypatch, capsys, rng, d
     network = Network(model_in("tuned.pbtxt"))
     for parameter in (own for own in network.parameters if own.name in first):
         assert np.array_equal(first[parameter.name], last[parameter.name]) == parameter.is_constant, parameter.name
+
+
+def test_two_masks_may_together_hide_all_keys_of_a_query(tmp_path):
+    def masked(g, scores):
+        return g.Where(np.arange(70) > 1, g.Where(np.tri(70, dtype=bool), g.Mul(scores, 30.0), -1e9), -1e9)
+
+    check(lambda g: attention(g, masked), IMAGE, {}, tmp_path)

@@ -31,6 +31,7 @@ class Scores:
     addends: list[View] = field(default_factory=list)
     cap: float = 0  # If positive, factor * q k is first bounded by cap * tanh(x / cap).
     is_guarded: bool = False  # If True, a query whose scores are all -inf gets zeros.
+    is_kept: np.ndarray | bool = True  # It is False where any mask has replaced the score.
 
     @classmethod
     def plain(cls, axes: int) -> "Scores":
@@ -200,8 +201,9 @@ def _mask(views: Views, node: Node, scores: Scores, is_kept: np.ndarray, fill: n
     """Replaces the scores that are not kept. A `fill` that leaves them no weight can be a mere bias."""
     check_size(np.broadcast_shapes(scores.bias.shape, is_kept.shape, fill.shape), 8)
     bias = np.where(is_kept, scores.bias, fill)
-    if fill.max() > MAX_MASKING_SCORE or not is_kept.any(-1).all():
-        _multiply(views, node, scores, is_kept.astype(float))
+    scores.is_kept = kept_by_all = is_kept & scores.is_kept
+    if fill.max() > MAX_MASKING_SCORE or not kept_by_all.any(-1).all():
+        _multiply(views, node, scores, kept_by_all.astype(float))
     scores.bias = bias
 
 
