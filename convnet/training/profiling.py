@@ -107,16 +107,20 @@ def profile_model(settings: TrainingSettings) -> Profile:
 def profile_inference(source: ModelSource, device_name: str | None, batch_size: int | None) -> Profile:
     """Profiles the forward pass that feature extraction runs, on one batch of random images."""
     network, weights, *_ = source.open_on(device_name)
-    images = random_images(network.inputs[0], batch_size or DEFAULT_BATCH_SIZE)
+    layer = Runner(network, weights, device_name).input_of(Request((network.last_output,)))
+    if layer.config.one_hot:
+        raise ConvnetError(f"inference is profiled on images, but {layer.label} is one_hot; leave out --inference.")
+    images = random_images(layer, batch_size or DEFAULT_BATCH_SIZE)
     program = run_once(network, weights, device_name, images).program
     return _profile(network.model, program, precision_on(program.device, network.model), len(images))
 
 
 def run_once(network: Network, weights: Weights, device_name: str | None, images: np.ndarray) -> Inference:
     """Compiles the network's last output for a batch of random bytes, and runs it."""
-    channels, runner = network.inputs[0].shape.channels, Runner(network, weights, device_name)
+    runner, request = Runner(network, weights, device_name), Request((network.last_output,))
+    channels = runner.input_of(request).shape.channels
     scaling = np.full(channels, BYTE_MEAN), np.full(channels, BYTE_STD)
-    slots, inference = runner.compiled(Request((network.last_output,)), len(images), scaling)
+    slots, inference = runner.compiled(request, len(images), scaling)
     slots.fill(images)
     inference.program()
     inference.download(len(images))  # This refuses values that are not finite.

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from convnet.builder import Builder
+
 
 def test_the_figures_follow_from_the_network_and_the_times(project, device_name):
     result = json.loads(project.run("profile", "net.pbtxt", "--batch-size", 16, "--json", device=device_name))
@@ -65,3 +67,19 @@ def test_inference_has_only_the_forward_launches(project, device_name):
         assert result["batch_size"] == 5 and min(launch["us"] for launch in result["launches"]) > 0
         assert sum(launch["flops"] for launch in result["launches"]) == 2 * 5 * (48 * 18 + 24 * 3)
     assert "leave out TRAIN" in project.run("profile", "net.onnx", "train.pbtxt", status=1)
+
+
+def test_inference_is_profiled_on_the_input_of_the_last_output(project):
+    net = Builder("net")
+    net.fc("first", net.input("small", 2, 3, 3), 3)
+    net.fc("last", net.input("large", 3, 4, 4), 5)
+    net.write("two.pbtxt")
+    result = json.loads(project.run("profile", "two.pbtxt", "--inference", "--batch-size", 2, "--json"))
+    assert sum(launch["flops"] for launch in result["launches"]) == 2 * 2 * 48 * 5
+
+
+def test_inference_on_tokens_is_not_profiled(project):
+    net = Builder("net")
+    net.fc("output", net.input("input", 7, 1, 1, one_hot=True), 3)
+    net.write("tokens.pbtxt")
+    assert "is one_hot; leave out --inference" in project.run("profile", "tokens.pbtxt", "--inference", status=1)
