@@ -9,7 +9,7 @@ from typing import Any
 
 from convnet.formats import checkpoint
 from convnet.formats.draft import Imported
-from convnet.formats.hub.model import class_names, is_hub_name, read_hub
+from convnet.formats.hub.files import is_hub_name
 from convnet.formats.initialization import initialize, starts_untrained
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.engines import check_engines, set_engine
@@ -65,7 +65,11 @@ class ModelSource:
 
     def name_classes(self, layer: Layer) -> None:
         """Gives the scores of a network from the Hub their class names, if those are available."""
-        if is_hub_name(self.name) and len(names := class_names(self.name)) == layer.shape.size:
+        if not is_hub_name(self.name):
+            return
+        from convnet.formats.hub.model import class_names
+
+        if len(names := class_names(self.name)) == layer.shape.size:
             layer.config.class_name.extend(names)
 
 
@@ -117,6 +121,8 @@ def _read(name: str, weights: Path | None, size: tuple[int, int] | None, random_
     if weights and (is_from_hub or suffix == ".onnx"):
         raise ConvnetError(f"{name} has its own weights; leave out --weights.")
     if is_from_hub:
+        from convnet.formats.hub.model import read_hub
+
         return read_hub(name, size)
     if suffix == ".onnx":
         from convnet.formats.onnx.model import read_onnx

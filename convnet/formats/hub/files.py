@@ -11,10 +11,15 @@ from typing import Any
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.extras import how_to_install
 
+PREFIX = "hf:"
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 SHORT_WAIT = 3  # In seconds.
 MAX_REASON = 200  # So many characters of the Hub's own message are shown.
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def is_hub_name(name: str) -> bool:
+    return name.lower().startswith(PREFIX)
 
 
 def require(module: str) -> Any:

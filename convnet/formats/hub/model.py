@@ -7,7 +7,7 @@ from convnet.formats.draft import Draft, Imported
 from convnet.formats.hub import timm_layout, transformers_layout
 from convnet.formats.hub.blocks import Architecture, Blocks
 from convnet.formats.hub.config import MAX_COUNT, Config
-from convnet.formats.hub.files import CONFIG, WEIGHTS, Files
+from convnet.formats.hub.files import CONFIG, PREFIX, WEIGHTS, Files
 from convnet.formats.hub.image_processors import read_processor
 from convnet.formats.hub.tensors import RandomTensors, StoredTensors
 from convnet.formats.pbtxt import schema
@@ -16,15 +16,11 @@ from convnet.formats.pbtxt.preprocessing import rescale
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError, concerning
 
-PREFIX, INDEX = "hf:", f"{WEIGHTS}.index.json"
+INDEX = f"{WEIGHTS}.index.json"
 PROCESSOR, COMBINED_PROCESSOR = "preprocessor_config.json", "processor_config.json"
 IMAGENET_NAMES, IMAGENET_CLASSES = "microsoft/resnet-50", 1000  # timm keeps the names in its package, not on the Hub.
 DEFAULT_SIZE = (224, 224)
 Size = tuple[int, int]
-
-
-def is_hub_name(name: str) -> bool:
-    return name.lower().startswith(PREFIX)
 
 
 def read_hub(name: str, input_size: Size | None = None) -> Imported:
