@@ -150,7 +150,9 @@ def _first_sample(array: np.ndarray, axis: int, outer: int, extent: int) -> np.n
 
 def _are_equal(a: np.ndarray, b: np.ndarray) -> bool:
     """Compares constants. A matmul on constants rounds differently for each sample and batch size, which is ignored."""
+    if np.array_equal(a, b):
+        return True
     if a.shape != b.shape or a.dtype.kind != "f":
-        return np.array_equal(a, b)
+        return False
     typical = np.median(sizes) if (sizes := np.abs(a[np.isfinite(a)])).size else 0
     return np.allclose(a, b, ROUNDING, ROUNDING * typical, equal_nan=True)
