@@ -41,8 +41,10 @@ def image_launch(
     or a group of threads for each of `rows`. `also_writes` lists those of `buffers` that the launch changes.
     """
     epilogue.check(name, out)
+    writes = [out, *also_writes]
     if not out.device.is_gpu:
-        return host_launch(name, buffers, out, epilogue, constants, also_writes)
+        numbers = {key: float(value) for key, value in constants.items() if isinstance(value, int | float)}
+        return HostLaunch(loops.RegisteredLoop(name, numbers), (tuple(buffers), out, epilogue), writes)
     first = buffers[0] or out
     vector = constants.get("V", vector_width(out, first))
     assert isinstance(vector, int)
@@ -52,17 +54,4 @@ def image_launch(
     layout = {"ROWS": rows.number, "ROW_THREADS": rows.threads, "THREADS": threads}
     kernel = specialize(name, **{**defaults, **layout, **constants})
     blocks = ceil_div(rows.number * rows.threads, threads)
-    return KernelLaunch(kernel, blocks, threads, (*buffers, epilogue.argument(out)), [out, *also_writes])
-
-
-def host_launch(
-    name: str,
-    buffers: Sequence[Buffer | None],
-    out: Buffer,
-    epilogue: Epilogue,
-    constants: Mapping[str, Constant],
-    also_writes: Sequence[Buffer | None] = (),
-) -> Launch:
-    """Returns a launch of the CPU's loop `name`, for an op whose kernel needs a grid of its own."""
-    numbers = {key: float(value) for key, value in constants.items() if isinstance(value, int | float)}
-    return HostLaunch(loops.RegisteredLoop(name, numbers), (tuple(buffers), out, epilogue), [out, *also_writes])
+    return KernelLaunch(kernel, blocks, threads, (*buffers, epilogue.argument(out)), writes)

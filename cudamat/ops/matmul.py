@@ -7,7 +7,7 @@ import numpy as np
 
 from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import ceil_div, check_images, images, pixels_of
-from cudamat.ops.launching import host_launch
+from cudamat.ops.launching import image_launch
 from cudamat.ops.rearrange import gather
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.errors import ShapeError
@@ -37,7 +37,7 @@ def matmul(
     constants: dict[str, Constant] = {"M": rows, "DEPTH": depth, "A_PITCH": a.pitch, "B_PITCH": b.pitch}
     constants |= {"TRANSPOSE_A": transposes[0], "TRANSPOSE_B": transposes[1]}
     if not out.device.is_gpu:
-        launch = host_launch("matmul", [a, b], out, epilogue, constants)
+        launch = image_launch("matmul", [a, b], out, epilogue, constants)
     else:
         kernel = specialize("matmul", A=a.dtype, B=b.dtype, **constants, **epilogue.constants(out))
         blocks = count * ceil_div(rows, TILE) * ceil_div(out.pitch, TILE)
@@ -96,7 +96,7 @@ def attention(
         constants |= {f"{name}_START": part.start, f"{name}_PITCH": part.buffer.pitch}
     buffers, blocks = [q.buffer, k.buffer, v.buffer, bias], sequences * heads * ceil_div(queries, TILE)
     if not isinstance(gpu, Gpu):
-        launch = host_launch("attention", buffers, out, epilogue, constants)
+        launch = image_launch("attention", buffers, out, epilogue, constants)
     else:
         name, grid, threads = "attention", (blocks, ceil_div(v.depth, TILE)), TILE_THREADS
         if q.buffer.dtype.itemsize == 2 and Tier.MMA in gpu.allowed_tiers and max(q.depth, v.depth) <= MAX_MMA_DEPTH:

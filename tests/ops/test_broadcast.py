@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from engines import assert_matches, each_type, run
 
-from cudamat.cpu import loops, threads
 from cudamat.ops.broadcast import Combine, Term, broadcast
 from cudamat.ops.epilogue import Activation, Epilogue
 from cudamat.runtime.dtypes import FLOAT32
@@ -95,16 +94,13 @@ def test_a_long_sum_neither_overflows_nor_loses_digits(engine):
 
 
 @pytest.mark.parametrize("axes", [(), (3,), (0, 1, 2), (0, 1, 2, 3)], ids=str)
-def test_the_number_of_threads_changes_no_result(cpu, rng, axes):
+def test_the_number_of_threads_changes_no_result(cpu, rng, set_thread_count, axes):
     x, results = cpu.array(rng.standard_normal(shape := (5, 31, 33, 37)), FLOAT32), []
-    try:
-        for count in (1, 3):
-            loops.set_thread_count(count)
-            out = cpu.zeros(without(shape, axes), FLOAT32)
-            run(broadcast(Term.COPY, [x], out, Epilogue(0.01, activation=Activation.GELU)))
-            results.append(out.download())
-    finally:
-        loops.set_thread_count(threads.usable_cores())
+    for count in (1, 3):
+        set_thread_count(count)
+        out = cpu.zeros(without(shape, axes), FLOAT32)
+        run(broadcast(Term.COPY, [x], out, Epilogue(0.01, activation=Activation.GELU)))
+        results.append(out.download())
     np.testing.assert_array_equal(*results)
 
 

@@ -3,7 +3,6 @@ import pytest
 import reference
 from engines import GPU_FLOAT16, Engine, assert_matches, assert_sums_match, each_type, run, run_with_sums
 
-from cudamat.cpu import loops
 from cudamat.ops.epilogue import (
     TABLE_ROWS,
     Activation,
@@ -131,16 +130,11 @@ def test_approximations_are_within_the_rounding_of_every_float16(engine, name):
     assert np.isnan(both_passes(engine, name, [np.nan])[0]).all()
 
 
-@pytest.mark.parametrize("lanes", [4, 8, 16])
 @pytest.mark.parametrize("name", [*SMOOTH, "EXP"])
-def test_the_cpu_keeps_its_digits_in_the_tails(cpu, name, lanes):
+def test_the_cpu_keeps_its_digits_in_the_tails(cpu, instruction_set, name):
     limit = 6 if "GELU" in name else 80
     values = np.linspace(-limit, limit, 4099, dtype=np.float32)
-    try:
-        loops.limit_vector_lanes(lanes)
-        y, _ = both_passes(Engine(cpu, FLOAT32), name, values)
-    finally:
-        loops.limit_vector_lanes(16)
+    y, _ = both_passes(Engine(cpu, FLOAT32), name, values)
     expected = reference.activate(name, values.astype(float))
     np.testing.assert_allclose(y, expected, rtol=5e-6 if "GELU" in name else 5e-7, atol=1e-15 * ("TANH" in name))
 

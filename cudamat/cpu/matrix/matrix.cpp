@@ -1,16 +1,11 @@
 // The loops of CUDAMatrix.
-#include <utility>
-
 #include "matrix/matrix.hpp"
 
 #include <string.h>
 
-namespace {
+#include "common/dispatch.hpp"
 
-// Calls body(constant) with the compile-time constant that equals `value`, so that each gets a loop of its own.
-template <int... ALL, class Body> void with_constant(std::integer_sequence<int, ALL...>, int value, Body body) {
-  ((value == ALL ? body(std::integral_constant<int, ALL>()) : void()), ...);
-}
+namespace {
 
 // Each operand is either `out` itself or disjoint from it, so iterations are independent.
 template <int FORMULA> void apply_to_run(const Elementwise op, i64 first, i64 length, const float* v, float scalar) {
@@ -77,14 +72,13 @@ template <class Result> void reduce_side_by_side(const Reduction& op, i64 first,
 
 void cpu::elementwise(int formula, int spread, const Elementwise& op) {
   void (*apply)(const Elementwise&, int, i64, i64) = nullptr;
-  with_constant(std::make_integer_sequence<int, FORMULA_COUNT>(), formula,
-                [&](auto chosen) { apply = apply_to_range<decltype(chosen)::value>; });
+  with_constant<FORMULA_COUNT>(formula, [&](auto chosen) { apply = apply_to_range<decltype(chosen)::value>; });
   const i64 cost = formula >= POWER || spread >= UNIFORM ? 16 : 1;
   parallel_for(op.size, cost, [&](i64 first, i64 last) { apply(op, spread, first, last); });
 }
 
 void cpu::reduce(int reducer, const Reduction& op) {
-  with_constant(std::make_integer_sequence<int, REDUCER_COUNT>(), reducer, [&](auto chosen) {
+  with_constant<REDUCER_COUNT>(reducer, [&](auto chosen) {
     using Result = Partial<decltype(chosen)::value, double>;
     parallel_for(op.count, op.length, [&](i64 first, i64 last) {
       if (op.along == 1) reduce_runs<Result>(op, first, last);

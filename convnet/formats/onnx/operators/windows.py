@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from convnet.formats.onnx.graph.node import Node
 from convnet.formats.onnx.tensors.view import View
 from convnet.formats.onnx.tensors.views import Views
+from convnet.formats.pbtxt.edges import same_padding
 from convnet.support.errors import ConvnetError
 
 MAX_AXES = 3
@@ -49,9 +50,9 @@ def window_of(node: Node, extents: Sequence[int], kernel: Sequence[int]) -> list
     for extent, *settings in zip(extents, kernel, strides, dilations, pads[:axes], pads[axes:], strict=True):
         span = Span(*settings[:3]) if mode == "VALID" else Span(*settings)
         if mode.startswith("SAME"):
-            total = max((-(-extent // span.stride) - 1) * span.stride + span.reach - extent, 0)
-            before = (total + (mode == "SAME_LOWER")) // 2
-            span = span._replace(before=before, after=total - before)
+            less, more = same_padding(extent, span.size, span.stride, span.dilation)
+            before, after = (more, less) if mode == "SAME_LOWER" else (less, more)
+            span = span._replace(before=before, after=after)
         spans.append(span)
     return spans
 
