@@ -126,7 +126,8 @@ def compare(module: torch.nn.Module, imported: Imported, folder: Path, device: s
     for name, summary in (("median", np.median), ("worst", np.max)):
         figures[name] = {"ours": float(f"{summary(own):.2g}"), "torch": float(f"{summary(other):.2g}")}
     limits = np.maximum(MAX_RATIO * np.array([np.median(other), np.max(other)]), [NEGLIGIBLE, 50 * NEGLIGIBLE])
-    return figures | {"agrees": bool(np.median(own) <= limits[0] and np.max(own) <= limits[1])}
+    is_close = np.median(own) <= limits[0] and np.max(own) <= limits[1]
+    return figures | {"agrees": bool(is_close and not figures["not_trained"])}
 
 
 def measure(name: str, folder: Path, device: str | None, precision: str, smooth: bool) -> dict:

@@ -101,6 +101,13 @@ def test_a_seed_that_no_model_can_hold_is_refused():
     assert "--seed must be from -2147483648 to 2147483647" in process.stderr
 
 
+@needs("timm")
+@needs("transformers")
+def test_resnets_agree_with_timm_in_every_module():
+    lines = figures_of("hub_variants.py", "resnet*", "resnext*", "wide_resnet*", "--device", "cpu")
+    assert lines and all(line["passes"] for line in lines)
+
+
 @needs("torch")
 def test_gradients_agree_with_pytorch(tmp_path, device_name):
     net, halves = Builder("net"), [{"name": "low", "num_channels": 3}, {"name": "high", "num_channels": 5}]

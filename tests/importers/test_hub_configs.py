@@ -125,7 +125,7 @@ def test_no_classes_make_a_backbone_and_a_lost_classifier_is_refused(tmp_path, r
     assert_close(predict(source, tmp_path) @ matrix.T + bias, source.y)
     source.config["num_classes"] = 4
     del source.tensors["head.fc.weight"], source.tensors["head.fc.bias"]
-    with pytest.raises(ConvnetError, match="weights have none.*set num_classes to 0"):
+    with pytest.raises(ConvnetError, match=r"weights have none.*set num_classes to 0"):
         predict(source, tmp_path)
     source.config["num_classes"] = 0
     assert_close(predict(source, tmp_path) @ matrix.T + bias, source.y)
@@ -134,7 +134,7 @@ def test_no_classes_make_a_backbone_and_a_lost_classifier_is_refused(tmp_path, r
 def test_a_lost_classifier_of_transformers_is_refused(tmp_path, rng):
     (source := Source(vit, rng)).config["architectures"] = ["ViTForImageClassification"]
     matrix, bias = source.tensors.pop("classifier.weight"), source.tensors.pop("classifier.bias")
-    with pytest.raises(ConvnetError, match="weights have none.*remove architectures"):
+    with pytest.raises(ConvnetError, match=r"weights have none.*remove architectures"):
         predict(source, tmp_path)
     del source.config["architectures"]
     assert_close(predict(source, tmp_path) @ matrix.T + bias, source.y)

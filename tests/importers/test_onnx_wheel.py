@@ -1,6 +1,7 @@
 """Runs the test material that comes with the onnx package: its node cases, and its real graphs."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,13 +20,23 @@ NODE_TESTS = Path(__file__).resolve().parents[2] / "benchmarks/onnx_node_tests.p
 COMPLETE = """Add Celu Clip Concat Conv DepthToSpace Div Elu Erf Flatten Gather Gelu GlobalAveragePool GlobalMaxPool
     GroupNormalization HardSigmoid HardSwish InstanceNormalization LRN LeakyRelu Mish Mul PRelu ReduceMean Relu Selu
     Sigmoid SpaceToDepth Squeeze Sub Sum Tanh Tile Transpose Unsqueeze"""
+# Nor may these cases of other operators.
+REQUIRED = """basic_conv_with(out)?_padding conv_with_strides_.* conv_with_autopad_same global(average|max)pool.*
+    (max|average)pool_[12]d_(?!dil|uint8).* batchnorm_(example|epsilon) lrn(_default)? gemm_default_(?!matrix).*
+    gemm_(transposeB|alpha|beta) softmax_(example|large_number|axis_[12]|negative_axis|default_axis)
+    dropout_default(_ratio|_old)? reduce_mean_(do_not_|negative_axes_)?keepdims_(example|random) relu gather_1
+    constant_pad(_axes|_negative_axes)? clip(_example|_default_m..)? (add|sub|mul|div)_bcast matmul_2d
+    flatten_(axis1|default_axis)"""
 
 
 def test_node_cases_are_right_or_refused():
-    done = subprocess.run([sys.executable, NODE_TESTS, "--device", "cpu"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, NODE_TESTS, "--device", "cpu", "--verbose"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     counts = {line.pop("operator"): line for line in map(json.loads, done.stdout.splitlines())}
     assert {kind: counts[kind] for kind in COMPLETE.split() if "refused" in counts[kind]} == {}
+    refused = re.findall(r"^(\S+): refused", done.stderr, re.MULTILINE)
+    assert len(refused) == counts["all"]["refused"]
+    assert [name for name in refused if re.fullmatch(f"test_({'|'.join(REQUIRED.split())})", name)] == []
     assert counts["all"]["right"] > 600
 
 
