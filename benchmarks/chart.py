@@ -10,7 +10,7 @@ import math
 import sys
 from pathlib import Path
 
-from workloads import INFERENCE_WORKLOADS
+from workloads import is_inference
 
 from convnet.support.errors import ConvnetError, concerning
 
@@ -52,7 +52,7 @@ def read_times(paths: list[Path]) -> tuple[Times, str]:
             if line.lstrip().startswith("{"):
                 with concerning(f"{path}, line {number}"):
                     figures = parse(line)
-                if figures["workload"] in INFERENCE_WORKLOADS:
+                if is_inference(figures["workload"]):
                     continue
                 times.setdefault(figures["workload"], {})[figures["mode"]] = figures["ms"]
                 if "device" in figures and "precision" in figures:

@@ -173,7 +173,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator
             yield {"mode": mode, **time_ours(name, arguments)}
             continue
         time_step = time_on_gpu if on_gpu else time_on_cpu
-        make_step = inference_step if name in workloads.INFERENCE_WORKLOADS else training_step
+        make_step = inference_step if workloads.is_inference(name) else training_step
         figures = time_step(
             functools.partial(make_step, network, workloads.batch_size_of(name, arguments)), device, mode
         )
