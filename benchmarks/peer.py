@@ -28,7 +28,7 @@ from convnet.data.synthetic import random_targets
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.support.errors import ConvnetError
-from cudamat.cpu.threads import allowed_cores
+from cudamat.runtime.processes import allowed_cores
 
 MODES = ("convnet", "eager", "graph", "compiled", "autotuned")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from convnet.diagnosis.findings import describe_error
-from convnet.support.children import import_path
 from convnet.support.exceptions import ConvnetError
+from cudamat.runtime.processes import import_path
 
 T = TypeVar("T")
 TIMEOUT = 300  # seconds

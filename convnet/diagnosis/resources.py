@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from threadpoolctl import threadpool_info
 
 from convnet.diagnosis.findings import Finding, State
-from cudamat.cpu.threads import allowed_cores, usable_cores
+from cudamat.cpu.threads import usable_cores
 from cudamat.runtime import cache
+from cudamat.runtime.processes import allowed_cores
 
 VARIABLE_PREFIXES = ("CUDAMAT_", "CONVNET_", "CUDA_VISIBLE_DEVICES", "OMP_", "GOMP_")
 

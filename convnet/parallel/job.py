@@ -17,10 +17,11 @@ from convnet.support.exceptions import ConvnetError
 from convnet.support.notices import warn
 from convnet.support.stopping import Stopped, StopSignals, exiting_on_signals, handling
 from cudamat.cpu import loops
-from cudamat.cpu.threads import allowed_cores, usable_cores
+from cudamat.cpu.threads import usable_cores
 from cudamat.runtime.devices import get_device, gpu_count
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.extras import how_to_install
+from cudamat.runtime.processes import allowed_cores
 
 Command = Callable[[str | None, Ranks], int]  # takes this process's device and the ranks, and returns the exit status
 Reporter = Callable[[Callable[[], int]], int]  # runs a function, and turns its error into a message and a status

@@ -16,9 +16,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
 
 from convnet.parallel import local
-from convnet.support.children import import_path
 from convnet.support.errors import ConvnetError
 from convnet.support.stopping import MAX_CLEANUP_SECONDS, SIGNALS, handling
+from cudamat.runtime.processes import import_path
 
 PR_SET_PDEATHSIG = 1
 POLL_SECONDS = 0.02

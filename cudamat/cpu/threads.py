@@ -9,10 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-
-def allowed_cores() -> set[int]:
-    """Returns the cores that this process may run on."""
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+from cudamat.runtime.processes import allowed_cores
 
 
 def usable_cores() -> int:

@@ -3,58 +3,71 @@
 import functools
 import hashlib
 import os
+import pickle
+import subprocess
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from cudamat.runtime import cache
+from cudamat.runtime import cache, nvrtc
 from cudamat.runtime.errors import CompileError
 from cudamat.runtime.kernel import Kernel
+from cudamat.runtime.nvrtc import version
+from cudamat.runtime.processes import allowed_cores, import_path
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 # With -default-device the headers need no CUDA keywords, so the CPU back end can include them too.
 OPTIONS = ("-std=c++17", "-default-device", "-lineinfo")
+# NVRTC holds a lock for about a quarter of each compilation, so more threads than this gain nothing.
+MAX_PARALLEL_THREADS = 4
+MIN_KERNELS_PER_PROCESS, MAX_PROCESSES = 3, 32
 
 
 def compile_all(kernels: Iterable[Kernel], architecture: str) -> dict[Kernel, bytes]:
     """Returns each kernel's cubin, compiling in parallel those that are not cached."""
-    distinct = list(dict.fromkeys(kernels))
-    keys = {kernel: _key(kernel, architecture) for kernel in distinct}
-    cubins = {kernel: cubin for kernel in distinct if (cubin := cache.read(keys[kernel]))}
-    missing = [kernel for kernel in distinct if kernel not in cubins]
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        for kernel, (cubin, _) in zip(missing, threads.map(lambda k: build(k, architecture), missing), strict=True):
+    keys = {kernel: _key(kernel, architecture) for kernel in dict.fromkeys(kernels)}
+    cubins = {kernel: cubin for kernel, key in keys.items() if (cubin := cache.read(key))}
+    missing, cores = sorted(keys.keys() - cubins.keys()), len(allowed_cores())
+    processes = min(cores, len(missing) // MIN_KERNELS_PER_PROCESS, MAX_PROCESSES)
+    # Variants of one kernel take about the same time, so these shares do too.
+    shares = [missing[first::processes] for first in range(processes)] if processes > MAX_PARALLEL_THREADS else []
+    with ThreadPoolExecutor(cores) as threads:
+        for built in threads.map(lambda share: _build_in_process(share, architecture), shares):
+            cubins |= built
+
+        def finish(kernel: Kernel) -> bytes:
+            cubin = cubins.get(kernel) or build(kernel, architecture)[0]
             cache.write(keys[kernel], cubin)
-            cubins[kernel] = cubin
-    return cubins
+            return cubin
+
+        return cubins | dict(zip(missing, threads.map(finish, missing), strict=True))
 
 
 def build(kernel: Kernel, architecture: str, *extra_options: str) -> tuple[bytes, str]:
     """Compiles a kernel without the cache. Returns its cubin and the compiler's log."""
-    library = _library()
-    options = [option.encode() for option in (f"-arch={architecture}", *OPTIONS, *extra_options)]
-    program = _call(
-        "nvrtcCreateProgram", kernel.source.encode(), b"specialized", len(library), [*library.values()], [*library]
-    )
     try:
-        (status,) = _nvrtc().nvrtcCompileProgram(program, len(options), options)
-        log = bytearray(_call("nvrtcGetProgramLogSize", program))
-        _call("nvrtcGetProgramLog", program, log)
-        text = log.decode(errors="replace").rstrip("\0")
-        if status:
-            raise CompileError(f"Cannot compile {kernel.name}.cu for {architecture}:\n{text}\n{kernel.source}")
-        cubin = bytearray(_call("nvrtcGetCUBINSize", program))
-        _call("nvrtcGetCUBIN", program, cubin)
-        return bytes(cubin), text
-    finally:
-        _call("nvrtcDestroyProgram", program)
+        cubin, log = nvrtc.compile_source(kernel.source, _library(), [*_options(architecture), *extra_options])
+    except RuntimeError as error:
+        cubin, log = b"", str(error)
+    if not cubin:
+        raise CompileError(f"Cannot compile {kernel.name}.cu for {architecture}:\n{log}\n{kernel.source}")
+    return cubin, log
 
 
-@functools.cache
-def version() -> tuple[int, int]:
-    major, minor = _call("nvrtcVersion")
-    return major, minor
+def _build_in_process(kernels: list[Kernel], architecture: str) -> dict[Kernel, bytes]:
+    """Returns the cubins that a subprocess could build. The caller builds any others, and so reports their errors."""
+    job: nvrtc.Job = version(), _library(), _options(architecture), [kernel.source for kernel in kernels]
+    command, environment = [sys.executable, "-P", nvrtc.__file__], os.environ | import_path()
+    try:
+        done = subprocess.run(command, input=pickle.dumps(job), capture_output=True, env=environment, check=True)
+        return dict(zip(kernels, pickle.loads(done.stdout), strict=True))
+    except (OSError, EOFError, ValueError, subprocess.CalledProcessError, pickle.UnpicklingError):
+        return {}
+
+
+def _options(architecture: str) -> list[str]:
+    return [f"-arch={architecture}", *OPTIONS]
 
 
 @functools.cache
@@ -81,16 +94,3 @@ def _library() -> dict[bytes, bytes]:
 @functools.cache
 def library_digest() -> str:
     return hashlib.sha256(repr(_library()).encode()).hexdigest()
-
-
-def _nvrtc() -> Any:
-    from cuda.bindings import nvrtc
-
-    return nvrtc
-
-
-def _call(function: str, *arguments: Any) -> Any:
-    status, *results = getattr(_nvrtc(), function)(*arguments)
-    if status:
-        raise CompileError(f"{function} failed: {status.name}")
-    return results[0] if len(results) == 1 else results

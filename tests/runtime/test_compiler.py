@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 
@@ -51,3 +52,34 @@ def test_each_kernel_has_a_unique_name_and_defines_the_function_of_that_name():
 def test_a_failed_compile_shows_the_log(builds):
     with pytest.raises(CompileError, match=r'(?s)copy_block\.cu for sm_80.*"WAY" is undefined'):
         compiler.compile_all([specialize("copy_block")], "sm_80")
+
+
+@pytest.fixture
+def many_kernels(monkeypatch):
+    """Returns enough kernels for two subprocesses, which are then used."""
+    monkeypatch.setattr(compiler, "allowed_cores", lambda: {0, 1})
+    monkeypatch.setattr(compiler, "MAX_PARALLEL_THREADS", 1)
+    return [specialize("copy_block", WAY=n % 2, VARIANT=n) for n in range(2 * compiler.MIN_KERNELS_PER_PROCESS + 1)]
+
+
+def test_subprocesses_build_and_cache_the_same_cubins(builds, many_kernels):
+    cubins = compiler.compile_all(many_kernels, "sm_80")
+    assert compiler.compile_all(many_kernels, "sm_80") == cubins
+    assert builds == []
+    assert cubins == {kernel: compiler.build(kernel, "sm_80")[0] for kernel in many_kernels}
+
+
+@pytest.mark.parametrize("problem", ["no interpreter", "another NVRTC"])
+def test_kernels_are_built_here_if_a_subprocess_cannot(builds, many_kernels, monkeypatch, tmp_path, problem):
+    if problem == "no interpreter":
+        monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
+    else:
+        monkeypatch.setattr(compiler, "version", lambda: (1, 0))
+    assert all(cubin.startswith(b"\x7fELF") for cubin in compiler.compile_all(many_kernels, "sm_80").values())
+    assert sorted(builds) == sorted(many_kernels)
+
+
+def test_a_failed_compile_in_a_subprocess_shows_the_log(builds, many_kernels):
+    with pytest.raises(CompileError, match='"WAY" is undefined'):
+        compiler.compile_all([*many_kernels, specialize("copy_block")], "sm_80")
+    assert len(builds) == 1

@@ -21,9 +21,9 @@ import numpy as np
 
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.transform import Transform, decode
-from convnet.support.children import import_path
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
+from cudamat.runtime.processes import import_path
 
 MIN_IMAGES_FOR_PROCESSES = 256  # With fewer, starting processes takes longer than it saves.
 MAX_CORES = 64  # More would decode faster than a GPU can consume images.
