@@ -33,7 +33,7 @@ from cudamat.runtime.errors import CUDAMatException
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
 DATA_BYTES = 128 << 20  # This is more than a GPU's cache holds.
-INDEX_BYTES = 4  # the size of an index on the device
+FLOAT_BYTES = 4  # Targets and indices are float32 on the device.
 TIMED_OPTIMIZER = schema.Optimizer(epsilon=1e-3, final_momentum=0.9, l2_decay=5e-4, momentum_form="STANDARD")
 
 Figures = dict[str, object]
@@ -154,10 +154,8 @@ def add_random_data(model: schema.Model, batch_size: int, scratch: Path) -> int:
     Returns the size in bytes of all but one batch.
     """
     network = Network(model)
-    stored = [*network.inputs, *(layer for layer in network.outputs if layer.indexed_frames > 1)]
-    row_bytes = [
-        layer.row.size * (INDEX_BYTES if layer.indices else 1) for layer in stored if not layer.config.tied_data
-    ]
+    stored = [layer for layer in network.inputs + network.outputs if not layer.config.tied_data]
+    row_bytes = [layer.row.size * (1 if layer.is_input and not layer.indices else FLOAT_BYTES) for layer in stored]
     batch_bytes = batch_size * sum(row_bytes)
     batches = max(DATA_BYTES // batch_bytes, 2)
     model.train_dataset.CopyFrom(random_dataset(network, batch_size, batches, Path(tempfile.mkdtemp(dir=scratch))))

@@ -24,6 +24,7 @@ from cudamat.ops import (
     batches,
     boxes,
     conv,
+    conv_batch_norm,
     elementwise_batch,
     local,
     local_norm,
@@ -119,12 +120,26 @@ def batch_norms(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     return [
         *batch_norm.training_table(x, batch_norm.BatchNorm(vector, vector, vector, vector, 1e-5, 0.9, True), table),
         *batch_norm.backward_table(x, y, table, table, (vector, vector), 1.0),
-        *batch_norm.affine(x, table, y, Epilogue(activation=Activation.GELU), x, relu_mask_for(y)),
+        *batch_norm.affine(x, table, y, Epilogue(activation=Activation.GELU), x, table, relu_mask_for(y)),
         *pool.forward(x, y, window, kind, argmax_indices, table=table),
         *pool.gradient_sums(y, x, window, argmax_indices)[0],
         *pool.backward(y, x, window, kind, x, None, argmax_indices, table=table),
         *sums.reduce_partials_with_sums(target.in_parts(2).out, 2, target)[0],
     ]
+
+
+def joint_gradients(gpu: DescribedGpu) -> list[Launch]:
+    x, dy = (images(gpu, (SAMPLES, SIDE, SIDE, CHANNELS), BFLOAT16) for _ in range(2))
+    filters, dw = (images(gpu, (CHANNELS, 1, 1, CHANNELS), dtype) for dtype in (BFLOAT16, FLOAT32))
+    vector, factors = images(gpu, (1, 1, 1, CHANNELS), FLOAT32), conv_batch_norm.Factors.like(filters)
+    gradients = conv_batch_norm.Gradients(dw, vector, vector)
+    return conv_batch_norm.parameter_gradients(x, filters, dy, batch_norm.table_for(dy), gradients, factors)
+
+
+def stems(gpu: DescribedGpu) -> list[Launch]:
+    shapes = (SAMPLES, 8 * SIDE, 8 * SIDE, 3), (64, 7, 7, 3), (SAMPLES, 4 * SIDE, 4 * SIDE, 64)
+    x, filters, y = (images(gpu, shape, BFLOAT16) for shape in shapes)
+    return conv.forward(x, filters, y, Window((7, 7), (2, 2), (3, 3)))
 
 
 def adders(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
@@ -208,6 +223,7 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
 def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
     """Yields the kernels of this script's examples."""
     launches = convolutions(gpu, FLOAT32, tf32=True) + convolutions(gpu, BFLOAT16, tf32=False, channels=16)
+    launches += joint_gradients(gpu) + stems(gpu)
     for dtype in (FLOAT32, BFLOAT16):
         launches += other_network_ops(gpu, dtype) + batch_norms(gpu, dtype)
         launches += convolutions(gpu, dtype, tf32=False, groups=CHANNELS)

@@ -26,7 +26,7 @@ def fuse(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     """Saves passes over memory. Results change by rounding alone."""
     _recompute_activation_inputs(nodes)
     nodes = _absorb_earlier(_absorb_pointwise(nodes, keep), keep)
-    nodes = _move_into_prologues(_merge_into_readers(nodes), keep)
+    nodes = _move_into_prologues(_merge_into_readers(nodes, keep), keep)
     _read_relu_masks(nodes)
     _sum_in_epilogues(nodes)
     return nodes
@@ -98,16 +98,17 @@ def _absorb_earlier(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Nod
     return [node for node in nodes if node not in absorbed]
 
 
-def _merge_into_readers(nodes: Sequence[Node]) -> list[Node]:
+def _merge_into_readers(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     """Drops each node whose readers can compute its output as they go."""
     readers = _reading_nodes(nodes)
     replacements: dict[Node, Node | None] = {}
     for node in nodes:
-        own = readers[node.outputs[0]]
-        if merged := node.merged_into(own):
-            for old, new in zip(own, merged, strict=True):
-                new.label = old.label
-            replacements |= {node: None, **dict(zip(own, merged, strict=True))}
+        is_free = node not in replacements and node.outputs[0] not in keep
+        if is_free and (merged := node.merged_into(readers[node.outputs[0]])):
+            for old, new in merged.items():
+                if new:
+                    new.label = old.label
+            replacements |= {node: None, **merged}
     return [*filter(None, (replacements.get(node, node) for node in nodes))]
 
 
@@ -144,7 +145,7 @@ def _read_relu_masks(nodes: Sequence[Node]) -> None:
 def _sum_in_epilogues(nodes: Sequence[Node]) -> None:
     """Asks the node that writes a batch norm's or a global pool's input to compute the sums too."""
     producers, written = _producers(nodes), {node.outputs[0]: position for position, node in enumerate(nodes)}
-    for node in nodes:
+    for node in sorted(nodes, key=lambda node: isinstance(node, ChannelStatistics) and not node.needs_products):
         if not (node.inputs and isinstance(producer := producers.get(node.inputs[0]), ImageNode)):
             continue
         if isinstance(node, PixelSum):
@@ -154,6 +155,8 @@ def _sum_in_epilogues(nodes: Sequence[Node]) -> None:
             can_pair = not paired or (paired.dtype is measured.dtype and written.get(paired, -1) < written[measured])
             if can_pair and not producer.epilogue.sums:
                 producer.epilogue = producer.epilogue._replace(sums=node.sums)
+            elif producer.epilogue.sums and not node.needs_products:
+                node.sums = producer.epilogue.sums
 
 
 def _readers(nodes: Sequence[Node], keep: Collection[Buffer]) -> Counter[Buffer]:

@@ -3,7 +3,7 @@
 A node makes its launches only after pruning and fusion, which may give it another output and a longer epilogue.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from cudamat.ops import batch_norm
 from cudamat.ops.broadcast import Term, broadcast
@@ -50,9 +50,9 @@ class Node:
         """Makes this node read `source` through `prologue`, where it read `buffer`."""
         raise NotImplementedError
 
-    def merged_into(self, readers: Sequence["Node"]) -> Sequence["Node"]:
-        """Returns a replacement for each reader of this node's first output, if they can do without this node."""
-        return ()
+    def merged_into(self, readers: Sequence["Node"]) -> Mapping["Node", "Node | None"]:
+        """Returns the replacements of other nodes with which the `readers` of its first output can do without it."""
+        return {}
 
 
 class Call(Node):
@@ -124,6 +124,8 @@ class Pointwise(ImageNode):
 class ChannelStatistics(Node):
     """Makes a table from the channel `sums` of its first input. `emit(parts)` gets them if its producer made them."""
 
+    needs_products = True  # If False, it needs only the sums of the values, which any `ChannelSums` have.
+
     def __init__(
         self,
         inputs: Sequence[Buffer],
@@ -150,10 +152,22 @@ class Affine(ImageNode):
     """Applies a table of coefficients to each channel. A second output, if it gets one, has the signs of the first."""
 
     def __init__(self, x: Buffer, table: Buffer, out: Buffer, second: Buffer | None = None) -> None:
-        def emit(to: Buffer, epilogue: Epilogue) -> list[Launch]:
-            return batch_norm.affine(x, table, to, epilogue, second, *self.outputs[1:])
+        super().__init__([x, table, second], out, self._launch)
 
-        super().__init__([x, table, second], out, emit)
+    def _launch(self, out: Buffer, epilogue: Epilogue) -> list[Launch]:
+        x, table, *others = self.inputs
+        return batch_norm.affine(x, table, out, epilogue, *others, relu_mask=next(iter(self.outputs[1:]), None))
+
+    def absorb_earlier(self, earlier: Node) -> bool:
+        """Joins the batch norm whose result this one adds, as in a residual block with a projection, on a GPU."""
+        own, out = self.epilogue, self.outputs[0]
+        if not (isinstance(earlier, Affine) and earlier.epilogue == PLAIN and own.addend is earlier.outputs[0]):
+            return False
+        is_plain_sum = own.scale == 1 and not own.multiplier and own.addend.shape == out.shape
+        if not (out.device.is_gpu and is_plain_sum and len(self.inputs) == len(earlier.inputs) == 2):
+            return False
+        self.inputs, self.epilogue = self.inputs + earlier.inputs, own._replace(addend=None)
+        return True
 
     def as_prologue(self) -> Prologue | None:
         activation = self.epilogue.activation

@@ -104,15 +104,19 @@ def affine(
     out: Buffer,
     epilogue: Epilogue = PLAIN,
     second: Buffer | None = None,
+    second_table: Buffer | None = None,
     relu_mask: Buffer | None = None,
 ) -> list[Launch]:
     """Computes out = epilogue(scale * x + shift + second_scale * second).
 
-    `relu_mask` gets a bit mask of the positive results.
+    On a GPU, `second` may have a table of its own, whose scale and shift then apply to it. `relu_mask` gets a bit mask
+    of the positive results.
     """
     for operand in filter(None, (x, second)):
         check_images("batch norm", operand, out.shape)
-    check_images("batch norm", table, (1, 1, TABLE_ROWS, out.shape[3]), FLOAT32)
+    for coefficients in filter(None, (table, second_table)):
+        check_images("batch norm", coefficients, (1, 1, TABLE_ROWS, out.shape[3]), FLOAT32)
+    assert not second_table or (second and out.device.is_gpu)
     epilogue.check("batch norm", out)
     if relu_mask:
         check_relu_mask("batch norm", relu_mask, out)
@@ -133,15 +137,13 @@ def affine(
         DOWN=down,
         EACH=thread_pixels,
         HAS_SECOND=second is not None,
+        HAS_SECOND_TABLE=second_table is not None,
         WRITES_RELU_MASK=relu_mask is not None,
         **epilogue.constants(out),
     )
     grid = ceil_div(pixels_of(out), down * thread_pixels), columns
-    return [
-        KernelLaunch(
-            kernel, grid, across * down, (x, second, table, relu_mask, epilogue.argument(out)), [out, relu_mask]
-        )
-    ]
+    arguments = x, second, table, second_table, relu_mask, epilogue.argument(out)
+    return [KernelLaunch(kernel, grid, across * down, arguments, [out, relu_mask])]
 
 
 def _finalize(

@@ -1,6 +1,7 @@
 """Turns a convolution's GEMM and its tiling into launches of one tier's kernel."""
 
 from cudamat.ops.conv_gemm import Gemm, Im2col, Lowered, Mode
+from cudamat.ops.conv_patches import Patch
 from cudamat.ops.conv_tiling import MMA_TILES, SLAB, Tiling
 from cudamat.ops.sums import reduce_partials, reduce_partials_with_sums
 from cudamat.ops.target import Summing
@@ -38,11 +39,17 @@ def _launch(gpu: Gpu, gemm: Gemm, tiling: Tiling, sums: Summing) -> Launch:
     if tiling.tier is Tier.WGMMA:
         constants |= {
             "GROUPS": tiling.groups,
+            "TILE_WIDTH": tiling.width(gemm),
             "EPILOGUE_WARPS": tiling.epilogue_warps,
             "RESIDENT_BLOCKS": tiling.resident,
         }
         constants |= {"POINTWISE": gemm.im2col.is_pointwise, "KEEPS_FILTERS": tiling.kept_bytes > 0}
-        arguments = tensor_maps(gemm, tiling.rows, tiling.columns), gemm.gate, gemm.target.argument(), sums.argument()
+        maps, narrow_filters = tensor_maps(gemm, tiling.rows, tiling.columns), None
+        if tiling.has_patches and (patch := Patch.of(gemm)):
+            gemm = gemm._replace(target=gemm.target._replace(patched_width=gemm.im2col.grid[1]))
+            narrow_filters = gemm.other if patch.is_narrow else None
+            maps = (patch.image, patch.image if narrow_filters else maps[1]) * 2
+        arguments = maps, gemm.gate, narrow_filters, gemm.target.argument(), sums.argument()
     else:
         operands = gemm.im2col.image, gemm.other, *(gemm.shortcut or (None, None)), gemm.gate
         arguments, constants["BK"] = (operands, gemm.target.argument()), tiling.depth

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudamat.ops.conv_gemm import Gemm, Mode
+from cudamat.ops.conv_patches import Patch
 from cudamat.ops.images import ceil_div
 from cudamat.ops.target import Summed
 from cudamat.runtime.chips import Chip, Tier
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.tensor_map import MAX_TAP
+from cudamat.runtime.tensor_map import LINE, MAX_TAP
 
-SLAB = 64  # The depth of a wgmma step, and the width of a TMA box.
+SLAB = LINE  # The depth of a wgmma step.
 MIN_WGMMA_CHANNELS = 32  # With fewer, most of a slab is padding and `mma` is faster.
-MIN_STAGES, MAX_STAGES, MAX_SPLITS_WITH_SUMS = 3, 8, 16
+MIN_STAGES, MIN_PATCH_STAGES, MAX_STAGES, MAX_SPLITS_WITH_SUMS = 3, 2, 8, 16
+BARRIER_BYTES = 16  # Each stage has two barriers.
 RESERVED_SHARED_BYTES = 1024  # The driver adds this to each block.
 
 # Tiles as (rows, columns), and for `mma` how many of the four warps lie side by side. A warp's width is a multiple of
@@ -59,10 +61,11 @@ class Tiling(NamedTuple):
     splits: int = 1
     epilogue_warps: int = 0  # Warps that only run the epilogue.
     kept_bytes: int = 0  # The size of a block's filters, if they stay in shared memory for all of its tiles.
+    has_patches: bool = False  # See `patches.cuh`.
 
     @property
     def family(self) -> object:
-        return self.rows, self.columns, self.epilogue_warps, self.splits > 1
+        return self.rows, self.columns, self.epilogue_warps, self.splits > 1, self.has_patches
 
     @property
     def groups(self) -> int:
@@ -84,6 +87,11 @@ class Tiling(NamedTuple):
 
     def across(self, gemm: Gemm) -> int:
         return ceil_div(gemm.target.columns, self.columns)
+
+    def width(self, gemm: Gemm) -> int:
+        """Returns how many of its columns a tile uses. Staged tiles share them evenly, to keep the epilogue busy."""
+        even = ceil_div(gemm.target.columns, 16 * self.across(gemm)) * 16
+        return min(even, gemm.target.columns) if self.epilogue_warps else self.columns
 
     def fuses_sums(self, gpu: Gpu, gemm: Gemm) -> bool:
         can_stage = self.epilogue_warps > 0 and self.across(gemm) <= gpu.chip.multiprocessors
@@ -111,7 +119,8 @@ class Tiling(NamedTuple):
         """Returns the number of tiles in one split, and the number of steps through the whole depth."""
         im2col, target = gemm.im2col, gemm.target
         channels = im2col.image.pitch
-        length = im2col.taps * (ceil_div(channels, SLAB) * SLAB if self.tier is Tier.WGMMA else channels)
+        taps = 1 if self.has_patches else im2col.taps
+        length = taps * (ceil_div(channels, SLAB) * SLAB if self.tier is Tier.WGMMA else channels)
         columns, depth = (length, im2col.points) if gemm.mode is Mode.WEIGHT_GRADIENT else (target.columns, length)
         steps = ceil_div(depth, self.depth) + ceil_div(gemm.shortcut_pitch, self.depth)
         return ceil_div(target.rows, self.rows) * ceil_div(columns, self.columns), steps
@@ -120,6 +129,7 @@ class Tiling(NamedTuple):
 def tilings(gpu: Gpu, gemm: Gemm, tf32: bool) -> Iterator[Tiling]:
     """Yields every tiling that is worth considering."""
     tier = tier_for(gpu, gemm, tf32)
+    yield from _patch_tilings(gpu, gemm)
     for tiling in _wgmma_tilings(gpu, gemm) if tier is Tier.WGMMA else _panel_tilings(gpu, gemm, tier):
         tiles, steps = tiling.extent(gemm)
         saturating = {blocks * gpu.chip.multiprocessors // tiles for blocks in (1, 2, 3, 4)}
@@ -167,28 +177,53 @@ def _can_use_tma(gemm: Gemm) -> bool:
 
 
 def _wgmma_tilings(gpu: Gpu, gemm: Gemm) -> Iterator[Tiling]:
-    out = gemm.target.out
-    can_stage = gemm.mode is not Mode.WEIGHT_GRADIENT and out.dtype is gemm.other.dtype and out.pitch % 8 == 0
     for rows, columns in WGMMA_TILES:
         if gemm.mode is Mode.WEIGHT_GRADIENT and columns % SLAB:
             continue
-        loaded_columns = columns if gemm.mode is Mode.FORWARD else ceil_div(columns, SLAB) * SLAB
-        stage_bytes = (rows + loaded_columns) * SLAB * 2 + 16  # The 16 bytes hold two barriers.
+        filter_bytes = _filter_bytes(gemm, columns)
+        stage_bytes = rows * SLAB * 2 + filter_bytes + BARRIER_BYTES
         resident = 2 if rows * columns <= 128 * 64 else 1
         room = shared_bytes_per_block(gpu.chip, resident)
         if room // stage_bytes >= MIN_STAGES:
             yield Tiling(Tier.WGMMA, rows, columns, SLAB, min(room // stage_bytes, MAX_STAGES), stage_bytes, resident)
-        if can_stage:
+        if _can_stage(gemm):
             staged = Tiling(
                 Tier.WGMMA, rows, columns, SLAB, 0, stage_bytes, epilogue_warps=_epilogue_warps(gemm, rows, columns)
             )
             yield _filled(gpu, staged)
-            filter_bytes, (tiles, steps) = loaded_columns * SLAB * 2, staged.extent(gemm)
+            _, steps = staged.extent(gemm)
             kept = _filled(
                 gpu, staged._replace(stage_bytes=stage_bytes - filter_bytes, kept_bytes=steps * filter_bytes)
             )
-            if kept.stages >= MIN_STAGES and kept.across(gemm) <= gpu.chip.multiprocessors < tiles:
+            if kept.stages >= MIN_STAGES and _can_keep_filters(gpu, gemm, kept):
                 yield kept
+
+
+def _patch_tilings(gpu: Gpu, gemm: Gemm) -> Iterator[Tiling]:
+    has_wgmma = gpu.allowed_tiers[0] is Tier.WGMMA and gemm.other.dtype.itemsize == 2
+    if not (has_wgmma and _can_stage(gemm) and (patch := Patch.of(gemm))):
+        return
+    for rows, columns in WGMMA_TILES:
+        stage_bytes, warps = rows // 64 * patch.nbytes + BARRIER_BYTES, _epilogue_warps(gemm, rows, columns)
+        kept_bytes = patch.filter_blocks * _filter_bytes(gemm, columns)
+        tiling = _filled(gpu, Tiling(Tier.WGMMA, rows, columns, SLAB, 0, stage_bytes, 1, 1, warps, kept_bytes, True))
+        if tiling.stages >= MIN_PATCH_STAGES and _can_keep_filters(gpu, gemm, tiling):
+            yield tiling
+
+
+def _can_stage(gemm: Gemm) -> bool:
+    out = gemm.target.out
+    return gemm.mode is not Mode.WEIGHT_GRADIENT and out.dtype is gemm.other.dtype and out.pitch % 8 == 0
+
+
+def _can_keep_filters(gpu: Gpu, gemm: Gemm, tiling: Tiling) -> bool:
+    """Returns whether each block can keep the same columns, and has several tiles to use their filters for."""
+    return tiling.across(gemm) <= gpu.chip.multiprocessors < tiling.extent(gemm)[0]
+
+
+def _filter_bytes(gemm: Gemm, columns: int) -> int:
+    """Returns the shared memory for one step of a tile's columns. A transposed operand is loaded in whole boxes."""
+    return (columns if gemm.mode is Mode.FORWARD else ceil_div(columns, SLAB) * SLAB) * SLAB * 2
 
 
 def _filled(gpu: Gpu, tiling: Tiling) -> Tiling:
@@ -223,10 +258,12 @@ def _staged_cycles(gpu: Gpu, gemm: Gemm, tiling: Tiling) -> float:
     costs, area, (tiles, steps) = COSTS[Tier.WGMMA], tiling.rows * tiling.columns, tiling.extent(gemm)
     step_wait, group_rows = max(costs.step_wait, LOAD_LATENCY / tiling.stages), tiling.rows // tiling.groups
     step = max(area * tiling.depth / costs.multiply_adds, tiling.stage_bytes / costs.loaded_bytes, step_wait)
+    if tiling.has_patches and (patch := Patch.of(gemm)):
+        step = patch.slices * 16 * tiling.rows * max(tiling.columns, 48) / costs.multiply_adds
     multiplying = steps * (step + GATED_ROW * group_rows * bool(gemm.gate)) + area / STAGED + STAGING_WAIT
     # The epilogue's threads write whole rows, eight values each, so some of them may be idle.
-    threads = 32 * tiling.epilogue_warps
-    written = 8 * threads * tiling.groups * ceil_div(group_rows, threads // (tiling.columns // 8))
+    threads = 32 * tiling.epilogue_warps // (tiling.groups if tiling.epilogue_warps == 8 else 1)
+    written = 8 * threads * tiling.groups * ceil_div(group_rows, threads // (tiling.width(gemm) // 8))
     writing = written * (1 + gemm.target.fetched) / (tiling.epilogue_warps / 4 * costs.written) + STAGING_WAIT
     waves = ceil_div(tiles, tiling.blocks(gpu, gemm))
     reloading = 1 if tiling.kept_bytes else RELOADING

@@ -33,6 +33,11 @@ class Window(NamedTuple):
     def padding_after(self) -> tuple[int, int]:
         return self.end_padding or self.padding
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Returns whether the windows are just the image's pixels."""
+        return self.size == self.stride == (1, 1) and not any(self.padding + self.padding_after)
+
     def positions(self, height: int, width: int) -> tuple[int, int]:
         """Returns the output's height and width for an image of this size."""
         if min(self.size + self.stride + self.dilation) < 1:

@@ -46,6 +46,7 @@ class Target(NamedTuple):
     columns: int
     epilogue: Epilogue = PLAIN
     scatter: Scatter | None = None
+    patched_width: int = 0  # If not 0, the rows go through a grid of this width in patches.
 
     def constants(self) -> dict[str, Constant]:
         """Returns the constants of `output_position.cuh`."""
@@ -65,6 +66,7 @@ class Target(NamedTuple):
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "SCATTER": self.scatter is not None,
+            "PATCHED_WIDTH": self.patched_width,
             **dict(zip(names, grid + first + step + image, strict=True)),
             **self.epilogue.constants(self.out),
         }

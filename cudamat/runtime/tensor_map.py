@@ -1,4 +1,4 @@
-"""Encodes tensor maps for Hopper's TMA, over 16-bit elements, with the 128-byte swizzle."""
+"""Encodes tensor maps for Hopper's TMA, over 16-bit elements."""
 
 import ctypes
 import itertools
@@ -10,7 +10,8 @@ import numpy as np
 
 from cudamat.runtime.memory import Buffer
 
-MAP_BYTES, ITEMSIZE = 128, 2
+MAP_BYTES, ITEMSIZE, MAX_BOX = 128, 2, 256
+LINE = 64  # The width of a box with the 128-byte swizzle.
 CORNER_RANGE, MAX_STRIDE, MAX_TAP = range(-128, 128), 8, 255  # The limits of a 4-D im2col tensor map.
 
 
@@ -36,6 +37,11 @@ class TensorMap(NamedTuple):
     sizes: tuple[int, ...]
     box: tuple[int, ...]
     traversal: Traversal | None = None
+    is_swizzled: bool = True
+
+    @property
+    def box_bytes(self) -> int:
+        return ITEMSIZE * math.prod(self.box)
 
     def encode(self) -> bytes:
         from cudamat.runtime.driver import call, cu
@@ -51,7 +57,7 @@ class TensorMap(NamedTuple):
         )
         modes = (
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if self.is_swizzled else 'NONE'}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

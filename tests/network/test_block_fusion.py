@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from engines import ENGINES
+from engines import ENGINES, Engine
 
 import convnet
 from convnet.builder import Builder
@@ -11,6 +11,9 @@ from convnet.data.synthetic import random_dataset
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt.network import Network
 from convnet.training.trainer import Trainer
+from cudamat.ops import conv_batch_norm
+from cudamat.runtime.dtypes import BFLOAT16
+from cudamat.runtime.gpu import DescribedGpu
 
 ALL_ENGINES = pytest.mark.parametrize(
     "engine", [e for e in ENGINES if not e.tf32 and e.dtype.name != "bfloat16"], indirect=True, ids=str
@@ -56,7 +59,17 @@ def projections(net, x):
     return x
 
 
-BLOCKS = [inverted_residual, bottleneck, projections, convnext, residual_after_activation]
+def widening(net, x):
+    """Adds two normalized 1x1 convolutions, then a third with a strided shortcut, and pools that."""
+    for name, stride, filters in (("first", 1, 32), ("second", 2, 40)):
+        y = net.conv(f"{name}_down", x, 12, 3, stride=stride, padding=1, batch_normalize=True, activation="tanh")
+        y = net.conv(f"{name}_up", y, filters, 1, batch_normalize=True)
+        shortcut = net.conv(f"{name}_shortcut", x, filters, 1, stride=stride, batch_normalize=True)
+        x = net.add(name, [y, shortcut], activation="relu" if stride == 2 else "tanh")
+    return net.max_pool("block", x, 1)
+
+
+BLOCKS = [inverted_residual, bottleneck, projections, widening, convnext, residual_after_activation]
 
 
 def network(block, engine):
@@ -75,6 +88,7 @@ def relative_error(actual, expected, floor=0.0):
 @pytest.mark.parametrize("block", BLOCKS)
 def test_fusion_changes_no_gradient(engine, tmp_path, monkeypatch, block):
     monkeypatch.setattr("convnet.training.trainer._check_trainable", lambda network: None)  # It refuses float16.
+    monkeypatch.setattr(conv_batch_norm, "MIN_EXTRA_BYTES", 0)
     model, results = network(block, engine).model, []
     model.train_dataset.CopyFrom(random_dataset(Network(model), 6, 1, tmp_path))
     for fuse in (True, False):
@@ -98,3 +112,32 @@ def test_fusion_changes_no_feature(engine, tmp_path, rng, block):
     fused = predictor.features(images, ["block"])["block"]
     plain = predictor.features(images, [layer.name for layer in net.model.layer])["block"]  # Every layer is stored.
     assert relative_error(fused, plain) < (2e-3 if engine.dtype.itemsize == 2 else 1e-5)
+
+
+def biased(net, x):
+    return net.conv("block", x, 32, 1, batch_normalize=True, has_no_bias=False, shared_bias=False)
+
+
+def summed_with_data(net, x):
+    """The batch norm's input is more than the convolution's result, although no other gradient is needed."""
+    y, data = net.conv("wide", x, 32, 1, has_no_bias=True), net.input("data", 32, 9, 10)
+    return net.add("block", [y, data], batch_normalize=True)
+
+
+def pooled(net, x):
+    """The pool takes over this batch norm's backward pass."""
+    return net.max_pool("block", net.conv("wide", x, 32, 1, batch_normalize=True, activation="relu"), 2)
+
+
+@pytest.mark.parametrize(
+    ("block", "joint_gradients", "joint_norms"),
+    [(widening, 3, 2), (inverted_residual, 1, 0), (biased, 0, 0), (summed_with_data, 0, 0), (pooled, 0, 0)],
+)
+def test_which_batch_norms_are_joined(tmp_path, monkeypatch, block, joint_gradients, joint_norms):
+    monkeypatch.setattr(conv_batch_norm, "MIN_EXTRA_BYTES", 0)
+    monkeypatch.setattr(gpu := DescribedGpu("sm_90a"), "compile", lambda kernels: {})
+    model = network(block, Engine(gpu, BFLOAT16)).model
+    model.train_dataset.CopyFrom(random_dataset(Network(model), 6, 1, tmp_path))
+    kernels = Trainer(model, gpu).program.kernels
+    assert sum(kernel.name == "conv_norm_gradients" for kernel in kernels) == joint_gradients
+    assert sum("HAS_SECOND_TABLE = true" in kernel.source for kernel in kernels) == joint_norms

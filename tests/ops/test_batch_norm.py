@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import reference
-from engines import GPU_BFLOAT16, assert_matches, each_type, run
+from engines import GPU_BFLOAT16, GPU_FLOAT32, assert_matches, each_type, run
 
 from cudamat.ops import batch_norm, pool
 from cudamat.ops.batch_norm import BatchNorm
-from cudamat.ops.epilogue import Activation, ActivationBackward, Epilogue, pointwise, relu_mask_for
+from cudamat.ops.epilogue import TABLE_ROWS, Activation, ActivationBackward, Epilogue, pointwise, relu_mask_for
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
@@ -89,6 +89,17 @@ def test_a_relus_bit_mask_gives_the_same_gradient_as_its_values(engine, rng, sha
     )
     assert 0.2 < np.mean(y.download() > 0) < 0.8
     assert_matches(dx, 2 * dy_values * (y.download() > 0))
+
+
+@pytest.mark.parametrize("engine", [GPU_FLOAT32, GPU_BFLOAT16], indirect=True, ids=str)
+@pytest.mark.parametrize("shape", SHAPES[1:4], ids=str)
+def test_two_batch_norms_are_added_in_one_pass(engine, rng, shape):
+    (x, second), values = zip(*(engine.random(rng, shape) for _ in range(2)), strict=True)
+    tables, rows = zip(*(engine.random(rng, (1, 1, TABLE_ROWS, shape[3]), FLOAT32) for _ in range(2)), strict=True)
+    y = engine.poisoned(shape)
+    run(batch_norm.affine(x, tables[0], y, Epilogue(activation=Activation.RELU), second, tables[1]))
+    total = sum(table[0, 0, 0] * own + table[0, 0, 1] for table, own in zip(rows, values, strict=True))
+    assert_matches(y, np.maximum(total, 0))
 
 
 @pytest.mark.parametrize("engine", [GPU_BFLOAT16], indirect=True, ids=str)

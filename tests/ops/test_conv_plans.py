@@ -132,6 +132,35 @@ def test_bands(engine, pick, case, seed):
     assert used[-1]
 
 
+PATCHED = {
+    "sixty-four": ((5, 16, 24, 64), 64, SAME),
+    "ragged channels": ((9, 16, 16, 37), 45, SAME),
+    "two blocks of channels": ((7, 24, 16, 72), 40, Window((2, 3), padding=(1, 0), end_padding=(0, 2))),
+    "dilated": ((7, 16, 24, 32), 136, Window((3, 2), (1, 1), (2, 0), (2, 3), (2, 3))),
+    "phases of a stride": ((7, 32, 32, 8), 32, Window((3, 3), (2, 2), (1, 1))),
+    "strided rows": ((7, 32, 16, 32), 32, Window((3, 3), (2, 1), (1, 1))),
+    "stem": ((5, 32, 48, 3), 64, Window((7, 7), (2, 2), (3, 3))),
+    "small stem": ((7, 31, 32, 4), 21, Window((3, 3), (2, 2), (1, 1))),
+    "stem without padding": ((7, 50, 36, 1), 200, Window((3, 6), (3, 2), dilation=(2, 1))),
+}
+
+
+@engines("wgmma", dtypes=("bfloat16", "float16"))
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("case", PATCHED)
+def test_patches(engine, pick, case, seed):
+    rng, used = np.random.default_rng([seed, engine.dtype.name == "float16"]), []
+
+    def choose(plans):
+        patched = [plan for plan in plans if plan.has_patches]
+        used.append(bool(patched))
+        return patched[rng.integers(len(patched))] if patched else plans[0]
+
+    pick(engine.device, choose)
+    assert check_layer(engine, rng, *PATCHED[case]) >= 1
+    assert any(used)
+
+
 SMALL_GEMMS = {
     "ragged": ((1, 13, 11, 200), 77, Window((3, 3), (2, 1), (1, 0))),
     "deeper than the ring": ((2, 5, 5, 1100), 136, SAME),

@@ -1,17 +1,19 @@
 """Defines batch norm. Each pass is two nodes: one makes a table of coefficients, and one applies it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from convnet.ir.nodes import Affine, ChannelStatistics
+from convnet.ir.nodes import Affine, ChannelStatistics, ImageNode, Node
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
+from convnet.ir.ops.conv_nodes import InputGradient, InputReader
 from convnet.ir.parameters import Parameter
 from convnet.ir.tape import Tape
 from convnet.ir.weights import Weights
-from cudamat.ops import batch_norm
-from cudamat.ops.epilogue import ChannelSums
+from cudamat.ops import batch_norm, conv_batch_norm
+from cudamat.ops.epilogue import PLAIN, ChannelSums, Epilogue
 from cudamat.ops.images import pixels_of
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
@@ -73,8 +75,8 @@ class BatchNorm(Op):
             def emit(parts: Buffer | None) -> list[Launch]:
                 return batch_norm.backward_table(x, None if parts else dy, table, back_table, gradients, scale, parts)
 
-            tape.add(ChannelStatistics([dy, x, table], [back_table, *gradients], ChannelSums(x), emit))
-            return tape.add(Affine(dy, back_table, tape.temporary(x.shape), x))
+            tape.add(statistics := ChannelStatistics([dy, x, table], [back_table, *gradients], ChannelSums(x), emit))
+            return tape.add(_GradientNode(statistics, tape.temporary(x.shape), scale))
 
         return backward
 
@@ -89,3 +91,43 @@ class BatchNorm(Op):
         gamma, beta, mean, spread = (onnx.array(parameter).ravel() for parameter in self.parameters.values())
         variance, epsilon = (spread, self.epsilon) if self.is_standard else (spread**2, 0.0)
         return onnx.add("BatchNormalization", x, gamma, beta, mean, variance, epsilon=epsilon)
+
+
+class _GradientNode(Affine):
+    """Computes the input's gradient. `statistics` writes its table, and the parameters' gradients times `scale`."""
+
+    def __init__(self, statistics: ChannelStatistics, dx: Buffer, scale: float) -> None:
+        dy, x, _ = statistics.inputs
+        super().__init__(dy, statistics.outputs[0], dx, x)
+        self._statistics, self._scale = statistics, scale
+
+    def merged_into(self, readers: Sequence[Node]) -> Mapping[Node, Node | None]:
+        """Joins the backward pass of a widening 1x1 convolution before the batch norm. See `conv_batch_norm`."""
+        dy, z, table = self._statistics.inputs
+        match readers:
+            case [InputReader() as of_filters, InputGradient() as of_input] if self.epilogue == PLAIN:
+                forward, filters_scale = of_input.unbiased, of_filters.epilogue.scale
+            case _:
+                return {}
+        if not (forward and forward.y is z and dy.dtype is z.dtype and conv_batch_norm.is_faster(forward)):
+            return {}
+        x, filters, factors = forward.x, forward.filters, conv_batch_norm.Factors.like(forward.filters)
+        epilogue = Epilogue(bias=factors.bias).then(of_input.epilogue)
+        if not epilogue or of_filters.epilogue != Epilogue(scale=filters_scale):
+            return {}
+        _, gamma, beta = self._statistics.outputs
+        gradients = conv_batch_norm.Gradients(of_filters.outputs[0], gamma, beta, filters_scale, self._scale)
+
+        def measure(parts: Buffer | None) -> list[Launch]:
+            return conv_batch_norm.parameter_gradients(x, filters, dy, table, gradients, factors, parts)
+
+        def apply(out: Buffer, fused: Epilogue) -> list[Launch]:
+            return conv_batch_norm.input_gradient(x, dy, factors, out, fused)
+
+        statistics = ChannelStatistics([dy, x, table], [*factors, *gradients[:3]], ChannelSums(), measure)
+        statistics.needs_products = False
+        return {
+            self._statistics: statistics,
+            of_filters: None,
+            of_input: ImageNode([dy, x, factors.of_dy, factors.of_x], of_input.outputs[0], apply, epilogue),
+        }

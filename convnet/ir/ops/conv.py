@@ -9,7 +9,7 @@ import numpy as np
 
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward
-from convnet.ir.ops.conv_nodes import InputReader, Passes
+from convnet.ir.ops.conv_nodes import InputGradient, InputReader, Passes
 from convnet.ir.ops.reframe import stacked, unstacked
 from convnet.ir.ops.windowed import Windowed
 from convnet.ir.parameters import Parameter
@@ -102,7 +102,8 @@ class Conv(Windowed):
             if bias:
                 db, terms = tape.gradient_of(bias), stacked(tape, dy, like_bias)
                 tape.emit([terms], db, lambda out, epilogue: conv.bias_gradient(terms, out, epilogue), mean)
-            return tape.emit([dy], dx, lambda out, epilogue: passes.input_gradient(dy, filters, out, window, epilogue))
+            of_input = job._replace(mode=Mode.INPUT_GRADIENT, x=dx, y=dy)
+            return tape.add(InputGradient(passes, of_input, None if bias else job))
 
         return backward
 

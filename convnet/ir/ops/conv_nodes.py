@@ -1,4 +1,4 @@
-"""Defines the nodes of a convolution that read its input, and the work before them that they can take over."""
+"""Defines the nodes of a convolution's three passes, and the work before them that they can take over."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from convnet.ir.nodes import ImageNode, Node
 from cudamat.ops import conv
 from cudamat.ops.conv_gemm import Mode, Pass, Prologue, Shortcut
 from cudamat.ops.epilogue import Epilogue, pointwise
-from cudamat.ops.images import Window, images
+from cudamat.ops.images import images
 from cudamat.runtime.launch import Launch, buffers_in
 from cudamat.runtime.memory import Buffer
 
@@ -62,7 +62,7 @@ class InputReader(ImageNode):
             return False
         for main, other in ((self._job, earlier._job), (earlier._job, self._job)):
             job = main._replace(shortcut=Shortcut(other.x, other.filters))
-            if _is_pointwise(other.window) and conv.can_add_shortcut(job):
+            if other.window.is_pointwise and conv.can_add_shortcut(job):
                 self._job, self.inputs, self._shortcut_bias = job, [job.x, other.x], bias
                 self._pass = functools.partial(self._pass, shortcut=job.shortcut)
                 self.epilogue = own._replace(addend=None)
@@ -70,5 +70,12 @@ class InputReader(ImageNode):
         return False
 
 
-def _is_pointwise(window: Window) -> bool:
-    return window.size == window.stride == (1, 1) and not any(window.padding + window.padding_after)
+class InputGradient(ImageNode):
+    """Stands for the input gradient. `unbiased` is the forward pass, if a batch norm's gradient may be joined to it."""
+
+    def __init__(self, passes: Passes, job: Pass, unbiased: Pass | None) -> None:
+        def emit(out: Buffer, epilogue: Epilogue) -> list[Launch]:
+            return passes.input_gradient(job.y, job.filters, out, job.window, epilogue)
+
+        super().__init__([job.y], job.x, emit)
+        self.unbiased = unbiased if passes.can_fuse else None

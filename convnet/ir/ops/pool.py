@@ -1,7 +1,7 @@
 """Defines max and average pooling. A max pool can absorb the ReLU and the batch norm before it, in both passes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -128,8 +128,8 @@ class _PoolNode(ImageNode):
 
     def absorb_earlier(self, earlier: Node) -> bool:
         """Absorbs a batch norm and its ReLU, whose large output is then never written."""
-        is_norm = isinstance(earlier, Affine) and earlier.epilogue == RELU and earlier.outputs[0] is self.x
-        if not (self.argmax_indices and is_norm):
+        is_norm = isinstance(earlier, Affine) and earlier.epilogue == RELU and len(earlier.inputs) == 2
+        if not (self.argmax_indices and is_norm and earlier.outputs[0] is self.x):
             return False
         self.x, self._table = self.inputs = earlier.inputs
         return True
@@ -158,18 +158,18 @@ class _PoolGradientNode(ImageNode):
         self._forward.positive_only, self.outputs[0] = True, later.outputs[0]
         return True
 
-    def merged_into(self, readers: Sequence[Node]) -> Sequence[Node]:
+    def merged_into(self, readers: Sequence[Node]) -> Mapping[Node, Node | None]:
         """Lets a batch norm's backward pass compute this gradient, which is large and mostly zeros, as it reads it."""
         forward, dy, argmax_indices = self._forward, self._dy, self._forward.argmax_indices
         match readers:
             case [ChannelStatistics() as statistics, Affine() as affine] if argmax_indices and self.epilogue == PLAIN:
                 x, table = statistics.sums.paired, statistics.outputs[0]
             case _:
-                return ()
+                return {}
         if x is not forward.x or affine.inputs != [self.outputs[0], table, x]:
-            return ()
+            return {}
         if x.dtype is not dy.dtype or x.dtype.itemsize != 2:  # Float32 needs sums about a shifted origin.
-            return ()
+            return {}
 
         def measure() -> list[Launch]:
             launches, parts = pool.gradient_sums(dy, x, forward.window, argmax_indices)
@@ -178,7 +178,7 @@ class _PoolGradientNode(ImageNode):
         def apply(out: Buffer, epilogue: Epilogue) -> list[Launch]:
             return pool.backward(dy, out, forward.window, forward.kind, x, None, argmax_indices, epilogue, table)
 
-        return (
-            Call([dy, argmax_indices, *statistics.inputs[1:]], statistics.outputs, measure),
-            ImageNode([dy, argmax_indices, x, table], affine.outputs[0], apply, affine.epilogue),
-        )
+        return {
+            statistics: Call([dy, argmax_indices, *statistics.inputs[1:]], statistics.outputs, measure),
+            affine: ImageNode([dy, argmax_indices, x, table], affine.outputs[0], apply, affine.epilogue),
+        }

@@ -62,6 +62,11 @@ inline void mbarrier_wait_cluster(u32 barrier) {
       : "memory");
 }
 
+// Both the address and the size must be multiples of 16 bytes.
+inline void prefetch_to_l2(const void* first, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(__cvta_generic_to_global(first)), "r"(bytes));
+}
+
 inline void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory");
 }
@@ -80,6 +85,13 @@ inline void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y, in
       : "r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z)
       : "memory");
 }
+inline void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+      :
+      : "r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
 // Starts a TMA load in im2col mode, with one line per window, from the window whose corner is at (x, y). Each line is
 // the pixel at (dx, dy) within its window.
 inline void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx,
@@ -92,11 +104,19 @@ inline void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, int chann
       : "memory");
 }
 
-// Returns wgmma's descriptor of an operand in shared memory. The swizzle is 128 bytes, groups of eight lines are 1024
-// bytes apart, and the boxes of a transposed operand are BOX_BYTES apart.
-inline u64 operand_descriptor(u32 address) {
-  return (address & 0x3FFFF) >> 4 | u64(BOX_BYTES / 16) << 16 | 64ull << 32 | 1ull << 62;
+// Returns wgmma's descriptor of an operand in shared memory that consists of 8 x 8 matrices, each in 128 consecutive
+// bytes. They are `across_bytes` apart along a row, and `group_bytes` apart from one group of eight rows to the next.
+inline u64 unswizzled_descriptor(u32 address, int across_bytes, int group_bytes) {
+  return (address & 0x3FFFF) >> 4 | u64(across_bytes / 16) << 16 | u64(group_bytes / 16) << 32;
 }
+
+// Returns the descriptor of an operand in swizzled lines. The boxes of a transposed operand are BOX_BYTES apart.
+inline u64 operand_descriptor(u32 address, int group_bytes = 8 * LINE_BYTES) {
+  return unswizzled_descriptor(address, BOX_BYTES, group_bytes) | 1ull << 62;
+}
+
+// Moves the start of a descriptor's operand.
+inline u64 advanced(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | u32(descriptor) + bytes / 16; }
 
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }

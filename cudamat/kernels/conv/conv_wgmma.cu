@@ -12,10 +12,19 @@ static_assert(MODE != WEIGHT_GRADIENT || BN % LINE == 0);
 static_assert(!KEEPS_FILTERS || (MODE != WEIGHT_GRADIENT && SPLITS == 1));
 
 using BlockTile = Choice<MODE == WEIGHT_GRADIENT, Tile<TAPS * CHANNEL_BLOCKS * LINE, ceil_div(POINTS, LINE)>,
-                         Tile<COLUMNS, STEPS>>::Type;
+                         Tile<COLUMNS, STEPS, TILE_WIDTH>>::Type;
+
+// Loads one of the FILTER_BLOCKS, for the columns from `first` on.
+inline void load_filters(const Ring& ring, const Maps& maps, int first, u32 block) {
+  if constexpr (MODE == FORWARD) return maps.load_filters(ring.b(block), ring.full(), first, block);
+  const u32 tap = block / CHANNEL_BLOCKS, channel = block % CHANNEL_BLOCKS * LINE;
+  for (int box = 0; box < ceil_div(BN, LINE); ++box)
+    tma_load(ring.b(block) + box * BOX_BYTES, maps.other, ring.full(), first + box * LINE, filter_tap(tap), channel);
+}
 
 inline void load_stage(const Ring& ring, const Maps& maps, const BlockTile& tile, u32 step, bool has_filters) {
-  mbarrier_arrive_expect_tx(ring.full(), A_BYTES + (has_filters ? 0 : B_BYTES));
+  const int blocks = has_filters || Patch::IS_NARROW ? 0 : PATCHES ? TAPS : 1;
+  mbarrier_arrive_expect_tx(ring.full(), (PATCHES ? BM / 64 * Patch::BYTES : A_BYTES) + blocks * B_BYTES);
   if constexpr (MODE == WEIGHT_GRADIENT) {
     for (int box = 0; box < BM / LINE; ++box)
       tma_load(ring.a() + box * BOX_BYTES, maps.other, ring.full(), tile.row + box * LINE, step * LINE);
@@ -24,16 +33,13 @@ inline void load_stage(const Ring& ring, const Maps& maps, const BlockTile& tile
                   smaller(tile.column / LINE + box, TAPS * CHANNEL_BLOCKS - 1));
     return;
   }
-  maps.load_rows(ring.a(), ring.full(), tile.row, step);
-  if (has_filters) return;
-  if constexpr (MODE == FORWARD) {
-    maps.load_filters(ring.b(step), ring.full(), tile.column, step);
+  if constexpr (PATCHES) {
+    for (int strip = 0; strip < BM / 64; ++strip)
+      Patch::load(ring.a() + strip * STRIP_BYTES, maps.image, ring.full(), tile.row + 64 * strip, step * LINE);
   } else {
-    const u32 tap = step / CHANNEL_BLOCKS, channel = step % CHANNEL_BLOCKS * LINE;
-    for (int box = 0; box < ceil_div(BN, LINE); ++box)
-      tma_load(ring.b(step) + box * BOX_BYTES, maps.other, ring.full(), tile.column + box * LINE, filter_tap(tap),
-               channel);
+    maps.load_rows(ring.a(), ring.full(), tile.row, step);
   }
+  for (int tap = 0; tap < blocks; ++tap) load_filters(ring, maps, tile.column, step + tap * CHANNEL_BLOCKS);
 }
 
 inline void produce(Ring ring, const Maps& maps) {
@@ -55,7 +61,8 @@ inline int gemm_column(u32 column) {
 }
 
 inline void consume(Ring ring, StagedTile& staged, const In* gate, const Epilogue& epilogue) {
-  const int group = threadIdx.x / 128, first_strip = group * STRIPS;
+  // The shuffle tells the compiler that a warp's descriptors are uniform.
+  const int group = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0), first_strip = group * STRIPS;
   float sums[STRIPS][BN / 2];
   for (int number = blockIdx.x; number < BlockTile::COUNT; number += gridDim.x) {
     const BlockTile tile(number);
@@ -89,6 +96,7 @@ template <int REGISTERS> inline void reallocate_registers() {
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_wgmma(const __grid_constant__ Maps maps,
                                                                                   const In* gate,
+                                                                                  const In* narrow_filters,
                                                                                   const Epilogue epilogue,
                                                                                   const ChannelSums sums) {
   extern __shared__ __align__(1024) char shared[];
@@ -101,6 +109,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_wgmm
   if (threadIdx.x == PRODUCER_THREAD) maps.prefetch();
   __syncthreads();
   grid_dependency_wait();
+  if constexpr (Patch::IS_NARROW) Patch::fill_filters(ring.b(0), narrow_filters, BlockTile(blockIdx.x).column);
   StagedTile& staged = *reinterpret_cast<StagedTile*>(shared + RING_BYTES);
   if (threadIdx.x < 128 * GROUPS) {
     reallocate_registers<CONSUMER_REGISTERS>();

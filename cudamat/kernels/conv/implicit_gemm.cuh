@@ -42,16 +42,17 @@ inline Source flipped_filter_element(u32 index, u32 column) {
           bool((index < TAPS * C) & (filter < FILTERS) & (column < COLUMNS))};
 }
 
-// A tile's position, and its range [first, last) of the STEPS steps along the depth. No range is empty.
-template <int TILE_COLUMNS, int STEPS> struct Tile {
-  static constexpr int ACROSS = ceil_div(TILE_COLUMNS, BN), PER_SPLIT = ceil_div(ROWS, BM) * ACROSS;
+// A tile's position, and its range [first, last) of the STEPS steps along the depth. No range is empty. Only the
+// first WIDTH of its columns are used.
+template <int TILE_COLUMNS, int STEPS, int WIDTH = BN> struct Tile {
+  static constexpr int ACROSS = ceil_div(TILE_COLUMNS, WIDTH), PER_SPLIT = ceil_div(ROWS, BM) * ACROSS;
   static constexpr int COUNT = PER_SPLIT * SPLITS;
   static_assert(SPLITS <= STEPS);
   int row, column, split, first, last;
 
   explicit Tile(u32 number)
       : row(number % PER_SPLIT / ACROSS * BM),
-        column(number % ACROSS * BN),
+        column(number % ACROSS * WIDTH),
         split(SPLITS > 1 ? number / PER_SPLIT : 0),
         first(i64(STEPS) * split / SPLITS),
         last(i64(STEPS) * (split + 1) / SPLITS) {}

@@ -9,7 +9,14 @@ struct OutputPosition {
   int pixel, channel;
 };
 
+// If PATCHED_WIDTH is not 0, the rows go through a grid of that width in 8 x 8 patches. Returns a row's usual number.
+inline u32 raster_row(u32 row) {
+  constexpr u32 ACROSS = larger(PATCHED_WIDTH / 8, 1);
+  return PATCHED_WIDTH ? (row / 64 / ACROSS * 8 + row / 8 % 8) * PATCHED_WIDTH + row / 64 % ACROSS * 8 + row % 8 : row;
+}
+
 inline OutputPosition output_position(u32 row, u32 column) {
+  row = raster_row(row);
   if constexpr (SCATTER) {
     const u32 image = row / (GRID_HEIGHT * GRID_WIDTH), y = row / GRID_WIDTH % GRID_HEIGHT, x = row % GRID_WIDTH;
     row = (image * OUT_HEIGHT + OUT_TOP + y * OUT_STEP_Y) * OUT_WIDTH + OUT_LEFT + x * OUT_STEP_X;

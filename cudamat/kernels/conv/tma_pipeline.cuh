@@ -1,16 +1,20 @@
 // A ring buffer of STAGES stages in shared memory. TMA fills each stage with one step of the GEMM's operands.
 //
 // Channels are loaded in blocks of 64, and a short last block arrives padded with zeros. If every window is one pixel
-// (POINTWISE), the image is read as a plain matrix.
+// (POINTWISE), the image is read as a plain matrix. A step is one tap of a block or, with PATCHES, all of its taps.
 #pragma once
-#include "common/hopper.cuh"
 #include "conv/gate.cuh"
+#include "conv/patches.cuh"
 
-constexpr int CHANNEL_BLOCKS = ceil_div(C, LINE), OWN_STEPS = TAPS * CHANNEL_BLOCKS;
+constexpr int CHANNEL_BLOCKS = ceil_div(C, LINE), OWN_STEPS = (PATCHES ? 1 : TAPS) * CHANNEL_BLOCKS;
 constexpr int STEPS = OWN_STEPS + ceil_div(SHORTCUT_C, LINE);  // A weight gradient steps through the points instead.
-constexpr int A_BYTES = BM * LINE_BYTES, B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
+constexpr int STRIP_BYTES = PATCHES ? Patch::PITCH : BOX_BYTES, A_BYTES = BM / 64 * STRIP_BYTES;
+constexpr int B_BYTES = B_TRANSPOSED ? ceil_div(BN, LINE) * BOX_BYTES : BN * LINE_BYTES;
 // With KEEPS_FILTERS, a block loads the filters of every step once, with its first tile, and they stay after the ring.
-constexpr int STAGE_BYTES = A_BYTES + (KEEPS_FILTERS ? 0 : B_BYTES), KEPT_BYTES = KEEPS_FILTERS ? STEPS * B_BYTES : 0;
+constexpr int FILTER_BLOCKS = Patch::IS_NARROW ? ceil_div(Patch::SLICES, 4) : PATCHES ? TAPS * STEPS : STEPS;
+constexpr int STAGE_BYTES = A_BYTES + (KEEPS_FILTERS ? 0 : B_BYTES);
+constexpr int KEPT_BYTES = KEEPS_FILTERS ? FILTER_BLOCKS * B_BYTES : 0;
+static_assert(KEEPS_FILTERS || !PATCHES);
 // The rest of a step is all zeros.
 constexpr int STEP_DEPTH = MODE == WEIGHT_GRADIENT || CHANNEL_BLOCKS > 1 ? LINE : smaller(larger(C, SHORTCUT_C), LINE);
 constexpr int FIRST_GATE_BARRIER = 6;  // Each warpgroup has one. Kernels may use the named barriers below it.
@@ -22,7 +26,7 @@ struct Ring {
   u32 base, stage = 0, phase = 0;
 
   u32 a() const { return base + stage * STAGE_BYTES; }
-  u32 b(u32 step) const { return KEEPS_FILTERS ? base + STAGES * STAGE_BYTES + step * B_BYTES : a() + A_BYTES; }
+  u32 b(u32 block) const { return KEEPS_FILTERS ? base + STAGES * STAGE_BYTES + block * B_BYTES : a() + A_BYTES; }
   u32 full() const { return base + STAGES * STAGE_BYTES + KEPT_BYTES + 16 * stage; }
   u32 empty() const { return full() + 8; }
   void advance() {
@@ -55,11 +59,11 @@ struct Maps {
     else load_im2col(to, image, barrier, point, step);
   }
 
-  // Loads a step of the forward pass's filters from `first` on.
-  void load_filters(u32 to, u32 barrier, u32 first, u32 step) const {
-    if (SHORTCUT_C > 0 && step >= OWN_STEPS)
-      tma_load(to, shortcut_filters, barrier, (step - OWN_STEPS) * LINE, 0, first);
-    else tma_load(to, other, barrier, step % CHANNEL_BLOCKS * LINE, step / CHANNEL_BLOCKS, first);
+  // Loads a block of the forward pass's filters from `first` on.
+  void load_filters(u32 to, u32 barrier, u32 first, u32 block) const {
+    if (SHORTCUT_C > 0 && block >= OWN_STEPS)
+      tma_load(to, shortcut_filters, barrier, (block - OWN_STEPS) * LINE, 0, first);
+    else tma_load(to, other, barrier, block % CHANNEL_BLOCKS * LINE, block / CHANNEL_BLOCKS, first);
   }
 };
 
@@ -95,16 +99,19 @@ inline void multiply_steps(Ring& ring, float (&sums)[STRIPS][BN / 2], int first_
   for (int step = first; step < last; ++step, ring.advance()) {
     if constexpr (HAS_GATE) await_gated<STRIPS>(ring, gate, first_strip, tile.row + 64 * first_strip, step);
     else mbarrier_wait(ring.full(), ring.phase);
+    const u32 rows = ring.a() + first_strip * STRIP_BYTES;
+    const u64 a = PATCHES ? Patch::descriptor(rows) : operand_descriptor(rows), b = operand_descriptor(ring.b(step));
     wgmma_fence();
 #pragma unroll
-    for (int depth = 0; depth < STEP_DEPTH; depth += 16)
+    for (int slice = 0; slice < (PATCHES ? Patch::SLICES : ceil_div(STEP_DEPTH, 16)); ++slice) {
+      const int depth = PATCHES ? Patch::filter_depth(slice) : 16 * slice;
+      const int a_offset = PATCHES ? Patch::offset(slice) : depth * (A_TRANSPOSED ? LINE_BYTES : 2);
+      const int b_offset = PATCHES * Patch::filter_block(slice) * B_BYTES + depth * (B_TRANSPOSED ? LINE_BYTES : 2);
 #pragma unroll
-      for (int strip = 0; strip < STRIPS; ++strip) {
-        const u32 a = ring.a() + (first_strip + strip) * BOX_BYTES + depth * (A_TRANSPOSED ? LINE_BYTES : 2);
-        const u32 b = ring.b(step) + depth * (B_TRANSPOSED ? LINE_BYTES : 2);
-        wgmma<In, BN, A_TRANSPOSED, B_TRANSPOSED>(sums[strip], operand_descriptor(a), operand_descriptor(b),
-                                                  depth || step > first);
-      }
+      for (int strip = 0; strip < STRIPS; ++strip)
+        wgmma<In, BN, A_TRANSPOSED, B_TRANSPOSED>(sums[strip], advanced(a, a_offset + strip * STRIP_BYTES),
+                                                  advanced(b, b_offset), slice || step > first);
+    }
     wgmma_commit();
     wgmma_wait<1>();
     if (is_leader && step > first) mbarrier_arrive(previous);

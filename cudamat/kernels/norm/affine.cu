@@ -1,12 +1,13 @@
 // Computes out = epilogue(scale * x + shift + second_scale * second), from a table of per-channel coefficients. A block
 // is ACROSS threads of V channels each, by DOWN threads of EACH pixels.
-// Constants: those above, In, Second, PIXELS, HAS_SECOND, and WRITES_RELU_MASK, which writes a bit mask of the positive
-// results.
+// With HAS_SECOND_TABLE, `second` gets the scale and shift of its own table. WRITES_RELU_MASK writes a bit mask of the
+// positive results. Other constants: In, Second, PIXELS and HAS_SECOND.
 #include "common/epilogue.cuh"
 #include "norm/batch_norm.h"
 
 extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, const Second* second, const float* table,
-                                                                  u8* signs, const Epilogue epilogue) {
+                                                                  const float* second_table, u8* signs,
+                                                                  const Epilogue epilogue) {
   grid_dependency_wait();
   // Blocks run in reverse order: the cache still holds what the previous kernel wrote last, and will hold what the next
   // kernel reads first.
@@ -24,9 +25,16 @@ extern "C" __global__ __launch_bounds__(ACROSS* DOWN) void affine(const In* x, c
     xs[i] = load<V>(x + at), operands[i] = epilogue.fetch<V>(first + i * DOWN, channel);
     if constexpr (HAS_SECOND) seconds[i] = load<V>(second + at);
   }
-  const auto row = [&](int number) { return load<V>(table + number * OUT_PITCH + channel); };
+  const auto row = [&](const float* of, int number) { return load<V>(of + number * OUT_PITCH + channel); };
   const auto uniform = epilogue.uniform<V>(channel);
-  const auto scale = row(SCALE_ROW), shift = row(SHIFT_ROW), second_scale = row(SECOND_SCALE_ROW);
+  const auto scale = row(table, SCALE_ROW);
+  const auto second_scale = HAS_SECOND_TABLE ? row(second_table, SCALE_ROW) : row(table, SECOND_SCALE_ROW);
+  float shift[V];
+#pragma unroll
+  for (int j = 0; j < V; ++j) {
+    shift[j] = row(table, SHIFT_ROW)[j];
+    if constexpr (HAS_SECOND_TABLE) shift[j] += row(second_table, SHIFT_ROW)[j];
+  }
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
     if (!exists(i)) continue;
