@@ -179,6 +179,8 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     rows, order = gpu.empty((SAMPLES, CHANNELS * SIDE * SIDE), UINT8), gpu.empty((1, SAMPLES), INT32)
     source = batches.Source(rows, order, step, batches.Cropping(CHANNELS, SIDE, SIDE, SIDE, SIDE, True, True))
     scoring = losses.Scoring(True, True, losses.Loss.CROSS_ENTROPY_MULTINOMIAL, losses.Loss.CLASSIFICATION_MULTINOMIAL)
+    by_unit = losses.Scoring(False, loss=losses.Loss.SQUARED_ERROR)
+    totals = gpu.empty((SAMPLES, losses.TOTALS), FLOAT64)
     state = State(*(gpu.empty((64,), FLOAT32) for _ in range(4)))._replace(rounded=gpu.empty((64,), dtype))
     rules = Rule(Method.RMSPROP, nesterov=True), Rule(Method.LBFGS, lbfgs_memory=3), Rule(l2_decay=0.1, norms=Norms(1))
     tensors = [Tensor(16 * i, 1, 16, rule) for i, rule in enumerate(rules)]
@@ -206,9 +208,8 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         *local.forward(x, images(gpu, (CHANNELS, 3, 3, SIDE * SIDE * CHANNELS), dtype), y, window),
         *norm.forward(x, y, settings),
         *norm.backward(x, x, y, settings),
-        *losses.score(
-            x, images(gpu, (SAMPLES, 1, 1, 1), FLOAT32), gpu.empty((SAMPLES, losses.TOTALS), FLOAT64), scoring, y
-        ),
+        *losses.score(x, images(gpu, (SAMPLES, 1, 1, 1), FLOAT32), totals, scoring, y),
+        *losses.score(x, images(gpu, (SAMPLES, 1, 1, x.length // SAMPLES), FLOAT32), totals, by_unit, y),
         *optimizer.begin_step(),
         *optimizer.finish_step(),
     ]

@@ -235,7 +235,7 @@ def _epilogue_warps(gemm: Gemm, rows: int, columns: int) -> int:
     """Returns as many epilogue warps as the registers allow. The widest wgmma compiles only with three warpgroups."""
     if columns == 256:
         return 3 if rows > 64 else 4
-    return 4 if rows * columns > 128 * (96 if gemm.gate else 128) or columns > 128 else 8
+    return 4 if rows * columns > 128 * (96 if gemm.gate else 128) else 8
 
 
 def _panel_tilings(gpu: Gpu, gemm: Gemm, tier: Tier) -> Iterator[Tiling]:
@@ -262,7 +262,7 @@ def _staged_cycles(gpu: Gpu, gemm: Gemm, tiling: Tiling) -> float:
         step = patch.slices * 16 * tiling.rows * max(tiling.columns, 48) / costs.multiply_adds
     multiplying = steps * (step + GATED_ROW * group_rows * bool(gemm.gate)) + area / STAGED + STAGING_WAIT
     # The epilogue's threads write whole rows, eight values each, so some of them may be idle.
-    threads = 32 * tiling.epilogue_warps // (tiling.groups if tiling.epilogue_warps == 8 else 1)
+    threads = 32 * tiling.epilogue_warps
     written = 8 * threads * tiling.groups * ceil_div(group_rows, threads // (tiling.width(gemm) // 8))
     writing = written * (1 + gemm.target.fetched) / (tiling.epilogue_warps / 4 * costs.written) + STAGING_WAIT
     waves = ceil_div(tiles, tiling.blocks(gpu, gemm))

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from cudamat.cpu import loops
-from cudamat.ops.images import check_images
+from cudamat.ops.images import ceil_div, check_images
 from cudamat.runtime.dtypes import FLOAT32, FLOAT64
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.kernel import specialize
@@ -30,6 +30,8 @@ class Loss(IntEnum):
 
 HINGES = (Loss.HINGE_LINEAR, Loss.HINGE_QUADRATIC)
 TOTALS = 4
+# On a GPU, blocks share a large sample whose units are independent, such as a segmentation mask.
+PART_UNITS, MAX_PARTS = 4096, 1024
 
 
 class Scoring(NamedTuple):
@@ -87,7 +89,8 @@ def _launches(
     if not x.device.is_gpu:
         return [HostLaunch(loops.score, (*buffers, scoring), writes)]
     units = math.prod(x.shape[1:])
-    threads = 32 if units <= 128 else 256 if units <= 4096 else 1024
+    count = 1 if scoring.softmax or scoring.labeled else min(ceil_div(units, PART_UNITS), MAX_PARTS)
+    threads = 32 if units <= 128 else 256 if units <= PART_UNITS * count else 1024
     kernel = specialize(
         "loss",
         In=x.dtype,
@@ -97,6 +100,7 @@ def _launches(
         PITCH=x.pitch,
         TARGET_PITCH=targets.pitch if targets else 0,
         THREADS=threads,
+        PARTS=count,
         HAS_OUTPUT=y is not None,
         HAS_GRADIENT=gradient is not None,
         SOFTMAX=scoring.softmax,
@@ -108,4 +112,11 @@ def _launches(
         TOP_K=scoring.top_k,
         MARGIN=float(scoring.margin),
     )
-    return [KernelLaunch(kernel, x.shape[0], threads, buffers, writes)]
+    if count == 1:
+        return [KernelLaunch(kernel, x.shape[0], threads, (*buffers, None), writes)]
+    parts = x.device.temporary((x.shape[0], count, 3), FLOAT32)
+    summing = specialize("loss_totals", PARTS=count, LOSS=scoring.loss, METRIC=scoring.metric, THREADS=32)
+    return [
+        KernelLaunch(kernel, (x.shape[0], count), threads, (*buffers, parts), (gradient, parts)),
+        KernelLaunch(summing, x.shape[0], 32, (parts, totals), [totals]),
+    ]

@@ -21,6 +21,10 @@ def rounded(engine, values):
     return engine.dtype.decode(engine.dtype.encode(values)).astype(float)
 
 
+def rms(values):
+    return np.sqrt(np.mean(values**2))
+
+
 def partial_sums(engine, dy):
     """Returns a row of `ChannelSums` for each sample. The sums of products, which must not be used, are NaN."""
     parts = np.full((len(dy), pitch_of(engine.device, dy.shape[3]), 2), np.nan)
@@ -51,10 +55,11 @@ def test_gradients(engine, rng, shape, count, mean):
     expected_dx, expected_dw = reference.conv_gradients(x_values, filter_values, dz, POINTWISE)
     assert_matches(out.gamma, 0.5 * (dy_values * normalized).sum(AXES, keepdims=True), 2e-4)
     assert_matches(out.beta, 0.5 * dy_values.sum(AXES, keepdims=True))
-    assert_matches(out.filters, 0.25 * expected_dw, 1e-2 if mean else 1e-3)
-    uncorrected, _ = reference.conv_gradients(x_values, filter_values, gamma / std * dy_values, POINTWISE)
-    errors, rounding = dx.download() - expected_dx, ROUNDING[engine.dtype] * np.sqrt(np.mean(uncorrected**2))
-    assert np.sqrt(np.mean(errors**2)) < (2 if mean else 1) * rounding
+    # Errors are in proportion to the gradients before the corrections, which cancel most of them.
+    dx_size, dw_size = map(rms, reference.conv_gradients(x_values, filter_values, gamma / std * dy_values, POINTWISE))
+    assert_matches(out.filters, 0.25 * expected_dw, slack=0.25 * dw_size * (5e-4 if mean else 5e-5))
+    rounding = ROUNDING[engine.dtype] * dx_size
+    assert rms(dx.download() - expected_dx) < (2 if mean else 1) * rounding
     assert_matches(dx, expected_dx, slack=16 * rounding)
 
 

@@ -7,7 +7,9 @@ from cudamat.ops import losses
 from cudamat.ops.losses import Loss, Scoring
 from cudamat.runtime.dtypes import FLOAT32, FLOAT64
 
-shapes = pytest.mark.parametrize("shape", [(7, 1, 1, 10), (3, 2, 3, 5), (2, 1, 1, 1001), (4, 1, 1, 1)], ids=str)
+SHAPES = [(7, 1, 1, 10), (3, 2, 3, 5), (2, 1, 1, 1001), (4, 1, 1, 1)]
+shapes = pytest.mark.parametrize("shape", SHAPES, ids=str)
+shapes_and_masks = pytest.mark.parametrize("shape", [*SHAPES, (3, 41, 37, 3), (2, 131, 127, 9)], ids=str)
 
 
 def scored(engine, x, targets, scoring):
@@ -54,7 +56,7 @@ def test_squared_and_linear_error(engine, rng, shape):
 
 
 @each_type
-@shapes
+@shapes_and_masks
 def test_binary_losses_ignore_negative_targets(engine, rng, shape):
     x = rng.uniform(0.05, 0.95, shape)
     y = reference.flat(x)

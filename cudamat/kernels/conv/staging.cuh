@@ -8,13 +8,7 @@
 
 // Each warpgroup's rows have a pair of barriers of their own, so that it can stage them while the other's are written.
 enum Barrier { STAGED = 1, DRAINED = 3, SUMS_SHARED = 5 };
-// With eight warps, each warpgroup has its own team of them. The teams fall out of step, and so hide each other's
-// waits.
-constexpr int PREFETCHED_TILES = 2;
-constexpr bool X_TEAMS = true, X_PREFETCH = true;
-constexpr int TEAMS = X_TEAMS && EPILOGUE_WARPS == 8 ? GROUPS : 1,
-              TEAM_THREADS = 32 * larger(EPILOGUE_WARPS, 1) / TEAMS;
-constexpr int STAGING_THREADS = 128 + TEAM_THREADS, GROUP_ROWS = BM / GROUPS;
+constexpr int STAGING_THREADS = 128 + 32 * EPILOGUE_WARPS, GROUP_ROWS = BM / GROUPS;
 
 struct StagedTile {
   alignas(16) In rows[BM][BN + 8];  // The padding avoids bank conflicts.
@@ -59,41 +53,25 @@ template <int V, int DOWN, int COUNT> struct Batch {
   }
 };
 
-// Brings the operands of a tile's rows into the L2 cache, as a batch's loads alone are too few to hide memory's
-// latency. The tiles of a row each take a part.
-template <class BlockTile>
-inline void prefetch_operands(int number, const Epilogue& epilogue, const ChannelSums& sums) {
-  constexpr int PART = ceil_div(BM * (COLUMNS / 8), BlockTile::ACROSS) * 8;
-  const i64 first = i64(number / BlockTile::ACROSS * BM) * COLUMNS + i64(number % BlockTile::ACROSS) * PART;
-  const i64 count = smaller<i64>(PART, i64(ROWS) * COLUMNS - first);
-  if (!X_PREFETCH || SCATTER || PATCHED_WIDTH || number >= BlockTile::COUNT || count <= 0) return;
-  const auto prefetch = [&](const Out* operand) { prefetch_to_l2(operand + first, count * sizeof(Out)); };
-  if constexpr (ADDEND == Epilogue::PER_ELEMENT) prefetch(epilogue.addend);
-  if constexpr (HAS_RESIDUAL) prefetch(epilogue.residual);
-  if constexpr (Epilogue::READS_SAVED) prefetch(epilogue.saved);
-  if constexpr (SUMMED == WITH_PAIRED) prefetch(sums.paired);
-}
-
 // Runs the epilogue on each of this block's tiles. To take channel sums or keep its filters, a block must keep the same
 // columns, so the grid size is a multiple of the tiles per row. `scratch` is shared memory that is free once the last
 // tile is staged.
 template <class BlockTile, int V = 8>
 inline void write_staged_tiles(const StagedTile& staged, float* scratch, const Epilogue& epilogue,
                                const ChannelSums& sums) {
-  constexpr int ACROSS = TILE_WIDTH / V, DOWN = TEAM_THREADS / ACROSS, TEAM_GROUPS = GROUPS / TEAMS;
+  constexpr int EPILOGUE_THREADS = 32 * larger(EPILOGUE_WARPS, 1), ACROSS = TILE_WIDTH / V,
+                DOWN = EPILOGUE_THREADS / ACROSS;
   constexpr int FETCHED = Epilogue::FETCHED + (SUMMED == WITH_PAIRED) + 2 * Epilogue::HAS_VARYING_COEFFICIENTS;
   constexpr int ROUNDS = ceil_div(GROUP_ROWS, DOWN), BATCHES = ceil_div(ROUNDS, FETCHED > 2 ? 2 : FETCHED ? 4 : 5);
   constexpr int COUNT = ceil_div(ROUNDS, BATCHES);
   static_assert(sizeof(Out) * V == 16);
-  const u32 thread = threadIdx.x - 128 * GROUPS;
-  const int team = TEAMS > 1 ? thread / TEAM_THREADS : 0, member = thread - team * TEAM_THREADS;
-  const int own_column = u32(member) % ACROSS * V;
-  const bool is_spare = TEAM_THREADS % ACROSS && member >= DOWN * ACROSS;
+  const int thread = threadIdx.x - 128 * GROUPS, own_column = thread % ACROSS * V;
+  const bool is_spare = EPILOGUE_THREADS % ACROSS && thread >= DOWN * ACROSS;
   using Own = Batch<V, DOWN, COUNT>;
   const auto batch_at = [&](int number, int index) {
     const BlockTile tile(number);
-    Own batch{tile.row + (team + index / BATCHES) * GROUP_ROWS, tile.column + own_column,
-              index % BATCHES * COUNT * DOWN + int(u32(member) / ACROSS)};
+    Own batch{tile.row + index / BATCHES * GROUP_ROWS, tile.column + own_column,
+              index % BATCHES * COUNT * DOWN + thread / ACROSS};
     batch.exists = !is_spare && number < BlockTile::COUNT && (COLUMNS % TILE_WIDTH == 0 || batch.column < COLUMNS);
     batch.fetch(epilogue, sums);
     return batch;
@@ -103,11 +81,10 @@ inline void write_staged_tiles(const StagedTile& staged, float* scratch, const E
   auto uniform = batch.uniform(epilogue);
 #pragma unroll 1
   for (int number = blockIdx.x, index = 0; number < BlockTile::COUNT;) {
-    const int group = team + index / BATCHES;
+    const int group = index / BATCHES;
     const bool is_first = index % BATCHES == 0, is_last = (index + 1) % BATCHES == 0;
     const bool has_next_tile = number + gridDim.x < BlockTile::COUNT;
-    if (index == 0 && thread == 0) prefetch_operands<BlockTile>(number + PREFETCHED_TILES * gridDim.x, epilogue, sums);
-    if (++index == TEAM_GROUPS * BATCHES) number += gridDim.x, index = 0;
+    if (++index == GROUPS * BATCHES) number += gridDim.x, index = 0;
     // The next batch's operands arrive while this one is written.
     const Own next = batch_at(number, index);
     const auto next_uniform = SUMMED != NOTHING || KEEPS_FILTERS ? uniform : next.uniform(epilogue);
@@ -129,12 +106,10 @@ inline void write_staged_tiles(const StagedTile& staged, float* scratch, const E
     batch = next, uniform = next_uniform;
   }
   if constexpr (SUMMED != NOTHING) {
-    constexpr int EPILOGUE_THREADS = TEAMS * TEAM_THREADS;
-    if constexpr (TEAMS > 1) named_barrier_sync<EPILOGUE_THREADS>(SUMS_SHARED);  // Both warpgroups have finished.
-    if (!is_spare) store(scratch + 2 * V * (team * DOWN * ACROSS + member), own_sums);
+    store(scratch + 2 * V * thread, own_sums);
     named_barrier_sync<EPILOGUE_THREADS>(SUMS_SHARED);
-    write_partial_sums<TEAMS * DOWN, TILE_WIDTH, OUT_PITCH>(sums.partials, blockIdx.x / BlockTile::ACROSS,
-                                                            blockIdx.x % BlockTile::ACROSS * TILE_WIDTH, scratch,
-                                                            thread, EPILOGUE_THREADS);
+    write_partial_sums<DOWN, TILE_WIDTH, OUT_PITCH>(sums.partials, blockIdx.x / BlockTile::ACROSS,
+                                                    blockIdx.x % BlockTile::ACROSS * TILE_WIDTH, scratch, thread,
+                                                    EPILOGUE_THREADS);
   }
 }

@@ -1,9 +1,16 @@
-// Computes softmax, loss, metric and gradient in one pass, with one block per sample. Units are numbered
-// [channel][pixel], as in data files. The constants come from ops/losses.py.
+// Computes softmax, loss, metric and gradient in one pass, with PARTS blocks per sample. Several
+// blocks write their sums to `parts`, for loss_totals.cu. Units are numbered [channel][pixel], as in data files. The
+// constants come from ops/losses.py.
 #include "loss/losses.h"
 
+constexpr int UNITS = CHANNELS * PIXELS, PART_UNITS = ceil_div(UNITS, PARTS);
+static_assert(PARTS == 1 || !(SOFTMAX || LABELED));
+
 // Without labels the order of the units does not matter, so threads take them in the order of the image's memory.
-inline u32 unit_at(u32 index) { return LABELED ? index : index % CHANNELS * PIXELS + index / CHANNELS; }
+inline u32 unit_at(u32 index) {
+  if constexpr (PARTS > 1) index += blockIdx.y * PART_UNITS;
+  return LABELED ? index : index % CHANNELS * PIXELS + index / CHANNELS;
+}
 
 struct Targets {
   const float* own;
@@ -12,17 +19,20 @@ struct Targets {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict__ x, const float* __restrict__ targets,
-                                                           In* output, Gradient* gradient, double* totals) {
-  constexpr int UNITS = CHANNELS * PIXELS;
+                                                           In* output, Gradient* gradient, double* totals,
+                                                           UnitSums* parts) {
   const i64 row = blockIdx.x;
   const auto offset = [&](u32 unit) { return (row * PIXELS + unit % PIXELS) * PITCH + unit / PIXELS; };
   const auto emit_unit = [&](u32 unit, float y, float dx) {
     if constexpr (HAS_OUTPUT) output[offset(unit)] = narrow<In>(y);
     if constexpr (HAS_GRADIENT) gradient[offset(unit)] = narrow<Gradient>(dx);
   };
-  for (int padding = UNITS + threadIdx.x; padding < PITCH * PIXELS; padding += THREADS) emit_unit(padding, 0, 0);
+  for (u32 padding = UNITS + blockIdx.y * THREADS + threadIdx.x; padding < PITCH * PIXELS; padding += PARTS * THREADS)
+    emit_unit(padding, 0, 0);
+  const int units = PARTS > 1 ? smaller<int>(PART_UNITS, UNITS - blockIdx.y * PART_UNITS) : UNITS;
   sample_loss(
-      {UNITS, SOFTMAX, LABELED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN},
+      {units, SOFTMAX, LABELED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN},
       [&](int index) { return widen(x[offset(unit_at(index))]); }, Targets{targets + row * TARGET_PITCH},
-      [&](int index, float y, float dx) { emit_unit(unit_at(index), y, dx); }, totals + TOTALS * row);
+      [&](int index, float y, float dx) { emit_unit(unit_at(index), y, dx); }, totals + TOTALS * row,
+      PARTS > 1 ? parts + row * PARTS + blockIdx.y : nullptr);
 }

@@ -56,9 +56,28 @@ inline bool is_hinge(int loss) { return loss == HINGE_LINEAR || loss == HINGE_QU
 // The accumulators: the loss, the metric, the steps while the loss was still finite, and the samples counted.
 constexpr int TOTALS = 4;
 
+// The sums of the terms of the loss and the metric over some units, and how many of those have a target.
+struct UnitSums {
+  float loss, metric, counted;
+};
+
+// Adds one sample. `is_right` says whether its label is among the most likely classes.
+inline void add_to_totals(int loss, int metric, UnitSums sums, bool is_right, double* totals) {
+  const auto value = [&](int kind, float sum) {
+    if (kind == CLASSIFICATION_MULTINOMIAL) return float(is_right);
+    return kind == CLASSIFICATION_BINARY ? sum / larger(sums.counted, 1.f) : sum;
+  };
+  const double total = totals[0] += value(loss, sums.loss);
+  totals[1] += value(metric, sums.metric);
+  totals[2] += total - total == 0;
+  totals[3] += 1;
+}
+
 // Adds one sample to `totals`. `input(unit)` reads the sample, and `emit(unit, output, gradient)` takes the results.
+// Without a softmax or a label, the units may be only a part of the sample. Their sums then go to `part` instead.
 template <class Input, class Targets, class Emit>
-inline void sample_loss(LossConfig config, Input input, Targets targets, Emit emit, double* totals) {
+inline void sample_loss(LossConfig config, Input input, Targets targets, Emit emit, double* totals,
+                        UnitSums* part = nullptr) {
   const ThreadGroup group;
   float top = -MAX_FLOAT, normalizer = 1;
   int argmax = config.units;  // The first maximum wins ties.
@@ -116,13 +135,7 @@ inline void sample_loss(LossConfig config, Input input, Targets targets, Emit em
   loss = group.sum(loss), metric = group.sum(metric);
   if (config.loss == CLASSIFICATION_BINARY || config.metric == CLASSIFICATION_BINARY) counted = group.sum(counted);
   if (ranks) ahead_of_label = group.sum(ahead_of_label);
-  const auto value = [&](int kind, float sum) {
-    if (kind == CLASSIFICATION_MULTINOMIAL) return float(ranks ? ahead_of_label < config.top_k : argmax == label);
-    return kind == CLASSIFICATION_BINARY ? sum / larger(counted, 1.f) : sum;
-  };
-  if (group.rank) return;
-  const double total = totals[0] += value(config.loss, loss);
-  totals[1] += value(config.metric, metric);
-  totals[2] += total - total == 0;
-  totals[3] += 1;
+  const bool is_right = ranks ? ahead_of_label < config.top_k : argmax == label;
+  if (group.rank == 0 && part) *part = {loss, metric, counted};
+  else if (group.rank == 0) add_to_totals(config.loss, config.metric, {loss, metric, counted}, is_right, totals);
 }
