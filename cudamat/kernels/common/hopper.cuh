@@ -62,6 +62,11 @@ inline void mbarrier_wait_cluster(u32 barrier) {
       : "memory");
 }
 
+// Both the address and the size must be multiples of 16 bytes.
+inline void prefetch_to_l2(const void* first, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(__cvta_generic_to_global(first)), "r"(bytes));
+}
+
 inline void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" : : "l"(&map) : "memory");
 }

@@ -9,6 +9,9 @@
 // Each warpgroup's rows have a pair of barriers of their own, so that it can stage them while the other's are written.
 enum Barrier { STAGED = 1, DRAINED = 3, SUMS_SHARED = 5 };
 constexpr int STAGING_THREADS = 128 + 32 * EPILOGUE_WARPS, GROUP_ROWS = BM / GROUPS;
+// Where the depth is small, one batch's loads are too few to hide memory's latency. Fetching further ahead is slower.
+constexpr bool PREFETCHES = TAPS * C + SHORTCUT_C <= 256 && !SCATTER && !PATCHED_WIDTH;
+constexpr int PREFETCHED_GROUPS = 2;
 
 struct StagedTile {
   alignas(16) In rows[BM][BN + 8];  // The padding avoids bank conflicts.
@@ -53,6 +56,20 @@ template <int V, int DOWN, int COUNT> struct Batch {
   }
 };
 
+// Brings the operands of a warpgroup's rows into the L2 cache. The tiles of a row each take a part.
+template <class BlockTile>
+inline void prefetch_operands(int number, int group, const Epilogue& epilogue, const ChannelSums& sums) {
+  constexpr int PART = ceil_div(GROUP_ROWS * (COLUMNS / 8), BlockTile::ACROSS) * 8;
+  const i64 first = i64(BlockTile(number).row + group * GROUP_ROWS) * COLUMNS + i64(number % BlockTile::ACROSS) * PART;
+  const int count = smaller<i64>(PART, i64(ROWS) * COLUMNS - first);
+  if (number >= BlockTile::COUNT || count <= 0) return;
+  const auto prefetch = [&](const Out* operand) { prefetch_to_l2(operand + first, count * sizeof(Out)); };
+  if constexpr (ADDEND == Epilogue::PER_ELEMENT) prefetch(epilogue.addend);
+  if constexpr (HAS_RESIDUAL) prefetch(epilogue.residual);
+  if constexpr (Epilogue::READS_SAVED) prefetch(epilogue.saved);
+  if constexpr (SUMMED == WITH_PAIRED) prefetch(sums.paired);
+}
+
 // Runs the epilogue on each of this block's tiles. To take channel sums or keep its filters, a block must keep the same
 // columns, so the grid size is a multiple of the tiles per row. `scratch` is shared memory that is free once the last
 // tile is staged.
@@ -84,6 +101,8 @@ inline void write_staged_tiles(const StagedTile& staged, float* scratch, const E
     const int group = index / BATCHES;
     const bool is_first = index % BATCHES == 0, is_last = (index + 1) % BATCHES == 0;
     const bool has_next_tile = number + gridDim.x < BlockTile::COUNT;
+    if (const int ahead = group + PREFETCHED_GROUPS; PREFETCHES && is_first && thread == 0)
+      prefetch_operands<BlockTile>(number + ahead / GROUPS * gridDim.x, ahead % GROUPS, epilogue, sums);
     if (++index == GROUPS * BATCHES) number += gridDim.x, index = 0;
     // The next batch's operands arrive while this one is written.
     const Own next = batch_at(number, index);
