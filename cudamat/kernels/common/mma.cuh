@@ -41,8 +41,10 @@ inline void mma(float* sums, const u32 (&a)[2], u32 b) {
   if constexpr (is_same<In, f16>) HALF_MMA("f16");
 }
 
-// Accumulates a 16 x 16 tile. Register i of an operand holds half i % 2 of its 16 rows, and half i / 2 of the depth.
+// Accumulates a 16 x 16 tile. Register i of `a` holds half i % 2 of its rows, and half i / 2 of the depth. Register i
+// of `b` holds half i / 2 of its columns, and half i % 2 of the depth: in any other order, each mma would need two
+// moves.
 inline void multiply_fragments(float* sums, const u32 (&a)[4], const u32 (&b)[4]) {
-  mma(sums, a, b[0], b[2]);
-  mma(sums + 4, a, b[1], b[3]);
+  mma(sums, a, b[0], b[1]);
+  mma(sums + 4, a, b[2], b[3]);
 }

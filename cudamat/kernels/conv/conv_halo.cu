@@ -38,7 +38,7 @@ struct Filters {
   void load_fragment(int column, int depth, u32 (&fragment)[4]) const {
     const int lane = threadIdx.x % 32;
     const In* own =
-        B_TRANSPOSED ? &lines[lane / 16 * 8 + lane % 8][lane / 8 % 2 * 8] : &lines[lane % 16][lane / 16 * 8];
+        B_TRANSPOSED ? &lines[lane % 16][lane / 16 * 8] : &lines[lane / 16 * 8 + lane % 8][lane / 8 % 2 * 8];
     const int offset = B_TRANSPOSED ? depth * PITCH + column : column * PITCH + depth;
     load_matrices<B_TRANSPOSED>(shared_address(own) + 2 * offset, fragment);
   }

@@ -66,13 +66,13 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void conv_halo
   const int first_step = threadIdx.x / 32 % WARPS_ACROSS * OWN_STEPS, own_point = lane / 16 * 8 + lane % 8;
   u32 units[OWN_STEPS];
 #pragma unroll
-  for (int j = 0; j < OWN_STEPS; ++j) units[j] = unit_offset(2 * (first_step + j) + half);
+  for (int j = 0; j < OWN_STEPS; ++j) units[j] = unit_offset(2 * (first_step + j) + lane / 16);
   Sums sums = {};
   const auto use = [&](int number, const Band& band) {
     const Stage& stage = stages[number];
 #pragma unroll 2
     for (int first = 16 * down; first < band.points; first += 16 * WARPS_DOWN) {
-      const u32 window = shared_address(&stage.halo) + point_offset(first + own_point);
+      const u32 window = shared_address(&stage.halo) + point_offset(first + lane % 16);
       u32 a[BM / 16][4], b[4];
 #pragma unroll
       for (int i = 0; i < BM / 16; ++i)

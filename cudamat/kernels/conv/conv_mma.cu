@@ -7,19 +7,21 @@
 constexpr int WARP_ROWS = BM / (THREADS / 32 / WARPS_ACROSS), WARP_COLUMNS = BN / WARPS_ACROSS;
 constexpr int MMA_DEPTH = 32 / sizeof(In);
 
-// Loads 16 rows or columns by MMA_DEPTH.
-template <class Source> inline void load_fragment(const Source& panel, int first, int depth, u32 (&fragment)[4]) {
+// Loads 16 rows of `a`, or 16 columns of `b`, by MMA_DEPTH.
+template <bool IS_B, class Source>
+inline void load_fragment(const Source& panel, int first, int depth, u32 (&fragment)[4]) {
   const int lane = threadIdx.x % 32;
+  const auto part = [&](int number, int line, int position) {
+    return panel.at(first + (IS_B ? number / 2 : number % 2) * 8 + line,
+                    depth + (IS_B ? number % 2 : number / 2) * (MMA_DEPTH / 2) + position);
+  };
   if constexpr (sizeof(In) == 4) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float value = widen(*panel.at(first + i % 2 * 8 + lane / 4, depth + i / 2 * 4 + lane % 4));
-      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment[i]) : "f"(value));
-    }
-  } else if constexpr (Source::TRANSPOSED) {
-    load_matrices<true>(shared_address(panel.at(first + lane / 8 % 2 * 8, depth + lane / 16 * 8 + lane % 8)), fragment);
+    for (int i = 0; i < 4; ++i)
+      asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(fragment[i]) : "f"(widen(*part(i, lane / 4, lane % 4))));
   } else {
-    load_matrices<false>(shared_address(panel.at(first + lane % 16, depth + lane / 16 * 8)), fragment);
+    const In* own = Source::TRANSPOSED ? part(lane / 8, 0, lane % 8) : part(lane / 8, lane % 8, 0);
+    load_matrices<Source::TRANSPOSED>(shared_address(own), fragment);
   }
 }
 
@@ -34,11 +36,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void conv_mma(const Operands
     for (int depth = 0; depth < BK; depth += MMA_DEPTH) {
       u32 a[WARP_ROWS / 16][4];
 #pragma unroll
-      for (int i = 0; i < WARP_ROWS / 16; ++i) load_fragment(stage.a, row + 16 * i, depth, a[i]);
+      for (int i = 0; i < WARP_ROWS / 16; ++i) load_fragment<false>(stage.a, row + 16 * i, depth, a[i]);
 #pragma unroll
       for (int j = 0; j < WARP_COLUMNS / 16; ++j) {
         u32 b[4];
-        load_fragment(stage.b, column + 16 * j, depth, b);
+        load_fragment<true>(stage.b, column + 16 * j, depth, b);
 #pragma unroll
         for (int i = 0; i < WARP_ROWS / 16; ++i) multiply_fragments(sums[i] + 8 * j, a[i], b);
       }

@@ -27,7 +27,7 @@ template <int CHANNELS, int PITCH> struct alignas(16) Tokens {
   // Loads 16 tokens by 16 channels, as an operand whose depth is the channels or, if TRANSPOSED, the tokens.
   template <bool TRANSPOSED> void load(int tokens, int channels, u32 (&fragment)[4]) const {
     const int lane = threadIdx.x % 32, half = lane / 8 % 2 * 8, other_half = lane / 16 * 8;
-    const In* own = &values[lane % 8 + (TRANSPOSED ? other_half : half)][TRANSPOSED ? half : other_half];
+    const In* own = &values[lane % 8 + (TRANSPOSED ? half : other_half)][TRANSPOSED ? other_half : half];
     load_matrices<TRANSPOSED>(shared_address(own) + 32 * (tokens * (WIDTH + 8) + channels), fragment);
   }
 };
