@@ -3,7 +3,7 @@
 The mode `convnet` is run.py. On a GPU, PyTorch has bfloat16 autocast, channels-last tensors, cuDNN's autotuning, fused
 SGD and its batch in place. `graph` replays its whole step as one CUDA graph, `compiled` adds torch.compile, and
 `autotuned` that with max-autotune. On the CPU it runs `eager` in float32, in the faster of its two memory formats.
-For inference it runs torchvision's networks in bfloat16, with batch norm folded.
+Today's networks are timm's. Inference is in bfloat16 with batch norm folded, on torchvision's ResNet and Inception.
 """
 
 import argparse
@@ -36,23 +36,32 @@ MODES = ("convnet", "eager", "graph", "compiled", "autotuned")
 MakeStep = Callable[[torch.device, str, torch.memory_format], Callable[[], torch.Tensor]]
 
 
-def inference_step(
-    network: Network, batch_size: int, device: torch.device, mode: str, layout: torch.memory_format
-) -> Callable[[], torch.Tensor]:
+def library_module(name: str) -> torch.nn.Module | None:
+    """Returns timm's or torchvision's version of a workload, or None if it must be built from our model."""
+    workload = workloads.find(name)
+    if workload and isinstance(architecture := workload.model, str):
+        import timm
+
+        return timm.create_model(architecture, **{"img_size": workloads.TIMM_SIZE} if "patch" in architecture else {})
+    if not workloads.is_inference(name):
+        return None
     from torchvision import models
 
-    is_inception = network.model.name == "inception-v3"
-    module = (models.inception_v3(aux_logits=False, init_weights=False) if is_inception else models.resnet50()).eval()
-    for (name, conv), (norm_name, norm) in itertools.pairwise(list(module.named_modules())):
-        if isinstance(norm, torch.nn.BatchNorm2d):
-            module.set_submodule(name, torch.nn.utils.fuse_conv_bn_eval(conv, norm))
-            module.set_submodule(norm_name, torch.nn.Identity())
-    dtype, (height, width, channels) = (
-        torch.bfloat16 if device.type == "cuda" else torch.float32,
-        network.inputs[0].shape,
-    )
+    return models.inception_v3(aux_logits=False, init_weights=False) if "inception" in name else models.resnet50()
+
+
+def inference_step(
+    name: str, batch_size: int, device: torch.device, mode: str, layout: torch.memory_format
+) -> Callable[[], torch.Tensor]:
+    module, dtype = library_module(name), torch.bfloat16 if device.type == "cuda" else torch.float32
+    assert module
+    for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(module.eval().named_modules())):
+        if isinstance(conv, torch.nn.Conv2d) and isinstance(norm, torch.nn.BatchNorm2d):
+            module.set_submodule(conv_name, torch.nn.utils.fuse_conv_bn_eval(conv, norm))
+            module.set_submodule(norm_name, getattr(norm, "act", torch.nn.Identity()))  # timm's hold their activation.
     module = compiled(module.requires_grad_(False).to(device, dtype, memory_format=layout), mode)
-    x = torch.randn((batch_size, channels, height, width), device=device, dtype=dtype).contiguous(memory_format=layout)
+    shape = batch_size, *Network(workloads.bare_model(name)).inputs[0].shape.channels_first
+    x = torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=layout)
     return lambda: module(x)
 
 
@@ -63,10 +72,11 @@ def compiled(function: Callable[..., torch.Tensor], mode: str) -> Callable[..., 
 
 
 def training_step(
-    network: Network, batch_size: int, device: torch.device, mode: str, layout: torch.memory_format
+    name: str, batch_size: int, device: torch.device, mode: str, layout: torch.memory_format
 ) -> Callable[[], torch.Tensor]:
     on_gpu, settings, generator = device.type == "cuda", workloads.TIMED_OPTIMIZER, np.random.default_rng(0)
-    module = TorchNetwork(network).to(device, memory_format=layout)
+    network = Network(workloads.bare_model(name))
+    module = (library_module(name) or TorchNetwork(network)).to(device, memory_format=layout)
     dtype = torch.bfloat16 if on_gpu else torch.float32
 
     def data_for(layer: Layer) -> torch.Tensor:
@@ -83,7 +93,9 @@ def training_step(
 
     def objective() -> torch.Tensor:
         with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
-            return module.objective(module(inputs, targets))
+            if isinstance(module, TorchNetwork):
+                return module.objective(module(inputs, targets))
+            return torch.nn.functional.cross_entropy(module(inputs[0]), targets[0].flatten())
 
     loss_of_batch = compiled(objective, mode)
 
@@ -159,9 +171,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator[workloads.Figures]:
-    if (workload := workloads.find(name)) and isinstance(workload.model, str):
-        raise ConvnetError("this script has no PyTorch version of timm's networks; time ours with run.py.")
-    device, network = choose_device(arguments.device), Network(workloads.bare_model(name))
+    device = choose_device(arguments.device)
     arguments.device, on_gpu = str(device), device.type == "cuda"
     modes = arguments.modes or (MODES[:4] if on_gpu else MODES[:2])
     if "graph" in modes and not on_gpu:
@@ -174,9 +184,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> Iterator
             continue
         time_step = time_on_gpu if on_gpu else time_on_cpu
         make_step = inference_step if workloads.is_inference(name) else training_step
-        figures = time_step(
-            functools.partial(make_step, network, workloads.batch_size_of(name, arguments)), device, mode
-        )
+        figures = time_step(functools.partial(make_step, name, workloads.batch_size_of(name, arguments)), device, mode)
         yield {"mode": mode, **figures, "torch": torch.__version__}
         torch.compiler.reset()
         gc.collect()

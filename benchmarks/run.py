@@ -107,7 +107,7 @@ def measure_inference(name: str, arguments: argparse.Namespace) -> workloads.Fig
 
 
 if __name__ == "__main__":
-    names = workloads.ALL_WORKLOADS | workloads.TODAYS_WORKLOADS
+    names = workloads.ALL_WORKLOADS
     parser = workloads.parser_for(__doc__, names, any_model=True)
     parser.add_argument("--inference", action="store_true", help="time a forward pass of any workload or model file")
     workloads.add_precision(parser)

@@ -59,7 +59,6 @@ INFERENCE_WORKLOADS = {
     "resnet50-infer-1": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 1, True),
     "resnet50-infer-256": Workload(EXAMPLES / "imagenet" / "resnet50.pbtxt", 256, True),
 }
-ALL_WORKLOADS = WORKLOADS | INFERENCE_WORKLOADS
 CONVNETS = {
     "efficientnet-b0": "efficientnet_b0",
     "mobilenetv3": "mobilenetv3_large_100",
@@ -70,7 +69,8 @@ TIMM_WORKLOADS = {name: Workload(architecture, 128) for name, architecture in CO
     for name, architecture in (CONVNETS | {"dinov2-small": "vit_small_patch14_dinov2"}).items()
     for batch_size in (1, 256)
 }
-TODAYS_WORKLOADS = {"unet": Workload(ROOT / "benchmarks" / "unet.pbtxt", 32), **TIMM_WORKLOADS}
+UNET = Workload(ROOT / "benchmarks" / "unet.pbtxt", 32)
+ALL_WORKLOADS = WORKLOADS | INFERENCE_WORKLOADS | {"unet": UNET} | TIMM_WORKLOADS
 TIMM_SIZE = (224, 224)
 
 
@@ -78,7 +78,7 @@ def find(name: str) -> Workload | None:
     """Returns the workload of that name, which may be timm:NAME:train:BATCH or timm:NAME:infer:BATCH."""
     if match := re.fullmatch(r"timm:([^:]+):(train|infer):([1-9]\d*)", name):
         return Workload(match[1], int(match[3]), match[2] == "infer")
-    return (ALL_WORKLOADS | TODAYS_WORKLOADS).get(name)
+    return ALL_WORKLOADS.get(name)
 
 
 def is_inference(name: str) -> bool:

@@ -56,7 +56,9 @@ def test_run_takes_an_engine():
     assert process.returncode and process.stderr.startswith("error: lenet: the engine cudnn does not run on the CPU")
 
 
-@pytest.mark.parametrize("workload", [["lenet"], ["char-lstm", "--batch-size", 4]], ids=lambda words: words[0])
+@pytest.mark.parametrize(
+    "workload", [["lenet"], ["char-lstm", "--batch-size", 4], ["mobilenetv3-infer-1"]], ids=lambda words: words[0]
+)
 def test_startup_times_both_states_of_the_cache(workload, device_name):
     (result,) = figures_of("startup.py", *workload, "--repeats", 1, "--device", device_name)
     assert min(result["empty_cache_s"], result["warm_cache_s"]) > 0
@@ -145,6 +147,13 @@ def test_the_peer_is_timed_beside_us(workload):
     results = figures_of("peer.py", workload, "--batch-size", 2, "--device", "cpu")
     assert [result["mode"] for result in results] == ["convnet", "eager"]
     assert all(result["ms"] > 0 and result["device"] == "cpu" for result in results)
+
+
+@needs("timm")
+@pytest.mark.parametrize("workload", ["timm:regnetx_002:train:2", "timm:regnetx_002:infer:1"])
+def test_the_peer_runs_timms_networks(workload):
+    (result,) = figures_of("peer.py", workload, "--modes", "eager", "--device", "cpu")
+    assert result["ms"] > 0
 
 
 OUR_LINE = '{"workload": "lenet", "ms": 0.1, "device": "cuda:0 (Card)", "precision": "bfloat16"}\n'
