@@ -120,7 +120,7 @@ def batch_norms(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     return [
         *batch_norm.training_table(x, batch_norm.BatchNorm(vector, vector, vector, vector, 1e-5, 0.9, True), table),
         *batch_norm.backward_table(x, y, table, table, (vector, vector), 1.0),
-        *batch_norm.affine(x, table, y, Epilogue(activation=Activation.GELU), x, table, relu_mask_for(y)),
+        *batch_norm.affine(x, table, y, Epilogue(activation=Activation.GELU), x, table, relu_mask=relu_mask_for(y)),
         *pool.forward(x, y, window, kind, argmax_indices, table=table),
         *pool.gradient_sums(y, x, window, argmax_indices)[0],
         *pool.backward(y, x, window, kind, x, None, argmax_indices, table=table),

@@ -105,6 +105,7 @@ def affine(
     epilogue: Epilogue = PLAIN,
     second: Buffer | None = None,
     second_table: Buffer | None = None,
+    *,
     relu_mask: Buffer | None = None,
 ) -> list[Launch]:
     """Computes out = epilogue(scale * x + shift + second_scale * second).

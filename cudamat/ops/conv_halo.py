@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudamat.ops.conv_costs import LAUNCH_CYCLES, summing_cycles
 from cudamat.ops.conv_gemm import Gemm, Lowered, Mode
-from cudamat.ops.conv_tiling import LAUNCH_CYCLES, shared_bytes_per_block, summing_cycles
+from cudamat.ops.conv_tiling import shared_bytes_per_block
 from cudamat.ops.images import ceil_div
 from cudamat.ops.sums import reduce_partials
 from cudamat.runtime.chips import Tier

@@ -1,12 +1,12 @@
-"""Enumerates a convolution's tiers, tiles and split-K factors, and estimates the clock cycles of each."""
+"""Enumerates a convolution's tiers, tiles and split-K factors."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudamat.ops.conv_costs import tiled_cycles
 from cudamat.ops.conv_gemm import Gemm, Mode
 from cudamat.ops.conv_patches import Patch
 from cudamat.ops.images import ceil_div
-from cudamat.ops.target import Summed
 from cudamat.runtime.chips import Chip, Tier
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.tensor_map import LINE, MAX_TAP
@@ -25,27 +25,6 @@ MMA_TILES = {
     **{(64, 128): 2, (64, 96): 1, (64, 64): 2, (64, 32): 1, (32, 128): 4, (32, 64): 2, (16, 128): 4},
 }
 FMA_TILES = [(128, 128), (128, 64), (64, 128), (64, 64)]
-
-
-class Costs(NamedTuple):
-    """Holds one multiprocessor's throughputs per cycle, and two latencies in cycles, fitted to timings on Hopper."""
-
-    multiply_adds: int
-    loaded_bytes: int
-    written: int
-    step_wait: int
-    tile_wait: int
-
-
-COSTS = {
-    Tier.WGMMA: Costs(1800, 50, 6, 300, 1750),
-    Tier.MMA: Costs(1400, 50, 10, 400, 500),
-    Tier.FMA: Costs(125, 55, 25, 500, 1000),
-}
-LAUNCH_CYCLES, STAGING_WAIT, LOAD_LATENCY, GATED_ROW = 4000, 430, 2500, 6
-MEMORY_BYTES, SUMMED_BYTES, STAGED = 13, 19, 18  # Throughputs per multiprocessor and cycle.
-RELOADING = 1.06  # The slowdown of blocks that all load the same filters again and again.
-UNHIDDEN = 0.2  # The fraction of the shorter of compute time and memory time that does not overlap the longer.
 
 
 class Tiling(NamedTuple):
@@ -105,15 +84,7 @@ class Tiling(NamedTuple):
         return min(tiles, limit) if self.tier is Tier.WGMMA else tiles
 
     def cycles(self, gpu: Gpu, gemm: Gemm) -> float:
-        cycles = (_staged_cycles if self.epilogue_warps else _direct_cycles)(gpu, gemm, self)
-        moving = gemm.moved_bytes / (MEMORY_BYTES * gpu.chip.multiprocessors)
-        cycles = max(cycles, moving) + UNHIDDEN * min(cycles, moving)
-        if self.splits > 1:
-            cycles += summing_cycles(gpu, gemm, self.splits)
-        if gemm.target.summed and not self.fuses_sums(gpu, gemm):
-            summed_bytes = (1 if gemm.target.summed is Summed.WITH_ITSELF else 2) * gemm.target.out.nbytes
-            cycles += LAUNCH_CYCLES + summed_bytes / (MEMORY_BYTES * gpu.chip.multiprocessors)
-        return cycles
+        return tiled_cycles(gpu, gemm, self)
 
     def extent(self, gemm: Gemm) -> tuple[int, int]:
         """Returns the number of tiles in one split, and the number of steps through the whole depth."""
@@ -141,11 +112,6 @@ def tilings(gpu: Gpu, gemm: Gemm, tf32: bool) -> Iterator[Tiling]:
 def shared_bytes_per_block(chip: Chip, resident: int) -> int:
     """Returns the shared memory that each block may use, if `resident` blocks share a multiprocessor."""
     return (chip.shared_bytes + RESERVED_SHARED_BYTES) // resident - RESERVED_SHARED_BYTES
-
-
-def summing_cycles(gpu: Gpu, gemm: Gemm, parts: int) -> float:
-    moved = 2 * parts * 4 * gemm.target.rows * gemm.target.columns
-    return LAUNCH_CYCLES + moved / (SUMMED_BYTES * gpu.chip.multiprocessors)
 
 
 def tier_for(gpu: Gpu, gemm: Gemm, tf32: bool) -> Tier:
@@ -252,37 +218,3 @@ def _panel_tilings(gpu: Gpu, gemm: Gemm, tier: Tier) -> Iterator[Tiling]:
             panel_bytes(columns, gemm.mode is not Mode.FORWARD),
         )
         yield Tiling(tier, rows, columns, depth, stages, a + b)
-
-
-def _staged_cycles(gpu: Gpu, gemm: Gemm, tiling: Tiling) -> float:
-    costs, area, (tiles, steps) = COSTS[Tier.WGMMA], tiling.rows * tiling.columns, tiling.extent(gemm)
-    step_wait, group_rows = max(costs.step_wait, LOAD_LATENCY / tiling.stages), tiling.rows // tiling.groups
-    step = max(area * tiling.depth / costs.multiply_adds, tiling.stage_bytes / costs.loaded_bytes, step_wait)
-    if tiling.has_patches and (patch := Patch.of(gemm)):
-        step = patch.slices * 16 * tiling.rows * max(tiling.columns, 48) / costs.multiply_adds
-    multiplying = steps * (step + GATED_ROW * group_rows * bool(gemm.gate)) + area / STAGED + STAGING_WAIT
-    # The epilogue's threads write whole rows, eight values each, so some of them may be idle.
-    threads = 32 * tiling.epilogue_warps
-    written = 8 * threads * tiling.groups * ceil_div(group_rows, threads // (tiling.width(gemm) // 8))
-    writing = written * (1 + gemm.target.fetched) / (tiling.epilogue_warps / 4 * costs.written) + STAGING_WAIT
-    waves = ceil_div(tiles, tiling.blocks(gpu, gemm))
-    reloading = 1 if tiling.kept_bytes else RELOADING
-    return reloading * waves * max(multiplying, writing) + min(multiplying, writing) + costs.tile_wait
-
-
-def _direct_cycles(gpu: Gpu, gemm: Gemm, tiling: Tiling) -> float:
-    costs, area, cores = COSTS[tiling.tier], tiling.rows * tiling.columns, gpu.chip.multiprocessors
-    multiplying = area * tiling.depth / costs.multiply_adds
-    if tiling.tier is Tier.WGMMA:
-        step = max(multiplying, tiling.stage_bytes / costs.loaded_bytes)
-        step_wait, together = max(costs.step_wait - step, 0), tiling.resident
-    else:  # The same threads load and multiply, and only other blocks hide their latency.
-        step_bytes = (tiling.rows + tiling.columns) * tiling.depth * gemm.im2col.image.dtype.itemsize
-        step, step_wait = multiplying + step_bytes / costs.loaded_bytes, costs.step_wait
-        is_large = area > 64 * 128
-        together = (2 if is_large else 4) if tiling.tier is Tier.MMA else 1 if is_large else 2 if area > 64 * 64 else 3
-    tiles, steps = tiling.extent(gemm)
-    waves, own_steps = ceil_div(tiles * tiling.splits, cores), ceil_div(steps, tiling.splits)
-    busy = waves * (own_steps * step + area * (1 + gemm.target.fetched / tiling.splits) / costs.written)
-    waiting = ceil_div(waves, together) * (costs.tile_wait + own_steps * step_wait)
-    return busy + waiting
