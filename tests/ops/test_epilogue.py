@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import reference
-from engines import GPU_FLOAT16, Engine, assert_matches, assert_sums_match, each_type, run, run_with_sums
+from engines import GPU_BFLOAT16, GPU_FLOAT16, Engine, assert_matches, assert_sums_match, each_type, run, run_with_sums
 
 from cudamat.ops.epilogue import (
     TABLE_ROWS,
@@ -191,3 +191,15 @@ def test_epilogues_join_only_in_the_order_of_their_stages():
     assert scale.then(relu) == Epilogue(2.0, activation=Activation.RELU)
     assert relu.then(scale) is None
     assert relu.then(relu) is None
+
+
+@pytest.mark.parametrize("engine", [GPU_BFLOAT16], indirect=True, ids=str)
+def test_silu_is_close_for_every_bfloat16(engine):
+    values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+    values = values[np.isfinite(values)].astype(float)
+    y, _ = both_passes(engine, "SILU", values)
+    with np.errstate(over="ignore"):
+        expected = reference.activate("SILU", values)
+    np.testing.assert_allclose(y, expected, rtol=2**-8, atol=1e-4, equal_nan=False)
+    np.testing.assert_allclose(y[values > -6], expected[values > -6], rtol=2**-7, atol=1e-37, equal_nan=False)
+    assert np.isnan(both_passes(engine, "SILU", [np.nan])[0]).all()

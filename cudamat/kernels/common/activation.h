@@ -59,6 +59,8 @@ inline float clamped(float x, float low, float high) { return smaller(larger(x, 
 inline float hard_sigmoid(float x) { return clamped(x * (1.f / 6) + 0.5f, 0, 1); }
 inline float signum(float x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 
+template <class Math> inline float silu(float x) { return x * Math::logistic(x); }
+
 // Returns tanh(softplus(x)), given exp(x).
 inline float tanh_of_softplus(float power) { return power * (power + 2) / (power * (power + 2) + 2); }
 
@@ -83,7 +85,7 @@ template <class Math = LibraryMath> inline float activate(int activation, float 
     case RELU6: return x < 0 ? 0 : x > 6 ? 6 : x;
     case TANGENT: return tanhf(x);
     case GELU: return x * Math::normal_cdf(x);
-    case SILU: return x * Math::logistic(x);
+    case SILU: return silu<Math>(x);
     case ELU: return x < 0 ? expm1f(x) : x;
     case SELU: return x < 0 ? SELU_SCALED_ALPHA * expm1f(x) : SELU_SCALE * x;
     case HARD_TANH: return x < -1 ? -1 : x > 1 ? 1 : x;

@@ -1,6 +1,7 @@
 // The functions under the common activations, at a few instructions each. Their errors are far below the rounding of a
 // 16-bit result, so epilogues use them for those.
 #pragma once
+#include "common/activation.h"
 
 constexpr float LOG2_E = 1.44269504f;
 
@@ -29,3 +30,16 @@ struct ApproximateMath {
     return result;
   }
 };
+
+// In bfloat16, SiLU takes one special-function instruction instead of two. Its absolute error stays under 1e-4, which
+// exceeds the result's rounding only below an input of -6, where the result is under 0.015.
+struct Bfloat16Math : ApproximateMath {};
+template <> inline float silu<Bfloat16Math>(float x) {
+  float tangent;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(0.5f * x));
+  return fmaf(0.5f * x, tangent, 0.5f * x);
+}
+
+template <class Result>
+using MathFor = typename Choice<is_same<Result, bf16>, Bfloat16Math,
+                                typename Choice<is_same<Result, f16>, ApproximateMath, LibraryMath>::Type>::Type;

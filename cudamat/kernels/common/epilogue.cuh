@@ -25,7 +25,7 @@ struct Epilogue {
   // Says what an operand has a value for. Mirrors `Extent` in ops/epilogue.py.
   enum Extent { ABSENT, PER_CHANNEL, PER_IMAGE, PER_IMAGE_AND_CHANNEL, PER_ELEMENT };
 
-  using Math = Choice<sizeof(Out) == 2, ApproximateMath, LibraryMath>::Type;
+  using Math = MathFor<Out>;
   static constexpr bool READS_SAVED = BACKWARD_ACTIVATION != LINEAR && !HAS_RELU_MASK;
   static constexpr int FETCHED = (ADDEND != ABSENT) + HAS_RESIDUAL + READS_SAVED;  // vectors in `Operands`
 

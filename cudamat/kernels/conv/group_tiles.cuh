@@ -104,7 +104,7 @@ struct Halo {
         float values[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-          values[i] = activate<ApproximateMath>(PROLOGUE_ACTIVATION, fmaf(scales[i], inputs[i], shifts[i]), 0);
+          values[i] = activate<MathFor<In>>(PROLOGUE_ACTIVATION, fmaf(scales[i], inputs[i], shifts[i]), 0);
         store(own, values);
       }
     }
