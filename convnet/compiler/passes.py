@@ -145,6 +145,7 @@ def _read_relu_masks(nodes: Sequence[Node]) -> None:
 def _sum_in_epilogues(nodes: Sequence[Node]) -> None:
     """Asks the node that writes a batch norm's or a global pool's input to compute the sums too."""
     producers, written = _producers(nodes), {node.outputs[0]: position for position, node in enumerate(nodes)}
+    # Nodes that need only plain sums go last, so that they can use those of another node.
     for node in sorted(nodes, key=lambda node: isinstance(node, ChannelStatistics) and not node.needs_products):
         if not (node.inputs and isinstance(producer := producers.get(node.inputs[0]), ImageNode)):
             continue

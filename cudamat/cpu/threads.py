@@ -2,27 +2,18 @@
 
 import contextlib
 import functools
-import math
 import os
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from cudamat.runtime.processes import allowed_cores
+from cudamat.runtime.processes import available_cores
 
 
 def usable_cores() -> int:
-    """Returns OMP_NUM_THREADS, or else the allowed cores, up to a container's quota: more threads would be slow."""
+    """Returns OMP_NUM_THREADS, or else the available cores: more threads would be slow."""
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
-    cores = len(allowed_cores())
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores
+    return int(asked) if asked.isdecimal() and int(asked) > 0 else available_cores()
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ and b for each filter. Substituting W x for z gives the gradients from the narro
     dW = a G + b W C,  where G = sum(dy (x - mean(x))^T) and C = sum((x - mean(x)) (x - mean(x))^T)
     dx = (a W)^T (dy - mean(dy)) + W^T b W (x - mean(x))
 
-So z is not kept for the backward pass, and dz is never written.
+So this pass neither reads z nor writes dz.
 """
 
 from typing import NamedTuple

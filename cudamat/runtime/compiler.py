@@ -14,7 +14,7 @@ from cudamat.runtime import cache, nvrtc
 from cudamat.runtime.errors import CompileError
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.nvrtc import version
-from cudamat.runtime.processes import allowed_cores, import_path
+from cudamat.runtime.processes import available_cores, import_path
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 # With -default-device the headers need no CUDA keywords, so the CPU back end can include them too.
@@ -28,12 +28,12 @@ def compile_all(kernels: Iterable[Kernel], architecture: str) -> dict[Kernel, by
     """Returns each kernel's cubin, compiling in parallel those that are not cached."""
     keys = {kernel: _key(kernel, architecture) for kernel in dict.fromkeys(kernels)}
     cubins = {kernel: cubin for kernel, key in keys.items() if (cubin := cache.read(key))}
-    missing, cores = sorted(keys.keys() - cubins.keys()), len(allowed_cores())
+    missing, cores = sorted(keys.keys() - cubins.keys()), available_cores()
     processes = min(cores, len(missing) // MIN_KERNELS_PER_PROCESS, MAX_PROCESSES)
-    # Variants of one kernel take about the same time, so these shares do too.
-    shares = [missing[first::processes] for first in range(processes)] if processes > MAX_PARALLEL_THREADS else []
+    # Variants of one kernel take about the same time, so these batches do too.
+    batches = [missing[first::processes] for first in range(processes)] if processes > MAX_PARALLEL_THREADS else []
     with ThreadPoolExecutor(cores) as threads:
-        for built in threads.map(lambda share: _build_in_process(share, architecture), shares):
+        for built in threads.map(lambda batch: _build_in_process(batch, architecture), batches):
             cubins |= built
 
         def finish(kernel: Kernel) -> bytes:

@@ -1,7 +1,9 @@
 """Provides what is needed to start Python subprocesses: their import path, and the cores that they can share."""
 
+import math
 import os
 import sys
+from pathlib import Path
 
 
 def import_path() -> dict[str, str]:
@@ -12,3 +14,13 @@ def import_path() -> dict[str, str]:
 def allowed_cores() -> set[int]:
     """Returns the cores that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def available_cores() -> int:
+    """Returns the number of allowed cores, up to a container's quota."""
+    cores = len(allowed_cores())
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores

@@ -84,22 +84,41 @@ def relative_error(actual, expected, floor=0.0):
     return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), floor)
 
 
+def trainable(block, engine, folder):
+    model = network(block, engine).model
+    model.train_dataset.CopyFrom(random_dataset(Network(model), 6, 1, folder))
+    return model
+
+
+def gradients(model, engine, fuse=True):
+    trainer = Trainer(model, engine.device, options=Options(fuse=fuse, deterministic=True))
+    initialize(trainer.store, model)
+    trainer.train(1)
+    return {p.name: trainer.store.read(p).velocity for p in trainer.network.parameters if p.learns}
+
+
+def assert_same_gradients(fused, plain, tolerance):
+    floor = max(map(np.linalg.norm, plain.values())) / 30  # A shift before a batch norm has no gradient but rounding.
+    for name in plain:
+        assert relative_error(fused[name], plain[name], floor) < tolerance, name
+
+
 @ALL_ENGINES
 @pytest.mark.parametrize("block", BLOCKS)
 def test_fusion_changes_no_gradient(engine, tmp_path, monkeypatch, block):
     monkeypatch.setattr("convnet.training.trainer._check_trainable", lambda network: None)  # It refuses float16.
     monkeypatch.setattr(conv_batch_norm, "MIN_EXTRA_BYTES", 0)
-    model, results = network(block, engine).model, []
-    model.train_dataset.CopyFrom(random_dataset(Network(model), 6, 1, tmp_path))
-    for fuse in (True, False):
-        trainer = Trainer(model, engine.device, options=Options(fuse=fuse, deterministic=True))
-        initialize(trainer.store, model)
-        trainer.train(1)
-        results.append({p.name: trainer.store.read(p).velocity for p in trainer.network.parameters if p.learns})
-    fused, plain = results
-    floor = max(map(np.linalg.norm, plain.values())) / 30  # A shift before a batch norm has no gradient but rounding.
-    for name in plain:
-        assert relative_error(fused[name], plain[name], floor) < (0.02 if engine.dtype.itemsize == 2 else 1e-4), name
+    model = trainable(block, engine, tmp_path)
+    fused, plain = gradients(model, engine), gradients(model, engine, fuse=False)
+    assert_same_gradients(fused, plain, 0.02 if engine.dtype.itemsize == 2 else 1e-4)
+
+
+@pytest.mark.parametrize("engine", [e for e in ENGINES if e.dtype is BFLOAT16], indirect=True, ids=str)
+@pytest.mark.parametrize("block", [widening, inverted_residual])
+def test_joining_a_batch_norms_gradient_changes_none_in_bfloat16(engine, tmp_path, monkeypatch, block):
+    separate = gradients(model := trainable(block, engine, tmp_path), engine)
+    monkeypatch.setattr(conv_batch_norm, "MIN_EXTRA_BYTES", 0)
+    assert_same_gradients(gradients(model, engine), separate, 0.06)
 
 
 @ALL_ENGINES
@@ -136,8 +155,6 @@ def pooled(net, x):
 def test_which_batch_norms_are_joined(tmp_path, monkeypatch, block, joint_gradients, joint_norms):
     monkeypatch.setattr(conv_batch_norm, "MIN_EXTRA_BYTES", 0)
     monkeypatch.setattr(gpu := DescribedGpu("sm_90a"), "compile", lambda kernels: {})
-    model = network(block, Engine(gpu, BFLOAT16)).model
-    model.train_dataset.CopyFrom(random_dataset(Network(model), 6, 1, tmp_path))
-    kernels = Trainer(model, gpu).program.kernels
+    kernels = Trainer(trainable(block, Engine(gpu, BFLOAT16), tmp_path), gpu).program.kernels
     assert sum(kernel.name == "conv_norm_gradients" for kernel in kernels) == joint_gradients
     assert sum("HAS_SECOND_TABLE = true" in kernel.source for kernel in kernels) == joint_norms

@@ -36,6 +36,15 @@ def partial_sums(engine, dy):
 @pytest.mark.parametrize(("shape", "count"), LAYERS, ids=str)
 @pytest.mark.parametrize("mean", [0, 6])
 def test_gradients(engine, rng, shape, count, mean):
+    check_gradients(engine, rng, shape, count, mean)
+
+
+@pytest.mark.parametrize("engine", [e for e in ENGINES if e.dtype is BFLOAT16], indirect=True, ids=str)
+def test_sums_over_a_real_batch_stay_accurate(engine, rng):
+    check_gradients(engine, rng, (256, 56, 56, 8), 16, mean=6, noise=1e-3)
+
+
+def check_gradients(engine, rng, shape, count, mean, noise=2e-4):
     x_values = rounded(engine, rng.standard_normal(shape) + mean * rng.uniform(-1, 1, shape[3]))
     filters, filter_values = engine.random(rng, (count, 1, 1, shape[3]))
     z, gamma = reference.conv(x_values, filter_values, POINTWISE), rng.uniform(-2, 2, count)
@@ -53,7 +62,7 @@ def test_gradients(engine, rng, shape, count, mean):
     )
     dz = gamma / std * (dy_values - dy_values.mean(AXES) - normalized * (dy_values * normalized).mean(AXES))
     expected_dx, expected_dw = reference.conv_gradients(x_values, filter_values, dz, POINTWISE)
-    assert_matches(out.gamma, 0.5 * (dy_values * normalized).sum(AXES, keepdims=True), 2e-4)
+    assert_matches(out.gamma, 0.5 * (dy_values * normalized).sum(AXES, keepdims=True), noise)
     assert_matches(out.beta, 0.5 * dy_values.sum(AXES, keepdims=True))
     # Errors are in proportion to the gradients before the corrections, which cancel most of them.
     dx_size, dw_size = map(rms, reference.conv_gradients(x_values, filter_values, gamma / std * dy_values, POINTWISE))

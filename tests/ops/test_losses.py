@@ -57,7 +57,8 @@ def test_squared_and_linear_error(engine, rng, shape):
 
 @each_type
 @shapes_and_masks
-def test_binary_losses_ignore_negative_targets(engine, rng, shape):
+def test_binary_losses_ignore_negative_targets(engine, rng, monkeypatch, shape):
+    monkeypatch.setattr(losses, "MAX_PARTS", 33)  # The largest mask would otherwise have more.
     x = rng.uniform(0.05, 0.95, shape)
     y = reference.flat(x)
     t = rng.integers(-1, 2, y.shape)

@@ -57,7 +57,7 @@ def test_a_failed_compile_shows_the_log(builds):
 @pytest.fixture
 def many_kernels(monkeypatch):
     """Returns enough kernels for two subprocesses, which are then used."""
-    monkeypatch.setattr(compiler, "allowed_cores", lambda: {0, 1})
+    monkeypatch.setattr(compiler, "available_cores", lambda: 2)
     monkeypatch.setattr(compiler, "MAX_PARALLEL_THREADS", 1)
     return [specialize("copy_block", WAY=n % 2, VARIANT=n) for n in range(2 * compiler.MIN_KERNELS_PER_PROCESS + 1)]
 

@@ -106,7 +106,7 @@ class _GradientNode(Affine):
         dy, z, table = self._statistics.inputs
         match readers:
             case [InputReader() as of_filters, InputGradient() as of_input] if self.epilogue == PLAIN:
-                forward, filters_scale = of_input.unbiased, of_filters.epilogue.scale
+                forward, filters_scale = of_input.joinable, of_filters.epilogue.scale
             case _:
                 return {}
         if not (forward and forward.y is z and dy.dtype is z.dtype and conv_batch_norm.is_faster(forward)):

@@ -71,11 +71,11 @@ class InputReader(ImageNode):
 
 
 class InputGradient(ImageNode):
-    """Stands for the input gradient. `unbiased` is the forward pass, if a batch norm's gradient may be joined to it."""
+    """Stands for the input gradient. `joinable` is the forward pass, if a batch norm's gradient may be joined to it."""
 
-    def __init__(self, passes: Passes, job: Pass, unbiased: Pass | None) -> None:
+    def __init__(self, passes: Passes, job: Pass, joinable: Pass | None) -> None:
         def emit(out: Buffer, epilogue: Epilogue) -> list[Launch]:
             return passes.input_gradient(job.y, job.filters, out, job.window, epilogue)
 
         super().__init__([job.y], job.x, emit)
-        self.unbiased = unbiased if passes.can_fuse else None
+        self.joinable = joinable if passes.can_fuse else None

@@ -31,8 +31,8 @@ struct ApproximateMath {
   }
 };
 
-// In bfloat16, SiLU takes one special-function instruction instead of two. Its absolute error stays under 1e-4, which
-// exceeds the result's rounding only below an input of -6, where the result is under 0.015.
+// In bfloat16, SiLU takes one special-function instruction instead of two. Measured on Hopper, its absolute error is
+// under 1e-4, and exceeds the result's rounding only below an input of -6, where the result is under 0.015.
 struct Bfloat16Math : ApproximateMath {};
 template <> inline float silu<Bfloat16Math>(float x) {
   float tangent;

@@ -42,8 +42,7 @@ inline void mma(float* sums, const u32 (&a)[2], u32 b) {
 }
 
 // Accumulates a 16 x 16 tile. Register i of `a` holds half i % 2 of its rows, and half i / 2 of the depth. Register i
-// of `b` holds half i / 2 of its columns, and half i % 2 of the depth: in any other order, each mma would need two
-// moves.
+// of `b` holds half i / 2 of its columns, and half i % 2 of the depth: any other order costs two moves per mma.
 inline void multiply_fragments(float* sums, const u32 (&a)[4], const u32 (&b)[4]) {
   mma(sums, a, b[0], b[1]);
   mma(sums + 4, a, b[2], b[3]);

@@ -1,6 +1,5 @@
 // With PATCHES, each strip of 64 rows is an 8 x 8 patch of the grid. TMA loads the pixels under a patch's windows once,
-// and wgmma reads each tap in place, through a descriptor that starts at that tap. ops/conv_patches.py mirrors the
-// sizes.
+// and wgmma reads each tap in place, by a descriptor that starts there. ops/conv_patches.py mirrors the sizes.
 //
 // A wide patch has a swizzled line for each pixel, and a stride of 1 along x. The swizzle is a function of the address,
 // so a descriptor may start at any line. A narrow patch has four channels and a stride of 2. Its windows are then 16
@@ -39,8 +38,7 @@ struct Patch {
     return row * DILATION_Y * ROW_BYTES + column * DILATION_X * LINE_BYTES + slice % RUN_SLICES * 32;
   }
 
-  // These locate a slice in the filters: its block of LINE elements, counted from the step's first, and its depth
-  // there.
+  // These locate a slice in the filters: its block of LINE elements, from the step's first on, and its depth there.
   static int filter_block(int slice) { return IS_NARROW ? slice / 4 : slice / RUN_SLICES * ceil_div(C, LINE); }
   static int filter_depth(int slice) { return 16 * (slice % (IS_NARROW ? 4 : RUN_SLICES)); }
 

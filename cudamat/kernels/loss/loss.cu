@@ -1,6 +1,6 @@
-// Computes softmax, loss, metric and gradient in one pass, with PARTS blocks per sample. Several
-// blocks write their sums to `parts`, for loss_totals.cu. Units are numbered [channel][pixel], as in data files. The
-// constants come from ops/losses.py.
+// Computes softmax, loss, metric and gradient in one pass, with PARTS blocks per sample. Several blocks write their
+// sums to `parts`, for loss_totals.cu. Units are numbered [channel][pixel], as in data files. The constants come from
+// ops/losses.py.
 #include "loss/losses.h"
 
 constexpr int UNITS = CHANNELS * PIXELS, PART_UNITS = ceil_div(UNITS, PARTS);

@@ -1,6 +1,5 @@
-// The gradients of a 1x1 convolution's filters and of the batch norm after it, from sums over COUNT pixels. The
-// formulas and the constants are in ops/conv_batch_norm.py. A block takes EACH filters, and a thread one of their
-// channels.
+// The gradients of a 1x1 convolution's filters and of the batch norm after it, from sums over COUNT pixels.
+// ops/conv_batch_norm.py has the formulas and the constants. A block takes EACH filters, and a thread one channel.
 #include "common/thread_group.h"
 #include "norm/coefficients.h"
 
