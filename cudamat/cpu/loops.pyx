@@ -25,6 +25,24 @@ if hasattr(os, "register_at_fork"):  # OpenMP's threads do not survive a fork, a
     os.register_at_fork(after_in_child=lambda: set_thread_count(1))
 
 
+cdef void lead_team(void* context) noexcept:
+    calls, errors = <tuple>context
+    try:
+        for call in calls:
+            call()
+    except BaseException as error:
+        errors.append(error)
+
+
+def run_with_team(calls):
+    """Makes the calls in order. The loops in them share one team of threads, which spin from one loop to the next."""
+    errors = []
+    context = calls, errors
+    native.run_team(native.thread_count, lead_team, <void*>context)
+    if errors:
+        raise errors.pop()
+
+
 cdef serial_blas():
     """Returns the context manager that limits the BLAS to one thread, and gives the loops its SGEMM."""
     blas = threads.serial_blas()

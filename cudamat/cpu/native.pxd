@@ -1,4 +1,4 @@
-# The declarations of parallel.hpp, matrix.hpp and routine_list.hpp.
+# The declarations of parallel.hpp, thread_team.hpp, matrix.hpp and routine_list.hpp.
 
 from libcpp.map cimport map
 from libcpp.string cimport string
@@ -9,6 +9,9 @@ cdef extern from "common/parallel.hpp" nogil:
     ctypedef void* Sgemm
     int thread_count
     Sgemm sgemm
+
+cdef extern from "common/thread_team.hpp":
+    void run_team "ThreadTeam::run"(int, void (*)(void*) noexcept, void*) except +
 
 cdef extern from "matrix/matrix.hpp" namespace "cpu" nogil:
     void elementwise(int, int, const Elementwise&) except +

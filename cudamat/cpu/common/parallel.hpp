@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/portable.h"
+#include "common/thread_team.hpp"
 
 #ifdef __SSE2__
 #include <xmmintrin.h>
@@ -42,12 +43,14 @@ template <class Body> void parallel_for(i64 count, i64 cost, const Body& body) {
   const double worthwhile = double(count) * cost / WORK_PER_THREAD;
   const int splits = int(larger(1.0, smaller(worthwhile, double(smaller<i64>(thread_count, count)))));
   std::atomic<bool> succeeded = true;
+  const auto run_split = [&](int split) {
+    if (!run_range(body, count * split / splits, count * (split + 1) / splits)) succeeded = false;
+  };
   if (splits == 1) {
-    succeeded = run_range(body, 0, count);
-  } else {
+    run_split(0);
+  } else if (!ThreadTeam::try_to_share(splits, run_split)) {
 #pragma omp parallel for num_threads(thread_count) schedule(static, 1)
-    for (int split = 0; split < splits; ++split)
-      if (!run_range(body, count * split / splits, count * (split + 1) / splits)) succeeded = false;
+    for (int split = 0; split < splits; ++split) run_split(split);
   }
   if (!succeeded) throw std::bad_alloc();
 }
@@ -78,8 +81,9 @@ struct FlushDenormals {
 #endif
 };
 
-// Returns `size` floats of thread-local memory, aligned to a cache line and valid until the thread's next call.
-inline float* scratch(i64 size) {
+// Returns `size` floats of thread-local memory, aligned to a cache line and valid until the thread's next call with the
+// same `Owner`.
+template <class Owner = void> float* scratch(i64 size) {
   constexpr i64 LINE = 16;
   static thread_local std::vector<float> room;
   if (i64(room.size()) < size + LINE) room = std::vector<float>(size + LINE);
