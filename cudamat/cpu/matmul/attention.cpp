@@ -1,15 +1,21 @@
 // Attention, for a few queries of one head at a time, so that their scores stay in the cache. The constants are those
 // of kernels/matmul/attention.cuh.
 #include "common/registry.hpp"
+#include "common/vector_math.hpp"
+#include "common/vectors.hpp"
 #include "matmul/packed_matrix.hpp"
 
 // Overwrites dot products with the softmax of their scores. `bias` may be null.
 static void to_weights(float* row, i64 length, float scale, const float* bias) {
   float maximum = -MAX_FLOAT;
-  for (i64 i = 0; i < length; ++i) row[i] = scale * row[i] + (bias ? bias[i] : 0);
+  if (bias)
+    for (i64 i = 0; i < length; ++i) row[i] = scale * row[i] + bias[i];
+  else
+    for (i64 i = 0; i < length; ++i) row[i] *= scale;
 #pragma omp simd reduction(max : maximum)
   for (i64 i = 0; i < length; ++i) maximum = larger(maximum, row[i]);
-  for (i64 i = 0; i < length; ++i) row[i] = expf(row[i] - maximum);
+#pragma omp simd
+  for (i64 i = 0; i < length; ++i) row[i] = VectorMath::narrow_exp(row[i] - maximum);
   float sum = 0;
 #pragma omp simd reduction(+ : sum)
   for (i64 i = 0; i < length; ++i) sum += row[i];
@@ -38,8 +44,10 @@ static void attention(const Constants& constants, const Output& out, const float
         own_v.pack(all_v.from(sequence * keys, head * v_depth));
       }
       own_k.multiply(all_q.from(pixel, head * depth), count, weights, keys);
-      for (i64 i = 0; i < count; ++i)
-        to_weights(weights + i * keys, keys, scale, bias ? bias + (matrix % biases * queries + top + i) * keys : bias);
+      const float* own_bias = bias ? bias + (matrix % biases * queries + top) * keys : bias;
+      vectorized([=] {
+        for (i64 i = 0; i < count; ++i) to_weights(weights + i * keys, keys, scale, bias ? own_bias + i * keys : bias);
+      });
       const i64 start = pixel * out.channels + head * v_depth;
       own_v.multiply({weights, keys}, count, out.data + start, out.channels);
       for (i64 i = 0; i < count; ++i) out.finish(start + i * out.channels, v_depth);

@@ -1,6 +1,8 @@
 // The right operand of small matmuls, packed for the microkernels of the convolutions.
 #pragma once
-#include "common/parallel.hpp"
+#include <algorithm>
+
+#include "conv/direct_conv.hpp"
 #include "conv/indirect_gemm.hpp"
 
 class PackedMatrix {
@@ -12,8 +14,8 @@ class PackedMatrix {
       : depth(depth), columns(columns), pitch(ceil_div<i64>(columns, 16) * 16), values(depth * pitch), steps(depth) {}
 
   void pack(MatrixView b) {
-    for (i64 k = 0; k < depth; ++k)
-      for (i64 j = 0; j < columns; ++j) values[k * pitch + j] = *b.from(k, j).data;
+    if (b.transposed) return transpose(b.data, b.pitch, values.data(), pitch, columns, depth);
+    for (i64 k = 0; k < depth; ++k) std::copy_n(b.from(k, 0).data, columns, &values[k * pitch]);
   }
 
   // Overwrites up to MAX_ROWS rows of `c` with those of a times this matrix.

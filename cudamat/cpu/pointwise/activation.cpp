@@ -4,12 +4,6 @@
 #include "common/vector_math.hpp"
 #include "common/vectors.hpp"
 
-#ifdef __GNUC__
-#define FLATTENED __attribute__((flatten))
-#else
-#define FLATTENED
-#endif
-
 namespace {
 
 // Sets each value to formula(value, other). The last few go through a whole block too, so that a result does not depend
@@ -30,21 +24,9 @@ template <class Formula> inline void update(float* values, const float* others, 
   }
 }
 
-template <class Body> FLATTENED void with_baseline(Body body) { body(); }
-#ifdef FOR_AVX2
-template <class Body> FOR_AVX2 FLATTENED void with_avx2(Body body) { body(); }
-template <class Body> FOR_AVX512 FLATTENED void with_avx512(Body body) { body(); }
-#endif
-
 // Calls body(activation), with the activation as a constant, compiled for the widest vectors.
 template <class Body> void specialized(int activation, Body body) {
-  with_constant<ACTIVATION_COUNT>(activation, [&](auto kind) {
-    const auto call = [=] { body(kind); };
-#ifdef FOR_AVX2
-    if (const int lanes = usable_lanes(); lanes >= 8) return lanes == 16 ? with_avx512(call) : with_avx2(call);
-#endif
-    with_baseline(call);
-  });
+  with_constant<ACTIVATION_COUNT>(activation, [&](auto kind) { vectorized([=] { body(kind); }); });
 }
 
 }  // namespace
