@@ -87,6 +87,13 @@ struct Problem {
     });
   }
 
+  // Returns the terms of such a run. They are written to `room`, unless they are just an operand's values.
+  const float* terms_of(const Offsets& offsets, i64 run, float* room) const {
+    if (Term(term) == Term::COPY && inner.strides[0]) return operands[0] + offsets[0] + run * RUN;
+    compute(offsets, run, room);
+    return room;
+  }
+
   // Combines each term with its total. Sums are doubles, so that a long one keeps its digits.
   template <class T> void accumulate(double* __restrict__ totals, const T* terms, i64 length) const {
     if (combine == Combine::SUM)
@@ -124,12 +131,12 @@ void reduce_terms(const Problem& problem, const Output& out) {
       const i64 own_run = folds ? 0 : group % runs, start = folds ? row : row * problem.inner.extent + own_run * RUN;
       const Offsets offsets = problem.kept.moved({}, row);
       i64 length = problem.length_of(own_run);
-      float terms[RUN];
+      float room[RUN];
       double totals[RUN];
       std::fill_n(totals, length, identity_of(problem.combine));
       for (i64 step = steps * part / parts, end = steps * (part + 1) / parts; step < end; ++step) {
         const i64 run = folds ? step % runs : own_run;
-        problem.compute(problem.reduced.moved(offsets, folds ? step / runs : step), run, terms);
+        const float* terms = problem.terms_of(problem.reduced.moved(offsets, folds ? step / runs : step), run, room);
         problem.accumulate(totals, terms, problem.length_of(run));
       }
       for (; folds && length > 1; length -= length / 2)
