@@ -6,10 +6,9 @@ A chain gives the same bits as its launches. Its loop is `cpu/conv/conv_chain.cp
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 from cudamat.cpu import loops, threads
-from cudamat.ops.epilogue import Epilogue
+from cudamat.ops.conv_packed import Stage
 from cudamat.ops.images import Window
 from cudamat.runtime.launch import HostLaunch, Launch
 from cudamat.runtime.memory import Buffer, Memory
@@ -17,17 +16,6 @@ from cudamat.runtime.memory import Buffer, Memory
 MIN_RESULT_BYTES = 256 << 10  # A thread's part of a smaller result stays in its L2 cache anyway.
 MAX_FILTER_BYTES = 512 << 10  # Every step of a chain reads all of its filters, so they must stay in that cache too.
 MAX_OVERLAP = 0.2  # Each thread may recompute this fraction of its lines, where its range meets the next one.
-
-
-class Stage(NamedTuple):
-    """Holds the arguments of a packed convolution. Without filters, it stands for a pointwise launch."""
-
-    x: Buffer
-    packed: Buffer | None
-    groups: int
-    y: Buffer
-    window: Window
-    epilogue: Epilogue
 
 
 def chain_convolutions(launches: Sequence[Launch], keep: Collection[Buffer]) -> list[Launch]:
@@ -43,21 +31,18 @@ def chain_convolutions(launches: Sequence[Launch], keep: Collection[Buffer]) -> 
 
 
 def chain(launches: Sequence[Launch]) -> Launch:
-    """Joins packed convolutions and pointwise launches, of which each reads the result of the one before."""
+    """Joins packed convolutions, of which each reads the result of the one before."""
     stages = _stages_of(launches)
     inner = {stage.y: stage.y.shape for stage in stages[:-1]}
     arguments = [(inner.get(x, x), packed, groups, inner.get(y, y), *rest) for x, packed, groups, y, *rest in stages]
-    joined = HostLaunch(loops.conv_chain, arguments, [stages[-1].y])
+    joined = HostLaunch(loops.conv_chain, arguments, [stages[-1].y, stages[-1].line_sums])
     joined.label, joined.flops = launches[-1].label, sum(launch.flops for launch in launches)
     return joined
 
 
 def _stage_of(launch: Launch) -> Stage | None:
-    function = launch.function if isinstance(launch, HostLaunch) else None
-    if function is loops.pointwise:
-        x, y, epilogue = launch.arguments
-        return Stage(x, None, 1, y, Window((1, 1)), epilogue)
-    return Stage(*launch.arguments) if function is loops.conv_packed else None
+    is_packed = isinstance(launch, HostLaunch) and launch.function is loops.conv_packed
+    return Stage(*launch.arguments) if is_packed else None
 
 
 def _stages_of(launches: Sequence[Launch]) -> list[Stage]:
@@ -69,6 +54,8 @@ def _can_join(run: Sequence[Launch], launch: Launch, uses: Counter[Memory]) -> b
     earlier, stage = _stage_of(run[-1]), _stage_of(launch)
     if not earlier or not stage or stage.x is not earlier.y or stage.x.memory.address:
         return False
+    if earlier.line_sums:  # A chain computes only the inner lines that it needs, and some of them twice.
+        return False
     is_in_place = any(buffer.memory is stage.y.memory for member in run for buffer in member.reads)
     return uses[stage.x.memory] == 2 and not is_in_place  # A buffer's writer counts as one of its readers.
 
@@ -76,7 +63,7 @@ def _can_join(run: Sequence[Launch], launch: Launch, uses: Counter[Memory]) -> b
 def _gains(stages: Sequence[Stage]) -> bool:
     """Returns whether the last stage should join the chain of the others."""
     last, cores = stages[-1], threads.usable_cores()
-    filter_bytes = sum(4 * stage.packed.length for stage in stages if stage.packed)
+    filter_bytes = sum(4 * stage.packed.length for stage in stages)
     if 4 * last.x.length < MIN_RESULT_BYTES * cores or filter_bytes > MAX_FILTER_BYTES:
         return False
     overlap = sum(_shared_lines(stage.window) / stage.x.shape[1] for stage in stages[1:])  # It is in images.

@@ -7,10 +7,11 @@ import sys
 import numpy as np
 import pytest
 import reference
-from engines import CPU, assert_matches, run
+from engines import CPU, assert_matches, run, run_with_sums
 
 from cudamat.ops import conv
-from cudamat.ops.epilogue import Activation, Epilogue
+from cudamat.ops.conv_gemm import Prologue
+from cudamat.ops.epilogue import Activation, Epilogue, PixelSums
 from cudamat.ops.images import Window
 from cudamat.runtime.program import Program
 
@@ -86,26 +87,64 @@ def test_random_shapes(cpu, instruction_set, set_thread_count, seed):
 ACTIVATIONS = {
     Activation.LINEAR: lambda x: x,
     Activation.RELU6: lambda x: np.clip(x, 0, 6),
+    Activation.HARD_SWISH: lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     Activation.LEAKY_RELU: lambda x: np.where(x < 0, 0.25 * x, x),
 }
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda activation: activation.name)
-@pytest.mark.parametrize("scale, bias_pixels", [(1, None), (1, (1, 1)), (1, (9, 10)), (0.5, (1, 1))])
-@pytest.mark.parametrize("groups", [1, 75])
+@pytest.mark.parametrize(
+    "scale, bias_pixels, multiplier_shape",
+    [
+        *((1, pixels, None) for pixels in (None, (1, 1), (9, 10))),
+        (0.5, (1, 1), None),
+        *((1, (1, 1), shape) for shape in ((1, 1, 1, 75), (2, 1, 1, 75), (2, 1, 1, 1))),
+    ],
+)
+@pytest.mark.parametrize("groups, side", [(1, 3), (1, 1), (5, 3), (75, 3)])
 def test_epilogues_of_fixed_filters(
-    cpu, rng, instruction_set, set_thread_count, groups, scale, bias_pixels, activation
+    cpu, rng, instruction_set, set_thread_count, groups, side, scale, bias_pixels, multiplier_shape, activation
 ):
     set_thread_count(5)
-    engine = CPU._replace(device=cpu)
+    engine, window = CPU._replace(device=cpu), SAME if side == 3 else Window((1, 1))
     (x, x_values), (addend, addend_values) = (engine.random(rng, (2, 9, 10, 75)) for _ in range(2))
-    filters, filter_values = engine.random(rng, (75, 3, 3, 75 // groups))
+    filters, filter_values = engine.random(rng, (75, side, side, 75 // groups))
     bias, bias_values = engine.random(rng, (1, *bias_pixels, 75)) if bias_pixels else (None, 0)
+    multiplier, factors = engine.random(rng, multiplier_shape) if multiplier_shape else (None, 1)
     y = engine.poisoned(x.shape)
-    epilogue = Epilogue(scale, bias, addend=addend, activation=activation, slope=0.25)
-    run(conv.forward(x, filters, y, SAME, epilogue, fixed_filters=True))
-    plain = scale * reference.conv(x_values, filter_values, SAME) + bias_values + addend_values
+    epilogue = Epilogue(scale, bias, multiplier, addend, activation, slope=0.25)
+    run(conv.forward(x, filters, y, window, epilogue, fixed_filters=True))
+    plain = (scale * reference.conv(x_values, filter_values, window) + bias_values) * factors + addend_values
     assert_matches(y, ACTIVATIONS[activation](plain), 5e-5)
+
+
+@pytest.mark.parametrize("side", [2, 3, 5, 7])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 7, 7, 200), (3, 20, 27, 21), (2, 1, 2, 9), (2, 5, 16, 3)])
+def test_a_depthwise_convolution_sums_its_pixels(cpu, rng, instruction_set, set_thread_count, shape, stride, side):
+    engine, window = CPU._replace(device=cpu), Window((side, side), (stride, stride), (side // 2, side // 2))
+    (x, x_values), (filters, values) = (engine.random(rng, each) for each in (shape, (shape[3], side, side, 1)))
+    expected, results = reference.activate("SILU", reference.conv(x_values, values, window)), set()
+    for thread_count in (1, 5):
+        set_thread_count(thread_count)
+        y, sums = engine.poisoned(expected.shape), PixelSums()
+        epilogue = Epilogue(activation=Activation.SILU, pixel_sums=sums)
+        run_with_sums(conv.forward(x, filters, y, window, epilogue, fixed_filters=True), sums)
+        assert_matches(y, expected)
+        assert_matches(sums.parts, expected.sum(2, keepdims=True))
+        results.add(y.download().tobytes() + sums.parts.download().tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("shape", [(1, 7, 7, 200), (3, 20, 27, 21), (700, 1, 1, 9), (2, 5, 16, 3)])
+def test_a_gate_is_applied_to_the_source(cpu, rng, instruction_set, set_thread_count, shape):
+    set_thread_count(3)
+    engine, window = CPU._replace(device=cpu), Window((1, 1))
+    x, x_values = engine.random(rng, shape)
+    (gate, gate_values), (filters, values) = (engine.random(rng, (n, 1, 1, shape[3])) for n in (shape[0], 150))
+    y = engine.poisoned((*shape[:3], 150))
+    run(conv.forward(x, filters, y, window, fixed_filters=True, prologue=Prologue(gate=gate)))
+    assert_matches(y, reference.conv(x_values * gate_values, values, window))
 
 
 def test_a_nan_passes_the_relu_of_fixed_filters(cpu, rng, instruction_set):

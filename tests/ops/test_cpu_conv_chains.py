@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import reference
-from engines import CPU, assert_matches, run
+from engines import CPU, assert_matches, run, run_with_sums
 
 import convnet
 from convnet.builder import Builder
 from cudamat.cpu import loops
 from cudamat.ops import conv, conv_chains
-from cudamat.ops.epilogue import Activation, Epilogue, pointwise
+from cudamat.ops.conv_gemm import Prologue
+from cudamat.ops.epilogue import Activation, Epilogue, PixelSums, pointwise
 from cudamat.ops.images import Window
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.program import Program
@@ -27,8 +28,8 @@ def any_size_gains(monkeypatch):
     monkeypatch.setattr(conv_chains, "_gains", lambda stages: True)
 
 
-def packed_conv(x, filters, y, window, epilogue):
-    packing, product = conv.forward(x, filters, y, window, epilogue, fixed_filters=True)
+def packed_conv(x, filters, y, window, epilogue, prologue=None):
+    packing, product = conv.forward(x, filters, y, window, epilogue, fixed_filters=True, prologue=prologue)
     Program([packing], keep=packing.writes)()
     return product
 
@@ -46,8 +47,10 @@ def random_stage(engine, rng, x, x_values):
     """Returns a launch that reads `x`, its output, and the values that the output should have."""
     count, *size, channels = x.shape
     if rng.random() < 0.2:
-        y, (gate, gate_values) = engine.poisoned(x.shape), engine.random(rng, (count, 1, 1, channels))
-        return *pointwise(x, y, Epilogue(multiplier=gate)), y, x_values * gate_values
+        (gate, gate_values), (filters, values) = (engine.random(rng, (n, 1, 1, channels)) for n in (count, 19))
+        y, window = engine.poisoned((count, *size, 19)), Window((1, 1))
+        launch = packed_conv(x, filters, y, window, Epilogue(), Prologue(gate=gate))
+        return launch, y, reference.conv(x_values * gate_values, values, window)
     window, is_depthwise = random_window(rng, size), rng.random() < 0.4
     shape = (channels, *window.size, 1) if is_depthwise else (int(rng.choice([3, 16, 37])), *window.size, channels)
     filters, filter_values = engine.random(rng, shape)
@@ -87,6 +90,23 @@ def test_a_result_is_stored_if_anything_else_needs_it(engine, rng, any_size_gain
         *(pointwise(inner, other) if case == "read later" else []),
     ]
     assert len(conv_chains.chain_convolutions(launches, [y, inner] if case == "kept" else [y])) == count
+
+
+def test_only_the_last_stage_sums_its_pixels(engine, rng, any_size_gains, set_thread_count):
+    set_thread_count(3)
+    x, filters = (engine.random(rng, shape)[0] for shape in ((2, 40, 9, 20), (20, 3, 3, 1)))
+    first, second = (engine.device.temporary(x.shape, FLOAT32) for _ in range(2))
+    y, sums = engine.poisoned(x.shape), PixelSums()
+    launches = [
+        packed_conv(x, filters, first, SAME, Epilogue()),
+        packed_conv(first, filters, second, SAME, Epilogue(pixel_sums=sums)),
+        packed_conv(second, filters, y, SAME, Epilogue()),
+    ]
+    chained = conv_chains.chain_convolutions(launches, [y])
+    assert chained[1:] == launches[2:] and sums.parts in chained[0].writes
+    second.memory.allocate()
+    run_with_sums(chained, sums)
+    assert_matches(sums.parts, second.download().sum(2, float, keepdims=True))
 
 
 def test_a_network_gives_the_same_bits_with_chains(tmp_path, rng, monkeypatch):

@@ -35,7 +35,13 @@ struct Output : Images {
   u32 drop_threshold;
   u64 key, step;
 
+  bool is_plain() const {
+    const bool has_operand = bias || multiplier.data || broadcast_addend.data || addend || residual;
+    return scale == 1 && !has_operand && activation == LINEAR && !drop_threshold && backward_activation == LINEAR;
+  }
+
   void finish(i64 first, i64 length) const {
+    if (is_plain()) return;
     for (i64 done = 0; done < length; done += CHUNK) finish_chunk(first + done, smaller(CHUNK, length - done));
   }
 

@@ -24,6 +24,8 @@ cdef extern from "conv/packed_conv.hpp" nogil:
         int groups
         Output y
         Window window
+        const float* gate
+        float* line_sums
     void packed_forward "packed::forward"(const Stage&) except +
     void packed_chain "packed::chain"(const vector[Stage]&) except +
 
@@ -67,15 +69,18 @@ def pack_filters(filters, int groups, packed):
         packed_pack(weights, groups, panels)
 
 
-cdef Stage stage_of(x, packed, int groups, y, window, epilogue) except *:
+cdef Stage stage_of(tuple arguments) except *:
+    x, packed, groups, y, window, epilogue, gate, line_sums = arguments
     cdef Stage stage
     stage.x, stage.packed, stage.groups = images_of(x), floats(packed), groups
     stage.y, stage.window = output_of(y, epilogue), window_of(window)
+    stage.gate, stage.line_sums = floats(gate), floats(line_sums)
     return stage
 
 
-def conv_packed(x, packed, groups, y, window, epilogue):
-    cdef Stage stage = stage_of(x, packed, groups, y, window, epilogue)
+def conv_packed(*arguments):
+    """Takes the fields of `Stage` in ops/conv_packed.py."""
+    cdef Stage stage = stage_of(arguments)
     with nogil:
         packed_forward(stage)
 
@@ -83,8 +88,8 @@ def conv_packed(x, packed, groups, y, window, epilogue):
 def conv_chain(*stages):
     """Takes the arguments of `conv_packed` for each stage, with shapes in place of the results between stages."""
     cdef vector[Stage] chained
-    for x, packed, groups, y, window, epilogue in stages:
-        chained.push_back(stage_of(x, packed, groups, y, window, epilogue))
+    for stage in stages:
+        chained.push_back(stage_of(tuple(stage)))
     with nogil:
         packed_chain(chained)
 

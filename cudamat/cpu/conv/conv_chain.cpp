@@ -30,14 +30,6 @@ Lines source_lines(const packed::Stage& stage, Lines lines) {
   return {within(top_of(lines.first)), within(top_of(lines.last - 1) + window_span(stage.window))};
 }
 
-packed::PixelRange pixel_range_of(const packed::Stage& stage) {
-  if (stage.packed) return packed::pixel_range(stage);
-  return [out = stage.y](const float* x, float* y, i64 first, i64 last) {
-    run_range([&](i64 from, i64 to) { out.moved_to(y).copy_from(x, from, to); }, first * out.channels,
-              last * out.channels);
-  };
-}
-
 struct Chain {
   const std::vector<packed::Stage>& stages;
   const i64 step_lines = ceil_div<i64>(STEP_PIXELS, stages.back().y.width);
@@ -46,7 +38,7 @@ struct Chain {
   i64 scratch_size = 0;
 
   explicit Chain(const std::vector<packed::Stage>& stages) : stages(stages), offsets(stages.size()) {
-    for (const packed::Stage& stage : stages) compute.push_back(pixel_range_of(stage));
+    for (const packed::Stage& stage : stages) compute.push_back(packed::pixel_range(stage));
     for (i64 i = stages.size() - 1, lines = step_lines; i > 0; --i) {
       const packed::Stage& reader = stages[i];
       lines = smaller<i64>((lines - 1) * reader.window.stride_y + window_span(reader.window), reader.x.height);

@@ -5,6 +5,7 @@
 
 // Applies the epilogue to a tile of `out`, viewed as a matrix whose rows are `pitch` apart.
 inline void finish_tile(const Output& out, i64 pitch, i64 row, i64 rows, i64 column, i64 columns) {
+  if (out.is_plain()) return;
   if (columns == pitch) return out.finish(row * pitch, rows * pitch);
   for (i64 i = row; i < row + rows; ++i) out.finish(i * pitch + column, columns);
 }

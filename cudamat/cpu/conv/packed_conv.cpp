@@ -2,6 +2,7 @@
 // several steps. While the block's regions run one pass, they prefetch the next.
 #include "conv/packed_conv.hpp"
 
+#include "conv/depthwise.hpp"
 #include "conv/direct_conv.hpp"
 #include "conv/panel.hpp"
 #include "conv/regions.hpp"
@@ -21,30 +22,21 @@ struct Panel {
 
 bool is_depthwise(Images filters, int groups) { return filters.channels == 1 && filters.count == groups; }
 
+Images filters_of(const packed::Stage& stage) {
+  return {const_cast<float*>(stage.packed), stage.y.channels, stage.window.height, stage.window.width,
+          stage.x.channels / stage.groups};
+}
+
 std::vector<Panel> panels_of(Images filters, int groups) {
-  const bool depthwise = is_depthwise(filters, groups);
   const i64 per_group = filters.count / groups;
   std::vector<Panel> panels;
   for (i64 column = 0, start = 0; column < filters.count; column += panels.back().columns) {
-    const i64 left = depthwise ? filters.count - column : per_group - column % per_group;
-    const PanelKernel& kernel = panel_kernel_for(left, !depthwise);
+    const i64 left = per_group - column % per_group;
+    const PanelKernel& kernel = panel_kernel_for(left);
     panels.push_back({column, smaller<i64>(kernel.width, left), column / per_group * filters.channels, start, &kernel});
     start += kernel.width * filters.sample_size();
   }
   return panels;
-}
-
-// Moves the epilogue stages that the microkernels can apply from `out` into the returned GEMM.
-PanelGemm take_fusable_epilogue(Output& out) {
-  PanelGemm gemm{};
-  gemm.minimum = -INFINITY, gemm.maximum = INFINITY;
-  if (out.scale != 1 || (out.bias && out.bias_size != out.channels)) return gemm;
-  std::swap(gemm.bias, out.bias);
-  if (out.multiplier.data || out.broadcast_addend.data) return gemm;
-  std::swap(gemm.addend, out.addend);
-  if (out.activation == RELU6) gemm.maximum = 6;
-  if (out.activation == RELU || out.activation == RELU6) gemm.minimum = 0, out.activation = LINEAR;
-  return gemm;
 }
 
 // A range of a block's pixels, and a range of its runs.
@@ -73,21 +65,21 @@ struct Convolution {
   Images source, filters;
   Output out;
   Window window;
-  PanelGemm fused;
-  bool depthwise;
-  std::vector<Band> down, across;
+  const float* gate;
+  TileEpilogue epilogue = TileEpilogue::take_from(out);
+  std::vector<Band> down =
+      bands_along({window.height, window.stride_y, window.pad_y, window.dilation_y}, source.height, out.height, false);
+  std::vector<Band> across =
+      bands_along({window.width, window.stride_x, window.pad_x, window.dilation_x}, source.width, out.width, false);
   std::vector<Panel> panels;
 
-  Convolution(Images x, Images filters, int groups, const Output& y, Window w)
-      : source(x),
-        filters(filters),
-        out(y),
-        window(w),
-        fused(take_fusable_epilogue(out)),
-        depthwise(is_depthwise(filters, groups)),
-        down(bands_along({w.height, w.stride_y, w.pad_y, w.dilation_y}, x.height, y.height, false)),
-        across(bands_along({w.width, w.stride_x, w.pad_x, w.dilation_x}, x.width, y.width, false)),
-        panels(panels_of(filters, groups)) {}
+  explicit Convolution(const packed::Stage& stage)
+      : source(stage.x),
+        filters(filters_of(stage)),
+        out(stage.y),
+        window(stage.window),
+        gate(stage.gate),
+        panels(panels_of(filters, stage.groups)) {}
 
   i64 block_pixels() const { return std::clamp(BLOCK_FLOATS / source.channels, MIN_BLOCK_PIXELS, MAX_BLOCK_PIXELS); }
 
@@ -125,7 +117,7 @@ struct Convolution {
       for (const Offsets& column : x.taps) {
         const Run run{(row.a * source.width + column.a) * source.channels,
                       (row.other * window.width + column.other) * filters.channels, filters.channels};
-        Run* before = runs.size() > known && !depthwise ? &runs.back() : nullptr;
+        Run* before = runs.size() > known ? &runs.back() : nullptr;
         if (before && before->a + before->length == run.a && before->step + before->length == run.step)
           before->length += run.length;
         else runs.push_back(run);
@@ -152,12 +144,10 @@ struct Convolution {
   void multiply(const float* x, float* y, const Block& block, const Panel& panel, PrefetchRange afterwards) const {
     const i64 depth = filters.sample_size(), width = panel.kernel->width;
     // Every panel has the same passes, so that equal filters give equal sums.
-    const i64 passes = depthwise ? 1 : ceil_div(depth * panels[0].kernel->width, PASS_FLOATS);
-    PanelGemm gemm = fused;
+    const i64 passes = ceil_div(depth * panels[0].kernel->width, PASS_FLOATS);
+    PanelGemm gemm{};
     gemm.a = x + panel.channel, gemm.b = filters.data + panel.start;
-    gemm.c = y + panel.column, gemm.columns = panel.columns;
-    if (gemm.bias) gemm.bias += panel.column;
-    if (gemm.addend) gemm.addend += panel.column;
+    gemm.c = y, gemm.column = panel.column, gemm.columns = panel.columns, gemm.epilogue = epilogue;
     for (i64 pass = 0; pass < passes; ++pass) {
       gemm.first_step = depth * pass / passes, gemm.last_step = depth * (pass + 1) / passes;
       gemm.adds_to_c = pass > 0, gemm.is_last = pass == passes - 1;
@@ -170,9 +160,28 @@ struct Convolution {
       for (const Region& region : block.regions) {
         gemm.rows = block.pixels.data() + region.first_pixel, gemm.row_count = region.pixels;
         gemm.runs = block.runs.data() + region.first_run, gemm.run_count = region.runs;
-        (depthwise ? panel.kernel->depthwise : panel.kernel->dense)(gemm);
+        panel.kernel->multiply(gemm);
       }
     }
+  }
+
+  // Copies the pixels [first, last) of the source through the gate. Returns where pixel 0 would be.
+  const float* gated(const float* x, i64 first, i64 last) const {
+    const i64 channels = source.channels, image_pixels = i64(source.height) * source.width;
+    float* copy = scratch<Convolution>((last - first) * channels) - first * channels;
+    const auto multiply = [=, gate = gate](auto lanes) {
+      using Vector = typename Floats<lanes()>::Vector;
+      for (i64 pixel = first, image = first / image_pixels; pixel < last; ++pixel) {
+        image += pixel == (image + 1) * image_pixels;
+        for (i64 next = 0; next < channels; next += lanes()) {
+          const i64 channel = smaller(next, channels - lanes()), at = pixel * channels + channel;
+          const Vector factors = *reinterpret_cast<const Vector*>(gate + image * channels + channel);
+          *reinterpret_cast<Vector*>(copy + at) = *reinterpret_cast<const Vector*>(x + at) * factors;
+        }
+      }
+    };
+    with_vectors(multiply, channels);
+    return copy;
   }
 
   // Computes pixels [first, last) for the panels from `first_panel` to `last_panel` inclusive. `x` and `y` take the
@@ -184,6 +193,7 @@ struct Convolution {
     const bool can_prefetch_block =
         x == source.data && columns == out.channels && source.pixels() == out.pixels() && last < out.pixels();
     const PrefetchRange next_block{x + last * source.channels, (last - first) * source.channels};
+    if (gate) x = gated(x, first, last);
     for (const Panel* panel = first_panel; panel <= last_panel; ++panel)
       multiply(x, y, block, *panel, panel == last_panel && can_prefetch_block ? next_block : PrefetchRange{});
     finish_tile(out.moved_to(y), out.channels, first, last - first, first_panel->column, columns);
@@ -193,19 +203,13 @@ struct Convolution {
     const Partition partition = best_partition();
     const i64 blocks = partition.blocks, slices = partition.slices, pixels = out.pixels(), count = panels.size();
     const i64 operations = (pixels / blocks + FETCH_COST) * filters.sample_size() * out.channels / slices;
-    parallel_tasks(blocks * slices, operations / (depthwise ? 1 : 8), [&](i64 task) {
+    parallel_tasks(blocks * slices, operations / 8, [&](i64 task) {
       const i64 block = task / slices, slice = task % slices;
       compute(source.data, out.data, pixels * block / blocks, pixels * (block + 1) / blocks,
               &panels[count * slice / slices], &panels[count * (slice + 1) / slices - 1]);
     });
   }
 };
-
-Convolution convolution_of(const packed::Stage& stage) {
-  const Images filters{const_cast<float*>(stage.packed), stage.y.channels, stage.window.height, stage.window.width,
-                       stage.x.channels / stage.groups};
-  return {stage.x, filters, stage.groups, stage.y, stage.window};
-}
 
 }  // namespace
 
@@ -215,22 +219,30 @@ i64 packed::size(Images filters, int groups) {
 }
 
 void packed::pack(Images filters, int groups, float* packed) {
-  const std::vector<Panel> panels = panels_of(filters, groups);
   const i64 depth = filters.sample_size();
+  if (is_depthwise(filters, groups)) return transpose(filters.data, depth, packed, groups, groups, depth);
+  const std::vector<Panel> panels = panels_of(filters, groups);
   parallel_for(panels.size(), 4 * depth * panels[0].columns, [&](i64 first, i64 last) {
     for (i64 i = first; i < last; ++i) {
       const Panel& panel = panels[i];
-      const i64 width = panel.kernel->width;
-      if (panel.columns < width) std::fill_n(packed + panel.start, depth * width, 0.f);
-      transpose(filters.data + panel.column * depth, depth, packed + panel.start, width, panel.columns, depth);
+      const i64 width = panel.kernel->width, lanes = panel.kernel->lanes, last_columns = smaller(panel.columns, lanes);
+      const float* from = filters.data + panel.column * depth;
+      float* to = packed + panel.start;
+      if (panel.columns < lanes) std::fill_n(to, depth * width, 0.f);
+      transpose(from, depth, to, width, width - lanes, depth);
+      transpose(from + (panel.columns - last_columns) * depth, depth, to + width - lanes, width, last_columns, depth);
     }
   });
 }
 
-void packed::forward(const Stage& stage) { convolution_of(stage).run(); }
+void packed::forward(const Stage& stage) {
+  if (is_depthwise(filters_of(stage), stage.groups)) depthwise::forward(stage);
+  else Convolution(stage).run();
+}
 
 packed::PixelRange packed::pixel_range(const Stage& stage) {
-  return [conv = convolution_of(stage)](const float* x, float* y, i64 first, i64 last) {
+  if (is_depthwise(filters_of(stage), stage.groups)) return depthwise::pixel_range(stage);
+  return [conv = Convolution(stage)](const float* x, float* y, i64 first, i64 last) {
     const i64 count = last - first, blocks = ceil_div(count, conv.block_pixels());
     const auto in_blocks = [&](i64, i64) {
       for (i64 i = 0; i < blocks; ++i)

@@ -17,6 +17,8 @@ struct Stage {
   int groups;
   Output y;
   Window window;
+  const float* gate;  // A 1x1 convolution multiplies its source by this value of each image and channel, if any.
+  float* line_sums;   // A depthwise convolution writes each channel's sum over each line here, unless it is null.
 };
 
 void forward(const Stage& stage);
@@ -26,8 +28,8 @@ void forward(const Stage& stage);
 using PixelRange = std::function<void(const float* x, float* y, i64 first, i64 last)>;
 PixelRange pixel_range(const Stage& stage);
 
-// Runs stages of which each reads the result of the one before, and stores only the last result. A stage without
-// filters copies its source through its epilogue. It is in conv_chain.cpp.
+// Runs stages of which each reads the result of the one before, and stores only the last result. It is in
+// conv_chain.cpp.
 void chain(const std::vector<Stage>& stages);
 
 }  // namespace packed

@@ -11,50 +11,47 @@ INLINED void prefetch([[maybe_unused]] const float* line) {
 #endif
 }
 
-// Writes a vector or a float of sums. A NaN stays a NaN.
-template <int LANES>
-INLINED void write(const typename Floats<LANES>::Vector& sums, const PanelGemm& gemm, i64 row, i64 column) {
+// Writes a tile of sums. All are read before any is written, since two vectors may overlap.
+template <int LANES, int ROWS, int VECTORS>
+INLINED void write(typename Floats<LANES>::Vector (&sums)[ROWS][VECTORS], const PanelGemm& gemm, const Offsets* rows,
+                   i64 first_column, i64 last_column) {
   using Vector = typename Floats<LANES>::Vector;
-  Vector *c = reinterpret_cast<Vector*>(gemm.c + row + column), value = sums;
-  if (gemm.adds_to_c) value += *c;
-  if (gemm.is_last) {
-    if (gemm.bias) value += *reinterpret_cast<const Vector*>(gemm.bias + column);
-    if (gemm.addend) value += *reinterpret_cast<const Vector*>(gemm.addend + row + column);
-    const Vector minimum = gemm.minimum - Vector{}, maximum = gemm.maximum - Vector{};
-    value = minimum > value ? minimum : value;
-    value = maximum < value ? maximum : value;
-  }
-  *c = value;
+  float* const c = gemm.c;
+  i64 starts[ROWS], columns[VECTORS];
+  FOR_TILE(i, j)
+  starts[i] = rows[i].other,
+  columns[j] = j + 1 < VECTORS ? first_column + j * LANES : last_column - LANES;
+  if (gemm.adds_to_c) FOR_TILE(i, j) sums[i][j] += *reinterpret_cast<const Vector*>(c + starts[i] + columns[j]);
+  if (gemm.is_last) gemm.epilogue.apply<LANES>(sums, starts, columns);
+  FOR_TILE(i, j) * reinterpret_cast<Vector*>(c + starts[i] + columns[j]) = sums[i][j];
 }
 
-// Writes a tile that is wider than the GEMM's result.
+// Writes LANES columns of one row, from `column` on.
+template <int LANES>
+INLINED void write_part(const float* row_sums, const PanelGemm& gemm, const Offsets* row, i64 column) {
+  typename Floats<LANES>::Vector part[1][1];
+  memcpy(part, row_sums + column, sizeof part);
+  write<LANES>(part, gemm, row, gemm.column + column, gemm.column + column + LANES);
+}
+
+// Writes a tile whose only vector is wider than the GEMM's result.
 void write_ragged(const float* tile, i64 width, const PanelGemm gemm, const Offsets* rows, i64 count) {
   for (i64 i = 0; i < count; ++i) {
-    const float* sums = tile + i * width;
     i64 j = 0;
 #ifdef __GNUC__
-    for (; j + 4 <= gemm.columns; j += 4)
-      write<4>(*reinterpret_cast<const Floats<4>::Vector*>(sums + j), gemm, rows[i].other, j);
+    for (; j + 4 <= gemm.columns; j += 4) write_part<4>(tile + i * width, gemm, rows + i, j);
 #endif
-    for (; j < gemm.columns; ++j) write<1>(sums[j], gemm, rows[i].other, j);
+    for (; j < gemm.columns; ++j) write_part<1>(tile + i * width, gemm, rows + i, j);
   }
 }
 
-template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
+template <int LANES, int VECTORS, int ROWS> struct Tile {
   using Vector = typename Floats<LANES>::Vector;
   static constexpr int WIDTH = LANES * VECTORS, LINES = ceil_div(WIDTH, LINE_FLOATS);
   Vector sums[ROWS][VECTORS];
 
   INLINED void add_step(const float* const (&a)[ROWS], i64 at, const float* weights) {
-    const Vector* b = reinterpret_cast<const Vector*>(weights);
-    UNROLLED
-    for (int i = 0; i < ROWS; ++i) {
-      UNROLLED
-      for (int j = 0; j < VECTORS; ++j) {
-        if constexpr (DEPTHWISE) sums[i][j] += reinterpret_cast<const Vector*>(a[i] + at)[j] * b[j];
-        else sums[i][j] += a[i][at] * b[j];
-      }
-    }
+    FOR_TILE(i, j) sums[i][j] += a[i][at] * reinterpret_cast<const Vector*>(weights)[j];
   }
 
   INLINED void add_runs(PanelGemm& gemm, const Offsets* rows, const float* const (&a)[ROWS]) {
@@ -62,11 +59,11 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
     const float *epilogue_rows[2 * ROWS], **wanted = epilogue_rows, *upcoming = gemm.upcoming;
     if (!gemm.adds_to_c) {
       UNROLLED
-      for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.c + rows[i].other;
+      for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.c + gemm.column + rows[i].other;
     }
-    if (gemm.is_last && gemm.addend) {
+    if (gemm.is_last && gemm.epilogue.addend) {
       UNROLLED
-      for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.addend + rows[i].other;
+      for (int i = 0; i < ROWS; ++i) *wanted++ = gemm.epilogue.addend + gemm.column + rows[i].other;
     }
     for (const Run *run = gemm.runs, *end = run + gemm.run_count; run != end; ++run) {
       const i64 first = larger(run->step, gemm.first_step), shift = run->a - run->step;
@@ -92,35 +89,12 @@ template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE> struct Tile {
 
   INLINED void multiply(PanelGemm& gemm, const Offsets* rows) {
     const float* a[ROWS];
-    UNROLLED
-    for (int i = 0; i < ROWS; ++i) {
-      a[i] = gemm.a + rows[i].a;
-      UNROLLED
-      for (int j = 0; j < VECTORS; ++j) sums[i][j] = Vector{};
-    }
-    if constexpr (DEPTHWISE)
-      for (const Run *run = gemm.runs, *end = run + gemm.run_count; run != end; ++run)
-        add_step(a, run->a, gemm.b + run->step * WIDTH);
-    else add_runs(gemm, rows, a);
-    finish(gemm, rows);
-  }
-
-  INLINED void finish(const PanelGemm gemm, const Offsets* rows) const {
-    if (DEPTHWISE || LANES == 1 || gemm.columns == WIDTH) {
-      UNROLLED
-      for (int i = 0; i < ROWS; ++i) {
-        const i64 row = rows[i].other;
-        UNROLLED
-        for (int j = 0; j < VECTORS; ++j) write<LANES>(sums[i][j], gemm, row, j * LANES);
-      }
-      return;
-    }
+    FOR_TILE(i, j) a[i] = gemm.a + rows[i].a, sums[i][j] = Vector{};
+    add_runs(gemm, rows, a);
+    if (VECTORS > 1 || gemm.columns == LANES)
+      return write<LANES>(sums, gemm, rows, gemm.column, gemm.column + gemm.columns);
     float values[ROWS][WIDTH];  // Indexing the tile itself would keep it out of registers.
-    UNROLLED
-    for (int i = 0; i < ROWS; ++i) {
-      UNROLLED
-      for (int j = 0; j < VECTORS; ++j) reinterpret_cast<Vector*>(values[i])[j] = sums[i][j];
-    }
+    FOR_TILE(i, j) reinterpret_cast<Vector*>(values[i])[j] = sums[i][j];
     write_ragged(values[0], WIDTH, gemm, rows, ROWS);
   }
 };
@@ -137,16 +111,15 @@ template <auto... BY_HEIGHT> void multiply_evenly(PanelGemm& gemm) {
 }
 
 // Defines NAME<lanes, vectors>, a kernel whose functions have the given attributes.
-#define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                                     \
-  template <int LANES, int VECTORS, int ROWS, bool DEPTHWISE>                                               \
-  ATTRIBUTES void multiply_##NAME(PanelGemm& gemm, const Offsets* rows, i64 count) {                        \
-    for (; count; --count, rows += ROWS) Tile<LANES, VECTORS, ROWS, DEPTHWISE>().multiply(gemm, rows);      \
-  }                                                                                                         \
-  template <int LANES, int VECTORS, bool DEPTHWISE, int... ROWS>                                            \
-  constexpr auto NAME##_tiles = multiply_evenly<multiply_##NAME<LANES, VECTORS, ROWS, DEPTHWISE>...>;       \
-  template <int LANES, int VECTORS>                                                                         \
-  constexpr PanelKernel NAME{LANES * VECTORS, LANES, NAME##_tiles<LANES, VECTORS, false, 1, 2, 3, 4, 5, 6>, \
-                             NAME##_tiles<LANES, VECTORS, true, 1, 2, 3, 4, 5, 6>};
+#define DEFINE_KERNEL(NAME, ATTRIBUTES)                                                     \
+  template <int LANES, int VECTORS, int ROWS>                                               \
+  ATTRIBUTES void multiply_##NAME(PanelGemm& gemm, const Offsets* rows, i64 count) {        \
+    for (; count; --count, rows += ROWS) Tile<LANES, VECTORS, ROWS>().multiply(gemm, rows); \
+  }                                                                                         \
+  template <int LANES, int VECTORS, int... ROWS>                                            \
+  constexpr auto NAME##_tiles = multiply_evenly<multiply_##NAME<LANES, VECTORS, ROWS>...>;  \
+  template <int LANES, int VECTORS>                                                         \
+  constexpr PanelKernel NAME{LANES * VECTORS, LANES, NAME##_tiles<LANES, VECTORS, 1, 2, 3, 4, 5, 6>};
 
 DEFINE_KERNEL(portable, )
 
@@ -167,13 +140,11 @@ constexpr PanelKernel KERNELS[] = {
 
 }  // namespace
 
-const PanelKernel& panel_kernel_for(i64 columns, bool may_overhang) {
+const PanelKernel& panel_kernel_for(i64 columns) {
   const i64 lanes = usable_lanes();
-  if (may_overhang) {
-    const i64 vector = smaller<i64>(lanes, widest_vector_for(columns)), vectors = ceil_div(columns, vector);
-    // The panels get equal widths, since a narrow one is slow.
-    columns = lanes == 16 ? ceil_div(vectors, ceil_div(vectors, WIDEST_PANEL / lanes)) * vector : vectors * vector;
-  }
+  const i64 vector = smaller<i64>(lanes, widest_vector_for(columns)), vectors = ceil_div(columns, vector);
+  // The panels get equal widths, since a narrow one is slow.
+  columns = lanes == 16 ? ceil_div(vectors, ceil_div(vectors, WIDEST_PANEL / lanes)) * vector : vectors * vector;
   const PanelKernel* kernel = KERNELS;
   while (kernel->width > columns || kernel->lanes > lanes) ++kernel;
   return *kernel;
