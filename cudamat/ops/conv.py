@@ -41,16 +41,18 @@ def forward(
     epilogue.check("convolution", y)
     job = _checked(Pass(Mode.FORWARD, x, filters, y, window, epilogue, tf32, fixed_filters, prologue, shortcut))
     if fixed_filters and not y.device.is_gpu:
-        return conv_packed.forward(x, filters, y, window, epilogue)
+        return conv_packed.forward(x, filters, y, window, epilogue, prologue.gate if prologue else None)
     if not y.device.is_gpu:
         return [HostLaunch(loops.conv_forward, (x, filters, y, window, epilogue), [y])]
     return conv_engines.lower(engine, job, _native)
 
 
 def can_apply_prologue(job: Pass) -> bool:
-    """Returns whether a pass can apply its prologue, whatever epilogue it gets. Only GPU kernels have prologues."""
+    """Returns whether a pass can apply its prologue, whatever epilogue it gets."""
     x, filters, prologue = job.x, job.filters, job.prologue
-    if not (prologue and x.device.is_gpu) or job.mode is Mode.INPUT_GRADIENT or job.shortcut:
+    if not prologue or job.mode is Mode.INPUT_GRADIENT or job.shortcut:
+        return False
+    if not (x.device.is_gpu or conv_packed.can_apply_prologue(job)):
         return False
     if not prologue.gate:
         return prologue.activation is not Activation.LEAKY_RELU and conv_group_tiles.suits(job)
