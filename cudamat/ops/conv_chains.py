@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from cudamat.cpu import loops, threads
-from cudamat.ops.conv_packed import Stage
+from cudamat.ops.conv_packed import Method, Stage
 from cudamat.ops.images import Window
 from cudamat.runtime.launch import HostLaunch, Launch
 from cudamat.runtime.memory import Buffer, Memory
@@ -53,6 +53,8 @@ def _can_join(run: Sequence[Launch], launch: Launch, uses: Counter[Memory]) -> b
     """Returns whether only `launch` needs the result of `run`, and overwrites nothing that `run` still has to read."""
     earlier, stage = _stage_of(run[-1]), _stage_of(launch)
     if not earlier or not stage or stage.x is not earlier.y or stage.x.memory.address:
+        return False
+    if Method.WINOGRAD in (earlier.method, stage.method):
         return False
     if earlier.line_sums:  # A chain computes only the inner lines that it needs, and some of them twice.
         return False

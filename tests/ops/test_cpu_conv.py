@@ -9,7 +9,7 @@ import pytest
 import reference
 from engines import CPU, assert_matches, run, run_with_sums
 
-from cudamat.ops import conv
+from cudamat.ops import conv, conv_packed
 from cudamat.ops.conv_gemm import Prologue
 from cudamat.ops.epilogue import Activation, Epilogue, PixelSums
 from cudamat.ops.images import Window
@@ -28,6 +28,9 @@ CASES = {
     "one pixel padded at its end": ((3, 1, 1, 5), 7, 1, Window((1, 1), end_padding=(1, 2))),
     "a dilated window as large as the image": ((3, 2, 2, 5), 7, 1, Window((2, 2), end_padding=(1, 1), dilation=(2, 2))),
     "several passes through several panels": ((2, 4, 5, 333), 130, 1, Window((3, 2), (1, 2), (1, 1))),
+    "Winograd tiles past both edges": ((3, 13, 9, 37), 64 + 48 + 3, 1, SAME),
+    "Winograd blocks that cut lines": ((2, 30, 46, 32), 33, 1, Window((3, 3))),
+    "Winograd tiles in the padding": ((1, 3, 4, 40), 200, 1, Window((3, 3), padding=(4, 0), end_padding=(1, 5))),
     "a stem": ((2, 23, 29, 3), 24, 1, Window((7, 7), (2, 2), (3, 3))),
     "fully connected": ((600, 2, 2, 30), 50, 1, Window((2, 2))),
 }
@@ -145,6 +148,28 @@ def test_a_gate_is_applied_to_the_source(cpu, rng, instruction_set, set_thread_c
     y = engine.poisoned((*shape[:3], 150))
     run(conv.forward(x, filters, y, window, fixed_filters=True, prologue=Prologue(gate=gate)))
     assert_matches(y, reference.conv(x_values * gate_values, values, window))
+
+
+def test_winograd_is_as_accurate_as_the_direct_sum(cpu, rng, monkeypatch):
+    engine, errors = CPU._replace(device=cpu), {}
+    x_values, filter_values = np.float32(rng.random((1, 14, 14, 256))), np.float32(rng.normal(size=(64, 3, 3, 256)))
+    expected = reference.conv(x_values.astype(float), filter_values.astype(float), SAME)
+    for min_channels in (256 + 1, 1):
+        monkeypatch.setattr(conv_packed, "MIN_WINOGRAD_CHANNELS", min_channels)
+        x, filters, y = engine.put(x_values), engine.put(filter_values), engine.poisoned(expected.shape)
+        run(conv.forward(x, filters, y, SAME, fixed_filters=True))
+        errors[conv_packed.method_for(x, filters, SAME).name] = np.std(y.download() - expected)
+    assert errors["WINOGRAD"] < 1.5 * errors["DIRECT"]
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+def test_a_nan_reaches_only_the_windows_that_hold_it(cpu, rng, groups):
+    engine, values = CPU._replace(device=cpu), rng.standard_normal((1, 9, 9, 32))
+    values[0, 4, 5] = np.nan
+    filters, y = engine.random(rng, (32, 3, 3, 32 // groups))[0], engine.put(np.zeros(values.shape))
+    run(conv.forward(engine.put(values), filters, y, SAME, Epilogue(activation=Activation.RELU), fixed_filters=True))
+    is_nan = np.isnan(y.download()[0])
+    assert is_nan[3:6, 4:7].all() and is_nan.sum() == 9 * 32
 
 
 def test_a_nan_passes_the_relu_of_fixed_filters(cpu, rng, instruction_set):

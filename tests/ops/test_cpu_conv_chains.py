@@ -92,6 +92,13 @@ def test_a_result_is_stored_if_anything_else_needs_it(engine, rng, any_size_gain
     assert len(conv_chains.chain_convolutions(launches, [y, inner] if case == "kept" else [y])) == count
 
 
+def test_a_winograd_convolution_joins_no_chain(engine, rng, any_size_gains):
+    x, filters = (engine.random(rng, shape)[0] for shape in ((1, 9, 8, 32), (32, 3, 3, 32)))
+    inner, y = (engine.device.temporary(x.shape, FLOAT32) for _ in range(2))
+    launches = [packed_conv(x, filters, inner, SAME, Epilogue()), packed_conv(inner, filters, y, SAME, Epilogue())]
+    assert conv_chains.chain_convolutions(launches, [y]) == launches
+
+
 def test_only_the_last_stage_sums_its_pixels(engine, rng, any_size_gains, set_thread_count):
     set_thread_count(3)
     x, filters = (engine.random(rng, shape)[0] for shape in ((2, 40, 9, 20), (20, 3, 3, 1)))

@@ -30,6 +30,19 @@ template <int LANES> struct Floats {
 };
 #endif
 
+template <int LANES> INLINED typename Floats<LANES>::Vector* vector_at(float* values) {
+  return reinterpret_cast<typename Floats<LANES>::Vector*>(values);
+}
+template <int LANES> INLINED const typename Floats<LANES>::Vector* vector_at(const float* values) {
+  return reinterpret_cast<const typename Floats<LANES>::Vector*>(values);
+}
+
+// Calls body(channel) for vectors that cover [first, last), which has at least one. The last may overlap the one
+// before.
+template <int LANES, class Body> INLINED void for_each_vector(i64 first, i64 last, const Body& body) {
+  for (i64 next = first; next < last; next += LANES) body(smaller(next, last - LANES));
+}
+
 // Returns the number of floats in the processor's widest vector.
 inline int lanes_of_processor() {
 #ifdef FOR_AVX2

@@ -16,12 +16,12 @@ cdef extern from "conv/conv.hpp" nogil:
     void cpu_bias_gradient "cpu::bias_gradient"(Images, const Output&) except +
 
 cdef extern from "conv/packed_conv.hpp" nogil:
-    i64 packed_size "packed::size"(Images, int) except +
-    void packed_pack "packed::pack"(Images, int, float*) except +
+    i64 packed_size "packed::size"(Images, int, int) except +
+    void packed_pack "packed::pack"(Images, int, int, float*) except +
     cppclass Stage "packed::Stage":
         Images x
         const float* packed
-        int groups
+        int groups, method
         Output y
         Window window
         const float* gate
@@ -56,23 +56,23 @@ def conv_forward(x, filters, y, window, epilogue):
         run_pass(cpu_conv_forward, x, filters, y, window, epilogue)
 
 
-def packed_length(filters, int groups):
+def packed_length(filters, int groups, int method):
     cdef Images shape
     shape.count, shape.height, shape.width, shape.channels = filters.shape
-    return packed_size(shape, groups)
+    return packed_size(shape, groups, method)
 
 
-def pack_filters(filters, int groups, packed):
+def pack_filters(filters, int groups, int method, packed):
     cdef Images weights = images_of(filters)
     cdef float* panels = floats(packed)
     with nogil:
-        packed_pack(weights, groups, panels)
+        packed_pack(weights, groups, method, panels)
 
 
 cdef Stage stage_of(tuple arguments) except *:
-    x, packed, groups, y, window, epilogue, gate, line_sums = arguments
+    x, packed, groups, y, window, epilogue, gate, line_sums, method = arguments
     cdef Stage stage
-    stage.x, stage.packed, stage.groups = images_of(x), floats(packed), groups
+    stage.x, stage.packed, stage.groups, stage.method = images_of(x), floats(packed), groups, method
     stage.y, stage.window = output_of(y, epilogue), window_of(window)
     stage.gate, stage.line_sums = floats(gate), floats(line_sums)
     return stage

@@ -32,12 +32,12 @@ struct Depthwise {
     const i64 channels = stage.x.channels;
     Vector weights[TAPS];
     UNROLLED
-    for (int tap = 0; tap < TAPS; ++tap) weights[tap] = *reinterpret_cast<const Vector*>(filters + tap * channels);
+    for (int tap = 0; tap < TAPS; ++tap) weights[tap] = *vector_at<LANES>(filters + tap * channels);
     UNROLLED
     for (int i = 0; i < (TILE_PIXELS - 1) * STRIDE + TAPS; ++i) {
       const i64 column = left + i * spacing;
       if (u64(column) >= u64(right)) continue;
-      const Vector values = *reinterpret_cast<const Vector*>(x + column * channels);
+      const Vector values = *vector_at<LANES>(x + column * channels);
       UNROLLED
       for (int tap = 0; tap < TAPS; ++tap)
         if (i >= tap && (i - tap) % STRIDE == 0 && (i - tap) / STRIDE < TILE_PIXELS)
@@ -45,7 +45,7 @@ struct Depthwise {
     }
   }
 
-  // WIDTH and STRIDE are the window's, or 0 for any window. The last vector of channels may overlap the one before it.
+  // WIDTH and STRIDE are the window's, or 0 for any window.
   template <int LANES, int WIDTH, int STRIDE> INLINED void convolve(const Line line) const {
     using Vector = typename Floats<LANES>::Vector;
     const Window window = stage.window;
@@ -55,8 +55,7 @@ struct Depthwise {
       const i64 left = first * window.stride_x - window.pad_x;
       i64 starts[TILE_PIXELS];
       for (int i = 0; i < TILE_PIXELS; ++i) starts[i] = line.start + smaller(first + i, width - 1) * channels;
-      for (i64 next = line.first_channel; next < line.last_channel; next += LANES) {
-        const i64 channel = smaller(next, line.last_channel - LANES);
+      for_each_vector<LANES>(line.first_channel, line.last_channel, [&](i64 channel) {
         const float *x = line.x + channel, *filters = line.filters + channel;
         Vector sums[TILE_PIXELS][1] = {};
         for (i64 row = 0; row < line.window_rows; ++row, x += row_step, filters += window.width * channels) {
@@ -70,8 +69,8 @@ struct Depthwise {
         UNROLLED
         for (int i = TILE_PIXELS - 1; i >= 0;
              --i)  // Pixels past the end land on the last one, which then overwrites them.
-          *reinterpret_cast<Vector*>(line.y + starts[i] + channel) = sums[i][0];
-      }
+          *vector_at<LANES>(line.y + starts[i] + channel) = sums[i][0];
+      });
     }
   }
 
@@ -82,20 +81,13 @@ struct Depthwise {
     return true;
   }
 
-  void sum_pixels(const Line& line, float* sums) const {
+  template <int LANES> INLINED void sum_pixels(const Line line, float* sums) const {
     const i64 channels = stage.y.channels, width = stage.y.width;
-    with_vectors(
-        [&](auto lanes) {
-          using Vector = typename Floats<lanes()>::Vector;
-          for (i64 next = line.first_channel; next < line.last_channel; next += lanes()) {
-            const i64 channel = smaller(next, line.last_channel - lanes());
-            Vector sum = {};
-            for (i64 i = 0; i < width; ++i)
-              sum += *reinterpret_cast<const Vector*>(line.y + line.start + i * channels + channel);
-            *reinterpret_cast<Vector*>(sums + channel) = sum;
-          }
-        },
-        channels);
+    for_each_vector<LANES>(line.first_channel, line.last_channel, [&](i64 channel) {
+      typename Floats<LANES>::Vector sum = {};
+      for (i64 i = 0; i < width; ++i) sum += *vector_at<LANES>(line.y + line.start + i * channels + channel);
+      *vector_at<LANES>(sums + channel) = sum;
+    });
   }
 
   // Lines are numbered through the batch. `x` and `y` take the place of the operands' own data.
@@ -118,7 +110,8 @@ struct Depthwise {
       convolve_if_suited<3, 1>(line) || convolve_if_suited<3, 2>(line) || convolve_if_suited<5, 1>(line) ||
           convolve_if_suited<5, 2>(line) || convolve_if_suited<7, 1>(line) || convolve_if_suited<0, 0>(line);
       finish_tile(out, channels, number * out.width, out.width, first_channel, last_channel - first_channel);
-      if (stage.line_sums) sum_pixels(line, stage.line_sums + number * channels);
+      if (stage.line_sums)
+        with_vectors([&](auto lanes) { sum_pixels<lanes()>(line, stage.line_sums + number * channels); }, channels);
     }
   }
 };

@@ -2,41 +2,28 @@
 // several steps. While the block's regions run one pass, they prefetch the next.
 #include "conv/packed_conv.hpp"
 
+#include <stdexcept>
+
 #include "conv/depthwise.hpp"
 #include "conv/direct_conv.hpp"
-#include "conv/panel.hpp"
+#include "conv/filter_panels.hpp"
 #include "conv/regions.hpp"
+#include "conv/winograd.hpp"
 
 namespace {
 
 // Two passes and a block's part of the source stay in the L2 cache. A smaller block would wait for its filters.
 constexpr i64 PASS_FLOATS = 20 << 10, BLOCK_FLOATS = 1 << 17, MIN_BLOCK_PIXELS = 96, MAX_BLOCK_PIXELS = 288;
-constexpr i64 FETCH_COST = 16;  // the cost of loading a value, in multiplications
-
-// The output channels that one kernel computes, the first source channel that they read, and the panel's offset. A
-// panel has one row per step, and a step is one tap of one channel of a group.
-struct Panel {
-  i64 column, columns, channel, start;
-  const PanelKernel* kernel;
-};
-
-bool is_depthwise(Images filters, int groups) { return filters.channels == 1 && filters.count == groups; }
 
 Images filters_of(const packed::Stage& stage) {
   return {const_cast<float*>(stage.packed), stage.y.channels, stage.window.height, stage.window.width,
           stage.x.channels / stage.groups};
 }
 
-std::vector<Panel> panels_of(Images filters, int groups) {
-  const i64 per_group = filters.count / groups;
-  std::vector<Panel> panels;
-  for (i64 column = 0, start = 0; column < filters.count; column += panels.back().columns) {
-    const i64 left = per_group - column % per_group;
-    const PanelKernel& kernel = panel_kernel_for(left);
-    panels.push_back({column, smaller<i64>(kernel.width, left), column / per_group * filters.channels, start, &kernel});
-    start += kernel.width * filters.sample_size();
-  }
-  return panels;
+// Returns the shape of the filters as they are packed.
+Images as_packed(Images filters, int method) {
+  if (method == packed::WINOGRAD) filters.height = filters.width = winograd::SIDE;
+  return filters;
 }
 
 // A range of a block's pixels, and a range of its runs.
@@ -54,11 +41,6 @@ struct Block {
 struct PrefetchRange {
   const float* start;
   i64 size;
-};
-
-// A thread's task is a block of the pixels by a slice of the panels.
-struct Partition {
-  i64 blocks, slices;
 };
 
 struct Convolution {
@@ -82,21 +64,6 @@ struct Convolution {
         panels(panels_of(filters, stage.groups)) {}
 
   i64 block_pixels() const { return std::clamp(BLOCK_FLOATS / source.channels, MIN_BLOCK_PIXELS, MAX_BLOCK_PIXELS); }
-
-  // Returns the partition whose busiest thread has the least work.
-  Partition best_partition() const {
-    const i64 pixels = out.pixels(), count = panels.size(), taps = window.height * window.width;
-    Partition best{1, 1};
-    double min_cost = INFINITY;
-    for (i64 slices = 1; slices <= smaller<i64>(count, thread_count); ++slices) {
-      const i64 rounds = ceil_div(ceil_div(pixels, block_pixels()) * slices, i64(thread_count));
-      const i64 blocks = smaller(rounds * thread_count / slices, pixels);
-      const i64 width = smaller<i64>(ceil_div(count, slices) * panels[0].columns, out.channels);
-      const double cost = rounds * (ceil_div(pixels, blocks) + FETCH_COST) * (width + double(FETCH_COST) / taps);
-      if (cost < min_cost) min_cost = cost, best = {blocks, slices};
-    }
-    return best;
-  }
 
   void list_pixels(const Band& y, const Band& x, i64 first, i64 last, Table& pixels) const {
     for (i64 image = first / out.width / out.height; image * out.height * out.width < last; ++image)
@@ -154,9 +121,8 @@ struct Convolution {
       const i64 steps = gemm.last_step - gemm.first_step;
       const PrefetchRange next_pass{gemm.b + gemm.last_step * width, steps * width};
       const PrefetchRange upcoming = gemm.is_last && afterwards.size ? afterwards : next_pass;
-      const i64 prefetches = block.tile_steps / passes / STEPS_PER_PREFETCH * ceil_div<i64>(width, LINE_FLOATS) + 1;
-      gemm.upcoming = upcoming.start,
-      gemm.prefetch_stride = smaller<i64>(ceil_div(upcoming.size, prefetches), LINE_FLOATS);
+      gemm.upcoming = upcoming.start;
+      gemm.prefetch_stride = prefetch_stride_for(upcoming.size, block.tile_steps / passes, width);
       for (const Region& region : block.regions) {
         gemm.rows = block.pixels.data() + region.first_pixel, gemm.row_count = region.pixels;
         gemm.runs = block.runs.data() + region.first_run, gemm.run_count = region.runs;
@@ -170,14 +136,14 @@ struct Convolution {
     const i64 channels = source.channels, image_pixels = i64(source.height) * source.width;
     float* copy = scratch<Convolution>((last - first) * channels) - first * channels;
     const auto multiply = [=, gate = gate](auto lanes) {
-      using Vector = typename Floats<lanes()>::Vector;
+      constexpr int LANES = lanes();
       for (i64 pixel = first, image = first / image_pixels; pixel < last; ++pixel) {
         image += pixel == (image + 1) * image_pixels;
-        for (i64 next = 0; next < channels; next += lanes()) {
-          const i64 channel = smaller(next, channels - lanes()), at = pixel * channels + channel;
-          const Vector factors = *reinterpret_cast<const Vector*>(gate + image * channels + channel);
-          *reinterpret_cast<Vector*>(copy + at) = *reinterpret_cast<const Vector*>(x + at) * factors;
-        }
+        for_each_vector<LANES>(0, channels, [&](i64 channel) {
+          const i64 at = pixel * channels + channel;
+          *vector_at<LANES>(copy + at) =
+              *vector_at<LANES>(x + at) * *vector_at<LANES>(gate + image * channels + channel);
+        });
       }
     };
     with_vectors(multiply, channels);
@@ -200,33 +166,32 @@ struct Convolution {
   }
 
   void run() const {
-    const Partition partition = best_partition();
-    const i64 blocks = partition.blocks, slices = partition.slices, pixels = out.pixels(), count = panels.size();
-    const i64 operations = (pixels / blocks + FETCH_COST) * filters.sample_size() * out.channels / slices;
-    parallel_tasks(blocks * slices, operations / 8, [&](i64 task) {
-      const i64 block = task / slices, slice = task % slices;
-      compute(source.data, out.data, pixels * block / blocks, pixels * (block + 1) / blocks,
-              &panels[count * slice / slices], &panels[count * (slice + 1) / slices - 1]);
-    });
+    for_each_block(out.pixels(), block_pixels(), panels, filters.sample_size(), window.height * window.width,
+                   [&](auto... block) { compute(source.data, out.data, block...); });
   }
 };
 
 }  // namespace
 
-i64 packed::size(Images filters, int groups) {
-  const i64 per_group = filters.count / groups, vector = widest_vector_for(per_group);
-  return groups * (is_depthwise(filters, groups) ? 1 : ceil_div(per_group, vector) * vector) * filters.sample_size();
+i64 packed::size(Images filters, int groups, int method) {
+  const i64 per_group = filters.count / groups, vector = method == DEPTHWISE ? 1 : widest_vector_for(per_group);
+  return groups * ceil_div(per_group, vector) * vector * as_packed(filters, method).sample_size();
 }
 
-void packed::pack(Images filters, int groups, float* packed) {
-  const i64 depth = filters.sample_size();
-  if (is_depthwise(filters, groups)) return transpose(filters.data, depth, packed, groups, groups, depth);
-  const std::vector<Panel> panels = panels_of(filters, groups);
+void packed::pack(Images filters, int groups, int method, float* packed) {
+  const i64 depth = as_packed(filters, method).sample_size();
+  if (method == DEPTHWISE) return transpose(filters.data, depth, packed, groups, groups, depth);
+  const std::vector<Panel> panels = panels_of(as_packed(filters, method), groups);
   parallel_for(panels.size(), 4 * depth * panels[0].columns, [&](i64 first, i64 last) {
     for (i64 i = first; i < last; ++i) {
       const Panel& panel = panels[i];
       const i64 width = panel.kernel->width, lanes = panel.kernel->lanes, last_columns = smaller(panel.columns, lanes);
-      const float* from = filters.data + panel.column * depth;
+      float* from = filters.at(panel.column, 0, 0);
+      if (method == WINOGRAD) {
+        from = scratch(panel.columns * depth);
+        for (i64 j = 0; j < panel.columns; ++j)
+          winograd::transform_filter(filters.at(panel.column + j, 0, 0), filters.channels, from + j * depth);
+      }
       float* to = packed + panel.start;
       if (panel.columns < lanes) std::fill_n(to, depth * width, 0.f);
       transpose(from, depth, to, width, width - lanes, depth);
@@ -236,12 +201,14 @@ void packed::pack(Images filters, int groups, float* packed) {
 }
 
 void packed::forward(const Stage& stage) {
-  if (is_depthwise(filters_of(stage), stage.groups)) depthwise::forward(stage);
+  if (stage.method == DEPTHWISE) depthwise::forward(stage);
+  else if (stage.method == WINOGRAD) winograd::forward(stage);
   else Convolution(stage).run();
 }
 
 packed::PixelRange packed::pixel_range(const Stage& stage) {
-  if (is_depthwise(filters_of(stage), stage.groups)) return depthwise::pixel_range(stage);
+  if (stage.method == WINOGRAD) throw std::invalid_argument("A chain cannot hold a Winograd convolution.");
+  if (stage.method == DEPTHWISE) return depthwise::pixel_range(stage);
   return [conv = Convolution(stage)](const float* x, float* y, i64 first, i64 last) {
     const i64 count = last - first, blocks = ceil_div(count, conv.block_pixels());
     const auto in_blocks = [&](i64, i64) {

@@ -7,14 +7,16 @@
 
 namespace packed {
 
+enum Method { DIRECT, DEPTHWISE, WINOGRAD };  // As in ops/conv_packed.py.
+
 // Returns how many floats `pack` may write, with any instruction set. Only the shape of the filters is read.
-i64 size(Images filters, int groups);
-void pack(Images filters, int groups, float* packed);
+i64 size(Images filters, int groups, int method);
+void pack(Images filters, int groups, int method, float* packed);
 
 struct Stage {
   Images x;
   const float* packed;
-  int groups;
+  int groups, method;
   Output y;
   Window window;
   const float* gate;  // A 1x1 convolution multiplies its source by this value of each image and channel, if any.

@@ -15,15 +15,13 @@ INLINED void prefetch([[maybe_unused]] const float* line) {
 template <int LANES, int ROWS, int VECTORS>
 INLINED void write(typename Floats<LANES>::Vector (&sums)[ROWS][VECTORS], const PanelGemm& gemm, const Offsets* rows,
                    i64 first_column, i64 last_column) {
-  using Vector = typename Floats<LANES>::Vector;
   float* const c = gemm.c;
   i64 starts[ROWS], columns[VECTORS];
   FOR_TILE(i, j)
-  starts[i] = rows[i].other,
-  columns[j] = j + 1 < VECTORS ? first_column + j * LANES : last_column - LANES;
-  if (gemm.adds_to_c) FOR_TILE(i, j) sums[i][j] += *reinterpret_cast<const Vector*>(c + starts[i] + columns[j]);
+  starts[i] = rows[i].other, columns[j] = j + 1 < VECTORS ? first_column + j * LANES : last_column - LANES;
+  if (gemm.adds_to_c) FOR_TILE(i, j) sums[i][j] += *vector_at<LANES>(c + starts[i] + columns[j]);
   if (gemm.is_last) gemm.epilogue.apply<LANES>(sums, starts, columns);
-  FOR_TILE(i, j) * reinterpret_cast<Vector*>(c + starts[i] + columns[j]) = sums[i][j];
+  FOR_TILE(i, j) vector_at<LANES>(c + starts[i] + columns[j])[0] = sums[i][j];
 }
 
 // Writes LANES columns of one row, from `column` on.

@@ -34,6 +34,12 @@ struct PanelKernel {
 // Once in this many steps, a kernel issues one prefetch for each cache line in a row of the panel.
 constexpr int STEPS_PER_PREFETCH = 4;
 
+// Returns the stride by which a kernel prefetches `size` floats while its tiles run `steps` steps in all.
+inline i64 prefetch_stride_for(i64 size, i64 steps, i64 width) {
+  const i64 prefetches = steps / STEPS_PER_PREFETCH * ceil_div<i64>(width, LINE_FLOATS) + 1;
+  return smaller<i64>(ceil_div(size, prefetches), LINE_FLOATS);
+}
+
 inline i64 widest_vector_for(i64 columns) { return columns > 8 ? 16 : columns > 4 ? 8 : 4; }
 
 // Returns the best kernel for the first of `columns` columns. It can be wider by less than a vector.

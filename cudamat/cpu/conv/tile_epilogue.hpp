@@ -43,14 +43,24 @@ struct TileEpilogue {
       value = low > value ? low : value;
       value = high < value ? high : value;
     };
-    if (bias) FOR_TILE(i, j) sums[i][j] += *reinterpret_cast<const Vector*>(bias + columns[j]);
-    if (multiplier) FOR_TILE(i, j) sums[i][j] *= *reinterpret_cast<const Vector*>(multiplier + columns[j]);
-    if (addend) FOR_TILE(i, j) sums[i][j] += *reinterpret_cast<const Vector*>(addend + rows[i] + columns[j]);
-    if (activation == RELU) FOR_TILE(i, j) clamp(sums[i][j]);
-    if (activation == HARD_SWISH) FOR_TILE(i, j) {
+    if (bias) FOR_TILE(i, j) sums[i][j] += *vector_at<LANES>(bias + columns[j]);
+    if (multiplier && addend) {  // One expression rounds alike in every kernel, as a fused multiply-add or not.
+      FOR_TILE(i, j)
+      sums[i][j] =
+          sums[i][j] * *vector_at<LANES>(multiplier + columns[j]) + *vector_at<LANES>(addend + rows[i] + columns[j]);
+    } else if (multiplier) {
+      FOR_TILE(i, j) sums[i][j] *= *vector_at<LANES>(multiplier + columns[j]);
+    } else if (addend) {
+      FOR_TILE(i, j) sums[i][j] += *vector_at<LANES>(addend + rows[i] + columns[j]);
+    }
+    if (activation == RELU) {
+      FOR_TILE(i, j) clamp(sums[i][j]);
+    } else if (activation == HARD_SWISH) {
+      FOR_TILE(i, j) {
         Vector gate = sums[i][j] * (1.f / 6) + 0.5f;
         clamp(gate);
         sums[i][j] *= gate;
       }
+    }
   }
 };
