@@ -2,13 +2,15 @@
 
 The two take turns, each in a new process, so that neither's waiting threads slow the other. A time is the minimum of
 the rounds' medians, and a `ratio` above 1 means that ours is faster. The `error` is the largest difference between
-the outputs, over the largest output.
+the outputs, over the largest output. The last lines give the ratios' geometric mean and minimum for each thread count.
 """
 
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -16,7 +18,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,9 +32,16 @@ from PIL import Image
 
 import convnet
 from convnet import cli
+from convnet.formats.hub.model import random_network
+from convnet.formats.onnx.export import write_onnx
+from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
 MIN_CALLS = 3
+DEFAULT_MODELS = (
+    *("efficientnet-b0", "mobilenetv3", "convnext-tiny", "timm:regnetx_016:infer:1"),
+    *("resnet50", "unet", "dinov2-small-infer-1"),
+)
 Forward = Callable[[np.ndarray], np.ndarray]
 
 
@@ -51,14 +61,22 @@ def export_torchvision(name: str, path: Path) -> None:
     torch.onnx.export(network, (x,), path, dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "batch"}})
 
 
+def export_timm(architecture: str, path: Path) -> None:
+    opened = random_network(architecture, workloads.TIMM_SIZE)
+    write_onnx(path, opened, {opened.network.last_output.name: opened.network.last_output})
+
+
 def onnx_file(model: str, scratch: Path) -> Path:
-    path = scratch / "model.onnx"
+    path, workload = scratch / "model.onnx", workloads.find(model)
     if model.endswith(".onnx"):
         return Path(model)
-    if model.isidentifier() and importlib.util.find_spec("torchvision"):
+    if workload and isinstance(workload.model, str):
+        export_timm(workload.model, path)
+        return path
+    if not workload and model.isidentifier() and importlib.util.find_spec("torchvision"):
         in_new_process(export_torchvision, model, path)
         return path
-    source = workloads.WORKLOADS[model].model if model in workloads.WORKLOADS else model
+    source = workload.model if workload else model
     flags = ["--random-weights"] if str(source).endswith(".pbtxt") else []  # Timing needs no trained weights.
     with contextlib.redirect_stdout(sys.stderr):
         if status := cli.main(["export", str(source), "--output", str(path), *flags]):
@@ -92,8 +110,7 @@ def time_side(
     return 1000 * statistics.median(times), output
 
 
-def compare(path: Path, threads: int, shape: tuple[int, ...], arguments: argparse.Namespace) -> workloads.Figures:
-    os.environ["OMP_NUM_THREADS"] = str(threads)
+def compare(path: Path, threads: int, shape: tuple[int, ...], arguments: argparse.Namespace) -> dict[str, Any]:
     rounds = [
         [in_new_process(time_side, side, path, threads, shape, arguments.seconds) for side in (open_ours, open_peer)]
         for _ in range(arguments.rounds)
@@ -124,22 +141,39 @@ def time_one_image(path: Path, rounds: int, scratch: Path) -> workloads.Figures:
     return {"one_photo_s": round(statistics.median(times), 2)}
 
 
+def measure(model: str, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["OMP_NUM_THREADS"] = str(max(arguments.threads))
+        path = onnx_file(model, Path(folder))
+        yield time_one_image(path, arguments.rounds, Path(folder))
+        sample_shape = onnxruntime.InferenceSession(path).get_inputs()[0].shape[1:]
+        for threads, batch_size in itertools.product(arguments.threads, arguments.batch_size):
+            os.environ["OMP_NUM_THREADS"] = str(threads)
+            yield compare(path, threads, (batch_size, *sample_shape), arguments)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    kinds = "a model file, or the name of a torchvision model or, without torchvision, of a workload"
-    parser.add_argument("model", nargs="?", default="resnet50", help=f"{kinds} (default: resnet50)")
+    kinds = "a model file, a workload (whose batch size is ignored), or the name of a torchvision model"
+    described = f"{kinds} (default: {' '.join(DEFAULT_MODELS)})"
+    parser.add_argument("models", nargs="*", default=DEFAULT_MODELS, metavar="MODEL", help=described)
     parser.add_argument("--threads", type=workloads.positive_int, nargs="+", default=sorted({1, usable_cores()}))
-    parser.add_argument("--batch-size", type=workloads.positive_int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--batch-size", type=workloads.positive_int, nargs="+", default=[1, 32])
     parser.add_argument("--rounds", type=workloads.positive_int, default=3, help="turns that each side takes")
     parser.add_argument("--seconds", type=float, default=1, help="the minimum length of a turn")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        path, label = onnx_file(arguments.model, Path(folder)), {"model": arguments.model}
-        print(json.dumps(label | time_one_image(path, arguments.rounds, Path(folder))), flush=True)
-        sample_shape = onnxruntime.InferenceSession(path).get_inputs()[0].shape[1:]
-        for threads in arguments.threads:
-            for batch_size in arguments.batch_size:
-                print(json.dumps(label | compare(path, threads, (batch_size, *sample_shape), arguments)), flush=True)
+    ratios = defaultdict(list)
+    for model in arguments.models:
+        try:
+            for figures in measure(model, arguments):
+                print(json.dumps({"model": model} | figures), flush=True)
+                if "ratio" in figures:
+                    ratios[figures["threads"]].append(figures["ratio"])
+        except ConvnetError as error:
+            sys.exit(f"error: {model}: {error}")
+    for threads, own in ratios.items():
+        mean = round(math.prod(own) ** (1 / len(own)), 2)
+        print(json.dumps({"threads": threads, "geometric_mean": mean, "minimum": min(own)}))
 
 
 if __name__ == "__main__":
