@@ -6,6 +6,7 @@ A chain gives the same bits as its launches. Its loop is `cpu/conv/conv_chain.cp
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from cudamat.cpu import loops, threads
 from cudamat.ops.conv_packed import Method, Stage
@@ -33,16 +34,16 @@ def chain_convolutions(launches: Sequence[Launch], keep: Collection[Buffer]) -> 
 def chain(launches: Sequence[Launch]) -> Launch:
     """Joins packed convolutions, of which each reads the result of the one before."""
     stages = _stages_of(launches)
-    inner = {stage.y: stage.y.shape for stage in stages[:-1]}
-    arguments = [(inner.get(x, x), packed, groups, inner.get(y, y), *rest) for x, packed, groups, y, *rest in stages]
-    joined = HostLaunch(loops.conv_chain, arguments, [stages[-1].y, stages[-1].line_sums])
+    inner: dict[Buffer, Any] = {stage.y: stage.y.shape for stage in stages[:-1]}
+    shaped = [stage._replace(x=inner.get(stage.x, stage.x), y=inner.get(stage.y, stage.y)) for stage in stages]
+    joined = HostLaunch(loops.PackedConvolutions("conv_chain"), shaped, [stages[-1].y, stages[-1].line_sums])
     joined.label, joined.flops = launches[-1].label, sum(launch.flops for launch in launches)
     return joined
 
 
 def _stage_of(launch: Launch) -> Stage | None:
-    is_packed = isinstance(launch, HostLaunch) and launch.function is loops.conv_packed
-    return Stage(*launch.arguments) if is_packed else None
+    is_packed = isinstance(launch, HostLaunch) and isinstance(launch.function, loops.PackedConvolutions)
+    return launch.arguments[0] if is_packed and len(launch.arguments) == 1 else None
 
 
 def _stages_of(launches: Sequence[Launch]) -> list[Stage]:

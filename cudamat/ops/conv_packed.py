@@ -63,6 +63,6 @@ def forward(
     if epilogue.pixel_sums and method is Method.DEPTHWISE:
         line_sums = epilogue.pixel_sums.parts = images(y.device, (*y.shape[:2], 1, y.shape[3]), FLOAT32)
     stage = Stage(x, packed, groups, y, window, epilogue, gate, line_sums, method)
-    convolution = HostLaunch(loops.conv_packed, stage, [y, line_sums])
+    convolution = HostLaunch(loops.PackedConvolutions("conv_packed"), [stage], [y, line_sums])
     convolution.flops = 2 * math.prod(y.shape) * math.prod(filters.shape[1:])
     return [HostLaunch(loops.pack_filters, (filters, groups, method, packed), [packed]), convolution]

@@ -7,7 +7,6 @@ from engines import CPU, assert_matches, run, run_with_sums
 
 import convnet
 from convnet.builder import Builder
-from cudamat.cpu import loops
 from cudamat.ops import conv, conv_chains
 from cudamat.ops.conv_gemm import Prologue
 from cudamat.ops.epilogue import Activation, Epilogue, PixelSums, pointwise
@@ -123,12 +122,12 @@ def test_a_network_gives_the_same_bits_with_chains(tmp_path, rng, monkeypatch):
     x = net.conv("depthwise", net.conv("expand", stem, 64, 1), 64, 3, padding=1, groups=64)
     net.conv("output", net.add("sum", [net.conv("project", x, 16, 1), stem]), 8, 3, stride=2)
     net.write(tmp_path / "blocks.pbtxt")
-    batch, lengths, run_chain = rng.standard_normal((3, 3, 96, 80), np.float32), [], loops.conv_chain
+    batch, lengths, chain = rng.standard_normal((3, 3, 96, 80), np.float32), [], conv_chains.chain
 
     def predict():
         return convnet.load(tmp_path / "blocks.pbtxt", random_weights=True, device="cpu").predict(batch)
 
-    monkeypatch.setattr(loops, "conv_chain", lambda *stages: (lengths.append(len(stages)), run_chain(*stages)))
+    monkeypatch.setattr(conv_chains, "chain", lambda launches: lengths.append(len(launches)) or chain(launches))
     chained = predict()
     assert max(lengths) >= 3 and chained.std() > 0
     monkeypatch.setattr(conv_chains, "_gains", lambda stages: False)

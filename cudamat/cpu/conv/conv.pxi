@@ -26,8 +26,10 @@ cdef extern from "conv/packed_conv.hpp" nogil:
         Window window
         const float* gate
         float* line_sums
-    void packed_forward "packed::forward"(const Stage&) except +
-    void packed_chain "packed::chain"(const vector[Stage]&) except +
+    cppclass Job "packed::Job":
+        void call "operator()"() except +
+    Job packed_job "packed::job"(const Stage&) except +
+    Job packed_chain "packed::chain"(const vector[Stage]&) except +
 
 cdef extern from "common/vectors.hpp":
     int lane_limit
@@ -78,20 +80,28 @@ cdef Stage stage_of(tuple arguments) except *:
     return stage
 
 
-def conv_packed(*arguments):
-    """Takes the fields of `Stage` in ops/conv_packed.py."""
-    cdef Stage stage = stage_of(arguments)
-    with nogil:
-        packed_forward(stage)
+cdef class PackedConvolutions:
+    """Runs one convolution or a chain. It takes the same stages on every call, and plans their work on the first.
 
+    A stage has the fields of `Stage` in ops/conv_packed.py, with shapes in place of the results between stages.
+    """
 
-def conv_chain(*stages):
-    """Takes the arguments of `conv_packed` for each stage, with shapes in place of the results between stages."""
-    cdef vector[Stage] chained
-    for stage in stages:
-        chained.push_back(stage_of(tuple(stage)))
-    with nogil:
-        packed_chain(chained)
+    cdef Job job
+    cdef bint is_planned
+    cdef readonly str __name__
+
+    def __init__(self, str name):
+        self.__name__ = name
+
+    def __call__(self, *stages):
+        cdef vector[Stage] described
+        if not self.is_planned:
+            for stage in stages:
+                described.push_back(stage_of(tuple(stage)))
+            self.job = packed_chain(described) if described.size() > 1 else packed_job(described[0])
+            self.is_planned = not any(stage.epilogue.dropout for stage in stages)  # Dropout changes with each step.
+        with nogil:
+            self.job.call()
 
 
 def conv_input_gradient(dy, filters, dx, window, epilogue):

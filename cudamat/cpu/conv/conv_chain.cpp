@@ -31,7 +31,7 @@ Lines source_lines(const packed::Stage& stage, Lines lines) {
 }
 
 struct Chain {
-  const std::vector<packed::Stage>& stages;
+  const std::vector<packed::Stage> stages;
   const i64 step_lines = ceil_div<i64>(STEP_PIXELS, stages.back().y.width);
   std::vector<packed::PixelRange> compute;
   std::vector<i64> offsets;  // where each stage's window starts in a thread's scratch memory
@@ -84,11 +84,11 @@ struct Chain {
 
 }  // namespace
 
-void packed::chain(const std::vector<Stage>& stages) {
-  const Chain chain(stages);
-  const i64 lines = i64(stages.back().y.count) * stages.back().y.height;
-  const i64 rounds = std::clamp<i64>(lines / (MIN_TASK_LINES * thread_count), 1, MAX_TASKS_PER_THREAD);
-  const i64 tasks = smaller(rounds * thread_count, lines);
-  parallel_tasks(tasks, WORK_PER_THREAD,
-                 [&](i64 task) { chain.run({lines * task / tasks, lines * (task + 1) / tasks}); });
+packed::Job packed::chain(const std::vector<Stage>& stages) {
+  return [chain = Chain(stages), lines = i64(stages.back().y.count) * stages.back().y.height] {
+    const i64 rounds = std::clamp<i64>(lines / (MIN_TASK_LINES * thread_count), 1, MAX_TASKS_PER_THREAD);
+    const i64 tasks = smaller(rounds * thread_count, lines);
+    parallel_tasks(tasks, WORK_PER_THREAD,
+                   [&](i64 task) { chain.run({lines * task / tasks, lines * (task + 1) / tasks}); });
+  };
 }

@@ -4,7 +4,7 @@
 
 namespace depthwise {
 
-void forward(const packed::Stage& stage);
+packed::Job job(const packed::Stage& stage);
 
 // The range must consist of whole lines.
 packed::PixelRange pixel_range(const packed::Stage& stage);

@@ -65,16 +65,20 @@ struct Convolution {
 
   i64 block_pixels() const { return std::clamp(BLOCK_FLOATS / source.channels, MIN_BLOCK_PIXELS, MAX_BLOCK_PIXELS); }
 
-  void list_pixels(const Band& y, const Band& x, i64 first, i64 last, Table& pixels) const {
-    for (i64 image = first / out.width / out.height; image * out.height * out.width < last; ++image)
-      for (const Offsets& row : y.positions) {
-        const i64 line = (image * out.height + row.other) * out.width;
-        if (line + out.width <= first || line >= last) continue;
-        const i64 source_line = (image * source.height + row.a) * source.width;
-        for (const Offsets& column : x.positions)
-          if (const i64 pixel = line + column.other; pixel >= first && pixel < last)
-            pixels.push_back({(source_line + column.a) * source.channels, pixel * out.channels});
+  // Writes the offsets of a region's pixels within [first, last), and returns their end.
+  Offsets* list_pixels(const Band& y, const Band& x, i64 first, i64 last, Offsets* pixels) const {
+    const i64 source_channels = source.channels, channels = out.channels;
+    for (i64 image = first / out.width / out.height; image * out.height * out.width < last; ++image) {
+      const i64 top = image * out.height;
+      for (auto row = y.from(first / out.width - top), end = y.from(ceil_div<i64>(last, out.width) - top); row != end;
+           ++row) {
+        const i64 line = (top + row->other) * out.width, source_line = (image * source.height + row->a) * source.width;
+        pixels = std::transform(x.from(first - line), x.from(last - line), pixels, [=](Offsets column) {
+          return Offsets{(source_line + column.a) * source_channels, (line + column.other) * channels};
+        });
       }
+    }
+    return pixels;
   }
 
   // Taps that are consecutive in both the source and the panel are merged into one run.
@@ -93,12 +97,13 @@ struct Convolution {
 
   Block block_of(i64 first, i64 last) const {
     Block block;
-    block.pixels.reserve(last - first);
+    block.pixels.resize(last - first);
+    i64 listed = 0;
     for (const Band& y : down)
       for (const Band& x : across) {
-        const i64 first_pixel = block.pixels.size(), first_run = block.runs.size();
-        list_pixels(y, x, first, last, block.pixels);
-        const i64 pixels = block.pixels.size() - first_pixel;
+        const i64 first_pixel = listed, first_run = block.runs.size();
+        listed = list_pixels(y, x, first, last, block.pixels.data() + listed) - block.pixels.data();
+        const i64 pixels = listed - first_pixel;
         if (!pixels) continue;
         list_runs(y, x, block.runs);
         block.regions.push_back({first_pixel, pixels, first_run, i64(block.runs.size()) - first_run});
@@ -200,10 +205,10 @@ void packed::pack(Images filters, int groups, int method, float* packed) {
   });
 }
 
-void packed::forward(const Stage& stage) {
-  if (stage.method == DEPTHWISE) depthwise::forward(stage);
-  else if (stage.method == WINOGRAD) winograd::forward(stage);
-  else Convolution(stage).run();
+packed::Job packed::job(const Stage& stage) {
+  if (stage.method == DEPTHWISE) return depthwise::job(stage);
+  if (stage.method == WINOGRAD) return winograd::job(stage);
+  return [conv = Convolution(stage)] { conv.run(); };
 }
 
 packed::PixelRange packed::pixel_range(const Stage& stage) {

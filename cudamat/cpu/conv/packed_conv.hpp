@@ -23,7 +23,9 @@ struct Stage {
   float* line_sums;   // A depthwise convolution writes each channel's sum over each line here, unless it is null.
 };
 
-void forward(const Stage& stage);
+// Computes a whole result on all threads, as often as it is called.
+using Job = std::function<void()>;
+Job job(const Stage& stage);
 
 // Computes the pixels [first, last) of a stage on the calling thread. `x` and `y` take the place of the operands' data,
 // and need to be valid only at the lines that those pixels touch.
@@ -32,6 +34,6 @@ PixelRange pixel_range(const Stage& stage);
 
 // Runs stages of which each reads the result of the one before, and stores only the last result. It is in
 // conv_chain.cpp.
-void chain(const std::vector<Stage>& stages);
+Job chain(const std::vector<Stage>& stages);
 
 }  // namespace packed

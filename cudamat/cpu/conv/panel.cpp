@@ -20,7 +20,7 @@ INLINED void write(typename Floats<LANES>::Vector (&sums)[ROWS][VECTORS], const 
   FOR_TILE(i, j)
   starts[i] = rows[i].other, columns[j] = j + 1 < VECTORS ? first_column + j * LANES : last_column - LANES;
   if (gemm.adds_to_c) FOR_TILE(i, j) sums[i][j] += *vector_at<LANES>(c + starts[i] + columns[j]);
-  if (gemm.is_last) gemm.epilogue.apply<LANES>(sums, starts, columns);
+  if (gemm.is_last) gemm.epilogue.apply<LANES>(sums, [&](int i) { return starts[i]; }, columns);
   FOR_TILE(i, j) vector_at<LANES>(c + starts[i] + columns[j])[0] = sums[i][j];
 }
 

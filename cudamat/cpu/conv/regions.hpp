@@ -10,6 +10,13 @@ using Table = std::vector<Offsets>;
 // A region along one axis. A position and a tap read the source at the sum of their `a`; `other` is their own index.
 struct Band {
   Table positions, taps;
+
+  // Returns the first of the positions whose index is at least `index`.
+  Table::const_iterator from(i64 index) const {
+    if (index <= positions.front().other) return positions.begin();
+    if (index > positions.back().other) return positions.end();
+    return std::partition_point(positions.begin(), positions.end(), [=](Offsets each) { return each.other < index; });
+  }
 };
 
 struct Axis {

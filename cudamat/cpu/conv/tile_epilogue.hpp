@@ -14,8 +14,7 @@
 struct TileEpilogue {
   const float *bias = nullptr, *multiplier = nullptr;  // These have a value for each channel.
   const float* addend = nullptr;                       // It is laid out like the output.
-  int activation = LINEAR;                             // It is RELU for any clamp, or HARD_SWISH.
-  float minimum = 0, maximum = INFINITY;
+  int activation = LINEAR;                             // It may also be RELU, RELU6 or HARD_SWISH.
 
   // Moves the leading stages that a microkernel can apply out of `out`.
   static TileEpilogue take_from(Output& out) {
@@ -26,41 +25,42 @@ struct TileEpilogue {
       taken.multiplier = std::exchange(out.multiplier.data, nullptr);
     if (out.multiplier.data || out.broadcast_addend.data) return taken;
     std::swap(taken.addend, out.addend);
-    if (out.activation == RELU6) taken.maximum = 6, out.activation = RELU;
-    if (out.activation == HARD_SWISH) taken.maximum = 1;
-    if (out.activation == RELU || out.activation == HARD_SWISH) std::swap(taken.activation, out.activation);
+    if (out.activation == RELU || out.activation == RELU6 || out.activation == HARD_SWISH)
+      std::swap(taken.activation, out.activation);
     return taken;
   }
 
-  // Updates sums[i][j], which has the channels from columns[j] on, of the pixel that starts at rows[i] in the output. A
+  // Updates sums[i][j], which has the channels from columns[j] on, of the pixel that starts at row(i) in the output. A
   // NaN stays a NaN.
-  template <int LANES, int ROWS, int VECTORS>
-  INLINED void apply(typename Floats<LANES>::Vector (&sums)[ROWS][VECTORS], const i64 (&rows)[ROWS],
+  template <int LANES, int ROWS, int VECTORS, class Row>
+  INLINED void apply(typename Floats<LANES>::Vector (&sums)[ROWS][VECTORS], const Row& row,
                      const i64 (&columns)[VECTORS]) const {
     using Vector = typename Floats<LANES>::Vector;
-    const Vector low = minimum - Vector{}, high = maximum - Vector{};
-    const auto clamp = [&](Vector& value) {
-      value = low > value ? low : value;
-      value = high < value ? high : value;
-    };
     if (bias) FOR_TILE(i, j) sums[i][j] += *vector_at<LANES>(bias + columns[j]);
     if (multiplier && addend) {  // One expression rounds alike in every kernel, as a fused multiply-add or not.
       FOR_TILE(i, j)
       sums[i][j] =
-          sums[i][j] * *vector_at<LANES>(multiplier + columns[j]) + *vector_at<LANES>(addend + rows[i] + columns[j]);
+          sums[i][j] * *vector_at<LANES>(multiplier + columns[j]) + *vector_at<LANES>(addend + row(i) + columns[j]);
     } else if (multiplier) {
       FOR_TILE(i, j) sums[i][j] *= *vector_at<LANES>(multiplier + columns[j]);
     } else if (addend) {
-      FOR_TILE(i, j) sums[i][j] += *vector_at<LANES>(addend + rows[i] + columns[j]);
+      FOR_TILE(i, j) sums[i][j] += *vector_at<LANES>(addend + row(i) + columns[j]);
     }
-    if (activation == RELU) {
-      FOR_TILE(i, j) clamp(sums[i][j]);
-    } else if (activation == HARD_SWISH) {
+    if (activation == LINEAR) return;
+    const Vector zero = *vector_at<LANES>(bounds[0]), six = *vector_at<LANES>(bounds[1]);
+    if (activation == HARD_SWISH) {
       FOR_TILE(i, j) {
-        Vector gate = sums[i][j] * (1.f / 6) + 0.5f;
-        clamp(gate);
-        sums[i][j] *= gate;
+        Vector gate = sums[i][j] + 3;
+        gate = zero > gate ? zero : gate;
+        sums[i][j] *= (six < gate ? six : gate) * (1.f / 6);
       }
+      return;
     }
+    FOR_TILE(i, j) sums[i][j] = zero > sums[i][j] ? zero : sums[i][j];
+    if (activation == RELU6) FOR_TILE(i, j) sums[i][j] = six < sums[i][j] ? six : sums[i][j];
   }
+
+ private:
+  // These are variables, because GCC turns a clamp to constants into slower comparisons and blends.
+  alignas(64) static inline float bounds[2][16] = {{}, {6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6}};
 };

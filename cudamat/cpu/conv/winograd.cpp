@@ -77,7 +77,7 @@ struct Winograd {
       UNROLLED
       for (int j = 0; j < 2; ++j)
         sums[j][0] = rows[0][j] + rows[1][j] + rows[2][j], sums[2 + j][0] = rows[1][j] - rows[2][j] - rows[3][j];
-      epilogue.apply<LANES>(sums, starts, {panel.column + column});
+      epilogue.apply<LANES>(sums, [&](int i) { return starts[i]; }, {panel.column + column});
       // A pixel past an edge lands on one before it, which then overwrites it.
       UNROLLED
       for (int i = 3; i >= 0; --i) *vector_at<LANES>(out.data + starts[i] + panel.column + column) = sums[i][0];
@@ -151,9 +151,10 @@ void winograd::transform_filter(const float* filter, i64 channels, float* transf
     }
 }
 
-void winograd::forward(const packed::Stage& stage) {
-  const Winograd conv{stage};
+packed::Job winograd::job(const packed::Stage& stage) {
   const std::vector<Panel> panels = panels_of({nullptr, stage.y.channels, SIDE, SIDE, stage.x.channels}, 1);
-  for_each_block(stage.y.count * conv.down * conv.across, BLOCK_TILES, panels, POINTS * conv.channels, 1,
-                 [&](auto... block) { conv.compute(block...); });
+  return [conv = Winograd{stage}, panels] {
+    for_each_block(conv.stage.y.count * conv.down * conv.across, BLOCK_TILES, panels, POINTS * conv.channels, 1,
+                   [&](auto... block) { conv.compute(block...); });
+  };
 }

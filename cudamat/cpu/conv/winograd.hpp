@@ -9,6 +9,6 @@ constexpr int SIDE = 4;  // of a transformed filter, and of the part of the sour
 // Writes the 4x4 form of one 3x3 filter. Those forms are packed like any other filters.
 void transform_filter(const float* filter, i64 channels, float* transformed);
 
-void forward(const packed::Stage& stage);
+packed::Job job(const packed::Stage& stage);
 
 }  // namespace winograd
