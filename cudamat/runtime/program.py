@@ -1,13 +1,13 @@
 """Runs a fixed list of launches as a unit, with planned memory, batched compilation and one graph launch per run."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from cudamat.runtime.dependencies import dependencies
 from cudamat.runtime.gpu import CudaGpu, Gpu
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer, Memory
-from cudamat.runtime.memory_plan import plan_memory
+from cudamat.runtime.memory_plan import Plan, plan_memory
 
 
 class Program:
@@ -21,7 +21,7 @@ class Program:
         self.device = device = self.launches[0].device
         self.kernels = [launch.kernel for launch in self.launches if isinstance(launch, KernelLaunch)]
         if not device.pool.exact:
-            plan = plan_memory(self.launches, {buffer.memory for buffer in keep})
+            plan = self.plan({buffer.memory for buffer in keep})
             arena = Memory(device.pool, plan.nbytes)
             for memory, offset in plan.offsets.items():
                 memory.place(arena, offset)
@@ -32,6 +32,9 @@ class Program:
         elif isinstance(device, Gpu):  # A described GPU cannot run anything.
             device.compile(self.kernels)
             self.calls = []
+
+    def plan(self, keep: Collection[Memory]) -> Plan:
+        return plan_memory(self.launches, keep)
 
     def __call__(self) -> None:
         for call in self.calls:
