@@ -1,6 +1,5 @@
 """Compiles a forward pass for weights that never change."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +15,7 @@ from convnet.ir.stores import FixedStore
 from convnet.ir.values import Precision, Value, ValueType
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError
-from cudamat.cpu import loops
+from cudamat.cpu.program import TeamProgram
 from cudamat.ops.images import Window
 from cudamat.ops.pool import Kind
 from cudamat.ops.rearrange import Stacking
@@ -44,9 +43,9 @@ class Inference:
         folded = FoldedBatchNorms(graph, weights, values)
         store = FixedStore(batches.step.device, [*folded.graph.parameter_uses()], folded.value, precision)
         compiled = compile(folded.graph, Context(network, store, batches, precision), Mode.INFERENCE, values)
-        self._results, self.program = [compiled.results[value] for value in values], compiled.program(*after)
-        if not self.program.device.is_gpu:
-            self.program.calls = [functools.partial(loops.run_with_team, self.program.calls)]
+        self._results = [compiled.results[value] for value in values]
+        is_gpu = store.device.is_gpu
+        self.program = compiled.program(*after) if is_gpu else TeamProgram([*compiled.launches, *after], self._results)
 
     def download(self, count: int, first_row: int = 0) -> list[np.ndarray]:
         """Returns the first `count` samples of each layer, as NCHW or, if pooled, NC. `first_row` is for messages."""

@@ -14,9 +14,9 @@ from cudamat.ops.images import Window
 from cudamat.runtime.launch import HostLaunch, Launch
 from cudamat.runtime.memory import Buffer, Memory
 
-MIN_RESULT_BYTES = 256 << 10  # A thread's part of a smaller result stays in its L2 cache anyway.
+MIN_RESULT_BYTES = 16 << 10  # For each thread. A chain also saves threads from reading each other's results.
 MAX_FILTER_BYTES = 512 << 10  # Every step of a chain reads all of its filters, so they must stay in that cache too.
-MAX_OVERLAP = 0.2  # Each thread may recompute this fraction of its lines, where its range meets the next one.
+MAX_OVERLAP = 0.3  # Each thread may recompute this fraction of its lines, where its range meets the next one.
 
 
 def chain_convolutions(launches: Sequence[Launch], keep: Collection[Buffer]) -> list[Launch]:
