@@ -14,8 +14,9 @@ from cudamat.ops.images import Window
 from cudamat.runtime.launch import HostLaunch, Launch
 from cudamat.runtime.memory import Buffer, Memory
 
-MIN_RESULT_BYTES = 16 << 10  # For each thread. A chain also saves threads from reading each other's results.
+MIN_RESULT_BYTES = 16 << 10  # Threads are slow to read each other's results, so even this much for each gains.
 MAX_FILTER_BYTES = 512 << 10  # Every step of a chain reads all of its filters, so they must stay in that cache too.
+MIN_IMAGE_PIXELS = 48  # A step lies within one image, and a shorter one would not repay reading the filters.
 MAX_OVERLAP = 0.3  # Each thread may recompute this fraction of its lines, where its range meets the next one.
 
 
@@ -55,9 +56,8 @@ def _can_join(run: Sequence[Launch], launch: Launch, uses: Counter[Memory]) -> b
     earlier, stage = _stage_of(run[-1]), _stage_of(launch)
     if not earlier or not stage or stage.x is not earlier.y or stage.x.memory.address:
         return False
-    if Method.WINOGRAD in (earlier.method, stage.method):
-        return False
-    if earlier.line_sums:  # A chain computes only the inner lines that it needs, and some of them twice.
+    # Winograd's tiles span two lines. Sums need every line once, but a chain skips some inner lines and repeats others.
+    if Method.WINOGRAD in (earlier.method, stage.method) or earlier.line_sums:
         return False
     is_in_place = any(buffer.memory is stage.y.memory for member in run for buffer in member.reads)
     return uses[stage.x.memory] == 2 and not is_in_place  # A buffer's writer counts as one of its readers.
@@ -68,6 +68,8 @@ def _gains(stages: Sequence[Stage]) -> bool:
     last, cores = stages[-1], threads.usable_cores()
     filter_bytes = sum(4 * stage.packed.length for stage in stages)
     if 4 * last.x.length < MIN_RESULT_BYTES * cores or filter_bytes > MAX_FILTER_BYTES:
+        return False
+    if math.prod(last.y.shape[1:3]) < MIN_IMAGE_PIXELS:
         return False
     overlap = sum(_shared_lines(stage.window) / stage.x.shape[1] for stage in stages[1:])  # It is in images.
     lines = math.prod(last.y.shape[:2])

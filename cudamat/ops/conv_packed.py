@@ -12,7 +12,7 @@ from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.launch import HostLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
-# With fewer channels, Winograd's transforms cost more than they save. With fewer pixels, loading its larger filters does.
+# With fewer channels, Winograd's transforms cost more than they save. With fewer pixels, its larger filters do.
 MIN_WINOGRAD_CHANNELS, MIN_WINOGRAD_SIDE = 32, 6
 
 

@@ -11,8 +11,9 @@ from engines import CPU, assert_matches, run, run_with_sums
 
 from cudamat.ops import conv, conv_packed
 from cudamat.ops.conv_gemm import Prologue
-from cudamat.ops.epilogue import Activation, Epilogue, PixelSums
+from cudamat.ops.epilogue import Activation, Dropout, Epilogue, PixelSums
 from cudamat.ops.images import Window
+from cudamat.runtime.dtypes import INT64
 from cudamat.runtime.program import Program
 
 SAME = Window((3, 3), padding=(1, 1))
@@ -148,6 +149,18 @@ def test_a_gate_is_applied_to_the_source(cpu, rng, instruction_set, set_thread_c
     y = engine.poisoned((*shape[:3], 150))
     run(conv.forward(x, filters, y, window, fixed_filters=True, prologue=Prologue(gate=gate)))
     assert_matches(y, reference.conv(x_values * gate_values, values, window))
+
+
+def test_a_packed_convolution_follows_the_step_of_its_dropout(cpu):
+    engine, step = CPU._replace(device=cpu), cpu.zeros((1,), INT64)
+    x, filters, y = engine.put(np.ones((1, 9, 9, 4))), engine.put(np.ones((4, 1, 1, 4))), engine.poisoned((1, 9, 9, 4))
+    epilogue, masks = Epilogue(dropout=Dropout(0.5, 7, step)), []
+    program = Program(conv.forward(x, filters, y, Window((1, 1)), epilogue, fixed_filters=True))
+    for number in (0, 1, 0):
+        step.upload([number])
+        program()
+        masks.append(y.download().tobytes())
+    assert masks[0] == masks[2] != masks[1]
 
 
 def test_winograd_is_as_accurate_as_the_direct_sum(cpu, rng, monkeypatch):

@@ -91,6 +91,15 @@ def test_a_result_is_stored_if_anything_else_needs_it(engine, rng, any_size_gain
     assert len(conv_chains.chain_convolutions(launches, [y, inner] if case == "kept" else [y])) == count
 
 
+@pytest.mark.parametrize(("shape", "count"), [((64, 8, 8, 64), 1), ((4096, 1, 1, 64), 2)])
+def test_tiny_images_join_no_chain(engine, rng, monkeypatch, shape, count):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    x, filters = (engine.random(rng, each)[0] for each in (shape, (64, 1, 1, 64)))
+    inner, y = (engine.device.temporary(shape, FLOAT32) for _ in range(2))
+    launches = [packed_conv(a, filters, b, Window((1, 1)), Epilogue()) for a, b in ((x, inner), (inner, y))]
+    assert len(conv_chains.chain_convolutions(launches, [y])) == count
+
+
 def test_a_winograd_convolution_joins_no_chain(engine, rng, any_size_gains):
     x, filters = (engine.random(rng, shape)[0] for shape in ((1, 9, 8, 32), (32, 3, 3, 32)))
     inner, y = (engine.device.temporary(x.shape, FLOAT32) for _ in range(2))
