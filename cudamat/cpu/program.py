@@ -9,7 +9,7 @@ from cudamat.runtime.program import Program
 
 
 class TeamProgram(Program):
-    """Keeps one team of threads spinning through a run, so no launch may wait for anything but its loops."""
+    """Keeps one team of threads ready through a run. They spin between loops, so its launches should not block."""
 
     def plan(self, keep: Collection[Memory]) -> Plan:
         """Reuses even the smallest temporary at once, while its bytes are still in the cache."""

@@ -14,7 +14,7 @@ from cudamat.ops.images import Window
 from cudamat.runtime.launch import HostLaunch, Launch
 from cudamat.runtime.memory import Buffer, Memory
 
-MIN_RESULT_BYTES = 16 << 10  # Threads are slow to read each other's results, so even this much for each gains.
+MIN_RESULT_BYTES = 16 << 10  # Above this many bytes for each thread, a chain is faster.
 MAX_FILTER_BYTES = 512 << 10  # Every step of a chain reads all of its filters, so they must stay in that cache too.
 MIN_IMAGE_PIXELS = 48  # A step lies within one image, and a shorter one would not repay reading the filters.
 MAX_OVERLAP = 0.3  # Each thread may recompute this fraction of its lines, where its range meets the next one.

@@ -37,7 +37,7 @@ class Stage(NamedTuple):
 
 
 def method_for(x: Buffer, filters: Buffer, window: Window) -> Method:
-    """Returns the fastest method. It ignores the batch's size, so that a sample's result does not depend on that."""
+    """Returns the fastest method. It ignores the batch's size, so that a sample is summed alike in any batch."""
     count, _, _, channels = filters.shape
     if channels == 1 and count == x.shape[3]:
         return Method.DEPTHWISE
@@ -49,7 +49,7 @@ def method_for(x: Buffer, filters: Buffer, window: Window) -> Method:
 
 
 def can_apply_prologue(job: Pass) -> bool:
-    """Returns whether the CPU meets its own conditions for a prologue. It applies only gates."""
+    """Returns whether a packed convolution can apply the prologue, which must be a gate."""
     is_direct = method_for(job.x, job.filters, job.window) is Method.DIRECT
     return bool(job.has_fixed_filters and is_direct and job.prologue and job.prologue.gate)
 

@@ -88,6 +88,19 @@ def test_random_shapes(cpu, instruction_set, set_thread_count, seed):
     check_all_passes(cpu, rng, shape, groups * count, groups, window)
 
 
+def test_a_gated_hard_swish_rounds_alike_in_any_batch(cpu, rng, instruction_set):
+    """In a batch of one, the gate has one value for each channel, and so the microkernel applies it itself."""
+    engine, results = CPU._replace(device=cpu), []
+    x, gate = rng.standard_normal((3, 5, 6, 8)), rng.uniform(size=(3, 1, 1, 32))
+    filters, _ = engine.random(rng, (32, 1, 1, 8))
+    for count in (1, 3):
+        y = engine.poisoned((count, 5, 6, 32))
+        epilogue = Epilogue(multiplier=engine.put(gate[:count]), activation=Activation.HARD_SWISH)
+        run(conv.forward(engine.put(x[:count]), filters, y, Window((1, 1)), epilogue, fixed_filters=True))
+        results.append(y.download()[0])
+    assert np.isfinite(results).all() and np.array_equal(*results)
+
+
 ACTIVATIONS = {
     Activation.LINEAR: lambda x: x,
     Activation.RELU6: lambda x: np.clip(x, 0, 6),

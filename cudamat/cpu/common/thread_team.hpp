@@ -52,6 +52,8 @@ class ThreadTeam {
   };
 
   static constexpr int SPINS_BEFORE_YIELDING = 100;
+  // A worker that has no offer for this long sleeps between looks, as the leader may be waiting for the GIL.
+  static constexpr std::chrono::microseconds PATIENCE{2000}, NAP{50};
   static inline thread_local ThreadTeam* current = nullptr;
   std::vector<Slot> slots;
 
@@ -91,7 +93,10 @@ class ThreadTeam {
 
   void work(Slot& slot) {
     while (slot.state != DISMISSED) {
-      wait_until([&] { return slot.state == OFFERED || slot.state == DISMISSED; });
+      const auto is_called = [&] { return slot.state == OFFERED || slot.state == DISMISSED; };
+      const auto deadline = std::chrono::steady_clock::now() + PATIENCE;
+      wait_until([&] { return is_called() || std::chrono::steady_clock::now() > deadline; });
+      while (!is_called()) std::this_thread::sleep_for(NAP);
       run_if_offered(slot);
     }
   }

@@ -48,11 +48,12 @@ struct TileEpilogue {
     }
     if (activation == LINEAR) return;
     const Vector zero = *vector_at<LANES>(bounds[0]), six = *vector_at<LANES>(bounds[1]);
-    if (activation == HARD_SWISH) {
+    if (activation == HARD_SWISH) {  // This rounds as `hard_sigmoid` does.
+      const Vector one = *vector_at<LANES>(bounds[2]);
       FOR_TILE(i, j) {
-        Vector gate = sums[i][j] + 3;
+        Vector gate = sums[i][j] * (1.f / 6) + 0.5f;
         gate = zero > gate ? zero : gate;
-        sums[i][j] *= (six < gate ? six : gate) * (1.f / 6);
+        sums[i][j] *= one < gate ? one : gate;
       }
       return;
     }
@@ -62,5 +63,5 @@ struct TileEpilogue {
 
  private:
   // These are variables, because GCC turns a clamp to constants into slower comparisons and blends.
-  alignas(64) static inline float bounds[2][16] = {{}, {6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6}};
+  alignas(64) static inline float bounds[3][16] = {{}, {6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6}, {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
 };
