@@ -30,12 +30,14 @@ def load(
     random_weights: bool = False,
 ) -> "Predictor":
     """Opens a .pbtxt, .onnx or Darknet .cfg file, or `hf:timm/NAME`. See docs/features.md."""
+    from cudamat.runtime.devices import open_in_background
+
+    open_in_background(device := device and str(device))  # This overlaps the imports, and reading the model.
     from convnet.inference.opening import open_model, select_engines, set_precision
     from convnet.inference.predictor import Predictor
 
     opened = open_model(path, weights, input_size, preprocessing, random_weights)
     set_precision(opened.network.model, precision)
-    device = device and str(device)
     select_engines(opened.network.model, path, engine, device)
     return Predictor(opened, device)
 

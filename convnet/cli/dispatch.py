@@ -88,6 +88,9 @@ def _run(command: str, arguments: argparse.Namespace, argv: Sequence[str]) -> in
     from convnet.cli.output import printing_logs
 
     def run_on(device: str | None, ranks: "Ranks") -> int:
+        from cudamat.runtime.devices import open_in_background
+
+        open_in_background(device)  # This overlaps the command's imports.
         arguments.device, arguments.ranks = device, ranks
         return _call(command, arguments)
 

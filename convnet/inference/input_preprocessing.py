@@ -90,7 +90,10 @@ def bind_to_run(model: schema.Model, model_path: Path, run: SavedRun, is_whole: 
 
 def inherit_from_pretrained(model: schema.Model) -> None:
     """Gives an input that states no preprocessing the one recorded with the pretrained weights that read it."""
-    inputs = {layer.name: layer for layer in model.layer if not any(edge.dest == layer.name for edge in model.edge)}
+    if not (model.pretrained_model or any(edge.pretrained_model for edge in model.edge)):
+        return
+    destinations = {edge.dest for edge in model.edge}
+    inputs = {layer.name: layer for layer in model.layer if layer.name not in destinations}
     sizes = {layer.name: (layer.image_size_y, layer.image_size_x) for layer in definition_of(model).layer}
     for edge in (edge for edge in model.edge if edge.source in inputs):
         layer, path = inputs[edge.source], edge.pretrained_model or model.pretrained_model

@@ -72,3 +72,15 @@ def test_a_driver_call_that_finds_no_memory_gets_the_pools_cache(gpu, monkeypatc
     gpu.empty((5,), FLOAT32)
     monkeypatch.setattr(driver, "call", call)
     assert gpu.pool.cached and gpu.free_bytes() and not gpu.pool.cached
+
+
+@pytest.mark.parametrize(
+    "start", ["convnet.load('net.pbtxt', device='cuda:1')", "cli.main(['train', 'net.pbtxt', '--device', 'cuda:1'])"]
+)
+def test_a_gpu_starts_to_open_before_the_compiler_is_imported(start):
+    result = python(
+        "import os, sys, convnet; from convnet import cli; from cudamat.runtime import devices\n"
+        "def report(name): print(name, 'convnet.compiler.compile' in sys.modules, flush=True), os._exit(0)\n"
+        f"devices.open_in_background = report; {start}"
+    )
+    assert result.stdout == "cuda:1 False\n"
