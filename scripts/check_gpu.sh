@@ -7,6 +7,7 @@ LOGS=${LOGS:-build/gpu-logs}
 PARTS="quick tests sanitize_ops sanitize_rest package speed accuracy photos peer"
 TRAINING="lenet resnet20 vgg-bn alexnet resnet50 adder-resnet20 char-lstm"
 INFERENCE="inception-infer-1 resnet50-infer-1 resnet50-infer-256"
+REGNET="timm:regnetx_016:train:128 timm:regnetx_016:infer:256"
 export CUDAMAT_DEVICE=${CUDAMAT_DEVICE:-cuda} PYTHONUNBUFFERED=1
 failed=""
 
@@ -52,12 +53,13 @@ part_package() {
 
 part_speed() {
     benchmark run
-    benchmark run $TRAINING --deterministic
+    benchmark run $REGNET
     CUDAMAT_TIER=mma benchmark run $TRAINING --engine native
     benchmark run $INFERENCE --precision float32
     benchmark run char-lstm --precision float32
     benchmark run resnet50 inception-infer-1 --engine cudnn
-    benchmark startup lenet resnet50 --repeats 1
+    benchmark startup resnet50 efficientnet-b0 convnext-tiny --repeats 1
+    benchmark startup resnet50-infer-1 dinov2-small-infer-1 efficientnet-b0-infer-256 --repeats 1
     benchmark epochs
     benchmark streaming
     benchmark cudamat_ops
@@ -81,8 +83,8 @@ part_photos() {
 }
 
 part_peer() {
-    benchmark peer $TRAINING --modes eager,graph,compiled
-    benchmark peer $INFERENCE --modes graph,compiled
+    benchmark peer --modes compiled
+    benchmark peer $REGNET --modes compiled
 }
 
 for part in "${@:-}"; do
