@@ -63,5 +63,6 @@ struct TileEpilogue {
 
  private:
   // These are variables, because GCC turns a clamp to constants into slower comparisons and blends.
-  alignas(64) static inline float bounds[3][16] = {{}, {6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6}, {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
+  alignas(64) static inline float bounds[3][16] = {
+      {}, {6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6, 6}, {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1}};
 };
