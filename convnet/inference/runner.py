@@ -49,10 +49,11 @@ class Runner:
     """Compiles and runs requests. It is not thread-safe.
 
     The device is opened only when it is first needed, so that images are decoded in the meantime.
+    `chosen` is what `precision_of` returned in an interrupted run. The precision `auto` keeps that choice.
     """
 
-    def __init__(self, network: Network, weights: Weights, device_name: str | None) -> None:
-        self.network, self._weights, self._device_name = network, weights, device_name
+    def __init__(self, network: Network, weights: Weights, device_name: str | None, chosen: str | None = None) -> None:
+        self.network, self._weights, self._device_name, self._chosen = network, weights, device_name, chosen
         self._compiled: dict[object, tuple[Slots, Inference]] = {}  # The most recently used comes last.
         self._inputs: dict[Request, Layer] = {}
         self._max_batch_size = MAX_LAYER_VALUES // max(layer.shape.size for layer in network.layers.values())
@@ -69,6 +70,10 @@ class Runner:
         if unlike := [layer for layer in inputs if layer.shape != owner.shape]:
             raise ConvnetError(f"{unlike[0].label} takes a crop of '{owner.name}'; use --feature-config.")
         return owner
+
+    def precision_of(self, request: Request) -> str:
+        """Returns the name of the precision in use, such as "float16". Call it once a batch has been computed."""
+        return str(precision_on(get_device(self._device_name), self.network.model))
 
     def batch_size_for(self, samples: int, views: int = 1) -> int:
         """Returns a power of four on a GPU, so that few sizes are compiled. On the CPU, it evens out the batches."""
