@@ -8,11 +8,13 @@ from typing import NamedTuple
 from convnet.compiler import passes
 from convnet.compiler.options import DEFAULT_OPTIONS, Options
 from convnet.compiler.outputs import MetricAccumulator
+from convnet.compiler.overflow import OverflowProbes
 from convnet.data.batches import Batches
 from convnet.formats.pbtxt.engines import engines_of
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.ir.graph import Graph
+from convnet.ir.nodes import Node
 from convnet.ir.parameters import Parameter
 from convnet.ir.stores import ParameterStore
 from convnet.ir.tape import Tape
@@ -44,6 +46,7 @@ class Context(NamedTuple):
     precision: Precision
     options: Options = DEFAULT_OPTIONS
     accumulators: Sequence[MetricAccumulator] = ()  # There is one for each loss op of the graph.
+    probes: OverflowProbes | None = None
 
 
 class Compiled(NamedTuple):
@@ -80,8 +83,11 @@ def compile(
     of_parameters = {p: context.store.gradient(p) for p in tape.parameter_gradients if p.learns}
     keep = [*kept.values(), *of_inputs.values(), *of_parameters.values()]
 
+    def add_probes(nodes: Sequence[Node]) -> list[Node]:
+        return context.probes.added_to(nodes, tape, buffers) if context.probes else list(nodes)
+
     nodes = passes.prune(tape.nodes, keep)
-    nodes = passes.fuse(nodes, keep) if context.options.fuse else nodes
+    nodes = passes.fuse(nodes, keep, add_probes) if context.options.fuse else add_probes(nodes)
     if mode is Mode.INFERENCE:
         nodes = passes.concatenate_in_place(nodes, keep)
         launches = tuned(context.store.device, lambda: passes.lower(nodes), [Topic.ENGINES])

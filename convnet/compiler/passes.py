@@ -1,7 +1,7 @@
 """Prunes and fuses nodes, and lowers them to launches. `keep` has the temporaries that are read after the program."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from convnet.ir.nodes import Affine, ChannelCopy, ChannelStatistics, ImageNode, Node, PixelSum, Pointwise
 from convnet.support.errors import concerning
@@ -22,11 +22,16 @@ def prune(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
     return live[::-1]
 
 
-def fuse(nodes: Sequence[Node], keep: Collection[Buffer]) -> list[Node]:
-    """Saves passes over memory. Results change by rounding alone."""
+def fuse(
+    nodes: Sequence[Node], keep: Collection[Buffer], add_probes: Callable[[Sequence[Node]], list[Node]] = list
+) -> list[Node]:
+    """Saves passes over memory. Results change by rounding alone.
+
+    `add_probes` sees the nodes while they still write every value that is rounded, as a prologue's result is.
+    """
     _recompute_activation_inputs(nodes)
     nodes = _absorb_earlier(_absorb_pointwise(nodes, keep), keep)
-    nodes = _move_into_prologues(_merge_into_readers(nodes, keep), keep)
+    nodes = _move_into_prologues(add_probes(_merge_into_readers(nodes, keep)), keep)
     _read_relu_masks(nodes)
     _sum_in_epilogues(nodes)
     return nodes

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.parameters import Parameter
 from convnet.ir.tape import Tape
@@ -118,6 +119,21 @@ class Op:
     def is_sum_at_inference(self) -> bool:
         """Returns whether, outside training, the output is the sum of the inputs, or the only input itself."""
         return False
+
+    @property
+    def non_finite(self) -> NonFinite:
+        """Returns what the op does with an infinity or a NaN at inference. HIDES is always safe, but costs a probe."""
+        return NonFinite.KEEPS_SIGN if self.is_sum_at_inference else NonFinite.HIDES
+
+    @property
+    def filter_groups(self) -> int:
+        """Returns how many groups of filters read channels of their own."""
+        return 1
+
+    @property
+    def is_continuous(self) -> bool:
+        """Returns False if a rounding error in the input, however small, can change the output by a whole step."""
+        return True
 
     def receptive_field(self) -> list[ReceptiveField]:
         """Returns what an output pixel reads of the input, along the height and along the width."""

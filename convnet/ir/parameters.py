@@ -45,6 +45,11 @@ class Parameter:
         return self.role in ("weight", "bias")
 
     @property
+    def is_operand(self) -> bool:
+        """Returns whether kernels read it in the compute type."""
+        return self.role == "weight" and not self.is_float32
+
+    @property
     def is_statistic(self) -> bool:
         """Returns whether the forward pass updates it, in place of an optimizer."""
         return self.role.startswith("running_")

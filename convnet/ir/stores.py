@@ -220,10 +220,7 @@ class FixedStore(ParameterStore):
         precision: Precision,
     ) -> None:
         self.device = device
-        self.buffers = {
-            p: images(device, p.shape, precision.dtype if p.role == "weight" and not p.is_float32 else FLOAT32)
-            for p in parameters
-        }
+        self.buffers = {p: images(device, p.shape, precision.dtype if p.is_operand else FLOAT32) for p in parameters}
         for buffer in self.buffers.values():
             buffer.memory.allocate()
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Op
 from convnet.ir.tape import Tape
@@ -11,6 +12,18 @@ from cudamat.runtime.memory import Buffer
 
 FLAT_AT_ZERO = (Activation.LOGISTIC, Activation.RELU)  # Their slope is 0 where their output is 0.
 GELU_OPSET = 20
+STEP_FUNCTIONS = (Activation.FLOOR, Activation.CEIL, Activation.ROUND, Activation.SIGN)
+NON_FINITE = {
+    Activation.LINEAR: NonFinite.KEEPS_SIGN,
+    Activation.RELU: NonFinite.RECTIFIES,
+    **dict.fromkeys(
+        (Activation.LOGISTIC, Activation.RELU6, Activation.TANH, Activation.HARD_TANH, Activation.HARD_SIGMOID),
+        NonFinite.SATURATES,
+    ),
+    # Both back ends compute each of these as a multiple of x, and -inf times 0 is NaN.
+    **dict.fromkeys((Activation.GELU, Activation.GELU_TANH, Activation.QUICK_GELU), NonFinite.KEEPS),
+    **dict.fromkeys((Activation.LEAKY_RELU, Activation.SILU, Activation.HARD_SWISH, Activation.MISH), NonFinite.KEEPS),
+}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,6 +37,14 @@ class Activate(Op):
     @property
     def is_sum_at_inference(self) -> bool:
         return self.function is Activation.LINEAR
+
+    @property
+    def non_finite(self) -> NonFinite:
+        return NON_FINITE.get(self.function, NonFinite.HIDES)
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.function not in STEP_FUNCTIONS
 
     def describe(self) -> str:
         return self.function.name.lower().replace("_", " ") + f", dropout {self.dropout:g}" * (self.dropout > 0)

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
 from convnet.ir.parameters import Draw, Parameter
@@ -22,6 +23,7 @@ class AffineNorm(Op):
 
     field_name: ClassVar[str]  # Errors name the op by its field in the schema.
     initial_weight: ClassVar[float] = 1
+    non_finite = NonFinite.KEEPS
 
     epsilon: float
 

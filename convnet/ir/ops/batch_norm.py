@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convnet.ir.nodes import Affine, ChannelStatistics, ImageNode, Node
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
 from convnet.ir.ops.conv_nodes import InputGradient, InputReader
@@ -22,6 +23,8 @@ from cudamat.runtime.memory import Buffer
 @dataclass(eq=False, kw_only=True)
 class BatchNorm(Op):
     """Follows PyTorch if it `is_standard`, and otherwise Toronto ConvNet. The schema's BatchNormForm has both."""
+
+    non_finite = NonFinite.KEEPS
 
     epsilon: float
     decay: float  # Each step keeps this fraction of the running statistics.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from convnet.ir.broadcasting import elementwise_weight, emit_terms, emit_weight_gradient, shape_of_weight
 from convnet.ir.nodes import Pointwise
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Op
 from convnet.ir.parameters import Parameter
@@ -47,6 +48,11 @@ class Binary(Op):
         if self.has_parameters:
             return shape_of_weight("weight_shape", self.weight_shape, self.x.shape)
         return self.inputs[1].shape
+
+    @property
+    def non_finite(self) -> NonFinite:
+        kinds = {"ADD": NonFinite.KEEPS_SIGN, "SUBTRACT": NonFinite.KEEPS, "MULTIPLY": NonFinite.KEEPS}
+        return kinds.get(self.function, NonFinite.HIDES)
 
     def describe(self) -> str:
         return self.function.lower() + ", reversed" * self.reversed

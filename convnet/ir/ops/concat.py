@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convnet.ir.nodes import ChannelCopy
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Op
 from convnet.ir.tape import Tape
@@ -18,6 +19,8 @@ from cudamat.runtime.memory import Buffer
 @dataclass(eq=False, kw_only=True)
 class Concat(Op):
     """Places each input at its first channel in `starts`, which rise. The rest of the `channels` are zeros."""
+
+    non_finite = NonFinite.KEEPS_SIGN
 
     starts: Sequence[int]
     channels: int

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward
 from convnet.ir.ops.conv_nodes import InputGradient, InputReader, Passes
@@ -41,6 +42,14 @@ class Conv(Windowed):
     @property
     def flops(self) -> int:
         return 2 * self.y.frames * self.y.shape.size * math.prod(self.parameters["weight"].shape[1:])
+
+    @property
+    def non_finite(self) -> NonFinite:
+        return NonFinite.MIXES if self.is_linear and self.reads_every_element else NonFinite.HIDES
+
+    @property
+    def filter_groups(self) -> int:
+        return self.groups
 
     def output_shape(self) -> Shape:
         height, width, channels = self.x.shape

@@ -8,6 +8,7 @@ import numpy as np
 
 from convnet.ir.broadcasting import sum_over_pixels
 from convnet.ir.nodes import Affine, Call, ChannelStatistics, ImageNode, Node, Pointwise
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward
 from convnet.ir.ops.windowed import Windowed
@@ -38,6 +39,10 @@ class Pool(Windowed):
         """Returns the window over frames, as if each frame were one row of an image."""
         _, size, stride, padding = self.stacking
         return Window((size, 1), (stride, 1), (padding, 0), ceil=self.window.ceil)
+
+    @property
+    def non_finite(self) -> NonFinite:
+        return NonFinite.KEEPS_SIGN if self.reads_every_element and not self.is_max else NonFinite.HIDES
 
     def describe(self) -> str:
         return f"{'max' if self.is_max else 'average'} {self.describe_window()}"

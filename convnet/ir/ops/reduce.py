@@ -7,6 +7,7 @@ import numpy as np
 
 from convnet.ir.broadcasting import emit_terms, sum_over_pixels
 from convnet.ir.nodes import Pointwise
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
 from convnet.ir.tape import Tape
@@ -35,6 +36,10 @@ class Reduce(Op):
         """Returns ONNX's number for each reduced axis, by its name."""
         names = enumerate(("channels", "height", "width"), 1)
         return {name: number for number, name in names if getattr(self, f"over_{name}")}
+
+    @property
+    def non_finite(self) -> NonFinite:
+        return NonFinite.KEEPS_SIGN if self.function in ("MEAN", "SUM") else NonFinite.HIDES
 
     def describe(self) -> str:
         return f"{self.function.lower().replace('_', ' ')} over {', '.join(self.axes)}"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
 from convnet.ir.ops.gather import per_axis, shape_from
@@ -17,6 +18,8 @@ from cudamat.runtime.memory import Buffer
 @dataclass(eq=False, kw_only=True)
 class Reshape(Op):
     """Keeps the order [channel][y][x]. Memory is channels-last, so the values do move."""
+
+    non_finite = NonFinite.KEEPS_SIGN
 
     shape: Sequence[int] = ()
 

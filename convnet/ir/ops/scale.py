@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convnet.ir.nodes import Pointwise
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
 from convnet.ir.parameters import Draw, Parameter
@@ -24,6 +25,7 @@ class Scale(Op):
     """Computes x * scale + shift. With `per_element`, the two are constant parameters of the shape of a frame."""
 
     is_trainable = False
+    non_finite = NonFinite.KEEPS
 
     scale: Sequence[float] = ()
     shift: Sequence[float] = ()

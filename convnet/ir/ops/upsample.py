@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from convnet.ir.non_finite import NonFinite
 from convnet.ir.onnx_writer import ABSENT, OnnxWriter, Tensor
 from convnet.ir.op import Backward, Op
 from convnet.ir.tape import Tape
@@ -18,6 +19,8 @@ from cudamat.runtime.memory import Buffer
 
 @dataclass(eq=False, kw_only=True)
 class Upsample(Op):
+    non_finite = NonFinite.KEEPS_SIGN
+
     factor: int
 
     def describe(self) -> str:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from convnet.ir.op import Op
 from cudamat.ops.boxes import ReceptiveField
 from cudamat.ops.images import Window
@@ -16,6 +18,18 @@ class Windowed(Op):
     @property
     def is_per_frame(self) -> bool:
         return self.stacking.is_identity and self.y.frames == self.x.frames
+
+    @property
+    def reads_every_element(self) -> bool:
+        """Returns whether each pixel is sure to lie under some window. A stride may skip pixels, or stop short."""
+        size, stride, padding, _, dilation, _ = self.window
+
+        def covers(axis: int) -> bool:
+            starts = np.arange(self.y.shape[axis]) * stride[axis] - padding[axis]
+            read = starts[:, None] + np.arange(size[axis]) * dilation[axis]
+            return set(range(self.x.shape[axis])) <= set(read.ravel().tolist())
+
+        return self.is_per_frame and covers(0) and covers(1)
 
     def receptive_field(self) -> list[ReceptiveField]:
         size, stride, padding, _, dilation, _ = self.window
