@@ -29,17 +29,22 @@ def load(
     engine: str | None = None,
     random_weights: bool = False,
 ) -> "Predictor":
-    """Opens a .pbtxt, .onnx or Darknet .cfg file, or `hf:timm/NAME`. See docs/features.md."""
+    """Opens a .pbtxt, .onnx or Darknet .cfg file, or `hf:timm/NAME`. See docs/features.md.
+
+    By default, `precision` is the one that a .pbtxt states, and "auto" for any other model: see docs/precision.md.
+    """
     from cudamat.runtime.devices import open_in_background
 
     open_in_background(device := device and str(device))  # This overlaps the imports, and reading the model.
-    from convnet.inference.opening import open_model, select_engines, set_precision
+    import os
+    from pathlib import Path
+
+    from convnet.inference.opening import ModelSource
     from convnet.inference.predictor import Predictor
 
-    opened = open_model(path, weights, input_size, preprocessing, random_weights)
-    set_precision(opened.network.model, precision)
-    select_engines(opened.network.model, path, engine, device)
-    return Predictor(opened, device)
+    checkpoint = Path(weights) if weights else None
+    source = ModelSource(os.fspath(path), checkpoint, input_size, preprocessing, random_weights, precision, engine)
+    return Predictor(source.open_on(device), device)
 
 
 def __getattr__(name: str) -> "Any":

@@ -90,6 +90,12 @@ def _numbers(text: str) -> list[float]:
         raise ArgumentTypeError(f"'{text}' is not a list of numbers, such as 0.5,0.5,0.5") from None
 
 
+def _fixed_precision(text: str) -> str:
+    if text.lower() == "auto":
+        raise ArgumentTypeError("auto is for extract and predict; here, name a precision such as bfloat16 or float32")
+    return text.lower()
+
+
 DEVICE = Argument(
     "--device", metavar="D", help="cpu, cuda or cuda:N (default: CUDAMAT_DEVICE, else a GPU, else the CPU)"
 )
@@ -97,7 +103,13 @@ DEVICES = Argument(
     "--devices", type=_devices, metavar="D,D", help="start a process on each: GPUs such as 0,1,2,3, or cpu,cpu"
 )
 PRECISION = Argument(
-    "--precision", type=str.lower, choices=PRECISIONS, help="overrides the model's; float16 cannot train"
+    "--precision", type=_fixed_precision, choices=PRECISIONS, help="overrides the model's; float16 cannot train"
+)
+INFERENCE_PRECISION = Argument(
+    "--precision",
+    type=str.lower,
+    choices=("auto", *PRECISIONS),
+    help="auto uses float16 on a GPU if that passes a check against float32 (default: a .pbtxt's own, else auto)",
 )
 ENGINE = Argument("--engine", metavar="E", help="what runs convolutions: native, cudnn or auto (default: auto)")
 OVERWRITE = switch("--overwrite", "replace the output, whatever wrote it")
@@ -212,7 +224,7 @@ COMMANDS: Commands = {
             ),
             DEVICE,
             DEVICES,
-            PRECISION,
+            INFERENCE_PRECISION,
             ENGINE,
             *IMAGE_OPTIONS,
         ],
@@ -230,7 +242,7 @@ COMMANDS: Commands = {
             ),
             switch("--json", "print a JSON line for each image"),
             DEVICE,
-            PRECISION,
+            INFERENCE_PRECISION,
             ENGINE,
             *IMAGE_OPTIONS,
         ],
@@ -253,7 +265,7 @@ COMMANDS: Commands = {
             Argument("--length", type=count, default=500, metavar="N", help="characters to add (default: 500)"),
             Argument("--seed", type=_seed, metavar="N", help="repeats a sample (default: a new one each time)"),
             DEVICE,
-            Argument("--precision", type=str.lower, choices=PRECISIONS, help="default: float32"),
+            Argument("--precision", type=_fixed_precision, choices=PRECISIONS, help="default: float32"),
         ],
     ),
     "layers": ("List a network's layers.", ANY_MODEL),

@@ -7,6 +7,7 @@ from pathlib import Path
 from convnet.cli.arguments import (
     BIT_DEPTH,
     DEVICE,
+    INFERENCE_PRECISION,
     OVERWRITE,
     PRECISION,
     RANDOM_WEIGHTS,
@@ -62,7 +63,7 @@ def _extraction(needs_config: bool) -> list[Argument]:
         RANDOM_WEIGHTS,
         _file("feature-config", "FILE", "the layers, the data and the output", needs_config),
         OVERWRITE,
-        PRECISION,
+        INFERENCE_PRECISION,
     ]
 
 

@@ -1,6 +1,8 @@
 """Runs a network over a dataset, once and in order."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,10 +10,8 @@ import numpy as np
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.precision import precision_on
-from convnet.inference.compiler import Inference
+from convnet.inference.precision_choice import PrecisionChoice
 from convnet.ir.weights import Weights
-from cudamat.ops.batches import count_step
 from cudamat.runtime.memory import Device
 
 
@@ -27,22 +27,29 @@ class DatasetPasses(contextlib.AbstractContextManager["DatasetPasses"]):
         self._feed = feed = Feed(device, dataset, once_in_order=True)
         self.batch_size, self.views, self._ranks = feed.batch_size, feed.multiplicity, dataset.ranks
         self.rows = feed.rows * self.views
-        precision = precision_on(device, dataset.network.model)
         try:
-            self._inference = Inference(dataset.network, weights, layers, feed, precision, pool, count_step(feed.step))
+            self._choice = PrecisionChoice(device, dataset.network, weights, layers, pool)
+            self._inference = self._choice.compile(feed)
         except BaseException:
             feed.close()
             raise
 
-    def __iter__(self) -> Iterator[list[np.ndarray]]:
-        return self._ranks.interleave(self._own_passes(), self.views)
+    @property
+    def precision(self) -> str:
+        """Returns what `Runner.precision_of` does."""
+        return self._choice.name
 
-    def _own_passes(self) -> Iterator[list[np.ndarray]]:
-        for first in self._feed.batch_starts:
-            count = min(self.batch_size, self._feed.rows - first)
-            for _ in range(self.views):
-                self._feed.run(self._inference.program, 1)
-                yield [array.reshape(count, -1) for array in self._inference.download(count, first)]
+    def __iter__(self) -> Iterator[list[np.ndarray]]:
+        passes = enumerate(itertools.product(self._feed.batch_starts, range(self.views)))
+        jobs = (functools.partial(self._compute, step, first) for step, (first, _) in passes)
+        return self._choice.run(jobs, self._ranks, self.views)
+
+    def _compute(self, step: int, first: int) -> list[np.ndarray]:
+        """Runs one pass. The host sets the step, because several programs may have to read the same batch."""
+        count, arrays = min(self.batch_size, self._feed.rows - first), list[np.ndarray]()
+        self._feed.seek(step)
+        self._feed.run(lambda: arrays.extend(self._inference.compute(count, first)), 1)
+        return [array.reshape(count, -1) for array in arrays]
 
     def __exit__(self, *_: object) -> None:
         self._feed.close()

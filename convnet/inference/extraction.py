@@ -14,7 +14,7 @@ from convnet.formats.pbtxt.heads import find_head
 from convnet.formats.pbtxt.ignored import ignored_settings
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.precision import stated_precision
 from convnet.formats.pbtxt.reader import input_paths, read_config
 from convnet.inference import feature_files
 from convnet.inference.averaging import Averager, check_averages
@@ -124,7 +124,7 @@ class Extractor:
 
     def _log_device(self, opened: Imported) -> None:
         device = get_device(self.device)
-        log_progress(describe_device(device, precision_on(device, opened.network.model), faster="float16"))
+        log_progress(describe_device(device, stated_precision(device, opened.network), faster="auto"))
 
 
 def _exhaust(work: Iterable[object]) -> None:

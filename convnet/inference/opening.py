@@ -25,6 +25,8 @@ from convnet.support.errors import ConvnetError, concerning
 from cudamat.runtime.devices import get_device, open_in_background
 
 MAX_SIDE = 16384
+AUTO = "auto"
+PRECISIONS = (AUTO, *map(str.lower, schema.Model.Precision.keys()))
 NOT_MODELS = {
     **dict.fromkeys(
         (".h5", ".h5best", ".h5polyak", ".weights"),
@@ -40,15 +42,19 @@ class ModelSource:
 
     name: str
     weights: Path | None = None
-    input_size: tuple[int, int] | None = None
+    input_size: int | tuple[int, int] | None = None
     preprocessing: Mapping[str, Any] | None = None
     random_weights: bool = False
     precision: str | None = None
     engine: str | None = None
 
     def open(self) -> Imported:
+        if self.precision and str(self.precision).lower() not in PRECISIONS:
+            raise ConvnetError(f"precision cannot be {self.precision!r}: the choices are {', '.join(PRECISIONS)}.")
         opened = open_model(self.name, self.weights, self.input_size, self.preprocessing, self.random_weights)
-        set_precision(opened.network.model, self.precision)
+        opened.network.has_auto_precision = is_auto(self.precision) if self.precision else is_foreign(self.name)
+        if not opened.network.has_auto_precision:
+            set_precision(opened.network.model, self.precision)
         return opened
 
     def open_on(self, device: str | None) -> Imported:
@@ -103,7 +109,14 @@ def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | 
     return open_model(name, weights, input_size).network
 
 
+def is_auto(precision: str | None) -> bool:
+    return str(precision).lower() == AUTO
+
+
 def set_precision(model: schema.Model, precision: str | None) -> None:
+    """Writes a precision into the model. That cannot be `auto`, which needs fixed weights to check."""
+    if is_auto(precision):
+        raise ConvnetError("the precision auto is for inference; to train, use bfloat16, tf32 or float32.")
     if precision:
         set_from(model, {"precision": precision})
 

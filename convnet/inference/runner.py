@@ -1,7 +1,7 @@
 """Runs a network on any number of arrays or images, a batch at a time."""
 
 import contextlib
-import itertools
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,11 +11,10 @@ from convnet.data.images.formats.loading import Source
 from convnet.data.images.views import view_count
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.preprocessing import Statistics
-from convnet.inference.compiler import Inference
 from convnet.inference.fork_safety import without_forks
 from convnet.inference.image_batches import ImageBatch, ImageBatches
+from convnet.inference.precision_choice import AnyInference, PrecisionChoice
 from convnet.inference.slots import Slots
 from convnet.ir.weights import Weights
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
@@ -54,7 +53,8 @@ class Runner:
 
     def __init__(self, network: Network, weights: Weights, device_name: str | None, chosen: str | None = None) -> None:
         self.network, self._weights, self._device_name, self._chosen = network, weights, device_name, chosen
-        self._compiled: dict[object, tuple[Slots, Inference]] = {}  # The most recently used comes last.
+        self._compiled: dict[object, tuple[Slots, AnyInference]] = {}  # The most recently used comes last.
+        self._choices: dict[object, PrecisionChoice] = {}
         self._inputs: dict[Request, Layer] = {}
         self._max_batch_size = MAX_LAYER_VALUES // max(layer.shape.size for layer in network.layers.values())
 
@@ -72,8 +72,17 @@ class Runner:
         return owner
 
     def precision_of(self, request: Request) -> str:
-        """Returns the name of the precision in use, such as "float16". Call it once a batch has been computed."""
-        return str(precision_on(get_device(self._device_name), self.network.model))
+        """Returns the name of the precision in use, such as "float16". Call it once a batch has been computed.
+
+        With `auto`, a later batch that fails its check can still change "float16" to "float32".
+        """
+        return self._choice_for(request).name
+
+    def _choice_for(self, request: Request) -> PrecisionChoice:
+        if (key := (request.layers, request.pool)) not in self._choices:
+            device = get_device(self._device_name)
+            self._choices[key] = PrecisionChoice(device, self.network, self._weights, *key, self._chosen)
+        return self._choices[key]
 
     def batch_size_for(self, samples: int, views: int = 1) -> int:
         """Returns a power of four on a GPU, so that few sizes are compiled. On the CPU, it evens out the batches."""
@@ -85,17 +94,15 @@ class Runner:
 
     def compiled(
         self, request: Request, batch_size: int, statistics: Statistics | None = None
-    ) -> tuple[Slots, Inference]:
+    ) -> tuple[Slots, AnyInference]:
         """Returns the input buffer and the program for floats or, given their `statistics`, for bytes."""
         key = request, batch_size, statistics is None
         if key not in self._compiled:
             if len(self._compiled) >= MAX_COMPILED:
                 del self._compiled[next(iter(self._compiled))]
             with without_forks():
-                device = get_device(self._device_name)
-                slots = Slots(device, self.input_of(request), batch_size, statistics)
-                precision = precision_on(device, self.network.model)
-                inference = Inference(self.network, self._weights, request.layers, slots, precision, request.pool)
+                slots = Slots(get_device(self._device_name), self.input_of(request), batch_size, statistics)
+                inference = self._choice_for(request).compile(slots)
             self._compiled[key] = slots, inference
         self._compiled[key] = self._compiled.pop(key)
         return self._compiled[key]
@@ -105,8 +112,10 @@ class Runner:
     ) -> Iterator[list[np.ndarray]]:
         """Yields an array for each layer of each batch. A row is ordered [channel][y][x]; bytes need `statistics`."""
         slots, inference = self.compiled(request, self.batch_size_for(len(rows)), statistics)
-        for first in range(0, len(rows), slots.batch_size):
-            yield _compute(slots, inference, rows[first : first + slots.batch_size], first)
+        yield from self._choice_for(request).run(
+            functools.partial(_compute, slots, inference, rows[first : first + slots.batch_size], first)
+            for first in range(0, len(rows), slots.batch_size)
+        )
 
     def on_images(
         self,
@@ -133,11 +142,11 @@ class Runner:
                 )
                 return batch._replace(pixels=batch.pixels[:0]), arrays  # Rank 0 needs no pixels.
 
-            yield from ranks.interleave(itertools.starmap(result, enumerate(batches)))
+            jobs = (functools.partial(result, number, batch) for number, batch in enumerate(batches))
+            yield from self._choice_for(request).run(jobs, ranks)
 
 
-def _compute(slots: Slots, inference: Inference, rows: np.ndarray, first: int) -> list[np.ndarray]:
+def _compute(slots: Slots, inference: AnyInference, rows: np.ndarray, first: int) -> list[np.ndarray]:
     with without_forks():
         slots.fill(rows)
-        inference.program()
-        return inference.download(len(rows), first)
+        return inference.compute(len(rows), first)

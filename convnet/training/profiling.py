@@ -21,6 +21,7 @@ from convnet.formats.pbtxt.reader import read_config
 from convnet.inference.compiler import Inference
 from convnet.inference.opening import ModelSource
 from convnet.inference.runner import Request, Runner
+from convnet.inference.slots import Slots
 from convnet.ir.values import Precision
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError, concerning
@@ -116,14 +117,14 @@ def profile_inference(source: ModelSource, device_name: str | None, batch_size: 
 
 
 def run_once(network: Network, weights: Weights, device_name: str | None, images: np.ndarray) -> Inference:
-    """Compiles the network's last output for a batch of random bytes, and runs it."""
-    runner, request = Runner(network, weights, device_name), Request((network.last_output,))
-    channels = runner.input_of(request).shape.channels
-    scaling = np.full(channels, BYTE_MEAN), np.full(channels, BYTE_STD)
-    slots, inference = runner.compiled(request, len(images), scaling)
+    """Compiles the network's last output for a batch of random bytes, and runs it in the model's precision."""
+    device, layers = get_device(device_name), (network.last_output,)
+    layer = Runner(network, weights, device_name).input_of(Request(layers))
+    scaling = np.full(layer.shape.channels, BYTE_MEAN), np.full(layer.shape.channels, BYTE_STD)
+    slots = Slots(device, layer, len(images), scaling)
+    inference = Inference(network, weights, layers, slots, precision_on(device, network.model))
     slots.fill(images)
-    inference.program()
-    inference.download(len(images))  # This refuses values that are not finite.
+    inference.compute(len(images))  # This refuses values that are not finite.
     return inference
 
 

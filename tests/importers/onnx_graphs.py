@@ -89,7 +89,7 @@ def as_taken(x):
 
 def assert_agrees(path, x, device_name, ours=None, **options):
     """Checks all outputs against ONNX Runtime, and returns the network. It gets `ours` if that is given, else `x`."""
-    expected, network = runtime_outputs(path, x), convnet.load(path, device=device_name, **options)
+    expected, network = runtime_outputs(path, x), convnet.load(path, device=device_name, precision="float32", **options)
     results = network.features(as_taken(x) if ours is None else ours, [*expected, "output"])
     for name, values in expected.items():
         assert_close(results[name], values)

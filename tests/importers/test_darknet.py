@@ -16,7 +16,7 @@ SMALL = (3, 6, 5), [conv(4, 3, pad=1, batch_normalize=1), ("maxpool", {"stride":
 def assert_agrees(cfg, darknet, device="cpu", **options):
     """Compares the result of every section, which is asked for by its number."""
     names = [str(number) for number in range(len(darknet.outputs))]
-    results = convnet.load(cfg, device=device, **options).features(darknet.x, [*names, "output"])
+    results = convnet.load(cfg, device=device, precision="float32", **options).features(darknet.x, [*names, "output"])
     for name, expected in zip([*names, "output"], [*darknet.outputs, darknet.outputs[-1]], strict=True):
         expected = expected[..., 0, 0] if expected.shape[2:] == (1, 1) else expected
         assert results[name].shape == expected.shape, name
@@ -26,7 +26,8 @@ def assert_agrees(cfg, darknet, device="cpu", **options):
 @pytest.mark.parametrize("case", ["bn_maxpool", "shortcut_route_groups", "crop_local_connected", "lrn_activations"])
 def test_darknets_own_outputs(shared, device_name, case):
     folder = shared / "golden" / "darknet" / case
-    actual = convnet.load(folder / "net.cfg", device=device_name).predict(np.load(folder / "input.npy"))
+    network = convnet.load(folder / "net.cfg", device=device_name, precision="float32")
+    actual = network.predict(np.load(folder / "input.npy"))
     expected = np.load(folder / "expected.npy")
     assert actual.shape == expected.shape
     atol = 5e-3 if case == "lrn_activations" else 1e-5  # Darknet's window is off by one.

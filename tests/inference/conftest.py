@@ -1,9 +1,29 @@
+import logging
+
+import float16_stand_in
 import h5py
 import numpy as np
 import pytest
 from google.protobuf import text_format
 
 from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.precision import has_tensor_cores
+
+
+@pytest.fixture
+def half_device(device, device_name, monkeypatch):
+    """Returns the name of a device on which `auto` tries float16: a GPU, or the CPU with a stand-in for it."""
+    if not device.is_gpu:
+        float16_stand_in.install(monkeypatch)
+    elif not has_tensor_cores(device):
+        pytest.skip(f"{device} has no tensor cores")
+    return device_name
+
+
+@pytest.fixture
+def notices(caplog):
+    caplog.set_level(logging.INFO, "convnet")
+    return caplog
 
 
 @pytest.fixture

@@ -156,7 +156,7 @@ def test_an_overflow_is_an_error(gpu, save):
         (lambda net, x: net.features(x, None), "no layer 'None'"),
         (lambda net, x: net.features(x, []), "no layer is named"),
         (lambda net, x: net.features(x, "pool", pool="mean"), "'average', 'max' or None"),
-        (lambda net, x: convnet.load("net.pbtxt", precision="half"), "the choices are FLOAT32"),
+        (lambda net, x: convnet.load("net.pbtxt", precision="half"), "the choices are auto, float32"),
         (lambda net, x: convnet.load("net.pbtxt", input_size=0), "from 1 to"),
         (lambda net, x: convnet.load("net.pbtxt", input_size=12), "net.h5"),
         (lambda net, x: convnet.load("net.pbtxt", preprocessing={"means": [0]}), "Did you mean 'mean'"),

@@ -21,6 +21,7 @@ class Network:
 
     def __init__(self, model: schema.Model) -> None:
         self.model = model
+        self.has_auto_precision = False  # It is no field of the model, so that no file can ever hold it.
         _check_names(model)
         owners, translation = owners_of(model.edge), Translation(model.patch_size, saved_names(model.edge))
         entering: dict[str, list[schema.Edge]] = {layer.name: [] for layer in model.layer}
