@@ -22,17 +22,31 @@ EXIF_TRANSPOSES = {
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 
 
-class Upright(NamedTuple):
-    """Holds upright `pixels` of mode L or RGB, and the exact extent of the image within them.
+class Extent(NamedTuple):
+    """Holds the `size` of an upright image's pixels, and the exact extent of the image within them.
 
     A JPEG that was decoded at a fraction of its size may start or end within a pixel.
     """
 
-    pixels: Image.Image
+    size: Size
     width: float
     height: float
     left: float = 0.0
     top: float = 0.0
+
+
+class Upright(NamedTuple):
+    """Holds upright `pixels` of mode L or RGB."""
+
+    pixels: Image.Image
+    extent: Extent
+
+
+def upright_extent(size: Size, exact_size: tuple[float, float], orientation: int) -> Extent:
+    """Returns the extent that stored pixels have once they are turned upright."""
+    _, ends_left, ends_on_top = EXIF_TRANSPOSES.get(orientation, (None, False, False))
+    (columns, rows), (width, height) = (size[::-1], exact_size[::-1]) if 5 <= orientation <= 8 else (size, exact_size)
+    return Extent((columns, rows), width, height, ends_left * (columns - width), ends_on_top * (rows - height))
 
 
 def read_whole(source: Source, is_gray: bool, bit_depth: int = 0) -> Image.Image:
@@ -77,12 +91,10 @@ def read_upright(source: Source, is_gray: bool, bit_depth: int, min_side: int = 
     """Decodes an image. With a `min_side`, a JPEG may be decoded at a reduced size whose sides are at least that."""
     stored, orientation, size = load(source, min_side)
     pixels = _opaque(stored if isinstance(stored, Image.Image) else stored.to_image(bit_depth), is_gray)
-    width, height = size or pixels.size
-    if orientation not in EXIF_TRANSPOSES:
-        return Upright(pixels, width, height)
-    transpose, ends_left, ends_on_top = EXIF_TRANSPOSES[orientation]
-    pixels, (width, height) = pixels.transpose(transpose), (width, height) if orientation < 5 else (height, width)
-    return Upright(pixels, width, height, ends_left * (pixels.width - width), ends_on_top * (pixels.height - height))
+    extent = upright_extent(pixels.size, size or pixels.size, orientation)
+    return Upright(
+        pixels.transpose(EXIF_TRANSPOSES[orientation][0]) if orientation in EXIF_TRANSPOSES else pixels, extent
+    )
 
 
 def _opaque(image: Image.Image, is_gray: bool) -> Image.Image:

@@ -1,19 +1,18 @@
 """Resizes and crops an image into bytes ordered [channel][y][x]. It imports little, so that a worker starts quickly."""
 
 import math
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from PIL import Image
 
-from convnet.data.images import resampling
-from convnet.data.images.decoding import Box, Upright, explain, read_upright
+from convnet.data.images import regions, resampling
+from convnet.data.images.decoding import Extent, Upright, explain, read_upright
 from convnet.data.images.formats.loading import Source
-from convnet.data.images.views import Size, render, view_count, views_of
+from convnet.data.images.regions import Region
+from convnet.data.images.views import Size, view_count
 
 DRAFT_MARGIN = 4  # A JPEG is decoded at a reduced size only if that is still this many times the size needed.
-MAX_ASPECT_RATIO, CROP_TRIES = 4 / 3, 10
 LETTERBOX_GRAY = 128
 Planes = Sequence[bytes | memoryview]  # a gray plane, or a red, a green and a blue one
 
@@ -58,44 +57,29 @@ class ImageTransform(NamedTuple):
     def view_bytes(self) -> int:
         return len(self.bands) * self.size[0] * self.size[1]
 
+    @property
+    def min_side(self) -> int:
+        """Returns the shortest side to which a JPEG may be reduced while it is decoded, or 0 if it may not."""
+        if self.interpolation in ("NEAREST", "CORNER_BILINEAR"):
+            return 0
+        return math.ceil(max(self.box) * (self.min_area**-0.5 if self.min_area else DRAFT_MARGIN))
+
+    def regions(self, image: Extent, seed: int) -> list[Region]:
+        """Returns the region of each view. `seed` picks any random crop."""
+        if self.min_area:
+            return [regions.random_crop(image, self.size, self.min_area, seed)]
+        if self.fit == "LETTERBOX":
+            return regions.letterboxes(image, self.size, self.ten_crop)
+        return regions.crops(image, self.size, self.box, self.fit == "CROP", self.ten_crop, self.crop_rounds_down)
+
     def pixels(self, source: Source, seed: int) -> bytes:
-        """Returns all views of a file or a Pillow image. `seed` picks any random crop."""
-        views = _views(_read(source, self), self, seed)
-        planes = (view["RGB".index(band) if view[1:] else 0] for view in views for band in self.bands)
-        return b"".join(planes)
-
-
-def _resized(image: Upright, box: Box, size: Size, interpolation: str) -> Planes:
-    """Returns a region of the image, resized to `size`."""
-    left, top = image.left + box[0], image.top + box[1]
-    right, bottom = min(image.left + box[2], image.pixels.width), min(image.top + box[3], image.pixels.height)
-    if interpolation in resampling.REACHES:
-        return _filtered(image.pixels, (left, top, right, bottom), size, interpolation)
-    if interpolation == "NEAREST":
-        return _planes(image.pixels.resize(size, Image.Resampling.NEAREST, (left, top, right, bottom)))
-    x, y = max(right - left - 1, 0) / max(size[0] - 1, 1), max(bottom - top - 1, 0) / max(size[1] - 1, 1)
-    mapping = x, 0, left + (1 - x) / 2, 0, y, top + (1 - y) / 2
-    return _planes(image.pixels.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR))
-
-
-def _planes(image: Image.Image) -> Planes:
-    return [plane.tobytes() for plane in image.split()]
-
-
-def _as_image(plane: bytes | memoryview, size: Size) -> Image.Image:
-    return Image.frombuffer("L", size, plane, "raw", "L", 0, 1)
-
-
-def _filtered(image: Image.Image, box: Box, size: Size, interpolation: str) -> Planes:
-    """Resizes a region with an antialiasing filter. Only the pixels that the filter reaches are copied from Pillow."""
-    x, y = (resampling.REACHES[interpolation] * max((box[2 + axis] - box[axis]) / size[axis], 1) for axis in (0, 1))
-    left, top = max(int(box[0] - x), 0), max(int(box[1] - y), 0)
-    reach = left, top, min(math.ceil(box[2] + x), image.width), min(math.ceil(box[3] + y), image.height)
-    near = image if reach == (0, 0, *image.size) else image.crop(reach)
-    pixels = near.tobytes("raw", "L" if near.mode == "L" else "RGBX")
-    within = box[0] - left, box[1] - top, box[2] - left, box[3] - top
-    planes, area = memoryview(resampling.scale(pixels, near.size, within, size, interpolation)), size[0] * size[1]
-    return [planes[at : at + area] for at in range(0, len(planes), area)]
+        """Returns all views of a file or a Pillow image."""
+        image = _read(source, self)
+        wanted = self.regions(image.extent, seed)
+        distinct = {region.box: region for region in wanted}
+        by_box = {box: _placed(image.pixels, region, self) for box, region in distinct.items()}
+        views = (_mirrored(by_box[box], self.size) if is_mirrored else by_box[box] for box, *_, is_mirrored in wanted)
+        return b"".join(view["RGB".index(band) if view[1:] else 0] for view in views for band in self.bands)
 
 
 def decode(transform: Transform, source: Source, choice: Any) -> tuple[bytes, str | None]:
@@ -107,66 +91,48 @@ def decode(transform: Transform, source: Source, choice: Any) -> tuple[bytes, st
 
 
 def _read(source: Source, transform: ImageTransform) -> Upright:
-    min_side = math.ceil(max(transform.box) * (transform.min_area**-0.5 if transform.min_area else DRAFT_MARGIN))
-    is_filtered = transform.interpolation not in ("NEAREST", "CORNER_BILINEAR")
-    return read_upright(source, transform.bands == "L", transform.bit_depth, min_side if is_filtered else 0)
+    return read_upright(source, transform.bands == "L", transform.bit_depth, transform.min_side)
 
 
-def _views(image: Upright, transform: ImageTransform, seed: int) -> list[Planes]:
-    if transform.min_area:
-        return [
-            _resized(image, _random_region(image, transform.min_area, seed), transform.size, transform.interpolation)
-        ]
-    width, height = transform.size
-    whole = _resized_size(image, transform)
-    x, y = image.width / whole[0], image.height / whole[1]
+def _placed(image: Image.Image, region: Region, transform: ImageTransform) -> Planes:
+    """Returns the resized region, on gray if it is smaller than a view."""
+    planes = _resized(image, region, transform.interpolation)
+    if region.size == transform.size:
+        return planes
+    canvases = [Image.new("L", transform.size, LETTERBOX_GRAY) for _ in planes]
+    for canvas, plane in zip(canvases, planes, strict=True):
+        canvas.paste(_as_image(plane, region.size), region.offset)
+    return [canvas.tobytes() for canvas in canvases]
 
-    def crop_at(offset: Size) -> Planes:
-        if transform.fit == "LETTERBOX":
-            return _letterbox(image, transform)
-        left, top = offset
-        box = left * x, top * y, (left + width) * x, (top + height) * y
-        return _resized(image, box, transform.size, transform.interpolation)
 
-    rounding: Callable[[float], int] = math.floor if transform.crop_rounds_down else round
-    views = views_of(whole, transform.size, transform.ten_crop, rounding=rounding)
-    return render(views, crop_at, lambda crop: _mirrored(crop, transform.size))
+def _resized(image: Image.Image, region: Region, interpolation: str) -> Planes:
+    if interpolation in resampling.REACHES:
+        return _filtered(image, region, interpolation)
+    if interpolation == "NEAREST":
+        return _planes(image.resize(region.size, Image.Resampling.NEAREST, region.box))
+    (left, top, right, bottom), size = region.box, region.size
+    x, y = max(right - left - 1, 0) / max(size[0] - 1, 1), max(bottom - top - 1, 0) / max(size[1] - 1, 1)
+    mapping = x, 0, left + (1 - x) / 2, 0, y, top + (1 - y) / 2
+    return _planes(image.transform(size, Image.Transform.AFFINE, mapping, Image.Resampling.BILINEAR))
+
+
+def _filtered(image: Image.Image, region: Region, interpolation: str) -> Planes:
+    """Resizes a region with an antialiasing filter. Only the pixels that the filter reaches are copied from Pillow."""
+    reach, within = region.reach(image.size, resampling.REACHES[interpolation])
+    near = image if reach == (0, 0, *image.size) else image.crop(reach)
+    pixels = near.tobytes("raw", "L" if near.mode == "L" else "RGBX")
+    planes = memoryview(resampling.scale(pixels, near.size, within, region.size, interpolation))
+    area = region.size[0] * region.size[1]
+    return [planes[at : at + area] for at in range(0, len(planes), area)]
 
 
 def _mirrored(view: Planes, size: Size) -> Planes:
     return [_as_image(plane, size).transpose(Image.Transpose.FLIP_LEFT_RIGHT).tobytes() for plane in view]
 
 
-def _resized_size(image: Upright, transform: ImageTransform) -> Size:
-    """Returns the size that the whole image would have after resizing. Only its crops are ever computed."""
-    if transform.fit != "CROP":
-        return transform.size if transform.fit == "LETTERBOX" else transform.box
-    width, height = transform.box
-    return max(width, int(height * image.width / image.height)), max(height, int(width * image.height / image.width))
+def _planes(image: Image.Image) -> Planes:
+    return [plane.tobytes() for plane in image.split()]
 
 
-def _letterbox(image: Upright, transform: ImageTransform) -> Planes:
-    width, height = transform.size
-    new_width = max(min(width, int(height * image.width / image.height)), 1)
-    new_height = max(min(height, int(width * image.height / image.width)), 1)
-    fitted = _resized(image, (0, 0, image.width, image.height), (new_width, new_height), transform.interpolation)
-    canvases = [Image.new("L", transform.size, LETTERBOX_GRAY) for _ in fitted]
-    for canvas, plane in zip(canvases, fitted, strict=True):
-        canvas.paste(_as_image(plane, (new_width, new_height)), ((width - new_width) // 2, (height - new_height) // 2))
-    return [canvas.tobytes() for canvas in canvases]
-
-
-def _random_region(image: Upright, min_area: float, seed: int) -> Box:
-    """Returns a random region, as in Inception (Szegedy et al.).
-
-    If no draw fits inside the image, it returns the center, cropped to the nearest allowed aspect ratio.
-    """
-    width, height, draw = image.width, image.height, random.Random(seed).uniform
-    for _ in range(CROP_TRIES):
-        area, ratio = width * height * draw(min_area, 1), MAX_ASPECT_RATIO ** draw(-1, 1)
-        new_width, new_height = math.sqrt(area * ratio), math.sqrt(area / ratio)
-        if new_width <= width and new_height <= height:
-            left, top = draw(0, width - new_width), draw(0, height - new_height)
-            return left, top, min(left + new_width, width), min(top + new_height, height)
-    new_width, new_height = min(width, height * MAX_ASPECT_RATIO), min(height, width * MAX_ASPECT_RATIO)
-    return (width - new_width) / 2, (height - new_height) / 2, (width + new_width) / 2, (height + new_height) / 2
+def _as_image(plane: bytes | memoryview, size: Size) -> Image.Image:
+    return Image.frombuffer("L", size, plane, "raw", "L", 0, 1)
