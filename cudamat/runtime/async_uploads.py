@@ -1,4 +1,4 @@
-"""Uploads to device memory from any thread, concurrently with the work on the device's stream."""
+"""Copies to and from device memory in any thread, concurrently with the work on the device's stream."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,6 @@ import functools
 import queue
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,12 +26,57 @@ class QueuedWork:
             device.call("cuEventRecord", self.event, device.stream)
 
 
-class Lane(NamedTuple):
-    """Holds pinned memory, a stream that copies from it, and an event whose waiters sleep rather than spin."""
+class Lane:
+    """Holds `pinned` host memory, and a `stream` that is independent of the device's own. This base serves the CPU.
 
-    pinned: np.ndarray
-    stream: Any
-    copied: Any
+    A copy may still be queued when its call returns, so its memory must be left alone until `finish` has returned.
+    """
+
+    stream = 0
+
+    def __init__(self, pinned: np.ndarray) -> None:
+        self.pinned = pinned
+
+    def wait_for(self, work: QueuedWork) -> None:
+        """Makes what is queued from now on wait for the device's `work`."""
+
+    def upload(self, address: int, pinned: np.ndarray) -> None:
+        self.copy(address, pinned.ctypes.data, pinned.nbytes)
+
+    def download(self, pinned: np.ndarray, address: int) -> None:
+        self.copy(pinned.ctypes.data, address, pinned.nbytes)
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(to, source, nbytes)
+
+    def finish(self) -> None:
+        """Sleeps until all that is queued has run."""
+
+
+class GpuLane(Lane):
+    def __init__(self, gpu: CudaGpu, pinned_bytes: int) -> None:
+        from cudamat.runtime.driver import cu
+
+        super().__init__(_bytes_at(int(gpu.call("cuMemAllocHost", pinned_bytes)), pinned_bytes))
+        flags = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self.stream = int(gpu.call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._call, self._finished = gpu.call, gpu.call("cuEventCreate", int(flags))
+
+    def wait_for(self, work: QueuedWork) -> None:
+        self._call("cuStreamWaitEvent", self.stream, work.event, 0)
+
+    def upload(self, address: int, pinned: np.ndarray) -> None:
+        self._call("cuMemcpyHtoDAsync", address, pinned.ctypes.data, pinned.nbytes, self.stream)
+
+    def download(self, pinned: np.ndarray, address: int) -> None:
+        self._call("cuMemcpyDtoHAsync", pinned.ctypes.data, address, pinned.nbytes, self.stream)
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        self._call("cuMemcpyDtoDAsync", to, source, nbytes, self.stream)
+
+    def finish(self) -> None:
+        self._call("cuEventRecord", self._finished, self.stream)
+        self._call("cuEventSynchronize", self._finished)
 
 
 @contextlib.contextmanager
@@ -48,17 +92,16 @@ def uploading(buffer: Buffer, after: QueuedWork) -> Iterator[np.ndarray]:
     if not isinstance(device, CudaGpu):
         yield np.empty(buffer.shape, storage)
         return
-    with _lane_of(device) as lane:
+    with lane_of(device) as lane:
         values = lane.pinned[: buffer.nbytes] if buffer.nbytes <= PINNED_BYTES else np.empty(buffer.nbytes, np.uint8)
         yield values.view(storage).reshape(buffer.shape)
-        device.call("cuStreamWaitEvent", lane.stream, after.event, 0)
+        lane.wait_for(after)
         for start in range(0, buffer.nbytes, PINNED_BYTES):
             size = min(PINNED_BYTES, buffer.nbytes - start)
             if buffer.nbytes > PINNED_BYTES:
                 lane.pinned[:size] = values[start : start + size]
-            device.call("cuMemcpyHtoDAsync", buffer.address + start, lane.pinned.ctypes.data, size, lane.stream)
-            device.call("cuEventRecord", lane.copied, lane.stream)
-            device.call("cuEventSynchronize", lane.copied)
+            lane.upload(buffer.address + start, lane.pinned[:size])
+            lane.finish()
 
 
 def _bytes_at(address: int, count: int) -> np.ndarray:
@@ -66,25 +109,18 @@ def _bytes_at(address: int, count: int) -> np.ndarray:
 
 
 @functools.cache
-def _idle_lanes(gpu: CudaGpu) -> queue.SimpleQueue[Lane]:
+def _idle_lanes(device: Device, pinned_bytes: int) -> queue.SimpleQueue[Lane]:
     return queue.SimpleQueue()
 
 
 @contextlib.contextmanager
-def _lane_of(gpu: CudaGpu) -> Iterator[Lane]:
-    """Borrows an idle lane, or creates one. A GPU keeps as many as were ever in use at once."""
-    from cudamat.runtime.driver import cu
-
-    idle = _idle_lanes(gpu)
+def lane_of(device: Device, pinned_bytes: int = PINNED_BYTES) -> Iterator[Lane]:
+    """Borrows an idle lane, or creates one. A device keeps as many as were ever in use at once."""
+    idle = _idle_lanes(device, pinned_bytes)
     try:
         lane = idle.get_nowait()
     except queue.Empty:
-        flags = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
-        lane = Lane(
-            _bytes_at(int(gpu.call("cuMemAllocHost", PINNED_BYTES)), PINNED_BYTES),
-            gpu.call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING),
-            gpu.call("cuEventCreate", int(flags)),
-        )
+        lane = GpuLane(device, pinned_bytes) if isinstance(device, CudaGpu) else Lane(np.empty(pinned_bytes, np.uint8))
     try:
         yield lane
     finally:

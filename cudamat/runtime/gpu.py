@@ -68,6 +68,9 @@ class DescribedGpu(Gpu):
     def copy_out(self, array: np.ndarray, address: int) -> None:
         raise DeviceError(f"Nothing can be read from {self}.")
 
+    def copy_within(self, to: int, source: int, nbytes: int) -> None:
+        pass
+
     def synchronize(self) -> None:
         pass
 
@@ -170,6 +173,9 @@ class CudaGpu(Gpu):
         else:
             self.call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
             self.synchronize()
+
+    def copy_within(self, to: int, source: int, nbytes: int) -> None:
+        self.call("cuMemcpyDtoDAsync", to, source, nbytes, self.stream)
 
     def synchronize(self) -> None:
         self.call("cuStreamSynchronize", self.stream)

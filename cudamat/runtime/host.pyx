@@ -68,6 +68,9 @@ class Cpu(Device):
     def copy_out(self, array, size_t address):
         memmove(<void*><size_t>array.ctypes.data, <void*>address, array.nbytes)
 
+    def copy_within(self, size_t to, size_t source, size_t nbytes):
+        memmove(<void*>to, <void*>source, nbytes)
+
     def synchronize(self):
         """Does nothing, since CPU ops finish before they return."""
 
