@@ -17,7 +17,7 @@ repos:
         name: clang-format
         entry: .venv/bin/clang-format -i
         language: system
-        files: ^cudamat/(kernels|cpu)/.*\.(cu|cuh|cpp|hpp|h)$
+        files: \.(cu|cuh|cpp|hpp|h)$
       - id: mypy
         name: mypy
         entry: .venv/bin/python -m mypy

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV_PYTHON := $(CURDIR)/.venv/bin/python
 COMPILED := $(shell find cudamat convnet -name '*.pyx' -o -name '*.px[di]' -o -name '*.[ch]pp' -o -name '*.h')
-FORMATTED := $(shell find cudamat/kernels cudamat/cpu -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]pp' -o -name '*.h')
+FORMATTED := $(shell find cudamat/kernels cudamat/cpu convnet tests -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]pp' -o -name '*.h')
 
 .PHONY: demo test lint kernels dist check-dist
 
@@ -19,7 +19,7 @@ lint: .venv/has-dev
 	.venv/bin/python -m ruff format --check .
 	.venv/bin/python -m mypy
 	.venv/bin/lint-imports --no-logo
-	@echo clang-format --dry-run -Werror cudamat/kernels cudamat/cpu
+	@echo clang-format --dry-run -Werror on the CUDA and C++ files
 	@.venv/bin/clang-format --dry-run -Werror $(FORMATTED)
 
 kernels: .venv/has-dev

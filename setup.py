@@ -26,12 +26,13 @@ def extension(source: Path) -> Extension:
     """Returns the module made of `source` and, for the CPU back end, every C++ file under its folder."""
     loops = sorted(str(path) for path in source.parent.rglob("*.cpp"))
     own_headers = [str(path) for path in source.parent.glob("*.hpp")]
+    parents_headers = [str(path) for path in source.parent.parent.glob("*.hpp")]
     level = [] if sys.platform == "win32" else ["-O3" if loops or own_headers else "-O2"]
     return Extension(
         ".".join(source.with_suffix("").parts),
         [str(source), *loops],
         language="c++",
-        depends=HEADERS + own_headers,
+        depends=HEADERS + own_headers + parents_headers,
         include_dirs=["cudamat/kernels", "cudamat/cpu", str(source.parent)],
         extra_compile_args=FLAGS + level + (OPENMP if loops else []),
         extra_link_args=OPENMP if loops and sys.platform != "win32" else [],

@@ -17,6 +17,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from convnet.data.images.device_jpeg.worker import KERNELS as JPEG_KERNELS
 from cudamat.cpu import loops
 from cudamat.ops import (
     adder,
@@ -235,6 +236,7 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
         launches += convolutions(gpu, dtype, tf32=False) + attentions(gpu, dtype)
     yield from (launch.kernel for launch in launches if isinstance(launch, KernelLaunch))
     yield elementwise_batch.KERNEL
+    yield from JPEG_KERNELS
     yield from local_norm.sample_kernels()
     yield from map(routines.kernel, loops.routine_names())
     for name, counts in matrices.CONSTANTS.items():  # Every value of each constant, though not every combination.

@@ -1,9 +1,10 @@
 """Opens a data config's streams, and checks them against the layers that they feed. This needs no device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from convnet.data.device.rows import DeviceRows
 from convnet.data.dummy import DEFAULT_ROWS, DummyRows
 from convnet.data.hdf5.rows import Hdf5Rows
 from convnet.data.images.box_rows import BoxRows, followed_layer
@@ -106,12 +107,20 @@ class Dataset:
         """
         return max(int(self.rows / self._overlap) // max(self.combined_batch_size, 1), 1)
 
-    def read(self, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> list[np.ndarray]:
-        """Returns an array for each stream. A sample whose image is skipped is replaced by another of these samples."""
+    def read(
+        self, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK, on_device: Mapping[str, DeviceRows] = {}
+    ) -> list[np.ndarray]:
+        """Returns an array for each stream, other than those that it decodes into their rows `on_device`.
+
+        A sample whose image is skipped is replaced by another of these samples.
+        """
         arrays, skipped = [], set()
-        for stream in self.streams.values():
-            values, bad = stream.read(rows, chunk)
-            arrays.append(values)
+        for name, stream in self.streams.items():
+            if name in on_device:
+                bad = stream.decode_into(on_device[name], rows, chunk)
+            else:
+                values, bad = stream.read(rows, chunk)
+                arrays.append(values)
             skipped.update(bad)
         self.skipped.update(rows[list(skipped)].tolist())
         if len(skipped) == len(rows) and self._is_for_training:
@@ -120,6 +129,8 @@ class Dataset:
             substitutes = np.resize(np.delete(np.arange(len(rows)), list(skipped)), len(skipped))
             for values in arrays:
                 values[sorted(skipped)] = values[substitutes]
+            for decoded in on_device.values():
+                decoded.copy(sorted(skipped), substitutes)
         return arrays
 
     def describe_preprocessing(self) -> list[str]:

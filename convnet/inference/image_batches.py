@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convnet.data.device.rows import DeviceRows
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Pending
+from convnet.data.images.device_jpeg.decoders import DeviceDecoders, decodes_on_device
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.preprocessing import transform_for
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError
+from cudamat.runtime.devices import get_device
 
 # Prefetching this much keeps the cores busy while a network is compiled.
 PREFETCH_BYTES, MIN_PREFETCHED_BATCHES = 256 << 20, 2
@@ -24,7 +27,7 @@ class ImageBatch(NamedTuple):
     """Holds a row of `pixels` for each view of each of `paths`, and the `skipped` images, each with the reason."""
 
     paths: list[str]
-    pixels: np.ndarray
+    pixels: np.ndarray | DeviceRows
     skipped: list[tuple[str, str]]
 
 
@@ -42,6 +45,7 @@ class ImageBatches:
         ten_crop: bool,
         skips: bool = False,
         ranks: Ranks = SINGLE_PROCESS,
+        device_name: str | None = None,
     ) -> None:
         settings = layer.config.preprocessing
         transform = transform_for(layer, settings, ten_crop)
@@ -49,7 +53,9 @@ class ImageBatches:
         checked_bit_depth(paths, settings.bit_depth)
         # Images that are already in memory are not worth sending to a worker process.
         are_files = all(isinstance(path, str) for path in paths)
-        self._skips, self._decoders = skips, Decoders(transform, len(paths) // ranks.count * are_files)
+        count, is_on_device = len(paths) // ranks.count * are_files, decodes_on_device(transform) and are_files
+        on_cpu, self._skips, self._views = Decoders(transform, count, is_lazy=is_on_device), skips, transform.views
+        self._decoders = DeviceDecoders(get_device(device_name), on_cpu, count) if is_on_device else on_cpu
         firsts = range(ranks.index * size, len(paths), ranks.count * size)
         self._waiting = ((first, paths[first : first + size]) for first in firsts)
         self._started: deque[tuple[Sequence[str], Pending]] = deque()
@@ -68,7 +74,7 @@ class ImageBatches:
                     f"cannot read {skipped[0][0]}: {skipped[0][1]}. Fix or remove it, or use --skip-bad."
                 )
             if skipped:
-                pixels = np.delete(pixels.reshape(len(paths), -1), list(problems), 0).reshape(-1, pixels.shape[1])
+                pixels = _selected(pixels, [row for row in range(len(pixels)) if row // self._views not in problems])
             yield ImageBatch([path for at, path in enumerate(paths) if at not in problems], pixels, skipped)
 
     def close(self) -> None:
@@ -78,3 +84,10 @@ class ImageBatches:
         for first, sources in itertools.islice(self._waiting, count):
             names = [own if isinstance(own, str) else f"image {at} (from 0)" for at, own in enumerate(sources, first)]
             self._started.append((names, self._decoders.submit([(source, 0) for source in sources])))
+
+
+def _selected(pixels: np.ndarray | DeviceRows, rows: list[int]) -> np.ndarray | DeviceRows:
+    if isinstance(pixels, np.ndarray):
+        return pixels[rows]
+    pixels.copy(range(len(rows)), rows)
+    return pixels.part(0, len(rows))

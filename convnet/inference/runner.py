@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convnet.data.device.rows import DeviceRows
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.views import view_count
 from convnet.formats.pbtxt.layer import Layer
@@ -130,7 +131,9 @@ class Runner:
         The `ranks` divide the batches among them, and rank 0 gets them all.
         """
         size = min(batch_size, len(paths)) if batch_size else self.batch_size_for(len(paths), request.views)
-        batches = ImageBatches(paths, self.input_of(request), size, request.ten_crop, skip_bad, ranks)
+        batches = ImageBatches(
+            paths, self.input_of(request), size, request.ten_crop, skip_bad, ranks, self._device_name
+        )
         with contextlib.closing(batches):
             slots, inference = self.compiled(request, size * request.views, batches.statistics)
 
@@ -140,13 +143,13 @@ class Runner:
                 arrays = _compute(
                     slots, inference, batch.pixels, (number * ranks.count + ranks.index) * slots.batch_size
                 )
-                return batch._replace(pixels=batch.pixels[:0]), arrays  # Rank 0 needs no pixels.
+                return batch._replace(pixels=np.empty(0)), arrays  # Rank 0 needs no pixels.
 
             jobs = (functools.partial(result, number, batch) for number, batch in enumerate(batches))
             yield from self._choice_for(request).run(jobs, ranks)
 
 
-def _compute(slots: Slots, inference: AnyInference, rows: np.ndarray, first: int) -> list[np.ndarray]:
+def _compute(slots: Slots, inference: AnyInference, rows: np.ndarray | DeviceRows, first: int) -> list[np.ndarray]:
     with without_forks():
         slots.fill(rows)
         return inference.compute(len(rows), first)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from convnet.data.batches import Batches
+from convnet.data.device.rows import DeviceRows
 from convnet.formats.pbtxt.layer import Layer
 from cudamat.ops.batches import Cropping, Source
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64, UINT8
@@ -28,6 +29,10 @@ class Slots(Batches):
     def source(self, layer: Layer) -> Source:
         return self._source
 
-    def fill(self, rows: np.ndarray) -> None:
-        """Uploads rows ordered [channel][y][x] to the start of the batch. The other rows keep their values."""
-        self._source.rows.view(rows.shape).upload(rows)
+    def fill(self, rows: np.ndarray | DeviceRows) -> None:
+        """Copies rows ordered [channel][y][x] to the start of the batch. The other rows keep their values."""
+        if isinstance(rows, np.ndarray):
+            self._source.rows.view(rows.shape).upload(rows)
+        else:
+            own = self._source.rows.view(rows.buffer.shape)
+            own.device.copy_within(own.address, rows.buffer.address, own.nbytes)

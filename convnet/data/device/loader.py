@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
 
 import numpy as np
 
 from convnet.data.dataset import Dataset
+from convnet.data.device.rows import DeviceRows
+from convnet.data.images.rows import ImageRows
 from convnet.data.rows import FIRST_CHUNK, Chunk
 from convnet.data.streams.stream import Stream
 from cudamat.cpu.threads import usable_cores
@@ -18,14 +19,21 @@ MIN_DECODED_ROWS = 256  # Decoding this many rows at a time keeps every core bus
 
 
 class Loader:
-    """Fills a buffer for each stream, which has `slots` slots of `slot_rows` rows. Each slot can have one load."""
+    """Fills a buffer for each stream, which has `slots` slots of `slot_rows` rows. Each slot can have one load.
 
-    def __init__(self, device: Device, dataset: Dataset, slots: int, slot_rows: int) -> None:
+    Where the device decodes image files, it keeps them if they fit in `cache_budget` bytes.
+    """
+
+    def __init__(self, device: Device, dataset: Dataset, slots: int, slot_rows: int, cache_budget: int = 0) -> None:
         self._device, self._dataset, self.slots, self.slot_rows = device, dataset, slots, slot_rows
         self.buffers = {
             name: device.empty((slots * slot_rows, stream.rows.width), stream.dtype)
             for name, stream in dataset.streams.items()
         }
+        images = [name for name, stream in dataset.streams.items() if isinstance(stream.rows, ImageRows)]
+        self._on_device = [
+            name for name in images if dataset.streams[name].move_to(device, cache_budget // len(images))
+        ]
         self._loads = ThreadPoolExecutor(slots if dataset.is_decoded else 1, "convnet-loading")
         self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS), "convnet-reading")
 
@@ -40,7 +48,7 @@ class Loader:
 
     def _read(self, first: int, rows: np.ndarray, chunk: Chunk, after: QueuedWork) -> None:
         def read(name: str, stream: Stream, start: int, count: int) -> None:
-            with self._filling(name, first + start, count, after) as values:
+            with uploading(self._rows(name, first + start, count, after).buffer, after) as values:
                 stream.read_into(values, rows[start : start + count])
 
         jobs = [
@@ -60,15 +68,14 @@ class Loader:
         for start, count in _spans(
             len(rows), len(rows) if dataset.has_images or dataset.is_random else MIN_DECODED_ROWS
         ):
-            arrays = dataset.read(rows[start : start + count], chunk)
-            for (name, stream), array in zip(dataset.streams.items(), arrays, strict=True):
-                for part, length in _spans(count, PINNED_BYTES // stream.row_bytes):
-                    with self._filling(name, first + start + part, length, after) as values:
-                        values[:] = array[part : part + length]
+            uploaded = {name: self._rows(name, first + start, count, after) for name in dataset.streams}
+            decoded = {name: uploaded.pop(name) for name in self._on_device}
+            arrays = dataset.read(rows[start : start + count], chunk, decoded)
+            for out, array in zip(uploaded.values(), arrays, strict=True):
+                out.write(0, array)
 
-    def _filling(self, name: str, first: int, count: int, after: QueuedWork) -> AbstractContextManager[np.ndarray]:
-        buffer = self.buffers[name]
-        return uploading(buffer.view((count, buffer.pitch), start=first * buffer.pitch), after)
+    def _rows(self, name: str, first: int, count: int, after: QueuedWork) -> DeviceRows:
+        return DeviceRows(self.buffers[name], after).part(first, count)
 
 
 def cancel_or_wait(jobs: Iterable[Future[None]]) -> None:

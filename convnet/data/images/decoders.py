@@ -16,6 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -36,24 +37,28 @@ WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRE
 
 Tasks = Sequence[tuple[Source, object]]  # images, each with its transform's argument, such as a seed
 Problems = list[str | None]  # for each image, the reason why it could not be read, or None
+Pixels = TypeVar("Pixels")
 
 
-class Pending:
+class Pending(Generic[Pixels]):
     """Holds images that are still being decoded."""
 
-    def __init__(self, pixels: np.ndarray, jobs: list[Future[Problems]]) -> None:
+    def __init__(self, pixels: Pixels, jobs: list[Future[Problems]]) -> None:
         self._pixels, self._jobs = pixels, jobs
 
-    def result(self) -> tuple[np.ndarray, dict[int, str]]:
+    def result(self) -> tuple[Pixels, dict[int, str]]:
         """Returns a row of bytes for each view, and the errors by image position. A bad image's rows are zeros."""
         problems = (reason for job in self._jobs for reason in job.result())
         return self._pixels, {position: reason for position, reason in enumerate(problems) if reason}
 
 
 class Decoders:
-    """Decodes about `count` images in all. Any workers start at once, in the background, and `close` stops them."""
+    """Decodes about `count` images in all. Any workers start at once or, if `is_lazy`, when they are needed.
 
-    def __init__(self, transform: Transform, count: int) -> None:
+    `close` stops them.
+    """
+
+    def __init__(self, transform: Transform, count: int, is_lazy: bool = False) -> None:
         self.transform, self.cores = transform, min(usable_cores(), MAX_CORES)
         self._has_processes = count >= MIN_IMAGES_FOR_PROCESSES and bool(sys.executable)
         self._threads = ThreadPoolExecutor(self.cores, THREAD_NAME)
@@ -61,12 +66,12 @@ class Decoders:
         self._is_closed = False
         self._spare_blocks: deque[memoryview] = deque(maxlen=MAX_SPARE_BLOCKS)
         if self._has_processes:
-            for _ in range(self.cores):
+            for _ in range(0 if is_lazy else self.cores):
                 self._threads.submit(self._own_worker)
         else:  # Pillow warns of large images and odd metadata, for which we have our own rules.
             warnings.filterwarnings("ignore", module=r"PIL\.", append=True)
 
-    def submit(self, tasks: Tasks) -> Pending:
+    def submit(self, tasks: Tasks) -> Pending[np.ndarray]:
         pixels = self._new_bytes(len(tasks) * self.transform.views * self.transform.view_bytes)
         by_image = pixels.reshape(len(tasks), self.transform.views, self.transform.view_bytes)
         per_job = max(min(-(-len(tasks) // self.cores), MAX_VIEWS_PER_JOB // self.transform.views), 1)

@@ -2,12 +2,16 @@
 
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from convnet.data.device.rows import DeviceRows
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Tasks
+from convnet.data.images.device_jpeg.cache import ScanCache
+from convnet.data.images.device_jpeg.decoders import DeviceDecoders, decodes_on_device
 from convnet.data.images.listing import LabeledImages
 from convnet.data.images.preprocessing import transform_for
 from convnet.data.images.transform import Transform
@@ -19,6 +23,7 @@ from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 from convnet.support.seeds import generator_for
 from cudamat.runtime.dtypes import FLOAT32, UINT8
+from cudamat.runtime.memory import Device
 
 HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")
 BATCH_SIZES, MIN_STEPS_PER_EPOCH = (64, 32, 16, 8), 8
@@ -28,13 +33,33 @@ class RowDecoder:
     """Decodes about `count` rows in all. An unreadable image is an error or, with `skips`, a warning."""
 
     def __init__(self, transform: Transform, count: int, skips: bool, other_remedy: str = "") -> None:
-        self._decoders, self._skips, self._other_remedy = Decoders(transform, count), skips, other_remedy
+        self._may_move, self._skips, self._other_remedy = decodes_on_device(transform), skips, other_remedy
+        self._decoders = Decoders(transform, count, is_lazy=self._may_move)
         self._reported: set[str] = set()
-        self.close = weakref.finalize(self, self._decoders.close)
+        self._close = weakref.finalize(self, self._decoders.close)
+
+    def move_to(self, device: Device, paths: Sequence[str], cache_budget: int) -> bool:
+        """Prepares for `decode_into`, and returns whether that is possible. Files stay on the device if they fit."""
+        if self._may_move:
+            cache = ScanCache(device, paths, cache_budget)
+            self._on_device = DeviceDecoders(device, self._decoders, len(paths), cache)
+            self._close.detach()
+            self._close = weakref.finalize(self, self._on_device.close)
+        return self._may_move
+
+    def close(self) -> None:
+        self._close()
 
     def decode(self, images: Tasks) -> tuple[np.ndarray, list[int]]:
         """Returns the images' rows, and the positions of any that were skipped."""
         pixels, problems = self._decoders.submit(images).result()
+        return pixels, self._skipped(images, problems)
+
+    def decode_into(self, out: DeviceRows, images: Tasks) -> list[int]:
+        """Writes the images' rows, and returns the positions of any that were skipped."""
+        return self._skipped(images, self._on_device.submit(images, out).result()[1])
+
+    def _skipped(self, images: Tasks, problems: dict[int, str]) -> list[int]:
         for position, problem in problems.items():
             path = images[position][0]
             if not self._skips:
@@ -42,7 +67,7 @@ class RowDecoder:
             if path not in self._reported:
                 self._reported.add(path)
                 warn(f"skipped {path}: {problem}.")
-        return pixels, list(problems)
+        return list(problems)
 
 
 class ImageRows:
@@ -77,13 +102,22 @@ class ImageRows:
 
     def decode(self, rows: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, list[int]]:
         """Returns the rows, and the positions of any that were skipped. Each `chunk` has other random crops."""
+        return self._decoder.decode(self._tasks(rows, chunk))
+
+    def move_to(self, device: Device, cache_budget: int) -> bool:
+        return self._decoder.move_to(device, self.paths, cache_budget)
+
+    def decode_into(self, out: DeviceRows, rows: np.ndarray, chunk: Chunk) -> list[int]:
+        return self._decoder.decode_into(out, self._tasks(rows, chunk))
+
+    def _tasks(self, rows: np.ndarray, chunk: Chunk) -> Tasks:
         positions = np.arange(len(rows)) if chunk.positions is None else chunk.positions
         # The label "photo crops" is part of the seed, so resuming a saved run depends on it.
         draws = generator_for(self._seed, "photo crops", chunk.number).integers(
             2**62, size=positions.max(initial=0) + 1
         )
         seeds = draws[positions].tolist()
-        return self._decoder.decode([(self.paths[row], seed) for row, seed in zip(rows, seeds, strict=True)])
+        return [(self.paths[row], seed) for row, seed in zip(rows.tolist(), seeds, strict=True)]
 
     def location(self, row: int) -> str:
         return short_path(self.paths[row])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from convnet.data.device.rows import DeviceRows
 from convnet.data.images.box_rows import BoxRows
 from convnet.data.images.rows import ImageRows
 from convnet.data.rows import FIRST_CHUNK, Chunk, Rows, location_of
@@ -13,6 +14,7 @@ from convnet.support.errors import ConvnetError
 from convnet.support.hdf5 import open_hdf5, read_floats
 from cudamat.ops.batches import Cropping
 from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.memory import Device
 
 MAX_NOISE_CHANNELS = 64
 MAX_SPARE_STATISTICS = 1 << 24  # A mean file with more values than this and than a row is not even read.
@@ -50,6 +52,15 @@ class Stream:
         values = values.astype(self.dtype.storage, copy=self.config.normalize_local)
         self._finish(values, rows)
         return values, skipped
+
+    def move_to(self, device: Device, cache_budget: int) -> bool:
+        """Prepares for `decode_into`, and returns whether that is possible: the host must have nothing more to do."""
+        is_plain = not (self.indices or self.reverses_colors or self._colors)
+        return isinstance(self.rows, ImageRows) and is_plain and self.rows.move_to(device, cache_budget)
+
+    def decode_into(self, out: DeviceRows, rows: np.ndarray, chunk: Chunk) -> list[int]:
+        assert isinstance(self.rows, ImageRows)
+        return self.rows.decode_into(out, rows, chunk)
 
     def read_into(self, values: np.ndarray, rows: np.ndarray) -> None:
         if hasattr(self.rows, "read_into"):

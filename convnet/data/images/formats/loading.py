@@ -100,13 +100,14 @@ def _has_16_bits(file: IO[bytes], name: str | None) -> bool:
     return name == "PNG" and png.has_16_bits(file.read(HEADER_BYTES))
 
 
+def without_waiting(name: str, flags: int) -> int:
+    """Opens a file for `open`, which would otherwise wait for the writer of a pipe."""
+    return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))
+
+
 @contextlib.contextmanager
 def _opened(path: str, buffer_bytes: int = READ_BYTES) -> Iterator[tuple[IO[bytes], str | None]]:
     """Yields the file, and the name of its format."""
-
-    def without_waiting(name: str, flags: int) -> int:  # Opening a pipe would wait for its writer.
-        return os.open(name, flags | getattr(os, "O_NONBLOCK", 0))
-
     with open(path, "rb", buffer_bytes, opener=without_waiting) as file:
         status = os.fstat(file.fileno())
         if not (stat.S_ISREG(status.st_mode) and status.st_size):
