@@ -60,7 +60,7 @@ def run(command: list[object]) -> tuple[float, int]:
 
 
 def run_ours(arguments: argparse.Namespace, folder: Path, output: Path) -> tuple[float, int]:
-    flags = ["--layers", LAYER, "--output", output, "--precision", "float16", "--device", arguments.device]
+    flags = ["--layers", LAYER, "--output", output, "--device", arguments.device]
     return run([workloads.ROOT / "extract_features.py", arguments.model, folder, *flags])
 
 
@@ -85,7 +85,7 @@ def compare_features(ours: Path, peers: Path, count: int) -> float:
 
 
 def measure(arguments: argparse.Namespace, scratch: Path) -> None:
-    jpegs = photos_files.make_jpegs(arguments.samples, scratch / "originals", max(arguments.count))
+    jpegs = photos_files.make_jpegs(arguments, scratch / "originals", max(arguments.count))
     few = photos_files.link_into_class_folders(jpegs, scratch / "few", min(WARM_UP_IMAGES, *arguments.count))
     first_seconds, _ = run_ours(arguments, few, scratch / "few.h5")
     if not arguments.ours_only:

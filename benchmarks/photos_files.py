@@ -16,7 +16,7 @@ from convnet.data.images.listing import find_images
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
-LONGER_SIDE, QUALITY = 500, 96
+QUALITY = 96
 NOISE_STD = 5  # An enlarged image is smooth, and would decode too quickly. ImageNet's files have about 110 kB.
 MAX_DISTINCT = 1000
 
@@ -25,8 +25,10 @@ def add_samples(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "samples",
         metavar="SAMPLES",
-        help=f"a folder of images. Each is saved once, {LONGER_SIDE} pixels long; the files timed are links to those",
+        help="a folder of images. Each is saved once as a JPEG, and the files timed are links to those",
     )
+    parser.add_argument("--side", type=int, default=500, help="the longer side; 4000 gives about 12 megapixels")
+    parser.add_argument("--subsampling", choices=("4:2:0", "4:2:2", "4:4:4"), default="4:2:0")
     parser.add_argument("--device", default="cuda", help="cpu, cuda (the default) or cuda:N")
 
 
@@ -40,18 +42,19 @@ def main(parser: argparse.ArgumentParser, measure: Callable[[argparse.Namespace,
         sys.exit(f"error: {error}")
 
 
-def make_jpegs(samples: str, folder: Path, count: int) -> list[Path]:
+def make_jpegs(arguments: argparse.Namespace, folder: Path, count: int) -> list[Path]:
     def convert(number: int, path: str) -> Path:
         with Image.open(path) as image:
-            size = [max(round(side * LONGER_SIDE / max(image.size)), 1) for side in image.size]
+            size = [max(round(side * arguments.side / max(image.size)), 1) for side in image.size]
             pixels = np.asarray(image.convert("RGB").resize(size, Image.Resampling.LANCZOS))
         noisy = pixels + np.random.default_rng(number).normal(0, NOISE_STD, (*pixels.shape[:2], 1))
-        Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(saved := folder / f"{number}.jpg", quality=QUALITY)
+        saved, options = folder / f"{number}.jpg", {"quality": QUALITY, "subsampling": arguments.subsampling}
+        Image.fromarray(noisy.clip(0, 255).astype(np.uint8)).save(saved, **options)
         return saved
 
     folder.mkdir()
     with ThreadPoolExecutor(usable_cores()) as threads:
-        return list(threads.map(convert, range(min(count, MAX_DISTINCT)), find_images([samples])))
+        return list(threads.map(convert, range(min(count, MAX_DISTINCT)), find_images([arguments.samples])))
 
 
 def link_into_class_folders(jpegs: list[Path], folder: Path, count: int) -> Path:

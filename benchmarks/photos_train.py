@@ -51,7 +51,7 @@ def peer_seconds(arguments: argparse.Namespace, folder: Path) -> float:
 
 def measure(arguments: argparse.Namespace, scratch: Path) -> None:
     count = max(arguments.count, arguments.batch_size)
-    jpegs = photos_files.make_jpegs(arguments.samples, scratch / "originals", count)
+    jpegs = photos_files.make_jpegs(arguments, scratch / "originals", count)
     folder = photos_files.link_into_class_folders(jpegs, scratch / "train", count)
     images, throughputs = PERIODS * arguments.warm_up * arguments.batch_size, {}
     for side, seconds in (("ours", our_seconds), ("torch", peer_seconds)):

@@ -4,7 +4,7 @@ set -u
 cd "$(dirname "$0")/.." || exit
 PYTHON=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 LOGS=${LOGS:-build/gpu-logs}
-PARTS="quick tests sanitize_ops sanitize_rest package speed accuracy photos peer"
+PARTS="quick tests sanitize_ops sanitize_rest jpeg package speed accuracy photos peer"
 TRAINING="lenet resnet20 vgg-bn alexnet resnet50 adder-resnet20 char-lstm"
 INFERENCE="inception-infer-1 resnet50-infer-1 resnet50-infer-256"
 REGNET="timm:regnetx_016:train:128 timm:regnetx_016:infer:256"
@@ -45,6 +45,13 @@ part_tests() {
 part_sanitize_ops() { sanitize tests/ops; }
 
 part_sanitize_rest() { sanitize tests/network tests/streams tests/matrix; }
+
+part_jpeg() {
+    pytest -n 12 -m gpu tests/photos
+    sanitize tests/photos/test_device_jpeg.py
+    benchmark jpeg_decoding "${PHOTOS:?name a folder of images}"
+    benchmark jpeg_decoding "$PHOTOS" --side 4000 --distinct 16 --count 1024
+}
 
 part_package() {
     run "$PYTHON" scripts/build_dist.py

@@ -38,6 +38,11 @@ def test_training_is_timed_through_the_command(samples):
     assert result["ours_images_per_s"] > 0 and result["distinct_photos"] == 3
 
 
+def test_both_decoders_are_timed(samples):
+    (result,) = figures_of("jpeg_decoding.py", samples, "--count", 5, "--side", 100, "--device", "cpu")
+    assert min(result["cpu_images_per_s"], result["device_images_per_s"]) > 0 and result["left_to_cpu"] == 0
+
+
 @needs("torch")
 def test_local_edges_and_darknets_activations_agree_with_pytorch(tmp_path):
     net = Builder("net")
