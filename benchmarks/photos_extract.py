@@ -61,6 +61,7 @@ def run(command: list[object]) -> tuple[float, int]:
 
 def run_ours(arguments: argparse.Namespace, folder: Path, output: Path) -> tuple[float, int]:
     flags = ["--layers", LAYER, "--output", output, "--device", arguments.device]
+    flags += ["--precision", arguments.precision] if arguments.precision else []
     return run([workloads.ROOT / "extract_features.py", arguments.model, folder, *flags])
 
 
@@ -109,5 +110,6 @@ if __name__ == "__main__":
     photos_files.add_samples(parser)
     parser.add_argument("--model", default="hf:timm/resnet50.a1_in1k", help="or hf:FOLDER (default: %(default)s)")
     parser.add_argument("--count", type=workloads.positive_int, nargs="+", default=[20_000], metavar="N")
+    parser.add_argument("--precision", help="ours (default: as without the flag)")
     parser.add_argument("--ours-only", action="store_true", help="with several counts, shows whether memory is flat")
     photos_files.main(parser, measure)
