@@ -58,8 +58,10 @@ def find_images(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DET
     """Returns the images of all inputs, each of which is an image, a folder, a pattern or a table."""
     images, others, names = list[str](), list[str](), list(map(os.path.expanduser, inputs))
     for name in names:
-        if os.path.isdir(name):
-            if names[1:] and not (base := os.path.basename(name)).startswith(".") and is_system_name(base):
+        if _has_image_suffix(name) and os.path.isfile(name):  # A shell's * may give many, so this takes one stat.
+            found = [name]
+        elif os.path.isdir(name):
+            if len(names) > 1 and not (base := os.path.basename(name)).startswith(".") and is_system_name(base):
                 continue  # A shell's * matched it.
             found = list(_images_among(files_under(name), others))
         elif os.path.exists(name):
