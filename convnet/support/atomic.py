@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import io
+import itertools
 import os
 import shutil
 import sys
@@ -25,25 +26,34 @@ MAX_PARTIAL_AGE_SECONDS = 24 * 3600  # Without locks, a partial file this old co
 
 
 @contextlib.contextmanager
-def replacing(*paths: Path, before_rename: Callable[[Sequence[Path]], None] | None = None) -> Iterator[list[BinaryIO]]:
+def replacing(
+    *paths: Path, before_rename: Callable[[Sequence[Path]], None] | None = None, begun: Sequence[Path] = ()
+) -> Iterator[list[BinaryIO]]:
     """Yields new files that replace `paths` once all of them are complete and on the disk.
 
     Until then they have partial names, which `before_rename` receives. Partial files that a killed process left for
-    the same paths are removed first.
+    the same paths are removed first. The files `begun` serve as the partial files of the first paths: they keep their
+    content, and stay if the block fails.
     """
     targets = [Path(os.path.realpath(path)) for path in paths]  # A symbolic link is written through.
-    try:
+    with reporting_errors(paths[0]):
         for path, target in zip(paths, targets, strict=True):
             check_is_file(path)
             path.parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(target.parent, glob.escape(target.name))
         with contextlib.ExitStack() as claims:
-            partials = [claims.enter_context(_partial_for(target)) for target in targets]
             with contextlib.ExitStack() as stack:
-                files: list[BinaryIO] = [stack.enter_context(open(partial, "w+b")) for partial in partials]
-                for partial, target in zip(partials, targets, strict=True):
+                partials, files = list[Path](), list[BinaryIO]()
+                for target, own in itertools.zip_longest(targets, begun):
+                    is_movable = own and own.stat().st_dev == target.parent.stat().st_dev
+                    partials.append(own if is_movable else claims.enter_context(_partial_for(target)))
+                    files.append(stack.enter_context(open(partials[-1], "r+b" if is_movable else "w+b")))
                     with contextlib.suppress(OSError):  # A private file stays private.
-                        shutil.copymode(target, partial)
+                        shutil.copymode(target, partials[-1])
+                    if own and not is_movable:  # A symbolic link leads to another file system.
+                        with open(own, "rb") as source:
+                            shutil.copyfileobj(source, files[-1])
+                        files[-1].seek(0)
                 yield files
                 for file in files:
                     file.flush()
@@ -53,11 +63,17 @@ def replacing(*paths: Path, before_rename: Callable[[Sequence[Path]], None] | No
                 if before_rename:
                     before_rename(partials)
                 _rename(partials, targets)
+
+
+@contextlib.contextmanager
+def reporting_errors(path: Path) -> Iterator[None]:
+    """Turns an OSError in a block that writes `path` into a message for the user."""
+    try:
+        yield
     except BrokenPipeError:  # The caller was printing.
         raise
     except OSError as error:
-        problem = error.strerror or error
-        raise ConvnetError(f"cannot write {paths[0]}: {problem}. Any earlier file is unharmed.") from None
+        raise ConvnetError(f"cannot write {path}: {error.strerror or error}. Any earlier file is unharmed.") from None
 
 
 @contextlib.contextmanager
@@ -69,7 +85,9 @@ def replacing_hdf5(path: Path, **options: object) -> Iterator[h5py.File]:
 
 @contextlib.contextmanager
 def writing_hdf5(raw: BinaryIO, **options: object) -> Iterator[h5py.File]:
-    """Writes HDF5 into an empty file, and raises OSError if the disk fills. `options` are those of h5py's File.
+    """Writes HDF5 into a file, and raises OSError if the disk fills. `options` are those of h5py's File.
+
+    HDF5 takes the file for empty, but any bytes that it does not overwrite stay, and the file never shrinks below them.
 
     HDF5 crashes if a write fails while it closes a dataset or a file. So datasets have no cache to flush, and a
     failure while the file closes is hidden from HDF5 and raised afterwards.
@@ -99,6 +117,28 @@ def remove_abandoned_partials(folder: Path, prefix: str, suffix: str = "") -> No
     _remove_abandoned(folder, f"{glob.escape(prefix)}*{glob.escape(suffix)}")
 
 
+def sync_folder(folder: Path) -> None:
+    """Makes a folder's new names survive a power failure. Not every file system can sync a folder."""
+    with contextlib.suppress(OSError), _descriptor(folder, os.O_RDONLY) as descriptor:
+        os.fsync(descriptor)
+
+
+def lock(descriptor: int, wait: bool) -> bool:
+    """Locks a file, and returns False if its file system has no locks.
+
+    Without `wait`, it raises BlockingIOError if another process has the lock.
+    """
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
 class _Hdf5Sink(io.FileIO):
     """Wraps a descriptor as an unbuffered file that keeps its first error, and discards all writes after it."""
 
@@ -106,10 +146,14 @@ class _Hdf5Sink(io.FileIO):
         super().__init__(descriptor, "r+", closefd=False)
         self.error: OSError | None = None
         self.reports_errors = False
+        self._min_size, self._is_new = os.fstat(descriptor).st_size, True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return super().seek(offset, os.SEEK_SET if whence == os.SEEK_END and self._is_new else whence)
 
     def write(self, data: Any) -> int:
         remaining = memoryview(data).cast("B")
-        size = len(remaining)
+        size, self._is_new = len(remaining), False
         try:
             while remaining and not self.error:  # h5py ignores a short write.
                 remaining = remaining[super().write(remaining) :]
@@ -122,26 +166,29 @@ class _Hdf5Sink(io.FileIO):
 
     def truncate(self, size: int | None = None) -> int:
         try:
-            return super().truncate(size)
+            return super().truncate(max(self.tell() if size is None else size, self._min_size))
         except OSError as error:
             self.error = self.error or error
             return 0
 
 
 def _rename(partials: Sequence[Path], targets: Sequence[Path]) -> None:
-    for partial, target in zip(partials, targets, strict=True):
-        partial.replace(target)
+    with contextlib.ExitStack() as earlier:
+        # Freeing a large file takes seconds. While the earlier files are open, that cannot come between the renames.
+        for target in targets if sys.platform != "win32" and targets[1:] else ():
+            with contextlib.suppress(OSError):
+                earlier.enter_context(_descriptor(target, os.O_RDONLY | os.O_NONBLOCK))
+        for partial, target in zip(partials, targets, strict=True):
+            partial.replace(target)
     for folder in {target.parent for target in targets}:
-        # The new names must survive a power failure too. Not every file system can sync a folder.
-        with contextlib.suppress(OSError), _descriptor(folder, os.O_RDONLY) as descriptor:
-            os.fsync(descriptor)
+        sync_folder(folder)
 
 
 def _remove_abandoned(folder: Path, pattern: str) -> None:
     for partial in folder.glob(f"{pattern}.{'[0-9a-f]' * TAG_LENGTH}.partial"):
         with contextlib.suppress(OSError), _descriptor(partial, os.O_RDWR) as descriptor:
             # A running writer holds the lock, so that taking it raises BlockingIOError.
-            if _lock(descriptor, wait=False) or time.time() - partial.stat().st_mtime > MAX_PARTIAL_AGE_SECONDS:
+            if lock(descriptor, wait=False) or time.time() - partial.stat().st_mtime > MAX_PARTIAL_AGE_SECONDS:
                 partial.unlink()
 
 
@@ -152,24 +199,11 @@ def _partial_for(target: Path) -> Iterator[Path]:
     try:
         with contextlib.ExitStack() as stack:
             while sys.platform != "win32" and not partial.exists():  # Another process may remove it until it is locked.
-                _lock(stack.enter_context(_descriptor(partial, os.O_RDWR | os.O_CREAT)), wait=True)
+                lock(stack.enter_context(_descriptor(partial, os.O_RDWR | os.O_CREAT)), wait=True)
             yield partial
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-
-
-def _lock(descriptor: int, wait: bool) -> bool:
-    """Locks a file, and returns False if its file system has no locks."""
-    if sys.platform == "win32":
-        return False
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        raise
-    except OSError:
-        return False
-    return True
 
 
 @contextlib.contextmanager

@@ -46,7 +46,7 @@ class OverwriteGuard:
             raise ConvnetError(f"the output {output} is also an input, and would be lost; name another file.")
 
     @contextlib.contextmanager
-    def replacing(self) -> Iterator[list[BinaryIO]]:
+    def replacing(self, begun: Sequence[Path] = ()) -> Iterator[list[BinaryIO]]:
         """Works as `atomic.replacing` on the guard's paths, and records that the command wrote them."""
 
         def before_rename(partials: Sequence[Path]) -> None:
@@ -54,13 +54,17 @@ class OverwriteGuard:
             for partial, path in zip(partials, self.paths, strict=True):
                 provenance.record(partial, path, self._command, self._group)
 
-        with atomic.replacing(*self.paths, before_rename=before_rename) as files:
+        with atomic.replacing(*self.paths, before_rename=before_rename, begun=begun) as files:
             yield files
 
     @contextlib.contextmanager
     def replacing_hdf5(self) -> Iterator[h5py.File]:
         with self.replacing() as (raw,), atomic.writing_hdf5(raw) as file:
             yield file
+
+    def foreign_files(self) -> list[Path]:
+        """Returns the existing files that will be replaced although the command has no record of writing them."""
+        return [path for path in self.paths if path.exists() and not provenance.read(path)]
 
     def is_left_over(self, path: Path) -> bool:
         """Returns whether an earlier run wrote a file as part of this output, and this run will not replace it."""
