@@ -72,9 +72,9 @@ class Project:
 
 
 def read(path):
-    """An HDF5 file's datasets and attributes."""
+    """Returns an HDF5 file's datasets and attributes, without the record of what made any features."""
     with h5py.File(path) as file:
-        return {name: file[name][()] for name in file} | dict(file.attrs)
+        return {name: file[name][()] for name in file} | ({} if "weights_sha256" in file.attrs else dict(file.attrs))
 
 
 def without_record(entries):

@@ -207,13 +207,19 @@ COMMANDS: Commands = {
         ],
     ),
     "extract": (
-        "Write a row of features for each image, into an HDF5 or .npy file.",
+        "Write a row of features for each image, into an HDF5 or .npy file. After an interruption, the same command "
+        "resumes.",
         [
             *ANY_MODEL,
             RANDOM_WEIGHTS,
             Argument("inputs", nargs="*", metavar="INPUT", help="images, folders, patterns or lists"),
             Argument("--layers", metavar="A,B", help="default: the layer that the network's head reads"),
-            Argument("--output", type=Path, metavar="OUT.h5", help="an HDF5 or .npy file"),
+            Argument(
+                "--output",
+                type=Path,
+                metavar="OUT.h5",
+                help="an HDF5 or .npy file; its unfinished work is kept in the folder OUT.h5.partial",
+            ),
             OVERWRITE,
             Argument("--pool", type=str.lower, choices=("average", "max"), help="one value for each channel"),
             Argument(

@@ -35,6 +35,16 @@ class Averager:
         self._sums, self._lengths = np.zeros(0), list[int]()  # the unfinished group of passes
         self._run_sum, self._run_length = np.zeros(()), 0  # the unfinished run of rows
 
+    @property
+    def is_between_rows(self) -> bool:
+        """Returns whether every pass so far has gone into a complete row."""
+        return not (self._lengths or self._run_length)
+
+    def skip(self, rows: int) -> None:
+        """Counts the `rows` of whole batches that an earlier run added, after which it was between rows."""
+        self._rows_to_read -= rows
+        self._rows_to_emit -= rows // self._passes
+
     def add(self, values: np.ndarray) -> np.ndarray:
         """Returns the rows that this pass completes."""
         self._rows_to_read -= len(values)

@@ -27,8 +27,10 @@ class DatasetPasses(contextlib.AbstractContextManager["DatasetPasses"]):
         self._feed = feed = Feed(device, dataset, once_in_order=True)
         self.batch_size, self.views, self._ranks = feed.batch_size, feed.multiplicity, dataset.ranks
         self.rows = feed.rows * self.views
+        self._choose = functools.partial(PrecisionChoice, device, dataset.network, weights, layers, pool)
+        self._first_step = 0
         try:
-            self._choice = PrecisionChoice(device, dataset.network, weights, layers, pool)
+            self._choice = self._choose()
             self._inference = self._choice.compile(feed)
         except BaseException:
             feed.close()
@@ -39,9 +41,21 @@ class DatasetPasses(contextlib.AbstractContextManager["DatasetPasses"]):
         """Returns what `Runner.precision_of` does."""
         return self._choice.name
 
+    def resume(self, samples: int, precision: str) -> None:
+        """Continues a run that ended in `precision`, after so many samples, which are whole batches of all ranks.
+
+        If `auto` had chosen float16, it checks again, because rows of floats may change their scale at any point.
+        """
+        self._first_step = samples // self._feed.combined_batch_size * self.views
+        if precision == "float32" != self.precision:
+            self._choice = self._choose(precision)
+            self._inference = self._choice.compile(self._feed)
+
     def __iter__(self) -> Iterator[list[np.ndarray]]:
         passes = enumerate(itertools.product(self._feed.batch_starts, range(self.views)))
-        jobs = (functools.partial(self._compute, step, first) for step, (first, _) in passes)
+        jobs = (
+            functools.partial(self._compute, step, first) for step, (first, _) in passes if step >= self._first_step
+        )
         return self._choice.run(jobs, self._ranks, self.views)
 
     def _compute(self, step: int, first: int) -> list[np.ndarray]:

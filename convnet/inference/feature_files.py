@@ -1,40 +1,37 @@
 """Writes features, a row per sample, into an HDF5 file or into .npy files. See docs/features.md."""
 
 import contextlib
+import functools
 import glob
+import io
+import json
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 
-import h5py
 import numpy as np
 
-from convnet.support import provenance
-from convnet.support.atomic import remove_abandoned_partials
+from convnet.inference import feature_hdf5
+from convnet.inference.feature_hdf5 import FILENAMES, REASONS, SKIPPED
+from convnet.inference.feature_record import FORMAT_VERSION, Record
+from convnet.inference.saved_rows import Job, Layout, SavedRows, saving_rows
+from convnet.support import atomic, provenance
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import note
 from convnet.support.overwrite_guard import Inputs, OverwriteGuard
 
-FILENAMES, SKIPPED, REASONS = "filenames", "skipped", "skipped_reasons"
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".npy")
 LIST_SUFFIXES = (".filenames.txt", ".skipped.txt")
-CHUNK_VALUES = 1 << 18
+RECORD_SUFFIX = ".provenance.json"
 
 Skipped = Sequence[tuple[str, str]]  # paths, each with the reason
 
 
-class FeatureFile(Protocol):
-    def append(self, arrays: Sequence[np.ndarray]) -> None:
-        """Writes the next rows of each layer."""
-
-    def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
-        """Writes each row's path, and the skipped images. Call it once, after the last rows."""
-
-
-def files_for(output: Path, names: Sequence[str], has_images: bool) -> list[Path]:
-    """Returns the files that make up the output."""
+def layer_files(output: Path, names: Sequence[str]) -> list[Path]:
+    """Returns the files that hold the layers' rows."""
     if not _is_npy(output):
         return [output]
     suffixes = (
@@ -42,7 +39,7 @@ def files_for(output: Path, names: Sequence[str], has_images: bool) -> list[Path
     )
     if len(set(suffixes)) < len(suffixes):
         raise ConvnetError(f"the layers {', '.join(names)} would share a .npy file; write HDF5 instead.")
-    return [output.with_name(output.stem + suffix) for suffix in [*suffixes, *LIST_SUFFIXES * has_images]]
+    return [output.with_name(output.stem + suffix) for suffix in suffixes]
 
 
 class FeatureOutput:
@@ -53,43 +50,91 @@ class FeatureOutput:
     """
 
     def __init__(
-        self, path: Path, layers: Sequence[str], images: Sequence[str] | None, overwrite: bool, inputs: Inputs
+        self, path: Path, widths: Mapping[str, int], images: Sequence[str] | None, overwrite: bool, inputs: Inputs
     ) -> None:
-        self._path, has_images = path, images is not None
-        if has_images and not _is_npy(path) and (taken := {FILENAMES, SKIPPED, REASONS} & {*layers}):
+        self._path, self._widths, self._has_images = path, widths, images is not None
+        if self._has_images and not _is_npy(path) and (taken := {FILENAMES, SKIPPED, REASONS} & {*widths}):
             raise ConvnetError(f"layer '{taken.pop()}': the file needs that name for the images; write .npy instead.")
-        paths, group = files_for(path, layers, has_images), path.name * _is_npy(path)
-        self.guard = OverwriteGuard("extract", paths, overwrite, inputs, group)
-        self._lists = [path.with_name(path.stem + suffix) for suffix in LIST_SUFFIXES]
-        if self._left_over():
+        self._layer_files = layer_files(path, list(widths))
+        *self._lists, self._records = (path.with_name(path.stem + own) for own in (*LIST_SUFFIXES, RECORD_SUFFIX))
+        beside = [*self._lists * self._has_images, self._records] * _is_npy(path)
+        self.guard = OverwriteGuard("extract", self._layer_files + beside, overwrite, inputs, path.name * _is_npy(path))
+        if self.left_over():
             skipped_before = {line.partition(b"\t")[0] for line in _lines_in(self._lists[1])}
-            self._outdated_by([line for line in map(_line, images or ()) if line not in skipped_before])
+            self._outdated_by([line for line in _text(images or ()).splitlines() if line not in skipped_before])
 
     @contextlib.contextmanager
-    def writing(self, shapes: Mapping[str, tuple[int, int]], may_skip: bool = False) -> Iterator[FeatureFile]:
-        """Opens the output, which appears only if the block succeeds. `shapes` has each layer's largest shape."""
-        if not _is_npy(self._path):
-            with self.guard.replacing_hdf5() as file:
-                yield _Hdf5File(file, shapes, may_skip)
-            return
-        for suffix in ("npy", *(suffix[1:] for suffix in LIST_SUFFIXES)):
-            remove_abandoned_partials(self._path.parent, f"{self._path.stem}.", suffix)
-        with self.guard.replacing() as files:
-            yield (written := _NpyFiles(files, [width for _, width in shapes.values()]))
-            outdated = self._outdated_by(map(_line, written.row_names))
-        for path in outdated:
-            provenance.remove(path)
-            note(f"Removed {path}, which an earlier run wrote for other rows.")
+    def saving(self, job: Job, capacities: Sequence[int]) -> Iterator[SavedRows]:
+        """Yields the rows of the unfinished output, with room for so many of each layer. End it with `publish`."""
+        widths = list(self._widths.values())
+        if _is_npy(self._path):
+            layout = Layout(range(len(widths)), widths, lambda _: [len(_npy_header(0, width)) for width in widths])
+        else:
+            layout = Layout([0] * len(widths), widths, functools.partial(feature_hdf5.row_offsets, self._widths))
+        with atomic.reporting_errors(self._path), saving_rows(self._path, job, layout, capacities) as saved:
+            yield saved
 
-    def _left_over(self) -> list[Path]:
+    def publish(self, saved: SavedRows, record: Record, names: Sequence[str] = (), skipped: Skipped = ()) -> None:
+        """Completes the files around the saved rows, and gives them their names. `names` has each row's image."""
+        begun = saved.finish()
+        (self._publish_npy if _is_npy(self._path) else self._publish_hdf5)(begun, saved, record, names, skipped)
+
+    def left_over(self) -> list[Path]:
+        """Returns the files of this output that an earlier run wrote, and that this run does not write."""
         if not _is_npy(self._path):
             return []
         arrays = sorted(self._path.parent.glob(f"{glob.escape(self._path.stem)}.*.npy"))
         return [*filter(self.guard.is_left_over, [self._path, *arrays, *self._lists])]
 
+    def _publish_hdf5(
+        self, begun: Sequence[Path], saved: SavedRows, record: Record, names: Sequence[str], skipped: Skipped
+    ) -> None:
+        texts = {FILENAMES: names} if self._has_images else {}
+        if skipped:
+            texts |= {SKIPPED: [path for path, _ in skipped], REASONS: [reason for _, reason in skipped]}
+        attributes = {name: json.dumps(own) if isinstance(own, list | dict) else own for name, own in record.items()}
+        with self.guard.replacing(begun) as (raw,):
+            feature_hdf5.write_around_rows(raw, self._widths, saved.writer.rows, saved.capacities, texts, attributes)
+
+    def _publish_npy(
+        self, begun: Sequence[Path], saved: SavedRows, record: Record, names: Sequence[str], skipped: Skipped
+    ) -> None:
+        for suffix in (".npy", *LIST_SUFFIXES, RECORD_SUFFIX):
+            atomic.remove_abandoned_partials(self._path.parent, f"{self._path.stem}.", suffix[1:])
+        lists = [_text(names), _text(["\t".join(pair) for pair in skipped])]
+        outdated = self._outdated_by(lists[0].splitlines()) if self.left_over() else []
+        with self.guard.replacing(begun) as files:
+            headers = map(_npy_header, saved.writer.rows, self._widths.values())
+            for file, data in zip(files[:-1], [*headers, *lists * self._has_images], strict=True):
+                file.write(data)
+            self._write_records(files[-1], record, outdated)
+        for path in outdated:
+            provenance.remove(path)
+            note(f"Removed {path}, which an earlier run wrote for other rows.")
+
+    def _write_records(self, file: BinaryIO, record: Record, outdated: Sequence[Path]) -> None:
+        """Writes this run's record for each of its layers, and keeps the records of earlier files that stay."""
+        records = {name: own for name, own in self._earlier_records() if self._path.with_name(name) not in outdated}
+        for layer, path in zip(self._widths, self._layer_files, strict=True):
+            records[path.name] = record | {"layers": [layer]}
+        file.write(json.dumps({"format_version": FORMAT_VERSION, "files": records}, indent=2).encode() + b"\n")
+        if not self._records.exists():
+            with contextlib.suppress(OSError):  # The record of private features is private too.
+                shutil.copymode(self._layer_files[0], file.name)
+
+    def _earlier_records(self) -> Iterator[tuple[str, Record]]:
+        """Yields the records of the files that are still as this output's earlier runs wrote them."""
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            earlier = json.loads(self._records.read_bytes())
+            for name, record in earlier["files"].items() if earlier["format_version"] == FORMAT_VERSION else ():
+                origin = provenance.read(path := self._path.with_name(name))
+                is_own = origin and path.is_file() and (origin.name, origin.group) == (name, self._path.name)
+                if origin and is_own and origin.fingerprint == provenance.fingerprint(path):
+                    yield name, record
+
     def _outdated_by(self, row_names: Iterable[bytes]) -> list[Path]:
         """Returns the earlier files that these rows would no longer match. Without --overwrite, it refuses any."""
-        if not (left_over := self._left_over()) or _lines_in(self._lists[0]) == [*row_names]:
+        if not (left_over := self.left_over()) or _lines_in(self._lists[0]) == [*row_names]:
             return []
         if not self.guard.overwrite:
             raise self.guard.refusal(
@@ -103,70 +148,20 @@ def _is_npy(output: Path) -> bool:
     return output.suffix.lower() == ".npy"
 
 
-def _line(text: str) -> bytes:
-    return os.fsencode(text.replace("\n", "\\n").replace("\r", "\\r"))
+def _npy_header(rows: int, width: int) -> bytes:
+    """Returns a matrix's header. NumPy pads it, so that its length does not depend on the number of rows."""
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+    return header.getvalue()
+
+
+def _text(lines: Sequence[str]) -> bytes:
+    """Returns the lines, with any line breaks inside them escaped."""
+    text = "\n".join([*lines, ""])
+    if text.count("\n") > len(lines):
+        text = "".join(line.replace("\n", "\\n") + "\n" for line in lines)
+    return os.fsencode(text.replace("\r", "\\r"))
 
 
 def _lines_in(path: Path) -> list[bytes]:
     return path.read_bytes().splitlines() if path.is_file() else []
-
-
-class _Hdf5File:
-    def __init__(self, file: h5py.File, shapes: Mapping[str, tuple[int, int]], may_skip: bool) -> None:
-        self._file, self._rows, self._datasets = file, [0] * len(shapes), []
-        for name, (max_rows, width) in shapes.items():
-            # Only a chunked dataset can shrink after images are skipped.
-            chunks = (min(max(CHUNK_VALUES // width, 1), max_rows), width) if may_skip else None
-            try:
-                self._datasets.append(file.create_dataset(name, (max_rows, width), np.float32, chunks=chunks))
-            except (ValueError, TypeError):
-                raise ConvnetError(
-                    f"layer '{name}': HDF5 reads its name as a path, which is taken; extract it alone, or rename it."
-                ) from None
-
-    def append(self, arrays: Sequence[np.ndarray]) -> None:
-        for dataset, first, array in zip(self._datasets, self._rows, arrays, strict=True):
-            if len(array):
-                dataset[first : first + len(array)] = array.reshape(len(array), -1).astype(np.float32, copy=False)
-        self._rows = _add_counts(self._rows, arrays)
-
-    def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
-        texts = {FILENAMES: paths}
-        if skipped:
-            texts |= {SKIPPED: [path for path, _ in skipped], REASONS: [reason for _, reason in skipped]}
-            for dataset, rows in zip(self._datasets, self._rows, strict=True):
-                dataset.resize(rows, axis=0)
-        for name, lines in texts.items():
-            escaped = [os.fsencode(line).decode(errors="backslashreplace").encode() for line in lines]
-            self._file.create_dataset(name, data=escaped, dtype=h5py.string_dtype())
-
-
-class _NpyFiles:
-    def __init__(self, files: Sequence[BinaryIO], widths: Sequence[int]) -> None:
-        self._matrices, self._lists, self._widths = files[: len(widths)], files[len(widths) :], widths
-        self._rows = [0] * len(widths)
-        self.row_names: Sequence[str] = ()
-        self._write_headers()
-
-    def append(self, arrays: Sequence[np.ndarray]) -> None:
-        for file, array in zip(self._matrices, arrays, strict=True):
-            file.write(np.ascontiguousarray(array, "<f4").ravel().data)
-        self._rows = _add_counts(self._rows, arrays)
-        self._write_headers()
-
-    def name_rows(self, paths: Sequence[str], skipped: Skipped) -> None:
-        self.row_names = paths
-        for file, lines in zip(self._lists, (paths, map("\t".join, skipped)), strict=True):
-            file.writelines(_line(line) + b"\n" for line in lines)
-
-    def _write_headers(self) -> None:
-        """Rewrites the headers. NumPy pads a header so that its first axis can grow in place."""
-        for file, rows, width in zip(self._matrices, self._rows, self._widths, strict=True):
-            file.seek(0)
-            header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
-            np.lib.format.write_array_header_1_0(file, header)
-            file.seek(0, os.SEEK_END)
-
-
-def _add_counts(rows: Sequence[int], arrays: Sequence[np.ndarray]) -> list[int]:
-    return [count + len(array) for count, array in zip(rows, arrays, strict=True)]

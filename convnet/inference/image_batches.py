@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.data.device.rows import DeviceRows
-from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Pending
 from convnet.data.images.device_jpeg.decoders import DeviceDecoders, decodes_on_device
 from convnet.data.images.formats.loading import Source
@@ -50,7 +49,6 @@ class ImageBatches:
         settings = layer.config.preprocessing
         transform = transform_for(layer, settings, ten_crop)
         self.statistics = statistics_for(layer, settings)
-        checked_bit_depth(paths, settings.bit_depth)
         # Images that are already in memory are not worth sending to a worker process.
         are_files = all(isinstance(path, str) for path in paths)
         count, is_on_device = len(paths) // ranks.count * are_files, decodes_on_device(transform) and are_files

@@ -30,28 +30,45 @@ class ImageInputs(NamedTuple):
 
 
 def run_on_images(
-    opened: Imported,
-    device: str | None,
+    opened: Imported, device: str | None, request: Request, paths: Sequence[str], images: ImageInputs
+) -> contextlib.closing[Results]:
+    """Yields what `image_results` does, and raises an error if no image could be read."""
+    check_takes_images(opened, request)
+
+    def results() -> Results:
+        read = 0
+        for batch, arrays in image_results(Runner(opened.network, opened.weights, device), request, paths, images):
+            read += len(batch.paths)
+            yield batch, arrays
+        if not read:
+            raise no_readable_image()
+
+    return contextlib.closing(results())
+
+
+def check_takes_images(opened: Imported, request: Request) -> None:
+    """Refuses an input layer that cannot take images, or whose preprocessing is unknown."""
+    layer = Runner(opened.network, opened.weights, None).input_of(request)
+    transform_for(layer, layer.config.preprocessing)
+    require_scale(opened, layer)
+
+
+def image_results(
+    runner: Runner,
     request: Request,
     paths: Sequence[str],
     images: ImageInputs,
     ranks: Ranks = SINGLE_PROCESS,
-) -> contextlib.closing[Results]:
+    start: int = 0,
+) -> Results:
     """Yields what `Runner.on_images` does, and warns of each image that is skipped."""
-    runner = Runner(opened.network, opened.weights, device)
-    transform_for(
-        layer := runner.input_of(request), layer.config.preprocessing
-    )  # This refuses an input of another kind.
-    require_scale(opened, layer)
+    if start == len(paths):
+        return
+    for batch, arrays in runner.on_images(request, paths, images.batch_size, images.skip_bad, ranks, start):
+        for path, problem in batch.skipped:
+            warn(f"skipped {path}: {problem}.")
+        yield batch, arrays
 
-    def results() -> Results:
-        read = 0
-        for batch, arrays in runner.on_images(request, paths, images.batch_size, images.skip_bad, ranks):
-            for path, problem in batch.skipped:
-                warn(f"skipped {path}: {problem}.")
-            read += len(batch.paths)
-            yield batch, arrays
-        if ranks.is_first and not read:
-            raise ConvnetError("none of the images could be read.")
 
-    return contextlib.closing(results())
+def no_readable_image() -> ConvnetError:
+    return ConvnetError("none of the images could be read.")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.data.device.rows import DeviceRows
+from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.views import view_count
 from convnet.formats.pbtxt.layer import Layer
@@ -125,24 +126,25 @@ class Runner:
         batch_size: int | None = None,
         skip_bad: bool = False,
         ranks: Ranks = SINGLE_PROCESS,
+        start: int = 0,
     ) -> Iterator[tuple[ImageBatch, list[np.ndarray]]]:
         """Yields each batch with its arrays, which have a row for each view. A batch that is wholly skipped has none.
 
-        The `ranks` divide the batches among them, and rank 0 gets them all.
+        The `ranks` divide the batches among them, and rank 0 gets them all. The images before `start` are left out, but
+        count in the choice of the batch size.
         """
         size = min(batch_size, len(paths)) if batch_size else self.batch_size_for(len(paths), request.views)
-        batches = ImageBatches(
-            paths, self.input_of(request), size, request.ten_crop, skip_bad, ranks, self._device_name
-        )
+        layer = self.input_of(request)
+        checked_bit_depth(paths, layer.config.preprocessing.bit_depth)
+        batches = ImageBatches(paths[start:], layer, size, request.ten_crop, skip_bad, ranks, self._device_name)
         with contextlib.closing(batches):
             slots, inference = self.compiled(request, size * request.views, batches.statistics)
 
             def result(number: int, batch: ImageBatch) -> tuple[ImageBatch, list[np.ndarray]]:
                 if not batch.paths:
                     return batch, []
-                arrays = _compute(
-                    slots, inference, batch.pixels, (number * ranks.count + ranks.index) * slots.batch_size
-                )
+                first = start * request.views + (number * ranks.count + ranks.index) * slots.batch_size
+                arrays = _compute(slots, inference, batch.pixels, first)
                 return batch._replace(pixels=np.empty(0)), arrays  # Rank 0 needs no pixels.
 
             jobs = (functools.partial(result, number, batch) for number, batch in enumerate(batches))

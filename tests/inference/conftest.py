@@ -4,6 +4,7 @@ import float16_stand_in
 import h5py
 import numpy as np
 import pytest
+from extractions import Extractions
 from google.protobuf import text_format
 
 from convnet.formats.pbtxt.network import Network
@@ -48,3 +49,9 @@ def save(tmp_path, monkeypatch, rng):
         return {name: values.astype(float) for name, values in weights.items()}
 
     return write
+
+
+@pytest.fixture
+def extractions(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    return Extractions(capsys, monkeypatch)

@@ -15,7 +15,8 @@ from random_models import reference_layers
 import convnet
 from convnet.builder import Builder
 from convnet.cli import main
-from convnet.inference import feature_files, image_batches
+from convnet.inference import image_batches
+from convnet.inference.row_writer import RowWriter
 
 SIDE, MEAN, STD = 8, [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
 
@@ -235,7 +236,7 @@ def test_python_takes_any_paths(folder):
 def test_a_signal_leaves_no_half_written_file(folder, monkeypatch, number):
     folder.add_images(2)
     usual = signal.signal(number, signal.SIG_DFL)
-    monkeypatch.setattr(feature_files._Hdf5File, "append", lambda *_: signal.raise_signal(number))
+    monkeypatch.setattr(RowWriter, "append", lambda *_: signal.raise_signal(number))
     with pytest.raises(SystemExit, match=str(128 + number)):
         folder.extract()
     signal.signal(number, usual)

@@ -107,7 +107,7 @@ def test_a_failed_run_keeps_the_earlier_output(project, monkeypatch):
     monkeypatch.setattr(chunking, "IN_ORDER_BYTES", 1)
     assert "row 40 (from 0) of 'images' in data.h5 holds nan" in project.extract(status=1)
     assert_same(read("features.h5"), before)
-    assert not list(Path().glob("*.partial"))
+    assert list(Path().glob("*.partial")) == [Path("features.h5.partial")]
 
 
 def test_mistakes(project):

@@ -33,8 +33,12 @@ for words, output in json.loads(sys.argv[1]):
     for limit in range(0, len(before) * 99 // 100, len(before) // steps + 1):
         status, errors = run(words, limit)
         assert status == 1 and "error: cannot write" in errors and "File too large" in errors, (words, limit, errors)
-        assert "Traceback" not in errors and not list(Path().rglob("*.partial")), (words, limit, errors)
+        left = list(Path().rglob("*.partial"))  # Only an extraction's saved work may stay.
+        assert "Traceback" not in errors and left == [Path(f"{output}.partial")] * ("to resume" in errors), errors
         assert Path(output).read_bytes() == before, (words, limit)
+    if left:
+        status, errors = run(words, hard)
+        assert status == 0 and "Resuming" in errors and Path(output).read_bytes() == before, (words, errors)
 """
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from convnet.inference import feature_files
+from convnet.inference.row_writer import RowWriter
 from convnet.support import atomic, stopping
 from convnet.support.stopping import Stopped, StopSignals
 
@@ -59,9 +59,9 @@ def heard_signals():
 @pytest.mark.parametrize("arrive", PLACES)
 def test_extraction_stops_and_writes_nothing(project, monkeypatch, arrive):
     project.train("--max-iter", 1)
-    monkeypatch.setattr(feature_files._Hdf5File, "append", lambda *_: arrive(signal.SIGINT))
+    monkeypatch.setattr(RowWriter, "append", lambda *_: arrive(signal.SIGINT))
     assert "Traceback" not in project.extract("--weights", "runs", status=130)
-    monkeypatch.setattr(feature_files._Hdf5File, "append", lambda *_: arrive(signal.SIGTERM))
+    monkeypatch.setattr(RowWriter, "append", lambda *_: arrive(signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         project.extract("--weights", "runs")
     assert not list(Path().glob("features.h5*"))

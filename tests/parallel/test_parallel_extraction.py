@@ -59,8 +59,23 @@ def test_the_script_starts_its_own_ranks(project, jobs, photos):
 
 
 @on_both_transports
-def test_an_image_that_another_rank_cannot_read_leaves_no_file(project, jobs, photos):
+def test_an_image_that_another_rank_cannot_read_leaves_only_work_to_resume(project, jobs, photos):
     Path("photos/16.png").write_text("not a photo")
     before = os.listdir()
     printed = jobs.run(2, *photos, "together.h5", "--batch-size", 3, fails=True)
-    assert printed.count("error:") == printed.count("16.png") == 1 and os.listdir() == before
+    assert printed.count("error:") == printed.count("16.png") == 1
+    assert set(os.listdir()) == {*before, "together.h5.partial"}
+    printed = jobs.run(3, *photos, "together.h5", "--batch-size", 3, "--skip-bad")
+    assert printed.count("12 of the 23 images are done") == 1
+    project.run(*photos, "alone.h5", "--batch-size", 3, "--skip-bad")
+    assert Path("together.h5").read_bytes() == Path("alone.h5").read_bytes()
+
+
+def test_ranks_resume_a_feature_config(project, jobs):
+    project.edit("features.pbtxt", "batch_size: 8", "batch_size: 4 multiplicity: 2")
+    project.extract("--output", "alone.h5")
+    words = "extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--random-weights"
+    fails = "from convnet.inference.saved_rows import SavedRows; SavedRows.finish = lambda _: os.stat('missing')"
+    assert "40 of the 43 samples are saved" in jobs.run(2, *words, first=fails, fails=True)
+    assert "40 of the 43 samples are done" in jobs.run(2, *words)
+    assert_equal_files(read("alone.h5"), read("features.h5"))

@@ -105,7 +105,8 @@ def test_a_signal_during_a_collective_ends_an_extraction(project, jobs, turn):
     files = os.listdir()
     words = "extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--random-weights"
     printed = jobs.run(2, *words, first=first, fails=True)
-    assert "ends the job" not in printed and "error" not in printed and os.listdir() == files
+    assert "ends the job" not in printed and "error" not in printed
+    assert set(os.listdir()) == {*files, *["features.h5.partial"] * ("to resume" in printed)}
 
 
 @on_both_transports
