@@ -426,3 +426,10 @@ def test_a_virtual_dataset_is_not_resumed(extractions):
     extractions.edit("features.pbtxt", "data.h5", "virtual.h5")
     assert "resume" not in extractions.interrupt(*CONFIG)
     assert not os.listdir("out")
+
+
+@each_format
+def test_an_output_among_the_images(extractions, output):
+    output = output.replace("out/", "photos/")
+    extractions.interrupt(output=output)
+    assert "12 of the 22 images are done" in extractions.go(output=output)
