@@ -60,9 +60,13 @@ class RowWriter:
         self._syncer.start()
 
     def append(self, arrays: Sequence[np.ndarray], progress: Callable[[], Progress] | None) -> None:
-        """Queues a copy of each layer's next rows. If a run can resume after them, `progress` says from where."""
-        copies = [np.array(array, "<f4", order="C") for array in arrays]
-        size = sum(copy.nbytes for copy in copies)
+        """Queues each layer's next rows. If a run can resume after them, `progress` says from where.
+
+        The caller must not change the arrays afterwards. Only views of foreign memory, such as a device's page-locked
+        buffers, are copied first.
+        """
+        arrays = [array if _is_numpy_memory(array) else array.copy() for array in arrays]
+        size = sum(array.nbytes for array in arrays)
         while self._queued and (
             self._queued[0][0].done()
             or self._queued_bytes + size > MAX_QUEUED_BYTES
@@ -72,7 +76,7 @@ class RowWriter:
             oldest.result()
             self._queued_bytes -= its_size
         self.raise_any_error()
-        self._queued.append((self._writer.submit(self._write, copies, progress), size))
+        self._queued.append((self._writer.submit(self._write, arrays, progress), size))
         self._queued_bytes += size
 
     def close(self) -> None:
@@ -100,7 +104,8 @@ class RowWriter:
                     self._add_line(header)
             for layer, (region, array) in enumerate(zip(self._regions, arrays, strict=False)):
                 assert array.size == len(array) * region.width
-                write_at(region.file, region.offset_of(self.rows[layer]), data := array.reshape(-1).view(np.uint8).data)
+                data = np.ascontiguousarray(array, "<f4").reshape(-1).view(np.uint8).data
+                write_at(region.file, region.offset_of(self.rows[layer]), data)
                 self._checksums[layer] = zlib.crc32(data, self._checksums[layer])
                 self.rows[layer] += len(array)
             if progress:
@@ -136,3 +141,7 @@ def write_at(file: io.FileIO, offset: int, data: bytes | memoryview) -> None:
     remaining = memoryview(data)
     while remaining:
         remaining = remaining[file.write(remaining) :]
+
+
+def _is_numpy_memory(array: np.ndarray) -> bool:
+    return array.flags.owndata or (isinstance(array.base, np.ndarray) and _is_numpy_memory(array.base))

@@ -17,6 +17,7 @@ from project import read
 from convnet.inference import feature_record, file_stamps, journal, row_writer
 from convnet.inference.evidence import Evidence
 from convnet.inference.file_stamps import FileStamps
+from convnet.inference.row_writer import RowWriter
 from convnet.inference.runner import Runner
 
 WORK = Path("out/f.h5.partial")
@@ -297,6 +298,23 @@ def test_a_slow_disk_holds_up_the_network_instead_of_filling_memory(extractions,
     monkeypatch.setattr(row_writer, "write_at", slowly)
     extractions.go()
     assert max(ahead) <= 2 * BATCH
+
+
+def test_rows_in_a_buffer_that_is_reused_are_copied_before_they_wait(extractions, monkeypatch):
+    extractions.go(output="unbroken/f.h5")
+    buffer, append, write, may_write = bytearray(1 << 16), RowWriter.append, row_writer.write_at, threading.Event()
+
+    def through_the_buffer(writer, arrays, progress):
+        rows = np.ndarray(arrays[0].shape, np.float32, buffer)
+        rows[:] = arrays[0]
+        append(writer, [rows], progress)
+        if extractions.computed == IMAGES:
+            may_write.set()
+
+    monkeypatch.setattr(RowWriter, "append", through_the_buffer)
+    monkeypatch.setattr(row_writer, "write_at", lambda *arguments: may_write.wait(60) and write(*arguments))
+    extractions.go()
+    assert contents("out") == contents("unbroken")
 
 
 @each_format
