@@ -23,7 +23,6 @@ class Verdict:
     """Holds what the programs for one list of layers have found out about float16."""
 
     layers: Sequence[Layer]
-    needs_evidence: bool = True  # If False, an earlier run has checked the accuracy.
     objection: str | None = None  # It is the reason to use float32 from now on.
     has_passed: bool = False  # If True, a batch has been computed in float16.
     has_overflowed: bool = False
@@ -65,7 +64,7 @@ class CheckedInference:
         verdict = self._verdict
         try:
             arrays = half.compute(count, first_row)
-            verdict.objection = self._check(arrays, count) if verdict.needs_evidence else None
+            verdict.objection = self._check(arrays, count)
         except NotFiniteError:
             if not verdict.has_passed:
                 verdict.objection = "the first batch overflows float16"

@@ -42,10 +42,7 @@ class DatasetPasses(contextlib.AbstractContextManager["DatasetPasses"]):
         return self._choice.name
 
     def resume(self, samples: int, precision: str) -> None:
-        """Continues a run that ended in `precision`, after so many samples, which are whole batches of all ranks.
-
-        If `auto` had chosen float16, it checks again, because rows of floats may change their scale at any point.
-        """
+        """Continues a run that ended in `precision`, after so many samples, which are whole batches of all ranks."""
         self._first_step = samples // self._feed.combined_batch_size * self.views
         if precision == "float32" != self.precision:
             self._choice = self._choose(precision)

@@ -21,14 +21,13 @@ from cudamat.runtime.dtypes import FLOAT16
 from cudamat.runtime.memory import Device
 
 T = TypeVar("T")
-RESUMED = "the interrupted run did"
 AnyInference = Inference | CheckedInference
 
 
 class PrecisionChoice:
     """Compiles and runs the programs for `layers`, all in one precision.
 
-    `chosen` is the `name` that an interrupted run had. The precision `auto` keeps that, and does not check it again.
+    `chosen` is the `name` that an interrupted run had. The precision `auto` keeps float32, and checks float16 again.
     """
 
     def __init__(
@@ -41,14 +40,11 @@ class PrecisionChoice:
         chosen: str | None = None,
     ) -> None:
         self._network, self._weights, self._layers, self._pool = network, weights, layers, pool
-        self._stated, self._verdict = stated_precision(device, network), Verdict(layers, needs_evidence=not chosen)
+        self._stated, self._verdict = stated_precision(device, network), Verdict(layers)
         self._announced: str | None = None
-        if self._stated:
-            return
-        if not chosen:
-            self._verdict.objection = _objection_to_float16(device, network, layers)
-        elif chosen != FLOAT16.name:
-            self._verdict.objection = RESUMED
+        if not self._stated:
+            earlier = "the interrupted run did" if chosen == "float32" else None
+            self._verdict.objection = _objection_to_float16(device, network, layers) or earlier
 
     @property
     def name(self) -> str:
@@ -94,8 +90,8 @@ class PrecisionChoice:
         objection, evidence = self._verdict.objection, self._verdict.evidence.values()
         if objection and self._announced:
             warn(f"--precision auto changes to float32 from here on, because {objection}.")
-        elif objection or not self._verdict.needs_evidence:
-            note(f"--precision auto chose {self.name}, because {objection or RESUMED}.")
+        elif objection:
+            note(f"--precision auto chose {self.name}, because {objection}.")
         elif count := sum(own.count for own in evidence):
             cosine = math.floor(min(own.cosine for own in evidence) * 1e5) / 1e5
             samples = f"{count} sample{'s' * (count > 1)}"

@@ -50,7 +50,7 @@ class Runner:
     """Compiles and runs requests. It is not thread-safe.
 
     The device is opened only when it is first needed, so that images are decoded in the meantime.
-    `chosen` is what `precision_of` returned in an interrupted run. The precision `auto` keeps that choice.
+    `chosen` is what `precision_of` returned in an interrupted run. See `PrecisionChoice`.
     """
 
     def __init__(self, network: Network, weights: Weights, device_name: str | None, chosen: str | None = None) -> None:

@@ -139,12 +139,18 @@ def test_an_overflow_of_float32_is_still_an_error(half_device, x):
         Running(*two_layers(hidden=1e4 * np.eye(WIDTH)), half_device)(1e36 * x)
 
 
-@pytest.mark.parametrize("chosen", ["float16", "float32"])
-def test_an_interrupted_runs_choice_is_kept(half_device, x, notices, runs, chosen):
-    auto = Running(*two_layers(), half_device, chosen=chosen)
-    auto(x * (1e-9 if chosen == "float16" else 1))  # A check would choose the other precision.
-    assert runs == [(chosen, 20)] and auto.precision == chosen
-    assert said(notices) == [f"--precision auto chose {chosen}, because the interrupted run did."]
+def test_an_interrupted_runs_float32_is_kept(half_device, x, notices, runs):
+    auto = Running(*two_layers(), half_device, chosen="float32")
+    auto(x)
+    assert runs == [("float32", 20)] and auto.precision == "float32"
+    assert said(notices) == ["--precision auto chose float32, because the interrupted run did."]
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1, "float16"), (1e-9, "float32")])
+def test_an_interrupted_runs_float16_is_checked_again(half_device, x, scale, expected):
+    auto = Running(*two_layers(), half_device, chosen="float16")
+    auto(x * scale)
+    assert auto.precision == expected
 
 
 def test_the_cpu_checks_nothing(x, notices, runs):

@@ -9,6 +9,7 @@ from given_weights import Running, with_weights
 from convnet.builder import Builder
 from convnet.compiler.overflow import OverflowProbes
 from convnet.inference.batch_samples import Energies, Selection
+from convnet.inference.checked_inference import CheckedInference
 from convnet.inference.compiler import Inference
 from convnet.inference.runner import Request, Runner
 from convnet.inference.slots import Slots
@@ -116,7 +117,8 @@ def test_a_hidden_overflow_gets_its_batch_recomputed(half_device, rng, monkeypat
     later[2, :, 0, 0] = [70, *[1] * 7]
     expected = Running(*model, half_device, is_auto=False)(later)
 
-    auto = Running(*model, half_device, chosen="float16")
+    monkeypatch.setattr(CheckedInference, "_check", lambda *_: None)  # The probes alone must find the overflow.
+    auto = Running(*model, half_device)
     first = auto(x)
     np.testing.assert_array_equal(auto(later), expected)
     np.testing.assert_array_equal(auto(later), expected)
