@@ -72,7 +72,8 @@ def test_alpha_of_16_bits(rng, color_type, bands):
 def test_a_jpeg_with_all_its_pixels_is_read_however_it_ends(rng, options):
     whole = encoded(smooth(rng, 90, 120), "JPEG", **options)
     expected = Image.open(io.BytesIO(whole))
-    for ending in (END, b"", b"\xff", bytes(500), bytes(500) + END, b"\0\0trailer\xff\x12", END + b"more", whole):
+    endings = END, b"", b"\xff", bytes(500), bytes(500) + END, b"\0\0trailer\xff\x12", END + b"more", whole
+    for ending in (*endings, b"\xff" + END + b"more", b"\xff" * 30 + END):
         assert_array_equal(read_whole(written(whole[:-2] + ending), is_gray=False), expected)
 
 

@@ -137,6 +137,8 @@ class _Reader:
 
     def _read_run(self, start: int, end: int) -> None:
         """Feeds a run of coded data, and checks that it holds all of its blocks."""
+        if self._data[end - 1] == 0xFF:  # Such bytes fill the space before a marker, and would make one of the padding.
+            end = start + len(self._data[start:end].rstrip(b"\xff"))
         hole = self._data.find(HOLE, start, end)
         # Zeros are harmless after the last block. Before it, they must be flat blocks that leave no data over.
         is_inside = hole >= 0 and not self._is_finished_at(hole + 2 * READ_AHEAD)
