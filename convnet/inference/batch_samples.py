@@ -13,21 +13,26 @@ from cudamat.runtime.dtypes import FLOAT32, INT32
 from cudamat.runtime.program import Program
 
 
-class Energies:
-    """Computes the sum of squares of each sample of each of the `inputs`, after any normalization and in float32."""
+class Signatures:
+    """Measures each sample of each of the `inputs`, after any normalization and in float32.
+
+    The sum of squares gives a sample's scale. A fixed random projection tells apart samples that have the same norm.
+    """
 
     def __init__(self, batches: Batches, inputs: Sequence[Layer]) -> None:
         device, samples, launches = batches.step.device, batches.batch_size, []
-        self._sums = [images(device, (samples, 1, 1, 1), FLOAT32) for _ in inputs]
-        for layer, out in zip(inputs, self._sums, strict=True):
-            x = images(device, (samples, *layer.data.shape), FLOAT32)
-            launches += gather(batches.source(layer), x) + broadcast(Term.MULTIPLY, [x, x], out)
-        self._program = Program(launches, self._sums)
+        self._sums = [[images(device, (samples, 1, 1, 1), FLOAT32) for _ in inputs] for _ in range(2)]
+        for layer, energy, projection in zip(inputs, *self._sums, strict=True):
+            x, direction = (images(device, (count, *layer.data.shape), FLOAT32) for count in (samples, 1))
+            direction.upload(np.random.default_rng(0).random(direction.shape, np.float32) - 0.5)
+            launches += gather(batches.source(layer), x)
+            launches += broadcast(Term.MULTIPLY, [x, x], energy) + broadcast(Term.MULTIPLY, [x, direction], projection)
+        self._program = Program(launches, [out for kind in self._sums for out in kind])
 
     def compute(self, count: int) -> np.ndarray:
-        """Returns a row for each of the batch's first `count` samples, and a column for each input."""
+        """Returns the first `count` samples' sums of squares and absolute projections, as (sample, 2, input)."""
         self._program()
-        return np.stack([sums.download().ravel()[:count] for sums in self._sums], axis=1)
+        return np.abs([[out.download().ravel()[:count] for out in kind] for kind in self._sums]).transpose(2, 0, 1)
 
 
 class Selection(Batches):

@@ -8,7 +8,7 @@ import numpy as np
 
 from convnet.data.batches import Batches
 from convnet.formats.pbtxt.layer import Layer
-from convnet.inference.batch_samples import Energies, Selection, is_augmented
+from convnet.inference.batch_samples import Selection, Signatures, is_augmented
 from convnet.inference.compiler import Inference, NotFiniteError
 from convnet.inference.evidence import CHECKED_SAMPLES, Evidence
 from convnet.ir.values import Precision
@@ -40,7 +40,7 @@ class CheckedInference:
         self._evidence = verdict.evidence.setdefault(self._takes_floats, Evidence(verdict.layers))
         self._checks_whole_batch = batches.batch_size <= CHECKED_SAMPLES or any(map(is_augmented, sources))
         self._half: Inference | None = None
-        self._energies: Energies | None = None
+        self._signatures: Signatures | None = None
         self._reference: tuple[Selection, Inference] | None = None
         if not verdict.objection:
             try:
@@ -53,7 +53,7 @@ class CheckedInference:
         if self._half and not self._verdict.objection and (arrays := self._in_float16(self._half, count, first_row)):
             return arrays
         if self._verdict.objection:
-            self._half = self._energies = self._reference = None
+            self._half = self._signatures = self._reference = None
         return self._full.compute(count, first_row)
 
     @functools.cached_property
@@ -79,12 +79,16 @@ class CheckedInference:
         """Compares the rows that the evidence wants with float32. Returns the reason to refuse float16, if any."""
         evidence = self._evidence
         if evidence.count >= CHECKED_SAMPLES and not self._takes_floats:  # Bytes cannot change their scale by much.
-            self._energies = self._reference = None
+            self._signatures = self._reference = None
+            if not self._verdict.has_overflowed:
+                vars(self).pop("_full", None)
             return None
-        self._energies = self._energies or Energies(self._batches, self._inputs)
-        energies = self._energies.compute(count)
-        while rows := evidence.wanted_rows(energies):
-            if objection := evidence.add(energies[rows], [own[rows] for own in arrays], self._in_float32(rows, count)):
+        self._signatures = self._signatures or Signatures(self._batches, self._inputs)
+        signatures = self._signatures.compute(count)
+        while rows := evidence.wanted_rows(signatures):
+            if objection := evidence.add(
+                signatures[rows], [own[rows] for own in arrays], self._in_float32(rows, count)
+            ):
                 return objection
         return None
 

@@ -139,6 +139,14 @@ def test_an_overflow_of_float32_is_still_an_error(half_device, x):
         Running(*two_layers(hidden=1e4 * np.eye(WIDTH)), half_device)(1e36 * x)
 
 
+@pytest.mark.parametrize("is_centered", [False, True])
+def test_samples_of_equal_norm_count_as_different(half_device, x, notices, is_centered):
+    x -= is_centered * x.mean(axis=1, keepdims=True)
+    auto = Running(*two_layers(1, hidden__bias=9000), half_device)
+    auto(x / np.linalg.norm(x, axis=1, keepdims=True))
+    assert auto.precision == "float32" and "loses the differences between samples" in notices.text
+
+
 def test_an_interrupted_runs_float32_is_kept(half_device, x, notices, runs):
     auto = Running(*two_layers(), half_device, chosen="float32")
     auto(x)

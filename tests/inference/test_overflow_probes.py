@@ -8,7 +8,7 @@ from given_weights import Running, with_weights
 
 from convnet.builder import Builder
 from convnet.compiler.overflow import OverflowProbes
-from convnet.inference.batch_samples import Energies, Selection
+from convnet.inference.batch_samples import Selection, Signatures
 from convnet.inference.checked_inference import CheckedInference
 from convnet.inference.compiler import Inference
 from convnet.inference.runner import Request, Runner
@@ -193,6 +193,6 @@ def test_the_programs_of_auto_compile_for_a_gpu(architecture):
     slots = Slots(DescribedGpu(architecture), network.inputs[0], 64, (np.zeros(3), np.ones(3)))
     guarded = Inference(network, weights, network.outputs, slots, Precision(FLOAT16), is_guarded=True)
     reference = Inference(network, weights, network.outputs, Selection(slots, network.inputs, 8), Precision())
-    Energies(slots, network.inputs)
+    Signatures(slots, network.inputs)
     assert guarded.probes.probed
     assert reference.program.launches[0].writes[0].shape == (8, 16, 16, 3)
