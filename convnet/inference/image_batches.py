@@ -19,7 +19,7 @@ from convnet.support.errors import ConvnetError
 from cudamat.runtime.devices import get_device
 
 # Prefetching this much keeps the cores busy while a network is compiled.
-PREFETCH_BYTES, MIN_PREFETCHED_BATCHES = 256 << 20, 2
+PREFETCH_BYTES, MIN_PREFETCHED_BATCHES = 256 << 20, 3
 
 
 class ImageBatch(NamedTuple):
@@ -31,7 +31,7 @@ class ImageBatch(NamedTuple):
 
 
 class ImageBatches:
-    """Yields batches of at most `size` images for an input `layer`. Decoding starts at once, and stops on `close`.
+    """Yields batches of at most `size` images for an input `layer`. Decoding runs ahead, and stops on `close`.
 
     The `ranks` take the batches in turn, and each is given only its own.
     """
@@ -57,15 +57,16 @@ class ImageBatches:
         firsts = range(ranks.index * size, len(paths), ranks.count * size)
         self._waiting = ((first, paths[first : first + size]) for first in firsts)
         self._started: deque[tuple[Sequence[str], Pending]] = deque()
-        self._start(
-            max(PREFETCH_BYTES // (size * transform.views * max(transform.view_bytes, 1 << 16)), MIN_PREFETCHED_BATCHES)
-        )
+        batch_bytes = size * transform.views * max(transform.view_bytes, 1 << 16)
+        self._prefetched = max(PREFETCH_BYTES // batch_bytes, MIN_PREFETCHED_BATCHES)
+        # Until the first batch has run, kernels may be timed, which decoding on the same device would disturb.
+        self._start(0 if is_on_device else self._prefetched)
 
     def __iter__(self) -> Iterator[ImageBatch]:
+        self._start(0 if self._started else 1)
         while self._started:
             paths, pending = self._started.popleft()
             pixels, problems = pending.result()
-            self._start(1)
             skipped = [(paths[position], problem) for position, problem in sorted(problems.items())]
             if skipped and not self._skips:
                 raise ConvnetError(
@@ -74,6 +75,7 @@ class ImageBatches:
             if skipped:
                 pixels = _selected(pixels, [row for row in range(len(pixels)) if row // self._views not in problems])
             yield ImageBatch([path for at, path in enumerate(paths) if at not in problems], pixels, skipped)
+            self._start(self._prefetched - len(self._started))
 
     def close(self) -> None:
         self._decoders.close()

@@ -11,7 +11,7 @@ from PIL import Image
 import convnet
 from convnet import ConvnetError
 from convnet.builder import Builder
-from convnet.inference import image_batches
+from convnet.inference import runner
 from convnet.toronto.python_class import ConvNet
 
 SETTINGS = {"mean": [0.3, 0.4, 0.5], "std": [0.2]}
@@ -79,7 +79,7 @@ def test_bytes_of_any_number_of_channels_are_normalized(save, rng):
 def test_a_child_can_predict_although_another_thread_was_predicting_at_the_fork(save, rng, monkeypatch):
     net, x = load(save, **SETTINGS), rng.standard_normal((1, 3, 6, 5))
     expected, is_inside, may_leave = net.predict(x), threading.Event(), threading.Event()
-    monkeypatch.setattr(image_batches, "checked_bit_depth", lambda *_: is_inside.set() or may_leave.wait())
+    monkeypatch.setattr(runner, "checked_bit_depth", lambda *_: is_inside.set() or may_leave.wait())
     thread = threading.Thread(target=net.predict, args=[Image.new("RGB", (9, 9))])
     thread.start()
     try:

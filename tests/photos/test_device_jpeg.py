@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import struct
 from pathlib import Path
 
@@ -113,9 +114,16 @@ def test_values_that_overflow_libjpegs_arithmetic_go_to_the_cpu(device, rng):
 def test_files_as_cameras_and_editors_save_them_stay_on_the_device(device, rng):
     file = by_pillow(scene(rng, 30, 50))
     thumbnail = by_pillow(scene(rng, 8, 8))
+    restarted = [encoded(rng, scene(rng, 64, 80), SAMPLINGS[0], interval) for interval in (0, 2, 20)]
+    with_fill_bytes = [
+        re.sub(rb"\xff[\xd0-\xd7\xd9\xda]", b"\xff" * n + rb"\g<0>", own) for own in restarted for n in (1, 30)
+    ]
     files = [
         file + thumbnail,
         file + bytes(1000),
+        *(filled + trailer for filled in with_fill_bytes for trailer in (b"", b"trailer")),
+        file.replace(b"\x11\0\x3f\0", b"\x11\0\0\0", 1),
+        with_segments(file, segment(0xE1, b"Exif\0\0")),
         with_segments(file, exif((0x10F, 2, len(thumbnail), 38), (0x112, 3, 1, 8), order="<", values=thumbnail)),
         with_segments(file, exif((0x112, 3, 1, 0))),
         with_segments(file, exif((0x112, 3, 1, 6), (0x927C, 7, 500, 60000))),
@@ -173,13 +181,18 @@ def test_damaged_files_get_the_cpus_rows_and_errors(device):
     assert 2500 < fallbacks_after_comparing(device, names, SMALL) < 4500
 
 
-@pytest.mark.parametrize("limit", ["SCAN_BYTES", "PLAN_BYTES", "WORKSPACE_BYTES"])
+@pytest.mark.parametrize("limit", ["SCAN_BYTES", "PLAN_BYTES", "MAX_WORKSPACE_BYTES"])
 def test_images_take_turns_when_memory_is_short(device, rng, monkeypatch, limit):
     monkeypatch.setattr(worker, limit, 64 << 10)
     large = by_pillow(rng.integers(256, size=(8, 12000, 3), dtype=np.uint8), quality=95)
     files = [by_pillow(scene(rng, 40, 50)) for _ in range(70)]
     names = saved_all([*files[:30], large, *files[30:]])
     assert fallbacks_after_comparing(device, names, ImageTransform((60, 60), (60, 60), "STRETCH")) == 1
+
+
+def test_a_large_input_has_room_for_a_photo_that_is_not_reduced(device, rng):
+    names = saved_all([by_pillow(np.tile(scene(rng, 400, 600), (10, 10, 1)), subsampling=1)])
+    assert fallbacks_after_comparing(device, names, ImageTransform((512, 512), (512, 512), "STRETCH")) == 0
 
 
 def test_cached_files_are_not_read_again(device, rng):

@@ -1,13 +1,19 @@
 """Tests that the host orders the work of a GPU's streams, on a mock that runs nothing until it is awaited."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from jpeg_kit import by_pillow, fallbacks_after_comparing, saved_all, scene
 
+from convnet.builder import Builder
 from convnet.data.device.rows import DeviceRows
 from convnet.data.images.device_jpeg import decoders, native, worker
 from convnet.data.images.device_jpeg.cache import ScanCache
 from convnet.data.images.transform import ImageTransform
+from convnet.formats.pbtxt.network import Network
+from convnet.inference import image_batches
+from convnet.inference.slots import Slots
 from cudamat.runtime.async_uploads import PINNED_BYTES, QueuedWork, uploading
 from cudamat.runtime.dtypes import UINT8
 
@@ -31,12 +37,36 @@ def lazy(monkeypatch, cpu):
 @pytest.mark.parametrize("cache_budget", [0, 1 << 30])
 def test_decoding_waits_for_its_copies_and_for_earlier_work(lazy, rng, monkeypatch, cache_budget):
     monkeypatch.setattr(worker, "SCAN_BYTES", 128 << 10)
-    monkeypatch.setattr(worker, "WORKSPACE_BYTES", 64 << 10)
+    monkeypatch.setattr(worker, "MAX_WORKSPACE_BYTES", 64 << 10)
     files = [by_pillow(scene(rng, 40, 50), progressive=number % 10 == 0) for number in range(200)]
     names = saved_all([*files, files[1][:-100] + b"\xff\xd9"])
     cache = ScanCache(lazy, names, cache_budget)
     for _ in range(2):
         assert fallbacks_after_comparing(lazy, names, ImageTransform((9, 7), (9, 7)), cache) == 21
+
+
+def test_batches_reach_their_slots_though_their_memory_is_reused(lazy, rng, monkeypatch):
+    files = [by_pillow(scene(rng, 20, 30)) for _ in range(60)]
+    names = saved_all([file if number % 7 else file[:-60] for number, file in enumerate(files)])
+    net = Builder("net")
+    net.fc("output", net.input("input", 3, 6, 8, preprocessing={}), 2)
+    (layer,) = Network(net.model).inputs
+    monkeypatch.setattr(image_batches, "PREFETCH_BYTES", 1)
+    monkeypatch.setattr(image_batches, "get_device", lambda name: lazy)
+
+    def rows_from(decoder):
+        monkeypatch.setenv("CONVNET_DECODER", decoder)
+        with contextlib.closing(image_batches.ImageBatches(names, layer, 4, False, True)) as batches:
+            slots, copies = Slots(lazy, layer, 4, batches.statistics), []
+            for batch in batches:  # Nothing is awaited until the end.
+                slots.fill(batch.pixels)
+                copies.append(copy := lazy.empty((len(batch.pixels), layer.shape.size), UINT8))
+                lazy.copy_within(copy.address, slots.source(layer).rows.address, copy.nbytes)
+        return np.concatenate([copy.download() for copy in copies])
+
+    expected = rows_from("cpu")
+    assert len(expected) == 51
+    np.testing.assert_array_equal(rows_from("device"), expected)
 
 
 def test_rows_change_only_after_the_work_that_reads_them(lazy, rng):

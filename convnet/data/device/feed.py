@@ -66,9 +66,8 @@ class Feed(Batches):
         self._noise = {name: device.array(s.noise, FLOAT32) for name, s in self._streams.items() if s.noise is not None}
         self.next_step, self._pass, self._chunk = 0, -1, -1
         self._prefetched: dict[int, Future[None]] = {}
-        slots, slot_rows = plan.slots or 1, shard.chunk_size if plan.slots else self.rows
-        spare = budget - slots * slot_rows * dataset.row_bytes if is_reused or not once_in_order else 0
-        self._loader = Loader(device, dataset, slots, slot_rows, max(spare, 0))
+        slot_rows = shard.chunk_size if plan.slots else self.rows
+        self._loader = Loader(device, dataset, plan.slots or 1, slot_rows, is_reused or not once_in_order)
         try:
             self._loader.load(0, np.arange(self.rows)).result() if self.is_resident else self._check_labels()
         except BaseException:

@@ -7,7 +7,6 @@ import numpy as np
 
 from convnet.data.dataset import Dataset
 from convnet.data.device.rows import DeviceRows
-from convnet.data.images.rows import ImageRows
 from convnet.data.rows import FIRST_CHUNK, Chunk
 from convnet.data.streams.stream import Stream
 from cudamat.cpu.threads import usable_cores
@@ -21,24 +20,25 @@ MIN_DECODED_ROWS = 256  # Decoding this many rows at a time keeps every core bus
 class Loader:
     """Fills a buffer for each stream, which has `slots` slots of `slot_rows` rows. Each slot can have one load.
 
-    Where the device decodes image files, it keeps them if they fit in `cache_budget` bytes.
+    Where the device decodes image files, it keeps them if the data `is_reused` and they fit.
     """
 
-    def __init__(self, device: Device, dataset: Dataset, slots: int, slot_rows: int, cache_budget: int = 0) -> None:
+    def __init__(self, device: Device, dataset: Dataset, slots: int, slot_rows: int, is_reused: bool) -> None:
         self._device, self._dataset, self.slots, self.slot_rows = device, dataset, slots, slot_rows
         self.buffers = {
             name: device.empty((slots * slot_rows, stream.rows.width), stream.dtype)
             for name, stream in dataset.streams.items()
         }
-        images = [name for name, stream in dataset.streams.items() if isinstance(stream.rows, ImageRows)]
-        self._on_device = [
-            name for name in images if dataset.streams[name].move_to(device, cache_budget // len(images))
-        ]
+        self._is_reused = is_reused
+        self._on_device: list[str] | None = None  # the streams that the device decodes
         self._loads = ThreadPoolExecutor(slots if dataset.is_decoded else 1, "convnet-loading")
         self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS), "convnet-reading")
 
     def load(self, slot: int, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> Future[None]:
         """Starts to fill a slot. Work that is already queued may still read it; later work must wait for the result."""
+        if self._on_device is None:  # By now the steps are compiled, and have the memory that they need.
+            where = self._device, self._is_reused, self._dataset.ranks.ranks_on_device
+            self._on_device = [name for name, stream in self._dataset.streams.items() if stream.move_to(*where)]
         fill = self._decode if self._dataset.is_decoded else self._read
         return self._loads.submit(fill, slot * self.slot_rows, rows, chunk, QueuedWork(self._device))
 
@@ -69,7 +69,7 @@ class Loader:
             len(rows), len(rows) if dataset.has_images or dataset.is_random else MIN_DECODED_ROWS
         ):
             uploaded = {name: self._rows(name, first + start, count, after) for name in dataset.streams}
-            decoded = {name: uploaded.pop(name) for name in self._on_device}
+            decoded = {name: uploaded.pop(name) for name in self._on_device or ()}
             arrays = dataset.read(rows[start : start + count], chunk, decoded)
             for out, array in zip(uploaded.values(), arrays, strict=True):
                 out.write(0, array)

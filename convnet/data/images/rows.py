@@ -27,6 +27,7 @@ from cudamat.runtime.memory import Device
 
 HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")
 BATCH_SIZES, MIN_STEPS_PER_EPOCH = (64, 32, 16, 8), 8
+MAX_CACHE_FRACTION = 0.5  # of the device memory that is free for this process
 
 
 class RowDecoder:
@@ -38,11 +39,11 @@ class RowDecoder:
         self._reported: set[str] = set()
         self._close = weakref.finalize(self, self._decoders.close)
 
-    def move_to(self, device: Device, paths: Sequence[str], cache_budget: int) -> bool:
-        """Prepares for `decode_into`, and returns whether that is possible. Files stay on the device if they fit."""
+    def move_to(self, device: Device, count: int, cached: Sequence[str], ranks_on_device: int) -> bool:
+        """Prepares for `decode_into`, and returns whether that is possible. It keeps the `cached` files if they fit."""
         if self._may_move:
-            cache = ScanCache(device, paths, cache_budget)
-            self._on_device = DeviceDecoders(device, self._decoders, len(paths), cache)
+            cache = ScanCache(device, cached, int(device.free_bytes() / ranks_on_device * MAX_CACHE_FRACTION))
+            self._on_device = DeviceDecoders(device, self._decoders, count, cache, ranks_on_device)
             self._close.detach()
             self._close = weakref.finalize(self, self._on_device.close)
         return self._may_move
@@ -104,8 +105,8 @@ class ImageRows:
         """Returns the rows, and the positions of any that were skipped. Each `chunk` has other random crops."""
         return self._decoder.decode(self._tasks(rows, chunk))
 
-    def move_to(self, device: Device, cache_budget: int) -> bool:
-        return self._decoder.move_to(device, self.paths, cache_budget)
+    def move_to(self, device: Device, is_reused: bool, ranks_on_device: int) -> bool:
+        return self._decoder.move_to(device, self.count, self.paths if is_reused else (), ranks_on_device)
 
     def decode_into(self, out: DeviceRows, rows: np.ndarray, chunk: Chunk) -> list[int]:
         return self._decoder.decode_into(out, self._tasks(rows, chunk))

@@ -53,10 +53,10 @@ class Stream:
         self._finish(values, rows)
         return values, skipped
 
-    def move_to(self, device: Device, cache_budget: int) -> bool:
+    def move_to(self, device: Device, is_reused: bool, ranks_on_device: int) -> bool:
         """Prepares for `decode_into`, and returns whether that is possible: the host must have nothing more to do."""
         is_plain = not (self.indices or self.reverses_colors or self._colors)
-        return isinstance(self.rows, ImageRows) and is_plain and self.rows.move_to(device, cache_budget)
+        return isinstance(self.rows, ImageRows) and is_plain and self.rows.move_to(device, is_reused, ranks_on_device)
 
     def decode_into(self, out: DeviceRows, rows: np.ndarray, chunk: Chunk) -> list[int]:
         assert isinstance(self.rows, ImageRows)

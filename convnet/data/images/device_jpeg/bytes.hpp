@@ -37,6 +37,13 @@ struct Bytes {
 
   int byte() { return number(1); }
 
+  // Takes the code that follows a byte of 0xFF, and any more such bytes that fill the space before it.
+  int marker_code() {
+    int code = byte();
+    while (code == 0xFF) code = byte();
+    return code;
+  }
+
   Bytes from(size_t offset) const {
     Bytes copy = *this;
     return copy.take(offset), copy;

@@ -17,10 +17,7 @@ GROWTH, TABLE_BYTES = 1.2, 10 << 10
 
 
 class ScanCache:
-    """Holds the `scans` of files by path. It has room for about all `paths` if they fit in `budget`, and else for none.
-
-    The memory is taken at once, so that whatever is planned later sees how much is left.
-    """
+    """Holds the `scans` of files by path. It has room for about all `paths` if they fit `budget`, and else for none."""
 
     def __init__(self, device: Device, paths: Sequence[str] = (), budget: int = 0) -> None:
         wanted = _estimated_bytes(paths)

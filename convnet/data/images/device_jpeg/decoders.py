@@ -3,7 +3,6 @@
 import itertools
 import os
 import queue
-import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeGuard
 
@@ -14,7 +13,7 @@ from convnet.data.images import resampling
 from convnet.data.images.decoders import Decoders, Pending, Problems, Tasks
 from convnet.data.images.device_jpeg.cache import ScanCache
 from convnet.data.images.device_jpeg.layouts import Layouts
-from convnet.data.images.device_jpeg.worker import DEVICE_BYTES, Worker, stages_on
+from convnet.data.images.device_jpeg.worker import Worker, buffer_bytes, stages_on
 from convnet.data.images.transform import ImageTransform, Transform
 from convnet.support.errors import ConvnetError
 from cudamat.runtime.async_uploads import QueuedWork
@@ -24,8 +23,7 @@ from cudamat.runtime.memory import Device
 VARIABLE, DEFAULT = "CONVNET_DECODER", "cpu"
 IMAGES_PER_JOB = 64
 MAX_WORKERS, WORKERS_PER_CORE = 8, 2  # A worker sleeps while the device runs its pass.
-MAX_WORKER_FRACTION = 1 / 8  # of the device's free memory
-THREAD_NAME = "convnet-jpeg"
+MAX_WORKER_FRACTION = 1 / 8  # of the memory that is free for this process
 
 
 def decodes_on_device(transform: Transform) -> TypeGuard[ImageTransform]:
@@ -43,16 +41,19 @@ class DeviceDecoders:
     `fallbacks` counts the images that were left to the CPU.
     """
 
-    def __init__(self, device: Device, fallback: Decoders, count: int, cache: ScanCache | None = None) -> None:
+    def __init__(
+        self, device: Device, fallback: Decoders, count: int, cache: ScanCache | None = None, ranks_on_device: int = 1
+    ) -> None:
         assert isinstance(fallback.transform, ImageTransform)
         self._device, self._fallback, self.transform, self.fallbacks = device, fallback, fallback.transform, 0
-        affordable = int(device.free_bytes() * MAX_WORKER_FRACTION) // DEVICE_BYTES
+        budget = device.free_bytes() / ranks_on_device * MAX_WORKER_FRACTION
+        affordable = int(budget / sum(buffer_bytes(self.transform.min_side)))
         workers = max(min(WORKERS_PER_CORE * fallback.cores, MAX_WORKERS, -(-count // IMAGES_PER_JOB), affordable), 1)
         layouts, cache = Layouts(self.transform), cache or ScanCache(device)
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for _ in range(workers):
             self._idle.put(Worker(device, layouts, cache))
-        self._threads, self._is_closed = ThreadPoolExecutor(workers, THREAD_NAME), False
+        self._threads, self._is_closed = ThreadPoolExecutor(workers, "convnet-jpeg"), False
         self._stages = self._threads.submit(stages_on, device)
 
     def submit(self, tasks: Tasks, rows: DeviceRows | None = None) -> Pending[DeviceRows]:
@@ -66,11 +67,10 @@ class DeviceDecoders:
         return Pending(rows, jobs)
 
     def close(self) -> None:
-        """Abandons pending work, and waits until nothing more is written."""
+        """Abandons pending work. It does not wait, as the device may be stuck; a running job keeps its memory alive."""
         self._is_closed = True
         self._fallback.close()
-        # The garbage collector may call this from any thread, including one of ours.
-        self._threads.shutdown(wait=not threading.current_thread().name.startswith("convnet-"), cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _decode(self, tasks: Tasks, rows: DeviceRows) -> Problems:
         stages, worker = self._stages.result(), self._idle.get()

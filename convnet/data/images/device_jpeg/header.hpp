@@ -37,7 +37,7 @@ struct Header {
     require(file.number(2) == (0xFF00 | SOI));
     for (int marker = 0; marker != SOS;) {
       require(file.byte() == 0xFF);
-      marker = file.byte();
+      marker = file.marker_code();
       const Bytes segment = file.take(size_t(file.number(2)) - 2);
       if (marker == SOF0 || marker == SOF1) read_frame(segment);
       else if (marker == DQT) read_quantizers(segment);
@@ -103,7 +103,7 @@ struct Header {
       component.dc = tables[0][dc], component.ac = tables[1][ac];
       require(component.dc.symbols.size() && component.ac.symbols.size());
     }
-    require(segment.number(3) == 63 << 8 && !segment.size());  // all coefficients, at full precision
+    require(segment.size() == 3);  // These select coefficients, but only in a progressive file.
     if (count == 1) return;
     require(metadata.is_ycbcr(components[0].name == 'R' && components[1].name == 'G' && components[2].name == 'B'));
     // Only a difference between the tables lets a thread find out which component it is decoding.

@@ -14,7 +14,7 @@ REDUCTIONS = 8, 4, 2  # Pillow's `draft` takes the first that leaves the image l
 
 class Layouts:
     def __init__(self, transform: ImageTransform) -> None:
-        self._transform, self._min_side = transform, transform.min_side
+        self._transform, self.min_side = transform, transform.min_side
         self._radius = resampling.REACHES[transform.interpolation]
         self._remembered = functools.lru_cache(MAX_REMEMBERED_SIZES)(self._compute)
         self.format = {
@@ -34,7 +34,7 @@ class Layouts:
         width, height, orientation = shape
         if width * height > MAX_PIXELS:
             return None
-        most = min(width, height) // self._min_side
+        most = min(width, height) // self.min_side
         reduction = next((own for own in REDUCTIONS if own <= most), 1)
         size = -(-width // reduction), -(-height // reduction)
         extent = upright_extent(size, (width / reduction, height / reduction), orientation)

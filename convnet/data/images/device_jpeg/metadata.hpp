@@ -45,6 +45,7 @@ class Metadata {
   void read_exif(Bytes tiff) {
     enum { SHORT = 3, RATIONAL = 5, ORIENTATION = 0x112, X_RESOLUTION = 0x11A, RESOLUTION_UNIT = 0x128 };
     static constexpr u64 TYPE_BYTES[] = {0, 1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4};
+    if (!tiff.size()) return;
     require((tiff.is_big_endian = tiff.starts_with("MM")) || tiff.starts_with("II"));
     require(tiff.from(2).number(2) == 42);
     Bytes entries = tiff.from(tiff.from(4).number(4));

@@ -93,7 +93,9 @@ inline std::vector<Span> unstuff(const Header& header, int intervals, u8* out, s
       const size_t count = data.rest.find('\xFF') + 1;
       require(count && count <= capacity - length);
       memcpy(out + length, data.take(count).rest.data(), count);
-      marker = data.byte(), length += count - bool(marker);
+      const bool is_stuffed = !Bytes(data).byte();
+      marker = data.marker_code(), length += count - !is_stuffed;
+      require(is_stuffed || marker);
     }
     require(length > start && marker == (interval + 1 < intervals ? Header::RST0 + interval % 8 : Header::EOI));
     for (size_t at = start; at < length; at += 4 * SPAN_WORDS) spans.push_back({int(8 * at), interval});

@@ -14,8 +14,8 @@ from cudamat.runtime.memory import Device
 from cudamat.runtime.work import Work
 
 # These bound a file's size, the filters of one pass, and its intermediate results. Larger images are left to the CPU.
-SCAN_BYTES, PLAN_BYTES, WORKSPACE_BYTES = 24 << 20, 8 << 20, 96 << 20
-DEVICE_BYTES = SCAN_BYTES + PLAN_BYTES + WORKSPACE_BYTES
+SCAN_BYTES, PLAN_BYTES, MIN_WORKSPACE_BYTES, MAX_WORKSPACE_BYTES = 24 << 20, 8 << 20, 96 << 20, 512 << 20
+BYTES_PER_PIXEL, USUAL_ASPECT_RATIO = 8, 1.5
 KERNELS = [specialize("decode_jpeg", STAGE=number) for number in range(native.STAGE_COUNT)]
 
 Planned = tuple[native.Scan, native.Layout, int]  # The last is the address of the image's rows.
@@ -28,13 +28,19 @@ def stages_on(device: Device) -> Sequence[Work]:
     return [device.function(kernel) for kernel in KERNELS]
 
 
+def buffer_bytes(min_side: int) -> tuple[int, int, int]:
+    """Returns the sizes of a worker's buffers. Once reduced, an image's shorter side is below twice `min_side`."""
+    workspace = int(BYTES_PER_PIXEL * USUAL_ASPECT_RATIO * (2 * min_side) ** 2)
+    return SCAN_BYTES, PLAN_BYTES, min(max(workspace, MIN_WORKSPACE_BYTES), MAX_WORKSPACE_BYTES)
+
+
 class Worker:
     """Holds the device memory for one thread's work. The rows that it is given must wait for any earlier use of it."""
 
     def __init__(self, device: Device, layouts: Layouts, cache: ScanCache) -> None:
         self._device, self._layouts, self._cache, self._reader = device, layouts, cache, native.Reader()
         self._scans, self._plan, self._workspace = (
-            device.empty((nbytes,), UINT8) for nbytes in (SCAN_BYTES, PLAN_BYTES, WORKSPACE_BYTES)
+            device.empty((nbytes,), UINT8) for nbytes in buffer_bytes(layouts.min_side)
         )
 
     def decode(self, tasks: Sequence[tuple[str, int]], rows: DeviceRows, stages: Sequence[Work]) -> list[int]:
