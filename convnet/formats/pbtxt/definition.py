@@ -18,7 +18,7 @@ FREE_FIELDS = {
         *("size", "is_input", "is_output", "display", "gpu_id", "alias", "tied_data", "image_size_t"),
         *("dropprob", "gaussian_dropout", "max_act_gaussian_dropout"),
         *("loss_function", "performance_metric", "loss_function_weight", "hinge_margin", "label_smoothing", "top_k"),
-        *("bn_f", "bn_form", "bn_frozen", "init_gamma", "gamma_optimizer", "beta_optimizer"),
+        *("bn_f", "bn_form", "bn_frozen", "init_gamma", "gamma_optimizer", "beta_optimizer", "class_weight"),
     ),
     "Edge": (
         *("initialization", "init_wt", "init_bias", "pretrained_model", "pretrained_edge_name"),

@@ -107,7 +107,7 @@ class Model(_message.Message):
     def __init__(self, name: _Optional[str] = ..., layer: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., edge: _Optional[_Iterable[_Union[Edge, _Mapping]]] = ..., seed: _Optional[int] = ..., max_iter: _Optional[int] = ..., display_after: _Optional[int] = ..., save_after: _Optional[int] = ..., image_size: _Optional[int] = ..., patch_size: _Optional[int] = ..., print_after: _Optional[int] = ..., localizer: _Optional[bool] = ..., checkpoint_dir: _Optional[str] = ..., print_weights: _Optional[bool] = ..., timestamp: _Optional[_Iterable[str]] = ..., display: _Optional[bool] = ..., validate_after: _Optional[int] = ..., reduce_lr_factor: _Optional[float] = ..., reduce_lr_threshold: _Optional[float] = ..., reduce_lr_num_steps: _Optional[int] = ..., reduce_lr_max: _Optional[int] = ..., smaller_is_better: _Optional[bool] = ..., reduce_lr_layer_name: _Optional[str] = ..., polyak_after: _Optional[int] = ..., polyak_queue_size: _Optional[int] = ..., subnet: _Optional[_Iterable[_Union[Subnet, _Mapping]]] = ..., train_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., valid_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., default_weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., default_bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., precision: _Optional[_Union[Model.Precision, str]] = ..., max_epochs: _Optional[float] = ..., print_after_epochs: _Optional[float] = ..., validate_after_epochs: _Optional[float] = ..., save_after_epochs: _Optional[float] = ..., pretrained_model: _Optional[str] = ..., max_gradient_norm: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., trained_from: _Optional[str] = ...) -> None: ...
 
 class Layer(_message.Message):
-    __slots__ = ("name", "num_channels", "size", "dropprob", "is_input", "activation", "image_size_y", "image_size_x", "display", "is_output", "gaussian_dropout", "max_act_gaussian_dropout", "gpu_id", "hinge_margin", "layer_slice", "loss_function", "performance_metric", "loss_function_weight", "tied_data", "image_size_t", "batch_normalize", "bn_f", "bn_epsilon", "gamma_optimizer", "beta_optimizer", "bn_form", "init_gamma", "leaky_slope", "label_smoothing", "top_k", "alias", "bn_frozen", "preprocessing", "class_name", "one_hot")
+    __slots__ = ("name", "num_channels", "size", "dropprob", "is_input", "activation", "image_size_y", "image_size_x", "display", "is_output", "gaussian_dropout", "max_act_gaussian_dropout", "gpu_id", "hinge_margin", "layer_slice", "loss_function", "performance_metric", "loss_function_weight", "tied_data", "image_size_t", "batch_normalize", "bn_f", "bn_epsilon", "gamma_optimizer", "beta_optimizer", "bn_form", "init_gamma", "leaky_slope", "label_smoothing", "top_k", "alias", "bn_frozen", "preprocessing", "class_name", "one_hot", "class_weight")
     class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         LINEAR: _ClassVar[Layer.Activation]
@@ -249,6 +249,7 @@ class Layer(_message.Message):
     PREPROCESSING_FIELD_NUMBER: _ClassVar[int]
     CLASS_NAME_FIELD_NUMBER: _ClassVar[int]
     ONE_HOT_FIELD_NUMBER: _ClassVar[int]
+    CLASS_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_channels: int
     size: int
@@ -284,7 +285,8 @@ class Layer(_message.Message):
     preprocessing: Preprocessing
     class_name: _containers.RepeatedScalarFieldContainer[str]
     one_hot: bool
-    def __init__(self, name: _Optional[str] = ..., num_channels: _Optional[int] = ..., size: _Optional[int] = ..., dropprob: _Optional[float] = ..., is_input: _Optional[bool] = ..., activation: _Optional[_Union[Layer.Activation, str]] = ..., image_size_y: _Optional[int] = ..., image_size_x: _Optional[int] = ..., display: _Optional[bool] = ..., is_output: _Optional[bool] = ..., gaussian_dropout: _Optional[bool] = ..., max_act_gaussian_dropout: _Optional[float] = ..., gpu_id: _Optional[int] = ..., hinge_margin: _Optional[float] = ..., layer_slice: _Optional[_Iterable[_Union[LayerSlice, _Mapping]]] = ..., loss_function: _Optional[_Union[Layer.LossFunction, str]] = ..., performance_metric: _Optional[_Union[Layer.LossFunction, str]] = ..., loss_function_weight: _Optional[float] = ..., tied_data: _Optional[str] = ..., image_size_t: _Optional[int] = ..., batch_normalize: _Optional[bool] = ..., bn_f: _Optional[float] = ..., bn_epsilon: _Optional[float] = ..., gamma_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., beta_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bn_form: _Optional[_Union[Layer.BatchNormForm, str]] = ..., init_gamma: _Optional[float] = ..., leaky_slope: _Optional[float] = ..., label_smoothing: _Optional[float] = ..., top_k: _Optional[int] = ..., alias: _Optional[_Iterable[str]] = ..., bn_frozen: _Optional[bool] = ..., preprocessing: _Optional[_Union[Preprocessing, _Mapping]] = ..., class_name: _Optional[_Iterable[str]] = ..., one_hot: _Optional[bool] = ...) -> None: ...
+    class_weight: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., num_channels: _Optional[int] = ..., size: _Optional[int] = ..., dropprob: _Optional[float] = ..., is_input: _Optional[bool] = ..., activation: _Optional[_Union[Layer.Activation, str]] = ..., image_size_y: _Optional[int] = ..., image_size_x: _Optional[int] = ..., display: _Optional[bool] = ..., is_output: _Optional[bool] = ..., gaussian_dropout: _Optional[bool] = ..., max_act_gaussian_dropout: _Optional[float] = ..., gpu_id: _Optional[int] = ..., hinge_margin: _Optional[float] = ..., layer_slice: _Optional[_Iterable[_Union[LayerSlice, _Mapping]]] = ..., loss_function: _Optional[_Union[Layer.LossFunction, str]] = ..., performance_metric: _Optional[_Union[Layer.LossFunction, str]] = ..., loss_function_weight: _Optional[float] = ..., tied_data: _Optional[str] = ..., image_size_t: _Optional[int] = ..., batch_normalize: _Optional[bool] = ..., bn_f: _Optional[float] = ..., bn_epsilon: _Optional[float] = ..., gamma_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., beta_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bn_form: _Optional[_Union[Layer.BatchNormForm, str]] = ..., init_gamma: _Optional[float] = ..., leaky_slope: _Optional[float] = ..., label_smoothing: _Optional[float] = ..., top_k: _Optional[int] = ..., alias: _Optional[_Iterable[str]] = ..., bn_frozen: _Optional[bool] = ..., preprocessing: _Optional[_Union[Preprocessing, _Mapping]] = ..., class_name: _Optional[_Iterable[str]] = ..., one_hot: _Optional[bool] = ..., class_weight: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Preprocessing(_message.Message):
     __slots__ = ("fit", "resize", "interpolation", "mean", "std", "bgr", "bit_depth", "crop_rounds_down", "box", "stored_size", "unknown_scale", "mean_image", "std_image", "overridden")
@@ -1032,7 +1034,7 @@ class Subnet(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model_file: _Optional[str] = ..., parameters_file: _Optional[str] = ..., merge_layer: _Optional[_Iterable[_Union[Subnet.MergeLayer, _Mapping]]] = ..., block_backprop: _Optional[bool] = ..., start_optimization_after: _Optional[int] = ..., gpu_id_offset: _Optional[int] = ..., num_channels_multiplier: _Optional[int] = ..., remove_layer: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DatasetConfig(_message.Message):
-    __slots__ = ("data_config", "batch_size", "chunk_size", "max_reuse_count", "pipeline_loads", "randomize_cpu", "randomize_gpu", "random_access_chunk_size", "max_dataset_size", "multiplicity", "drop_last")
+    __slots__ = ("data_config", "batch_size", "chunk_size", "max_reuse_count", "pipeline_loads", "randomize_cpu", "randomize_gpu", "random_access_chunk_size", "max_dataset_size", "multiplicity", "drop_last", "mixup", "cutmix", "mix_probability")
     DATA_CONFIG_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -1044,6 +1046,9 @@ class DatasetConfig(_message.Message):
     MAX_DATASET_SIZE_FIELD_NUMBER: _ClassVar[int]
     MULTIPLICITY_FIELD_NUMBER: _ClassVar[int]
     DROP_LAST_FIELD_NUMBER: _ClassVar[int]
+    MIXUP_FIELD_NUMBER: _ClassVar[int]
+    CUTMIX_FIELD_NUMBER: _ClassVar[int]
+    MIX_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
     data_config: _containers.RepeatedCompositeFieldContainer[DataStreamConfig]
     batch_size: int
     chunk_size: int
@@ -1055,10 +1060,13 @@ class DatasetConfig(_message.Message):
     max_dataset_size: int
     multiplicity: int
     drop_last: bool
-    def __init__(self, data_config: _Optional[_Iterable[_Union[DataStreamConfig, _Mapping]]] = ..., batch_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., max_reuse_count: _Optional[int] = ..., pipeline_loads: _Optional[bool] = ..., randomize_cpu: _Optional[bool] = ..., randomize_gpu: _Optional[bool] = ..., random_access_chunk_size: _Optional[int] = ..., max_dataset_size: _Optional[int] = ..., multiplicity: _Optional[int] = ..., drop_last: _Optional[bool] = ...) -> None: ...
+    mixup: float
+    cutmix: float
+    mix_probability: float
+    def __init__(self, data_config: _Optional[_Iterable[_Union[DataStreamConfig, _Mapping]]] = ..., batch_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., max_reuse_count: _Optional[int] = ..., pipeline_loads: _Optional[bool] = ..., randomize_cpu: _Optional[bool] = ..., randomize_gpu: _Optional[bool] = ..., random_access_chunk_size: _Optional[int] = ..., max_dataset_size: _Optional[int] = ..., multiplicity: _Optional[int] = ..., drop_last: _Optional[bool] = ..., mixup: _Optional[float] = ..., cutmix: _Optional[float] = ..., mix_probability: _Optional[float] = ...) -> None: ...
 
 class DataStreamConfig(_message.Message):
-    __slots__ = ("file_pattern", "layer_name", "dataset_name", "data_type", "raw_image_size", "image_size", "can_translate", "can_flip", "pixelwise_normalize", "pca_noise_stddev", "normalize", "gpu_id", "stride", "mean_file", "num_colors", "parallel_disk_access", "jitter_raw_image", "random_rotate_max_angle", "min_scale", "noise_layer_name", "avg10_full_image", "bbox_file", "context_factor", "center_on_bbox", "warp_bbox", "gpu_image_size_y", "gpu_image_size_x", "raw_image_size_y", "raw_image_size_x", "image_size_y", "image_size_x", "is_sequence", "seq_length", "boundary_file", "pick_first", "normalize_local", "crop_padding", "random_resized_crop", "min_crop_area", "skip_bad", "text_start", "text_end", "image_column", "label_column", "preprocessed")
+    __slots__ = ("file_pattern", "layer_name", "dataset_name", "data_type", "raw_image_size", "image_size", "can_translate", "can_flip", "pixelwise_normalize", "pca_noise_stddev", "normalize", "gpu_id", "stride", "mean_file", "num_colors", "parallel_disk_access", "jitter_raw_image", "random_rotate_max_angle", "min_scale", "noise_layer_name", "avg10_full_image", "bbox_file", "context_factor", "center_on_bbox", "warp_bbox", "gpu_image_size_y", "gpu_image_size_x", "raw_image_size_y", "raw_image_size_x", "image_size_y", "image_size_x", "is_sequence", "seq_length", "boundary_file", "pick_first", "normalize_local", "crop_padding", "random_resized_crop", "min_crop_area", "skip_bad", "text_start", "text_end", "image_column", "label_column", "preprocessed", "color_jitter", "trivial_augment", "random_erasing")
     class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         DUMMY: _ClassVar[DataStreamConfig.DataType]
@@ -1126,6 +1134,9 @@ class DataStreamConfig(_message.Message):
     IMAGE_COLUMN_FIELD_NUMBER: _ClassVar[int]
     LABEL_COLUMN_FIELD_NUMBER: _ClassVar[int]
     PREPROCESSED_FIELD_NUMBER: _ClassVar[int]
+    COLOR_JITTER_FIELD_NUMBER: _ClassVar[int]
+    TRIVIAL_AUGMENT_FIELD_NUMBER: _ClassVar[int]
+    RANDOM_ERASING_FIELD_NUMBER: _ClassVar[int]
     file_pattern: str
     layer_name: str
     dataset_name: str
@@ -1171,7 +1182,10 @@ class DataStreamConfig(_message.Message):
     image_column: str
     label_column: str
     preprocessed: bool
-    def __init__(self, file_pattern: _Optional[str] = ..., layer_name: _Optional[str] = ..., dataset_name: _Optional[str] = ..., data_type: _Optional[_Union[DataStreamConfig.DataType, str]] = ..., raw_image_size: _Optional[int] = ..., image_size: _Optional[int] = ..., can_translate: _Optional[bool] = ..., can_flip: _Optional[bool] = ..., pixelwise_normalize: _Optional[bool] = ..., pca_noise_stddev: _Optional[float] = ..., normalize: _Optional[bool] = ..., gpu_id: _Optional[int] = ..., stride: _Optional[int] = ..., mean_file: _Optional[str] = ..., num_colors: _Optional[int] = ..., parallel_disk_access: _Optional[bool] = ..., jitter_raw_image: _Optional[bool] = ..., random_rotate_max_angle: _Optional[float] = ..., min_scale: _Optional[float] = ..., noise_layer_name: _Optional[str] = ..., avg10_full_image: _Optional[bool] = ..., bbox_file: _Optional[str] = ..., context_factor: _Optional[float] = ..., center_on_bbox: _Optional[bool] = ..., warp_bbox: _Optional[bool] = ..., gpu_image_size_y: _Optional[int] = ..., gpu_image_size_x: _Optional[int] = ..., raw_image_size_y: _Optional[int] = ..., raw_image_size_x: _Optional[int] = ..., image_size_y: _Optional[int] = ..., image_size_x: _Optional[int] = ..., is_sequence: _Optional[bool] = ..., seq_length: _Optional[int] = ..., boundary_file: _Optional[str] = ..., pick_first: _Optional[bool] = ..., normalize_local: _Optional[bool] = ..., crop_padding: _Optional[int] = ..., random_resized_crop: _Optional[bool] = ..., min_crop_area: _Optional[float] = ..., skip_bad: _Optional[bool] = ..., text_start: _Optional[float] = ..., text_end: _Optional[float] = ..., image_column: _Optional[str] = ..., label_column: _Optional[str] = ..., preprocessed: _Optional[bool] = ...) -> None: ...
+    color_jitter: float
+    trivial_augment: bool
+    random_erasing: float
+    def __init__(self, file_pattern: _Optional[str] = ..., layer_name: _Optional[str] = ..., dataset_name: _Optional[str] = ..., data_type: _Optional[_Union[DataStreamConfig.DataType, str]] = ..., raw_image_size: _Optional[int] = ..., image_size: _Optional[int] = ..., can_translate: _Optional[bool] = ..., can_flip: _Optional[bool] = ..., pixelwise_normalize: _Optional[bool] = ..., pca_noise_stddev: _Optional[float] = ..., normalize: _Optional[bool] = ..., gpu_id: _Optional[int] = ..., stride: _Optional[int] = ..., mean_file: _Optional[str] = ..., num_colors: _Optional[int] = ..., parallel_disk_access: _Optional[bool] = ..., jitter_raw_image: _Optional[bool] = ..., random_rotate_max_angle: _Optional[float] = ..., min_scale: _Optional[float] = ..., noise_layer_name: _Optional[str] = ..., avg10_full_image: _Optional[bool] = ..., bbox_file: _Optional[str] = ..., context_factor: _Optional[float] = ..., center_on_bbox: _Optional[bool] = ..., warp_bbox: _Optional[bool] = ..., gpu_image_size_y: _Optional[int] = ..., gpu_image_size_x: _Optional[int] = ..., raw_image_size_y: _Optional[int] = ..., raw_image_size_x: _Optional[int] = ..., image_size_y: _Optional[int] = ..., image_size_x: _Optional[int] = ..., is_sequence: _Optional[bool] = ..., seq_length: _Optional[int] = ..., boundary_file: _Optional[str] = ..., pick_first: _Optional[bool] = ..., normalize_local: _Optional[bool] = ..., crop_padding: _Optional[int] = ..., random_resized_crop: _Optional[bool] = ..., min_crop_area: _Optional[float] = ..., skip_bad: _Optional[bool] = ..., text_start: _Optional[float] = ..., text_end: _Optional[float] = ..., image_column: _Optional[str] = ..., label_column: _Optional[str] = ..., preprocessed: _Optional[bool] = ..., color_jitter: _Optional[float] = ..., trivial_augment: _Optional[bool] = ..., random_erasing: _Optional[float] = ...) -> None: ...
 
 class FeatureStreamConfig(_message.Message):
     __slots__ = ("layer", "average_batches", "average_online")
