@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from convnet.data.array_streams import array_rows
+from convnet.data.arrays import arrays_named
 from convnet.data.device.rows import DeviceRows
 from convnet.data.dummy import DEFAULT_ROWS, DummyRows
 from convnet.data.hdf5.rows import Hdf5Rows
+from convnet.data.holding_out import keep_part
 from convnet.data.images.box_rows import BoxRows, followed_layer
 from convnet.data.images.config import describe_augmentation
+from convnet.data.images.listing import ImageTargets
 from convnet.data.images.listing_cache import ListingCache
 from convnet.data.images.raw_rows import CropRows, RawImageRows, WindowRows
 from convnet.data.images.rows import ClassRows, ImageRows, default_batch_size, name_classes
@@ -19,6 +23,7 @@ from convnet.data.streams.scaling import follow_layer, takes_pixels
 from convnet.data.streams.sequences import sequences_of
 from convnet.data.streams.stream import Stream
 from convnet.data.tables.rows import TxtRows
+from convnet.data.targets import target_rows
 from convnet.data.text.rows import TextRows, check_widths
 from convnet.data.video.rows import VideoRows
 from convnet.formats.pbtxt import schema
@@ -71,6 +76,10 @@ class Dataset:
             align(network, self.streams, config.multiplicity)
             check_widths(texts := [rows for rows in self._opened if isinstance(rows, TextRows)])
             self.rows = _common_length(list(self.streams.values()), config.max_dataset_size)
+            if config.hold_out:
+                inputs = [stream for name, stream in self.streams.items() if network.layers[name].is_input]
+                targets = [stream for stream in self.streams.values() if stream not in inputs]
+                self.rows = keep_part(inputs, targets, self.rows, config, network.model.seed)
             ranks.require_equal(self.rows, "the number of its rows")
         except BaseException:
             self.close()
@@ -84,9 +93,10 @@ class Dataset:
         self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
         self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)
         rows_per_rank = max(self.rows // ranks.count, 1)
-        if (self.has_images or texts) and not config.HasField("batch_size"):
+        has_arrays = any(enum_name(stream, "data_type") == "ARRAYS" for stream in config.data_config)
+        if (self.has_images or has_arrays or texts) and not config.HasField("batch_size"):
             config.batch_size = default_batch_size(rows_per_rank)
-        elif self.has_images and is_for_training and config.batch_size > rows_per_rank:
+        elif (self.has_images or has_arrays) and is_for_training and config.batch_size > rows_per_rank:
             warn(f"{self.batch_description}, but there are only {self.rows} images; each batch has them all.")
             config.batch_size = rows_per_rank
 
@@ -177,7 +187,11 @@ class Dataset:
 
     def _rows(self, config: schema.DataStreamConfig, layer: Layer) -> Rows:
         seed = self.network.model.seed
+        if arrays := arrays_named(config.file_pattern):
+            return array_rows(config, arrays, layer, seed, self._is_for_training, self._may_skip)
         match enum_name(config, "data_type"):
+            case "ARRAYS":
+                raise ConvnetError("ARRAYS are for `convnet.train` to fill in; for a file, use HDF5.")
             case "HDF5":
                 return Hdf5Rows(config)
             case "TXT":
@@ -206,6 +220,8 @@ class Dataset:
             if self._is_for_training:
                 record_defaults(layer)
             return rows
+        if isinstance(images, ImageTargets):
+            return target_rows(images.targets, layer, self._is_for_training)
         if self._is_for_training:
             name_classes(layer, images)
         return ClassRows(images, layer)

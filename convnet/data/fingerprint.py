@@ -24,7 +24,9 @@ def fingerprint(dataset: Dataset) -> Fingerprint:
         digest = hashlib.sha256(b"normalize_local" * stream.config.normalize_local)
         for values in stream.statistics:
             digest.update(values.astype(np.float32).tobytes())
-        if hasattr(stream.rows, "decode"):
+        if hasattr(stream.rows, "digests"):
+            digest.update(b"".join(stream.rows.digests()))
+        elif hasattr(stream.rows, "decode"):
             digest.update(files + _digest_of_files([stream.config.bbox_file] if stream.config.bbox_file else []))
         else:
             for values in _sampled_rows(stream, dataset.rows):

@@ -25,8 +25,8 @@ class Rows(Protocol):
 
     A stored stream has `read(rows)`, and a decoded one has `decode(rows, chunk)`: see `Stream.read`. These members are
     optional: `read_into(values, rows)`; `image_size`, which overrides the config's; `is_random`, if a row differs from
-    chunk to chunk; `location(row)`, which tells a user where to find a row; `paths`, of the files to decode; and
-    `close()`.
+    chunk to chunk; `location(row)`, which tells a user where to find a row; `paths`, of the files to decode;
+    `digests()`, of decoded rows that have no files; `keep(rows)`, which drops all other decoded rows; and `close()`.
     """
 
     name: str

@@ -1,14 +1,12 @@
 """Interprets the uint8 arrays that a program passes in, which are pixels and so get the model's preprocessing."""
 
 import numpy as np
-from PIL import Image
 
+from convnet.data.images.pixel_arrays import BANDS
 from convnet.data.images.preprocessing import transform_for
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.support.errors import ConvnetError
-
-BANDS = (1, 2, 3, 4)  # gray or RGB, each with or without alpha
 
 
 def as_batch(pixels: np.ndarray, layer: Layer) -> np.ndarray:
@@ -34,10 +32,6 @@ def as_batch(pixels: np.ndarray, layer: Layer) -> np.ndarray:
         f"the uint8 input has the shape {shape}; give an image as (H, W) or (H, W, C), or a batch as (N, H, W, C) or "
         "(N, C, H, W), with up to 4 channels."
     )
-
-
-def as_images(batch: np.ndarray) -> list[Image.Image]:
-    return [Image.fromarray(pixels[..., 0] if batch.shape[3] == 1 else pixels) for pixels in batch]
 
 
 def fits_as_it_is(batch: np.ndarray, layer: Layer) -> bool:

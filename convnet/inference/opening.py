@@ -17,6 +17,7 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.preprocessing import rescale
 from convnet.formats.pbtxt.reader import input_paths, read_config
+from convnet.formats.pbtxt.target_scale import fold_target_scale
 from convnet.formats.pbtxt.writer import set_from
 from convnet.formats.runs.weight_choice import choose_run, refuse_random_weights
 from convnet.inference.input_preprocessing import bind_to_run, inherit_from_pretrained, with_overrides
@@ -174,6 +175,8 @@ def _read_pbtxt(path: Path, named: Path | None, size: tuple[int, int] | None, ra
     else:
         with concerning(path):
             initialize(weights, model)
+    with concerning(path):
+        fold_target_scale(network, weights)
     return Imported(network, weights, {})
 
 

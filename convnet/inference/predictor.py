@@ -11,13 +11,14 @@ from PIL import Image
 
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.listing import find_images
+from convnet.data.images.pixel_arrays import as_images
 from convnet.data.images.preprocessing import transform_for
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import Statistics, is_image, states_scale, statistics_for, takes_images
 from convnet.inference.arrays import as_finite_rows, as_floats, as_indices, as_numbers, with_batch_at
 from convnet.inference.compiler import POOLS
-from convnet.inference.image_arrays import as_batch, as_images, fits_as_it_is, in_layer_order
+from convnet.inference.image_arrays import as_batch, fits_as_it_is, in_layer_order
 from convnet.inference.input_preprocessing import require_scale
 from convnet.inference.runner import Request, Runner, mean_of_views
 from convnet.support.errors import ConvnetError

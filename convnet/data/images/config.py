@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from convnet.data.tables.file_lists import LIST_SUFFIXES
+from convnet.data.targets import CLASSIFICATION, task_for
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name
@@ -38,7 +39,7 @@ def image_dataset(
     if own.data_config and len(image_streams(own)) == len(own.data_config):
         dataset = copy.deepcopy(own)
     else:
-        dataset = _default_dataset_for(Network(model), is_for_training)
+        dataset = default_dataset_for(Network(model), is_for_training)
         if own.HasField("batch_size"):
             dataset.batch_size = own.batch_size
     for stream in dataset.data_config:
@@ -81,9 +82,14 @@ def recordable(path: Path) -> str:
         raise ConvnetError(f"the name {str(path)!a} is not UTF-8, so a run cannot record it; rename it.") from None
 
 
-def _default_dataset_for(network: Network, is_for_training: bool) -> schema.DatasetConfig:
+def default_dataset_for(network: Network, is_for_training: bool) -> schema.DatasetConfig:
     first, *others = (layer.name for layer in network.inputs if not layer.config.tied_data)
     if others:
         raise ConvnetError(f"images feed one input, but it has '{first}' and '{others[0]}'; write a data config.")
     names = [first, *(layer.name for layer in network.outputs if not layer.config.tied_data)]
-    return default_dataset(names, is_for_training)
+    # A crop could cut a tag's object out, or change a position or a size.
+    is_cropped = all(task_for(layer) == CLASSIFICATION for layer in network.outputs)
+    dataset = default_dataset(names, is_for_training and is_cropped)
+    if is_for_training:
+        dataset.randomize_gpu = True
+    return dataset

@@ -5,12 +5,23 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from convnet.data.folders import files_matching, files_under, is_system_name, refuse_splits
 from convnet.data.images.decoding import looks_like_image
-from convnet.data.tables.classes import check_classes, check_letter_case, class_key, standard_labels, without_comment
+from convnet.data.tables.classes import (
+    check_classes,
+    check_letter_case,
+    class_key,
+    number_in,
+    standard_labels,
+    without_comment,
+)
 from convnet.data.tables.file_lists import LIST_SUFFIXES, FileList
 from convnet.data.tables.labels import labels_of
 from convnet.data.tables.reader import DETECTED, Columns, Row
+from convnet.data.tables.targets import TargetTable
+from convnet.data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, Targets, from_tags, sorted_names
 from convnet.support.errors import ConvnetError, suggestion
 from convnet.support.notices import warn
 
@@ -30,8 +41,7 @@ class LabeledImages(NamedTuple):
     @property
     def classes(self) -> list[str]:
         """Returns the classes, sorted by name or, if all are numbers, by value."""
-        names = set(self.labels)
-        return sorted(names, key=lambda name: (int(name), name)) if _are_numbers(names) else sorted(names)
+        return sorted_names(self.labels)
 
     def is_numbered_below(self, count: int) -> bool:
         return all(_is_below(label, count) for label in set(self.labels))
@@ -52,6 +62,17 @@ class LabeledImages(NamedTuple):
         if unknown == labels:
             remedy += " For other classes, make a new head with `convnet import --classes`."
         raise ConvnetError(f"{self.origin}: the class '{label}' of {self.paths[row]} is not the model's. {remedy}")
+
+
+class ImageTargets(NamedTuple):
+    """Holds the paths of images, and their tags or values."""
+
+    origin: str
+    paths: list[str]
+    targets: Targets
+
+
+Listing = LabeledImages | ImageTargets
 
 
 def find_images(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DETECTED) -> list[str]:
@@ -83,10 +104,36 @@ def find_images(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DET
 
 def find_labeled(origin: str, columns: Columns = DETECTED, known: Collection[str] = ()) -> LabeledImages:
     """Reads a folder with a folder for each class, or a table. Labels among `known` are classes, whatever they say."""
-    if not os.path.exists(origin):
-        raise ConvnetError(f"there is no folder or list '{origin}' (the working directory is {Path.cwd()}).")
+    _require(origin)
     known = set(known)
     return _in_class_folders(origin, known) if os.path.isdir(origin) else _in_table(origin, columns, known)
+
+
+def find_targets(origin: str, columns: Columns, task: str | None, known: Sequence[str] = ()) -> Listing:
+    """Reads a folder or a table for a task other than segmentation. Without a `task`, the data must make it clear."""
+    _require(origin)
+    if task != CLASSIFICATION and not os.path.isdir(origin):
+        table = TargetTable(FileList(origin, _has_image_suffix, columns.image), columns.label, known)
+        if (task := task or table.task()) != CLASSIFICATION:
+            targets = table.values() if task == REGRESSION else table.tags()
+            return ImageTargets(origin, table.paths, targets)
+    images = find_labeled(origin, columns, known)
+    if task == MULTILABEL:
+        return ImageTargets(origin, images.paths, from_tags(f"'{origin}'", [[label] for label in images.labels]))
+    if task == REGRESSION:
+        if words := [label for label in images.classes if number_in(label) is None]:
+            raise ConvnetError(
+                f"'{origin}' has the class '{words[0]}', but a regression needs a number for each image; list the "
+                "images and their values in a table."
+            )
+        values = np.array([[float(number_in(label) or 0)] for label in images.labels])
+        return ImageTargets(origin, images.paths, Targets(f"'{origin}'", task, [], values))
+    return images
+
+
+def _require(origin: str) -> None:
+    if not os.path.exists(origin):
+        raise ConvnetError(f"there is no folder or list '{origin}' (the working directory is {Path.cwd()}).")
 
 
 def _in_class_folders(folder: str, known: set[str]) -> LabeledImages:

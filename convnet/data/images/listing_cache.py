@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from convnet.data.images.listing import LabeledImages, find_images, find_labeled
+from convnet.data.images.listing import LabeledImages, Listing, find_images, find_targets
 from convnet.data.tables.reader import Columns
+from convnet.data.targets import task_for
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 
@@ -12,9 +13,9 @@ class ListingCache:
     """Reads each labeled folder or table once. `streams` are the PHOTOS streams in use, each with its layer."""
 
     def __init__(self, streams: Sequence[tuple[schema.DataStreamConfig, Layer]]) -> None:
-        self._streams, self._found = streams, dict[tuple[str, str], LabeledImages]()
+        self._streams, self._found = streams, dict[tuple[str, str], Listing]()
 
-    def of(self, config: schema.DataStreamConfig, layer: Layer) -> LabeledImages:
+    def of(self, config: schema.DataStreamConfig, layer: Layer) -> Listing:
         """Returns a stream's images. They have no labels if no output layer takes its classes from the same source."""
         origin = config.file_pattern
         sharing = [(config, layer), *(each for each in self._streams if each[0].file_pattern == origin)]
@@ -25,5 +26,5 @@ class ListingCache:
         inputs = (other.label_column for other, other_layer in sharing if other_layer.is_input)
         label = config_of_labels.label_column or next(filter(None, inputs), "")
         if (key := (output.name, image)) not in self._found:
-            self._found[key] = find_labeled(origin, Columns(image, label), output.config.class_name)
+            self._found[key] = find_targets(origin, Columns(image, label), task_for(output), output.config.class_name)
         return self._found[key]

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from convnet.data.arrays import Arrays, digest_of, numbered
 from convnet.data.device.rows import DeviceRows
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Tasks
 from convnet.data.images.device_jpeg.cache import ScanCache
 from convnet.data.images.device_jpeg.decoders import DeviceDecoders, decodes_on_device
-from convnet.data.images.listing import LabeledImages
+from convnet.data.images.listing import LabeledImages, Listing
 from convnet.data.images.preprocessing import transform_for
 from convnet.data.images.transform import Transform
 from convnet.data.rows import Chunk
@@ -62,7 +63,7 @@ class RowDecoder:
 
     def _skipped(self, images: Tasks, problems: dict[int, str]) -> list[int]:
         for position, problem in problems.items():
-            path = images[position][0]
+            path = str(images[position][0])
             if not self._skips:
                 raise ConvnetError(f"cannot read {path}: {problem}. Fix or remove it{self._other_remedy}.")
             if path not in self._reported:
@@ -77,7 +78,7 @@ class ImageRows:
     dtype = UINT8
 
     def __init__(
-        self, config: schema.DataStreamConfig, images: LabeledImages, layer: Layer, seed: int, may_skip: bool
+        self, config: schema.DataStreamConfig, images: Listing, layer: Layer, seed: int, may_skip: bool
     ) -> None:
         for field, _ in config.ListFields():
             if field.name in HDF5_FIELDS or "image_size" in field.name:
@@ -122,6 +123,30 @@ class ImageRows:
 
     def location(self, row: int) -> str:
         return short_path(self.paths[row])
+
+    def keep(self, rows: np.ndarray) -> None:
+        self.paths, self.count = [self.paths[row] for row in rows], len(rows)
+
+
+class MemoryImageRows(ImageRows):
+    """Gives an input layer the images that a program holds. Each of the `paths` only numbers one of the `sources`."""
+
+    def __init__(
+        self, config: schema.DataStreamConfig, arrays: Arrays, layer: Layer, seed: int, may_skip: bool
+    ) -> None:
+        self.sources = arrays.sources(layer)
+        super().__init__(config, LabeledImages(arrays.name, numbered(len(self.sources)), []), layer, seed, may_skip)
+        self.name, self._indices = f"the images of {arrays.name}", {path: at for at, path in enumerate(self.paths)}
+        self.bit_depth = checked_bit_depth(self.sources, layer.config.preprocessing.bit_depth)
+
+    def move_to(self, device: Device, is_reused: bool, ranks_on_device: int) -> bool:
+        return False
+
+    def digests(self) -> list[bytes]:
+        return [digest_of(self.sources[self._indices[path]]) for path in self.paths]
+
+    def _tasks(self, rows: np.ndarray, chunk: Chunk) -> Tasks:
+        return [(self.sources[self._indices[str(path)]], seed) for path, seed in super()._tasks(rows, chunk)]
 
 
 class ClassRows:

@@ -10,6 +10,7 @@ from convnet.data.sizes import frames_per_row
 from convnet.data.streams.cropping import cropping_for, is_cropped, refuse_image_fields
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.target_scale import target_statistics
 from convnet.support.errors import ConvnetError
 from convnet.support.hdf5 import open_hdf5, read_floats
 from cudamat.ops.batches import Cropping
@@ -113,6 +114,8 @@ class Stream:
             raise ConvnetError("pca_noise_stddev needs pixelwise_normalize, and a mean_file with U and S.")
         if isinstance(self.rows, ImageRows):
             return self.rows.statistics
+        if layers and layers[0].config.target_std:
+            return target_statistics(layers[0])
         if not (config.pixelwise_normalize or config.normalize):
             return ()
         if not config.mean_file:

@@ -101,12 +101,12 @@ def _problems(labels: Sequence[str]) -> Iterator[tuple[str, str]]:
         if number != int(number) and len(numbers) >= len(words):
             remedy = f"For a regression, give the targets as a TXT stream of a data config. {_IF_THEY_ARE_CLASSES}"
             yield label, f"has the label {shown(label)}, which is a real value and not a class. {remedy}"
-    for label in _tag_lists(words, labels):
+    for label in tag_lists(words, labels):
         remedy = f"For several, give a LOGISTIC output a TXT stream with a column for each tag. {_IF_THEY_ARE_CLASSES}"
         yield label, f"has the label {shown(label)}, which is a list of tags, but an image has one class. {remedy}"
 
 
-def _tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
+def tag_lists(words: Sequence[str], labels: Sequence[str]) -> list[str]:
     """Returns the labels that are lists of tags."""
     ordered = {label: _TAG.findall(label.casefold()) for label in labels}
     tags = {label: frozenset(own) for label, own in ordered.items()}

@@ -11,7 +11,7 @@ from convnet.data.tables.reader import Row, Table, most_common_width, shown
 from convnet.support.errors import ConvnetError
 
 MIN_ONE_HOT_ROWS = 10  # After this many one-hot rows, a row that is not one-hot is a mistake.
-_MARKS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+MARKS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _KNOWN_KEYS = {*headers.IMAGES, *headers.LABELS}
 
 
@@ -45,10 +45,10 @@ def _one_hot_labels(table: Table, rows: Sequence[Row], others: list[int]) -> lis
     """Returns the header of each row's 1, if the table has a column of 0 and 1 for each class, as Roboflow's have."""
     if not table.header or table.columns_headed(headers.LABELS):
         return None
-    columns = [at for at in others if at < len(table.header) and _may_be_labels(table, at, is_alone=False)]
+    columns = [at for at in others if at < len(table.header) and may_be_labels(table, at, is_alone=False)]
     marked: list[str] = []
     for row in rows:
-        marks = [_MARKS.get(row.cell(at).lower()) for at in columns]
+        marks = [MARKS.get(row.cell(at).lower()) for at in columns]
         if len(columns) < 2 or marks.count(1) != 1 or None in marks:
             if len(marked) < MIN_ONE_HOT_ROWS:
                 return None
@@ -61,7 +61,7 @@ def _one_hot_labels(table: Table, rows: Sequence[Row], others: list[int]) -> lis
     return marked
 
 
-def _may_be_labels(table: Table, column: int, is_alone: bool) -> bool:
+def may_be_labels(table: Table, column: int, is_alone: bool) -> bool:
     key = headers.key_of(table.header[column])
     is_metadata = headers.METADATA.fullmatch(key) and not is_alone
     return not (table.is_index(column) or headers.NEVER_LABELS.fullmatch(key) or is_metadata)
@@ -94,7 +94,7 @@ def _detected_column(table: Table, rows: Sequence[Row], others: list[int]) -> in
     if not likely and not keys[others[-1] :]:
         likely = others
     elif not likely:
-        likely = [at for at in others if _may_be_labels(table, at, is_alone=not others[1:])]
+        likely = [at for at in others if may_be_labels(table, at, is_alone=not others[1:])]
     if not likely:
         raise _which_column(table, rows, "no column is headed as labels", others)
     if not likely[1:]:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -135,10 +135,18 @@ def numbers_in(
 
     `remedy` is added to the error for a cell that is no number.
     """
-    result = _all_at_once(table, columns, dtype) or _cell_by_cell(table, columns, dtype, words, remedy)
+    return _finite(_all_at_once(table, columns, dtype) or _cell_by_cell(table, table, columns, dtype, words, remedy))
+
+
+def numbers_of(table: Table, rows: Sequence[Row], columns: Sequence[int]) -> np.ndarray:
+    """Returns a float32 matrix of those columns, for rows that were taken from the table already."""
+    return _finite(_cell_by_cell(table, rows, columns, np.float32, TRUTH_VALUES, "")).matrix()
+
+
+def _finite(result: NumberLines) -> NumberLines:
     if not (is_finite := np.isfinite(result.values)).all():
         location = result.location_of_value(int(np.argmin(is_finite)))
-        raise ConvnetError(f"{location}: a value is NaN, infinite or too large for {np.dtype(dtype)}; correct it.")
+        raise ConvnetError(f"{location}: a value is NaN, infinite or too large for {result.values.dtype}; correct it.")
     return result
 
 
@@ -189,11 +197,16 @@ def _all_at_once(table: Table, columns: Sequence[int] | None, dtype: type[np.flo
 
 
 def _cell_by_cell(
-    table: Table, columns: Sequence[int] | None, dtype: type[np.floating], words: Words, remedy: str
+    table: Table,
+    source: Iterable[Row],
+    columns: Sequence[int] | None,
+    dtype: type[np.floating],
+    words: Words,
+    remedy: str,
 ) -> NumberLines:
     values, counts, numbers = [], list[int](), list[int]()
-    has_decimal_commas = _has_decimal_commas(table, columns)
-    for lines, rows in _blocks(table, columns):
+    has_decimal_commas = _has_decimal_commas(table, source, columns)
+    for lines, rows in _blocks(table, source, columns):
         numbers += lines
         counts += map(len, rows)
         cells = list(itertools.chain.from_iterable(rows))
@@ -210,15 +223,16 @@ def _cell_by_cell(
     return NumberLines(table, np.concatenate(values), np.array(counts), np.array(numbers))
 
 
-def _blocks(table: Table, columns: Sequence[int] | None) -> Iterator[tuple[list[int], list[list[str]]]]:
+def _blocks(
+    table: Table, source: Iterable[Row], columns: Sequence[int] | None
+) -> Iterator[tuple[list[int], list[list[str]]]]:
     """Yields the lines and the wanted cells of a block of rows at a time."""
     lines, rows, size, width, skipped = [], [], 0, table.width, value_columns(table)[0]
-    for line, cells in table:
+    for line, cells in source:
         if columns is not None:
             if len(cells) > width:
                 raise table.error(line, f"it has {len(cells)} cells, but the table has {width} columns. {_REMEDY}")
-            cells += [""] * (width - len(cells))
-            cells = [cells[at] for at in columns]
+            cells = [cells[at] if at < len(cells) else "" for at in columns]
         elif skipped and (table.header or not any(cells[:skipped])):
             cells = cells[skipped:] or [""]
         lines.append(line)
@@ -230,13 +244,13 @@ def _blocks(table: Table, columns: Sequence[int] | None) -> Iterator[tuple[list[
         yield lines, rows
 
 
-def _has_decimal_commas(table: Table, columns: Sequence[int] | None) -> bool:
+def _has_decimal_commas(table: Table, source: Iterable[Row], columns: Sequence[int] | None) -> bool:
     """Returns whether commas mark decimals: they separate no cells, and not all of them can mark thousands."""
     if table.delimiter in ", " or not any("," in line for line in table.lines):
         return False
     has_points = any("." in line for line in table.lines)
     is_proven = False
-    for _, rows in _blocks(table, columns):
+    for _, rows in _blocks(table, source, columns):
         text = ";".join(itertools.chain.from_iterable(rows))
         if "." in text:
             return False

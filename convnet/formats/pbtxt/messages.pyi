@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Model(_message.Message):
-    __slots__ = ("name", "layer", "edge", "seed", "max_iter", "display_after", "save_after", "image_size", "patch_size", "print_after", "localizer", "checkpoint_dir", "print_weights", "timestamp", "display", "validate_after", "reduce_lr_factor", "reduce_lr_threshold", "reduce_lr_num_steps", "reduce_lr_max", "smaller_is_better", "reduce_lr_layer_name", "polyak_after", "polyak_queue_size", "subnet", "train_dataset", "valid_dataset", "default_weight_optimizer", "default_bias_optimizer", "precision", "max_epochs", "print_after_epochs", "validate_after_epochs", "save_after_epochs", "pretrained_model", "max_gradient_norm", "engine", "trained_from")
+    __slots__ = ("name", "layer", "edge", "seed", "max_iter", "display_after", "save_after", "image_size", "patch_size", "print_after", "localizer", "checkpoint_dir", "print_weights", "timestamp", "display", "validate_after", "reduce_lr_factor", "reduce_lr_threshold", "reduce_lr_num_steps", "reduce_lr_max", "smaller_is_better", "reduce_lr_layer_name", "polyak_after", "polyak_queue_size", "subnet", "train_dataset", "valid_dataset", "default_weight_optimizer", "default_bias_optimizer", "precision", "max_epochs", "print_after_epochs", "validate_after_epochs", "save_after_epochs", "pretrained_model", "max_gradient_norm", "engine", "trained_from", "load_best")
     class Precision(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FLOAT32: _ClassVar[Model.Precision]
@@ -66,6 +66,7 @@ class Model(_message.Message):
     MAX_GRADIENT_NORM_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     TRAINED_FROM_FIELD_NUMBER: _ClassVar[int]
+    LOAD_BEST_FIELD_NUMBER: _ClassVar[int]
     name: str
     layer: _containers.RepeatedCompositeFieldContainer[Layer]
     edge: _containers.RepeatedCompositeFieldContainer[Edge]
@@ -104,10 +105,11 @@ class Model(_message.Message):
     max_gradient_norm: float
     engine: Model.Engine
     trained_from: str
-    def __init__(self, name: _Optional[str] = ..., layer: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., edge: _Optional[_Iterable[_Union[Edge, _Mapping]]] = ..., seed: _Optional[int] = ..., max_iter: _Optional[int] = ..., display_after: _Optional[int] = ..., save_after: _Optional[int] = ..., image_size: _Optional[int] = ..., patch_size: _Optional[int] = ..., print_after: _Optional[int] = ..., localizer: _Optional[bool] = ..., checkpoint_dir: _Optional[str] = ..., print_weights: _Optional[bool] = ..., timestamp: _Optional[_Iterable[str]] = ..., display: _Optional[bool] = ..., validate_after: _Optional[int] = ..., reduce_lr_factor: _Optional[float] = ..., reduce_lr_threshold: _Optional[float] = ..., reduce_lr_num_steps: _Optional[int] = ..., reduce_lr_max: _Optional[int] = ..., smaller_is_better: _Optional[bool] = ..., reduce_lr_layer_name: _Optional[str] = ..., polyak_after: _Optional[int] = ..., polyak_queue_size: _Optional[int] = ..., subnet: _Optional[_Iterable[_Union[Subnet, _Mapping]]] = ..., train_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., valid_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., default_weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., default_bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., precision: _Optional[_Union[Model.Precision, str]] = ..., max_epochs: _Optional[float] = ..., print_after_epochs: _Optional[float] = ..., validate_after_epochs: _Optional[float] = ..., save_after_epochs: _Optional[float] = ..., pretrained_model: _Optional[str] = ..., max_gradient_norm: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., trained_from: _Optional[str] = ...) -> None: ...
+    load_best: bool
+    def __init__(self, name: _Optional[str] = ..., layer: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., edge: _Optional[_Iterable[_Union[Edge, _Mapping]]] = ..., seed: _Optional[int] = ..., max_iter: _Optional[int] = ..., display_after: _Optional[int] = ..., save_after: _Optional[int] = ..., image_size: _Optional[int] = ..., patch_size: _Optional[int] = ..., print_after: _Optional[int] = ..., localizer: _Optional[bool] = ..., checkpoint_dir: _Optional[str] = ..., print_weights: _Optional[bool] = ..., timestamp: _Optional[_Iterable[str]] = ..., display: _Optional[bool] = ..., validate_after: _Optional[int] = ..., reduce_lr_factor: _Optional[float] = ..., reduce_lr_threshold: _Optional[float] = ..., reduce_lr_num_steps: _Optional[int] = ..., reduce_lr_max: _Optional[int] = ..., smaller_is_better: _Optional[bool] = ..., reduce_lr_layer_name: _Optional[str] = ..., polyak_after: _Optional[int] = ..., polyak_queue_size: _Optional[int] = ..., subnet: _Optional[_Iterable[_Union[Subnet, _Mapping]]] = ..., train_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., valid_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., default_weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., default_bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., precision: _Optional[_Union[Model.Precision, str]] = ..., max_epochs: _Optional[float] = ..., print_after_epochs: _Optional[float] = ..., validate_after_epochs: _Optional[float] = ..., save_after_epochs: _Optional[float] = ..., pretrained_model: _Optional[str] = ..., max_gradient_norm: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., trained_from: _Optional[str] = ..., load_best: _Optional[bool] = ...) -> None: ...
 
 class Layer(_message.Message):
-    __slots__ = ("name", "num_channels", "size", "dropprob", "is_input", "activation", "image_size_y", "image_size_x", "display", "is_output", "gaussian_dropout", "max_act_gaussian_dropout", "gpu_id", "hinge_margin", "layer_slice", "loss_function", "performance_metric", "loss_function_weight", "tied_data", "image_size_t", "batch_normalize", "bn_f", "bn_epsilon", "gamma_optimizer", "beta_optimizer", "bn_form", "init_gamma", "leaky_slope", "label_smoothing", "top_k", "alias", "bn_frozen", "preprocessing", "class_name", "one_hot", "class_weight")
+    __slots__ = ("name", "num_channels", "size", "dropprob", "is_input", "activation", "image_size_y", "image_size_x", "display", "is_output", "gaussian_dropout", "max_act_gaussian_dropout", "gpu_id", "hinge_margin", "layer_slice", "loss_function", "performance_metric", "loss_function_weight", "tied_data", "image_size_t", "batch_normalize", "bn_f", "bn_epsilon", "gamma_optimizer", "beta_optimizer", "bn_form", "init_gamma", "leaky_slope", "label_smoothing", "top_k", "alias", "bn_frozen", "preprocessing", "class_name", "one_hot", "class_weight", "target_mean", "target_std")
     class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         LINEAR: _ClassVar[Layer.Activation]
@@ -250,6 +252,8 @@ class Layer(_message.Message):
     CLASS_NAME_FIELD_NUMBER: _ClassVar[int]
     ONE_HOT_FIELD_NUMBER: _ClassVar[int]
     CLASS_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    TARGET_MEAN_FIELD_NUMBER: _ClassVar[int]
+    TARGET_STD_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_channels: int
     size: int
@@ -286,7 +290,9 @@ class Layer(_message.Message):
     class_name: _containers.RepeatedScalarFieldContainer[str]
     one_hot: bool
     class_weight: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, name: _Optional[str] = ..., num_channels: _Optional[int] = ..., size: _Optional[int] = ..., dropprob: _Optional[float] = ..., is_input: _Optional[bool] = ..., activation: _Optional[_Union[Layer.Activation, str]] = ..., image_size_y: _Optional[int] = ..., image_size_x: _Optional[int] = ..., display: _Optional[bool] = ..., is_output: _Optional[bool] = ..., gaussian_dropout: _Optional[bool] = ..., max_act_gaussian_dropout: _Optional[float] = ..., gpu_id: _Optional[int] = ..., hinge_margin: _Optional[float] = ..., layer_slice: _Optional[_Iterable[_Union[LayerSlice, _Mapping]]] = ..., loss_function: _Optional[_Union[Layer.LossFunction, str]] = ..., performance_metric: _Optional[_Union[Layer.LossFunction, str]] = ..., loss_function_weight: _Optional[float] = ..., tied_data: _Optional[str] = ..., image_size_t: _Optional[int] = ..., batch_normalize: _Optional[bool] = ..., bn_f: _Optional[float] = ..., bn_epsilon: _Optional[float] = ..., gamma_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., beta_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bn_form: _Optional[_Union[Layer.BatchNormForm, str]] = ..., init_gamma: _Optional[float] = ..., leaky_slope: _Optional[float] = ..., label_smoothing: _Optional[float] = ..., top_k: _Optional[int] = ..., alias: _Optional[_Iterable[str]] = ..., bn_frozen: _Optional[bool] = ..., preprocessing: _Optional[_Union[Preprocessing, _Mapping]] = ..., class_name: _Optional[_Iterable[str]] = ..., one_hot: _Optional[bool] = ..., class_weight: _Optional[_Iterable[float]] = ...) -> None: ...
+    target_mean: _containers.RepeatedScalarFieldContainer[float]
+    target_std: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., num_channels: _Optional[int] = ..., size: _Optional[int] = ..., dropprob: _Optional[float] = ..., is_input: _Optional[bool] = ..., activation: _Optional[_Union[Layer.Activation, str]] = ..., image_size_y: _Optional[int] = ..., image_size_x: _Optional[int] = ..., display: _Optional[bool] = ..., is_output: _Optional[bool] = ..., gaussian_dropout: _Optional[bool] = ..., max_act_gaussian_dropout: _Optional[float] = ..., gpu_id: _Optional[int] = ..., hinge_margin: _Optional[float] = ..., layer_slice: _Optional[_Iterable[_Union[LayerSlice, _Mapping]]] = ..., loss_function: _Optional[_Union[Layer.LossFunction, str]] = ..., performance_metric: _Optional[_Union[Layer.LossFunction, str]] = ..., loss_function_weight: _Optional[float] = ..., tied_data: _Optional[str] = ..., image_size_t: _Optional[int] = ..., batch_normalize: _Optional[bool] = ..., bn_f: _Optional[float] = ..., bn_epsilon: _Optional[float] = ..., gamma_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., beta_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., bn_form: _Optional[_Union[Layer.BatchNormForm, str]] = ..., init_gamma: _Optional[float] = ..., leaky_slope: _Optional[float] = ..., label_smoothing: _Optional[float] = ..., top_k: _Optional[int] = ..., alias: _Optional[_Iterable[str]] = ..., bn_frozen: _Optional[bool] = ..., preprocessing: _Optional[_Union[Preprocessing, _Mapping]] = ..., class_name: _Optional[_Iterable[str]] = ..., one_hot: _Optional[bool] = ..., class_weight: _Optional[_Iterable[float]] = ..., target_mean: _Optional[_Iterable[float]] = ..., target_std: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Preprocessing(_message.Message):
     __slots__ = ("fit", "resize", "interpolation", "mean", "std", "bgr", "bit_depth", "crop_rounds_down", "box", "stored_size", "unknown_scale", "mean_image", "std_image", "overridden")
@@ -1034,7 +1040,7 @@ class Subnet(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model_file: _Optional[str] = ..., parameters_file: _Optional[str] = ..., merge_layer: _Optional[_Iterable[_Union[Subnet.MergeLayer, _Mapping]]] = ..., block_backprop: _Optional[bool] = ..., start_optimization_after: _Optional[int] = ..., gpu_id_offset: _Optional[int] = ..., num_channels_multiplier: _Optional[int] = ..., remove_layer: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DatasetConfig(_message.Message):
-    __slots__ = ("data_config", "batch_size", "chunk_size", "max_reuse_count", "pipeline_loads", "randomize_cpu", "randomize_gpu", "random_access_chunk_size", "max_dataset_size", "multiplicity", "drop_last", "mixup", "cutmix", "mix_probability")
+    __slots__ = ("data_config", "batch_size", "chunk_size", "max_reuse_count", "pipeline_loads", "randomize_cpu", "randomize_gpu", "random_access_chunk_size", "max_dataset_size", "multiplicity", "drop_last", "mixup", "cutmix", "mix_probability", "hold_out", "is_held_out")
     DATA_CONFIG_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     CHUNK_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -1049,6 +1055,8 @@ class DatasetConfig(_message.Message):
     MIXUP_FIELD_NUMBER: _ClassVar[int]
     CUTMIX_FIELD_NUMBER: _ClassVar[int]
     MIX_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    HOLD_OUT_FIELD_NUMBER: _ClassVar[int]
+    IS_HELD_OUT_FIELD_NUMBER: _ClassVar[int]
     data_config: _containers.RepeatedCompositeFieldContainer[DataStreamConfig]
     batch_size: int
     chunk_size: int
@@ -1063,7 +1071,9 @@ class DatasetConfig(_message.Message):
     mixup: float
     cutmix: float
     mix_probability: float
-    def __init__(self, data_config: _Optional[_Iterable[_Union[DataStreamConfig, _Mapping]]] = ..., batch_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., max_reuse_count: _Optional[int] = ..., pipeline_loads: _Optional[bool] = ..., randomize_cpu: _Optional[bool] = ..., randomize_gpu: _Optional[bool] = ..., random_access_chunk_size: _Optional[int] = ..., max_dataset_size: _Optional[int] = ..., multiplicity: _Optional[int] = ..., drop_last: _Optional[bool] = ..., mixup: _Optional[float] = ..., cutmix: _Optional[float] = ..., mix_probability: _Optional[float] = ...) -> None: ...
+    hold_out: float
+    is_held_out: bool
+    def __init__(self, data_config: _Optional[_Iterable[_Union[DataStreamConfig, _Mapping]]] = ..., batch_size: _Optional[int] = ..., chunk_size: _Optional[int] = ..., max_reuse_count: _Optional[int] = ..., pipeline_loads: _Optional[bool] = ..., randomize_cpu: _Optional[bool] = ..., randomize_gpu: _Optional[bool] = ..., random_access_chunk_size: _Optional[int] = ..., max_dataset_size: _Optional[int] = ..., multiplicity: _Optional[int] = ..., drop_last: _Optional[bool] = ..., mixup: _Optional[float] = ..., cutmix: _Optional[float] = ..., mix_probability: _Optional[float] = ..., hold_out: _Optional[float] = ..., is_held_out: _Optional[bool] = ...) -> None: ...
 
 class DataStreamConfig(_message.Message):
     __slots__ = ("file_pattern", "layer_name", "dataset_name", "data_type", "raw_image_size", "image_size", "can_translate", "can_flip", "pixelwise_normalize", "pca_noise_stddev", "normalize", "gpu_id", "stride", "mean_file", "num_colors", "parallel_disk_access", "jitter_raw_image", "random_rotate_max_angle", "min_scale", "noise_layer_name", "avg10_full_image", "bbox_file", "context_factor", "center_on_bbox", "warp_bbox", "gpu_image_size_y", "gpu_image_size_x", "raw_image_size_y", "raw_image_size_x", "image_size_y", "image_size_x", "is_sequence", "seq_length", "boundary_file", "pick_first", "normalize_local", "crop_padding", "random_resized_crop", "min_crop_area", "skip_bad", "text_start", "text_end", "image_column", "label_column", "preprocessed", "color_jitter", "trivial_augment", "random_erasing")
@@ -1079,6 +1089,7 @@ class DataStreamConfig(_message.Message):
         VIDEO_RAW: _ClassVar[DataStreamConfig.DataType]
         PHOTOS: _ClassVar[DataStreamConfig.DataType]
         TEXT: _ClassVar[DataStreamConfig.DataType]
+        ARRAYS: _ClassVar[DataStreamConfig.DataType]
     DUMMY: DataStreamConfig.DataType
     HDF5: DataStreamConfig.DataType
     IMAGE_RAW: DataStreamConfig.DataType
@@ -1089,6 +1100,7 @@ class DataStreamConfig(_message.Message):
     VIDEO_RAW: DataStreamConfig.DataType
     PHOTOS: DataStreamConfig.DataType
     TEXT: DataStreamConfig.DataType
+    ARRAYS: DataStreamConfig.DataType
     FILE_PATTERN_FIELD_NUMBER: _ClassVar[int]
     LAYER_NAME_FIELD_NUMBER: _ClassVar[int]
     DATASET_NAME_FIELD_NUMBER: _ClassVar[int]
