@@ -1,6 +1,5 @@
 """Runs a network over a dataset, and keeps each sample's own results."""
 
-import copy
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ from convnet.compiler.options import DEFAULT_OPTIONS
 from convnet.compiler.outputs import MetricAccumulator, with_losses
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
+from convnet.data.plain import without_augmentation
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
@@ -24,8 +24,6 @@ from cudamat.runtime.program import Program
 GPU_BATCH, CPU_BATCH = 128, 32  # samples
 LARGEST_LAYER = 1 << 24  # It counts values in a batch, which must fit beside a run that is training.
 STRETCH_SAMPLES, STRETCH_BYTES = 512, 32 << 20  # The larger of the two is read in one place.
-ORDER_FIELDS = ("chunk_size", "max_reuse_count", "randomize_cpu", "randomize_gpu", "multiplicity")
-NOISE_FIELDS = ("can_translate", "can_flip", "pca_noise_stddev", "jitter_raw_image", "random_resized_crop")
 
 
 class Probe:
@@ -38,7 +36,8 @@ class Probe:
         self, network: Network, store: ParameterStore, config: schema.DatasetConfig, shown: Sequence[Layer]
     ) -> None:
         device, largest = store.device, max(layer.shape.size for layer in network.layers.values())
-        config = _plain(config, max(min(GPU_BATCH if device.is_gpu else CPU_BATCH, LARGEST_LAYER // largest), 1))
+        limit = GPU_BATCH if device.is_gpu else CPU_BATCH
+        config = without_augmentation(config, max(min(limit, LARGEST_LAYER // largest), 1))
         self.dataset = Dataset(network, config, network.inputs + network.outputs, may_skip=True)
         self._first_stream = self.dataset.streams[network.data_owner(network.inputs[0]).name]
         self._feed = Feed(device, self.dataset, once_in_order=True)
@@ -93,15 +92,6 @@ class Probe:
         """Returns where a user finds that sample."""
         rows = self._first_stream.rows
         return rows.location(row) if hasattr(rows, "location") else f"row {row}"
-
-
-def _plain(config: schema.DatasetConfig, batch_size: int) -> schema.DatasetConfig:
-    plain = copy.deepcopy(config)
-    plain.batch_size = batch_size
-    schema.clear(plain, *ORDER_FIELDS)
-    for stream in plain.data_config:
-        schema.clear(stream, *NOISE_FIELDS)
-    return plain
 
 
 def _rows_of(buffer: Buffer, position: int | None) -> np.ndarray:

@@ -49,7 +49,7 @@ class LabeledImages(NamedTuple):
     def indices(self, classes: Sequence[str], count: int) -> list[int]:
         """Returns each label's index among `count` classes, whose names are `classes` if they have any."""
         labels, numbers = set(self.labels), {name: number for number, name in enumerate(classes)}
-        by_key = {class_key(name): number for name, number in numbers.items()}
+        by_key = _synonyms(classes) | {class_key(name): number for name, number in numbers.items()}
         numbers = {label: by_key[key] for label in labels if (key := class_key(label)) in by_key} | numbers
         if labels <= numbers.keys():
             return [numbers[label] for label in self.labels]
@@ -210,6 +210,16 @@ def _listed(name: str, columns: Columns) -> list[str]:
             "each, or put every image on a line of its own.",
         )
     return paths
+
+
+def _synonyms(classes: Sequence[str]) -> dict[str, int]:
+    """Returns the words that name just one class, such as `great_white_shark` for "great white shark, man-eater"."""
+    owners: dict[str, set[int]] = {}
+    for number, name in enumerate(classes):
+        for part in (part for part in name.split(", ") if number_in(part) is None):
+            for spelling in (part, part.replace(" ", "_")):
+                owners.setdefault(class_key(spelling), set()).add(number)
+    return {key: min(numbers) for key, numbers in owners.items() if len(numbers) == 1}
 
 
 def _no_images(name: str) -> ConvnetError:

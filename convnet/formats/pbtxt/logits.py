@@ -9,12 +9,17 @@ def gives_logits(network: Network, output: Layer) -> bool:
 
     The logarithms of probabilities count as logits, since their softmax gives the probabilities back.
     """
+    return probability_function(network, output) is None
+
+
+def probability_function(network: Network, output: Layer) -> str | None:
+    """Returns "softmax" or "sigmoid" if `output` holds the probabilities that such a function made, or else None."""
     layer, logarithms = output, 0  # the logarithms taken on the way to `output`, less the exponentials
-    while not layer.activation.startswith(("SOFTMAX", "LOGISTIC")):
+    while not (layer.activation.startswith(("SOFTMAX", "PIXEL_SOFTMAX", "LOGISTIC"))):
         logarithms += {"LOG": 1, "EXP": -1}.get(layer.activation, 0)
         if softmaxes := [edge.config.softmax for edge in layer.incoming if edge.kind == "SOFTMAX"]:
-            return logarithms + softmaxes[0].log > 0
+            return None if logarithms + softmaxes[0].log > 0 else "softmax"
         if layer.is_input or any(edge.used_parameters or edge.kind == "SCALE" for edge in layer.incoming):
-            return True
+            return None
         layer = network.layers[layer.incoming[0].config.source]
-    return logarithms > 0
+    return None if logarithms > 0 else "softmax" if layer.has_softmax else "sigmoid"

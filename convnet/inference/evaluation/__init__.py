@@ -1,0 +1,1 @@
+"""Scores a trained network on labeled data. See docs/evaluation.md."""

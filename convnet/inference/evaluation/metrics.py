@@ -1,0 +1,134 @@
+"""Defines the result of an evaluation, and how it prints."""
+
+import html
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convnet.support.terminal import escape
+
+MAX_ROWS, MAX_NAME_WIDTH = 32, 40
+TRUNCATED_ROWS = 10  # A table of more than MAX_ROWS shows this many of the worst.
+MAX_PRINTED_MATRIX = 12  # classes
+TITLES = {
+    **{"map": "mAP", "mean_iou": "mean IoU", "accuracy": "accuracy", "top5": "top-5", "exact_match": "exact match"},
+    **{"precision": "precision", "recall": "recall", "f1": "F1", "micro_f1": "micro F1", "ap": "AP", "iou": "IoU"},
+    **{"mae": "MAE", "rmse": "RMSE", "r2": "R squared", "loss": "loss", "support": "support"},
+}
+PLAIN_NUMBERS = ("mae", "rmse", "r2", "loss")
+
+
+class Table(NamedTuple):
+    """Holds a table's text. If it `has_names`, the first column is words; all other cells are numbers."""
+
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    has_names: bool = True
+
+
+class Metrics(dict[str, Any]):
+    """Is a dict of an evaluation's results, which prints as tables. docs/evaluation.md lists the keys."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(_as_text, self._tables()))
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        """Keeps IPython from printing it as a dict."""
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        return "".join(map(as_html, self._tables()))
+
+    def to_json(self) -> str:
+        """Returns one JSON object, in which an undefined value is null."""
+        return json.dumps(_plain(self), allow_nan=False)
+
+    def _tables(self) -> list[Table]:
+        return [summary_table(self), class_table(self), *_matrix_tables(self)]
+
+
+def summary_table(metrics: Mapping[str, Any]) -> Table:
+    keys = [key for key in TITLES if key in metrics and (key != "top5" or len(metrics["classes"]) > 5)]
+    caption = f"{metrics['task']}, {metrics['samples']:,} sample{'s' * (metrics['samples'] > 1)}"
+    caption += f" ({metrics['skipped']:,} skipped)" * bool(metrics["skipped"])
+    header = ["pixel accuracy" if key == "accuracy" and "mean_iou" in keys else TITLES[key] for key in keys]
+    return Table(caption, header, [[_shown(key, metrics[key]) for key in keys]], has_names=False)
+
+
+def class_table(metrics: Mapping[str, Any]) -> Table:
+    """Returns a row for each class or output or, if there are many, for the worst that have targets."""
+    kind = "class" if "per_class" in metrics else "output"
+    rows, caption = list(metrics[f"per_{kind}"].items()), ""
+    keys = list(rows[0][1]) if rows else []
+    if len(rows) > MAX_ROWS:
+        key, true = "f1" if kind == "class" else "r2", [row for row in rows if row[1].get("support", 1)]
+        if len(true) > MAX_ROWS:
+            caption = f"The {TRUNCATED_ROWS} of {len(true):,} with the lowest {TITLES[key]}"
+            rows = sorted(true, key=lambda row: row[1][key])[:TRUNCATED_ROWS]
+        else:
+            caption, rows = f"Without {len(rows) - len(true):,} classes that are only predicted", true
+    cells = [[short_name(name), *(_shown(key, values[key]) for key in keys)] for name, values in rows]
+    return Table(caption, [kind, *(TITLES[key] for key in keys)], cells)
+
+
+def short_name(name: str) -> str:
+    """Returns a class's name on one short line, without control characters."""
+    name = escape(name)
+    return name if len(name) <= MAX_NAME_WIDTH else f"{name[: MAX_NAME_WIDTH - 3]}..."
+
+
+def as_html(table: Table) -> str:
+    def row(cells: list[str], element: str) -> str:
+        sides = ["left" if table.has_names else "right", *["right"] * (len(cells) - 1)]
+        pairs = zip(sides, map(html.escape, cells), strict=True)
+        return "".join(f'<{element} style="text-align: {side}">{text}</{element}>' for side, text in pairs)
+
+    caption = f"<p>{html.escape(table.caption)}</p>" * bool(table.caption)
+    body = "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in table.rows)
+    # These classes keep a notebook from typesetting what lies between two dollar signs.
+    start = '<table class="tex2jax_ignore mathjax_ignore">'
+    return f"{caption}{start}<thead><tr>{row(table.header, 'th')}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def _matrix_tables(metrics: Mapping[str, Any]) -> list[Table]:
+    if "confusion_matrix" not in metrics or "mean_iou" in metrics or len(metrics["per_class"]) > MAX_PRINTED_MATRIX:
+        return []
+    names = metrics["classes"]
+    shown = [index for index, name in enumerate(names) if name in metrics["per_class"]]
+    counts = metrics["confusion_matrix"][np.ix_(shown, shown)].tolist()
+    rows = [[f"{index} {short_name(names[index])}", *map(str, own)] for index, own in zip(shown, counts, strict=True)]
+    return [Table("Confusion matrix", ["true \\ predicted", *map(str, shown)], rows)]
+
+
+def _shown(key: str, value: float) -> str:
+    if math.isnan(value):
+        return "-"
+    if key == "support" or (abs(value) >= 1000 and abs(value) < 1e12):
+        return f"{value:,.0f}"
+    return f"{value:.4g}" if key in PLAIN_NUMBERS else f"{value:.2%}"
+
+
+def _as_text(table: Table) -> str:
+    from rich.cells import cell_len  # A letter may take two columns of a terminal, or none.
+
+    rows = [table.header, *table.rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        padding = " " * (widths[column] - cell_len(cell))
+        return cell + padding if table.has_names and not column else padding + cell
+
+    lines = ["  ".join(padded(column, cell) for column, cell in enumerate(row)) for row in rows]
+    return "\n".join([table.caption, *lines] if table.caption else lines)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return None if isinstance(value, float) and not math.isfinite(value) else value
