@@ -89,7 +89,11 @@ class MetricAccumulator:
 
     def mean(self) -> Score:
         """Returns the mean scores, after waiting for the device."""
-        return Score.of(np.sum(self.ranks.gather(self.totals.download().sum(axis=0)), axis=0))
+        return Score.of(self.sums())
+
+    def sums(self) -> np.ndarray:
+        """Returns the totals of all samples together, after waiting for the device."""
+        return np.sum(self.ranks.gather(self.totals.download().sum(axis=0)), axis=0)
 
     def by_sample(self) -> np.ndarray:
         """Returns the totals of each position in the batch, averaged over its frames."""

@@ -20,6 +20,7 @@ from convnet.support.notices import log_progress
 from convnet.support.stopping import Stopped, StopSignals
 from convnet.training.autosave import Autosave
 from convnet.training.best import BestWeights
+from convnet.training.history import History
 from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Progress
@@ -57,6 +58,7 @@ class TrainingLoop:
         self._trainer.feed.seek(self._first_step)
         self._trainer.store.scale_learning_rates(self._plateau.lr_factor(self.position))
         self._logged_step = self._first_step - self._restore_sums()
+        self._history = History(self._trainer, files, source, self._first_step)
         self._page = None
         if self._model.display and self._ranks.is_first:
             from convnet.training.live_report import LiveReport
@@ -73,6 +75,7 @@ class TrainingLoop:
         try:
             with contextlib.suppress(Stopped), self._ranks.together():
                 self._validate_if_owed()
+                self._history.finish_epoch_if_due()
                 while not self.is_finished and self._should_continue():
                     self._advance()
             self._save()
@@ -101,8 +104,8 @@ class TrainingLoop:
     def _advance(self) -> None:
         """Trains until the next synchronization or periodic task, and does the tasks that are due."""
         trainer, model, start = self._trainer, self._model, self.position.iteration
-        periods = [period for period in (model.print_after, model.validate_after, model.save_after) if period > 0]
-        steps = min(self._steps_per_sync, model.max_iter - start, *(period - start % period for period in periods))
+        periods = trainer.steps_per_epoch, model.print_after, model.validate_after, model.save_after
+        steps = min(self._steps_per_sync, model.max_iter - start, *(own - start % own for own in periods if own > 0))
         step, began = start + steps, time.perf_counter()
         for due in self._polyak.steps_due(start, step):
             trainer.train(due - trainer.feed.next_step)
@@ -122,21 +125,24 @@ class TrainingLoop:
             self._logged_step = step
             for accumulator in trainer.accumulators:
                 accumulator.reset()
+            self._history.note_reset()
         self._progress.advance(step, steps, seconds, scores)
         if crossed(model.print_after) or (is_last and model.print_after <= 0):
             self._log(scores)
         self._validate_if_owed()
         if trainer.can_validate and is_last and not validates:
             self._progress.log_validation(step, self._validation_scores())
+        self._history.finish_epoch_if_due()
         if crossed(model.save_after):
             self._save()
         if self._page and crossed(model.display_after if model.display_after > 0 else model.print_after):
             self._page.refresh(step)
 
     def _training_scores(self) -> list[Score]:
-        """Returns the mean scores since the last line of the log."""
+        """Returns the mean scores since the last line of the log, and brings the history up to date."""
         accumulators = self._trainer.accumulators
-        scores = [accumulator.mean() for accumulator in accumulators]
+        totals = [accumulator.sums() for accumulator in accumulators]
+        scores = [Score.of(sums) for sums in totals]
         if failed := [
             accumulator
             for accumulator, score in zip(accumulators, scores, strict=True)
@@ -144,6 +150,7 @@ class TrainingLoop:
         ]:
             first = min(failed, key=lambda accumulator: accumulator.finite_steps())
             raise Diverged(_not_finite(first.layer, f"at step {self._logged_step + first.finite_steps() + 1}"))
+        self._history.add_training(self._trainer.feed.next_step, totals)
         return scores
 
     def _validation_scores(self) -> list[Score]:
@@ -157,6 +164,7 @@ class TrainingLoop:
             self._check_metrics(scores, when)
             if self._ranks.is_first and self._model.validate_after > 0:
                 self.best.offer(scores, step, trainer.store)
+        self._history.add_validation(scores)
         return scores
 
     def _check_metrics(self, scores: list[Score], when: str) -> None:
@@ -214,6 +222,7 @@ class TrainingLoop:
             )
             # The checkpoint comes last, since a run that finds it finished writes no more. It is tried in any case.
             try:
+                self._history.save()
                 self._ranks.broadcast_from_first(lambda: self._save_average_and_best(position))
             finally:
                 path, more = self._files.checkpoint, itertools.chain(self._polyak.datasets(), self._record.datasets())

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from convnet.compiler.outputs import ACCURACIES, MetricAccumulator, Score
 from convnet.formats.pbtxt.network import Network
 from convnet.support.notices import log_progress
+from convnet.training.history import total_loss
 from cudamat.ops.losses import Loss
 
 MAX_QUIET_SECONDS = 30  # Without a bar, a line is logged at least this often.
@@ -46,11 +47,7 @@ class Progress:
         """Records that the `steps` up to `step` took `seconds`."""
         self._timings.append((steps, seconds))
         if self._update_bar:
-            loss = sum(
-                score.loss * accumulator.layer.config.loss_function_weight
-                for accumulator, score in zip(self._accumulators, scores, strict=True)
-            )
-            self._update_bar(step, f"loss {loss:.4f}  {self._throughput(step)}")
+            self._update_bar(step, f"loss {total_loss(self._accumulators, scores):.4f}  {self._throughput(step)}")
         elif time.monotonic() - self._last_line > MAX_QUIET_SECONDS:
             self.log_training(step, scores)
 

@@ -14,6 +14,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.ignored import check_schedules, ignored_settings
 from convnet.formats.pbtxt.reader import run_base_folder
 from convnet.formats.runs import files as runs
+from convnet.formats.runs.history import Epoch, history_of
 from convnet.formats.runs.saved import SavedRun, source_of
 from convnet.inference.input_preprocessing import bind_to_run, inherit_from_pretrained
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
@@ -41,6 +42,11 @@ class TrainingResult:
     model: Path | None = None  # the saved .pbtxt, which loads that checkpoint
     best_step: int | None = None  # the step that validated best, if this call knows of one
     signal: int | None = None  # the signal that this process received, if any
+
+    @property
+    def history(self) -> list[Epoch]:
+        """Reads a dict for each epoch, those before any resume included. See docs/runs.md."""
+        return history_of(self.checkpoint) if self.checkpoint else []
 
 
 def run_training(

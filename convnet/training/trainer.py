@@ -68,6 +68,7 @@ class Trainer:
         with concerning(origins.train):
             dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True, ranks=ranks)
         self._dataset, self.preparation = dataset, dataset.describe_preprocessing()
+        self.steps_per_epoch = dataset.steps_per_epoch
         batch_size = min(dataset.config.batch_size, dataset.rows)
         self.has_images, self.can_validate = dataset.has_images, model.HasField("valid_dataset")
         with memory.fitting(dataset, device, batch_size, self.precision, origins.model):

@@ -19,7 +19,7 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 SPAN_LENGTH = 2048
-STEP_VALUE_FIELDS = 9
+STEP_VALUE_FIELDS, LEARNING_RATE_FIELD = 9, 4  # of the C struct ScheduledValues
 
 
 class Method(IntEnum):
@@ -155,6 +155,10 @@ class Optimizer:
         pairs = zip(self.tensors, np.broadcast_to(factors, len(self.tensors)), strict=True)
         rules = [tensor.rule._replace(learning_rate=tensor.rule.learning_rate * factor) for tensor, factor in pairs]
         self._rules.upload(np.stack([rule.words() for rule in rules]))
+
+    def learning_rates(self) -> np.ndarray:
+        """Returns each tensor's learning rate in the latest step, after waiting for the device."""
+        return self._step_values.download()[:, LEARNING_RATE_FIELD]
 
     def begin_step(self) -> list[Launch]:
         """Returns the launches that precede the forward pass: the schedules, and Nesterov's look-ahead."""

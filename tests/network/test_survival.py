@@ -308,9 +308,9 @@ def test_a_failed_average_does_not_cost_the_checkpoint(project, no_autosave, mon
 def test_a_log_that_cannot_grow_keeps_whole_lines_and_the_run(project, no_autosave, monkeypatch):
     straight, append = unbroken(project), runs._append
 
-    def append_to_a_full_disk(path, step, values):
-        with files_limited_to(path.stat().st_size + 3) if step == 8 else contextlib.nullcontext():
-            append(path, step, values)
+    def append_to_a_full_disk(path, text):
+        with files_limited_to(path.stat().st_size + 3) if text.startswith("8 ") else contextlib.nullcontext():
+            append(path, text)
 
     with monkeypatch.context() as full:
         full.setattr(runs, "_append", append_to_a_full_disk)

@@ -32,7 +32,7 @@ def test_a_run_learns_and_leaves_torontos_files(project, device_name, precision)
     assert saved["pool:output:bias"].shape == (3, 1)
     assert saved["__current_iter__"] == saved["pool:output:bias_step"] == 62
     extensions = {path.name.removeprefix(project.newest().stem) for path in Path("runs").iterdir()}
-    assert extensions == {".pbtxt", ".h5", ".h5best", "_train.log", "_valid.log"}
+    assert extensions == {".pbtxt", ".h5", ".h5best", "_train.log", "_valid.log", "_history.jsonl"}
 
 
 @pytest.mark.parametrize("how", ["--resume", "the saved model"])

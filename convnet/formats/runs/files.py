@@ -14,13 +14,14 @@ from convnet.formats.pbtxt.ignored import SCHEDULE_FIELDS, ignored_fields
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import INPUT_PATHS
 from convnet.formats.pbtxt.writer import message_text
+from convnet.formats.runs.history import HISTORY_SUFFIX, Epoch, as_lines
 from convnet.formats.runs.saved import checkpoints_in
 from convnet.support.atomic import remove_abandoned_partials, replacing
 from convnet.support.errors import ConvnetError
 
 TIMESTAMP = "%Y%m%d%H%M%S"
 LOG_SUFFIXES = ("_train.log", "_valid.log")
-RUN_SUFFIXES = (".pbtxt", ".h5", ".h5polyak", ".h5best", *LOG_SUFFIXES)
+RUN_SUFFIXES = (".pbtxt", ".h5", ".h5polyak", ".h5best", *LOG_SUFFIXES, HISTORY_SUFFIX)
 
 
 class RunFiles:
@@ -53,7 +54,7 @@ class RunFiles:
 
     def _claim(self, prefix: Path) -> bool:
         """Claims the prefix by creating the training log, the only file that may be empty. Returns false if taken."""
-        self.model, self.checkpoint, self.average, self.best, self._train_log, self._valid_log = (
+        self.model, self.checkpoint, self.average, self.best, self._train_log, self._valid_log, self._history = (
             Path(f"{prefix}{suffix}") for suffix in RUN_SUFFIXES
         )
         if self.model.exists() or self.checkpoint.exists():
@@ -65,10 +66,13 @@ class RunFiles:
         return True
 
     def log_training(self, step: int, seconds: float, metrics: Iterable[float]) -> None:
-        _append(self._train_log, step, [seconds, *metrics])
+        _append(self._train_log, _log_line(step, [seconds, *metrics]))
 
     def log_validation(self, step: int, metrics: Iterable[float]) -> None:
-        _append(self._valid_log, step, metrics)
+        _append(self._valid_log, _log_line(step, metrics))
+
+    def log_epochs(self, epochs: Iterable[Epoch]) -> None:
+        _append(self._history, as_lines(epochs))
 
 
 def _one_second_after(stamp: str) -> str:
@@ -116,15 +120,19 @@ def _rebase_paths(model: schema.Model, wanted: Path, source: Path | None) -> Non
             model.trained_from = os.path.relpath(source, os.path.realpath(folder)) if base_folder else str(source)
 
 
-def _append(path: Path, step: int, values: Iterable[float]) -> None:
-    """Appends a whole line to a log, or nothing."""
-    line = " ".join([str(step), *(f"{value:.6g}" for value in values)]).encode() + b"\n"
+def _log_line(step: int, values: Iterable[float]) -> str:
+    return " ".join([str(step), *(f"{value:.6g}" for value in values)]) + "\n"
+
+
+def _append(path: Path, text: str) -> None:
+    """Appends all of the text to a log, or nothing."""
+    rest = text.encode()
     try:
         with open(path, "ab", buffering=0) as log:
             length = log.tell()
             try:
-                while line:
-                    line = line[log.write(line) :]
+                while rest:
+                    rest = rest[log.write(rest) :]
             except OSError:
                 log.truncate(length)
                 raise
