@@ -28,6 +28,11 @@ class Loss(IntEnum):
     HINGE_QUADRATIC = 8
 
 
+CROSS_ENTROPIES = (
+    Loss.CROSS_ENTROPY_MULTINOMIAL,
+    Loss.CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED,
+    Loss.CROSS_ENTROPY_BINARY,
+)
 HINGES = (Loss.HINGE_LINEAR, Loss.HINGE_QUADRATIC)
 TOTALS = 4
 # On a GPU, blocks share a large sample whose units are independent, such as a segmentation mask.
@@ -57,11 +62,23 @@ def softmax(x: Buffer, y: Buffer) -> list[Launch]:
     return _launches(x, None, y, None, None, Scoring(softmax=True))
 
 
-def score(x: Buffer, targets: Buffer, totals: Buffer, scoring: Scoring, gradient: Buffer | None = None) -> list[Launch]:
+def score(
+    x: Buffer,
+    targets: Buffer,
+    totals: Buffer,
+    scoring: Scoring,
+    gradient: Buffer | None = None,
+    weights: Buffer | None = None,
+    mix: Buffer | None = None,
+) -> list[Launch]:
     """Writes the gradient, and adds to each sample's `totals`: its loss, its metric, 1 if that loss is finite, and 1.
 
     A sample with a negative label has no gradient, and adds only to the third total. `x` is the softmax's input if
     there is a softmax, and otherwise the layer's output. `targets` is (samples, 1, 1, width).
+
+    `weights` has a value for each unit or for each channel. It multiplies the target's term of a cross-entropy, which
+    for the binary one is the positive term. With the `mix` of `augmentation.draw_mix`, the targets are blended as the
+    samples were, and accuracy counts the label with the larger fraction.
     """
     check_images("loss", targets, (x.shape[0], 1, 1, 1 if scoring.labeled else math.prod(x.shape[1:])), FLOAT32)
     if totals.shape != (x.shape[0], TOTALS) or totals.dtype is not FLOAT64:
@@ -71,9 +88,13 @@ def score(x: Buffer, targets: Buffer, totals: Buffer, scoring: Scoring, gradient
         raise ShapeError("loss: accuracy, top_k and hinges need class labels")
     if scoring.smoothing and not (scoring.softmax and scoring.labeled):
         raise ShapeError("loss: smoothing needs a softmax and class labels")
+    if weights and (scoring.loss not in CROSS_ENTROPIES or weights.length not in (x.shape[3], math.prod(x.shape[1:]))):
+        raise ShapeError(f"loss: the weights {weights} do not fit {scoring.loss.name} on {x}")
+    if mix and {scoring.loss, scoring.metric} & {*HINGES}:
+        raise ShapeError("loss: hinges cannot be mixed")
     if gradient:
         check_images("loss", gradient, x.shape)
-    return _launches(x, targets, None, gradient, totals, scoring)
+    return _launches(x, targets, None, gradient, totals, scoring, weights, mix)
 
 
 def _launches(
@@ -83,11 +104,13 @@ def _launches(
     gradient: Buffer | None,
     totals: Buffer | None,
     scoring: Scoring,
+    weights: Buffer | None = None,
+    mix: Buffer | None = None,
 ) -> list[Launch]:
     check_images("loss", x)
     buffers, writes = (x, targets, y, gradient, totals), (y, gradient, totals)
     if not x.device.is_gpu:
-        return [HostLaunch(loops.score, (*buffers, scoring), writes)]
+        return [HostLaunch(loops.score, (*buffers, scoring, *((weights, mix) if weights or mix else ())), writes)]
     units = math.prod(x.shape[1:])
     count = 1 if scoring.softmax or scoring.labeled else min(ceil_div(units, PART_UNITS), MAX_PARTS)
     threads = 32 if units <= 128 else 256 if units <= PART_UNITS * count else 1024
@@ -111,12 +134,14 @@ def _launches(
         SMOOTHING=float(scoring.smoothing),
         TOP_K=scoring.top_k,
         MARGIN=float(scoring.margin),
+        WEIGHTS=weights.length if weights else 0,
+        MIXED=mix is not None,
     )
     if count == 1:
-        return [KernelLaunch(kernel, x.shape[0], threads, (*buffers, None), writes)]
+        return [KernelLaunch(kernel, x.shape[0], threads, (*buffers, None, weights, mix), writes)]
     parts = x.device.temporary((x.shape[0], count, 3), FLOAT32)
     summing = specialize("loss_totals", PARTS=count, LOSS=scoring.loss, METRIC=scoring.metric, THREADS=32)
     return [
-        KernelLaunch(kernel, (x.shape[0], count), threads, (*buffers, parts), (gradient, parts)),
+        KernelLaunch(kernel, (x.shape[0], count), threads, (*buffers, parts, weights, mix), (gradient, parts)),
         KernelLaunch(summing, x.shape[0], 32, (parts, totals), [totals]),
     ]

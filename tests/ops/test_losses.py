@@ -12,10 +12,13 @@ shapes = pytest.mark.parametrize("shape", SHAPES, ids=str)
 shapes_and_masks = pytest.mark.parametrize("shape", [*SHAPES, (3, 41, 37, 3), (2, 131, 127, 9)], ids=str)
 
 
-def scored(engine, x, targets, scoring):
+def scored(engine, x, targets, scoring, weights=None, kept=None):
     """Returns the gradient's buffer, and each sample's loss and metric. Totals start at 1, to show accumulation."""
     totals, gradient = engine.device.array(np.ones((len(x), losses.TOTALS)), FLOAT64), engine.poisoned(x.shape)
-    run(losses.score(engine.put(x, FLOAT32), engine.put(targets[:, None, None], FLOAT32), totals, scoring, gradient))
+    weights = None if weights is None else engine.device.array(weights, FLOAT32)
+    mix = None if kept is None else engine.device.array(np.array([kept, 0, 0, 0, 0, 0]), FLOAT32)
+    operands = engine.put(x, FLOAT32), engine.put(targets[:, None, None], FLOAT32)
+    run(losses.score(*operands, totals, scoring, gradient, weights, mix))
     *sums, finite_steps, counted = (totals.download() - 1).T
     np.testing.assert_array_equal(finite_steps, np.isfinite(sums[0]))
     np.testing.assert_array_equal(counted, targets[:, 0] >= 0 if scoring.labeled else 1)
@@ -111,3 +114,63 @@ def test_hinges_and_accuracy_without_a_softmax(engine, rng, shape, power):
     assert_matches(gradient, reference.unflat(0.5 * slopes, shape))
     np.testing.assert_allclose(loss, (excess**power).sum(1) / power, rtol=1e-5, atol=1e-6)
     np.testing.assert_array_equal(accuracy, y.argmax(1) == labels)
+
+
+def blended(rows, kept):
+    """Returns the rows mixed with their neighbors, and the rows that make up the larger part of each."""
+    kept, others = 1 if kept is None else kept, rows[np.minimum(np.arange(len(rows)) ^ 1, len(rows) - 1)]
+    return kept * rows + (1 - kept) * others, rows if kept >= 0.5 else others
+
+
+@each_type
+@pytest.mark.parametrize("shape", SHAPES[:3], ids=str)
+@pytest.mark.parametrize(
+    ("kept", "smoothing", "is_weighted"), [(0.7, 0, False), (0.2, 0.1, True), (None, 0, True), (0, 0.3, False)]
+)
+def test_cross_entropy_with_mixed_labels_and_class_weights(engine, rng, shape, kept, smoothing, is_weighted):
+    x = rng.standard_normal(shape)
+    y = reference.flat(reference.softmax(x))
+    classes = y.shape[1]
+    labels = np.where(np.arange(len(x)) % 2, y.argmax(1), rng.integers(classes, size=len(x)))
+    weights = rng.uniform(0, 3, classes) if is_weighted else np.ones(classes)
+    mixed, main = blended(np.eye(classes)[labels], kept)
+    terms = weights * ((1 - smoothing) * mixed + smoothing / classes)
+    scoring = Scoring(True, True, Loss.CROSS_ENTROPY_MULTINOMIAL, Loss.CLASSIFICATION_MULTINOMIAL, 0.5, smoothing)
+    gradient, loss, accuracy = scored(engine, x, labels[:, None], scoring, weights if is_weighted else None, kept)
+    assert_matches(gradient, reference.unflat(0.5 * (terms.sum(1, keepdims=True) * y - terms), shape))
+    np.testing.assert_allclose(loss, -(terms * np.log(y)).sum(1), rtol=1e-4)
+    np.testing.assert_array_equal(accuracy, y.argmax(1) == main.argmax(1))
+
+
+@each_type
+def test_mixed_and_weighted_distributions(engine, rng):
+    x, targets, weights = rng.standard_normal((5, 2, 3, 2)), rng.dirichlet(np.ones(12), 5), rng.uniform(0, 3, 12)
+    y, terms = reference.flat(reference.softmax(x)), weights * blended(targets, 0.3)[0]
+    scoring = Scoring(True, False, Loss.CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED)
+    gradient, loss, _ = scored(engine, x, targets, scoring, weights, 0.3)
+    assert_matches(gradient, reference.unflat(terms.sum(1, keepdims=True) * y - terms, x.shape))
+    np.testing.assert_allclose(loss, -(terms * np.log(y)).sum(1), rtol=1e-4)
+
+
+@each_type
+@pytest.mark.parametrize(("shape", "kept"), [((7, 1, 1, 10), 0.3), ((4, 1, 1, 5), 1), ((3, 41, 37, 3), None)], ids=str)
+def test_positive_weights_and_mixed_binary_targets(engine, rng, shape, kept):
+    x, weights = rng.uniform(0.05, 0.95, shape), rng.uniform(0, 5, shape[3])
+    y, by_unit = reference.flat(x), np.repeat(weights, shape[1] * shape[2])
+    targets = rng.choice([0, 1, -1], y.shape, p=[0.4, 0.4, 0.2])
+    (t, main), counts = blended(targets, kept), blended(targets < 0, kept)[0] == 0
+    scoring = Scoring(False, False, Loss.CROSS_ENTROPY_BINARY, Loss.CLASSIFICATION_BINARY)
+    gradient, loss, share = scored(engine, x, targets, scoring, weights, kept)
+    by_output = -by_unit * t / y + (1 - t) / (1 - y)
+    assert_matches(gradient, reference.unflat(by_output * y * (1 - y) * counts, shape))
+    np.testing.assert_allclose(loss, -((by_unit * t * np.log(y) + (1 - t) * np.log(1 - y)) * counts).sum(1), rtol=1e-4)
+    np.testing.assert_allclose(share, (((y >= 0.5) == main) * counts).sum(1) / counts.sum(1), atol=1e-6)
+
+
+@each_type
+def test_mixed_regression_targets_may_be_negative(engine, rng):
+    x, targets = rng.standard_normal((5, 1, 1, 3)), rng.standard_normal((5, 3))
+    gradient, loss, _ = scored(engine, x, targets, Scoring(False, False, Loss.SQUARED_ERROR), kept=0.4)
+    errors = reference.flat(x) - blended(targets, 0.4)[0]
+    assert_matches(gradient, reference.unflat(errors, x.shape))
+    np.testing.assert_allclose(loss, (errors**2).sum(1) / 2, rtol=1e-4)

@@ -6,6 +6,7 @@
 
 namespace cpu {
 
-void score(Images x, const float* targets, float* y, float* gradient, double* totals, LossConfig scoring);
+void score(Images x, const float* targets, float* y, float* gradient, double* totals, LossConfig scoring,
+           const float* weights, int weight_count, const Mix* mix);
 
 }  // namespace cpu

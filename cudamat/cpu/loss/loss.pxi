@@ -8,14 +8,23 @@ cdef extern from "loss/loss.hpp" nogil:
         float gradient_scale, smoothing
         int top_k
         float margin
+        bint mixed, weighted
+    struct Mix:
+        pass
 
-    void cpu_score "cpu::score"(Images, const float*, float*, float*, double*, LossConfig) except +
+    void cpu_score "cpu::score"(
+        Images, const float*, float*, float*, double*, LossConfig, const float*, int, const Mix*
+    ) except +
 
 
-def score(x, targets, y, gradient, totals, scoring):
+def score(x, targets, y, gradient, totals, scoring, weights=None, mix=None):
     cdef Images samples = images_of(x)
     cdef LossConfig config
     config.units = samples.height * samples.width * samples.channels
     config.softmax, config.labeled, config.loss, config.metric = scoring[:4]
     config.gradient_scale, config.smoothing, config.top_k, config.margin = scoring[4:]
-    cpu_score(samples, floats(targets), floats(y), floats(gradient), <double*>floats(totals), config)
+    config.mixed, config.weighted = mix is not None, weights is not None
+    cpu_score(
+        samples, floats(targets), floats(y), floats(gradient), <double*>floats(totals), config,
+        floats(weights), weights.length if weights else 0, <Mix*>floats(mix)
+    )

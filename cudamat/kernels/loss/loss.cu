@@ -20,7 +20,7 @@ struct Targets {
 
 extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict__ x, const float* __restrict__ targets,
                                                            In* output, Gradient* gradient, double* totals,
-                                                           UnitSums* parts) {
+                                                           UnitSums* parts, const float* weights, const Mix* mix) {
   const i64 row = blockIdx.x;
   const auto offset = [&](u32 unit) { return (row * PIXELS + unit % PIXELS) * PITCH + unit / PIXELS; };
   const auto emit_unit = [&](u32 unit, float y, float dx) {
@@ -30,9 +30,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict_
   for (u32 padding = UNITS + blockIdx.y * THREADS + threadIdx.x; padding < PITCH * PIXELS; padding += PARTS * THREADS)
     emit_unit(padding, 0, 0);
   const int units = PARTS > 1 ? smaller<int>(PART_UNITS, UNITS - blockIdx.y * PART_UNITS) : UNITS;
+  const auto targets_of = [&](u32 sample) { return Targets{targets + i64(sample) * TARGET_PITCH}; };
   sample_loss(
-      {units, SOFTMAX, LABELED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN},
-      [&](int index) { return widen(x[offset(unit_at(index))]); }, Targets{targets + row * TARGET_PITCH},
+      {units, SOFTMAX, LABELED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN, MIXED, WEIGHTS > 0},
+      [&](int index) { return widen(x[offset(unit_at(index))]); },
+      MixedTargets<Targets>(targets_of, blockIdx.x, gridDim.x, MIXED ? mix : nullptr),
+      [&](int index) { return weights[unit_at(index) / (UNITS / larger(WEIGHTS, 1))]; },
       [&](int index, float y, float dx) { emit_unit(unit_at(index), y, dx); }, totals + TOTALS * row,
       PARTS > 1 ? parts + row * PARTS + blockIdx.y : nullptr);
 }
