@@ -20,7 +20,7 @@ from convnet.ir.stores import ParameterStore
 from convnet.ir.tape import Tape
 from convnet.ir.values import Precision, Value
 from convnet.support.seeds import key_for
-from cudamat.ops.batches import gather
+from cudamat.ops.augmentation import Augmentation, draw_mix, gather, mix_buffer
 from cudamat.ops.boxes import box_targets
 from cudamat.ops.conv_chains import chain_convolutions
 from cudamat.ops.epilogue import Dropout
@@ -124,6 +124,9 @@ def _lower(
     """Adds the forward pass to the tape, and returns the buffer of each value."""
     buffers = dict(given)
     layers = {layer.data: layer for layer in context.network.inputs + context.network.outputs}
+    if tape.training and (mixing := context.batches.mixing):
+        tape.label, mix = "mixing", mix_buffer(context.store.device)
+        tape.mix = tape.call([], [mix], lambda: draw_mix(mixing, context.batches.step, mix))
 
     def buffer_of(value: Value) -> Buffer:
         if value not in buffers:
@@ -142,11 +145,13 @@ def _lower(
 
 
 def _load(tape: Tape, batches: Batches, layer: Layer) -> Buffer:
-    """Adds the node that gathers a batch of an input's data, or of an output's targets."""
+    """Adds the node that gathers a batch of an input's data, or of an output's targets, which its loss mixes."""
     tape.label, y = layer.label, tape.buffer_for(layer.data)
     if fields := None if layer.is_input else batches.fields_of_view(layer):
         return tape.call([], [y], lambda: box_targets(batches.source(layer), fields, y))
-    return tape.emit([], y, lambda out, epilogue: gather(batches.source(layer), out, epilogue))
+    augmentation = batches.augmentation(layer) if tape.training else Augmentation()
+    mix = tape.mix if layer.is_input else None
+    return tape.emit([mix], y, lambda out, epilogue: gather(batches.source(layer), augmentation, mix, out, epilogue))
 
 
 def _run_constant_part(launches: Sequence[Launch], weights: set[Memory]) -> list[Launch]:

@@ -1,5 +1,6 @@
 """Scores output layers: chooses each one's loss and metric, and accumulates their totals on the device."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from convnet.ir.ops.reframe import Reframe
 from convnet.ir.values import ValueType
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError
-from cudamat.ops.losses import HINGES, TOTALS, Loss, Scoring
+from cudamat.ops.losses import CROSS_ENTROPIES, HINGES, TOTALS, Loss, Scoring
 from cudamat.runtime.dtypes import FLOAT64
 from cudamat.runtime.memory import Device
 
@@ -63,6 +64,24 @@ def scoring_of(layer: Layer) -> Scoring:
     return scoring._replace(smoothing=config.label_smoothing * scoring.softmax, top_k=config.top_k, margin=margin)
 
 
+def class_weights_of(layer: Layer) -> tuple[float, ...]:
+    """Returns the weights of an output's classes, if its loss is a cross-entropy. A softmax's get a mean of 1."""
+    weights, loss = tuple(layer.config.class_weight), LOSSES[enum_name(layer.config, "loss_function")]
+    if not weights or loss not in CROSS_ENTROPIES:
+        return ()
+    is_binary = loss is Loss.CROSS_ENTROPY_BINARY
+    if not (layer.activation == "LOGISTIC" if is_binary else layer.has_softmax):
+        needed = "'activation: LOGISTIC'" if is_binary else "a softmax"
+        raise ConvnetError(f"{layer.label}: class_weight with {loss.name} needs {needed}; set that, or remove it.")
+    if len(weights) != (count := layer.shape.channels if is_binary else layer.classes):
+        raise ConvnetError(
+            f"{layer.label} has {count} classes but {len(weights)} class_weight fields; give one each, or none."
+        )
+    if not (0 < (total := sum(weights)) < math.inf and min(weights) >= 0):
+        raise ConvnetError(f"{layer.label}: each class_weight must be finite and 0 or more, and one must be above 0.")
+    return weights if is_binary else tuple(weight * count / total for weight in weights)
+
+
 def with_losses(network: Network) -> Graph:
     """Returns the network's graph with a loss op for each output layer."""
     graph = network.graph.copy()
@@ -72,7 +91,7 @@ def with_losses(network: Network) -> Graph:
             targets = graph.add(Reframe(frames=layer.indexed_frames, name=targets.name, label=layer.label), targets)
         scores = layer.logits if scoring.softmax else layer.value
         receiver, dtype = (layer.logits, ValueType.COMPUTE) if layer.loss_skips_activation else (scores, None)
-        loss = loss_op.Loss(scoring=scoring, name=layer.name, label=layer.label)
+        loss = loss_op.Loss(scoring=scoring, class_weights=class_weights_of(layer), name=layer.name, label=layer.label)
         graph.add(loss, scores, targets, receiver, dtype=dtype).name = f"{layer.name}/gradient"
     return graph
 

@@ -18,6 +18,7 @@ from convnet.data.images.raw_rows import CropRows, RawImageRows, WindowRows
 from convnet.data.images.rows import ClassRows, ImageRows, default_batch_size, name_classes
 from convnet.data.rows import FIRST_CHUNK, Chunk, Rows
 from convnet.data.streams.alignment import align
+from convnet.data.streams.augmentation import augmentation_for, describe_mixing, describe_steps, mixing_for
 from convnet.data.streams.recording import record, record_defaults
 from convnet.data.streams.scaling import follow_layer, takes_pixels
 from convnet.data.streams.sequences import sequences_of
@@ -47,7 +48,7 @@ class Dataset:
     config's skip_bad applies only if the caller `may_skip`.
 
     `is_decoded` says that some stream decodes files, and `is_random` that some stream's rows differ from chunk to
-    chunk.
+    chunk. Only a dataset that is for training has `augmentations`, by stream, and a `mixing`.
     """
 
     def __init__(
@@ -74,6 +75,9 @@ class Dataset:
             streams = {name: self._stream(name, fed[name]) for name in sorted(fed, key=self._opening_order)}
             self.streams = {name: streams[name] for name in fed}
             align(network, self.streams, config.multiplicity)
+            augmented = self.streams if is_for_training else {}
+            self.augmentations = {name: augmentation_for(network, self.streams, name) for name in augmented}
+            self.mixing = mixing_for(network, self.streams, config) if is_for_training else None
             check_widths(texts := [rows for rows in self._opened if isinstance(rows, TextRows)])
             self.rows = _common_length(list(self.streams.values()), config.max_dataset_size)
             if config.hold_out:
@@ -99,6 +103,9 @@ class Dataset:
         elif (self.has_images or has_arrays) and is_for_training and config.batch_size > rows_per_rank:
             warn(f"{self.batch_description}, but there are only {self.rows} images; each batch has them all.")
             config.batch_size = rows_per_rank
+        if self.mixing and config.batch_size == 1:
+            warn(f"mixup and cutmix have no effect, because {self.batch_description}.")
+            self.mixing = None
 
     @property
     def combined_batch_size(self) -> int:
@@ -146,8 +153,12 @@ class Dataset:
     def describe_preprocessing(self) -> list[str]:
         """Returns a sentence for each input that is augmented, and for each whose stream overrides the model."""
         inputs = {name: stream for name, stream in self.streams.items() if self.network.layers[name].is_input}
-        augmented = {name: describe_augmentation(stream.config) for name, stream in inputs.items()}
-        return [f"Augmentation of '{name}': {steps}." for name, steps in augmented.items() if steps] + [
+        on_device = {name: describe_steps(augmentation) for name, augmentation in self.augmentations.items()}
+        augmented = {name: describe_augmentation(s.config, on_device.get(name, ())) for name, s in inputs.items()}
+        sentences = [f"Augmentation of '{name}': {steps}." for name, steps in augmented.items() if steps]
+        if self.mixing:
+            sentences.append(describe_mixing(self.mixing))
+        return sentences + [
             f"The data of '{name}' replaces the {', '.join(fields)} of its preprocessing, in prediction too."
             for name, fields in self._overridden.items()
         ]

@@ -30,6 +30,7 @@ class Tape:
     shared: Collection[Parameter]  # Several ops use these.
 
     label: str = ""  # New nodes get this label, which is that of the op being lowered.
+    mix: Buffer | None = None  # It says how the step's samples are mixed, if they are.
     nodes: list[Node] = field(default_factory=list)
     gradients: dict[Buffer, Buffer] = field(default_factory=dict)
     parameter_gradients: dict[Parameter, list[Buffer]] = field(default_factory=dict)

@@ -5,6 +5,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from convnet.compiler.optimizers import ends_with_the_run
 from convnet.data.images.config import image_streams
@@ -30,7 +31,7 @@ from convnet.support.notices import log_progress, warn
 from convnet.training.settings import TrainingSettings
 
 DATASET_NAMES = {"train_dataset": "training", "valid_dataset": "validation"}
-AUGMENTATION = ("random_resized_crop", "min_crop_area", "can_flip")
+AUGMENTATION = ("random_resized_crop", "min_crop_area", "can_flip", *schema.SAMPLE_AUGMENTATION)
 
 
 def starting_run(model: schema.Model, settings: TrainingSettings) -> SavedRun | None:
@@ -86,7 +87,12 @@ def keep_augmentation(model: schema.Model, trained: schema.Model) -> None:
     earlier = {stream.layer_name: stream for stream in image_streams(trained.train_dataset)}
     for stream in image_streams(model.train_dataset):
         if old := earlier.get(stream.layer_name):
-            set_from(stream, {field: getattr(old, field) if old.HasField(field) else None for field in AUGMENTATION})
+            _copy_fields(old, stream, AUGMENTATION)
+            _copy_fields(trained.train_dataset, model.train_dataset, schema.MIXING_FIELDS)
+
+
+def _copy_fields(old: Any, new: Any, fields: Sequence[str]) -> None:
+    set_from(new, {field: getattr(old, field) if old.HasField(field) else None for field in fields})
 
 
 def warn_if_batch_size_changes(before: int, now: int, ranks: int) -> None:

@@ -46,6 +46,16 @@ def test_ranks_give_the_weights_of_one_process_on_the_combined_batch(project, jo
         assert_alike(alone(project, 8, device=device_name) | {"__batch_size__": 8 * ranks}, together)
 
 
+def test_ranks_augment_and_pair_samples_as_one_process_does(project, jobs, rng):
+    project.edit("net.pbtxt", "num_channels: 2", "num_channels: 3 preprocessing { mean: 0.5 std: 0.25 }")
+    project.store(images=rng.integers(256, size=(ROWS, 90), dtype=np.uint8))
+    project.edit("train.pbtxt", '"images"', '"images" trivial_augment: true color_jitter: 0.4 random_erasing: 0.5')
+    project.edit("train.pbtxt", "batch_size: 8", "batch_size: 8 mixup: 1 cutmix: 1")
+    jobs.train(2)
+    together = take_run(project)
+    assert_alike(alone(project, 16), together)
+
+
 def test_devices_starts_the_ranks(project, jobs, device_name):
     devices = "0,0" if device_name == "cuda" else "cpu,cpu"
     assert "2 ranks" in jobs.python(None, "-m", "convnet", "train", *FILES, "--devices", devices)

@@ -18,6 +18,7 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.localizer import fields_of_view
 from convnet.support.errors import ConvnetError
 from convnet.support.seeds import key_for
+from cudamat.ops.augmentation import Augmentation
 from cudamat.ops.batches import Source
 from cudamat.ops.boxes import ReceptiveFields
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
@@ -60,6 +61,7 @@ class Feed(Batches):
         self.multiplicity, self.noise_names = config.multiplicity, () if ranks.is_first else ("rank", ranks.index)
         self._last_chunk = (self.rows - 1) // plan.order.chunk_size if once_in_order else sys.maxsize
 
+        self.mixing = dataset.mixing
         self.step = device.zeros((1,), INT64)
         self._positions = device.empty((plan.order.steps_per_pass, self.batch_size), INT32)
         self._statistics = {name: [device.array(x, FLOAT32) for x in s.statistics] for name, s in self._streams.items()}
@@ -87,6 +89,9 @@ class Feed(Batches):
         rows, noise = self._loader.buffers[owner], self._noise.get(owner)
         source = Source(rows, self._positions, self.step, cropping, mean, std, key, noise, self.multiplicity)
         return source._replace(first_sample=self._shard.first_sample)
+
+    def augmentation(self, layer: Layer) -> Augmentation:
+        return self._dataset.augmentations.get(self._network.data_owner(layer).name, Augmentation())
 
     def fields_of_view(self, layer: Layer) -> ReceptiveFields | None:
         has_boxes = isinstance(self._streams[self._network.data_owner(layer).name].rows, BoxRows)

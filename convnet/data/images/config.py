@@ -60,7 +60,7 @@ def default_dataset(layers: Sequence[str], is_for_training: bool, pattern: str =
     return dataset
 
 
-def describe_augmentation(config: schema.DataStreamConfig) -> str:
+def describe_augmentation(config: schema.DataStreamConfig, further_steps: Sequence[str] = ()) -> str:
     """Returns a description of a stream's random augmentation, or an empty string."""
     steps = {
         f"random crops of {config.min_crop_area:.0%} of an image or more": (
@@ -70,6 +70,7 @@ def describe_augmentation(config: schema.DataStreamConfig) -> str:
         "random shifts": config.can_translate,
         "mirroring": config.can_flip,
         "color noise": config.pca_noise_stddev,
+        **dict.fromkeys(further_steps, True),
     }
     return ", ".join(step for step, is_on in steps.items() if is_on)
 

@@ -38,6 +38,11 @@ def align(network: Network, streams: Mapping[str, Stream], views: int) -> None:
         )
 
 
+def is_map_beside(stream: Stream, images: Stream) -> bool:
+    """Returns whether a stream's samples are maps, even if only their config or their likeness to `images` shows it."""
+    return _is_map(stream) or (_is_map(images) and _as_image(stream, images) is not None)
+
+
 def _is_map(stream: Stream) -> bool:
     """Returns whether the stream's samples have more than one pixel."""
     return any(cropping[3:5] != (1, 1) for cropping in stream.croppings.values())
@@ -45,12 +50,18 @@ def _is_map(stream: Stream) -> bool:
 
 def _unflatten(target: Stream, leader: Stream) -> None:
     """Makes the target of a flat layer a map, if its config or the shape of its rows shows it to be an image."""
+    if cropping := _as_image(target, leader):
+        target.croppings = dict.fromkeys(target.croppings, cropping)
+
+
+def _as_image(target: Stream, leader: Stream) -> Cropping | None:
     stated = [for_axis(target.config, "image_size", axis) for axis in "yx"]
     height, width = stated if min(stated) > 0 else next(iter(leader.croppings.values()))[3:5]
     channels, remainder = divmod(target.rows.width, height * width)
     is_image = min(stated) > 0 or target.config.can_flip or list(target.rows.row_shape[-2:]) == [height, width]
     if is_image and not (remainder or target.indices or _is_map(target)):
-        target.croppings = dict.fromkeys(target.croppings, Cropping(channels, height, width, height, width))
+        return Cropping(channels, height, width, height, width)
+    return None
 
 
 def _margin(cropping: Cropping) -> tuple[int, int]:

@@ -11,7 +11,9 @@ from convnet.formats.pbtxt.engines import TYPES_WITH_ENGINES
 from convnet.formats.pbtxt.epochs import STEP_FIELDS
 from convnet.formats.pbtxt.schema import (
     FINAL_STATE_TYPES,
+    MIXING_FIELDS,
     RECURRENT_TYPES,
+    SAMPLE_AUGMENTATION,
     UNSUMMED_TYPES,
     edge_kind,
     enum_name,
@@ -131,7 +133,11 @@ def _why_disabled(message: Message, field: str) -> str | None:
 
 
 def _why_ignored(context: _Context, place: str, message: Message, field: str, value: object) -> str | None:
+    if field in (*SAMPLE_AUGMENTATION, *MIXING_FIELDS) and place.startswith(("valid_dataset", "input")):
+        return "except in training"
     match message:
+        case schema.DatasetConfig() if field == "mix_probability" and not (message.mixup or message.cutmix):
+            return "without mixup or cutmix"
         case schema.Edge():
             return _why_ignored_in_edge(context, message, field, value)
         case schema.Layer():
@@ -213,6 +219,9 @@ def _why_ignored_in_layer(context: _Context, layer: schema.Layer, field: str) ->
         return "on an input layer"
     if field in ("preprocessing", "image_size_t") and layer.name in context.dests:
         return "except on an input layer"
+    is_cross_entropy = enum_name(layer, "loss_function").startswith("CROSS_ENTROPY")
+    if field == "class_weight" and (layer.name in context.sources or not is_cross_entropy):
+        return "except on an output layer whose loss is a cross-entropy"
     if field not in ("label_smoothing", "top_k"):
         return None
     if enum_name(layer, "activation") not in ("SOFTMAX", "FRAME_SOFTMAX") or layer.name in context.sources:

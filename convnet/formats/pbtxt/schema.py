@@ -17,6 +17,9 @@ TYPES_WITH_WEIGHTS = ("FC", "CONVOLUTIONAL", "LOCAL", "CONV_ONETOONE", "ADDER", 
 INITIAL_STATE_TYPES, FINAL_STATE_TYPES = ("INITIAL_STATE", "INITIAL_CELL"), ("FINAL_STATE", "FINAL_CELL")
 RECURRENT_INPUT_TYPES = (*INITIAL_STATE_TYPES, "LENGTHS")
 UNSUMMED_TYPES = (*RECURRENT_INPUT_TYPES, "OPERAND")  # These edges give another edge's op its further inputs.
+# Only training applies these fields, of a stream and of a dataset.
+SAMPLE_AUGMENTATION = ("trivial_augment", "color_jitter", "random_erasing")
+MIXING_FIELDS = ("mixup", "cutmix", "mix_probability")
 OP_FIELDS = tuple(field.name for field in Edge.DESCRIPTOR.oneofs_by_name["op"].fields)  # one for each typed op
 
 

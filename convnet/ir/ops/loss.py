@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from convnet.ir.op import Op
 from convnet.ir.tape import Tape
 from cudamat.ops import losses
+from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.memory import Buffer
 
 
@@ -14,9 +17,11 @@ class Loss(Op):
     """Reads the scores, the targets, and the value that gets the gradient. Its output is that gradient.
 
     The third input is the first, or else the input of an activation whose derivative the loss's gradient includes.
+    The `class_weights`, if any, apply only in training.
     """
 
     scoring: losses.Scoring
+    class_weights: tuple[float, ...] = ()
 
     def describe(self) -> str:
         return f"loss {self.scoring.loss.name.lower()}"
@@ -24,7 +29,12 @@ class Loss(Op):
     def lower(self, tape: Tape, inputs: Sequence[Buffer]) -> Sequence[Buffer]:
         (x, targets, receiver), totals, dx = inputs, tape.totals[self.name], tape.buffer_for(self.y)
         gradient = dx if tape.training else None
-        tape.call([x, targets], [totals, gradient], lambda: losses.score(x, targets, totals, self.scoring, gradient))
+        weights = x.device.array(np.array(self.class_weights), FLOAT32) if gradient and self.class_weights else None
+        tape.call(
+            [x, targets, tape.mix],
+            [totals, gradient],
+            lambda: losses.score(x, targets, totals, self.scoring, gradient, weights, tape.mix),
+        )
         if gradient:
             tape.add_gradient(receiver, gradient)
         return [dx]
