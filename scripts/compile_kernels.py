@@ -21,6 +21,7 @@ from convnet.data.images.device_jpeg.worker import KERNELS as JPEG_KERNELS
 from cudamat.cpu import loops
 from cudamat.ops import (
     adder,
+    augmentation,
     batch_norm,
     batches,
     boxes,
@@ -174,6 +175,21 @@ def sequences(gpu: DescribedGpu, dtype: DType, cell: recurrent.Cell) -> list[Lau
     ]
 
 
+def augmentations(gpu: DescribedGpu) -> list[Launch]:
+    step, mix, policies = gpu.zeros((1,), INT64), augmentation.mix_buffer(gpu), augmentation.Policy
+    rows, order = gpu.empty((SAMPLES, 3 * SIDE * SIDE), UINT8), gpu.empty((1, SAMPLES), INT32)
+    source = batches.Source(rows, order, step, batches.Cropping(3, SIDE, SIDE, SIDE, SIDE))
+    settings = augmentation.Augmentation((policies.TRIVIAL_AUGMENT, policies.COLOR_JITTER), jitter=0.4, erasing=0.25)
+    scores, labels = (images(gpu, (SAMPLES, 1, 1, width), FLOAT32) for width in (CHANNELS, 1))
+    scoring = losses.Scoring(True, True, losses.Loss.CROSS_ENTROPY_MULTINOMIAL, smoothing=0.1)
+    totals, weights = gpu.empty((SAMPLES, losses.TOTALS), FLOAT64), gpu.empty((CHANNELS,), FLOAT32)
+    return [
+        *augmentation.draw_mix(augmentation.Mixing(0.2, 1, 0.5, (SIDE, SIDE)), step, mix),
+        *augmentation.gather(source, settings, mix, images(gpu, (SAMPLES, SIDE, SIDE, 3), BFLOAT16)),
+        *losses.score(scores, labels, totals, scoring, scores, weights, mix),
+    ]
+
+
 def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     x, y = (images(gpu, (SAMPLES, SIDE, SIDE, CHANNELS), dtype) for _ in range(2))
     step, window, settings = gpu.zeros((1,), INT64), Window((3, 3), (1, 1), (1, 1)), norm.ResponseNorm(5, 0.1, 0.75)
@@ -225,7 +241,7 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
 def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
     """Yields the kernels of this script's examples."""
     launches = convolutions(gpu, FLOAT32, tf32=True) + convolutions(gpu, BFLOAT16, tf32=False, channels=16)
-    launches += joint_gradients(gpu) + stems(gpu)
+    launches += joint_gradients(gpu) + stems(gpu) + augmentations(gpu)
     for dtype in (FLOAT32, BFLOAT16):
         launches += other_network_ops(gpu, dtype) + batch_norms(gpu, dtype)
         launches += convolutions(gpu, dtype, tf32=False, groups=CHANNELS)
