@@ -115,6 +115,9 @@ ENGINE = Argument("--engine", metavar="E", help="what runs convolutions: native,
 OVERWRITE = switch("--overwrite", "replace the output, whatever wrote it")
 RANDOM_WEIGHTS = switch("--random-weights", "use the weights that training would start from")
 BIT_DEPTH = Argument("--bit-depth", type=count, metavar="N", help="how many bits 16-bit images use, such as 12")
+CLASS_NAMES = Argument(
+    "--class-names", type=Path, metavar="FILE", help="a name on each line, or a table of indices and names"
+)
 
 OWN_MODEL = [Argument("model", type=Path, metavar="MODEL.pbtxt", help="the network"), DEVICE, PRECISION, ENGINE]
 ANY_MODEL = [
@@ -243,14 +246,31 @@ COMMANDS: Commands = {
             Argument("inputs", nargs="+", metavar="INPUT", help="images, folders, patterns or lists"),
             Argument("--top", type=count, default=5, metavar="K", help="classes for each image (default: 5)"),
             Argument("--layer", metavar="NAME", help="the scores (default: the last output)"),
-            Argument(
-                "--class-names", type=Path, metavar="FILE", help="a name on each line, or a table of indices and names"
-            ),
+            CLASS_NAMES,
             switch("--json", "print a JSON line for each image"),
             DEVICE,
             INFERENCE_PRECISION,
             ENGINE,
             *IMAGE_OPTIONS,
+        ],
+    ),
+    "evaluate": (
+        "Print a network's accuracy, or the other metrics of its task, on labeled data.",
+        [
+            *ANY_MODEL,
+            RANDOM_WEIGHTS,
+            Argument("data", type=Path, metavar="DATA", help="a folder, a table or a data config"),
+            switch("--json", "print one JSON object, with every class, instead of tables"),
+            Argument(
+                "--task", type=str.lower, metavar="T", help="what an imported model's logits are, such as multilabel"
+            ),
+            CLASS_NAMES,
+            switch("--skip-bad", "leave out images that cannot be read, and list them"),
+            DEVICE,
+            INFERENCE_PRECISION,
+            ENGINE,
+            COLUMNS,
+            PREPROCESSING,
         ],
     ),
     "sample": (

@@ -1,5 +1,6 @@
 """`evaluate` scores what `predict` gives, once for each sample, whichever form the model's output has."""
 
+import json
 from pathlib import Path
 
 import h5py
@@ -11,11 +12,12 @@ from scipy.special import expit, softmax
 from sklearn import metrics as sk
 
 import convnet
+from convnet.cli import main
 from convnet.data.images.config import default_dataset
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.tasks import task_of
-from convnet.inference.evaluation.evaluate import evaluate
+from convnet.inference.evaluation.evaluate import evaluate, evaluate_data
 from convnet.inference.opening import ModelSource
 
 NAMES = ["ant", "bee", "cat, Felis catus", "dog", "eel", "red fox", "gnu"]
@@ -119,10 +121,11 @@ def test_an_unknown_class_is_an_error(save, rng):
         evaluated(folder_config(), "cpu")
 
 
-def test_a_synonym_of_two_classes_is_an_error(save, rng):
-    save(model_of(units=2, names=["crane, bird", "crane, machine"]))
+@pytest.mark.parametrize("names", [["crane, bird", "crane, machine"], ["crane", "crane"]])
+def test_a_name_of_two_classes_is_an_error(save, rng, names):
+    save(model_of(units=2, names=names))
     write_images(rng, {"crane": 1})
-    with pytest.raises(convnet.ConvnetError, match="the class 'crane' of"):
+    with pytest.raises(convnet.ConvnetError, match=r"(the class|several classes named) 'crane'"):
         evaluated(folder_config(), "cpu")
 
 
@@ -208,3 +211,43 @@ def test_a_map_of_values_has_an_output_for_each_channel(save, rng, device_name):
     x, config = write_rows(rng, true := rng.standard_normal((9, 2, 5, 7)) * [[[1]], [[9]]])
     errors = [own["mae"] for own in evaluated(config, device_name)["per_output"].values()]
     np.testing.assert_allclose(errors, np.abs(logits_of(x) - true).mean(axis=(0, 2, 3)), rtol=1e-4)
+
+
+def test_arrays_with_the_task_and_the_names_that_an_import_lacks(save, rng):
+    save(model_of(units=3))
+    x, true = rng.integers(256, size=(13, 5, 7, 3), dtype=np.uint8), rng.integers(2, size=(13, 3))
+    metrics = evaluate_data(ModelSource("net.pbtxt").open(), (x, true), "cpu", task="multilabel", class_names=NAMES[:3])
+    assert metrics["per_class"]["bee"]["ap"] == pytest.approx(
+        sk.average_precision_score(true[:, 1], logits_of(x)[:, 1])
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"task": "regression"}, "layer 'output' is made for classification, not for regression"),
+        ({"task": "multi-label"}, "Did you mean 'multilabel'"),
+        ({"class_names": ["a", "b"]}, "it has 7 units but 2 class_name"),
+    ],
+)
+def test_options_that_do_not_fit_the_model_are_refused(save, options, words):
+    save(model_of(SOFTMAX))
+    with pytest.raises(convnet.ConvnetError, match=words):
+        evaluate_data(ModelSource("net.pbtxt").open(), "photos", "cpu", **options)
+
+
+def test_the_command_prints_tables_or_json_for_an_onnx_file(save, rng, capsys):
+    save(model_of())
+    paths = write_images(rng, {"bee": 4, "dog": 6, "eel": 1})
+    paths.pop().write_bytes(b"damaged")
+    Path("names.txt").write_text("\n".join(NAMES))
+    assert main(["export", "net.pbtxt", "--output", "net.onnx"]) == 0
+    command = ["evaluate", "net.onnx", "photos", "--device", "cpu", "--skip-bad"]
+    assert main(command) == 1 and "error: " in capsys.readouterr().err
+    assert main([*command, "--class-names", "names.txt", "--json"]) == 0
+    metrics = json.loads(capsys.readouterr().out)
+    check_classification(metrics, logits_of(paths), np.repeat([1, 3], [4, 6]))
+    assert main([*command, "--class-names", "names.txt"]) == 0
+    title, header, values, *_ = capsys.readouterr().out.splitlines()
+    assert title == "classification, 10 samples (1 skipped)"
+    assert (header.split()[0], values.split()[0]) == ("accuracy", f"{metrics['accuracy']:.2%}")

@@ -1,6 +1,7 @@
 """Finds images, in a fixed order: in folders, by patterns and in tables. See docs/photos.md."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -51,6 +52,11 @@ class LabeledImages(NamedTuple):
         labels, numbers = set(self.labels), {name: number for number, name in enumerate(classes)}
         by_key = _synonyms(classes) | {class_key(name): number for name, number in numbers.items()}
         numbers = {label: by_key[key] for label in labels if (key := class_key(label)) in by_key} | numbers
+        if twice := sorted(name for name, uses in Counter(classes).items() if uses > 1 and name in labels):
+            raise ConvnetError(
+                f"{self.origin}: the model has several classes named '{twice[0]}'; label the images by the classes' "
+                "indices, or give the classes other names."
+            )
         if labels <= numbers.keys():
             return [numbers[label] for label in self.labels]
         may_be_indices = not classes or (_are_numbers(labels) and not _are_numbers(classes))

@@ -61,9 +61,9 @@ class _Counting(Accumulator):
 
 
 class Classification(_Counting):
-    """Takes logits, and a column of class indices, in which a negative one is ignored. The first of equal scores wins.
+    """Takes logits, and a column of class indices, in which any other number is ignored.
 
-    If the rows are pixels, it gives IoU in place of the top-5 accuracy.
+    The first of equal scores wins. If the rows are pixels, it gives IoU in place of the top-5 accuracy.
     """
 
     def __init__(self, names: Sequence[str], are_pixels: bool = False) -> None:
@@ -72,7 +72,8 @@ class Classification(_Counting):
         self._matrix = np.zeros((len(names),) * 2, np.int64) if len(names) <= MAX_MATRIX_CLASSES else None
 
     def add(self, scores: np.ndarray, targets: np.ndarray) -> None:
-        is_counted, classes = targets[:, 0] >= 0, len(self.names)
+        classes = len(self.names)
+        is_counted = (targets[:, 0] >= 0) & (targets[:, 0] < classes)
         logits, labels = scores[is_counted].astype(np.float64), targets[is_counted, 0].astype(np.intp)
         predictions, rows = logits.argmax(axis=1), np.arange(len(labels))
         self.count += len(labels)

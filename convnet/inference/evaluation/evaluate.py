@@ -1,23 +1,24 @@
 """Runs a trained network once over labeled data, and scores its last output."""
 
 import contextlib
-import copy
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
+from convnet.data.labeled import as_data, dataset_for
 from convnet.data.plain import without_augmentation
+from convnet.data.tables.class_names import read_class_names
+from convnet.data.tables.reader import DETECTED, Columns
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.heads import EMBEDDING
-from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.logits import gives_logits
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.tasks import task_of
-from convnet.formats.pbtxt.writer import set_from
+from convnet.formats.pbtxt.tasks import taking_targets, task_of
 from convnet.inference.evaluation.metrics import Metrics
 from convnet.inference.evaluation.scorer import Scorer, in_target_units
 from convnet.inference.fork_safety import without_forks
@@ -34,26 +35,50 @@ from cudamat.runtime.memory import Device
 from cudamat.runtime.program import Program
 
 MAX_OUTPUT_VALUES = 1 << 23  # the most in a batch, which the host scores in float64
-SOFTMAXES = {"classification": "SOFTMAX", "segmentation": "PIXEL_SOFTMAX"}
 
 
-def evaluate(opened: Imported, config: schema.DatasetConfig, device: str | None = None) -> Metrics:
-    """Returns the metrics of the network's task. Each readable sample counts once, and is not augmented."""
-    network, output, task = opened.network, opened.network.last_output, task_of(opened.network)
+def evaluate_data(
+    opened: Imported,
+    data: Any,
+    device: str | None = None,
+    *,
+    task: str | None = None,
+    class_names: str | os.PathLike[str] | Sequence[str] | None = None,
+    columns: Columns = DETECTED,
+    skip_bad: bool = False,
+) -> Metrics:
+    """Evaluates on a folder, a table, a data config or `(images, targets)`. `class_names` replace the model's."""
+    labeled = taking_targets(opened.network, task)
+    if isinstance(class_names, str | os.PathLike):
+        class_names = read_class_names(os.path.expanduser(class_names), labeled.last_output.classes)
+    if class_names is not None:
+        labeled = taking_targets(opened.network, task, [*map(str, class_names)])
+    config = dataset_for(labeled, data := as_data(data), False, columns)
+    for stream in config.data_config if skip_bad else ():
+        stream.skip_bad = True
+    return evaluate(opened, config, device, labeled)
+
+
+def evaluate(
+    opened: Imported, config: schema.DatasetConfig, device: str | None = None, labeled: Network | None = None
+) -> Metrics:
+    """Returns the metrics of the network's task. Each readable sample counts once, and is not augmented.
+
+    `labeled` is a result of `taking_targets`, which may state another task or other classes.
+    """
+    network, output, labeled = opened.network, opened.network.last_output, labeled or taking_targets(opened.network)
     if EMBEDDING in output.config.alias:
         raise ConvnetError(
             f"{output.label} is a backbone's embedding, not a score for each class; train the model first, which gives "
             "it a head."
         )
-    scores, are_probabilities = _scores_of(network, output, task)
-    scorer, opened_device = Scorer(output, task, are_probabilities), get_device(device)
-    config = without_augmentation(config, _batch_size(network, opened_device))
-    labeled = _taking_labels(network, task)
+    scorer = Scorer(network, output, task_of(labeled), labeled.last_output.config.class_name)
+    config = without_augmentation(config, _batch_size(network, opened_device := get_device(device)))
     dataset = Dataset(labeled, config, [*labeled.inputs_behind([output]), labeled.last_output], may_skip=True)
     with contextlib.closing(dataset):
         for layer in network.inputs_behind([output]) if dataset.has_images else ():
             require_scale(opened, layer)
-        choice = PrecisionChoice(opened_device, network, opened.weights, [scores])
+        choice = PrecisionChoice(opened_device, network, opened.weights, [scorer.layer])
         with contextlib.closing(Feed(opened_device, dataset, once_in_order=True)) as feed:
             for values, targets in _batches(dataset, feed, choice):
                 scorer.add(in_target_units(dataset, output, values), targets)
@@ -85,27 +110,3 @@ def _batches(dataset: Dataset, feed: Feed, choice: PrecisionChoice) -> Iterator[
         return [array.reshape(len(array), -1)[readable] for array in arrays]
 
     return choice.run(functools.partial(compute, *batch) for batch in enumerate(feed.batch_starts))
-
-
-def _scores_of(network: Network, output: Layer, task: str) -> tuple[Layer, bool]:
-    """Returns the layer to compute, and whether it holds probabilities.
-
-    Logits are taken where there are any, because probabilities that round to 0 or 1 lose their ranking and their loss.
-    """
-    if task == "regression" or output.activation == "FRAME_SOFTMAX":
-        return output, task != "regression"
-    if output.has_softmax or (output.activation == "LOGISTIC" and output.frames == 1):
-        logits = copy.copy(output)
-        logits.value = output.logits
-        return logits, False
-    return output, not gives_logits(network, output)
-
-
-def _taking_labels(network: Network, task: str) -> Network:
-    """Returns the network that data is opened for. An imported classifier's copy gets the softmax that takes labels."""
-    output = network.last_output
-    if task not in SOFTMAXES or output.has_softmax or output.has_labels:
-        return network
-    model = copy.deepcopy(network.model)
-    set_from(next(layer for layer in model.layer if layer.name == output.name), {"activation": SOFTMAXES[task]})
-    return Network(model)

@@ -22,12 +22,12 @@ PLAIN_NUMBERS = ("mae", "rmse", "r2", "loss")
 
 
 class Table(NamedTuple):
-    """Holds a table's text. If it `has_names`, the first column is words; all other cells are numbers."""
+    """Holds a table's text. The first `name_columns` hold words, and the others numbers."""
 
     caption: str
     header: list[str]
     rows: list[list[str]]
-    has_names: bool = True
+    name_columns: int = 1
 
 
 class Metrics(dict[str, Any]):
@@ -56,7 +56,7 @@ def summary_table(metrics: Mapping[str, Any]) -> Table:
     caption = f"{metrics['task']}, {metrics['samples']:,} sample{'s' * (metrics['samples'] > 1)}"
     caption += f" ({metrics['skipped']:,} skipped)" * bool(metrics["skipped"])
     header = ["pixel accuracy" if key == "accuracy" and "mean_iou" in keys else TITLES[key] for key in keys]
-    return Table(caption, header, [[_shown(key, metrics[key]) for key in keys]], has_names=False)
+    return Table(caption, header, [[_shown(key, metrics[key]) for key in keys]], name_columns=0)
 
 
 def class_table(metrics: Mapping[str, Any]) -> Table:
@@ -83,7 +83,7 @@ def short_name(name: str) -> str:
 
 def as_html(table: Table) -> str:
     def row(cells: list[str], element: str) -> str:
-        sides = ["left" if table.has_names else "right", *["right"] * (len(cells) - 1)]
+        sides = ["left" if column < table.name_columns else "right" for column in range(len(cells))]
         pairs = zip(sides, map(html.escape, cells), strict=True)
         return "".join(f'<{element} style="text-align: {side}">{text}</{element}>' for side, text in pairs)
 
@@ -120,7 +120,7 @@ def _as_text(table: Table) -> str:
 
     def padded(column: int, cell: str) -> str:
         padding = " " * (widths[column] - cell_len(cell))
-        return cell + padding if table.has_names and not column else padding + cell
+        return cell + padding if column < table.name_columns else padding + cell
 
     lines = ["  ".join(padded(column, cell) for column, cell in enumerate(row)) for row in rows]
     return "\n".join([table.caption, *lines] if table.caption else lines)
