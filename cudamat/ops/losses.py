@@ -26,6 +26,7 @@ class Loss(IntEnum):
     CLASSIFICATION_BINARY = 6
     HINGE_LINEAR = 7
     HINGE_QUADRATIC = 8
+    MEAN_IOU = 100  # Only `pixel_loss.score_pixels` computes it.
 
 
 CROSS_ENTROPIES = (
