@@ -23,13 +23,13 @@ def with_new_head(network: Network, count: int, names: Sequence[str], edge_field
     kept = network.behind([network.layers[edge.config.source] for edge in head.edges] if head else [old])
     if not head and has_softmax([old]):
         raise ConvnetError(f"no single layer's weights lead to the softmax in {old.label}; edit the head by hand.")
-    _keep_only(model, {layer.name for layer in kept})
-    output = _unused_name(model, old.name if head else "classifier")
+    keep_only(model, {layer.name for layer in kept})
+    output = unused_name(model, old.name if head else "classifier")
     if head:
         edges, is_map = [_geometry_of(edge.config) for edge in head.edges], head.edges[0].shape[:2] != (1, 1)
     else:
         edges, is_map = [{"source": old.name, "edge_type": "CONV_ONETOONE"}], old.shape[:2] != (1, 1)
-    scores = _unused_name(model, f"{output}_map") if is_map else output
+    scores = unused_name(model, f"{output}_map") if is_map else output
     for fields in edges:
         is_conv = fields.get("edge_type") == "CONVOLUTIONAL"
         set_from(model.edge.add(), {**fields, "dest": scores, "shared_bias": is_conv or None, **edge_fields})
@@ -37,7 +37,7 @@ def with_new_head(network: Network, count: int, names: Sequence[str], edge_field
     if is_map:
         model.layer.add(name=output)
         model.edge.add(source=scores, dest=output, edge_type="AVERAGE_POOL")
-    alias = [OUTPUT] if output != OUTPUT and _unused_name(model, OUTPUT) == OUTPUT else []
+    alias = [OUTPUT] if output != OUTPUT and unused_name(model, OUTPUT) == OUTPUT else []
     activation = "FRAME_SOFTMAX" if old.activation == "FRAME_SOFTMAX" else "SOFTMAX"
     set_from(model.layer[-1], {"activation": activation, "alias": alias, "class_name": names})
     return Network(model)
@@ -51,7 +51,7 @@ def _geometry_of(edge: schema.Edge) -> dict[str, object]:
     }
 
 
-def _keep_only(model: schema.Model, names: Collection[str]) -> None:
+def keep_only(model: schema.Model, names: Collection[str]) -> None:
     """Removes all other layers, and whatever marks one of the kept layers as the output."""
     layers, edges = [layer for layer in model.layer if layer.name in names], [e for e in model.edge if e.dest in names]
     kept = {"", *map(edge_name, edges)}
@@ -69,7 +69,7 @@ def _keep_only(model: schema.Model, names: Collection[str]) -> None:
             layer.ClearField("class_name")
 
 
-def _unused_name(model: schema.Model, name: str) -> str:
+def unused_name(model: schema.Model, name: str) -> str:
     taken = {word for layer in model.layer for word in (layer.name, *layer.alias)}
     while name in taken:
         name += "_new"
