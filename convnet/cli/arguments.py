@@ -239,7 +239,7 @@ COMMANDS: Commands = {
         ],
     ),
     "predict": (
-        "Print the likeliest classes of each image.",
+        "Print the likeliest classes of each image, or write its mask.",
         [
             *ANY_MODEL,
             RANDOM_WEIGHTS,
@@ -248,6 +248,8 @@ COMMANDS: Commands = {
             Argument("--layer", metavar="NAME", help="the scores (default: the last output)"),
             CLASS_NAMES,
             switch("--json", "print a JSON line for each image"),
+            Argument("--output", type=Path, metavar="FOLDER", help="for a segmentation (default: predicted_masks)"),
+            OVERWRITE,
             DEVICE,
             INFERENCE_PRECISION,
             ENGINE,

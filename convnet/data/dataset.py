@@ -12,10 +12,12 @@ from convnet.data.hdf5.rows import Hdf5Rows
 from convnet.data.holding_out import keep_part
 from convnet.data.images.box_rows import BoxRows, followed_layer
 from convnet.data.images.config import describe_augmentation
-from convnet.data.images.listing import ImageTargets
+from convnet.data.images.listing import ImageTargets, LabeledImages
 from convnet.data.images.listing_cache import ListingCache
 from convnet.data.images.raw_rows import CropRows, RawImageRows, WindowRows
 from convnet.data.images.rows import ClassRows, ImageRows, default_batch_size, name_classes
+from convnet.data.masks.listing import PairCache
+from convnet.data.masks.rows import MaskRows, StoredMasks, array_masks
 from convnet.data.rows import FIRST_CHUNK, Chunk, Rows
 from convnet.data.streams.alignment import align
 from convnet.data.streams.augmentation import augmentation_for, describe_mixing, describe_steps, mixing_for
@@ -35,9 +37,9 @@ from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import warn
 
-# Other streams follow the videos' clips, TXT tables are joined by id to the streams before them, and DUMMY streams are
-# as long as the others.
-OPENING_ORDER = {"VIDEO_RAW": -1, "TXT": 1, "DUMMY": 2}
+# Other streams follow the videos' clips, TXT tables are joined by id to the streams before them, masks follow their
+# images, and DUMMY streams are as long as the others.
+OPENING_ORDER = {"VIDEO_RAW": -1, "TXT": 1, "MASKS": 1, "DUMMY": 2}
 
 
 class Dataset:
@@ -70,6 +72,7 @@ class Dataset:
             fed.setdefault(network.data_owner(layer).name, []).append(layer)
         images = [name for name in fed if enum_name(self._config(name), "data_type") == "PHOTOS"]
         self._listings = ListingCache([(self._configs[name], network.layers[name]) for name in images])
+        self._pairs = PairCache(config)
         self._opened: list[Rows] = []
         try:
             streams = {name: self._stream(name, fed[name]) for name in sorted(fed, key=self._opening_order)}
@@ -93,6 +96,7 @@ class Dataset:
             rows.key = jittered[0].key
         self.row_bytes = sum(stream.row_bytes for stream in self.streams.values())
         self.has_images = any(isinstance(rows, ImageRows) for rows in self._opened)
+        self.has_masks = any(layer.has_masks for layer in layers)
         self._overlap = texts[0].overlap if texts else 1
         self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
         self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)
@@ -187,6 +191,8 @@ class Dataset:
             self._opened.append(rows := self._rows(config, layer))
             if config.is_sequence and not isinstance(rows, DummyRows):
                 self._opened.append(sequences_of(rows, config, self._opened))
+            if layer.has_masks and not isinstance(rows, DummyRows | MaskRows):
+                self._opened.append(StoredMasks(self._opened[-1], layer, self._is_for_training))
             stream = Stream(config, self._opened[-1], layers, name)
             if takes_pixels(config, layer):
                 follow_layer(stream, layer)
@@ -199,6 +205,8 @@ class Dataset:
     def _rows(self, config: schema.DataStreamConfig, layer: Layer) -> Rows:
         seed = self.network.model.seed
         if arrays := arrays_named(config.file_pattern):
+            if layer.has_masks:
+                return array_masks(arrays, self._opened, layer, self._is_for_training)
             return array_rows(config, arrays, layer, seed, self._is_for_training, self._may_skip)
         match enum_name(config, "data_type"):
             case "ARRAYS":
@@ -219,13 +227,27 @@ class Dataset:
                 return WindowRows(config, layer, self._may_skip)
             case "VIDEO_RAW":
                 return VideoRows(config, layer)
+            case "MASKS":
+                return self._mask_rows(config, layer)
             case "BOUNDING_BOX":
                 images = followed_layer(self.network, config)
                 return BoxRows(config, self._config(images.name), images)
         return self._image_rows(config, layer)
 
+    def _mask_rows(self, config: schema.DataStreamConfig, layer: Layer) -> Rows:
+        if not layer.has_masks:
+            raise ConvnetError(f"MASKS feed an output with 'activation: PIXEL_SOFTMAX', which {layer.label} is not.")
+        pairs = self._pairs.of(config)
+        for images in self._opened:
+            if pairs and isinstance(images, ImageRows) and images.paths == pairs.images:
+                return MaskRows(pairs.origin, pairs.masks, images, layer, self._is_for_training)
+        raise ConvnetError("masks follow their images; give the input a PHOTOS stream with the same file_pattern.")
+
     def _image_rows(self, config: schema.DataStreamConfig, layer: Layer) -> Rows:
-        images = self._listings.of(config, layer)
+        if layer.has_masks:
+            raise ConvnetError(f"{layer.label} takes a mask for each image; give it 'data_type: MASKS'.")
+        pairs = self._pairs.of(config)
+        images = LabeledImages(pairs.origin, pairs.images, []) if pairs else self._listings.of(config, layer)
         if layer.is_input:
             rows = ImageRows(config, images, layer, self.network.model.seed, self._may_skip)
             if self._is_for_training:

@@ -19,7 +19,7 @@ class DummyRows:
 
     def __init__(self, config: schema.DataStreamConfig, layer: Layer, seed: int, count: int) -> None:
         self.count, self.width = count, layer.row.size if layer.indices else _stored_width(config, layer)
-        self.row_shape, self.dtype = [self.width], FLOAT32 if layer.indices else UINT8
+        self.row_shape, self.dtype = [self.width], FLOAT32 if layer.indices and not layer.has_masks else UINT8
         self._is_one_hot = layer.activation == "SOFTMAX_DIST"
         generator = generator_for(seed, "dummy", layer.name)
         if layer.indices:

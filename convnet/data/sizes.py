@@ -46,6 +46,8 @@ def raw_image_size(config: schema.DataStreamConfig, layer: Layer) -> tuple[int, 
 def _image_shape(config: schema.DataStreamConfig, layer: Layer) -> tuple[int, int, int]:
     """Returns the channels, height and width of one decoded image or frame."""
     channels, size = layer.shape.channels // frames_per_row(config), image_size(config, layer)
+    if layer.has_masks:
+        raise ConvnetError(f"{layer.label} takes class indices, not pixels; give it a MASKS or HDF5 stream.")
     if layer.indices:
         raise ConvnetError(f"{layer.label} takes class labels, not pixels; give it a TXT or HDF5 stream.")
     if size == (1, 1) and channels > 3:

@@ -13,6 +13,7 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.logits import gives_logits
 from convnet.formats.pbtxt.network import Network
 from convnet.inference.image_inference import ImageInputs, run_on_images
+from convnet.inference.mask_files import DEFAULT_FOLDER, MaskFile, write_masks
 from convnet.inference.opening import ModelSource
 from convnet.inference.runner import Request, mean_of_views
 from convnet.support.errors import ConvnetError
@@ -34,9 +35,19 @@ def predict_images(
     device: str | None = None,
     layer_name: str | None = None,
     class_names: Path | None = None,
-) -> Generator[Prediction, None, None]:
-    """Yields a prediction per image, from the named layer or else the last output. Close it to stop the decoders."""
+    folder: Path | None = None,
+    overwrite: bool = False,
+) -> Generator[Prediction | MaskFile, None, None]:
+    """Yields a prediction per image, from the named layer or else the last output. Close it to stop the decoders.
+
+    A segmentation's masks are written into `folder`, as are those of any other map of scores if a folder is given.
+    """
     paths, opened = find_images(images.names, images.columns), source.open_on(device)
+    if (output := opened.network.layer(layer_name) if layer_name else opened.network.last_output).has_masks or folder:
+        if class_names:
+            output.config.class_name[:] = read_class_names(class_names, max(output.shape.channels, 2))
+        yield from write_masks(opened, output, paths, images, folder or DEFAULT_FOLDER, device, overwrite)
+        return
     output = _scores_layer(opened.network, layer_name)
     if not class_names:
         source.name_classes(output)
@@ -66,7 +77,10 @@ def _scores_layer(network: Network, name: str | None) -> Layer:
         )
     is_per_pixel = min(layer.shape[:2]) > 1 and not layer.has_softmax  # A layer's own softmax spans all its pixels.
     if is_per_pixel or (max(layer.shape[:2]) > 1 and (gives_logits(network, layer) or _gives_values(network, layer))):
-        raise ConvnetError(f"{layer.label} is a map of {layer.shape}, not a score for each class; use `extract`.")
+        raise ConvnetError(
+            f"{layer.label} is a map of {layer.shape}, not a score for each class; use `extract`. If it is a "
+            "segmentation, name a folder for its masks with --output."
+        )
     return layer
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from convnet.compiler.outputs import ACCURACIES, scoring_of
+from convnet.compiler.outputs import ACCURACIES, accuracy_name, scoring_of
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.reports.chart import Line, chart
@@ -53,5 +53,5 @@ def _metric_of(layer: Layer) -> tuple[str, bool]:
     except ConvnetError:
         return "metric", False
     if scoring.metric in ACCURACIES:
-        return f"top-{scoring.top_k} " * (scoring.top_k > 1) + "accuracy", True
+        return accuracy_name(scoring), True
     return scoring.metric.name.lower().replace("_", " "), False

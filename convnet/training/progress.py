@@ -6,11 +6,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from convnet.compiler.outputs import ACCURACIES, MetricAccumulator, Score
+from convnet.compiler.outputs import ACCURACIES, MetricAccumulator, Score, accuracy_name
 from convnet.formats.pbtxt.network import Network
 from convnet.support.notices import log_progress
 from convnet.training.history import total_loss
-from cudamat.ops.losses import Loss
 
 MAX_QUIET_SECONDS = 30  # Without a bar, a line is logged at least this often.
 THROUGHPUT_WINDOW = 20  # the number of recent groups of steps over which throughput is measured
@@ -76,8 +75,7 @@ class Progress:
         for accumulator, score in zip(self._accumulators, scores, strict=True):
             parts += [f"{accumulator.layer.name}:"] * (len(scores) > 1) + [f"loss {score.loss:.4f}"]
             if (metric := accumulator.scoring.metric) in ACCURACIES:
-                is_top_k = metric is Loss.CLASSIFICATION_MULTINOMIAL and accumulator.scoring.top_k > 1
-                parts += [f"top-{accumulator.scoring.top_k} " * is_top_k + f"accuracy {score.metric:.2%}"]
+                parts.append(f"{accuracy_name(accumulator.scoring)} {score.metric:.2%}")
             elif metric is not accumulator.scoring.loss:
                 parts.append(f"{metric.name.lower()} {score.metric:.4f}")
         return "  ".join(parts)

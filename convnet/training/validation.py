@@ -7,7 +7,7 @@ import numpy as np
 
 from convnet.compiler.compile import Context, Mode, compile
 from convnet.compiler.options import Options
-from convnet.compiler.outputs import MetricAccumulator, Score, with_losses
+from convnet.compiler.outputs import MetricAccumulator, Score, widened, with_losses
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
 from convnet.data.images.config import image_streams
@@ -65,7 +65,7 @@ class Validation:
         for accumulator in self._accumulators:
             accumulator.reset()
         self.feed.run(self._step, batches * self.feed.multiplicity)
-        return np.stack([accumulator.by_sample() for accumulator in self._accumulators])
+        return np.stack(widened([accumulator.by_sample() for accumulator in self._accumulators]))
 
 
 def _centered(model: schema.Model) -> schema.DatasetConfig:

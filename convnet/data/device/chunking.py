@@ -94,7 +94,9 @@ def _is_decoded_each_epoch(dataset: Dataset) -> bool:
 def _can_hold(dataset: Dataset, device: Device, budget: int) -> bool:
     if 0 < dataset.config.chunk_size < dataset.rows:
         budget = min(budget, ALWAYS_HELD_ON_GPU if device.is_gpu else ALWAYS_HELD_ON_CPU)
-    return not _is_decoded_each_epoch(dataset) and dataset.rows * dataset.row_bytes <= budget
+    # Images with masks are few and slow to decode, so they stay on the device unless their crops are random.
+    is_constant = not dataset.is_random and (dataset.has_masks or not dataset.has_images)
+    return is_constant and dataset.rows * dataset.row_bytes <= budget
 
 
 def _slot_count(chunk_bytes: int, budget: int, max_slots: int) -> int:

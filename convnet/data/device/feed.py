@@ -71,7 +71,10 @@ class Feed(Batches):
         slot_rows = shard.chunk_size if plan.slots else self.rows
         self._loader = Loader(device, dataset, plan.slots or 1, slot_rows, is_reused or not once_in_order)
         try:
-            self._loader.load(0, np.arange(self.rows)).result() if self.is_resident else self._check_labels()
+            if self.is_resident:
+                self._loader.load(0, np.arange(self.rows), is_final=True).result()
+            else:
+                self._check_labels()
         except BaseException:
             self.close()
             raise

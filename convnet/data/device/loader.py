@@ -34,8 +34,13 @@ class Loader:
         self._loads = ThreadPoolExecutor(slots if dataset.is_decoded else 1, "convnet-loading")
         self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS), "convnet-reading")
 
-    def load(self, slot: int, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> Future[None]:
-        """Starts to fill a slot. Work that is already queued may still read it; later work must wait for the result."""
+    def load(self, slot: int, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK, is_final: bool = False) -> Future[None]:
+        """Starts to fill a slot. Work that is already queued may still read it; later work must wait for the result.
+
+        If the load `is_final`, the rows stay resident.
+        """
+        if self._on_device is None and is_final:  # Decoding once does not repay the memory of the device's decoder.
+            self._on_device = []
         if self._on_device is None:  # By now the steps are compiled, and have the memory that they need.
             where = self._device, self._is_reused, self._dataset.ranks.ranks_on_device
             self._on_device = [name for name, stream in self._dataset.streams.items() if stream.move_to(*where)]
@@ -65,9 +70,8 @@ class Loader:
     def _decode(self, first: int, rows: np.ndarray, chunk: Chunk, after: QueuedWork) -> None:
         """Decodes and uploads the rows. Random rows are decoded in one call, since their positions seed them."""
         dataset = self._dataset
-        for start, count in _spans(
-            len(rows), len(rows) if dataset.has_images or dataset.is_random else MIN_DECODED_ROWS
-        ):
+        is_whole = dataset.is_random or (dataset.has_images and chunk.positions is not None)
+        for start, count in _spans(len(rows), len(rows) if is_whole else MIN_DECODED_ROWS):
             uploaded = {name: self._rows(name, first + start, count, after) for name in dataset.streams}
             decoded = {name: uploaded.pop(name) for name in self._on_device or ()}
             arrays = dataset.read(rows[start : start + count], chunk, decoded)

@@ -26,7 +26,7 @@ def names_images(path: Path) -> bool:
 
 
 def image_streams(dataset: schema.DatasetConfig) -> list[schema.DataStreamConfig]:
-    return [stream for stream in dataset.data_config if enum_name(stream, "data_type") == "PHOTOS"]
+    return [stream for stream in dataset.data_config if enum_name(stream, "data_type") in ("PHOTOS", "MASKS")]
 
 
 def image_dataset(
@@ -34,7 +34,7 @@ def image_dataset(
 ) -> schema.DatasetConfig:
     """Returns the data config for the images at `path`.
 
-    If the model's `own` dataset has only PHOTOS streams, its settings are kept. Otherwise only its batch size is.
+    If the model's `own` dataset has only PHOTOS and MASKS streams, it keeps its settings, and else its batch size.
     """
     if own.data_config and len(image_streams(own)) == len(own.data_config):
         dataset = copy.deepcopy(own)
@@ -93,4 +93,6 @@ def default_dataset_for(network: Network, is_for_training: bool) -> schema.Datas
     dataset = default_dataset(names, is_for_training and is_cropped)
     if is_for_training:
         dataset.randomize_gpu = True
+    for stream in (stream for stream in dataset.data_config if network.layers[stream.layer_name].has_masks):
+        stream.data_type = schema.DataStreamConfig.MASKS
     return dataset

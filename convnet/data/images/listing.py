@@ -85,7 +85,7 @@ def find_images(inputs: Iterable[str | os.PathLike[str]], columns: Columns = DET
     """Returns the images of all inputs, each of which is an image, a folder, a pattern or a table."""
     images, others, names = list[str](), list[str](), list(map(os.path.expanduser, inputs))
     for name in names:
-        if _has_image_suffix(name) and os.path.isfile(name):  # A shell's * may give many, so this takes one stat.
+        if has_image_suffix(name) and os.path.isfile(name):  # A shell's * may give many, so this takes one stat.
             found = [name]
         elif os.path.isdir(name):
             if len(names) > 1 and not (base := os.path.basename(name)).startswith(".") and is_system_name(base):
@@ -119,7 +119,7 @@ def find_targets(origin: str, columns: Columns, task: str | None, known: Sequenc
     """Reads a folder or a table for a task other than segmentation. Without a `task`, the data must make it clear."""
     _require(origin)
     if task != CLASSIFICATION and not os.path.isdir(origin):
-        table = TargetTable(FileList(origin, _has_image_suffix, columns.image), columns.label, known)
+        table = TargetTable(FileList(origin, has_image_suffix, columns.image), columns.label, known)
         if (task := task or table.task()) != CLASSIFICATION:
             targets = table.values() if task == REGRESSION else table.tags()
             return ImageTargets(origin, table.paths, targets)
@@ -167,7 +167,7 @@ def _in_class_folders(folder: str, known: set[str]) -> LabeledImages:
 
 
 def _in_table(name: str, columns: Columns, known: set[str]) -> LabeledImages:
-    files, paths, rows = FileList(name, _has_image_suffix, columns.image), list[str](), list[Row]()
+    files, paths, rows = FileList(name, has_image_suffix, columns.image), list[str](), list[Row]()
     for path, row in files.rows(may_be_missing=True):
         paths.append(path)
         rows.append(row)
@@ -205,7 +205,7 @@ def _classes_of(labels: list[str], known: set[str], clean: Callable[[str], str])
 
 
 def _listed(name: str, columns: Columns) -> list[str]:
-    files, paths, lines = FileList(name, _has_image_suffix, columns.image), list[str](), list[int]()
+    files, paths, lines = FileList(name, has_image_suffix, columns.image), list[str](), list[int]()
     for path, row in files.rows(may_be_missing=True, takes_all=True):
         paths.append(path)
         lines.append(row.line)
@@ -240,7 +240,7 @@ def _is_below(label: str, count: int) -> bool:
     return _are_numbers([label]) and int(label) < count
 
 
-def _has_image_suffix(path: str) -> bool:
+def has_image_suffix(path: str) -> bool:
     return path[path.rfind(".") :].lower() in SUFFIXES
 
 
@@ -250,7 +250,7 @@ def _is_list(path: str) -> bool:
 
 def _images_among(files: Iterable[str], others: list[str]) -> Iterator[str]:
     for path in files:
-        if _has_image_suffix(path) or (os.path.isfile(path) and looks_like_image(path)):
+        if has_image_suffix(path) or (os.path.isfile(path) and looks_like_image(path)):
             yield path
         else:
             others.append(path)

@@ -97,9 +97,8 @@ class ImageRows:
         self.row_shape = list(layer.shape.channels_first)
         self.width = layer.shape.size
         self.paths, self._seed, self.is_random = images.paths, seed, config.random_resized_crop
-        self._decoder = RowDecoder(
-            transform, self.count, may_skip and config.skip_bad, ", or use --skip-bad" * may_skip
-        )
+        self.transform, self.skips = transform, may_skip and config.skip_bad
+        self._decoder = RowDecoder(transform, self.count, self.skips, ", or use --skip-bad" * may_skip)
         self.close = self._decoder.close
 
     def decode(self, rows: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, list[int]]:
@@ -112,14 +111,17 @@ class ImageRows:
     def decode_into(self, out: DeviceRows, rows: np.ndarray, chunk: Chunk) -> list[int]:
         return self._decoder.decode_into(out, self._tasks(rows, chunk))
 
-    def _tasks(self, rows: np.ndarray, chunk: Chunk) -> Tasks:
-        positions = np.arange(len(rows)) if chunk.positions is None else chunk.positions
+    def seeds(self, count: int, chunk: Chunk) -> list[int]:
+        """Returns the seeds of the random crops of the `count` rows that are read from a chunk."""
+        positions = np.arange(count) if chunk.positions is None else chunk.positions
         # The label "photo crops" is part of the seed, so resuming a saved run depends on it.
         draws = generator_for(self._seed, "photo crops", chunk.number).integers(
             2**62, size=positions.max(initial=0) + 1
         )
-        seeds = draws[positions].tolist()
-        return [(self.paths[row], seed) for row, seed in zip(rows.tolist(), seeds, strict=True)]
+        return draws[positions].tolist()
+
+    def _tasks(self, rows: np.ndarray, chunk: Chunk) -> Tasks:
+        return [(self.paths[row], seed) for row, seed in zip(rows.tolist(), self.seeds(len(rows), chunk), strict=True)]
 
     def location(self, row: int) -> str:
         return short_path(self.paths[row])

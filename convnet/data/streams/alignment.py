@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from convnet.data.images.raw_rows import REGION_FIELDS
+from convnet.data.masks.rows import MaskRows
 from convnet.data.streams.cropping import is_cropped
 from convnet.data.streams.stream import Stream
 from convnet.formats.pbtxt import schema
@@ -29,6 +30,8 @@ def align(network: Network, streams: Mapping[str, Stream], views: int) -> None:
             _unflatten(target, leader)
             if _is_map(target):
                 _follow(target, leader, views)
+            if any(network.layers[name].has_masks and own.padding for name, own in target.croppings.items()):
+                raise ConvnetError("crop_padding would give the padded pixels of masks the class 0; remove it.")
         for stream in streams.values():
             stream.crop_seed_name = leader.crop_seed_name
     elif images and (masks := [target for target in targets if _is_map(target) and _is_augmented(target, 1)]):
@@ -91,6 +94,8 @@ def _follow(mask: Stream, leader: Stream, views: int) -> None:
     """Gives a mask its leader's flip and crop, or raises an error if the two cannot line up."""
     subject = f"the targets '{mask.config.layer_name}' would not line up with the images '{leader.config.layer_name}'"
     wanted, own = _region_settings(leader.config), _region_settings(mask.config)
+    if isinstance(mask.rows, MaskRows):  # It takes its images' regions.
+        own = wanted
     if different := [field for field in wanted | own if (wanted.get(field) or None) != (own.get(field) or None)]:
         remedy = "remove it" if "random_resized_crop" in wanted else "read both as IMAGE_RAW with the same settings"
         raise ConvnetError(f"{subject}, because they differ in {different[0]}; {remedy}.")

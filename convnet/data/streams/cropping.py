@@ -1,5 +1,7 @@
 """Checks a stream's rows against a layer, and works out how the layer's input is cropped from them."""
 
+from collections.abc import Collection
+
 from convnet.data.rows import Rows
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
@@ -18,9 +20,9 @@ def is_cropped(cropping: Cropping) -> bool:
     return (cropping.height, cropping.width) != (cropping.stored_height, cropping.stored_width)
 
 
-def refuse_image_fields(config: schema.DataStreamConfig, kind: str) -> None:
+def refuse_image_fields(config: schema.DataStreamConfig, kind: str, allowed: Collection[str] = ()) -> None:
     for field in IMAGE_FIELDS:
-        if getattr(config, field):
+        if getattr(config, field) and field not in allowed:
             raise ConvnetError(f"these rows are {kind}, to which {field} cannot apply; remove it.")
 
 
@@ -43,7 +45,9 @@ def cropping_for(config: schema.DataStreamConfig, rows: Rows, layer: Layer, fram
             )
         refuse_image_fields(config, "class labels")
         return Cropping(1, 1, 1, 1, 1)
-    shape, padding = layer.shape, config.crop_padding
+    if layer.has_masks:
+        refuse_image_fields(config, "masks", allowed=("can_flip", "can_translate"))
+    shape, padding = layer.row, config.crop_padding
     stored = [for_axis(config, "image_size", axis) or own for axis, own in zip("yx", shape, strict=False)]
     stored = list(getattr(rows, "image_size", stored))
     needs_crop = rows.width != shape.size
@@ -64,9 +68,10 @@ def cropping_for(config: schema.DataStreamConfig, rows: Rows, layer: Layer, fram
         or not fits
         or not all(0 < side <= whole + 2 * padding for side, whole in zip(crop, stored, strict=True))
     ):
+        size = f"a mask of {shape.height}x{shape.width}" if layer.has_masks else layer.size_in_words
         raise ConvnetError(
             f"{rows.name} has {rows.width} values per row, and {layer.label} takes {shape.size} "
-            f"({layer.size_in_words}). Rows of {stored[0]}x{stored[1]} pixels cropped to {crop[0]}x{crop[1]} do not "
+            f"({size}). Rows of {stored[0]}x{stored[1]} pixels cropped to {crop[0]}x{crop[1]} do not "
             "give that; change the layer, or the stream's image_size and gpu_image_size_y and _x."
         )
     axes, *allowed = (

@@ -33,7 +33,8 @@ class Stream:
         self.crop_seed_name, self.reverses_colors = name, False
         self.dtype = FLOAT32 if config.normalize_local else rows.dtype
         self.row_bytes = rows.width * self.dtype.itemsize
-        self.indices = min((layer.indices for layer in layers if layer.indices), key=len, default=None)
+        unchecked = [layer for layer in layers if not layer.has_masks]  # The rows of masks check their own values.
+        self.indices = min((layer.indices for layer in unchecked if layer.indices), key=len, default=None)
         self._are_lengths = layers[0].longest is not None
         self._frames = frames_per_row(config) if config.is_sequence else layers[0].frames
         if isinstance(rows, BoxRows):

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from google.protobuf import text_format
 
@@ -19,6 +19,7 @@ from convnet.support.errors import ConvnetError
 PREPROCESSING_KEY = "convnet.preprocessing"  # A Preprocessing message, as protobuf text.
 CLASS_NAMES_KEY = "convnet.class_names"  # A JSON list.
 LOSS_KEY = "convnet.loss_function"  # Only a regression has it.
+ACTIVATION_KEY = "convnet.activation"  # Only a segmentation has it.
 MAX_NAMES_LENGTH = 1 << 20  # Python's parser needs hundreds of bytes for each character.
 
 
@@ -34,6 +35,8 @@ def metadata_of(first_input: Layer, last_output: Layer) -> dict[str, str]:
         metadata[CLASS_NAMES_KEY] = json.dumps(list(names))
     if is_regression(last_output):
         metadata[LOSS_KEY] = enum_name(last_output.config, "loss_function")
+    if last_output.has_masks:
+        metadata[ACTIVATION_KEY] = last_output.activation
     return metadata
 
 
@@ -49,6 +52,17 @@ def stated_preprocessing(metadata: Mapping[str, str]) -> schema.Preprocessing | 
         return None
     fit = "CROP" if metadata.get("task", "classify") == "classify" else "LETTERBOX"
     return schema.Preprocessing(fit=fit, mean=[0], std=[1])
+
+
+def restore_pixel_softmax(metadata: Mapping[str, str], output: schema.Layer, edges: Iterable[schema.Edge]) -> bool:
+    """Turns the softmax edge into an exported segmentation's output into its activation. Returns whether it did."""
+    edge, *others = (edge for edge in edges if edge.dest == output.name)
+    is_over_channels = enum_name(edge.softmax, "axis") == "CHANNELS" and not edge.softmax.log
+    if metadata.get(ACTIVATION_KEY) != "PIXEL_SOFTMAX" or others or output.activation or not is_over_channels:
+        return False
+    set_from(edge, {"softmax": None, "edge_type": "IDENTITY"})
+    set_from(output, {"activation": "PIXEL_SOFTMAX"})
+    return True
 
 
 def describe_output(metadata: Mapping[str, str], output: schema.Layer, size: int) -> None:

@@ -15,7 +15,7 @@ from convnet.formats.onnx.graph.file import Proto, read_model, read_tensor, text
 from convnet.formats.onnx.graph.node import Node, in_order
 from convnet.formats.onnx.graph.reader import BRANCHES, GraphReader
 from convnet.formats.onnx.inputs import Input
-from convnet.formats.onnx.metadata import describe_output, stated_preprocessing
+from convnet.formats.onnx.metadata import describe_output, restore_pixel_softmax, stated_preprocessing
 from convnet.formats.onnx.operators.table import OPERATORS, convert
 from convnet.formats.onnx.outputs import Outputs
 from convnet.formats.onnx.patterns.rewriting import rewrite_patterns
@@ -70,7 +70,9 @@ class _Conversion:
                 outputs.add(name, self._values.get(name))
         outputs.name_layers(self._nodes, self._values)
         last = outputs.layer(OUTPUT if OUTPUT in self._outputs else self._outputs[-1])
-        describe_output(self._metadata, self._draft.configs[last], self._draft.shapes[last].size)
+        config, shape = self._draft.configs[last], self._draft.shapes[last]
+        has_masks = restore_pixel_softmax(self._metadata, config, self._draft.builder.model.edge)
+        describe_output(self._metadata, config, shape.channels if has_masks else shape.size)
         if (count := sum(array.size for array in self._draft.arrays.values())) > MAX_WEIGHTS:
             raise ConvnetError(f"its layers have {count:,} weights, and only {MAX_WEIGHTS:,} are supported.")
         return outputs.finish(last)

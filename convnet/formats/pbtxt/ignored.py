@@ -50,7 +50,7 @@ DATA_TYPES_USING = {
     **dict.fromkeys(("raw_image_size", "raw_image_size_y", "raw_image_size_x", "avg10_full_image"), ("IMAGE_RAW",)),
     **dict.fromkeys(("jitter_raw_image", *JITTER_FIELDS, "center_on_bbox"), ("IMAGE_RAW",)),
     **dict.fromkeys(("bbox_file", "context_factor"), ("IMAGE_RAW", "CROPS")),
-    "skip_bad": ("PHOTOS", "IMAGE_RAW", "CROPS", "SLIDING_WINDOW"),
+    "skip_bad": ("PHOTOS", "IMAGE_RAW", "CROPS", "SLIDING_WINDOW", "MASKS"),
     "warp_bbox": ("CROPS",),
     "stride": ("SLIDING_WINDOW", "TEXT"),
     **dict.fromkeys(("text_start", "text_end"), ("TEXT",)),
@@ -224,6 +224,8 @@ def _why_ignored_in_layer(context: _Context, layer: schema.Layer, field: str) ->
         return "except on an output layer whose loss is a cross-entropy"
     if field not in ("label_smoothing", "top_k"):
         return None
+    if enum_name(layer, "activation") == "PIXEL_SOFTMAX" and layer.name not in context.sources:
+        return "with 'activation: PIXEL_SOFTMAX'" if field == "top_k" else None
     if enum_name(layer, "activation") not in ("SOFTMAX", "FRAME_SOFTMAX") or layer.name in context.sources:
         return "except on an output layer with 'activation: SOFTMAX' or FRAME_SOFTMAX"
     if field == "top_k":

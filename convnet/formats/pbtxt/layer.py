@@ -73,6 +73,11 @@ class Layer:
         return self.activation in ("SOFTMAX", "FRAME_SOFTMAX") or is_hinged
 
     @property
+    def has_masks(self) -> bool:
+        """Returns whether its target is a class index for each pixel."""
+        return self.activation == "PIXEL_SOFTMAX"
+
+    @property
     def has_softmax(self) -> bool:
         return "SOFTMAX" in self.activation
 
@@ -84,20 +89,22 @@ class Layer:
     @property
     def classes(self) -> int:
         """Returns the number of units that an index chooses among, and that class_name fields name."""
-        return self.shape.size // self.indexed_frames
+        return self.shape.channels if self.has_masks else self.shape.size // self.indexed_frames
 
     @property
     def indices(self) -> range | None:
-        """Returns the range of its data, if that is lengths or classes. A frame without a class has -1."""
+        """Returns the range of its data, if that is lengths or classes. An ignored frame has -1, and a pixel 255."""
         if self.longest is not None:
             return range(self.longest + 1)
         if self.activation == "FRAME_SOFTMAX" or self.config.one_hot:
             return range(-1, self.classes)
-        return range(self.classes) if self.has_labels else None
+        return range(self.classes) if self.has_labels or self.has_masks else None
 
     @property
     def row(self) -> Shape:
         """Returns the shape of a sample's data or targets, after any crop."""
+        if self.has_masks:
+            return self.shape._replace(channels=1)
         return Shape(1, 1, self.indexed_frames) if self.indices else self.shape
 
     @property
@@ -126,6 +133,8 @@ def check_indices(layer: Layer) -> None:
     config = layer.config
     if config.one_hot and not (layer.is_input and layer.shape[:2] == (1, 1)):
         raise ConvnetError("only an input layer of 1x1 pixels can be one_hot; remove that.")
+    if layer.has_masks and layer.frames > 1:
+        raise ConvnetError(f"a PIXEL_SOFTMAX takes one frame, but it has {layer.frames}; use a softmax edge.")
     if len(config.class_name) not in (0, layer.classes):
         raise ConvnetError(
             f"it has {layer.classes} units but {len(config.class_name)} class_name fields; give one each, or none."

@@ -151,6 +151,7 @@ class Layer(_message.Message):
         CEIL: _ClassVar[Layer.Activation]
         ROUND: _ClassVar[Layer.Activation]
         SIGN: _ClassVar[Layer.Activation]
+        PIXEL_SOFTMAX: _ClassVar[Layer.Activation]
     LINEAR: Layer.Activation
     LOGISTIC: Layer.Activation
     RECTIFIED_LINEAR: Layer.Activation
@@ -190,6 +191,7 @@ class Layer(_message.Message):
     CEIL: Layer.Activation
     ROUND: Layer.Activation
     SIGN: Layer.Activation
+    PIXEL_SOFTMAX: Layer.Activation
     class BatchNormForm(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ORIGINAL: _ClassVar[Layer.BatchNormForm]
@@ -207,6 +209,7 @@ class Layer(_message.Message):
         CLASSIFICATION_BINARY: _ClassVar[Layer.LossFunction]
         HINGE_LINEAR: _ClassVar[Layer.LossFunction]
         HINGE_QUADRATIC: _ClassVar[Layer.LossFunction]
+        MEAN_IOU: _ClassVar[Layer.LossFunction]
     SQUARED_ERROR: Layer.LossFunction
     LINEAR_ERROR: Layer.LossFunction
     CROSS_ENTROPY_MULTINOMIAL: Layer.LossFunction
@@ -216,6 +219,7 @@ class Layer(_message.Message):
     CLASSIFICATION_BINARY: Layer.LossFunction
     HINGE_LINEAR: Layer.LossFunction
     HINGE_QUADRATIC: Layer.LossFunction
+    MEAN_IOU: Layer.LossFunction
     NAME_FIELD_NUMBER: _ClassVar[int]
     NUM_CHANNELS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -1089,6 +1093,7 @@ class DataStreamConfig(_message.Message):
         VIDEO_RAW: _ClassVar[DataStreamConfig.DataType]
         PHOTOS: _ClassVar[DataStreamConfig.DataType]
         TEXT: _ClassVar[DataStreamConfig.DataType]
+        MASKS: _ClassVar[DataStreamConfig.DataType]
         ARRAYS: _ClassVar[DataStreamConfig.DataType]
     DUMMY: DataStreamConfig.DataType
     HDF5: DataStreamConfig.DataType
@@ -1100,6 +1105,7 @@ class DataStreamConfig(_message.Message):
     VIDEO_RAW: DataStreamConfig.DataType
     PHOTOS: DataStreamConfig.DataType
     TEXT: DataStreamConfig.DataType
+    MASKS: DataStreamConfig.DataType
     ARRAYS: DataStreamConfig.DataType
     FILE_PATTERN_FIELD_NUMBER: _ClassVar[int]
     LAYER_NAME_FIELD_NUMBER: _ClassVar[int]

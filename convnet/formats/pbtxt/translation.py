@@ -108,7 +108,8 @@ class Translation:
             for parameter in layer.parameters:
                 parameter.owner = config
         layer.logits = x if layer.activation == "FRAME_SOFTMAX" else self._reframed(layer, x, 1)
-        y = self._add(layer, Softmax(), layer.logits) if layer.has_softmax else self._activated(layer, x)
+        softmax = Softmax(axis="CHANNELS" if layer.has_masks else None)
+        y = self._add(layer, softmax, layer.logits) if layer.has_softmax else self._activated(layer, x)
         layer.value, layer.by_frame = self._reframed(layer, y, 1), self._reframed(layer, y, frames)
         layer.value.name = layer.name
         if layer.is_output:

@@ -1,0 +1,124 @@
+"""Reads every mask before the first step, to find its values and to check it against its image."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from convnet.data.images.decoding import explain
+from convnet.data.images.formats.loading import Source, jpeg_header, load
+from convnet.data.images.views import Size
+from convnet.data.masks.reading import read_mask
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
+from cudamat.cpu.threads import usable_cores
+
+MAX_THREADS, MAX_REMEMBERED_FILES = 16, 1 << 18
+T = TypeVar("T")
+
+
+class Stored(NamedTuple):
+    """Describes a file's pixels as they are stored. Only a mask has `values`."""
+
+    size: Size
+    orientation: int
+    values: frozenset[int] = frozenset()
+
+    @property
+    def upright_size(self) -> Size:
+        return self.size[::-1] if 5 <= self.orientation <= 8 else self.size
+
+
+class Values(NamedTuple):
+    """Holds each value that the masks of `origin` have, with the first mask that has it. `near` is a mask's folder."""
+
+    origin: str
+    examples: dict[int, str]
+    near: str = ""
+
+
+def names_of(origin: str, sources: Sequence[Source], kind: str = "mask") -> list[str]:
+    """Returns what messages call each source: its path, or its place among a program's arrays."""
+    return [own if isinstance(own, str) else f"{kind} {at} (from 0) of {origin}" for at, own in enumerate(sources)]
+
+
+def survey(origin: str, sources: Sequence[Source]) -> Values:
+    """Returns the masks' values. A process reads each file once, unless it changes."""
+    names, examples = names_of(origin, sources), dict[int, str]()
+    for name, mask in zip(names, masks := _in_threads(_stored_mask, sources, names), strict=True):
+        examples |= dict.fromkeys(mask.values - examples.keys(), name)
+    if examples.keys() == {0, 1, 255} and not any(mask.values >= {1, 255} for mask in masks):
+        warn(
+            f"{examples[1]} holds 1 and {examples[255]} holds 255, which is ignored. If both mark the foreground, "
+            "save all masks alike."
+        )
+    return Values(origin, examples, os.path.dirname(os.path.abspath(names[0])) * isinstance(sources[0], str))
+
+
+def orientations(origin: str, image_sources: Sequence[Source], sources: Sequence[Source], skips: bool) -> list[int]:
+    """Returns the EXIF orientation that lays each mask on its upright image, or raises an error if none does.
+
+    A mask without an orientation of its own is upright, unless the sizes show that the masks were drawn on the images'
+    stored pixels. If the caller `skips` images that cannot be read, those are no error.
+    """
+    names, image_names = names_of(origin, sources), names_of(origin, image_sources, "image")
+    masks = _in_threads(_stored_mask, sources, names)
+    images = _in_threads(functools.partial(_stored_image, skips), image_sources)
+    both = [(image or mask, mask) for image, mask in zip(images, masks, strict=True)]
+    are_as_stored = any(mask.orientation == 1 and image.upright_size != mask.size == image.size for image, mask in both)
+    found = []
+    for (image, mask), image_name, name in zip(both, image_names, names, strict=True):
+        follows = are_as_stored and mask.orientation == 1 and mask.size == image.size
+        if not follows and mask.upright_size != image.upright_size:
+            sizes = ["{1}x{0}".format(*own.upright_size) for own in (mask, image)]
+            raise ConvnetError(
+                f"{name} is {sizes[0]} pixels, but its image, {image_name}, is {sizes[1]}; check that they belong "
+                "together, and resize the mask by the nearest pixel."
+            )
+        found.append(image.orientation if follows else mask.orientation)
+    return found
+
+
+def reading_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "convnet-masks")
+
+
+def _in_threads(function: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+    threads = reading_threads()
+    try:
+        return list(threads.map(function, *arguments))
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _stored_mask(source: Source, name: str) -> Stored:
+    if not isinstance(source, str):
+        return _described(source, name)
+    try:
+        status = os.stat(source)
+    except OSError as error:
+        raise ConvnetError(f"cannot read the mask {name}: {error.strerror}.") from None
+    return _remembered(source, (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.lru_cache(MAX_REMEMBERED_FILES)
+def _remembered(path: str, stamp: object) -> Stored:
+    return _described(path, path)
+
+
+def _described(source: Source, name: str) -> Stored:
+    codes, values, orientation = read_mask(source, name)
+    return Stored((codes.shape[1], codes.shape[0]), orientation, frozenset(values.tolist()))
+
+
+def _stored_image(skips: bool, source: Source) -> Stored | None:
+    try:
+        if isinstance(source, str) and (header := jpeg_header(source)):
+            return Stored(*header)
+        pixels, orientation, _ = load(source)
+        return Stored(pixels.colors.shape[1::-1] if isinstance(pixels, tuple) else pixels.size, orientation)
+    except Exception as error:  # A damaged file can make a decoder raise anything.
+        if skips:
+            return None
+        raise ConvnetError(f"cannot read {source}: {explain(error)}. Fix it, or remove it and its mask.") from None
