@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -123,12 +124,27 @@ def test_a_map_as_target_keeps_pixels_in_place_and_refuses_mixing(project):
     assert "belong to positions in the image" in project.run("train", "net.pbtxt", "train.pbtxt", status=1)
 
 
-def test_bgr_photos_are_adjusted_as_rgb_ones_are(project, rng):
-    """The network adds up its input's colors, so their order matters only if the adjustments mistake it."""
+def write_photos(rng):
     for number in range(8):
         Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
         pixels = rng.integers(0, [256, 30, 90], (6, 5, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(f"photos/{number % 2}/{number}.png")
+
+
+def test_a_bare_folder_resumes_with_the_runs_augmentation(project, rng):
+    write_photos(rng)
+    project.edit("net.pbtxt", f"3 {SOFTMAX}", f"2 {SOFTMAX}")
+    photos = 'data_config {{ layer_name: "{}" file_pattern: "photos" data_type: PHOTOS {} }}'
+    Path("train.pbtxt").write_text(photos.format("input", ALL) + photos.format("output", "") + MIXED)
+    first = project.run("train", "net.pbtxt", "train.pbtxt", "--max-iter", 2)
+    second = project.run("train", "net.pbtxt", "photos", "--max-iter", 4, "--resume")
+    described = [re.findall("(?:Augmentation|Mixing) of .*", printed) for printed in (first, second)]
+    assert described[0] == described[1] and len(described[0]) == 2
+
+
+def test_bgr_photos_are_adjusted_as_rgb_ones_are(project, rng):
+    """The network adds up its input's colors, so their order matters only if the adjustments mistake it."""
+    write_photos(rng)
     project.store(labels=np.zeros((8, 1)))
     photos = 'data_config { layer_name: "input" file_pattern: "photos" data_type: PHOTOS color_jitter: 0.9 }'
     Path("train.pbtxt").write_text(f"{photos} {LABELS} batch_size: 4")
@@ -188,6 +204,24 @@ def test_float_rows_take_only_erasing_and_mixing_and_flat_rows_only_mixup(projec
     assert "Mixing" in train(dataset="mixup: 0.2")
     assert "cutmix needs images" in train(dataset="cutmix: 1", status=1)
     assert "random_erasing needs images" in train("random_erasing: 0.5", status=1)
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_clips_frames_are_changed_alike(project, rng, device_name, is_flat):
+    """A clip's two frames are equal, and the network subtracts them."""
+    project.store(images=np.tile(rng.integers(256, size=(ROWS, 30), dtype=np.uint8), 2), labels=np.zeros((ROWS, 1)))
+    edge = "edge_type: FC" if is_flat else "edge_type: CONVOLUTIONAL kernel_size_y: 6 kernel_size_x: 5 kernel_size_t: 2"
+    Path("net.pbtxt").write_text(
+        f"""{COPYING.splitlines()[0]}
+        layer {{ name: "input" num_channels: 1 image_size_y: 6 image_size_x: 5 image_size_t: 2 }}
+        layer {{ name: "output" num_channels: 1 loss_function: SQUARED_ERROR }}
+        edge {{ source: "input" dest: "output" {edge} initialization: PRETRAINED pretrained_model: "start.h5" }}"""
+    )
+    with h5py.File("start.h5", "w") as file:
+        file.update({"input:output:weight": np.repeat([[1.0], [-1.0]], 30, axis=0), "input:output:bias": [[0.0]]})
+    configure("trivial_augment: true color_jitter: 0.5", "cutmix: 1")
+    assert "TrivialAugment, color" in project.run("train", "net.pbtxt", "train.pbtxt", device=device_name)
+    assert last_loss(project) < 1e-6
 
 
 def test_settings_without_an_effect_are_reported(project):

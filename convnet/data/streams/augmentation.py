@@ -14,7 +14,7 @@ from convnet.support.seeds import key_for
 from cudamat.ops.augmentation import Augmentation, Mixing, Policy
 from cudamat.runtime.dtypes import UINT8
 
-MAX_JITTER, MIN_ALPHA, MAX_ALPHA = 10, 1e-6, 1000
+MAX_JITTER, MIN_ALPHA, MAX_ALPHA = 10, 0.001, 1000
 
 
 def augmentation_for(network: Network, streams: Mapping[str, Stream], name: str) -> Augmentation:
