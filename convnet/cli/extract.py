@@ -3,11 +3,11 @@
 from argparse import Namespace
 
 from convnet.cli.common import model_source, ranks_of
-from convnet.cli.console import counting_bar
 from convnet.data.tables.reader import Columns
 from convnet.inference import feature_files
 from convnet.inference.extraction import Extractor
 from convnet.inference.image_inference import ImageInputs
+from convnet.support.console import counting_bar
 from convnet.support.errors import ConvnetError
 
 

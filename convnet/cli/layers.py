@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
-from convnet.cli.console import open_console
 from convnet.data.images.preprocessing import describe
 from convnet.inference.opening import open_network
 from convnet.reports.summary import layer_table
+from convnet.support.console import open_console
 from convnet.support.terminal import say
 
 

@@ -9,11 +9,11 @@ from rich import box
 from rich.table import Column, Table
 
 from convnet.cli.arguments import arguments_for
-from convnet.cli.console import open_console
 from convnet.cli.train import training_settings
 from convnet.compiler.describing import describe_device
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.inference.opening import ModelSource, is_foreign
+from convnet.support.console import open_console
 from convnet.support.errors import ConvnetError
 from convnet.support.terminal import say
 from convnet.training import profiling

@@ -54,15 +54,15 @@ def extract_representation(arguments: Namespace) -> None:
 
 
 def compute_mean(arguments: Namespace) -> None:
-    from convnet.cli.console import counting_bar
+    from convnet.support.console import counting_bar
     from convnet.toronto.compute_mean import write_means
 
     write_means(arguments.data, arguments.layer, arguments.output, arguments.overwrite, arguments.device, counting_bar)
 
 
 def image2hdf5(arguments: Namespace) -> None:
-    from convnet.cli.console import counting_bar
     from convnet.data.tables.reader import Columns
+    from convnet.support.console import counting_bar
     from convnet.toronto.image2hdf5 import pack_images
 
     sizes = arguments.resize, arguments.crop, arguments.bit_depth or 0

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from rich import progress
 
 from convnet.cli.common import ranks_of
-from convnet.cli.console import open_console, showing
 from convnet.compiler.options import Options
 from convnet.data.tables.reader import Columns
 from convnet.formats.pbtxt.network import Network
 from convnet.reports.summary import layer_table
+from convnet.support.console import open_console, showing
 from convnet.training.progress import UpdateBar
 from convnet.training.run import run_training
 from convnet.training.settings import TrainingSettings

@@ -1,12 +1,31 @@
 """Reports notes, warnings and progress through `logging`. Every message has its control characters escaped."""
 
+import contextlib
 import logging
 import sys
+from collections.abc import Callable, Iterator
 
 from convnet.support.terminal import escape, say
 
 NOTICES = logging.getLogger("convnet")
 PROGRESS = logging.getLogger("convnet.progress")
+
+Printer = Callable[[int, str], None]  # takes a record's level and its message
+
+
+class _PrintingHandler(logging.Handler):
+    """Lets errors through, since a closed or full output must stop a command, which then saves its work.
+
+    It takes no lock, because a signal's exception could leave the lock held.
+    """
+
+    def __init__(self, printer: Printer) -> None:
+        super().__init__()
+        self._printer = printer
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        self._printer(record.levelno, record.getMessage())
+        return True
 
 
 def note(text: str) -> None:
@@ -26,6 +45,19 @@ def log_progress(line: str) -> None:
 
 def print_notice(level: int, text: str) -> None:
     say(f"warning: {text}" if level >= logging.WARNING else text, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def routing(logger: logging.Logger, printer: Printer) -> Iterator[None]:
+    """Sends the logger's records to `printer` alone, and restores the logger afterwards."""
+    handlers, propagates, level = logger.handlers, logger.propagate, logger.level
+    try:
+        logger.handlers, logger.propagate = [_PrintingHandler(printer)], False
+        logger.setLevel(logging.INFO)
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagates
+        logger.setLevel(level)
 
 
 def _notify(level: int, text: str) -> None:

@@ -1,9 +1,9 @@
 import re
 
 from convnet.builder import Builder
-from convnet.cli.console import open_console
 from convnet.formats.pbtxt.network import Network
 from convnet.reports import summary
+from convnet.support.console import open_console
 
 
 def test_the_table_shows_batch_norm_sums_and_slices(capsys):

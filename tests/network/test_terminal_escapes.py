@@ -12,7 +12,7 @@ import pytest
 from writers import Writers
 
 from convnet.cli import main
-from convnet.cli.console import counting_bar
+from convnet.support.console import counting_bar
 from convnet.support.notices import log_progress
 from convnet.support.terminal import escape, shell_command
 

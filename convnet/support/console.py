@@ -9,8 +9,7 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-from convnet.cli.output import routing
-from convnet.support.notices import PROGRESS
+from convnet.support.notices import PROGRESS, routing
 from convnet.support.terminal import escape
 
 
