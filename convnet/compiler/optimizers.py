@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from convnet.compiler.depth import relative_depths
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import merged_optimizer
 from convnet.formats.pbtxt.freezing import is_fixed
+from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.parameters import Parameter
 from convnet.support.errors import ConvnetError, concerning
@@ -22,10 +24,20 @@ METHODS = {
 MIN_ADAM_EPSILON = 1e-30  # It must not round to 0.
 DEFAULT_MOMENTUM_TIMESCALE = 500
 DECAYS_TO_THE_END = ("LINEAR", "COSINE")
+LAYER_DECAY_LEVELS = 12  # as for a ViT-B in timm, where the usual values of layer_decay come from
 
 
-def rule_for(model: schema.Model, parameter: Parameter) -> Rule:
-    """Returns a parameter's update rule. The model's lengths must already be in steps."""
+def rules_for(network: Network) -> dict[Parameter, Rule]:
+    """Returns each parameter's update rule. The model's lengths must already be in steps."""
+    model, depths = network.model, relative_depths(network.graph)
+    if not 0 < model.layer_decay <= 1:
+        raise ConvnetError(f"layer_decay is {model.layer_decay:g}; it must be above 0 and at most 1, such as 0.8.")
+    return {
+        p: _rule_for(model, p, model.layer_decay ** (LAYER_DECAY_LEVELS * depths.get(p, 0))) for p in network.parameters
+    }
+
+
+def _rule_for(model: schema.Model, parameter: Parameter, lr_factor: float) -> Rule:
     if not parameter.is_trainable:
         return Rule()
     config = merged_optimizer(model, parameter.owner, parameter.role)
@@ -44,8 +56,8 @@ def rule_for(model: schema.Model, parameter: Parameter) -> Rule:
         decay_timescale=timescale,
         momentum_timescale=momentum_timescale,
         warmup_steps=config.warmup_steps,
-        learning_rate=config.epsilon,
-        min_learning_rate=0.0 if is_fixed(config) else config.minimum_epsilon,
+        learning_rate=config.epsilon * lr_factor,
+        min_learning_rate=0.0 if is_fixed(config) else config.minimum_epsilon * lr_factor,
         decay_factor=config.decay_factor,
         initial_momentum=config.initial_momentum,
         final_momentum=final_momentum,

@@ -46,8 +46,8 @@ class Dataset:
     """Holds the `streams` that `layers` need, by the name of the layer that each names. Other streams stay closed.
 
     A dataset that `is_for_training` records its preprocessing and its classes in the model. PHOTOS and TEXT streams
-    write a default batch size into `config`, if it has none; that is the batch size of each of the `ranks`. The
-    config's skip_bad applies only if the caller `may_skip`.
+    write a default batch size into `config`, if it has none; each of the `ranks` takes `batches_per_step` such
+    batches in a step. The config's skip_bad applies only if the caller `may_skip`.
 
     `is_decoded` says that some stream decodes files, and `is_random` that some stream's rows differ from chunk to
     chunk. Only a dataset that is for training has `augmentations`, by stream, and a `mixing`.
@@ -61,8 +61,9 @@ class Dataset:
         is_for_training: bool = False,
         may_skip: bool = False,
         ranks: Ranks = SINGLE_PROCESS,
+        batches_per_step: int = 1,
     ) -> None:
-        self.ranks = ranks
+        self.ranks, self.batches_per_step = ranks, batches_per_step
         self.network, self.config, self._is_for_training, self._may_skip = network, config, is_for_training, may_skip
         self.skipped: set[int] = set()  # the rows with unreadable images that `read` has met so far
         self._overridden: dict[str, list[str]] = {}
@@ -100,29 +101,31 @@ class Dataset:
         self._overlap = texts[0].overlap if texts else 1
         self.is_decoded = any(hasattr(rows, "decode") for rows in self._opened)
         self.is_random = any(getattr(rows, "is_random", False) for rows in self._opened)
-        rows_per_rank = max(self.rows // ranks.count, 1)
+        largest_batch = max(self.rows // (ranks.count * batches_per_step), 1)
         has_arrays = any(enum_name(stream, "data_type") == "ARRAYS" for stream in config.data_config)
         if (self.has_images or has_arrays or texts) and not config.HasField("batch_size"):
-            config.batch_size = default_batch_size(rows_per_rank)
-        elif (self.has_images or has_arrays) and is_for_training and config.batch_size > rows_per_rank:
+            config.batch_size = default_batch_size(largest_batch)
+        elif (self.has_images or has_arrays) and is_for_training and config.batch_size > largest_batch:
             warn(f"{self.batch_description}, but there are only {self.rows} images; each batch has them all.")
-            config.batch_size = rows_per_rank
+            config.batch_size = largest_batch
         if self.mixing and config.batch_size == 1:
             warn(f"mixup and cutmix have no effect, because {self.batch_description}.")
             self.mixing = None
 
     @property
     def combined_batch_size(self) -> int:
-        return self.config.batch_size * self.ranks.count
+        """Returns the number of samples in a step."""
+        return self.config.batch_size * self.ranks.count * self.batches_per_step
 
     @property
     def batch_description(self) -> str:
         each = f" on each of {self.ranks.count} ranks" * (self.ranks.count > 1)
+        each += f", with accumulate_steps {self.batches_per_step}" * (self.batches_per_step > 1)
         return f"batch_size is {self.config.batch_size}{each}"
 
     @property
     def steps_per_epoch(self) -> int:
-        """Returns the number of full batches. It ignores chunks, so that a schedule does not depend on free memory.
+        """Returns the number of full steps. It ignores chunks, so that a schedule does not depend on free memory.
 
         An epoch of text has as many characters as the text, however much the sequences overlap.
         """

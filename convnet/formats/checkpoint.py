@@ -10,7 +10,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from convnet.formats.pbtxt.schema import enum_name
+from convnet.formats.pbtxt.schema import Model, enum_name
 from convnet.ir.parameters import Parameter, Values
 from convnet.ir.stores import RING, TrainingStore
 from convnet.ir.weights import Weights
@@ -27,6 +27,7 @@ HISTORY_SUFFIXES = {Method.ADAGRAD: "_adagrad_history", Method.RMSPROP: "_rms_hi
 TORONTO_VELOCITY, STANDARD_VELOCITY, ADAM_MEAN = VELOCITY_SUFFIXES = "_gradient_history", "_momentum", "_adam_mean"
 DISPERSIONS = ("running_deviation", "running_variance")  # A batch norm's bn_form picks one.
 CHUNKING = ("__chunk_size__", "__chunk_run_length__")
+WAITING = ("__early_stopping_best__", "__early_stopping_criterion__", "__early_stopping_validations__")
 COMPACT_BYTES, CHUNK_BYTES = 4096, 1 << 20
 MAX_COUNT, MAX_NOTES = 2**31 - 1, 1 << 26
 
@@ -37,8 +38,16 @@ class Diverged(ConvnetError):
     """Signals that the weights are no longer worth saving."""
 
 
+class Waiting(NamedTuple):
+    """Holds early stopping's state: the best validation's loss and metric, and the number of validations since."""
+
+    best: tuple[float, float]
+    criterion: int  # It identifies the output, the metric and the data that were scored.
+    validations: int = 0
+
+
 class Position(NamedTuple):
-    """Holds how far a run has come, and all of its state except the parameters' and the Polyak copies."""
+    """Holds how far a run has come, and all of its state except the parameters' and their average's."""
 
     iteration: int = 0
     reductions: int = 0  # This field and the next two are the plateau rule's state.
@@ -49,6 +58,14 @@ class Position(NamedTuple):
     sums: np.ndarray | None = None  # each output's loss and metric over those steps, by position in the batch
     chunking: tuple[int, int] | None = None  # the feed's
     batch_size: int = 0  # of all ranks together; 0 if it is not known
+    waiting: Waiting | None = None
+
+    def is_final(self, model: Model) -> bool:
+        """Returns whether the model has nothing left to train or validate. Its length must be in steps."""
+        return not self.owes_validation and (self.iteration >= model.max_iter or self.stops_early(model.early_stopping))
+
+    def stops_early(self, patience: int) -> bool:
+        return self.waiting is not None and 0 < patience <= self.waiting.validations
 
 
 Entries = Iterable[tuple[str, np.ndarray | int]]  # datasets and root attributes, with their names
@@ -88,7 +105,7 @@ def position_in(path: Path) -> Position:
 @contextlib.contextmanager
 def opened(path: str | Path) -> Iterator[h5py.File]:
     with translating_hdf5_errors(path), open_hdf5(path) as file:
-        if (version := _count(file, "__format_version__")) > FORMAT_VERSION:
+        if (version := read_count(file, "__format_version__")) > FORMAT_VERSION:
             raise ConvnetError(
                 f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade it."
             )
@@ -112,17 +129,17 @@ def read_parameter(file: h5py.File, owner: str, store: Destination, parameter: P
     value = read(name)
     if not isinstance(store, TrainingStore) or parameter.is_statistic:
         return Values(value)
-    rule, step = store.rules[parameter], _count(file, f"{name}_step")
+    rule, step = store.rules[parameter], read_count(file, f"{name}_step")
     if is_converted or _has_foreign_velocity(file, name, rule):  # The batch norm forms scale gradients differently.
         return Values(value, step=step)
     velocity, history = (
         read(name + suffix) if suffix and name + suffix in file else None
         for suffix in (_velocity_suffix(rule), HISTORY_SUFFIXES.get(rule.method))
     )
-    is_torontos = not _count(file, "__format_version__")
+    is_torontos = not read_count(file, "__format_version__")
     if is_torontos and velocity is not None and history is not None and np.array_equal(history, velocity):
         history = None  # Toronto ConvNet saved the velocity here by mistake.
-    adam_step, memory = _count(file, f"{name}_adam_step"), _read_lbfgs_memory(file, name, parameter)
+    adam_step, memory = read_count(file, f"{name}_adam_step"), _read_lbfgs_memory(file, name, parameter)
     return Values(value, velocity, history, step, adam_step, memory=memory)
 
 
@@ -147,6 +164,18 @@ def read_notes(file: h5py.File, name: str, dtype: type = np.float64) -> np.ndarr
     if (dataset := numeric_dataset(file, name)).size > MAX_NOTES:
         raise DamagedFile(f"'{name}' in {file.filename} has the shape {dataset.shape}; the file is damaged.")
     return read_floats(file, name, dtype)
+
+
+def read_count(file: h5py.File, name: str, default: int = 0) -> int:
+    """Returns a root attribute, or `default` if the file lacks it."""
+    if name not in file.attrs:
+        return default
+    stored = file.attrs.get_id(name)  # HDF5 may never return from reading a damaged string.
+    if stored.dtype.kind in "iu" and stored.shape is not None and math.prod(stored.shape) == 1:
+        count = int(np.ravel(file.attrs[name])[0])
+        if 0 <= count <= MAX_COUNT:
+            return count
+    raise DamagedFile(f"the attribute '{name}' of {file.filename} is not a count; the file is damaged.")
 
 
 def _write(path: Path, entries: Entries, step: int) -> None:
@@ -189,22 +218,29 @@ def _position_state(position: Position) -> Entries:
         **dict(zip(CHUNKING, position.chunking or (), strict=False)),
         "__batch_size__": position.batch_size or None,
     }
+    if position.waiting:
+        entries |= zip(WAITING, map(np.array, position.waiting), strict=True)
     return [(name, value) for name, value in entries.items() if value is not None]
 
 
 def _read_position(file: h5py.File) -> Position:
     metrics, sums = read_notes(file, "__lr_recent_metrics__"), read_notes(file, "__log_sums__")
-    iteration, (chunk_size, run_length) = _count(file, "__current_iter__"), (_count(file, name) for name in CHUNKING)
+    best, counts = read_notes(file, WAITING[0]), [read_count(file, name) for name in WAITING[1:]]
+    iteration, (chunk_size, run_length) = (
+        read_count(file, "__current_iter__"),
+        (read_count(file, name) for name in CHUNKING),
+    )
     return Position(
         iteration,
-        _count(file, "__lr_reduce_counter__"),
-        _count(file, "__lr_stalls_to_skip__", Position().plateaus_to_skip),
+        read_count(file, "__lr_reduce_counter__"),
+        read_count(file, "__lr_stalls_to_skip__", Position().plateaus_to_skip),
         () if metrics is None else tuple(metrics.tolist()),
-        bool(_count(file, "__owes_validation__")),
-        min(_count(file, "__log_steps__"), iteration),
+        bool(read_count(file, "__owes_validation__")),
+        min(read_count(file, "__log_steps__"), iteration),
         sums,
         (chunk_size, run_length) if CHUNKING[0] in file.attrs else None,
-        _count(file, "__batch_size__"),
+        read_count(file, "__batch_size__"),
+        Waiting((float(best[0]), float(best[1])), *counts) if best is not None and best.size == 2 else None,
     )
 
 
@@ -230,7 +266,7 @@ def _read_lbfgs_memory(file: h5py.File, name: str, parameter: Parameter) -> dict
         keys += [f"lbfgs_s_{pair}", f"lbfgs_y_{pair}"]
     arrays = {key: read_like(file, f"{name}_{key}", parameter) for key in keys if f"{name}_{key}" in file}
     counts = [key for key in RING if f"{name}_{key}" in file.attrs]
-    return arrays | {key: np.array(_count(file, f"{name}_{key}")) for key in counts}
+    return arrays | {key: np.array(read_count(file, f"{name}_{key}")) for key in counts}
 
 
 def _load_parameters(file: h5py.File, store: Destination) -> None:
@@ -239,7 +275,7 @@ def _load_parameters(file: h5py.File, store: Destination) -> None:
     for parameter in store.parameters:
         owner = parameter.owner_name
         if not parameter.belongs_to_edge and not has_batch_norm(file, owner):
-            if _count(file, "__format_version__"):
+            if read_count(file, "__format_version__"):
                 raise ConvnetError(
                     f"{file.filename} has no batch norm for {parameter.owner_label}; use the model file that it was "
                     "trained with, or take its weights through PRETRAINED edges."
@@ -282,14 +318,3 @@ def _has_other_bn_form(file: h5py.File, owner: str, parameter: Parameter) -> boo
         return False
     own, other = DISPERSIONS if enum_name(parameter.owner, "bn_form") == "ORIGINAL" else DISPERSIONS[::-1]
     return f"{owner}:{other}" in file and f"{owner}:{own}" not in file
-
-
-def _count(file: h5py.File, name: str, default: int = 0) -> int:
-    if name not in file.attrs:
-        return default
-    stored = file.attrs.get_id(name)  # HDF5 may never return from reading a damaged string.
-    if stored.dtype.kind in "iu" and stored.shape is not None and math.prod(stored.shape) == 1:
-        count = int(np.ravel(file.attrs[name])[0])
-        if 0 <= count <= MAX_COUNT:
-            return count
-    raise DamagedFile(f"the attribute '{name}' of {file.filename} is not a count; the file is damaged.")

@@ -3,22 +3,36 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
 from convnet.ir.parameters import Parameter, Values
 from convnet.ir.values import Precision
 from cudamat.cpu.threads import usable_cores
+from cudamat.ops.average import Averaging, update_average
+from cudamat.ops.batches import count_step
+from cudamat.ops.epilogue import pointwise
 from cudamat.ops.images import ceil_div, images, pitch_of
 from cudamat.ops.lbfgs import Lbfgs
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
 from cudamat.ops.shared_prior import Prior
-from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.dtypes import FLOAT32, INT64
+from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer, Device
 
 ALIGNMENT = 64  # elements
 LARGE = 1 << 19  # A weight with this many elements is worth an update launch of its own.
 RING = ("lbfgs_start", "lbfgs_count")
+EMA_WARMUP_POWER = 9  # Until its decay is reached, the average's weights are a tenth of the run old, on average.
+
+
+class Ema(NamedTuple):
+    """Holds the exponential moving average of a store's weights, in their layout, and the steps that it has seen."""
+
+    flat: Buffer
+    steps: Buffer
+    decay: float
 
 
 class ParameterStore:
@@ -41,7 +55,8 @@ class ParameterStore:
 class TrainingStore(ParameterStore):
     """Keeps weights, gradients and optimizer state in flat buffers, the large weights last.
 
-    `rules` has every parameter. Those that do not learn never step.
+    `rules` has every parameter. Those that do not learn never step. The optimizer takes the mean gradient of
+    `batches_per_step` batches. With an `ema_decay`, the store also keeps the weights' moving average.
     """
 
     is_fixed = False
@@ -52,6 +67,8 @@ class TrainingStore(ParameterStore):
         rules: dict[Parameter, Rule],
         precision: Precision,
         priors: dict[Parameter, Prior] | None = None,
+        batches_per_step: int = 1,
+        ema_decay: float = 0.0,
     ) -> None:
         self.device, self.parameters = device, list(rules)
         self._starts: dict[Parameter, int] = {}
@@ -62,17 +79,28 @@ class TrainingStore(ParameterStore):
         self.weights = device.zeros((self._length,), FLOAT32)
         self._rounded = None if precision.dtype is FLOAT32 else device.zeros((self._length,), precision.dtype)
         self.rules = rules
-        small_end = min((start for p, start in self._starts.items() if _is_large(p)), default=self._length)
-        gradients, velocities = (device.zeros((length,), FLOAT32) for length in (max(small_end, 1), self._length))
+        self._small_end = small_end = min(
+            (start for p, start in self._starts.items() if _is_large(p)), default=self._length
+        )
+        self._gradients, velocities = (device.zeros((length,), FLOAT32) for length in (max(small_end, 1), self._length))
         self._large_gradients = {p: images(device, p.shape, FLOAT32) for p in rules if _is_large(p) and p.learns}
         has_history = any(rule.method is not Method.SGD for rule in rules.values())
         histories = device.zeros((self._length,), FLOAT32) if has_history else None
+        # The optimizer reads a single batch's gradients where the backward pass writes them.
+        self._batches_per_step, self._own_gradients = (
+            batches_per_step,
+            self._large_gradients if batches_per_step == 1 else {},
+        )
+        gradients = self._gradients if batches_per_step == 1 else device.zeros((self._length,), FLOAT32)
+        self.ema = (
+            Ema(device.zeros((self._length,), FLOAT32), device.zeros((1,), INT64), ema_decay) if ema_decay else None
+        )
         self._state = State(gradients, self.weights, velocities, histories, self._rounded)
         learning = [parameter for parameter in rules if parameter.learns]
         tensors = [
-            Tensor(
-                self._starts[p], p.shape[0], self._filter_length(p), rules[p], self._large_gradients.get(p)
-            )._replace(prior=priors.get(p) if priors else None)
+            Tensor(self._starts[p], p.shape[0], self._filter_length(p), rules[p], self._own_gradients.get(p))._replace(
+                prior=priors.get(p) if priors else None
+            )
             for p in learning
         ]
         self.optimizer = Optimizer(self._state, tensors)
@@ -80,24 +108,53 @@ class TrainingStore(ParameterStore):
         self._frozen_counts = {parameter: (0, 0) for parameter in rules if not parameter.learns}
 
     def value(self, parameter: Parameter) -> Buffer:
-        return self._view(self.weights, parameter)
+        return self.part_of(self.weights, parameter)
 
     def operand(self, parameter: Parameter) -> Buffer:
-        return self._view(self._rounded or self.weights, parameter)
+        return self.part_of(self._rounded or self.weights, parameter)
 
     def gradient(self, parameter: Parameter) -> Buffer:
         """Returns its gradient. A large one is a temporary, which reuses memory that the backward pass has freed."""
-        return self._large_gradients.get(parameter) or self._view(self._state.gradients, parameter)
+        return self._large_gradients.get(parameter) or self.part_of(self._gradients, parameter)
+
+    def part_of(self, flat: Buffer, parameter: Parameter) -> Buffer:
+        """Returns the parameter's view of a buffer that is laid out as the weights are."""
+        return flat.view(parameter.shape, pitch_of(self.device, parameter.shape[3]), self._starts[parameter])
 
     def batch_results(self) -> list[Buffer]:
-        """Returns what a step computes from its batch: gradients and running statistics. Neighbors leave no gap."""
+        """Returns what a step computes from its data: gradients and running statistics. Neighbors leave no gap."""
         flats = {p: self.weights if p.is_statistic else self._state.gradients for p in self.parameters}
         return [
-            self._large_gradients.get(parameter)
+            self._own_gradients.get(parameter)
             or flat.view((self._padded_size(parameter),), start=self._starts[parameter])
             for parameter, flat in flats.items()
             if parameter.learns or parameter.is_statistic
         ]
+
+    def accumulate_gradients(self, batches_done: Buffer) -> list[Launch]:
+        """Returns the launches that add a batch's gradients to the step's mean. The counter spans the whole run."""
+        gradients = [self._gradients] * (self._small_end > 0) + [*self._large_gradients.values()]
+        mean = Averaging(period=self._batches_per_step)
+        return [
+            launch
+            for own, block in zip(gradients, self._blocks(self._state.gradients), strict=True)
+            for launch in update_average(own.view(block.shape), block, batches_done, mean)
+        ]
+
+    def update_ema(self) -> list[Launch]:
+        """Returns the launches that follow the update. Each large weight's can run as soon as that weight is new."""
+        if not self.ema:
+            return []
+        averaging = Averaging(power=EMA_WARMUP_POWER, min_rate=1 - self.ema.decay)
+        blocks = zip(self._blocks(self.weights), self._blocks(self.ema.flat), strict=True)
+        launches = [launch for pair in blocks for launch in update_average(*pair, self.ema.steps, averaging)]
+        return launches + count_step(self.ema.steps)
+
+    def copy_weights_to(self, flat: Buffer) -> list[Launch]:
+        return _copy(self.weights, flat)
+
+    def copy_weights_from(self, flat: Buffer) -> list[Launch]:
+        return [launch for own in filter(None, (self.weights, self._rounded)) for launch in _copy(flat, own)]
 
     def snapshot(self) -> np.ndarray:
         """Returns all values, flat, in this device's layout."""
@@ -184,14 +241,16 @@ class TrainingStore(ParameterStore):
     def _padded_size(self, parameter: Parameter) -> int:
         return ceil_div(parameter.shape[0] * self._filter_length(parameter), ALIGNMENT) * ALIGNMENT
 
-    def _view(self, flat: Buffer, parameter: Parameter) -> Buffer:
-        return flat.view(parameter.shape, pitch_of(self.device, parameter.shape[3]), self._starts[parameter])
+    def _blocks(self, flat: Buffer) -> list[Buffer]:
+        """Returns the parts of a buffer in the weights' layout that can change: all small ones, and each large one."""
+        large = [flat.view((own.length,), start=self._starts[p]) for p, own in self._large_gradients.items()]
+        return [flat.view((self._small_end,))] * (self._small_end > 0) + large
 
     def _download(self, flat: Buffer, parameter: Parameter) -> np.ndarray:
-        return parameter.as_columns(self._view(flat, parameter).download())
+        return parameter.as_columns(self.part_of(flat, parameter).download())
 
     def _set(self, flat: Buffer, parameter: Parameter, array: np.ndarray | None, otherwise: float) -> None:
-        view = self._view(flat, parameter)
+        view = self.part_of(flat, parameter)
         if array is not None:
             view.upload(parameter.channels_last(array))
         elif otherwise:
@@ -236,6 +295,11 @@ class FixedStore(ParameterStore):
 
     def operand(self, parameter: Parameter) -> Buffer:
         return self.buffers[parameter]
+
+
+def _copy(source: Buffer, destination: Buffer) -> list[Launch]:
+    as_images = (source.length // ALIGNMENT, 1, 1, ALIGNMENT)
+    return pointwise(source.view(as_images), destination.view(as_images))
 
 
 def _is_large(parameter: Parameter) -> bool:

@@ -86,6 +86,10 @@ class RankGroup(Ranks):
         planned = self.broadcast_from_first(lambda: buckets.plan(launches, buffers))
         return buckets.insert(launches, buffers, planned, self._exchange)
 
+    def all_reduce_after(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
+        written = self.broadcast_from_first(lambda: [*itertools.chain(*buckets.plan(launches, buffers))])
+        return buckets.insert([], buffers, [written] if written else [], self._exchange)
+
     def describe(self) -> str:
         machines = len({first for first, _ in self._locations})
         where = f" on {machines} machines" * (machines > 1)

@@ -56,6 +56,10 @@ class Ranks:
         """
         return list(launches)
 
+    def all_reduce_after(self, launches: Sequence[Launch], buffers: Sequence[Buffer]) -> list[Launch]:
+        """Returns only the all-reduces of `with_all_reduce`, for a program that runs after the launches."""
+        return []
+
     def describe(self) -> str:
         """Returns a sentence that describes the job, or "" for a single process."""
         return ""

@@ -30,6 +30,9 @@ class History:
         earlier = trainer.ranks.broadcast_from_first(lambda: read_epochs(source.checkpoint, step) if source else [])
         finished = [epoch for epoch in earlier if SUMS not in epoch]
         self._last_number = finished[-1]["epoch"] if finished else 0
+        self._sums: list[np.ndarray]  # each output's, over the epoch so far
+        self._validation: dict[str, float]
+        self._lr: float | None  # It is stored only for a resumed epoch, until that has its next step.
         self._start_epoch()
         if earlier and SUMS in earlier[-1] and earlier[-1]["step"] == step:
             self._continue_epoch(earlier[-1])
@@ -62,9 +65,7 @@ class History:
 
     def _start_epoch(self) -> None:
         self._sums, self._has_steps = [np.zeros_like(seen) for seen in self._seen], False
-        self._validation: dict[str, float] = {}
-        self._lr: float | None = None  # It is known only for an epoch that was resumed, until its next step.
-        self._began = time.monotonic()
+        self._validation, self._lr, self._began = {}, None, time.monotonic()
 
     def _continue_epoch(self, epoch: Epoch) -> None:
         with contextlib.suppress(ValueError, TypeError, KeyError):  # The outputs' metrics may have been edited.

@@ -1,7 +1,6 @@
-"""Runs a trainer to `max_iter`. It logs, averages, validates, lowers learning rates and saves, each at its period."""
+"""Runs a trainer to its end. It logs, averages, validates, lowers learning rates and saves, each at its period."""
 
 import contextlib
-import itertools
 import math
 import time
 from typing import NamedTuple
@@ -9,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.compiler.outputs import Score, restore_sums, sums_of
-from convnet.formats import checkpoint
 from convnet.formats.checkpoint import Diverged, Position
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.runs.files import RunFiles
@@ -19,11 +17,13 @@ from convnet.support.errors import ConvnetError
 from convnet.support.notices import log_progress
 from convnet.support.stopping import Stopped, StopSignals
 from convnet.training.autosave import Autosave
+from convnet.training.averaging import Average
 from convnet.training.best import BestWeights
+from convnet.training.early_stopping import EarlyStopping
 from convnet.training.history import History
 from convnet.training.plateau import PlateauRule
-from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Progress
+from convnet.training.saving import Saver
 from convnet.training.trainer import Trainer
 
 SYNC_SECONDS = 0.1  # between synchronizations with the device, which are all that the host does while it trains
@@ -34,7 +34,8 @@ class PreparedRun(NamedTuple):
 
     trainer: Trainer
     plateau: PlateauRule
-    polyak: PolyakRing
+    early_stopping: EarlyStopping
+    average: Average
     position: Position
     record: RunRecord
     source: SavedRun | None
@@ -44,21 +45,19 @@ class TrainingLoop:
     """Trains a prepared run. It updates its state before it writes or logs, so a save after any error is exact."""
 
     def __init__(self, prepared: PreparedRun, files: RunFiles, progress: Progress, signals: StopSignals) -> None:
-        self._trainer, self._plateau, self._polyak, self.position, self._record, source = prepared
+        self._trainer, self._plateau, self._early_stopping, self._average, self.position, record, source = prepared
         self._model, self._files, self._progress, self._signals = prepared.trainer.model, files, progress, signals
         self._ranks = prepared.trainer.ranks
         self._first_step, self._seconds, self._steps_per_sync = self.position.iteration, 0.0, 1
-        self._last_good = (
-            (source.checkpoint, self._first_step) if source else None
-        )  # the last good checkpoint, and its step
-        self._autosave, self.best = Autosave(), BestWeights(prepared.trainer.network, prepared.record)
+        self._autosave, self.best = Autosave(), BestWeights(prepared.trainer.network, record)
         if source and self._ranks.is_first:
             self.best.continue_from(source.checkpoint.with_suffix(files.best.suffix))
-        self._saved: tuple[int, bool] | None = None
         self._trainer.feed.seek(self._first_step)
         self._trainer.store.scale_learning_rates(self._plateau.lr_factor(self.position))
         self._logged_step = self._first_step - self._restore_sums()
         self._history = History(self._trainer, files, source, self._first_step)
+        self._saver = Saver(self._trainer, files, record, self._average, self.best, self._history)
+        self._saver.last_good = (source.checkpoint, self._first_step) if source else None
         self._page = None
         if self._model.display and self._ranks.is_first:
             from convnet.training.live_report import LiveReport
@@ -68,10 +67,10 @@ class TrainingLoop:
 
     @property
     def is_finished(self) -> bool:
-        return self.position.iteration >= self._model.max_iter and not self.position.owes_validation
+        return self.position.is_final(self._model)
 
     def run(self) -> None:
-        """Trains until the last step or a signal. Unless the loss diverged, the last step is saved."""
+        """Trains until the last step, an early stop or a signal. Unless the loss diverged, the last step is saved."""
         try:
             with contextlib.suppress(Stopped), self._ranks.together():
                 self._validate_if_owed()
@@ -85,8 +84,8 @@ class TrainingLoop:
                     self._save()
             with contextlib.suppress(ConvnetError):
                 self.best.save(self._files.best)
-            if isinstance(error, ConvnetError) and self._last_good:
-                raise ConvnetError(f"{error} {self._last_good[0]} keeps step {self._last_good[1]}.") from None
+            if isinstance(error, ConvnetError) and (last_good := self._saver.last_good):
+                raise ConvnetError(f"{error} {last_good[0]} keeps step {last_good[1]}.") from None
             raise
         finally:
             if self._page:
@@ -107,9 +106,9 @@ class TrainingLoop:
         periods = trainer.steps_per_epoch, model.print_after, model.validate_after, model.save_after
         steps = min(self._steps_per_sync, model.max_iter - start, *(own - start % own for own in periods if own > 0))
         step, began = start + steps, time.perf_counter()
-        for due in self._polyak.steps_due(start, step):
+        for due in self._average.steps_due(start, step):
             trainer.train(due - trainer.feed.next_step)
-            self._polyak.push()
+            self._average.push()
         trainer.train(step - trainer.feed.next_step)
         scores, seconds = self._training_scores(), time.perf_counter() - began
         self._seconds += seconds
@@ -132,6 +131,8 @@ class TrainingLoop:
         self._validate_if_owed()
         if trainer.can_validate and is_last and not validates:
             self._progress.log_validation(step, self._validation_scores())
+        if self.is_finished and not is_last and model.print_after <= 0:  # An early stop ends the log too.
+            self._log(scores)
         self._history.finish_epoch_if_due()
         if crossed(model.save_after):
             self._save()
@@ -149,18 +150,19 @@ class TrainingLoop:
             if not math.isfinite(score.loss)
         ]:
             first = min(failed, key=lambda accumulator: accumulator.finite_steps())
-            raise Diverged(_not_finite(first.layer, f"at step {self._logged_step + first.finite_steps() + 1}"))
+            finite_steps = first.finite_steps() // self._trainer.feed.batches_per_step
+            raise Diverged(_not_finite(first.layer, f"at step {self._logged_step + finite_steps + 1}"))
         self._history.add_training(self._trainer.feed.next_step, totals)
         return scores
 
     def _validation_scores(self) -> list[Score]:
         trainer, step = self._trainer, self.position.iteration
-        with self._polyak.averaged():
+        with self._average.averaged():
             scores = trainer.validate(self._signals.interrupting())
             when = f"in the validation at step {step}"
             for layer, score in zip(trainer.network.outputs, scores, strict=True):
                 if not math.isfinite(score.loss):  # The data may be at fault, so these weights are better than none.
-                    raise (Diverged if self._last_good else ConvnetError)(_not_finite(layer, when))
+                    raise (Diverged if self._saver.last_good else ConvnetError)(_not_finite(layer, when))
             self._check_metrics(scores, when)
             if self._ranks.is_first and self._model.validate_after > 0:
                 self.best.offer(scores, step, trainer.store)
@@ -193,7 +195,7 @@ class TrainingLoop:
         self._ranks.broadcast_from_first(
             lambda: self._files.log_validation(before.iteration, [score.metric for score in scores])
         )
-        self.position = self._plateau.after_validation(before, scores)
+        self.position = self._early_stopping.after_validation(self._plateau.after_validation(before, scores), scores)
         self._autosave.record_validation()
         self._progress.log_validation(before.iteration, scores)
         if self.position.reductions > before.reductions:
@@ -203,12 +205,14 @@ class TrainingLoop:
 
     def _restore_sums(self) -> int:
         """Restores the metric sums. Returns the steps that they cover: 0 if the outputs or the batch size changed."""
-        sums, steps, accumulators = self.position.sums, self.position.summed_steps, self._trainer.accumulators
-        return steps if sums is not None and restore_sums(accumulators, sums, steps) else 0
+        sums, steps, feed = self.position.sums, self.position.summed_steps, self._trainer.feed
+        if sums is None or self.position.batch_size not in (0, feed.combined_batch_size):
+            return 0
+        return steps if restore_sums(self._trainer.accumulators, sums, steps * feed.batches_per_step) else 0
 
     def _save(self) -> None:
         trainer, step = self._trainer, self._trainer.feed.next_step  # ahead of `position` after a failure part-way
-        if self._saved == (step, self.position.owes_validation):
+        if self._saver.has_saved(self.position._replace(iteration=step)):
             return
         with self._autosave.saving():
             self._training_scores()  # The steps before such a failure may have diverged too.
@@ -220,20 +224,7 @@ class TrainingLoop:
                 chunking=trainer.feed.chunking,
                 batch_size=trainer.feed.combined_batch_size,
             )
-            # The checkpoint comes last, since a run that finds it finished writes no more. It is tried in any case.
-            try:
-                self._history.save()
-                self._ranks.broadcast_from_first(lambda: self._save_average_and_best(position))
-            finally:
-                path, more = self._files.checkpoint, itertools.chain(self._polyak.datasets(), self._record.datasets())
-                self._ranks.broadcast_from_first(lambda: checkpoint.save(path, trainer.store, position, more))
-                self._saved, self._last_good = (step, position.owes_validation), (path, step)
-
-    def _save_average_and_best(self, position: Position) -> None:
-        if self._polyak.is_on:
-            with self._polyak.averaged():
-                checkpoint.save(self._files.average, self._trainer.store, position, self._record.datasets())
-        self.best.save(self._files.best)
+            self._saver.save(position)
 
 
 def _not_finite(layer: Layer, when: str) -> str:

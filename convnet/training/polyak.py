@@ -12,10 +12,10 @@ import numpy as np
 from convnet.formats import checkpoint
 from convnet.formats.pbtxt import limits, schema
 from convnet.ir.parameters import Parameter
-from convnet.ir.stores import ALIGNMENT, TrainingStore
+from convnet.ir.stores import TrainingStore
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
-from cudamat.ops.epilogue import pointwise
+from convnet.training.averaging import Average
 from cudamat.runtime.devices import get_device
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.memory import Buffer, Device
@@ -32,19 +32,20 @@ class Copy(NamedTuple):
     take: Callable[[], None]
 
 
-class PolyakRing:
-    """Keeps a ring of copies if the model has a `polyak_after`: on the device as far as they fit, then on the host."""
+class PolyakRing(Average):
+    """Keeps a ring of copies: on the device as far as they fit, and then on the host."""
+
+    is_on = True
 
     def __init__(self, model: schema.Model, store: TrainingStore) -> None:
-        self._model, self._store, self.is_on = model, store, model.polyak_after > 0
+        super().__init__(store)
+        self._model = model
         self._parameters = [parameter for parameter in store.parameters if parameter.belongs_to_edge]
-        self._spare = self._allocate() if self.is_on else []
+        self._spare = self._allocate()
         self._ring: deque[Copy] = deque()  # oldest first
 
     def steps_due(self, after: int, until: int) -> list[int]:
         """Returns the steps after which to `push`. They span the whole run, since a save may come at any step."""
-        if not self.is_on:
-            return []
         period = self._model.polyak_after
         return [step for step in range(after + period - after % period, until + 1, period) if not self._skips(step)]
 
@@ -64,19 +65,24 @@ class PolyakRing:
         finally:
             self._store.restore(live)
 
-    def datasets(self) -> Iterator[tuple[str, np.ndarray]]:
+    def state(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yields the copies as a checkpoint's datasets."""
         for (index, copy), parameter in itertools.product(enumerate(self._ring), self._parameters):
             yield _name(index, parameter), parameter.as_columns(self._view(copy, parameter).download())
 
-    def load(self, path: Path) -> None:
+    def save(self, path: Path, position: checkpoint.Position, more: checkpoint.Entries) -> None:
+        """Writes a whole checkpoint, with its optimizer state, as Toronto ConvNet does."""
+        with self.averaged():
+            checkpoint.save(path, self._store, position, more)
+
+    def start(self, source: Path | None) -> None:
         """Takes as many of the checkpoint's newest copies as fit."""
-        if not (self.is_on and self._parameters):
+        if not (source and self._parameters):
             return
-        with checkpoint.opened(path) as file:
+        with checkpoint.opened(source) as file:
             indices = [*itertools.takewhile(lambda index: _name(index, self._parameters[0]) in file, range(MAX_COPIES))]
             if not all(_name(index, parameter) in file for index in indices for parameter in self._parameters):
-                warn(f"{path} has Polyak copies of only some edges, so the average starts again.")
+                warn(f"{source} has Polyak copies of only some edges, so the average starts again.")
                 return
             for index in indices[-len(self._spare) :]:
                 copy = self._next_copy()
@@ -110,8 +116,7 @@ class PolyakRing:
         flat = device.zeros(weights.shape, FLOAT32)
         if device is not weights.device:
             return Copy(flat, lambda: flat.upload(self._store.snapshot()))
-        as_images = (weights.length // ALIGNMENT, 1, 1, ALIGNMENT)
-        return Copy(flat, Program(pointwise(weights.view(as_images), flat.view(as_images))))
+        return Copy(flat, Program(self._store.copy_weights_to(flat)))
 
     def _next_copy(self) -> Copy:
         self._ring.append(self._spare.pop() if self._spare else self._ring.popleft())
@@ -128,8 +133,7 @@ class PolyakRing:
         return mean
 
     def _view(self, copy: Copy, parameter: Parameter) -> Buffer:
-        value = self._store.value(parameter)
-        return copy.flat.view(value.shape, value.pitch, value.offset // FLOAT32.itemsize)
+        return self._store.part_of(copy.flat, parameter)
 
 
 def _name(index: int, parameter: Parameter) -> str:

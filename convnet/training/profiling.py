@@ -146,7 +146,7 @@ def _one_batch_trainer(settings: TrainingSettings, folder: Path) -> Trainer:
     model.train_dataset.CopyFrom(dataset)
     model.train_dataset.batch_size = model.train_dataset.max_dataset_size = batch_size
     for _, message, field, _ in list(schema.set_fields(model)):
-        if field.name in ("valid_dataset", "max_epochs", "minimum_epsilon"):
+        if field.name in ("valid_dataset", "max_epochs", "minimum_epsilon", "accumulate_steps"):
             message.ClearField(field.name)
     model.max_iter = 2**31 - 1  # A schedule may need an end.
     trainer = Trainer(model, device, settings.origins, settings.options)

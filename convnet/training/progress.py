@@ -6,10 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from convnet.compiler.outputs import ACCURACIES, MetricAccumulator, Score, accuracy_name
+from convnet.compiler.outputs import ACCURACIES, Score, accuracy_name
 from convnet.formats.pbtxt.network import Network
 from convnet.support.notices import log_progress
 from convnet.training.history import total_loss
+from convnet.training.trainer import Trainer
+from cudamat.ops.images import ceil_div
 
 MAX_QUIET_SECONDS = 30  # Without a bar, a line is logged at least this often.
 THROUGHPUT_WINDOW = 20  # the number of recent groups of steps over which throughput is measured
@@ -24,18 +26,13 @@ def no_display(network: Network, first_step: int, last_step: int) -> contextlib.
 
 
 class Progress:
-    """Formats a run's scores, throughput and remaining time."""
+    """Formats a run's epoch, scores, throughput and remaining time."""
 
-    def __init__(
-        self,
-        accumulators: Sequence[MetricAccumulator],
-        batch_size: int,
-        first_step: int,
-        last_step: int,
-        update_bar: UpdateBar | None,
-    ) -> None:
-        self._accumulators, self._batch_size, self._update_bar = accumulators, batch_size, update_bar
-        self._first_step, self._last_step = first_step, last_step
+    def __init__(self, trainer: Trainer, first_step: int, update_bar: UpdateBar | None) -> None:
+        self._accumulators = accumulators = trainer.accumulators
+        self._batch_size, self._update_bar = trainer.feed.combined_batch_size, update_bar
+        self._first_step, self._last_step = first_step, trainer.model.max_iter
+        self._steps_per_epoch, self._logs_by_epoch = trainer.steps_per_epoch, trainer.logs_by_epoch
         self._unit = (
             "sequences" if any(accumulator.layer.indexed_frames > 1 for accumulator in accumulators) else "images"
         )
@@ -46,7 +43,8 @@ class Progress:
         """Records that the `steps` up to `step` took `seconds`."""
         self._timings.append((steps, seconds))
         if self._update_bar:
-            self._update_bar(step, f"loss {total_loss(self._accumulators, scores):.4f}  {self._throughput(step)}")
+            loss = total_loss(self._accumulators, scores)
+            self._update_bar(step, f"{self._epoch(step)}  loss {loss:.4f}  {self._throughput(step)}")
         elif time.monotonic() - self._last_line > MAX_QUIET_SECONDS:
             self.log_training(step, scores)
 
@@ -60,8 +58,14 @@ class Progress:
         self._log(step, f"edge   {edge}  mean weight norm {norm:.6g}")
 
     def _log(self, step: int, text: str) -> None:
-        log_progress(f"step {step:>{len(str(self._last_step))}}  {text}")
+        log_progress(
+            f"{self._epoch(step)}  " * self._logs_by_epoch + f"step {step:>{len(str(self._last_step))}}  {text}"
+        )
         self._last_line = time.monotonic()
+
+    def _epoch(self, step: int) -> str:
+        epoch, epochs = (ceil_div(own, self._steps_per_epoch) for own in (step, self._last_step))
+        return f"epoch {epoch:>{len(str(epochs))}}/{epochs}"
 
     def _throughput(self, step: int) -> str:
         steps, seconds = map(sum, zip(*self._timings, strict=True))

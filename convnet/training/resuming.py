@@ -95,9 +95,10 @@ def _copy_fields(old: Any, new: Any, fields: Sequence[str]) -> None:
     set_from(new, {field: getattr(old, field) if old.HasField(field) else None for field in fields})
 
 
-def warn_if_batch_size_changes(before: int, now: int, ranks: int) -> None:
+def warn_if_batch_size_changes(before: int, now: int, batches: int) -> None:
+    """Takes the samples of a step, and the batches that all ranks together now take in one."""
     if before not in (0, now):
-        remedy = f"; --batch-size {before // ranks} keeps them" * (before % ranks == 0)
+        remedy = f"; --batch-size {before // batches} keeps them" * (before % batches == 0)
         warn(
             f"a step took {before} samples and now takes {now}, so epochs and the position in the data change{remedy}."
         )

@@ -23,6 +23,8 @@ from convnet.support.hdf5 import DamagedFile
 from convnet.support.notices import log_progress, warn
 from convnet.support.stopping import Stopped, StopSignals
 from convnet.training import resuming
+from convnet.training.averaging import Average, MovingAverage
+from convnet.training.early_stopping import EarlyStopping
 from convnet.training.loop import PreparedRun, TrainingLoop
 from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing
@@ -52,7 +54,7 @@ class TrainingResult:
 def run_training(
     settings: TrainingSettings, ranks: Ranks = SINGLE_PROCESS, display: Display = no_display
 ) -> TrainingResult:
-    """Trains a model to its last step, and saves the run.
+    """Trains a model to its last step or an early stop, and saves the run.
 
     In the main thread, SIGINT, SIGTERM and SIGHUP make it save and return early, with `is_finished` false.
     """
@@ -116,18 +118,25 @@ def _prepare_from(
         with concerning(settings.model):
             check_learning_rates(trainer.model, trainer.network.parameters)
             check_schedules(model)
-            plateau, polyak = PlateauRule(trainer.network), PolyakRing(trainer.model, trainer.store)
+            plateau, average = PlateauRule(trainer.network), _average_for(trainer)
             if not source:
                 initialize(trainer.store, trainer.model)
         record = trainer.record()
+        early_stopping = EarlyStopping(trainer.network, record)
         if source:
             resuming.check_data(source, model, record, settings)
             checkpoint.load(source.checkpoint, trainer.store)
-            polyak.load(source.checkpoint)
         if ranks.count > 1:  # Different machines may round the initial weights differently.
             trainer.store.restore(ranks.broadcast_from_first(trainer.store.snapshot))
+        average.start(source.checkpoint if source else None)
         on_failure.pop_all()
-    return PreparedRun(trainer, plateau, polyak, position, record, source)
+    return PreparedRun(trainer, plateau, early_stopping, average, early_stopping.continuing(position), record, source)
+
+
+def _average_for(trainer: Trainer) -> Average:
+    if trainer.model.polyak_after > 0:
+        return PolyakRing(trainer.model, trainer.store)
+    return MovingAverage(trainer.store) if trainer.store.ema else Average(trainer.store)
 
 
 def _train(
@@ -141,9 +150,13 @@ def _train(
     """Runs the loop. `model` is as the user wrote it, whereas the trainer's copy has its epochs converted to steps."""
     trainer, source, position = prepared.trainer, prepared.source, prepared.position
     first_step, last_step, batch_size = position.iteration, trainer.model.max_iter, trainer.feed.combined_batch_size
-    resuming.warn_if_batch_size_changes(position.batch_size, batch_size, trainer.ranks.count)
-    if source and first_step >= last_step + position.owes_validation:
-        log_progress(f"{source.checkpoint} is at step {first_step} already; to continue, raise --max-iter.")
+    resuming.warn_if_batch_size_changes(position.batch_size, batch_size, batch_size // trainer.feed.batch_size)
+    stops_early = position.stops_early(model.early_stopping)
+    if source and (stops_early or first_step >= last_step + position.owes_validation):
+        state, limit = (
+            ("stopped early at step {}", "early_stopping") if stops_early else ("is at step {} already", "--max-iter")
+        )
+        log_progress(f"{source.checkpoint} {state.format(first_step)}; to continue, raise {limit}.")
         return TrainingResult(True, first_step, source.checkpoint, source.model_path if source.model else None)
     with concerning(model_path):
         files = trainer.ranks.broadcast_from_first(
@@ -156,12 +169,14 @@ def _train(
         resuming.warn_if_schedule_moves(trainer.model, trainer.network.parameters, source.model.max_iter)
     with display(trainer.network, first_step, last_step) as update_bar:
         _log_start(prepared)
-        progress = Progress(trainer.accumulators, batch_size, first_step, last_step, update_bar)
+        progress = Progress(trainer, first_step, update_bar)
         loop = TrainingLoop(prepared, files, progress, signals)
         loop.run()
         step, best_step = loop.position.iteration, loop.best.step
+        if loop.position.stops_early(patience := model.early_stopping):
+            log_progress(f"Early stopping: no improvement in {patience} validation{'s' * (patience > 1)}.")
         log_progress(f"Saved step {step} in {files.checkpoint}; {files.model.name} beside it loads it.")
-        if prepared.polyak.is_on:
+        if prepared.average.is_on:
             log_progress(f"For the averaged weights, give --weights {files.average}.")
         if best_step not in (None, step):
             log_progress(f"Step {best_step} validated best; for its weights, give --weights {files.best}.")
@@ -174,8 +189,9 @@ def _log_start(prepared: PreparedRun) -> None:
     trainer = prepared.trainer
     ranks, feed = trainer.ranks, trainer.feed
     log_progress(describe_device(trainer.device, trainer.precision))
-    if job := ranks.describe():
-        log_progress(f"{job} A step takes {ranks.count} x {feed.batch_size} = {feed.combined_batch_size} samples.")
+    if (job := ranks.describe()) or feed.batches_per_step > 1:
+        batches = ranks.count * feed.batches_per_step
+        log_progress(f"{job} A step takes {batches} x {feed.batch_size} = {feed.combined_batch_size} samples.".lstrip())
     if trainer.has_images:
         log_progress(f"Training on {feed.rows:,} images, in batches of {feed.combined_batch_size}.")
     for sentence in trainer.preparation:

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+from collections.abc import Callable
 from typing import NamedTuple
 
 from convnet.compiler.compile import Context, Mode, compile
-from convnet.compiler.optimizers import rule_for
+from convnet.compiler.optimizers import rules_for
 from convnet.compiler.options import DEFAULT_OPTIONS, Options
 from convnet.compiler.outputs import MetricAccumulator, Score, scoring_of, with_losses
 from convnet.compiler.priors import priors_for
@@ -43,6 +44,8 @@ class Trainer:
 
     `model` is a copy of the one given, with its lengths in epochs turned into steps, and its texts' alphabet.
     `chunking` is the feed's in the run that this one resumes. Every rank makes a trainer, and calls the same methods.
+
+    A step is one update. `program` is the whole step or, with accumulated gradients, its part for each batch.
     """
 
     def __init__(
@@ -64,42 +67,64 @@ class Trainer:
             name_characters(model)
             self.network = network = Network(model)
             _check_trainable(network)
+            _check_recipe(model)
         layers = network.inputs + network.outputs
         with concerning(origins.train):
-            dataset = Dataset(network, model.train_dataset, layers, is_for_training=True, may_skip=True, ranks=ranks)
+            dataset = Dataset(
+                network,
+                model.train_dataset,
+                layers,
+                is_for_training=True,
+                may_skip=True,
+                ranks=ranks,
+                batches_per_step=model.accumulate_steps,
+            )
         self._dataset, self.preparation = dataset, dataset.describe_preprocessing()
-        self.steps_per_epoch = dataset.steps_per_epoch
+        self.steps_per_epoch, self.logs_by_epoch = dataset.steps_per_epoch, model.print_after_epochs > 0
         batch_size = min(dataset.config.batch_size, dataset.rows)
         self.has_images, self.can_validate = dataset.has_images, model.HasField("valid_dataset")
         with memory.fitting(dataset, device, batch_size, self.precision, origins.model):
             with concerning(origins.model):
                 convert_epochs(model, dataset.steps_per_epoch)
-                rules = {parameter: rule_for(model, parameter) for parameter in network.parameters}
-                self.store = TrainingStore(device, rules, self.precision, priors_for(model, network.parameters, device))
+                rules, priors = rules_for(network), priors_for(model, network.parameters, device)
+                self.store = TrainingStore(
+                    device, rules, self.precision, priors, model.accumulate_steps, model.ema_decay
+                )
             with concerning(origins.train):
                 reserved = memory.step_bytes(network, batch_size, self.precision)
                 self.feed = feed = Feed(device, dataset, chunking=chunking, reserved=reserved)
             self.accumulators = [MetricAccumulator(device, layer, feed.batch_size, ranks) for layer in network.outputs]
             with concerning(origins.model):
                 context = Context(network, self.store, feed, self.precision, options, self.accumulators)
-                self.program = self._compile_step(context)
+                self.program, self._step = self._compile_step(context)
             if self.can_validate:
                 self._validation = Validation(network, self.store, self.precision, origins.valid, options, ranks)
 
-    def _compile_step(self, context: Context) -> Program:
+    def _compile_step(self, context: Context) -> tuple[Program, Callable[[], None]]:
         compiled, store = compile(with_losses(self.network), context, Mode.TRAINING), self.store
         for parameter in store.parameters:
             if parameter.learns and parameter not in compiled.parameter_gradients:  # No loss depends on it.
                 store.gradient(parameter).memory.allocate()
                 store.gradient(parameter).zero()
-        both_passes = self.ranks.with_all_reduce(
-            [*compiled.launches, *count_step(self.feed.step)], store.batch_results()
-        )
-        return Program([*store.optimizer.begin_step(), *both_passes, *store.optimizer.finish_step()])
+        batches, counter, results = self.feed.batches_per_step, self.feed.step, store.batch_results()
+        begin, update = store.optimizer.begin_step(), [*store.optimizer.finish_step(), *store.update_ema()]
+        if batches == 1:
+            both_passes = self.ranks.with_all_reduce([*compiled.launches, *count_step(counter)], results)
+            step = Program([*begin, *both_passes, *update])
+            return step, step
+        batch = Program([*compiled.launches, *store.accumulate_gradients(counter), *count_step(counter)])
+        all_reduce = self.ranks.all_reduce_after(batch.launches, results)
+        programs = [Program(begin), *[batch] * batches, Program([*all_reduce, *update])]
+
+        def accumulating_step() -> None:
+            for program in programs:
+                program()
+
+        return batch, accumulating_step
 
     def train(self, steps: int) -> None:
         """Queues that many steps, and does not wait for them."""
-        self.feed.run(self.program, steps, self.ranks.barrier)
+        self.feed.run(self._step, steps, self.ranks.barrier)
 
     def validate(self, while_scoring: contextlib.AbstractContextManager[None] | None = None) -> list[Score]:
         return self._validation.run(while_scoring or contextlib.nullcontext())
@@ -120,6 +145,17 @@ class Trainer:
         self.feed.close()
         if self.can_validate:
             self._validation.feed.close()
+
+
+def _check_recipe(model: schema.Model) -> None:
+    if model.accumulate_steps < 1:
+        raise ConvnetError(f"accumulate_steps is {model.accumulate_steps}; it counts batches, so it must be 1 or more.")
+    if model.early_stopping < 0:
+        raise ConvnetError(f"early_stopping is {model.early_stopping}; it counts validations, or is 0 for no stop.")
+    if not 0 <= model.ema_decay < 1:
+        raise ConvnetError(f"ema_decay is {model.ema_decay:g}; it must be below 1, such as 0.999, or 0 for no average.")
+    if model.ema_decay and model.polyak_after > 0:
+        raise ConvnetError("ema_decay and polyak_after are two ways to average the weights; remove one.")
 
 
 def _check_trainable(network: Network) -> None:

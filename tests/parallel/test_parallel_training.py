@@ -15,6 +15,7 @@ from PIL import Image
 from project import IMAGES, LABELS, ROWS, assert_same, read
 
 import convnet
+from convnet.formats.runs.history import history_of
 
 FILES = "net.pbtxt", "train.pbtxt", "valid.pbtxt"
 # Every tensor has a bucket of its own, and the larger weights a gradient of their own.
@@ -54,6 +55,17 @@ def test_ranks_augment_and_pair_samples_as_one_process_does(project, jobs, rng):
     jobs.train(2)
     together = take_run(project)
     assert_alike(alone(project, 16), together)
+
+
+def test_ranks_that_accumulate_and_average_equal_one_process_on_the_combined_batch(project, jobs, device_name):
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 ema_decay: 0.9 max_gradient_norm: 0.5 accumulate_steps: 3")
+    printed = jobs.train(2, "--batch-size", 2, device=device_name, first=AS_IF_LARGE)
+    assert "A step takes 6 x 2 = 12 samples" in printed
+    epochs, together = history_of(project.newest()), take_run(project)
+    project.edit("net.pbtxt", "accumulate_steps: 3", "")
+    project.train("--batch-size", 12, device=device_name)
+    assert [epoch["loss"] for epoch in history_of(project.newest())] == pytest.approx([e["loss"] for e in epochs], 1e-3)
+    assert_alike(take_run(project), together)
 
 
 def test_devices_starts_the_ranks(project, jobs, device_name):

@@ -33,7 +33,8 @@ class Feed(Batches):
 
     With `once_in_order`, rows come in their stored order, and stay resident only if the feed `is_reused`. Otherwise the
     order is the config's, in the `chunking` of an earlier run if that still fits. `reserved` bytes of the device are
-    left for the step. Each of the dataset's ranks gets `batch_size` samples of every combined batch.
+    left for the step. Each of the dataset's ranks gets an equal part of every combined batch, which it takes as
+    `batches_per_step` batches of `batch_size` samples. The device's `step` counts those batches.
     """
 
     def __init__(
@@ -57,13 +58,14 @@ class Feed(Batches):
             plan = plan_training(dataset, device, budget, Chunking(*chunking) if chunking else None)
         self._order, self.is_resident, self.chunking = plan.order, not plan.slots, plan.chunking
         self._shard = shard = Shard(plan.order, ranks.index, ranks.count)
-        self.batch_size, self.combined_batch_size = shard.batch_size, plan.order.batch_size
+        self.batches_per_step = dataset.batches_per_step
+        self.batch_size, self.combined_batch_size = shard.batch_size // self.batches_per_step, plan.order.batch_size
         self.multiplicity, self.noise_names = config.multiplicity, () if ranks.is_first else ("rank", ranks.index)
         self._last_chunk = (self.rows - 1) // plan.order.chunk_size if once_in_order else sys.maxsize
 
         self.mixing = dataset.mixing
         self.step = device.zeros((1,), INT64)
-        self._positions = device.empty((plan.order.steps_per_pass, self.batch_size), INT32)
+        self._positions = device.empty((plan.order.steps_per_pass * self.batches_per_step, self.batch_size), INT32)
         self._statistics = {name: [device.array(x, FLOAT32) for x in s.statistics] for name, s in self._streams.items()}
         self._noise = {name: device.array(s.noise, FLOAT32) for name, s in self._streams.items() if s.noise is not None}
         self.next_step, self._pass, self._chunk = 0, -1, -1
@@ -102,7 +104,7 @@ class Feed(Batches):
 
     def seek(self, step: int) -> None:
         self.next_step = step
-        self.step.upload(np.array([step]))
+        self.step.upload(np.array([step * self.batches_per_step]))
 
     @property
     def batch_starts(self) -> range:
@@ -110,7 +112,7 @@ class Feed(Batches):
         return range(self._shard.first_sample, self.rows, self.combined_batch_size)
 
     def run(self, program: Callable[[], None], steps: int, once_ready: Callable[[], None] = lambda: None) -> None:
-        """Queues `program` for `steps` steps. The program must increment `step`.
+        """Queues `program` for `steps` steps. The program must increment `step` after each batch.
 
         The host acts only between passes, where it calls `once_ready` after the rows for the next steps have been read.
         """
@@ -144,7 +146,7 @@ class Feed(Batches):
             if chunk != self._chunk:
                 self._await(chunk)
             positions = self._shard.positions(pass_number) + chunk % self._loader.slots * self._loader.slot_rows
-        self._positions.upload(positions)
+        self._positions.upload(positions.reshape(self._positions.shape))
         self._pass, self._chunk = pass_number, chunk
 
     def _await(self, chunk: int) -> None:

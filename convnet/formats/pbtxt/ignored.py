@@ -78,7 +78,7 @@ PLATEAU_FIELDS = ("reduce_lr_threshold", "reduce_lr_num_steps", "reduce_lr_max")
 # Ignoring one of these would silently turn off a schedule or an average, so it is an error.
 SCHEDULE_FIELDS = (
     *("milestones", "milestone_epochs", "decay_factor"),
-    *("reduce_lr_factor", *PLATEAU_FIELDS, "polyak_queue_size"),
+    *("reduce_lr_factor", *PLATEAU_FIELDS, "polyak_queue_size", "early_stopping"),
 )
 CROSS_ENTROPIES = ("CROSS_ENTROPY_MULTINOMIAL", "CROSS_ENTROPY_MULTINOMIAL_DISTRIBUTED")
 
@@ -154,10 +154,10 @@ def _why_ignored(context: _Context, place: str, message: Message, field: str, va
 
 
 def _why_ignored_in_model(model: schema.Model, field: str) -> str | None:
-    reduces_lr = field == "reduce_lr_factor" and model.reduce_lr_factor < 1
-    if (reduces_lr or field == "validate_after_epochs") and not model.HasField("valid_dataset"):
+    watches_metric = field == "early_stopping" or (field == "reduce_lr_factor" and model.reduce_lr_factor < 1)
+    if (watches_metric or field == "validate_after_epochs") and not model.HasField("valid_dataset"):
         return "without validation data"
-    if reduces_lr and max(model.validate_after, model.validate_after_epochs) <= 0:
+    if watches_metric and max(model.validate_after, model.validate_after_epochs) <= 0:
         return "without validate_after or validate_after_epochs"
     if field in PLATEAU_FIELDS and not model.HasField("reduce_lr_factor"):
         return "without a reduce_lr_factor below 1"

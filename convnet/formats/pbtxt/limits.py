@@ -41,6 +41,7 @@ MAX_FIELD_VALUES = {
     "seq_length": 65_536,
     "num_stacks": 1000,
     "multiplicity": 10_000,
+    "accumulate_steps": 10_000,
     "lbfgs_memory": 1000,
     "polyak_queue_size": 10_000,
     "num_channels_multiplier": 65_536,

@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Model(_message.Message):
-    __slots__ = ("name", "layer", "edge", "seed", "max_iter", "display_after", "save_after", "image_size", "patch_size", "print_after", "localizer", "checkpoint_dir", "print_weights", "timestamp", "display", "validate_after", "reduce_lr_factor", "reduce_lr_threshold", "reduce_lr_num_steps", "reduce_lr_max", "smaller_is_better", "reduce_lr_layer_name", "polyak_after", "polyak_queue_size", "subnet", "train_dataset", "valid_dataset", "default_weight_optimizer", "default_bias_optimizer", "precision", "max_epochs", "print_after_epochs", "validate_after_epochs", "save_after_epochs", "pretrained_model", "max_gradient_norm", "engine", "trained_from", "load_best")
+    __slots__ = ("name", "layer", "edge", "seed", "max_iter", "display_after", "save_after", "image_size", "patch_size", "print_after", "localizer", "checkpoint_dir", "print_weights", "timestamp", "display", "validate_after", "reduce_lr_factor", "reduce_lr_threshold", "reduce_lr_num_steps", "reduce_lr_max", "smaller_is_better", "reduce_lr_layer_name", "polyak_after", "polyak_queue_size", "subnet", "train_dataset", "valid_dataset", "default_weight_optimizer", "default_bias_optimizer", "precision", "max_epochs", "print_after_epochs", "validate_after_epochs", "save_after_epochs", "pretrained_model", "max_gradient_norm", "engine", "trained_from", "ema_decay", "layer_decay", "accumulate_steps", "early_stopping", "load_best")
     class Precision(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FLOAT32: _ClassVar[Model.Precision]
@@ -66,6 +66,10 @@ class Model(_message.Message):
     MAX_GRADIENT_NORM_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     TRAINED_FROM_FIELD_NUMBER: _ClassVar[int]
+    EMA_DECAY_FIELD_NUMBER: _ClassVar[int]
+    LAYER_DECAY_FIELD_NUMBER: _ClassVar[int]
+    ACCUMULATE_STEPS_FIELD_NUMBER: _ClassVar[int]
+    EARLY_STOPPING_FIELD_NUMBER: _ClassVar[int]
     LOAD_BEST_FIELD_NUMBER: _ClassVar[int]
     name: str
     layer: _containers.RepeatedCompositeFieldContainer[Layer]
@@ -105,8 +109,12 @@ class Model(_message.Message):
     max_gradient_norm: float
     engine: Model.Engine
     trained_from: str
+    ema_decay: float
+    layer_decay: float
+    accumulate_steps: int
+    early_stopping: int
     load_best: bool
-    def __init__(self, name: _Optional[str] = ..., layer: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., edge: _Optional[_Iterable[_Union[Edge, _Mapping]]] = ..., seed: _Optional[int] = ..., max_iter: _Optional[int] = ..., display_after: _Optional[int] = ..., save_after: _Optional[int] = ..., image_size: _Optional[int] = ..., patch_size: _Optional[int] = ..., print_after: _Optional[int] = ..., localizer: _Optional[bool] = ..., checkpoint_dir: _Optional[str] = ..., print_weights: _Optional[bool] = ..., timestamp: _Optional[_Iterable[str]] = ..., display: _Optional[bool] = ..., validate_after: _Optional[int] = ..., reduce_lr_factor: _Optional[float] = ..., reduce_lr_threshold: _Optional[float] = ..., reduce_lr_num_steps: _Optional[int] = ..., reduce_lr_max: _Optional[int] = ..., smaller_is_better: _Optional[bool] = ..., reduce_lr_layer_name: _Optional[str] = ..., polyak_after: _Optional[int] = ..., polyak_queue_size: _Optional[int] = ..., subnet: _Optional[_Iterable[_Union[Subnet, _Mapping]]] = ..., train_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., valid_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., default_weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., default_bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., precision: _Optional[_Union[Model.Precision, str]] = ..., max_epochs: _Optional[float] = ..., print_after_epochs: _Optional[float] = ..., validate_after_epochs: _Optional[float] = ..., save_after_epochs: _Optional[float] = ..., pretrained_model: _Optional[str] = ..., max_gradient_norm: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., trained_from: _Optional[str] = ..., load_best: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., layer: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., edge: _Optional[_Iterable[_Union[Edge, _Mapping]]] = ..., seed: _Optional[int] = ..., max_iter: _Optional[int] = ..., display_after: _Optional[int] = ..., save_after: _Optional[int] = ..., image_size: _Optional[int] = ..., patch_size: _Optional[int] = ..., print_after: _Optional[int] = ..., localizer: _Optional[bool] = ..., checkpoint_dir: _Optional[str] = ..., print_weights: _Optional[bool] = ..., timestamp: _Optional[_Iterable[str]] = ..., display: _Optional[bool] = ..., validate_after: _Optional[int] = ..., reduce_lr_factor: _Optional[float] = ..., reduce_lr_threshold: _Optional[float] = ..., reduce_lr_num_steps: _Optional[int] = ..., reduce_lr_max: _Optional[int] = ..., smaller_is_better: _Optional[bool] = ..., reduce_lr_layer_name: _Optional[str] = ..., polyak_after: _Optional[int] = ..., polyak_queue_size: _Optional[int] = ..., subnet: _Optional[_Iterable[_Union[Subnet, _Mapping]]] = ..., train_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., valid_dataset: _Optional[_Union[DatasetConfig, _Mapping]] = ..., default_weight_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., default_bias_optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., precision: _Optional[_Union[Model.Precision, str]] = ..., max_epochs: _Optional[float] = ..., print_after_epochs: _Optional[float] = ..., validate_after_epochs: _Optional[float] = ..., save_after_epochs: _Optional[float] = ..., pretrained_model: _Optional[str] = ..., max_gradient_norm: _Optional[float] = ..., engine: _Optional[_Union[Model.Engine, str]] = ..., trained_from: _Optional[str] = ..., ema_decay: _Optional[float] = ..., layer_decay: _Optional[float] = ..., accumulate_steps: _Optional[int] = ..., early_stopping: _Optional[int] = ..., load_best: _Optional[bool] = ...) -> None: ...
 
 class Layer(_message.Message):
     __slots__ = ("name", "num_channels", "size", "dropprob", "is_input", "activation", "image_size_y", "image_size_x", "display", "is_output", "gaussian_dropout", "max_act_gaussian_dropout", "gpu_id", "hinge_margin", "layer_slice", "loss_function", "performance_metric", "loss_function_weight", "tied_data", "image_size_t", "batch_normalize", "bn_f", "bn_epsilon", "gamma_optimizer", "beta_optimizer", "bn_form", "init_gamma", "leaky_slope", "label_smoothing", "top_k", "alias", "bn_frozen", "preprocessing", "class_name", "one_hot", "class_weight", "target_mean", "target_std")

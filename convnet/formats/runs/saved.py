@@ -42,8 +42,12 @@ class SavedRun:
         return definition_of(self.model) if self.model else None
 
     @functools.cached_property
+    def position(self) -> checkpoint.Position:
+        return checkpoint.position_in(self.checkpoint)
+
+    @property
     def step(self) -> int:
-        return checkpoint.position_in(self.checkpoint).iteration
+        return self.position.iteration
 
     @property
     def last_step(self) -> int:
@@ -54,7 +58,7 @@ class SavedRun:
     def is_finished(self) -> bool:
         """Returns true unless the run is known to be unfinished, so that a damaged one is chosen and reported."""
         with contextlib.suppress(ConvnetError):
-            return not self.model or self.step >= self.last_step
+            return not self.model or self.step >= self.last_step or self.position.stops_early(self.model.early_stopping)
         return True
 
     @property

@@ -1,0 +1,16 @@
+// Moves a running average toward new values, with a thread for every four. Constants: THREADS, PERIOD, POWER and
+// MIN_RATE.
+#include "optimizer/average.h"
+
+extern "C" __global__ __launch_bounds__(THREADS) void update_average(const float* __restrict__ values,
+                                                                     const i64* __restrict__ count,
+                                                                     float* __restrict__ average, i64 length) {
+  const i64 at = 4 * (i64(blockIdx.x) * THREADS + threadIdx.x);
+  if (at >= length) return;
+  const auto value = load<4>(values + at), old = load<4>(average + at);
+  const float rate = average_rate(*count, PERIOD, POWER, MIN_RATE);
+  float result[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) result[i] = averaged(old[i], value[i], rate);
+  store(average + at, result);
+}
