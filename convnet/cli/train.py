@@ -2,16 +2,14 @@
 
 import contextlib
 from argparse import Namespace
-from collections.abc import Iterator
-
-from rich import progress
 
 from convnet.cli.common import ranks_of
 from convnet.compiler.options import Options
 from convnet.data.tables.reader import Columns
 from convnet.formats.pbtxt.network import Network
 from convnet.reports.summary import layer_table
-from convnet.support.console import open_console, showing
+from convnet.support.console import open_console
+from convnet.training.display import show_progress
 from convnet.training.progress import UpdateBar
 from convnet.training.run import run_training
 from convnet.training.settings import TrainingSettings
@@ -41,18 +39,7 @@ def training_settings(arguments: Namespace) -> TrainingSettings:
     )
 
 
-@contextlib.contextmanager
-def _display(network: Network, first_step: int, last_step: int) -> Iterator[UpdateBar | None]:
-    """Prints the table of layers and, on a terminal, shows a progress bar."""
-    console = open_console()
-    console.print(layer_table(network))
-    if not console.is_terminal or console.is_dumb_terminal:
-        yield None
-        return
-    text = progress.TextColumn("{task.description}", markup=False)
-    bar = progress.Progress(
-        progress.MofNCompleteColumn(), progress.BarColumn(bar_width=None), text, console=console, transient=True
-    )
-    task = bar.add_task("", total=last_step, completed=first_step)
-    with showing(bar):
-        yield lambda step, status: bar.update(task, completed=step, description=status)
+def _display(network: Network, first_step: int, last_step: int) -> contextlib.AbstractContextManager[UpdateBar | None]:
+    """Prints the table of layers, and then shows the run's progress."""
+    open_console().print(layer_table(network))
+    return show_progress(network, first_step, last_step)
