@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from convnet.data.images.listing import find_labeled
 from convnet.data.images.preprocessing import transform_for
+from convnet.data.masks.listing import refuse_masks
 from convnet.data.tables.reader import DETECTED, Columns
 from convnet.formats import checkpoint
 from convnet.formats.draft import Imported, plain_name
@@ -71,6 +72,7 @@ def _count_classes(classes: int | str, columns: Columns) -> tuple[int, list[str]
         count, names = classes, []
     else:
         with concerning("--classes"):
+            refuse_masks(os.path.expanduser(classes))
             count = len(names := find_labeled(os.path.expanduser(classes), columns).classes)
     if not 2 <= count <= MAX_CLASSES:
         raise ConvnetError(f"--classes {classes}: a head needs from 2 to {MAX_CLASSES:,} classes, not {count:,}.")

@@ -104,6 +104,13 @@ def test_blurred_binary_masks_are_restored(rng, encode, suffix):
     assert (masks_of(network_for(BINARY, size=(108, 112))) == masks).mean() > 0.995
 
 
+def test_a_gray_level_beside_blurred_masks_is_not_taken_for_a_class(rng):
+    write_folder("data", [mask := blocks(rng, 108, 112, 2)] * 2, blurred)
+    save("data/masks/s01.png", mask * np.uint8(90))
+    with pytest.raises(ConvnetError, match=r"s00.png is black and white with blurred edges, but .*s01.png holds 90"):
+        mask_classes("data")
+
+
 @pytest.mark.parametrize(
     ("encode", "suffix", "message"),
     [

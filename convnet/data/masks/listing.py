@@ -13,6 +13,7 @@ from convnet.data.tables.headers import key_of
 from convnet.data.tables.reader import DETECTED, Columns, Table
 from convnet.formats.pbtxt import schema
 from convnet.support.errors import ConvnetError
+from convnet.support.terminal import shell_command
 
 # These match a folder's name or a header, as `key_of` spells it. An earlier name of masks is preferred.
 _SPLIT = "(train(ing)?|val(id(ation)?)?|test(ing)?)?"
@@ -71,6 +72,13 @@ def holds_masks(path: str | os.PathLike[str]) -> bool:
     near = [*entries, *next((entries_of(entry.path) for entry in entries if entry.is_dir()), [])]
     images, masks = _split_by_affix([entry.path for entry in near if has_image_suffix(entry.name)])
     return 2 * len({*map(_sample_name, images)} & {*map(_sample_name, masks)}) > max(len(images), len(masks))
+
+
+def refuse_masks(path: str) -> None:
+    """Refuses segmentation data, for a command that would take its folders for classes."""
+    if holds_masks(path) and not names_only_images(path):
+        command = shell_command(["convnet", "train", "MODEL", path])
+        raise ConvnetError(f"'{path}' has images and masks, not classes; `{command}` puts a decoder on any MODEL.")
 
 
 def names_only_images(origin: str) -> bool:

@@ -16,15 +16,16 @@ COLOR = 1 << 24  # A color's code is this plus 0xRRGGBB. A gray color's code is 
 WHITE = 255
 JPEG_BLOCK, MAX_JPEG_NOISE, MAX_JPEG_FAULTS = 8, 64, 0.1
 # Smooth resizing leaves at least this many values that form no area, on at most this fraction of the pixels.
-MIN_BLENDS, MIN_BLENDS_OF_BINARY, MAX_BLENDED_FRACTION = 16, 3, 0.25
+MIN_BLENDS, MIN_BLENDS_OF_BINARY, MAX_BLENDED_FRACTION = 16, 2, 0.25
 
 
 class Mask(NamedTuple):
-    """Holds the pixels' `codes` as they are stored, the distinct `values` among them, and the EXIF orientation."""
+    """Holds the pixels' `codes` as they are stored, and the distinct `values` among them."""
 
     codes: np.ndarray
     values: np.ndarray
     orientation: int
+    is_thresholded: bool
 
 
 def read_mask(source: Source, name: str) -> Mask:
@@ -40,7 +41,9 @@ def read_mask(source: Source, name: str) -> Mask:
             codes = _of_jpeg(np.asarray(stored.convert("RGB")))
         else:
             codes = _of_image(stored)
-        return Mask(*_without_blends(codes), orientation)
+        if is_thresholded := _is_blurred_binary(codes, values := distinct(codes)):
+            values = distinct(codes := _binary(codes))
+        return Mask(codes, values, orientation, is_thresholded)
     except Exception as error:  # A damaged file can make a decoder raise anything.
         raise ConvnetError(f"cannot read the mask {name}: {explain(error)}.") from None
 
@@ -113,22 +116,21 @@ def _binary(gray: np.ndarray) -> np.ndarray:
     return (gray > WHITE // 2) * np.uint8(WHITE)
 
 
-def _without_blends(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the codes and their values, unless the edges between classes have values in between."""
-    values = distinct(codes)
+def _is_blurred_binary(codes: np.ndarray, values: np.ndarray) -> bool:
+    """Returns whether the mask is black and white with gray edges. It refuses any other whose edges are blended."""
     if len(values) < 2 + MIN_BLENDS_OF_BINARY or values[values != WHITE].max() <= WHITE // 2:
-        return codes, values
+        return False
     center = codes[1:-1, 1:-1]
     neighbors = codes[:-2, 1:-1], codes[2:, 1:-1], codes[1:-1, :-2], codes[1:-1, 2:]
     solid = np.unique(center[np.logical_and.reduce([center == neighbor for neighbor in neighbors])])
     blends = np.setdiff1d(values, solid)
     if np.isin(codes, blends).mean() > MAX_BLENDED_FRACTION and len(values) <= WHITE:
-        return codes, values
-    if values[-1] == WHITE and solid.tolist() == [0, WHITE]:
-        return _binary(codes), solid
+        return False
+    if values[-1] <= WHITE and {*solid.tolist()} <= {0, WHITE}:
+        return True
     if len(blends) >= max(MIN_BLENDS, len(solid)):
         raise Refused(
             f"it has {len(values):,} values, most of them blends at the edges between classes, as lossy compression or "
             "smooth resizing leaves. Save the original masks as PNG, and resize them only by the nearest pixel"
         )
-    return codes, values
+    return False

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from convnet.data.images.decoding import explain
 from convnet.data.images.formats.loading import Source, jpeg_header, load
+from convnet.data.images.formats.samples import Samples
 from convnet.data.images.views import Size
 from convnet.data.masks.reading import read_mask
 from convnet.support.errors import ConvnetError
@@ -24,6 +25,7 @@ class Stored(NamedTuple):
     size: Size
     orientation: int
     values: frozenset[int] = frozenset()
+    is_thresholded: bool = False
 
     @property
     def upright_size(self) -> Size:
@@ -48,6 +50,12 @@ def survey(origin: str, sources: Sequence[Source]) -> Values:
     names, examples = names_of(origin, sources), dict[int, str]()
     for name, mask in zip(names, masks := _in_threads(_stored_mask, sources, names), strict=True):
         examples |= dict.fromkeys(mask.values - examples.keys(), name)
+    blurred = [name for name, mask in zip(names, masks, strict=True) if mask.is_thresholded]
+    if blurred and (others := examples.keys() - {0, 255}):
+        raise ConvnetError(
+            f"{blurred[0]} is black and white with blurred edges, but {examples[max(others)]} holds {max(others)}, "
+            "which may be a class or a blend. Resize the original masks only by the nearest pixel, or threshold them."
+        )
     if examples.keys() == {0, 1, 255} and not any(mask.values >= {1, 255} for mask in masks):
         warn(
             f"{examples[1]} holds 1 and {examples[255]} holds 255, which is ignored. If both mark the foreground, "
@@ -108,8 +116,8 @@ def _remembered(path: str, stamp: object) -> Stored:
 
 
 def _described(source: Source, name: str) -> Stored:
-    codes, values, orientation = read_mask(source, name)
-    return Stored((codes.shape[1], codes.shape[0]), orientation, frozenset(values.tolist()))
+    codes, values, orientation, is_thresholded = read_mask(source, name)
+    return Stored((codes.shape[1], codes.shape[0]), orientation, frozenset(values.tolist()), is_thresholded)
 
 
 def _stored_image(skips: bool, source: Source) -> Stored | None:
@@ -117,7 +125,7 @@ def _stored_image(skips: bool, source: Source) -> Stored | None:
         if isinstance(source, str) and (header := jpeg_header(source)):
             return Stored(*header)
         pixels, orientation, _ = load(source)
-        return Stored(pixels.colors.shape[1::-1] if isinstance(pixels, tuple) else pixels.size, orientation)
+        return Stored(pixels.colors.shape[1::-1] if isinstance(pixels, Samples) else pixels.size, orientation)
     except Exception as error:  # A damaged file can make a decoder raise anything.
         if skips:
             return None

@@ -9,6 +9,7 @@ from convnet.data.images.config import default_dataset, recordable
 from convnet.data.images.decoding import looks_like_image
 from convnet.data.images.listing import LabeledImages, find_labeled
 from convnet.data.images.rows import default_batch_size
+from convnet.data.masks.listing import refuse_masks
 from convnet.data.tables.reader import DETECTED, Columns
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.writer import message_text, model_text, set_from
@@ -83,6 +84,7 @@ def write_project(
 def _find(name: str, columns: Columns, known: Sequence[str] = ()) -> LabeledImages:
     if os.path.isfile(name := os.path.expanduser(name)) and looks_like_image(name):
         raise ConvnetError(f"{name} is one image; name the folder that has a folder of images for each class.")
+    refuse_masks(name)
     return find_labeled(name, columns, known)
 
 
