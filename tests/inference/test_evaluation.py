@@ -9,6 +9,7 @@ import pytest
 from google.protobuf import text_format
 from PIL import Image
 from scipy.special import expit, softmax
+from segmentation_data import blocks, write_folder
 from sklearn import metrics as sk
 
 import convnet
@@ -47,9 +48,9 @@ def write_images(rng, counts):
     return paths
 
 
-def write_rows(rng, targets, fields=""):
+def write_rows(rng, targets, fields="", shape=(3, 5, 7)):
     """Writes random inputs with `targets`. Returns the inputs and their data config."""
-    x = rng.standard_normal((len(targets), 3, 5, 7), np.float32)
+    x = rng.standard_normal((len(targets), *shape), np.float32)
     with h5py.File("data.h5", "w") as file:
         file.update(x=x.reshape(len(x), -1), y=targets.reshape(len(x), -1).astype(np.float32))
     text = f"""data_config {{ layer_name: "input" file_pattern: "data.h5" dataset_name: "x" }}
@@ -251,3 +252,28 @@ def test_the_command_prints_tables_or_json_for_an_onnx_file(save, rng, capsys):
     title, header, values, *_ = capsys.readouterr().out.splitlines()
     assert title == "classification, 10 samples (1 skipped)"
     assert (header.split()[0], values.split()[0]) == ("accuracy", f"{metrics['accuracy']:.2%}")
+
+
+@pytest.mark.parametrize(
+    ("output", "op"), [("activation: PIXEL_SOFTMAX", None), ("", None), ("", "softmax { axis: CHANNELS }")]
+)
+def test_a_folder_of_masks(save, rng, device_name, output, op):
+    save(model_of(output, op or "edge_type: IDENTITY", 4, "CONV_ONETOONE"))
+    true = np.array([blocks(rng, 5, 7) for _ in range(11)])
+    true[rng.random(true.shape) < 0.2] = true[3] = 255
+    write_folder("photos", true)
+    metrics = evaluate_data(ModelSource("net.pbtxt").open(), "photos", device_name)
+    logits, labels = np.moveaxis(logits_of("photos/images"), 1, 3)[true != 255], true[true != 255]
+    check_classification(metrics, logits, labels)
+    assert metrics["samples"] == 11
+    assert metrics["mean_iou"] == pytest.approx(sk.jaccard_score(labels, logits.argmax(axis=1), average="macro"))
+
+
+def test_each_frame_with_a_class_counts(save, rng, device_name):
+    text = """name: "net" seed: 1 layer { name: "input" num_channels: 2 image_size_t: 4 }
+        layer { name: "output" num_channels: 3 activation: FRAME_SOFTMAX }
+        edge { source: "input" dest: "output" edge_type: CONV_ONETOONE }"""
+    save(text_format.Parse(text, schema.Model()))
+    x, config = write_rows(rng, labels := rng.integers(-1, 3, size=(11, 4)), shape=(8,))
+    logits = np.log(convnet.load("net.pbtxt", device="cpu").predict(x).astype(float)).reshape(11, 4, 3)
+    check_classification(evaluated(config, device_name), logits[labels >= 0], labels[labels >= 0])

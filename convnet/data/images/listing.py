@@ -1,6 +1,7 @@
 """Finds images, in a fixed order: in folders, by patterns and in tables. See docs/photos.md."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -65,7 +66,9 @@ class LabeledImages(NamedTuple):
         unknown = {label for label in labels - numbers.keys() if not (may_be_indices and _is_below(label, count))}
         row, label = next((row, label) for row, label in enumerate(self.labels) if label in unknown)
         remedy = suggestion(label, classes) if classes else f"They are numbered from 0 to {count - 1}."
-        if unknown == labels:
+        if re.fullmatch(r"n\d{8}", label):
+            remedy = "For WordNet ids, give `convnet evaluate` the model's list of them with --class-names."
+        elif unknown == labels:
             remedy += " For other classes, make a new head with `convnet import --classes`."
         raise ConvnetError(f"{self.origin}: the class '{label}' of {self.paths[row]} is not the model's. {remedy}")
 

@@ -15,7 +15,7 @@ def gives_logits(network: Network, output: Layer) -> bool:
 def probability_function(network: Network, output: Layer) -> str | None:
     """Returns "softmax" or "sigmoid" if `output` holds the probabilities that such a function made, or else None."""
     layer, logarithms = output, 0  # the logarithms taken on the way to `output`, less the exponentials
-    while not layer.activation.startswith(("SOFTMAX", "PIXEL_SOFTMAX", "LOGISTIC")):
+    while not (layer.has_softmax or layer.activation == "LOGISTIC"):
         logarithms += {"LOG": 1, "EXP": -1}.get(layer.activation, 0)
         if softmaxes := [edge.config.softmax for edge in layer.incoming if edge.kind == "SOFTMAX"]:
             return None if logarithms + softmaxes[0].log > 0 else "softmax"

@@ -68,7 +68,7 @@ def class_table(metrics: Mapping[str, Any]) -> Table:
         key, true = "f1" if kind == "class" else "r2", [row for row in rows if row[1].get("support", 1)]
         if len(true) > MAX_ROWS:
             caption = f"The {TRUNCATED_ROWS} of {len(true):,} with the lowest {TITLES[key]}"
-            rows = sorted(true, key=lambda row: row[1][key])[:TRUNCATED_ROWS]
+            rows = sorted(true, key=lambda row: (row[1][key], -row[1].get("support", 0)))[:TRUNCATED_ROWS]
         else:
             caption, rows = f"Without {len(rows) - len(true):,} classes that are only predicted", true
     cells = [[short_name(name), *(_shown(key, values[key]) for key in keys)] for name, values in rows]
