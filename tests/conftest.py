@@ -22,6 +22,7 @@ SLOW_PATHS = (
     "network/test_checkpoint_fuzz.py",
     "network/test_full_disk.py",
     "network/test_recipes.py",
+    "network/test_report_in_browser.py",
     "network/test_signals.py",
     "network/test_survival.py",
     "network/test_toronto_examples.py",

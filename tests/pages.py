@@ -54,6 +54,6 @@ def text(element):
     return "".join(element.itertext())
 
 
-def pixels(image):
+def pixels(image, mode="RGB"):
     data = base64.b64decode(image.get("src").partition(",")[2])
-    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"), float)
+    return np.asarray(Image.open(io.BytesIO(data)).convert(mode), float)

@@ -1,4 +1,4 @@
-"""Draws line charts in SVG. The lines stretch with the page, and the text keeps its size."""
+"""Draws line charts and scatter plots in SVG. The lines stretch with the page, and the text keeps its size."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convnet.reports.markup import Markup, note, tag
+from convnet.reports.markup import Content, Markup, note, tag
 
 MAX_POINTS, MAX_DOTS = 400, 40  # per line
 HEIGHT = 240
@@ -41,7 +41,9 @@ class _Axis:
         return 100 * ((np.log10 if self.is_logarithmic else np.asarray)(values) - self._low) / (self._high - self._low)
 
 
-def chart(title: str, lines: Sequence[Line], are_fractions: bool) -> Markup:
+def chart(
+    title: str, lines: Sequence[Line], are_fractions: bool, unit: str = "step", is_linear: bool = False
+) -> Markup:
     """Returns a chart of one or two lines. A line's position sets its color, even if the other line is empty."""
     finite = [*map(_finite, lines)]
     dropped = sum(len(line.steps) for line in lines) - sum(len(line.steps) for line in finite)
@@ -50,7 +52,7 @@ def chart(title: str, lines: Sequence[Line], are_fractions: bool) -> Markup:
         return tag("figure", tag("h3", title), note(" ".join(notes) or "Nothing has been logged."))
     low, high = min(line.values.min() for line in drawn.values()), max(line.values.max() for line in drawn.values())
     x = _Axis(0, max(1, *(line.steps[-1] for line in drawn.values())), min_interval=1)
-    y = _Axis(low, high, not are_fractions and bool(0 < low < high / LOGARITHMIC_RATIO))
+    y = _Axis(low, high, not (are_fractions or is_linear) and bool(0 < low < high / LOGARITHMIC_RATIO))
     notes += ["The scale is logarithmic."] * y.is_logarithmic
     if any(len(line.steps) > MAX_POINTS for line in drawn.values()):
         notes.append("A line with a band is the mean of neighbouring values, and the band is their range.")
@@ -59,15 +61,21 @@ def chart(title: str, lines: Sequence[Line], are_fractions: bool) -> Markup:
         for index, line in drawn.items()
     )
     strokes = (tag("g", _strokes(line, x, y), class_=f"s{index}") for index, line in drawn.items())
-    plot = tag(
-        "svg",
-        _grid(x, y, are_fractions),
-        tag("svg", strokes, viewBox="0 0 100 100", preserveAspectRatio="none"),
-        width="100%",
-        height=HEIGHT,
-        role="img",
-        aria_label=title,
-    )
+    return _figure(title, legend, _grid(x, y, are_fractions, unit), strokes, notes)
+
+
+def scatter(title: str, true: np.ndarray, predicted: np.ndarray) -> Markup:
+    """Returns a plot of predictions against their targets, with the diagonal on which they would be equal."""
+    axis = _Axis(min(true.min(), predicted.min()), max(true.max(), predicted.max()))
+    dots = "".join(f"M{x:.2f} {100 - y:.2f}h0" for x, y in zip(axis(true), axis(predicted), strict=True))
+    paths = tag("path", d="M0 100L100 0", class_="diagonal"), tag("path", d=dots, class_="dots cloud")
+    legend = tag("span", f"predicted, for {len(true):,} samples", class_="note")
+    return _figure(title, legend, _grid(axis, axis, False, "true"), tag("g", paths, class_="s0"), [])
+
+
+def _figure(title: str, legend: Content, grid: Content, strokes: Content, notes: list[str]) -> Markup:
+    stretched = tag("svg", strokes, viewBox="0 0 100 100", preserveAspectRatio="none")
+    plot = tag("svg", grid, stretched, width="100%", height=HEIGHT, role="img", aria_label=title)
     parts = tag("h3", title), tag("div", legend, class_="legend"), tag("div", plot, class_="plot")
     return tag("figure", parts, note(" ".join(notes)) if notes else "")
 
@@ -83,8 +91,8 @@ def _finite(line: Line) -> Line:
     return Line(line.name, line.steps[np.isfinite(values)], values[np.isfinite(values)])
 
 
-def _grid(x: _Axis, y: _Axis, are_fractions: bool) -> list[Markup]:
-    parts = [tag("text", "step", x="50%", y="100%", dy=36, text_anchor="middle")]
+def _grid(x: _Axis, y: _Axis, are_fractions: bool, x_label: str) -> list[Markup]:
+    parts = [tag("text", x_label, x="50%", y="100%", dy=36, text_anchor="middle")]
     for tick in y.ticks:
         position, label = f"{100 - y(tick):.2f}%", f"{100 * tick:g}%" if are_fractions else f"{tick:g}"
         parts.append(tag("line", x2="100%", y1=position, y2=position))

@@ -25,13 +25,14 @@ dl { margin: 0 } dd { margin: 0 }
 .headlines { display: flex; flex-wrap: wrap; gap: 8px 36px; margin-bottom: 12px }
 .headlines dd { font-size: 26px; font-weight: 600 }
 .facts { display: grid; grid-template-columns: max-content 1fr; gap: 2px 16px }
-.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 420px), 1fr)); gap: 0 24px }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 340px), 1fr)); gap: 0 24px }
 .plot { padding: 14px 16px 40px 54px }
 .plot svg { display: block; overflow: visible } .plot text { fill: var(--faint); font-size: 12px }
 .plot line { stroke: var(--rule) }
 .plot path { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin: round; stroke-linecap: round;
   vector-effect: non-scaling-stroke }
 .plot .range { fill: currentColor; stroke: none; opacity: .16 } .plot .dots { stroke-width: 6 }
+.plot .cloud { opacity: .55 } .plot .diagonal { stroke: var(--faint); stroke-width: 1; stroke-dasharray: 4 3 }
 .legend { display: flex; flex-wrap: wrap; gap: 0 20px; font-size: 14px }
 .legend i { display: inline-block; width: 16px; margin-right: 6px; vertical-align: middle; border-top: 3px solid }
 .s0 { color: var(--s0) } .s1 { color: var(--s1) }
@@ -44,6 +45,24 @@ img { display: block; image-rendering: pixelated; object-fit: contain } img.smoo
   font-size: 13px }
 .samples img { width: 100%; max-height: 180px; margin-bottom: 4px }
 .samples figure { border-top: 1px solid var(--rule) }
+.masks { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 440px), 1fr)); gap: 14px 24px;
+  font-size: 13px }
+.masks figure > div { display: flex; gap: 4px } .masks figure > div > div { flex: 1; min-width: 0 }
+.masks img { width: 100%; max-height: 260px }
+.swatches { margin: 6px 0 10px } .swatches i { width: 12px; height: 12px; border: 1px solid var(--faint) }
+.wide { overflow-x: auto }
+.beside { display: flex; flex-wrap: wrap; gap: 0 48px } .beside > div { max-width: 100% }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; white-space: nowrap }
+th, td { padding: 2px 8px; border-bottom: 1px solid var(--rule) } th { color: var(--faint); font-weight: 400 }
+td:first-child { max-width: 45vw; overflow: hidden; text-overflow: ellipsis }
+.confusion { font-size: 13px } .confusion th { padding: 4px 6px; border: 0; color: var(--ink) }
+.confusion td { min-width: 32px; padding: 4px; border: 1px solid var(--rule); text-align: center }
+.confusion span { display: block; max-inline-size: min(14em, 30vw); overflow: hidden; text-overflow: ellipsis }
+.confusion thead th { vertical-align: bottom }
+.confusion thead span { margin: auto; writing-mode: vertical-rl; rotate: 180deg }
+.confusion th:first-child { position: sticky; left: 0; z-index: 1; background: var(--card); text-align: right }
+.overview { display: flex; flex-wrap: wrap; gap: 0 24px } .overview figure { width: 400px }
+.overview img { width: 100%; border: 1px solid var(--rule) }
 .network { overflow-x: auto; animation: start-in-the-middle 2s }
 @keyframes start-in-the-middle { from, to { scroll-snap-type: x mandatory } }
 .network > div { position: relative; margin: auto } .network svg { display: block; width: 100% }
@@ -56,6 +75,8 @@ img { display: block; image-rendering: pixelated; object-fit: contain } img.smoo
 .network .wire { marker-end: url(#arrow) } .network .tied { stroke-dasharray: 4 3 }
 @media (max-width: 520px) {
   body { padding: 8px; font-size: 14px } section { padding: 12px; margin-top: 10px } .headlines { gap: 8px 20px }
+  table, .confusion { font-size: 11px } th, td { padding: 2px 4px } td:first-child { max-width: 28vw }
+  .confusion th, .confusion td { min-width: 22px; padding: 3px 2px } .confusion span { max-inline-size: 20vw }
   .facts { grid-template-columns: 5.5em 1fr; gap: 4px 10px } }
 """)
 

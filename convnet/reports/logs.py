@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convnet.formats.runs.files import LOG_SUFFIXES
+from convnet.formats.runs.history import Epoch, history_of
 from convnet.support.errors import ConvnetError
 from convnet.support.text import decode, read_bytes, sniff
 
@@ -22,6 +23,7 @@ class Logs(NamedTuple):
     train: np.ndarray
     valid: np.ndarray
     problems: list[str]
+    history: list[Epoch]
 
     @property
     def outputs(self) -> int:
@@ -48,7 +50,11 @@ def read_logs(prefixes: Sequence[Path], outputs: int | None = None) -> Logs:
         parts.append([rows[rows[:, 0] < end] for rows in pair])
         end = min(rows[:, 0].min(initial=end) for rows in pair)
     train, valid = (np.concatenate(tables) for tables in zip(*reversed(parts), strict=True))
-    return Logs(train, valid, problems)
+    try:
+        history = history_of(f"{prefixes[-1]}.pbtxt")
+    except ConvnetError as error:
+        history, problems = [], [*problems, str(error)]
+    return Logs(train, valid, problems, history)
 
 
 def _count_outputs(prefix: Path) -> int:

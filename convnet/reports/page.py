@@ -10,6 +10,7 @@ from convnet.reports.curves import curves_section
 from convnet.reports.document import write_page
 from convnet.reports.drawing import network_section
 from convnet.reports.error_analysis import analyze_errors, shown_layers
+from convnet.reports.evaluation import evaluation_section
 from convnet.reports.facts import facts_section
 from convnet.reports.logs import read_logs
 from convnet.reports.markup import Content, Markup, note, tag
@@ -19,7 +20,7 @@ from convnet.support.overwrite_guard import OverwriteGuard
 from cudamat.runtime.errors import CUDAMatException
 
 SECTION_ERRORS = (ConvnetError, CUDAMatException, MemoryError)  # These fail one section, and not the whole page.
-FILTERS, MISTAKES, ACTIVATIONS = "Filters", "Worst mistakes", "Activations"
+EVALUATION, FILTERS, MISTAKES, ACTIVATIONS = "Evaluation", "Filters", "Worst mistakes", "Activations"
 
 
 class Page:
@@ -28,7 +29,7 @@ class Page:
     def __init__(self, name: str, network: Network | None, prefixes: list[Path], problem: str = "") -> None:
         self._name, self._network, self._prefixes = name, network, prefixes
         self._sections = {"Curves": section("Curves", "")}
-        for title in (FILTERS, MISTAKES):
+        for title in (EVALUATION, FILTERS, MISTAKES):
             self.put(title, note(problem))
         if network and shown_layers(network):
             self.put(ACTIVATIONS, note(problem))
@@ -41,8 +42,9 @@ class Page:
     def put_samples(
         self, network: Network, store: Callable[[], ParameterStore], seconds: float, when: str = ""
     ) -> None:
-        """Sets the sections on mistakes and activations, or explains in them why they are missing."""
-        builders = {MISTAKES: mistakes_section} | ({ACTIVATIONS: activations_section} if shown_layers(network) else {})
+        """Sets the sections on metrics, mistakes and activations, or explains in them why they are missing."""
+        builders = {EVALUATION: evaluation_section, MISTAKES: mistakes_section}
+        builders |= {ACTIVATIONS: activations_section} if shown_layers(network) else {}
         try:
             analysis = analyze_errors(network, store(), seconds)
         except SECTION_ERRORS as error:

@@ -40,11 +40,15 @@ def picture(planes: np.ndarray, label: str, is_signed: bool = False) -> Markup:
     for index, plane in enumerate(np.rint(255 * fractions)):
         tile = sheet[index // columns * (height + 1) :, index % columns * (width + 1) :][:height, :width]
         tile[..., :3], tile[..., 3] = plane, 255
-    image, file = Image.fromarray(sheet), io.BytesIO()
+    image = Image.fromarray(sheet)
     image.thumbnail((MAX_SIDE, MAX_SIDE))
     is_smooth = max(image.size) >= SMOOTH_SIDE
     image_format = "jpeg" if is_smooth and count == 1 else "png"
-    (image.convert("RGB") if count == 1 else image).save(file, image_format, quality=85)
+    return embedded(image.convert("RGB") if count == 1 else image, label, image_format, is_smooth)
+
+
+def embedded(image: Image.Image, label: str, image_format: str = "png", is_smooth: bool = False) -> Markup:
+    image.save(file := io.BytesIO(), image_format, quality=85)
     source = f"data:image/{image_format};base64,{base64.b64encode(file.getvalue()).decode()}"
     return tag("img", src=source, alt=label, title=label, class_="smooth" if is_smooth else None)
 

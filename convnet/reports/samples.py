@@ -4,32 +4,56 @@ import numpy as np
 
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.reports.error_analysis import ErrorAnalysis, Mistake, Sample, shown_layers
+from convnet.reports.error_analysis import ErrorAnalysis, Mistake, Sample, has_tags, shown_layers
 from convnet.reports.markup import Content, Markup, note, tag
+from convnet.reports.masks import mask_legend, mask_picture
 from convnet.reports.pictures import as_square, picture, sample_picture
 
 MAX_CHANNELS, MAX_NUMBERS, MAX_FRAMES = 32, 4, 100
+MAX_TAGS, MAX_MASKS = 6, 12
 
 
 def mistakes_section(network: Network, analysis: ErrorAnalysis) -> Content:
-    seen = "all" if analysis.seen == analysis.total else f"{analysis.seen:,} of the"
-    notes = [*analysis.problems, f"Looked at {seen} {analysis.total:,} {analysis.kind} samples, without augmentation."]
+    notes = [*analysis.problems, f"Looked at {analysis.extent}, without augmentation."]
     if all(map(_is_flat, network.inputs)):
         notes.append("The inputs are flat, so the samples have no pictures.")
     parts: list[Content] = [note(" ".join(notes))]
     for layer, worst in analysis.mistakes.items():
-        wrong = analysis.wrong[layer]
+        wrong, is_tagged = analysis.wrong[layer], has_tags(layer, analysis.scorers[layer])
         summary = "It has no class labels, so these are the samples with the largest loss."
         if layer.activation == "FRAME_SOFTMAX" and wrong:
             error_rate = f"{wrong / analysis.frames[layer]:.2%}"
             summary = f"Wrong frames: {wrong:,} ({error_rate}). The samples with the largest loss per frame come first."
         elif layer.has_labels and wrong:
             summary = f"Wrong answers: {wrong:,} ({wrong / analysis.seen:.2%}). The most confident come first."
-        elif layer.has_labels:
+        elif is_tagged and wrong:
+            summary = (
+                f"Samples with a wrong tag: {wrong:,} ({wrong / analysis.seen:.2%}). The largest loss comes first."
+            )
+        elif layer.has_labels or is_tagged:
             summary = "No answer is wrong."
-        cards = tag("div", (_card(layer, mistake) for mistake in worst), class_="samples")
+        cards: Content
+        if layer.has_masks:
+            summary, cards = "These samples have the largest loss per pixel.", mask_cards(layer, worst[:MAX_MASKS])
+        else:
+            cards = tag("div", (_card(layer, mistake, is_tagged) for mistake in worst), class_="samples")
         parts += [tag("h3", layer.name) if len(analysis.mistakes) > 1 else "", tag("p", summary), cards]
     return parts
+
+
+def mask_cards(layer: Layer, samples: list[Mistake]) -> Content:
+    """Renders each sample's input, its predicted mask and its true mask side by side, below a legend."""
+
+    def card(mistake: Mistake) -> Markup:
+        (_, loss), sample, target = mistake
+        masks = {"predicted": sample.rows[layer], "true": target}
+        panels = [*(("input", picture) for picture in _inputs(sample))]
+        panels += [(name, mask_picture(layer, mask, f"{name} mask, {sample.place}")) for name, mask in masks.items()]
+        row = tag("div", (tag("div", picture, tag("span", name, class_="note")) for name, picture in panels))
+        return tag("figure", row, tag("figcaption", f"{sample.place}, loss {loss:.4g}"))
+
+    legend = mask_legend(layer, (mask for own in samples for mask in (own.sample.rows[layer], own.target)))
+    return [legend, tag("div", map(card, samples), class_="masks")]
 
 
 def activations_section(network: Network, analysis: ErrorAnalysis) -> Content:
@@ -74,17 +98,21 @@ def _feature_maps(layer: Layer, sample: Sample) -> Content:
     return (picture(plane, f"channel {index}") for index, plane in enumerate(maps))
 
 
-def _card(layer: Layer, mistake: Mistake) -> Markup:
+def _card(layer: Layer, mistake: Mistake, is_tagged: bool) -> Markup:
     """Renders one mistake, with its inputs, the prediction and the target."""
     (_, loss), sample, target = mistake
     output, pictures = sample.rows[layer], _inputs(sample)
-    lines: dict[str, str]
+    lines: dict[str, Content]
     if is_by_frame := layer.activation == "FRAME_SOFTMAX":
         predicted = np.where(target < 0, -1, output.reshape(layer.frames, -1).argmax(axis=1))
         lines = {"predicted": _sequence(layer, predicted), "true": _sequence(layer, target)}
     elif layer.has_labels or layer.activation == "SOFTMAX_DIST":
         true = int(target[0] if layer.has_labels else target.argmax())
         lines = {"predicted": _class(layer, output, int(output.argmax())), "true": _class(layer, output, true)}
+    elif is_tagged:
+        is_predicted, is_true = (output >= 0.5) & (target >= 0), target >= 0.5
+        kinds = {"extra": is_predicted & ~is_true, "missed": is_true & ~is_predicted, "right": is_true & is_predicted}
+        lines = {kind: _tags(layer, output, is_chosen) for kind, is_chosen in kinds.items() if is_chosen.any()}
     elif _is_flat(layer):
         lines = {"output": _numbers(output), "target": _numbers(target)}
     else:
@@ -98,8 +126,14 @@ def _card(layer: Layer, mistake: Mistake) -> Markup:
 
 def _class(layer: Layer, scores: np.ndarray, index: int) -> Markup:
     name = layer.config.class_name[index] if layer.config.class_name else f"class {index}"
-    score = f"{scores[index]:.1%}" if layer.activation.startswith("SOFTMAX") else f"{scores[index]:.3g}"
+    score = f"{scores[index]:.1%}" if layer.activation.startswith(("SOFTMAX", "LOGISTIC")) else f"{scores[index]:.3g}"
     return tag("span", tag("b", name), f" {score}")
+
+
+def _tags(layer: Layer, scores: np.ndarray, is_chosen: np.ndarray) -> Content:
+    indices = sorted(np.flatnonzero(is_chosen).tolist(), key=lambda index: -scores[index])
+    shown = [[", " * bool(at), _class(layer, scores, index)] for at, index in enumerate(indices[:MAX_TAGS])]
+    return [shown, ", …" * (len(indices) > MAX_TAGS)]
 
 
 def _sequence(layer: Layer, indices: np.ndarray) -> str:
@@ -111,4 +145,6 @@ def _sequence(layer: Layer, indices: np.ndarray) -> str:
 
 
 def _numbers(values: np.ndarray) -> str:
-    return ", ".join(f"{value:.3g}" for value in values[:MAX_NUMBERS]) + ", …" * (len(values) > MAX_NUMBERS)
+    return ", ".join(f"{value:.{3 if abs(value) < 999 else 6}g}" for value in values[:MAX_NUMBERS]) + ", …" * (
+        len(values) > MAX_NUMBERS
+    )

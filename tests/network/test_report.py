@@ -124,7 +124,7 @@ def test_every_way_to_name_a_run_finds_the_newest(project, monkeypatch):
     page = read_page(f"{prefix}.html")
     assert "20 of 20" in text(page)
     dots = [path.get("d").count("M") for path in page.iter("path") if path.get("class") == "dots"]
-    assert dots == [4, 4]  # two from each run
+    assert dots == [4] * 5  # two from each run, of the accuracies, the losses and the learning rate
     monkeypatch.chdir("runs")
     assert "all 43 validation samples" in text(report("."))
 
@@ -175,7 +175,7 @@ def test_repeated_steps_and_damaged_lines_are_dropped(tmp_path):
     }
     for name, lines in logs.items():
         (tmp_path / name).write_bytes(lines.encode())
-    train, valid, problems = read_logs([tmp_path / "a", tmp_path / "gone", tmp_path / "b"])
+    train, valid, problems, _ = read_logs([tmp_path / "a", tmp_path / "gone", tmp_path / "b"])
     np.testing.assert_array_equal(train[:, ::2], [[10, 0.1], [20, 0.2], [30, 0.5], [40, np.nan]])
     assert valid.tolist() == [[15, 0.1], [25, 0.6]]
     assert len(problems) == 2 and "a_train.log: left out 1 of its 4 lines" in problems[1]
