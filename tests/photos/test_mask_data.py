@@ -153,6 +153,15 @@ def test_a_file_names_the_classes(rng, file, text, encode):
     assert mask_classes("data") == ["sky", "red car", "sea"]
     np.testing.assert_array_equal(masks_of(network := network_for()), masks)
     assert network.last_output.config.class_name == ["sky", "red car", "sea"]
+    np.testing.assert_array_equal(masks_of(network_for(["sea", "red car", "sky"])), 2 - np.array(masks))
+
+
+@pytest.mark.parametrize("text", ["road\n", "field\nroad\n", "field 0 0 0\nroad 128 0 0\n", "0 field\n255 road\n"])
+def test_named_binary_masks_ignore_nothing(rng, text):
+    write_folder("data", masks := [blocks(rng, classes=2)], lambda mask: mask * np.uint8(255))
+    Path("data/classes.txt").write_text(text)
+    assert (names := mask_classes("data"))[1:] == ["road"]
+    np.testing.assert_array_equal(masks_of(network_for(names)), masks)
 
 
 @pytest.mark.parametrize(

@@ -57,20 +57,24 @@ def class_indices(values: Values, names: Sequence[str], count: int, owner: str) 
     if legend and legend.codes:
         listed = zip(legend.codes, legend.names, strict=True)
         stated |= {code: by_name[name] for code, name in listed if name in by_name}
-    are_indices = all(code < count or code == IGNORED for code in codes)
-    if stated and {*codes} <= {IGNORED, *stated}:
+    # The data's own file may list the model's classes in another order.
+    is_permuted = legend and len(by_name) == count and sorted(legend.names) == sorted(names)
+    order = [by_name[name] for name in legend.names] if legend and is_permuted else list(range(count))
+    has_other_numbers = legend and legend.codes and stated and max(stated) < COLOR
+    are_indices = not has_other_numbers and all(code < count or code == IGNORED for code in codes)
+    if count == 2 and WHITE in codes and {*codes} <= {0, WHITE} and WHITE not in stated:
+        indices = {0: order[0], WHITE: order[1]}
+    elif stated and {*codes} <= {IGNORED, *stated}:
         indices = {IGNORED: IGNORED} | stated
-    elif count == 2 and {*codes} <= {0, WHITE}:
-        indices = {0: 0, WHITE: 1}
     elif codes == [0, WHITE]:
         raise ConvnetError(
             f"the masks of '{values.origin}' are binary, with only 0 and 255, but {owner} has {count} classes; give it "
             "2, or save each pixel's class index."
         )
     elif are_indices:
-        indices = {code: code for code in codes}
+        indices = dict(enumerate(order)) | {IGNORED: IGNORED}
     elif not stated and codes[-1] < COLOR and len(levels := _levels(codes)) == count:
-        indices = {IGNORED: IGNORED} | {level: index for index, level in enumerate(levels)}
+        indices = {IGNORED: IGNORED} | dict(zip(levels, order, strict=True))
     else:
         raise _unknown_value(values, stated or range(count), owner)
     if all(indices[code] == IGNORED for code in codes):
