@@ -51,5 +51,6 @@ class Saver:
         self._best.save(self._files.best)
 
     def _save_checkpoint(self, position: Position) -> None:
+        self._files.sync_history()
         more = itertools.chain(self._average.state(), self._record.datasets())
         checkpoint.save(self._files.checkpoint, self._store, position, more)

@@ -101,6 +101,12 @@ def with_jittered_images(project, monkeypatch):
     project.edit("valid.pbtxt", IMAGES, f'data_config {{ layer_name: "input" {stream} }}\n')
 
 
+def with_accumulated_images(project, monkeypatch):
+    with_jittered_images(project, monkeypatch)
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 accumulate_steps: 2")
+    project.edit("train.pbtxt", "batch_size: 8", "batch_size: 3")
+
+
 def streamed(project, monkeypatch):
     monkeypatch.setattr(feed, "MAX_RESIDENT_FRACTION", 0)
 
@@ -111,7 +117,16 @@ def resident(project, monkeypatch):
 
 @pytest.mark.parametrize(
     "vary",
-    [resident, streamed, with_views, with_color_noise, with_gaussian_dropout, with_lbfgs, with_jittered_images],
+    [
+        resident,
+        streamed,
+        with_views,
+        with_color_noise,
+        with_gaussian_dropout,
+        with_lbfgs,
+        with_jittered_images,
+        with_accumulated_images,
+    ],
 )
 def test_20_steps_equal_7_and_13(project, device_name, monkeypatch, vary):
     vary(project, monkeypatch)

@@ -74,6 +74,11 @@ class RunFiles:
     def log_epochs(self, epochs: Iterable[Epoch]) -> None:
         _append(self._history, as_lines(epochs))
 
+    def sync_history(self) -> None:
+        """Puts the history on the disk, so that after a power cut it is not behind the next checkpoint."""
+        with contextlib.suppress(OSError), open(self._history, "rb") as file:  # A run of no steps has none.
+            os.fsync(file.fileno())
+
 
 def _one_second_after(stamp: str) -> str:
     try:
