@@ -4,7 +4,7 @@ set -u
 cd "$(dirname "$0")/.." || exit
 PYTHON=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 LOGS=${LOGS:-build/gpu-logs}
-PARTS="quick tests sanitize_ops sanitize_rest jpeg package speed accuracy photos peer"
+PARTS="quick tests sanitize_ops sanitize_rest jpeg package speed accuracy photos peer fine_tuning"
 TRAINING="lenet resnet20 vgg-bn alexnet resnet50 adder-resnet20 char-lstm"
 INFERENCE="inception-infer-1 resnet50-infer-1 resnet50-infer-256"
 REGNET="timm:regnetx_016:train:128 timm:regnetx_016:infer:256"
@@ -87,6 +87,10 @@ part_photos() {
     benchmark photos_extract "$PHOTOS" ${MODEL:+--model "$MODEL"} --ours-only --count 5000 50000
     benchmark photos_train "$PHOTOS" --warm-up 40
     benchmark hub_agreement "$PHOTOS" ${MODEL:+"$MODEL"} --precision float32 float16 bfloat16
+}
+
+part_fine_tuning() {
+    benchmark fine_tuning "${CLASSES:?name a folder with train/ and test/}/train" "$CLASSES/test" --device "$CUDAMAT_DEVICE"
 }
 
 part_peer() {

@@ -10,6 +10,7 @@ from typing import Any
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 FITS = ("crop", "stretch", "letterbox")
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest", "corner_bilinear")
+TASKS = ("classification", "multilabel", "regression", "segmentation")
 MAX_TEMPERATURE = 1_000_000
 
 
@@ -90,6 +91,10 @@ def _numbers(text: str) -> list[float]:
         raise ArgumentTypeError(f"'{text}' is not a list of numbers, such as 0.5,0.5,0.5") from None
 
 
+def _class_weights(text: str) -> str | list[float]:
+    return text.lower() if text.lower() == "balanced" else _numbers(text)
+
+
 def _fixed_precision(text: str) -> str:
     if text.lower() == "auto":
         raise ArgumentTypeError("auto is for extract and predict; here, name a precision such as bfloat16 or float32")
@@ -121,7 +126,7 @@ CLASS_NAMES = Argument(
 
 OWN_MODEL = [Argument("model", type=Path, metavar="MODEL.pbtxt", help="the network"), DEVICE, PRECISION, ENGINE]
 ANY_MODEL = [
-    Argument("model", metavar="MODEL", help="a .pbtxt, .onnx or Darknet .cfg file, or hf:timm/NAME"),
+    Argument("model", metavar="MODEL", help="a .pbtxt, .onnx or Darknet .cfg file, a run's folder, or hf:timm/NAME"),
     Argument(
         "--weights",
         type=Path,
@@ -152,10 +157,42 @@ PREPROCESSING = Group(
     Argument("--bgr", action="store_true", default=None, help="the channels are blue, green, red"),
     BIT_DEPTH,
 )
+RECIPE = Group(
+    "recipe",
+    "Each overrides the model's own, or the default recipe.",
+    Argument("--epochs", type=float, metavar="N", help="passes over the training data"),
+    Argument("--lr", type=float, metavar="R", help="the peak learning rate of every layer"),
+    Argument("--weight-decay", type=float, metavar="D"),
+    Argument("--layer-decay", type=float, metavar="F", help="the factor between successive depths' learning rates"),
+    Argument(
+        "--freeze",
+        nargs="?",
+        const=True,
+        metavar="LAYER",
+        help="this layer and all before it (default: all but the head)",
+    ),
+    Argument("--hold-out", type=float, metavar="F", help="the fraction of TRAIN to validate on, without VALID"),
+    Argument("--early-stopping", type=int, metavar="N", help="stop after so many validations without a better one"),
+    Argument("--ema-decay", type=float, metavar="F", help="validate and keep a moving average of the weights"),
+    Argument("--accumulate-steps", type=count, metavar="N", help="batches for each update"),
+    Argument("--class-weights", type=_class_weights, metavar="W,W", help="one for each class, or `balanced`"),
+    Argument("--label-smoothing", type=float, metavar="F"),
+    Argument("--flip", action="store_true", default=None, help="mirror half the images"),
+    Argument("--min-crop-area", type=float, metavar="F", help="of a random crop; 1 turns cropping off"),
+    Argument("--color-jitter", type=float, metavar="F", help="such as 0.4"),
+    Argument("--trivial-augment", action="store_true", default=None),
+    Argument("--random-erasing", type=float, metavar="P", help="its probability, such as 0.25"),
+    Argument("--mixup", type=float, metavar="ALPHA", help="such as 0.2"),
+    Argument("--cutmix", type=float, metavar="ALPHA", help="such as 1"),
+    Argument("--mix-probability", type=float, metavar="P", help="the fraction of steps that are mixed"),
+    Argument("--seed", type=_seed, metavar="N"),
+)
 TABLES = "tables", "Name a column by its header, or by its number from 1."
 IMAGE_COLUMN = Argument("--image-column", metavar="C", help="the column of image paths or ids (default: detected)")
 COLUMNS = Group(
-    *TABLES, IMAGE_COLUMN, Argument("--label-column", metavar="C", help="the column of labels (default: detected)")
+    *TABLES,
+    IMAGE_COLUMN,
+    Argument("--label-column", metavar="C", help="the labels' column, or several: A,B (default: detected)"),
 )
 IMAGE_OPTIONS: list[Argument | Group] = [
     Argument("--batch-size", type=count, metavar="N", help="images at a time; it changes results by rounding alone"),
@@ -189,23 +226,26 @@ COMMANDS: Commands = {
         ],
     ),
     "train": (
-        "Train a network.",
+        "Train a network, or fine-tune a pretrained one.",
         [
-            *OWN_MODEL,
+            *ANY_MODEL,
+            *OWN_MODEL[1:],
             Argument(
                 "train",
                 type=Path,
                 nargs="?",
                 metavar="TRAIN",
-                help="a data config, a folder of class folders, a list of `path label`, or a text (default: the "
-                "model's own)",
+                help="a data config, a folder or table of labeled images, or a text (default: the model's own)",
             ),
             Argument("valid", type=Path, nargs="?", metavar="VALID", help="the data to validate on, likewise"),
+            Argument("--task", type=str.lower, choices=TASKS, help="default: what the data makes clear"),
+            Argument("--output", type=Path, metavar="FOLDER", help="for the run's files (default: in runs/)"),
             DEVICES,
             *RUN_OPTIONS,
             Argument("--batch-size", type=count, metavar="N", help="overrides the training data's"),
             switch("--skip-bad", "skip images that cannot be read"),
-            BIT_DEPTH,
+            RECIPE,
+            PREPROCESSING,
             COLUMNS,
         ],
     ),

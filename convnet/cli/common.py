@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from convnet.formats.pbtxt import schema
 from convnet.inference.opening import ModelSource
@@ -11,16 +12,20 @@ from convnet.support.errors import ConvnetError
 
 def model_source(arguments: Namespace) -> ModelSource:
     flags = vars(arguments)
-    fields = ["preset", *schema.Preprocessing.DESCRIPTOR.fields_by_name]
     return ModelSource(
         arguments.model,
         arguments.weights,
         arguments.input_size,
-        {field: flags[field] for field in fields if flags.get(field) is not None},
+        preprocessing_of(arguments),
         arguments.random_weights,
         flags.get("precision"),
         flags.get("engine"),
     )
+
+
+def preprocessing_of(arguments: Namespace, skipped: str = "") -> dict[str, Any]:
+    flags, fields = vars(arguments), ["preset", *schema.Preprocessing.DESCRIPTOR.fields_by_name]
+    return {field: flags[field] for field in fields if flags.get(field) is not None and field != skipped}
 
 
 def ranks_of(arguments: Namespace) -> Ranks:

@@ -1,17 +1,25 @@
 """Builds the data config for labeled data in any form: a folder, a table, a data config, or a program's arrays."""
 
+import contextlib
+import copy
 import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from convnet.data.arrays import Arrays
+from convnet.data.dataset import Dataset
 from convnet.data.images.config import default_dataset_for, names_images, recordable
+from convnet.data.plain import without_augmentation
 from convnet.data.tables.reader import DETECTED, Columns
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError
+
+MAX_READ_VALUES = 1 << 25
 
 Data = Path | Arrays
 
@@ -29,6 +37,16 @@ def as_data(data: Any, name: str = "the data") -> Data:
     )
 
 
+def read_targets(network: Network, config: schema.DatasetConfig) -> np.ndarray:
+    """Returns the last output's rows of targets, as they are stored. Of many masks, it returns an even sample."""
+    network, plain = Network(copy.deepcopy(network.model)), without_augmentation(config, 1)
+    plain.ClearField("hold_out")
+    output = network.last_output
+    with contextlib.closing(Dataset(network, plain, [*network.inputs, output], True, may_skip=True)) as dataset:
+        count = min(dataset.rows, max(MAX_READ_VALUES // output.row.size, 1))
+        return dataset.streams[network.data_owner(output).name].read(np.arange(count) * dataset.rows // count)[0]
+
+
 def is_config(data: Data) -> bool:
     return isinstance(data, Path) and not names_images(data)
 
@@ -37,7 +55,8 @@ def dataset_for(
     network: Network, data: str | Data, is_for_training: bool, columns: Columns = DETECTED
 ) -> schema.DatasetConfig:
     """Returns the data config that gives `data` to the network's input and outputs. It reads no image."""
-    if isinstance(data := as_data(data), Path):
+    data = as_data(data)
+    if isinstance(data, Path):
         if not os.path.exists(data):
             raise ConvnetError(f"there is no folder or file '{data}' (the working directory is {Path.cwd()}).")
         if is_config(data):

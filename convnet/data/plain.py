@@ -4,10 +4,14 @@ import copy
 
 from convnet.formats.pbtxt import schema
 
-DATASET_FIELDS = ("chunk_size", "max_reuse_count", "randomize_cpu", "randomize_gpu", "multiplicity", "mixup", "cutmix")
+DATASET_FIELDS = (
+    *("chunk_size", "max_reuse_count", "randomize_cpu", "randomize_gpu", "random_access_chunk_size", "multiplicity"),
+    *("mixup", "cutmix", "mix_probability"),
+)
 STREAM_FIELDS = (
     *("can_translate", "can_flip", "jitter_raw_image", "random_resized_crop"),
     *("pca_noise_stddev", "color_jitter", "trivial_augment", "random_erasing"),
+    *("min_crop_area", "random_rotate_max_angle", "min_scale"),
 )
 
 

@@ -126,12 +126,12 @@ def from_array(origin: str, given: Any, task: str | None) -> Targets:
         return from_tags(origin, tags)
     try:
         values = np.asarray(given)
-        values = np.array(values.tolist()) if values.dtype.kind in "OT" and not _has_gap(values) else values
+        if values.dtype.kind in "OUT":  # NumPy would turn a NaN among words into a word.
+            _refuse_gaps(origin, objects := np.asarray(given, object))
+            values = np.array(objects.tolist())
     except ValueError:
         raise ConvnetError(f"{origin} differ in length; for lists of tags, give --task multilabel.") from None
     if values.dtype.kind not in "biufUS" or values.ndim not in (1, 2) or not values.size:
-        if values.dtype.kind == "O" and (gap := _has_gap(values)):
-            raise ConvnetError(f"{origin}: target {gap - 1} (from 0) is missing; fill it in, or remove the image.")
         raise ConvnetError(
             f"{origin} are {values.dtype} of the shape {values.shape}; give a label or a number for each image, a row "
             "of numbers or tags for each, or masks of the shape (N, H, W)."
@@ -197,10 +197,10 @@ def _as_tag_lists(given: Any, task: str | None) -> list[list[str]]:
     return []
 
 
-def _has_gap(values: np.ndarray) -> int:
-    """Returns the number, from 1, of the first sample that has None or NaN among its objects, or else 0."""
-    gaps = (at for at, item in np.ndenumerate(values) if item is None or (isinstance(item, float) and np.isnan(item)))
-    return next((at[0] + 1 for at in gaps if at), 0)
+def _refuse_gaps(origin: str, objects: np.ndarray) -> None:
+    for place, item in np.ndenumerate(np.atleast_1d(objects)):
+        if item is None or (isinstance(item, float) and np.isnan(item)):
+            raise ConvnetError(f"{origin}: target {place[0]} (from 0) is missing; fill it in, or remove the image.")
 
 
 def _refuse(origin: str, values: np.ndarray, is_bad: np.ndarray, wanted: str) -> None:

@@ -19,7 +19,7 @@ from convnet.formats.pbtxt.preprocessing import rescale
 from convnet.formats.pbtxt.reader import input_paths, read_config
 from convnet.formats.pbtxt.target_scale import fold_target_scale
 from convnet.formats.pbtxt.writer import set_from
-from convnet.formats.runs.weight_choice import choose_run, refuse_random_weights
+from convnet.formats.runs.weight_choice import best_of, choose_run, newest_run_in, refuse_random_weights
 from convnet.inference.input_preprocessing import bind_to_run, inherit_from_pretrained, with_overrides
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError, concerning
@@ -85,6 +85,16 @@ def is_foreign(name: str) -> bool:
     return is_hub_name(name) or Path(name).suffix.lower() in (".onnx", ".cfg")
 
 
+def is_model_file(name: str) -> bool:
+    """Returns whether the name can only mean a .pbtxt, whatever its file extension."""
+    return (
+        not is_foreign(name)
+        and Path(name).suffix.lower() not in NOT_MODELS
+        and os.path.exists(name)
+        and not os.path.isdir(name)
+    )
+
+
 def open_model(
     name: str | os.PathLike[str],
     weights: str | os.PathLike[str] | None = None,
@@ -99,14 +109,14 @@ def open_model(
     name, path = os.fspath(name), Path(weights).expanduser() if weights else None
     if random_weights and (path or is_foreign(name)):
         raise ConvnetError("--random-weights is for a .pbtxt that is given no --weights; leave it out.")
-    opened = _read(name, path, _as_pair(input_size), random_weights)
+    opened = _read(name, path, as_pair(input_size), random_weights)
     return with_overrides(opened, preprocessing)
 
 
 def open_network(name: str, weights: Path | None, input_size: tuple[int, int] | None) -> Network:
     """Returns a .pbtxt as it is written or, given `weights`, with the preprocessing and the alphabet of their run."""
     if (path := Path(name).expanduser()).suffix.lower() == ".pbtxt" and not weights:
-        return _network_of(read_config(path, schema.Model), path, _as_pair(input_size))
+        return _network_of(read_config(path, schema.Model), path, as_pair(input_size))
     return open_model(name, weights, input_size).network
 
 
@@ -146,6 +156,10 @@ def _read(name: str, weights: Path | None, size: tuple[int, int] | None, random_
         from convnet.formats.darknet.model import read_darknet
 
         return read_darknet(path, weights, size)
+    if path.is_dir() and (run := newest_run_in(path)):
+        return _read_pbtxt(run.model_path, weights or best_of(run).checkpoint, size, random_weights)
+    if (path / "config.json").is_file():
+        raise ConvnetError(f"'{name}' is a folder of timm's or transformers' files; write hf:{name}.")
     if suffix in NOT_MODELS:
         raise ConvnetError(f"{name} {NOT_MODELS[suffix]}.")
     if name.startswith("timm/") and not os.path.exists(path):
@@ -158,6 +172,7 @@ def _read(name: str, weights: Path | None, size: tuple[int, int] | None, random_
 def _read_pbtxt(path: Path, named: Path | None, size: tuple[int, int] | None, random_weights: bool) -> Imported:
     model = read_config(path, schema.Model)
     if run := None if random_weights else choose_run(model, path, named):
+        run = best_of(run) if model.load_best and not (named and named.is_file()) else run
         bind_to_run(model, path, run)
     else:
         inherit_from_pretrained(model)
@@ -193,29 +208,30 @@ def _check_memory(network: Network) -> None:
 
 def _network_of(model: schema.Model, path: Path, size: tuple[int, int] | None) -> Network:
     with concerning(path):
-        return _resized(Network(model), size) if size else Network(model)
+        return resized(Network(model), size) if size else Network(model)
 
 
-def _resized(network: Network, size: tuple[int, int]) -> Network:
+def resized(network: Network, size: tuple[int, int]) -> Network:
+    """Changes the size of the inputs in the network's model, and returns the network that this makes."""
     for layer in network.inputs:
         layer.config.image_size_y, layer.config.image_size_x = size
         rescale(layer.config.preprocessing, layer.shape[:2], size)
     remedy = "Leave out --input-size or, for an imported model, give it to `convnet import`."
     try:
-        resized = Network(network.model)
+        changed = Network(network.model)
     except ConvnetError as error:
         raise ConvnetError(f"the network cannot take a {size[0]}x{size[1]} input: {error} {remedy}") from None
     sources = {op.label: op.x.shape for op in network.graph.ops if op.picks_fixed_pixels}
-    for op in resized.graph.ops:
+    for op in changed.graph.ops:
         if op.picks_fixed_pixels and op.x.shape[:2] != sources[op.label][:2]:
             raise ConvnetError(
                 f"{op.label} picks fixed pixels of a {sources[op.label]} source, which would become {op.x.shape}. "
                 f"{remedy}"
             )
-    return resized
+    return changed
 
 
-def _as_pair(size: Any) -> tuple[int, int] | None:
+def as_pair(size: Any) -> tuple[int, int] | None:
     if size is None:
         return None
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)

@@ -4,7 +4,8 @@ import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence, Set
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -13,16 +14,24 @@ from convnet.data.images.formats.loading import Source
 from convnet.data.images.listing import find_images
 from convnet.data.images.pixel_arrays import as_images
 from convnet.data.images.preprocessing import transform_for
+from convnet.data.tables.reader import Columns
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import Statistics, is_image, states_scale, statistics_for, takes_images
+from convnet.formats.pbtxt.tasks import task_of
+from convnet.formats.runs.history import history_of
+from convnet.formats.runs.saved import SavedRun
 from convnet.inference.arrays import as_finite_rows, as_floats, as_indices, as_numbers, with_batch_at
 from convnet.inference.compiler import POOLS
 from convnet.inference.image_arrays import as_batch, fits_as_it_is, in_layer_order
 from convnet.inference.input_preprocessing import require_scale
+from convnet.inference.opening import ModelSource
 from convnet.inference.runner import Request, Runner, mean_of_views
-from convnet.support.errors import ConvnetError
+from convnet.support.errors import ConvnetError, spelling_flags_as_keywords
 from cudamat.runtime.devices import get_device
+
+if TYPE_CHECKING:
+    from convnet.inference.evaluation.metrics import Metrics
 
 AS_FLOATS = "A float32 array needs none."
 
@@ -38,17 +47,70 @@ class Predictor:
     For a one_hot input `x` is an (N, frames) array of indices.
     Results are float32, with a row per sample: (N, C) for a layer of one pixel or a pooled one, and otherwise NCHW.
     An ONNX model's outputs have the shapes that its file gives them.
+
+    `history` has a dict for each epoch of the run that the weights come from.
     """
 
-    def __init__(self, opened: Imported, device: str | None) -> None:
+    def __init__(self, opened: Imported, device: str | None, source: ModelSource | None = None) -> None:
+        self._source, self._device = source or ModelSource(opened.network.model.name), device
         self._gpu_process = os.getpid() if get_device(device).is_gpu else None
         self._opened, self._runner = opened, Runner(opened.network, opened.weights, device)
         # Each process has its own lock, because a fork may copy one that another thread holds.
         self._locks: dict[int, threading.Lock] = {}
+        self._origin = opened.weights.origin
+        self.history = history_of(self._origin) if self._origin else []
 
     @property
     def layers(self) -> list[str]:
         return [config.name for config in self._opened.network.model.layer]
+
+    @property
+    def task(self) -> str:
+        """Returns "classification", "multilabel", "regression" or "segmentation"."""
+        return task_of(self._opened.network)
+
+    @property
+    def class_names(self) -> list[str]:
+        """Returns the name of each column that `predict` gives, or an empty list if they have none."""
+        self._name_classes()
+        return list(self._opened.network.last_output.config.class_name)
+
+    @property
+    def path(self) -> Path | None:
+        """Returns the saved model of the run that the weights come from, if they come from a run."""
+        run = SavedRun(origin) if (origin := self._origin) else None
+        return run.model_path if run and run.model else None
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        task: str | None = None,
+        class_names: Sequence[str] | None = None,
+        image_column: str | None = None,
+        label_column: str | Sequence[str] | None = None,
+        skip_bad: bool = False,
+    ) -> "Metrics":
+        """Returns the task's metrics on a folder, a table, a data config or `(images, targets)`."""
+        from convnet.inference.evaluation.evaluate import evaluate_data
+
+        self._check_process()
+        self._name_classes()
+        keywords = spelling_flags_as_keywords(["task", "class_names", "image_column", "label_column", "skip_bad"])
+        with keywords, self._locks.setdefault(os.getpid(), threading.Lock()):
+            columns = Columns.given(image_column, label_column)
+            return evaluate_data(
+                self._opened, data, self._device, task=task, class_names=class_names, columns=columns, skip_bad=skip_bad
+            )
+
+    def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes the network as ONNX, with its preprocessing and class names."""
+        from convnet.inference.exporting import export_opened
+
+        if (file := Path(path).expanduser()).suffix.lower() != ".onnx":
+            raise ConvnetError(f"the path is '{path}'; name a file that ends in .onnx.")
+        with spelling_flags_as_keywords(["overwrite"]):
+            export_opened(self._source, self._opened, file, overwrite=overwrite)
 
     def predict(self, x: Any, *, ten_crop: bool = False) -> np.ndarray:
         """Returns the network's last output."""
@@ -65,11 +127,7 @@ class Predictor:
         if not names:
             raise ConvnetError("no layer is named; give one or more of this network's `layers`.")
         request = Request(tuple(self._opened.network.layer(str(name)) for name in names), pool, ten_crop)
-        if self._gpu_process not in (None, os.getpid()):
-            raise ConvnetError(
-                "a GPU cannot be used after a fork. Start the process with multiprocessing's 'spawn' method, and load "
-                "the network there."
-            )
+        self._check_process()
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             count, batches = self._run(request, x)
             results = [np.empty((count, *self._shape(layer, pool)), np.float32) for layer in request.layers]
@@ -82,6 +140,17 @@ class Predictor:
             if not pool and (place := self._opened.batch_places.get(layer.name)):
                 results[index] = with_batch_at(results[index], *place)
         return dict(zip(names, results, strict=True))
+
+    def _name_classes(self) -> None:
+        if not (output := self._opened.network.last_output).config.class_name:
+            self._source.name_classes(output)
+
+    def _check_process(self) -> None:
+        if self._gpu_process not in (None, os.getpid()):
+            raise ConvnetError(
+                "a GPU cannot be used after a fork. Start the process with multiprocessing's 'spawn' method, and load "
+                "the network there."
+            )
 
     def _run(self, request: Request, x: Any) -> Results:
         if (layer := self._runner.input_of(request)).config.one_hot:

@@ -2,7 +2,8 @@
 
 import contextlib
 import difflib
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 
 from convnet.support.config_lines import with_line
 from convnet.support.exceptions import ConvnetError
@@ -12,6 +13,8 @@ __all__ = ["ConvnetError", "concerning", "suggestion"]
 
 MAX_LISTED_CHOICES = 12
 MAX_COMPARED_CHARACTERS = 200  # Comparing two names takes quadratic time.
+SWITCHES = ("resume", "overwrite", "skip_bad", "allow_changed_data", "random_weights")
+_FLAG = re.compile(r"`convnet [^`]*`|(?<![\w/-])--(?P<flag>[a-z-]+)(?: (?P<value>\d+\b|(?<=--task )\w+))?")
 
 
 @contextlib.contextmanager
@@ -21,6 +24,28 @@ def concerning(subject: object) -> Iterator[None]:
         yield
     except (ConvnetError, ShapeError) as error:
         raise ConvnetError(with_line(f"{subject}: {error}")) from None
+
+
+@contextlib.contextmanager
+def spelling_flags_as_keywords(keywords: Collection[str]) -> Iterator[None]:
+    """Makes the block's errors name those of a Python function's `keywords` in place of the command's flags."""
+    try:
+        yield
+    except ConvnetError as error:
+        raise ConvnetError(_as_keywords(str(error), keywords)) from None
+
+
+def _as_keywords(message: str, keywords: Collection[str]) -> str:
+    """Turns `--hold-out 0` into `hold_out=0`, and `--resume` into `resume=True`. Quoted commands stay as they are."""
+
+    def spelled(match: re.Match[str]) -> str:
+        if not match["flag"] or (name := match["flag"].replace("-", "_")) not in keywords:
+            return match[0]
+        if value := match["value"]:
+            return f"{name}={value}" if value.isdecimal() else f'{name}="{value}"'
+        return f"{name}=True" if name in SWITCHES else f"`{name}`"
+
+    return _FLAG.sub(spelled, message)
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Reports notes, warnings and progress through `logging`. Every message has its control characters escaped."""
 
 import contextlib
+import contextvars
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from convnet.support.terminal import escape, say
 
 NOTICES = logging.getLogger("convnet")
 PROGRESS = logging.getLogger("convnet.progress")
+_is_muted = contextvars.ContextVar("is_muted", default=False)
 
 Printer = Callable[[int, str], None]  # takes a record's level and its message
 
@@ -43,6 +45,16 @@ def log_progress(line: str) -> None:
     PROGRESS.info(escape(line), stacklevel=2)
 
 
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drops this thread's notes and warnings, for work that is done again later."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
+
+
 def print_notice(level: int, text: str) -> None:
     say(f"warning: {text}" if level >= logging.WARNING else text, file=sys.stderr)
 
@@ -61,6 +73,8 @@ def routing(logger: logging.Logger, printer: Printer) -> Iterator[None]:
 
 
 def _notify(level: int, text: str) -> None:
+    if _is_muted.get():
+        return
     if NOTICES.hasHandlers():
         NOTICES.log(level, escape(text), stacklevel=3)
     elif NOTICES.isEnabledFor(logging.WARNING) and level >= NOTICES.level:

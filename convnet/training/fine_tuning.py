@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from convnet.formats.initialization import starts_untrained
 from convnet.formats.pbtxt.freezing import freeze, is_fixed
 from convnet.formats.pbtxt.heads import find_head, is_trained
 from convnet.formats.pbtxt.network import Network
@@ -24,12 +25,9 @@ RECIPE = {
     "default_weight_optimizer": OPTIMIZER | {"l2_decay": 0.01},
     "default_bias_optimizer": OPTIMIZER,
 }
-NEW_HEAD = {
-    "initialization": "DENSE_GAUSSIAN_SQRT_FAN_IN",
-    "init_wt": 0.1,  # Small weights keep the head's first gradients from upsetting the trained layers.
-    "weight_optimizer": {"epsilon": 0.01},
-    "bias_optimizer": {"epsilon": 0.01},
-}
+# Small weights keep the head's first gradients from upsetting the trained layers.
+HEAD_INITIALIZATION = {"initialization": "DENSE_GAUSSIAN_SQRT_FAN_IN", "init_wt": 0.1}
+NEW_HEAD = HEAD_INITIALIZATION | {"weight_optimizer": {"epsilon": 0.01}, "bias_optimizer": {"epsilon": 0.01}}
 MAX_BN_F = 0.9  # With this momentum, the running statistics follow the new data within a short run.
 
 
@@ -42,6 +40,14 @@ def with_recipe(network: Network, weights: Weights, name: str, checkpoint: str) 
         if layer.batch_normalize:
             layer.bn_f = min(layer.bn_f, MAX_BN_F)
     return Network(model)
+
+
+def inherited_weights(network: Network, source: Weights) -> Weights:
+    """Returns those of the source's weights that the network starts from."""
+    kept = {parameter.name for parameter in network.parameters if not starts_untrained(parameter, network.model)}
+    weights = Weights([parameter for parameter in source.parameters if parameter.name in kept])
+    weights.update(source)
+    return weights
 
 
 def freeze_up_to(network: Network, last: str) -> Network:

@@ -10,7 +10,6 @@ from convnet.data.masks.listing import refuse_masks
 from convnet.data.tables.reader import DETECTED, Columns
 from convnet.formats import checkpoint
 from convnet.formats.draft import Imported, plain_name
-from convnet.formats.initialization import starts_untrained
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.new_head import with_new_head
 from convnet.formats.pbtxt.preprocessing import is_image, mark_unknown, states_scale, statistics_for, takes_images
@@ -97,9 +96,7 @@ def _reference_to(weights: Path) -> str:
 
 
 def _write(network: Network, source: Weights, comment: str, guard: OverwriteGuard) -> None:
-    kept = {parameter.name for parameter in network.parameters if not starts_untrained(parameter, network.model)}
-    weights = Weights([parameter for parameter in source.parameters if parameter.name in kept])
-    weights.update(source)
+    weights = fine_tuning.inherited_weights(network, source)
     with guard.replacing() as (text, raw):
         text.write(model_text(network.model, comment).encode(errors="replace"))
         with writing_hdf5(raw) as file:

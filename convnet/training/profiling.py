@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convnet.data.arrays import Arrays
 from convnet.data.images.config import names_images
 from convnet.data.synthetic import BYTE_MEAN, BYTE_STD, random_dataset, random_images
 from convnet.data.text.config import names_text, train_on_text
@@ -131,6 +132,7 @@ def run_once(network: Network, weights: Weights, device_name: str | None, images
 def _one_batch_trainer(settings: TrainingSettings, folder: Path) -> Trainer:
     """Returns a trainer that repeats one batch, and learns nothing. Any random data is written into `folder`."""
     model, device, data = read_model(settings), get_device(settings.device), settings.train
+    assert not isinstance(data, Arrays)
     dataset, is_config = model.train_dataset, False
     if data and names_text(model, data):
         train_on_text(model, data, has_validation=True)

@@ -1,4 +1,4 @@
-"""Sets up a training run and carries it out. `run_training` is what `convnet train` calls."""
+"""Sets up a training run and carries it out. The model must state its own recipe."""
 
 import contextlib
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from convnet.compiler.describing import describe_device
 from convnet.compiler.optimizers import check_learning_rates
-from convnet.data.images.config import image_streams, names_images
+from convnet.data.images.config import image_streams, names_images, recordable
 from convnet.data.text.config import keep_alphabet, text_streams
 from convnet.formats import checkpoint
 from convnet.formats.initialization import initialize
@@ -63,6 +63,8 @@ def run_training(
             with ranks.stopping_on(signals), ranks.together():
                 model = read_model(settings)
                 base_folder = _relocate_saved_model(model, settings.model)
+                if settings.output:
+                    model.checkpoint_dir = recordable(settings.output)
                 prepared = _prepare(model, settings, ranks)
                 cleanup.callback(prepared.trainer.close)
         except Stopped:
@@ -82,12 +84,13 @@ def _relocate_saved_model(model: schema.Model, path: Path) -> Path:
 def _prepare(model: schema.Model, settings: TrainingSettings, ranks: Ranks) -> PreparedRun:
     """Prepares the run. When resuming, it falls back from a damaged checkpoint to the one that preceded it."""
     has_default_augmentation = (
-        settings.train and names_images(settings.train) and not image_streams(model.train_dataset)
+        isinstance(settings.train, Path) and names_images(settings.train) and not image_streams(model.train_dataset)
     )
     apply_settings(model, settings)
     source = resuming.starting_run(model, settings)
     if has_default_augmentation and source and source.model:
         resuming.keep_augmentation(model, source.model)
+        settings.recipe.augment(model)
     while True:
         try:
             with ranks.together():
@@ -178,7 +181,9 @@ def _train(
         log_progress(f"Saved step {step} in {files.checkpoint}; {files.model.name} beside it loads it.")
         if prepared.average.is_on:
             log_progress(f"For the averaged weights, give --weights {files.average}.")
-        if best_step not in (None, step):
+        if best_step is not None and trainer.model.load_best:
+            log_progress(f"Step {best_step} validated best, so its weights are the ones that are loaded.")
+        elif best_step not in (None, step):
             log_progress(f"Step {best_step} validated best; for its weights, give --weights {files.best}.")
         if not loop.is_finished:
             log_progress("Stopped early. To continue, run the same command with --resume.")

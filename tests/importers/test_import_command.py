@@ -124,7 +124,7 @@ def test_a_run_does_not_resume_with_other_classes(project, darknet, rng):
     Path("photos/red").rename("photos/amber")
     project.run("import", "net.cfg", "--classes", "photos", "--output", "tuned.pbtxt", "--overwrite")
     assert "class_name 0 (from 0) is 'amber'" in project.run("train", "tuned.pbtxt", "photos", "--resume", status=1)
-    assert "first run `convnet import net.cfg" in project.run("train", "net.cfg", "photos", status=1)
+    assert "with 3 outputs: amber" in project.run("train", "net.cfg", "photos", "--epochs", 1)
 
 
 def test_a_trained_model_of_ours_is_imported_without_its_run(project):

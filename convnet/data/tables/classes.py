@@ -99,10 +99,10 @@ def _problems(labels: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield label, f"has the label {shown(label)}, {GARBLED}"
     for label, number in numbers.items():
         if number != int(number) and len(numbers) >= len(words):
-            remedy = f"For a regression, give the targets as a TXT stream of a data config. {_IF_THEY_ARE_CLASSES}"
+            remedy = f"For a regression, train with --task regression. {_IF_THEY_ARE_CLASSES}"
             yield label, f"has the label {shown(label)}, which is a real value and not a class. {remedy}"
     for label in tag_lists(words, labels):
-        remedy = f"For several, give a LOGISTIC output a TXT stream with a column for each tag. {_IF_THEY_ARE_CLASSES}"
+        remedy = f"For several, train with --task multilabel. {_IF_THEY_ARE_CLASSES}"
         yield label, f"has the label {shown(label)}, which is a list of tags, but an image has one class. {remedy}"
 
 

@@ -55,7 +55,7 @@ def _one_hot_labels(table: Table, rows: Sequence[Row], others: list[int]) -> lis
             raise table.error(
                 row.line,
                 f"an image has one class, so exactly one of the columns {table.describe(columns)} must be 1, and the "
-                "others 0. For several classes at once, give a LOGISTIC output this table as a TXT stream.",
+                "others 0. For several classes at once, train with --task multilabel.",
             )
         marked.append(table.header[columns[marks.index(1)]])
     return marked

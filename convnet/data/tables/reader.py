@@ -40,6 +40,12 @@ class Columns(NamedTuple):
         """Returns the choice that a stream's config or a command's arguments make."""
         return cls(*(getattr(source, f"{field}_column", None) or "" for field in cls._fields))
 
+    @classmethod
+    def given(cls, image: object, label: object) -> "Columns":
+        """Returns a program's choice, where a column may be a number, and `label` a list of columns."""
+        labels = label if isinstance(label, list | tuple) else [label or ""]
+        return cls(str(image or ""), ",".join(map(str, labels)))
+
     @property
     def flags(self) -> list[str]:
         """Returns the command-line flags that make this choice."""

@@ -1,6 +1,7 @@
 """Reads the tags or the values in a table of images, and tells which task a table is for. See docs/tables.md."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -40,6 +41,7 @@ class TargetTable:
         self.paths, self._rows = [path for path, _ in listed], [row for _, row in listed]
         self._known, self._width = known, max(len(table.header) or most_common_width(self._rows), 2)
         self._others = [at for at in range(self._width) if at != files.column]
+        self._cells: dict[int, list[str]] = {}
         if choice:
             is_one = column_in(table.header, choice, table.width) is not None
             self._chosen = [table.column(name.strip()) for name in ([choice] if is_one else choice.split(","))]
@@ -89,6 +91,8 @@ class TargetTable:
         """Returns the tags, from a column of 0 and 1 for each, or from lists. An image's rows are merged into one."""
         table, columns = self._table, self._candidates()
         marked = columns if self._chosen and columns[1:] else self._marked(columns)
+        if marked[1:] and (others := [at for at in columns if at not in marked and self._is_numeric(at)]):
+            raise self._which_columns("the tags, as some have other numbers than 0 and 1", others + marked)
         if marked[1:] or (marked and marked == columns and len(self._known) <= 1):
             self._refuse_extra_cells()
             values = np.array([[self._mark(row, at) for at in marked] for row in self._rows], np.float32)
@@ -110,7 +114,9 @@ class TargetTable:
         headed = [at for at in table.columns_headed(headers.LABELS) if at in named]
         if headed and not (headed[0] in (marked := self._marked(named)) and marked[2:]):  # A tag may be called "label".
             return headed[:1]
-        return [at for at in named if may_be_labels(table, at, is_alone=False)] or named
+        # A column of 0 and 1 is a tag, even if it has a header such as "date" or "license".
+        tags = [at for at in self._marked(named) if len(set(self._filled(at))) > 1]
+        return [at for at in named if at in tags or may_be_labels(table, at, is_alone=False)] or named
 
     def _may_hold(self, column: int) -> bool:
         if column >= len(self._table.header):
@@ -123,12 +129,16 @@ class TargetTable:
         return column in self._table.columns_headed(headers.LABELS)
 
     def _filled(self, column: int) -> list[str]:
-        return [cell for row in self._rows if not MISSING.fullmatch(cell := row.cell(column))]
+        if column not in self._cells:
+            cells = [row.cell(column) for row in self._rows]
+            missing = set(filter(MISSING.fullmatch, set(cells)))
+            self._cells[column] = [cell for cell in cells if cell not in missing]
+        return self._cells[column]
 
     def _is_numeric(self, column: int) -> bool:
         """Returns whether most of the column's cells are numbers, so that a typo is reported and not taken for text."""
-        cells = self._filled(column)
-        return 2 * sum(is_number(cell.strip("%$€ ")) for cell in cells) > len(cells)
+        counts = Counter(self._filled(column))
+        return 2 * sum(count for cell, count in counts.items() if is_number(cell.strip("%$€ "))) > counts.total()
 
     def _has_fractions(self, column: int) -> bool:
         """Returns whether some number is not whole. `1,2` may be two tags, so commas count if all cells have one."""
@@ -137,7 +147,7 @@ class TargetTable:
         return any("," not in cell for cell in fractions) or (bool(fractions) and all("," in cell for cell in cells))
 
     def _marked(self, columns: Sequence[int]) -> list[int]:
-        """Returns the columns that mostly hold 0 and 1, and nothing that is as common as a typo is rare."""
+        """Returns the columns of 0 and 1. A few other values are taken for typos, which are then reported."""
         cells = {at: self._filled(at) for at in columns}
         others = {at: sum(cell.lower() not in MARKS for cell in own) for at, own in cells.items()}
         return [at for at in columns if cells[at] and others[at] <= (len(cells[at]) > 10) + len(cells[at]) // 100]

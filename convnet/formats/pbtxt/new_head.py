@@ -1,4 +1,4 @@
-"""Edits a model's layers and edges to give it a new classifier head."""
+"""Edits a model's layers and edges to give it a new head."""
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
@@ -12,10 +12,18 @@ from convnet.support.errors import ConvnetError
 
 # A new head copies the old head's fields whose names start with one of these.
 GEOMETRY_PREFIXES = ("source", "kernel_size", "stride", "padding", "dilation", "edge_type")
+OUTPUT_FIELDS: dict[str, dict[str, object]] = {  # by task
+    "classification": {"activation": "SOFTMAX"},
+    "multilabel": {"activation": "LOGISTIC", "loss_function": "CROSS_ENTROPY_BINARY"},
+    "regression": {"activation": None, "loss_function": "SQUARED_ERROR"},
+    "segmentation": {"activation": "PIXEL_SOFTMAX", "performance_metric": "MEAN_IOU"},
+}
 
 
-def with_new_head(network: Network, count: int, names: Sequence[str], edge_fields: Mapping[str, object]) -> Network:
-    """Returns a copy with a head for `count` classes, in place of the old head or else after the output.
+def with_new_head(
+    network: Network, count: int, names: Sequence[str], edge_fields: Mapping[str, object], task: str = "classification"
+) -> Network:
+    """Returns a copy with a head of `count` units for the task, in place of the old head or else after the output.
 
     The new edges get `edge_fields`. Layers that do not lead to the head are left out.
     """
@@ -29,6 +37,11 @@ def with_new_head(network: Network, count: int, names: Sequence[str], edge_field
         edges, is_map = [_geometry_of(edge.config) for edge in head.edges], head.edges[0].shape[:2] != (1, 1)
     else:
         edges, is_map = [{"source": old.name, "edge_type": "CONV_ONETOONE"}], old.shape[:2] != (1, 1)
+    if is_map and task == "regression":  # Its weights must enter the output, which alone stays float32.
+        for fields in edges:
+            model.layer.add(name=(pooled := unused_name(model, f"{output}_pool")))
+            model.edge.add(source=str(fields["source"]), dest=pooled, edge_type="AVERAGE_POOL")
+        edges, is_map = [{"source": layer.name, "edge_type": "FC"} for layer in model.layer[-len(edges) :]], False
     scores = unused_name(model, f"{output}_map") if is_map else output
     for fields in edges:
         is_conv = fields.get("edge_type") == "CONVOLUTIONAL"
@@ -38,8 +51,8 @@ def with_new_head(network: Network, count: int, names: Sequence[str], edge_field
         model.layer.add(name=output)
         model.edge.add(source=scores, dest=output, edge_type="AVERAGE_POOL")
     alias = [OUTPUT] if output != OUTPUT and unused_name(model, OUTPUT) == OUTPUT else []
-    activation = "FRAME_SOFTMAX" if old.activation == "FRAME_SOFTMAX" else "SOFTMAX"
-    set_from(model.layer[-1], {"activation": activation, "alias": alias, "class_name": names})
+    activation = {"activation": "FRAME_SOFTMAX"} if old.activation == "FRAME_SOFTMAX" else OUTPUT_FIELDS[task]
+    set_from(model.layer[-1], {**activation, "alias": alias, "class_name": names})
     return Network(model)
 
 

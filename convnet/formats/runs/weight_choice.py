@@ -46,6 +46,28 @@ def choose_run(model: schema.Model, path: Path, weights: Path | None) -> SavedRu
     return run
 
 
+def newest_run_in(folder: Path) -> SavedRun | None:
+    """Returns the newest finished run in a folder that holds one model's runs, or else its newest unfinished one."""
+    names = sorted({path.stem.rpartition("_")[0] for path in folder.glob("*_*.h5")})
+    runs = [run for name in names for run in runs_in([folder], name) if run.model]
+    if not runs:
+        below = max(folder.glob("*/*_*.h5"), key=lambda path: path.stem.rpartition("_")[2], default=None)
+        if below:
+            raise ConvnetError(f"'{folder}' holds the folders of runs; name one, such as {below.parent}.")
+        return None
+    if len({(run.model.name, run.source) for run in runs if run.model}) > 1:
+        raise ConvnetError(f"'{folder}' holds the runs of several models; name one, such as {runs[0].model_path}.")
+    if not (run := min(runs, key=lambda run: not run.is_finished)).is_finished:
+        note(f"Using an unfinished run: {run.checkpoint} is at step {run.step:,} of {run.last_step:,}.")
+    return run
+
+
+def best_of(run: SavedRun) -> SavedRun:
+    """Returns the run with the weights that validated best or, without validation, any averaged ones."""
+    paths = (run.checkpoint.with_suffix(suffix) for suffix in (".h5best", ".h5polyak"))
+    return next((SavedRun(path) for path in paths if path.is_file()), run)
+
+
 def refuse_random_weights(model: schema.Model, path: Path, subject: str) -> ConvnetError:
     """Returns the error for a model that has no run, and in which `subject` starts untrained."""
     remedy = "Train it first or, if it was trained in another folder, name its runs with --weights."

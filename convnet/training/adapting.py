@@ -1,0 +1,166 @@
+"""Fits a network to its data: gives it the task's head, an input size and the default recipe."""
+
+import copy
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from convnet.data.contents import Contents
+from convnet.data.labeled import read_targets
+from convnet.data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION
+from convnet.formats.draft import Imported, plain_name
+from convnet.formats.pbtxt import schema
+from convnet.formats.pbtxt.decoder import with_decoder
+from convnet.formats.pbtxt.freezing import freeze
+from convnet.formats.pbtxt.heads import find_head
+from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.network import Network
+from convnet.formats.pbtxt.new_head import OUTPUT_FIELDS, with_new_head
+from convnet.formats.pbtxt.preprocessing import takes_images
+from convnet.formats.pbtxt.schema import enum_name
+from convnet.formats.pbtxt.target_scale import can_be_standardized
+from convnet.formats.pbtxt.writer import set_from
+from convnet.ir.weights import Weights
+from convnet.support.errors import ConvnetError
+from convnet.support.notices import note
+from convnet.training import fine_tuning
+from convnet.training.starter import recipe as starter
+
+LABEL_SMOOTHING = 0.1
+LR_WITHOUT_BATCH_NORM = 0.001  # from scratch
+NEW_LAYERS_LR = 0.002
+REGRESSION_HEAD_LR = 0.001  # A squared error grows without bound when a wide head overshoots.
+
+
+class Adapted(NamedTuple):
+    """Holds a model that lacks only its data, and the `weights` that its pretrained_model stands for."""
+
+    model: schema.Model
+    weights: Weights | None = None
+
+
+def states_learning_rate(model: schema.Model) -> bool:
+    return any(
+        field.name == "epsilon" and message.DESCRIPTOR.name == "Optimizer"
+        for _, message, field, _ in schema.set_fields(model)
+    )
+
+
+def states_length(model: schema.Model) -> bool:
+    return model.HasField("max_iter") or model.HasField("max_epochs")
+
+
+def stated_task(output: Layer) -> str | None:
+    """Returns the task that an untrained model's output is written for, if it says."""
+    loss = enum_name(output.config, "loss_function") if output.config.HasField("loss_function") else ""
+    by_activation = {"SOFTMAX": CLASSIFICATION, "LOGISTIC": MULTILABEL, "PIXEL_SOFTMAX": SEGMENTATION}
+    by_loss = {"SQUARED_ERROR": REGRESSION, "CROSS_ENTROPY_BINARY": MULTILABEL}
+    return by_loss.get(loss) or by_activation.get(output.activation)
+
+
+def for_fine_tuning(opened: Imported, contents: Contents, freezes: bool | str | None) -> Adapted:
+    """Replaces a trained network's head, and gives it the recipe of `convnet import`."""
+    old, digest = opened.network, 0
+    for name in sorted(opened.weights):  # The name tells one source of weights from another.
+        digest = zlib.crc32(np.ascontiguousarray(opened.weights[name]).data, digest)
+    network = fine_tuning.with_recipe(old, opened.weights, plain_name(old.model.name), f"pretrained-{digest:08x}.h5")
+    for part in (*network.model.edge, *network.model.layer):  # An earlier run's choice of frozen layers does not last.
+        part.ClearField("block_backprop" if isinstance(part, schema.Edge) else "bn_frozen")
+    network = _with_head(Network(network.model), contents, is_pretrained=True)
+    has_attention = any(edge.kind == "ATTENTION" for edge in network.edges)
+    if has_attention and freezes is False:
+        raise ConvnetError("attention has no backward pass, so a transformer's backbone must stay frozen.")
+    if has_attention and freezes is None:
+        note("Attention has no backward pass, so the backbone stays frozen, and only the new layers learn.")
+    if freezes in (True, "") or (has_attention and freezes is None):
+        renewed = {edge.dest for edge in network.model.edge if edge.HasField("initialization")}
+        freeze(network.model, network.layers.keys() - renewed)
+    set_from(network.model, {"precision": "BFLOAT16", "load_best": True})
+    _set_defaults(network, contents.task, smooths=True)
+    return Adapted(network.model, fine_tuning.inherited_weights(network, opened.weights))
+
+
+def from_scratch(model: schema.Model, contents: Contents) -> Adapted:
+    """Completes an untrained model. It keeps all that it states, and gets a head only if it has none."""
+    network, task = Network(model := copy.deepcopy(model)), contents.task
+    output = network.last_output
+    is_map = output.shape[:2] != (1, 1)
+    if task == SEGMENTATION:
+        has_head = is_map and (
+            output.shape[:2] == network.inputs[0].shape[:2]
+            and output.activation in ("LINEAR", "SOFTMAX", "PIXEL_SOFTMAX")
+        )
+    else:
+        has_head = not is_map and bool(stated_task(output) or (output.activation == "LINEAR" and find_head(network)))
+    if has_head:
+        _name_output(output, contents)
+        network = Network(model)
+    else:
+        network = _with_head(network, contents, is_pretrained=False)
+    model, defaults = network.model, dict(starter.RECIPE)
+    optimizers = {name: defaults.pop(name) for name in ("default_weight_optimizer", "default_bias_optimizer")}
+    if lacks_optimizer := not states_learning_rate(model):
+        has_batch_norm = any(layer.batch_normalize for layer in model.layer)
+        for name, fields in optimizers.items():
+            stated = copy.deepcopy(getattr(model, name))
+            set_from(model, {name: fields | ({} if has_batch_norm else {"epsilon": LR_WITHOUT_BATCH_NORM})})  # type: ignore[operator]
+            getattr(model, name).MergeFrom(stated)
+    in_steps = {
+        "max_epochs": "max_iter",
+        "print_after_epochs": "print_after",
+        "validate_after_epochs": "validate_after",
+    }
+    set_from(
+        model, {k: v for k, v in defaults.items() if not (model.HasField(k) or model.HasField(in_steps.get(k, k)))}
+    )
+    model.load_best = True
+    _set_defaults(network, task, smooths=lacks_optimizer)
+    return Adapted(model)
+
+
+def standardize_targets(model: schema.Model) -> None:
+    """Gives a regression the mean and the standard deviation of its training targets."""
+    output = (network := Network(model)).last_output
+    if can_be_standardized(output) and not output.config.target_std:
+        values = read_targets(network, model.train_dataset).astype(np.float64)
+        std = values.std(axis=0).astype(np.float32)
+        set_from(output.config, {"target_mean": values.mean(axis=0), "target_std": np.where(std > 0, std, 1)})
+
+
+def _with_head(network: Network, contents: Contents, is_pretrained: bool) -> Network:
+    task, count, names = contents.task, contents.outputs, contents.names
+    lr = REGRESSION_HEAD_LR if task == REGRESSION else NEW_LAYERS_LR
+    learning = {f"{role}_optimizer": {"epsilon": lr} for role in ("weight", "bias") if is_pretrained}
+    if task == SEGMENTATION:
+        return with_decoder(network, count, names, learning)
+    return with_new_head(network, count, names, {**fine_tuning.HEAD_INITIALIZATION, **learning}, task)
+
+
+def _name_output(output: Layer, contents: Contents) -> None:
+    """Makes the model's own output solve the task, and gives it the data's names."""
+    units, config = output.shape.channels, output.config
+    if stated_task(output) != contents.task or not (config.HasField("loss_function") or output.has_softmax):
+        set_from(config, {"loss_function": None, "performance_metric": None} | OUTPUT_FIELDS[contents.task])
+    if config.class_name:
+        return
+    are_indices = contents.task != REGRESSION and all(name.isdecimal() and int(name) < units for name in contents.names)
+    if contents.outputs == units:
+        config.class_name.extend(contents.names)
+    elif not (contents.names and are_indices):
+        kind = {REGRESSION: "values for each image", MULTILABEL: "tags"}.get(contents.task, "classes")
+        raise ConvnetError(
+            f"the data has {contents.outputs} {kind}, but {output.label} has {units} channels; make them equal."
+        )
+
+
+def _set_defaults(network: Network, task: str, smooths: bool) -> None:
+    output = network.last_output.config
+    if task == CLASSIFICATION and smooths and not output.HasField("label_smoothing"):
+        output.label_smoothing = LABEL_SMOOTHING
+    for layer in filter(takes_images, network.inputs) if task != CLASSIFICATION else ():
+        settings = layer.config.preprocessing
+        if network.model.pretrained_model or not (settings.HasField("fit") or settings.resize or settings.box):
+            # A crop would hide a part of what the targets describe.
+            schema.clear(settings, "resize", "box", "stored_size", "crop_rounds_down")
+            set_from(settings, {"fit": "STRETCH"})
