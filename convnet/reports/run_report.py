@@ -7,6 +7,8 @@ from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.precision import precision_on
 from convnet.formats.pbtxt.reader import input_paths
 from convnet.formats.runs import files as runs
+from convnet.formats.runs.saved import SavedRun
+from convnet.formats.runs.weight_choice import best_of
 from convnet.ir.stores import FixedStore
 from convnet.ir.weights import Weights
 from convnet.reports.document import page_guard
@@ -31,6 +33,7 @@ def write_report(run: Path, output: Path | None = None, overwrite: bool = False,
     guard = page_guard("report", output, overwrite, [named, *inputs])
     problem = found.problem or "There is no checkpoint yet."
     if network and source:
+        source = best_of(SavedRun(source)).checkpoint if network.model.load_best else source
         try:
             position = checkpoint.load(source, loaded := Weights(network.parameters))
             weights = loaded

@@ -71,6 +71,15 @@ def test_a_classifier_has_its_confusion_matrix(project, device_name):
     assert headlines(page)["F1"] == f"{sk.f1_score(labels, answers, average='macro'):.2%}"
 
 
+def test_a_run_that_loads_its_best_weights_is_scored_with_them(project):
+    project.edit("net.pbtxt", "seed: 3", "seed: 3 load_best: true")
+    project.train()
+    page, metrics = report(), convnet.load("net.pbtxt", device="cpu").evaluate("valid.pbtxt")
+    last = convnet.load("net.pbtxt", weights=project.newest(), device="cpu").evaluate("valid.pbtxt")
+    assert float(headlines(page)["loss"]) == pytest.approx(metrics["loss"], rel=1e-2, abs=1e-6)
+    assert metrics["loss"] != pytest.approx(last["loss"], rel=0.1) and ".h5best, at step" in text(page)
+
+
 @pytest.mark.parametrize(("classes", "group"), [(30, 1), (1000, 5)])
 def test_many_classes_have_a_picture_and_their_most_frequent_confusions(classes, group):
     matrix = 50 * np.eye(classes, dtype=int)
