@@ -75,6 +75,7 @@ part_speed() {
 part_accuracy() {
     benchmark converge --text "${TEXT:?name a text file}" ${CIFAR10:+--cifar10 "$CIFAR10"} \
         ${FASHION_MNIST:+--fashion-mnist "$FASHION_MNIST"}
+    if [ -n "${CAMVID:-}" ]; then benchmark segmentation --camvid "$CAMVID"; fi
     benchmark agreement --deterministic
     benchmark agreement --deterministic --smooth
     benchmark gradient_agreement

@@ -9,6 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from segmentation_data import blocks, write_folder
 
 from convnet.builder import Builder
 
@@ -39,6 +40,14 @@ def one_batch_of_cifar(tmp_path, rng):
             file[split] = (colors[labels] + rng.integers(50, size=(256, 3, 32, 32))).astype(np.uint8)
         file["pixel_mean"], file["pixel_std"] = [125.0] * 3, [60.0] * 3
     return path
+
+
+def test_segmentation_trains_the_unet_on_masks(tmp_path, rng, device_name):
+    for split in ("train", "test"):
+        write_folder(tmp_path / split, [blocks(rng) for _ in range(8)])
+    flags = "--camvid", tmp_path, "--epochs", 2, "--input-size", 16, 16, "--device", device_name
+    (result,) = figures_of("segmentation.py", "unet", *flags)
+    assert 0 < result["mean_iou"] < 1
 
 
 def test_run_prints_a_line_for_each_workload(device_name):

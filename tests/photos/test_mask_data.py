@@ -160,7 +160,8 @@ def test_a_file_names_the_classes(rng, file, text, encode):
 def test_named_binary_masks_ignore_nothing(rng, text):
     write_folder("data", masks := [blocks(rng, classes=2)], lambda mask: mask * np.uint8(255))
     Path("data/classes.txt").write_text(text)
-    assert (names := mask_classes("data"))[1:] == ["road"]
+    names = mask_classes("data")
+    assert names[1:] == ["road"]
     np.testing.assert_array_equal(masks_of(network_for(names)), masks)
 
 
