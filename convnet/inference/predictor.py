@@ -157,7 +157,7 @@ class Predictor:
             return self._on_rows(request, as_indices(x, layer))
         if isinstance(x, str | os.PathLike | Image.Image):
             x = [x]
-        elif isinstance(x, Iterator | Set) or (isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "OUT"):
+        elif isinstance(x, Iterator | Set) or _is_column_of_objects(x):
             x = list(x)
         if (
             isinstance(x, Sequence)
@@ -203,6 +203,11 @@ class Predictor:
 
     def _shape(self, layer: Layer, pool: str | None) -> tuple[int, ...]:
         return (layer.shape.channels,) if pool else self._opened.result_shape(layer)
+
+
+def _is_column_of_objects(x: Any) -> bool:
+    """Returns whether `x` is an array or a pandas column of paths or images."""
+    return getattr(x, "ndim", 0) == 1 and getattr(getattr(x, "dtype", None), "kind", "") in ("O", "U", "T")
 
 
 def _is_image_input(item: Any) -> bool:

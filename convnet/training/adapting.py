@@ -19,7 +19,7 @@ from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.new_head import OUTPUT_FIELDS, with_new_head
 from convnet.formats.pbtxt.preprocessing import takes_images
 from convnet.formats.pbtxt.schema import enum_name
-from convnet.formats.pbtxt.target_scale import can_be_standardized
+from convnet.formats.pbtxt.target_scale import can_be_standardized, has_linear_edges
 from convnet.formats.pbtxt.writer import set_from
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError
@@ -93,6 +93,8 @@ def from_scratch(model: schema.Model, contents: Contents) -> Adapted:
         )
     else:
         has_head = not is_map and bool(stated_task(output) or (output.activation == "LINEAR" and find_head(network)))
+        if task == REGRESSION and output.activation == "LINEAR" and not stated_task(output):
+            has_head = has_head and has_linear_edges(output)  # Otherwise its targets could not be standardized.
     if has_head:
         _name_output(output, contents)
         network = Network(model)

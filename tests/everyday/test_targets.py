@@ -42,7 +42,7 @@ def read(header, cells, task=None, choice="", delimiter=","):
         ("image,labels", ["cat", "cat,dog", "dog", ""], "multilabel"),
         ("", ["cat", "cat dog", "dog", ""], "multilabel"),
         ("image,cat,dog", ["1,0", "1,1", "0,1", "0,0"], None),
-        ("image,cat,dog,fold", ["True,False,1", "TRUE,1.0,0", "0,1,1", "0,0,0"], None),
+        ("image,cat,dog,fold", ["True,False,1", "TRUE,1.00e+00,0", "0,1,1", "0,0,0"], None),
     ],
 )
 def test_tags(header, cells, task):
@@ -87,6 +87,8 @@ def test_classes(header, cells):
         ("image,sex,age", ["m,1.5", "f,2", "m,3"], None, "both text and real values"),
         ("image,label", ["scab", "rust", "scab rust"], None, "'scab rust' may be one class or several"),
         ("image,x,weight", ["1.5,2", "2,3"], "regression", "which columns.*'x', 'weight'"),
+        ("image,price,year", ['"1,200.5",2.5', "300,3"], "regression", "line 2: the comma in"),
+        ("image,x,y", ["1.5,", "2.5,"], "regression", "as 'y' is empty"),
         ("image,age", ["1.5", "", "2"], None, "line 3: a value is missing"),
         ("image,age", ["1.5", "2.5", "2o"], None, "line 4: '2o' is not a number"),
         ("image,age", ["1.5", "2.5", "2,5"], None, "line 4: it has 3 cells"),

@@ -1,5 +1,6 @@
 """Reads the tags or the values in a table of images, and tells which task a table is for. See docs/tables.md."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ from convnet.support.errors import ConvnetError
 MAX_REPEATED_FRACTION = 0.02  # If more of the rows give an image a second label, the table may have a row for each tag.
 TAG_SEPARATORS = re.compile(r"[|;,]")
 AMBIGUOUS_HEADERS = ("target", "targets", "groundtruth")  # These head classes and values alike.
+# This also matches numbers that are refused, such as "1 200" and "5 kg", whose column must not be taken for text.
+NUMBER_LIKE = re.compile(r"[-+\N{MINUS SIGN}$€£(]{0,2}\s?[.,]?\d[\d.,'\s]*(e[-+]?\d+|[^\d\s]{0,3})", re.IGNORECASE)
 NEVER_TARGETS = re.compile(r"split|subset|usage|k?fold|isvalid|id|index|idx")
 
 
@@ -57,12 +60,14 @@ class TargetTable:
         """Returns the task, or raises an error that asks for it."""
         table, columns = self._table, self._candidates()
         numeric = [at for at in columns if self._is_numeric(at)]
+        if numeric[1:] or any(map(self._has_fractions, numeric)):
+            self._refuse_empty(columns)
         if not table.header and table.delimiter in " ," and len({len(row.cells) for row in self._rows}) > 1:
             if tag_lists(labels := list({" ".join(row.cells[1:]) for row in self._rows}), labels):
                 raise self._unclear("its rows have several words, which may be tags", CLASSIFICATION, MULTILABEL)
             return CLASSIFICATION
         if len(marked := self._marked(columns)) > 1:
-            is_one_hot = all([MARKS.get(row.cell(at).lower()) for at in marked].count(1) == 1 for row in self._rows)
+            is_one_hot = all([_as_mark(row.cell(at)) for at in marked].count(1) == 1 for row in self._rows)
             if any(at not in marked and self._has_fractions(at) for at in numeric):
                 raise self._unclear("it has both columns of 0 and 1, and real values", MULTILABEL, REGRESSION)
             return CLASSIFICATION if is_one_hot else MULTILABEL
@@ -78,6 +83,7 @@ class TargetTable:
     def values(self) -> Targets:
         """Returns a regression's targets."""
         table, columns = self._table, self._candidates()
+        self._refuse_empty(columns)
         if not self._chosen:
             columns = [at for at in columns if self._is_numeric(at)] or columns
             unused = [at for at in self._others if at not in columns and self._is_numeric(at) and self._may_hold(at)]
@@ -91,6 +97,8 @@ class TargetTable:
         """Returns the tags, from a column of 0 and 1 for each, or from lists. An image's rows are merged into one."""
         table, columns = self._table, self._candidates()
         marked = columns if self._chosen and columns[1:] else self._marked(columns)
+        if marked:
+            self._refuse_empty(columns)
         if marked[1:] and (others := [at for at in columns if at not in marked and self._is_numeric(at)]):
             raise self._which_columns("the tags, as some have other numbers than 0 and 1", others + marked)
         if marked[1:] or (marked and marked == columns and len(self._known) <= 1):
@@ -138,7 +146,7 @@ class TargetTable:
     def _is_numeric(self, column: int) -> bool:
         """Returns whether most of the column's cells are numbers, so that a typo is reported and not taken for text."""
         counts = Counter(self._filled(column))
-        return 2 * sum(count for cell, count in counts.items() if is_number(cell.strip("%$€ "))) > counts.total()
+        return 2 * sum(count for cell, count in counts.items() if NUMBER_LIKE.fullmatch(cell)) > counts.total()
 
     def _has_fractions(self, column: int) -> bool:
         """Returns whether some number is not whole. `1,2` may be two tags, so commas count if all cells have one."""
@@ -149,7 +157,7 @@ class TargetTable:
     def _marked(self, columns: Sequence[int]) -> list[int]:
         """Returns the columns of 0 and 1. A few other values are taken for typos, which are then reported."""
         cells = {at: self._filled(at) for at in columns}
-        others = {at: sum(cell.lower() not in MARKS for cell in own) for at, own in cells.items()}
+        others = {at: sum(_as_mark(cell) is None for cell in own) for at, own in cells.items()}
         return [at for at in columns if cells[at] and others[at] <= (len(cells[at]) > 10) + len(cells[at]) // 100]
 
     def _are_class_numbers(self, columns: Sequence[int]) -> bool:
@@ -201,7 +209,7 @@ class TargetTable:
         return [[standard[tag] for tag in tags] for tags in lists]
 
     def _mark(self, row: Row, column: int) -> int:
-        if (mark := MARKS.get(row.cell(column).lower())) is None:
+        if (mark := _as_mark(row.cell(column))) is None:
             found = shown(row.cell(column)) if row.cell(column) else "empty"
             raise self._table.error(row.line, f"column {self._table.describe([column])} is {found}; write 0 or 1.")
         return mark
@@ -213,6 +221,10 @@ class TargetTable:
         if garbled := list(filter(is_garbled, names)):
             raise self._table.error(self._table.header_line, f"it has the header {shown(garbled[0])}, {GARBLED}")
         return names
+
+    def _refuse_empty(self, columns: Sequence[int]) -> None:
+        if empty := [at for at in columns if at < len(self._table.header) and not self._filled(at)]:
+            raise self._which_columns(f"the targets, as {self._table.describe(empty)} is empty", columns)
 
     def _refuse_extra_cells(self) -> None:
         if row := next((row for row in self._rows if len(row.cells) > self._width), None):
@@ -228,3 +240,10 @@ class TargetTable:
             f"it is not clear which columns hold {content}; name them with --label-column, separated by commas. The "
             f"columns in question are {self._table.describe(columns)}.",
         )
+
+
+@functools.lru_cache(64)
+def _as_mark(cell: str) -> int | None:
+    """Returns the 0 or 1 that a cell stands for, in any spelling."""
+    number = number_in(cell)
+    return int(number) if number is not None and number in (0, 1) else MARKS.get(cell.lower())

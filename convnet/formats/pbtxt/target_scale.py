@@ -10,21 +10,23 @@ from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError
 
 
+def has_linear_edges(layer: Layer) -> bool:
+    """Returns whether the weights and biases of the layer's own edges can give it any scale and shift."""
+    kinds = "FC", "CONV_ONETOONE", "CONVOLUTIONAL"
+    are_linear = all(edge.kind in kinds and len(edge.parameters) == 2 for edge in layer.incoming)
+    return are_linear and not (layer.parameters or layer.config.layer_slice)
+
+
 def can_be_standardized(layer: Layer) -> bool:
-    """Returns whether the layer is a regression whose edges' weights and biases can take on any scale and shift."""
-    are_linear = all(
-        edge.kind in ("FC", "CONV_ONETOONE", "CONVOLUTIONAL") and len(edge.parameters) == 2 for edge in layer.incoming
-    )
-    is_plain = layer.activation == "LINEAR" and not (layer.parameters or layer.config.layer_slice)
-    return layer.is_output and is_regression(layer) and layer.shape[:2] == (1, 1) and are_linear and is_plain
+    is_plain = layer.is_output and layer.activation == "LINEAR" and layer.shape[:2] == (1, 1)
+    return is_plain and is_regression(layer) and has_linear_edges(layer)
 
 
 def target_statistics(layer: Layer) -> tuple[np.ndarray, np.ndarray]:
     mean, std = (np.array(values, np.float32) for values in (layer.config.target_mean, layer.config.target_std))
     if not (len(mean) == len(std) == layer.shape.size and (std > 0).all()):
         raise ConvnetError(f"{layer.label} needs a target_mean and a positive target_std for each of its units.")
-    tied = {edge.tied_to for edge in (own.config for own in layer.incoming)} - {""}
-    if tied or not can_be_standardized(layer):
+    if not can_be_standardized(layer):
         raise ConvnetError(
             f"{layer.label} has a target_std, so it must be a LINEAR output of one pixel with SQUARED_ERROR, which "
             "only FC edges or convolutions with biases enter."
