@@ -10,7 +10,7 @@ from PIL import Image
 
 from convnet.data.arrays import Arrays
 from convnet.data.hdf5.rows import Hdf5Rows
-from convnet.data.images.decoding import upright_size
+from convnet.data.images.decoding import looks_like_image, upright_size
 from convnet.data.images.listing import SUFFIXES, ImageTargets, find_targets
 from convnet.data.images.pixel_arrays import BANDS
 from convnet.data.labeled import Data, is_config
@@ -56,9 +56,17 @@ def contents_of(
     """Reads the data's targets. Without a `task`, they must make it clear. `inputs` name a data config's images."""
     if isinstance(data, Arrays):
         return _of_arrays(data, task)._replace(paths=data.paths)
+    if data.is_file() and looks_like_image(str(data)):
+        raise ConvnetError(f"{data} is one image; name a folder or a table of labeled images.")
+    if task not in (None, SEGMENTATION) and data.is_dir() and has_masks(data):
+        raise ConvnetError(f"'{data}' holds images with masks, which do not suit {task}; give --task segmentation.")
     if data.is_file() and is_config(data):
         return of_config(read_config(data, schema.DatasetConfig), str(data), task, inputs)
     return _of_listing(str(data), task, columns, known)
+
+
+def has_masks(data: Data) -> bool:
+    return _is_mask(next(iter(data.targets))) if isinstance(data, Arrays) else holds_masks(data)
 
 
 def of_config(config: schema.DatasetConfig, origin: str, task: str | None, inputs: Collection[str]) -> Contents:
@@ -122,7 +130,7 @@ def _of_listing(origin: str, task: str | None, columns: Columns, known: Sequence
 
 
 def _of_arrays(data: Arrays, task: str | None) -> Contents:
-    if task == SEGMENTATION or (task is None and _is_mask(next(iter(data.targets)))):
+    if task == SEGMENTATION or (task is None and has_masks(data)):
         names = mask_classes(data)
         return Contents(SEGMENTATION, names, len(names), len(data.images))
     return _of_targets(from_array(f"the targets of {data.name}", data.targets, task))

@@ -13,7 +13,7 @@ from convnet.formats.draft import Imported, plain_name
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.decoder import with_decoder
 from convnet.formats.pbtxt.freezing import freeze
-from convnet.formats.pbtxt.heads import find_head
+from convnet.formats.pbtxt.heads import find_head, is_trained
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.new_head import OUTPUT_FIELDS, with_new_head
@@ -29,8 +29,11 @@ from convnet.training.starter import recipe as starter
 
 LABEL_SMOOTHING = 0.1
 LR_WITHOUT_BATCH_NORM = 0.001  # from scratch
-NEW_LAYERS_LR = 0.002
-REGRESSION_HEAD_LR = 0.001  # A squared error grows without bound when a wide head overshoots.
+DECODER_LR = 0.002
+# A step of Adam moves a head's output by about lr * fan-in, and a head that overshoots upsets the backbone's gradients.
+HEAD_STEP, MAX_HEAD_LR = 1.28, 0.01
+FRACTION_WITH_LAYER_NORM = 0.002  # of the weights' typical size, as in `fine_tuning`
+MAX_EDGES_PER_LAYER_NORM = 6
 
 
 class Adapted(NamedTuple):
@@ -67,13 +70,15 @@ def for_fine_tuning(opened: Imported, contents: Contents, freezes: bool | str | 
     network = fine_tuning.with_recipe(old, opened.weights, plain_name(old.model.name), f"pretrained-{digest:08x}.h5")
     for part in (*network.model.edge, *network.model.layer):  # An earlier run's choice of frozen layers does not last.
         part.ClearField("block_backprop" if isinstance(part, schema.Edge) else "bn_frozen")
-    network = _with_head(Network(network.model), contents, is_pretrained=True)
+    network = _with_head(Network(network.model), contents)
     has_attention = any(edge.kind == "ATTENTION" for edge in network.edges)
     if has_attention and freezes is False:
         raise ConvnetError("attention has no backward pass, so a transformer's backbone must stay frozen.")
     if has_attention and freezes is None:
         note("Attention has no backward pass, so the backbone stays frozen, and only the new layers learn.")
-    if freezes in (True, "") or (has_attention and freezes is None):
+    is_frozen = freezes in (True, "") or (has_attention and freezes is None)
+    _set_learning_rates(network, opened.weights, contents.task, is_frozen)
+    if is_frozen:
         renewed = {edge.dest for edge in network.model.edge if edge.HasField("initialization")}
         freeze(network.model, network.layers.keys() - renewed)
     set_from(network.model, {"precision": "BFLOAT16", "load_best": True})
@@ -89,7 +94,7 @@ def from_scratch(model: schema.Model, contents: Contents) -> Adapted:
     if task == SEGMENTATION:
         has_head = is_map and (
             output.shape[:2] == network.inputs[0].shape[:2]
-            and output.activation in ("LINEAR", "SOFTMAX", "PIXEL_SOFTMAX")
+            and output.activation in ("LINEAR", "LOGISTIC", "SOFTMAX", "PIXEL_SOFTMAX")
         )
     else:
         has_head = not is_map and bool(stated_task(output) or (output.activation == "LINEAR" and find_head(network)))
@@ -99,7 +104,7 @@ def from_scratch(model: schema.Model, contents: Contents) -> Adapted:
         _name_output(output, contents)
         network = Network(model)
     else:
-        network = _with_head(network, contents, is_pretrained=False)
+        network = _with_head(network, contents)
     model, defaults = network.model, dict(starter.RECIPE)
     optimizers = {name: defaults.pop(name) for name in ("default_weight_optimizer", "default_bias_optimizer")}
     if lacks_optimizer := not states_learning_rate(model):
@@ -130,13 +135,31 @@ def standardize_targets(model: schema.Model) -> None:
         set_from(output.config, {"target_mean": values.mean(axis=0), "target_std": np.where(std > 0, std, 1)})
 
 
-def _with_head(network: Network, contents: Contents, is_pretrained: bool) -> Network:
-    task, count, names = contents.task, contents.outputs, contents.names
-    lr = REGRESSION_HEAD_LR if task == REGRESSION else NEW_LAYERS_LR
-    learning = {f"{role}_optimizer": {"epsilon": lr} for role in ("weight", "bias") if is_pretrained}
+def _with_head(network: Network, contents: Contents) -> Network:
+    if contents.task == SEGMENTATION:
+        return with_decoder(network, contents.outputs, contents.names, {})
+    return with_new_head(network, contents.outputs, contents.names, fine_tuning.HEAD_INITIALIZATION, contents.task)
+
+
+def _set_learning_rates(network: Network, weights: Weights, task: str, is_frozen: bool) -> None:
+    """Gives the new layers their learning rate, and raises the backbone's if layer norms keep it stable."""
+    model, new = network.model, [edge for edge in network.edges if edge.config.HasField("initialization")]
+    filters = [edge.used_parameters[0] for edge in network.edges if edge not in new and is_trained(edge)]
+    if sum(edge.kind == "LAYER_NORM" for edge in network.edges) * MAX_EDGES_PER_LAYER_NORM >= len(filters) > 0:
+        size = np.median([np.sqrt(np.square(weights[own.name], dtype=np.float64).mean()) for own in filters])
+        lr = max(float(f"{FRACTION_WITH_LAYER_NORM * size:.2g}"), model.default_weight_optimizer.epsilon)
+        model.default_weight_optimizer.epsilon = model.default_bias_optimizer.epsilon = lr
     if task == SEGMENTATION:
-        return with_decoder(network, count, names, learning)
-    return with_new_head(network, count, names, {**fine_tuning.HEAD_INITIALIZATION, **learning}, task)
+        lr = DECODER_LR
+    elif is_frozen and task != REGRESSION:  # A squared error grows without bound when the head overshoots.
+        lr = MAX_HEAD_LR
+    else:
+        fan_in = sum(edge.used_parameters[0].size // edge.shape.channels for edge in new)
+        lr = min(float(f"{HEAD_STEP / fan_in:.2g}"), MAX_HEAD_LR)
+    for edge in new:
+        for parameter in (*edge.parameters, *network.layers[edge.config.dest].parameters):
+            if not parameter.is_statistic:
+                getattr(parameter.owner, f"{parameter.role}_optimizer").epsilon = lr
 
 
 def _name_output(output: Layer, contents: Contents) -> None:
@@ -151,8 +174,11 @@ def _name_output(output: Layer, contents: Contents) -> None:
         config.class_name.extend(contents.names)
     elif not (contents.names and are_indices):
         kind = {REGRESSION: "values for each image", MULTILABEL: "tags"}.get(contents.task, "classes")
+        other = ", or give --task multilabel and targets of 0 and 1" * (
+            contents.outputs == 2 and units == 1 and contents.task == CLASSIFICATION
+        )
         raise ConvnetError(
-            f"the data has {contents.outputs} {kind}, but {output.label} has {units} channels; make them equal."
+            f"the data has {contents.outputs} {kind}, but {output.label} has {units} channels; make them equal{other}."
         )
 
 

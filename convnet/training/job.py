@@ -14,6 +14,7 @@ from convnet.data.contents import (
     Contents,
     check_trainable,
     contents_of,
+    has_masks,
     image_and_target_streams,
     of_config,
     typical_size,
@@ -168,13 +169,13 @@ def _adapt(job: Job, untrained: schema.Model | None) -> Adapted:
     if untrained:
         with concerning(settings.model):
             network = Network(override_model(untrained, settings))
-        contents = _read_data(job, network, job.task or adapting.stated_task(network.last_output))
+        contents = _read_data(job, network, adapting.stated_task(network.last_output))
         with concerning(settings.model):
             adapted = adapting.from_scratch(network.model, contents)
     else:
         source = ModelSource(str(settings.model), job.weights, settings.input_size, settings.preprocessing)
         opened = source.open()
-        contents = _read_data(job, opened.network, job.task)
+        contents = _read_data(job, opened.network)
         opened = _for_images(source, opened, settings, contents)
         with concerning(settings.model):
             adapted = adapting.for_fine_tuning(opened, contents, recipe.freeze)
@@ -188,10 +189,14 @@ def _adapt(job: Job, untrained: schema.Model | None) -> Adapted:
     return adapted
 
 
-def _read_data(job: Job, network: Network, task: str | None) -> Contents:
-    """Finds the training data's task and classes, and checks the images of both sets."""
+def _read_data(job: Job, network: Network, stated: str | None = None) -> Contents:
+    """Finds the training data's task and classes, and checks the images of both sets.
+
+    `stated` is the task that the model is written for.
+    """
     settings, inputs = job.settings, [name for layer in network.inputs for name in (layer.name, *layer.config.alias)]
     with muted():
+        task = job.task or (None if settings.train and has_masks(settings.train) else stated)
         if settings.train:
             contents = contents_of(settings.train, task, settings.columns, inputs)
         elif network.model.HasField("train_dataset"):
@@ -246,6 +251,8 @@ def _add_data(model: schema.Model, settings: TrainingSettings, contents: Content
     if not train.HasField("randomize_gpu"):
         train.randomize_gpu = True
     apply_settings(model, TrainingSettings(settings.model, recipe=recipe, max_iter=settings.max_iter))
+    if not model.HasField("valid_dataset"):
+        model.ClearField("validate_after_epochs")
     if contents.task == REGRESSION:
         with concerning(settings.origins.train):
             adapting.standardize_targets(model)

@@ -132,7 +132,7 @@ def is_count(value: object, least: int) -> bool:
 
 def _class_weights(network: Network, given: str | Sequence[float] | Mapping[Any, float]) -> list[float]:
     output = network.last_output
-    if not (output.has_labels or output.activation == "LOGISTIC"):
+    if not (output.has_labels or output.has_masks or output.activation == "LOGISTIC"):
         raise ConvnetError(
             f"class_weights need classes or tags, which {output.label} does not predict; leave them out."
         )
@@ -155,7 +155,7 @@ def _class_weights(network: Network, given: str | Sequence[float] | Mapping[Any,
 
 def _balanced(output: Layer, targets: np.ndarray) -> list[float]:
     """Returns the weights that make every class, or both sides of every tag, count equally. An absent one gets 1."""
-    if output.has_labels:
+    if output.has_labels or output.has_masks:
         counts = np.bincount(targets[(targets >= 0) & (targets < output.classes)].astype(int), minlength=output.classes)
         wanted = np.full(output.classes, counts.sum() / max(np.count_nonzero(counts), 1))
     else:

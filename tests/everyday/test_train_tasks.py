@@ -89,6 +89,17 @@ def test_masks_are_learned(device_name, form):
         assert_saved_and_exported(net, device_name)
 
 
+def test_masks_decide_the_task_and_the_models_own_map_becomes_the_output():
+    TRAIN.write_masks("scenes")
+    (builder := tiny()).conv("scores", "conv", 4, 1, activation="softmax")
+    net = train(builder, "scenes", class_weights="balanced", hold_out=0)
+    assert (net.task, net.layers) == ("segmentation", ["input", "conv", "scores"])
+    weights = re.findall(r"class_weight: (\S+)", net.path.read_text())
+    np.testing.assert_allclose([*map(float, weights)], TRAIN.masks.size / 4 / np.bincount(TRAIN.masks.ravel()), 1e-5)
+    with pytest.raises(convnet.ConvnetError, match="holds images with masks"):
+        train(tiny(2), "scenes", task="classification")
+
+
 def test_every_form_of_images_gives_the_same_weights(backbone):
     paths, planes = TRAIN.write("photos"), TRAIN.images.transpose(0, 3, 1, 2)
     forms = [TRAIN.images, planes, list(TRAIN.images), paths, [Path(paths[0]), *map(Image.open, paths[1:])]]
