@@ -16,6 +16,7 @@ from cudamat.runtime.gpu import Tier
 TESTS = Path(__file__).resolve().parent
 # These files and folders mostly start processes or train for more than a few steps.
 SLOW_PATHS = (
+    "everyday/test_fine_tuning_benchmark.py",
     "everyday/test_train_tasks.py",
     "importers/test_onnx_wheel.py",
     "matrix/test_large.py",
