@@ -87,12 +87,9 @@ def is_foreign(name: str) -> bool:
 
 def is_model_file(name: str) -> bool:
     """Returns whether the name can only mean a .pbtxt, whatever its file extension."""
-    return (
-        not is_foreign(name)
-        and Path(name).suffix.lower() not in NOT_MODELS
-        and os.path.exists(name)
-        and not os.path.isdir(name)
-    )
+    suffix = Path(name).suffix.lower()
+    is_other = is_foreign(name) or suffix in NOT_MODELS or os.path.isdir(name)
+    return not is_other and (suffix == ".pbtxt" or os.path.exists(name))
 
 
 def open_model(

@@ -12,6 +12,7 @@ from convnet.data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENT
 from convnet.formats.draft import Imported, plain_name
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.decoder import with_decoder
+from convnet.formats.pbtxt.epochs import STEP_FIELDS
 from convnet.formats.pbtxt.freezing import freeze
 from convnet.formats.pbtxt.heads import find_head, is_trained
 from convnet.formats.pbtxt.layer import Layer
@@ -63,14 +64,14 @@ def stated_task(output: Layer) -> str | None:
 
 
 def for_fine_tuning(opened: Imported, contents: Contents, freezes: bool | str | None) -> Adapted:
-    """Replaces a trained network's head, and gives it the recipe of `convnet import`."""
+    """Replaces a trained network's head, and gives it the recipe for fine-tuning."""
     old, digest = opened.network, 0
     for name in sorted(opened.weights):  # The name tells one source of weights from another.
         digest = zlib.crc32(np.ascontiguousarray(opened.weights[name]).data, digest)
     network = fine_tuning.with_recipe(old, opened.weights, plain_name(old.model.name), f"pretrained-{digest:08x}.h5")
     for part in (*network.model.edge, *network.model.layer):  # An earlier run's choice of frozen layers does not last.
         part.ClearField("block_backprop" if isinstance(part, schema.Edge) else "bn_frozen")
-    network = _with_head(Network(network.model), contents)
+    network = _with_head(network, contents)
     has_attention = any(edge.kind == "ATTENTION" for edge in network.edges)
     if has_attention and freezes is False:
         raise ConvnetError("attention has no backward pass, so a transformer's backbone must stay frozen.")
@@ -88,42 +89,24 @@ def for_fine_tuning(opened: Imported, contents: Contents, freezes: bool | str | 
 
 def from_scratch(model: schema.Model, contents: Contents) -> Adapted:
     """Completes an untrained model. It keeps all that it states, and gets a head only if it has none."""
-    network, task = Network(model := copy.deepcopy(model)), contents.task
-    output = network.last_output
-    is_map = output.shape[:2] != (1, 1)
-    if task == SEGMENTATION:
-        has_head = is_map and (
-            output.shape[:2] == network.inputs[0].shape[:2]
-            and output.activation in ("LINEAR", "LOGISTIC", "SOFTMAX", "PIXEL_SOFTMAX")
-        )
-    else:
-        has_head = not is_map and bool(stated_task(output) or (output.activation == "LINEAR" and find_head(network)))
-        if task == REGRESSION and output.activation == "LINEAR" and not stated_task(output):
-            has_head = has_head and has_linear_edges(output)  # Otherwise its targets could not be standardized.
-    if has_head:
-        _name_output(output, contents)
-        network = Network(model)
+    network = Network(copy.deepcopy(model))
+    if _has_head(network, contents.task):
+        _name_output(network.last_output, contents)
+        network = Network(network.model)
     else:
         network = _with_head(network, contents)
-    model, defaults = network.model, dict(starter.RECIPE)
-    optimizers = {name: defaults.pop(name) for name in ("default_weight_optimizer", "default_bias_optimizer")}
-    if lacks_optimizer := not states_learning_rate(model):
-        has_batch_norm = any(layer.batch_normalize for layer in model.layer)
-        for name, fields in optimizers.items():
-            stated = copy.deepcopy(getattr(model, name))
-            set_from(model, {name: fields | ({} if has_batch_norm else {"epsilon": LR_WITHOUT_BATCH_NORM})})  # type: ignore[operator]
-            getattr(model, name).MergeFrom(stated)
-    in_steps = {
-        "max_epochs": "max_iter",
-        "print_after_epochs": "print_after",
-        "validate_after_epochs": "validate_after",
-    }
-    set_from(
-        model, {k: v for k, v in defaults.items() if not (model.HasField(k) or model.HasField(in_steps.get(k, k)))}
-    )
-    model.load_best = True
-    _set_defaults(network, task, smooths=lacks_optimizer)
-    return Adapted(model)
+    model, recipe = network.model, schema.Model(load_best=True)
+    set_from(recipe, starter.RECIPE)
+    if has_optimizer := states_learning_rate(model):
+        schema.clear(recipe, "default_weight_optimizer", "default_bias_optimizer")
+    elif not any(layer.batch_normalize for layer in model.layer):
+        recipe.default_weight_optimizer.epsilon = recipe.default_bias_optimizer.epsilon = LR_WITHOUT_BATCH_NORM
+    for in_epochs, in_steps in STEP_FIELDS.items():
+        if hasattr(model, in_steps) and model.HasField(in_steps):
+            recipe.ClearField(in_epochs)
+    _set_defaults(network, contents.task, smooths=not has_optimizer)
+    recipe.MergeFrom(model)
+    return Adapted(recipe)
 
 
 def standardize_targets(model: schema.Model) -> None:
@@ -133,6 +116,18 @@ def standardize_targets(model: schema.Model) -> None:
         values = read_targets(network, model.train_dataset).astype(np.float64)
         std = values.std(axis=0).astype(np.float32)
         set_from(output.config, {"target_mean": values.mean(axis=0), "target_std": np.where(std > 0, std, 1)})
+
+
+def _has_head(network: Network, task: str) -> bool:
+    """Returns whether an untrained network's last layer can be the task's output."""
+    output = network.last_output
+    if task == SEGMENTATION:
+        is_scores = output.activation in ("LINEAR", "LOGISTIC", "SOFTMAX", "PIXEL_SOFTMAX")
+        return is_scores and output.shape[:2] == network.inputs[0].shape[:2]
+    if output.shape[:2] != (1, 1) or stated_task(output):
+        return output.shape[:2] == (1, 1)
+    can_be_scaled = task != REGRESSION or has_linear_edges(output)
+    return output.activation == "LINEAR" and can_be_scaled and bool(find_head(network))
 
 
 def _with_head(network: Network, contents: Contents) -> Network:

@@ -96,30 +96,47 @@ def train_model(job: Job, ranks: Ranks = SINGLE_PROCESS, display: Display = no_d
         raise ConvnetError(f"there is no task {job.task!r:.60}. {suggestion(str(job.task), TASKS)}")
     if settings.output:
         check_output(settings.output)
+    if job.built and job.weights:
+        raise ConvnetError("--weights go with a model's file; `write` the Builder, and name that file.")
     with contextlib.ExitStack() as folder:
         with StopSignals() as signals:
             try:
                 with ranks.stopping_on(signals), ranks.together():
-                    prepared = ranks.broadcast_from_first(lambda: _prepare(job, folder))
+                    model = _untrained_model(job)
+                    is_complete = model is not None and _is_complete(job, model)
+                    ranks.require_equal(is_as_written := is_complete and not job.built, "the model")
+                    if is_as_written:
+                        prepared = settings
+                    else:
+                        prepared = ranks.broadcast_from_first(lambda: _prepare(job, model, is_complete, folder))
             except Stopped:
                 log_progress("Stopped before the first step.")
                 return TrainingResult(is_finished=False, signal=signals.received)
-        return run_training(prepared or settings, ranks, display)
+        return run_training(prepared, ranks, display, model if is_as_written else None)
 
 
-def _prepare(job: Job, folder: contextlib.ExitStack) -> TrainingSettings | None:
-    """Writes the complete model into a folder, and returns its settings. Returns None for a file that needs nothing."""
-    settings, model = job.settings, copy.deepcopy(job.built)
-    if model:
-        with concerning(settings.model):
+def _untrained_model(job: Job) -> schema.Model | None:
+    """Returns the Builder's model or the .pbtxt, or None for a model that comes with its weights."""
+    if model := copy.deepcopy(job.built):
+        with concerning(job.settings.model):
             complete(model, Path(model.name))
-    elif is_model_file(str(settings.model)) and not job.weights:
-        model = read_config(settings.model, schema.Model)
-    facts = (adapting.states_learning_rate(model), adapting.states_length(model)) if model else ()
-    if model and (all(facts) if job.built else any(facts) or not _has_labeled_data(model, settings)):
+        return model
+    is_file = is_model_file(str(job.settings.model)) and not job.weights
+    return read_config(job.settings.model, schema.Model) if is_file else None
+
+
+def _is_complete(job: Job, model: schema.Model) -> bool:
+    """Returns whether the model states its own recipe. A file that states a part of one must state the rest too."""
+    parts = adapting.states_learning_rate(model), adapting.states_length(model)
+    if is_complete := all(parts) if job.built else any(parts) or not _has_labeled_data(model, job.settings):
         _check_own(job, model)
-        if not job.built:
-            return None
+    return is_complete
+
+
+def _prepare(job: Job, model: schema.Model | None, is_complete: bool, folder: contextlib.ExitStack) -> TrainingSettings:
+    """Writes the model with its data and its recipe into a folder, and returns the settings that train it."""
+    settings = job.settings
+    if model and is_complete:
         adapted = Adapted(override_model(model, settings))
         apply_settings(model, settings)
         model.checkpoint_dir, model.load_best = model.checkpoint_dir or "runs", True

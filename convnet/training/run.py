@@ -29,7 +29,7 @@ from convnet.training.loop import PreparedRun, TrainingLoop
 from convnet.training.plateau import PlateauRule
 from convnet.training.polyak import PolyakRing
 from convnet.training.progress import Display, Progress, no_display
-from convnet.training.settings import TrainingSettings, apply_settings, read_model
+from convnet.training.settings import TrainingSettings, apply_settings, override_model, read_model
 from convnet.training.trainer import Trainer
 from cudamat.runtime.devices import get_device
 
@@ -52,16 +52,19 @@ class TrainingResult:
 
 
 def run_training(
-    settings: TrainingSettings, ranks: Ranks = SINGLE_PROCESS, display: Display = no_display
+    settings: TrainingSettings,
+    ranks: Ranks = SINGLE_PROCESS,
+    display: Display = no_display,
+    model: schema.Model | None = None,
 ) -> TrainingResult:
-    """Trains a model to its last step or an early stop, and saves the run.
+    """Trains a model to its last step or an early stop, and saves the run. `model` is the file, if it is read.
 
     In the main thread, SIGINT, SIGTERM and SIGHUP make it save and return early, with `is_finished` false.
     """
     with StopSignals() as signals, contextlib.ExitStack() as cleanup:
         try:
             with ranks.stopping_on(signals), ranks.together():
-                model = read_model(settings)
+                model = override_model(model, settings) if model else read_model(settings)
                 base_folder = _relocate_saved_model(model, settings.model)
                 if settings.output:
                     model.checkpoint_dir = recordable(settings.output)

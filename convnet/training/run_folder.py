@@ -42,6 +42,8 @@ def prepared_folder(output: Path | None, model: schema.Model, weights: Weights |
         before = path.read_bytes() if path.exists() else None
         if before is not None:
             _check_same_run(path, before, model, resume)
+        elif other := next(folder.glob(f"*_{'[0-9]' * 14}.h5"), None):
+            raise ConvnetError(f"'{folder}' holds a run of another model file, {other.name}; name another --output.")
         files, weights_path = set(folder.iterdir()), folder / model.pretrained_model
         try:
             if weights is not None and weights_path not in files:

@@ -139,6 +139,8 @@ def test_a_model_that_states_its_recipe_trains_as_it_does_from_the_command_line(
     assert not model_of(net).HasField("valid_dataset") and "Saved step 20" in capsys.readouterr().out
     held = convnet.train("net.pbtxt", (project.images, project.labels), device="cpu", hold_out=0.2, epochs=2)
     assert "valid_accuracy" in held.history[-1] and len(held.history) == 2
+    with pytest.raises(ConvnetError, match="holds a run of another model file"):
+        train(tiny(3), DATA, output="elsewhere")
     with pytest.raises(ConvnetError, match="its output is for classification"):
         convnet.train("net.pbtxt", "train.pbtxt", task="regression")
 
