@@ -10,11 +10,12 @@ from pathlib import Path
 from convnet.support.errors import ConvnetError
 from convnet.support.terminal import shell_command
 
-# The thumbnails, snapshots and trash that a NAS or an operating system keeps beside a user's files.
+# The thumbnails, snapshots and trash that a NAS or an operating system keeps beside a user's files, and the
+# folder of an unfinished extraction.
 _SYSTEM_NAME = re.compile(
     r"\..*|__MACOSX|__pycache__|@(eaDir|tmp|Recycle|Recently-Snapshot|__thumb|Transcode|sharebin)|#(recycle|snapshot)"
     r"|~snapshot|\$RECYCLE\.BIN|RECYCLER|System Volume Information|lost\+found|Network Trash Folder|Temporary Items"
-    r"|Thumbs\.db|desktop\.ini",
+    r"|Thumbs\.db|desktop\.ini|.*\.(h5|hdf5?|npy)\.partial",
     re.IGNORECASE | re.DOTALL,
 )
 SPLITS = ("train", "val", "test")

@@ -1,6 +1,7 @@
 """Writes layers' activations into feature files. `Extractor` is what `convnet extract` calls."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,7 +90,7 @@ class Extractor:
 
     def from_config(self, path: Path, output: Path | None = None, batch_size: int | None = None) -> None:
         """Writes the features that a FeatureExtractorConfig asks for. `output` and `batch_size` override its own."""
-        opened, ranks = self.source.open_on(self.device), self.ranks
+        started, opened, ranks = time.time_ns(), self.source.open_on(self.device), self.ranks
         network, config = opened.network, read_config(path, schema.FeatureExtractorConfig)
         if batch_size:
             config.input.batch_size = batch_size
@@ -121,7 +122,7 @@ class Extractor:
             recorder = Recorder(self.source, opened, layers, self.pool, passes.views, self.device)
             shapes = {name: (averager.rows, widths[name]) for name, averager in averagers.items()}
             with (
-                DatasetJob(recorder, config, dataset) as job,
+                DatasetJob(recorder, config, dataset, started) as job,
                 files.saving(job, [rows for rows, _ in shapes.values()]) as saved,
             ):
                 self._save_passes(passes, list(averagers.values()), job, saved)

@@ -51,7 +51,7 @@ class ImageJob(_RecordedJob):
         self._done, self._skipped = 0, dict[int, str]()
 
     def change_in(self, first: int, progress: Progress) -> str:
-        if progress.inputs > self.total or progress.stamp != self._stamp(first, progress.inputs, progress.skipped):
+        if progress.inputs > self.total or progress.stamp != self._stamp(first, progress.inputs):
             where = f" from {self.paths[first]} on" if first < self.total else ""
             return f"the images{where} are not the same, or have changed"
         if progress.skipped and not self._may_skip:
@@ -73,7 +73,7 @@ class ImageJob(_RecordedJob):
                 problems.append((at, skipped[len(problems)][1]))
         self._done = end
         self._skipped.update(problems)
-        return lambda: Progress(end, self._stamp(first, end, problems), precision, problems)
+        return lambda: Progress(end, self._stamp(first, end), precision, problems)
 
     def outcome(self) -> tuple[Sequence[str], list[tuple[str, str]]]:
         """Returns each row's image, and the skipped images with their problems."""
@@ -81,17 +81,19 @@ class ImageJob(_RecordedJob):
         names = [path for at, path in enumerate(self.paths) if at not in self._skipped] if skipped else self.paths
         return names, skipped
 
-    def _stamp(self, first: int, end: int, skipped: Sequence[tuple[int, str]]) -> str:
+    def _stamp(self, first: int, end: int) -> str:
         # The last batch may be short. It is marked, so that more images do not continue from the middle of a batch.
-        return self._stamps.stamp(first, end, [at for at, _ in skipped]) + "." * (end == self.total)
+        return self._stamps.stamp(first, end) + "." * (end == self.total)
 
 
 class DatasetJob(_RecordedJob, contextlib.AbstractContextManager["DatasetJob"]):
-    """Is the `Job` of a feature config. A change to any file of its data outdates all rows."""
+    """Is the `Job` of a feature config. A change to any of its files outdates all rows."""
 
     unit = "samples"
 
-    def __init__(self, recorder: Recorder, config: schema.FeatureExtractorConfig, dataset: Dataset) -> None:
+    def __init__(
+        self, recorder: Recorder, config: schema.FeatureExtractorConfig, dataset: Dataset, started: int
+    ) -> None:
         super().__init__(recorder)
         self.total, self._config = dataset.rows, stated_fields(config)
         self._config.pop("output_file", None)
@@ -105,7 +107,7 @@ class DatasetJob(_RecordedJob, contextlib.AbstractContextManager["DatasetJob"]):
                     stored = numeric_dataset(file, stream.config.dataset_name)
                     files.append(stored.file.filename)  # An external link leads to another file.
                     self.is_resumable &= not (stored.is_virtual or stored.external)
-        self._stamps, self._file_count = FileStamps(files), len(files)
+        self._stamps, self._file_count = FileStamps(files, started), len(files)
 
     def settings(self) -> dict[str, Setting]:
         return super().settings() | {

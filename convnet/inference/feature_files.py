@@ -72,6 +72,8 @@ class FeatureOutput:
         else:
             layout = Layout([0] * len(widths), widths, functools.partial(feature_hdf5.row_offsets, self._widths))
         with atomic.reporting_errors(self._path), saving_rows(self._path, job, layout, capacities) as saved:
+            for path in self.guard.paths if _is_npy(self._path) else ():
+                atomic.check_can_replace(path)
             yield saved
 
     def publish(self, saved: SavedRows, record: Record, names: Sequence[str] = (), skipped: Skipped = ()) -> None:
@@ -131,6 +133,8 @@ class FeatureOutput:
                 is_own = origin and path.is_file() and (origin.name, origin.group) == (name, self._path.name)
                 if origin and is_own and origin.fingerprint == provenance.fingerprint(path):
                     yield name, record
+                elif path.is_file() and path not in self._layer_files:
+                    note(f"{path} was changed or copied since it was written, so {self._records} no longer lists it.")
 
     def _outdated_by(self, row_names: Iterable[bytes]) -> list[Path]:
         """Returns the earlier files that these rows would no longer match. Without --overwrite, it refuses any."""

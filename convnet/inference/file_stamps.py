@@ -1,4 +1,4 @@
-"""Stamps input files with their names, sizes and modification times, so that a resumed run can tell what changed."""
+"""Stamps input files with their names, sizes and times of change, so that a resumed run can tell what changed."""
 
 import contextlib
 import hashlib
@@ -16,22 +16,21 @@ MAX_CLOCK_SKEW_NS = 10**9
 
 
 class FileStamps(contextlib.AbstractContextManager["FileStamps"]):
-    """Reads the files' metadata in background threads, which start at once. Create it before any file is read."""
+    """Reads the files' metadata in background threads. No file may have been read before `started`, by default now."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._paths, self._started, self._threads = paths, time.time_ns(), ThreadPoolExecutor(THREADS)
+    def __init__(self, paths: Sequence[str], started: int | None = None) -> None:
+        self._paths, self._started, self._threads = paths, started or time.time_ns(), ThreadPoolExecutor(THREADS)
         firsts = range(0, len(paths), FILES_PER_TASK)
         self._parts = [self._threads.submit(self._read, paths[first : first + FILES_PER_TASK]) for first in firsts]
 
-    def stamp(self, first: int, end: int, unreadable: Sequence[int] = ()) -> str:
+    def stamp(self, first: int, end: int) -> str:
         """Returns a digest of the files from `first` to before `end`.
 
-        The stamps of the `unreadable` ones also cover their ctime, because a change of permissions may fix them.
+        It covers their ctime, because a rename, new permissions or `cp -p` can leave the size and the mtime alone.
         """
         statuses = self._statuses(first, end)
         digest = hashlib.sha256("\0".join(self._paths[first:end]).encode(errors="surrogatepass"))
-        digest.update(statuses[:, [SIZE, MODIFIED]].astype("<i8").tobytes())
-        digest.update(statuses[[at - first for at in unreadable], CHANGED].astype("<i8").tobytes())
+        digest.update(statuses[:, [SIZE, MODIFIED, CHANGED]].astype("<i8").tobytes())
         return digest.hexdigest()[:32]
 
     def possibly_same_as(self, files: Iterable[Path]) -> list[str]:

@@ -36,7 +36,7 @@ class RowWriter:
 
     One thread writes, and another syncs, so that a slow fsync holds up no write. They need no order between them,
     because a resumed run checks the rows against the journal's checksums. `begin` is called in the writing thread
-    before the first write, and returns a header if the journal needs one.
+    before the first row, and returns a header if the journal needs one.
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class RowWriter:
         self._sync_error: OSError | None = None
         self._queued: deque[tuple[Future[None], int]] = deque()
         self._queued_bytes = 0
+        self._unwritten: list[Entry] = []  # Entries wait here until there is a row, as `begin` discards earlier work.
         self._writer, self._closing = ThreadPoolExecutor(1), threading.Event()
         self._syncer = threading.Thread(target=self._sync_until_closed, daemon=True)
         self._syncer.start()
@@ -98,7 +99,7 @@ class RowWriter:
         if self._write_error:
             return
         try:
-            if not self.has_begun:
+            if not self.has_begun and any(map(len, arrays)):
                 header, self.has_begun = self._begin(), True
                 if header:
                     self._add_line(header)
@@ -109,7 +110,11 @@ class RowWriter:
                 self._checksums[layer] = zlib.crc32(data, self._checksums[layer])
                 self.rows[layer] += len(array)
             if progress:
-                self._add_line(Entry(progress(), list(self.rows), list(self._checksums)))
+                self._unwritten.append(Entry(progress(), list(self.rows), list(self._checksums)))
+            if self.has_begun:
+                for entry in self._unwritten:
+                    self._add_line(entry)
+                self._unwritten.clear()
             self._has_unsynced_rows = True
         except BaseException as error:
             self._write_error = error

@@ -91,6 +91,7 @@ class SavedRows:
         self.writer.close()
         self.writer.raise_any_error()
         self._folder.check_is_held()
+        self._folder.renew_permissions()
         for region, rows, capacity in zip(self._regions, self.writer.rows, self.capacities, strict=True):
             if self._is_last_in_its_file(region):
                 region.file.truncate(region.offset_of(rows))

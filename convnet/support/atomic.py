@@ -112,6 +112,12 @@ def check_is_file(path: Path) -> None:
         raise ConvnetError(f"the output '{path}' is {kind}; name a file.")
 
 
+def check_can_replace(path: Path) -> None:
+    """Raises the error that `replacing` would, if it could not create the path's partial file."""
+    with reporting_errors(path), _partial_for(Path(os.path.realpath(path))):
+        pass
+
+
 def remove_abandoned_partials(folder: Path, prefix: str, suffix: str = "") -> None:
     """Removes the partial files that killed processes left for any file named `prefix`*`suffix`."""
     _remove_abandoned(folder, f"{glob.escape(prefix)}*{glob.escape(suffix)}")

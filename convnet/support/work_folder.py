@@ -63,6 +63,14 @@ class WorkFolder:
             self._files[name] = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+")
         return self._files[name]
 
+    def renew_permissions(self) -> None:
+        """Gives the open files the permissions of a new file, since an earlier run may have had another umask."""
+        with contextlib.suppress(OSError):  # Not every file system has permissions.
+            (sample := self.path_of("new")).unlink(missing_ok=True)
+            sample.touch()
+            for name in self._files:
+                shutil.copymode(sample, self.path_of(name))
+
     def remove_unused(self) -> None:
         """Removes the files that this process has not opened."""
         for path in set(self.path.glob(f"{PREFIX}*")) - set(map(self.path_of, self._files)):

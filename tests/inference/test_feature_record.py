@@ -86,7 +86,7 @@ def test_each_npy_file_keeps_the_record_of_its_own_run(extractions):
     assert all(record["layers"] == [name.split(".")[1]] for name, record in records().items())
     os.remove("out/f.pool.npy")
     np.save("out/f.output.npy", [1])
-    extractions.go(output="out/f.npy")
+    assert "out/f.output.npy was changed or copied" in extractions.go(output="out/f.npy")
     assert records().keys() == {"f.conv.npy", "f.input.npy", "f.npy"}
     os.remove(extractions.paths[0])
     extractions.go("--overwrite", output="out/f.npy")

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import h5py
@@ -14,7 +15,9 @@ import pytest
 from extractions import BATCH, IMAGES, LAYERS, at_batch, contents
 from project import read
 
-from convnet.inference import feature_record, file_stamps, journal, row_writer
+from convnet.data.folders import files_under
+from convnet.inference import extraction, feature_record, file_stamps, journal, row_writer
+from convnet.inference.dataset_passes import DatasetPasses
 from convnet.inference.evidence import Evidence
 from convnet.inference.file_stamps import FileStamps
 from convnet.inference.row_writer import RowWriter
@@ -83,6 +86,60 @@ def test_images_that_were_skipped_before_the_interruption(extractions, output, c
     elif change == "chmod":
         os.chmod(extractions.paths[5], 0o600)
     extractions.assert_finishes(*LAYERS, "--skip-bad", done=done, output=output)
+
+
+def test_images_of_equal_size_and_time_that_swap_their_names(extractions):
+    for path in extractions.paths:
+        os.utime(path, (1e9, 1e9))
+    extractions.interrupt(after=4)
+    first, second = extractions.paths[5:7]
+    for old, new in ((first, "spare"), (second, first), ("spare", second)):
+        os.rename(old, new)
+    extractions.assert_finishes(done=4)
+
+
+def test_data_that_is_replaced_just_after_it_was_opened(extractions, monkeypatch):
+    def replacing_data(*arguments):
+        extractions.store(images=np.random.default_rng(2).standard_normal((43, 90)))
+        return DatasetPasses(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(extraction, "DatasetPasses", lambda *arguments: time.sleep(0.02) or replacing_data(*arguments))
+        extractions.interrupt(*CONFIG)
+    extractions.assert_finishes(*CONFIG, done=0)
+
+
+def test_a_run_that_skips_every_image_discards_nothing(extractions):
+    os.rename("photos", "store")
+    os.mkdir("photos")
+    for path in extractions.paths:
+        os.symlink(f"../store/{os.path.basename(path)}", path)
+    extractions.interrupt(after=4)
+    os.rename("store", "unmounted")
+    assert "none of the images could be read" in extractions.go("--skip-bad", status=1)
+    os.rename("unmounted", "store")
+    extractions.assert_finishes(done=16)
+
+
+def test_the_output_has_the_umask_of_the_run_that_finishes_it(extractions):
+    usual = os.umask(0o022)
+    try:
+        extractions.interrupt()
+        os.umask(0o077)
+        extractions.go()
+    finally:
+        os.umask(usual)
+    assert os.stat("out/f.h5").st_mode & 0o777 == 0o600
+
+
+def test_a_companion_file_that_cannot_be_written_is_refused_before_the_work(extractions):
+    printed = extractions.go(output=f"out/{'f' * 226}.npy", status=1)
+    assert "f.filenames.txt: File name too long" in printed and not extractions.computed
+
+
+def test_unfinished_work_is_not_listed_among_the_images(extractions):
+    extractions.interrupt(output="photos/f.h5")
+    assert files_under("photos") == extractions.paths
 
 
 def test_discarded_rows_do_not_stay_between_the_layers(extractions):
