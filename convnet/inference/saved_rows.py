@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from convnet.inference import journal
 from convnet.inference.journal import Entry, Header, Position, Progress
 from convnet.inference.row_writer import Region, RowWriter, write_at
-from convnet.support import atomic
+from convnet.support import atomic, stopping
 from convnet.support.notices import note
 from convnet.support.work_folder import WorkFolder
 
@@ -181,10 +181,11 @@ def saving_rows(output: Path, job: Job, layout: Layout, capacities: Sequence[int
     try:
         yield saved
     except BaseException:
-        saved.writer.close()
-        is_published = not folder.path_of(file_name(0)).exists()
-        if folder.close(keep=saved.is_worth_keeping and not is_published) and not is_published:
-            saved.report_stop()
+        with stopping.postponing_signals():  # A library may have turned a signal into this error, so it is sent again.
+            saved.writer.close()
+            is_published = not folder.path_of(file_name(0)).exists()
+            if folder.close(keep=saved.is_worth_keeping and not is_published) and not is_published:
+                saved.report_stop()
         raise
     folder.close(keep=False)
 
