@@ -182,13 +182,26 @@ def test_divergence_is_reported_by_its_step_and_not_its_batch(project):
     assert "the loss stopped being finite at step 3;" in project.train(status=1)
 
 
-def test_a_gpus_step_averages_each_weight_after_its_update(project, monkeypatch):
-    add(project, "ema_decay: 0.9 precision: BFLOAT16")
+def planned_for_a_gpu(monkeypatch):
+    """Returns the name of each kernel of the trainer's program, and the launches that each waits for."""
     model, gpu = read_config("net.pbtxt", schema.Model), DescribedGpu("sm_90a")
     model.train_dataset.CopyFrom(read_config("train.pbtxt", schema.DatasetConfig))
     monkeypatch.setattr(gpu, "compile", lambda kernels: {})
     launches = Trainer(model, gpu).program.launches
-    names, waits = [launch.kernel.name for launch in launches], dependencies(launches)
+    return [launch.kernel.name for launch in launches], dependencies(launches)
+
+
+def test_a_gpu_counts_a_batch_only_after_its_gradients_are_accumulated(project, monkeypatch):
+    add(project, "accumulate_steps: 2 precision: BFLOAT16")
+    names, waits = planned_for_a_gpu(monkeypatch)
+    averages = [at for at, name in enumerate(names) if name == "update_average"]
+    assert len(averages) == 2 and all(waits[at] for at in averages) and "update_weights" not in names
+    assert names[-1] == "count_step" and sorted(waits[-1]) == averages
+
+
+def test_a_gpus_step_averages_each_weight_after_its_update(project, monkeypatch):
+    add(project, "ema_decay: 0.9 precision: BFLOAT16")
+    names, waits = planned_for_a_gpu(monkeypatch)
     averages = [at for at, name in enumerate(names) if name == "update_average"]
     assert [[names[earlier] for earlier in waits[at]] for at in averages] == [["update_weights"]] * 2
     assert names[-1] == "count_step" and sorted(waits[-1]) == averages
