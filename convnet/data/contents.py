@@ -15,6 +15,7 @@ from convnet.data.images.listing import SUFFIXES, ImageTargets, find_targets
 from convnet.data.images.pixel_arrays import BANDS
 from convnet.data.labeled import Data, is_config
 from convnet.data.masks import find_pairs, holds_masks, mask_classes
+from convnet.data.masks.classes import are_gray_levels
 from convnet.data.tables.numbers import read_table
 from convnet.data.tables.reader import Columns
 from convnet.data.targets import CLASSIFICATION, REGRESSION, SEGMENTATION, Targets, from_array, from_labels
@@ -44,7 +45,10 @@ class Contents(NamedTuple):
         if len(set(names)) < len(names) or not names:
             raise ConvnetError("class_names must be a list of distinct names.")
         are_indices = all(name.isdecimal() and int(name) < len(names) for name in self.names)
-        if not ({*self.names} <= {*names} or are_indices) or (not self.names and len(names) != self.outputs):
+        are_levels = self.task == SEGMENTATION and len(names) == self.outputs and are_gray_levels(self.names)
+        if not ({*self.names} <= {*names} or are_indices or are_levels) or (
+            not self.names and len(names) != self.outputs
+        ):
             found = ", ".join(self.names[:8]) or f"{self.outputs} columns"
             raise ConvnetError(f"the {len(names)} class_names do not cover the data, which has {found}; list them all.")
         return self._replace(names=names, outputs=len(names))

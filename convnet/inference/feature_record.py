@@ -138,7 +138,7 @@ def _network_digest(model: schema.Model) -> str:
     """Hashes the layers and edges, without the preprocessing and the classes' names."""
     definition = definition_of(model)
     for layer in definition.layer:
-        schema.clear(layer, "preprocessing", "class_name")
+        schema.clear(layer, "preprocessing", "class_name", "mask_value")
     return hashlib.sha256(definition.SerializePartialToString(deterministic=True)).hexdigest()
 
 

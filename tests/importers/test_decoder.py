@@ -108,6 +108,16 @@ def test_a_transformer_s_patch_tokens_are_laid_out_as_the_image(project, rng, is
     np.testing.assert_allclose(found["decoder.grid"], found["patches"], atol=1e-4)
 
 
+def test_a_transformer_that_merges_its_tokens_is_refused():
+    net = Builder("swin")
+    patches = net.conv("patches", net.input("input", 3, 32, 48), 8, 8, stride=8)
+    merged = net.op("merged", patches, "reshape", shape=[32, 6, 1])
+    mixed = net.op("heads", net.conv("qkv", merged, 24, 1), "attention", heads=2)
+    net.fc("output", net.average_pool("pool", mixed), 4)
+    with pytest.raises(ConvnetError, match="the tokens of layer 'heads' are not the pixels of layer 'patches'"):
+        with_decoder(Network(net.model), 2, [], {})
+
+
 def test_a_network_without_maps_is_refused():
     net = Builder("net")
     net.fc("output", net.input("input", 3, 8, 8), 4, activation="softmax")

@@ -344,3 +344,74 @@ def test_a_program_s_bad_masks_are_refused(masks, message):
     network, arrays = network_for(), Arrays(np.zeros((1, 12, 16, 3), np.uint8), masks)
     with pytest.raises(ConvnetError, match=message):
         Dataset(network, dataset_for(network, arrays, is_for_training=True), network.inputs + network.outputs)
+
+
+def read_after_training(network, trained, later, names=("", "")):
+    """Returns the classes of `later` values, once the network has been opened for training on the `trained` ones."""
+    for folder, values, text in zip(("first", "later"), (trained, later), names, strict=True):
+        save(f"{folder}/images/a.png", np.zeros((12, 16, 3), np.uint8))
+        save(f"{folder}/masks/a.png", np.uint8(values)[np.arange(16) % len(values)][None].repeat(12, 0))
+        if text:
+            Path(folder, "classes.txt").write_text(text.replace(";", "\n"))
+    opened(network, "first")
+    dataset = Dataset(network, mask_dataset(network, "later", False), network.inputs + network.outputs)
+    return dataset.read(np.arange(1))[1][0, : len(later)].tolist()
+
+
+RED, BLACK, GREEN = (200, 0, 0), (0, 0, 0), (0, 90, 0)
+
+
+@pytest.mark.parametrize(
+    ("classes", "trained", "later", "names", "expected"),
+    [
+        ("ab", [0, 1, 255], [0, 255], ("", ""), [0, 255]),
+        ("ab", [0, 1], [0, 255], ("a;b", "a;b"), [0, 255]),
+        ("ab", [0, 1], [0, 255], ("a;b", "b;a"), [1, 255]),
+        ("ab", [0, 1], [0, 255], ("", "0 a;255 b"), [0, 1]),
+        ("ab", [0, 255], [0, 255], ("", ""), [0, 1]),
+        ("ab", [0, 255], [255], ("b", "b"), [1]),
+        ("ab", [0, 255], [0, 1, 255], ("", ""), [0, 1, 255]),
+        (BINARY[::-1], [0, 255], [0, 255], ("", ""), [1, 0]),
+        (["0", "128"], [0, 128, 255], [0, 255], ("0 0;128 128", ""), [0, 255]),
+        ("abc", [0, 1, 2], [0, 255], ("", ""), [0, 255]),
+        ("abc", [0, 128, 255], [0, 255], ("", ""), [0, 2]),
+        ("abc", [1, 3], [1, 2], ("1 a;2 b;3 c", ""), [0, 1]),
+        ("abc", [1, 2, 3], [0, 1], ("1 a;2 b;3 c", "a;b;c"), [0, 1]),
+        ("abc", [1, 2, 3], [1, 2], ("1 a;2 b;3 c", "a;b;c"), [1, 2]),
+        ("abc", [0, 1, 2], [0, 1], ("c;b;a", ""), [2, 1]),
+        ("abc", [0, 1, 2], [0, 1], ("a;b;c", "a;c"), [0, 2]),
+        ("abc", [0, 1, 2], [0, 1, 2], ("a;b;c", "x;b;c"), [0, 1, 2]),
+        ("abc", [RED, BLACK], [GREEN, BLACK], ("a 200 0 0;b 0 90 0;c 0 0 0", ""), [1, 2]),
+        ("abc", [0, 1, 2], [0, 255], ("a 200 0 0;b 0 90 0;c 0 0 0",) * 2, [0, 255]),
+    ],
+)
+def test_later_masks_are_read_as_the_training_masks_were(classes, trained, later, names, expected):
+    assert read_after_training(network_for(list(classes)), trained, later, names) == expected
+
+
+@pytest.mark.parametrize(
+    ("trained", "later", "names", "message"),
+    [
+        ([1, 2, 3], [0, 1, 2], ("1 a;2 b;3 c", ""), "holds 0, but the 3 classes of layer 'output' are 1 to 3"),
+        ([0, 1, 2], [0, 1, 2], ("a;b;c", "a;c;d"), "holds 2, but the 3 classes .* have other names"),
+    ],
+)
+def test_later_masks_that_are_numbered_otherwise_are_refused(trained, later, names, message):
+    with pytest.raises(ConvnetError, match=message):
+        read_after_training(network_for(list("abc")), trained, later, names)
+
+
+def test_a_model_may_state_its_mask_values():
+    set_from((model := network_for().model).layer[-1], {"mask_value": ["2", "1", "3"]})
+    assert read_after_training(Network(model), [1, 2, 3], [1, 2]) == [1, 0]
+    for bad in (["1", "2"], ["1", "1", "2"], ["1", "2", "red"]):
+        set_from(model.layer[-1], {"mask_value": bad})
+        with pytest.raises(ConvnetError, match="a distinct value for each class"):
+            Network(model)
+
+
+def test_masks_with_palettes_of_their_own_are_refused(rng):
+    masks = [blocks(rng), blocks(rng, classes=2) * np.uint8(2), blocks(rng, classes=2)]
+    write_folder("data", masks, lambda mask: Image.fromarray(COLORS[mask]).quantize())
+    with pytest.raises(ConvnetError, match=r"has the index \d in the palette of .*s00.png, but \d in that of"):
+        mask_classes("data")

@@ -1,7 +1,7 @@
 """Decides which class each value of a mask stands for.
 
 A class that neither is an index nor has a name in a file is named after its value, as in "128" or "#804000". A model
-keeps those names, so that all later data is read alike, whichever of the classes it has.
+keeps the value of each class, so that all later data is read alike, whichever of the classes it has.
 """
 
 import itertools
@@ -13,6 +13,7 @@ from convnet.data.masks.reading import COLOR, WHITE
 from convnet.data.masks.survey import Values
 from convnet.formats.pbtxt.layer import Layer
 from convnet.support.errors import ConvnetError
+from convnet.support.notices import warn
 from cudamat.ops.pixel_loss import IGNORED, MAX_CLASSES
 
 BINARY_NAMES = ["background", "foreground"]
@@ -29,7 +30,7 @@ def classes_in(values: Values) -> list[str]:
     if legend := legend_of(values):
         is_only_foreground = len(legend.names) == 1 and not legend.codes
         names = BINARY_NAMES[:1] * is_only_foreground + legend.names
-        class_indices(values, names, len(names), legend.path)
+        _class_indices(values, names, len(names), legend.path, {})
         return names
     if codes == [0, WHITE]:
         return list(BINARY_NAMES)
@@ -38,48 +39,83 @@ def classes_in(values: Values) -> list[str]:
     return [str(code) for code in _levels(codes) or range(max(code for code in codes if code != IGNORED) + 1)]
 
 
+def are_gray_levels(names: Sequence[str]) -> bool:
+    """Returns whether `classes_in` made these names up for binary masks or gray levels, so that any others serve."""
+    return list(names) == BINARY_NAMES or (bool(_named_codes(names)) and names[0].isdecimal())
+
+
 def indices_for(layer: Layer, values: Values, is_for_training: bool) -> dict[int, int]:
-    """Returns each value's class. In training, a layer without class names gets those of the data, if they fit."""
-    codes, names = sorted(values.examples), layer.config.class_name
+    """Returns each value's class. In training, the layer gets the data's class names and mask values if it has none."""
+    codes, names, recorded = sorted(values.examples), list(layer.config.class_name), layer.config.mask_value
     has_names = legend_of(values) or codes[-1] > WHITE or (len(codes) > 2 and _levels(codes))
-    if not names and has_names and len(found := classes_in(values)) == layer.classes:
-        if not is_for_training:
-            return class_indices(values, found, layer.classes, layer.label)
-        names.extend(found)
-    return class_indices(values, names, layer.classes, layer.label)
+    if not (names or recorded) and has_names and len(found := classes_in(values)) == layer.classes:
+        names = found
+    trained = {_code_of(value): index for index, value in enumerate(recorded) if value}
+    indices = _class_indices(values, names, layer.classes, layer.label, trained)
+    if is_for_training and not recorded:
+        by_class = {indices[code]: _value_name(code) for code in (*indices, *codes)}  # The masks' own values win.
+        recorded.extend(by_class.get(index, "") for index in range(layer.classes))
+        layer.config.class_name[:] = names
+    if layer.classes == 2 and codes == [0, WHITE] and indices[WHITE] == IGNORED:
+        warn(
+            f"the masks of '{values.origin}' hold only 0 and 255, and 255 is ignored, as it was in training. If it "
+            "marks the foreground, save the masks as the training masks are saved."
+        )
+    return {code: indices[code] for code in codes}
 
 
-def class_indices(values: Values, names: Sequence[str], count: int, owner: str) -> dict[int, int]:
-    """Returns each value's class, or IGNORED. `owner` has `count` classes, with these `names` if it has any."""
+def _class_indices(
+    values: Values, names: Sequence[str], count: int, owner: str, trained: dict[int, int]
+) -> dict[int, int]:
+    """Returns the class, or IGNORED, of each value that masks like these may hold.
+
+    `owner` has `count` classes, with these `names` if it has any. `trained` has the classes of its training masks'
+    values. Only the data's own file of names overrides those.
+    """
     codes, legend = sorted(values.examples), legend_of(values)
     by_name = {name: index for index, name in enumerate(names)}
-    stated = {code: by_name[name] for code, name in _named_codes(names).items()}
-    if legend and legend.codes:
-        listed = zip(legend.codes, legend.names, strict=True)
-        stated |= {code: by_name[name] for code, name in listed if name in by_name}
-    # The data's own file may list the model's classes in another order.
-    is_permuted = legend and len(by_name) == count and sorted(legend.names) == sorted(names)
-    order = [by_name[name] for name in legend.names] if legend and is_permuted else list(range(count))
-    has_other_numbers = legend and legend.codes and stated and max(stated) < COLOR
-    are_indices = not has_other_numbers and all(code < count or code == IGNORED for code in codes)
-    if count == 2 and WHITE in codes and {*codes} <= {0, WHITE} and WHITE not in stated:
-        indices = {0: order[0], WHITE: order[1]}
+    order = _order(legend.names if legend else BINARY_NAMES * (set(names) == set(BINARY_NAMES)), names, count)
+    listed = {} if not legend else dict(zip(legend.codes, legend.names, strict=False))
+    stated = {code: by_name[name] for code, name in (_named_codes(names) | listed).items() if name in by_name}
+    has_other_numbers = bool(listed and stated) and max(stated) < COLOR
+    own = stated if has_other_numbers or codes[-1] >= COLOR else order
+    is_renumbered = bool(legend and by_name.keys() & set(legend.names)) and any(
+        own.get(code) != trained.get(code) for code in codes if code in own or code in listed or code < count
+    )
+    # Small values that meant other classes in training cannot be taken for indices.
+    is_shifted = any(trained.get(code, code) != code for code in codes if code != IGNORED) and max(trained) < COLOR
+    may_be_indices = not has_other_numbers and (is_renumbered or not is_shifted)
+    may_be_binary = count == len(order) == 2 and WHITE not in stated and (not trained or WHITE in trained)
+    if trained and not is_renumbered and {*codes} <= {IGNORED, *trained}:
+        indices = trained
+    elif may_be_binary and WHITE in codes and {*codes} <= {0, WHITE}:
+        indices = dict(zip((0, WHITE), order.values(), strict=True))
     elif stated and {*codes} <= {IGNORED, *stated}:
-        indices = {IGNORED: IGNORED} | stated
-    elif codes == [0, WHITE]:
+        indices = stated
+    elif codes == [0, WHITE] and not trained:
         raise ConvnetError(
             f"the masks of '{values.origin}' are binary, with only 0 and 255, but {owner} has {count} classes; give it "
             "2, or save each pixel's class index."
         )
-    elif are_indices:
-        indices = dict(enumerate(order)) | {IGNORED: IGNORED}
-    elif not stated and codes[-1] < COLOR and len(levels := _levels(codes)) == count:
-        indices = {IGNORED: IGNORED} | dict(zip(levels, order, strict=True))
+    elif may_be_indices and {*codes} <= {IGNORED, *order}:
+        indices = order
+    elif not stated and codes[-1] < COLOR and len(levels := _levels(codes)) == len(order) == count:
+        indices = dict(zip(levels, order.values(), strict=True))
     else:
-        raise _unknown_value(values, stated or range(count), owner)
+        is_as_trained = trained and not is_renumbered and not {*codes} <= {IGNORED, *trained}
+        raise _unknown_value(values, trained if is_as_trained else stated or order, count, owner)
+    indices = {IGNORED: IGNORED} | indices
     if all(indices[code] == IGNORED for code in codes):
         raise ConvnetError(f"the masks of '{values.origin}' hold only 255, which is ignored; give the pixels classes.")
-    return {code: indices[code] for code in codes}
+    return indices
+
+
+def _order(listed: Sequence[str], names: Sequence[str], count: int) -> dict[int, int]:
+    """Returns the class of each index. The data may have `listed` the model's classes in another order, or only some."""
+    listed, by_name = BINARY_NAMES[:1] * (len(listed) == 1) + [*listed], {name: at for at, name in enumerate(names)}
+    if len(by_name) < count or all(by_name.get(name, at) == at for at, name in enumerate(listed)):
+        return {index: index for index in range(count)}
+    return {at: by_name[name] for at, name in enumerate(listed) if name in by_name}
 
 
 def _levels(codes: list[int]) -> list[int]:
@@ -95,10 +131,20 @@ def _levels(codes: list[int]) -> list[int]:
 def _named_codes(names: Sequence[str]) -> dict[int, str]:
     """Returns the value of each class, if `classes_in` named the classes after their values."""
     if names and all(re.fullmatch("#[0-9a-f]{6}", name) for name in names):
-        colors = {int(name[1:], 16): name for name in names}
-        return {COLOR + rgb if rgb % GRAY else rgb // GRAY: name for rgb, name in colors.items()}
+        return {_code_of(name): name for name in names}
     codes = [int(name) for name in names if re.fullmatch("[0-9]{1,5}", name)]
     return dict(zip(codes, names, strict=True)) if codes and len(codes) == len(names) and _levels(codes) else {}
+
+
+def _code_of(value: str) -> int:
+    """Returns the code of a value such as "128" or "#804000"."""
+    if not value.startswith("#"):
+        return int(value)
+    return COLOR + rgb if (rgb := int(value[1:], 16)) % GRAY else rgb // GRAY
+
+
+def _value_name(code: int) -> str:
+    return _color_name(code) if code >= COLOR else str(code)
 
 
 def _color_name(code: int) -> str:
@@ -109,15 +155,16 @@ def _counted(codes: list[int]) -> str:
     return f"only the value {codes[0]}" if len(codes) == 1 else f"{len(codes):,} values, over {MAX_CLASSES} classes"
 
 
-def _unknown_value(values: Values, known: Collection[int], owner: str) -> ConvnetError:
+def _unknown_value(values: Values, known: Collection[int], count: int, owner: str) -> ConvnetError:
     code = max(code for code in values.examples if code not in known and code != IGNORED)
     if code >= COLOR:
         return ConvnetError(
             f"{values.examples[code]} has the color {_color_name(code)}, which is no class of {owner}; save the masks "
             "as class indices, or list every class in classes.txt as `name red green blue`."
         )
-    classes = f"0 to {len(known) - 1}" if isinstance(known, range) else "other values"
+    is_run = sorted(known) == list(range(first := min(known), first + count))
+    classes = f"{first} to {first + count - 1}" if is_run else "other values or have other names"
     return ConvnetError(
-        f"{values.examples[code]} holds {code}, but the {len(known)} classes of {owner} are {classes}; add that class, "
+        f"{values.examples[code]} holds {code}, but the {count} classes of {owner} are {classes}; add that class, "
         "or mark its pixels with 255, which is ignored."
     )

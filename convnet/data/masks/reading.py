@@ -20,12 +20,13 @@ MIN_BLENDS, MIN_BLENDS_OF_BINARY, MAX_BLENDED_FRACTION = 16, 2, 0.25
 
 
 class Mask(NamedTuple):
-    """Holds the pixels' `codes` as they are stored, and the distinct `values` among them."""
+    """Holds the pixels' `codes` as they are stored, the distinct `values` among them, and any `palette`."""
 
     codes: np.ndarray
     values: np.ndarray
     orientation: int
     is_thresholded: bool
+    palette: bytes
 
 
 def read_mask(source: Source, name: str) -> Mask:
@@ -43,7 +44,8 @@ def read_mask(source: Source, name: str) -> Mask:
             codes = _of_image(stored)
         if is_thresholded := _is_blurred_binary(codes, values := distinct(codes)):
             values = distinct(codes := _binary(codes))
-        return Mask(codes, values, orientation, is_thresholded)
+        palette = bytes(stored.getpalette() or ()) if isinstance(stored, Image.Image) and stored.mode == "P" else b""
+        return Mask(codes, values, orientation, is_thresholded, palette)
     except Exception as error:  # A damaged file can make a decoder raise anything.
         raise ConvnetError(f"cannot read the mask {name}: {explain(error)}.") from None
 

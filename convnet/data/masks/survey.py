@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -20,12 +21,13 @@ T = TypeVar("T")
 
 
 class Stored(NamedTuple):
-    """Describes a file's pixels as they are stored. Only a mask has `values`."""
+    """Describes a file's pixels as they are stored. Only a mask has `values`, and a palette's `colors` for them."""
 
     size: Size
     orientation: int
     values: frozenset[int] = frozenset()
     is_thresholded: bool = False
+    colors: bytes = b""  # red, green and blue for each value, in ascending order of the values
 
     @property
     def upright_size(self) -> Size:
@@ -50,6 +52,7 @@ def survey(origin: str, sources: Sequence[Source]) -> Values:
     names, examples = names_of(origin, sources), dict[int, str]()
     for name, mask in zip(names, masks := _in_threads(_stored_mask, sources, names), strict=True):
         examples |= dict.fromkeys(mask.values - examples.keys(), name)
+    _check_palettes(names, masks)
     blurred = [name for name, mask in zip(names, masks, strict=True) if mask.is_thresholded]
     if blurred and (others := examples.keys() - {0, 255}):
         raise ConvnetError(
@@ -88,6 +91,25 @@ def orientations(origin: str, image_sources: Sequence[Source], sources: Sequence
     return found
 
 
+def _check_palettes(names: Sequence[str], masks: Sequence[Stored]) -> None:
+    """Refuses masks that each have a palette of their own, as PNG optimizers make them. Their indices are no classes.
+
+    Such masks give one index several colors, and one color several indices. Either alone is harmless.
+    """
+    uses: dict[tuple[int, bytes], str] = {}
+    for name, mask in zip(names, masks, strict=True):
+        for at, index in enumerate(sorted(mask.values)[: len(mask.colors) // 3]):
+            uses.setdefault((index, mask.colors[3 * at : 3 * at + 3]), name)
+    counts, first = Counter(index for index, _ in uses), dict[bytes, int]()
+    for (index, color), name in uses.items():
+        other = first.setdefault(color, index)
+        if other != index and max(counts[index], counts[other]) > 1 and uses[other, color] != name:
+            raise ConvnetError(
+                f"the color #{color.hex()} has the index {other} in the palette of {uses[other, color]}, but {index} "
+                f"in that of {name}. Convert the masks to RGB if their colors are the classes, or give all one palette."
+            )
+
+
 def reading_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "convnet-masks")
 
@@ -116,8 +138,9 @@ def _remembered(path: str, stamp: object) -> Stored:
 
 
 def _described(source: Source, name: str) -> Stored:
-    codes, values, orientation, is_thresholded = read_mask(source, name)
-    return Stored((codes.shape[1], codes.shape[0]), orientation, frozenset(values.tolist()), is_thresholded)
+    codes, values, orientation, is_thresholded, palette = read_mask(source, name)
+    colors = b"".join(palette[3 * index : 3 * index + 3] for index in values.tolist())
+    return Stored((codes.shape[1], codes.shape[0]), orientation, frozenset(values.tolist()), is_thresholded, colors)
 
 
 def _stored_image(skips: bool, source: Source) -> Stored | None:

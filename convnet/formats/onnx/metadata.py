@@ -10,7 +10,7 @@ from google.protobuf import text_format
 
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.heads import REGRESSION_LOSSES, is_regression
-from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.layer import Layer, are_mask_values
 from convnet.formats.pbtxt.preprocessing import states_scale
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.formats.pbtxt.writer import set_from
@@ -20,6 +20,7 @@ PREPROCESSING_KEY = "convnet.preprocessing"  # A Preprocessing message, as proto
 CLASS_NAMES_KEY = "convnet.class_names"  # A JSON list.
 LOSS_KEY = "convnet.loss_function"  # Only a regression has it.
 ACTIVATION_KEY = "convnet.activation"  # Only a segmentation has it.
+MASK_VALUES_KEY = "convnet.mask_values"  # A segmentation's mask_value fields, separated by commas.
 MAX_NAMES_LENGTH = 1 << 20  # Python's parser needs hundreds of bytes for each character.
 
 
@@ -37,6 +38,8 @@ def metadata_of(first_input: Layer, last_output: Layer) -> dict[str, str]:
         metadata[LOSS_KEY] = enum_name(last_output.config, "loss_function")
     if last_output.has_masks:
         metadata[ACTIVATION_KEY] = last_output.activation
+    if values := last_output.config.mask_value:
+        metadata[MASK_VALUES_KEY] = ",".join(values)
     return metadata
 
 
@@ -66,9 +69,13 @@ def restore_pixel_softmax(metadata: Mapping[str, str], output: schema.Layer, edg
 
 
 def describe_output(metadata: Mapping[str, str], output: schema.Layer, size: int) -> None:
-    """Gives the last output, which has `size` values, any class names and loss function that the metadata states."""
+    """Gives the last output, which has `size` values, the classes and the loss function that the metadata states."""
     if metadata.get(LOSS_KEY) in REGRESSION_LOSSES:
         set_from(output, {"loss_function": metadata[LOSS_KEY]})
+    if MASK_VALUES_KEY in metadata and enum_name(output, "activation") == "PIXEL_SOFTMAX":
+        if not are_mask_values(values := metadata[MASK_VALUES_KEY].split(","), size):
+            raise ConvnetError(f"the metadata {MASK_VALUES_KEY} is no list of {size} values; fix or remove it.")
+        output.mask_value.extend(values)
     if CLASS_NAMES_KEY in metadata:
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             names = json.loads(metadata[CLASS_NAMES_KEY])

@@ -28,7 +28,8 @@ FREE_FIELDS = {
     ),
 }
 PER_AXIS = ("kernel_size", "stride", "padding", "dilation")
-INHERITED = ("class_name", "preprocessing", "num_channels")  # A model may leave these to its run or its edges.
+# A model may leave these to its run or its edges.
+INHERITED = ("class_name", "mask_value", "preprocessing", "num_channels")
 
 
 def definition_of(model: schema.Model) -> schema.Model:
@@ -65,13 +66,15 @@ def unshared_layer(model: schema.Model, trained: schema.Model) -> str | None:
 
 
 def inherit(model: schema.Model, trained: schema.Model) -> None:
-    """Gives the model the class names and the preprocessing that it was `trained` with."""
+    """Gives the model the class names, the mask values and the preprocessing that it was `trained` with."""
     by_name = {layer.name: layer for layer in trained.layer}
     for layer, old in ((layer, by_name[layer.name]) for layer in model.layer if layer.name in by_name):
         if old.class_name and not layer.class_name:
             layer.class_name.extend(old.class_name)
             if _holds_characters(old):
                 layer.num_channels = old.num_channels
+        if not layer.mask_value:
+            layer.mask_value.extend(old.mask_value)
         if old.HasField("preprocessing"):
             scale = _added_normalization(layer, old)
             take_preprocessing(layer, old.preprocessing)
@@ -126,6 +129,8 @@ def _layer_changes(layer: schema.Layer, old: schema.Layer) -> Iterator[str]:
             yield f"class_name {index} (from 0) is '{name}', but was '{old_name}'"
     if layer.class_name and old.class_name and len(layer.class_name) != len(old.class_name):
         yield f"it names {len(layer.class_name)} classes, but named {len(old.class_name)}"
+    if layer.mask_value and old.mask_value and layer.mask_value != old.mask_value:
+        yield f"mask_value is {list(layer.mask_value)}, but was {list(old.mask_value)}"
     if old.HasField("preprocessing"):
         names = {field.name for field, _ in layer.preprocessing.ListFields()}
         names -= {"overridden", *old.preprocessing.overridden, *["bit_depth"] * (not old.preprocessing.bit_depth)}

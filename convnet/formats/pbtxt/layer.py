@@ -1,7 +1,9 @@
 """Describes a layer of a model: its shape, its slices, its data, and its values in the IR."""
 
 import math
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from convnet.formats.pbtxt import schema
@@ -139,6 +141,16 @@ def check_indices(layer: Layer) -> None:
         raise ConvnetError(
             f"it has {layer.classes} units but {len(config.class_name)} class_name fields; give one each, or none."
         )
+    if config.mask_value and not (layer.has_masks and are_mask_values(config.mask_value, layer.classes)):
+        raise ConvnetError(
+            'mask_value needs a PIXEL_SOFTMAX, and a distinct value for each class, such as "3" or "#804000".'
+        )
+
+
+def are_mask_values(values: Sequence[str], classes: int) -> bool:
+    given = [value for value in values if value]
+    are_valid = all(re.fullmatch("0|[1-9][0-9]{0,9}|#[0-9a-f]{6}", value) for value in given)
+    return are_valid and len(values) == classes and len(set(given)) == len(given)
 
 
 def slices_of(config: schema.Layer) -> dict[str, range]:

@@ -79,7 +79,7 @@ def keep_only(model: schema.Model, names: Collection[str]) -> None:
     for layer in model.layer:
         set_from(layer, {"alias": [alias for alias in layer.alias if alias != OUTPUT]})
         if not layer.one_hot:
-            layer.ClearField("class_name")
+            schema.clear(layer, "class_name", "mask_value")
 
 
 def unused_name(model: schema.Model, name: str) -> str:

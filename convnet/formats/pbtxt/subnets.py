@@ -138,7 +138,7 @@ def _adapt_layer(layer: schema.Layer, subnet: schema.Subnet, names: dict[str, st
         parts: list[schema.Layer | schema.LayerSlice] = [layer, *layer.layer_slice]
         for part in (part for part in parts if part.num_channels > 0):
             set_from(part, {"num_channels": part.num_channels * subnet.num_channels_multiplier})
-        layer.ClearField("class_name")
+        schema.clear(layer, "class_name", "mask_value")
     if layer.batch_normalize and subnet.block_backprop:
         layer.bn_frozen = True
     if layer.batch_normalize and subnet.start_optimization_after:
