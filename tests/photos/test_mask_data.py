@@ -174,6 +174,10 @@ def test_named_binary_masks_ignore_nothing(rng, text):
         ("img/{}.jpg", "ann/{}.jpg.png", "data"),
         ("images/train/{}.jpg", "annotations/train/{}.png", "data/images/train"),
         ("{}.jpg", "{}_mask.png", "data"),
+        ("train/{}.jpg", "train_masks/{}_mask.gif", "data"),
+        ("val/{}.png", "val_labels/{}_L.png", "data/val"),
+        ("train/{}.png", "trainannot/{}.png", "data/train"),
+        ("PNGImages/{}.png", "PedMasks/{}_mask.png", "data"),
         ("{0}/{0}.jpg", "{0}/mask_{0}.png", "data"),
     ],
 )
@@ -200,6 +204,15 @@ def test_a_table_lists_the_pairs(rng, header, row):
     Path("data/train.csv").write_text(header + row.format("s02") + row.format("s00"))
     assert holds_masks("data/train.csv")
     np.testing.assert_array_equal(masks_of(network_for(), "data/train.csv"), masks[::-2])
+
+
+@pytest.mark.parametrize("kinds", [["labelIds"], ["labelTrainIds", "labelIds"]])
+def test_of_cityscapes_files_the_labels_are_used(rng, kinds):
+    for kind in (*kinds, "color", "instanceIds"):
+        image, mask = "leftImg8bit/val/ulm/{}_leftImg8bit.png", f"gtFine/val/ulm/{{}}_gtFine_{kind}.png"
+        write_folder("data", [blocks(rng)], image=image, mask=mask)
+    assert holds_masks("data/leftImg8bit/val")
+    assert [Path(mask).name for mask in find_pairs("data/leftImg8bit/val").masks] == [f"s00_gtFine_{kinds[0]}.png"]
 
 
 def test_other_data_holds_no_masks(rng):

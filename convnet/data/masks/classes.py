@@ -111,7 +111,7 @@ def _class_indices(
 
 
 def _order(listed: Sequence[str], names: Sequence[str], count: int) -> dict[int, int]:
-    """Returns the class of each index. The data may have `listed` the model's classes in another order, or only some."""
+    """Returns the class of each index. The data may have `listed` only some classes, or in another order."""
     listed, by_name = BINARY_NAMES[:1] * (len(listed) == 1) + [*listed], {name: at for at, name in enumerate(names)}
     if len(by_name) < count or all(by_name.get(name, at) == at for at, name in enumerate(listed)):
         return {index: index for index in range(count)}

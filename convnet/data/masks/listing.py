@@ -23,15 +23,18 @@ _MASKS = [
     for names in (
         "masks?",
         "segmentationclass|segmentations?|segs?|trimaps?",
-        "labels?|annotations?|ann|gt|gtfine|groundtruths?|targets?",
+        "labels?|annotations?|annot|ann|gt|gtfine|groundtruths?|targets?",
     )
 ]
 # These match what a file's name, without its extension, has in addition to its sample's name.
 _MASK_AFFIX = re.compile(
-    r"^(mask|label|seg|gt)[-_]|([-_. ](masks?|labels?|lab|seg|segmentation|gt|anno|annotation|gtFine_labelTrainIds))$",
+    r"^(mask|label|seg|gt)[-_]|([-_. ](masks?|labels?|lab|seg|segmentation|gt|anno|annotation|gtFine_label\w*Ids))$",
     re.IGNORECASE,
 )
 _WEAK_AFFIX = re.compile(r"^(image|img)[-_]|[-_. ](image|img|sat|rgb|leftImg8bit|L|P|m)$")
+# Cityscapes has several files for each image. The first kind that a folder has is used.
+_PREFERRED_KINDS = ("_gtFine_labelTrainIds", "_gtFine_labelIds")
+MAX_SEARCHED_FOLDERS = 3
 
 
 class Pairs(NamedTuple):
@@ -63,13 +66,14 @@ def holds_masks(path: str | os.PathLike[str]) -> bool:
     if not os.path.isdir(name):
         return os.path.isfile(name) and Path(name).suffix.lower() in LIST_SUFFIXES and bool(_path_columns(Table(name)))
     if folders := _folders(name):
-        images, masks = map(_images_under, folders)
+        images, masks = _images_under(folders[0]), _masks_under(folders[1])
         # Classes may be called "photos" and "labels" too, but their files do not pair up.
         is_plain = "image" in folders[0].rpartition(os.sep)[2].lower() and "mask" in folders[1].lower()
         shared = {*map(_sample_name, images)} & {*map(_sample_name, masks)}
         return bool(masks) and (is_plain or 2 * len(shared) > len(masks))
     entries = entries_of(name)
-    near = [*entries, *next((entries_of(entry.path) for entry in entries if entry.is_dir()), [])]
+    subfolders = [entry.path for entry in entries if entry.is_dir()][:MAX_SEARCHED_FOLDERS]
+    near = [*entries, *(entry for folder in subfolders for entry in entries_of(folder))]
     images, masks = _split_by_affix([entry.path for entry in near if has_image_suffix(entry.name)])
     return 2 * len({*map(_sample_name, images)} & {*map(_sample_name, masks)}) > max(len(images), len(masks))
 
@@ -94,7 +98,7 @@ def find_pairs(origin: str, columns: Columns = DETECTED) -> Pairs:
         return _in_table(origin, columns)
     if folders := _folders(origin):
         _refuse_splits(origin, folders[0])
-        images, masks = map(_images_under, folders)
+        images, masks = _images_under(folders[0]), _masks_under(folders[1])
     else:
         _refuse_splits(origin, origin)
         folders, (images, masks) = (origin, origin), _split_by_affix(_images_under(origin))
@@ -111,19 +115,32 @@ def _folders(origin: str) -> tuple[str, str] | None:
     path = Path(os.path.abspath(origin))
     if not (found := _sibling_folders(origin)):
         for folder, rest in ((path, ""), (path.parent, path.name)):
-            if _IMAGES.fullmatch(key_of(folder.name)) and (beside := _sibling_folders(str(folder.parent), folder.name)):
+            if _names_images(folder.name) and (beside := _sibling_folders(str(folder.parent), folder.name)):
                 return (origin, masks) if os.path.isdir(masks := os.path.join(beside[1], rest)) else None
     return found
 
 
 def _sibling_folders(parent: str, images: str = "") -> tuple[str, str] | None:
     names = [entry.name for entry in entries_of(parent) if entry.is_dir()]
-    candidates = [images] if images else [name for name in names if _IMAGES.fullmatch(key_of(name))]
-    for own in sorted(candidates, key=lambda name: split_of(name) not in (None, "train")):
+    candidates = [images] if images else [name for name in names if _names_images(name)]
+    for own in sorted(candidates, key=lambda name: (split_of(name) not in (None, "train"), _is_split(name))):
         for name in (name for pattern in _MASKS for name in names if pattern.fullmatch(key_of(name))):
-            if split_of(name) == split_of(own):
+            if _split_in(name) == _split_in(own):
                 return os.path.join(parent, own), os.path.join(parent, name)
     return None
+
+
+def _names_images(folder: str) -> bool:
+    """Returns whether the folder may have the images, as `images` does, or `train` beside `train_masks`."""
+    return bool(_IMAGES.fullmatch(key_of(folder))) or _is_split(folder)
+
+
+def _split_in(folder: str) -> str | None:
+    return split_of(folder.removesuffix("annot"))  # as in "trainannot"
+
+
+def _is_split(folder: str) -> bool:
+    return bool(key_of(folder) and re.fullmatch(_SPLIT, key_of(folder)))
 
 
 def _refuse_splits(origin: str, folder: str) -> None:
@@ -134,6 +151,11 @@ def _refuse_splits(origin: str, folder: str) -> None:
 
 def _images_under(folder: str) -> list[str]:
     return [path for path in files_under(folder) if has_image_suffix(path)]
+
+
+def _masks_under(folder: str) -> list[str]:
+    paths = _images_under(folder)
+    return next(filter(None, ([path for path in paths if kind in _stem(path)] for kind in _PREFERRED_KINDS)), paths)
 
 
 def _stem(path: str) -> str:
