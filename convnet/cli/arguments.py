@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from convnet.support.tasks import TASKS
+
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 FITS = ("crop", "stretch", "letterbox")
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest", "corner_bilinear")
-TASKS = ("classification", "multilabel", "regression", "segmentation")
 MAX_TEMPERATURE = 1_000_000
 
 

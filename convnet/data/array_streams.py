@@ -5,9 +5,11 @@ from convnet.data.images.listing import LabeledImages
 from convnet.data.images.rows import ClassRows, ImageRows, MemoryImageRows, name_classes
 from convnet.data.rows import Rows
 from convnet.data.streams.recording import record_defaults
-from convnet.data.targets import CLASSIFICATION, from_array, target_rows, task_for
+from convnet.data.targets import from_array, target_rows
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.tasks import stated_task
+from convnet.support.tasks import CLASSIFICATION
 
 
 def array_rows(
@@ -25,7 +27,7 @@ def array_rows(
 
 
 def _output_rows(arrays: Arrays, layer: Layer, is_for_training: bool) -> Rows:
-    targets = from_array(f"the targets of {arrays.name}", arrays.targets, task_for(layer))
+    targets = from_array(f"the targets of {arrays.name}", arrays.targets, stated_task(layer) or CLASSIFICATION)
     if targets.task != CLASSIFICATION:
         return target_rows(targets, layer, is_for_training)
     labels = [targets.names[index] for index in targets.values[:, 0]]

@@ -18,11 +18,12 @@ from convnet.data.masks import find_pairs, holds_masks, mask_classes
 from convnet.data.masks.classes import are_gray_levels
 from convnet.data.tables.numbers import read_table
 from convnet.data.tables.reader import Columns
-from convnet.data.targets import CLASSIFICATION, REGRESSION, SEGMENTATION, Targets, from_array, from_labels
+from convnet.data.targets import Targets, from_array, from_labels
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.reader import read_config
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.errors import ConvnetError, concerning
+from convnet.support.tasks import CLASSIFICATION, REGRESSION, SEGMENTATION
 
 MEASURED_IMAGES = 32
 

@@ -6,14 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convnet.formats.pbtxt.heads import is_regression
 from convnet.formats.pbtxt.layer import Layer
-from convnet.formats.pbtxt.schema import enum_name
 from convnet.support.errors import ConvnetError, suggestion
+from convnet.support.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
 from cudamat.runtime.dtypes import FLOAT32
-
-CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION = "classification", "multilabel", "regression", "segmentation"
-TASKS = CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION
 
 
 class Targets(NamedTuple):
@@ -67,16 +63,6 @@ class TargetRows:
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._values[rows]
-
-
-def task_for(output: Layer) -> str:
-    """Returns the task whose targets an output layer takes in training."""
-    if output.activation == "PIXEL_SOFTMAX":
-        return SEGMENTATION
-    if is_regression(output):
-        return REGRESSION
-    is_binary = enum_name(output.config, "loss_function") == "CROSS_ENTROPY_BINARY" or output.activation == "LOGISTIC"
-    return MULTILABEL if is_binary and not output.has_labels else CLASSIFICATION
 
 
 def target_rows(targets: Targets, layer: Layer, is_for_training: bool) -> TargetRows:
@@ -178,7 +164,9 @@ def _task_of_numbers(origin: str, values: np.ndarray) -> str:
             origin, "they are whole numbers, which may be classes or amounts", CLASSIFICATION, REGRESSION
         )
     if not np.isin(values, (0, 1)).all():
-        raise unclear_task(origin, "they are rows of whole numbers, which may be tags or amounts", *TASKS[1:3])
+        raise unclear_task(
+            origin, "they are rows of whole numbers, which may be tags or amounts", MULTILABEL, REGRESSION
+        )
     return CLASSIFICATION if (values.sum(axis=1) == 1).all() else MULTILABEL
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from convnet.data.contents import Contents
 from convnet.data.labeled import read_targets
-from convnet.data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION
 from convnet.formats.draft import Imported, plain_name
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.decoder import with_decoder
@@ -19,12 +18,13 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.new_head import OUTPUT_FIELDS, with_new_head
 from convnet.formats.pbtxt.preprocessing import takes_images
-from convnet.formats.pbtxt.schema import enum_name
 from convnet.formats.pbtxt.target_scale import can_be_standardized, has_linear_edges
+from convnet.formats.pbtxt.tasks import stated_task
 from convnet.formats.pbtxt.writer import set_from
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import note
+from convnet.support.tasks import CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION
 from convnet.training import fine_tuning
 from convnet.training.starter import recipe as starter
 
@@ -53,14 +53,6 @@ def states_learning_rate(model: schema.Model) -> bool:
 
 def states_length(model: schema.Model) -> bool:
     return model.HasField("max_iter") or model.HasField("max_epochs")
-
-
-def stated_task(output: Layer) -> str | None:
-    """Returns the task that an untrained model's output is written for, if it says."""
-    loss = enum_name(output.config, "loss_function") if output.config.HasField("loss_function") else ""
-    by_activation = {"SOFTMAX": CLASSIFICATION, "LOGISTIC": MULTILABEL, "PIXEL_SOFTMAX": SEGMENTATION}
-    by_loss = {"SQUARED_ERROR": REGRESSION, "CROSS_ENTROPY_BINARY": MULTILABEL}
-    return by_loss.get(loss) or by_activation.get(output.activation)
 
 
 def for_fine_tuning(opened: Imported, contents: Contents, freezes: bool | str | None) -> Adapted:
@@ -160,7 +152,8 @@ def _set_learning_rates(network: Network, weights: Weights, task: str, is_frozen
 def _name_output(output: Layer, contents: Contents) -> None:
     """Makes the model's own output solve the task, and gives it the data's names."""
     units, config = output.shape.channels, output.config
-    if stated_task(output) != contents.task or not (config.HasField("loss_function") or output.has_softmax):
+    has_loss = config.HasField("loss_function") or output.has_labels or output.has_masks
+    if stated_task(output) != contents.task or not has_loss:
         set_from(config, {"loss_function": None, "performance_metric": None} | OUTPUT_FIELDS[contents.task])
     if config.class_name:
         return

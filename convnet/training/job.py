@@ -23,20 +23,21 @@ from convnet.data.images.checking import check_images
 from convnet.data.images.rows import default_batch_size
 from convnet.data.labeled import Data, is_config
 from convnet.data.tables.reader import Columns
-from convnet.data.targets import REGRESSION, SEGMENTATION, TASKS, task_for
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.parser import INPUT_PATHS
 from convnet.formats.pbtxt.preprocessing import is_image
 from convnet.formats.pbtxt.reader import complete, read_config
+from convnet.formats.pbtxt.tasks import check_task, stated_task, task_of
 from convnet.formats.runs.saved import runs_in
 from convnet.inference.input_preprocessing import require_scale
 from convnet.inference.opening import ModelSource, is_model_file
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
-from convnet.support.errors import ConvnetError, concerning, suggestion
+from convnet.support.errors import ConvnetError, concerning
 from convnet.support.notices import log_progress, muted, note
 from convnet.support.stopping import Stopped, StopSignals
+from convnet.support.tasks import REGRESSION, SEGMENTATION
 from convnet.training import adapting
 from convnet.training.adapting import Adapted
 from convnet.training.progress import Display, no_display
@@ -92,8 +93,7 @@ class Job:
 def train_model(job: Job, ranks: Ranks = SINGLE_PROCESS, display: Display = no_display) -> TrainingResult:
     """Trains a .pbtxt that states a recipe as it is written. Any other model is first fitted to the data."""
     settings = job.settings
-    if job.task not in (None, *TASKS):
-        raise ConvnetError(f"there is no task {job.task!r:.60}. {suggestion(str(job.task), TASKS)}")
+    check_task(job.task)
     if settings.output:
         check_output(settings.output)
     if job.built and job.weights:
@@ -176,7 +176,7 @@ def _check_own(job: Job, model: schema.Model) -> None:
         )
     if job.task:
         with concerning(job.settings.model):
-            own = task_for(Network(model).last_output)
+            own = task_of(Network(model))
         if own != job.task:
             raise ConvnetError(f"{job.settings.model} states its own recipe, and its output is for {own}. {remedy}")
 
@@ -186,7 +186,7 @@ def _adapt(job: Job, untrained: schema.Model | None) -> Adapted:
     if untrained:
         with concerning(settings.model):
             network = Network(override_model(untrained, settings))
-        contents = _read_data(job, network, adapting.stated_task(network.last_output))
+        contents = _read_data(job, network, stated_task(network.last_output))
         with concerning(settings.model):
             adapted = adapting.from_scratch(network.model, contents)
     else:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from convnet.data.tables.file_lists import LIST_SUFFIXES
-from convnet.data.targets import CLASSIFICATION, task_for
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name
+from convnet.formats.pbtxt.tasks import stated_task
 from convnet.support.errors import ConvnetError
+from convnet.support.tasks import CLASSIFICATION
 from convnet.support.text import sniff
 
 MIN_CROP_AREA = 0.6  # A short run cannot learn from tiny crops.
@@ -89,7 +90,7 @@ def default_dataset_for(network: Network, is_for_training: bool) -> schema.Datas
         raise ConvnetError(f"images feed one input, but it has '{first}' and '{others[0]}'; write a data config.")
     names = [first, *(layer.name for layer in network.outputs if not layer.config.tied_data)]
     # A crop could cut a tag's object out, or change a position or a size.
-    is_cropped = all(task_for(layer) == CLASSIFICATION for layer in network.outputs)
+    is_cropped = all(stated_task(layer) in (CLASSIFICATION, None) for layer in network.outputs)
     dataset = default_dataset(names, is_for_training and is_cropped)
     if is_for_training:
         dataset.randomize_gpu = True

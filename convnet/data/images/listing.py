@@ -23,9 +23,10 @@ from convnet.data.tables.file_lists import LIST_SUFFIXES, FileList
 from convnet.data.tables.labels import labels_of
 from convnet.data.tables.reader import DETECTED, Columns, Row
 from convnet.data.tables.targets import TargetTable
-from convnet.data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, Targets, from_tags, sorted_names
+from convnet.data.targets import Targets, from_tags, sorted_names
 from convnet.support.errors import ConvnetError, suggestion
 from convnet.support.notices import warn
+from convnet.support.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
 
 # A file with one of these extensions is meant to be an image, so it is an error if it cannot be read as one.
 SUFFIXES = """.jpg .jpeg .jpe .jfif .png .bmp .gif .ppm .pgm .pbm .pnm .webp .tif .tiff .jp2 .avif .heic .heif

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from convnet.data.images.listing import LabeledImages, Listing, find_images, find_targets
 from convnet.data.tables.reader import Columns
-from convnet.data.targets import task_for
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
+from convnet.formats.pbtxt.tasks import stated_task
+from convnet.support.tasks import CLASSIFICATION
 
 
 class ListingCache:
@@ -26,5 +27,6 @@ class ListingCache:
         inputs = (other.label_column for other, other_layer in sharing if other_layer.is_input)
         label = config_of_labels.label_column or next(filter(None, inputs), "")
         if (key := (output.name, image)) not in self._found:
-            self._found[key] = find_targets(origin, Columns(image, label), task_for(output), output.config.class_name)
+            task = stated_task(output) or CLASSIFICATION
+            self._found[key] = find_targets(origin, Columns(image, label), task, output.config.class_name)
         return self._found[key]

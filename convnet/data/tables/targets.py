@@ -13,16 +13,9 @@ from convnet.data.tables.file_lists import FileList
 from convnet.data.tables.labels import MARKS, may_be_labels
 from convnet.data.tables.numbers import is_number, numbers_of
 from convnet.data.tables.reader import MISSING, Row, column_in, most_common_width, shown, unquoted
-from convnet.data.targets import (
-    CLASSIFICATION,
-    MULTILABEL,
-    REGRESSION,
-    Targets,
-    from_tags,
-    look_like_indices,
-    unclear_task,
-)
+from convnet.data.targets import Targets, from_tags, look_like_indices, unclear_task
 from convnet.support.errors import ConvnetError
+from convnet.support.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
 
 MAX_REPEATED_FRACTION = 0.02  # If more of the rows give an image a second label, the table may have a row for each tag.
 TAG_SEPARATORS = re.compile(r"[|;,]")
