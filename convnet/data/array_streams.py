@@ -30,7 +30,9 @@ def _output_rows(arrays: Arrays, layer: Layer, is_for_training: bool) -> Rows:
     targets = from_array(f"the targets of {arrays.name}", arrays.targets, stated_task(layer) or CLASSIFICATION)
     if targets.task != CLASSIFICATION:
         return target_rows(targets, layer, is_for_training)
-    labels = [targets.names[index] for index in targets.values[:, 0]]
+    known = layer.config.class_name
+    names = known if targets.are_positions and len({*known}) == targets.outputs else targets.names
+    labels = [names[index] for index in targets.values[:, 0]]
     images = LabeledImages(targets.origin, arrays.paths or numbered(len(labels)), labels)
     if is_for_training:
         name_classes(layer, images)

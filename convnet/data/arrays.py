@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,8 @@ class Arrays:
 
     def __init__(self, images: Any, targets: Any, name: str = "the data") -> None:
         self.name, self.images, self.targets = name, _checked_images(images, name), targets
-        if isinstance(targets, str | os.PathLike) or not hasattr(targets, "__len__") or np.isscalar(targets):
+        is_single = isinstance(targets, str | bytes | os.PathLike) or getattr(targets, "ndim", 1) == 0
+        if is_single or isinstance(targets, set | frozenset | Mapping) or not hasattr(targets, "__len__"):
             raise ConvnetError(f"the targets of {name} must be an array or a list, not {targets!r:.60}.")
         if len(targets) != len(self.images):
             raise ConvnetError(f"{name} has {len(self.images):,} images, but {len(targets):,} targets; give one each.")
@@ -138,6 +139,8 @@ class _LazyImages(Sequence[Source]):
 def _checked_images(images: Any, name: str) -> np.ndarray | list[Source]:
     if isinstance(images, str | os.PathLike | Image.Image) or not hasattr(images, "__iter__"):
         raise ConvnetError(f"the images of {name} must be {IMAGE_FORMS}, not {images!r:.60}.")
+    if isinstance(images, set | frozenset):
+        raise ConvnetError(f"the images of {name} are a set, which has no order; list them in the targets' order.")
     if not hasattr(images, "__array__") or np.asarray(images).dtype.kind in "OUT":
         items = list(images)
         if not any(map(_is_float_sample, items[:1])):

@@ -16,6 +16,7 @@ from convnet.data.images.pixel_arrays import BANDS
 from convnet.data.labeled import Data, is_config
 from convnet.data.masks import find_pairs, holds_masks, mask_classes
 from convnet.data.masks.classes import are_gray_levels
+from convnet.data.tables.class_names import given_class_names
 from convnet.data.tables.numbers import read_table
 from convnet.data.tables.reader import Columns
 from convnet.data.targets import Targets, from_array, from_labels
@@ -40,9 +41,9 @@ class Contents(NamedTuple):
     samples: int
     paths: Sequence[str] = ()
 
-    def named(self, names: Sequence[str]) -> "Contents":
+    def named(self, given: object) -> "Contents":
         """Returns the contents with the user's class names, which name numbers from 0, or else give an order."""
-        names = [str(name) for name in names]
+        names = given_class_names(given, self.outputs)
         if len(set(names)) < len(names) or not names:
             raise ConvnetError("class_names must be a list of distinct names.")
         are_indices = all(name.isdecimal() and int(name) < len(names) for name in self.names)

@@ -1,22 +1,27 @@
 """Holds what a set of images is to be trained toward, and tells the task from targets that are given as arrays."""
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from convnet.data.tables.classes import number_in, tag_lists
 from convnet.formats.pbtxt.layer import Layer
 from convnet.support.errors import ConvnetError, suggestion
 from convnet.support.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
 from cudamat.runtime.dtypes import FLOAT32
+
+GAPS = ("None", "nan", "<NA>", "NaT")  # how the missing values of Python, NumPy and pandas print
 
 
 class Targets(NamedTuple):
     """Holds a row of `values` for each sample: a class index, a 0 or 1 for each tag, or a regression's values.
 
     `names` are those of the classes, the tags or the values. Columns of an array have none. `are_tags` says that the
-    names were listed for each sample, so that a name which never occurs is simply absent.
+    names were listed for each sample, so that a name which never occurs is simply absent. `are_positions` says
+    that the classes' names only number an array's columns.
     """
 
     origin: str
@@ -24,6 +29,7 @@ class Targets(NamedTuple):
     names: list[str]
     values: np.ndarray
     are_tags: bool = False
+    are_positions: bool = False
 
     @property
     def outputs(self) -> int:
@@ -32,7 +38,8 @@ class Targets(NamedTuple):
     def columns_for(self, layer: Layer) -> np.ndarray:
         """Returns the tags or the values in the order of the layer's units, by name if both have names."""
         known = list(layer.config.class_name)
-        if self.are_tags and not known and all(name.isdecimal() for name in self.names):
+        are_indices = self.are_tags and all(name.isdecimal() for name in self.names)
+        if are_indices and not any(name.isdecimal() for name in known):
             known = [str(unit) for unit in range(layer.shape.size)]
         is_single_value = self.task == REGRESSION and self.outputs == len(known) == 1
         if is_single_value or not (known and self.names):
@@ -112,7 +119,7 @@ def from_array(origin: str, given: Any, task: str | None) -> Targets:
         return from_tags(origin, tags)
     try:
         values = np.asarray(given)
-        if values.dtype.kind in "OUT":  # NumPy would turn a NaN among words into a word.
+        if values.dtype.kind in "OSUT":  # NumPy would turn a NaN among words into a word.
             _refuse_gaps(origin, objects := np.asarray(given, object))
             values = np.array(objects.tolist())
     except ValueError:
@@ -127,10 +134,18 @@ def from_array(origin: str, given: Any, task: str | None) -> Targets:
         if task not in (None, CLASSIFICATION) or values.shape[1] > 1:
             wanted = "a list of tags for each image" if task == MULTILABEL else "numbers"
             raise ConvnetError(f"{origin} are text, such as '{values[0, 0]}'; {task or 'a table'} needs {wanted}.")
-        return from_labels(origin, values[:, 0].astype(str).tolist())
+        labels = [
+            label.decode(errors="replace") if isinstance(label, bytes) else label for label in values[:, 0].tolist()
+        ]
+        if not task:
+            _check_are_classes(origin, list(dict.fromkeys(labels)))
+        return from_labels(origin, labels)
     with np.errstate(over="ignore"):
         _refuse(origin, values, ~np.isfinite(values.astype(np.float32)), "targets must be finite in float32")
-    names = [str(name) for name in getattr(given, "columns", ()) if isinstance(name, str)]
+    columns = list(getattr(given, "columns", ()))  # A data frame numbers its columns from 0 if they have no names.
+    names = [] if columns == list(range(len(columns))) else list(map(str, columns))
+    if twice := [name for name, uses in Counter(names).items() if uses > 1]:
+        raise ConvnetError(f"{origin} have two columns named '{twice[0]}'; rename one.")
     return from_numbers(origin, values, task or _task_of_numbers(origin, values), names)
 
 
@@ -148,10 +163,20 @@ def from_numbers(origin: str, values: np.ndarray, task: str, names: list[str]) -
         counts = values.sum(axis=1, keepdims=True)
         _refuse(origin, counts, counts != 1, "its columns must sum to 1, as an image has one class")
         labels = names or [str(column) for column in range(values.shape[1])]
-        return Targets(origin, task, labels, values.argmax(axis=1)[:, None])
+        return Targets(origin, task, labels, values.argmax(axis=1)[:, None], are_positions=not names)
     if values.dtype.kind != "b":
         _refuse(origin, values, (values % 1 != 0) | (values < 0), "a class is a whole number from 0, or a name")
     return from_labels(origin, [str(int(value)) for value in values[:, 0].tolist()])
+
+
+def _check_are_classes(origin: str, labels: list[str]) -> None:
+    """Refuses text that is more likely a column of joined tags, or of real values, than the names of classes."""
+    remedy = "If they are classes, give --task classification."
+    numbers = [number for label in labels if (number := number_in(label)) is not None]
+    if 2 * len(numbers) > len(labels) and any(number != int(number) for number in numbers):
+        raise ConvnetError(f"{origin} are real values written as text; convert them to floats. {remedy}")
+    if joined := tag_lists(labels, labels):
+        raise ConvnetError(f"{origin}: '{joined[0]}' may be several tags; split each target into a list. {remedy}")
 
 
 def _task_of_numbers(origin: str, values: np.ndarray) -> str:
@@ -174,7 +199,7 @@ def _as_tag_lists(given: Any, task: str | None) -> list[list[str]]:
     """Returns each sample's tags if the targets are lists of names or, for multilabel, of class indices."""
     if np.ndim(given[:0] if isinstance(given, list | tuple) else given) != 1:
         return []
-    rows = list(given)
+    rows = [row.tolist() if isinstance(row, np.ndarray) else row for row in given]  # Parquet's lists come as arrays.
     if not all(isinstance(row, list | tuple | set | frozenset) for row in rows):
         return []
     tags = list(itertools.chain.from_iterable(rows))
@@ -187,7 +212,7 @@ def _as_tag_lists(given: Any, task: str | None) -> list[list[str]]:
 
 def _refuse_gaps(origin: str, objects: np.ndarray) -> None:
     for place, item in np.ndenumerate(np.atleast_1d(objects)):
-        if item is None or (isinstance(item, float) and np.isnan(item)):
+        if not item.strip() if isinstance(item, str | bytes) else str(item) in GAPS:
             raise ConvnetError(f"{origin}: target {place[0]} (from 0) is missing; fill it in, or remove the image.")
 
 

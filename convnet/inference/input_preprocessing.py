@@ -43,6 +43,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def with_overrides(opened: Imported, preprocessing: Mapping[str, Any] | None) -> Imported:
     """Replaces fields of each input's preprocessing by those given, among which "preset" stands for several."""
+    if not isinstance(preprocessing, Mapping | None):
+        raise ConvnetError(f"preprocessing is {preprocessing!r:.60}; give a dict, such as {{'preset': 'imagenet'}}.")
     with concerning("preprocessing"):
         for layer in opened.network.inputs if preprocessing else ():
             if not knows_scale(opened, layer):

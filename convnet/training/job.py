@@ -43,7 +43,7 @@ from convnet.training.adapting import Adapted
 from convnet.training.progress import Display, no_display
 from convnet.training.recipe import Recipe
 from convnet.training.run import TrainingResult, run_training
-from convnet.training.run_folder import check_output, prepared_folder
+from convnet.training.run_folder import check_output, keep_target_scale, prepared_folder
 from convnet.training.settings import TrainingSettings, apply_settings, override_model
 from convnet.training.trainer import Origins
 
@@ -142,6 +142,8 @@ def _prepare(job: Job, model: schema.Model | None, is_complete: bool, folder: co
         model.checkpoint_dir, model.load_best = model.checkpoint_dir or "runs", True
     else:
         adapted = _adapt(job, model)
+        if not (model and any(layer.target_std for layer in model.layer)):
+            keep_target_scale(adapted.model, settings.output, settings.resume)
     for _, message, field, value in list(schema.set_fields(adapted.model)):  # They are read from another folder.
         if field.name in INPUT_PATHS and os.path.exists(value) and not (adapted.weights and message is adapted.model):
             setattr(message, field.name, str(Path(value).absolute()))

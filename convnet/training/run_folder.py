@@ -58,6 +58,17 @@ def prepared_folder(output: Path | None, model: schema.Model, weights: Weights |
                     weights_path.unlink(missing_ok=True)
 
 
+def keep_target_scale(model: schema.Model, output: Path | None, resume: bool) -> None:
+    """Gives a regression the target_mean and target_std of the run that it may continue, whose weights assume them."""
+    folder = output or (_newest(Path(model.checkpoint_dir) / model.name) if resume else None)
+    if not (folder and (runs := runs_in([folder], model.name)) and runs[0].model):
+        return
+    trained = {layer.name: layer for layer in runs[0].model.layer}
+    for layer in model.layer:
+        if (old := trained.get(layer.name)) and len(old.target_std) == len(layer.target_std):
+            layer.target_mean[:], layer.target_std[:] = old.target_mean, old.target_std
+
+
 def _write(path: Path, text: bytes) -> None:
     with atomic.replacing(path) as (file,):
         file.write(text)

@@ -41,9 +41,9 @@ def record(stream: Stream, layer: Layer, follows_layer: bool = True) -> list[str
     stated, cropping, is_stated = copy.deepcopy(settings), stream.croppings[layer.name], states_scale(layer)
     if normalizes(config) or not is_stated:
         keeps_scale = False
-    elif config.preprocessed or has_bytes:
+    elif has_bytes or (config.preprocessed and enum_name(config, "data_type") != "ARRAYS"):
         keeps_scale = follows_layer
-    else:
+    else:  # A program's floats are always marked `preprocessed`, so that does not vouch for their scale.
         keeps_scale = _may_be_normalized(sample, white, layer)
     if not keeps_scale:
         black, white = (-1, 1) if not white and _is_centered(sample) else (0, white)

@@ -1,8 +1,10 @@
 """Reads files of class names, which have a name on each line or a table of indices and names."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from convnet.data.tables import headers
 from convnet.data.tables.classes import GARBLED, is_garbled
@@ -15,6 +17,21 @@ PANDAS_HEADERS = (["", "0"], ["0", "1"], ["", "0", "1"])  # the headers of unnam
 _INDEX = re.compile(r"\{?(\d{1,9})(\.0*)?:?", re.ASCII)  # This also matches the key of a printed dictionary.
 
 Names = dict[int, str]  # names by line number
+
+
+def given_class_names(given: Any, count: int) -> list[str]:
+    """Returns the names in a program's list, in its dict of names and indices, or in a file of `count` names."""
+    if isinstance(given, str | os.PathLike):
+        return read_class_names(os.path.expanduser(given), count)
+    if isinstance(given, Mapping):
+        for indices, names in ((given.values(), given), (given, given.values())):
+            if (by_index := dict(zip(map(str, indices), names, strict=True))).keys() == {*map(str, range(len(given)))}:
+                return [str(by_index[str(index)]) for index in range(len(given))]
+    elif isinstance(given, Iterable) and not isinstance(given, set | frozenset):
+        return [str(name) for name in given]
+    raise ConvnetError(
+        f"class_names is {given!r:.60}; give a list of names in order, a file, or a dict of names and indices from 0."
+    )
 
 
 def read_class_names(path: str | Path, count: int) -> list[str]:

@@ -4,16 +4,20 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
-from convnet.data.labeled import as_data, dataset_for
+from convnet.data.images.config import image_streams
+from convnet.data.images.listing import has_image_suffix
+from convnet.data.labeled import Data, as_data, dataset_for, is_config
 from convnet.data.plain import without_augmentation
-from convnet.data.tables.class_names import read_class_names
-from convnet.data.tables.reader import DETECTED, Columns
+from convnet.data.tables.class_names import given_class_names
+from convnet.data.tables.file_lists import FileList
+from convnet.data.tables.reader import DETECTED, Columns, column_in
 from convnet.formats.draft import Imported
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.heads import EMBEDDING
@@ -49,11 +53,10 @@ def evaluate_data(
 ) -> Metrics:
     """Evaluates on a folder, a table, a data config or `(images, targets)`. `class_names` replace the model's."""
     labeled = taking_targets(opened.network, task)
-    if isinstance(class_names, str | os.PathLike):
-        class_names = read_class_names(os.path.expanduser(class_names), labeled.last_output.classes)
     if class_names is not None:
-        labeled = taking_targets(opened.network, task, [*map(str, class_names)])
-    config = dataset_for(labeled, data := as_data(data), False, columns)
+        labeled = taking_targets(opened.network, task, given_class_names(class_names, labeled.last_output.classes))
+    data = as_data(data)
+    config = dataset_for(labeled, data, False, _columns_as_trained(opened.network.model, data, columns))
     for stream in config.data_config if skip_bad else ():
         stream.skip_bad = True
     return evaluate(opened, config, device, labeled)
@@ -83,6 +86,23 @@ def evaluate(
             for values, targets in _batches(dataset, feed, choice):
                 scorer.add(in_target_units(dataset, output, values), targets)
     return scorer.metrics(skipped=len(dataset.skipped))
+
+
+def _columns_as_trained(model: schema.Model, data: Data, given: Columns) -> Columns:
+    """Completes the choice of a table's columns with those that training was given, if the table has them too."""
+    if not (isinstance(data, Path) and data.is_file()) or is_config(data):
+        return given
+    for trained in map(Columns.of, image_streams(model.train_dataset)):
+        if trained.image and not given.image:
+            with contextlib.suppress(ConvnetError):
+                FileList(data, has_image_suffix, trained.image)
+                given = given._replace(image=trained.image)
+        if trained.label and not given.label:
+            table = FileList(data, has_image_suffix, given.image).table
+            for names in ([trained.label], trained.label.split(",")):
+                if all(column_in(table.header, name.strip(), table.width) is not None for name in names):
+                    given = given._replace(label=trained.label)
+    return given
 
 
 def _batch_size(network: Network, device: Device) -> int:
