@@ -43,7 +43,9 @@ def during_step(monkeypatch, step, action):
 
 
 @pytest.mark.parametrize("again", [{"output": "runs/tiny-2"}, {"resume": True}])
-def test_ctrl_c_saves_and_the_same_call_resumes_exactly(monkeypatch, again):
+def test_ctrl_c_saves_and_the_same_call_resumes_exactly(monkeypatch, request, again):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     recipe = {"epochs": 3, "mixup": 0.2, "flip": True, "ema_decay": 0.9}
     whole, handler = train(tiny(3), DATA, **recipe), signal.getsignal(signal.SIGINT)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -42,7 +42,7 @@ def leave_room_for(rows, device, monkeypatch):
 def loads(monkeypatch):
     """Records the rows of each load, in order."""
     loaded, load = [], Loader.load
-    monkeypatch.setattr(Loader, "load", lambda self, *what: loaded.append(what[1]) or load(self, *what))
+    monkeypatch.setattr(Loader, "load", lambda *what, **how: loaded.append(what[2]) or load(*what, **how))
     return loaded
 
 
