@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from cudamat.cpu import loops
 from cudamat.ops.epilogue import Epilogue
 from cudamat.ops.images import THREADS, ceil_div, pixels_of, vector_width
@@ -43,7 +45,7 @@ def image_launch(
     epilogue.check(name, out)
     writes = [out, *also_writes]
     if not out.device.is_gpu:
-        numbers = {key: float(value) for key, value in constants.items() if isinstance(value, int | float)}
+        numbers = {key: float(value) for key, value in constants.items() if isinstance(value, int | float | np.generic)}
         return HostLaunch(loops.RegisteredLoop(name, numbers), (tuple(buffers), out, epilogue), writes)
     first = buffers[0] or out
     vector = constants.get("V", vector_width(out, first))

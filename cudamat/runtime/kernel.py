@@ -4,6 +4,8 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+import numpy as np
+
 from cudamat.runtime.dtypes import DType
 
 Constant = bool | int | float | DType | Enum
@@ -32,6 +34,8 @@ def _declare(name: str, value: Constant) -> str:
         return f"using {name} = {value.c_name};\n"
     if isinstance(value, Enum):
         return _declare(name, value.value)
+    if isinstance(value, np.generic):
+        return _declare(name, value.item())
     if isinstance(value, bool):
         return f"constexpr bool {name} = {str(value).lower()};\n"
     if isinstance(value, float):
