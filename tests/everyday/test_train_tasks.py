@@ -103,19 +103,23 @@ def test_masks_decide_the_task_and_the_models_own_map_becomes_the_output():
 def test_a_run_and_its_export_keep_how_the_training_masks_were_read():
     empty = np.zeros_like(TEST.masks)
     empty[:, :2] = 255
-    data, valid = (TRAIN.images, np.minimum(TRAIN.masks, 1)), (TEST.images, empty)
+    marked, unclear = empty.copy(), (TEST.images, empty)
+    marked[:, -1] = 1
+    data, valid = (TRAIN.images, np.minimum(TRAIN.masks, 1)), (TEST.images, marked)
     net = train(tiny(), data, valid, output="run")
     net.export("out.onnx")
     predicted = net.predict(TEST.images).argmax(axis=1)
-    expected = pytest.approx((predicted[:, 2:] == 0).mean(), abs=1e-4)
+    expected = pytest.approx((predicted == marked)[:, 2:].mean(), abs=1e-4)
     for loaded in (net, convnet.load("run", device="cpu"), convnet.load("out.onnx", device="cpu")):
         metrics = loaded.evaluate(valid)
         assert metrics["pixel_accuracy"] == expected
+        with pytest.raises(convnet.ConvnetError, match="holds 255, which may mark the foreground"):
+            loaded.evaluate(unclear)
     assert net.history[-1]["valid_mean_iou"] == pytest.approx(metrics["mean_iou"], abs=1e-3)
     binary = train("run", (TRAIN.images, data[1] * 255), class_names=["wall", "shape"])
     assert binary.class_names == ["wall", "shape"]
     expected = (binary.predict(TEST.images).argmax(axis=1) == empty // 255).mean()
-    assert binary.evaluate(valid)["pixel_accuracy"] == pytest.approx(expected, abs=1e-4)
+    assert binary.evaluate(unclear)["pixel_accuracy"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_every_form_of_images_gives_the_same_weights(backbone):

@@ -377,15 +377,15 @@ RED, BLACK, GREEN = (200, 0, 0), (0, 0, 0), (0, 90, 0)
 @pytest.mark.parametrize(
     ("classes", "trained", "later", "names", "expected"),
     [
-        ("ab", [0, 1, 255], [0, 255], ("", ""), [0, 255]),
-        ("ab", [0, 1], [0, 255], ("a;b", "a;b"), [0, 255]),
-        ("ab", [0, 1], [0, 255], ("a;b", "b;a"), [1, 255]),
+        ("ab", [0, 1, 255], [0, 255], ("", "0 a;1 b;255 ignored"), [0, 255]),
+        ("ab", [0, 1], [0, 255], ("a;b", "0 a;1 b;255 ignored"), [0, 255]),
+        ("ab", [0, 1], [0, 255], ("a;b", "0 b;1 a;255 ignored"), [1, 255]),
         ("ab", [0, 1], [0, 255], ("", "0 a;255 b"), [0, 1]),
         ("ab", [0, 255], [0, 255], ("", ""), [0, 1]),
         ("ab", [0, 255], [255], ("b", "b"), [1]),
         ("ab", [0, 255], [0, 1, 255], ("", ""), [0, 1, 255]),
         (BINARY[::-1], [0, 255], [0, 255], ("", ""), [1, 0]),
-        (["0", "128"], [0, 128, 255], [0, 255], ("0 0;128 128", ""), [0, 255]),
+        (["0", "128"], [0, 128, 255], [0, 255], ("0 0;128 128", "0 0;128 128;255 ignored"), [0, 255]),
         ("abc", [0, 1, 2], [0, 255], ("", ""), [0, 255]),
         ("abc", [0, 128, 255], [0, 255], ("", ""), [0, 2]),
         ("abc", [1, 3], [1, 2], ("1 a;2 b;3 c", ""), [0, 1]),
@@ -412,6 +412,38 @@ def test_later_masks_are_read_as_the_training_masks_were(classes, trained, later
 def test_later_masks_that_are_numbered_otherwise_are_refused(trained, later, names, message):
     with pytest.raises(ConvnetError, match=message):
         read_after_training(network_for(list("abc")), trained, later, names)
+
+
+@pytest.mark.parametrize(
+    ("classes", "trained", "names"),
+    [
+        ("ab", [0, 1, 255], ("", "")),
+        ("ab", [0, 1], ("a;b", "a;b")),
+        ("ab", [0, 1], ("a;b", "b;a")),
+        ("ab", [0, 1], ("", "0 field;255 road")),
+        (["0", "128"], [0, 128, 255], ("0 0;128 128", "")),
+    ],
+)
+def test_a_later_255_that_may_be_the_foreground_is_refused(classes, trained, names):
+    with pytest.raises(ConvnetError, match=r"later/masks/a.png holds 255, which may mark the foreground"):
+        read_after_training(network_for(list(classes)), trained, [0, 255], names)
+
+
+def test_foregrounds_of_both_1_and_255_are_refused_in_each_form(rng):
+    masks = np.array([blocks(rng, classes=2), blocks(rng, classes=2) * 255])
+    write_folder("data", masks)
+    network, arrays = network_for(classes=2), Arrays(COLORS[masks % 3], masks)
+    for name, opening in {
+        r"s01\.png": lambda: opened(network),
+        "row 1 ": lambda: stored(network, masks),
+        "mask 1 ": lambda: Dataset(network, dataset_for(network, arrays, True), network.inputs + network.outputs),
+    }.items():
+        with pytest.raises(ConvnetError, match=f"{name}.*holds 255, which may mark the foreground"):
+            opening()
+    Path("data/classes.txt").write_text("0 field\n1 road\n255 ignored\n")
+    np.testing.assert_array_equal(masks_of(network_for(mask_classes("data"))), masks)
+    masks[1, 0, 0] = 1
+    np.testing.assert_array_equal(stored(network, masks).read(np.arange(2))[1], masks.reshape(2, -1))
 
 
 def test_a_model_may_state_its_mask_values():

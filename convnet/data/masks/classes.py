@@ -13,7 +13,6 @@ from convnet.data.masks.reading import COLOR, WHITE
 from convnet.data.masks.survey import Values
 from convnet.formats.pbtxt.layer import Layer
 from convnet.support.errors import ConvnetError
-from convnet.support.notices import warn
 from cudamat.ops.pixel_loss import IGNORED, MAX_CLASSES
 
 BINARY_NAMES = ["background", "foreground"]
@@ -47,20 +46,23 @@ def are_gray_levels(names: Sequence[str]) -> bool:
 def indices_for(layer: Layer, values: Values, is_for_training: bool) -> dict[int, int]:
     """Returns each value's class. In training, the layer gets the data's class names and mask values if it has none."""
     codes, names, recorded = sorted(values.examples), list(layer.config.class_name), layer.config.mask_value
-    has_names = legend_of(values) or codes[-1] > WHITE or (len(codes) > 2 and _levels(codes))
+    legend = legend_of(values)
+    has_names = legend or codes[-1] > WHITE or (len(codes) > 2 and _levels(codes))
     if not (names or recorded) and has_names and len(found := classes_in(values)) == layer.classes:
         names = found
     trained = {_code_of(value): index for index, value in enumerate(recorded) if value}
     indices = _class_indices(values, names, layer.classes, layer.label, trained)
+    is_white_clear = values.has_white_beside_class or (legend and legend.lists_ignored)
+    if layer.classes == 2 and WHITE in codes and indices[WHITE] == IGNORED and not is_white_clear:
+        raise ConvnetError(
+            f"{values.examples[WHITE]} holds 255, which may mark the foreground or ignored pixels, as no mask has it "
+            "beside the foreground. If it is the foreground, save all masks as the training masks are saved. Otherwise "
+            "leave those masks out or, for files, list each value in classes.txt, with the last line `255 ignored`."
+        )
     if is_for_training and not recorded:
         by_class = {indices[code]: _value_name(code) for code in (*indices, *codes)}  # The masks' own values win.
         recorded.extend(by_class.get(index, "") for index in range(layer.classes))
         layer.config.class_name[:] = names
-    if layer.classes == 2 and codes == [0, WHITE] and indices[WHITE] == IGNORED:
-        warn(
-            f"the masks of '{values.origin}' hold only 0 and 255, and 255 is ignored, as it was in training. If it "
-            "marks the foreground, save the masks as the training masks are saved."
-        )
     return {code: indices[code] for code in codes}
 
 

@@ -31,6 +31,7 @@ class Legend(NamedTuple):
     path: str
     names: list[str]
     codes: list[int]
+    lists_ignored: bool = False  # It has a line for 255 beside those of two or more classes.
 
 
 def legend_of(values: Values) -> Legend | None:
@@ -56,12 +57,13 @@ def _read(path: str) -> Legend:
             return Legend(path, [row["name"].strip('"') for row in colored], code_of(*colors).tolist())
     if indexed := _rows(_INDEXED_LINE, lines):
         names = {int(row[1]): row[2].strip('"') for row in indexed}
-        if WHITE in names and sorted(names)[:-1] == list(range(len(names) - 1)) and len(names) > 2:
+        lists_ignored = WHITE in names and len(names) > 2
+        if lists_ignored and sorted(names)[:-1] == list(range(len(names) - 1)):
             del names[WHITE]  # It only names the ignored pixels.
         elif sorted(names) == list(range(len(indexed))):
             return Legend(path, read_class_names(path, len(names)), [])
         if len(names) >= len(indexed) - 1:
-            return Legend(path, [names[code] for code in sorted(names)], sorted(names))
+            return Legend(path, [names[code] for code in sorted(names)], sorted(names), lists_ignored)
     has_header = path.endswith(".csv") and bool(re.search(r"name|class|label", lines[0] if lines else "", re.I))
     return Legend(path, read_class_names(path, len(lines) - has_header), [])
 

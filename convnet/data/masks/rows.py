@@ -12,7 +12,7 @@ from convnet.data.images.formats.loading import Source
 from convnet.data.images.rows import ImageRows, short_path
 from convnet.data.masks.arrays import MaskArray, mask_sources
 from convnet.data.masks.classes import indices_for
-from convnet.data.masks.reading import distinct, read_mask, upright
+from convnet.data.masks.reading import WHITE, distinct, read_mask, upright
 from convnet.data.masks.survey import Values, names_of, orientations, reading_threads, survey
 from convnet.data.rows import Chunk, Rows, location_of
 from convnet.formats.pbtxt.layer import Layer
@@ -113,7 +113,7 @@ class StoredMasks:
     def __init__(self, rows: Rows, layer: Layer, is_for_training: bool) -> None:
         self._rows, self.name, self.count = rows, rows.name, rows.count
         self.width, self.row_shape = rows.width, rows.row_shape
-        examples, step = dict[int, str](), max(SCANNED_VALUES // rows.width, 1)
+        examples, is_beside, step = dict[int, str](), False, max(SCANNED_VALUES // rows.width, 1)
         for first in range(0, self.count, step):
             masks = self._stored(np.arange(first, min(first + step, self.count)))
             for value in (value for value in distinct(masks).tolist() if value not in examples):
@@ -125,7 +125,11 @@ class StoredMasks:
                         "pixel that is ignored."
                     )
                 examples[int(value)] = where
-        self._classes = ClassTable(indices_for(layer, Values(rows.name.strip("'"), examples), is_for_training))
+            if WHITE in examples and not is_beside:
+                with_white = masks[(masks == WHITE).any(axis=1)]
+                is_beside = bool(((with_white != 0) & (with_white != WHITE)).any())
+        values = Values(rows.name.strip("'"), examples, is_beside)
+        self._classes = ClassTable(indices_for(layer, values, is_for_training))
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         return self._classes.apply(self._stored(rows), self.name)

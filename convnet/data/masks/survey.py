@@ -11,9 +11,8 @@ from convnet.data.images.decoding import explain
 from convnet.data.images.formats.loading import Source, jpeg_header, load
 from convnet.data.images.formats.samples import Samples
 from convnet.data.images.views import Size
-from convnet.data.masks.reading import read_mask
+from convnet.data.masks.reading import WHITE, read_mask
 from convnet.support.errors import ConvnetError
-from convnet.support.notices import warn
 from cudamat.cpu.threads import usable_cores
 
 MAX_THREADS, MAX_REMEMBERED_FILES = 16, 1 << 18
@@ -35,10 +34,14 @@ class Stored(NamedTuple):
 
 
 class Values(NamedTuple):
-    """Holds each value that the masks of `origin` have, with the first mask that has it. `near` is a mask's folder."""
+    """Holds each value that the masks of `origin` have, with the first mask that has it. `near` is a mask's folder.
+
+    `has_white_beside_class` says that some mask has both 255 and a value that is neither 0 nor 255.
+    """
 
     origin: str
     examples: dict[int, str]
+    has_white_beside_class: bool
     near: str = ""
 
 
@@ -59,12 +62,8 @@ def survey(origin: str, sources: Sequence[Source]) -> Values:
             f"{blurred[0]} is black and white with blurred edges, but {examples[max(others)]} holds {max(others)}, "
             "which may be a class or a blend. Resize the original masks only by the nearest pixel, or threshold them."
         )
-    if examples.keys() == {0, 1, 255} and not any(mask.values >= {1, 255} for mask in masks):
-        warn(
-            f"{examples[1]} holds 1 and {examples[255]} holds 255, which is ignored. If both mark the foreground, "
-            "save all masks alike."
-        )
-    return Values(origin, examples, os.path.dirname(os.path.abspath(names[0])) * isinstance(sources[0], str))
+    is_beside = any(WHITE in mask.values and mask.values - {0, WHITE} for mask in masks)
+    return Values(origin, examples, is_beside, os.path.dirname(os.path.abspath(names[0])) * isinstance(sources[0], str))
 
 
 def orientations(origin: str, image_sources: Sequence[Source], sources: Sequence[Source], skips: bool) -> list[int]:
