@@ -15,7 +15,8 @@ from convnet.data.images.listing import SUFFIXES, ImageTargets, find_targets
 from convnet.data.images.pixel_arrays import BANDS
 from convnet.data.labeled import Data, is_config
 from convnet.data.masks import find_pairs, holds_masks, mask_classes
-from convnet.data.masks.classes import are_gray_levels
+from convnet.data.masks.classes import are_gray_levels, classes_in
+from convnet.data.masks.survey import survey
 from convnet.data.tables.class_names import given_class_names
 from convnet.data.tables.numbers import read_table
 from convnet.data.tables.reader import Columns
@@ -128,8 +129,9 @@ def typical_size(data: Data, contents: Contents) -> tuple[int, int] | None:
 
 def _of_listing(origin: str, task: str | None, columns: Columns, known: Sequence[str] = ()) -> Contents:
     if task == SEGMENTATION or (task is None and holds_masks(origin)):
-        names, paths = mask_classes(origin, columns), find_pairs(origin, columns).images
-        return Contents(SEGMENTATION, names, len(names), len(paths), paths)
+        pairs = find_pairs(origin, columns)
+        names = classes_in(survey(origin, pairs.masks))
+        return Contents(SEGMENTATION, names, len(names), len(pairs.images), pairs.images)
     found = find_targets(origin, columns, task, known)
     targets = found.targets if isinstance(found, ImageTargets) else from_labels(origin, found.labels)
     return _of_targets(targets)._replace(paths=found.paths)

@@ -6,12 +6,12 @@ from convnet.formats.pbtxt import schema
 
 DATASET_FIELDS = (
     *("chunk_size", "max_reuse_count", "randomize_cpu", "randomize_gpu", "random_access_chunk_size", "multiplicity"),
-    *("mixup", "cutmix", "mix_probability"),
+    *schema.MIXING_FIELDS,
 )
 STREAM_FIELDS = (
     *("can_translate", "can_flip", "jitter_raw_image", "random_resized_crop"),
-    *("pca_noise_stddev", "color_jitter", "trivial_augment", "random_erasing"),
-    *("min_crop_area", "random_rotate_max_angle", "min_scale"),
+    *("pca_noise_stddev", "min_crop_area", "random_rotate_max_angle", "min_scale"),
+    *schema.SAMPLE_AUGMENTATION,
 )
 
 

@@ -80,11 +80,14 @@ def target_rows(targets: Targets, layer: Layer, is_for_training: bool) -> Target
     return TargetRows(targets.origin, targets.columns_for(layer))
 
 
+def are_numbers(names: Iterable[str]) -> bool:
+    return all(name.isdecimal() and len(name) < 20 for name in names)
+
+
 def sorted_names(names: Iterable[str]) -> list[str]:
     """Returns the distinct names in order or, if all are whole numbers, by value."""
     distinct = set(names)
-    are_numbers = all(name.isdecimal() and len(name) < 20 for name in distinct)
-    return sorted(distinct, key=lambda name: (int(name), name)) if are_numbers else sorted(distinct)
+    return sorted(distinct, key=lambda name: (int(name), name)) if are_numbers(distinct) else sorted(distinct)
 
 
 def from_labels(origin: str, labels: Sequence[str]) -> Targets:

@@ -17,7 +17,7 @@ from convnet.formats.pbtxt.heads import find_head, is_trained
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.new_head import OUTPUT_FIELDS, with_new_head
-from convnet.formats.pbtxt.preprocessing import takes_images
+from convnet.formats.pbtxt.preprocessing import stretch_images, takes_images
 from convnet.formats.pbtxt.target_scale import can_be_standardized, has_linear_edges
 from convnet.formats.pbtxt.tasks import stated_task
 from convnet.formats.pbtxt.writer import set_from
@@ -177,6 +177,4 @@ def _set_defaults(network: Network, task: str, smooths: bool) -> None:
     for layer in filter(takes_images, network.inputs) if task != CLASSIFICATION else ():
         settings = layer.config.preprocessing
         if network.model.pretrained_model or not (settings.HasField("fit") or settings.resize or settings.box):
-            # A crop would hide a part of what the targets describe.
-            schema.clear(settings, "resize", "box", "stored_size", "crop_rounds_down")
-            set_from(settings, {"fit": "STRETCH"})
+            stretch_images(settings)  # A crop would hide a part of what the targets describe.

@@ -14,7 +14,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.defaults import DEFAULT_OF_ROLE
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.schema import enum_name
+from convnet.formats.pbtxt.schema import MIXING_FIELDS, SAMPLE_AUGMENTATION, enum_name
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError, suggestion
 from convnet.training.fine_tuning import freeze_up_to
@@ -22,8 +22,6 @@ from convnet.training.fine_tuning import freeze_up_to
 BALANCED = "balanced"
 MAX_COUNT = 2**31 - 1
 MODEL_FIELDS = ("seed", "ema_decay", "layer_decay", "accumulate_steps", "early_stopping")
-MIXING_FIELDS = ("mixup", "cutmix", "mix_probability")
-STREAM_FIELDS = ("color_jitter", "trivial_augment", "random_erasing")
 # Each range of numbers, with the settings that have it.
 RANGES = {
     "a number above 0": (lambda x: x > 0, ("epochs", "lr")),
@@ -92,7 +90,7 @@ class Recipe:
     def augment(self, model: schema.Model) -> None:
         """Writes the stated augmentation into the training data."""
         set_from(model.train_dataset, self._given(MIXING_FIELDS))
-        if self._given((*STREAM_FIELDS, "flip", "min_crop_area")):
+        if self._given((*SAMPLE_AUGMENTATION, "flip", "min_crop_area")):
             network = Network(model)
             for stream in model.train_dataset.data_config:
                 if network.layer(stream.layer_name).is_input:
@@ -114,7 +112,7 @@ class Recipe:
                     setattr(getattr(owner, name), field, value)
 
     def _augment(self, stream: schema.DataStreamConfig) -> None:
-        set_from(stream, {name: value or None for name, value in self._given(STREAM_FIELDS).items()})
+        set_from(stream, {name: value or None for name, value in self._given(SAMPLE_AUGMENTATION).items()})
         if self.flip is not None:
             set_from(stream, {"can_flip": bool(self.flip) or None})
         if self.min_crop_area is not None:

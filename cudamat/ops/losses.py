@@ -111,7 +111,7 @@ def _launches(
     check_images("loss", x)
     buffers, writes = (x, targets, y, gradient, totals), (y, gradient, totals)
     if not x.device.is_gpu:
-        return [HostLaunch(loops.score, (*buffers, scoring, *((weights, mix) if weights or mix else ())), writes)]
+        return [HostLaunch(loops.score, (*buffers, scoring, weights, mix), writes)]
     units = math.prod(x.shape[1:])
     count = 1 if scoring.softmax or scoring.labeled else min(ceil_div(units, PART_UNITS), MAX_PARTS)
     threads = 32 if units <= 128 else 256 if units <= PART_UNITS * count else 1024

@@ -23,7 +23,7 @@ from convnet.data.tables.file_lists import LIST_SUFFIXES, FileList
 from convnet.data.tables.labels import labels_of
 from convnet.data.tables.reader import DETECTED, Columns, Row
 from convnet.data.tables.targets import TargetTable
-from convnet.data.targets import Targets, from_tags, sorted_names
+from convnet.data.targets import Targets, are_numbers, from_tags, sorted_names
 from convnet.support.errors import ConvnetError, suggestion
 from convnet.support.notices import warn
 from convnet.support.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
@@ -61,7 +61,7 @@ class LabeledImages(NamedTuple):
             )
         if labels <= numbers.keys():
             return [numbers[label] for label in self.labels]
-        may_be_indices = not classes or (_are_numbers(labels) and not _are_numbers(classes))
+        may_be_indices = not classes or (are_numbers(labels) and not are_numbers(classes))
         if may_be_indices and self.is_numbered_below(count):
             return [int(label) for label in self.labels]
         unknown = {label for label in labels - numbers.keys() if not (may_be_indices and _is_below(label, count))}
@@ -236,12 +236,8 @@ def _no_images(name: str) -> ConvnetError:
     return ConvnetError(f"'{name}' holds no images; check the path.")
 
 
-def _are_numbers(names: Iterable[str]) -> bool:
-    return all(name.isdecimal() and len(name) < 20 for name in names)
-
-
 def _is_below(label: str, count: int) -> bool:
-    return _are_numbers([label]) and int(label) < count
+    return are_numbers([label]) and int(label) < count
 
 
 def has_image_suffix(path: str) -> bool:

@@ -22,11 +22,11 @@ GRAY = 0x010101
 
 def classes_in(values: Values) -> list[str]:
     """Returns the names of the classes that a new model needs for these masks."""
-    codes = sorted(values.examples)
-    if len(codes) > MAX_CLASSES + 1 or (len(codes) < 2 and not legend_of(values)):
+    codes, legend = sorted(values.examples), legend_of(values)
+    if len(codes) > MAX_CLASSES + 1 or (len(codes) < 2 and not legend):
         remedy = "they need a background and a class" if len(codes) < 2 else "give each class one value"
         raise ConvnetError(f"the masks of '{values.origin}' have {_counted(codes)}; {remedy}.")
-    if legend := legend_of(values):
+    if legend:
         is_only_foreground = len(legend.names) == 1 and not legend.codes
         names = BINARY_NAMES[:1] * is_only_foreground + legend.names
         _class_indices(values, names, len(names), legend.path, {})

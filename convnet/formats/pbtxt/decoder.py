@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.feature_maps import Features, features_of
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.new_head import keep_only, unused_name
-from convnet.formats.pbtxt.preprocessing import states_preprocessing
+from convnet.formats.pbtxt.new_head import OUTPUT_FIELDS, keep_only, unused_name
+from convnet.formats.pbtxt.preprocessing import states_preprocessing, stretch_images
 from convnet.formats.pbtxt.schema import OUTPUT
 from convnet.formats.pbtxt.writer import set_from
+from convnet.support.tasks import SEGMENTATION
 
 DECODER = "decoder"  # The names of a decoder's layers start with this and a dot.
 CHANNELS_PER_STRIDE, MAX_CHANNELS = 16, 128
@@ -31,7 +32,9 @@ def with_decoder(network: Network, count: int, names: Sequence[str], edge_fields
     """
     features, model = features_of(network), copy.deepcopy(network.model)
     keep_only(model, {layer.name for layer in network.behind([features.tokens or features.maps[0]])})
-    _see_whole_images(next(layer for layer in model.layer if layer.name == features.image.name))
+    image = next(layer for layer in model.layer if layer.name == features.image.name)
+    if states_preprocessing(image):  # A preprocessing that is not stated stays so, because that has a meaning.
+        stretch_images(image.preprocessing)
     decoder, size = _Decoder(model, edge_fields), features.image.shape[:2]
     (own_size, x), *finer = _levels(features, decoder.patch_grid(features) if features.tokens else "")
     if finer:
@@ -50,7 +53,7 @@ def with_decoder(network: Network, count: int, names: Sequence[str], edge_fields
     else:
         model.layer.add(name=output)
         set_from(model.edge.add(), {"source": x, "dest": output, "resize": {"size": size}})
-    set_from(model.layer[-1], {"activation": "PIXEL_SOFTMAX", "performance_metric": "MEAN_IOU", "class_name": names})
+    set_from(model.layer[-1], OUTPUT_FIELDS[SEGMENTATION] | {"class_name": names})
     return Network(model)
 
 
@@ -98,10 +101,3 @@ def _levels(features: Features, patch_grid: str) -> list[tuple[Size, str]]:
 def _channels(image: Size, level: Size) -> int:
     stride = max(round(image[0] / level[0]), 1)
     return min(CHANNELS_PER_STRIDE << (stride - 1).bit_length(), MAX_CHANNELS)
-
-
-def _see_whole_images(layer: schema.Layer) -> None:
-    """Stretches images to the layer. A preprocessing that is not stated stays so, because that has a meaning."""
-    if states_preprocessing(layer):
-        schema.clear(layer.preprocessing, "resize", "box", "stored_size", "crop_rounds_down")
-        set_from(layer.preprocessing, {"fit": "STRETCH"})

@@ -9,19 +9,20 @@ from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import OUTPUT, edge_name, enum_name
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError
+from convnet.support.tasks import CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION
 
 # A new head copies the old head's fields whose names start with one of these.
 GEOMETRY_PREFIXES = ("source", "kernel_size", "stride", "padding", "dilation", "edge_type")
 OUTPUT_FIELDS: dict[str, dict[str, object]] = {  # by task
-    "classification": {"activation": "SOFTMAX"},
-    "multilabel": {"activation": "LOGISTIC", "loss_function": "CROSS_ENTROPY_BINARY"},
-    "regression": {"activation": None, "loss_function": "SQUARED_ERROR"},
-    "segmentation": {"activation": "PIXEL_SOFTMAX", "performance_metric": "MEAN_IOU"},
+    CLASSIFICATION: {"activation": "SOFTMAX"},
+    MULTILABEL: {"activation": "LOGISTIC", "loss_function": "CROSS_ENTROPY_BINARY"},
+    REGRESSION: {"activation": None, "loss_function": "SQUARED_ERROR"},
+    SEGMENTATION: {"activation": "PIXEL_SOFTMAX", "performance_metric": "MEAN_IOU"},
 }
 
 
 def with_new_head(
-    network: Network, count: int, names: Sequence[str], edge_fields: Mapping[str, object], task: str = "classification"
+    network: Network, count: int, names: Sequence[str], edge_fields: Mapping[str, object], task: str = CLASSIFICATION
 ) -> Network:
     """Returns a copy with a head of `count` units for the task, in place of the old head or else after the output.
 
@@ -37,7 +38,7 @@ def with_new_head(
         edges, is_map = [_geometry_of(edge.config) for edge in head.edges], head.edges[0].shape[:2] != (1, 1)
     else:
         edges, is_map = [{"source": old.name, "edge_type": "CONV_ONETOONE"}], old.shape[:2] != (1, 1)
-    if is_map and task == "regression":  # Its weights must enter the output, which alone stays float32.
+    if is_map and task == REGRESSION:  # Its weights must enter the output, which alone stays float32.
         for fields in edges:
             model.layer.add(name=(pooled := unused_name(model, f"{output}_pool")))
             model.edge.add(source=str(fields["source"]), dest=pooled, edge_type="AVERAGE_POOL")

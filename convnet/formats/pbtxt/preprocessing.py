@@ -36,6 +36,12 @@ def states_preprocessing(layer: schema.Layer) -> bool:
     return layer.HasField("preprocessing") and [f.name for f, _ in layer.preprocessing.ListFields()] != ["bit_depth"]
 
 
+def stretch_images(settings: schema.Preprocessing) -> None:
+    """Makes the layer see whole images, by stretching them to its size in place of any crop."""
+    schema.clear(settings, "resize", "box", "stored_size", "crop_rounds_down")
+    settings.fit = schema.Preprocessing.STRETCH
+
+
 def mark_unknown(layer: Layer) -> None:
     """Marks the normalization as unknown, so that the defaults are not mistaken for what the weights expect."""
     layer.config.preprocessing.unknown_scale = layer.config.preprocessing.unknown_scale or UNSTATED

@@ -9,6 +9,7 @@ from convnet.ir.op import Op
 from convnet.ir.tape import Tape
 from cudamat.ops import losses
 from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
 
 
@@ -30,11 +31,12 @@ class Loss(Op):
         (x, targets, receiver), totals, dx = inputs, tape.totals[self.name], tape.buffer_for(self.y)
         gradient = dx if tape.training else None
         weights = x.device.array(np.array(self.class_weights), FLOAT32) if gradient and self.class_weights else None
-        tape.call(
-            [x, targets, tape.mix],
-            [totals, gradient],
-            lambda: losses.score(x, targets, totals, self.scoring, gradient, weights, tape.mix),
-        )
+        tape.call([x, targets, tape.mix], [totals, gradient], lambda: self._score(tape, x, targets, gradient, weights))
         if gradient:
             tape.add_gradient(receiver, gradient)
         return [dx]
+
+    def _score(
+        self, tape: Tape, x: Buffer, targets: Buffer, gradient: Buffer | None, weights: Buffer | None
+    ) -> list[Launch]:
+        return losses.score(x, targets, tape.totals[self.name], self.scoring, gradient, weights, tape.mix)

@@ -17,7 +17,7 @@ cdef extern from "loss/loss.hpp" nogil:
     ) except +
 
 
-def score(x, targets, y, gradient, totals, scoring, weights=None, mix=None):
+def score(x, targets, y, gradient, totals, scoring, weights, mix):
     cdef Images samples = images_of(x)
     cdef LossConfig config
     config.units = samples.height * samples.width * samples.channels
