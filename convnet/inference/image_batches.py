@@ -51,8 +51,9 @@ class ImageBatches:
         self.statistics = statistics_for(layer, settings)
         # Images that are already in memory are not worth sending to a worker process.
         are_files = all(isinstance(path, str) for path in paths)
-        count, is_on_device = len(paths) // ranks.count * are_files, decodes_on_device(transform) and are_files
-        on_cpu, self._skips, self._views = Decoders(transform, count, is_lazy=is_on_device), skips, transform.views
+        count = len(paths) // ranks.count * are_files
+        is_on_device = are_files and decodes_on_device(transform, count, get_device(device_name).is_gpu)
+        on_cpu, self._skips, self._views = Decoders(transform, count), skips, transform.views
         self._decoders = DeviceDecoders(get_device(device_name), on_cpu, count) if is_on_device else on_cpu
         firsts = range(ranks.index * size, len(paths), ranks.count * size)
         self._waiting = ((first, paths[first : first + size]) for first in firsts)

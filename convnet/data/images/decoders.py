@@ -53,22 +53,16 @@ class Pending(Generic[Pixels]):
 
 
 class Decoders:
-    """Decodes about `count` images in all. Any workers start at once or, if `is_lazy`, when they are needed.
+    """Decodes about `count` images in all. Workers start when they are needed, and `close` stops them."""
 
-    `close` stops them.
-    """
-
-    def __init__(self, transform: Transform, count: int, is_lazy: bool = False) -> None:
+    def __init__(self, transform: Transform, count: int) -> None:
         self.transform, self.cores = transform, min(usable_cores(), MAX_CORES)
         self._has_processes = count >= MIN_IMAGES_FOR_PROCESSES and bool(sys.executable)
         self._threads = ThreadPoolExecutor(self.cores, THREAD_NAME)
         self._workers: dict[int, _Worker] = {}  # by thread
         self._is_closed = False
         self._spare_blocks: deque[memoryview] = deque(maxlen=MAX_SPARE_BLOCKS)
-        if self._has_processes:
-            for _ in range(0 if is_lazy else self.cores):
-                self._threads.submit(self._own_worker)
-        else:  # Pillow warns of large images and odd metadata, for which we have our own rules.
+        if not self._has_processes:  # Pillow warns of large images and odd metadata, for which we have our own rules.
             warnings.filterwarnings("ignore", module=r"PIL\.", append=True)
 
     def submit(self, tasks: Tasks) -> Pending[np.ndarray]:

@@ -35,19 +35,18 @@ class RowDecoder:
     """Decodes about `count` rows in all. An unreadable image is an error or, with `skips`, a warning."""
 
     def __init__(self, transform: Transform, count: int, skips: bool, other_remedy: str = "") -> None:
-        self._may_move, self._skips, self._other_remedy = decodes_on_device(transform), skips, other_remedy
-        self._decoders = Decoders(transform, count, is_lazy=self._may_move)
+        self._decoders, self._skips, self._other_remedy = Decoders(transform, count), skips, other_remedy
         self._reported: set[str] = set()
         self._close = weakref.finalize(self, self._decoders.close)
 
     def move_to(self, device: Device, count: int, cached: Sequence[str], ranks_on_device: int) -> bool:
         """Prepares for `decode_into`, and returns whether that is possible. It keeps the `cached` files if they fit."""
-        if self._may_move:
+        if moves := decodes_on_device(self._decoders.transform, count, device.is_gpu):
             cache = ScanCache(device, cached, int(device.free_bytes() / ranks_on_device * MAX_CACHE_FRACTION))
             self._on_device = DeviceDecoders(device, self._decoders, count, cache, ranks_on_device)
             self._close.detach()
             self._close = weakref.finalize(self, self._on_device.close)
-        return self._may_move
+        return moves
 
     def close(self) -> None:
         self._close()

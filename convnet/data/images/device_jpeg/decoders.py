@@ -4,7 +4,6 @@ import itertools
 import os
 import queue
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import TypeGuard
 
 from PIL import features
 
@@ -20,15 +19,16 @@ from cudamat.runtime.async_uploads import QueuedWork
 from cudamat.runtime.dtypes import UINT8
 from cudamat.runtime.memory import Device
 
-VARIABLE, DEFAULT = "CONVNET_DECODER", "cpu"
+VARIABLE = "CONVNET_DECODER"
+MIN_IMAGES = 128  # Fewer images do not repay the decoder's memory and kernels.
 IMAGES_PER_JOB = 64
 MAX_WORKERS, WORKERS_PER_CORE = 8, 2  # A worker sleeps while the device runs its pass.
 MAX_WORKER_FRACTION = 1 / 8  # of the memory that is free for this process
 
 
-def decodes_on_device(transform: Transform) -> TypeGuard[ImageTransform]:
-    """Returns whether files are to go through `DeviceDecoders`, which match Pillow only if it uses libjpeg-turbo."""
-    choice = os.environ.get(VARIABLE, "").strip().lower() or DEFAULT
+def decodes_on_device(transform: Transform, count: int, is_gpu: bool) -> bool:
+    """Returns whether `count` files go through `DeviceDecoders`, which match Pillow only if it uses libjpeg-turbo."""
+    choice = os.environ.get(VARIABLE, "").strip().lower() or ("device" if is_gpu and count >= MIN_IMAGES else "cpu")
     if choice not in ("cpu", "device"):
         raise ConvnetError(f"{VARIABLE} is '{choice}'; set it to cpu or device.")
     is_supported = type(transform) is ImageTransform and transform.interpolation in resampling.REACHES
