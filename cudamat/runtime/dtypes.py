@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-CHUNK_ELEMENTS = 1 << 16  # A chunk of this size stays in the cache over several passes.
+from cudamat.runtime.halves import narrow, widen_float16
 
 
 class DType(NamedTuple):
@@ -21,30 +21,15 @@ class DType(NamedTuple):
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         """Returns `values` in this type's storage format, rounded to nearest even."""
-        if self is not BFLOAT16:
-            return np.asarray(values, self.storage)
-        floats = np.asarray(values, np.float32)
-        flat, stored = floats.ravel(), np.empty(floats.size, np.uint16)
-        for start in range(0, flat.size, CHUNK_ELEMENTS):
-            _round_to_bfloat16(flat[start : start + CHUNK_ELEMENTS], stored[start : start + CHUNK_ELEMENTS])
-        return stored.reshape(floats.shape)
+        if self is BFLOAT16 or (self is FLOAT16 and np.asarray(values).dtype == np.float32):
+            return narrow(np.asarray(values, np.float32), self is BFLOAT16).view(self.storage)
+        return np.asarray(values, self.storage)
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
         """Returns the values of stored bits. Both 16-bit float types widen to float32."""
         if self is BFLOAT16:
             return (stored.astype(np.uint32) << 16).view(np.float32)
-        return stored.astype(np.float32) if self is FLOAT16 else stored
-
-
-def _round_to_bfloat16(floats: np.ndarray, stored: np.ndarray) -> None:
-    bits = floats.view(np.uint32)
-    rounded = bits >> 16
-    rounded &= 1
-    rounded += 0x7FFF
-    rounded += bits
-    rounded >>= 16
-    stored[:] = rounded
-    stored[np.isnan(floats)] = 0x7FC0
+        return widen_float16(stored) if self is FLOAT16 else stored
 
 
 FLOAT64 = DType("float64", "double", np.dtype(np.float64))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cudamat.runtime.dependencies import dependencies
-from cudamat.runtime.dtypes import BFLOAT16, FLOAT32, UINT8
+from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8
 from cudamat.runtime.errors import OutOfMemoryError, ShapeError
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Memory, Pool
@@ -65,6 +65,19 @@ def test_a_view_cannot_leave_its_memory(device):
     assert buffer.view((2, 2), 3, start=4).download().tolist() == [[4, 5], [7, 8]]
     with pytest.raises(ShapeError):
         buffer.view((2, 2), 3, start=5)
+
+
+def test_float16_converts_as_numpy_does():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    widened = halves.astype(np.float32)
+    np.testing.assert_array_equal(FLOAT16.decode(halves.reshape(256, 256).T), widened.reshape(256, 256).T)
+    sizes = np.append(widened[:0x7C00], np.float32(1 << 16))
+    ties = (sizes[:-1] + sizes[1:]) / 2
+    values = np.concatenate([sizes, ties, *(np.nextafter(ties, np.float32(to)) for to in (0, np.inf))])
+    values = np.concatenate([values, np.array([1e-45, 1e-30, 3e38, np.inf, np.nan], np.float32)])
+    with np.errstate(over="ignore"):
+        for own in (values, -values, values[:0], values.astype(np.float64) * (1 + 1e-12)):
+            assert FLOAT16.encode(own).tobytes() == own.astype(np.float16).tobytes()
 
 
 def test_bfloat16_rounds_to_nearest_even():
