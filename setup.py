@@ -1,11 +1,13 @@
 """Builds the Cython extensions. Needs a C++ compiler, and nothing of CUDA: kernels are compiled at run time."""
 
+import compileall
 import os
 import sys
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, find_namespace_packages, setup
+from setuptools.command.build_ext import build_ext
 
 if sys.platform == "win32":
     FLAGS, OPENMP = ["/O2", "/std:c++17"], ["/openmp"]
@@ -19,6 +21,7 @@ else:
         "-Wno-unused-function",
     ]
     OPENMP = [] if sys.platform == "darwin" else ["-fopenmp"]  # Apple's compiler ships without it
+PACKAGES = "cudamat", "convnet"
 HEADERS = [str(path) for pattern in ("kernels/**/*.h", "cpu/**/*.hpp") for path in Path("cudamat").glob(pattern)]
 
 
@@ -39,12 +42,21 @@ def extension(source: Path) -> Extension:
     )
 
 
+class BuildExtensions(build_ext):
+    def run(self) -> None:
+        super().run()
+        # pip compiles the bytecode of any other install. Without it, PYTHONDONTWRITEBYTECODE slows every start.
+        for package in PACKAGES if self.editable_mode else ():
+            compileall.compile_dir(package, quiet=2)
+
+
 setup(
+    cmdclass={"build_ext": BuildExtensions},
     # The schema's source is the users' reference, so it is installed too.
     packages=[*find_namespace_packages(include=["cudamat", "cudamat.*", "convnet", "convnet.*"]), "convnet.proto"],
     package_dir={"convnet.proto": "proto"},
     ext_modules=cythonize(
-        [extension(source) for package in ("cudamat", "convnet") for source in sorted(Path(package).rglob("*.pyx"))],
+        [extension(source) for package in PACKAGES for source in sorted(Path(package).rglob("*.pyx"))],
         build_dir="build/cython",
         compiler_directives={"language_level": 3},
     ),
