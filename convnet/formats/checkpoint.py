@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ DISPERSIONS = ("running_deviation", "running_variance")  # A batch norm's bn_for
 CHUNKING = ("__chunk_size__", "__chunk_run_length__")
 WAITING = ("__early_stopping_best__", "__early_stopping_criterion__", "__early_stopping_validations__")
 COMPACT_BYTES, CHUNK_BYTES = 4096, 1 << 20
+PREPARED_ENTRIES = 12  # A weight and its bias have about ten.
 MAX_COUNT, MAX_NOTES = 2**31 - 1, 1 << 26
 
 Destination = TrainingStore | Weights
@@ -179,14 +182,26 @@ def read_count(file: h5py.File, name: str, default: int = 0) -> int:
 
 
 def _write(path: Path, entries: Entries, step: int) -> None:
-    with replacing_hdf5(path, libver=("v108", "v108")) as file:  # HDF5 1.8's structures have checksums.
-        for name, array in entries:
-            if not np.ndim(array):
-                file.attrs[name] = np.int32(min(int(array), MAX_COUNT))
-            elif np.isfinite(array).all():
-                _write_with_checksums(file, name, np.asarray(array))
-            else:
+    """Writes each entry while a thread downloads, transposes and checks those after it."""
+    remaining = iter(entries)
+
+    def prepare() -> tuple[str, np.ndarray] | None:
+        for name, array in remaining:
+            if not np.isfinite(array).all():
                 raise Diverged(f"'{name}' is no longer finite at step {step}, so nothing was saved; lower epsilon.")
+            return name, np.asarray(array, order="C")
+        return None
+
+    # HDF5 1.8's structures have checksums.
+    with replacing_hdf5(path, libver=("v108", "v108")) as file, ThreadPoolExecutor(1) as thread:
+        prepared = deque(thread.submit(prepare) for _ in range(PREPARED_ENTRIES))
+        while entry := prepared.popleft().result():
+            prepared.append(thread.submit(prepare))
+            name, array = entry
+            if array.ndim:
+                _write_with_checksums(file, name, array)
+            else:
+                file.attrs[name] = np.int32(min(int(array), MAX_COUNT))
 
 
 def _parameter_state(store: TrainingStore) -> Iterator[tuple[str, np.ndarray | int]]:

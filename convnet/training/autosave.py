@@ -8,13 +8,17 @@ BUDGET = 0.01  # the fraction of a run's time that saving may take
 FREE_SECONDS = 0.25  # an extra allowance, so that a short run of a small model saves at every validation
 # The clock saves once a tenth of the time so far is unsaved, within these bounds, so a long run writes little.
 UNSAVED_FRACTION, MIN_SECONDS, MAX_SECONDS = 0.1, 20.0, 600.0
+MAX_QUICK_BYTES = 16 << 20  # Saving more weights than this takes longer than FREE_SECONDS.
 
 
 class Autosave:
-    """Schedules automatic saves. A save that the budget does not cover is postponed until it does."""
+    """Schedules automatic saves. A save that the budget does not cover is postponed until it does.
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    The cost of the first save is unknown. With many `weight_bytes`, that save waits for the clock.
+    """
+
+    def __init__(self, weight_bytes: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._first_wait = clock, MIN_SECONDS * (weight_bytes > MAX_QUICK_BYTES)
         self._started = self._last_saved = clock()
         self._spent = self._last_cost = 0.0
         self._has_validated = False
@@ -26,7 +30,7 @@ class Autosave:
         now = self._clock()
         elapsed = now - self._started
         period = min(max(UNSAVED_FRACTION * elapsed, MIN_SECONDS), MAX_SECONDS)
-        is_wanted = self._has_validated or now - self._last_saved >= period
+        is_wanted = (self._has_validated and elapsed >= self._first_wait) or now - self._last_saved >= period
         return is_wanted and self._spent + self._last_cost <= FREE_SECONDS + BUDGET * elapsed
 
     @contextlib.contextmanager

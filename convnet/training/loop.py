@@ -49,7 +49,8 @@ class TrainingLoop:
         self._model, self._files, self._progress, self._signals = prepared.trainer.model, files, progress, signals
         self._ranks = prepared.trainer.ranks
         self._first_step, self._seconds, self._steps_per_sync = self.position.iteration, 0.0, 1
-        self._autosave, self.best = Autosave(), BestWeights(prepared.trainer.network, record)
+        self._autosave = Autosave(prepared.trainer.store.weights.nbytes)
+        self.best = BestWeights(prepared.trainer.network, record)
         if source and self._ranks.is_first:
             self.best.continue_from(source.checkpoint.with_suffix(files.best.suffix))
         self._trainer.feed.seek(self._first_step)

@@ -18,10 +18,10 @@ def saved_steps(monkeypatch):
     return steps
 
 
-def simulate(seconds, save_seconds, validation_period=None):
+def simulate(seconds, save_seconds, validation_period=None, weight_bytes=0):
     """Returns the times at which a run of that length starts to save. It looks at the clock once a second."""
     now, times = 0.0, []
-    policy = autosave.Autosave(lambda: now)
+    policy = autosave.Autosave(weight_bytes, lambda: now)
     for second in itertools.count(1):
         if (now := now + 1) > seconds:
             return times
@@ -56,6 +56,11 @@ def test_saving_takes_under_two_percent_and_little_work_is_at_risk(save_seconds,
     assert times[0] <= 20
     # A slow second save waits until 1% of the run pays for it and for the first.
     assert np.diff([*times, 20_000]).max() < max(700, 200 * save_seconds)
+
+
+def test_a_large_model_first_saves_by_the_clock():
+    assert simulate(30, 1, validation_period=1) == [1]
+    assert simulate(30, 1, validation_period=1, weight_bytes=1 << 30) == [20]
 
 
 def test_a_cheap_save_follows_every_validation():
