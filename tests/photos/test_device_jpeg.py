@@ -195,7 +195,9 @@ def test_a_large_input_has_room_for_a_photo_that_is_not_reduced(device, rng):
     assert fallbacks_after_comparing(device, names, ImageTransform((512, 512), (512, 512), "STRETCH")) == 0
 
 
-def test_cached_files_are_not_read_again(device, rng):
+@pytest.mark.parametrize("seed", range(2))
+def test_cached_files_are_not_read_again(device, seed):
+    rng = np.random.default_rng(seed)
     names = saved_all([random_file(rng, 60) for _ in range(150)])
     cache, transform = ScanCache(device, names, 1 << 30), SMALL._replace(min_area=0.3)
     assert fallbacks_after_comparing(device, names[::2], transform, cache) == 0

@@ -1,5 +1,6 @@
 """Tests that extraction, prediction and training give the same results whichever decoder reads their files."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from PIL import Image, features
 from project import assert_same, read, without_record
 
 import convnet
-from convnet.data.images.device_jpeg import worker
+from convnet.data.device.rows import DeviceRows
+from convnet.data.images.device_jpeg import decoders, worker
+from convnet.inference.image_batches import ImageBatches
 
 pytestmark = pytest.mark.skipif(not features.check_feature("libjpeg_turbo"), reason="needs Pillow with libjpeg-turbo")
 
@@ -106,6 +109,16 @@ def test_training_gives_the_same_weights_and_caches_the_files(project, device_na
     assert scores == expected_scores and len(scores) == 3
     uncached, cached = (sum(path.endswith(name) for path in paths) for name in ("a/15.png", "a/1.jpg"))
     assert cached <= uncached - 3
+
+
+@pytest.mark.parametrize("spare", [0, -1])
+def test_by_default_a_gpu_decodes_all_but_a_few_files(device, monkeypatch, spare):
+    monkeypatch.delenv("CONVNET_DECODER", raising=False)
+    layer = convnet.load("net.pbtxt", device="cpu", random_weights=True)._runner.network.inputs[0]
+    paths = ["images/a/1.jpg"] * (decoders.MIN_IMAGES + spare)
+    name = "cuda" if device.is_gpu else "cpu"
+    with contextlib.closing(ImageBatches(paths, layer, 8, False, device_name=name)) as batches:
+        assert isinstance(next(iter(batches)).pixels, DeviceRows) == (device.is_gpu and not spare)
 
 
 def test_an_unknown_decoder_is_refused(project, monkeypatch):

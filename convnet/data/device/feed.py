@@ -74,7 +74,7 @@ class Feed(Batches):
         self._loader = Loader(device, dataset, plan.slots or 1, slot_rows, is_reused or not once_in_order)
         try:
             if self.is_resident:
-                self._loader.load(0, np.arange(self.rows), is_final=True).result()
+                self._loader.load_all()
             else:
                 self._check_labels()
         except BaseException:

@@ -34,22 +34,27 @@ class Loader:
         self._loads = ThreadPoolExecutor(slots if dataset.is_decoded else 1, "convnet-loading")
         self._readers = ThreadPoolExecutor(min(usable_cores(), MAX_READERS), "convnet-reading")
 
-    def load(self, slot: int, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK, is_final: bool = False) -> Future[None]:
-        """Starts to fill a slot. Work that is already queued may still read it; later work must wait for the result.
-
-        If the load `is_final`, the rows stay resident.
-        """
-        if self._on_device is None and is_final:  # Decoding once does not repay the memory of the device's decoder.
-            self._on_device = []
+    def load(self, slot: int, rows: np.ndarray, chunk: Chunk = FIRST_CHUNK) -> Future[None]:
+        """Starts to fill a slot. Work that is already queued may still read it; later work must wait for the result."""
         if self._on_device is None:  # By now the steps are compiled, and have the memory that they need.
-            where = self._device, self._is_reused, self._dataset.ranks.ranks_on_device
-            self._on_device = [name for name, stream in self._dataset.streams.items() if stream.move_to(*where)]
+            self._on_device = self._moved_streams(self._is_reused)
         fill = self._decode if self._dataset.is_decoded else self._read
         return self._loads.submit(fill, slot * self.slot_rows, rows, chunk, QueuedWork(self._device))
+
+    def load_all(self) -> None:
+        """Fills the one slot with all rows, which stay there."""
+        self._on_device = self._moved_streams(is_reused=False)
+        self.load(0, np.arange(self.slot_rows)).result()
+        while self._on_device:
+            self._dataset.streams[self._on_device.pop()].move_back()
 
     def close(self) -> None:
         for threads in (self._loads, self._readers):
             threads.shutdown(wait=False, cancel_futures=True)
+
+    def _moved_streams(self, is_reused: bool) -> list[str]:
+        where = self._device, is_reused, self._dataset.ranks.ranks_on_device
+        return [name for name, stream in self._dataset.streams.items() if stream.move_to(*where)]
 
     def _read(self, first: int, rows: np.ndarray, chunk: Chunk, after: QueuedWork) -> None:
         def read(name: str, stream: Stream, start: int, count: int) -> None:

@@ -48,6 +48,10 @@ class RowDecoder:
             self._close = weakref.finalize(self, self._on_device.close)
         return moves
 
+    def move_back(self) -> None:
+        """Ends the use of `decode_into`, and frees its device memory."""
+        self._on_device.release()
+
     def close(self) -> None:
         self._close()
 
@@ -98,7 +102,7 @@ class ImageRows:
         self.paths, self._seed, self.is_random = images.paths, seed, config.random_resized_crop
         self.transform, self.skips = transform, may_skip and config.skip_bad
         self._decoder = RowDecoder(transform, self.count, self.skips, ", or use --skip-bad" * may_skip)
-        self.close = self._decoder.close
+        self.close, self.move_back = self._decoder.close, self._decoder.move_back
 
     def decode(self, rows: np.ndarray, chunk: Chunk) -> tuple[np.ndarray, list[int]]:
         """Returns the rows, and the positions of any that were skipped. Each `chunk` has other random crops."""

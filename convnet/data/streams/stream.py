@@ -60,6 +60,10 @@ class Stream:
         is_plain = not (self.indices or self.reverses_colors or self._colors)
         return isinstance(self.rows, ImageRows) and is_plain and self.rows.move_to(device, is_reused, ranks_on_device)
 
+    def move_back(self) -> None:
+        assert isinstance(self.rows, ImageRows)
+        self.rows.move_back()
+
     def decode_into(self, out: DeviceRows, rows: np.ndarray, chunk: Chunk) -> list[int]:
         assert isinstance(self.rows, ImageRows)
         return self.rows.decode_into(out, rows, chunk)

@@ -12,8 +12,8 @@ from cudamat.runtime.dtypes import UINT8
 from cudamat.runtime.memory import Device
 
 SAMPLED_FILES = 256
-# A file takes its own size and 6% for its spans, with a margin for the sample's error, and then its lookup tables.
-GROWTH, TABLE_BYTES = 1.2, 10 << 10
+# A file takes its own size and 6% for its spans, with a margin for the sample's error, and then its largest tables.
+GROWTH, TABLE_BYTES = 1.2, 15 << 10
 
 
 class ScanCache:

@@ -66,6 +66,11 @@ class DeviceDecoders:
         jobs = [self._threads.submit(self._decode, own, rows.part(at * views, len(own) * views)) for at, own in parts]
         return Pending(rows, jobs)
 
+    def release(self) -> None:
+        """Waits for the pending work, and frees the workers' memory. Only the fallback stays usable."""
+        self._threads.shutdown()
+        self._idle = queue.SimpleQueue()
+
     def close(self) -> None:
         """Abandons pending work. It does not wait, as the device may be stuck; a running job keeps its memory alive."""
         self._is_closed = True
