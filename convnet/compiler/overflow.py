@@ -38,12 +38,12 @@ class Visible(IntEnum):
 
 
 class OverflowProbes:
-    """Adds probes to the nodes of one program, and reads them. The caller checks that the `results` are finite."""
+    """Adds probes to the nodes of one program. The caller checks that their `sums` and the `results` are finite."""
 
     def __init__(self, graph: Graph, results: Collection[Value], weight_of: Callable[[Parameter], np.ndarray]) -> None:
         self._graph, self._results, self._weight_of = graph, results, weight_of
         self.probed: list[Value] = []
-        self._sums: Buffer | None = None
+        self.sums: Buffer | None = None  # (probe, sample, 1)
 
     def added_to(self, nodes: Sequence[Node], tape: Tape, buffers: Mapping[Value, Buffer]) -> list[Node]:
         """Returns the nodes with each probe after the node that writes its tensor. Fused values are never rounded."""
@@ -57,7 +57,7 @@ class OverflowProbes:
             return list(nodes)
         device, samples = tape.store.device, tape.batch_size
         pitch = pitch_of(device, 1)
-        self._sums = sums = device.zeros((len(self.probed), samples, 1), FLOAT32, pitch)
+        self.sums = sums = device.zeros((len(self.probed), samples, 1), FLOAT32, pitch)
         outs = {
             buffers[value]: sums.view((samples, 1, 1, 1), pitch, index * samples * pitch)
             for index, value in enumerate(self.probed)
@@ -69,10 +69,6 @@ class OverflowProbes:
                 probe.label = node.label
             probed += [node, *probes]
         return probed
-
-    def overflowed(self, count: int) -> bool:
-        """Returns whether a probe found an infinity or a NaN in the first `count` samples of the latest run."""
-        return self._sums is not None and not np.isfinite(self._sums.download()[:, :count]).all()
 
     def _needing_probes(self, stored: Collection[Value]) -> list[Value]:
         """Walks back from the results. A probe also serves the values before it whose infinities reach it."""

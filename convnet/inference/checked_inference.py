@@ -1,5 +1,6 @@
 """Computes batches in float16, with the checks that the precision `auto` needs, and in float32 where those fail."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -55,6 +56,27 @@ class CheckedInference:
         if self._verdict.objection:
             self._half = self._signatures = self._reference = None
         return self._full.compute(count, first_row)
+
+    @property
+    def can_queue(self) -> bool:
+        """Returns whether `queue` is possible, because no more checks against float32 are due."""
+        is_checked = self._evidence.count >= CHECKED_SAMPLES and not (self._takes_floats or self._signatures)
+        settled = self._full if self._verdict.objection else self._half if is_checked else None
+        return bool(settled and settled.can_queue)
+
+    def queue(self, count: int, first_row: int = 0) -> Callable[[], list[np.ndarray] | None]:
+        """Does what `Inference.queue` does. The call returns None if the batch needs `compute` after all."""
+        if self._verdict.objection or not self._half:
+            self._half = self._signatures = self._reference = None
+            return self._full.queue(count, first_row)
+        finish = self._half.queue(count, first_row)
+
+        def finish_if_valid() -> list[np.ndarray] | None:
+            with contextlib.suppress(NotFiniteError):
+                return None if self._verdict.objection else finish()
+            return None
+
+        return finish_if_valid
 
     @functools.cached_property
     def _full(self) -> Inference:

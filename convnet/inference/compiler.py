@@ -22,6 +22,8 @@ from cudamat.cpu.program import TeamProgram
 from cudamat.ops.images import Window
 from cudamat.ops.pool import Kind
 from cudamat.ops.rearrange import Stacking
+from cudamat.runtime.async_uploads import PINNED_BYTES, QueuedDownload
+from cudamat.runtime.memory import Buffer
 
 POOLS = {"average": Kind.AVERAGE, "max": Kind.EVERY_MAXIMUM}
 MAX_FLOAT16 = 65504
@@ -47,7 +49,7 @@ class Inference:
         pool: str | None = None,
         is_guarded: bool = False,
     ) -> None:
-        self.layers, self._precision, self._pool = layers, precision, pool
+        self.layers, self._precision, self._pool, self._batch_size = layers, precision, pool, batches.batch_size
         graph = network.graph.needed_for(layer.value for layer in layers)
         values = [_pooled(graph, layer, pool) for layer in layers]
         folded = FoldedBatchNorms(graph, weights, values)
@@ -68,13 +70,31 @@ class Inference:
         self.program()
         return self.download(count, first_row)
 
+    @property
+    def can_queue(self) -> bool:
+        """Returns whether `queue` is possible. Large results would take too much memory."""
+        return all(buffer.nbytes <= PINNED_BYTES for buffer in self._outputs(self._batch_size))
+
+    def queue(self, count: int, first_row: int = 0) -> Callable[[], list[np.ndarray]]:
+        """Starts the program, and returns a call that completes `compute`. Other batches may run before that call."""
+        self.program()
+        return functools.partial(self._arrays, [*map(QueuedDownload, self._outputs(count))], count, first_row)
+
     def download(self, count: int, first_row: int = 0) -> list[np.ndarray]:
         """Returns the first `count` samples of each layer, as NCHW or, if pooled, NC. `first_row` is for messages."""
-        if self.probes and self.probes.overflowed(count):
+        return self._arrays(self._outputs(count), count, first_row)
+
+    def _outputs(self, count: int) -> list[Buffer]:
+        """Returns each layer's first samples, and then the sums of any probes."""
+        samples = [result.view((count, *result.shape[1:]), result.pitch) for result in self._results]
+        return [*samples, self.probes.sums] if self.probes and self.probes.sums else samples
+
+    def _arrays(self, outputs: Sequence[Buffer | QueuedDownload], count: int, first_row: int) -> list[np.ndarray]:
+        if not all(np.isfinite(sums.download()[:, :count]).all() for sums in outputs[len(self.layers) :]):
             raise NotFiniteError(f"the batch from row {first_row} overflowed {self._precision}.")
         arrays = []
-        for layer, result in zip(self.layers, self._results, strict=True):
-            values = result.view((count, *result.shape[1:]), result.pitch).download().transpose(0, 3, 1, 2)
+        for layer, output in zip(self.layers, outputs, strict=False):
+            values = output.download().transpose(0, 3, 1, 2)
             if not (is_finite := np.isfinite(values).all(axis=(1, 2, 3))).all():
                 raise NotFiniteError(
                     f"{layer.label} overflowed {self._precision} at row {first_row + is_finite.argmin()}; "

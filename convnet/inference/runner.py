@@ -1,19 +1,19 @@
 """Runs a network on any number of arrays or images, a batch at a time."""
 
 import contextlib
-import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from convnet.data.device.rows import DeviceRows
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.views import view_count
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.preprocessing import Statistics
+from convnet.inference.batch_jobs import jobs_for
 from convnet.inference.fork_safety import without_forks
 from convnet.inference.image_batches import ImageBatch, ImageBatches
 from convnet.inference.precision_choice import AnyInference, PrecisionChoice
@@ -114,10 +114,9 @@ class Runner:
     ) -> Iterator[list[np.ndarray]]:
         """Yields an array for each layer of each batch. A row is ordered [channel][y][x]; bytes need `statistics`."""
         slots, inference = self.compiled(request, self.batch_size_for(len(rows)), statistics)
-        yield from self._choice_for(request).run(
-            functools.partial(_compute, slots, inference, rows[first : first + slots.batch_size], first)
-            for first in range(0, len(rows), slots.batch_size)
-        )
+        size = slots.batch_size
+        batches = ((None, rows[first : first + size], first) for first in range(0, len(rows), size))
+        yield from (arrays for _, arrays in self._choice_for(request).run(jobs_for(slots, inference, batches)))
 
     def on_images(
         self,
@@ -139,19 +138,10 @@ class Runner:
         batches = ImageBatches(paths[start:], layer, size, request.ten_crop, skip_bad, ranks, self._device_name)
         with contextlib.closing(batches):
             slots, inference = self.compiled(request, size * request.views, batches.statistics)
-
-            def result(number: int, batch: ImageBatch) -> tuple[ImageBatch, list[np.ndarray]]:
-                if not batch.paths:
-                    return batch, []
-                first = start * request.views + (number * ranks.count + ranks.index) * slots.batch_size
-                arrays = _compute(slots, inference, batch.pixels, first)
-                return batch._replace(pixels=np.empty(0)), arrays  # Rank 0 needs no pixels.
-
-            jobs = (functools.partial(result, number, batch) for number, batch in enumerate(batches))
-            yield from self._choice_for(request).run(jobs, ranks)
-
-
-def _compute(slots: Slots, inference: AnyInference, rows: np.ndarray | DeviceRows, first: int) -> list[np.ndarray]:
-    with without_forks():
-        slots.fill(rows)
-        return inference.compute(len(rows), first)
+            firsts = itertools.count(
+                start * request.views + ranks.index * slots.batch_size, ranks.count * slots.batch_size
+            )
+            numbered = (  # Rank 0 needs no pixels.
+                (batch._replace(pixels=np.empty(0)), batch.pixels, next(firsts)) for batch in batches
+            )
+            yield from self._choice_for(request).run(jobs_for(slots, inference, numbered), ranks)

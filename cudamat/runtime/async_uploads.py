@@ -104,6 +104,26 @@ def uploading(buffer: Buffer, after: QueuedWork) -> Iterator[np.ndarray]:
             lane.finish()
 
 
+class QueuedDownload:
+    """Copies a buffer of at most PINNED_BYTES as it is after the work that is queued so far."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        device = buffer.device
+        self._copy = device.empty(buffer.shape, buffer.dtype, buffer.pitch)
+        device.copy_within(self._copy.address, buffer.address, buffer.nbytes)
+        self._after = QueuedWork(device)
+
+    def download(self) -> np.ndarray:
+        """Returns what `Buffer.download` would have, and waits for no work that was queued later."""
+        copy = self._copy
+        with lane_of(copy.device) as lane:
+            lane.wait_for(self._after)
+            lane.download(pinned := lane.pinned[: copy.nbytes], copy.address)
+            lane.finish()
+            stored = pinned.view(copy.dtype.storage).reshape(*copy.shape[:-1], copy.pitch)
+            return copy.dtype.decode(stored[..., : copy.shape[-1]].copy())
+
+
 def _bytes_at(address: int, count: int) -> np.ndarray:
     return np.frombuffer(memoryview((ctypes.c_ubyte * count).from_address(address)), np.uint8)
 

@@ -127,7 +127,7 @@ def test_a_hidden_overflow_gets_its_batch_recomputed(half_device, rng, monkeypat
     assert auto.precision == "float16"
 
     if half_device == "cpu":  # A kernel that pads its operands with zeros may turn an infinity into a visible NaN.
-        monkeypatch.setattr(OverflowProbes, "overflowed", lambda self, count: False)
+        monkeypatch.setattr(OverflowProbes, "sums", property(lambda self: None), raising=False)
         assert np.abs(auto(later) - expected)[2].max() > 0.1, "the results alone would have shown this overflow"
 
 

@@ -14,8 +14,8 @@ from convnet.data.images.transform import ImageTransform
 from convnet.formats.pbtxt.network import Network
 from convnet.inference import image_batches
 from convnet.inference.slots import Slots
-from cudamat.runtime.async_uploads import PINNED_BYTES, QueuedWork, uploading
-from cudamat.runtime.dtypes import UINT8
+from cudamat.runtime.async_uploads import PINNED_BYTES, QueuedDownload, QueuedWork, uploading
+from cudamat.runtime.dtypes import FLOAT32, UINT8
 
 
 @pytest.fixture
@@ -67,6 +67,18 @@ def test_batches_reach_their_slots_though_their_memory_is_reused(lazy, rng, monk
     expected = rows_from("cpu")
     assert len(expected) == 51
     np.testing.assert_array_equal(rows_from("device"), expected)
+
+
+def test_a_queued_download_keeps_its_values_and_waits_for_no_later_work(lazy, rng):
+    old, new = rng.standard_normal((2, 5, 3), np.float32)
+    buffer, has_run = lazy.zeros(old.shape, FLOAT32, 8), []
+    buffer.upload(old)
+    first = QueuedDownload(buffer)
+    buffer.upload(new)
+    second = QueuedDownload(buffer)
+    lazy.enqueue(lazy.stream, lambda: has_run.append(True))
+    np.testing.assert_array_equal([second.download(), first.download()], [new, old])
+    assert not has_run
 
 
 def test_rows_change_only_after_the_work_that_reads_them(lazy, rng):
