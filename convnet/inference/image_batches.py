@@ -20,6 +20,7 @@ from cudamat.runtime.devices import get_device
 
 # Prefetching this much keeps the cores busy while a network is compiled.
 PREFETCH_BYTES, MIN_PREFETCHED_BATCHES = 256 << 20, 3
+MAX_PREFETCH_FRACTION = 1 / 16  # of a device's free memory
 
 
 class ImageBatch(NamedTuple):
@@ -59,7 +60,10 @@ class ImageBatches:
         self._waiting = ((first, paths[first : first + size]) for first in firsts)
         self._started: deque[tuple[Sequence[str], Pending]] = deque()
         batch_bytes = size * transform.views * max(transform.view_bytes, 1 << 16)
-        self._prefetched = max(PREFETCH_BYTES // batch_bytes, MIN_PREFETCHED_BATCHES)
+        budget = PREFETCH_BYTES
+        if is_on_device:  # Decoding there waits for the batches that are queued, so it must start earlier.
+            budget = min(2 * budget, int(get_device(device_name).free_bytes() * MAX_PREFETCH_FRACTION))
+        self._prefetched = max(budget // batch_bytes, MIN_PREFETCHED_BATCHES)
         # Until the first batch has run, kernels may be timed, which decoding on the same device would disturb.
         self._start(0 if is_on_device else self._prefetched)
 

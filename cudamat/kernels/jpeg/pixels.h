@@ -122,26 +122,35 @@ struct ResizeRows {
   }
 };
 
+// A thread's pixels lie in one row, so they share a filter. They are a quarter of the row apart.
 struct ResizeColumns {
-  static constexpr int THREADS = 256;
+  static constexpr int THREADS = 256, PIXELS_PER_THREAD = 4;
 
-  static int groups(const View& view) { return ceil_div(view.width * view.height, +THREADS); }
+  static int threads_per_row(const View& view) { return ceil_div(view.width, +PIXELS_PER_THREAD); }
+  static int groups(const View& view) { return ceil_div(threads_per_row(view) * view.height, +THREADS); }
 
   template <class Group> void run(Group group, const View& shared_view, int number, int) {
     const View view = shared_view;  // A store of bytes could alias the original.
     if (has_failed(view.failure)) return;
     group.each([&](int thread) {
-      const int position = number * THREADS + thread, area = view.width * view.height;
-      if (position >= area) return;
-      const int row = position / view.width, column = position - row * view.width;
-      const int x = (view.is_mirrored ? view.width - 1 - column : column) - view.left, y = row - view.top;
-      u32 pixel = view.background * 0x010101;
-      if (u32(x) < u32(view.x.count) && u32(y) < u32(view.y.count)) {
-        const u32* line = view.narrowed + x;
-        filter<1>(view.y, y, &line, view.x.count, &pixel);
+      const int position = number * THREADS + thread, step = threads_per_row(view), area = view.width * view.height;
+      const int row = position / step, first = position - row * step, y = row - view.top;
+      if (row >= view.height) return;
+      const bool has_row = u32(y) < u32(view.y.count);
+      const auto x_at = [&](int column) { return (view.is_mirrored ? view.width - 1 - column : column) - view.left; };
+      const u32* lines[PIXELS_PER_THREAD];
+      u32 pixels[PIXELS_PER_THREAD] = {};
+#pragma unroll
+      for (int i = 0; i < PIXELS_PER_THREAD; ++i)
+        lines[i] = view.narrowed + clamped(x_at(first + i * step), view.x.count - 1);
+      if (has_row) filter<PIXELS_PER_THREAD>(view.y, y, lines, view.x.count, pixels);
+#pragma unroll
+      for (int i = 0; i < PIXELS_PER_THREAD; ++i) {
+        const int column = first + i * step;
+        const u32 pixel = has_row && u32(x_at(column)) < u32(view.x.count) ? pixels[i] : view.background * 0x010101;
+        for (int band = 0; band < view.bands && column < view.width; ++band)
+          view.out[band * area + row * view.width + column] = pixel >> 8 * (view.is_bgr ? 2 - band : band);
       }
-      for (int band = 0; band < view.bands; ++band)
-        view.out[band * area + position] = pixel >> 8 * (view.is_bgr ? 2 - band : band);
     });
   }
 };

@@ -21,7 +21,7 @@ from cudamat.runtime.memory import Device
 
 VARIABLE = "CONVNET_DECODER"
 MIN_IMAGES = 128  # Fewer images do not repay the decoder's memory and kernels.
-IMAGES_PER_JOB = 64
+MIN_JOB, MAX_JOB = 64, 128  # in images. Larger jobs cost the device less, and smaller ones use more workers.
 MAX_WORKERS, WORKERS_PER_CORE = 8, 2  # A worker sleeps while the device runs its pass.
 MAX_WORKER_FRACTION = 1 / 8  # of the memory that is free for this process
 
@@ -48,7 +48,7 @@ class DeviceDecoders:
         self._device, self._fallback, self.transform, self.fallbacks = device, fallback, fallback.transform, 0
         budget = device.free_bytes() / ranks_on_device * MAX_WORKER_FRACTION
         affordable = int(budget / sum(buffer_bytes(self.transform.min_side)))
-        workers = max(min(WORKERS_PER_CORE * fallback.cores, MAX_WORKERS, -(-count // IMAGES_PER_JOB), affordable), 1)
+        workers = max(min(WORKERS_PER_CORE * fallback.cores, MAX_WORKERS, -(-count // MIN_JOB), affordable), 1)
         layouts, cache = Layouts(self.transform), cache or ScanCache(device)
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for _ in range(workers):
@@ -62,7 +62,8 @@ class DeviceDecoders:
         if rows is None:
             buffer = self._device.empty((len(tasks) * views, self.transform.view_bytes), UINT8)
             rows = DeviceRows(buffer, QueuedWork(self._device))
-        parts = [(first, tasks[first : first + IMAGES_PER_JOB]) for first in range(0, len(tasks), IMAGES_PER_JOB)]
+        size = MAX_JOB if len(tasks) >= 2 * MAX_JOB else MIN_JOB
+        parts = [(first, tasks[first : first + size]) for first in range(0, len(tasks), size)]
         jobs = [self._threads.submit(self._decode, own, rows.part(at * views, len(own) * views)) for at, own in parts]
         return Pending(rows, jobs)
 

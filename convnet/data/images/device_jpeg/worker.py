@@ -14,7 +14,7 @@ from cudamat.runtime.memory import Device
 from cudamat.runtime.work import Work
 
 # These bound a file's size, the filters of one pass, and its intermediate results. Larger images are left to the CPU.
-SCAN_BYTES, PLAN_BYTES, MIN_WORKSPACE_BYTES, MAX_WORKSPACE_BYTES = 24 << 20, 8 << 20, 96 << 20, 512 << 20
+SCAN_BYTES, PLAN_BYTES, MIN_WORKSPACE_BYTES, MAX_WORKSPACE_BYTES = 24 << 20, 8 << 20, 192 << 20, 512 << 20
 BYTES_PER_PIXEL, USUAL_ASPECT_RATIO = 8, 1.5
 KERNELS = [specialize("decode_jpeg", STAGE=number) for number in range(native.STAGE_COUNT)]
 
