@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -31,7 +30,7 @@ DISPERSIONS = ("running_deviation", "running_variance")  # A batch norm's bn_for
 CHUNKING = ("__chunk_size__", "__chunk_run_length__")
 WAITING = ("__early_stopping_best__", "__early_stopping_criterion__", "__early_stopping_validations__")
 COMPACT_BYTES, CHUNK_BYTES = 4096, 1 << 20
-PREPARED_ENTRIES = 12  # A weight and its bias have about ten.
+PREPARED_BYTES = 16 << 20
 MAX_COUNT, MAX_NOTES = 2**31 - 1, 1 << 26
 
 Destination = TrainingStore | Weights
@@ -182,26 +181,29 @@ def read_count(file: h5py.File, name: str, default: int = 0) -> int:
 
 
 def _write(path: Path, entries: Entries, step: int) -> None:
-    """Writes each entry while a thread downloads, transposes and checks those after it."""
+    """Writes each group of entries while a thread downloads, transposes and checks the next."""
     remaining = iter(entries)
 
-    def prepare() -> tuple[str, np.ndarray] | None:
-        for name, array in remaining:
+    def prepare() -> list[tuple[str, np.ndarray]]:
+        group, nbytes = [], 0
+        while nbytes < PREPARED_BYTES and (entry := next(remaining, None)):
+            name, array = entry[0], np.asarray(entry[1], order="C")
             if not np.isfinite(array).all():
                 raise Diverged(f"'{name}' is no longer finite at step {step}, so nothing was saved; lower epsilon.")
-            return name, np.asarray(array, order="C")
-        return None
+            group.append((name, array))
+            nbytes += array.nbytes
+        return group
 
     # HDF5 1.8's structures have checksums.
     with replacing_hdf5(path, libver=("v108", "v108")) as file, ThreadPoolExecutor(1) as thread:
-        prepared = deque(thread.submit(prepare) for _ in range(PREPARED_ENTRIES))
-        while entry := prepared.popleft().result():
-            prepared.append(thread.submit(prepare))
-            name, array = entry
-            if array.ndim:
-                _write_with_checksums(file, name, array)
-            else:
-                file.attrs[name] = np.int32(min(int(array), MAX_COUNT))
+        prepared = thread.submit(prepare)
+        while group := prepared.result():
+            prepared = thread.submit(prepare)
+            for name, array in group:
+                if array.ndim:
+                    _write_with_checksums(file, name, array)
+                else:
+                    file.attrs[name] = np.int32(min(int(array), MAX_COUNT))
 
 
 def _parameter_state(store: TrainingStore) -> Iterator[tuple[str, np.ndarray | int]]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from convnet.data.device.rows import DeviceRows
 from convnet.data.images.decoders import Decoders, Pending
-from convnet.data.images.device_jpeg.decoders import DeviceDecoders, decodes_on_device
+from convnet.data.images.device_jpeg.choice import can_decode, suits_device
+from convnet.data.images.device_jpeg.decoders import DeviceDecoders
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.preprocessing import transform_for
 from convnet.formats.pbtxt.layer import Layer
@@ -51,9 +52,9 @@ class ImageBatches:
         transform = transform_for(layer, settings, ten_crop)
         self.statistics = statistics_for(layer, settings)
         # Images that are already in memory are not worth sending to a worker process.
-        are_files = all(isinstance(path, str) for path in paths)
-        count = len(paths) // ranks.count * are_files
-        is_on_device = are_files and decodes_on_device(transform, count, get_device(device_name).is_gpu)
+        files = [path for path in paths if isinstance(path, str)]
+        count = len(paths) // ranks.count * (are_files := len(files) == len(paths))
+        is_on_device = are_files and suits_device(transform, files) and can_decode(get_device(device_name), transform)
         on_cpu, self._skips, self._views = Decoders(transform, count), skips, transform.views
         self._decoders = DeviceDecoders(get_device(device_name), on_cpu, count) if is_on_device else on_cpu
         firsts = range(ranks.index * size, len(paths), ranks.count * size)

@@ -79,7 +79,7 @@ class TrainingLoop:
                 while not self.is_finished and self._should_continue():
                     self._advance()
             self._save()
-        except (ConvnetError, OSError, SystemExit) as error:  # Rich exits when its output is closed.
+        except (ConvnetError, OSError, MemoryError, SystemExit) as error:  # Rich exits when its output is closed.
             if not isinstance(error, Diverged) and self._trainer.feed.next_step > self._first_step:
                 with contextlib.suppress(ConvnetError):  # The first error is the one to report.
                     self._save()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -13,8 +14,12 @@ from project import assert_same, read, without_record
 
 import convnet
 from convnet.data.device.rows import DeviceRows
-from convnet.data.images.device_jpeg import decoders, worker
+from convnet.data.images.device_jpeg import choice, worker
+from convnet.data.images.preprocessing import transform_for
+from convnet.formats import checkpoint
 from convnet.inference.image_batches import ImageBatches
+from convnet.training.validation import Validation
+from cudamat.runtime.errors import OutOfMemoryError
 
 pytestmark = pytest.mark.skipif(not features.check_feature("libjpeg_turbo"), reason="needs Pillow with libjpeg-turbo")
 
@@ -111,14 +116,34 @@ def test_training_gives_the_same_weights_and_caches_the_files(project, device_na
     assert cached <= uncached - 3
 
 
-@pytest.mark.parametrize("spare", [0, -1])
-def test_by_default_a_gpu_decodes_all_but_a_few_files(device, monkeypatch, spare):
+@pytest.mark.parametrize(
+    ("name", "count", "has_room", "on_gpu"),
+    [
+        ("1.jpg", 128, True, True),
+        ("1.jpg", 127, True, False),
+        ("1.jpg", 128, False, False),
+        ("15.png", 128, True, False),
+    ],
+)
+def test_by_default_a_gpu_with_room_decodes_many_jpeg_files(device, monkeypatch, name, count, has_room, on_gpu):
     monkeypatch.delenv("CONVNET_DECODER", raising=False)
     layer = convnet.load("net.pbtxt", device="cpu", random_weights=True)._runner.network.inputs[0]
-    paths = ["images/a/1.jpg"] * (decoders.MIN_IMAGES + spare)
-    name = "cuda" if device.is_gpu else "cpu"
-    with contextlib.closing(ImageBatches(paths, layer, 8, False, device_name=name)) as batches:
-        assert isinstance(next(iter(batches)).pixels, DeviceRows) == (device.is_gpu and not spare)
+    paths, transform = [f"images/a/{name}"] * count, transform_for(layer, layer.config.preprocessing)
+    gpu = SimpleNamespace(is_gpu=True, pool=device.pool, free_bytes=lambda: (4 << 30) if has_room else (1 << 30))
+    assert (choice.suits_device(transform, paths) and choice.can_decode(gpu, transform)) == on_gpu
+    monkeypatch.setattr(choice, "MAX_WORKER_FRACTION", choice.MAX_WORKER_FRACTION * has_room)
+    batches = ImageBatches(paths, layer, 8, False, device_name="cuda" if device.is_gpu else "cpu")
+    with contextlib.closing(batches):
+        assert isinstance(next(iter(batches)).pixels, DeviceRows) == (device.is_gpu and on_gpu)
+
+
+def test_running_out_of_memory_in_a_validation_saves_the_run(project, monkeypatch):
+    def fail(*_):
+        raise OutOfMemoryError("Out of memory.")
+
+    monkeypatch.setattr(Validation, "run", fail)
+    project.run("train", "net.pbtxt", "images", "images", "--skip-bad", status=1)
+    assert checkpoint.position_in(project.newest()).iteration > 0
 
 
 def test_an_unknown_decoder_is_refused(project, monkeypatch):

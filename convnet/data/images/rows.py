@@ -12,7 +12,8 @@ from convnet.data.device.rows import DeviceRows
 from convnet.data.images.bit_depth import checked_bit_depth
 from convnet.data.images.decoders import Decoders, Tasks
 from convnet.data.images.device_jpeg.cache import ScanCache
-from convnet.data.images.device_jpeg.decoders import DeviceDecoders, decodes_on_device
+from convnet.data.images.device_jpeg.choice import can_decode, suits_device
+from convnet.data.images.device_jpeg.decoders import DeviceDecoders
 from convnet.data.images.listing import LabeledImages, Listing
 from convnet.data.images.preprocessing import transform_for
 from convnet.data.images.transform import Transform
@@ -39,11 +40,13 @@ class RowDecoder:
         self._reported: set[str] = set()
         self._close = weakref.finalize(self, self._decoders.close)
 
-    def move_to(self, device: Device, count: int, cached: Sequence[str], ranks_on_device: int) -> bool:
-        """Prepares for `decode_into`, and returns whether that is possible. It keeps the `cached` files if they fit."""
-        if moves := decodes_on_device(self._decoders.transform, count, device.is_gpu):
-            cache = ScanCache(device, cached, int(device.free_bytes() / ranks_on_device * MAX_CACHE_FRACTION))
-            self._on_device = DeviceDecoders(device, self._decoders, count, cache, ranks_on_device)
+    def move_to(self, device: Device, paths: Sequence[str], is_reused: bool, ranks_on_device: int) -> bool:
+        """Prepares for `decode_into`, and returns whether that is possible. It keeps reused files if they fit."""
+        transform = self._decoders.transform
+        if moves := suits_device(transform, paths) and can_decode(device, transform, ranks_on_device):
+            budget = int(device.free_bytes() / ranks_on_device * MAX_CACHE_FRACTION)
+            cache = ScanCache(device, paths if is_reused else (), budget)
+            self._on_device = DeviceDecoders(device, self._decoders, len(paths), cache, ranks_on_device)
             self._close.detach()
             self._close = weakref.finalize(self, self._on_device.close)
         return moves
@@ -109,7 +112,7 @@ class ImageRows:
         return self._decoder.decode(self._tasks(rows, chunk))
 
     def move_to(self, device: Device, is_reused: bool, ranks_on_device: int) -> bool:
-        return self._decoder.move_to(device, self.count, self.paths if is_reused else (), ranks_on_device)
+        return self._decoder.move_to(device, self.paths, is_reused, ranks_on_device)
 
     def decode_into(self, out: DeviceRows, rows: np.ndarray, chunk: Chunk) -> list[int]:
         return self._decoder.decode_into(out, self._tasks(rows, chunk))

@@ -1,38 +1,22 @@
 """Decodes images into device memory, in the background: JPEG files on the device, and all others on the CPU."""
 
 import itertools
-import os
 import queue
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
-from PIL import features
-
 from convnet.data.device.rows import DeviceRows
-from convnet.data.images import resampling
 from convnet.data.images.decoders import Decoders, Pending, Problems, Tasks
 from convnet.data.images.device_jpeg.cache import ScanCache
+from convnet.data.images.device_jpeg.choice import affordable_workers
 from convnet.data.images.device_jpeg.layouts import Layouts
-from convnet.data.images.device_jpeg.worker import Worker, buffer_bytes, stages_on
-from convnet.data.images.transform import ImageTransform, Transform
-from convnet.support.errors import ConvnetError
+from convnet.data.images.device_jpeg.worker import Worker, stages_on
+from convnet.data.images.transform import ImageTransform
 from cudamat.runtime.async_uploads import QueuedWork
 from cudamat.runtime.dtypes import UINT8
 from cudamat.runtime.memory import Device
 
-VARIABLE = "CONVNET_DECODER"
-MIN_IMAGES = 128  # Fewer images do not repay the decoder's memory and kernels.
 MIN_JOB, MAX_JOB = 64, 128  # in images. Larger jobs cost the device less, and smaller ones use more workers.
 MAX_WORKERS, WORKERS_PER_CORE = 8, 2  # A worker sleeps while the device runs its pass.
-MAX_WORKER_FRACTION = 1 / 8  # of the memory that is free for this process
-
-
-def decodes_on_device(transform: Transform, count: int, is_gpu: bool) -> bool:
-    """Returns whether `count` files go through `DeviceDecoders`, which match Pillow only if it uses libjpeg-turbo."""
-    choice = os.environ.get(VARIABLE, "").strip().lower() or ("device" if is_gpu and count >= MIN_IMAGES else "cpu")
-    if choice not in ("cpu", "device"):
-        raise ConvnetError(f"{VARIABLE} is '{choice}'; set it to cpu or device.")
-    is_supported = type(transform) is ImageTransform and transform.interpolation in resampling.REACHES
-    return choice == "device" and is_supported and bool(features.check_feature("libjpeg_turbo"))
 
 
 class DeviceDecoders:
@@ -46,8 +30,7 @@ class DeviceDecoders:
     ) -> None:
         assert isinstance(fallback.transform, ImageTransform)
         self._device, self._fallback, self.transform, self.fallbacks = device, fallback, fallback.transform, 0
-        budget = device.free_bytes() / ranks_on_device * MAX_WORKER_FRACTION
-        affordable = int(budget / sum(buffer_bytes(self.transform.min_side)))
+        affordable = affordable_workers(device, self.transform, ranks_on_device)
         workers = max(min(WORKERS_PER_CORE * fallback.cores, MAX_WORKERS, -(-count // MIN_JOB), affordable), 1)
         layouts, cache = Layouts(self.transform), cache or ScanCache(device)
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
@@ -71,6 +54,7 @@ class DeviceDecoders:
         """Waits for the pending work, and frees the workers' memory. Only the fallback stays usable."""
         self._threads.shutdown()
         self._idle = queue.SimpleQueue()
+        self._device.pool.release()
 
     def close(self) -> None:
         """Abandons pending work. It does not wait, as the device may be stuck; a running job keeps its memory alive."""
