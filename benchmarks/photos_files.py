@@ -16,8 +16,8 @@ from convnet.data.images.listing import find_images
 from convnet.support.errors import ConvnetError
 from cudamat.cpu.threads import usable_cores
 
-QUALITY = 96
-NOISE_STD = 5  # An enlarged image is smooth, and would decode too quickly. ImageNet's files have about 110 kB.
+QUALITY = 94
+NOISE_STD = 5  # An enlarged image is smooth, and would decode too quickly. In 4:4:4 a file has 100 kB, as in ImageNet.
 MAX_DISTINCT = 1000
 
 

@@ -91,7 +91,7 @@ def test_no_chunk_is_overwritten_before_its_steps_have_run(project, device, rng,
     """The steps are slow, so that the host and the readers get far ahead of a GPU."""
     # A read ahead can outlast the test. This is undone last, so that no small lane reaches the pool of later tests.
     own_lanes = queue.SimpleQueue()
-    monkeypatch.setattr(async_uploads, "_idle_lanes", lambda _: own_lanes)
+    monkeypatch.setattr(async_uploads, "_idle_lanes", lambda *_: own_lanes)
     monkeypatch.setattr(loader, "PINNED_BYTES", piece_bytes)
     monkeypatch.setattr(async_uploads, "PINNED_BYTES", piece_bytes)
     project.store(images=(values := rng.integers(0, 100, (200, 60)).astype(np.float32)))
