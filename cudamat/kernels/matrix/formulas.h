@@ -38,6 +38,12 @@ enum Formula {
   DROP,
   ABOVE_DRAW,
   BELOW_HALF_RAISED,
+  NOT_EQUAL,
+  MINIMUM_OR_NAN,
+  MAXIMUM_OR_NAN,
+  SIGN_OR_NAN,
+  ROUND,
+  TRUNCATE,
   // These cost several times as much as those above.
   POWER,
   EXP,
@@ -57,6 +63,19 @@ enum Formula {
   BERNOULLI_CROSS_ENTROPY,
   ADD_GUMBEL,
   DIVIDE_BY_EXPONENTIAL,
+  FLOOR_DIVIDE,
+  REMAINDER,
+  LOG_1_PLUS,
+  EXP_MINUS_1,
+  LOG_2,
+  LOG_10,
+  TAN,
+  ARC_SINE,
+  ARC_COSINE,
+  ARC_TANGENT,
+  SINH,
+  COSH,
+  HYPOT,
   FORMULA_COUNT
 };
 
@@ -71,6 +90,18 @@ struct Coefficients {
 inline float exponential(float u) { return -logf(smaller(u, 1 - 0x1p-24f)); }
 
 inline float sign_of(float x) { return float(x > 0) - float(x < 0); }
+
+// Returns the remainder with the sign of v, as NumPy does.
+inline float floored_remainder(float x, float v) {
+  const float rest = fmodf(x, v);
+  return rest == 0 ? copysignf(0, v) : (rest < 0) != (v < 0) ? rest + v : rest;
+}
+
+// Returns the quotient that goes with that remainder. Rounding x / v down would give 1 // 0.1 = 10.
+inline float floored_quotient(float x, float v) {
+  const float rest = fmodf(x, v), near = (x - rest) / v - float(rest != 0 && (rest < 0) != (v < 0));
+  return v == 0 ? x / v : near == 0 ? copysignf(0, x / v) : floorf(near) + float(near - floorf(near) > 0.5f);
+}
 
 inline float apply_formula(int formula, float x, float v, Coefficients coefficients) {
   const float a = coefficients.a;
@@ -109,6 +140,12 @@ inline float apply_formula(int formula, float x, float v, Coefficients coefficie
     case DROP: return v > a ? coefficients.c * x : coefficients.b;
     case ABOVE_DRAW: return v <= x;  // A draw may be 1, and a probability of 1 must succeed even then.
     case BELOW_HALF_RAISED: return v <= (1 + x) / 2;
+    case NOT_EQUAL: return x != v;
+    case MINIMUM_OR_NAN: return x < v || x != x ? x : v;
+    case MAXIMUM_OR_NAN: return x > v || x != x ? x : v;
+    case SIGN_OR_NAN: return x != x ? x : sign_of(x);
+    case ROUND: return rintf(x);
+    case TRUNCATE: return truncf(x);
     case POWER: return powf(x, v);
     case EXP: return expf(x);
     case LOG: return logf(x + v);
@@ -126,6 +163,19 @@ inline float apply_formula(int formula, float x, float v, Coefficients coefficie
     case BERNOULLI_CROSS_ENTROPY: return -x * logf(v + a) - (1 - x) * logf(1 - v + a);
     case ADD_GUMBEL: return x - logf(exponential(v));
     case DIVIDE_BY_EXPONENTIAL: return x / exponential(v);
+    case FLOOR_DIVIDE: return floored_quotient(x, v);
+    case REMAINDER: return floored_remainder(x, v);
+    case LOG_1_PLUS: return log1pf(x);
+    case EXP_MINUS_1: return expm1f(x);
+    case LOG_2: return log2f(x);
+    case LOG_10: return log10f(x);
+    case TAN: return tanf(x);
+    case ARC_SINE: return asinf(x);
+    case ARC_COSINE: return acosf(x);
+    case ARC_TANGENT: return atan2f(x, v);
+    case SINH: return sinhf(x);
+    case COSH: return coshf(x);
+    case HYPOT: return hypotf(x, v);
     default: return (x > 0 ? x : 0) + log1pf(expf(-fabsf(x)));
   }
 }

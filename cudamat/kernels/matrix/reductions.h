@@ -2,7 +2,18 @@
 #pragma once
 #include "common/portable.h"
 
-enum Reducer { SUM, SUM_OF_SQUARES, SUM_OF_MAGNITUDES, SUM_OF_PRODUCTS, LARGEST, SMALLEST, REDUCER_COUNT };
+// LARGEST and SMALLEST skip NaN, and start from the finite extremes, as in upstream cudamat. The next two are NumPy's.
+enum Reducer {
+  SUM,
+  SUM_OF_SQUARES,
+  SUM_OF_MAGNITUDES,
+  SUM_OF_PRODUCTS,
+  LARGEST,
+  SMALLEST,
+  LARGEST_OR_NAN,
+  SMALLEST_OR_NAN,
+  REDUCER_COUNT
+};
 
 // What a reduction writes. EXACT is a double for a sum or an i64 index for an extreme, and ignores `scale` and `keep`.
 enum Outcome { FLOAT_VALUE, FLOAT_INDEX, EXACT };
@@ -20,12 +31,14 @@ struct Reduction {
   void* partials;
 };
 
-// A partial result. NaN never becomes an extreme, and the first index wins ties.
+// A partial result. The first index wins ties.
 template <int REDUCER, class Value> struct Partial {
   static constexpr bool IS_SUM = REDUCER < LARGEST;
   static constexpr bool MULTIPLIES = REDUCER == SUM_OF_SQUARES || REDUCER == SUM_OF_PRODUCTS;
+  static constexpr bool IS_LARGEST = REDUCER == LARGEST || REDUCER == LARGEST_OR_NAN;
+  static constexpr bool KEEPS_NAN = REDUCER >= LARGEST_OR_NAN;
   static constexpr i64 NO_INDEX = ~0ull >> 1;
-  Value value = IS_SUM ? 0 : REDUCER == LARGEST ? -MAX_FLOAT : MAX_FLOAT;
+  Value value = IS_SUM ? 0 : IS_LARGEST ? -MAX_FLOAT : MAX_FLOAT;
   i64 index = NO_INDEX;
 
   static Value term(Value x, Value y) { return MULTIPLIES ? x * y : REDUCER == SUM_OF_MAGNITUDES && x < 0 ? -x : x; }
@@ -35,9 +48,16 @@ template <int REDUCER, class Value> struct Partial {
   }
 
   void take(Value other, i64 position) {
-    if constexpr (IS_SUM) value += other;
-    else if ((REDUCER == LARGEST ? other > value : other < value) || (other == value && position < index))
-      value = other, index = position;
+    if constexpr (IS_SUM) {
+      value += other;
+    } else {
+      bool wins = (IS_LARGEST ? other > value : other < value) || (other == value && position < index);
+      if constexpr (KEEPS_NAN) {
+        wins |= index == NO_INDEX || (other != other && (value == value || position < index));
+        wins &= position != NO_INDEX;
+      }
+      if (wins) value = other, index = position;
+    }
   }
 
   void finish(const Reduction& op, i64 j) const {
