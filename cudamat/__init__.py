@@ -16,6 +16,21 @@ from cudamat.cudamat import __all__ as __all__
 from cudamat.cudamat import _cudamat as _cudamat
 from cudamat.cudamat import ct as ct
 
+# These are not in `__all__`, so that `from cudamat import *` does not hide NumPy's functions of the same names.
+from cudamat.matrix.array_like.creation import (  # noqa: F401
+    arange,
+    array,
+    asarray,
+    eye,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+
 
 def __getattr__(name: str) -> ModuleType:
     """Imports the other modules of Toronto's fork on first access."""

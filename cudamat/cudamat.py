@@ -18,6 +18,7 @@ from cudamat.images.descriptions import (
     GetWShape,
 )
 from cudamat.matrix import storage
+from cudamat.matrix.array_like.operators import TransposedCUDAMatrix
 from cudamat.matrix.capture import capture
 from cudamat.matrix.controls import (
     get_texture_limit,
@@ -68,7 +69,7 @@ from cudamat.matrix.patches import capsulify, correlate, extract_patches, extrac
 from cudamat.matrix.pickling import _blank_matrix as _blank_matrix  # Pickles name it in this module.
 from cudamat.matrix.softmax import softmax
 from cudamat.matrix.sparse import SparseCUDAMatrix, sparse_dot
-from cudamat.matrix.storage import TransposedCUDAMatrix, reformat
+from cudamat.matrix.storage import reformat
 from cudamat.runtime.devices import get_device, may_use_gpus
 from cudamat.runtime.errors import CUDAMatException, DeviceError
 

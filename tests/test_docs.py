@@ -51,11 +51,11 @@ def test_the_blocks_of_the_ops_page_make_a_classifier(tmp_path, monkeypatch, dev
     np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
 
 
-@pytest.mark.parametrize("page", ["cudamat.md", "cudamat-images.md"])
+@pytest.mark.parametrize("page", ["cudamat.md", "cudamat-numpy.md", "cudamat-images.md"])
 def test_the_matrix_snippets_compute_something(device, page):
     storage.use_device(device)
     exec(snippets("python", page), names := {})
-    assert names["weights" if page == "cudamat.md" else "pooled"].manhattan_norm() > 0
+    assert names["pooled" if page == "cudamat-images.md" else "weights"].manhattan_norm() > 0
 
 
 def test_every_public_name_of_cudamat_is_documented():

@@ -8,7 +8,7 @@ from cudamat.kernels cimport arguments as k
 from cudamat.matrix.functions cimport (
     binary, broadcast, either, is_real, matmul, reduction, total, unary, with_matrix, with_random
 )
-from cudamat.matrix.storage cimport Storage, TransposedCUDAMatrix, current_device, matrix_on
+from cudamat.matrix.storage cimport Storage, Transposition, current_device, matrix_on
 
 import math
 import warnings
@@ -16,6 +16,8 @@ import warnings
 import numpy as np
 
 from cudamat.matrix import capsules, exchange, functions, indexing, lines, patches, pickling, sampling, softmax, storage
+from cudamat.matrix.array_like import reductions
+from cudamat.matrix.array_like.operators import ArrayLike
 from cudamat.ops import matrices
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.work import refuse_while_recording
@@ -38,18 +40,22 @@ cdef deprecated(str old, str new):
     warnings.warn(f"{old} is deprecated; use {new}.", DeprecationWarning, stacklevel=1)
 
 
-cdef decline(other):
-    """Rejects an operand. If left to NumPy, an operator would silently download the matrix and return an array."""
-    if isinstance(other, np.ndarray):
-        raise TypeError("An operator cannot mix a CUDAMatrix with a NumPy array: use CUDAMatrix(array).")
-    return NotImplemented
-
-
-cdef operate(int formula, Storage x, other, bint in_place):
-    if not (isinstance(other, Storage) or is_real(other)):
-        return decline(other)
+cdef operate(int formula, Storage x, other, str method, bint in_place=False):
+    """Runs an operator on a number or on a matrix of equal shape at once, and leaves other cases to `ArrayLike`."""
+    cdef Storage matrix = other if isinstance(other, Storage) else None
+    is_plain = is_real(other) if matrix is None else matrix.rows == x.rows and matrix.columns == x.columns
+    if not is_plain or (in_place and x._origin is not None):
+        return getattr(ArrayLike, method)(x, other)
     x.refuse_transposed()
+    x._is_mask &= not in_place
     return binary(formula, x, other, None if in_place else x.blank(x.rows, x.columns))
+
+
+cdef extreme(int reducer, Storage x, axis, target, bint keepdims, bint wants_index, like_numpy):
+    axis = reductions.plain_axis(axis) if axis != 0 and axis != 1 else axis
+    if axis is None:
+        return like_numpy(x, None, target, keepdims=keepdims)
+    return reduction(reducer, x, axis, target, 1, 0, wants_index)
 
 
 cdef class CUDAMatrix(Storage):
@@ -58,8 +64,6 @@ cdef class CUDAMatrix(Storage):
     A method with a `target` writes there and returns it. Without one, elementwise methods work in place, while matmuls,
     reductions, `sign` and `transpose` return a new matrix. `val` is a matrix of equal shape, or a number.
     """
-
-    __array_priority__ = 100  # This makes NumPy's scalars and arrays defer to our operators.
 
     def __cinit__(self):
         self.device = current_device()
@@ -91,51 +95,50 @@ cdef class CUDAMatrix(Storage):
         return exchange.cuda_array_interface(self)
 
     def __add__(self, other):
-        return operate(k.ADD, self, other, False)
+        return operate(k.ADD, self, other, "__add__")
 
     def __radd__(self, other):
-        return operate(k.ADD, self, other, False)
+        return operate(k.ADD, self, other, "__radd__")
 
     def __iadd__(self, other):
-        return operate(k.ADD, self, other, True)
+        return operate(k.ADD, self, other, "__iadd__", True)
 
     def __sub__(self, other):
-        return operate(k.SUBTRACT, self, other, False)
+        return operate(k.SUBTRACT, self, other, "__sub__")
 
     def __rsub__(self, other):
-        return operate(k.SUBTRACT_FROM, self, other, False)
+        return operate(k.SUBTRACT_FROM, self, other, "__rsub__")
 
     def __isub__(self, other):
-        return operate(k.SUBTRACT, self, other, True)
+        return operate(k.SUBTRACT, self, other, "__isub__", True)
 
     def __mul__(self, other):
-        return operate(k.MULTIPLY, self, other, False)
+        return operate(k.MULTIPLY, self, other, "__mul__")
 
     def __rmul__(self, other):
-        return operate(k.MULTIPLY, self, other, False)
+        return operate(k.MULTIPLY, self, other, "__rmul__")
 
     def __imul__(self, other):
-        return operate(k.MULTIPLY, self, other, True)
+        return operate(k.MULTIPLY, self, other, "__imul__", True)
 
     def __truediv__(self, other):
-        return operate(k.DIVIDE, self, other, False)
+        return operate(k.DIVIDE, self, other, "__truediv__")
 
     def __rtruediv__(self, other):
-        return operate(k.DIVIDE_INTO, self, other, False)
+        return operate(k.DIVIDE_INTO, self, other, "__rtruediv__")
 
     def __itruediv__(self, other):
-        return operate(k.DIVIDE, self, other, True)
+        return operate(k.DIVIDE, self, other, "__itruediv__", True)
 
     def __neg__(self):
-        return operate(k.MULTIPLY, self, -1, False)
+        return operate(k.MULTIPLY, self, -1, "__mul__")
 
     def __matmul__(self, other):
-        return CUDAMatrix._matmul(self, other)
+        is_matrix = isinstance(other, (Storage, Transposition))
+        return matmul(self, other, None, 1, 0) if is_matrix else ArrayLike.__matmul__(self, other)
 
-    @staticmethod
-    def _matmul(left, right):
-        is_matrix = isinstance(right, (Storage, TransposedCUDAMatrix))
-        return matmul(left, right, None, 1, 0) if is_matrix else decline(right)
+    def __rmatmul__(self, other):
+        return ArrayLike.__rmatmul__(self, other)
 
     @staticmethod
     def init_random(seed=0):
@@ -338,9 +341,13 @@ cdef class CUDAMatrix(Storage):
     def subtract_dot(self, m1, m2, mult=1.0, beta=1.0):
         return matmul(m1, m2, self, -<float>mult, beta)
 
-    def sum(self, axis=None, target=None, mult=1.0):
+    def sum(self, axis=None, target=None, mult=1.0, *, keepdims=False):
         """Returns the sums: a row for axis 0, a column for axis 1, and a float for no axis."""
-        return float(mult) * total(k.SUM, self) if axis is None else reduction(k.SUM, self, axis, target, mult)
+        axis = reductions.plain_axis(axis) if axis != 0 and axis != 1 else axis
+        if axis is not None:
+            return reduction(k.SUM, self, axis, target, mult)
+        result = float(mult) * total(k.SUM, self)
+        return self.blank(1, 1).assign(result) if keepdims else result
 
     def sum_along_cols(self, target=None, mult=1.0):
         return reduction(k.SUM, self, 1, target, mult)
@@ -348,8 +355,9 @@ cdef class CUDAMatrix(Storage):
     def add_sums(self, mat, axis, mult=1.0, beta=1.0):
         return reduction(k.SUM, mat, axis, self, mult, beta)
 
-    def mean(self, axis, target=None):
-        return functions.mean(self, axis, target)
+    def mean(self, axis=None, target=None, *, keepdims=False):
+        axis = reductions.plain_axis(axis) if axis != 0 and axis != 1 else axis
+        return reductions.mean(self, None, None, target, keepdims) if axis is None else functions.mean(self, axis, target)
 
     def sqsum(self, axis, target=None, mult=1.0):
         return reduction(k.SUM_OF_SQUARES, self, axis, target, mult)
@@ -360,19 +368,19 @@ cdef class CUDAMatrix(Storage):
             assert self.shape == expected, f"Expected shape {expected}, but got {self.shape}."
         reduction(k.SUM_OF_SQUARES, mat, axis, self, mult, p)
 
-    def max(self, axis, target=None):
-        """Returns the maxima along an axis. NaN is skipped, here and in `min`, `argmax` and `argmin`."""
-        return reduction(k.LARGEST, self, axis, target)
+    def max(self, axis=None, target=None, *, keepdims=False):
+        """Returns the maxima. Along an axis NaN is skipped, here and in `min`, `argmax` and `argmin`."""
+        return extreme(k.LARGEST, self, axis, target, keepdims, False, reductions.max)
 
-    def min(self, axis, target=None):
-        return reduction(k.SMALLEST, self, axis, target)
+    def min(self, axis=None, target=None, *, keepdims=False):
+        return extreme(k.SMALLEST, self, axis, target, keepdims, False, reductions.min)
 
-    def argmax(self, axis, target=None):
+    def argmax(self, axis=None, target=None, *, keepdims=False):
         """Returns the index of the first maximum. An index that float32 cannot hold exactly is an error."""
-        return reduction(k.LARGEST, self, axis, target, 1, 0, True)
+        return extreme(k.LARGEST, self, axis, target, keepdims, True, reductions.argmax)
 
-    def argmin(self, axis, target=None):
-        return reduction(k.SMALLEST, self, axis, target, 1, 0, True)
+    def argmin(self, axis=None, target=None, *, keepdims=False):
+        return extreme(k.SMALLEST, self, axis, target, keepdims, True, reductions.argmin)
 
     def euclid_norm(self):
         return math.sqrt(total(k.SUM_OF_SQUARES, self))
@@ -418,4 +426,8 @@ cdef class CUDAMatrix(Storage):
     __dlpack_device__ = exchange.dlpack_device
 
 
+# An extension type would not get the slots of a second base class, so the members are assigned.
+for name, member in vars(ArrayLike).items():
+    if name not in vars(CUDAMatrix) and name != "__slots__":
+        setattr(CUDAMatrix, name, member)
 storage.matrix_class = CUDAMatrix

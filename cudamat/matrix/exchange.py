@@ -155,7 +155,7 @@ def _adopt(
     buffer = Buffer(device, (length,), FLOAT32, memory=memory)
     if copy:
         source, buffer = buffer, device.empty((math.prod(shape),), FLOAT32)
-        run("gather_strided", (rows, columns), source, buffer, before, down, across)
+        run("gather_strided", (rows, columns), source, buffer, (before, down, across), None, None)
     return storage.matrix_on(buffer, (rows, columns))
 
 

@@ -1,11 +1,14 @@
 from typing import Any, TypeAlias
 
 from cudamat.matrix.cudamatrix import CUDAMatrix
-from cudamat.matrix.storage import TransposedCUDAMatrix
+from cudamat.matrix.storage import Transposition
 from cudamat.runtime.memory import Buffer
 
-Operand: TypeAlias = CUDAMatrix | TransposedCUDAMatrix
+Operand: TypeAlias = CUDAMatrix | Transposition
+FORMULAS: dict[str, int]
 
+def apply_formula(name: str, x: CUDAMatrix, val: CUDAMatrix | float, out: CUDAMatrix) -> CUDAMatrix: ...
+def extremes(mat: CUDAMatrix, axis: int | None, is_largest: bool, wants_index: bool) -> Any: ...
 def float64_sqsums(mat: CUDAMatrix, axis: int) -> Buffer: ...
 def int64_argmax(mat: CUDAMatrix, axis: int) -> Buffer: ...
 def dot(m1: Operand, m2: Operand, *arguments: Any, **keywords: Any) -> CUDAMatrix: ...

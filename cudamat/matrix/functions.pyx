@@ -2,7 +2,7 @@
 
 from cudamat.kernels cimport arguments as k
 from cudamat.kernels.arguments cimport Coefficients, Elementwise, Gemm, Random, Reduction, i64
-from cudamat.matrix.storage cimport Storage, TransposedCUDAMatrix
+from cudamat.matrix.storage cimport Storage, Transposition
 from cudamat.ops cimport matrices
 from cudamat.runtime.memory cimport Buffer
 
@@ -15,6 +15,20 @@ from cudamat.runtime.dtypes import FLOAT64, INT64
 from cudamat.runtime.work import refuse_while_recording
 
 cdef i64 MAX_EXACT_INDEX = float_indices.MAX_EXACT
+
+# The formulas of NumPy's ufuncs, by name. The last two have their operands in the other order.
+FORMULAS = {
+    "add": k.ADD, "subtract": k.SUBTRACT, "multiply": k.MULTIPLY, "divide": k.DIVIDE, "power": k.POWER,
+    "floor_divide": k.FLOOR_DIVIDE, "remainder": k.REMAINDER, "hypot": k.HYPOT, "arctan2": k.ARC_TANGENT,
+    "less": k.LESS, "less_equal": k.LESS_OR_EQUAL, "greater": k.GREATER, "greater_equal": k.GREATER_OR_EQUAL,
+    "equal": k.EQUAL, "not_equal": k.NOT_EQUAL, "minimum": k.MINIMUM_OR_NAN, "maximum": k.MAXIMUM_OR_NAN,
+    "fmin": k.MINIMUM, "fmax": k.MAXIMUM, "sign": k.SIGN_OR_NAN, "reciprocal": k.RECIPROCAL, "absolute": k.ABSOLUTE,
+    "fabs": k.ABSOLUTE, "ceil": k.ROUND_UP, "floor": k.ROUND_DOWN, "rint": k.ROUND, "trunc": k.TRUNCATE,
+    "sqrt": k.SQUARE_ROOT, "exp": k.EXP, "expm1": k.EXP_MINUS_1, "log": k.LOG, "log1p": k.LOG_1_PLUS, "log2": k.LOG_2,
+    "log10": k.LOG_10, "sin": k.SINE, "cos": k.COSINE, "tan": k.TAN, "arcsin": k.ARC_SINE, "arccos": k.ARC_COSINE,
+    "sinh": k.SINH, "cosh": k.COSH, "tanh": k.TANH, "assign": k.ASSIGN,
+    "subtract_from": k.SUBTRACT_FROM, "divide_into": k.DIVIDE_INTO,
+}
 
 
 cdef bint is_real(value) except -1:
@@ -77,14 +91,14 @@ cdef Storage with_random(int formula, int spread, Storage x, target, float a=0, 
 
 cdef Storage stored(mat):
     """Returns the matrix behind a matrix or its `T`."""
-    matrix = (<TransposedCUDAMatrix>mat).parent if isinstance(mat, TransposedCUDAMatrix) else mat
+    matrix = (<Transposition>mat).T if isinstance(mat, Transposition) else mat
     if not isinstance(matrix, Storage):
         raise TypeError(f"Expected a CUDAMatrix, but got {type(matrix).__name__}.")
     return matrix
 
 
 cdef bint is_transposed(mat) noexcept:
-    return isinstance(mat, TransposedCUDAMatrix) or (<Storage>mat)._transposed
+    return isinstance(mat, Transposition) or (<Storage>mat)._transposed
 
 
 cdef Reduction along_axis(int reducer, mat, axis, int outcome) except *:
@@ -121,6 +135,23 @@ cdef Buffer exact(int reducer, Reduction op, Storage x, Storage y=None):
         op.y = y.data()
     matrices.reduce(x.device, reducer, op)
     return out
+
+
+def apply_formula(str name, Storage x not None, val, Storage out not None):
+    """Writes a formula of x and `val`, which is a number, or a matrix, a column or a row that fits x."""
+    if not isinstance(val, Storage) or val.shape == x.shape:
+        return binary(FORMULAS[name], x, val, out)
+    return broadcast(FORMULAS[name], k.COLUMN if val.shape == (x.rows, 1) else k.ROW, x, val, out)
+
+
+def extremes(Storage mat not None, axis, bint is_largest, bint wants_index):
+    """Reduces an axis as NumPy does, so that NaN is an extreme. Without an axis, it returns the flat index."""
+    cdef int reducer = k.LARGEST_OR_NAN if is_largest else k.SMALLEST_OR_NAN
+    if axis is not None:
+        return reduction(reducer, mat, axis, None, 1, 0, wants_index)
+    refuse_while_recording(mat.device, "read a matrix, or a number computed from one,")
+    cdef Reduction op = Reduction(NULL, NULL, NULL, 1, mat.rows * mat.columns, 0, 1, 1, 0, k.EXACT, 1, 1, 0, NULL)
+    return exact(reducer, op, mat).download().item()
 
 
 def float64_sqsums(Storage mat not None, axis):

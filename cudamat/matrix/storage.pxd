@@ -13,6 +13,8 @@ cdef class Storage:
     cdef bint host_is_transposed
     cdef public dict _host_fields  # See Fields.
     cdef public tuple _shape4d  # None until it is set, or the shape changes.
+    cdef public bint _is_mask  # It is the result of a comparison, and so has NumPy's truth value.
+    cdef public object _origin  # It is the `Selection` of which this matrix is a snapshot, if any.
     cdef float* data(self) except NULL
     cdef Storage blank(self, i64 rows, i64 columns)
     cdef Storage view(self, i64 start, i64 rows, i64 columns)
@@ -27,8 +29,8 @@ cdef class Storage:
     cdef bind(self, array, bint transpose, bint copy)
 
 
-cdef class TransposedCUDAMatrix:
-    cdef Storage parent
+cdef class Transposition:
+    cdef readonly Storage T
 
 
 cdef Device current_device()

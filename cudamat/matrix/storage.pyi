@@ -3,27 +3,35 @@ from typing import Self
 
 import numpy as np
 
+from cudamat.matrix.array_like.operators import TransposedCUDAMatrix
+from cudamat.matrix.array_like.selection import Selection
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.fields import Fields, Pointer
 from cudamat.runtime.memory import Buffer, Device
 
 matrix_class: type[CUDAMatrix]
+transposed_class: type[TransposedCUDAMatrix]
 
 def use_device(device: Device | None = None) -> Device: ...
 def matrix_on(buffer: Buffer, shape: tuple[int, int]) -> CUDAMatrix: ...
 def reformat(array: np.ndarray, copy: bool = True) -> np.ndarray: ...
 
-class TransposedCUDAMatrix:
+class Transposition:
+    @property
+    def T(self) -> CUDAMatrix: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
     @property
     def mat(self) -> Fields: ...
     @property
     def p_mat(self) -> Pointer: ...
-    def __matmul__(self, other: CUDAMatrix | TransposedCUDAMatrix) -> CUDAMatrix: ...
 
 class Storage:
     _buffer: Buffer | None
     _lent: Buffer | None
     _transposed: bool
+    _is_mask: bool
+    _origin: Selection | None
     _shape4d: tuple[int, int, int, int] | None
     numpy_array: np.ndarray
     sliceof: CUDAMatrix

@@ -18,7 +18,7 @@ from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.work import refuse_while_recording
 
 cdef Device chosen = None
-matrix_class = None  # This is set to CUDAMatrix once that is defined.
+matrix_class = transposed_class = None  # These are set to CUDAMatrix and TransposedCUDAMatrix once those are defined.
 
 
 cdef Device current_device():
@@ -79,7 +79,7 @@ cdef class Storage:
         cdef Storage result = self.blank(self.rows, self.columns)
         held = self._buffer  # Other threads run while a kernel compiles.
         matrices.copy(self.device, self.data(), result.data(), self.rows * self.columns)
-        result._transposed, result._shape4d = self._transposed, self._shape4d
+        result._transposed, result._shape4d, result._is_mask = self._transposed, self._shape4d, self._is_mask
         return result
 
     cdef Storage copy_if_overlapping(self, Storage target):
@@ -173,9 +173,9 @@ cdef class Storage:
 
     @property
     def T(self):
-        """Returns a view that matmuls and sums read as the transpose."""
-        cdef TransposedCUDAMatrix result = TransposedCUDAMatrix.__new__(TransposedCUDAMatrix)
-        result.parent = self
+        """Returns a view that is read as the transpose."""
+        cdef Transposition result = Transposition.__new__(transposed_class)
+        result.T = self
         return result
 
     def set_trans(self, is_trans):
@@ -333,22 +333,23 @@ cdef class Storage:
         return out
 
 
-cdef class TransposedCUDAMatrix:
-    """Represents `matrix.T`. It follows its matrix's shape, and keeps that matrix alive."""
+cdef class Transposition:
+    """Is the base of `TransposedCUDAMatrix`. Its own `T` is the matrix, whose shape it follows."""
 
     def __init__(self):
         raise TypeError("Use the attribute T of a CUDAMatrix.")
 
     @property
     def mat(self):
-        return Fields(self.parent, flipped=True)
+        return Fields(self.T, flipped=True)
 
     @property
     def p_mat(self):
         return Pointer(self.mat)
 
-    def __matmul__(self, other):
-        return matrix_class._matmul(self, other)
+    @property
+    def shape(self):
+        return self.T.columns, self.T.rows
 
 
 cdef check_range(i64 first, i64 last, i64 size):

@@ -74,6 +74,29 @@ inline void repeat_rows(Cell cell, const float* x, float* out, i64 block) {
 }
 ROUTINE(repeat_rows);
 
+// Locates the cells of a selection. An axis with a list takes its indices from there.
+struct Strides {
+  i64 first, down, across;
+
+  i64 of(Cell cell, const i64* rows, const i64* columns) const {
+    return first + (rows ? rows[cell.row] : cell.row) * down + (columns ? columns[cell.column] : cell.column) * across;
+  }
+};
+
+inline void gather_strided(Cell cell, const float* x, float* out, Strides strides, const i64* rows,
+                           const i64* columns) {
+  out[cell.at] = x[strides.of(cell, rows, columns)];
+}
+ROUTINE(gather_strided);
+
+// No element may be selected twice, and a list's -1 is skipped. Without `values`, it writes `number`.
+inline void scatter_strided(Cell cell, const float* values, float number, float* x, Strides strides, const i64* rows,
+                            const i64* columns) {
+  if ((rows && rows[cell.row] < 0) || (columns && columns[cell.column] < 0)) return;
+  x[strides.of(cell, rows, columns)] = values ? values[cell.at] : number;
+}
+ROUTINE(scatter_strided);
+
 inline void choose(Cell cell, Reusable condition, Reusable yes, Reusable no, float* out) {
   out[cell.at] = condition[cell.at] != 0 ? yes[cell.at] : no[cell.at];
 }

@@ -1,0 +1,117 @@
+"""Turns the operands of an expression into numbers and matrices, and broadcasts them."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from cudamat.matrix import errors, functions, storage
+from cudamat.matrix.operands import Shape, blank, buffer_of, refuse_transposed, view_of
+from cudamat.matrix.storage import Storage, Transposition
+from cudamat.runtime.dtypes import FLOAT32
+from cudamat.runtime.errors import ShapeError
+from cudamat.runtime.memory import Device
+from cudamat.runtime.work import refuse_while_recording
+
+if TYPE_CHECKING:
+    from cudamat.matrix.cudamatrix import CUDAMatrix
+
+Value: TypeAlias = "CUDAMatrix | float"
+MATRICES = Storage, Transposition
+
+
+class UnsupportedError(TypeError):
+    """Reports an operand or an option for which no float32 matrix can stand."""
+
+
+def device_of(values: Any) -> Device:
+    """Returns the device of the first matrix among the values, or else that of new matrices."""
+    matrices = (own.T if isinstance(own, Transposition) else own for own in values if isinstance(own, MATRICES))
+    return next((buffer_of(matrix).device for matrix in matrices), None) or storage.use_device()
+
+
+def is_mask(matrix: Any) -> bool:
+    """Returns whether a matrix, or the matrix behind a `T`, is the result of a comparison."""
+    return (matrix.T if isinstance(matrix, Transposition) else matrix)._is_mask
+
+
+def as_values(*operands: Any) -> list[Value]:
+    """Converts operands. It uploads arrays and lists to the matrices' device, and one with a single axis is a row."""
+    device = device_of(operands)
+    return [_as_value(operand, device) for operand in operands]
+
+
+def as_matrices(*operands: Any) -> list[CUDAMatrix]:
+    """Works like `as_values`, and turns a number into a 1x1 matrix."""
+    device = device_of(operands)
+    return [uploaded(own, device) if isinstance(own, float) else own for own in as_values(*operands)]
+
+
+def uploaded(values: Any, device: Device) -> CUDAMatrix:
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or array.ndim > 2 or hasattr(values, "mask"):
+        raise UnsupportedError(
+            f"A CUDAMatrix holds real numbers on two axes, not {array.dtype} of shape {array.shape}."
+        )
+    refuse_while_recording(device, "upload an array")
+    array = np.atleast_2d(array)
+    matrix = storage.matrix_on(device.array(array.ravel("F"), FLOAT32), array.shape)
+    matrix._is_mask = array.dtype == bool
+    return matrix
+
+
+def transposed(x: CUDAMatrix) -> CUDAMatrix:
+    """Returns the transpose, which for a row or a column shares its memory."""
+    result = view_of(x, x.shape[::-1]) if 1 in x.shape else x.transpose()
+    result._is_mask = x._is_mask
+    return result
+
+
+def broadcast_shape(*values: Value, out: Shape | None = None) -> Shape:
+    """Returns the shape of an elementwise result. With `out`, that must be the shape."""
+    shapes = [value.shape for value in values if not isinstance(value, float)]
+    rows, columns = out or (next((shape[axis] for shape in shapes if shape[axis] != 1), 1) for axis in range(2))
+    if any(shape[0] not in (1, rows) or shape[1] not in (1, columns) for shape in shapes):
+        listed = " and ".join(map(str, shapes))
+        raise shape_error(f"Cannot broadcast {listed}{f' to {out}' if out else ''}.")
+    return rows, columns
+
+
+def shape_error(reason: str) -> ShapeError:
+    return ShapeError(f"{errors.dimension_error(reason)} {reason}")
+
+
+def apply_formula(name: str, x: CUDAMatrix, value: Value, out: CUDAMatrix) -> CUDAMatrix:
+    """Applies one of `functions.FORMULAS`. The value must broadcast to the shape of x, which is that of `out`."""
+    if not isinstance(value, float) and value.shape == (1, 1):
+        flat = math.prod(x.shape), 1
+        functions.apply_formula(name, view_of(x, flat), value, view_of(out, flat))
+    else:
+        functions.apply_formula(name, x, value, out)
+    return out
+
+
+def expanded(value: Value, shape: Shape, like: CUDAMatrix) -> CUDAMatrix:
+    """Returns the value itself if it has the shape, and otherwise a new matrix on the device of `like`."""
+    if not isinstance(value, float) and value.shape == shape:
+        return value
+    return apply_formula("assign", out := blank(like, shape), value, out)
+
+
+def _as_value(operand: Any, device: Device) -> Value:
+    if isinstance(operand, Storage):
+        refuse_transposed(operand)
+        return operand  # type: ignore[return-value]
+    if isinstance(operand, Transposition):
+        refuse_transposed(operand.T)
+        return transposed(operand.T)
+    if isinstance(operand, np.ndarray) and not operand.ndim:
+        operand = operand[()]
+    if isinstance(operand, Real | np.bool_):
+        return float(operand)
+    if not isinstance(operand, np.ndarray | list | tuple | range):
+        raise UnsupportedError(f"Expected a matrix, an array or a real number, not {type(operand).__name__}.")
+    return uploaded(operand, device)

@@ -1,0 +1,312 @@
+"""Compares expressions on matrices with the same expressions on NumPy's arrays."""
+
+import collections
+import operator
+import pickle
+
+import numpy as np
+import pytest
+from matrices import pair
+
+import cudamat as cm
+from cudamat.matrix.array_like import protocols, ufuncs
+
+SPECIAL = np.array([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.1, 0.5, 2.5, -3.5, 7, 1e-30, -3e38, 88], np.float32)
+UFUNCS = sorted(name for name in ufuncs.NAMES if isinstance(getattr(np, name, None), np.ufunc))
+ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
+COMPARISONS = ["lt", "le", "gt", "ge", "eq", "ne"]
+REDUCTIONS = ["sum", "mean", "var", "std", "max", "min", "argmax", "argmin", "any", "all", "count_nonzero"]
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture
+def on_device_only(monkeypatch):
+    monkeypatch.setattr(protocols, "_on_host", lambda function, *_: pytest.fail(f"{function} ran on the host"))
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """Checks a matrix or a number. Where NumPy has one axis, the matrix is a row or a column."""
+    assert isinstance(actual, cm.CUDAMatrix | cm.TransposedCUDAMatrix if np.ndim(expected) else int | float)
+    values = np.asarray(actual)
+    if np.ndim(expected) == 1:
+        assert 1 in values.shape
+        values = values.ravel()
+    assert values.shape == np.shape(expected)
+    np.testing.assert_allclose(values, np.asarray(expected, np.float64), rtol=tolerance, atol=tolerance)
+
+
+def random_operand(rng, shape):
+    """Returns a number, an array, a matrix or a `T` that broadcasts to the shape, and the same for NumPy."""
+    values = rng.integers(-8, 9, [size if rng.random() < 0.7 else 1 for size in shape]).astype(np.float32) / 2
+    number = float(rng.integers(-4, 5))
+    kinds = [number, np.float32(number), values, cm.array(values), cm.array(values), cm.array(values.T).T]
+    kind = rng.integers(len(kinds))
+    return kinds[kind], np.float32(number) if kind < 2 else values
+
+
+def random_index(rng, size):
+    ends = [None, *range(-size - 1, size + 2)]
+    kinds = [
+        slice(None),
+        slice(*(ends[at] for at in rng.integers(len(ends), size=2)), [None, 1, 2, -1, -3][rng.integers(5)]),
+        slice(rng.integers(size), None, [1, 2, -1][rng.integers(3)]),
+        int(rng.integers(-size, size)),
+        rng.integers(-size, size, 3).tolist(),
+        rng.permutation(size) < 1 + rng.integers(size),
+    ]
+    return kinds[rng.integers(len(kinds))]
+
+
+def random_key(rng, shape):
+    while True:
+        key = tuple(random_index(rng, size) for size in shape)
+        key = [key, key, key, key[0], (..., key[1])][rng.integers(5)]
+        try:
+            np.empty(shape)[key]
+        except IndexError:
+            continue
+        return key
+
+
+def random_expression(rng, shape, depth):
+    """Returns a matrix of the shape, and NumPy's value. Halves and whole numbers keep every step exact."""
+    if not depth:
+        values = rng.integers(-6, 7, shape).astype(np.float32) / 2
+        return cm.array(values), values
+    match rng.integers(7):
+        case 0:
+            m, x = random_expression(rng, shape[::-1], depth - 1)
+            return m.T, x.T
+        case 1:
+            m, x = random_expression(rng, (2 * shape[0], shape[1] + 1), depth - 1)
+            return m[::-2, 1:], x[::-2, 1:]
+        case 2:
+            (m, x), (n, y) = (random_expression(rng, own, 0) for own in ((shape[0], 3), (shape[1], 3)))
+            return m @ n.T, x @ y.T
+        case 3:
+            (m, x), (n, y) = random_expression(rng, shape, depth - 1), random_operand(rng, shape)
+            return np.where(m > 0, n, -m), np.where(x > 0, y, -x)
+        case 4:
+            (m, x), axis = random_expression(rng, shape, depth - 1), int(rng.integers(-2, 2))
+            reduce = [np.sum, np.max, np.min, np.argmax][rng.integers(4)]
+            return abs(m) - reduce(m, axis), (abs(x) - reduce(x, axis, keepdims=True)).astype(np.float32)
+    (m, x), (n, y) = random_expression(rng, shape, depth - 1), random_operand(rng, shape)
+    functions = [*(getattr(operator, name) for name in ("add", "sub", "mul", *COMPARISONS)), np.maximum, np.minimum]
+    function, order = functions[rng.integers(len(functions))], rng.choice([1, -1])
+    return function(*(m, n)[::order]), function(*(x, y)[::order]).astype(np.float32)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_expressions(seed, on_device_only):
+    rng = np.random.default_rng(seed)
+    for _ in range(100):
+        assert_same(*random_expression(rng, tuple(rng.choice([1, 2, 5, 33], 2).tolist()), 4))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_indices_read_and_write(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(150):
+        x = rng.standard_normal(rng.choice([1, 2, 7], 2)).astype(np.float32)
+        m = cm.array(x) if rng.random() < 0.6 else cm.array(x.T).T
+        key = random_key(rng, x.shape)
+        assert_same(m[key], x[key], 0)
+        values = rng.standard_normal(np.shape(x[key])[rng.integers(3) :]).astype(np.float32)
+        m[key] = x[key] = values
+        assert_same(m, x, 0)
+        m[key] *= 2
+        x[key] *= 2
+        assert_same(m, x, 0)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_writes_to_a_slice_reach_its_matrix(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(60):
+        x = rng.standard_normal((6, 5)).astype(np.float32)
+        part, view = m, _ = cm.array(x), x
+        for _ in range(rng.integers(1, 4)):
+            key = tuple(slice(rng.integers(size // 2 + 1), None, rng.choice([1, 1, -1, 2])) for size in view.shape)
+            part, view = (part[key].T, view[key].T) if rng.random() < 0.3 else (part[key], view[key])
+        for own in (part, view):
+            own += 1
+            own[0] = own[-1]
+            own[own > 1] = 5
+            np.multiply(own, own[:, :1], out=own)
+        assert_same(part, view, 0)
+        assert_same(m, x, 0)
+
+
+def test_a_slice_keeps_what_its_matrix_and_its_own_methods_changed():
+    m = cm.ones((3, 2))
+    row = m[0]
+    m *= 2
+    row.mult(10)
+    row += 1
+    assert m.tolist() == [[3, 3], [2, 2], [2, 2]] and row.tolist() == [[11, 11]]
+    copy = m[[0, 1]]
+    copy[0] = 9
+    m[:, 1].assign(4)
+    assert m.tolist() == [[3, 4], [2, 4], [2, 4]]
+
+
+def test_masks_and_matrices_as_indices(rng):
+    m, x = pair(rng, (6, 4))
+    assert_same(m[m > 0], x[x > 0])
+    assert_same(m[m[:, 0] > 0], x[x[:, 0] > 0])
+    assert_same(m[:, ~(m[0] > 0)], x[:, x[0] <= 0])
+    assert_same(m[range(6), m.argmax(1)], x.max(1))
+    assert_same(m[np.ix_([0, 2], [3, 1, 1])], x[np.ix_([0, 2], [3, 1, 1])])
+    assert_same(m[[]], x[[]])
+    for own in (m, x):
+        own[(own < -1) | (own > 2)] = 0
+        own[own > 0] = -own[own > 0]
+        own[1:] = own[:-1]
+        own[:, [0, 1]] = own[:, [1, 0]]
+    assert_same(m, x)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [6, (0, -5), [0, 6], (0, 0, 0), None, 1.0, True, [0.5], [True], ([0, 1], [0, 1, 2]), [[0]], "a", 2**70],
+    ids=repr,
+)
+def test_a_bad_index_changes_nothing(rng, key):
+    m, x = pair(rng, (6, 4))
+    for own in (key, cm.array([0.5]), cm.array([np.nan]), cm.ones((6, 4)), cm.ones((2, 2)) > 0):
+        with pytest.raises(IndexError):
+            m[own] = 0
+    with pytest.raises(ValueError, match="broadcast"):
+        m[:2] = np.ones((3, 4))
+    assert_same(m, x)
+
+
+@pytest.mark.parametrize("name", UFUNCS)
+def test_ufuncs_on_special_values(name, on_device_only):
+    ufunc = getattr(np, name)
+    operands = (SPECIAL[:, None], SPECIAL[None])[: ufunc.nin]
+    given = [own != 0 if name.startswith(("bitwise", "invert")) else own for own in operands]
+    with np.errstate(all="ignore"):
+        expected = ufunc(*given)
+    np.testing.assert_allclose(np.asarray(ufunc(*map(cm.array, operands))), expected, rtol=2e-6, atol=1e-37)
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_operators_broadcast_in_every_form(rng, name):
+    apply, apply_in_place = getattr(operator, name), getattr(operator, f"i{name}")
+    for shape in ((5, 3), (5, 1), (1, 3), (1, 1)):
+        x, y = (rng.integers(1, 9, own).astype(np.float32) / 2 for own in ((5, 3), shape))
+        for left, right in ((x, y), (y, x), (y, 2), (0.5, y), (y[:, :1], x[:1])):
+            assert_same(apply(*(cm.array(own) if np.ndim(own) else own for own in (left, right))), apply(left, right))
+        m = cm.array(x)
+        assert apply_in_place(m, y) is m
+        assert_same(m, apply(x, y))
+    with pytest.raises(ValueError, match="broadcast"):
+        apply_in_place(cm.ones((5, 1)), m)
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.parametrize("shape", [(1, 1), (7, 5), (3, 20_000)])
+def test_reductions(rng, name, shape, on_device_only):
+    function, plain = getattr(np, name), rng.integers(-3, 4, shape).astype(np.float32)
+    special = np.where(rng.random(shape) < 0.2, rng.choice(SPECIAL[:3], shape), plain)
+    for x in (plain, special, np.full(shape, -np.inf, np.float32), plain + 1000):
+        for m in (cm.array(x), cm.array(x.T).T):
+            for axis in (None, 0, 1, -1):
+                assert_same(function(m, axis), function(x.astype(np.float64), axis), 1e-4)
+                assert_same(function(m, axis, keepdims=True), function(x.astype(np.float64), axis, keepdims=True), 1e-4)
+                if x is plain and hasattr(x, name):
+                    assert_same(getattr(m, name)(axis=axis), function(x, axis), 1e-4)
+
+
+def test_empty_matrices():
+    m = cm.zeros((0, 3))
+    assert (m + cm.ones(3)).shape == (0, 3) and m.sum() == 0 and np.isnan(m.mean()) and m.all() and not m.any()
+    with pytest.raises(ValueError, match="no extreme"):
+        np.max(m, 0)
+
+
+FUNCTIONS = {
+    "clip": lambda x: np.clip(x, -1, x[:1] + 3) + x.clip(max=1),
+    "joins": lambda x: np.concatenate([np.hstack([x, x[:, :1]]), np.vstack([np.ones(5), np.ones((2, 5))])]),
+    "flat join": lambda x: np.concatenate([x, x.T], None),
+    "reshape": lambda x: np.reshape(x, (-1, 3)) + np.reshape(x.T, (8, 3), order="F"),
+    "ravel": lambda x: x.ravel() - np.ravel(x, "F"),
+    "products": lambda x: (
+        np.dot(x, np.transpose(x)) + np.matmul(np.ones((6, 4)), x.T) + np.outer(x[:, 0], np.arange(6))
+    ),
+    "vector products": lambda x: (np.arange(6) @ x).sum() + (x @ np.arange(4)).sum(),
+    "norms": lambda x: np.linalg.norm(x, axis=1, keepdims=True) / np.linalg.norm(x),
+    "cumsum": lambda x: np.cumsum(x, 0) + np.cumsum(x, -1) + np.cumsum(x).max(),
+    "deviation": lambda x: x.std(ddof=1) + np.var(x, 0, ddof=2) + x.sum(axis=(0, 1)),
+    "ufunc methods": lambda x: np.add.reduce(x) + np.maximum.reduce(x, None),
+    "likes": lambda x: np.zeros_like(x) + np.full_like(x.T, 3).T * np.ones_like(x) + np.copy(x) + np.round(x),
+    "sizes": lambda x: np.size(x) + np.ndim(x) + np.shape(x.T)[0] + len(x) + x.ndim + len(list(x.T)),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions(rng, name, on_device_only):
+    m, x = pair(rng, (6, 4))
+    assert_same(FUNCTIONS[name](m), FUNCTIONS[name](x))
+    assert_same(m, x, 0)
+
+
+def test_other_functions_get_copies_and_lose_no_write(rng):
+    m, x = pair(rng, (4, 4))
+    for function in (np.sort, np.median, np.linalg.inv, np.cbrt, lambda own: np.stack(collections.deque([own, own.T]))):
+        np.testing.assert_allclose(function(m), function(x), rtol=1e-4)
+    assert np.allclose(m.T, x.T) and np.sum(m, 0, np.float64).dtype == np.float64
+    with pytest.raises(ValueError, match="read-only"):
+        np.fill_diagonal(m, 0)
+    host = np.ones((4, 4))
+    host += m
+    np.testing.assert_allclose(host, x + 1)
+    for own in (m, x):
+        np.add.at(own, ([0, 0], [1, 1]), 1)
+        assert np.cbrt(own, out=own) is own and np.add(own, 1, out=own, where=own > 0) is own
+        np.sum(own, 1, out=own[:, :1], keepdims=True)
+    assert_same(m, x)
+
+
+def test_constructors():
+    for name, arguments in [
+        *[("zeros", [(2, 3)]), ("ones", [4]), ("full", [(2, 3), [1, 2, 3]]), ("eye", [3]), ("eye", [2, 5, 2])],
+        *[("eye", [4, 2, -3]), ("arange", [1, 9, 2]), ("linspace", [0, 1, 7]), ("array", [[[1, 2], [3, 4]]])],
+    ]:
+        assert_same(getattr(cm, name)(*arguments), getattr(np, name)(*arguments))
+    m = cm.ones(1)
+    assert cm.asarray(m) is m and cm.array(m) is not m and float(m) == m.item() == 1 and m.dtype == np.float32
+    for mistake in (lambda: cm.zeros(2, int), lambda: cm.array([1j]), lambda: m + np.ones((1, 1, 1)), lambda: m < None):
+        with pytest.raises(TypeError):
+            mistake()
+
+
+def test_only_a_comparison_has_a_truth_value():
+    m, other = cm.zeros((2, 2)), cm.zeros((2, 2))
+    assert m and m.T and cm.zeros(1) and {m: 1, other: 2}[other] == 2 and m in [m] and 0 in m
+    assert operator.ne(m, None) is True and (m == other).all() and not (m != other).any()
+    assert cm.ones(1) > 0 and not cm.ones(1) > 1
+    for mask in (m == other, (m < 1).T, (m < 1)[0], ~(m < 1)):
+        with pytest.raises(ValueError, match="ambiguous"):
+            bool(mask)
+    assert pickle.loads(pickle.dumps(m[0])).tolist() == [[0, 0]]
+
+
+def test_expressions_can_be_captured(rng):
+    m, x = pair(rng, (6, 4))
+
+    def update(own):
+        own[::2] += np.tanh(own[1::2] - own.mean(0)) ** 2
+        own[own < 0] = 0.5
+
+    with cm.capture() as step:
+        update(m)
+        for mistake in (lambda: m[[0]], lambda: m + x, lambda: m[0, 0], m.max):
+            with pytest.raises(cm.CUDAMatException):
+                mistake()
+    for _ in range(2):
+        step.replay()
+        update(x)
+    assert_same(m, x)
