@@ -8,7 +8,7 @@ from cudamat.kernels cimport arguments as k
 from cudamat.matrix.functions cimport (
     binary, broadcast, either, is_real, matmul, reduction, total, unary, with_matrix, with_random
 )
-from cudamat.matrix.storage cimport Storage, Transposition, current_device, matrix_on
+from cudamat.matrix.storage cimport Storage, current_device, matrix_on
 
 import math
 import warnings
@@ -48,14 +48,21 @@ cdef operate(int formula, Storage x, other, str method, bint in_place=False):
         return getattr(ArrayLike, method)(x, other)
     x.refuse_transposed()
     x._is_mask &= not in_place
-    return binary(formula, x, other, None if in_place else x.blank(x.rows, x.columns))
+    cdef Storage result = binary(formula, x, other, None if in_place else x.blank(x.rows, x.columns))
+    result._is_vector = x._is_vector and (in_place or matrix is None or matrix._is_vector)
+    return result
 
 
-cdef extreme(int reducer, Storage x, axis, target, bint keepdims, bint wants_index, like_numpy):
-    axis = reductions.plain_axis(axis) if axis != 0 and axis != 1 else axis
-    if axis is None:
-        return like_numpy(x, None, target, keepdims=keepdims)
-    return reduction(reducer, x, axis, target, 1, 0, wants_index)
+cdef along(int reducer, Storage x, axis, target, dict options, like_numpy, float mult=1, bint wants_index=False):
+    """Reduces axis 0 or 1 as upstream cudamat does, and leaves other calls to the function `like_numpy`."""
+    if axis in (-1, -2) and not x._is_vector:
+        axis += 2
+    if (axis != 0 and axis != 1) or (options and options.keys() != {"keepdims"}):
+        result = like_numpy(x, axis, **{"out": target, **options})
+        return result if mult == 1 else result.__imul__(mult) if isinstance(result, Storage) else result * mult
+    cdef Storage line = reduction(reducer, x, axis, target, mult, 0, wants_index)
+    line._is_vector |= target is None and not (options and options["keepdims"])
+    return line
 
 
 cdef class CUDAMatrix(Storage):
@@ -132,13 +139,6 @@ cdef class CUDAMatrix(Storage):
 
     def __neg__(self):
         return operate(k.MULTIPLY, self, -1, "__mul__")
-
-    def __matmul__(self, other):
-        is_matrix = isinstance(other, (Storage, Transposition))
-        return matmul(self, other, None, 1, 0) if is_matrix else ArrayLike.__matmul__(self, other)
-
-    def __rmatmul__(self, other):
-        return ArrayLike.__rmatmul__(self, other)
 
     @staticmethod
     def init_random(seed=0):
@@ -333,6 +333,8 @@ cdef class CUDAMatrix(Storage):
     def dot(self, mat2, *arguments, **keywords):
         """Returns a matmul, called as dot(mat2, target=None) or as the Toronto fork's dot(mat2, mult=1, target=None).
         """
+        if isinstance(mat2, np.ndarray) and not (arguments or keywords):
+            return self @ mat2
         return functions.dot(self, mat2, *arguments, **keywords)
 
     def add_dot(self, m1, m2, mult=1.0, beta=1.0):
@@ -341,13 +343,14 @@ cdef class CUDAMatrix(Storage):
     def subtract_dot(self, m1, m2, mult=1.0, beta=1.0):
         return matmul(m1, m2, self, -<float>mult, beta)
 
-    def sum(self, axis=None, target=None, mult=1.0, *, keepdims=False):
-        """Returns the sums: a row for axis 0, a column for axis 1, and a float for no axis."""
-        axis = reductions.plain_axis(axis) if axis != 0 and axis != 1 else axis
-        if axis is not None:
-            return reduction(k.SUM, self, axis, target, mult)
-        result = float(mult) * total(k.SUM, self)
-        return self.blank(1, 1).assign(result) if keepdims else result
+    def sum(self, axis=None, target=None, mult=1.0, **options):
+        """Returns the sums: a row for axis 0, a column for axis 1, and a float for no axis.
+
+        The `options` are NumPy's, here and in the other reductions.
+        """
+        if axis is None and not options:
+            return float(mult) * total(k.SUM, self)
+        return along(k.SUM, self, axis, target, options, reductions.sum, mult)
 
     def sum_along_cols(self, target=None, mult=1.0):
         return reduction(k.SUM, self, 1, target, mult)
@@ -355,9 +358,12 @@ cdef class CUDAMatrix(Storage):
     def add_sums(self, mat, axis, mult=1.0, beta=1.0):
         return reduction(k.SUM, mat, axis, self, mult, beta)
 
-    def mean(self, axis=None, target=None, *, keepdims=False):
-        axis = reductions.plain_axis(axis) if axis != 0 and axis != 1 else axis
-        return reductions.mean(self, None, None, target, keepdims) if axis is None else functions.mean(self, axis, target)
+    def mean(self, axis=None, target=None, **options):
+        if options or (axis != 0 and axis != 1):
+            return reductions.mean(self, axis, **{"out": target, **options})
+        cdef Storage line = functions.mean(self, axis, target)
+        line._is_vector |= target is None
+        return line
 
     def sqsum(self, axis, target=None, mult=1.0):
         return reduction(k.SUM_OF_SQUARES, self, axis, target, mult)
@@ -368,19 +374,19 @@ cdef class CUDAMatrix(Storage):
             assert self.shape == expected, f"Expected shape {expected}, but got {self.shape}."
         reduction(k.SUM_OF_SQUARES, mat, axis, self, mult, p)
 
-    def max(self, axis=None, target=None, *, keepdims=False):
+    def max(self, axis=None, target=None, **options):
         """Returns the maxima. Along an axis NaN is skipped, here and in `min`, `argmax` and `argmin`."""
-        return extreme(k.LARGEST, self, axis, target, keepdims, False, reductions.max)
+        return along(k.LARGEST, self, axis, target, options, reductions.max)
 
-    def min(self, axis=None, target=None, *, keepdims=False):
-        return extreme(k.SMALLEST, self, axis, target, keepdims, False, reductions.min)
+    def min(self, axis=None, target=None, **options):
+        return along(k.SMALLEST, self, axis, target, options, reductions.min)
 
-    def argmax(self, axis=None, target=None, *, keepdims=False):
+    def argmax(self, axis=None, target=None, **options):
         """Returns the index of the first maximum. An index that float32 cannot hold exactly is an error."""
-        return extreme(k.LARGEST, self, axis, target, keepdims, True, reductions.argmax)
+        return along(k.LARGEST, self, axis, target, options, reductions.argmax, 1, True)
 
-    def argmin(self, axis=None, target=None, *, keepdims=False):
-        return extreme(k.SMALLEST, self, axis, target, keepdims, True, reductions.argmin)
+    def argmin(self, axis=None, target=None, **options):
+        return along(k.SMALLEST, self, axis, target, options, reductions.argmin, 1, True)
 
     def euclid_norm(self):
         return math.sqrt(total(k.SUM_OF_SQUARES, self))

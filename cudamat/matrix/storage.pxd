@@ -14,6 +14,7 @@ cdef class Storage:
     cdef public dict _host_fields  # See Fields.
     cdef public tuple _shape4d  # None until it is set, or the shape changes.
     cdef public bint _is_mask  # It is the result of a comparison, and so has NumPy's truth value.
+    cdef public bint _is_vector  # It is a row or a column that would have one axis in NumPy.
     cdef public object _origin  # It is the `Selection` of which this matrix is a snapshot, if any.
     cdef float* data(self) except NULL
     cdef Storage blank(self, i64 rows, i64 columns)

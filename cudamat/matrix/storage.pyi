@@ -31,6 +31,7 @@ class Storage:
     _lent: Buffer | None
     _transposed: bool
     _is_mask: bool
+    _is_vector: bool
     _origin: Selection | None
     _shape4d: tuple[int, int, int, int] | None
     numpy_array: np.ndarray

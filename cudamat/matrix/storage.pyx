@@ -79,7 +79,8 @@ cdef class Storage:
         cdef Storage result = self.blank(self.rows, self.columns)
         held = self._buffer  # Other threads run while a kernel compiles.
         matrices.copy(self.device, self.data(), result.data(), self.rows * self.columns)
-        result._transposed, result._shape4d, result._is_mask = self._transposed, self._shape4d, self._is_mask
+        result._transposed, result._shape4d = self._transposed, self._shape4d
+        result._is_mask, result._is_vector = self._is_mask, self._is_vector
         return result
 
     cdef Storage copy_if_overlapping(self, Storage target):
@@ -120,7 +121,7 @@ cdef class Storage:
             raise IndexError(f"A CUDAMatrix is made from a 2-D array, not from one of shape {array.shape}.")
         self.numpy_array = np.ascontiguousarray(array, np.float32) if transpose else reformat(array, copy)
         self.rows, self.columns = array.shape[::-1] if transpose else array.shape
-        self.host_is_transposed = transpose
+        self.host_is_transposed, self._is_vector = transpose, False
 
     cdef i64 capacity(self) noexcept:
         """Returns how many elements its memory holds, which exceeds its size if `set_shape` or `overwrite` shrank it.
@@ -140,7 +141,7 @@ cdef class Storage:
             host = self.oriented(host)
             self.numpy_array = host.reshape((rows, columns), order="F") if host.size == rows * columns else host
             self.host_is_transposed = False
-        self.rows, self.columns = rows, columns
+        self.rows, self.columns, self._is_vector = rows, columns, False
 
     @property
     def shape(self):
@@ -228,6 +229,8 @@ cdef class Storage:
 
     def reshape(self, shape):
         """Reshapes in place and in Fortran order, without moving data. One side may be -1."""
+        if isinstance(shape, int):
+            raise TypeError("This method takes two sizes, and works in place in Fortran order; np.reshape is NumPy's.")
         rows, columns = map(operator.index, shape)
         count = self.rows * self.columns
         if min(rows, columns) == -1 and max(rows, columns) > 0:

@@ -27,7 +27,9 @@ def on_device_only(monkeypatch):
 
 def assert_same(actual, expected, tolerance=1e-5):
     """Checks a matrix or a number. Where NumPy has one axis, the matrix is a row or a column."""
-    assert isinstance(actual, cm.CUDAMatrix | cm.TransposedCUDAMatrix if np.ndim(expected) else int | float)
+    assert isinstance(
+        actual, cm.CUDAMatrix | cm.TransposedCUDAMatrix if np.ndim(expected) else int | float | np.generic
+    )
     values = np.asarray(actual)
     if np.ndim(expected) == 1:
         assert 1 in values.shape
@@ -90,7 +92,7 @@ def random_expression(rng, shape, depth):
         case 4:
             (m, x), axis = random_expression(rng, shape, depth - 1), int(rng.integers(-2, 2))
             reduce = [np.sum, np.max, np.min, np.argmax][rng.integers(4)]
-            return abs(m) - reduce(m, axis), (abs(x) - reduce(x, axis, keepdims=True)).astype(np.float32)
+            return abs(m) - reduce(m, axis, keepdims=True), (abs(x) - reduce(x, axis, keepdims=True)).astype(np.float32)
     (m, x), (n, y) = random_expression(rng, shape, depth - 1), random_operand(rng, shape)
     functions = [*(getattr(operator, name) for name in ("add", "sub", "mul", *COMPARISONS)), np.maximum, np.minimum]
     function, order = functions[rng.integers(len(functions))], rng.choice([1, -1])
@@ -144,7 +146,7 @@ def test_a_slice_keeps_what_its_matrix_and_its_own_methods_changed():
     m *= 2
     row.mult(10)
     row += 1
-    assert m.tolist() == [[3, 3], [2, 2], [2, 2]] and row.tolist() == [[11, 11]]
+    assert m.tolist() == [[3, 3], [2, 2], [2, 2]] and row.tolist() == [11, 11]
     copy = m[[0, 1]]
     copy[0] = 9
     m[:, 1].assign(4)
@@ -169,12 +171,12 @@ def test_masks_and_matrices_as_indices(rng):
 
 @pytest.mark.parametrize(
     "key",
-    [6, (0, -5), [0, 6], (0, 0, 0), None, 1.0, True, [0.5], [True], ([0, 1], [0, 1, 2]), [[0]], "a", 2**70],
+    [6, (0, -5), [0, 6], (0, 0, 0), None, 1.0, True, [0.5], [True], ([0, 1], [0, 1, 2]), [[0, 1], [1, 0]], "a", 2**70],
     ids=repr,
 )
 def test_a_bad_index_changes_nothing(rng, key):
     m, x = pair(rng, (6, 4))
-    for own in (key, cm.array([0.5]), cm.array([np.nan]), cm.ones((6, 4)), cm.ones((2, 2)) > 0):
+    for own in (key, cm.array([0.5]), cm.array([np.nan]), cm.ones((6, 4)), cm.ones((2, 2)) > 0, cm.ones(6)):
         with pytest.raises(IndexError):
             m[own] = 0
     with pytest.raises(ValueError, match="broadcast"):
@@ -246,6 +248,23 @@ FUNCTIONS = {
 }
 
 
+# In NumPy, these have operands with one axis.
+FUNCTIONS |= {
+    "accuracy": lambda x: (x.argmax(1) == np.array([0, 1, 2, 3, 0, 1])).mean(),
+    "residuals": lambda x: (np.tanh(x @ np.arange(4)) - np.arange(6)) ** 2,
+    "log likelihood": lambda x: np.log(np.exp(x).sum(1)) - x[np.arange(6), x.argmax(1)],
+    "column of pairs": lambda x: x[np.arange(6)[:, None], x.argmax(1, keepdims=True)],
+    "new axes": lambda x: x / abs(x).sum(1)[:, None] + x[0][:, None][0] + x[:4, 0][None, :] + x[0][None],
+    "column as a row": lambda x: x * x[:4, 0] + np.where(x[:4, 1] > 0, x[0], 1),
+    "vector indices": lambda x: x[0][::-1] + x[1][2] + x.sum(0)[[1, 0, 1, 3]] + x[:, 0][x[:, 0] >= x[:, 0].max()][0],
+    "vector as a table": lambda x: x[0][np.array([[0, 1], [3, 2]])],
+    "vector lengths": lambda x: len(x[x > 0]) + max(x[0]) + np.sum(x[0], 0) + x[:, 0].max(-1) + np.linalg.norm(x[0], 2),
+    "inner products": lambda x: x @ x[0] + x[0] @ x[1] + np.dot(x[:4, 0], x[0]) + x[0].T @ x.T,
+    "vector joins": lambda x: np.vstack([np.concatenate([x[:, 0], x[0]]), np.hstack([x[1], np.cumsum(x[:, 1], 0)])]),
+    "conversions": lambda x: (x > 0).astype(np.float32) + x.mean(dtype=np.float32) + ~x.any() + int(x[0, 0]),
+}
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions(rng, name, on_device_only):
     m, x = pair(rng, (6, 4))
@@ -270,6 +289,30 @@ def test_other_functions_get_copies_and_lose_no_write(rng):
     assert_same(m, x)
 
 
+def test_vectors_are_updated_and_reach_numpy_with_one_axis(rng):
+    m, x = pair(rng, (5, 3))
+    for function in (np.sort, np.diff, np.diag, lambda own: np.where(own > 0)[0], lambda own: np.linalg.norm(own, 1)):
+        for key in (np.s_[:, 0], 1):
+            np.testing.assert_allclose(function(m[key]), function(x[key]), rtol=1e-5)
+    assert np.allclose(m.sum(1), x.sum(1)) and np.allclose(m.sum(1), x.sum(1, keepdims=True))
+    assert_same(m - m.mean(1), x - x.mean(1, keepdims=True))
+    for own in (m, x):
+        own[:, 0] += np.arange(5)
+        own[0][1] = 9
+        own[1:3] = own[:3, 2]
+        own @= np.triu(np.ones((3, 3)))
+        np.add.at(own, own.argmin(1), 1)
+    assert_same(m, x)
+
+
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+def test_shuffling_keeps_every_row():
+    values = np.arange(12).reshape(6, 2)
+    for m in (cm.array(values), cm.array(values.T).T, cm.array(values[:, :1]), cm.array(values[:, 0])):
+        np.random.RandomState(1).shuffle(m)
+        assert np.asarray(m).ravel()[:: np.size(m) // 6].tolist() == [4, 2, 8, 0, 6, 10]
+
+
 def test_constructors():
     for name, arguments in [
         *[("zeros", [(2, 3)]), ("ones", [4]), ("full", [(2, 3), [1, 2, 3]]), ("eye", [3]), ("eye", [2, 5, 2])],
@@ -291,7 +334,7 @@ def test_only_a_comparison_has_a_truth_value():
     for mask in (m == other, (m < 1).T, (m < 1)[0], ~(m < 1)):
         with pytest.raises(ValueError, match="ambiguous"):
             bool(mask)
-    assert pickle.loads(pickle.dumps(m[0])).tolist() == [[0, 0]]
+    assert pickle.loads(pickle.dumps(m[0])).shape == (1, 2) and m != []
 
 
 def test_expressions_can_be_captured(rng):

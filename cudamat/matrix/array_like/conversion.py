@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from cudamat.matrix import errors, functions, storage
-from cudamat.matrix.operands import Shape, blank, buffer_of, refuse_transposed, view_of
+from cudamat.matrix.operands import Shape, blank, buffer_of, count_of, refuse_transposed, view_of
 from cudamat.matrix.storage import Storage, Transposition
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import ShapeError
@@ -29,13 +29,23 @@ class UnsupportedError(TypeError):
 
 def device_of(values: Any) -> Device:
     """Returns the device of the first matrix among the values, or else that of new matrices."""
-    matrices = (own.T if isinstance(own, Transposition) else own for own in values if isinstance(own, MATRICES))
-    return next((buffer_of(matrix).device for matrix in matrices), None) or storage.use_device()
+    devices = (buffer_of(stored(own)).device for own in values if isinstance(own, MATRICES))
+    return next(devices, None) or storage.use_device()
 
 
-def is_mask(matrix: Any) -> bool:
-    """Returns whether a matrix, or the matrix behind a `T`, is the result of a comparison."""
-    return (matrix.T if isinstance(matrix, Transposition) else matrix)._is_mask
+def stored(matrix: Any) -> CUDAMatrix:
+    """Returns a matrix itself, or the matrix behind a `T`."""
+    return matrix.T if isinstance(matrix, Transposition) else matrix
+
+
+def is_vector(value: Any) -> bool:
+    """Returns whether this is a row or a column that would have one axis in NumPy."""
+    return isinstance(value, MATRICES) and stored(value)._is_vector
+
+
+def marked(matrix: CUDAMatrix, is_vector: bool, is_mask: bool = False) -> CUDAMatrix:
+    matrix._is_vector, matrix._is_mask = is_vector, is_mask
+    return matrix
 
 
 def as_values(*operands: Any) -> list[Value]:
@@ -57,17 +67,33 @@ def uploaded(values: Any, device: Device) -> CUDAMatrix:
             f"A CUDAMatrix holds real numbers on two axes, not {array.dtype} of shape {array.shape}."
         )
     refuse_while_recording(device, "upload an array")
-    array = np.atleast_2d(array)
-    matrix = storage.matrix_on(device.array(array.ravel("F"), FLOAT32), array.shape)
-    matrix._is_mask = array.dtype == bool
-    return matrix
+    matrix = storage.matrix_on(device.array(array.ravel("F"), FLOAT32), np.atleast_2d(array).shape)
+    return marked(matrix, array.ndim < 2, array.dtype == bool)
 
 
 def transposed(x: CUDAMatrix) -> CUDAMatrix:
     """Returns the transpose, which for a row or a column shares its memory."""
-    result = view_of(x, x.shape[::-1]) if 1 in x.shape else x.transpose()
-    result._is_mask = x._is_mask
-    return result
+    return marked(view_of(x, x.shape[::-1]) if 1 in x.shape else x.transpose(), x._is_vector, x._is_mask)
+
+
+def oriented(vector: CUDAMatrix, as_column: bool) -> CUDAMatrix:
+    return vector if vector.shape[as_column] == 1 else transposed(vector)
+
+
+def aligned(values: list[Value], out: CUDAMatrix | Shape | None = None) -> list[Value]:
+    """Turns vectors so that they broadcast as in NumPy, except that a column stays one beside a matrix as tall."""
+    matrices = [own for own in (out, *values) if isinstance(own, Storage)]
+    others = [own.shape for own in matrices if not own._is_vector] + ([out] if isinstance(out, tuple) else [])
+
+    def turned(vector: CUDAMatrix) -> CUDAMatrix:
+        if not others:
+            first = next(own for own in matrices if count_of(own) == count_of(vector))
+            return oriented(vector, first.shape[1] == 1)
+        length = vector.shape[0]
+        is_row = any(rows != 1 or columns == length for rows, columns in others)
+        return oriented(vector, False) if is_row and all(rows != length for rows, _ in others) else vector
+
+    return [value if isinstance(value, float) or not value._is_vector else turned(value) for value in values]
 
 
 def broadcast_shape(*values: Value, out: Shape | None = None) -> Shape:

@@ -9,8 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cudamat.matrix import storage
-from cudamat.matrix.array_like.conversion import MATRICES, as_matrices, device_of, shape_error, uploaded
+from cudamat.matrix.array_like.conversion import (
+    MATRICES,
+    as_matrices,
+    device_of,
+    is_vector,
+    marked,
+    shape_error,
+    uploaded,
+)
 from cudamat.matrix.array_like.reductions import require_float32
+from cudamat.matrix.array_like.shapes import vstack
 from cudamat.matrix.operands import Shape
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.memory import Device
@@ -22,6 +31,8 @@ if TYPE_CHECKING:
 def array(values: Any, dtype: Any = None) -> CUDAMatrix:
     """Returns a new matrix with the values of a matrix, an array or nested lists."""
     require_float32(dtype)
+    if isinstance(values, list | tuple) and values and all(map(is_vector, values)):
+        return vstack(values)
     return as_matrices(values)[0].copy() if isinstance(values, MATRICES) else uploaded(values, storage.use_device())
 
 
@@ -32,7 +43,7 @@ def asarray(values: Any, dtype: Any = None) -> CUDAMatrix:
 
 
 def full(shape: int | Sequence[int], fill_value: Any, dtype: Any = None) -> CUDAMatrix:
-    return _filled(storage.use_device(), as_shape(shape), fill_value, dtype)
+    return marked(_filled(storage.use_device(), as_shape(shape), fill_value, dtype), np.size(shape) < 2)
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = None) -> CUDAMatrix:
@@ -44,7 +55,7 @@ def ones(shape: int | Sequence[int], dtype: Any = None) -> CUDAMatrix:
 
 
 def full_like(a: Any, fill_value: Any, dtype: Any = None) -> CUDAMatrix:
-    return _filled(device_of([a]), as_shape(np.shape(a)), fill_value, dtype)
+    return marked(_filled(device_of([a]), as_shape(np.shape(a)), fill_value, dtype), is_vector(a) or np.ndim(a) < 2)
 
 
 def zeros_like(a: Any, dtype: Any = None) -> CUDAMatrix:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from cudamat.matrix import storage
 from cudamat.matrix.array_like import creation, protocols, reductions, selection, shapes, ufuncs
-from cudamat.matrix.array_like.conversion import UnsupportedError, is_mask
+from cudamat.matrix.array_like.conversion import UnsupportedError, is_vector, stored
 from cudamat.matrix.storage import Transposition
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ Operator = Callable[[Any, Any], "CUDAMatrix"]
 
 def _operator(function: Operator) -> Operator:
     def method(self: Any, other: Any) -> Any:
+        if isinstance(other, list | tuple) and not other:  # Programs write `m != []`.
+            return NotImplemented
         try:
             return function(self, other)
         except UnsupportedError:
@@ -61,7 +64,8 @@ class ArrayLike:
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
     __neg__, __pos__, __abs__, __invert__ = map(_unary, ("negative", "positive", "absolute", "logical_not"))
-    __matmul__, __rmatmul__ = _operator(shapes.matmul), _operator(lambda x, y: shapes.matmul(y, x))
+    __matmul__, __rmatmul__ = _operator(shapes.operator_matmul), _operator(lambda x, y: shapes.matmul(y, x))
+    __imatmul__ = _operator(lambda x, y: ufuncs.compute("positive", x @ y, out=x))
     __getitem__: Callable[[Any, Any], Any] = selection.get_item
     __setitem__ = selection.set_item
     __hash__ = object.__hash__
@@ -71,17 +75,19 @@ class ArrayLike:
     clip = ufuncs.clip
 
     def __len__(self: Any) -> int:
-        return self.shape[0]
+        return math.prod(self.shape) if is_vector(self) else self.shape[0]
 
-    def __iter__(self: Any) -> Iterator[CUDAMatrix]:
-        return (self[row] for row in range(len(self)))
+    def __iter__(self: Any) -> Iterator[Any]:
+        return (
+            iter(np.asarray(self, np.float64).ravel()) if is_vector(self) else (self[row] for row in range(len(self)))
+        )
 
     def __contains__(self: Any, value: float) -> bool:
         return reductions.any(ufuncs.compute("equal", self, value))
 
     def __bool__(self: Any) -> bool:
         """Returns True, as programs for upstream cudamat expect, unless this is the result of a comparison."""
-        if not is_mask(self):
+        if not stored(self)._is_mask:
             return True
         if self.shape != (1, 1):
             raise ValueError(
@@ -93,15 +99,27 @@ class ArrayLike:
     def item(self: Any) -> float:
         if self.shape != (1, 1):
             raise ValueError(f"Only a matrix of shape (1, 1) is a number, and this has shape {self.shape}.")
-        return self[0, 0]
+        return float(self[0, 0])
 
     def __float__(self: Any) -> float:
         if self.shape != (1, 1):
             raise TypeError(f"Only a matrix of shape (1, 1) is a number, and this has shape {self.shape}.")
-        return self[0, 0]
+        return self.item()
 
-    def tolist(self: Any) -> list[list[float]]:
-        return np.asarray(self).tolist()
+    def __int__(self) -> int:
+        return int(float(self))
+
+    def tolist(self: Any) -> list[Any]:
+        return (np.asarray(self).ravel() if is_vector(self) else np.asarray(self)).tolist()
+
+    def astype(self, dtype: Any) -> CUDAMatrix:
+        """Returns a copy, which is float32 whichever type of float is asked for. `bool` gives a comparison's result."""
+        if np.dtype(dtype).kind != "b" and (np.dtype(dtype).kind != "f" or np.dtype(dtype).itemsize < 4):
+            raise TypeError(f"A CUDAMatrix holds float32; for {np.dtype(dtype)}, convert np.asarray(m).")
+        return ufuncs.compute("not_equal", self, 0) if np.dtype(dtype) == bool else ufuncs.compute("positive", self)
+
+    def fill(self, value: float) -> None:
+        self[...] = value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         return protocols.array_ufunc(ufunc, method, inputs, keywords)
@@ -117,7 +135,7 @@ class TransposedCUDAMatrix(Transposition, ArrayLike):
 
     __slots__ = ()
     sum, mean, max, min = reductions.sum, reductions.mean, reductions.max, reductions.min
-    argmax, argmin, dot = reductions.argmax, reductions.argmin, shapes.matmul
+    argmax, argmin, dot = reductions.argmax, reductions.argmin, shapes.operator_matmul
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self.T.__array__(dtype, copy).T

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudamat.matrix.array_like import creation, reductions, shapes, ufuncs
-from cudamat.matrix.array_like.conversion import MATRICES, UnsupportedError, is_mask
+from cudamat.matrix.array_like.conversion import MATRICES, UnsupportedError, is_vector, stored
 
 _BY_MODULE = {
     reductions: "sum mean var std max min argmax argmin count_nonzero any all cumsum",
@@ -23,7 +23,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.amax: reductions.max,
     np.amin: reductions.min,
     np.linalg.norm: reductions.norm,
-    np.dot: shapes.matmul,
+    np.dot: lambda a, b: shapes.matmul(a, b),
     np.copy: lambda a: creation.array(a),
     np.empty_like: lambda prototype, dtype=None: creation.zeros_like(prototype, dtype),
     np.round: lambda a: ufuncs.compute("rint", a),
@@ -60,10 +60,11 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: M
         except UnsupportedError:
             pass
     if method == "at" and isinstance(inputs[0], MATRICES):
-        ufunc.at(values := np.array(inputs[0]), *_downloaded(inputs[1:]))
+        target, indices, *operands = _downloaded(set(), tuple(inputs))
+        ufunc.at(values := np.array(target, np.float32), _as_integers(indices), *operands)
         inputs[0][...] = values  # type: ignore[index]
         return None
-    copies = tuple(np.array(out) if isinstance(out, MATRICES) else out for out in outs)
+    copies = tuple(np.array(_downloaded(set(), out), np.float32) if isinstance(out, MATRICES) else out for out in outs)
     result = _on_host(getattr(ufunc, method), inputs, {**keywords, "out": copies} if outs else keywords)
     for out, copy in zip(outs, copies, strict=True):
         if out is not copy:
@@ -84,6 +85,14 @@ def _ufunc_on_device(ufunc: np.ufunc, method: str, inputs: Sequence[Any], out: A
     raise UnsupportedError
 
 
+def _as_integers(index: Any) -> Any:
+    """Converts the indices that were matrices, such as those from `argmax`."""
+    if isinstance(index, tuple):
+        return tuple(map(_as_integers, index))
+    is_whole = isinstance(index, np.ndarray) and index.dtype == np.float32 and (index == np.floor(index)).all()
+    return index.astype(np.int64) if is_whole else index
+
+
 @functools.cache
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(function)
@@ -98,17 +107,26 @@ def _takes(function: Callable[..., Any], arguments: Sequence[Any], keywords: Map
 
 
 def _on_host(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    return function(*_downloaded(arguments), **{name: _downloaded(value) for name, value in keywords.items()})
+    given = [*arguments, *keywords.values()]
+    download = functools.partial(
+        _downloaded, {own.shape for own in given if hasattr(own, "shape") and not is_vector(own)}
+    )
+    return function(*download(arguments), **{name: download(value) for name, value in keywords.items()})
 
 
-def _downloaded(value: Any) -> Any:
-    """Replaces matrices with copies. They are read-only, so a function that writes fails, and loses no write."""
+def _downloaded(shapes_beside: set[tuple[int, ...]], value: Any) -> Any:
+    """Replaces matrices with copies. They are read-only, so a function that writes fails, and loses no write.
+
+    A vector gets one axis, unless an argument that is not a vector has its very shape.
+    """
     if isinstance(value, list | tuple | deque) and not hasattr(value, "_fields"):
-        return (tuple if isinstance(value, tuple) else list)(map(_downloaded, value))
+        return (tuple if isinstance(value, tuple) else list)(_downloaded(shapes_beside, own) for own in value)
     if not isinstance(value, MATRICES):
         return value
     array = np.asarray(value)
-    if is_mask(value) and (array == (array != 0)).all():  # A method may have changed it since.
+    if is_vector(value) and array.shape not in shapes_beside:
+        array = array.ravel()
+    if stored(value)._is_mask and (array == (array != 0)).all():  # A method may have changed it since.
         array = array != 0
     array.flags.writeable = False
     return array

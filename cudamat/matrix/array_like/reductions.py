@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cudamat.matrix import functions
-from cudamat.matrix.array_like.conversion import UnsupportedError, as_matrices, expanded, transposed
+from cudamat.matrix.array_like.conversion import (
+    UnsupportedError,
+    as_matrices,
+    expanded,
+    is_vector,
+    marked,
+    oriented,
+    shape_error,
+    transposed,
+)
 from cudamat.matrix.array_like.ufuncs import compute
 from cudamat.matrix.operands import count_of, view_of
 from cudamat.matrix.storage import Transposition
@@ -60,7 +69,7 @@ def argmin(a: Any, axis: Axis = None, out: Any = None, *, keepdims: bool = False
 
 def count_nonzero(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
     counts = sum(compute("not_equal", a, 0), axis, keepdims=keepdims)
-    return int(counts) if isinstance(counts, float) else counts
+    return np.int64(counts) if isinstance(counts, float) else counts
 
 
 def any(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
@@ -72,16 +81,21 @@ def all(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
 
 
 def norm(x: Any, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Any:
-    if ord not in (None, "fro" if plain_axis(axis) is None else 2):
+    if ord not in (None, "fro" if axis is None and not is_vector(x) else 2):
         raise UnsupportedError(f"The device has only the Euclidean norm, not that of order {ord}.")
     return _reduce(lambda x, axis: x.euclid_norm() if axis is None else x.sqsum(axis) ** 0.5, x, axis, None, keepdims)
 
 
 def cumsum(a: Any, axis: int | None = None) -> CUDAMatrix:
-    (x,), axis = as_matrices(a), plain_axis(axis)
-    if axis == 0:
-        return x.cumsum(0)
-    return transposed((transposed(x) if axis else view_of(transposed(x), (count_of(x), 1))).cumsum(0))
+    (x,), axis = as_matrices(a), axis_of(a, axis)
+    if axis is not None:
+        return transposed(transposed(x).cumsum(0)) if axis else x.cumsum(0)
+    return oriented(marked(view_of(transposed(x), (count_of(x), 1)).cumsum(0), True), x._is_vector and x.shape[1] == 1)
+
+
+def axis_of(a: Any, axis: Axis) -> int | None:
+    """Works like `plain_axis`. The only axis of a vector is the whole."""
+    return None if is_vector(a) and axis in (0, -1) else plain_axis(axis)
 
 
 def plain_axis(axis: Axis) -> int | None:
@@ -101,14 +115,19 @@ def require_float32(dtype: Any) -> None:
 
 def _reduce(reduce: Callable[..., Any], a: Any, axis: Axis, out: Any, keepdims: bool) -> Any:
     """Calls `reduce(matrix, axis)`. For a `T`, it reduces the other axis of its matrix, which needs no copy."""
-    is_flipped, axis = isinstance(a, Transposition), plain_axis(axis)
+    is_flipped, axis = isinstance(a, Transposition), axis_of(a, axis)
     (x,) = as_matrices(a.T if is_flipped else a)
-    if axis is None:
-        result = expanded(float(reduce(x, None)), (1, 1), x) if keepdims else reduce(x, None)
+    result: Any
+    if axis is not None:
+        result = marked(transposed(reduce(x, 1 - axis)) if is_flipped else reduce(x, axis), not keepdims)
+    elif keepdims:
+        result = marked(expanded(float(reduce(x, None)), (1, 1), x), x._is_vector)
     else:
-        result = transposed(reduce(x, 1 - axis)) if is_flipped else reduce(x, axis)
+        result = np.asarray(reduce(x, None))[()]
     if out is None:
         return result
+    if np.size(out) != np.size(result):
+        raise shape_error(f"The result has shape {np.shape(result)}, and `out` has shape {out.shape}.")
     out[...] = result
     return out
 
@@ -135,6 +154,6 @@ def _extreme(x: CUDAMatrix, axis: int | None, is_largest: bool, wants_index: boo
 
 
 def _position(a: Any, axis: Axis, out: Any, keepdims: bool, is_largest: bool) -> Any:
-    if plain_axis(axis) is None and not isinstance(a, Transposition):  # NumPy counts the elements row by row.
+    if axis_of(a, axis) is None and not isinstance(a, Transposition):  # NumPy counts the elements row by row.
         a = transposed(*as_matrices(a))
     return _reduce(functools.partial(_extreme, is_largest=is_largest, wants_index=True), a, axis, out, keepdims)

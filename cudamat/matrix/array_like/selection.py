@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import math
 import operator
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cudamat.matrix import float_indices
-from cudamat.matrix.array_like.conversion import MATRICES, Value, as_values, broadcast_shape, expanded, is_mask
+from cudamat.matrix.array_like.conversion import (
+    MATRICES,
+    Value,
+    aligned,
+    apply_formula,
+    as_values,
+    broadcast_shape,
+    expanded,
+    is_vector,
+    marked,
+    stored,
+)
 from cudamat.matrix.operands import Shape, blank, buffer_of, refuse_transposed, run, view_of
 from cudamat.matrix.storage import Storage, Transposition
 from cudamat.runtime.dtypes import INT64
@@ -19,6 +31,10 @@ if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
 
 Index = int | range | np.ndarray
+
+
+class _FloatIndices(np.ndarray):
+    """Holds the whole numbers of a matrix that serves as an index."""
 
 
 class Selection(NamedTuple):
@@ -58,10 +74,14 @@ class Selection(NamedTuple):
         first = self.first + top * self.down + left * self.across if all(shape) else 0
         return Selection(self.matrix, shape, first, self.down * step_down, self.across * step_across, *lists)  # type: ignore[arg-type]
 
+    @property
+    def is_contiguous(self) -> bool:
+        rows, columns = self.shape
+        return self.is_basic and (rows < 2 or self.down == 1) and (columns < 2 or self.across == rows)
+
     def read(self) -> CUDAMatrix:
         """Returns a view if the elements are contiguous, and otherwise a copy."""
-        rows, columns = self.shape
-        if self.is_basic and (rows < 2 or self.down == 1) and (columns < 2 or self.across == rows):
+        if self.is_contiguous:
             return view_of(self.matrix, self.shape, self.first)
         out = blank(self.matrix, self.shape)
         run("gather_strided", self._cells, self.matrix, out, *self._location(self.rows, self.columns))
@@ -71,7 +91,11 @@ class Selection(NamedTuple):
         """Assigns a value that broadcasts to the shape. Of an index that is repeated, the last counts."""
         if not isinstance(value, float) and 1 in self.shape and value.shape == self.shape[::-1]:
             value = view_of(value, self.shape)  # NumPy's vectors have no orientation.
+        (value,) = aligned([value], self.shape)
         broadcast_shape(value, out=self.shape)
+        if self.is_contiguous:
+            apply_formula("assign", view := self.read(), value, view)
+            return
         values = (None, value) if isinstance(value, float) else (expanded(value, self.shape, self.matrix), 0)
         lists = [None if own is None else _without_repeats(own) for own in (self.rows, self.columns)]
         run("scatter_strided", self._cells, *values, self.matrix, *self._location(*lists))
@@ -98,19 +122,25 @@ def selections_of(x: Any) -> list[Selection]:
 
 
 def get_item(x: Any, key: Any) -> CUDAMatrix | float:
-    indices = _indices(key, x.shape)
+    if is_vector(x) and (axis := _new_axis(key)) is not None:
+        whole = get_item(x if x.shape[axis] == 1 else x.T if isinstance(x, Storage) else stored(x), np.s_[:, :])
+        assert not isinstance(whole, float)
+        return whole
+    indices = _indices(key, x)
     own, *origins = (whole.part(*indices) for whole in selections_of(x))
-    result = own.read()
-    if all(isinstance(index, int) for index in indices):
-        return float(np.asarray(result)[0, 0])
-    parent = x.T if isinstance(x, Transposition) else x
-    is_view = buffer_of(result).memory is buffer_of(parent).memory
-    if is_view:
-        result.sliceof = getattr(parent, "sliceof", parent)
+    result, axes = (
+        own.read(),
+        [np.ndim(index) if isinstance(index, np.ndarray) else int(isinstance(index, range)) for index in indices],
+    )
+    if not any(axes):
+        return np.float64(np.asarray(result)[0, 0])
+    if is_view := own.is_contiguous and not isinstance(key, Integral):
+        result.sliceof = getattr(stored(x), "sliceof", stored(x))
+    elif own.is_contiguous:  # A shuffle exchanges x[i] and x[j], which must not be views then.
+        result = result.copy()
     if own.is_basic:
         result._origin = origins[0] if origins else None if is_view else own
-    result._is_mask = parent._is_mask
-    return result
+    return marked(result, (max(axes) if own.is_paired else sum(axes)) == 1, stored(x)._is_mask)
 
 
 def set_item(x: Any, key: Any, operand: Any) -> None:
@@ -122,15 +152,30 @@ def set_item(x: Any, key: Any, operand: Any) -> None:
     ):  # This needs no download.
         run("choose", x.shape, key, expanded(value, x.shape, key), x, x)
         return
-    indices = _indices(key, x.shape)
+    indices = _indices(key, x)
     value = value.copy() if wholes[1:] and not isinstance(value, float) else value  # The first write may change it.
     for whole in wholes:
         whole.part(*indices).write(value)
 
 
-def _indices(key: Any, shape: Shape) -> tuple[Index, Index]:
+def _new_axis(key: Any) -> int | None:
+    """Returns where the key adds an axis to a vector, as `[:, None]` does."""
+    parts = key if isinstance(key, tuple) else (key,)
+    kinds = [
+        None if part is None else part is Ellipsis or (isinstance(part, slice) and part == slice(None))
+        for part in parts
+    ]
+    return kinds.index(None) if kinds in ([None], [None, True], [True, None]) else None
+
+
+def _indices(key: Any, x: Any) -> tuple[Index, Index]:
     """Returns an index for each axis, which is checked and has no negative values."""
-    parts = [_on_host(part) for part in (key if isinstance(key, tuple) else (key,))]
+    parts, shape = [_on_host(part) for part in (key if isinstance(key, tuple) else (key,))], x.shape
+    if is_vector(x) and len(own := [part for part in parts if part is not Ellipsis] or [slice(None)]) == 1:
+        index = _index(own[0], math.prod(shape), 0)
+        if isinstance(index, np.ndarray) and index.ndim > 1:
+            return (index, 0 * index) if shape[1] == 1 else (0 * index, index)
+        return (index, 0) if shape[1] == 1 else (0, index)
     if isinstance(mask := parts[0] if len(parts) == 1 else None, np.ndarray) and mask.dtype == bool and mask.ndim == 2:
         if mask.shape == (shape[0], 1):
             return np.flatnonzero(mask), range(shape[1])
@@ -147,31 +192,38 @@ def _indices(key: Any, shape: Shape) -> tuple[Index, Index]:
             np.broadcast_shapes(rows.shape, columns.shape)
         except ValueError:
             raise IndexError(f"Lists of shapes {rows.shape} and {columns.shape} cannot be paired.") from None
-    elif any(np.ndim(own) > 1 for own in (rows, columns) if isinstance(own, np.ndarray)):
-        raise IndexError("A list of indices must have one axis, unless the other index is a list too.")
-    return rows, columns
+        return rows, columns
+    return _flat(rows), _flat(columns)
+
+
+def _flat(index: Index) -> Index:
+    if not isinstance(index, np.ndarray) or max(index.shape) == index.size:
+        return index.ravel() if isinstance(index, np.ndarray) else index
+    raise IndexError("A list of indices must be a row or a column, unless the other index is a list too.")
 
 
 def _on_host(part: Any) -> Any:
-    """Turns a list or a matrix into an array. A matrix is a mask, or a vector of whole numbers."""
+    """Turns a list or a matrix into an array. A matrix is a mask, or holds whole numbers."""
     if isinstance(part, list | tuple | range):
         return np.asarray(part) if len(part) else np.empty(0, np.int64)
     if not isinstance(part, MATRICES):
         return part
-    values = np.asarray(part)
-    if is_mask(part):
+    values = np.asarray(part).ravel() if is_vector(part) else np.asarray(part)
+    if stored(part)._is_mask and (values == (values != 0)).all():  # A method may have changed it since.
         return values != 0
-    if 1 not in values.shape or not ((np.abs(values) < float_indices.MAX_EXACT) & (values == values // 1)).all():
-        raise IndexError(
-            "A matrix that indexes must be a comparison's result, or a vector of whole numbers below 2^24."
-        )
-    return values.ravel().astype(np.int64)
+    if not ((np.abs(values) < float_indices.MAX_EXACT) & (values == np.floor(values))).all():
+        raise IndexError("A matrix that indexes must be a comparison's result, or hold whole numbers below 2^24.")
+    return values.view(_FloatIndices)
 
 
 def _index(part: Any, size: int, axis: int) -> Index:
     if isinstance(part, slice):
         return range(*part.indices(size))
     indices = np.asarray(part)
+    if isinstance(part, _FloatIndices):
+        if indices.size == size > 1 and (indices == (indices != 0)).all():
+            raise IndexError("A matrix of 0 and 1 may be a mask or indices. Write k > 0 for a mask, or give integers.")
+        indices = indices.astype(np.int64)
     if indices.dtype == bool and indices.ndim:
         if indices.size != size or max(indices.shape) < size:
             raise IndexError(f"A mask of shape {indices.shape} does not fit axis {axis}, which has size {size}.")

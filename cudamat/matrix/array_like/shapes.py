@@ -13,7 +13,11 @@ from cudamat.matrix.array_like.conversion import (
     UnsupportedError,
     as_matrices,
     device_of,
+    is_vector,
+    marked,
+    oriented,
     shape_error,
+    stored,
     transposed,
     uploaded,
 )
@@ -24,19 +28,34 @@ if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
 
 
-def matmul(a: Any, b: Any) -> CUDAMatrix:
-    """Returns a @ b. An array with one axis is a row on the left, and a column on the right."""
+def matmul(a: Any, b: Any, keeps_fitting_shapes: bool = False) -> Any:
+    """Returns the product. A vector is a row on the left and a column on the right, and two vectors give a number."""
     if not all(isinstance(own, MATRICES) or (isinstance(own, np.ndarray | list) and np.ndim(own)) for own in (a, b)):
         raise UnsupportedError("A matmul takes two matrices or arrays.")
-    device = device_of((a, b))
-    a = a if isinstance(a, MATRICES) else uploaded(a, device)
-    b = b if isinstance(b, MATRICES) else uploaded(np.transpose(b), device).T
-    return functions.dot(a, b)
+    a, b = (own if isinstance(own, MATRICES) else uploaded(own, device_of((a, b))) for own in (a, b))
+    if keeps_fitting_shapes and a.shape[1] == b.shape[0]:
+        product = functions.dot(a, b)
+        return marked(product, 1 in product.shape and (is_vector(a) or is_vector(b)))
+    a, b = (
+        oriented(as_matrices(own)[0], is_right) if is_vector(own) else own for own, is_right in ((a, False), (b, True))
+    )
+    if a.shape[1] != b.shape[0]:
+        raise shape_error(f"Cannot multiply {a.shape} by {b.shape}.")
+    product = marked(functions.dot(a, b), is_vector(a) or is_vector(b))
+    return product[0] if is_vector(a) and is_vector(b) else product
+
+
+def operator_matmul(a: Any, b: Any) -> Any:
+    """Returns a @ b, which for two matrices that are not vectors, or whose shapes fit, is `cudamat.dot`."""
+    are_matrices = isinstance(a, MATRICES) and isinstance(b, MATRICES)
+    if are_matrices and (stored(a)._transposed or stored(b)._transposed):
+        return functions.dot(a, b)
+    return matmul(a, b, are_matrices)
 
 
 def outer(a: Any, b: Any) -> CUDAMatrix:
     left, right = map(ravel, as_matrices(a, b))
-    return transposed(left) * right
+    return marked(transposed(left), False) * marked(right, False)
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Any:
@@ -50,10 +69,10 @@ def reshape(a: Any, shape: Any, order: str = "C") -> CUDAMatrix:
     if order not in ("C", "F") or np.size(shape) > 2:
         raise UnsupportedError("The device reshapes to one or two axes, in C or Fortran order.")
     (x,) = as_matrices(a)
-    rows, columns = (1, 1, *np.broadcast_to(0, count_of(x)).reshape(shape).shape)[-2:]
+    sizes = np.broadcast_to(0, count_of(x)).reshape(shape).shape
+    rows, columns = (1, 1, *sizes)[-2:]
     result = view_of(x.copy(), (rows, columns)) if order == "F" else transposed(view_of(x.transpose(), (columns, rows)))
-    result._is_mask = x._is_mask
-    return result
+    return marked(result, len(sizes) < 2, x._is_mask)
 
 
 def ravel(a: Any, order: str = "C") -> CUDAMatrix:
@@ -62,8 +81,9 @@ def ravel(a: Any, order: str = "C") -> CUDAMatrix:
 
 def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> CUDAMatrix:
     parts = as_matrices(*arrays)
-    if (axis := plain_axis(axis)) is None:
+    if is_flat := axis is None or all(map(is_vector, parts)):
         parts, axis = [*map(ravel, parts)], 1
+    axis = plain_axis(axis) or 0
     if len({part.shape[1 - axis] for part in parts}) > 1:
         raise shape_error(f"Cannot join {' and '.join(str(part.shape) for part in parts)} along axis {axis}.")
     length, other = sum(part.shape[axis] for part in parts), parts[0].shape[1 - axis]
@@ -71,11 +91,12 @@ def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> CUDAMatrix:
     for part in parts:
         span = slice(start, start := start + part.shape[axis])
         result[(..., span) if axis else span] = part
-    return result
+    return marked(result, is_flat, all(part._is_mask for part in parts))
 
 
 def vstack(tup: Sequence[Any]) -> CUDAMatrix:
-    return concatenate(tup, 0)
+    parts = as_matrices(*tup)
+    return concatenate([marked(ravel(own), False, own._is_mask) if own._is_vector else own for own in parts], 0)
 
 
 def hstack(tup: Sequence[Any]) -> CUDAMatrix:

@@ -6,7 +6,16 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from cudamat.matrix.array_like.conversion import Value, apply_formula, as_values, broadcast_shape, expanded
+from cudamat.matrix.array_like.conversion import (
+    Value,
+    aligned,
+    apply_formula,
+    as_values,
+    broadcast_shape,
+    expanded,
+    is_vector,
+    marked,
+)
 from cudamat.matrix.array_like.selection import selections_of
 from cudamat.matrix.functions import FORMULAS
 from cudamat.matrix.operands import blank, run
@@ -47,7 +56,7 @@ def compute(name: str, *operands: Any, out: Any = None) -> CUDAMatrix:
     if out is None or (isinstance(out, Storage) and not out._origin):
         return _formula(name, values, out)  # type: ignore[arg-type]
     wholes = selections_of(out)
-    result = _formula(name, values, blank(wholes[0].matrix, out.shape))
+    result = _formula(name, values, marked(blank(wholes[0].matrix, out.shape), is_vector(out)))
     for whole in wholes:
         whole.write(result)
     return out
@@ -59,17 +68,18 @@ def update(name: str, x: Any, operand: Any) -> Any:
     _, value = as_values(own.matrix, operand)
     if isinstance(x, Storage) and not origins:
         return _formula(name, [x, value], x)  # type: ignore[arg-type, list-item]
-    results = [_formula(name, [whole.read(), value], blank(own.matrix, own.shape)) for whole in (own, *origins)]
+    operands = [marked(whole.read(), is_vector(x)) for whole in (own, *origins)]
+    results = [_formula(name, [old, value], marked(blank(old, old.shape), is_vector(x))) for old in operands]
     for whole, result in zip((own, *origins), results, strict=True):
         whole.write(result)
     return x
 
 
 def where(condition: Any, x: Any, y: Any, /) -> CUDAMatrix:
-    values = as_values(condition, x, y)
+    values = aligned(as_values(condition, x, y))
     like, shape = _first_matrix(values), broadcast_shape(*values)
     run("choose", shape, *(expanded(value, shape, like) for value in values), out := blank(like, shape))
-    return out
+    return marked(out, _are_vectors(values))
 
 
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -79,6 +89,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: 
 
 
 def _formula(name: str, values: list[Value], out: CUDAMatrix | None) -> CUDAMatrix:
+    values = aligned(values, out)
     like = _first_matrix(values) if out is None else out
     name, x, y = REWRITES[name](*values) if name in REWRITES else (name, values[0], (*values, 0.0)[1])
     if name == "power" and isinstance(y, float) and y in (2, 0.5):  # These are rounded correctly, as in NumPy.
@@ -87,8 +98,12 @@ def _formula(name: str, values: list[Value], out: CUDAMatrix | None) -> CUDAMatr
     if name in MIRRORED and getattr(x, "shape", None) != shape:
         name, x, y = MIRRORED[name], y, x
     result = apply_formula(name, expanded(x, shape, like), y, blank(like, shape) if out is None else out)
-    result._is_mask = name in COMPARISONS
-    return result
+    return marked(result, _are_vectors(values) if out is None else out._is_vector, name in COMPARISONS)
+
+
+def _are_vectors(values: list[Value]) -> bool:
+    """Returns whether the result is a vector, because the operands are vectors that lie the same way."""
+    return all(isinstance(own, float) or own._is_vector for own in values) and 1 in broadcast_shape(*values)
 
 
 def _first_matrix(values: list[Value]) -> CUDAMatrix:
