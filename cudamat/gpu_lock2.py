@@ -1,6 +1,7 @@
 """Provides advisory locks on GPUs between processes. Each is a symbolic link `gpu_lock_<id>` in shared memory.
 
 Boards are numbered as `cuda_set_device` numbers them, so all who share locks must have the same CUDA_VISIBLE_DEVICES.
+The CPU is never locked: every program that runs on it gets board 0.
 """
 
 import atexit
@@ -31,6 +32,8 @@ def obtain_lock_id(pid: int | None = None, pref: int = 0) -> int:
 
     Returns the board, or -1 if none is free.
     """
+    if not gpu_count():
+        return 0
     token, holder = uuid.uuid4().hex, os.getpid() if pid is None else int(pid)
     board = _lock(pref, token)
     if board >= 0:
@@ -45,11 +48,16 @@ def obtain_lock_id(pid: int | None = None, pref: int = 0) -> int:
 
 def obtain_lock_id_to_hog(pref: int = 0) -> int:
     """Works like `obtain_lock_id`, but the lock lasts until `free_lock`."""
-    return _lock(pref, os.devnull)
+    return _lock(pref, os.devnull) if gpu_count() else 0
 
 
 def free_lock(id: int) -> bool:
-    """Removes a board's lock. Returns whether there was a lock that this user could remove."""
+    """Removes a board's lock. Returns whether there was a lock that this user could remove.
+
+    On the CPU it returns True and removes nothing, because a lock on board 0 belongs to a program on a GPU.
+    """
+    if not gpu_count():
+        return True
     try:
         _link(id).unlink()
     except OSError:
@@ -61,6 +69,8 @@ def owner_of_lock(id: int) -> str:
     """Returns the name of the user who holds a board's lock, or "" if the board is free."""
     import pwd
 
+    if not gpu_count():
+        return ""
     try:
         user = _link(id).lstat().st_uid
     except OSError:

@@ -37,8 +37,19 @@ def test_a_lock_ends_with_its_holder_but_spares_a_later_lock(three_boards):
 
 def test_a_program_frees_its_own_lock_as_it_ends(tmp_path):
     program = "import sys, pathlib, cudamat; g = cudamat.gpu_lock2; g.LOCK_FOLDER = pathlib.Path(sys.argv[1]); "
-    printed = subprocess.check_output([sys.executable, "-c", program + "print(g.obtain_lock_id())", tmp_path])
-    assert (printed, os.listdir(tmp_path)) == (b"0\n", [])
+    program += "g.gpu_count = lambda: 1; print(g.obtain_lock_id(), g.obtain_lock_id())"
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path])
+    assert (printed, os.listdir(tmp_path)) == (b"0 -1\n", [])
+
+
+def test_the_cpu_is_shared_and_leaves_the_locks_of_gpus_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_lock2, "LOCK_FOLDER", tmp_path)
+    monkeypatch.setenv("CUDAMAT_DEVICE", "cpu")
+    boards = [gpu_lock.obtain_lock_id(), gpu_lock.obtain_lock_id(pref=1), gpu_lock.obtain_lock_id_to_hog()]
+    assert (boards, os.listdir(tmp_path)) == ([0, 0, 0], [])
+    (tmp_path / "gpu_lock_0").symlink_to(os.devnull)
+    assert [gpu_lock.obtain_lock_id(), gpu_lock.owner_of_lock(0), gpu_lock.free_lock(0)] == [0, "", True]
+    assert os.listdir(tmp_path) == ["gpu_lock_0"]
 
 
 def test_statistics(tmp_path, monkeypatch, three_boards):
