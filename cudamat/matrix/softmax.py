@@ -8,6 +8,8 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from cudamat.matrix import errors, float_indices, functions
 from cudamat.matrix.operands import assert_shape, count_of, expect, in_place, refuse_transposed, run
 
@@ -27,9 +29,16 @@ def apply_softmax(x: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix
 
 
 def apply_softmax_row_major(
-    x: CUDAMatrix, target: CUDAMatrix | None = None, num_slices: int | None = None
+    x: CUDAMatrix, target: CUDAMatrix | int | None = None, num_slices: int | None = None
 ) -> CUDAMatrix:
-    """Computes each row's softmax. With `num_slices`, the elements are read as a matrix with that many columns."""
+    """Computes each row's softmax. With `num_slices`, the elements are read as a matrix with that many columns.
+
+    An integer in the target's place is `num_slices`, as in an older fork.
+    """
+    if isinstance(target, int | np.integer):
+        if num_slices is not None:
+            raise TypeError(f"num_slices was given twice, as {target} and as {num_slices!r}; give only one.")
+        num_slices, target = int(target), None
     refuse_transposed(x)
     (samples, classes), out = x.shape, _output(x, target)
     if num_slices is not None:

@@ -45,6 +45,17 @@ def test_softmax_in_slices(rng):
         cm.softmax(matrix)
 
 
+@pytest.mark.parametrize("slices", [3, np.int64(3)])
+def test_an_integer_in_the_targets_place_is_the_number_of_slices(rng, slices):
+    matrix, x = pair(rng, (5, 12))
+    assert matrix.apply_softmax_row_major(slices) is matrix
+    assert_holds(matrix, special.softmax(x.reshape((20, 3), order="F"), 1).reshape(x.shape, order="F"))
+    with pytest.raises(TypeError, match="given twice"):
+        matrix.apply_softmax_row_major(slices, num_slices=3)
+    with pytest.raises(CUDAMatException, match="0 slices"):
+        matrix.apply_softmax_row_major(0)
+
+
 def test_labels_that_are_out_of_range():
     matrix, labels = CUDAMatrix(np.full((2, 4), 0.5)), row([-1, 2, np.nan, 1e30])
     assert np.isnan(matrix.get_softmax_cross_entropy(labels, cm.empty((1, 4))).asarray()).all()
