@@ -39,7 +39,7 @@ ctypedef void (*ConvPass)(Images, Images, const Output&, Window) except + nogil
 
 
 def limit_vector_lanes(int lanes):
-    """Limits convolutions to vectors of `lanes` floats, for tests. Returns whether the processor has such vectors."""
+    """Limits the loops to vectors of `lanes` floats, for tests. Returns whether the processor has such vectors."""
     global lane_limit
     lane_limit = max(lanes, 1)
     return lanes <= lanes_of_processor()

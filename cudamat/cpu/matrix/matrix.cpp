@@ -1,9 +1,10 @@
-// The loops of CUDAMatrix.
+// The elementwise loops, copies and GEMMs of CUDAMatrix.
 #include "matrix/matrix.hpp"
 
 #include <string.h>
 
 #include "common/dispatch.hpp"
+#include "matrix/vector_formulas.hpp"
 
 namespace {
 
@@ -11,6 +12,9 @@ namespace {
 template <int FORMULA> void apply_to_run(const Elementwise op, i64 first, i64 length, const float* v, float scalar) {
   const float* x = op.x + first;
   float* out = op.out + first;
+  if constexpr (has_vector_formula(FORMULA)) {
+    if (op.keep == 0) return apply_vector_formula(FORMULA, {x, v, out, length, scalar, op.coefficients});
+  }
   const auto result = [&](i64 i, float value) { return apply_formula(FORMULA, x[i], value, op.coefficients); };
   if (op.keep != 0) {
     for (i64 i = 0; i < length; ++i) out[i] = result(i, v ? v[i] : scalar) + op.keep * out[i];
@@ -42,32 +46,6 @@ FOR_EACH_INSTRUCTION_SET void apply_to_range(const Elementwise& op, int spread, 
   }
 }
 
-template <class Result> void reduce_runs(const Reduction& op, i64 first, i64 last) {
-  for (i64 j = first; j < last; ++j) {
-    Result result;
-    if constexpr (Result::IS_SUM) {
-      double sum = 0;
-#pragma omp simd reduction(+ : sum)
-      for (i64 i = 0; i < op.length; ++i) sum += Result::term(op, j * op.across + i);
-      result.take(sum, 0);
-    } else {
-      for (i64 i = 0; i < op.length; ++i) result.take(Result::term(op, j * op.across + i), i);
-    }
-    result.finish(op, j);
-  }
-}
-
-template <class Result> void reduce_side_by_side(const Reduction& op, i64 first, i64 last) {
-  constexpr i64 WIDTH = 512;
-  for (i64 start = first; start < last; start += WIDTH) {
-    Result results[WIDTH];
-    const i64 width = smaller(WIDTH, last - start);
-    for (i64 i = 0; i < op.length; ++i)
-      for (i64 j = 0; j < width; ++j) results[j].take(Result::term(op, start + j + i * op.along), i);
-    for (i64 j = 0; j < width; ++j) results[j].finish(op, start + j);
-  }
-}
-
 }  // namespace
 
 void cpu::elementwise(int formula, int spread, const Elementwise& op) {
@@ -75,16 +53,6 @@ void cpu::elementwise(int formula, int spread, const Elementwise& op) {
   with_constant<FORMULA_COUNT>(formula, [&](auto chosen) { apply = apply_to_range<decltype(chosen)::value>; });
   const i64 cost = formula >= POWER || spread >= UNIFORM ? 16 : 1;
   parallel_for(op.size, cost, [&](i64 first, i64 last) { apply(op, spread, first, last); });
-}
-
-void cpu::reduce(int reducer, const Reduction& op) {
-  with_constant<REDUCER_COUNT>(reducer, [&](auto chosen) {
-    using Result = Partial<decltype(chosen)::value, double>;
-    parallel_for(op.count, op.length, [&](i64 first, i64 last) {
-      if (op.along == 1) reduce_runs<Result>(op, first, last);
-      else reduce_side_by_side<Result>(op, first, last);
-    });
-  });
 }
 
 void cpu::copy_block(const Block& op) {

@@ -10,6 +10,7 @@ namespace cpu {
 
 void elementwise(int formula, int spread, const Elementwise& op);
 void reduce(int reducer, const Reduction& op);
+void softmax(const float* x, float* out, i64 samples, i64 classes, bool samples_are_rows);
 void copy_block(const Block& op);
 void gemm(const Gemm& op);
 void local_norm(const LocalNorm& op);
