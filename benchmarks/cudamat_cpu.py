@@ -50,7 +50,10 @@ def operations(rows: int, columns: int) -> dict[str, tuple[Call, Call]]:
         (OF_FRACTIONS, (f, 0), (fractions,)),
     ):
         for name in names.split():
-            calls[name] = partial(apply_formula, name, *ours, target), partial(getattr(np, name), *theirs, out=out)
+            calls[name] = (
+                partial(apply_formula, name, ours[0], ours[1], target),
+                partial(getattr(np, name), *theirs, out=out),
+            )
     for power in 2, 0.5, -1, 1, 3, 1.7:
         calls[f"pow {power}"] = partial(cm.pow, f, power, target), partial(np.power, fractions, power, out=out)
     for axis in 0, 1:

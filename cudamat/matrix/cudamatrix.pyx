@@ -55,13 +55,11 @@ cdef operate(int formula, Storage x, other, str method, bint in_place=False):
 
 cdef along(int reducer, Storage x, axis, target, dict options, like_numpy, float mult=1, bint wants_index=False):
     """Reduces axis 0 or 1 as upstream cudamat does, and leaves other calls to the function `like_numpy`."""
-    if axis in (-1, -2) and not x._is_vector:
-        axis += 2
-    if (axis != 0 and axis != 1) or (options and options.keys() != {"keepdims"}):
+    if options or (axis != 0 and axis != 1):
         result = like_numpy(x, axis, **{"out": target, **options})
         return result if mult == 1 else result.__imul__(mult) if isinstance(result, Storage) else result * mult
     cdef Storage line = reduction(reducer, x, axis, target, mult, 0, wants_index)
-    line._is_vector |= target is None and not (options and options["keepdims"])
+    line._is_vector |= target is None
     return line
 
 
@@ -375,7 +373,7 @@ cdef class CUDAMatrix(Storage):
         reduction(k.SUM_OF_SQUARES, mat, axis, self, mult, p)
 
     def max(self, axis=None, target=None, **options):
-        """Returns the maxima. Along an axis NaN is skipped, here and in `min`, `argmax` and `argmin`."""
+        """Returns the maxima. With just axis 0 or 1, NaN is skipped, here and in `min`, `argmax` and `argmin`."""
         return along(k.LARGEST, self, axis, target, options, reductions.max)
 
     def min(self, axis=None, target=None, **options):
