@@ -49,8 +49,8 @@ part_sanitize_rest() { sanitize tests/network tests/streams tests/matrix; }
 part_jpeg() {
     pytest -n 12 -m gpu tests/photos
     sanitize tests/photos/test_device_jpeg.py
-    benchmark jpeg_decoding "${PHOTOS:?name a folder of images}"
-    benchmark jpeg_decoding "$PHOTOS" --side 4000 --distinct 16 --count 1024
+    benchmark jpeg_decoding "${PHOTOS:?name a folder of images}" --subsampling 4:4:4 --count 8192
+    benchmark jpeg_decoding "$PHOTOS" --side 4000 --distinct 16 --count 256
 }
 
 part_package() {
@@ -84,9 +84,10 @@ part_accuracy() {
 }
 
 part_photos() {
-    benchmark photos_extract "${PHOTOS:?name a folder of images}" ${MODEL:+--model "$MODEL"}
-    benchmark photos_extract "$PHOTOS" ${MODEL:+--model "$MODEL"} --ours-only --count 5000 50000
-    benchmark photos_train "$PHOTOS" --warm-up 40
+    local files=("${PHOTOS:?name a folder of images}" --subsampling 4:4:4)
+    benchmark photos_extract "${files[@]}" ${MODEL:+--model "$MODEL"} --count 40000
+    benchmark photos_extract "${files[@]}" ${MODEL:+--model "$MODEL"} --ours-only --count 200000
+    benchmark photos_train "${files[@]}" --count 40000 --warm-up 40
     benchmark hub_agreement "$PHOTOS" ${MODEL:+"$MODEL"} --precision float32 float16 bfloat16
 }
 
