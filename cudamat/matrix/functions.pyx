@@ -149,9 +149,7 @@ def extremes(Storage mat not None, axis, bint is_largest, bint wants_index):
     cdef int reducer = k.LARGEST_OR_NAN if is_largest else k.SMALLEST_OR_NAN
     if axis is not None:
         return reduction(reducer, mat, axis, None, 1, 0, wants_index)
-    refuse_while_recording(mat.device, "read a matrix, or a number computed from one,")
-    cdef Reduction op = Reduction(NULL, NULL, NULL, 1, mat.rows * mat.columns, 0, 1, 1, 0, k.EXACT, 1, 1, 0, NULL)
-    return exact(reducer, op, mat).download().item()
+    return of_all(reducer, mat, None)
 
 
 def float64_sqsums(Storage mat not None, axis):
@@ -164,10 +162,15 @@ def int64_argmax(Storage mat not None, axis):
     return exact(k.LARGEST, along_axis(k.LARGEST, mat, axis, k.EXACT), mat)
 
 
-cdef double total(int reducer, Storage x, Storage y=None) except? -1:
+cdef of_all(int reducer, Storage x, Storage y):
+    """Returns what `exact` gives for all elements together, as a Python number."""
     refuse_while_recording(x.device, "read a matrix, or a number computed from one,")
     cdef Reduction op = Reduction(NULL, NULL, NULL, 1, x.rows * x.columns, 0, 1, 1, 0, k.EXACT, 1, 1, 0, NULL)
     return exact(reducer, op, x, y).download().item()
+
+
+cdef double total(int reducer, Storage x, Storage y=None) except? -1:
+    return of_all(reducer, x, y)
 
 
 cdef Storage matmul(m1, m2, target, float alpha, float beta):

@@ -71,6 +71,13 @@ def uploaded(values: Any, device: Device) -> CUDAMatrix:
     return marked(matrix, array.ndim < 2, array.dtype == bool)
 
 
+def downloaded(matrix: Any, keeps_axes: bool = False) -> np.ndarray:
+    """Returns a copy as NumPy would hold it: a vector has one axis, and a comparison's result is boolean."""
+    array = np.asarray(matrix).ravel() if is_vector(matrix) and not keeps_axes else np.asarray(matrix)
+    is_boolean = stored(matrix)._is_mask and (array == (array != 0)).all()  # A method may have changed it since.
+    return array != 0 if is_boolean else array
+
+
 def transposed(x: CUDAMatrix) -> CUDAMatrix:
     """Returns the transpose, which for a row or a column shares its memory."""
     return marked(view_of(x, x.shape[::-1]) if 1 in x.shape else x.transpose(), x._is_vector, x._is_mask)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cudamat.matrix.array_like import creation, reductions, shapes, ufuncs
-from cudamat.matrix.array_like.conversion import MATRICES, UnsupportedError, is_vector, stored
+from cudamat.matrix.array_like.conversion import MATRICES, UnsupportedError, downloaded, is_vector
 
 _BY_MODULE = {
     reductions: "sum mean var std max min argmax argmin count_nonzero any all cumsum",
@@ -23,7 +23,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.amax: reductions.max,
     np.amin: reductions.min,
     np.linalg.norm: reductions.norm,
-    np.dot: lambda a, b: shapes.matmul(a, b),
+    np.dot: shapes.matmul,
     np.copy: lambda a: creation.array(a),
     np.empty_like: lambda prototype, dtype=None: creation.zeros_like(prototype, dtype),
     np.round: lambda a: ufuncs.compute("rint", a),
@@ -64,7 +64,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: M
         ufunc.at(values := np.array(target, np.float32), _as_integers(indices), *operands)
         inputs[0][...] = values  # type: ignore[index]
         return None
-    copies = tuple(np.array(_downloaded(set(), out), np.float32) if isinstance(out, MATRICES) else out for out in outs)
+    copies = tuple(downloaded(out).astype(np.float32) if isinstance(out, MATRICES) else out for out in outs)
     result = _on_host(getattr(ufunc, method), inputs, {**keywords, "out": copies} if outs else keywords)
     for out, copy in zip(outs, copies, strict=True):
         if out is not copy:
@@ -123,10 +123,6 @@ def _downloaded(shapes_beside: set[tuple[int, ...]], value: Any) -> Any:
         return (tuple if isinstance(value, tuple) else list)(_downloaded(shapes_beside, own) for own in value)
     if not isinstance(value, MATRICES):
         return value
-    array = np.asarray(value)
-    if is_vector(value) and array.shape not in shapes_beside:
-        array = array.ravel()
-    if stored(value)._is_mask and (array == (array != 0)).all():  # A method may have changed it since.
-        array = array != 0
+    array = downloaded(value, keeps_axes=value.shape in shapes_beside)
     array.flags.writeable = False
     return array

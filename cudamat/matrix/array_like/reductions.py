@@ -1,4 +1,4 @@
-"""Computes NumPy's reductions. An axis leaves a row or a column, and no axis gives a Python number."""
+"""Computes NumPy's reductions. An axis leaves a row or a column, and no axis gives a number on the host."""
 
 from __future__ import annotations
 
@@ -150,7 +150,7 @@ def _extreme(x: CUDAMatrix, axis: int | None, is_largest: bool, wants_index: boo
     if not _length(x, axis):
         raise ValueError(f"A matrix of shape {x.shape} has no extreme{'' if axis is None else f' along axis {axis}'}.")
     result = functions.extremes(x, axis, is_largest, wants_index)
-    return result if axis is not None or wants_index else float(np.asarray(view_of(x, (1, 1), result))[0, 0])
+    return result if axis is not None or wants_index else x.read_value(result % x.shape[0], result // x.shape[0])
 
 
 def _position(a: Any, axis: Axis, out: Any, keepdims: bool, is_largest: bool) -> Any:

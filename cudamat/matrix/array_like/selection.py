@@ -17,6 +17,7 @@ from cudamat.matrix.array_like.conversion import (
     apply_formula,
     as_values,
     broadcast_shape,
+    downloaded,
     expanded,
     is_vector,
     marked,
@@ -123,17 +124,15 @@ def selections_of(x: Any) -> list[Selection]:
 
 def get_item(x: Any, key: Any) -> CUDAMatrix | float:
     if is_vector(x) and (axis := _new_axis(key)) is not None:
-        whole = get_item(x if x.shape[axis] == 1 else x.T if isinstance(x, Storage) else stored(x), np.s_[:, :])
+        whole = get_item(x if x.shape[axis] == 1 else x.T, np.s_[:, :])
         assert not isinstance(whole, float)
         return whole
     indices = _indices(key, x)
     own, *origins = (whole.part(*indices) for whole in selections_of(x))
-    result, axes = (
-        own.read(),
-        [np.ndim(index) if isinstance(index, np.ndarray) else int(isinstance(index, range)) for index in indices],
-    )
+    result = own.read()
+    axes = [index.ndim if isinstance(index, np.ndarray) else int(isinstance(index, range)) for index in indices]
     if not any(axes):
-        return np.float64(np.asarray(result)[0, 0])
+        return np.float64(result.read_value(0, 0))
     if is_view := own.is_contiguous and not isinstance(key, Integral):
         result.sliceof = getattr(stored(x), "sliceof", stored(x))
     elif own.is_contiguous:  # A shuffle exchanges x[i] and x[j], which must not be views then.
@@ -147,9 +146,8 @@ def set_item(x: Any, key: Any, operand: Any) -> None:
     wholes = selections_of(x)
     _, value = as_values(wholes[0].matrix, operand)
     is_whole_mask = isinstance(key, Storage) and key._is_mask and not key._transposed and key.shape == x.shape
-    if (
-        is_whole_mask and isinstance(value, float) and isinstance(x, Storage) and not wholes[1:]
-    ):  # This needs no download.
+    # This case needs no download.
+    if is_whole_mask and isinstance(value, float) and isinstance(x, Storage) and not wholes[1:]:
         run("choose", x.shape, key, expanded(value, x.shape, key), x, x)
         return
     indices = _indices(key, x)
@@ -197,9 +195,11 @@ def _indices(key: Any, x: Any) -> tuple[Index, Index]:
 
 
 def _flat(index: Index) -> Index:
-    if not isinstance(index, np.ndarray) or max(index.shape) == index.size:
-        return index.ravel() if isinstance(index, np.ndarray) else index
-    raise IndexError("A list of indices must be a row or a column, unless the other index is a list too.")
+    if not isinstance(index, np.ndarray):
+        return index
+    if max(index.shape) != index.size:
+        raise IndexError("A list of indices must be a row or a column, unless the other index is a list too.")
+    return index.ravel()
 
 
 def _on_host(part: Any) -> Any:
@@ -208,9 +208,8 @@ def _on_host(part: Any) -> Any:
         return np.asarray(part) if len(part) else np.empty(0, np.int64)
     if not isinstance(part, MATRICES):
         return part
-    values = np.asarray(part).ravel() if is_vector(part) else np.asarray(part)
-    if stored(part)._is_mask and (values == (values != 0)).all():  # A method may have changed it since.
-        return values != 0
+    if (values := downloaded(part)).dtype == bool:
+        return values
     if not ((np.abs(values) < float_indices.MAX_EXACT) & (values == np.floor(values))).all():
         raise IndexError("A matrix that indexes must be a comparison's result, or hold whole numbers below 2^24.")
     return values.view(_FloatIndices)

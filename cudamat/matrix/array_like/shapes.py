@@ -28,14 +28,11 @@ if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
 
 
-def matmul(a: Any, b: Any, keeps_fitting_shapes: bool = False) -> Any:
+def matmul(a: Any, b: Any) -> Any:
     """Returns the product. A vector is a row on the left and a column on the right, and two vectors give a number."""
     if not all(isinstance(own, MATRICES) or (isinstance(own, np.ndarray | list) and np.ndim(own)) for own in (a, b)):
         raise UnsupportedError("A matmul takes two matrices or arrays.")
     a, b = (own if isinstance(own, MATRICES) else uploaded(own, device_of((a, b))) for own in (a, b))
-    if keeps_fitting_shapes and a.shape[1] == b.shape[0]:
-        product = functions.dot(a, b)
-        return marked(product, 1 in product.shape and (is_vector(a) or is_vector(b)))
     a, b = (
         oriented(as_matrices(own)[0], is_right) if is_vector(own) else own for own, is_right in ((a, False), (b, True))
     )
@@ -46,11 +43,18 @@ def matmul(a: Any, b: Any, keeps_fitting_shapes: bool = False) -> Any:
 
 
 def operator_matmul(a: Any, b: Any) -> Any:
-    """Returns a @ b, which for two matrices that are not vectors, or whose shapes fit, is `cudamat.dot`."""
+    """Returns a @ b. That is `cudamat.dot` for matrices whose shapes fit, even vectors, and after `set_trans`."""
     are_matrices = isinstance(a, MATRICES) and isinstance(b, MATRICES)
-    if are_matrices and (stored(a)._transposed or stored(b)._transposed):
+    if not are_matrices:
+        return matmul(a, b)
+    left, right = stored(a), stored(b)
+    if left._transposed or right._transposed:
         return functions.dot(a, b)
-    return matmul(a, b, are_matrices)
+    if a.shape[1] != b.shape[0]:
+        return matmul(a, b)
+    product = functions.dot(a, b)
+    product._is_vector = (left._is_vector or right._is_vector) and 1 in product.shape
+    return product
 
 
 def outer(a: Any, b: Any) -> CUDAMatrix:

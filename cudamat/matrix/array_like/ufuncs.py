@@ -15,6 +15,7 @@ from cudamat.matrix.array_like.conversion import (
     expanded,
     is_vector,
     marked,
+    stored,
 )
 from cudamat.matrix.array_like.selection import selections_of
 from cudamat.matrix.functions import FORMULAS
@@ -52,7 +53,7 @@ NAMES = {*FORMULAS, *REWRITES}
 
 def compute(name: str, *operands: Any, out: Any = None) -> CUDAMatrix:
     """Returns one of `NAMES` of the operands, in a new matrix or in `out`, which is a matrix or its `T`."""
-    values = as_values(*operands) if out is None else as_values(selections_of(out)[0].matrix, *operands)[1:]
+    values = as_values(*operands) if out is None else as_values(stored(out), *operands)[1:]
     if out is None or (isinstance(out, Storage) and not out._origin):
         return _formula(name, values, out)  # type: ignore[arg-type]
     wholes = selections_of(out)
