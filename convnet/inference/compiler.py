@@ -49,7 +49,7 @@ class Inference:
         pool: str | None = None,
         is_guarded: bool = False,
     ) -> None:
-        self.layers, self._precision, self._pool, self._batch_size = layers, precision, pool, batches.batch_size
+        self.layers, self._precision, self._pool = layers, precision, pool
         graph = network.graph.needed_for(layer.value for layer in layers)
         values = [_pooled(graph, layer, pool) for layer in layers]
         folded = FoldedBatchNorms(graph, weights, values)
@@ -70,10 +70,10 @@ class Inference:
         self.program()
         return self.download(count, first_row)
 
-    @property
+    @functools.cached_property
     def can_queue(self) -> bool:
         """Returns whether `queue` is possible. Large results would take too much memory."""
-        return all(buffer.nbytes <= PINNED_BYTES for buffer in self._outputs(self._batch_size))
+        return all(buffer.nbytes <= PINNED_BYTES for buffer in self._outputs(self._results[0].shape[0]))
 
     def queue(self, count: int, first_row: int = 0) -> Callable[[], list[np.ndarray]]:
         """Starts the program, and returns a call that completes `compute`. Other batches may run before that call."""

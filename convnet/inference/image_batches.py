@@ -17,7 +17,7 @@ from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import statistics_for
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.errors import ConvnetError
-from cudamat.runtime.devices import get_device
+from cudamat.runtime.devices import get_device, may_use_gpus
 
 # Prefetching this much keeps the cores busy while a network is compiled.
 PREFETCH_BYTES, MIN_PREFETCHED_BATCHES = 256 << 20, 3
@@ -54,7 +54,8 @@ class ImageBatches:
         # Images that are already in memory are not worth sending to a worker process.
         files = [path for path in paths if isinstance(path, str)]
         count = len(paths) // ranks.count * (are_files := len(files) == len(paths))
-        is_on_device = are_files and suits_device(transform, files) and can_decode(get_device(device_name), transform)
+        is_suited = are_files and suits_device(transform, files, may_use_gpus(device_name))
+        is_on_device = is_suited and can_decode(get_device(device_name), transform)
         on_cpu, self._skips, self._views = Decoders(transform, count), skips, transform.views
         self._decoders = DeviceDecoders(get_device(device_name), on_cpu, count) if is_on_device else on_cpu
         firsts = range(ranks.index * size, len(paths), ranks.count * size)

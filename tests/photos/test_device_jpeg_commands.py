@@ -130,7 +130,7 @@ def test_by_default_a_gpu_with_room_decodes_many_jpeg_files(device, monkeypatch,
     layer = convnet.load("net.pbtxt", device="cpu", random_weights=True)._runner.network.inputs[0]
     paths, transform = [f"images/a/{name}"] * count, transform_for(layer, layer.config.preprocessing)
     gpu = SimpleNamespace(is_gpu=True, pool=device.pool, free_bytes=lambda: (4 << 30) if has_room else (1 << 30))
-    assert (choice.suits_device(transform, paths) and choice.can_decode(gpu, transform)) == on_gpu
+    assert (choice.suits_device(transform, paths, gpu.is_gpu) and choice.can_decode(gpu, transform)) == on_gpu
     monkeypatch.setattr(choice, "MAX_WORKER_FRACTION", choice.MAX_WORKER_FRACTION * has_room)
     batches = ImageBatches(paths, layer, 8, False, device_name="cuda" if device.is_gpu else "cpu")
     with contextlib.closing(batches):

@@ -43,7 +43,7 @@ class RowDecoder:
     def move_to(self, device: Device, paths: Sequence[str], is_reused: bool, ranks_on_device: int) -> bool:
         """Prepares for `decode_into`, and returns whether that is possible. It keeps reused files if they fit."""
         transform = self._decoders.transform
-        if moves := suits_device(transform, paths) and can_decode(device, transform, ranks_on_device):
+        if moves := suits_device(transform, paths, device.is_gpu) and can_decode(device, transform, ranks_on_device):
             budget = int(device.free_bytes() / ranks_on_device * MAX_CACHE_FRACTION)
             cache = ScanCache(device, paths if is_reused else (), budget)
             self._on_device = DeviceDecoders(device, self._decoders, len(paths), cache, ranks_on_device)

@@ -20,7 +20,7 @@ SAMPLED_FILES = 16
 MAX_WORKER_FRACTION = 1 / 8  # of the memory that is free for this process
 
 
-def suits_device(transform: Transform, paths: Sequence[str]) -> bool:
+def suits_device(transform: Transform, paths: Sequence[str], may_be_gpu: bool) -> bool:
     """Returns whether a device should decode these files, if it is one that `can_decode` them.
 
     It needs no open device. The device matches Pillow only if Pillow uses libjpeg-turbo.
@@ -29,7 +29,7 @@ def suits_device(transform: Transform, paths: Sequence[str]) -> bool:
     is_supported = type(transform) is ImageTransform and transform.interpolation in resampling.REACHES
     if choice == "cpu" or not (is_supported and features.check_feature("libjpeg_turbo")):
         return False
-    return choice == "device" or (len(paths) >= MIN_IMAGES and _are_mostly_baseline(paths))
+    return choice == "device" or (may_be_gpu and len(paths) >= MIN_IMAGES and _are_mostly_baseline(paths))
 
 
 def can_decode(device: Device, transform: Transform, ranks_on_device: int = 1) -> bool:
