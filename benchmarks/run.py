@@ -1,4 +1,4 @@
-"""Times a step of each workload, training or inference, on random images. docs/performance.md defines the figures."""
+"""Times a training or inference step of each workload on random images. See docs/performance/training.md."""
 
 import argparse
 import gc

@@ -30,9 +30,9 @@ def load(
     engine: str | None = None,
     random_weights: bool = False,
 ) -> "Predictor":
-    """Opens a .pbtxt, .onnx or Darknet .cfg file, a run's folder, or `hf:timm/NAME`. See docs/features.md.
+    """Opens a .pbtxt, .onnx or Darknet .cfg file, a run's folder, or `hf:timm/NAME`. See docs/guides/features.md.
 
-    By default, `precision` is the one that a .pbtxt states, and "auto" for any other model: see docs/precision.md.
+    By default, `precision` is the one that a .pbtxt states, and "auto" for others: see docs/guides/precision.md.
     """
     from cudamat.runtime.devices import open_in_background
 
@@ -61,7 +61,7 @@ def train(
     output: "str | os.PathLike[str] | None" = None,
     **options: "Any",
 ) -> "Predictor":
-    """Trains a model, and returns it with the weights that validated best. See docs/python-training.md.
+    """Trains a model, and returns it with the weights that validated best. See docs/guides/fine-tuning.md.
 
     `model` is whatever `load` takes, or a `Builder`. `data` and `valid` are each a folder, a table, a data config or
     `(images, targets)`. `task` is "classification", "multilabel", "regression" or "segmentation"; by default the data

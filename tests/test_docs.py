@@ -17,7 +17,7 @@ from cudamat.matrix import storage
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
-def snippets(language, page="models.md"):
+def snippets(language, page="guides/models.md"):
     return "".join(re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
 
 
@@ -28,7 +28,7 @@ def test_the_model_snippets_make_one_network(tmp_path):
 
 
 def test_the_sequence_snippet_is_a_tagger(tmp_path):
-    (tmp_path / "net.pbtxt").write_text(f'name: "net" seed: 1\n{snippets("protobuf", "sequences.md")}')
+    (tmp_path / "net.pbtxt").write_text(f'name: "net" seed: 1\n{snippets("protobuf", "guides/sequences.md")}')
     network = Network(read_config(tmp_path / "net.pbtxt", schema.Model))
     assert network.last_output.size_in_words == "20 frames of 12x1x1"
     assert "words:read:bias_hh_l1_reverse" in {parameter.name for parameter in network.parameters}
@@ -44,23 +44,23 @@ def test_the_builders_network_runs_with_its_sum_fused(tmp_path, monkeypatch, cap
 
 def test_the_blocks_of_the_ops_page_make_a_classifier(tmp_path, monkeypatch, device_name):
     monkeypatch.chdir(tmp_path)
-    exec(snippets("python", "ops.md"), {})
+    exec(snippets("python", "reference/ops.md"), {})
     net = convnet.load("blocks.pbtxt", random_weights=True, device=device_name)
     probabilities = net.predict(np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32))
     assert probabilities.shape == (2, 10) and np.ptp(probabilities, axis=0).max() > 0
     np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
 
 
-@pytest.mark.parametrize("page", ["cudamat.md", "cudamat-numpy.md", "cudamat-images.md"])
+@pytest.mark.parametrize("page", ["cudamat/guide.md", "cudamat/numpy.md", "cudamat/images.md"])
 def test_the_matrix_snippets_compute_something(device, page):
     storage.use_device(device)
     exec(snippets("python", page), names := {})
-    assert names["pooled" if page == "cudamat-images.md" else "weights"].manhattan_norm() > 0
+    assert names["pooled" if page == "cudamat/images.md" else "weights"].manhattan_norm() > 0
 
 
 def test_every_public_name_of_cudamat_is_documented():
     modules = cudamat, cudamat.learn, cudamat.cudamat_conv, cudamat.cudamat_conv_gemm, cudamat.gpu_lock2
     names = {name for module in modules for name in module.__all__}
     names |= {name for name in dir(cudamat.CUDAMatrix) if not name.startswith("_")}
-    code = " ".join(re.findall("`[^`\n]+`", "".join(page.read_text() for page in DOCS.glob("cudamat*.md"))))
+    code = " ".join(re.findall("`[^`\n]+`", "".join(page.read_text() for page in DOCS.glob("cudamat/*.md"))))
     assert not names - set(re.findall(r"\w+", code))

@@ -1,4 +1,4 @@
-"""Reads and writes checkpoints: HDF5 in Toronto ConvNet's layout, with a few more attributes. See docs/runs.md."""
+"""Reads and writes checkpoints: HDF5 in Toronto ConvNet's layout, with more attributes. See docs/guides/runs.md."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""Writes features, a row per sample, into an HDF5 file or into .npy files. See docs/features.md."""
+"""Writes features, a row per sample, into an HDF5 file or into .npy files. See docs/guides/features.md."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Describes what made an extraction's rows. See "What made the features" in docs/features.md."""
+"""Describes what made an extraction's rows. See "What made the features" in docs/guides/features.md."""
 
 import functools
 import hashlib

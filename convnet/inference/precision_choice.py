@@ -1,6 +1,6 @@
 """Chooses the precision in which layers are computed: the model's or, for `auto`, float16 where that passes a check.
 
-See docs/precision.md.
+See docs/guides/precision.md.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Defines the predictor that `convnet.load` returns. See docs/features.md."""
+"""Defines the predictor that `convnet.load` returns. See docs/guides/features.md."""
 
 import itertools
 import os

@@ -1,1 +1,1 @@
-"""Runs training and extraction in several processes. See docs/parallel.md."""
+"""Runs training and extraction in several processes. See docs/guides/parallel.md."""

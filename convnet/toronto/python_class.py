@@ -1,4 +1,4 @@
-"""Offers Toronto ConvNet's Python class, which only runs forward, and its GPU locks. See docs/toronto.md."""
+"""Offers Toronto ConvNet's Python class, which only runs forward, and its GPU locks. See docs/guides/toronto.md."""
 
 import os
 import time

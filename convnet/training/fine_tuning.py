@@ -1,4 +1,4 @@
-"""Prepares a trained network for fine-tuning: gives it a recipe, and freezes layers. See docs/importing.md."""
+"""Prepares a trained network for fine-tuning: gives it a recipe, and freezes layers. See docs/guides/importing.md."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Defines the recipe that a caller may state, checks it, and writes it into a model. See docs/python-training.md."""
+"""Defines the recipe that a caller may state, checks it, and writes it into a model. See docs/guides/fine-tuning.md."""
 
 import dataclasses
 import math

@@ -47,7 +47,7 @@ class TrainingResult:
 
     @property
     def history(self) -> list[Epoch]:
-        """Reads a dict for each epoch, those before any resume included. See docs/runs.md."""
+        """Reads a dict for each epoch, those before any resume included. See docs/guides/runs.md."""
         return history_of(self.checkpoint) if self.checkpoint else []
 
 

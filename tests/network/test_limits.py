@@ -9,7 +9,7 @@ from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
 from convnet.support.errors import ConvnetError
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "limits.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "reference" / "limits.md"
 
 
 @pytest.mark.parametrize(

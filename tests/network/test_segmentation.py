@@ -145,7 +145,7 @@ def test_mixing_is_refused(project, masks):
 
 
 def test_the_snippets_of_the_docs_train(project, masks):
-    page = (Path(__file__).parents[2] / "docs" / "segmentation.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/segmentation.md").read_text()
     Path("net.pbtxt").write_text(MODEL.partition("layer")[0] + "".join(re.findall("```protobuf\n(.*?)```", page, re.S)))
     assert "mean IoU" in project.run("train", "net.pbtxt", "--max-iter", 10)
 

@@ -74,7 +74,7 @@ def test_the_printed_commands_learn_and_extract(convnet, device_name, monkeypatc
 def test_the_quick_start_works_as_written(convnet):
     stripes("photos")
     Image.open("photos/down/0.png").save("new.jpg")
-    commands = re.findall(r"^convnet [^#\n]*", (ROOT / "docs" / "quick-start.md").read_text(), re.MULTILINE)
+    commands = re.findall(r"^convnet [^#\n]*", (ROOT / "docs/tutorials/quick-start.md").read_text(), re.MULTILINE)
     own = [line for line in commands if "net.pbtxt" in line or line.startswith("convnet init")]
     assert {line.split()[1] for line in own} == {"init", "train", "report", "predict", "extract"}
     follow(convnet, own, "--max-iter", "4")

@@ -1,4 +1,4 @@
-"""Finds images, in a fixed order: in folders, by patterns and in tables. See docs/photos.md."""
+"""Finds images, in a fixed order: in folders, by patterns and in tables. See docs/guides/image-folders.md."""
 
 import os
 import re

@@ -1,1 +1,1 @@
-"""Reads tables with one parser, and interprets each kind of table. See docs/tables.md."""
+"""Reads tables with one parser, and interprets each kind of table. See docs/guides/tables.md."""

@@ -1,4 +1,4 @@
-"""Reads the tags or the values in a table of images, and tells which task a table is for. See docs/tables.md."""
+"""Reads the tags or the values in a table of images, and tells which task a table is for. See docs/guides/tables.md."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""Imports a Darknet classifier from a .cfg and its .weights. See docs/importing.md."""
+"""Imports a Darknet classifier from a .cfg and its .weights. See docs/guides/importing.md."""
 
 import re
 from collections.abc import Callable

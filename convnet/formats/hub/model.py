@@ -1,4 +1,4 @@
-"""Imports the pretrained models of timm and transformers, from the Hub or from a folder. See docs/importing.md."""
+"""Imports pretrained models of timm and transformers, from the Hub or from a folder. See docs/guides/importing.md."""
 
 from pathlib import Path
 from typing import Any

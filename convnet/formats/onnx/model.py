@@ -1,4 +1,4 @@
-"""Imports an ONNX model. See docs/onnx.md."""
+"""Imports an ONNX model. See docs/reference/onnx.md."""
 
 import contextlib
 from collections import Counter

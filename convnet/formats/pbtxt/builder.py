@@ -1,4 +1,4 @@
-"""Writes model files from Python, for networks too long to type. See docs/models.md."""
+"""Writes model files from Python, for networks too long to type. See docs/guides/models.md."""
 
 import copy
 from collections import deque

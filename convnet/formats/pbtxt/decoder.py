@@ -1,4 +1,4 @@
-"""Edits a model's layers and edges to put a segmentation decoder on its backbone. See docs/segmentation.md."""
+"""Edits a model's layers and edges to put a segmentation decoder on its backbone. See docs/guides/segmentation.md."""
 
 import copy
 import itertools

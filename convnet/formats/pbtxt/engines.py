@@ -1,4 +1,4 @@
-"""Chooses each convolution's engine: the caller's, else the edge's, else the model's. See docs/engines.md."""
+"""Chooses each convolution's engine: the caller's, else the edge's, else the model's. See docs/guides/engines.md."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Refuses sizes far above real use, before a typo can cost time or memory. See docs/limits.md."""
+"""Refuses sizes far above real use, before a typo can cost time or memory. See docs/reference/limits.md."""
 
 from google.protobuf.message import Message
 

@@ -1,1 +1,1 @@
-"""Scores a trained network on labeled data. See docs/evaluation.md."""
+"""Scores a trained network on labeled data. See docs/guides/evaluation.md."""

@@ -31,7 +31,7 @@ class Table(NamedTuple):
 
 
 class Metrics(dict[str, Any]):
-    """Is a dict of an evaluation's results, which prints as tables. docs/evaluation.md lists the keys."""
+    """Is a dict of an evaluation's results, which prints as tables. docs/guides/evaluation.md lists the keys."""
 
     def __repr__(self) -> str:
         return "\n\n".join(map(_as_text, self._tables()))

@@ -1,1 +1,1 @@
-"""Checks compiled gradients against central differences, for `run_grad_check`. See docs/toronto.md."""
+"""Checks compiled gradients against central differences, for `run_grad_check`. See docs/guides/toronto.md."""

@@ -1,4 +1,4 @@
-"""Chooses between the device's JPEG decoder and the CPU's decoders. See docs/jpeg.md."""
+"""Chooses between the device's JPEG decoder and the CPU's decoders. See docs/internals/jpeg.md."""
 
 import os
 import random
