@@ -108,7 +108,7 @@ def cuda_sync_threads() -> None:
 
 
 def cublas_init(max_ones: int = 256 * 1024) -> None:
-    """Creates `CUDAMatrix.ones`, a column of ones. Nothing else needs this call."""
+    """Creates `CUDAMatrix.ones`, a column of ones. Nothing else needs this call, or the fork's limit `MAX_ONES`."""
     CUDAMatrix.ones = CUDAMatrix(np.ones((max_ones, 1), np.float32))
 
 
@@ -138,6 +138,7 @@ def get_last_cuda_error() -> str:
 
 
 def get_last_clib_error() -> str:
+    """Returns the text of ctypes' `errno`."""
     return os.strerror(ct.get_errno())
 
 

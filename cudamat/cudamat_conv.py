@@ -1,4 +1,8 @@
-"""Exports the Toronto fork's `cudamat_conv`. `cudamat.images` describes the layouts."""
+"""Provides the Toronto fork's `cudamat_conv`: convolutions with shared or local filters, pools and norms.
+
+Its layouts and rules are those of `cudamat_conv_gemm`. Local filters have the shape4d (F, KX, KY, C * MX * MY), for MX
+by MY windows, and are the array [MY][MX][C][KY][KX][F] in C order.
+"""
 
 from cudamat.images.convolution import AddAtAllLocs, AddUpAllLocs, convDown, convUp, localDown, localOutp, localUp
 from cudamat.images.convolution import convOutp_in_tiles as convOutp

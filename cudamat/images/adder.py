@@ -30,7 +30,15 @@ class ChannelRanges(NamedTuple):
 def adderUp(
     images: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0
 ) -> None:
-    """Computes minus the sum of |pixel - weight| over each window. Output channels outside the range are unchanged."""
+    """Computes an adder layer (Chen et al., CVPR 2020): minus the sum of |pixel - weight| over each window.
+
+    It has a convolution's windows, operands and channel ranges, and padding counts as zeros. A plain matrix is a 1x1
+    image for each row, so this also gives minus the L1 distances between the rows of two matrices.
+
+    `adderDown` and `adderOutp` compute the paper's surrogate gradients, which are not derivatives of the output. All
+    adder functions can be captured, need no im2col, sum in a fixed order, and may overwrite their inputs. They refuse
+    groups, time and transposed matrices.
+    """
     g, ranges = _checked(conv_desc, images, filters, targets)
     tiles = ceil_div(ranges.filters, TILE_FILTERS) * g.x.count * g.y.count
     cost = TILE_FILTERS * count_of(filters) // ranges.filters
@@ -56,7 +64,7 @@ def adderOutp(
     images: CUDAMatrix, hidSums: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc,
     scaleTargets: float = 0, scaleGradients: float = 1,
 ) -> None:  # fmt: skip
-    """Computes the filters' gradient, the sum of hidSums * (pixel - weight) over the windows and samples."""
+    """Computes the filters' gradient, the sum of hidSums * (pixel - weight) over the samples and padded windows."""
     g, ranges = _checked(conv_desc, images, filters, hidSums, targets)
     expect_shape4d("targets", targets, filters.shape4d)
     if not g.samples:
@@ -73,7 +81,10 @@ def adderOutp(
 
 
 def adderAdapt(gradients: CUDAMatrix, targets: CUDAMatrix, rate: float = 0.2, scaleTargets: float = 0) -> None:
-    """Applies the adaptive learning rate: scales the gradients to a root mean square of `rate`. Zeros stay zeros."""
+    """Applies the adaptive learning rate: rate * sqrt(n) * gradients / max(their L2 norm, 1e-12), for n values.
+
+    This is not linear, so sum the gradients of micro-batches first, and do not divide by the batch size afterward.
+    """
     refuse_transposed(gradients)
     refuse_transposed(expect(targets, gradients.shape))
     factor = functions.float64_sqsums(view_of(gradients, (count_of(gradients), 1)), 0)

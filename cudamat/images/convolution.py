@@ -37,7 +37,10 @@ def convOutp_in_tiles(
     images: CUDAMatrix, hidSums: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0,
     partialSumY: int = 0, partialSumX: int = 0, temp: CUDAMatrix | None = None,
 ) -> None:  # fmt: skip
-    """Computes the filters' gradient. `temp`, if given, gets the gradient of each tile of outputs, which is slower."""
+    """Computes the filters' gradient, summed over the samples.
+
+    `temp`, if given, gets the gradient of each tile of `partialSumY` by `partialSumX` outputs, which is slower.
+    """
     convolution = Convolution(images, hidSums, conv_desc)
     across, down = convolution.geometry.x.count, convolution.geometry.y.count
     tile = operator.index(partialSumX) or across, operator.index(partialSumY) or down
@@ -61,7 +64,7 @@ def convInnerp(
     images: CUDAMatrix, hidSums: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0,
     scaleGradients: float = 1,
 ) -> None:  # fmt: skip
-    """Computes the gradient of one (KX, KY) filter that is applied to each channel separately."""
+    """Computes the gradient of one filter of shape4d (1, KX, KY, 1) that is applied to each channel separately."""
     convolution = Convolution(images, hidSums, conv_desc)
     expect_shape4d("targets", targets, (1, conv_desc.kernel_size_x, conv_desc.kernel_size_y, 1))
     view_of(targets, (1, count_of(targets))).add_sums(convolution.tap_products(), 0, scaleGradients, scaleTargets)
@@ -77,12 +80,14 @@ def localUp(
 def localDown(
     hidSums: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0
 ) -> None:
+    """Works like `convDown`, with local filters."""
     Convolution(targets, hidSums, conv_desc, local=True).input_gradient(filters, scaleTargets)
 
 
 def localOutp(
     images: CUDAMatrix, hidSums: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0
 ) -> None:
+    """Computes the gradient of local filters, summed over the samples."""
     Convolution(images, hidSums, conv_desc, local=True).filter_gradient(targets, scaleTargets)
 
 
@@ -90,6 +95,7 @@ def convUp3D(
     images: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0,
     bias: CUDAMatrix | None = None,
 ) -> None:  # fmt: skip
+    """Works like `convUp` with a time axis, and adds any `bias`."""
     convolution = Convolution(images, targets, conv_desc, has_time=True)
     _check_bias(bias, conv_desc)
     convolution.forward(filters, scaleTargets)
@@ -100,6 +106,7 @@ def convUp3D(
 def convDown3D(
     hidSums: CUDAMatrix, filters: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0
 ) -> None:
+    """Works like `convDown`, with a time axis."""
     Convolution(targets, hidSums, conv_desc, has_time=True).input_gradient(filters, scaleTargets)
 
 
@@ -128,12 +135,14 @@ def AddUpAllLocs(h: CUDAMatrix, b: CUDAMatrix, scaleTargets: float = 0) -> None:
 
 
 def AddAtAllLocs3D(h: CUDAMatrix, b: CUDAMatrix) -> None:
+    """Adds b[channel] to every pixel of every frame."""
     pixels, channels, frames = _frames(h, b)
     for frame in range(frames):
         view_of(h, (pixels, channels), frame * pixels * channels).add_row_vec(view_of(b, (1, channels)))
 
 
 def AddUpAllLocs3D(h: CUDAMatrix, b: CUDAMatrix, scaleTargets: float = 0) -> None:
+    """Sets b = scaleTargets * b + the sum of each channel over all frames."""
     pixels, channels, frames = _frames(h, b)
     sums = view_of(h, (pixels, channels * frames)).sum(0).reshape((channels, frames))
     view_of(b, (channels, 1)).add_sums(sums, 1, 1, scaleTargets)

@@ -35,7 +35,10 @@ def GetConvDesc(
     input_channel_begin: int = 0, input_channel_end: int = 0,
     output_channel_begin: int = 0, output_channel_end: int = 0, num_groups: int = 1,
 ) -> ConvDesc:  # fmt: skip
-    """Returns a `ConvDesc`. A channel end of 0 stands for the number of channels."""
+    """Returns a `ConvDesc`. A channel end of 0 stands for the number of channels.
+
+    Convolutions refuse `num_groups` above 1: make a call for each pair of channel ranges instead.
+    """
     return ConvDesc(
         num_input_channels, num_output_channels, kernel_size_y, kernel_size_x, kernel_size_t,
         stride_y, stride_x, stride_t, -int(padding_y), -int(padding_x), -int(padding_t),
@@ -57,7 +60,7 @@ def GetConvDescTuple3D(cd: ConvDesc) -> tuple[int, ...]:
 
 
 def GetOutputShape(image_size_y: int, image_size_x: int, conv_desc: ConvDesc) -> tuple[int, int]:
-    """Returns (MY, MX)."""
+    """Returns (MY, MX), the numbers of windows down and across."""
     return (
         _windows(image_size_y, conv_desc.kernel_size_y, conv_desc.stride_y, conv_desc.padding_y),
         _windows(image_size_x, conv_desc.kernel_size_x, conv_desc.stride_x, conv_desc.padding_x),
@@ -89,10 +92,12 @@ def GetInputSize(cd: ConvDesc) -> int:
 
 
 def GetOutputSize(cd: ConvDesc) -> int:
+    """Returns the number of filters in the range of output channels."""
     return len(output_channels(cd))
 
 
 def DivUp(a: int, b: int) -> int:
+    """Returns a / b, rounded up."""
     return ceil_div(a, b)
 
 

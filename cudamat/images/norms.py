@@ -22,7 +22,10 @@ def ResponseNorm(
     images: CUDAMatrix, denoms: CUDAMatrix, targets: CUDAMatrix, numChannels: int, sizeX: int, addScale: float,
     powScale: float,
 ) -> None:  # fmt: skip
-    """Normalizes within each map, and writes D to `denoms`."""
+    """Computes the formula of `ResponseNormCrossMap` over square windows within each map, and writes D to `denoms`.
+
+    The maps are square, unless `shape4d` says otherwise.
+    """
     layout, (x, denominators, y) = _within(numChannels, images, denoms, targets)
     local_norm.within_map(x, x, denominators, y, layout, _settings(sizeX, addScale, powScale))
 
@@ -31,6 +34,7 @@ def ContrastNorm(
     images: CUDAMatrix, meanDiffs: CUDAMatrix, denoms: CUDAMatrix, targets: CUDAMatrix, numFilters: int, sizeX: int,
     addScale: float, powScale: float,
 ) -> None:  # fmt: skip
+    """Works like `ResponseNorm`, but sums the squares of `meanDiffs`."""
     layout, (x, m, denominators, y) = _within(numFilters, images, meanDiffs, denoms, targets)
     local_norm.within_map(x, m, denominators, y, layout, _settings(sizeX, addScale, powScale))
 
@@ -39,7 +43,7 @@ def ResponseNormUndo(
     outGrad: CUDAMatrix, denoms: CUDAMatrix, inGrad: CUDAMatrix, acts: CUDAMatrix, targets: CUDAMatrix,
     numChannels: int, sizeX: int, addScale: float, powScale: float,
 ) -> None:  # fmt: skip
-    """Computes the gradient.
+    """Computes the gradient of `ResponseNorm`.
 
     `inGrad` is the forward input. `acts`, the forward output, is overwritten.
     """
@@ -50,7 +54,10 @@ def ContrastNormUndo(
     outGrads: CUDAMatrix, denoms: CUDAMatrix, meanDiffs: CUDAMatrix, acts: CUDAMatrix, targets: CUDAMatrix,
     numFilters: int, sizeX: int, addScale: float, powScale: float,
 ) -> None:  # fmt: skip
-    """Overwrites `acts`, the forward output, with -2 * addScale * powScale * outGrads * acts / denoms."""
+    """Computes the gradient of `ContrastNorm`, with the subtracted mean as a constant.
+
+    It overwrites `acts`, the forward output, with -2 * addScale * powScale * outGrads * acts / denoms.
+    """
     layout, (g, denominators, m, y, dx) = _within(numFilters, outGrads, denoms, meanDiffs, acts, targets)
     local_norm.within_map_gradient(g, denominators, m, y, dx, layout, _settings(sizeX, addScale, powScale))
 
@@ -58,6 +65,14 @@ def ContrastNormUndo(
 def ResponseNormCrossMap(
     images: CUDAMatrix, targets: CUDAMatrix, sizeF: int, addScale: float, powScale: float, blocked: bool
 ) -> None:
+    """Normalizes each value x by a window of `sizeF` channels.
+
+        D = 1 + addScale * (the sum of x^2 over the window)        y = x * D^-powScale
+
+    A window of size k starts k // 2 below its element, and is clipped. A `blocked` window is the element's block of k
+    channels. `addScale` is not divided by k. D is a float32, so x must be under about 1e19. In all norms, a target may
+    be an input.
+    """
     channels, (x, y) = _across(images, targets)
     local_norm.across_maps(x, x, y, channels, _settings(sizeF, addScale, powScale, 1.0, blocked))
 
@@ -66,6 +81,7 @@ def ContrastNormCrossMap(
     images: CUDAMatrix, meanDiffs: CUDAMatrix, targets: CUDAMatrix, sizeF: int, addScale: float, powScale: float,
     blocked: bool, minDiv: float = 1.0,
 ) -> None:  # fmt: skip
+    """Works like `ResponseNormCrossMap`, with D = minDiv + addScale * (the sum of meanDiffs^2 over the window)."""
     channels, (x, m, y) = _across(images, meanDiffs, targets)
     local_norm.across_maps(x, m, y, channels, _settings(sizeF, addScale, powScale, minDiv, blocked))
 
@@ -83,6 +99,7 @@ def ResponseNormCrossMapUndo(
     derivs: CUDAMatrix, images: CUDAMatrix, targets: CUDAMatrix, sizeF: int, addScale: float, powScale: float,
     blocked: bool,
 ) -> None:  # fmt: skip
+    """Computes the gradient of `ResponseNormCrossMap`, from `derivs`, the gradient of its output."""
     channels, (x, g, dx) = _across(images, derivs, targets)
     local_norm.across_maps_gradient(g, x, x, dx, channels, _settings(sizeF, addScale, powScale, 1.0, blocked))
 
@@ -100,6 +117,11 @@ def ContrastNormCrossMapUndo(
     outGrads: CUDAMatrix, images: CUDAMatrix, meanDiffs: CUDAMatrix, targets: CUDAMatrix, sizeF: int, addScale: float,
     powScale: float, blocked: bool, minDiv: float = 1.0,
 ) -> None:  # fmt: skip
+    """Computes the gradient of `ContrastNormCrossMap`, with the subtracted mean as a constant.
+
+    It is g * D^-powScale - 2 * addScale * powScale * meanDiffs * (the sum of g * y / D over the windows that hold the
+    element), where g is `outGrads` and y the forward output.
+    """
     channels, (x, m, g, dx) = _across(images, meanDiffs, outGrads, targets)
     local_norm.across_maps_gradient(g, x, m, dx, channels, _settings(sizeF, addScale, powScale, minDiv, blocked))
 

@@ -15,6 +15,7 @@ def MaxPool(images: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc) -> Non
 
 
 def AvgPool(images: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc) -> None:
+    """Computes the mean of the part of each window that is inside the image. An empty window gives 0."""
     area = conv_desc.kernel_size_x * conv_desc.kernel_size_y * (conv_desc.kernel_size_t or 1)
     _pool(summing("average_pool", area), images, targets, conv_desc, [images, targets])
 
@@ -30,6 +31,7 @@ def MaxPoolUndo(
 
 
 def AvgPoolUndo(avgGrads: CUDAMatrix, targets: CUDAMatrix, conv_desc: ConvDesc, scaleTargets: float = 0) -> None:
+    """Computes the images' gradient."""
     _pool("pool_gradient", targets, avgGrads, conv_desc, [None, None, avgGrads, targets], scaleTargets)
 
 

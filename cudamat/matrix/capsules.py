@@ -40,7 +40,10 @@ def apply_capsule_derivative_of_activation(
     x: CUDAMatrix, h_out: CUDAMatrix, length: CUDAMatrix, bessel_ratio: CUDAMatrix, sparsity_cost: float = 0.0,
     sparsity_scale: float = 1.0, target: CUDAMatrix | None = None,
 ) -> CUDAMatrix:  # fmt: skip
-    """Backpropagates x, the gradient of the squashed capsules `h_out`, and adds a length penalty's. Returns x."""
+    """Backpropagates x, the gradient of the squashed capsules `h_out`. Returns x, even when given a target.
+
+    It adds the gradient of the penalty sparsity_cost / 2 * ln(sparsity_scale^2 + length^2).
+    """
     for vector in (length, bessel_ratio):
         expect_count(vector, x.shape[1])
     operands = x, expect(h_out, x.shape), length, bessel_ratio, in_place(x, target)

@@ -23,7 +23,13 @@ class MemoryStats(NamedTuple):
 
 
 def memory_stats() -> MemoryStats:
-    """Returns the statistics of the current device's pool."""
+    """Returns the statistics of the current device's memory pool, as a named tuple.
+
+    `used`, `cached` (freed, and kept for reuse), `peak`, `limit`, `free` (outside the pool) and `staging` are bytes.
+    Staging is the page-locked host memory through which transfers of 16 MiB or more go: six buffers of 2 MiB, each with
+    a thread. `reservations` counts the blocks that came from the system, `reuses` those that came from the cache, and
+    `textures` the cached texture objects.
+    """
     device: Any = storage.use_device()
     pool, limit = device.pool, device.pool.limit if device.pool.limit < sys.maxsize else None
     staging, textures = (device.staging.nbytes, len(device.textures)) if device.is_gpu else (0, 0)
@@ -34,7 +40,10 @@ def memory_stats() -> MemoryStats:
 
 
 def set_memory_limit(nbytes: int | None) -> None:
-    """Limits what the current device's pool may hold, used and cached together. None removes the limit."""
+    """Limits the bytes that the current device's pool may hold, used and cached together. None removes the limit.
+
+    cuBLAS's workspace of 32 MiB is not counted.
+    """
     pool = storage.use_device().pool
     pool.limit = _limit_of(nbytes)
     if pool.used + pool.cached > pool.limit:
@@ -50,7 +59,12 @@ def release_memory() -> None:
 
 
 def set_texture_limit(nbytes: int | None) -> None:
-    """Makes normalizations read inputs up to this size through textures. 0 means never; None, the device's limit."""
+    """Makes response and contrast norm read inputs of up to this many bytes through texture objects.
+
+    0 means never, and None restores the device's own limit, which is 4 GiB on an H100. Larger inputs, and views that
+    are not aligned as textures require, are read through plain pointers, with the same results. Textures are the
+    default because they gain more where they win than they lose elsewhere.
+    """
     local_norm.texture_limit = _limit_of(nbytes)
 
 

@@ -16,7 +16,18 @@ _MESSAGES = {
 
 
 def generate_exception(err_code: int) -> CUDAMatException:
-    """Returns the exception for one of upstream cudamat's error codes."""
+    """Returns the exception for one of upstream cudamat's error codes. These ones are raised here:
+
+    - -1, "Incompatible matrix dimensions.": shapes disagree, or a slice is empty or out of range. The shapes are in a
+      note, which tracebacks show.
+    - -3, "CUDA error: ...": a driver call failed, or the device cannot be used.
+    - -5, "Operation not supported on transposed matrices.": an operation along an axis followed `set_trans(True)`.
+    - -7, "Incompatible transposedness.": only some operands of an elementwise operation had `set_trans(True)`.
+    - -8, "Matrix is not in device memory.": the matrix was never uploaded, or was freed.
+    - -9, "Operation not supported.": a convolution has groups, or an adder layer has a time axis.
+
+    Where upstream cudamat or the Toronto fork asserted, the error is an `AssertionError`.
+    """
     if err_code == -3:
         return CUDAMatException(f"CUDA error: {DeviceError.last_cuda_error}")
     return CUDAMatException(_MESSAGES.get(err_code, ""))

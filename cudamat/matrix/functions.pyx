@@ -197,10 +197,10 @@ cdef either(str name, value, str alias, other, default):
 
 
 def dot(m1, m2, *arguments, **keywords):
-    """Returns beta * target + alpha * m1 * m2, in `target` or a new matrix.
+    """Returns beta * target + alpha * (m1 @ m2), in `target` or a new matrix.
 
     Call it as dot(m1, m2, target=None, beta=0, alpha=1), or as the Toronto fork's dot(m1, m2, mult=1, target=None,
-    scale_targets=0).
+    scale_targets=0). Giving both names of one argument is a `TypeError`.
     """
     is_toronto = arguments and is_real(arguments[0])
     return (toronto_dot if is_toronto else upstream_dot)(m1, m2, *arguments, **keywords)
@@ -234,13 +234,16 @@ def sum(mat, axis, target=None, mult=1.0):
 
 
 def mean(mat, axis, target=None):
+    """Returns the means of the columns (axis 0) or of the rows (axis 1)."""
     cdef Storage x = stored(mat)
     length = x.rows if (axis == 0) != is_transposed(mat) else x.columns
     return reduction(k.SUM, mat, axis, target, 1.0 / length if length else float("nan"))
 
 
 def log(Storage mat not None, *arguments, **keywords):
-    """Computes ln(mat + tiny), called as log(mat, target=None) or as the Toronto fork's log(mat, tiny=0, target=None).
+    """Computes ln(mat + tiny).
+
+    Call it as log(mat, target=None), or as the Toronto fork's log(mat, tiny=0, target=None).
     """
     return (toronto_log if arguments and is_real(arguments[0]) else upstream_log)(mat, *arguments, **keywords)
 
@@ -259,50 +262,62 @@ def log_1_plus_exp(Storage mat not None, target=None, exact=False):
 
 
 def pow(Storage mat not None, p, target=None):
+    """Raises each element to `p`, which is a number or a matrix."""
     return binary(k.POWER, mat, p, target)
 
 
 def abs(Storage mat not None, target=None):
+    """Computes each element's absolute value."""
     return unary(k.ABSOLUTE, mat, target)
 
 
 def ceil(Storage mat not None, target=None):
+    """Rounds each element up."""
     return unary(k.ROUND_UP, mat, target)
 
 
 def floor(Storage mat not None, target=None):
+    """Rounds each element down."""
     return unary(k.ROUND_DOWN, mat, target)
 
 
 def sqrt(Storage mat not None, target=None):
+    """Computes each element's square root."""
     return unary(k.SQUARE_ROOT, mat, target)
 
 
 def exp(Storage mat not None, target=None):
+    """Computes exp(mat)."""
     return unary(k.EXP, mat, target)
 
 
 def sigmoid(Storage mat not None, target=None):
+    """Computes 1 / (1 + exp(-mat))."""
     return unary(k.SIGMOID, mat, target)
 
 
 def tanh(Storage mat not None, target=None):
+    """Computes tanh(mat)."""
     return unary(k.TANH, mat, target)
 
 
 def sin(Storage mat not None, target=None):
+    """Computes sin(mat)."""
     return unary(k.SINE, mat, target)
 
 
 def cos(Storage mat not None, target=None):
+    """Computes cos(mat)."""
     return unary(k.COSINE, mat, target)
 
 
 def gamma(Storage mat not None, target=None):
+    """Computes the gamma function."""
     return unary(k.GAMMA, mat, target)
 
 
 def lgamma(Storage mat not None, target=None):
+    """Computes the logarithm of the gamma function's absolute value."""
     return unary(k.LOG_GAMMA, mat, target)
 
 

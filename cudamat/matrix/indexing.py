@@ -29,7 +29,15 @@ def where(
 
 
 def select_columns(x: CUDAMatrix, indices: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
-    """Sets target[:, j] = x[:, indices[j]]. Negative indices count from the end."""
+    """Sets target[:, j] = x[:, indices[j]]. Negative indices count from the end.
+
+    Here and in the other methods that take indices, those are a row vector of floats, which are truncated. An index
+    that is out of range gives NaN in a read, and is skipped in a write.
+
+    A float32 holds every integer only up to 2^24. Along a longer axis, an index or a label of 2^24 or more raises
+    `CUDAMatException`, because it may have been rounded: index a `slice` instead. That check downloads the indices, so
+    such a call cannot be captured.
+    """
     return _gather(x, indices, target, wraps=True)
 
 

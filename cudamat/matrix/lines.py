@@ -19,6 +19,7 @@ def add_diagonal(x: CUDAMatrix, val: CUDAMatrix | float, target: CUDAMatrix | No
 
 
 def mult_diagonal(x: CUDAMatrix, val: CUDAMatrix | float, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    """Multiplies the diagonal by a number or a vector."""
     return _change_diagonal(x, val, target, multiplies=True)
 
 

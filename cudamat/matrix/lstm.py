@@ -20,7 +20,16 @@ def lstm_fprop(
     s_in: CUDAMatrix, s_out: CUDAMatrix, w_dense: CUDAMatrix, w_diag: CUDAMatrix, b: CUDAMatrix, use_relu: bool = False,
     init: bool = False,
 ) -> None:  # fmt: skip
-    """Runs a step. The gates of `s_out` must hold the input's term, and get the recurrent term and the bias added."""
+    """Runs one step of an LSTM with L cells and peepholes, for N samples.
+
+        i = sigmoid(i + w_i * c_prev)    f = sigmoid(f + w_f * c_prev)    a = tanh(a)
+        c = f * c_prev + i * a           o = sigmoid(o + w_o * c)         h = o * tanh(c)
+
+    A state is (N, 6L), with the blocks h, c, i, f, a and o. The gates of `s_out` must hold the input's term. They get
+    h_prev @ w_dense.T + b added, and are then overwritten by their activations. `w_diag` holds the peepholes, as (1,
+    3L). With `use_relu`, a = max(a, 0) and h = o * c. `init` marks the first step, which has no earlier one to read or
+    write.
+    """
     before, now = _states([s_in, s_out], w_dense, w_diag, b)
     if not init:
         now.gates.add_dot(before.h, w_dense.T)
@@ -55,12 +64,16 @@ def lstm_outp(
 
 
 def lstm_fprop2(gates: CUDAMatrix, cell_prev: CUDAMatrix, cell: CUDAMatrix, output: CUDAMatrix, w: CUDAMatrix) -> None:
-    """Runs a step. `w` holds the peephole weights, a column each for i, f and o."""
+    """Runs the step of `lstm_fprop` with a column for each sample.
+
+    `gates` is (4L, N), and `w` is (L, 3): a column of peephole weights each for i, f and o.
+    """
     layout = _by_columns([gates], [cell, cell_prev, output], w)
     run("lstm_forward", cell.shape, gates, cell_prev, cell, output, w, None, layout, cost=64)
 
 
 def lstm_fprop2_init(gates: CUDAMatrix, cell: CUDAMatrix, output: CUDAMatrix, w: CUDAMatrix) -> None:
+    """Works like `lstm_fprop2`, for the first step."""
     layout = _by_columns([gates], [cell, output], w)
     run("lstm_forward", cell.shape, gates, None, cell, output, w, None, layout, cost=64)
 
@@ -79,6 +92,7 @@ def lstm_bprop2_init(
     gates: CUDAMatrix, gates_deriv: CUDAMatrix, cell: CUDAMatrix, cell_deriv: CUDAMatrix, output_deriv: CUDAMatrix,
     w: CUDAMatrix,
 ) -> None:  # fmt: skip
+    """Works like `lstm_bprop2`, for the first step."""
     layout = _by_columns([gates, gates_deriv], [cell, cell_deriv, output_deriv], w)
     operands = gates, None, cell, cell_deriv, output_deriv, w, gates_deriv, None, cell_deriv
     run("lstm_backward", cell.shape, *operands, layout, cost=32)

@@ -16,7 +16,10 @@ def extract_patches(
     images: CUDAMatrix, patches: CUDAMatrix, width_offset: CUDAMatrix, height_offset: CUDAMatrix, flip: CUDAMatrix,
     img_width: int, img_height: int, patch_width: int, patch_height: int,
 ) -> None:  # fmt: skip
-    """Crops each column, an image of [channel][y][x], into a row of `patches`. A flip above 0.5 mirrors the image."""
+    """Crops each column, an image of [channel][y][x], into a row of `patches`.
+
+    A flip above 0.5 mirrors the image first. A pixel outside the image gives NaN.
+    """
     sizes = img_width, img_height, patch_width, patch_height
     _extract(images, patches, (width_offset, height_offset, flip), sizes, by_rows=True)
 
@@ -33,7 +36,10 @@ def extract_patches_col(
 def generate_translations(
     x: CUDAMatrix, source_w: int, target_w: int, off_x: CUDAMatrix, off_y: CUDAMatrix, target: CUDAMatrix | None = None
 ) -> CUDAMatrix:
-    """Crops each column, a square image of [x][y][channel], at its own offset from the center."""
+    """Crops each column, a square image of [x][y][channel], at its own offset from the center.
+
+    It returns `target` or a new matrix. A pixel outside the image gives NaN.
+    """
     side, crop_side = _sides(source_w, target_w)
     channels, samples = _channels(x, side * side), x.shape[1]
     for offsets in (off_x, off_y):
@@ -53,7 +59,7 @@ def capsulify(images: CUDAMatrix, output: CUDAMatrix, image_size: int, crop_size
 
 
 def correlate(mat: CUDAMatrix, kernel: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """Returns the correlation, in `target` or a new matrix. The kernel is centered, and the padding is zeros."""
+    """Returns the correlation with a centered kernel of odd sides, in `target` or a new matrix. It pads with zeros."""
     if any(side % 2 == 0 or side > extent for side, extent in zip(shape_of(kernel), shape_of(mat), strict=True)):
         raise errors.dimension_error(f"The sides of the kernel, {kernel.shape}, must be odd and within {mat.shape}.")
     out = new_or(target, mat, mat.shape)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def softmax(mat: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    """Computes each column's softmax."""
     refuse_transposed(mat)
     rows, out = mat.shape[0], _output(mat, target)
     run("softmax", mat.shape, mat, out, (rows, rows, 1), cost=32)
@@ -25,6 +26,11 @@ def softmax(mat: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
 
 
 def apply_softmax(x: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    """Computes each column's softmax.
+
+    Here and in the softmax losses a sample is a column, and labels are (1, n). In the `_row_major` forms a sample is a
+    row, and labels are (m, 1).
+    """
     return softmax(x, target)
 
 
@@ -56,6 +62,7 @@ def apply_softmax_grad(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix | N
 
 
 def apply_softmax_grad_row_major(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix | None = None) -> CUDAMatrix:
+    """Works like `apply_softmax_grad`, with a row for each sample."""
     return _gradient(x, labels, target, by_rows=True)
 
 
@@ -67,6 +74,7 @@ def get_softmax_cross_entropy(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMat
 def get_softmax_cross_entropy_row_major(
     x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix, tiny: float = 1e-10
 ) -> CUDAMatrix:
+    """Works like `get_softmax_cross_entropy`, with a row for each sample."""
     return _cross_entropy(x, labels, target, tiny, by_rows=True)
 
 
@@ -76,11 +84,12 @@ def get_softmax_correct(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix) -
 
 
 def get_softmax_correct_row_major(x: CUDAMatrix, labels: CUDAMatrix, target: CUDAMatrix) -> CUDAMatrix:
+    """Works like `get_softmax_correct`, with a row for each sample."""
     return _correct(x, labels, target, by_rows=True)
 
 
 def choose_max(x: CUDAMatrix, axis: int, target: CUDAMatrix | None = None) -> CUDAMatrix:
-    """Writes 1 at each column's `argmax`, and 0 elsewhere."""
+    """Writes 1 at each column's `argmax`, and 0 elsewhere. The axis must be 0, and may have any length."""
     if axis != 0:
         raise AssertionError(f"choose_max works along axis 0, not {axis!r}.")
     out = in_place(x, target)

@@ -32,6 +32,7 @@ class SparseCUDAMatrix:
     shape = size
 
     def copy_to_device(self) -> None:
+        """Uploads `scipy_array`, after checking its indices."""
         host, device = self.scipy_array, storage.use_device()
         refuse_while_recording(device, "upload a matrix")
         starts, columns, (height, width) = host.indptr, host.indices, host.shape

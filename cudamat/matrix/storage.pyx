@@ -145,27 +145,34 @@ cdef class Storage:
 
     @property
     def shape(self):
+        """Returns (m, n)."""
         return self.rows, self.columns
 
     @property
     def size(self):
-        """Returns the shape, and not the number of elements, as upstream cudamat does."""
+        """Returns the shape, and not the number of elements, as upstream cudamat does. It follows later reshapes."""
         return Size(self)
 
     @property
     def mat(self):
+        """Returns the fields of upstream cudamat's C struct. `data_host`, `on_host` and `is_trans` can be set."""
         return Fields(self)
 
     @property
     def p_mat(self):
+        """Returns a stand-in for a pointer to `mat`. It cannot be passed to C."""
         return Pointer(self.mat)
 
     @property
     def shape4d(self):
-        """Returns (samples, width, height, channels), for the convolution modules."""
+        """Returns (samples, width, height, channels), for the convolution modules.
+
+        It starts as (m, 1, 1, n), and reshaping does not change it.
+        """
         return self._shape4d or (self.rows, 1, 1, self.columns)
 
     def set_shape4d(self, shape):
+        """Sets `shape4d`. A fifth size, for time, is merged into the channels."""
         shape4d = as_shape4d(shape)
         if len(shape) > 2 and math.prod(shape4d) != self.rows * self.columns:
             raise AssertionError(f"A matrix of shape {self.shape} cannot hold {tuple(shape)}.")
@@ -174,7 +181,7 @@ cdef class Storage:
 
     @property
     def T(self):
-        """Returns a view that is read as the transpose."""
+        """Returns a `TransposedCUDAMatrix`: a view for matmuls, sums and expressions."""
         cdef Transposition result = Transposition.__new__(transposed_class)
         result.T = self
         return result
@@ -274,13 +281,16 @@ cdef class Storage:
         return self.view(row + self.rows * col, 1, 1)
 
     def read_value(self, row, col):
+        """Returns one element, as a float."""
         return self._element(row, col).asarray().item()
 
     def write_value(self, row, col, val):
+        """Sets one element."""
         self._element(row, col).assign(val)
         return self
 
     def copy(self, include_host=False):
+        """Returns a new matrix with the same values. `include_host` copies `numpy_array` too."""
         cdef Storage result = self.duplicate()
         if include_host and self._has_longer_host():
             result.numpy_array = self._host_values().copy("F")
@@ -295,7 +305,10 @@ cdef class Storage:
         return self.view(first_col * self.rows, self.rows, last_col - first_col)
 
     def slice(self, i64 first_col, i64 last_col, include_host=False):
-        """Returns a view of columns [first_col, last_col) or, for a column vector, of those rows."""
+        """Returns a view of columns [first_col, last_col) or, for a column vector, of those rows.
+
+        The view's `sliceof` is the matrix that owns the memory.
+        """
         cdef bint by_rows = self.columns == 1 and self.rows > 1
         if by_rows:
             self.refuse_transposed()
@@ -317,6 +330,7 @@ cdef class Storage:
         return out
 
     def set_row_slice(self, i64 start, i64 end, Storage mat):
+        """Copies `mat` into rows [start, end)."""
         check_range(start, end, self.rows)
         self.expect(mat, end - start, self.columns)
         mat = mat.copy_if_overlapping(self)

@@ -43,30 +43,37 @@ def asarray(values: Any, dtype: Any = None) -> CUDAMatrix:
 
 
 def full(shape: int | Sequence[int], fill_value: Any, dtype: Any = None) -> CUDAMatrix:
+    """Returns a new matrix that is filled with a value."""
     return marked(_filled(storage.use_device(), as_shape(shape), fill_value, dtype), np.size(shape) < 2)
 
 
 def zeros(shape: int | Sequence[int], dtype: Any = None) -> CUDAMatrix:
+    """Returns a new matrix of zeros."""
     return full(shape, 0, dtype)
 
 
 def ones(shape: int | Sequence[int], dtype: Any = None) -> CUDAMatrix:
+    """Returns a new matrix of ones."""
     return full(shape, 1, dtype)
 
 
 def full_like(a: Any, fill_value: Any, dtype: Any = None) -> CUDAMatrix:
+    """Returns a new matrix of `a`'s shape that is filled with a value."""
     return marked(_filled(device_of([a]), as_shape(np.shape(a)), fill_value, dtype), is_vector(a) or np.ndim(a) < 2)
 
 
 def zeros_like(a: Any, dtype: Any = None) -> CUDAMatrix:
+    """Returns a new matrix of zeros with `a`'s shape."""
     return full_like(a, 0, dtype)
 
 
 def ones_like(a: Any, dtype: Any = None) -> CUDAMatrix:
+    """Returns a new matrix of ones with `a`'s shape."""
     return full_like(a, 1, dtype)
 
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> CUDAMatrix:
+    """Returns a new matrix with ones on diagonal `k`, and zeros elsewhere."""
     result = zeros((N, N if M is None else M), dtype)
     rows = np.arange(max(-k, 0), min(N, result.shape[1] - k))
     result[rows, rows + k] = 1
@@ -74,10 +81,12 @@ def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> CUDAMatr
 
 
 def arange(*limits: float, dtype: Any = None, **keywords: float) -> CUDAMatrix:
+    """Returns a row with the values of `np.arange`."""
     return array(np.arange(*limits, **keywords), dtype)  # type: ignore[call-overload]
 
 
 def linspace(start: float, stop: float, num: int = 50, endpoint: bool = True, dtype: Any = None) -> CUDAMatrix:
+    """Returns a row with the values of `np.linspace`."""
     return array(np.linspace(start, stop, num, endpoint), dtype)
 
 
