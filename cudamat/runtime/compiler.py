@@ -25,7 +25,7 @@ MIN_KERNELS_PER_PROCESS, MAX_PROCESSES = 3, 32
 
 
 def compile_all(kernels: Iterable[Kernel], architecture: str) -> dict[Kernel, bytes]:
-    """Returns each kernel's cubin, compiling in parallel those that are not cached."""
+    """Returns each kernel's cubin, or PTX for a `compute_` architecture. What is not cached compiles in parallel."""
     keys = {kernel: _key(kernel, architecture) for kernel in dict.fromkeys(kernels)}
     cubins = {kernel: cubin for kernel, key in keys.items() if (cubin := cache.read(key))}
     missing, cores = sorted(keys.keys() - cubins.keys()), available_cores()

@@ -89,11 +89,13 @@ def _gpu(index: int) -> Device:
     if problem := gpu_problem():
         raise DeviceError(problem)
     from cudamat.runtime.driver import call
+    from cudamat.runtime.emulation import EmulatedGpu
     from cudamat.runtime.gpu import CudaGpu
 
     if index >= (count := call("cuDeviceGetCount")):
         raise DeviceError(f"this machine has {count} GPU(s), numbered from 0.")
-    return CudaGpu(index)
+    emulated = os.environ.get("CUDAMAT_EMULATE", "").strip().lower()
+    return EmulatedGpu(index, emulated) if emulated else CudaGpu(index)
 
 
 @functools.cache

@@ -21,8 +21,13 @@ from cudamat.runtime.staging import MIN_STAGED_BYTES, Staging
 class Gpu(Device):
     """Holds the properties that ops use to pick a kernel."""
 
+    is_emulated = False
+
     def __init__(self, chip: Chip) -> None:
         super().__init__(True, sys.maxsize)
+        self.plan_as(chip)
+
+    def plan_as(self, chip: Chip) -> None:
         self.chip = chip
         self.forced_tier: Tier | None = None
         if name := os.environ.get("CUDAMAT_TIER", "").strip().lower():

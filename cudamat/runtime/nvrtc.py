@@ -19,12 +19,13 @@ def version() -> tuple[int, int]:
 
 
 def compile_source(source: str, files: dict[bytes, bytes], options: list[str]) -> tuple[bytes, str]:
-    """Returns the cubin, which is empty if the source has errors, and the compiler's log."""
+    """Returns the cubin, or PTX for a `compute_` architecture, and the log. Errors in the source give empty code."""
+    output = "PTX" if any(option.startswith("-arch=compute_") for option in options) else "CUBIN"
     program = _call("nvrtcCreateProgram", source.encode(), b"specialized", len(files), [*files.values()], [*files])
     try:
         (status,) = _bindings().nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = _read(program, "ProgramLog").decode(errors="replace").rstrip("\0")
-        return b"" if status else _read(program, "CUBIN"), log
+        return b"" if status else _read(program, output), log
     finally:
         _call("nvrtcDestroyProgram", program)
 

@@ -43,6 +43,8 @@ def tuned(device: Device, lower: Callable[[], list[Launch]], topics: Collection[
     """
     if not isinstance(device, CudaGpu):
         return lower()
+    if device.is_emulated:  # cuDNN would run the real GPU's kernels, so a comparison with it would mean nothing.
+        topics = set(topics) - {Topic.ENGINES}
     while True:
         token = _round.set(current := _Round(topics))
         try:
