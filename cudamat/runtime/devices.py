@@ -89,13 +89,15 @@ def _gpu(index: int) -> Device:
     if problem := gpu_problem():
         raise DeviceError(problem)
     from cudamat.runtime.driver import call
-    from cudamat.runtime.emulation import EmulatedGpu
     from cudamat.runtime.gpu import CudaGpu
 
     if index >= (count := call("cuDeviceGetCount")):
         raise DeviceError(f"this machine has {count} GPU(s), numbered from 0.")
-    emulated = os.environ.get("CUDAMAT_EMULATE", "").strip().lower()
-    return EmulatedGpu(index, emulated) if emulated else CudaGpu(index)
+    if emulated := os.environ.get("CUDAMAT_EMULATE", "").strip().lower():
+        from cudamat.runtime.emulation import EmulatedGpu
+
+        return EmulatedGpu(index, emulated)
+    return CudaGpu(index)
 
 
 @functools.cache
