@@ -18,6 +18,10 @@ inline void mbarrier_arrive(u32 barrier) {
 inline void mbarrier_arrive_expect_tx(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier), "r"(bytes) : "memory");
 }
+// Arrives once this thread's earlier cp.async copies have completed.
+inline void mbarrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" : : "r"(barrier) : "memory");
+}
 inline void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}"
                :
@@ -115,6 +119,11 @@ inline u64 operand_descriptor(u32 address, int group_bytes = 8 * LINE_BYTES) {
   return unswizzled_descriptor(address, BOX_BYTES, group_bytes) | 1ull << 62;
 }
 
+// Returns the descriptor of an operand in swizzled lines of half that length, whose boxes have 32 lines.
+inline u64 half_line_descriptor(u32 address) {
+  return unswizzled_descriptor(address, BOX_BYTES / 4, 4 * LINE_BYTES) | 2ull << 62;
+}
+
 // Moves the start of a descriptor's operand.
 inline u64 advanced(u64 descriptor, int bytes) { return descriptor >> 32 << 32 | u32(descriptor) + bytes / 16; }
 
@@ -177,4 +186,21 @@ inline void wgmma(float (&sums)[WIDTH / 2], u64 a, u64 b, int accumulate) {
   WGMMA_OF_WIDTH(128, "%64, %65", "%66")
   WGMMA_OF_WIDTH(192, "%96, %97", "%98")
   WGMMA_OF_WIDTH(256, "%128, %129", "%130")
+}
+
+#define WGMMA_OF_FRAGMENT(N, FRAGMENT, DESCRIPTOR, FLAG, TRANSPOSE)                                             \
+  if constexpr (WIDTH == N)                                                                                     \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " FLAG ", 0; wgmma.mma_async.sync.aligned.m64n" #N                \
+               "k16.f32.bf16.bf16 {" SUMS_##N "}, {" FRAGMENT "}, " DESCRIPTOR ", p, 1, 1, " TRANSPOSE ";}"     \
+               : OPERANDS_##N                                                                                   \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate), "n"(int(TRANSPOSE_B)))
+
+// Does the same in bfloat16 with `a` in registers, where each warp holds 16 rows as `mma` does.
+template <int WIDTH, bool TRANSPOSE_B>
+inline void wgmma(float (&sums)[WIDTH / 2], const u32 (&a)[4], u64 b, int accumulate) {
+  static_assert(WIDTH % 32 == 0 && WIDTH <= 128);
+  WGMMA_OF_FRAGMENT(32, "%16, %17, %18, %19", "%20", "%21", "%22");
+  WGMMA_OF_FRAGMENT(64, "%32, %33, %34, %35", "%36", "%37", "%38");
+  WGMMA_OF_FRAGMENT(96, "%48, %49, %50, %51", "%52", "%53", "%54");
+  WGMMA_OF_FRAGMENT(128, "%64, %65, %66, %67", "%68", "%69", "%70");
 }

@@ -1,5 +1,5 @@
-// Convolution as an implicit GEMM with a ROWS x COLUMNS result: the im2col matrix is never stored. The `fma`, `mma` and
-// `wgmma` tiers share this file.
+// Convolution as an implicit GEMM with a ROWS x COLUMNS result: the im2col matrix is never stored. All tiers share this
+// file.
 //
 // The im2col matrix has an R x S window of an IMAGES x H x W x C image (C is the pitch) for each point of a P x Q grid.
 // The first window starts at (ORIGIN_Y, ORIGIN_X), windows are STRIDE_Y and STRIDE_X apart, and their taps are
@@ -22,8 +22,13 @@
 enum Mode { FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT };  // Mirrors `Mode` in ops/conv_gemm.py.
 
 constexpr int POINTS = IMAGES * P * Q, TAPS = R * S;
+constexpr int DEPTH = MODE == WEIGHT_GRADIENT ? POINTS : TAPS * C;  // not counting the shortcut
 // An operand is transposed if the depth is its slow axis in memory.
 constexpr bool A_TRANSPOSED = MODE == WEIGHT_GRADIENT, B_TRANSPOSED = MODE != FORWARD;
+
+struct Operands {
+  const In *image, *other, *shortcut_image, *shortcut_filters, *gate;
+};
 
 struct Corner {
   int image, y, x;
@@ -31,6 +36,16 @@ struct Corner {
 
 inline Corner window_corner(u32 point) {
   return {int(point / (P * Q)), int(point / Q % P) * STRIDE_Y + ORIGIN_Y, int(point % Q) * STRIDE_X + ORIGIN_X};
+}
+
+inline Source im2col_element(u32 point, u32 index) {
+  const Corner corner = window_corner(point);
+  const int tap = index / C, dy = tap / S * DILATION_Y, dx = tap % S * DILATION_X;
+  constexpr bool ROWS_INSIDE = ORIGIN_Y >= 0 && ORIGIN_Y + (P - 1) * STRIDE_Y + (R - 1) * DILATION_Y < H;
+  constexpr bool COLUMNS_INSIDE = ORIGIN_X >= 0 && ORIGIN_X + (Q - 1) * STRIDE_X + (S - 1) * DILATION_X < W;
+  const bool inside = (ROWS_INSIDE || u32(corner.y + dy) < H) & (COLUMNS_INSIDE || u32(corner.x + dx) < W);
+  const u32 pixel = (u32(corner.image) * H + corner.y) * W + corner.x + (dy * W + dx);
+  return {i64(pixel) * C + index % C, bool(inside & (point < POINTS) & (index < TAPS * C))};
 }
 
 inline int filter_tap(u32 tap) { return FIRST_TAP + int(tap / S) * TAP_STEP_Y + int(tap % S) * TAP_STEP_X; }

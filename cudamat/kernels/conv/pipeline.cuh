@@ -3,14 +3,9 @@
 #pragma once
 #include "conv/gate.cuh"
 
-constexpr int DEPTH = MODE == WEIGHT_GRADIENT ? POINTS : TAPS * C;
 constexpr bool THROUGH_L1 = C < 32;  // With few channels, adjacent windows share cache lines.
 constexpr int OWN_STEPS = ceil_div(DEPTH, BK);
 using BlockTile = Tile<COLUMNS, OWN_STEPS + ceil_div(SHORTCUT_C, BK)>;
-
-struct Operands {
-  const In *image, *other, *shortcut_image, *shortcut_filters, *gate;
-};
 
 // SIZE x BK elements of an operand, in their order in global memory. Lines are padded to avoid bank conflicts.
 template <int SIZE, bool IS_TRANSPOSED> struct Panel {
@@ -49,16 +44,6 @@ inline void fill(Destination& panel, const In* operand, int first_line, int firs
     cp_async<PANEL_VECTOR<RUN>, THROUGH_L1>(&panel.lines[line][position], operand,
                                             source(first_line + line, first_position + position));
   });
-}
-
-inline Source im2col_element(u32 point, u32 index) {
-  const Corner corner = window_corner(point);
-  const int tap = index / C, dy = tap / S * DILATION_Y, dx = tap % S * DILATION_X;
-  constexpr bool ROWS_INSIDE = ORIGIN_Y >= 0 && ORIGIN_Y + (P - 1) * STRIDE_Y + (R - 1) * DILATION_Y < H;
-  constexpr bool COLUMNS_INSIDE = ORIGIN_X >= 0 && ORIGIN_X + (Q - 1) * STRIDE_X + (S - 1) * DILATION_X < W;
-  const bool inside = (ROWS_INSIDE || u32(corner.y + dy) < H) & (COLUMNS_INSIDE || u32(corner.x + dx) < W);
-  const u32 pixel = (u32(corner.image) * H + corner.y) * W + corner.x + (dy * W + dx);
-  return {i64(pixel) * C + index % C, bool(inside & (point < POINTS) & (index < TAPS * C))};
 }
 
 inline void fill_stage(Stage& stage, const Operands& operands, const BlockTile& tile, int depth) {
