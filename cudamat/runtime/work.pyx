@@ -68,6 +68,20 @@ cdef submit(Device device, Work work, void* arguments, size_t nbytes, Grid grid)
     tape.steps.append(step)
 
 
+cdef class PythonWork(Work):
+    cdef object function
+
+    cdef run(self, void* arguments, Grid grid, size_t stream):
+        self.function(stream)
+
+
+def submit_call(Device device, function):
+    """Submits `function(stream)`, which must queue work on that stream without synchronizing or allocating."""
+    cdef PythonWork work = PythonWork.__new__(PythonWork)
+    work.function = function
+    submit(device, work, <char*>b"", 0, Grid(0, 0, 0, 0))
+
+
 def keep_alive(Device device, resource):
     """Keeps an object that submitted work uses, other than memory, alive as long as the tape that is recording."""
     cdef Tape tape = tape_of(device)
