@@ -153,6 +153,8 @@ def engine(request, monkeypatch):
     if device.is_gpu:
         if Tier(request.param.tier) not in device.chip.tiers:
             pytest.skip(f"{device} has no {request.param.tier} instructions")
+        if request.param.tier != "fma" and request.param.dtype not in device.chip.tensor_core_dtypes:
+            pytest.skip(f"the tensor cores of {device} do not take {request.param.dtype}")
         monkeypatch.setattr(device, "forced_tier", Tier(request.param.tier))
     return request.param._replace(device=device)
 

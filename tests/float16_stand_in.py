@@ -38,7 +38,7 @@ def install(monkeypatch):
 
     monkeypatch.setattr(compiler, "compile", _compile)
     monkeypatch.setattr(precision_choice, "Inference", inference)
-    monkeypatch.setattr(precision_choice, "has_tensor_cores", lambda device: True)
+    monkeypatch.setattr(precision_choice, "has_tensor_cores", lambda device, dtype: True)
     for module in (precision_choice, extraction):
         monkeypatch.setattr(module, "stated_precision", stated)
 

@@ -10,13 +10,14 @@ from typing import TypeVar
 from convnet.data.batches import Batches
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import has_tensor_cores, stated_precision
+from convnet.formats.pbtxt.precision import stated_precision
 from convnet.inference.checked_inference import CheckedInference, Verdict
 from convnet.inference.compiler import Inference
 from convnet.ir.values import Precision
 from convnet.ir.weights import Weights
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
 from convnet.support.notices import note, warn
+from cudamat.ops.tensor_cores import has_tensor_cores
 from cudamat.runtime.dtypes import FLOAT16
 from cudamat.runtime.memory import Device
 
@@ -103,7 +104,7 @@ class PrecisionChoice:
 
 def _objection_to_float16(device: Device, network: Network, layers: Sequence[Layer]) -> str | None:
     """Returns a reason to use float32 that needs no samples, if there is one."""
-    if not has_tensor_cores(device):
+    if not has_tensor_cores(device, FLOAT16):
         return f"no kernel uses tensor cores on {device}"
     for op in network.graph.needed_for(layer.value for layer in layers).ops:
         if not op.is_continuous:

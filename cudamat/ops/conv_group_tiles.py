@@ -11,8 +11,9 @@ from cudamat.ops.conv_gemm import Mode, Pass, Prologue
 from cudamat.ops.conv_tiling import shared_bytes_per_block
 from cudamat.ops.images import ceil_div, images, pixels_of
 from cudamat.ops.target import Target
+from cudamat.ops.tensor_cores import has_tensor_cores
 from cudamat.runtime import tuning
-from cudamat.runtime.chips import Chip, Tier
+from cudamat.runtime.chips import Chip
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import Constant, specialize
@@ -190,7 +191,7 @@ def suits(job: Pass) -> bool:
     gpu, (filters, _, _, group), problem = job.out.device, job.filters.shape, Problem.of(job)
     assert isinstance(gpu, Gpu)
     return (
-        Tier.MMA in gpu.allowed_tiers
+        has_tensor_cores(gpu, job.dtype)
         and job.dtype.itemsize == 2
         and (problem.is_weight_gradient or job.out.dtype is job.dtype)
         and group < job.x.shape[3] == filters

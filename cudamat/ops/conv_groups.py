@@ -14,7 +14,7 @@ from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import MAX_PIXELS, THREADS, blocks_for, ceil_div, images, pixels_of, vector_width
 from cudamat.ops.sums import reduce_partials
 from cudamat.ops.target import Scatter, Target
-from cudamat.runtime.chips import Tier
+from cudamat.ops.tensor_cores import has_tensor_cores
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import specialize
@@ -83,8 +83,8 @@ def _count_bundles(gemm: Gemm, groups: Groups, tf32: bool) -> int:
         return is_even and max(widths) >= MIN_BUNDLE_WIDTH and pixels * bundles <= MAX_PIXELS
 
     bundles = max(filter(is_usable, range(2, MAX_BUNDLES + 1)), default=1)
-    has_tensor_cores = (image.dtype.itemsize == 2 or tf32) and Tier.MMA in gpu.allowed_tiers
-    speedup = TENSOR_CORE_SPEEDUP if has_tensor_cores else FMA_SPEEDUP
+    uses_tensor_cores = (image.dtype.itemsize == 2 or tf32) and has_tensor_cores(gpu, image.dtype)
+    speedup = TENSOR_CORE_SPEEDUP if uses_tensor_cores else FMA_SPEEDUP
     return 0 if groups.channels == 1 or groups.number // bundles > speedup else bundles
 
 

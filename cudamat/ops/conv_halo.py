@@ -8,6 +8,7 @@ from cudamat.ops.conv_gemm import Gemm, Lowered, Mode
 from cudamat.ops.conv_tiling import shared_bytes_per_block
 from cudamat.ops.images import ceil_div
 from cudamat.ops.sums import reduce_partials
+from cudamat.ops.tensor_cores import has_tensor_cores
 from cudamat.runtime.chips import Tier
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import Constant, specialize
@@ -154,7 +155,7 @@ def bandings(gpu: Gpu, gemm: Gemm) -> Iterator[Banding]:
 def _is_applicable(gpu: Gpu, gemm: Gemm) -> bool:
     im2col, image, units = gemm.im2col, gemm.im2col.image, Units.of(gemm)
     return (
-        Tier.MMA in gpu.allowed_tiers
+        has_tensor_cores(gpu, image.dtype)
         and gpu.forced_tier is not Tier.WGMMA
         and image.dtype.itemsize == 2
         and not (gemm.gate or gemm.shortcut)

@@ -7,6 +7,7 @@ from cudamat.ops.conv_costs import tiled_cycles
 from cudamat.ops.conv_gemm import Gemm, Mode
 from cudamat.ops.conv_patches import Patch
 from cudamat.ops.images import ceil_div
+from cudamat.ops.tensor_cores import has_tensor_cores
 from cudamat.runtime.chips import Chip, Tier
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.tensor_map import LINE, MAX_TAP
@@ -117,8 +118,10 @@ def shared_bytes_per_block(chip: Chip, resident: int) -> int:
 def tier_for(gpu: Gpu, gemm: Gemm, tf32: bool) -> Tier:
     """Returns the forced tier or else the fastest, or a slower one if that tier cannot run this GEMM."""
     allowed, image = gpu.allowed_tiers, gemm.im2col.image
+    if not has_tensor_cores(gpu, image.dtype):
+        return Tier.FMA
     if image.dtype.itemsize == 4:
-        return Tier.MMA if tf32 and Tier.MMA in allowed else Tier.FMA
+        return Tier.MMA if tf32 else Tier.FMA
     is_worthwhile = gpu.forced_tier or image.pitch >= MIN_WGMMA_CHANNELS or _is_widening(gemm)
     if allowed[0] is Tier.WGMMA and not (is_worthwhile and _can_use_tma(gemm)):
         return Tier.MMA
@@ -207,7 +210,7 @@ def _epilogue_warps(gemm: Gemm, rows: int, columns: int) -> int:
 def _panel_tilings(gpu: Gpu, gemm: Gemm, tier: Tier) -> Iterator[Tiling]:
     itemsize = gemm.im2col.image.dtype.itemsize
     depth = 64 // itemsize
-    stages = 3 if gpu.chip.capability >= 80 else 2
+    stages = 3 if gpu.chip.has_async_copies else 2
 
     def panel_bytes(size: int, transposed: bool) -> int:
         return depth * (size + 8) * itemsize if transposed else size * (depth * itemsize + 16)

@@ -9,7 +9,7 @@ from cudamat.ops.epilogue import PLAIN, Epilogue
 from cudamat.ops.images import ceil_div, check_images, images, pixels_of
 from cudamat.ops.launching import image_launch
 from cudamat.ops.rearrange import gather
-from cudamat.runtime.chips import Tier
+from cudamat.ops.tensor_cores import has_tensor_cores
 from cudamat.runtime.errors import ShapeError
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import Constant, specialize
@@ -65,11 +65,14 @@ class AttentionPlan(NamedTuple):
     @classmethod
     def of(cls, gpu: Gpu, heads: int, queries: int, depth: int) -> "AttentionPlan":
         """Returns a plan that leaves few warps idle, for `heads` heads in the whole batch."""
+        keys = 64 if depth <= 64 else 32
+        if not gpu.chip.has_async_copies:  # Only other blocks hide a block's loads, so three must fit shared memory.
+            keys //= 2
         if depth <= 64 and queries >= MIN_LONG_QUERIES and heads * queries >= 256 * gpu.chip.multiprocessors:
-            return cls(MAX_WARPS, 2, 64, 2)
+            return cls(MAX_WARPS, 2, keys, 2)
         strips = ceil_div(queries, 16)
         warps = ceil_div(strips, ceil_div(strips, MAX_WARPS))
-        return cls(warps, 1, 64 if depth <= 64 else 32, (16 if depth <= 64 else 12) // warps)
+        return cls(warps, 1, keys, (16 if depth <= 64 else 12) // warps)
 
 
 def attention(
@@ -99,12 +102,13 @@ def attention(
         launch = image_launch("attention", buffers, out, epilogue, constants)
     else:
         name, grid, threads = "attention", (blocks, ceil_div(v.depth, TILE)), TILE_THREADS
-        if q.buffer.dtype.itemsize == 2 and Tier.MMA in gpu.allowed_tiers and max(q.depth, v.depth) <= MAX_MMA_DEPTH:
-            plan = AttentionPlan.of(gpu, sequences * heads, queries, max(q.depth, v.depth))
+        dtype, depth = q.buffer.dtype, max(q.depth, v.depth)
+        if dtype.itemsize == 2 and has_tensor_cores(gpu, dtype) and depth <= MAX_MMA_DEPTH:
+            plan = AttentionPlan.of(gpu, sequences * heads, queries, depth)
             constants |= dict(zip(("WARPS", "STRIPS", "TILE", "RESIDENT_BLOCKS"), plan, strict=True))
             blocks = sequences * heads * ceil_div(queries, 16 * plan.strips * plan.warps)
             name, grid, threads = "attention_mma", (blocks, 1), 32 * plan.warps
-        kernel = specialize(name, In=q.buffer.dtype, **constants, **epilogue.constants(out))
+        kernel = specialize(name, In=dtype, **constants, **epilogue.constants(out))
         launch = KernelLaunch(kernel, grid, threads, (*buffers, epilogue.argument(out)), [out])
     launch.flops = 2 * sequences * heads * queries * keys * (q.depth + v.depth)
     return [launch]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cudamat.cpu import loops
 from cudamat.ops.images import ceil_div, check_images, images, pitch_of
 from cudamat.ops.rearrange import transpose
-from cudamat.runtime.chips import Tier
+from cudamat.ops.tensor_cores import has_tensor_cores
 from cudamat.runtime.dtypes import FLOAT32, INT64
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.kernel import specialize
@@ -175,8 +175,7 @@ def _tiling(gpu: Gpu, samples: int, hidden: int, weights: Buffer) -> dict[str, i
     Fewer units per block are faster, until there are more tiles than blocks.
     """
     gates, depth, max_blocks = weights.shape[0] // hidden, weights.pitch, gpu.chip.multiprocessors
-    has_tensor_cores = Tier.MMA in gpu.allowed_tiers
-    uses_tensor_cores = has_tensor_cores and weights.dtype.itemsize == 2 and depth % 8 == 0
+    uses_tensor_cores = has_tensor_cores(gpu, weights.dtype) and weights.dtype.itemsize == 2 and depth % 8 == 0
     tiles = ceil_div(samples, TILE)
 
     def warps_down(units: int) -> int:

@@ -3,6 +3,8 @@
 from enum import Enum
 from typing import NamedTuple
 
+from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+
 OLDEST_CAPABILITY = 75
 
 
@@ -27,7 +29,17 @@ class Chip(NamedTuple):
     @property
     def tiers(self) -> list[Tier]:
         """Returns the tiers that the chip can run, fastest first."""
-        return [Tier.WGMMA] * (self.capability == 90) + [Tier.MMA] * (self.capability >= 80) + [Tier.FMA]
+        return [Tier.WGMMA] * (self.capability == 90) + [Tier.MMA, Tier.FMA]
+
+    @property
+    def tensor_core_dtypes(self) -> tuple[DType, ...]:
+        """Returns the operand types that its tensor cores take. They round float32 to TF32."""
+        return (FLOAT16, BFLOAT16, FLOAT32) if self.capability >= 80 else (FLOAT16,)
+
+    @property
+    def has_async_copies(self) -> bool:
+        """Returns whether it can copy to shared memory in the background, by cp.async."""
+        return self.capability >= 80
 
 
 KNOWN_CHIPS = {

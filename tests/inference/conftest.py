@@ -8,7 +8,8 @@ from extractions import Extractions
 from google.protobuf import text_format
 
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import has_tensor_cores
+from cudamat.ops.tensor_cores import has_tensor_cores
+from cudamat.runtime.dtypes import FLOAT16
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def half_device(device, device_name, monkeypatch):
     """Returns the name of a device on which `auto` tries float16: a GPU, or the CPU with a stand-in for it."""
     if not device.is_gpu:
         float16_stand_in.install(monkeypatch)
-    elif not has_tensor_cores(device):
+    elif not has_tensor_cores(device, FLOAT16):
         pytest.skip(f"{device} has no tensor cores")
     return device_name
 

@@ -167,8 +167,10 @@ def test_the_cpu_checks_nothing(x, notices, runs):
     assert runs == [("float32", 20)] and auto.precision == "float32" and not said(notices)
 
 
-@pytest.mark.parametrize(("architecture", "expected"), [("sm_75", "float32"), ("sm_80", "float16")])
-def test_only_a_gpu_with_tensor_cores_tries_float16(architecture, expected):
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80"])
+@pytest.mark.parametrize(("tier", "expected"), [("fma", "float32"), ("", "float16")])
+def test_only_a_gpu_with_tensor_cores_tries_float16(architecture, tier, expected, monkeypatch):
+    monkeypatch.setenv("CUDAMAT_TIER", tier)
     network, weights = two_layers()
     network.has_auto_precision = True
     assert (

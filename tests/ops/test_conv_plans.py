@@ -28,7 +28,8 @@ FEW_CHANNELS = {
 
 
 def engines(*tiers, dtypes=("bfloat16",)):
-    chosen = [e for e in ENGINES if e.tier in tiers and e.dtype.name in dtypes]
+    """Adds float16 on the `mma` tier, because the tensor cores of sm_75 take nothing else."""
+    chosen = [e for e in ENGINES if e.tier in tiers and (e.dtype.name in dtypes or str(e) == "cuda-float16-mma")]
     return pytest.mark.parametrize("engine", chosen, indirect=True, ids=str)
 
 

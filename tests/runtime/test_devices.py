@@ -57,7 +57,8 @@ def test_a_device_that_is_not_there_is_an_error(name, message):
 def test_a_tier_is_forced_only_where_the_chip_has_it(monkeypatch):
     monkeypatch.setenv("CUDAMAT_TIER", "MMA")
     assert DescribedGpu("sm_90a").forced_tier is Tier.MMA
-    with pytest.raises(DeviceError, match="T4 runs only: fma"):
+    monkeypatch.setenv("CUDAMAT_TIER", "wgmma")
+    with pytest.raises(DeviceError, match="T4 runs only: mma, fma"):
         DescribedGpu("sm_75")
 
 

@@ -4,8 +4,8 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.values import Precision
+from cudamat.ops.tensor_cores import has_tensor_cores
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from cudamat.runtime.gpu import Gpu, Tier
 from cudamat.runtime.memory import Device
 
 
@@ -19,10 +19,5 @@ def stated_precision(device: Device, network: Network) -> Precision | None:
     return None if network.has_auto_precision and device.is_gpu else precision_on(device, network.model)
 
 
-def has_tensor_cores(device: Device) -> bool:
-    """Returns whether the kernels that the device may run multiply 16-bit types on tensor cores."""
-    return isinstance(device, Gpu) and Tier.MMA in device.allowed_tiers
-
-
 def leaves_tensor_cores_idle(device: Device, precision: Precision) -> bool:
-    return has_tensor_cores(device) and precision == Precision()
+    return has_tensor_cores(device, FLOAT16) and precision == Precision()

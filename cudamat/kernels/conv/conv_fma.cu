@@ -1,4 +1,4 @@
-// Convolution by plain multiply-adds: true float32 on any GPU, and every precision on GPUs before sm_80. The block's
+// Convolution by plain multiply-adds: true float32, and any type that the GPU's tensor cores do not take. The block's
 // threads form a 16 x 16 grid, and each owns 4 x 4 pieces of the tile.
 #include "conv/pipeline.cuh"
 

@@ -1,4 +1,4 @@
-// Convolution on the tensor cores of sm_80 and later: 16-bit floats, or float32 rounded to TF32.
+// Convolution on tensor cores: 16-bit floats, or float32 rounded to TF32.
 // The block's warps form a grid WARPS_ACROSS wide.
 #include "common/mma.cuh"
 #include "conv/fragments.cuh"
