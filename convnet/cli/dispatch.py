@@ -54,11 +54,16 @@ def script(command: str, argv: Sequence[str] | None = None, name: str | None = N
     argv = sys.argv[1:] if argv is None else argv
     if command == "run_convnet" and not _asks_for_the_demo(argv):
         command = "train"
+    return _run(command, parser_for(command, name).parse_intermixed_args(argv), argv)
+
+
+def parser_for(command: str, name: str | None = None) -> argparse.ArgumentParser:
+    """Returns the parser of a subcommand or a tool, which calls itself `name`."""
     purpose, declared = (COMMANDS | TOOLS)[command]
     # "resolve" lets video2hdf5 take -h for its height.
     parser = _Parser(name, description=purpose, allow_abbrev=False, conflict_handler="resolve")
     add_arguments(parser, declared)
-    return _run(command, parser.parse_intermixed_args(argv), argv)
+    return parser
 
 
 # The entry points that pyproject.toml names.
