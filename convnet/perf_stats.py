@@ -15,12 +15,15 @@ __all__ = ["ReadTrainLog", "ReadValLog"]
 
 
 def ReadTrainLog(prefix: str | os.PathLike[str], timestamp: str | int) -> np.ndarray:
-    """Returns a row for each line: the step, the seconds, and each output's metric."""
+    """Returns a row for each line of a run's training logs: the step, the seconds, and each output's metric.
+
+    `prefix` is `<checkpoint_dir>/<name>`. The logs of all of the run's timestamps are joined.
+    """
     return _stacked(prefix, timestamp, "train")
 
 
 def ReadValLog(prefix: str | os.PathLike[str], timestamp: str | int) -> np.ndarray:
-    """Returns a row for each line: the step, and each output's metric."""
+    """Works like `ReadTrainLog`, for the validation logs. A row has the step and each output's metric."""
     return _stacked(prefix, timestamp, "valid")
 
 

@@ -68,6 +68,7 @@ def _extraction(needs_config: bool) -> list[Argument]:
 
 
 BOARD_HELP = "GPUs, a digit each; the first is used, or the CPU where there is none"
+LAYER_HELP = "the fields of the input layer that it feeds; the size defaults to the stream's"
 BOARD = _board("board", BOARD_HELP)
 BOARD_FIRST = [Argument("board", type=_digits, metavar="BOARD", help=BOARD_HELP), DEVICE]
 IGNORED_BOARD = [
@@ -92,11 +93,12 @@ TOOLS: Commands = {
             *IGNORED_BOARD,
             Group(
                 "without a feature config",
-                "The paths of images are read from standard input.",
+                "The paths of images are read from standard input. Each image is scaled to cover the input, or 256x256 "
+                "for an input of 224x224, and its center is cropped.",
                 Argument("--parameters", type=_path, metavar="PARAMS.h5", help="a checkpoint"),
                 Argument("--mean", type=_path, metavar="MEANS.h5", help="has pixel_mean and pixel_std"),
                 Argument("--output", type=_path, metavar="FOLDER", help="gets LAYER.txt, with a row for each image"),
-                Argument("--layer", metavar="A,B"),
+                Argument("--layer", metavar="A,B", help="the layers to write"),
             ),
         ],
     ),
@@ -104,7 +106,7 @@ TOOLS: Commands = {
         "Write the means and standard deviations of a dataset.",
         [
             _file("data", "DATA.pbtxt", "a data config"),
-            _file("layer", "LAYER.pbtxt", "the input layer that it feeds"),
+            _file("layer", "LAYER.pbtxt", LAYER_HELP),
             _file("output", "OUT.h5", "a file to name as mean_file"),
             OVERWRITE,
             *BOARD,
@@ -114,7 +116,7 @@ TOOLS: Commands = {
         "Pack images into an HDF5 file.",
         [
             _file("input", "LIST.txt", "the paths of images"),
-            _file("output", "OUT.h5", "gets `data`, with a row for each image"),
+            _file("output", "OUT.h5", "gets the uint8 dataset `data`, with a row for each image"),
             OVERWRITE,
             BIT_DEPTH,
             Argument("--image-column", metavar="C", help="the list's column of paths (default: detected)"),
@@ -125,10 +127,10 @@ TOOLS: Commands = {
         ],
     ),
     "video2hdf5": (
-        "Pack the frames of videos into an HDF5 file.",
+        "Pack the frames of videos into an HDF5 file (needs the video extra).",
         [
             _file("input", "VIDEO", "a video, or a .txt list of them"),
-            _file("output", "OUT.h5", "gets `data`, with a row for each frame"),
+            _file("output", "OUT.h5", "gets the uint8 `data`, with a row for each frame, and `data_frames_per_video`"),
             OVERWRITE,
             Argument("--width", "-w", type=count, default=256, metavar="N", help="default: 256"),
             Argument("--height", "-h", type=count, default=256, metavar="N", help="default: 256"),
@@ -141,28 +143,28 @@ TOOLS: Commands = {
             Argument("model", type=_path, metavar="MODEL.pbtxt", help="a network with grad_check on some edges"),
             Argument("output", type=_path, metavar="OUT.h5", help="gets both kinds of gradient"),
             OVERWRITE,
-            Argument("batch_size", type=count, nargs="?", default=128, metavar="BATCH", help="default: 128"),
+            Argument("batch_size", type=count, nargs="?", default=128, metavar="BATCH", help="samples (default: 128)"),
         ],
     ),
     "test_data_handler": (
-        "Draw a batch of samples as the network gets it.",
+        "Draw up to 100 samples and their views, as the network gets them.",
         [
             *BOARD_FIRST,
             Argument("data", type=_path, metavar="DATA.pbtxt", help="a data config"),
-            Argument("layer", type=_path, metavar="LAYER.pbtxt", help="the input layer that it feeds"),
+            Argument("layer", type=_path, metavar="LAYER.pbtxt", help=LAYER_HELP),
             Argument("--output", type=_path, metavar="OUT.png", help="default: DATA_cases.png, in this folder"),
             OVERWRITE,
         ],
     ),
     "pbtxt2dot": (
         "Write a network as a Graphviz graph.",
-        [MODEL, Argument("output", type=_path, metavar="OUT.dot"), OVERWRITE],
+        [MODEL, Argument("output", type=_path, metavar="OUT.dot", help="the file to write"), OVERWRITE],
     ),
     "show_plots": (
         "Plot 1 - metric from the logs in a folder.",
         [
             Argument("directory", type=_path, metavar="FOLDER", help="where the logs are"),
-            Argument("--output", type=_path, metavar="FILE", help="the file to write"),
+            Argument("--output", type=_path, metavar="FILE", help="default: plots.html in that folder"),
             OVERWRITE,
         ],
     ),
@@ -170,14 +172,19 @@ TOOLS: Commands = {
         "Print the ten likeliest classes of each row.",
         [
             Argument("scores", type=_path, metavar="SCORES", help="a .txt file, or an HDF5 file with `output`"),
-            Argument("--class-names", type=_path, metavar="FILE", help="default: class_names_CLS.txt"),
+            Argument(
+                "--class-names",
+                type=_path,
+                metavar="FILE",
+                help="default: class_names_CLS.txt, here or beside the scores",
+            ),
         ],
     ),
     "run_convnet": (
-        "Run the ConvNet class on random samples.",
+        "Run the ConvNet class on 128 random samples, and print the layers' shapes and the output.",
         [
             MODEL,
-            Argument("parameters", type=_path, metavar="PARAMS.h5", help="a checkpoint"),
+            Argument("parameters", type=_path, metavar="PARAMS.h5", help="a checkpoint; with a data config, it trains"),
             Argument("means", type=_path, metavar="MEANS.h5", help="has pixel_mean and pixel_std"),
             DEVICE,
         ],

@@ -25,7 +25,11 @@ _locked: set[int] = set()
 
 
 class ConvNet:
-    """Runs a network on cudamat's device. Until `Load`, it has the weights that `convnet.load` would choose."""
+    """Runs a network with one input on cudamat's device, as Toronto ConvNet's Python class does.
+
+    Until `Load`, it has the weights that `convnet.load` would choose. If there are none, `Fprop` raises `ConvnetError`,
+    unless `random_weights` is set.
+    """
 
     def __init__(self, model_pbtxt: str | os.PathLike[str], *, random_weights: bool = False) -> None:
         self._path, self._random_weights = Path(model_pbtxt).expanduser().absolute(), random_weights
@@ -58,7 +62,11 @@ class ConvNet:
         """Does nothing, since `Fprop` takes any number of samples."""
 
     def Fprop(self, array: Any) -> None:
-        """Runs the samples. It keeps the layers that `GetState` has been asked for, so the others can be fused away."""
+        """Runs the samples along the first axis, each in the order [channel][y][x].
+
+        Without `SetNormalizer`, a uint8 array gets the mean and standard deviation of the model's preprocessing. Only
+        the layers that `GetState` has been asked for are kept, so that the others can be fused away.
+        """
         if (weights := self._weights) is None:
             weights = self._take(open_model(self._path, random_weights=self._random_weights))
         rows = self._rows(array)
@@ -77,9 +85,11 @@ class ConvNet:
         return self._states[name].copy()
 
     def GetLayerNames(self) -> list[str]:
+        """Returns the layers' names, each after those of the layers that it reads."""
         return list(self._network.layers)
 
     def GetNumDims(self, layer: str) -> int:
+        """Returns the number of values in one sample of a layer."""
         return self._network.layer(layer).shape.size
 
     @property
@@ -120,7 +130,10 @@ class ConvNet:
 
 
 def LockGPU(max_retries: int = 10) -> int:
-    """Locks a free board until `FreeGPU` or the program's end, and runs on it. The CPU is board 0, with no lock."""
+    """Locks a free board until `FreeGPU` or the program's end, makes it cudamat's device, and returns it.
+
+    It tries once a second. The CPU is board 0, and needs no lock.
+    """
     if not gpu_count():
         return 0
     for attempt in range(max_retries):
