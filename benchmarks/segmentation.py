@@ -14,7 +14,9 @@ from pathlib import Path
 import workloads
 
 import convnet
-from convnet.data.masks import mask_classes, mask_dataset
+from convnet.data.contents import contents_of
+from convnet.data.labeled import dataset_for
+from convnet.data.tables.reader import DETECTED
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.writer import set_from
 from convnet.support.errors import ConvnetError
@@ -41,14 +43,17 @@ def unpacked(source: Path, scratch: Path) -> Path:
 def from_scratch(data: Path, arguments: argparse.Namespace) -> workloads.Figures:
     model, (height, width) = workloads.read_model("unet", arguments.precision), arguments.input_size
     set_from(model.layer[0], {"image_size_y": height, "image_size_x": width, "preprocessing": PREPROCESSING})
-    output = {"num_channels": len(mask_classes(data / "train")), "activation": "PIXEL_SOFTMAX"}
+    output = {
+        "num_channels": contents_of(data / "train", "segmentation", DETECTED).outputs,
+        "activation": "PIXEL_SOFTMAX",
+    }
     set_from(model.layer[-1], output | {"loss_function": None, "performance_metric": None})
     for edge in (edge for edge in model.edge if edge.HasField("initialization")):
         set_from(edge, PYTORCH_INITIALIZATION)
     optimizers = dict.fromkeys(("default_weight_optimizer", "default_bias_optimizer"), OPTIMIZER)
     set_from(model, {"seed": arguments.seed, "max_epochs": arguments.epochs, **optimizers})
-    model.train_dataset.CopyFrom(mask_dataset(Network(model), data / "train", is_for_training=True))
-    model.valid_dataset.CopyFrom(mask_dataset(Network(model), data / "test", is_for_training=False))
+    model.train_dataset.CopyFrom(dataset_for(Network(model), data / "train", is_for_training=True))
+    model.valid_dataset.CopyFrom(dataset_for(Network(model), data / "test", is_for_training=False))
     model.train_dataset.batch_size, model.train_dataset.data_config[0].can_flip = BATCH_SIZE, True
     trainer = workloads.create_trainer(model, arguments)
     trainer.train(trainer.model.max_iter)

@@ -14,8 +14,9 @@ from convnet.data.images.decoding import looks_like_image, upright_size
 from convnet.data.images.listing import SUFFIXES, ImageTargets, find_targets
 from convnet.data.images.pixel_arrays import BANDS
 from convnet.data.labeled import Data, is_config
-from convnet.data.masks import find_pairs, holds_masks, mask_classes
+from convnet.data.masks.arrays import mask_sources
 from convnet.data.masks.classes import are_gray_levels, classes_in
+from convnet.data.masks.listing import find_pairs, holds_masks
 from convnet.data.masks.survey import survey
 from convnet.data.tables.class_names import given_class_names
 from convnet.data.tables.numbers import read_table
@@ -139,7 +140,7 @@ def _of_listing(origin: str, task: str | None, columns: Columns, known: Sequence
 
 def _of_arrays(data: Arrays, task: str | None) -> Contents:
     if task == SEGMENTATION or (task is None and has_masks(data)):
-        names = mask_classes(data)
+        names = classes_in(survey(data.name, mask_sources(data)))
         return Contents(SEGMENTATION, names, len(names), len(data.images))
     return _of_targets(from_array(f"the targets of {data.name}", data.targets, task))
 

@@ -7,12 +7,14 @@ from PIL import ExifTags, Image
 from segmentation_data import COLORS, MODEL, blocks, save, write_folder
 
 from convnet.data.arrays import Arrays
+from convnet.data.contents import contents_of
 from convnet.data.dataset import Dataset
 from convnet.data.device.feed import Feed
-from convnet.data.labeled import dataset_for
-from convnet.data.masks import find_pairs, holds_masks, mask_classes, mask_dataset
+from convnet.data.labeled import as_data, dataset_for
 from convnet.data.masks import rows as mask_rows
+from convnet.data.masks.listing import find_pairs, holds_masks
 from convnet.data.rows import Chunk
+from convnet.data.tables.reader import DETECTED
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
 from convnet.formats.pbtxt.reader import read_config
@@ -38,8 +40,12 @@ def network_for(names=(), classes=3, size=(12, 16), **preprocessing):
     return Network(model)
 
 
+def mask_classes(data):
+    return contents_of(as_data(data), "segmentation", DETECTED).names
+
+
 def opened(network, path="data", **image_fields):
-    config = mask_dataset(network, path, is_for_training=True)
+    config = dataset_for(network, path, is_for_training=True)
     set_from(config.data_config[0], image_fields)
     return Dataset(network, config, network.inputs + network.outputs, is_for_training=True)
 
@@ -367,7 +373,7 @@ def read_after_training(network, trained, later, names=("", "")):
         if text:
             Path(folder, "classes.txt").write_text(text.replace(";", "\n"))
     opened(network, "first")
-    dataset = Dataset(network, mask_dataset(network, "later", False), network.inputs + network.outputs)
+    dataset = Dataset(network, dataset_for(network, "later", False), network.inputs + network.outputs)
     return dataset.read(np.arange(1))[1][0, : len(later)].tolist()
 
 
