@@ -2,7 +2,7 @@
 
 from convnet.data.arrays import ArrayRows, Arrays, numbered
 from convnet.data.images.listing import LabeledImages
-from convnet.data.images.rows import ClassRows, ImageRows, MemoryImageRows, name_classes
+from convnet.data.images.rows import ImageRows, MemoryImageRows, class_rows
 from convnet.data.rows import Rows
 from convnet.data.streams.recording import record_defaults
 from convnet.data.targets import from_array, target_rows
@@ -34,6 +34,4 @@ def _output_rows(arrays: Arrays, layer: Layer, is_for_training: bool) -> Rows:
     names = known if targets.are_positions and len({*known}) == targets.outputs else targets.names
     labels = [names[index] for index in targets.values[:, 0]]
     images = LabeledImages(targets.origin, arrays.paths or numbered(len(labels)), labels)
-    if is_for_training:
-        name_classes(layer, images)
-    return ClassRows(images, layer)
+    return class_rows(images, layer, is_for_training)

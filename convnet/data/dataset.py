@@ -15,7 +15,7 @@ from convnet.data.images.config import describe_augmentation
 from convnet.data.images.listing import ImageTargets, LabeledImages
 from convnet.data.images.listing_cache import ListingCache
 from convnet.data.images.raw_rows import CropRows, RawImageRows, WindowRows
-from convnet.data.images.rows import ClassRows, ImageRows, default_batch_size, name_classes
+from convnet.data.images.rows import ImageRows, class_rows, default_batch_size
 from convnet.data.masks.listing import PairCache
 from convnet.data.masks.rows import MaskRows, StoredMasks, array_masks
 from convnet.data.rows import FIRST_CHUNK, Chunk, Rows
@@ -258,9 +258,7 @@ class Dataset:
             return rows
         if isinstance(images, ImageTargets):
             return target_rows(images.targets, layer, self._is_for_training)
-        if self._is_for_training:
-            name_classes(layer, images)
-        return ClassRows(images, layer)
+        return class_rows(images, layer, self._is_for_training)
 
 
 def _by_layer(network: Network, config: schema.DatasetConfig) -> dict[str, schema.DataStreamConfig]:

@@ -18,13 +18,14 @@ from convnet.data.images.listing import LabeledImages, Listing
 from convnet.data.images.preprocessing import transform_for
 from convnet.data.images.transform import Transform
 from convnet.data.rows import Chunk
+from convnet.data.targets import TargetRows
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.preprocessing import TRAINING_REMEDY, states_scale, statistics_for, unknown_scale
 from convnet.support.errors import ConvnetError
 from convnet.support.notices import warn
 from convnet.support.seeds import generator_for
-from cudamat.runtime.dtypes import FLOAT32, UINT8
+from cudamat.runtime.dtypes import UINT8
 from cudamat.runtime.memory import Device
 
 HDF5_FIELDS = ("dataset_name", "normalize", "pixelwise_normalize", "mean_file", "num_colors")
@@ -157,22 +158,25 @@ class MemoryImageRows(ImageRows):
         return [(self.sources[self._indices[str(path)]], seed) for path, seed in super()._tasks(rows, chunk)]
 
 
-class ClassRows:
-    """Gives an output layer the class index of each image."""
+def class_rows(images: LabeledImages, layer: Layer, is_for_training: bool) -> TargetRows:
+    """Returns each image's class index for an output layer.
 
-    dtype, width = FLOAT32, 1
-
-    def __init__(self, images: LabeledImages, layer: Layer) -> None:
-        if not layer.has_labels:
+    Training records the classes in a layer that has no names, so that all other data is numbered alike.
+    """
+    if not layer.has_labels:
+        raise ConvnetError(
+            f"{layer.label} is not SOFTMAX, so it cannot learn the images' classes; "
+            "`convnet import --classes` gives a network a head that can."
+        )
+    names, units = layer.config.class_name, layer.shape.size
+    if is_for_training and not (names or images.is_numbered_below(units)):
+        if len(classes := images.classes) != units:
             raise ConvnetError(
-                f"{layer.label} is not SOFTMAX, so it cannot learn the images' classes; "
-                "`convnet import --classes` gives a network a head that can."
+                f"'{images.origin}' has {len(classes)} classes, but {layer.label} has {units} units; change its "
+                "num_channels, give each unit a class_name, or make a new head with `convnet import --classes`."
             )
-        self.name, self.count, self.row_shape = f"'{images.origin}'", len(images.paths), list[int]()
-        self._labels = np.array(images.indices(layer.config.class_name, layer.shape.size), np.float32)
-
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        return self._labels[rows, None]
+        names.extend(classes)
+    return TargetRows(f"'{images.origin}'", np.array(images.indices(names, units)))
 
 
 def short_path(path: str) -> str:
@@ -183,16 +187,3 @@ def short_path(path: str) -> str:
 def default_batch_size(samples: int) -> int:
     """Returns the default batch size. It is smaller for few samples, so that an epoch still has several steps."""
     return next((size for size in BATCH_SIZES if size * MIN_STEPS_PER_EPOCH <= samples), min(BATCH_SIZES[-1], samples))
-
-
-def name_classes(layer: Layer, images: LabeledImages) -> None:
-    """Records the training data's classes in a layer that has no names, so that all other data is numbered alike."""
-    classes, units = images.classes, layer.shape.size
-    if layer.config.class_name or not layer.has_labels or images.is_numbered_below(units):
-        return
-    if len(classes) != units:
-        raise ConvnetError(
-            f"'{images.origin}' has {len(classes)} classes, but {layer.label} has {units} units; change its "
-            "num_channels, give each unit a class_name, or make a new head with `convnet import --classes`."
-        )
-    layer.config.class_name.extend(classes)
