@@ -26,6 +26,11 @@ from convnet.support.overwrite_guard import OverwriteGuard
 from cudamat.ops.pixel_loss import IGNORED, MAX_CLASSES
 
 DEFAULT_FOLDER = Path("predicted_masks")
+# The colors of the first classes, which are easier to tell apart than computed ones.
+COLORS = (
+    *((0, 0, 0), (230, 60, 60), (50, 120, 230), (250, 210, 50), (40, 160, 70), (245, 140, 30)),
+    *((150, 70, 200), (90, 220, 230), (250, 160, 200), (130, 80, 40), (180, 230, 110), (20, 50, 130)),
+)
 GOLDEN_RATIO = 0.618034  # Hues this far apart stay distinct for any number of classes.
 
 
@@ -77,7 +82,7 @@ def palette(layer: Layer) -> np.ndarray:
     """Returns an RGB color for each index from 0 to 255. A class that is named after a color has that color."""
     hues = [colorsys.hsv_to_rgb(index * GOLDEN_RATIO % 1, 0.75, 1 - index % 3 / 5) for index in range(IGNORED + 1)]
     colors = np.rint(255 * np.array(hues)).astype(np.uint8)
-    colors[0], colors[IGNORED] = 0, 255
+    colors[: len(COLORS)], colors[IGNORED] = COLORS, 255
     for index, name in enumerate(layer.config.class_name[:IGNORED]):
         if re.fullmatch("#[0-9a-f]{6}", name):
             colors[index] = list(bytes.fromhex(name[1:]))

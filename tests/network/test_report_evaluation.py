@@ -13,7 +13,8 @@ from sklearn import metrics as sk
 
 import convnet
 from convnet.formats.runs.history import history_of
-from convnet.reports import confusion, masks
+from convnet.inference import mask_files
+from convnet.reports import confusion
 from convnet.reports.markup import tag
 
 
@@ -130,8 +131,8 @@ def test_predicted_masks_stand_beside_the_true_ones(project, rng, device_name):
     true[:, :2] = 255
     write_folder("train", true)
     project.run("train", "net.pbtxt", "train", "--max-iter", 2)
-    page, colors = report(device=device_name), np.zeros((256, 3))
-    colors[:3] = masks.COLORS[:3]
+    page, colors = report(device=device_name), np.full((256, 3), 255)
+    colors[:3] = mask_files.COLORS[:3]
     answers = convnet.load("net.pbtxt", device=device_name).predict("train/images").argmax(axis=1)
     counted = true != 255
     assert (answers != true)[counted].any() and np.ptp(answers)
