@@ -74,21 +74,20 @@ Entries = Iterable[tuple[str, np.ndarray | int]]  # datasets and root attributes
 
 
 def save(path: Path, store: TrainingStore, position: Position, more: Entries = ()) -> None:
-    _write(path, itertools.chain(_parameter_state(store), _position_state(position), more), position.iteration)
+    with replacing_hdf5(path) as file:
+        _write(file, itertools.chain(_parameter_state(store), _position_state(position), more), position.iteration)
 
 
 def save_weights(path: Path, weights: Weights, step: int, more: Entries = ()) -> None:
-    """Saves a checkpoint that has no optimizer state."""
+    with replacing_hdf5(path) as file:
+        write_weights(file, weights, step, more)
+
+
+def write_weights(file: h5py.File, weights: Weights, step: int = 0, more: Entries = ()) -> None:
+    """Makes `file` a checkpoint that has no optimizer state."""
     values = ((parameter.name, parameter.as_columns(weights[parameter.name])) for parameter in weights.parameters)
     counts = {"__format_version__": FORMAT_VERSION, "__current_iter__": step}
-    _write(path, itertools.chain(values, counts.items(), more), step)
-
-
-def write_weights(file: h5py.File, weights: Weights) -> None:
-    """Makes `file` a checkpoint of step 0, without optimizer state."""
-    for parameter in weights.parameters:
-        file[parameter.name] = parameter.as_columns(weights[parameter.name])
-    file.attrs["__current_iter__"], file.attrs["__format_version__"] = np.int32(0), np.int32(FORMAT_VERSION)
+    _write(file, itertools.chain(values, counts.items(), more), step)
 
 
 def load(path: Path, store: Destination) -> Position:
@@ -180,7 +179,7 @@ def read_count(file: h5py.File, name: str, default: int = 0) -> int:
     raise DamagedFile(f"the attribute '{name}' of {file.filename} is not a count; the file is damaged.")
 
 
-def _write(path: Path, entries: Entries, step: int) -> None:
+def _write(file: h5py.File, entries: Entries, step: int) -> None:
     """Writes each group of entries while a thread downloads, transposes and checks the next."""
     remaining = iter(entries)
 
@@ -194,8 +193,7 @@ def _write(path: Path, entries: Entries, step: int) -> None:
             nbytes += array.nbytes
         return group
 
-    # HDF5 1.8's structures have checksums.
-    with replacing_hdf5(path, libver=("v108", "v108")) as file, ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1) as thread:
         prepared = thread.submit(prepare)
         while group := prepared.result():
             prepared = thread.submit(prepare)

@@ -30,7 +30,7 @@ def write_around_rows(
 ) -> None:
     """Completes a file that has each layer's `rows` at its `row_offsets`, and ends after the last of them."""
     expected = row_offsets(widths, capacities)
-    with stopping.postponing_signals(), atomic.writing_hdf5(raw) as file:
+    with stopping.postponing_signals(), atomic.writing_hdf5(raw, libver=None) as file:
         datasets = _create(file, widths, rows, capacities)
         if [dataset.id.get_offset() for dataset in datasets[::2]] != expected:
             raise ConvnetError(f"HDF5 {h5py.version.hdf5_version} misplaced the features; write .npy instead.")

@@ -77,15 +77,15 @@ def reporting_errors(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing_hdf5(path: Path, **options: object) -> Iterator[h5py.File]:
+def replacing_hdf5(path: Path) -> Iterator[h5py.File]:
     """Combines `replacing` and `writing_hdf5`."""
-    with replacing(path) as (raw,), writing_hdf5(raw, **options) as file:
+    with replacing(path) as (raw,), writing_hdf5(raw) as file:
         yield file
 
 
 @contextlib.contextmanager
-def writing_hdf5(raw: BinaryIO, **options: object) -> Iterator[h5py.File]:
-    """Writes HDF5 into a file, and raises OSError if the disk fills. `options` are those of h5py's File.
+def writing_hdf5(raw: BinaryIO, libver: tuple[str, str] | None = ("v108", "v108")) -> Iterator[h5py.File]:
+    """Writes HDF5 into a file, and raises OSError if the disk fills. HDF5 1.8's structures have checksums.
 
     HDF5 takes the file for empty, but any bytes that it does not overwrite stay, and the file never shrinks below them.
 
@@ -93,7 +93,7 @@ def writing_hdf5(raw: BinaryIO, **options: object) -> Iterator[h5py.File]:
     failure while the file closes is hidden from HDF5 and raised afterwards.
     """
     with _Hdf5Sink(raw.fileno()) as sink:
-        file = h5py.File(sink, "w", **{"rdcc_nbytes": 0, **options})
+        file = h5py.File(sink, "w", libver=libver, rdcc_nbytes=0)
         try:
             sink.reports_errors = True
             yield file

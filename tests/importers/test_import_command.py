@@ -85,6 +85,18 @@ def test_the_numbers_stay_the_same_wherever_the_files_go(project, rng, name):
     assert not model_in("moved/out.pbtxt").HasField("precision")
 
 
+@pytest.mark.parametrize("filters", [2, 64])  # Small and large tensors are stored in different ways.
+def test_a_changed_bit_in_imported_weights_is_noticed(project, rng, filters):
+    Darknet(rng, SHAPE, [conv(filters, 3), POOL]).write(Path())
+    project.run("import", "net.cfg", "--output", "out.pbtxt")
+    weight = max(read(Path("out.h5")).values(), key=np.size)
+    data = bytearray(Path("out.h5").read_bytes())
+    data[data.index(weight.tobytes()[:16])] ^= 1
+    Path("out.h5").write_bytes(data)
+    with pytest.raises(convnet.ConvnetError, match=r"out\.h5 is damaged"):
+        convnet.load("out.pbtxt", device="cpu")
+
+
 def test_a_namesake_in_the_working_directory_is_not_taken_for_the_weights(project, rng):
     write_darknet(rng, "fc")
     project.run("import", "net.cfg", "--output", "out.pbtxt")
