@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from convnet.data.images.views import CLOCKWISE, render, views_of
+from convnet.data.images.views import CLOCKWISE, views_of
 from cudamat.ops.batches import Cropping, Source, gather
 from cudamat.ops.images import pitch_of
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
@@ -29,7 +29,7 @@ def test_the_device_takes_the_clockwise_views(device, rng):
     """The margins are even, because the device mirrors an image before it crops it."""
     image = rng.random((9, 6), np.float32)
     views = views_of((6, 9), (4, 5), True, CLOCKWISE)
-    crops = render(views, lambda at: image[at[1] : at[1] + 5, at[0] : at[0] + 4], np.fliplr)
+    crops = [image[y : y + 5, x : x + 4][:, :: -1 if is_mirrored else 1] for (x, y), is_mirrored in views]
     step, out = device.zeros((1,), INT64), device.empty((1, 1, 1, 20), FLOAT32, pitch_of(device, 20))
     rows, order = device.array(image.reshape(1, -1), FLOAT32), device.zeros((1, 1), INT32)
     program = Program(gather(Source(rows, order, step, Cropping(1, 9, 6, 5, 4, views=10)), out))

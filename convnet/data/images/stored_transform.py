@@ -6,7 +6,7 @@ from convnet.data.images.bilinear import covering, resized
 from convnet.data.images.decoding import read_whole
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.transform import ImageTransform
-from convnet.data.images.views import Size, render, views_of
+from convnet.data.images.views import Size, views_of
 
 
 class StoredTransform(ImageTransform):
@@ -32,5 +32,6 @@ class StoredTransform(ImageTransform):
                 return resized(image, whole, (left, top), self.size).transpose(2, 0, 1)[bands]
             return image[:, top : top + self.size[1], left : left + self.size[0]]
 
-        crops = render(views_of(stored, self.size, self.ten_crop), crop_at, lambda crop: crop[..., ::-1])
-        return b"".join(crop.tobytes() for crop in crops)
+        views = views_of(stored, self.size, self.ten_crop)
+        crops = {offset: crop_at(offset) for offset in {view.offset for view in views}}
+        return b"".join(crops[offset][..., :: -1 if is_mirrored else 1].tobytes() for offset, is_mirrored in views)

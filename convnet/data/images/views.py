@@ -8,10 +8,9 @@ The views of a data config's `multiplicity` are cropped on the device instead: s
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 Size = tuple[int, int]  # width first, as in Pillow
-T = TypeVar("T")
 
 # Each corner is (is at the right, is at the bottom). Both orders are visible to users, so neither can change.
 ROW_MAJOR = (0, 0), (1, 0), (0, 1), (1, 1)  # the order of `ten_crop`, as in torchvision
@@ -40,9 +39,3 @@ def views_of(
     x, y = image[0] - crop[0], image[1] - crop[1]
     offsets = [(rounding(x / 2), rounding(y / 2)), *((x * right, y * bottom) for right, bottom in corners)]
     return [View(offset, is_mirrored) for is_mirrored in (False, True) for offset in offsets][: view_count(ten_crop)]
-
-
-def render(views: Sequence[View], crop_at: Callable[[Size], T], mirror: Callable[[T], T]) -> list[T]:
-    """Returns the pixels of each view. Views that have the same offset share one call of `crop_at`."""
-    crops = {offset: crop_at(offset) for offset in {view.offset for view in views}}
-    return [mirror(crops[offset]) if is_mirrored else crops[offset] for offset, is_mirrored in views]
