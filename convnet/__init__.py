@@ -1,7 +1,12 @@
 """Trains convolutional networks and extracts their features.
 
-The `convnet` command, `load`, `train`, `ConvnetError` and `convnet.builder` are public, and so are Toronto ConvNet's
-`ConvNet`, `LockGPU` and `FreeGPU`.
+`load` and `train` return a `Predictor`, and `convnet.builder.Builder` writes networks. `ConvNet`, `LockGPU`, `FreeGPU`
+and `perf_stats` are Toronto ConvNet's interface. No other module is public.
+
+The logger `convnet` gets warnings at `WARNING`, and notes, such as which run's weights are used, at `INFO`. Its child
+`convnet.progress` gets progress lines at `INFO`. A program without a logging handler sees the warnings and notes on
+standard error; once it has a handler, only its handlers get them. `logging.getLogger("convnet").setLevel("WARNING")`
+hides the notes. The logger `cudamat` warns of a fallback to the CPU, and of a kernel cache that cannot be written.
 """
 
 from convnet.support.exceptions import ConvnetError
@@ -30,9 +35,19 @@ def load(
     engine: str | None = None,
     random_weights: bool = False,
 ) -> "Predictor":
-    """Opens a .pbtxt, .onnx or Darknet .cfg file, a run's folder, or `hf:timm/NAME`. See docs/guides/features.md.
+    """Opens a network with its weights, and returns a `Predictor`. See docs/guides/features.md.
 
-    By default, `precision` is the one that a .pbtxt states, and "auto" for others: see docs/guides/precision.md.
+    - `path` is `hf:OWNER/NAME`, `hf:FOLDER`, an .onnx, .pbtxt or Darknet .cfg file, or a run's folder.
+    - `weights` is a checkpoint, a folder of runs, or Darknet's .weights file. A .pbtxt has its newest finished run by
+      default, and is refused if it has none.
+    - `device` is "cpu", "cuda" or "cuda:N". The default is `CUDAMAT_DEVICE`, else the first GPU, else the CPU.
+    - `precision` is "auto", "float32", "tf32", "bfloat16" or "float16". The default is a .pbtxt's own, and "auto" for
+      any other model. See docs/guides/precision.md.
+    - `input_size` is a side, or a height and a width, at which to run the network.
+    - `preprocessing` overrides the model's own. It is a dict of the fields of the schema's `Preprocessing`, and may
+      name a preset, as in `{"preset": "imagenet"}`.
+    - `engine` is "native", "cudnn" or "auto". See docs/guides/engines.md.
+    - `random_weights` uses the weights that training would start from.
     """
     from cudamat.runtime.devices import open_in_background
 
@@ -61,19 +76,52 @@ def train(
     output: "str | os.PathLike[str] | None" = None,
     **options: "Any",
 ) -> "Predictor":
-    """Trains a model, and returns it with the weights that validated best. See docs/guides/fine-tuning.md.
+    """Trains a model, and returns a `Predictor` with the weights that validated best. See docs/guides/fine-tuning.md.
 
-    `model` is whatever `load` takes, or a `Builder`. `data` and `valid` are each a folder, a table, a data config or
-    `(images, targets)`. `task` is "classification", "multilabel", "regression" or "segmentation"; by default the data
-    must make it clear. `output` is the run's folder. The same call with the same `output` resumes an interrupted run.
+    - `model` is whatever `load` takes, or a `Builder`.
+    - `data` and `valid` are each a folder, a table, a data config or `(images, targets)`. Without `valid`, the default
+      recipe holds out a tenth of `data`.
+    - `task` is "classification", "multilabel", "regression" or "segmentation". By default the model's output or the
+      data must make it clear.
+    - `epochs`, `batch_size`, `lr` and `input_size` override the model's own settings, or the default recipe.
+    - `output` is the run's folder. The same call with the same `output` resumes an interrupted run. Arrays are not
+      saved, so resuming needs them again.
 
-    The `options` are:
+    `images` is a uint8 array with its channels first, last or absent, or a list of paths, Pillow images or uint8
+    arrays. Those may have any size, and get the model's preprocessing. A float NCHW array reaches the network as it is,
+    and is not cropped. If it holds plain pixels, from 0 to 1 or to 255, the trained model and its export scale images
+    likewise. If its scale is unknown and cannot be the model's, they take only floats.
 
-    - augmentation: flip, min_crop_area, color_jitter, trivial_augment, random_erasing, mixup, cutmix, mix_probability
-    - optimization: weight_decay, label_smoothing, class_weights, layer_decay, ema_decay, accumulate_steps,
-      early_stopping, freeze, max_iter, seed
-    - data: hold_out, class_names, image_column, label_column, preprocessing, bit_depth, skip_bad
-    - the run: weights, device, precision, engine, deterministic, resume, allow_changed_data, verbose
+    Without `task`, the `targets` decide it:
+
+    - Classification: strings or booleans; integers that repeat and run from 0 or 1 without a gap; or one-hot rows.
+    - Multi-label: a list of strings for each image, or other rows of 0 and 1.
+    - Regression: (N,) or (N, outputs) floats, some of which are not whole.
+    - Segmentation: (N, H, W) class indices, or a list of masks as arrays, Pillow images or paths.
+    - Other whole numbers, lists of class indices, and strings that look like joined tags or real values need `task`.
+
+    These `options` mean what the flags of `convnet train` mean, so `hold_out=0.2` is `--hold-out 0.2`. See
+    docs/reference/commands.md.
+
+    - Augmentation: `flip`, `min_crop_area`, `color_jitter`, `trivial_augment`, `random_erasing`, `mixup`, `cutmix` and
+      `mix_probability`.
+    - Optimization: `weight_decay`, `label_smoothing`, `class_weights`, `layer_decay`, `ema_decay`, `accumulate_steps`,
+      `early_stopping`, `freeze`, `max_iter` and `seed`. `freeze` is True or a layer's name, and `class_weights` may
+      also be a dict by class name.
+    - Data: `hold_out`, `image_column`, `label_column`, `bit_depth` and `skip_bad`.
+    - The run: `weights`, `device`, `precision`, `engine`, `deterministic`, `no_fuse`, `resume` and
+      `allow_changed_data`. Without `output`, `resume=True` takes the model's newest folder.
+
+    Three more exist only here:
+
+    - `class_names` orders the classes, or names the numbers from 0, an array's columns, or the ascending values of
+      masks. It is a list, a file of names, or a dict of names and indices such as torchvision's `class_to_idx`.
+    - `preprocessing` is as for `load`.
+    - `verbose=False` hides the progress bar, and sends the log's lines to the logger `convnet.progress`.
+
+    A mistake in the arguments or the data raises `ConvnetError` before the first step, although damage inside a JPEG or
+    PNG file shows only when it is decoded. Ctrl-C, or a notebook's interrupt, saves the run and then raises
+    `KeyboardInterrupt`. A call outside the main thread gets no signals, and relies on the periodic saves.
     """
     from cudamat.runtime.devices import open_in_background
 

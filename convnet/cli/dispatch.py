@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NoReturn
 
-from convnet.cli.arguments import COMMANDS, add_arguments
+from convnet.cli.arguments import add_arguments
+from convnet.cli.commands import COMMANDS
 from convnet.cli.toronto_arguments import TOOLS
 from convnet.support.exceptions import ConvnetError
 from convnet.support.stopping import exiting_on_signals
@@ -43,8 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"convnet {installed_version()}")
     subcommands = parser.add_subparsers(dest="command", required=True)
-    for name, (purpose, declared) in COMMANDS.items():
-        add_arguments(subcommands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False), declared)
+    for name, (description, declared) in COMMANDS.items():
+        purpose = description.partition(". ")[0].removesuffix(".") + "."
+        add_arguments(subcommands.add_parser(name, help=purpose, allow_abbrev=False), declared)
     arguments = parser.parse_args(argv)
     return _run(arguments.command, arguments, argv[1:])
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Column, Table
 
-from convnet.cli.arguments import arguments_for
+from convnet.cli.commands import arguments_for
 from convnet.cli.train import training_settings
 from convnet.compiler.describing import describe_device
 from convnet.formats.pbtxt.schema import enum_name

@@ -4,7 +4,7 @@ import os
 import sys
 from argparse import Namespace
 
-from convnet.cli.arguments import arguments_for
+from convnet.cli.commands import arguments_for
 from convnet.support.errors import ConvnetError
 from convnet.support.terminal import say
 

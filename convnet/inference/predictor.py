@@ -39,16 +39,30 @@ Results = tuple[int, Iterator[list[np.ndarray]]]  # the number of samples, and e
 
 
 class Predictor:
-    """Runs a trained network on a device. It compiles a program for each new request, and keeps the latest few.
+    """Runs a trained network on a device. `convnet.load` and `convnet.train` return one.
 
-    `x` is a float NCHW array, which reaches the network as it is; or images, which get the model's preprocessing: a
-    Pillow image, a uint8 array, a path (of an image, a folder, a pattern or a list), or a list of those.
-    An ONNX model with an NHWC input also takes float arrays in that order.
-    For a one_hot input `x` is an (N, frames) array of indices.
-    Results are float32, with a row per sample: (N, C) for a layer of one pixel or a pooled one, and otherwise NCHW.
-    An ONNX model's outputs have the shapes that its file gives them.
+    The input `x` of `predict` and `features` is one of these:
 
-    `history` has a dict for each epoch of the run that the weights come from.
+    - Images, which get the model's preprocessing: a path (of an image, a folder, a pattern or a list), a Pillow image,
+      a uint8 array, or a list of those. A uint8 array is one RGB or gray image or a batch, of any size, with up to 4
+      channels first, last or absent.
+    - A float NCHW array, which reaches the network as it is. An ONNX model with an NHWC input takes either order.
+    - For a `one_hot` input, an (N, frames) array of indices, with -1 for none.
+
+    Arrays of other integers are refused where pixels and prepared values would differ. A network with several inputs
+    needs `convnet extract --feature-config`.
+
+    Results are float32 arrays with a row per sample: (N, C) for a layer of one pixel or a pooled one, and otherwise
+    NCHW. An ONNX model's outputs have the shapes that its file gives them.
+
+    The first call compiles a program for its layers and batch size. The latest six programs are kept, each with a copy
+    of the weights. On a GPU, batch sizes are rounded up to a power of four.
+
+    Threads may share a predictor, and a forked child may use it on the CPU; a fork waits for any batch in progress.
+    CUDA does not survive a fork, so with a GPU use multiprocessing's `spawn`.
+
+    The attribute `history` has a dict for each epoch of the run that the weights come from. See
+    docs/reference/files.md.
     """
 
     def __init__(self, opened: Imported, device: str | None, source: ModelSource | None = None) -> None:
@@ -62,6 +76,7 @@ class Predictor:
 
     @property
     def layers(self) -> list[str]:
+        """Lists the names of the layers."""
         return [config.name for config in self._opened.network.model.layer]
 
     @property
@@ -91,7 +106,10 @@ class Predictor:
         label_column: str | Sequence[str] | None = None,
         skip_bad: bool = False,
     ) -> "Metrics":
-        """Returns the task's metrics on a folder, a table, a data config or `(images, targets)`."""
+        """Returns the task's `Metrics` on a folder, a table, a data config or `(images, targets)`.
+
+        The keywords mean what the flags of `convnet evaluate` mean. `class_names` may also be a list or a dict.
+        """
         from convnet.inference.evaluation.evaluate import evaluate_data
 
         self._check_process()
@@ -104,7 +122,10 @@ class Predictor:
             )
 
     def export(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Writes the network as ONNX, with its preprocessing and class names."""
+        """Writes the network as ONNX, with its preprocessing and class names.
+
+        Without `overwrite`, it refuses to replace a file that is not its own unchanged output.
+        """
         from convnet.inference.exporting import export_opened
 
         if (file := Path(path).expanduser()).suffix.lower() != ".onnx":
@@ -113,14 +134,23 @@ class Predictor:
             export_opened(self._source, self._opened, file, overwrite=overwrite)
 
     def predict(self, x: Any, *, ten_crop: bool = False) -> np.ndarray:
-        """Returns the network's last output."""
+        """Returns the network's last output, or with `ten_crop` its mean over five crops and their mirror images.
+
+        A classifier from the Hub gives logits, and a backbone its pooled embedding. A network from `convnet.train`
+        gives (N, classes) probabilities, (N, outputs) values in the targets' own units, or (N, classes, H, W)
+        probabilities.
+        """
         name = self._opened.network.last_output.name
         return self.features(x, [name], ten_crop=ten_crop)[name]
 
     def features(
         self, x: Any, layers: str | Iterable[str], *, pool: str | None = None, ten_crop: bool = False
     ) -> dict[str, np.ndarray]:
-        """Returns the values of `layers`, by name. `pool` is "average" or "max", over each channel's pixels."""
+        """Returns a dict with the values of `layers`, under the names given.
+
+        `pool` is "average" or "max", over each channel's pixels. An imported network's last layer also answers to
+        `output`.
+        """
         names = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
         if pool not in (None, *POOLS):
             raise ConvnetError(f"pool is {pool!r}; it must be 'average', 'max' or None.")

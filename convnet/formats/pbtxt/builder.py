@@ -27,9 +27,16 @@ _LAYER_FIELDS, _EDGE_FIELDS = schema.Layer.DESCRIPTOR.fields_by_name, schema.Edg
 class Builder:
     """Builds a model. Each method adds the layer `name` and its edges, and returns that name for use as a source.
 
-    Further keywords are fields of the schema: of Model in the constructor, and of Layer or Edge in the methods. A
-    message is given as a dict, and an enum's value by its name, in any letter case. `model` is the Model so far, and
-    may be edited.
+    Further keywords are fields of the schema: of `Model` in the constructor, and of `Layer` or `Edge` in the methods. A
+    message is given as a dict, and an enum's value by its name, in any letter case. A window also takes
+    `padding="same"`. `optimizer` is the default for both weights and biases. The attribute `model` is the `Model` so
+    far, and may be edited.
+
+    The builder's defaults differ from the schema's, and it writes them into the file:
+
+    - The weights of `conv` and `fc` start as `KAIMING_NORMAL`, except into a softmax.
+    - A convolution's bias is shared, and there is no bias before batch norm.
+    - Batch norm is `STANDARD`, with a `bn_f` of 0.9.
     """
 
     def __init__(self, name: str, *, optimizer: Mapping[str, Any] | None = None, **fields: Any) -> None:
@@ -44,13 +51,16 @@ class Builder:
         self._translation = Translation(self.model.patch_size)
 
     def input(self, name: str, channels: int, height: int = 1, width: int = 1, **fields: Any) -> str:
+        """Adds an input layer."""
         return self._add(name, [], {"num_channels": channels, "image_size_y": height, "image_size_x": width} | fields)
 
     def conv(self, name: str, source: str, channels: int, kernel_size: int, **fields: Any) -> str:
+        """Adds a convolution with `channels` filters."""
         edge = {"source": source, "edge_type": "CONVOLUTIONAL", "kernel_size": kernel_size}
         return self._add(name, [edge], {"num_channels": channels} | fields)
 
     def adder(self, name: str, source: str, channels: int, kernel_size: int, **fields: Any) -> str:
+        """Adds an adder layer, which has L1 distances in place of a convolution's products."""
         edge = {"source": source, "edge_type": "ADDER", "kernel_size": kernel_size}
         return self._add(name, [edge], {"num_channels": channels} | fields)
 
@@ -64,6 +74,7 @@ class Builder:
         return self._add(name, [{"source": source, "edge_type": cell}, *others], {"num_channels": channels} | fields)
 
     def fc(self, name: str, source: str, channels: int, **fields: Any) -> str:
+        """Adds a fully connected layer of `channels` units."""
         return self._add(name, [{"source": source, "edge_type": "FC"}], {"num_channels": channels} | fields)
 
     def max_pool(self, name: str, source: str, kernel_size: int | None = None, **fields: Any) -> str:
@@ -97,6 +108,7 @@ class Builder:
         return self.add(name, [source], dropprob=dropprob, **fields)
 
     def add(self, name: str, sources: Sequence[str], **fields: Any) -> str:
+        """Adds the sum of the sources, as for a residual connection."""
         return self._add(name, _identities(name, sources), fields)
 
     def concat(self, name: str, sources: Sequence[str], **fields: Any) -> str:
@@ -139,7 +151,7 @@ class Builder:
         return self._add(name, [{"source": first["source"], kind: attributes}, *operands], fields)
 
     def shape_of(self, name: str) -> Shape:
-        """Returns the shape of one frame of a layer, by translating the layers so far into the IR."""
+        """Returns the `height`, `width` and `channels` of one frame of a layer."""
         if self.model.subnet:
             raise ConvnetError(f"with subnets, the shape of '{name}' is not known yet; give it num_channels.")
         while self._untranslated:

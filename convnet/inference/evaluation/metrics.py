@@ -31,7 +31,45 @@ class Table(NamedTuple):
 
 
 class Metrics(dict[str, Any]):
-    """Is a dict of an evaluation's results, which prints as tables. docs/guides/evaluation.md lists the keys."""
+    """Holds an evaluation's results, as a dict that prints as tables in a terminal and in a notebook.
+
+    Every result has `task`, `samples`, `skipped` and `loss`. The `loss` is the mean cross-entropy of a sample, a tag or
+    a pixel, or a regression's mean squared error. It has no label smoothing or class weights, so that models can be
+    compared. Fractions run from 0 to 1, a ratio of 0 to 0 counts as 0, and an undefined value is NaN.
+
+    All tasks but regression have these keys:
+
+    - `classes` lists the names of the classes.
+    - `per_class` has `precision`, `recall`, `f1` and `support` (the number of targets) for each class that is a target
+      or is predicted.
+    - `precision`, `recall` and `f1` are the plain (macro) means over `per_class`, and `weighted_f1` is weighted by
+      `support`.
+
+    Classification adds these:
+
+    - `accuracy` and `top5` are the fractions of samples whose class has the highest score, or one of the five highest.
+      Of equal scores, the first class wins. A `SOFTMAX_DIST` is scored against its likeliest target.
+    - `confusion_matrix` is an array of counts, with a row for each true class and a column for each predicted one, in
+      the order of `classes`. A model of over 5,000 classes has none.
+
+    Multi-label classification predicts a tag from a probability of 0.5, ignores negative targets, and adds these:
+
+    - `map` is the mean of the tags' average precision, without interpolation, which is `ap` in `per_class`. A tag that
+      no sample has is left out. A map of sigmoids has `mean_iou` in place of `map`.
+    - `accuracy` is the fraction of right decisions, and `exact_match` that of samples whose decisions are all right.
+    - `micro_f1` is the F1 score of all decisions together.
+
+    Segmentation scores the pixels that are not ignored, at the size of the network's output, and adds these:
+
+    - `mean_iou` is the mean of each class's `iou` in `per_class`.
+    - `pixel_accuracy`, which is also `accuracy`, and `confusion_matrix` count pixels.
+
+    Regression has `mae`, `rmse` and `r2` in the targets' own units, for each output or channel in `per_output`, and as
+    means over those. Constant targets have an `r2` of 1 if they are predicted exactly, and otherwise 0.
+
+    With more than 32 classes, the printed table shows only those that the data has or, if that is still more, the 10
+    with the lowest F1. The confusion matrix prints for up to 12 classes.
+    """
 
     def __repr__(self) -> str:
         return "\n\n".join(map(_as_text, self._tables()))
