@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from PIL import Image
 
 from convnet.data.images import regions, resampling
-from convnet.data.images.decoding import Extent, explain, read_upright
+from convnet.data.images.decoding import Extent, Upright, explain, read_upright
 from convnet.data.images.formats.loading import Source
 from convnet.data.images.regions import Region
 from convnet.data.images.views import Size, view_count
@@ -74,7 +74,7 @@ class ImageTransform(NamedTuple):
 
     def pixels(self, source: Source, seed: int) -> bytes:
         """Returns all views of a file or a Pillow image."""
-        image = read_upright(source, self.bands == "L", self.bit_depth, self.min_side)
+        image = _read(source, self)
         wanted = self.regions(image.extent, seed)
         distinct = {region.box: region for region in wanted}
         by_box = {box: _placed(image.pixels, region, self) for box, region in distinct.items()}
@@ -88,6 +88,10 @@ def decode(transform: Transform, source: Source, choice: Any) -> tuple[bytes, st
         return transform.pixels(source, choice), None
     except Exception as error:  # A damaged file can make a decoder raise anything.
         return bytes(transform.views * transform.view_bytes), explain(error)
+
+
+def _read(source: Source, transform: ImageTransform) -> Upright:
+    return read_upright(source, transform.bands == "L", transform.bit_depth, transform.min_side)
 
 
 def _placed(image: Image.Image, region: Region, transform: ImageTransform) -> Planes:
