@@ -1,19 +1,17 @@
 """Autotunes: times the candidates for a job once, and stores the choice in the kernel cache."""
 
 import contextvars
-import functools
 import hashlib
 import math
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum
-from typing import Any
 
 from cudamat.runtime import cache, compiler
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.gpu import CudaGpu
 from cudamat.runtime.launch import KernelLaunch, Launch, LibraryLaunch
-from cudamat.runtime.memory import Buffer, Device, Memory
-from cudamat.runtime.memory_plan import aligned
+from cudamat.runtime.memory import Device, Memory
+from cudamat.runtime.relocation import arena_bytes, memories_of, relocated
 
 Candidate = list[Launch]
 MAX_TIME_RATIO = 0.98  # A candidate must take under this fraction of the first one's time. A smaller gain is noise.
@@ -93,13 +91,12 @@ def _decide(gpu: CudaGpu, jobs: dict[str, list[Candidate]], others: Sequence[Lau
     gpu.load(
         launch.kernel for candidate in (*candidates, others) for launch in candidate if isinstance(launch, KernelLaunch)
     )
-    arena = Memory(
-        gpu.pool, max(sum(aligned(memory.nbytes) for memory in _memories(candidate)) for candidate in candidates)
-    )
+    # Timing in an arena touches no weight and places no temporary.
+    arena = Memory(gpu.pool, max(arena_bytes(memories_of(candidate)) for candidate in candidates))
     arena.allocate()
     gpu.clear(arena.address, arena.nbytes)
     for key, job in jobs.items():
-        seconds = [_time(gpu, _relocated(candidate, arena)) for candidate in job]
+        seconds = [_time(gpu, relocated(candidate, memories_of(candidate), arena)) for candidate in job]
         _decided[key] = seconds.index(min(seconds)) if min(seconds) < MAX_TIME_RATIO * seconds[0] else 0
         cache.write(key, str(_decided[key]).encode())
     del arena
@@ -114,33 +111,3 @@ def _time(gpu: CudaGpu, candidate: Candidate) -> float:
         if not any(isinstance(launch, LibraryLaunch) for launch in candidate):
             raise
         return math.inf
-
-
-def _memories(candidate: Candidate) -> list[Memory]:
-    return list(dict.fromkeys(buffer.memory for launch in candidate for buffer in launch.reads))
-
-
-def _relocated(candidate: Candidate, arena: Memory) -> Candidate:
-    """Returns the launches relocated to the arena, so that timing them touches no weight and places no temporary."""
-    offsets, end = {}, 0
-    for memory in _memories(candidate):
-        offsets[memory], end = end, end + aligned(memory.nbytes)
-    relocate = functools.partial(_relocate, arena=arena, offsets=offsets)
-    relocated: Candidate = []
-    for launch in candidate:
-        operands = relocate(launch.arguments), map(relocate, launch.writes)
-        if isinstance(launch, KernelLaunch):
-            relocated.append(KernelLaunch(launch.kernel, launch.grid, launch.threads, *operands))
-        elif isinstance(launch, LibraryLaunch):
-            relocated.append(LibraryLaunch(launch.function, *operands))
-    return relocated
-
-
-def _relocate(argument: Any, arena: Memory, offsets: dict[Memory, int]) -> Any:
-    """Relocates an argument. A recursive closure would be a reference cycle, and keep the arena until a collection."""
-    if isinstance(argument, Buffer):
-        offset = offsets[argument.memory] + argument.offset
-        return Buffer(argument.device, argument.shape, argument.dtype, argument.pitch, arena, offset)
-    if isinstance(argument, tuple):
-        return getattr(argument, "_make", tuple)(_relocate(member, arena, offsets) for member in argument)
-    return argument
