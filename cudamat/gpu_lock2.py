@@ -1,5 +1,6 @@
-"""Provides advisory locks on GPUs between processes. Each is a symbolic link `gpu_lock_<id>` in shared memory.
+"""Provides advisory locks on GPUs between processes. The module is also called `cudamat.gpu_lock`.
 
+A lock is a symbolic link `gpu_lock_<id>` in `/dev/shm`.
 Boards are numbered as `cuda_set_device` numbers them, so all who share locks must have the same CUDA_VISIBLE_DEVICES.
 The CPU is never locked: every program that runs on it gets board 0.
 """

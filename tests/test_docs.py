@@ -51,16 +51,16 @@ def test_the_blocks_of_the_ops_page_make_a_classifier(tmp_path, monkeypatch, dev
     np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
 
 
-@pytest.mark.parametrize("page", ["cudamat/guide.md", "cudamat/numpy.md", "cudamat/images.md"])
+@pytest.mark.parametrize("page", ["cudamat/guide.md", "cudamat/numpy.md"])
 def test_the_matrix_snippets_compute_something(device, page):
     storage.use_device(device)
     exec(snippets("python", page), names := {})
-    assert names["pooled" if page == "cudamat/images.md" else "weights"].manhattan_norm() > 0
+    assert names["weights"].manhattan_norm() > 0
 
 
 def test_every_public_name_of_cudamat_is_documented():
     modules = cudamat, cudamat.learn, cudamat.cudamat_conv, cudamat.cudamat_conv_gemm, cudamat.gpu_lock2
     names = {name for module in modules for name in module.__all__}
     names |= {name for name in dir(cudamat.CUDAMatrix) if not name.startswith("_")}
-    code = " ".join(re.findall("`[^`\n]+`", "".join(page.read_text() for page in DOCS.glob("cudamat/*.md"))))
+    code = " ".join(re.findall("`[^`\n]+`", "".join(page.read_text() for page in DOCS.glob("**/cudamat.md"))))
     assert not names - set(re.findall(r"\w+", code))

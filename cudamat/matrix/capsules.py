@@ -20,7 +20,7 @@ def apply_bessel_ratio_activation(x: CUDAMatrix, target: CUDAMatrix | None = Non
 def apply_bessel_ratio_activation_continued_fraction(
     x: CUDAMatrix, v: float, num_steps: int, target: CUDAMatrix | None = None
 ) -> CUDAMatrix:
-    """Computes I[v + 1](x) / I[v](x) from `num_steps` terms of its continued fraction."""
+    """Computes the ratio of Bessel functions of orders v + 1 and v, from `num_steps` terms of a continued fraction."""
     out = in_place(x, target)
     run("bessel_fraction", x.shape, x, out, v, num_steps, cost=128)
     return out
