@@ -210,7 +210,7 @@ def _epilogue_warps(gemm: Gemm, rows: int, columns: int) -> int:
 def _panel_tilings(gpu: Gpu, gemm: Gemm, tier: Tier) -> Iterator[Tiling]:
     itemsize = gemm.im2col.image.dtype.itemsize
     depth = 64 // itemsize
-    stages = 3 if gpu.chip.has_async_copies else 2
+    stages = 3 if gpu.chip.has_async_copies else 1
 
     def panel_bytes(size: int, transposed: bool) -> int:
         return depth * (size + 8) * itemsize if transposed else size * (depth * itemsize + 16)
