@@ -24,7 +24,7 @@ from cudamat.runtime.gpu import DescribedGpu
 from cudamat.runtime.launch import KernelLaunch
 
 BATCH, BATCHES = 6, 4
-WAYS = {"fused": [], "unfused": ["--no-fuse"], "bfloat16": ["--precision", "bfloat16"]}
+WAYS = {"fused": [], "unfused": ["--no-fuse"]} | {name: ["--precision", name] for name in ("bfloat16", "float16")}
 PARAMETER = r":((weight|bias)(_.h_l\d+(_reverse)?)?|gamma|beta|running_.*)$"
 # Rounding to 16 bits flips a few of these, each of which is a whole term.
 KINKS = "RECTIFIED_LINEAR|RNN_RELU|ADDER|MAXPOOL|HINGE|max_act"
@@ -54,8 +54,9 @@ class Pair:
         """`given` has the rows of any layers that take whole numbers other than a case's label."""
         self._project, self._device_name, self._way = project, device_name, way
         rng, model, rows = np.random.default_rng(1), model_of(*layers), BATCH * batches
-        self.reference = ReferenceNetwork(model, rng, self._noise, way == "bfloat16", recur)
-        self._tolerance = 2e-4 if way != "bfloat16" else 0.4 if re.search(KINKS, str(model)) else 0.08
+        self._has_16_bits = way.endswith("16") and device_name != "cpu"  # The CPU's float16 only scales the loss.
+        self.reference = ReferenceNetwork(model, rng, self._noise, self._has_16_bits, recur)
+        self._tolerance = 2e-4 if not self._has_16_bits else 0.4 if re.search(KINKS, str(model)) else 0.08
         self.data, self._steps, self._batches = {}, 0, batches
         for first in self.reference.inputs:
             size = first.image_size_t * channels_of(first).stop * first.image_size_y * first.image_size_x
@@ -87,7 +88,7 @@ class Pair:
             assert saved[f"{name}_step"] == step
             if optimizer.kind not in ("LBFGS", "ADAM"):
                 assert_close(saved[f"{name}_gradient_history"], optimizer.v, self._tolerance, name)
-        if self._way != "bfloat16":
+        if not self._has_16_bits:
             logged = np.loadtxt(self._project.newest("_train.log"), ndmin=2)[-1, 2:]
             np.testing.assert_allclose(np.sort(logged), sorted(metrics.values()), rtol=1e-3, equal_nan=False)
 
@@ -100,7 +101,7 @@ class Pair:
         features = "".join(f'feature {{ layer: "{name}" }}\n' for name in names or expected)
         source = f"input {{ {streams('rows.h5', inputs)} batch_size: {BATCH} }}"
         Path("features.pbtxt").write_text(f'output_file: "features.h5" {features} {source}')
-        precision = WAYS[self._way] if self._way == "bfloat16" else []
+        precision = WAYS[self._way] if self._has_16_bits else []
         self._run("extract", self._project.newest(".pbtxt"), "--feature-config", "features.pbtxt", *precision)
         written, tolerance = read("features.h5"), 0.02 if precision else 1e-5
         tolerance *= 5 if "ADDER" in str(self.reference.model) else 1  # a batch norm takes most of its result away

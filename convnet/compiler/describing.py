@@ -2,15 +2,18 @@
 
 from convnet.formats.pbtxt.precision import leaves_tensor_cores_idle
 from convnet.ir.values import Precision
+from cudamat.ops.tensor_cores import has_tensor_cores
+from cudamat.runtime.dtypes import BFLOAT16
 from cudamat.runtime.memory import Device
 
 
-def describe_device(device: Device, precision: Precision | None, faster: str = "bfloat16") -> str:
-    """Names the device and the precision, and suggests the `faster` precision if the tensor cores are unused.
+def describe_device(device: Device, precision: Precision | None, faster: str | None = None) -> str:
+    """Names the device and the precision. If the tensor cores are unused, it suggests `faster`, or a type they take.
 
     A precision of None stands for `auto`, which reports its own choice.
     """
     if not precision:
         return f"Running on {device}."
+    faster = faster or ("bfloat16" if has_tensor_cores(device, BFLOAT16) else "float16")
     hint = f" Its tensor cores are several times faster: try --precision {faster}."
     return f"Running on {device} in {precision}.{hint if leaves_tensor_cores_idle(device, precision) else ''}"

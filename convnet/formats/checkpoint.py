@@ -20,6 +20,7 @@ from convnet.support.errors import ConvnetError
 from convnet.support.hdf5 import DamagedFile, numeric_dataset, open_hdf5, read_floats, translating_hdf5_errors
 from convnet.support.notices import warn
 from cudamat.ops.images import ceil_div
+from cudamat.ops.loss_scale import MAX_SCALE, MIN_SCALE, LossScale
 from cudamat.ops.optimizer import Method, Rule
 
 FORMAT_VERSION = 1  # Toronto ConvNet's files have none, and count as 0.
@@ -29,6 +30,7 @@ TORONTO_VELOCITY, STANDARD_VELOCITY, ADAM_MEAN = VELOCITY_SUFFIXES = "_gradient_
 DISPERSIONS = ("running_deviation", "running_variance")  # A batch norm's bn_form picks one.
 CHUNKING = ("__chunk_size__", "__chunk_run_length__")
 WAITING = ("__early_stopping_best__", "__early_stopping_criterion__", "__early_stopping_validations__")
+LOSS_SCALE, FINITE_STEPS = "__loss_scale__", "__loss_scale_finite_steps__"
 COMPACT_BYTES, CHUNK_BYTES = 4096, 1 << 20
 PREPARED_BYTES = 16 << 20
 MAX_COUNT, MAX_NOTES = 2**31 - 1, 1 << 26
@@ -74,8 +76,9 @@ Entries = Iterable[tuple[str, np.ndarray | int]]  # datasets and root attributes
 
 
 def save(path: Path, store: TrainingStore, position: Position, more: Entries = ()) -> None:
+    entries = itertools.chain(_parameter_state(store), _loss_scale_state(store), _position_state(position), more)
     with replacing_hdf5(path) as file:
-        _write(file, itertools.chain(_parameter_state(store), _position_state(position), more), position.iteration)
+        _write(file, entries, position.iteration)
 
 
 def save_weights(path: Path, weights: Weights, step: int, more: Entries = ()) -> None:
@@ -93,6 +96,8 @@ def write_weights(file: h5py.File, weights: Weights, step: int = 0, more: Entrie
 def load(path: Path, store: Destination) -> Position:
     with opened(path) as file:
         _load_parameters(file, store)
+        if isinstance(store, TrainingStore) and store.loss_scale:
+            _load_loss_scale(file, store.loss_scale)
         if isinstance(store, TrainingStore) and "__current_iter__" not in file.attrs:
             warn(f"{path} does not say at which step it was saved, so it counts as step 0.")
         return _read_position(file)
@@ -218,6 +223,22 @@ def _parameter_state(store: TrainingStore) -> Iterator[tuple[str, np.ndarray | i
         if rule.method is Method.ADAM:
             yield f"{name}_adam_step", values.adam_step
         yield from ((f"{name}_{key}", array) for key, array in (values.memory or {}).items())
+
+
+def _loss_scale_state(store: TrainingStore) -> Iterator[tuple[str, np.ndarray | int]]:
+    if store.loss_scale:
+        yield LOSS_SCALE, store.loss_scale.scale.download()
+        yield FINITE_STEPS, int(store.loss_scale.finite_steps.download()[0])
+
+
+def _load_loss_scale(file: h5py.File, loss_scale: LossScale) -> None:
+    """Keeps the initial scale if the file has none, as after training in another precision."""
+    if (scale := read_notes(file, LOSS_SCALE)) is None:
+        return
+    if scale.size != 1 or not MIN_SCALE <= scale.item() <= MAX_SCALE:
+        raise DamagedFile(f"'{LOSS_SCALE}' in {file.filename} is not a loss scale; the file is damaged.")
+    loss_scale.scale.upload(scale.ravel())
+    loss_scale.finite_steps.upload(np.array([read_count(file, FINITE_STEPS)]))
 
 
 def _position_state(position: Position) -> Entries:

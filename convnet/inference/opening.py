@@ -124,7 +124,7 @@ def is_auto(precision: str | None) -> bool:
 def set_precision(model: schema.Model, precision: str | None) -> None:
     """Writes a precision into the model. That cannot be `auto`, which needs fixed weights to check."""
     if is_auto(precision):
-        raise ConvnetError("the precision auto is for inference; to train, use bfloat16, tf32 or float32.")
+        raise ConvnetError("the precision auto is for inference; to train, use bfloat16, float16, tf32 or float32.")
     if precision:
         set_from(model, {"precision": precision})
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from convnet.data.batches import Batches
 from convnet.formats.pbtxt.layer import Layer
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import stated_precision
+from convnet.formats.pbtxt.precision import replaces_bfloat16, stated_precision
 from convnet.inference.checked_inference import CheckedInference, Verdict
 from convnet.inference.compiler import Inference
 from convnet.ir.values import Precision
@@ -43,6 +43,7 @@ class PrecisionChoice:
         self._network, self._weights, self._layers, self._pool = network, weights, layers, pool
         self._stated, self._verdict = stated_precision(device, network), Verdict(layers)
         self._announced: str | None = None
+        self._replaces_bfloat16 = not network.has_auto_precision and replaces_bfloat16(device, network.model)
         if not self._stated:
             earlier = "the interrupted run did" if chosen == "float32" else None
             self._verdict.objection = _objection_to_float16(device, network, layers) or earlier
@@ -89,6 +90,8 @@ class PrecisionChoice:
 
     def _announce(self) -> None:
         objection, evidence = self._verdict.objection, self._verdict.evidence.values()
+        if self._replaces_bfloat16 and not self._announced:
+            note("This GPU has no bfloat16 tensor cores, so --precision auto replaces bfloat16.")
         if objection and self._announced:
             warn(f"--precision auto changes to float32 from here on, because {objection}.")
         elif objection:

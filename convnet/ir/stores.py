@@ -15,6 +15,7 @@ from cudamat.ops.batches import count_step
 from cudamat.ops.epilogue import pointwise
 from cudamat.ops.images import ceil_div, images, pitch_of
 from cudamat.ops.lbfgs import Lbfgs
+from cudamat.ops.loss_scale import LossScale
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
 from cudamat.ops.shared_prior import Prior
 from cudamat.runtime.dtypes import FLOAT32, INT64
@@ -40,6 +41,7 @@ class ParameterStore:
 
     device: Device
     is_fixed: bool
+    loss_scale: LossScale | None = None  # It multiplies the gradient of every loss.
 
     def value(self, parameter: Parameter) -> Buffer:
         raise NotImplementedError
@@ -56,7 +58,8 @@ class TrainingStore(ParameterStore):
     """Keeps weights, gradients and optimizer state in flat buffers, the large weights last.
 
     `rules` has every parameter. Those that do not learn never step. The optimizer takes the mean gradient of
-    `batches_per_step` batches. With an `ema_decay`, the store also keeps the weights' moving average.
+    `batches_per_step` batches. With an `ema_decay`, the store also keeps the weights' moving average. With a
+    `loss_scale`, a step whose gradients are not finite changes only the schedules' step counts.
     """
 
     is_fixed = False
@@ -69,8 +72,9 @@ class TrainingStore(ParameterStore):
         priors: dict[Parameter, Prior] | None = None,
         batches_per_step: int = 1,
         ema_decay: float = 0.0,
+        loss_scale: LossScale | None = None,
     ) -> None:
-        self.device, self.parameters = device, list(rules)
+        self.device, self.parameters, self.loss_scale = device, list(rules), loss_scale
         self._starts: dict[Parameter, int] = {}
         self._length = 0
         for parameter in sorted(rules, key=_is_large):
@@ -103,7 +107,11 @@ class TrainingStore(ParameterStore):
             )
             for p in learning
         ]
-        self.optimizer = Optimizer(self._state, tensors)
+        self.optimizer = Optimizer(self._state, tensors, loss_scale)
+        if loss_scale:
+            loss_scale.protect(self.weights, [(self._starts[p], p.size) for p in rules if p.is_statistic])
+            if self.ema:
+                loss_scale.protect(self.ema.steps, [(0, 1)])
         self._indices = {parameter: index for index, parameter in enumerate(learning)}
         self._frozen_counts = {parameter: (0, 0) for parameter in rules if not parameter.learns}
 
@@ -141,13 +149,23 @@ class TrainingStore(ParameterStore):
             for launch in update_average(own.view(block.shape), block, batches_done, mean)
         ]
 
-    def update_ema(self) -> list[Launch]:
+    def begin_step(self) -> list[Launch]:
+        """Returns the launches that precede a step's first forward pass."""
+        return (self.loss_scale.save() if self.loss_scale else []) + self.optimizer.begin_step()
+
+    def finish_step(self) -> list[Launch]:
+        """Returns the launches that follow a step's last backward pass and its all-reduce."""
+        launches = self.optimizer.finish_step() + self._update_ema()
+        return launches + (self.loss_scale.restore() if self.loss_scale else [])
+
+    def _update_ema(self) -> list[Launch]:
         """Returns the launches that follow the update. Each large weight's can run as soon as that weight is new."""
         if not self.ema:
             return []
         averaging = Averaging(power=EMA_WARMUP_POWER, min_rate=1 - self.ema.decay)
         blocks = zip(self._blocks(self.weights), self._blocks(self.ema.flat), strict=True)
-        launches = [launch for pair in blocks for launch in update_average(*pair, self.ema.steps, averaging)]
+        skips = self.loss_scale.skips if self.loss_scale else None
+        launches = [launch for pair in blocks for launch in update_average(*pair, self.ema.steps, averaging, skips)]
         return launches + count_step(self.ema.steps)
 
     def copy_weights_to(self, flat: Buffer) -> list[Launch]:

@@ -25,6 +25,7 @@ from convnet.training.plateau import PlateauRule
 from convnet.training.progress import Progress
 from convnet.training.saving import Saver
 from convnet.training.trainer import Trainer
+from cudamat.runtime.dtypes import FLOAT16
 
 SYNC_SECONDS = 0.1  # between synchronizations with the device, which are all that the host does while it trains
 
@@ -152,7 +153,10 @@ class TrainingLoop:
         ]:
             first = min(failed, key=lambda accumulator: accumulator.finite_steps())
             finite_steps = first.finite_steps() // self._trainer.feed.batches_per_step
-            raise Diverged(_not_finite(first.layer, f"at step {self._logged_step + finite_steps + 1}"))
+            raise Diverged(self._not_finite(first.layer, f"at step {self._logged_step + finite_steps + 1}"))
+        if (loss_scale := self._trainer.store.loss_scale) and loss_scale.is_exhausted():
+            step = self._trainer.feed.next_step
+            raise Diverged(f"by step {step}, no loss scale made the gradients finite; {self._remedy()}")
         self._history.add_training(self._trainer.feed.next_step, totals)
         return scores
 
@@ -163,7 +167,7 @@ class TrainingLoop:
             when = f"in the validation at step {step}"
             for layer, score in zip(trainer.network.outputs, scores, strict=True):
                 if not math.isfinite(score.loss):  # The data may be at fault, so these weights are better than none.
-                    raise (Diverged if self._saver.last_good else ConvnetError)(_not_finite(layer, when))
+                    raise (Diverged if self._saver.last_good else ConvnetError)(self._not_finite(layer, when))
             self._check_metrics(scores, when)
             if self._ranks.is_first and self._model.validate_after > 0:
                 self.best.offer(scores, step, trainer.store)
@@ -227,6 +231,9 @@ class TrainingLoop:
             )
             self._saver.save(position)
 
+    def _not_finite(self, layer: Layer, when: str) -> str:
+        return f"{layer.label}: the loss stopped being finite {when}; {self._remedy()}"
 
-def _not_finite(layer: Layer, when: str) -> str:
-    return f"{layer.label}: the loss stopped being finite {when}; lower epsilon, or normalize the data."
+    def _remedy(self) -> str:
+        of_range = " If values exceed float16's limit of 65,504, use --precision float32."
+        return "lower epsilon, or normalize the data." + of_range * (self._trainer.precision.dtype is FLOAT16)

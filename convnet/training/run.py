@@ -12,6 +12,7 @@ from convnet.formats import checkpoint
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.ignored import check_schedules, ignored_settings
+from convnet.formats.pbtxt.precision import replaces_bfloat16
 from convnet.formats.pbtxt.reader import run_base_folder
 from convnet.formats.runs import files as runs
 from convnet.formats.runs.history import Epoch, history_of
@@ -181,6 +182,10 @@ def _train(
         step, best_step = loop.position.iteration, loop.best.step
         if loop.position.stops_early(patience := model.early_stopping):
             log_progress(f"Early stopping: no improvement in {patience} validation{'s' * (patience > 1)}.")
+        if skipped := trainer.skipped_steps():
+            log_progress(
+                f"Loss scaling skipped {skipped:,} of {step - first_step:,} steps, whose gradients overflowed."
+            )
         log_progress(f"Saved step {step} in {files.checkpoint}; {files.model.name} beside it loads it.")
         if prepared.average.is_on:
             log_progress(f"For the averaged weights, give --weights {files.average}.")
@@ -197,6 +202,8 @@ def _log_start(prepared: PreparedRun) -> None:
     trainer = prepared.trainer
     ranks, feed = trainer.ranks, trainer.feed
     log_progress(describe_device(trainer.device, trainer.precision))
+    if replaces_bfloat16(trainer.device, trainer.model):
+        log_progress("This GPU has no bfloat16 tensor cores, so float16 with loss scaling replaces bfloat16.")
     if (job := ranks.describe()) or feed.batches_per_step > 1:
         batches = ranks.count * feed.batches_per_step
         log_progress(f"{job} A step takes {batches} x {feed.batch_size} = {feed.combined_batch_size} samples.".lstrip())

@@ -18,8 +18,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.definition import definition_of
 from convnet.formats.pbtxt.epochs import convert_epochs
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import precision_on
-from convnet.formats.pbtxt.schema import enum_name
+from convnet.formats.pbtxt.precision import scales_loss, training_precision
 from convnet.formats.runs.record import RunRecord
 from convnet.ir.stores import TrainingStore
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
@@ -27,6 +26,7 @@ from convnet.support.errors import ConvnetError, concerning
 from convnet.training import memory
 from convnet.training.validation import Validation
 from cudamat.ops.batches import count_step
+from cudamat.ops.loss_scale import LossScale
 from cudamat.runtime.memory import Device
 from cudamat.runtime.program import Program
 
@@ -61,7 +61,7 @@ class Trainer:
         self.ranks = ranks
         if ranks.ranks_on_device > 1:  # Ranks on one GPU would spoil each other's timings, and cache those.
             options = options._replace(deterministic=True)
-        self.device, self.precision = device, precision_on(device, model)
+        self.device, self.precision = device, training_precision(device, model)
         self._origins = origins = origins or Origins()
         with concerning(origins.model):
             name_characters(model)
@@ -87,8 +87,10 @@ class Trainer:
             with concerning(origins.model):
                 convert_epochs(model, dataset.steps_per_epoch)
                 rules, priors = rules_for(network), priors_for(model, network.parameters, device)
+                gradient = max(abs(scoring_of(layer).gradient_scale) for layer in network.outputs)
+                loss_scale = LossScale(device, gradient) if scales_loss(device, model) else None
                 self.store = TrainingStore(
-                    device, rules, self.precision, priors, model.accumulate_steps, model.ema_decay
+                    device, rules, self.precision, priors, model.accumulate_steps, model.ema_decay, loss_scale
                 )
             with concerning(origins.train):
                 reserved = memory.step_bytes(network, batch_size, self.precision)
@@ -107,7 +109,7 @@ class Trainer:
                 store.gradient(parameter).memory.allocate()
                 store.gradient(parameter).zero()
         batches, counter, results = self.feed.batches_per_step, self.feed.step, store.batch_results()
-        begin, update = store.optimizer.begin_step(), [*store.optimizer.finish_step(), *store.update_ema()]
+        begin, update = store.begin_step(), store.finish_step()
         if batches == 1:
             both_passes = self.ranks.with_all_reduce([*compiled.launches, *count_step(counter)], results)
             step = Program([*begin, *both_passes, *update])
@@ -125,6 +127,10 @@ class Trainer:
     def train(self, steps: int) -> None:
         """Queues that many steps, and does not wait for them."""
         self.feed.run(self._step, steps, self.ranks.barrier)
+
+    def skipped_steps(self) -> int:
+        """Returns how many of this trainer's steps loss scaling has skipped, after waiting for the device."""
+        return int(self.store.loss_scale.skipped_steps.download()[0]) if self.store.loss_scale else 0
 
     def validate(self, while_scoring: contextlib.AbstractContextManager[None] | None = None) -> list[Score]:
         return self._validation.run(while_scoring or contextlib.nullcontext())
@@ -160,8 +166,6 @@ def _check_recipe(model: schema.Model) -> None:
 
 def _check_trainable(network: Network) -> None:
     model = network.model
-    if enum_name(model, "precision") == "FLOAT16":
-        raise ConvnetError("FLOAT16 is for extraction only, as small gradients vanish in it; train in BFLOAT16.")
     if not model.HasField("train_dataset"):
         raise ConvnetError(
             "there is no training data; name a data config or a folder after the model, or add train_dataset to it."

@@ -26,10 +26,12 @@ class Averaging(NamedTuple):
     min_rate: float = 0.0
 
 
-def update_average(values: Buffer, average: Buffer, count: Buffer, averaging: Averaging) -> list[Launch]:
+def update_average(
+    values: Buffer, average: Buffer, count: Buffer, averaging: Averaging, skips: Buffer | None = None
+) -> list[Launch]:
     """Adds flat `values` to their `average`. The int64 `count` holds the number of earlier values, and is only read.
 
-    The first value overwrites the average.
+    The first value overwrites the average. Nothing changes while the int64 `skips` is set.
     """
     length, is_gpu = average.length, average.device.is_gpu
     is_aligned = not is_gpu or not any(
@@ -42,6 +44,7 @@ def update_average(values: Buffer, average: Buffer, count: Buffer, averaging: Av
     constants = {"PERIOD": averaging.period, "POWER": float(averaging.power), "MIN_RATE": float(averaging.min_rate)}
     if not is_gpu:
         loop = loops.RegisteredLoop("update_average", constants | {"LENGTH": length})
-        return [HostLaunch(loop, ((values, count), average.view((1, 1, 1, length)), PLAIN), [average])]
-    kernel, blocks = specialize("update_average", THREADS=THREADS, **constants), ceil_div(length, VECTOR * THREADS)
-    return [KernelLaunch(kernel, blocks, THREADS, (values, count, average, length), [average])]
+        return [HostLaunch(loop, ((values, count, skips), average.view((1, 1, 1, length)), PLAIN), [average])]
+    kernel = specialize("update_average", THREADS=THREADS, MAY_SKIP=skips is not None, **constants)
+    blocks = ceil_div(length, VECTOR * THREADS)
+    return [KernelLaunch(kernel, blocks, THREADS, (values, count, skips, average, length), [average])]

@@ -7,6 +7,7 @@ import numpy as np
 
 from cudamat.cpu import loops
 from cudamat.ops.images import THREADS, ceil_div
+from cudamat.ops.loss_scale import LossScale
 from cudamat.runtime.dtypes import FLOAT64, INT64
 from cudamat.runtime.kernel import specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
@@ -36,12 +37,15 @@ class Gradient(NamedTuple):
     norms: Norms
 
 
-def compute_scales(gradients: Sequence[Gradient], step_values: Buffer) -> list[Launch]:
-    """Returns launches that write each gradient's scale factor into its row of `step_values`."""
+def compute_scales(gradients: Sequence[Gradient], step_values: Buffer, loss_scale: LossScale | None) -> list[Launch]:
+    """Returns launches that write each gradient's scale factor into its row of `step_values`.
+
+    With a `loss_scale`, they also undo it, decide whether the step is skipped, and set the next step's scale.
+    """
     device, bounds, spans = step_values.device, [0], dict[Buffer, list[tuple[int, int, int]]]()
     for flat, start, length, norms in gradients:
         size = max(ceil_div(length, MAX_SPANS), MIN_SPAN_LENGTH)
-        firsts = range(0, length if max(norms) > 0 else 0, size)
+        firsts = range(0, length if loss_scale or max(norms) > 0 else 0, size)
         for place, first in enumerate(firsts, bounds[-1]):
             spans.setdefault(flat, []).append((place, start + first, min(size, length - first)))
         bounds.append(bounds[-1] + len(firsts))
@@ -52,11 +56,12 @@ def compute_scales(gradients: Sequence[Gradient], step_values: Buffer) -> list[L
         arguments = device.array(np.array(own), INT64), flat, squares
         launches.append(_launch("gradient_squares", len(own), arguments, squares))
     settings = device.array(np.append([own.norms[:2] for own in gradients], gradients[0].norms.joint_limit), FLOAT64)
-    fields = len(gradients), device.array(np.array(bounds), INT64), squares, settings, step_values
-    return [*launches, _launch("gradient_scales", 1, (fields,), step_values)]
+    scaling = loss_scale.argument() if loss_scale else (None,) * 4
+    fields = len(gradients), device.array(np.array(bounds), INT64), squares, settings, step_values, *scaling
+    return [*launches, _launch("gradient_scales", 1, (fields,), step_values, *scaling)]
 
 
-def _launch(name: str, blocks: int, arguments: tuple[object, ...], written: Buffer) -> Launch:
+def _launch(name: str, blocks: int, arguments: tuple[object, ...], written: Buffer, *others: Buffer | None) -> Launch:
     if not written.device.is_gpu:
-        return HostLaunch(getattr(loops, name), arguments, [written])
-    return KernelLaunch(specialize(name, THREADS=THREADS), blocks, THREADS, arguments, [written])
+        return HostLaunch(getattr(loops, name), arguments, [written, *others])
+    return KernelLaunch(specialize(name, THREADS=THREADS), blocks, THREADS, arguments, [written, *others])

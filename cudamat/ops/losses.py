@@ -71,6 +71,7 @@ def score(
     gradient: Buffer | None = None,
     weights: Buffer | None = None,
     mix: Buffer | None = None,
+    loss_scale: Buffer | None = None,
 ) -> list[Launch]:
     """Writes the gradient, and adds to each sample's `totals`: its loss, its metric, 1 if that loss is finite, and 1.
 
@@ -79,7 +80,8 @@ def score(
 
     `weights` has a value for each unit or for each channel. It multiplies the target's term of a cross-entropy, which
     for the binary one is the positive term. With the `mix` of `augmentation.draw_mix`, the targets are blended as the
-    samples were, and accuracy counts the label with the larger fraction.
+    samples were, and accuracy counts the label with the larger fraction. The float32 `loss_scale` multiplies only
+    the gradient.
     """
     check_images("loss", targets, (x.shape[0], 1, 1, 1 if scoring.labeled else math.prod(x.shape[1:])), FLOAT32)
     if totals.shape != (x.shape[0], TOTALS) or totals.dtype is not FLOAT64:
@@ -95,7 +97,7 @@ def score(
         raise ShapeError("loss: hinges cannot be mixed")
     if gradient:
         check_images("loss", gradient, x.shape)
-    return _launches(x, targets, None, gradient, totals, scoring, weights, mix)
+    return _launches(x, targets, None, gradient, totals, scoring, weights, mix, loss_scale)
 
 
 def _launches(
@@ -107,11 +109,12 @@ def _launches(
     scoring: Scoring,
     weights: Buffer | None = None,
     mix: Buffer | None = None,
+    loss_scale: Buffer | None = None,
 ) -> list[Launch]:
     check_images("loss", x)
     buffers, writes = (x, targets, y, gradient, totals), (y, gradient, totals)
     if not x.device.is_gpu:
-        return [HostLaunch(loops.score, (*buffers, scoring, weights, mix), writes)]
+        return [HostLaunch(loops.score, (*buffers, scoring, weights, mix, loss_scale), writes)]
     units = math.prod(x.shape[1:])
     count = 1 if scoring.softmax or scoring.labeled else min(ceil_div(units, PART_UNITS), MAX_PARTS)
     threads = 32 if units <= 128 else 256 if units <= PART_UNITS * count else 1024
@@ -137,12 +140,15 @@ def _launches(
         MARGIN=float(scoring.margin),
         WEIGHTS=weights.length if weights else 0,
         MIXED=mix is not None,
+        HAS_LOSS_SCALE=loss_scale is not None,
     )
     if count == 1:
-        return [KernelLaunch(kernel, x.shape[0], threads, (*buffers, None, weights, mix), writes)]
+        return [KernelLaunch(kernel, x.shape[0], threads, (*buffers, None, weights, mix, loss_scale), writes)]
     parts = x.device.temporary((x.shape[0], count, 3), FLOAT32)
     summing = specialize("loss_totals", PARTS=count, LOSS=scoring.loss, METRIC=scoring.metric, THREADS=32)
     return [
-        KernelLaunch(kernel, (x.shape[0], count), threads, (*buffers, parts, weights, mix), (gradient, parts)),
+        KernelLaunch(
+            kernel, (x.shape[0], count), threads, (*buffers, parts, weights, mix, loss_scale), (gradient, parts)
+        ),
         KernelLaunch(summing, x.shape[0], 32, (parts, totals), [totals]),
     ]

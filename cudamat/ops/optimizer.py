@@ -11,6 +11,7 @@ from cudamat.ops import gradient_norms
 from cudamat.ops.gradient_norms import UNSCALED, Gradient, Norms
 from cudamat.ops.images import THREADS, ceil_div
 from cudamat.ops.lbfgs import Lbfgs
+from cudamat.ops.loss_scale import LossScale
 from cudamat.ops.shared_prior import Prior, prior_gradient
 from cudamat.runtime.dtypes import FLOAT32, INT32, INT64
 from cudamat.runtime.errors import ShapeError
@@ -19,7 +20,7 @@ from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
 from cudamat.runtime.memory import Buffer
 
 SPAN_LENGTH = 2048
-STEP_VALUE_FIELDS, LEARNING_RATE_FIELD = 9, 4  # of the C struct ScheduledValues
+STEP_VALUE_FIELDS, LEARNING_RATE_FIELD = 11, 4  # of the C struct ScheduledValues
 
 
 class Method(IntEnum):
@@ -126,10 +127,13 @@ class Optimizer:
     """Builds the launches that update the weights.
 
     `steps` counts each tensor's steps, which its schedules follow. `adam_steps` counts the steps that Adam has seen.
+
+    With a `loss_scale`, the gradients include that factor, and its `save` and `restore` must enclose each step. A
+    skipped step then advances `steps`, and changes nothing else.
     """
 
-    def __init__(self, state: State, tensors: Sequence[Tensor]) -> None:
-        self.state, self.tensors = state, list(tensors)
+    def __init__(self, state: State, tensors: Sequence[Tensor], loss_scale: LossScale | None = None) -> None:
+        self.state, self.tensors, self._loss_scale = state, list(tensors), loss_scale
         self._device = device = state.weights.device
         for start, units, unit_length, rule, *_ in tensors:
             is_aligned = not device.is_gpu or start % 4 == unit_length % 4 == 0
@@ -149,6 +153,12 @@ class Optimizer:
         self._step_values = device.empty((len(tensors), STEP_VALUE_FIELDS), FLOAT32)
         self._rules = device.empty((len(tensors), len(Rule().words())), INT32)
         self.scale_learning_rates(1.0)
+        if loss_scale:
+            looking_ahead = [(tensor.start, tensor.length) for tensor in tensors if tensor.rule.looks_ahead]
+            loss_scale.protect(state.weights, looking_ahead, state.rounded)
+            loss_scale.protect(state.velocities, looking_ahead)
+            if any(tensor.rule.method is Method.ADAM for tensor in tensors):
+                loss_scale.protect(self.adam_steps, [(0, len(tensors))])
 
     def scale_learning_rates(self, factors: float | Sequence[float]) -> None:
         """Sets each tensor's base learning rate to its factor times the one in its rule, from the next step on."""
@@ -181,7 +191,7 @@ class Optimizer:
             Gradient(t.gradient or self.state.gradients, 0 if t.gradient else t.start, t.length, t.rule.norms)
             for t in self.tensors
         ]
-        launches, together = gradient_norms.compute_scales(gradients, self._step_values), []
+        launches, together = gradient_norms.compute_scales(gradients, self._step_values, self._loss_scale), []
         for index, tensor in enumerate(self.tensors):
             weights, prior_terms = self.state.weights.view((tensor.length,), start=tensor.start), None
             if lbfgs := self.lbfgs.get(index):
@@ -218,6 +228,7 @@ class Optimizer:
             LOOK_AHEAD=look_ahead,
             HAS_HISTORY=state.histories is not None,
             HAS_PRIOR_GRADIENTS=prior_terms is not None,
+            MAY_SKIP=self._loss_scale is not None,
             Rounded=(state.rounded or state.weights).dtype,
         )
         return [KernelLaunch(kernel, spans.shape[0], THREADS, arguments, writes)]

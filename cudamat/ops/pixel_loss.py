@@ -29,13 +29,15 @@ def score_pixels(
     scoring: Scoring,
     gradient: Buffer | None = None,
     class_weights: Buffer | None = None,
+    loss_scale: Buffer | None = None,
 ) -> list[Launch]:
     """Writes the gradient of the logits `x`, and adds to each sample's `totals`.
 
     `targets` is (samples, 1, 1, pixels). A pixel whose target is not a class has no gradient and is not counted. The
     totals are the sum of the cross-entropies, the correct pixels, 1 if that sum is finite, and the counted pixels. For
     MEAN_IOU, each class's intersection follows them, and then each class's union. `class_weights` multiply each class's
-    term of the smoothed cross-entropy. The gradient is that of the sum, times the scoring's `gradient_scale`.
+    term of the smoothed cross-entropy. The gradient is that of the sum, times the scoring's `gradient_scale` and
+    the float32 `loss_scale`.
     """
     check_images("pixel loss", x)
     samples, height, width, classes = x.shape
@@ -52,7 +54,7 @@ def score_pixels(
     count = min(ceil_div(pixels, PART_PIXELS), MAX_PARTS)
     parts, layout = x.device.temporary((samples, count, columns), FLOAT32), {"PARTS": count, "COLUMNS": columns}
     constants = {"GRADIENT_SCALE": float(scoring.gradient_scale), "SMOOTHING": float(scoring.smoothing), **layout}
-    buffers = targets, class_weights, gradient, parts
+    buffers = targets, class_weights, loss_scale, gradient, parts
     if not x.device.is_gpu:
         loop = loops.RegisteredLoop("pixel_loss", constants)
         return [HostLaunch(loop, ((*buffers, totals), x, PLAIN), (gradient, parts, totals))]
@@ -68,6 +70,7 @@ def score_pixels(
         THREADS=THREADS,
         HAS_GRADIENT=gradient is not None,
         WEIGHTED=class_weights is not None,
+        HAS_LOSS_SCALE=loss_scale is not None,
         **constants,
     )
     return [

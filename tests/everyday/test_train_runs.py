@@ -170,7 +170,7 @@ def test_a_builder_keeps_its_optimizer():
         (DATA, {"class_names": ["a", "b", "c"]}, "do not cover the data"),
         (DATA, {"freeze": "cnov"}, "Did you mean 'conv'"),
         (DATA, {"output": "model.onnx"}, "name a folder"),
-        (DATA, {"precision": "float16"}, "train in BFLOAT16"),
+        (DATA, {"precision": "auto"}, "to train, use bfloat16, float16"),
         (DATA, {"hold_out": 0, "early_stopping": 2}, "early_stopping"),
         (None, {}, "there is no training data"),
         ("nowhere", {}, "there is no folder or .*'nowhere'"),

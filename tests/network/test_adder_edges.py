@@ -80,7 +80,7 @@ MODELS = {
 def test_steps_and_features(project, device_name, way, name):
     pair = Pair(project, device_name, MODELS[name], way)
     pair.train_until(1)
-    if way != "bfloat16":
+    if not way.endswith("16"):
         pair.train_until(4)
     pair.extract()
 

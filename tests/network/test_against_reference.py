@@ -97,7 +97,7 @@ def test_lbfgs(project, device_name, way, batches):
     )
     pair = Pair(project, device_name, layers, way, batches)
     pair.train_until(3)
-    if way != "bfloat16":  # later pairs are differences of gradients, which rounding swamps
+    if not way.endswith("16"):  # later pairs are differences of gradients, which rounding swamps
         pair.train_until(9)
         assert batches == 1 or sum(optimizer.passed_over for optimizer in pair.reference.optimizers.values())
 

@@ -106,7 +106,6 @@ def assert_same_gradients(fused, plain, tolerance):
 @ALL_ENGINES
 @pytest.mark.parametrize("block", BLOCKS)
 def test_fusion_changes_no_gradient(engine, tmp_path, monkeypatch, block):
-    monkeypatch.setattr("convnet.training.trainer._check_trainable", lambda network: None)  # It refuses float16.
     monkeypatch.setattr(conv_batch_norm, "MIN_EXTRA_BYTES", 0)
     model = trainable(block, engine, tmp_path)
     fused, plain = gradients(model, engine), gradients(model, engine, fuse=False)

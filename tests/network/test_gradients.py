@@ -31,7 +31,6 @@ def lengths_of(gradients):
 
 @pytest.fixture(autouse=True)
 def small_buffers_are_treated_as_large(monkeypatch):
-    monkeypatch.setattr("convnet.training.trainer._check_trainable", lambda network: None)  # it refuses float16
     monkeypatch.setattr(stores, "LARGE", 1000)
     monkeypatch.setattr(
         program, "plan_memory", lambda *arguments: memory_plan.plan_memory(*arguments, smallest_shared=0)

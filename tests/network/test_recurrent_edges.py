@@ -33,7 +33,7 @@ def looked_up(name, channels, frames=1):
     return layers, {f"{name}_key": np.arange(BATCH * frames).reshape(BATCH, frames)}
 
 
-@pytest.mark.parametrize("way", ["fused", "bfloat16"], indirect=True)
+@pytest.mark.parametrize("way", ["fused", "bfloat16", "float16"], indirect=True)
 @pytest.mark.parametrize("cell", GATES)
 @pytest.mark.parametrize(
     ("fields", "uses"),

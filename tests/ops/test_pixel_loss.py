@@ -25,11 +25,11 @@ def reference(x, labels, scoring, weights):
     return gradient, totals[:, : totals_width(scoring, classes)]
 
 
-def scored(engine, x, labels, scoring, gradient=None, weights=None, times=1):
+def scored(engine, x, labels, scoring, gradient=None, weights=None, times=1, loss_scale=None):
     totals = engine.device.zeros((len(x), totals_width(scoring, x.shape[3])), FLOAT64)
     targets = engine.put(labels.reshape(len(x), 1, 1, -1), FLOAT32)
     weights = None if weights is None else engine.device.array(weights, FLOAT32)
-    run(score_pixels(engine.put(x, FLOAT32), targets, totals, scoring, gradient, weights) * times)
+    run(score_pixels(engine.put(x, FLOAT32), targets, totals, scoring, gradient, weights, loss_scale) * times)
     return totals.download()
 
 
@@ -46,8 +46,9 @@ def test_the_gradient_and_the_totals(engine, rng, shape, is_plain):
     (x, labels), gradient = random_batch(rng, shape), engine.poisoned(shape)
     scoring, weights = (IOU, None) if is_plain else (IOU._replace(smoothing=0.2), 2 * rng.random(shape[3]))
     expected_gradient, expected = reference(x, labels, scoring, 1 if is_plain else weights)
-    totals = scored(engine, x, labels, scoring, gradient, weights, times=2)
-    assert_matches(gradient, expected_gradient)
+    loss_scale = None if is_plain else engine.device.array(np.array([8]), FLOAT32)
+    totals = scored(engine, x, labels, scoring, gradient, weights, 2, loss_scale)
+    assert_matches(gradient, expected_gradient * (1 if is_plain else 8))
     np.testing.assert_allclose(totals[:, 0], 2 * expected[:, 0], rtol=1e-5, atol=1e-6)
     np.testing.assert_array_equal(totals[:, 1:], 2 * expected[:, 1:])
 

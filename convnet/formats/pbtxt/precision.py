@@ -16,8 +16,25 @@ def precision_on(device: Device, model: schema.Model) -> Precision:
 
 def stated_precision(device: Device, network: Network) -> Precision | None:
     """Returns the precision of the network's inference, or None if `auto` has yet to choose it."""
-    return None if network.has_auto_precision and device.is_gpu else precision_on(device, network.model)
+    is_auto = (network.has_auto_precision and device.is_gpu) or replaces_bfloat16(device, network.model)
+    return None if is_auto else precision_on(device, network.model)
+
+
+def training_precision(device: Device, model: schema.Model) -> Precision:
+    return Precision(FLOAT16) if replaces_bfloat16(device, model) else precision_on(device, model)
+
+
+def scales_loss(device: Device, model: schema.Model) -> bool:
+    """Returns whether training uses loss scaling. The CPU does for FLOAT16, so that a run can change devices."""
+    return enum_name(model, "precision") == "FLOAT16" or replaces_bfloat16(device, model)
+
+
+def replaces_bfloat16(device: Device, model: schema.Model) -> bool:
+    """Returns whether the model asks for bfloat16 on a GPU whose tensor cores take only float16."""
+    has_only_float16 = has_tensor_cores(device, FLOAT16) and not has_tensor_cores(device, BFLOAT16)
+    return has_only_float16 and enum_name(model, "precision") == "BFLOAT16"
 
 
 def leaves_tensor_cores_idle(device: Device, precision: Precision) -> bool:
-    return has_tensor_cores(device, FLOAT16) and precision == Precision()
+    is_on_tensor_cores = precision != Precision() and has_tensor_cores(device, precision.dtype)
+    return has_tensor_cores(device, FLOAT16) and not is_on_tensor_cores

@@ -1,5 +1,6 @@
 """Defines the op that scores an output against its targets, and starts the backward pass."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,12 +32,20 @@ class Loss(Op):
         (x, targets, receiver), totals, dx = inputs, tape.totals[self.name], tape.buffer_for(self.y)
         gradient = dx if tape.training else None
         weights = x.device.array(np.array(self.class_weights), FLOAT32) if gradient and self.class_weights else None
-        tape.call([x, targets, tape.mix], [totals, gradient], lambda: self._score(tape, x, targets, gradient, weights))
+        scale = tape.store.loss_scale.scale if gradient and tape.store.loss_scale else None
+        score = functools.partial(self._score, tape, x, targets, gradient, weights, scale)
+        tape.call([x, targets, tape.mix], [totals, gradient], score)
         if gradient:
             tape.add_gradient(receiver, gradient)
         return [dx]
 
     def _score(
-        self, tape: Tape, x: Buffer, targets: Buffer, gradient: Buffer | None, weights: Buffer | None
+        self,
+        tape: Tape,
+        x: Buffer,
+        targets: Buffer,
+        gradient: Buffer | None,
+        weights: Buffer | None,
+        scale: Buffer | None,
     ) -> list[Launch]:
-        return losses.score(x, targets, tape.totals[self.name], self.scoring, gradient, weights, tape.mix)
+        return losses.score(x, targets, tape.totals[self.name], self.scoring, gradient, weights, tape.mix, scale)

@@ -17,6 +17,12 @@ class PixelLoss(Loss):
         return f"pixel {super().describe()}"
 
     def _score(
-        self, tape: Tape, x: Buffer, targets: Buffer, gradient: Buffer | None, weights: Buffer | None
+        self,
+        tape: Tape,
+        x: Buffer,
+        targets: Buffer,
+        gradient: Buffer | None,
+        weights: Buffer | None,
+        scale: Buffer | None,
     ) -> list[Launch]:
-        return score_pixels(x, targets, tape.totals[self.name], self.scoring, gradient, weights)
+        return score_pixels(x, targets, tape.totals[self.name], self.scoring, gradient, weights, scale)

@@ -17,12 +17,14 @@ cdef extern from "loss/loss.hpp" nogil:
     ) except +
 
 
-def score(x, targets, y, gradient, totals, scoring, weights, mix):
+def score(x, targets, y, gradient, totals, scoring, weights, mix, loss_scale):
     cdef Images samples = images_of(x)
     cdef LossConfig config
     config.units = samples.height * samples.width * samples.channels
     config.softmax, config.labeled, config.loss, config.metric = scoring[:4]
     config.gradient_scale, config.smoothing, config.top_k, config.margin = scoring[4:]
+    if loss_scale is not None:
+        config.gradient_scale *= floats(loss_scale)[0]
     config.mixed, config.weighted = mix is not None, weights is not None
     cpu_score(
         samples, floats(targets), floats(y), floats(gradient), <double*>floats(totals), config,

@@ -5,11 +5,12 @@
 #include "common/thread_group.h"
 
 static void pixel_loss(const Constants& constants, const Output& logits, const float* targets,
-                       const float* class_weights, float* gradient, float* parts, double* totals) {
+                       const float* class_weights, const float* loss_scale, float* gradient, float* parts,
+                       double* totals) {
   const int classes = logits.channels, count = constants.at("PARTS"), columns = constants.at("COLUMNS");
   const i64 pixels = i64(logits.height) * logits.width, part_pixels = ceil_div<i64>(pixels, count);
-  const PixelLossConfig config{classes, float(constants.at("GRADIENT_SCALE")), float(constants.at("SMOOTHING")),
-                               class_weights};
+  const float gradient_scale = float(constants.at("GRADIENT_SCALE")) * (loss_scale ? *loss_scale : 1);
+  const PixelLossConfig config{classes, gradient_scale, float(constants.at("SMOOTHING")), class_weights};
   parallel_for(i64(logits.count) * count, 20 * part_pixels * classes, [&](i64 first, i64 last) {
     float* spare = scratch(classes);
     for (i64 number = first; number < last; ++number) {

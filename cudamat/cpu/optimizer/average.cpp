@@ -3,7 +3,9 @@
 
 #include "common/registry.hpp"
 
-static void update_average(const Constants& constants, const Output& out, const float* values, const i64* count) {
+static void update_average(const Constants& constants, const Output& out, const float* values, const i64* count,
+                           const i64* skips) {
+  if (skips && *skips) return;
   const float rate = average_rate(*count, constants.at("PERIOD"), constants.at("POWER"), constants.at("MIN_RATE"));
   parallel_for(constants.at("LENGTH"), 1, [rate, values, average = out.data](i64 first, i64 last) {
     [[maybe_unused]] const FlushDenormals

@@ -49,6 +49,12 @@ void cpu::lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const ScheduledValues* 
   lbfgs.find_direction(*rule, *scheduled, alphas.data());
 }
 
+void cpu::rollback(Rollback state, i64 count) {
+  parallel_for(count, 1024, [&](i64 first, i64 last) {
+    for (i64 i = first; i < last; ++i) state.copy(i, [](i64) {});
+  });
+}
+
 void cpu::shared_prior_gradient(SharedPrior prior) {
   parallel_for(prior.groups * prior.lines, 20, [&](i64 first, i64 last) {
     for (i64 task = first; task < last; ++task) prior.compute_gradient(task);
@@ -62,6 +68,7 @@ void cpu::update_weights(const Span* spans, i64 count, const Rule* rules, const 
     for (const Span* span = spans + first; span < spans + last; ++span) {
       const Rule& rule = rules[span->tensor];
       const ScheduledValues& scheduled = schedules[span->tensor];
+      if (scheduled.skipped) continue;
       if (looking_ahead)
         for (i64 i = span->start; i < span->start + span->length; ++i)
           look_ahead(scheduled, state.weights[i], state.velocities[i]);

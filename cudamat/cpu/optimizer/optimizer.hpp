@@ -15,6 +15,7 @@ struct Parameters {
 
 void gradient_squares(const Span* spans, i64 count, const float* gradients, double* squares);
 void lbfgs_direction(Lbfgs lbfgs, const Rule* rule, const ScheduledValues* scheduled);
+void rollback(Rollback state, i64 count);
 void shared_prior_gradient(SharedPrior prior);
 void update_weights(const Span* spans, i64 count, const Rule* rules, const ScheduledValues* schedules, Parameters state,
                     bool looking_ahead);

@@ -9,6 +9,8 @@ cdef extern from "optimizer/optimizer.hpp" nogil:
         pass
     struct Lbfgs:
         pass
+    struct Rollback:
+        pass
     struct SharedPrior:
         pass
     cppclass GradientNorms:
@@ -23,6 +25,7 @@ cdef extern from "optimizer/optimizer.hpp" nogil:
     ScheduledValues advance_schedule(const Rule&, i64&, i64&, const int*, int)
     void cpu_gradient_squares "cpu::gradient_squares"(const Span*, i64, const float*, double*) except +
     void cpu_lbfgs_direction "cpu::lbfgs_direction"(Lbfgs, const Rule*, const ScheduledValues*) except +
+    void cpu_rollback "cpu::rollback"(Rollback, i64) except +
     void cpu_pull_together "cpu::shared_prior_gradient"(SharedPrior) except +
     void cpu_update_weights "cpu::update_weights"(
         const Span*, i64, const Rule*, const ScheduledValues*, Parameters, bint) except +
@@ -56,6 +59,12 @@ def lbfgs_direction(fields, rule, scheduled):
     cdef Lbfgs lbfgs
     fill_words(&lbfgs, sizeof(lbfgs), fields)
     cpu_lbfgs_direction(lbfgs, <Rule*>floats(rule), <ScheduledValues*>floats(scheduled))
+
+
+def rollback(fields, i64 count):
+    cdef Rollback state
+    fill_words(&state, sizeof(state), fields)
+    cpu_rollback(state, count)
 
 
 def shared_prior_gradient(fields):

@@ -20,7 +20,8 @@ struct Targets {
 
 extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict__ x, const float* __restrict__ targets,
                                                            In* output, Gradient* gradient, double* totals,
-                                                           UnitSums* parts, const float* weights, const Mix* mix) {
+                                                           UnitSums* parts, const float* weights, const Mix* mix,
+                                                           const float* loss_scale) {
   const i64 row = blockIdx.x;
   const auto offset = [&](u32 unit) { return (row * PIXELS + unit % PIXELS) * PITCH + unit / PIXELS; };
   const auto emit_unit = [&](u32 unit, float y, float dx) {
@@ -31,8 +32,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void loss(const In* __restrict_
     emit_unit(padding, 0, 0);
   const int units = PARTS > 1 ? smaller<int>(PART_UNITS, UNITS - blockIdx.y * PART_UNITS) : UNITS;
   const auto targets_of = [&](u32 sample) { return Targets{targets + i64(sample) * TARGET_PITCH}; };
+  const float gradient_scale = GRADIENT_SCALE * (HAS_LOSS_SCALE ? *loss_scale : 1);
   sample_loss(
-      {units, SOFTMAX, LABELED, LOSS, METRIC, GRADIENT_SCALE, SMOOTHING, TOP_K, MARGIN, MIXED, WEIGHTS > 0},
+      {units, SOFTMAX, LABELED, LOSS, METRIC, gradient_scale, SMOOTHING, TOP_K, MARGIN, MIXED, WEIGHTS > 0},
       [&](int index) { return widen(x[offset(unit_at(index))]); },
       MixedTargets<Targets>(targets_of, blockIdx.x, gridDim.x, MIXED ? mix : nullptr),
       [&](int index) { return weights[unit_at(index) / (UNITS / larger(WEIGHTS, 1))]; },

@@ -27,12 +27,14 @@ struct PixelLanes {
 extern "C" __global__ __launch_bounds__(THREADS) void pixel_loss(const In* __restrict__ x,
                                                                  const float* __restrict__ targets,
                                                                  const float* __restrict__ class_weights,
+                                                                 const float* __restrict__ loss_scale,
                                                                  Gradient* __restrict__ gradient, float* parts) {
   __shared__ u32 overlaps[COLUMNS];  // These are integers, so the order of the atomic sums does not matter.
   for (int column = threadIdx.x; column < COLUMNS; column += THREADS) overlaps[column] = 0;
   __syncthreads();
 
-  const PixelLossConfig config{CLASSES, GRADIENT_SCALE, SMOOTHING, WEIGHTED ? class_weights : nullptr};
+  const float gradient_scale = GRADIENT_SCALE * (HAS_LOSS_SCALE ? *loss_scale : 1);
+  const PixelLossConfig config{CLASSES, gradient_scale, SMOOTHING, WEIGHTED ? class_weights : nullptr};
   const i64 sample = blockIdx.x;
   const int lane = threadIdx.x % LANES, first = blockIdx.y * PART_PIXELS, end = smaller(first + PART_PIXELS, PIXELS);
   float loss = 0, correct = 0, counted = 0;

@@ -12,7 +12,7 @@ struct Lbfgs {
   // Replaces `gradient` by the direction. `alphas` has room for `capacity` numbers. A thread touches only its own
   // elements.
   void find_direction(const Rule& rule, const ScheduledValues& scheduled, double* alphas) const {
-    if (!scheduled.started) return;
+    if (!scheduled.started || scheduled.skipped) return;
     const ThreadGroup group;
     const auto each = [&](auto body) {
       for (i64 i = group.rank; i < length; i += group.size) body(i);

@@ -22,8 +22,11 @@ struct ScheduledValues {
   float learning_rate, momentum, started;
   float history_scale;        // Adagrad's square root of the step count, or Adam's second-moment bias correction
   float gradient_scale_root;  // See gradient_norms.h. The scale itself may be too small for a float.
+  float inverse_loss_scale = 1, skipped = 0;  // See loss_scale.h.
 
-  float scaled(float gradient) const { return gradient * gradient_scale_root * gradient_scale_root; }
+  float scaled(float gradient) const {
+    return gradient * inverse_loss_scale * gradient_scale_root * gradient_scale_root;
+  }
 };
 
 // A range of one tensor's elements. If a norm limit or constraint applies, it is exactly one unit's weights.

@@ -1,6 +1,6 @@
 // Runs one optimizer step for many tensors, with one block per span, and writes the next step's 16-bit weights.
-// Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, HAS_PRIOR_GRADIENTS, and Rounded, which is float if there is no 16-bit
-// copy.
+// Constants: THREADS, LOOK_AHEAD, HAS_HISTORY, HAS_PRIOR_GRADIENTS, MAY_SKIP, and Rounded, which is float if there is
+// no 16-bit copy.
 #include "optimizer/update_rule.h"
 
 extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
@@ -10,6 +10,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void update_weights(
   const Span span = spans[blockIdx.x];
   const Rule rule = rules[span.tensor];
   const ScheduledValues scheduled = schedules[span.tensor];
+  if (MAY_SKIP && scheduled.skipped) return;
   const int method = HAS_HISTORY ? rule.method : SGD;
   const i64 first = span.start + 4 * threadIdx.x, end = span.start + span.length;
   const auto write_weights = [&](i64 at, const float (&values)[4]) {
