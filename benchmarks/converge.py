@@ -51,6 +51,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> list[wor
         "seconds": seconds,
         "device": str(trainer.device),
         "precision": str(trainer.precision),
+        **workloads.scaling_figures(trainer),
     }
     return [figures]
 

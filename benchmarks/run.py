@@ -80,6 +80,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
         "peak_mib": math.ceil((pool.peak - used_before - stored_bytes) / 2**20),
         "device": str(trainer.device),
         "precision": str(trainer.precision),
+        **workloads.scaling_figures(trainer),
         **engine_figures(model, trainer.program),
     }
 

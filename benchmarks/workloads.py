@@ -180,6 +180,13 @@ def create_trainer(model: schema.Model, arguments: argparse.Namespace) -> Traine
     return trainer
 
 
+def scaling_figures(trainer: Trainer) -> Figures:
+    """Returns the state of loss scaling, if there is any. A skipped step has no update, and so takes less time."""
+    if not (loss_scale := trainer.store.loss_scale):
+        return {}
+    return {"loss_scale": float(loss_scale.scale.download()[0]), "skipped_steps": trainer.skipped_steps()}
+
+
 def training_command(model: schema.Model, arguments: argparse.Namespace, folder: Path) -> list[str]:
     """Writes the model into `folder`, and returns the run_convnet.py command that trains it."""
     (path := folder / "model.pbtxt").write_text(text_format.MessageToString(model))

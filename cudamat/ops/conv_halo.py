@@ -88,8 +88,10 @@ class Banding(NamedTuple):
     def lower(self, gpu: Gpu, gemm: Gemm) -> Lowered:
         filters, threads, target = Units.of(gemm).filters, 32 * self.warps, gemm.target
         constants: dict[str, Constant] = {"BAND": self.rows, "THREADS": threads, "STAGES": self._stages(gemm)}
-        constants |= {"BM": filters, "BN": filters, "SPLITS": 1, "RESIDENT_BLOCKS": self.max_resident(gemm)}
         operands, shared_bytes = (gemm.im2col.image, gemm.other), self.shared_bytes(gemm)
+        # A block that is too large to share a multiprocessor may use all of its registers.
+        resident = self.max_resident(gemm) if shared_bytes <= shared_bytes_per_block(gpu.chip, RESIDENT) else 1
+        constants |= {"BM": filters, "BN": filters, "SPLITS": 1, "RESIDENT_BLOCKS": resident}
         if gemm.mode is Mode.WEIGHT_GRADIENT:
             parts = target.in_parts(self.blocks)
             constants |= gemm._replace(target=parts).constants()
