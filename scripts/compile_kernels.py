@@ -1,4 +1,4 @@
-"""Compiles the kernel library for each architecture named (default: all that we know), with no GPU and no cache.
+"""Compiles the kernel library for each architecture named (default: all that NVRTC can), with no GPU or cache.
 
 A kernel is compiled with the constants of real launches. They come from the examples in this script or, for a kernel
 that has none, from its tests in `tests/ops/test_KERNEL*.py`. So only a kernel that is planned differently for different
@@ -263,9 +263,12 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
 def main(architectures: list[str]) -> None:
     if unknown := set(architectures) - set(KNOWN_CHIPS):
         sys.exit(f"error: unknown architecture {unknown.pop()}; choose from {', '.join(KNOWN_CHIPS)}.")
+    version = "{}.{}".format(*compiler.version())
     library = {path.stem for path in compiler.KERNEL_FOLDER.rglob("*.cu")}
     tested = kernels_from_tests(library - {kernel.name for kernel in kernels_for(DescribedGpu("sm_90a"))})
-    for architecture in architectures or KNOWN_CHIPS:
+    for architecture in architectures or [
+        name for name, chip in KNOWN_CHIPS.items() if compiler.supports(chip.capability)
+    ]:
         kernels = {*kernels_for(DescribedGpu(architecture)), *tested}
         expected = library - {
             name for name, tier in NEEDED_TIERS.items() if tier not in KNOWN_CHIPS[architecture].tiers
@@ -274,7 +277,10 @@ def main(architectures: list[str]) -> None:
             sys.exit(f"error: nothing launches {', '.join(sorted(missed))}; test each in tests/ops/test_KERNEL.py.")
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             built = list(threads.map(compiler.build, kernels, itertools.repeat(architecture)))
-        print(f"{architecture}: compiled {len(built)} variants of {len(expected)} kernels", flush=True)
+        print(
+            f"{architecture}: compiled {len(built)} variants of {len(expected)} kernels with NVRTC {version}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Sets up .venv. With no argument, it builds and installs the project; with an extra's name, it then adds that extra.
 
-The `cuda` extra is added too if there is an NVIDIA driver. Where no package index can be reached, .venv borrows the
-packages of the Python that runs this script.
+The `cuda` extra, or `cuda12`, is added too if there is an NVIDIA driver. Where no package index can be reached, .venv
+borrows the packages of the Python that runs this script.
 """
 
 import ctypes
@@ -16,8 +16,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PYTHON = ROOT / ".venv" / "bin" / "python"
 LIST_REQUIREMENTS = """
 import sys
-from cudamat.runtime.extras import requirements_of
-print(*(text for extra in sys.argv[1:] for text in requirements_of(extra)), sep="\\n")
+from cudamat.runtime.extras import requirements_of, suited_extra
+print(*(text for extra in sys.argv[1:] for text in requirements_of(suited_extra(extra))), sep="\\n")
 """
 
 

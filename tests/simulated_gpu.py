@@ -1,5 +1,6 @@
 """Mocks GPUs for the cuDNN engine's host code: one that only plans, and one that computes in NumPy."""
 
+import contextlib
 import ctypes
 import itertools
 import re
@@ -30,7 +31,7 @@ class PlanningGpu(DescribedGpu, CudaGpu):
             OWN_STREAM,
             threading.RLock(),
         )
-        self.context, self.seconds, self.timed = SimpleNamespace(activate=lambda: None), len, []
+        self.context, self.seconds, self.timed = contextlib.nullcontext(), len, []
 
     def load(self, kernels):
         pass

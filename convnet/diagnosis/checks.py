@@ -21,5 +21,5 @@ def _check_machine(device: str) -> Iterator[Finding]:
     yield from guarded("settings", resources.check_settings)
     yield from guarded("threads", resources.check_threads)
     yield from guarded("cache", resources.check_cache)
-    yield from guarded("libraries", libraries.check_libraries)
+    yield from guarded("libraries", lambda: libraries.check_libraries(device))
     yield from guarded("devices", lambda: devices.check_devices(device))

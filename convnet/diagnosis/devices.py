@@ -1,7 +1,5 @@
 """Checks the NVIDIA driver, and each device by a trial."""
 
-import contextlib
-import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +8,12 @@ from convnet.diagnosis.findings import Finding, State
 from convnet.diagnosis.isolation import isolated
 from convnet.diagnosis.trial import run_trial
 from convnet.support.exceptions import ConvnetError
-from cudamat.runtime import devices
+from cudamat.runtime import devices, libraries
 from cudamat.runtime.errors import OldGpuError
 from cudamat.runtime.gpu import Gpu
 
-NEEDED_CUDA, NEEDED_DRIVER = 13, 580
 PCI_DEVICES, NVIDIA, DISPLAY_CLASS = Path("/sys/bus/pci/devices"), "0x10de", "0x03"
-INSTALL_DRIVER = f"install NVIDIA's driver, release {NEEDED_DRIVER} or later"
+INSTALL_DRIVER = f"install NVIDIA's driver, release {devices.OLDEST_DRIVER_RELEASE} or later"
 
 
 def check_devices(asked: str | None) -> Iterator[Finding]:
@@ -33,7 +30,7 @@ def check_devices(asked: str | None) -> Iterator[Finding]:
 
 def _check_driver() -> tuple[Finding, int]:
     """Returns the driver's finding, and the number of GPUs that it offers."""
-    if not (version := _cuda_version_of_driver()):
+    if not (version := libraries.driver_version()):
         if _has_nvidia_card():
             remedy = f"{INSTALL_DRIVER}; a container must be started with the GPU, as by `docker run --gpus all`"
             return Finding(State.WARNING, "driver", "there is an NVIDIA card, but no driver", remedy), 0
@@ -42,9 +39,7 @@ def _check_driver() -> tuple[Finding, int]:
     if not (problem := devices.gpu_problem()):
         return Finding(State.OK, "driver", facts), devices.gpu_count()
     remedy = ""  # In other cases, the problem states the remedy.
-    if version // 1000 < NEEDED_CUDA:
-        remedy = INSTALL_DRIVER
-    elif "offers no GPU" in problem:
+    if "offers no GPU" in problem:
         is_chosen = "CUDA_VISIBLE_DEVICES" in os.environ
         remedy = (
             "check CUDA_VISIBLE_DEVICES" if is_chosen else "see what `nvidia-smi` says; a new driver needs a restart"
@@ -62,14 +57,6 @@ def _check_device(name: str, is_asked: bool) -> Finding:
         facts = f"{device.chip.name}, compute capability {device.chip.capability / 10}, {facts}"
     run_trial(name)
     return Finding(State.OK, name, f"{facts}; it multiplies matrices, trains a small network, and runs it")
-
-
-def _cuda_version_of_driver() -> int:
-    """Returns 13000 for CUDA 13.0, and 0 without a driver. It needs none of the extras."""
-    version = ctypes.c_int()
-    with contextlib.suppress(OSError):
-        ctypes.CDLL(devices.DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(version))
-    return version.value
 
 
 def _has_nvidia_card() -> bool:

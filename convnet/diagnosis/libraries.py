@@ -2,68 +2,99 @@
 
 import ctypes
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import metadata
 from typing import NamedTuple
 
 from convnet.diagnosis.findings import Finding, State
 from convnet.diagnosis.isolation import isolated
+from convnet.diagnosis.trial import run_cudnn_trial
 from convnet.parallel import launcher
 from convnet.support.exceptions import ConvnetError
+from convnet.support.terminal import shell_command
 from convnet.support.version import with_version
-from cudamat.runtime import compiler, cudnn, nccl
+from cudamat.runtime import compiler, cudnn, devices, nccl
 from cudamat.runtime.extras import how_to_install
 from cudamat.runtime.gpu import OLDEST_CAPABILITY
 from cudamat.runtime.kernel import specialize
+from cudamat.runtime.libraries import dotted, path_of, prefers_cuda_12
 
 
 class Library(NamedTuple):
-    """Names an optional library. `describe` returns None if it is not installed, and raises if it is broken."""
+    """Names an optional library.
+
+    `describe` returns its facts or a whole finding. It returns None if it is not installed, and raises if it is broken.
+    """
 
     name: str
     purpose: str
     extra: str
-    describe: Callable[[], str | None]
+    describe: Callable[[], str | Finding | None]
 
 
-def check_libraries() -> Iterator[Finding]:
+def check_libraries(device: str = "") -> Iterator[Finding]:
+    """Checks each library. cuDNN is tried on `device`, or else on the first GPU."""
+    yield from _overwritten_wheels()
     for name, purpose, extra, describe in LIBRARIES:
         try:
-            facts = isolated(describe)
+            facts = isolated(describe, CUDAMAT_DEVICE=device)
         except ConvnetError as error:
             remedy = f"if that gives no hint, uninstall it, and {how_to_install(extra)}"
             yield Finding(State.WARNING, name, f"{purpose}, does not work: {error}", remedy)
         else:
-            yield (
-                Finding(State.OK, name, facts) if facts else Finding(State.ABSENT, name, purpose, how_to_install(extra))
+            if isinstance(facts, str):
+                facts = Finding(State.OK, name, facts)
+            yield facts or Finding(State.ABSENT, name, purpose, how_to_install(extra))
+
+
+def _overwritten_wheels() -> Iterator[Finding]:
+    """Finds libraries whose cu12 and cu13 wheels are both installed. They share files, and pip does not warn."""
+    for library in ("cudnn", "nccl"):
+        names = [f"nvidia-{library}-cu{major}" for major in ((12, 13) if prefers_cuda_12() else (13, 12))]
+        found = [next(iter(metadata.distributions(name=name)), None) for name in names]
+        if found[0] and found[1]:
+            wheels = [f"{wheel.name}=={wheel.version}" for wheel in found if wheel]
+            pip = shell_command([sys.executable, "-m", "pip"])
+            remedy = (
+                f"run `{pip} uninstall {' '.join(names)}`, and install one again: the one that PyTorch needs if it is "
+                f"installed, or else {wheels[0]}"
             )
+            yield Finding(State.WARNING, "wheels", f"{' and '.join(wheels)} overwrite each other", remedy)
 
 
 def _nvrtc() -> str | None:
-    if not (_has("cuda.bindings") and (path := _nvidia_path("nvrtc"))):
+    if not (_has("cuda.bindings") and (path := path_of("nvrtc"))):
         return None
     compiler.build(specialize("copy_block", WAY=0), f"sm_{OLDEST_CAPABILITY}")
     return "{}.{}, {}; it compiles a kernel".format(*compiler.version(), path)
 
 
 def _cublas() -> str | None:
-    if not (path := _nvidia_path("cublas")):
+    if not (path := path_of("cublas")):
         return None
     ctypes.CDLL(path).cublasGetVersion_v2(None, ctypes.byref(code := ctypes.c_int()))
-    return f"{_dotted(code.value)}, {path}"
+    return f"{dotted(code.value)}, {path}"
 
 
-def _cudnn() -> str | None:
-    if not (cudnn.is_installed() or cudnn.wheel_folder()):
+def _cudnn() -> str | Finding | None:
+    if not cudnn.is_installed():
+        if cudnn.problem():
+            raise ConvnetError(cudnn.problem())
         return None
-    return f"{_dotted(cudnn.version())}, {cudnn.wheel_folder() or cudnn.FILE_NAME}"
+    facts = f"{dotted(cudnn.version())}, {cudnn.wheel_folder() or cudnn.FILE_NAME}"
+    if not devices.gpu_count():
+        return Finding(State.WARNING, "cuDNN", f"{facts}; it loads, but the engine cannot run without a GPU")
+    run_cudnn_trial(gpu := devices.get_device())
+    return f"{facts}; the engine runs a convolution's three passes on {gpu}"
 
 
 def _nccl() -> str | None:
-    if not (path := _nvidia_path("nccl")):
+    if not (path := path_of("nccl")):
         return None
     nccl.library().ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
-    return f"{_dotted(code.value)}, {path}"
+    return f"{dotted(code.value)}, {path}"
 
 
 def _mpi() -> str | None:
@@ -85,22 +116,6 @@ def _imported(*modules: str) -> str | None:
     for module in modules:
         importlib.import_module(module)
     return ", ".join(map(with_version, modules))
-
-
-def _dotted(version: int) -> str:
-    """Returns "9.19.1" for 91901."""
-    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
-
-
-def _nvidia_path(name: str) -> str | None:
-    if not _has("cuda.pathfinder"):
-        return None
-    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
-
-    try:
-        return load_nvidia_dynamic_lib(name).abs_path
-    except DynamicLibNotFoundError:
-        return None
 
 
 def _has(module: str) -> bool:

@@ -14,8 +14,14 @@ from convnet.support.exceptions import ConvnetError
 from convnet.training.run import run_training
 from convnet.training.settings import TrainingSettings
 from cudamat.matrix.storage import use_device
+from cudamat.ops import conv
+from cudamat.ops.conv_engines import Engine
+from cudamat.ops.images import Window
 from cudamat.runtime.devices import get_device
+from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import CUDAMatException
+from cudamat.runtime.memory import Device
+from cudamat.runtime.program import Program
 
 SAMPLES, CLASSES, CHANNELS, SIDE = 128, 4, 3, 8
 MIN_ACCURACY = 0.9
@@ -36,6 +42,24 @@ def run_trial(device: str) -> None:
     _compare(own, cpus, "a network's results differ from the CPU's")
     if (accuracy := np.mean(own.argmax(axis=1) == labels)) < MIN_ACCURACY:
         raise ConvnetError(f"a small network did not learn: it gets {accuracy:.0%} of an easy task right.")
+
+
+def run_cudnn_trial(gpu: Device) -> None:
+    """Runs each pass of a 1x1 convolution with cuDNN, and raises an error unless all agree with NumPy."""
+    rng, window = np.random.default_rng(0), Window((1, 1))
+    (a, b), c = rng.standard_normal((2, 2 * SIDE * SIDE, 16)), rng.standard_normal((16, 16))
+    x, dy = (gpu.array(values.reshape(2, SIDE, SIDE, 16), FLOAT32) for values in (a, b))
+    filters = gpu.array(c.reshape(16, 1, 1, 16), FLOAT32)
+    y, dx, dw = (gpu.zeros(like.shape, FLOAT32) for like in (dy, x, filters))
+    launches = [
+        *conv.forward(x, filters, y, window, engine=Engine.CUDNN),
+        *conv.input_gradient(dy, filters, dx, window, engine=Engine.CUDNN),
+        *conv.weight_gradient(x, dy, dw, window, engine=Engine.CUDNN),
+    ]
+    program = Program(launches)
+    program()
+    for result, expected in ((y, a @ c.T), (dx, b @ c), (dw, b.T @ a)):
+        _compare(result.download().reshape(expected.shape), expected, "its convolution differs from NumPy's")
 
 
 def _easy_task() -> tuple[np.ndarray, np.ndarray]:

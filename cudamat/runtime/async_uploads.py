@@ -4,11 +4,11 @@ import contextlib
 import ctypes
 import functools
 import queue
-import weakref
 from collections.abc import Iterator
 
 import numpy as np
 
+from cudamat.runtime.cuda_context import destroy_with
 from cudamat.runtime.gpu import CudaGpu, Gpu
 from cudamat.runtime.memory import Buffer, Device
 
@@ -22,7 +22,7 @@ class QueuedWork:
         self.event = None
         if isinstance(device, CudaGpu):
             self.event = device.new_event()
-            weakref.finalize(self, device.call, "cuEventDestroy", self.event).atexit = False
+            destroy_with(self, device.call, "cuEventDestroy", self.event)
             device.call("cuEventRecord", self.event, device.stream)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import pickle
 import subprocess
 import sys
@@ -10,11 +9,11 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cudamat.runtime import cache, nvrtc
+from cudamat.runtime import cache, libraries, nvrtc
 from cudamat.runtime.errors import CompileError
+from cudamat.runtime.extras import how_to_install
 from cudamat.runtime.kernel import Kernel
-from cudamat.runtime.nvrtc import version
-from cudamat.runtime.processes import available_cores, import_path
+from cudamat.runtime.processes import available_cores
 
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 # With -default-device the headers need no CUDA keywords, so the CPU back end can include them too.
@@ -22,6 +21,22 @@ OPTIONS = ("-std=c++17", "-default-device", "-lineinfo")
 # NVRTC holds a lock for about a quarter of each compilation, so more threads than this gain nothing.
 MAX_PARALLEL_THREADS = 4
 MIN_KERNELS_PER_PROCESS, MAX_PROCESSES = 3, 32
+
+
+@functools.cache
+def _nvrtc() -> nvrtc.Nvrtc:
+    if not (path := libraries.path_of("nvrtc")):
+        raise RuntimeError(f"NVRTC is missing: {how_to_install('cuda')}.")
+    return nvrtc.Nvrtc(path)
+
+
+def version() -> tuple[int, int]:
+    return _nvrtc().version
+
+
+def supports(capability: int) -> bool:
+    """Returns whether this NVRTC compiles for a compute capability, such as 120."""
+    return capability in _nvrtc().capabilities
 
 
 def compile_all(kernels: Iterable[Kernel], architecture: str) -> dict[Kernel, bytes]:
@@ -47,7 +62,7 @@ def compile_all(kernels: Iterable[Kernel], architecture: str) -> dict[Kernel, by
 def build(kernel: Kernel, architecture: str, *extra_options: str) -> tuple[bytes, str]:
     """Compiles a kernel without the cache. Returns its cubin and the compiler's log."""
     try:
-        cubin, log = nvrtc.compile_source(kernel.source, _library(), [*_options(architecture), *extra_options])
+        cubin, log = _nvrtc().compile(kernel.source, _library(), [*_options(architecture), *extra_options])
     except RuntimeError as error:
         cubin, log = b"", str(error)
     if not cubin:
@@ -57,10 +72,10 @@ def build(kernel: Kernel, architecture: str, *extra_options: str) -> tuple[bytes
 
 def _build_in_process(kernels: list[Kernel], architecture: str) -> dict[Kernel, bytes]:
     """Returns the cubins that a subprocess could build. The caller builds any others, and so reports their errors."""
-    job: nvrtc.Job = version(), _library(), _options(architecture), [kernel.source for kernel in kernels]
-    command, environment = [sys.executable, "-P", nvrtc.__file__], os.environ | import_path()
+    job: nvrtc.Job = _nvrtc().path, _library(), _options(architecture), [kernel.source for kernel in kernels]
+    command = [sys.executable, "-I", "-S", nvrtc.__file__]
     try:
-        done = subprocess.run(command, input=pickle.dumps(job), capture_output=True, env=environment, check=True)
+        done = subprocess.run(command, input=pickle.dumps(job), capture_output=True, check=True)
         return dict(zip(kernels, pickle.loads(done.stdout), strict=True))
     except (OSError, EOFError, ValueError, subprocess.CalledProcessError, pickle.UnpicklingError):
         return {}

@@ -10,3 +10,5 @@ cdef class Cublas(Work):
     cdef void* set_stream
     cdef void* set_workspace
     cdef size_t stream, workspace
+    cdef bint has_tf32
+    cdef multiply(self, void* arguments, size_t stream)

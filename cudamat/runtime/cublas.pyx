@@ -5,6 +5,7 @@ from cudamat.runtime.work cimport Grid, Work
 
 import ctypes
 
+from cudamat.runtime import libraries
 from cudamat.runtime.errors import DeviceError, OutOfMemoryError
 from cudamat.runtime.extras import how_to_install
 
@@ -41,12 +42,12 @@ cdef class Cublas(Work):
     """Runs GEMMs on one GPU."""
 
     def __init__(self, gpu):
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
         try:
-            library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+            library = ctypes.CDLL(path) if (path := libraries.path_of("cublas")) else None
         except (OSError, RuntimeError) as error:
-            raise DeviceError(f"cuBLAS is missing: {how_to_install('cuda')}.") from error
+            raise DeviceError(f"cuBLAS cannot be loaded: {error}") from None
+        if not library:
+            raise DeviceError(f"cuBLAS is missing: {how_to_install('cuda')}.")
         gpu.pool.release()  # cuBLAS allocates its own memory, and cannot take it from the pool.
         self.workspace = gpu.reserve(WORKSPACE_BYTES)
         if not self.workspace:
@@ -54,22 +55,30 @@ cdef class Cublas(Work):
                 f"Out of memory on {gpu}: {WORKSPACE_BYTES:,} bytes wanted for cuBLAS, {gpu.free_bytes():,} free."
             )
         handle = ctypes.c_void_p()
-        check(library.cublasCreate_v2(ctypes.byref(handle)), "cublasCreate")
+        with gpu.context:
+            check(library.cublasCreate_v2(ctypes.byref(handle)), "cublasCreate")
         self.context, self.handle = gpu.context, <void*><size_t>handle.value
+        self.has_tf32 = gpu.chip.capability >= 80  # An emulated GPU may lack what the real one has.
         self.gemm = address_of(library.cublasGemmEx_64)
         self.batched_gemm = address_of(library.cublasGemmStridedBatchedEx_64)
         self.set_stream = address_of(library.cublasSetStream_v2)
         self.set_workspace = address_of(library.cublasSetWorkspace_v2)
 
     cdef run(self, void* arguments, Grid grid, size_t stream):
+        self.context.push()
+        try:
+            self.multiply(arguments, stream)
+        finally:
+            self.context.pop()
+
+    cdef multiply(self, void* arguments, size_t stream):
         cdef Gemm* op = <Gemm*>arguments
-        self.context.activate()
         if stream != self.stream:  # Setting the stream resets the workspace.
             check((<SetStream>self.set_stream)(self.handle, <void*>stream), "cublasSetStream")
             check((<SetWorkspace>self.set_workspace)(self.handle, <void*>self.workspace, WORKSPACE_BYTES),
                   "cublasSetWorkspace")
             self.stream = stream
-        cdef int compute = COMPUTE_TF32 if op.tf32 else COMPUTE_32
+        cdef int compute = COMPUTE_TF32 if op.tf32 and self.has_tf32 else COMPUTE_32
         if op.count == 1:
             return check((<GemmFunction>self.gemm)(
                 self.handle, op.transpose_a, op.transpose_b, op.m, op.n, op.k, &op.alpha, op.a, REAL_32, op.a_pitch,

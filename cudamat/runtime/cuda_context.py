@@ -1,9 +1,13 @@
 """Declares what graphs, staging buffers and textures need of a GPU, so that `gpu.py` can build on them."""
 
+import contextlib
+import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from cudamat.runtime.chips import Chip
+from cudamat.runtime.errors import ForkError
 from cudamat.runtime.function import Context, Function
 from cudamat.runtime.kernel import Kernel
 
@@ -22,3 +26,13 @@ class CudaContext(Protocol):
     def function(self, kernel: Kernel) -> Function: ...
     def new_event(self) -> Any: ...
     def synchronize(self) -> None: ...
+
+
+def destroy_with(owner: object, destroy: Callable[..., object], *arguments: Any) -> None:
+    """Calls `destroy` when `owner` is freed, except at exit. A forked child leaves the resource to its parent."""
+
+    def finalize() -> None:
+        with contextlib.suppress(ForkError):
+            destroy(*arguments)
+
+    weakref.finalize(owner, finalize).atexit = False

@@ -2,21 +2,26 @@
 
 import ctypes
 import functools
-import importlib.util
 import weakref
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
+from cudamat.runtime import libraries
 from cudamat.runtime.cudnn_names import ATTRIBUTES, PREFIXES, Kind, Type
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.extras import how_to_install
 
 FILE_NAME = "libcudnn.so.9"
-GRAPH_FILE_NAME = "libcudnn_graph.so.9"  # Without this library, the first call would end the process.
+# cuDNN loads these on demand, and ends the process if one is missing.
+PARTS = tuple(
+    f"libcudnn_{name}.so.9" for name in ("graph", "heuristic", "engines_precompiled", "engines_runtime_compiled")
+)
+OLDEST_VERSION = 90100
 MESSAGE_BYTES = 512
 SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result type, and then the argument types.
     "cudnnGetVersion": (c_size_t,),
+    "cudnnGetCudartVersion": (c_size_t,),
     "cudnnGetErrorString": (ctypes.c_char_p, c_int),
     "cudnnGetLastErrorString": (None, c_void_p, c_size_t),
     "cudnnCreate": (c_int, c_void_p),
@@ -36,33 +41,55 @@ class CudnnError(DeviceError):
 
 def wheel_folder() -> Path | None:
     """Returns the folder of NVIDIA's cuDNN wheel, if any. Only recent versions of cuda-pathfinder can find it."""
-    package = importlib.util.find_spec("nvidia")
-    folders = (Path(root, "cudnn") for root in (package and package.submodule_search_locations) or ())
-    return next((folder for folder in folders if (folder / "lib" / FILE_NAME).is_file()), None)
+    path = libraries.wheel_file(f"cudnn/lib/{FILE_NAME}")
+    return path.parents[1] if path else None
 
 
 @functools.cache
-def _load() -> Any:
-    """Returns the wheel's library, or else the system's, or None. cuDNN loads its other libraries on demand."""
+def _open() -> tuple[Any, str]:
+    """Returns the wheel's library, or else the system's, or None. If it cannot run, it also returns the reason."""
+    folder = wheel_folder()
+    main, *parts = (str(folder / "lib" / name) if folder else name for name in (FILE_NAME, *PARTS))
     try:
-        folder = wheel_folder()
-        loaded, _ = (
-            ctypes.CDLL(str(folder / "lib" / name) if folder else name) for name in (FILE_NAME, GRAPH_FILE_NAME)
-        )
+        loaded = ctypes.CDLL(main)
+    except OSError as error:
+        return None, f"cuDNN cannot be loaded ({error})" if folder else ""
+    try:
+        for part in parts:
+            ctypes.CDLL(part)
         for name, (result, *arguments) in SIGNATURES.items():
             getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, arguments
-    except (OSError, AttributeError):
-        return None
-    return loaded
+        found, cuda = loaded.cudnnGetVersion(), loaded.cudnnGetCudartVersion() // 1000
+        if found < OLDEST_VERSION:
+            return None, f"cuDNN is version {libraries.dotted(found)}, older than {libraries.dotted(OLDEST_VERSION)}"
+        if 0 < (driver := libraries.driver_version() // 1000) < cuda:
+            return None, f"cuDNN is for CUDA {cuda}, and the NVIDIA driver for CUDA {driver}"
+        # cuDNN also ends the process without cuBLASLt, and not every version looks for it in cuBLAS's wheel.
+        name = f"libcublasLt.so.{cuda}"
+        ctypes.CDLL(str(libraries.wheel_file(f"{'cublas' if cuda == 12 else f'cu{cuda}'}/lib/{name}") or name))
+    except (OSError, AttributeError) as error:
+        return None, f"cuDNN is incomplete ({error})"
+    return loaded, ""
+
+
+def _load() -> Any:
+    return _open()[0]
+
+
+def problem() -> str:
+    """Returns why an installed cuDNN cannot run, or an empty string."""
+    return _open()[1]
 
 
 def is_installed() -> bool:
+    """Returns whether a cuDNN that can run is installed."""
     return _load() is not None
 
 
 def library() -> Any:
     if not is_installed():
-        raise CudnnError(f"cuDNN 9 is missing: {how_to_install('cudnn')}.")
+        cause = f"{problem()}: uninstall it, and" if problem() else "cuDNN 9 is missing:"
+        raise CudnnError(f"{cause} {how_to_install('cudnn')}.")
     return _load()
 
 

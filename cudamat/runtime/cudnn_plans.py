@@ -32,8 +32,7 @@ class Handle:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with self.gpu.capture_lock:
-            self.gpu.context.activate()
+        with self.gpu.capture_lock, self.gpu.context:
             yield
 
     def describe(self, kind: Kind, **attributes: object) -> Descriptor:

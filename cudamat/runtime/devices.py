@@ -1,20 +1,19 @@
 """Chooses the device: the requested one, else CUDAMAT_DEVICE, else the first GPU, else the CPU."""
 
 import contextlib
-import ctypes
 import functools
 import logging
 import os
 import re
-import sys
 import threading
 
-from cudamat.runtime.errors import DeviceError, OldGpuError
+from cudamat.runtime import libraries
+from cudamat.runtime.errors import DeviceError, ForkError, OldGpuError
 from cudamat.runtime.extras import how_to_install
 from cudamat.runtime.host import Cpu
 from cudamat.runtime.memory import Device
 
-DRIVER_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+OLDEST_DRIVER, OLDEST_DRIVER_RELEASE = 12000, 525
 
 _open_lock = threading.RLock()
 
@@ -35,8 +34,7 @@ def get_device(name: str | None = None) -> Device:
         try:
             return _gpu(int(match[1] or 0))
         except DeviceError as error:
-            kind = OldGpuError if isinstance(error, OldGpuError) else DeviceError
-            raise kind(f"Cannot use {requested}: {error} The device 'cpu' needs no GPU.") from None
+            raise type(error)(f"Cannot use {requested}: {error} The device 'cpu' needs no GPU.") from None
 
 
 def open_in_background(name: str | None = None) -> None:
@@ -74,7 +72,7 @@ def _best_device() -> Device:
     except DeviceError as error:
         # A usable GPU that failed to open must not be mistaken for a missing one.
         if gpu_problem() is None and not isinstance(error, OldGpuError):
-            raise DeviceError(f"Cannot use cuda:0: {error} CUDAMAT_DEVICE=cpu runs without it.") from None
+            raise type(error)(f"Cannot use cuda:0: {error} CUDAMAT_DEVICE=cpu runs without it.") from None
         logging.getLogger("cudamat").warning("cudamat: running on the CPU, because %s", error)
         return _cpu()
 
@@ -103,20 +101,24 @@ def _gpu(index: int) -> Device:
 @functools.cache
 def gpu_problem() -> str | None:
     """Returns why this machine cannot run our kernels, or None if it can."""
-    try:
-        ctypes.CDLL(DRIVER_LIBRARY)
-    except OSError:
+    if not (version := libraries.driver_version()):
         return "no NVIDIA driver is installed."
+    if version < OLDEST_DRIVER:
+        return f"the NVIDIA driver is too old: install release {OLDEST_DRIVER_RELEASE} or later."
     try:
         from cudamat.runtime import compiler
-        from cudamat.runtime.driver import call
+        from cudamat.runtime.driver import call, cu
 
+        if (needed := max(cu.CUDA_VERSION // 1000, compiler.version()[0])) > version // 1000:
+            return (
+                f"the CUDA libraries are for CUDA {needed}, and the NVIDIA driver for CUDA {version // 1000}: "
+                f"update the driver, or {how_to_install('cuda')}."
+            )
         call("cuInit", 0)
-        driver_major, nvrtc_major = call("cuDriverGetVersion") // 1000, compiler.version()[0]
-    except (ImportError, RuntimeError):
+    except (ImportError, OSError, RuntimeError):
         return f"the CUDA libraries are not installed: {how_to_install('cuda')}."
+    except ForkError:  # The GPU is there, so this is no reason to run on the CPU unasked.
+        return None
     except DeviceError as error:
         return f"the NVIDIA driver offers no GPU: {error}."
-    if driver_major < nvrtc_major:
-        return f"the NVIDIA driver is for CUDA {driver_major} and NVRTC for CUDA {nvrtc_major}: update the driver."
     return None

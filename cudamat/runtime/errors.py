@@ -19,6 +19,10 @@ class OldGpuError(DeviceError):
     """Reports a GPU that is too old for our kernels."""
 
 
+class ForkError(DeviceError):
+    """Reports the use of a GPU in a process that was forked after CUDA had been initialized."""
+
+
 class CompileError(CUDAMatException):
     """Reports that NVRTC could not compile a kernel."""
 

@@ -4,7 +4,15 @@ import re
 import shlex
 import sys
 
+from cudamat.runtime import libraries
+
 DISTRIBUTION = "cudamat-convnet"
+CUDA_12_EXTRAS = {"cuda": "cuda12", "cudnn": "cuda12-cudnn", "nccl": "cuda12-nccl"}
+
+
+def suited_extra(extra: str) -> str:
+    """Returns the extra or, where CUDA 13's libraries would not run or would overwrite others, its CUDA 12 form."""
+    return CUDA_12_EXTRAS[extra] if extra in CUDA_12_EXTRAS and libraries.prefers_cuda_12() else extra
 
 
 def how_to_install(extra: str) -> str:
@@ -12,6 +20,7 @@ def how_to_install(extra: str) -> str:
 
     The command never names this project. It is not on PyPI, so pip could fetch a stranger's package of that name.
     """
+    extra = suited_extra(extra)
     pip = f"{shlex.quote(sys.executable or 'python')} -m pip install"
     if requirements := requirements_of(extra):
         return f"run `{pip} {shlex.join(requirements)}` to add the extra '[{extra}]'"

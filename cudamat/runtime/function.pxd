@@ -3,11 +3,12 @@ from cudamat.runtime.work cimport Work
 
 cdef class Context:
     cdef void* handle
-    cdef void* get_current
-    cdef void* set_current
+    cdef void* push_current
+    cdef void* pop_current
     cdef void* launch_kernel
     cdef object fail
-    cpdef activate(self)
+    cdef push(self)
+    cdef pop(self)
 
 
 cdef class Function(Work):

@@ -13,6 +13,7 @@ from cudamat.runtime import compiler
 from cudamat.runtime.chips import KNOWN_CHIPS, OLDEST_CAPABILITY, Chip, Tier
 from cudamat.runtime.errors import DeviceError, DriverOutOfMemoryError, OldGpuError
 from cudamat.runtime.function import Context, Function
+from cudamat.runtime.host import Cpu
 from cudamat.runtime.kernel import Kernel
 from cudamat.runtime.memory import Device
 from cudamat.runtime.staging import MIN_STAGED_BYTES, Staging
@@ -83,7 +84,8 @@ class DescribedGpu(Gpu):
 class CudaGpu(Gpu):
     """Holds a GPU's primary context, and the one stream that orders all our work on it.
 
-    That stream synchronizes with the default stream, which other libraries use unless told otherwise.
+    That stream synchronizes with the default stream, which other libraries use unless told otherwise. Each call
+    leaves the thread's current context, and so its current device, as it found them.
     """
 
     def __init__(self, index: int) -> None:
@@ -105,17 +107,21 @@ class CudaGpu(Gpu):
         )
         if chip.capability < OLDEST_CAPABILITY:
             raise OldGpuError(f"{chip.name} has compute capability {chip.capability / 10}; 7.5 or later is needed.")
+        if not compiler.supports(chip.capability):
+            major, minor = compiler.version()
+            raise DeviceError(
+                f"{chip.name} has compute capability {chip.capability / 10}, which NVRTC {major}.{minor} does not "
+                f"know: upgrade the package nvidia-cuda-nvrtc{'-cu12' * (major == 12)}."
+            )
         super().__init__(chip)
         context = driver.call("cuDevicePrimaryCtxRetain", handle)
-        driver.call("cuCtxSetCurrent", context)
-        self.stream = int(driver.call("cuStreamCreate", driver.cu.CUstream_flags.CU_STREAM_DEFAULT))
         self.context = Context(int(context), driver.entry_point, driver.fail)
+        self.stream = int(self.call("cuStreamCreate", driver.cu.CUstream_flags.CU_STREAM_DEFAULT))
+        self._is_integrated = bool(attribute("INTEGRATED"))
         self._functions: dict[Kernel, Function] = {}
         self._total_bytes = driver.call("cuDeviceTotalMem", handle)
         self.staging = Staging(self)
-        texels = driver.call(
-            "cuDeviceGetTexture1DLinearMaxWidth", driver.cu.CUarray_format.CU_AD_FORMAT_FLOAT, 1, handle
-        )
+        texels = self.call("cuDeviceGetTexture1DLinearMaxWidth", driver.cu.CUarray_format.CU_AD_FORMAT_FLOAT, 1, handle)
         self.textures = Textures(self, 4 * min(texels, 2**31 - 1), attribute("TEXTURE_ALIGNMENT"))
         # A call that synchronizes the whole device would break a stream capture.
         self.capture_lock = threading.RLock()
@@ -131,20 +137,20 @@ class CudaGpu(Gpu):
     def call(self, function: str, *arguments: Any) -> Any:
         """Makes a checked driver call in this GPU's context, after launching any deferred work."""
         self.flush()
-        self.context.activate()
-        try:
+        with self.context:
+            try:
+                return self._driver.call(function, *arguments)
+            except DriverOutOfMemoryError:
+                if not self.pool.cached:
+                    raise
+            self.pool.release()
             return self._driver.call(function, *arguments)
-        except DriverOutOfMemoryError:
-            if not self.pool.cached:
-                raise
-        self.pool.release()
-        return self._driver.call(function, *arguments)
 
     def reserve(self, nbytes: int) -> int:
         if nbytes > self._total_bytes:
             return 0
-        self.context.activate()
-        status, address = self._driver.cu.cuMemAlloc(nbytes)
+        with self.context:
+            status, address = self._driver.cu.cuMemAlloc(nbytes)
         if status == self._driver.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             return 0
         if status:
@@ -161,7 +167,9 @@ class CudaGpu(Gpu):
             self.call(function, address)
 
     def free_bytes(self) -> int:
-        return self.call("cuMemGetInfo")[0]
+        free = self.call("cuMemGetInfo")[0]
+        # An integrated GPU shares the host's memory, and its driver counts the page cache as used.
+        return min(max(free, Cpu().free_bytes()), self._total_bytes) if self._is_integrated else free
 
     def clear(self, address: int, nbytes: int) -> None:
         self.call("cuMemsetD8Async", address, 0, nbytes, self.stream)

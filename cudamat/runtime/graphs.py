@@ -2,14 +2,13 @@
 
 import contextlib
 import ctypes
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cudamat.runtime import compiler
-from cudamat.runtime.cuda_context import CudaContext
+from cudamat.runtime.cuda_context import CudaContext, destroy_with
 from cudamat.runtime.dependencies import CriticalPath
-from cudamat.runtime.driver import cu
+from cudamat.runtime.driver import ADD_EDGES, cu
 from cudamat.runtime.launch import KernelLaunch, Launch, LibraryLaunch
 from cudamat.runtime.work import Tape
 
@@ -22,7 +21,7 @@ class Executable:
     def __init__(self, gpu: CudaContext, graph: Any) -> None:
         flags = cu.CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
         self._gpu, self._executable = gpu, gpu.call("cuGraphInstantiate", graph, int(flags))
-        weakref.finalize(self, gpu.call, "cuGraphExecDestroy", self._executable).atexit = False
+        destroy_with(self, gpu.call, "cuGraphExecDestroy", self._executable)
 
     def __call__(self) -> None:
         self._gpu.call("cuGraphLaunch", self._executable, self._gpu.stream)
@@ -49,7 +48,7 @@ def _captured(gpu: CudaContext, work: Tape | LibraryLaunch, priority: int = 0) -
     with contextlib.ExitStack() as cleanup:
         stream = gpu.call("cuStreamCreateWithPriority", int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), priority)
         cleanup.callback(gpu.call, "cuStreamDestroy", stream)
-        with gpu.capture_lock:
+        with gpu.capture_lock, gpu.context:
             gpu.call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 work.play(int(stream))
@@ -87,6 +86,7 @@ def _add_nodes(gpu: CudaContext, graph: Any, launches: Sequence[Launch], waits: 
     nodes: list[Any] = []
     high_priority = cu.CUkernelNodeAttrValue()
     _, high_priority.priority = gpu.call("cuCtxGetStreamPriorityRange")
+    has_programmatic_edges = gpu.chip.capability >= 90 and gpu.call("cuDriverGetVersion") >= 12030
     programmatic = cu.CUgraphEdgeData()
     programmatic.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     programmatic.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
@@ -98,14 +98,14 @@ def _add_nodes(gpu: CudaContext, graph: Any, launches: Sequence[Launch], waits: 
                 nodes.append(gpu.call("cuGraphAddChildGraphNode", graph, awaited, len(awaited), child))
             continue
         assert isinstance(launch, KernelLaunch)
-        is_programmatic = gpu.chip.capability >= 90 and compiler.supports_dependent_launch(launch.kernel.name)
+        is_programmatic = has_programmatic_edges and compiler.supports_dependent_launch(launch.kernel.name)
         predecessor = path.predecessor(position) if is_programmatic else None
         # Programmatic dependent launch works only after a kernel.
         if predecessor is not None and not isinstance(launches[predecessor], KernelLaunch):
             predecessor = None
         nodes.append(_add_kernel_node(gpu, graph, launch, [nodes[other] for other in earlier if other != predecessor]))
         if predecessor is not None:
-            gpu.call("cuGraphAddDependencies", graph, [nodes[predecessor]], [nodes[-1]], [programmatic], 1)
+            gpu.call(ADD_EDGES, graph, [nodes[predecessor]], [nodes[-1]], [programmatic], 1)
         if launch.is_cooperative:
             cooperative = cu.CUkernelNodeAttrValue()
             cooperative.cooperative = 1
@@ -121,8 +121,8 @@ def _add_nodes(gpu: CudaContext, graph: Any, launches: Sequence[Launch], waits: 
 
 
 def _add_kernel_node(gpu: CudaContext, graph: Any, launch: KernelLaunch, awaited: list[Any]) -> Any:
-    gpu.context.activate()  # Encoding a tensor map needs the context.
-    arguments = launch.packed_arguments
+    with gpu.context:  # Encoding a tensor map needs the context.
+        arguments = launch.packed_arguments
     pointers = (ctypes.c_char_p * len(arguments))(*arguments)
     node = cu.CUDA_KERNEL_NODE_PARAMS()
     node.func, node.kernelParams = gpu.function(launch.kernel).address, ctypes.addressof(pointers)

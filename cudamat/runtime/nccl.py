@@ -4,9 +4,10 @@ import ctypes
 import functools
 import os
 from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
+from cudamat.runtime import libraries
 from cudamat.runtime.dtypes import FLOAT32
 from cudamat.runtime.errors import DeviceError
 from cudamat.runtime.extras import how_to_install
@@ -23,13 +24,13 @@ class Identity(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_ubyte * 128),)
 
 
-SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
-    "ncclGetUniqueId": (c_int, [POINTER(Identity)]),
-    "ncclCommInitRank": (c_int, [POINTER(c_void_p), c_int, Identity, c_int]),
-    "ncclGroupStart": (c_int, []),
-    "ncclGroupEnd": (c_int, []),
-    "ncclAllReduce": (c_int, [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p]),
-    "ncclGetErrorString": (c_char_p, [c_int]),
+SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result type, and then the argument types.
+    "ncclGetUniqueId": (c_int, c_void_p),
+    "ncclCommInitRank": (c_int, c_void_p, c_int, Identity, c_int),
+    "ncclGroupStart": (c_int,),
+    "ncclGroupEnd": (c_int,),
+    "ncclAllReduce": (c_int, c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p),
+    "ncclGetErrorString": (c_char_p, c_int),
 }
 
 
@@ -38,19 +39,19 @@ def library() -> ctypes.CDLL:
     for name, value in SETTINGS.items():
         os.environ.setdefault(name, value)
     try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        nccl = ctypes.CDLL(load_nvidia_dynamic_lib("nccl").abs_path)
-    except (ImportError, OSError, RuntimeError, ValueError):
-        raise DeviceError(f"NCCL is missing: {how_to_install('nccl')}.") from None
-    for name, (result, arguments) in SIGNATURES.items():
+        nccl = ctypes.CDLL(path) if (path := libraries.path_of("nccl")) else None
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(f"NCCL cannot be loaded: {error}") from None
+    if not nccl:
+        raise DeviceError(f"NCCL is missing: {how_to_install('nccl')}.")
+    for name, (result, *arguments) in SIGNATURES.items():
         getattr(nccl, name).restype, getattr(nccl, name).argtypes = result, arguments
     return nccl
 
 
 def new_identity() -> bytes:
     """Returns a new NCCL unique id. One rank creates it, and all ranks join with it."""
-    _call("ncclGetUniqueId", identity := Identity())
+    _call("ncclGetUniqueId", ctypes.byref(identity := Identity()))
     return bytes(identity)
 
 
@@ -65,8 +66,8 @@ class Communicator:
         # Each launch declares that it writes this buffer, so that all ranks run their collectives in one order.
         self._order_token = gpu.zeros((1,), FLOAT32)
         gpu.pool.release()  # NCCL allocates its own memory.
-        gpu.context.activate()
-        _call("ncclCommInitRank", self._handle, count, Identity.from_buffer_copy(identity), index)
+        with gpu.context:
+            _call("ncclCommInitRank", ctypes.byref(self._handle), count, Identity.from_buffer_copy(identity), index)
 
     def average(self, buffers: Sequence[Buffer]) -> tuple[list[Launch], list[Launch]]:
         """Returns a launch that averages float32 buffers in place across the ranks, and an empty list of follow-ups."""

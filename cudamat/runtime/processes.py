@@ -5,6 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+PF_FORKNOEXEC = 0x40  # One of Linux's process flags.
+_IMPORTING_PID = os.getpid()
+
 
 def import_path() -> dict[str, str]:
     """Returns the PYTHONPATH that lets a subprocess, started with -P, import the same modules as this process."""
@@ -24,3 +27,12 @@ def available_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
+
+
+def is_forked() -> bool:
+    """Returns whether this process is a fork that has not called exec, even if it imported us after the fork."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except OSError:
+        flags = 0
+    return os.getpid() != _IMPORTING_PID or bool(flags & PF_FORKNOEXEC)

@@ -62,7 +62,8 @@ class Staging:
             for start in starts[number::MAX_STAGES]:
                 copy_chunk(self._stages[number], start, min(CHUNK_BYTES, nbytes - start))
 
-        with self._lock:
+        # In a forked child, which would wait forever for threads that it lacks, the context raises first.
+        with self._gpu.context, self._lock:
             while len(self._stages) < min(len(starts), MAX_STAGES):
                 self._stages.append(Stage(int(self._gpu.call("cuMemAllocHost", CHUNK_BYTES)), self._gpu.new_event()))
             self._run_concurrently(

@@ -1,11 +1,10 @@
 """Caches texture objects over float buffers, and decides when a kernel can read through them."""
 
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from cudamat.runtime.cuda_context import CudaContext
+from cudamat.runtime.cuda_context import CudaContext, destroy_with
 from cudamat.runtime.driver import cu
 from cudamat.runtime.memory import Buffer
 
@@ -22,7 +21,7 @@ class Texture:
         linear.devPtr, linear.sizeInBytes, linear.numChannels = address, nbytes, 1
         linear.format = cu.CUarray_format.CU_AD_FORMAT_FLOAT
         self.handle = int(gpu.call("cuTexObjectCreate", resource, reading, None))
-        weakref.finalize(self, _destroy, gpu, self.handle).atexit = False
+        destroy_with(self, _destroy, gpu, self.handle)
 
 
 def _destroy(gpu: CudaContext, handle: int) -> None:

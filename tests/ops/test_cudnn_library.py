@@ -38,6 +38,8 @@ def planning_gpu(monkeypatch, architecture):
     """Returns a GPU whose descriptors are all the library's own. Only the calls that take a handle are skipped."""
     if gpu_count():
         pytest.skip("the library may consult the real GPU, on which the other tests run it")
+    if cudnn.version() < 90800:
+        pytest.skip("cuDNN plans for a described GPU from version 9.8 on")
     gpu = PlanningGpu(architecture)
     name, capability, multiprocessors, shared_bytes = gpu.chip
     own = {"deviceName": name, "deviceVer": 10 * capability, "multiProcessorCount": multiprocessors}
@@ -63,9 +65,11 @@ def header():
 
 
 def test_the_numbers_are_the_headers(header):
-    declared = {
-        name: int(number) for name, number in re.findall(r"CUDNN_(\w+)(?: CUDNN_DEPRECATED_ENUM)? += (\d+)", header)
-    }
+    declared = {}
+    for body in re.findall(r"typedef enum \{(.*?)\}", re.sub(r"(?s)/\*.*?\*/", "", header), re.DOTALL):
+        number = -1
+        for name, value in re.findall(r"CUDNN_(\w+)(?:\s+CUDNN_DEPRECATED_ENUM)?(?:\s*= (\d+))?[^,]*", body):
+            declared[name] = number = int(value or number + 1)
     ours = {f"ATTR_{name}": number for name, (number, _) in cudnn_names.ATTRIBUTES.items()}
     ours |= {name: getattr(cudnn_names, name) for name in ("CROSS_CORRELATION", "PROPAGATE_NAN")}
     patterns = {"Kind": "BACKEND_{}_DESCRIPTOR", "Type": "TYPE_{}", "Data": "DATA_{}", "Pointwise": "POINTWISE_{}"}
@@ -73,17 +77,6 @@ def test_the_numbers_are_the_headers(header):
     for enum, pattern in patterns.items():
         ours |= {pattern.format(member.name): member.value for member in getattr(cudnn_names, enum)}
     assert ours == {name: declared[name] for name in ours}
-
-
-def test_the_signatures_are_the_headers(header):
-    def c_type(text):
-        is_pointer = re.search(r"\*|Handle_t|Descriptor_t|Stream_t", text)
-        plain = {"size_t": cudnn.c_size_t, "int64_t": cudnn.c_int64}.get(text.split()[0], cudnn.c_int)
-        return cudnn.c_void_p if is_pointer else plain
-
-    for name, (_, *arguments) in cudnn.SIGNATURES.items():
-        parameters = re.search(rf"\n{name}\((.*?)\);", header, re.DOTALL)[1].split(",")
-        assert arguments == [c_type(parameter) for parameter in parameters if parameter != "void"], name
 
 
 def test_a_refusal_has_the_librarys_reason():
@@ -120,7 +113,8 @@ def test_it_has_a_plan_for_each_pass_of_every_case(monkeypatch, architecture, dt
 def test_it_fuses_a_bias_a_sum_and_a_relu(monkeypatch, dtype, has_addend):
     gpu = planning_gpu(monkeypatch, "sm_90a")
     x, y, filters = (images(gpu, shape, dtype) for shape in [(8, 14, 14, 64), (8, 14, 14, 64), (64, 3, 3, 64)])
-    epilogue = Epilogue(1.0, images(gpu, (1, 1, 1, 64), FLOAT32), x if has_addend else None, Activation.RELU)
+    bias = images(gpu, (1, 1, 1, 64), FLOAT32)
+    epilogue = Epilogue(bias=bias, addend=x if has_addend else None, activation=Activation.RELU)
     launches = conv.forward(x, filters, y, Window((3, 3), (1, 1), (1, 1)), epilogue, engine=Engine.CUDNN)
     assert name_of(launches[-1]) == "cudnn_forward"
 

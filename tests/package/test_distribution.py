@@ -26,10 +26,40 @@ def declared(extra):
 
 
 @pytest.mark.parametrize("extra", EXTRAS)
-def test_the_remedy_names_the_extras_packages_and_never_the_project(extra):
+def test_the_remedy_names_the_extras_packages_and_never_the_project(extra, monkeypatch):
+    monkeypatch.setattr(extras.libraries, "prefers_cuda_12", lambda: False)
     _, module, pip, install, *arguments = shlex.split(extras.how_to_install(extra).split("`")[1])
     assert (module, pip, install) == ("-m", "pip", "install")
     assert set(map(Requirement, arguments)) == declared(extra)
+
+
+# What is installed with each PyTorch wheel. Its metadata pins all of NVIDIA's libraries.
+PYTORCH_PINS = {
+    "2.4.0": "nvidia-cuda-nvrtc-cu12==12.1.105 nvidia-cublas-cu12==12.1.3.1 nvidia-cudnn-cu12==9.1.0.70 "
+    "nvidia-nccl-cu12==2.20.5",
+    "2.10.0": "cuda-bindings==12.9.4 nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cublas-cu12==12.8.4.1 "
+    "nvidia-cudnn-cu12==9.10.2.21 nvidia-nccl-cu12==2.27.5",
+    "2.11.0": "cuda-bindings==13.0.3 nvidia-cuda-nvrtc==13.0.88 nvidia-cublas==13.1.0.3 nvidia-cudnn-cu13==9.19.0.56 "
+    "nvidia-nccl-cu13==2.28.9",
+}
+
+
+@pytest.mark.parametrize("torch", PYTORCH_PINS)
+def test_the_extras_that_suit_a_pytorch_leave_its_libraries_alone(torch):
+    pins = dict(pin.split("==") for pin in PYTORCH_PINS[torch].split())
+    suited = extras.CUDA_12_EXTRAS.values() if "nvidia-cublas-cu12" in pins else extras.CUDA_12_EXTRAS.keys()
+    for requirement in set().union(*map(declared, suited)):
+        if requirement.name.startswith("nvidia") or requirement.name in pins:
+            assert pins[requirement.name] in requirement.specifier
+    # These serve either CUDA: their files are in a folder of their own, and they accept both bindings.
+    for requirement in declared("cuda") | declared("test"):
+        assert not re.match("nvidia-(cudnn|nccl)", requirement.name)
+        assert requirement.name not in pins or pins[requirement.name] in requirement.specifier
+
+
+def test_every_dependency_that_the_tests_use_has_a_lower_bound():
+    requirements = {*map(Requirement, PROJECT["dependencies"]), *declared("test")}
+    assert not [requirement for requirement in requirements if ">=" not in str(requirement.specifier)]
 
 
 def test_without_metadata_the_remedy_installs_by_path(monkeypatch):

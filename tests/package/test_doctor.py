@@ -55,7 +55,7 @@ def doctor(monkeypatch, capsys, tmp_path):
     monkeypatch.delenv("CUDAMAT_DEVICE", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(runtime, "DRIVER_LIBRARY", "no-such-driver.so")
+    monkeypatch.setattr(runtime.libraries, "driver_version", lambda: 0)
     for name in ("gpu_problem", "_gpu"):
         monkeypatch.setattr(runtime, name, getattr(runtime, name).__wrapped__)
     monkeypatch.setattr(devices, "PCI_DEVICES", tmp_path / "pci")
@@ -75,27 +75,22 @@ def doctor(monkeypatch, capsys, tmp_path):
 @pytest.fixture
 def machine(doctor, monkeypatch):
     """Mocks a driver. Each of its `gpus` is an architecture, or the error that opening it raises."""
-    machine, real_library = SimpleNamespace(cuda=13020, gpus=["sm_90a"], refusal=None), ctypes.CDLL
-
-    def tell_version(reference):
-        reference._obj.value = machine.cuda
+    machine = SimpleNamespace(cuda=13020, gpus=["sm_90a"], refusal=None)
+    bindings = SimpleNamespace(CUDA_VERSION=13000)
 
     def call(function, *_):
         if function == "cuInit" and machine.refusal:
             raise DeviceError(machine.refusal)
-        return {"cuInit": None, "cuDriverGetVersion": machine.cuda, "cuDeviceGetCount": len(machine.gpus)}[function]
+        return {"cuInit": None, "cuDeviceGetCount": len(machine.gpus)}[function]
 
     def open_gpu(index):
         if isinstance(machine.gpus[index], Exception):
             raise machine.gpus[index]
         return gpu.DescribedGpu(machine.gpus[index])
 
-    def load(name, *rest, **options):
-        is_driver = name == runtime.DRIVER_LIBRARY
-        return SimpleNamespace(cuDriverGetVersion=tell_version) if is_driver else real_library(name, *rest, **options)
-
-    monkeypatch.setattr(ctypes, "CDLL", load)
-    monkeypatch.setitem(sys.modules, "cudamat.runtime.driver", SimpleNamespace(call=call))
+    monkeypatch.delenv("CUDAMAT_EMULATE", raising=False)
+    monkeypatch.setattr(runtime.libraries, "driver_version", lambda: machine.cuda)
+    monkeypatch.setitem(sys.modules, "cudamat.runtime.driver", SimpleNamespace(call=call, cu=bindings))
     monkeypatch.setattr(compiler, "version", lambda: (13, 0))
     monkeypatch.setattr(gpu, "CudaGpu", open_gpu)
     return machine
@@ -169,14 +164,16 @@ def test_a_failed_trial_fails_the_report(doctor, machine):
 
 def test_a_driver_that_cannot_be_used_gets_its_remedy(doctor, machine, monkeypatch):
     machine.cuda = 12040
-    assert re.match(r"warning for CUDA 12\.4, but .* -> install NVIDIA's driver, release 580", doctor()["driver"])
+    assert re.match(r"warning for CUDA 12\.4, but .* update the driver, or .*\[cuda12\]", doctor()["driver"])
+    machine.cuda = 11080
+    assert re.match(r"warning for CUDA 11\.8, but .* release 525", doctor()["driver"])
     machine.cuda, machine.refusal = 13000, "no device"
     assert "nvidia-smi" in doctor()["driver"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "check CUDA_VISIBLE_DEVICES" in doctor()["driver"]
     monkeypatch.setitem(sys.modules, "cudamat.runtime.driver", None)
     found = doctor()
-    assert re.match(r"warning .*pip install '.*\[cuda\]'", found["driver"]) and "cuda:0" not in found
+    assert re.match(r"warning .*pip install '.*\[cuda(12)?\]'", found["driver"]) and "cuda:0" not in found
 
 
 def test_libraries_are_present_absent_or_broken(doctor, monkeypatch):
@@ -185,7 +182,7 @@ def test_libraries_are_present_absent_or_broken(doctor, monkeypatch):
     found = doctor()
     assert found["hub"] == "ok 1.2"
     assert re.match(r"absent for it -> run .*\[video\]", found["video"])
-    assert re.match(r"warning for it, does not work: bad ELF -> .*uninstall .*\[nccl\]", found["nccl"])
+    assert re.match(r"warning for it, does not work: bad ELF -> .*uninstall .*nccl\]", found["nccl"])
 
 
 def test_nvidias_versions_are_decoded(monkeypatch):
@@ -193,12 +190,47 @@ def test_nvidias_versions_are_decoded(monkeypatch):
         arguments[-1]._obj.value = 130102
 
     library = SimpleNamespace(cublasGetVersion_v2=tell, ncclGetVersion=tell)
-    monkeypatch.setattr(libraries, "_nvidia_path", lambda name: f"lib{name}.so")
+    monkeypatch.setattr(libraries, "path_of", lambda name: f"lib{name}.so")
     monkeypatch.setattr(ctypes, "CDLL", lambda path: library)
     monkeypatch.setattr(libraries.nccl, "library", lambda: library)
-    monkeypatch.setattr(libraries.cudnn, "_load", lambda: SimpleNamespace(cudnnGetVersion=lambda: 91901))
-    described = [library.describe() for library in libraries.LIBRARIES if library.name in ("cuBLAS", "cuDNN", "NCCL")]
-    assert [text.split(",")[0] for text in described] == ["13.1.2", "9.19.1", "13.1.2"]
+    described = [library.describe() for library in libraries.LIBRARIES if library.name in ("cuBLAS", "NCCL")]
+    assert [text.split(",")[0] for text in described] == ["13.1.2", "13.1.2"]
+
+
+@pytest.fixture
+def cudnn_line(doctor, monkeypatch):
+    monkeypatch.setattr(libraries, "LIBRARIES", [("cuDNN", "for the engine", "cudnn", libraries._cudnn)])
+    return lambda: doctor("--device", "cpu")["cuDNN"]
+
+
+def test_cudnn_is_ok_only_if_its_engine_runs(cudnn_line, simulated, monkeypatch):
+    assert re.match(r"warning 9\.\d+\.\d+, .* cannot run without a GPU", cudnn_line())
+    gpus = SimpleNamespace(gpu_count=lambda: 1, get_device=lambda: simulated)
+    monkeypatch.setattr(libraries, "devices", gpus)
+    assert re.match("ok .* the engine runs", cudnn_line())
+    monkeypatch.setattr(trial, "Program", lambda launches: lambda: None)
+    assert re.match("warning .*does not work: its convolution differs", cudnn_line())
+
+
+def test_a_cudnn_that_loads_but_cannot_run_gets_its_reason(cudnn_line, monkeypatch):
+    monkeypatch.setattr(libraries.cudnn, "_open", lambda: (None, "cuDNN is incomplete"))
+    assert re.match("warning .*does not work: cuDNN is incomplete -> .*uninstall", cudnn_line())
+
+
+def test_the_real_cudnn_engine_runs(cudnn_gpu):
+    trial.run_cudnn_trial(cudnn_gpu)
+    assert "the engine runs" in libraries._cudnn()
+
+
+def test_wheels_that_overwrite_each_other_are_noticed(doctor, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [])
+    for major in (12, 13):
+        assert not list(libraries.check_libraries())
+        (folder := tmp_path / f"site{major}" / f"nvidia_nccl_cu{major}-2.27.dist-info").mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: nvidia-nccl-cu{major}\nVersion: 2.27\n")
+        sys.path.append(str(folder.parent))
+    (finding,) = libraries.check_libraries()
+    assert "overwrite each other" in finding.facts and "uninstall nvidia-nccl-cu13 nvidia-nccl-cu12" in finding.remedy
 
 
 def test_a_name_that_is_not_utf8_is_printed(tmp_path):

@@ -1,9 +1,9 @@
 """Checks where a step all-reduces its gradients. The GPUs are only described, and NCCL's calls are recorded."""
 
+import contextlib
 import ctypes
 import itertools
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -57,7 +57,7 @@ def span(buffer):
 @pytest.mark.parametrize("precision", ["FLOAT32", "BFLOAT16"])
 def test_nccl_averages_each_result_once_between_its_writers_and_the_update(model, monkeypatch, precision):
     gpu, calls = DescribedGpu("sm_90a"), []
-    gpu.context = SimpleNamespace(activate=lambda: None)
+    gpu.context = contextlib.nullcontext()
     monkeypatch.setattr(gpu, "compile", lambda kernels: {})
     monkeypatch.setattr(nccl, "_call", lambda *call: calls.append(call))
     model.precision = precision

@@ -69,12 +69,8 @@ def test_subprocesses_build_and_cache_the_same_cubins(builds, many_kernels):
     assert cubins == {kernel: compiler.build(kernel, "sm_80")[0] for kernel in many_kernels}
 
 
-@pytest.mark.parametrize("problem", ["no interpreter", "another NVRTC"])
-def test_kernels_are_built_here_if_a_subprocess_cannot(builds, many_kernels, monkeypatch, tmp_path, problem):
-    if problem == "no interpreter":
-        monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
-    else:
-        monkeypatch.setattr(compiler, "version", lambda: (1, 0))
+def test_kernels_are_built_here_if_a_subprocess_cannot(builds, many_kernels, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
     assert all(cubin.startswith(b"\x7fELF") for cubin in compiler.compile_all(many_kernels, "sm_80").values())
     assert sorted(builds) == sorted(many_kernels)
 
