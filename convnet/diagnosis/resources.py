@@ -37,7 +37,7 @@ def check_cache() -> Iterator[Finding]:
         for entry in os.scandir(folder):
             with contextlib.suppress(OSError):  # Another process may rename it meanwhile.
                 sizes.append(entry.stat().st_size)
-    facts = f"{folder}, with {len(sizes):,} entries in {sum(sizes) / 2**20:,.1f} MiB"
+    facts = f"{folder}, with {len(sizes):,} entries in {sum(sizes) / 2**20:,.1f} of {cache.limit_bytes() >> 20:,} MiB"
     if problem:
         remedy = "what it lacks is compiled on every run; to keep that, set CUDAMAT_CACHE_DIR to a folder of your own"
         yield Finding(State.WARNING, "cache", f"{facts}, cannot be written: {problem}", remedy)

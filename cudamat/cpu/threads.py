@@ -7,13 +7,18 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from cudamat.runtime.processes import available_cores
+from cudamat.runtime.processes import allowed_cores, available_cores
+
+# OpenMP ends the process if it cannot start a thread, so a request for more than the cores is honored only up to this.
+MAX_OVERSUBSCRIBED_THREADS = 64
 
 
 def usable_cores() -> int:
     """Returns OMP_NUM_THREADS, or else the available cores: more threads would be slow."""
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return int(asked) if asked.isdecimal() and int(asked) > 0 else available_cores()
+    if not (asked.isdecimal() and float(asked)):
+        return available_cores()
+    return int(min(float(asked), max(len(allowed_cores()), MAX_OVERSUBSCRIBED_THREADS)))
 
 
 @contextlib.contextmanager

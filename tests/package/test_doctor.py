@@ -246,9 +246,10 @@ def test_the_lists_follow_pyproject():
 def test_the_cache_and_the_threads_are_judged(doctor, monkeypatch, tmp_path):
     resources.cache.write("key", bytes(2**20))
     monkeypatch.setenv("OMP_NUM_THREADS", "9999")
+    monkeypatch.setattr(resources, "allowed_cores", lambda: {0, 1})
     found = doctor()
-    assert found["cache"] == f"ok {tmp_path / 'cache'}, with 1 entries in 1.0 MiB"
-    assert re.match("warning 9999, .* set OMP_NUM_THREADS=", found["threads"])
+    assert found["cache"] == f"ok {tmp_path / 'cache'}, with 1 entries in 1.0 of 1,024 MiB"
+    assert re.match(r"warning \d+, .* set OMP_NUM_THREADS=", found["threads"])
     monkeypatch.setenv("CUDAMAT_CACHE_DIR", str(tmp_path / "cache" / "key"))
     assert re.match("warning .*cannot be written.* set CUDAMAT_CACHE_DIR", doctor()["cache"])
 

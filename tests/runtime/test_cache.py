@@ -1,5 +1,6 @@
 """Tests the kernel cache with real processes. Root ignores permission bits, so under root they become other users."""
 
+import hashlib
 import json
 import os
 import pwd
@@ -11,6 +12,7 @@ from unittest import mock
 import pytest
 
 from cudamat.runtime import cache
+from cudamat.runtime.errors import CUDAMatException
 
 IS_ROOT = os.geteuid() == 0
 ANN, BOB = (60001, 60002) if IS_ROOT else (-1, -1)
@@ -134,3 +136,36 @@ def test_a_tilde_is_the_home_folder_and_never_a_name(tmp_path, monkeypatch):
     monkeypatch.setattr(pwd, "getpwuid", mock.Mock(side_effect=KeyError))
     assert cache.write_problem() == "This user has no home folder"
     assert os.listdir() == ["home"]
+
+
+def key_of(number):
+    return hashlib.sha256(b"%d" % number).hexdigest()
+
+
+def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
+    monkeypatch.setenv("CUDAMAT_CACHE_MIB", "1")
+    monkeypatch.setattr(cache, "_allowances", {})
+    for number in range(100):
+        cache.write(key_of(number), bytes(30_000))
+        os.utime(folder / key_of(number), (number, number))
+        assert cache.read(key_of(0)) and sum(map(len, contents(folder).values())) <= 1 << 20
+    kept = [number for number in range(100) if key_of(number) in contents(folder)]
+    assert kept == [0, *range(101 - len(kept), 100)] and len(kept) >= 28
+
+
+def test_pruning_removes_abandoned_files_and_nobody_elses(folder, monkeypatch):
+    monkeypatch.setenv("CUDAMAT_CACHE_MIB", "0")
+    folder.mkdir()
+    abandoned, in_progress = (f"{key_of(number)}.{'0' * 32}.partial" for number in (1, 2))
+    for name in ("notes.txt", key_of(0), abandoned):
+        (folder / name).write_bytes(bytes(100))
+        os.utime(folder / name, (0, 0))
+    (folder / in_progress).touch()
+    cache.write(key_of(3), b"cubin")
+    assert contents(folder).keys() == {"notes.txt", key_of(0), in_progress}
+
+
+def test_a_limit_that_is_no_number_is_an_error(monkeypatch):
+    monkeypatch.setenv("CUDAMAT_CACHE_MIB", "2G")
+    with pytest.raises(CUDAMatException, match=r"CUDAMAT_CACHE_MIB is '2G'; .* whole number of MiB"):
+        cache.limit_bytes()

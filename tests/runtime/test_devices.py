@@ -46,6 +46,13 @@ def test_a_forked_child_can_compute():
     assert python(code, "cpu", OMP_NUM_THREADS="2").stdout == "2\n"
 
 
+@pytest.mark.parametrize("threads", ["1000000", "3000000000", "9" * 5000], ids=len)
+def test_a_huge_number_of_threads_is_capped(threads):
+    code = "import cudamat as cm; m = cm.empty((3000, 3000)).assign(1); print(cm.dot(m, m.slice(0, 9)).asarray().min())"
+    result = python(code, "cpu", OMP_NUM_THREADS=threads)
+    assert result.stdout == "3000.0\n", result.stderr
+
+
 @pytest.mark.parametrize(
     ("name", "message"), [("cuda:99", "Cannot use cuda:99: .+ 'cpu'"), ("gpu", "use cpu, cuda or")]
 )
