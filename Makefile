@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV_PYTHON := $(CURDIR)/.venv/bin/python
 COMPILED := $(shell find cudamat convnet -name '*.pyx' -o -name '*.px[di]' -o -name '*.[ch]pp' -o -name '*.h')
 FORMATTED := $(shell find cudamat/kernels cudamat/cpu convnet tests -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]pp' -o -name '*.h')
+INSTALL_LOWEST := .venv/bin/uv pip install --quiet --resolution lowest-direct --only-binary :all:
 
-.PHONY: demo test lint kernels dist check-dist
+.PHONY: demo test lint kernels cuda12 test-lowest dist check-dist
 
 demo: .venv/has-examples
 	cd examples/digits && "$(VENV_PYTHON)" prepare.py
@@ -24,6 +25,20 @@ lint: .venv/has-dev
 
 kernels: .venv/has-dev
 	.venv/bin/python scripts/compile_kernels.py
+
+# The oldest bindings and NVRTC that the cuda12 extra allows hide those of .venv. They need no GPU.
+cuda12: .venv/has-dev
+	.venv/bin/python -c "from cudamat.runtime.extras import requirements_of; print(*requirements_of('cuda12'), sep='\n')" \
+		| grep -v cublas | $(INSTALL_LOWEST) --python .venv --target .venv/cuda12 --no-deps -r -
+	PYTHONPATH=$(CURDIR)/.venv/cuda12 .venv/bin/python -m pytest tests/runtime/test_driver_calls.py tests/runtime/test_libraries.py
+	PYTHONPATH=$(CURDIR)/.venv/cuda12 .venv/bin/python scripts/compile_kernels.py sm_75 sm_90a
+
+# Runs the tests with the oldest version of each dependency that pyproject.toml allows.
+test-lowest: .venv/has-dev
+	.venv/bin/uv venv --quiet --clear --python .venv/bin/python .venv/lowest
+	$(INSTALL_LOWEST) --python .venv/lowest -r pyproject.toml --extra test
+	.venv/bin/uv pip install --quiet --python .venv/lowest --no-deps -e .
+	OMP_WAIT_POLICY=passive .venv/lowest/bin/python -m pytest -n auto --maxprocesses 12 $(TESTS)
 
 dist: .venv/has-dev
 	.venv/bin/python scripts/build_dist.py

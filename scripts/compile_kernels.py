@@ -263,12 +263,11 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
 def main(architectures: list[str]) -> None:
     if unknown := set(architectures) - set(KNOWN_CHIPS):
         sys.exit(f"error: unknown architecture {unknown.pop()}; choose from {', '.join(KNOWN_CHIPS)}.")
-    version = "{}.{}".format(*compiler.version())
+    print("NVRTC {}.{}".format(*compiler.version()), flush=True)
+    supported = [name for name, chip in KNOWN_CHIPS.items() if compiler.supports(chip.capability)]
     library = {path.stem for path in compiler.KERNEL_FOLDER.rglob("*.cu")}
     tested = kernels_from_tests(library - {kernel.name for kernel in kernels_for(DescribedGpu("sm_90a"))})
-    for architecture in architectures or [
-        name for name, chip in KNOWN_CHIPS.items() if compiler.supports(chip.capability)
-    ]:
+    for architecture in architectures or supported:
         kernels = {*kernels_for(DescribedGpu(architecture)), *tested}
         expected = library - {
             name for name, tier in NEEDED_TIERS.items() if tier not in KNOWN_CHIPS[architecture].tiers
@@ -277,10 +276,7 @@ def main(architectures: list[str]) -> None:
             sys.exit(f"error: nothing launches {', '.join(sorted(missed))}; test each in tests/ops/test_KERNEL.py.")
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             built = list(threads.map(compiler.build, kernels, itertools.repeat(architecture)))
-        print(
-            f"{architecture}: compiled {len(built)} variants of {len(expected)} kernels with NVRTC {version}",
-            flush=True,
-        )
+        print(f"{architecture}: compiled {len(built)} variants of {len(expected)} kernels", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from cudamat.runtime.processes import available_cores
 KERNEL_FOLDER = Path(__file__).parent.parent / "kernels"
 # With -default-device the headers need no CUDA keywords, so the CPU back end can include them too.
 OPTIONS = ("-std=c++17", "-default-device", "-lineinfo")
+# NVRTC before 12.4 lacks __maxnreg__. The largest block that can have that many registers sets the same limit.
+MAXNREG_MACRO = "-D__maxnreg__(registers)=__launch_bounds__(65536/(registers)/32*32)"
 # NVRTC holds a lock for about a quarter of each compilation, so more threads than this gain nothing.
 MAX_PARALLEL_THREADS = 4
 MIN_KERNELS_PER_PROCESS, MAX_PROCESSES = 3, 32
@@ -82,7 +84,7 @@ def _build_in_process(kernels: list[Kernel], architecture: str) -> dict[Kernel, 
 
 
 def _options(architecture: str) -> list[str]:
-    return [f"-arch={architecture}", *OPTIONS]
+    return [f"-arch={architecture}", *OPTIONS, *[MAXNREG_MACRO] * (version() < (12, 4))]
 
 
 @functools.cache
