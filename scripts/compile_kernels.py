@@ -51,6 +51,7 @@ from cudamat.ops.epilogue import (
 )
 from cudamat.ops.gradient_norms import Norms
 from cudamat.ops.images import Window, images
+from cudamat.ops.loss_scale import LossScale
 from cudamat.ops.matmul import Heads, attention
 from cudamat.ops.noise import GaussianDropout, gaussian_dropout
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
@@ -208,6 +209,8 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         boxes.ReceptiveFields(1, 1, boxes.ReceptiveField(), boxes.ReceptiveField(), 1),
         images(gpu, (SAMPLES, 1, 1, 4), FLOAT32),
     )
+    loss_scale = LossScale(gpu)
+    loss_scale.protect(gpu.empty((64,), FLOAT32), [(0, 64)], state.rounded)
     halves = [np.arange(extent) // 2 for extent in (CHANNELS, SIDE, SIDE)]
     launches = [
         *batches.gather(source, x),
@@ -227,6 +230,7 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
         *norm.backward(x, x, y, settings),
         *losses.score(x, images(gpu, (SAMPLES, 1, 1, 1), FLOAT32), totals, scoring, y),
         *losses.score(x, images(gpu, (SAMPLES, 1, 1, x.length // SAMPLES), FLOAT32), totals, by_unit, y),
+        *loss_scale.restore(),
         *optimizer.begin_step(),
         *optimizer.finish_step(),
     ]
