@@ -23,7 +23,7 @@ FIGURES = ("Time (us)", "Share", "Floor (us)", "Floor/time", "TFLOP/s", "GB/s")
 
 
 def run(arguments: Namespace) -> None:
-    if arguments.inference or is_foreign(arguments.model):
+    if arguments.inference or _has_own_weights(arguments.model):
         profile = _of_inference(arguments)
     else:
         flags = vars(arguments) | {"model": Path(arguments.model)}
@@ -35,11 +35,15 @@ def run(arguments: Namespace) -> None:
         _show(profile, engine)
 
 
+def _has_own_weights(model: str) -> bool:
+    return is_foreign(model) or Path(model).is_dir()
+
+
 def _of_inference(arguments: Namespace) -> Profile:
     if arguments.train or arguments.no_fuse:
         raise ConvnetError("inference is profiled on random images, with fusion; leave out TRAIN and --no-fuse.")
     options = {"precision": arguments.precision, "engine": arguments.engine}
-    source = ModelSource(arguments.model, random_weights=not is_foreign(arguments.model), **options)
+    source = ModelSource(arguments.model, random_weights=not _has_own_weights(arguments.model), **options)
     return profiling.profile_inference(source, arguments.device, arguments.batch_size)
 
 

@@ -62,7 +62,8 @@ def test_adder_and_recurrent_launches_count_their_own_arithmetic(project, device
 
 def test_inference_has_only_the_forward_launches(project, device_name):
     project.run("export", "net.pbtxt", "--random-weights", "--output", "net.onnx")
-    for model in (["net.pbtxt", "--inference"], ["net.onnx"]):
+    project.train()
+    for model in (["net.pbtxt", "--inference"], ["net.onnx"], ["runs"]):
         result = json.loads(project.run("profile", *model, "--batch-size", 5, "--json", device=device_name))
         assert result["batch_size"] == 5 and min(launch["us"] for launch in result["launches"]) > 0
         assert sum(launch["flops"] for launch in result["launches"]) == 2 * 5 * (48 * 18 + 24 * 3)
