@@ -1,66 +1,95 @@
-"""The docs' snippets work as they stand, and the reference is whole."""
+"""The manual's examples run, its links lead somewhere, and its references are current."""
 
+import os
 import re
-from pathlib import Path
+import subprocess
+import sys
 
-import numpy as np
 import pytest
+from installed import ROOT
 
-import convnet
-import cudamat
-from convnet.cli import main
-from convnet.formats.pbtxt import schema
-from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.reader import read_config
-from cudamat.matrix import storage
-
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = ROOT / "docs"
+MANUAL = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+FENCED = re.compile(r"^( *)```.*?^\1```$", re.M | re.S)
 
 
-def snippets(language, page="guides/models.md"):
-    return "".join(re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=[str(page.relative_to(ROOT)) for page in pages])
 
 
-def test_the_model_snippets_make_one_network(tmp_path):
-    (tmp_path / "net.pbtxt").write_text(f'name: "net" seed: 1\n{snippets("protobuf")}')
-    (output,) = Network(read_config(tmp_path / "net.pbtxt", schema.Model)).outputs
-    assert str(output.shape) == "24x32x32"
+def prose(page):
+    return FENCED.sub("", page.read_text())
 
 
-def test_the_sequence_snippet_is_a_tagger(tmp_path):
-    (tmp_path / "net.pbtxt").write_text(f'name: "net" seed: 1\n{snippets("protobuf", "guides/sequences.md")}')
-    network = Network(read_config(tmp_path / "net.pbtxt", schema.Model))
-    assert network.last_output.size_in_words == "20 frames of 12x1x1"
-    assert "words:read:bias_hh_l1_reverse" in {parameter.name for parameter in network.parameters}
+def anchors(page):
+    """Returns the anchors that GitHub gives a page's headings."""
+    slugs = [
+        re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose(page), re.M)
+    ]
+    return {f"{slug}-{slugs[:at].count(slug)}".removesuffix("-0") for at, slug in enumerate(slugs)}
 
 
-def test_the_builders_network_runs_with_its_sum_fused(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec(snippets("python"), {})
-    assert main(["profile", "small.pbtxt", "--batch-size", "2", "--device", "cpu"]) == 0
-    printed = capsys.readouterr().out
-    assert "layer 'branch'" in printed and "pointwise" not in printed
+def links(page):
+    """Yields the file and the anchor of each link within the project."""
+    for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", re.sub("`[^`\n]*`", "code", prose(page))):
+        yield (page.parent / path).resolve() if path else page, anchor
 
 
-def test_the_blocks_of_the_ops_page_make_a_classifier(tmp_path, monkeypatch, device_name):
-    monkeypatch.chdir(tmp_path)
-    exec(snippets("python", "reference/ops.md"), {})
-    net = convnet.load("blocks.pbtxt", random_weights=True, device=device_name)
-    probabilities = net.predict(np.random.default_rng(0).standard_normal((2, 3, 32, 32), np.float32))
-    assert probabilities.shape == (2, 10) and np.ptp(probabilities, axis=0).max() > 0
-    np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
+def run_examples(page):
+    command = [sys.executable, ROOT / "scripts" / "run_examples.py", page]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-@pytest.mark.parametrize("page", ["cudamat/guide.md", "cudamat/numpy.md"])
-def test_the_matrix_snippets_compute_something(device, page):
-    storage.use_device(device)
-    exec(snippets("python", page), names := {})
-    assert names["weights"].manhattan_norm() > 0
+@pytest.mark.slow
+@each([page for page in MANUAL if "```" in page.read_text()])
+def test_the_examples_run(page):
+    pytest.importorskip("safetensors")
+    result = run_examples(page)
+    assert result.returncode == 0, result.stdout
 
 
-def test_every_public_name_of_cudamat_is_documented():
-    modules = cudamat, cudamat.learn, cudamat.cudamat_conv, cudamat.cudamat_conv_gemm, cudamat.gpu_lock2
-    names = {name for module in modules for name in module.__all__}
-    names |= {name for name in dir(cudamat.CUDAMatrix) if not name.startswith("_")}
-    code = " ".join(re.findall("`[^`\n]+`", "".join(page.read_text() for page in DOCS.glob("**/cudamat.md"))))
-    assert not names - set(re.findall(r"\w+", code))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("info", "code", "message"),
+    [
+        ("sh", "false\ntrue", "a command failed"),
+        ("python", "assert False", 'page.md", line 2'),
+        ("sh needs=gpu", "mpirun -n 2 convnet train net.pbtxt --device-count 2", "are refused"),
+        ("sh needs=gpu", "convnet fit net.pbtxt", "no subcommand 'fit'"),
+        ("sh needs=data", "python benchmarks/run.py --quickly", "has no '--quickly'"),
+        ("sh needs=install", "pip install '.[hub,tpu]'", "has no 'tpu'"),
+        ("sh needs=install", "make everything", "has no 'everything'"),
+        ("sh needs=luck", "true", "are not known"),
+        ("protobuf", "layer { channels: 3 }", "fits no message"),
+        ("bash", "true", "cannot be checked"),
+        ("sh", "pip --version", "mark the block with needs=install"),
+    ],
+)
+def test_a_wrong_example_fails(tmp_path, info, code, message):
+    (page := tmp_path / "page.md").write_text(f"```{info}\n{code}\n```\n")
+    result = run_examples(page)
+    assert result.returncode and message in result.stdout
+
+
+@each(MANUAL)
+def test_no_example_escapes_the_tests_by_indentation(page):
+    assert not re.findall(r"\n\n {4}.*", prose(page))
+
+
+@each([*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"])
+def test_the_links_lead_somewhere(page):
+    assert not [link for link in links(page) if not link[0].exists() or (link[1] and link[1] not in anchors(link[0]))]
+
+
+def test_the_readme_links_to_every_page():
+    assert not set(MANUAL[1:]) - {path for path, _ in links(MANUAL[0])}
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = "benchmarks", "convnet", "cudamat", "examples", "proto", "scripts"
+    sources = [
+        path for name in folders for path in (ROOT / name).rglob("*") if path.suffix in (".py", ".pyx", ".proto")
+    ]
+    named = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named and not [name for name in named if not (ROOT / name).exists()]

@@ -139,9 +139,9 @@ COMMANDS: Commands = {
                 "--output",
                 type=Path,
                 metavar="OUT.h5",
-                help="Names the HDF5 or .npy file. The .npy files of one OUT share a list of filenames, so a later "
-                "command can add layers for the same images. For other images it needs `--overwrite`, which removes "
-                "the earlier layers.",
+                help="Names the HDF5 or .npy file, and is needed unless there is a feature config. The .npy files of "
+                "one OUT share a list of filenames, so a later command can add layers for the same images. For other "
+                "images it needs `--overwrite`, which removes the earlier layers.",
             ),
             OVERWRITE,
             Argument(

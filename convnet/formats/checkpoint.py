@@ -1,4 +1,10 @@
-"""Reads and writes checkpoints: HDF5 in Toronto ConvNet's layout, with more attributes. See docs/guides/runs.md."""
+"""Reads and writes checkpoints: HDF5 in Toronto ConvNet's layout, with more attributes. See docs/reference/files.md.
+
+`__log_sums__` is float64, with the loss and the metric in a row for each output and place in the batch. A FRAME_SOFTMAX
+has a row for each frame, and a third column counts its samples. For a PIXEL_SOFTMAX that column counts pixels, and for
+a mean IoU each class's intersection and then each class's union follow it. Older files may lack `__network__`,
+`__data__` and `__batch_size__`.
+"""
 
 import contextlib
 import itertools

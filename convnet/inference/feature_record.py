@@ -1,4 +1,4 @@
-"""Describes what made an extraction's rows. See "What made the features" in docs/guides/features.md."""
+"""Describes what made an extraction's rows. See docs/reference/files.md."""
 
 import functools
 import hashlib

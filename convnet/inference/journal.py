@@ -1,4 +1,4 @@
-"""Defines the journal of an unfinished extraction. See "The saved work" in docs/guides/features.md.
+"""Defines the journal of an unfinished extraction. See docs/reference/files.md.
 
 Each line is a CRC-32 in hexadecimal, a space and a JSON object. The checksum covers the objects of all lines so far.
 The first line is a `Header`, and each of the others is an `Entry`.

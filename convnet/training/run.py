@@ -48,7 +48,7 @@ class TrainingResult:
 
     @property
     def history(self) -> list[Epoch]:
-        """Reads a dict for each epoch, those before any resume included. See docs/guides/runs.md."""
+        """Reads a dict for each epoch, those before any resume included. See docs/reference/files.md."""
         return history_of(self.checkpoint) if self.checkpoint else []
 
 

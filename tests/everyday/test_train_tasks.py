@@ -1,9 +1,7 @@
 """`convnet.train` learns each task from each form of data, and its result can be loaded, evaluated and exported."""
 
 import functools
-import json
 import re
-import shlex
 from pathlib import Path
 
 import h5py
@@ -17,7 +15,6 @@ from shapes import COLORS, SIDE, draw, tiny, write_table
 import convnet
 from convnet.cli import main
 
-TUTORIALS = Path(__file__).resolve().parents[2] / "docs" / "tutorials"
 TRAIN, TEST = draw(96), draw(30, seed=1)
 train = functools.partial(convnet.train, device="cpu", verbose=False, epochs=1)
 
@@ -182,24 +179,3 @@ def test_a_run_is_fine_tuned_for_another_task():
     second = train("first", (TRAIN.images, TRAIN.values), freeze=True)
     np.testing.assert_allclose(*(net.features(TEST.images, "pool")["pool"] for net in (first, second)), atol=1e-5)
     assert second.task == "regression"
-
-
-@pytest.mark.parametrize("task", ["classification", "multilabel", "regression", "segmentation"])
-def test_the_tutorials_run(backbone, task, monkeypatch, capsys):
-    monkeypatch.setenv("CUDAMAT_DEVICE", "cpu")
-    for shapes, prefix in ((draw(24), ""), (draw(6, seed=1), "test_")):
-        paths = shapes.write("test" if prefix else "photos", by_class=True)
-        write_table(f"{prefix}tags.csv", "image,tags", zip(paths, map("|".join, shapes.tags), strict=True))
-        write_table(f"{prefix}values.csv", "image,age,price", zip(paths, *shapes.values.T, strict=True))
-        shapes.write_masks(f"{prefix}scenes")
-    Image.fromarray(TEST.images[0]).save("new.jpg")
-    page = (TUTORIALS / f"{task}.md").read_text().replace("hf:timm/resnet18.a1_in1k", backbone)
-    code, commands = (re.findall(f"```{language}\n(.*?)```", page, re.DOTALL)[0] for language in ("python", "sh"))
-    assert len([*filter(None, code.splitlines())]) <= 5 and len(commands.splitlines()) <= 3
-    exec(code, names := {})
-    assert names["net"].task == task and f"{task}, 6 samples" in capsys.readouterr().out
-    training, evaluating, predicting = (shlex.split(line)[1:] for line in commands.splitlines())
-    assert main(training) == 0 and main([*evaluating, "--json"]) == 0
-    metrics = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert metrics == json.loads(names["net"].evaluate(evaluating[-1]).to_json())
-    assert main(predicting) == 0 and "new.jpg" in capsys.readouterr().out

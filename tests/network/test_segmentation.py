@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import numpy as np
@@ -142,12 +141,6 @@ def test_mixing_is_refused(project, masks):
         'data_config { layer_name: "input" data_type: PHOTOS file_pattern: "train" } mixup: 1'
     )
     assert "mixup cannot apply" in project.run("train", "net.pbtxt", "train.pbtxt", status=1)
-
-
-def test_the_snippets_of_the_docs_train(project, masks):
-    page = (Path(__file__).parents[2] / "docs/guides/segmentation.md").read_text()
-    Path("net.pbtxt").write_text(MODEL.partition("layer")[0] + "".join(re.findall("```protobuf\n(.*?)```", page, re.S)))
-    assert "mean IoU" in project.run("train", "net.pbtxt", "--max-iter", 10)
 
 
 def test_commands_for_classes_refuse_masks(project, masks, capsys):

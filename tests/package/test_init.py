@@ -8,7 +8,6 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from installed import ROOT
 from PIL import Image
 
 from convnet.cli import main
@@ -69,16 +68,6 @@ def test_the_printed_commands_learn_and_extract(convnet, device_name, monkeypatc
     stripes("unseen", seed=1)
     convnet("extract", "net.pbtxt", "unseen", "--weights", "runs", "--layers", "output", "--output", "scores.npy")
     assert np.load("scores.npy").argmax(axis=1).tolist() == [0] * 10 + [1] * 10
-
-
-def test_the_quick_start_works_as_written(convnet):
-    stripes("photos")
-    Image.open("photos/down/0.png").save("new.jpg")
-    commands = re.findall(r"^convnet [^#\n]*", (ROOT / "docs/tutorials/quick-start.md").read_text(), re.MULTILINE)
-    own = [line for line in commands if "net.pbtxt" in line or line.startswith("convnet init")]
-    assert {line.split()[1] for line in own} == {"init", "train", "report", "predict", "extract"}
-    follow(convnet, own, "--max-iter", "4")
-    assert Path("features.h5").is_file()
 
 
 @pytest.mark.parametrize("output", [".", "my runs/first", "link"])

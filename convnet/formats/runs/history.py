@@ -1,4 +1,4 @@
-"""Reads and writes a run's history, which is a line of JSON for each epoch. See docs/guides/runs.md."""
+"""Reads and writes a run's history, which is a line of JSON for each epoch. See docs/reference/files.md."""
 
 import json
 import os
