@@ -3,7 +3,8 @@
 Kernels compute in float32, so a value overflows only where it is stored, and it then becomes an infinity. Most ops pass
 an infinity on to the results, where it is found for free. A ReLU6, a softmax or a max pool does not. So each stored
 tensor whose infinities are not sure to show gets a probe: a float32 sum for each sample, which is finite only if all of
-its terms are. On Hopper, ResNet-50 needs only one, before its max pool.
+its terms are. On Hopper, ResNet-50 needs only one, before its max pool. A transformer needs one for each attention.
+Networks with ReLU6, or with a ReLU after depthwise convolutions, need one in most blocks.
 """
 
 import functools

@@ -18,6 +18,7 @@ MAX_CHANNELS, MAX_FILTERS, MAX_STEPS, MIN_POINTS = 64, 96, 40, 64
 MAX_BAND_POINTS, MAX_WARPS, MAX_ACCUMULATORS = 1024, 8, 96
 # Both limits on accumulators are per thread. This one applies where blocks share a multiprocessor.
 MAX_SHARING_ACCUMULATORS = 64
+MAX_SHARING_SUMS = 48  # This many channels' sums fit there without cp.async.
 RESIDENT = 2  # The maximum number of blocks per multiprocessor.
 # The cost model of one multiprocessor: bytes loaded and values written per cycle, cycles to load and to multiply a
 # fragment, and the latency of each band.
@@ -82,6 +83,8 @@ class Banding(NamedTuple):
         busy = ceil_div(bands, cores) * max(loading, multiplying / hidden) + together * (
             once + min(loading, multiplying)
         )
+        if together == 1 and not gpu.chip.has_async_copies:  # Nothing then runs while a band loads.
+            busy += (rounds - 1) * min(loading, multiplying)
         splitting = summing_cycles(gpu, gemm, self.blocks) if gemm.mode is Mode.WEIGHT_GRADIENT else 0
         return LAUNCH_CYCLES / 4 + busy + rounds * BAND_WAIT + splitting
 
@@ -90,7 +93,7 @@ class Banding(NamedTuple):
         constants: dict[str, Constant] = {"BAND": self.rows, "THREADS": threads, "STAGES": self._stages(gemm)}
         operands, shared_bytes = (gemm.im2col.image, gemm.other), self.shared_bytes(gemm)
         # A block that is too large to share a multiprocessor may use all of its registers.
-        resident = self.max_resident(gemm) if shared_bytes <= shared_bytes_per_block(gpu.chip, RESIDENT) else 1
+        resident = self.max_resident(gpu, gemm) if shared_bytes <= shared_bytes_per_block(gpu.chip, RESIDENT) else 1
         constants |= {"BM": filters, "BN": filters, "SPLITS": 1, "RESIDENT_BLOCKS": resident}
         if gemm.mode is Mode.WEIGHT_GRADIENT:
             parts = target.in_parts(self.blocks)
@@ -104,13 +107,13 @@ class Banding(NamedTuple):
         arguments = *operands, target.argument(), sums.argument()
         return Lowered([KernelLaunch(kernel, self.blocks, threads, arguments, [target.out, sums.parts])], sums.parts)
 
-    def max_resident(self, gemm: Gemm) -> int:
+    def max_resident(self, gpu: Gpu, gemm: Gemm) -> int:
         """Returns how many blocks fit the registers of a multiprocessor."""
         steps, _, filters = Units.of(gemm)
-        is_large = (
-            gemm.mode is Mode.WEIGHT_GRADIENT
-            and ceil_div(steps, self.warp_layout) * filters > 2 * MAX_SHARING_ACCUMULATORS
-        )
+        if gemm.mode is Mode.WEIGHT_GRADIENT:
+            is_large = ceil_div(steps, self.warp_layout) * filters > 2 * MAX_SHARING_ACCUMULATORS
+        else:  # Copies that pass through registers leave no room for many channel sums.
+            is_large = not gpu.chip.has_async_copies and bool(gemm.target.summed) and filters > MAX_SHARING_SUMS
         return 1 if is_large else RESIDENT
 
     def shared_bytes(self, gemm: Gemm) -> int:
@@ -149,7 +152,7 @@ def bandings(gpu: Gpu, gemm: Gemm) -> Iterator[Banding]:
             for resident in range(1, RESIDENT + 1):
                 banding = Banding(rows, warps, warp_layout, min(_bands(gemm, rows), resident * cores))
                 room = shared_bytes_per_block(gpu.chip, resident)
-                fits = banding.shared_bytes(gemm) <= room and resident <= banding.max_resident(gemm)
+                fits = banding.shared_bytes(gemm) <= room and resident <= banding.max_resident(gpu, gemm)
                 if fits and banding.blocks > (resident - 1) * cores:
                     yield banding
 
