@@ -15,7 +15,7 @@ from convnet.data.synthetic import random_images
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.precision import unchecked_precision
 from convnet.formats.pbtxt.schema import enum_name
 from convnet.ir.weights import Weights
 from convnet.support.errors import ConvnetError
@@ -102,7 +102,7 @@ def measure_inference(name: str, arguments: argparse.Namespace) -> workloads.Fig
         "first_step_s": round(first_step, 2),
         "peak_mib": math.ceil((device.pool.peak - used_before) / 2**20),
         "device": str(device),
-        "precision": str(precision_on(device, network.model)),
+        "precision": str(unchecked_precision(device, network.model)),
         **engine_figures(network.model, inference.program),
     }
 

@@ -17,7 +17,7 @@ from convnet.data.text.config import names_text, train_on_text
 from convnet.formats.initialization import initialize
 from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import precision_on
+from convnet.formats.pbtxt.precision import unchecked_precision
 from convnet.formats.pbtxt.reader import read_config
 from convnet.inference.compiler import Inference
 from convnet.inference.opening import ModelSource
@@ -114,7 +114,7 @@ def profile_inference(source: ModelSource, device_name: str | None, batch_size: 
         raise ConvnetError(f"inference is profiled on images, but {layer.label} is one_hot; leave out --inference.")
     images = random_images(layer, batch_size or DEFAULT_BATCH_SIZE)
     program = run_once(network, weights, device_name, images).program
-    return _profile(network.model, program, precision_on(program.device, network.model), len(images))
+    return _profile(network.model, program, unchecked_precision(program.device, network.model), len(images))
 
 
 def run_once(network: Network, weights: Weights, device_name: str | None, images: np.ndarray) -> Inference:
@@ -123,7 +123,7 @@ def run_once(network: Network, weights: Weights, device_name: str | None, images
     layer = Runner(network, weights, device_name).input_of(Request(layers))
     scaling = np.full(layer.shape.channels, BYTE_MEAN), np.full(layer.shape.channels, BYTE_STD)
     slots = Slots(device, layer, len(images), scaling)
-    inference = Inference(network, weights, layers, slots, precision_on(device, network.model))
+    inference = Inference(network, weights, layers, slots, unchecked_precision(device, network.model))
     slots.fill(images)
     inference.compute(len(images))  # This refuses values that are not finite.
     return inference

@@ -18,7 +18,7 @@ from convnet.formats.pbtxt import schema
 from convnet.formats.pbtxt.definition import definition_of
 from convnet.formats.pbtxt.epochs import convert_epochs
 from convnet.formats.pbtxt.network import Network
-from convnet.formats.pbtxt.precision import scales_loss, training_precision
+from convnet.formats.pbtxt.precision import scales_loss, unchecked_precision
 from convnet.formats.runs.record import RunRecord
 from convnet.ir.stores import TrainingStore
 from convnet.parallel.ranks import SINGLE_PROCESS, Ranks
@@ -61,7 +61,7 @@ class Trainer:
         self.ranks = ranks
         if ranks.ranks_on_device > 1:  # Ranks on one GPU would spoil each other's timings, and cache those.
             options = options._replace(deterministic=True)
-        self.device, self.precision = device, training_precision(device, model)
+        self.device, self.precision = device, unchecked_precision(device, model)
         self._origins = origins = origins or Origins()
         with concerning(origins.model):
             name_characters(model)

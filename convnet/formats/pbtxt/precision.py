@@ -20,7 +20,8 @@ def stated_precision(device: Device, network: Network) -> Precision | None:
     return None if is_auto else precision_on(device, network.model)
 
 
-def training_precision(device: Device, model: schema.Model) -> Precision:
+def unchecked_precision(device: Device, model: schema.Model) -> Precision:
+    """Returns the precision of training and of timings, where no check against float32 can run."""
     return Precision(FLOAT16) if replaces_bfloat16(device, model) else precision_on(device, model)
 
 
