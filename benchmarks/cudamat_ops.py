@@ -21,6 +21,7 @@ import workloads
 import cudamat as cm
 from cudamat import cudamat_conv
 from cudamat import cudamat_conv_gemm as gemm
+from cudamat.matrix.storage import use_device
 
 try:
     import cupy
@@ -102,6 +103,40 @@ def bandwidth_at(rows: int, columns: int) -> Rows:
         ("transpose", 2, lambda: a.transpose(transposed), lambda _, v: v.transposed.__setitem__(..., v.a.T)),
     ]:
         figures = times(ours=ours, torch=partial(peers, torch, tensors), cupy=partial(peers, cupy, arrays))
+        yield f"{name}, {rows}x{columns}", with_copy_fraction(4 * passes * rows * columns, figures)
+
+
+def chains() -> Rows:
+    for shape in [(LARGE, LARGE), (10_001, 20_003), (4096, 4096)]:
+        yield from chains_at(*shape)
+
+
+def chains_at(rows: int, columns: int) -> Rows:
+    """Times chains of five elementwise ops. CuPy gets matrices of its own, because ops on shared ones are not fused."""
+    shapes = [(rows, columns)] * 3 + [(rows, 1), (1, columns)]
+    ours, theirs = [random(*shape) for shape in shapes], views(*(random(*shape) for shape in shapes))[1]
+
+    def run_ours(chain: Callable[..., object]) -> None:
+        result = chain(np, *ours)
+        use_device().flush()  # Otherwise consecutive calls would share a pass, and skip all but the last result.
+        del result
+
+    def in_place(library: Any, a: Any, *_: Any) -> None:
+        a *= 0.5
+        a += 1
+        library.tanh(a, out=a)
+        a *= 3
+        a -= 2
+
+    for name, passes, chain in [
+        ("tanh(a * b + c) * 2 - 1", 4, lambda lib, a, b, c, *_: lib.tanh(a * b + c) * 2 - 1),
+        ("(a * 2 + b) * a - b + 1", 3, lambda _, a, b, *__: (a * 2 + b) * a - b + 1),
+        ("1 / (1 + exp(-a)) * 2", 2, lambda lib, a, *_: 1 / (1 + lib.exp(-a)) * 2),
+        ("maximum((a - column) * row + 1, 0) * 2", 2, lambda lib, a, *v: lib.maximum((a - v[2]) * v[3] + 1, 0) * 2),
+        ("sin(a * b + c) * 2 - 1", 4, lambda lib, a, b, c, *_: lib.sin(a * b + c) * 2 - 1),
+        ("in place, with tanh", 2, in_place),
+    ]:
+        figures = times(ours=partial(run_ours, chain), cupy=partial(chain, cupy, *theirs))
         yield f"{name}, {rows}x{columns}", with_copy_fraction(4 * passes * rows * columns, figures)
 
 
@@ -208,7 +243,7 @@ def rbm() -> Rows:
         )
 
 
-SECTIONS = {f.__name__: f for f in (calls, bandwidth, norms, products, convolutions, transfers, rbm)}
+SECTIONS = {f.__name__: f for f in (calls, bandwidth, chains, norms, products, convolutions, transfers, rbm)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -255,7 +255,7 @@ def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
         gpu.forced_tier = tier
         launches += convolutions(gpu, dtype, tf32=False) + attentions(gpu, dtype)
     yield from (launch.kernel for launch in launches if isinstance(launch, KernelLaunch))
-    yield elementwise_batch.KERNEL
+    yield from elementwise_batch.KERNELS
     yield from JPEG_KERNELS
     yield from local_norm.sample_kernels()
     yield from map(routines.kernel, loops.routine_names())

@@ -37,6 +37,20 @@ cdef extern from "matrix/formulas.h":
         unsigned char spreads[MAX_BATCHED]
         Elementwise ops[MAX_BATCHED]
 
+cdef extern from "matrix/chain.h":
+    enum:
+        CHAIN_TILE, MAX_CHAIN_WARPS, MAX_SLOTS, NO_SLOT
+    bint is_rare(int formula, int spread)
+    struct Route:
+        unsigned char x, v, old, saved, is_stored
+    struct Chain:
+        Batch batch
+        Route routes[MAX_BATCHED]
+        int slot_count, input_count
+        unsigned broadcasts
+        const float* inputs[MAX_SLOTS]
+        unsigned char input_slots[MAX_SLOTS]
+
 cdef extern from "matrix/reductions.h":
     enum Reducer:
         SUM, SUM_OF_SQUARES, SUM_OF_MAGNITUDES, SUM_OF_PRODUCTS, LARGEST, SMALLEST, LARGEST_OR_NAN, SMALLEST_OR_NAN

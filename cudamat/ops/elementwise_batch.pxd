@@ -2,4 +2,5 @@ from cudamat.kernels.arguments cimport Elementwise
 from cudamat.runtime.memory cimport Device
 from cudamat.runtime.work cimport Grid, Work
 
-cdef bint try_defer(Device gpu, Work single, Grid grid, int formula, int spread, Elementwise* op) except -1
+cdef Grid grid_of_one(Elementwise* op) noexcept
+cdef defer(Device gpu, Work single, int formula, int spread, Elementwise* op)

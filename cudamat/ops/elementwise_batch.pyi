@@ -1,3 +1,3 @@
 from cudamat.runtime.kernel import Kernel
 
-KERNEL: Kernel
+KERNELS: tuple[Kernel, ...]

@@ -2,7 +2,7 @@
 
 from cudamat.kernels cimport arguments as k
 from cudamat.kernels.arguments cimport Block, Elementwise, Gemm, Random, Reduction, i64, u64
-from cudamat.ops.elementwise_batch cimport try_defer
+from cudamat.ops.elementwise_batch cimport defer, grid_of_one
 from cudamat.runtime.memory cimport Buffer, Device
 from cudamat.runtime.work cimport Grid, Tape, Work, submit, tape_of
 
@@ -108,9 +108,10 @@ cdef elementwise(Device device, int formula, int spread, Elementwise op, bint is
     if not op.size:
         return
     cdef Work single = work(device, ELEMENTWISE, formula, spread)
-    cdef Grid grid = Grid(ceil_div(op.size, 4 * THREADS), 1, THREADS, 0)
-    if not (device.is_gpu and is_private and try_defer(device, single, grid, formula, spread, &op)):
-        submit(device, single, &op, sizeof(op), grid)
+    if device.is_gpu and is_private:
+        defer(device, single, formula, spread, &op)
+    else:
+        submit(device, single, &op, sizeof(op), grid_of_one(&op))
 
 
 cdef copy(Device device, const float* source, float* to, i64 size):

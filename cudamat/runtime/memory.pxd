@@ -18,6 +18,7 @@ cdef class Memory:
     cdef object owner
     cdef bint is_lent  # Whether another library may use it.
     cdef size_t block
+    cdef public object origin  # If set, this memory stands in for elements elsewhere. See `Buffer.refresh`.
     cdef readonly size_t nbytes, address
     cpdef allocate(self)
 
@@ -27,7 +28,9 @@ cdef class Buffer
 
 cdef class Backlog:
     cdef int count
-    cdef launch(self, size_t stream)
+    cdef flush(self)
+    cdef launch(self)
+    cdef void forget(self, size_t address, size_t nbytes) noexcept
 
 
 cdef class Device:
@@ -49,3 +52,5 @@ cdef class Buffer:
     cdef readonly size_t offset, nbytes
     cdef readonly long long pitch, length
     cdef void* pointer(self) except NULL
+    cpdef refresh(self)
+    cpdef write_back(self)

@@ -79,6 +79,8 @@ cdef class Pool:
         return address
 
     cdef give(self, size_t address, size_t size, bint was_lent):
+        if isinstance(self.source, Device) and (<Device>self.source).backlog is not None:
+            (<Device>self.source).backlog.forget(address, size)
         self.used -= size
         if self.cached + size > self.cache_limit or self.used + self.cached + size > self.limit:
             self.source.release(address)
@@ -121,6 +123,8 @@ cdef class Memory:
             size = self.pool.block_size(self.nbytes)
             self.address = self.pool.take(size)
             self.block = size
+            if TAPES and PyThread_get_thread_ident() in TAPES:
+                TAPES[PyThread_get_thread_ident()].adopt(self)
 
     def place(self, Memory arena, size_t offset):
         if self.address or offset + self.nbytes > arena.nbytes:
@@ -140,8 +144,15 @@ cdef class Memory:
 cdef class Backlog:
     """Holds `count` submitted ops, which are deferred so that they can share a launch."""
 
-    cdef launch(self, size_t stream):
+    cdef flush(self):
+        if self.count:
+            self.launch()
+
+    cdef launch(self):
         raise NotImplementedError
+
+    cdef void forget(self, size_t address, size_t nbytes) noexcept:
+        """Notes that only the deferred ops can still read this memory, so their results need not reach it."""
 
 
 @cython.no_gc_clear
@@ -153,8 +164,8 @@ cdef class Device:
 
     cpdef flush(self):
         """Launches the deferred ops. Call it before queuing anything else on the stream, or waiting for the stream."""
-        if self.backlog is not None and self.backlog.count:
-            self.backlog.launch(self.stream)
+        if self.backlog is not None:
+            self.backlog.flush()
 
     def temporary(self, shape, dtype, pitch=None):
         """Returns a buffer whose memory is assigned later: by a `Program`'s memory plan, or else on first use."""
@@ -213,6 +224,16 @@ cdef class Buffer:
         if self.device.tapes and PyThread_get_thread_ident() in self.device.tapes:
             self.device.tapes[PyThread_get_thread_ident()].kept.add(self.memory)
         return <void*>(self.memory.address + self.offset)
+
+    cpdef refresh(self):
+        """Copies in the elements that the memory stands in for, if any. Call it before an op reads or writes it."""
+        if self.memory.origin is not None:
+            self.memory.origin.gather()
+
+    cpdef write_back(self):
+        """Copies the memory to the elements that it stands in for, if any. Call it after an op has written it."""
+        if self.memory.origin is not None:
+            self.memory.origin.scatter()
 
     @property
     def address(self):

@@ -1,4 +1,4 @@
-from cudamat.runtime.memory cimport Buffer, Device
+from cudamat.runtime.memory cimport Backlog, Buffer, Device
 
 cdef struct Grid:
     unsigned blocks_x, blocks_y, threads, shared_bytes
@@ -13,8 +13,11 @@ cdef class Tape:
     cdef readonly set kept
     cdef readonly unsigned long long draws
     cdef readonly Buffer random_state
-    cdef list steps
+    cdef list steps, allocated
+    cdef Backlog backlog
+    cdef forget_temporaries(self)
 
 
 cdef Tape tape_of(Device device)
 cdef submit(Device device, Work work, void* arguments, size_t nbytes, Grid grid)
+cdef queue(Device device, Tape tape, Work work, void* arguments, size_t nbytes, Grid grid)

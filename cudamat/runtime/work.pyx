@@ -1,11 +1,16 @@
 """Submits matrix ops to a device: at once or, while their thread is recording, onto a tape."""
 
+from cpython.list cimport PyList_GET_ITEM
 from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.ref cimport _Py_REFCNT
 
-from cudamat.runtime.memory cimport Device
+from cudamat.runtime.memory cimport Device, Memory
 
 from cudamat.runtime.dtypes import INT64
 from cudamat.runtime.errors import CaptureError
+
+cdef enum:
+    RECENT_ALLOCATIONS = 64  # The deferred ops cannot have more operands.
 
 
 cdef class Work:
@@ -28,7 +33,7 @@ cdef class Tape:
     """
 
     def __init__(self, Device device):
-        self.device, self.kept, self.steps = device, set(), []
+        self.device, self.kept, self.steps, self.allocated = device, set(), [], []
         self.random_state = device.empty((2,), INT64)
 
     def __len__(self):
@@ -44,6 +49,21 @@ cdef class Tape:
         for thread, tape in list(self.device.tapes.items()):
             if tape is self:
                 del self.device.tapes[thread]
+        if self.backlog is not None:
+            self.backlog.flush()
+        self.backlog = None
+
+    def adopt(self, Memory memory):
+        """Keeps memory that was allocated during the recording. No replay reads what an earlier one left there."""
+        self.kept.add(memory)
+        self.allocated.append(memory)
+
+    cdef forget_temporaries(self):
+        """Tells the backlog of the adopted memory that would have been freed, if the tape did not keep it."""
+        cdef Py_ssize_t i, count = len(self.allocated)
+        for i in range(max(count - RECENT_ALLOCATIONS, 0), count):
+            if _Py_REFCNT(PyList_GET_ITEM(self.allocated, i)) == 2:  # These references are `kept` and `allocated`.
+                self.backlog.forget(self.allocated[i].address, self.allocated[i].nbytes)
 
     def play(self, size_t stream):
         cdef Step step
@@ -62,6 +82,14 @@ cdef submit(Device device, Work work, void* arguments, size_t nbytes, Grid grid)
     cdef Tape tape = tape_of(device)
     if tape is None:
         device.flush()
+    elif tape.backlog is not None:
+        tape.backlog.flush()
+    queue(device, tape, work, arguments, nbytes, grid)
+
+
+cdef queue(Device device, Tape tape, Work work, void* arguments, size_t nbytes, Grid grid):
+    """Puts work on the tape or else on the device's stream, ahead of any deferred ops."""
+    if tape is None:
         return work.run(arguments, grid, device.stream)
     cdef Step step = Step.__new__(Step)
     step.work, step.arguments, step.grid = work, bytearray((<char*>arguments)[:nbytes]), grid

@@ -18,6 +18,6 @@ extern "C" __global__ __launch_bounds__(256) void elementwise_batch(const __grid
     if (at >= op.size) continue;
     const float x = op.x[at], v = operand(op, batch.spreads[i], at);
     const float result = apply_formula(batch.formulas[i], x, v, op.coefficients);
-    op.out[at] = op.keep == 0 ? result : result + op.keep * op.out[at];
+    op.out[at] = op.keep == 0 ? result : fmaf(op.keep, op.out[at], result);
   }
 }
