@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 os.environ.update(CUDAMAT_DEVICE="cpu", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
@@ -62,7 +63,24 @@ def operations(rows: int, columns: int) -> dict[str, tuple[Call, Call]]:
         calls[f"max with NaN, axis {axis}"] = partial(extremes, m, axis, True, False), partial(x.max, axis)
         calls[f"argmax with NaN, axis {axis}"] = partial(extremes, m, axis, True, True), partial(x.argmax, axis)
         calls[f"sqsum, axis {axis}"] = partial(m.sqsum, axis), partial(np.einsum, "ij,ij->" + "ji"[axis], x, x)
+    mask, ours_mask, half = x > 0, m > 0, rows // 2
+    in_two_rows, two_rows = flat.reshape((2, -1), order="F"), cm.CUDAMatrix(flat.reshape((2, -1), order="F"))
+
+    def increment(own: Any, key: object) -> None:
+        own[key] += 1
+
+    for name, call in {
+        "m[:k] += 1": lambda own, _: increment(own, np.s_[:half]),
+        "m[:, :k] += 1": lambda own, _: increment(own, np.s_[:, : columns // 2]),
+        "m[:k] = 1": lambda own, _: own.__setitem__(np.s_[:half], 1),
+        "m[:k] * 2": lambda own, _: own[:half] * 2,
+        "m[mask]": lambda own, chosen: own[chosen],
+        "m[mask] = 1": lambda own, chosen: own.__setitem__(chosen, 1),
+        "m[mask of rows]": lambda own, chosen: own[chosen[:, 0]],
+    }.items():
+        calls[name] = partial(call, target, ours_mask), partial(call, out, mask)
     return calls | {
+        "argmax of two rows": (lambda: two_rows.argmax(0), lambda: in_two_rows.argmax(0)),
         "pow matrix": (lambda: cm.pow(f, n, target), lambda: np.power(fractions, y, out=out)),
         "sigmoid": (lambda: cm.sigmoid(m, target), lambda: np.divide(1, 1 + np.exp(-x), out=out)),
         "softplus": (lambda: cm.log_1_plus_exp(m, target), lambda: np.log1p(np.exp(x, out=out), out=out)),
