@@ -92,7 +92,8 @@ def test_binary_formulas(rng, name, ulps):
 def test_scalar_powers(rng, power):
     x = samples(rng)
     x[np.isnan(x)] = np.nan  # A signaling NaN has no power of 0.
-    assert_within(0.6, computed("power", x, power), np.power(np.float64(x), np.full(x.size, float(power))))
+    expected = np.sqrt(np.float64(x)) if power == 0.5 else np.power(np.float64(x), np.full(x.size, float(power)))
+    assert_within(0.6, computed("power", x, power), expected)
 
 
 def test_results_that_float32_can_hold_are_exact():

@@ -8,6 +8,7 @@ from cudamat.kernels cimport arguments as k
 from cudamat.matrix.functions cimport (
     binary, broadcast, either, is_real, matmul, reduction, total, unary, with_matrix, with_random
 )
+from cudamat.matrix.slices cimport Slice, slice_of, try_slices
 from cudamat.matrix.storage cimport Storage, current_device, matrix_on
 
 import math
@@ -16,7 +17,7 @@ import warnings
 import numpy as np
 
 from cudamat.matrix import capsules, exchange, functions, indexing, lines, patches, pickling, sampling, softmax, storage
-from cudamat.matrix.array_like import reductions
+from cudamat.matrix.array_like import reductions, selection
 from cudamat.matrix.array_like.operators import ArrayLike
 from cudamat.ops import matrices
 from cudamat.runtime.dtypes import FLOAT32
@@ -44,10 +45,13 @@ cdef operate(int formula, Storage x, other, str method, bint in_place=False):
     """Runs an operator on a number or on a matrix of equal shape at once, and leaves other cases to `ArrayLike`."""
     cdef Storage matrix = other if isinstance(other, Storage) else None
     is_plain = is_real(other) if matrix is None else matrix.rows == x.rows and matrix.columns == x.columns
-    if not is_plain or (in_place and x._origin is not None):
+    if not is_plain:
         return getattr(ArrayLike, method)(x, other)
     x.refuse_transposed()
     x._is_mask &= not in_place
+    x.data()
+    if in_place and x._buffer.memory.origin is not None and slice_of(x).try_apply(formula, other):
+        return x
     cdef Storage result = binary(formula, x, other, None if in_place else x.blank(x.rows, x.columns))
     result._is_vector = x._is_vector and (in_place or matrix is None or matrix._is_vector)
     return result
@@ -110,6 +114,15 @@ cdef class CUDAMatrix(Storage):
     @property
     def __cuda_array_interface__(self):
         return exchange.cuda_array_interface(self)
+
+    def __getitem__(self, key):
+        cdef Slice found = try_slices(self, key)
+        return selection.get_item(self, key) if found is None else found.view(self)
+
+    def __setitem__(self, key, value):
+        cdef Slice found = try_slices(self, key)
+        if found is None or not found.try_apply(k.ASSIGN, value):
+            selection.set_item(self, key, value)
 
     def __add__(self, other):
         return operate(k.ADD, self, other, "__add__")

@@ -2,7 +2,7 @@
 
 from cudamat.kernels cimport arguments as k
 from cudamat.kernels.arguments cimport Coefficients, Elementwise, Gemm, Random, Reduction, i64
-from cudamat.matrix.storage cimport Storage, Transposition
+from cudamat.matrix.storage cimport Storage, Transposition, prepare
 from cudamat.ops cimport matrices
 from cudamat.runtime.memory cimport Buffer
 
@@ -44,7 +44,12 @@ cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, 
         x = x.copy_if_overlapping(out)
     if v is not None and (spread != k.MATRIX or v.data() != out.data()):
         v = v.copy_if_overlapping(out)
-    held = x._buffer, out._buffer, None if v is None else v._buffer  # Other threads run while a kernel compiles.
+    if formula == k.POWER and spread == k.SCALAR:  # As in NumPy, these two powers are rounded correctly.
+        if scalar == 2:
+            formula, spread, v = k.MULTIPLY, k.MATRIX, x
+        elif scalar == 0.5:
+            formula = k.SQUARE_ROOT
+    held = prepare(x, out, v)
     cdef Elementwise op = Elementwise(
         x.data(), NULL, out.data(), x.rows, x.rows * x.columns, scalar, keep, by, Random(NULL, 0, 0)
     )
@@ -52,6 +57,7 @@ cdef Storage apply(int formula, int spread, Storage x, Storage v, float scalar, 
         op.v = v.data()
     cdef bint is_lent = x._buffer.memory.is_lent or out._buffer.memory.is_lent
     matrices.elementwise(x.device, formula, spread, op, not (is_lent or (v is not None and v._buffer.memory.is_lent)))
+    (<Buffer>held[1]).write_back()
     return out
 
 
@@ -121,20 +127,25 @@ cdef Storage reduction(int reducer, mat, axis, target, float scale=1, float keep
         float_indices.check_found(exact(reducer, along_axis(reducer, x, axis, k.EXACT), x))
     x = x.copy_if_overlapping(out)
     op.x, op.out, op.scale, op.keep = x.data(), out.data(), scale, keep
-    held = x._buffer, out._buffer
+    held = prepare(x, out, None)
     matrices.reduce(x.device, reducer, op)
+    (<Buffer>held[1]).write_back()
     return out
 
 
 cdef Buffer exact(int reducer, Reduction op, Storage x, Storage y=None):
     """Returns sums as float64, or the indices of extremes as int64."""
     cdef Buffer out = x.device.empty((op.count,), FLOAT64 if reducer < k.LARGEST else INT64)
-    op.x, op.out = x.data(), out.pointer()
-    held = x._buffer, None if y is None else y._buffer
+    reduce_into(out.pointer(), reducer, op, x, y)
+    return out
+
+
+cdef reduce_into(void* out, int reducer, Reduction op, Storage x, Storage y):
+    op.x, op.out = x.data(), out
     if y is not None:
         op.y = y.data()
+    held = prepare(x, y, None)
     matrices.reduce(x.device, reducer, op)
-    return out
 
 
 def apply_formula(str name, Storage x not None, val, Storage out not None):
@@ -166,7 +177,12 @@ cdef of_all(int reducer, Storage x, Storage y):
     """Returns what `exact` gives for all elements together, as a Python number."""
     refuse_while_recording(x.device, "read a matrix, or a number computed from one,")
     cdef Reduction op = Reduction(NULL, NULL, NULL, 1, x.rows * x.columns, 0, 1, 1, 0, k.EXACT, 1, 1, 0, NULL)
-    return exact(reducer, op, x, y).download().item()
+    if x.device.is_gpu:
+        return exact(reducer, op, x, y).download().item()
+    cdef double value
+    cdef i64 index
+    reduce_into(<void*>&value if reducer < k.LARGEST else <void*>&index, reducer, op, x, y)
+    return <object>value if reducer < k.LARGEST else <object>index
 
 
 cdef double total(int reducer, Storage x, Storage y=None) except? -1:
@@ -181,11 +197,12 @@ cdef Storage matmul(m1, m2, target, float alpha, float beta):
     a.expect(b, n if flip_b else depth, depth if flip_b else n)
     cdef Storage out = a.as_target(target, m, n)
     a, b = a.copy_if_overlapping(out), b.copy_if_overlapping(out)
-    held = a._buffer, b._buffer, out._buffer
+    held = prepare(a, b, out)
     matrices.gemm(a.device, Gemm(
         a.data(), b.data(), out.data(), m, n, depth, a.rows, b.rows, m, 1, 0, 0, 0, alpha,
         0 if target is None else beta, flip_a, flip_b, False
     ))
+    (<Buffer>held[2]).write_back()
     return out
 
 

@@ -15,7 +15,6 @@ cdef class Storage:
     cdef public tuple _shape4d  # None until it is set, or the shape changes.
     cdef public bint _is_mask  # It is the result of a comparison, and so has NumPy's truth value.
     cdef public bint _is_vector  # It is a row or a column that would have one axis in NumPy.
-    cdef public object _origin  # It is the `Selection` of which this matrix is a snapshot, if any.
     cdef float* data(self) except NULL
     cdef Storage blank(self, i64 rows, i64 columns)
     cdef Storage view(self, i64 start, i64 rows, i64 columns)
@@ -36,3 +35,4 @@ cdef class Transposition:
 
 cdef Device current_device()
 cpdef Storage matrix_on(Buffer buffer, shape)
+cdef tuple prepare(Storage first, Storage second, Storage third)

@@ -4,7 +4,6 @@ from typing import Self
 import numpy as np
 
 from cudamat.matrix.array_like.operators import TransposedCUDAMatrix
-from cudamat.matrix.array_like.selection import Selection
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.fields import Fields, Pointer
 from cudamat.runtime.memory import Buffer, Device
@@ -32,7 +31,6 @@ class Storage:
     _transposed: bool
     _is_mask: bool
     _is_vector: bool
-    _origin: Selection | None
     _shape4d: tuple[int, int, int, int] | None
     numpy_array: np.ndarray
     sliceof: CUDAMatrix

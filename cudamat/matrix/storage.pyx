@@ -78,7 +78,9 @@ cdef class Storage:
     cdef Storage duplicate(self):
         cdef Storage result = self.blank(self.rows, self.columns)
         held = self._buffer  # Other threads run while a kernel compiles.
-        matrices.copy(self.device, self.data(), result.data(), self.rows * self.columns)
+        cdef float* source = self.data()
+        held.refresh()
+        matrices.copy(self.device, source, result.data(), self.rows * self.columns)
         result._transposed, result._shape4d = self._transposed, self._shape4d
         result._is_mask, result._is_vector = self._is_mask, self._is_vector
         return result
@@ -201,7 +203,9 @@ cdef class Storage:
             self._buffer = self.device.empty((count,), FLOAT32)
         buffer = self._buffer  # This keeps the memory alive, as other threads run during the copy.
         if count:
+            buffer.refresh()
             self.device.copy_in(buffer.address, self.oriented(host).ravel("F")[:count])
+            buffer.write_back()
 
     def copy_to_host(self):
         """Downloads into `numpy_array`, which is created on first use and overwritten afterward."""
@@ -218,6 +222,7 @@ cdef class Storage:
             host.shape, np.float32, "F"
         )
         if host.size:
+            buffer.refresh()
             self.device.copy_out(destination, buffer.address)
         if destination is not host:
             host[...] = destination
@@ -323,10 +328,7 @@ cdef class Storage:
         """Returns a copy of rows [start, end)."""
         check_range(start, end, self.rows)
         cdef Storage out = self.as_target(target, end - start, self.columns), source = self.copy_if_overlapping(out)
-        held = source._buffer, out._buffer
-        matrices.copy_block(
-            self.device, Block(source.data() + start, out.data(), self.rows, out.rows, out.rows, out.columns, False)
-        )
+        copy_block(source, out, Block(source.data() + start, out.data(), self.rows, out.rows, out.rows, out.columns, 0))
         return out
 
     def set_row_slice(self, i64 start, i64 end, Storage mat):
@@ -334,19 +336,13 @@ cdef class Storage:
         check_range(start, end, self.rows)
         self.expect(mat, end - start, self.columns)
         mat = mat.copy_if_overlapping(self)
-        held = mat._buffer, self._buffer
-        matrices.copy_block(
-            self.device, Block(mat.data(), self.data() + start, mat.rows, self.rows, mat.rows, mat.columns, False)
-        )
+        copy_block(mat, self, Block(mat.data(), self.data() + start, mat.rows, self.rows, mat.rows, mat.columns, 0))
         return self
 
     def transpose(self, target=None):
         """Returns a transposed copy."""
         cdef Storage out = self.as_target(target, self.columns, self.rows), source = self.copy_if_overlapping(out)
-        held = source._buffer, out._buffer
-        matrices.copy_block(
-            self.device, Block(source.data(), out.data(), self.rows, out.rows, self.rows, self.columns, True)
-        )
+        copy_block(source, out, Block(source.data(), out.data(), self.rows, out.rows, self.rows, self.columns, 1))
         return out
 
 
@@ -367,6 +363,27 @@ cdef class Transposition:
     @property
     def shape(self):
         return self.T.columns, self.T.rows
+
+
+cdef tuple prepare(Storage first, Storage second, Storage third):
+    """Refreshes an op's operands, of which the last two may be None, and returns their buffers.
+
+    The caller holds those until it has submitted the op, because other threads run while a kernel compiles.
+    """
+    cdef Buffer one = first._buffer
+    cdef Buffer two = one if second is None else second._buffer, three = one if third is None else third._buffer
+    one.refresh()
+    if two.memory is not one.memory:
+        two.refresh()
+    if three.memory is not one.memory:
+        three.refresh()
+    return one, two, three
+
+
+cdef copy_block(Storage source, Storage out, Block op):
+    held = prepare(out, source, None)
+    matrices.copy_block(out.device, op)
+    (<Buffer>held[0]).write_back()
 
 
 cdef check_range(i64 first, i64 last, i64 size):

@@ -115,8 +115,10 @@ cdef run_pass(int kind, layout, size_y, settings, tuple inputs, Buffer out, Buff
             sources[i].texture = textures[list(safe).index(buffer)].handle if textures else 0
     for texture in textures or ():
         keep_alive(device, texture)
+    out.refresh()
     op.out = <float*>out.pointer()
     if denominators is not None:
+        denominators.refresh()
         op.denominators = <float*>denominators.pointer()
     op.maps, op.height, op.width, op.run = layout
     # A larger window changes nothing.
@@ -137,3 +139,6 @@ cdef run_pass(int kind, layout, size_y, settings, tuple inputs, Buffer out, Buff
     if key not in device.matrix_kernels:
         device.matrix_kernels[key] = device.function(kernel(*key)) if device.is_gpu else loops.LocalNormLoop()
     submit(device, device.matrix_kernels[key], &op, sizeof(op), grid)
+    out.write_back()
+    if denominators is not None:
+        denominators.write_back()

@@ -8,6 +8,8 @@ cdef reduce(Device device, int reducer, Reduction op)
 cdef copy_block(Device device, Block op)
 cdef gemm(Device device, Gemm op)
 cpdef Buffer copy_if_overlapping(Buffer buffer, outputs)
+cdef bint overlap(Buffer first, Buffer second) except -1
+cdef Buffer duplicate(Buffer buffer)
 
 
 cdef inline i64 ceil_div(i64 numerator, i64 denominator) noexcept:

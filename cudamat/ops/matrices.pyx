@@ -120,15 +120,24 @@ cdef copy(Device device, const float* source, float* to, i64 size):
 
 
 cpdef Buffer copy_if_overlapping(Buffer buffer, outputs):
-    """Returns a float buffer itself or, if it overlaps one of `outputs`, a copy."""
-    cdef size_t start = <size_t>buffer.pointer()
-    cdef Buffer output, duplicate
+    """Returns a float buffer itself, or a copy if writing one of `outputs` might change it."""
+    cdef Buffer output
+    buffer.refresh()
     for output in outputs:
-        if start < <size_t>output.pointer() + output.nbytes and <size_t>output.pointer() < start + buffer.nbytes:
-            duplicate = buffer.device.empty(buffer.shape, buffer.dtype)
-            copy(buffer.device, <float*>start, <float*>duplicate.pointer(), buffer.length)
-            return duplicate
+        if overlap(buffer, output) or buffer.memory.origin is not None or output.memory.origin is not None:
+            return duplicate(buffer)
     return buffer
+
+
+cdef bint overlap(Buffer first, Buffer second) except -1:
+    cdef size_t one = <size_t>first.pointer(), other = <size_t>second.pointer()
+    return one < other + second.nbytes and other < one + first.nbytes
+
+
+cdef Buffer duplicate(Buffer buffer):
+    cdef Buffer result = buffer.device.empty(buffer.shape, buffer.dtype)
+    copy(buffer.device, <float*>buffer.pointer(), <float*>result.pointer(), buffer.length)
+    return result
 
 
 cdef int threads_per_result(i64 count, i64 length, bint is_contiguous) noexcept:
@@ -189,10 +198,13 @@ def batched_gemm(a, b, c, sizes, float alpha, float beta, i64 count=1):
     """
     m, n, depth = sizes
     if count and m and n and depth:
+        for part in (a, b, c):
+            part.buffer.refresh()
         gemm(c.buffer.device, Gemm(
             start_of(a, m, depth, count), start_of(b, depth, n, count), start_of(c, m, n, count), m, n, depth, a.pitch,
             b.pitch, c.pitch, count, a.step, b.step, c.step, alpha, beta, a.transposed, b.transposed, False
         ))
+        c.buffer.write_back()
 
 
 cdef float* start_of(part, rows, columns, count) except NULL:

@@ -3,7 +3,7 @@
 from libc.string cimport memcpy, memset
 
 from cudamat.kernels.arguments cimport Call, Random, i64, u64
-from cudamat.ops.matrices cimport copy_if_overlapping, ceil_div, next_draw
+from cudamat.ops.matrices cimport ceil_div, duplicate, next_draw, overlap
 from cudamat.runtime.memory cimport Buffer, Device
 from cudamat.runtime.work cimport Grid, Work, submit
 
@@ -46,36 +46,44 @@ def run(str name, shape, *arguments, i64 cost=4):
     Pass a pointer as a Buffer or None, and a struct as a tuple. A Random comes last, and the caller does not pass it.
     """
     cdef Call call
-    cdef Buffer buffer
+    cdef Buffer buffer, output
     cdef Random random
     cdef float number
-    cdef int at = 0
+    cdef int i, at = 0
+    cdef str kind
+    cdef list kinds
     loop, kinds, is_random = describe(name)
-    given = list(zip(kinds, arguments, strict=True))
-    cdef list outputs = [value for kind, value in given if kind == "w" and value is not None], held = []
+    if len(arguments) != len(kinds):
+        raise ValueError(f"The routine {name} takes {len(kinds)} arguments, not {len(arguments)}.")
+    cdef list outputs = [arguments[i] for i in range(len(kinds)) if kinds[i] == "w" and arguments[i] is not None]
+    cdef list held = []
     cdef Device device = outputs[0].device
     memset(&call, 0, sizeof(call))
     call.rows, call.columns = shape
     call.cost, call.team_size = cost, 1
     while call.team_size < WARP and call.rows > call.team_size * (1 if call.team_size < SECTOR else ROWS_AT_ONCE):
         call.team_size *= 2
-    for kind, value in given:
+    for i in range(len(kinds)):
+        kind, value = kinds[i], arguments[i]
         if kind == "f":
             number = value
             memcpy(&call.words[at], &number, sizeof(number))
         elif kind == "i":
             call.words[at] = <i64>operator.index(value)
         elif kind[0] == "(":
-            for _, member in zip(kind[1:-1], value, strict=True):
+            if len(value) != len(kind) - 2:
+                raise ValueError(f"The routine {name} takes a struct of {len(kind) - 2} integers, not {value}.")
+            for member in value:
                 call.words[at] = <i64>operator.index(member)
                 at += 1
             continue
         elif value is not None:
             buffer = value
-            if kind != "w":
-                others = outputs if kind == "r" else [output for output in outputs if output.address != buffer.address]
-                buffer = copy_if_overlapping(buffer, others)
-                held.append(buffer)
+            buffer.refresh()
+            for output in outputs if kind != "w" else ():
+                if overlap(buffer, output) and (kind == "r" or buffer.pointer() != output.pointer()):
+                    buffer = duplicate(buffer)
+                    held.append(buffer)
             call.words[at] = <u64>buffer.pointer()
         at += 1
     if is_random:
@@ -84,3 +92,5 @@ def run(str name, shape, *arguments, i64 cost=4):
     cdef i64 threads = call.columns * (call.team_size if loop.by_teams else call.rows)
     if threads:
         submit(device, work(device, name), &call, sizeof(call), Grid(ceil_div(threads, THREADS), 1, THREADS, 0))
+        for output in outputs:
+            output.write_back()

@@ -54,3 +54,6 @@ cdef class Buffer:
     cdef void* pointer(self) except NULL
     cpdef refresh(self)
     cpdef write_back(self)
+
+
+cdef Buffer floats_in(Device device, Memory memory, size_t offset, long long count)

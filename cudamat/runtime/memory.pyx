@@ -178,13 +178,10 @@ cdef class Device:
 
     cdef Buffer floats(self, long long count):
         """Returns `empty((count,), FLOAT32)` several times as fast, without checking `count`."""
-        cdef Buffer buffer = Buffer.__new__(Buffer)
-        buffer.device, buffer.shape, buffer.dtype, buffer.memory = self, (count,), FLOAT32, Memory.__new__(Memory)
-        buffer.pitch = buffer.length = count
-        buffer.nbytes = buffer.memory.nbytes = count * sizeof(float)
-        buffer.memory.pool = self.pool
-        buffer.memory.allocate()
-        return buffer
+        cdef Memory memory = Memory.__new__(Memory)
+        memory.pool, memory.nbytes = self.pool, count * sizeof(float)
+        memory.allocate()
+        return floats_in(self, memory, 0, count)
 
     def zeros(self, shape, dtype, pitch=None):
         buffer = self.empty(shape, dtype, pitch)
@@ -195,6 +192,15 @@ cdef class Device:
         buffer = self.empty(np.shape(values), dtype, pitch)
         buffer.upload(values)
         return buffer
+
+
+cdef Buffer floats_in(Device device, Memory memory, size_t offset, long long count):
+    """Returns a flat buffer of floats in the memory, without checking that they fit."""
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    buffer.device, buffer.shape, buffer.dtype, buffer.memory, buffer.offset = device, (count,), FLOAT32, memory, offset
+    buffer.pitch = buffer.length = count
+    buffer.nbytes = count * sizeof(float)
+    return buffer
 
 
 cdef class Buffer:
@@ -245,6 +251,8 @@ cdef class Buffer:
 
     def lend(self):
         """Returns the address, for another library that may use it on any stream."""
+        if self.memory.origin is not None:
+            raise BufferError("This slice is not contiguous, so its memory cannot be shared. Share its copy() instead.")
         self.memory.is_lent = True
         self.device.flush()
         return self.address
@@ -268,6 +276,7 @@ cdef class Buffer:
     def download(self):
         """Waits for the work queued so far and returns a copy, without the padding."""
         stored = np.empty((*self.shape[:-1], self.pitch), self.dtype.storage)
+        self.refresh()
         if self.nbytes:
             self.device.copy_out(stored, self.address)
         return self.dtype.decode(stored[..., :self.shape[-1]])

@@ -9,6 +9,7 @@ import pytest
 from matrices import pair
 
 import cudamat as cm
+from cudamat import cudamat_conv_gemm
 from cudamat.matrix.array_like import protocols, ufuncs
 
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.1, 0.5, 2.5, -3.5, 7, 1e-30, -3e38, 88], np.float32)
@@ -123,34 +124,92 @@ def test_random_indices_read_and_write(seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_writes_to_a_slice_reach_its_matrix(seed):
+def test_slices_and_their_matrix_see_each_others_writes(seed):
     rng = np.random.default_rng(seed)
-    for _ in range(60):
+    for _ in range(40):
         x = rng.standard_normal((6, 5)).astype(np.float32)
-        part, view = m, _ = cm.array(x), x
-        for _ in range(rng.integers(1, 4)):
+        pairs = [(cm.array(x), x)]
+        for _ in range(6):
+            part, view = pairs[rng.integers(len(pairs))]
             key = tuple(slice(rng.integers(size // 2 + 1), None, rng.choice([1, 1, -1, 2])) for size in view.shape)
-            part, view = (part[key].T, view[key].T) if rng.random() < 0.3 else (part[key], view[key])
-        for own in (part, view):
-            own += 1
-            own[0] = own[-1]
-            own[own > 1] = 5
-            np.multiply(own, own[:, :1], out=own)
-        assert_same(part, view, 0)
-        assert_same(m, x, 0)
+            pairs.append((part[key].T, view[key].T) if rng.random() < 0.3 else (part[key], view[key]))
+            for own in pairs[rng.integers(len(pairs))]:
+                own += 1
+                own[:] -= own[::-1]
+                own[0] = own[-1]
+                own[own > 1] = 0.5
+                own[:, ::2] /= 2
+                np.maximum(own, own[:, :1], out=own)
+        for part, view in pairs:
+            assert_same(part, view, 0)
 
 
-def test_a_slice_keeps_what_its_matrix_and_its_own_methods_changed():
-    m = cm.ones((3, 2))
-    row = m[0]
-    m *= 2
-    row.mult(10)
-    row += 1
-    assert m.tolist() == [[3, 3], [2, 2], [2, 2]] and row.tolist() == [11, 11]
-    copy = m[[0, 1]]
-    copy[0] = 9
-    m[:, 1].assign(4)
-    assert m.tolist() == [[3, 4], [2, 4], [2, 4]]
+def test_rows_are_views_and_lists_are_copies():
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    results = []
+    for own in (cm.array(x), x):
+        first, rest, copy = own[0], own[1:3], own[[0, 1]]
+        own += 100
+        rest[:] += 1
+        copy[0] = 9
+        for row in own:
+            row *= 2
+        last = own[2]
+        own[2] = own[1]
+        results.append([part.tolist() for part in (own, first, rest, copy, last)])
+    assert results[0] == results[1]
+
+
+def with_maps(function, *settings):
+    return lambda a, b, out: function(*(own.set_shape4d((4, 2, 2, 1)) for own in (a, out)), *settings)
+
+
+def convolve(a, b, out):
+    operands = a.set_shape4d((4, 1, 1, 4)), b.set_shape4d((4, 1, 1, 4)), out.set_shape4d((4, 1, 1, 4))
+    cudamat_conv_gemm.convUp(*operands, cm.GetConvDesc(4, 4, 1, 1, 1, 1, 0, 0), 0.5)
+
+
+CUDAMAT_CALLS = {
+    "in place": lambda a, b, out: out.mult(2).add(a).add_col_vec(b.slice(1, 2)),
+    "target": lambda a, b, out: a.mult(b, out, 0.5),
+    "part of a view": lambda a, b, out: out.slice(1, 3).assign(a.slice(0, 2)).write_value(0, 0, b.read_value(1, 1)),
+    "reshaped": lambda a, b, out: out.reshape((2, 8))[:1].add(a.reshape((2, 8))[1:]),
+    "matmul": lambda a, b, out: out.add_dot(a, b.T),
+    "reduction": lambda a, b, out: out.slice(0, 1).add_sums(a, 1).add(cm.vdot(a, b) + b.sum()),
+    "blocks": lambda a, b, out: a.transpose(out).set_row_slice(0, 2, b.get_row_slice(1, 3)),
+    "routine": lambda a, b, out: cm.softmax(a, out),
+    "transfers": lambda a, b, out: out.overwrite(a.asarray() + np.asarray(b.copy())),
+    "normalization": with_maps(cudamat_conv_gemm.ResponseNormCrossMap, 3, 0.1, 0.75, False),
+    "convolution": convolve,
+}
+
+
+@pytest.mark.parametrize("name", CUDAMAT_CALLS)
+def test_cudamats_own_calls_read_and_write_through_slices(rng, name):
+    m, x = pair(rng, (13, 4))
+    keys = np.s_[:4], np.s_[4:12:2], np.s_[11:3:-2]
+    views = [m[key] for key in keys]
+    m += 1
+    x += 1
+    copies = [cm.array(x[key]) for key in keys]
+    for operands in (views, copies):
+        CUDAMAT_CALLS[name](*operands)
+    assert not np.allclose(result := np.asarray(copies[2]).reshape((4, 4), order="F"), x[keys[2]])
+    x[keys[2]] = result
+    assert_same(m, x)
+
+
+def test_a_slice_that_is_not_contiguous_cannot_be_shared():
+    with pytest.raises(BufferError, match="copy"):
+        cm.ones((3, 3))[:2].__dlpack__()
+
+
+@pytest.mark.parametrize("shape", [(1, 70), (70, 2), (5, 32), (33, 100)])
+@pytest.mark.parametrize("threshold", [-9, 0, 2, 9])
+def test_a_mask_reads_row_by_row(rng, shape, threshold):
+    m, x = pair(rng, shape)
+    assert_same(m[m > threshold], x[x > threshold])
+    assert_same(m[1:][m[1:] > threshold], x[1:][x[1:] > threshold])
 
 
 def test_masks_and_matrices_as_indices(rng):

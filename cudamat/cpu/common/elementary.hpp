@@ -63,13 +63,17 @@ struct Elementary : VectorMath {
     return smaller(larger(y * (e + s * p), power_range[0]), power_range[1]);
   }
 
-  // It needs t = log2_of_power(x, y), |y| < MAX_POWER, and either a normal and finite x, or x = 0 and y > 0. It works
-  // in float64, so that a result such as 3^4 is exact.
-  static float pow(float x, float y, double t) {
+  // Returns 2^t for a t from `log2_of_power`. It works in float64, so that a result such as 3^4 is exact.
+  static float power_from_log2(double t) {
     const double shifted = t + ROUNDER_64, r = t - (shifted - ROUNDER_64);
     const double series = polynomial(r, 1.0, 0.693147202856, 0.2402264791372, 0.05550332469865, 0.009618437345364,
                                      0.00133988747846, 0.000153533655167);
-    const float power = as<double>(as<u64>(series) + (as<u64>(shifted) << 52)), magnitude = x == 0 ? 0 : power;
+    return as<double>(as<u64>(series) + (as<u64>(shifted) << 52));
+  }
+
+  // It needs t = log2_of_power(x, y), |y| < MAX_POWER, and either a normal and finite x, or x = 0 and y > 0.
+  static float pow(float x, float y, double t) {
+    const float power = power_from_log2(t), magnitude = x == 0 ? 0 : power;
     const float rounded = y + ROUNDER;
     const float with_sign = as<float>(as<u32>(magnitude) | (as<u32>(x) & as<u32>(rounded) << 31));
     return rounded - ROUNDER == y ? with_sign : x < 0 ? NAN : magnitude;

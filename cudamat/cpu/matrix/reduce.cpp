@@ -7,6 +7,16 @@
 
 namespace {
 
+// Replaces the best value so far, and its index, if a later value is better.
+template <class Result, bool WANTS_INDEX, class Index>
+inline void challenge(float& best, Index& index, float value, Index at) {
+  const float old = best;
+  bool wins = Result::IS_LARGEST ? value > old : value < old;
+  if (Result::KEEPS_NAN) wins |= (value != value) & (!WANTS_INDEX | (old == old));
+  best = wins ? value : old;
+  if (WANTS_INDEX) index = wins ? at : index;
+}
+
 // Finds the first block that holds the extreme, and searches that block only if the position matters.
 template <int LANES, class Result> inline Result extreme_of_line(const float* x, i64 length, bool wants_index) {
   constexpr i64 BLOCK = 64 * LANES;
@@ -23,8 +33,32 @@ template <int LANES, class Result> inline Result extreme_of_line(const float* x,
   return {x[at], at};
 }
 
+// Finds the extremes of lines that are shorter than a vector, without branches on the values.
+template <class Result> inline void compare_short_runs(const Reduction op, i64 first, i64 last) {
+  constexpr int AT_ONCE = 256;
+  float best[AT_ONCE];
+  int indices[AT_ONCE];
+  for (i64 start = first; start < last; start += AT_ONCE) {
+    const int width = smaller<i64>(AT_ONCE, last - start);
+    std::fill_n(best, width, Result::IS_LARGEST ? -INFINITY : INFINITY), std::fill_n(indices, width, 0);
+    for (int i = 0; i < op.length; ++i) {
+#pragma omp simd
+      for (int j = 0; j < width; ++j)
+        challenge<Result, true>(best[j], indices[j], op.x[(start + j) * op.across + i], i);
+    }
+    for (int j = 0; j < width; ++j) {
+      Result result;
+      result.take(best[j], indices[j]);
+      result.finish(op, start + j);
+    }
+  }
+}
+
 // Reduces lines whose elements are consecutive.
 template <int LANES, class Result> inline void reduce_runs(const Reduction& op, i64 first, i64 last) {
+  if constexpr (!Result::IS_SUM) {
+    if (op.length > 0 && op.length < 8) return compare_short_runs<Result>(op, first, last);
+  }
   for (i64 j = first; j < last; ++j) {
     const i64 start = j * op.across;
     if constexpr (Result::IS_SUM)
@@ -61,13 +95,8 @@ template <class Result, bool WANTS_INDEX> inline void compare_side_by_side(const
   alignas(64) i64 indices[WIDTH];
   std::fill_n(best, width, Result::IS_LARGEST ? -INFINITY : INFINITY);
   if (WANTS_INDEX) std::fill_n(indices, width, 0);
-  sweep(width, op.length, [&](i64 j, i64 i) {
-    const float value = op.x[start + j + i * op.along], old = best[j];
-    bool wins = Result::IS_LARGEST ? value > old : value < old;
-    if (Result::KEEPS_NAN) wins |= (value != value) & (!WANTS_INDEX | (old == old));
-    best[j] = wins ? value : old;
-    if (WANTS_INDEX) indices[j] = wins ? i : indices[j];
-  });
+  sweep(width, op.length,
+        [&](i64 j, i64 i) { challenge<Result, WANTS_INDEX>(best[j], indices[j], op.x[start + j + i * op.along], i); });
   for (i64 j = 0; j < width; ++j) {
     Result result;
     if (op.length) result.take(best[j], WANTS_INDEX ? indices[j] : 0);

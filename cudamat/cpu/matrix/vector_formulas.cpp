@@ -55,6 +55,9 @@ template <int FORMULA> inline Attempt attempt(float x, float v, float a, const d
   }
 }
 
+// Returns whether every attempt at the formula is valid.
+constexpr bool takes_any(int formula) { return formula == EXP || formula == SIGMOID || formula == TANH; }
+
 // One loop over whole blocks computes all elements, the last few in a padded copy. Separate code for those could round
 // differently, and then results would depend on where the threads' ranges end.
 template <int FORMULA> inline void apply_in_chunks(const ElementRun run) {
@@ -74,14 +77,24 @@ template <int FORMULA> inline void apply_in_chunks(const ElementRun run) {
     }
     const i64 padded = ceil_div<i64>(count, BLOCK) * BLOCK;
     if constexpr (FORMULA == POWER) {
+      int any_is_unusual = count < BLOCK;
+#pragma omp simd reduction(| : any_is_unusual)
+      for (i64 i = 0; i < padded; ++i) {
+        logs[i] = Math::log2_of_power(x[i], v[i]);
+        any_is_unusual |= !(is_positive_normal(x[i]) & (fabsf(v[i]) < Math::MAX_POWER));
+      }
+      if (!any_is_unusual) {  // These results are the same as those below, without the work on signs and zeros.
 #pragma omp simd
-      for (i64 i = 0; i < padded; ++i) logs[i] = Math::log2_of_power(x[i], v[i]);
+        for (i64 i = 0; i < count; ++i) out[i] = Math::power_from_log2(logs[i]);
+        continue;
+      }
     }
     // GCC does not vectorize a loop that declares a struct in its own body.
     const auto compute = [&](i64 i) {
-      const Attempt result = attempt<FORMULA>(saved_x[i] = x[i], saved_v[i] = v[i], run.coefficients.a, logs[i]);
+      const Attempt result = attempt<FORMULA>(x[i], v[i], run.coefficients.a, logs[i]);
+      if (!takes_any(FORMULA)) saved_x[i] = x[i], saved_v[i] = v[i], is_invalid[i] = !result.is_valid;
       out[i] = result.value;
-      return is_invalid[i] = !result.is_valid;
+      return !result.is_valid;
     };
     int any_is_invalid = 0;
 #pragma omp simd reduction(| : any_is_invalid)
@@ -102,11 +115,8 @@ bool try_simple_power(const ElementRun& run) {
     return true;
   };
   if (run.scalar == 1) return apply([](float x) { return x; });
-  if (run.scalar == 2) return apply([](float x) { return x * x; });
   if (run.scalar == 3) return apply([](double x) { return float(x * x * x); });
   if (run.scalar == -1) return apply([](float x) { return 1 / x; });
-  // Unlike sqrt, pow gives infinity for -infinity, and 0 for -0.
-  if (run.scalar == 0.5f) return apply([](float x) { return fabsf(x < -MAX_FLOAT ? x : sqrtf(x)); });
   return false;
 }
 

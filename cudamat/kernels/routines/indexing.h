@@ -97,6 +97,41 @@ inline void scatter_strided(Cell cell, const float* values, float number, float*
 }
 ROUTINE(scatter_strided);
 
+// Each of these updates a slice in place, with `values` or else with `number`.
+#define UPDATE_STRIDED(name, assignment)                                                      \
+  inline void name(Cell cell, const float* values, float number, float* x, Strides strides) { \
+    x[strides.of(cell, nullptr, nullptr)] assignment values ? values[cell.at] : number;       \
+  }                                                                                           \
+  ROUTINE(name)
+
+UPDATE_STRIDED(add_strided, +=);
+UPDATE_STRIDED(subtract_strided, -=);
+UPDATE_STRIDED(multiply_strided, *=);
+UPDATE_STRIDED(divide_strided, /=);
+
+// A cell of the next two routines is a run of at most `length` columns within a row. The runs cover the matrix.
+struct Runs {
+  i64 rows, columns, length;
+};
+
+inline void count_masked(Cell cell, const float* mask, float* counts, Runs runs) {
+  int count = 0;
+  for (i64 j = cell.column * runs.length; j < smaller((cell.column + 1) * runs.length, runs.columns); ++j)
+    count += mask[cell.row + j * runs.rows] != 0;
+  counts[cell.row * ceil_div(runs.columns, runs.length) + cell.column] = count;
+}
+ROUTINE(count_masked);
+
+// `bounds` is the running sum of the counts, from 0 on. An element that is not chosen is overwritten by the next one.
+inline void gather_masked(Cell cell, const float* mask, const float* x, const i64* bounds, float* out, Runs runs) {
+  const i64 run = cell.row * ceil_div(runs.columns, runs.length) + cell.column, end = bounds[run + 1];
+  for (i64 next = bounds[run], at = cell.row + cell.column * runs.length * runs.rows; next < end; at += runs.rows) {
+    out[next] = x[at];
+    next += mask[at] != 0;
+  }
+}
+ROUTINE(gather_masked);
+
 inline void choose(Cell cell, Reusable condition, Reusable yes, Reusable no, float* out) {
   out[cell.at] = condition[cell.at] != 0 ? yes[cell.at] : no[cell.at];
 }

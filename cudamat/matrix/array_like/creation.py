@@ -33,7 +33,10 @@ def array(values: Any, dtype: Any = None) -> CUDAMatrix:
     require_float32(dtype)
     if isinstance(values, list | tuple) and values and all(map(is_vector, values)):
         return vstack(values)
-    return as_matrices(values)[0].copy() if isinstance(values, MATRICES) else uploaded(values, storage.use_device())
+    if not isinstance(values, MATRICES):
+        return uploaded(values, storage.use_device())
+    (matrix,) = as_matrices(values)
+    return matrix.copy() if matrix is values or 1 in matrix.shape else matrix  # Any other `T` has just been copied.
 
 
 def asarray(values: Any, dtype: Any = None) -> CUDAMatrix:

@@ -40,7 +40,7 @@ def _binary(name: str) -> Operator:
 def _all_forms(name: str) -> tuple[Operator, Operator, Operator]:
     """Returns an operator, its reflected form and its in-place form."""
     reflected = _operator(lambda x, y: ufuncs.compute(name, y, x))
-    return _binary(name), reflected, _operator(lambda x, y: ufuncs.update(name, x, y))
+    return _binary(name), reflected, _operator(lambda x, y: ufuncs.compute(name, x, y, out=x))
 
 
 def _unary(name: str) -> Callable[[Any], CUDAMatrix]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
+import threading
+import weakref
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,146 +16,156 @@ from cudamat.matrix.array_like.conversion import (
     MATRICES,
     Value,
     aligned,
-    apply_formula,
     as_values,
     broadcast_shape,
     downloaded,
     expanded,
     is_vector,
     marked,
+    oriented,
     stored,
 )
-from cudamat.matrix.operands import Shape, blank, buffer_of, refuse_transposed, run, view_of
-from cudamat.matrix.storage import Storage, Transposition
+from cudamat.matrix.operands import Shape, blank, buffer_of, count_of, run, view_of
+from cudamat.matrix.slices import Slice, slice_of
+from cudamat.matrix.storage import Storage
 from cudamat.runtime.dtypes import INT64
+from cudamat.runtime.memory import Buffer
 from cudamat.runtime.work import refuse_while_recording
 
 if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
 
-Index = int | range | np.ndarray
+Index = int | slice | np.ndarray
+MASK_RUN = 32  # One thread takes this many elements of a mask.
+
+
+class _Taken(threading.local):
+    rows: tuple[Any, Any] = None, None  # These refer weakly to the last two views that a lone integer selected.
+
+
+_taken = _Taken()
 
 
 class _FloatIndices(np.ndarray):
     """Holds the whole numbers of a matrix that serves as an index."""
 
 
-class Selection(NamedTuple):
-    """Locates elements of a matrix. Cell (i, j) is its element `first + i * down + j * across`, in Fortran order.
+class _Listed(NamedTuple):
+    """Locates elements of `source` as a `Slice` does, except that a list replaces the positions along its axis.
 
-    A list of `rows` or `columns` replaces i or j. With `is_paired`, the rows list every cell's element.
+    The routines run over `cells`. That is the shape, or a column if two lists are paired.
     """
 
-    matrix: CUDAMatrix
+    source: Buffer
     shape: Shape
-    first: int
-    down: int
-    across: int
-    rows: np.ndarray | None = None
-    columns: np.ndarray | None = None
-    is_paired: bool = False
+    cells: Shape
+    strides: tuple[int, int, int]
+    lists: tuple[np.ndarray | None, ...]
 
-    @property
-    def is_basic(self) -> bool:
-        """Returns whether NumPy would give a view."""
-        return self.rows is None and self.columns is None
-
-    def transposed(self) -> Selection:
-        return Selection(self.matrix, self.shape[::-1], self.first, self.across, self.down)
-
-    def part(self, rows: Index, columns: Index) -> Selection:
-        """Returns a part of a basic selection."""
+    @classmethod
+    def of(cls, whole: Slice, rows: Index, columns: Index) -> _Listed:
+        refuse_while_recording(whole.source.device, "index with a list")
         if isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray):
-            cells = np.atleast_2d(self.first + rows * self.down + columns * self.across)
-            return Selection(self.matrix, cells.shape, 0, 1, 0, cells.ravel("F"), is_paired=True)
-        axes = [range(own, own + 1) if isinstance(own, int) else own for own in (rows, columns)]
-        (top, step_down), (left, step_across) = (
-            (own.start, own.step) if isinstance(own, range) else (0, 1) for own in axes
-        )
-        lists = [own if isinstance(own, np.ndarray) else None for own in axes]
-        shape = len(axes[0]), len(axes[1])
-        first = self.first + top * self.down + left * self.across if all(shape) else 0
-        return Selection(self.matrix, shape, first, self.down * step_down, self.across * step_across, *lists)  # type: ignore[arg-type]
+            first, down, across = whole.strides
+            cells = np.atleast_2d(first + rows * down + columns * across)
+            return cls(whole.source, cells.shape, (cells.size, 1), (0, 1, 0), (cells.ravel("F"), None))
+        part = _basic_part(whole, *(slice(None) if isinstance(own, np.ndarray) else own for own in (rows, columns)))
+        lists = tuple(own if isinstance(own, np.ndarray) else None for own in (rows, columns))
+        height, width = (size if own is None else len(own) for own, size in zip(lists, part.shape, strict=True))
+        return cls(whole.source, (height, width), (height, width), part.strides, lists)
 
-    @property
-    def is_contiguous(self) -> bool:
-        rows, columns = self.shape
-        return self.is_basic and (rows < 2 or self.down == 1) and (columns < 2 or self.across == rows)
-
-    def read(self) -> CUDAMatrix:
-        """Returns a view if the elements are contiguous, and otherwise a copy."""
-        if self.is_contiguous:
-            return view_of(self.matrix, self.shape, self.first)
-        out = blank(self.matrix, self.shape)
-        run("gather_strided", self._cells, self.matrix, out, *self._location(self.rows, self.columns))
+    def read(self, like: CUDAMatrix) -> CUDAMatrix:
+        out = blank(like, self.shape)
+        run("gather_strided", self.cells, self.source, out, self.strides, *map(self._uploaded, self.lists))
         return out
 
     def write(self, value: Value) -> None:
-        """Assigns a value that broadcasts to the shape. Of an index that is repeated, the last counts."""
-        if not isinstance(value, float) and 1 in self.shape and value.shape == self.shape[::-1]:
-            value = view_of(value, self.shape)  # NumPy's vectors have no orientation.
-        (value,) = aligned([value], self.shape)
-        broadcast_shape(value, out=self.shape)
-        if self.is_contiguous:
-            apply_formula("assign", view := self.read(), value, view)
-            return
-        values = (None, value) if isinstance(value, float) else (expanded(value, self.shape, self.matrix), 0)
-        lists = [None if own is None else _without_repeats(own) for own in (self.rows, self.columns)]
-        run("scatter_strided", self._cells, *values, self.matrix, *self._location(*lists))
+        """Assigns a number, or a matrix of the shape. Of an index that is repeated, the last counts."""
+        values = (None, value) if isinstance(value, float) else (value, 0)
+        lists = [None if own is None else self._uploaded(_without_repeats(own)) for own in self.lists]
+        run("scatter_strided", self.cells, *values, self.source, self.strides, *lists)
 
-    @property
-    def _cells(self) -> Shape:
-        return (math.prod(self.shape), 1) if self.is_paired else self.shape
-
-    def _location(self, *lists: np.ndarray | None) -> list[Any]:
-        device = buffer_of(self.matrix).device
-        if not self.is_basic:
-            refuse_while_recording(device, "index with a list")
-        uploaded = [None if own is None else device.array(own, INT64) for own in lists]
-        return [(self.first, self.down, self.across), *uploaded]
-
-
-def selections_of(x: Any) -> list[Selection]:
-    """Returns where a write to a matrix or its `T` goes: to its own elements, then to any that they are a slice of."""
-    if isinstance(x, Transposition):
-        return [own.transposed() for own in selections_of(x.T)]
-    refuse_transposed(x)
-    whole = Selection(view_of(x, x.shape), x.shape, 0, 1, x.shape[0])
-    return [whole, x._origin] if x._origin and x._origin.shape == x.shape else [whole]
+    def _uploaded(self, indices: np.ndarray | None) -> Buffer | None:
+        return None if indices is None else self.source.device.array(indices, INT64)
 
 
 def get_item(x: Any, key: Any) -> CUDAMatrix | float:
     if is_vector(x) and (axis := _new_axis(key)) is not None:
-        whole = get_item(x if x.shape[axis] == 1 else x.T, np.s_[:, :])
-        assert not isinstance(whole, float)
-        return whole
-    indices = _indices(key, x)
-    own, *origins = (whole.part(*indices) for whole in selections_of(x))
-    result = own.read()
-    axes = [index.ndim if isinstance(index, np.ndarray) else int(isinstance(index, range)) for index in indices]
-    if not any(axes):
-        return np.float64(result.read_value(0, 0))
-    if is_view := own.is_contiguous and not isinstance(key, Integral):
-        result.sliceof = getattr(stored(x), "sliceof", stored(x))
-    elif own.is_contiguous:  # A shuffle exchanges x[i] and x[j], which must not be views then.
-        result = result.copy()
-    if own.is_basic:
-        result._origin = origins[0] if origins else None if is_view else own
-    return marked(result, (max(axes) if own.is_paired else sum(axes)) == 1, stored(x)._is_mask)
+        return slice_of(x if x.shape[axis] == 1 else x.T).part(slice(None), slice(None)).view(stored(x))
+    if _is_whole_mask(key, x) and (x._is_vector or not (key._is_vector or x.shape[1] == 1)):  # Others select rows.
+        return marked(_masked(x, key), True, x._is_mask)
+    rows, columns = indices = _indices(key, x)
+    axes = [index.ndim if isinstance(index, np.ndarray) else int(isinstance(index, slice)) for index in indices]
+    if isinstance(rows, np.ndarray) or isinstance(columns, np.ndarray):
+        is_paired = isinstance(rows, np.ndarray) and isinstance(columns, np.ndarray)
+        result = _Listed.of(slice_of(x), rows, columns).read(stored(x))
+        return marked(result, (max(axes) if is_paired else sum(axes)) == 1, stored(x)._is_mask)
+    is_row = isinstance(key, Integral) and any(axes)
+    result = _basic_part(slice_of(x), rows, columns).view(stored(x), is_row)
+    if is_row:
+        _taken.rows = _taken.rows[1], weakref.ref(result)
+    return marked(result, sum(axes) == 1, result._is_mask) if any(axes) else np.float64(result.read_value(0, 0))
 
 
 def set_item(x: Any, key: Any, operand: Any) -> None:
-    wholes = selections_of(x)
-    _, value = as_values(wholes[0].matrix, operand)
-    is_whole_mask = isinstance(key, Storage) and key._is_mask and not key._transposed and key.shape == x.shape
-    # This case needs no download.
-    if is_whole_mask and isinstance(value, float) and isinstance(x, Storage) and not wholes[1:]:
+    _, value = as_values(stored(x), operand)
+    if _is_whole_mask(key, x) and isinstance(value, float):  # This case needs no download.
         run("choose", x.shape, key, expanded(value, x.shape, key), x, x)
         return
-    indices = _indices(key, x)
-    value = value.copy() if wholes[1:] and not isinstance(value, float) else value  # The first write may change it.
-    for whole in wholes:
-        whole.part(*indices).write(value)
+    rows, columns = _indices(key, x)
+    if isinstance(rows, np.ndarray) or isinstance(columns, np.ndarray):
+        listed = _Listed.of(slice_of(x), rows, columns)
+        listed.write(_fitted(value, listed.shape))
+        return
+    part = _basic_part(slice_of(x), rows, columns)
+    if isinstance(key, Integral):
+        _detach_swapped_row(part, value)
+    part.assign(_fitted(value, part.shape))
+
+
+def _detach_swapped_row(part: Slice, value: Value) -> None:
+    """Lets `x[i], x[j] = x[j], x[i]` exchange two rows, because `np.random.shuffle` does that to a matrix.
+
+    If the last row that was taken is about to be overwritten by the one before it, the last becomes a copy.
+    """
+    earlier, last = (reference and reference() for reference in _taken.rows)
+    if value is earlier and part.coincides(last) and not part.coincides(value):
+        mirror = buffer_of(last)
+        mirror.refresh()
+        mirror.memory.origin = None
+
+
+def _basic_part(whole: Slice, *indices: int | slice) -> Slice:
+    return whole.part(*(slice(own, own + 1) if isinstance(own, int) else own for own in indices))
+
+
+def _fitted(value: Value, shape: Shape) -> Value:
+    """Broadcasts a matrix to the shape."""
+    if isinstance(value, float):
+        return value
+    if 1 in shape and value.shape == shape[::-1]:
+        return view_of(value, shape)  # NumPy's vectors have no orientation.
+    (turned,) = aligned([value], shape)
+    return expanded(turned, broadcast_shape(turned, out=shape), value)
+
+
+def _is_whole_mask(key: Any, x: Any) -> bool:
+    is_plain = isinstance(key, Storage) and isinstance(x, Storage) and not (key._transposed or x._transposed)
+    return is_plain and key._is_mask and key.shape == x.shape
+
+
+def _masked(x: CUDAMatrix, mask: CUDAMatrix) -> CUDAMatrix:
+    """Returns a row of the elements where the mask holds, row by row. The host sees only counts of them."""
+    device = buffer_of(x).device
+    refuse_while_recording(device, "read through a mask")
+    rows, columns = (1, count_of(x)) if 1 in x.shape else x.shape
+    cells, runs = (rows, -(-columns // MASK_RUN)), (rows, columns, MASK_RUN)
+    run("count_masked", cells, mask, counts := blank(x, cells), runs, cost=MASK_RUN)
+    bounds = np.zeros(count_of(counts) + 1, np.int64)
+    np.cumsum(buffer_of(counts).download().astype(np.int64), out=bounds[1:])
+    out = blank(x, (1, int(bounds[-1])))
+    run("gather_masked", cells, mask, x, device.array(bounds, INT64), out, runs, cost=MASK_RUN)
+    return oriented(out, x.shape[1] == 1)
 
 
 def _new_axis(key: Any) -> int | None:
@@ -176,7 +188,7 @@ def _indices(key: Any, x: Any) -> tuple[Index, Index]:
         return (index, 0) if shape[1] == 1 else (0, index)
     if isinstance(mask := parts[0] if len(parts) == 1 else None, np.ndarray) and mask.dtype == bool and mask.ndim == 2:
         if mask.shape == (shape[0], 1):
-            return np.flatnonzero(mask), range(shape[1])
+            return np.flatnonzero(mask), slice(None)
         if mask.shape != shape:
             raise IndexError(f"A mask of shape {mask.shape} does not fit a matrix of shape {shape}.")
         return tuple(np.nonzero(mask))  # type: ignore[return-value]
@@ -217,7 +229,7 @@ def _on_host(part: Any) -> Any:
 
 def _index(part: Any, size: int, axis: int) -> Index:
     if isinstance(part, slice):
-        return range(*part.indices(size))
+        return part
     indices = np.asarray(part)
     if isinstance(part, _FloatIndices):
         if indices.size == size > 1 and (indices == (indices != 0)).all():

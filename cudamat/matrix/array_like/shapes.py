@@ -58,7 +58,7 @@ def operator_matmul(a: Any, b: Any) -> Any:
 
 
 def outer(a: Any, b: Any) -> CUDAMatrix:
-    left, right = map(ravel, as_matrices(a, b))
+    left, right = map(_as_row, as_matrices(a, b))
     return marked(transposed(left), False) * marked(right, False)
 
 
@@ -86,7 +86,7 @@ def ravel(a: Any, order: str = "C") -> CUDAMatrix:
 def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> CUDAMatrix:
     parts = as_matrices(*arrays)
     if is_flat := axis is None or all(map(is_vector, parts)):
-        parts, axis = [*map(ravel, parts)], 1
+        parts, axis = [*map(_as_row, parts)], 1
     axis = plain_axis(axis) or 0
     if len({part.shape[1 - axis] for part in parts}) > 1:
         raise shape_error(f"Cannot join {' and '.join(str(part.shape) for part in parts)} along axis {axis}.")
@@ -100,8 +100,13 @@ def concatenate(arrays: Sequence[Any], /, axis: int | None = 0) -> CUDAMatrix:
 
 def vstack(tup: Sequence[Any]) -> CUDAMatrix:
     parts = as_matrices(*tup)
-    return concatenate([marked(ravel(own), False, own._is_mask) if own._is_vector else own for own in parts], 0)
+    return concatenate([marked(_as_row(own), False, own._is_mask) if own._is_vector else own for own in parts], 0)
 
 
 def hstack(tup: Sequence[Any]) -> CUDAMatrix:
     return concatenate(tup, 1)
+
+
+def _as_row(x: CUDAMatrix) -> CUDAMatrix:
+    """Works like `ravel`, but returns a view of a row or a column."""
+    return marked(view_of(x, (1, count_of(x))), True, x._is_mask) if 1 in x.shape else ravel(x)

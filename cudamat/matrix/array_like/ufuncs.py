@@ -17,9 +17,9 @@ from cudamat.matrix.array_like.conversion import (
     marked,
     stored,
 )
-from cudamat.matrix.array_like.selection import selections_of
 from cudamat.matrix.functions import FORMULAS
 from cudamat.matrix.operands import blank, run
+from cudamat.matrix.slices import slice_of
 from cudamat.matrix.storage import Storage
 
 if TYPE_CHECKING:
@@ -54,26 +54,10 @@ NAMES = {*FORMULAS, *REWRITES}
 def compute(name: str, *operands: Any, out: Any = None) -> CUDAMatrix:
     """Returns one of `NAMES` of the operands, in a new matrix or in `out`, which is a matrix or its `T`."""
     values = as_values(*operands) if out is None else as_values(stored(out), *operands)[1:]
-    if out is None or (isinstance(out, Storage) and not out._origin):
+    if out is None or isinstance(out, Storage):
         return _formula(name, values, out)  # type: ignore[arg-type]
-    wholes = selections_of(out)
-    result = _formula(name, values, marked(blank(wholes[0].matrix, out.shape), is_vector(out)))
-    for whole in wholes:
-        whole.write(result)
+    slice_of(out).assign(_formula(name, values, marked(blank(out.T, out.shape), is_vector(out))))
     return out
-
-
-def update(name: str, x: Any, operand: Any) -> Any:
-    """Runs an in-place operator. A slice and the matrix that it is from are each updated from their own values."""
-    own, *origins = selections_of(x)
-    _, value = as_values(own.matrix, operand)
-    if isinstance(x, Storage) and not origins:
-        return _formula(name, [x, value], x)  # type: ignore[arg-type, list-item]
-    operands = [marked(whole.read(), is_vector(x)) for whole in (own, *origins)]
-    results = [_formula(name, [old, value], marked(blank(old, old.shape), is_vector(x))) for old in operands]
-    for whole, result in zip((own, *origins), results, strict=True):
-        whole.write(result)
-    return x
 
 
 def where(condition: Any, x: Any, y: Any, /) -> CUDAMatrix:
@@ -93,8 +77,6 @@ def _formula(name: str, values: list[Value], out: CUDAMatrix | None) -> CUDAMatr
     values = aligned(values, out)
     like = _first_matrix(values) if out is None else out
     name, x, y = REWRITES[name](*values) if name in REWRITES else (name, values[0], (*values, 0.0)[1])
-    if name == "power" and isinstance(y, float) and y in (2, 0.5):  # These are rounded correctly, as in NumPy.
-        name, y = ("multiply", x) if y == 2 else ("sqrt", y)
     shape = broadcast_shape(x, y, out=None if out is None else out.shape)
     if name in MIRRORED and getattr(x, "shape", None) != shape:
         name, x, y = MIRRORED[name], y, x
