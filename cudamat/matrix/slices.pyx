@@ -78,8 +78,7 @@ cdef class Slice:
         )
 
     cpdef bint try_apply(self, int formula, value) except -1:
-        """Assigns, or does arithmetic in place, in one pass. Returns False unless `value` is a number or of this shape.
-        """
+        """Assigns, or does arithmetic in place, in one pass. Returns False if `value` needs broadcasting."""
         cdef Storage matrix = value if isinstance(value, Storage) else None
         if not (is_real(value) if matrix is None else matrix.shape == self.shape and not matrix._transposed):
             return False
@@ -89,7 +88,7 @@ cdef class Slice:
             binary(formula, self.matrix(False), value, None)
             return True
         if matrix is not None:
-            matrix.expect(matrix_on(self.source, self.shape), self.rows, self.columns)
+            matrix.expect(matrix_on(self.source, self.shape), self.rows, self.columns)  # This checks the device.
         operands = *((None, value) if matrix is None else (matrix._buffer, 0)), self.source, self.strides
         if formula == k.ASSIGN:
             routines.run("scatter_strided", self.shape, *operands, None, None)

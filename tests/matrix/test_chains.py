@@ -58,7 +58,7 @@ def arrays(rng, *shapes):
 
 def run_random_program(seed, shape, pools, flush):
     """Runs the same steps on arrays or on matrices, and returns the variables. Some are overlapping views."""
-    rng, (rows, columns), (wide, column, row) = np.random.default_rng(seed), shape, pools
+    rng, columns, (wide, column, row) = np.random.default_rng(seed), shape[1], pools
     names = [wide[:, start : start + columns] for start in (0, 0, 1, columns + 1)]
     names += [names[0] + 1, names[3] * 2]
 
@@ -210,8 +210,8 @@ def test_fused_ops_round_as_they_do_alone(fusing, device, rng):
     steps = [lambda m, name=name, v=v: apply_formula(name, m, v, m) for name in FORMULAS for v in (0.7, y)]
     steps += [
         *(operator.methodcaller(name, y) for name in dir(x) if name.startswith("apply_") and name.endswith("_deriv")),
-        *map(operator.methodcaller, "apply_sigmoid apply_relu_squash fill_with_rand fill_with_randn".split()),
-        *map(operator.methodcaller, "sample_bernoulli sample_gaussian perturb_energy_for_softmax_sampling".split()),
+        *map(operator.methodcaller, ["apply_sigmoid", "apply_relu_squash", "fill_with_rand", "fill_with_randn"]),
+        *map(operator.methodcaller, ["sample_bernoulli", "sample_gaussian", "perturb_energy_for_softmax_sampling"]),
         *(operator.methodcaller(name, y, 0.3) for name in ("add_mult", "add_mult_sign", "rms_prop")),
         *(lambda m, f=f: f(m, y) for f in (cm.cross_entropy, cm.cross_entropy_bernoulli, cm.correct_preds)),
         *(cm.log_1_plus_exp, cm.gamma, cm.lgamma, lambda m: m.mult(y, m, 0.3), lambda m: m.dropout(0.3, 1, 2)),

@@ -194,7 +194,8 @@ def test_cudamats_own_calls_read_and_write_through_slices(rng, name):
     copies = [cm.array(x[key]) for key in keys]
     for operands in (views, copies):
         CUDAMAT_CALLS[name](*operands)
-    assert not np.allclose(result := np.asarray(copies[2]).reshape((4, 4), order="F"), x[keys[2]])
+    result = np.asarray(copies[2]).reshape((4, 4), order="F")
+    assert not np.allclose(result, x[keys[2]])
     x[keys[2]] = result
     assert_same(m, x)
 

@@ -97,6 +97,7 @@ class ArrayLike:
         return bool(self.item())
 
     def item(self: Any) -> float:
+        """Returns the only element, as a number."""
         if self.shape != (1, 1):
             raise ValueError(f"Only a matrix of shape (1, 1) is a number, and this has shape {self.shape}.")
         return float(self[0, 0])
@@ -110,6 +111,7 @@ class ArrayLike:
         return int(float(self))
 
     def tolist(self: Any) -> list[Any]:
+        """Returns the elements as a list of rows or, for a vector, as one list."""
         return (np.asarray(self).ravel() if is_vector(self) else np.asarray(self)).tolist()
 
     def astype(self, dtype: Any) -> CUDAMatrix:
@@ -119,6 +121,7 @@ class ArrayLike:
         return ufuncs.compute("not_equal", self, 0) if np.dtype(dtype) == bool else ufuncs.compute("positive", self)
 
     def fill(self, value: float) -> None:
+        """Sets every element to the value."""
         self[...] = value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
@@ -144,9 +147,11 @@ class TransposedCUDAMatrix(Transposition, ArrayLike):
         return f"{self.T!r}.T"
 
     def asarray(self) -> np.ndarray:
+        """Returns a new NumPy array of the elements."""
         return np.asarray(self)
 
     def copy(self) -> CUDAMatrix:
+        """Returns the transpose in a new matrix."""
         return creation.array(self)
 
 

@@ -32,38 +32,46 @@ Axis = int | tuple[int, ...] | None
 
 
 def sum(a: Any, axis: Axis = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    """Returns the sum along an axis, or of all elements."""
     require_float32(dtype)
     return _reduce(lambda x, axis: x.sum(axis), a, axis, out, keepdims)
 
 
 def mean(a: Any, axis: Axis = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    """Returns the mean along an axis, or of all elements."""
     require_float32(dtype)
     return _reduce(_mean, a, axis, out, keepdims)
 
 
 def var(a: Any, axis: Axis = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False) -> Any:
+    """Returns the variance along an axis, or of all elements."""
     require_float32(dtype)
     return _reduce(functools.partial(_variance, ddof=ddof), a, axis, out, keepdims)
 
 
 def std(a: Any, axis: Axis = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False) -> Any:
+    """Returns the standard deviation along an axis, or of all elements."""
     require_float32(dtype)
     return _reduce(lambda x, axis: _variance(x, axis, ddof) ** 0.5, a, axis, out, keepdims)
 
 
 def max(a: Any, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
+    """Returns the maximum along an axis, or of all elements. A NaN makes it NaN."""
     return _reduce(functools.partial(_extreme, is_largest=True), a, axis, out, keepdims)
 
 
 def min(a: Any, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
+    """Returns the minimum along an axis, or of all elements. A NaN makes it NaN."""
     return _reduce(functools.partial(_extreme, is_largest=False), a, axis, out, keepdims)
 
 
 def argmax(a: Any, axis: Axis = None, out: Any = None, *, keepdims: bool = False) -> Any:
+    """Returns the index of the first maximum. Without an axis, the elements count row by row."""
     return _position(a, axis, out, keepdims, is_largest=True)
 
 
 def argmin(a: Any, axis: Axis = None, out: Any = None, *, keepdims: bool = False) -> Any:
+    """Returns the index of the first minimum. Without an axis, the elements count row by row."""
     return _position(a, axis, out, keepdims, is_largest=False)
 
 
@@ -73,10 +81,12 @@ def count_nonzero(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
 
 
 def any(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """Returns whether any element is nonzero, along an axis or in all."""
     return count_nonzero(a, axis, keepdims=keepdims) > 0
 
 
 def all(a: Any, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """Returns whether every element is nonzero, along an axis or in all."""
     return count_nonzero(compute("equal", a, 0), axis, keepdims=keepdims) == 0
 
 

@@ -80,6 +80,7 @@ def reshape(a: Any, shape: Any, order: str = "C") -> CUDAMatrix:
 
 
 def ravel(a: Any, order: str = "C") -> CUDAMatrix:
+    """Returns a copy of the elements as a vector."""
     return reshape(a, -1, order)
 
 

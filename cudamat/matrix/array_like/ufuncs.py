@@ -68,6 +68,7 @@ def where(condition: Any, x: Any, y: Any, /) -> CUDAMatrix:
 
 
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    """Limits the elements to a range, in a new matrix or in `out`."""
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     raised = a if low is None else compute("maximum", a, low)
     return compute("minimum", raised, math.inf if high is None else high, out=out)
