@@ -55,5 +55,5 @@ extern "C" int launch(size_t kernel, unsigned blocks, unsigned, unsigned, unsign
   return 0;
 }
 
-// Stands in for cuCtxGetCurrent and cuCtxSetCurrent.
+// Stands in for the functions that switch contexts.
 extern "C" int succeed(void*) { return 0; }
