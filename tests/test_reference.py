@@ -1,4 +1,4 @@
-"""The generated reference pages are current, and leave out no flag or public name."""
+"""The generated reference pages are current, and the references leave out no flag, public name or operator."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ from installed import ROOT
 
 import cudamat
 from convnet.cli.dispatch import COMMANDS, TOOLS, parser_for
+from convnet.formats.onnx.operators.table import OPERATORS
 
 REFERENCE = ROOT / "docs" / "reference"
 
@@ -34,3 +35,8 @@ def test_every_public_name_of_cudamat_is_in_the_reference():
     page = (REFERENCE / "cudamat.md").read_text()
     assert {f"{module.__name__}.{name}" for module in modules for name in module.__all__} <= set(page.split("`"))
     assert {name for name in dir(cudamat.CUDAMatrix) if name[0] != "_"} <= set(re.findall(r"\*\*`(\w+)", page))
+
+
+def test_every_supported_onnx_operator_is_listed():
+    listed = re.findall(r"\w+", " ".join(re.findall(r"^\|([^|]*)", (REFERENCE / "onnx.md").read_text(), re.M)))
+    assert not {name for name in OPERATORS if not name.startswith("fused.")} - set(listed)
