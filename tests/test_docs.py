@@ -10,6 +10,7 @@ from installed import ROOT
 
 DOCS = ROOT / "docs"
 MANUAL = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+EXTRAS = [("hf:", "safetensors"), ("hf:", "huggingface_hub"), ("cd examples/digits", "sklearn")]
 FENCED = re.compile(r"^( *)```.*?^\1```$", re.M | re.S)
 
 
@@ -44,7 +45,9 @@ def run_examples(page):
 @pytest.mark.slow
 @each([page for page in MANUAL if "```" in page.read_text()])
 def test_the_examples_run(page):
-    pytest.importorskip("safetensors")
+    for mention, module in EXTRAS:
+        if mention in page.read_text():
+            pytest.importorskip(module)
     result = run_examples(page)
     assert result.returncode == 0, result.stdout
 

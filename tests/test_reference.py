@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from installed import ROOT
 
 import cudamat
@@ -16,6 +17,7 @@ REFERENCE = ROOT / "docs" / "reference"
 
 
 def test_the_generated_pages_are_current(tmp_path):
+    pytest.importorskip("grpc_tools")
     command = [sys.executable, ROOT / "scripts" / "build_reference.py", "--output", tmp_path]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT), "COLUMNS": "37"}, check=True)
     is_current = {page.name: page.read_text() == (REFERENCE / page.name).read_text() for page in tmp_path.iterdir()}
