@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
+from textwrap import dedent
 from typing import Any
 
 from google.protobuf import descriptor_pb2
@@ -79,7 +80,9 @@ def _signature(thing: Any, is_method: bool) -> str:
 
 
 def _described(thing: Any) -> str:
-    return linked(inspect.cleandoc(thing.__doc__ or ""))
+    """Returns the docstring as Markdown. An indented paragraph is a formula, and is shown as it is."""
+    paragraphs = inspect.cleandoc(thing.__doc__ or "").split("\n\n")
+    return "\n\n".join(f"```text\n{dedent(text)}\n```" if text[:1] == " " else linked(text) for text in paragraphs)
 
 
 def _entries(name: str, thing: Any, level: str) -> Iterator[str]:
