@@ -244,9 +244,10 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
 
 def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
     """Yields the kernels of this script's examples."""
-    launches = convolutions(gpu, FLOAT32, tf32=True) + convolutions(gpu, BFLOAT16, tf32=False, channels=16)
+    half = BFLOAT16 if BFLOAT16 in gpu.chip.tensor_core_dtypes else FLOAT16
+    launches = convolutions(gpu, FLOAT32, tf32=True) + convolutions(gpu, half, tf32=False, channels=16)
     launches += joint_gradients(gpu) + stems(gpu) + augmentations(gpu)
-    for dtype in (FLOAT32, BFLOAT16):
+    for dtype in (FLOAT32, half):
         launches += other_network_ops(gpu, dtype) + batch_norms(gpu, dtype)
         launches += convolutions(gpu, dtype, tf32=False, groups=CHANNELS)
     for dtype, cell in ((FLOAT32, recurrent.Cell.GRU), (BFLOAT16, recurrent.Cell.LSTM)):
