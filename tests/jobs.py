@@ -36,6 +36,8 @@ MPI_SETTINGS = {
     ),
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
@@ -47,7 +49,8 @@ class Jobs:
     """Starts ranks with `mpiexec` or, if that is None, as --devices does."""
 
     def __init__(self, mpiexec):
-        self.mpiexec, self.placing, self._started = mpiexec, [], []
+        self.mpiexec, self._started = mpiexec, []
+        self.entering, self.placing = [], []  # the words before `mpiexec`, and its flags that choose hosts
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         self.environment = (MPI_SETTINGS if mpiexec else {}) | os.environ.copy() | {"PYTHONPATH": path}
 
@@ -56,7 +59,7 @@ class Jobs:
         if ranks is None:
             launching = []
         elif self.mpiexec:
-            launching = [self.mpiexec, "-n", ranks, *(self.placing or ["-host", f"localhost:{ranks}"])]
+            launching = [*self.entering, self.mpiexec, "-n", ranks, *self.placing]
         else:
             launching = [sys.executable, "-c", SUPERVISOR, ranks]
         command = [*map(str, [*launching, sys.executable, *words])]
@@ -70,7 +73,7 @@ class Jobs:
         """Returns all that it printed."""
         job = self.start(ranks, *words)
         printed = job.communicate(timeout=LONGEST)[0]
-        assert bool(job.returncode) == fails, printed
+        assert bool(job.returncode) == fails and (fails or "died" not in printed), printed
         return printed
 
     def run(self, ranks, *words, device="cpu", first="", fails=False):

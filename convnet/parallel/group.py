@@ -126,7 +126,7 @@ class RankGroup(Ranks):
         gpu = self._device
         if isinstance(gpu, CudaGpu) and len(set(self._locations)) == self.count and all(self.gather(self._has_nccl())):
             return nccl.Communicator(gpu, self.broadcast_from_first(nccl.new_identity), self.index, self.count)
-        return HostExchange(self._transport.average)
+        return HostExchange(self._transport.average, self._transport.is_thread_safe)
 
     def _has_nccl(self) -> bool:
         if os.environ.get("CONVNET_NCCL", "").strip().lower() == "off":

@@ -12,14 +12,18 @@ from cudamat.runtime.memory import Buffer
 
 
 class HostExchange:
-    """Passes the buckets to `average_in_place` one at a time, in the order in which they were started."""
+    """Passes the buckets to `average_in_place` one at a time, in the order in which they were started.
 
-    def __init__(self, average_in_place: Callable[[np.ndarray], None]) -> None:
-        self._average_in_place = average_in_place
+    Without `in_thread`, a bucket is averaged by the thread that starts it, which waits.
+    """
+
+    def __init__(self, average_in_place: Callable[[np.ndarray], None], in_thread: bool = True) -> None:
+        self._average_in_place, self._in_thread = average_in_place, in_thread
         self._started: queue.SimpleQueue[np.ndarray] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        # Python would wait for any other kind of thread as it exits, and this one may be waiting for a dead rank.
-        threading.Thread(target=self._work, name="convnet-averaging", daemon=True).start()
+        if in_thread:
+            # Python would wait for any other kind of thread as it exits, and this one may be waiting for a dead rank.
+            threading.Thread(target=self._work, name="convnet-averaging", daemon=True).start()
 
     def average(self, buffers: Sequence[Buffer]) -> tuple[list[Launch], list[Launch]]:
         ends = list(itertools.accumulate(buffer.length for buffer in buffers))
@@ -29,10 +33,10 @@ class HostExchange:
         def start(*buffers: Buffer) -> None:
             for buffer, part in zip(buffers, parts, strict=True):
                 buffer.device.copy_out(part, buffer.address)
-            self._started.put(values)
+            (self._started.put if self._in_thread else self._average_in_place)(values)
 
         def finish(*buffers: Buffer) -> None:
-            if error := self._finished.get():
+            if self._in_thread and (error := self._finished.get()):
                 raise error
             for buffer, part in zip(buffers, parts, strict=True):
                 buffer.device.copy_in(buffer.address, part)

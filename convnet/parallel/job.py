@@ -40,18 +40,20 @@ def run(command: Command, request: JobRequest, reporting_errors: Reporter, argv:
     device, devices, needs_mpi = request
     if devices and device:
         raise ConvnetError("--device and --devices both say where to run; leave out one.")
-    if transport := _own_transport(needs_mpi):
+    flag = "" if argv[0] == "extract" else " with --resume"
+    how_to_resume = f"To continue from what was last saved, run the same command again{flag}."
+    if transport := _own_transport(needs_mpi, how_to_resume):
         try:
             return _run_as_rank(command, request, reporting_errors, transport)
         except LostRankError:
             transport.abort(1)
     if devices and len(devices) > 1 and launcher.launched_size() in (None, 1):
-        return supervising.run_ranks(len(devices), [sys.executable, "-P", "-m", "convnet", *argv])
+        return supervising.run_ranks(len(devices), [sys.executable, "-P", "-m", "convnet", *argv], how_to_resume)
     with exiting_on_signals():
         return command(devices[0] if devices else device, SINGLE_PROCESS)
 
 
-def _own_transport(needs_mpi: bool) -> Transport | None:
+def _own_transport(needs_mpi: bool, how_to_resume: str) -> Transport | None:
     """Joins the job that this process is a rank of, if there is one."""
     if endpoint := local.inherited_endpoint():
         return local.LocalTransport(endpoint)
@@ -60,7 +62,7 @@ def _own_transport(needs_mpi: bool) -> Transport | None:
     try:
         # With Python's handler, a rank could wait in MPI's start-up for one that has left.
         with handling([signal.SIGINT], signal.SIG_DFL):
-            return _join_mpi(size)
+            return _join_mpi(size, how_to_resume)
     except ConvnetError:
         if size != 1 and needs_mpi:  # A scheduler's job of one task needs no MPI.
             raise
@@ -114,7 +116,7 @@ def _own_output(ranks: RankGroup) -> io.TextIOWrapper:
     return _RelayedOutput(os.fdopen(descriptor, "wb"), sys.stdout.encoding, "backslashreplace", line_buffering=True)
 
 
-def _join_mpi(size: int) -> Transport:
+def _join_mpi(size: int, how_to_resume: str) -> Transport:
     if launcher.OPEN_MPI_SIZE in os.environ:  # Otherwise mpi4py would take any other MPI that is beside it.
         os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
     try:
@@ -125,7 +127,7 @@ def _join_mpi(size: int) -> Transport:
             f"{how_to_install('mpi')}, which uses this machine's MPI. With CONVNET_MPI=off, each process runs on its "
             "own."
         ) from None
-    transport = MpiTransport()
+    transport = MpiTransport(how_to_resume)
     if size and size != transport.count:
         raise ConvnetError(
             f"the launcher started {size} ranks, but mpi4py's library sees {transport.count}, so they belong to "

@@ -121,6 +121,7 @@ class LocalChannel:
 
 class LocalTransport:
     description = "through the host's shared memory"
+    is_thread_safe = True
     errors: tuple[type[Exception], ...] = ()
 
     def __init__(self, endpoint: Endpoint) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
+from convnet.parallel.death_notice import DeathNotice
 from convnet.parallel.transport import Channel
 
 FLUSH_SECONDS = 0.5  # for the launcher to pass on what was printed, which an abort would lose
@@ -47,9 +49,15 @@ class MpiTransport:
     description = "by MPI, through the host's memory"
     errors: tuple[type[Exception], ...] = (MPI.Exception,)
 
-    def __init__(self) -> None:
+    def __init__(self, how_to_resume: str = "") -> None:
         world = MPI.COMM_WORLD
         self.index, self.count = world.rank, world.size
+        self.is_thread_safe = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        if not self.is_thread_safe:
+            self.description += ", with no overlap, as this MPI does not grant MPI_THREAD_MULTIPLE"
+        self._notice = DeathNotice(
+            f"error: rank {self.index} (process {os.getpid()} on {socket.gethostname()}) died. {how_to_resume}"
+        )
         self.collectives: Channel = MpiChannel()
         self.shutdown: Channel = MpiChannel()
         self._gradients = MpiChannel()
@@ -61,6 +69,7 @@ class MpiTransport:
         values /= self.count
 
     def abort(self, status: int) -> NoReturn:
+        self._notice.cancel()
         time.sleep(FLUSH_SECONDS)
         MPI.COMM_WORLD.Abort(status)
         os._exit(status)  # The standard lets MPI_Abort return.

@@ -29,8 +29,8 @@ NCCL_ADDRESSES = ("NCCL_COMM_ID", "NCCL_SOCKET_FAMILY")
 Rank = subprocess.Popen[bytes]
 
 
-def run_ranks(count: int, command: Sequence[str]) -> int:
-    """Runs `command` in `count` ranks, and returns the job's exit status."""
+def run_ranks(count: int, command: Sequence[str], how_to_resume: str = "") -> int:
+    """Runs `command` in `count` ranks, and returns the job's exit status. It raises an error if a rank dies."""
     signals: list[int] = []
     output_closed = threading.Event()
     with handling(SIGNALS, lambda number, _: signals.append(number)), contextlib.ExitStack() as stack:
@@ -45,9 +45,8 @@ def run_ranks(count: int, command: Sequence[str]) -> int:
         return 1
     if (lowest := min(statuses)) < 0:
         hint = ", as happens when memory runs out" * (lowest == -signal.SIGKILL)
-        raise ConvnetError(
-            f"rank {statuses.index(lowest)} died of signal {-lowest} ({signal.strsignal(-lowest)}){hint}."
-        )
+        cause = f"signal {-lowest} ({signal.strsignal(-lowest)}){hint}"
+        raise ConvnetError(f"rank {statuses.index(lowest)} died of {cause}. {how_to_resume}")
     return max(statuses)
 
 

@@ -34,10 +34,11 @@ class Transport(Protocol):
     collectives: Channel
     shutdown: Channel
     description: str  # completes "gradients are averaged ..."
+    is_thread_safe: bool  # whether a second thread may call `average` while the first one uses a channel
     errors: tuple[type[Exception], ...]  # those that mean that its library has failed
 
     def average(self, values: np.ndarray) -> None:
-        """Replaces float32 values by their mean over the ranks. Another thread may use a channel meanwhile."""
+        """Replaces float32 values by their mean over the ranks."""
 
     def abort(self, status: int) -> NoReturn:
         """Ends this process at once, and with it the job."""

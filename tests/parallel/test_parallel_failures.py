@@ -15,6 +15,7 @@ from project import IMAGES, LABELS, ROWS, read
 
 from convnet.cli import main
 from convnet.formats import checkpoint
+from convnet.parallel import supervising
 
 FILES = "net.pbtxt", "train.pbtxt", "valid.pbtxt"
 
@@ -61,9 +62,26 @@ def test_a_killed_rank_ends_the_job_within_30_seconds(project, jobs, device_name
     os.kill(int(Path(f"rank {victim}").read_text()), signal.SIGKILL)
     printed = job.communicate(timeout=30)[0]
     assert job.returncode
-    assert jobs.mpiexec or f"rank {victim} died of signal 9" in printed
+    assert re.findall(r"error: rank (\d) (?:\(.*\) died|died of signal 9)", printed) == [str(victim)], printed
+    assert not jobs.mpiexec or printed.count("run the same command again with --resume") == 1
     flags = "--batch-size", 16, "--max-iter", saved_step(project) + 2
     assert "Resuming from" in project.train("--resume", *flags, device=device_name)
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (("train", *FILES), "again with --resume."),
+        (("extract", "net.pbtxt", "--feature-config", "features.pbtxt", "--random-weights"), "again."),
+    ],
+)
+def test_devices_says_how_to_resume_after_a_death(project, monkeypatch, capsys, words, advice):
+    def run_ranks(count, command, how_to_resume, real=supervising.run_ranks):
+        return real(count, [sys.executable, "-c", "import os; os.abort()"], how_to_resume)
+
+    monkeypatch.setattr(supervising, "run_ranks", run_ranks)
+    assert main([*words, "--devices", "cpu,cpu"]) == 1
+    assert re.search(rf"rank \d died of signal 6 .* run the same command {advice}$", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("function", ["training.trainer.Trainer.train", "training.validation.Validation._totals_over"])
@@ -150,6 +168,7 @@ def test_a_device_that_fails_within_a_step_ends_the_job(project, jobs):
     first = before(f"parallel.{transport}.average", "raise DeviceError('It fell off the bus.')", turn=6)
     printed = jobs.train(2, first=first, fails=True)
     assert printed.count("error: It fell off the bus.") == printed.count("Rank 1 ends the job.") == 1
+    assert "died" not in printed
 
 
 @on_both_transports

@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -210,12 +209,18 @@ def test_awkward_networks_against_float64(project, jobs, device_name, monkeypatc
     pair.train_until(3)
 
 
+@pytest.mark.parametrize("level", ["funneled", "serialized"])
 @under_mpi
-def test_ranks_that_pass_for_two_machines(project, jobs):
-    """Their messages take the network's path, on loopback."""
-    if "HYDRA" not in subprocess.run([jobs.mpiexec, "--version"], capture_output=True, text=True).stdout:
-        pytest.skip("needs MPICH's launcher")
-    jobs.placing = ["-launcher", "fork", "-hosts", "127.0.0.1:2,127.0.0.2:1"]
-    assert "3 ranks on 2 machines" in jobs.train(3)
+def test_an_mpi_that_is_not_thread_safe_is_called_from_one_thread(project, jobs, level):
+    jobs.environment["MPI4PY_RC_THREAD_LEVEL"] = level
+    first = """
+import threading
+from convnet.parallel.mpi import MpiChannel
+def barrier(*arguments, real=MpiChannel.barrier):
+    assert threading.current_thread() is threading.main_thread()
+    return real(*arguments)
+MpiChannel.barrier = barrier
+"""
+    assert "does not grant MPI_THREAD_MULTIPLE" in jobs.train(2, first=AS_IF_LARGE + first)
     together = take_run(project)
-    assert_alike(alone(project, 24), together)
+    assert_alike(alone(project, 16), together)
