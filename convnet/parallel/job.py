@@ -1,6 +1,7 @@
 """Runs a command in this process alone, starts a rank per device, or joins a job as one of its ranks."""
 
 import contextlib
+import importlib.util
 import io
 import os
 import signal
@@ -122,10 +123,12 @@ def _join_mpi(size: int, how_to_resume: str) -> Transport:
     try:
         from convnet.parallel.mpi import MpiTransport
     except (ImportError, RuntimeError) as error:
+        remedy = f"{how_to_install('mpi')}, which uses this machine's MPI"
+        if importlib.util.find_spec("mpi4py"):
+            remedy = "add the folder of the launcher's libmpi to LD_LIBRARY_PATH"
         raise ConvnetError(
-            f"an MPI launcher started this, but mpi4py cannot be loaded ({str(error).splitlines()[0]}): "
-            f"{how_to_install('mpi')}, which uses this machine's MPI. With CONVNET_MPI=off, each process runs on its "
-            "own."
+            f"an MPI launcher started this, but mpi4py cannot be loaded ({str(error).splitlines()[0]}): {remedy}. "
+            "With CONVNET_MPI=off, each process runs on its own."
         ) from None
     transport = MpiTransport(how_to_resume)
     if size and size != transport.count:

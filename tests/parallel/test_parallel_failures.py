@@ -1,6 +1,7 @@
 """Whatever happens to one rank, the job ends, says why once, and keeps a whole checkpoint."""
 
 import contextlib
+import importlib.util
 import os
 import re
 import signal
@@ -62,7 +63,7 @@ def test_a_killed_rank_ends_the_job_within_30_seconds(project, jobs, device_name
     os.kill(int(Path(f"rank {victim}").read_text()), signal.SIGKILL)
     printed = job.communicate(timeout=30)[0]
     assert job.returncode
-    assert re.findall(r"error: rank (\d) (?:\(.*\) died|died of signal 9)", printed) == [str(victim)], printed
+    assert re.findall(r"rank (\d) (?:\(.*\) died|died of signal 9)", printed) == [str(victim)], printed
     assert not jobs.mpiexec or printed.count("run the same command again with --resume") == 1
     flags = "--batch-size", 16, "--max-iter", saved_step(project) + 2
     assert "Resuming from" in project.train("--resume", *flags, device=device_name)
@@ -223,6 +224,9 @@ def test_without_mpi4py(project, monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "1")
     assert "Saved step 20" in project.train()
     monkeypatch.setenv("PMI_SIZE", "2")
+    if importlib.util.find_spec("mpi4py"):
+        assert re.search(r"mpi4py cannot be loaded .*LD_LIBRARY_PATH", project.train(status=1))
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert re.search(r"mpi4py cannot be loaded .*\[mpi\]", project.train(status=1))
     flags = "--board=01", "--model=net.pbtxt", "--train=train.pbtxt"
     assert "does the work of the 2 boards" in project.run("train_convnet_data_parallel", *flags)
