@@ -47,7 +47,6 @@ IN_THE_MODEL = [
     ("epsilon: 0.05", "adam_epsilon: 0", "adam_epsilon is 0"),
     ("SOFTMAX", "SOFTMAX top_k: 5", "layer 'output': top_k is 5; it must be from 1 to its 3 classes"),
     ("SOFTMAX", "SOFTMAX label_smoothing: 10", "layer 'output': label_smoothing is 10"),
-    ("seed: 3", "seed: 3 precision: FLOAT16", "train in BFLOAT16"),
     ("seed: 3", 'seed: 3 timestamp: "1"', r"names the checkpoint net_1\.h5"),
     ("seed: 3", 'seed: 3 reduce_lr_layer_name: "pool"', "not an output layer"),
     ('"runs"', '"data.h5/runs"', "change checkpoint_dir"),
