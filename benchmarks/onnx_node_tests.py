@@ -98,7 +98,7 @@ def verdict(case: Any, path: Path, device: str | None) -> str:
 def run_cases(operators: Sequence[str], device: str | None) -> Iterator[tuple[str, str, str]]:
     """Yields the operator, the name and the verdict of each case. An operator's expanded form counts separately."""
     with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases()
+        cases = collect_testcases(None)
     kinds = {case.name: case.model.graph.node[-1].op_type for case in cases}
     with tempfile.TemporaryDirectory() as folder:
         for case in cases:
