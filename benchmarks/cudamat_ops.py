@@ -133,6 +133,7 @@ def chains_at(rows: int, columns: int) -> Rows:
         ("(a * 2 + b) * a - b + 1", 3, lambda _, a, b, *__: (a * 2 + b) * a - b + 1),
         ("1 / (1 + exp(-a)) * 2", 2, lambda lib, a, *_: 1 / (1 + lib.exp(-a)) * 2),
         ("maximum((a - column) * row + 1, 0) * 2", 2, lambda lib, a, *v: lib.maximum((a - v[2]) * v[3] + 1, 0) * 2),
+        ("where(a > 0, a * 2, b * 3) + 1", 3, lambda lib, a, b, *_: lib.where(a > 0, a * 2, b * 3) + 1),
         ("sin(a * b + c) * 2 - 1", 4, lambda lib, a, b, c, *_: lib.sin(a * b + c) * 2 - 1),
         ("in place, with tanh", 2, in_place),
     ]:

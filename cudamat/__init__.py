@@ -12,9 +12,10 @@ if not importlib.util.find_spec("cudamat.matrix.cudamatrix"):
 
 from cudamat import learn as learn
 from cudamat.cudamat import *  # noqa: F403
-from cudamat.cudamat import __all__ as __all__
+from cudamat.cudamat import __all__ as _upstream_names
 from cudamat.cudamat import _cudamat as _cudamat
 from cudamat.cudamat import ct as ct
+from cudamat.learn import *  # noqa: F403
 
 # These are not in `__all__`, so that `from cudamat import *` does not hide NumPy's functions of the same names.
 from cudamat.matrix.array_like.creation import (  # noqa: F401
@@ -30,6 +31,8 @@ from cudamat.matrix.array_like.creation import (  # noqa: F401
     zeros,
     zeros_like,
 )
+
+__all__ = [*_upstream_names, *learn.__all__]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -26,7 +26,7 @@ FORMULAS = {
     "fabs": k.ABSOLUTE, "ceil": k.ROUND_UP, "floor": k.ROUND_DOWN, "rint": k.ROUND, "trunc": k.TRUNCATE,
     "sqrt": k.SQUARE_ROOT, "exp": k.EXP, "expm1": k.EXP_MINUS_1, "log": k.LOG, "log1p": k.LOG_1_PLUS, "log2": k.LOG_2,
     "log10": k.LOG_10, "sin": k.SINE, "cos": k.COSINE, "tan": k.TAN, "arcsin": k.ARC_SINE, "arccos": k.ARC_COSINE,
-    "sinh": k.SINH, "cosh": k.COSH, "tanh": k.TANH, "assign": k.ASSIGN,
+    "sinh": k.SINH, "cosh": k.COSH, "tanh": k.TANH, "assign": k.ASSIGN, "if_true": k.IF_TRUE, "if_false": k.IF_FALSE,
     "subtract_from": k.SUBTRACT_FROM, "divide_into": k.DIVIDE_INTO,
 }
 

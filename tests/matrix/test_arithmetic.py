@@ -120,7 +120,7 @@ def test_derivatives(rng, name):
 
 def test_learn(rng):
     (target, x), (acts, v) = pair(rng, (9, 7)), pair(rng, (9, 7))
-    assert cm.learn.mult_by_sigmoid_deriv(target, acts) is None
+    assert cm.mult_by_sigmoid_deriv(target, acts) is None
     assert_holds(target, x * v * (1 - v))
     acts.set_trans(True)
     with pytest.raises(CUDAMatException, match="not supported on transposed"):

@@ -115,6 +115,7 @@ CHAINS = {
     "ufuncs": lambda a, b, c, column, row: np.maximum(np.exp(-(a**2)) / b, 0) + np.sin(c),
     "branches": lambda a, b, c, column, row: (a * b + b * c) / (a * a + 1),
     "methods": lambda a, b, c, column, row: a.mult(2).add(b).add_col_vec(column).mult_by_row(row).apply_sigmoid(),
+    "where": lambda a, b, c, column, row: np.where(a > 0, b, 0.1 * c) + np.where(a > column, a, row),
     "broadcasts": lambda a, b, c, column, row: (a - column) * row + 1,
 }
 
@@ -130,6 +131,13 @@ def test_a_chain_is_one_launch(fusing, cpu, rng, name):
     assert len(tape) == 1
     storage.use_device(cpu)
     np.testing.assert_allclose(np.asarray(result), np.asarray(CHAINS[name](*map(cm.array, values))), 1e-4, 1e-5)
+
+
+def test_where_keeps_special_values(rng):
+    condition, x, y = rng.choice(np.float32([0, -0.0, np.nan, np.inf, -np.inf, 1e-45, 2]), (3, *SHAPES[0]))
+    actual, expected = np.asarray(np.where(*map(cm.array, (condition, x, y)))), np.where(condition, x, y)
+    np.testing.assert_array_equal(actual, expected)
+    assert (np.signbit(actual) == np.signbit(expected))[expected == 0].all()
 
 
 def test_a_small_op_does_not_end_a_chain(fusing, rng):

@@ -44,6 +44,8 @@ enum Formula {
   SIGN_OR_NAN,
   ROUND,
   TRUNCATE,
+  IF_TRUE,
+  IF_FALSE,
   // These cost several times as much as those above.
   POWER,
   EXP,
@@ -146,6 +148,8 @@ inline float apply_formula(int formula, float x, float v, Coefficients coefficie
     case SIGN_OR_NAN: return x != x ? x : sign_of(x);
     case ROUND: return rintf(x);
     case TRUNCATE: return truncf(x);
+    case IF_TRUE: return x != 0 ? v : -0.f;  // Adding -0 changes no number, so the sum of these two selects.
+    case IF_FALSE: return x == 0 ? v : -0.f;
     case POWER: return powf(x, v);
     case EXP: return expf(x);
     case LOG: return logf(x + v);

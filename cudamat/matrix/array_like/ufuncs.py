@@ -18,7 +18,7 @@ from cudamat.matrix.array_like.conversion import (
     stored,
 )
 from cudamat.matrix.functions import FORMULAS
-from cudamat.matrix.operands import blank, run
+from cudamat.matrix.operands import blank, buffer_of, run
 from cudamat.matrix.slices import slice_of
 from cudamat.matrix.storage import Storage
 
@@ -63,7 +63,12 @@ def compute(name: str, *operands: Any, out: Any = None) -> CUDAMatrix:
 def where(condition: Any, x: Any, y: Any, /) -> CUDAMatrix:
     values = aligned(as_values(condition, x, y))
     like, shape = _first_matrix(values), broadcast_shape(*values)
-    run("choose", shape, *(expanded(value, shape, like) for value in values), out := blank(like, shape))
+    if buffer_of(like).device.is_gpu:  # Unlike the routine, these formulas join a fused chain.
+        chosen = expanded(values[0], shape, like)
+        out = apply_formula("if_true", chosen, values[1], blank(like, shape))
+        out.add(apply_formula("if_false", chosen, values[2], blank(like, shape)))
+    else:
+        run("choose", shape, *(expanded(value, shape, like) for value in values), out := blank(like, shape))
     return marked(out, _are_vectors(values))
 
 
