@@ -107,7 +107,7 @@ def bandwidth_at(rows: int, columns: int) -> Rows:
 
 
 def chains() -> Rows:
-    for shape in [(LARGE, LARGE), (10_001, 20_003), (4096, 4096)]:
+    for shape in [(LARGE, LARGE), (10_001, 20_003), (128, 1 << 21), (4096, 4096)]:
         yield from chains_at(*shape)
 
 
@@ -134,6 +134,7 @@ def chains_at(rows: int, columns: int) -> Rows:
         ("1 / (1 + exp(-a)) * 2", 2, lambda lib, a, *_: 1 / (1 + lib.exp(-a)) * 2),
         ("maximum((a - column) * row + 1, 0) * 2", 2, lambda lib, a, *v: lib.maximum((a - v[2]) * v[3] + 1, 0) * 2),
         ("where(a > 0, a * 2, b * 3) + 1", 3, lambda lib, a, b, *_: lib.where(a > 0, a * 2, b * 3) + 1),
+        ("tanh(exp(a * 0.5) - 1) * 2", 2, lambda lib, a, *_: lib.tanh(lib.exp(a * 0.5) - 1) * 2),
         ("sin(a * b + c) * 2 - 1", 4, lambda lib, a, b, c, *_: lib.sin(a * b + c) * 2 - 1),
         ("in place, with tanh", 2, in_place),
     ]:

@@ -42,7 +42,7 @@ cdef extern from "matrix/chain.h":
         CHAIN_TILE, MAX_CHAIN_WARPS, MAX_SLOTS, NO_SLOT
     bint is_rare(int formula, int spread)
     struct Route:
-        unsigned char x, v, old, saved, is_stored
+        unsigned char x, v, old, saved, is_stored, only_forwards
     struct Chain:
         Batch batch
         Route routes[MAX_BATCHED]

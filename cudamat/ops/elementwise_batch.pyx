@@ -184,6 +184,9 @@ cdef void plan(Chain* chain) noexcept:
         writer = last_writer(chain, op.out, i)
         if writer >= 0:
             chain.routes[writer].is_stored = False
+    for i in range(chain.batch.count):
+        route = &chain.routes[i]
+        route.only_forwards = route.old == k.NO_SLOT and route.saved == k.NO_SLOT and not route.is_stored
 
 
 cdef int slot_of(Chain* chain, const float** matrices, const float* matrix, int reader) noexcept:

@@ -8,7 +8,6 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __align__(bytes)
-#define __builtin_assume(condition)
 #define __ffs __builtin_ffs
 
 struct {

@@ -16,7 +16,7 @@ from cudamat.matrix import storage
 from cudamat.matrix.functions import FORMULAS, apply_formula
 from cudamat.runtime.work import Tape
 
-SHAPES = [(512, 260), (1031, 129), (3, 44_001), (66_001, 2)]  # Each has just over 2^17 elements.
+SHAPES = [(512, 260), (1031, 129), (3, 44_001), (66_001, 2), (12, 11_001), (132, 1000)]  # Each has just over 2^17 elements.
 # These round correctly, so NumPy gives the same bits.
 EXACT = [np.add, np.subtract, np.multiply, np.divide, np.maximum, np.fmin, np.less, np.remainder]
 
@@ -97,7 +97,7 @@ def run_random_program(seed, shape, pools, flush):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_random_programs_give_numpys_bits(fusing, rng, shape, is_recorded):
-    for seed in rng.integers(1 << 30, size=8) + shape[0] + is_recorded:
+    for seed in rng.integers(1 << 30, size=6) + shape[0] + is_recorded:
         pools = arrays(rng, (shape[0], 2 * shape[1] + 1), (shape[0], 1), (1, shape[1]))
         matrices = [*map(cm.array, pools)]
         with recording(fusing) if is_recorded else contextlib.nullcontext() as tape:
