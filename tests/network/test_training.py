@@ -14,17 +14,20 @@ from project import assert_same, read, without_record
 from convnet.data.device import feed
 from convnet.formats import checkpoint
 from convnet.training.live_report import LiveReport
+from cudamat.runtime.dtypes import FLOAT32
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
-@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
-def test_a_run_learns_and_leaves_torontos_files(project, device_name, precision):
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "float16"])
+def test_a_run_learns_and_leaves_torontos_files(project, device, device_name, precision):
     printed = project.train("--max-iter", 62, "--precision", precision, device=device_name)
     assert re.search(r"conv +conv 3x3, relu +4x4x3 +76 +1.7 k", printed)
     assert re.search(r"step 60  train  loss [\d.]+  accuracy [\d.]+%  [\d,]+ images/s  0:00:\d\d left", printed)
     assert re.search(r"step 62  valid  loss [\d.]+  accuracy 100.00%", printed)
-    assert ("tensor cores" in printed) == (device_name == "cuda" and precision == "float32")
+    lacks_tf32 = device.is_gpu and FLOAT32 not in device.chip.tensor_core_dtypes
+    is_slow = device.is_gpu and (precision == "float32" or (precision == "tf32" and lacks_tf32))
+    assert ("faster in 16 bits" in printed) == is_slow
     assert np.loadtxt(project.newest("_train.log")).shape == (12, 3)
     assert np.loadtxt(project.newest("_valid.log"))[-1].tolist() == [60, 1]
     saved = read(project.newest())

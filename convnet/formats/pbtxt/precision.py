@@ -36,6 +36,7 @@ def replaces_bfloat16(device: Device, model: schema.Model) -> bool:
     return has_only_float16 and enum_name(model, "precision") == "BFLOAT16"
 
 
-def leaves_tensor_cores_idle(device: Device, precision: Precision) -> bool:
+def gains_from_16_bits(device: Device, precision: Precision) -> bool:
+    """Returns whether the device has 16-bit tensor cores, and the precision is float32 or one that they do not take."""
     is_on_tensor_cores = precision != Precision() and has_tensor_cores(device, precision.dtype)
     return has_tensor_cores(device, FLOAT16) and not is_on_tensor_cores
