@@ -5,6 +5,7 @@ It fetches nothing unless asked: a venv gets links to this Python's copies of th
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -77,7 +78,7 @@ def check(route: str, folder: Path, arguments: argparse.Namespace) -> None:
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     without_compiler = environment | {"PATH": str(python.parent), "CUDAMAT_CACHE_DIR": str(folder / "cache")}
 
-    extras = ["nvrtc" if arguments.device == "cpu" else "cuda", *arguments.extras]
+    extras = ["nvrtc" if arguments.device == "cpu" else "cuda", "hub", *arguments.extras]  # The README needs the hub.
     wanted = f"{NAME}[{','.join(extras)}]"
     install = [sys.executable, "-m", "pip", "--python", str(python), "install", "--disable-pip-version-check", "-q"]
     if not arguments.download:
@@ -94,6 +95,12 @@ def check(route: str, folder: Path, arguments: argparse.Namespace) -> None:
     use = [str(python), "-I", str(ROOT / "scripts" / "use_installed.py"), arguments.device, *arguments.extras]
     if subprocess.call(use, cwd=work, env=without_compiler):
         sys.exit(f"error: what {url} installs does not work.")
+    (python.parent / "bash").symlink_to(shutil.which("bash") or "/bin/bash")
+    examples = [python, ROOT / "scripts" / "run_examples.py", ROOT / "README.md", "--device", arguments.device]
+    result = subprocess.run(examples, cwd=work, env=without_compiler, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{result.stdout}{result.stderr}error: the README's examples fail with what {url} installs.")
+    print("  the README's examples run", flush=True)
 
 
 def main() -> None:

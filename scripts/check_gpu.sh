@@ -4,7 +4,7 @@ set -u
 cd "$(dirname "$0")/.." || exit
 PYTHON=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
 LOGS=${LOGS:-build/gpu-logs}
-PARTS="quick tests sanitize_ops sanitize_rest jpeg package speed accuracy photos peer fine_tuning"
+PARTS="quick tests emulated sanitize_ops sanitize_rest jpeg package speed accuracy photos peer fine_tuning"
 TRAINING="lenet resnet20 vgg-bn alexnet resnet50 adder-resnet20 char-lstm"
 INFERENCE="inception-infer-1 resnet50-infer-1 resnet50-infer-256"
 REGNET="timm:regnetx_016:train:128 timm:regnetx_016:infer:256"
@@ -40,6 +40,12 @@ part_tests() {
     # Without these libraries their tests would skip, and pass.
     run "$PYTHON" -c "from cudamat.runtime import cudnn, nccl; cudnn.library(); nccl.library()"
     pytest -n 12
+}
+
+part_emulated() {
+    for architecture in sm_75 sm_120; do
+        CUDAMAT_EMULATE=$architecture pytest -n 12 -m "gpu and not cudnn"
+    done
 }
 
 part_sanitize_ops() { sanitize tests/ops; }

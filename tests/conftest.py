@@ -128,6 +128,8 @@ def gpu(request):
 
 @pytest.fixture
 def cudnn_gpu(gpu):
+    if gpu.is_emulated:
+        pytest.skip("cuDNN cannot be emulated: it runs the real GPU's kernels")
     if not cudnn.is_installed():
         pytest.skip("needs cuDNN: the cudnn extra")
     return gpu

@@ -89,7 +89,7 @@ def test_no_file_installs_the_project_by_name():
 
 
 def test_the_paths_that_contributors_are_sent_to_exist():
-    paths = re.findall(r"`([\w.]+/[\w./]+)`", (ROOT / "CONTRIBUTING.md").read_text())
+    paths = re.findall(r"`(?!\.venv)([\w.]+/[\w./]+)`", (ROOT / "CONTRIBUTING.md").read_text())
     assert len(paths) > 20 and not [path for path in paths if not (ROOT / path).exists()]
 
 
