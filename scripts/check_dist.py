@@ -28,7 +28,7 @@ NOT_INSTALLED = (".pyx", ".pxd", ".pxi", ".cpp", ".hpp", ".so", ".pyc")  # sourc
 
 def url_of(route: str, dist: Path) -> str:
     if route == "git":
-        return f"git+{ROOT.as_uri()}"
+        return f"git+{ROOT.as_uri()}".replace("://", "://localhost", 1)  # Older pips refuse a URL without a host.
     pattern = f"{NAME.replace('-', '_')}-*.{'whl' if route == 'wheel' else 'tar.gz'}"
     if len(found := list(dist.glob(pattern))) != 1:
         sys.exit(f"error: {dist} must hold one {pattern}, and has {len(found)}; run `make dist`.")
