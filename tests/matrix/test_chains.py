@@ -16,7 +16,8 @@ from cudamat.matrix import storage
 from cudamat.matrix.functions import FORMULAS, apply_formula
 from cudamat.runtime.work import Tape
 
-SHAPES = [(512, 260), (1031, 129), (3, 44_001), (66_001, 2), (12, 11_001), (132, 1000)]  # Each has just over 2^17 elements.
+# Each shape has just over 2^17 elements.
+SHAPES = [(512, 260), (1031, 129), (3, 44_001), (66_001, 2), (12, 11_001), (132, 1000)]
 # These round correctly, so NumPy gives the same bits.
 EXACT = [np.add, np.subtract, np.multiply, np.divide, np.maximum, np.fmin, np.less, np.remainder]
 
