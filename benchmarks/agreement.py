@@ -33,6 +33,8 @@ from convnet.ir.parameters import Parameter, Values
 from convnet.support.errors import ConvnetError
 from convnet.training.trainer import Trainer
 from cudamat.runtime.devices import get_device
+from cudamat.runtime.dtypes import BFLOAT16
+from cudamat.runtime.gpu import Gpu
 
 MAX_INPUTS = 32 * 3 * 224 * 224  # It bounds the default batch, so that float64 fits a GPU.
 VANISHING = 1e-10  # It is relative to the largest gradient. A bias before batch norm has only rounding errors.
@@ -191,7 +193,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: Path) -> workload
     torch.cuda.empty_cache()
     figures: workloads.Figures = {"batch_size": samples, "tensors": len(truth.gradients), "loss": round(truth.loss, 6)}
     figures["float32"] = compare(our_step(model, "float32", weights, module, arguments), single, truth, truth)
-    if device.is_gpu:
+    if isinstance(device, Gpu) and BFLOAT16 in device.chip.tensor_core_dtypes:  # Elsewhere, float16 replaces it.
         half = torch_step(module, network, rows, torch.bfloat16)
         figures["bfloat16"] = compare(our_step(model, "bfloat16", weights, module, arguments), half, single, truth)
     gc.collect()

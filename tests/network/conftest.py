@@ -7,6 +7,7 @@ from project import Project
 
 from convnet.ir import stores
 from convnet.training import autosave
+from cudamat.ops import loss_scale
 from cudamat.runtime import memory_plan, program
 
 
@@ -31,6 +32,7 @@ def eager_autosave(monkeypatch):
 @pytest.fixture(params=WAYS)
 def way(request, device_name, monkeypatch):
     """Unfused, small buffers are also treated as large ones are."""
+    monkeypatch.setattr(loss_scale, "INITIAL_GRADIENT", 16)  # At the default, an adder would skip a step.
     if request.param == "unfused":
         monkeypatch.setattr(stores, "LARGE", 50)
         monkeypatch.setattr(program, "plan_memory", functools.partial(memory_plan.plan_memory, smallest_shared=0))
