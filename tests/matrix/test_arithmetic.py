@@ -178,7 +178,8 @@ def test_tf32_is_opt_in(rng, device):
     finally:
         assert cm.set_tf32(False) is True
     assert error() < 2e-6
-    assert 2e-5 < rounded < 2e-3 if device.is_gpu and device.chip.capability >= 80 else rounded < 2e-6
+    has_tf32 = device.is_gpu and getattr(device, "real_chip", device.chip).capability >= 80  # cuBLAS is never emulated.
+    assert 2e-5 < rounded < 2e-3 if has_tf32 else rounded < 2e-6
 
 
 def test_deprecated_spellings():
