@@ -211,7 +211,7 @@ def test_constants_are_computed_as_onnx_computes_them(tmp_path):
     rounded = graph.Cast(graph.Cast(np.float32([1.01, 2.3, 1 + 2**-8, 5e8]), to=TensorProto.BFLOAT16), to=1)
     chosen = graph.Where(graph.Equal(halves, -3.0), graph.Sqrt(rounded), graph.Expand(graph.Neg(2.0), [4]))
     graph.Add(graph.Mul("x", graph.Max(halves, chosen)), graph.Pad(graph.Slice(rounded, [0], [3]), [1, 0]))
-    graph.initializers.append(numpy_helper.from_array(np.array(["unused"]), "text"))
+    graph.initializers.append(numpy_helper.from_array(np.array(["unused"], object), "text"))
     assert_agrees(graph.save(tmp_path), graph.samples(), "cpu")
 
 

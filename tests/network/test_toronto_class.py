@@ -45,7 +45,8 @@ def test_it_has_torontos_states_beyond_the_edges_that_its_class_knew(shared, dev
     with h5py.File(folder / "data.h5") as data:
         net.Fprop(data["valid_input"])
     for name, values in read(folder / "expected_features.h5").items():
-        np.testing.assert_allclose(net.GetState(name), values, rtol=1e-4, atol=1e-5, strict=True)
+        assert (net.GetState(name).shape, net.GetState(name).dtype) == (values.shape, values.dtype)
+        np.testing.assert_allclose(net.GetState(name), values, rtol=1e-4, atol=1e-5)
 
 
 def test_frames_are_normalized_alike(project, device, rng):

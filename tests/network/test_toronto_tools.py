@@ -170,7 +170,8 @@ def test_compute_mean(project, tool, device_name, monkeypatch, rng, frames, offs
     }
     ours = read("mean.h5")
     for name, values in expected.items():
-        np.testing.assert_allclose(ours[name], values.astype(np.float32), 1e-6, 1e-7, False, name, strict=True)
+        assert (ours[name].shape, ours[name].dtype) == (values.shape, np.float32)
+        np.testing.assert_allclose(ours[name], values.astype(np.float32), 1e-6, 1e-7, False, name)
     np.testing.assert_allclose(ours["U"] * ours["S"] @ ours["U"].T, expected["pixel_cov"], atol=1e-6)
 
 
