@@ -41,6 +41,7 @@ MASK_RUN = 32  # One thread takes this many elements of a mask.
 
 class _Taken(threading.local):
     rows: tuple[Any, Any] = None, None  # These refer weakly to the last two views that a lone integer selected.
+    swap: tuple[Any, Any] = None, None  # Halfway through a swap: the last row's destination, and its old values.
 
 
 _taken = _Taken()
@@ -103,7 +104,7 @@ def get_item(x: Any, key: Any) -> CUDAMatrix | float:
     is_row = isinstance(key, Integral) and any(axes)
     result = _basic_part(slice_of(x), rows, columns).view(stored(x), is_row)
     if is_row:
-        _taken.rows = _taken.rows[1], weakref.ref(result)
+        _taken.rows, _taken.swap = (_taken.rows[1], weakref.ref(result)), (None, None)
     return marked(result, sum(axes) == 1, result._is_mask) if any(axes) else np.float64(result.read_value(0, 0))
 
 
@@ -119,20 +120,26 @@ def set_item(x: Any, key: Any, operand: Any) -> None:
         return
     part = _basic_part(slice_of(x), rows, columns)
     if isinstance(key, Integral):
-        _detach_swapped_row(part, value)
+        value = _value_for_row(part, value)
     part.assign(_fitted(value, part.shape))
 
 
-def _detach_swapped_row(part: Slice, value: Value) -> None:
-    """Lets `x[i], x[j] = x[j], x[i]` exchange two rows, because `np.random.shuffle` does that to a matrix.
+def _value_for_row(part: Slice, value: Value) -> Value:
+    """Returns what to assign to a row, so that `x[i], x[j] = x[j], x[i]` exchanges two, as `np.random.shuffle` needs.
 
-    If the last row that was taken is about to be overwritten by the one before it, the last becomes a copy.
+    The first assignment saves the row that it overwrites, and the second uses the saved values. Both rows stay views.
     """
     earlier, last = (reference and reference() for reference in _taken.rows)
-    if value is earlier and part.coincides(last) and not part.coincides(value):
-        mirror = buffer_of(last)
-        mirror.refresh()
-        mirror.memory.origin = None
+    (destination, saved), _taken.swap = _taken.swap, (None, None)
+    if value is last and destination == _location(part):
+        return saved
+    if isinstance(value, Storage) and value is earlier and part.coincides(last) and not part.coincides(value):
+        _taken.swap = _location(slice_of(value)), last.copy()
+    return value
+
+
+def _location(part: Slice) -> tuple[Any, ...]:
+    return part.source.address, part.shape, part.strides
 
 
 def _basic_part(whole: Slice, *indices: int | slice) -> Slice:
