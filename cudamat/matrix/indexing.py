@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from cudamat.matrix import errors
 from cudamat.matrix.float_indices import check_given
-from cudamat.matrix.operands import assert_shape, expect, in_place, run, shape_of, summing
+from cudamat.matrix.operands import assert_shape, buffer_of, expect, in_place, run, shape_of, summing
 
 if TYPE_CHECKING:
     from cudamat.matrix.cudamatrix import CUDAMatrix
@@ -70,7 +70,12 @@ def swap_columns(x: CUDAMatrix, indices1: CUDAMatrix, indices2: CUDAMatrix, targ
     shape = x.shape[0], _length_of(indices1)
     check_given(indices1, x.shape[1])
     check_given(indices2, shape_of(target)[1])
-    run("swap_columns", shape, x, _as_tall_as(x, target), indices1, indices2, 1, *x.shape, target.shape[1])
+    pairs = [(x, _as_tall_as(x, target))]
+    if target is not x and any(buffer_of(own).memory.origin is not None for own in (x, target)):
+        # The two may share elements but not memory, so one's mirror would undo the other's writes.
+        pairs, indices1, indices2 = [(x, target.copy()), (x.copy(), target)], indices1.copy(), indices2.copy()
+    for pair in pairs:
+        run("swap_columns", shape, *pair, indices1, indices2, 1, *x.shape, target.shape[1])
     return target
 
 

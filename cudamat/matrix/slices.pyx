@@ -13,6 +13,7 @@ from cudamat.runtime.memory cimport Memory, floats_in
 
 from cudamat.ops import routines
 
+ALL = slice(None)
 IN_PLACE_ROUTINES = {
     k.ADD: "add_strided", k.SUBTRACT: "subtract_strided", k.MULTIPLY: "multiply_strided", k.DIVIDE: "divide_strided"
 }
@@ -55,11 +56,33 @@ cdef class Slice:
         alias.origin = self
         return matrix_on(floats_in(self.source.device, alias, 0, count), self.shape)
 
-    def gather(self):
-        routines.run("gather_strided", self.shape, self.source, self.mirror, self.strides, None, None)
+    def gather(self, Buffer part):
+        """Fills a part of the mirror."""
+        for shape, block, strides in self.blocks(part):
+            routines.run("gather_strided", shape, self.source, block, strides, None, None)
 
-    def scatter(self):
-        routines.run("scatter_strided", self.shape, self.mirror, 0, self.source, self.strides, None, None)
+    def scatter(self, Buffer part):
+        """Writes a part of the mirror back. The rest is stale if the op also wrote through another view."""
+        cdef Buffer to = self.source
+        cdef Slice outer = to.memory.origin
+        if outer is not None:  # Gathering into the outer mirror could overwrite another output of the op.
+            to = floats_in(to.device, outer.part(ALL, ALL).matrix(True)._buffer.memory, to.offset, to.length)
+        for shape, block, strides in self.blocks(part):
+            routines.run("scatter_strided", shape, block, 0, to, strides, None, None)
+
+    def blocks(self, Buffer part):
+        """Splits a part of the mirror into up to three rectangles. Returns the shape, memory and strides of each."""
+        cdef i64 start = part.offset // 4, stop = start + part.length, top, left, height, width
+        result = []
+        while start < stop:
+            top, left = start % self.rows, start // self.rows
+            height = min(self.rows - top, stop - start)
+            width = (stop - start) // height if height == self.rows else 1
+            block = floats_in(part.device, self.mirror.memory, 4 * start, height * width)
+            first = self.first + top * self.down + left * self.across
+            result.append(((height, width), block, (first, self.down, self.across)))
+            start += height * width
+        return result
 
     @property
     def strides(self):
@@ -128,7 +151,7 @@ cdef Slice try_slices(Storage x, key):
     if x._is_vector:
         return None
     if type(key) is slice:
-        return slice_of(x).part(key, slice(None))
+        return slice_of(x).part(key, ALL)
     if type(key) is tuple and len(key) == 2 and type(key[0]) is slice and type(key[1]) is slice:
         return slice_of(x).part(key[0], key[1])
     return None

@@ -373,9 +373,9 @@ cdef tuple prepare(Storage first, Storage second, Storage third):
     cdef Buffer one = first._buffer
     cdef Buffer two = one if second is None else second._buffer, three = one if third is None else third._buffer
     one.refresh()
-    if two.memory is not one.memory:
+    if two is not one:
         two.refresh()
-    if three.memory is not one.memory:
+    if three is not one:
         three.refresh()
     return one, two, three
 

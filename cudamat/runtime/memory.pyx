@@ -232,14 +232,14 @@ cdef class Buffer:
         return <void*>(self.memory.address + self.offset)
 
     cpdef refresh(self):
-        """Copies in the elements that the memory stands in for, if any. Call it before an op reads or writes it."""
+        """Copies in the elements that the buffer stands in for, if any. Call it before an op reads or writes it."""
         if self.memory.origin is not None:
-            self.memory.origin.gather()
+            self.memory.origin.gather(self)
 
     cpdef write_back(self):
-        """Copies the memory to the elements that it stands in for, if any. Call it after an op has written it."""
+        """Copies the buffer to the elements that it stands in for, if any. Call it after an op has written it."""
         if self.memory.origin is not None:
-            self.memory.origin.scatter()
+            self.memory.origin.scatter(self)
 
     @property
     def address(self):

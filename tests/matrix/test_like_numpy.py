@@ -156,7 +156,10 @@ def test_rows_are_views_and_lists_are_copies():
             row *= 2
         last = own[2]
         own[2] = own[1]
-        results.append([part.tolist() for part in (own, first, rest, copy, last)])
+        above, below = own[0], own[1]
+        own[1] = above  # A swap starts the same way.
+        below *= 3
+        results.append([part.tolist() for part in (own, first, rest, copy, last, below)])
     assert results[0] == results[1]
 
 
@@ -198,6 +201,34 @@ def test_cudamats_own_calls_read_and_write_through_slices(rng, name):
     assert not np.allclose(result, x[keys[2]])
     x[keys[2]] = result
     assert_same(m, x)
+
+
+@pytest.mark.parametrize("other", [np.s_[1:3], np.s_[1:3, ::-1], np.s_[2:0:-1]])
+def test_columns_are_swapped_between_two_slices_of_the_same_rows(rng, other):
+    m, x = pair(rng, (4, 6))
+    m[1:3].swap_columns(cm.array([[0, 1]]), cm.array([[3, 2]]), m[other])
+    x[1:3, [0, 1]], x[other][:, [3, 2]] = x[other][:, [3, 2]], x[1:3, [0, 1]]
+    assert_same(m, x, 0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda rows: (rows[:, :2], rows.slice(2, 4)),
+        lambda rows: (rows.slice(0, 5)[:, :5:4], rows.slice(1, 3)),
+        lambda rows: (rows.reshape((3, 4))[1:, :2], rows.reshape((1, 12)).slice(7, 11).reshape((2, 2))),
+    ],
+)
+def test_two_outputs_may_be_parts_of_one_slice(rng, split, order):
+    m, x = pair(rng, (4, 6))
+    gates, weights, expected = pair(rng, (8, 2))[0], pair(rng, (2, 3))[0], cm.array(x[1:3])
+    for rows in (m[1:3], expected):
+        cm.lstm_fprop2_init(gates.copy(), *split(rows)[::order], weights)
+    result = np.asarray(expected).reshape((2, 6), order="F")
+    assert np.count_nonzero(result != x[1:3]) == 8
+    x[1:3] = result
+    assert_same(m, x, 0)
 
 
 def test_a_slice_that_is_not_contiguous_cannot_be_shared():
