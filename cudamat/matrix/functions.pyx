@@ -2,7 +2,7 @@
 
 from cudamat.kernels cimport arguments as k
 from cudamat.kernels.arguments cimport Coefficients, Elementwise, Gemm, Random, Reduction, i64
-from cudamat.matrix.storage cimport Storage, Transposition, prepare
+from cudamat.matrix.storage cimport Storage, Transposition, matrix_on, prepare
 from cudamat.ops cimport matrices
 from cudamat.runtime.memory cimport Buffer
 
@@ -197,9 +197,11 @@ cdef Storage matmul(m1, m2, target, float alpha, float beta):
     a.expect(b, n if flip_b else depth, depth if flip_b else n)
     cdef Storage out = a.as_target(target, m, n)
     a, b = a.copy_if_overlapping(out), b.copy_if_overlapping(out)
-    held = prepare(a, b, out)
+    # Other threads run during a GEMM.
+    cdef Storage c = out if out._buffer.memory.origin is None else matrix_on(out._buffer.unshared(), (m, n))
+    held = prepare(a, b, c)
     matrices.gemm(a.device, Gemm(
-        a.data(), b.data(), out.data(), m, n, depth, a.rows, b.rows, m, 1, 0, 0, 0, alpha,
+        a.data(), b.data(), c.data(), m, n, depth, a.rows, b.rows, m, 1, 0, 0, 0, alpha,
         0 if target is None else beta, flip_a, flip_b, False
     ))
     (<Buffer>held[2]).write_back()

@@ -56,17 +56,19 @@ cdef class Slice:
         alias.origin = self
         return matrix_on(floats_in(self.source.device, alias, 0, count), self.shape)
 
+    def new_mirror(self):
+        """Returns the memory of another mirror of these elements."""
+        return self.part(ALL, ALL).matrix(True)._buffer.memory
+
     def gather(self, Buffer part):
         """Fills a part of the mirror."""
+        routines.load(part.device, "scatter_strided")  # Other threads run while it compiles, and may gather again.
         for shape, block, strides in self.blocks(part):
             routines.run("gather_strided", shape, self.source, block, strides, None, None)
 
     def scatter(self, Buffer part):
         """Writes a part of the mirror back. The rest is stale if the op also wrote through another view."""
-        cdef Buffer to = self.source
-        cdef Slice outer = to.memory.origin
-        if outer is not None:  # Gathering into the outer mirror could overwrite another output of the op.
-            to = floats_in(to.device, outer.part(ALL, ALL).matrix(True)._buffer.memory, to.offset, to.length)
+        to = self.source.unshared()  # If the source is a mirror too, it may hold another output of the op.
         for shape, block, strides in self.blocks(part):
             routines.run("scatter_strided", shape, block, 0, to, strides, None, None)
 

@@ -201,7 +201,7 @@ cdef class Storage:
             raise errors.dimension_error(f"numpy_array has shape {host.shape}, and the matrix {self.shape}.")
         if self._buffer is None:
             self._buffer = self.device.empty((count,), FLOAT32)
-        buffer = self._buffer  # This keeps the memory alive, as other threads run during the copy.
+        buffer = self._buffer.unshared()  # This keeps the memory alive, as other threads run during the copy.
         if count:
             buffer.refresh()
             self.device.copy_in(buffer.address, self.oriented(host).ravel("F")[:count])

@@ -198,6 +198,8 @@ def batched_gemm(a, b, c, sizes, float alpha, float beta, i64 count=1):
     """
     m, n, depth = sizes
     if count and m and n and depth:
+        if c.buffer.memory.origin is not None:
+            c = c._replace(buffer=c.buffer.unshared())  # Other threads run during a GEMM.
         for part in (a, b, c):
             part.buffer.refresh()
         gemm(c.buffer.device, Gemm(

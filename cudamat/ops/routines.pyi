@@ -1,7 +1,9 @@
 from cudamat.runtime.kernel import Kernel
-from cudamat.runtime.memory import Buffer
+from cudamat.runtime.memory import Buffer, Device
+from cudamat.runtime.work import Work
 
 def kernel(name: str) -> Kernel: ...
+def load(device: Device, name: str) -> Work: ...
 def run(
     name: str, shape: tuple[int, int], *arguments: Buffer | float | tuple[int, ...] | None, cost: int = 4
 ) -> None: ...

@@ -34,7 +34,8 @@ def describe(name):
     return loop, [kind for kind in kinds if kind != "n"], "n" in kinds
 
 
-cdef Work work(Device device, str name):
+cpdef Work load(Device device, str name):
+    """Returns the routine's kernel or loop, which it compiles on first use."""
     if name not in device.matrix_kernels:
         device.matrix_kernels[name] = device.function(kernel(name)) if device.is_gpu else describe(name)[0]
     return device.matrix_kernels[name]
@@ -91,6 +92,6 @@ def run(str name, shape, *arguments, i64 cost=4):
         memcpy(&call.words[at], &random, sizeof(random))
     cdef i64 threads = call.columns * (call.team_size if loop.by_teams else call.rows)
     if threads:
-        submit(device, work(device, name), &call, sizeof(call), Grid(ceil_div(threads, THREADS), 1, THREADS, 0))
+        submit(device, load(device, name), &call, sizeof(call), Grid(ceil_div(threads, THREADS), 1, THREADS, 0))
         for output in outputs:
             output.write_back()

@@ -241,6 +241,15 @@ cdef class Buffer:
         if self.memory.origin is not None:
             self.memory.origin.scatter(self)
 
+    def unshared(self):
+        """Returns a buffer for the same elements, whose memory no other buffer's `refresh` can overwrite.
+
+        Write to that buffer if anything, such as another thread, may run between the write and `write_back`.
+        """
+        if self.memory.origin is None:
+            return self
+        return floats_in(self.device, self.memory.origin.new_mirror(), self.offset, self.length)
+
     @property
     def address(self):
         return <size_t>self.pointer()

@@ -3,6 +3,9 @@
 import collections
 import operator
 import pickle
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -229,6 +232,35 @@ def test_two_outputs_may_be_parts_of_one_slice(rng, split, order):
     assert np.count_nonzero(result != x[1:3]) == 8
     x[1:3] = result
     assert_same(m, x, 0)
+
+
+@pytest.mark.parametrize("name", ["matmul", "convolution", "upload"])
+def test_a_thread_that_reads_a_slice_does_not_undo_a_write(request, name):
+    interval = sys.getswitchinterval()
+    request.addfinalizer(lambda: sys.setswitchinterval(interval))
+    sys.setswitchinterval(1e-6)
+    operands = cm.ones((128, 128)), cm.eye(128), cm.zeros((256, 128))[::2]
+    ones, identity, part = (own.set_shape4d((128, 1, 1, 128)) for own in operands)
+    write = {
+        "matmul": lambda: part.add_dot(ones, identity),
+        "convolution": lambda: cudamat_conv_gemm.convUp(*operands, cm.GetConvDesc(128, 128, 1, 1, 1, 1, 0, 0), 1),
+        "upload": lambda: part.overwrite(np.asarray(part) + 1),
+    }[name]
+    done = threading.Event()
+
+    def read():
+        while not done.is_set():
+            part.sum()
+
+    with ThreadPoolExecutor(1) as threads:
+        reader = threads.submit(read)
+        try:
+            for _ in range(300):
+                write()
+        finally:
+            done.set()
+        reader.result()
+    assert_same(part, np.full((128, 128), 300))
 
 
 def test_a_slice_that_is_not_contiguous_cannot_be_shared():
