@@ -82,6 +82,11 @@ def check_data(run: SavedRun, model: schema.Model, record: RunRecord, settings: 
             )
 
 
+def has_other_training_data(run: SavedRun, record: RunRecord) -> bool:
+    data = record.data["train_dataset"]
+    return bool(run.record and data.difference_from(run.record.data.get("train_dataset", data)))
+
+
 def keep_augmentation(model: schema.Model, trained: schema.Model) -> None:
     """Gives a bare folder or list of images the augmentation of the run that is resumed, in place of the default."""
     earlier = {stream.layer_name: stream for stream in image_streams(trained.train_dataset)}

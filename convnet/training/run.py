@@ -133,6 +133,8 @@ def _prepare_from(
         if source:
             resuming.check_data(source, model, record, settings)
             checkpoint.load(source.checkpoint, trainer.store)
+            if trainer.store.loss_scale and resuming.has_other_training_data(source, record):
+                trainer.store.loss_scale.restart()
         if ranks.count > 1:  # Different machines may round the initial weights differently.
             trainer.store.restore(ranks.broadcast_from_first(trainer.store.snapshot))
         average.start(source.checkpoint if source else None)

@@ -33,13 +33,18 @@ class LossScale:
     """
 
     def __init__(self, device: Device, gradient: float = 1.0) -> None:
-        initial = 2.0 ** round(math.log2(min(max(INITIAL_GRADIENT / (gradient or 1), 1), MAX_SCALE)))
-        self.scale = device.array(np.array([initial]), FLOAT32)
+        self._initial = 2.0 ** round(math.log2(min(max(INITIAL_GRADIENT / (gradient or 1), 1), MAX_SCALE)))
+        self.scale = device.array(np.array([self._initial]), FLOAT32)
         self.skips, self.finite_steps, self.skipped_steps = (device.zeros((1,), INT64) for _ in range(3))
         self._protected: list[_Protected] = []
 
     def argument(self) -> tuple[Buffer, ...]:
         return self.scale, self.skips, self.finite_steps, self.skipped_steps
+
+    def restart(self) -> None:
+        """Goes back to the initial scale. One that is too high falls in a few steps, but a low one takes thousands."""
+        self.scale.upload(np.array([self._initial]))
+        self.finite_steps.zero()
 
     def is_exhausted(self) -> bool:
         """Returns whether the scale can fall no further, after waiting for the device."""

@@ -201,6 +201,14 @@ def test_a_run_whose_gradients_are_never_finite_stops(project, device_name):
     assert "no loss scale made the gradients finite; lower epsilon" in printed
 
 
+def test_resuming_on_repaired_data_does_not_keep_the_fallen_scale(project, device_name):
+    take_roots_of_zero(project, slice(None))
+    assert train(project, "--max-iter", 20, device=device_name)[LOSS_SCALE] == 2.0**-12
+    project.store(images=abs(project.images) + 1)
+    saved = train(project, "--max-iter", 23, "--resume", "--allow-changed-data", device=device_name)
+    assert (saved[LOSS_SCALE], saved[FINITE_STEPS]) == (256, 3)
+
+
 def test_all_ranks_skip_a_step_that_overflows_in_one(project, device_name):
     take_roots_of_zero(project, [21])
     skipped, jobs = "Loss scaling skipped 1 of 3 steps", Jobs(None)
