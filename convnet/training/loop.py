@@ -127,8 +127,9 @@ class TrainingLoop:
             for accumulator in trainer.accumulators:
                 accumulator.reset()
             self._history.note_reset()
-        self._progress.advance(step, steps, seconds, scores)
-        if crossed(model.print_after) or (is_last and model.print_after <= 0):
+        logs = crossed(model.print_after) or (is_last and model.print_after <= 0)
+        self._progress.advance(step, steps, seconds, scores, logs)
+        if logs:
             self._log(scores)
         self._validate_if_owed()
         if trainer.can_validate and is_last and not validates:

@@ -39,13 +39,13 @@ class Progress:
         self._timings: deque[tuple[int, float]] = deque(maxlen=THROUGHPUT_WINDOW)
         self._began = self._last_line = time.monotonic()
 
-    def advance(self, step: int, steps: int, seconds: float, scores: Sequence[Score]) -> None:
-        """Records that the `steps` up to `step` took `seconds`."""
+    def advance(self, step: int, steps: int, seconds: float, scores: Sequence[Score], will_log: bool) -> None:
+        """Records that the `steps` up to `step` took `seconds`. With `will_log`, the caller logs this step itself."""
         self._timings.append((steps, seconds))
         if self._update_bar:
             loss = total_loss(self._accumulators, scores)
             self._update_bar(step, f"{self._epoch(step)}  loss {loss:.4f}  {self._throughput(step)}")
-        elif time.monotonic() - self._last_line > MAX_QUIET_SECONDS:
+        elif not will_log and time.monotonic() - self._last_line > MAX_QUIET_SECONDS:
             self.log_training(step, scores)
 
     def log_training(self, step: int, scores: Sequence[Score]) -> None:

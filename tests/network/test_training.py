@@ -190,6 +190,12 @@ def test_a_terminal_gets_a_progress_bar(project, monkeypatch):
     assert re.search(r"20/20.*━.*loss [\d.]+  [\d,]+ images/s  0:00:00 left", project.train())
 
 
+def test_a_slow_run_logs_between_its_lines_and_repeats_none(project, monkeypatch):
+    monkeypatch.setattr("convnet.training.progress.MAX_QUIET_SECONDS", -1)
+    steps = [int(step) for step in re.findall(r"step +(\d+)  train", project.train())]
+    assert steps == sorted(set(steps)) and set(steps) > {5, 10, 15, 20}
+
+
 def test_a_failed_save_harms_no_earlier_checkpoint(project, no_autosave, monkeypatch):
     def sync_once(_):
         if list(Path("runs").glob("*.h5")):
