@@ -1,4 +1,7 @@
-"""Compares training on HDF5 data that is resident on the device with streaming the same data, at two sizes."""
+"""Compares training on HDF5 data that is resident on the device with streaming the same data, at two sizes.
+
+The data is written in TMPDIR, which chooses the disk that is measured. By default, alexnet's file takes 14.1 GiB.
+"""
 
 import argparse
 import os

@@ -92,9 +92,9 @@ TOOLS: Commands = {
             *_extraction(needs_config=False),
             *IGNORED_BOARD,
             Group(
-                "without a feature config",
-                "The paths of images are read from standard input. Each image is scaled to cover the input, or 256x256 "
-                "for an input of 224x224, and its center is cropped.",
+                "image list",
+                "Without a feature config, the paths of images are read from standard input. Each image is scaled to "
+                "cover the input, or 256x256 for an input of 224x224, and its center is cropped.",
                 Argument("--parameters", type=_path, metavar="PARAMS.h5", help="a checkpoint"),
                 Argument("--mean", type=_path, metavar="MEANS.h5", help="has pixel_mean and pixel_std"),
                 Argument("--output", type=_path, metavar="FOLDER", help="gets LAYER.txt, with a row for each image"),
