@@ -68,7 +68,7 @@ def assert_within(ulps, actual, exact):
     np.testing.assert_array_equal(np.signbit(actual[~np.isnan(exact)]), np.signbit(exact[~np.isnan(exact)]))
     is_special = np.isinf(rounded) | (exact == 0)
     np.testing.assert_array_equal(actual[is_special], rounded[is_special])
-    errors = abs(actual - exact) / np.spacing(np.minimum(abs(rounded), np.nextafter(MAX, 0)))
+    errors = abs(actual - exact) / np.spacing(np.minimum(abs(rounded), np.nextafter(MAX, np.float32(0))))
     assert errors[np.isfinite(rounded)].max() <= ulps
 
 

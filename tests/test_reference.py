@@ -14,6 +14,8 @@ from convnet.cli.dispatch import COMMANDS, TOOLS, parser_for
 from convnet.formats.onnx.operators.table import OPERATORS
 
 REFERENCE = ROOT / "docs" / "reference"
+# These are listed before any test runs, because `init` and `init_random` add attributes to the class.
+MATRIX_NAMES = {name for name in dir(cudamat.CUDAMatrix) if name[0] != "_"}
 
 
 def test_the_generated_pages_are_current(tmp_path):
@@ -36,7 +38,7 @@ def test_every_public_name_of_cudamat_is_in_the_reference():
     modules = cudamat, cudamat.learn, cudamat.cudamat_conv, cudamat.cudamat_conv_gemm, cudamat.gpu_lock2
     page = (REFERENCE / "cudamat.md").read_text()
     assert {f"{module.__name__}.{name}" for module in modules for name in module.__all__} <= set(page.split("`"))
-    assert {name for name in dir(cudamat.CUDAMatrix) if name[0] != "_"} <= set(re.findall(r"\*\*`(\w+)", page))
+    assert MATRIX_NAMES <= set(re.findall(r"\*\*`(\w+)", page))
 
 
 def test_every_supported_onnx_operator_is_listed():

@@ -4,6 +4,7 @@ It imports nothing of this package, so that the script starts quickly.
 """
 
 import ctypes
+import os
 import pickle
 import sys
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
@@ -38,6 +39,9 @@ class Nvrtc:
         major, minor = c_int(), c_int()
         self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
         self.version = major.value, minor.value
+        # NVRTC 13.0 opens this library by name, and does not look for it in its own folder.
+        if os.path.exists(builtins := f"{os.path.dirname(path)}/libnvrtc-builtins.so.{major.value}.{minor.value}"):
+            ctypes.CDLL(builtins)
         self._call("nvrtcGetNumSupportedArchs", ctypes.byref(count := c_int()))
         self._call("nvrtcGetSupportedArchs", capabilities := (c_int * count.value)())
         self.capabilities: list[int] = list(capabilities)

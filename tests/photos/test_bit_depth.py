@@ -26,7 +26,8 @@ layer { name: "output" num_channels: 2 activation: SOFTMAX } edge { source: "inp
 
 def ramp(bits, name):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
-    return saved(np.rint(RAMP * ((2**bits - 1) / 255)).astype(np.uint16), name)
+    # Older versions of Pillow write a 16-bit PGM file only from 32-bit integers.
+    return saved(np.rint(RAMP * ((2**bits - 1) / 255)).astype(np.int32 if name.endswith("pgm") else np.uint16), name)
 
 
 def data_set(bits):

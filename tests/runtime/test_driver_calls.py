@@ -15,11 +15,14 @@ from installed import ROOT
 from mock_driver import FREE_BYTES, SHIM
 
 import cudamat as cm
+from cudamat.runtime import compiler, libraries
 from cudamat.runtime.devices import get_device, gpu_count, gpu_problem
 from cudamat.runtime.errors import DeviceError, ForkError
 
 cu = pytest.importorskip("cuda.bindings.driver", reason="needs the extra `nvrtc`, which `test` includes")
-OLDEST = cu.CUDA_VERSION // 1000 * 1000  # The oldest driver that these bindings serve.
+if not libraries.path_of("nvrtc"):
+    pytest.skip("needs NVRTC, which the extra `nvrtc` installs", allow_module_level=True)
+OLDEST = 1000 * max(cu.CUDA_VERSION // 1000, compiler.version()[0])  # The oldest driver that these libraries serve.
 FOREIGN_CONTEXT = 0x77
 
 
@@ -166,6 +169,6 @@ def look_for_a_problem(_):
     assert re.search(r"for CUDA 13, and the NVIDIA driver for CUDA 12: .*\[cuda12\]", gpu_problem())
 
 
-@pytest.mark.skipif(OLDEST < 13000, reason="needs CUDA 13's bindings")
+@pytest.mark.skipif(OLDEST < 13000, reason="needs CUDA 13's libraries")
 def test_cuda_13_on_an_older_driver_leads_to_the_cuda12_extra(on_mock):
     on_mock(look_for_a_problem, 12040)
