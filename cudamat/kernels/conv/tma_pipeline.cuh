@@ -95,6 +95,15 @@ inline void multiply_steps(Ring& ring, float (&sums)[STRIPS][BN / 2], int first_
   const bool is_leader = threadIdx.x % 128 == 0;
   const int first = tile.first, last = tile.last;
   u32 previous = 0;
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+  // These versions serialize every wgmma if the accumulators enter the loop undefined.
+#pragma unroll
+  for (int strip = 0; strip < STRIPS; ++strip) {
+#pragma unroll
+    for (int i = 0; i < BN / 2; ++i) sums[strip][i] = 0;
+    fence_accumulators(sums[strip]);
+  }
+#endif
 #pragma unroll 1
   for (int step = first; step < last; ++step, ring.advance()) {
     if constexpr (HAS_GATE) await_gated<STRIPS>(ring, gate, first_strip, tile.row + 64 * first_strip, step);
