@@ -96,7 +96,7 @@ def check(route: str, folder: Path, arguments: argparse.Namespace) -> None:
     if subprocess.call(use, cwd=work, env=without_compiler):
         sys.exit(f"error: what {url} installs does not work.")
     (python.parent / "bash").symlink_to(shutil.which("bash") or "/bin/bash")
-    examples = [python, ROOT / "scripts" / "run_examples.py", ROOT / "README.md", "--device", arguments.device]
+    examples = [str(python), f"{ROOT}/scripts/run_examples.py", f"{ROOT}/README.md", "--device", arguments.device]
     result = subprocess.run(examples, cwd=work, env=without_compiler, capture_output=True, text=True)
     if result.returncode:
         sys.exit(f"{result.stdout}{result.stderr}error: the README's examples fail with what {url} installs.")

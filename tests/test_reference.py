@@ -38,7 +38,7 @@ def test_every_public_name_of_cudamat_is_in_the_reference():
     modules = cudamat, cudamat.learn, cudamat.cudamat_conv, cudamat.cudamat_conv_gemm, cudamat.gpu_lock2
     page = (REFERENCE / "cudamat.md").read_text()
     assert {f"{module.__name__}.{name}" for module in modules for name in module.__all__} <= set(page.split("`"))
-    assert MATRIX_NAMES <= set(re.findall(r"\*\*`(\w+)", page))
+    assert set(re.findall(r"\*\*`(\w+)", page)) >= MATRIX_NAMES
 
 
 def test_every_supported_onnx_operator_is_listed():
