@@ -62,6 +62,7 @@ ENGINES = [
     GPU_FLOAT32,
     GPU_BFLOAT16,
     Engine("cuda", FLOAT32, "mma", tf32=True),
+    Engine("cuda", FLOAT32, "wgmma"),
     *(Engine("cuda", dtype, tier) for dtype in (BFLOAT16, FLOAT16) for tier in ("mma", "wgmma")),
 ]
 # "simulated" is a GPU in NumPy, with a stand-in for the library.

@@ -1,6 +1,7 @@
 """Chooses a plan for a convolution's GEMM: by the cost model, or by timing the plans with the best estimates."""
 
 from cudamat.ops import conv_launch
+from cudamat.ops.conv_bf16x6 import Bf16x6, bf16x6_plans
 from cudamat.ops.conv_cluster_split_k import ClusterSplitK, cluster_plans
 from cudamat.ops.conv_gemm import Gemm, Lowered
 from cudamat.ops.conv_halo import Banding, bandings
@@ -10,7 +11,7 @@ from cudamat.runtime import tuning
 from cudamat.runtime.gpu import Gpu
 from cudamat.runtime.launch import Launch
 
-Plan = Tiling | Banding | ClusterSplitK
+Plan = Tiling | Banding | ClusterSplitK | Bf16x6
 MAX_TIMED, MAX_ESTIMATE_RATIO = 3, 1.5  # The ratio is to the best estimate.
 
 _shortlists: dict[object, list[Plan]] = {}
@@ -31,7 +32,7 @@ def lower_gemm(gemm: Gemm, tf32: bool) -> list[Launch]:
     plans = _shortlists.get(job) or _shortlists.setdefault(job, shortlist(gpu, gemm, tf32))
     chosen = tuning.choose((job, plans), len(plans), lambda number: with_sums(gpu, gemm, plans[number]))
     launches, parts = lower(gpu, gemm, plans[chosen])
-    launches[0].flops = gemm.flops
+    next(launch for launch in launches if gemm.im2col.image in launch.reads).flops = gemm.flops
     if sums:
         sums.parts = parts
     return launches
@@ -39,7 +40,9 @@ def lower_gemm(gemm: Gemm, tf32: bool) -> list[Launch]:
 
 def all_plans(gpu: Gpu, gemm: Gemm, tf32: bool) -> list[Plan]:
     """Returns every feasible plan. A GEMM that is small enough for cluster split-K is always fastest that way."""
-    return [*cluster_plans(gpu, gemm)] or [*tilings(gpu, gemm, tf32), *bandings(gpu, gemm)]
+    on_tensor_cores = [] if tf32 else [*bf16x6_plans(gpu, gemm)]
+    tiled: list[Plan] = [] if on_tensor_cores and gpu.forced_tier else [*tilings(gpu, gemm, tf32), *bandings(gpu, gemm)]
+    return [*cluster_plans(gpu, gemm)] or [*tiled, *on_tensor_cores]
 
 
 def shortlist(gpu: Gpu, gemm: Gemm, tf32: bool) -> list[Plan]:

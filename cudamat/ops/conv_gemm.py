@@ -11,7 +11,7 @@ from cudamat.runtime.dtypes import DType
 from cudamat.runtime.kernel import Constant
 from cudamat.runtime.launch import Launch
 from cudamat.runtime.memory import Buffer
-from cudamat.runtime.tensor_map import Traversal
+from cudamat.runtime.tensor_map import MAX_TAP, Traversal
 
 
 class Mode(IntEnum):
@@ -100,6 +100,12 @@ class Im2col(NamedTuple):
         )
         return Traversal(self.origin[::-1], (upper_x, upper_y), self.stride[::-1])
 
+    @property
+    def suits_tma(self) -> bool:
+        """Returns whether a tensor map can describe the windows."""
+        reach = max(size * dilation for size, dilation in zip(self.size, self.dilation, strict=True))
+        return self.traversal.is_expressible and reach <= MAX_TAP
+
 
 class Taps(NamedTuple):
     """Selects the taps that an input gradient uses, of a filter's `total`: `first`, and steps from it."""
@@ -132,6 +138,11 @@ class Gemm(NamedTuple):
     @property
     def shortcut_pitch(self) -> int:
         return self.shortcut.x.pitch if self.shortcut else 0
+
+    @property
+    def operands(self) -> tuple[Buffer | None, ...]:
+        """Returns `Operands` of `implicit_gemm.cuh`."""
+        return self.im2col.image, self.other, *(self.shortcut or (None, None)), self.gate
 
     @property
     def flops(self) -> int:

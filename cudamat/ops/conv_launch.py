@@ -51,8 +51,7 @@ def _launch(gpu: Gpu, gemm: Gemm, tiling: Tiling, sums: Summing) -> Launch:
             maps = (patch.image, patch.image if narrow_filters else maps[1]) * 2
         arguments = maps, gemm.gate, narrow_filters, gemm.target.argument(), sums.argument()
     else:
-        operands = gemm.im2col.image, gemm.other, *(gemm.shortcut or (None, None)), gemm.gate
-        arguments, constants["BK"] = (operands, gemm.target.argument()), tiling.depth
+        arguments, constants["BK"] = (gemm.operands, gemm.target.argument()), tiling.depth
         if tiling.tier is Tier.MMA:
             constants["WARPS_ACROSS"] = MMA_TILES[tiling.rows, tiling.columns]
             arguments += (sums.argument(),)

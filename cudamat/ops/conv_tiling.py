@@ -10,7 +10,7 @@ from cudamat.ops.images import ceil_div
 from cudamat.ops.tensor_cores import has_tensor_cores
 from cudamat.runtime.chips import Chip, Tier
 from cudamat.runtime.gpu import Gpu
-from cudamat.runtime.tensor_map import LINE, MAX_TAP
+from cudamat.runtime.tensor_map import LINE
 
 SLAB = LINE  # The depth of a wgmma step.
 MIN_WGMMA_CHANNELS = 32  # With fewer, most of a slab is padding and `mma` is faster.
@@ -141,8 +141,7 @@ def _can_use_tma(gemm: Gemm) -> bool:
         Mode.WEIGHT_GRADIENT: gemm.other.pitch,
     }[gemm.mode]
     is_aligned = im2col.image.pitch % 8 == other_line % 8 == gemm.shortcut_pitch % 8 == 0
-    reach = max(size * dilation for size, dilation in zip(im2col.size, im2col.dilation, strict=True))
-    return is_aligned and im2col.traversal.is_expressible and reach <= MAX_TAP
+    return is_aligned and im2col.suits_tma
 
 
 def _wgmma_tilings(gpu: Gpu, gemm: Gemm) -> Iterator[Tiling]:

@@ -5,7 +5,8 @@ import pytest
 import reference
 from engines import ENGINES, assert_matches, assert_sums_match, run, run_with_sums
 
-from cudamat.ops import conv, conv_choice, conv_cluster_split_k
+from cudamat.ops import conv, conv_bf16x6, conv_choice, conv_cluster_split_k
+from cudamat.ops.conv_bf16x6 import STEP_CYCLES
 from cudamat.ops.conv_gemm import Prologue, Shortcut
 from cudamat.ops.conv_halo import Banding
 from cudamat.ops.conv_tiling import MMA_TILES, WGMMA_TILES
@@ -84,17 +85,35 @@ def check_layer(engine, rng, shape, count, window):
 
 
 @engines("wgmma", "mma", "fma", dtypes=("bfloat16", "float32"))
-@pytest.mark.parametrize("position", range(max(len(WGMMA_TILES), len(MMA_TILES))))
+@pytest.mark.parametrize("position", range(max(len(WGMMA_TILES), len(MMA_TILES), len(STEP_CYCLES))))
 def test_every_tile(engine, rng, pick, position):
     def choose(plans):
-        tiles = [
-            plan for plan in plans if not isinstance(plan, Banding) and plan.splits == 1 and not plan.epilogue_warps
-        ]
+        direct = [plan for plan in plans if not isinstance(plan, Banding) and not getattr(plan, "epilogue_warps", 0)]
+        tiles = [plan for plan in direct if plan.splits == 1]
         return tiles[position % len(tiles)]._replace(splits=1 + position % 2)
 
     pick(engine.device, choose)
-    taken = check_layer(engine, rng, (5, 17, 17, 72), 264, Window((2, 2)))
+    taken = check_layer(engine, rng, (5, 17, 17, 96 if engine[1:3] == (FLOAT32, "wgmma") else 72), 264, Window((2, 2)))
     assert taken == (2 if (position % 2 or engine.tier == "mma") and engine.dtype.itemsize == 2 else 0)
+
+
+FLOAT32_LAYERS = {
+    "whole steps": ((3, 17, 15, 64), 160, Window((3, 2), (2, 1), (1, 0), dilation=(1, 2))),
+    "ragged steps": ((3, 11, 13, 44), 37, SAME),
+    "pointwise": ((5, 9, 9, 100), 136, Window((1, 1))),
+    "strided pointwise": ((5, 15, 15, 40), 72, Window((1, 1), (2, 2))),
+}
+
+
+@engines("wgmma", dtypes=("float32",))
+@pytest.mark.parametrize("splits_filters_first", [False, True])
+@pytest.mark.parametrize("case", FLOAT32_LAYERS)
+def test_float32_operands_arrive_by_tma_or_by_threads(engine, pick, monkeypatch, case, splits_filters_first):
+    rng = np.random.default_rng([splits_filters_first, len(case)])
+    monkeypatch.setattr(conv_bf16x6, "MIN_ROWS_TO_SPLIT_FILTERS", 1 if splits_filters_first else 1 << 30)
+    for _ in range(3):
+        pick(engine.device, lambda plans: plans[rng.integers(len(plans))])
+        check_layer(engine, rng, *FLOAT32_LAYERS[case])
 
 
 @engines("wgmma")
@@ -225,6 +244,7 @@ def test_a_gate_multiplies_the_input(engine, pick, monkeypatch, shape, seed):
 def test_a_shortcut_is_added(engine, pick, monkeypatch, shape, window, channels, seed):
     rng = np.random.default_rng([seed, *shape, len(str(engine))])
     pick(engine.device, lambda plans: plans[rng.integers(len(plans))])
+    monkeypatch.setattr(conv_bf16x6, "MIN_ROWS_TO_SPLIT_FILTERS", 1 if seed else 1 << 30)
     if is_small := seed == 0:
         monkeypatch.setattr(engine.device, "chip", engine.device.chip._replace(multiprocessors=132))
     grid = shape[0], *window.positions(*shape[1:3])

@@ -96,6 +96,13 @@ inline void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y, in
       : "r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }
+// Starts a TMA load of one object, whose address and size are multiples of 16 bytes.
+template <class T> inline void tma_copy(T* to, const T* from, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "n"(int(sizeof(T))), "r"(barrier)
+               : "memory");
+}
 // Starts a TMA load in im2col mode, with one line per window, from the window whose corner is at (x, y). Each line is
 // the pixel at (dx, dy) within its window.
 inline void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, int channel, int x, int y, int image, u16 dx,
@@ -188,11 +195,11 @@ inline void wgmma(float (&sums)[WIDTH / 2], u64 a, u64 b, int accumulate) {
   WGMMA_OF_WIDTH(256, "%128, %129", "%130")
 }
 
-#define WGMMA_OF_FRAGMENT(N, FRAGMENT, DESCRIPTOR, FLAG, TRANSPOSE)                                             \
-  if constexpr (WIDTH == N)                                                                                     \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, " FLAG ", 0; wgmma.mma_async.sync.aligned.m64n" #N                \
-               "k16.f32.bf16.bf16 {" SUMS_##N "}, {" FRAGMENT "}, " DESCRIPTOR ", p, 1, 1, " TRANSPOSE ";}"     \
-               : OPERANDS_##N                                                                                   \
+#define WGMMA_OF_FRAGMENT(N, FRAGMENT, DESCRIPTOR, FLAG, TRANSPOSE)                                         \
+  if constexpr (WIDTH == N)                                                                                 \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " FLAG ", 0; wgmma.mma_async.sync.aligned.m64n" #N            \
+               "k16.f32.bf16.bf16 {" SUMS_##N "}, {" FRAGMENT "}, " DESCRIPTOR ", p, 1, 1, " TRANSPOSE ";}" \
+               : OPERANDS_##N                                                                               \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate), "n"(int(TRANSPOSE_B)))
 
 // Does the same in bfloat16 with `a` in registers, where each warp holds 16 rows as `mma` does.
