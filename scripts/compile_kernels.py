@@ -57,6 +57,7 @@ from cudamat.ops.noise import GaussianDropout, gaussian_dropout
 from cudamat.ops.optimizer import Method, Optimizer, Rule, State, Tensor
 from cudamat.ops.shared_prior import Prior
 from cudamat.ops.target import Target
+from cudamat.ops.toronto_layout import TorontoImages
 from cudamat.runtime import compiler, devices
 from cudamat.runtime.chips import KNOWN_CHIPS, Tier
 from cudamat.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
@@ -67,7 +68,7 @@ from cudamat.runtime.launch import KernelLaunch, Launch
 SAMPLES, SIDE, CHANNELS = 128, 16, 128
 OP_TESTS = Path(__file__).resolve().parents[1] / "tests" / "ops"
 NEEDED_TIERS = {
-    **dict.fromkeys(("conv_wgmma", "conv_cluster_split_k"), Tier.WGMMA),
+    **dict.fromkeys(("conv_wgmma", "conv_cluster_split_k", "conv_bf16x6", "bf16x6_filters"), Tier.WGMMA),
     **dict.fromkeys(("conv_groups_mma", "conv_groups_mma_weights"), Tier.MMA),
     **dict.fromkeys(("attention_mma", "conv_mma", "conv_halo", "conv_halo_weights"), Tier.MMA),
 }
@@ -242,11 +243,18 @@ def other_network_ops(gpu: DescribedGpu, dtype: DType) -> list[Launch]:
     return launches
 
 
+def toronto_copies(gpu: DescribedGpu) -> list[Launch]:
+    layout = TorontoImages(SAMPLES, (SIDE, SIDE), 3, (SIDE // 2, SIDE // 2), (2, 2))
+    flat, copy = gpu.temporary((3 * SIDE * SIDE * SAMPLES,), FLOAT32), images(gpu, layout.nhwc_shape, FLOAT32)
+    return [layout.to_nhwc(flat, copy), layout.from_nhwc(copy, flat, 1, 1)]
+
+
 def kernels_for(gpu: DescribedGpu) -> Iterator[Kernel]:
     """Yields the kernels of this script's examples."""
     half = BFLOAT16 if BFLOAT16 in gpu.chip.tensor_core_dtypes else FLOAT16
     launches = convolutions(gpu, FLOAT32, tf32=True) + convolutions(gpu, half, tf32=False, channels=16)
     launches += joint_gradients(gpu) + stems(gpu) + augmentations(gpu)
+    launches += toronto_copies(gpu)
     for dtype in (FLOAT32, half):
         launches += other_network_ops(gpu, dtype) + batch_norms(gpu, dtype)
         launches += convolutions(gpu, dtype, tf32=False, groups=CHANNELS)

@@ -1,6 +1,7 @@
 """Computes a convolution and its gradients as GEMMs on im2col patches, gathered for a band of windows at a time.
 
 In Toronto ConvNet's layout the GEMMs need no transposes. Sizes are run-time arguments, so a new shape needs no compile.
+Large convolutions on Hopper go to `nhwc.py` instead.
 """
 
 import math
@@ -9,10 +10,12 @@ from typing import NamedTuple
 
 from cudamat.images.descriptions import ConvDesc, input_channels, output_channels
 from cudamat.images.geometry import expect_shape4d, geometry_of
+from cudamat.images.nhwc import NhwcConvolution
 from cudamat.matrix import errors
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import blank, buffer_of, buffers_of, run
 from cudamat.ops import routines
+from cudamat.ops.conv_gemm import Mode
 from cudamat.ops.images import ceil_div
 from cudamat.ops.matrices import Submatrix, batched_gemm, copy_if_overlapping
 from cudamat.runtime.memory import Buffer
@@ -65,6 +68,8 @@ class Convolution:
     def forward(self, filters: CUDAMatrix, beta: float) -> None:
         self.expect_filters(filters)
         out, images, weights = _separated(self.outputs, self.images, filters)
+        if self._try_tensor_cores(Mode.FORWARD, images, weights, out, beta):
+            return
         for band, patches in self._bands(images):
             rows, count = self._split(band)
             left, right = self._patches(patches, band), self._filters(weights, band)._replace(transposed=True)
@@ -74,6 +79,8 @@ class Convolution:
         self.expect_filters(filters)
         g = self.geometry
         out, gradients, weights = _separated(self.images, self.outputs, filters)
+        if self._try_tensor_cores(Mode.INPUT_GRADIENT, out, weights, gradients, beta):
+            return
         scale(self.images, beta)
         for band, patches in self._bands(None):
             rows, count = self._split(band)
@@ -91,6 +98,8 @@ class Convolution:
         g, tile = self.geometry, (1, 1) if self.local else tile
         self.expect_filters(target, tile and self.tile_count(tile))
         out, images, gradients = _separated(target, self.images, self.outputs)
+        if not tile and self._try_tensor_cores(Mode.WEIGHT_GRADIENT, images, out, gradients, beta, alpha):
+            return
         if not g.samples:
             return scale(target, beta)
         for band, patches in self._bands(images):
@@ -122,6 +131,23 @@ class Convolution:
             cost=g.x.count,
         )
         return parts
+
+    def _try_tensor_cores(
+        self, mode: Mode, images: Buffer, filters: Buffer, outputs: Buffer, beta: float, alpha: float = 1.0
+    ) -> bool:
+        """Runs a pass on tensor cores and returns True, if that is faster."""
+        g = self.geometry
+        job = NhwcConvolution.of(mode, g, len(self.inputs), len(self.filters))
+        if self.local or g.t != (1, 1, 1, 1, 0) or not job.is_faster_on(images.device):
+            return False
+        if mode is Mode.INPUT_GRADIENT and (len(self.inputs) < g.channels or not job.operands[0].is_copied_whole):
+            scale(self.images, beta)  # The scale applies to the values that no window reads too.
+            beta = 1
+        pixels, windows = g.samples * g.x.size * g.y.size, g.samples * self.windows
+        images = images.view((len(self.inputs) * pixels,), None, self.inputs.start * pixels)
+        outputs = outputs.view((len(self.filters) * windows,), None, self.filters.start * windows)
+        job.run((images, filters, outputs), alpha, beta)
+        return True
 
     def _band(self, frame: int, first_row: int, rows: int) -> Band:
         return Band(frame, first_row, rows, self.inputs.start, len(self.inputs))

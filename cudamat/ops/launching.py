@@ -1,5 +1,7 @@
 """Describes a launch once for both back ends: a kernel on a GPU, and the loop of the same name on the CPU."""
 
+import ctypes
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,9 +10,12 @@ import numpy as np
 from cudamat.cpu import loops
 from cudamat.ops.epilogue import Epilogue
 from cudamat.ops.images import THREADS, ceil_div, pixels_of, vector_width
+from cudamat.runtime import work
+from cudamat.runtime.gpu import CudaGpu
 from cudamat.runtime.kernel import Constant, specialize
 from cudamat.runtime.launch import HostLaunch, KernelLaunch, Launch
-from cudamat.runtime.memory import Buffer
+from cudamat.runtime.memory import Buffer, Memory
+from cudamat.runtime.relocation import arena_bytes, memories_of, relocated
 
 WARP_SIZE, VECTORS_PER_THREAD = 32, 4
 
@@ -57,3 +62,20 @@ def image_launch(
     kernel = specialize(name, **{**defaults, **layout, **constants})
     blocks = ceil_div(rows.number * rows.threads, threads)
     return KernelLaunch(kernel, blocks, threads, (*buffers, epilogue.argument(out)), writes)
+
+
+def submit_kernels(launches: Sequence[Launch]) -> None:
+    """Runs kernel launches once, in order among the matrix ops. Their temporaries have memory only for this run."""
+    gpu, temporaries = launches[0].device, [memory for memory in memories_of(launches) if not memory.address]
+    assert isinstance(gpu, CudaGpu)
+
+    def queue(launch: KernelLaunch, function: int, arguments: list[bytes], stream: int) -> None:
+        pointers = (ctypes.c_char_p * len(arguments))(*arguments)
+        sizes = *launch.grid, 1, launch.threads, 1, 1, launch.kernel.shared_bytes
+        gpu.call("cuLaunchKernel", function, *sizes, stream, ctypes.addressof(pointers), 0)
+
+    for launch in relocated(launches, temporaries, Memory(gpu.pool, arena_bytes(temporaries))):
+        assert isinstance(launch, KernelLaunch)
+        with gpu.context:  # Encoding a tensor map needs the context.
+            arguments = launch.packed_arguments
+        work.submit_call(gpu, functools.partial(queue, launch, gpu.function(launch.kernel).address, arguments))

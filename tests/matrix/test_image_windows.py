@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import reference
 from matrices import as_images, assert_holds, assert_images, image_pair, pair, poisoned, poisoned_images
 
 import cudamat as cm
 from cudamat import CUDAMatException, cudamat_conv, cudamat_conv_gemm
-from cudamat.images import im2col
+from cudamat.images import im2col, nhwc
+from cudamat.images.geometry import Axis, Geometry
+from cudamat.ops.conv_gemm import Mode
 
 each_module = pytest.mark.parametrize("module", [cudamat_conv, cudamat_conv_gemm], ids=["conv", "gemm"])
 
@@ -111,6 +114,93 @@ def check_passes(rng, case, up, down, outp, local=False):
 @pytest.mark.parametrize("case", FLAT)
 def test_convolution(rng, module, case, bands):
     check_passes(rng, case, module.convUp, module.convDown, module.convOutp)
+
+
+WIDE = [
+    Case(70, 19, 37, (1, 9, 8), (1, 3, 2), (1, 2, 1), (0, 1, 2)),
+    Case(5, 40, 50, (1, 6, 7), (1, 3, 3), padding=(0, 1, 1), inputs=slice(3, 36), outputs=slice(9, 42)),
+    Case(33, 8, 24, (1, 6, 7), (1, 3, 3), (1, 2, 2), (0, 4, 0), (0, 1, 2)),
+    Case(9, 2, 5, (1, 6, 7), (1, 3, 3), (1, 2, 2), (0, 4, 0), (0, 1, -1)),
+    Case(9, 6, 5, (1, 12, 13), (1, 3, 3), (1, 2, 2), (0, -1, 0), (0, 0, -2)),
+    Case(67, 3, 24, (1, 23, 22), (1, 7, 6), (1, 4, 3), (0, 2, 5)),
+    Case(130, 6, 20, (1, 4, 5), (1, 4, 5)),
+]
+
+
+@pytest.fixture
+def on_tensor_cores(device, monkeypatch):
+    """Sends convolutions of any size to tensor cores, and returns the list of the passes that go there."""
+    if not device.is_gpu or device.allowed_tiers[0].value != "wgmma":
+        pytest.skip("needs Hopper's tensor cores")
+    passes, run = [], nhwc.NhwcConvolution.run
+    monkeypatch.setattr(nhwc, "MIN_MULTIPLY_ADDS", 1)
+    monkeypatch.setattr(nhwc, "MIN_CHANNELS", 4)
+    monkeypatch.setattr(nhwc.NhwcConvolution, "run", lambda *job: passes.append(run(*job)))
+    return passes
+
+
+@pytest.mark.parametrize("case", [FLAT[1], FLAT[2], *WIDE])
+def test_convolution_on_tensor_cores(rng, case, on_tensor_cores):
+    check_passes(rng, case, cudamat_conv_gemm.convUp, cudamat_conv_gemm.convDown, cudamat_conv_gemm.convOutp)
+    assert len(on_tensor_cores) == 6
+
+
+def test_the_nhwc_copies_give_the_same_convolution_for_any_geometry(rng):
+    def copy_of(operand, values):
+        copy, (origin_y, origin_x) = (
+            np.zeros((operand.samples, *operand.grid, *operand.fold, operand.channels)),
+            operand.origin,
+        )
+        for p, q, i, j in np.ndindex(copy.shape[1:5]):
+            y, x = p * operand.fold[0] + i + origin_y, q * operand.fold[1] + j + origin_x
+            if 0 <= y < operand.size[0] and 0 <= x < operand.size[1]:
+                copy[:, p, q, i, j] = values[:, y, x].T
+        return copy.reshape(operand.nhwc_shape)
+
+    for _ in range(100):
+        across, down = (Axis(*rng.integers((1, 1, 1, 1, -3), (10, 6, 6, 5, 8)).tolist()) for _ in range(2))
+        channels = int(rng.choice([2, nhwc.MIN_CHANNELS]))
+        x, w = (
+            rng.normal(size=(channels, down.size, across.size, 2)),
+            rng.normal(size=(channels, down.kernel, across.kernel, 3)),
+        )
+        reads = [
+            (np.arange(a.count)[:, None] * a.stride - a.padding + np.arange(a.kernel))[:, :, None] == np.arange(a.size)
+            for a in (down, across)
+        ]
+        job = nhwc.NhwcConvolution.of(
+            Mode.FORWARD, Geometry(2, channels, across, down, Axis(1, 1, 1, 1, 0)), channels, 3
+        )
+        actual = reference.conv(copy_of(job.operands[0], x), copy_of(job.operands[1], w), job.window)
+        expected = np.einsum("BbY,CcX,kYXn,kbcf->nBCf", *(table * 1.0 for table in reads), x, w, optimize=True)
+        np.testing.assert_allclose(actual, expected, atol=1e-9, strict=True)
+
+
+def test_a_convolution_on_tensor_cores_writes_through_a_slice(rng, on_tensor_cores):
+    case = WIDE[0]
+    (images, filters, hidden), (y, _, _) = operands(rng, case)
+    whole = cm.empty((case.samples + 3, hidden.shape[1]))
+    targets = whole[: case.samples]
+    targets.set_shape4d(hidden.shape4d)
+    whole.assign(2)
+    cudamat_conv_gemm.convUp(images, filters, targets, case.desc, 1)
+    assert_holds(whole, np.pad(y.reshape(-1, case.samples).T, [(0, 3), (0, 0)]) + 2, 1e-4)
+    assert on_tensor_cores
+
+
+def test_a_captured_convolution_on_tensor_cores_reads_new_values(rng, on_tensor_cores):
+    case = WIDE[0]
+    (images, _, hidden), (_, _, dw) = operands(rng, case)
+    targets = as_images(0 * dw)
+    with cm.capture() as step:
+        images.mult(2)
+        cudamat_conv_gemm.convOutp(images, hidden, targets, case.desc, 1, 0.25)
+    bystanders = [cm.empty(images.shape).assign(7) for _ in range(4)]
+    step.replay()
+    step.replay()
+    assert_images(targets, (0.5 + 1) * dw, 1e-4)
+    assert on_tensor_cores
+    assert all((each.asarray() == 7).all() for each in bystanders)
 
 
 @pytest.mark.parametrize("case", FLAT)
