@@ -50,10 +50,10 @@ def assert_close(actual, expected, tolerance, name):
 class Pair:
     """The product and the reference, with the same weights and data."""
 
-    def __init__(self, project, device_name, layers, way="fused", batches=BATCHES, recur=in_numpy, given=()):
+    def __init__(self, project, device_name, layers, way="fused", batches=BATCHES, recur=in_numpy, given=(), seed=1):
         """`given` has the rows of any layers that take whole numbers other than a case's label."""
         self._project, self._device_name, self._way = project, device_name, way
-        rng, model, rows = np.random.default_rng(1), model_of(*layers), BATCH * batches
+        rng, model, rows = np.random.default_rng(seed), model_of(*layers), BATCH * batches
         self._has_16_bits = way.endswith("16") and device_name != "cpu"  # The CPU's float16 only scales the loss.
         self.reference = ReferenceNetwork(model, rng, self._noise, self._has_16_bits, recur)
         self._tolerance = 2e-4 if not self._has_16_bits else 0.4 if re.search(KINKS, str(model)) else 0.08

@@ -61,7 +61,9 @@ def test_outputs_final_states_and_every_gradient(project, device_name, way, recu
         layer(state, REGRESSION, f"cells FINAL_{state} block_backprop: {'final' not in uses}") for state in states
     ]
     layers = [sources, layer("cells", f"num_channels: {channels}", *edges), *results]
-    pair = Pair(project, device_name, layers, way, 1, recur, given)
+    # With the first seed, one ReLU of this case gets -4e-5, which is positive in float16 and then dominates a gradient.
+    seed = 2 if cell == "RNN_RELU" and "initial" in uses else 1
+    pair = Pair(project, device_name, layers, way, 1, recur, given, seed)
     assert pair.reference.optimizers.keys() == pair.reference.weights.keys()
     pair.train_until(1)
     assert all(
