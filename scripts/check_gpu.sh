@@ -68,8 +68,10 @@ part_speed() {
     benchmark run
     benchmark run $REGNET
     CUDAMAT_TIER=mma benchmark run $TRAINING --engine native
-    benchmark run $INFERENCE --precision float32
-    benchmark run char-lstm --precision float32
+    benchmark run $INFERENCE lenet alexnet --precision float32
+    CUDAMAT_TIER=fma benchmark run $INFERENCE lenet alexnet --precision float32
+    CUDAMAT_EMULATE=sm_75 benchmark run resnet50 --precision float16
+    CUDAMAT_EMULATE=sm_75 CUDAMAT_TIER=fma benchmark run resnet50 --precision float16
     benchmark run resnet50 inception-infer-1 --engine cudnn
     benchmark startup resnet50 efficientnet-b0 convnext-tiny --repeats 1
     benchmark startup resnet50-infer-1 dinov2-small-infer-1 efficientnet-b0-infer-256 --repeats 1
