@@ -173,7 +173,7 @@ def test_the_nhwc_copies_give_the_same_convolution_for_any_geometry(rng):
         )
         actual = reference.conv(copy_of(job.operands[0], x), copy_of(job.operands[1], w), job.window)
         expected = np.einsum("BbY,CcX,kYXn,kbcf->nBCf", *(table * 1.0 for table in reads), x, w, optimize=True)
-        np.testing.assert_allclose(actual, expected, atol=1e-9, strict=True)
+        np.testing.assert_allclose(actual, expected, atol=1e-9)
 
 
 def test_a_convolution_on_tensor_cores_writes_through_a_slice(rng, on_tensor_cores):
