@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cudamat.ops.conv_costs import MEMORY_BYTES, UNHIDDEN, summing_cycles
 from cudamat.ops.conv_gemm import Gemm, Lowered, Mode
-from cudamat.ops.conv_tiling import BARRIER_BYTES, MAX_STAGES, shared_bytes_per_block
+from cudamat.ops.conv_tiling import BARRIER_BYTES, MAX_STAGES, shared_bytes_per_block, split_factors
 from cudamat.ops.images import ceil_div
 from cudamat.ops.sums import reduce_partials
 from cudamat.ops.target import Summed
@@ -25,6 +25,7 @@ STEP_CYCLES = {
     **{(192, 32): 1320, (192, 64): 1780, (192, 96): 2400},
 }
 WITH_TMA = 0.88
+SPLIT_FACTORS = 2, 3, 4, 6, 8
 TILE_WAIT, LAUNCH_WAIT, WRITTEN = 500, 2500, 8  # The waits are in cycles, and `WRITTEN` is in elements per cycle.
 MIN_ROWS_TO_SPLIT_FILTERS = 1024  # With fewer rows, splitting the filters in each tile is faster than a launch for it.
 
@@ -89,10 +90,8 @@ def bf16x6_plans(gpu: Gpu, gemm: Gemm) -> Iterator[Bf16x6]:
         plan = Bf16x6(*tile)
         if plan.rows == 192 and plan.columns > 64 and not (_can_use_tma(gemm) and _splits_filters_first(gemm)):
             continue  # Its producer has too few registers to copy anything.
-        saturating = {blocks * gpu.chip.multiprocessors // plan.tiles(gemm) for blocks in (1, 2, 3, 4)}
-        for splits in sorted({1, 2, 3, 4, 6, 8} | saturating):
-            if splits == 1 or 1 < splits <= min(_steps(gemm) // 2, max(saturating)):
-                yield plan._replace(splits=splits)
+        for splits in split_factors(gpu, plan.tiles(gemm), _steps(gemm), SPLIT_FACTORS):
+            yield plan._replace(splits=splits)
 
 
 def _splits_filters_first(gemm: Gemm) -> bool:

@@ -1,6 +1,6 @@
 """Enumerates a convolution's tiers, tiles and split-K factors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from cudamat.ops.conv_costs import tiled_cycles
@@ -15,6 +15,7 @@ from cudamat.runtime.tensor_map import LINE
 SLAB = LINE  # The depth of a wgmma step.
 MIN_WGMMA_CHANNELS = 32  # With fewer, most of a slab is padding and `mma` is faster.
 MIN_STAGES, MIN_PATCH_STAGES, MAX_STAGES, MAX_SPLITS_WITH_SUMS = 3, 2, 8, 16
+SPLIT_FACTORS = 2, 3, 4, 6, 8, 12, 16, 24, 32, 64
 BARRIER_BYTES = 16  # Each stage has two barriers.
 RESERVED_SHARED_BYTES = 1024  # The driver adds this to each block.
 
@@ -103,11 +104,18 @@ def tilings(gpu: Gpu, gemm: Gemm, tf32: bool) -> Iterator[Tiling]:
     tier = tier_for(gpu, gemm, tf32)
     yield from _patch_tilings(gpu, gemm)
     for tiling in _wgmma_tilings(gpu, gemm) if tier is Tier.WGMMA else _panel_tilings(gpu, gemm, tier):
-        tiles, steps = tiling.extent(gemm)
-        saturating = {blocks * gpu.chip.multiprocessors // tiles for blocks in (1, 2, 3, 4)}
-        for splits in sorted({1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64} | saturating):
-            if splits == 1 or (1 < splits <= min(steps // 2, max(saturating)) and not tiling.epilogue_warps):
-                yield tiling._replace(splits=splits)
+        for splits in [1] if tiling.epilogue_warps else split_factors(gpu, *tiling.extent(gemm), SPLIT_FACTORS):
+            yield tiling._replace(splits=splits)
+
+
+def split_factors(gpu: Gpu, tiles: int, steps: int, candidates: Iterable[int]) -> list[int]:
+    """Returns the split-K factors worth considering: 1, the `candidates`, and those that fill the GPU evenly.
+
+    A split has at least two steps, and no more than four blocks share a multiprocessor.
+    """
+    saturating = {blocks * gpu.chip.multiprocessors // tiles for blocks in (1, 2, 3, 4)}
+    limit = min(steps // 2, max(saturating))
+    return [1, *(splits for splits in sorted({*candidates, *saturating}) if 1 < splits <= limit)]
 
 
 def shared_bytes_per_block(chip: Chip, resident: int) -> int:
