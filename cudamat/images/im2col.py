@@ -8,9 +8,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudamat.images import nhwc
 from cudamat.images.descriptions import ConvDesc, input_channels, output_channels
 from cudamat.images.geometry import expect_shape4d, geometry_of
-from cudamat.images.nhwc import NhwcConvolution
 from cudamat.matrix import errors
 from cudamat.matrix.cudamatrix import CUDAMatrix
 from cudamat.matrix.operands import blank, buffer_of, buffers_of, run
@@ -137,8 +137,10 @@ class Convolution:
     ) -> bool:
         """Runs a pass on tensor cores and returns True, if that is faster."""
         g = self.geometry
-        job = NhwcConvolution.of(mode, g, len(self.inputs), len(self.filters))
-        if self.local or g.t != (1, 1, 1, 1, 0) or not job.is_faster_on(images.device):
+        if self.local or not nhwc.is_worth_copying(images.device, g, g.samples * self.windows * self.filter_values):
+            return False
+        job = nhwc.NhwcConvolution.of(mode, g, len(self.inputs), len(self.filters))
+        if not job.fits(images.device):
             return False
         if mode is Mode.INPUT_GRADIENT and (len(self.inputs) < g.channels or not job.operands[0].is_copied_whole):
             scale(self.images, beta)  # The scale applies to the values that no window reads too.

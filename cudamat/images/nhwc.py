@@ -25,6 +25,12 @@ MAX_COPIED_VALUES = 1 << 29
 WRITTEN = {Mode.INPUT_GRADIENT: 0, Mode.WEIGHT_GRADIENT: 1, Mode.FORWARD: 2}  # Positions among the operands.
 
 
+def is_worth_copying(device: Device, g: Geometry, multiply_adds: int) -> bool:
+    """Returns whether a convolution is large, two-dimensional and on Hopper. Others are GEMMs on im2col patches."""
+    has_wgmma = isinstance(device, Gpu) and device.allowed_tiers[0] is Tier.WGMMA
+    return has_wgmma and multiply_adds >= MIN_MULTIPLY_ADDS and g.t == (1, 1, 1, 1, 0)
+
+
 class NhwcConvolution(NamedTuple):
     """Describes a pass by its window on the NHWC copies, and by its `operands`: images, filters and outputs."""
 
@@ -42,16 +48,12 @@ class NhwcConvolution(NamedTuple):
         filters, y = TorontoImages(count, kernel, channels, taps, fold), TorontoImages(g.samples, counts, count, counts)
         return cls(mode, Window(taps, stride, padding, end_padding), (x, filters, y))
 
-    def is_faster_on(self, device: Device) -> bool:
-        """Returns whether the pass should run this way, and not as cuBLAS's GEMMs on im2col patches."""
-        if not (isinstance(device, Gpu) and device.allowed_tiers[0] is Tier.WGMMA):
-            return False
-        _, filters, y = self.operands
+    def fits(self, device: Device) -> bool:
+        """Returns whether the copies are within their limit, and the GEMM is wide enough for a tile."""
         shapes = [operand.nhwc_shape for operand in self.operands]
         copied = sum(math.prod(shape[:3]) * pitch_of(device, shape[3]) for shape in shapes)
         columns = shapes[0 if self.mode is Mode.INPUT_GRADIENT else 2][3]
-        multiply_adds = math.prod(y.nhwc_shape) * math.prod(filters.size) * filters.channels
-        return multiply_adds >= MIN_MULTIPLY_ADDS and columns >= MIN_CHANNELS and copied <= MAX_COPIED_VALUES
+        return columns >= MIN_CHANNELS and copied <= MAX_COPIED_VALUES
 
     def run(self, flat: tuple[Buffer, Buffer, Buffer], alpha: float, beta: float) -> None:
         """Computes the operand that the mode names, but for pixels that are not in its copy."""
