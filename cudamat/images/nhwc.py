@@ -61,6 +61,7 @@ class NhwcConvolution(NamedTuple):
         operands = list(zip(self.operands, flat, copies, strict=True))
         result, out, out_copy = operands.pop(WRITTEN[self.mode])
         loads = [operand.to_nhwc(source, copy) for operand, source, copy in operands]
+        out = out.unshared()  # Other threads run between the launches.
         out.refresh()
         submit_kernels([*loads, *launches, result.from_nhwc(out_copy, out, alpha, beta)])
         out.write_back()
